@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: run test lint types test-slow gpu-check
+
+# Creates the environment, installs, trains the quickstart head and prints its report.
+run: $(VENV)/.installed
+	$(BIN)/eagle3-mla run quickstart
+
+test: lint types
+	$(BIN)/pytest -q -n 2
+
+lint: $(VENV)/.dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+
+# mypy cannot follow the editable install, so it reads the folders laid out as the installed package.
+types: $(VENV)/.dev-installed
+	rm -rf build/types && mkdir -p build/types
+	cp -Rp core build/types/eagle3_mla
+	cp -Rp model data train serving_eval cli recipes build/types/eagle3_mla/
+	cd build/types && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p eagle3_mla
+
+test-slow: $(VENV)/.dev-installed
+	$(BIN)/pytest -q -m slow
+
+# Installs nothing and needs no network: it uses .venv if there is one, else the Python at hand.
+gpu-check:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("eagle3-mla needs Python 3.11 or newer: try make PYTHON=python3.11")'
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q -c constraints.txt -e .
+	touch $@
+
+$(VENV)/.dev-installed: $(VENV)/.installed
+	$(BIN)/python -m pip install -q -c constraints.txt -e '.[dev]'
+	touch $@
+
+# Checks that need an environment of their own.
+include $(wildcard make/*.mk)

@@ -1,0 +1,21 @@
+"""How every command starts and ends."""
+
+import sys
+
+import typer
+
+from eagle3_mla.errors import UserError
+from eagle3_mla.progress import print_error
+
+
+def new_app(help: str | None = None) -> typer.Typer:
+    return typer.Typer(help=help, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def run_app(app: typer.Typer) -> None:
+    """A user's mistake ends in one message and status 2."""
+    try:
+        app()
+    except UserError as error:
+        print_error(str(error))
+        sys.exit(2)

@@ -1,0 +1,11 @@
+"""The `eagle3-mla` command."""
+
+from eagle3_mla.cli import data_commands
+from eagle3_mla.cli.application import new_app, run_app
+
+app = new_app("Train EAGLE-3 draft heads with MLA attention for Kimi and DeepSeek models.")
+app.add_typer(data_commands.app)
+
+
+def main() -> None:
+    run_app(app)

@@ -1,0 +1,77 @@
+"""Files and folders that appear whole or not at all."""
+
+import errno
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from eagle3_mla.errors import UserError
+
+PARTIAL_SUFFIX = ".partial"
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[Path]:
+    """Yield a scratch path to write; it replaces `path` if the block ends without an error."""
+    scratch = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
+    with _explain_write_errors(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield scratch
+            _flush(scratch)
+            os.replace(scratch, path)
+        finally:
+            scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yield an empty scratch folder to fill; it replaces `path` if the block ends without an error."""
+    scratch = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+    replaced = path.with_name(f".{path.name}.replaced")
+    with _explain_write_errors(path):
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir(parents=True)
+        try:
+            yield scratch
+            for file in scratch.rglob("*"):
+                if file.is_file():
+                    _flush(file)
+            if path.exists():
+                shutil.rmtree(replaced, ignore_errors=True)
+                path.rename(replaced)
+            scratch.rename(path)
+            shutil.rmtree(replaced, ignore_errors=True)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_file(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def _flush(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def _explain_write_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError) as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}. Choose another place.") from error
+    except Exception as error:
+        # safetensors reports a full disk in an exception of its own, with the system's words in it.
+        full = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
+        if not isinstance(error, UserError) and any(words in str(error) for words in full):
+            raise UserError(
+                f"The disk is full: {path} was not written. Free some space and run the same command "
+                "again; finished work is kept."
+            ) from error
+        if isinstance(error, OSError) and error.errno == errno.EROFS:
+            raise UserError(f"Cannot write {path}: {error.strerror}. Choose another place.") from error
+        raise

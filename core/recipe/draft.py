@@ -1,0 +1,20 @@
+"""The `draft` section."""
+
+from typing import Literal
+
+from eagle3_mla.recipe.section import Count, Natural, Section
+
+
+class DraftSettings(Section):
+    vocab_size: Count | Literal["auto", "full"] = "auto"
+    """Tokens that the head can draft. `auto` is 32,000, or all of a smaller vocabulary."""
+    aux_layers: tuple[Natural, ...] | None = None
+    """Where the head reads the target. Id `s` is the stream entering layer `s`. Default: 2, N/2, N-3."""
+    init_from: str | None = None
+    """A head to fine-tune, as a folder or Hub name. It keeps its shape, aux layers and vocabulary."""
+    fc_norm: bool = True
+    """Normalise each aux state before `fc` (EAGLE-3.1)."""
+    norm_output: bool = True
+    """Feed the next draft step the state after the final norm (EAGLE-3.1)."""
+    output_head: Literal["frozen", "trained", "random"] = "frozen"
+    """`frozen` and `trained` start from the target's output rows; `random` trains from noise."""

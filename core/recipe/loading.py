@@ -1,0 +1,129 @@
+"""Finding a recipe, applying overrides, and saying what is wrong with it."""
+
+import typing
+from collections.abc import Iterator, Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from eagle3_mla.errors import UserError, did_you_mean
+from eagle3_mla.recipe.schema import Recipe
+
+
+def shipped_folder() -> Path:
+    """The folder of the recipes and samples that come with the package."""
+    return Path(str(files("eagle3_mla.recipes")))
+
+
+def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
+    """Read a YAML file, or the shipped recipe of that name, and apply `key=value` overrides."""
+    path = _find(str(recipe))
+    try:
+        settings = _parse(path.read_bytes(), str(path))
+    except OSError as error:
+        raise UserError(f"Cannot read the recipe {path}: {error.strerror}.") from error
+    if not isinstance(settings, dict):
+        raise UserError(f"The recipe {path} must be a mapping of keys such as output_dir and target.")
+    for override in overrides:
+        _apply(settings, override)
+    try:
+        return Recipe.model_validate(settings)
+    except ValidationError as error:
+        raise UserError(f"Recipe {recipe}: {' '.join(_explain(error))}") from error
+
+
+def recipe_keys(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[str]:
+    """Every dotted key, sections included."""
+    for name, field in section.model_fields.items():
+        yield prefix + name
+        for inner in _sections_in(field.annotation):
+            yield from recipe_keys(inner, f"{prefix}{name}.")
+
+
+def _sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in typing.get_args(annotation):
+        yield from _sections_in(argument)
+
+
+def _find(recipe: str) -> Path:
+    shipped = {path.stem: path for path in shipped_folder().glob("*.yaml")}
+    path = Path(recipe).expanduser()
+    if path.is_file():
+        return path
+    if recipe in shipped:
+        return shipped[recipe]
+    raise UserError(
+        f"There is no recipe {recipe}.{did_you_mean(recipe, shipped)} Give a YAML file or one of: "
+        f"{', '.join(sorted(shipped))}."
+    )
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a key given twice, where plain YAML keeps the last in silence."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(None, None, f"{key.value} is given twice", key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def _parse(text: str | bytes, where: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{where}{line} is not valid YAML: {error.problem}.") from error
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise UserError(f"{where} is not valid YAML: {' '.join(str(error).split())}.") from error
+
+
+def _apply(settings: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not (key and equals):
+        raise UserError(f"The override {override!r} must be written key=value, as in train.steps=100.")
+    *parents, name = key.split(".")
+    for parent in parents:
+        if settings.get(parent) is None:
+            settings[parent] = {}
+        if not isinstance(settings[parent], dict):
+            raise UserError(f"Cannot set {key}: {parent} is a value, not a section.")
+        settings = settings[parent]
+    # A plain value stays text until the schema gives it a type: a path such as runs/#1 or 010 is not YAML.
+    structured = text.startswith(("[", "{", '"', "'")) or text in ("null", "~", "")
+    settings[name] = _parse(text, f"The override {override!r}") if structured else text
+
+
+def _explain(error: ValidationError) -> list[str]:
+    keys = set(recipe_keys())
+    unknown, faults = [], dict[str, list[str]]()
+    values = {}
+    for fault in error.errors():
+        names = [str(part) for part in fault["loc"]]
+        key = ""
+        for name in names:  # skips list indices and the names that pydantic gives to a union's members
+            key = longer if (longer := f"{key}.{name}".lstrip(".")) in keys else key
+        if fault["type"] == "extra_forbidden":
+            key = f"{key}.{names[-1]}".lstrip(".")
+            elsewhere = sorted(known for known in keys if known.endswith(f".{names[-1]}"))
+            hint = f" Did you mean {' or '.join(elsewhere)}?" if elsewhere else did_you_mean(key, keys)
+            unknown.append(f"{key} is not a recipe key.{hint}")
+        elif fault["type"] == "missing":
+            faults.setdefault(key, []).append("must be given")
+        else:
+            words = "must be a section of keys" if fault["type"] == "model_type" else fault["msg"]
+            faults.setdefault(key, []).append(words.removeprefix("Value error, ").removeprefix("Input "))
+            if not isinstance(fault["input"], dict):
+                values[key] = f" is {fault['input']!r}, but"
+    return unknown or [
+        f"{key}{values.get(key, ':')} {', or '.join(dict.fromkeys(words))}.".lstrip(": ")
+        for key, words in faults.items()
+    ]

@@ -1,0 +1,1 @@
+"""Running the target over the samples and storing its hidden states."""

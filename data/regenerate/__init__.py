@@ -1,0 +1,1 @@
+"""Replacing the answers in conversations with the target's own."""

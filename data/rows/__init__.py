@@ -1,0 +1,1 @@
+"""Reading users' files and recognising the conversations in them."""

@@ -1,0 +1,1 @@
+"""RoPE, MLA, the draft head, its TTT unroll and its files."""

@@ -1,0 +1,66 @@
+"""The files of a model or head, in a folder or on the Hub."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+from eagle3_mla.errors import UserError
+from eagle3_mla.manifest import read_json
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+class ModelFiles:
+    """From the Hub, each file is downloaded when it is first asked for."""
+
+    def __init__(self, name: str | Path) -> None:
+        self.name = str(name)
+        path = Path(name).expanduser()
+        self.folder = path if path.is_dir() else None
+        if self.folder is None and (path.exists() or not _HUB_NAME.fullmatch(self.name)):
+            raise UserError(f"{name} is neither a folder nor a Hub name of the form ORG/NAME.")
+
+    def on_disk(self, file: str) -> Path | None:
+        """The file's path if it can be read without a download."""
+        if self.folder is not None:
+            return self.folder / file if (self.folder / file).is_file() else None
+        cached = try_to_load_from_cache(self.name, file)
+        return Path(cached) if isinstance(cached, str) else None
+
+    def find(self, file: str) -> Path | None:
+        """The file's path, or None if the model has no such file."""
+        if self.folder is not None:
+            return self.on_disk(file)
+        try:
+            return Path(hf_hub_download(self.name, file))
+        except LocalEntryNotFoundError as error:
+            # The Hub is out of reach. A model that was downloaded before still works.
+            if file != "config.json" and self.on_disk("config.json"):
+                return None
+            raise self._unreachable(error) from error
+        except EntryNotFoundError:
+            return None
+        except (OSError, ValueError) as error:
+            raise self._unreachable(error) from error
+
+    def require(self, file: str) -> Path:
+        path = self.find(file)
+        if path is None:
+            raise UserError(f"{self.name} has no {file}.")
+        return path
+
+    def json(self, file: str) -> dict[str, Any]:
+        return read_json(self.require(file))
+
+    def optional_json(self, file: str) -> dict[str, Any]:
+        path = self.find(file)
+        return read_json(path) if path else {}
+
+    def _unreachable(self, error: Exception) -> UserError:
+        return UserError(
+            f"{self.name} is not a folder here and could not be fetched from the Hub "
+            f"({type(error).__name__}). Check the name and the network; a private model needs `hf auth login`."
+        )

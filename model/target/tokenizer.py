@@ -1,0 +1,34 @@
+"""The target's tokenizer and the tokens that end its replies."""
+
+from typing import Any
+
+from eagle3_mla.errors import UserError
+from eagle3_mla.model.files import ModelFiles
+
+Tokenizer = Any  # one of transformers' tokenizer classes, or a model's own
+
+
+def load_tokenizer(model: str, trust_remote_code: bool = False) -> Tokenizer:
+    from transformers import AutoTokenizer
+
+    files = ModelFiles(model)
+    own_code = "auto_map" in files.json("tokenizer_config.json") and not files.find("tokenizer.json")
+    if own_code and not trust_remote_code:
+        raise UserError(
+            f"The tokenizer of {model} is Python code shipped with the model. If you trust it, set "
+            "target.trust_remote_code=true in a recipe, or pass --trust-remote-code."
+        )
+    try:
+        return AutoTokenizer.from_pretrained(files.folder or model, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError, ImportError) as error:
+        raise UserError(f"Cannot load the tokenizer of {model}: {' '.join(str(error).split())}") from error
+
+
+def stop_tokens(model: str, tokenizer: Tokenizer) -> tuple[int, ...]:
+    """Every id that ends a reply, from the generation config, the config and the tokenizer."""
+    files = ModelFiles(model)
+    config = files.optional_json("config.json")
+    sources = (files.optional_json("generation_config.json"), config, config.get("text_config") or {})
+    found = [*(source.get("eos_token_id") for source in sources), tokenizer.eos_token_id]
+    ids = [token for entry in found for token in (entry if isinstance(entry, list) else [entry])]
+    return tuple(dict.fromkeys(token for token in ids if token is not None))

@@ -1,0 +1,1 @@
+"""Shipped recipes, accelerate configs and sample data."""

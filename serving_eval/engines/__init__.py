@@ -1,0 +1,1 @@
+"""What vLLM, SGLang and TensorRT-LLM make of a head."""

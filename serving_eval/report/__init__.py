@@ -1,0 +1,1 @@
+"""An evaluation's results as a terminal table, JSON and an HTML page."""

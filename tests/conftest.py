@@ -1,0 +1,31 @@
+import functools
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.tiny import save_tiny_target
+
+# Test models are tiny and tests run side by side: more threads only get in each other's way.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def tiny_target(tmp_path_factory):
+    """`tiny_target(family)` is the folder of a tiny random target. Tests share it: copy before changing."""
+    return functools.cache(lambda family="v3": save_tiny_target(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = Path(__file__).parents[2] / "shared"
+    if not folder.is_dir():
+        pytest.skip("the third-party material in ../shared is absent")
+    return folder

@@ -1,0 +1,1 @@
+"""Losses, optimizers, the training loop, checkpoints and tracking."""
