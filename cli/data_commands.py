@@ -1,5 +1,60 @@
 """`prepare` and `regenerate`."""
 
+import itertools
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
 from eagle3_mla.cli.application import new_app
+from eagle3_mla.cli.arguments import Overrides, Overwrite, RecipeName
+from eagle3_mla.errors import UserError
+from eagle3_mla.manifest import write_json
+from eagle3_mla.progress import say, show
+from eagle3_mla.recipe.loading import load_recipe
 
 app = new_app()
+
+
+@app.command()
+def prepare(
+    recipe_name: RecipeName,
+    overrides: Overrides = None,
+    json_file: Annotated[
+        Path | None, typer.Option("--json", metavar="FILE", help="Also write the counts to this file.")
+    ] = None,
+    show_samples: Annotated[
+        int, typer.Option("--show", metavar="N", min=0, help="Print N samples, supervised tokens coloured.")
+    ] = 0,
+) -> None:
+    """Turn the conversations into tokens and loss masks, and say what became of every row."""
+    recipe = load_recipe(recipe_name, overrides or ())
+    from eagle3_mla.data import prepare as stage
+    from eagle3_mla.data.chat.loading import load_template
+    from eagle3_mla.data.showing import LEGEND, marked_text
+
+    store = stage.prepare(recipe)
+    if json_file:
+        write_json(json_file, asdict(stage.tally_of(store)))
+    if show_samples:
+        template = load_template(recipe)
+        say(f"\n{LEGEND}")
+        samples = ((split, sample) for split, samples in store.splits.items() for sample in samples)
+        for number, (split, sample) in enumerate(itertools.islice(samples, show_samples), 1):
+            say(f"\nSample {number} ({split}): {sample.mask.sum():,} of {len(sample.mask):,} supervised")
+            show(marked_text(sample, template))
+
+
+@app.command()
+def regenerate(recipe_name: RecipeName, overrides: Overrides = None, overwrite: Overwrite = False) -> None:
+    """Replace the answers in the data with the target's own. Run it again to resume."""
+    recipe = load_recipe(recipe_name, overrides or ())
+    if recipe.data.regenerate.backend == "none":
+        raise UserError(
+            "The recipe does not ask for regeneration. Set data.regenerate.backend=local to run the target "
+            "here, or data.regenerate.url to use a server."
+        )
+    from eagle3_mla.data.regenerate import stage
+
+    stage.regenerate(recipe, overwrite)

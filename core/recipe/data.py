@@ -1,12 +1,148 @@
 """The `data` section."""
 
-from eagle3_mla.recipe.section import Count, Section, Share
+from typing import Any, Literal, Self
+
+from pydantic import JsonValue, field_validator, model_validator
+
+from eagle3_mla.recipe.section import Count, Natural, NonNegative, Positive, Section, Share
+
+Role = Literal["system", "user", "assistant", "tool"]
 
 
-class DataSettings(Section):
+class Columns(Section):
+    messages: str | None = None
+    """The column that holds a list of messages."""
+    prompt: str | None = None
+    """The column that holds the user's text, or the messages before the answer."""
+    answer: str | None = None
+    """The column that holds the answer."""
+    reasoning: str | None = None
+    """The column, or the key in a message, that holds the reasoning before an answer."""
+    system: str | None = None
+    """The column that holds the system prompt."""
+    tools: str | None = None
+    """The column that holds the tool definitions."""
+    text: str | None = None
+    """The column that holds a conversation with the chat template already applied."""
+    role: str | None = None
+    """The key in a message that names its speaker."""
+    content: str | None = None
+    """The key in a message that holds its text."""
+
+
+class Reading(Section):
+    config: str | None = None
+    """The configuration of a Hub data set."""
+    split: str | None = None
+    """The split of a Hub data set (default: `train`), or of a folder whose paths name their split."""
+    columns: Columns = Columns()
+    """Where the parts of a row are, for rows that are not recognised without help."""
+    speakers: dict[str, Role] = {}  # noqa: RUF012 (pydantic copies defaults)
+    """The role of each speaker name that is not recognised, as in `{claude: assistant}`."""
+
+
+class Source(Reading):
     path: str
-    """The conversations. `builtin:NAME` is a sample shipped with the package."""
+    """A file, a folder, a glob, a Hub data set or `builtin:NAME`."""
+    weight: Positive | None = None
+    """This source's part of the rows, relative to the others'. Without weights, all rows count alike."""
+
+
+class RegenerateSettings(Section):
+    backend: Literal["none", "local", "server"] = "none"
+    """What writes new answers: nothing, the target in this process, or the server at `url`."""
+    url: str | None = None
+    """An OpenAI-compatible server, as in `http://127.0.0.1:8000/v1`. Giving it selects `server`."""
+    model: str | None = None
+    """The server's name for the target. Default: `target.model`."""
+    api_key_env: str = "EAGLE3_API_KEY"
+    """The name of the environment variable that holds the server's key. Never the key itself."""
+    max_new_tokens: Count = 2048
+    """Tokens in one answer, reasoning included; a longer one is cut off."""
+    temperature: NonNegative = 0.6
+    """0 is greedy. Use what the target will be served with."""
+    top_p: Share = 1.0
+    """Sample from the likeliest tokens that hold this much probability."""
+    self_prompts: Natural = 0
+    """Prompts that the target writes for itself, besides those in `data.path`."""
+    batch_size: Count = 32
+    """Conversations that the `local` back end generates at once."""
+    concurrency: Count = 32
+    """Requests in flight to the server."""
+    timeout: Positive = 600
+    """Seconds that one request may take."""
+    retries: Natural = 6
+    """Further attempts after a time-out, a broken response, a 429 or a 5xx."""
+    extra_body: dict[str, JsonValue] = {}  # noqa: RUF012
+    """More fields for every request. A null value removes a field that the server refuses."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _infer_backend(cls, given: Any) -> Any:
+        if isinstance(given, dict) and "backend" not in given:
+            if given.get("url"):
+                return {**given, "backend": "server"}
+            if given.get("self_prompts") not in (None, 0, "0"):
+                return {**given, "backend": "local"}
+        return given
+
+    @model_validator(mode="after")
+    def _check_server(self) -> Self:
+        if self.backend == "server" and not (self.url or "").startswith(("http://", "https://")):
+            raise ValueError("needs a url that starts with http:// or https://")
+        return self
+
+
+class DataSettings(Reading):
+    path: str | tuple[str | Source, ...] = ()
+    """The conversations: a file, a folder, a glob, a Hub data set, or a list of such sources.
+    `builtin:NAME` is a sample shipped with the package."""
+    max_rows: Count | None = None
+    """Use only this many rows, drawn at random from all of them."""
     max_length: Count = 4096
     """Tokens in a sample; a longer one is cut."""
     held_out: Share = 0.02
     """Share of the conversations that is kept out of training, to measure acceptance."""
+    max_dropped: Share = 0.2
+    """Stop if more than this share of the rows cannot be used."""
+    chat_template: str | None = None
+    """A Jinja file to use in place of the target's own chat template."""
+    template_options: dict[str, JsonValue] = {}  # noqa: RUF012
+    """Variables for the chat template, as they will be set when serving: `{thinking: true}`."""
+    reasoning: Literal["auto", "keep"] = "auto"
+    """`auto` leaves reasoning out where the template knows none. `keep` writes it into the answer."""
+    samples_per_conversation: Count = 4
+    """Where the template rewrites earlier turns, each turn needs its own sample: the most to take."""
+    workers: Count | None = None
+    """Processes that tokenize. Default: one for each core, and none for a small input."""
+    regenerate: RegenerateSettings = RegenerateSettings()
+    """Replace the answers with the target's own."""
+
+    @field_validator("template_options")
+    @classmethod
+    def _read_switches(cls, options: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        """An override arrives as text, and a template would take the text `false` for true."""
+        switches = {"true": True, "false": False}
+        return {
+            name: switches.get(value.lower(), value) if isinstance(value, str) else value
+            for name, value in options.items()
+        }
+
+    @model_validator(mode="after")
+    def _check_sources(self) -> Self:
+        if not self.path and (self.regenerate.backend == "none" or not self.regenerate.self_prompts):
+            raise ValueError("needs data.path, or data.regenerate.self_prompts to do without data")
+        if len({source.weight is None for source in self.sources}) > 1:
+            raise ValueError("needs a weight for every source or for none")
+        return self
+
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        """Every source, with this section's reading settings where it has none of its own."""
+        entries = (self.path,) if isinstance(self.path, str) else self.path
+        sources = [Source(path=entry) if isinstance(entry, str) else entry for entry in entries if entry]
+        shared = {name: getattr(self, name) for name in Reading.model_fields}
+        return tuple(
+            source.model_copy(update={k: v for k, v in shared.items() if k not in source.model_fields_set})
+            for source in sources
+        )

@@ -3,6 +3,7 @@
 from typing import Any
 
 from eagle3_mla.errors import UserError
+from eagle3_mla.manifest import fingerprint
 from eagle3_mla.model.files import ModelFiles
 
 Tokenizer = Any  # one of transformers' tokenizer classes, or a model's own
@@ -32,3 +33,15 @@ def stop_tokens(model: str, tokenizer: Tokenizer) -> tuple[int, ...]:
     found = [*(source.get("eos_token_id") for source in sources), tokenizer.eos_token_id]
     ids = [token for entry in found for token in (entry if isinstance(entry, list) else [entry])]
     return tuple(dict.fromkeys(token for token in ids if token is not None))
+
+
+def vocabulary_digest(tokenizer: Tokenizer) -> str:
+    """Equal for two tokenizers when an id means the same to both."""
+    return fingerprint(sorted(tokenizer.get_vocab().items()))
+
+
+def tokenizer_digest(tokenizer: Tokenizer) -> str:
+    """Covers everything that decides the tokens of a conversation, the chat template included."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    rules = backend.to_str() if backend else [getattr(tokenizer, "pat_str", ""), vocabulary_digest(tokenizer)]
+    return fingerprint([rules, tokenizer.chat_template, str(tokenizer.special_tokens_map)])

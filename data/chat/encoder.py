@@ -1,0 +1,112 @@
+"""From a row of any kind to its samples."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from eagle3_mla.data.chat import notes
+from eagle3_mla.data.chat.rendered import RenderedReader
+from eagle3_mla.data.chat.replies import ReplyWriter
+from eagle3_mla.data.chat.template import ChatTemplate
+from eagle3_mla.data.chat.turns import Draft, TurnMerger
+from eagle3_mla.data.rows.conversation import (
+    THINK_CLOSE,
+    THINK_OPEN,
+    BadRow,
+    Conversation,
+    Message,
+    Rendered,
+    Tokenized,
+)
+from eagle3_mla.data.samples import Sample
+from eagle3_mla.model.target.tokenizer import vocabulary_digest
+from eagle3_mla.recipe.data import DataSettings
+
+
+@dataclass(frozen=True)
+class Encoded:
+    samples: list[Sample]
+    cut: bool  # something was lost to `max_length`
+    notes: Counter[str]
+
+
+class RowEncoder:
+    def __init__(self, template: ChatTemplate, settings: DataSettings, vocab_size: int) -> None:
+        self.template, self._settings, self.vocab_size = template, settings, vocab_size
+        self.writer = ReplyWriter(template)
+
+    def encode(self, content: Conversation | Rendered | Tokenized) -> Encoded:
+        noted, limit = Counter[str](), self._settings.max_length
+        if isinstance(content, Tokenized):
+            self._check_ids(content.ids)
+            drafts = [Draft(list(content.ids), list(content.mask))]
+        elif isinstance(content, Rendered):
+            drafts = [self._rendered.sample(content.text)]
+        elif self.is_rendered_prompt(content):
+            drafts = [self._completion(*content.messages)]
+        else:
+            drafts = self._conversation(content, noted)
+        cut = noted[notes.PAST_THE_LENGTH] > 0 or any(len(draft.tokens) > limit for draft in drafts)
+        samples = [
+            Sample(np.array(d.tokens[:limit], np.int32), np.array(d.mask[:limit], bool)) for d in drafts
+        ]
+        samples = [sample for sample in samples if len(sample.label_positions)]
+        if not samples and cut:
+            raise BadRow("prompt too long", f"no reply starts within data.max_length={limit}")
+        if not samples:
+            raise BadRow("nothing to supervise", "no reply has two supervised tokens")
+        return Encoded(samples, cut, +noted)
+
+    def is_rendered_prompt(self, conversation: Conversation) -> bool:
+        return conversation.may_be_rendered and self._rendered.ends_in_header(
+            conversation.messages[0].content
+        )
+
+    @cached_property
+    def _rendered(self) -> RenderedReader:
+        return RenderedReader(self.writer)
+
+    @cached_property
+    def _vocabulary(self) -> str:
+        return vocabulary_digest(self.template.tokenizer)
+
+    def _completion(self, prompt: Message, reply: Message) -> Draft:
+        content = reply.content
+        if self.writer.ending and content.rstrip().endswith(self.writer.ending):
+            content = content.rstrip().removesuffix(self.writer.ending)
+        text = self.writer.write(replace(reply, content=content), prompt.content)
+        draft = Draft()
+        draft.add(self.template.encode(prompt.content), supervised=False)
+        draft.add(self.template.encode_continuation(text), supervised=True)
+        return draft
+
+    def _conversation(self, conversation: Conversation, noted: Counter[str]) -> list[Draft]:
+        messages = [self._checked(message, noted) for message in conversation.messages]
+        if conversation.tools and not self.template.call_form.lists_tools:
+            noted[notes.TOOLS_IGNORED] += 1
+        merger = TurnMerger(self.writer, messages, conversation.tools)
+        drafts = merger.samples(self._settings.max_length, self._settings.samples_per_conversation)
+        noted += merger.notes
+        return drafts
+
+    def _checked(self, message: Message, noted: Counter[str]) -> Message:
+        if (message.tool_calls and not self.template.call_form.writes_calls) or (
+            message.role == "tool" and not self.template.call_form.writes_results
+        ):
+            raise BadRow("tools unknown to the template", "it would leave out the calls or their results")
+        if message.generated and message.generated.tokenizer not in (None, self._vocabulary):
+            noted[notes.OTHER_TOKENIZER] += 1
+            message = replace(message, generated=None)
+        if message.generated:
+            self._check_ids(message.generated.ids)
+        if message.reasoning and self._settings.reasoning == "keep" and not self.writer.knows_thinking:
+            closer = "" if message.cut_off and not message.content else THINK_CLOSE
+            inline = f"{THINK_OPEN}{message.reasoning}{closer}{message.content}"
+            message = replace(message, content=inline, reasoning=None)
+        return message
+
+    def _check_ids(self, ids: tuple[int, ...]) -> None:
+        if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:
+            raise BadRow("malformed tokens", f"the target's ids run from 0 to {self.vocab_size - 1}")

@@ -1,0 +1,120 @@
+"""The text that a model generates for a reply.
+
+Rendering a finished conversation does not give it: templates erase reasoning, rewrite the generation prompt
+and leave out the stop token. So the template is shown made-up replies once, and the text around their parts
+is put around the real ones. No user's text is ever searched for a marker.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from eagle3_mla.data.chat.template import REFUSED, ChatTemplate
+from eagle3_mla.data.rows.conversation import THINK_CLOSE, THINK_OPEN, BadRow, Message, ToolCall
+from eagle3_mla.errors import UserError
+
+QUESTION = Message("user", "zqquestion")
+ANSWER = Message("assistant", "zqanswer")
+CALL = replace(ANSWER, tool_calls=(ToolCall("f", "{}", "zqcallid0"),))
+RESULT = Message("tool", "zqresult", tool_call_id="zqcallid0")
+_THOUGHT = "zqthought"
+
+
+def opens_thinking(prompt: str) -> bool:
+    return prompt[-64:].rstrip().endswith(THINK_OPEN)
+
+
+class ReplyWriter:
+    def __init__(self, template: ChatTemplate) -> None:
+        self.template = template
+        try:
+            self.first_prompt = template.render([QUESTION])
+            finished = template.render([QUESTION, ANSWER], prompt=False)
+            thoughtful = template.render([QUESTION, replace(ANSWER, reasoning=_THOUGHT)], prompt=False)
+            padded = template.render([QUESTION, replace(ANSWER, content=f" {ANSWER.content} ")], prompt=False)
+        except BadRow as error:
+            raise UserError(
+                f"The chat template fails on a plain question and answer: {error.detail}."
+            ) from error
+        if QUESTION.content not in self.first_prompt or ANSWER.content not in finished:
+            raise UserError("The chat template leaves out the text of a plain question or answer.")
+        self._head, _, self._tail = finished.partition(ANSWER.content)
+        self._trims = f"{ANSWER.content} " not in padded
+        self._lead = self._after_prompt(self._head) or ""
+        self.knows_thinking = THINK_CLOSE in f"{template.tokenizer.chat_template}{finished}{thoughtful}"
+        self.thinks = self.knows_thinking and not self.first_prompt.rstrip().endswith(THINK_CLOSE)
+        self.thinks = self.thinks or opens_thinking(self.first_prompt)
+        # Where the template writes reasoning at all, it shows the white space around it.
+        before, found, after = thoughtful.partition(_THOUGHT)
+        self._opener = self._after_prompt(before) if found else None
+        self._closer = after.partition(ANSWER.content)[0] if found else THINK_CLOSE
+
+    def write(self, reply: Message, prompt: str) -> str:
+        """What the model generates after `prompt`, up to and including its stop token."""
+        opened = opens_thinking(prompt)
+        reasoning, answer = reply.reasoning if self.thinks else None, reply.content
+        if opened and reply.cut_off and reply.reasoning is None and not reply.tool_calls:
+            reasoning, answer = answer, ""  # the prompt had the opening tag, and the closing one never came
+        if self._trims:
+            reasoning, answer = reasoning and reasoning.strip(), answer.strip()
+        if reasoning:
+            text = self._opening(opened)
+            text += reasoning.lstrip("\n") if (prompt[-1:] + text).endswith("\n") else reasoning
+            if reply.cut_off and not answer and not reply.tool_calls:
+                return text
+            text = (text.rstrip("\n") if self._closer.startswith("\n") else text) + self._closer
+        elif opened:
+            text = self._lead if THINK_CLOSE in self._lead else self._closer
+        else:
+            text = "" if opens_thinking(self.first_prompt) else self._lead
+        left_out_reasoning = reply.reasoning is not None and not self.thinks
+        answer = answer.removeprefix(" ") if text == " " else answer  # a decoded reply has its own space
+        text += answer.lstrip("\n") if text.endswith("\n") or left_out_reasoning else answer
+        if reply.tool_calls:
+            text += self._calls(reply)
+        return text if reply.cut_off else text + (self.call_ending if reply.tool_calls else self.ending)
+
+    @cached_property
+    def ending(self) -> str:
+        """The stop token. Where a turn has no end of its own, the next speaker's marker ends it."""
+        following = self._tail.strip() and self._tail
+        following = following or self._between([QUESTION, ANSWER], replace(QUESTION, content="zqnext"))
+        return self._through_first_marker(following) or self.template.tokenizer.eos_token or ""
+
+    @cached_property
+    def call_ending(self) -> str:
+        finished = self.template.render([QUESTION, CALL], prompt=False)
+        if self._tail.strip():
+            return self.ending if finished.endswith(self._tail) else ""
+        return self._through_first_marker(self._between([QUESTION, CALL], RESULT)) or self.ending
+
+    def _opening(self, opened: bool) -> str:
+        if opened == opens_thinking(self.first_prompt) and self._opener is not None:
+            return self._opener
+        return "" if opened else THINK_OPEN
+
+    def _calls(self, reply: Message) -> str:
+        stand_in = Message("assistant", reply.content.strip() and ANSWER.content, tool_calls=reply.tool_calls)
+        text = self.template.render([QUESTION, stand_in], prompt=False)
+        for head in (self._head + ANSWER.content, self._head, self.first_prompt):
+            if text.startswith(head):
+                return text[len(head) :].removesuffix(self._tail).rstrip()
+        raise BadRow(REFUSED, "a reply with tool calls does not follow the generation prompt")
+
+    def _after_prompt(self, text: str) -> str | None:
+        return text[len(self.first_prompt) :] if text.startswith(self.first_prompt) else None
+
+    def _between(self, history: Sequence[Message], following: Message) -> str:
+        """What the template writes after a finished history and before the next message's text."""
+        last_line = self.template.render(history, prompt=False).rpartition(ANSWER.content)[2].rstrip()
+        longer = self.template.render([*history, following], prompt=False).rpartition(ANSWER.content)[2]
+        return longer.removeprefix(last_line).partition(following.content)[0]
+
+    def _through_first_marker(self, text: str) -> str:
+        spans = [(text.find(m), -len(m)) for m in self.template.markers if m.strip() and m in text]
+        spans += [(tag.start(), -len(tag[0])) for tag in re.finditer(r"<[^<>\s]+>", text)]
+        if not spans:
+            return ""
+        start, negative_length = min(spans)
+        return text[: start - negative_length]

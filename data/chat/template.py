@@ -1,0 +1,96 @@
+"""The target's chat template and tokenizer, as a server applies them."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from eagle3_mla.data.chat.calls import CallForm, learn_call_form, with_call_ids
+from eagle3_mla.data.rows.conversation import BadRow, Message
+from eagle3_mla.data.rows.messages import openai_message, read_messages
+from eagle3_mla.errors import UserError
+from eagle3_mla.model.target.tokenizer import Tokenizer
+from eagle3_mla.recipe.data import Reading
+
+Tools = Sequence[dict[str, Any]]
+REFUSED = "refused by the chat template"
+
+
+class ChatTemplate:
+    """`options` are the template's own variables, such as `thinking`."""
+
+    def __init__(self, tokenizer: Tokenizer, options: Mapping[str, Any] | None = None) -> None:
+        if not tokenizer.chat_template:
+            raise UserError(
+                f"The tokenizer of {tokenizer.name_or_path} has no chat template. Use the chat version of "
+                "the model, or give a Jinja file as data.chat_template."
+            )
+        self.tokenizer, self.options = tokenizer, dict(options or {})
+
+    def prompt_ids(self, messages: Sequence[Message | Mapping[str, Any]], tools: Tools = ()) -> list[int]:
+        """The history and the generation prompt. Reasoning in earlier answers may be in any spelling."""
+        return self.encode(self.render(self.history(read_messages(list(messages), Reading())), tools))
+
+    def history(self, messages: Sequence[Message]) -> list[Message]:
+        """The messages with the call ids that the target would have given them."""
+        uses_tools = any(message.tool_calls or message.role == "tool" for message in messages)
+        return with_call_ids(messages, self.call_form.numbering) if uses_tools else list(messages)
+
+    def render(self, messages: Sequence[Message], tools: Tools = (), prompt: bool = True) -> str:
+        """`prompt` adds the generation prompt."""
+        return self._apply([self._as_read_by_template(message) for message in messages], tools, prompt)
+
+    def encode(self, text: str) -> list[int]:
+        """The template writes the start token itself, so none is added."""
+        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Text that follows other tokens, where some tokenizers would add the space that starts a text."""
+        return self.encode(self._anchor + text)[1:] if self._anchor else self.encode(text)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+
+    @cached_property
+    def markers(self) -> frozenset[str]:
+        """The strings that are tokens of their own."""
+        return frozenset({*self.tokenizer.get_added_vocab(), *self.tokenizer.all_special_tokens})
+
+    @cached_property
+    def call_form(self) -> CallForm:
+        return learn_call_form(lambda messages, tools: self._apply(messages, tools, prompt=False))
+
+    @cached_property
+    def _anchor(self) -> str:
+        token = self.tokenizer.eos_token or ""
+        return token if len(self.encode(token)) == 1 else ""
+
+    def _as_read_by_template(self, message: Message) -> dict[str, Any]:
+        if message.tool_calls and self.call_form.arguments_as_object:
+            calls = [replace(call, arguments=_arguments(call.arguments)) for call in message.tool_calls]
+            message = replace(message, tool_calls=tuple(calls))
+        return openai_message(message)
+
+    def _apply(self, messages: list[dict[str, Any]], tools: Tools, prompt: bool) -> str:
+        try:
+            text = self.tokenizer.apply_chat_template(
+                messages,
+                tools=list(tools) or None,
+                tokenize=False,
+                add_generation_prompt=prompt,
+                **self.options,
+            )
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise BadRow(REFUSED, f"{type(error).__name__}: {str(error)[:200]!r}") from error
+        return str(text)
+
+
+def _arguments(text: str) -> Any:
+    try:
+        arguments = json.loads(text, strict=False)
+    except (ValueError, RecursionError):
+        arguments = None
+    if not isinstance(arguments, dict):
+        raise BadRow("malformed tool", "a call's arguments are not a JSON object")
+    return arguments

@@ -1,0 +1,153 @@
+"""From a conversation to samples: each reply after the very prompt that a server would have built for it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from eagle3_mla.data.chat import notes
+from eagle3_mla.data.chat.replies import QUESTION, ReplyWriter, opens_thinking
+from eagle3_mla.data.chat.template import Tools
+from eagle3_mla.data.rows.conversation import BadRow, Message
+
+_SHORTEST_RUN = 3  # fewer turns than this are as quickly rendered one by one
+
+
+@dataclass
+class Draft:
+    """A sample in the making."""
+
+    tokens: list[int] = field(default_factory=list)
+    mask: list[bool] = field(default_factory=list)
+
+    def add(self, tokens: Sequence[int], supervised: bool) -> None:
+        self.tokens += tokens
+        self.mask += [supervised] * len(tokens)
+
+
+@dataclass(frozen=True)
+class _Step:
+    """What one more turn adds to a sample."""
+
+    prompt_end: str
+    gap: list[int]
+    reply: list[int]
+
+
+class TurnMerger:
+    """Works through one conversation. Turns share a sample while each is an exact prefix of the next."""
+
+    def __init__(self, writer: ReplyWriter, messages: Sequence[Message], tools: Tools) -> None:
+        self._writer, self._template, self._tools = writer, writer.template, tools
+        self._messages = self._template.history(messages)
+        self._steps: dict[int, _Step | None] = {}
+        self.notes = Counter[str]()
+        self._turns = [index for index in range(len(messages)) if self._is_supervised(index)]
+
+    def samples(self, max_length: int, max_samples: int) -> list[Draft]:
+        """The last reply of a sample may run past `max_length`."""
+        if not self._turns:
+            raise BadRow("no reply", "nothing from the assistant follows a user's message")
+        drafts: list[Draft] = []
+        turn = taken = 0
+        while turn < len(self._turns):
+            text, prompt = self._prompt(turn)
+            if len(prompt) >= max_length:
+                turn = self._next_after_user(turn)
+                continue
+            if not drafts or prompt[: len(drafts[-1].tokens)] != drafts[-1].tokens:
+                if len(drafts) == max_samples:
+                    self.notes[notes.OVER_THE_CAP] += len(self._turns) - turn
+                    taken += len(self._turns) - turn
+                    break
+                drafts.append(Draft())
+            self._add(
+                drafts[-1], turn, _Step(text, prompt[len(drafts[-1].tokens) :], self._reply(turn, text))
+            )
+            added = 1 + self._run_ahead(drafts[-1], turn + 1, max_length)
+            turn, taken = turn + added, taken + added
+        self.notes[notes.PAST_THE_LENGTH] += len(self._turns) - taken
+        return drafts
+
+    def _is_supervised(self, index: int) -> bool:
+        message = self._messages[index]
+        if message.role != "assistant" or message.context_only:
+            return False
+        speakers = (self._messages[i].role for i in range(index - 1, -1, -1))
+        if next((role for role in speakers if role != "system"), None) not in ("user", "tool"):
+            self.notes[notes.UNPROMPTED] += 1
+            return False
+        if not (message.content.strip() or message.reasoning or message.tool_calls or message.generated):
+            self.notes[notes.EMPTY] += 1
+            return False
+        return True
+
+    def _next_after_user(self, turn: int) -> int:
+        """Prompts only grow, except that a user's message may erase the reasoning of a run of tool calls."""
+        after_user = (
+            later
+            for later in range(turn, len(self._turns))
+            if self._messages[self._turns[later] - 1].role == "user"
+        )
+        following = next(after_user, turn)
+        return following if following > turn else len(self._turns)
+
+    def _prompt(self, turn: int) -> tuple[str, list[int]]:
+        text = self._template.render(self._messages[: self._turns[turn]], self._tools)
+        return text, self._template.encode(text)
+
+    def _reply(self, turn: int, prompt: str) -> list[int]:
+        reply = self._messages[self._turns[turn]]
+        if reply.generated:
+            return list(reply.generated.ids)
+        return self._template.encode_continuation(self._writer.write(reply, prompt))
+
+    def _add(self, draft: Draft, turn: int, step: _Step) -> None:
+        draft.add(step.gap, supervised=False)
+        draft.add(step.reply, supervised=True)
+        reply = self._messages[self._turns[turn]]
+        self.notes[notes.CUT_OFF] += reply.cut_off
+        if reply.generated:
+            return
+        if (reply.reasoning or "").strip() and not self._writer.thinks:
+            self.notes[notes.THINKING_OFF if self._writer.knows_thinking else notes.NO_THINKING] += 1
+        elif not reply.reasoning and not reply.cut_off and opens_thinking(step.prompt_end):
+            self.notes[notes.NO_REASONING] += 1
+
+    def _run_ahead(self, draft: Draft, first: int, max_length: int) -> int:
+        """Add many turns for the price of one whole rendering, and return how many.
+
+        Rendering every prompt takes time quadratic in the turns. So the text between two replies is guessed
+        from those messages alone, and a run of guesses is kept if it adds up to its last turn's real prompt.
+        """
+        if len(self._turns) - first < _SHORTEST_RUN:
+            return 0
+        run: list[_Step] = []
+        length = len(draft.tokens)
+        for turn in range(first, len(self._turns)):
+            if turn not in self._steps:
+                self._steps[turn] = self._guess(turn)
+            step = self._steps[turn]
+            if step is None or length + len(step.gap) >= max_length:
+                break
+            run.append(step)
+            length += len(step.gap) + len(step.reply)
+        while len(run) >= _SHORTEST_RUN:
+            earlier = [token for step in run[:-1] for token in (*step.gap, *step.reply)]
+            if draft.tokens + earlier + run[-1].gap == self._prompt(first + len(run) - 1)[1]:
+                for turn, step in enumerate(run, first):
+                    self._add(draft, turn, step)
+                return len(run)
+            del run[len(run) // 2 :]
+        return 0
+
+    def _guess(self, turn: int) -> _Step | None:
+        previous, *between = self._messages[self._turns[turn - 1] : self._turns[turn]]
+        start = self._writer.first_prompt
+        start += self._writer.write(replace(previous, generated=None), start)
+        try:
+            text = self._template.render([QUESTION, previous, *between])
+        except BadRow:
+            return None
+        if not text.startswith(start):
+            return None
+        return _Step(text, self._template.encode_continuation(text[len(start) :]), self._reply(turn, text))

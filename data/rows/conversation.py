@@ -1,0 +1,75 @@
+"""What a row holds, whatever shape it came in."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from eagle3_mla.errors import UserError
+from eagle3_mla.recipe.data import Role
+
+THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+
+
+class BadRow(UserError):
+    """A row that cannot be used. Rows are counted by `reason`; `detail` is about this one."""
+
+    def __init__(self, reason: str, detail: str = "") -> None:
+        super().__init__(reason, detail)
+        self.reason, self.detail = reason, detail
+
+    def __str__(self) -> str:
+        return f"{self.reason}: {self.detail}" if self.detail else self.reason
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: str  # JSON text
+    id: str | None = None
+
+
+@dataclass(frozen=True)
+class Generated:
+    """The ids of a reply as a model generated them, and the digest of the tokenizer that they belong to."""
+
+    ids: tuple[int, ...]
+    tokenizer: str | None = None
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Role
+    content: str = ""
+    reasoning: str | None = None
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None
+    name: str | None = None
+    cut_off: bool = False  # the reply hit a length limit, so the model never wrote a stop token
+    context_only: bool = False  # a reply that the data marks as not to be trained on
+    generated: Generated | None = None
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: tuple[Message, ...]
+    tools: tuple[dict[str, Any], ...] = ()  # JSON schemas, passed on to the template
+    may_be_rendered: bool = False  # a prompt and a completion, whose text may already carry the template
+
+
+@dataclass(frozen=True)
+class Rendered:
+    """A conversation with the chat template already applied."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Tokenized:
+    ids: tuple[int, ...]
+    mask: tuple[bool, ...]
+    conversation_id: str | None = None
+
+
+@dataclass(frozen=True)
+class Row:
+    shape: str  # the columns that were read, for the report
+    content: Conversation | Rendered | Tokenized
