@@ -62,5 +62,5 @@ class ModelFiles:
     def _unreachable(self, error: Exception) -> UserError:
         return UserError(
             f"{self.name} is not a folder here and could not be fetched from the Hub "
-            f"({type(error).__name__}). Check the name and the network; a private model needs `hf auth login`."
+            f"({type(error).__name__}). Check the name and network; a private model needs `hf auth login`."
         )

@@ -1,0 +1,56 @@
+"""Which device to use, and what to compute in there."""
+
+import torch
+
+from eagle3_mla.errors import UserError
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def default_device() -> torch.device:
+    return (
+        torch.device("cuda", torch.cuda.current_device())
+        if torch.cuda.is_available()
+        else torch.device("cpu")
+    )
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def inference_dtype(name: str, device: torch.device) -> torch.dtype:
+    """`auto` is float32 on a CPU, where outputs are expected to equal transformers'."""
+    if name == "auto":
+        return torch.bfloat16 if device.type == "cuda" else torch.float32
+    if name not in DTYPES:
+        raise UserError(f"There is no dtype {name}. Choose auto, {', '.join(DTYPES)}.")
+    return DTYPES[name]
+
+
+def training_dtype(name: str, device: torch.device) -> torch.dtype:
+    """`auto` is bfloat16 wherever the hardware has it. A CPU that emulates it is four times slower."""
+    if name == "auto" and device.type == "cpu" and torch.cpu._is_avx512_bf16_supported():
+        return torch.bfloat16
+    return inference_dtype(name, device)
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def describe_device(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    threads = torch.get_num_threads()
+    return f"{cpu_field('model name') or 'CPU'}, {threads} thread{'s' * (threads > 1)}"
+
+
+def cpu_field(name: str) -> str:
+    """A line of Linux's description of the processor; empty on other systems."""
+    try:
+        with open("/proc/cpuinfo") as lines:
+            return next((line.partition(":")[2].strip() for line in lines if line.startswith(name)), "")
+    except OSError:
+        return ""

@@ -1,0 +1,103 @@
+"""Multi-head latent attention, for the head and the target alike."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from eagle3_mla.model.cache import CacheShape
+from eagle3_mla.model.layers import RMSNorm
+from eagle3_mla.model.linear import Linear
+from eagle3_mla.model.rope import RopeConfig, Rotation
+from eagle3_mla.model.views import Packed, View, fused_attention, shared_key_attention
+
+_EXPAND_FROM_TOKENS = 128  # a run of queries this long repays the expansion of the cache
+
+
+@dataclass(frozen=True)
+class MLAShape:
+    heads: int
+    q_lora_rank: int | None
+    kv_lora_rank: int
+    nope_width: int
+    rope_width: int
+    value_width: int
+
+    @property
+    def key_width(self) -> int:
+        return self.nope_width + self.rope_width
+
+    @property
+    def cache(self) -> CacheShape:
+        return CacheShape(1, 1, self.kv_lora_rank + self.rope_width)
+
+
+class MLA(nn.Module):
+    """Parameters have the checkpoints' names. Per-head tensors are [..., tokens, heads, width]."""
+
+    def __init__(self, shape: MLAShape, inputs: int, outputs: int, rope: RopeConfig, eps: float) -> None:
+        """`eps` is that of the two latent norms."""
+        super().__init__()
+        self.shape = shape
+        self.scale = rope.mla_softmax_factor / math.sqrt(shape.key_width)
+        if shape.q_lora_rank is None:
+            self.q_proj = Linear(inputs, shape.heads * shape.key_width)
+        else:
+            self.q_a_proj = Linear(inputs, shape.q_lora_rank)
+            self.q_a_layernorm = RMSNorm(shape.q_lora_rank, eps)
+            self.q_b_proj = Linear(shape.q_lora_rank, shape.heads * shape.key_width)
+        self.kv_a_proj_with_mqa = Linear(inputs, shape.kv_lora_rank + shape.rope_width)
+        self.kv_a_layernorm = RMSNorm(shape.kv_lora_rank, eps)
+        self.kv_b_proj = Linear(shape.kv_lora_rank, shape.heads * (shape.nope_width + shape.value_width))
+        self.o_proj = Linear(shape.heads * shape.value_width, outputs)
+
+    def forward(self, x: Tensor, view: View, cache: Tensor | None = None) -> Tensor:
+        queries, latents = self.queries(x, view.rotation), self.latents(x, view.rotation)
+        if isinstance(view, Packed):
+            return self.output(view.attend(queries, *self.expand(latents), self.scale))
+        assert cache is not None
+        return self.attend_to_cache(queries, view.store(cache, latents[:, :, None, None]), view.bias)
+
+    def queries(self, x: Tensor, rotation: Rotation) -> Tensor:
+        shape = self.shape
+        if shape.q_lora_rank is None:
+            flat = self.q_proj(x)
+        else:
+            flat = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x)))
+        nope, rope = flat.unflatten(-1, (shape.heads, -1)).split([shape.nope_width, shape.rope_width], -1)
+        return torch.cat([nope, rotation(rope)], -1)
+
+    def latents(self, x: Tensor, rotation: Rotation) -> Tensor:
+        """All that is kept of a token: the normed latent, then the rotary key that all heads share."""
+        latent, rope = self.kv_a_proj_with_mqa(x).split([self.shape.kv_lora_rank, self.shape.rope_width], -1)
+        rope = rotation(rope.unsqueeze(-2)).squeeze(-2)
+        return torch.cat([self.kv_a_layernorm(latent).to(rope.dtype), rope], -1)
+
+    def expand(self, latents: Tensor) -> tuple[Tensor, Tensor]:
+        """Each head's keys and values."""
+        shape = self.shape
+        latent, rope = latents.split([shape.kv_lora_rank, shape.rope_width], -1)
+        both = self.kv_b_proj(latent).unflatten(-1, (shape.heads, -1))
+        nope, values = both.split([shape.nope_width, shape.value_width], -1)
+        return torch.cat([nope, rope.unsqueeze(-2).expand(*nope.shape[:-1], -1)], -1), values
+
+    def attend_to_cache(self, queries: Tensor, cache: Tensor, bias: Tensor) -> Tensor:
+        """`cache` is [1, rows, 1, context, latent]. A few queries absorb `kv_b_proj` and read it as it is."""
+        shape, latents = self.shape, cache[0]
+        if queries.shape[1] >= _EXPAND_FROM_TOKENS:
+            return self.output(fused_attention(queries, *self.expand(latents[:, 0]), self.scale, bias))
+        per_head = self.kv_b_proj.weight.unflatten(0, (shape.heads, -1))
+        to_keys, to_values = per_head.split([shape.nope_width, shape.value_width], 1)
+        nope, rope = queries.split([shape.nope_width, shape.rope_width], -1)
+        absorbed = torch.cat([_per_head_product(nope, to_keys), rope], -1)
+        mixed = shared_key_attention(absorbed, latents, latents[..., : shape.kv_lora_rank], self.scale, bias)
+        return self.output(_per_head_product(mixed, to_values.mT))
+
+    def output(self, attended: Tensor) -> Tensor:
+        return self.o_proj(attended.flatten(-2))
+
+
+def _per_head_product(x: Tensor, weights: Tensor) -> Tensor:
+    """[rows, tokens, heads, a] by [heads, a, b]."""
+    return torch.bmm(x.flatten(0, 1).transpose(0, 1), weights).transpose(0, 1).unflatten(0, x.shape[:2])

@@ -1,0 +1,153 @@
+"""Rotary positions: one reading of a config's many spellings, and one rotation."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from eagle3_mla.errors import UserError
+
+
+@dataclass(frozen=True)
+class Yarn:
+    factor: float
+    original_length: int
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    mscale: float = 1.0
+    mscale_all_dim: float = 0.0
+    attention_factor: float | None = None  # replaces the magnitude that the two mscales give
+    truncate: bool = True
+
+    def growth(self, mscale: float) -> float:
+        return 1 + 0.1 * mscale * math.log(max(self.factor, 1))
+
+    @property
+    def magnitude(self) -> float:
+        return self.attention_factor or self.growth(self.mscale) / self.growth(self.mscale_all_dim)
+
+    def stretch(self, frequencies: Tensor, theta: float) -> Tensor:
+        """Fast pairs keep their frequency, slow ones are divided by `factor`, with a ramp between."""
+        pairs = len(frequencies)
+        first, last = (
+            pairs * math.log(self.original_length / (turns * 2 * math.pi)) / math.log(theta)
+            for turns in (self.beta_fast, self.beta_slow)
+        )
+        if self.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, 2 * pairs - 1)
+        slow = ((torch.arange(pairs, device="cpu") - first) / (last - first or 0.001)).clamp(0, 1)
+        return frequencies / self.factor * slow + frequencies * (1 - slow)
+
+
+@dataclass(frozen=True)
+class Llama3:
+    factor: float
+    original_length: int
+    low_freq_factor: float
+    high_freq_factor: float
+    magnitude: float = 1.0
+
+    def stretch(self, frequencies: Tensor, theta: float) -> Tensor:
+        turns = self.original_length * frequencies / (2 * math.pi)
+        fast = ((turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor)).clamp(0, 1)
+        return frequencies / self.factor * (1 - fast) + frequencies * fast
+
+
+@dataclass(frozen=True)
+class LongRope:
+    short_factor: tuple[float, ...]
+    long_factor: tuple[float, ...]  # for sequences longer than `original_length`
+    original_length: int
+    magnitude: float
+
+    def stretch(self, frequencies: Tensor, theta: float) -> Tensor:
+        return frequencies / torch.tensor([self.short_factor, self.long_factor], device="cpu")
+
+
+@dataclass(frozen=True)
+class RopeConfig:
+    theta: float
+    scaling: Yarn | Llama3 | LongRope | None = None
+
+    @property
+    def mla_softmax_factor(self) -> float:
+        """What YaRN adds to the softmax scale of an MLA layer."""
+        return (
+            self.scaling.growth(self.scaling.mscale_all_dim) ** 2 if isinstance(self.scaling, Yarn) else 1.0
+        )
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> "RopeConfig":
+        """Read `rope_parameters`, or the older `rope_theta` and `rope_scaling`; `rope_scaling` wins."""
+        modern = config.get("rope_parameters") or {}
+        given = {k: v for k, v in (config.get("rope_scaling") or modern).items() if v is not None}
+        theta = given.get("rope_theta") or config.get("rope_theta") or modern.get("rope_theta") or 10000
+        if given.get("partial_rotary_factor", config.get("partial_rotary_factor")) not in (None, 1):
+            raise UserError("partial_rotary_factor other than 1 is not supported")
+        return cls(float(theta), _read_scaling(given, config))
+
+
+def _read_scaling(given: Mapping[str, Any], config: Mapping[str, Any]) -> Yarn | Llama3 | LongRope | None:
+    kind = given.get("rope_type") or given.get("type") or "default"
+    if kind == "default":
+        return None
+    if kind not in ("yarn", "deepseek_yarn", "llama3", "longrope"):
+        raise UserError(f"the RoPE type {kind} is not supported (default, yarn, llama3 and longrope are)")
+    key = "original_max_position_embeddings"
+    original = int(given.get(key) or config.get(key) or config["max_position_embeddings"])
+    factor = float(given.get("factor") or config["max_position_embeddings"] / original)
+    if kind == "llama3":
+        return Llama3(factor, original, given["low_freq_factor"], given["high_freq_factor"])
+    if kind == "longrope":
+        implied = math.sqrt(1 + math.log(max(factor, 1)) / math.log(original))
+        short, long = tuple(given["short_factor"]), tuple(given["long_factor"])
+        return LongRope(short, long, original, given.get("attention_factor", implied))
+    optional = ("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "attention_factor", "truncate")
+    return Yarn(factor, original, **{name: given[name] for name in optional if name in given})
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """The turn of each token. Both tensors are [..., tokens, 1, width], to broadcast over heads."""
+
+    cos: Tensor
+    sin: Tensor  # negated on the first member of each pair
+    interleaved: bool
+
+    def __call__(self, x: Tensor) -> Tensor:
+        pairs, member = ((-1, 2), -1) if self.interleaved else ((2, -1), -2)
+        partners = x.unflatten(-1, pairs).flip(member).flatten(-2)
+        return torch.addcmul(x * self.cos, partners, self.sin).to(x.dtype)
+
+    def to(self, device: torch.device) -> "Rotation":
+        return Rotation(self.cos.to(device), self.sin.to(device), self.interleaved)
+
+
+class Rope(nn.Module):
+    """`interleaved` pairs neighbours, as MLA does; otherwise i pairs with i + width / 2, as in Llama."""
+
+    frequency_bits: Tensor
+
+    def __init__(self, config: RopeConfig, width: int, interleaved: bool) -> None:
+        super().__init__()
+        self.scaling, self.interleaved = config.scaling, interleaved
+        frequencies = 1 / config.theta ** (torch.arange(0, width, 2, device="cpu").float() / width)
+        if config.scaling:
+            frequencies = config.scaling.stretch(frequencies, config.theta)
+        signed = torch.stack([-frequencies, frequencies], -1 if interleaved else -2).flatten(-2)
+        # Held as integers, so that casting a model to bfloat16 cannot round the frequencies.
+        self.register_buffer("frequency_bits", signed.view(torch.int32), persistent=False)
+
+    def forward(self, positions: Tensor, lengths: Tensor | None = None) -> Rotation:
+        """`lengths` is how long each token's sequence is, if it goes on past the token; longrope asks."""
+        frequencies = self.frequency_bits.view(torch.float32)
+        if isinstance(self.scaling, LongRope):
+            long = (positions + 1 if lengths is None else lengths) > self.scaling.original_length
+            frequencies = torch.where(long[..., None], frequencies[1], frequencies[0])
+        angles = (positions[..., None] * frequencies).unsqueeze(-2)
+        magnitude = self.scaling.magnitude if self.scaling else 1.0
+        return Rotation(angles.cos() * magnitude, angles.sin() * magnitude, self.interleaved)

@@ -1,0 +1,140 @@
+"""Plain decoding over static buffers. The speculative decoder replaces only the round."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from eagle3_mla.model.cache import Cache
+from eagle3_mla.model.linear import prepack
+from eagle3_mla.model.target.runtime import States, Target
+from eagle3_mla.model.target.sampling import Sampling
+from eagle3_mla.model.views import Window, causal
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Sequence[int]
+    max_new_tokens: int
+    stream: int = 0  # requests with the same seed and stream draw the same random numbers
+
+
+@dataclass(frozen=True)
+class DecoderSettings:
+    batch_size: int
+    max_length: int  # prompt and reply
+    stop_tokens: tuple[int, ...] = ()
+    sampling: Sampling = Sampling()  # noqa: RUF009 (frozen)
+    prefill_tokens: int = 512  # tokens in one pass of a prefill
+
+
+class PlainDecoder:
+    """Each row of the batch has `length` tokens in its cache and one more, `last`, still to be fed."""
+
+    def __init__(self, target: Target, settings: DecoderSettings, lookahead: int = 1) -> None:
+        """`lookahead` is how many slots past a row's length a round may write."""
+        prepack(target)
+        self.target, self.settings, self.lookahead = target, settings, lookahead
+        self.device = target.device
+        self.capacity = settings.max_length + lookahead
+        self.graph_safe = False  # set by whatever records rounds
+        self.aux_layers: tuple[int, ...] = ()
+        rows = settings.batch_size
+        self.cache = target.new_cache(rows, self.capacity)
+        self.length = torch.zeros(rows, dtype=torch.long, device=self.device)
+        self.last = torch.zeros_like(self.length)
+        self.remaining = torch.zeros_like(self.length)  # a row with 0 is idle, and a round leaves it as it is
+        self.noise = torch.zeros(rows, self.capacity, device=self.device)  # at p: chooses the token after p
+        self.is_stop = torch.zeros(target.config.vocab_size, dtype=torch.bool, device=self.device)
+        self.is_stop[[token for token in settings.stop_tokens if token < len(self.is_stop)]] = True
+
+    def row_state(self) -> list[Tensor]:
+        """All that a round changes, apart from cache slots past `length`."""
+        return [self.length, self.last, self.remaining]
+
+    def caches(self) -> list[Cache]:
+        return [self.cache]
+
+    def round(self, rows: int, context: int) -> Tensor:
+        """Advance the first `rows` rows, looking at `context` cache slots.
+
+        Row i of the result holds how many tokens it gained, then those tokens.
+        """
+        length = self.length[:rows]
+        sees = causal(rows, 1, self.device)
+        states = self.run_target(self.last[:rows, None], length[:, None], sees, context)
+        tokens = self.choose(states, length[:, None])
+        gained = self.commit(tokens, torch.ones_like(length))
+        return torch.cat([gained[:, None], tokens], 1)
+
+    def run_target(self, tokens: Tensor, positions: Tensor, sees: Tensor, context: int) -> States:
+        rows = len(tokens)
+        rotation = self.target.rope(positions)
+        window = Window.of(rotation, self.length[:rows], sees, context, self.target.dtype, self.graph_safe)
+        return self.target(tokens, window, self.cache.rows(slice(rows)), self.aux_layers)
+
+    def choose(self, states: States, positions: Tensor) -> Tensor:
+        noise = self.noise[: len(positions)].gather(1, positions)
+        return self.settings.sampling.choose(self.target.lm_head(states.final), noise)
+
+    def commit(self, tokens: Tensor, count: Tensor) -> Tensor:
+        """Take each row's first `count` tokens, as far as its first stop token and its limit allow."""
+        rows = len(tokens)
+        before_stop = (self.is_stop[tokens].cumsum(1) == 0).sum(1)
+        gained = count.minimum(before_stop + 1).minimum(self.remaining[:rows])
+        self.length[:rows].add_(gained)
+        self.last[:rows].copy_(tokens.gather(1, (gained[:, None] - 1).clamp(min=0))[:, 0])
+        self.remaining[:rows].sub_(gained).mul_(gained <= before_stop)
+        return gained
+
+    def start(self, first_row: int, requests: Sequence[Request]) -> list[int]:
+        """Prefill consecutive rows, a chunk at a time. Returns the first token of each reply."""
+        rows = slice(first_row, first_row + len(requests))
+        # Padding lands in the slots past a row's length, which no real token sees.
+        prompts = pad_sequence([torch.tensor([*r.prompt, 0]) for r in requests], batch_first=True)
+        prompts = prompts.to(self.device)
+        self.length[rows] = torch.tensor([len(request.prompt) for request in requests])
+        length = self.length[rows]
+        for row, request in enumerate(requests, first_row):
+            noise = self.settings.sampling.noise(request.stream, request.max_new_tokens)
+            self.noise[row, len(request.prompt) - 1 :][: len(noise)] = noise
+
+        end, chunk = prompts.shape[1] - 1, max(self.settings.prefill_tokens // len(requests), 1)
+        each = torch.arange(len(requests), device=self.device)
+        aux, final = [], []
+        for begin in range(0, end, chunk):
+            stop = min(begin + chunk, end)
+            positions = torch.arange(begin, stop, device=self.device).expand(len(requests), -1)
+            sees = causal(len(requests), stop - begin, self.device)
+            rotation = self.target.rope(positions, length[:, None])
+            window = Window.of(rotation, positions[:, 0], sees, stop, self.target.dtype)
+            states = self.target(prompts[:, begin:stop], window, self.cache.rows(rows), self.aux_layers)
+            self.after_chunk(rows, prompts[:, begin + 1 : stop + 1], states.aux, positions)
+            nearest_end = (length - 1 - begin).clamp(0, stop - begin - 1)
+            aux.append(states.aux[each, nearest_end])
+            final.append(states.final[each, nearest_end])
+
+        last_chunk = (length - 1) // chunk
+        logits = self.target.lm_head(torch.stack(final)[last_chunk, each])
+        first = self.settings.sampling.choose(logits, self.noise[rows][each, length - 1])
+        limits = torch.tensor([request.max_new_tokens for request in requests], device=self.device)
+        self.last[rows], self.remaining[rows] = first, (limits - 1) * ~self.is_stop[first]
+        self.after_prefill(rows, torch.stack(aux)[last_chunk, each], end)
+        return first.tolist()
+
+    def after_chunk(self, rows: slice, next_tokens: Tensor, aux: Tensor, positions: Tensor) -> None:
+        """Where a drafter reads the prompt."""
+
+    def after_prefill(self, rows: slice, aux: Tensor, context: int) -> None:
+        """Where a drafter reads the `aux` states of each prompt's last token."""
+
+    def release(self, row: int, last_row: int, slots: int) -> None:
+        """Free `row` by moving `last_row`, with its `slots` cached tokens, there: busy rows stay in front."""
+        if row != last_row:
+            for tensor in (*self.row_state(), self.noise):
+                tensor[row] = tensor[last_row]
+            for cache in self.caches():
+                cache.move_row(last_row, row, slots)
+        self.length[last_row] = self.remaining[last_row] = 0

@@ -1,0 +1,111 @@
+"""DeepSeek's mixture of experts. Only the chosen experts ever run."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from eagle3_mla.model.layers import SwiGLU
+from eagle3_mla.model.linear import linear
+from eagle3_mla.model.target.config import ExpertsConfig
+
+
+class Router(nn.Module):
+    """Works in float32 whatever the model's dtype: close scores decide which experts run."""
+
+    def __init__(self, config: ExpertsConfig, hidden_size: int) -> None:
+        super().__init__()
+        self.config = config
+        self.weight = nn.Parameter(torch.empty(config.routed, hidden_size))
+        if config.biased:
+            self.e_score_correction_bias = nn.Parameter(torch.empty(config.routed))
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The chosen experts and their weights, each [tokens, active]."""
+        config = self.config
+        logits = F.linear(x.float(), self.weight.float())
+        scores = logits.sigmoid() if config.sigmoid else logits.softmax(-1)
+        merit = scores + self.e_score_correction_bias if config.biased else scores
+        if config.active_groups < config.groups:
+            grouped = merit.unflatten(-1, (config.groups, -1))
+            group_merit = grouped.topk(2 if config.biased else 1).values.sum(-1)
+            best = group_merit.topk(config.active_groups).indices
+            closed = torch.ones_like(group_merit, dtype=torch.bool).scatter(-1, best, False)
+            merit = grouped.masked_fill(closed[..., None], -torch.inf).flatten(-2)
+        chosen = merit.topk(config.active).indices
+        weights = scores.gather(-1, chosen)
+        if config.normalize:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        return chosen, weights * config.scale
+
+
+class RoutedExperts(nn.Module):
+    def __init__(self, config: ExpertsConfig, hidden_size: int) -> None:
+        super().__init__()
+        self.gate_up_proj = nn.Parameter(torch.empty(config.routed, 2 * config.width, hidden_size))
+        self.down_proj = nn.Parameter(torch.empty(config.routed, hidden_size, config.width))
+
+    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor, graph_safe: bool) -> Tensor:
+        if has_grouped_kernel(self.down_proj):
+            return self.grouped(x, chosen, weights)
+        return self.gathered(x, chosen, weights) if graph_safe else self.one_by_one(x, chosen, weights)
+
+    def grouped(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        """Sort the (token, expert) pairs by expert and multiply each expert's run in one kernel."""
+        experts, order = chosen.flatten().sort()
+        every_expert = torch.arange(len(self.down_proj), device=x.device)
+        ends = torch.searchsorted(experts, every_expert, right=True, out_int32=True)
+        inner = _gated(F.grouped_mm(x[order // chosen.shape[1]], self.gate_up_proj.mT, offs=ends))
+        results = F.grouped_mm(inner, self.down_proj.mT, offs=ends)
+        return _mix(torch.empty_like(results).index_copy_(0, order, results), weights)
+
+    def gathered(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        """Copy each pair's expert out. Static shapes, for the few tokens of a recorded round."""
+        experts = chosen.flatten()
+        inputs = x[:, None].expand(-1, chosen.shape[1], -1).flatten(0, 1)[:, None]
+        inner = _gated(inputs @ self.gate_up_proj[experts].mT)
+        return _mix((inner @ self.down_proj[experts].mT)[:, 0], weights)
+
+    def one_by_one(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        """Run each expert on its tokens, after one read of how many they are."""
+        experts, order = chosen.flatten().sort(stable=True)
+        counts = torch.bincount(experts).tolist()
+        total = torch.zeros_like(x, dtype=torch.float32)
+        for expert, pairs in enumerate(order.split(counts)):
+            if len(pairs):
+                tokens = pairs // chosen.shape[1]
+                result = linear(_gated(linear(x[tokens], self.gate_up_proj[expert])), self.down_proj[expert])
+                total.index_add_(0, tokens, result * weights.flatten()[pairs, None])
+        return total.to(x.dtype)
+
+
+class MixtureOfExperts(nn.Module):
+    def __init__(self, config: ExpertsConfig, hidden_size: int) -> None:
+        super().__init__()
+        self.gate = Router(config, hidden_size)
+        self.experts = RoutedExperts(config, hidden_size)
+        self.shared_experts = SwiGLU(hidden_size, config.shared * config.width) if config.shared else None
+
+    def forward(self, x: Tensor, graph_safe: bool) -> Tensor:
+        tokens = x.flatten(0, -2)
+        routed = self.experts(tokens, *self.gate(tokens), graph_safe).view_as(x)
+        return routed if self.shared_experts is None else routed + self.shared_experts(x)
+
+
+def has_grouped_kernel(weight: Tensor) -> bool:
+    """Anywhere else `grouped_mm` falls back to a loop that reads the host, which would break a graph."""
+    return (
+        weight.is_cuda
+        and weight.dtype == torch.bfloat16
+        and torch.version.hip is None
+        and torch.cuda.get_device_capability(weight.device)[0] in (9, 10)
+        and all(size % 8 == 0 for size in weight.shape[1:])
+    )
+
+
+def _gated(gate_and_up: Tensor) -> Tensor:
+    gate, up = gate_and_up.chunk(2, -1)
+    return F.silu(gate) * up
+
+
+def _mix(results: Tensor, weights: Tensor) -> Tensor:
+    return (results.unflatten(0, weights.shape) * weights[..., None]).sum(1).to(results.dtype)

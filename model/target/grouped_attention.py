@@ -1,0 +1,28 @@
+"""Llama's grouped-query attention."""
+
+import torch
+from torch import Tensor, nn
+
+from eagle3_mla.model.linear import Linear
+from eagle3_mla.model.target.config import GroupedShape
+from eagle3_mla.model.views import Packed, View, shared_key_attention
+
+
+class GroupedAttention(nn.Module):
+    def __init__(self, shape: GroupedShape, hidden_size: int) -> None:
+        super().__init__()
+        self.shape = shape
+        self.qkv_proj = Linear(hidden_size, (shape.heads + 2 * shape.groups) * shape.width)
+        self.o_proj = Linear(shape.heads * shape.width, hidden_size)
+
+    def forward(self, x: Tensor, view: View, cache: Tensor | None = None) -> Tensor:
+        heads, groups, scale = self.shape.heads, self.shape.groups, self.shape.width**-0.5
+        rotating, values = self.qkv_proj(x).unflatten(-1, (-1, self.shape.width)).split(heads + groups, -2)
+        queries, keys = view.rotation(rotating).split([heads, groups], -2)
+        if isinstance(view, Packed):
+            attended = view.attend(queries, keys, values, scale)
+        else:
+            assert cache is not None
+            stored = view.store(cache, torch.stack([keys, values], 2))
+            attended = shared_key_attention(queries, stored[0], stored[1], scale, view.bias)
+        return self.o_proj(attended.flatten(-2))

@@ -1,0 +1,95 @@
+"""The target model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from eagle3_mla.model.cache import Cache
+from eagle3_mla.model.layers import RMSNorm, SwiGLU
+from eagle3_mla.model.linear import Linear
+from eagle3_mla.model.mla import MLA, MLAShape
+from eagle3_mla.model.rope import Rope
+from eagle3_mla.model.target.config import TargetConfig
+from eagle3_mla.model.target.experts import MixtureOfExperts
+from eagle3_mla.model.target.grouped_attention import GroupedAttention
+from eagle3_mla.model.views import View, Window
+
+LATENT_NORM_EPS = 1e-6  # a target's own code ignores rms_norm_eps in the two latent norms
+
+
+@dataclass(frozen=True)
+class States:
+    aux: Tensor  # [rows, tokens, aux layers * hidden]: aux id s is the residual stream entering layer s
+    final: Tensor  # [rows, tokens, hidden], after the final norm
+
+
+class TargetLayer(nn.Module):
+    def __init__(self, config: TargetConfig, index: int) -> None:
+        super().__init__()
+        hidden = config.hidden_size
+        self.input_layernorm = RMSNorm(hidden, config.rms_norm_eps)
+        self.self_attn = (
+            MLA(config.attention, hidden, hidden, config.rope, LATENT_NORM_EPS)
+            if isinstance(config.attention, MLAShape)
+            else GroupedAttention(config.attention, hidden)
+        )
+        self.post_attention_layernorm = RMSNorm(hidden, config.rms_norm_eps)
+        self.mlp = (
+            MixtureOfExperts(config.experts, hidden)
+            if config.experts and index >= config.experts.first_layer
+            else SwiGLU(hidden, config.intermediate_size)
+        )
+
+    def forward(self, x: Tensor, view: View, cache: Tensor | None = None) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), view, cache)
+        normed = self.post_attention_layernorm(x)
+        if isinstance(self.mlp, MixtureOfExperts):
+            return x + self.mlp(normed, isinstance(view, Window) and view.graph_safe)
+        return x + self.mlp(normed)
+
+
+class Target(nn.Module):
+    """`stages` lists the devices that hold the layers, in order, each with its number of layers.
+
+    Everything else is on the first of them. Build one with `load_target`.
+    """
+
+    def __init__(self, config: TargetConfig, stages: Sequence[tuple[torch.device, int]]) -> None:
+        super().__init__()
+        self.config, self.stages = config, tuple(stages)
+        self.rope = Rope(config.rope, config.attention.rope_width, config.rope_interleaved)
+        self.embedding = nn.Parameter(torch.empty(config.vocab_size, config.hidden_size))
+        self.layers = nn.ModuleList(TargetLayer(config, index) for index in range(config.layers))
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.lm_head = Linear(config.hidden_size, config.vocab_size)
+
+    @property
+    def device(self) -> torch.device:
+        return self.embedding.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.embedding.dtype
+
+    def new_cache(self, rows: int, slots: int) -> Cache:
+        return Cache.empty(self.config.attention.cache, self.stages, rows, slots, self.dtype)
+
+    def forward(
+        self, tokens: Tensor, view: View, cache: Cache | None = None, aux_layers: Sequence[int] = ()
+    ) -> States:
+        """`tokens` is [rows, tokens]. A `Window` needs a cache; `Packed` sequences have none."""
+        x = F.embedding(tokens, self.embedding)
+        caches = cache.layers() if cache else [None] * len(self.layers)
+        aux = [x[..., :0]]
+        first = 0
+        for device, count in self.stages:
+            x, view = x.to(device), view.to(device)
+            for index in range(first, first + count):
+                if index in aux_layers:
+                    aux.append(x.to(self.device))
+                x = self.layers[index](x, view, caches[index])
+            first += count
+        return States(torch.cat(aux, -1), self.norm(x.to(self.device)))

@@ -1,0 +1,121 @@
+"""What the tokens of one pass may attend to: whole sequences, or a window on a static cache."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from eagle3_mla.model.rope import Rope, Rotation
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Whole sequences side by side in a batch of one. Each is causal and sees only itself."""
+
+    lengths: tuple[int, ...]
+    rotation: Rotation
+
+    @classmethod
+    def of(cls, lengths: Sequence[int], rope: Rope) -> "Packed":
+        device = rope.frequency_bits.device
+        positions = torch.cat([torch.arange(length) for length in lengths]).to(device)
+        extents = torch.cat([torch.full((length,), length) for length in lengths]).to(device)
+        return cls(tuple(lengths), rope(positions[None], extents[None]))
+
+    def to(self, device: torch.device) -> "Packed":
+        return replace(self, rotation=self.rotation.to(device))
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        """All are [1, tokens, heads, width]; keys and values may have fewer heads."""
+        pieces = (tensor.split(list(self.lengths), 1) for tensor in (queries, keys, values))
+        return torch.cat([fused_attention(q, k, v, scale) for q, k, v in zip(*pieces, strict=True)], 1)
+
+
+@dataclass(frozen=True)
+class Window:
+    """New tokens, [rows, tokens] of them, that are written to a cache and attend to its first slots."""
+
+    rotation: Rotation
+    rows: Tensor  # [rows, 1]: 0, 1, 2, ...
+    slots: Tensor  # [rows, tokens]: where each token is written
+    bias: Tensor  # [rows, 1, tokens, context]: 0 on the slots that a token sees, -inf elsewhere
+    graph_safe: bool  # the pass may be recorded, so nothing in it may read the host
+
+    @classmethod
+    def of(
+        cls,
+        rotation: Rotation,
+        start: Tensor,
+        sees: Tensor,
+        context: int,
+        dtype: torch.dtype,
+        graph_safe: bool = False,
+    ) -> "Window":
+        """Every token sees the slots before `start` [rows].
+
+        `sees` [rows, tokens, recent] says which it sees of the slots from `start` on. The tokens are
+        written to the last of those.
+        """
+        rows, tokens, recent = sees.shape
+        device = start.device
+        # Column 0 stands for the slots before `start`, and the last for those after the recent ones.
+        table = F.pad(F.pad(sees, (1, 0), value=True), (0, 1), value=False)
+        column = (torch.arange(context, device=device) - start[:, None] + 1).clamp(0, recent + 1)
+        visible = table.gather(2, column[:, None].expand(-1, tokens, -1))
+        bias = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+        slots = start[:, None] + torch.arange(recent - tokens, recent, device=device)
+        return cls(rotation, torch.arange(rows, device=device)[:, None], slots, bias[:, None], graph_safe)
+
+    @property
+    def context(self) -> int:
+        return self.bias.shape[-1]
+
+    def to(self, device: torch.device) -> "Window":
+        tensors = (self.rows.to(device), self.slots.to(device), self.bias.to(device))
+        return Window(self.rotation.to(device), *tensors, graph_safe=self.graph_safe)
+
+    def store(self, cache: Tensor, entries: Tensor) -> Tensor:
+        """Write `entries` [rows, tokens, parts, groups, width] to a layer's cache; return the context."""
+        cache[:, self.rows, :, self.slots] = entries
+        return cache[..., : self.context, :]
+
+
+View = Packed | Window
+
+
+def causal(rows: int, tokens: int, device: torch.device) -> Tensor:
+    """The `sees` of tokens that follow one another."""
+    return torch.ones(tokens, tokens, dtype=torch.bool, device=device).tril().expand(rows, -1, -1)
+
+
+def fused_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, scale: float, bias: Tensor | None = None
+) -> Tensor:
+    """Causal unless there is a `bias`. Tensors are [rows, tokens, heads, width]."""
+    value_width = values.shape[-1]
+    width = max(keys.shape[-1], value_width)  # with unequal widths PyTorch builds the whole score matrix
+    q, k, v = (pad_width(tensor, width).transpose(1, 2) for tensor in (queries, keys, values))
+    out = F.scaled_dot_product_attention(
+        q, k, v, bias, is_causal=bias is None, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+    )
+    return out.transpose(1, 2)[..., :value_width]
+
+
+def shared_key_attention(queries: Tensor, keys: Tensor, values: Tensor, scale: float, bias: Tensor) -> Tensor:
+    """For decoding: a few `queries` [rows, tokens, heads, width] on `keys` [rows, groups, context, width].
+
+    The heads of a group act as more tokens, so that each cached key is read once.
+    """
+    rows, tokens, heads, _ = queries.shape
+    groups, context = keys.shape[1:3]
+    folded = queries.transpose(1, 2).reshape(rows, groups, heads // groups * tokens, -1)
+    scores = (folded @ keys.mT).view(rows, heads, tokens, context)
+    weights = torch.add(bias, scores, alpha=scale).softmax(-1)
+    out = weights.view(rows, groups, -1, context) @ values
+    return out.view(rows, heads, tokens, -1).transpose(1, 2)
+
+
+def pad_width(tensor: Tensor, width: int) -> Tensor:
+    return tensor if tensor.shape[-1] == width else F.pad(tensor, (0, width - tensor.shape[-1]))
