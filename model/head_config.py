@@ -1,0 +1,118 @@
+"""The shape of a head, and how it follows from its target."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from eagle3_mla.errors import UserError
+from eagle3_mla.model.mla import MLAShape
+from eagle3_mla.model.rope import RopeConfig, Yarn
+from eagle3_mla.model.target.config import TargetConfig
+
+# (nope, rope, value) widths for which the engines have GPU prefill kernels, with a latent of 512.
+_KERNEL_WIDTHS = ((128, 64, 128), (192, 64, 256), (64, 64, 128))
+_KERNEL_LATENT = 512
+_Q_LORA_RANK = 1536  # for a target that has none: no engine loads a head without
+
+
+@dataclass(frozen=True)
+class HeadConfig:
+    hidden_size: int
+    intermediate_size: int
+    attention: MLAShape
+    rope: RopeConfig
+    rms_norm_eps: float
+    max_positions: int
+    vocab_size: int
+    draft_vocab_size: int
+    aux_layers: tuple[int, ...]  # id s is the target's residual stream entering layer s
+    fc_norm: bool
+    norm_output: bool
+    mla_target: bool  # SGLang numbers the layers of other targets differently
+
+    @property
+    def pruned(self) -> bool:
+        return self.draft_vocab_size < self.vocab_size
+
+
+def kernels_take(shape: MLAShape) -> bool:
+    """Whether the engines' GPU attention kernels exist for these sizes."""
+    widths = (shape.nope_width, shape.rope_width, shape.value_width)
+    return shape.kv_lora_rank == _KERNEL_LATENT and widths in _KERNEL_WIDTHS
+
+
+def default_aux_layers(layers: int) -> tuple[int, ...]:
+    """The engines' default. In a toy target, where those three coincide, the nearest distinct ids."""
+    if layers >= 7:
+        return (2, layers // 2, layers - 3)
+    return tuple(range(_lowest_aux_layer(layers), layers))[:3]
+
+
+def check_aux_layers(ids: Sequence[int], layers: int) -> tuple[int, ...]:
+    """Engines misread an id below 2, a single id, and any order but ascending, all in silence."""
+    lowest = _lowest_aux_layer(layers)
+    if len(ids) < 2 or list(ids) != sorted(set(ids)) or ids[0] < lowest or ids[-1] >= layers:
+        raise UserError(
+            f"draft.aux_layers is {list(ids)}, but it needs at least two ids in ascending order, from "
+            f"{lowest} to {layers - 1} for this target. Id s is the state entering layer s."
+        )
+    return tuple(ids)
+
+
+def _lowest_aux_layer(layers: int) -> int:
+    return max(min(2, layers - 2), 0)
+
+
+def derive_head_config(
+    target: TargetConfig,
+    draft_vocab_size: int | None = None,
+    aux_layers: Sequence[int] | None = None,
+    fc_norm: bool = True,
+    norm_output: bool = True,
+) -> HeadConfig:
+    if aux_layers is None:
+        aux_layers = default_aux_layers(target.layers)
+    # Engines take any scaled RoPE for YaRN, and do not agree on its two rarer settings.
+    scaling = target.rope.scaling
+    yarn = replace(scaling, attention_factor=None, truncate=True) if isinstance(scaling, Yarn) else None
+    return HeadConfig(
+        hidden_size=target.hidden_size,
+        intermediate_size=target.intermediate_size,
+        attention=_attention_shape(target),
+        rope=RopeConfig(target.rope.theta, yarn),
+        rms_norm_eps=target.rms_norm_eps,
+        max_positions=target.max_positions,
+        vocab_size=target.vocab_size,
+        draft_vocab_size=draft_vocab_size or target.vocab_size,
+        aux_layers=check_aux_layers(aux_layers, target.layers),
+        fc_norm=fc_norm,
+        norm_output=norm_output,
+        mla_target=isinstance(target.attention, MLAShape),
+    )
+
+
+def _attention_shape(target: TargetConfig) -> MLAShape:
+    shape, hidden = target.attention, target.hidden_size
+    if isinstance(shape, MLAShape) and kernels_take(shape):
+        return replace(shape, q_lora_rank=shape.q_lora_rank or _Q_LORA_RANK)
+
+    def rank(share: float) -> int:
+        return max(16, 8 * round(hidden * share / 8))
+
+    return MLAShape(
+        max(hidden // 64, 2), rank(1 / 3), rank(2 / 9), nope_width=64, rope_width=32, value_width=64
+    )
+
+
+def check_fit(head: HeadConfig, target: TargetConfig, head_name: str, target_name: str) -> None:
+    faults = []
+    if head.hidden_size != target.hidden_size:
+        faults.append(f"its hidden size is {head.hidden_size} and the target's is {target.hidden_size}")
+    if head.vocab_size != target.vocab_size:
+        faults.append(f"its vocabulary has {head.vocab_size} tokens and the target's has {target.vocab_size}")
+    if head.aux_layers[-1] >= target.layers:
+        faults.append(f"it reads layer {head.aux_layers[-1]} and the target has {target.layers} layers")
+    if faults:
+        raise UserError(
+            f"The head {head_name} does not fit the target {target_name}: {'; '.join(faults)}. "
+            "Use the target that it was trained for."
+        )
