@@ -42,7 +42,9 @@ def protected_tokens(tokenizer: Tokenizer, stop_tokens: Iterable[int]) -> list[i
     return sorted({*stop_tokens, *markers})
 
 
-def choose_vocabulary(counts: NDArray[np.int64], size: int, protected: Iterable[int] = ()) -> NDArray[np.int64]:
+def choose_vocabulary(
+    counts: NDArray[np.int64], size: int, protected: Iterable[int] = ()
+) -> NDArray[np.int64]:
     """Target ids in ascending order: the protected, the most frequent, then the lowest unseen ids."""
     kept = [token for token in protected if token < len(counts)]
     if size < len(kept):
