@@ -6,6 +6,7 @@ from eagle3_mla.recipe.data import DataSettings
 from eagle3_mla.recipe.draft import DraftSettings
 from eagle3_mla.recipe.section import Natural, Section
 from eagle3_mla.recipe.target import CaptureSettings, TargetSettings
+from eagle3_mla.recipe.train import TrainSettings
 
 
 class Recipe(Section):
@@ -17,6 +18,7 @@ class Recipe(Section):
     data: DataSettings
     capture: CaptureSettings = CaptureSettings()
     draft: DraftSettings = DraftSettings()
+    train: TrainSettings = TrainSettings()
 
     @property
     def tokens_dir(self) -> Path:

@@ -1,0 +1,92 @@
+"""Make the quickstart's conversations. The target writes both the prompts and the answers.
+
+    python -m benchmarks.quickstart_sample recipes/samples/quickstart.jsonl
+
+A prompt is sampled after the user header and a few opening words, which spread the prompts over
+tasks. Answers are greedy.
+"""
+
+import argparse
+import json
+import random
+from pathlib import Path
+
+from eagle3_mla.atomic import write_text
+from eagle3_mla.model.target.decoder import DecoderSettings, PlainDecoder, Request
+from eagle3_mla.model.target.generation import Reply, generate
+from eagle3_mla.model.target.loading import load_target
+from eagle3_mla.model.target.runtime import Target
+from eagle3_mla.model.target.sampling import Sampling
+from eagle3_mla.model.target.tokenizer import Tokenizer, load_tokenizer, stop_tokens
+from eagle3_mla.progress import progress, say
+
+OPENINGS = """
+Write a|Write a short story about|Write a poem|Write an email to|Write a Python function|Write a program that
+Write a persuasive|Create a|Compose a|Describe|Describe the|Explain|Explain how|Explain why|Compare|List
+What is|What are|What would happen if|Why do|Why is|How do I|How does|How can|How many|Which|Who was|Can you
+Could you help me|I need|I am|I have|My friend|Imagine you are|You are a|Act as|Suppose|Consider the|Given a
+A store sells|There are|Solve|Find the|Calculate|Implement a|Design a|Summarize this:|Rewrite this sentence:
+Classify|Identify the|Extract the|Analyze|Discuss the|Suggest|Provide|Tell me about|In the|When|Give me|If a
+""".strip().replace("\n", "|").split("|")  # fmt: skip
+PROMPT_TOKENS = 48
+
+
+def run(
+    target: Target, requests: list[Request], stops: tuple[int, ...], sampling: Sampling, title: str
+) -> list[Reply]:
+    longest = max(len(request.prompt) + request.max_new_tokens for request in requests)
+    decoder = PlainDecoder(target, DecoderSettings(128, longest, stops, sampling, prefill_tokens=2048))
+    replies = []
+    with progress(title, len(requests), "texts") as bar:
+        for reply in generate(decoder, requests):
+            replies.append(reply)
+            bar.advance()
+    return sorted(replies, key=lambda reply: reply.index)
+
+
+def write_prompts(
+    target: Target, tokenizer: Tokenizer, stops: tuple[int, ...], count: int, seed: int
+) -> list[str]:
+    header = tokenizer.apply_chat_template([{"role": "user", "content": "\0"}], tokenize=False).split("\0")[0]
+    openings = random.Random(seed).choices(OPENINGS, k=count)
+    requests = [
+        Request(tokenizer.encode(header + opening, add_special_tokens=False), PROMPT_TOKENS, index)
+        for index, opening in enumerate(openings)
+    ]
+    prompts = []
+    for reply in run(target, requests, stops, Sampling(1.0, top_k=40, seed=seed), "Prompts"):
+        text = openings[reply.index] + tokenizer.decode(reply.tokens, skip_special_tokens=True)
+        whole = text if reply.stopped else text[: max(text.rfind(mark) for mark in ".?!") + 1]
+        if len(whole.split()) >= 5:
+            prompts.append(whole.strip())
+    return list(dict.fromkeys(prompts))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--count", type=int, default=1400, help="prompts to try; repeats are left out")
+    parser.add_argument("--answer-tokens", type=int, default=128)
+    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+
+    target, tokenizer = load_target(args.model, args.dtype), load_tokenizer(args.model)
+    stops = stop_tokens(args.model, tokenizer)
+    prompts = write_prompts(target, tokenizer, stops, args.count, args.seed)
+    turns = [[{"role": "user", "content": prompt}] for prompt in prompts]
+    ids = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=False)
+    lines = []
+    for reply in run(target, [Request(i, args.answer_tokens) for i in ids], stops, Sampling(), "Answers"):
+        answer = {"role": "assistant", "content": tokenizer.decode(reply.tokens, skip_special_tokens=True)}
+        if not reply.stopped:
+            answer["finish_reason"] = "length"
+        row = {"messages": [*turns[reply.index], answer], "generated_by": args.model}
+        lines.append(json.dumps(row, ensure_ascii=False) + "\n")
+    write_text(args.out, "".join(lines))
+    say(f"Wrote {len(lines)} conversations to {args.out}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,35 @@
+"""`capture`, `train` and `run`."""
+
+from eagle3_mla.cli.application import new_app, run_app
+from eagle3_mla.cli.arguments import Overrides, Overwrite, RecipeName
+
+app = new_app()
+
+
+@app.command()
+def capture(recipe: RecipeName, overrides: Overrides = None, overwrite: Overwrite = False) -> None:
+    """Store the target's hidden states for the recipe's data."""
+    from eagle3_mla.recipe import load_recipe
+
+    settings = load_recipe(recipe, overrides or [])
+    from eagle3_mla.cli.pipeline import run_to_features
+
+    run_to_features(settings, overwrite)
+
+
+@app.command()
+def train(recipe: RecipeName, overrides: Overrides = None, overwrite: Overwrite = False) -> None:
+    """Run every missing stage, up to head/."""
+    from eagle3_mla.recipe import load_recipe
+
+    settings = load_recipe(recipe, overrides or [])
+    from eagle3_mla.cli.pipeline import run_to_head
+
+    run_to_head(settings, overwrite)
+
+
+def launch() -> None:
+    """`train` as a program of its own, for `accelerate launch`."""
+    program = new_app()
+    program.command()(train)
+    run_app(program)

@@ -1,0 +1,63 @@
+"""The `train` section: what is learnt, and how it is computed."""
+
+from typing import Literal
+
+from eagle3_mla.recipe.section import ComputeType, Count, NonNegative, Positive, Section, Share
+
+
+class TrainSettings(Section):
+    epochs: Positive = 2
+    """Passes over the data. It may be a fraction."""
+    steps: Count | None = None
+    """Optimizer steps. Replaces `epochs`."""
+    batch_labels: Count = 16384
+    """Supervised tokens in one optimizer step, over all ranks."""
+    span_labels: Count | None = None
+    """Train on a random contiguous span of this many supervised tokens of a longer sample, without bias."""
+
+    ttt_steps: Count = 4
+    """Draft steps that are unrolled and trained."""
+    step_decay: Positive = 0.8
+    """The loss of TTT step k has the weight `step_decay` to the power k."""
+    loss: Literal["kl", "lk_likelihood", "lk_hybrid"] = "kl"
+    """KL divergence from the target, or one of the two LK losses, which aim at acceptance itself."""
+    lk_eta: Positive = 3
+    """`lk_hybrid` gives KL the weight exp(-`lk_eta` x acceptance)."""
+    outside_vocabulary: Literal["renormalize", "drop", "weight"] = "renormalize"
+    """Target mass that the head cannot draft: ignore it, `drop` a label whose best token lies there, or
+    `weight` each label by its mass inside. The last two need the target's logits over all tokens."""
+
+    optimizer: Literal["muon", "adamw"] = "muon"
+    """`muon` updates the layer's matrices with Muon, and the rest with AdamW."""
+    learning_rate: Positive | None = None
+    """The peak. Default: 2e-3 for Muon and 1e-3 for AdamW, times the square root of 576 / hidden size."""
+    weight_decay: NonNegative = 0
+    """Decoupled decay of the matrices."""
+    warmup: Share = 0.02
+    """Share of the steps over which the learning rate rises."""
+    cooldown: Share = 0.6
+    """Share of the steps, at the end, over which it falls to zero."""
+    max_grad_norm: Positive = 1
+    """Gradients are clipped to this norm."""
+
+    dtype: ComputeType = "auto"
+    """What matrix products are computed in; weights stay float32. `auto`: bfloat16 where it is native."""
+    pack_tokens: Count = 16384
+    """Tokens in one forward pass. A longer sample goes alone."""
+    pack_rows: Count = 4096
+    """Supervised tokens in one forward pass: the main lever on memory."""
+    recompute: bool = False
+    """Compute each TTT step again in the backward pass, to save memory on long samples."""
+    attention: Literal["auto", "torch", "flash_attn", "matmul"] = "auto"
+    """The attention kernels. `auto` is flash-attn if it is installed, else PyTorch's fused ones."""
+    compile: bool = False
+    """Use `torch.compile` for the head's layer and the loss."""
+
+    save_every: Count = 1000
+    """Steps between checkpoints. Held-out acceptance is measured at each."""
+    keep_checkpoints: Count = 2
+    """Recent checkpoints that are kept, beside the best."""
+    eval_samples: Count = 256
+    """Held-out samples that acceptance is measured on."""
+    export_dtype: Literal["bfloat16", "float32"] = "bfloat16"
+    """What `head/` is written in."""

@@ -1,0 +1,61 @@
+"""The head that a run starts from."""
+
+import torch
+
+from eagle3_mla.data.samples import TokenStore
+from eagle3_mla.data.vocabulary import (
+    choose_vocabulary,
+    count_tokens,
+    coverage,
+    draft_vocabulary_size,
+    protected_tokens,
+)
+from eagle3_mla.model.head import Head
+from eagle3_mla.model.head_config import HeadConfig, derive_head_config
+from eagle3_mla.model.head_files import load_head, read_head_config
+from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.tokenizer import load_tokenizer, stop_tokens
+from eagle3_mla.progress import say
+from eagle3_mla.recipe import Recipe
+
+
+def head_config(recipe: Recipe, target: Checkpoint) -> HeadConfig:
+    """From configs alone, so that a mistake shows before any long work."""
+    draft = recipe.draft
+    if draft.init_from:
+        return read_head_config(draft.init_from, target)
+    size = draft_vocabulary_size(draft.vocab_size, target.config.vocab_size)
+    return derive_head_config(target.config, size, draft.aux_layers, draft.fc_norm, draft.norm_output)
+
+
+def initial_head(recipe: Recipe, target: Checkpoint, tokens: TokenStore) -> Head:
+    """In float32 on the CPU. Parameters that are not to be trained do not require a gradient."""
+    config = head_config(recipe, target)
+    counts = count_tokens(tokens["train"], config.vocab_size)
+    if recipe.draft.init_from:
+        head = load_head(recipe.draft.init_from, target)
+    else:
+        tokenizer = load_tokenizer(recipe.target.model, recipe.target.trust_remote_code)
+        protected = protected_tokens(tokenizer, stop_tokens(recipe.target.model, tokenizer))
+        vocabulary = torch.from_numpy(choose_vocabulary(counts, config.draft_vocab_size, protected))
+        head = _new_head(recipe, config, target, vocabulary)
+    head.lm_head.requires_grad_(recipe.draft.output_head != "frozen")
+
+    kept, held_out = head.vocabulary.numpy(), count_tokens(tokens["held_out"], config.vocab_size)
+    unseen = f" and {coverage(held_out, kept):.1%} of the held-out ones" if held_out.any() else ""
+    say(
+        f"Vocabulary: {len(kept):,} of {config.vocab_size:,} tokens; coverage {coverage(counts, kept):.1%} "
+        f"of the supervised training tokens{unseen}."
+    )
+    return head
+
+
+@torch.no_grad()
+def _new_head(recipe: Recipe, config: HeadConfig, target: Checkpoint, vocabulary: torch.Tensor) -> Head:
+    ends = target.ends()
+    head = Head(config, ends.embedding, vocabulary)
+    head.initialize(torch.Generator().manual_seed(recipe.seed))
+    if recipe.draft.output_head != "random":
+        head.lm_head.weight.copy_(ends.lm_head[vocabulary])
+        head.norm.weight.copy_(ends.norm)
+    return head

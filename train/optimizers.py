@@ -1,0 +1,83 @@
+"""Muon for the layer's matrices, AdamW for the rest, and the learning rate's course."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from eagle3_mla.model.head import Head
+from eagle3_mla.model.linear import linear
+from eagle3_mla.recipe.train import TrainSettings
+
+_TUNED_WIDTH = 576
+_TUNED_RATES = {"muon": 2e-3, "adamw": 1e-3}
+_BETAS = (0.9, 0.95)
+_MOMENTUM = 0.9
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Keller Jordan's quintic, five rounds of it
+
+
+class MuonAdamW(torch.optim.AdamW):
+    """AdamW, except in the groups marked `muon`. One object, since accelerate and DeepSpeed take one.
+
+    `torch.optim.Muon` always orthogonalises in bfloat16, which most CPUs only emulate.
+    """
+
+    def __init__(self, groups: list[dict[str, Any]], lr: float, dtype: torch.dtype) -> None:
+        super().__init__(groups, lr, _BETAS, weight_decay=0, fused=True)
+        self.dtype = dtype
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for weight in group["params"] if group["muon"] else ():
+                if weight.grad is not None:
+                    self._muon_update(weight, group)
+                    weight.grad = None  # so that AdamW passes over it
+        super().step()
+
+    def _muon_update(self, weight: Tensor, group: dict[str, Any]) -> None:
+        state, grad = self.state[weight], weight.grad
+        assert grad is not None
+        if not state:
+            state.update(step=torch.zeros((), device=weight.device), momentum=torch.zeros_like(weight))
+        state["momentum"].lerp_(grad, 1 - _MOMENTUM)
+        update = orthogonalize(grad.lerp(state["momentum"], _MOMENTUM), self.dtype)
+        # This gives the update the size of a typical AdamW one, so that both share a learning rate.
+        rate = group["lr"] * 0.2 * math.sqrt(max(weight.shape))
+        weight.mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=-rate)
+
+
+def orthogonalize(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    """The same singular vectors, with all singular values near 1."""
+    tall = matrix.shape[0] > matrix.shape[1]
+    x = matrix.T if tall else matrix
+    x = (x / x.norm().clamp(min=1e-12)).to(dtype).contiguous()
+    a, b, c = _NEWTON_SCHULZ
+    for _ in range(5):
+        gram = linear(x, x)
+        x = linear(linear(gram, gram).mul_(c).add_(gram, alpha=b), x.T).add_(x, alpha=a)
+    return x.T if tall else x
+
+
+def peak_learning_rate(settings: TrainSettings, hidden_size: int) -> float:
+    return settings.learning_rate or _TUNED_RATES[settings.optimizer] * math.sqrt(_TUNED_WIDTH / hidden_size)
+
+
+def build_optimizer(head: Head, settings: TrainSettings, dtype: torch.dtype) -> MuonAdamW:
+    trained = [weight for weight in head.parameters() if weight.requires_grad]
+    matrices = [weight for weight in trained if weight.ndim == 2 and weight is not head.lm_head.weight]
+    groups = [
+        {"params": matrices, "muon": settings.optimizer == "muon", "weight_decay": settings.weight_decay},
+        {"params": [weight for weight in trained if weight.ndim == 1], "muon": False},
+    ]
+    if head.lm_head.weight.requires_grad:
+        groups.append({"params": [head.lm_head.weight], "muon": False, "weight_decay": settings.weight_decay})
+    return MuonAdamW(groups, peak_learning_rate(settings, head.config.hidden_size), dtype)
+
+
+def learning_rate_factor(step: int, total: int, settings: TrainSettings) -> float:
+    """Up in a straight line, level, then down in a straight line. `step` counts from 0."""
+    rising = (step + 1) / (settings.warmup * total + 1)
+    falling = (total - step) / (settings.cooldown * total + 1)
+    return min(rising, 1.0, falling)
