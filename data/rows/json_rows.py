@@ -8,7 +8,7 @@ from typing import TextIO
 from eagle3_mla.data.rows.conversation import BadRow
 from eagle3_mla.data.rows.messages import ROLE_KEYS
 from eagle3_mla.data.rows.opening import open_text
-from eagle3_mla.data.rows.values import MAX_ROW_CHARACTERS, too_large
+from eagle3_mla.data.rows.values import MAX_NESTING, MAX_ROW_CHARACTERS, too_deep, too_large
 from eagle3_mla.errors import UserError
 
 _CHUNK = 1 << 20
@@ -97,6 +97,8 @@ class _Scanner:
                     break
                 depth += (token[0] in "[{") - (token[0] in "]}")
                 scanned = token.end() - self._position
+                if depth > MAX_NESTING:
+                    raise UserError(f"{self._path}, line {self._line} is {too_deep()}.")
                 if depth == 0 and scanned <= MAX_ROW_CHARACTERS:
                     return token.end()
             if not self._read_more() and scanned <= MAX_ROW_CHARACTERS:

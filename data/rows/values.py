@@ -69,7 +69,8 @@ def fields(value: Any, what: str) -> dict[str, Any]:
         raise BadRow("wrong type", f"{what} must be an object, not {brief(value)}")
     found: dict[str, Any] = {}
     for key, entry in value.items():
-        if entry not in (None, "", []) and found.setdefault(plain_name(key), entry) != entry:
+        is_empty = entry in (None, "", []) or entry != entry  # pandas writes a missing value as NaN
+        if not is_empty and found.setdefault(plain_name(key), entry) != entry:
             raise BadRow("ambiguous keys", f"{what} has {plain_name(key)!r} twice, with different values")
     return found
 

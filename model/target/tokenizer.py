@@ -5,6 +5,7 @@ from typing import Any
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import fingerprint
 from eagle3_mla.model.files import ModelFiles
+from eagle3_mla.model.target import deepseek_v32
 
 Tokenizer = Any  # one of transformers' tokenizer classes, or a model's own
 
@@ -20,9 +21,12 @@ def load_tokenizer(model: str, trust_remote_code: bool = False) -> Tokenizer:
             "target.trust_remote_code=true in a recipe, or pass --trust-remote-code."
         )
     try:
-        return AutoTokenizer.from_pretrained(files.folder or model, trust_remote_code=trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(files.folder or model, trust_remote_code=trust_remote_code)
     except (OSError, ValueError, ImportError) as error:
         raise UserError(f"Cannot load the tokenizer of {model}: {' '.join(str(error).split())}") from error
+    if not tokenizer.chat_template and files.optional_json("config.json").get("model_type") == "deepseek_v32":
+        tokenizer.chat_template = deepseek_v32.chat_template(files)
+    return tokenizer
 
 
 def stop_tokens(model: str, tokenizer: Tokenizer) -> tuple[int, ...]:
