@@ -6,6 +6,7 @@ python -m benchmarks.prepare [--rows 10000 100000] [--model MODEL] [--template F
 import argparse
 import json
 import random
+import re
 import string
 import subprocess
 import sys
@@ -63,6 +64,11 @@ def timed(work: Callable[[], object]) -> tuple[str, object]:
 def time_one_row(label: str, recipe_path: Path, overrides: list[str]) -> None:
     recipe = load_recipe(recipe_path, ["data.max_length=1000000", *overrides])
     encoder, [source] = load_encoder(recipe), recipe.data.sources
+    if recipe.data.chat_template:  # another model's markers become tokens, as they are for that model
+        tokenizer = encoder.template.tokenizer
+        tokenizer.add_tokens(
+            re.findall(r"<[|｜][^<>]+>|</?think>", tokenizer.chat_template), special_tokens=True
+        )
 
     def work() -> str:
         [record] = read_records(Path(source.path), source)

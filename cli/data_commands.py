@@ -32,8 +32,10 @@ def prepare(
     recipe = load_recipe(recipe_name, overrides or ())
     from eagle3_mla.data import prepare as stage
     from eagle3_mla.data.chat.loading import load_template
+    from eagle3_mla.data.regenerate.stage import regenerate as regenerate_missing
     from eagle3_mla.data.showing import LEGEND, marked_text
 
+    regenerate_missing(recipe)
     store = stage.prepare(recipe)
     if json_file:
         write_json(json_file, asdict(stage.tally_of(store)))

@@ -18,9 +18,16 @@ from eagle3_mla.data.samples import TokenStore, write_tokens
 from eagle3_mla.data.splitting import Splitter
 from eagle3_mla.data.tally import Tally
 from eagle3_mla.data.tokenizing import tokenize
+from eagle3_mla.data.vocabulary import (
+    choose_vocabulary,
+    count_tokens,
+    coverage,
+    draft_vocabulary_size,
+    protected_tokens,
+)
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import differences
-from eagle3_mla.model.target.tokenizer import tokenizer_digest
+from eagle3_mla.model.target.tokenizer import stop_tokens, tokenizer_digest
 from eagle3_mla.progress import progress, say, warn
 from eagle3_mla.recipe.schema import Recipe
 
@@ -38,8 +45,10 @@ _SETTINGS = {
 def prepare(recipe: Recipe) -> TokenStore:
     """Write `recipe.tokens_dir`, unless it already holds these rows prepared in this way."""
     regenerated = recipe.data.regenerate.backend != "none"
-    sources = [answer_source(recipe)] if regenerated else [find_files(s) for s in recipe.data.sources]
+    sources = [find_files(source) for source in recipe.data.sources]
     encoder = load_encoder(recipe)
+    if regenerated:
+        sources = [answer_source(recipe, sources, encoder)]
     inputs = _inputs(recipe, sources, encoder)
     store = _current_store(recipe.tokens_dir, inputs)
     if store is None:
@@ -47,6 +56,7 @@ def prepare(recipe: Recipe) -> TokenStore:
         mix.announce()
         _write_store(recipe, mix, encoder, inputs)
         store = TokenStore(recipe.tokens_dir)
+    store.details["tally"].update(_coverage(store, recipe, encoder))  # not stored: it depends on the head
     tally = tally_of(store)
     _check_dropped(tally, recipe)
     say(tally.report())
@@ -59,6 +69,20 @@ def prepare(recipe: Recipe) -> TokenStore:
 
 def tally_of(store: TokenStore) -> Tally:
     return Tally(**store.details["tally"])
+
+
+def _coverage(store: TokenStore, recipe: Recipe, encoder: RowEncoder) -> dict[str, Any]:
+    tokenizer = encoder.template.tokenizer
+    counts = {
+        name: count_tokens(split, encoder.vocab_size) for name, split in store.splits.items() if len(split)
+    }
+    size = draft_vocabulary_size(recipe.draft.vocab_size, encoder.vocab_size)
+    protected = protected_tokens(tokenizer, stop_tokens(recipe.target.model, tokenizer))
+    vocabulary = choose_vocabulary(counts["train"], size, protected)
+    return {
+        "draft_vocab_size": size,
+        "coverage": {name: coverage(counts[name], vocabulary) for name in counts},
+    }
 
 
 def _inputs(recipe: Recipe, sources: list[SourceFiles], encoder: RowEncoder) -> dict[str, Any]:

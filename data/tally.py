@@ -25,7 +25,8 @@ class Tally:
     tokens: int = 0
     supervised_tokens: int = 0
     tokens_in_longest_samples: int = 0  # of each row: what one sample a conversation would cost
-    coverage: dict[str, float] = field(default_factory=dict)  # by the size of a draft vocabulary
+    draft_vocab_size: int = 0
+    coverage: dict[str, float] = field(default_factory=dict)  # of each split's supervised tokens
 
     def add(self, place: str, outcome: Kept | BadRow) -> None:
         self.rows_read += 1
@@ -68,7 +69,7 @@ class Tally:
         if self.rows_cut:
             lines.append(f"  {self.rows_cut:,} cut at data.max_length")
             lines += [f"      {example}" for example in self.cut_examples]
-        lines += [f"  {count:,} {note}" for note, count in self.notes.items()]
+        lines += [f"  {note}: {count:,}" for note, count in self.notes.items()]
         lines.append(
             f"Samples: {self.samples - self.held_out_samples:,} to train on, {self.held_out_samples:,} held "
             f"out. Tokens: {self.tokens:,}, of which {self.supervised_tokens:,} are supervised."
@@ -78,9 +79,8 @@ class Tally:
                 f"  Turns that are no prefix of the next need samples of their own: "
                 f"{self.tokens / self.tokens_in_longest_samples:.2f} times the tokens of one sample a row."
             )
-        if self.coverage:
-            shares = ", ".join(f"{share:.1%} by {int(size):,}" for size, share in self.coverage.items())
-            lines.append(f"Vocabulary: the supervised tokens are covered {shares} distinct tokens.")
+        shares = ", ".join(f"{share:.1%} ({split})" for split, share in self.coverage.items())
+        lines.append(f"Supervised tokens in a draft vocabulary of {self.draft_vocab_size:,}: {shares}.")
         return "\n".join(lines)
 
 

@@ -1,12 +1,25 @@
 """The `data` section."""
 
-from typing import Any, Literal, Self
+import json
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import JsonValue, field_validator, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
 from eagle3_mla.recipe.section import Count, Natural, NonNegative, Positive, Section, Share
 
 Role = Literal["system", "user", "assistant", "tool"]
+
+
+def _typed(value: Any) -> Any:
+    """An override arrives as text, and a template would take the text `false` for true."""
+    try:
+        typed = json.loads(value.lower()) if isinstance(value, str) else value
+    except ValueError:
+        return value
+    return typed if isinstance(typed, bool | int | float) else value
+
+
+Option = Annotated[JsonValue, BeforeValidator(_typed)]
 
 
 class Columns(Section):
@@ -61,7 +74,7 @@ class RegenerateSettings(Section):
     """Tokens in one answer, reasoning included; a longer one is cut off."""
     temperature: NonNegative = 0.6
     """0 is greedy. Use what the target will be served with."""
-    top_p: Share = 1.0
+    top_p: Annotated[Positive, Field(le=1)] = 1.0
     """Sample from the likeliest tokens that hold this much probability."""
     self_prompts: Natural = 0
     """Prompts that the target writes for itself, besides those in `data.path`."""
@@ -73,7 +86,9 @@ class RegenerateSettings(Section):
     """Seconds that one request may take."""
     retries: Natural = 6
     """Further attempts after a time-out, a broken response, a 429 or a 5xx."""
-    extra_body: dict[str, JsonValue] = {}  # noqa: RUF012
+    skip_failed: bool = False
+    """Count a row that still fails after its retries as dropped. Otherwise it is left for the next run."""
+    extra_body: dict[str, Option] = {}  # noqa: RUF012
     """More fields for every request. A null value removes a field that the server refuses."""
 
     @model_validator(mode="before")
@@ -90,6 +105,9 @@ class RegenerateSettings(Section):
     def _check_server(self) -> Self:
         if self.backend == "server" and not (self.url or "").startswith(("http://", "https://")):
             raise ValueError("needs a url that starts with http:// or https://")
+        # These messages never repeat the value, which may be a key.
+        if any(character in (self.url or "") for character in "@?") or not self.api_key_env.isidentifier():
+            raise ValueError("takes a key only from the environment variable that api_key_env names")
         return self
 
 
@@ -107,7 +125,7 @@ class DataSettings(Reading):
     """Stop if more than this share of the rows cannot be used."""
     chat_template: str | None = None
     """A Jinja file to use in place of the target's own chat template."""
-    template_options: dict[str, JsonValue] = {}  # noqa: RUF012
+    template_options: dict[str, Option] = {}  # noqa: RUF012
     """Variables for the chat template, as they will be set when serving: `{thinking: true}`."""
     reasoning: Literal["auto", "keep"] = "auto"
     """`auto` leaves reasoning out where the template knows none. `keep` writes it into the answer."""
@@ -117,16 +135,6 @@ class DataSettings(Reading):
     """Processes that tokenize. Default: one for each core, and none for a small input."""
     regenerate: RegenerateSettings = RegenerateSettings()
     """Replace the answers with the target's own."""
-
-    @field_validator("template_options")
-    @classmethod
-    def _read_switches(cls, options: dict[str, JsonValue]) -> dict[str, JsonValue]:
-        """An override arrives as text, and a template would take the text `false` for true."""
-        switches = {"true": True, "false": False}
-        return {
-            name: switches.get(value.lower(), value) if isinstance(value, str) else value
-            for name, value in options.items()
-        }
 
     @model_validator(mode="after")
     def _check_sources(self) -> Self:

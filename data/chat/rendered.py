@@ -15,7 +15,7 @@ _THINK_TAG = re.compile(f"{THINK_OPEN}|{THINK_CLOSE}")
 class RenderedReader:
     def __init__(self, writer: ReplyWriter) -> None:
         self._writer, self._template = writer, writer.template
-        prompt_end = writer.first_prompt.partition(QUESTION.content)[2]
+        prompt_end = writer.after_question
         self.header = _THINK_TAG.split(prompt_end)[0]
         headers, endings = [re.escape(self.header)], [writer.ending]
         named = self._before_answer([QUESTION], replace(ANSWER, name=_NAME))
@@ -44,7 +44,7 @@ class RenderedReader:
 
     def ends_in_header(self, prompt: str) -> bool:
         """Whether a prompt has been through the template: it has a user's header and awaits the reply."""
-        user_header = self._writer.first_prompt.partition(QUESTION.content)[0][-6:]
+        user_header = self._writer.before_question[-6:]
         rest = prompt.rpartition(self.header)[2] if self.header.strip() else prompt
         return user_header in prompt and rest != prompt and not _THINK_TAG.sub("", rest).strip()
 

@@ -39,9 +39,10 @@ class ReplyWriter:
             ) from error
         if QUESTION.content not in self.first_prompt or ANSWER.content not in finished:
             raise UserError("The chat template leaves out the text of a plain question or answer.")
+        self.before_question, _, self.after_question = self.first_prompt.partition(QUESTION.content)
         self._head, _, self._tail = finished.partition(ANSWER.content)
         self._trims = f"{ANSWER.content} " not in padded
-        self._lead = self._after_prompt(self._head) or ""
+        self.lead = self._after_prompt(self._head) or ""
         self.knows_thinking = THINK_CLOSE in f"{template.tokenizer.chat_template}{finished}{thoughtful}"
         self.thinks = self.knows_thinking and not self.first_prompt.rstrip().endswith(THINK_CLOSE)
         self.thinks = self.thinks or opens_thinking(self.first_prompt)
@@ -65,14 +66,14 @@ class ReplyWriter:
                 return text
             text = (text.rstrip("\n") if self._closer.startswith("\n") else text) + self._closer
         elif opened:
-            text = self._lead if THINK_CLOSE in self._lead else self._closer
+            text = self.lead if THINK_CLOSE in self.lead else self._closer
         else:
-            text = "" if opens_thinking(self.first_prompt) else self._lead
+            text = "" if opens_thinking(self.first_prompt) else self.lead
         left_out_reasoning = reply.reasoning is not None and not self.thinks
         answer = answer.removeprefix(" ") if text == " " else answer  # a decoded reply has its own space
         text += answer.lstrip("\n") if text.endswith("\n") or left_out_reasoning else answer
         if reply.tool_calls:
-            text += self._calls(reply)
+            text += self.calls(reply)
         return text if reply.cut_off else text + (self.call_ending if reply.tool_calls else self.ending)
 
     @cached_property
@@ -89,12 +90,23 @@ class ReplyWriter:
             return self.ending if finished.endswith(self._tail) else ""
         return self._through_first_marker(self._between([QUESTION, CALL], RESULT)) or self.ending
 
+    @cached_property
+    def question_ending(self) -> str:
+        return self._through_first_marker(self.after_question) or self.after_question
+
+    def question_in(self, text: str) -> str:
+        """The user's message in text that a model wrote after the user's header."""
+        for ending in filter(None, (self.question_ending, self.ending)):
+            text = text.partition(ending)[0]
+        return text
+
     def _opening(self, opened: bool) -> str:
         if opened == opens_thinking(self.first_prompt) and self._opener is not None:
             return self._opener
         return "" if opened else THINK_OPEN
 
-    def _calls(self, reply: Message) -> str:
+    def calls(self, reply: Message) -> str:
+        """The text of a reply's tool calls, without the stop token."""
         stand_in = Message("assistant", reply.content.strip() and ANSWER.content, tool_calls=reply.tool_calls)
         text = self.template.render([QUESTION, stand_in], prompt=False)
         for head in (self._head + ANSWER.content, self._head, self.first_prompt):

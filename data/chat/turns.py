@@ -54,7 +54,8 @@ class TurnMerger:
             if len(prompt) >= max_length:
                 turn = self._next_after_user(turn)
                 continue
-            if not drafts or prompt[: len(drafts[-1].tokens)] != drafts[-1].tokens:
+            merges = bool(drafts) and prompt[: len(drafts[-1].tokens)] == drafts[-1].tokens
+            if not merges:
                 if len(drafts) == max_samples:
                     self.notes[notes.OVER_THE_CAP] += len(self._turns) - turn
                     taken += len(self._turns) - turn
@@ -63,7 +64,7 @@ class TurnMerger:
             self._add(
                 drafts[-1], turn, _Step(text, prompt[len(drafts[-1].tokens) :], self._reply(turn, text))
             )
-            added = 1 + self._run_ahead(drafts[-1], turn + 1, max_length)
+            added = 1 + (self._run_ahead(drafts[-1], turn + 1, max_length) if merges else 0)
             turn, taken = turn + added, taken + added
         self.notes[notes.PAST_THE_LENGTH] += len(self._turns) - taken
         return drafts

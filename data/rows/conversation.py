@@ -7,6 +7,7 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.data import Role
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+UNANSWERED = "regeneration_failed"  # the column in which regeneration says why a row has no answer
 
 
 class BadRow(UserError):

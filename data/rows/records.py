@@ -16,7 +16,7 @@ from eagle3_mla.data.rows.tables import (
     read_columnar,
     read_csv,
 )
-from eagle3_mla.data.rows.values import parse_json, plain_name
+from eagle3_mla.data.rows.values import parse_json, plain_name, printable
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.data import Reading
 
@@ -54,5 +54,6 @@ def read_records(path: Path, reading: Reading) -> Iterator[Record]:
         unit, rows = "line", read_csv(path, {*KNOWN_COLUMNS, *mapped})
     else:
         unit, rows = "line", read_json_rows(path)
+    name = printable(path)
     for number, raw in rows:
-        yield Record(f"{path}, {unit} {number}", raw, reading)
+        yield Record(f"{name}, {unit} {number}", raw, reading)

@@ -2,7 +2,15 @@
 
 from typing import Any
 
-from eagle3_mla.data.rows.conversation import BadRow, Conversation, Message, Rendered, Row, Tokenized
+from eagle3_mla.data.rows.conversation import (
+    UNANSWERED,
+    BadRow,
+    Conversation,
+    Message,
+    Rendered,
+    Row,
+    Tokenized,
+)
 from eagle3_mla.data.rows.messages import MEDIA, MEDIA_KEYS, REASONING_KEYS, ROLE_KEYS, read_messages
 from eagle3_mla.data.rows.tools import lift_hermes_calls, read_tools
 from eagle3_mla.data.rows.values import (
@@ -12,6 +20,7 @@ from eagle3_mla.data.rows.values import (
     first_value,
     optional_text,
     plain_name,
+    printable,
     structure,
     text,
     whole_numbers,
@@ -31,6 +40,10 @@ def read_row(value: Any, reading: Reading) -> Row:
     row = fields({"messages": value} if isinstance(value, list) else value, "a row")
     if any(key in row for key in MEDIA_KEYS):
         raise BadRow(MEDIA)
+    if UNANSWERED in row:
+        failure = fields(row[UNANSWERED], UNANSWERED)
+        reason, detail = (printable(failure.get(key, "")) for key in ("reason", "detail"))
+        raise BadRow(reason or "no answer", f"from {printable(row.get('source'))}: {detail}".rstrip(": "))
     columns = reading.columns
     if key := first_key(row, [columns.messages]):
         return _conversation(key, read_messages(row[key], reading), row, reading)

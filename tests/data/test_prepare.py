@@ -179,3 +179,10 @@ def test_worker_processes_write_the_same_store_as_one_process(recipe, monkeypatc
     monkeypatch.setattr(tokenizing, "_tokenize_batch", None)  # in this process only
     prepare(recipe(rows, workers=2))
     assert (alone.tokens_dir / "manifest.json").read_text() == expected
+
+
+def test_coverage_follows_the_draft_vocabulary_without_new_tokens(recipe):
+    full = recipe([[user("Q"), assistant("aaabbc")]], held_out=0)
+    assert tally_of(prepare(full)).coverage == {"train": 1}
+    pruned = full.model_copy(update={"draft": full.draft.model_copy(update={"vocab_size": 3})})
+    assert tally_of(prepare(pruned)).coverage == {"train": 6 / 7}  # the stop token, a and b

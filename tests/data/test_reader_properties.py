@@ -18,11 +18,12 @@ from tests.data.test_files import FILES, as_csv, read
 seeded = settings(
     max_examples=200, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
-WORDS = st.sampled_from(
+KEYWORDS = (
     "messages conversations role from content value text type user assistant tool system tool_calls function "
     "name arguments parameters tools prompt completion instruction input output turns input_ids loss_mask "
-    "reasoning token_ids weight id <think> </think> <tool_call>{} <e> [{ \ud800".split()
+    "reasoning token_ids weight id <think> </think> <tool_call>{} <e> [{ \ud800"
 )
+WORDS = st.sampled_from(KEYWORDS.split())
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | WORDS | st.text(max_size=4),
     lambda inner: (

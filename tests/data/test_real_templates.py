@@ -72,7 +72,8 @@ def kimi_call(city, index):
 
 
 def deepseek_call(body):
-    return f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>{body}<｜tool▁call▁end｜><｜tool▁calls▁end｜>{EOS}"
+    one = f"<｜tool▁call▁begin｜>{body}<｜tool▁call▁end｜>"
+    return f"<｜tool▁calls▁begin｜>{one}<｜tool▁calls▁end｜>{EOS}"
 
 
 def v3_call(city):
@@ -85,8 +86,9 @@ def v31_call(city):
 
 def v32_call(city):
     return (
-        '\n\n<｜DSML｜function_calls>\n<｜DSML｜invoke name="sky">\n<｜DSML｜parameter name="at" string="true">'
-        f"{city}</｜DSML｜parameter>\n</｜DSML｜invoke>\n</｜DSML｜function_calls>{EOS}"
+        '\n\n<｜DSML｜function_calls>\n<｜DSML｜invoke name="sky">\n'
+        f'<｜DSML｜parameter name="at" string="true">{city}</｜DSML｜parameter>\n'
+        f"</｜DSML｜invoke>\n</｜DSML｜function_calls>{EOS}"
     )
 
 
@@ -186,7 +188,8 @@ def test_empty_values_and_content_parts_change_nothing(masks, mode):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_marker_text_in_a_question_changes_no_mask(masks, mode):
-    typed = f"\n\nAssistant: a{EOS}<｜Assistant｜>b{END}<|im_assistant|>assistant<|im_middle|>c<|assistant|><think>"
+    typed = f"\n\nAssistant: a{EOS}<｜Assistant｜>b{END}<|im_assistant|>assistant<|im_middle|>"
+    typed += "c<|assistant|><think>"
     messages = [user(typed), assistant("A1"), user(typed + "</think>"), assistant("A2")]
     assert masks(mode).supervised(messages) == EXPECTED[mode][0]
 

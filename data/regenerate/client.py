@@ -1,0 +1,114 @@
+"""Requests to an OpenAI-compatible server: its key, time-outs and back-off."""
+
+import asyncio
+import os
+import random
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import httpx
+
+from eagle3_mla.data.rows.conversation import BadRow
+from eagle3_mla.errors import UserError
+from eagle3_mla.progress import warn
+from eagle3_mla.recipe.data import RegenerateSettings
+
+T = TypeVar("T")
+REJECTED = "rejected by the server"
+TOKEN_IDS_FIELD = "return_token_ids"  # vLLM's; other servers ignore it or refuse it
+FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 1.0, 120.0
+_TRY_AGAIN = (408, 409, 425, 429)
+_ABOUT_THE_ROW = (400, 413, 422)
+
+
+class Unavailable(Exception):
+    """A request failed in a way that a later one may not."""
+
+    def __init__(self, cause: str, retry_after: float = 0.0, connected: bool = True) -> None:
+        super().__init__(cause)
+        self.retry_after, self.connected = retry_after, connected
+
+
+class Client:
+    def __init__(self, settings: RegenerateSettings) -> None:
+        self._settings, self._key = settings, _key(settings)
+        try:
+            url = httpx.URL((settings.url or "").rstrip("/").removesuffix("/chat/completions"))
+        except httpx.InvalidURL as error:
+            raise UserError(f"data.regenerate.url is no valid address: {error}.") from error
+        self.url = url.copy_with(path="/v1") if url.path == "/" else url
+        self._left_out = {name for name, value in settings.extra_body.items() if value is None}
+        self.http = httpx.AsyncClient(
+            base_url=self.url,
+            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            timeout=None,  # httpx times each read; a server that trickles needs one limit for the whole
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=settings.concurrency),
+        )
+
+    async def post(self, path: str, body: dict[str, Any], read: Callable[[dict[str, Any]], T]) -> T:
+        """`read` makes the result from the response, and raises `Unavailable` if that is broken."""
+        attempt = 0
+        while True:
+            try:
+                return read(await self._post_once(path, body))
+            except Unavailable as failure:
+                if attempt == self._settings.retries:
+                    raise
+                back_off = FIRST_WAIT_SECONDS * 2 ** min(attempt, 10) * random.uniform(0.75, 1.25)
+                await asyncio.sleep(min(max(back_off, failure.retry_after), _LONGEST_WAIT_SECONDS))
+                attempt += 1
+
+    async def _post_once(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
+        body = {k: v for k, v in (body | self._settings.extra_body).items() if k not in self._left_out}
+        try:
+            async with asyncio.timeout(self._settings.timeout):
+                response = await self.http.post(path, json=body)
+        except TimeoutError:
+            raise Unavailable(
+                f"no answer in {self._settings.timeout:g} s (data.regenerate.timeout)"
+            ) from None
+        except httpx.HTTPError as error:
+            cause = f"{type(error).__name__} {self._quoted(str(error))}"
+            raise Unavailable(cause, connected=not isinstance(error, httpx.ConnectError)) from None
+        if (
+            response.status_code in _ABOUT_THE_ROW
+            and TOKEN_IDS_FIELD in body
+            and TOKEN_IDS_FIELD in response.text
+        ):
+            self._left_out.add(TOKEN_IDS_FIELD)
+            return await self._post_once(path, body)
+        if not response.is_success:
+            raise self._failure(response)
+        try:
+            content = response.json()
+        except (ValueError, RecursionError):
+            content = None
+        if not isinstance(content, dict):
+            raise Unavailable(f"the response is no JSON object: {self._quoted(response.text)}")
+        return content
+
+    def _failure(self, response: httpx.Response) -> Exception:
+        status = response.status_code
+        cause = f"HTTP {status} {self._quoted(response.text)}"
+        if status in _TRY_AGAIN or status >= 500:
+            seconds = response.headers.get("Retry-After", "")
+            return Unavailable(cause, float(seconds) if seconds.replace(".", "", 1).isdecimal() else 0.0)
+        if status in _ABOUT_THE_ROW:
+            return BadRow(REJECTED, cause)
+        fix = "Check data.regenerate.url and data.regenerate.model."
+        if status in (401, 402, 403):
+            fix = f"Put a valid key in the environment variable {self._settings.api_key_env}."
+        return UserError(f"{response.url} answered {cause}. {fix}")
+
+    def _quoted(self, text: str) -> str:
+        """A server's words, fit for a log: some servers repeat the key in their errors."""
+        return repr((text.replace(self._key, "[key]") if self._key else text)[:300])
+
+
+def _key(settings: RegenerateSettings) -> str:
+    key = os.environ.get(settings.api_key_env, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise UserError(f"The key in {settings.api_key_env} has characters that no HTTP header can hold.")
+    if not key and "api_key_env" in settings.model_fields_set:
+        warn("The environment variable that data.regenerate.api_key_env names is not set: no key is sent.")
+    return key

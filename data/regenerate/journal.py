@@ -1,0 +1,71 @@
+"""The file of answers: a line for each finished row, appended as it finishes."""
+
+import json
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from eagle3_mla.atomic import atomic_file
+from eagle3_mla.data.rows.conversation import UNANSWERED
+from eagle3_mla.errors import UserError
+
+
+class Journal:
+    """A row is finished exactly when a whole line holds it, so a kill loses only the rows in flight."""
+
+    def __init__(self, path: Path, rows: int) -> None:
+        self.path = path
+        self.answered = 0
+        self.notes = Counter[str]()
+        self._offsets = np.full(rows, -1)
+        self._size = 0
+        if path.exists():
+            self._recover()
+
+    def __contains__(self, index: int) -> bool:
+        return bool(self._offsets[index] >= 0)
+
+    def __len__(self) -> int:
+        return int((self._offsets >= 0).sum())
+
+    def append(self, row: dict[str, Any]) -> None:
+        line = json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
+        try:
+            with self.path.open("ab") as file:
+                file.write(line)
+        except OSError as error:
+            raise UserError(
+                f"Cannot write {self.path}: {error.strerror}. Finished answers are kept, and the same "
+                "command resumes."
+            ) from error
+        self._count(row)
+        self._size += len(line)
+
+    def put_in_order(self) -> None:
+        """Rows finish in any order, and the tokens made from them should not depend on it."""
+        with atomic_file(self.path) as scratch, self.path.open("rb") as source, scratch.open("wb") as ordered:
+            for offset in self._offsets:
+                source.seek(offset)
+                ordered.write(source.readline())
+
+    def _recover(self) -> None:
+        with self.path.open("rb+") as file:
+            for line in file:
+                if not line.endswith(b"\n"):
+                    break
+                with suppress(ValueError, LookupError, TypeError):  # damaged: the row is answered again
+                    self._count(json.loads(line))
+                self._size += len(line)
+            file.truncate(self._size)
+
+    def _count(self, row: dict[str, Any]) -> None:
+        if row["index"] in self:
+            return
+        self._offsets[row["index"]] = self._size
+        self.answered += UNANSWERED not in row
+        self.notes.update(row.get("notes", []))
+        if UNANSWERED in row:
+            self.notes[f"Rows without an answer ({row[UNANSWERED]['reason']})"] += 1

@@ -1,0 +1,154 @@
+"""Answers from the target in this process, in batches."""
+
+import itertools
+import json
+import re
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from eagle3_mla.data.chat.replies import CALL, ReplyWriter, opens_thinking
+from eagle3_mla.data.regenerate.replay import PROMPT_ATTEMPTS, PROMPT_TOKENS, Replay, parsed_arguments
+from eagle3_mla.data.rows.conversation import THINK_OPEN, BadRow, Generated, Message, ToolCall
+from eagle3_mla.data.rows.messages import split_inline_reasoning
+from eagle3_mla.model.target.decoder import DecoderSettings, PlainDecoder, Request
+from eagle3_mla.model.target.generation import Reply, generate
+from eagle3_mla.model.target.loading import load_target
+from eagle3_mla.model.target.sampling import Sampling
+from eagle3_mla.model.target.tokenizer import stop_tokens, vocabulary_digest
+from eagle3_mla.recipe.schema import Recipe
+
+_PROMPT_TOP_K = 100
+_PROMPT_BATCHES = 4  # prompts are written this many batches ahead of their answers
+
+
+def answer_locally(
+    recipe: Recipe, writer: ReplyWriter, replays: Iterator[Replay], finish: Callable[[Replay], None]
+) -> None:
+    engine = _Engine(recipe, writer, finish)
+    for needs_prompt, group in itertools.groupby(replays, lambda replay: replay.needs_prompt):
+        if not needs_prompt:
+            engine.write_replies(group)
+            continue
+        while window := list(itertools.islice(group, _PROMPT_BATCHES * recipe.data.regenerate.batch_size)):
+            engine.write_prompts(window)
+            engine.write_replies(iter(window))
+
+
+class _Engine:
+    def __init__(self, recipe: Recipe, writer: ReplyWriter, finish: Callable[[Replay], None]) -> None:
+        settings = self._settings = recipe.data.regenerate
+        self._writer, self._template, self._finish = writer, writer.template, finish
+        self._sampling = Sampling(settings.temperature, settings.top_p, seed=recipe.seed)
+        self._target = load_target(recipe.target.model, recipe.target.dtype)
+        self._vocabulary = vocabulary_digest(self._template.tokenizer)
+        self._stops = stop_tokens(recipe.target.model, self._template.tokenizer) + self._tokens(writer.ending)
+        if self._template.call_form.writes_calls:
+            self._stops += self._tokens(writer.call_ending)
+        # A longer prompt could not be trained on, and every row of the cache would pay for it.
+        self._longest_prompt = min(recipe.data.max_length, self._target.config.max_positions) - 1
+        self._length = min(self._longest_prompt + settings.max_new_tokens, self._target.config.max_positions)
+
+    def write_prompts(self, replays: list[Replay]) -> None:
+        """The target is started right after the user's header, and writes what a user might."""
+        header = self._template.encode(self._writer.before_question)
+        stops = self._stops + self._tokens(self._writer.question_ending)
+        sampling = Sampling(1.0, top_k=_PROMPT_TOP_K, seed=self._sampling.seed)
+        settings = DecoderSettings(self._settings.batch_size, len(header) + PROMPT_TOKENS, stops, sampling)
+        decoder = PlainDecoder(self._target, settings)
+        while waiting := [replay for replay in replays if replay.needs_prompt and not replay.finished]:
+            requests = [Request(header, PROMPT_TOKENS, _stream(r, r.prompt_attempts)) for r in waiting]
+            for reply in generate(decoder, requests):
+                text, ending = self._text(reply), self._writer.question_ending
+                ended = reply.stopped or ending in text
+                waiting[reply.index].add_prompt(self._writer.question_in(text) if ended else None)
+
+    def write_replies(self, replays: Iterator[Replay]) -> None:
+        settings = DecoderSettings(self._settings.batch_size, self._length, self._stops, self._sampling)
+        decoder = PlainDecoder(self._target, settings)
+        next_turns: deque[Replay] = deque()
+        while True:
+            running: dict[int, Replay] = {}
+            for reply in generate(decoder, self._requests(next_turns, replays, running)):
+                replay = running.pop(reply.index)
+                self._add_reply(replay, reply)
+                if replay.finished:
+                    self._finish(replay)
+                else:
+                    next_turns.append(replay)
+            if not next_turns:
+                return
+
+    def _requests(
+        self, next_turns: deque[Replay], fresh: Iterator[Replay], running: dict[int, Replay]
+    ) -> Iterator[Request]:
+        """Conversations that have begun go first, so that few are unfinished when a run is stopped."""
+        numbers = itertools.count()
+        while replay := next_turns.popleft() if next_turns else next(fresh, None):
+            try:
+                request = None if replay.finished else self._request(replay)
+            except BadRow as error:
+                request = None
+                replay.fail(error)
+            if request:
+                running[next(numbers)] = replay
+                yield request
+            else:
+                self._finish(replay)
+
+    def _request(self, replay: Replay) -> Request:
+        prompt = self._template.prompt_ids(replay.history, replay.tools)
+        if len(prompt) > self._longest_prompt:
+            raise BadRow("prompt too long", f"{len(prompt)} tokens, and {self._longest_prompt} fit")
+        new_tokens = min(self._settings.max_new_tokens, self._length - len(prompt))
+        return Request(prompt, new_tokens, _stream(replay, PROMPT_ATTEMPTS + replay.answers))
+
+    def _add_reply(self, replay: Replay, reply: Reply) -> None:
+        opened = opens_thinking(self._template.decode(reply.request.prompt[-16:]))
+        text = THINK_OPEN * opened + self._text(reply)
+        text = text.removeprefix(self._writer.lead) if self._writer.lead.isspace() else text
+        generated = Generated(tuple(reply.tokens), self._vocabulary)
+        message = Message("assistant", text, cut_off=not reply.stopped, generated=generated)
+        replay.add_reply(*lift_recorded_calls(split_inline_reasoning(message), replay, self._writer))
+
+    def _text(self, reply: Reply) -> str:
+        known = len(self._template.tokenizer)  # the output head may be padded beyond the tokenizer
+        tokens = reply.tokens[:-1] if reply.stopped else reply.tokens
+        return self._template.decode([token for token in tokens if token < known])
+
+    def _tokens(self, marker: str) -> tuple[int, ...]:
+        """The id of a marker that is one token."""
+        ids = self._template.encode_continuation(marker.strip())
+        return tuple(ids) if len(ids) == 1 and marker.strip() in self._template.markers else ()
+
+
+def _stream(replay: Replay, step: int) -> int:
+    """Each draw has random numbers of its own, so an answer is the same in any batch and after a resume."""
+    return replay.index << 20 | step
+
+
+def lift_recorded_calls(reply: Message, replay: Replay, writer: ReplyWriter) -> tuple[Message, bool]:
+    """The reply with the recorded calls if its text ends in them, and whether it calls anything else.
+
+    No parser for each model's calls is needed: the template says how the recorded ones would be written.
+    """
+    if not writer.template.call_form.writes_calls:
+        return reply, False
+    for calls in _spellings(replay.recorded_calls) if replay.recorded_calls else ():
+        numbered = writer.template.history([*replay.history, replace(CALL, tool_calls=calls)])[-1]
+        try:
+            written = writer.calls(numbered).strip()
+        except BadRow:
+            continue
+        if reply.content.rstrip().endswith(written):
+            content = reply.content.rstrip().removesuffix(written).rstrip("\n")
+            return replace(reply, content=content, tool_calls=calls), False
+    opener = re.match(r"<[^<>]+>|\[[A-Z_]+\]", writer.calls(CALL).strip())
+    return reply, bool(opener and opener[0] in reply.content)
+
+
+def _spellings(calls: tuple[ToolCall, ...]) -> Iterator[tuple[ToolCall, ...]]:
+    yield calls
+    for separators in ((", ", ": "), (",", ":")):
+        texts = [json.dumps(parsed_arguments(c), ensure_ascii=False, separators=separators) for c in calls]
+        yield tuple(replace(call, arguments=text) for call, text in zip(calls, texts, strict=True))

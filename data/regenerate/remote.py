@@ -1,0 +1,160 @@
+"""Answers from an OpenAI-compatible server."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from eagle3_mla.data.chat.replies import ReplyWriter
+from eagle3_mla.data.regenerate.client import REJECTED, TOKEN_IDS_FIELD, Client, Unavailable
+from eagle3_mla.data.regenerate.replay import PROMPT_TOKENS, Replay
+from eagle3_mla.data.rows.conversation import BadRow, Generated, Message
+from eagle3_mla.data.rows.messages import openai_message, read_message
+from eagle3_mla.errors import UserError
+from eagle3_mla.model.target.tokenizer import stop_tokens, vocabulary_digest
+from eagle3_mla.recipe.data import Reading
+from eagle3_mla.recipe.schema import Recipe
+
+OTHER_IDS = "Answers kept only as text because their token ids are another tokenizer's"
+OTHER_PROMPT = "Answers to a prompt that the server built differently (compare the chat templates)"
+_ENDED = ("stop", "eos", "length", "tool_calls", "function_call", "end_turn", "max_tokens")
+_FAILURES_IN_A_ROW = 16  # by then it is the server or the settings, not the rows
+
+
+def answer_remotely(
+    recipe: Recipe, writer: ReplyWriter, replays: Iterator[Replay], finish: Callable[[Replay], None]
+) -> None:
+    asyncio.run(_Session(recipe, writer, finish).run(replays))
+
+
+class _Session:
+    def __init__(self, recipe: Recipe, writer: ReplyWriter, finish: Callable[[Replay], None]) -> None:
+        self._settings, self._writer, self._finish = recipe.data.regenerate, writer, finish
+        self._template, self._client = writer.template, Client(recipe.data.regenerate)
+        self._model = self._settings.model or recipe.target.model
+        self._vocabulary = vocabulary_digest(self._template.tokenizer)
+        self._stops = stop_tokens(recipe.target.model, self._template.tokenizer)
+        self._left, self._in_a_row, self._last_failure = 0, 0, ""
+        self._rejected: list[Replay] = []  # stored once an answer shows that the fault was their own
+
+    async def run(self, replays: Iterator[Replay]) -> None:
+        try:
+            async with self._client.http, asyncio.TaskGroup() as tasks:
+                for _ in range(self._settings.concurrency):
+                    tasks.create_task(self._work(replays))
+        except ExceptionGroup as group:
+            raise group.exceptions[0] from None
+        self._store_rejected()
+        if self._left:
+            raise self._gave_up(f"{self._left:,} rows are left without an answer")
+
+    async def _work(self, replays: Iterator[Replay]) -> None:
+        for replay in replays:
+            try:
+                while not replay.finished:
+                    await (self._write_prompt(replay) if replay.needs_prompt else self._write_reply(replay))
+                    self._in_a_row = 0
+                    self._store_rejected()
+            except BadRow as error:
+                replay.fail(error)
+                if error.reason == REJECTED and not self._settings.skip_failed:
+                    self._rejected.append(replay)
+                    self._count_failure(error.detail)
+                    continue
+            except Unavailable as failure:
+                if not (self._settings.skip_failed and failure.connected):
+                    self._left += 1
+                    self._count_failure(str(failure))
+                    continue
+                replay.fail(BadRow("the server kept failing", str(failure)))
+            self._finish(replay)
+
+    def _store_rejected(self) -> None:
+        while self._rejected:
+            self._finish(self._rejected.pop())
+
+    def _count_failure(self, cause: str) -> None:
+        self._in_a_row, self._last_failure = self._in_a_row + 1, cause
+        if self._in_a_row >= _FAILURES_IN_A_ROW:
+            raise self._gave_up(f"{self._in_a_row} rows failed one after another")
+
+    def _gave_up(self, what: str) -> UserError:
+        return UserError(
+            f"{what} at {self._client.url}. The last failure: {self._last_failure}. Finished answers are "
+            "kept, and the same command resumes. data.regenerate.skip_failed=true drops such rows."
+        )
+
+    async def _write_prompt(self, replay: Replay) -> None:
+        body = {
+            "model": self._model,
+            "prompt": self._template.encode(self._writer.before_question),
+            "max_tokens": PROMPT_TOKENS,
+            "temperature": 1.0,
+            "stop": [self._writer.question_ending],
+            "skip_special_tokens": False,
+        }
+        choice = await self._client.post("completions", body, _choice)
+        text = choice.get("text") if choice["finish_reason"] != "length" else None
+        replay.add_prompt(self._writer.question_in(text) if isinstance(text, str) else None)
+
+    async def _write_reply(self, replay: Replay) -> None:
+        history = self._template.history(replay.history)
+        optional = {"tools": list(replay.tools), "chat_template_kwargs": self._template.options}
+        body = {
+            "model": self._model,
+            "messages": [openai_message(message) for message in history],
+            "max_tokens": self._settings.max_new_tokens,
+            "temperature": self._settings.temperature,
+            "top_p": self._settings.top_p,
+            TOKEN_IDS_FIELD: True,
+            **{name: value for name, value in optional.items() if value},
+        }
+        replay.add_reply(await self._client.post("chat/completions", body, partial(self._reply, replay)))
+
+    def _reply(self, replay: Replay, response: dict[str, Any]) -> Message:
+        choice = _choice(response)
+        if not isinstance(choice.get("message"), dict):
+            raise Unavailable("the response has no message")
+        if choice["message"].get("refusal"):
+            raise BadRow("filtered by the server")
+        keys = ("content", "reasoning_content", "reasoning", "tool_calls")
+        given = {key: choice["message"].get(key) for key in keys}
+        reply = read_message(
+            given | {"role": "assistant", "finish_reason": choice["finish_reason"]}, Reading()
+        )
+        if not (reply.content.strip() or reply.reasoning or reply.tool_calls):
+            raise BadRow("empty answer")
+        ids = choice.get("token_ids")
+        if not ids:
+            return reply
+        if not self._spell(ids, reply):
+            replay.notes.append(OTHER_IDS)
+            return reply
+        prompt_ids = response.get("prompt_token_ids")
+        if prompt_ids and prompt_ids != self._template.prompt_ids(replay.history, replay.tools):
+            replay.notes.append(OTHER_PROMPT)
+        ending = self._writer.call_ending if reply.tool_calls else self._writer.ending
+        if not (reply.cut_off or ids[-1] in self._stops or self._template.decode(ids).endswith(ending)):
+            ids = [*ids, *self._template.encode_continuation(ending)]  # some servers leave the stop token out
+        return replace(reply, generated=Generated(tuple(ids), self._vocabulary))
+
+    def _spell(self, ids: Any, reply: Message) -> bool:
+        """Whether the ids are this reply's under our tokenizer. A vendor may serve another."""
+        size = len(self._template.tokenizer)
+        if not isinstance(ids, list) or not all(
+            isinstance(token, int) and 0 <= token < size for token in ids
+        ):
+            return False
+        text = self._template.decode(ids)
+        parts = (reply.content, reply.reasoning or "", *(call.name for call in reply.tool_calls))
+        return all(part.strip().rstrip("\ufffd") in text for part in parts)
+
+
+def _choice(response: dict[str, Any]) -> dict[str, Any]:
+    match response:
+        case {"choices": [{"finish_reason": "content_filter"}, *_]}:
+            raise BadRow("filtered by the server")
+        case {"choices": [{"finish_reason": reason} as choice, *_]} if reason in _ENDED:
+            return dict(choice)
+    raise Unavailable("the response holds no finished answer")

@@ -1,0 +1,291 @@
+"""Regeneration against a server on this machine."""
+
+import asyncio
+import json
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+
+import pytest
+from filelock import FileLock
+
+from eagle3_mla.data.prepare import prepare, tally_of
+from eagle3_mla.data.regenerate import client, remote, replay
+from eagle3_mla.data.regenerate.stage import answers_path, regenerate
+from eagle3_mla.errors import UserError
+from eagle3_mla.recipe.data import RegenerateSettings
+from tests.data.chat_server import chat_server, completion, echo
+from tests.data.chats import (
+    SMALL_TEMPLATES,
+    TOOL_TURNS,
+    TOOLS,
+    TWO_TURNS,
+    assistant,
+    call,
+    marked,
+    numbered,
+    recipe_for,
+    user,
+    write_rows,
+)
+from tests.tiny import END, tiny_tokenizer
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setattr(client, "FIRST_WAIT_SECONDS", 0.001)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.delenv("EAGLE3_API_KEY", raising=False)
+    with chat_server() as running:
+        yield running
+
+
+@pytest.fixture
+def recipe(tmp_path, tiny_target, server):
+    def make(rows, template=None, data=None, **settings):
+        data = (data or {}) | ({"path": write_rows(tmp_path / "rows.jsonl", rows)} if rows else {})
+        if template:
+            data["chat_template"] = tmp_path / "template.jinja"
+            data["chat_template"].write_text(SMALL_TEMPLATES[template])
+        settings = {"url": server.url, "concurrency": 4, **settings}
+        return recipe_for(tmp_path, tiny_target(), held_out=0, regenerate=settings, **data)
+
+    return make
+
+
+def stored(recipe):
+    return [json.loads(line) for line in answers_path(recipe).read_text().splitlines()]
+
+
+def contents(recipe):
+    return [[message["content"] for message in row.get("messages", [])] for row in stored(recipe)]
+
+
+def answered(count):
+    return [[f"Q{i}", f"New Q{i}"] for i in range(count)]
+
+
+def samples(recipe):
+    return sorted(marked(sample, tiny_tokenizer()) for sample in prepare(recipe)["train"])
+
+
+def test_later_turns_follow_the_new_answers_and_prepare_reads_them(recipe, server):
+    chats = recipe([TWO_TURNS, {"turns": ["T1", "T2"]}, {"prompt": "P"}], temperature=0.3, model="served")
+    with pytest.raises(UserError, match="eagle3-mla regenerate"):
+        prepare(chats)
+    regenerate(chats)
+    assert contents(chats) == [
+        ["Q1", "New Q1", "Q2", "New Q2"],
+        ["T1", "New T1", "T2", "New T2"],
+        ["P", "New P"],
+    ]
+    [second] = [request for request in server.requests if request["messages"][-1] == user("Q2")]
+    assert second["messages"] == [user("Q1"), assistant("New Q1"), user("Q2")]
+    assert (second["path"], second["model"], second["temperature"]) == ("/v1/chat/completions", "served", 0.3)
+    assert samples(chats)[0] == "<|user|>P<|end|><|assistant|>«New P<|end|>»"
+
+
+def test_a_server_that_fails_stalls_and_truncates_yields_every_row_once(recipe, server):
+    faults = [
+        500,
+        429,
+        503,
+        "stall",
+        "trickle",
+        "hang up",
+        "cut body",
+        "cut json",
+        {},
+        completion("Ne", "abort"),
+    ]
+    attempts = Counter()
+
+    def respond(body):
+        number = int(body["messages"][-1]["content"][1:])
+        attempts[number] += 1
+        return faults[(number + attempts[number]) % len(faults)] if attempts[number] <= 2 else echo(body)
+
+    server.respond = respond
+    rows = recipe(numbered(20), timeout=0.5, concurrency=10)
+    regenerate(rows)
+    assert contents(rows) == answered(20)
+
+
+def test_requests_overlap_up_to_the_concurrency(recipe, server):
+    together, threads = threading.Barrier(3, timeout=30), []
+
+    def respond(body):
+        threads.append(len(server.requests))
+        together.wait()
+        return echo(body)
+
+    server.respond = respond
+    regenerate(recipe(numbered(6), concurrency=3, retries=0))
+    assert len(threads) == 6 and max(threads[:3]) == 3
+
+
+def test_waits_double_and_respect_retry_after(recipe, server, monkeypatch):
+    waits, sleep = [], asyncio.sleep
+    monkeypatch.setattr(client, "FIRST_WAIT_SECONDS", 1)
+    monkeypatch.setattr(client.asyncio, "sleep", lambda seconds: waits.append(seconds) or sleep(0))
+    outcomes = iter([500, 500, 500, 429, completion("A")])
+    server.respond, server.retry_after = lambda _: next(outcomes), "50"
+    regenerate(recipe(numbered(1)))
+    assert [wait for wait in waits if wait] == pytest.approx([1, 2, 4, 50], rel=0.25)
+
+
+def test_b24_a_killed_run_resumes_with_only_the_missing_rows(recipe, server, tmp_path):
+    rows = recipe(numbered(10), concurrency=2)
+    (tmp_path / "recipe.json").write_text(rows.model_dump_json(exclude_unset=True))
+    server.respond = lambda body: echo(body) if body["messages"][0]["content"] in "Q0 Q2 Q3 Q4" else "stall"
+    command = [sys.executable, "-c", "from eagle3_mla.cli.main import main; main()", "regenerate"]
+    with subprocess.Popen([*command, tmp_path / "recipe.json"]) as process:
+        while len(server.requests) < 6 and process.poll() is None:
+            time.sleep(0.05)
+        process.kill()
+    with answers_path(rows).open("a") as file:
+        file.write('{"index": 1, "messages": [{"role": "us')  # killed in the middle of a line
+    server.respond, server.requests = echo, []
+    regenerate(rows)
+    assert sorted(server.questions()) == ["Q1", "Q5", "Q6", "Q7", "Q8", "Q9"]
+    assert contents(rows) == answered(10)
+    regenerate(rows)
+    assert len(server.requests) == 6
+
+
+def test_a_row_that_keeps_failing_is_left_for_the_next_run_or_dropped_on_request(recipe, server):
+    server.respond = lambda body: 500 if body["messages"] == [user("Q2")] else echo(body)
+    with pytest.raises(UserError, match=r"1 rows are left.*HTTP 500.*skip_failed"):
+        regenerate(recipe(numbered(6), retries=1))
+    rows = recipe(numbered(6), retries=1, skip_failed=True)
+    regenerate(rows)
+    assert Counter(server.questions()) == {f"Q{i}": 4 if i == 2 else 1 for i in range(6)}
+    assert tally_of(prepare(rows)).dropped == {"the server kept failing": 1}
+
+
+@pytest.mark.parametrize("status", [400, 503])
+def test_a_server_that_takes_nothing_stops_the_run_early_and_costs_no_row(recipe, server, status):
+    server.respond = lambda body: echo(body) if body["messages"][0]["content"] in ("Q0", "Q1") else status
+    rows = recipe(numbered(50), retries=0, concurrency=1)
+    with pytest.raises(UserError, match=f"one after another.*HTTP {status}"):
+        regenerate(rows)
+    assert len(server.requests) < 30
+    server.respond = echo
+    regenerate(rows)
+    assert contents(rows) == answered(50)
+
+
+def test_rows_without_an_answer_are_counted_by_prepare_with_their_origin(recipe, server):
+    outcomes = {"Q0": (400, "too long"), "Q1": completion("", "content_filter"), "Q2": completion(None)}
+    server.respond = lambda body: outcomes.get(body["messages"][-1]["content"]) or echo(body)
+    later_turn_fails = [user("X"), assistant("A"), user("Q0")]
+    rows = recipe([*numbered(3), {"x": 1}, {"text": "T"}, later_turn_fails], data={"max_dropped": 1})
+    regenerate(rows)
+    tally = tally_of(prepare(rows))
+    assert (tally.rows_read, tally.rows_kept, len(tally.dropped)) == (6, 1, 5)
+    assert "rows.jsonl, line 1: HTTP 400 'too long'" in tally.dropped_examples[client.REJECTED][0]
+    assert contents(rows)[5] == ["X", "New X"] and stored(rows)[5]["notes"] == [replay.LATER_TURN_FAILED]
+
+
+def test_the_key_is_sent_but_never_written_or_printed(recipe, server, monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv("TEST_KEY", "made-up-key\n")
+    rows = recipe(numbered(2), api_key_env="TEST_KEY")
+    server.respond = lambda _: (401, "made-up-key is wrong")
+    with pytest.raises(UserError, match=r"\[key\] is wrong.*TEST_KEY"):
+        regenerate(rows)
+    server.respond = lambda body: (400, "made-up-key") if body["messages"] == [user("Q0")] else echo(body)
+    regenerate(rows)
+    assert {request["key"] for request in server.requests} == {"Bearer made-up-key"}
+    files = [file.read_text() for file in (tmp_path / "run").rglob("*") if file.is_file()]
+    assert "[key]" in "".join(files) and "made-up-key" not in "".join([*files, *capsys.readouterr()])
+    for mistake in ({"url": "http://me:made-up-key@127.0.0.1"}, {"api_key_env": "made-up-key"}):
+        with pytest.raises(ValueError, match="only from the environment"):
+            RegenerateSettings(**mistake)
+
+
+@pytest.mark.parametrize("field", ["reasoning_content", "reasoning"])
+def test_reasoning_is_kept_and_a_cut_off_answer_ends_its_conversation(recipe, server, field):
+    server.respond = lambda _: completion("An", "length", **{field: "R"})
+    rows = recipe([TWO_TURNS], "erasing", {"template_options": {"thinking": True}})
+    regenerate(rows)
+    assert samples(rows) == ["<u>Q1<e><a><think>«R</think>An»"]
+    assert [request["chat_template_kwargs"] for request in server.requests] == [{"thinking": True}]
+
+
+def test_token_ids_are_kept_if_they_spell_the_answer(recipe, server):
+    ids = tiny_tokenizer().encode(" Yes")  # the space shows that the ids were used, and not the text
+    given = {"Q0": [*ids, END], "Q1": ids, "Q2": [1, 2, 3]}
+    server.respond = lambda body: (
+        completion("Yes", token_ids=given[body["messages"][0]["content"]]) | {"prompt_token_ids": [1]}
+    )
+    rows = recipe(numbered(3))
+    regenerate(rows)
+    assert [text.partition("«")[2] for text in samples(rows)] == [
+        " Yes<|end|>»",
+        " Yes<|end|>»",
+        "Yes<|end|>»",
+    ]
+    assert [row["notes"] for row in stored(rows)] == [[remote.OTHER_PROMPT]] * 2 + [[remote.OTHER_IDS]]
+
+
+def test_fields_that_a_vendor_refuses_are_left_out(recipe, server):
+    def respond(body):
+        unknown = [name for name in ("return_token_ids", "top_p") if name in body]
+        return (400, f"Unknown fields: {unknown}") if unknown else echo(body)
+
+    server.respond = respond
+    rows = recipe(numbered(2), extra_body={"top_p": None, "min_p": 0.1})
+    regenerate(rows)
+    assert contents(rows) == answered(2) and server.requests[-1]["min_p"] == 0.1
+
+
+def test_a_conversation_ends_where_its_new_call_differs(recipe, server):
+    same = {"id": "new", "function": {"name": "sky", "arguments": '{"at":"Oslo"}'}}
+    calls = iter([same, call("Paris", "other")])
+    server.respond = lambda _: completion(None, "tool_calls", tool_calls=[next(calls)])
+    rows = recipe([{"messages": TOOL_TURNS, "tools": TOOLS}], "plain")
+    regenerate(rows)
+    [row] = stored(rows)
+    assert [message["role"] for message in row["messages"]] == ["user", "assistant", "tool", "assistant"]
+    assert "Paris" in samples(rows)[0] and row["notes"] == [replay.OTHER_CALLS]
+    _, calling, result = server.requests[1]["messages"]
+    assert calling["tool_calls"][0]["id"] == result["tool_call_id"] and server.requests[1]["tools"] == TOOLS
+
+
+def test_answers_made_with_other_settings_are_refused_until_overwritten(recipe, server):
+    regenerate(recipe(numbered(2)))
+    regenerate(recipe(numbered(2), concurrency=1, timeout=9, data={"max_length": 99}))
+    assert len(server.requests) == 2
+    with pytest.raises(UserError, match=r"temperature was 0\.6 and is now 1\.0.*--overwrite"):
+        regenerate(recipe(numbered(2), temperature=1))
+    with pytest.raises(UserError, match="the data was"):
+        regenerate(recipe(numbered(3)))
+    regenerate(recipe(numbered(3)), overwrite=True)
+    assert contents(recipe(numbered(3))) == answered(3)
+
+
+def test_two_runs_never_write_the_same_answers(recipe):
+    rows = recipe(numbered(1))
+    with (
+        FileLock(answers_path(rows).with_name("answers.lock")),
+        pytest.raises(UserError, match="Another process"),
+    ):
+        regenerate(rows)
+
+
+def test_the_target_writes_its_own_prompts_and_their_number_can_grow(recipe, server):
+    texts = iter([("endless", "length"), (" ", "stop"), ("Q0<|end|>", "stop"), ("Q1", "stop")])
+
+    def respond(body):
+        if "messages" in body:
+            return echo(body)
+        return {"choices": [dict(zip(("text", "finish_reason"), next(texts), strict=True))]}
+
+    server.respond = respond
+    regenerate(recipe([], self_prompts=1))
+    regenerate(recipe([], self_prompts=2))
+    assert contents(recipe([], self_prompts=2)) == answered(2)
+    assert server.requests[0]["prompt"] == tiny_tokenizer().encode("<|user|>")
+    assert server.requests[0]["path"] == "/v1/completions"
