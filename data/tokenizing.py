@@ -12,6 +12,8 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 
+import psutil
+
 from eagle3_mla.data.chat.encoder import Encoded, RowEncoder
 from eagle3_mla.data.chat.loading import load_encoder
 from eagle3_mla.data.rows.conversation import BadRow, Conversation, Row, Tokenized
@@ -21,16 +23,17 @@ from eagle3_mla.recipe.schema import Recipe
 
 _BATCH_ROWS, _BATCH_CHARACTERS = 256, 500_000
 _SMALL_INPUT_BATCHES = 24  # about what one process does while a worker is importing transformers
+_WORKER_BYTES = 1 << 30
 _worker_encoder: RowEncoder | None = None  # loaded once in each worker process
 
 
 @dataclass(frozen=True)
 class Kept:
-    """`questions` and `everything` are digests, by which duplicates are found."""
+    """`first_question` and `everything` are digests, by which duplicates are found."""
 
     shape: str
     encoded: Encoded
-    questions: int
+    first_question: int
     everything: int
 
 
@@ -43,7 +46,7 @@ def tokenize(
     batches = _batches(records)
     small = 1 if recipe.data.workers else _SMALL_INPUT_BATCHES
     first = list(itertools.islice(batches, small + 1))
-    workers = (recipe.data.workers or _cores()) if len(first) > small else 1
+    workers = (recipe.data.workers or _default_workers()) if len(first) > small else 1
     batches = itertools.chain(first, batches)
     if workers == 1:
         for batch in batches:
@@ -52,8 +55,9 @@ def tokenize(
         yield from _tokenize_in_workers(batches, recipe, workers)
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def _default_workers() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(min(cores, psutil.virtual_memory().available // _WORKER_BYTES), 1)
 
 
 def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
@@ -120,12 +124,12 @@ def _tokenize_batch(batch: list[Record], encoder: RowEncoder) -> list[Outcome]:
 def _kept(row: Row, encoded: Encoded) -> Kept:
     everything = b"".join(sample.tokens.tobytes() for sample in encoded.samples)
     if isinstance(row.content, Conversation):
-        questions = repr([m.content for m in row.content.messages if m.role == "user"]).encode()
+        first_question = next((m.content for m in row.content.messages if m.role == "user"), "").encode()
     elif isinstance(row.content, Tokenized) and row.content.conversation_id:
-        questions = row.content.conversation_id.encode()
+        first_question = row.content.conversation_id.encode()
     else:
-        questions = everything
-    return Kept(row.shape, encoded, _digest(questions), _digest(everything))
+        first_question = everything
+    return Kept(row.shape, encoded, _digest(first_question), _digest(everything))
 
 
 def _digest(content: bytes) -> int:

@@ -27,6 +27,8 @@ class ChatTemplate:
                 "the model, or give a Jinja file as data.chat_template."
             )
         self.tokenizer, self.options = tokenizer, dict(options or {})
+        # Given any option, Kimi's Python tokenizer logs a warning and takes a slow path that adds spaces.
+        self._takes_no_options = not getattr(tokenizer, "is_fast", False) and not tokenizer.encode("")
 
     def prompt_ids(self, messages: Sequence[Message | Mapping[str, Any]], tools: Tools = ()) -> list[int]:
         """The history and the generation prompt. Reasoning in earlier answers may be in any spelling."""
@@ -43,14 +45,16 @@ class ChatTemplate:
 
     def encode(self, text: str) -> list[int]:
         """The template writes the start token itself, so none is added."""
-        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        options = {} if self._takes_no_options else {"add_special_tokens": False, "verbose": False}
+        return list(self.tokenizer.encode(text, **options))
 
     def encode_continuation(self, text: str) -> list[int]:
         """Text that follows other tokens, where some tokenizers would add the space that starts a text."""
         return self.encode(self._anchor + text)[1:] if self._anchor else self.encode(text)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+        options = {} if self._takes_no_options else {"clean_up_tokenization_spaces": False}
+        return str(self.tokenizer.decode(list(ids), **options))
 
     @cached_property
     def markers(self) -> frozenset[str]:

@@ -15,7 +15,7 @@ from eagle3_mla.recipe.data import RegenerateSettings
 
 T = TypeVar("T")
 REJECTED = "rejected by the server"
-TOKEN_IDS_FIELD = "return_token_ids"  # vLLM's; other servers ignore it or refuse it
+TOKEN_IDS_FIELD = "return_token_ids"  # vLLM's and SGLang's; other servers ignore it or refuse it
 FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 1.0, 120.0
 _TRY_AGAIN = (408, 409, 425, 429)
 _ABOUT_THE_ROW = (400, 413, 422)

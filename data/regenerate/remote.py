@@ -125,13 +125,13 @@ class _Session:
         )
         if not (reply.content.strip() or reply.reasoning or reply.tool_calls):
             raise BadRow("empty answer")
-        ids = choice.get("token_ids")
+        ids = choice.get("token_ids") or choice.get("response_token_ids")  # vLLM's name, and SGLang's
         if not ids:
             return reply
         if not self._spell(ids, reply):
             replay.notes.append(OTHER_IDS)
             return reply
-        prompt_ids = response.get("prompt_token_ids")
+        prompt_ids = response.get("prompt_token_ids") or choice.get("prompt_token_ids")
         if prompt_ids and prompt_ids != self._template.prompt_ids(replay.history, replay.tools):
             replay.notes.append(OTHER_PROMPT)
         ending = self._writer.call_ending if reply.tool_calls else self._writer.ending

@@ -49,8 +49,10 @@ def _has_a_row_a_line(head: str) -> bool:
     first, _, rest = head.partition("\n")
     if head.startswith("["):
         return bool(_MESSAGE_LIST.match(first))
-    is_indented_object = first.strip() == "{" or (first.startswith("{") and rest.lstrip().startswith('"'))
-    return not (_WRAPPER.match(head) or is_indented_object)
+    if first.rstrip().endswith("}") and rest.lstrip(_BLANK).startswith("{"):
+        return True
+    is_open = first.startswith("{") and not first.rstrip().endswith("}")
+    return not (_WRAPPER.match(head) or (is_open and rest.startswith((" ", "\t", '"'))))
 
 
 class _Scanner:

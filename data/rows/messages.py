@@ -33,8 +33,8 @@ _SPEAKERS: dict[Role, tuple[str, ...]] = {
     "tool": ("tool", "function", "observation", "ipython", "tool_response", "function_response"),
 }
 _ROLES = {speaker: role for role, speakers in _SPEAKERS.items() for speaker in speakers}
-# An answer that talks about the closing tag has a space before it, or quotes around it.
-_MENTIONED_CLOSER = re.compile(rf" {THINK_CLOSE}|[`'\"]{THINK_CLOSE}[`'\"]")
+# An answer that talks about the closing tag has it in the middle of a sentence, or in quotes.
+_MENTIONED_CLOSER = re.compile(rf"[\w,:] {THINK_CLOSE}( [a-z(]|[.,;:?!)]|$)|[`'\"]{THINK_CLOSE}[`'\"]")
 
 
 def read_messages(value: Any, reading: Reading) -> list[Message]:
@@ -140,8 +140,8 @@ def split_inline_reasoning(reply: Message) -> Message:
         return replace(reply, content=answer) if repeated else reply
     if opened:
         return replace(reply, reasoning=thought, content=answer, cut_off=reply.cut_off or not closer)
-    around_closer = thought[-1:] + closer + answer[:1]
-    if closer and THINK_OPEN not in thought and not _MENTIONED_CLOSER.match(around_closer):
+    around_closer = thought[-2:] + closer + answer[:2]
+    if closer and THINK_OPEN not in thought and not _MENTIONED_CLOSER.search(around_closer):
         return replace(reply, reasoning=thought, content=answer)
     return reply
 

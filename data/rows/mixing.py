@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from eagle3_mla.data.rows.records import Record
 from eagle3_mla.data.rows.sources import SourceFiles
 from eagle3_mla.errors import UserError
-from eagle3_mla.progress import say
+from eagle3_mla.progress import progress, say
 
 
 class Mix:
@@ -14,7 +14,7 @@ class Mix:
 
     def __init__(self, sources: Sequence[SourceFiles], max_rows: int | None, seed: int) -> None:
         self._sources, self._seed = sources, seed
-        self._sizes = [sum(1 for _ in source.records()) for source in sources]
+        self._sizes = [_count_rows(source) for source in sources]
         for source, size in zip(sources, self._sizes, strict=True):
             if not size:
                 raise UserError(f"{source.source.path} holds no rows.")
@@ -40,6 +40,15 @@ class Mix:
         if len(self._sources) > 1 or self._quotas != self._sizes:
             for source, size, quota in zip(self._sources, self._sizes, self._quotas, strict=True):
                 say(f"Drawing {quota:,} of the {size:,} rows in {source.source.path}.")
+
+
+def _count_rows(source: SourceFiles) -> int:
+    count = 0
+    with progress("Counting", None, "rows") as bar:
+        for count, _ in enumerate(source.records(), 1):
+            if count % 1000 == 0:
+                bar.advance(1000)
+    return count
 
 
 def _quotas(sizes: list[int], weights: list[float], max_rows: int | None) -> list[int]:

@@ -38,7 +38,7 @@ KNOWN_COLUMNS = (*_MESSAGES, *_PROMPTS, "turns", "text", "input_ids")
 
 def read_row(value: Any, reading: Reading) -> Row:
     row = fields({"messages": value} if isinstance(value, list) else value, "a row")
-    if any(key in row for key in MEDIA_KEYS):
+    if any(row.get(key) for key in MEDIA_KEYS):
         raise BadRow(MEDIA)
     if UNANSWERED in row:
         failure = fields(row[UNANSWERED], UNANSWERED)
@@ -80,6 +80,8 @@ def _conversation(shape: str, messages: list[Message], row: dict[str, Any], read
         messages = [*read_messages([{"role": "system", "content": system}], reading), *messages]
     if not messages:
         raise BadRow("no messages")
+    if any(message.role == "user" and not message.content.strip() for message in messages):
+        raise BadRow("empty question", "a user's message has no text")
     tools = read_tools(first_value(row, (columns.tools, "tools", "functions")))
     if tools or any(message.role == "tool" for message in messages):
         messages = lift_hermes_calls(messages)

@@ -23,7 +23,9 @@ def read_csv(path: Path, known_columns: set[str]) -> Iterator[tuple[int, dict[st
         lines = iter(lambda: file.readline(2 * MAX_ROW_CHARACTERS), "")
         head = list(itertools.islice(lines, _TITLE_LINES))
         skipped, delimiter = _find_header(head, known_columns)
-        reader = csv.reader(itertools.chain(head[skipped:], lines), delimiter=delimiter, strict=True)
+        spaced = f"{delimiter} " in "".join(head[skipped : skipped + 1])
+        table = itertools.chain(head[skipped:], lines)
+        reader = csv.reader(table, delimiter=delimiter, skipinitialspace=spaced, strict=True)
         header: list[str] = []
         line = skipped + 1
         try:
@@ -57,6 +59,8 @@ def _checked_header(cells: list[str], path: Path) -> list[str]:
 def _named_cells(header: list[str], cells: list[str]) -> dict[str, str] | BadRow:
     if any(cell.strip() for cell in cells[len(header) :]):
         return BadRow("too many cells", f"{len(cells)} under {len(header)} columns; quote the text")
+    if any(name.strip() for name in header[len(cells) :]):
+        return BadRow("too few cells", f"{len(cells)} under {len(header)} columns")
     return {name: cell for name, cell in zip(header, cells, strict=False) if name.strip()}
 
 

@@ -1,6 +1,7 @@
 """The loose values inside a row: JSON within limits, keys in any letter case, text."""
 
 import ast
+import functools
 import json
 import reprlib
 import warnings
@@ -60,7 +61,12 @@ def structure(value: Any) -> Any:
 
 
 def plain_name(name: object) -> str:
-    return str(name).strip().lower().replace(" ", "_").replace("-", "_")
+    return _plain_name(str(name)[:200])
+
+
+@functools.lru_cache(maxsize=1024)
+def _plain_name(name: str) -> str:
+    return name.strip().lower().replace(" ", "_").replace("-", "_")
 
 
 def fields(value: Any, what: str) -> dict[str, Any]:

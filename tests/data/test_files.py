@@ -63,6 +63,8 @@ FILES = {
     "array-of-lists.json": json.dumps(CHATS),
     "wrapped.json": json.dumps({"data": ROWS}, indent=1),
     "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "hanging.json": "\n".join(json.dumps({"messages": chat}).replace("[{", "[\n  {") for chat in CHATS),
+    "data-column.jsonl": "\n".join(json.dumps({"data": [{"x": 1}], **row}) for row in ROWS),
     "a.jsonl.gz": gzip.compress(LINES.encode("utf-16")),
     "a.json.bz2": bz2.compress(json.dumps(ROWS).encode()),
     "a.csv.xz": lzma.compress(as_csv(ROWS).encode()),
@@ -116,10 +118,12 @@ def test_a_bad_line_spoils_no_other_and_keeps_its_number(tmp_path):
         ("line 6", ("Q", "A")),
         ("line 7", "not valid JSON"),
     ]
-    assert read(tmp_path, "a.csv", 'question,answer\n"a\nb",c\nd,e,f\n') == [
+    assert read(tmp_path, "a.csv", 'question,answer\n"a\nb",c\nd,e,f\ng\n') == [
         ("line 2", ("a\nb", "c")),
         ("line 4", "too many cells"),
+        ("line 5", "too few cells"),
     ]
+    assert read(tmp_path, "a.csv", 'question, answer\nQ, "A, B"\n') == [("line 2", ("Q", "A, B"))]
 
 
 def test_rows_past_the_size_or_nesting_limit_are_refused(tmp_path):

@@ -73,6 +73,18 @@ def test_duplicates_and_all_samples_of_a_conversation_stay_on_one_side(recipe):
     assert (len(train), len(held_out), len(store["held_out"])) == (7, 3, 27) and not train & held_out
 
 
+def test_a_conversation_stays_with_its_own_continuation(recipe):
+    rows = [[user(f"#{i}#"), assistant("A"), *more] for i in range(20) for more in ([], TWO_THOUGHTS)]
+    store = prepare(recipe(rows, held_out=0.25))
+    train, held_out = ({text.split("#")[1] for text in texts(store, split)} for split in store.splits)
+    assert (len(train), len(held_out)) == (15, 5)
+
+
+def test_a_common_greeting_does_not_decide_the_size_of_the_split(recipe):
+    rows = [[user("Hi"), assistant(f"A{i}")] for i in range(39)] + numbered(1)
+    assert len(prepare(recipe(rows, held_out=0.1))["held_out"]) == 4
+
+
 def test_b16_b17_odd_rows_are_reported_by_line_and_read_equals_kept_plus_dropped(recipe, tmp_path, capsys):
     odd = [
         [assistant("Hello"), user("Q"), assistant("A")],

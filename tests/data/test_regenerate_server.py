@@ -289,3 +289,13 @@ def test_the_target_writes_its_own_prompts_and_their_number_can_grow(recipe, ser
     assert contents(recipe([], self_prompts=2)) == answered(2)
     assert server.requests[0]["prompt"] == tiny_tokenizer().encode("<|user|>")
     assert server.requests[0]["path"] == "/v1/completions"
+
+
+def test_sglangs_name_for_the_token_ids_is_read_too(recipe, server):
+    ids, response = [*tiny_tokenizer().encode("Yes"), END], completion("Yes")
+    prompt = tiny_tokenizer().encode("<|user|>Q0<|end|><|assistant|>")
+    response["choices"][0] |= {"response_token_ids": ids, "prompt_token_ids": prompt}
+    server.respond, rows = lambda _: response, recipe(numbered(1))
+    regenerate(rows)
+    [row] = stored(rows)
+    assert row["messages"][1]["token_ids"] == ids and "notes" not in row

@@ -60,6 +60,19 @@ def test_the_other_columns_of_a_pair_are_not_lost():
     )
 
 
+@pytest.mark.parametrize(
+    ("content", "reasoning"),
+    [
+        ("So it is 4. </think> It is 4.", "So it is 4. "),
+        ("The </think> tag ends it.", None),
+        ("Write `</think>` there.", None),
+        ("It looks like <think>this</think>.", None),
+    ],
+)
+def test_a_closing_tag_that_is_talked_about_ends_no_reasoning(content, reasoning):
+    assert read([user("Q"), assistant(content)]).messages[1].reasoning == reasoning
+
+
 def test_benchmark_questions_have_no_answers():
     row = {"question_id": 1, "turns": ["Q", "Q"], "reference": ["not training text"]}
     assert read(row).messages == (EXPECTED[0], EXPECTED[0])
@@ -130,6 +143,7 @@ def test_call_markup_stays_text_where_the_system_prompt_asks_for_it():
         ({"input_ids": [1, 2], "loss_mask": [1]}, "2 input_ids, but 1 values"),
         ({"input_ids": [1, 2], "loss_mask": [1, 2]}, "only 0 and 1"),
         ({"input_ids": [1, 2]}, "needs a loss_mask"),
+        ([user(None), QA[1]], "empty question"),
         (7, "must be an object"),
     ],
 )
