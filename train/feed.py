@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,6 +21,18 @@ from eagle3_mla.train.learner import loss_scales
 
 # Takes the head and the optimizer off the device for the length of a block. All ranks enter it together.
 MakeRoom = Callable[[], AbstractContextManager[object]]
+
+
+def feed_meaning(recipe: Recipe) -> dict[str, Any]:
+    """The settings of `target` and `capture` that change what is learnt.
+
+    With one pass over each window, every capture mode gives the same batches.
+    """
+    meaning: dict[str, Any] = {f"target.{k}": v for k, v in recipe.target.config_overrides.items()}
+    if recipe.capture.passes > 1:
+        windows = recipe.capture.model_dump(include={"passes", "disk_gb", "dtype", "fp8_aux"})
+        meaning |= {f"capture.{key}": value for key, value in windows.items()}
+    return meaning
 
 
 @dataclass(frozen=True)

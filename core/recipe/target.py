@@ -1,9 +1,13 @@
 """The `target` and `capture` sections."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal, Self
 
-from eagle3_mla.recipe.section import ComputeType, Count, Section
+from pydantic import Field, model_validator
+
+from eagle3_mla.recipe.section import ComputeType, Count, Natural, Positive, Section
+
+BackendName = Literal["auto", "resident", "streamed", "transformers", "vllm", "sglang"]
 
 
 class TargetSettings(Section):
@@ -13,16 +17,81 @@ class TargetSettings(Section):
     """What the target computes in. `auto` is bfloat16 on a GPU and float32 on a CPU."""
     trust_remote_code: bool = False
     """Allow Python code shipped with the target, such as Kimi's tokenizer, to run."""
+    index_topk_freq: Count | None = None
+    """IndexCache, as it will be served: one layer in this many runs its indexer. Default: the config's."""
+    index_topk_pattern: Annotated[str, Field(pattern="^F[FS]*$")] | None = None
+    """IndexCache, a letter for each layer: `F` runs its indexer, `S` reuses the selection before it."""
+
+    @model_validator(mode="after")
+    def _check_index_cache(self) -> Self:
+        if len(self.config_overrides) > 1:
+            raise ValueError("takes index_topk_freq or index_topk_pattern, not both")
+        return self
+
+    @property
+    def config_overrides(self) -> dict[str, int | str]:
+        """What replaces keys of the target's config.json."""
+        return self.model_dump(include={"index_topk_freq", "index_topk_pattern"}, exclude_none=True)
 
 
 class CaptureSettings(Section):
-    backend: Literal["auto", "resident"] = "auto"
-    """What runs the target. `resident` holds all of it on one device."""
+    backend: BackendName = "auto"
+    """What runs the target. `resident` holds all of it on one device and `streamed` a part of one layer;
+    `auto` takes the first that fits. `transformers` runs other architectures. `vllm` and `sglang` ask the
+    server at `url`."""
+    mode: Literal["stored", "rolling", "online"] = "stored"
+    """`stored` captures everything before training. `rolling` captures a window, trains on it and deletes
+    it. `online` captures each step's samples and writes only the held-out features."""
+    disk_gb: Positive | None = None
+    """`rolling`: gigabytes for the held-out features and one window together."""
+    passes: Count = 1
+    """`rolling`: passes over each window before it is deleted. They multiply the steps of an epoch."""
     dir: Path | None = None
     """The feature store, which runs may share. Default: `features/` in `output_dir`."""
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
     """What hidden states are stored in."""
+    fp8_aux: bool = False
+    """Store the aux states in FP8, with a scale for each token and layer. The final state keeps `dtype`."""
     batch_tokens: Count = 2048
     """Tokens in one pass of the target. A longer sample goes alone."""
     shard_tokens: Count = 32768
-    """Tokens in one file of the store: the most work that an interruption loses."""
+    """Tokens in one file of the store: the most work that an interruption loses, unless `streamed`."""
+    stream_tokens: Count | None = None
+    """`streamed`: tokens that share one reading of the weights. Default: as many as memory holds."""
+
+    max_perplexity: Annotated[Positive, Field(ge=1)] = 10
+    """A capture is implausible if the target's perplexity on the supervised tokens is above this."""
+    implausible: Literal["warn", "stop"] = "warn"
+    """What an implausible capture leads to."""
+
+    url: str | None = None
+    """The vLLM or SGLang server, as in `http://127.0.0.1:8000`."""
+    server_dir: Path | None = None
+    """`vllm`: where the server writes states. It must have this path on both machines.
+    Default: `incoming/` in the feature store."""
+    api_key_env: str = "EAGLE3_API_KEY"
+    """The name of the environment variable that holds the server's key. Never the key itself."""
+    concurrency: Count = 16
+    """Requests in flight to the server, from each rank."""
+    timeout: Positive = 600
+    """Seconds that one request may take."""
+    retries: Natural = 6
+    """Further attempts after a time-out, a broken response, a 429 or a 5xx."""
+
+    @property
+    def uses_server(self) -> bool:
+        return self.backend in ("vllm", "sglang")
+
+    @model_validator(mode="after")
+    def _check_combination(self) -> Self:
+        if self.uses_server and not (self.url or "").startswith(("http://", "https://")):
+            raise ValueError(f"needs a url that starts with http:// or https:// for {self.backend}")
+        if self.url and self.backend == "auto":
+            raise ValueError("has a url, so it needs backend=vllm or backend=sglang")
+        if self.mode == "rolling" and self.disk_gb is None:
+            raise ValueError("needs disk_gb, the disk budget of mode=rolling")
+        if self.passes > 1 and self.mode != "rolling":
+            raise ValueError("takes passes only with mode=rolling; use train.epochs")
+        if self.mode == "online" and self.backend == "streamed":
+            raise ValueError("cannot stream the target for every step; use mode=rolling")
+        return self
