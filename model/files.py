@@ -1,6 +1,5 @@
 """The files of a model or head, in a folder or on the Hub."""
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +8,7 @@ from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import read_json
-
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+from eagle3_mla.recipe.hub import HUB_NAME
 
 
 class ModelFiles:
@@ -20,7 +18,7 @@ class ModelFiles:
         self.name = str(name)
         path = Path(name).expanduser()
         self.folder = path if path.is_dir() else None
-        if self.folder is None and (path.exists() or not _HUB_NAME.fullmatch(self.name)):
+        if self.folder is None and (path.exists() or not HUB_NAME.fullmatch(self.name)):
             raise UserError(f"{name} is neither a folder nor a Hub name of the form ORG/NAME.")
 
     def on_disk(self, file: str) -> Path | None:

@@ -8,9 +8,9 @@ from eagle3_mla.model.mla import MLAShape
 from eagle3_mla.model.rope import RopeConfig, Yarn
 from eagle3_mla.model.target.config import TargetConfig
 
-# (nope, rope, value) widths for which the engines have GPU prefill kernels, with a latent of 512.
-_KERNEL_WIDTHS = ((128, 64, 128), (192, 64, 256), (64, 64, 128))
-_KERNEL_LATENT = 512
+# (nope, rope, value) widths for which the engines have GPU prefill kernels.
+KERNEL_WIDTHS = ((128, 64, 128), (192, 64, 256), (64, 64, 128))
+KERNEL_CACHE = (512, 64)  # the latent and rope widths that every decode kernel takes, vLLM's CPU one too
 _Q_LORA_RANK = 1536  # for a target that has none: no engine loads a head without
 
 
@@ -34,16 +34,33 @@ class HeadConfig:
         return self.draft_vocab_size < self.vocab_size
 
 
+def decode_kernels_take(shape: MLAShape) -> bool:
+    return (shape.kv_lora_rank, shape.rope_width) == KERNEL_CACHE
+
+
+def prefill_kernels_take(shape: MLAShape) -> bool:
+    return (shape.nope_width, shape.rope_width, shape.value_width) in KERNEL_WIDTHS
+
+
 def kernels_take(shape: MLAShape) -> bool:
     """Whether the engines' GPU attention kernels exist for these sizes."""
-    widths = (shape.nope_width, shape.rope_width, shape.value_width)
-    return shape.kv_lora_rank == _KERNEL_LATENT and widths in _KERNEL_WIDTHS
+    return decode_kernels_take(shape) and prefill_kernels_take(shape)
+
+
+def portable_scaling(scaling: object) -> Yarn | None:
+    """Engines take any scaled RoPE for YaRN, and do not agree on its two rarer settings."""
+    return replace(scaling, attention_factor=None, truncate=True) if isinstance(scaling, Yarn) else None
+
+
+def engine_default_layers(layers: int) -> tuple[int, ...]:
+    """What every engine reads when it is told nothing."""
+    return tuple(sorted({2, layers // 2, layers - 3}))
 
 
 def default_aux_layers(layers: int) -> tuple[int, ...]:
     """The engines' default. In a toy target, where those three coincide, the nearest distinct ids."""
     if layers >= 7:
-        return (2, layers // 2, layers - 3)
+        return engine_default_layers(layers)
     return tuple(range(_lowest_aux_layer(layers), layers))[:3]
 
 
@@ -71,14 +88,11 @@ def derive_head_config(
 ) -> HeadConfig:
     if aux_layers is None:
         aux_layers = default_aux_layers(target.layers)
-    # Engines take any scaled RoPE for YaRN, and do not agree on its two rarer settings.
-    scaling = target.rope.scaling
-    yarn = replace(scaling, attention_factor=None, truncate=True) if isinstance(scaling, Yarn) else None
     return HeadConfig(
         hidden_size=target.hidden_size,
         intermediate_size=target.intermediate_size,
         attention=_attention_shape(target),
-        rope=RopeConfig(target.rope.theta, yarn),
+        rope=RopeConfig(target.rope.theta, portable_scaling(target.rope.scaling)),
         rms_norm_eps=target.rms_norm_eps,
         max_positions=target.max_positions,
         vocab_size=target.vocab_size,
@@ -92,7 +106,7 @@ def derive_head_config(
 
 def _attention_shape(target: TargetConfig) -> MLAShape:
     shape, hidden = target.attention, target.hidden_size
-    if isinstance(shape, MLAShape) and kernels_take(shape):
+    if isinstance(shape, MLAShape) and decode_kernels_take(shape):
         return replace(shape, q_lora_rank=shape.q_lora_rank or _Q_LORA_RANK)
 
     def rank(share: float) -> int:
@@ -103,14 +117,18 @@ def _attention_shape(target: TargetConfig) -> MLAShape:
     )
 
 
+def streams_exist(aux_layers: Sequence[int], target: TargetConfig) -> bool:
+    return len(set(aux_layers) & set(range(target.layers))) == len(aux_layers)
+
+
 def check_fit(head: HeadConfig, target: TargetConfig, head_name: str, target_name: str) -> None:
     faults = []
     if head.hidden_size != target.hidden_size:
         faults.append(f"its hidden size is {head.hidden_size} and the target's is {target.hidden_size}")
     if head.vocab_size != target.vocab_size:
         faults.append(f"its vocabulary has {head.vocab_size} tokens and the target's has {target.vocab_size}")
-    if head.aux_layers[-1] >= target.layers:
-        faults.append(f"it reads layer {head.aux_layers[-1]} and the target has {target.layers} layers")
+    if not streams_exist(head.aux_layers, target):
+        faults.append(f"it reads the layers {list(head.aux_layers)} and the target has {target.layers}")
     if faults:
         raise UserError(
             f"The head {head_name} does not fit the target {target_name}: {'; '.join(faults)}. "

@@ -1,11 +1,10 @@
 """Writing and reading the folder that an engine loads."""
 
-from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor
 
 from eagle3_mla.atomic import atomic_folder
@@ -14,12 +13,12 @@ from eagle3_mla.manifest import write_json
 from eagle3_mla.model.files import ModelFiles
 from eagle3_mla.model.head import Head
 from eagle3_mla.model.head_config import HeadConfig, check_fit
-from eagle3_mla.model.head_json import head_from_json, head_to_json
+from eagle3_mla.model.head_corrections import Correction
+from eagle3_mla.model.head_json import head_from_json, head_to_json, layers_are_ambiguous, pairs_halves
+from eagle3_mla.model.head_vocabulary import MapKind, read_vocabulary
+from eagle3_mla.model.head_weights import EMBEDDING, LM_HEAD, WEIGHTS, HeadWeights, assemble, weight_shapes
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.progress import warn
-
-WEIGHTS = "model.safetensors"
-_EMBEDDING = "embed_tokens.weight"
 
 
 def head_tensors(head: Head, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -38,7 +37,7 @@ def write_head_files(head: Head, folder: Path, dtype: torch.dtype, embedding: Te
     """Into a folder that exists. Without an `embedding`, whatever loads the head uses the target's."""
     tensors = head_tensors(head, dtype)
     if embedding is not None:
-        tensors[_EMBEDDING] = embedding.cpu().contiguous()
+        tensors[EMBEDDING] = embedding.cpu().contiguous()
     save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
     write_json(folder / "config.json", head_to_json(head.config, dtype))
 
@@ -50,58 +49,45 @@ def save_head(head: Head, folder: Path, embedding: Tensor, dtype: torch.dtype = 
 
 
 def read_head_config(head: str | Path, target: Checkpoint) -> HeadConfig:
-    """The config of a head that fits `target`; no weights are read."""
-    config = head_from_json(ModelFiles(head).json("config.json"), target.config, str(head))
+    """The config of a head that fits `target`. Weights are opened only if it leaves the vocabulary open."""
+    files = ModelFiles(head)
+    given = files.json("config.json")
+    config = head_from_json(given, target.config, str(head))
     check_fit(config, target.config, str(head), target.files.name)
+    if given.get("draft_vocab_size") is None:  # ModelOpt leaves it out, even for a pruned head
+        config = replace(config, draft_vocab_size=HeadWeights.read(files).map_length or config.vocab_size)
     return config
 
 
-def load_head(head: str | Path, target: Checkpoint, dtype: torch.dtype = torch.float32) -> Head:
-    """On the CPU, with the target's embedding. A missing or unknown tensor is an error."""
-    config = read_head_config(head, target)
-    path = ModelFiles(head).require(WEIGHTS)
-    try:
-        tensors = load_file(path)
-    except (SafetensorError, OSError) as error:
-        raise UserError(f"{path} is damaged or cut short ({error}).") from error
-    embedding, shipped = target.ends().embedding, tensors.pop(_EMBEDDING, None)
-    if shipped is not None and not torch.equal(shipped, embedding.to(shipped.dtype)):
+def load_head(
+    head: str | Path, target: Checkpoint, dtype: torch.dtype = torch.float32, d2t: MapKind = "auto"
+) -> Head:
+    """On the CPU, with the target's embedding. A missing or unknown tensor is an error.
+
+    Other trainers' spellings are read as they meant them.
+    """
+    files, config, ends = ModelFiles(head), read_head_config(head, target), target.ends()
+    given, stored = files.json("config.json"), HeadWeights.read(files)
+    if layers_are_ambiguous(given, target.config):
+        warn(
+            f"vLLM and SGLang read different aux layers from the config of {head}. {list(config.aux_layers)} "
+            "is used; `eagle3-mla check` measures which fit the weights."
+        )
+    if stored.has_other_embedding(ends.embedding):
         warn(
             f"The embedding in {head} is not that of {target.files.name}, so it may have been trained for "
             "another model. The target's embedding is used."
         )
-    tensors.pop("t2d", None)
-    vocabulary = _read_vocabulary(tensors.pop("d2t", None), config, str(head))
-    with torch.device("meta"):
-        model = Head(config, embedding, vocabulary)
-    _check_shapes(tensors, model.state_dict(), str(head))
-    model.load_state_dict(
-        {name: tensor.to(dtype, copy=True) for name, tensor in tensors.items()}, assign=True
-    )
-    return model
-
-
-def _read_vocabulary(offsets: Tensor | None, config: HeadConfig, name: str) -> Tensor:
-    size = config.draft_vocab_size
-    if offsets is None and not config.pruned:
-        return torch.arange(size)
-    if offsets is None or offsets.shape != (size,):
-        raise UserError(f"The head {name} drafts {size} tokens and has no d2t tensor of that length.")
-    ids = offsets.long() + torch.arange(size)
-    if ids.min() < 0 or ids.max() >= config.vocab_size or len(ids.unique()) < size:
-        raise UserError(
-            f"The d2t of the head {name} does not give distinct target ids. It must hold offsets."
-        )
-    return ids
-
-
-def _check_shapes(found: Mapping[str, Tensor], wanted: Mapping[str, Tensor], name: str) -> None:
-    faults = [f"{key} is missing" for key in wanted if key not in found]
-    faults += [f"{key} is not part of such a head" for key in found if key not in wanted]
-    faults += [
-        f"{key} has the shape {list(found[key].shape)}, not {list(tensor.shape)}"
-        for key, tensor in wanted.items()
-        if key in found and found[key].shape != tensor.shape
-    ]
-    if faults:
-        raise UserError(f"The weights of the head {name} do not match its config: {'; '.join(faults)}.")
+    weights = dict(stored.parameters)
+    if given.get("draft_vocab_size") is None and not config.pruned:
+        weights.setdefault(LM_HEAD, ends.lm_head)  # as in every engine
+    if faults := weight_shapes(config).compare(weights).phrases():
+        raise UserError(f"The weights of the head {head} do not match its config: {'; '.join(faults)}.")
+    try:
+        vocabulary, order = read_vocabulary(stored.d2t, stored.t2d, config, d2t).sort()
+    except UserError as error:
+        raise UserError(f"The head {head} cannot be used: {error} See `eagle3-mla check`.") from error
+    weights[LM_HEAD] = weights[LM_HEAD][order]  # a full vocabulary is written without a map, so in order
+    weights = {name: weight.to(dtype, copy=True) for name, weight in weights.items()}
+    model = assemble(config, weights, ends.embedding, vocabulary)
+    return Correction(halves=True).apply(model, target.config) if pairs_halves(given) else model

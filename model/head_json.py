@@ -1,21 +1,52 @@
-"""A head's config.json: the one place that knows how the engines spell things."""
+"""A head's config.json: the one place that knows how engines and other trainers spell things."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import dtype_name
-from eagle3_mla.model.head_config import HeadConfig, default_aux_layers
+from eagle3_mla.model.head_config import (
+    HeadConfig,
+    default_aux_layers,
+    engine_default_layers,
+    portable_scaling,
+)
 from eagle3_mla.model.mla import MLAShape
 from eagle3_mla.model.rope import RopeConfig, Yarn
 from eagle3_mla.model.target.config import TargetConfig
 
 ARCHITECTURE = "Eagle3DeepseekV2ForCausalLM"
+ALIAS = "Eagle3DeepseekV3ForCausalLM"
+MODEL_TYPE = "kimi_k2"  # vLLM rewrites a deepseek_v3 draft into an MTP model
 FORMAT_VERSION = 1
 _VERSION_KEY = "eagle3_mla_format_version"
 _IDS = "eagle_aux_hidden_state_layer_ids"
+_NEMO_NAMES = ("LlamaEagle3DraftModel", "DeepseekV3Eagle3DraftModel")
+# What the engines assume for an absent key: they read the file with transformers' DeepseekV3Config.
+ENGINE_DEFAULTS: Mapping[str, Any] = {
+    "num_hidden_layers": 61,
+    "intermediate_size": 18432,
+    "num_attention_heads": 128,
+    "num_key_value_heads": 128,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "rms_norm_eps": 1e-6,
+    "max_position_embeddings": 4096,
+}
+# The only value that is implemented, for settings that some heads have.
+_ONLY = {"hidden_act": "silu", "norm_before_residual": False, "logit_scale": 1, "parallel_drafting": False}
+_ONLY_NESTED = {
+    "use_aux_hidden_state": True,
+    "use_input_layernorm_in_first_layer": True,
+    "use_last_layernorm": True,
+    "use_mtp_layernorm": False,
+}
 
 
 def head_to_json(config: HeadConfig, dtype: torch.dtype) -> dict[str, Any]:
@@ -24,7 +55,7 @@ def head_to_json(config: HeadConfig, dtype: torch.dtype) -> dict[str, Any]:
     nested = [layer if config.mla_target else layer - 1 for layer in config.aux_layers]
     return {
         "architectures": [ARCHITECTURE],
-        "model_type": "kimi_k2",  # vLLM rewrites a deepseek_v3 draft into an MTP model
+        "model_type": MODEL_TYPE,
         _VERSION_KEY: FORMAT_VERSION,
         "num_hidden_layers": 1,
         "hidden_size": config.hidden_size,
@@ -46,7 +77,11 @@ def head_to_json(config: HeadConfig, dtype: torch.dtype) -> dict[str, Any]:
         "rope_theta": config.rope.theta,
         "rope_scaling": _yarn_to_json(config.rope.scaling) if isinstance(config.rope.scaling, Yarn) else None,
         _IDS: list(config.aux_layers),
-        "eagle_config": {"use_aux_hidden_state": True, _IDS: nested},
+        "eagle_config": {
+            "use_aux_hidden_state": True,
+            _IDS: nested,
+            "return_hidden_post_norm": config.norm_output,  # TensorRT-LLM's older name for norm_output
+        },
         "fc_norm": config.fc_norm,
         "norm_output": config.norm_output,
     }
@@ -65,52 +100,151 @@ def _yarn_to_json(yarn: Yarn) -> dict[str, Any]:
 
 
 def head_from_json(config: Mapping[str, Any], target: TargetConfig, name: str) -> HeadConfig:
-    """The meaning of the layer ids, and their default, depend on the target."""
+    """The head as its trainer meant it. The meaning of the layer ids depends on the target."""
+    head = describe_head(config, target, name)
+    if reasons := _unimplemented(config, head):
+        raise UserError(f"The head {name} cannot be run or trained here: {'; '.join(reasons)}.")
+    return head
+
+
+def describe_head(config: Mapping[str, Any], target: TargetConfig, name: str) -> HeadConfig:
+    """Also takes an MLA head with settings that `HeadConfig` cannot hold, and leaves those out."""
     try:
         return _parse(config, target)
     except KeyError as error:
         raise UserError(f"The config.json of the head {name} has no {error.args[0]}.") from error
-    except (TypeError, ValueError, AttributeError) as error:
+    except (TypeError, ValueError, AttributeError, OverflowError) as error:
         raise UserError(f"The config.json of the head {name} has a wrong value: {error}.") from error
     except UserError as error:
         raise UserError(f"The head {name} cannot be used: {error}.") from error
 
 
-def _parse(config: Mapping[str, Any], target: TargetConfig) -> HeadConfig:
-    if config.get("architectures") != [ARCHITECTURE]:
-        raise UserError(f"its architecture is {config.get('architectures')}, not {ARCHITECTURE}")
-    if config.get(_VERSION_KEY, 1) > FORMAT_VERSION:
-        raise UserError(f"its format has version {config[_VERSION_KEY]}; upgrade eagle3-mla")
-    for key, value in {"num_hidden_layers": 1, "norm_before_residual": False, "hidden_act": "silu"}.items():
-        if config.get(key) not in (None, value):
-            raise UserError(f"its {key} is {config[key]}, and only {value} is implemented")
-    mla_target = isinstance(target.attention, MLAShape)
+def _parse(given: Mapping[str, Any], target: TargetConfig) -> HeadConfig:
+    name = architecture(given)
+    named_mla = name in (ARCHITECTURE, ALIAS)
+    if not (named_mla or ("eagle" in name.lower() and given.get("kv_lora_rank"))):
+        raise UserError(f"it is a {name or 'model with no architectures'}, not an EAGLE-3 head with MLA")
+    if given.get(_VERSION_KEY, 1) > FORMAT_VERSION:
+        raise UserError(f"its format has version {given[_VERSION_KEY]}; upgrade eagle3-mla")
+    config = {**ENGINE_DEFAULTS, **given}
+
+    def size(key: str) -> int:
+        if type(config[key]) is not int or config[key] < 1:
+            raise ValueError(f"{key} is {config[key]!r}, not a positive integer")
+        return config[key]
+
+    size("num_hidden_layers")
     return HeadConfig(
-        hidden_size=int(config["hidden_size"]),
-        intermediate_size=int(config["intermediate_size"]),
+        hidden_size=size("hidden_size"),
+        intermediate_size=size("intermediate_size"),
         attention=MLAShape(
-            heads=int(config["num_attention_heads"]),
-            q_lora_rank=int(config["q_lora_rank"]),
-            kv_lora_rank=int(config["kv_lora_rank"]),
-            nope_width=int(config["qk_nope_head_dim"]),
-            rope_width=int(config["qk_rope_head_dim"]),
-            value_width=int(config["v_head_dim"]),
+            heads=size("num_attention_heads"),
+            q_lora_rank=None if config["q_lora_rank"] is None else size("q_lora_rank"),
+            kv_lora_rank=size("kv_lora_rank"),
+            nope_width=size("qk_nope_head_dim"),
+            rope_width=size("qk_rope_head_dim"),
+            value_width=size("v_head_dim"),
         ),
-        rope=RopeConfig.from_config(config),
+        rope=_rope(config),
         rms_norm_eps=float(config["rms_norm_eps"]),
-        max_positions=int(config["max_position_embeddings"]),
-        vocab_size=int(config["vocab_size"]),
-        draft_vocab_size=int(config.get("draft_vocab_size") or config["vocab_size"]),
-        aux_layers=_aux_layers(config, mla_target) or default_aux_layers(target.layers),
-        fc_norm=bool(config.get("fc_norm")),
-        norm_output=bool(config.get("norm_output")),
-        mla_target=mla_target,
+        max_positions=max(size("max_position_embeddings"), target.max_positions),  # SGLang refuses fewer
+        vocab_size=size("vocab_size"),
+        draft_vocab_size=size("vocab_size" if config.get("draft_vocab_size") is None else "draft_vocab_size"),
+        aux_layers=_meant_layers(config, target),
+        fc_norm=bool(config.get("fc_norm") or config.get("use_aux_norm")),
+        norm_output=bool(config.get("norm_output") or eagle_section(config).get("return_hidden_post_norm")),
+        mla_target=isinstance(target.attention, MLAShape),
     )
 
 
-def _aux_layers(config: Mapping[str, Any], mla_target: bool) -> tuple[int, ...]:
-    if config.get(_IDS):
-        return tuple(sorted(map(int, config[_IDS])))
-    nested = sorted(map(int, (config.get("eagle_config") or {}).get(_IDS) or []))
-    shift = not mla_target or nested[:1] == [1]  # SGLang's rule
-    return tuple(layer + shift for layer in nested)
+def architecture(config: Mapping[str, Any]) -> str:
+    return str((config.get("architectures") or [""])[0])
+
+
+def eagle_section(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    return config.get("eagle_config") or {}
+
+
+def from_nemo(config: Mapping[str, Any]) -> bool:
+    """NeMo Automodel writes a copy of the target's config, with settings that its head never reads."""
+    return architecture(config) in _NEMO_NAMES
+
+
+def head_layers(config: Mapping[str, Any]) -> int:
+    return 1 if from_nemo(config) else config.get("num_hidden_layers", 1)
+
+
+def pairs_halves(config: Mapping[str, Any]) -> bool:
+    """Whether the weights were trained with Llama's rotary pairing."""
+    return config.get("rope_interleave") is False and not from_nemo(config)
+
+
+def _rope(config: Mapping[str, Any]) -> RopeConfig:
+    rope = RopeConfig.from_config(config)
+    if not 1 < rope.theta < float("inf"):
+        raise ValueError(f"rope_theta is {rope.theta}")
+    if from_nemo(config) and isinstance(rope.scaling, Yarn):
+        return replace(rope, scaling=unscaled(rope.scaling))
+    return rope
+
+
+def unscaled(yarn: Yarn) -> Yarn:
+    """YaRN's frequencies without its change to the attention scale, which is how NeMo trains."""
+    return replace(yarn, mscale=0.0, mscale_all_dim=0.0, attention_factor=None, truncate=True)
+
+
+def _unimplemented(config: Mapping[str, Any], head: HeadConfig) -> list[str]:
+    nested, scaling = eagle_section(config), head.rope.scaling
+    settings = [(key, config.get(key), only) for key, only in _ONLY.items()]
+    settings += [(key, nested.get(key), only) for key, only in _ONLY_NESTED.items()]
+    settings += [("num_hidden_layers", head_layers(config), 1)]
+    reasons = [
+        f"its {key} is {value}, and only {only} is implemented"
+        for key, value, only in settings
+        if value not in (None, only)
+    ]
+    if scaling and scaling != portable_scaling(scaling):
+        reasons.append("its RoPE scaling is not the plain YaRN that the engines agree on")
+    return reasons
+
+
+def vllm_layers(config: Mapping[str, Any], target: TargetConfig) -> tuple[int, ...]:
+    """The streams that vLLM feeds the head. It uses the nested ids only to size `fc`."""
+    ids = _ids(config.get(_IDS)) or _ids(eagle_section(config).get("layer_ids"))
+    return ids or engine_default_layers(target.layers)
+
+
+def vllm_layer_count(config: Mapping[str, Any]) -> int:
+    return config.get("num_aux_hidden_states") or len(_ids(eagle_section(config).get(_IDS))) or 3
+
+
+def sglang_layers(config: Mapping[str, Any], target: TargetConfig) -> tuple[int, ...]:
+    """The streams that SGLang feeds the head. On an MLA target it guesses the numbering from the first id."""
+    nested = eagle_section(config).get(_IDS) or []
+    shift = not isinstance(target.attention, MLAShape) or nested[:1] == [1]
+    return tuple(layer + shift for layer in _ids(nested)) or engine_default_layers(target.layers)
+
+
+def layers_are_ambiguous(config: Mapping[str, Any], target: TargetConfig) -> bool:
+    """Whether another trainer's config names two different sets of layers."""
+    both = config.get(_IDS) and eagle_section(config).get(_IDS) and _VERSION_KEY not in config
+    return bool(both) and vllm_layers(config, target) != sglang_layers(config, target)
+
+
+def _meant_layers(config: Mapping[str, Any], target: TargetConfig) -> tuple[int, ...]:
+    section, default = eagle_section(config), default_aux_layers(target.layers)
+    top, nested = _ids(config.get(_IDS)) or _ids(section.get("layer_ids")), _ids(section.get(_IDS))
+    if top and _VERSION_KEY in config:
+        return top
+    # TorchSpec and ModelOpt name a layer by its output. Their list is sometimes copied to the top level.
+    if top and not (top == nested and top[0] == 1):
+        return top
+    if nested and nested != default and "next_layer_regular" in section:  # a key that ModelOpt writes
+        return tuple(layer + 1 for layer in nested)
+    return sglang_layers(config, target) if nested else default
+
+
+def _ids(given: Any) -> tuple[int, ...]:
+    if given and not (isinstance(given, list) and all(type(layer) is int for layer in given)):
+        raise ValueError(f"the aux layer ids are {given!r}, not a list of integers")
+    return tuple(sorted(given or ()))

@@ -1,5 +1,8 @@
 """The head that a run starts from."""
 
+import json
+from dataclasses import replace
+
 import torch
 
 from eagle3_mla.data.samples import TokenStore
@@ -10,35 +13,58 @@ from eagle3_mla.data.vocabulary import (
     draft_vocabulary_size,
     protected_tokens,
 )
+from eagle3_mla.errors import UserError
 from eagle3_mla.model.head import Head
 from eagle3_mla.model.head_config import HeadConfig, derive_head_config
 from eagle3_mla.model.head_files import load_head, read_head_config
+from eagle3_mla.model.head_vocabulary import with_vocabulary
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.target.tokenizer import load_tokenizer, stop_tokens
-from eagle3_mla.progress import say
+from eagle3_mla.progress import say, warn
 from eagle3_mla.recipe import Recipe
+from eagle3_mla.recipe.origin import record_run
 
 
 def head_config(recipe: Recipe, target: Checkpoint) -> HeadConfig:
     """From configs alone, so that a mistake shows before any long work."""
     draft = recipe.draft
-    if draft.init_from:
-        return read_head_config(draft.init_from, target)
     size = draft_vocabulary_size(draft.vocab_size, target.config.vocab_size)
-    return derive_head_config(target.config, size, draft.aux_layers, draft.fc_norm, draft.norm_output)
+    if not draft.init_from:
+        return derive_head_config(target.config, size, draft.aux_layers, draft.fc_norm, draft.norm_output)
+    config = read_head_config(draft.init_from, target)
+    for key in ("aux_layers", "fc_norm", "norm_output"):
+        wanted, kept = getattr(draft, key), getattr(config, key)
+        if key in draft.model_fields_set and wanted not in (None, kept):
+            raise UserError(
+                f"draft.{key} is {json.dumps(wanted)}, but {draft.init_from} was trained with "
+                f"{json.dumps(kept)}, which fine-tuning keeps. Set draft.{key} to that, or leave it out."
+            )
+    return replace(config, draft_vocab_size=size) if draft.new_vocabulary else config
 
 
 def initial_head(recipe: Recipe, target: Checkpoint, tokens: TokenStore) -> Head:
     """In float32 on the CPU. Parameters that are not to be trained do not require a gradient."""
-    config = head_config(recipe, target)
+    draft, config = recipe.draft, head_config(recipe, target)
     counts = count_tokens(tokens["train"], config.vocab_size)
-    if recipe.draft.init_from:
-        head = load_head(recipe.draft.init_from, target)
-    else:
+
+    def new_vocabulary() -> torch.Tensor:
         tokenizer = load_tokenizer(recipe.target.model, recipe.target.trust_remote_code)
         protected = protected_tokens(tokenizer, stop_tokens(recipe.target.model, tokenizer))
-        vocabulary = torch.from_numpy(choose_vocabulary(counts, config.draft_vocab_size, protected))
-        head = _new_head(recipe, config, target, vocabulary)
+        return torch.from_numpy(choose_vocabulary(counts, config.draft_vocab_size, protected))
+
+    if not draft.init_from:
+        head = _new_head(recipe, config, target, new_vocabulary())
+    elif draft.new_vocabulary:
+        head = with_vocabulary(load_head(draft.init_from, target), new_vocabulary(), target.ends().lm_head)
+    else:
+        head = load_head(draft.init_from, target)
+        asked = draft_vocabulary_size(draft.vocab_size, config.vocab_size)
+        if draft.vocab_size != "auto" and asked != config.draft_vocab_size:
+            warn(
+                f"Fine-tuning keeps the {config.draft_vocab_size:,} tokens of {draft.init_from}. Set "
+                "draft.new_vocabulary=true for draft.vocab_size to take effect."
+            )
+    record_run(recipe)
     head.lm_head.requires_grad_(recipe.draft.output_head != "frozen")
 
     kept, held_out = head.vocabulary.numpy(), count_tokens(tokens["held_out"], config.vocab_size)

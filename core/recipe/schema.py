@@ -4,6 +4,7 @@ from pathlib import Path
 
 from eagle3_mla.recipe.data import DataSettings
 from eagle3_mla.recipe.draft import DraftSettings
+from eagle3_mla.recipe.hub import HubSettings
 from eagle3_mla.recipe.section import Natural, Section
 from eagle3_mla.recipe.target import CaptureSettings, TargetSettings
 from eagle3_mla.recipe.train import TrainSettings
@@ -19,6 +20,7 @@ class Recipe(Section):
     capture: CaptureSettings = CaptureSettings()
     draft: DraftSettings = DraftSettings()
     train: TrainSettings = TrainSettings()
+    hub: HubSettings = HubSettings()
 
     @property
     def tokens_dir(self) -> Path:

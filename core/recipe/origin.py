@@ -1,0 +1,124 @@
+"""Where a head comes from: a record beside it, so that `export`, `check` and `push` need no more arguments.
+
+The record stays on this machine. Only its `recipe`, which holds no path and no secret, is ever published.
+"""
+
+import re
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from eagle3_mla.errors import UserError
+from eagle3_mla.manifest import StoredFormat, read_json
+from eagle3_mla.progress import is_main_process
+from eagle3_mla.recipe.hub import HUB_NAME
+from eagle3_mla.recipe.schema import Recipe
+
+ORIGIN = StoredFormat("eagle3-mla origin", 1)
+WITHHELD = "(withheld)"
+_SOURCES = ("model", "path", "init_from")  # published if they are Hub names
+_PLAIN_TEXT = ("split", "config", "columns", "speakers")
+_NOT_PUBLISHED = ("output_dir", "hub", "extra_body")
+_CACHED_SNAPSHOT = re.compile(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/\w+/?$")
+_DATA_FILE = re.compile(r"\.(jsonl?|parquet|arrow|csv|tsv|txt|gz|zst)$")
+
+
+@dataclass(frozen=True)
+class Origin:
+    target: str  # a Hub name or an absolute path
+    recipe: Mapping[str, Any] | None = None
+    run: Path | None = None  # the run's output_dir
+    features: Path | None = None
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> "Origin":
+        run, features = recipe.output_dir.expanduser().resolve(), recipe.features_dir.resolve()
+        return cls(absolute(recipe.target.model), public_settings(recipe), run, features)
+
+    def write(self, folder: Path) -> None:
+        """Paths inside `folder` are stored relative to it, so that a run can be moved."""
+
+        def stored(path: Path | None) -> str | None:
+            if path and path.is_relative_to(folder.resolve()):
+                return str(path.relative_to(folder.resolve()))
+            return str(path) if path else None
+
+        paths = {"run": stored(self.run), "features": stored(self.features)}
+        ORIGIN.write(folder, {"target": self.target, "recipe": self.recipe, **paths})
+
+
+def record_run(recipe: Recipe) -> None:
+    if is_main_process():
+        Origin.of(recipe).write(recipe.output_dir.expanduser())
+
+
+def find_origin(head: str) -> Origin | None:
+    """The record of an exported head, or of the run that holds this head or checkpoint."""
+    path = Path(head).expanduser().resolve()
+    run = path.parent.parent if is_checkpoint(path) else path.parent if path.name == "head" else path
+    for folder in (path, run):
+        if ORIGIN.path(folder).is_file() and read_json(ORIGIN.path(folder)).get("format") == ORIGIN.name:
+            record = ORIGIN.read(folder)
+            if not isinstance(record.get("target"), str):
+                raise UserError(f"{ORIGIN.path(folder)} names no target. Delete it, and pass --target.")
+            paths = (folder / record[key] if record.get(key) else None for key in ("run", "features"))
+            return Origin(record["target"], record.get("recipe"), *paths)
+    return None
+
+
+def is_checkpoint(folder: Path) -> bool:
+    return folder.parent.name == "checkpoints" and folder.name.startswith("step-")
+
+
+def absolute(model: str) -> str:
+    path = Path(model).expanduser()
+    return str(path.resolve()) if path.is_dir() else model
+
+
+def hub_name(source: str) -> str | None:
+    """The name on the Hub of a model or data set, or None if it is known only as a path."""
+    if snapshot := _CACHED_SNAPSHOT.search(source):
+        return f"{snapshot[1]}/{snapshot[2]}"
+    local = Path(source).exists() or _DATA_FILE.search(source)
+    return source if HUB_NAME.fullmatch(source) and not local else None
+
+
+def public_settings(section: BaseModel) -> dict[str, Any]:
+    """Every setting in effect. Free text is withheld unless it is of a kind known to be harmless."""
+    settings = {}
+    for name, field in type(section).model_fields.items():
+        value = getattr(section, name)
+        if name in _NOT_PUBLISHED or value is None:
+            continue
+        if name in _PLAIN_TEXT:
+            shown = section.model_dump(mode="json", include={name}, exclude_none=True)[name]
+        elif isinstance(value, str) and (value == field.default or value in _choices(field.annotation)):
+            shown = value
+        else:
+            shown = _public_value(value, name)
+        if shown not in ({}, []):
+            settings[name] = shown
+    return settings
+
+
+def _public_value(value: Any, name: str) -> Any:
+    if isinstance(value, BaseModel):
+        return public_settings(value)
+    if isinstance(value, list | tuple):
+        return [_public_value(item, name) for item in value]
+    if isinstance(value, dict):
+        return {key: _public_value(item, "") for key, item in value.items()}
+    if isinstance(value, str) and name in _SOURCES:
+        return value if value.startswith("builtin:") else hub_name(value) or WITHHELD
+    return value if value is None or isinstance(value, int | float) else WITHHELD
+
+
+def _choices(annotation: Any) -> list[Any]:
+    arguments = typing.get_args(annotation)
+    if typing.get_origin(annotation) is Literal:
+        return list(arguments)
+    return [choice for argument in arguments for choice in _choices(argument)]

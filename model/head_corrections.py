@@ -1,0 +1,77 @@
+"""For a head that was trained otherwise than its config says: the same weights, read as they were meant."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from eagle3_mla.errors import UserError
+from eagle3_mla.model.head import Head
+from eagle3_mla.model.head_config import HeadConfig, portable_scaling, streams_exist
+from eagle3_mla.model.head_json import unscaled
+from eagle3_mla.model.head_weights import assemble
+from eagle3_mla.model.rope import RopeConfig, Yarn
+from eagle3_mla.model.target.config import TargetConfig
+
+YarnChoice = Literal["target", "unscaled", "off"]
+
+
+@dataclass(frozen=True)
+class Correction:
+    """What was true in training. A field that is left out stays as the config has it."""
+
+    aux_layers: tuple[int, ...] | None = None
+    rope_theta: float | None = None
+    yarn: YarnChoice | None = None
+    halves: bool = False  # RoPE paired i with i + width / 2
+    norm_output: bool | None = None
+
+    def config(self, config: HeadConfig, target: TargetConfig) -> HeadConfig:
+        layers, scaling = self.aux_layers or config.aux_layers, config.rope.scaling
+        ascending = list(layers) == sorted(layers)
+        if len(layers) != len(config.aux_layers) or not ascending or not streams_exist(layers, target):
+            raise UserError(
+                f"This head needs {len(config.aux_layers)} aux layers in ascending order, below "
+                f"{target.layers}, not {list(layers)}."
+            )
+        if self.yarn == "unscaled":
+            scaling = unscaled(scaling) if isinstance(scaling, Yarn) else None
+        elif self.yarn:
+            scaling = portable_scaling(target.rope.scaling) if self.yarn == "target" else None
+        return replace(
+            config,
+            aux_layers=layers,
+            rope=RopeConfig(self.rope_theta or config.rope.theta, scaling),
+            norm_output=config.norm_output if self.norm_output is None else self.norm_output,
+        )
+
+    def apply(self, head: Head, target: TargetConfig) -> Head:
+        """The result shares every tensor that does not change."""
+        weights = _paired_as_neighbours(head) if self.halves else head.state_dict()
+        return assemble(self.config(head.config, target), weights, head.embedding, head.vocabulary)
+
+    def options(self) -> list[str]:
+        """As options of `eagle3-mla export`."""
+        options = ["--aux-layers", ",".join(map(str, self.aux_layers))] if self.aux_layers else []
+        options += ["--rope-theta", f"{self.rope_theta:.12g}"] if self.rope_theta else []
+        options += ["--yarn", self.yarn] if self.yarn else []
+        options += ["--rope-halves"] if self.halves else []
+        if self.norm_output is not None:
+            options.append("--norm-output" if self.norm_output else "--no-norm-output")
+        return options
+
+
+def _paired_as_neighbours(head: Head) -> dict[str, Tensor]:
+    """Reorder the rotary rows of queries and keys, so that the pairs of training become neighbours."""
+    shape, weights = head.config.attention, dict(head.state_dict())
+    order = torch.arange(shape.rope_width).view(2, -1).T.flatten()
+
+    def reorder(name: str, plain_width: int) -> None:
+        key = f"layers.0.self_attn.{name}.weight"
+        rows = torch.cat([torch.arange(plain_width), plain_width + order])
+        weights[key] = weights[key].unflatten(0, (-1, len(rows)))[:, rows].flatten(0, 1)
+
+    reorder("q_proj" if shape.q_lora_rank is None else "q_b_proj", shape.nope_width)
+    reorder("kv_a_proj_with_mqa", shape.kv_lora_rank)
+    return weights

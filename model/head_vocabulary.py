@@ -1,0 +1,87 @@
+"""Reading a head's vocabulary from `d2t`, and giving a trained head another vocabulary."""
+
+from dataclasses import replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from eagle3_mla.errors import UserError
+from eagle3_mla.model.head import Head
+from eagle3_mla.model.head_config import HeadConfig
+from eagle3_mla.model.head_weights import LM_HEAD, assemble
+
+MapKind = Literal["auto", "offsets", "ids"]
+# Offsets repeat wherever two neighbouring tokens are kept. A map this long that never repeats holds ids.
+_TELLING_LENGTH = 16
+_RIDGE = 1e-3  # relative to the mean eigenvalue
+
+
+class MapHoldsIds(UserError):
+    """`d2t` holds target ids, to which the engines would add the draft id."""
+
+
+def read_vocabulary(
+    d2t: Tensor | None, t2d: Tensor | None, config: HeadConfig, kind: MapKind = "auto"
+) -> Tensor:
+    """The target id of each draft id. `auto` takes offsets, and refuses a map that seems to hold ids."""
+    size = config.draft_vocab_size
+    if size > config.vocab_size:
+        raise UserError(f"draft_vocab_size is {size}, more than vocab_size.")
+    if d2t is None and not config.pruned:
+        return torch.arange(size)
+    if d2t is None:
+        raise UserError(f"d2t is missing, so nothing says which {size} tokens the head drafts.")
+    if d2t.shape != (size,) or d2t.dtype not in (torch.int32, torch.int64):
+        raise UserError(f"d2t must hold {size} integers, but it is {list(d2t.shape)} of {d2t.dtype}.")
+    as_ids = d2t.long()
+    as_offsets = as_ids + torch.arange(size)
+    if kind == "auto" and _holds_ids(as_ids, as_offsets, t2d, config.vocab_size):
+        raise MapHoldsIds("d2t holds target ids, but engines read it as offsets and add the draft id.")
+    ids = as_ids if kind == "ids" else as_offsets
+    if not _is_vocabulary(ids, config.vocab_size):
+        raise UserError(f"d2t does not lead to distinct target ids below {config.vocab_size}.")
+    return ids
+
+
+def _holds_ids(as_ids: Tensor, as_offsets: Tensor, t2d: Tensor | None, vocab_size: int) -> bool:
+    if not _is_vocabulary(as_ids, vocab_size):
+        return False
+    if not _is_vocabulary(as_offsets, vocab_size):
+        return True
+    if t2d is not None and t2d.shape == (vocab_size,):
+        for reading in (as_offsets, as_ids):
+            if torch.equal(t2d.nonzero()[:, 0], reading.sort().values):
+                return reading is as_ids
+    return len(as_ids) >= _TELLING_LENGTH
+
+
+def _is_vocabulary(ids: Tensor, vocab_size: int) -> bool:
+    return bool(ids.min() >= 0 and ids.max() < vocab_size) and len(ids.unique()) == len(ids)
+
+
+@torch.no_grad()
+def with_vocabulary(head: Head, vocabulary: Tensor, target_rows: Tensor) -> Head:
+    """A token that stays keeps its output row. A new one gets a row derived from the target's."""
+    rows = head.lm_head.weight
+    old_index = torch.full((head.config.vocab_size,), -1)
+    old_index[head.vocabulary] = torch.arange(len(rows))
+    index = old_index[vocabulary]
+    moved, is_new = rows[index], index < 0
+    if is_new.any():
+        wanted = target_rows[vocabulary[is_new]].float()
+        moved[is_new] = _in_heads_basis(wanted, target_rows[head.vocabulary].float(), rows.float()).to(rows)
+    config = replace(head.config, draft_vocab_size=len(vocabulary))
+    return assemble(config, {**head.state_dict(), LM_HEAD: moved}, head.embedding, vocabulary)
+
+
+def _in_heads_basis(wanted: Tensor, targets: Tensor, heads: Tensor) -> Tensor:
+    """Apply to `wanted` the linear map that best turns the target's rows into the head's.
+
+    A trained output head has a basis of its own, in which the target's rows as they are would be noise.
+    """
+    if torch.equal(targets, heads):
+        return wanted
+    gram = targets.T @ targets
+    gram.diagonal().add_(_RIDGE * gram.diagonal().mean())
+    return wanted + wanted @ torch.linalg.solve(gram, targets.T @ (heads - targets))
