@@ -15,6 +15,18 @@ def default_device() -> torch.device:
     )
 
 
+def parse_devices(text: str | None) -> list[torch.device]:
+    """`cpu`, `cuda:0,cuda:1` and the like, or `all` for every GPU."""
+    if text is None:
+        return [default_device()]
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    names = gpus if text == "all" else [name.strip() for name in text.split(",")]
+    names = ["cuda:0" if name == "cuda" else name for name in names]
+    if not names or any(name not in ("cpu", *gpus) for name in names):
+        raise UserError(f"--devices is {text}, but this machine has {', '.join(['cpu', *gpus])}.")
+    return [torch.device(name) for name in names]
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 

@@ -1,6 +1,7 @@
 """Plain decoding over static buffers. The speculative decoder replaces only the round."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -9,9 +10,12 @@ from torch.nn.utils.rnn import pad_sequence
 
 from eagle3_mla.model.cache import Cache
 from eagle3_mla.model.linear import prepack
-from eagle3_mla.model.target.runtime import States, Target
+from eagle3_mla.model.target.runtime import Target
 from eagle3_mla.model.target.sampling import Sampling
 from eagle3_mla.model.views import Window, causal
+
+# Marks a named part of a round, for whatever times it.
+Phase = Callable[[str], AbstractContextManager[object]]
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class PlainDecoder:
         self.device = target.device
         self.capacity = settings.max_length + lookahead
         self.graph_safe = False  # set by whatever records rounds
+        self.phase: Phase = nullcontext
         self.aux_layers: tuple[int, ...] = ()
         rows = settings.batch_size
         self.cache = target.new_cache(rows, self.capacity)
@@ -64,20 +69,20 @@ class PlainDecoder:
         """
         length = self.length[:rows]
         sees = causal(rows, 1, self.device)
-        states = self.run_target(self.last[:rows, None], length[:, None], sees, context)
-        tokens = self.choose(states, length[:, None])
+        tokens, _ = self.verify(self.last[:rows, None], length[:, None], sees, context)
         gained = self.commit(tokens, torch.ones_like(length))
         return torch.cat([gained[:, None], tokens], 1)
 
-    def run_target(self, tokens: Tensor, positions: Tensor, sees: Tensor, context: int) -> States:
-        rows = len(tokens)
-        rotation = self.target.rope(positions)
-        window = Window.of(rotation, self.length[:rows], sees, context, self.target.dtype, self.graph_safe)
-        return self.target(tokens, window, self.cache.rows(slice(rows)), self.aux_layers)
-
-    def choose(self, states: States, positions: Tensor) -> Tensor:
-        noise = self.noise[: len(positions)].gather(1, positions)
-        return self.settings.sampling.choose(self.target.lm_head(states.final), noise)
+    def verify(self, tokens: Tensor, positions: Tensor, sees: Tensor, context: int) -> tuple[Tensor, Tensor]:
+        """One pass of the target: its choice after each of `tokens` [rows, count], and their aux states."""
+        rows, target = len(tokens), self.target
+        window = Window.of(
+            target.rope(positions), self.length[:rows], sees, context, target.dtype, self.graph_safe
+        )
+        with self.phase("verify"):
+            states = target(tokens, window, self.cache.rows(slice(rows)), self.aux_layers)
+            logits = target.lm_head(states.final)
+        return self.settings.sampling.choose(logits, self.noise[:rows].gather(1, positions)), states.aux
 
     def commit(self, tokens: Tensor, count: Tensor) -> Tensor:
         """Take each row's first `count` tokens, as far as its first stop token and its limit allow."""
@@ -111,7 +116,7 @@ class PlainDecoder:
             rotation = self.target.rope(positions, length[:, None])
             window = Window.of(rotation, positions[:, 0], sees, stop, self.target.dtype)
             states = self.target(prompts[:, begin:stop], window, self.cache.rows(rows), self.aux_layers)
-            self.after_chunk(rows, prompts[:, begin + 1 : stop + 1], states.aux, positions)
+            self.after_chunk(rows, prompts[:, begin + 1 : stop + 1], states.aux, positions[:, 0], stop)
             nearest_end = (length - 1 - begin).clamp(0, stop - begin - 1)
             aux.append(states.aux[each, nearest_end])
             final.append(states.final[each, nearest_end])
@@ -124,7 +129,7 @@ class PlainDecoder:
         self.after_prefill(rows, torch.stack(aux)[last_chunk, each], end)
         return first.tolist()
 
-    def after_chunk(self, rows: slice, next_tokens: Tensor, aux: Tensor, positions: Tensor) -> None:
+    def after_chunk(self, rows: slice, next_tokens: Tensor, aux: Tensor, start: Tensor, context: int) -> None:
         """Where a drafter reads the prompt."""
 
     def after_prefill(self, rows: slice, aux: Tensor, context: int) -> None:

@@ -1,0 +1,170 @@
+"""The `eval-accept` command."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from eagle3_mla.atomic import write_text
+from eagle3_mla.cli.application import new_app, run_app
+from eagle3_mla.errors import UserError
+from eagle3_mla.serving_eval.tree_shape import TreeShape
+
+app = new_app()
+
+
+@app.command()
+def eval_accept(
+    target: Annotated[str, Option(metavar="MODEL", help="The target: a folder or a Hub name.")],
+    draft: Annotated[
+        list[str] | None,
+        Option(metavar="HEAD", help="A head's folder or Hub name. Repeat it to compare heads."),
+    ] = None,
+    prompts: Annotated[
+        str | None,
+        Option(metavar="FILE", help="Questions, MT-Bench style or others. Default: 12 built-in ones."),
+    ] = None,
+    limit: Annotated[int | None, Option(min=1, help="Use only the first questions.")] = None,
+    turns: Annotated[int | None, Option(min=1, help="Use only the first turns of each question.")] = None,
+    max_new_tokens: Annotated[int | None, Option(min=1, help="The longest reply. Default: 96.")] = None,
+    depth: Annotated[int | None, Option(help="Draft steps in a round. Default: 3.")] = None,
+    topk: Annotated[int | None, Option(help="Children of each tree node. Default: 1, a chain.")] = None,
+    tree_tokens: Annotated[
+        int | None, Option(help="Tokens verified in a round, the root included. Default: depth x topk + 1.")
+    ] = None,
+    tune: Annotated[
+        bool, Option("--tune", help="Find the fastest shape here and print engine flags.")
+    ] = False,
+    temperature: Annotated[float, Option(help="The target's temperature; 0 is greedy.")] = 0.0,
+    top_p: Annotated[float, Option(help="The target's nucleus sampling.")] = 1.0,
+    target_top_k: Annotated[int, Option(help="Sample among the target's best tokens; 0 keeps all.")] = 0,
+    seed: Annotated[int, Option(help="Seeds the sampling.")] = 0,
+    batch_size: Annotated[int | None, Option(min=1, help="Requests decoded together. Default: 1.")] = None,
+    timed: Annotated[
+        int | None, Option(min=0, help="Questions timed with and without the head. Default: 8; 0 times none.")
+    ] = None,
+    dtype: Annotated[
+        str | None, Option(help="float32, bfloat16 or float16. Default: bfloat16 on a GPU, float32 on a CPU.")
+    ] = None,
+    devices: Annotated[
+        str | None,
+        Option(help="Where the target runs: cpu, cuda:1, a list such as cuda:0,cuda:1, or all (GPUs)."),
+    ] = None,
+    eager: Annotated[bool, Option("--eager", help="Do not record rounds as CUDA graphs.")] = False,
+    compile: Annotated[bool, Option("--compile", help="Run rounds through torch.compile.")] = False,
+    features: Annotated[
+        Path | None, Option(metavar="DIR", help="Take a greedy chain's acceptance from captured features.")
+    ] = None,
+    server: Annotated[
+        str | None, Option(metavar="URL", help="Measure a vLLM or SGLang server that serves a head.")
+    ] = None,
+    baseline_server: Annotated[
+        str | None, Option(metavar="URL", help="The same target without a head, for the speedup of --server.")
+    ] = None,
+    template_options: Annotated[
+        str | None,
+        Option(metavar="JSON", help="""Options of the chat template, as in '{"thinking": true}'."""),
+    ] = None,
+    trust_remote_code: Annotated[
+        bool, Option("--trust-remote-code", help="Allow a tokenizer's own Python code to run.")
+    ] = False,
+    json_file: Annotated[
+        Path | None, Option("--json", metavar="FILE", help="Write the report as JSON.")
+    ] = None,
+    html_file: Annotated[
+        Path | None, Option("--html", metavar="FILE", help="Write it as a web page.")
+    ] = None,
+) -> None:
+    """Measure the acceptance length and the speedup of draft heads."""
+    shape_options = {"--depth": depth, "--topk": topk, "--tree-tokens": tree_tokens}
+    decoder_options = {"--tune": tune, "--eager": eager, "--compile": compile}
+    if server:
+        unused = {"--draft": draft, "--features": features, "--dtype": dtype, "--devices": devices}
+        _refuse("--server, which has its own head and settings", unused | shape_options | decoder_options)
+    elif baseline_server:
+        raise UserError("--baseline-server needs --server.")
+    elif not draft:
+        raise UserError("Name a head with --draft, or a server with --server.")
+    elif len(set(draft)) < len(draft):
+        raise UserError("--draft names the same head twice.")
+    if features:
+        unused = {
+            "--prompts": prompts,
+            "--turns": turns,
+            "--max-new-tokens": max_new_tokens,
+            "--timed": timed,
+        }
+        unused |= {"--topk": None if topk == 1 else topk, "--temperature": temperature or None}
+        unused |= {"--batch-size": batch_size, "--template-options": template_options}
+        _refuse("--features, which measures a greedy chain on stored text", unused | decoder_options)
+    if tune:
+        _refuse("--tune, which chooses the shape", shape_options)
+    shape = TreeShape.of(3 if depth is None else depth, 1 if topk is None else topk, tree_tokens)
+    for file in filter(None, (json_file, html_file)):
+        _check_writable(file)
+
+    from eagle3_mla.model.devices import inference_dtype, parse_devices
+    from eagle3_mla.model.target.checkpoint import Checkpoint
+    from eagle3_mla.model.target.sampling import Sampling
+    from eagle3_mla.serving_eval.evaluate import Execution, evaluate
+    from eagle3_mla.serving_eval.from_features import evaluate_features
+    from eagle3_mla.serving_eval.from_server import evaluate_server
+    from eagle3_mla.serving_eval.report.files import deliver
+    from eagle3_mla.serving_eval.workload import WorkloadSettings
+
+    settings = WorkloadSettings(
+        prompts=WorkloadSettings.prompts if prompts is None else prompts,
+        limit=limit,
+        turns=turns,
+        max_new_tokens=max_new_tokens or WorkloadSettings.max_new_tokens,
+        batch_size=batch_size or 1,
+        timed=timed,
+        sampling=Sampling(temperature, top_p, target_top_k, seed),
+        template_options=_json_object(template_options),
+        trust_remote_code=trust_remote_code,
+    )
+    places = parse_devices(devices)
+    compute = inference_dtype(dtype or "auto", places[0])
+    if server:
+        report = evaluate_server(target, server, baseline_server, settings)
+    elif features:
+        report = evaluate_features(
+            Checkpoint(target), draft or [], features, shape.depth, limit, places[0], compute
+        )
+    else:
+        execution = Execution(dtype or "auto", places, eager, compile)
+        report = evaluate(Checkpoint(target), draft or [], None if tune else shape, settings, execution)
+    deliver(report, json_file, html_file)
+
+
+def _refuse(mode: str, options: Mapping[str, Any]) -> None:
+    given = [name for name, value in options.items() if value is not None and value is not False]
+    if given:
+        raise UserError(f"{' and '.join(given)} cannot be used with {mode}.")
+
+
+def _check_writable(file: Path) -> None:
+    """Now, and not after the evaluation."""
+    if file.is_dir():
+        raise UserError(f"{file} is a folder. Name a file for the report.")
+    probe = file.with_name(f".{file.name}.probe")
+    write_text(probe, "")
+    probe.unlink()
+
+
+def _json_object(text: str | None) -> dict[str, Any]:
+    try:
+        options = json.loads(text or "{}")
+    except ValueError:
+        options = None
+    if not isinstance(options, dict):
+        raise UserError(
+            f"""--template-options must be a JSON object such as '{{"thinking": true}}', not {text}."""
+        )
+    return options
+
+
+def main() -> None:
+    run_app(app)

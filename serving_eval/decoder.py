@@ -1,0 +1,59 @@
+"""The speculative decoder. A round has static shapes and never reads the host, so it can be one graph."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from eagle3_mla.model.cache import Cache
+from eagle3_mla.model.head import Head
+from eagle3_mla.model.head_files import load_head
+from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.decoder import DecoderSettings, PlainDecoder
+from eagle3_mla.model.target.runtime import Target
+from eagle3_mla.serving_eval.drafter import Drafter
+from eagle3_mla.serving_eval.tree import accept, build_tree
+from eagle3_mla.serving_eval.tree_shape import TreeShape
+
+
+def load_head_beside(head: str | Path, checkpoint: Checkpoint, target: Target) -> Head:
+    """Frozen, on the target's device, in its dtype and sharing its embedding."""
+    model = load_head(head, checkpoint, target.dtype)
+    model.embedding = target.embedding.detach()
+    return model.to(target.device).requires_grad_(False)
+
+
+class SpeculativeDecoder(PlainDecoder):
+    def __init__(self, target: Target, head: Head, shape: TreeShape, settings: DecoderSettings) -> None:
+        super().__init__(target, settings, shape.lookahead)
+        self.shape, self.aux_layers = shape, head.config.aux_layers
+        self.drafter = Drafter(head, shape, settings.batch_size, self.capacity)
+
+    def round(self, rows: int, context: int) -> Tensor:
+        length = self.length[:rows].clone()
+        tree = build_tree(self.last[:rows], self.drafter.propose(length, context, self.phase), self.shape)
+        choices, aux = self.verify(tree.tokens, length[:, None] + tree.depths, tree.ancestors, context)
+        path, count = accept(tree, choices, self.shape.depth)
+        tokens = choices.gather(1, path)
+        gained = self.commit(tokens, count)
+
+        if self.shape.topk > 1:  # a chain's accepted tokens are in place already
+            in_order = torch.arange(1, self.shape.depth + 1, device=self.device)
+            self.cache.rows(slice(rows)).move_slots(length[:, None] + path[:, 1:], length[:, None] + in_order)
+        accepted_aux = aux.take_along_dim(path[..., None], 1)
+        self.drafter.read(slice(rows), tokens, accepted_aux, length, context, count - 1, self.phase)
+        return torch.cat([gained[:, None], tokens], 1)
+
+    def after_chunk(self, rows: slice, next_tokens: Tensor, aux: Tensor, start: Tensor, context: int) -> None:
+        self.drafter.read(rows, next_tokens, aux, start, context)
+
+    def after_prefill(self, rows: slice, aux: Tensor, context: int) -> None:
+        # The prompt's last state pairs with the reply's first token, which its chunk could not know.
+        start = self.length[rows] - 1
+        self.drafter.read(rows, self.last[rows, None], aux[:, None], start, context, torch.zeros_like(start))
+
+    def row_state(self) -> list[Tensor]:
+        return [*super().row_state(), self.drafter.output, self.drafter.state]
+
+    def caches(self) -> list[Cache]:
+        return [self.cache, self.drafter.cache]

@@ -1,0 +1,134 @@
+"""An evaluation in our own decoder, from names to a report."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, astuple, dataclass, replace
+
+import torch
+
+from eagle3_mla.errors import UserError
+from eagle3_mla.model.devices import describe_device, dtype_name
+from eagle3_mla.model.head_files import read_head_config
+from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.loading import load_target
+from eagle3_mla.progress import progress
+from eagle3_mla.serving_eval.decoder import load_head_beside
+from eagle3_mla.serving_eval.engines.commands import SGLANG, serve_commands
+from eagle3_mla.serving_eval.measure import Draft, Runtime, Timing, answer_all, head_result, time_side_by_side
+from eagle3_mla.serving_eval.report.results import Conditions, Report, Trial
+from eagle3_mla.serving_eval.round_time import time_round
+from eagle3_mla.serving_eval.tree_shape import TreeShape
+from eagle3_mla.serving_eval.tuning import split_workload, tune
+from eagle3_mla.serving_eval.workload import Workload, WorkloadSettings
+
+
+@dataclass(frozen=True)
+class Execution:
+    dtype: str = "auto"
+    devices: Sequence[torch.device] | None = None  # several share the target's layers
+    eager: bool = False
+    compile: bool = False
+
+
+def evaluate(
+    checkpoint: Checkpoint,
+    heads: Sequence[str],
+    shape: TreeShape | None,
+    settings: WorkloadSettings,
+    execution: Execution,
+) -> Report:
+    """With no `shape`, each head gets the one that is fastest here."""
+    for head in heads:
+        read_head_config(head, checkpoint)
+    workload = Workload.load(checkpoint.files.name, checkpoint.config.max_positions, settings)
+    choose_on, workload = (None, workload) if shape else split_workload(workload)
+    try:
+        target = load_target(checkpoint, execution.dtype, execution.devices)
+        if target.device.type == "cuda":
+            torch.cuda.set_device(target.device)  # graphs and events belong to the current device
+        runtime = Runtime(target, workload, execution.eager, execution.compile)
+        drafts = [
+            Draft(name, load_head_beside(name, checkpoint, target), shape or TreeShape.of()) for name in heads
+        ]
+        if choose_on is None:
+            return measure(runtime, checkpoint.files.name, drafts)
+        trials = tune(runtime, choose_on, drafts)
+        drafts = [replace(draft, shape=found[0].shape) for draft, found in zip(drafts, trials, strict=True)]
+        report = measure(runtime, checkpoint.files.name, drafts)
+    except torch.OutOfMemoryError as error:
+        raise UserError(
+            "The GPU ran out of memory. Lower --batch-size or --tree-tokens, spread the target with "
+            "--devices, or measure it with --features or --server."
+        ) from error
+    for result, found in zip(report.heads, trials, strict=True):
+        result.trials, result.commands = found, _commands(checkpoint.files.name, result.name, found)
+    report.notes.append(
+        f"The shape was chosen on {len(choose_on.questions)} other questions of the same file."
+    )
+    return report
+
+
+def measure(runtime: Runtime, target_name: str, drafts: Sequence[Draft]) -> Report:
+    workload, target = runtime.workload, runtime.target
+    first_turns = workload.next_requests(0, [[] for _ in workload.questions])
+    batches = [[first_turns[index] for index in batch] for batch in workload.timed_batches()]
+    timed = [index for batch in workload.timed_batches() for index in batch]
+    turns = sum(len(question.turns) for question in workload.questions)
+
+    results, sides = [], []
+    with progress("Evaluation", len(drafts) * turns + len(timed), "replies") as bar:
+        if timed:
+            sides = [
+                Timing(runtime.rounds(draft, [first_turns[i] for i in timed])) for draft in (None, *drafts)
+            ]
+            time_side_by_side(sides, batches, bar)
+        modes = {side.rounds.mode for side in sides}
+        for number, draft in enumerate(drafts, 1):
+            known = dict(zip(timed, sides[number].replies, strict=True)) if timed else {}
+            replies, used = answer_all(runtime, draft, known, bar)
+            results.append(head_result(workload, draft, replies))
+            modes |= used
+
+    for result, side in zip(results, sides[1:], strict=False):
+        result.speed = side.speed
+        result.diverged = sum(
+            a.tokens != b.tokens for a, b in zip(sides[0].replies, side.replies, strict=True)
+        )
+        if side.clock.rounds:
+            context = sum(
+                len(reply.request.prompt) + len(reply.tokens) // 2 for reply in side.replies
+            ) // len(timed)
+            result.round_time = time_round(side.rounds.decoder, context, side.rounds.recorder is None)
+
+    devices = f"{len(target.stages)} x " if len(target.stages) > 1 else ""
+    conditions = Conditions(
+        target=target_name,
+        source="decoder",
+        prompts=workload.settings.prompts,
+        questions=len(workload.questions),
+        device=devices + describe_device(target.device),
+        dtype=dtype_name(target.dtype),
+        mode=" and ".join(sorted(modes)),
+        batch_size=workload.batch_size,
+        max_new_tokens=workload.settings.max_new_tokens,
+        **asdict(workload.settings.sampling),
+    )
+    notes = workload.unanswered_note(len(results[0].outputs))
+    if not any(result.tallies for result in results):
+        notes.append("Every reply ended with its first token, so there was no round to measure.")
+    if any(result.diverged for result in results):
+        notes.append(
+            "Some replies differ from plain decoding: a pass over several tokens rounds differently from a "
+            f"pass over one, and in {conditions.dtype} that can tip a close choice."
+        )
+    if devices:
+        notes.append("The target is spread over devices and runs eagerly: a server's speedup will differ.")
+    return Report(conditions, results, sides[0].speed if timed else None, notes)
+
+
+def _commands(target: str, head: str, trials: Sequence[Trial]) -> dict[str, str]:
+    """SGLang gets the best shape. The other engines draft chains, so they get the best chain."""
+    best = trials[0].shape
+    chain = next(trial.shape for trial in trials if trial.shape.topk == 1)
+    chains, trees = serve_commands(target, head, chain.depth), serve_commands(target, head, *astuple(best))
+    commands = {f"{engine} ({chain})": line for engine, line in chains.items() if engine != SGLANG}
+    return {f"{SGLANG} ({best})": trees[SGLANG], **commands}

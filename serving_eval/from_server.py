@@ -1,0 +1,148 @@
+"""An evaluation of a running server, from its own counters."""
+
+import itertools
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, replace
+
+from eagle3_mla.acceptance import Acceptance
+from eagle3_mla.errors import UserError
+from eagle3_mla.model.target.decoder import Request
+from eagle3_mla.progress import progress
+from eagle3_mla.serving_eval.report.results import (
+    Conditions,
+    HeadResult,
+    Report,
+    Speed,
+    Tally,
+    context_bucket,
+)
+from eagle3_mla.serving_eval.server_client import Completion, Server, new_client
+from eagle3_mla.serving_eval.workload import Workload, WorkloadSettings
+
+_WARM_UP_TOKENS = 8
+_NO_LIMIT = 1 << 62
+
+
+def evaluate_server(target: str, url: str, baseline_url: str | None, settings: WorkloadSettings) -> Report:
+    """Of `target` only the tokenizer is read."""
+    with new_client(settings.batch_size) as client:
+        server, baseline = Server(url, client), Server(baseline_url, client) if baseline_url else None
+        workload = Workload.load(target, server.context_limit or _NO_LIMIT, settings)
+        result = HeadResult(server.url, None)
+        # Timing comes first, while neither server has these prompts in its prefix cache.
+        speeds = _time([baseline, server] if baseline else [server], workload, result)
+        notes = _count(server, workload, result)
+    if not baseline:
+        notes.append("For a speedup, give the same target without a head as --baseline-server.")
+    conditions = Conditions(
+        target=target,
+        source="server",
+        prompts=settings.prompts,
+        questions=len(workload.questions),
+        device=f"{server.engine} serving {server.model}",
+        dtype=None,
+        batch_size=workload.batch_size,
+        max_new_tokens=settings.max_new_tokens,
+        **asdict(settings.sampling),
+    )
+    return Report(conditions, [result], speeds[0] if baseline and speeds else None, notes)
+
+
+def _together(server: Server, workload: Workload, requests: Sequence[Request]) -> list[Completion]:
+    sampling, stops = workload.settings.sampling, workload.stop_tokens
+    with ThreadPoolExecutor(len(requests)) as threads:
+        return list(threads.map(lambda request: server.complete(request, sampling, stops), requests))
+
+
+def _time(servers: Sequence[Server], workload: Workload, result: HeadResult) -> list[Speed]:
+    """The last server is the one with the head. Prefill ends with a batch's first streamed token."""
+    first_turns = workload.next_requests(0, [[] for _ in workload.questions])
+    batches = [[first_turns[index] for index in batch] for batch in workload.timed_batches()]
+    if not batches:
+        return []
+    prefill, decode = [0.0] * len(servers), [0.0] * len(servers)
+    replies: list[list[list[int]]] = [[] for _ in servers]
+    # Reversed prompts warm the servers up without filling their prefix caches.
+    warm_up = [Request(r.prompt[::-1], min(r.max_new_tokens, _WARM_UP_TOKENS)) for r in batches[0]]
+    for server in servers:
+        _together(server, workload, warm_up)
+    with progress("Timing", len(batches), "batches") as bar:
+        for number, batch in enumerate(batches):
+            for side in range(len(servers))[:: -1 if number % 2 else 1]:
+                start = time.perf_counter()
+                completions = _together(servers[side], workload, batch)
+                first = min(completion.first_at for completion in completions)
+                prefill[side] += first - start
+                decode[side] += max(completion.last_at for completion in completions) - first
+                replies[side] += [completion.tokens for completion in completions]
+            bar.advance()
+    speeds = [
+        Speed(len(tokens), sum(len(reply) - 1 for reply in tokens), decode[side], prefill[side])
+        for side, tokens in enumerate(replies)
+    ]
+    result.speed = speeds[-1]
+    if len(servers) > 1 and workload.settings.sampling.temperature == 0:
+        result.diverged = sum(plain != drafted for plain, drafted in zip(*replies, strict=True))
+    return speeds
+
+
+def _count(server: Server, workload: Workload, result: HeadResult) -> list[str]:
+    """Fill in the outputs and the acceptance; return what the reader should know about them."""
+    answers: list[list[list[int]]] = [[] for _ in workload.questions]
+    counted = server.counted_rounds() if server.engine == "vLLM" else None
+    with progress(
+        "Evaluation", sum(len(question.turns) for question in workload.questions), "replies"
+    ) as bar:
+        for turn in range(workload.turns):
+            requests = workload.next_requests(turn, answers)
+            for batch in _batches(workload, requests):
+                completions = _together(server, workload, [requests[index] for index in batch])
+                rounds = [completion.rounds_by_gain for completion in completions]
+                if counted is not None:  # vLLM counts for the whole server, so the batch is one unit
+                    before, counted = counted, server.counted_rounds()
+                    rounds = [tuple(now - then for now, then in zip(counted, before, strict=True))]
+                for index, completion in zip(batch, completions, strict=True):
+                    answers[index].append(completion.tokens)
+                for index, found in zip(batch, rounds, strict=False):
+                    context = context_bucket(len(requests[index].prompt) + len(answers[index][-1]) // 2)
+                    result.tallies.append(
+                        Tally(index, workload.questions[index].category, context, Acceptance(found))
+                    )
+                bar.advance(len(batch))
+
+    result.outputs = [answer for turns in answers for answer in turns]
+    width = max(len(tally.acceptance.rounds_by_gain) for tally in result.tallies)
+    result.tallies = [
+        replace(tally, acceptance=Acceptance((*tally.acceptance.rounds_by_gain, *[0] * width)[:width]))
+        for tally in result.tallies
+    ]
+    generated, found_tokens = (
+        sum(len(output) - 1 for output in result.outputs),
+        result.overall.acceptance.tokens,
+    )
+    if generated and not found_tokens:
+        raise UserError(f"The server at {server.url} counted no speculation. Start it with a draft head.")
+    notes = workload.unanswered_note(len(result.outputs))
+    notes.append(
+        "A server also counts drafts accepted past a reply's end, so short replies read a little high."
+    )
+    if found_tokens > generated + 2 * width * len(result.outputs):
+        notes.append(
+            "The counters rose by more than these replies explain: other clients are using the server."
+        )
+    return notes
+
+
+def _batches(workload: Workload, requests: Mapping[int, Request]) -> Iterator[list[int]]:
+    """Questions of one category and of similar length, so that a batch's counts can be put down to them."""
+
+    def category(index: int) -> str:
+        return workload.questions[index].category
+
+    order = {name: place for place, name in enumerate(dict.fromkeys(map(category, requests)))}
+    indices = sorted(requests, key=lambda index: (order[category(index)], len(requests[index].prompt)))
+    for _, group in itertools.groupby(indices, category):
+        while batch := list(itertools.islice(group, workload.batch_size)):
+            yield batch

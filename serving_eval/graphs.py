@@ -1,0 +1,103 @@
+"""Recording a decoder's round once for each batch size and context bucket, and replaying it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from eagle3_mla.model.target.decoder import PlainDecoder
+from eagle3_mla.progress import warn
+
+Play = Callable[[], Tensor]
+Recorder = Callable[[Play], Play]  # it may run what it records any number of times
+
+_SMALLEST_CONTEXT = 128
+
+
+class CudaGraphs:
+    """A `Recorder`. Its graphs share their memory: one runs at a time, and its result is read at once."""
+
+    def __init__(self) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def __call__(self, play: Play) -> Play:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=self._pool):
+            result = play()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+
+class RecordedRounds:
+    """The `rounds` of `generate`. With no recorder and no compilation, rounds run eagerly at their size."""
+
+    def __init__(self, decoder: PlainDecoder, recorder: Recorder | None, compile: bool = False) -> None:
+        self.decoder, self.recorder, self.compile = decoder, recorder, compile
+        self._round = torch.compile(decoder.round, dynamic=False) if compile else decoder.round
+        self._plays: dict[tuple[int, int], Play] = {}
+        decoder.graph_safe = compile or recorder is not None
+
+    @classmethod
+    def best(cls, decoder: PlainDecoder, eager: bool = False, compile: bool = False) -> "RecordedRounds":
+        """CUDA graphs if the whole target is on one GPU."""
+        graphs = decoder.device.type == "cuda" and len(decoder.target.stages) == 1 and not eager
+        return cls(decoder, CudaGraphs() if graphs else None, compile)
+
+    @property
+    def mode(self) -> str:
+        return ("CUDA graphs" if self.recorder else "eager") + (", compiled" if self.compile else "")
+
+    def __call__(self, rows: int, context: int) -> Play:
+        if not self.decoder.graph_safe:
+            return partial(self.decoder.round, rows, context)
+        rows = min(_round_up(rows), self.decoder.settings.batch_size)
+        context = min(_round_up(max(context, _SMALLEST_CONTEXT)), self.decoder.capacity)
+        if (rows, context) not in self._plays:
+            self._plays[rows, context] = self._record(partial(self._round, rows, context))
+        return self._plays[rows, context]
+
+    @torch.no_grad()
+    def _record(self, play: Play) -> Play:
+        # This first run compiles, and sets up the libraries' handles, neither of which may be recorded.
+        with rewound(self.decoder), torch._dynamo.config.patch(recompile_limit=256):
+            expected = play().clone()
+        if self.recorder is None:
+            return play
+        try:
+            with rewound(self.decoder):
+                replay = self.recorder(play)
+            with rewound(self.decoder):
+                if torch.equal(replay(), expected):
+                    return replay
+            fault = "gave other tokens than the eager one"
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            fault = f"failed ({' '.join(str(error).split())[:200]})"
+        warn(f"A recorded round {fault}. Rounds run eagerly from here on, which is much slower.")
+        self.recorder = None
+        self.decoder.graph_safe = self.compile
+        return play
+
+
+@contextmanager
+def rewound(decoder: PlainDecoder) -> Iterator[None]:
+    """Undo the rounds played inside the block. They wrote only to cache slots past each row's length."""
+    saved = [tensor.clone() for tensor in decoder.row_state()]
+    try:
+        yield
+    finally:
+        for tensor, copy in zip(decoder.row_state(), saved, strict=True):
+            tensor.copy_(copy)
+
+
+def _round_up(size: int) -> int:
+    """To the next of 1, 2, 3, 4, 6, 8, 12, 16, ...: never more than half as much again."""
+    power = 1 << (size - 1).bit_length()
+    return power * 3 // 4 if size <= power * 3 // 4 else power

@@ -1,0 +1,125 @@
+"""Running a workload through our decoders: acceptance on all of it, and speed on a part."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from eagle3_mla.model.head import Head
+from eagle3_mla.model.target.decoder import DecoderSettings, PlainDecoder, Request
+from eagle3_mla.model.target.generation import Clock, Reply, generate, generate_all
+from eagle3_mla.model.target.runtime import Target
+from eagle3_mla.progress import Bar
+from eagle3_mla.serving_eval.decoder import SpeculativeDecoder
+from eagle3_mla.serving_eval.graphs import RecordedRounds
+from eagle3_mla.serving_eval.report.results import Example, HeadResult, Speed, tally_rounds
+from eagle3_mla.serving_eval.tree_shape import TreeShape
+from eagle3_mla.serving_eval.workload import Workload
+
+_WARM_UP_TOKENS = 8
+_EXAMPLES = 3
+
+
+@dataclass(frozen=True)
+class Draft:
+    name: str
+    head: Head
+    shape: TreeShape
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """Plain and speculative decoding get the same treatment, or the speedup would mean nothing."""
+
+    target: Target
+    workload: Workload
+    eager: bool = False
+    compile: bool = False
+
+    def decoder(self, draft: Draft | None, max_length: int) -> PlainDecoder:
+        workload = self.workload
+        settings = DecoderSettings(
+            workload.batch_size, max_length, workload.stop_tokens, workload.settings.sampling
+        )
+        if draft is None:
+            return PlainDecoder(self.target, settings)
+        return SpeculativeDecoder(self.target, draft.head, draft.shape, settings)
+
+    def rounds(self, draft: Draft | None, requests: Sequence[Request]) -> RecordedRounds:
+        longest = max(len(request.prompt) + request.max_new_tokens for request in requests)
+        return RecordedRounds.best(self.decoder(draft, longest), self.eager, self.compile)
+
+
+@dataclass
+class Timing:
+    """One side of a comparison."""
+
+    rounds: RecordedRounds
+    clock: Clock = field(default_factory=Clock)
+    replies: list[Reply] = field(default_factory=list)
+
+    @property
+    def speed(self) -> Speed:
+        tokens = sum(len(reply.tokens) - 1 for reply in self.replies)
+        return Speed(len(self.replies), tokens, self.clock.decode_seconds, self.clock.prefill_seconds)
+
+
+def time_side_by_side(
+    sides: Sequence[Timing], batches: Sequence[Sequence[Request]], bar: Bar | None = None
+) -> None:
+    """Each batch runs on every side in turn, in alternating order, so that drift falls on all alike."""
+    warm_up = [
+        replace(request, max_new_tokens=min(request.max_new_tokens, _WARM_UP_TOKENS))
+        for request in batches[0]
+    ]
+    for side in sides:
+        generate_all(side.rounds.decoder, warm_up, side.rounds)
+    for number, batch in enumerate(batches):
+        for side in sides[:: -1 if number % 2 else 1]:
+            side.replies += generate_all(side.rounds.decoder, batch, side.rounds, side.clock)
+            if bar:
+                bar.advance(len(batch))
+
+
+def answer_all(
+    runtime: Runtime, draft: Draft, known: Mapping[int, Reply], bar: Bar
+) -> tuple[list[list[Reply]], set[str]]:
+    """Each question's replies, turn by turn, and how the rounds were run. `known` holds first turns."""
+    workload = runtime.workload
+    replies = [[known[index]] if index in known else [] for index in range(len(workload.questions))]
+    modes = set()
+    for turn in range(workload.turns):
+        requests = workload.next_requests(turn, [[reply.tokens for reply in turns] for turns in replies])
+        if requests:
+            rounds, indices = runtime.rounds(draft, list(requests.values())), list(requests)
+            for reply in generate(rounds.decoder, requests.values(), rounds):
+                replies[indices[reply.index]].append(reply)
+                bar.advance()
+            modes.add(rounds.mode)
+    return replies, modes
+
+
+def head_result(workload: Workload, draft: Draft, replies: Sequence[Sequence[Reply]]) -> HeadResult:
+    result = HeadResult(draft.name, draft.shape)
+    for index, (question, turns) in enumerate(zip(workload.questions, replies, strict=True)):
+        for reply in turns:
+            contexts = itertools.accumulate(reply.gains, initial=len(reply.request.prompt))
+            result.tallies += tally_rounds(index, question.category, reply.gains, contexts, draft.shape.depth)
+            result.outputs.append(reply.tokens)
+    vocabulary = set(draft.head.vocabulary.tolist())
+    outside = [token not in vocabulary for output in result.outputs for token in output[1:]]
+    result.outside_vocabulary = sum(outside) / len(outside) if outside else None
+    for index in sorted({number * len(replies) // _EXAMPLES for number in range(_EXAMPLES)}):
+        pieces = list(_pieces(workload, replies[index][0]))
+        result.examples.append(Example(workload.questions[index].turns[0], pieces))
+    return result
+
+
+def _pieces(workload: Workload, reply: Reply) -> Iterator[tuple[str, str]]:
+    kinds = ["prefill", *(kind for gain in reply.gains for kind in ["accepted"] * (gain - 1) + ["corrected"])]
+    shown = end = 0
+    for kind, run in itertools.groupby(kinds):
+        end += len(list(run))
+        # A character may be spread over tokens. It is shown with the token that completes it.
+        text = workload.decode(reply.tokens[:end]).rstrip("" if end == len(kinds) else "\ufffd")
+        yield kind, text[shown:]
+        shown = max(shown, len(text))

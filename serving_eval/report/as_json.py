@@ -1,0 +1,55 @@
+"""The report as JSON. The first head's results also stand at the top level."""
+
+from dataclasses import asdict
+from typing import Any
+
+from eagle3_mla.serving_eval.report.results import Estimate, HeadResult, Report, Speed
+
+FORMAT, VERSION = "eagle3-mla report", 1
+
+
+def report_json(report: Report) -> dict[str, Any]:
+    heads = [_head(report, head) for head in report.heads]
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "conditions": asdict(report.conditions),
+        "estimate": report.estimate,
+        "notes": report.notes,
+        "baseline": _speed(report.baseline),
+        **heads[0],
+        "heads": heads,
+    }
+
+
+def _head(report: Report, head: HeadResult) -> dict[str, Any]:
+    labels = report.context_labels()
+    return {
+        "draft": head.name,
+        "shape": head.shape and asdict(head.shape),
+        **_estimate(head.overall),
+        "acceptance_by_category": {name: _estimate(found) for name, found in head.by_category.items()},
+        "acceptance_by_context": {labels[top]: _estimate(found) for top, found in head.by_context.items()},
+        "outside_vocabulary": head.outside_vocabulary,
+        "speedup": report.speedup(head),
+        "speculative": _speed(head.speed),
+        "diverged": head.diverged,
+        "round_seconds": head.round_time and asdict(head.round_time),
+        "tuning": [asdict(trial) for trial in head.trials],
+        "commands": head.commands,
+        "outputs": head.outputs,
+    }
+
+
+def _estimate(estimate: Estimate) -> dict[str, Any]:
+    return {
+        "acceptance_length": estimate.acceptance.length,
+        "acceptance_interval": estimate.interval,
+        "acceptance_by_position": estimate.acceptance.by_position,
+        "rounds": estimate.acceptance.rounds,
+        "tokens": estimate.acceptance.tokens,
+    }
+
+
+def _speed(speed: Speed | None) -> dict[str, Any] | None:
+    return {**asdict(speed), "tokens_per_second": speed.tokens_per_second} if speed else None

@@ -1,0 +1,36 @@
+"""The report as one HTML page that needs nothing else."""
+
+import base64
+from pathlib import Path
+
+import jinja2
+
+from eagle3_mla.serving_eval.report.plots import interval_plot, position_plot, round_time_plot
+from eagle3_mla.serving_eval.report.results import Report
+from eagle3_mla.serving_eval.report.rows import summary, trials
+
+
+def report_page(report: Report) -> str:
+    source = Path(__file__).with_name("page.html.jinja").read_text(encoding="utf-8")
+    template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(source)
+    plots = {title: base64.b64encode(image).decode() for title, image in _plots(report).items()}
+    return template.render(report=report, summary=summary(report), trials=trials, plots=plots)
+
+
+def _plots(report: Report) -> dict[str, bytes]:
+    heads = [head for head in report.heads if head.overall.acceptance.by_position]
+    if not heads:
+        return {}
+    plots = {
+        "Acceptance by position": position_plot({h.name: h.overall.acceptance.by_position for h in heads})
+    }
+    if any(head.round_time for head in heads):
+        plots["Time in one round"] = round_time_plot(heads)
+    categories, contexts = report.categories(), report.context_labels()
+    by_category = {head.name: [head.by_category.get(name) for name in categories] for head in heads}
+    plots["Acceptance by category"] = interval_plot("By category", categories, by_category)
+    by_context = {head.name: [head.by_context.get(top) for top in contexts] for head in heads}
+    plots["Acceptance by context"] = interval_plot(
+        "By tokens of context", list(contexts.values()), by_context
+    )
+    return plots

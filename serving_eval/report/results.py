@@ -1,0 +1,195 @@
+"""What an evaluation found. The table, the JSON file and the page are all made from this."""
+
+import functools
+import operator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from eagle3_mla.acceptance import Acceptance
+from eagle3_mla.serving_eval.tree_shape import TreeShape
+
+_RESAMPLES = 1000
+_FIRST_CONTEXT_BUCKET = 64
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Rounds of one question within one context bucket."""
+
+    question: int
+    category: str
+    context: int  # the bucket's upper end
+    acceptance: Acceptance
+
+
+def context_bucket(context: int) -> int:
+    return max(_FIRST_CONTEXT_BUCKET, 1 << (context - 1).bit_length())
+
+
+def tally_rounds(
+    question: int, category: str, gains: Sequence[int], contexts: Iterable[int], depth: int
+) -> Iterator[Tally]:
+    by_bucket = defaultdict(list)
+    for gain, context in zip(gains, contexts, strict=False):
+        by_bucket[context_bucket(context)].append(gain)
+    for bucket, bucket_gains in by_bucket.items():
+        yield Tally(question, category, bucket, Acceptance.of(bucket_gains, depth))
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """An acceptance length with its 95% interval, which needs two questions or more."""
+
+    acceptance: Acceptance
+    interval: tuple[float, float] | None
+
+    @classmethod
+    def of(cls, tallies: Iterable[Tally]) -> "Estimate":
+        """Whole questions are resampled, since the rounds of one answer are far from independent."""
+        by_question: dict[int, list[Acceptance]] = defaultdict(list)
+        for tally in tallies:
+            if tally.acceptance.rounds:
+                by_question[tally.question].append(tally.acceptance)
+        each = [functools.reduce(operator.add, parts) for parts in by_question.values()]
+        total = functools.reduce(operator.add, each) if each else Acceptance(())
+        if len(each) < 2:
+            return cls(total, None)
+        counts = np.array([(part.tokens, part.rounds) for part in each])
+        generator = np.random.default_rng(0)
+        sums = np.array([generator.choice(counts, len(counts)).sum(0) for _ in range(_RESAMPLES)])
+        low, high = np.quantile(sums[:, 0] / sums[:, 1], [0.025, 0.975])
+        return cls(total, (float(low), float(high)))
+
+    def __str__(self) -> str:
+        if self.acceptance.length is None:
+            return "none"
+        interval = " ({:.2f} to {:.2f})".format(*self.interval) if self.interval else ""
+        return f"{self.acceptance.length:.2f}{interval}"
+
+
+@dataclass(frozen=True)
+class Speed:
+    """Over the timed prompts. `tokens` leaves out each reply's first, which is the prefill's."""
+
+    prompts: int
+    tokens: int
+    decode_seconds: float
+    prefill_seconds: float
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        return self.tokens / self.decode_seconds if self.tokens and self.decode_seconds > 0 else None
+
+
+@dataclass(frozen=True)
+class RoundTime:
+    """Seconds in the head's passes, in the target's pass, and in everything else."""
+
+    draft: float
+    verify: float
+    rest: float
+
+    @property
+    def total(self) -> float:
+        return self.draft + self.verify + self.rest
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A shape that `--tune` tried."""
+
+    shape: TreeShape
+    acceptance_length: float
+    round_seconds: float
+    speedup: float  # predicted from the other two and the plain step's time
+
+
+@dataclass(frozen=True)
+class Example:
+    prompt: str
+    pieces: list[tuple[str, str]]  # (kind, text); the kinds are prefill, accepted and corrected
+
+
+@dataclass
+class HeadResult:
+    name: str
+    shape: TreeShape | None  # a server does not tell
+    tallies: list[Tally] = field(default_factory=list)
+    outputs: list[list[int]] = field(default_factory=list)  # the generated ids of each turn
+    outside_vocabulary: float | None = None  # share of the target's tokens that the head cannot draft
+    speed: Speed | None = None
+    diverged: int | None = None  # timed replies that differ from the baseline's
+    round_time: RoundTime | None = None
+    examples: list[Example] = field(default_factory=list)
+    trials: list[Trial] = field(default_factory=list)  # best first
+    commands: dict[str, str] = field(default_factory=dict)
+
+    @functools.cached_property
+    def overall(self) -> Estimate:
+        return Estimate.of(self.tallies)
+
+    @functools.cached_property
+    def by_category(self) -> dict[str, Estimate]:
+        names = dict.fromkeys(tally.category for tally in self.tallies)
+        return {name: Estimate.of(t for t in self.tallies if t.category == name) for name in names}
+
+    @functools.cached_property
+    def by_context(self) -> dict[int, Estimate]:
+        buckets = sorted({tally.context for tally in self.tallies})
+        return {bucket: Estimate.of(t for t in self.tallies if t.context == bucket) for bucket in buckets}
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What the figures were measured under."""
+
+    target: str
+    source: str  # decoder, features or server
+    prompts: str
+    questions: int
+    device: str
+    dtype: str | None
+    mode: str | None = None  # eager, or CUDA graphs
+    batch_size: int | None = None
+    max_new_tokens: int | None = None
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: int = 0
+
+    def __str__(self) -> str:
+        sampling = f"temperature {self.temperature:g}, top-p {self.top_p:g}, top-k {self.top_k or 'off'}"
+        parts = [
+            f"{self.questions} {'samples' if self.source == 'features' else 'questions'} from {self.prompts}",
+            self.max_new_tokens and f"at most {self.max_new_tokens} new tokens",
+            f"{sampling}, seed {self.seed}" if self.temperature else "greedy",
+            self.batch_size and f"batch size {self.batch_size}",
+            self.device,
+            self.dtype,
+            self.mode,
+        ]
+        return "; ".join(str(part) for part in parts if part)
+
+
+@dataclass(frozen=True)
+class Report:
+    conditions: Conditions
+    heads: list[HeadResult]
+    baseline: Speed | None = None
+    notes: list[str] = field(default_factory=list)
+    estimate: bool = False  # the acceptance is not what decoding would give exactly
+
+    def speedup(self, head: HeadResult) -> float | None:
+        with_head = head.speed and head.speed.tokens_per_second
+        without = self.baseline and self.baseline.tokens_per_second
+        return with_head / without if with_head and without else None
+
+    def context_labels(self) -> dict[int, str]:
+        buckets = sorted({bucket for head in self.heads for bucket in head.by_context})
+        return {top: f"{top // 2 + 1 if top > _FIRST_CONTEXT_BUCKET else 1}-{top}" for top in buckets}
+
+    def categories(self) -> list[str]:
+        return list(dict.fromkeys(name for head in self.heads for name in head.by_category))

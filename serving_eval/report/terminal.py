@@ -1,0 +1,42 @@
+"""The report on a terminal."""
+
+import re
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from eagle3_mla.progress import say, show
+from eagle3_mla.serving_eval.report.results import Report
+from eagle3_mla.serving_eval.report.rows import Rows, summary, trials
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+
+
+def print_report(report: Report) -> None:
+    for head in report.heads:
+        if head.trials:
+            show(_table(trials(head)))
+    say(f"\n{report.conditions.target}: {report.conditions}")
+    show(_table(summary(report)))
+    say("Acceptance length counts the target's own token. In brackets: the 95% interval.")
+    for note in report.notes:
+        say(note)
+    for head in report.heads:
+        for engine, command in head.commands.items():
+            say(f"\n{engine}:\n{command}")
+
+
+def _table(rows: Rows) -> Table:
+    table = Table(box=box.ROUNDED)
+    for title in rows.header:
+        table.add_column(_text(title), overflow="fold")
+    for section in rows.sections:
+        for row in section:
+            table.add_row(*map(_text, row))
+        table.add_section()
+    return table
+
+
+def _text(cell: str) -> Text:
+    return Text(_CONTROL.sub(" ", cell))

@@ -1,0 +1,63 @@
+"""What one round costs on this device, and where the time goes."""
+
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from eagle3_mla.model.target.decoder import PlainDecoder
+from eagle3_mla.serving_eval.graphs import RecordedRounds, rewound
+from eagle3_mla.serving_eval.report.results import RoundTime
+
+
+class _Stopwatch:
+    """On a GPU its marks are events, which a graph records and then sets anew at each replay."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._cuda = device.type == "cuda"
+        self.marks: list[tuple[str, Any, Any]] = []
+
+    @contextmanager
+    def __call__(self, name: str) -> Iterator[None]:
+        start = self._now()
+        yield
+        self.marks.append((name, start, self._now()))
+
+    def seconds(self, name: str, marks_in_a_round: int) -> float:
+        """In the latest round."""
+        marks = [(start, end) for mark, start, end in self.marks[-marks_in_a_round:] if mark == name]
+        return sum(start.elapsed_time(end) / 1000 if self._cuda else end - start for start, end in marks)
+
+    def _now(self) -> Any:
+        if not self._cuda:
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True, external=torch.cuda.is_current_stream_capturing())
+        event.record()
+        return event
+
+
+@torch.no_grad()
+def time_round(decoder: PlainDecoder, context: int, eager: bool = False, repeats: int = 7) -> RoundTime:
+    """Medians for a full batch of idle rows at `context` tokens, the host's read included."""
+    rows, needed = decoder.settings.batch_size, context + decoder.lookahead
+    stopwatch = _Stopwatch(decoder.device)
+    was_graph_safe, decoder.phase = decoder.graph_safe, stopwatch
+    times = []
+    with rewound(decoder):
+        decoder.length.fill_(context)
+        # Rows that differ, so that they choose different experts.
+        decoder.last.copy_(torch.arange(rows) * 7919 % decoder.target.config.vocab_size)
+        decoder.round(rows, needed)
+        marks = len(stopwatch.marks)
+        play = RecordedRounds.best(decoder, eager)(rows, needed)
+        for _ in range(repeats):
+            start = time.perf_counter()
+            play().tolist()
+            total = time.perf_counter() - start
+            draft, verify = stopwatch.seconds("draft", marks), stopwatch.seconds("verify", marks)
+            times.append((draft, verify, max(total - draft - verify, 0.0)))
+    decoder.graph_safe, decoder.phase = was_graph_safe, nullcontext
+    return RoundTime(*map(statistics.median, zip(*times, strict=True)))

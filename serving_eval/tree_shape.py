@@ -1,0 +1,37 @@
+"""How much is drafted in a round."""
+
+from dataclasses import dataclass
+
+from eagle3_mla.errors import UserError
+
+
+@dataclass(frozen=True)
+class TreeShape:
+    depth: int  # draft steps
+    topk: int  # children of a node, and nodes expanded at each step; 1 is a chain
+    tokens: int  # nodes verified, the root included
+
+    @classmethod
+    def of(cls, depth: int = 3, topk: int = 1, tokens: int | None = None) -> "TreeShape":
+        return cls(depth, topk, depth * topk + 1 if tokens is None else tokens)
+
+    def __post_init__(self) -> None:
+        if self.depth < 1 or self.topk < 1:
+            raise UserError(f"--depth and --topk must be at least 1, not {self.depth} and {self.topk}.")
+        fewest, most = self.depth + 1, 1 + self.topk + (self.depth - 1) * self.topk**2
+        if not fewest <= self.tokens <= most:
+            allowed = f"from {fewest} to {most}" if most > fewest else f"exactly {most}"
+            raise UserError(
+                f"--tree-tokens is {self.tokens}, but a tree with --depth {self.depth} and --topk "
+                f"{self.topk} has {allowed} tokens, its root included."
+            )
+
+    @property
+    def lookahead(self) -> int:
+        """Cache slots past a row's length that the target or the head may write in a round."""
+        return max(self.tokens, (self.depth - 1) * self.topk)
+
+    def __str__(self) -> str:
+        if self.topk == 1:
+            return f"chain of {self.depth}"
+        return f"tree of {self.tokens} tokens, depth {self.depth}, top-{self.topk}"

@@ -1,0 +1,121 @@
+"""Finding the draft shape that is fastest on this device.
+
+A reply does not depend on how it is drafted. So the target answers once, and every shape's acceptance
+comes from replaying those answers through the head alone.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from eagle3_mla.errors import UserError
+from eagle3_mla.model.head import Head
+from eagle3_mla.model.target.generation import Reply, generate_all
+from eagle3_mla.model.target.runtime import Target
+from eagle3_mla.model.views import Packed
+from eagle3_mla.progress import progress
+from eagle3_mla.serving_eval.drafter import Drafter
+from eagle3_mla.serving_eval.measure import Draft, Runtime
+from eagle3_mla.serving_eval.report.results import Trial
+from eagle3_mla.serving_eval.round_time import time_round
+from eagle3_mla.serving_eval.tree import accept, build_tree
+from eagle3_mla.serving_eval.tree_shape import TreeShape
+from eagle3_mla.serving_eval.workload import Workload
+
+_TREES = [(1, 3, 4), (2, 2, 4), (2, 3, 6), (2, 4, 8), (3, 2, 6), (3, 3, 8), (4, 3, 8), (3, 4, 12), (4, 4, 12)]
+_TREES += [(3, 4, 16), (4, 4, 16), (5, 4, 16), (4, 6, 24), (5, 6, 32), (6, 8, 48), (7, 8, 64)]
+SHAPES = [TreeShape.of(depth) for depth in range(1, 8)] + [TreeShape(*tree) for tree in _TREES]
+_MOST_TUNING_QUESTIONS = 16
+_PREFILL_TOKENS = 512
+
+
+def split_workload(workload: Workload) -> tuple[Workload, Workload]:
+    """A third of the questions, spread over the file, to choose on, and the others to report on."""
+    total = len(workload.questions)
+    if total < 2:
+        raise UserError("--tune chooses on some questions and reports on others, so it needs at least two.")
+    count = min(-(-total // 3), _MOST_TUNING_QUESTIONS)
+    chosen = {index * total // count for index in range(count)}
+    choose_on = [workload.questions[index] for index in sorted(chosen)]
+    report_on = [question for index, question in enumerate(workload.questions) if index not in chosen]
+    return replace(workload, questions=choose_on), replace(workload, questions=report_on)
+
+
+def tune(runtime: Runtime, choose_on: Workload, drafts: Sequence[Draft]) -> list[list[Trial]]:
+    """Each draft's trials, best first. Rounds are timed at the batch size of `runtime`."""
+    requests = list(choose_on.next_requests(0, [[] for _ in choose_on.questions]).values())
+    together = replace(choose_on, settings=replace(choose_on.settings, batch_size=len(requests)))
+    rounds = replace(runtime, workload=together, compile=False).rounds(None, requests)
+    replies = [reply for reply in generate_all(rounds.decoder, requests, rounds) if len(reply.tokens) > 1]
+    if not replies:
+        raise UserError("--tune needs replies of more than one token. Raise --max-new-tokens.")
+    context = sum(len(reply.request.prompt) + len(reply.tokens) // 2 for reply in replies) // len(replies)
+
+    def round_seconds(draft: Draft | None) -> float:
+        return time_round(runtime.decoder(draft, context), context, runtime.eager).total
+
+    results = []
+    with progress("Tuning", len(drafts) * len(SHAPES), "shapes") as bar:
+        for draft in drafts:
+            recording, trials = Recording(runtime.target, draft.head, replies), []
+            for shape in SHAPES:
+                if shape.topk <= draft.head.config.draft_vocab_size:
+                    gains = [gain for reply in recording.gains(shape) for gain in reply]
+                    # The plain step is timed beside every shape, so that a machine's drift cancels.
+                    plain, seconds = round_seconds(None), round_seconds(replace(draft, shape=shape))
+                    length = sum(gains) / len(gains)
+                    trials.append(Trial(shape, length, seconds, length * plain / seconds))
+                bar.advance()
+            results.append(sorted(trials, key=lambda trial: -trial.speedup))
+    return results
+
+
+class Recording:
+    """Finished replies with the target's aux states: all that a head needs to draft them again."""
+
+    @torch.no_grad()
+    def __init__(self, target: Target, head: Head, replies: Sequence[Reply]) -> None:
+        texts = [
+            torch.tensor([*reply.request.prompt, *reply.tokens], device=target.device) for reply in replies
+        ]
+        layers = head.config.aux_layers
+        aux = [
+            target(text[None], Packed.of([len(text)], target.rope), aux_layers=layers).aux[0]
+            for text in texts
+        ]
+        self.head = head
+        self.tokens, self.aux = pad_sequence(texts, batch_first=True), pad_sequence(aux, batch_first=True)
+        self.starts = torch.tensor([len(reply.request.prompt) for reply in replies], device=target.device)
+        self.ends = torch.tensor([reply.length for reply in replies], device=target.device)
+
+    @torch.no_grad()
+    def gains(self, shape: TreeShape) -> list[list[int]]:
+        """What each round of each reply would gain."""
+        rows, width = self.tokens.shape
+        slots, device = width + shape.lookahead, self.tokens.device
+        drafter = Drafter(self.head, shape, rows, slots)
+
+        def read(start: Tensor, count: int, last: Tensor | None) -> None:
+            positions = start[:, None] + torch.arange(count, device=device)
+            aux = self.aux.take_along_dim(positions.clamp(max=width - 1)[..., None], 1)
+            drafter.read(slice(rows), self._token_at(positions + 1), aux, start, slots, last)
+
+        length, longest = self.starts, int(self.starts.max())
+        for begin in range(0, longest, _PREFILL_TOKENS):
+            read(torch.full_like(length, begin), min(_PREFILL_TOKENS, longest - begin), None)
+        read(length - 1, 1, torch.zeros_like(length))
+        gains = []
+        while (length < self.ends).any():
+            tree = build_tree(self._token_at(length[:, None])[:, 0], drafter.propose(length, slots), shape)
+            # Off the accepted path these are not the target's choices, but there nothing depends on them.
+            _, count = accept(tree, self._token_at(length[:, None] + tree.depths + 1), shape.depth)
+            read(length, shape.depth + 1, count - 1)
+            gains.append(count.minimum(self.ends - length))
+            length = length + gains[-1]
+        return [[gain for gain in row if gain] for row in torch.stack(gains, 1).tolist()]
+
+    def _token_at(self, positions: Tensor) -> Tensor:
+        return self.tokens.gather(1, positions.clamp(max=self.tokens.shape[1] - 1))

@@ -1,0 +1,115 @@
+"""`--server` against stand-ins that speak as the two engines' sources do."""
+
+import json
+import socket
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from eagle3_mla.errors import UserError
+from eagle3_mla.serving_eval.from_server import evaluate_server
+from eagle3_mla.serving_eval.workload import WorkloadSettings
+from tests.tiny import tiny_tokenizer
+
+ROUNDS = [[65], [66, 67, 68], [69], [70, 71]]  # the prefill's token, then rounds that gain 3, 1 and 2
+
+
+@contextmanager
+def stand_in(engine, speculates=True, incremental=False, fault=None):
+    prompts = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def log_message(self, *args):
+            pass
+
+        def reply(self, text, status=200):
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(text.encode())
+
+        def do_GET(self):
+            if self.path == "/v1/models":
+                return self.reply(
+                    json.dumps({"data": [{"id": "m", "owned_by": engine, "max_model_len": 200}]})
+                )
+            served = 100 + len(prompts)  # counters do not start at zero
+            lines = [f'vllm:spec_decode_num_drafts_total{{engine="0"}} {3.0 * served}']
+            lines.append('vllm:spec_decode_num_drafts_created{engine="0"} 1.7e9')
+            name = "vllm:spec_decode_num_accepted_tokens_per_pos_total"
+            lines += [
+                f'{name}{{engine="0",position="{p}"}} {n * served:.1f}' for p, n in enumerate([2, 1, 0])
+            ]
+            self.reply("\n".join(lines) if speculates else "vllm:num_requests_running 0")
+
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            assert self.path == ("/generate" if engine == "sglang" else "/v1/completions")
+            if fault == "refuses":
+                return self.reply("too long", 400)
+            prompts.append(body.get("input_ids") or body["prompt"])
+            events, so_far = [], []
+            for tokens in ROUNDS:
+                so_far = so_far + tokens
+                meta = {"completion_tokens": len(so_far)}
+                if speculates and len(so_far) == 7:
+                    meta["spec_correct_drafts_histogram"] = [1, 1, 1]
+                native = {"output_ids": tokens if incremental else so_far, "meta_info": meta}
+                events.append(
+                    json.dumps(native if engine == "sglang" else {"choices": [{"token_ids": tokens}]})
+                )
+            self.reply(
+                "".join(f"data: {event}\n\n" for event in events + ["[DONE]"] * (fault != "breaks off"))
+            )
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", prompts
+        finally:
+            server.shutdown()
+
+
+@pytest.fixture
+def settings(tmp_path):
+    rows = [{"category": category, "turns": ["one", "two"]} for category in "aab"]
+    (tmp_path / "q.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return WorkloadSettings(str(tmp_path / "q.jsonl"), batch_size=2)
+
+
+@pytest.mark.parametrize(("engine", "incremental"), [("vllm", False), ("sglang", False), ("sglang", True)])
+def test_acceptance_comes_from_the_servers_counters(tiny_target, settings, engine, incremental):
+    with stand_in(engine, incremental=incremental) as (url, prompts), stand_in(engine, False) as (plain, _):
+        report = evaluate_server(str(tiny_target()), url + "/v1/", plain, settings)
+    (head,) = report.heads
+    assert (head.overall.acceptance.length, head.overall.acceptance.rounds) == (2, 18)
+    assert head.overall.acceptance.by_position[:2] == [2 / 3, 1 / 3]
+    assert {name: found.acceptance.rounds for name, found in head.by_category.items()} == {"a": 12, "b": 6}
+    assert head.outputs == [list(range(65, 72))] * 6
+    assert (head.diverged, head.speed.tokens, report.baseline.tokens) == (0, 12, 12)
+    assert (
+        tiny_tokenizer().decode(prompts[-1])
+        == "<|user|>one<|end|><|assistant|>bcdefgh<|end|><|user|>two<|end|><|assistant|>"
+    )
+
+
+@pytest.mark.parametrize(
+    ("engine", "options", "message"),
+    [
+        ("vllm", {"speculates": False}, "draft head"),
+        ("sglang", {"speculates": False}, "draft head"),
+        ("vllm", {"fault": "refuses"}, "400: too long"),
+        ("sglang", {"fault": "breaks off"}, "broke off"),
+    ],
+)
+def test_a_server_that_cannot_be_measured_says_why(tiny_target, settings, engine, options, message):
+    with stand_in(engine, **options) as (url, _), pytest.raises(UserError, match=message):
+        evaluate_server(str(tiny_target()), url, None, settings)
+
+
+def test_a_server_that_is_not_listening_is_named(tiny_target, settings):
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        with pytest.raises(UserError, match="Cannot reach"):
+            evaluate_server(str(tiny_target()), f"http://127.0.0.1:{held.getsockname()[1]}", None, settings)
