@@ -1,24 +1,74 @@
-"""The order of the stages, and the checks that come before any long work."""
+"""The order of the stages, and the checks that come before any long work. Every rank runs this."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
 from eagle3_mla.data.capture.stage import capture
 from eagle3_mla.data.features import FeatureStore
 from eagle3_mla.data.prepare import prepare
 from eagle3_mla.data.regenerate.stage import regenerate
+from eagle3_mla.data.samples import TokenStore
+from eagle3_mla.model.head_config import HeadConfig
 from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.progress import say
 from eagle3_mla.recipe import Recipe
+from eagle3_mla.train.best_head import describe_best, export_best, is_exported
+from eagle3_mla.train.checkpoints import Checkpoints
+from eagle3_mla.train.device_memory import capture_advice, explain_out_of_memory
+from eagle3_mla.train.first_rank import on_first_rank
 from eagle3_mla.train.initial_head import head_config
-from eagle3_mla.train.loop import run_checkpoints, train
+from eagle3_mla.train.launcher import Launch, check_launch
+from eagle3_mla.train.loop import train
+from eagle3_mla.train.output_lock import output_lock
+from eagle3_mla.train.ranks import use_own_device
+from eagle3_mla.train.resuming import run_checkpoints, settle_checkpoints
 
 
 def run_to_features(recipe: Recipe, overwrite: bool = False) -> FeatureStore:
     config = head_config(recipe, Checkpoint(recipe.target.model))
-    regenerate(recipe, overwrite)
-    return capture(recipe, prepare(recipe), config.aux_layers, overwrite)
+    with _prepared(recipe, overwrite) as tokens:
+        return _capture(recipe, tokens, config, overwrite)
 
 
 def run_to_head(recipe: Recipe, overwrite: bool = False) -> None:
-    config = head_config(recipe, Checkpoint(recipe.target.model))
-    regenerate(recipe, overwrite)
-    tokens = prepare(recipe)
-    run_checkpoints(recipe, tokens).refuse_other_run(overwrite)
-    train(recipe, tokens, capture(recipe, tokens, config.aux_layers, overwrite))
+    check_launch(Launch.from_environment())
+    target = Checkpoint(recipe.target.model)
+    config = head_config(recipe, target)
+
+    def settle(tokens: TokenStore) -> None:
+        checkpoints = run_checkpoints(recipe, tokens, target)
+        settle_checkpoints(recipe, checkpoints, overwrite)
+        if checkpoints.finished() and is_exported(recipe, checkpoints):
+            say(
+                f"Nothing to do: this run has finished. {recipe.head_dir} holds {describe_best(checkpoints)}."
+            )
+        elif checkpoints.finished():
+            say("Training has finished, so only the head is written.")
+            export_best(recipe, checkpoints, target)
+
+    with _prepared(recipe, overwrite, settle) as tokens:
+        if not Checkpoints(recipe.checkpoints_dir).finished():
+            train(recipe, tokens, _capture(recipe, tokens, config, overwrite))
+
+
+@contextmanager
+def _prepared(
+    recipe: Recipe, overwrite: bool, then: Callable[[TokenStore], None] = lambda _: None
+) -> Iterator[TokenStore]:
+    """The first rank locks `output_dir` for the block, makes the tokens and calls `then`. The others wait."""
+    launch, folder = Launch.from_environment(), recipe.output_dir.expanduser()
+    use_own_device(launch)
+    with ExitStack() as held:
+
+        def first_stages() -> None:
+            held.enter_context(output_lock(folder))
+            regenerate(recipe, overwrite)
+            then(prepare(recipe))
+
+        on_first_rank(launch, folder, first_stages)
+        yield TokenStore(recipe.tokens_dir)
+
+
+def _capture(recipe: Recipe, tokens: TokenStore, config: HeadConfig, overwrite: bool) -> FeatureStore:
+    with explain_out_of_memory(capture_advice(recipe)):
+        return capture(recipe, tokens, config.aux_layers, overwrite)

@@ -1,7 +1,8 @@
-"""`capture`, `train` and `run`."""
+"""`capture` and `train`."""
 
 from eagle3_mla.cli.application import new_app, run_app
 from eagle3_mla.cli.arguments import Overrides, Overwrite, RecipeName
+from eagle3_mla.train.one_message import one_message
 
 app = new_app()
 
@@ -11,21 +12,23 @@ def capture(recipe: RecipeName, overrides: Overrides = None, overwrite: Overwrit
     """Store the target's hidden states for the recipe's data."""
     from eagle3_mla.recipe import load_recipe
 
-    settings = load_recipe(recipe, overrides or [])
-    from eagle3_mla.cli.pipeline import run_to_features
+    with one_message():
+        settings = load_recipe(recipe, overrides or [])
+        from eagle3_mla.cli.pipeline import run_to_features
 
-    run_to_features(settings, overwrite)
+        run_to_features(settings, overwrite)
 
 
 @app.command()
 def train(recipe: RecipeName, overrides: Overrides = None, overwrite: Overwrite = False) -> None:
-    """Run every missing stage, up to head/."""
+    """Run every missing stage, up to head/. Run it again to resume."""
     from eagle3_mla.recipe import load_recipe
 
-    settings = load_recipe(recipe, overrides or [])
-    from eagle3_mla.cli.pipeline import run_to_head
+    with one_message():
+        settings = load_recipe(recipe, overrides or [])
+        from eagle3_mla.cli.pipeline import run_to_head
 
-    run_to_head(settings, overwrite)
+        run_to_head(settings, overwrite)
 
 
 def launch() -> None:

@@ -4,7 +4,7 @@ import errno
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from eagle3_mla.errors import UserError
@@ -43,9 +43,19 @@ def atomic_folder(path: Path) -> Iterator[Path]:
                 shutil.rmtree(replaced, ignore_errors=True)
                 path.rename(replaced)
             scratch.rename(path)
+            _flush_names(path.parent)
             shutil.rmtree(replaced, ignore_errors=True)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
+
+
+def remove_folder(path: Path) -> None:
+    """Delete a folder so that an interruption leaves no part of it under its name."""
+    scratch = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+    with _explain_write_errors(path):
+        shutil.rmtree(scratch, ignore_errors=True)
+        path.rename(scratch)
+    shutil.rmtree(scratch, ignore_errors=True)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -56,6 +66,16 @@ def write_text(path: Path, text: str) -> None:
 def _flush(path: Path) -> None:
     with path.open("rb+") as file:
         os.fsync(file.fileno())
+
+
+def _flush_names(folder: Path) -> None:
+    """Make a rename outlast a power cut, on the file systems that can."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 @contextmanager

@@ -1,64 +1,162 @@
-"""Checkpoints: a head's two files, the optimizer's state, and how far the run has come."""
+"""Checkpoints: a head's two files, the optimizer's state, and how far the run has come.
+
+The step decides the learning rate, the place in the data and the random state, so it stands for them.
+Nothing in a checkpoint depends on the back end or the number of ranks.
+"""
 
 import shutil
+import zlib
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from eagle3_mla.atomic import atomic_folder
+from eagle3_mla.atomic import PARTIAL_SUFFIX, atomic_folder, remove_folder
 from eagle3_mla.errors import UserError
-from eagle3_mla.manifest import StoredFormat, differences
+from eagle3_mla.manifest import StoredFormat, fingerprint, read_json
 from eagle3_mla.model.head import Head
 from eagle3_mla.model.head_files import write_head_files
+from eagle3_mla.progress import warn
+from eagle3_mla.train.held_out import HeldOut
+from eagle3_mla.train.shared_optimizer import OptimizerState
 
 CHECKPOINT = StoredFormat("eagle3-mla checkpoint", 1)
+_OPTIMIZER = "optimizer.pt"
+_SECTIONS = ("progress", "meaning", "checksums")
 
 
 @dataclass(frozen=True)
 class Progress:
-    step: int  # steps done
+    run_id: str  # names the run to a tracker
+    total_steps: int
     alpha: list[float]  # the last step's mean acceptance, which sets the hybrid loss's mix
-    acceptance_length: float | None  # on the held-out samples
+    step: int = 0  # steps done
+    train_seconds: float = 0.0
+    skipped_steps: int = 0
+    skipped_in_a_row: int = 0
+    evaluation_due: bool = False  # a run that is told to stop leaves this step's evaluation to the next
+    held_out: HeldOut | None = None  # measured at this step
 
 
 class Checkpoints:
     """The checkpoints of one run. `meaning` holds the settings that decide what the run learns."""
 
-    def __init__(self, folder: Path, meaning: dict[str, Any], keep: int) -> None:
-        self.folder, self.meaning, self.keep = folder, meaning, keep
+    def __init__(self, folder: Path, meaning: Mapping[str, Any] | None = None, keep: int = 1) -> None:
+        self.folder, self.meaning, self.keep = folder, dict(meaning or {}), keep
 
     def all(self) -> list[Path]:
-        return sorted(self.folder.glob("step-*"))
+        return sorted(self.folder.glob("step-" + "[0-9]" * 8))
+
+    def latest(self) -> Path | None:
+        return max(self.all(), default=None)
 
     def progress(self, path: Path) -> Progress:
-        return Progress(**CHECKPOINT.read(path)["progress"])
+        stored = CHECKPOINT.read(path)["progress"]
+        return Progress(**{**stored, "held_out": stored["held_out"] and HeldOut(**stored["held_out"])})
+
+    def finished(self) -> bool:
+        last = [self.progress(path) for path in self.all()[-1:]]
+        return any(done.step == done.total_steps and not done.evaluation_due for done in last)
 
     def best(self) -> Path:
-        """By held-out acceptance; the latest among equals."""
-        return max(reversed(self.all()), key=lambda path: self.progress(path).acceptance_length or 0)
+        """By held-out acceptance; the latest among equals, or if none was measured."""
+        paths = [path for path in self.all() if not _manifest_damage(path)]
+        if not paths:
+            raise UserError(f"{self.folder} holds no checkpoint.")
+        return paths[_best_of([self.progress(path) for path in paths])]
 
-    def refuse_other_run(self, overwrite: bool) -> None:
-        for path in self.all()[-1:]:
-            changes = differences(CHECKPOINT.read(path)["meaning"], self.meaning)
-            if changes and overwrite:
-                shutil.rmtree(self.folder)
-            elif changes:
-                raise UserError(
-                    f"The checkpoints in {self.folder} belong to a run with other settings: "
-                    f"{'; '.join(changes)}. Pass --overwrite to train afresh, or set another output_dir."
+    def would_be_best(self, progress: Progress) -> bool:
+        earlier = [self.progress(path) for path in self.all() if not _manifest_damage(path)]
+        return progress.held_out is not None and _best_of([*earlier, progress]) == len(earlier)
+
+    def optimizer_state(self, path: Path) -> OptimizerState:
+        return torch.load(path / _OPTIMIZER, map_location="cpu", weights_only=True, mmap=True)
+
+    def save(self, head: Head, optimizer: OptimizerState, progress: Progress) -> None:
+        path = self.folder / f"step-{progress.step:08d}"
+        if path.exists():  # the same weights, since evaluated
+            self._write_manifest(path, progress, CHECKPOINT.read(path)["checksums"])
+        else:
+            with atomic_folder(path) as scratch:
+                write_head_files(head, scratch, torch.float32)
+                _save_state(optimizer, scratch / _OPTIMIZER)
+                self._write_manifest(
+                    scratch, progress, {file.name: checksum(file) for file in scratch.iterdir()}
                 )
+        self.prune()
 
-    def save(self, head: Head, optimizer: torch.optim.Optimizer, progress: Progress) -> None:
-        with atomic_folder(self.folder / f"step-{progress.step:08d}") as scratch:
-            write_head_files(head, scratch, torch.float32)
-            torch.save(optimizer.state_dict(), scratch / "optimizer.pt")
-            CHECKPOINT.write(scratch, {"progress": asdict(progress), "meaning": self.meaning})
+    def prune(self) -> None:
+        """Keep the latest few and the best, and nothing that a killed run left half done."""
         best = self.best()
         for path in self.all()[: -self.keep]:
             if path != best:
-                shutil.rmtree(path)
+                remove_folder(path)
+        for scratch in self.folder.glob(f".step-*{PARTIAL_SUFFIX}"):
+            shutil.rmtree(scratch, ignore_errors=True)
 
-    def optimizer_state(self, path: Path) -> dict[str, Any]:
-        return torch.load(path / "optimizer.pt", map_location="cpu", weights_only=True)
+    def set_aside(self, path: Path, fault: str) -> None:
+        aside = path.with_name(f"damaged-{path.name}")
+        shutil.rmtree(aside, ignore_errors=True)
+        path.rename(aside)
+        warn(f"The checkpoint {path} is damaged: {fault}. It is now {aside.name}, and is not used.")
+
+    def _write_manifest(self, folder: Path, progress: Progress, checksums: Mapping[str, int]) -> None:
+        content = dict(zip(_SECTIONS, (asdict(progress), self.meaning, checksums), strict=True))
+        CHECKPOINT.write(folder, {**content, "fingerprint": fingerprint(content)})
+
+
+def damage(path: Path) -> str | None:
+    """What is wrong with a checkpoint, if anything. Reads all of it."""
+    if fault := _manifest_damage(path):
+        return fault
+    for name, expected in CHECKPOINT.read(path)["checksums"].items():
+        if not (path / name).is_file():
+            return f"{name} is missing"
+        if checksum(path / name) != expected:
+            return f"{name} is not as it was written"
+    return None
+
+
+def checksum(path: Path) -> int:
+    value = 0
+    try:
+        with path.open("rb") as file:
+            while block := file.read(1 << 24):
+                value = zlib.crc32(block, value)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    return value
+
+
+def _manifest_damage(path: Path) -> str | None:
+    try:
+        content = read_json(CHECKPOINT.path(path))
+    except UserError:
+        return "manifest.json cannot be read"
+    if content.get("format") != CHECKPOINT.name or not isinstance(content.get("version"), int):
+        return "manifest.json describes no checkpoint"
+    CHECKPOINT.read(path)  # one from a later release is refused: it is not damaged
+    if content.get("fingerprint") != fingerprint({section: content.get(section) for section in _SECTIONS}):
+        return "manifest.json is not as it was written"
+    return None
+
+
+def _best_of(progresses: list[Progress]) -> int:
+    """Only figures from as many samples as the latest one can be compared."""
+    measured = [(index, progress.held_out) for index, progress in enumerate(progresses) if progress.held_out]
+    comparable = [
+        (held_out.acceptance_length, index)
+        for index, held_out in measured
+        if held_out.samples == measured[-1][1].samples
+    ]
+    return max(comparable)[1] if comparable else len(progresses) - 1
+
+
+def _save_state(optimizer: OptimizerState, path: Path) -> None:
+    with path.open("wb") as file:
+        try:
+            torch.save(optimizer, file)
+        except RuntimeError as error:  # on a full disk, torch hides the system's error behind its own
+            raise error.__context__ or error from None

@@ -1,99 +1,195 @@
 """The training stage: from features to `head/`."""
 
-from contextlib import nullcontext
+import signal
+import uuid
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from typing import Any
 
-import torch
-from accelerate import Accelerator
-
-from eagle3_mla.acceptance import Acceptance
-from eagle3_mla.data.batches import PackLimits
-from eagle3_mla.data.features import FeatureStore, StoredFeatures
+from eagle3_mla.data.features import FeatureStore
 from eagle3_mla.data.samples import TokenStore
-from eagle3_mla.data.stored_acceptance import stored_rounds
-from eagle3_mla.model.devices import DTYPES, dtype_name
-from eagle3_mla.model.head_files import load_head, save_head
+from eagle3_mla.errors import UserError
+from eagle3_mla.model.devices import describe_device, dtype_name
 from eagle3_mla.model.target.checkpoint import Checkpoint
-from eagle3_mla.progress import progress, say
+from eagle3_mla.progress import progress, say, warn
 from eagle3_mla.recipe import Recipe
-from eagle3_mla.train.checkpoints import Checkpoints, Progress
+from eagle3_mla.train.best_head import export_best
+from eagle3_mla.train.checkpoints import Progress
+from eagle3_mla.train.device_memory import capture_advice, explain_out_of_memory, parked, training_advice
 from eagle3_mla.train.feed import Feed
+from eagle3_mla.train.held_out import measure_held_out
 from eagle3_mla.train.initial_head import initial_head
-from eagle3_mla.train.learner import Learner, step_means
-from eagle3_mla.train.optimizers import build_optimizer, learning_rate_factor, peak_learning_rate
-
-# Settings of `train` that change how a run is computed or watched, not what it learns.
-_MEANS = {"dtype", "pack_tokens", "pack_rows", "recompute", "attention", "compile", "export_dtype"}
-_MEANS |= {"save_every", "keep_checkpoints", "eval_samples"}
-
-
-def run_checkpoints(recipe: Recipe, tokens: TokenStore) -> Checkpoints:
-    meaning: dict[str, Any] = {"seed": recipe.seed, "the training tokens": tokens["train"].digest}
-    meaning |= {f"draft.{key}": value for key, value in recipe.draft.model_dump().items()}
-    meaning |= {f"train.{key}": value for key, value in recipe.train.model_dump(exclude=_MEANS).items()}
-    return Checkpoints(recipe.checkpoints_dir, meaning, recipe.train.keep_checkpoints)
+from eagle3_mla.train.launcher import Launch
+from eagle3_mla.train.metrics_file import evaluation_line, step_line
+from eagle3_mla.train.ranks import Ranks, join_ranks
+from eagle3_mla.train.resuming import run_checkpoints
+from eagle3_mla.train.stop_signals import Stopped, StopSignals
+from eagle3_mla.train.stopwatch import Stopwatch
+from eagle3_mla.train.trackers import Tracking
+from eagle3_mla.train.trainer import Outcome, Trainer
 
 
 def train(recipe: Recipe, tokens: TokenStore, features: FeatureStore) -> None:
-    settings, target, accelerator = recipe.train, Checkpoint(recipe.target.model), Accelerator()
-    device, ranks = accelerator.device, accelerator.num_processes
-    checkpoints = run_checkpoints(recipe, tokens)
+    """Called on every rank, after `settle_checkpoints`. Goes on from the latest checkpoint."""
+    launch = Launch.from_environment()
+    with join_ranks(launch) as ranks, explain_out_of_memory(training_advice(recipe)):
+        run = Run(recipe, tokens, features, launch, ranks)
+        run.announce()
+        with run.tracking:
+            with run.signals.deferred():
+                run.train()
+            ranks.on_first(lambda: export_best(recipe, run.checkpoints, run.target))
 
-    head = initial_head(recipe, target, tokens)
-    feed = Feed(recipe, tokens, features, head.config, accelerator.process_index, ranks)
-    total = feed.total_steps
-    learner = Learner(head, target.ends().lm_head, settings, device)
-    optimizer = build_optimizer(head, settings, learner.dtype)
-    done = Progress(0, [0.0] * settings.ttt_steps, None)
-    for path in checkpoints.all()[-1:]:
-        done = checkpoints.progress(path)
-        head.load_state_dict(load_head(path, target).state_dict())
-        optimizer.load_state_dict(checkpoints.optimizer_state(path))
-    model, optimizer = accelerator.prepare(learner, optimizer)
-    say(f"Training: {total - done.step} of {total} steps to go, in {dtype_name(learner.dtype)}.")
 
-    alpha, peak = (
-        torch.tensor(done.alpha, device=device),
-        peak_learning_rate(settings, head.config.hidden_size),
-    )
-    per_step = feed.tokens_per_step
-    with progress("Training", round(total * per_step), "tokens", round(done.step * per_step)) as bar:
-        for step, batch in enumerate(feed.batches(range(done.step, total)), done.step):
-            for group in optimizer.param_groups:
-                group["lr"] = peak * learning_rate_factor(step, total, settings)
-            scales = batch.scales.to(device, non_blocking=True)
-            sums: list[torch.Tensor] = []
-            for pack in batch.packs:
-                with nullcontext() if len(sums) == len(batch.packs) - 1 else accelerator.no_sync(model):
-                    loss, pack_sums = model(pack.to(device), scales, alpha)
-                    accelerator.backward(loss * ranks)  # gradients are averaged over the ranks
-                sums.append(pack_sums)
-            accelerator.clip_grad_norm_(model.parameters(), settings.max_grad_norm)
-            optimizer.step()
-            optimizer.zero_grad()
-            means = step_means(accelerator.reduce(torch.stack(sums).sum(0), "sum"))
-            alpha = means["alpha"]
-            bar.advance(batch.tokens, f"loss {means['loss'][0]:.2f}")
+class Run:
+    """Every rank takes the same path through this, since each decision rests on figures that all share."""
 
-            if ((step + 1) % settings.save_every == 0 or step + 1 == total) and accelerator.is_main_process:
-                held_out = held_out_acceptance(learner, feed.held_out)
-                positions = " ".join(f"{share:.0%}" for share in held_out.by_position)
-                say(
-                    f"Step {step + 1}/{total}: held-out acceptance length {held_out.length or 1:.3f}, "
-                    f"by position {positions}."
+    def __init__(
+        self, recipe: Recipe, tokens: TokenStore, features: FeatureStore, launch: Launch, ranks: Ranks
+    ) -> None:
+        self.recipe, self.settings, self.ranks = recipe, recipe.train, ranks
+        self.target = Checkpoint(recipe.target.model)
+        self.checkpoints = run_checkpoints(recipe, tokens, self.target)
+        latest = ranks.on_first(self.checkpoints.latest)
+        # A resumed run starts from its checkpoint as a fine-tuning does: weights, shape and vocabulary.
+        draft = recipe.draft.model_copy(update={"init_from": str(latest)} if latest else {})
+        head = initial_head(recipe.model_copy(update={"draft": draft}), self.target, tokens)
+        self.feed = Feed(recipe, tokens, features, head.config, ranks.rank, ranks.count)
+        self.trainer = Trainer(recipe, head, self.target.ends().lm_head, launch, ranks)
+        self.done = Progress(uuid.uuid4().hex[:12], self.feed.total_steps, [0.0] * self.settings.ttt_steps)
+        if latest:
+            self.done = self.checkpoints.progress(latest)
+            self.trainer.optimizer.load_state(self.checkpoints.optimizer_state(latest))
+        self._saved, self._explained_estimate = self.done, False
+        self._eval_samples = min(len(self.feed.held_out), self.settings.eval_samples)
+        self.signals, self.tracking = StopSignals(), Tracking(recipe, self.done)
+        self.clock = Stopwatch(ranks.device, self.done.train_seconds)
+
+    def announce(self) -> None:
+        done, trainer = self.done, self.trainer
+        steps = (
+            f"resuming after step {done.step} of {done.total_steps}"
+            if done.step
+            else f"{done.total_steps} steps"
+        )
+        say(
+            f"Training: {steps}, in {dtype_name(trainer.learner.dtype)}; {trainer.backend.describe()} on "
+            f"{describe_device(self.ranks.device)}."
+        )
+        if not self._eval_samples:
+            say("Nothing is held out, so acceptance is not measured and the last step becomes the head.")
+
+    def train(self) -> None:
+        total, per_step = self.done.total_steps, self.feed.tokens_per_step
+        batches: Any = self.feed.batches(range(self.done.step, total), self.make_room)
+        self._evaluate_and_save()  # what the run before left undone when it was told to stop
+        with (
+            progress("Training", round(total * per_step), "tokens", round(self.done.step * per_step)) as bar,
+            closing(batches),
+        ):
+            asked = self.clock.seconds
+            for batch in batches:
+                before, waited = self.done, self.clock.seconds - asked
+                outcome = self.trainer.step(batch, before.step, total, before.alpha, waited, self.signals)
+                self.done = self._after(outcome)
+                bar.advance(batch.tokens, f"step {self.done.step}/{total}, loss {outcome.loss:.3f}")
+                with self.clock.paused():
+                    seconds = self.done.train_seconds - before.train_seconds
+                    self.tracking.log(step_line(self.done, outcome, batch, seconds))
+                self._mind_skipped_step(outcome)
+                if outcome.signal:
+                    self._stop(outcome.signal)
+                self._evaluate_and_save()
+                asked = self.clock.seconds
+        if self.done.skipped_steps:
+            warn(f"{self.done.skipped_steps} of {total} steps were skipped as not finite.")
+
+    @contextmanager
+    def make_room(self) -> Iterator[None]:
+        """A window's capture can take hours. So the run is saved first, and a signal need not wait."""
+        with self.clock.paused():
+            self._save()
+            on_device = [tensor for tensor in self.trainer.tensors() if not tensor.is_cpu]
+            with (
+                explain_out_of_memory(capture_advice(self.recipe)),
+                parked(on_device),
+                self.signals.immediate(),
+            ):
+                yield
+
+    def _after(self, outcome: Outcome) -> Progress:
+        done, step, failed = self.done, self.done.step + 1, outcome.skipped == "non-finite"
+        every = self.settings.eval_every or self.settings.save_every
+        return replace(
+            done,
+            step=step,
+            alpha=done.alpha if outcome.skipped else outcome.by_ttt_step["alpha"],
+            train_seconds=self.clock.seconds,
+            skipped_steps=done.skipped_steps + failed,
+            skipped_in_a_row=done.skipped_in_a_row + failed if outcome.skipped else 0,
+            evaluation_due=step % every == 0 or step == done.total_steps,
+            held_out=None,
+        )
+
+    def _mind_skipped_step(self, outcome: Outcome) -> None:
+        done = self.done
+        if outcome.skipped == "nothing supervised":
+            warn(f"Step {done.step} has no supervised token and leaves the weights alone.")
+        elif outcome.skipped:
+            warn(f"Step {done.step} has a non-finite loss or gradient: {done.skipped_steps} skipped so far.")
+            if done.skipped_in_a_row >= min(self.settings.max_skipped_steps, done.total_steps):
+                raise self._diverged(
+                    f"The loss or gradient was not finite in {done.skipped_in_a_row} steps in a row"
                 )
-                checkpoints.save(head, optimizer, Progress(step + 1, alpha.tolist(), held_out.length))
 
-    if accelerator.is_main_process:
-        best = load_head(checkpoints.best(), target)
-        save_head(best, recipe.head_dir, target.ends().embedding, DTYPES[settings.export_dtype])
-        say(f"Head: {checkpoints.best().name} is in {recipe.head_dir}.")
-    accelerator.end_training()
+    def _evaluate_and_save(self) -> None:
+        due = self.done.step % self.settings.save_every == 0 or self.done.step == self.done.total_steps
+        if not (due or self.done.evaluation_due):
+            return
+        with self.clock.paused():
+            if self.done.evaluation_due:
+                self._evaluate()
+            unrecorded = self._saved.step == self.done.step
+            if due or unrecorded or self.ranks.on_first(lambda: self.checkpoints.would_be_best(self.done)):
+                self._save()
 
+    def _evaluate(self) -> None:
+        held_out = measure_held_out(self.trainer, self.feed.held_out, self._eval_samples)
+        self.done = replace(self.done, evaluation_due=False, held_out=held_out)
+        if held_out:
+            self.tracking.log(evaluation_line(self.done, held_out))
+            if held_out.is_estimate and not self._explained_estimate:
+                self._explained_estimate = True
+                say(held_out.caveat())
+            say(f"Step {self.done.step}/{self.done.total_steps}: {held_out.describe()}.")
 
-def held_out_acceptance(learner: Learner, source: StoredFeatures) -> Acceptance:
-    settings = learner.settings
-    samples, depth = range(min(len(source), settings.eval_samples)), settings.ttt_steps
-    limits = PackLimits(settings.pack_tokens, settings.pack_rows)
-    rounds = stored_rounds(learner.unroll, learner.teacher, source, samples, depth, limits)
-    return Acceptance.of((gain for sample in rounds for gain in sample.gains), depth)
+    def _save(self) -> None:
+        if self.done == self._saved:
+            return
+        head, state = self.trainer.gather_head(), self.trainer.optimizer.gather_state()
+
+        def write() -> None:
+            assert head is not None
+            if not all(weight.isfinite().all() for weight in head.parameters()):
+                raise self._diverged("The weights are no longer finite")
+            self.checkpoints.save(head, state, self.done)
+
+        self.ranks.on_first(write)
+        self._saved = self.done
+
+    def _stop(self, number: int) -> None:
+        self._save()
+        say(
+            f"Stopped by {signal.Signals(number).name} and saved after step {self.done.step} of "
+            f"{self.done.total_steps}. Run the same command to resume."
+        )
+        raise Stopped(number)
+
+    def _diverged(self, symptom: str) -> UserError:
+        latest = self.checkpoints.latest()
+        start = f" and draft.init_from={latest}" if latest else ""
+        return UserError(
+            f"{symptom} (step {self.done.step}). Try train.dtype=float32, or a lower train.learning_rate "
+            f"with another output_dir{start}."
+        )

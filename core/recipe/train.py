@@ -5,6 +5,21 @@ from typing import Literal
 from eagle3_mla.recipe.section import ComputeType, Count, NonNegative, Positive, Section, Share
 
 
+class TrackingSettings(Section):
+    wandb: bool = False
+    """Send the metrics and the recipe's target, draft and train settings to Weights & Biases."""
+    wandb_project: str = "eagle3-mla"
+    """The project that holds the run."""
+    wandb_entity: str | None = None
+    """The user or team that owns the project. Default: that of your login."""
+    wandb_name: str | None = None
+    """The run's name. Default: the name of `output_dir`."""
+    wandb_offline: bool = False
+    """Record the run in `output_dir` and send nothing, for a later `wandb sync`."""
+    tensorboard: bool = False
+    """Write TensorBoard events to `tensorboard/` in `output_dir`."""
+
+
 class TrainSettings(Section):
     epochs: Positive = 2
     """Passes over the data. It may be a fraction."""
@@ -54,10 +69,16 @@ class TrainSettings(Section):
     """Use `torch.compile` for the head's layer and the loss."""
 
     save_every: Count = 1000
-    """Steps between checkpoints. Held-out acceptance is measured at each."""
+    """Steps between checkpoints."""
     keep_checkpoints: Count = 2
     """Recent checkpoints that are kept, beside the best."""
+    eval_every: Count | None = None
+    """Steps between measurements of held-out acceptance; a new best is saved. Default: `save_every`."""
     eval_samples: Count = 256
     """Held-out samples that acceptance is measured on."""
     export_dtype: Literal["bfloat16", "float32"] = "bfloat16"
     """What `head/` is written in."""
+    max_skipped_steps: Count = 10
+    """A step whose loss or gradient is not finite is skipped. This many in a row stop the run."""
+    tracking: TrackingSettings = TrackingSettings()
+    """Where metrics go, besides `metrics.jsonl` and `curves.png`."""

@@ -1,0 +1,47 @@
+"""The best checkpoint becomes `head/`."""
+
+from contextlib import suppress
+
+from eagle3_mla.errors import UserError
+from eagle3_mla.manifest import StoredFormat
+from eagle3_mla.model.devices import DTYPES
+from eagle3_mla.model.head_files import WEIGHTS, load_head, save_head
+from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.progress import say
+from eagle3_mla.recipe import Recipe
+from eagle3_mla.train.checkpoints import Checkpoints, checksum, damage
+
+# Kept beside the checkpoints, since `head/` holds only what an engine loads.
+_EXPORT = StoredFormat("eagle3-mla export record", 1)
+
+
+def export_best(recipe: Recipe, checkpoints: Checkpoints, target: Checkpoint) -> None:
+    while fault := damage(checkpoints.best()):
+        checkpoints.set_aside(checkpoints.best(), fault)
+    checkpoints.prune()
+    head = load_head(checkpoints.best(), target)
+    save_head(head, recipe.head_dir, target.ends().embedding, DTYPES[recipe.train.export_dtype])
+    _EXPORT.write(checkpoints.folder, {"head": _record(recipe, checkpoints)})
+    say(f"Head: {recipe.head_dir} holds {describe_best(checkpoints)}.")
+
+
+def is_exported(recipe: Recipe, checkpoints: Checkpoints) -> bool:
+    with suppress(UserError):  # no record, or no head
+        recorded = _EXPORT.read(checkpoints.folder).get("head")
+        return recorded == _record(recipe, checkpoints) and (recipe.head_dir / "config.json").is_file()
+    return False
+
+
+def describe_best(checkpoints: Checkpoints) -> str:
+    best = checkpoints.progress(checkpoints.best())
+    if best.held_out is None:
+        return f"step {best.step}, the last; its acceptance was not measured"
+    return f"step {best.step}, the best: {best.held_out.describe()}"
+
+
+def _record(recipe: Recipe, checkpoints: Checkpoints) -> dict[str, object]:
+    return {
+        "checkpoint": checkpoints.best().name,
+        "dtype": recipe.train.export_dtype,
+        "checksum": checksum(recipe.head_dir / WEIGHTS),
+    }

@@ -1,0 +1,99 @@
+"""DeepSpeed ZeRO-1 and ZeRO-2.
+
+ZeRO hands an optimizer flat slices that cut across matrices, on which Muon is wrong. So DeepSpeed reduces
+and partitions the gradients and gathers the weights, while the optimizer's state is partitioned by whole
+tensors, in `SharedOptimizer`.
+"""
+
+import importlib.util
+from typing import Any
+
+import torch
+from accelerate import DeepSpeedPlugin
+from torch import Tensor, nn
+
+from eagle3_mla.errors import UserError
+from eagle3_mla.progress import warn
+from eagle3_mla.train.backends import Replicated
+from eagle3_mla.train.launcher import unsupported
+
+# Sections of a DeepSpeed config whose subject the recipe decides.
+_PRECISION = ("fp16", "bf16", "bfloat16", "amp", "torch_autocast")
+_MONITORS = ("wandb", "tensorboard", "comet", "csv_monitor")
+
+
+def zero_plugin() -> DeepSpeedPlugin:
+    """The launcher's DeepSpeed settings, if a head can be trained with them."""
+    if importlib.util.find_spec("deepspeed") is None:
+        raise UserError("DeepSpeed is not installed. Run: pip install 'eagle3-mla[deepspeed]'")
+    try:
+        plugin = DeepSpeedPlugin()
+    except ValueError as error:
+        raise UserError(f"The launcher's DeepSpeed config cannot be used: {error}") from error
+    zero = plugin.deepspeed_config["zero_optimization"]
+    if zero.get("stage", 0) not in (1, 2):
+        raise unsupported(f"ZeRO stage {zero.get('stage', 0)} is", "only stages 1 and 2 are")
+    if any((zero.get(key) or {}).get("device", "none") != "none" for key in zero if "offload_" in key):
+        raise unsupported("ZeRO's offloading is", "Muon needs whole matrices on the device")
+    return plugin
+
+
+class _AlreadyStepped(torch.optim.Optimizer):
+    """Holds DeepSpeed's slices, into which `Zero.publish` has put the new weights by the time it steps."""
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        return None
+
+
+class Zero(Replicated):
+    def _wrap(self) -> nn.Module:
+        config = self.ranks.accelerator.state.deepspeed_plugin.deepspeed_config
+        _leave_to_recipe(config)
+        self.stage = config["zero_optimization"]["stage"]
+        trained = [weight for weight in self.learner.parameters() if weight.requires_grad]
+        self.slices = _AlreadyStepped(trained, {"lr": 0.0})
+        engine, _ = self.ranks.accelerator.prepare(self.learner, self.slices)
+        return engine
+
+    def describe(self) -> str:
+        return f"{self.ranks.count} rank{'s' * (self.ranks.count > 1)} under DeepSpeed ZeRO-{self.stage}"
+
+    def accumulate(self, inputs: tuple[Any, ...], last: bool) -> tuple[Tensor, Tensor]:
+        self.model.set_gradient_accumulation_boundary(last)
+        loss, sums = self.model(*inputs)
+        self.model.backward(loss * self.ranks.count)
+        return loss.detach(), sums
+
+    def whole_gradient(self, weight: Tensor) -> Tensor | None:
+        from deepspeed.utils import safe_get_full_grad
+
+        return safe_get_full_grad(weight)
+
+    def publish(self, weight: Tensor, updated: Tensor | None, owner: int) -> None:
+        from deepspeed.utils import safe_set_full_fp32_param
+
+        safe_set_full_fp32_param(weight, self.ranks.broadcast(weight.detach(), owner))
+
+    def end_step(self) -> None:
+        self.model.step()
+
+    def tensors(self) -> list[Tensor]:
+        return [*super().tensors(), *self.slices.param_groups[0]["params"]]
+
+
+def _leave_to_recipe(config: dict[str, Any]) -> None:
+    from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+
+    overruled = [key for key in ("optimizer", "scheduler") if config.pop(key, None)]
+    overruled += [key for key in (*_PRECISION, *_MONITORS) if config.pop(key, {}).get("enabled") is True]
+    if overruled:
+        warn(f"The recipe's train section replaces these of the DeepSpeed config: {', '.join(overruled)}.")
+    config.update(train_batch_size="auto", train_micro_batch_size_per_gpu=1)
+    config.update(gradient_accumulation_steps=1, gradient_clipping=0.0)
+    zero = config["zero_optimization"]
+    for key in [key for key, value in zero.items() if value == "auto"]:
+        del zero[key]  # accelerate can work these out for a transformers model only
+    # The loop checks the gradients. Checking again would make the host wait for the device.
+    config["bf16"] = {"enabled": False, "check_grad_overflow": False}
+    if "compute_grad_norm" in DeepSpeedZeroConfig.model_fields:
+        zero["compute_grad_norm"] = False

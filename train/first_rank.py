@@ -1,0 +1,78 @@
+"""Work for the first rank alone. The others wait through files, which cannot time out as a collective does.
+
+Each waiting rank asks under a random name, and deletes the answer when it has read it. So what a killed
+launch left behind is never taken for an answer, nor counted as a rank.
+"""
+
+import itertools
+import math
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from eagle3_mla.atomic import write_text
+from eagle3_mla.errors import UserError
+from eagle3_mla.manifest import fingerprint, read_json, write_json
+from eagle3_mla.progress import warn
+from eagle3_mla.train.launcher import Launch
+
+_POLL_SECONDS = 0.1
+_LATE_SECONDS = 60  # a rank that has not asked this long after the work ended is worth a word
+_calls = itertools.count()
+
+
+def on_first_rank(launch: Launch, folder: Path, work: Callable[[], object]) -> None:
+    """Returns on every rank when the work is done. If it fails, every rank raises with its message."""
+    if launch.ranks == 1:
+        work()
+        return
+    # A second launch on the same folder has another address, so it cannot answer the ranks of this one.
+    address = [os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT"), next(_calls)]
+    box = folder / f".waiting-{fingerprint(address)}"
+    if launch.rank:
+        _wait(box)
+        return
+    try:
+        work()
+    except Exception as error:
+        message = str(error) if isinstance(error, UserError) else f"The first rank failed with {error!r}."
+        with suppress(UserError):  # a folder that cannot be written stops the others by itself
+            _answer(box, launch.ranks - 1, message, patience=_LATE_SECONDS)
+        raise
+    _answer(box, launch.ranks - 1, None, patience=math.inf)
+
+
+def _wait(box: Path) -> None:
+    question = box / f"{uuid.uuid4().hex}.question"
+    answer = question.with_suffix(".answer")
+    write_text(question, "")
+    while answer.name not in os.listdir(box):  # listing, since NFS remembers that a file was absent
+        time.sleep(_POLL_SECONDS)
+    failure = read_json(answer)["failure"]
+    answer.unlink()
+    if failure is not None:
+        raise UserError(failure)
+
+
+def _answer(box: Path, others: int, failure: str | None, patience: float) -> None:
+    answers: set[Path] = set()
+    start, warned = time.monotonic(), False
+    while len(answers - set(box.glob("*.answer"))) < others:
+        for answer in {question.with_suffix(".answer") for question in box.glob("*.question")} - answers:
+            write_json(answer, {"failure": failure})
+            answers.add(answer)
+        waited = time.monotonic() - start
+        if waited > patience:
+            return
+        if waited > _LATE_SECONDS and not warned:
+            warned = True
+            warn(
+                f"Still waiting for other ranks to appear in {box.parent}. Every node must see that folder "
+                "and be given the same address for the main process."
+            )
+        time.sleep(_POLL_SECONDS)
+    shutil.rmtree(box, ignore_errors=True)

@@ -1,0 +1,70 @@
+"""`metrics.jsonl`: a line for each step, and one for each evaluation."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from eagle3_mla.atomic import write_text
+from eagle3_mla.train.checkpoints import Progress
+from eagle3_mla.train.feed import Batch
+from eagle3_mla.train.held_out import HeldOut
+from eagle3_mla.train.trainer import Outcome
+
+Line = dict[str, Any]
+_VERSION = 1
+
+
+def step_line(progress: Progress, outcome: Outcome, batch: Batch, seconds: float) -> Line:
+    line = _line(progress) | {
+        "learning_rate": outcome.learning_rate,
+        "tokens": batch.tokens,
+        "labels": batch.labels,
+        "tokens_per_second": batch.tokens / seconds,
+        "data_wait_seconds": outcome.data_wait_seconds,
+        "skipped_steps": progress.skipped_steps,
+    }
+    if outcome.skipped:
+        return line | {"skipped": outcome.skipped}
+    means = outcome.by_ttt_step
+    # Only the LK losses compute alpha.
+    by_step = {f"{name}_by_ttt_step": means[name] for name in means if name != "alpha" or any(means[name])}
+    return line | {"loss": outcome.loss, "grad_norm": outcome.grad_norm, **by_step}
+
+
+def evaluation_line(progress: Progress, held_out: HeldOut) -> Line:
+    return _line(progress) | {
+        "acceptance_length": held_out.acceptance_length,
+        "acceptance_by_position": held_out.acceptance_by_position,
+        "acceptance_is_estimate": held_out.is_estimate,
+        "held_out_samples": held_out.samples,
+    }
+
+
+def _line(progress: Progress) -> Line:
+    return {"version": _VERSION, "step": progress.step, "train_seconds": progress.train_seconds}
+
+
+def read_lines(path: Path) -> Iterator[Line]:
+    """All but a line that a kill cut short."""
+    for text in path.read_bytes().splitlines() if path.exists() else ():
+        with suppress(ValueError):
+            line = json.loads(text)
+            if isinstance(line, dict) and isinstance(line.get("step"), int):
+                yield line
+
+
+def append_line(path: Path, line: Line) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write(json.dumps(line, allow_nan=False) + "\n")
+
+
+def rewind(path: Path, progress: Progress) -> None:
+    """Drop the lines of what is about to be done again."""
+
+    def is_done(line: Line) -> bool:
+        repeated = progress.evaluation_due and line["step"] == progress.step and "acceptance_length" in line
+        return line["step"] <= progress.step and not repeated
+
+    write_text(path, "".join(json.dumps(line) + "\n" for line in read_lines(path) if is_done(line)))

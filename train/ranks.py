@@ -1,0 +1,98 @@
+"""The process group, and the few exchanges that training needs. With one process they do nothing."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator
+from accelerate.utils import (
+    DistributedDataParallelKwargs,
+    InitProcessGroupKwargs,
+    gather_object,
+    patch_environment,
+)
+from torch import Tensor
+
+from eagle3_mla.errors import UserError
+from eagle3_mla.progress import warn
+from eagle3_mla.train.launcher import Launch, overruled_settings
+
+Result = TypeVar("Result")
+_TIMEOUT = timedelta(hours=1)  # the longest wait in a collective is for a checkpoint to be written
+
+
+class Ranks:
+    def __init__(self, accelerator: Accelerator) -> None:
+        self.accelerator = accelerator
+        self.rank: int = accelerator.process_index
+        self.count: int = accelerator.num_processes
+        self.device: torch.device = accelerator.device
+
+    def add_up(self, tensor: Tensor) -> Tensor:
+        """In place."""
+        if self.count > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def broadcast(self, tensor: Tensor, source: int) -> Tensor:
+        """In place."""
+        if self.count > 1:
+            dist.broadcast(tensor, source)
+        return tensor
+
+    def gather(self, value: Result) -> list[Result]:
+        """Every rank's small value, on every rank."""
+        return gather_object([value]) if self.count > 1 else [value]
+
+    def on_first(self, work: Callable[[], Result]) -> Result:
+        """Short work for the first rank. All ranks get its result, or its `UserError`."""
+        if self.count == 1:
+            return work()
+        outcome: Any = None
+        if self.rank == 0:
+            try:
+                outcome = work()
+            except UserError as error:
+                outcome = error
+        outcome = self.gather(outcome)[0]
+        if isinstance(outcome, UserError):
+            raise outcome
+        return outcome
+
+
+def use_own_device(launch: Launch) -> None:
+    """Make this rank's GPU the current one, for the stages that run before the ranks have met."""
+    if torch.cuda.is_available() and launch.ranks > 1:
+        torch.cuda.set_device(launch.local_rank % torch.cuda.device_count())
+
+
+@contextmanager
+def join_ranks(launch: Launch) -> Iterator[Ranks]:
+    for sentence in overruled_settings():
+        warn(sentence)
+    on_cpu = not torch.cuda.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
+    options: dict[str, Any] = {"cpu": on_cpu}
+    group = InitProcessGroupKwargs(timeout=_TIMEOUT)
+    if launch.backend == "deepspeed":
+        from eagle3_mla.train.deepspeed_zero import zero_plugin
+
+        options = {"deepspeed_plugin": zero_plugin()}
+    if on_cpu:
+        group.backend = "gloo" if "LOCAL_RANK" in os.environ else None
+    # The buffers are the target's frozen tensors, which every rank has read for itself.
+    replicas = DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True)
+    # `backends.FullySharded` shards the head itself. Seeing the switch, transformers would also leave the
+    # target of a later capture unloaded on all ranks but one.
+    with patch_environment(ACCELERATE_USE_FSDP="false", ACCELERATE_DYNAMO_BACKEND="no"):
+        accelerator = Accelerator(mixed_precision="no", kwargs_handlers=[group, replicas], **options)
+        try:
+            yield Ranks(accelerator)
+        except BaseException:
+            if on_cpu:  # NCCL would wait for ranks that are still in a collective
+                accelerator.end_training()
+            raise
+        accelerator.end_training()

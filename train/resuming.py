@@ -1,0 +1,94 @@
+"""Whether the checkpoints in `output_dir` are this run's, and which one it goes on from."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from eagle3_mla.atomic import remove_folder
+from eagle3_mla.data.samples import SPLITS, TokenStore
+from eagle3_mla.errors import UserError
+from eagle3_mla.manifest import differences, fingerprint
+from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.progress import say
+from eagle3_mla.recipe import Recipe
+from eagle3_mla.train.checkpoints import CHECKPOINT, Checkpoints, damage
+
+# Settings of `train` that change how a run is computed or watched. All others change what it learns.
+FREE_SETTINGS = {
+    *("dtype", "pack_tokens", "pack_rows", "recompute", "attention", "compile"),
+    *("save_every", "keep_checkpoints", "eval_every", "eval_samples", "export_dtype"),
+    *("max_skipped_steps", "tracking"),
+}
+
+
+def run_checkpoints(recipe: Recipe, tokens: TokenStore, target: Checkpoint) -> Checkpoints:
+    """The features are identified by what they are made from, so that no capture is needed to compare."""
+    settings = {
+        "seed": recipe.seed,
+        "target.dtype": recipe.target.dtype,
+        "capture.dtype": recipe.capture.dtype,
+    }
+    settings |= {f"draft.{key}": value for key, value in recipe.draft.model_dump(mode="json").items()}
+    learning = recipe.train.model_dump(mode="json", exclude=FREE_SETTINGS)
+    settings |= {f"train.{key}": value for key, value in learning.items()}
+    target.ends()  # their files are then on this disk, so that some digest can always be compared
+    meaning = {
+        "settings": settings,
+        "tokens": {split: tokens[split].digest for split in SPLITS},
+        "target_config": fingerprint(asdict(target.config)),
+        "target_weights": target.digests(),
+    }
+    return Checkpoints(recipe.checkpoints_dir, meaning, recipe.train.keep_checkpoints)
+
+
+def settle_checkpoints(recipe: Recipe, checkpoints: Checkpoints, overwrite: bool) -> None:
+    """Afterwards every checkpoint in the folder is sound and this run's. A refusal changes nothing."""
+    faults = {path: damage(path) for path in checkpoints.all()}
+    sound = [path for path, fault in faults.items() if not fault]
+    refusal = None
+    if faults and not sound:
+        listed = "; ".join(f"{path.name}: {fault}" for path, fault in faults.items())
+        refusal = (
+            f"Every checkpoint in {checkpoints.folder} is damaged ({listed}). Restore one from a copy, or "
+            "pass --overwrite to train afresh."
+        )
+    elif sound and (changes := _changes(CHECKPOINT.read(sound[-1])["meaning"], checkpoints.meaning)):
+        refusal = (
+            f"The checkpoints in {checkpoints.folder} belong to another run: {'; '.join(changes)}. Undo that "
+            "to resume. To go on from their weights, set another output_dir and "
+            f"draft.init_from={sound[-1]}. To delete them and train afresh, pass --overwrite."
+        )
+
+    if refusal and not overwrite:
+        raise UserError(refusal)
+    if refusal:
+        _delete(recipe, checkpoints)
+        return
+    for path, fault in faults.items():
+        if fault:
+            checkpoints.set_aside(path, fault)
+
+
+def _changes(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
+    changes = differences(stored["settings"], wanted["settings"])
+    if stored["tokens"] != wanted["tokens"]:
+        changes.append("the tokens differ (data, seed, tokenizer or chat template)")
+    # Which files of a target on the Hub have been downloaded differs from one machine to the next.
+    before, now = stored["target_weights"], wanted["target_weights"]
+    in_both = before.keys() & now.keys()
+    if stored["target_config"] != wanted["target_config"]:
+        changes.append("the config of target.model differs")
+    elif not in_both or any(before[file] != now[file] for file in in_both):
+        changes.append("the weights of target.model differ")
+    return changes
+
+
+def _delete(recipe: Recipe, checkpoints: Checkpoints) -> None:
+    start = recipe.draft.init_from
+    if start and Path(start).expanduser().resolve().is_relative_to(checkpoints.folder.resolve()):
+        raise UserError(
+            f"--overwrite would delete {start}, which draft.init_from starts from. Set another output_dir."
+        )
+    remove_folder(checkpoints.folder.resolve())
+    checkpoints.folder.resolve().mkdir()  # it may be the end of a link to another disk
+    say(f"Deleted the checkpoints in {checkpoints.folder}.")

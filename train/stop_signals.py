@@ -1,0 +1,56 @@
+"""SIGTERM and Ctrl-C, put off until the step is done and saved."""
+
+import signal
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+class Stopped(SystemExit):
+    """Ends the process with the status that a shell gives one ended by this signal."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(128 + number)
+
+
+class StopSignals:
+    def __init__(self) -> None:
+        self.received = 0
+        self._ctrl_c = False
+        self._usual = {number: signal.getsignal(number) for number in _SIGNALS}
+
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        with _handlers(dict.fromkeys(_SIGNALS, self._note)):
+            yield
+
+    @contextmanager
+    def immediate(self) -> Iterator[None]:
+        """For long work with nothing unsaved, inside `deferred`."""
+        with _handlers(self._usual):
+            if self.received:
+                raise Stopped(self.received)
+            yield
+
+    def _note(self, number: int, _: FrameType | None) -> None:
+        # Launchers and schedulers repeat a SIGTERM, and add one to a Ctrl-C. Only a person repeats Ctrl-C.
+        if number == signal.SIGINT and self._ctrl_c:
+            raise KeyboardInterrupt
+        self._ctrl_c |= number == signal.SIGINT
+        self.received = self.received or number
+
+
+@contextmanager
+def _handlers(handlers: Mapping[signal.Signals, Any]) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():  # only that one may set a handler
+        handlers = {}
+    before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

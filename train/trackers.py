@@ -1,0 +1,156 @@
+"""Where metrics go: `metrics.jsonl` and `curves.png` always, wandb and TensorBoard if the recipe asks."""
+
+import importlib.util
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Protocol
+
+from accelerate.tracking import TensorBoardTracker, WandBTracker
+
+from eagle3_mla.progress import is_main_process, warn
+from eagle3_mla.recipe import Recipe
+from eagle3_mla.train.checkpoints import Progress
+from eagle3_mla.train.curves import draw_curves
+from eagle3_mla.train.metrics_file import Line, append_line, read_lines, rewind
+
+_REDRAW_SECONDS = 300
+_MOST_FAILURES = 3  # in a row, before a tracker is left alone
+
+
+class Sink(Protocol):
+    def log(self, line: Line) -> None: ...
+
+    def finish(self, completed: bool) -> None: ...
+
+
+class Tracking:
+    """The first rank records. Whatever goes wrong in a tracker is a warning, and training goes on."""
+
+    def __init__(self, recipe: Recipe, progress: Progress) -> None:
+        settings = recipe.train.tracking
+        kinds: dict[str, Callable[[Recipe, Progress], Sink]] = {"metrics.jsonl": _File, "curves.png": _Curves}
+        kinds |= {"wandb": _Wandb} if settings.wandb else {}
+        kinds |= {"tensorboard": _TensorBoard} if settings.tensorboard else {}
+        self._sinks: dict[str, Sink] = {}
+        self._failures = dict.fromkeys(kinds, 0)
+        for name, kind in kinds.items() if is_main_process() else ():
+            with self._guard(name):
+                self._sinks[name] = kind(recipe, progress)
+
+    def log(self, line: Line) -> None:
+        for name, sink in self._sinks.items():
+            if self._failures[name] < _MOST_FAILURES or isinstance(sink, _File):
+                with self._guard(name):
+                    sink.log(line)
+
+    def __enter__(self) -> "Tracking":
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        for name, sink in self._sinks.items():
+            with self._guard(name):
+                sink.finish(completed=error_type is None)
+
+    @contextmanager
+    def _guard(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._failures[name]:
+                warn(f"Tracking to {name} failed, and training goes on: {error}")
+            self._failures[name] += 1
+        else:
+            self._failures[name] = 0
+
+
+class _File:
+    def __init__(self, recipe: Recipe, progress: Progress) -> None:
+        self._path = _metrics_path(recipe)
+        rewind(self._path, progress)
+
+    def log(self, line: Line) -> None:
+        append_line(self._path, line)
+
+    def finish(self, completed: bool) -> None:
+        return None
+
+
+class _Curves:
+    def __init__(self, recipe: Recipe, progress: Progress) -> None:
+        self._metrics, self._drawn = _metrics_path(recipe), time.monotonic()
+
+    def log(self, line: Line) -> None:
+        if time.monotonic() - self._drawn > _REDRAW_SECONDS:
+            self.finish(completed=False)
+
+    def finish(self, completed: bool) -> None:
+        self._drawn = time.monotonic()
+        draw_curves(list(read_lines(self._metrics)), self._metrics.with_name("curves.png"))
+
+
+class _Wandb:
+    def __init__(self, recipe: Recipe, progress: Progress) -> None:
+        _require("wandb")
+        settings, folder = recipe.train.tracking, recipe.output_dir.expanduser()
+        # An offline run cannot ask the server where it was. `wandb sync` joins its parts by their id.
+        options: dict[str, Any] = {"mode": "offline"} if settings.wandb_offline else {"resume": "allow"}
+        if settings.wandb_offline:
+            os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        self._tracker = WandBTracker(
+            settings.wandb_project,
+            id=progress.run_id,
+            entity=settings.wandb_entity,
+            name=settings.wandb_name or folder.resolve().name,
+            dir=str(folder),
+            config=recipe.model_dump(mode="json", include={"seed", "target", "draft", "train"}),
+            # The console and the command line may hold users' text and the addresses of servers.
+            settings={"console": "off", "x_disable_meta": True, "quiet": True},
+            **options,
+        )
+        self._tracker.start()
+        # wandb drops what is logged for an earlier step of its own, as a run does after a kill.
+        self._tracker.tracker.define_metric("*", step_metric="step")
+
+    def log(self, line: Line) -> None:
+        self._tracker.log(_scalars(line))
+
+    def finish(self, completed: bool) -> None:
+        self._tracker.tracker.finish(exit_code=0 if completed else 1)
+
+
+class _TensorBoard:
+    def __init__(self, recipe: Recipe, progress: Progress) -> None:
+        _require("tensorboard")
+        folder = recipe.output_dir.expanduser() / "tensorboard"
+        self._tracker = TensorBoardTracker(progress.run_id, folder, purge_step=progress.step + 1)
+        self._tracker.start()
+
+    def log(self, line: Line) -> None:
+        scalars = _scalars(line)
+        self._tracker.log(scalars, step=scalars.pop("step"))
+
+    def finish(self, completed: bool) -> None:
+        self._tracker.finish()
+
+
+def _metrics_path(recipe: Recipe) -> Path:
+    return recipe.output_dir.expanduser() / "metrics.jsonl"
+
+
+def _require(extra: str) -> None:
+    if importlib.util.find_spec(extra) is None:
+        raise ModuleNotFoundError(f"it is not installed. Run: pip install 'eagle3-mla[{extra}]'")
+
+
+def _scalars(line: Line) -> dict[str, float]:
+    """A list becomes `name/1`, `name/2` and so on."""
+    scalars = {}
+    for name, value in line.items():
+        if isinstance(value, list):
+            scalars |= {f"{name}/{number}": item for number, item in enumerate(value, 1)}
+        elif isinstance(value, int | float) and name != "version":
+            scalars[name] = value
+    return scalars

@@ -1,0 +1,110 @@
+"""One optimizer step over all ranks."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from eagle3_mla.model.head import Head
+from eagle3_mla.recipe import Recipe
+from eagle3_mla.train.backends import FullySharded, Replicated
+from eagle3_mla.train.deepspeed_zero import Zero
+from eagle3_mla.train.feed import Batch
+from eagle3_mla.train.launcher import Launch
+from eagle3_mla.train.learner import Learner, step_means
+from eagle3_mla.train.optimizers import build_optimizer, learning_rate_factor
+from eagle3_mla.train.ranks import Ranks
+from eagle3_mla.train.shared_optimizer import SharedOptimizer
+from eagle3_mla.train.stop_signals import StopSignals
+
+_BACKENDS = {"ddp": Replicated, "fsdp": FullySharded, "deepspeed": Zero}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What came of a step. It is the same on every rank."""
+
+    skipped: Literal["non-finite", "nothing supervised"] | None
+    loss: float
+    by_ttt_step: dict[str, list[float]]
+    grad_norm: float  # before clipping
+    learning_rate: float
+    data_wait_seconds: float  # of the rank that waited longest
+    signal: int  # one that some rank has received, or 0
+
+
+class Trainer:
+    def __init__(
+        self, recipe: Recipe, head: Head, target_lm_head: Tensor, launch: Launch, ranks: Ranks
+    ) -> None:
+        self.settings, self.seed, self.head, self.ranks = recipe.train, recipe.seed, head, ranks
+        self.learner = Learner(head, target_lm_head, self.settings, ranks.device)
+        self.optimizer = SharedOptimizer(
+            build_optimizer(head, self.settings, self.learner.dtype), head, ranks
+        )
+        self.backend = _BACKENDS[launch.backend](self.learner, ranks)
+        self.optimizer.take_weights(self.backend)
+
+    def step(
+        self, batch: Batch, step: int, total: int, alpha: list[float], waited: float, signals: StopSignals
+    ) -> Outcome:
+        """`step` counts from 0. What this rank has `waited` for data and its `signals` reach all ranks."""
+        ranks, device = self.ranks, self.ranks.device
+        # The random state follows from the step, like the order of the data, so a checkpoint need hold none.
+        torch.manual_seed(int(np.random.default_rng([self.seed, step, ranks.rank]).integers(1 << 62)))
+        alphas, scales = (x.to(device, non_blocking=True) for x in (torch.tensor(alpha), batch.scales))
+
+        passes = [
+            self.backend.accumulate((pack.to(device), scales, alphas), last=number == len(batch.packs))
+            for number, pack in enumerate(batch.packs, 1)
+        ]
+        loss, sums = (torch.stack(parts).sum(0) for parts in zip(*passes, strict=True))
+        squared_norm = self.optimizer.take_gradients(self.backend)
+        notes = torch.zeros(2, ranks.count)
+        notes[:, ranks.rank] = torch.tensor([waited, signals.received])
+        loss, sums, squared_norm, notes = self._totals(
+            loss, sums, squared_norm, notes.to(device, non_blocking=True)
+        )
+
+        norm = squared_norm.sqrt()
+        rate = self.optimizer.set_learning_rate(learning_rate_factor(step, total, self.settings))
+        skipped: Literal["non-finite", "nothing supervised"] | None = None
+        if not (math.isfinite(loss) and math.isfinite(norm) and sums.isfinite().all()):
+            skipped = "non-finite"
+        elif not sums[-1].any():  # momentum alone would move the weights
+            skipped = "nothing supervised"
+        else:
+            self.optimizer.step(self.backend, norm, self.settings.max_grad_norm)
+        self.optimizer.drop_gradients()
+        self.backend.end_step()
+        means = {name: values.tolist() for name, values in step_means(sums).items()}
+        return Outcome(
+            skipped, float(loss), means, float(norm), rate, float(notes[0].max()), int(notes[1].max())
+        )
+
+    def _totals(self, *tensors: Tensor) -> list[Tensor]:
+        """Summed over the ranks, on the CPU: the step's one exchange of figures and its one host read."""
+        flat = self.ranks.add_up(torch.cat([tensor.flatten() for tensor in tensors])).cpu()
+        parts = flat.split([tensor.numel() for tensor in tensors])
+        return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+
+    def gather_head(self) -> Head | None:
+        """A plain head with its weights on the CPU, on the first rank. The others take part."""
+        weights = {}
+        for name, weight in self.head.named_parameters():
+            whole = self.backend.whole_weight(weight)
+            if self.ranks.rank == 0:
+                weights[name] = whole.cpu()
+        if not weights:
+            return None
+        with torch.device("meta"):
+            head = Head(self.head.config, self.head.embedding, self.head.vocabulary)
+        head.load_state_dict(weights, assign=True)
+        return head
+
+    def tensors(self) -> list[Tensor]:
+        """All that training holds on the device between two steps."""
+        return [*self.backend.tensors(), *self.optimizer.tensors()]
