@@ -4,6 +4,7 @@ No back end updates a weight. Each hands whole gradients to `SharedOptimizer` an
 back, so all of them learn the same and write the same checkpoints.
 """
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -22,7 +23,11 @@ class Replicated:
         self.model: Any = self._wrap()
 
     def _wrap(self) -> nn.Module:
-        return self.ranks.accelerator.prepare_model(self.learner) if self.ranks.count > 1 else self.learner
+        if self.ranks.count == 1:
+            return self.learner
+        with warnings.catch_warnings():  # accelerate knows the option by its old name only
+            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
+            return self.ranks.accelerator.prepare_model(self.learner)
 
     def describe(self) -> str:
         return f"{self.ranks.count} ranks under DDP" if self.ranks.count > 1 else "one process"

@@ -12,6 +12,7 @@ from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.progress import say
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.checkpoints import CHECKPOINT, Checkpoints, damage
+from eagle3_mla.train.feed import feed_meaning
 
 # Settings of `train` that change how a run is computed or watched. All others change what it learns.
 FREE_SETTINGS = {
@@ -31,6 +32,7 @@ def run_checkpoints(recipe: Recipe, tokens: TokenStore, target: Checkpoint) -> C
     settings |= {f"draft.{key}": value for key, value in recipe.draft.model_dump(mode="json").items()}
     learning = recipe.train.model_dump(mode="json", exclude=FREE_SETTINGS)
     settings |= {f"train.{key}": value for key, value in learning.items()}
+    settings |= feed_meaning(recipe)
     target.ends()  # their files are then on this disk, so that some digest can always be compared
     meaning = {
         "settings": settings,

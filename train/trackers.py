@@ -147,7 +147,7 @@ def _require(extra: str) -> None:
 
 def _scalars(line: Line) -> dict[str, float]:
     """A list becomes `name/1`, `name/2` and so on."""
-    scalars = {}
+    scalars: dict[str, float] = {}
     for name, value in line.items():
         if isinstance(value, list):
             scalars |= {f"{name}/{number}": item for number, item in enumerate(value, 1)}
