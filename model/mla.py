@@ -59,12 +59,16 @@ class MLA(nn.Module):
         assert cache is not None
         return self.attend_to_cache(queries, view.store(cache, latents[:, :, None, None]), view.bias)
 
-    def queries(self, x: Tensor, rotation: Rotation) -> Tensor:
+    def query_latent(self, x: Tensor) -> Tensor:
+        return self.q_a_layernorm(self.q_a_proj(x))
+
+    def queries(self, x: Tensor, rotation: Rotation, latent: Tensor | None = None) -> Tensor:
+        """`latent` is `query_latent(x)`, if the caller has it already."""
         shape = self.shape
         if shape.q_lora_rank is None:
             flat = self.q_proj(x)
         else:
-            flat = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x)))
+            flat = self.q_b_proj(self.query_latent(x) if latent is None else latent)
         nope, rope = flat.unflatten(-1, (shape.heads, -1)).split([shape.nope_width, shape.rope_width], -1)
         return torch.cat([nope, rotation(rope)], -1)
 

@@ -83,12 +83,17 @@ class RopeConfig:
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "RopeConfig":
         """Read `rope_parameters`, or the older `rope_theta` and `rope_scaling`; `rope_scaling` wins."""
-        modern = config.get("rope_parameters") or {}
-        given = {k: v for k, v in (config.get("rope_scaling") or modern).items() if v is not None}
-        theta = given.get("rope_theta") or config.get("rope_theta") or modern.get("rope_theta") or 10000
+        section = config.get("rope_scaling") or config.get("rope_parameters") or {}
+        given = {key: value for key, value in section.items() if value is not None}
         if given.get("partial_rotary_factor", config.get("partial_rotary_factor")) not in (None, 1):
             raise UserError("partial_rotary_factor other than 1 is not supported")
-        return cls(float(theta), _read_scaling(given, config))
+        return cls(cls.theta_of(config), _read_scaling(given, config))
+
+    @staticmethod
+    def theta_of(config: Mapping[str, Any]) -> float:
+        modern = config.get("rope_parameters") or {}
+        places = (config.get("rope_scaling") or modern, config, modern)
+        return float(next((place["rope_theta"] for place in places if place.get("rope_theta")), 10000))
 
 
 def _read_scaling(given: Mapping[str, Any], config: Mapping[str, Any]) -> Yarn | Llama3 | LongRope | None:

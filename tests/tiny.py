@@ -72,6 +72,9 @@ _MLA = {
     "topk_group": 2,
     "routed_scaling_factor": 1.5,
 }
+# With few indexer heads many scores are exactly 0, and the choice among equals is anyone's.
+_SPARSE = {**_MLA, "index_topk": 12, "index_n_heads": 32, "index_head_dim": 12}
+_ONE_GROUP = {"n_group": 1, "topk_group": 1, "rope_parameters": PLAIN, "v_head_dim": 20}
 FAMILIES = {
     "v3": ("deepseek_v3", {**_MLA, "rope_parameters": YARN}),
     "v3-plain": ("deepseek_v3", {**_MLA, "rope_parameters": PLAIN, "n_group": 1, "topk_group": 1}),
@@ -79,6 +82,9 @@ FAMILIES = {
     "v3-halves": ("deepseek_v3", {**_MLA, "rope_parameters": PLAIN, "rope_interleave": False}),
     "v2": ("deepseek_v2", {**_MLA, "rope_parameters": YARN, "topk_method": "group_limited_greedy"}),
     "v2-lite": ("deepseek_v2", {**_MLA, "rope_parameters": YARN, "q_lora_rank": None, "n_shared_experts": 2}),
+    "v32": ("deepseek_v32", {**_SPARSE, "rope_parameters": YARN}),
+    "glm-flash": ("glm4_moe_lite", {**_MLA, **_ONE_GROUP}),
+    "glm-5": ("glm_moe_dsa", {**_SPARSE, **_ONE_GROUP, "index_topk_freq": 3}),
     "llama": (
         "llama",
         {**_COMMON, "num_key_value_heads": 2, "rope_parameters": PLAIN, "tie_word_embeddings": True},

@@ -1,20 +1,23 @@
 """A target's safetensors files, read one tensor at a time."""
 
-import hashlib
-import json
-import struct
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cached_property
+from typing import Any
 
-from safetensors import SafetensorError, safe_open
+import torch
 from torch import Tensor
 
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.files import ModelFiles
 from eagle3_mla.model.target.config import TargetConfig, parse_target_config
+from eagle3_mla.model.target.quantization import StoredWeight
+from eagle3_mla.model.target.weight_file import WeightFile
 
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
-_SAMPLED_TENSORS, _SAMPLED_BYTES = 512, 1024
+_LANGUAGE_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+_EMBEDDING, _NORM, _LM_HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
 
 
 @dataclass(frozen=True)
@@ -27,66 +30,116 @@ class TargetEnds:
 
 
 class Checkpoint:
-    def __init__(self, model: str) -> None:
+    """Tensors go by the names of a plain language model, whatever prefix the files give them."""
+
+    def __init__(
+        self, model: str, overrides: Mapping[str, Any] | None = None, config_only: bool = False
+    ) -> None:
+        """`overrides` are IndexCache settings that replace the config's."""
         self.files = ModelFiles(model)
-        self.config: TargetConfig = parse_target_config(self.files.json("config.json"), model)
-        self._open: dict[str, safe_open] = {}
-        self.file_of: dict[str, str] = self.files.optional_json(_INDEX).get("weight_map", {})
-        if not self.file_of:
-            if self.files.find(_SINGLE) is None:
-                raise UserError(
-                    f"The target {model} has neither {_SINGLE} nor {_INDEX}; pickles are not read."
-                )
-            self.file_of = dict.fromkeys(self._reader(_SINGLE).keys(), _SINGLE)
+        self.config: TargetConfig = parse_target_config(self.files.json("config.json"), model, overrides)
+        self._open: dict[str, WeightFile] = {}
+        if not config_only and not self.file_of:
+            raise UserError(f"The target {model} has neither {_SINGLE} nor {_INDEX}; pickles are not read.")
+
+    @cached_property
+    def file_of(self) -> dict[str, str]:
+        return {name: file for name, (file, _) in self._places.items()}
+
+    @cached_property
+    def _places(self) -> dict[str, tuple[str, str]]:
+        """Each tensor's file, and its name there."""
+        stored = self.files.optional_json(_INDEX).get("weight_map", {})
+        if not stored and self.files.find(_SINGLE):
+            stored = dict.fromkeys(self._file(_SINGLE).entries, _SINGLE)
+        return {_LANGUAGE_PREFIX.sub("", name): (file, name) for name, file in stored.items()}
 
     def tensor(self, name: str) -> Tensor:
-        if name not in self.file_of:
-            raise UserError(f"The target {self.files.name} has no tensor {name}, which its config implies.")
-        try:
-            return self._reader(self.file_of[name]).get_tensor(name)
-        except SafetensorError as error:
-            raise UserError(f"{self.file_of[name]} of {self.files.name} has no tensor {name}.") from error
+        """As it is stored, and memory-mapped."""
+        file, stored_name = self._find(name)
+        return file.mapped(stored_name)
+
+    def weight(self, name: str, shape: torch.Size) -> StoredWeight:
+        """Read from the disk, with its scales if it is quantised. Threads may call this at once."""
+        quantization = self.config.quantization
+        if quantization and self._is_quantized(name):
+            values, scales = (self._read(name + suffix) for suffix in quantization.suffixes)
+            weight = StoredWeight(values, scales, quantization)
+        else:
+            weight = StoredWeight(self._plain(name, self._read(name)))
+        if not weight.fits(shape):
+            stored = " and ".join(f"{list(tensor.shape)} in {tensor.dtype}" for tensor in weight.tensors)
+            raise UserError(
+                f"{self.files.name} stores {name} as {stored}, but its config implies {list(shape)}."
+            )
+        return weight
 
     def ends(self) -> TargetEnds:
-        embedding = self.tensor("model.embed_tokens.weight")
-        lm_head = embedding if self.config.tied_embeddings else self.tensor("lm_head.weight")
-        wanted = (self.config.vocab_size, self.config.hidden_size)
-        if embedding.shape != wanted or lm_head.shape != wanted:
-            raise UserError(
-                f"The embedding and output head of {self.files.name} have the shapes {list(embedding.shape)} "
-                f"and {list(lm_head.shape)}, but its config implies {list(wanted)}."
-            )
-        return TargetEnds(embedding, self.tensor("model.norm.weight"), lm_head)
+        shape = torch.Size([self.config.vocab_size, self.config.hidden_size])
+        embedding = self._end(_EMBEDDING, shape)
+        # In other architectures a config may leave out that the two are tied.
+        tied = self.config.tied_embeddings or (self.config.unsupported and _LM_HEAD not in self.file_of)
+        lm_head = embedding if tied else self._end(_LM_HEAD, shape)
+        return TargetEnds(embedding, self._end(_NORM, shape[1:]), lm_head)
 
     def fetch_all(self) -> None:
-        """Download every weight file, and name one that is missing or damaged."""
-        for file in sorted(set(self.file_of.values())):
-            self._reader(file)
+        """Download the language model's weight files, and name one that is missing or damaged."""
+        for file in self._language_files():
+            self._file(file)
+
+    def files_to_fetch(self) -> list[str]:
+        return [file for file in self._language_files() if self.files.on_disk(file) is None]
 
     def digests(self) -> dict[str, str]:
         """A digest of each weight file that is on this disk. It tells checkpoints apart without a path."""
-        paths = {file: self.files.on_disk(file) for file in sorted(set(self.file_of.values()))}
-        return {file: _sampled_digest(path) for file, path in paths.items() if path and self._reader(file)}
+        return {
+            file: self._file(file).digest() for file in self._language_files() if self.files.on_disk(file)
+        }
 
-    def _reader(self, file: str) -> safe_open:
+    def _language_files(self) -> list[str]:
+        """Not those that hold only a vision tower or an MTP layer."""
+        skipped = ("vision_tower.", "mm_projector.", f"model.layers.{self.config.layers}.")
+        return sorted({file for name, file in self.file_of.items() if not name.startswith(skipped)})
+
+    def _end(self, name: str, shape: torch.Size) -> Tensor:
+        if self._is_quantized(name):
+            return self.weight(name, shape).write_to(torch.empty(shape, dtype=torch.bfloat16))
+        tensor = self._plain(name, self.tensor(name))
+        if tensor.shape != shape:
+            raise UserError(
+                f"{self.files.name} stores {name} as {list(tensor.shape)}, "
+                f"but its config implies {list(shape)}."
+            )
+        return tensor
+
+    def _is_quantized(self, name: str) -> bool:
+        quantization = self.config.quantization
+        return quantization is not None and name + quantization.suffixes[1] in self._places
+
+    def _plain(self, name: str, tensor: Tensor) -> Tensor:
+        if not tensor.is_floating_point() or tensor.element_size() < 2:
+            raise UserError(
+                f"{self.files.name} stores {name} in {tensor.dtype}, but has no scales for it or no "
+                "quantization_config that describes them."
+            )
+        return tensor
+
+    def _read(self, name: str) -> Tensor:
+        file, stored_name = self._find(name)
+        return file.read(stored_name)
+
+    def _find(self, name: str) -> tuple[WeightFile, str]:
+        if name not in self._places:
+            raise UserError(f"The target {self.files.name} has no tensor {name}, which its config implies.")
+        file, stored_name = self._places[name]
+        if stored_name not in self._file(file).entries:
+            raise UserError(f"{file} of {self.files.name} has no tensor {stored_name}.")
+        return self._file(file), stored_name
+
+    def _file(self, file: str) -> WeightFile:
         if file not in self._open:
-            path = self.files.require(file)
-            try:
-                self._open[file] = safe_open(path, "pt")
-            except (SafetensorError, OSError) as error:
-                raise UserError(f"{path} is damaged or cut short ({error}). Fetch it again.") from error
+            path = self.files.find(file)
+            if path is None:
+                raise UserError(f"The weight file {file} of {self.files.name} is missing. Fetch it again.")
+            self._open[file] = WeightFile(path)
         return self._open[file]
-
-
-def _sampled_digest(path: Path) -> str:
-    """Reads the start of up to a few hundred tensors: hashing a whole Kimi would take many minutes."""
-    digest = hashlib.sha256()
-    with path.open("rb", buffering=0) as file:
-        (size,) = struct.unpack("<Q", file.read(8))
-        header = json.loads(file.read(size))
-        names = sorted(name for name in header if name != "__metadata__")
-        for name in names[:: len(names) // _SAMPLED_TENSORS + 1]:
-            start, end = header[name]["data_offsets"]
-            file.seek(8 + size + start)
-            digest.update(name.encode() + file.read(min(end - start, _SAMPLED_BYTES)))
-    return digest.hexdigest()[:16]

@@ -1,17 +1,21 @@
 """A target's config.json, read without transformers: it does not know every `model_type` here."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.cache import CacheShape
 from eagle3_mla.model.files import ModelFiles
 from eagle3_mla.model.mla import MLAShape
 from eagle3_mla.model.rope import RopeConfig
+from eagle3_mla.model.target.index_config import IndexConfig, parse_index_config
+from eagle3_mla.model.target.quantization import Quantization, parse_quantization
 
-_DEEPSEEK_TYPES = ("deepseek_v2", "deepseek_v3", "kimi_k2")
+_SPARSE_TYPES = ("deepseek_v32", "glm_moe_dsa")
+_DEEPSEEK_TYPES = ("deepseek_v2", "deepseek_v3", "kimi_k2", "glm4_moe_lite", *_SPARSE_TYPES)
 _LLAMA_TYPES = ("llama",)
+_Part = TypeVar("_Part")
 
 
 @dataclass(frozen=True)
@@ -60,35 +64,62 @@ class TargetConfig:
     rope: RopeConfig
     rope_interleaved: bool
     experts: ExpertsConfig | None
+    index: IndexConfig | None = None
+    quantization: Quantization | None = None
+    unsupported: str = ""  # why our runtime cannot run it. A head needs only its sizes, which are still right
+
+    @property
+    def cache(self) -> CacheShape:
+        shape = self.attention.cache
+        return replace(shape, width=shape.width + self.index.width) if self.index else shape
+
+    def has_experts(self, layer: int) -> bool:
+        return self.experts is not None and layer >= self.experts.first_layer
 
 
 def read_target_config(model: str) -> TargetConfig:
     return parse_target_config(ModelFiles(model).json("config.json"), model)
 
 
-def parse_target_config(config: Mapping[str, Any], name: str) -> TargetConfig:
+def parse_target_config(
+    config: Mapping[str, Any], name: str, overrides: Mapping[str, Any] | None = None
+) -> TargetConfig:
+    """`overrides` are IndexCache settings that replace the config's."""
+    kind = f"{name} (model_type {config.get('model_type')})"
     try:
-        return _parse(config)
+        return _parse(_language_config(config), overrides or {})
     except KeyError as error:
-        raise UserError(f"The config.json of the target {name} has no {error.args[0]}.") from error
-    except (TypeError, ValueError, AttributeError) as error:
-        raise UserError(f"The config.json of the target {name} has a wrong value: {error}.") from error
+        raise UserError(f"The config.json of the target {kind} has no {error.args[0]}.") from error
+    except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+        raise UserError(f"The config.json of the target {kind} has a wrong value: {error}.") from error
     except UserError as error:
         raise UserError(f"The target {name} is not supported: {error}.") from error
 
 
-def _parse(config: Mapping[str, Any]) -> TargetConfig:
+def _language_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Kimi-K2.5 nests its language model's settings; its quantisation may stand on either level."""
+    nested = config.get("text_config")
+    if not nested:
+        return config
+    model_type = "kimi_k2" if config["model_type"] == "kimi_k25" else config["model_type"]
+    quantization = nested.get("quantization_config") or config.get("quantization_config")
+    return {**nested, "model_type": model_type, "quantization_config": quantization}
+
+
+def _parse(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> TargetConfig:
     model_type = config["model_type"]
-    if model_type not in _DEEPSEEK_TYPES + _LLAMA_TYPES:
-        known = ", ".join(_DEEPSEEK_TYPES + _LLAMA_TYPES)
-        raise UserError(f"its model_type is {model_type}, and the supported ones are {known}")
-    only = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "moe_layer_freq": 1}
-    for key, value in only.items():
-        if config.get(key) not in (None, value):
-            raise UserError(f"its {key} is {config[key]}, and only {value} is implemented")
-    if config.get("quantization_config"):
-        raise UserError("its weights are quantised")
-    mla = model_type in _DEEPSEEK_TYPES
+    mla, sparse = model_type in _DEEPSEEK_TYPES, model_type in _SPARSE_TYPES
+    if overrides and not sparse:
+        raise UserError(f"it has no sparse attention for {', '.join(overrides)} to apply to")
+    lacking = _unsupported_settings(config)
+
+    def attempt(parse: Callable[[], _Part], fallback: _Part) -> _Part:
+        try:
+            return parse()
+        except UserError as error:
+            lacking.append(str(error))
+            return fallback
+
     return TargetConfig(
         model_type=model_type,
         vocab_size=int(config["vocab_size"]),
@@ -98,11 +129,26 @@ def _parse(config: Mapping[str, Any]) -> TargetConfig:
         rms_norm_eps=float(config.get("rms_norm_eps", 1e-6)),
         max_positions=int(config["max_position_embeddings"]),
         tied_embeddings=bool(config.get("tie_word_embeddings", False)),
-        attention=_mla_shape(config) if mla else _grouped_shape(config),
-        rope=RopeConfig.from_config(config),
+        attention=_mla_shape(config) if mla or config.get("kv_lora_rank") else _grouped_shape(config),
+        rope=attempt(lambda: RopeConfig.from_config(config), RopeConfig(RopeConfig.theta_of(config))),
         rope_interleaved=mla and bool(config.get("rope_interleave", True)),
-        experts=_experts(config) if mla and config.get("n_routed_experts") else None,
+        experts=attempt(lambda: _experts(config), None) if mla and config.get("n_routed_experts") else None,
+        index=parse_index_config(config, overrides) if sparse else None,
+        quantization=attempt(lambda: parse_quantization(config.get("quantization_config")), None),
+        unsupported="; ".join(lacking),
     )
+
+
+def _unsupported_settings(config: Mapping[str, Any]) -> list[str]:
+    if config["model_type"] not in _DEEPSEEK_TYPES + _LLAMA_TYPES:
+        known = ", ".join((*_DEEPSEEK_TYPES, "kimi_k25", *_LLAMA_TYPES))
+        return [f"its model_type is {config['model_type']}, and the supported ones are {known}"]
+    only = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "moe_layer_freq": 1}
+    return [
+        f"its {key} is {config[key]}, and only {value} is implemented"
+        for key, value in only.items()
+        if config.get(key) not in (None, value)
+    ]
 
 
 def _mla_shape(config: Mapping[str, Any]) -> MLAShape:
@@ -123,7 +169,7 @@ def _grouped_shape(config: Mapping[str, Any]) -> GroupedShape:
 
 
 def _experts(config: Mapping[str, Any]) -> ExpertsConfig | None:
-    if config["first_k_dense_replace"] >= config["num_hidden_layers"]:
+    if _dense_layers(config) >= config["num_hidden_layers"]:
         return None
     v2 = config["model_type"] == "deepseek_v2"
     method = config.get("topk_method") or ("greedy" if v2 else "noaux_tc")
@@ -132,7 +178,7 @@ def _experts(config: Mapping[str, Any]) -> ExpertsConfig | None:
         raise UserError(f"its routing ({method}, {scoring}) is not implemented")
     grouped = method != "greedy"
     return ExpertsConfig(
-        first_layer=int(config["first_k_dense_replace"]),
+        first_layer=_dense_layers(config),
         routed=int(config["n_routed_experts"]),
         active=int(config["num_experts_per_tok"]),
         shared=int(config.get("n_shared_experts") or 0),
@@ -144,3 +190,12 @@ def _experts(config: Mapping[str, Any]) -> ExpertsConfig | None:
         normalize=bool(config.get("norm_topk_prob", not v2)),
         scale=float(config.get("routed_scaling_factor", 1.0)),
     )
+
+
+def _dense_layers(config: Mapping[str, Any]) -> int:
+    kinds = config.get("mlp_layer_types")
+    if not kinds:
+        return int(config["first_k_dense_replace"])
+    if "dense" in kinds[kinds.count("dense") :]:
+        raise UserError("its mlp_layer_types has a dense layer after a sparse one")
+    return int(kinds.count("dense"))

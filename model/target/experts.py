@@ -67,14 +67,11 @@ class RoutedExperts(nn.Module):
 
     def one_by_one(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """Run each expert on its tokens, after one read of how many they are."""
-        experts, order = chosen.flatten().sort(stable=True)
-        counts = torch.bincount(experts).tolist()
         total = torch.zeros_like(x, dtype=torch.float32)
-        for expert, pairs in enumerate(order.split(counts)):
-            if len(pairs):
-                tokens = pairs // chosen.shape[1]
-                result = linear(_gated(linear(x[tokens], self.gate_up_proj[expert])), self.down_proj[expert])
-                total.index_add_(0, tokens, result * weights.flatten()[pairs, None])
+        for expert, (tokens, shares) in enumerate(tokens_by_expert(chosen, weights, len(self.down_proj))):
+            if len(tokens):
+                result = run_expert(x[tokens], self.gate_up_proj[expert], self.down_proj[expert])
+                total.index_add_(0, tokens, result * shares)
         return total.to(x.dtype)
 
 
@@ -89,6 +86,18 @@ class MixtureOfExperts(nn.Module):
         tokens = x.flatten(0, -2)
         routed = self.experts(tokens, *self.gate(tokens), graph_safe).view_as(x)
         return routed if self.shared_experts is None else routed + self.shared_experts(x)
+
+
+def tokens_by_expert(chosen: Tensor, weights: Tensor, experts: int) -> list[tuple[Tensor, Tensor]]:
+    """For each expert, its tokens [count] and its weight in each of them [count, 1]. Reads the host once."""
+    order = chosen.flatten().argsort(stable=True)
+    counts = torch.bincount(chosen.flatten(), minlength=experts).tolist()
+    tokens, shares = order // chosen.shape[1], weights.flatten()[order, None]
+    return list(zip(tokens.split(counts), shares.split(counts), strict=True))
+
+
+def run_expert(x: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    return linear(_gated(linear(x, gate_up)), down)
 
 
 def has_grouped_kernel(weight: Tensor) -> bool:

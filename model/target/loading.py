@@ -1,7 +1,6 @@
 """From a checkpoint's tensor names to the runtime's modules."""
 
 import itertools
-import re
 from collections.abc import Sequence
 
 import torch
@@ -9,9 +8,14 @@ from torch import Tensor, nn
 
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import default_device, inference_dtype
+from eagle3_mla.model.layers import RMSNorm
 from eagle3_mla.model.target.checkpoint import Checkpoint
-from eagle3_mla.model.target.config import TargetConfig
+from eagle3_mla.model.target.config import GroupedShape, TargetConfig
+from eagle3_mla.model.target.experts import MixtureOfExperts
+from eagle3_mla.model.target.quantization import StoredWeight
 from eagle3_mla.model.target.runtime import Target, TargetLayer
+
+Weights = dict[str, StoredWeight]
 
 
 def load_target(
@@ -19,6 +23,7 @@ def load_target(
 ) -> Target:
     """The whole target, frozen. Several `devices` share its layers equally."""
     checkpoint = model if isinstance(model, Checkpoint) else Checkpoint(model)
+    require_runtime(checkpoint)
     checkpoint.fetch_all()
     config = checkpoint.config
     devices = list(devices or [default_device()])[: config.layers]
@@ -39,20 +44,74 @@ def load_target(
     return target.eval()
 
 
+def require_runtime(checkpoint: Checkpoint) -> None:
+    if checkpoint.config.unsupported:
+        raise UserError(
+            f"The target {checkpoint.files.name} is not supported: {checkpoint.config.unsupported}. "
+            "Its states can still be captured with capture.backend=transformers, vllm or sglang."
+        )
+
+
 def load_layer(checkpoint: Checkpoint, index: int, device: torch.device, dtype: torch.dtype) -> TargetLayer:
-    with torch.device("meta"):
-        layer = TargetLayer(checkpoint.config, index)
-    weights = {}
-    for name, wanted in layer.named_parameters():
-        tensor = _read(checkpoint, f"model.layers.{index}.{name}")
-        if tensor.shape != wanted.shape:
-            raise UserError(
-                f"Layer {index} of {checkpoint.files.name} has a {name} of shape {list(tensor.shape)}, "
-                f"but its config implies {list(wanted.shape)}."
-            )
-        weights[name] = _frozen(tensor, device, torch.float32 if name.startswith("mlp.gate.") else dtype)
-    layer.requires_grad_(False).load_state_dict(weights, assign=True)
+    """Quantised weights are widened to `dtype`."""
+    layer = build_trunk(checkpoint.config, index, read_trunk(checkpoint, index), device, dtype)
+    if isinstance(layer.mlp, MixtureOfExperts):
+        experts = layer.mlp.experts.to(dtype).to_empty(device=device)
+        for expert, places in enumerate(zip(experts.gate_up_proj, experts.down_proj, strict=True)):
+            write_expert(read_expert(checkpoint, index, expert), *places)
     return layer
+
+
+def read_trunk(checkpoint: Checkpoint, index: int) -> Weights:
+    """A layer's trunk is all of it but the routed experts."""
+    config = checkpoint.config
+    return {
+        part: checkpoint.weight(f"model.layers.{index}.{part}", piece.shape)
+        for name, wanted in trunk_parameters(empty_layer(config, index)).items()
+        for part, piece in _parts(config, name, wanted).items()
+    }
+
+
+def build_trunk(
+    config: TargetConfig, index: int, weights: Weights, device: torch.device, dtype: torch.dtype
+) -> TargetLayer:
+    """The routed experts stay on the meta device."""
+    layer, state = empty_layer(config, index), {}
+    for name, wanted in trunk_parameters(layer).items():
+        state[name] = torch.empty_like(wanted, device=device, dtype=_dtype_of(name, dtype))
+        for part, piece in _parts(config, name, state[name]).items():
+            weights[part].to(device).write_to(piece)
+    layer.load_state_dict(state, strict=False, assign=True)
+    return layer
+
+
+def read_expert(checkpoint: Checkpoint, index: int, expert: int) -> Weights:
+    assert checkpoint.config.experts
+    shape = torch.Size([checkpoint.config.experts.width, checkpoint.config.hidden_size])
+    return {
+        part: checkpoint.weight(f"model.layers.{index}.mlp.experts.{expert}.{part}_proj.weight", wanted)
+        for part, wanted in (("gate", shape), ("up", shape), ("down", shape[::-1]))
+    }
+
+
+def write_expert(weights: Weights, gate_up: Tensor, down: Tensor) -> None:
+    for part, place in zip(("gate", "up", "down"), (*gate_up.chunk(2), down), strict=True):
+        weights[part].to(place.device).write_to(place)
+
+
+def final_norm(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> RMSNorm:
+    norm = RMSNorm(checkpoint.config.hidden_size, checkpoint.config.rms_norm_eps)
+    norm.weight = _frozen(checkpoint.ends().norm.clone(), device, dtype)
+    return norm
+
+
+def empty_layer(config: TargetConfig, index: int) -> TargetLayer:
+    with torch.device("meta"):
+        return TargetLayer(config, index).requires_grad_(False)
+
+
+def trunk_parameters(layer: TargetLayer) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in layer.named_parameters() if ".experts." not in name}
 
 
 def random_target(config: TargetConfig, device: torch.device, dtype: torch.dtype) -> Target:
@@ -61,27 +120,23 @@ def random_target(config: TargetConfig, device: torch.device, dtype: torch.dtype
         target = Target(config, [(device, config.layers)])
     weights = {}
     for name, wanted in target.named_parameters():
-        tensor = torch.empty_like(wanted, device=device, dtype=torch.float32 if ".gate." in name else dtype)
+        tensor = torch.empty_like(wanted, device=device, dtype=_dtype_of(name, dtype))
         weights[name] = tensor.fill_(1) if "norm" in name else tensor.normal_(0, 0.02)
     target.requires_grad_(False).load_state_dict(weights, assign=True)
     return target.to(device).eval()
 
 
-def _read(checkpoint: Checkpoint, name: str) -> Tensor:
-    """The runtime joins some tensors that checkpoints keep apart."""
-    if name in checkpoint.file_of:
-        return checkpoint.tensor(name)
-    if name.endswith(".qkv_proj.weight"):
-        return torch.cat([checkpoint.tensor(name.replace("qkv", part)) for part in "qkv"])
-    if checkpoint.config.experts and (match := re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj", name)):
-        parts = match[2].split("_")
-        tensors = [
-            checkpoint.tensor(f"{match[1]}.{expert}.{part}_proj.weight")
-            for expert in range(checkpoint.config.experts.routed)
-            for part in parts
-        ]
-        return torch.cat(tensors).unflatten(0, (checkpoint.config.experts.routed, -1))
-    return checkpoint.tensor(name)
+def _parts(config: TargetConfig, name: str, tensor: Tensor) -> dict[str, Tensor]:
+    """The checkpoint's tensors that make up a parameter, each with its piece of `tensor`."""
+    shape = config.attention
+    if isinstance(shape, GroupedShape) and ".qkv_proj." in name:
+        pieces = tensor.split([heads * shape.width for heads in (shape.heads, shape.groups, shape.groups)])
+        return {name.replace("qkv", part): piece for part, piece in zip("qkv", pieces, strict=True)}
+    return {name: tensor}
+
+
+def _dtype_of(name: str, dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if "mlp.gate." in name else dtype
 
 
 def _frozen(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> nn.Parameter:

@@ -15,6 +15,7 @@ from eagle3_mla.model.rope import Rope
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.experts import MixtureOfExperts
 from eagle3_mla.model.target.grouped_attention import GroupedAttention
+from eagle3_mla.model.target.sparse_attention import Selection, SparseMLA
 from eagle3_mla.model.views import View, Window
 
 LATENT_NORM_EPS = 1e-6  # a target's own code ignores rms_norm_eps in the two latent norms
@@ -31,24 +32,41 @@ class TargetLayer(nn.Module):
         super().__init__()
         hidden = config.hidden_size
         self.input_layernorm = RMSNorm(hidden, config.rms_norm_eps)
-        self.self_attn = (
-            MLA(config.attention, hidden, hidden, config.rope, LATENT_NORM_EPS)
-            if isinstance(config.attention, MLAShape)
-            else GroupedAttention(config.attention, hidden)
-        )
+        self.self_attn = _attention(config, index)
         self.post_attention_layernorm = RMSNorm(hidden, config.rms_norm_eps)
         self.mlp = (
             MixtureOfExperts(config.experts, hidden)
-            if config.experts and index >= config.experts.first_layer
+            if config.experts and config.has_experts(index)
             else SwiGLU(hidden, config.intermediate_size)
         )
 
-    def forward(self, x: Tensor, view: View, cache: Tensor | None = None) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), view, cache)
+    def forward(
+        self, x: Tensor, view: View, cache: Tensor | None = None, selection: Selection = ()
+    ) -> tuple[Tensor, Selection]:
+        """Under sparse attention, each layer is handed the `selection` that the one before returned."""
+        x, selection = self.attend(x, view, cache, selection)
         normed = self.post_attention_layernorm(x)
         if isinstance(self.mlp, MixtureOfExperts):
-            return x + self.mlp(normed, isinstance(view, Window) and view.graph_safe)
-        return x + self.mlp(normed)
+            return x + self.mlp(normed, isinstance(view, Window) and view.graph_safe), selection
+        return x + self.mlp(normed), selection
+
+    def attend(
+        self, x: Tensor, view: View, cache: Tensor | None, selection: Selection
+    ) -> tuple[Tensor, Selection]:
+        normed = self.input_layernorm(x)
+        if isinstance(self.self_attn, SparseMLA):
+            attended, selection = self.self_attn.attend_sparsely(normed, view, cache, selection)
+            return x + attended, selection
+        return x + self.self_attn(normed, view, cache), selection
+
+
+def _attention(config: TargetConfig, layer: int) -> MLA | GroupedAttention:
+    shape, hidden = config.attention, config.hidden_size
+    if not isinstance(shape, MLAShape):
+        return GroupedAttention(shape, hidden)
+    if config.index:
+        return SparseMLA(shape, config.index, layer, hidden, config.rope, LATENT_NORM_EPS)
+    return MLA(shape, hidden, hidden, config.rope, LATENT_NORM_EPS)
 
 
 class Target(nn.Module):
@@ -75,7 +93,7 @@ class Target(nn.Module):
         return self.embedding.dtype
 
     def new_cache(self, rows: int, slots: int) -> Cache:
-        return Cache.empty(self.config.attention.cache, self.stages, rows, slots, self.dtype)
+        return Cache.empty(self.config.cache, self.stages, rows, slots, self.dtype)
 
     def forward(
         self, tokens: Tensor, view: View, cache: Cache | None = None, aux_layers: Sequence[int] = ()
@@ -84,12 +102,14 @@ class Target(nn.Module):
         x = F.embedding(tokens, self.embedding)
         caches = cache.layers() if cache else [None] * len(self.layers)
         aux = [x[..., :0]]
+        selection: Selection = ()
         first = 0
         for device, count in self.stages:
             x, view = x.to(device), view.to(device)
+            selection = tuple(chosen.to(device) for chosen in selection)
             for index in range(first, first + count):
                 if index in aux_layers:
                     aux.append(x.to(self.device))
-                x = self.layers[index](x, view, caches[index])
+                x, selection = self.layers[index](x, view, caches[index], selection)
             first += count
         return States(torch.cat(aux, -1), self.norm(x.to(self.device)))

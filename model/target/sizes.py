@@ -1,0 +1,83 @@
+"""How large a target is and how much work it does, from its config alone."""
+
+import functools
+from dataclasses import dataclass
+
+from eagle3_mla.model.mla import MLAShape
+from eagle3_mla.model.target.config import TargetConfig
+from eagle3_mla.model.target.loading import empty_layer, trunk_parameters
+from eagle3_mla.model.target.quantization import PackedInt4
+
+_PLAIN_BYTES = 2  # publishers ship 16-bit weights
+
+
+@dataclass(frozen=True)
+class TargetSize:
+    config: TargetConfig
+    trunks: tuple[int, ...]  # the parameters of each layer, without its routed experts
+    expert: int  # the parameters of one routed expert
+
+    @staticmethod
+    @functools.cache
+    def of(config: TargetConfig) -> "TargetSize":
+        layers = (trunk_parameters(empty_layer(config, index)) for index in range(config.layers))
+        trunks = tuple(sum(tensor.numel() for tensor in layer.values()) for layer in layers)
+        expert = 3 * config.hidden_size * config.experts.width if config.experts else 0
+        return TargetSize(config, trunks, expert)
+
+    def experts_in(self, layer: int) -> int:
+        config = self.config
+        return config.experts.routed if config.experts and config.has_experts(layer) else 0
+
+    @property
+    def embedding(self) -> int:
+        return self.config.vocab_size * self.config.hidden_size
+
+    @property
+    def ends(self) -> int:
+        return self.embedding * (1 if self.config.tied_embeddings else 2)
+
+    @property
+    def parameters(self) -> int:
+        experts = sum(map(self.experts_in, range(self.config.layers)))
+        return self.ends + sum(self.trunks) + experts * self.expert
+
+    @property
+    def expert_bytes(self) -> float:
+        quantization = self.config.quantization
+        return self.expert * (quantization.bytes_per_weight if quantization else _PLAIN_BYTES)
+
+    def trunk_bytes(self, layer: int) -> float:
+        quantization = self.config.quantization
+        # Kimi's INT4 checkpoints quantise the routed experts only.
+        if quantization is None or (isinstance(quantization, PackedInt4) and self.expert):
+            return self.trunks[layer] * _PLAIN_BYTES
+        return self.trunks[layer] * quantization.bytes_per_weight
+
+    def layer_bytes(self, layer: int) -> float:
+        return self.trunk_bytes(layer) + self.experts_in(layer) * self.expert_bytes
+
+    @property
+    def all_layer_bytes(self) -> float:
+        return sum(map(self.layer_bytes, range(self.config.layers)))
+
+    @property
+    def stored_bytes(self) -> float:
+        return self.all_layer_bytes + self.ends * _PLAIN_BYTES
+
+    @property
+    def prefetch_bytes(self) -> float:
+        """Half a layer: enough to keep the disk busy during attention, which needs no new weights."""
+        return max(map(self.layer_bytes, range(self.config.layers))) / 2
+
+    def flops_per_token(self, sample_length: float) -> float:
+        config, shape = self.config, self.config.attention
+        sparse_layers = sum(map(config.has_experts, range(config.layers)))
+        active = (
+            sum(self.trunks) + sparse_layers * (config.experts.active if config.experts else 0) * self.expert
+        )
+        widths = shape.key_width + shape.value_width if isinstance(shape, MLAShape) else 2 * shape.width
+        per_pair = config.layers * shape.heads * widths
+        if config.index:
+            per_pair += config.index.pattern.count("F") * config.index.heads * config.index.width
+        return 2 * (active + per_pair * sample_length / 2)

@@ -1,0 +1,127 @@
+"""DeepSeek sparse attention: MLA in which a token sees only the `top_k` that an indexer chose for it.
+
+Shapes depend on the view alone and nothing reads the host, so a pass can be recorded as a graph.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from eagle3_mla.model.linear import Linear
+from eagle3_mla.model.mla import MLA, MLAShape
+from eagle3_mla.model.rope import RopeConfig, Rotation
+from eagle3_mla.model.target.index_config import IndexConfig
+from eagle3_mla.model.views import Packed, View, Window, fused_attention
+
+SCORES_AT_ONCE = 1 << 26  # bounds the indexer's [queries, heads, keys] scores, and an attention mask
+_KEY_NORM_EPS = 1e-6
+
+# Chosen keys, [rows, queries, top_k]. A `Window` has one entry, or none while it holds `top_k` slots or
+# fewer. `Packed` has one for each sequence, for the queries after its first `top_k`, which see everything.
+Selection = tuple[Tensor, ...]
+
+
+class Indexer(nn.Module):
+    def __init__(self, config: IndexConfig, shape: MLAShape, hidden_size: int) -> None:
+        super().__init__()
+        assert shape.q_lora_rank is not None
+        self.config, self.rope_width = config, shape.rope_width
+        self.wq_b = Linear(shape.q_lora_rank, config.heads * config.width)
+        self.wk = Linear(hidden_size, config.width)
+        self.k_norm = nn.LayerNorm(config.width, _KEY_NORM_EPS)
+        self.weights_proj = Linear(hidden_size, config.heads)
+
+    def keys(self, x: Tensor, rotation: Rotation) -> Tensor:
+        return self._rotate(self.k_norm(self.wk(x)).unsqueeze(-2), rotation).squeeze(-2)
+
+    def select(self, x: Tensor, query_latent: Tensor, keys: Tensor, view: View) -> Selection:
+        top_k = self.config.top_k
+        queries = self._rotate(self.wq_b(query_latent).unflatten(-1, (self.config.heads, -1)), view.rotation)
+        weights = self.weights_proj(x)
+        if isinstance(view, Window):
+            return (self._best(queries, weights, keys, view.bias[:, 0]),) if view.context > top_k else ()
+        pieces = (tensor.split(list(view.lengths), 1) for tensor in (queries, weights, keys))
+        return tuple(self._best(q[:, top_k:], w[:, top_k:], k, None) for q, w, k in zip(*pieces, strict=True))
+
+    def _best(self, queries: Tensor, weights: Tensor, keys: Tensor, bias: Tensor | None) -> Tensor:
+        """Without a `bias`, the queries are the last tokens of the causal sequence that `keys` covers."""
+        rows, count, heads, _ = queries.shape
+        context, top_k, device = keys.shape[1], self.config.top_k, keys.device
+        chosen = torch.empty(rows, count, top_k, dtype=torch.int32, device=device)
+        size = max(SCORES_AT_ONCE // (rows * heads * context), 1)
+        for start in range(0, count, size):
+            stop = min(start + size, count)
+            seen = context - count + stop if bias is None else context
+            # The model's constant factors are left out: they do not change the order.
+            scores = queries[:, start:stop].flatten(1, 2).float() @ keys[:, :seen].float().mT
+            scores = (weights[:, start:stop, None].float() @ scores.relu_().unflatten(1, (-1, heads)))[
+                :, :, 0
+            ]
+            if bias is None:
+                scores += scores.new_full(scores.shape[1:], -torch.inf).triu_(seen - (stop - start) + 1)
+            else:
+                scores += bias[:, start:stop]
+            chosen[:, start:stop] = scores.topk(top_k, sorted=False).indices
+        return chosen
+
+    def _rotate(self, x: Tensor, rotation: Rotation) -> Tensor:
+        rope, rest = x[..., : self.rope_width], x[..., self.rope_width :]
+        if rotation.interleaved != self.config.interleaved:
+            # Move each pair to where `rotation` expects it. Queries and keys move alike, so scores stay.
+            rope = rope.unflatten(-1, (2, -1) if rotation.interleaved else (-1, 2)).mT.flatten(-2)
+        return torch.cat([rotation(rope), rest], -1)
+
+
+class SparseMLA(MLA):
+    """A cache entry is the latent, then the indexer's key, so that both move together."""
+
+    def __init__(
+        self, shape: MLAShape, index: IndexConfig, layer: int, hidden_size: int, rope: RopeConfig, eps: float
+    ) -> None:
+        super().__init__(shape, hidden_size, hidden_size, rope, eps)
+        self.index = index
+        self.indexer = Indexer(index, shape, hidden_size) if index.pattern[layer] == "F" else None
+
+    def attend_sparsely(
+        self, x: Tensor, view: View, cache: Tensor | None, selection: Selection
+    ) -> tuple[Tensor, Selection]:
+        """A layer without an indexer uses the `selection` that it is given."""
+        query_latent = self.query_latent(x)
+        queries, latents = self.queries(x, view.rotation, query_latent), self.latents(x, view.rotation)
+        if isinstance(view, Packed):
+            if self.indexer:
+                selection = self.indexer.select(x, query_latent, self.indexer.keys(x, view.rotation), view)
+            pieces = (tensor.split(list(view.lengths), 1) for tensor in (queries, *self.expand(latents)))
+            attended = [self._attend_sequence(*piece) for piece in zip(*pieces, selection, strict=True)]
+            return self.output(torch.cat(attended, 1)), selection
+
+        assert cache is not None
+        if self.indexer:
+            entries = torch.cat([latents, self.indexer.keys(x, view.rotation)], -1)
+        else:
+            entries = F.pad(latents, (0, self.index.width))
+        stored = view.store(cache, entries[:, :, None, None])
+        latents, keys = stored.split([latents.shape[-1], self.index.width], -1)
+        if self.indexer:
+            selection = self.indexer.select(x, query_latent, keys[0, :, 0], view)
+        bias = view.bias
+        if selection:  # where a token sees fewer than `top_k` slots, the view's bias hides the rest again
+            bias = bias + _bias_of(selection[0], view.context, bias.dtype)
+        return self.attend_to_cache(queries, latents, bias), selection
+
+    def _attend_sequence(self, queries: Tensor, keys: Tensor, values: Tensor, chosen: Tensor) -> Tensor:
+        top_k, length = self.index.top_k, queries.shape[1]
+        parts = [fused_attention(queries[:, :top_k], keys[:, :top_k], values[:, :top_k], self.scale)]
+        size = max(SCORES_AT_ONCE // length, 1)
+        for start in range(top_k, length, size):
+            stop = min(start + size, length)
+            bias = _bias_of(chosen[:, start - top_k : stop - top_k], stop, queries.dtype)
+            seen = (keys[:, :stop], values[:, :stop])
+            parts.append(fused_attention(queries[:, start:stop], *seen, self.scale, bias))
+        return torch.cat(parts, 1)
+
+
+def _bias_of(chosen: Tensor, context: int, dtype: torch.dtype) -> Tensor:
+    """[rows, 1, queries, context]: 0 on the chosen keys, -inf elsewhere."""
+    hidden = torch.full((*chosen.shape[:2], context), -torch.inf, dtype=dtype, device=chosen.device)
+    return hidden.scatter_(2, chosen.long(), 0.0)[:, None]
