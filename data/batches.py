@@ -36,13 +36,24 @@ class Schedule:
         self._costs = np.minimum(samples.labels, span_labels or np.iinfo(np.int64).max)
         self.labels_per_epoch = int(self._costs.sum())
         self.steps_per_epoch = min(max(round(self.labels_per_epoch / batch_labels), 1), len(self._usable))
-        self._epoch = functools.lru_cache(2)(self._plan_epoch)
+        self.epoch = functools.lru_cache(2)(self._plan_epoch)
 
     def spans(self, step: int) -> list[Span]:
         epoch, index = divmod(step, self.steps_per_epoch)
-        order, bounds = self._epoch(epoch)
-        chosen = order[bounds[index] : bounds[index + 1]].tolist()
-        return [span for sample in chosen for span in self._sample_spans(sample, epoch)]
+        return self.spans_of(self.epoch(epoch)[index], epoch)
+
+    def spans_of(self, samples: np.ndarray, visit: int) -> list[Span]:
+        """Each `visit` to a long sample draws another span of it."""
+        return [span for sample in samples.tolist() for span in self._sample_spans(sample, visit)]
+
+    def cut(self, order: np.ndarray, steps: int) -> list[np.ndarray]:
+        """The samples of each of `steps` steps."""
+        ends = np.cumsum(self._costs[order]).tolist()
+        bounds = [0]
+        for step in range(1, steps):
+            even = bisect.bisect_right(ends, ends[-1] * step / steps)
+            bounds.append(min(max(even, bounds[-1] + 1), len(order) - (steps - step)))  # no step is empty
+        return np.split(order, bounds[1:])
 
     def label_counts(self, spans: Iterable[Span], steps: int) -> np.ndarray:
         """The summed weight of the labels at each TTT step: what that step's loss is divided by."""
@@ -52,21 +63,16 @@ class Schedule:
             counts += span.weight * (np.arange(steps)[:, None] <= depth).sum(1)
         return counts
 
-    def _plan_epoch(self, epoch: int) -> tuple[np.ndarray, list[int]]:
+    def _plan_epoch(self, epoch: int) -> list[np.ndarray]:
         order = np.random.default_rng([self.seed, epoch]).permutation(self._usable)
-        ends = np.cumsum(self._costs[order]).tolist()
-        bounds, steps = [0], self.steps_per_epoch
-        for step in range(1, steps):
-            even = bisect.bisect_right(ends, self.labels_per_epoch * step / steps)
-            bounds.append(min(max(even, bounds[-1] + 1), len(order) - (steps - step)))  # no step is empty
-        return order, [*bounds, len(order)]
+        return self.cut(order, self.steps_per_epoch)
 
-    def _sample_spans(self, sample: int, epoch: int) -> list[Span]:
+    def _sample_spans(self, sample: int, visit: int) -> list[Span]:
         labels, size = int(self.samples.labels[sample]), int(self._costs[sample])
         if size == labels:
             return [Span(sample, 0, labels)]
         # A window that wraps round holds every label equally often, so its weight makes the loss unbiased.
-        start = int(np.random.default_rng([self.seed, epoch, sample]).integers(labels))
+        start = int(np.random.default_rng([self.seed, visit, sample]).integers(labels))
         windows = ((start, min(start + size, labels)), (0, start + size - labels))
         return [Span(sample, first, last, labels / size) for first, last in windows if last > first]
 

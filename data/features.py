@@ -6,8 +6,10 @@ whole or not at all, so the files present say how far a capture has come.
 
 import bisect
 import itertools
+import json
+import shutil
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -18,10 +20,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from eagle3_mla.atomic import atomic_file
+from eagle3_mla.atomic import PARTIAL_SUFFIX, atomic_file
+from eagle3_mla.data.feature_settings import FeatureSettings, config_digest, from_fp8, to_fp8, weight_digests
 from eagle3_mla.data.samples import SPLITS, Sample, Split
 from eagle3_mla.errors import UserError
-from eagle3_mla.manifest import StoredFormat
+from eagle3_mla.manifest import StoredFormat, fingerprint
+from eagle3_mla.model.devices import DTYPES
+from eagle3_mla.model.target.checkpoint import Checkpoint
 
 FEATURES = StoredFormat("eagle3-mla features", 1)
 _OPEN_SHARDS = 256  # well below the usual limit on open files
@@ -54,24 +59,16 @@ class Shard:
         return f"{self.split}-{self.first:09d}.safetensors"
 
 
-@dataclass(frozen=True)
-class FeatureSettings:
-    """All that decides the states. It holds no path and no training setting, so a store can be shared."""
-
-    tokens: Mapping[str, str]  # the digest of each split of the token store
-    target_config: str  # a fingerprint
-    target_weights: Mapping[str, str]  # a digest of each weight file
-    target_dtype: str
-    aux_layers: Sequence[int]
-    dtype: str
-
-
 class FeatureStore:
     def __init__(self, folder: Path) -> None:
         manifest = FEATURES.read(folder)
         self.folder = folder
-        self.settings = FeatureSettings(**manifest["settings"])
-        self.shards = [Shard(**entry) for entry in manifest["shards"]]
+        try:
+            self.settings = FeatureSettings(**manifest["settings"])
+            self.shards = [Shard(**entry) for entry in manifest["shards"]]
+        except (KeyError, TypeError) as error:
+            raise UserError(f"{FEATURES.path(folder)} is damaged ({error}). Delete {folder}.") from error
+        self.stamp = fingerprint([manifest["settings"], manifest["shards"]])  # every shard carries it
         self.splits = {split: StoredFeatures(self, split) for split in SPLITS}
 
     @classmethod
@@ -83,39 +80,77 @@ class FeatureStore:
     def __getitem__(self, split: Split) -> "StoredFeatures":
         return self.splits[split]
 
-    def missing(self) -> list[Shard]:
-        """The shards that are absent or cut short."""
-        return [shard for shard in self.shards if not _is_whole(self.folder / shard.file)]
+    def check_target(self, checkpoint: Checkpoint) -> None:
+        """Refuse a target other than the one that gave these states."""
+        if change := self.settings.target_change(config_digest(checkpoint), weight_digests(checkpoint)):
+            raise UserError(
+                f"The features in {self.folder} were not captured from {checkpoint.files.name}: {change}. "
+                "Use the target that they came from, or capture them again."
+            )
 
-    def write(self, shard: Shard, features: Sequence[Features]) -> None:
-        dtype = getattr(torch, self.settings.dtype)
+    def skipped(self, shard: Shard) -> list[int] | None:
+        """The samples whose capture failed. None if the shard is absent, cut short or of another store."""
+        try:
+            notes = safe_open(self.folder / shard.file, "np").metadata() or {}
+        except (SafetensorError, OSError):
+            return None
+        return json.loads(notes["skipped"]) if notes.get("settings") == self.stamp else None
+
+    def missing(self, splits: Sequence[Split] = SPLITS) -> list[Shard]:
+        return [shard for shard in self.shards if shard.split in splits and self.skipped(shard) is None]
+
+    def write(self, shard: Shard, features: Sequence[Features], skipped: Sequence[int] = ()) -> None:
+        dtype = DTYPES[self.settings.dtype]
         tensors = {
             "lengths": torch.tensor([len(item.sample.tokens) for item in features]),
             "labels": torch.tensor([len(item.final) for item in features]),
             "tokens": torch.from_numpy(np.concatenate([item.sample.tokens for item in features])),
             "mask": torch.from_numpy(np.concatenate([item.sample.mask for item in features])),
-            "aux": torch.cat([item.aux.to("cpu", dtype) for item in features]),
             "final": torch.cat([item.final.to("cpu", dtype) for item in features]),
         }
+        if self.settings.fp8_aux:
+            pairs = [to_fp8(item.aux.cpu(), len(self.settings.aux_layers)) for item in features]
+            tensors["aux"], tensors["aux_scales"] = (torch.cat(part) for part in zip(*pairs, strict=True))
+        else:
+            tensors["aux"] = torch.cat([item.aux.to("cpu", dtype) for item in features])
+        # safetensors writes through a private file of a random name, so it gets a folder that can be found
+        # again after a kill, and the shard gets the permissions that other users of the store need.
+        workspace = self.folder / f".{shard.file}.writing"
         with atomic_file(self.folder / shard.file) as scratch:
-            save_file(tensors, scratch)
+            try:
+                workspace.mkdir(exist_ok=True)
+                notes = {"settings": self.stamp, "skipped": json.dumps(list(skipped))}
+                save_file(tensors, workspace / "states", notes)
+                (workspace / "states").rename(scratch)
+                shutil.copymode(FEATURES.path(self.folder), scratch)
+            finally:
+                shutil.rmtree(workspace, ignore_errors=True)
+
+    def remove_leftovers(self, shard: Shard) -> None:
+        """Of a writer that was killed."""
+        shutil.rmtree(self.folder / f".{shard.file}.writing", ignore_errors=True)
+        for leftover in self.folder.glob(f".{shard.file}.*{PARTIAL_SUFFIX}"):
+            leftover.unlink()
 
 
 class StoredFeatures:
     """One split of a store."""
 
     def __init__(self, store: FeatureStore, split: Split) -> None:
-        self._folder = store.folder
+        self._folder, self._stamp = store.folder, store.stamp
         self._shards = [shard for shard in store.shards if shard.split == split]
         self._firsts = [shard.first for shard in self._shards]
         self._open: OrderedDict[int, _OpenShard] = OrderedDict()
 
     def __len__(self) -> int:
-        return sum(shard.count for shard in self._shards)
+        return self._shards[-1].first + self._shards[-1].count if self._shards else 0
 
     def __getitem__(self, index: int) -> Features:
+        if not 0 <= index < len(self):
+            raise IndexError(index)
         number = bisect.bisect_right(self._firsts, index) - 1
-        opened = self._open.pop(number, None) or _OpenShard(self._folder / self._shards[number].file)
+        path = self._folder / self._shards[number].file
+        opened = self._open.pop(number, None) or _OpenShard(path, self._stamp)
         self._open[number] = opened
         if len(self._open) > _OPEN_SHARDS:
             self._open.popitem(last=False)
@@ -123,13 +158,17 @@ class StoredFeatures:
 
 
 class _OpenShard:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, stamp: str) -> None:
         try:
             self._file: Any = safe_open(path, "pt")
         except (SafetensorError, OSError) as error:
             raise UserError(
                 f"{path} is missing or damaged. Run `eagle3-mla capture` to make it again."
             ) from error
+        if (self._file.metadata() or {}).get("settings") != stamp:
+            raise UserError(
+                f"{path} was made with other settings. Run `eagle3-mla capture` to make it again."
+            )
         self._token_starts = [0, *itertools.accumulate(self._file.get_tensor("lengths").tolist())]
         self._label_starts = [0, *itertools.accumulate(self._file.get_tensor("labels").tolist())]
 
@@ -138,12 +177,7 @@ class _OpenShard:
             slice(*starts[index : index + 2]) for starts in (self._token_starts, self._label_starts)
         )
         tokens, mask, aux = (self._file.get_tensor(name)[span] for name in ("tokens", "mask", "aux"))
-        return Features(Sample(tokens.numpy(), mask.numpy()), aux, self._file.get_tensor("final")[labels])
-
-
-def _is_whole(path: Path) -> bool:
-    try:
-        safe_open(path, "pt")
-    except (SafetensorError, OSError):
-        return False
-    return True
+        final = self._file.get_tensor("final")[labels]
+        if aux.element_size() == 1:
+            aux = from_fp8(aux, self._file.get_tensor("aux_scales")[span], final.dtype)
+        return Features(Sample(tokens.numpy(), mask.numpy()), aux, final)

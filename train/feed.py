@@ -1,26 +1,24 @@
 """This rank's packs for each optimizer step, read ahead of the device."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from eagle3_mla.data.batches import PackLimits, Schedule, into_packs, share_out
+from eagle3_mla.data.batches import PackLimits, into_packs, share_out
+from eagle3_mla.data.capture.supply import MakeRoom, open_supply
 from eagle3_mla.data.features import FeatureStore
 from eagle3_mla.data.packing import build_pack, empty_pack
 from eagle3_mla.data.samples import TokenStore
+from eagle3_mla.data.windows import Windows
 from eagle3_mla.model.head_config import HeadConfig
 from eagle3_mla.model.ttt import Pack
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.learner import loss_scales
-
-# Takes the head and the optimizer off the device for the length of a block. All ranks enter it together.
-MakeRoom = Callable[[], AbstractContextManager[object]]
 
 
 def feed_meaning(recipe: Recipe) -> dict[str, Any]:
@@ -55,18 +53,31 @@ class Feed:
         rank: int,
         ranks: int,
     ) -> None:
-        self.settings = settings = recipe.train
-        self.head, self.rank, self.ranks = head, rank, ranks
-        self.source, self.held_out = features["train"], features["held_out"]
-        self.schedule = Schedule(tokens["train"], settings.batch_labels, recipe.seed, settings.span_labels)
-        self.total_steps = settings.steps or math.ceil(settings.epochs * self.schedule.steps_per_epoch)
-        self.tokens_per_step = (
-            int(tokens["train"].lengths.sum()) / self.schedule.steps_per_epoch
-        )  # on average
+        self.settings, self.head, self.rank, self.ranks = recipe.train, head, rank, ranks
+        self.held_out = features["held_out"]
+        self.windows = Windows(recipe, tokens, head.hidden_size, len(head.aux_layers))
+        self.schedule, self.total_steps = self.windows.schedule, self.windows.total_steps
+        self.tokens_per_step = int(tokens["train"].lengths.sum()) / self.schedule.steps_per_epoch  # a mean
+        self.supply = open_supply(recipe, tokens["train"], features)
 
     def batches(self, steps: range, make_room: MakeRoom = nullcontext) -> Iterator[Batch]:
+        """Ask for a batch only when all ranks have trained on the one before: its window may be deleted."""
+        first = steps.start
+        with closing(self.supply):
+            while first < steps.stop:
+                window = self.windows.at(first)
+                self.supply.ready(window.samples, make_room)
+                yield from self._read_ahead(range(first, min(window.steps.stop, steps.stop)))
+                first = window.steps.stop
+        if steps.stop >= self.total_steps:
+            self.supply.finish()
+
+    def _read_ahead(self, steps: range) -> Iterator[Batch]:
         """Each batch is read in a thread while the one before is trained on."""
+        device = torch.cuda.current_device() if torch.cuda.is_available() else None
         with ThreadPoolExecutor(1) as reader:
+            if device is not None:  # a new thread starts on the first GPU
+                reader.submit(torch.cuda.set_device, device)
             ahead = [reader.submit(self.batch, step) for step in steps[:1]]
             for step in steps:
                 batch = ahead.pop().result()
@@ -76,13 +87,14 @@ class Feed:
 
     def batch(self, step: int) -> Batch:
         settings, lengths, depth = self.settings, self.schedule.samples.lengths, self.settings.ttt_steps
-        spans = self.schedule.spans(step)
+        spans = self.windows.spans(step)
         limits = PackLimits(settings.pack_tokens, settings.pack_rows)
         plans = [list(into_packs(share, lengths, limits)) for share in share_out(spans, self.ranks)]
         mine = plans[self.rank] + [[]] * (max(map(len, plans)) - len(plans[self.rank]))
         hidden = self.head.hidden_size
         nothing = empty_pack(hidden * len(self.head.aux_layers), hidden, depth)
-        packs = [build_pack(self.source, plan, depth) or nothing for plan in mine]
+        source = self.supply.features(sorted({span.sample for plan in mine for span in plan}))
+        packs = [build_pack(source, plan, depth) or nothing for plan in mine]
         scales = loss_scales(self.schedule.label_counts(spans, depth), settings.step_decay)
         if torch.cuda.is_available():  # pinned memory lets the copy to the device run beside its work
             packs, scales = [pack.map(Tensor.pin_memory) for pack in packs], scales.pin_memory()

@@ -66,6 +66,8 @@ class CaptureSettings(Section):
 
     url: str | None = None
     """The vLLM or SGLang server, as in `http://127.0.0.1:8000`."""
+    model: str | None = None
+    """The server's name for the target, if it asks for one."""
     server_dir: Path | None = None
     """`vllm`: where the server writes states. It must have this path on both machines.
     Default: `incoming/` in the feature store."""

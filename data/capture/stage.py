@@ -1,124 +1,149 @@
-"""The capture stage: fill in what the feature store lacks."""
+"""The capture stage. Every rank runs it, and they wait for each other through files."""
 
+import shutil
 from collections.abc import Sequence
-from dataclasses import asdict
 
-import numpy as np
+import torch
 
-from eagle3_mla.data.capture.resident import capture_resident, group_by_tokens
-from eagle3_mla.data.features import FEATURES, Features, FeatureSettings, FeatureStore, Shard
-from eagle3_mla.data.samples import SPLITS, Sample, TokenStore
+from eagle3_mla.data.capture.backends import fetch_weights, open_backend
+from eagle3_mla.data.capture.claims import lock
+from eagle3_mla.data.capture.filling import Part, check_disk, fill, plan_shards
+from eagle3_mla.data.capture.inspection import CHECK_FOLDER, Inspector
+from eagle3_mla.data.capture.job import Job, open_checkpoint, rank_device
+from eagle3_mla.data.capture.supply import window_folder
+from eagle3_mla.data.feature_settings import FeatureSettings, config_digest, weight_digests
+from eagle3_mla.data.features import FEATURES, FeatureStore
+from eagle3_mla.data.samples import SPLITS, Split, TokenStore
+from eagle3_mla.data.windows import Windows
 from eagle3_mla.errors import UserError
-from eagle3_mla.manifest import differences, fingerprint
-from eagle3_mla.model.devices import default_device, dtype_name, inference_dtype
+from eagle3_mla.manifest import differences
+from eagle3_mla.model.devices import dtype_name, inference_dtype
 from eagle3_mla.model.target.checkpoint import Checkpoint
-from eagle3_mla.model.target.loading import load_target
-from eagle3_mla.progress import human_bytes, progress, say, warn
+from eagle3_mla.model.target.loading import require_runtime
+from eagle3_mla.progress import human_bytes, say
 from eagle3_mla.recipe import Recipe
 
-_MOST_FAILED = 0.05  # share of a shard's samples that may have non-finite states
+
+def check_capture(recipe: Recipe, config_only: bool = False) -> Checkpoint:
+    """The target, if the recipe's back end can run it. Quick, so that it can come before any long work."""
+    checkpoint = open_checkpoint(recipe, config_only)
+    if recipe.capture.backend in ("auto", "resident", "streamed"):
+        require_runtime(checkpoint)
+    return checkpoint
 
 
 def capture(
     recipe: Recipe, tokens: TokenStore, aux_layers: Sequence[int], overwrite: bool = False
 ) -> FeatureStore:
-    checkpoint = Checkpoint(recipe.target.model)
-    store = open_store(recipe, checkpoint, tokens, aux_layers, overwrite)
-    missing = store.missing()
-    total = sum(shard.tokens for shard in store.shards)
-    if not missing:
-        say(f"Features: {total:,} tokens are in {store.folder}.")
-        return store
+    """Unless the mode is `stored`, only the held-out split is captured here; training captures the rest."""
+    checkpoint, device, mode = check_capture(recipe), rank_device(), recipe.capture.mode
+    window_bytes = 0
+    if mode == "rolling":
+        windows = Windows(recipe, tokens, checkpoint.config.hidden_size, len(aux_layers))
+        window_bytes = windows.bytes_of(windows.at(0))
+    job, store = _open_store(recipe, checkpoint, tokens, aux_layers, overwrite, device)
+    splits: Sequence[Split] = SPLITS if mode == "stored" else ["held_out"]
+    parts = {split: Part.whole(tokens[split]) for split in splits}
+    if window_bytes and not window_folder(recipe).exists():
+        check_disk(job, store, parts, window_bytes)
 
-    target = load_target(checkpoint, store.settings.target_dtype)
-    with progress("Capture", total, "tokens", total - sum(shard.tokens for shard in missing)) as bar:
-        for shard in missing:
-            samples = [tokens[shard.split][shard.first + index] for index in range(shard.count)]
-            features = []
-            for item in capture_resident(target, samples, aux_layers, recipe.capture.batch_tokens):
-                features.append(item)
-                bar.advance(len(item.sample.tokens))
-            store.write(shard, _without_failures(shard, features))
-    size = sum((store.folder / shard.file).stat().st_size for shard in store.shards)
-    say(f"Features: {total:,} tokens, {human_bytes(size)}, written to {store.folder}.")
+    inspector = Inspector(job)
+    longest = max(int(part.samples.lengths.max(initial=0)) for part in parts.values())
+    worked = fill(store, parts, inspector, lambda: open_backend(job, longest))
+    if not inspector.measured:
+        inspector.judge(inspector.recorded(), "Pass --overwrite to capture again.")
+    torch.cuda.empty_cache()
+
+    shards = [shard for shard in store.shards if shard.split in splits]
+    size = human_bytes(sum((store.folder / shard.file).stat().st_size for shard in shards))
+    kind, verb = "" if mode == "stored" else "held-out ", "written to" if worked else "are in"
+    say(f"Features: {sum(shard.tokens for shard in shards):,} {kind}tokens, {size}, {verb} {store.folder}.")
     return store
 
 
-def open_store(
-    recipe: Recipe, checkpoint: Checkpoint, tokens: TokenStore, aux_layers: Sequence[int], overwrite: bool
-) -> FeatureStore:
+def _open_store(
+    recipe: Recipe,
+    checkpoint: Checkpoint,
+    tokens: TokenStore,
+    aux_layers: Sequence[int],
+    overwrite: bool,
+    device: torch.device,
+) -> tuple[Job, FeatureStore]:
     """The store of this recipe, which may be incomplete. One made with other settings is refused."""
     folder = recipe.features_dir
-    if FEATURES.path(folder).exists():
+
+    def wanted() -> FeatureSettings:
+        return FeatureSettings(
+            tokens={split: tokens[split].digest for split in SPLITS},
+            target_config=config_digest(checkpoint),
+            target_weights=weight_digests(checkpoint),
+            target_dtype=dtype_name(inference_dtype(recipe.target.dtype, device)),
+            aux_layers=list(aux_layers),
+            dtype=recipe.capture.dtype,
+            fp8_aux=recipe.capture.fp8_aux,
+            index_pattern=checkpoint.config.index.pattern if checkpoint.config.index else None,
+        )
+
+    def existing() -> tuple[Job, FeatureStore] | None:
+        if not FEATURES.path(folder).exists():
+            return None
         store = FeatureStore(folder)
-        changes = _changes(store.settings, _settings(recipe, checkpoint, tokens, aux_layers), recipe)
-        if not changes:
-            return store
-        if not overwrite:
+        job = Job(recipe, checkpoint, store.settings, device)
+        inspector, changes = Inspector(job), _changes(store.settings, wanted(), recipe)
+        refused = inspector.refuses(inspector.recorded())
+        if overwrite and (changes or refused):
+            return None
+        # A store with no shard yet, as after a capture that failed at once, has nothing to lose.
+        if changes and not any(folder.glob("*.safetensors")) and not any(folder.glob("window-*")):
+            return None
+        if changes:
             raise UserError(
                 f"The features in {folder} were made with other settings: {'; '.join(changes)}. Pass "
                 "--overwrite to replace them, or set output_dir or capture.dir to another folder."
             )
-        for shard in store.shards:
+        if refused:
+            inspector.judge(inspector.recorded(), "Pass --overwrite to capture again.")
+        return job, store
+
+    if found := existing():  # without the lock: a finished store may be read-only
+        return found
+    with lock(folder, "store"):
+        if found := existing():
+            return found
+        if not recipe.capture.uses_server:
+            fetch_weights(checkpoint)
+        _clear(recipe)
+        parts = {split: Part.whole(tokens[split]) for split in SPLITS}
+        store = FeatureStore.create(folder, wanted(), plan_shards(parts, recipe.capture.shard_tokens))
+    return Job(recipe, checkpoint, store.settings, device), store
+
+
+def _clear(recipe: Recipe) -> None:
+    folder = recipe.features_dir
+    if FEATURES.path(folder).exists():
+        for shard in FeatureStore(folder).shards:
             (folder / shard.file).unlink(missing_ok=True)
+        for inner in (folder / CHECK_FOLDER, window_folder(recipe)):
+            shutil.rmtree(inner, ignore_errors=True)
     elif any(folder.glob("*.safetensors")):
         raise UserError(f"{folder} holds safetensors files but no feature store. Choose another capture.dir.")
-
-    checkpoint.fetch_all()
-    shards = []
-    for split in SPLITS:
-        lengths = tokens[split].lengths.tolist()
-        for group in group_by_tokens(lengths, recipe.capture.shard_tokens):
-            shards.append(Shard(split, group.start, len(group), sum(lengths[group.start : group.stop])))
-    return FeatureStore.create(folder, _settings(recipe, checkpoint, tokens, aux_layers), shards)
-
-
-def _settings(
-    recipe: Recipe, checkpoint: Checkpoint, tokens: TokenStore, aux_layers: Sequence[int]
-) -> FeatureSettings:
-    checkpoint.ends()  # their files are then on this disk, so that some digest can always be compared
-    return FeatureSettings(
-        tokens={split: tokens[split].digest for split in SPLITS},
-        target_config=fingerprint(asdict(checkpoint.config)),
-        target_weights=checkpoint.digests(),
-        target_dtype=dtype_name(inference_dtype(recipe.target.dtype, default_device())),
-        aux_layers=list(aux_layers),
-        dtype=recipe.capture.dtype,
-    )
 
 
 def _changes(stored: FeatureSettings, wanted: FeatureSettings, recipe: Recipe) -> list[str]:
     changes = []
     if stored.tokens != wanted.tokens:
         changes.append("the tokens differ (data, seed, tokenizer or chat template)")
-    if stored.target_config != wanted.target_config:
-        changes.append("the config of target.model differs")
-    elif any(stored.target_weights.get(file) != digest for file, digest in wanted.target_weights.items()):
-        changes.append("the weights of target.model differ")
+    if change := stored.target_change(wanted.target_config, wanted.target_weights):
+        changes.append(change)
 
     def named(settings: FeatureSettings) -> dict[str, object]:
-        # `auto` takes what the store has, so that features captured on a GPU can be read on a CPU.
-        computed = {} if recipe.target.dtype == "auto" else {"target.dtype": settings.target_dtype}
-        return {"draft.aux_layers": settings.aux_layers, "capture.dtype": settings.dtype, **computed}
+        return {
+            "draft.aux_layers": settings.aux_layers,
+            "capture.dtype": settings.dtype,
+            "capture.fp8_aux": settings.fp8_aux,
+            "target.index_topk_pattern": settings.index_pattern,
+            # `auto` takes what the store has, so that features captured on a GPU can be read on a CPU.
+            "target.dtype": None if recipe.target.dtype == "auto" else settings.target_dtype,
+        }
 
     return changes + differences(named(stored), named(wanted))
-
-
-def _without_failures(shard: Shard, features: list[Features]) -> list[Features]:
-    """A sample with a non-finite state keeps its place, but is never trained on."""
-    failed = [
-        i
-        for i, item in enumerate(features)
-        if not (item.aux.isfinite().all() and item.final.isfinite().all())
-    ]
-    if len(failed) > max(1, _MOST_FAILED * len(features)):
-        raise UserError(
-            f"The target gave NaN or infinite states for {len(failed)} of {len(features)} samples. "
-            "Check its weights, or set target.dtype=float32."
-        )
-    for index in failed:
-        warn(f"Sample {shard.first + index} of the {shard.split} split has non-finite states and is skipped.")
-        item = features[index]
-        unsupervised = Sample(item.sample.tokens, np.zeros_like(item.sample.mask))
-        features[index] = Features(unsupervised, item.aux.new_zeros(item.aux.shape), item.final[:0])
-    return features

@@ -1,0 +1,79 @@
+"""Choosing a capture back end, and starting it."""
+
+import shutil
+from pathlib import Path
+
+from huggingface_hub.constants import HF_HUB_CACHE
+
+from eagle3_mla.data.capture.by_transformers import ByTransformers
+from eagle3_mla.data.capture.from_sglang import FromSglang
+from eagle3_mla.data.capture.from_vllm import FromVllm
+from eagle3_mla.data.capture.job import Backend, Job
+from eagle3_mla.data.capture.memory import CaptureMemory, Machine
+from eagle3_mla.data.capture.resident import Resident
+from eagle3_mla.data.capture.server import Server
+from eagle3_mla.data.capture.streamed import Streamed
+from eagle3_mla.errors import UserError
+from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.sizes import TargetSize
+from eagle3_mla.progress import human_bytes, say
+
+_PLAN = "`eagle3-mla plan` shows what would fit."
+
+
+def open_backend(job: Job, longest: int) -> Backend:
+    """`longest` is the length of the longest sample."""
+    settings = job.recipe.capture
+    if settings.uses_server:
+        server = open_server(job)
+        say(f"Capture: from {settings.backend} at {server.url}. {server.advice()}")
+        return server
+    fetch_weights(job.checkpoint)
+    if settings.backend == "transformers":
+        return ByTransformers(job)
+
+    machine = Machine.here(job.device)
+    memory = CaptureMemory(
+        job.recipe, job.checkpoint.config, len(job.settings.aux_layers), job.dtype, longest
+    )
+    free = machine.gpu or machine.host
+    if memory.choose(machine) == "resident":
+        weights = memory.size.parameters * job.dtype.itemsize
+        if weights > free:
+            raise UserError(
+                f"The target's weights take {human_bytes(weights)}, and {job.device} has {human_bytes(free)} "
+                f"free. Set capture.backend=streamed, with capture.mode=stored or rolling. {_PLAN}"
+            )
+        return Resident(job)
+    window = memory.stream_tokens(machine)
+    if not window:
+        need = memory.streamed(longest)
+        raise UserError(
+            f"Even a streamed capture needs {human_bytes(need.device)} on {job.device} and "
+            f"{human_bytes(need.host)} on the host. Lower capture.batch_tokens, capture.shard_tokens or "
+            f"data.max_length. {_PLAN}"
+        )
+    say(f"Capture: streaming the target over windows of up to {window:,} tokens.")
+    return Streamed(job, window)
+
+
+def open_server(job: Job) -> Server:
+    return FromVllm(job) if job.recipe.capture.backend == "vllm" else FromSglang(job)
+
+
+def fetch_weights(checkpoint: Checkpoint) -> None:
+    if checkpoint.files.folder is None and not checkpoint.config.unsupported:
+        absent = len(checkpoint.files_to_fetch()) / len(set(checkpoint.file_of.values()))
+        need, free = absent * TargetSize.of(checkpoint.config).stored_bytes, free_disk(Path(HF_HUB_CACHE))
+        if need > free:
+            raise UserError(
+                f"About {human_bytes(need)} of {checkpoint.files.name} must be downloaded, and "
+                f"{HF_HUB_CACHE} has {human_bytes(free)} free. Free some space, or move HF_HUB_CACHE."
+            )
+    checkpoint.fetch_all()
+
+
+def free_disk(folder: Path) -> int:
+    """`folder` need not exist yet."""
+    folder = folder.absolute()
+    return shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free

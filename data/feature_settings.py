@@ -1,0 +1,78 @@
+"""What decides a store's states, and the form in which they are kept."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+
+import torch
+from torch import Tensor
+
+from eagle3_mla.manifest import fingerprint
+from eagle3_mla.model.devices import DTYPES
+from eagle3_mla.model.target.checkpoint import Checkpoint
+
+_FP8 = torch.float8_e4m3fn
+
+
+@dataclass(frozen=True)
+class FeatureSettings:
+    """All that decides the states. It holds no path and no training setting, so a store can be shared."""
+
+    tokens: Mapping[str, str]  # the digest of each split of the token store
+    target_config: str  # see `config_digest`
+    target_weights: Mapping[str, str]  # a digest of each weight file that was on the disk
+    target_dtype: str
+    aux_layers: Sequence[int]
+    dtype: str
+    fp8_aux: bool = False
+    index_pattern: str | None = None  # IndexCache's, for a target with sparse attention
+
+    def target_change(self, config: str, weights: Mapping[str, str]) -> str | None:
+        """A machine that only trains has few of the weight files, so the ones on both sides are compared."""
+        if config != self.target_config:
+            return "the config of the target differs"
+        common = weights.keys() & self.target_weights.keys()
+        if not common or any(weights[file] != self.target_weights[file] for file in common):
+            return "the weights of the target differ"
+        return None
+
+
+def config_digest(checkpoint: Checkpoint) -> str:
+    """Of all the settings that the runtime reads, except IndexCache's pattern, which a recipe may replace."""
+    config = asdict(checkpoint.config)
+    if config["index"]:
+        del config["index"]["pattern"]
+    config["unsupported"] = bool(config["unsupported"])  # its wording is no setting
+    return fingerprint(config)
+
+
+def weight_digests(checkpoint: Checkpoint) -> dict[str, str]:
+    checkpoint.ends()  # their files are then on this disk, so that some digest can always be compared
+    return checkpoint.digests()
+
+
+@dataclass(frozen=True)
+class FeatureSize:
+    """Bytes in a store."""
+
+    per_token: int
+    per_label: int
+
+    @classmethod
+    def of(cls, hidden_size: int, aux_layers: int, dtype: str, fp8_aux: bool) -> "FeatureSize":
+        state = hidden_size * DTYPES[dtype].itemsize
+        return cls(4 + 1 + aux_layers * (hidden_size + 4 if fp8_aux else state), state)
+
+    def total(self, tokens: float, labels: float) -> float:
+        return tokens * self.per_token + labels * self.per_label
+
+
+def to_fp8(aux: Tensor, layers: int) -> tuple[Tensor, Tensor]:
+    """The values, and scales [tokens, layers]: sizes differ a hundredfold between tokens and layers."""
+    states = aux.unflatten(-1, (layers, -1)).float()
+    scales = (states.abs().amax(-1) / torch.finfo(_FP8).max).clamp(min=torch.finfo(torch.float32).tiny)
+    return (states / scales[..., None]).to(_FP8).flatten(-2), scales
+
+
+def from_fp8(values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    states = values.float().unflatten(-1, (scales.shape[-1], -1))
+    return states.mul_(scales[..., None]).to(dtype).flatten(-2)
