@@ -1,13 +1,15 @@
 """Capture with the whole target on one device."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 
 from eagle3_mla.data.capture.job import Advance, Captured, Job, batches_of
+from eagle3_mla.data.features import Features
 from eagle3_mla.data.samples import Sample
 from eagle3_mla.model.target.loading import load_target
+from eagle3_mla.model.target.runtime import Target
 from eagle3_mla.model.views import Packed
 
 
@@ -19,12 +21,25 @@ class Resident:
         self.target = load_target(job.checkpoint, job.settings.target_dtype, [job.device])
         del self.target.lm_head  # no logits are computed here
 
-    @torch.no_grad()
     def run(self, samples: Sequence[Sample], advance: Advance) -> Captured:
-        job, target = self.job, self.target
-        for batch in batches_of(samples, job.recipe.capture.batch_tokens):
-            lengths = [len(sample.tokens) for sample in batch]
-            tokens = torch.from_numpy(np.concatenate([sample.tokens for sample in batch])).to(job.device)
-            states = target(tokens[None], Packed.of(lengths, target.rope), None, job.settings.aux_layers)
-            advance(sum(lengths))
-            yield from map(job.features, batch, states.aux[0].split(lengths), states.final[0].split(lengths))
+        job = self.job
+        for item in capture_resident(
+            self.target, samples, job.settings.aux_layers, job.recipe.capture.batch_tokens
+        ):
+            advance(len(item.aux))
+            yield Features(item.sample, job.kept(item.aux), job.kept(item.final))
+
+
+@torch.no_grad()
+def capture_resident(
+    target: Target, samples: Sequence[Sample], aux_layers: Sequence[int], batch_tokens: int
+) -> Iterator[Features]:
+    """The states are left on the target's device, in its type."""
+    for batch in batches_of(samples, batch_tokens):
+        lengths = [len(sample.tokens) for sample in batch]
+        tokens = torch.from_numpy(np.concatenate([sample.tokens for sample in batch])).to(target.device)
+        states = target(tokens[None], Packed.of(lengths, target.rope), aux_layers=aux_layers)
+        for sample, aux, final in zip(
+            batch, states.aux[0].split(lengths), states.final[0].split(lengths), strict=True
+        ):
+            yield Features(sample, aux, final[sample.label_positions])
