@@ -3,7 +3,7 @@
 import hashlib
 import shutil
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -95,11 +95,10 @@ class Rolling(_Capturing):
         self._window = None  # a deleted file takes up its space for as long as it is mapped
         parts: Parts = {"train": Part(self.samples, samples)}
         window = self._open(parts)
-        uses_server = self.job.recipe.capture.uses_server
-        with nullcontext() if uses_server else make_room():
+        with make_room():  # with a server too: a window takes long, and the run is saved before it
             if fill(window, parts, self.inspector, self.backend):
                 say(f"Captured a window of {sum(shard.tokens for shard in window.shards):,} tokens.")
-            if not uses_server:
+            if not self.job.recipe.capture.uses_server:
                 self.close()
         self._window = window, samples
 
