@@ -27,6 +27,9 @@ def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
         raise UserError(f"Cannot read the recipe {path}: {error.strerror}.") from error
     if not isinstance(settings, dict):
         raise UserError(f"The recipe {path} must be a mapping of keys such as output_dir and target.")
+    # A section whose keys are all commented out reads as null.
+    sections = {key.partition(".")[0] for key in recipe_keys() if "." in key}
+    settings = {key: value for key, value in settings.items() if value is not None or key not in sections}
     for override in overrides:
         _apply(settings, override)
     try:

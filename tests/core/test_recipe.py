@@ -1,0 +1,83 @@
+import pytest
+
+from eagle3_mla.errors import UserError
+from eagle3_mla.recipe import load_recipe
+
+MINIMAL = "output_dir: out\ntarget:\n  model: a/b\ndata:\n  path: rows.jsonl\n"
+
+
+def test_overrides_take_the_type_of_their_key():
+    overrides = [
+        "train.learning_rate=1e-4",
+        "draft.aux_layers=[2, 5, 9]",
+        "draft.vocab_size=full",
+        "train.steps=7",
+    ]
+    overrides += [
+        "output_dir=runs/a #1: b",
+        "target.model=010",
+        "draft.fc_norm=false",
+        "draft.init_from=null",
+    ]
+    recipe = load_recipe("quickstart", overrides)
+    assert (recipe.train.learning_rate, recipe.train.steps) == (1e-4, 7)
+    assert (recipe.draft.aux_layers, recipe.draft.vocab_size) == ((2, 5, 9), "full")
+    assert (recipe.draft.fc_norm, recipe.draft.init_from) == (False, None)
+    assert (str(recipe.output_dir), recipe.target.model) == ("runs/a #1: b", "010")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_recipe_reads_the_same_however_it_was_saved(tmp_path, encoding):
+    text = (
+        MINIMAL.replace("out\n", "läufe\n") + "\ntrain:\n  learning_rate: 1e-4\ndraft:\n  # vocab_size: 100\n"
+    )
+    (tmp_path / "r.yaml").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    recipe = load_recipe(tmp_path / "r.yaml")
+    assert (str(recipe.output_dir), recipe.train.learning_rate, recipe.draft.vocab_size) == (
+        "läufe",
+        1e-4,
+        "auto",
+    )
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.stpes=3", r"train\.stpes is not a recipe key\. Did you mean train\.steps\?"),
+        ("ttt_steps=3", r"Did you mean train\.ttt_steps\?"),
+        ("trian.steps=3", r"Did you mean train\?"),
+        ("draft.vocab_size=0", r"draft\.vocab_size is '0'"),
+        ("draft.vocab_size=-1", r"draft\.vocab_size is '-1'"),
+        ("train.steps=many", r"train\.steps is 'many', but should be a valid integer"),
+        ("train.learning_rate=nan", "finite"),
+        ("train=3", "section"),
+        ("train.steps", "key=value"),
+        ("output_dir.x=1", "is a value"),
+        ("draft.aux_layers=[2,", "not valid YAML"),
+    ],
+)
+def test_b12_a_wrong_override_is_named(override, message):
+    with pytest.raises(UserError, match=message):
+        load_recipe("quickstart", [override])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "mapping"),
+        ("output_dir: out\n", "target: must be given"),
+        (MINIMAL + "output_dir: other\n", "line 6 .* output_dir is given twice"),
+        (MINIMAL + "seed: yes\n", "seed is True"),
+        (MINIMAL + "train:\n\tsteps: 1\n", "line 7"),
+        (MINIMAL + "seed: !!python/name:os.getcwd\n", "not valid YAML"),
+    ],
+)
+def test_a_wrong_file_is_explained(tmp_path, text, message):
+    (tmp_path / "r.yaml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        load_recipe(tmp_path / "r.yaml")
+
+
+def test_a_missing_recipe_lists_the_shipped_ones():
+    with pytest.raises(UserError, match="Did you mean quickstart"):
+        load_recipe("quikstart")
