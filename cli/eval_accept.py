@@ -80,6 +80,7 @@ def eval_accept(
     """Measure the acceptance length and the speedup of draft heads."""
     shape_options = {"--depth": depth, "--topk": topk, "--tree-tokens": tree_tokens}
     decoder_options = {"--tune": tune, "--eager": eager, "--compile": compile}
+    unused: dict[str, Any]
     if server:
         unused = {"--draft": draft, "--features": features, "--dtype": dtype, "--devices": devices}
         _refuse("--server, which has its own head and settings", unused | shape_options | decoder_options)

@@ -107,12 +107,13 @@ def _outside_weight(objective: Objective, labels: Labels) -> Tensor | float:
 
 
 def _divergence(loss: str, logits: Tensor, labels: Labels, mix: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's loss, hit and alpha, [3, steps, rows], and the loss's gradient. Computed in float32."""
+    """Each row's loss, hit and alpha, [3, steps, rows], and its gradient. In float32, and in place."""
     log_p = labels.log_probabilities
-    p, log_q = log_p.exp(), logits.float().log_softmax(-1)
+    p, log_q = log_p.exp(), logits.float()
+    torch.log_softmax(log_q, -1, out=log_q)
     best = log_p.max(-1, keepdim=True).indices.expand(len(log_q), -1, -1)
     hit = (log_q.gather(-1, best)[..., 0] >= log_q.amax(-1)).float()
-    kl = (p * log_p).sum(-1) - (p * log_q).sum(-1)
+    kl = (p * log_p).sum(-1) - torch.bmm(log_q.transpose(0, 1), p[..., None])[..., 0].T
     q = log_q.exp_()
     if loss == "kl":
         return torch.stack([kl, hit, torch.zeros_like(kl)]), q.sub_(p).to(logits.dtype)

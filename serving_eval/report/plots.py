@@ -4,6 +4,7 @@ import io
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -85,7 +86,7 @@ def _axes(image: io.BytesIO, image_format: str, title: str, height: float = 3.2)
         figure.savefig(image, format=image_format, dpi=144)
 
 
-def _legend(axes: Axes, handles: Sequence[object], names: Sequence[str]) -> None:
+def _legend(axes: Axes, handles: Sequence[Any], names: Sequence[str]) -> None:
     if len(names) > 1:
         axes.figure.legend(handles, [_short(name) for name in names], loc="outside lower center", ncols=2)
 

@@ -1,0 +1,157 @@
+"""Random heads and batches at known sizes, and the arithmetic of a training step."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from eagle3_mla.data.batches import PackLimits, into_packs
+from eagle3_mla.data.features import Features
+from eagle3_mla.data.packing import Span, build_pack
+from eagle3_mla.data.samples import Sample
+from eagle3_mla.model.devices import synchronize
+from eagle3_mla.model.head import Head
+from eagle3_mla.model.head_config import HeadConfig
+from eagle3_mla.model.linear import linear
+from eagle3_mla.model.mla import MLAShape
+from eagle3_mla.model.rope import RopeConfig
+from eagle3_mla.recipe.train import TrainSettings
+from eagle3_mla.train.learner import Learner, loss_scales
+
+
+def _head(hidden: int, inner: int, attention: MLAShape, vocab: int, draft_vocab: int) -> HeadConfig:
+    return HeadConfig(
+        hidden, inner, attention, RopeConfig(10000.0), 1e-5, 1 << 18, vocab, draft_vocab, (2, 3, 4),
+        fc_norm=False, norm_output=False, mla_target=True,
+    )  # fmt: skip
+
+
+HEADS = {
+    "small": _head(576, 1536, MLAShape(9, 192, 128, 64, 32, 64), 49152, 8192),
+    "kimi": _head(7168, 18432, MLAShape(64, 1536, 512, 128, 64, 128), 163840, 32000),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    """The same case gives the same numbers in every process."""
+
+    head: str
+    sequences: int
+    length: int
+    supervised: float  # the share at the end of each sequence
+    steps: int
+    device: str = "cpu"
+    dtype: str = "float32"
+
+    @property
+    def config(self) -> HeadConfig:
+        return HEADS[self.head]
+
+    def build(self) -> tuple[Head, Tensor, list[Features], Tensor]:
+        """The head, the target's output rows, the samples, and their final states at every position."""
+        config, generator = self.config, torch.Generator(self.device).manual_seed(0)
+        stored = getattr(torch, self.dtype)
+
+        def normal(*size: int) -> Tensor:
+            return torch.randn(size, generator=generator, device=self.device, dtype=stored)
+
+        vocabulary = np.sort(
+            np.random.default_rng(0).permutation(config.vocab_size)[: config.draft_vocab_size]
+        )
+        with torch.device(self.device):
+            head = Head(config, normal(config.vocab_size, config.hidden_size), torch.from_numpy(vocabulary))
+        head.initialize(generator)
+        # Longer rows put about 97% of the target's best tokens in the draft vocabulary, as in real text.
+        target_rows = normal(config.vocab_size, config.hidden_size).mul_(2 / config.hidden_size**0.5)
+        target_rows[vocabulary] *= 1.33
+        mask = np.arange(self.length) >= round(self.length * (1 - self.supervised))
+        final, features = normal(self.sequences, self.length, config.hidden_size).cpu(), []
+        for index in range(self.sequences):
+            sample = Sample(np.random.default_rng(index).integers(config.vocab_size, size=self.length), mask)
+            aux = normal(self.length, 3 * config.hidden_size).cpu()
+            features.append(Features(sample, aux, final[index, sample.label_positions]))
+        return head, target_rows, features, final
+
+    def operations(self, rows: float, teacher_tokens: int) -> float:
+        """Floating-point operations in the products of a step that runs `rows` rows of each sequence."""
+        config, mla = self.config, self.config.attention
+        hidden = config.hidden_size
+        keys = 2 * hidden * mla.cache.width + mla.kv_lora_rank * mla.heads * (
+            mla.nope_width + mla.value_width
+        )
+        rest = (mla.q_lora_rank or 0) * (2 * hidden + mla.heads * mla.key_width)
+        rest += hidden * (
+            mla.heads * mla.value_width + 3 * config.intermediate_size + config.draft_vocab_size
+        )
+        attention = (self.length - rows / 2) * mla.heads * (mla.key_width + mla.value_width)
+        first = self.length * (6 * keys + 4 * 3 * hidden * hidden)  # the aux states need no gradient
+        later = 6 * rows * (self.steps * (rest + attention) + (self.steps - 1) * keys)
+        return self.sequences * (first + later + 2 * rows * hidden * teacher_tokens)
+
+
+def our_step(case: Case, **settings: object) -> tuple[Callable[[], None], Learner]:
+    """Teacher, forward and backward for the whole case, the packing included."""
+    head, target_rows, features, _ = case.build()
+    train = TrainSettings.model_validate({"ttt_steps": case.steps, "dtype": case.dtype, **settings})
+    device = torch.device(case.device)
+    learner = Learner(head, target_rows, train, device)
+    spans = [Span(index, 0, len(item.final)) for index, item in enumerate(features)]
+    plans = list(
+        into_packs(spans, [case.length] * len(spans), PackLimits(train.pack_tokens, train.pack_rows))
+    )
+    scales = loss_scales(case.sequences * (len(spans[0]) - np.arange(case.steps)), 0.8).to(device)
+
+    def packs() -> list:
+        return [build_pack(features, plan, case.steps) for plan in plans]
+
+    # In training, a thread packs the next batch while the GPU works. On a CPU the packing is timed.
+    ahead = [pack.map(Tensor.pin_memory) for pack in packs()] if device.type == "cuda" else None
+
+    def step() -> None:
+        learner.zero_grad()
+        for pack in ahead or packs():
+            learner(pack.to(device), scales, torch.zeros_like(scales))[0].backward()
+
+    return step, learner
+
+
+def seconds(work: Callable[[], object], device: str) -> float:
+    synchronize(torch.device(device))
+    start = time.perf_counter()
+    work()
+    synchronize(torch.device(device))
+    return time.perf_counter() - start
+
+
+def matmul_rate(device: str, dtype: str) -> float:
+    """Operations a second in a large square product, through the fastest library here."""
+    size = 8192 if device == "cuda" else 1536
+    x = torch.randn(size, size, device=device, dtype=getattr(torch, dtype))
+    ways = (lambda: x @ x.T, lambda: linear(x, x))
+    return 2 * size**3 / min(seconds(way, device) for way in ways for _ in range(5))
+
+
+class PeakMemory:
+    """Bytes above what the process held when this was made. On a CPU it needs Linux."""
+
+    def __init__(self, device: str) -> None:
+        self._cuda = device == "cuda"
+        if self._cuda:
+            torch.cuda.reset_peak_memory_stats()
+        else:
+            Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+        self.idle = self._peak()
+
+    def __call__(self) -> int:
+        return self._peak() - self.idle
+
+    def _peak(self) -> int:
+        if self._cuda:
+            return torch.cuda.max_memory_allocated()
+        lines = Path("/proc/self/status").read_text().splitlines()
+        return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM"))
