@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.console import Console
 
 from eagle3_mla.cli.application import new_app
 from eagle3_mla.cli.arguments import Overrides, Overwrite, RecipeName
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import write_json
-from eagle3_mla.progress import say, show
+from eagle3_mla.progress import say
 from eagle3_mla.recipe.loading import load_recipe
 
 app = new_app()
@@ -45,7 +46,7 @@ def prepare(
         samples = ((split, sample) for split, samples in store.splits.items() for sample in samples)
         for number, (split, sample) in enumerate(itertools.islice(samples, show_samples), 1):
             say(f"\nSample {number} ({split}): {sample.mask.sum():,} of {len(sample.mask):,} supervised")
-            show(marked_text(sample, template))
+            Console().print(marked_text(sample, template), soft_wrap=True)  # its line breaks are its own
 
 
 @app.command()

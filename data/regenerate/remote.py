@@ -18,7 +18,7 @@ from eagle3_mla.recipe.schema import Recipe
 
 OTHER_IDS = "Answers kept only as text because their token ids are another tokenizer's"
 OTHER_PROMPT = "Answers to a prompt that the server built differently (compare the chat templates)"
-_ENDED = ("stop", "eos", "length", "tool_calls", "function_call", "end_turn", "max_tokens")
+_BROKEN_OFF = ("abort", "error", "insufficient_system_resource")  # finish reasons of a failing server
 _FAILURES_IN_A_ROW = 16  # by then it is the server or the settings, not the rows
 
 
@@ -155,6 +155,6 @@ def _choice(response: dict[str, Any]) -> dict[str, Any]:
     match response:
         case {"choices": [{"finish_reason": "content_filter"}, *_]}:
             raise BadRow("filtered by the server")
-        case {"choices": [{"finish_reason": reason} as choice, *_]} if reason in _ENDED:
+        case {"choices": [{"finish_reason": str(reason)} as choice, *_]} if reason not in _BROKEN_OFF:
             return dict(choice)
     raise Unavailable("the response holds no finished answer")
