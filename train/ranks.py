@@ -23,6 +23,9 @@ from eagle3_mla.train.launcher import Launch, overruled_settings
 
 Result = TypeVar("Result")
 _TIMEOUT = timedelta(hours=1)  # the longest wait in a collective is for a checkpoint to be written
+# Groups are kept to the end of the process. If DDP dropped the last reference to one, it would join gloo's
+# threads while holding the GIL, which they need in order to finish: a deadlock after the last step.
+_groups: list[object] = []
 
 
 class Ranks:
@@ -89,6 +92,7 @@ def join_ranks(launch: Launch) -> Iterator[Ranks]:
     # target of a later capture unloaded on all ranks but one.
     with patch_environment(ACCELERATE_USE_FSDP="false", ACCELERATE_DYNAMO_BACKEND="no"):
         accelerator = Accelerator(mixed_precision="no", kwargs_handlers=[group, replicas], **options)
+        _groups.append(dist.group.WORLD)
         try:
             yield Ranks(accelerator)
         except BaseException:

@@ -28,6 +28,7 @@ def run_checkpoints(recipe: Recipe, tokens: TokenStore, target: Checkpoint) -> C
         "seed": recipe.seed,
         "target.dtype": recipe.target.dtype,
         "capture.dtype": recipe.capture.dtype,
+        "capture.fp8_aux": recipe.capture.fp8_aux,
     }
     settings |= {f"draft.{key}": value for key, value in recipe.draft.model_dump(mode="json").items()}
     learning = recipe.train.model_dump(mode="json", exclude=FREE_SETTINGS)

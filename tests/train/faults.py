@@ -1,0 +1,146 @@
+"""Things that go wrong in a run. Each is put in place with `patch`, which is `setattr` in a forked rank."""
+
+import itertools
+import os
+import signal
+import sys
+import time
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from eagle3_mla.cli import pipeline
+from eagle3_mla.errors import UserError
+from eagle3_mla.model import head_files
+from eagle3_mla.train import checkpoints, loop, one_message
+from eagle3_mla.train.checkpoints import Checkpoints
+from eagle3_mla.train.device_memory import parked
+from eagle3_mla.train.trackers import Tracking
+from eagle3_mla.train.trainer import Trainer
+from tests.train import jobs  # noqa: F401 (so that the fork server has it)
+
+
+def together(*faults):
+    for fault in faults:
+        fault()
+
+
+def before_step(action, steps, rank=None, patch=setattr):
+    """`action(trainer, batch)` may return another batch. Steps count from 1."""
+    real = Trainer.step
+
+    def step(self, batch, number, *others):
+        if number + 1 in steps and rank in (None, self.ranks.rank):
+            batch = action(self, batch) or batch
+        return real(self, batch, number, *others)
+
+    patch(Trainer, "step", step)
+
+
+def sigterm(*_):
+    signal.raise_signal(signal.SIGTERM)
+
+
+def sigint(*_):
+    signal.raise_signal(signal.SIGINT)
+
+
+def stop_at(job, step, fault=sigterm):
+    """Run a job in this process until a signal stops it. Returns the exit status."""
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as stopped:
+        before_step(fault, [step], patch=patch.setattr)
+        job.run()
+    return stopped.value.code
+
+
+def nan_features(_, batch):
+    return replace(batch, packs=[replace(pack, aux=pack.aux * torch.nan) for pack in batch.packs])
+
+
+def infinite_gradient(trainer, _):
+    """The loss stays finite."""
+
+    def spoil(gradient):
+        hook.remove()
+        return gradient * torch.inf
+
+    hook = trainer.head.fc.weight.register_hook(spoil)
+
+
+def nothing_supervised(_, batch):
+    return replace(batch, packs=[replace(pack, weights=pack.weights * 0) for pack in batch.packs])
+
+
+def park_everything(trainer, _):
+    """What making room does on a GPU."""
+    tensors = trainer.tensors()
+    with parked(tensors):
+        held = [tensor.untyped_storage() for tensor in tensors]
+        assert not any(storage.nbytes() for storage in held if storage.resizable())
+        state = [value for state in trainer.optimizer.optimizer.state.values() for value in state.values()]
+        weights = [
+            getattr(weight.detach(), "to_local", weight.detach)() for weight in trainer.head.parameters()
+        ]
+        sizes = [x.untyped_storage().nbytes() for x in (*state, *weights, trainer.learner.teacher.inside)]
+        assert not any(sizes)
+
+
+def slow_preparation(seconds):
+    real = pipeline.prepare
+
+    def prepare(recipe):
+        assert os.environ["RANK"] == "0" and not dist.is_initialized()
+        time.sleep(seconds)
+        return real(recipe)
+
+    pipeline.prepare = prepare
+
+
+def quick_turns():
+    one_message._TURN_SECONDS = 0
+
+
+def full_disk():
+    def save(*_):
+        raise UserError("The disk is full.")
+
+    Checkpoints.save = save
+
+
+PLACES = {
+    "step": (Trainer, "step"),
+    "save": (Checkpoints, "save"),
+    "evaluation": (loop, "measure_held_out"),
+    "pruning": (checkpoints, "remove_folder"),
+    "logging": (Tracking, "log"),
+}
+
+
+def killed_in(place, share):
+    """SIGKILL once `share` of a call has run, counted in the function calls that the one before made."""
+    owner, name = PLACES[place]
+    real, last = getattr(owner, name), [None]
+
+    def watched(*arguments):
+        fatal, count = last[0] and int(last[0] * share), itertools.count()
+        sys.setprofile(lambda *_: next(count) == fatal and signal.raise_signal(signal.SIGKILL))
+        try:
+            return real(*arguments)
+        finally:
+            sys.setprofile(None)
+            last[0] = next(count)
+
+    setattr(owner, name, watched)
+
+
+def killed_in_export():
+    real = head_files.write_json
+
+    def write_json(path, content):
+        if "head" in path.parent.name:
+            signal.raise_signal(signal.SIGKILL)
+        real(path, content)
+
+    head_files.write_json = write_json
