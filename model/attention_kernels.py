@@ -96,11 +96,13 @@ class MatmulKernel:
 
 
 class CpuFlashKernel:
+    """Always in float32: in bfloat16 it builds new code for each length, which costs more than it saves."""
+
     name, equal_widths = "PyTorch's CPU flash attention", True
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
         out, lse = aten._scaled_dot_product_flash_attention_for_cpu(
-            *_heads_first(q, k, v), 0.0, causal, scale=scale
+            *map(Tensor.float, _heads_first(q, k, v)), 0.0, causal, scale=scale
         )
         return _tokens_first(out), _tokens_first(lse)
 
@@ -116,7 +118,7 @@ class CpuFlashKernel:
         scale: float,
     ) -> Gradients:
         grad_q, grad_k, grad_v = aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            *_heads_first(grad, q, k, v, out, lse), 0.0, causal, scale=scale
+            *map(Tensor.float, _heads_first(grad, q, k, v, out, lse)), 0.0, causal, scale=scale
         )
         return _tokens_first(grad_q), _tokens_first(grad_k), _tokens_first(grad_v)
 
