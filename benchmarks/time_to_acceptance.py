@@ -1,0 +1,133 @@
+"""Held-out acceptance against training time: the peers' usual recipe and ours, on the same features and code.
+
+    python -m benchmarks.time_to_acceptance [RECIPE] [key=value ...]
+
+The usual recipe has a random, trained output head, AdamW and soft cross-entropy (which has KL's gradient).
+Its learning rate is the best of a few short runs, whose time is not counted. It then trains for --epochs.
+Ours gets a schedule of its own that fits in a third of that time.
+"""
+
+import argparse
+import shutil
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+from matplotlib.figure import Figure
+
+from eagle3_mla.cli.pipeline import run_to_head
+from eagle3_mla.manifest import write_json
+from eagle3_mla.model.devices import default_device, describe_device
+from eagle3_mla.progress import say
+from eagle3_mla.recipe import load_recipe
+from eagle3_mla.train.metrics_file import read_lines
+
+USUAL = [
+    "draft.output_head=random",
+    "draft.fc_norm=false",
+    "draft.norm_output=false",
+    "draft.init=random",
+    "train.optimizer=adamw",
+    "train.loss=kl",
+    "train.outside_vocabulary=renormalize",  # dropping labels, as most peers do, would only slow it down
+]
+
+
+@dataclass(frozen=True)
+class Curve:
+    seconds: list[float]
+    acceptance: list[float]
+    steps: int
+
+    def reaches(self, level: float) -> float | None:
+        return next(
+            (time for time, found in zip(self.seconds, self.acceptance, strict=True) if found >= level), None
+        )
+
+
+def train(args: argparse.Namespace, name: str, settings: list[str]) -> Curve:
+    features = load_recipe(args.recipe, args.overrides).features_dir
+    folder = args.out / "time_to_acceptance" / name
+    shutil.rmtree(folder, ignore_errors=True)
+    run_to_head(
+        load_recipe(
+            args.recipe, [*args.overrides, f"output_dir={folder}", f"capture.dir={features}", *settings]
+        )
+    )
+    lines = [line for line in read_lines(folder / "metrics.jsonl") if "acceptance_length" in line]
+    return Curve(
+        [line["train_seconds"] for line in lines],
+        [line["acceptance_length"] for line in lines],
+        lines[-1]["step"],
+    )
+
+
+def plot(curves: dict[str, Curve], level: float, path: Path) -> None:
+    figure = Figure((6.4, 3.6), layout="constrained")
+    axes = figure.add_subplot(xlabel="Training time in seconds", ylabel="Held-out acceptance length")
+    for name, curve in curves.items():
+        axes.plot([0, *curve.seconds], [1, *curve.acceptance], "o-", label=name, markersize=4)
+    axes.axhline(level, color="grey", linestyle=":", linewidth=1)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="lower right")
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("recipe", nargs="?", default="quickstart")
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--epochs", type=float, default=2, help="of the usual recipe")
+    parser.add_argument("--rates", type=float, nargs="+", default=[5e-4, 1e-3, 2e-3, 4e-3])
+    parser.add_argument("--search-epochs", type=float, default=0.4)
+    parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
+    args = parser.parse_args()
+
+    search = {}
+    for rate in args.rates:
+        short = [
+            f"train.learning_rate={rate}",
+            f"train.epochs={args.search_epochs}",
+            "train.eval_every=1000000",
+        ]
+        search[rate] = train(args, f"usual-{rate:g}", [*USUAL, *short])
+    rate = max(search, key=lambda rate: search[rate].acceptance[-1])
+    every = f"train.eval_every={max(round(search[rate].steps / args.search_epochs * args.epochs / 6), 1)}"
+    usual = train(
+        args, "usual", [*USUAL, f"train.learning_rate={rate}", f"train.epochs={args.epochs}", every]
+    )
+
+    probe = train(args, "ours-probe", ["train.steps=8", "train.eval_every=8"])
+    steps = max(int(0.95 * usual.seconds[-1] / 3 / (probe.seconds[-1] / probe.steps)), 1)
+    ours = train(args, "ours", [f"train.steps={steps}", f"train.eval_every={max(steps // 6, 1)}"])
+
+    level, device = usual.acceptance[-1], describe_device(default_device())
+    reached = ours.reaches(level)
+    share = reached and reached / usual.seconds[-1]
+    plot(
+        {f"The usual recipe (AdamW {rate:g})": usual, "Ours": ours},
+        level,
+        args.out / "time_to_acceptance.png",
+    )
+    content = {
+        "device": device,
+        "torch": torch.__version__,
+        "time_share": share,
+        "usual": asdict(usual),
+        "ours": asdict(ours),
+    }
+    write_json(
+        args.out / "time_to_acceptance.json",
+        content | {"search": {f"{r:g}": c.acceptance[-1] for r, c in search.items()}},
+    )
+    say(f"The usual recipe ends at {level:.3f} after {usual.seconds[-1]:.0f} s on {device}.")
+    say(f"Ours ends at {ours.acceptance[-1]:.3f} after {ours.seconds[-1]:.0f} s.")
+    say(
+        f"It has reached {level:.3f} after {share:.0%} of that time."
+        if share
+        else "It never reaches the usual one."
+    )
+
+
+if __name__ == "__main__":
+    main()
