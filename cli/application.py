@@ -1,5 +1,6 @@
 """How every command starts and ends."""
 
+import io
 import sys
 
 import typer
@@ -14,6 +15,9 @@ def new_app(help: str | None = None) -> typer.Typer:
 
 def run_app(app: typer.Typer) -> None:
     """A user's mistake ends in one message and status 2."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # users' text may not fit the terminal's encoding
+            stream.reconfigure(errors="backslashreplace")
     try:
         app()
     except UserError as error:

@@ -63,6 +63,12 @@ def eval_accept(
     baseline_server: Annotated[
         str | None, Option(metavar="URL", help="The same target without a head, for the speedup of --server.")
     ] = None,
+    index_topk_freq: Annotated[
+        int | None, Option(min=1, help="IndexCache: one layer in this many runs its indexer.")
+    ] = None,
+    index_topk_pattern: Annotated[
+        str | None, Option(help="IndexCache: F (runs its indexer) or S (reuses) for each layer.")
+    ] = None,
     template_options: Annotated[
         str | None,
         Option(metavar="JSON", help="""Options of the chat template, as in '{"thinking": true}'."""),
@@ -79,7 +85,10 @@ def eval_accept(
 ) -> None:
     """Measure the acceptance length and the speedup of draft heads."""
     shape_options = {"--depth": depth, "--topk": topk, "--tree-tokens": tree_tokens}
-    decoder_options = {"--tune": tune, "--eager": eager, "--compile": compile}
+    index_cache = {"--index-topk-freq": index_topk_freq, "--index-topk-pattern": index_topk_pattern}
+    decoder_options = {"--tune": tune, "--eager": eager, "--compile": compile, **index_cache}
+    if index_topk_freq:
+        _refuse("--index-topk-freq", {"--index-topk-pattern": index_topk_pattern})
     unused: dict[str, Any]
     if server:
         unused = {"--draft": draft, "--features": features, "--dtype": dtype, "--devices": devices}
@@ -136,7 +145,10 @@ def eval_accept(
         )
     else:
         execution = Execution(dtype or "auto", places, eager, compile)
-        report = evaluate(Checkpoint(target), draft or [], None if tune else shape, settings, execution)
+        overrides = {name[2:].replace("-", "_"): value for name, value in index_cache.items() if value}
+        report = evaluate(
+            Checkpoint(target, overrides), draft or [], None if tune else shape, settings, execution
+        )
     deliver(report, json_file, html_file)
 
 

@@ -1,19 +1,37 @@
 """The last stage of `run`: the report on a recipe's head."""
 
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.data.capture.job import open_checkpoint
+from eagle3_mla.data.chat.loading import load_template
+from eagle3_mla.model.devices import default_device, training_dtype
 from eagle3_mla.progress import is_main_process
 from eagle3_mla.recipe import Recipe
-from eagle3_mla.serving_eval.evaluate import Execution, evaluate
+from eagle3_mla.serving_eval.evaluate import Execution, decoding_obstacle, evaluate
+from eagle3_mla.serving_eval.from_features import evaluate_features
 from eagle3_mla.serving_eval.report.files import deliver
 from eagle3_mla.serving_eval.tree_shape import TreeShape
 from eagle3_mla.serving_eval.workload import WorkloadSettings
 
+_TIMED_PROMPTS = 3
+
 
 def report(recipe: Recipe) -> None:
+    """On the built-in prompts, or on the held-out features where the target cannot decode."""
     if not is_main_process():
         return
-    settings = WorkloadSettings(timed=3, trust_remote_code=recipe.target.trust_remote_code)
-    target, execution = Checkpoint(recipe.target.model), Execution(recipe.target.dtype)
-    found = evaluate(target, [str(recipe.head_dir)], TreeShape.of(), settings, execution)
+    target, heads, shape = open_checkpoint(recipe), [str(recipe.head_dir)], TreeShape.of()
+    execution = Execution(recipe.target.dtype)
+    if obstacle := decoding_obstacle(target, execution):
+        device = default_device()
+        dtype = training_dtype(recipe.train.dtype, device)
+        found = evaluate_features(target, heads, recipe.features_dir, shape.depth, None, device, dtype)
+        found.notes.append(f"The target cannot decode here: {obstacle}.")
+    else:
+        settings = WorkloadSettings(
+            timed=_TIMED_PROMPTS,
+            template_options=recipe.data.template_options,
+            chat_template=load_template(recipe).tokenizer.chat_template,
+            trust_remote_code=recipe.target.trust_remote_code,
+        )
+        found = evaluate(target, heads, shape, settings, execution)
     folder = recipe.head_dir.parent
     deliver(found, folder / "report.json", folder / "report.html")

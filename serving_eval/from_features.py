@@ -40,6 +40,7 @@ def evaluate_features(
             raise UserError(
                 f"The head {name} reads the layers {wanted}, but the features in {folder} hold {stored}."
             )
+    store.check_target(checkpoint)
     split: Split = "held_out" if len(store["held_out"]) else "train"
     samples = range(len(store[split]))[:limit]
 

@@ -24,6 +24,7 @@ class WorkloadSettings:
     timed: int | None = None  # first turns that are also timed against the baseline
     sampling: Sampling = Sampling()  # noqa: RUF009 (frozen)
     template_options: Mapping[str, Any] | None = None
+    chat_template: str | None = None  # Jinja text, in place of the target's own
     trust_remote_code: bool = False
 
 
@@ -42,6 +43,7 @@ class Workload:
         questions = read_questions(settings.prompts)[: settings.limit]
         questions = [replace(question, turns=question.turns[: settings.turns]) for question in questions]
         tokenizer = load_tokenizer(target, settings.trust_remote_code)
+        tokenizer.chat_template = settings.chat_template or tokenizer.chat_template
         template = ChatTemplate(tokenizer, settings.template_options)
         workload = cls(
             settings, questions, tokenizer, template, stop_tokens(target, tokenizer), context_limit
