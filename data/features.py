@@ -5,10 +5,8 @@ whole or not at all, so the files present say how far a capture has come.
 """
 
 import bisect
-import itertools
 import json
 import shutil
-from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -29,7 +27,6 @@ from eagle3_mla.model.devices import DTYPES
 from eagle3_mla.model.target.checkpoint import Checkpoint
 
 FEATURES = StoredFormat("eagle3-mla features", 1)
-_OPEN_SHARDS = 256  # well below the usual limit on open files
 
 
 @dataclass(frozen=True)
@@ -134,13 +131,12 @@ class FeatureStore:
 
 
 class StoredFeatures:
-    """One split of a store."""
+    """One split of a store. A shard is mapped only while features from it are in use."""
 
     def __init__(self, store: FeatureStore, split: Split) -> None:
         self._folder, self._stamp = store.folder, store.stamp
         self._shards = [shard for shard in store.shards if shard.split == split]
         self._firsts = [shard.first for shard in self._shards]
-        self._open: OrderedDict[int, _OpenShard] = OrderedDict()
 
     def __len__(self) -> int:
         return self._shards[-1].first + self._shards[-1].count if self._shards else 0
@@ -148,36 +144,26 @@ class StoredFeatures:
     def __getitem__(self, index: int) -> Features:
         if not 0 <= index < len(self):
             raise IndexError(index)
-        number = bisect.bisect_right(self._firsts, index) - 1
-        path = self._folder / self._shards[number].file
-        opened = self._open.pop(number, None) or _OpenShard(path, self._stamp)
-        self._open[number] = opened
-        if len(self._open) > _OPEN_SHARDS:
-            self._open.popitem(last=False)
-        return opened.read(index - self._firsts[number])
-
-
-class _OpenShard:
-    def __init__(self, path: Path, stamp: str) -> None:
-        try:
-            self._file: Any = safe_open(path, "pt")
-        except (SafetensorError, OSError) as error:
-            raise UserError(
-                f"{path} is missing or damaged. Run `eagle3-mla capture` to make it again."
-            ) from error
-        if (self._file.metadata() or {}).get("settings") != stamp:
-            raise UserError(
-                f"{path} was made with other settings. Run `eagle3-mla capture` to make it again."
-            )
-        self._token_starts = [0, *itertools.accumulate(self._file.get_tensor("lengths").tolist())]
-        self._label_starts = [0, *itertools.accumulate(self._file.get_tensor("labels").tolist())]
-
-    def read(self, index: int) -> Features:
-        span, labels = (
-            slice(*starts[index : index + 2]) for starts in (self._token_starts, self._label_starts)
-        )
-        tokens, mask, aux = (self._file.get_tensor(name)[span] for name in ("tokens", "mask", "aux"))
-        final = self._file.get_tensor("final")[labels]
+        shard = self._shards[bisect.bisect_right(self._firsts, index) - 1]
+        file = self._open(self._folder / shard.file)
+        span, labels = (_span(file.get_tensor(name), index - shard.first) for name in ("lengths", "labels"))
+        tokens, mask, aux = (file.get_tensor(name)[span] for name in ("tokens", "mask", "aux"))
+        final = file.get_tensor("final")[labels]
         if aux.element_size() == 1:
-            aux = from_fp8(aux, self._file.get_tensor("aux_scales")[span], final.dtype)
-        return Features(Sample(tokens.numpy(), mask.numpy()), aux, final)
+            aux = from_fp8(aux, file.get_tensor("aux_scales")[span], final.dtype)
+        return Features(Sample(tokens.numpy().copy(), mask.numpy().copy()), aux, final)
+
+    def _open(self, path: Path) -> Any:
+        remedy = "Run `eagle3-mla capture` to make it again."
+        try:
+            file = safe_open(path, "pt")
+        except (SafetensorError, OSError) as error:
+            raise UserError(f"{path} is missing or damaged. {remedy}") from error
+        if (file.metadata() or {}).get("settings") != self._stamp:
+            raise UserError(f"{path} was made with other settings. {remedy}")
+        return file
+
+
+def _span(sizes: Tensor, index: int) -> slice:
+    start = int(sizes[:index].sum())
+    return slice(start, start + int(sizes[index]))

@@ -59,8 +59,11 @@ class Windows:
         chosen = self.schedule.cut(order, last - first)[index]
         return self.schedule.spans_of(chosen, epoch * self.passes + number)
 
-    def bytes_of(self, window: Window) -> int:
-        return int(self._bytes(self.schedule.samples)[window.samples].sum())
+    def largest_bytes(self) -> int:
+        """Of the windows of the first epoch."""
+        sizes = self._bytes(self.schedule.samples)
+        windows = (self.at(first * self.passes) for first in self._bounds(0)[:-1])
+        return max(int(sizes[window.samples].sum()) for window in windows)
 
     def _locate(self, step: int) -> tuple[int, int, int]:
         """The epoch, and the window's bounds among that epoch's steps in the schedule."""

@@ -1,8 +1,10 @@
 """Choosing a capture back end, and starting it."""
 
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
+import torch
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from eagle3_mla.data.capture.by_transformers import ByTransformers
@@ -13,10 +15,12 @@ from eagle3_mla.data.capture.memory import CaptureMemory, Machine
 from eagle3_mla.data.capture.resident import Resident
 from eagle3_mla.data.capture.server import Server
 from eagle3_mla.data.capture.streamed import Streamed
+from eagle3_mla.data.feature_settings import FeatureSettings
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.target.sizes import TargetSize
 from eagle3_mla.progress import human_bytes, say
+from eagle3_mla.recipe import Recipe
 
 _PLAN = "`eagle3-mla plan` shows what would fit."
 
@@ -61,10 +65,15 @@ def open_server(job: Job) -> Server:
     return FromVllm(job) if job.recipe.capture.backend == "vllm" else FromSglang(job)
 
 
+def server_advice(recipe: Recipe, checkpoint: Checkpoint, aux_layers: Sequence[int]) -> str:
+    """How to start the recipe's server. It needs no weights."""
+    settings = FeatureSettings({}, "", {}, "float32", aux_layers, recipe.capture.dtype)
+    return open_server(Job(recipe, checkpoint, settings, torch.device("cpu"))).advice()
+
+
 def fetch_weights(checkpoint: Checkpoint) -> None:
-    if checkpoint.files.folder is None and not checkpoint.config.unsupported:
-        absent = len(checkpoint.files_to_fetch()) / len(set(checkpoint.file_of.values()))
-        need, free = absent * TargetSize.of(checkpoint.config).stored_bytes, free_disk(Path(HF_HUB_CACHE))
+    if (share := checkpoint.share_to_download()) and not checkpoint.config.unsupported:
+        need, free = share * TargetSize.of(checkpoint.config).stored_bytes, free_disk(Path(HF_HUB_CACHE))
         if need > free:
             raise UserError(
                 f"About {human_bytes(need)} of {checkpoint.files.name} must be downloaded, and "

@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 import numpy as np
 
+from eagle3_mla.data.capture.claims import lock
 from eagle3_mla.data.capture.job import Job
 from eagle3_mla.data.capture.plausibility import Plausibility, measure
 from eagle3_mla.data.features import Features
@@ -51,13 +52,13 @@ class Inspector:
 
     def refuses(self, result: Plausibility | None) -> bool:
         settings = self.job.recipe.capture
-        return bool(result and result.perplexity > settings.max_perplexity and settings.implausible == "stop")
+        return bool(result and result.worst > settings.max_perplexity and settings.implausible == "stop")
 
     def judge(self, result: Plausibility | None, remedy: str) -> None:
         limit = self.job.recipe.capture.max_perplexity
         if result is None:
             return
-        if result.perplexity <= limit:
+        if result.worst <= limit:
             say(f"Capture check: {result}.")
             return
         problem = (
@@ -72,10 +73,12 @@ class Inspector:
         result = measure(features, self.job.checkpoint.ends().lm_head, self.job.device)
         if result is None:
             return
-        self.measured, before = True, self.recorded()
+        self.measured = True
         self.judge(result, "These states were not kept.")
-        if before is None or result.perplexity > before.perplexity:
-            CHECK.write(self.folder, {"figures": asdict(result)})
+        with lock(self.folder.parent, CHECK_FOLDER):
+            before = self.recorded()
+            if before is None or result.worst > before.worst:
+                CHECK.write(self.folder, {"figures": asdict(result)})
 
 
 def warn_of_skipped(split: Split, indices: Sequence[int]) -> None:

@@ -47,6 +47,10 @@ class Machine:
         torch.cuda.empty_cache()
         return cls(torch.cuda.mem_get_info(device)[0], host)
 
+    def without(self, taken: Memory) -> "Machine":
+        gpu = None if self.gpu is None else self.gpu - taken.device / USABLE
+        return Machine(gpu, self.host - taken.host / USABLE)
+
     def holds(self, need: Memory) -> bool:
         return self.room_for(need, Memory()) >= 1
 

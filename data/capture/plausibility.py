@@ -12,6 +12,7 @@ from eagle3_mla.data.features import Features
 from eagle3_mla.model.linear import linear
 
 _LABELS, _VOCABULARY_CHUNK = 2048, 2048
+_FAR, _FEWEST_FAR = 1024, 128
 
 
 @dataclass(frozen=True)
@@ -19,11 +20,17 @@ class Plausibility:
     perplexity: float
     agreement: float  # the share of tokens that were the target's first choice
     labels: int
+    far_perplexity: float | None  # deep in long samples, where wrong positions show
+
+    @property
+    def worst(self) -> float:
+        return max(self.perplexity, self.far_perplexity or 0)
 
     def __str__(self) -> str:
+        far = f" ({self.far_perplexity:,.2f} past position {_FAR:,})" if self.far_perplexity else ""
         return (
-            f"the target's perplexity on {self.labels:,} supervised tokens is {self.perplexity:,.2f}, and "
-            f"{self.agreement:.0%} of them are its first choice"
+            f"the target's perplexity on {self.labels:,} supervised tokens is {self.perplexity:,.2f}{far}, "
+            f"and {self.agreement:.0%} of them are its first choice"
         )
 
 
@@ -34,7 +41,8 @@ def measure(features: Sequence[Features], lm_head: Tensor, device: torch.device)
     final = torch.cat([item.final[::stride] for item in features]).to(device, torch.float32)
     if not len(final):
         return None
-    following = [item.sample.tokens[item.sample.label_positions[::stride] + 1] for item in features]
+    positions = [item.sample.label_positions[::stride] for item in features]
+    following = [item.sample.tokens[places + 1] for item, places in zip(features, positions, strict=True)]
     text = torch.from_numpy(np.concatenate(following)).long()
     totals, best, choices = [], [], []
     for start in range(0, len(lm_head), _VOCABULARY_CHUNK):
@@ -45,5 +53,12 @@ def measure(features: Sequence[Features], lm_head: Tensor, device: torch.device)
         choices.append(top.indices + start)
     first_choice = torch.stack(choices).gather(0, torch.stack(best).argmax(0, keepdim=True))[0].cpu()
     loss = torch.stack(totals).logsumexp(0) - (final * lm_head[text].to(device, torch.float32)).sum(-1)
-    perplexity = math.exp(float(loss.mean().nan_to_num(torch.inf).clamp(max=60)))
-    return Plausibility(perplexity, float((first_choice == text).float().mean()), len(text))
+    far = loss.cpu()[torch.from_numpy(np.concatenate(positions) >= _FAR)]
+    far_perplexity = _perplexity(far) if len(far) >= _FEWEST_FAR else None
+    return Plausibility(
+        _perplexity(loss), float((first_choice == text).float().mean()), len(text), far_perplexity
+    )
+
+
+def _perplexity(loss: Tensor) -> float:
+    return math.exp(float(loss.mean().nan_to_num(torch.inf).clamp(max=60)))

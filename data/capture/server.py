@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from eagle3_mla.data.regenerate.client import Client, Unavailable
 from eagle3_mla.data.rows.conversation import BadRow
 from eagle3_mla.data.samples import Sample
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.layers import RMSNorm
 from eagle3_mla.model.target.loading import final_norm
 from eagle3_mla.recipe.data import RegenerateSettings
 
@@ -32,8 +34,11 @@ class Server(ABC):
         self.url = (self.settings.url or "").rstrip("/").removesuffix("/v1")
         # Stream N, after the last layer, has not had the final norm yet.
         self.streams = [*job.settings.aux_layers, self.config.layers]
-        self.norm = final_norm(job.checkpoint, torch.device("cpu"), torch.float32)
         self.checked = False
+
+    @cached_property
+    def norm(self) -> RMSNorm:
+        return final_norm(self.job.checkpoint, torch.device("cpu"), torch.float32)
 
     @abstractmethod
     def command(self) -> list[str]:
@@ -102,10 +107,10 @@ class Server(ABC):
             cause = (error.detail if isinstance(error, BadRow) else str(error)).replace(
                 "data.regenerate.", "capture."
             )
-            if isinstance(error, UserError):
-                raise UserError(cause) from error
             if isinstance(error, BadRow):
                 raise self.mismatch(f"refused a sample: {cause}") from error
+            if isinstance(error, UserError):
+                raise UserError(cause) from error
             tries = self.settings.retries + 1
             raise self.mismatch(f"failed {tries} time(s): {cause}. Finished shards are kept") from error
 

@@ -40,7 +40,7 @@ def capture(
     window_bytes = 0
     if mode == "rolling":
         windows = Windows(recipe, tokens, checkpoint.config.hidden_size, len(aux_layers))
-        window_bytes = windows.bytes_of(windows.at(0))
+        window_bytes = windows.largest_bytes()
     job, store = _open_store(recipe, checkpoint, tokens, aux_layers, overwrite, device)
     splits: Sequence[Split] = SPLITS if mode == "stored" else ["held_out"]
     parts = {split: Part.whole(tokens[split]) for split in splits}

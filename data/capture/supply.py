@@ -92,7 +92,6 @@ class Rolling(_Capturing):
         self._window: tuple[FeatureStore, np.ndarray] | None = None
 
     def ready(self, samples: np.ndarray, make_room: MakeRoom) -> None:
-        self._window = None  # a deleted file takes up its space for as long as it is mapped
         parts: Parts = {"train": Part(self.samples, samples)}
         window = self._open(parts)
         with make_room():  # with a server too: a window takes long, and the run is saved before it
@@ -109,7 +108,6 @@ class Rolling(_Capturing):
         return {index: window["train"][place] for index, place in zip(samples, places, strict=True)}
 
     def finish(self) -> None:
-        self._window = None
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _open(self, parts: Parts) -> FeatureStore:

@@ -87,8 +87,12 @@ class Checkpoint:
         for file in self._language_files():
             self._file(file)
 
-    def files_to_fetch(self) -> list[str]:
-        return [file for file in self._language_files() if self.files.on_disk(file) is None]
+    def share_to_download(self) -> float:
+        """Of the weight files. Finding this out downloads nothing."""
+        if self.files.folder or self.files.on_disk(_SINGLE):
+            return 0.0
+        files = self._language_files() if self.files.on_disk(_INDEX) else [_SINGLE]
+        return sum(self.files.on_disk(file) is None for file in files) / len(files)
 
     def digests(self) -> dict[str, str]:
         """A digest of each weight file that is on this disk. It tells checkpoints apart without a path."""

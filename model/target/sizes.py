@@ -40,7 +40,7 @@ class TargetSize:
     @property
     def parameters(self) -> int:
         experts = sum(map(self.experts_in, range(self.config.layers)))
-        return self.ends + sum(self.trunks) + experts * self.expert
+        return self.ends + self.config.hidden_size + sum(self.trunks) + experts * self.expert
 
     @property
     def expert_bytes(self) -> float:

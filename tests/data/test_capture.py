@@ -11,6 +11,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -18,9 +19,11 @@ from safetensors.torch import load_file, save_file
 
 from eagle3_mla.data import features
 from eagle3_mla.data.capture import backends, filling, memory
+from eagle3_mla.data.capture.plausibility import measure
 from eagle3_mla.data.capture.resident import Resident
 from eagle3_mla.data.capture.streamed import Streamed
-from eagle3_mla.data.features import FeatureStore
+from eagle3_mla.data.features import Features, FeatureStore
+from eagle3_mla.data.samples import Sample
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from tests.captures import (
@@ -325,3 +328,13 @@ def test_an_implausible_capture_warns_or_stops_and_stays_implausible(tiny_target
         assert capsys.readouterr().err.count("Warning: THE CAPTURE LOOKS WRONG") == 1
     with pytest.raises(UserError, match=r"LOOKS WRONG.*--overwrite"):
         capture_small(tiny_target(), tmp_path, stop)
+
+
+def test_states_that_go_wrong_only_deep_in_a_sample_are_implausible():
+    tokens = np.arange(1200, dtype=np.int32) % 8
+    sample = Sample(tokens, np.ones(1200, dtype=bool))
+    final = 10 * torch.eye(8)[tokens[sample.label_positions + 1]]
+    final[sample.label_positions >= 1024] = 0
+    result = measure([Features(sample, final, final)], torch.eye(8), torch.device("cpu"))
+    assert result.perplexity < 1.4
+    assert result.worst == pytest.approx(8)  # a uniform guess among eight tokens

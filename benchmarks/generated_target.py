@@ -1,0 +1,129 @@
+"""Targets of any size and weight format with random weights, in memory or as files."""
+
+import functools
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from eagle3_mla.model.target.checkpoint import Checkpoint, TargetEnds
+from eagle3_mla.model.target.config import parse_target_config
+from eagle3_mla.model.target.loading import read_expert, read_trunk
+from eagle3_mla.model.target.quantization import BlockFp8, PackedInt4, StoredWeight
+from eagle3_mla.model.target.sizes import TargetSize
+
+FP8 = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
+INT4 = {
+    "quant_method": "compressed-tensors",
+    "format": "pack-quantized",
+    "config_groups": {"group_0": {"weights": {"num_bits": 4, "symmetric": True, "group_size": 32}}},
+}
+FORMATS: dict[str, dict[str, Any]] = {
+    "BF16": {},
+    "block FP8": {"quantization_config": FP8},
+    "INT4": {"quantization_config": INT4},
+}
+KIMI = {
+    "model_type": "deepseek_v3",
+    "vocab_size": 163840,
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "num_hidden_layers": 61,
+    "first_k_dense_replace": 1,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 64,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "n_routed_experts": 384,
+    "num_experts_per_tok": 8,
+    "n_shared_experts": 1,
+    "moe_intermediate_size": 2048,
+    "n_group": 1,
+    "topk_group": 1,
+    "routed_scaling_factor": 2.827,
+    "max_position_embeddings": 262144,
+    "rope_theta": 50000.0,
+}
+# 0.42 GB a layer in BF16, of which a token uses a tenth.
+SMALL = KIMI | {
+    "vocab_size": 16384,
+    "hidden_size": 1024,
+    "intermediate_size": 4096,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 8,
+    "q_lora_rank": 384,
+    "n_routed_experts": 64,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 1024,
+}
+
+
+class RandomCheckpoint(Checkpoint):
+    """Weights of one shape are alike, which costs a reader as much as any others. `made` lists them."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        self.config = parse_target_config(config, "generated")
+        self.made: dict[str, StoredWeight] = {}
+
+    def weight(self, name: str, shape: torch.Size) -> StoredWeight:
+        quantization = self.config.quantization
+        if len(shape) == 1:
+            weight = StoredWeight(torch.full(shape, float("norm" in name), dtype=torch.bfloat16))
+        elif ".gate." in name or (isinstance(quantization, PackedInt4) and ".experts." not in name):
+            weight = _random(shape, None)
+        else:
+            weight = _random(shape, quantization)
+        self.made[name] = weight
+        return weight
+
+    def ends(self) -> TargetEnds:
+        # An embedding that outweighs the layers keeps tokens apart, so that all experts get their share.
+        rows = _random(torch.Size([self.config.vocab_size, self.config.hidden_size]), None).values
+        return TargetEnds(rows * 200, torch.ones_like(rows[0]), rows)
+
+
+@functools.cache
+def _random(shape: torch.Size, quantization: BlockFp8 | PackedInt4 | None) -> StoredWeight:
+    if quantization is None:
+        return StoredWeight(torch.randn(shape).mul_(0.01).bfloat16())
+    blocks = [math.ceil(size / block) for size, block in zip(shape, quantization.block, strict=True)]
+    if isinstance(quantization, BlockFp8):
+        return StoredWeight(
+            torch.randn(shape).to(torch.float8_e4m3fn), torch.full(blocks, 0.01), quantization
+        )
+    words = torch.randint(-(2**31), 2**31, (shape[0], shape[1] // 8), dtype=torch.int32)
+    return StoredWeight(words, torch.full(blocks, 0.002, dtype=torch.bfloat16), quantization)
+
+
+def write_target(folder: Path, config: dict[str, Any]) -> int:
+    """A file for each layer. Returns the bytes written."""
+    folder.mkdir(parents=True)
+    checkpoint, places = RandomCheckpoint(config), {}
+
+    def save(file: str, tensors: dict[str, Tensor]) -> None:
+        save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / file, {"format": "pt"})
+        places.update(dict.fromkeys(tensors, file))
+
+    ends = checkpoint.ends()
+    names = ("model.embed_tokens.weight", "model.norm.weight", "lm_head.weight")
+    save("ends.safetensors", dict(zip(names, (ends.embedding, ends.norm, ends.lm_head), strict=True)))
+    for layer in range(checkpoint.config.layers):
+        checkpoint.made.clear()
+        read_trunk(checkpoint, layer)
+        for expert in range(TargetSize.of(checkpoint.config).experts_in(layer)):
+            read_expert(checkpoint, layer, expert)
+        tensors = {}
+        for name, weight in checkpoint.made.items():
+            suffixes = weight.quantization.suffixes if weight.quantization else ("",)
+            tensors |= {name + suffix: part for suffix, part in zip(suffixes, weight.tensors, strict=True)}
+        save(f"layer-{layer}.safetensors", tensors)
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
+    return sum(path.stat().st_size for path in folder.iterdir())

@@ -1,0 +1,107 @@
+"""What the capture check prints for a real small model, when it is right and when it is broken on purpose.
+
+python -m benchmarks.wrong_capture [--rows 16] [--long]
+"""
+
+import argparse
+import json
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import redirect_stderr, redirect_stdout
+from io import StringIO
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from benchmarks.generated_target import INT4
+from eagle3_mla.data.capture.inspection import CHECK, CHECK_FOLDER
+from eagle3_mla.data.capture.plausibility import Plausibility
+from eagle3_mla.data.capture.stage import capture
+from eagle3_mla.data.prepare import prepare
+from eagle3_mla.data.samples import Sample, TokenStore, write_tokens
+from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.recipe import load_recipe
+
+Tensors = dict[str, Tensor]
+Fault = Callable[[Tensors, dict[str, Any]], None]
+
+
+def _int4(tensors: Tensors, config: dict[str, Any], order: tuple[int, ...] = tuple(range(8))) -> None:
+    """The feed-forward weights, as Kimi has them. `order` is the place of each column in its word."""
+    config["quantization_config"] = INT4
+    for name in [name for name in tensors if ".mlp." in name]:
+        groups = tensors.pop(name).float().unflatten(1, (-1, 32))
+        scales = (groups.abs().amax(-1, keepdim=True) / 7.5).bfloat16()
+        nibbles = (groups / scales).round().clamp(-8, 7).long().flatten(1).unflatten(1, (-1, 8)) + 8
+        tensors[f"{name}_packed"] = (nibbles << 4 * torch.tensor(order)).sum(-1).to(torch.int32)
+        tensors[f"{name}_scale"] = scales[..., 0]
+
+
+def _scale_norm(factor: Callable[[Tensor], Tensor | float]) -> Fault:
+    return lambda tensors, _: tensors.update(
+        {"model.norm.weight": (w := tensors["model.norm.weight"]) * factor(w)}
+    )
+
+
+FAULTS: dict[str, Fault] = {
+    "right": lambda tensors, config: None,
+    "right, INT4": _int4,
+    "swapped nibbles": lambda tensors, config: _int4(tensors, config, (1, 0, 3, 2, 5, 4, 7, 6)),
+    "RoPE base 10,000 for 100,000": lambda tensors, config: config.update(rope_theta=10_000),
+    "RoPE base 50,000 for 100,000": lambda tensors, config: config.update(rope_theta=50_000),
+    "RoPE base 1,000,000 for 100,000": lambda tensors, config: config.update(rope_theta=1_000_000),
+    # A second norm multiplies by the weight again and divides by the first one's size.
+    "final norm applied twice": _scale_norm(lambda weight: weight / weight.float().square().mean().sqrt()),
+    "final norm's weight doubled": _scale_norm(lambda weight: 2),
+    "last layer left out": lambda tensors, config: config.update(
+        num_hidden_layers=config["num_hidden_layers"] - 1
+    ),
+}
+
+
+def checked(
+    folder: Path, names: list[str], rows: int, joined: bool = False
+) -> Iterator[tuple[str, Plausibility, bool]]:
+    """Each fault's figures, and whether capture warned of it. `joined` makes one long sample of all rows."""
+    given = [f"data.max_rows={rows}", "data.held_out=0"]
+    recipe = load_recipe("quickstart", [f"output_dir={folder}", *given])
+    with redirect_stdout(StringIO()):
+        tokens, original = prepare(recipe), Checkpoint(recipe.target.model)
+    if joined:
+        with write_tokens(folder / "joined") as writer:
+            writer.add("train", Sample(tokens["train"].tokens, tokens["train"].mask))
+        tokens = TokenStore(folder / "joined")
+    for name in names:
+        tensors, config = (
+            {key: original.tensor(key) for key in original.file_of},
+            original.files.json("config.json"),
+        )
+        FAULTS[name](tensors, config)
+        (target := folder / "target").mkdir()
+        save_file(tensors, target / "model.safetensors")
+        (target / "config.json").write_text(json.dumps(config))
+        broken = load_recipe("quickstart", [f"output_dir={target}", f"target.model={target}", *given])
+        with redirect_stdout(StringIO()), redirect_stderr(StringIO()) as warnings:
+            store = capture(broken, tokens, (2, 15, 27))
+        figures = Plausibility(**CHECK.read(store.folder / CHECK_FOLDER)["figures"])
+        shutil.rmtree(target)
+        yield name, figures, "LOOKS WRONG" in warnings.getvalue()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--rows", type=int, default=16, help="conversations to capture")
+    parser.add_argument("--long", action="store_true", help="join them into one sample, and vary RoPE only")
+    arguments = parser.parse_args()
+    names = [name for name in FAULTS if not arguments.long or name == "right" or "RoPE" in name]
+    with tempfile.TemporaryDirectory() as folder:
+        for name, figures, warned in checked(Path(folder), names, arguments.rows, arguments.long):
+            print(f"{name:<34} {'caught' if warned else 'passes'}: {figures}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
