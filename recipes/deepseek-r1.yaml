@@ -1,0 +1,16 @@
+# DeepSeek-R1 on one 80 GB GPU: the target is streamed, and features roll through 1 TB of disk.
+# The data should have reasoning in it: the head drafts only the kind of text that it was trained on.
+output_dir: runs/deepseek-r1
+target:
+  model: deepseek-ai/DeepSeek-R1
+data:
+  path: mlabonne/open-perfectblend  # better: your own traffic, answered by the target
+  max_length: 8192
+  held_out: 0.0005
+capture:
+  mode: rolling
+  disk_gb: 1000
+  passes: 2
+  implausible: stop
+train:
+  epochs: 1

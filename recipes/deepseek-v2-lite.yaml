@@ -1,0 +1,13 @@
+# DeepSeek-V2-Lite on one 80 GB GPU. It fits beside the head, so no training features are written.
+output_dir: runs/deepseek-v2-lite
+target:
+  model: deepseek-ai/DeepSeek-V2-Lite-Chat
+data:
+  path: mlabonne/open-perfectblend  # better: your own traffic, answered by the target
+  max_length: 4096
+  held_out: 0.0005
+capture:
+  mode: online
+  implausible: stop
+train:
+  epochs: 2

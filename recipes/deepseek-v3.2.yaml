@@ -1,0 +1,17 @@
+# DeepSeek-V3.2 on one 80 GB GPU: the target is streamed, and features roll through 1 TB of disk.
+output_dir: runs/deepseek-v3.2
+target:
+  model: deepseek-ai/DeepSeek-V3.2
+  # index_topk_freq: 4  # if it will be served with IndexCache
+data:
+  path: mlabonne/open-perfectblend  # better: your own traffic, answered by the target
+  max_length: 8192
+  held_out: 0.0005
+  template_options: {thinking: false}  # as it will be served
+capture:
+  mode: rolling
+  disk_gb: 1000
+  passes: 2
+  implausible: stop
+train:
+  epochs: 1

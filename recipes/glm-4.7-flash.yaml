@@ -1,0 +1,17 @@
+# GLM-4.7-Flash on one 80 GB GPU, which the target and the head take in turns.
+# SGLang can serve the head; vLLM 0.35 takes no EAGLE-3 head for this model.
+output_dir: runs/glm-4.7-flash
+target:
+  model: zai-org/GLM-4.7-Flash
+data:
+  path: mlabonne/open-perfectblend  # better: your own traffic, answered by the target
+  max_length: 4096
+  held_out: 0.0005
+  template_options: {enable_thinking: false}  # as it will be served
+capture:
+  mode: rolling
+  disk_gb: 1000
+  passes: 2
+  implausible: stop
+train:
+  epochs: 1

@@ -1,0 +1,21 @@
+# Kimi-K2.5 on a cluster: one node runs the target in vLLM while the others train, with no features stored.
+# `eagle3-mla plan kimi-k2.5-cluster` prints the server's command. Set capture.url to its address, and
+# capture.server_dir to a folder that all nodes share.
+output_dir: runs/kimi-k2.5-cluster
+target:
+  model: moonshotai/Kimi-K2.5
+  trust_remote_code: false  # set it to true once you trust the tokenizer's Python code
+data:
+  path: mlabonne/open-perfectblend  # better: your own traffic, answered by the target
+  max_length: 8192
+  held_out: 0.0005
+  template_options: {thinking: false}  # as it will be served
+capture:
+  backend: vllm
+  url: http://127.0.0.1:8000
+  mode: online
+  concurrency: 8
+  implausible: stop
+train:
+  epochs: 2
+  batch_labels: 65536

@@ -1,0 +1,18 @@
+# Kimi-K2.5 on one 80 GB GPU: the target is streamed, and features roll through 1 TB of disk.
+# With more GPUs the same recipe streams a part of each window on each of them.
+output_dir: runs/kimi-k2.5
+target:
+  model: moonshotai/Kimi-K2.5
+  trust_remote_code: false  # set it to true once you trust the tokenizer's Python code
+data:
+  path: mlabonne/open-perfectblend  # better: your own traffic, answered by the target
+  max_length: 4096
+  held_out: 0.0005
+  template_options: {thinking: false}  # as it will be served
+capture:
+  mode: rolling
+  disk_gb: 1000
+  passes: 2
+  implausible: stop
+train:
+  epochs: 1

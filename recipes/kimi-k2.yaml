@@ -1,0 +1,16 @@
+# Kimi-K2 on one 80 GB GPU: the target is streamed, and features roll through 1 TB of disk.
+output_dir: runs/kimi-k2
+target:
+  model: moonshotai/Kimi-K2-Instruct
+  trust_remote_code: false  # set it to true once you trust the tokenizer's Python code
+data:
+  path: mlabonne/open-perfectblend  # better: your own traffic, answered by the target
+  max_length: 4096
+  held_out: 0.0005
+capture:
+  mode: rolling
+  disk_gb: 1000
+  passes: 2
+  implausible: stop
+train:
+  epochs: 1

@@ -1,0 +1,152 @@
+"""A plan in words: its figures, its assumptions, and what to change where it does not fit."""
+
+import math
+from collections.abc import Iterator
+
+from eagle3_mla.data.capture.backends import server_advice
+from eagle3_mla.data.capture.memory import Memory
+from eagle3_mla.model.devices import dtype_name
+from eagle3_mla.model.head_config import kernels_take
+from eagle3_mla.progress import human_bytes
+from eagle3_mla.train.plan import Plan
+
+
+def report(plan: Plan) -> Iterator[str]:
+    if not plan.can_decode:
+        yield (
+            "This target cannot decode on this hardware. Regenerating answers needs a server "
+            "(data.regenerate.url), and `run` reports acceptance from held-out features, with no speedup.\n"
+        )
+    for label, text in _rows(plan):
+        yield f"{label:<10}{text}"
+    if plan.recipe.capture.uses_server:
+        yield f"\n{server_advice(plan.recipe, plan.checkpoint, plan.head.aux_layers)}"
+    yield ""
+    faults = problems(plan)
+    yield from (f"Does not fit: {fault}" for fault in faults)
+    if not faults:
+        yield "It fits."
+    yield from (f"Note: {note}" for note in _notes(plan))
+
+
+def problems(plan: Plan) -> list[str]:
+    machine, settings, found = plan.hardware.machine, plan.recipe.capture, []
+    if not machine.holds(plan.capture_memory):
+        if plan.backend == "streamed":
+            fix = "Lower capture.stream_tokens, capture.batch_tokens, capture.shard_tokens or data.max_length"
+        elif settings.uses_server:
+            fix = "Lower capture.concurrency or capture.shard_tokens"
+        else:
+            fix = "Set capture.backend=streamed with capture.mode=stored or rolling, or use a server"
+        found.append(f"capture needs {_memory(plan, plan.capture_memory)}. {fix}.")
+    if not machine.holds(plan.training_memory):
+        fix = "Lower train.pack_rows and train.pack_tokens, set train.recompute=true, or use more GPUs"
+        if plan.mode == "online" and not settings.uses_server:
+            fix = "Set capture.mode=rolling, so that the target and the head take turns"
+        found.append(f"training needs {_memory(plan, plan.training_memory)}. {fix}.")
+    if plan.window_bytes < 0:
+        found.append(
+            "capture.disk_gb does not hold the held-out features and one step. Raise it, or lower "
+            "data.held_out or train.batch_labels."
+        )
+    need = plan.disk_bytes + _download(plan)
+    if need > plan.hardware.free_disk:
+        fix = (
+            "Lower capture.disk_gb"
+            if plan.mode == "rolling"
+            else "Set capture.mode=rolling and capture.disk_gb"
+        )
+        if need - plan.window_bytes > plan.hardware.free_disk:
+            fix = "That is too little in any capture.mode: use a larger disk, or fewer held-out samples"
+        elif not settings.fp8_aux:
+            fix += ", or set capture.fp8_aux=true"
+        found.append(
+            f"it writes {human_bytes(need)}, and {human_bytes(plan.hardware.free_disk)} are free. {fix}."
+        )
+    if plan.recipe.data.regenerate.backend == "local" and not plan.can_decode:
+        found.append("data.regenerate.backend=local needs the whole target. Set data.regenerate.url.")
+    return found
+
+
+def _rows(plan: Plan) -> Iterator[tuple[str, str]]:
+    config, training, data, hardware = plan.checkpoint.config, plan.training, plan.data, plan.hardware
+    weights = config.quantization.name if config.quantization else "16 bits"
+    sizes = f"{_count(plan.size.parameters)} parameters, {human_bytes(plan.size.stored_bytes)} in {weights}"
+    yield "Target", f"{plan.recipe.target.model}: {config.layers} layers, {sizes}"
+    yield (
+        "Head",
+        f"{_count(training.parameters)} parameters ({_count(training.trained)} trained), "
+        f"{plan.head.draft_vocab_size:,} draft tokens, aux layers {list(plan.head.aux_layers)}",
+    )
+    tokens, labels = data.train.tokens + data.held_out.tokens, data.train.labels + data.held_out.labels
+    yield "Data", f"{_count(tokens)} tokens, {labels / tokens:.0%} supervised ({data.origin})"
+
+    window = f", {_count(plan.stream_tokens)} tokens for each reading" * (plan.backend == "streamed")
+    yield "Capture", f"{plan.backend}, {plan.mode}{window}: {_memory(plan, plan.capture_memory)}"
+    passes = f"{training.steps:,} steps, {plan.epochs:.3g} passes over the data"
+    yield "Training", f"{passes}: {_memory(plan, plan.training_memory)}"
+    yield (
+        "Disk",
+        f"{human_bytes(plan.disk_bytes)}: features {human_bytes(plan.feature_bytes)}, checkpoints "
+        f"{human_bytes(training.checkpoint_bytes)}, head {human_bytes(plan.head_bytes)}"
+        + f"; and {human_bytes(_download(plan))} to download"
+        * bool(_download(plan)),
+    )
+    yield (
+        "Read",
+        f"weights {human_bytes(plan.weight_bytes_read)}, features {human_bytes(plan.feature_bytes_read)}",
+    )
+
+    computing, reading = plan.capture_hours
+    capture = _duration(max(computing, reading) if plan.backend == "streamed" else computing + reading)
+    if plan.recipe.capture.uses_server:
+        capture = f"{_duration(computing * hardware.ranks)} of one GPU's work, on the server"
+    yield "Time", f"capture {capture}; training {_duration(plan.training_hours)}"
+    gpu = f" with {human_bytes(hardware.machine.gpu)}" if hardware.machine.gpu else ""
+    yield (
+        "Assumed",
+        f"{hardware.ranks} x {hardware.name}{gpu}, {human_bytes(hardware.machine.host)} of host memory each",
+    )
+    rates = {dtype_name(dtype): plan.flops(dtype) for dtype in (plan.target_dtype, plan.train_dtype)}
+    speeds = ", ".join(f"{flops / 1e12:.3g} TFLOP/s in {name}" for name, flops in rates.items())
+    disk = "any size" if math.isinf(hardware.free_disk) else f"{human_bytes(hardware.free_disk)} free"
+    yield "", f"{speeds}; a disk of {human_bytes(hardware.disk_speed)}/s for each, {disk}"
+
+
+def _notes(plan: Plan) -> Iterator[str]:
+    computing, reading = plan.capture_hours
+    if plan.backend == "streamed" and reading > 1.1 * computing:
+        yield (
+            f"capture waits for the disk; computing alone would take {_duration(computing)}. A faster disk "
+            "helps, and so do larger windows (GPU memory, host memory, capture.disk_gb)."
+        )
+    if plan.checkpoint.config.unsupported:
+        yield "the target's size and time are those of a Llama of its dimensions, and may be far off."
+    if not kernels_take(plan.head.attention):
+        yield "no engine has GPU kernels for this head's sizes, so it is for eval-accept only."
+    if not plan.on_gpu:
+        yield "this machine has no GPU. To plan for one, pass --gpu-memory 80."
+
+
+def _download(plan: Plan) -> float:
+    needed = 2 * plan.size.ends if plan.recipe.capture.uses_server else plan.size.stored_bytes
+    return needed * plan.checkpoint.share_to_download()
+
+
+def _memory(plan: Plan, need: Memory) -> str:
+    if plan.on_gpu:
+        return f"{human_bytes(need.device)} on the GPU and {human_bytes(need.host)} on the host"
+    return f"{human_bytes(need.device + need.host)} of memory"
+
+
+def _count(count: float) -> str:
+    for unit, size in (("T", 1e12), ("B", 1e9), ("M", 1e6)):
+        if count >= size:
+            return f"{count / size:.3g}{unit}"
+    return f"{count:,.0f}"
+
+
+def _duration(hours: float) -> str:
+    if hours >= 1:
+        return f"{hours:,.{int(hours < 10)}f} hours"
+    return f"{hours * 60:.0f} minutes" if hours * 60 >= 1.5 else f"{hours * 3600:.0f} seconds"
