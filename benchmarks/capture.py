@@ -1,0 +1,164 @@
+"""Streamed against resident capture, resident against transformers, and one layer at Kimi's size.
+
+python -m benchmarks.capture [memory] [speed] [layer]
+
+The generated checkpoints, the largest of them over 8 GB, go to the temporary folder and are deleted.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from benchmarks.generated_target import FORMATS, KIMI, SMALL, RandomCheckpoint, write_target
+from eagle3_mla.data.capture.backends import open_backend
+from eagle3_mla.data.capture.job import Job, open_checkpoint
+from eagle3_mla.data.capture.memory import Machine
+from eagle3_mla.data.feature_settings import FeatureSettings
+from eagle3_mla.data.samples import Sample, write_tokens
+from eagle3_mla.model.devices import default_device, describe_device, dtype_name, inference_dtype, synchronize
+from eagle3_mla.model.target.sizes import TargetSize
+from eagle3_mla.model.target.streaming import stream_layers
+from eagle3_mla.progress import human_bytes
+from eagle3_mla.recipe import Recipe, load_recipe
+
+Figures = Iterator[tuple[str, str]]
+AUX_LAYERS, SAMPLE_TOKENS = (0, 1), 512
+# The peak is read from the kernel's own record, which misses no short spike.
+STAGE = f"""
+import re, sys, torch
+from eagle3_mla.data.capture.stage import capture
+from eagle3_mla.data.samples import TokenStore
+from eagle3_mla.recipe import Recipe
+recipe = Recipe.model_validate_json(sys.argv[1])
+capture(recipe, TokenStore(recipe.tokens_dir), {AUX_LAYERS})
+host = int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
+print(host + (torch.cuda.max_memory_allocated() if torch.cuda.is_available() else 0))
+"""
+
+
+def random_samples(tokens: int) -> list[Sample]:
+    rows = np.random.default_rng(0).integers(
+        16384, size=(tokens // SAMPLE_TOKENS, SAMPLE_TOKENS), dtype=np.int32
+    )
+    return [Sample(row, np.arange(SAMPLE_TOKENS) >= SAMPLE_TOKENS // 4) for row in rows]
+
+
+def recipe_for(target: Path, backend: str, *settings: str) -> Recipe:
+    given = [f"target.model={target}", f"capture.backend={backend}", "capture.max_perplexity=1e30"]
+    return load_recipe("quickstart", [*given, *settings])
+
+
+def memory(folder: Path, tokens: int = 2048) -> Figures:
+    """The whole stage in a process of its own. Fewer layers are the first ones of the same files."""
+    target, config = folder / "large", SMALL | {"num_hidden_layers": 21}
+    yield "Generated checkpoint, 21 layers", human_bytes(size := write_target(target, config))
+    for layers in (5, 10, 21):
+        (target / "config.json").write_text(json.dumps(config | {"num_hidden_layers": layers}))
+        recipe = recipe_for(target, "streamed", f"output_dir={folder / str(layers)}")
+        with write_tokens(recipe.tokens_dir) as writer:
+            for sample in random_samples(tokens):
+                writer.add("train", sample)
+        printed = subprocess.check_output([sys.executable, "-c", STAGE, recipe.model_dump_json()], text=True)
+        peak = int(printed.split()[-1])
+        share = f", {peak / size:.0%} of the checkpoint" if layers == 21 else ""
+        yield f"Peak memory, streaming {layers} layers over {tokens:,} tokens", f"{peak / 1e9:.2f} GB{share}"
+
+
+def speed(folder: Path, tokens: int = 16384, rounds: int = 2) -> Figures:
+    """Streaming is timed with its weights dropped from the page cache; loading a resident target is not.
+
+    Processor time includes the thread that reads, and other jobs on the machine disturb it less.
+    """
+    samples, config = random_samples(tokens), SMALL | {"num_hidden_layers": 2, "first_k_dense_replace": 0}
+    for name, quantization in FORMATS.items():
+        write_target(target := folder / name, config | quantization)
+        names = ["resident", "streamed", *(["transformers"] if name == "BF16" else [])]
+        runs = {backend: _runner(recipe_for(target, backend), samples) for backend in names}
+        seconds, states = {backend: np.full(2, np.inf) for backend in names}, {}
+        for backend in names * rounds:
+            _forget(target)
+            start = _clocks()
+            states[backend] = runs[backend]()
+            seconds[backend] = np.minimum(seconds[backend], _clocks() - start)
+        yield (
+            f"{name}: resident, {tokens:,} tokens, 2 layers",
+            f"{tokens / seconds['resident'][0]:,.0f} tokens/s",
+        )
+        for backend in names[1:]:
+            error = (states[backend] - states["resident"]).norm() / states["resident"].norm()
+            wall, processor = seconds["resident"] / seconds[backend]
+            shares = f"{wall:.0%} of that speed ({processor:.0%} by processor time)"
+            yield f"{name}: {backend}", f"{shares}; states differ by {error:.1e}"
+
+
+def layer(folder: Path | None = None) -> Figures:
+    """INT4 weights come from host memory, so no disk takes part. The first layer is a warm-up."""
+    device = default_device()
+    on_gpu = device.type == "cuda"
+    shape = (KIMI if on_gpu else SMALL) | {
+        "num_hidden_layers": 2,
+        "first_k_dense_replace": 0,
+        "vocab_size": 8192,
+    }
+    checkpoint = RandomCheckpoint(shape | FORMATS["INT4"])
+    size, length = TargetSize.of(checkpoint.config), 2048
+    room = (Machine.here(device).gpu or 0) * 0.8 - 2 * size.prefetch_bytes
+    count = int(np.clip(room // (6 * checkpoint.config.hidden_size * length), 2, 256))
+    tokens, marks = torch.randint(8192, (count * length,)), []
+    for _ in stream_layers(checkpoint, tokens, [[length]] * count, device, inference_dtype("auto", device)):
+        synchronize(device)
+        marks.append(time.perf_counter())
+    seconds, name = marks[2] - marks[1], "Kimi-K2.5" if on_gpu else "a small model (no GPU)"
+    flops = size.flops_per_token(length) / 2 * len(tokens) / seconds
+    yield f"Streamed layer of {name}, {len(tokens):,} tokens", f"{seconds:.2f} s, {flops / 1e12:.3g} TFLOP/s"
+    if on_gpu:
+        yield "61 such layers, a billion tokens", f"{61 * seconds * 1e9 / len(tokens) / 3600:.0f} GPU-hours"
+
+
+def gpu_figures() -> list[tuple[str, str]]:
+    return list(layer())
+
+
+def _runner(recipe: Recipe, samples: list[Sample]) -> Callable[[], torch.Tensor]:
+    device = default_device()
+    settings = FeatureSettings({}, "", {}, dtype_name(inference_dtype("auto", device)), AUX_LAYERS, "float32")
+    backend = open_backend(Job(recipe, open_checkpoint(recipe), settings, device), SAMPLE_TOKENS)
+    return lambda: torch.cat([item.final for item in backend.run(samples, lambda done: None)])
+
+
+def _clocks() -> np.ndarray:
+    return np.array([time.perf_counter(), time.process_time()])
+
+
+def _forget(folder: Path) -> None:
+    for path in folder.glob("layer-*"):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def main() -> None:
+    parts: dict[str, Callable[[Path], Figures]] = {"memory": memory, "speed": speed, "layer": layer}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", metavar="PART", help="memory, speed or layer; default: all")
+    chosen = parser.parse_args().parts or list(parts)
+    if unknown := set(chosen) - set(parts):
+        parser.error(f"there is no part {unknown.pop()}")
+    print(describe_device(default_device()))
+    for part in chosen:
+        with tempfile.TemporaryDirectory() as folder:
+            for label, value in parts[part](Path(folder)):
+                print(f"{label:<60} {value}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
