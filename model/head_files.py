@@ -60,20 +60,24 @@ def read_head_config(head: str | Path, target: Checkpoint) -> HeadConfig:
 
 
 def load_head(
-    head: str | Path, target: Checkpoint, dtype: torch.dtype = torch.float32, d2t: MapKind = "auto"
+    head: str | Path,
+    target: Checkpoint,
+    dtype: torch.dtype = torch.float32,
+    d2t: MapKind = "auto",
+    quiet: bool = False,
 ) -> Head:
     """On the CPU, with the target's embedding. A missing or unknown tensor is an error.
 
-    Other trainers' spellings are read as they meant them.
+    Other trainers' spellings are read as they meant them. Unless `quiet`, a doubt gets a warning.
     """
     files, config, ends = ModelFiles(head), read_head_config(head, target), target.ends()
     given, stored = files.json("config.json"), HeadWeights.read(files)
-    if layers_are_ambiguous(given, target.config):
+    if not quiet and layers_are_ambiguous(given, target.config):
         warn(
             f"vLLM and SGLang read different aux layers from the config of {head}. {list(config.aux_layers)} "
             "is used; `eagle3-mla check` measures which fit the weights."
         )
-    if stored.has_other_embedding(ends.embedding):
+    if not quiet and stored.has_other_embedding(ends.embedding):
         warn(
             f"The embedding in {head} is not that of {target.files.name}, so it may have been trained for "
             "another model. The target's embedding is used."

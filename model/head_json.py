@@ -134,6 +134,8 @@ def _parse(given: Mapping[str, Any], target: TargetConfig) -> HeadConfig:
         return config[key]
 
     size("num_hidden_layers")
+    if config.get("target_hidden_size") is not None:
+        size("target_hidden_size")
     return HeadConfig(
         hidden_size=size("hidden_size"),
         intermediate_size=size("intermediate_size"),
@@ -193,10 +195,16 @@ def unscaled(yarn: Yarn) -> Yarn:
     return replace(yarn, mscale=0.0, mscale_all_dim=0.0, attention_factor=None, truncate=True)
 
 
+def ignored_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings that change ModelOpt's head in training, and that no MLA head follows in serving."""
+    nested = eagle_section(config)
+    return {key: nested[key] for key, only in _ONLY_NESTED.items() if nested.get(key) not in (None, only)}
+
+
 def _unimplemented(config: Mapping[str, Any], head: HeadConfig) -> list[str]:
-    nested, scaling = eagle_section(config), head.rope.scaling
+    scaling = head.rope.scaling
     settings = [(key, config.get(key), only) for key, only in _ONLY.items()]
-    settings += [(key, nested.get(key), only) for key, only in _ONLY_NESTED.items()]
+    settings += [(key, value, _ONLY_NESTED[key]) for key, value in ignored_settings(config).items()]
     settings += [("num_hidden_layers", head_layers(config), 1)]
     reasons = [
         f"its {key} is {value}, and only {only} is implemented"

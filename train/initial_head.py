@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
@@ -52,19 +53,21 @@ def initial_head(recipe: Recipe, target: Checkpoint, tokens: TokenStore) -> Head
         protected = protected_tokens(tokenizer, stop_tokens(recipe.target.model, tokenizer))
         return torch.from_numpy(choose_vocabulary(counts, config.draft_vocab_size, protected))
 
+    resuming = draft.init_from is not None and Path(draft.init_from).parent == recipe.checkpoints_dir
     if not draft.init_from:
         head = _new_head(recipe, config, target, new_vocabulary())
-    elif draft.new_vocabulary:
+    elif draft.new_vocabulary and not resuming:
         head = with_vocabulary(load_head(draft.init_from, target), new_vocabulary(), target.ends().lm_head)
     else:
         head = load_head(draft.init_from, target)
         asked = draft_vocabulary_size(draft.vocab_size, config.vocab_size)
-        if draft.vocab_size != "auto" and asked != config.draft_vocab_size:
+        if draft.vocab_size != "auto" and asked != config.draft_vocab_size and not resuming:
             warn(
                 f"Fine-tuning keeps the {config.draft_vocab_size:,} tokens of {draft.init_from}. Set "
                 "draft.new_vocabulary=true for draft.vocab_size to take effect."
             )
-    record_run(recipe)
+    if not resuming:
+        record_run(recipe)
     head.lm_head.requires_grad_(recipe.draft.output_head != "frozen")
 
     kept, held_out = head.vocabulary.numpy(), count_tokens(tokens["held_out"], config.vocab_size)

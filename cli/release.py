@@ -1,0 +1,64 @@
+"""What a run does about serving and publishing, before it trains and after."""
+
+import shlex
+
+from eagle3_mla.errors import UserError
+from eagle3_mla.model.devices import DTYPES
+from eagle3_mla.model.head_config import HeadConfig
+from eagle3_mla.model.head_json import head_to_json
+from eagle3_mla.model.head_weights import WEIGHTS
+from eagle3_mla.model.target.config import read_target_config
+from eagle3_mla.progress import is_main_process, say, warn
+from eagle3_mla.recipe import Recipe
+from eagle3_mla.recipe.origin import Origin, find_origin
+from eagle3_mla.serving_eval import hub
+from eagle3_mla.serving_eval.check import check_files
+from eagle3_mla.serving_eval.check_output import print_serve_commands
+from eagle3_mla.serving_eval.engines.commands import ENGINES
+from eagle3_mla.serving_eval.engines.config_rules import config_findings
+from eagle3_mla.serving_eval.engines.findings import Effect, effects_in_words
+from eagle3_mla.serving_eval.publish import Upload, push
+
+
+def before_training(recipe: Recipe, head_config: HeadConfig) -> None:
+    """Warn of a head that an engine would refuse or misread, and stop if the push could not succeed."""
+    if not is_main_process():
+        return
+    written = head_to_json(head_config, DTYPES[recipe.train.export_dtype])
+    findings = config_findings(written, head_config, read_target_config(recipe.target.model))
+    serious = [finding for finding in findings if finding.effect() >= Effect.MISREADS]
+    limits = [finding for finding in serious if finding.of_target]
+    for finding in [*limits[:1], *(finding for finding in serious if not finding.of_target)]:
+        warn(f"{finding.problem} {effects_in_words(finding.effects)} {finding.fix}")
+
+    settings = recipe.hub
+    if settings.repo and settings.dry_run:
+        hub.check_name(settings.repo)
+    elif settings.repo:
+        try:
+            hub.check_access(settings.repo, settings.private, [WEIGHTS])
+        except hub.HubUnreachable as error:
+            warn(f"{error} Training goes on; if the push fails, `eagle3-mla push` does it later.")
+
+
+def after_training(recipe: Recipe) -> None:
+    """Print the serve commands, and push the head if the recipe asks for it."""
+    if not is_main_process():
+        return
+    head, settings = recipe.head_dir, recipe.hub
+    diagnosis = check_files(str(head), recipe.target.model)
+    if diagnosis.is_served():
+        print_serve_commands(diagnosis, ENGINES)
+    else:
+        say(f"No engine is known to serve this head: see `{shlex.join(['eagle3-mla', 'check', str(head)])}`.")
+    if settings.repo is None:
+        return
+    try:
+        push(Upload(head, find_origin(str(head)) or Origin.of(recipe), settings))
+    except UserError as error:
+        again = ["eagle3-mla", "push", str(head), settings.repo, *([] if settings.private else ["--public"])]
+        again += ["--base-model", settings.base_model] if settings.base_model else []
+        again += ["--license", settings.license] if settings.license else []
+        raise UserError(
+            f"{error} The head is safe in {head}. To push it again: {shlex.join(again)}"
+        ) from error

@@ -1,0 +1,146 @@
+"""A head's model card."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from eagle3_mla.model.head_config import HeadConfig
+from eagle3_mla.model.rope import Yarn
+from eagle3_mla.recipe.origin import WITHHELD
+from eagle3_mla.serving_eval.card_results import CardResults
+from eagle3_mla.serving_eval.engines.commands import ENGINES, Launch, serve_commands
+from eagle3_mla.serving_eval.engines.findings import Effect, Finding, effects_in_words, verdict
+from eagle3_mla.serving_eval.tree_shape import TreeShape
+
+PLOT = "acceptance.png"
+_UNNAMED_TARGET = "TARGET"
+
+
+@dataclass(frozen=True)
+class Card:
+    repo: str
+    target: str | None  # its Hub name
+    head: HeadConfig
+    launch: Launch
+    findings: Sequence[Finding]
+    recipe: Mapping[str, Any] | None
+    results: CardResults | None
+    license: str | None
+
+    def text(self) -> str:
+        sections = [*self._opening(), *self._results(), *self._serving(), *self._shape(), *self._recipe()]
+        return f"---\n{_yaml(self._metadata())}---\n\n" + "\n\n".join(sections) + "\n"
+
+    def _metadata(self) -> dict[str, Any]:
+        metadata: dict[str, Any] = {
+            "license": self.license,
+            "base_model": self.target,
+            "pipeline_tag": "text-generation",
+            "inference": False,
+            "tags": ["eagle3", "speculative-decoding", "draft-model", "mla", "eagle3-mla"],
+        }
+        if self.results:
+            prompts = self.results.conditions.prompts
+            result = {
+                "task": {"type": "text-generation"},
+                "dataset": {"name": prompts, "type": re.sub(r"[^\w./-]", "-", prompts)},
+                "metrics": [{"type": "acceptance_length", "value": round(self.results.length, 3)}],
+            }
+            metadata["model-index"] = [{"name": self.repo.partition("/")[2], "results": [result]}]
+        return {key: value for key, value in metadata.items() if value is not None}
+
+    def _opening(self) -> Iterator[str]:
+        yield f"# {_plain(self.repo.partition('/')[2])}"
+        named = f"[{_plain(self.target)}](https://huggingface.co/{self.target})" if self.target else None
+        yield (
+            f"An EAGLE-3 draft head with MLA attention for {named or 'a target that is not on the Hub'}. "
+            "It is no model of its own: an engine runs it beside the target for speculative decoding."
+        )
+
+    def _results(self) -> Iterator[str]:
+        yield "## Results"
+        results = self.results
+        if results is None:
+            yield "None were given with this head. To measure it:"
+            yield _code(f"eval-accept --target {self.target or _UNNAMED_TARGET} --draft {self.repo}", "sh")
+            return
+        interval = " (95% interval {:.2f} to {:.2f})".format(*results.interval) if results.interval else ""
+        rows = {
+            "Draft": results.shape,
+            f"Acceptance length{' (estimate)' * results.estimate}": f"{results.length:.2f}{interval}",
+            "Accepted by position": " ".join(f"{share:.0%}" for share in results.by_position),
+            "Speedup": results.speedup and f"{results.speedup:.2f}x",
+        }
+        if len(results.by_category) > 1:
+            rows |= {
+                f"Acceptance length, {name}": f"{found:.2f}" for name, found in results.by_category.items()
+            }
+        yield _table("Measure", rows)
+        where = {"decoder": "in its own decoder", "features": "on stored features", "server": "on a server"}
+        yield (
+            f"Measured by `eval-accept` {where.get(results.conditions.source, '')}: "
+            f"{_plain(str(results.conditions))}. Acceptance length counts the target's own token."
+        )
+        yield f"![Share of rounds that accept each draft position]({PLOT})"
+
+    def _serving(self) -> Iterator[str]:
+        yield "## Serving"
+        if not self.target:
+            yield f"Replace `{_UNNAMED_TARGET}` with the target's folder."
+        for finding in self.findings:
+            if finding.effect() > Effect.SERVES:
+                yield f"{_plain(finding.problem)} {effects_in_words(finding.effects)}"
+        shape = (self.results and self.results.shape) or TreeShape.of()
+        target = self.target or _UNNAMED_TARGET
+        commands = serve_commands(target, self.repo, shape.depth, shape.topk, shape.tokens, self.launch)
+        for engine in ENGINES:
+            if verdict(self.findings, engine) < Effect.MISREADS:
+                yield f"{engine}:"
+                yield _code(commands[engine], "sh")
+
+    def _shape(self) -> Iterator[str]:
+        head, attention, yarn = self.head, self.head.attention, self.head.rope.scaling
+        widths = (attention.kv_lora_rank, attention.nope_width, attention.rope_width, attention.value_width)
+        rows = {
+            "Aux layers (the stream entering each)": ", ".join(map(str, head.aux_layers)),
+            "Draft vocabulary": f"{head.draft_vocab_size:,} of {head.vocab_size:,} tokens",
+            "Hidden size": head.hidden_size,
+            "Attention heads": attention.heads,
+            "Latent, nope, rope and value sizes": ", ".join(map(str, widths)),
+            "RoPE": f"base {head.rope.theta:,.0f}"
+            + (f", YaRN {yarn.factor:g}" if isinstance(yarn, Yarn) else ""),
+            "fc_norm, norm_output": f"{head.fc_norm}, {head.norm_output}".lower(),
+        }
+        yield "## The head"
+        yield _table("Setting", rows)
+
+    def _recipe(self) -> Iterator[str]:
+        if self.recipe:
+            recipe = dict(self.recipe)
+            recipe["target"] = {**recipe.get("target", {}), "model": self.target or WITHHELD}
+            yield "## Training"
+            yield f"Trained with eagle3-mla. Paths, addresses and other free text read `{WITHHELD}`."
+            yield _code(_yaml(recipe).rstrip(), "yaml")
+
+
+def _yaml(content: Mapping[str, Any]) -> str:
+    return yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
+
+
+def _plain(text: str) -> str:
+    """Text that Markdown and HTML leave as it is."""
+    text = " ".join(text.split()).replace("&", "&amp;").replace("<", "&lt;")
+    return re.sub(r"([\\`*_\[\]|$~])", r"\\\1", text)
+
+
+def _code(text: str, language: str) -> str:
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence}{language}\n{text}\n{fence}"
+
+
+def _table(title: str, rows: Mapping[str, object]) -> str:
+    lines = [f"| {_plain(name)} | {_plain(str(value))} |" for name, value in rows.items() if value]
+    return "\n".join([f"| {title} | Value |", "|---|---|", *lines])

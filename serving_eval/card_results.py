@@ -1,0 +1,78 @@
+"""The figures of one head in a report's JSON file, without the paths that the report holds."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from eagle3_mla.errors import UserError
+from eagle3_mla.manifest import read_json
+from eagle3_mla.recipe.origin import hub_name
+from eagle3_mla.serving_eval.report.as_json import FORMAT, VERSION
+from eagle3_mla.serving_eval.report.results import Conditions
+from eagle3_mla.serving_eval.tree_shape import TreeShape
+
+
+class OtherHeadsReport(UserError):
+    """The report is sound, but does not describe these weights."""
+
+
+@dataclass(frozen=True)
+class CardResults:
+    conditions: Conditions
+    shape: TreeShape | None
+    length: float
+    interval: tuple[float, float] | None
+    by_position: list[float]
+    by_category: Mapping[str, float]
+    speedup: float | None
+    estimate: bool
+
+
+def read_results(path: Path, head: Path, weights: list[Path]) -> CardResults:
+    """A report belongs to a head if it names it and is no older than its `weights`."""
+    report = read_json(path)
+    if report.get("format") != FORMAT or report.get("version") != VERSION:
+        raise UserError(f"{path} is not a report of this release. Write one with `eval-accept --json`.")
+    try:
+        served = report["conditions"]["source"] == "server"  # a server does not tell which head it has
+        entry = next((each for each in report["heads"] if served or _names(each["draft"], head)), None)
+        if entry is None:
+            raise OtherHeadsReport(f"{path} has no results for {head}.")
+        if any(file.stat().st_mtime > path.stat().st_mtime for file in weights):
+            raise OtherHeadsReport(f"{path} is older than the weights in {head}.")
+        if entry["acceptance_length"] is None:
+            raise OtherHeadsReport(f"{path} counts no round of {head}.")
+        return _results(report, entry)
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise UserError(
+            f"{path} is damaged ({error!r}). Write it again with `eval-accept --json`."
+        ) from error
+
+
+def _names(draft: str, head: Path) -> bool:
+    """A relative name is from a working directory that is not known any more."""
+    named, parts = Path(draft).expanduser(), head.resolve().parts
+    return named.resolve() == head.resolve() or (
+        len(named.parts) > 1 and parts[-len(named.parts) :] == named.parts
+    )
+
+
+def _results(report: Mapping[str, Any], entry: Mapping[str, Any]) -> CardResults:
+    conditions = Conditions(**report["conditions"])
+    prompts = (
+        conditions.prompts if conditions.prompts.startswith("builtin:") else hub_name(conditions.prompts)
+    )
+    local = "captured features" if conditions.source == "features" else "a local file"
+    device = conditions.device.partition(" serving ")[0]  # a server names its model, often by a path
+    categories = {name: found["acceptance_length"] for name, found in entry["acceptance_by_category"].items()}
+    return CardResults(
+        conditions=replace(conditions, target="", prompts=prompts or local, device=device),
+        shape=entry["shape"] and TreeShape(**entry["shape"]),
+        length=float(entry["acceptance_length"]),
+        interval=entry["acceptance_interval"] and tuple(entry["acceptance_interval"]),
+        by_position=[float(share) for share in entry["acceptance_by_position"]],
+        by_category={name: float(length) for name, length in categories.items() if length},
+        speedup=entry["speedup"] and float(entry["speedup"]),
+        estimate=bool(report["estimate"]),
+    )

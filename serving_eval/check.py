@@ -1,0 +1,123 @@
+"""Checking any MLA head against its target: first its files, then how well its weights fit its config."""
+
+from dataclasses import dataclass, field
+
+from eagle3_mla.errors import UserError
+from eagle3_mla.model import head_json
+from eagle3_mla.model.devices import default_device, inference_dtype
+from eagle3_mla.model.files import ModelFiles
+from eagle3_mla.model.head import Head
+from eagle3_mla.model.head_config import HeadConfig
+from eagle3_mla.model.head_files import load_head
+from eagle3_mla.model.head_weights import HeadWeights
+from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.config import read_target_config
+from eagle3_mla.serving_eval.engines.commands import ENGINES, Launch
+from eagle3_mla.serving_eval.engines.config_rules import config_findings
+from eagle3_mla.serving_eval.engines.findings import Effect, Finding, misread, verdict
+from eagle3_mla.serving_eval.engines.weight_rules import weight_findings
+from eagle3_mla.serving_eval.misreadings import DEPTH, Fit, Reading, likely_readings, measure_fits
+from eagle3_mla.serving_eval.probe_states import LABELS, Probe, probe_states
+
+_CPU_FLOPS = 2e13  # a few minutes: more is not spent unasked
+_HARDLY_ACCEPTED = 1.05
+
+
+@dataclass
+class Diagnosis:
+    head: str
+    target: str
+    config: HeadConfig
+    launch: Launch
+    findings: list[Finding]
+    fits: list[Fit] = field(default_factory=list)
+    measured_on: str | None = None
+    skipped: list[str] = field(default_factory=list)  # what could not be checked, and why
+
+    def is_served(self) -> bool:
+        return any(verdict(self.findings, engine) == Effect.SERVES for engine in ENGINES)
+
+
+def check_files(head: str, target: str) -> Diagnosis:
+    """Of the target it needs only the config; with its weights, the embedding is compared too."""
+    files, config = ModelFiles(head), read_target_config(target)
+    given = files.json("config.json")
+    described, weights = head_json.describe_head(given, config, head), HeadWeights.read(files)
+    launch = Launch.of(config, described.aux_layers)
+    diagnosis = Diagnosis(head, target, described, launch, config_findings(given, described, config))
+    try:
+        ends = Checkpoint(target).ends()
+    except UserError as error:
+        ends = None
+        diagnosis.skipped.append(f"The embedding was not compared: {error}")
+    diagnosis.findings += weight_findings(given, described, weights, ends)
+    return diagnosis
+
+
+def check_acceptance(diagnosis: Diagnosis, probe: Probe) -> None:
+    """Add the measured fits. What stands in the way is an error if the probe insists, and else is noted."""
+    has_faults = any(finding.is_fault() for finding in diagnosis.findings)
+    head = None
+    try:
+        checkpoint = Checkpoint(diagnosis.target)
+        head = load_head(diagnosis.head, checkpoint, quiet=True)
+        _measure(diagnosis, head, checkpoint, probe)
+    except UserError as error:
+        explained = head is None and has_faults
+        reason = "the head does not run here as it is" if explained else str(error).rstrip(".")
+        if probe.insist and not explained:
+            raise UserError(f"Acceptance was not measured: {reason}.") from error
+        diagnosis.skipped.append(f"Acceptance was not measured: {reason}.")
+
+
+def _measure(diagnosis: Diagnosis, head: Head, checkpoint: Checkpoint, probe: Probe) -> None:
+    target, device = checkpoint.config, default_device()
+    given = ModelFiles(diagnosis.head).json("config.json")
+    engines_read = [head_json.vllm_layers(given, target), head_json.sglang_layers(given, target)]
+    readings = likely_readings(head.config, target, engines_read)
+    weights = (DEPTH * sum(weight.numel() for weight in head.parameters())) + head.embedding.numel()
+    if (
+        device.type == "cpu"
+        and not probe.insist
+        and 2 * weights * LABELS * probe.limit * len(readings) > _CPU_FLOPS
+    ):
+        raise UserError("it would take long on a CPU. Pass --measure, perhaps with a smaller --limit")
+
+    def layers_of(reading: Reading) -> tuple[int, ...]:
+        return reading.correction.aux_layers or head.config.aux_layers
+
+    layers = sorted({layer for reading in readings for layer in layers_of(reading)})
+    states, diagnosis.measured_on = probe_states(checkpoint, probe, layers)
+    if not states.samples:
+        raise UserError("every reply ended at once")
+    if not states.holds(head.config.aux_layers):
+        raise UserError(
+            f"the features hold the layers {list(states.layers)}, not {list(layers_of(readings[0]))}"
+        )
+    readings = [reading for reading in readings if states.holds(layers_of(reading))]
+    dtype = inference_dtype("auto", device)
+    diagnosis.fits = measure_fits(head.to(device), readings, states, target, checkpoint.ends().lm_head, dtype)
+    diagnosis.findings += _fit_findings(diagnosis.fits)
+
+
+def _fit_findings(fits: list[Fit]) -> list[Finding]:
+    own = fits[0]
+    best = max((fit for fit in fits if fit.beats(own)), key=lambda fit: fit.length, default=None)
+    if best:
+        problem = (
+            f"The weights fit another reading better than the config's: {best.reading.name} gives an "
+            f"acceptance length of {best.length:.2f}, against {own.length:.2f}."
+        )
+        return [Finding(problem, misread(), export_options=tuple(best.reading.correction.options()))]
+    leader = max(fits, key=lambda fit: fit.length)
+    if leader.leads(own):
+        problem = f"The reading with {leader.reading.name} is ahead, but on these samples that may be chance."
+        return [Finding(problem, fix="Measure on more, with --limit and --prompts or --features.")]
+    if own.length < _HARDLY_ACCEPTED:
+        problem = "Hardly any draft is accepted, under any of these readings."
+        return [
+            Finding(
+                problem, fix="Check that this is the head's target, and that it was trained on such text."
+            )
+        ]
+    return []

@@ -1,0 +1,109 @@
+"""A diagnosis in the terminal and as JSON."""
+
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from eagle3_mla.progress import say, show
+from eagle3_mla.serving_eval.check import Diagnosis
+from eagle3_mla.serving_eval.engines.commands import serve_commands
+from eagle3_mla.serving_eval.engines.findings import EXPORT, Effect, Finding, effects_in_words, verdict
+from eagle3_mla.serving_eval.misreadings import DEPTH
+
+_KINDS = ("Fault", "Limit of the target", "Note")
+
+
+def faults(diagnosis: Diagnosis, engines: Sequence[str]) -> list[Finding]:
+    return [finding for finding in diagnosis.findings if finding.is_fault(engines)]
+
+
+def repair_command(diagnosis: Diagnosis, engines: Sequence[str]) -> str | None:
+    """The export that puts right what an export can."""
+    repairable = [finding for finding in faults(diagnosis, engines) if finding.fix.startswith(EXPORT)]
+    options = [option for finding in repairable for option in finding.export_options]
+    command = ["eagle3-mla", "export", diagnosis.head, "--target", diagnosis.target, *options]
+    return shlex.join(command) if repairable else None
+
+
+def print_diagnosis(diagnosis: Diagnosis, engines: Sequence[str]) -> None:
+    say(f"Head {diagnosis.head}, target {diagnosis.target}")
+    for finding in sorted(diagnosis.findings, key=lambda finding: _KINDS.index(_kind(finding, engines))):
+        kind, effects = _kind(finding, engines), effects_in_words(finding.effects)
+        say("")
+        say(f"{kind}: {_printable(finding.problem)}")
+        for line in filter(None, (effects, finding.fix)):
+            say(f"  {line}")
+    if diagnosis.fits:
+        say(f"\nA greedy chain of {DEPTH} on {diagnosis.measured_on}:")
+        show(_fit_table(diagnosis))
+    for reason in diagnosis.skipped:
+        say(f"\n{reason}")
+
+    say("")
+    found = faults(diagnosis, engines)
+    for engine in engines:
+        say(f"{engine + ':':<14}{_verdict_words(diagnosis, engine)}")
+    if found:
+        say(f"\n{len(found)} fault{'s' * (len(found) > 1)}.")
+        if command := repair_command(diagnosis, engines):
+            say(f"To export it again, run this, and check the result:\n{command}")
+        return
+    say("\nThe head is sound.")
+    print_serve_commands(diagnosis, engines)
+
+
+def print_serve_commands(diagnosis: Diagnosis, engines: Sequence[str]) -> None:
+    """For the engines that are not known to fail."""
+    usable = [engine for engine in engines if verdict(diagnosis.findings, engine) < Effect.MISREADS]
+    commands = serve_commands(diagnosis.target, diagnosis.head, launch=diagnosis.launch)
+    for engine in usable:
+        doubt = " (not known to work)" if verdict(diagnosis.findings, engine) else ""
+        say(f"\n{engine}{doubt}:\n{commands[engine]}")
+
+
+def diagnosis_json(diagnosis: Diagnosis, engines: Sequence[str]) -> dict[str, Any]:
+    return {
+        "format": "eagle3-mla check",
+        "version": 1,
+        "sound": not faults(diagnosis, engines),
+        "verdicts": {engine: verdict(diagnosis.findings, engine).name.lower() for engine in engines},
+        "findings": [
+            {
+                "kind": _kind(finding, engines).split()[0].lower(),
+                "problem": finding.problem,
+                "effects": {engine: effect.name.lower() for engine, effect in finding.effects.items()},
+                "fix": finding.fix,
+            }
+            for finding in diagnosis.findings
+        ],
+        "repair": repair_command(diagnosis, engines),
+        "acceptance_by_reading": {fit.reading.name: fit.length for fit in diagnosis.fits},
+        "skipped": diagnosis.skipped,
+    }
+
+
+def _kind(finding: Finding, engines: Sequence[str]) -> str:
+    return "Fault" if finding.is_fault(engines) else "Limit of the target" if finding.of_target else "Note"
+
+
+def _verdict_words(diagnosis: Diagnosis, engine: str) -> str:
+    effect = verdict(diagnosis.findings, engine)
+    own = verdict([finding for finding in diagnosis.findings if not finding.of_target], engine)
+    return f"{effect} beside this target" if effect > own else str(effect)
+
+
+def _fit_table(diagnosis: Diagnosis) -> Table:
+    table, own = Table("Reading", "Acceptance length", box=box.ROUNDED), diagnosis.fits[0]
+    for fit in diagnosis.fits:
+        remark = "  fits better" if fit.beats(own) else "  may be chance" if fit.leads(own) else ""
+        table.add_row(Text(fit.reading.name), f"{fit.length:.2f}{remark}")
+    return table
+
+
+def _printable(text: str) -> str:
+    """A problem may quote a stranger's config."""
+    return "".join(char if char.isprintable() else " " for char in text)

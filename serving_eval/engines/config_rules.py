@@ -1,0 +1,137 @@
+"""What each engine makes of a head's config.json. docs/serving.md names the versions that were read."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from eagle3_mla.model import head_json
+from eagle3_mla.model.head_config import HeadConfig, portable_scaling, streams_exist
+from eagle3_mla.model.head_json import ALIAS, ARCHITECTURE, ENGINE_DEFAULTS, MODEL_TYPE
+from eagle3_mla.model.rope import Yarn
+from eagle3_mla.model.target.config import TargetConfig
+from eagle3_mla.serving_eval.engines.commands import SGLANG, TENSORRT, VLLM
+from eagle3_mla.serving_eval.engines.findings import Finding, misread, refused, unconfirmed
+from eagle3_mla.serving_eval.engines.shape_rules import RETRAIN, shape_findings
+
+Json = Mapping[str, Any]
+
+_REWRITTEN_TO_MTP = ("deepseek_v3", "deepseek_v32", "glm_moe_dsa")
+# Keys that come along when a target's config is copied, and what their mere presence does.
+_LEFTOVERS = {
+    "index_topk": ("makes the head's attention sparse", refused(VLLM)),
+    "quantization_config": ("makes the engines expect quantised weights", refused()),
+    "text_config": ("is read in place of the head's own settings", refused()),
+    "llama_4_scaling": ("rescales the head's queries", misread(TENSORRT)),
+    "auto_map": ("asks for code that the head does not ship", unconfirmed()),
+}
+
+
+def config_findings(given: Json, head: HeadConfig, target: TargetConfig) -> list[Finding]:
+    """`head` is what `given` describes."""
+    return [
+        *_names(given),
+        *shape_findings(head, target, given.get("target_hidden_size")),
+        *_layer_ids(given, head, target),
+        *_rope(given, head, target),
+        *_sizes(given, head, target),
+        *_switches(given, head),
+    ]
+
+
+def _names(given: Json) -> Iterator[Finding]:
+    name, model_type = head_json.architecture(given), given.get("model_type")
+    if name != ARCHITECTURE:
+        effects = refused(SGLANG) if name == ALIAS else refused(VLLM, SGLANG)
+        yield Finding(f"The architecture is {name}; only {ARCHITECTURE} is known to every engine.", effects)
+    if model_type in _REWRITTEN_TO_MTP:
+        yield Finding(f"model_type is {model_type}, which vLLM rewrites into an MTP model.", refused(VLLM))
+    elif model_type == "deepseek_v2":
+        yield Finding(f"model_type is {model_type}, not {MODEL_TYPE}.", unconfirmed(SGLANG, TENSORRT))
+    elif model_type != MODEL_TYPE:
+        yield Finding(f"model_type is {model_type}, not {MODEL_TYPE}.", refused())
+
+
+def _layer_ids(given: Json, head: HeadConfig, target: TargetConfig) -> Iterator[Finding]:
+    meant = head.aux_layers
+    if not streams_exist(meant, target):
+        problem = f"The aux layers {list(meant)} are not distinct layers of a target with {target.layers}."
+        yield Finding(problem, refused(), "Use the target that the head was trained for, or correct the ids.")
+        return
+    read = {VLLM: head_json.vllm_layers(given, target), SGLANG: head_json.sglang_layers(given, target)}
+    for engine, layers in read.items():
+        if layers != meant and not (engine == SGLANG and meant[0] < 2):
+            effects = misread(engine) if len(layers) == len(meant) else refused(engine)
+            yield Finding(f"{engine} reads the aux layers as {list(layers)}, not {list(meant)}.", effects)
+    if (count := head_json.vllm_layer_count(given)) != len(meant):
+        yield Finding(f"vLLM sizes fc for {count} aux layers, not {len(meant)}.", refused(VLLM))
+    if meant[0] < 2:
+        effects = misread(SGLANG) if meant[0] == 1 else refused()
+        problem = f"The first aux layer is {meant[0]}; the engines agree only from 2 on."
+        yield Finding(problem, effects, RETRAIN, of_target=target.layers < 4)
+    if len(meant) == 1:
+        yield Finding("With a single aux layer, fc is skipped.", misread(SGLANG, TENSORRT), RETRAIN)
+
+
+def _rope(given: Json, head: HeadConfig, target: TargetConfig) -> Iterator[Finding]:
+    scaling, written = head.rope.scaling, given.get("rope_scaling") or given.get("rope_parameters") or {}
+    if given.get("rope_interleave") is False:
+        effects = misread(VLLM, TENSORRT) if head_json.pairs_halves(given) else misread(SGLANG)
+        yield Finding("rope_interleave is false, which only SGLang reads.", effects)
+    if scaling and not isinstance(scaling, Yarn):
+        yield Finding("The engines take any RoPE scaling of a head for YaRN.", misread(), RETRAIN)
+    elif scaling != portable_scaling(scaling):
+        problem = "YaRN has an attention_factor or truncate setting, on which the engines disagree."
+        yield Finding(problem, misread(), "Remove it from config.json, and check the acceptance.")
+    if len({written.get("type"), written.get("rope_type")} - {None}) > 1:
+        yield Finding("The RoPE settings have a type and a rope_type that differ.", refused(VLLM))
+    if head_json.from_nemo(given) and scaling:
+        problem = "NeMo trains without YaRN's attention scale, which the engines would apply."
+        yield Finding(problem, misread())
+    if head.rope.theta != target.rope.theta or bool(scaling) != bool(portable_scaling(target.rope.scaling)):
+        ours, theirs = (
+            f"{rope.theta:,.0f} {'with' if isinstance(rope.scaling, Yarn) else 'without'} YaRN"
+            for rope in (head.rope, target.rope)
+        )
+        problem = f"The head's RoPE base is {ours}, and the target's is {theirs}."
+        yield Finding(problem, fix="That is right only if the head was trained so.")
+
+
+def _sizes(given: Json, head: HeadConfig, target: TargetConfig) -> Iterator[Finding]:
+    config = {**ENGINE_DEFAULTS, **given}
+    layers, positions = config["num_hidden_layers"], config["max_position_embeddings"]
+    if layers != head_json.head_layers(given):
+        yield Finding(f"The engines read num_hidden_layers as {layers}; the head has one layer.", refused())
+    elif layers != 1:
+        yield Finding(f"The head has {layers} layers, and SGLang takes one.", refused(SGLANG), RETRAIN)
+    if config["num_key_value_heads"] not in (None, head.attention.heads):
+        problem = f"num_key_value_heads is read as {config['num_key_value_heads']}, which sizes o_proj."
+        yield Finding(problem, refused(TENSORRT))
+    if positions < target.max_positions:
+        problem = f"max_position_embeddings is read as {positions:,}, below the target's."
+        yield Finding(f"{problem} SGLang then needs a shorter --context-length.", refused(SGLANG))
+    if "float32" in (config.get("torch_dtype"), config.get("dtype")):
+        problem = "The head is float32, and TensorRT-LLM does not cast it to the target's dtype."
+        yield Finding(problem, unconfirmed(TENSORRT))
+
+
+def _switches(given: Json, head: HeadConfig) -> Iterator[Finding]:
+    for key, (harm, effects) in _LEFTOVERS.items():
+        if given.get(key):
+            yield Finding(f"{key} does not belong in a head's config: it {harm}.", effects)
+    for key, effects in {
+        "target_hidden_size": refused(VLLM, TENSORRT),
+        "eagle_config": refused(TENSORRT),
+    }.items():
+        if key in given and given[key] is None:
+            yield Finding(f"{key} is null, where it must be absent or have a value.", effects)
+    if given.get("tie_word_embeddings"):
+        yield Finding("tie_word_embeddings makes the embedding the output head.", misread(SGLANG))
+    if given.get("norm_before_residual"):
+        yield Finding("Only vLLM reads norm_before_residual.", misread(SGLANG, TENSORRT), RETRAIN)
+    if head.fc_norm and not given.get("fc_norm"):
+        yield Finding("fc_norm is spelt use_aux_norm.", refused(VLLM) | misread(TENSORRT))
+    if head.norm_output and not given.get("norm_output"):
+        yield Finding("norm_output is spelt return_hidden_post_norm.", misread(VLLM, SGLANG))
+    for key, value in head_json.ignored_settings(given).items():
+        yield Finding(f"eagle_config.{key} is {value}, which the MLA heads ignore.", misread(), RETRAIN)
+    if given.get("num_nextn_predict_layers") == 0:
+        yield Finding("With num_nextn_predict_layers at 0, SGLang budgets no memory for the head's cache.")

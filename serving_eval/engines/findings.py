@@ -1,0 +1,68 @@
+"""What a check finds, and the verdict that follows for each engine."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+from eagle3_mla.serving_eval.engines.commands import ENGINES
+
+
+class Effect(IntEnum):
+    """What an engine does with a head, from best to worst."""
+
+    SERVES = 0
+    UNCONFIRMED = 1
+    MISREADS = 2  # no error, and fewer drafts accepted
+    REFUSES = 3
+
+    def __str__(self) -> str:
+        return ("serves it", "is not known to serve it", "misreads it", "refuses it")[self]
+
+
+def refused(*engines: str) -> dict[str, Effect]:
+    """By these engines, or by all."""
+    return dict.fromkeys(engines or ENGINES, Effect.REFUSES)
+
+
+def misread(*engines: str) -> dict[str, Effect]:
+    return dict.fromkeys(engines or ENGINES, Effect.MISREADS)
+
+
+def unconfirmed(*engines: str) -> dict[str, Effect]:
+    return dict.fromkeys(engines or ENGINES, Effect.UNCONFIRMED)
+
+
+EXPORT = "Export it again."
+
+
+@dataclass(frozen=True)
+class Finding:
+    problem: str
+    effects: Mapping[str, Effect] = field(default_factory=dict)  # an engine that is left out is not affected
+    fix: str = EXPORT
+    export_options: tuple[str, ...] = ()  # what an export needs to put it right
+    of_target: bool = False  # no head for this target would do better
+
+    def effect(self, engines: Iterable[str] = ENGINES) -> Effect:
+        return max(self.effects.get(engine, Effect.SERVES) for engine in engines)
+
+    def is_fault(self, engines: Iterable[str] = ENGINES) -> bool:
+        return not self.of_target and self.effect(engines) >= Effect.MISREADS
+
+
+def verdict(findings: Iterable[Finding], engine: str) -> Effect:
+    return max((finding.effect([engine]) for finding in findings), default=Effect.SERVES)
+
+
+def effects_in_words(effects: Mapping[str, Effect]) -> str:
+    """As in: Refused by vLLM. Misread by SGLang and TensorRT-LLM."""
+    openings = {
+        Effect.REFUSES: "Refused by",
+        Effect.MISREADS: "Misread by",
+        Effect.UNCONFIRMED: "Unconfirmed in",
+    }
+    sentences = []
+    for effect, opening in openings.items():
+        if engines := [engine for engine in ENGINES if effects.get(engine) == effect]:
+            sentences.append(f"{opening} {'every engine' if len(engines) > 2 else ' and '.join(engines)}.")
+    return " ".join(sentences)

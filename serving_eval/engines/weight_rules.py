@@ -1,0 +1,88 @@
+"""What each engine makes of a head's tensors."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from eagle3_mla.errors import UserError
+from eagle3_mla.model.head_config import HeadConfig
+from eagle3_mla.model.head_json import head_layers
+from eagle3_mla.model.head_vocabulary import MapHoldsIds, read_vocabulary
+from eagle3_mla.model.head_weights import EMBEDDING, LM_HEAD, HeadWeights, is_copy, weight_shapes
+from eagle3_mla.model.target.checkpoint import TargetEnds
+from eagle3_mla.serving_eval.engines.commands import SGLANG, TENSORRT, VLLM
+from eagle3_mla.serving_eval.engines.findings import EXPORT, Finding, misread, refused, unconfirmed
+
+_FROM_SOURCE = "Export it from its training checkpoint, or correct config.json if that is what is wrong."
+_MOST_LISTED = 6
+
+
+def weight_findings(
+    given: Mapping[str, Any], head: HeadConfig, weights: HeadWeights, ends: TargetEnds | None
+) -> Iterator[Finding]:
+    """Without the target's `ends`, nothing is compared with them."""
+    has_size = given.get("draft_vocab_size") is not None
+    if not has_size:
+        head = replace(head, draft_vocab_size=weights.map_length or head.vocab_size)
+        yield from _without_vocabulary_size(head, weights, ends)
+    if weights.prefixed:
+        problem = "The tensors' names begin with `model.`, which the engines add themselves."
+        yield Finding(problem, refused(VLLM, TENSORRT) | misread(SGLANG))
+    yield from _tensors(given, head, weights, shares_output=not (has_size or head.pruned))
+    yield from _vocabulary(head, weights)
+    if given.get("target_hidden_size") not in (None, head.hidden_size):
+        if weights.embedding is None:
+            problem = f"{EMBEDDING} is missing, and the target's has another width."
+            yield Finding(problem, refused(), _FROM_SOURCE)
+    elif ends and weights.has_other_embedding(ends.embedding):
+        problem = "The embedding is not the target's. vLLM drafts with it, and the others with the target's."
+        fix = f"{EXPORT} That ships the target's embedding, which is right if it was trained for this target."
+        yield Finding(problem, misread(VLLM) | unconfirmed(SGLANG, TENSORRT), fix)
+
+
+def _without_vocabulary_size(
+    head: HeadConfig, weights: HeadWeights, ends: TargetEnds | None
+) -> Iterator[Finding]:
+    rows = weights.parameters.get(LM_HEAD)
+    if head.pruned:
+        yield Finding("draft_vocab_size is absent, so the engines expect a full vocabulary.", refused())
+    elif rows is not None and ends and not is_copy(rows, ends.lm_head):
+        yield Finding("draft_vocab_size is absent, so SGLang uses the target's output head.", misread(SGLANG))
+
+
+def _tensors(
+    given: Mapping[str, Any], head: HeadConfig, weights: HeadWeights, shares_output: bool
+) -> Iterator[Finding]:
+    shapes = weight_shapes(head, head_layers(given), given.get("target_hidden_size"))
+    mismatch = shapes.compare(weights.parameters)
+    missing = [phrase for phrase in mismatch.missing if not (shares_output and phrase.startswith(LM_HEAD))]
+    broken = [
+        f"{name} holds NaN or infinite values"
+        for name, weight in weights.parameters.items()
+        if not weight.isfinite().all()
+    ]
+    for phrases, effects in (
+        (missing, misread(VLLM, SGLANG) | refused(TENSORRT)),  # the first two load it without a word
+        (mismatch.misshapen, refused()),
+        (mismatch.unknown, refused(VLLM) | misread(SGLANG, TENSORRT)),
+        (broken, misread()),
+    ):
+        if phrases:
+            yield Finding(_listed(phrases), effects, _FROM_SOURCE)
+
+
+def _vocabulary(head: HeadConfig, weights: HeadWeights) -> Iterator[Finding]:
+    try:
+        read_vocabulary(weights.d2t, weights.t2d, head)
+    except MapHoldsIds as error:
+        yield Finding(str(error), misread(), export_options=("--d2t", "ids"))
+    except UserError as error:
+        yield Finding(str(error), misread(), _FROM_SOURCE)
+    if weights.d2t is not None and not head.pruned:
+        effects = refused(VLLM) | (misread(TENSORRT) if weights.d2t.any() else {})
+        yield Finding("The head has a d2t, for which there is no place with a full vocabulary.", effects)
+
+
+def _listed(phrases: Sequence[str]) -> str:
+    more = f"; and {len(phrases) - _MOST_LISTED} more" if len(phrases) > _MOST_LISTED else ""
+    return f"{'; '.join(phrases[:_MOST_LISTED])}{more}."

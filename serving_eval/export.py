@@ -1,0 +1,91 @@
+"""From a checkpoint or anyone's head to the folder that all engines read the same way."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from eagle3_mla.atomic import atomic_folder
+from eagle3_mla.data.samples import TokenStore
+from eagle3_mla.data.vocabulary import choose_vocabulary, count_tokens, coverage, protected_tokens
+from eagle3_mla.errors import UserError
+from eagle3_mla.model.devices import dtype_name
+from eagle3_mla.model.head import Head
+from eagle3_mla.model.head_corrections import Correction
+from eagle3_mla.model.head_files import load_head, write_head_files
+from eagle3_mla.model.head_vocabulary import MapKind, with_vocabulary
+from eagle3_mla.model.head_weights import WEIGHTS
+from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.tokenizer import load_tokenizer, stop_tokens
+from eagle3_mla.progress import say
+from eagle3_mla.recipe.origin import ORIGIN, Origin, absolute, find_origin
+
+
+@dataclass(frozen=True)
+class Pruning:
+    size: int
+    tokens: Path  # a token store, whose most frequent supervised tokens stay
+    trust_remote_code: bool = False
+
+
+@dataclass(frozen=True)
+class ExportSettings:
+    dtype: torch.dtype = torch.bfloat16
+    pruning: Pruning | None = None
+    correction: Correction = field(default_factory=Correction)
+    d2t: MapKind = "auto"
+    overwrite: bool = False
+
+
+def export_head(source: str, target: str, folder: Path, settings: ExportSettings) -> Head:
+    _check_destination(source, folder, settings.overwrite)
+    checkpoint = Checkpoint(target)
+    head = settings.correction.apply(load_head(source, checkpoint, d2t=settings.d2t), checkpoint.config)
+    if settings.pruning:
+        head = _pruned(head, checkpoint, settings.pruning)
+    for name, weight in head.state_dict().items():
+        if not weight.to(settings.dtype).isfinite().all():
+            raise UserError(
+                f"{name} of {source} is not finite in {dtype_name(settings.dtype)}. Export another "
+                "checkpoint, or choose a wider --dtype."
+            )
+    origin = replace(find_origin(source) or Origin(target), target=absolute(target))
+    with atomic_folder(folder) as scratch:
+        write_head_files(head, scratch, settings.dtype, checkpoint.ends().embedding)
+        origin.write(scratch)
+    return head
+
+
+def _check_destination(source: str, folder: Path, overwrite: bool) -> None:
+    """An export replaces its folder, so that must hold nothing but an earlier export."""
+    if folder.resolve() == Path(source).expanduser().resolve():
+        raise UserError(f"{folder} is the head that is being exported. Choose another --out.")
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"{folder} is a file. Choose another --out.")
+    present = {path.name for path in folder.glob("*")}
+    if not present and folder.resolve() == Path.cwd():
+        raise UserError("An export needs a folder of its own, not the current one. Choose another --out.")
+    if present and present != {"config.json", WEIGHTS, ORIGIN.path(folder).name}:
+        raise UserError(f"{folder} is not empty, and not an earlier export. Choose another --out.")
+    if present and not overwrite:
+        raise UserError(f"{folder} holds an earlier export. Pass --overwrite, or choose another --out.")
+
+
+def _pruned(head: Head, checkpoint: Checkpoint, pruning: Pruning) -> Head:
+    config, name, own = head.config, checkpoint.files.name, head.vocabulary.numpy()
+    tokenizer = load_tokenizer(name, pruning.trust_remote_code)
+    protected = np.flatnonzero(np.isin(own, protected_tokens(tokenizer, stop_tokens(name, tokenizer))))
+    if not len(protected) <= pruning.size <= config.draft_vocab_size:
+        raise UserError(
+            f"--vocab-size is {pruning.size}, but must lie between the {len(protected)} stop, think and tool "
+            f"tokens and the head's {config.draft_vocab_size}. To add tokens, fine-tune with "
+            "draft.new_vocabulary."
+        )
+    counts = count_tokens(TokenStore(pruning.tokens)["train"], config.vocab_size)
+    kept = own[choose_vocabulary(counts[own], pruning.size, protected.tolist())]
+    say(
+        f"Vocabulary: {len(kept):,} of {len(own):,} tokens; coverage of the supervised training tokens "
+        f"{coverage(counts, kept):.1%}, before {coverage(counts, own):.1%}."
+    )
+    return with_vocabulary(head, torch.from_numpy(kept), checkpoint.ends().lm_head)

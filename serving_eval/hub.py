@@ -1,0 +1,82 @@
+"""Talking to the Hub: whether we may write, and one commit."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RepositoryNotFoundError
+from huggingface_hub.utils import validate_repo_id
+
+from eagle3_mla.errors import UserError
+
+_LOG_IN = "Run `hf auth login`, or set HF_TOKEN to a token that can write."
+_WEIGHT_SUFFIXES = (".safetensors", ".safetensors.index.json", ".bin", ".gguf")
+
+
+class HubUnreachable(UserError):
+    """The Hub gave no answer that says anything about the token or the repository."""
+
+
+def check_name(repo: str) -> None:
+    try:
+        validate_repo_id(repo)
+    except HFValidationError as error:
+        raise UserError(f"{repo} is not a repository name that the Hub takes: {error}") from error
+
+
+def check_access(repo: str, private: bool, weight_files: list[str]) -> list[str]:
+    """The files that `repo` holds now. It changes nothing, so it can run before training."""
+    check_name(repo)
+    if not get_token():
+        raise UserError(f"There is no Hub token to push to {repo} with. {_LOG_IN}")
+    api, owner = HfApi(), repo.partition("/")[0]
+    try:
+        user = api.whoami()
+        info = api.model_info(repo)
+    except RepositoryNotFoundError:
+        info = None
+    except Exception as error:  # the client's network errors have no common class
+        if isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403):
+            raise UserError(f"The Hub does not accept the token for {repo}. {_LOG_IN}") from error
+        raise HubUnreachable(f"The Hub could not be asked about {repo} ({_reason(error)}).") from error
+
+    token = user.get("auth", {}).get("accessToken", {})
+    if token.get("role") == "read":
+        raise UserError(f"The Hub token can only read. {_LOG_IN}")
+    owners = [user["name"], *(org["name"] for org in user.get("orgs", ()) if org.get("roleInOrg") != "read")]
+    # A fine-grained token may write to an organisation that it is not allowed to list.
+    if owner.lower() not in map(str.lower, owners) and token.get("role") != "fineGrained":
+        raise UserError(f"The Hub token writes to {' and '.join(owners)}, not to {owner}. {_LOG_IN}")
+    if info is None:
+        return []
+    if private and not info.private:
+        raise UserError(
+            f"{repo} exists and is public. To push to it, pass --public or set hub.private=false."
+        )
+    present = [sibling.rfilename for sibling in info.siblings or ()]
+    if others := [file for file in present if file.endswith(_WEIGHT_SUFFIXES) and file not in weight_files]:
+        raise UserError(
+            f"{repo} holds other weights ({others[0]}), which engines would load too. Choose another."
+        )
+    return present
+
+
+def commit(repo: str, private: bool, files: Mapping[str, Path | bytes], outdated: list[str]) -> str:
+    """All files or none. Returns the address of the commit."""
+    api = HfApi()
+    operations: list[CommitOperationAdd | CommitOperationDelete] = [
+        *(CommitOperationAdd(name, content) for name, content in files.items()),
+        *map(CommitOperationDelete, outdated),
+    ]
+    try:
+        api.create_repo(repo, private=private, exist_ok=True)
+        return api.create_commit(repo, operations, commit_message="Upload an EAGLE-3 draft head").commit_url
+    except Exception as error:
+        raise UserError(f"The push to {repo} failed ({_reason(error)}).") from error
+
+
+def _reason(error: Exception) -> str:
+    """Not the whole message, which may hold a signed address."""
+    if isinstance(error, HfHubHTTPError):
+        return " ".join(f"HTTP {error.response.status_code} {error.server_message or ''}".split())
+    return str(error).splitlines()[0] if isinstance(error, ValueError) else type(error).__name__

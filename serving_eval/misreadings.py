@@ -1,0 +1,126 @@
+"""Whether a head's weights fit another reading better than the one that its config gives."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from eagle3_mla.data.batches import PackLimits
+from eagle3_mla.data.features import Features
+from eagle3_mla.data.stored_acceptance import stored_rounds
+from eagle3_mla.model.head import Head
+from eagle3_mla.model.head_config import HeadConfig, default_aux_layers, streams_exist
+from eagle3_mla.model.head_corrections import Correction
+from eagle3_mla.model.target.config import TargetConfig
+from eagle3_mla.model.teacher import Teacher
+from eagle3_mla.model.ttt import Unroll
+from eagle3_mla.model.ttt_attention import choose_kernel
+from eagle3_mla.progress import progress
+
+DEPTH = 3
+_LIMITS = PackLimits(tokens=16384, rows=4096)
+_USUAL_BASES = (10000.0, 50000.0)  # the default of most code, and Kimi's
+# A reading fits better if it gains this share of acceptance length, and chance rarely gains as much.
+_LEAST_GAIN, _MOST_CHANCE, _SHUFFLES = 0.03, 0.01, 4000
+
+
+@dataclass(frozen=True)
+class Reading:
+    name: str
+    correction: Correction
+
+
+@dataclass(frozen=True)
+class States:
+    """Samples with the target's states at more layers than one reading needs."""
+
+    samples: Sequence[Features]
+    layers: tuple[int, ...]
+
+    def holds(self, layers: Iterable[int]) -> bool:
+        return set(layers) <= set(self.layers)
+
+    def at(self, layers: Sequence[int]) -> list[Features]:
+        slots = [self.layers.index(layer) for layer in layers]
+        return [
+            replace(item, aux=item.aux.unflatten(1, (len(self.layers), -1))[:, slots].flatten(1))
+            for item in self.samples
+        ]
+
+
+@dataclass(frozen=True)
+class Fit:
+    """The rounds that a greedy chain needs for each sample under one reading."""
+
+    reading: Reading
+    tokens: tuple[int, ...]
+    rounds: tuple[int, ...]
+
+    @property
+    def length(self) -> float:
+        return sum(self.tokens) / sum(self.rounds)
+
+    def leads(self, other: "Fit") -> bool:
+        return self.length >= other.length * (1 + _LEAST_GAIN)
+
+    def beats(self, other: "Fit") -> bool:
+        """A paired permutation test, since samples differ far more than readings do."""
+        if not self.leads(other):
+            return False
+        saved = np.array(other.rounds) - np.array(self.rounds)
+        saved = np.sign(saved) * np.sqrt(np.abs(saved))  # so that one looping reply does not drown the rest
+        swaps = np.random.default_rng(0).choice([-1, 1], (_SHUFFLES, len(saved)))
+        return bool((swaps @ saved >= saved.sum()).mean() < _MOST_CHANCE)
+
+
+def likely_readings(
+    head: HeadConfig, target: TargetConfig, other_layers: Iterable[tuple[int, ...]] = ()
+) -> list[Reading]:
+    """The config's own reading, then the ways in which trainers have differed from their configs."""
+    readings = {head: Reading("as the config says", Correction())}
+    for reading in _candidates(head, target, other_layers):
+        readings.setdefault(reading.correction.config(head, target), reading)  # each distinct one once
+    return [*readings.values(), Reading("Llama's RoPE pairing", Correction(halves=True))]
+
+
+def _candidates(
+    head: HeadConfig, target: TargetConfig, other_layers: Iterable[tuple[int, ...]]
+) -> Iterator[Reading]:
+    shifted = [tuple(layer + shift for layer in head.aux_layers) for shift in (-1, 1)]
+    for layers in (*shifted, *other_layers, default_aux_layers(target.layers)):
+        if len(layers) == len(head.aux_layers) and streams_exist(layers, target):
+            yield Reading(f"aux layers {list(layers)}", Correction(aux_layers=layers))
+    for theta in (target.rope.theta, *_USUAL_BASES):
+        yield Reading(f"RoPE base {theta:,.0f}", Correction(rope_theta=theta))
+    yield Reading("no YaRN", Correction(yarn="off"))
+    yield Reading("the target's YaRN", Correction(yarn="target"))
+    yield Reading("YaRN without its attention scale", Correction(yarn="unscaled"))
+    yield Reading(
+        f"norm_output {str(not head.norm_output).lower()}", Correction(norm_output=not head.norm_output)
+    )
+
+
+def measure_fits(
+    head: Head,
+    readings: Sequence[Reading],
+    states: States,
+    target: TargetConfig,
+    target_rows: Tensor,
+    dtype: torch.dtype,
+) -> list[Fit]:
+    """On the head's device. `target_rows` is the target's output head."""
+    device, fits = head.fc.weight.device, []
+    teacher = Teacher(target_rows, head.vocabulary, dtype).to(device)
+    kernel = choose_kernel("auto", head.config.attention, device, dtype)
+    with progress("Readings", len(readings), "readings") as bar:
+        for reading in readings:
+            read = reading.correction.apply(head, target).to(device)
+            samples = states.at(read.config.aux_layers)
+            found = list(
+                stored_rounds(Unroll(read, kernel), teacher, samples, range(len(samples)), DEPTH, _LIMITS)
+            )
+            fits.append(Fit(reading, tuple(sum(f.gains) for f in found), tuple(len(f.gains) for f in found)))
+            bar.advance()
+    return fits

@@ -1,0 +1,105 @@
+"""The text and the target's states on which `check` compares readings."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from eagle3_mla.data.capture.memory import Machine, Memory
+from eagle3_mla.data.capture.resident import capture_resident
+from eagle3_mla.data.features import Features, FeatureStore
+from eagle3_mla.data.samples import Sample
+from eagle3_mla.errors import UserError
+from eagle3_mla.model.devices import default_device, inference_dtype
+from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.decoder import DecoderSettings, PlainDecoder
+from eagle3_mla.model.target.generation import generate_all
+from eagle3_mla.model.target.loading import load_target
+from eagle3_mla.model.target.runtime import Target
+from eagle3_mla.model.target.sizes import TargetSize
+from eagle3_mla.serving_eval.misreadings import States
+from eagle3_mla.serving_eval.workload import BUILT_IN_PROMPTS, Workload, WorkloadSettings
+
+LABELS = 96  # of one sample
+_BATCH_TOKENS = 2048
+_WITH_ACTIVATIONS = 1.25
+
+
+@dataclass(frozen=True)
+class Probe:
+    """`features` gives the text if there are no `prompts`, and the states too if the target cannot run."""
+
+    features: Path | None = None
+    prompts: str | None = None
+    limit: int = 24
+    trust_remote_code: bool = False
+    insist: bool = False  # on a measurement, even if it takes long or needs a download
+
+
+def why_target_cannot_run(checkpoint: Checkpoint, download: bool) -> str | None:
+    config, device = checkpoint.config, default_device()
+    if config.unsupported:
+        return "the target's architecture does not run here"
+    weights = TargetSize.of(config).parameters * inference_dtype("auto", device).itemsize
+    if not Machine.here(device).holds(Memory(weights * _WITH_ACTIVATIONS)):
+        return "the target does not fit in memory"
+    return "the target is not downloaded" if checkpoint.files_to_fetch() and not download else None
+
+
+def probe_states(checkpoint: Checkpoint, probe: Probe, layers: Sequence[int]) -> tuple[States, str]:
+    """States at `layers` if the target runs here, else at the store's; and words for the text."""
+    obstacle = why_target_cannot_run(checkpoint, probe.insist)
+    if probe.features and (obstacle or not probe.prompts):
+        stored = _stored_states(probe.features, probe.limit, checkpoint)
+        text = f"{len(stored.samples)} samples of {probe.features}"
+        if obstacle:
+            return stored, f"{text}, with its layers only, because {obstacle}"
+        target, samples = load_target(checkpoint), [item.sample for item in stored.samples]
+    elif obstacle:
+        raise UserError(f"{obstacle}, and there are no --features")
+    else:
+        settings = WorkloadSettings(probe.prompts or BUILT_IN_PROMPTS, probe.limit, max_new_tokens=LABELS)
+        settings = replace(settings, trust_remote_code=probe.trust_remote_code)
+        workload = Workload.load(checkpoint.files.name, checkpoint.config.max_positions, settings)
+        target = load_target(checkpoint)
+        samples = list(_answers(target, workload))
+        text = f"the target's answers to {len(samples)} questions of {settings.prompts}"
+    captured = capture_resident(target, samples, layers, _BATCH_TOKENS)
+    return States([Features(f.sample, f.aux.cpu(), f.final.cpu()) for f in captured], tuple(layers)), text
+
+
+def _stored_states(folder: Path, limit: int, checkpoint: Checkpoint) -> States:
+    """Training samples fill up the held-out ones: they show just as well how a head was trained."""
+    store = FeatureStore(folder)
+    store.check_target(checkpoint)
+    missing = store.missing()
+    present = [shard for shard in store.shards if shard not in missing]
+    every = (
+        store[shard.split][shard.first + index]
+        for shard in sorted(present, key=lambda shard: shard.split != "held_out")
+        for index in range(shard.count)
+    )
+    samples = list(itertools.islice((_shortened(item) for item in every if len(item.final)), limit))
+    if not samples:
+        raise UserError(f"{folder} holds no captured sample")
+    return States(samples, tuple(store.settings.aux_layers))
+
+
+def _shortened(item: Features) -> Features:
+    end = item.sample.label_positions[:LABELS][-1] + 2
+    return Features(
+        Sample(item.sample.tokens[:end], item.sample.mask[:end]), item.aux[:end], item.final[:LABELS]
+    )
+
+
+def _answers(target: Target, workload: Workload) -> Iterator[Sample]:
+    requests = list(workload.next_requests(0, [[] for _ in workload.questions]).values())
+    longest = max(len(request.prompt) + request.max_new_tokens for request in requests)
+    decoder = PlainDecoder(target, DecoderSettings(len(requests), longest, workload.stop_tokens))
+    for reply in generate_all(decoder, requests):
+        tokens = np.array([*reply.request.prompt, *reply.tokens], np.int32)
+        sample = Sample(tokens, np.arange(len(tokens)) >= len(reply.request.prompt))
+        if len(sample.label_positions):
+            yield sample

@@ -1,0 +1,108 @@
+"""Pushing a head, its card and its plot to the Hub. Nothing local is changed."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from eagle3_mla.atomic import atomic_file
+from eagle3_mla.errors import UserError
+from eagle3_mla.model.files import ModelFiles
+from eagle3_mla.model.head_weights import INDEX, WEIGHTS, weight_files
+from eagle3_mla.progress import human_bytes, say, warn
+from eagle3_mla.recipe.hub import HubSettings
+from eagle3_mla.recipe.origin import Origin, hub_name, is_checkpoint
+from eagle3_mla.serving_eval import hub
+from eagle3_mla.serving_eval.card import PLOT, Card
+from eagle3_mla.serving_eval.card_results import CardResults, OtherHeadsReport, read_results
+from eagle3_mla.serving_eval.check import check_files
+from eagle3_mla.serving_eval.export import ExportSettings, export_head
+
+_CARD = "README.md"
+
+
+@dataclass(frozen=True)
+class Upload:
+    head: Path
+    origin: Origin
+    settings: HubSettings
+    report: Path | None = None  # by default the run's report.json, if it describes this head
+    allow_faults: bool = False
+
+
+def push(upload: Upload) -> None:
+    """A training checkpoint is exported on the way: as it is, it has twice the size and no embedding."""
+    if not is_checkpoint(upload.head.resolve()):
+        _push(upload, upload.head)
+        return
+    with tempfile.TemporaryDirectory(prefix="eagle3-mla-") as scratch:
+        export_head(str(upload.head), upload.origin.target, Path(scratch) / "head", ExportSettings())
+        _push(upload, Path(scratch) / "head")
+
+
+def _push(upload: Upload, folder: Path) -> None:
+    settings, repo = upload.settings, upload.settings.repo
+    assert repo is not None
+    hub.check_name(repo)
+    weights = weight_files(ModelFiles(folder))
+    weights += [] if weights == [WEIGHTS] else [INDEX]
+    present = [] if settings.dry_run else hub.check_access(repo, settings.private, weights)
+    card = _card(upload, folder, repo)
+    made = {_CARD: card.text().encode()}
+    if card.results:
+        from eagle3_mla.serving_eval.report.plots import position_plot  # matplotlib is slow to import
+
+        made[PLOT] = position_plot({repo: card.results.by_position}, "png")
+    files: dict[str, Path | bytes] = {name: folder / name for name in ("config.json", *weights)} | made
+
+    sizes = {
+        name: len(item) if isinstance(item, bytes) else item.stat().st_size for name, item in files.items()
+    }
+    listing = ", ".join(f"{name} ({human_bytes(size)})" for name, size in sizes.items())
+    where = f"{repo} ({'private' if settings.private else 'public'})"
+    if settings.dry_run:
+        preview = _write_preview(upload, made)
+        say(f"Dry run: nothing was sent. One commit to {where} would hold {listing}.\nCard: {preview}")
+    else:
+        say(f"Pushing to {where}: {listing}.")
+        outdated = [PLOT] if PLOT in present and PLOT not in files else []
+        say(f"Pushed: {hub.commit(repo, settings.private, files, outdated)}")
+
+
+def _card(upload: Upload, folder: Path, repo: str) -> Card:
+    origin, settings = upload.origin, upload.settings
+    diagnosis = check_files(str(folder), origin.target)
+    faults = [finding for finding in diagnosis.findings if finding.is_fault()]
+    if faults and not upload.allow_faults:
+        raise UserError(
+            f"{upload.head} is not pushed, because an engine would refuse or misread it: {faults[0].problem} "
+            "`eagle3-mla check` gives the fix; `push --allow-faults` pushes it as it is."
+        )
+    target = settings.base_model or hub_name(origin.target)
+    if target is None:
+        warn("The target is a folder, so the card cannot name it. Give --base-model or hub.base_model.")
+    head, launch, findings = diagnosis.config, diagnosis.launch, diagnosis.findings
+    return Card(repo, target, head, launch, findings, origin.recipe, _results(upload), settings.license)
+
+
+def _results(upload: Upload) -> CardResults | None:
+    weights = [upload.head / name for name in weight_files(ModelFiles(upload.head))]
+    if upload.report:
+        return read_results(upload.report, upload.head, weights)
+    reason = "there is no report of this head."
+    if upload.origin.run and (report := upload.origin.run / "report.json").is_file():
+        try:
+            return read_results(report, upload.head, weights)
+        except OtherHeadsReport as error:
+            reason = str(error)
+    warn(f"The card has no results: {reason} Give `push --report` the file of `eval-accept --json`.")
+    return None
+
+
+def _write_preview(upload: Upload, files: dict[str, bytes]) -> Path:
+    run = upload.origin.run
+    folder = run / "card" if run and run.is_dir() else Path(tempfile.mkdtemp(prefix="eagle3-mla-card-"))
+    (folder / PLOT).unlink(missing_ok=True)
+    for name, content in files.items():
+        with atomic_file(folder / name) as scratch:
+            scratch.write_bytes(content)
+    return folder / _CARD

@@ -1,0 +1,261 @@
+"""The real Hub client pushes to a stand-in Hub; and what a run does about serving and publishing."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from huggingface_hub import ModelCard, constants
+from typer.testing import CliRunner
+
+from eagle3_mla.cli import eval_accept
+from eagle3_mla.cli.release import after_training, before_training
+from eagle3_mla.errors import UserError
+from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.recipe import load_recipe
+from eagle3_mla.recipe.origin import hub_name, record_run
+from eagle3_mla.train.initial_head import head_config
+from tests.published import edit_config, saved_head
+from tests.servable import command, finished_run
+from tests.stand_in_hub import READ_TOKEN, WRITE_TOKEN, Repo, stand_in_hub
+
+REPO = "acme/tiny-eagle3"
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with stand_in_hub(monkeypatch, tmp_path / "hf") as hub:
+        yield hub
+
+
+@pytest.fixture
+def run(tmp_path_factory, tmp_path):
+    """A copy, with its recipe, that a test may change."""
+    shared = finished_run(tmp_path_factory)
+    folder, recipe = shutil.copytree(shared.folder, tmp_path / "run"), tmp_path / "recipe.yaml"
+    recipe.write_text(
+        yaml.safe_dump({**yaml.safe_load(shared.recipe.read_text()), "output_dir": str(folder)})
+    )
+    return type(shared)(shared.target, shared.prompts, recipe, folder)
+
+
+def evaluation(run, draft, file, prompts=None):
+    arguments = ["--target", run.target, "--draft", draft, "--prompts", prompts or run.prompts, "--limit", 3]
+    return list(map(str, [*arguments, "--max-new-tokens", 24, "--timed", 1, "--json", file]))
+
+
+def write_report(run, draft=None, prompts=None):
+    file = run.folder / "report.json"
+    CliRunner().invoke(
+        eval_accept.app, evaluation(run, draft or run.head, file, prompts), catch_exceptions=False
+    )
+    return json.loads(file.read_text())
+
+
+def card_of(hub):
+    return hub.repos[REPO].files["README.md"].decode()
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_push_is_one_private_commit_from_which_eval_accept_gets_the_same_head(hub, run, tmp_path):
+    here = write_report(run)
+    command("push", run.head, REPO)
+    repo = hub.repos[REPO]
+    assert (repo.private, repo.commits) == (True, 1)
+    assert set(repo.files) == {"config.json", "model.safetensors", "README.md", "acceptance.png"}
+    assert all(repo.files[path.name] == path.read_bytes() for path in run.head.iterdir())
+    assert repo.files["acceptance.png"].startswith(b"\x89PNG")
+
+    program = Path(sys.executable).with_name("eval-accept")  # finds the Hub by HF_ENDPOINT alone
+    subprocess.run([program, *evaluation(run, REPO, tmp_path / "back.json")], check=True, capture_output=True)
+    back = json.loads((tmp_path / "back.json").read_text())
+    assert f"GET /{REPO}/resolve/main/model.safetensors" in hub.requests
+    assert back["acceptance_length"] == here["acceptance_length"] > 1.5
+    assert command("check", REPO, "--target", run.target, "--no-measure").exit_code == 0
+
+
+def test_the_card_has_metadata_target_results_commands_and_recipe(hub, run):
+    report = write_report(run)
+    command("push", run.folder, REPO, "--base-model", "acme/tiny", "--license", "mit")
+    card = ModelCard(card_of(hub))
+    assert (card.data.base_model, card.data.license, "eagle3" in card.data.tags) == ("acme/tiny", "mit", True)
+    assert card.data.eval_results[0].metric_value == round(report["acceptance_length"], 3)
+    wanted = [
+        f"{report['acceptance_length']:.2f}",
+        f"{report['speedup']:.2f}x",
+        "chain of 3",
+        "(acceptance.png)",
+    ]
+    wanted += [
+        "at most 24 new tokens; greedy",
+        "vllm serve acme/tiny",
+        f"-draft-model-path {REPO}",
+        "trtllm-serve",
+    ]
+    assert [words for words in wanted if words not in card.text] == []
+    recipe = yaml.safe_load(card.text.split("```yaml\n")[1].split("```")[0])
+    assert (recipe["train"]["steps"], recipe["target"]["model"]) == (40, "acme/tiny")
+
+
+def test_nothing_pushed_holds_a_local_path_or_a_secret(hub, run, tmp_path, tmp_path_factory, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("SECRET/rows").mkdir(parents=True)  # relative, and shaped like a Hub name
+    overrides = [
+        "data.path=[SECRET/rows, {path: ~/SECRET.jsonl}, open/data]",
+        "data.chat_template=SECRET/template.jinja",
+        "data.template_options={thinking: true, key: SECRET}",
+        "data.regenerate.url=http://127.0.0.1:9/SECRET/v1",
+        "data.regenerate.api_key_env=SECRET",
+        "data.regenerate.extra_body={user: SECRET}",
+        "capture.dir=SECRET/features",
+        "draft.init_from=SECRET/rows",
+    ]
+    record_run(load_recipe(run.recipe, overrides))
+    write_report(run)
+    command("push", run.head, REPO)
+    assert all(words in card_of(hub) for words in ("open/data", "thinking: true", "a local file"))
+    for private in ("SECRET", "127.0.0.1", WRITE_TOKEN, str(tmp_path_factory.getbasetemp()), run.target.name):
+        assert not [name for name, content in hub.repos[REPO].files.items() if private.encode() in content]
+
+
+def test_a_snapshot_in_the_hubs_cache_goes_by_its_hub_name():
+    assert hub_name("/home/me/hub/models--moonshotai--Kimi-K2.5/snapshots/0a1b") == "moonshotai/Kimi-K2.5"
+    assert [hub_name(name) for name in ("org/model", "data/rows.jsonl", "/org/model")] == [
+        "org/model",
+        None,
+        None,
+    ]
+
+
+def test_a_categorys_name_stays_text_in_the_card(hub, run, tmp_path):
+    names = ["<script>alert(1)</script>", "a | b [c](d)"]
+    rows = [json.dumps({"prompt": "red fish", "category": name}) for name in names]
+    (tmp_path / "questions.jsonl").write_text("\n".join(rows))
+    write_report(run, prompts=tmp_path / "questions.jsonl")
+    command("push", run.head, REPO)
+    assert "&lt;script>alert(1)&lt;/script>" in card_of(hub)
+    assert r"a \| b \[c\](d)" in card_of(hub)
+
+
+def test_results_of_another_head_or_of_older_weights_stay_off_the_card(hub, run, tmp_path):
+    write_report(run)
+    command("push", run.head, REPO)
+    later = (run.folder / "report.json").stat().st_mtime + 1
+    os.utime(run.head / "model.safetensors", (later, later))
+    assert "older than the weights" in command("push", run.head, REPO).output
+    assert "acceptance.png" not in hub.repos[REPO].files
+
+    write_report(run, shutil.copytree(run.head, tmp_path / "other"))
+    assert "no results for" in command("push", run.head, REPO).output
+    assert "Acceptance length" not in card_of(hub)
+    with pytest.raises(UserError, match="no results for"):
+        command("push", run.head, REPO, "--report", run.folder / "report.json")
+
+
+def test_a_dry_run_needs_no_token_and_sends_nothing(hub, run, monkeypatch):
+    monkeypatch.delenv("HF_TOKEN")
+    write_report(run)
+    assert "model.safetensors" in command("push", run.head, REPO, "--dry-run").output
+    assert hub.requests == []
+    assert {path.name for path in (run.folder / "card").iterdir()} == {"README.md", "acceptance.png"}
+
+
+def test_a_checkpoint_is_pushed_as_its_export_and_without_its_optimizer(hub, run):
+    command("push", next((run.folder / "checkpoints").glob("step-*")), REPO, "--public")
+    repo = hub.repos[REPO]
+    assert (repo.private, set(repo.files)) == (False, {"config.json", "model.safetensors", "README.md"})
+    assert repo.files["model.safetensors"] == (run.head / "model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("existing", "words"),
+    [(Repo(False), "is public"), (Repo(True, {"model-00001-of-00002.safetensors": b""}), "other weights")],
+)
+def test_a_repository_that_is_public_or_holds_another_model_is_left_alone(hub, run, existing, words):
+    hub.repos[REPO] = existing
+    with pytest.raises(UserError, match=words):
+        command("push", run.head, REPO)
+    assert existing.commits == 0
+
+
+def test_a_faulty_head_is_pushed_only_on_request_and_its_card_says_so(hub, run):
+    edit_config(run.head, model_type="deepseek_v3")
+    with pytest.raises(UserError, match="MTP"):
+        command("push", run.head, REPO)
+    assert hub.repos == {}
+    command("push", run.head, REPO, "--allow-faults")
+    assert "Refused by vLLM" in card_of(hub)
+    assert "vllm serve" not in card_of(hub)
+
+
+@pytest.mark.parametrize("step", ["create", "upload", "commit"])
+def test_a_failed_push_loses_nothing_and_its_advice_finishes_it(hub, run, step):
+    recipe, before = load_recipe(run.recipe, [f"hub.repo={REPO}", "hub.license=mit"]), contents(run.folder)
+    hub.refuse[step] = 403
+    with pytest.raises(UserError, match="The head is safe") as failure:
+        after_training(recipe)
+    assert contents(run.folder) == before
+    assert not any(repo.files for repo in hub.repos.values())
+    hub.refuse.clear()
+    command(*str(failure.value).split("again: eagle3-mla ")[1].split())
+    assert (hub.repos[REPO].commits, ModelCard(card_of(hub)).data.license) == (1, "mit")
+
+
+def check_recipe(run, *overrides):
+    recipe = load_recipe(run.recipe, overrides)
+    before_training(recipe, head_config(recipe, Checkpoint(recipe.target.model)))
+
+
+@pytest.mark.parametrize(
+    ("token", "repo", "words"),
+    [
+        (None, REPO, "no Hub token"),
+        ("hf_wrong", REPO, "does not accept"),
+        (READ_TOKEN, REPO, "only read"),
+        (WRITE_TOKEN, "strangers/head", "not to strangers"),
+        (WRITE_TOKEN, "acme/a--b", "not a repository name"),
+        (WRITE_TOKEN, "head", "ORG/NAME"),
+    ],
+)
+def test_credentials_that_cannot_push_are_found_before_training(hub, run, monkeypatch, token, repo, words):
+    monkeypatch.setenv("HF_TOKEN", token or "")
+    with pytest.raises(UserError, match=words):
+        check_recipe(run, f"hub.repo={repo}")
+    assert hub.repos == {}
+
+
+def test_a_hub_out_of_reach_does_not_stop_training(hub, run, monkeypatch, capsys):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        check_recipe(run, f"hub.repo={REPO}")
+    assert "Training goes on" in capsys.readouterr().err
+
+
+def test_a_recipe_with_a_hub_section_pushes_its_results_after_training(hub, run, capsys):
+    check_recipe(run, f"hub.repo={REPO}")
+    assert (capsys.readouterr().err, hub.repos) == ("", {})
+    report = write_report(run)
+    after_training(load_recipe(run.recipe))
+    assert ("vllm serve" in capsys.readouterr().out, hub.repos) == (True, {})
+    after_training(load_recipe(run.recipe, [f"hub.repo={REPO}"]))
+    assert f"{report['acceptance_length']:.2f}" in card_of(hub)
+
+
+def test_a_recipe_whose_head_engines_refuse_is_flagged_in_one_line(run, tiny_target, tmp_path, capsys):
+    check_recipe(run, f"target.model={tiny_target('llama')}")
+    (line,) = [line for line in capsys.readouterr().err.splitlines() if line.startswith("Warning")]
+    assert "stock vLLM serves an MLA head only beside an MLA target" in line
+
+    saved_head(run.target, tmp_path / "odd")
+    edit_config(tmp_path / "odd", kv_lora_rank=64)
+    check_recipe(run, f"draft.init_from={tmp_path / 'odd'}")
+    assert "decode kernels" in capsys.readouterr().err

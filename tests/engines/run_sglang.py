@@ -1,0 +1,174 @@
+"""Runs under the engine's Python: SGLang's own wheel, as far as it goes on a CPU.
+
+Its arguments, configs, layer choice, loader and both models' forward passes are SGLang's. Its compiled
+kernels are absent, so its scheduler cannot run: the cache, the attention product and the draft loop are here.
+"""
+
+import importlib.machinery
+import sys
+import tempfile
+from collections import defaultdict
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import torch
+import transformers
+from forking import answer_cases
+
+
+class Absent:
+    """Stands in for packages that SGLang imports and that these paths never call."""
+
+    def find_spec(self, name, path, target=None):
+        if name.partition(".")[0] in ("torchvision", "sgl_kernel"):
+            return importlib.machinery.ModuleSpec(name, self, is_package=True)
+
+    def create_module(self, spec):
+        return None
+
+    def exec_module(self, module):
+        def placeholder(name):
+            if name.startswith("__"):
+                raise AttributeError(name)
+            return MagicMock(name=name, side_effect=RuntimeError(f"{module.__name__} is not installed"))
+
+        module.__getattr__ = placeholder
+
+
+# transformers must have seen that torchvision is absent before anything stands in for it.
+_ = transformers.AutoProcessor, transformers.PreTrainedModel
+sys.meta_path.insert(0, Absent())
+
+from sglang.srt import distributed, runtime_context  # noqa: E402
+from sglang.srt.configs.device_config import DeviceConfig  # noqa: E402
+from sglang.srt.configs.load_config import LoadConfig  # noqa: E402
+from sglang.srt.configs.model_config import ModelConfig  # noqa: E402
+from sglang.srt.layers.attention.base_attn_backend import AttentionBackend  # noqa: E402
+from sglang.srt.model_executor import forward_batch_info as batches  # noqa: E402
+from sglang.srt.model_executor.forward_context import ForwardContext, forward_context  # noqa: E402
+from sglang.srt.model_executor.model_runner_components import spec_aux_hidden_state  # noqa: E402
+from sglang.srt.model_loader import get_model  # noqa: E402
+from sglang.srt.models import registry  # noqa: E402, F401 (imports every model, before the forks)
+from sglang.srt.models.kimi_k25_eagle3 import Eagle3DeepseekV2ForCausalLM  # noqa: E402
+from sglang.srt.server_args import prepare_server_args  # noqa: E402
+from sglang.srt.speculative.spec_info import SpeculativeAlgorithm  # noqa: E402
+
+ON_THE_CPU = ["--device", "cpu", "--dtype", "float32", "--attention-backend", "torch_native"]
+
+
+class DenseAttention(AttentionBackend):
+    """For one sequence. A prefill comes with expanded keys and values, and a draft step absorbed."""
+
+    def __init__(self):
+        self.latents = defaultdict(list)
+        self.token_to_kv_pool = SimpleNamespace(layer_router=self)
+
+    def layer(self, index):
+        return SimpleNamespace(
+            store=lambda layer, slots, latents, values: self.latents[index].append(latents)
+        )
+
+    def init_forward_metadata(self, batch):
+        pass
+
+    def forward_extend(self, q, k, v, layer, batch, save_kv_cache=True):
+        return self._attend(q, k, v, layer, causal=True)
+
+    def forward_decode(self, q, k, v, layer, batch, save_kv_cache=True):
+        latents = torch.cat([*self.latents[layer.layer_id], k])
+        self.latents[layer.layer_id] = [latents]
+        return self._attend(q, latents, latents[..., : layer.v_head_dim], layer, causal=False)
+
+    def _attend(self, q, k, v, layer, causal):
+        q, k, v = (x.transpose(0, 1) for x in (q.view(len(q), layer.tp_q_head_num, -1), k, v))
+        attended = torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, is_causal=causal, scale=layer.scaling
+        )
+        return attended.transpose(0, 1).flatten(1)
+
+
+def forward(model, tokens, start=0, states=None):
+    """The logits after the last token, and the captured states of all."""
+    tokens, end = torch.tensor(tokens), start + len(tokens)
+    positions = torch.arange(start, end)
+    batch = batches.ForwardBatch(
+        forward_mode=batches.ForwardMode.DECODE if start else batches.ForwardMode.EXTEND,
+        batch_size=1,
+        input_ids=tokens,
+        positions=positions,
+        out_cache_loc=positions,
+        req_pool_indices=torch.tensor([0]),
+        seq_lens=torch.tensor([end]),
+        seq_lens_sum=end,
+        extend_prefix_lens_cpu=[start],
+        extend_seq_lens=torch.tensor([len(tokens)]),
+        extend_seq_lens_cpu=[len(tokens)],
+        capture_hidden_mode=batches.CaptureHiddenMode.FULL,
+        spec_info=None if states is None else SimpleNamespace(hidden_states=states),
+    )
+    output = model(tokens, positions, batch)
+    return output.next_token_logits[0], output.hidden_states
+
+
+def load_poisoned(head, weights, load=Eagle3DeepseekV2ForCausalLM.load_weights):
+    """SGLang does not report a parameter that no tensor fills."""
+    for parameter in head.parameters():
+        parameter.data.fill_(torch.nan)
+    load(head, weights)
+
+
+@torch.no_grad()
+def first_round(case):
+    arguments = prepare_server_args(case["arguments"] + ON_THE_CPU)
+    arguments.resolve_once()
+    runtime_context.publish(arguments, role="scheduler", ranks=runtime_context.SpawnRanks(world_rank=0))
+    target_config = ModelConfig.from_server_args(arguments)
+    head_config = ModelConfig.from_server_args(
+        arguments,
+        model_path=arguments.speculative_draft_model_path,
+        is_draft_model=True,
+        context_length=target_config.context_len,
+    )
+    aux = spec_aux_hidden_state.resolve_spec_aux_hidden_state_config(
+        server_args=arguments,
+        model_config=target_config,
+        spec_algorithm=SpeculativeAlgorithm.from_string(arguments.speculative_algorithm),
+        is_draft_worker=False,
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
+        distributed.initialize_model_parallel()
+    Eagle3DeepseekV2ForCausalLM.load_weights = load_poisoned
+    target, head = (
+        get_model(model_config=config, load_config=LoadConfig(), device_config=DeviceConfig("cpu"))
+        for config in (target_config, head_config)
+    )
+    target.set_eagle3_layers_to_capture(aux.eagle_aux_hidden_state_layer_ids)
+    result = {
+        "layers": list(target.model.layers_to_capture),
+        "unfilled": [name for name, parameter in head.named_parameters() if parameter.isnan().any()],
+        "replies": [],
+    }
+    if not result["unfilled"]:
+        result["replies"] = [
+            draft(target, head, prompt, arguments.speculative_num_steps) for prompt in case["prompts"]
+        ]
+    return result
+
+
+def draft(target, head, prompt, depth):
+    with forward_context(ForwardContext(DenseAttention())):
+        logits, states = forward(target, prompt)
+    tokens, start, drafts, all_logits = [*prompt[1:], int(logits.argmax())], 0, [], []
+    with forward_context(ForwardContext(DenseAttention())):
+        for _ in range(depth):
+            logits, states = forward(head, tokens, start, states)
+            best = logits.argmax()
+            drafts.append(int(best if head.hot_token_id is None else head.hot_token_id[best]))
+            all_logits.append(logits)
+            tokens, start, states = drafts[-1:], start + len(tokens), states[-1:]
+    return {"drafts": drafts, "logits": torch.stack(all_logits)}
+
+
+if __name__ == "__main__":
+    answer_cases(first_round)

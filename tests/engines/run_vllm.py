@@ -1,0 +1,57 @@
+"""Runs under the engine's Python: serves a head in vLLM and records what it drafts."""
+
+import torch
+from forking import answer_cases
+from vllm import LLM, SamplingParams
+from vllm.model_executor.models import deepseek_eagle3  # noqa: F401 (imported before the forks)
+from vllm.v1.worker import cpu_model_runner, cpu_worker  # noqa: F401
+
+
+def serve(case):
+    llm = LLM(
+        model=case["target"],
+        dtype="float32",
+        enforce_eager=True,
+        compilation_config={"custom_ops": ["none"]},  # the CPU rotary op gives an MLA model wrong tokens
+        max_model_len=256,
+        max_num_seqs=4,
+        max_num_batched_tokens=256,
+        kv_cache_memory_bytes=64 << 20,
+        skip_tokenizer_init=True,
+        enable_prefix_caching=False,
+        disable_log_stats=False,
+        speculative_config=case["speculative_config"],
+    )
+    drafter = llm.llm_engine.model_executor.driver_worker.worker.model_runner.drafter
+    drafts, logits = record(drafter, "propose"), record(drafter.model, "compute_logits")
+    replies = []
+    for prompt in case["prompts"]:
+        sampling = SamplingParams(temperature=0, max_tokens=case["max_tokens"], detokenize=False)
+        (output,) = llm.generate([{"prompt_token_ids": prompt}], sampling, use_tqdm=False)
+        tokens = list(output.outputs[0].token_ids)
+        replies.append({"tokens": tokens, "drafts": torch.cat(drafts), "logits": torch.cat(logits)})
+        drafts.clear()
+        logits.clear()
+    counters = {
+        metric.name.removeprefix("vllm:spec_decode_"): getattr(metric, "values", None) or metric.value
+        for metric in llm.get_metrics()
+        if metric.name.startswith("vllm:spec_decode_")
+    }
+    return {"replies": replies, "counters": counters}
+
+
+def record(owner, name):
+    """The list that gathers the results of a method."""
+    method, results = getattr(owner, name), []
+
+    def recorded(*arguments, **options):
+        result = method(*arguments, **options)
+        results.append(result.clone())
+        return result
+
+    setattr(owner, name, recorded)
+    return results
+
+
+if __name__ == "__main__":
+    answer_cases(serve)

@@ -1,0 +1,163 @@
+"""Heads in the real vLLM engine, against `eval-accept`."""
+
+import json
+import shlex
+import socket
+
+import httpx
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from eagle3_mla.cli import main
+from eagle3_mla.serving_eval.check import check_files
+from eagle3_mla.serving_eval.engines.commands import VLLM, serve_commands
+from eagle3_mla.serving_eval.engines.findings import Effect, verdict
+from tests.engines.ours import DEPTH, NEW_TOKENS, in_eval_accept, prompt_ids, run_eval_accept
+from tests.engines.processes import case_runner, engine_python, running, wait_until
+from tests.engines.trained import CASES, CUSTOM_LAYERS, DEFAULT, copied, nemo_exported, train
+from tests.published import IDS, edit_config, edit_tensors
+from tests.tiny import VOCAB
+
+pytestmark = pytest.mark.engines
+
+
+@pytest.fixture(scope="module")
+def vllm(tmp_path_factory):
+    with case_runner("run_vllm.py", tmp_path_factory.mktemp("vllm")) as run:
+
+        def serve(case):
+            prompts = prompt_ids(case)
+            speculation = json.loads(printed_command(case)[-1])
+            return run(
+                target=case.target, speculative_config=speculation, prompts=prompts, max_tokens=NEW_TOKENS
+            )
+
+        yield serve
+
+
+def printed_command(case):
+    return shlex.split(serve_commands(str(case.target), str(case.head), DEPTH)[VLLM])
+
+
+def accepted_past_the_end(ours):
+    """By position. vLLM counts a whole last round; `eval-accept` counts the tokens that a reply keeps."""
+    extra = [0] * DEPTH
+    for output, continued, drafts in zip(ours.report["outputs"], ours.continued, ours.drafts, strict=True):
+        assert len(output) == NEW_TOKENS, "a stop token would hide what comes after"
+        done = 1
+        for draft in drafts.tolist():
+            accepted = next((k for k in range(DEPTH) if draft[k] != continued[done + k]), DEPTH)
+            for position in range(len(output) - done - 1, accepted):
+                extra[position] += 1
+            done += accepted + 1
+    return extra
+
+
+def assert_same_counts(ours, rounds, by_position):
+    assert rounds == ours.report["rounds"]
+    kept = [round(share * rounds) for share in ours.report["acceptance_by_position"]]
+    assert by_position == [a + b for a, b in zip(kept, accepted_past_the_end(ours), strict=True)]
+
+
+def assert_same_drafting(ours, served):
+    assert "error" not in served, served["error"]
+    assert [reply["tokens"] for reply in served["replies"]] == ours.report["outputs"], "the target differs"
+    worst = 0
+    for reply, drafts, logits in zip(served["replies"], ours.drafts, ours.logits, strict=True):
+        # vLLM drafts once more after a reply's last round.
+        assert reply["drafts"][:-1].tolist() == drafts.tolist(), "the drafted ids differ"
+        theirs = reply["logits"].view(-1, DEPTH, VOCAB)[:-1]
+        torch.testing.assert_close(theirs, logits, atol=2e-4, rtol=0)
+        worst = max(worst, float((theirs - logits).nan_to_num().abs().max()))
+    counters = served["counters"]
+    assert_same_counts(ours, counters["num_drafts"], counters["num_accepted_tokens_per_pos"])
+    assert counters["num_accepted_tokens_per_pos"][-1] > 0, "no whole chain was accepted"
+    assert counters["num_accepted_tokens"] < counters["num_draft_tokens"], "no draft was rejected"
+    print(f"Equal drafts: {counters}; logits within {worst:.1e}")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_vllm_drafts_and_accepts_what_eval_accept_does(vllm, tmp_path_factory, tmp_path, name):
+    case = train(tmp_path_factory, name)
+    assert_same_drafting(in_eval_accept(case, tmp_path), vllm(case))
+    assert verdict(check_files(str(case.head), str(case.target)).findings, VLLM) == Effect.SERVES
+
+
+MISREAD = {
+    "b2-one-layer-id-changed": lambda head: edit_config(head, **{IDS: [3, 4, 6]}),
+    "b2-nested-ids-only": lambda head: edit_config(head, [IDS]),
+    "b9-a-tensor-missing": lambda head: edit_tensors(head, drop=["layers.0.hidden_norm.weight"]),
+    "b9-another-embedding": lambda head: edit_tensors(head, {"embed_tokens.weight": torch.randn(VOCAB, 64)}),
+}
+
+
+@pytest.mark.parametrize("fault", MISREAD)
+def test_the_comparison_fails_and_check_says_so_where_vllm_misreads_in_silence(
+    vllm, tmp_path_factory, tmp_path, fault
+):
+    sound = train(tmp_path_factory, CUSTOM_LAYERS)
+    faulty = copied(sound, tmp_path)
+    MISREAD[fault](faulty.head)
+    with pytest.raises(AssertionError, match=r"the drafted ids differ|not close"):
+        assert_same_drafting(in_eval_accept(sound, tmp_path), vllm(faulty))
+    result = CliRunner().invoke(main.app, ["check", str(faulty.head), "--target", str(sound.target)])
+    assert result.exit_code == 1, result.output
+
+
+def test_b7_the_comparison_notices_another_rope_base(vllm, tmp_path_factory, tmp_path):
+    sound = train(tmp_path_factory, DEFAULT)
+    faulty = copied(sound, tmp_path)
+    edit_config(faulty.head, rope_theta=10000)
+    with pytest.raises(AssertionError, match=r"the drafted ids differ|not close"):
+        assert_same_drafting(in_eval_accept(sound, tmp_path), vllm(faulty))
+
+
+REFUSED = {
+    "model-type": lambda head: edit_config(head, model_type="deepseek_v3"),
+    "d2t-with-a-full-vocabulary": lambda head: edit_tensors(head, {"d2t": torch.zeros(VOCAB).long()}),
+    "unknown-tensor": lambda head: edit_tensors(head, {"fc.bias": torch.zeros(64)}),
+}
+
+
+@pytest.mark.parametrize("fault", REFUSED)
+def test_vllm_refuses_what_check_says_it_refuses(vllm, tmp_path_factory, tmp_path, fault):
+    case = copied(train(tmp_path_factory, CUSTOM_LAYERS), tmp_path)
+    REFUSED[fault](case.head)
+    assert verdict(check_files(str(case.head), str(case.target)).findings, VLLM) == Effect.REFUSES
+    assert "error" in vllm(case)
+
+
+def test_a_nemo_head_is_served_after_an_export_that_prunes_it(vllm, tmp_path_factory, tmp_path):
+    exported = nemo_exported(train(tmp_path_factory, DEFAULT), tmp_path)
+    assert_same_drafting(in_eval_accept(exported, tmp_path), vllm(exported))
+
+
+def test_the_printed_command_starts_a_server_that_eval_accept_measures(tmp_path_factory, tmp_path):
+    case = train(tmp_path_factory, DEFAULT)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    url, log = f"http://127.0.0.1:{port}", tmp_path / "log"
+    program, *arguments = printed_command(case)
+    arguments += ["--host", "127.0.0.1", "--port", port, "--dtype", "float32", "--enforce-eager"]
+    arguments += ["--compilation-config", '{"custom_ops": ["none"]}', "--no-enable-prefix-caching"]
+    arguments += ["--max-model-len", 256, "--max-num-seqs", 4, "--kv-cache-memory-bytes", 64 << 20]
+
+    def is_up():
+        try:
+            return httpx.get(f"{url}/health", trust_env=False).is_success
+        except httpx.TransportError:
+            return False
+
+    # The `vllm` program of the CPU build asks for the version of a package named vllm.
+    (tmp_path / "site/vllm-0.dist-info").mkdir(parents=True)
+    (tmp_path / "site/vllm-0.dist-info/METADATA").write_text("Name: vllm\nVersion: 0.32.0+cpu\n")
+    with running(
+        [engine_python().with_name(program), *arguments], log, PYTHONPATH=tmp_path / "site"
+    ) as server:
+        ours = in_eval_accept(case, tmp_path)
+        wait_until(is_up, server, log)
+        served = run_eval_accept(case, tmp_path / "served.json", "--server", url)
+    assert served["outputs"] == ours.report["outputs"]
+    counts = [round(share * served["rounds"]) for share in served["acceptance_by_position"]]
+    assert_same_counts(ours, served["rounds"], counts)
