@@ -1,5 +1,6 @@
 """Writing and reading the folder that an engine loads."""
 
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -40,6 +41,8 @@ def write_head_files(head: Head, folder: Path, dtype: torch.dtype, embedding: Te
         tensors[EMBEDDING] = embedding.cpu().contiguous()
     save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
     write_json(folder / "config.json", head_to_json(head.config, dtype))
+    # safetensors writes for its owner alone, and an engine often runs as another user.
+    shutil.copymode(folder / "config.json", folder / WEIGHTS)
 
 
 def save_head(head: Head, folder: Path, embedding: Tensor, dtype: torch.dtype = torch.bfloat16) -> None:

@@ -7,24 +7,21 @@ from pathlib import Path
 
 import numpy as np
 
-from eagle3_mla.data.capture.memory import Machine, Memory
 from eagle3_mla.data.capture.resident import capture_resident
 from eagle3_mla.data.features import Features, FeatureStore
 from eagle3_mla.data.samples import Sample
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.devices import default_device, inference_dtype
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.target.decoder import DecoderSettings, PlainDecoder
 from eagle3_mla.model.target.generation import generate_all
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.target.runtime import Target
-from eagle3_mla.model.target.sizes import TargetSize
+from eagle3_mla.serving_eval.evaluate import Execution, decoding_obstacle
 from eagle3_mla.serving_eval.misreadings import States
 from eagle3_mla.serving_eval.workload import BUILT_IN_PROMPTS, Workload, WorkloadSettings
 
 LABELS = 96  # of one sample
 _BATCH_TOKENS = 2048
-_WITH_ACTIVATIONS = 1.25
 
 
 @dataclass(frozen=True)
@@ -39,13 +36,9 @@ class Probe:
 
 
 def why_target_cannot_run(checkpoint: Checkpoint, download: bool) -> str | None:
-    config, device = checkpoint.config, default_device()
-    if config.unsupported:
-        return "the target's architecture does not run here"
-    weights = TargetSize.of(config).parameters * inference_dtype("auto", device).itemsize
-    if not Machine.here(device).holds(Memory(weights * _WITH_ACTIVATIONS)):
-        return "the target does not fit in memory"
-    return "the target is not downloaded" if checkpoint.files_to_fetch() and not download else None
+    if obstacle := decoding_obstacle(checkpoint, Execution()):
+        return f"the target cannot run here ({obstacle})"
+    return "the target is not downloaded" if checkpoint.share_to_download() and not download else None
 
 
 def probe_states(checkpoint: Checkpoint, probe: Probe, layers: Sequence[int]) -> tuple[States, str]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from eagle3_mla.data.capture.memory import Machine
 from eagle3_mla.data.features import FeatureStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.head import Head
@@ -15,7 +16,6 @@ from eagle3_mla.model.head_config import derive_head_config
 from eagle3_mla.model.head_files import load_head, save_head
 from eagle3_mla.model.mla import MLAShape
 from eagle3_mla.model.target.checkpoint import Checkpoint
-from eagle3_mla.serving_eval import probe_states
 from eagle3_mla.serving_eval.misreadings import Fit
 from tests import published
 from tests.heads import dense_logits, random_head
@@ -278,11 +278,11 @@ MISREADINGS = {
 def test_another_rope_is_found_on_features_alone_and_repaired(
     check, run, attentive, tmp_path, monkeypatch, name
 ):
-    monkeypatch.setattr(probe_states.Machine, "here", lambda device: probe_states.Machine(None, 1000))
+    monkeypatch.setattr(Machine, "here", lambda device: Machine(None, 1000))
     plant, option = MISREADINGS[name]
     head = shutil.copytree(attentive / "head", tmp_path / "head")
     plant(head)
-    assert "does not fit in memory" in check(head, run.target)["skipped"][0]
+    assert "cannot run here" in check(head, run.target)["skipped"][0]
     found = check(head, run.target, "--features", attentive / "features", "--limit", 10)
     assert not any("aux layers" in reading for reading in found["acceptance_by_reading"])
     assert found["sound"] == (option is None), found["output"]

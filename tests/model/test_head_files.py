@@ -241,6 +241,11 @@ def test_a_config_that_cannot_be_followed_is_refused_by_name(target, tmp_path, c
         load_head(tmp_path, target)
 
 
+def test_whoever_may_read_the_config_may_read_the_weights(target, tmp_path):
+    saved_head(target.files.folder, tmp_path)
+    assert (tmp_path / "model.safetensors").stat().st_mode == (tmp_path / "config.json").stat().st_mode
+
+
 def test_damaged_or_absent_weights_are_named(target, tmp_path):
     saved_head(target.files.folder, tmp_path)
     weights = tmp_path / "model.safetensors"
