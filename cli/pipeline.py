@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from eagle3_mla.data.capture.stage import capture
+from eagle3_mla.data.capture.job import rank_device
+from eagle3_mla.data.capture.stage import capture, check_capture
 from eagle3_mla.data.features import FeatureStore
 from eagle3_mla.data.prepare import prepare
 from eagle3_mla.data.regenerate.stage import regenerate
 from eagle3_mla.data.samples import TokenStore
 from eagle3_mla.model.head_config import HeadConfig
-from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.progress import say
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.best_head import describe_best, export_best, is_exported
@@ -20,19 +20,18 @@ from eagle3_mla.train.initial_head import head_config
 from eagle3_mla.train.launcher import Launch, check_launch
 from eagle3_mla.train.loop import train
 from eagle3_mla.train.output_lock import output_lock
-from eagle3_mla.train.ranks import use_own_device
 from eagle3_mla.train.resuming import run_checkpoints, settle_checkpoints
 
 
 def run_to_features(recipe: Recipe, overwrite: bool = False) -> FeatureStore:
-    config = head_config(recipe, Checkpoint(recipe.target.model))
+    config = head_config(recipe, check_capture(recipe))
     with _prepared(recipe, overwrite) as tokens:
         return _capture(recipe, tokens, config, overwrite)
 
 
 def run_to_head(recipe: Recipe, overwrite: bool = False) -> None:
     check_launch(Launch.from_environment())
-    target = Checkpoint(recipe.target.model)
+    target = check_capture(recipe)
     config = head_config(recipe, target)
 
     def settle(tokens: TokenStore) -> None:
@@ -57,7 +56,7 @@ def _prepared(
 ) -> Iterator[TokenStore]:
     """The first rank locks `output_dir` for the block, makes the tokens and calls `then`. The others wait."""
     launch, folder = Launch.from_environment(), recipe.output_dir.expanduser()
-    use_own_device(launch)
+    rank_device()  # from here on, "cuda" is this rank's own GPU
     with ExitStack() as held:
 
         def first_stages() -> None:

@@ -33,7 +33,8 @@ def zero_plugin() -> DeepSpeedPlugin:
     zero = plugin.deepspeed_config["zero_optimization"]
     if zero.get("stage", 0) not in (1, 2):
         raise unsupported(f"ZeRO stage {zero.get('stage', 0)} is", "only stages 1 and 2 are")
-    if any((zero.get(key) or {}).get("device", "none") != "none" for key in zero if "offload_" in key):
+    places = [(zero.get(key) or {}).get("device", "none") for key in ("offload_optimizer", "offload_param")]
+    if places != ["none", "none"] or zero.get("cpu_offload"):
         raise unsupported("ZeRO's offloading is", "Muon needs whole matrices on the device")
     return plugin
 

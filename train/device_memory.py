@@ -58,15 +58,18 @@ def explain_out_of_memory(advice: str) -> Iterator[None]:
 def training_advice(recipe: Recipe) -> str:
     settings = recipe.train
     recompute = "" if settings.recompute else ", or set train.recompute=true"
+    online = " capture.mode=rolling keeps the target off the device meanwhile." * (
+        recipe.capture.mode == "online"
+    )
     return (
         f"Training ran out of memory. Lower train.pack_rows (now {settings.pack_rows}) and train.pack_tokens "
         f"(now {settings.pack_tokens}){recompute}: the run then resumes, and learns the same. In a new run, "
-        "a lower data.max_length, train.ttt_steps or draft.vocab_size helps too."
+        f"a lower data.max_length, train.ttt_steps or draft.vocab_size helps too.{online}"
     )
 
 
 def capture_advice(recipe: Recipe) -> str:
     return (
         f"Capture ran out of memory. Lower capture.batch_tokens (now {recipe.capture.batch_tokens}), or "
-        "choose a capture.backend that holds less of the target. Finished work is kept."
+        "set capture.backend=streamed with a low capture.stream_tokens. Finished work is kept."
     )

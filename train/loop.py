@@ -7,11 +7,11 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
+from eagle3_mla.data.capture.job import open_checkpoint
 from eagle3_mla.data.features import FeatureStore
 from eagle3_mla.data.samples import TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import describe_device, dtype_name
-from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.progress import progress, say, warn
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.best_head import export_best
@@ -36,9 +36,8 @@ def train(recipe: Recipe, tokens: TokenStore, features: FeatureStore) -> None:
     with join_ranks(launch) as ranks, explain_out_of_memory(training_advice(recipe)):
         run = Run(recipe, tokens, features, launch, ranks)
         run.announce()
-        with run.tracking:
-            with run.signals.deferred():
-                run.train()
+        with run.signals.deferred(), run.tracking:
+            run.train()
             ranks.on_first(lambda: export_best(recipe, run.checkpoints, run.target))
 
 
@@ -49,7 +48,7 @@ class Run:
         self, recipe: Recipe, tokens: TokenStore, features: FeatureStore, launch: Launch, ranks: Ranks
     ) -> None:
         self.recipe, self.settings, self.ranks = recipe, recipe.train, ranks
-        self.target = Checkpoint(recipe.target.model)
+        self.target = open_checkpoint(recipe)
         self.checkpoints = run_checkpoints(recipe, tokens, self.target)
         latest = ranks.on_first(self.checkpoints.latest)
         # A resumed run starts from its checkpoint as a fine-tuning does: weights, shape and vocabulary.
@@ -94,9 +93,8 @@ class Run:
                 outcome = self.trainer.step(batch, before.step, total, before.alpha, waited, self.signals)
                 self.done = self._after(outcome)
                 bar.advance(batch.tokens, f"step {self.done.step}/{total}, loss {outcome.loss:.3f}")
-                with self.clock.paused():
-                    seconds = self.done.train_seconds - before.train_seconds
-                    self.tracking.log(step_line(self.done, outcome, batch, seconds))
+                seconds = self.done.train_seconds - before.train_seconds
+                self.tracking.log(step_line(self.done, outcome, batch, seconds))
                 self._mind_skipped_step(outcome)
                 if outcome.signal:
                     self._stop(outcome.signal)
@@ -110,6 +108,8 @@ class Run:
         """A window's capture can take hours. So the run is saved first, and a signal need not wait."""
         with self.clock.paused():
             self._save()
+            if number := max(self.ranks.gather(self.signals.received)):
+                self._stop(number)
             on_device = [tensor for tensor in self.trainer.tensors() if not tensor.is_cpu]
             with (
                 explain_out_of_memory(capture_advice(self.recipe)),

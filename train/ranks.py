@@ -67,12 +67,6 @@ class Ranks:
         return outcome
 
 
-def use_own_device(launch: Launch) -> None:
-    """Make this rank's GPU the current one, for the stages that run before the ranks have met."""
-    if torch.cuda.is_available() and launch.ranks > 1:
-        torch.cuda.set_device(launch.local_rank % torch.cuda.device_count())
-
-
 @contextmanager
 def join_ranks(launch: Launch) -> Iterator[Ranks]:
     for sentence in overruled_settings():

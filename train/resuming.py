@@ -1,13 +1,13 @@
 """Whether the checkpoints in `output_dir` are this run's, and which one it goes on from."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from eagle3_mla.atomic import remove_folder
+from eagle3_mla.data.feature_settings import config_digest, weight_digests
 from eagle3_mla.data.samples import SPLITS, TokenStore
 from eagle3_mla.errors import UserError
-from eagle3_mla.manifest import differences, fingerprint
+from eagle3_mla.manifest import differences
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.progress import say
 from eagle3_mla.recipe import Recipe
@@ -34,12 +34,11 @@ def run_checkpoints(recipe: Recipe, tokens: TokenStore, target: Checkpoint) -> C
     learning = recipe.train.model_dump(mode="json", exclude=FREE_SETTINGS)
     settings |= {f"train.{key}": value for key, value in learning.items()}
     settings |= feed_meaning(recipe)
-    target.ends()  # their files are then on this disk, so that some digest can always be compared
     meaning = {
         "settings": settings,
         "tokens": {split: tokens[split].digest for split in SPLITS},
-        "target_config": fingerprint(asdict(target.config)),
-        "target_weights": target.digests(),
+        "target_config": config_digest(target),
+        "target_weights": weight_digests(target),
     }
     return Checkpoints(recipe.checkpoints_dir, meaning, recipe.train.keep_checkpoints)
 

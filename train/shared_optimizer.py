@@ -81,12 +81,13 @@ class SharedOptimizer:
             for name, state in mine.items()
         }
         whole: OptimizerState = {}
+        device = self.ranks.device
         for owner, states in enumerate(self.ranks.gather(outline)):
             for name, state in states.items():
                 for key, value in state.items():
                     if isinstance(value, Tensor):  # one at a time, so that no device has to hold them all
-                        value = mine[name][key] if name in mine else torch.empty_like(value, device="cpu")
-                        value = self.ranks.broadcast(value.to(self.ranks.device).contiguous(), owner)
+                        value = mine[name][key] if name in mine else torch.empty_like(value, device=device)
+                        value = self.ranks.broadcast(value.to(device).contiguous(), owner)
                     if self.ranks.rank == 0:
                         whole.setdefault(name, {})[key] = value.cpu() if isinstance(value, Tensor) else value
         return whole

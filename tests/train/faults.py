@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import time
+from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
@@ -85,6 +86,20 @@ def park_everything(trainer, _):
         ]
         sizes = [x.untyped_storage().nbytes() for x in (*state, *weights, trainer.learner.teacher.inside)]
         assert not any(sizes)
+
+
+def room_is_made_on_the_gpu():
+    real = loop.Run.make_room
+
+    @contextmanager
+    def make_room(self):
+        weights = sum(weight.nbytes for weight in self.trainer.optimizer.owned.values())
+        before = torch.cuda.memory_allocated()
+        with real(self):
+            assert before - torch.cuda.memory_allocated() >= weights > 0
+            yield
+
+    loop.Run.make_room = make_room
 
 
 def slow_preparation(seconds):

@@ -53,11 +53,14 @@ class Job:
 
     def run(self, overwrite=False, curves=False):
         """In this process. Drawing takes longer than such a run, so it is left out unless asked for."""
-        with mock.patch.object(trackers, "draw_curves", trackers.draw_curves if curves else lambda *_: None):
+        with (
+            mock.patch.object(trackers, "draw_curves", trackers.draw_curves if curves else lambda *_: None),
+            mock.patch("torch.cuda.is_available", lambda: False),  # only a CPU repeats itself bit for bit
+        ):
             run_to_head(self.recipe, overwrite)
         return self
 
-    def start(self, ranks=1, backend="ddp", fault=None):
+    def start(self, ranks=1, backend="ddp", fault=None, gpu=False):
         """`fault` is called in each process before it runs the command."""
         _FORKS.set_forkserver_preload(_PRELOADED)
         port = free_port()
@@ -65,7 +68,9 @@ class Job:
         for rank, log in enumerate(logs):
             place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
             place |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, **BACKENDS[backend]}
-            environment = {**LOOPBACK, **(place if ranks > 1 else {})}
+            environment = (
+                LOOPBACK | ({} if gpu else NO_GPU) | (place if ranks > 1 or BACKENDS[backend] else {})
+            )
             processes.append(_FORKS.Process(target=_rank, args=(self.arguments, environment, log, fault)))
             processes[-1].start()
         return Started(processes, logs)
@@ -92,7 +97,7 @@ class Job:
 
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": "1"}
-LOOPBACK |= {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
+NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
 
 
 @dataclass(frozen=True)

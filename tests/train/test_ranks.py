@@ -7,6 +7,7 @@ import time
 from functools import partial
 
 import pytest
+import torch
 
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.head_files import load_head
@@ -68,8 +69,8 @@ def test_ranks_equal_one_process_with_adamw_a_trained_output_head_and_recomputat
 @pytest.mark.parametrize("backend", EVERY_BACKEND)
 def test_b22_b23_one_ranks_nan_or_signal_acts_on_all_and_they_resume_bit_for_bit(job, backend):
     nan, idle = at_step(faults.nan_features, 2, rank=1), at_step(faults.nothing_supervised, 5)
-    job.start(2, backend, partial(faults.together, nan, at_step(faults.sigterm, 3, rank=1))).wait(143, 143)
-    assert job.checkpoints()[-1] == 3
+    job.start(2, backend, partial(faults.together, nan, at_step(faults.sigterm, 4, rank=1))).wait(143, 143)
+    assert job.checkpoints()[-1] == 4
     job.start(2, backend, idle).wait()
     reference = job.but(folder="unbroken")
     reference.start(2, backend, partial(faults.together, nan, idle)).wait()
@@ -89,6 +90,32 @@ def test_b23_a_run_resumes_with_another_number_of_ranks_and_another_back_end(job
     job.start(3, "ddp", at_step(faults.sigterm, 1)).wait(143, 143, 143)
     job.start(2, "fsdp2", at_step(faults.sigterm, 4)).wait(143, 143)
     assert_same_learning(job.run(), unbroken)
+
+
+ROLLING = ("capture.mode=rolling", "capture.disk_gb=0.0001", "capture.shard_tokens=40")
+
+
+@slow
+@pytest.mark.parametrize("backend", EVERY_BACKEND)
+def test_ranks_that_capture_rolling_windows_resume_and_learn_the_same(job, backend):
+    stored = job.but("train.steps=12", "capture.dtype=float32", folder="stored").run()
+    job = stored.but(*ROLLING, "capture.disk_gb=0.0002", folder="rolling")
+    job.start(2, backend, at_step(faults.sigterm, 3)).wait(143, 143)
+    assert "Captured a window" in job.start(2, backend).wait()[0]
+    assert_same_learning(job, stored)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", [backend_case(name) for name in ("ddp", "fsdp2", "zero2")])
+def test_on_gpus_a_run_makes_room_for_capture_resumes_and_follows_the_cpus_loss(job, unbroken, backend):
+    ranks = min(torch.cuda.device_count(), 2)
+    if backend == "fsdp2" and ranks < 2:
+        pytest.skip("needs two GPUs")
+    job = job.but(*ROLLING)
+    job.start(ranks, backend, at_step(faults.sigterm, 3), gpu=True).wait(*[143] * ranks)
+    job.start(ranks, backend, faults.room_is_made_on_the_gpu, gpu=True).wait()
+    losses = ([line["loss"] for line in run.metrics()] for run in (job, unbroken))
+    torch.testing.assert_close(*map(torch.tensor, losses), rtol=0.02, atol=0)
 
 
 def test_ranks_wait_for_preparation_without_a_process_group_and_a_killed_launch_misleads_nobody(
