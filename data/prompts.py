@@ -1,13 +1,9 @@
 """The questions that a head is evaluated on."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from eagle3_mla.data.rows.conversation import BadRow, Conversation, Rendered
-from eagle3_mla.data.rows.json_rows import read_lines
-from eagle3_mla.data.rows.opening import format_suffix, open_text
-from eagle3_mla.data.rows.records import COLUMNAR_SUFFIXES, CSV_SUFFIXES, JSON_SUFFIXES, Record, read_records
+from eagle3_mla.data.rows.records import Record, read_records
 from eagle3_mla.data.rows.sources import find_files
 from eagle3_mla.data.rows.values import fields, first_value, text
 from eagle3_mla.errors import UserError
@@ -27,8 +23,7 @@ def read_questions(path: str) -> list[Question]:
     source = find_files(Source(path=path))
     questions: list[Question] = []
     for file in source.files:
-        records = _plain_lines(file, source.source) if _is_plain(file) else read_records(file, source.source)
-        for record in records:
+        for record in read_records(file, source.source, expect_prompts=True):
             try:
                 questions.append(_question(record, len(questions) + 1))
             except BadRow as error:
@@ -38,21 +33,6 @@ def read_questions(path: str) -> list[Question]:
     if not questions:
         raise UserError(f"{path} holds no questions. Give one prompt a line, or rows with turns or messages.")
     return questions
-
-
-def _is_plain(path: Path) -> bool:
-    if format_suffix(path) in (*JSON_SUFFIXES, *CSV_SUFFIXES, *COLUMNAR_SUFFIXES):
-        return False
-    with open_text(path) as file:
-        return not "".join(file.read(4096).split()).startswith(('{"', '[{"'))
-
-
-def _plain_lines(path: Path, source: Source) -> Iterator[Record]:
-    with open_text(path) as file:
-        for number, line in read_lines(file):
-            yield Record(
-                f"{path}, line {number}", {"prompt": line} if isinstance(line, str) else line, source
-            )
 
 
 def _question(record: Record, number: int) -> Question:

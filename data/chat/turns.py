@@ -77,7 +77,8 @@ class TurnMerger:
         if next((role for role in speakers if role != "system"), None) not in ("user", "tool"):
             self.notes[notes.UNPROMPTED] += 1
             return False
-        if not (message.content.strip() or message.reasoning or message.tool_calls or message.generated):
+        reasons = self._writer.thinks and message.reasoning
+        if not (message.content.strip() or reasons or message.tool_calls or message.generated):
             self.notes[notes.EMPTY] += 1
             return False
         return True

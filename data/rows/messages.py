@@ -84,7 +84,7 @@ def read_message(value: Any, reading: Reading) -> Message:
         tool_calls=read_calls(calls),
         name=name,
         cut_off=plain_name(entries.get("finish_reason")) in ("length", "max_tokens"),
-        context_only=entries.get("weight") == 0,
+        context_only=entries.get("weight") in (0, "0", "0.0"),
         generated=Generated(whole_numbers(ids, "token_ids"), tokenizer) if ids else None,
     )
     return split_inline_reasoning(reply)

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from eagle3_mla.data.rows.conversation import BadRow, Row
-from eagle3_mla.data.rows.json_rows import read_json_rows
-from eagle3_mla.data.rows.opening import format_suffix, open_bytes
+from eagle3_mla.data.rows.json_rows import read_json_rows, read_lines
+from eagle3_mla.data.rows.opening import format_suffix, open_bytes, open_text
 from eagle3_mla.data.rows.shapes import KNOWN_COLUMNS, read_row
 from eagle3_mla.data.rows.tables import (
     ARROW_FILE_START,
@@ -40,8 +40,8 @@ class Record:
         return read_row(self.value(), self.reading)
 
 
-def read_records(path: Path, reading: Reading) -> Iterator[Record]:
-    """The format is told from the contents; only CSV needs its suffix."""
+def read_records(path: Path, reading: Reading, expect_prompts: bool = False) -> Iterator[Record]:
+    """The format is told from the contents. CSV needs its suffix, and so do prompts unless expected."""
     with open_bytes(path) as file:
         start = file.read(4)
     rows: Iterator[tuple[int, Any]]
@@ -52,8 +52,24 @@ def read_records(path: Path, reading: Reading) -> Iterator[Record]:
     elif format_suffix(path) in CSV_SUFFIXES:
         mapped = [plain_name(name) for name in reading.columns.model_dump().values() if name]
         unit, rows = "line", read_csv(path, {*KNOWN_COLUMNS, *mapped})
+    elif _is_plain_text(path, expect_prompts):
+        unit, rows = "line", _read_prompts(path)
     else:
         unit, rows = "line", read_json_rows(path)
     name = printable(path)
     for number, raw in rows:
         yield Record(f"{name}, {unit} {number}", raw, reading)
+
+
+def _is_plain_text(path: Path, expected: bool) -> bool:
+    suffix = format_suffix(path)
+    if suffix in JSON_SUFFIXES or not (expected or suffix == ".txt"):
+        return False
+    with open_text(path) as file:
+        return not "".join(file.read(4096).split()).startswith(('{"', '[{"', '[[{"'))
+
+
+def _read_prompts(path: Path) -> Iterator[tuple[int, dict[str, str] | BadRow]]:
+    with open_text(path) as file:
+        for number, line in read_lines(file):
+            yield number, {"prompt": line} if isinstance(line, str) else line

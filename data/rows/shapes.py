@@ -31,6 +31,7 @@ from eagle3_mla.recipe.data import Reading
 _MESSAGES = ("messages", "conversations", "conversation", "chat", "dialogue", "dialog")
 _PROMPTS = ("instruction", "prompt", "question", "problem", "query", "input", "message_1")
 _ANSWERS = ("completion", "response", "output", "solution", "answer", "message_2", "chosen")
+_FINAL_REPLIES = ("completion", "response", "output", "chosen")  # `answer` is often a grader's key there
 _MASKS = ("loss_mask", "assistant_masks", "completion_mask", "labels")
 _IGNORED_LABEL = -100
 KNOWN_COLUMNS = (*_MESSAGES, *_PROMPTS, "turns", "text", "input_ids")
@@ -46,7 +47,7 @@ def read_row(value: Any, reading: Reading) -> Row:
         raise BadRow(reason or "no answer", f"from {printable(row.get('source'))}: {detail}".rstrip(": "))
     columns = reading.columns
     if key := first_key(row, [columns.messages]):
-        return _conversation(key, read_messages(row[key], reading), row, reading)
+        return _listed_messages(key, row, reading)
     if key := first_key(row, [columns.prompt]):
         return _pair(key, row, reading)
     if key := first_key(row, [columns.text]):
@@ -56,7 +57,7 @@ def read_row(value: Any, reading: Reading) -> Row:
     if "input_ids" in row and (key := first_key(row, _MASKS)):
         return Row(f"input_ids, {key}", _tokenized(row, key))
     if key := first_key(row, _MESSAGES):
-        return _conversation(key, read_messages(row[key], reading), row, reading)
+        return _listed_messages(key, row, reading)
     if "turns" in row and not isinstance(row["turns"], int):
         return _conversation("turns", _turns(row["turns"], reading), row, reading)
     has_answer = first_key(row, (columns.answer, *_ANSWERS))
@@ -89,6 +90,15 @@ def _conversation(shape: str, messages: list[Message], row: dict[str, Any], read
     return Row(shape, Conversation(tuple(messages), tools, may_be_rendered))
 
 
+def _listed_messages(key: str, row: dict[str, Any], reading: Reading) -> Row:
+    """Messages that await a reply may have it in a column beside them."""
+    messages = read_messages(row[key], reading)
+    answer_key = first_key(row, [reading.columns.answer] if reading.columns.answer else _FINAL_REPLIES)
+    if answer_key and messages and messages[-1].role in ("user", "tool"):
+        key, messages = f"{key}, {answer_key}", _with_answer(messages, answer_key, row, reading)
+    return _conversation(key, messages, row, reading)
+
+
 def _pair(prompt_key: str, row: dict[str, Any], reading: Reading) -> Row:
     keys, prompt = [prompt_key], row[prompt_key]
     if prompt_key == "instruction" and (context_key := first_key(row, ("input", "context"))):
@@ -97,18 +107,35 @@ def _pair(prompt_key: str, row: dict[str, Any], reading: Reading) -> Row:
     messages = _message_list(prompt, reading) or read_messages([{"role": "user", "content": prompt}], reading)
     if answer_key := first_key(row, [reading.columns.answer] if reading.columns.answer else _ANSWERS):
         keys.append(answer_key)
-        reasoning = first_value(row, (reading.columns.reasoning, *REASONING_KEYS))
-        reply = {
-            "role": "assistant",
-            "content": row[answer_key],
-            # Nemotron's `reasoning` column is a switch, not a thought.
-            "reasoning": reasoning if isinstance(reasoning, str) and reasoning not in ("on", "off") else None,
-            "finish_reason": row.get("finish_reason"),
-        }
-        answers = _message_list(row[answer_key], reading) or read_messages([reply], reading)
-        repeats_prompt = answers[: len(messages)] == messages
-        messages = answers if repeats_prompt else messages + answers
+        messages = _with_answer(messages, answer_key, row, reading)
+    if earlier := _history(row.get("history"), reading):
+        keys, messages = ["history", *keys], earlier + messages
     return _conversation(", ".join(keys), messages, row, reading)
+
+
+def _with_answer(messages: list[Message], key: str, row: dict[str, Any], reading: Reading) -> list[Message]:
+    reasoning = first_value(row, (reading.columns.reasoning, *REASONING_KEYS))
+    reply = {
+        "role": "assistant",
+        "content": row[key],
+        # Nemotron's `reasoning` column is a switch, not a thought.
+        "reasoning": reasoning if isinstance(reasoning, str) and reasoning not in ("on", "off") else None,
+        "finish_reason": row.get("finish_reason"),
+    }
+    answers = _message_list(row[key], reading) or read_messages([reply], reading)
+    repeats_prompt = answers[: len(messages)] == messages
+    return answers if repeats_prompt else messages + answers
+
+
+def _history(value: Any, reading: Reading) -> list[Message]:
+    """The turns before an Alpaca row's: messages, or pairs of a question and its answer."""
+    turns = structure(value) if isinstance(value, str) and value.startswith("[[") else value
+    if messages := _message_list(turns, reading):
+        return messages
+    if not (isinstance(turns, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in turns)):
+        return []  # a column of that name may hold anything
+    spoken = (turn for pair in turns for turn in zip(("user", "assistant"), pair, strict=True))
+    return read_messages([{"role": role, "content": content} for role, content in spoken], reading)
 
 
 def _message_list(value: Any, reading: Reading) -> list[Message]:

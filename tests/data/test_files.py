@@ -205,3 +205,11 @@ def test_a_file_without_questions_is_refused(tmp_path, content, message):
 def test_spec_bench_has_480_questions_and_80_second_turns(shared):
     questions = read_questions(str(shared / "data" / "spec_bench.jsonl"))
     assert len(questions) == 480 and sum(len(question.turns) == 2 for question in questions) == 80
+
+
+def test_a_text_file_holds_a_prompt_a_line_unless_it_holds_json(tmp_path):
+    path = tmp_path / "prompts.txt"
+    for content, expected in (("Why?\n\n[1] How?\n", ["Why?", "[1] How?"]), (LINES, [q for q, _ in PAIRS])):
+        path.write_text(content, encoding="utf-16")
+        rows = [record.row().content for record in read_records(path, Reading())]
+        assert [row.messages[0].content for row in rows] == expected

@@ -150,3 +150,28 @@ def test_call_markup_stays_text_where_the_system_prompt_asks_for_it():
 def test_a_row_that_cannot_be_read_says_why(row, message):
     with pytest.raises(BadRow, match=message):
         read(row)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"history": [["Q", "A"]], "instruction": "Q", "output": "A"},
+        {"history": '[["Q", "A"]]', "query": "Q", "response": "A"},
+        {"history": QA, "prompt": "Q", "completion": "A"},
+        {"messages": [*QA, user("Q")], "response": "A"},
+        {"messages": QA * 2, "response": "Other"},
+    ],
+)
+def test_turns_in_a_column_beside_the_others_are_not_lost(row):
+    assert read(row).messages == EXPECTED * 2
+
+
+def test_columns_that_only_share_a_name_with_turns_are_not_taken_for_them():
+    assert read({"history": "Smoker", "question": "Q", "answer": "A"}).messages == EXPECTED
+    row = {"messages": [user("Q")], "answer": "A"}
+    assert read(row).messages == EXPECTED[:1]
+    assert read(row, columns={"answer": "answer"}).messages == EXPECTED
+
+
+def test_a_weight_of_zero_saved_as_text_still_makes_a_reply_context():
+    assert read([user("Q"), assistant("A", weight="0")]).messages[1].context_only
