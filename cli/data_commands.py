@@ -28,6 +28,7 @@ def prepare(
     show_samples: Annotated[
         int, typer.Option("--show", metavar="N", min=0, help="Print N samples, supervised tokens coloured.")
     ] = 0,
+    overwrite: Overwrite = False,
 ) -> None:
     """Turn the conversations into tokens and loss masks, and say what became of every row."""
     recipe = load_recipe(recipe_name, overrides or ())
@@ -36,7 +37,7 @@ def prepare(
     from eagle3_mla.data.regenerate.stage import regenerate as regenerate_missing
     from eagle3_mla.data.showing import LEGEND, marked_text
 
-    regenerate_missing(recipe)
+    regenerate_missing(recipe, overwrite)
     store = stage.prepare(recipe)
     if json_file:
         write_json(json_file, asdict(stage.tally_of(store)))
@@ -50,7 +51,15 @@ def prepare(
 
 
 @app.command()
-def regenerate(recipe_name: RecipeName, overrides: Overrides = None, overwrite: Overwrite = False) -> None:
+def regenerate(
+    recipe_name: RecipeName,
+    overrides: Overrides = None,
+    overwrite: Overwrite = False,
+    retry_dropped: Annotated[
+        bool,
+        typer.Option("--retry-dropped", help="Try again where an earlier run got no answer."),
+    ] = False,
+) -> None:
     """Replace the answers in the data with the target's own. Run it again to resume."""
     recipe = load_recipe(recipe_name, overrides or ())
     if recipe.data.regenerate.backend == "none":
@@ -60,4 +69,4 @@ def regenerate(recipe_name: RecipeName, overrides: Overrides = None, overwrite: 
         )
     from eagle3_mla.data.regenerate import stage
 
-    stage.regenerate(recipe, overwrite)
+    stage.regenerate(recipe, overwrite, retry_dropped)

@@ -1,6 +1,7 @@
 """The `data` section."""
 
 import json
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, JsonValue, model_validator
@@ -12,6 +13,8 @@ Role = Literal["system", "user", "assistant", "tool"]
 
 def _typed(value: Any) -> Any:
     """An override arrives as text, and a template would take the text `false` for true."""
+    if isinstance(value, dict):
+        return {key: _typed(entry) for key, entry in value.items()}
     try:
         typed = json.loads(value.lower()) if isinstance(value, str) else value
     except ValueError:
@@ -19,7 +22,14 @@ def _typed(value: Any) -> Any:
     return typed if isinstance(typed, bool | int | float) else value
 
 
+def _switch(value: Any) -> Any:
+    """`thinking=off` on the command line means what it means in YAML."""
+    words = {"on": True, "yes": True, "off": False, "no": False}
+    return words.get(value.lower(), _typed(value)) if isinstance(value, str) else _typed(value)
+
+
 Option = Annotated[JsonValue, BeforeValidator(_typed)]
+TemplateOption = Annotated[JsonValue, BeforeValidator(_switch)]
 
 
 class Columns(Section):
@@ -69,7 +79,7 @@ class RegenerateSettings(Section):
     model: str | None = None
     """The server's name for the target. Default: `target.model`."""
     api_key_env: str = "EAGLE3_API_KEY"
-    """The name of the environment variable that holds the server's key. Never the key itself."""
+    """The name, in capitals, of the environment variable that holds the server's key. Never the key."""
     max_new_tokens: Count = 2048
     """Tokens in one answer, reasoning included; a longer one is cut off."""
     temperature: NonNegative = 0.6
@@ -78,8 +88,10 @@ class RegenerateSettings(Section):
     """Sample from the likeliest tokens that hold this much probability."""
     self_prompts: Natural = 0
     """Prompts that the target writes for itself, besides those in `data.path`."""
+    prompt_openings: tuple[str, ...] | None = None
+    """First words for those prompts, drawn at random. Default: a list of English ones. `[]` gives none."""
     batch_size: Count = 32
-    """Conversations that the `local` back end generates at once."""
+    """Conversations that the `local` back end generates at once; fewer if memory is short."""
     concurrency: Count = 32
     """Requests in flight to the server."""
     timeout: Positive = 600
@@ -106,8 +118,16 @@ class RegenerateSettings(Section):
         if self.backend == "server" and not (self.url or "").startswith(("http://", "https://")):
             raise ValueError("needs a url that starts with http:// or https://")
         # These messages never repeat the value, which may be a key.
-        if any(character in (self.url or "") for character in "@?") or not self.api_key_env.isidentifier():
-            raise ValueError("takes a key only from the environment variable that api_key_env names")
+        if (
+            any(character in (self.url or "") for character in "@?")
+            or not re.fullmatch("[A-Z_][A-Z0-9_]*", self.api_key_env)
+            or any(re.fullmatch("(x.)?api.?key|authorization", name.lower()) for name in self.extra_body)
+        ):
+            raise ValueError(
+                "takes a key only from the environment variable that api_key_env names, in capitals"
+            )
+        if self.extra_body.get("chat_template_kwargs") is not None:
+            raise ValueError("takes chat_template_kwargs from data.template_options, which the masks follow")
         return self
 
 
@@ -125,7 +145,7 @@ class DataSettings(Reading):
     """Stop if more than this share of the rows cannot be used."""
     chat_template: str | None = None
     """A Jinja file to use in place of the target's own chat template."""
-    template_options: dict[str, Option] = {}  # noqa: RUF012
+    template_options: dict[str, TemplateOption] = {}  # noqa: RUF012
     """Variables for the chat template, as they will be set when serving: `{thinking: true}`."""
     reasoning: Literal["auto", "keep"] = "auto"
     """`auto` leaves reasoning out where the template knows none. `keep` writes it into the answer."""

@@ -21,7 +21,6 @@ from eagle3_mla.data.rows.conversation import (
     Tokenized,
 )
 from eagle3_mla.data.samples import Sample
-from eagle3_mla.model.target.tokenizer import vocabulary_digest
 from eagle3_mla.recipe.data import DataSettings
 
 
@@ -68,15 +67,14 @@ class RowEncoder:
     def _rendered(self) -> RenderedReader:
         return RenderedReader(self.writer)
 
-    @cached_property
-    def _vocabulary(self) -> str:
-        return vocabulary_digest(self.template.tokenizer)
+    def _without_stop_token(self, reply: Message) -> Message:
+        """Text that was decoded with its special tokens already ends in the one that the template adds."""
+        ending, content = self.writer.ending, reply.content.rstrip()
+        ends = ending and content.endswith(ending)
+        return replace(reply, content=content.removesuffix(ending)) if ends else reply
 
     def _completion(self, prompt: Message, reply: Message) -> Draft:
-        content = reply.content
-        if self.writer.ending and content.rstrip().endswith(self.writer.ending):
-            content = content.rstrip().removesuffix(self.writer.ending)
-        text = self.writer.write(replace(reply, content=content), prompt.content)
+        text = self.writer.write(self._without_stop_token(reply), prompt.content)
         draft = Draft()
         draft.add(self.template.encode(prompt.content), supervised=False)
         draft.add(self.template.encode_continuation(text), supervised=True)
@@ -96,11 +94,13 @@ class RowEncoder:
             message.role == "tool" and not self.template.call_form.writes_results
         ):
             raise BadRow("tools unknown to the template", "it would leave out the calls or their results")
-        if message.generated and message.generated.tokenizer not in (None, self._vocabulary):
+        if message.generated and message.generated.tokenizer not in (None, self.writer.ids_digest):
             noted[notes.OTHER_TOKENIZER] += 1
             message = replace(message, generated=None)
         if message.generated:
             self._check_ids(message.generated.ids)
+        if message.role == "assistant" and not message.cut_off:
+            message = self._without_stop_token(message)
         if message.reasoning and self._settings.reasoning == "keep" and not self.writer.knows_thinking:
             closer = "" if message.cut_off and not message.content else THINK_CLOSE
             inline = f"{THINK_OPEN}{message.reasoning}{closer}{message.content}"

@@ -13,6 +13,8 @@ from functools import cached_property
 from eagle3_mla.data.chat.template import REFUSED, ChatTemplate
 from eagle3_mla.data.rows.conversation import THINK_CLOSE, THINK_OPEN, BadRow, Message, ToolCall
 from eagle3_mla.errors import UserError
+from eagle3_mla.manifest import fingerprint
+from eagle3_mla.model.target.tokenizer import vocabulary_digest
 
 QUESTION = Message("user", "zqquestion")
 ANSWER = Message("assistant", "zqanswer")
@@ -75,6 +77,11 @@ class ReplyWriter:
         if reply.tool_calls:
             text += self.calls(reply)
         return text if reply.cut_off else text + (self.call_ending if reply.tool_calls else self.ending)
+
+    @cached_property
+    def ids_digest(self) -> str:
+        """Generated ids hold for one vocabulary and one generation prompt: with thinking on, or off."""
+        return fingerprint([vocabulary_digest(self.template.tokenizer), self.after_question])
 
     @cached_property
     def ending(self) -> str:

@@ -1,6 +1,7 @@
 """Requests to an OpenAI-compatible server: its key, time-outs and back-off."""
 
 import asyncio
+import json
 import os
 import random
 from collections.abc import Callable
@@ -60,23 +61,15 @@ class Client:
 
     async def _post_once(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
         body = {k: v for k, v in (body | self._settings.extra_body).items() if k not in self._left_out}
-        try:
-            async with asyncio.timeout(self._settings.timeout):
-                response = await self.http.post(path, json=body)
-        except TimeoutError:
-            raise Unavailable(
-                f"no answer in {self._settings.timeout:g} s (data.regenerate.timeout)"
-            ) from None
-        except httpx.HTTPError as error:
-            cause = f"{type(error).__name__} {self._quoted(str(error))}"
-            raise Unavailable(cause, connected=not isinstance(error, httpx.ConnectError)) from None
+        response = await self._send(path, body)
         if (
             response.status_code in _ABOUT_THE_ROW
             and TOKEN_IDS_FIELD in body
             and TOKEN_IDS_FIELD in response.text
         ):
-            self._left_out.add(TOKEN_IDS_FIELD)
-            return await self._post_once(path, body)
+            response = await self._send(path, {k: v for k, v in body.items() if k != TOKEN_IDS_FIELD})
+            if response.is_success:  # or else the error only quoted the request, and the field is welcome
+                self._left_out.add(TOKEN_IDS_FIELD)
         if not response.is_success:
             raise self._failure(response)
         try:
@@ -86,6 +79,18 @@ class Client:
         if not isinstance(content, dict):
             raise Unavailable(f"the response is no JSON object: {self._quoted(response.text)}")
         return content
+
+    async def _send(self, path: str, body: dict[str, Any]) -> httpx.Response:
+        try:
+            async with asyncio.timeout(self._settings.timeout):
+                return await self.http.post(path, json=body)
+        except TimeoutError:
+            raise Unavailable(
+                f"no answer in {self._settings.timeout:g} s (data.regenerate.timeout)"
+            ) from None
+        except httpx.HTTPError as error:
+            cause = f"{type(error).__name__} {self._quoted(str(error))}"
+            raise Unavailable(cause, connected=not isinstance(error, httpx.ConnectError)) from None
 
     def _failure(self, response: httpx.Response) -> Exception:
         status = response.status_code
@@ -102,7 +107,10 @@ class Client:
 
     def _quoted(self, text: str) -> str:
         """A server's words, fit for a log: some servers repeat the key in their errors."""
-        return repr((text.replace(self._key, "[key]") if self._key else text)[:300])
+        escaped = json.dumps(self._key)[1:-1]
+        for spelling in filter(None, (escaped.replace("/", "\\/"), escaped, self._key)):
+            text = text.replace(spelling, "[key]")
+        return repr(text[:300])
 
 
 def _key(settings: RegenerateSettings) -> str:

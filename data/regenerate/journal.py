@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -44,12 +45,29 @@ class Journal:
         self._count(row)
         self._size += len(line)
 
-    def put_in_order(self) -> None:
-        """Rows finish in any order, and the tokens made from them should not depend on it."""
-        with atomic_file(self.path) as scratch, self.path.open("rb") as source, scratch.open("wb") as ordered:
-            for offset in self._offsets:
-                source.seek(offset)
-                ordered.write(source.readline())
+    def prompts_from(self, first: int) -> Iterator[str]:
+        """The first message of each answered row from that index on."""
+        rows = map(json.loads, self._lines(first))
+        return (row["messages"][0]["content"] for row in rows if "messages" in row)
+
+    def put_in_order(self, only_answered: bool = False) -> None:
+        """Rows finish in any order, and the tokens made from them should not depend on it.
+
+        The lines move, so this is the last use of the object.
+        """
+        with atomic_file(self.path) as scratch, scratch.open("wb") as ordered:
+            for line in self._lines(0):
+                if not (only_answered and UNANSWERED in json.loads(line)):
+                    ordered.write(line)
+
+    def _lines(self, first: int) -> Iterator[bytes]:
+        if not self._size:
+            return
+        with self.path.open("rb") as file:
+            for offset in self._offsets[first:]:
+                if offset >= 0:
+                    file.seek(offset)
+                    yield file.readline()
 
     def _recover(self) -> None:
         with self.path.open("rb+") as file:

@@ -8,18 +8,44 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from eagle3_mla.data.chat.replies import CALL, ReplyWriter, opens_thinking
+from eagle3_mla.data.decoding_room import cache_rows_that_fit, decoding_obstacle
 from eagle3_mla.data.regenerate.replay import PROMPT_ATTEMPTS, PROMPT_TOKENS, Replay, parsed_arguments
 from eagle3_mla.data.rows.conversation import THINK_OPEN, BadRow, Generated, Message, ToolCall
 from eagle3_mla.data.rows.messages import split_inline_reasoning
+from eagle3_mla.errors import UserError
+from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.decoder import DecoderSettings, PlainDecoder, Request
 from eagle3_mla.model.target.generation import Reply, generate
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.target.sampling import Sampling
-from eagle3_mla.model.target.tokenizer import stop_tokens, vocabulary_digest
+from eagle3_mla.model.target.tokenizer import stop_tokens
+from eagle3_mla.progress import say
 from eagle3_mla.recipe.schema import Recipe
 
-_PROMPT_TOP_K = 100
+_PROMPT_TOP_K = 40
 _PROMPT_BATCHES = 4  # prompts are written this many batches ahead of their answers
+
+
+def require_room(recipe: Recipe) -> int:
+    """The batch size that fits beside the target. Only its config is read."""
+    config, dtype = Checkpoint(recipe.target.model, config_only=True).config, recipe.target.dtype
+    obstacle = decoding_obstacle(config, dtype)
+    if not obstacle:
+        length = _lengths(recipe, config)[1]
+        if rows := cache_rows_that_fit(config, dtype, length):
+            return min(rows, recipe.data.regenerate.batch_size)
+        obstacle = f"its weights leave no room for {length:,} tokens (data.max_length plus max_new_tokens)"
+    raise UserError(
+        f"The target {recipe.target.model} cannot write answers here: {obstacle}. Serve it with vLLM or "
+        "SGLang, and set data.regenerate.backend=server and data.regenerate.url."
+    )
+
+
+def _lengths(recipe: Recipe, config: TargetConfig) -> tuple[int, int]:
+    """The longest prompt, and the same with its answer. A longer prompt could not be trained on."""
+    prompt = min(recipe.data.max_length, config.max_positions) - 1
+    return prompt, min(prompt + recipe.data.regenerate.max_new_tokens, config.max_positions)
 
 
 def answer_locally(
@@ -30,7 +56,7 @@ def answer_locally(
         if not needs_prompt:
             engine.write_replies(group)
             continue
-        while window := list(itertools.islice(group, _PROMPT_BATCHES * recipe.data.regenerate.batch_size)):
+        while window := list(itertools.islice(group, _PROMPT_BATCHES * engine.batch_size)):
             engine.write_prompts(window)
             engine.write_replies(iter(window))
 
@@ -40,31 +66,36 @@ class _Engine:
         settings = self._settings = recipe.data.regenerate
         self._writer, self._template, self._finish = writer, writer.template, finish
         self._sampling = Sampling(settings.temperature, settings.top_p, seed=recipe.seed)
+        self.batch_size = require_room(recipe)
+        if self.batch_size < settings.batch_size:
+            say(f"Memory holds {self.batch_size} conversations at once. Lower data.max_length for more.")
         self._target = load_target(recipe.target.model, recipe.target.dtype)
-        self._vocabulary = vocabulary_digest(self._template.tokenizer)
         self._stops = stop_tokens(recipe.target.model, self._template.tokenizer) + self._tokens(writer.ending)
         if self._template.call_form.writes_calls:
             self._stops += self._tokens(writer.call_ending)
-        # A longer prompt could not be trained on, and every row of the cache would pay for it.
-        self._longest_prompt = min(recipe.data.max_length, self._target.config.max_positions) - 1
-        self._length = min(self._longest_prompt + settings.max_new_tokens, self._target.config.max_positions)
+        self._longest_prompt, self._length = _lengths(recipe, self._target.config)
 
     def write_prompts(self, replays: list[Replay]) -> None:
-        """The target is started right after the user's header, and writes what a user might."""
-        header = self._template.encode(self._writer.before_question)
+        """The target is started after the user's header and an opening, and writes what a user might."""
         stops = self._stops + self._tokens(self._writer.question_ending)
         sampling = Sampling(1.0, top_k=_PROMPT_TOP_K, seed=self._sampling.seed)
-        settings = DecoderSettings(self._settings.batch_size, len(header) + PROMPT_TOKENS, stops, sampling)
-        decoder = PlainDecoder(self._target, settings)
         while waiting := [replay for replay in replays if replay.needs_prompt and not replay.finished]:
-            requests = [Request(header, PROMPT_TOKENS, _stream(r, r.prompt_attempts)) for r in waiting]
-            for reply in generate(decoder, requests):
-                text, ending = self._text(reply), self._writer.question_ending
+            requests = [self._prompt_request(replay) for replay in waiting]
+            length = max(len(request.prompt) for request in requests) + PROMPT_TOKENS
+            settings = DecoderSettings(min(self.batch_size, len(waiting)), length, stops, sampling)
+            # In order, so that the batch does not decide which of two equal prompts is the repeat.
+            replies = sorted(generate(PlainDecoder(self._target, settings), requests), key=lambda r: r.index)
+            for reply in replies:
+                text, ending = self._continuation(reply), self._writer.question_ending
                 ended = reply.stopped or ending in text
                 waiting[reply.index].add_prompt(self._writer.question_in(text) if ended else None)
 
+    def _prompt_request(self, replay: Replay) -> Request:
+        start = self._template.encode(self._writer.before_question + replay.opening)
+        return Request(start, PROMPT_TOKENS, _stream(replay, replay.prompt_attempts))
+
     def write_replies(self, replays: Iterator[Replay]) -> None:
-        settings = DecoderSettings(self._settings.batch_size, self._length, self._stops, self._sampling)
+        settings = DecoderSettings(self.batch_size, self._length, self._stops, self._sampling)
         decoder = PlainDecoder(self._target, settings)
         next_turns: deque[Replay] = deque()
         while True:
@@ -107,7 +138,7 @@ class _Engine:
         opened = opens_thinking(self._template.decode(reply.request.prompt[-16:]))
         text = THINK_OPEN * opened + self._text(reply)
         text = text.removeprefix(self._writer.lead) if self._writer.lead.isspace() else text
-        generated = Generated(tuple(reply.tokens), self._vocabulary)
+        generated = Generated(tuple(reply.tokens), self._writer.ids_digest)
         message = Message("assistant", text, cut_off=not reply.stopped, generated=generated)
         replay.add_reply(*lift_recorded_calls(split_inline_reasoning(message), replay, self._writer))
 
@@ -115,6 +146,12 @@ class _Engine:
         known = len(self._template.tokenizer)  # the output head may be padded beyond the tokenizer
         tokens = reply.tokens[:-1] if reply.stopped else reply.tokens
         return self._template.decode([token for token in tokens if token < known])
+
+    def _continuation(self, reply: Reply) -> str:
+        """Decoded alone, a reply would lose its first space under some tokenizers."""
+        start = list(reply.request.prompt)
+        whole = self._text(replace(reply, tokens=[*start, *reply.tokens]))
+        return whole[len(self._template.decode(start)) :]
 
     def _tokens(self, marker: str) -> tuple[int, ...]:
         """The id of a marker that is one token."""

@@ -1,25 +1,28 @@
 """Answers from an OpenAI-compatible server."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from eagle3_mla.data.chat.replies import ReplyWriter
+from eagle3_mla.data.chat.template import Tools
 from eagle3_mla.data.regenerate.client import REJECTED, TOKEN_IDS_FIELD, Client, Unavailable
 from eagle3_mla.data.regenerate.replay import PROMPT_TOKENS, Replay
 from eagle3_mla.data.rows.conversation import BadRow, Generated, Message
 from eagle3_mla.data.rows.messages import openai_message, read_message
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.target.tokenizer import stop_tokens, vocabulary_digest
+from eagle3_mla.model.target.tokenizer import stop_tokens
 from eagle3_mla.recipe.data import Reading
 from eagle3_mla.recipe.schema import Recipe
 
 OTHER_IDS = "Answers kept only as text because their token ids are another tokenizer's"
 OTHER_PROMPT = "Answers to a prompt that the server built differently (compare the chat templates)"
 _BROKEN_OFF = ("abort", "error", "insufficient_system_resource")  # finish reasons of a failing server
-_FAILURES_IN_A_ROW = 16  # by then it is the server or the settings, not the rows
+_FAILURES_IN_A_ROW = 16  # by then it may be the server or the settings, not the rows
+_SKIPPING = " data.regenerate.skip_failed=true drops such rows."
+_EASY_QUESTION = Message("user", "Say OK.")
 
 
 def answer_remotely(
@@ -33,75 +36,100 @@ class _Session:
         self._settings, self._writer, self._finish = recipe.data.regenerate, writer, finish
         self._template, self._client = writer.template, Client(recipe.data.regenerate)
         self._model = self._settings.model or recipe.target.model
-        self._vocabulary = vocabulary_digest(self._template.tokenizer)
         self._stops = stop_tokens(recipe.target.model, self._template.tokenizer)
         self._left, self._in_a_row, self._last_failure = 0, 0, ""
-        self._rejected: list[Replay] = []  # stored once an answer shows that the fault was their own
+        self._dropped: list[Replay] = []  # stored once an answer shows that the fault was their own
+        self._checking = asyncio.Lock()
 
     async def run(self, replays: Iterator[Replay]) -> None:
-        try:
-            async with self._client.http, asyncio.TaskGroup() as tasks:
-                for _ in range(self._settings.concurrency):
-                    tasks.create_task(self._work(replays))
-        except ExceptionGroup as group:
-            raise group.exceptions[0] from None
-        self._store_rejected()
+        async with self._client.http:
+            try:
+                async with asyncio.TaskGroup() as tasks:
+                    for _ in range(self._settings.concurrency):
+                        tasks.create_task(self._work(replays))
+            except ExceptionGroup as group:
+                raise group.exceptions[0] from None
+            if self._dropped:
+                await self._check_the_server(self._dropped[-1])
         if self._left:
-            raise self._gave_up(f"{self._left:,} rows are left without an answer")
+            raise self._gave_up(f"{self._left:,} rows are left without an answer", _SKIPPING)
 
     async def _work(self, replays: Iterator[Replay]) -> None:
         for replay in replays:
             try:
                 while not replay.finished:
                     await (self._write_prompt(replay) if replay.needs_prompt else self._write_reply(replay))
-                    self._in_a_row = 0
-                    self._store_rejected()
+                    self._server_works()
             except BadRow as error:
                 replay.fail(error)
-                if error.reason == REJECTED and not self._settings.skip_failed:
-                    self._rejected.append(replay)
-                    self._count_failure(error.detail)
+                if error.reason == REJECTED:
+                    self._dropped.append(replay)
+                    await self._count_failure(replay, error.detail)
                     continue
             except Unavailable as failure:
-                if not (self._settings.skip_failed and failure.connected):
+                if self._settings.skip_failed and failure.connected:
+                    replay.fail(BadRow("the server kept failing", str(failure)))
+                    self._dropped.append(replay)
+                else:
                     self._left += 1
-                    self._count_failure(str(failure))
-                    continue
-                replay.fail(BadRow("the server kept failing", str(failure)))
+                await self._count_failure(replay, str(failure))
+                continue
             self._finish(replay)
 
-    def _store_rejected(self) -> None:
-        while self._rejected:
-            self._finish(self._rejected.pop())
+    def _server_works(self) -> None:
+        self._in_a_row = 0
+        while self._dropped:
+            self._finish(self._dropped.pop())
 
-    def _count_failure(self, cause: str) -> None:
+    async def _count_failure(self, replay: Replay, cause: str) -> None:
         self._in_a_row, self._last_failure = self._in_a_row + 1, cause
-        if self._in_a_row >= _FAILURES_IN_A_ROW:
-            raise self._gave_up(f"{self._in_a_row} rows failed one after another")
+        if self._in_a_row >= _FAILURES_IN_A_ROW and not replay.finished:
+            raise self._gave_up(f"{self._in_a_row} rows failed one after another", _SKIPPING)
+        async with self._checking:
+            if self._in_a_row >= _FAILURES_IN_A_ROW:
+                await self._check_the_server(replay)
 
-    def _gave_up(self, what: str) -> UserError:
+    async def _check_the_server(self, failed: Replay) -> None:
+        """Refusals come back sooner than answers, so many in a row prove nothing. An easy request does."""
+        if failed.needs_prompt:
+            path, body = "completions", self._prompt_body("")
+        else:
+            path, body = "chat/completions", self._chat_body([_EASY_QUESTION], failed.tools)
+        try:
+            await self._client.post(path, body, _choice)
+        except (BadRow, Unavailable):
+            raise self._gave_up("Rows failed one after another, and so did an easy request") from None
+        self._server_works()
+
+    def _gave_up(self, what: str, advice: str = "") -> UserError:
         return UserError(
             f"{what} at {self._client.url}. The last failure: {self._last_failure}. Finished answers are "
-            "kept, and the same command resumes. data.regenerate.skip_failed=true drops such rows."
+            f"kept, and the same command resumes.{advice}"
         )
 
     async def _write_prompt(self, replay: Replay) -> None:
-        body = {
+        choice = await self._client.post("completions", self._prompt_body(replay.opening), _choice)
+        text = choice.get("text") if choice["finish_reason"] != "length" else None
+        replay.add_prompt(self._writer.question_in(text) if isinstance(text, str) else None)
+
+    async def _write_reply(self, replay: Replay) -> None:
+        body = self._chat_body(replay.history, replay.tools)
+        replay.add_reply(await self._client.post("chat/completions", body, partial(self._reply, replay)))
+
+    def _prompt_body(self, opening: str) -> dict[str, Any]:
+        return {
             "model": self._model,
-            "prompt": self._template.encode(self._writer.before_question),
+            "prompt": self._template.encode(self._writer.before_question + opening),
             "max_tokens": PROMPT_TOKENS,
             "temperature": 1.0,
             "stop": [self._writer.question_ending],
             "skip_special_tokens": False,
         }
-        choice = await self._client.post("completions", body, _choice)
-        text = choice.get("text") if choice["finish_reason"] != "length" else None
-        replay.add_prompt(self._writer.question_in(text) if isinstance(text, str) else None)
 
-    async def _write_reply(self, replay: Replay) -> None:
-        history = self._template.history(replay.history)
-        optional = {"tools": list(replay.tools), "chat_template_kwargs": self._template.options}
-        body = {
+    def _chat_body(self, messages: Sequence[Message], tools: Tools) -> dict[str, Any]:
+        history = self._template.history(messages)
+        optional = {"tools": list(tools), "chat_template_kwargs": self._template.options}
+        return {
             "model": self._model,
             "messages": [openai_message(message) for message in history],
             "max_tokens": self._settings.max_new_tokens,
@@ -110,7 +138,6 @@ class _Session:
             TOKEN_IDS_FIELD: True,
             **{name: value for name, value in optional.items() if value},
         }
-        replay.add_reply(await self._client.post("chat/completions", body, partial(self._reply, replay)))
 
     def _reply(self, replay: Replay, response: dict[str, Any]) -> Message:
         choice = _choice(response)
@@ -137,7 +164,7 @@ class _Session:
         ending = self._writer.call_ending if reply.tool_calls else self._writer.ending
         if not (reply.cut_off or ids[-1] in self._stops or self._template.decode(ids).endswith(ending)):
             ids = [*ids, *self._template.encode_continuation(ending)]  # some servers leave the stop token out
-        return replace(reply, generated=Generated(tuple(ids), self._vocabulary))
+        return replace(reply, generated=Generated(tuple(ids), self._writer.ids_digest))
 
     def _spell(self, ids: Any, reply: Message) -> bool:
         """Whether the ids are this reply's under our tokenizer. A vendor may serve another."""

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from eagle3_mla.data.regenerate.own_prompts import OwnPrompts
 from eagle3_mla.data.rows.conversation import UNANSWERED, BadRow, Conversation, Message, ToolCall
 from eagle3_mla.data.rows.messages import openai_message
 
 PROMPT_TOKENS = 256  # in a prompt that the target writes for itself
-PROMPT_ATTEMPTS = 4
+PROMPT_ATTEMPTS = 6
 OTHER_CALLS = "Conversations that end early because the target's tool calls differ from the recorded ones"
 CUT_SHORT = "Conversations that end early, after an answer that was cut off"
 LATER_TURN_FAILED = "Conversations that end early, at a turn that could not be answered"
@@ -19,13 +20,13 @@ LATER_TURN_FAILED = "Conversations that end early, at a turn that could not be a
 class Replay:
     """While it is not `finished`, `history` awaits a reply, or the user's prompt if `needs_prompt`."""
 
-    def __init__(self, index: int, place: str, conversation: Conversation | BadRow | None) -> None:
-        """Without a conversation, the target writes the prompt too."""
+    def __init__(self, index: int, place: str, conversation: Conversation | BadRow | OwnPrompts) -> None:
         self.index, self.place = index, place
         self.history: list[Message] = []
         self.notes: list[str] = []
         self.recorded_calls: tuple[ToolCall, ...] = ()  # of the reply that is being replaced
-        self.needs_prompt, self.prompt_attempts = conversation is None, 0
+        self._own_prompts = conversation if isinstance(conversation, OwnPrompts) else None
+        self.needs_prompt, self.prompt_attempts = self._own_prompts is not None, 0
         self.finished, self.answers = False, 0
         self._failure = BadRow("no question", "no message from a user")
         self.tools = conversation.tools if isinstance(conversation, Conversation) else ()
@@ -33,17 +34,23 @@ class Replay:
         self._only_questions = all(message.role != "assistant" for message in self._rest)
         if isinstance(conversation, BadRow):
             self.fail(conversation)
-        elif conversation:
+        elif isinstance(conversation, Conversation):
             self._advance()
 
-    def add_prompt(self, text: str | None) -> None:
-        """None stands for a prompt that never came to an end."""
+    @property
+    def opening(self) -> str:
+        """The words that the target goes on from, in its next attempt at a prompt."""
+        return self._own_prompts.opening(self.index, self.prompt_attempts) if self._own_prompts else ""
+
+    def add_prompt(self, rest: str | None) -> None:
+        """`rest` follows the opening. None stands for a prompt that never came to an end."""
+        prompt = (self.opening + rest).strip() if rest and rest.strip() else ""
         self.prompt_attempts += 1
-        if text and text.strip():
-            self.history.append(Message("user", text.strip()))
+        if prompt and self._own_prompts and self._own_prompts.claim(prompt):
+            self.history.append(Message("user", prompt))
             self.needs_prompt = False
         elif self.prompt_attempts == PROMPT_ATTEMPTS:
-            self.fail(BadRow("no prompt", f"{PROMPT_ATTEMPTS} attempts were empty or too long"))
+            self.fail(BadRow("no prompt", f"{PROMPT_ATTEMPTS} attempts were empty, too long or repeats"))
 
     def add_reply(self, reply: Message, calls_unknown_tool: bool = False) -> None:
         """The recorded tool results answer the recorded calls, so other calls end the conversation."""

@@ -9,6 +9,7 @@ from filelock import FileLock, Timeout
 from eagle3_mla.data.chat.encoder import RowEncoder
 from eagle3_mla.data.chat.loading import load_encoder
 from eagle3_mla.data.regenerate.journal import Journal
+from eagle3_mla.data.regenerate.own_prompts import OwnPrompts
 from eagle3_mla.data.regenerate.replay import Replay
 from eagle3_mla.data.rows.conversation import BadRow, Conversation
 from eagle3_mla.data.rows.mixing import Mix
@@ -23,23 +24,31 @@ from eagle3_mla.recipe.data import Source
 from eagle3_mla.recipe.schema import Recipe
 
 ANSWERS = StoredFormat("eagle3-mla answers", 1)
-_SETTINGS = {"max_new_tokens", "temperature", "top_p", "extra_body"}
+_SETTINGS = {"max_new_tokens", "temperature", "top_p", "extra_body", "prompt_openings"}
 
 
 def answers_path(recipe: Recipe) -> Path:
     return recipe.output_dir.expanduser() / "answers" / "answers.jsonl"
 
 
-def regenerate(recipe: Recipe, overwrite: bool = False) -> None:
-    """Answer the rows that have no answer yet, if the recipe asks for regeneration."""
+def regenerate(recipe: Recipe, overwrite: bool = False, retry_dropped: bool = False) -> None:
+    """Answer the rows that are not finished yet, if the recipe asks for regeneration."""
     if recipe.data.regenerate.backend == "none":
         return
     path = answers_path(recipe)
     sources, encoder = [find_files(source) for source in recipe.data.sources], load_encoder(recipe)
+    if any(file.resolve() == path.resolve() for source in sources for file in source.files):
+        raise UserError(f"data.path includes {path}, which this run writes. Choose another output_dir.")
     inputs = _inputs(recipe, sources, encoder)
-    if _is_complete(recipe, inputs):
+    if _is_complete(recipe, inputs) and not retry_dropped:
         say(f"The answers in {path} are up to date.")
         return
+    # What can be refused at once is refused before `overwrite` deletes anything.
+    if recipe.data.regenerate.backend == "local":
+        from eagle3_mla.data.regenerate.local import require_room
+
+        require_room(recipe)
+    mix = Mix(sources, recipe.data.max_rows, recipe.seed)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -47,7 +56,9 @@ def regenerate(recipe: Recipe, overwrite: bool = False) -> None:
     try:
         with FileLock(path.with_name("answers.lock"), timeout=0):
             _check_earlier_answers(recipe, inputs, overwrite)
-            _answer_the_rest(recipe, Mix(sources, recipe.data.max_rows, recipe.seed), encoder, inputs)
+            if retry_dropped and path.exists():
+                Journal(path, _manifest(recipe)["rows"]).put_in_order(only_answered=True)
+            _answer_the_rest(recipe, mix, encoder, inputs)
     except Timeout as error:
         raise UserError(f"Another process is writing {path}. Wait for it, or stop it.") from error
 
@@ -66,7 +77,7 @@ def _inputs(recipe: Recipe, sources: list[SourceFiles], encoder: RowEncoder) -> 
     """What decides the answers. The server's address and the pace of the work do not."""
     data = recipe.data
     rows_are_drawn = data.max_rows or any(source.weight for source in data.sources)
-    settings = data.regenerate.model_dump(include=_SETTINGS)
+    settings = data.regenerate.model_dump(mode="json", include=_SETTINGS)
     return {
         "the data": [source.digest() for source in sources],
         "the model": _model_identity(recipe),
@@ -137,7 +148,8 @@ def _answer_the_rest(recipe: Recipe, mix: Mix, encoder: RowEncoder, inputs: dict
             journal.append(replay.stored_row())
             bar.advance()
 
-        replays = _replays(mix, rows, journal, encoder)
+        own_prompts = OwnPrompts(settings.prompt_openings, recipe.seed, journal.prompts_from(len(mix)))
+        replays = _replays(mix, rows, journal, encoder, own_prompts)
         if settings.backend == "server":
             from eagle3_mla.data.regenerate.remote import answer_remotely
 
@@ -153,15 +165,19 @@ def _answer_the_rest(recipe: Recipe, mix: Mix, encoder: RowEncoder, inputs: dict
     journal.put_in_order()
     ANSWERS.write(path.parent, manifest | {"finished_bytes": path.stat().st_size})
     say(f"Answered {journal.answered:,} of {rows:,} rows, in {path}.{notes}")
+    if journal.answered < rows:
+        say("`eagle3-mla regenerate --retry-dropped` tries the rows without an answer again.")
 
 
-def _replays(mix: Mix, rows: int, journal: Journal, encoder: RowEncoder) -> Iterator[Replay]:
+def _replays(
+    mix: Mix, rows: int, journal: Journal, encoder: RowEncoder, own_prompts: OwnPrompts
+) -> Iterator[Replay]:
     for index, record in enumerate(mix):
         if index not in journal:
             yield Replay(index, record.place, _conversation(record, encoder))
     for index in range(len(mix), rows):
         if index not in journal:
-            yield Replay(index, "a prompt that the target wrote", None)
+            yield Replay(index, "a prompt that the target wrote", own_prompts)
 
 
 def _conversation(record: Record, encoder: RowEncoder) -> Conversation | BadRow:
@@ -170,5 +186,8 @@ def _conversation(record: Record, encoder: RowEncoder) -> Conversation | BadRow:
     except BadRow as error:
         return error
     if not isinstance(content, Conversation) or encoder.is_rendered_prompt(content):
-        return BadRow("not a conversation", "rendered and tokenized rows cannot be answered again")
+        return BadRow(
+            "not a conversation",
+            "it is rendered text or tokens; name prompts in data.columns.prompt",
+        )
     return content

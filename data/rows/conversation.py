@@ -30,7 +30,7 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Generated:
-    """The ids of a reply as a model generated them, and the digest of the tokenizer that they belong to."""
+    """The ids of a reply as a model generated them, and a digest of the tokenizer and its mode."""
 
     ids: tuple[int, ...]
     tokenizer: str | None = None

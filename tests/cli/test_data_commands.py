@@ -54,3 +54,14 @@ def test_prepare_regenerates_first_when_the_recipe_asks(run, monkeypatch):
         )
         assert "⟦New Q0<|end|>⟧" in run("prepare", numbered(1), *arguments)
     assert server.requests[0]["top_k"] == 40
+
+
+def test_the_flags_that_the_messages_name_exist(run, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with chat_server() as server:
+        url = f"data.regenerate.url={server.url}"
+        assert "--retry-dropped" in run("regenerate", [*numbered(9), {"x": 1}], url)
+        assert "9 are done" in run("regenerate", [*numbered(9), {"x": 1}], url, "--retry-dropped")
+        with pytest.raises(UserError, match="--overwrite"):
+            run("prepare", numbered(2), url)
+        assert "2 read, 2 kept" in run("prepare", numbered(2), url, "--overwrite")

@@ -301,3 +301,14 @@ def test_a_reply_gets_no_space_from_a_tokenizer_that_starts_texts_with_one():
 def test_an_unusable_template_is_refused_before_any_row(template, message):
     with pytest.raises(UserError, match=message):
         Masks(template)
+
+
+def test_an_answer_saved_with_its_stop_token_gets_no_second_one():
+    row = [user("Q1"), assistant("A1<e>"), user("Q2"), assistant("A2<e>\n")]
+    assert Masks("plain").marked(row) == Masks("plain").marked(TWO_TURNS)
+
+
+def test_a_reply_of_only_reasoning_is_empty_where_reasoning_is_left_out():
+    row = [user("Q1"), assistant("", reasoning_content="R"), user("Q2"), assistant("A2")]
+    assert Masks("wordy").supervised(row) == [[" A2<e>"]]
+    assert Masks("wordy").encode(row).notes[notes.EMPTY] == 1

@@ -5,13 +5,16 @@ import json
 import pytest
 import torch
 
+from eagle3_mla.data.capture.memory import USABLE, Machine
 from eagle3_mla.data.prepare import prepare
 from eagle3_mla.data.regenerate import local
+from eagle3_mla.data.regenerate.own_prompts import OPENINGS
 from eagle3_mla.data.regenerate.replay import Replay
 from eagle3_mla.data.regenerate.stage import answers_path, regenerate
 from eagle3_mla.data.rows.conversation import Message
 from eagle3_mla.data.rows.shapes import read_row
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.recipe.data import Reading
 from tests.data.chats import TOOL_TURNS, Masks, numbered, recipe_for, user, write_rows
 from tests.tiny import END, load_oracle, save_tiny_target, tiny_tokenizer
@@ -80,7 +83,33 @@ def test_without_data_the_target_writes_varied_prompts_and_answers_them(tmp_path
     assert [[message["role"] for message in messages] for messages in conversations] == [
         ["user", "assistant"]
     ] * 14
-    assert len({messages[0]["content"] for messages in conversations}) > 10
+    prompts = {messages[0]["content"] for messages in conversations}
+    guided = [prompt for prompt in prompts if prompt.startswith(tuple(OPENINGS))]
+    assert len(prompts) == 14 and 7 <= len(guided) < 14 and len({prompt[:3] for prompt in guided}) > 4
+
+
+def test_the_batch_shrinks_to_the_memory_and_a_target_too_large_is_sent_to_a_server(
+    tmp_path, target, monkeypatch
+):
+    loaded, recipe = load_target(str(target)), local_recipe(tmp_path, target, numbered(3))
+    weights = sum(tensor.nbytes for tensor in loaded.parameters())
+    row = loaded.new_cache(1, 409).blocks[0].nbytes
+    batches, decoder = [], local.PlainDecoder
+    monkeypatch.setattr(local, "PlainDecoder", lambda t, s: batches.append(s.batch_size) or decoder(t, s))
+
+    def leave_room_for(size):
+        monkeypatch.setattr(Machine, "here", lambda _: Machine(None, size / USABLE))
+
+    leave_room_for(weights + 2.5 * row)
+    regenerate(recipe)
+    assert batches == [2]
+    monkeypatch.delattr(local, "load_target")
+    for size, cause in ((weights / 2, "its weights take"), (weights + row / 2, "no room for 409 tokens")):
+        leave_room_for(size)
+        regenerate(recipe)  # finished answers need no room
+        with pytest.raises(UserError, match=rf"{cause}.*data\.regenerate\.url"):
+            regenerate(local_recipe(tmp_path, target, numbered(3), temperature=0), overwrite=True)
+    assert len(stored(recipe)) == 3
 
 
 def test_other_weights_in_the_same_folder_make_the_answers_stale(tmp_path):

@@ -15,7 +15,7 @@ from eagle3_mla.data.prepare import prepare, tally_of
 from eagle3_mla.data.regenerate import client, remote, replay
 from eagle3_mla.data.regenerate.stage import answers_path, regenerate
 from eagle3_mla.errors import UserError
-from eagle3_mla.recipe.data import RegenerateSettings
+from eagle3_mla.recipe.data import DataSettings, RegenerateSettings
 from tests.data.chat_server import chat_server, completion, echo
 from tests.data.chats import (
     SMALL_TEMPLATES,
@@ -161,20 +161,23 @@ def test_a_row_that_keeps_failing_is_left_for_the_next_run_or_dropped_on_request
         regenerate(recipe(numbered(6), retries=1))
     rows = recipe(numbered(6), retries=1, skip_failed=True)
     regenerate(rows)
-    assert Counter(server.questions()) == {f"Q{i}": 4 if i == 2 else 1 for i in range(6)}
+    assert Counter(server.questions()) == {f"Q{i}": 4 if i == 2 else 1 for i in range(6)} | {"Say OK.": 1}
     assert tally_of(prepare(rows)).dropped == {"the server kept failing": 1}
 
 
-@pytest.mark.parametrize("status", [400, 503])
-def test_a_server_that_takes_nothing_stops_the_run_early_and_costs_no_row(recipe, server, status):
+@pytest.mark.parametrize("skip_failed", [False, True])
+@pytest.mark.parametrize(("status", "count"), [(400, 50), (503, 50), (400, 5)])
+def test_a_server_that_takes_nothing_stops_the_run_early_and_costs_no_row(
+    recipe, server, status, count, skip_failed
+):
     server.respond = lambda body: echo(body) if body["messages"][0]["content"] in ("Q0", "Q1") else status
-    rows = recipe(numbered(50), retries=0, concurrency=1)
+    rows = recipe(numbered(count), retries=0, concurrency=1, skip_failed=skip_failed)
     with pytest.raises(UserError, match=f"one after another.*HTTP {status}"):
         regenerate(rows)
     assert len(server.requests) < 30
     server.respond = echo
     regenerate(rows)
-    assert contents(rows) == answered(50)
+    assert contents(rows) == answered(count)
 
 
 def test_rows_without_an_answer_are_counted_by_prepare_with_their_origin(recipe, server):
@@ -200,7 +203,12 @@ def test_the_key_is_sent_but_never_written_or_printed(recipe, server, monkeypatc
     assert {request["key"] for request in server.requests} == {"Bearer made-up-key"}
     files = [file.read_text() for file in (tmp_path / "run").rglob("*") if file.is_file()]
     assert "[key]" in "".join(files) and "made-up-key" not in "".join([*files, *capsys.readouterr()])
-    for mistake in ({"url": "http://me:made-up-key@127.0.0.1"}, {"api_key_env": "made-up-key"}):
+    for mistake in (
+        {"url": "http://me:made-up-key@127.0.0.1"},
+        {"api_key_env": "made-up-key"},
+        {"api_key_env": "made_up_key"},
+        {"extra_body": {"api_key": "made-up-key"}},
+    ):
         with pytest.raises(ValueError, match="only from the environment"):
             RegenerateSettings(**mistake)
 
@@ -275,8 +283,10 @@ def test_two_runs_never_write_the_same_answers(recipe):
         regenerate(rows)
 
 
-def test_the_target_writes_its_own_prompts_and_their_number_can_grow(recipe, server):
-    texts = iter([("endless", "length"), (" ", "stop"), ("Q0<|end|>", "stop"), ("Q1", "stop")])
+def test_the_target_writes_its_own_prompts_and_repeats_none_when_their_number_grows(recipe, server):
+    texts = iter(
+        [("endless", "length"), (" ", "stop"), ("Q0<|end|>", "stop"), ("q0?", "stop"), ("Q1", "stop")]
+    )
 
     def respond(body):
         if "messages" in body:
@@ -284,10 +294,11 @@ def test_the_target_writes_its_own_prompts_and_their_number_can_grow(recipe, ser
         return {"choices": [dict(zip(("text", "finish_reason"), next(texts), strict=True))]}
 
     server.respond = respond
-    regenerate(recipe([], self_prompts=1))
-    regenerate(recipe([], self_prompts=2))
-    assert contents(recipe([], self_prompts=2)) == answered(2)
-    assert server.requests[0]["prompt"] == tiny_tokenizer().encode("<|user|>")
+    for count in (1, 2):
+        rows = recipe([], self_prompts=count, prompt_openings=["Why "])
+        regenerate(rows)
+    assert contents(rows) == [["WhyQ0", "New WhyQ0"], ["WhyQ1", "New WhyQ1"]]
+    assert server.requests[0]["prompt"] == tiny_tokenizer().encode("<|user|>Why")
     assert server.requests[0]["path"] == "/v1/completions"
 
 
@@ -299,3 +310,63 @@ def test_sglangs_name_for_the_token_ids_is_read_too(recipe, server):
     regenerate(rows)
     [row] = stored(rows)
     assert row["messages"][1]["token_ids"] == ids and "notes" not in row
+
+
+def test_a_long_run_of_refused_rows_does_not_stop_a_working_server(recipe, server):
+    server.respond = lambda body: 400 if body["messages"][0]["content"].startswith("Long") else echo(body)
+    rows = recipe([*numbered(40, "Long"), *numbered(2)])
+    regenerate(rows)
+    assert contents(rows) == [[]] * 40 + answered(2)
+
+
+def test_dropped_rows_are_tried_again_on_request_and_answered_ones_are_not(recipe, server):
+    server.respond = lambda body: 400 if body["messages"] == [user("Q1")] else echo(body)
+    rows = recipe(numbered(3), concurrency=1)
+    regenerate(rows)
+    server.respond, server.requests = echo, []
+    regenerate(rows, retry_dropped=True)
+    assert server.questions() == ["Q1"] and contents(rows) == answered(3)
+    assert tally_of(prepare(rows)).rows_kept == 3
+
+
+def test_an_error_that_quotes_the_request_does_not_switch_the_token_ids_off(recipe, server):
+    server.respond = lambda body: (422, json.dumps(body)) if body["messages"] == [user("Q0")] else echo(body)
+    regenerate(recipe(numbered(2), concurrency=1))
+    assert server.questions()[-1] == "Q1" and server.requests[-1]["return_token_ids"]
+
+
+def test_a_key_is_hidden_in_its_json_spelling_too(recipe, server, monkeypatch):
+    monkeypatch.setenv("EAGLE3_API_KEY", "made/up")
+    server.respond = lambda _: (401, r'{"error": "made\/up is wrong"}')
+    with pytest.raises(UserError, match=r"\[key\] is wrong"):
+        regenerate(recipe(numbered(1)))
+
+
+def test_overwrite_deletes_no_answers_for_data_that_cannot_be_used(recipe, tmp_path):
+    rows = recipe(numbered(2))
+    regenerate(rows)
+    empty = write_rows(tmp_path / "empty.jsonl", [])
+    for path, cause in ((answers_path(rows), "which this run writes"), (empty, "holds no rows")):
+        with pytest.raises(UserError, match=cause):
+            regenerate(recipe([], data={"path": path}), overwrite=True)
+        assert contents(rows) == answered(2)
+
+
+def test_ids_generated_with_thinking_on_are_not_trained_on_with_it_off(recipe, server, tmp_path, tiny_target):
+    ids = tiny_tokenizer().encode("R</think>A<e>")
+    server.respond = lambda _: completion("A", token_ids=ids, reasoning="R")
+    rows = recipe(numbered(1), "erasing")
+    regenerate(rows)
+    assert stored(rows)[0]["messages"][1]["token_ids"] == ids
+    reused = {"path": answers_path(rows), "chat_template": rows.data.chat_template, "held_out": 0}
+    off = recipe_for(tmp_path / "off", tiny_target(), template_options={"thinking": False}, **reused)
+    assert samples(off) == ["<u>Q0<e><a><think></think>«A<e>»"]
+
+
+def test_switches_from_the_command_line_are_no_text_and_have_one_place():
+    options = {"thinking": "off", "effort": "high"}
+    data = DataSettings(path="x", template_options=options, regenerate={"extra_body": {"a": {"b": "false"}}})
+    assert data.template_options == {"thinking": False, "effort": "high"}
+    assert data.regenerate.extra_body == {"a": {"b": False}}
+    with pytest.raises(ValueError, match="template_options"):
+        RegenerateSettings(extra_body={"chat_template_kwargs": {"thinking": True}})

@@ -1,0 +1,41 @@
+"""The prompts that the target writes for itself: how they start, and that none comes twice."""
+
+import random
+import re
+from collections.abc import Iterable, Sequence
+
+OPENINGS = """
+Write a|Write a short story about|Write a poem|Write an email to|Write a Python function|Write a program that
+Write a persuasive|Create a|Compose a|Describe|Describe the|Explain|Explain how|Explain why|Compare|List
+What is|What are|What would happen if|Why do|Why is|How do I|How does|How can|How many|Which|Who was|Can you
+Could you help me|I need|I am|I have|My friend|Imagine you are|You are a|Act as|Suppose|Consider the|Given a
+A store sells|There are|Solve|Find the|Calculate|Implement a|Design a|Summarize this:|Rewrite this sentence:
+Classify|Identify the|Extract the|Analyze|Discuss the|Suggest|Provide|Tell me about|In the|When|Give me|If a
+""".strip().replace("\n", "|").split("|")  # fmt: skip
+_UNGUIDED_SHARE = 0.25  # these show the model's own languages and subjects
+
+
+class OwnPrompts:
+    """Left to itself, a small model starts most prompts alike. So most get their first words from a list."""
+
+    def __init__(self, openings: Sequence[str] | None, seed: int, written: Iterable[str] = ()) -> None:
+        self._openings, self._seed = openings, seed
+        self._seen = set(map(_words, written))
+
+    def opening(self, index: int, attempt: int) -> str:
+        chance = random.Random(f"{self._seed} {index} {attempt}")
+        if self._openings is None:
+            return "" if chance.random() < _UNGUIDED_SHARE else chance.choice(OPENINGS)
+        # A space belongs to the token after it, which the model has to write.
+        return chance.choice(self._openings or [""]).rstrip(" ")
+
+    def claim(self, prompt: str) -> bool:
+        """Whether the prompt is new, letter case and punctuation aside. From now on it is not."""
+        words = _words(prompt)
+        is_new = words not in self._seen
+        self._seen.add(words)
+        return is_new
+
+
+def _words(prompt: str) -> str:
+    return " ".join(re.findall(r"\w+", prompt.casefold())) or prompt
