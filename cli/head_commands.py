@@ -45,14 +45,12 @@ def export(
     aux_layers: Annotated[
         str | None, Option(metavar="2,30,58", help="Repair: the layers that the head was really trained on.")
     ] = None,
-    rope_theta: Annotated[float | None, Option(min=2, max=1e12, help="Repair: its real RoPE base.")] = None,
+    rope_theta: Annotated[float | None, Option(min=2, max=10**12, help="Repair: its real RoPE base.")] = None,
     yarn: Annotated[
         Literal["target", "unscaled", "off"] | None,
         Option(help="Repair: it had the target's YaRN, YaRN without the attention scale, or none."),
     ] = None,
-    rope_halves: Annotated[
-        bool, Option("--rope-halves", help="Repair: it had Llama's rotary pairing.")
-    ] = False,
+    rope_halves: Annotated[bool | None, Option(help="Repair: whether it had Llama's rotary pairing.")] = None,
     norm_output: Annotated[bool | None, Option(help="Repair: whether it was fed its normed output.")] = None,
     d2t: Annotated[Literal["auto", "offsets", "ids"], Option(help="Repair: what its d2t holds.")] = "auto",
     trust_remote_code: RemoteCode = False,

@@ -24,7 +24,7 @@ class Correction:
     aux_layers: tuple[int, ...] | None = None
     rope_theta: float | None = None
     yarn: YarnChoice | None = None
-    halves: bool = False  # RoPE paired i with i + width / 2
+    halves: bool | None = None  # RoPE paired i with i + width / 2; give it only where the config is wrong
     norm_output: bool | None = None
 
     def config(self, config: HeadConfig, target: TargetConfig) -> HeadConfig:
@@ -48,7 +48,7 @@ class Correction:
 
     def apply(self, head: Head, target: TargetConfig) -> Head:
         """The result shares every tensor that does not change."""
-        weights = _paired_as_neighbours(head) if self.halves else head.state_dict()
+        weights = head.state_dict() if self.halves is None else _reordered(head, self.halves)
         return assemble(self.config(head.config, target), weights, head.embedding, head.vocabulary)
 
     def options(self) -> list[str]:
@@ -56,16 +56,16 @@ class Correction:
         options = ["--aux-layers", ",".join(map(str, self.aux_layers))] if self.aux_layers else []
         options += ["--rope-theta", f"{self.rope_theta:.12g}"] if self.rope_theta else []
         options += ["--yarn", self.yarn] if self.yarn else []
-        options += ["--rope-halves"] if self.halves else []
-        if self.norm_output is not None:
-            options.append("--norm-output" if self.norm_output else "--no-norm-output")
+        for name, value in (("rope-halves", self.halves), ("norm-output", self.norm_output)):
+            if value is not None:
+                options.append(f"--{name}" if value else f"--no-{name}")
         return options
 
 
-def _paired_as_neighbours(head: Head) -> dict[str, Tensor]:
-    """Reorder the rotary rows of queries and keys, so that the pairs of training become neighbours."""
+def _reordered(head: Head, halves: bool) -> dict[str, Tensor]:
+    """Make neighbours of the rotary rows that were paired as `halves`, or undo that."""
     shape, weights = head.config.attention, dict(head.state_dict())
-    order = torch.arange(shape.rope_width).view(2, -1).T.flatten()
+    order = torch.arange(shape.rope_width).view((2, -1) if halves else (-1, 2)).T.flatten()
 
     def reorder(name: str, plain_width: int) -> None:
         key = f"layers.0.self_attn.{name}.weight"

@@ -181,13 +181,31 @@ def pairs_halves(config: Mapping[str, Any]) -> bool:
     return config.get("rope_interleave") is False and not from_nemo(config)
 
 
+def rope_section(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    return config.get("rope_scaling") or config.get("rope_parameters") or {}
+
+
+def has_other_scaling(config: Mapping[str, Any]) -> bool:
+    """Other than YaRN, for which the engines would take it."""
+    kind = rope_section(config).get("rope_type") or rope_section(config).get("type")
+    return kind not in (None, "default", "yarn", "deepseek_yarn")
+
+
 def _rope(config: Mapping[str, Any]) -> RopeConfig:
-    rope = RopeConfig.from_config(config)
+    rope = (
+        RopeConfig(RopeConfig.theta_of(config))
+        if has_other_scaling(config)
+        else RopeConfig.from_config(config)
+    )
     if not 1 < rope.theta < float("inf"):
         raise ValueError(f"rope_theta is {rope.theta}")
-    if from_nemo(config) and isinstance(rope.scaling, Yarn):
-        return replace(rope, scaling=unscaled(rope.scaling))
-    return rope
+    yarn = rope.scaling
+    if not isinstance(yarn, Yarn):
+        return rope
+    positive = (yarn.factor, yarn.original_length, yarn.beta_fast, yarn.beta_slow)
+    if min(positive) <= 0 or min(yarn.mscale, yarn.mscale_all_dim) < 0:
+        raise ValueError(f"the YaRN settings are {dict(rope_section(config))}")
+    return replace(rope, scaling=unscaled(yarn)) if from_nemo(config) else rope
 
 
 def unscaled(yarn: Yarn) -> Yarn:
@@ -211,7 +229,7 @@ def _unimplemented(config: Mapping[str, Any], head: HeadConfig) -> list[str]:
         for key, value, only in settings
         if value not in (None, only)
     ]
-    if scaling and scaling != portable_scaling(scaling):
+    if has_other_scaling(config) or scaling != portable_scaling(scaling):
         reasons.append("its RoPE scaling is not the plain YaRN that the engines agree on")
     return reasons
 

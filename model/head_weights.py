@@ -20,6 +20,10 @@ EMBEDDING, LM_HEAD = "embed_tokens.weight", "lm_head.weight"
 _NEMO_PREFIX = "model."
 
 
+class DamagedWeights(UserError):
+    """The weight files are absent, or no engine could read them either."""
+
+
 @dataclass(frozen=True)
 class HeadWeights:
     parameters: Mapping[str, Tensor]
@@ -63,7 +67,9 @@ def weight_files(files: ModelFiles) -> list[str]:
         return [WEIGHTS]
     shards = files.optional_json(INDEX).get("weight_map")
     if not shards or not isinstance(shards, dict):
-        raise UserError(f"The head {files.name} has neither {WEIGHTS} nor {INDEX}; pickles are not read.")
+        if files.on_disk("pytorch_model.bin"):
+            raise UserError(f"The head {files.name} is a pickle, which is not read. Save it as {WEIGHTS}.")
+        raise DamagedWeights(f"The head {files.name} has neither {WEIGHTS} nor {INDEX}.")
     names = sorted(set(map(str, shards.values())))
     if any(Path(name).name != name for name in names):
         raise UserError(f"The {INDEX} of the head {files.name} names files outside its folder.")
@@ -74,7 +80,7 @@ def _load(path: Path) -> dict[str, Tensor]:
     try:
         return load_file(path)
     except (SafetensorError, OSError) as error:
-        raise UserError(f"{path} is damaged or cut short ({error}).") from error
+        raise DamagedWeights(f"{path} is damaged or cut short ({error}).") from error
 
 
 @dataclass(frozen=True)

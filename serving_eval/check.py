@@ -1,5 +1,6 @@
 """Checking any MLA head against its target: first its files, then how well its weights fit its config."""
 
+import json
 from dataclasses import dataclass, field
 
 from eagle3_mla.errors import UserError
@@ -9,12 +10,12 @@ from eagle3_mla.model.files import ModelFiles
 from eagle3_mla.model.head import Head
 from eagle3_mla.model.head_config import HeadConfig
 from eagle3_mla.model.head_files import load_head
-from eagle3_mla.model.head_weights import HeadWeights
+from eagle3_mla.model.head_weights import DamagedWeights, HeadWeights
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.target.config import read_target_config
 from eagle3_mla.serving_eval.engines.commands import ENGINES, Launch
 from eagle3_mla.serving_eval.engines.config_rules import config_findings
-from eagle3_mla.serving_eval.engines.findings import Effect, Finding, misread, verdict
+from eagle3_mla.serving_eval.engines.findings import Effect, Finding, misread, refused, verdict
 from eagle3_mla.serving_eval.engines.weight_rules import weight_findings
 from eagle3_mla.serving_eval.misreadings import DEPTH, Fit, Reading, likely_readings, measure_fits
 from eagle3_mla.serving_eval.probe_states import LABELS, Probe, probe_states
@@ -42,9 +43,17 @@ def check_files(head: str, target: str) -> Diagnosis:
     """Of the target it needs only the config; with its weights, the embedding is compared too."""
     files, config = ModelFiles(head), read_target_config(target)
     given = files.json("config.json")
-    described, weights = head_json.describe_head(given, config, head), HeadWeights.read(files)
+    described = head_json.describe_head(given, config, head)
     launch = Launch.of(config, described.aux_layers)
     diagnosis = Diagnosis(head, target, described, launch, config_findings(given, described, config))
+    if json.detect_encoding(files.require("config.json").read_bytes()) != "utf-8":
+        problem = "config.json is not plain UTF-8: it has a byte order mark or another encoding."
+        diagnosis.findings.append(Finding(problem, refused()))
+    try:
+        weights = HeadWeights.read(files)
+    except DamagedWeights as error:
+        diagnosis.findings.append(Finding(str(error), refused(), "Fetch or write the weights again."))
+        return diagnosis
     try:
         ends = Checkpoint(target).ends()
     except UserError as error:
@@ -74,7 +83,7 @@ def _measure(diagnosis: Diagnosis, head: Head, checkpoint: Checkpoint, probe: Pr
     target, device = checkpoint.config, default_device()
     given = ModelFiles(diagnosis.head).json("config.json")
     engines_read = [head_json.vllm_layers(given, target), head_json.sglang_layers(given, target)]
-    readings = likely_readings(head.config, target, engines_read)
+    readings = likely_readings(head.config, target, engines_read, head_json.pairs_halves(given))
     weights = (DEPTH * sum(weight.numel() for weight in head.parameters())) + head.embedding.numel()
     if (
         device.type == "cpu"

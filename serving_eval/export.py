@@ -11,9 +11,11 @@ from eagle3_mla.data.samples import TokenStore
 from eagle3_mla.data.vocabulary import choose_vocabulary, count_tokens, coverage, protected_tokens
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import dtype_name
+from eagle3_mla.model.files import ModelFiles
 from eagle3_mla.model.head import Head
 from eagle3_mla.model.head_corrections import Correction
 from eagle3_mla.model.head_files import load_head, write_head_files
+from eagle3_mla.model.head_json import pairs_halves
 from eagle3_mla.model.head_vocabulary import MapKind, with_vocabulary
 from eagle3_mla.model.head_weights import WEIGHTS
 from eagle3_mla.model.target.checkpoint import Checkpoint
@@ -41,7 +43,10 @@ class ExportSettings:
 def export_head(source: str, target: str, folder: Path, settings: ExportSettings) -> Head:
     _check_destination(source, folder, settings.overwrite)
     checkpoint = Checkpoint(target)
-    head = settings.correction.apply(load_head(source, checkpoint, d2t=settings.d2t), checkpoint.config)
+    head, correction = load_head(source, checkpoint, d2t=settings.d2t), settings.correction
+    if correction.halves == pairs_halves(ModelFiles(source).json("config.json")):
+        correction = replace(correction, halves=None)  # it was loaded that way
+    head = correction.apply(head, checkpoint.config)
     if settings.pruning:
         head = _pruned(head, checkpoint, settings.pruning)
     for name, weight in head.state_dict().items():

@@ -76,13 +76,17 @@ class Fit:
 
 
 def likely_readings(
-    head: HeadConfig, target: TargetConfig, other_layers: Iterable[tuple[int, ...]] = ()
+    head: HeadConfig, target: TargetConfig, other_layers: Iterable[tuple[int, ...]], halves: bool
 ) -> list[Reading]:
-    """The config's own reading, then the ways in which trainers have differed from their configs."""
+    """The config's own reading, then the ways in which trainers have differed from their configs.
+
+    `halves` is the config's rotary pairing.
+    """
     readings = {head: Reading("as the config says", Correction())}
     for reading in _candidates(head, target, other_layers):
         readings.setdefault(reading.correction.config(head, target), reading)  # each distinct one once
-    return [*readings.values(), Reading("Llama's RoPE pairing", Correction(halves=True))]
+    pairing = "DeepSeek's RoPE pairing" if halves else "Llama's RoPE pairing"
+    return [*readings.values(), Reading(pairing, Correction(halves=not halves))]
 
 
 def _candidates(

@@ -61,13 +61,21 @@ def find_origin(head: str) -> Origin | None:
     path = Path(head).expanduser().resolve()
     run = path.parent.parent if is_checkpoint(path) else path.parent if path.name == "head" else path
     for folder in (path, run):
-        if ORIGIN.path(folder).is_file() and read_json(ORIGIN.path(folder)).get("format") == ORIGIN.name:
+        if _has_record(folder):
             record = ORIGIN.read(folder)
             if not isinstance(record.get("target"), str):
                 raise UserError(f"{ORIGIN.path(folder)} names no target. Delete it, and pass --target.")
             paths = (folder / record[key] if record.get(key) else None for key in ("run", "features"))
             return Origin(record["target"], record.get("recipe"), *paths)
     return None
+
+
+def _has_record(folder: Path) -> bool:
+    """A checkpoint, or somebody else's head, may have a manifest of another kind."""
+    try:
+        return read_json(ORIGIN.path(folder)).get("format") == ORIGIN.name
+    except UserError:
+        return False
 
 
 def is_checkpoint(folder: Path) -> bool:

@@ -72,16 +72,16 @@ def _layer_ids(given: Json, head: HeadConfig, target: TargetConfig) -> Iterator[
 
 
 def _rope(given: Json, head: HeadConfig, target: TargetConfig) -> Iterator[Finding]:
-    scaling, written = head.rope.scaling, given.get("rope_scaling") or given.get("rope_parameters") or {}
+    scaling, written = head.rope.scaling, head_json.rope_section(given)
     if given.get("rope_interleave") is False:
         effects = misread(VLLM, TENSORRT) if head_json.pairs_halves(given) else misread(SGLANG)
         yield Finding("rope_interleave is false, which only SGLang reads.", effects)
-    if scaling and not isinstance(scaling, Yarn):
+    if head_json.has_other_scaling(given):
         yield Finding("The engines take any RoPE scaling of a head for YaRN.", misread(), RETRAIN)
     elif scaling != portable_scaling(scaling):
         problem = "YaRN has an attention_factor or truncate setting, on which the engines disagree."
         yield Finding(problem, misread(), "Remove it from config.json, and check the acceptance.")
-    if len({written.get("type"), written.get("rope_type")} - {None}) > 1:
+    if written.get("type") and written.get("rope_type") not in (None, written["type"]):
         yield Finding("The RoPE settings have a type and a rope_type that differ.", refused(VLLM))
     if head_json.from_nemo(given) and scaling:
         problem = "NeMo trains without YaRN's attention scale, which the engines would apply."
@@ -110,7 +110,7 @@ def _sizes(given: Json, head: HeadConfig, target: TargetConfig) -> Iterator[Find
         yield Finding(f"{problem} SGLang then needs a shorter --context-length.", refused(SGLANG))
     if "float32" in (config.get("torch_dtype"), config.get("dtype")):
         problem = "The head is float32, and TensorRT-LLM does not cast it to the target's dtype."
-        yield Finding(problem, unconfirmed(TENSORRT))
+        yield Finding(problem, unconfirmed(TENSORRT), "Export it in bfloat16.")
 
 
 def _switches(given: Json, head: HeadConfig) -> Iterator[Finding]:
@@ -123,6 +123,8 @@ def _switches(given: Json, head: HeadConfig) -> Iterator[Finding]:
     }.items():
         if key in given and given[key] is None:
             yield Finding(f"{key} is null, where it must be absent or have a value.", effects)
+    if given.get("hidden_act", "silu") not in ("silu", None):
+        yield Finding(f"hidden_act is {given['hidden_act']}, not silu.", refused(), RETRAIN)
     if given.get("tie_word_embeddings"):
         yield Finding("tie_word_embeddings makes the embedding the output head.", misread(SGLANG))
     if given.get("norm_before_residual"):

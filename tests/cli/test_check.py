@@ -21,7 +21,7 @@ from tests import published
 from tests.heads import dense_logits, random_head
 from tests.published import IDS, edit_config, edit_tensors, read_config, read_tensors, saved_head
 from tests.servable import command, finished_run, servable_target
-from tests.tiny import FAMILIES, VOCAB
+from tests.tiny import FAMILIES, VOCAB, save_tiny_target
 
 ENGINES = ("vLLM", "SGLang", "TensorRT-LLM")
 HIDDEN_NORM = "layers.0.hidden_norm.weight"
@@ -69,12 +69,23 @@ def test_our_head_for_a_target_that_engines_refuse_is_sound(check, tiny_target, 
     assert "vllm serve" not in found["output"]
 
 
+@pytest.mark.parametrize("layers", [2, 3, 4, 6])
+def test_our_head_for_a_target_too_shallow_for_the_default_layers_is_sound(check, tmp_path, layers):
+    target = save_tiny_target(tmp_path / "target", "v3", num_hidden_layers=layers)
+    saved_head(target, tmp_path / "head")
+    assert check(tmp_path / "head", target, "--no-measure")["sound"]
+
+
 def config(drop=(), **changes):
     return lambda head: edit_config(head, drop, **changes)
 
 
 def tensors(changes=None, drop=()):
     return lambda head: edit_tensors(head, changes, drop)
+
+
+def saved_by_notepad(head):
+    (head / "config.json").write_text((head / "config.json").read_text(), encoding="utf-8-sig")
 
 
 def ids_as_d2t(head):
@@ -127,6 +138,14 @@ FAULTS = {
         "misreads " * 3,
         False,
     ),
+    "b7-linear": (config(rope_scaling={"type": "linear", "factor": 8}), "for YaRN", "misreads " * 3, False),
+    "cut-short": (
+        lambda head: (head / "model.safetensors").write_bytes(b"x"),
+        "damaged",
+        "refuses " * 3,
+        False,
+    ),
+    "byte-order-mark": (saved_by_notepad, "UTF-8", "refuses " * 3, True),
     "model-type": (config(model_type="deepseek_v3"), "MTP", "refuses serves serves", True),
     "alias": (
         config(architectures=["Eagle3DeepseekV3ForCausalLM"]),
@@ -271,6 +290,7 @@ MISREADINGS = {
     "b7-base": (config(rope_theta=1e6), "--rope-theta 500"),
     "b7-no-yarn": (config(rope_scaling=None), "--yarn target"),
     "b6-pairing": (published.pair_halves, "--rope-halves"),
+    "b6-pairing-declared-wrongly": (config(rope_interleave=False), "--no-rope-halves"),
 }
 
 
