@@ -15,7 +15,8 @@ from eagle3_mla.model.files import ModelFiles
 from eagle3_mla.model.head import Head
 from eagle3_mla.model.head_config import HeadConfig, check_fit
 from eagle3_mla.model.head_corrections import Correction
-from eagle3_mla.model.head_json import head_from_json, head_to_json, layers_are_ambiguous, pairs_halves
+from eagle3_mla.model.head_json import head_from_json, head_to_json, pairs_halves
+from eagle3_mla.model.head_layer_ids import layers_are_ambiguous
 from eagle3_mla.model.head_vocabulary import MapKind, read_vocabulary
 from eagle3_mla.model.head_weights import EMBEDDING, LM_HEAD, WEIGHTS, HeadWeights, assemble, weight_shapes
 from eagle3_mla.model.target.checkpoint import Checkpoint

@@ -1,4 +1,4 @@
-"""A head's config.json: the one place that knows how engines and other trainers spell things."""
+"""A head's config.json: how the engines and other trainers spell everything but the layer ids."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,10 +10,9 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import dtype_name
 from eagle3_mla.model.head_config import (
     HeadConfig,
-    default_aux_layers,
-    engine_default_layers,
     portable_scaling,
 )
+from eagle3_mla.model.head_layer_ids import IDS, VERSION_KEY, eagle_section, meant_layers, nested_ids
 from eagle3_mla.model.mla import MLAShape
 from eagle3_mla.model.rope import RopeConfig, Yarn
 from eagle3_mla.model.target.config import TargetConfig
@@ -22,8 +21,6 @@ ARCHITECTURE = "Eagle3DeepseekV2ForCausalLM"
 ALIAS = "Eagle3DeepseekV3ForCausalLM"
 MODEL_TYPE = "kimi_k2"  # vLLM rewrites a deepseek_v3 draft into an MTP model
 FORMAT_VERSION = 1
-_VERSION_KEY = "eagle3_mla_format_version"
-_IDS = "eagle_aux_hidden_state_layer_ids"
 _NEMO_NAMES = ("LlamaEagle3DraftModel", "DeepseekV3Eagle3DraftModel")
 # What the engines assume for an absent key: they read the file with transformers' DeepseekV3Config.
 ENGINE_DEFAULTS: Mapping[str, Any] = {
@@ -51,12 +48,10 @@ _ONLY_NESTED = {
 
 def head_to_json(config: HeadConfig, dtype: torch.dtype) -> dict[str, Any]:
     shape = config.attention
-    # vLLM reads the top-level ids and SGLang the nested ones, to which it adds 1 on a Llama-style target.
-    nested = [layer if config.mla_target else layer - 1 for layer in config.aux_layers]
     return {
         "architectures": [ARCHITECTURE],
         "model_type": MODEL_TYPE,
-        _VERSION_KEY: FORMAT_VERSION,
+        VERSION_KEY: FORMAT_VERSION,
         "num_hidden_layers": 1,
         "hidden_size": config.hidden_size,
         "intermediate_size": config.intermediate_size,
@@ -76,10 +71,10 @@ def head_to_json(config: HeadConfig, dtype: torch.dtype) -> dict[str, Any]:
         "max_position_embeddings": config.max_positions,
         "rope_theta": config.rope.theta,
         "rope_scaling": _yarn_to_json(config.rope.scaling) if isinstance(config.rope.scaling, Yarn) else None,
-        _IDS: list(config.aux_layers),
+        IDS: list(config.aux_layers),
         "eagle_config": {
             "use_aux_hidden_state": True,
-            _IDS: nested,
+            IDS: nested_ids(config),
             "return_hidden_post_norm": config.norm_output,  # TensorRT-LLM's older name for norm_output
         },
         "fc_norm": config.fc_norm,
@@ -124,8 +119,8 @@ def _parse(given: Mapping[str, Any], target: TargetConfig) -> HeadConfig:
     named_mla = name in (ARCHITECTURE, ALIAS)
     if not (named_mla or ("eagle" in name.lower() and given.get("kv_lora_rank"))):
         raise UserError(f"it is a {name or 'model with no architectures'}, not an EAGLE-3 head with MLA")
-    if given.get(_VERSION_KEY, 1) > FORMAT_VERSION:
-        raise UserError(f"its format has version {given[_VERSION_KEY]}; upgrade eagle3-mla")
+    if given.get(VERSION_KEY, 1) > FORMAT_VERSION:
+        raise UserError(f"its format has version {given[VERSION_KEY]}; upgrade eagle3-mla")
     config = {**ENGINE_DEFAULTS, **given}
 
     def size(key: str) -> int:
@@ -152,7 +147,7 @@ def _parse(given: Mapping[str, Any], target: TargetConfig) -> HeadConfig:
         max_positions=max(size("max_position_embeddings"), target.max_positions),  # SGLang refuses fewer
         vocab_size=size("vocab_size"),
         draft_vocab_size=size("vocab_size" if config.get("draft_vocab_size") is None else "draft_vocab_size"),
-        aux_layers=_meant_layers(config, target),
+        aux_layers=meant_layers(config, target),
         fc_norm=bool(config.get("fc_norm") or config.get("use_aux_norm")),
         norm_output=bool(config.get("norm_output") or eagle_section(config).get("return_hidden_post_norm")),
         mla_target=isinstance(target.attention, MLAShape),
@@ -161,10 +156,6 @@ def _parse(given: Mapping[str, Any], target: TargetConfig) -> HeadConfig:
 
 def architecture(config: Mapping[str, Any]) -> str:
     return str((config.get("architectures") or [""])[0])
-
-
-def eagle_section(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    return config.get("eagle_config") or {}
 
 
 def from_nemo(config: Mapping[str, Any]) -> bool:
@@ -232,45 +223,3 @@ def _unimplemented(config: Mapping[str, Any], head: HeadConfig) -> list[str]:
     if has_other_scaling(config) or scaling != portable_scaling(scaling):
         reasons.append("its RoPE scaling is not the plain YaRN that the engines agree on")
     return reasons
-
-
-def vllm_layers(config: Mapping[str, Any], target: TargetConfig) -> tuple[int, ...]:
-    """The streams that vLLM feeds the head. It uses the nested ids only to size `fc`."""
-    ids = _ids(config.get(_IDS)) or _ids(eagle_section(config).get("layer_ids"))
-    return ids or engine_default_layers(target.layers)
-
-
-def vllm_layer_count(config: Mapping[str, Any]) -> int:
-    return config.get("num_aux_hidden_states") or len(_ids(eagle_section(config).get(_IDS))) or 3
-
-
-def sglang_layers(config: Mapping[str, Any], target: TargetConfig) -> tuple[int, ...]:
-    """The streams that SGLang feeds the head. On an MLA target it guesses the numbering from the first id."""
-    nested = eagle_section(config).get(_IDS) or []
-    shift = not isinstance(target.attention, MLAShape) or nested[:1] == [1]
-    return tuple(layer + shift for layer in _ids(nested)) or engine_default_layers(target.layers)
-
-
-def layers_are_ambiguous(config: Mapping[str, Any], target: TargetConfig) -> bool:
-    """Whether another trainer's config names two different sets of layers."""
-    both = config.get(_IDS) and eagle_section(config).get(_IDS) and _VERSION_KEY not in config
-    return bool(both) and vllm_layers(config, target) != sglang_layers(config, target)
-
-
-def _meant_layers(config: Mapping[str, Any], target: TargetConfig) -> tuple[int, ...]:
-    section, default = eagle_section(config), default_aux_layers(target.layers)
-    top, nested = _ids(config.get(_IDS)) or _ids(section.get("layer_ids")), _ids(section.get(_IDS))
-    if top and _VERSION_KEY in config:
-        return top
-    # TorchSpec and ModelOpt name a layer by its output. Their list is sometimes copied to the top level.
-    if top and not (top == nested and top[0] == 1):
-        return top
-    if nested and nested != default and "next_layer_regular" in section:  # a key that ModelOpt writes
-        return tuple(layer + 1 for layer in nested)
-    return sglang_layers(config, target) if nested else default
-
-
-def _ids(given: Any) -> tuple[int, ...]:
-    if given and not (isinstance(given, list) and all(type(layer) is int for layer in given)):
-        raise ValueError(f"the aux layer ids are {given!r}, not a list of integers")
-    return tuple(sorted(given or ()))

@@ -10,6 +10,7 @@ from eagle3_mla.model.files import ModelFiles
 from eagle3_mla.model.head import Head
 from eagle3_mla.model.head_config import HeadConfig
 from eagle3_mla.model.head_files import load_head
+from eagle3_mla.model.head_layer_ids import sglang_layers, vllm_layers
 from eagle3_mla.model.head_weights import DamagedWeights, HeadWeights
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.target.config import read_target_config
@@ -82,7 +83,7 @@ def check_acceptance(diagnosis: Diagnosis, probe: Probe) -> None:
 def _measure(diagnosis: Diagnosis, head: Head, checkpoint: Checkpoint, probe: Probe) -> None:
     target, device = checkpoint.config, default_device()
     given = ModelFiles(diagnosis.head).json("config.json")
-    engines_read = [head_json.vllm_layers(given, target), head_json.sglang_layers(given, target)]
+    engines_read = [vllm_layers(given, target), sglang_layers(given, target)]
     readings = likely_readings(head.config, target, engines_read, head_json.pairs_halves(given))
     weights = (DEPTH * sum(weight.numel() for weight in head.parameters())) + head.embedding.numel()
     if (

@@ -6,6 +6,7 @@ from typing import Any
 from eagle3_mla.model import head_json
 from eagle3_mla.model.head_config import HeadConfig, portable_scaling, streams_exist
 from eagle3_mla.model.head_json import ALIAS, ARCHITECTURE, ENGINE_DEFAULTS, MODEL_TYPE
+from eagle3_mla.model.head_layer_ids import sglang_layers, vllm_layer_count, vllm_layers
 from eagle3_mla.model.rope import Yarn
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.serving_eval.engines.commands import SGLANG, TENSORRT, VLLM
@@ -56,12 +57,12 @@ def _layer_ids(given: Json, head: HeadConfig, target: TargetConfig) -> Iterator[
         problem = f"The aux layers {list(meant)} are not distinct layers of a target with {target.layers}."
         yield Finding(problem, refused(), "Use the target that the head was trained for, or correct the ids.")
         return
-    read = {VLLM: head_json.vllm_layers(given, target), SGLANG: head_json.sglang_layers(given, target)}
+    read = {VLLM: vllm_layers(given, target), SGLANG: sglang_layers(given, target)}
     for engine, layers in read.items():
         if layers != meant and not (engine == SGLANG and meant[0] < 2):
             effects = misread(engine) if len(layers) == len(meant) else refused(engine)
             yield Finding(f"{engine} reads the aux layers as {list(layers)}, not {list(meant)}.", effects)
-    if (count := head_json.vllm_layer_count(given)) != len(meant):
+    if (count := vllm_layer_count(given)) != len(meant):
         yield Finding(f"vLLM sizes fc for {count} aux layers, not {len(meant)}.", refused(VLLM))
     if meant[0] < 2:
         effects = misread(SGLANG) if meant[0] == 1 else refused()
