@@ -17,11 +17,12 @@ class Launch:
     """What an engine must be told on its command line, because it does not read it from the files."""
 
     aux_layers: tuple[int, ...]
-    remote_code: bool
+    remote_code: bool  # Kimi's tokenizer is code
+    sparse_target: bool = False
 
     @classmethod
     def of(cls, target: TargetConfig, aux_layers: tuple[int, ...]) -> "Launch":
-        return cls(aux_layers, remote_code=target.model_type.startswith("kimi"))  # for its tokenizer
+        return cls(aux_layers, target.model_type.startswith("kimi"), target.index is not None)
 
     @classmethod
     def read(cls, target: str, head: str) -> "Launch":
@@ -48,6 +49,8 @@ def serve_commands(
     sglang += ["--speculative-algorithm", "EAGLE3", "--speculative-draft-model-path", head]
     sglang += ["--speculative-num-steps", str(depth), "--speculative-eagle-topk", str(topk)]
     sglang += ["--speculative-num-draft-tokens", str(tree_tokens or depth * topk + 1)]
+    if launch.sparse_target:  # the head would inherit the target's back end, which takes no dense attention
+        sglang += ["--speculative-draft-attention-backend", "triton"]
     tensorrt = ["trtllm-serve", target, "--extra_llm_api_options", _TENSORRT_OPTIONS]
     if launch.remote_code:
         vllm.append("--trust-remote-code")

@@ -116,6 +116,15 @@ def test_the_serve_commands_reach_a_shell_with_odd_names_intact(tmp_path):
     assert options["eagle3_layers_to_capture"] == [2, 4, 5]  # it names a layer by its output
 
 
+@pytest.mark.parametrize(("family", "sparse"), [("v3", False), ("v32", True)])
+def test_beside_a_sparse_target_sglang_gets_a_dense_back_end_for_the_head(
+    tiny_target, tmp_path, family, sparse
+):
+    saved_head(tiny_target(family), tmp_path)
+    line = serve_commands(str(tiny_target(family)), str(tmp_path))["SGLang"]
+    assert ("--speculative-draft-attention-backend triton" in line) == sparse
+
+
 def test_published_spellings_give_the_same_acceptance_in_eval_accept(run, tmp_path):
     arguments = [
         "--target",
