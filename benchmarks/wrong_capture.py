@@ -7,7 +7,7 @@ import argparse
 import json
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import redirect_stderr, redirect_stdout
 from io import StringIO
 from pathlib import Path
@@ -51,6 +51,7 @@ FAULTS: dict[str, Fault] = {
     "right": lambda tensors, config: None,
     "right, INT4": _int4,
     "swapped nibbles": lambda tensors, config: _int4(tensors, config, (1, 0, 3, 2, 5, 4, 7, 6)),
+    "RoPE base 1,000 for 100,000": lambda tensors, config: config.update(rope_theta=1_000),
     "RoPE base 10,000 for 100,000": lambda tensors, config: config.update(rope_theta=10_000),
     "RoPE base 50,000 for 100,000": lambda tensors, config: config.update(rope_theta=50_000),
     "RoPE base 1,000,000 for 100,000": lambda tensors, config: config.update(rope_theta=1_000_000),
@@ -64,10 +65,10 @@ FAULTS: dict[str, Fault] = {
 
 
 def checked(
-    folder: Path, names: list[str], rows: int, joined: bool = False
+    folder: Path, names: list[str], rows: int, joined: bool = False, settings: Sequence[str] = ()
 ) -> Iterator[tuple[str, Plausibility, bool]]:
     """Each fault's figures, and whether capture warned of it. `joined` makes one long sample of all rows."""
-    given = [f"data.max_rows={rows}", "data.held_out=0"]
+    given = [f"data.max_rows={rows}", "data.held_out=0", *settings]
     recipe = load_recipe("quickstart", [f"output_dir={folder}", *given])
     with redirect_stdout(StringIO()):
         tokens, original = prepare(recipe), Checkpoint(recipe.target.model)

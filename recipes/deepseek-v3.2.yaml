@@ -12,6 +12,7 @@ capture:
   mode: rolling
   disk_gb: 1000
   passes: 2
+  batch_tokens: 8192
   implausible: stop
 train:
   epochs: 1

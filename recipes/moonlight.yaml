@@ -9,6 +9,7 @@ data:
   held_out: 0.0005
 capture:
   mode: online
+  batch_tokens: 8192
   implausible: stop
 train:
   epochs: 2

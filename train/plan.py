@@ -23,7 +23,7 @@ from eagle3_mla.train.initial_head import head_config
 
 _GPU_FLOPS = 400e12  # an H100 at 40% of its peak
 _CPU_EFFICIENCY = 0.6  # of the speed of one large matrix product
-_PROCESS = {False: Memory(host=0.55e9), True: Memory(1e9, 3e9)}  # Python and its libraries; with CUDA
+_PROCESS = {False: Memory(host=0.4e9), True: Memory(1e9, 3e9)}  # Python and its libraries; with CUDA
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,9 @@ class Plan:
         self.target_dtype = inference_dtype(recipe.target.dtype, device)
         self.train_dtype = training_dtype(recipe.train.dtype, device)
         self.training = TrainingCost.of(recipe, self.head, data)
-        self.capture = CaptureMemory(recipe, checkpoint.config, layers, self.target_dtype, data.longest)
+        self.capture = CaptureMemory(
+            recipe, checkpoint.config, layers, self.target_dtype, data.longest, data.train.tokens
+        )
         self.backend = self.capture.choose(self._free_for_capture)
         self.feature = FeatureSize.of(
             self.head.hidden_size, layers, recipe.capture.dtype, recipe.capture.fp8_aux
@@ -170,6 +172,11 @@ class Plan:
         flops = self.size.flops_per_token(self.data.mean_length) * self.captured_tokens
         reading = self.weight_bytes_read / self.hardware.disk_speed
         return flops / self.flops(self.target_dtype) / self._rank_seconds, reading / self._rank_seconds
+
+    @property
+    def writing_hours(self) -> float:
+        written = self.captured_tokens / self.data.train.tokens * self._bytes(self.data.train)
+        return 0 if self.mode == "online" else written / self.hardware.disk_speed / self._rank_seconds
 
     @property
     def training_hours(self) -> float:

@@ -98,7 +98,8 @@ def _rows(plan: Plan) -> Iterator[tuple[str, str]]:
     )
 
     computing, reading = plan.capture_hours
-    capture = _duration(max(computing, reading) if plan.backend == "streamed" else computing + reading)
+    running = max(computing, reading) if plan.backend == "streamed" else computing + reading
+    capture = _duration(running + plan.writing_hours)
     if plan.recipe.capture.uses_server:
         capture = f"{_duration(computing * hardware.ranks)} of one GPU's work, on the server"
     yield "Time", f"capture {capture}; training {_duration(plan.training_hours)}"

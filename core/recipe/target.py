@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from eagle3_mla.recipe.section import ComputeType, Count, Natural, Positive, Section
+from eagle3_mla.recipe.section import ComputeType, Count, Natural, Positive, Section, Share
 
 BackendName = Literal["auto", "resident", "streamed", "transformers", "vllm", "sglang"]
 
@@ -61,6 +61,9 @@ class CaptureSettings(Section):
 
     max_perplexity: Annotated[Positive, Field(ge=1)] = 10
     """A capture is implausible if the target's perplexity on the supervised tokens is above this."""
+    min_agreement: Share = 0
+    """It is also implausible if the target's first choice is a smaller share of those tokens. On answers
+    that an engine gave greedily from the same weights, 0.93 is a much finer check than perplexity."""
     implausible: Literal["warn", "stop"] = "warn"
     """What an implausible capture leads to."""
 

@@ -51,23 +51,29 @@ class Inspector:
         return Plausibility(**CHECK.read(self.folder)["figures"])
 
     def refuses(self, result: Plausibility | None) -> bool:
-        settings = self.job.recipe.capture
-        return bool(result and result.worst > settings.max_perplexity and settings.implausible == "stop")
+        return self.job.recipe.capture.implausible == "stop" and bool(result and self._broken_limit(result))
 
     def judge(self, result: Plausibility | None, remedy: str) -> None:
-        limit = self.job.recipe.capture.max_perplexity
         if result is None:
             return
-        if result.worst <= limit:
+        if not (limit := self._broken_limit(result)):
             say(f"Capture check: {result}.")
             return
         problem = (
-            f"THE CAPTURE LOOKS WRONG: {result}. A working chat model stays below capture.max_perplexity="
-            f"{limit:g}. Check the weights, the config, the chat template and, with a server, its layer ids."
+            f"THE CAPTURE LOOKS WRONG: {result}, which is beyond {limit}. Check the weights, the config, the "
+            "chat template and, with a server, its layer ids."
         )
         if self.refuses(result):
-            raise UserError(f"{problem} {remedy} If the text is just that hard to predict, raise the limit.")
+            raise UserError(f"{problem} {remedy} If the text is just that hard to predict, ease the limit.")
         warn(f"{problem} A head trained on a wrong capture is useless.")
+
+    def _broken_limit(self, result: Plausibility) -> str | None:
+        settings = self.job.recipe.capture
+        if result.worst > settings.max_perplexity:
+            return f"capture.max_perplexity={settings.max_perplexity:g}"
+        if result.agreement < settings.min_agreement:
+            return f"capture.min_agreement={settings.min_agreement:g}"
+        return None
 
     def _measure(self, features: Sequence[Features]) -> None:
         result = measure(features, self.job.checkpoint.ends().lm_head, self.job.device)

@@ -1,5 +1,6 @@
 """The memory that capture needs, from the target's config, and the memory that there is."""
 
+import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -65,9 +66,16 @@ class Machine:
 
 class CaptureMemory:
     def __init__(
-        self, recipe: Recipe, config: TargetConfig, aux_layers: int, dtype: torch.dtype, longest: int
+        self,
+        recipe: Recipe,
+        config: TargetConfig,
+        aux_layers: int,
+        dtype: torch.dtype,
+        longest: int,
+        tokens: float = math.inf,
     ) -> None:
-        """`longest` is the length of the longest sample."""
+        """`longest` is the length of the longest sample, and `tokens` that of all together."""
+        self.shard_tokens = max(min(recipe.capture.shard_tokens, tokens), longest)
         self.settings, self.config, self.size = recipe.capture, config, TargetSize.of(config)
         self.aux_layers, self.width, self.longest = aux_layers, dtype.itemsize, longest
         # In memory the states are 16-bit at least, and every token is counted as a label.
@@ -77,11 +85,12 @@ class CaptureMemory:
 
     @property
     def shard(self) -> Memory:
-        return Memory(host=max(self.settings.shard_tokens, self.longest) * self.per_token)
+        return Memory(host=self.shard_tokens * self.per_token)
 
     def resident(self) -> Memory:
+        routed = 4 * self.config.experts.active * self.config.hidden_size if self.config.experts else 0
         states = 2 * (self.aux_layers + 1) * self.config.hidden_size * self.width * self._pass_tokens
-        return Memory(self.size.parameters * self.width + self._activations() + states) + self.shard * 2
+        return Memory(self.size.parameters * self.width + self._activations(routed) + states) + self.shard * 2
 
     def streamed(self, tokens: int) -> Memory:
         size = self.size
@@ -116,11 +125,11 @@ class CaptureMemory:
             device += 4 * config.index.top_k
         return Memory(device, self.per_token)
 
-    def _activations(self) -> float:
+    def _activations(self, routed: int = 0) -> float:
+        """`routed` is how many numbers a token has in flight if all its experts run at once."""
         config, shape = self.config, self.config.attention
         attention = 6 * shape.heads * (shape.key_width if isinstance(shape, MLAShape) else shape.width)
-        experts = 4 * config.experts.active * config.hidden_size if config.experts else 0
-        widest = max(attention, 3 * config.intermediate_size, experts) + 4 * config.hidden_size
+        widest = max(attention, 3 * config.intermediate_size, routed) + 4 * config.hidden_size
         scores = 0
         if config.index and self.longest > config.index.top_k:
             scores = 8 * min(SCORES_AT_ONCE, config.index.heads * self.longest**2)

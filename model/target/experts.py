@@ -97,7 +97,12 @@ def tokens_by_expert(chosen: Tensor, weights: Tensor, experts: int) -> list[tupl
 
 
 def run_expert(x: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-    return linear(_gated(linear(x, gate_up)), down)
+    rows = len(x)
+    # oneDNN builds and keeps a kernel for every row count that it meets, so a CPU gets few different ones.
+    step = 1 << max(rows.bit_length() - 4, 0)
+    if x.is_cpu and rows % step:
+        x = F.pad(x, (0, 0, 0, -rows % step))
+    return linear(_gated(linear(x, gate_up)), down)[:rows]
 
 
 def has_grouped_kernel(weight: Tensor) -> bool:

@@ -338,3 +338,8 @@ def test_states_that_go_wrong_only_deep_in_a_sample_are_implausible():
     result = measure([Features(sample, final, final)], torch.eye(8), torch.device("cpu"))
     assert result.perplexity < 1.4
     assert result.worst == pytest.approx(8)  # a uniform guess among eight tokens
+
+
+def test_low_agreement_alone_can_stop_a_capture(tiny_target, tmp_path):
+    with pytest.raises(UserError, match=r"beyond capture\.min_agreement=0\.9"):
+        capture_small(tiny_target(), tmp_path, {"capture.min_agreement": 0.9, "capture.implausible": "stop"})

@@ -106,7 +106,7 @@ def test_the_disk_figure_is_within_5_percent_of_a_run(tiny_target, tmp_path, set
 def test_plan_says_first_that_kimi_cannot_decode_and_writes_nothing(capsys, tmp_path):
     text = printed(capsys, tmp_path, "kimi-k2.5", "--gpu-memory", "80", "--tokens", "2e8")
     assert text.startswith("This target cannot decode")
-    assert re.search(r"200M tokens.*capture 8\.\d hours.*400 TFLOP/s.*It fits", text, re.DOTALL)
+    assert re.search(r"200M tokens.*capture (9\.\d|10) hours.*400 TFLOP/s.*It fits", text, re.DOTALL)
     assert not (tmp_path / "run").exists()
 
 
