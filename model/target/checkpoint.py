@@ -50,6 +50,8 @@ class Checkpoint:
     def _places(self) -> dict[str, tuple[str, str]]:
         """Each tensor's file, and its name there."""
         stored = self.files.optional_json(_INDEX).get("weight_map", {})
+        if not (isinstance(stored, dict) and all(isinstance(file, str) for file in stored.values())):
+            raise UserError(f"The weight_map in {_INDEX} of {self.files.name} does not map tensors to files.")
         if not stored and self.files.find(_SINGLE):
             stored = dict.fromkeys(self._file(_SINGLE).entries, _SINGLE)
         return {_LANGUAGE_PREFIX.sub("", name): (file, name) for name, file in stored.items()}
