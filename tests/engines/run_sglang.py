@@ -44,6 +44,7 @@ from sglang.srt.configs.device_config import DeviceConfig  # noqa: E402
 from sglang.srt.configs.load_config import LoadConfig  # noqa: E402
 from sglang.srt.configs.model_config import ModelConfig  # noqa: E402
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend  # noqa: E402
+from sglang.srt.layers.rotary_embedding import factory  # noqa: E402
 from sglang.srt.model_executor import forward_batch_info as batches  # noqa: E402
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context  # noqa: E402
 from sglang.srt.model_executor.model_runner_components import spec_aux_hidden_state  # noqa: E402
@@ -117,6 +118,12 @@ def load_poisoned(head, weights, load=Eagle3DeepseekV2ForCausalLM.load_weights):
     load(head, weights)
 
 
+def rope_on_the_cpu(*arguments, for_cpu=factory.get_rope_cpu):
+    """SGLang's CPU factory knows only YaRN, so plain RoPE comes from the one that GPUs use."""
+    scaling = arguments[5]
+    return for_cpu(*arguments) if scaling else factory.get_rope(*arguments[:-1])
+
+
 @torch.no_grad()
 def first_round(case):
     arguments = prepare_server_args(case["arguments"] + ON_THE_CPU)
@@ -139,6 +146,7 @@ def first_round(case):
         distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
         distributed.initialize_model_parallel()
     Eagle3DeepseekV2ForCausalLM.load_weights = load_poisoned
+    factory.get_rope_cpu = rope_on_the_cpu
     target, head = (
         get_model(model_config=config, load_config=LoadConfig(), device_config=DeviceConfig("cpu"))
         for config in (target_config, head_config)

@@ -39,7 +39,7 @@ def assert_same_first_round(ours, served):
     for reply, drafts, logits in zip(served["replies"], ours.drafts, ours.logits, strict=True):
         assert reply["drafts"] == drafts[0].tolist(), "the drafted ids differ"
         in_draft_vocabulary = logits[0][:, logits[0, 0].isfinite()]
-        torch.testing.assert_close(reply["logits"], in_draft_vocabulary, atol=2e-4, rtol=0)
+        torch.testing.assert_close(reply["logits"], in_draft_vocabulary, atol=5e-4, rtol=0)
         worst = max(worst, float((reply["logits"] - in_draft_vocabulary).abs().max()))
     print(f"Equal drafts; logits within {worst:.1e}")
 

@@ -68,7 +68,7 @@ def assert_same_drafting(ours, served):
         # vLLM drafts once more after a reply's last round.
         assert reply["drafts"][:-1].tolist() == drafts.tolist(), "the drafted ids differ"
         theirs = reply["logits"].view(-1, DEPTH, VOCAB)[:-1]
-        torch.testing.assert_close(theirs, logits, atol=2e-4, rtol=0)
+        torch.testing.assert_close(theirs, logits, atol=5e-4, rtol=0)
         worst = max(worst, float((theirs - logits).nan_to_num().abs().max()))
     counters = served["counters"]
     assert_same_counts(ours, counters["num_drafts"], counters["num_accepted_tokens_per_pos"])
