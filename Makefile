@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint types test-slow gpu-check
+.PHONY: run test lint types test-slow gpu-check docs
 
 # Creates the environment, installs, trains the quickstart head and prints its report.
 run: $(VENV)/.installed
@@ -25,14 +25,18 @@ types: $(VENV)/.dev-installed
 test-slow: $(VENV)/.dev-installed
 	$(BIN)/pytest -q -m slow
 
+docs: $(VENV)/.installed
+	$(BIN)/python -m eagle3_mla.recipe.reference > docs/recipes.md
+
 # Installs nothing and needs no network: it uses .venv if there is one, else the Python at hand.
 gpu-check:
 	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check
 
+# pytest is for gpu-check, which must not need a network.
 $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("eagle3-mla needs Python 3.11 or newer: try make PYTHON=python3.11")'
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -q -c constraints.txt -e .
+	$(BIN)/python -m pip install -q -c constraints.txt -e . pytest
 	touch $@
 
 $(VENV)/.dev-installed: $(VENV)/.installed

@@ -62,7 +62,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         site = Path(folder)
         lay_out_package(site)
-        all_passed, line = run_part(["-m", "pytest", "-q", "-m", "gpu", "--tb=short"], site, deadline)
+        # Only these files are imported: the others need packages that a bare GPU image may lack.
+        files = [
+            str(path) for path in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.gpu" in path.read_text()
+        ]
+        all_passed, line = run_part(["-m", "pytest", "-q", "-m", "gpu", "--tb=short", *files], site, deadline)
         rows = [("GPU tests", line if all_passed else f"FAILED: {line}")]
         for name in BENCHMARKS:
             passed, line = run_part(["-c", _PRINT_FIGURES.format(name)], site, deadline)

@@ -110,7 +110,8 @@ def our_step(case: Case, **settings: object) -> tuple[Callable[[], None], Learne
         return [build_pack(features, plan, case.steps) for plan in plans]
 
     # In training, a thread packs the next batch while the GPU works. On a CPU the packing is timed.
-    ahead = [pack.map(Tensor.pin_memory) for pack in packs()] if device.type == "cuda" else None
+    pinned = device.type == "cuda" and case.length <= train.pack_tokens
+    ahead = [pack.map(Tensor.pin_memory) for pack in packs()] if pinned else None
 
     def step() -> None:
         learner.zero_grad()

@@ -1,7 +1,7 @@
 """The `eval-accept` command."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -112,8 +112,9 @@ def eval_accept(
     if tune:
         _refuse("--tune, which chooses the shape", shape_options)
     shape = TreeShape.of(3 if depth is None else depth, 1 if topk is None else topk, tree_tokens)
-    for file in filter(None, (json_file, html_file)):
-        _check_writable(file)
+    if not temperature and (top_p < 1 or target_top_k):
+        raise UserError("--top-p and --target-top-k need a --temperature above 0.")
+    _check_files(prompts, [file for file in (json_file, html_file) if file])
 
     from eagle3_mla.model.devices import inference_dtype, parse_devices
     from eagle3_mla.model.target.checkpoint import Checkpoint
@@ -158,13 +159,19 @@ def _refuse(mode: str, options: Mapping[str, Any]) -> None:
         raise UserError(f"{' and '.join(given)} cannot be used with {mode}.")
 
 
-def _check_writable(file: Path) -> None:
+def _check_files(prompts: str | None, reports: Sequence[Path]) -> None:
     """Now, and not after the evaluation."""
-    if file.is_dir():
-        raise UserError(f"{file} is a folder. Name a file for the report.")
-    probe = file.with_name(f".{file.name}.probe")
-    write_text(probe, "")
-    probe.unlink()
+    if prompts is not None and not prompts.strip():
+        raise UserError("--prompts is empty. Name a file, or leave it out for the built-in questions.")
+    paths = [path.resolve() for path in (*reports, Path(prompts or ".").expanduser())]
+    for file in reports:
+        if file.is_dir():
+            raise UserError(f"{file} is a folder. Name a file for the report.")
+        if paths.count(file.resolve()) > 1:
+            raise UserError(f"{file} is named twice among --prompts, --json and --html, and would be lost.")
+        probe = file.with_name(f".{file.name}.probe")
+        write_text(probe, "")
+        probe.unlink()
 
 
 def _json_object(text: str | None) -> dict[str, Any]:

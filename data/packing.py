@@ -62,8 +62,9 @@ def build_pack(source: FeatureSource, spans: Sequence[Span], steps: int) -> Pack
         start += length
     if not parts:
         return None
+    # The packs of one long sample each hold its whole prefix. As views they cost no memory.
     tokens, aux, token_positions, all_rows, final, weights = (
-        torch.cat(part) for part in zip(*parts, strict=True)
+        torch.cat(part) if len(part) > 1 else part[0] for part in zip(*parts, strict=True)
     )
     return Pack(tokens, aux, token_positions, all_rows, final, weights.T.contiguous(), tuple(runs))
 

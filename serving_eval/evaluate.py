@@ -10,6 +10,7 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import default_device, describe_device, dtype_name, inference_dtype
 from eagle3_mla.model.head_files import read_head_config
 from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.experts import RoutedExperts, has_grouped_kernel
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.target.sizes import TargetSize
 from eagle3_mla.progress import human_bytes, progress
@@ -56,7 +57,7 @@ def evaluate(
     if obstacle := decoding_obstacle(checkpoint, execution):
         raise UserError(
             f"The target {checkpoint.files.name} cannot decode here: {obstacle}. Measure it with --features "
-            "or --server. A large one can also be spread over GPUs with --devices all."
+            "or --server. If several GPUs can hold it dequantised, --devices spreads it over them."
         )
     workload = Workload.load(checkpoint.files.name, checkpoint.config.max_positions, settings)
     choose_on, workload = (None, workload) if shape else split_workload(workload)
@@ -75,8 +76,8 @@ def evaluate(
         report = measure(runtime, checkpoint.files.name, drafts)
     except torch.OutOfMemoryError as error:
         raise UserError(
-            "The GPU ran out of memory. Lower --batch-size or --tree-tokens, spread the target with "
-            "--devices, or measure it with --features or --server."
+            "The GPU ran out of memory. Try a lower --batch-size, a smaller tree or --eager, or measure the "
+            "head with --features or --server."
         ) from error
     for result, found in zip(report.heads, trials, strict=True):
         result.trials, result.commands = found, _commands(checkpoint.files.name, result.name, found)
@@ -131,13 +132,21 @@ def measure(runtime: Runtime, target_name: str, drafts: Sequence[Draft]) -> Repo
         max_new_tokens=workload.settings.max_new_tokens,
         **asdict(workload.settings.sampling),
     )
-    notes = workload.unanswered_note(len(results[0].outputs))
+    notes = workload.notes(len(results[0].outputs))
     if not any(result.tallies for result in results):
         notes.append("Every reply ended with its first token, so there was no round to measure.")
     if any(result.diverged for result in results):
         notes.append(
             "Some replies differ from plain decoding: a pass over several tokens rounds differently from a "
             f"pass over one, and in {conditions.dtype} that can tip a close choice."
+        )
+    if runtime.compile and timed:
+        notes.append("The speedup is that of compiled rounds. Single rounds were timed without compilation.")
+    experts = [module for module in target.modules() if isinstance(module, RoutedExperts)]
+    if modes != {"eager"} and experts and not has_grouped_kernel(experts[0].down_proj):
+        notes.append(
+            "There is no grouped expert kernel for this device and dtype, so recorded rounds copy each "
+            "token's experts. Verifying costs more than in an engine, and --eager may be faster."
         )
     if devices:
         notes.append("The target is spread over devices and runs eagerly: a server's speedup will differ.")

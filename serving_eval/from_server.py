@@ -124,7 +124,7 @@ def _count(server: Server, workload: Workload, result: HeadResult) -> list[str]:
     )
     if generated and not found_tokens:
         raise UserError(f"The server at {server.url} counted no speculation. Start it with a draft head.")
-    notes = workload.unanswered_note(len(result.outputs))
+    notes = workload.notes(len(result.outputs))
     notes.append(
         "A server also counts drafts accepted past a reply's end, so short replies read a little high."
     )

@@ -20,12 +20,16 @@ class CudaGraphs:
     """A `Recorder`. Its graphs share their memory: one runs at a time, and its result is read at once."""
 
     def __init__(self) -> None:
-        self._pool = torch.cuda.graph_pool_handle()
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
     def __call__(self, play: Play) -> Play:
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool):
-            result = play()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        # The outer block also puts the caller's stream back when a capture fails.
+        with torch.cuda.stream(self._stream):
+            play()  # libraries keep a workspace for each stream, which must exist before the capture
+            with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
+                result = play()
 
         def replay() -> Tensor:
             graph.replay()
@@ -71,6 +75,7 @@ class RecordedRounds:
             return play
         try:
             with rewound(self.decoder):
+                self.decoder.remaining.zero_()  # however often it is run, an idle row stays in its bucket
                 replay = self.recorder(play)
             with rewound(self.decoder):
                 if torch.equal(replay(), expected):

@@ -35,18 +35,18 @@ class Runtime:
     eager: bool = False
     compile: bool = False
 
-    def decoder(self, draft: Draft | None, max_length: int) -> PlainDecoder:
+    def decoder(self, draft: Draft | None, max_length: int, batch_size: int) -> PlainDecoder:
         workload = self.workload
-        settings = DecoderSettings(
-            workload.batch_size, max_length, workload.stop_tokens, workload.settings.sampling
-        )
+        settings = DecoderSettings(batch_size, max_length, workload.stop_tokens, workload.settings.sampling)
         if draft is None:
             return PlainDecoder(self.target, settings)
         return SpeculativeDecoder(self.target, draft.head, draft.shape, settings)
 
     def rounds(self, draft: Draft | None, requests: Sequence[Request]) -> RecordedRounds:
         longest = max(len(request.prompt) + request.max_new_tokens for request in requests)
-        return RecordedRounds.best(self.decoder(draft, longest), self.eager, self.compile)
+        return RecordedRounds.best(
+            self.decoder(draft, longest, self.workload.batch_size), self.eager, self.compile
+        )
 
 
 @dataclass

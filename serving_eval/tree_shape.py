@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from eagle3_mla.errors import UserError
 
+_MOST_TOKENS = 1024  # in a tree, and expanded while it is drafted
+
 
 @dataclass(frozen=True)
 class TreeShape:
@@ -18,6 +20,8 @@ class TreeShape:
     def __post_init__(self) -> None:
         if self.depth < 1 or self.topk < 1:
             raise UserError(f"--depth and --topk must be at least 1, not {self.depth} and {self.topk}.")
+        if self.lookahead > _MOST_TOKENS:
+            raise UserError(f"--tree-tokens, and --depth times --topk, may be at most {_MOST_TOKENS}.")
         fewest, most = self.depth + 1, 1 + self.topk + (self.depth - 1) * self.topk**2
         if not fewest <= self.tokens <= most:
             allowed = f"from {fewest} to {most}" if most > fewest else f"exactly {most}"

@@ -16,7 +16,7 @@ from eagle3_mla.model.head import Head
 from eagle3_mla.model.target.generation import Reply, generate_all
 from eagle3_mla.model.target.runtime import Target
 from eagle3_mla.model.views import Packed
-from eagle3_mla.progress import progress
+from eagle3_mla.progress import progress, warn
 from eagle3_mla.serving_eval.drafter import Drafter
 from eagle3_mla.serving_eval.measure import Draft, Runtime
 from eagle3_mla.serving_eval.report.results import Trial
@@ -45,7 +45,7 @@ def split_workload(workload: Workload) -> tuple[Workload, Workload]:
 
 
 def tune(runtime: Runtime, choose_on: Workload, drafts: Sequence[Draft]) -> list[list[Trial]]:
-    """Each draft's trials, best first. Rounds are timed at the batch size of `runtime`."""
+    """Each draft's trials, best first. Rounds are timed at the batch size asked for, uncompiled."""
     requests = list(choose_on.next_requests(0, [[] for _ in choose_on.questions]).values())
     together = replace(choose_on, settings=replace(choose_on.settings, batch_size=len(requests)))
     rounds = replace(runtime, workload=together, compile=False).rounds(None, requests)
@@ -55,19 +55,27 @@ def tune(runtime: Runtime, choose_on: Workload, drafts: Sequence[Draft]) -> list
     context = sum(len(reply.request.prompt) + len(reply.tokens) // 2 for reply in replies) // len(replies)
 
     def round_seconds(draft: Draft | None) -> float:
-        return time_round(runtime.decoder(draft, context), context, runtime.eager).total
+        decoder = runtime.decoder(draft, context, runtime.workload.settings.batch_size)
+        return time_round(decoder, context, runtime.eager).total
+
+    def trial(draft: Draft, recording: "Recording") -> Trial:
+        gains = [gain for reply in recording.gains(draft.shape) for gain in reply]
+        # The plain step is timed beside every shape, so that a machine's drift cancels.
+        length, plain, seconds = sum(gains) / len(gains), round_seconds(None), round_seconds(draft)
+        return Trial(draft.shape, length, seconds, length * plain / seconds)
 
     results = []
     with progress("Tuning", len(drafts) * len(SHAPES), "shapes") as bar:
         for draft in drafts:
             recording, trials = Recording(runtime.target, draft.head, replies), []
             for shape in SHAPES:
-                if shape.topk <= draft.head.config.draft_vocab_size:
-                    gains = [gain for reply in recording.gains(shape) for gain in reply]
-                    # The plain step is timed beside every shape, so that a machine's drift cancels.
-                    plain, seconds = round_seconds(None), round_seconds(replace(draft, shape=shape))
-                    length = sum(gains) / len(gains)
-                    trials.append(Trial(shape, length, seconds, length * plain / seconds))
+                try:
+                    if shape.topk <= draft.head.config.draft_vocab_size:
+                        trials.append(trial(replace(draft, shape=shape), recording))
+                except torch.OutOfMemoryError:
+                    if not trials:
+                        raise
+                    warn(f"A {shape} does not fit in memory and is left out.")
                 bar.advance()
             results.append(sorted(trials, key=lambda trial: -trial.speedup))
     return results

@@ -96,11 +96,16 @@ class Workload:
         ]
         return {index: request for index in due if (request := self.request(index, answers[index]))}
 
-    def unanswered_note(self, answered: int) -> list[str]:
-        missing = sum(len(question.turns) for question in self.questions) - answered
-        return (
-            [f"{missing} later turns were left out: they pass the target's context limit."] if missing else []
-        )
+    def notes(self, answered: int) -> list[str]:
+        """Where the evaluation fell short of what was asked, having `answered` so many turns."""
+        notes = []
+        if missing := sum(len(question.turns) for question in self.questions) - answered:
+            notes.append(f"{missing} later turns were left out: they pass the target's context limit.")
+        if self.batch_size < self.settings.batch_size:
+            notes.append(
+                f"The batch size was {self.batch_size}, not {self.settings.batch_size}: give more questions."
+            )
+        return notes
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)

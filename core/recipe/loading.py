@@ -42,15 +42,15 @@ def recipe_keys(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator
     """Every dotted key, sections included."""
     for name, field in section.model_fields.items():
         yield prefix + name
-        for inner in _sections_in(field.annotation):
+        for inner in sections_in(field.annotation):
             yield from recipe_keys(inner, f"{prefix}{name}.")
 
 
-def _sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
+def sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         yield annotation
     for argument in typing.get_args(annotation):
-        yield from _sections_in(argument)
+        yield from sections_in(argument)
 
 
 def _find(recipe: str) -> Path:

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from eagle3_mla.errors import UserError
 
+_COLDEST = 1e-5  # below this a temperature is greedy, as in vLLM: dividing by it would overflow
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -36,7 +38,7 @@ class Sampling:
 
     def choose(self, logits: Tensor, noise: Tensor) -> Tensor:
         """The token at quantile `noise` [...] of each distribution in `logits` [..., vocabulary]."""
-        if self.temperature == 0:
+        if self.temperature < _COLDEST:
             return logits.max(-1).indices
         logits, tokens = logits.float(), None
         if 0 < self.top_k < logits.shape[-1]:

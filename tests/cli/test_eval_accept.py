@@ -30,6 +30,7 @@ def command(pair, tmp_path, monkeypatch, capsys):
         )
         (tmp_path / "q.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         report = tmp_path / "report.json"
+        monkeypatch.chdir(tmp_path)
         usual = ["--target", target, "--draft", pair.head_folder, "--json", report, "--devices", "cpu"]
         usual += ["--prompts", tmp_path / "q.jsonl", "--max-new-tokens", 16]
         monkeypatch.setattr(sys, "argv", ["eval-accept", *map(str, [*usual, *arguments])])
@@ -110,9 +111,9 @@ def test_tuning_chooses_on_some_questions_and_reports_on_the_others(command, pai
 
 
 def test_replies_of_one_token_give_a_report_without_rounds(command, tmp_path):
-    status, printed, report = command("--max-new-tokens", 1, "--html", tmp_path / "r.html")
+    status, printed, report = command("--max-new-tokens", 1, "--batch-size", 9, "--html", tmp_path / "r.html")
     assert (status, report["acceptance_length"], report["speedup"]) == (0, None, None)
-    assert "no round" in printed
+    assert "no round" in printed and "The batch size was 6, not 9" in printed
 
 
 def test_a_reply_ends_at_the_context_limit_and_a_later_turn_is_reported_as_left_out(command):
@@ -135,6 +136,10 @@ def test_a_reply_ends_at_the_context_limit_and_a_later_turn_is_reported_as_left_
         (["--devices", "tpu"], None, "this machine has cpu"),
         (["--tune", "--depth", 2], None, "--depth cannot be used with --tune"),
         (["--tune", "--limit", 1], None, "at least two"),
+        (["--prompts", ""], None, "--prompts is empty"),
+        (["--html", "same", "--json", "./same"], None, "named twice"),
+        (["--top-p", 0.9], None, "need a --temperature"),
+        (["--topk", 200, "--depth", 30], None, "at most 1024"),
         (["--json", "."], None, "is a folder"),
         (["--draft", "./absent"], None, "neither a folder nor"),
     ],

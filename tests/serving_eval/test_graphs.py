@@ -133,19 +133,42 @@ def test_a_compiled_round_equals_the_eager_one(tiny_target):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("family", ["v3", "llama"])
-def test_cuda_graphs_replay_what_the_eager_round_computes(tiny_target, family, dtype):
+@pytest.mark.parametrize(("family", "sampling"), [("v3", Sampling()), ("llama", Sampling(0.1, top_p=0.9))])
+def test_cuda_graphs_replay_what_the_eager_round_computes(tiny_target, family, sampling, dtype):
     pair = trained_pair(tiny_target(family))
     checkpoint = Checkpoint(str(pair.folder))
     target = load_target(checkpoint, dtype, [torch.device("cuda", 0)])
     pair = dataclasses.replace(
         pair, target=target, head=load_head_beside(pair.head_folder, checkpoint, target)
     )
-    rounds = RecordedRounds.best(pair.speculative(TreeShape(3, 3, 8), 4))
-    unrecorded = RecordedRounds(pair.speculative(TreeShape(3, 3, 8), 4), lambda play: play)
+    rounds = RecordedRounds.best(pair.speculative(TreeShape(3, 3, 8), 4, sampling=sampling))
+    unrecorded = RecordedRounds(pair.speculative(TreeShape(3, 3, 8), 4, sampling=sampling), lambda play: play)
     found = outcome(rounds.decoder, pair.requests(), rounds)
     assert rounds.mode == "CUDA graphs"
     assert found == outcome(unrecorded.decoder, pair.requests(), unrecorded)
-    assert dtype != "float32" or [tokens for tokens, _ in found] == pair.answers
+    assert dtype != "float32" or sampling.temperature or [tokens for tokens, _ in found] == pair.answers
     time = time_round(rounds.decoder, 50)
     assert time.verify > time.draft > 0
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_the_grouped_kernel_equals_running_each_expert_by_itself(tiny_target):
+    moe = load_target(str(tiny_target("v3")), "bfloat16", [torch.device("cuda", 0)]).layers[3].mlp
+    x = torch.randn(3, 32, dtype=torch.bfloat16, device="cuda")  # six pairs leave experts unused
+    routing = moe.gate(x)
+    expected = moe.experts.one_by_one(x, *routing)
+    assert (moe.experts.grouped(x, *routing) - expected).norm() < 0.03 * expected.norm()
+
+
+@pytest.mark.gpu
+def test_a_target_on_two_real_devices_decodes_the_same(tiny_target):
+    pair = trained_pair(tiny_target("v3"))
+    checkpoint = Checkpoint(str(pair.folder))
+    target = load_target(checkpoint, "float32", [torch.device("cuda", 0), torch.device("cpu")])
+    pair = dataclasses.replace(
+        pair, target=target, head=load_head_beside(pair.head_folder, checkpoint, target)
+    )
+    assert [
+        tokens for tokens, _ in outcome(pair.speculative(TreeShape(3, 3, 8), 2), pair.requests())
+    ] == pair.answers
