@@ -199,7 +199,7 @@ def main() -> None:
     }
     write_json(args.out, content)
 
-    table = Table("Supervised", "Trainer", "Seconds", "Peak MiB", "Of matmul rate", "Speedup", "Memory")
+    table = Table("Labels", "Trainer", "Seconds", "MiB", "Of matmul", "Speedup", "Memory")
     for result in cases:
         for side in SIDES:
             found, nemo = result[side], result["nemo"]
