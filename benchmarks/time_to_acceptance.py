@@ -4,7 +4,7 @@
 
 The usual recipe has a random, trained output head, AdamW and soft cross-entropy (which has KL's gradient).
 Its learning rate is the best of a few short runs, whose time is not counted. It then trains for --epochs.
-Ours gets a schedule of its own that fits in a third of that time.
+Ours gets a schedule of its own that fits in a third of that time, its fitted start included.
 """
 
 import argparse
@@ -26,7 +26,7 @@ USUAL = [
     "draft.output_head=random",
     "draft.fc_norm=false",
     "draft.norm_output=false",
-    "draft.init=random",
+    "train.start=random",
     "train.optimizer=adamw",
     "train.loss=kl",
     "train.outside_vocabulary=renormalize",  # dropping labels, as most peers do, would only slow it down
@@ -97,8 +97,10 @@ def main() -> None:
         args, "usual", [*USUAL, f"train.learning_rate={rate}", f"train.epochs={args.epochs}", every]
     )
 
-    probe = train(args, "ours-probe", ["train.steps=8", "train.eval_every=8"])
-    steps = max(int(0.95 * usual.seconds[-1] / 3 / (probe.seconds[-1] / probe.steps)), 1)
+    probe = train(args, "ours-probe", ["train.steps=24", "train.eval_every=12"])
+    per_step = (probe.seconds[1] - probe.seconds[0]) / 12
+    fitting = probe.seconds[1] - 24 * per_step
+    steps = max(int((0.95 * usual.seconds[-1] / 3 - fitting) / per_step), 1)
     ours = train(args, "ours", [f"train.steps={steps}", f"train.eval_every={max(steps // 6, 1)}"])
 
     level, device = usual.acceptance[-1], describe_device(default_device())

@@ -9,7 +9,7 @@ data:
 draft:
   vocab_size: 8192
 train:
-  epochs: 2
+  epochs: 1
   batch_labels: 1024
   ttt_steps: 3
-  save_every: 75
+  save_every: 50

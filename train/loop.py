@@ -18,6 +18,7 @@ from eagle3_mla.train.best_head import export_best
 from eagle3_mla.train.checkpoints import Progress
 from eagle3_mla.train.device_memory import capture_advice, explain_out_of_memory, parked, training_advice
 from eagle3_mla.train.feed import Feed
+from eagle3_mla.train.fitted_start import start_from_fit, wants_fitted_start
 from eagle3_mla.train.held_out import measure_held_out
 from eagle3_mla.train.initial_head import initial_head
 from eagle3_mla.train.launcher import Launch
@@ -55,6 +56,10 @@ class Run:
         draft = recipe.draft.model_copy(update={"init_from": str(latest)} if latest else {})
         head = initial_head(recipe.model_copy(update={"draft": draft}), self.target, tokens)
         self.feed = Feed(recipe, tokens, features, head.config, ranks.rank, ranks.count)
+        fitting = Stopwatch(ranks.device, 0)
+        if wants_fitted_start(recipe) and not latest:
+            start_from_fit(head, tokens, self.feed, ranks, recipe.seed, fitting.paused)
+        fitting_seconds = fitting.seconds
         self.trainer = Trainer(recipe, head, self.target.ends().lm_head, launch, ranks)
         self.done = Progress(uuid.uuid4().hex[:12], self.feed.total_steps, [0.0] * self.settings.ttt_steps)
         if latest:
@@ -63,7 +68,7 @@ class Run:
         self._saved, self._explained_estimate = self.done, False
         self._eval_samples = min(len(self.feed.held_out), self.settings.eval_samples)
         self.signals, self.tracking = StopSignals(), Tracking(recipe, self.done)
-        self.clock = Stopwatch(ranks.device, self.done.train_seconds)
+        self.clock = Stopwatch(ranks.device, self.done.train_seconds + fitting_seconds)
 
     def announce(self) -> None:
         done, trainer = self.done, self.trainer

@@ -11,7 +11,7 @@ from eagle3_mla.model.linear import linear
 from eagle3_mla.recipe.train import TrainSettings
 
 _TUNED_WIDTH = 576
-_TUNED_RATES = {"muon": 2e-3, "adamw": 1e-3}
+_TUNED_RATES = {"muon": 4e-3, "adamw": 1e-3}
 _BETAS = (0.9, 0.95)
 _MOMENTUM = 0.9
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Keller Jordan's quintic, five rounds of it

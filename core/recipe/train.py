@@ -42,10 +42,13 @@ class TrainSettings(Section):
     """Target mass that the head cannot draft: ignore it, `drop` a label whose best token lies there, or
     `weight` each label by its mass inside. The last two need the target's logits over all tokens."""
 
+    start: Literal["fitted", "random"] = "fitted"
+    """A new head's first weights: `fitted` by least squares on the first batches, or `random`. A `random`
+    output head always starts from `random`."""
     optimizer: Literal["muon", "adamw"] = "muon"
     """`muon` updates the layer's matrices with Muon, and the rest with AdamW."""
     learning_rate: Positive | None = None
-    """The peak. Default: 2e-3 for Muon and 1e-3 for AdamW, times the square root of 576 / hidden size."""
+    """The peak. Default: 4e-3 for Muon and 1e-3 for AdamW, times the square root of 576 / hidden size."""
     weight_decay: NonNegative = 0
     """Decoupled decay of the matrices."""
     warmup: Share = 0.02

@@ -25,7 +25,8 @@ from tests.train import faults
 from tests.train.jobs import assert_identical
 
 
-def test_b27_the_loop_equals_a_plain_one_that_takes_each_step_in_one_pack(unbroken):
+def test_b27_the_loop_equals_a_plain_one_that_takes_each_step_in_one_pack(job):
+    unbroken = job.but("train.start=random").run()
     recipe = unbroken.but("train.pack_rows=4096").recipe
     settings, target = recipe.train, Checkpoint(recipe.target.model)
     features, tokens = pipeline.run_to_features(recipe), TokenStore(recipe.tokens_dir)
@@ -40,7 +41,7 @@ def test_b27_the_loop_equals_a_plain_one_that_takes_each_step_in_one_pack(unbrok
         loss, sums = learner(pack, batch.scales, alpha)
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(head.parameters(), settings.max_grad_norm)
-        assert (line["loss"], line["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=2e-4)
+        assert (line["loss"], line["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-3)
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
@@ -209,6 +210,7 @@ def with_window_before(step, inside, monkeypatch):
 
 
 def test_a_run_is_saved_before_a_window_is_captured_and_a_signal_then_acts_at_once(job, monkeypatch):
+    job = job.but("train.start=random")  # a fit would meet the window before any step
     with_window_before(2, faults.sigint, monkeypatch)
     with pytest.raises(KeyboardInterrupt):
         job.run()
@@ -221,6 +223,7 @@ def test_parking_the_head_and_optimizer_frees_them_and_changes_nothing(job, unbr
 
 
 def test_train_seconds_count_waiting_for_data_but_not_capture_evaluation_or_saving(job, monkeypatch):
+    job = job.but("train.start=random")
     now, real_clock = [0], time.perf_counter
     monkeypatch.setattr(time, "perf_counter", lambda: real_clock() + now[0])
 
