@@ -12,6 +12,7 @@ import random
 from pathlib import Path
 
 from eagle3_mla.atomic import write_text
+from eagle3_mla.data.regenerate.own_prompts import OPENINGS
 from eagle3_mla.model.target.decoder import DecoderSettings, PlainDecoder, Request
 from eagle3_mla.model.target.generation import Reply, generate
 from eagle3_mla.model.target.loading import load_target
@@ -20,14 +21,6 @@ from eagle3_mla.model.target.sampling import Sampling
 from eagle3_mla.model.target.tokenizer import Tokenizer, load_tokenizer, stop_tokens
 from eagle3_mla.progress import progress, say
 
-OPENINGS = """
-Write a|Write a short story about|Write a poem|Write an email to|Write a Python function|Write a program that
-Write a persuasive|Create a|Compose a|Describe|Describe the|Explain|Explain how|Explain why|Compare|List
-What is|What are|What would happen if|Why do|Why is|How do I|How does|How can|How many|Which|Who was|Can you
-Could you help me|I need|I am|I have|My friend|Imagine you are|You are a|Act as|Suppose|Consider the|Given a
-A store sells|There are|Solve|Find the|Calculate|Implement a|Design a|Summarize this:|Rewrite this sentence:
-Classify|Identify the|Extract the|Analyze|Discuss the|Suggest|Provide|Tell me about|In the|When|Give me|If a
-""".strip().replace("\n", "|").split("|")  # fmt: skip
 PROMPT_TOKENS = 48
 
 

@@ -14,6 +14,7 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import write_json
 from eagle3_mla.progress import say
 from eagle3_mla.recipe.loading import load_recipe
+from eagle3_mla.train.output_lock import output_lock
 
 app = new_app()
 
@@ -37,8 +38,9 @@ def prepare(
     from eagle3_mla.data.regenerate.stage import regenerate as regenerate_missing
     from eagle3_mla.data.showing import LEGEND, marked_text
 
-    regenerate_missing(recipe, overwrite)
-    store = stage.prepare(recipe)
+    with output_lock(recipe.output_dir.expanduser()):
+        regenerate_missing(recipe, overwrite)
+        store = stage.prepare(recipe)
     if json_file:
         write_json(json_file, asdict(stage.tally_of(store)))
     if show_samples:
@@ -69,4 +71,5 @@ def regenerate(
         )
     from eagle3_mla.data.regenerate import stage
 
-    stage.regenerate(recipe, overwrite, retry_dropped)
+    with output_lock(recipe.output_dir.expanduser()):
+        stage.regenerate(recipe, overwrite, retry_dropped)

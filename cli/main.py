@@ -1,13 +1,12 @@
 """The `eagle3-mla` command."""
 
-from eagle3_mla.cli import data_commands, head_commands, plan_command, run_command, train_commands
+from eagle3_mla.cli import data_commands, head_commands, plan_command, train_commands
 from eagle3_mla.cli.application import new_app, run_app
 
 app = new_app("Train EAGLE-3 draft heads with MLA attention for Kimi and DeepSeek models.")
 app.add_typer(plan_command.app)
 app.add_typer(data_commands.app)
 app.add_typer(train_commands.app)
-app.add_typer(run_command.app)
 app.add_typer(head_commands.app)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
+from eagle3_mla.cli.release import before_training
 from eagle3_mla.data.capture.job import rank_device
 from eagle3_mla.data.capture.stage import capture, check_capture
 from eagle3_mla.data.features import FeatureStore
@@ -45,22 +46,29 @@ def run_to_head(recipe: Recipe, overwrite: bool = False) -> None:
             say("Training has finished, so only the head is written.")
             export_best(recipe, checkpoints, target)
 
-    with _prepared(recipe, overwrite, settle) as tokens:
+    with _prepared(recipe, overwrite, lambda: before_training(recipe, config), settle) as tokens:
         if not Checkpoints(recipe.checkpoints_dir).finished():
             train(recipe, tokens, _capture(recipe, tokens, config, overwrite))
 
 
 @contextmanager
 def _prepared(
-    recipe: Recipe, overwrite: bool, then: Callable[[TokenStore], None] = lambda _: None
+    recipe: Recipe,
+    overwrite: bool,
+    first: Callable[[], None] = lambda: None,
+    then: Callable[[TokenStore], None] = lambda _: None,
 ) -> Iterator[TokenStore]:
-    """The first rank locks `output_dir` for the block, makes the tokens and calls `then`. The others wait."""
+    """The first rank locks `output_dir` for the block, and makes the tokens between `first` and `then`.
+
+    The others wait, and stop with the same message if it fails.
+    """
     launch, folder = Launch.from_environment(), recipe.output_dir.expanduser()
     rank_device()  # from here on, "cuda" is this rank's own GPU
     with ExitStack() as held:
 
         def first_stages() -> None:
             held.enter_context(output_lock(folder))
+            first()
             regenerate(recipe, overwrite)
             then(prepare(recipe))
 

@@ -1,4 +1,4 @@
-"""`capture` and `train`."""
+"""`capture`, `train` and `run`."""
 
 from eagle3_mla.cli.application import new_app, run_app
 from eagle3_mla.cli.arguments import Overrides, Overwrite, RecipeName
@@ -27,8 +27,26 @@ def train(recipe: RecipeName, overrides: Overrides = None, overwrite: Overwrite 
     with one_message():
         settings = load_recipe(recipe, overrides or [])
         from eagle3_mla.cli.pipeline import run_to_head
+        from eagle3_mla.cli.release import after_training
 
         run_to_head(settings, overwrite)
+        after_training(settings)
+
+
+@app.command()
+def run(recipe: RecipeName, overrides: Overrides = None, overwrite: Overwrite = False) -> None:
+    """Run every missing stage, then report the head's acceptance and speedup."""
+    from eagle3_mla.recipe import load_recipe
+
+    with one_message():
+        settings = load_recipe(recipe, overrides or [])
+        from eagle3_mla.cli.pipeline import run_to_head
+        from eagle3_mla.cli.recipe_report import report
+        from eagle3_mla.cli.release import after_training
+
+        run_to_head(settings, overwrite)
+        report(settings)
+        after_training(settings)
 
 
 def launch() -> None:

@@ -10,6 +10,8 @@ from pathlib import Path
 from eagle3_mla.errors import UserError
 
 PARTIAL_SUFFIX = ".partial"
+_UMASK = os.umask(0o077)  # it can be read only by setting it
+os.umask(_UMASK)
 
 
 @contextmanager
@@ -64,6 +66,9 @@ def write_text(path: Path, text: str) -> None:
 
 
 def _flush(path: Path) -> None:
+    # safetensors writes files that only their owner can read, and a server often runs as somebody else.
+    with suppress(OSError):
+        path.chmod(0o666 & ~_UMASK)
     with path.open("rb+") as file:
         os.fsync(file.fileno())
 

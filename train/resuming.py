@@ -11,6 +11,8 @@ from eagle3_mla.manifest import differences
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.progress import say
 from eagle3_mla.recipe import Recipe
+from eagle3_mla.recipe.draft import DraftSettings
+from eagle3_mla.recipe.train import TrainSettings
 from eagle3_mla.train.checkpoints import CHECKPOINT, Checkpoints, damage
 from eagle3_mla.train.feed import feed_meaning
 
@@ -30,10 +32,7 @@ def run_checkpoints(recipe: Recipe, tokens: TokenStore, target: Checkpoint) -> C
         "capture.dtype": recipe.capture.dtype,
         "capture.fp8_aux": recipe.capture.fp8_aux,
     }
-    settings |= {f"draft.{key}": value for key, value in recipe.draft.model_dump(mode="json").items()}
-    learning = recipe.train.model_dump(mode="json", exclude=FREE_SETTINGS)
-    settings |= {f"train.{key}": value for key, value in learning.items()}
-    settings |= feed_meaning(recipe)
+    settings |= _learning_settings(recipe.draft, recipe.train) | feed_meaning(recipe)
     meaning = {
         "settings": settings,
         "tokens": {split: tokens[split].digest for split in SPLITS},
@@ -41,6 +40,14 @@ def run_checkpoints(recipe: Recipe, tokens: TokenStore, target: Checkpoint) -> C
         "target_weights": weight_digests(target),
     }
     return Checkpoints(recipe.checkpoints_dir, meaning, recipe.train.keep_checkpoints)
+
+
+def _learning_settings(draft: DraftSettings, train: TrainSettings) -> dict[str, Any]:
+    sections = {
+        "draft": draft.model_dump(mode="json"),
+        "train": train.model_dump(mode="json", exclude=FREE_SETTINGS),
+    }
+    return {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
 
 
 def settle_checkpoints(recipe: Recipe, checkpoints: Checkpoints, overwrite: bool) -> None:
@@ -72,7 +79,9 @@ def settle_checkpoints(recipe: Recipe, checkpoints: Checkpoints, overwrite: bool
 
 
 def _changes(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
-    changes = differences(stored["settings"], wanted["settings"])
+    # A checkpoint that is older than a setting counts as having its default.
+    defaults = _learning_settings(DraftSettings(), TrainSettings())
+    changes = differences(defaults | stored["settings"], wanted["settings"])
     if stored["tokens"] != wanted["tokens"]:
         changes.append("the tokens differ (data, seed, tokenizer or chat template)")
     # Which files of a target on the Hub have been downloaded differs from one machine to the next.

@@ -1,7 +1,10 @@
+from pathlib import Path
+
 import pytest
 
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe import load_recipe
+from eagle3_mla.recipe.reference import reference
 
 MINIMAL = "output_dir: out\ntarget:\n  model: a/b\ndata:\n  path: rows.jsonl\n"
 
@@ -81,3 +84,7 @@ def test_a_wrong_file_is_explained(tmp_path, text, message):
 def test_a_missing_recipe_lists_the_shipped_ones():
     with pytest.raises(UserError, match="Did you mean quickstart"):
         load_recipe("quikstart")
+
+
+def test_the_reference_in_the_docs_is_that_of_the_schema():
+    assert (Path(__file__).parents[2] / "docs/recipes.md").read_text() == reference(), "run `make docs`"
