@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 import socket
 from pathlib import Path
 
@@ -54,9 +55,11 @@ def test_b1_b3_b4_states_from_vllm_are_those_of_transformers(tmp_path):
         except httpx.TransportError:
             return False
 
-    with running(
-        [python.with_name(program), *arguments], log, PYTHONPATH=str(Path(__file__).parent)
-    ) as server:
+    # The `vllm` program of the CPU build asks for the version of a package named vllm.
+    (metadata := tmp_path / "site" / "vllm-0.dist-info").mkdir(parents=True)
+    (metadata / "METADATA").write_text("Name: vllm\nVersion: 0.32.0+cpu\n")
+    shutil.copy(Path(__file__).with_name("cpu_connector.py"), metadata.parent)
+    with running([python.with_name(program), *arguments], log, PYTHONPATH=tmp_path / "site") as server:
         wait_until(is_up, server, log)
         store = capture(recipe, random_tokens(tmp_path), AUX)
     assert_states_are_the_oracles(store, load_oracle(target), tolerance=1e-3)
