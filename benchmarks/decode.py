@@ -17,7 +17,7 @@ from rich.table import Table
 from torch import Tensor
 
 from eagle3_mla.model.devices import describe_device, dtype_name, synchronize
-from eagle3_mla.model.head import Head
+from eagle3_mla.model.head import build_head
 from eagle3_mla.model.head_config import derive_head_config
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.target.config import parse_target_config
@@ -54,7 +54,9 @@ def simulated_figures(
     config: dict[str, object], device: torch.device, dtype: torch.dtype
 ) -> list[tuple[str, str]]:
     target = random_target(parse_target_config(config, "random"), device, dtype)
-    head = Head(derive_head_config(target.config, min(32000, target.config.vocab_size)), target.embedding)
+    head = build_head(
+        derive_head_config(target.config, min(32000, target.config.vocab_size)), target.embedding
+    )
     head.initialize(torch.Generator().manual_seed(0))
     head.to(device, dtype).requires_grad_(False)
     settings, context = DecoderSettings(1, 128 + 97), 176

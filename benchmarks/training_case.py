@@ -14,7 +14,7 @@ from eagle3_mla.data.features import Features
 from eagle3_mla.data.packing import Span, build_pack
 from eagle3_mla.data.samples import Sample
 from eagle3_mla.model.devices import synchronize
-from eagle3_mla.model.head import Head
+from eagle3_mla.model.head import Head, build_head
 from eagle3_mla.model.head_config import HeadConfig
 from eagle3_mla.model.linear import linear
 from eagle3_mla.model.mla import MLAShape
@@ -64,7 +64,9 @@ class Case:
             np.random.default_rng(0).permutation(config.vocab_size)[: config.draft_vocab_size]
         )
         with torch.device(self.device):
-            head = Head(config, normal(config.vocab_size, config.hidden_size), torch.from_numpy(vocabulary))
+            head = build_head(
+                config, normal(config.vocab_size, config.hidden_size), torch.from_numpy(vocabulary)
+            )
         head.initialize(generator)
         # Longer rows put about 97% of the target's best tokens in the draft vocabulary, as in real text.
         target_rows = normal(config.vocab_size, config.hidden_size).mul_(2 / config.hidden_size**0.5)

@@ -20,7 +20,10 @@ def eval_accept(
     target: Annotated[str, Option(metavar="MODEL", help="The target: a folder or a Hub name.")],
     draft: Annotated[
         list[str] | None,
-        Option(metavar="HEAD", help="A head's folder or Hub name. Repeat it to compare heads."),
+        Option(
+            metavar="HEAD",
+            help="A head's folder or Hub name, or mtp for the target's own. Repeat it to compare.",
+        ),
     ] = None,
     prompts: Annotated[
         str | None,
@@ -55,7 +58,11 @@ def eval_accept(
     eager: Annotated[bool, Option("--eager", help="Do not record rounds as CUDA graphs.")] = False,
     compile: Annotated[bool, Option("--compile", help="Run rounds through torch.compile.")] = False,
     features: Annotated[
-        Path | None, Option(metavar="DIR", help="Take a greedy chain's acceptance from captured features.")
+        list[Path] | None,
+        Option(
+            metavar="DIR",
+            help="Take a greedy chain's acceptance from captured features. Repeatable.",
+        ),
     ] = None,
     server: Annotated[
         str | None, Option(metavar="URL", help="Measure a vLLM or SGLang server that serves a head.")
@@ -91,7 +98,7 @@ def eval_accept(
         _refuse("--index-topk-freq", {"--index-topk-pattern": index_topk_pattern})
     unused: dict[str, Any]
     if server:
-        unused = {"--draft": draft, "--features": features, "--dtype": dtype, "--devices": devices}
+        unused = {"--draft": draft, "--features": features or None, "--dtype": dtype, "--devices": devices}
         _refuse("--server, which has its own head and settings", unused | shape_options | decoder_options)
     elif baseline_server:
         raise UserError("--baseline-server needs --server.")

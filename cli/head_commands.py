@@ -170,7 +170,9 @@ def push(
 def _locate(head: str, target: str | None) -> tuple[str, Origin]:
     """A run's output_dir stands for its head."""
     folder, origin = Path(head).expanduser(), find_origin(head)
-    if (folder / "checkpoints").is_dir() and not (folder / "config.json").exists():
+    if (folder / "checkpoints").is_dir() and not any(
+        (folder / name).exists() for name in ("config.json", "params.json")
+    ):
         if not (folder / "head").is_dir():
             raise UserError(f"The run in {head} has no head/ yet. Name a folder in {folder / 'checkpoints'}.")
         head = str(folder / "head")

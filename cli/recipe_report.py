@@ -2,10 +2,13 @@
 
 from eagle3_mla.data.capture.job import open_checkpoint
 from eagle3_mla.data.chat.loading import load_template
+from eagle3_mla.data.decoding_room import decoding_obstacle
 from eagle3_mla.model.devices import default_device, training_dtype
+from eagle3_mla.model.final_state_files import TARGETS_OWN
+from eagle3_mla.model.head_files import head_kind
 from eagle3_mla.progress import is_main_process
 from eagle3_mla.recipe import Recipe
-from eagle3_mla.serving_eval.evaluate import Execution, decoding_obstacle, evaluate
+from eagle3_mla.serving_eval.evaluate import Execution, evaluate
 from eagle3_mla.serving_eval.from_features import evaluate_features
 from eagle3_mla.serving_eval.report.files import deliver
 from eagle3_mla.serving_eval.tree_shape import TreeShape
@@ -19,11 +22,13 @@ def report(recipe: Recipe) -> None:
     if not is_main_process():
         return
     target, heads, shape = open_checkpoint(recipe), [str(recipe.head_dir)], TreeShape.of()
+    if head_kind(recipe.head_dir) == "mtp" and target.json.get("num_nextn_predict_layers"):
+        heads.append(TARGETS_OWN)  # what the fine-tuning has to beat
     execution = Execution(recipe.target.dtype)
-    if obstacle := decoding_obstacle(target, execution):
+    if obstacle := decoding_obstacle(target.config, execution.dtype):
         device = default_device()
         dtype = training_dtype(recipe.train.dtype, device)
-        found = evaluate_features(target, heads, recipe.features_dir, shape.depth, None, device, dtype)
+        found = evaluate_features(target, heads, [recipe.features_dir], shape.depth, None, device, dtype)
         found.notes.append(f"The target cannot decode here: {obstacle}.")
     else:
         settings = WorkloadSettings(

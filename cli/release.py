@@ -5,8 +5,8 @@ import shlex
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import DTYPES
 from eagle3_mla.model.head_config import HeadConfig
+from eagle3_mla.model.head_files import file_names
 from eagle3_mla.model.head_json import head_to_json
-from eagle3_mla.model.head_weights import WEIGHTS
 from eagle3_mla.model.target.config import read_target_config
 from eagle3_mla.progress import is_main_process, say, warn
 from eagle3_mla.recipe import Recipe
@@ -16,6 +16,7 @@ from eagle3_mla.serving_eval.check import check_files
 from eagle3_mla.serving_eval.check_output import print_serve_commands
 from eagle3_mla.serving_eval.engines.commands import ENGINES
 from eagle3_mla.serving_eval.engines.config_rules import config_findings
+from eagle3_mla.serving_eval.engines.final_state_rules import kind_findings
 from eagle3_mla.serving_eval.engines.findings import Effect, effects_in_words
 from eagle3_mla.serving_eval.publish import Upload, push
 
@@ -24,8 +25,12 @@ def before_training(recipe: Recipe, head_config: HeadConfig) -> None:
     """Warn of a head that an engine would refuse or misread, and stop if the push could not succeed."""
     if not is_main_process():
         return
-    written = head_to_json(head_config, DTYPES[recipe.train.export_dtype])
-    findings = config_findings(written, head_config, read_target_config(recipe.target.model))
+    target = read_target_config(recipe.target.model)
+    if head_config.kind == "eagle3":
+        written = head_to_json(head_config, DTYPES[recipe.train.export_dtype])
+        findings = config_findings(written, head_config, target)
+    else:
+        findings = list(kind_findings(head_config, target))
     serious = [finding for finding in findings if finding.effect() >= Effect.MISREADS]
     limits = [finding for finding in serious if finding.of_target]
     for finding in [*limits[:1], *(finding for finding in serious if not finding.of_target)]:
@@ -36,7 +41,7 @@ def before_training(recipe: Recipe, head_config: HeadConfig) -> None:
         hub.check_name(settings.repo)
     elif settings.repo:
         try:
-            hub.check_access(settings.repo, settings.private, [WEIGHTS])
+            hub.check_access(settings.repo, settings.private, file_names(head_config.kind)[1:])
         except hub.HubUnreachable as error:
             warn(f"{error} Training goes on; if the push fails, `eagle3-mla push` does it later.")
 

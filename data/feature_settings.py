@@ -27,13 +27,15 @@ class FeatureSettings:
     index_pattern: str | None = None  # IndexCache's, for a target with sparse attention
 
     def target_change(self, config: str, weights: Mapping[str, str]) -> str | None:
-        """A machine that only trains has few of the weight files, so the ones on both sides are compared."""
         if config != self.target_config:
             return "the config of the target differs"
-        common = weights.keys() & self.target_weights.keys()
-        if not common or any(weights[file] != self.target_weights[file] for file in common):
-            return "the weights of the target differ"
-        return None
+        return "the weights of the target differ" if weights_differ(weights, self.target_weights) else None
+
+
+def weights_differ(one: Mapping[str, str], other: Mapping[str, str]) -> bool:
+    """A machine that only trains has few of the weight files, so the ones on both sides are compared."""
+    common = one.keys() & other.keys()
+    return not common or any(one[file] != other[file] for file in common)
 
 
 def config_digest(checkpoint: Checkpoint) -> str:

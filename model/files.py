@@ -36,7 +36,7 @@ class ModelFiles:
             return Path(hf_hub_download(self.name, file))
         except LocalEntryNotFoundError as error:
             # The Hub is out of reach. A model that was downloaded before still works.
-            if file != "config.json" and self.on_disk("config.json"):
+            if self.on_disk("config.json") or self.on_disk("params.json"):
                 return None
             raise self._unreachable(error) from error
         except EntryNotFoundError:

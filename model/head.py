@@ -1,4 +1,4 @@
-"""The EAGLE-3 head with MLA attention. Its parameters have the names that the engines load.
+"""The draft heads. Training and decoding run every kind through the same parts, with their own attention.
 
 Row t pairs the target's state at position t with token t + 1, has position t, and predicts token t + 2.
 Each further draft step feeds the row its own output and the next token, one position later.
@@ -13,23 +13,37 @@ from eagle3_mla.model.layers import RMSNorm, SwiGLU
 from eagle3_mla.model.linear import Linear
 from eagle3_mla.model.mla import MLA
 from eagle3_mla.model.rope import Rope
+from eagle3_mla.model.target.experts import MixtureOfExperts
+from eagle3_mla.model.target.sparse_attention import SparseMLA
 
 _INITIAL_DEVIATION = 0.02
 
 
 class HeadLayer(nn.Module):
-    def __init__(self, config: HeadConfig) -> None:
+    def __init__(self, config: HeadConfig, index: int) -> None:
         super().__init__()
-        hidden, eps = config.hidden_size, config.rms_norm_eps
+        hidden, eps, shape = config.hidden_size, config.rms_norm_eps, config.attention
         self.input_layernorm = RMSNorm(hidden, eps)
-        self.hidden_norm = RMSNorm(hidden, eps)
-        self.self_attn = MLA(config.attention, 2 * hidden, hidden, config.rope, eps)
+        if config.kind == "eagle3":
+            self.hidden_norm = RMSNorm(hidden, eps)
+        self.self_attn = (
+            SparseMLA(shape, config.index, index, hidden, config.rope, eps)
+            if config.index
+            else MLA(shape, hidden * (2 if config.kind == "eagle3" else 1), hidden, config.rope, eps)
+        )
         self.post_attention_layernorm = RMSNorm(hidden, eps)
-        self.mlp = SwiGLU(hidden, config.intermediate_size)
+        self.mlp = (
+            MixtureOfExperts(config.experts, hidden)
+            if config.experts and index >= config.experts.first_layer
+            else SwiGLU(hidden, config.intermediate_size)
+        )
 
 
-class Eagle3DeepseekV2ForCausalLM(nn.Module):
-    """The parts of a draft step. Training and decoding put different attention between them."""
+class Head(nn.Module):
+    """A draft step is `enter`, then for each layer `attention_input`, its attention and `finish`.
+
+    The first step's state is `project`ed from the target's. Build a head with `build_head`.
+    """
 
     embedding: Tensor  # the target's, frozen
     vocabulary: Tensor  # the target id of each draft id
@@ -37,13 +51,10 @@ class Eagle3DeepseekV2ForCausalLM(nn.Module):
     def __init__(self, config: HeadConfig, embedding: Tensor, vocabulary: Tensor | None = None) -> None:
         super().__init__()
         self.config = config
-        hidden, count = config.hidden_size, len(config.aux_layers)
+        hidden = config.hidden_size
         self.rope = Rope(config.rope, config.attention.rope_width, interleaved=True)
-        self.fc_norm = nn.ModuleList(
-            RMSNorm(hidden, config.rms_norm_eps) for _ in range(count * config.fc_norm)
-        )
-        self.fc = Linear(count * hidden, hidden)
-        self.layers = nn.ModuleList([HeadLayer(config)])
+        self.fc = Linear((len(config.aux_layers) if config.kind == "eagle3" else 2) * hidden, hidden)
+        self.layers = nn.ModuleList(HeadLayer(config, index) for index in range(config.layers))
         self.norm = RMSNorm(hidden, config.rms_norm_eps)
         self.lm_head = Linear(hidden, config.draft_vocab_size)
         if vocabulary is None:
@@ -51,36 +62,84 @@ class Eagle3DeepseekV2ForCausalLM(nn.Module):
         self.register_buffer("embedding", embedding.detach(), persistent=False)
         self.register_buffer("vocabulary", vocabulary, persistent=False)
 
-    @property
-    def layer(self) -> HeadLayer:
-        layer = self.layers[0]
+    def layer(self, index: int = 0) -> HeadLayer:
+        layer = self.layers[index]
         assert isinstance(layer, HeadLayer)
         return layer
 
     def initialize(self, generator: torch.Generator) -> None:
-        for module in self.modules():
-            if isinstance(module, Linear):
-                nn.init.normal_(module.weight, std=_INITIAL_DEVIATION, generator=generator)
+        for weight in self.parameters():
+            if weight.ndim > 1:
+                nn.init.normal_(weight, std=_INITIAL_DEVIATION, generator=generator)
 
     def project(self, aux: Tensor) -> Tensor:
         """The state of a first draft step, from the target's concatenated aux states."""
+        return aux.to(self.fc.weight.dtype)
+
+    def enter(self, tokens: Tensor, state: Tensor, positions: Tensor) -> Tensor:
+        """The residual stream that enters the first layer."""
+        return state
+
+    def attention_input(self, index: int, tokens: Tensor, stream: Tensor) -> Tensor:
+        return self.layer(index).input_layernorm(stream)
+
+    def finish(
+        self, index: int, stream: Tensor, attended: Tensor, graph_safe: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """After the last layer: what `lm_head` reads, and the next step's state. Else the stream, twice."""
+        layer = self.layer(index)
+        # Mixed precision keeps the residual stream in the weights' float32.
+        stream = stream.to(self.norm.weight.dtype) + attended
+        x = layer.post_attention_layernorm(stream)
+        stream = stream + (
+            layer.mlp(x, graph_safe) if isinstance(layer.mlp, MixtureOfExperts) else layer.mlp(x)
+        )
+        output = self.norm(stream) if index == len(self.layers) - 1 else stream
+        return output, output if self.config.norm_output else stream
+
+
+class Eagle3DeepseekV2ForCausalLM(Head):
+    """Its parameters have the names that the engines load. The token enters through attention alone."""
+
+    def __init__(self, config: HeadConfig, embedding: Tensor, vocabulary: Tensor | None = None) -> None:
+        super().__init__(config, embedding, vocabulary)
+        count = len(config.aux_layers) * config.fc_norm
+        self.fc_norm = nn.ModuleList(RMSNorm(config.hidden_size, config.rms_norm_eps) for _ in range(count))
+
+    def project(self, aux: Tensor) -> Tensor:
         if self.fc_norm:
             parts = aux.chunk(len(self.fc_norm), -1)
             aux = torch.cat([norm(part) for norm, part in zip(self.fc_norm, parts, strict=True)], -1)
         return self.fc(aux.to(self.fc.weight.dtype))
 
-    def attention_input(self, tokens: Tensor, state: Tensor) -> Tensor:
-        embedded = self.layer.input_layernorm(F.embedding(tokens, self.embedding))
-        return torch.cat([embedded, self.layer.hidden_norm(state)], -1)
-
-    def finish(self, state: Tensor, attended: Tensor) -> tuple[Tensor, Tensor]:
-        """What `lm_head` reads, and the state of the next step."""
-        layer = self.layer
-        # Mixed precision keeps the residual stream in the weights' float32.
-        state = state.to(self.norm.weight.dtype) + attended
-        state = state + layer.mlp(layer.post_attention_layernorm(state))
-        output = self.norm(state)
-        return output, output if self.config.norm_output else state
+    def attention_input(self, index: int, tokens: Tensor, stream: Tensor) -> Tensor:
+        layer = self.layer(index)
+        embedded = layer.input_layernorm(F.embedding(tokens, self.embedding))
+        return torch.cat([embedded, layer.hidden_norm(stream)], -1)
 
 
-Head = Eagle3DeepseekV2ForCausalLM
+class EagleHead(Head):
+    """EAGLE-1 style, as Mistral Large 3 is served with."""
+
+    def enter(self, tokens: Tensor, state: Tensor, positions: Tensor) -> Tensor:
+        return self.fc(torch.cat([F.embedding(tokens, self.embedding).to(state.dtype), state], -1))
+
+
+class MtpHead(Head):
+    """The multi-token prediction layer of DeepSeek and GLM."""
+
+    def __init__(self, config: HeadConfig, embedding: Tensor, vocabulary: Tensor | None = None) -> None:
+        super().__init__(config, embedding, vocabulary)
+        self.enorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.hnorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+
+    def enter(self, tokens: Tensor, state: Tensor, positions: Tensor) -> Tensor:
+        embedded = F.embedding(tokens, self.embedding) * (positions > 0)[..., None]  # as vLLM does
+        return self.fc(torch.cat([self.enorm(embedded), self.hnorm(state)], -1))
+
+
+_CLASSES = {"eagle3": Eagle3DeepseekV2ForCausalLM, "eagle": EagleHead, "mtp": MtpHead}
+
+
+def build_head(config: HeadConfig, embedding: Tensor, vocabulary: Tensor | None = None) -> Head:
+    return _CLASSES[config.kind](config, embedding, vocabulary)

@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.cache import CacheShape
 from eagle3_mla.model.mla import MLAShape
 from eagle3_mla.model.rope import RopeConfig, Yarn
-from eagle3_mla.model.target.config import TargetConfig
+from eagle3_mla.model.target.config import ExpertsConfig, TargetConfig
+from eagle3_mla.model.target.index_config import IndexConfig
+from eagle3_mla.recipe.draft import HeadKind
 
 # (nope, rope, value) widths for which the engines have GPU prefill kernels.
 KERNEL_WIDTHS = ((128, 64, 128), (192, 64, 256), (64, 64, 128))
@@ -24,10 +27,20 @@ class HeadConfig:
     max_positions: int
     vocab_size: int
     draft_vocab_size: int
-    aux_layers: tuple[int, ...]  # id s is the target's residual stream entering layer s
+    aux_layers: tuple[int, ...]  # see `States`; the kinds other than EAGLE-3 read the final state alone
     fc_norm: bool
     norm_output: bool
     mla_target: bool  # SGLang numbers the layers of other targets differently
+    kind: HeadKind = "eagle3"
+    layers: int = 1
+    experts: ExpertsConfig | None = None
+    index: IndexConfig | None = None
+    target_json: str = ""  # of an MTP layer: the config.json of the model that it is a layer of
+
+    @property
+    def cache(self) -> CacheShape:
+        shape = self.attention.cache
+        return replace(shape, width=shape.width + self.index.width) if self.index else shape
 
     @property
     def pruned(self) -> bool:
@@ -104,6 +117,60 @@ def derive_head_config(
     )
 
 
+def derive_eagle_config(target: TargetConfig, layers: int = 1, experts: bool = False) -> HeadConfig:
+    """Within what Mistral's params.json can say: softmax routing, and YaRN's scale either on or off."""
+    if experts and not target.experts:
+        raise UserError("draft.experts copies the sizes of the target's experts, and this target has none.")
+    routing = target.experts and replace(
+        target.experts,
+        first_layer=0,
+        shared=max(target.experts.shared, 1),  # without one, the engines take the head for a Mixtral
+        groups=1,
+        active_groups=1,
+        sigmoid=False,
+        biased=False,
+        normalize=True,
+        scale=1.0,
+    )
+    yarn = portable_scaling(target.rope.scaling)
+    if yarn:
+        yarn = replace(
+            yarn, mscale=float(yarn.mscale_all_dim > 0), mscale_all_dim=float(yarn.mscale_all_dim > 0)
+        )
+    model = replace(
+        target,
+        attention=_attention_shape(target),
+        rope=replace(target.rope, scaling=yarn),
+        experts=routing if experts else None,
+        layers=layers,
+    )
+    return final_state_config("eagle", model, target)
+
+
+def final_state_config(kind: HeadKind, model: TargetConfig, target: TargetConfig) -> HeadConfig:
+    """An EAGLE head with the layers of `model`, or an MTP layer like the last layers of `model`."""
+    assert isinstance(model.attention, MLAShape)
+    mtp = kind == "mtp"
+    return HeadConfig(
+        hidden_size=model.hidden_size,
+        intermediate_size=model.intermediate_size,
+        attention=model.attention,
+        rope=model.rope,
+        rms_norm_eps=model.rms_norm_eps,
+        max_positions=max(model.max_positions, target.max_positions),
+        vocab_size=model.vocab_size,
+        draft_vocab_size=model.vocab_size,
+        aux_layers=(target.layers,),
+        fc_norm=False,
+        norm_output=True,
+        mla_target=isinstance(target.attention, MLAShape),
+        kind=kind,
+        layers=1 if mtp else model.layers,
+        experts=replace(model.experts, first_layer=0) if mtp and model.experts else model.experts,
+        index=replace(model.index, pattern="F") if mtp and model.index else None,  # IndexCache spares it
+    )
+
+
 def _attention_shape(target: TargetConfig) -> MLAShape:
     shape, hidden = target.attention, target.hidden_size
     if isinstance(shape, MLAShape) and decode_kernels_take(shape):
@@ -127,7 +194,7 @@ def check_fit(head: HeadConfig, target: TargetConfig, head_name: str, target_nam
         faults.append(f"its hidden size is {head.hidden_size} and the target's is {target.hidden_size}")
     if head.vocab_size != target.vocab_size:
         faults.append(f"its vocabulary has {head.vocab_size} tokens and the target's has {target.vocab_size}")
-    if not streams_exist(head.aux_layers, target):
+    if head.kind == "eagle3" and not streams_exist(head.aux_layers, target):
         faults.append(f"it reads the layers {list(head.aux_layers)} and the target has {target.layers}")
     if faults:
         raise UserError(

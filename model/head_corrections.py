@@ -48,6 +48,12 @@ class Correction:
 
     def apply(self, head: Head, target: TargetConfig) -> Head:
         """The result shares every tensor that does not change."""
+        if self == Correction():
+            return head
+        if head.config.kind != "eagle3":
+            raise UserError(
+                f"{self.options()[0]} repairs eagle3 heads, and this is an {head.config.kind} head."
+            )
         weights = head.state_dict() if self.halves is None else _reordered(head, self.halves)
         return assemble(self.config(head.config, target), weights, head.embedding, head.vocabulary)
 

@@ -11,16 +11,28 @@ from torch import Tensor
 from eagle3_mla.atomic import atomic_folder
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import write_json
+from eagle3_mla.model import final_state_files
 from eagle3_mla.model.files import ModelFiles
+from eagle3_mla.model.final_state_files import StoredHead
 from eagle3_mla.model.head import Head
 from eagle3_mla.model.head_config import HeadConfig, check_fit
 from eagle3_mla.model.head_corrections import Correction
-from eagle3_mla.model.head_json import head_from_json, head_to_json, pairs_halves
+from eagle3_mla.model.head_json import architecture, head_from_json, head_to_json, pairs_halves
 from eagle3_mla.model.head_layer_ids import layers_are_ambiguous
 from eagle3_mla.model.head_vocabulary import MapKind, read_vocabulary
-from eagle3_mla.model.head_weights import EMBEDDING, LM_HEAD, WEIGHTS, HeadWeights, assemble, weight_shapes
+from eagle3_mla.model.head_weights import (
+    EMBEDDING,
+    LM_HEAD,
+    WEIGHTS,
+    HeadWeights,
+    assemble,
+    config_file,
+    weight_shapes,
+)
+from eagle3_mla.model.target import mistral
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.progress import warn
+from eagle3_mla.recipe.draft import HeadKind
 
 
 def head_tensors(head: Head, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -35,25 +47,48 @@ def head_tensors(head: Head, dtype: torch.dtype) -> dict[str, Tensor]:
     return tensors
 
 
-def write_head_files(head: Head, folder: Path, dtype: torch.dtype, embedding: Tensor | None = None) -> None:
-    """Into a folder that exists. Without an `embedding`, whatever loads the head uses the target's."""
-    tensors = head_tensors(head, dtype)
-    if embedding is not None:
-        tensors[EMBEDDING] = embedding.cpu().contiguous()
-    save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
-    write_json(folder / "config.json", head_to_json(head.config, dtype))
+def file_names(kind: HeadKind) -> tuple[str, str]:
+    """Of the config and the weights."""
+    return (mistral.PARAMS, mistral.WEIGHTS) if kind == "eagle" else ("config.json", WEIGHTS)
+
+
+def write_head_files(head: Head, folder: Path, dtype: torch.dtype, target: Checkpoint | None = None) -> None:
+    """Into a folder that exists. Without a `target` it is a training checkpoint, which no engine needs."""
+    if head.config.kind == "eagle3":
+        config, tensors = head_to_json(head.config, dtype), head_tensors(head, dtype)
+        if target:  # exactly as the target stores it, so that vLLM shares the target's
+            tensors[EMBEDDING] = target.ends().embedding.contiguous()
+    else:
+        config, tensors = final_state_files.contents(head, dtype, target)
+    config_path, weights_path = (folder / name for name in file_names(head.config.kind))
+    save_file(tensors, weights_path, metadata={"format": "pt"})
+    write_json(config_path, config)
     # safetensors writes for its owner alone, and an engine often runs as another user.
-    shutil.copymode(folder / "config.json", folder / WEIGHTS)
+    shutil.copymode(config_path, weights_path)
 
 
-def save_head(head: Head, folder: Path, embedding: Tensor, dtype: torch.dtype = torch.bfloat16) -> None:
-    """`embedding` is shipped exactly as the target stores it, so that vLLM shares the target's."""
+def save_head(head: Head, folder: Path, target: Checkpoint, dtype: torch.dtype = torch.bfloat16) -> None:
     with atomic_folder(folder) as scratch:
-        write_head_files(head, scratch, dtype, embedding)
+        write_head_files(head, scratch, dtype, target)
+
+
+def head_kind(head: str | Path) -> HeadKind:
+    if final_state_files.is_targets_own(head):
+        return "mtp"
+    files = ModelFiles(head)
+    if config_file(files) == mistral.PARAMS:
+        return "eagle"
+    given = files.json("config.json")
+    # NeMo's EAGLE-3 heads carry a copy of their target's config, under an architecture of their own.
+    return "mtp" if given.get("num_nextn_predict_layers") and "agle" not in architecture(given) else "eagle3"
 
 
 def read_head_config(head: str | Path, target: Checkpoint) -> HeadConfig:
     """The config of a head that fits `target`. Weights are opened only if it leaves the vocabulary open."""
+    if (kind := head_kind(head)) != "eagle3":
+        config = StoredHead.open(kind, head, target).config
+        check_fit(config, target.config, str(head), target.files.name)
+        return config
     files = ModelFiles(head)
     given = files.json("config.json")
     config = head_from_json(given, target.config, str(head))
@@ -69,12 +104,16 @@ def load_head(
     dtype: torch.dtype = torch.float32,
     d2t: MapKind = "auto",
     quiet: bool = False,
+    experts_dtype: torch.dtype | None = None,
 ) -> Head:
     """On the CPU, with the target's embedding. A missing or unknown tensor is an error.
 
     Other trainers' spellings are read as they meant them. Unless `quiet`, a doubt gets a warning.
     """
-    files, config, ends = ModelFiles(head), read_head_config(head, target), target.ends()
+    config, ends = read_head_config(head, target), target.ends()
+    if config.kind != "eagle3":
+        return StoredHead.open(config.kind, head, target).load(ends, dtype, experts_dtype or dtype)
+    files = ModelFiles(head)
     given, stored = files.json("config.json"), HeadWeights.read(files)
     if not quiet and layers_are_ambiguous(given, target.config):
         warn(

@@ -12,10 +12,11 @@ from torch import Tensor
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import DTYPES, dtype_name
 from eagle3_mla.model.files import ModelFiles
-from eagle3_mla.model.head import Head
+from eagle3_mla.model.head import Head, build_head
 from eagle3_mla.model.head_config import HeadConfig
+from eagle3_mla.model.target import mistral
 
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+WEIGHTS = "model.safetensors"
 EMBEDDING, LM_HEAD = "embed_tokens.weight", "lm_head.weight"
 _NEMO_PREFIX = "model."
 
@@ -62,17 +63,27 @@ def is_copy(copy: Tensor, original: Tensor) -> bool:
     return torch.equal(copy, original.to(copy.dtype))
 
 
+def config_file(files: ModelFiles) -> str:
+    return mistral.PARAMS if not files.find("config.json") and files.find(mistral.PARAMS) else "config.json"
+
+
+def single_weight_file(files: ModelFiles) -> str:
+    """The name that the weights have if they are not in shards."""
+    return mistral.WEIGHTS if config_file(files) == mistral.PARAMS else WEIGHTS
+
+
 def weight_files(files: ModelFiles) -> list[str]:
-    if files.find(WEIGHTS):
-        return [WEIGHTS]
-    shards = files.optional_json(INDEX).get("weight_map")
+    single = single_weight_file(files)
+    if files.find(single):
+        return [single]
+    shards = files.optional_json(f"{single}.index.json").get("weight_map")
     if not shards or not isinstance(shards, dict):
         if files.on_disk("pytorch_model.bin"):
             raise UserError(f"The head {files.name} is a pickle, which is not read. Save it as {WEIGHTS}.")
-        raise DamagedWeights(f"The head {files.name} has neither {WEIGHTS} nor {INDEX}.")
+        raise DamagedWeights(f"The head {files.name} has neither {single} nor {single}.index.json.")
     names = sorted(set(map(str, shards.values())))
     if any(Path(name).name != name for name in names):
-        raise UserError(f"The {INDEX} of the head {files.name} names files outside its folder.")
+        raise UserError(f"The {single}.index.json of the head {files.name} names files outside its folder.")
     return names
 
 
@@ -114,12 +125,12 @@ class Shapes:
 def weight_shapes(config: HeadConfig, layers: int = 1, target_width: int | None = None) -> Shapes:
     """The last two describe heads that engines serve and that we only check."""
     with torch.device("meta"):
-        head = Head(config, torch.empty(0))
+        head = build_head(config, torch.empty(0))
     shapes = {name: tuple(weight.shape) for name, weight in head.state_dict().items()}
     hidden, width = config.hidden_size, target_width or config.hidden_size
     shapes["fc.weight"] = (hidden, width * len(config.aux_layers))
     shapes |= {name: (width,) for name in shapes if name.startswith("fc_norm.")}
-    for name, weight in head.layer.state_dict().items():
+    for name, weight in head.layer().state_dict().items():
         reads_input = name.split(".")[-2] in ("q_proj", "q_a_proj", "kv_a_proj_with_mqa")
         for layer in range(1, layers):  # only the first layer reads the embedding too
             shapes[f"layers.{layer}.{name}"] = (len(weight), hidden) if reads_input else tuple(weight.shape)
@@ -131,6 +142,6 @@ def assemble(
 ) -> Head:
     """A head made of these very tensors."""
     with torch.device("meta"):
-        head = Head(config, embedding, vocabulary)
+        head = build_head(config, embedding, vocabulary)
     head.load_state_dict(weights, assign=True)
     return head

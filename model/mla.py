@@ -70,7 +70,8 @@ class MLA(nn.Module):
         else:
             flat = self.q_b_proj(self.query_latent(x) if latent is None else latent)
         nope, rope = flat.unflatten(-1, (shape.heads, -1)).split([shape.nope_width, shape.rope_width], -1)
-        return torch.cat([nope, rotation(rope)], -1)
+        queries = torch.cat([nope, rotation(rope)], -1)
+        return queries if rotation.query_scale is None else (queries * rotation.query_scale).to(queries.dtype)
 
     def latents(self, x: Tensor, rotation: Rotation) -> Tensor:
         """All that is kept of a token: the normed latent, then the rotary key that all heads share."""
@@ -85,6 +86,14 @@ class MLA(nn.Module):
         both = self.kv_b_proj(latent).unflatten(-1, (shape.heads, -1))
         nope, values = both.split([shape.nope_width, shape.value_width], -1)
         return torch.cat([nope, rope.unsqueeze(-2).expand(*nope.shape[:-1], -1)], -1), values
+
+    def cache_entries(self, x: Tensor, rotation: Rotation) -> Tensor:
+        """What a cache keeps of each token. It begins with the `latents`."""
+        return self.latents(x, rotation)
+
+    def attend_to_entries(self, x: Tensor, rotation: Rotation, entries: Tensor, bias: Tensor) -> Tensor:
+        """For tokens whose `cache_entries` are already among `entries`."""
+        return self.attend_to_cache(self.queries(x, rotation), entries, bias)
 
     def attend_to_cache(self, queries: Tensor, cache: Tensor, bias: Tensor) -> Tensor:
         """`cache` is [1, rows, 1, context, latent]. A few queries absorb `kv_b_proj` and read it as it is."""

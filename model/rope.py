@@ -69,9 +69,21 @@ class LongRope:
 
 
 @dataclass(frozen=True)
+class QueryGrowth:
+    """Mistral's `llama_4_scaling`: queries grow by a step after every `length` positions."""
+
+    beta: float
+    length: int
+
+    def at(self, positions: Tensor) -> Tensor:
+        return 1 + self.beta * (positions // self.length).float().log1p()
+
+
+@dataclass(frozen=True)
 class RopeConfig:
     theta: float
     scaling: Yarn | Llama3 | LongRope | None = None
+    query_growth: QueryGrowth | None = None
 
     @property
     def mla_softmax_factor(self) -> float:
@@ -87,13 +99,22 @@ class RopeConfig:
         given = {key: value for key, value in section.items() if value is not None}
         if given.get("partial_rotary_factor", config.get("partial_rotary_factor")) not in (None, 1):
             raise UserError("partial_rotary_factor other than 1 is not supported")
-        return cls(cls.theta_of(config), _read_scaling(given, config))
+        return cls(cls.theta_of(config), _read_scaling(given, config), _read_growth(config))
 
     @staticmethod
     def theta_of(config: Mapping[str, Any]) -> float:
         modern = config.get("rope_parameters") or {}
         places = (config.get("rope_scaling") or modern, config, modern)
         return float(next((place["rope_theta"] for place in places if place.get("rope_theta")), 10000))
+
+
+def _read_growth(config: Mapping[str, Any]) -> QueryGrowth | None:
+    given = config.get("llama_4_scaling")
+    if not given or not given["beta"]:
+        return None
+    if given["original_max_position_embeddings"] < 1:
+        raise ValueError(f"llama_4_scaling is {dict(given)}")
+    return QueryGrowth(float(given["beta"]), int(given["original_max_position_embeddings"]))
 
 
 def _read_scaling(given: Mapping[str, Any], config: Mapping[str, Any]) -> Yarn | Llama3 | LongRope | None:
@@ -122,6 +143,7 @@ class Rotation:
     cos: Tensor
     sin: Tensor  # negated on the first member of each pair
     interleaved: bool
+    query_scale: Tensor | None = None  # [..., tokens, 1, 1]
 
     def __call__(self, x: Tensor) -> Tensor:
         pairs, member = ((-1, 2), -1) if self.interleaved else ((2, -1), -2)
@@ -129,7 +151,8 @@ class Rotation:
         return torch.addcmul(x * self.cos, partners, self.sin).to(x.dtype)
 
     def to(self, device: torch.device) -> "Rotation":
-        return Rotation(self.cos.to(device), self.sin.to(device), self.interleaved)
+        scale = None if self.query_scale is None else self.query_scale.to(device)
+        return Rotation(self.cos.to(device), self.sin.to(device), self.interleaved, scale)
 
 
 class Rope(nn.Module):
@@ -139,7 +162,7 @@ class Rope(nn.Module):
 
     def __init__(self, config: RopeConfig, width: int, interleaved: bool) -> None:
         super().__init__()
-        self.scaling, self.interleaved = config.scaling, interleaved
+        self.scaling, self.growth, self.interleaved = config.scaling, config.query_growth, interleaved
         frequencies = 1 / config.theta ** (torch.arange(0, width, 2, device="cpu").float() / width)
         if config.scaling:
             frequencies = config.scaling.stretch(frequencies, config.theta)
@@ -155,4 +178,5 @@ class Rope(nn.Module):
             frequencies = torch.where(long[..., None], frequencies[1], frequencies[0])
         angles = (positions[..., None] * frequencies).unsqueeze(-2)
         magnitude = self.scaling.magnitude if self.scaling else 1.0
-        return Rotation(angles.cos() * magnitude, angles.sin() * magnitude, self.interleaved)
+        scale = self.growth.at(positions)[..., None, None] if self.growth else None
+        return Rotation(angles.cos() * magnitude, angles.sin() * magnitude, self.interleaved, scale)

@@ -1,7 +1,8 @@
 """The training-time test: several draft steps for every trained row of a pack, on the true tokens.
 
-The head has one layer, and a row's later steps see only step-0 keys and its own. So an untrained row
-needs its step-0 key and value and nothing else, and skipping the rest is exact.
+A row's later steps see only step-0 keys and its own. So in the head's last layer, an untrained row needs
+its step-0 key and value and nothing else, and skipping the rest is exact. Earlier layers, which only some
+EAGLE heads have, run step 0 on every row.
 """
 
 from collections.abc import Callable
@@ -15,8 +16,11 @@ from torch.utils.checkpoint import checkpoint
 
 from eagle3_mla.model.attention_kernels import Kernel
 from eagle3_mla.model.head import Head
+from eagle3_mla.model.mla import MLA
 from eagle3_mla.model.rope import Rotation
-from eagle3_mla.model.ttt_attention import Run, kernel_inputs, ttt_attention
+from eagle3_mla.model.target.sparse_attention import SparseMLA
+from eagle3_mla.model.ttt_attention import Keys, Run, kernel_inputs, ttt_attention
+from eagle3_mla.model.ttt_sparse import outgrows, sparse_ttt_attention
 
 _RECOMPUTED_TOKENS = 4096  # tokens whose step-0 activations exist at one time under recomputation
 
@@ -37,6 +41,12 @@ class Pack:
     weights: Tensor  # [steps, rows]: of each label at each step; 0 where it has no row
     runs: tuple[Run, ...]
 
+    @property
+    def samples(self) -> tuple[Run, ...]:
+        """All tokens, as one run for each sample."""
+        ends = {run.sample_start: run.start + run.count for run in self.runs}
+        return tuple(Run(start, start, end - start) for start, end in ends.items())
+
     def map(self, change: Callable[[Tensor], Tensor]) -> "Pack":
         tensors = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "runs"}
         changed: dict[str, Any] = {name: change(tensor) for name, tensor in tensors.items()}
@@ -51,73 +61,105 @@ class Unroll:
 
     def __init__(self, head: Head, kernel: Kernel, recompute: bool = False, compile: bool = False) -> None:
         self.head, self.kernel, self.recompute = head, kernel, recompute
-        # The attention between these differs from pack to pack, so it stays outside the compiled parts.
-        parts: tuple[Callable[..., Any], ...] = (_first_latents, _project_heads, _finish)
-        self._first_latents, self._project_heads, self._finish = (
-            torch.compile(part, dynamic=True) if compile else part for part in parts
-        )
+        # The attention between these differs from pack to pack, and so does the work of routed experts.
+        fused: Callable[..., Any] = partial(torch.compile, dynamic=True) if compile else lambda part: part
+        self._first_entries, self._project_heads = fused(_first_entries), fused(_project_heads)
+        self._finish = _finish if head.config.experts else fused(_finish)
 
     def __call__(self, pack: Pack) -> Tensor:
         """What `lm_head` reads for each label at each step: [steps, rows, hidden]."""
-        head = self.head
+        head, layers = self.head, range(len(self.head.layers))
         saving = self.recompute and torch.is_grad_enabled()
         call: Callable[..., Any] = partial(checkpoint, use_reentrant=False) if saving else _call
 
-        size = _RECOMPUTED_TOKENS if self.recompute else len(pack.aux)
-        pieces = zip(
-            pack.next_tokens.split(size), pack.aux.split(size), pack.positions.split(size), strict=True
-        )
-        states, latents = zip(*(call(self._first_latents, head, *piece) for piece in pieces), strict=True)
-        first = kernel_inputs(self.kernel, *head.layer.self_attn.expand(torch.cat(latents)))
-
-        state = torch.cat(states).index_select(0, pack.rows)
+        stream, first = self._first_keys(pack, call)
+        stream = stream.index_select(0, pack.rows)
         tokens, positions = pack.next_tokens[pack.rows], pack.positions[pack.rows]
-        own: tuple[tuple[Tensor, Tensor], ...] = ()
+        own: list[tuple[Keys, ...]] = [() for _ in layers]
         outputs = []
         # The last k rows of a run have no label at step k. They are computed all the same: that costs less
         # than gathering the others, and no other row can see them.
         for step in range(len(pack.weights)):
-            step_inputs = (pack.runs, tokens.roll(-step), positions + step, state, first, own, step > 0)
-            output, state, own = call(self._step, *step_inputs)
+            fed = tokens.roll(-step), positions + step
+            if step:
+                stream = head.enter(fed[0], stream, fed[1])
+            for index in layers if step else layers[-1:]:
+                inputs = (index, pack.runs, *fed, stream, first[index], own[index], step > 0)
+                output, stream, own[index] = call(self._layer, *inputs)
             outputs.append(output.roll(step, 0))
         return torch.stack(outputs)
 
-    def _step(
+    def _first_keys(self, pack: Pack, call: Callable[..., Any]) -> tuple[Tensor, list[Keys]]:
+        """Step 0 of every token: the stream that enters the last layer, and each layer's keys."""
+        head, stream = self.head, pack.aux
+        size = _RECOMPUTED_TOKENS if self.recompute else len(stream)
+        first: list[Keys] = []
+        for index in range(len(head.layers)):
+            if index:
+                inputs = (index - 1, pack.samples, pack.next_tokens, pack.positions, stream, first[-1])
+                _, stream, _ = call(self._layer, *inputs, (), False)
+            pieces = (tensor.split(size) for tensor in (pack.next_tokens, stream, pack.positions))
+            done = (call(self._first_entries, head, index, *piece) for piece in zip(*pieces, strict=True))
+            stream, entries = map(torch.cat, zip(*done, strict=True))
+            keys, values, index_keys = _expand(head.layer(index).self_attn, entries)
+            first.append(Keys(*kernel_inputs(self.kernel, keys, values), index_keys))
+        return stream, first
+
+    def _layer(
         self,
+        index: int,
         runs: tuple[Run, ...],
         tokens: Tensor,
         positions: Tensor,
-        state: Tensor,
-        first: tuple[Tensor, Tensor],
-        own: tuple[tuple[Tensor, Tensor], ...],
+        stream: Tensor,
+        first: Keys,
+        own: tuple[Keys, ...],
         adds_keys: bool,
-    ) -> tuple[Tensor, Tensor, tuple[tuple[Tensor, Tensor], ...]]:
-        attention = self.head.layer.self_attn
-        queries, added = self._project_heads(self.head, tokens, state, self.head.rope(positions), adds_keys)
+    ) -> tuple[Tensor, Tensor, tuple[Keys, ...]]:
+        head, attention, rotation = self.head, self.head.layer(index).self_attn, self.head.rope(positions)
+        queries, added = self._project_heads(head, index, tokens, stream, rotation, adds_keys)
         own += added
-        attended = ttt_attention(
-            self.kernel, runs, attention.scale, queries, first, own, attention.shape.value_width
-        )
-        output, state = self._finish(self.head, state, attended)
-        return output, state, own
+        if isinstance(attention, SparseMLA) and outgrows(attention.index.top_k, runs, own):
+            assert attention.indexer
+            with torch.no_grad():
+                x = head.attention_input(index, tokens, stream)
+                asking = attention.indexer.queries(x, attention.query_latent(x), rotation)
+            attended = sparse_ttt_attention(attention, runs, queries, asking, first, own)
+        else:
+            seen = first[:2], [step[:2] for step in own]
+            attended = ttt_attention(
+                self.kernel, runs, attention.scale, queries, *seen, attention.shape.value_width
+            )
+        output, stream = self._finish(head, index, stream, attended)
+        return output, stream, own
 
 
 def _call(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
 
 
-def _first_latents(head: Head, tokens: Tensor, aux: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-    state = head.project(aux)
-    return state, head.layer.self_attn.latents(head.attention_input(tokens, state), head.rope(positions))
+def _first_entries(
+    head: Head, index: int, tokens: Tensor, stream: Tensor, positions: Tensor
+) -> tuple[Tensor, Tensor]:
+    """For the first layer, `stream` is still the target's aux states."""
+    if index == 0:
+        stream = head.enter(tokens, head.project(stream), positions)
+    x = head.attention_input(index, tokens, stream)
+    return stream, head.layer(index).self_attn.cache_entries(x, head.rope(positions))
+
+
+def _expand(attention: MLA, entries: Tensor) -> Keys:
+    width = attention.shape.cache.width
+    return Keys(*attention.expand(entries[..., :width]), entries[..., width:].detach().clone())
 
 
 def _project_heads(
-    head: Head, tokens: Tensor, state: Tensor, rotation: Rotation, with_keys: bool
-) -> tuple[Tensor, tuple[tuple[Tensor, Tensor], ...]]:
-    attention, x = head.layer.self_attn, head.attention_input(tokens, state)
-    added = (attention.expand(attention.latents(x, rotation)),) if with_keys else ()
+    head: Head, index: int, tokens: Tensor, stream: Tensor, rotation: Rotation, with_keys: bool
+) -> tuple[Tensor, tuple[Keys, ...]]:
+    attention, x = head.layer(index).self_attn, head.attention_input(index, tokens, stream)
+    added = (_expand(attention, attention.cache_entries(x, rotation)),) if with_keys else ()
     return attention.queries(x, rotation), added
 
 
-def _finish(head: Head, state: Tensor, attended: Tensor) -> tuple[Tensor, Tensor]:
-    return head.finish(state, head.layer.self_attn.output(attended))
+def _finish(head: Head, index: int, stream: Tensor, attended: Tensor) -> tuple[Tensor, Tensor]:
+    return head.finish(index, stream, head.layer(index).self_attn.output(attended))

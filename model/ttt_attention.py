@@ -8,7 +8,7 @@ k diagonal terms, merged by log-sum-exp. No score matrix is kept.
 import importlib.util
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,6 +34,14 @@ class Run:
     sample_start: int
     start: int
     count: int
+
+
+class Keys(NamedTuple):
+    """What a layer's queries see of some tokens. Without an indexer, `index_keys` has no width."""
+
+    keys: Tensor
+    values: Tensor
+    index_keys: Tensor
 
 
 def kernel_inputs(kernel: Kernel, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,13 +1,18 @@
 """What the tokens of one pass may attend to: whole sequences, or a window on a static cache."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from eagle3_mla.model.rope import Rope, Rotation
+
+# cuDNN builds a plan for every length that it meets, and samples come in all lengths.
+_NO_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
@@ -97,9 +102,10 @@ def fused_attention(
     value_width = values.shape[-1]
     width = max(keys.shape[-1], value_width)  # with unequal widths PyTorch builds the whole score matrix
     q, k, v = (pad_width(tensor, width).transpose(1, 2) for tensor in (queries, keys, values))
-    out = F.scaled_dot_product_attention(
-        q, k, v, bias, is_causal=bias is None, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
-    )
+    with sdpa_kernel(_NO_CUDNN) if q.is_cuda else nullcontext():
+        out = F.scaled_dot_product_attention(
+            q, k, v, bias, is_causal=bias is None, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+        )
     return out.transpose(1, 2)[..., :value_width]
 
 

@@ -11,11 +11,12 @@ from eagle3_mla.model.head_config import HeadConfig
 from eagle3_mla.model.rope import Yarn
 from eagle3_mla.recipe.origin import WITHHELD
 from eagle3_mla.serving_eval.card_results import CardResults
-from eagle3_mla.serving_eval.engines.commands import ENGINES, Launch, serve_commands
+from eagle3_mla.serving_eval.engines.commands import Launch, serve_commands
 from eagle3_mla.serving_eval.engines.findings import Effect, Finding, effects_in_words, verdict
 from eagle3_mla.serving_eval.tree_shape import TreeShape
 
 PLOT = "acceptance.png"
+_KINDS = {"eagle3": "EAGLE-3 draft head", "eagle": "EAGLE draft head", "mtp": "MTP layer"}
 _UNNAMED_TARGET = "TARGET"
 
 
@@ -40,7 +41,7 @@ class Card:
             "base_model": self.target,
             "pipeline_tag": "text-generation",
             "inference": False,
-            "tags": ["eagle3", "speculative-decoding", "draft-model", "mla", "eagle3-mla"],
+            "tags": [self.head.kind, "speculative-decoding", "draft-model", "mla", "eagle3-mla"],
         }
         if self.results:
             prompts = self.results.conditions.prompts
@@ -56,7 +57,7 @@ class Card:
         yield f"# {_plain(self.repo.partition('/')[2])}"
         named = f"[{_plain(self.target)}](https://huggingface.co/{self.target})" if self.target else None
         yield (
-            f"An EAGLE-3 draft head with MLA attention for {named or 'a target that is not on the Hub'}. "
+            f"An {_KINDS[self.head.kind]} with MLA for {named or 'a target that is not on the Hub'}. "
             "It is no model of its own: an engine runs it beside the target for speculative decoding."
         )
 
@@ -96,7 +97,7 @@ class Card:
         shape = (self.results and self.results.shape) or TreeShape.of()
         target = self.target or _UNNAMED_TARGET
         commands = serve_commands(target, self.repo, shape.depth, shape.topk, shape.tokens, self.launch)
-        for engine in ENGINES:
+        for engine in commands:
             if verdict(self.findings, engine) < Effect.MISREADS:
                 yield f"{engine}:"
                 yield _code(commands[engine], "sh")
@@ -104,15 +105,18 @@ class Card:
     def _shape(self) -> Iterator[str]:
         head, attention, yarn = self.head, self.head.attention, self.head.rope.scaling
         widths = (attention.kv_lora_rank, attention.nope_width, attention.rope_width, attention.value_width)
+        eagle3 = head.kind == "eagle3"
         rows = {
-            "Aux layers (the stream entering each)": ", ".join(map(str, head.aux_layers)),
+            "Aux layers (the stream entering each)": eagle3 and ", ".join(map(str, head.aux_layers)),
+            "Layers": not eagle3 and head.layers,
+            "Routed experts": head.experts and f"{head.experts.active} of {head.experts.routed}",
             "Draft vocabulary": f"{head.draft_vocab_size:,} of {head.vocab_size:,} tokens",
             "Hidden size": head.hidden_size,
             "Attention heads": attention.heads,
             "Latent, nope, rope and value sizes": ", ".join(map(str, widths)),
             "RoPE": f"base {head.rope.theta:,.0f}"
             + (f", YaRN {yarn.factor:g}" if isinstance(yarn, Yarn) else ""),
-            "fc_norm, norm_output": f"{head.fc_norm}, {head.norm_output}".lower(),
+            "fc_norm, norm_output": eagle3 and f"{head.fc_norm}, {head.norm_output}".lower(),
         }
         yield "## The head"
         yield _table("Setting", rows)

@@ -7,18 +7,27 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.model import head_json
 from eagle3_mla.model.devices import default_device, inference_dtype
 from eagle3_mla.model.files import ModelFiles
+from eagle3_mla.model.final_state_files import StoredHead
 from eagle3_mla.model.head import Head
 from eagle3_mla.model.head_config import HeadConfig
-from eagle3_mla.model.head_files import load_head
+from eagle3_mla.model.head_files import head_kind, load_head
 from eagle3_mla.model.head_layer_ids import sglang_layers, vllm_layers
 from eagle3_mla.model.head_weights import DamagedWeights, HeadWeights
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.target.config import read_target_config
 from eagle3_mla.serving_eval.engines.commands import ENGINES, Launch
 from eagle3_mla.serving_eval.engines.config_rules import config_findings
+from eagle3_mla.serving_eval.engines.final_state_rules import stored_findings
 from eagle3_mla.serving_eval.engines.findings import Effect, Finding, misread, refused, verdict
 from eagle3_mla.serving_eval.engines.weight_rules import weight_findings
-from eagle3_mla.serving_eval.misreadings import DEPTH, Fit, Reading, likely_readings, measure_fits
+from eagle3_mla.serving_eval.misreadings import (
+    AS_CONFIGURED,
+    DEPTH,
+    Fit,
+    Reading,
+    likely_readings,
+    measure_fits,
+)
 from eagle3_mla.serving_eval.probe_states import LABELS, Probe, probe_states
 
 _CPU_FLOPS = 2e13  # a few minutes: more is not spent unasked
@@ -42,10 +51,15 @@ class Diagnosis:
 
 def check_files(head: str, target: str) -> Diagnosis:
     """Of the target it needs only the config; with its weights, the embedding is compared too."""
+    if (kind := head_kind(head)) != "eagle3":
+        checkpoint = Checkpoint(target, config_only=True)
+        stored = StoredHead.open(kind, head, checkpoint)
+        launch = Launch.of(checkpoint.config, stored.config)
+        return Diagnosis(head, target, stored.config, launch, stored_findings(stored, checkpoint))
     files, config = ModelFiles(head), read_target_config(target)
     given = files.json("config.json")
     described = head_json.describe_head(given, config, head)
-    launch = Launch.of(config, described.aux_layers)
+    launch = Launch.of(config, described)
     diagnosis = Diagnosis(head, target, described, launch, config_findings(given, described, config))
     if json.detect_encoding(files.require("config.json").read_bytes()) != "utf-8":
         problem = "config.json is not plain UTF-8: it has a byte order mark or another encoding."
@@ -70,7 +84,9 @@ def check_acceptance(diagnosis: Diagnosis, probe: Probe) -> None:
     head = None
     try:
         checkpoint = Checkpoint(diagnosis.target)
-        head = load_head(diagnosis.head, checkpoint, quiet=True)
+        head = load_head(
+            diagnosis.head, checkpoint, quiet=True, experts_dtype=inference_dtype("auto", default_device())
+        )
         _measure(diagnosis, head, checkpoint, probe)
     except UserError as error:
         explained = head is None and has_faults
@@ -82,9 +98,11 @@ def check_acceptance(diagnosis: Diagnosis, probe: Probe) -> None:
 
 def _measure(diagnosis: Diagnosis, head: Head, checkpoint: Checkpoint, probe: Probe) -> None:
     target, device = checkpoint.config, default_device()
-    given = ModelFiles(diagnosis.head).json("config.json")
-    engines_read = [vllm_layers(given, target), sglang_layers(given, target)]
-    readings = likely_readings(head.config, target, engines_read, head_json.pairs_halves(given))
+    readings = [AS_CONFIGURED]
+    if head.config.kind == "eagle3":
+        given = ModelFiles(diagnosis.head).json("config.json")
+        engines_read = [vllm_layers(given, target), sglang_layers(given, target)]
+        readings = likely_readings(head.config, target, engines_read, head_json.pairs_halves(given))
     weights = (DEPTH * sum(weight.numel() for weight in head.parameters())) + head.embedding.numel()
     if (
         device.type == "cpu"

@@ -58,9 +58,9 @@ def print_diagnosis(diagnosis: Diagnosis, engines: Sequence[str]) -> None:
 
 def print_serve_commands(diagnosis: Diagnosis, engines: Sequence[str]) -> None:
     """For the engines that are not known to fail."""
-    usable = [engine for engine in engines if verdict(diagnosis.findings, engine) < Effect.MISREADS]
     commands = serve_commands(diagnosis.target, diagnosis.head, launch=diagnosis.launch)
-    for engine in usable:
+    usable = [engine for engine in commands if verdict(diagnosis.findings, engine) < Effect.MISREADS]
+    for engine in (engine for engine in usable if engine in engines):
         doubt = " (not known to work)" if verdict(diagnosis.findings, engine) else ""
         say(f"\n{engine}{doubt}:\n{commands[engine]}")
 

@@ -20,6 +20,8 @@ def load_head_beside(head: str | Path, checkpoint: Checkpoint, target: Target) -
     """Frozen, on the target's device, in its dtype and sharing its embedding."""
     model = load_head(head, checkpoint, target.dtype)
     model.embedding = target.embedding.detach()
+    if model.config.kind != "eagle3":
+        model.lm_head = target.lm_head
     return model.to(target.device).requires_grad_(False)
 
 
@@ -31,7 +33,8 @@ class SpeculativeDecoder(PlainDecoder):
 
     def round(self, rows: int, context: int) -> Tensor:
         length = self.length[:rows].clone()
-        tree = build_tree(self.last[:rows], self.drafter.propose(length, context, self.phase), self.shape)
+        candidates = self.drafter.propose(length, context, self.phase, self.graph_safe)
+        tree = build_tree(self.last[:rows], candidates, self.shape)
         choices, aux = self.verify(tree.tokens, length[:, None] + tree.depths, tree.ancestors, context)
         path, count = accept(tree, choices, self.shape.depth)
         tokens = choices.gather(1, path)
@@ -41,7 +44,9 @@ class SpeculativeDecoder(PlainDecoder):
             in_order = torch.arange(1, self.shape.depth + 1, device=self.device)
             self.cache.rows(slice(rows)).move_slots(length[:, None] + path[:, 1:], length[:, None] + in_order)
         accepted_aux = aux.take_along_dim(path[..., None], 1)
-        self.drafter.read(slice(rows), tokens, accepted_aux, length, context, count - 1, self.phase)
+        self.drafter.read(
+            slice(rows), tokens, accepted_aux, length, context, count - 1, self.phase, self.graph_safe
+        )
         return torch.cat([gained[:, None], tokens], 1)
 
     def after_chunk(self, rows: slice, next_tokens: Tensor, aux: Tensor, start: Tensor, context: int) -> None:

@@ -30,7 +30,9 @@ class Drafter:
         prepack(head)
         self.head, self.shape = head, shape
         self.device, self.dtype = head.fc.weight.device, head.fc.weight.dtype
-        self.cache = Cache.empty(head.config.attention.cache, [(self.device, 1)], rows, slots, self.dtype)
+        self.cache = Cache.empty(
+            head.config.cache, [(self.device, len(head.layers))], rows, slots, self.dtype
+        )
         self.output = head.fc.weight.new_zeros(rows, head.config.hidden_size)
         self.state = torch.zeros_like(self.output)
 
@@ -43,35 +45,32 @@ class Drafter:
         context: int,
         last: Tensor | None = None,
         phase: Phase = nullcontext,
+        graph_safe: bool = False,
     ) -> None:
         """Cache the target's `aux` [rows, count, width] from position `start` on.
 
-        Drafting goes on from the one at index `last` [rows]. Only that one needs more than its key.
+        Drafting goes on from the one at index `last` [rows]. In the last layer, only that one needs more
+        than its key.
         """
-        head, attention = self.head, self.head.layer.self_attn
-        count = next_tokens.shape[1]
+        head, count, final = self.head, next_tokens.shape[1], len(self.head.layers) - 1
         positions = start[:, None] + torch.arange(count, device=self.device)
         sees = causal(len(start), count, self.device)
-        window = Window.of(head.rope(positions), start, sees, context, self.dtype)
+        window = Window.of(head.rope(positions), start, sees, context, self.dtype, graph_safe)
         with phase("draft"):
-            state = head.project(aux)
-            x = head.attention_input(next_tokens, state)
-            latents = attention.latents(x, window.rotation)
-            cache = window.store(self.cache.rows(rows).layers()[0], latents[:, :, None, None])
+            stream, x, entries = self._store(rows, next_tokens, head.project(aux), positions, window)
             if last is not None:
                 at = window.rows, last[:, None]
-                queries = attention.queries(x[at], head.rope(positions[at]))
-                attended = attention.attend_to_cache(queries, cache, window.bias[:, 0][at][:, None])
-                output, state = head.finish(state[at], attended)
+                rotation, bias = head.rope(positions[at]), window.bias[:, 0][at][:, None]
+                attended = head.layer(final).self_attn.attend_to_entries(x[at], rotation, entries, bias)
+                output, state = head.finish(final, stream[at], attended, graph_safe)
                 self.output[rows], self.state[rows] = output[:, 0], state[:, 0]
 
-    def propose(self, length: Tensor, context: int, phase: Phase = nullcontext) -> Candidates:
+    def propose(
+        self, length: Tensor, context: int, phase: Phase = nullcontext, graph_safe: bool = False
+    ) -> Candidates:
         """Expand the root, then at each further step the k best candidates of the step before."""
-        head, k, rows = self.head, self.shape.topk, len(length)
-        cache, each = (
-            self.cache.rows(slice(rows)).layers()[0],
-            torch.arange(rows, device=self.device)[:, None],
-        )
+        head, k, rows, final = self.head, self.shape.topk, len(length), len(self.head.layers) - 1
+        each = torch.arange(rows, device=self.device)[:, None]
         themselves = torch.eye(k, dtype=torch.bool, device=self.device).expand(rows, -1, -1)
         state, sees = self.state[:rows, None], themselves[:, :1, :0]
 
@@ -83,15 +82,37 @@ class Drafter:
             parent_list.append(first_id + best)
             first_id += tokens.shape[1]
             state, sees = state[each, best // k], torch.cat([sees[each, best // k], themselves], -1)
-            rotation = head.rope((length[:, None] - 1 + step).expand(-1, k))
-            window = Window.of(rotation, length, sees, context, self.dtype)
+            positions = (length[:, None] - 1 + step).expand(-1, k)
+            window = Window.of(head.rope(positions), length, sees, context, self.dtype, graph_safe)
             with phase("draft"):
-                x = head.attention_input(tokens[each, best], state)
-                output, state = head.finish(state, head.layer.self_attn(x, window, cache))
+                stream, x, entries = self._store(slice(rows), tokens[each, best], state, positions, window)
+                output, state = self._attend(final, stream, x, entries, window)
             tokens, scores = self._children(output, best_scores, phase)
             all_tokens.append(tokens)
             all_scores.append(scores)
         return Candidates(torch.cat(all_tokens, 1), torch.cat(all_scores, 1), torch.cat(parent_list, 1))
+
+    def _store(
+        self, rows: slice, tokens: Tensor, state: Tensor, positions: Tensor, window: Window
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Fill every layer's cache. Returns the last layer's stream, attention input and cache entries."""
+        head, caches = self.head, self.cache.rows(rows).layers()
+        stream = head.enter(tokens, state, positions)
+        for index, cache in enumerate(caches):
+            x = head.attention_input(index, tokens, stream)
+            new = head.layer(index).self_attn.cache_entries(x, window.rotation)
+            entries = window.store(cache, new[:, :, None, None])
+            if index < len(caches) - 1:
+                _, stream = self._attend(index, stream, x, entries, window)
+        return stream, x, entries
+
+    def _attend(
+        self, index: int, stream: Tensor, x: Tensor, entries: Tensor, window: Window
+    ) -> tuple[Tensor, Tensor]:
+        attended = self.head.layer(index).self_attn.attend_to_entries(
+            x, window.rotation, entries, window.bias
+        )
+        return self.head.finish(index, stream, attended, window.graph_safe)
 
     def _children(self, output: Tensor, scores: Tensor, phase: Phase) -> tuple[Tensor, Tensor]:
         """The k likeliest target ids after each node, and their paths' scores, each [rows, nodes * k]."""

@@ -5,15 +5,14 @@ from dataclasses import asdict, astuple, dataclass, replace
 
 import torch
 
-from eagle3_mla.data.capture.memory import USABLE, Machine
+from eagle3_mla.data.decoding_room import decoding_obstacle
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.devices import default_device, describe_device, dtype_name, inference_dtype
+from eagle3_mla.model.devices import describe_device, dtype_name
 from eagle3_mla.model.head_files import read_head_config
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.target.experts import RoutedExperts, has_grouped_kernel
 from eagle3_mla.model.target.loading import load_target
-from eagle3_mla.model.target.sizes import TargetSize
-from eagle3_mla.progress import human_bytes, progress
+from eagle3_mla.progress import progress
 from eagle3_mla.serving_eval.decoder import load_head_beside
 from eagle3_mla.serving_eval.engines.commands import SGLANG, serve_commands
 from eagle3_mla.serving_eval.measure import Draft, Runtime, Timing, answer_all, head_result, time_side_by_side
@@ -32,18 +31,6 @@ class Execution:
     compile: bool = False
 
 
-def decoding_obstacle(checkpoint: Checkpoint, execution: Execution) -> str | None:
-    """Why our decoder cannot run this target here. Known from its config, before any download."""
-    if checkpoint.config.unsupported:
-        return f"our runtime does not support it ({checkpoint.config.unsupported})"
-    devices = list(dict.fromkeys(execution.devices or [default_device()]))
-    need = TargetSize.of(checkpoint.config).parameters * inference_dtype(execution.dtype, devices[0]).itemsize
-    free = sum(machine.gpu or machine.host for machine in map(Machine.here, devices))
-    if need > USABLE * free:
-        return f"its weights take {human_bytes(need)}, and {human_bytes(free)} are free"
-    return None
-
-
 def evaluate(
     checkpoint: Checkpoint,
     heads: Sequence[str],
@@ -54,7 +41,7 @@ def evaluate(
     """With no `shape`, each head gets the one that is fastest here."""
     for head in heads:
         read_head_config(head, checkpoint)
-    if obstacle := decoding_obstacle(checkpoint, execution):
+    if obstacle := decoding_obstacle(checkpoint.config, execution.dtype, execution.devices):
         raise UserError(
             f"The target {checkpoint.files.name} cannot decode here: {obstacle}. Measure it with --features "
             "or --server. If several GPUs can hold it dequantised, --devices spreads it over them."

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import torch
@@ -12,15 +13,16 @@ from eagle3_mla.data.vocabulary import choose_vocabulary, count_tokens, coverage
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import dtype_name
 from eagle3_mla.model.files import ModelFiles
+from eagle3_mla.model.final_state_files import check_writable
 from eagle3_mla.model.head import Head
 from eagle3_mla.model.head_corrections import Correction
-from eagle3_mla.model.head_files import load_head, write_head_files
+from eagle3_mla.model.head_files import file_names, load_head, write_head_files
 from eagle3_mla.model.head_json import pairs_halves
 from eagle3_mla.model.head_vocabulary import MapKind, with_vocabulary
-from eagle3_mla.model.head_weights import WEIGHTS
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.target.tokenizer import load_tokenizer, stop_tokens
 from eagle3_mla.progress import say
+from eagle3_mla.recipe.draft import HeadKind
 from eagle3_mla.recipe.origin import ORIGIN, Origin, absolute, find_origin
 
 
@@ -44,8 +46,11 @@ def export_head(source: str, target: str, folder: Path, settings: ExportSettings
     _check_destination(source, folder, settings.overwrite)
     checkpoint = Checkpoint(target)
     head, correction = load_head(source, checkpoint, d2t=settings.d2t), settings.correction
-    if correction.halves == pairs_halves(ModelFiles(source).json("config.json")):
+    if head.config.kind == "eagle3" and correction.halves == pairs_halves(
+        ModelFiles(source).json("config.json")
+    ):
         correction = replace(correction, halves=None)  # it was loaded that way
+    check_writable(head.config, checkpoint)
     head = correction.apply(head, checkpoint.config)
     if settings.pruning:
         head = _pruned(head, checkpoint, settings.pruning)
@@ -57,7 +62,7 @@ def export_head(source: str, target: str, folder: Path, settings: ExportSettings
             )
     origin = replace(find_origin(source) or Origin(target), target=absolute(target))
     with atomic_folder(folder) as scratch:
-        write_head_files(head, scratch, settings.dtype, checkpoint.ends().embedding)
+        write_head_files(head, scratch, settings.dtype, checkpoint)
         origin.write(scratch)
     return head
 
@@ -71,13 +76,18 @@ def _check_destination(source: str, folder: Path, overwrite: bool) -> None:
     present = {path.name for path in folder.glob("*")}
     if not present and folder.resolve() == Path.cwd():
         raise UserError("An export needs a folder of its own, not the current one. Choose another --out.")
-    if present and present != {"config.json", WEIGHTS, ORIGIN.path(folder).name}:
+    exports = [{*file_names(kind), ORIGIN.path(folder).name} for kind in get_args(HeadKind)]
+    if present and present not in exports:
         raise UserError(f"{folder} is not empty, and not an earlier export. Choose another --out.")
     if present and not overwrite:
         raise UserError(f"{folder} holds an earlier export. Pass --overwrite, or choose another --out.")
 
 
 def _pruned(head: Head, checkpoint: Checkpoint, pruning: Pruning) -> Head:
+    if head.config.kind != "eagle3":
+        raise UserError(
+            f"Engines give an {head.config.kind} head the target's output head, so it has none to prune."
+        )
     config, name, own = head.config, checkpoint.files.name, head.vocabulary.numpy()
     tokenizer = load_tokenizer(name, pruning.trust_remote_code)
     protected = np.flatnonzero(np.isin(own, protected_tokens(tokenizer, stop_tokens(name, tokenizer))))

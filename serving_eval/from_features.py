@@ -26,28 +26,22 @@ _LIMITS = PackLimits(tokens=16384, rows=4096)
 def evaluate_features(
     checkpoint: Checkpoint,
     heads: Sequence[str],
-    folder: Path,
+    folders: Sequence[Path],
     depth: int,
     limit: int | None,
     device: torch.device,
     dtype: torch.dtype,
 ) -> Report:
     """A greedy chain of `depth` on the held-out samples, or on the others if the store has none."""
-    store = FeatureStore(folder)
-    for name in heads:
-        wanted, stored = list(read_head_config(name, checkpoint).aux_layers), list(store.settings.aux_layers)
-        if wanted != stored:
-            raise UserError(
-                f"The head {name} reads the layers {wanted}, but the features in {folder} hold {stored}."
-            )
-    store.check_target(checkpoint)
+    stores = _stores_of(heads, folders, checkpoint)
+    store = stores[0]
     split: Split = "held_out" if len(store["held_out"]) else "train"
     samples = range(len(store[split]))[:limit]
 
     results, labels, greedy = [], 0, 0
     with progress("Evaluation", len(heads) * len(samples), "samples") as bar:
-        for name in heads:
-            head = load_head(name, checkpoint).to(device)
+        for name, store in zip(heads, stores, strict=True):
+            head = load_head(name, checkpoint, experts_dtype=dtype).to(device)
             teacher = Teacher(checkpoint.ends().lm_head, head.vocabulary, dtype).to(device)
             unroll = Unroll(head, choose_kernel("auto", head.config.attention, device, dtype))
             result, labels, greedy, outside = HeadResult(name, TreeShape.of(depth)), 0, 0, 0
@@ -73,9 +67,35 @@ def evaluate_features(
     conditions = Conditions(
         checkpoint.files.name,
         "features",
-        str(folder),
+        " and ".join(map(str, folders)),
         len(samples),
         describe_device(device),
         dtype_name(dtype),
     )
     return Report(conditions, results, notes=notes, estimate=greedy < labels)
+
+
+def _stores_of(heads: Sequence[str], folders: Sequence[Path], checkpoint: Checkpoint) -> list[FeatureStore]:
+    """For each head, the first store with the states that it reads. All must hold the same text."""
+    stores, chosen = [FeatureStore(folder) for folder in folders], []
+    for name in heads:
+        wanted = list(read_head_config(name, checkpoint).aux_layers)
+        chosen += [store for store in stores if list(store.settings.aux_layers) == wanted][:1]
+        if not chosen or list(chosen[-1].settings.aux_layers) != wanted:
+            held = " and ".join(
+                f"in {store.folder} hold {list(store.settings.aux_layers)}" for store in stores
+            )
+            raise UserError(
+                f"The head {name} reads the layers {wanted}, but the features {held}. Add the --features "
+                "of a run with such a head."
+            )
+    for store in stores:
+        store.check_target(checkpoint)
+        if store not in chosen:
+            raise UserError(f"No head needs the features in {store.folder}. Leave them out.")
+        if store.settings.tokens != stores[0].settings.tokens:
+            raise UserError(
+                f"{stores[0].folder} and {store.folder} hold different text, on which heads cannot be "
+                "compared. Capture both with the same data settings and seed."
+            )
+    return chosen

@@ -1,6 +1,6 @@
 """Talking to the Hub: whether we may write, and one commit."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
@@ -24,7 +24,7 @@ def check_name(repo: str) -> None:
         raise UserError(f"{repo} is not a repository name that the Hub takes: {error}") from error
 
 
-def check_access(repo: str, private: bool, weight_files: list[str]) -> list[str]:
+def check_access(repo: str, private: bool, weight_files: Sequence[str]) -> list[str]:
     """The files that `repo` holds now. It changes nothing, so it can run before training."""
     check_name(repo)
     if not get_token():

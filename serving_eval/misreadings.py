@@ -32,6 +32,9 @@ class Reading:
     correction: Correction
 
 
+AS_CONFIGURED = Reading("as the config says", Correction())
+
+
 @dataclass(frozen=True)
 class States:
     """Samples with the target's states at more layers than one reading needs."""
@@ -82,7 +85,7 @@ def likely_readings(
 
     `halves` is the config's rotary pairing.
     """
-    readings = {head: Reading("as the config says", Correction())}
+    readings = {head: AS_CONFIGURED}
     for reading in _candidates(head, target, other_layers):
         readings.setdefault(reading.correction.config(head, target), reading)  # each distinct one once
     pairing = "DeepSeek's RoPE pairing" if halves else "Llama's RoPE pairing"

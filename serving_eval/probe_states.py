@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from eagle3_mla.data.capture.resident import capture_resident
+from eagle3_mla.data.decoding_room import decoding_obstacle
 from eagle3_mla.data.features import Features, FeatureStore
 from eagle3_mla.data.samples import Sample
 from eagle3_mla.errors import UserError
@@ -16,7 +17,6 @@ from eagle3_mla.model.target.decoder import DecoderSettings, PlainDecoder
 from eagle3_mla.model.target.generation import generate_all
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.target.runtime import Target
-from eagle3_mla.serving_eval.evaluate import Execution, decoding_obstacle
 from eagle3_mla.serving_eval.misreadings import States
 from eagle3_mla.serving_eval.workload import BUILT_IN_PROMPTS, Workload, WorkloadSettings
 
@@ -36,7 +36,7 @@ class Probe:
 
 
 def why_target_cannot_run(checkpoint: Checkpoint, download: bool) -> str | None:
-    if obstacle := decoding_obstacle(checkpoint, Execution()):
+    if obstacle := decoding_obstacle(checkpoint.config):
         return f"the target cannot run here ({obstacle})"
     return "the target is not downloaded" if checkpoint.share_to_download() and not download else None
 

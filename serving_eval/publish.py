@@ -7,7 +7,7 @@ from pathlib import Path
 from eagle3_mla.atomic import atomic_file
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.files import ModelFiles
-from eagle3_mla.model.head_weights import INDEX, WEIGHTS, weight_files
+from eagle3_mla.model.head_weights import config_file, single_weight_file, weight_files
 from eagle3_mla.progress import human_bytes, say, warn
 from eagle3_mla.recipe.hub import HubSettings
 from eagle3_mla.recipe.origin import Origin, hub_name, is_checkpoint
@@ -43,8 +43,9 @@ def _push(upload: Upload, folder: Path) -> None:
     settings, repo = upload.settings, upload.settings.repo
     assert repo is not None
     hub.check_name(repo)
-    weights = weight_files(ModelFiles(folder))
-    weights += [] if weights == [WEIGHTS] else [INDEX]
+    stored = ModelFiles(folder)
+    weights, single = weight_files(stored), single_weight_file(stored)
+    weights += [] if weights == [single] else [f"{single}.index.json"]
     present = [] if settings.dry_run else hub.check_access(repo, settings.private, weights)
     card = _card(upload, folder, repo)
     made = {_CARD: card.text().encode()}
@@ -52,7 +53,7 @@ def _push(upload: Upload, folder: Path) -> None:
         from eagle3_mla.serving_eval.report.plots import position_plot  # matplotlib is slow to import
 
         made[PLOT] = position_plot({repo: card.results.by_position}, "png")
-    files: dict[str, Path | bytes] = {name: folder / name for name in ("config.json", *weights)} | made
+    files: dict[str, Path | bytes] = {name: folder / name for name in (config_file(stored), *weights)} | made
 
     sizes = {
         name: len(item) if isinstance(item, bytes) else item.stat().st_size for name, item in files.items()

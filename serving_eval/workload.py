@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from eagle3_mla.data.chat.loading import checked_template
 from eagle3_mla.data.chat.template import ChatTemplate
 from eagle3_mla.data.prompts import Question, read_questions
 from eagle3_mla.errors import UserError
@@ -44,7 +45,7 @@ class Workload:
         questions = [replace(question, turns=question.turns[: settings.turns]) for question in questions]
         tokenizer = load_tokenizer(target, settings.trust_remote_code)
         tokenizer.chat_template = settings.chat_template or tokenizer.chat_template
-        template = ChatTemplate(tokenizer, settings.template_options)
+        template = checked_template(tokenizer, settings.template_options, "--template-options: ")
         workload = cls(
             settings, questions, tokenizer, template, stop_tokens(target, tokenizer), context_limit
         )

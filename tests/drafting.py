@@ -72,6 +72,6 @@ def trained_pair(folder):
         optimizer.step()
         optimizer.zero_grad()
     head_folder = folder.with_name(folder.name + "-head")
-    save_head(head, head_folder, checkpoint.ends().embedding, torch.float32)
+    save_head(head, head_folder, checkpoint, torch.float32)
     served = load_head_beside(head_folder, checkpoint, target)
     return Pair(folder, head_folder, target, served, prompts, [reply.tokens for reply in replies], features)

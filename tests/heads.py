@@ -12,7 +12,7 @@ from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Rotar
 
 from eagle3_mla.data.features import Features
 from eagle3_mla.data.samples import Sample
-from eagle3_mla.model.head import Head
+from eagle3_mla.model.head import build_head
 from eagle3_mla.model.head_config import derive_head_config
 from eagle3_mla.model.head_json import head_to_json
 from eagle3_mla.model.target.checkpoint import Checkpoint
@@ -25,7 +25,7 @@ def random_head(target_folder, draft_vocab_size=100, seed=0, **options):
     vocabulary = (
         torch.randperm(config.vocab_size, generator=generator)[: config.draft_vocab_size].sort().values
     )
-    head = Head(config, target.ends().embedding, vocabulary)
+    head = build_head(config, target.ends().embedding, vocabulary)
     with torch.no_grad():
         for weight in head.parameters():
             if weight.ndim == 1:

@@ -144,8 +144,47 @@ REAL = {
 }
 
 
+_MISTRAL = {
+    **{
+        key: _V3[key]
+        for key in ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+    },
+    "dim": 7168,
+    "n_layers": 61,
+    "hidden_dim": 16384,
+    "n_heads": 128,
+    "norm_eps": 1e-6,
+    "vocab_size": 131072,
+    "max_position_embeddings": 294912,
+    "rope_theta": 10000,
+    "yarn": {
+        "factor": 36,
+        "original_max_position_embeddings": 8192,
+        "beta": 32,
+        "alpha": 1,
+        "apply_scale": False,
+    },
+    "llama_4_scaling": {"beta": 0.1, "original_max_position_embeddings": 8192},
+    "quantization": {"qformat_weight": "fp8_e4m3"},
+    "moe": {
+        "num_experts": 128,
+        "num_experts_per_tok": 4,
+        "num_shared_experts": 1,
+        "expert_hidden_dim": 4096,
+        "first_k_dense_replace": 3,
+    },
+}
+MISTRAL_EAGLE = _MISTRAL | {"n_layers": 1, "moe": _MISTRAL["moe"] | {"first_k_dense_replace": 0}}
+# The recipes for the other kinds of head.
+OTHER_KINDS = {
+    "mistral-large-3-eagle": (_MISTRAL, 673),
+    "deepseek-v3-mtp": (_V3 | _FP8 | {"num_nextn_predict_layers": 1}, 671),
+}
+
+
 def config_folder(folder, recipe):
     """A target of which nothing but the config is there."""
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(REAL[recipe][0]))
+    config = (REAL | OTHER_KINDS)[recipe][0]
+    (folder / ("params.json" if "dim" in config else "config.json")).write_text(json.dumps(config))
     return folder

@@ -88,7 +88,7 @@ def int4_groups(weight, group):
     return stored, (levels * scales.float()).flatten(1)
 
 
-def _store(name, weight, quantization):
+def stored_as(name, weight, quantization):
     linear = weight.ndim == 2 and ".layers." in name and ".gate." not in name and "weights_proj" not in name
     if quantization is INT4 and ".experts." in name:
         return int4_groups(weight, 8)
@@ -121,15 +121,15 @@ def _published_config(config, release):
     return config
 
 
-def save_release(folder, name):
+def save_release(folder, name, adjust=lambda model: model):
     """Writes `folder/target`, and returns it with a transformers model of the weights that it stands for."""
     release, plain, target = RELEASES[name], folder / "plain", folder / "target"
-    model = tiny_model(release.family, **release.changes)
+    model = adjust(tiny_model(release.family, **release.changes))
     model.save_pretrained(plain)
     prefix = "language_model." if release.model_type == "kimi_k25" else ""
     files, meant = {}, {}
     for key, weight in load_file(plain / "model.safetensors").items():
-        stored, meant[key] = _store(key, weight.clone(), release.quantization)
+        stored, meant[key] = stored_as(key, weight.clone(), release.quantization)
         number = int(key.split(".")[2]) // 4 if ".layers." in key else "ends"
         files.setdefault(f"model-{number}.safetensors", {}).update(
             {prefix + key + suffix: tensor for suffix, tensor in stored.items()}

@@ -15,6 +15,7 @@ from tests.tiny import END, tiny_model, tiny_tokenizer
 _SIZES = {"hidden_size": 64, "q_lora_rank": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
 # The engines read the routing from keys that transformers does not write.
 _ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1}
+SERVABLE = {**KERNEL_SIZES, **_SIZES, **_ROUTING, "moe_intermediate_size": 32}
 _SCALES = {"embed_tokens": 10, "o_proj": 0.3, "lm_head": 5}
 
 
@@ -47,25 +48,27 @@ def once(make):
     return cached
 
 
-@once
-def servable_target(tmp_path_factory, family):
+def confident(model, end=END):
     """Rescaled so that its replies are varied, confident and endless. As drawn, it repeats a token."""
-    folder = tmp_path_factory.mktemp(f"servable-{family}")
-    model = tiny_model(family, **KERNEL_SIZES, **_SIZES, **_ROUTING, moe_intermediate_size=32)
     for name, weight in model.state_dict().items():
         weight.mul_(next((scale for part, scale in _SCALES.items() if part in name), 1))
-    model.lm_head.weight.data[END] = 0
-    model.save_pretrained(folder)
+    model.lm_head.weight.data[end] = 0
+    return model
+
+
+@once
+def servable_target(tmp_path_factory, family):
+    folder = tmp_path_factory.mktemp(f"servable-{family}")
+    confident(tiny_model(family, **SERVABLE)).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return folder
 
 
-def new_run(tmp_path_factory, family="v3"):
+def new_run(tmp_path_factory, family="v3", target=None):
     """A recipe that trains on the target's own greedy answers."""
     root, draw = tmp_path_factory.mktemp("run"), random.Random(0)
-    run = Run(
-        servable_target(tmp_path_factory, family), root / "prompts.jsonl", root / "recipe.yaml", root / "out"
-    )
+    target = target or servable_target(tmp_path_factory, family)
+    run = Run(target, root / "prompts.jsonl", root / "recipe.yaml", root / "out")
     words = ["red", "fish", "blue", "bird", "one", "two", "sings", "swims"]
     questions = (" ".join(draw.choices(words, k=draw.randint(2, 20))) for _ in range(24))
     run.prompts.write_text("".join(json.dumps({"prompt": question}) + "\n" for question in questions))

@@ -25,6 +25,16 @@ YARN = {
     "mscale": 1.0,
     "mscale_all_dim": 0.707,
 }
+MISTRAL = {
+    "rope_type": "yarn",
+    "rope_theta": 500.0,
+    "factor": 32.0,
+    "original_max_position_embeddings": 16,
+    "beta_fast": 2.0,
+    "beta_slow": 1.0,
+    "attention_factor": 1.0,
+    "llama_4_scaling_beta": 0.3,
+}
 LONGROPE = {
     "rope_type": "longrope",
     "rope_theta": 500.0,
@@ -92,6 +102,8 @@ FAMILIES = {
     "llama3": ("llama", {**_COMMON, "num_key_value_heads": 1, "rope_parameters": LLAMA3}),
     "llama-yarn": ("llama", {**_COMMON, "num_key_value_heads": 4, "rope_parameters": YARN}),
 }
+# Read from Mistral's own files only, so it is not among the families that transformers saves for us.
+_MISTRAL = ("mistral4", {**_MLA, **_ONE_GROUP, "rope_parameters": MISTRAL, "rms_norm_eps": 1e-6})
 
 
 def tiny_tokenizer(template=TEMPLATE, special=SPECIAL):
@@ -107,10 +119,11 @@ def tiny_tokenizer(template=TEMPLATE, special=SPECIAL):
 
 def tiny_model(family, seed=0, **changes):
     """A transformers model whose norm weights, routers and routing biases are all far from their defaults."""
-    model_type, settings = FAMILIES[family]
+    model_type, settings = _MISTRAL if family == "mistral" else FAMILIES[family]
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy({**settings, **changes}))
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    build = transformers.AutoModelForCausalLM.from_config
+    model = (transformers.Mistral4ForCausalLM if family == "mistral" else build)(config).eval()
     for name, tensor in model.state_dict().items():
         if "norm" in name:
             tensor.uniform_(0.5, 1.5)

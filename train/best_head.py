@@ -5,7 +5,7 @@ from contextlib import suppress
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import StoredFormat
 from eagle3_mla.model.devices import DTYPES
-from eagle3_mla.model.head_files import WEIGHTS, load_head, save_head
+from eagle3_mla.model.head_files import file_names, head_kind, load_head, save_head
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.progress import say
 from eagle3_mla.recipe import Recipe
@@ -20,7 +20,7 @@ def export_best(recipe: Recipe, checkpoints: Checkpoints, target: Checkpoint) ->
         checkpoints.set_aside(checkpoints.best(), fault)
     checkpoints.prune()
     head = load_head(checkpoints.best(), target)
-    save_head(head, recipe.head_dir, target.ends().embedding, DTYPES[recipe.train.export_dtype])
+    save_head(head, recipe.head_dir, target, DTYPES[recipe.train.export_dtype])
     _EXPORT.write(checkpoints.folder, {"head": _record(recipe, checkpoints)})
     say(f"Head: {recipe.head_dir} holds {describe_best(checkpoints)}.")
 
@@ -28,7 +28,7 @@ def export_best(recipe: Recipe, checkpoints: Checkpoints, target: Checkpoint) ->
 def is_exported(recipe: Recipe, checkpoints: Checkpoints) -> bool:
     with suppress(UserError):  # no record, or no head
         recorded = _EXPORT.read(checkpoints.folder).get("head")
-        return recorded == _record(recipe, checkpoints) and (recipe.head_dir / "config.json").is_file()
+        return recorded == _record(recipe, checkpoints)
     return False
 
 
@@ -40,8 +40,9 @@ def describe_best(checkpoints: Checkpoints) -> str:
 
 
 def _record(recipe: Recipe, checkpoints: Checkpoints) -> dict[str, object]:
+    names = file_names(head_kind(checkpoints.best()))
     return {
         "checkpoint": checkpoints.best().name,
         "dtype": recipe.train.export_dtype,
-        "checksum": checksum(recipe.head_dir / WEIGHTS),
+        "checksums": {name: checksum(recipe.head_dir / name) for name in names},
     }

@@ -1,6 +1,7 @@
 """What training a head costs, from its config alone."""
 
 import math
+import re
 from dataclasses import dataclass
 
 import torch
@@ -8,9 +9,10 @@ import torch
 from eagle3_mla.data.capture.memory import Memory
 from eagle3_mla.data.expected import ExpectedData
 from eagle3_mla.model.devices import DTYPES
-from eagle3_mla.model.head import Head
+from eagle3_mla.model.head import build_head
 from eagle3_mla.model.head_config import HeadConfig
 from eagle3_mla.recipe import Recipe
+from eagle3_mla.train.initial_head import is_trained
 
 _LOGIT_BYTES = 20  # of each logit in a chunk of the loss: the draft's and the target's, and the gradient
 _CHUNK_LOGITS = {False: 1 << 22, True: 1 << 28}  # by whether it is on a GPU
@@ -26,7 +28,7 @@ class TrainingCost:
     @classmethod
     def of(cls, recipe: Recipe, head: HeadConfig, data: ExpectedData) -> "TrainingCost":
         with torch.device("meta"):
-            model = Head(head, torch.empty(head.vocab_size, head.hidden_size))
+            model = build_head(head, torch.empty(head.vocab_size, head.hidden_size))
         return cls(recipe, head, data, {name: weight.numel() for name, weight in model.named_parameters()})
 
     @property
@@ -35,7 +37,21 @@ class TrainingCost:
 
     @property
     def trained(self) -> int:
-        return self.parameters - self.sizes["lm_head.weight"] * (self.recipe.draft.output_head == "frozen")
+        return sum(size for name, size in self.sizes.items() if is_trained(name, self.recipe.draft))
+
+    @property
+    def experts(self) -> int:
+        """The parameters of the routed experts."""
+        return sum(size for name, size in self.sizes.items() if ".experts." in name)
+
+    @property
+    def stored(self) -> int:
+        """The parameters in the head's files. The other kinds share the target's output head."""
+        return self.parameters - self.sizes["lm_head.weight"] * (self.head.kind != "eagle3")
+
+    def weight_bytes(self, dtype: torch.dtype) -> int:
+        """Frozen experts are held in the compute `dtype`, and all else in float32."""
+        return 4 * self.parameters - (4 - dtype.itemsize) * self.experts * self.recipe.draft.freeze_experts
 
     @property
     def steps(self) -> int:
@@ -51,24 +67,29 @@ class TrainingCost:
     @property
     def optimizer_bytes(self) -> int:
         """Muon keeps one moment, and AdamW two."""
-        layer = self.parameters - self.sizes["lm_head.weight"]
+        layer = self.trained - self.sizes["lm_head.weight"] * (self.recipe.draft.output_head != "frozen")
         return 8 * self.trained - 4 * layer * (self.recipe.train.optimizer == "muon")
 
-    @property
-    def checkpoint_bytes(self) -> int:
+    def checkpoint_bytes(self, dtype: torch.dtype) -> int:
         """Those that are kept at the end. The best one is one more, if it is not among them."""
         settings = self.recipe.train
         kept = min(math.ceil(self.steps / settings.save_every), settings.keep_checkpoints)
-        return kept * (4 * self.parameters + self.optimizer_bytes)
+        return kept * (self.weight_bytes(dtype) - 4 * (self.parameters - self.stored) + self.optimizer_bytes)
 
-    def head_bytes(self, embedding_bytes: int) -> int:
-        return self.parameters * DTYPES[self.recipe.train.export_dtype].itemsize + embedding_bytes
+    def head_bytes(self, table_bytes: int, quantized: bool) -> int:
+        """`table_bytes` is the size of the target's embedding. An MTP layer is `quantized` as it is."""
+        width = (
+            1 if quantized and self.head.kind == "mtp" else DTYPES[self.recipe.train.export_dtype].itemsize
+        )
+        return self.stored * width + table_bytes * {"eagle3": 1, "eagle": 0, "mtp": 2}[self.head.kind]
 
     def memory(self, dtype: torch.dtype, ranks: int, on_gpu: bool) -> Memory:
         """Under DDP, which takes the most."""
         head, settings, width = self.head, self.recipe.train, dtype.itemsize
         table = head.vocab_size * head.hidden_size
-        weights = 4 * (self.parameters + self.trained) + self.optimizer_bytes / ranks + table * (2 + width)
+        weights = (
+            self.weight_bytes(dtype) + 4 * self.trained + self.optimizer_bytes / ranks + table * (2 + width)
+        )
         step_rows = min(settings.batch_labels, self.data.train.labels) / ranks
         step_tokens = step_rows * self.data.train.tokens / self.data.train.labels
         # A pack ends at whichever of its two limits it meets first.
@@ -76,12 +97,16 @@ class TrainingCost:
         rows = max(step_rows * share, min(self.data.longest, settings.pack_rows))
         tokens = max(step_tokens * share, self.data.longest)
         logits = min(_CHUNK_LOGITS[on_gpu], rows * settings.ttt_steps * head.draft_vocab_size) * _LOGIT_BYTES
-        casts = self.parameters * width * (dtype != torch.float32)
-        update = 16 * max(size for name, size in self.sizes.items() if name != "lm_head.weight")
+        frozen = self.experts * self.recipe.draft.freeze_experts
+        casts = (self.parameters - frozen) * width * (dtype != torch.float32)
+        casts += 4 * (self.experts - frozen)  # each TTT step stacks a gradient of its own for the experts
+        update = 16 * max(
+            size for name, size in self.sizes.items() if not re.search("lm_head|.experts[.]", name)
+        )
         working = max(casts + self._activations(tokens, rows, width) + logits, update)
         # The host has the target's two tables mapped, two steps' features, and on a GPU a checkpoint's copy.
         features = 3 * step_tokens * (len(head.aux_layers) + 1) * head.hidden_size * 2
-        saving = 4 * self.parameters + self.optimizer_bytes if on_gpu else 0
+        saving = self.weight_bytes(dtype) + self.optimizer_bytes if on_gpu else 0
         return Memory(weights + working, table * 2 * (1 + on_gpu) + features + saving)
 
     def flops_per_epoch(self) -> float:
@@ -89,9 +114,16 @@ class TrainingCost:
         head, data, shape = self.head, self.data.train, self.head.attention
         first = sum(size for name, size in self.sizes.items() if name.startswith("fc.") or ".kv_" in name)
         attention = 3 * shape.heads * (shape.key_width + shape.value_width) * self.data.mean_length
-        each_step = 4 * self.parameters + 2 * self.trained - 6 * self.sizes["fc.weight"] + attention
+        each_step = 4 * self.parameters + 2 * self.trained + attention * head.layers
+        if head.kind == "eagle3":
+            each_step -= 6 * self.sizes["fc.weight"]
+        if head.experts:
+            idle = self.experts - self.experts * head.experts.active // head.experts.routed
+            each_step -= idle * (4 if self.recipe.draft.freeze_experts else 6)
+        inner = (each_step - 4 * self.sizes["lm_head.weight"]) * (head.layers - 1) / head.layers
         teacher = 2 * head.draft_vocab_size * head.hidden_size
-        return 6 * first * data.tokens + data.labels * (self.recipe.train.ttt_steps * each_step + teacher)
+        each_label = self.recipe.train.ttt_steps * each_step + teacher
+        return (6 * first + inner) * data.tokens + data.labels * each_label
 
     def _activations(self, tokens: float, rows: float, width: int) -> float:
         """What the backward pass needs of every token once, and of every trained row at each TTT step."""
@@ -100,7 +132,8 @@ class TrainingCost:
         inputs = len(head.aux_layers) * hidden
         per_token = inputs * (8 + width) + hidden * (16 + 3 * width)
         per_row = hidden * (28 + 5 * width) + (5 * keys + 4 * head.intermediate_size) * width
-        first_keys = tokens * 4 * keys * width  # keys and values, and their gradients
+        per_token, per_row = per_token + per_row * (head.layers - 1), per_row * head.layers
+        first_keys = tokens * 4 * keys * width * head.layers  # keys and values, and their gradients
         if settings.recompute:
             kept = tokens * (2 * inputs + 4 * hidden) + rows * settings.ttt_steps * (
                 8 * hidden + 2 * keys * width

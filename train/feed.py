@@ -97,6 +97,8 @@ class Feed:
         packs = [build_pack(source, plan, depth) or nothing for plan in mine]
         scales = loss_scales(self.schedule.label_counts(spans, depth), settings.step_decay)
         if torch.cuda.is_available():  # pinned memory lets the copy to the device run beside its work
-            packs, scales = [pack.map(Tensor.pin_memory) for pack in packs], scales.pin_memory()
+            # The packs of a longer sample are views of one prefix, of which pinning would make many copies.
+            packs = [p.map(Tensor.pin_memory) if len(p.aux) <= settings.pack_tokens else p for p in packs]
+            scales = scales.pin_memory()
         tokens = sum(int(lengths[sample]) for sample in {span.sample for span in spans})
         return Batch(packs, scales, tokens, sum(map(len, spans)))

@@ -34,7 +34,8 @@ _STATE_SIZE = 4.0  # of the residual stream: large enough that the first updates
 
 def wants_fitted_start(recipe: Recipe) -> bool:
     draft = recipe.draft
-    return recipe.train.start == "fitted" and not draft.init_from and draft.output_head != "random"
+    is_new = draft.kind == "eagle3" and not draft.init_from
+    return recipe.train.start == "fitted" and is_new and draft.output_head != "random"
 
 
 def start_from_fit(
@@ -84,7 +85,7 @@ def fit_start(
         [head.fc.weight.shape[1], width], 1
     )
 
-    attention = head.layer.self_attn
+    attention = head.layer().self_attn
     _attend_to_own_token(head, components.cpu(), generator)
     # The first values are a rotation of the latent, which `o_proj` undoes.
     size = float(head.fc.weight.std()) * math.sqrt(width)
@@ -94,7 +95,7 @@ def fit_start(
         values[index, : len(rows), :width] = rows
     attention.o_proj.weight.mul_(0.1)[:, :width] = from_latent @ rotation.T / size
     head.fc.weight.copy_(from_aux)
-    head.layer.mlp.down_proj.weight.zero_()
+    head.get_parameter("layers.0.mlp.down_proj.weight").zero_()
     head.norm.weight.mul_(confidence)
 
 
@@ -164,7 +165,7 @@ def _ridge(gram: Tensor, cross: Tensor, labels: int, config: HeadConfig) -> tupl
 
 def _attend_to_own_token(head: Head, components: Tensor, generator: torch.Generator) -> None:
     """Queries and keys become the same random projection of the same latent."""
-    attention, shape, (width, hidden) = head.layer.self_attn, head.config.attention, components.shape
+    attention, shape, (width, hidden) = head.layer().self_attn, head.config.attention, components.shape
     for projection, rank in ((attention.q_a_proj, width), (attention.kv_a_proj_with_mqa, shape.kv_lora_rank)):
         projection.weight[:rank] = 0
         projection.weight[:width, :hidden] = components

@@ -15,32 +15,76 @@ from eagle3_mla.data.vocabulary import (
     protected_tokens,
 )
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.head import Head
-from eagle3_mla.model.head_config import HeadConfig, derive_head_config
+from eagle3_mla.model.devices import default_device, training_dtype
+from eagle3_mla.model.final_state_files import TARGETS_OWN, check_writable
+from eagle3_mla.model.head import Head, build_head
+from eagle3_mla.model.head_config import HeadConfig, derive_eagle_config, derive_head_config
 from eagle3_mla.model.head_files import load_head, read_head_config
 from eagle3_mla.model.head_vocabulary import with_vocabulary
+from eagle3_mla.model.head_weights import LM_HEAD
 from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.experts import RoutedExperts
 from eagle3_mla.model.target.tokenizer import load_tokenizer, stop_tokens
 from eagle3_mla.progress import say, warn
 from eagle3_mla.recipe import Recipe
+from eagle3_mla.recipe.draft import DraftSettings
 from eagle3_mla.recipe.origin import record_run
+
+# The settings that only some kinds of head have.
+_KINDS_OF_SETTING = {
+    **dict.fromkeys(("aux_layers", "new_vocabulary", "fc_norm", "norm_output", "output_head"), ("eagle3",)),
+    **dict.fromkeys(("layers", "experts"), ("eagle",)),
+    "freeze_experts": ("eagle", "mtp"),
+}
+
+
+def starting_head(draft: DraftSettings) -> str | None:
+    return draft.init_from or (TARGETS_OWN if draft.kind == "mtp" else None)
 
 
 def head_config(recipe: Recipe, target: Checkpoint) -> HeadConfig:
     """From configs alone, so that a mistake shows before any long work."""
-    draft = recipe.draft
+    draft, start = recipe.draft, starting_head(recipe.draft)
     size = draft_vocabulary_size(draft.vocab_size, target.config.vocab_size)
-    if not draft.init_from:
-        return derive_head_config(target.config, size, draft.aux_layers, draft.fc_norm, draft.norm_output)
-    config = read_head_config(draft.init_from, target)
-    for key in ("aux_layers", "fc_norm", "norm_output"):
-        wanted, kept = getattr(draft, key), getattr(config, key)
-        if key in draft.model_fields_set and wanted not in (None, kept):
+    if start:
+        config = read_head_config(start, target)
+    elif draft.kind == "eagle":
+        config = derive_eagle_config(target.config, draft.layers, draft.experts)
+    else:
+        config = derive_head_config(target.config, size, draft.aux_layers, draft.fc_norm, draft.norm_output)
+    _check_settings(draft, config)
+    check_writable(config, target)
+    return replace(config, draft_vocab_size=size) if draft.new_vocabulary else config
+
+
+def _check_settings(draft: DraftSettings, config: HeadConfig) -> None:
+    defaults = DraftSettings()
+    for key, kinds in _KINDS_OF_SETTING.items():
+        if config.kind not in kinds and getattr(draft, key) != getattr(defaults, key):
+            raise UserError(
+                f"draft.{key} is for {' and '.join(kinds)} heads, and this is an {config.kind} head."
+            )
+    if config.kind != "eagle3" and draft.vocab_size not in ("auto", "full"):
+        raise UserError(
+            f"draft.vocab_size is for eagle3 heads: an {config.kind} head shares the target's output head."
+        )
+    if draft.freeze_experts and not config.experts:
+        raise UserError("draft.freeze_experts is set, and this head has no experts.")
+    for key, value in _shape_settings(config).items():
+        wanted = getattr(draft, key)
+        if draft.init_from and key in draft.model_fields_set and wanted not in (None, value):
             raise UserError(
                 f"draft.{key} is {json.dumps(wanted)}, but {draft.init_from} was trained with "
-                f"{json.dumps(kept)}, which fine-tuning keeps. Set draft.{key} to that, or leave it out."
+                f"{json.dumps(value)}, which fine-tuning keeps. Set draft.{key} to that, or leave it out."
             )
-    return replace(config, draft_vocab_size=size) if draft.new_vocabulary else config
+
+
+def _shape_settings(config: HeadConfig) -> dict[str, object]:
+    by_kind: dict[str, dict[str, object]] = {
+        "eagle3": {key: getattr(config, key) for key in ("aux_layers", "fc_norm", "norm_output")},
+        "eagle": {"layers": config.layers, "experts": config.experts is not None},
+    }
+    return {"kind": config.kind, **by_kind.get(config.kind, {})}
 
 
 def initial_head(recipe: Recipe, target: Checkpoint, tokens: TokenStore) -> Head:
@@ -54,12 +98,14 @@ def initial_head(recipe: Recipe, target: Checkpoint, tokens: TokenStore) -> Head
         return torch.from_numpy(choose_vocabulary(counts, config.draft_vocab_size, protected))
 
     resuming = draft.init_from is not None and Path(draft.init_from).parent == recipe.checkpoints_dir
-    if not draft.init_from:
-        head = _new_head(recipe, config, target, new_vocabulary())
+    narrow = training_dtype(recipe.train.dtype, default_device()) if draft.freeze_experts else torch.float32
+    if not (start := starting_head(draft)):
+        vocabulary = new_vocabulary() if config.pruned else torch.arange(config.vocab_size)
+        head = _new_head(recipe, config, target, vocabulary)
     elif draft.new_vocabulary and not resuming:
-        head = with_vocabulary(load_head(draft.init_from, target), new_vocabulary(), target.ends().lm_head)
+        head = with_vocabulary(load_head(start, target), new_vocabulary(), target.ends().lm_head)
     else:
-        head = load_head(draft.init_from, target)
+        head = load_head(start, target, experts_dtype=narrow)
         asked = draft_vocabulary_size(draft.vocab_size, config.vocab_size)
         if draft.vocab_size != "auto" and asked != config.draft_vocab_size and not resuming:
             warn(
@@ -68,7 +114,11 @@ def initial_head(recipe: Recipe, target: Checkpoint, tokens: TokenStore) -> Head
             )
     if not resuming:
         record_run(recipe)
-    head.lm_head.requires_grad_(recipe.draft.output_head != "frozen")
+    for name, weight in head.named_parameters():
+        weight.requires_grad_(is_trained(name, draft))
+    for module in head.modules():
+        if isinstance(module, RoutedExperts) and draft.freeze_experts:
+            module.to(narrow).freeze()
 
     kept, held_out = head.vocabulary.numpy(), count_tokens(tokens["held_out"], config.vocab_size)
     unseen = f" and {coverage(held_out, kept):.1%} of the held-out ones" if held_out.any() else ""
@@ -79,10 +129,19 @@ def initial_head(recipe: Recipe, target: Checkpoint, tokens: TokenStore) -> Head
     return head
 
 
+def is_trained(name: str, draft: DraftSettings) -> bool:
+    """The indexer and the router's bias only choose, so no gradient reaches them."""
+    if name == LM_HEAD:
+        return draft.output_head != "frozen"
+    if ".experts." in name:
+        return not draft.freeze_experts
+    return ".indexer." not in name and "correction_bias" not in name
+
+
 @torch.no_grad()
 def _new_head(recipe: Recipe, config: HeadConfig, target: Checkpoint, vocabulary: torch.Tensor) -> Head:
     ends = target.ends()
-    head = Head(config, ends.embedding, vocabulary)
+    head = build_head(config, ends.embedding, vocabulary)
     head.initialize(torch.Generator().manual_seed(recipe.seed))
     if recipe.draft.output_head != "random":
         head.lm_head.weight.copy_(ends.lm_head[vocabulary])

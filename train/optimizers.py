@@ -42,10 +42,12 @@ class MuonAdamW(torch.optim.AdamW):
         if not state:
             state.update(step=torch.zeros((), device=weight.device), momentum=torch.zeros_like(weight))
         state["momentum"].lerp_(grad, 1 - _MOMENTUM)
-        update = orthogonalize(grad.lerp(state["momentum"], _MOMENTUM), self.dtype)
         # This gives the update the size of a typical AdamW one, so that both share a learning rate.
-        rate = group["lr"] * 0.2 * math.sqrt(max(weight.shape))
-        weight.mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=-rate)
+        rate = group["lr"] * 0.2 * math.sqrt(max(weight.shape[-2:]))
+        weight.mul_(1 - group["lr"] * group["weight_decay"])
+        stacks = (x if weight.ndim == 3 else [x] for x in (weight, grad, state["momentum"]))  # of experts
+        for matrix, gradient, momentum in zip(*stacks, strict=True):
+            matrix.add_(orthogonalize(gradient.lerp(momentum, _MOMENTUM), self.dtype), alpha=-rate)
 
 
 def orthogonalize(matrix: Tensor, dtype: torch.dtype) -> Tensor:
@@ -66,7 +68,7 @@ def peak_learning_rate(settings: TrainSettings, hidden_size: int) -> float:
 
 def build_optimizer(head: Head, settings: TrainSettings, dtype: torch.dtype) -> MuonAdamW:
     trained = [weight for weight in head.parameters() if weight.requires_grad]
-    matrices = [weight for weight in trained if weight.ndim == 2 and weight is not head.lm_head.weight]
+    matrices = [weight for weight in trained if weight.ndim > 1 and weight is not head.lm_head.weight]
     groups = [
         {"params": matrices, "muon": settings.optimizer == "muon", "weight_decay": settings.weight_decay},
         {"params": [weight for weight in trained if weight.ndim == 1], "muon": False},

@@ -113,14 +113,20 @@ class Plan:
         return self._bytes(self.data.held_out) + max(self.window_bytes, 0)
 
     @property
+    def checkpoint_bytes(self) -> int:
+        return self.training.checkpoint_bytes(self.train_dtype)
+
+    @property
     def head_bytes(self) -> int:
-        return self.training.head_bytes(2 * self.size.embedding)
+        return self.training.head_bytes(
+            2 * self.size.embedding, self.checkpoint.config.quantization is not None
+        )
 
     @property
     def disk_bytes(self) -> float:
         """Under `output_dir` and `capture.dir`. A token and its mask take 5 bytes."""
         tokens = 5 * (self.data.train.tokens + self.data.held_out.tokens)
-        return tokens + self.feature_bytes + self.training.checkpoint_bytes + self.head_bytes
+        return tokens + self.feature_bytes + self.checkpoint_bytes + self.head_bytes
 
     @property
     def tokens_at_once(self) -> float:
@@ -142,7 +148,11 @@ class Plan:
     @property
     def _beside_capture(self) -> Memory:
         """Between rolling windows the head, its optimizer and the target's tables wait on the host."""
-        parked = 4 * self.training.parameters + self.training.optimizer_bytes + 4 * self.size.embedding
+        parked = (
+            self.training.weight_bytes(self.train_dtype)
+            + self.training.optimizer_bytes
+            + 4 * self.size.embedding
+        )
         return _PROCESS[self.on_gpu] + Memory(host=parked * (self.mode == "rolling"))
 
     @property

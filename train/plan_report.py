@@ -41,6 +41,8 @@ def problems(plan: Plan) -> list[str]:
         found.append(f"capture needs {_memory(plan, plan.capture_memory)}. {fix}.")
     if not machine.holds(plan.training_memory):
         fix = "Lower train.pack_rows and train.pack_tokens, set train.recompute=true, or use more GPUs"
+        if plan.head.experts and not plan.recipe.draft.freeze_experts:
+            fix = "Set draft.freeze_experts=true"
         if plan.mode == "online" and not settings.uses_server:
             fix = "Set capture.mode=rolling, so that the target and the head take turns"
         found.append(f"training needs {_memory(plan, plan.training_memory)}. {fix}.")
@@ -73,10 +75,12 @@ def _rows(plan: Plan) -> Iterator[tuple[str, str]]:
     weights = config.quantization.name if config.quantization else "16 bits"
     sizes = f"{_count(plan.size.parameters)} parameters, {human_bytes(plan.size.stored_bytes)} in {weights}"
     yield "Target", f"{plan.recipe.target.model}: {config.layers} layers, {sizes}"
+    reads = f"aux layers {list(plan.head.aux_layers)}"
+    reads = reads if plan.head.kind == "eagle3" else f"an {plan.head.kind} head on the final state"
     yield (
         "Head",
         f"{_count(training.parameters)} parameters ({_count(training.trained)} trained), "
-        f"{plan.head.draft_vocab_size:,} draft tokens, aux layers {list(plan.head.aux_layers)}",
+        f"{plan.head.draft_vocab_size:,} draft tokens, {reads}",
     )
     tokens, labels = data.train.tokens + data.held_out.tokens, data.train.labels + data.held_out.labels
     yield "Data", f"{_count(tokens)} tokens, {labels / tokens:.0%} supervised ({data.origin})"
@@ -88,7 +92,7 @@ def _rows(plan: Plan) -> Iterator[tuple[str, str]]:
     yield (
         "Disk",
         f"{human_bytes(plan.disk_bytes)}: features {human_bytes(plan.feature_bytes)}, checkpoints "
-        f"{human_bytes(training.checkpoint_bytes)}, head {human_bytes(plan.head_bytes)}"
+        f"{human_bytes(plan.checkpoint_bytes)}, head {human_bytes(plan.head_bytes)}"
         + f"; and {human_bytes(_download(plan))} to download"
         * bool(_download(plan)),
     )

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from eagle3_mla.atomic import remove_folder
-from eagle3_mla.data.feature_settings import config_digest, weight_digests
+from eagle3_mla.data.feature_settings import config_digest, weight_digests, weights_differ
 from eagle3_mla.data.samples import SPLITS, TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import differences
@@ -84,12 +84,9 @@ def _changes(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
     changes = differences(defaults | stored["settings"], wanted["settings"])
     if stored["tokens"] != wanted["tokens"]:
         changes.append("the tokens differ (data, seed, tokenizer or chat template)")
-    # Which files of a target on the Hub have been downloaded differs from one machine to the next.
-    before, now = stored["target_weights"], wanted["target_weights"]
-    in_both = before.keys() & now.keys()
     if stored["target_config"] != wanted["target_config"]:
         changes.append("the config of target.model differs")
-    elif not in_both or any(before[file] != now[file] for file in in_both):
+    elif weights_differ(stored["target_weights"], wanted["target_weights"]):
         changes.append("the weights of target.model differ")
     return changes
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from eagle3_mla.model.head import Head
+from eagle3_mla.model.head_weights import assemble
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.backends import FullySharded, Replicated
 from eagle3_mla.train.deepspeed_zero import Zero
@@ -100,10 +101,8 @@ class Trainer:
                 weights[name] = whole.cpu()
         if not weights:
             return None
-        with torch.device("meta"):
-            head = Head(self.head.config, self.head.embedding, self.head.vocabulary)
-        head.load_state_dict(weights, assign=True)
-        return head
+        weights |= {name: frozen.cpu() for name, frozen in self.head.named_buffers() if ".experts." in name}
+        return assemble(self.head.config, weights, self.head.embedding, self.head.vocabulary)
 
     def tensors(self) -> list[Tensor]:
         """All that training holds on the device between two steps."""

@@ -1,5 +1,6 @@
 """The `target` and `capture` sections."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -91,6 +92,13 @@ class CaptureSettings(Section):
     def _check_combination(self) -> Self:
         if self.uses_server and not (self.url or "").startswith(("http://", "https://")):
             raise ValueError(f"needs a url that starts with http:// or https:// for {self.backend}")
+        # This message never repeats the value, which may be a key.
+        if any(mark in (self.url or "") for mark in "@?") or not re.fullmatch(
+            "[A-Z_][A-Z0-9_]*", self.api_key_env
+        ):
+            raise ValueError(
+                "takes a key only from the environment variable that api_key_env names, in capitals"
+            )
         if self.url and self.backend == "auto":
             raise ValueError("has a url, so it needs backend=vllm or backend=sglang")
         if self.mode == "rolling" and self.disk_gb is None:

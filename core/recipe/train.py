@@ -43,8 +43,8 @@ class TrainSettings(Section):
     `weight` each label by its mass inside. The last two need the target's logits over all tokens."""
 
     start: Literal["fitted", "random"] = "fitted"
-    """A new head's first weights: `fitted` by least squares on the first batches, or `random`. A `random`
-    output head always starts from `random`."""
+    """A new EAGLE-3 head's first weights: `fitted` by least squares on the first batches, or `random`. A
+    `random` output head always starts from `random`."""
     optimizer: Literal["muon", "adamw"] = "muon"
     """`muon` updates the layer's matrices with Muon, and the rest with AdamW."""
     learning_rate: Positive | None = None

@@ -33,7 +33,7 @@ class Server(ABC):
         self.job, self.settings, self.config = job, job.recipe.capture, job.checkpoint.config
         self.url = (self.settings.url or "").rstrip("/").removesuffix("/v1")
         # Stream N, after the last layer, has not had the final norm yet.
-        self.streams = [*job.settings.aux_layers, self.config.layers]
+        self.streams = sorted({*job.settings.aux_layers, self.config.layers})
         self.checked = False
 
     @cached_property
@@ -51,7 +51,9 @@ class Server(ABC):
     def run(self, samples: Sequence[Sample], advance: Advance) -> Captured:
         for sample, states in zip(samples, self._in_order(samples), strict=True):
             advance(len(sample.tokens))
-            yield self.job.features(sample, states[:, :-1].flatten(1), self.norm(states[:, -1]))
+            final = self.norm(states[:, -1])
+            reads_final = self.config.layers in self.job.settings.aux_layers
+            yield self.job.features(sample, final if reads_final else states[:, :-1].flatten(1), final)
 
     def advice(self) -> str:
         return f"Start the server like this, with your usual flags added:\n{shlex.join(self.command())}"
@@ -76,7 +78,7 @@ class Server(ABC):
             return {}
         pattern = self.config.index.pattern
         kinds = ["full" if letter == "F" else "shared" for letter in pattern]
-        listed = "indexer_types" in self.job.checkpoint.files.json("config.json")
+        listed = "indexer_types" in self.job.checkpoint.json
         return {"index_topk_pattern": pattern, **({"indexer_types": kinds} if listed else {})}
 
     def _in_order(self, samples: Sequence[Sample]) -> Iterator[Tensor]:

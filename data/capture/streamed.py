@@ -36,6 +36,7 @@ class Streamed:
         for layer, x in enumerate(stream_layers(job.checkpoint, tokens, batches, job.device, job.dtype)):
             if layer in aux_layers:
                 for place, states in zip(aux, x.split(lengths), strict=True):
+                    states = self.norm(states) if layer == config.layers else states
                     place[:, aux_layers.index(layer)] = job.kept(states)
             advance(len(tokens) * layer // config.layers - done)
             done = len(tokens) * layer // config.layers

@@ -1,14 +1,17 @@
 """The chat template and row encoder that a recipe asks for."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from eagle3_mla.data.chat.encoder import RowEncoder
 from eagle3_mla.data.chat.template import ChatTemplate
 from eagle3_mla.data.rows.opening import open_text
 from eagle3_mla.errors import UserError, did_you_mean
 from eagle3_mla.model.files import ModelFiles
-from eagle3_mla.model.target.tokenizer import load_tokenizer
+from eagle3_mla.model.target.mistral import PARAMS
+from eagle3_mla.model.target.tokenizer import Tokenizer, load_tokenizer
 from eagle3_mla.recipe.schema import Recipe
 
 
@@ -17,20 +20,25 @@ def load_template(recipe: Recipe) -> ChatTemplate:
     if recipe.data.chat_template:
         with open_text(Path(recipe.data.chat_template).expanduser()) as file:
             tokenizer.chat_template = file.read()
-    template = ChatTemplate(tokenizer, recipe.data.template_options)
-    # A template ignores a switch under another model's name, and the data would be in the wrong mode.
+    return checked_template(tokenizer, recipe.data.template_options, "data.template_options.")
+
+
+def checked_template(tokenizer: Tokenizer, options: Mapping[str, Any] | None, setting: str) -> ChatTemplate:
+    """A template ignores a switch under another model's name, and the text would be in the wrong mode."""
+    template = ChatTemplate(tokenizer, options)
     code = " ".join(re.findall(r"\{[{%].*?[%}]\}", str(tokenizer.chat_template), re.DOTALL))
     names = set(re.findall(r"\w+", code))
     for option in template.options:
         if option not in names:
             related = sorted(name for name in names if option in name or (name in option and len(name) > 5))
             hint = f" It has: {', '.join(related)}." if related else did_you_mean(option, names)
-            raise UserError(f"data.template_options.{option} is no variable of the chat template.{hint}")
+            raise UserError(f"{setting}{option} is no variable of the chat template.{hint}")
     return template
 
 
 def load_encoder(recipe: Recipe) -> RowEncoder:
     template = load_template(recipe)
-    config = ModelFiles(recipe.target.model).optional_json("config.json")
+    files = ModelFiles(recipe.target.model)
+    config = files.optional_json("config.json") or files.optional_json(PARAMS)
     vocab_size = (config.get("text_config") or config).get("vocab_size") or len(template.tokenizer)
     return RowEncoder(template, recipe.data, vocab_size)

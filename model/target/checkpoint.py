@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -11,11 +11,11 @@ from torch import Tensor
 
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.files import ModelFiles
-from eagle3_mla.model.target.config import TargetConfig, parse_target_config
-from eagle3_mla.model.target.quantization import StoredWeight
+from eagle3_mla.model.target import mistral
+from eagle3_mla.model.target.config import TargetConfig, config_json, parse_target_config
+from eagle3_mla.model.target.quantization import ScaledFp8, StoredWeight
 from eagle3_mla.model.target.weight_file import WeightFile
 
-_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 _LANGUAGE_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
 _EMBEDDING, _NORM, _LM_HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
 
@@ -37,10 +37,14 @@ class Checkpoint:
     ) -> None:
         """`overrides` are IndexCache settings that replace the config's."""
         self.files = ModelFiles(model)
-        self.config: TargetConfig = parse_target_config(self.files.json("config.json"), model, overrides)
+        self.json = config_json(self.files)
+        self.config: TargetConfig = parse_target_config(self.json, model, overrides)
+        self._native = self.config.model_type == mistral.TYPE
+        self._single = mistral.WEIGHTS if self._native else "model.safetensors"
+        self._index = f"{self._single}.index.json"
         self._open: dict[str, WeightFile] = {}
         if not config_only and not self.file_of:
-            raise UserError(f"The target {model} has neither {_SINGLE} nor {_INDEX}; pickles are not read.")
+            raise UserError(f"{model} has neither {self._single} nor {self._index}; pickles are not read.")
 
     @cached_property
     def file_of(self) -> dict[str, str]:
@@ -49,12 +53,19 @@ class Checkpoint:
     @cached_property
     def _places(self) -> dict[str, tuple[str, str]]:
         """Each tensor's file, and its name there."""
-        stored = self.files.optional_json(_INDEX).get("weight_map", {})
+        stored = self.files.optional_json(self._index).get("weight_map", {})
         if not (isinstance(stored, dict) and all(isinstance(file, str) for file in stored.values())):
-            raise UserError(f"The weight_map in {_INDEX} of {self.files.name} does not map tensors to files.")
-        if not stored and self.files.find(_SINGLE):
-            stored = dict.fromkeys(self._file(_SINGLE).entries, _SINGLE)
-        return {_LANGUAGE_PREFIX.sub("", name): (file, name) for name, file in stored.items()}
+            raise UserError(
+                f"The weight_map in {self._index} of {self.files.name} does not map tensors to files."
+            )
+        if not stored and self.files.find(self._single):
+            stored = dict.fromkeys(self._file(self._single).entries, self._single)
+        plain = mistral.plain_name if self._native else partial(_LANGUAGE_PREFIX.sub, "")
+        return {plain(name): (file, name) for name, file in stored.items()}
+
+    def spelling(self, name: str) -> str:
+        """A tensor's name in the files."""
+        return mistral.native_name(name) if self._native else name
 
     def tensor(self, name: str) -> Tensor:
         """As it is stored, and memory-mapped."""
@@ -64,8 +75,10 @@ class Checkpoint:
     def weight(self, name: str, shape: torch.Size) -> StoredWeight:
         """Read from the disk, with its scales if it is quantised. Threads may call this at once."""
         quantization = self.config.quantization
-        if quantization and self._is_quantized(name):
+        if quantization and self.is_quantized(name):
             values, scales = (self._read(name + suffix) for suffix in quantization.suffixes)
+            if quantization == ScaledFp8() and scales.numel() == 1:
+                scales = scales.expand(shape[0], 1)
             weight = StoredWeight(values, scales, quantization)
         else:
             weight = StoredWeight(self._plain(name, self._read(name)))
@@ -91,9 +104,9 @@ class Checkpoint:
 
     def share_to_download(self) -> float:
         """Of the weight files. Finding this out downloads nothing."""
-        if self.files.folder or self.files.on_disk(_SINGLE):
+        if self.files.folder or self.files.on_disk(self._single):
             return 0.0
-        files = self._language_files() if self.files.on_disk(_INDEX) else [_SINGLE]
+        files = self._language_files() if self.files.on_disk(self._index) else [self._single]
         return sum(self.files.on_disk(file) is None for file in files) / len(files)
 
     def digests(self) -> dict[str, str]:
@@ -104,11 +117,11 @@ class Checkpoint:
 
     def _language_files(self) -> list[str]:
         """Not those that hold only a vision tower or an MTP layer."""
-        skipped = ("vision_tower.", "mm_projector.", f"model.layers.{self.config.layers}.")
+        skipped = ("vision_tower.", "mm_projector.", *mistral.VISION, f"model.layers.{self.config.layers}.")
         return sorted({file for name, file in self.file_of.items() if not name.startswith(skipped)})
 
     def _end(self, name: str, shape: torch.Size) -> Tensor:
-        if self._is_quantized(name):
+        if self.is_quantized(name):
             return self.weight(name, shape).write_to(torch.empty(shape, dtype=torch.bfloat16))
         tensor = self._plain(name, self.tensor(name))
         if tensor.shape != shape:
@@ -118,7 +131,7 @@ class Checkpoint:
             )
         return tensor
 
-    def _is_quantized(self, name: str) -> bool:
+    def is_quantized(self, name: str) -> bool:
         quantization = self.config.quantization
         return quantization is not None and name + quantization.suffixes[1] in self._places
 
@@ -136,7 +149,9 @@ class Checkpoint:
 
     def _find(self, name: str) -> tuple[WeightFile, str]:
         if name not in self._places:
-            raise UserError(f"The target {self.files.name} has no tensor {name}, which its config implies.")
+            raise UserError(
+                f"{self.files.name} has no tensor {self.spelling(name)}, which its config implies."
+            )
         file, stored_name = self._places[name]
         if stored_name not in self._file(file).entries:
             raise UserError(f"{file} of {self.files.name} has no tensor {stored_name}.")

@@ -1,4 +1,4 @@
-"""A target's config.json, read without transformers: it does not know every `model_type` here."""
+"""A target's config, read without transformers: it does not know every `model_type` here."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -9,11 +9,12 @@ from eagle3_mla.model.cache import CacheShape
 from eagle3_mla.model.files import ModelFiles
 from eagle3_mla.model.mla import MLAShape
 from eagle3_mla.model.rope import RopeConfig
+from eagle3_mla.model.target import mistral
 from eagle3_mla.model.target.index_config import IndexConfig, parse_index_config
 from eagle3_mla.model.target.quantization import Quantization, parse_quantization
 
 _SPARSE_TYPES = ("deepseek_v32", "glm_moe_dsa")
-_DEEPSEEK_TYPES = ("deepseek_v2", "deepseek_v3", "kimi_k2", "glm4_moe_lite", *_SPARSE_TYPES)
+_DEEPSEEK_TYPES = ("deepseek_v2", "deepseek_v3", "kimi_k2", "glm4_moe_lite", mistral.TYPE, *_SPARSE_TYPES)
 _LLAMA_TYPES = ("llama",)
 _Part = TypeVar("_Part")
 
@@ -73,12 +74,28 @@ class TargetConfig:
         shape = self.attention.cache
         return replace(shape, width=shape.width + self.index.width) if self.index else shape
 
+    @property
+    def latent_norm_eps(self) -> float:
+        """The code of DeepSeek's family ignores `rms_norm_eps` in the two latent norms."""
+        return self.rms_norm_eps if self.model_type == mistral.TYPE else 1e-6
+
     def has_experts(self, layer: int) -> bool:
         return self.experts is not None and layer >= self.experts.first_layer
 
 
 def read_target_config(model: str) -> TargetConfig:
-    return parse_target_config(ModelFiles(model).json("config.json"), model)
+    return parse_target_config(config_json(ModelFiles(model)), model)
+
+
+def config_json(files: ModelFiles) -> dict[str, Any]:
+    """config.json, or Mistral's params.json under the same keys."""
+    config = files.optional_json("config.json")
+    if config.get("model_type") in (*_DEEPSEEK_TYPES, "kimi_k25", *_LLAMA_TYPES):
+        return config
+    params = files.optional_json(mistral.PARAMS)
+    if params.get("kv_lora_rank") or (params and not config):
+        return mistral.params_as_config(params, files.name)
+    return files.json("config.json")
 
 
 def parse_target_config(
@@ -89,9 +106,9 @@ def parse_target_config(
     try:
         return _parse(_language_config(config), overrides or {})
     except KeyError as error:
-        raise UserError(f"The config.json of the target {kind} has no {error.args[0]}.") from error
+        raise UserError(f"The config of the target {kind} has no {error.args[0]}.") from error
     except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
-        raise UserError(f"The config.json of the target {kind} has a wrong value: {error}.") from error
+        raise UserError(f"The config of the target {kind} has a wrong value: {error}.") from error
     except UserError as error:
         raise UserError(f"The target {name} is not supported: {error}.") from error
 

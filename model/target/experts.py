@@ -1,5 +1,7 @@
 """DeepSeek's mixture of experts. Only the chosen experts ever run."""
 
+from contextlib import nullcontext
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -7,6 +9,8 @@ from torch import Tensor, nn
 from eagle3_mla.model.layers import SwiGLU
 from eagle3_mla.model.linear import linear
 from eagle3_mla.model.target.config import ExpertsConfig
+
+_GATHERED_WEIGHTS = 1 << 28  # copied out at one time
 
 
 class Router(nn.Module):
@@ -22,7 +26,8 @@ class Router(nn.Module):
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The chosen experts and their weights, each [tokens, active]."""
         config = self.config
-        logits = F.linear(x.float(), self.weight.float())
+        with torch.autocast(x.device.type, enabled=False) if self.weight.requires_grad else nullcontext():
+            logits = F.linear(x.float(), self.weight.float())
         scores = logits.sigmoid() if config.sigmoid else logits.softmax(-1)
         merit = scores + self.e_score_correction_bias if config.biased else scores
         if config.active_groups < config.groups:
@@ -45,7 +50,7 @@ class RoutedExperts(nn.Module):
         self.down_proj = nn.Parameter(torch.empty(config.routed, hidden_size, config.width))
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor, graph_safe: bool) -> Tensor:
-        if has_grouped_kernel(self.down_proj):
+        if has_grouped_kernel(self.down_proj) and x.dtype == self.down_proj.dtype:
             return self.grouped(x, chosen, weights)
         return self.gathered(x, chosen, weights) if graph_safe else self.one_by_one(x, chosen, weights)
 
@@ -60,19 +65,30 @@ class RoutedExperts(nn.Module):
 
     def gathered(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """Copy each pair's expert out. Static shapes, for the few tokens of a recorded round."""
-        experts = chosen.flatten()
         inputs = x[:, None].expand(-1, chosen.shape[1], -1).flatten(0, 1)[:, None]
-        inner = _gated(inputs @ self.gate_up_proj[experts].mT)
-        return _mix((inner @ self.down_proj[experts].mT)[:, 0], weights)
+        size = max(_GATHERED_WEIGHTS // self.gate_up_proj.shape[1:].numel(), 1)
+        results = [
+            _gated(rows @ self.gate_up_proj[experts].mT) @ self.down_proj[experts].mT
+            for rows, experts in zip(inputs.split(size), chosen.flatten().split(size), strict=True)
+        ]
+        return _mix(torch.cat(results)[:, 0], weights)
 
     def one_by_one(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """Run each expert on its tokens, after one read of how many they are."""
         total = torch.zeros_like(x, dtype=torch.float32)
-        for expert, (tokens, shares) in enumerate(tokens_by_expert(chosen, weights, len(self.down_proj))):
+        work = tokens_by_expert(chosen, weights, len(self.down_proj))
+        # Indexing would give each expert a gradient of the size of all of them.
+        experts = zip(self.gate_up_proj.unbind(), self.down_proj.unbind(), strict=True)
+        for (tokens, shares), (gate_up, down) in zip(work, experts, strict=True):
             if len(tokens):
-                result = run_expert(x[tokens], self.gate_up_proj[expert], self.down_proj[expert])
-                total.index_add_(0, tokens, result * shares)
+                total.index_add_(0, tokens, run_expert(x[tokens], gate_up, down) * shares)
         return total.to(x.dtype)
+
+    def freeze(self) -> None:
+        """As buffers, the weights may keep a narrow type, and no parallel back end handles them."""
+        for name, weight in list(self.named_parameters()):
+            delattr(self, name)
+            self.register_buffer(name, weight.detach())
 
 
 class MixtureOfExperts(nn.Module):

@@ -78,7 +78,7 @@ def build_trunk(
     """The routed experts stay on the meta device."""
     layer, state = empty_layer(config, index), {}
     for name, wanted in trunk_parameters(layer).items():
-        state[name] = torch.empty_like(wanted, device=device, dtype=_dtype_of(name, dtype))
+        state[name] = torch.empty_like(wanted, device=device, dtype=parameter_dtype(name, dtype))
         for part, piece in _parts(config, name, state[name]).items():
             weights[part].to(device).write_to(piece)
     layer.load_state_dict(state, strict=False, assign=True)
@@ -120,7 +120,7 @@ def random_target(config: TargetConfig, device: torch.device, dtype: torch.dtype
         target = Target(config, [(device, config.layers)])
     weights = {}
     for name, wanted in target.named_parameters():
-        tensor = torch.empty_like(wanted, device=device, dtype=_dtype_of(name, dtype))
+        tensor = torch.empty_like(wanted, device=device, dtype=parameter_dtype(name, dtype))
         weights[name] = tensor.fill_(1) if "norm" in name else tensor.normal_(0, 0.02)
     target.requires_grad_(False).load_state_dict(weights, assign=True)
     return target.to(device).eval()
@@ -135,7 +135,7 @@ def _parts(config: TargetConfig, name: str, tensor: Tensor) -> dict[str, Tensor]
     return {name: tensor}
 
 
-def _dtype_of(name: str, dtype: torch.dtype) -> torch.dtype:
+def parameter_dtype(name: str, dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if "mlp.gate." in name else dtype
 
 

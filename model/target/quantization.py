@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from eagle3_mla.errors import UserError
@@ -28,6 +29,26 @@ class BlockFp8:
 
     def unpack(self, values: Tensor, scales: Tensor, columns: int) -> Tensor:
         return values.float()
+
+    def pack(self, weight: Tensor, powers_of_two: bool) -> tuple[Tensor, Tensor]:
+        """The values and the scales. `powers_of_two` is what a config calls the scale format ue8m0."""
+        (rows, columns), largest = weight.shape, torch.finfo(torch.float8_e4m3fn).max
+        height, width = min(self.block[0], rows), min(self.block[1], columns)
+        padded = F.pad(weight.float(), (0, -columns % width, 0, -rows % height))
+        blocks = padded.unflatten(1, (-1, width)).unflatten(0, (-1, height))
+        scales = (blocks.abs().amax((1, 3), keepdim=True) / largest).clamp(min=1e-12)
+        scales = scales.log2().ceil().exp2() if powers_of_two else scales
+        values = (blocks / scales).clamp(-largest, largest).view_as(padded)[:rows, :columns]
+        return values.to(torch.float8_e4m3fn).contiguous(), scales[:, 0, :, 0].contiguous()
+
+
+@dataclass(frozen=True)
+class ScaledFp8(BlockFp8):
+    """Mistral's and compressed-tensors' FP8: a `weight_scale` for each block, or for each row or tensor."""
+
+    block: tuple[int, int] = (1, 1 << 30)
+    name = "FP8"
+    suffixes = ("", "_scale")
 
 
 @dataclass(frozen=True)
@@ -99,15 +120,30 @@ def parse_quantization(config: Mapping[str, Any] | None) -> Quantization | None:
     if method == "fp8" and config.get("weight_block_size") and config.get("fmt", "e4m3") == "e4m3":
         rows, columns = config["weight_block_size"]
         return BlockFp8((int(rows), int(columns)))
+    if method == "fp8" and config.get("fmt", "e4m3") == "e4m3":
+        return ScaledFp8()
+    if method == "compressed-tensors" and config.get("format") == "float-quantized":
+        schemes = {_fp8_scheme(group["weights"]) for group in config["config_groups"].values()}
+        if len(schemes) == 1 and None not in schemes and not config.get("transform_config"):
+            return schemes.pop()
     if method == "compressed-tensors" and config.get("format") == "pack-quantized":
         sizes = {_int4_group_size(group) for group in config["config_groups"].values()}
         if len(sizes) == 1 and 0 not in sizes and not config.get("transform_config"):
             return PackedInt4((1, sizes.pop()))
     kind = " ".join(str(part) for part in (method, config.get("format")) if part)
     raise UserError(
-        f"its quantisation ({kind or 'unnamed'}) is neither block FP8 nor compressed-tensors INT4 "
+        f"its quantisation ({kind or 'unnamed'}) is neither FP8 nor compressed-tensors INT4 "
         "in symmetric groups"
     )
+
+
+def _fp8_scheme(weights: Mapping[str, Any]) -> ScaledFp8 | None:
+    if (weights.get("num_bits"), weights.get("type"), weights.get("symmetric", True)) != (8, "float", True):
+        return None
+    if weights.get("strategy") == "block":
+        rows, columns = weights["block_structure"]
+        return ScaledFp8((int(rows), int(columns)))
+    return ScaledFp8() if weights.get("strategy") in ("tensor", "channel") else None
 
 
 def _int4_group_size(group: Mapping[str, Any]) -> int:

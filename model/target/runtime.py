@@ -18,12 +18,12 @@ from eagle3_mla.model.target.grouped_attention import GroupedAttention
 from eagle3_mla.model.target.sparse_attention import Selection, SparseMLA
 from eagle3_mla.model.views import View, Window
 
-LATENT_NORM_EPS = 1e-6  # a target's own code ignores rms_norm_eps in the two latent norms
-
 
 @dataclass(frozen=True)
 class States:
-    aux: Tensor  # [rows, tokens, aux layers * hidden]: aux id s is the residual stream entering layer s
+    """Aux id s is the residual stream entering layer s. Past the last layer, id N is the final state."""
+
+    aux: Tensor  # [rows, tokens, aux layers * hidden]
     final: Tensor  # [rows, tokens, hidden], after the final norm
 
 
@@ -65,8 +65,8 @@ def _attention(config: TargetConfig, layer: int) -> MLA | GroupedAttention:
     if not isinstance(shape, MLAShape):
         return GroupedAttention(shape, hidden)
     if config.index:
-        return SparseMLA(shape, config.index, layer, hidden, config.rope, LATENT_NORM_EPS)
-    return MLA(shape, hidden, hidden, config.rope, LATENT_NORM_EPS)
+        return SparseMLA(shape, config.index, layer, hidden, config.rope, config.latent_norm_eps)
+    return MLA(shape, hidden, hidden, config.rope, config.latent_norm_eps)
 
 
 class Target(nn.Module):
@@ -112,4 +112,5 @@ class Target(nn.Module):
                     aux.append(x.to(self.device))
                 x, selection = self.layers[index](x, view, caches[index], selection)
             first += count
-        return States(torch.cat(aux, -1), self.norm(x.to(self.device)))
+        final = self.norm(x.to(self.device))
+        return States(torch.cat([*aux, final] if len(self.layers) in aux_layers else aux, -1), final)

@@ -21,6 +21,12 @@ _KEY_NORM_EPS = 1e-6
 Selection = tuple[Tensor, ...]
 
 
+def index_scores(queries: Tensor, weights: Tensor, keys: Tensor) -> Tensor:
+    """[rows, queries, keys]. The model's constant factors are left out: they do not change the order."""
+    by_head = (queries.flatten(1, 2).float() @ keys.float().mT).relu_().unflatten(1, queries.shape[1:3])
+    return (weights[:, :, None].float() @ by_head)[:, :, 0]
+
+
 class Indexer(nn.Module):
     def __init__(self, config: IndexConfig, shape: MLAShape, hidden_size: int) -> None:
         super().__init__()
@@ -34,12 +40,16 @@ class Indexer(nn.Module):
     def keys(self, x: Tensor, rotation: Rotation) -> Tensor:
         return self._rotate(self.k_norm(self.wk(x)).unsqueeze(-2), rotation).squeeze(-2)
 
-    def select(self, x: Tensor, query_latent: Tensor, keys: Tensor, view: View) -> Selection:
+    def queries(self, x: Tensor, query_latent: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
+        """Each head's query, and its weight in the score."""
+        queries = self.wq_b(query_latent).unflatten(-1, (self.config.heads, -1))
+        return self._rotate(queries, rotation), self.weights_proj(x)
+
+    def select_cached(self, queries: Tensor, weights: Tensor, keys: Tensor, bias: Tensor) -> Selection:
+        return (self._best(queries, weights, keys, bias[:, 0]),) if keys.shape[1] > self.config.top_k else ()
+
+    def select_packed(self, queries: Tensor, weights: Tensor, keys: Tensor, view: Packed) -> Selection:
         top_k = self.config.top_k
-        queries = self._rotate(self.wq_b(query_latent).unflatten(-1, (self.config.heads, -1)), view.rotation)
-        weights = self.weights_proj(x)
-        if isinstance(view, Window):
-            return (self._best(queries, weights, keys, view.bias[:, 0]),) if view.context > top_k else ()
         pieces = (tensor.split(list(view.lengths), 1) for tensor in (queries, weights, keys))
         return tuple(self._best(q[:, top_k:], w[:, top_k:], k, None) for q, w, k in zip(*pieces, strict=True))
 
@@ -52,11 +62,7 @@ class Indexer(nn.Module):
         for start in range(0, count, size):
             stop = min(start + size, count)
             seen = context - count + stop if bias is None else context
-            # The model's constant factors are left out: they do not change the order.
-            scores = queries[:, start:stop].flatten(1, 2).float() @ keys[:, :seen].float().mT
-            scores = (weights[:, start:stop, None].float() @ scores.relu_().unflatten(1, (-1, heads)))[
-                :, :, 0
-            ]
+            scores = index_scores(queries[:, start:stop], weights[:, start:stop], keys[:, :seen])
             if bias is None:
                 scores += scores.new_full(scores.shape[1:], -torch.inf).triu_(seen - (stop - start) + 1)
             else:
@@ -86,28 +92,40 @@ class SparseMLA(MLA):
         self, x: Tensor, view: View, cache: Tensor | None, selection: Selection
     ) -> tuple[Tensor, Selection]:
         """A layer without an indexer uses the `selection` that it is given."""
+        rotation = view.rotation
+        if isinstance(view, Window):
+            assert cache is not None
+            entries = view.store(cache, self.cache_entries(x, rotation)[:, :, None, None])
+            return self._attend_cached(x, rotation, entries, view.bias, selection)
         query_latent = self.query_latent(x)
-        queries, latents = self.queries(x, view.rotation, query_latent), self.latents(x, view.rotation)
-        if isinstance(view, Packed):
-            if self.indexer:
-                selection = self.indexer.select(x, query_latent, self.indexer.keys(x, view.rotation), view)
-            pieces = (tensor.split(list(view.lengths), 1) for tensor in (queries, *self.expand(latents)))
-            attended = [self._attend_sequence(*piece) for piece in zip(*pieces, selection, strict=True)]
-            return self.output(torch.cat(attended, 1)), selection
+        if self.indexer:
+            asking = self.indexer.queries(x, query_latent, rotation)
+            selection = self.indexer.select_packed(*asking, self.indexer.keys(x, rotation), view)
+        tensors = (self.queries(x, rotation, query_latent), *self.expand(self.latents(x, rotation)))
+        pieces = (tensor.split(list(view.lengths), 1) for tensor in tensors)
+        attended = [self._attend_sequence(*piece) for piece in zip(*pieces, selection, strict=True)]
+        return self.output(torch.cat(attended, 1)), selection
 
-        assert cache is not None
+    def cache_entries(self, x: Tensor, rotation: Rotation) -> Tensor:
+        latents = self.latents(x, rotation)
+        if not self.indexer:
+            return F.pad(latents, (0, self.index.width))
+        return torch.cat([latents, self.indexer.keys(x.detach(), rotation).to(latents.dtype)], -1)
+
+    def attend_to_entries(self, x: Tensor, rotation: Rotation, entries: Tensor, bias: Tensor) -> Tensor:
+        return self._attend_cached(x, rotation, entries, bias, ())[0]
+
+    def _attend_cached(
+        self, x: Tensor, rotation: Rotation, entries: Tensor, bias: Tensor, selection: Selection
+    ) -> tuple[Tensor, Selection]:
+        query_latent = self.query_latent(x)
+        latents, keys = entries.split([self.shape.cache.width, self.index.width], -1)
         if self.indexer:
-            entries = torch.cat([latents, self.indexer.keys(x, view.rotation)], -1)
-        else:
-            entries = F.pad(latents, (0, self.index.width))
-        stored = view.store(cache, entries[:, :, None, None])
-        latents, keys = stored.split([latents.shape[-1], self.index.width], -1)
-        if self.indexer:
-            selection = self.indexer.select(x, query_latent, keys[0, :, 0], view)
-        bias = view.bias
+            asking = self.indexer.queries(x, query_latent, rotation)
+            selection = self.indexer.select_cached(*asking, keys[0, :, 0], bias)
         if selection:  # where a token sees fewer than `top_k` slots, the view's bias hides the rest again
-            bias = bias + _bias_of(selection[0], view.context, bias.dtype)
-        return self.attend_to_cache(queries, latents, bias), selection
+            bias = bias + _bias_of(selection[0], bias.shape[-1], bias.dtype)
+        return self.attend_to_cache(self.queries(x, rotation, query_latent), latents, bias), selection
 
     def _attend_sequence(self, queries: Tensor, keys: Tensor, values: Tensor, chosen: Tensor) -> Tensor:
         top_k, length = self.index.top_k, queries.shape[1]

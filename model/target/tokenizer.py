@@ -5,7 +5,8 @@ from typing import Any
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import fingerprint
 from eagle3_mla.model.files import ModelFiles
-from eagle3_mla.model.target import deepseek_v32
+from eagle3_mla.model.target import deepseek_v32, mistral
+from eagle3_mla.model.target.config import config_json
 
 Tokenizer = Any  # one of transformers' tokenizer classes, or a model's own
 
@@ -14,6 +15,8 @@ def load_tokenizer(model: str, trust_remote_code: bool = False) -> Tokenizer:
     from transformers import AutoTokenizer
 
     files = ModelFiles(model)
+    if files.find(mistral.TEKKEN) and config_json(files).get("model_type") == mistral.TYPE:
+        return _load_tekken(files)
     own_code = "auto_map" in files.json("tokenizer_config.json") and not files.find("tokenizer.json")
     if own_code and not trust_remote_code:
         raise UserError(
@@ -27,6 +30,23 @@ def load_tokenizer(model: str, trust_remote_code: bool = False) -> Tokenizer:
     if not tokenizer.chat_template and files.optional_json("config.json").get("model_type") == "deepseek_v32":
         tokenizer.chat_template = deepseek_v32.chat_template(files)
     return tokenizer
+
+
+def _load_tekken(files: ModelFiles) -> Tokenizer:
+    """With the template of mistral-common, which is what the engines encode a chat with."""
+    from transformers.integrations.mistral import convert_tekken_tokenizer
+
+    try:
+        from mistral_common.integrations.chat_templates import chat_templates
+    except ImportError as error:
+        raise UserError(
+            f"The tokenizer of {files.name} needs a recent mistral-common: install the `mistral` extra."
+        ) from error
+    path = files.require(mistral.TEKKEN)
+    try:
+        return convert_tekken_tokenizer(str(path), chat_templates.convert_tokenizer_to_chat_template(path))
+    except Exception as error:  # mistral-common has errors of its own, and asserts
+        raise UserError(f"Cannot load {path}: {type(error).__name__} {str(error)[:200]!r}.") from error
 
 
 def stop_tokens(model: str, tokenizer: Tokenizer) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ import torch
 from eagle3_mla.data.capture.memory import Machine
 from eagle3_mla.data.features import FeatureStore
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.head import Head
+from eagle3_mla.model.head import build_head
 from eagle3_mla.model.head_config import derive_head_config
 from eagle3_mla.model.head_files import load_head, save_head
 from eagle3_mla.model.mla import MLAShape
@@ -190,9 +190,9 @@ def test_a_fault_in_another_engine_does_not_count_for_the_chosen_one(check, head
 def test_sizes_without_kernels_are_a_fault_when_the_targets_have_them(check, target, tmp_path, shape):
     checkpoint = Checkpoint(str(target))
     sizes = derive_head_config(checkpoint.config)
-    head = Head(replace(sizes, attention=shape), checkpoint.ends().embedding)
+    head = build_head(replace(sizes, attention=shape), checkpoint.ends().embedding)
     head.initialize(torch.Generator())
-    save_head(head, tmp_path / "head", head.embedding)
+    save_head(head, tmp_path / "head", checkpoint)
     found = check(tmp_path / "head", target, "--no-measure")
     assert [finding["kind"] for finding in found["findings"]] == ["fault"]
     assert "kernels" in found["findings"][0]["problem"]
@@ -270,8 +270,8 @@ def attentive(tmp_path_factory):
     run, folder = finished_run(tmp_path_factory), tmp_path_factory.mktemp("attentive")
     head = random_head(run.target, VOCAB, norm_output=False).requires_grad_(False)
     head.lm_head.weight.copy_(Checkpoint(str(run.target)).ends().lm_head)
-    head.layer.self_attn.q_b_proj.weight.mul_(4)
-    save_head(head, folder / "head", head.embedding)
+    head.layer().self_attn.q_b_proj.weight.mul_(4)
+    save_head(head, folder / "head", Checkpoint(str(run.target)))
     head = load_head(folder / "head", Checkpoint(str(run.target))).requires_grad_(False)
     store = FeatureStore(shutil.copytree(run.folder / "features", folder / "features"))
     to_state = torch.linalg.pinv(head.lm_head.weight).T

@@ -55,7 +55,7 @@ def served(tiny_target, oracle, tmp_path, monkeypatch):
 
 
 @BOTH
-@pytest.mark.parametrize("aux", [AUX, (3, 7)])
+@pytest.mark.parametrize("aux", [AUX, (3, 7), (8,)])
 def test_b1_b2_b3_the_printed_command_gives_the_states_of_transformers(served, oracle, kind, aux, capsys):
     server = served(kind, aux=aux)
     assert_states_are_the_oracles(server.capture(), oracle, aux)

@@ -39,9 +39,17 @@ class Trained:
 def train(tmp_path_factory, case):
     engine_python()  # skips the test before the work, if there is no engine
     family, overrides = CASES[case]
-    run = new_run(tmp_path_factory, family)
-    launch = [Path(sys.executable).with_name("accelerate"), "launch", "train/train_eagle3_mla.py", run.recipe]
-    subprocess.run([*launch, *overrides.split()], cwd=Path(__file__).parents[2], check=True)
+    return launch(new_run(tmp_path_factory, family), overrides)
+
+
+def launch(run, overrides):
+    command = [
+        Path(sys.executable).with_name("accelerate"),
+        "launch",
+        "train/train_eagle3_mla.py",
+        run.recipe,
+    ]
+    subprocess.run([*command, *overrides.split()], cwd=Path(__file__).parents[2], check=True)
     return Trained(run.target, run.head, run.prompts)
 
 

@@ -12,7 +12,7 @@ from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Rotar
 from eagle3_mla.data.features import Features
 from eagle3_mla.data.packing import Span, build_pack
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.head import Head
+from eagle3_mla.model.head import build_head
 from eagle3_mla.model.head_config import derive_head_config
 from eagle3_mla.model.head_files import load_head, read_head_config, save_head
 from eagle3_mla.model.head_json import ENGINE_DEFAULTS
@@ -157,7 +157,7 @@ def test_b9_any_other_missing_tensor_is_an_error(target, tmp_path, name):
 def test_b10_d2t_holds_offsets_and_a_full_vocabulary_has_none(target, tmp_path):
     embedding = target.ends().embedding
     save_head(
-        Head(derive_head_config(target.config, 3), embedding, torch.tensor([2, 5, 9])), tmp_path, embedding
+        build_head(derive_head_config(target.config, 3), embedding, torch.tensor([2, 5, 9])), tmp_path, target
     )
     tensors = read_tensors(tmp_path)
     assert tensors["d2t"].tolist() == [2, 4, 7]
@@ -171,7 +171,7 @@ def test_b10_d2t_holds_offsets_and_a_full_vocabulary_has_none(target, tmp_path):
 )
 def test_b10_a_d2t_of_ids_is_refused_until_it_is_declared(target, tmp_path, ids, drop):
     ids, embedding = torch.tensor(list(ids)), target.ends().embedding
-    save_head(Head(derive_head_config(target.config, len(ids)), embedding, ids), tmp_path, embedding)
+    save_head(build_head(derive_head_config(target.config, len(ids)), embedding, ids), tmp_path, target)
     edit_tensors(tmp_path, {"d2t": ids}, drop)
     with pytest.raises(UserError, match="holds target ids"):
         load_head(tmp_path, target)
@@ -213,9 +213,9 @@ def test_a_nemo_head_keeps_the_attention_scale_that_it_was_trained_with(target, 
     saved_head(target.files.folder, tmp_path / "nemo")
     published.as_nemo(tmp_path / "nemo", target.files.folder)
     head = load_head(tmp_path / "nemo", target)
-    save_head(head, tmp_path / "ours", head.embedding, torch.float32)
+    save_head(head, tmp_path / "ours", target, torch.float32)
     for each in (head, load_head(tmp_path / "ours", target)):
-        assert each.layer.self_attn.scale == pytest.approx(each.config.attention.key_width**-0.5)
+        assert each.layer().self_attn.scale == pytest.approx(each.config.attention.key_width**-0.5)
         assert (each.config.rope.scaling.factor, each.config.rope.scaling.magnitude) == (8, 1)
 
 

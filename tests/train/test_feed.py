@@ -28,7 +28,9 @@ def new_feed(tiny_target, tmp_path):
     head = derive_head_config(Checkpoint(target).config, aux_layers=AUX)
 
     def new(settings, name="run", rank=0, ranks=1):
-        recipe = small_recipe(target, tmp_path / name, {"train.batch_labels": 40, **settings})
+        recipe = small_recipe(
+            target, tmp_path / name, {"train.batch_labels": 40, "train.epochs": 2, **settings}
+        )
         return Feed(recipe, tokens, capture(recipe, tokens, AUX), head, rank, ranks)
 
     return new

@@ -3,7 +3,7 @@ import torch
 
 from eagle3_mla.data.packing import Span, build_pack
 from eagle3_mla.model.attention_kernels import CpuFlashKernel
-from eagle3_mla.model.head import Head
+from eagle3_mla.model.head import build_head
 from eagle3_mla.model.head_config import derive_head_config
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.ttt import Unroll
@@ -32,7 +32,7 @@ def linear_world(seed):
 
 def fitted(folder, packs, fc_norm=True):
     target = Checkpoint(str(folder))
-    head = Head(derive_head_config(target.config, fc_norm=fc_norm), target.ends().embedding)
+    head = build_head(derive_head_config(target.config, fc_norm=fc_norm), target.ends().embedding)
     head.initialize(torch.Generator().manual_seed(0))
     counts = (torch.arange(head.config.vocab_size) < TOKENS).long()
     fit_start(head, counts, packs, torch.device("cpu"), lambda sums: sums, torch.Generator().manual_seed(0))

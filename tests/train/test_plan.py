@@ -1,5 +1,6 @@
 """`plan`, and the shipped recipes against their models' real dimensions."""
 
+import json
 import re
 
 import pytest
@@ -11,7 +12,7 @@ from eagle3_mla.cli.pipeline import run_to_head
 from eagle3_mla.data.capture.stage import check_capture
 from eagle3_mla.data.expected import expected_data
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.head import Head
+from eagle3_mla.model.head import build_head
 from eagle3_mla.model.head_config import kernels_take
 from eagle3_mla.model.target.runtime import Target
 from eagle3_mla.recipe import load_recipe
@@ -19,7 +20,7 @@ from eagle3_mla.recipe.loading import shipped_folder
 from eagle3_mla.train.plan import Hardware, Plan
 from eagle3_mla.train.plan_report import problems
 from tests.captures import small_recipe, write_conversations
-from tests.real_configs import REAL, config_folder
+from tests.real_configs import MISTRAL_EAGLE, OTHER_KINDS, REAL, config_folder
 
 META = torch.device("meta")
 
@@ -46,7 +47,7 @@ def printed(capsys, tmp_path, name, *arguments):
 
 def test_every_full_size_recipe_is_validated_here():
     names = {path.stem for path in shipped_folder().glob("*.yaml")}
-    assert {name for name in names if not name.startswith(("quickstart", "smollm2"))} == set(REAL)
+    assert {name for name in names if not name.startswith(("quickstart", "smollm2"))} == {*REAL, *OTHER_KINDS}
 
 
 @pytest.mark.parametrize("name", REAL)
@@ -55,7 +56,7 @@ def test_a_recipe_gives_a_servable_head_and_fits_one_gpu(tmp_path, name):
     config, head = plan.checkpoint.config, plan.head
     with META:
         target = Target(config, [(META, config.layers)])
-        model = Head(head, target.embedding)
+        model = build_head(head, target.embedding)
         state = model.project(torch.empty(1, 3 * config.hidden_size))
     assert sum(weight.numel() for weight in target.parameters()) == plan.size.parameters
     assert plan.size.parameters / 1e9 == pytest.approx(REAL[name][1], rel=0.03)
@@ -65,6 +66,18 @@ def test_a_recipe_gives_a_servable_head_and_fits_one_gpu(tmp_path, name):
     assert plan.recipe.data.max_length <= config.max_positions
     assert plan.recipe.capture.implausible == "stop"
     assert problems(plan) == []
+
+
+@pytest.mark.parametrize("name", OTHER_KINDS)
+def test_a_head_with_experts_fits_one_gpu_only_while_they_are_frozen(tmp_path, name):
+    (tmp_path / "params.json").write_text(json.dumps(MISTRAL_EAGLE))
+    start = [f"draft.init_from={tmp_path}"] * name.endswith("eagle")
+    plan = real_plan(name, tmp_path / "target", *start)
+    assert plan.size.parameters / 1e9 == pytest.approx(OTHER_KINDS[name][1], rel=0.01)
+    assert plan.training.experts == 256 * 3 * 2048 * 7168
+    assert plan.head.aux_layers == (61,) and problems(plan) == []
+    (problem,) = problems(real_plan(name, tmp_path / "target", *start, "draft.freeze_experts=false"))
+    assert "draft.freeze_experts=true" in problem
 
 
 @pytest.mark.parametrize("name", ["deepseek-v2-lite", "deepseek-v3.2", "glm-4.7-flash", "glm-5"])

@@ -1,0 +1,189 @@
+"""The files of the heads that read the final state: EAGLE heads and MTP layers.
+
+Each is stored as its publisher stores a model, so the reader of targets opens it, quantised or not.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from eagle3_mla.errors import UserError
+from eagle3_mla.model.devices import dtype_name
+from eagle3_mla.model.eagle_params import eagle_params
+from eagle3_mla.model.head import Head, build_head
+from eagle3_mla.model.head_config import HeadConfig, final_state_config
+from eagle3_mla.model.head_json import FORMAT_VERSION
+from eagle3_mla.model.head_layer_ids import VERSION_KEY
+from eagle3_mla.model.head_weights import LM_HEAD, assemble
+from eagle3_mla.model.target import mistral
+from eagle3_mla.model.target.checkpoint import Checkpoint, TargetEnds
+from eagle3_mla.model.target.config import parse_target_config
+from eagle3_mla.model.target.loading import parameter_dtype
+from eagle3_mla.model.target.quantization import BlockFp8
+from eagle3_mla.recipe.draft import HeadKind
+
+TARGETS_OWN = "mtp"  # in place of a head's name
+_MTP_MODULES = {"fc": "eh_proj", "norm": "shared_head.norm"}
+# A copy of the target's tables, which the engines pass over, and what they compute for themselves.
+_NOT_READ = re.compile(
+    r"(embed_tokens|lm_head|shared_head\.head)\.|_scale(_inv)?$|\.weight_shape$|\.qscale_act$|\.inv_freq$"
+)
+# Code that the folder does not ship, and a way of drafting that is not trained.
+_NOT_COPIED = ("auto_map", "index_share_for_mtp_iteration", "quantization_config", "dtype")
+
+
+def is_targets_own(head: str | Path) -> bool:
+    return head == TARGETS_OWN and not Path(TARGETS_OWN).is_dir()
+
+
+@dataclass(frozen=True)
+class StoredHead:
+    config: HeadConfig
+    source: Checkpoint
+
+    @classmethod
+    def open(cls, kind: HeadKind, head: str | Path, target: Checkpoint) -> "StoredHead":
+        """Reads no weight."""
+        source = target if is_targets_own(head) else Checkpoint(str(head), config_only=True)
+        name, given, model = source.files.name, source.json, source.config
+        version = (source.files.json(mistral.PARAMS) if kind == "eagle" else given).get(VERSION_KEY, 1)
+        if type(version) is not int or version > FORMAT_VERSION:
+            raise UserError(f"The format of the head {name} has version {version!r}. Upgrade eagle3-mla.")
+        if kind == "mtp":
+            count = given.get("num_nextn_predict_layers") or 0
+            if count != 1:
+                raise UserError(
+                    f"{name} has {count or 'no'} MTP layers, and one is needed: DeepSeek-V3 and later, "
+                    "and GLM, have it. An EAGLE-3 head can be trained for any target."
+                )
+            # SGLang's own export calls the layer 0 of 1.
+            given = {k: v for k, v in given.items() if k not in _NOT_COPIED}
+            given["num_hidden_layers"] = target.config.layers
+            model = replace(parse_target_config(given, name), unsupported=model.unsupported)
+        if model.unsupported or not model.rope_interleaved:
+            reason = model.unsupported or "it is no MLA layer with DeepSeek's rotary pairing"
+            raise UserError(f"The head {name} cannot be run or trained here: {reason}.")
+        config = final_state_config(kind, model, target.config)
+        return cls(replace(config, target_json=json.dumps(given) if kind == "mtp" else ""), source)
+
+    @property
+    def prefix(self) -> str:
+        """What the names of the head's tensors begin with."""
+        if self.config.kind == "eagle":
+            return "model."
+        first = "model.layers.0."
+        return first if f"{first}eh_proj.weight" in self.source.file_of else _prefix(self.config)
+
+    def faults(self) -> list[str]:
+        """Tensors that are missing, unknown, misshapen or unreadable. Reads them all."""
+        wanted, found = _pieces(self.config, _shapes(self.config), self.prefix), self._unknown()
+        for name, piece in wanted.items():
+            try:
+                self.source.weight(name, piece.shape)
+            except UserError as error:
+                found.append(str(error).rstrip("."))
+        return list(dict.fromkeys(found))
+
+    def load(self, ends: TargetEnds, dtype: torch.dtype, experts_dtype: torch.dtype) -> Head:
+        if unknown := self._unknown():
+            raise UserError(f"The head {self.source.files.name} cannot be used: {'; '.join(unknown[:5])}.")
+        weights = {
+            name: torch.empty(
+                wanted.shape, dtype=parameter_dtype(name, experts_dtype if wanted.ndim == 3 else dtype)
+            )
+            for name, wanted in _shapes(self.config).items()
+        }
+        for name, piece in _pieces(self.config, weights, self.prefix).items():
+            self.source.weight(name, piece.shape).write_to(piece)
+        weights[LM_HEAD] = ends.lm_head.to(dtype)
+        return assemble(self.config, weights, ends.embedding, torch.arange(self.config.vocab_size))
+
+    def _unknown(self) -> list[str]:
+        wanted = _pieces(self.config, _shapes(self.config), self.prefix)
+        own = [
+            name
+            for name in self.source.file_of
+            if self.config.kind == "eagle" or name.startswith(self.prefix)
+        ]
+        return [
+            f"{self.source.spelling(name)} is not part of such a head"
+            for name in own
+            if name.removesuffix("_packed") not in wanted and not _NOT_READ.search(name)
+        ]
+
+
+def contents(
+    head: Head, dtype: torch.dtype, target: Checkpoint | None
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The config and the tensors of a folder. Without a `target`, frozen experts keep their narrow type."""
+    config, weights = head.config, {k: v for k, v in head.state_dict().items() if k != LM_HEAD}
+    tensors = {}
+    for name, piece in _pieces(config, weights, _prefix(config)).items():
+        kept = piece.dtype if target is None or "correction_bias" in name else dtype
+        tensors[name] = piece.to("cpu", kept, copy=True).contiguous()
+    version = {VERSION_KEY: FORMAT_VERSION}
+    if config.kind == "eagle":
+        return eagle_params(config) | version, {mistral.native_name(k): v for k, v in tensors.items()}
+    given = json.loads(config.target_json) | version | {"torch_dtype": dtype_name(dtype)}
+    if target:
+        given |= _store_like(target, tensors, _prefix(config))
+    return given, tensors
+
+
+def check_writable(config: HeadConfig, target: Checkpoint) -> None:
+    quantization = target.config.quantization
+    if config.kind == "mtp" and quantization and not isinstance(quantization, BlockFp8):
+        raise UserError(
+            f"An MTP layer is exported in its target's weight format, and {quantization.name} is not "
+            "written. Use the FP8 or BF16 release of the target."
+        )
+
+
+def _store_like(target: Checkpoint, tensors: dict[str, Tensor], prefix: str) -> dict[str, Any]:
+    """Make the layer a replacement of the target's own. Returns the keys that the config needs for that.
+
+    vLLM builds an MTP layer with the target's quantisation, whatever the layer's own config says.
+    """
+    quantization, given = target.config.quantization, target.json.get("quantization_config") or {}
+    for name in list(tensors):
+        if isinstance(quantization, BlockFp8) and target.is_quantized(name):
+            packed = quantization.pack(tensors[name], given.get("scale_fmt") == "ue8m0")
+            tensors.update(zip((name + suffix for suffix in quantization.suffixes), packed, strict=True))
+    ends = target.ends()
+    tensors[f"{prefix}embed_tokens.weight"] = ends.embedding.clone()
+    tensors[f"{prefix}shared_head.head.weight"] = ends.lm_head.clone()
+    return {"quantization_config": given} if given else {}
+
+
+def _prefix(config: HeadConfig) -> str:
+    return "model." if config.kind == "eagle" else f"model.layers.{config.aux_layers[0]}."
+
+
+def _shapes(config: HeadConfig) -> dict[str, Tensor]:
+    with torch.device("meta"):
+        weights = build_head(config, torch.empty(0)).state_dict()
+    return {name: weight for name, weight in weights.items() if name != LM_HEAD}
+
+
+def _pieces(config: HeadConfig, weights: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    """Views of the head's `weights`, under the names of a plain language model."""
+    pieces = {}
+    for name, weight in weights.items():
+        if config.kind == "mtp":
+            module, _, rest = name.removeprefix("layers.0.").partition(".")
+            name = f"{_MTP_MODULES.get(module, module)}.{rest}"
+        if weight.ndim < 3:
+            pieces[prefix + name] = weight
+            continue
+        experts, _, stacked = name.rpartition(".")
+        parts = stacked.removesuffix("_proj").split("_")  # gate and up, or down
+        for number, expert in enumerate(weight):
+            for part, piece in zip(parts, expert.chunk(len(parts)), strict=True):
+                pieces[f"{prefix}{experts}.{number}.{part}_proj.weight"] = piece
+    return pieces

@@ -1,0 +1,21 @@
+# Fine-tunes DeepSeek-V3's own MTP layer for several draft steps, on one 80 GB GPU.
+# For R1, V3.1, V3.2 or GLM, change target.model.
+output_dir: runs/deepseek-v3-mtp
+target:
+  model: deepseek-ai/DeepSeek-V3
+data:
+  path: mlabonne/open-perfectblend  # better: your own traffic, answered by the target
+  max_length: 4096
+  held_out: 0.0005
+capture:
+  mode: rolling
+  disk_gb: 1000
+  batch_tokens: 8192
+  implausible: stop
+draft:
+  kind: mtp
+  freeze_experts: true  # with them, the weights, gradients and optimizer state take over 130 GB
+train:
+  epochs: 1
+  learning_rate: 5e-5  # a usual rate for fine-tuning; not tuned on this layer
+  pack_rows: 2048

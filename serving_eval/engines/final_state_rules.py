@@ -1,0 +1,60 @@
+"""What each engine makes of an EAGLE head or an MTP layer."""
+
+from collections.abc import Iterator
+
+from eagle3_mla.model.final_state_files import StoredHead
+from eagle3_mla.model.head_config import HeadConfig
+from eagle3_mla.model.target import mistral
+from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.config import TargetConfig
+from eagle3_mla.serving_eval.engines.commands import SGLANG, TENSORRT, VLLM
+from eagle3_mla.serving_eval.engines.findings import Finding, misread, refused, unconfirmed
+from eagle3_mla.serving_eval.engines.shape_rules import RETRAIN, shape_findings
+
+_LISTED_FAULTS = 8
+_FETCH = "Fetch the head again, or export it from its training checkpoint."
+
+
+def kind_findings(head: HeadConfig, target: TargetConfig) -> Iterator[Finding]:
+    """Those that are known before the head has any files."""
+    yield from shape_findings(head, target)
+    yield Finding(f"No {head.kind} head has been checked against TensorRT-LLM.", unconfirmed(TENSORRT), "")
+    if head.kind == "eagle" and target.model_type != mistral.TYPE:
+        problem = "The engines' class for this head is meant for Mistral Large 3."
+        yield Finding(problem, unconfirmed(), "draft.kind=eagle3 suits this target.", of_target=True)
+    if head.kind == "eagle" and head.experts and not head.experts.shared:
+        yield Finding("Without a shared expert, the engines take the head for a Mixtral.", refused(), RETRAIN)
+    if head.kind == "mtp" and target.model_type == "glm4_moe_lite":
+        problem = "For this target, vLLM feeds later draft steps the state before the final norm, not after."
+        fix = "Its first draft is the trained one. SGLang drafts as it was trained throughout."
+        yield Finding(problem, misread(VLLM), fix, of_target=True)
+
+
+def stored_findings(head: StoredHead, target: Checkpoint) -> list[Finding]:
+    faults = head.faults()
+    findings = [Finding(f"{fault}.", misread(), _FETCH) for fault in faults[:_LISTED_FAULTS]]
+    if len(faults) > _LISTED_FAULTS:
+        findings.append(Finding(f"{len(faults) - _LISTED_FAULTS} more tensors are wrong.", misread(), _FETCH))
+    own = _eagle(head) if head.config.kind == "eagle" else _mtp(head, target)
+    return [*findings, *kind_findings(head.config, target.config), *own]
+
+
+def _eagle(head: StoredHead) -> Iterator[Finding]:
+    if not head.source.json["llama_4_scaling"]:
+        effects = refused(VLLM, SGLANG) if head.config.experts else refused(VLLM)
+        yield Finding(f"{mistral.PARAMS} has no llama_4_scaling, which is demanded.", effects)
+
+
+def _mtp(head: StoredHead, target: Checkpoint) -> Iterator[Finding]:
+    ours, theirs = head.source.config.quantization, target.config.quantization
+    if ours != theirs:
+        stored, wanted = (each.name if each else "16 or 32 bits" for each in (ours, theirs))
+        problem = f"The layer is stored in {stored}, and vLLM builds it in the target's {wanted}."
+        yield Finding(problem, misread(VLLM) | unconfirmed(SGLANG))
+    if head.prefix != f"model.layers.{target.config.layers}.":
+        yield Finding("The layer is stored as layer 0, which only SGLang looks for.", refused(VLLM))
+    if head.source.json.get("index_share_for_mtp_iteration"):
+        problem = (
+            "The engines let later draft steps reuse the first step's selection, and eval-accept does not."
+        )
+        yield Finding(problem, fix="Past index_topk tokens, their acceptance may differ from ours.")
