@@ -20,11 +20,12 @@ import torch
 
 from benchmarks.generated_target import FORMATS, KIMI, SMALL, RandomCheckpoint, write_target
 from eagle3_mla.data.capture.backends import open_backend
-from eagle3_mla.data.capture.job import Job, open_checkpoint
-from eagle3_mla.data.capture.memory import Machine
+from eagle3_mla.data.capture.job import Job
 from eagle3_mla.data.feature_settings import FeatureSettings
+from eagle3_mla.data.machine import Machine
 from eagle3_mla.data.samples import Sample, write_tokens
 from eagle3_mla.model.devices import default_device, describe_device, dtype_name, inference_dtype, synchronize
+from eagle3_mla.model.target.checkpoint import open_checkpoint
 from eagle3_mla.model.target.sizes import TargetSize
 from eagle3_mla.model.target.streaming import stream_layers
 from eagle3_mla.progress import human_bytes

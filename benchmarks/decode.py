@@ -20,10 +20,11 @@ from eagle3_mla.model.devices import describe_device, dtype_name, synchronize
 from eagle3_mla.model.head import build_head
 from eagle3_mla.model.head_config import derive_head_config
 from eagle3_mla.model.target.checkpoint import Checkpoint
-from eagle3_mla.model.target.config import parse_target_config
+from eagle3_mla.model.target.config import TargetConfig, parse_target_config
 from eagle3_mla.model.target.decoder import DecoderSettings, PlainDecoder, Request
 from eagle3_mla.model.target.generation import generate_all
-from eagle3_mla.model.target.loading import load_target, random_target
+from eagle3_mla.model.target.loading import load_target, parameter_dtype
+from eagle3_mla.model.target.runtime import Target
 from eagle3_mla.progress import say, show
 from eagle3_mla.serving_eval.decoder import SpeculativeDecoder, load_head_beside
 from eagle3_mla.serving_eval.graphs import RecordedRounds
@@ -48,6 +49,18 @@ class SimulatedDecoder(SpeculativeDecoder):
         choices, aux = super().verify(tokens, positions, sees, context)
         refusal = (tokens[:, 3:4] + 1) % self.target.config.vocab_size
         return torch.cat([tokens[:, 1:3], refusal, choices[:, 3:]], 1), aux
+
+
+def random_target(config: TargetConfig, device: torch.device, dtype: torch.dtype) -> Target:
+    """For timing a model whose weights are not at hand."""
+    with torch.device("meta"):
+        target = Target(config, [(device, config.layers)])
+    weights = {}
+    for name, wanted in target.named_parameters():
+        tensor = torch.empty_like(wanted, device=device, dtype=parameter_dtype(name, dtype))
+        weights[name] = tensor.fill_(1) if "norm" in name else tensor.normal_(0, 0.02)
+    target.requires_grad_(False).load_state_dict(weights, assign=True)
+    return target.to(device).eval()
 
 
 def simulated_figures(

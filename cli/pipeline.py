@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from eagle3_mla.cli.release import before_training
-from eagle3_mla.data.capture.job import rank_device
 from eagle3_mla.data.capture.stage import capture, check_capture
 from eagle3_mla.data.features import FeatureStore
+from eagle3_mla.data.machine import rank_device
 from eagle3_mla.data.prepare import prepare
 from eagle3_mla.data.regenerate.stage import regenerate
 from eagle3_mla.data.samples import TokenStore
+from eagle3_mla.launch import Launch
 from eagle3_mla.model.head_config import HeadConfig
 from eagle3_mla.progress import say
 from eagle3_mla.recipe import Recipe
@@ -18,10 +19,15 @@ from eagle3_mla.train.checkpoints import Checkpoints
 from eagle3_mla.train.device_memory import capture_advice, explain_out_of_memory
 from eagle3_mla.train.first_rank import on_first_rank
 from eagle3_mla.train.initial_head import head_config
-from eagle3_mla.train.launcher import Launch, check_launch
+from eagle3_mla.train.launcher import check_launch
 from eagle3_mla.train.loop import train
 from eagle3_mla.train.output_lock import output_lock
 from eagle3_mla.train.resuming import run_checkpoints, settle_checkpoints
+
+
+def run_to_tokens(recipe: Recipe, overwrite: bool = False) -> TokenStore:
+    with _prepared(recipe, overwrite) as tokens:
+        return tokens
 
 
 def run_to_features(recipe: Recipe, overwrite: bool = False) -> FeatureStore:

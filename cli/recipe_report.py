@@ -1,11 +1,11 @@
 """The last stage of `run`: the report on a recipe's head."""
 
-from eagle3_mla.data.capture.job import open_checkpoint
 from eagle3_mla.data.chat.loading import load_template
 from eagle3_mla.data.decoding_room import decoding_obstacle
 from eagle3_mla.model.devices import default_device, training_dtype
-from eagle3_mla.model.final_state_files import TARGETS_OWN
+from eagle3_mla.model.final_state_files import TARGETS_OWN, ships_mtp
 from eagle3_mla.model.head_files import head_kind
+from eagle3_mla.model.target.checkpoint import open_checkpoint
 from eagle3_mla.progress import is_main_process
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.serving_eval.evaluate import Execution, evaluate
@@ -22,7 +22,7 @@ def report(recipe: Recipe) -> None:
     if not is_main_process():
         return
     target, heads, shape = open_checkpoint(recipe), [str(recipe.head_dir)], TreeShape.of()
-    if head_kind(recipe.head_dir) == "mtp" and target.json.get("num_nextn_predict_layers"):
+    if head_kind(recipe.head_dir) == "mtp" and ships_mtp(target):
         heads.append(TARGETS_OWN)  # what the fine-tuning has to beat
     execution = Execution(recipe.target.dtype)
     if obstacle := decoding_obstacle(target.config, execution.dtype):

@@ -15,3 +15,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence, with a leading space, that suggests the nearest choice; empty if none is near."""
     nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=0.6)
     return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def install_hint(extra: str) -> str:
+    return f"Install the extra `{extra}`: in a checkout, pip install -e '.[{extra}]'"

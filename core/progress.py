@@ -1,6 +1,5 @@
 """Messages and progress bars. Text is printed as it is: brackets in it are never markup."""
 
-import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +9,8 @@ from rich.console import Console, RenderableType
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.text import Text
 
+from eagle3_mla.launch import Launch
+
 _LOG_LINE_SECONDS = 30  # how often progress is printed where there is no terminal to redraw
 
 _output = Console(markup=False, highlight=False, emoji=False)
@@ -17,7 +18,7 @@ _errors = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
 
 def is_main_process() -> bool:
-    return os.environ.get("RANK", "0") == "0"
+    return Launch.from_environment().rank == 0
 
 
 def say(message: str) -> None:

@@ -7,6 +7,7 @@ needs only its step number, and the number of ranks does not change what is lear
 import bisect
 import functools
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -14,12 +15,21 @@ import numpy as np
 
 from eagle3_mla.data.packing import Span, depths
 from eagle3_mla.data.samples import Samples
+from eagle3_mla.recipe import Recipe
 
 
 @dataclass(frozen=True)
 class PackLimits:
     tokens: int  # a longer sample has a pack to itself
     rows: int  # a sample with more labels is split between packs
+
+
+def steps_in_epoch(labels: float, samples: int, batch_labels: int) -> int:
+    return min(max(round(labels / batch_labels), 1), samples)
+
+
+def steps_in_run(recipe: Recipe, steps_per_epoch: int) -> int:
+    return recipe.train.steps or math.ceil(recipe.train.epochs * steps_per_epoch * recipe.capture.passes)
 
 
 class Schedule:
@@ -35,7 +45,7 @@ class Schedule:
         self._usable = np.flatnonzero(samples.labels)
         self._costs = np.minimum(samples.labels, span_labels or np.iinfo(np.int64).max)
         self.labels_per_epoch = int(self._costs.sum())
-        self.steps_per_epoch = min(max(round(self.labels_per_epoch / batch_labels), 1), len(self._usable))
+        self.steps_per_epoch = steps_in_epoch(self.labels_per_epoch, len(self._usable), batch_labels)
         self.epoch = functools.lru_cache(2)(self._plan_epoch)
 
     def spans(self, step: int) -> list[Span]:

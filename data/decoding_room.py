@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from eagle3_mla.data.capture.memory import USABLE, Machine
+from eagle3_mla.data.machine import USABLE, Machine
 from eagle3_mla.model.devices import default_device, inference_dtype
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.sizes import TargetSize

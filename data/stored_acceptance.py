@@ -19,6 +19,7 @@ from eagle3_mla.model.teacher import Teacher
 from eagle3_mla.model.ttt import Pack, Unroll
 
 _CHUNK_LOGITS = 1 << 23
+_LIMITS = PackLimits(tokens=16384, rows=4096)
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ def stored_rounds(
     source: FeatureSource,
     samples: Iterable[int],
     depth: int,
-    limits: PackLimits,
+    limits: PackLimits = _LIMITS,
 ) -> Iterator[StoredRounds]:
     head, device = unroll.head, teacher.inside.device
     vocabulary = head.vocabulary.cpu().numpy()

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from eagle3_mla.data.batches import Schedule
+from eagle3_mla.data.batches import Schedule, steps_in_run
 from eagle3_mla.data.feature_settings import FeatureSize
 from eagle3_mla.data.packing import Span
 from eagle3_mla.data.samples import Samples, TokenStore
@@ -35,9 +35,7 @@ class Windows:
         train, self.settings = recipe.train, recipe.capture
         self.schedule = Schedule(tokens["train"], train.batch_labels, recipe.seed, train.span_labels)
         self.passes = self.settings.passes
-        self.total_steps = train.steps or math.ceil(
-            train.epochs * self.schedule.steps_per_epoch * self.passes
-        )
+        self.total_steps = steps_in_run(recipe, self.schedule.steps_per_epoch)
         self._size = FeatureSize.of(hidden_size, aux_layers, self.settings.dtype, self.settings.fp8_aux)
         self._held_out_bytes = int(self._bytes(tokens["held_out"]).sum())
         self._bounds = functools.lru_cache(2)(self._plan_epoch)

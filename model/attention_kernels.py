@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from eagle3_mla.errors import UserError
+from eagle3_mla.errors import UserError, install_hint
 
 aten = torch.ops.aten
 Gradients = tuple[Tensor, Tensor, Tensor]
@@ -207,7 +207,7 @@ class FlashAttnKernel:
         try:
             from flash_attn import flash_attn_interface
         except ImportError as error:
-            raise UserError(f"flash-attn cannot be imported ({error}). Install the extra `flash`.") from error
+            raise UserError(f"flash-attn cannot be imported ({error}). {install_hint('flash')}") from error
         self._interface = flash_attn_interface
         self._plain = {
             "dropout_p": 0.0,

@@ -25,6 +25,7 @@ def eagle_params(config: HeadConfig) -> dict[str, Any]:
         "vocab_size": config.vocab_size,
         "tied_embeddings": False,
         "max_position_embeddings": config.max_positions,
+        "max_seq_len": config.max_positions,  # SGLang refuses a head with a shorter one than its target's
         "rope_theta": config.rope.theta,
         "llama_4_scaling": {"beta": growth.beta, "original_max_position_embeddings": growth.length},
     }

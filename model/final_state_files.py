@@ -16,11 +16,11 @@ from torch import Tensor
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import dtype_name
 from eagle3_mla.model.eagle_params import eagle_params
-from eagle3_mla.model.head import Head, build_head
+from eagle3_mla.model.head import Head
 from eagle3_mla.model.head_config import HeadConfig, final_state_config
 from eagle3_mla.model.head_json import FORMAT_VERSION
 from eagle3_mla.model.head_layer_ids import VERSION_KEY
-from eagle3_mla.model.head_weights import LM_HEAD, assemble
+from eagle3_mla.model.head_weights import LM_HEAD, assemble, stored_shapes
 from eagle3_mla.model.target import mistral
 from eagle3_mla.model.target.checkpoint import Checkpoint, TargetEnds
 from eagle3_mla.model.target.config import parse_target_config
@@ -39,7 +39,7 @@ _NOT_COPIED = ("auto_map", "index_share_for_mtp_iteration", "quantization_config
 
 
 def is_targets_own(head: str | Path) -> bool:
-    return head == TARGETS_OWN and not Path(TARGETS_OWN).is_dir()
+    return head == TARGETS_OWN and not Path(TARGETS_OWN, "config.json").is_file()
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,8 @@ class StoredHead:
                     f"{name} has {count or 'no'} MTP layers, and one is needed: DeepSeek-V3 and later, "
                     "and GLM, have it. An EAGLE-3 head can be trained for any target."
                 )
+            if source is target and target.has_listing and not ships_mtp(target):
+                raise UserError(f"The config of {name} names an MTP layer, but its weights hold none.")
             # SGLang's own export calls the layer 0 of 1.
             given = {k: v for k, v in given.items() if k not in _NOT_COPIED}
             given["num_hidden_layers"] = target.config.layers
@@ -126,7 +128,8 @@ def contents(
     tensors = {}
     for name, piece in _pieces(config, weights, _prefix(config)).items():
         kept = piece.dtype if target is None or "correction_bias" in name else dtype
-        tensors[name] = piece.to("cpu", kept, copy=True).contiguous()
+        # Pieces of one tensor may share its memory: they do not overlap.
+        tensors[name] = piece.detach().to("cpu", kept).contiguous()
     version = {VERSION_KEY: FORMAT_VERSION}
     if config.kind == "eagle":
         return eagle_params(config) | version, {mistral.native_name(k): v for k, v in tensors.items()}
@@ -136,12 +139,26 @@ def contents(
     return given, tensors
 
 
+def ships_mtp(target: Checkpoint) -> bool:
+    """Fine-tuned and quantised copies of a model often keep the config's entry and drop the layer."""
+    return f"model.layers.{target.config.layers}.eh_proj.weight" in target.file_of
+
+
 def check_writable(config: HeadConfig, target: Checkpoint) -> None:
+    """An MTP layer is exported in the format of the target's own."""
     quantization = target.config.quantization
-    if config.kind == "mtp" and quantization and not isinstance(quantization, BlockFp8):
+    if config.kind != "mtp" or not quantization:
+        return
+    static = target.json["quantization_config"].get("activation_scheme") == "static"
+    if type(quantization) is not BlockFp8 or static:
         raise UserError(
-            f"An MTP layer is exported in its target's weight format, and {quantization.name} is not "
-            "written. Use the FP8 or BF16 release of the target."
+            f"An MTP layer is exported in its target's weight format, and this {quantization.name} is not "
+            "written. Use the publisher's block FP8 or BF16 release of the target."
+        )
+    if target.has_listing and not ships_mtp(target):
+        raise UserError(
+            f"{target.files.name} is quantised and lacks its MTP layer, so nothing says which of the layer's "
+            "tensors an engine expects in FP8. Use a release that has the layer."
         )
 
 
@@ -166,9 +183,8 @@ def _prefix(config: HeadConfig) -> str:
 
 
 def _shapes(config: HeadConfig) -> dict[str, Tensor]:
-    with torch.device("meta"):
-        weights = build_head(config, torch.empty(0)).state_dict()
-    return {name: weight for name, weight in weights.items() if name != LM_HEAD}
+    shapes = stored_shapes(config)
+    return {name: torch.empty(shape, device="meta") for name, shape in shapes.items() if name != LM_HEAD}
 
 
 def _pieces(config: HeadConfig, weights: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:

@@ -122,18 +122,23 @@ class Shapes:
         )
 
 
-def weight_shapes(config: HeadConfig, layers: int = 1, target_width: int | None = None) -> Shapes:
-    """The last two describe heads that engines serve and that we only check."""
+def stored_shapes(config: HeadConfig) -> dict[str, tuple[int, ...]]:
     with torch.device("meta"):
         head = build_head(config, torch.empty(0))
-    shapes = {name: tuple(weight.shape) for name, weight in head.state_dict().items()}
+    return {name: tuple(weight.shape) for name, weight in head.state_dict().items()}
+
+
+def weight_shapes(config: HeadConfig, layers: int = 1, target_width: int | None = None) -> Shapes:
+    """The last two describe heads that engines serve and that we only check."""
+    shapes = stored_shapes(config)
+    first = {name.removeprefix("layers.0."): shape for name, shape in shapes.items() if "layers.0." in name}
     hidden, width = config.hidden_size, target_width or config.hidden_size
     shapes["fc.weight"] = (hidden, width * len(config.aux_layers))
     shapes |= {name: (width,) for name in shapes if name.startswith("fc_norm.")}
-    for name, weight in head.layer().state_dict().items():
+    for name, shape in first.items():
         reads_input = name.split(".")[-2] in ("q_proj", "q_a_proj", "kv_a_proj_with_mqa")
         for layer in range(1, layers):  # only the first layer reads the embedding too
-            shapes[f"layers.{layer}.{name}"] = (len(weight), hidden) if reads_input else tuple(weight.shape)
+            shapes[f"layers.{layer}.{name}"] = (shape[0], hidden) if reads_input else shape
     return Shapes(shapes)
 
 

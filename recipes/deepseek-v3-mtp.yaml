@@ -2,7 +2,7 @@
 # For R1, V3.1, V3.2 or GLM, change target.model.
 output_dir: runs/deepseek-v3-mtp
 target:
-  model: deepseek-ai/DeepSeek-V3
+  model: deepseek-ai/DeepSeek-V3-0324
 data:
   path: mlabonne/open-perfectblend  # better: your own traffic, answered by the target
   max_length: 4096

@@ -1,6 +1,7 @@
 """Checking any MLA head against its target: first its files, then how well its weights fit its config."""
 
 import json
+import math
 from dataclasses import dataclass, field
 
 from eagle3_mla.errors import UserError
@@ -12,10 +13,9 @@ from eagle3_mla.model.head import Head
 from eagle3_mla.model.head_config import HeadConfig
 from eagle3_mla.model.head_files import head_kind, load_head
 from eagle3_mla.model.head_layer_ids import sglang_layers, vllm_layers
-from eagle3_mla.model.head_weights import DamagedWeights, HeadWeights
+from eagle3_mla.model.head_weights import DamagedWeights, HeadWeights, stored_shapes
 from eagle3_mla.model.target.checkpoint import Checkpoint
-from eagle3_mla.model.target.config import read_target_config
-from eagle3_mla.serving_eval.engines.commands import ENGINES, Launch
+from eagle3_mla.serving_eval.engines.commands import ENGINES, Launch, target_as_trained
 from eagle3_mla.serving_eval.engines.config_rules import config_findings
 from eagle3_mla.serving_eval.engines.final_state_rules import stored_findings
 from eagle3_mla.serving_eval.engines.findings import Effect, Finding, misread, refused, verdict
@@ -51,15 +51,15 @@ class Diagnosis:
 
 def check_files(head: str, target: str) -> Diagnosis:
     """Of the target it needs only the config; with its weights, the embedding is compared too."""
-    if (kind := head_kind(head)) != "eagle3":
-        checkpoint = Checkpoint(target, config_only=True)
+    kind, checkpoint = head_kind(head), target_as_trained(target, head)
+    if kind != "eagle3":
         stored = StoredHead.open(kind, head, checkpoint)
-        launch = Launch.of(checkpoint.config, stored.config)
+        launch = Launch.of(checkpoint, stored.config)
         return Diagnosis(head, target, stored.config, launch, stored_findings(stored, checkpoint))
-    files, config = ModelFiles(head), read_target_config(target)
+    files, config = ModelFiles(head), checkpoint.config
     given = files.json("config.json")
     described = head_json.describe_head(given, config, head)
-    launch = Launch.of(config, described)
+    launch = Launch.of(checkpoint, described)
     diagnosis = Diagnosis(head, target, described, launch, config_findings(given, described, config))
     if json.detect_encoding(files.require("config.json").read_bytes()) != "utf-8":
         problem = "config.json is not plain UTF-8: it has a byte order mark or another encoding."
@@ -83,7 +83,8 @@ def check_acceptance(diagnosis: Diagnosis, probe: Probe) -> None:
     has_faults = any(finding.is_fault() for finding in diagnosis.findings)
     head = None
     try:
-        checkpoint = Checkpoint(diagnosis.target)
+        checkpoint = target_as_trained(diagnosis.target, diagnosis.head)
+        _require_quick(diagnosis.config, probe, 1)  # before the load: a head with experts is large
         head = load_head(
             diagnosis.head, checkpoint, quiet=True, experts_dtype=inference_dtype("auto", default_device())
         )
@@ -103,13 +104,7 @@ def _measure(diagnosis: Diagnosis, head: Head, checkpoint: Checkpoint, probe: Pr
         given = ModelFiles(diagnosis.head).json("config.json")
         engines_read = [vllm_layers(given, target), sglang_layers(given, target)]
         readings = likely_readings(head.config, target, engines_read, head_json.pairs_halves(given))
-    weights = (DEPTH * sum(weight.numel() for weight in head.parameters())) + head.embedding.numel()
-    if (
-        device.type == "cpu"
-        and not probe.insist
-        and 2 * weights * LABELS * probe.limit * len(readings) > _CPU_FLOPS
-    ):
-        raise UserError("it would take long on a CPU. Pass --measure, perhaps with a smaller --limit")
+    _require_quick(head.config, probe, len(readings))
 
     def layers_of(reading: Reading) -> tuple[int, ...]:
         return reading.correction.aux_layers or head.config.aux_layers
@@ -126,6 +121,18 @@ def _measure(diagnosis: Diagnosis, head: Head, checkpoint: Checkpoint, probe: Pr
     dtype = inference_dtype("auto", device)
     diagnosis.fits = measure_fits(head.to(device), readings, states, target, checkpoint.ends().lm_head, dtype)
     diagnosis.findings += _fit_findings(diagnosis.fits)
+
+
+def _require_quick(config: HeadConfig, probe: Probe, readings: int) -> None:
+    weights = (
+        DEPTH * sum(map(math.prod, stored_shapes(config).values())) + config.vocab_size * config.hidden_size
+    )
+    if (
+        default_device().type == "cpu"
+        and not probe.insist
+        and 2 * weights * LABELS * probe.limit * readings > _CPU_FLOPS
+    ):
+        raise UserError("it would take long on a CPU. Pass --measure, perhaps with a smaller --limit")
 
 
 def _fit_findings(fits: list[Fit]) -> list[Finding]:

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from rich import box
@@ -25,6 +26,8 @@ def repair_command(diagnosis: Diagnosis, engines: Sequence[str]) -> str | None:
     """The export that puts right what an export can."""
     repairable = [finding for finding in faults(diagnosis, engines) if finding.fix.startswith(EXPORT)]
     options = [option for finding in repairable for option in finding.export_options]
+    if Path(diagnosis.head).absolute().parent.name == "exports":  # the default would be the head itself
+        options += ["--out", f"{Path(diagnosis.head)}-repaired"]
     command = ["eagle3-mla", "export", diagnosis.head, "--target", diagnosis.target, *options]
     return shlex.join(command) if repairable else None
 

@@ -1,7 +1,7 @@
 """An evaluation in our own decoder, from names to a report."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, astuple, dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 import torch
 
@@ -14,7 +14,7 @@ from eagle3_mla.model.target.experts import RoutedExperts, has_grouped_kernel
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.progress import progress
 from eagle3_mla.serving_eval.decoder import load_head_beside
-from eagle3_mla.serving_eval.engines.commands import SGLANG, serve_commands
+from eagle3_mla.serving_eval.engines.commands import SGLANG, Launch, serve_commands
 from eagle3_mla.serving_eval.measure import Draft, Runtime, Timing, answer_all, head_result, time_side_by_side
 from eagle3_mla.serving_eval.report.results import Conditions, Report, Trial
 from eagle3_mla.serving_eval.round_time import time_round
@@ -31,6 +31,14 @@ class Execution:
     compile: bool = False
 
 
+def require_room(checkpoint: Checkpoint, execution: Execution) -> None:
+    if obstacle := decoding_obstacle(checkpoint.config, execution.dtype, execution.devices):
+        raise UserError(
+            f"The target {checkpoint.files.name} cannot decode here: {obstacle}. Measure it with --features "
+            "or --server. If several GPUs can hold it dequantised, --devices spreads it over them."
+        )
+
+
 def evaluate(
     checkpoint: Checkpoint,
     heads: Sequence[str],
@@ -41,11 +49,7 @@ def evaluate(
     """With no `shape`, each head gets the one that is fastest here."""
     for head in heads:
         read_head_config(head, checkpoint)
-    if obstacle := decoding_obstacle(checkpoint.config, execution.dtype, execution.devices):
-        raise UserError(
-            f"The target {checkpoint.files.name} cannot decode here: {obstacle}. Measure it with --features "
-            "or --server. If several GPUs can hold it dequantised, --devices spreads it over them."
-        )
+    require_room(checkpoint, execution)
     workload = Workload.load(checkpoint.files.name, checkpoint.config.max_positions, settings)
     choose_on, workload = (None, workload) if shape else split_workload(workload)
     try:
@@ -67,7 +71,7 @@ def evaluate(
             "head with --features or --server."
         ) from error
     for result, found in zip(report.heads, trials, strict=True):
-        result.trials, result.commands = found, _commands(checkpoint.files.name, result.name, found)
+        result.trials, result.commands = found, _commands(checkpoint, result.name, found)
     report.notes.append(
         f"The shape was chosen on {len(choose_on.questions)} other questions of the same file."
     )
@@ -140,10 +144,12 @@ def measure(runtime: Runtime, target_name: str, drafts: Sequence[Draft]) -> Repo
     return Report(conditions, results, sides[0].speed if timed else None, notes)
 
 
-def _commands(target: str, head: str, trials: Sequence[Trial]) -> dict[str, str]:
+def _commands(target: Checkpoint, head: str, trials: Sequence[Trial]) -> dict[str, str]:
     """SGLang gets the best shape. The other engines draft chains, so they get the best chain."""
     best = trials[0].shape
     chain = next(trial.shape for trial in trials if trial.shape.topk == 1)
-    chains, trees = serve_commands(target, head, chain.depth), serve_commands(target, head, *astuple(best))
+    name, launch = target.files.name, Launch.of(target, read_head_config(head, target))
+    chains = serve_commands(name, head, chain.depth, launch=launch)
+    trees = serve_commands(name, head, best.depth, best.topk, best.tokens, launch)
     commands = {f"{engine} ({chain})": line for engine, line in chains.items() if engine != SGLANG}
     return {f"{SGLANG} ({best})": trees[SGLANG], **commands}

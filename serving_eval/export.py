@@ -45,7 +45,8 @@ class ExportSettings:
 def export_head(source: str, target: str, folder: Path, settings: ExportSettings) -> Head:
     _check_destination(source, folder, settings.overwrite)
     checkpoint = Checkpoint(target)
-    head, correction = load_head(source, checkpoint, d2t=settings.d2t), settings.correction
+    head = load_head(source, checkpoint, d2t=settings.d2t, experts_dtype=settings.dtype)
+    correction = settings.correction
     if head.config.kind == "eagle3" and correction.halves == pairs_halves(
         ModelFiles(source).json("config.json")
     ):

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import torch
 
-from eagle3_mla.data.batches import PackLimits
 from eagle3_mla.data.features import FeatureStore
 from eagle3_mla.data.samples import Split
 from eagle3_mla.data.stored_acceptance import stored_rounds
@@ -19,8 +18,6 @@ from eagle3_mla.model.ttt_attention import choose_kernel
 from eagle3_mla.progress import progress
 from eagle3_mla.serving_eval.report.results import Conditions, HeadResult, Report, tally_rounds
 from eagle3_mla.serving_eval.tree_shape import TreeShape
-
-_LIMITS = PackLimits(tokens=16384, rows=4096)
 
 
 def evaluate_features(
@@ -45,7 +42,7 @@ def evaluate_features(
             teacher = Teacher(checkpoint.ends().lm_head, head.vocabulary, dtype).to(device)
             unroll = Unroll(head, choose_kernel("auto", head.config.attention, device, dtype))
             result, labels, greedy, outside = HeadResult(name, TreeShape.of(depth)), 0, 0, 0
-            for found in stored_rounds(unroll, teacher, store[split], samples, depth, _LIMITS):
+            for found in stored_rounds(unroll, teacher, store[split], samples, depth):
                 result.tallies += tally_rounds(found.sample, split, found.gains, found.contexts, depth)
                 labels, greedy, outside = (
                     labels + found.labels,
@@ -55,6 +52,7 @@ def evaluate_features(
                 bar.advance()
             result.outside_vocabulary = outside / labels if labels else None
             results.append(result)
+            del head, teacher, unroll  # the device may not hold two heads
 
     notes = ["No target was run, so there is no speedup."]
     if greedy < labels:

@@ -10,6 +10,7 @@ from eagle3_mla.acceptance import Acceptance
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.target.decoder import Request
 from eagle3_mla.progress import progress
+from eagle3_mla.serving_eval.measure import WARM_UP_TOKENS
 from eagle3_mla.serving_eval.report.results import (
     Conditions,
     HeadResult,
@@ -21,7 +22,6 @@ from eagle3_mla.serving_eval.report.results import (
 from eagle3_mla.serving_eval.server_client import Completion, Server, new_client
 from eagle3_mla.serving_eval.workload import Workload, WorkloadSettings
 
-_WARM_UP_TOKENS = 8
 _NO_LIMIT = 1 << 62
 
 
@@ -65,7 +65,7 @@ def _time(servers: Sequence[Server], workload: Workload, result: HeadResult) -> 
     prefill, decode = [0.0] * len(servers), [0.0] * len(servers)
     replies: list[list[list[int]]] = [[] for _ in servers]
     # Reversed prompts warm the servers up without filling their prefix caches.
-    warm_up = [Request(r.prompt[::-1], min(r.max_new_tokens, _WARM_UP_TOKENS)) for r in batches[0]]
+    warm_up = [Request(r.prompt[::-1], min(r.max_new_tokens, WARM_UP_TOKENS)) for r in batches[0]]
     for server in servers:
         _together(server, workload, warm_up)
     with progress("Timing", len(batches), "batches") as bar:

@@ -8,6 +8,7 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError, Repository
 from huggingface_hub.utils import validate_repo_id
 
 from eagle3_mla.errors import UserError
+from eagle3_mla.progress import warn
 
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN to a token that can write."
 _WEIGHT_SUFFIXES = (".safetensors", ".safetensors.index.json", ".bin", ".gguf")
@@ -41,7 +42,11 @@ def check_access(repo: str, private: bool, weight_files: Sequence[str]) -> list[
         raise HubUnreachable(f"The Hub could not be asked about {repo} ({_reason(error)}).") from error
 
     token = user.get("auth", {}).get("accessToken", {})
-    if token.get("role") == "read":
+    scopes = (token.get("fineGrained") or {}).get("scoped")
+    unscoped = scopes is not None and not any(
+        "repo.write" in scope.get("permissions", ()) for scope in scopes
+    )
+    if token.get("role") == "read" or unscoped:
         raise UserError(f"The Hub token can only read. {_LOG_IN}")
     owners = [user["name"], *(org["name"] for org in user.get("orgs", ()) if org.get("roleInOrg") != "read")]
     # A fine-grained token may write to an organisation that it is not allowed to list.
@@ -53,6 +58,8 @@ def check_access(repo: str, private: bool, weight_files: Sequence[str]) -> list[
         raise UserError(
             f"{repo} exists and is public. To push to it, pass --public or set hub.private=false."
         )
+    if info.private and not private:
+        warn(f"{repo} exists and stays private. Change that in its settings on the Hub.")
     present = [sibling.rfilename for sibling in info.siblings or ()]
     if others := [file for file in present if file.endswith(_WEIGHT_SUFFIXES) and file not in weight_files]:
         raise UserError(
@@ -70,7 +77,7 @@ def commit(repo: str, private: bool, files: Mapping[str, Path | bytes], outdated
     ]
     try:
         api.create_repo(repo, private=private, exist_ok=True)
-        return api.create_commit(repo, operations, commit_message="Upload an EAGLE-3 draft head").commit_url
+        return api.create_commit(repo, operations, commit_message="Upload a draft head").commit_url
     except Exception as error:
         raise UserError(f"The push to {repo} failed ({_reason(error)}).") from error
 

@@ -15,7 +15,7 @@ from eagle3_mla.serving_eval.report.results import Example, HeadResult, Speed, t
 from eagle3_mla.serving_eval.tree_shape import TreeShape
 from eagle3_mla.serving_eval.workload import Workload
 
-_WARM_UP_TOKENS = 8
+WARM_UP_TOKENS = 8
 _EXAMPLES = 3
 
 
@@ -68,8 +68,7 @@ def time_side_by_side(
 ) -> None:
     """Each batch runs on every side in turn, in alternating order, so that drift falls on all alike."""
     warm_up = [
-        replace(request, max_new_tokens=min(request.max_new_tokens, _WARM_UP_TOKENS))
-        for request in batches[0]
+        replace(request, max_new_tokens=min(request.max_new_tokens, WARM_UP_TOKENS)) for request in batches[0]
     ]
     for side in sides:
         generate_all(side.rounds.decoder, warm_up, side.rounds)

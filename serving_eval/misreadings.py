@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eagle3_mla.data.batches import PackLimits
 from eagle3_mla.data.features import Features
 from eagle3_mla.data.stored_acceptance import stored_rounds
 from eagle3_mla.model.head import Head
@@ -20,7 +19,7 @@ from eagle3_mla.model.ttt_attention import choose_kernel
 from eagle3_mla.progress import progress
 
 DEPTH = 3
-_LIMITS = PackLimits(tokens=16384, rows=4096)
+
 _USUAL_BASES = (10000.0, 50000.0)  # the default of most code, and Kimi's
 # A reading fits better if it gains this share of acceptance length, and chance rarely gains as much.
 _LEAST_GAIN, _MOST_CHANCE, _SHUFFLES = 0.03, 0.01, 4000
@@ -125,9 +124,7 @@ def measure_fits(
         for reading in readings:
             read = reading.correction.apply(head, target).to(device)
             samples = states.at(read.config.aux_layers)
-            found = list(
-                stored_rounds(Unroll(read, kernel), teacher, samples, range(len(samples)), DEPTH, _LIMITS)
-            )
+            found = list(stored_rounds(Unroll(read, kernel), teacher, samples, range(len(samples)), DEPTH))
             fits.append(Fit(reading, tuple(sum(f.gains) for f in found), tuple(len(f.gains) for f in found)))
             bar.advance()
     return fits

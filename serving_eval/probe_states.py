@@ -67,7 +67,7 @@ def _stored_states(folder: Path, limit: int, checkpoint: Checkpoint) -> States:
     """Training samples fill up the held-out ones: they show just as well how a head was trained."""
     store = FeatureStore(folder)
     store.check_target(checkpoint)
-    missing = store.missing()
+    missing = set(store.missing())
     present = [shard for shard in store.shards if shard not in missing]
     every = (
         store[shard.split][shard.first + index]

@@ -1,7 +1,6 @@
 """Asking a vLLM or SGLang server for completions and for its speculation counters."""
 
 import json
-import os
 import re
 import time
 from collections import Counter
@@ -15,8 +14,8 @@ import httpx
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.target.decoder import Request
 from eagle3_mla.model.target.sampling import Sampling
+from eagle3_mla.server_key import KEY_VARIABLE, key_header, quoted, read_key
 
-KEY_VARIABLE = "EAGLE3_SERVER_KEY"
 _TIMEOUT = httpx.Timeout(600, connect=10)
 _DRAFTS = re.compile(r"^vllm:spec_decode_num_drafts(?:_total)?(?:\{.*\})? (\S+)", re.MULTILINE)
 _ACCEPTED = re.compile(
@@ -110,14 +109,15 @@ class Server:
                 if line.startswith("data:"):
                     event = json.loads(data)
                     if event.get("error"):
-                        raise UserError(f"The server at {self.url} failed a request: {event['error']}")
+                        words = quoted(str(event["error"]), read_key())
+                        raise UserError(f"The server at {self.url} failed a request: {words}")
                     yield event
         raise UserError(f"The server at {self.url} broke off a reply. Look at its log.")
 
     def _checked(self, response: httpx.Response, path: str) -> httpx.Response:
         if not response.is_success:
             hint = f" Put its key in {KEY_VARIABLE}." if response.status_code in (401, 403) else ""
-            words = " ".join(response.read().decode(errors="replace").split())[:300]
+            words = quoted(response.read().decode(errors="replace"), read_key())
             raise UserError(
                 f"The server at {self.url} answered {path} with {response.status_code}: {words}{hint}"
             )
@@ -136,8 +136,6 @@ class Server:
 
 
 def new_client(connections: int) -> httpx.Client:
-    key = os.environ.get(KEY_VARIABLE, "").strip()
-    headers = {"Authorization": f"Bearer {key}"} if key else {}
     return httpx.Client(
-        headers=headers, timeout=_TIMEOUT, limits=httpx.Limits(max_connections=connections + 1)
+        headers=key_header(read_key()), timeout=_TIMEOUT, limits=httpx.Limits(max_connections=connections + 1)
     )

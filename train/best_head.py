@@ -19,8 +19,8 @@ def export_best(recipe: Recipe, checkpoints: Checkpoints, target: Checkpoint) ->
     while fault := damage(checkpoints.best()):
         checkpoints.set_aside(checkpoints.best(), fault)
     checkpoints.prune()
-    head = load_head(checkpoints.best(), target)
-    save_head(head, recipe.head_dir, target, DTYPES[recipe.train.export_dtype])
+    dtype = DTYPES[recipe.train.export_dtype]
+    save_head(load_head(checkpoints.best(), target, experts_dtype=dtype), recipe.head_dir, target, dtype)
     _EXPORT.write(checkpoints.folder, {"head": _record(recipe, checkpoints)})
     say(f"Head: {recipe.head_dir} holds {describe_best(checkpoints)}.")
 

@@ -5,38 +5,17 @@ and partitions the gradients and gathers the weights, while the optimizer's stat
 tensors, in `SharedOptimizer`.
 """
 
-import importlib.util
 from typing import Any
 
 import torch
-from accelerate import DeepSpeedPlugin
 from torch import Tensor, nn
 
-from eagle3_mla.errors import UserError
 from eagle3_mla.progress import warn
 from eagle3_mla.train.backends import Replicated
-from eagle3_mla.train.launcher import unsupported
 
 # Sections of a DeepSpeed config whose subject the recipe decides.
 _PRECISION = ("fp16", "bf16", "bfloat16", "amp", "torch_autocast")
 _MONITORS = ("wandb", "tensorboard", "comet", "csv_monitor")
-
-
-def zero_plugin() -> DeepSpeedPlugin:
-    """The launcher's DeepSpeed settings, if a head can be trained with them."""
-    if importlib.util.find_spec("deepspeed") is None:
-        raise UserError("DeepSpeed is not installed. Run: pip install 'eagle3-mla[deepspeed]'")
-    try:
-        plugin = DeepSpeedPlugin()
-    except ValueError as error:
-        raise UserError(f"The launcher's DeepSpeed config cannot be used: {error}") from error
-    zero = plugin.deepspeed_config["zero_optimization"]
-    if zero.get("stage", 0) not in (1, 2):
-        raise unsupported(f"ZeRO stage {zero.get('stage', 0)} is", "only stages 1 and 2 are")
-    places = [(zero.get(key) or {}).get("device", "none") for key in ("offload_optimizer", "offload_param")]
-    if places != ["none", "none"] or zero.get("cpu_offload"):
-        raise unsupported("ZeRO's offloading is", "Muon needs whole matrices on the device")
-    return plugin
 
 
 class _AlreadyStepped(torch.optim.Optimizer):

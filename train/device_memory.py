@@ -29,13 +29,11 @@ def parked(tensors: Iterable[Tensor]) -> Iterator[None]:
     for storage, _ in copies:
         storage.resize_(0)
     _return_cached_memory()
-    try:
-        yield
-    finally:
-        _return_cached_memory()
-        for storage, copy in copies:
-            storage.resize_(copy.nbytes())
-            storage.copy_(copy)
+    yield  # an error ends the run, which was saved before; filling a full device again would hide it
+    _return_cached_memory()
+    for storage, copy in copies:
+        storage.resize_(copy.nbytes())
+        storage.copy_(copy)
 
 
 def _return_cached_memory() -> None:
@@ -64,7 +62,7 @@ def training_advice(recipe: Recipe) -> str:
     return (
         f"Training ran out of memory. Lower train.pack_rows (now {settings.pack_rows}) and train.pack_tokens "
         f"(now {settings.pack_tokens}){recompute}: the run then resumes, and learns the same. In a new run, "
-        f"a lower data.max_length, train.ttt_steps or draft.vocab_size helps too.{online}"
+        f"a lower data.max_length, train.ttt_steps or an EAGLE-3 head's draft.vocab_size helps too.{online}"
     )
 
 

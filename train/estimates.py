@@ -6,16 +6,17 @@ from dataclasses import dataclass
 
 import torch
 
-from eagle3_mla.data.capture.memory import Memory
+from eagle3_mla.data.batches import steps_in_epoch, steps_in_run
 from eagle3_mla.data.expected import ExpectedData
+from eagle3_mla.data.machine import Memory
 from eagle3_mla.model.devices import DTYPES
 from eagle3_mla.model.head import build_head
 from eagle3_mla.model.head_config import HeadConfig
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.initial_head import is_trained
+from eagle3_mla.train.losses import CHUNK_LOGITS
 
 _LOGIT_BYTES = 20  # of each logit in a chunk of the loss: the draft's and the target's, and the gradient
-_CHUNK_LOGITS = {False: 1 << 22, True: 1 << 28}  # by whether it is on a GPU
 
 
 @dataclass(frozen=True)
@@ -55,14 +56,22 @@ class TrainingCost:
 
     @property
     def steps(self) -> int:
-        settings = self.recipe.train
-        return settings.steps or math.ceil(
-            settings.epochs * self.steps_per_epoch * self.recipe.capture.passes
-        )
+        return steps_in_run(self.recipe, self.steps_per_epoch)
 
     @property
     def steps_per_epoch(self) -> int:
-        return max(round(self.data.train.labels / self.recipe.train.batch_labels), 1)
+        return steps_in_epoch(self.labels_per_epoch, self._samples, self.recipe.train.batch_labels)
+
+    @property
+    def labels_per_epoch(self) -> float:
+        span, data = self.recipe.train.span_labels, self.data
+        if span and data.store is not None:
+            return int(data.store["train"].labels.clip(max=span).sum())
+        return min(data.train.labels, (span or math.inf) * self._samples)
+
+    @property
+    def _samples(self) -> int:
+        return max(round(self.data.train.tokens / self.data.mean_length), 1)
 
     @property
     def optimizer_bytes(self) -> int:
@@ -96,17 +105,21 @@ class TrainingCost:
         share = min(1, settings.pack_rows / step_rows, settings.pack_tokens / step_tokens)
         rows = max(step_rows * share, min(self.data.longest, settings.pack_rows))
         tokens = max(step_tokens * share, self.data.longest)
-        logits = min(_CHUNK_LOGITS[on_gpu], rows * settings.ttt_steps * head.draft_vocab_size) * _LOGIT_BYTES
+        logits = (
+            min(CHUNK_LOGITS["cuda" if on_gpu else "cpu"], rows * settings.ttt_steps * head.draft_vocab_size)
+            * _LOGIT_BYTES
+        )
         frozen = self.experts * self.recipe.draft.freeze_experts
         casts = (self.parameters - frozen) * width * (dtype != torch.float32)
-        casts += 4 * (self.experts - frozen)  # each TTT step stacks a gradient of its own for the experts
+        casts += 4 * (self.experts - frozen)  # a TTT step stacks a gradient of its own for trained experts
+        casts += (self.experts - frozen) * width * (settings.ttt_steps - 1) * (dtype != torch.float32)
         update = 16 * max(
             size for name, size in self.sizes.items() if not re.search("lm_head|.experts[.]", name)
         )
         working = max(casts + self._activations(tokens, rows, width) + logits, update)
         # The host has the target's two tables mapped, two steps' features, and on a GPU a checkpoint's copy.
         features = 3 * step_tokens * (len(head.aux_layers) + 1) * head.hidden_size * 2
-        saving = self.weight_bytes(dtype) + self.optimizer_bytes if on_gpu else 0
+        saving = 2 * self.weight_bytes(dtype) + self.optimizer_bytes if on_gpu else 0
         return Memory(weights + working, table * 2 * (1 + on_gpu) + features + saving)
 
     def flops_per_epoch(self) -> float:
@@ -123,7 +136,7 @@ class TrainingCost:
         inner = (each_step - 4 * self.sizes["lm_head.weight"]) * (head.layers - 1) / head.layers
         teacher = 2 * head.draft_vocab_size * head.hidden_size
         each_label = self.recipe.train.ttt_steps * each_step + teacher
-        return (6 * first + inner) * data.tokens + data.labels * each_label
+        return (6 * first + inner) * data.tokens + self.labels_per_epoch * each_label
 
     def _activations(self, tokens: float, rows: float, width: int) -> float:
         """What the backward pass needs of every token once, and of every trained row at each TTT step."""

@@ -68,8 +68,8 @@ def _check_settings(draft: DraftSettings, config: HeadConfig) -> None:
         raise UserError(
             f"draft.vocab_size is for eagle3 heads: an {config.kind} head shares the target's output head."
         )
-    if draft.freeze_experts and not config.experts:
-        raise UserError("draft.freeze_experts is set, and this head has no experts.")
+    if draft.freeze_experts and not (config.experts and starting_head(draft)):
+        raise UserError("draft.freeze_experts is set, and this head has no experts that have been trained.")
     for key, value in _shape_settings(config).items():
         wanted = getattr(draft, key)
         if draft.init_from and key in draft.model_fields_set and wanted not in (None, value):

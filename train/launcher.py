@@ -1,42 +1,43 @@
-"""What `accelerate launch` or `torchrun` asked for, known before any process group exists."""
+"""Which of a launcher's settings a head can be trained with."""
 
+import importlib.util
 import os
-from dataclasses import dataclass
-from typing import Literal
 
-from eagle3_mla.errors import UserError
+from accelerate import DeepSpeedPlugin
+
+from eagle3_mla.errors import UserError, install_hint
+from eagle3_mla.launch import Launch, is_on
 
 _ALTERNATIVE = "Launch with ddp.yaml, zero1.yaml, zero2.yaml or fsdp2.yaml from recipes/accelerate/."
 
 
-@dataclass(frozen=True)
-class Launch:
-    rank: int
-    local_rank: int
-    ranks: int
-    backend: Literal["ddp", "deepspeed", "fsdp"]
-
-    @classmethod
-    def from_environment(cls) -> "Launch":
-        rank, local_rank = (int(os.environ.get(name, 0)) for name in ("RANK", "LOCAL_RANK"))
-        ranks = int(os.environ.get("WORLD_SIZE", 1))
-        if "LOCAL_RANK" in os.environ and _is_on("ACCELERATE_USE_DEEPSPEED"):
-            return cls(rank, local_rank, ranks, "deepspeed")
-        return cls(rank, local_rank, ranks, "fsdp" if ranks > 1 and _is_on("ACCELERATE_USE_FSDP") else "ddp")
-
-
 def check_launch(launch: Launch) -> None:
     """Refuse what cannot train a head, before any long work."""
-    if _is_on("ACCELERATE_USE_MEGATRON_LM") or _is_on("ACCELERATE_USE_PARALLELISM_CONFIG"):
+    if is_on("ACCELERATE_USE_MEGATRON_LM") or is_on("ACCELERATE_USE_PARALLELISM_CONFIG"):
         raise unsupported("Tensor, context and pipeline parallelism are", "the head has one layer")
     if launch.backend == "fsdp" and os.environ.get("FSDP_VERSION") != "2":
         raise unsupported("FSDP version 1 is", "it flattens the matrices that Muon needs whole")
-    if launch.backend == "fsdp" and _is_on("FSDP_OFFLOAD_PARAMS"):
+    if launch.backend == "fsdp" and is_on("FSDP_OFFLOAD_PARAMS"):
         raise unsupported("FSDP's offloading is", "every pack reads all of the head's weights")
     if launch.backend == "deepspeed":
-        from eagle3_mla.train.deepspeed_zero import zero_plugin
-
         zero_plugin()
+
+
+def zero_plugin() -> DeepSpeedPlugin:
+    """The launcher's DeepSpeed settings, if a head can be trained with them."""
+    if importlib.util.find_spec("deepspeed") is None:
+        raise UserError(f"DeepSpeed is not installed. {install_hint('deepspeed')}")
+    try:
+        plugin = DeepSpeedPlugin()
+    except ValueError as error:
+        raise UserError(f"The launcher's DeepSpeed config cannot be used: {error}") from error
+    zero = plugin.deepspeed_config["zero_optimization"]
+    if zero.get("stage", 0) not in (1, 2):
+        raise unsupported(f"ZeRO stage {zero.get('stage', 0)} is", "only stages 1 and 2 are")
+    places = [(zero.get(key) or {}).get("device", "none") for key in ("offload_optimizer", "offload_param")]
+    if places != ["none", "none"] or zero.get("cpu_offload"):
+        raise unsupported("ZeRO's offloading is", "Muon needs whole matrices on the device")
+    return plugin
 
 
 def unsupported(what_is: str, reason: str) -> UserError:
@@ -61,7 +62,3 @@ def overruled_settings() -> list[str]:
         for name, variable, neutral, key in decided
         if os.environ.get(variable, neutral[0]).lower() not in neutral
     ]
-
-
-def _is_on(variable: str) -> bool:
-    return os.environ.get(variable, "").lower() in ("true", "1")

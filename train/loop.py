@@ -5,13 +5,15 @@ import uuid
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from eagle3_mla.data.capture.job import open_checkpoint
 from eagle3_mla.data.features import FeatureStore
 from eagle3_mla.data.samples import TokenStore
 from eagle3_mla.errors import UserError
+from eagle3_mla.launch import Launch
 from eagle3_mla.model.devices import describe_device, dtype_name
+from eagle3_mla.model.target.checkpoint import open_checkpoint
 from eagle3_mla.progress import progress, say, warn
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.best_head import export_best
@@ -21,7 +23,6 @@ from eagle3_mla.train.feed import Feed
 from eagle3_mla.train.fitted_start import start_from_fit, wants_fitted_start
 from eagle3_mla.train.held_out import measure_held_out
 from eagle3_mla.train.initial_head import initial_head
-from eagle3_mla.train.launcher import Launch
 from eagle3_mla.train.metrics_file import evaluation_line, step_line
 from eagle3_mla.train.ranks import Ranks, join_ranks
 from eagle3_mla.train.resuming import run_checkpoints
@@ -58,7 +59,7 @@ class Run:
         self.feed = Feed(recipe, tokens, features, head.config, ranks.rank, ranks.count)
         fitting = Stopwatch(ranks.device, 0)
         if wants_fitted_start(recipe) and not latest:
-            start_from_fit(head, tokens, self.feed, ranks, recipe.seed, fitting.paused)
+            start_from_fit(head, tokens, self.feed, ranks, recipe.seed, partial(self._capturing, fitting))
         fitting_seconds = fitting.seconds
         self.trainer = Trainer(recipe, head, self.target.ends().lm_head, launch, ranks)
         self.done = Progress(uuid.uuid4().hex[:12], self.feed.total_steps, [0.0] * self.settings.ttt_steps)
@@ -122,6 +123,12 @@ class Run:
                 self.signals.immediate(),
             ):
                 yield
+
+    @contextmanager
+    def _capturing(self, clock: Stopwatch) -> Iterator[None]:
+        """A window that is captured before the head is on the device."""
+        with clock.paused(), explain_out_of_memory(capture_advice(self.recipe)):
+            yield
 
     def _after(self, outcome: Outcome) -> Progress:
         done, step, failed = self.done, self.done.step + 1, outcome.skipped == "non-finite"

@@ -16,7 +16,7 @@ from eagle3_mla.model.linear import linear, weight_gradient
 from eagle3_mla.model.teacher import Labels, Teacher
 
 # Logits in one chunk. A CPU is fastest while they stay near its cache; a GPU wants large products.
-_CHUNK_LOGITS = {"cpu": 1 << 22, "cuda": 1 << 28}
+CHUNK_LOGITS = {"cpu": 1 << 22, "cuda": 1 << 28}
 STATISTICS = ("loss", "accuracy", "alpha", "labels")
 
 
@@ -71,7 +71,7 @@ class _HeadLoss(torch.autograd.Function):
         grad_matrix = None
         sums = weights.new_zeros(len(STATISTICS), steps)
         divergence: Callable[..., Any] = _compiled_divergence() if objective.compile else _divergence
-        size = max(_CHUNK_LOGITS.get(outputs.device.type, 1 << 24) // (steps * len(matrix)), 16)
+        size = max(CHUNK_LOGITS.get(outputs.device.type, 1 << 24) // (steps * len(matrix)), 16)
         for start in range(0, len(final), size):
             chunk = slice(start, start + size)
             labels = teacher(final[chunk], objective.needs_whole_vocabulary)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from eagle3_mla.errors import UserError
-from eagle3_mla.train.launcher import Launch
+from eagle3_mla.launch import Launch
 
 _TURN_SECONDS = 5
 
@@ -25,5 +25,5 @@ def one_message() -> Iterator[None]:
         if launch.rank == 0:
             raise
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(2))
-        time.sleep(_TURN_SECONDS * (1 + launch.local_rank))
+        time.sleep(_TURN_SECONDS * (1 + (launch.local_rank or 0)))
         raise UserError(f"(rank {launch.rank}) {error}") from error

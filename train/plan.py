@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import torch
 
-from eagle3_mla.data.capture.backends import free_disk
-from eagle3_mla.data.capture.memory import CaptureMemory, Machine, Memory
+from eagle3_mla.data.capture.memory import CaptureMemory
 from eagle3_mla.data.expected import Amount, ExpectedData
 from eagle3_mla.data.feature_settings import FeatureSize
+from eagle3_mla.data.machine import Machine, Memory, free_disk
 from eagle3_mla.data.windows import Windows
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import default_device, describe_device, inference_dtype, training_dtype

@@ -2,12 +2,16 @@
 
 import math
 from collections.abc import Iterator
+from pathlib import Path
 
-from eagle3_mla.data.capture.backends import server_advice
-from eagle3_mla.data.capture.memory import Memory
+from huggingface_hub.constants import HF_HUB_CACHE
+
+from eagle3_mla.data.capture.backends import bytes_to_download, server_advice
+from eagle3_mla.data.machine import Memory, free_disk, same_disk
 from eagle3_mla.model.devices import dtype_name
 from eagle3_mla.model.head_config import kernels_take
 from eagle3_mla.progress import human_bytes
+from eagle3_mla.train.initial_head import starting_head
 from eagle3_mla.train.plan import Plan
 
 
@@ -42,7 +46,11 @@ def problems(plan: Plan) -> list[str]:
     if not machine.holds(plan.training_memory):
         fix = "Lower train.pack_rows and train.pack_tokens, set train.recompute=true, or use more GPUs"
         if plan.head.experts and not plan.recipe.draft.freeze_experts:
-            fix = "Set draft.freeze_experts=true"
+            fix = (
+                "Set draft.freeze_experts=true"
+                if starting_head(plan.recipe.draft)
+                else "Set draft.experts=false"
+            )
         if plan.mode == "online" and not settings.uses_server:
             fix = "Set capture.mode=rolling, so that the target and the head take turns"
         found.append(f"training needs {_memory(plan, plan.training_memory)}. {fix}.")
@@ -51,7 +59,11 @@ def problems(plan: Plan) -> list[str]:
             "capture.disk_gb does not hold the held-out features and one step. Raise it, or lower "
             "data.held_out or train.batch_labels."
         )
-    need = plan.disk_bytes + _download(plan)
+    cache = Path(HF_HUB_CACHE)
+    together = same_disk(cache, plan.recipe.features_dir)
+    if not together and _download(plan) > free_disk(cache):
+        found.append(f"the download does not fit in {cache}. Free some space, or move HF_HUB_CACHE.")
+    need = plan.disk_bytes + _download(plan) * together
     if need > plan.hardware.free_disk:
         fix = (
             "Lower capture.disk_gb"
@@ -134,8 +146,9 @@ def _notes(plan: Plan) -> Iterator[str]:
 
 
 def _download(plan: Plan) -> float:
-    needed = 2 * plan.size.ends if plan.recipe.capture.uses_server else plan.size.stored_bytes
-    return needed * plan.checkpoint.share_to_download()
+    if plan.recipe.capture.uses_server:
+        return 2 * plan.size.ends * plan.checkpoint.share_to_download()
+    return bytes_to_download(plan.checkpoint)
 
 
 def _memory(plan: Plan, need: Memory) -> str:

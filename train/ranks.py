@@ -1,6 +1,5 @@
 """The process group, and the few exchanges that training needs. With one process they do nothing."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -18,8 +17,9 @@ from accelerate.utils import (
 from torch import Tensor
 
 from eagle3_mla.errors import UserError
+from eagle3_mla.launch import Launch
 from eagle3_mla.progress import warn
-from eagle3_mla.train.launcher import Launch, overruled_settings
+from eagle3_mla.train.launcher import overruled_settings, zero_plugin
 
 Result = TypeVar("Result")
 _TIMEOUT = timedelta(hours=1)  # the longest wait in a collective is for a checkpoint to be written
@@ -71,15 +71,13 @@ class Ranks:
 def join_ranks(launch: Launch) -> Iterator[Ranks]:
     for sentence in overruled_settings():
         warn(sentence)
-    on_cpu = not torch.cuda.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
+    on_cpu = not torch.cuda.is_available() or launch.cpu_only
     options: dict[str, Any] = {"cpu": on_cpu}
     group = InitProcessGroupKwargs(timeout=_TIMEOUT)
     if launch.backend == "deepspeed":
-        from eagle3_mla.train.deepspeed_zero import zero_plugin
-
         options = {"deepspeed_plugin": zero_plugin()}
     if on_cpu:
-        group.backend = "gloo" if "LOCAL_RANK" in os.environ else None
+        group.backend = None if launch.local_rank is None else "gloo"
     # The buffers are the target's frozen tensors, which every rank has read for itself.
     replicas = DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True)
     # `backends.FullySharded` shards the head itself. Seeing the switch, transformers would also leave the

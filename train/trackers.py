@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from accelerate.tracking import TensorBoardTracker, WandBTracker
 
+from eagle3_mla.errors import install_hint
 from eagle3_mla.progress import is_main_process, warn
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.checkpoints import Progress
@@ -142,7 +143,7 @@ def _metrics_path(recipe: Recipe) -> Path:
 
 def _require(extra: str) -> None:
     if importlib.util.find_spec(extra) is None:
-        raise ModuleNotFoundError(f"it is not installed. Run: pip install 'eagle3-mla[{extra}]'")
+        raise ModuleNotFoundError(f"it is not installed. {install_hint(extra)}")
 
 
 def _scalars(line: Line) -> dict[str, float]:

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from eagle3_mla.launch import Launch
 from eagle3_mla.model.head import Head
 from eagle3_mla.model.head_weights import assemble
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.backends import FullySharded, Replicated
 from eagle3_mla.train.deepspeed_zero import Zero
 from eagle3_mla.train.feed import Batch
-from eagle3_mla.train.launcher import Launch
 from eagle3_mla.train.learner import Learner, step_means
 from eagle3_mla.train.optimizers import build_optimizer, learning_rate_factor
 from eagle3_mla.train.ranks import Ranks

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
 from eagle3_mla.recipe.section import Count, Natural, NonNegative, Positive, Section, Share
+from eagle3_mla.recipe.server import KEY_FROM_ENVIRONMENT, ServerSettings
 
 Role = Literal["system", "user", "assistant", "tool"]
 
@@ -71,15 +72,13 @@ class Source(Reading):
     """This source's part of the rows, relative to the others'. Without weights, all rows count alike."""
 
 
-class RegenerateSettings(Section):
+class RegenerateSettings(ServerSettings):
+    section = "data.regenerate"
+
     backend: Literal["none", "local", "server"] = "none"
     """What writes new answers: nothing, the target in this process, or the server at `url`."""
     url: str | None = None
     """An OpenAI-compatible server, as in `http://127.0.0.1:8000/v1`. Giving it selects `server`."""
-    model: str | None = None
-    """The server's name for the target. Default: `target.model`."""
-    api_key_env: str = "EAGLE3_API_KEY"
-    """The name, in capitals, of the environment variable that holds the server's key. Never the key."""
     max_new_tokens: Count = 2048
     """Tokens in one answer, reasoning included; a longer one is cut off."""
     temperature: NonNegative = 0.6
@@ -94,10 +93,6 @@ class RegenerateSettings(Section):
     """Conversations that the `local` back end generates at once; fewer if memory is short."""
     concurrency: Count = 32
     """Requests in flight to the server."""
-    timeout: Positive = 600
-    """Seconds that one request may take."""
-    retries: Natural = 6
-    """Further attempts after a time-out, a broken response, a 429 or a 5xx."""
     skip_failed: bool = False
     """Count a row that still fails after its retries as dropped. Otherwise it is left for the next run."""
     extra_body: dict[str, Option] = {}  # noqa: RUF012
@@ -117,15 +112,8 @@ class RegenerateSettings(Section):
     def _check_server(self) -> Self:
         if self.backend == "server" and not (self.url or "").startswith(("http://", "https://")):
             raise ValueError("needs a url that starts with http:// or https://")
-        # These messages never repeat the value, which may be a key.
-        if (
-            any(character in (self.url or "") for character in "@?")
-            or not re.fullmatch("[A-Z_][A-Z0-9_]*", self.api_key_env)
-            or any(re.fullmatch("(x.)?api.?key|authorization", name.lower()) for name in self.extra_body)
-        ):
-            raise ValueError(
-                "takes a key only from the environment variable that api_key_env names, in capitals"
-            )
+        if any(re.fullmatch("(x.)?api.?key|authorization", name.lower()) for name in self.extra_body):
+            raise ValueError(KEY_FROM_ENVIRONMENT)
         if self.extra_body.get("chat_template_kwargs") is not None:
             raise ValueError("takes chat_template_kwargs from data.template_options, which the masks follow")
         return self

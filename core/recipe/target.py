@@ -1,12 +1,12 @@
 """The `target` and `capture` sections."""
 
-import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from eagle3_mla.recipe.section import ComputeType, Count, Natural, Positive, Section, Share
+from eagle3_mla.recipe.section import ComputeType, Count, Positive, Section, Share
+from eagle3_mla.recipe.server import ServerSettings
 
 BackendName = Literal["auto", "resident", "streamed", "transformers", "vllm", "sglang"]
 
@@ -35,7 +35,9 @@ class TargetSettings(Section):
         return self.model_dump(include={"index_topk_freq", "index_topk_pattern"}, exclude_none=True)
 
 
-class CaptureSettings(Section):
+class CaptureSettings(ServerSettings):
+    section = "capture"
+
     backend: BackendName = "auto"
     """What runs the target. `resident` holds all of it on one device and `streamed` a part of one layer;
     `auto` takes the first that fits. `transformers` runs other architectures. `vllm` and `sglang` ask the
@@ -68,21 +70,9 @@ class CaptureSettings(Section):
     implausible: Literal["warn", "stop"] = "warn"
     """What an implausible capture leads to."""
 
-    url: str | None = None
-    """The vLLM or SGLang server, as in `http://127.0.0.1:8000`."""
-    model: str | None = None
-    """The server's name for the target, if it asks for one."""
     server_dir: Path | None = None
     """`vllm`: where the server writes states. It must have this path on both machines.
     Default: `incoming/` in the feature store."""
-    api_key_env: str = "EAGLE3_API_KEY"
-    """The name of the environment variable that holds the server's key. Never the key itself."""
-    concurrency: Count = 16
-    """Requests in flight to the server, from each rank."""
-    timeout: Positive = 600
-    """Seconds that one request may take."""
-    retries: Natural = 6
-    """Further attempts after a time-out, a broken response, a 429 or a 5xx."""
 
     @property
     def uses_server(self) -> bool:
@@ -92,13 +82,6 @@ class CaptureSettings(Section):
     def _check_combination(self) -> Self:
         if self.uses_server and not (self.url or "").startswith(("http://", "https://")):
             raise ValueError(f"needs a url that starts with http:// or https:// for {self.backend}")
-        # This message never repeats the value, which may be a key.
-        if any(mark in (self.url or "") for mark in "@?") or not re.fullmatch(
-            "[A-Z_][A-Z0-9_]*", self.api_key_env
-        ):
-            raise ValueError(
-                "takes a key only from the environment variable that api_key_env names, in capitals"
-            )
         if self.url and self.backend == "auto":
             raise ValueError("has a url, so it needs backend=vllm or backend=sglang")
         if self.mode == "rolling" and self.disk_gb is None:

@@ -1,6 +1,5 @@
 """Choosing a capture back end, and starting it."""
 
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,11 +10,12 @@ from eagle3_mla.data.capture.by_transformers import ByTransformers
 from eagle3_mla.data.capture.from_sglang import FromSglang
 from eagle3_mla.data.capture.from_vllm import FromVllm
 from eagle3_mla.data.capture.job import Backend, Job
-from eagle3_mla.data.capture.memory import CaptureMemory, Machine
+from eagle3_mla.data.capture.memory import CaptureMemory
 from eagle3_mla.data.capture.resident import Resident
 from eagle3_mla.data.capture.server import Server
 from eagle3_mla.data.capture.streamed import Streamed
 from eagle3_mla.data.feature_settings import FeatureSettings
+from eagle3_mla.data.machine import Machine, free_disk
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.target.sizes import TargetSize
@@ -36,6 +36,14 @@ def open_backend(job: Job, longest: int) -> Backend:
     if settings.backend == "transformers":
         return ByTransformers(job)
 
+    if (window := stream_window(job, longest)) is None:
+        return Resident(job)
+    say(f"Capture: streaming the target over windows of up to {window:,} tokens.")
+    return Streamed(job, window)
+
+
+def stream_window(job: Job, longest: int) -> int | None:
+    """In tokens, or None for a resident target. What does not fit is refused, from the config alone."""
     machine = Machine.here(job.device)
     memory = CaptureMemory(
         job.recipe, job.checkpoint.config, len(job.settings.aux_layers), job.dtype, longest
@@ -48,7 +56,7 @@ def open_backend(job: Job, longest: int) -> Backend:
                 f"The target's weights take {human_bytes(weights)}, and {job.device} has {human_bytes(free)} "
                 f"free. Set capture.backend=streamed, with capture.mode=stored or rolling. {_PLAN}"
             )
-        return Resident(job)
+        return None
     window = memory.stream_tokens(machine)
     if not window:
         need = memory.streamed(longest)
@@ -57,8 +65,7 @@ def open_backend(job: Job, longest: int) -> Backend:
             f"{human_bytes(need.host)} on the host. Lower capture.batch_tokens, capture.shard_tokens or "
             f"data.max_length. {_PLAN}"
         )
-    say(f"Capture: streaming the target over windows of up to {window:,} tokens.")
-    return Streamed(job, window)
+    return window
 
 
 def open_server(job: Job) -> Server:
@@ -71,18 +78,19 @@ def server_advice(recipe: Recipe, checkpoint: Checkpoint, aux_layers: Sequence[i
     return open_server(Job(recipe, checkpoint, settings, torch.device("cpu"))).advice()
 
 
+def bytes_to_download(checkpoint: Checkpoint) -> float:
+    """A new commit to the repository leaves the files unlinked, but their contents in the cache."""
+    if not (share := checkpoint.share_to_download()) or checkpoint.config.unsupported:
+        return 0
+    blobs = Path(HF_HUB_CACHE, f"models--{checkpoint.files.name.replace('/', '--')}", "blobs")
+    whole = TargetSize.of(checkpoint.config).stored_bytes
+    return max(min(share * whole, whole - sum(blob.stat().st_size for blob in blobs.glob("*"))), 0)
+
+
 def fetch_weights(checkpoint: Checkpoint) -> None:
-    if (share := checkpoint.share_to_download()) and not checkpoint.config.unsupported:
-        need, free = share * TargetSize.of(checkpoint.config).stored_bytes, free_disk(Path(HF_HUB_CACHE))
-        if need > free:
-            raise UserError(
-                f"About {human_bytes(need)} of {checkpoint.files.name} must be downloaded, and "
-                f"{HF_HUB_CACHE} has {human_bytes(free)} free. Free some space, or move HF_HUB_CACHE."
-            )
+    if (need := bytes_to_download(checkpoint)) and need > (free := free_disk(Path(HF_HUB_CACHE))):
+        raise UserError(
+            f"About {human_bytes(need)} of {checkpoint.files.name} must be downloaded, and "
+            f"{HF_HUB_CACHE} has {human_bytes(free)} free. Free some space, or move HF_HUB_CACHE."
+        )
     checkpoint.fetch_all()
-
-
-def free_disk(folder: Path) -> int:
-    """`folder` need not exist yet."""
-    folder = folder.absolute()
-    return shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free

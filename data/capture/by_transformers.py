@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eagle3_mla.data.capture.job import Advance, Captured, Job, rank_count
+from eagle3_mla.data.capture.job import Advance, Captured, Job
+from eagle3_mla.data.machine import rank_count
 from eagle3_mla.data.samples import Sample
 from eagle3_mla.errors import UserError
 

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from eagle3_mla.data.capture.backends import free_disk
 from eagle3_mla.data.capture.claims import claims
 from eagle3_mla.data.capture.inspection import Inspector, warn_of_skipped
-from eagle3_mla.data.capture.job import Backend, Job, group_by_tokens, rank_count
+from eagle3_mla.data.capture.job import Backend, Job, group_by_tokens
 from eagle3_mla.data.feature_settings import FeatureSize
 from eagle3_mla.data.features import FeatureStore, Shard
+from eagle3_mla.data.machine import free_disk, rank_count
 from eagle3_mla.data.samples import Samples, Split
 from eagle3_mla.errors import UserError
 from eagle3_mla.progress import human_bytes, progress
@@ -74,10 +74,13 @@ def check_disk(job: Job, store: FeatureStore, parts: Parts, besides: float = 0) 
     free = free_disk(store.folder) + _half_written(store.folder)
     missing = store.missing(list(parts))
     labels = sum(int(parts[s.split].samples.labels[parts[s.split].of(s)].sum()) for s in missing)
-    need = size.total(_tokens(missing), labels) + besides
+    require_disk(size.total(_tokens(missing), labels) + besides, store.folder, free)
+
+
+def require_disk(need: float, folder: Path, free: float) -> None:
     if need > free:
         raise UserError(
-            f"The features need {human_bytes(need)} more, and {store.folder} has {human_bytes(free)} free. "
+            f"The features need {human_bytes(need)} more, and {folder} has {human_bytes(free)} free. "
             "Free some space, set capture.dir to a larger disk, set capture.fp8_aux=true, or set "
             "capture.mode=rolling with a capture.disk_gb that fits. Finished shards are kept."
         )

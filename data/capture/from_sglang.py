@@ -13,7 +13,9 @@ from eagle3_mla.data.capture.server import Server
 from eagle3_mla.data.regenerate.client import Client, Unavailable
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.mla import MLAShape
+from eagle3_mla.model.target import mistral
 
+_NO_LAST_STREAM = (mistral.TYPE, "glm4_moe_lite")
 _IDS_SETTING = "return_aux_hidden_state_layer_ids"
 
 
@@ -25,9 +27,12 @@ class FromSglang(Server):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        if not isinstance(self.config.attention, MLAShape) or self.streams[0] < 2:
+        deepseek = (
+            isinstance(self.config.attention, MLAShape) and self.config.model_type not in _NO_LAST_STREAM
+        )
+        if not deepseek or self.streams[0] < 2:
             raise UserError(
-                "SGLang gives the last layer's state only for DeepSeek-family targets, with aux layers from "
+                "SGLang gives the last layer's state only for DeepSeek, Kimi and GLM-5, with aux layers from "
                 "2 on. Choose another capture.backend."
             )
         self.ids = [stream - 1 for stream in sorted({2, *self.streams})]
@@ -39,7 +44,7 @@ class FromSglang(Server):
         command += ["--return-aux-hidden-state-layer-ids", *map(str, self.ids)]
         # It returns states only for the tokens of a request's last prefill pass.
         command += ["--disable-radix-cache", "--chunked-prefill-size", "-1"]
-        if overrides := self.config_overrides():
+        if overrides := self.job.checkpoint.engine_overrides():
             command += ["--json-model-override-args", json.dumps(overrides)]
         return command + ["--trust-remote-code"] * target.trust_remote_code
 

@@ -3,6 +3,8 @@
 import asyncio
 import json
 import time
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +12,18 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from eagle3_mla.data.capture.job import Job
+from eagle3_mla.data.capture.job import Advance, Captured, Job
 from eagle3_mla.data.capture.server import Server
 from eagle3_mla.data.regenerate.client import Client, Unavailable
+from eagle3_mla.data.samples import Sample
 
 APPEAR_SECONDS = 30.0  # a network file system may take this long to show a new file
 _POLL_SECONDS = 0.02
+_STALE_TIMEOUTS = 3
+_NO_LAST_STREAM = (
+    "On a GPU, vLLM 0.32 does not give the last layer's state of a target with sparse attention, and fails "
+    "with this command. If your release does too, use capture.backend=sglang or streamed. "
+)
 
 
 class FromVllm(Server):
@@ -24,6 +32,24 @@ class FromVllm(Server):
         self.folder = (
             (self.settings.server_dir or job.recipe.features_dir / "incoming").expanduser().resolve()
         )
+
+    def advice(self) -> str:
+        return f"{_NO_LAST_STREAM if self.config.index else ''}{super().advice()}"
+
+    def run(self, samples: Sequence[Sample], advance: Advance) -> Captured:
+        if self.settings.server_dir is None:  # a folder that the user named may hold other runs' files
+            self._sweep()
+        return super().run(samples, advance)
+
+    def _sweep(self) -> None:
+        """A request that timed out, or whose run was killed, leaves its file behind."""
+        for path in self.folder.glob("*.safetensors*"):
+            with suppress(OSError):
+                if (
+                    time.time() - path.stat().st_mtime
+                    > _STALE_TIMEOUTS * self.settings.timeout + APPEAR_SECONDS
+                ):
+                    path.unlink()
 
     def command(self) -> list[str]:
         recipe = self.job.recipe
@@ -41,7 +67,7 @@ class FromVllm(Server):
         command += ["--max-model-len", str(min(recipe.data.max_length + 1, self.config.max_positions))]
         command += ["--speculative-config", json.dumps(speculation)]
         command += ["--kv-transfer-config", json.dumps(transfer)]
-        if overrides := self.config_overrides():
+        if overrides := self.job.checkpoint.engine_overrides():
             command += ["--hf-overrides", json.dumps(overrides)]
         return command + ["--trust-remote-code"] * recipe.target.trust_remote_code
 

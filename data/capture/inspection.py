@@ -65,7 +65,7 @@ class Inspector:
         )
         if self.refuses(result):
             raise UserError(f"{problem} {remedy} If the text is just that hard to predict, ease the limit.")
-        warn(f"{problem} A head trained on a wrong capture is useless.")
+        warn(f"{problem} A head trained on it is useless. To capture again, delete {self.folder.parent}.")
 
     def _broken_limit(self, result: Plausibility) -> str | None:
         settings = self.job.recipe.capture

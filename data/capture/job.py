@@ -1,6 +1,5 @@
 """What a capture back end is given, and what it gives."""
 
-import os
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -45,24 +44,6 @@ class Backend(Protocol):
 
     def run(self, samples: Sequence[Sample], advance: Advance) -> Captured:
         """The features of the samples, in their order."""
-
-
-def open_checkpoint(recipe: Recipe, config_only: bool = False) -> Checkpoint:
-    """The target as it will be served."""
-    return Checkpoint(recipe.target.model, recipe.target.config_overrides, config_only)
-
-
-def rank_count() -> int:
-    return int(os.environ.get("WORLD_SIZE", "1"))
-
-
-def rank_device() -> torch.device:
-    """Capture runs before there is a process group, so the launcher's variables say which GPU is ours."""
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    if "LOCAL_RANK" in os.environ:
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-    return torch.device("cuda", torch.cuda.current_device())
 
 
 def group_by_tokens(lengths: Sequence[int], limit: int) -> Iterator[range]:

@@ -1,67 +1,18 @@
-"""The memory that capture needs, from the target's config, and the memory that there is."""
+"""The memory that capture needs, from the target's config."""
 
 import math
-import os
-from dataclasses import dataclass
-from pathlib import Path
 
-import psutil
 import torch
 
 from eagle3_mla.data.feature_settings import FeatureSize
+from eagle3_mla.data.machine import Machine, Memory
 from eagle3_mla.model.mla import MLAShape
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.sizes import TargetSize
 from eagle3_mla.model.target.sparse_attention import SCORES_AT_ONCE
 from eagle3_mla.recipe import Recipe
 
-USABLE = 0.9  # of the free memory; the rest is for fragmentation and the libraries' own buffers
 _MOST_STREAM_TOKENS = 1 << 21  # hides any disk worth using; more would only add to what an interruption loses
-
-
-@dataclass(frozen=True)
-class Memory:
-    """Bytes, for one rank. Without a GPU, both come out of the host's memory."""
-
-    device: float = 0.0
-    host: float = 0.0
-
-    def __add__(self, other: "Memory") -> "Memory":
-        return Memory(self.device + other.device, self.host + other.host)
-
-    def __mul__(self, count: float) -> "Memory":
-        return Memory(self.device * count, self.host * count)
-
-
-@dataclass(frozen=True)
-class Machine:
-    """What is free for one rank."""
-
-    gpu: float | None
-    host: float
-
-    @classmethod
-    def here(cls, device: torch.device) -> "Machine":
-        host = _free_host_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-        if device.type != "cuda":
-            return cls(None, host)
-        torch.cuda.empty_cache()
-        return cls(torch.cuda.mem_get_info(device)[0], host)
-
-    def without(self, taken: Memory) -> "Machine":
-        gpu = None if self.gpu is None else self.gpu - taken.device / USABLE
-        return Machine(gpu, self.host - taken.host / USABLE)
-
-    def holds(self, need: Memory) -> bool:
-        return self.room_for(need, Memory()) >= 1
-
-    def room_for(self, each: Memory, besides: Memory) -> float:
-        """How many times `each` fits."""
-        if self.gpu is None:
-            pools = [(self.host, each.device + each.host, besides.device + besides.host)]
-        else:
-            pools = [(self.gpu, each.device, besides.device), (self.host, each.host, besides.host)]
-        return min((USABLE * free - taken) / max(need, 1) for free, need, taken in pools)
 
 
 class CaptureMemory:
@@ -134,13 +85,3 @@ class CaptureMemory:
         if config.index and self.longest > config.index.top_k:
             scores = 8 * min(SCORES_AT_ONCE, config.index.heads * self.longest**2)
         return self._pass_tokens * widest * self.width + scores
-
-
-def _free_host_memory() -> float:
-    """A container's limit is not what the system reports."""
-    free = float(psutil.virtual_memory().available)
-    try:
-        limit = float(Path("/sys/fs/cgroup/memory.max").read_text())
-    except (OSError, ValueError):
-        return free
-    return min(free, limit - psutil.Process().memory_info().rss)

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,9 +20,7 @@ from eagle3_mla.data.samples import Sample
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.layers import RMSNorm
 from eagle3_mla.model.target.loading import final_norm
-from eagle3_mla.recipe.data import RegenerateSettings
-
-_REQUEST_SETTINGS = {"url", "api_key_env", "concurrency", "timeout", "retries"}
+from eagle3_mla.recipe.server import ServerSettings
 
 
 class Server(ABC):
@@ -72,17 +69,7 @@ class Server(ABC):
             raise self.mismatch(f"gave {given:g} layers of width {hidden}, and {layers} are needed")
         return states.view(tokens, layers, hidden)
 
-    def config_overrides(self) -> dict[str, Any]:
-        """IndexCache as the recipe has it. Engines prefer `indexer_types` to the other spellings."""
-        if not (self.config.index and self.job.recipe.target.config_overrides):
-            return {}
-        pattern = self.config.index.pattern
-        kinds = ["full" if letter == "F" else "shared" for letter in pattern]
-        listed = "indexer_types" in self.job.checkpoint.json
-        return {"index_topk_pattern": pattern, **({"indexer_types": kinds} if listed else {})}
-
     def _in_order(self, samples: Sequence[Sample]) -> Iterator[Tensor]:
-        given = self.settings.model_dump(include=_REQUEST_SETTINGS, exclude_unset=True)
         slots = asyncio.Semaphore(self.settings.concurrency)
         pending: deque[Future[Tensor]] = deque()
 
@@ -90,7 +77,7 @@ class Server(ABC):
             async with slots:
                 return await self.states(client, sample.tokens.tolist())
 
-        with self._explained(), _connection(RegenerateSettings(**given)) as (client, loop):
+        with self._explained(), _connection(self.settings) as (client, loop):
             for sample in samples:
                 pending.append(asyncio.run_coroutine_threadsafe(ask(sample), loop))
                 # The first request goes alone, so that a server set up wrongly is asked only once.
@@ -102,23 +89,17 @@ class Server(ABC):
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
-        """The client is that of regeneration, whose settings have the same names as ours."""
         try:
             yield
-        except (Unavailable, BadRow, UserError) as error:
-            cause = (error.detail if isinstance(error, BadRow) else str(error)).replace(
-                "data.regenerate.", "capture."
-            )
-            if isinstance(error, BadRow):
-                raise self.mismatch(f"refused a sample: {cause}") from error
-            if isinstance(error, UserError):
-                raise UserError(cause) from error
+        except BadRow as error:
+            raise self.mismatch(f"refused a sample: {error.detail}") from error
+        except Unavailable as error:
             tries = self.settings.retries + 1
-            raise self.mismatch(f"failed {tries} time(s): {cause}. Finished shards are kept") from error
+            raise self.mismatch(f"failed {tries} time(s): {error}. Finished shards are kept") from error
 
 
 @contextmanager
-def _connection(settings: RegenerateSettings) -> Iterator[tuple[Client, asyncio.AbstractEventLoop]]:
+def _connection(settings: ServerSettings) -> Iterator[tuple[Client, asyncio.AbstractEventLoop]]:
     """The loop has a thread of its own, so that requests go on while this one writes a shard."""
     client, loop = Client(settings), asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, daemon=True)

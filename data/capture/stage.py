@@ -5,20 +5,21 @@ from collections.abc import Sequence
 
 import torch
 
-from eagle3_mla.data.capture.backends import fetch_weights, open_backend
+from eagle3_mla.data.capture.backends import fetch_weights, open_backend, stream_window
 from eagle3_mla.data.capture.claims import lock
-from eagle3_mla.data.capture.filling import Part, check_disk, fill, plan_shards
+from eagle3_mla.data.capture.filling import Part, check_disk, fill, plan_shards, require_disk
 from eagle3_mla.data.capture.inspection import CHECK_FOLDER, Inspector
-from eagle3_mla.data.capture.job import Job, open_checkpoint, rank_device
+from eagle3_mla.data.capture.job import Job
 from eagle3_mla.data.capture.supply import window_folder
-from eagle3_mla.data.feature_settings import FeatureSettings, config_digest, weight_digests
+from eagle3_mla.data.feature_settings import FeatureSettings, FeatureSize, config_digest, weight_digests
 from eagle3_mla.data.features import FEATURES, FeatureStore
+from eagle3_mla.data.machine import free_disk, rank_device
 from eagle3_mla.data.samples import SPLITS, Split, TokenStore
 from eagle3_mla.data.windows import Windows
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import differences
 from eagle3_mla.model.devices import dtype_name, inference_dtype
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import Checkpoint, open_checkpoint
 from eagle3_mla.model.target.loading import require_runtime
 from eagle3_mla.progress import human_bytes, say
 from eagle3_mla.recipe import Recipe
@@ -111,11 +112,34 @@ def _open_store(
         if found := existing():
             return found
         if not recipe.capture.uses_server:
+            if checkpoint.share_to_download():
+                _check_before_download(recipe, checkpoint, tokens, aux_layers, device)
             fetch_weights(checkpoint)
         _clear(recipe)
         parts = {split: Part.whole(tokens[split]) for split in SPLITS}
         store = FeatureStore.create(folder, wanted(), plan_shards(parts, recipe.capture.shard_tokens))
     return Job(recipe, checkpoint, store.settings, device), store
+
+
+def _check_before_download(
+    recipe: Recipe,
+    checkpoint: Checkpoint,
+    tokens: TokenStore,
+    aux_layers: Sequence[int],
+    device: torch.device,
+) -> None:
+    """Capture checks the same again when it starts, which for Kimi is 600 GB later."""
+    settings, splits = recipe.capture, [tokens[split] for split in SPLITS]
+    if settings.mode == "stored" and not FEATURES.path(recipe.features_dir).exists():
+        size = FeatureSize.of(
+            checkpoint.config.hidden_size, len(aux_layers), settings.dtype, settings.fp8_aux
+        )
+        need = sum(size.total(int(split.lengths.sum()), int(split.labels.sum())) for split in splits)
+        require_disk(need, recipe.features_dir, free_disk(recipe.features_dir))
+    if settings.backend != "transformers":
+        dtype = dtype_name(inference_dtype(recipe.target.dtype, device))
+        job = Job(recipe, checkpoint, FeatureSettings({}, "", {}, dtype, aux_layers, settings.dtype), device)
+        stream_window(job, max(int(split.lengths.max(initial=0)) for split in splits))
 
 
 def _clear(recipe: Recipe) -> None:
@@ -138,7 +162,7 @@ def _changes(stored: FeatureSettings, wanted: FeatureSettings, recipe: Recipe) -
 
     def named(settings: FeatureSettings) -> dict[str, object]:
         return {
-            "draft.aux_layers": settings.aux_layers,
+            "draft.aux_layers (or draft.kind)": settings.aux_layers,
             "capture.dtype": settings.dtype,
             "capture.fp8_aux": settings.fp8_aux,
             "target.index_topk_pattern": settings.index_pattern,

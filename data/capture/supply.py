@@ -14,12 +14,14 @@ from eagle3_mla.data.capture.backends import open_backend
 from eagle3_mla.data.capture.claims import lock
 from eagle3_mla.data.capture.filling import Part, Parts, fill, plan_shards
 from eagle3_mla.data.capture.inspection import Inspector, warn_of_skipped
-from eagle3_mla.data.capture.job import Backend, Job, open_checkpoint, rank_device
+from eagle3_mla.data.capture.job import Backend, Job
 from eagle3_mla.data.feature_settings import from_fp8, to_fp8
 from eagle3_mla.data.features import Features, FeatureSource, FeatureStore
+from eagle3_mla.data.machine import rank_device
 from eagle3_mla.data.samples import Samples
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import fingerprint
+from eagle3_mla.model.target.checkpoint import open_checkpoint
 from eagle3_mla.progress import say
 from eagle3_mla.recipe import Recipe
 
@@ -37,7 +39,7 @@ class Supply:
         """Every rank calls this with the samples of a window, before it asks for any of them."""
 
     def features(self, samples: Sequence[int]) -> FeatureSource:
-        return self.store["train"]
+        return {index: self.store["train"][index] for index in samples}  # FP8 is widened once a sample
 
     def close(self) -> None:
         """Let go of what is held in memory. What is on the disk stays, for a resumed run."""

@@ -1,10 +1,8 @@
 """Requests to an OpenAI-compatible server: its key, time-outs and back-off."""
 
 import asyncio
-import json
-import os
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import httpx
@@ -12,7 +10,8 @@ import httpx
 from eagle3_mla.data.rows.conversation import BadRow
 from eagle3_mla.errors import UserError
 from eagle3_mla.progress import warn
-from eagle3_mla.recipe.data import RegenerateSettings
+from eagle3_mla.recipe.server import ServerSettings
+from eagle3_mla.server_key import key_header, quoted, read_key
 
 T = TypeVar("T")
 REJECTED = "rejected by the server"
@@ -31,17 +30,23 @@ class Unavailable(Exception):
 
 
 class Client:
-    def __init__(self, settings: RegenerateSettings) -> None:
-        self._settings, self._key = settings, _key(settings)
+    def __init__(self, settings: ServerSettings, extra_body: Mapping[str, Any] | None = None) -> None:
+        self._settings, self._key, self._extra = (
+            settings,
+            read_key(settings.api_key_env),
+            dict(extra_body or {}),
+        )
+        if not self._key and "api_key_env" in settings.model_fields_set:
+            warn(f"The variable that {settings.section}.api_key_env names is not set: no key is sent.")
         try:
             url = httpx.URL((settings.url or "").rstrip("/").removesuffix("/chat/completions"))
         except httpx.InvalidURL as error:
-            raise UserError(f"data.regenerate.url is no valid address: {error}.") from error
+            raise UserError(f"{settings.section}.url is no valid address: {error}.") from error
         self.url = url.copy_with(path="/v1") if url.path == "/" else url
-        self._left_out = {name for name, value in settings.extra_body.items() if value is None}
+        self._left_out = {name for name, value in self._extra.items() if value is None}
         self.http = httpx.AsyncClient(
             base_url=self.url,
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            headers=key_header(self._key),
             timeout=None,  # httpx times each read; a server that trickles needs one limit for the whole
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=settings.concurrency),
         )
@@ -60,7 +65,7 @@ class Client:
                 attempt += 1
 
     async def _post_once(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
-        body = {k: v for k, v in (body | self._settings.extra_body).items() if k not in self._left_out}
+        body = {k: v for k, v in (body | self._extra).items() if k not in self._left_out}
         response = await self._send(path, body)
         if (
             response.status_code in _ABOUT_THE_ROW
@@ -77,7 +82,7 @@ class Client:
         except (ValueError, RecursionError):
             content = None
         if not isinstance(content, dict):
-            raise Unavailable(f"the response is no JSON object: {self._quoted(response.text)}")
+            raise Unavailable(f"the response is no JSON object: {quoted(response.text, self._key)}")
         return content
 
     async def _send(self, path: str, body: dict[str, Any]) -> httpx.Response:
@@ -86,37 +91,21 @@ class Client:
                 return await self.http.post(path, json=body)
         except TimeoutError:
             raise Unavailable(
-                f"no answer in {self._settings.timeout:g} s (data.regenerate.timeout)"
+                f"no answer in {self._settings.timeout:g} s ({self._settings.section}.timeout)"
             ) from None
         except httpx.HTTPError as error:
-            cause = f"{type(error).__name__} {self._quoted(str(error))}"
+            cause = f"{type(error).__name__} {quoted(str(error), self._key)}"
             raise Unavailable(cause, connected=not isinstance(error, httpx.ConnectError)) from None
 
     def _failure(self, response: httpx.Response) -> Exception:
         status = response.status_code
-        cause = f"HTTP {status} {self._quoted(response.text)}"
+        cause = f"HTTP {status} {quoted(response.text, self._key)}"
         if status in _TRY_AGAIN or status >= 500:
             seconds = response.headers.get("Retry-After", "")
             return Unavailable(cause, float(seconds) if seconds.replace(".", "", 1).isdecimal() else 0.0)
         if status in _ABOUT_THE_ROW:
             return BadRow(REJECTED, cause)
-        fix = "Check data.regenerate.url and data.regenerate.model."
+        fix = f"Check {self._settings.section}.url and {self._settings.section}.model."
         if status in (401, 402, 403):
             fix = f"Put a valid key in the environment variable {self._settings.api_key_env}."
         return UserError(f"{response.url} answered {cause}. {fix}")
-
-    def _quoted(self, text: str) -> str:
-        """A server's words, fit for a log: some servers repeat the key in their errors."""
-        escaped = json.dumps(self._key)[1:-1]
-        for spelling in filter(None, (escaped.replace("/", "\\/"), escaped, self._key)):
-            text = text.replace(spelling, "[key]")
-        return repr(text[:300])
-
-
-def _key(settings: RegenerateSettings) -> str:
-    key = os.environ.get(settings.api_key_env, "").strip()
-    if not (key.isascii() and key.isprintable()):
-        raise UserError(f"The key in {settings.api_key_env} has characters that no HTTP header can hold.")
-    if not key and "api_key_env" in settings.model_fields_set:
-        warn("The environment variable that data.regenerate.api_key_env names is not set: no key is sent.")
-    return key

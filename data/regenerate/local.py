@@ -13,7 +13,7 @@ from eagle3_mla.data.regenerate.replay import PROMPT_ATTEMPTS, PROMPT_TOKENS, Re
 from eagle3_mla.data.rows.conversation import THINK_OPEN, BadRow, Generated, Message, ToolCall
 from eagle3_mla.data.rows.messages import split_inline_reasoning
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import open_checkpoint
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.decoder import DecoderSettings, PlainDecoder, Request
 from eagle3_mla.model.target.generation import Reply, generate
@@ -29,7 +29,7 @@ _PROMPT_BATCHES = 4  # prompts are written this many batches ahead of their answ
 
 def require_room(recipe: Recipe) -> int:
     """The batch size that fits beside the target. Only its config is read."""
-    config, dtype = Checkpoint(recipe.target.model, config_only=True).config, recipe.target.dtype
+    config, dtype = open_checkpoint(recipe, config_only=True).config, recipe.target.dtype
     obstacle = decoding_obstacle(config, dtype)
     if not obstacle:
         length = _lengths(recipe, config)[1]
@@ -69,7 +69,7 @@ class _Engine:
         self.batch_size = require_room(recipe)
         if self.batch_size < settings.batch_size:
             say(f"Memory holds {self.batch_size} conversations at once. Lower data.max_length for more.")
-        self._target = load_target(recipe.target.model, recipe.target.dtype)
+        self._target = load_target(open_checkpoint(recipe), recipe.target.dtype)
         self._stops = stop_tokens(recipe.target.model, self._template.tokenizer) + self._tokens(writer.ending)
         if self._template.call_form.writes_calls:
             self._stops += self._tokens(writer.call_ending)

@@ -34,7 +34,10 @@ def answer_remotely(
 class _Session:
     def __init__(self, recipe: Recipe, writer: ReplyWriter, finish: Callable[[Replay], None]) -> None:
         self._settings, self._writer, self._finish = recipe.data.regenerate, writer, finish
-        self._template, self._client = writer.template, Client(recipe.data.regenerate)
+        self._template, self._client = (
+            writer.template,
+            Client(recipe.data.regenerate, recipe.data.regenerate.extra_body),
+        )
         self._model = self._settings.model or recipe.target.model
         self._stops = stop_tokens(recipe.target.model, self._template.tokenizer)
         self._left, self._in_a_row, self._last_failure = 0, 0, ""

@@ -53,7 +53,7 @@ def regenerate(recipe: Recipe, overwrite: bool = False, retry_dropped: bool = Fa
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}. Choose another output_dir.") from error
-    try:
+    try:  # the commands lock all of output_dir; this guards the answers against any other caller
         with FileLock(path.with_name("answers.lock"), timeout=0):
             _check_earlier_answers(recipe, inputs, overwrite)
             if retry_dropped and path.exists():
@@ -85,6 +85,7 @@ def _inputs(recipe: Recipe, sources: list[SourceFiles], encoder: RowEncoder) -> 
         "seed": recipe.seed if rows_are_drawn else None,
         "data.max_rows": data.max_rows,
         "data.template_options": data.template_options,
+        **{f"target.{name}": value for name, value in recipe.target.config_overrides.items()},
         **{f"data.regenerate.{name}": value for name, value in settings.items()},
     }
 

@@ -15,6 +15,7 @@ from eagle3_mla.model.target import mistral
 from eagle3_mla.model.target.config import TargetConfig, config_json, parse_target_config
 from eagle3_mla.model.target.quantization import ScaledFp8, StoredWeight
 from eagle3_mla.model.target.weight_file import WeightFile
+from eagle3_mla.recipe import Recipe
 
 _LANGUAGE_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
 _EMBEDDING, _NORM, _LM_HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
@@ -37,7 +38,7 @@ class Checkpoint:
     ) -> None:
         """`overrides` are IndexCache settings that replace the config's."""
         self.files = ModelFiles(model)
-        self.json = config_json(self.files)
+        self.json, self._overridden = config_json(self.files), bool(overrides)
         self.config: TargetConfig = parse_target_config(self.json, model, overrides)
         self._native = self.config.model_type == mistral.TYPE
         self._single = mistral.WEIGHTS if self._native else "model.safetensors"
@@ -45,6 +46,11 @@ class Checkpoint:
         self._open: dict[str, WeightFile] = {}
         if not config_only and not self.file_of:
             raise UserError(f"{model} has neither {self._single} nor {self._index}; pickles are not read.")
+
+    @property
+    def has_listing(self) -> bool:
+        """Whether the tensors' names can be had without a download of weights."""
+        return bool(self.files.find(self._index) or self.files.on_disk(self._single))
 
     @cached_property
     def file_of(self) -> dict[str, str]:
@@ -62,6 +68,17 @@ class Checkpoint:
             stored = dict.fromkeys(self._file(self._single).entries, self._single)
         plain = mistral.plain_name if self._native else partial(_LANGUAGE_PREFIX.sub, "")
         return {plain(name): (file, name) for name, file in stored.items()}
+
+    def engine_overrides(self) -> dict[str, Any]:
+        """What an engine's command needs for the same IndexCache. Engines prefer `indexer_types`."""
+        if not (self.config.index and self._overridden):
+            return {}
+        pattern = self.config.index.pattern
+        kinds = ["full" if letter == "F" else "shared" for letter in pattern]
+        listed = (
+            "indexer_types" in self.json or self.config.model_type == "glm_moe_dsa"
+        )  # its class fills it in
+        return {"index_topk_pattern": pattern, **({"indexer_types": kinds} if listed else {})}
 
     def spelling(self, name: str) -> str:
         """A tensor's name in the files."""
@@ -164,3 +181,8 @@ class Checkpoint:
                 raise UserError(f"The weight file {file} of {self.files.name} is missing. Fetch it again.")
             self._open[file] = WeightFile(path)
         return self._open[file]
+
+
+def open_checkpoint(recipe: Recipe, config_only: bool = False) -> Checkpoint:
+    """The target as it will be served."""
+    return Checkpoint(recipe.target.model, recipe.target.config_overrides, config_only)

@@ -50,8 +50,8 @@ class RoutedExperts(nn.Module):
         self.down_proj = nn.Parameter(torch.empty(config.routed, hidden_size, config.width))
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor, graph_safe: bool) -> Tensor:
-        if has_grouped_kernel(self.down_proj) and x.dtype == self.down_proj.dtype:
-            return self.grouped(x, chosen, weights)
+        if has_grouped_kernel(self.down_proj):
+            return self.grouped(x.to(self.down_proj.dtype), chosen, weights)
         return self.gathered(x, chosen, weights) if graph_safe else self.one_by_one(x, chosen, weights)
 
     def grouped(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:

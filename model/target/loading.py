@@ -114,18 +114,6 @@ def trunk_parameters(layer: TargetLayer) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in layer.named_parameters() if ".experts." not in name}
 
 
-def random_target(config: TargetConfig, device: torch.device, dtype: torch.dtype) -> Target:
-    """For timing a model whose weights are not at hand."""
-    with torch.device("meta"):
-        target = Target(config, [(device, config.layers)])
-    weights = {}
-    for name, wanted in target.named_parameters():
-        tensor = torch.empty_like(wanted, device=device, dtype=parameter_dtype(name, dtype))
-        weights[name] = tensor.fill_(1) if "norm" in name else tensor.normal_(0, 0.02)
-    target.requires_grad_(False).load_state_dict(weights, assign=True)
-    return target.to(device).eval()
-
-
 def _parts(config: TargetConfig, name: str, tensor: Tensor) -> dict[str, Tensor]:
     """The checkpoint's tensors that make up a parameter, each with its piece of `tensor`."""
     shape = config.attention

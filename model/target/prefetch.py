@@ -21,7 +21,12 @@ def prefetched(
     stream = torch.cuda.Stream(device) if device.type == "cuda" else None
     pending: deque[tuple[Future[Weights], float]] = deque()
     ahead = 0.0
-    readers = ThreadPoolExecutor(_READERS if stream else 1)
+    # A new thread starts on the first GPU, and would open a context there.
+    readers = (
+        ThreadPoolExecutor(_READERS, initializer=torch.cuda.set_device, initargs=(stream.device,))
+        if stream
+        else ThreadPoolExecutor(1)
+    )
     try:
         for read, size in reads:
             pending.append((readers.submit(_fetch, read, stream), size))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from eagle3_mla.errors import UserError
+from eagle3_mla.errors import UserError, install_hint
 from eagle3_mla.manifest import fingerprint
 from eagle3_mla.model.files import ModelFiles
 from eagle3_mla.model.target import deepseek_v32, mistral
@@ -17,8 +17,8 @@ def load_tokenizer(model: str, trust_remote_code: bool = False) -> Tokenizer:
     files = ModelFiles(model)
     if files.find(mistral.TEKKEN) and config_json(files).get("model_type") == mistral.TYPE:
         return _load_tekken(files)
-    own_code = "auto_map" in files.json("tokenizer_config.json") and not files.find("tokenizer.json")
-    if own_code and not trust_remote_code:
+    files.require("tokenizer_config.json")
+    if has_own_tokenizer_code(files) and not trust_remote_code:
         raise UserError(
             f"The tokenizer of {model} is Python code shipped with the model. If you trust it, set "
             "target.trust_remote_code=true in a recipe, or pass --trust-remote-code."
@@ -32,6 +32,10 @@ def load_tokenizer(model: str, trust_remote_code: bool = False) -> Tokenizer:
     return tokenizer
 
 
+def has_own_tokenizer_code(files: ModelFiles) -> bool:
+    return "auto_map" in files.optional_json("tokenizer_config.json") and not files.find("tokenizer.json")
+
+
 def _load_tekken(files: ModelFiles) -> Tokenizer:
     """With the template of mistral-common, which is what the engines encode a chat with."""
     from transformers.integrations.mistral import convert_tekken_tokenizer
@@ -40,7 +44,7 @@ def _load_tekken(files: ModelFiles) -> Tokenizer:
         from mistral_common.integrations.chat_templates import chat_templates
     except ImportError as error:
         raise UserError(
-            f"The tokenizer of {files.name} needs a recent mistral-common: install the `mistral` extra."
+            f"The tokenizer of {files.name} needs a recent mistral-common. {install_hint('mistral')}"
         ) from error
     path = files.require(mistral.TEKKEN)
     try:

@@ -1,4 +1,4 @@
-# DeepSpeed ZeRO-2. Needs: pip install 'eagle3-mla[deepspeed]'
+# DeepSpeed ZeRO-2. Needs: pip install -e '.[deepspeed]'
 distributed_type: DEEPSPEED
 deepspeed_config:
   zero_stage: 2

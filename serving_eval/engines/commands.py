@@ -5,16 +5,17 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
+from eagle3_mla.manifest import fingerprint
 from eagle3_mla.model.final_state_files import is_targets_own
 from eagle3_mla.model.head_config import HeadConfig
 from eagle3_mla.model.head_files import read_head_config
 from eagle3_mla.model.target.checkpoint import Checkpoint
-from eagle3_mla.model.target.config import TargetConfig
+from eagle3_mla.model.target.tokenizer import has_own_tokenizer_code
 from eagle3_mla.recipe.draft import HeadKind
+from eagle3_mla.recipe.origin import find_origin
 
 VLLM, SGLANG, TENSORRT = ENGINES = ("vLLM", "SGLang", "TensorRT-LLM")
 _TENSORRT_OPTIONS = "eagle3-trtllm.yaml"
-_EAGLE_FOLDER = "eagle-head"
 
 
 @dataclass(frozen=True)
@@ -22,18 +23,35 @@ class Launch:
     """What an engine must be told on its command line, because it does not read it from the files."""
 
     aux_layers: tuple[int, ...]
-    remote_code: bool  # Kimi's tokenizer is code
+    remote_code: bool  # the tokenizers of Kimi and Moonlight are code
     sparse_target: bool = False
     kind: HeadKind = "eagle3"
+    overrides: str = ""  # JSON for the target's config: the IndexCache that the head was trained with
 
     @classmethod
-    def of(cls, target: TargetConfig, head: HeadConfig) -> "Launch":
-        return cls(head.aux_layers, target.model_type.startswith("kimi"), target.index is not None, head.kind)
+    def of(cls, target: Checkpoint, head: HeadConfig) -> "Launch":
+        config, overrides = target.config, target.engine_overrides()
+        own_code = config.model_type.startswith("kimi") or has_own_tokenizer_code(target.files)
+        return cls(
+            head.aux_layers,
+            own_code,
+            config.index is not None,
+            head.kind,
+            json.dumps(overrides) if overrides else "",
+        )
 
     @classmethod
     def read(cls, target: str, head: str) -> "Launch":
-        checkpoint = Checkpoint(target, config_only=True)
-        return cls.of(checkpoint.config, read_head_config(head, checkpoint))
+        checkpoint = target_as_trained(target, head)
+        return cls.of(checkpoint, read_head_config(head, checkpoint))
+
+
+def target_as_trained(target: str, head: str) -> Checkpoint:
+    """With the IndexCache of the head's run, if that is known. No weight is opened."""
+    origin = find_origin(head)
+    settings = (origin.recipe or {}).get("target", {}) if origin else {}
+    overrides = {key: value for key, value in settings.items() if key.startswith("index_topk")}
+    return Checkpoint(target, overrides, config_only=True)
 
 
 def serve_commands(
@@ -62,6 +80,9 @@ def serve_commands(
     if launch.sparse_target and launch.kind != "mtp":  # the target's back end takes no dense attention
         sglang += ["--speculative-draft-attention-backend", "triton"]
     tensorrt = ["trtllm-serve", target, "--extra_llm_api_options", _TENSORRT_OPTIONS]
+    if launch.overrides:
+        vllm += ["--hf-overrides", launch.overrides]
+        sglang += ["--json-model-override-args", launch.overrides]
     if launch.remote_code:
         vllm.append("--trust-remote-code")
         sglang.append("--trust-remote-code")
@@ -77,10 +98,15 @@ def _under_sglangs_name(head: str) -> tuple[str, str]:
     """SGLang knows Mistral's EAGLE head by the word in its path. Returns a first command and the path."""
     if "eagle" in head.lower():
         return "", head
-    first = ["hf", "download", head, "--local-dir", _EAGLE_FOLDER]
-    if Path(head).expanduser().is_dir():
-        first = ["ln", "-sfn", str(Path(head).expanduser().absolute()), _EAGLE_FOLDER]
-    return f"{shlex.join(first)} && ", _EAGLE_FOLDER
+    folder = Path(head).expanduser().absolute()
+    # Each head has a name of its own, or a download could write through the link to another.
+    name = f"eagle-head-{fingerprint(str(folder) if folder.is_dir() else head)[:8]}"
+    first = (
+        ["ln", "-sfn", str(folder), name]
+        if folder.is_dir()
+        else ["hf", "download", head, "--local-dir", name]
+    )
+    return f"{shlex.join(first)} && ", name
 
 
 def _tensorrt_options(head: str, depth: int, launch: Launch) -> str:

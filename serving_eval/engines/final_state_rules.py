@@ -12,6 +12,7 @@ from eagle3_mla.serving_eval.engines.findings import Finding, misread, refused, 
 from eagle3_mla.serving_eval.engines.shape_rules import RETRAIN, shape_findings
 
 _LISTED_FAULTS = 8
+_SGLANG_LENGTH = 128_000  # without a max_seq_len
 _FETCH = "Fetch the head again, or export it from its training checkpoint."
 
 
@@ -35,11 +36,17 @@ def stored_findings(head: StoredHead, target: Checkpoint) -> list[Finding]:
     findings = [Finding(f"{fault}.", misread(), _FETCH) for fault in faults[:_LISTED_FAULTS]]
     if len(faults) > _LISTED_FAULTS:
         findings.append(Finding(f"{len(faults) - _LISTED_FAULTS} more tensors are wrong.", misread(), _FETCH))
-    own = _eagle(head) if head.config.kind == "eagle" else _mtp(head, target)
+    own = _eagle(head, target) if head.config.kind == "eagle" else _mtp(head, target)
     return [*findings, *kind_findings(head.config, target.config), *own]
 
 
-def _eagle(head: StoredHead) -> Iterator[Finding]:
+def _eagle(head: StoredHead, target: Checkpoint) -> Iterator[Finding]:
+    own, targets = (
+        each.files.optional_json(mistral.PARAMS).get("max_seq_len") or _SGLANG_LENGTH
+        for each in (head.source, target)
+    )
+    if isinstance(own, int) and isinstance(targets, int) and own < min(targets, target.config.max_positions):
+        yield Finding(f"Its max_seq_len is {own:,}, and the target's is {targets:,}.", refused(SGLANG))
     if not head.source.json["llama_4_scaling"]:
         effects = refused(VLLM, SGLANG) if head.config.experts else refused(VLLM)
         yield Finding(f"{mistral.PARAMS} has no llama_4_scaling, which is demanded.", effects)

@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from eagle3_mla.data.capture.memory import Machine
 from eagle3_mla.data.features import FeatureStore
+from eagle3_mla.data.machine import Machine
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.head import build_head
 from eagle3_mla.model.head_config import derive_head_config

@@ -47,6 +47,19 @@ def command(pair, tmp_path, monkeypatch, capsys):
     return run
 
 
+def test_b29_the_sampling_options_reach_the_decoder(command):
+    def outputs(*options):
+        return command("--timed", 0, "--limit", 2, *options)[2]["outputs"]
+
+    greedy, sampled = outputs(), outputs("--temperature", 1)
+    assert greedy != sampled != outputs("--temperature", 1, "--seed", 1)
+    assert (
+        outputs("--temperature", 1, "--target-top-k", 1)
+        == greedy
+        == outputs("--temperature", 1, "--top-p", 1e-6)
+    )
+
+
 def test_the_report_holds_acceptance_speed_and_the_greedy_outputs(command, pair):
     status, printed, report = command("--timed", 2, "--batch-size", 2, "--topk", 2)
     assert status == 0

@@ -9,10 +9,9 @@ from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
 from eagle3_mla.cli import eval_accept
-from eagle3_mla.data.capture.job import open_checkpoint
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.head_files import load_head
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import Checkpoint, open_checkpoint
 from eagle3_mla.recipe import load_recipe
 from eagle3_mla.train.initial_head import head_config
 from eagle3_mla.train.metrics_file import read_lines
@@ -23,8 +22,11 @@ from tests.stand_in_hub import stand_in_hub
 
 RUNS = {
     "new-eagle": ("eagle-dense", "draft.kind=eagle draft.layers=2 draft.experts=true"),
-    "published-eagle": ("eagle-experts-fp8", "draft.init_from={head} capture.backend=streamed"),
-    "mtp": ("mtp-v3.2", "draft.kind=mtp draft.freeze_experts=true train.learning_rate=0.03"),
+    "published-eagle": (
+        "eagle-experts-fp8",
+        "draft.init_from={head} capture.backend=streamed train.learning_rate=0.03",
+    ),
+    "mtp": ("mtp-v3.2", "draft.kind=mtp draft.freeze_experts=true"),
 }
 SHORT = ["train.steps=24", "train.eval_every=2", "data.regenerate.max_new_tokens=24", "data.held_out=0.2"]
 

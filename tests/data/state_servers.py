@@ -64,6 +64,7 @@ class Vllm(StandIn):
     path = "/v1/completions"
 
     def start(self, command):
+        assert "--no-enable-prefix-caching" in command
         speculation, transfer = (
             json.loads(command[command.index(flag) + 1])
             for flag in ("--speculative-config", "--kv-transfer-config")
@@ -98,6 +99,7 @@ class Sglang(StandIn):
     path = "/generate"
 
     def start(self, command):
+        assert "--disable-radix-cache" in command
         rest = command[command.index("--return-aux-hidden-state-layer-ids") + 1 :]
         self.layers = [int(word) for word in rest[: next(i for i, word in enumerate(rest) if "--" in word)]]
         assert max(self.layers) < self.model.config.num_hidden_layers

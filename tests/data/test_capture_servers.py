@@ -8,12 +8,12 @@ import pytest
 
 from eagle3_mla.data.capture import from_vllm
 from eagle3_mla.data.capture.backends import server_advice
-from eagle3_mla.data.capture.job import open_checkpoint
 from eagle3_mla.data.capture.stage import capture
 from eagle3_mla.data.features import FeatureStore
 from eagle3_mla.data.regenerate import client
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.head_config import derive_head_config
+from eagle3_mla.model.target.checkpoint import open_checkpoint
 from eagle3_mla.train.feed import Feed
 from tests.captures import AUX, assert_states_are_the_oracles, random_tokens, small_recipe
 from tests.data.state_servers import Sglang, Vllm, serving

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from eagle3_mla.data.capture.memory import USABLE, Machine
+from eagle3_mla.data.machine import USABLE, Machine
 from eagle3_mla.data.prepare import prepare
 from eagle3_mla.data.regenerate import local
 from eagle3_mla.data.regenerate.own_prompts import OPENINGS

@@ -10,8 +10,8 @@ import httpx
 import pytest
 
 from eagle3_mla.data.capture.backends import server_advice
-from eagle3_mla.data.capture.job import open_checkpoint
 from eagle3_mla.data.capture.stage import capture
+from eagle3_mla.model.target.checkpoint import open_checkpoint
 from tests.captures import AUX, assert_states_are_the_oracles, random_tokens, small_recipe
 from tests.engines.processes import engine_python, running, wait_until
 from tests.tiny import load_oracle, save_tiny_target

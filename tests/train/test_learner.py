@@ -5,7 +5,7 @@ import torch
 from eagle3_mla.data.batches import PackLimits, into_packs, share_out
 from eagle3_mla.data.packing import Span, build_pack, empty_pack
 from eagle3_mla.model.target.checkpoint import Checkpoint
-from eagle3_mla.model.teacher import Labels
+from eagle3_mla.model.teacher import Teacher
 from eagle3_mla.recipe.train import TrainSettings
 from eagle3_mla.train import losses
 from eagle3_mla.train.learner import Learner, loss_scales
@@ -82,7 +82,7 @@ def test_b6_b18_b25_packed_loss_and_gradients_equal_a_dense_unpacked_reference(
     ("outside", "vocabulary"), [("renormalize", 100), ("drop", 100), ("weight", 100), ("drop", None)]
 )
 def test_each_loss_follows_its_definition_across_chunks(tiny_target, monkeypatch, loss, outside, vocabulary):
-    monkeypatch.setitem(losses._CHUNK_LOGITS, "cpu", 1)
+    monkeypatch.setitem(losses.CHUNK_LOGITS, "cpu", 1)
     head = random_head(tiny_target(), vocabulary)
     assert_equals_dense(tiny_target(), head, one_pack, loss=loss, outside_vocabulary=outside)
 
@@ -147,7 +147,7 @@ def test_b26_the_gradient_of_nearly_equal_bfloat16_logits_is_precise():
     generator = torch.Generator().manual_seed(0)
     target = (3 * torch.randn(8, 500, generator=generator)).bfloat16()
     draft = (target + 0.03 * torch.randn(8, 500, generator=generator)).bfloat16()
-    labels = Labels(target.float().log_softmax(-1), None, None)
+    labels = Teacher(torch.eye(500), torch.arange(500), torch.bfloat16)(target, whole_vocabulary=False)
     _, grad = losses._divergence("kl", draft[None], labels, torch.ones(1, 1))
     exact = draft.double().softmax(-1) - target.double().softmax(-1)
     assert (grad[0] - exact).norm() < 0.005 * exact.norm()

@@ -105,4 +105,4 @@ def test_a_trackers_failure_is_one_warning_and_training_goes_on(job, unbroken, f
 def test_a_tracker_that_is_not_installed_is_named_with_its_extra(job, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "wandb", None)
     job.but("train.tracking.wandb=true", "train.tracking.wandb_offline=true", "train.steps=1").run()
-    assert "pip install 'eagle3-mla[wandb]'" in capsys.readouterr().err
+    assert "pip install -e '.[wandb]'" in capsys.readouterr().err

@@ -1,0 +1,98 @@
+"""The Python interface that programs may rely on. Every other module is internal."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from eagle3_mla.acceptance import Acceptance
+from eagle3_mla.cli.pipeline import run_to_features, run_to_head, run_to_tokens
+from eagle3_mla.cli.recipe_report import report
+from eagle3_mla.data.chat.loading import checked_template
+from eagle3_mla.data.rows.conversation import BadRow
+from eagle3_mla.errors import UserError
+from eagle3_mla.model.head_files import read_head_config
+from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.decoder import DecoderSettings, Request
+from eagle3_mla.model.target.generation import generate_all
+from eagle3_mla.model.target.loading import load_target
+from eagle3_mla.model.target.sampling import Sampling
+from eagle3_mla.model.target.tokenizer import load_tokenizer, stop_tokens
+from eagle3_mla.recipe import Recipe, load_recipe
+from eagle3_mla.serving_eval.decoder import SpeculativeDecoder, load_head_beside
+from eagle3_mla.serving_eval.evaluate import Execution, require_room
+from eagle3_mla.serving_eval.graphs import RecordedRounds
+from eagle3_mla.serving_eval.tree_shape import TreeShape
+
+__all__ = ["Answer", "Recipe", "Speculator", "UserError", "load_recipe", "run_stage"]
+
+Stage = Literal["prepare", "capture", "train", "report"]
+
+
+def run_stage(recipe: Recipe, stage: Stage, overwrite: bool = False) -> None:
+    """Run `stage` and every missing stage before it. Nothing is pushed."""
+    if stage not in get_args(Stage):
+        raise UserError(f"There is no stage {stage}. The stages are {', '.join(get_args(Stage))}.")
+    {"prepare": run_to_tokens, "capture": run_to_features}.get(stage, run_to_head)(recipe, overwrite)
+    if stage == "report":
+        report(recipe)
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    tokens: list[int]  # with the stop token, if one ended it
+    acceptance_length: float | None  # None for an answer of one token
+
+
+class Speculator:
+    """A target and a head, loaded for decoding on the default device."""
+
+    def __init__(
+        self,
+        target: str | Path,
+        head: str | Path,
+        *,
+        dtype: str = "auto",
+        template_options: Mapping[str, Any] | None = None,
+        trust_remote_code: bool = False,
+    ) -> None:
+        checkpoint = Checkpoint(str(target))
+        read_head_config(head, checkpoint)  # a head that does not fit is refused before the long load
+        tokenizer = load_tokenizer(str(target), trust_remote_code)
+        self._template = checked_template(tokenizer, template_options, "template_options: ")
+        self._stops = stop_tokens(str(target), tokenizer)
+        require_room(checkpoint, Execution(dtype))
+        self._target = load_target(checkpoint, dtype)
+        self._head = load_head_beside(head, checkpoint, self._target)
+
+    def generate(
+        self,
+        prompt: str | Sequence[Mapping[str, Any]],
+        *,
+        max_new_tokens: int = 256,
+        depth: int = 3,
+        topk: int = 1,
+        tree_tokens: int | None = None,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        seed: int = 0,
+    ) -> Answer:
+        """`prompt` is a user's message, or a conversation as a list of OpenAI-style messages."""
+        try:
+            ids = self._template.prompt_ids(
+                [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            )
+        except BadRow as error:
+            raise UserError(f"The prompt cannot be used: {error}.") from error
+        length = min(len(ids) + max(max_new_tokens, 1), self._target.config.max_positions)
+        settings = DecoderSettings(1, length, self._stops, Sampling(temperature, top_p, seed=seed))
+        decoder = SpeculativeDecoder(
+            self._target, self._head, TreeShape.of(depth, topk, tree_tokens), settings
+        )
+        (reply,) = generate_all(
+            decoder, [Request(ids, max_new_tokens)], RecordedRounds.best(decoder, False, False)
+        )
+        known = len(self._template.tokenizer)  # the output head may be padded beyond the tokenizer
+        text = self._template.decode([t for t in reply.tokens if t < known and t not in self._stops])
+        return Answer(text, reply.tokens, Acceptance.of(reply.gains, depth).length)

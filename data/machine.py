@@ -1,0 +1,112 @@
+"""What this machine has for one rank: its device, its memory and its disks."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from eagle3_mla.launch import Launch
+
+# By a cgroup's controllers, for version 2 and version 1. The use leaves out the page cache.
+_CGROUPS = {
+    "": ("sys/fs/cgroup", "memory.max", "anon"),
+    "memory": ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"),
+}
+USABLE = 0.9  # of the free memory; the rest is for fragmentation and the libraries' own buffers
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes, for one rank. Without a GPU, both come out of the host's memory."""
+
+    device: float = 0.0
+    host: float = 0.0
+
+    def __add__(self, other: "Memory") -> "Memory":
+        return Memory(self.device + other.device, self.host + other.host)
+
+    def __mul__(self, count: float) -> "Memory":
+        return Memory(self.device * count, self.host * count)
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What is free for one rank."""
+
+    gpu: float | None
+    host: float
+
+    @classmethod
+    def here(cls, device: torch.device) -> "Machine":
+        host = free_host_memory() / Launch.from_environment().local_ranks
+        if device.type != "cuda":
+            return cls(None, host)
+        torch.cuda.empty_cache()
+        return cls(torch.cuda.mem_get_info(device)[0], host)
+
+    def without(self, taken: Memory) -> "Machine":
+        gpu = None if self.gpu is None else self.gpu - taken.device / USABLE
+        return Machine(gpu, self.host - taken.host / USABLE)
+
+    def holds(self, need: Memory) -> bool:
+        return self.room_for(need, Memory()) >= 1
+
+    def room_for(self, each: Memory, besides: Memory) -> float:
+        """How many times `each` fits."""
+        if self.gpu is None:
+            pools = [(self.host, each.device + each.host, besides.device + besides.host)]
+        else:
+            pools = [(self.gpu, each.device, besides.device), (self.host, each.host, besides.host)]
+        return min((USABLE * free - taken) / max(need, 1) for free, need, taken in pools)
+
+
+def rank_count() -> int:
+    return Launch.from_environment().ranks
+
+
+def rank_device() -> torch.device:
+    """Capture runs before there is a process group, so the launcher's variables say which GPU is ours."""
+    launch = Launch.from_environment()
+    if launch.cpu_only or not torch.cuda.is_available():
+        return torch.device("cpu")
+    if launch.local_rank is not None:
+        torch.cuda.set_device(launch.local_rank % torch.cuda.device_count())
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def free_disk(folder: Path) -> int:
+    return shutil.disk_usage(_existing(folder)).free
+
+
+def same_disk(one: Path, other: Path) -> bool:
+    return _existing(one).stat().st_dev == _existing(other).stat().st_dev
+
+
+def _existing(folder: Path) -> Path:
+    """A folder may not have been made yet."""
+    return next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+
+
+def free_host_memory(system: Path = Path("/")) -> float:
+    """The limit of a container or a Slurm job is not what the system reports."""
+    room = [float(psutil.virtual_memory().available)]
+    for folder, limit_file, used_key in _memory_groups(system):
+        with suppress(OSError, ValueError, KeyError):  # the limit may be "max"
+            counters = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            room.append(float((folder / limit_file).read_text()) - float(counters[used_key]))
+    return min(room)
+
+
+def _memory_groups(system: Path) -> Iterator[tuple[Path, str, str]]:
+    """This process's cgroups and those above them, each with where it keeps its limit and its use."""
+    with suppress(OSError):
+        for line in (system / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if controllers in _CGROUPS:
+                mount, limit_file, used_key = _CGROUPS[controllers]
+                own = Path(group.lstrip("/"))
+                yield from ((system / mount / part, limit_file, used_key) for part in (own, *own.parents))

@@ -1,0 +1,24 @@
+import pytest
+import torch
+
+from eagle3_mla.cli import api
+from tests.cli.test_guides import blocks
+from tests.heads import write_conversations
+from tests.tiny import load_oracle, tiny_tokenizer
+
+
+def test_the_documented_example_trains_a_head_and_answers_as_transformers(tiny_target, tmp_path, monkeypatch):
+    small = [f"target.model={tiny_target()}", f"data.path={write_conversations(tmp_path / 'rows.jsonl')}"]
+    small += ["train.steps=2", f"output_dir={tmp_path / 'run'}"]
+    load = api.load_recipe
+    monkeypatch.setattr(api, "load_recipe", lambda name, overrides: load(name, [*overrides, *small]))
+    exec(blocks("python.md", "python")[0], names := {})
+
+    prompt = torch.tensor([tiny_tokenizer().encode("<|user|>Why is the sky blue?<|end|><|assistant|>")])
+    expected = load_oracle(tiny_target()).generate(prompt, max_new_tokens=48, do_sample=False)
+    assert names["answer"].tokens == expected[0, prompt.shape[1] :].tolist()
+    assert names["answer"].acceptance_length >= 1
+    with pytest.raises(api.UserError, match="There is no stage fit"):
+        api.run_stage(names["recipe"], "fit")
+    with pytest.raises(api.UserError, match="the decoder holds 512"):
+        names["speculator"].generate([{"role": "user", "content": "Hi"}], max_new_tokens=600)

@@ -1,0 +1,40 @@
+"""What earlier releases stored still opens whole. `tests/stored_formats.py` wrote the archives."""
+
+import json
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from eagle3_mla.cli.api import run_stage
+from eagle3_mla.data.capture.resident import Resident
+from eagle3_mla.data.regenerate import local
+from tests.stored_formats import RUNS, recipe_of, some_logits
+
+
+@pytest.fixture(params=sorted(Path(__file__).parents[1].glob("stored/*.tar.xz")), ids=lambda path: path.name)
+def stored(request, tmp_path, monkeypatch):
+    with tarfile.open(request.param) as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Resident, "run", lambda *_: pytest.fail("the features were captured again"))
+    monkeypatch.setattr(local, "answer_locally", lambda *_: pytest.fail("the answers were written again"))
+    monkeypatch.setattr("eagle3_mla.train.trackers.draw_curves", lambda *_: None)
+    return json.loads(Path("logits.json").read_text())
+
+
+def test_every_head_and_checkpoint_gives_the_logits_that_it_gave(stored):
+    assert {head.split("/")[0] for head in stored} == set(RUNS)
+    for head, logits in stored.items():
+        torch.testing.assert_close(some_logits(head.split("/")[0], head), logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("run", ["eagle3", "mtp"])
+def test_a_run_resumes_from_its_answers_features_and_checkpoint_to_the_same_weights(stored, capsys, run):
+    last = f"{run}/checkpoints/step-00000002"
+    shutil.rmtree(last)
+    run_stage(recipe_of(run), "train")
+    assert "resuming after step 1 of 2" in capsys.readouterr().out
+    torch.testing.assert_close(some_logits(run, last), stored[last], atol=1e-3, rtol=0)
