@@ -2,8 +2,8 @@
 
 import statistics
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -39,13 +39,39 @@ class _Stopwatch:
         return event
 
 
-@torch.no_grad()
 def time_round(decoder: PlainDecoder, context: int, eager: bool = False, repeats: int = 7) -> RoundTime:
-    """Medians for a full batch of idle rows at `context` tokens, the host's read included."""
+    return time_rounds([decoder], context, eager, repeats)[0]
+
+
+@torch.no_grad()
+def time_rounds(
+    decoders: Sequence[PlainDecoder], context: int, eager: bool = False, repeats: int = 7
+) -> list[RoundTime]:
+    """Medians for a full batch of idle rows at `context` tokens, the host's read included.
+
+    The decoders take turns round by round, so that a machine's drift falls on all alike.
+    """
+    with ExitStack() as stack:
+        timers = [stack.enter_context(_timer(decoder, context, eager)) for decoder in decoders]
+        turns = [[timer() for timer in timers] for _ in range(repeats)]
+    by_decoder = zip(*turns, strict=True)
+    return [RoundTime(*map(statistics.median, zip(*times, strict=True))) for times in by_decoder]
+
+
+@contextmanager
+def _timer(decoder: PlainDecoder, context: int, eager: bool) -> Iterator[Callable[[], tuple[float, ...]]]:
+    """Yields what plays one round, and returns its seconds in draft, verify and the rest."""
     rows, needed = decoder.settings.batch_size, context + decoder.lookahead
     stopwatch = _Stopwatch(decoder.device)
     was_graph_safe, decoder.phase = decoder.graph_safe, stopwatch
-    times = []
+
+    def timed() -> tuple[float, ...]:
+        start = time.perf_counter()
+        play().tolist()
+        total = time.perf_counter() - start
+        draft, verify = stopwatch.seconds("draft", marks), stopwatch.seconds("verify", marks)
+        return draft, verify, max(total - draft - verify, 0.0)
+
     with rewound(decoder):
         decoder.length.fill_(context)
         # Rows that differ, so that they choose different experts.
@@ -53,11 +79,5 @@ def time_round(decoder: PlainDecoder, context: int, eager: bool = False, repeats
         decoder.round(rows, needed)
         marks = len(stopwatch.marks)
         play = RecordedRounds.best(decoder, eager)(rows, needed)
-        for _ in range(repeats):
-            start = time.perf_counter()
-            play().tolist()
-            total = time.perf_counter() - start
-            draft, verify = stopwatch.seconds("draft", marks), stopwatch.seconds("verify", marks)
-            times.append((draft, verify, max(total - draft - verify, 0.0)))
+        yield timed
     decoder.graph_safe, decoder.phase = was_graph_safe, nullcontext
-    return RoundTime(*map(statistics.median, zip(*times, strict=True)))

@@ -20,7 +20,7 @@ from eagle3_mla.progress import progress, warn
 from eagle3_mla.serving_eval.drafter import Drafter
 from eagle3_mla.serving_eval.measure import Draft, Runtime
 from eagle3_mla.serving_eval.report.results import Trial
-from eagle3_mla.serving_eval.round_time import time_round
+from eagle3_mla.serving_eval.round_time import time_rounds
 from eagle3_mla.serving_eval.tree import accept, build_tree
 from eagle3_mla.serving_eval.tree_shape import TreeShape
 from eagle3_mla.serving_eval.workload import Workload
@@ -54,14 +54,13 @@ def tune(runtime: Runtime, choose_on: Workload, drafts: Sequence[Draft]) -> list
         raise UserError("--tune needs replies of more than one token. Raise --max-new-tokens.")
     context = sum(len(reply.request.prompt) + len(reply.tokens) // 2 for reply in replies) // len(replies)
 
-    def round_seconds(draft: Draft | None) -> float:
-        decoder = runtime.decoder(draft, context, runtime.workload.settings.batch_size)
-        return time_round(decoder, context, runtime.eager).total
-
     def trial(draft: Draft, recording: "Recording") -> Trial:
         gains = [gain for reply in recording.gains(draft.shape) for gain in reply]
-        # The plain step is timed beside every shape, so that a machine's drift cancels.
-        length, plain, seconds = sum(gains) / len(gains), round_seconds(None), round_seconds(draft)
+        decoders = [
+            runtime.decoder(side, context, runtime.workload.settings.batch_size) for side in (None, draft)
+        ]
+        plain, seconds = (found.total for found in time_rounds(decoders, context, runtime.eager))
+        length = sum(gains) / len(gains)
         return Trial(draft.shape, length, seconds, length * plain / seconds)
 
     results = []

@@ -1,7 +1,5 @@
 """Small recipes and token stores for the tests of capture."""
 
-import json
-
 import numpy as np
 import torch
 
@@ -37,15 +35,6 @@ def random_tokens(folder, lengths=LENGTHS, seed=0, held_out=(14, 21)):
 
 def capture_small(target, folder, settings=None, tokens=None, aux=AUX, overwrite=False):
     return capture(small_recipe(target, folder, settings), tokens or random_tokens(folder), aux, overwrite)
-
-
-def write_conversations(path, count=12):
-    turns = [
-        [("user", f"count to {n}"), ("assistant", " ".join(map(str, range(n + 4))))] for n in range(count)
-    ]
-    rows = [{"messages": [{"role": role, "content": text} for role, text in turn]} for turn in turns]
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
 
 
 @torch.no_grad()

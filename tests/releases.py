@@ -4,7 +4,6 @@ import json
 import math
 from dataclasses import dataclass, field
 
-import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -76,7 +75,8 @@ def fp8_blocks(weight, block, powers_of_two=False):
 
 def int4_groups(weight, group):
     """Packed by compressed-tensors itself."""
-    packing = pytest.importorskip("compressed_tensors.compressors.pack_quantized.helpers")
+    from compressed_tensors.compressors.pack_quantized import helpers as packing
+
     groups = weight.float().unflatten(1, (-1, group))
     scales = (groups.abs().amax(-1, keepdim=True) / 7.5).bfloat16()
     levels = (groups / scales).round().clamp(-8, 7)

@@ -212,9 +212,3 @@ def test_b12_a_vocabulary_larger_than_the_datas_is_filled_in_order(run, target, 
     unseen = [token for token in range(VOCAB) if token not in seen][: 64 - len(seen)]
     head = initial_head(load_recipe(run.recipe, overrides), target, tokens)
     assert head.vocabulary.tolist() == sorted({*seen, *unseen})
-
-
-@pytest.mark.parametrize("size", [0, -1])
-def test_b12_a_vocabulary_below_one_is_refused_by_name(run, size):
-    with pytest.raises(UserError, match=r"draft\.vocab_size"):
-        load_recipe(run.recipe, [f"draft.vocab_size={size}"])

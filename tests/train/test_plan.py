@@ -19,7 +19,8 @@ from eagle3_mla.recipe import load_recipe
 from eagle3_mla.recipe.loading import shipped_folder
 from eagle3_mla.train.plan import Hardware, Plan
 from eagle3_mla.train.plan_report import problems
-from tests.captures import small_recipe, write_conversations
+from tests.captures import small_recipe
+from tests.heads import write_conversations
 from tests.real_configs import MISTRAL_EAGLE, OTHER_KINDS, REAL, config_folder
 
 META = torch.device("meta")
