@@ -21,7 +21,7 @@ APPEAR_SECONDS = 30.0  # a network file system may take this long to show a new 
 _POLL_SECONDS = 0.02
 _STALE_TIMEOUTS = 3
 _NO_LAST_STREAM = (
-    "On a GPU, vLLM 0.32 does not give the last layer's state of a target with sparse attention, and fails "
+    "On a GPU, vLLM 0.35 does not give the last layer's state of a target with sparse attention, and fails "
     "with this command. If your release does too, use capture.backend=sglang or streamed. "
 )
 

@@ -20,6 +20,8 @@ def kind_findings(head: HeadConfig, target: TargetConfig) -> Iterator[Finding]:
     """Those that are known before the head has any files."""
     yield from shape_findings(head, target)
     yield Finding(f"No {head.kind} head has been checked against TensorRT-LLM.", unconfirmed(TENSORRT), "")
+    if head.kind == "eagle":
+        yield Finding("vLLM 0.32 fails to load any head of this kind.", fix="Use vLLM 0.35 or later.")
     if head.kind == "eagle" and target.model_type != mistral.TYPE:
         problem = "The engines' class for this head is meant for Mistral Large 3."
         yield Finding(problem, unconfirmed(), "draft.kind=eagle3 suits this target.", of_target=True)

@@ -3,8 +3,11 @@
 import torch
 from forking import answer_cases
 from vllm import LLM, SamplingParams
-from vllm.model_executor.models import deepseek_eagle3  # noqa: F401 (imported before the forks)
+from vllm.model_executor.models import deepseek_eagle3, mistral_large_3_eagle  # noqa: F401 (imported before the forks)
 from vllm.v1.worker import cpu_model_runner, cpu_worker  # noqa: F401
+
+# vLLM 0.32 loads no head of this class, for want of an attribute. The source of 0.35 has that mended.
+mistral_large_3_eagle.EagleMistralLarge3Model.is_fused_shared_expert_enabled = False
 
 
 def serve(case):

@@ -25,8 +25,8 @@ from tests.captures import (
     capture_small,
     random_tokens,
     small_recipe,
-    write_conversations,
 )
+from tests.heads import write_conversations
 from tests.releases import INT4, RELEASES, fp8_blocks, int4_groups, save_release
 
 CPU = [torch.device("cpu")]
