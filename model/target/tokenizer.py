@@ -12,7 +12,7 @@ Tokenizer = Any  # one of transformers' tokenizer classes, or a model's own
 
 
 def load_tokenizer(model: str, trust_remote_code: bool = False) -> Tokenizer:
-    from transformers import AutoTokenizer
+    from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig
 
     files = ModelFiles(model)
     if files.find(mistral.TEKKEN) and config_json(files).get("model_type") == mistral.TYPE:
@@ -23,11 +23,16 @@ def load_tokenizer(model: str, trust_remote_code: bool = False) -> Tokenizer:
             f"The tokenizer of {model} is Python code shipped with the model. If you trust it, set "
             "target.trust_remote_code=true in a recipe, or pass --trust-remote-code."
         )
+    model_type = files.optional_json("config.json").get("model_type")
+    # transformers fails on the RoPE settings of a model_type that it does not know, such as Kimi-K2's.
+    options = {} if str(model_type) in CONFIG_MAPPING else {"config": PreTrainedConfig()}
     try:
-        tokenizer = AutoTokenizer.from_pretrained(files.folder or model, trust_remote_code=trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(
+            files.folder or model, trust_remote_code=trust_remote_code, **options
+        )
     except (OSError, ValueError, ImportError) as error:
         raise UserError(f"Cannot load the tokenizer of {model}: {' '.join(str(error).split())}") from error
-    if not tokenizer.chat_template and files.optional_json("config.json").get("model_type") == "deepseek_v32":
+    if not tokenizer.chat_template and model_type == "deepseek_v32":
         tokenizer.chat_template = deepseek_v32.chat_template(files)
     return tokenizer
 

@@ -56,6 +56,7 @@ def _tensors(
     shapes = weight_shapes(head, head_layers(given), given.get("target_hidden_size"))
     mismatch = shapes.compare(weights.parameters)
     missing = [phrase for phrase in mismatch.missing if not (shares_output and phrase.startswith(LM_HEAD))]
+    biases = [phrase for phrase in mismatch.unknown if ".bias " in phrase]
     broken = [
         f"{name} holds NaN or infinite values"
         for name, weight in weights.parameters.items()
@@ -64,7 +65,8 @@ def _tensors(
     for phrases, effects in (
         (missing, misread(VLLM, SGLANG) | refused(TENSORRT)),  # the first two load it without a word
         (mismatch.misshapen, refused()),
-        (mismatch.unknown, refused(VLLM) | misread(SGLANG, TENSORRT)),
+        (biases, misread()),  # vLLM passes over these, and no other unknown tensor
+        ([phrase for phrase in mismatch.unknown if phrase not in biases], misread() | refused(VLLM)),
         (broken, misread()),
     ):
         if phrases:

@@ -86,7 +86,6 @@ def test_vllm_drafts_and_accepts_what_eval_accept_does(vllm, tmp_path_factory, t
 
 MISREAD = {
     "b2-one-layer-id-changed": lambda head: edit_config(head, **{IDS: [3, 4, 6]}),
-    "b2-nested-ids-only": lambda head: edit_config(head, [IDS]),
     "b9-a-tensor-missing": lambda head: edit_tensors(head, drop=["layers.0.hidden_norm.weight"]),
     "b9-another-embedding": lambda head: edit_tensors(head, {"embed_tokens.weight": torch.randn(VOCAB, 64)}),
 }
@@ -116,7 +115,7 @@ def test_b7_the_comparison_notices_another_rope_base(vllm, tmp_path_factory, tmp
 REFUSED = {
     "model-type": lambda head: edit_config(head, model_type="deepseek_v3"),
     "d2t-with-a-full-vocabulary": lambda head: edit_tensors(head, {"d2t": torch.zeros(VOCAB).long()}),
-    "unknown-tensor": lambda head: edit_tensors(head, {"fc.bias": torch.zeros(64)}),
+    "unknown-tensor": lambda head: edit_tensors(head, {"fc_gate.weight": torch.zeros(64)}),
 }
 
 

@@ -19,6 +19,7 @@ from eagle3_mla.model.rope import RopeConfig, Yarn
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.target.quantization import BlockFp8, PackedInt4, StoredWeight
+from eagle3_mla.model.target.tokenizer import load_tokenizer
 from eagle3_mla.model.views import Packed
 from tests.captures import (
     assert_states_are_the_oracles,
@@ -28,6 +29,7 @@ from tests.captures import (
 )
 from tests.heads import write_conversations
 from tests.releases import INT4, RELEASES, fp8_blocks, int4_groups, save_release
+from tests.tiny import END
 
 CPU = [torch.device("cpu")]
 
@@ -82,6 +84,11 @@ def test_the_launch_command_trains_a_head(release, name, tmp_path):
     head = load_head(tmp_path / "head", Checkpoint(str(folder)))
     assert all(weight.isfinite().all() for weight in head.parameters())
     assert "index_topk" not in (tmp_path / "head" / "config.json").read_text()  # the head stays dense
+
+
+@pytest.mark.parametrize("name", RELEASES)
+def test_the_tokenizer_loads_beside_the_published_config(release, name):
+    assert load_tokenizer(str(release(name)[0])).encode("<|end|>") == [END]
 
 
 def test_b7_rope_is_read_alike_from_every_layout(release, tiny_target):
