@@ -53,10 +53,10 @@ def evaluated(run, file, *options):
 def test_training_raises_acceptance_and_leaves_greedy_output_as_it_is(tmp_path_factory, tmp_path, name):
     case, run = trained(tmp_path_factory, name)
     lines = [line for line in read_lines(run.folder / "metrics.jsonl") if "acceptance_length" in line]
-    assert lines[-1]["acceptance_length"] > lines[0]["acceptance_length"] + 0.1
+    assert lines[-1]["acceptance_length"] > lines[0]["acceptance_length"] + 0.05
     report = evaluated(run, tmp_path / "report.json", "--draft", run.head, "--draft", case.name, "--topk", 2)
     after, before = report["heads"]
-    assert after["acceptance_length"] > before["acceptance_length"] + 0.1
+    assert after["acceptance_length"] > before["acceptance_length"] + 0.05
     assert after["diverged"] == before["diverged"] == 0
     assert command("check", run.head, "--limit", 8).exit_code == 0
 

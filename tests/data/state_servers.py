@@ -1,5 +1,6 @@
 """Stand-ins for vLLM and SGLang, written from their source, with transformers' states behind them."""
 
+import copy
 import fcntl
 import json
 import threading
@@ -18,7 +19,8 @@ class StandIn:
     """`start` takes the command that capture prints. `faults` names what goes wrong in the next requests."""
 
     def __init__(self, model):
-        self.model, self.faults = model, deque()
+        # A copy: a request that has timed out may still be running, with hooks, while a test uses the model.
+        self.model, self.faults = copy.deepcopy(model), deque()
         self.requests = self.in_flight = self.most_in_flight = 0
         self.lock = threading.Lock()
 

@@ -150,7 +150,10 @@ def test_a_finished_store_is_reused_wherever_it_is_moved(tiny_target, tmp_path, 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda tmp: {"aux": (2, 4, 6)}, r"draft.aux_layers was \[2, 4, 5\] and is now \[2, 4, 6\]"),
+        (
+            lambda tmp: {"aux": (2, 4, 6)},
+            r"draft.aux_layers \(or draft.kind\) was \[2, 4, 5\] and is now \[2, 4, 6\]",
+        ),
         (lambda tmp: {"tokens": random_tokens(tmp / "other", seed=1)}, "the tokens differ"),
         (lambda tmp: {"settings": {"capture.dtype": "bfloat16"}}, "capture.dtype was"),
         (lambda tmp: {"settings": {"capture.fp8_aux": True}}, "capture.fp8_aux was false"),
@@ -343,3 +346,9 @@ def test_states_that_go_wrong_only_deep_in_a_sample_are_implausible():
 def test_low_agreement_alone_can_stop_a_capture(tiny_target, tmp_path):
     with pytest.raises(UserError, match=r"beyond capture\.min_agreement=0\.9"):
         capture_small(tiny_target(), tmp_path, {"capture.min_agreement": 0.9, "capture.implausible": "stop"})
+
+
+@pytest.mark.parametrize("backend", ["resident", "streamed", "transformers"])
+def test_the_id_past_the_last_layer_is_the_normed_final_state_of_every_token(tiny_target, tmp_path, backend):
+    store = capture_small(tiny_target(), tmp_path, {"capture.backend": backend}, aux=(8,))
+    assert_states_are_the_oracles(store, load_oracle(tiny_target()), aux=(8,))
