@@ -166,6 +166,7 @@ def choose_kernel(name: str, shape: MLAShape, device: torch.device, dtype: torch
     return MatmulKernel()
 
 
+@torch.enable_grad()
 def kernel_error(kernel: Kernel, shape: MLAShape, device: torch.device, dtype: torch.dtype) -> float:
     """The largest relative error of the output and the gradients, against float32 matrix products."""
     runs = [Run(0, 0, 5), Run(0, 41, 70), Run(111, 120, 1)]

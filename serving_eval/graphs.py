@@ -87,6 +87,7 @@ class RecordedRounds:
             fault = f"failed ({' '.join(str(error).split())[:200]})"
         warn(f"A recorded round {fault}. Rounds run eagerly from here on, which is much slower.")
         self.recorder = None
+        self._plays.clear()  # the rejected graph takes with it a cuBLAS workspace that earlier ones share
         self.decoder.graph_safe = self.compile
         return play
 

@@ -49,6 +49,7 @@ class Pair:
 
 
 @functools.cache
+@torch.enable_grad()  # the first test to ask may have switched gradients off
 def trained_pair(folder):
     checkpoint, tokenizer = Checkpoint(str(folder)), tiny_tokenizer()
     target = load_target(checkpoint, devices=[CPU])
