@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +75,7 @@ class StoredHead:
         config = final_state_config(kind, model, target.config)
         return cls(replace(config, target_json=json.dumps(given) if kind == "mtp" else ""), source)
 
-    @property
+    @cached_property
     def prefix(self) -> str:
         """What the names of the head's tensors begin with."""
         if self.config.kind == "eagle":
@@ -84,7 +85,8 @@ class StoredHead:
 
     def faults(self) -> list[str]:
         """Tensors that are missing, unknown, misshapen or unreadable. Reads them all."""
-        wanted, found = _pieces(self.config, _shapes(self.config), self.prefix), self._unknown()
+        wanted = _pieces(self.config, _shapes(self.config), self.prefix)
+        found = self._unknown(wanted)
         for name, piece in wanted.items():
             try:
                 self.source.weight(name, piece.shape)
@@ -93,21 +95,21 @@ class StoredHead:
         return list(dict.fromkeys(found))
 
     def load(self, ends: TargetEnds, dtype: torch.dtype, experts_dtype: torch.dtype) -> Head:
-        if unknown := self._unknown():
-            raise UserError(f"The head {self.source.files.name} cannot be used: {'; '.join(unknown[:5])}.")
         weights = {
             name: torch.empty(
                 wanted.shape, dtype=parameter_dtype(name, experts_dtype if wanted.ndim == 3 else dtype)
             )
             for name, wanted in _shapes(self.config).items()
         }
-        for name, piece in _pieces(self.config, weights, self.prefix).items():
+        pieces = _pieces(self.config, weights, self.prefix)
+        if unknown := self._unknown(pieces):
+            raise UserError(f"The head {self.source.files.name} cannot be used: {'; '.join(unknown[:5])}.")
+        for name, piece in pieces.items():
             self.source.weight(name, piece.shape).write_to(piece)
         weights[LM_HEAD] = ends.lm_head.to(dtype)
         return assemble(self.config, weights, ends.embedding, torch.arange(self.config.vocab_size))
 
-    def _unknown(self) -> list[str]:
-        wanted = _pieces(self.config, _shapes(self.config), self.prefix)
+    def _unknown(self, wanted: Mapping[str, Tensor]) -> list[str]:
         own = [
             name
             for name in self.source.file_of

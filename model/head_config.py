@@ -7,7 +7,7 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.model.cache import CacheShape
 from eagle3_mla.model.mla import MLAShape
 from eagle3_mla.model.rope import RopeConfig, Yarn
-from eagle3_mla.model.target.config import ExpertsConfig, TargetConfig
+from eagle3_mla.model.target.config import ExpertsConfig, TargetConfig, layer_cache
 from eagle3_mla.model.target.index_config import IndexConfig
 from eagle3_mla.recipe.draft import HeadKind
 
@@ -39,8 +39,7 @@ class HeadConfig:
 
     @property
     def cache(self) -> CacheShape:
-        shape = self.attention.cache
-        return replace(shape, width=shape.width + self.index.width) if self.index else shape
+        return layer_cache(self.attention, self.index)
 
     @property
     def pruned(self) -> bool:

@@ -83,12 +83,16 @@ def head_kind(head: str | Path) -> HeadKind:
     return "mtp" if given.get("num_nextn_predict_layers") and "agle" not in architecture(given) else "eagle3"
 
 
+def _open_fitting(kind: HeadKind, head: str | Path, target: Checkpoint) -> StoredHead:
+    stored = StoredHead.open(kind, head, target)
+    check_fit(stored.config, target.config, str(head), target.files.name)
+    return stored
+
+
 def read_head_config(head: str | Path, target: Checkpoint) -> HeadConfig:
     """The config of a head that fits `target`. Weights are opened only if it leaves the vocabulary open."""
     if (kind := head_kind(head)) != "eagle3":
-        config = StoredHead.open(kind, head, target).config
-        check_fit(config, target.config, str(head), target.files.name)
-        return config
+        return _open_fitting(kind, head, target).config
     files = ModelFiles(head)
     given = files.json("config.json")
     config = head_from_json(given, target.config, str(head))
@@ -110,10 +114,9 @@ def load_head(
 
     Other trainers' spellings are read as they meant them. Unless `quiet`, a doubt gets a warning.
     """
-    config, ends = read_head_config(head, target), target.ends()
-    if config.kind != "eagle3":
-        return StoredHead.open(config.kind, head, target).load(ends, dtype, experts_dtype or dtype)
-    files = ModelFiles(head)
+    if (kind := head_kind(head)) != "eagle3":
+        return _open_fitting(kind, head, target).load(target.ends(), dtype, experts_dtype or dtype)
+    files, config, ends = ModelFiles(head), read_head_config(head, target), target.ends()
     given, stored = files.json("config.json"), HeadWeights.read(files)
     if not quiet and layers_are_ambiguous(given, target.config):
         warn(

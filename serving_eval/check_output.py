@@ -62,10 +62,11 @@ def print_diagnosis(diagnosis: Diagnosis, engines: Sequence[str]) -> None:
 def print_serve_commands(diagnosis: Diagnosis, engines: Sequence[str]) -> None:
     """For the engines that are not known to fail."""
     commands = serve_commands(diagnosis.target, diagnosis.head, launch=diagnosis.launch)
-    usable = [engine for engine in commands if verdict(diagnosis.findings, engine) < Effect.MISREADS]
-    for engine in (engine for engine in usable if engine in engines):
-        doubt = " (not known to work)" if verdict(diagnosis.findings, engine) else ""
-        say(f"\n{engine}{doubt}:\n{commands[engine]}")
+    for engine, command in commands.items():
+        effect = verdict(diagnosis.findings, engine)
+        if engine in engines and effect < Effect.MISREADS:
+            doubt = " (not known to work)" if effect else ""
+            say(f"\n{engine}{doubt}:\n{command}")
 
 
 def diagnosis_json(diagnosis: Diagnosis, engines: Sequence[str]) -> dict[str, Any]:

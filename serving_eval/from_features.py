@@ -78,8 +78,8 @@ def _stores_of(heads: Sequence[str], folders: Sequence[Path], checkpoint: Checkp
     stores, chosen = [FeatureStore(folder) for folder in folders], []
     for name in heads:
         wanted = list(read_head_config(name, checkpoint).aux_layers)
-        chosen += [store for store in stores if list(store.settings.aux_layers) == wanted][:1]
-        if not chosen or list(chosen[-1].settings.aux_layers) != wanted:
+        match = next((store for store in stores if list(store.settings.aux_layers) == wanted), None)
+        if match is None:
             held = " and ".join(
                 f"in {store.folder} hold {list(store.settings.aux_layers)}" for store in stores
             )
@@ -87,6 +87,7 @@ def _stores_of(heads: Sequence[str], folders: Sequence[Path], checkpoint: Checkp
                 f"The head {name} reads the layers {wanted}, but the features {held}. Add the --features "
                 "of a run with such a head."
             )
+        chosen.append(match)
     for store in stores:
         store.check_target(checkpoint)
         if store not in chosen:

@@ -49,8 +49,9 @@ class Server(ABC):
         for sample, states in zip(samples, self._in_order(samples), strict=True):
             advance(len(sample.tokens))
             final = self.norm(states[:, -1])
-            reads_final = self.config.layers in self.job.settings.aux_layers
-            yield self.job.features(sample, final if reads_final else states[:, :-1].flatten(1), final)
+            by_id = dict(zip(self.streams, [*states[:, :-1].unbind(1), final], strict=True))
+            aux = torch.cat([by_id[layer] for layer in self.job.settings.aux_layers], -1)
+            yield self.job.features(sample, aux, final)
 
     def advice(self) -> str:
         return f"Start the server like this, with your usual flags added:\n{shlex.join(self.command())}"

@@ -75,9 +75,8 @@ class Checkpoint:
             return {}
         pattern = self.config.index.pattern
         kinds = ["full" if letter == "F" else "shared" for letter in pattern]
-        listed = (
-            "indexer_types" in self.json or self.config.model_type == "glm_moe_dsa"
-        )  # its class fills it in
+        # GLM-5's config class fills the key in where the file lacks it.
+        listed = "indexer_types" in self.json or self.config.model_type == "glm_moe_dsa"
         return {"index_topk_pattern": pattern, **({"indexer_types": kinds} if listed else {})}
 
     def spelling(self, name: str) -> str:

@@ -71,8 +71,7 @@ class TargetConfig:
 
     @property
     def cache(self) -> CacheShape:
-        shape = self.attention.cache
-        return replace(shape, width=shape.width + self.index.width) if self.index else shape
+        return layer_cache(self.attention, self.index)
 
     @property
     def latent_norm_eps(self) -> float:
@@ -81,6 +80,12 @@ class TargetConfig:
 
     def has_experts(self, layer: int) -> bool:
         return self.experts is not None and layer >= self.experts.first_layer
+
+
+def layer_cache(attention: MLAShape | GroupedShape, index: IndexConfig | None) -> CacheShape:
+    """An indexer's key is kept after the latent."""
+    shape = attention.cache
+    return replace(shape, width=shape.width + index.width) if index else shape
 
 
 def read_target_config(model: str) -> TargetConfig:
