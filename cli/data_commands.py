@@ -33,13 +33,13 @@ def prepare(
 ) -> None:
     """Turn the conversations into tokens and loss masks, and say what became of every row."""
     recipe = load_recipe(recipe_name, overrides or ())
+    from eagle3_mla.cli.answering import write_answers
     from eagle3_mla.data import prepare as stage
     from eagle3_mla.data.chat.loading import load_template
-    from eagle3_mla.data.regenerate.stage import regenerate as regenerate_missing
     from eagle3_mla.data.showing import LEGEND, marked_text
 
     with output_lock(recipe.output_dir.expanduser()):
-        regenerate_missing(recipe, overwrite)
+        write_answers(recipe, overwrite)
         store = stage.prepare(recipe)
     if json_file:
         write_json(json_file, asdict(stage.tally_of(store)))
@@ -69,7 +69,7 @@ def regenerate(
             "The recipe does not ask for regeneration. Set data.regenerate.backend=local to run the target "
             "here, or data.regenerate.url to use a server."
         )
-    from eagle3_mla.data.regenerate import stage
+    from eagle3_mla.cli.answering import write_answers
 
     with output_lock(recipe.output_dir.expanduser()):
-        stage.regenerate(recipe, overwrite, retry_dropped)
+        write_answers(recipe, overwrite, retry_dropped)

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
+from eagle3_mla.cli.answering import write_answers
 from eagle3_mla.cli.release import before_training
 from eagle3_mla.data.capture.stage import capture, check_capture
 from eagle3_mla.data.features import FeatureStore
 from eagle3_mla.data.machine import rank_device
 from eagle3_mla.data.prepare import prepare
-from eagle3_mla.data.regenerate.stage import regenerate
 from eagle3_mla.data.samples import TokenStore
 from eagle3_mla.launch import Launch
 from eagle3_mla.model.head_config import HeadConfig
@@ -75,7 +75,7 @@ def _prepared(
         def first_stages() -> None:
             held.enter_context(output_lock(folder))
             first()
-            regenerate(recipe, overwrite)
+            write_answers(recipe, overwrite)
             then(prepare(recipe))
 
         on_first_rank(launch, folder, first_stages)

@@ -24,10 +24,14 @@ def decoding_obstacle(
     return None
 
 
-def cache_rows_that_fit(config: TargetConfig, dtype: str, tokens: int) -> int:
-    """Rows of `tokens` tokens that the default device has room for, beside weights not yet loaded."""
+def cache_rows_that_fit(config: TargetConfig, dtype: str, tokens: int, more_per_token: int = 0) -> int:
+    """Rows of `tokens` tokens that the default device has room for, beside weights not yet loaded.
+
+    `more_per_token` is in bytes, and comes on top of the cache.
+    """
     width, free = _width_and_free_bytes(dtype, None)
     row = config.layers * config.cache.parts * config.cache.groups * config.cache.width * tokens * width
+    row += tokens * more_per_token
     return max(int((USABLE * free - TargetSize.of(config).parameters * width) // row), 0)
 
 

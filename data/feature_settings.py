@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from eagle3_mla.manifest import fingerprint
-from eagle3_mla.model.devices import DTYPES
+from eagle3_mla.model.devices import DTYPES, dtype_name, inference_dtype
 from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.recipe import Recipe
 
 _FP8 = torch.float8_e4m3fn
 
@@ -25,6 +26,22 @@ class FeatureSettings:
     dtype: str
     fp8_aux: bool = False
     index_pattern: str | None = None  # IndexCache's, for a target with sparse attention
+
+    @classmethod
+    def of(
+        cls, recipe: Recipe, checkpoint: Checkpoint, aux_layers: Sequence[int], device: torch.device
+    ) -> "FeatureSettings":
+        """For no tokens yet."""
+        return cls(
+            tokens={},
+            target_config=config_digest(checkpoint),
+            target_weights=weight_digests(checkpoint),
+            target_dtype=dtype_name(inference_dtype(recipe.target.dtype, device)),
+            aux_layers=list(aux_layers),
+            dtype=recipe.capture.dtype,
+            fp8_aux=recipe.capture.fp8_aux,
+            index_pattern=checkpoint.config.index.pattern if checkpoint.config.index else None,
+        )
 
     def target_change(self, config: str, weights: Mapping[str, str]) -> str | None:
         if config != self.target_config:

@@ -89,6 +89,11 @@ class RegenerateSettings(ServerSettings):
     """Prompts that the target writes for itself, besides those in `data.path`."""
     prompt_openings: tuple[str, ...] | None = None
     """First words for those prompts, drawn at random. Default: a list of English ones. `[]` gives none."""
+    prompt_tokens: Count | None = None
+    """Stop those prompts after this many tokens and keep their whole sentences. By default, one that
+    passes 256 tokens is drawn again."""
+    record_features: bool = False
+    """`local`: keep the target's states as it writes, so that capture need not run it again."""
     batch_size: Count = 32
     """Conversations that the `local` back end generates at once; fewer if memory is short."""
     concurrency: Count = 32

@@ -1,6 +1,9 @@
 """A whole recipe, and where its stages write."""
 
 from pathlib import Path
+from typing import Self
+
+from pydantic import model_validator
 
 from eagle3_mla.recipe.data import DataSettings
 from eagle3_mla.recipe.draft import DraftSettings
@@ -21,6 +24,20 @@ class Recipe(Section):
     draft: DraftSettings = DraftSettings()
     train: TrainSettings = TrainSettings()
     hub: HubSettings = HubSettings()
+
+    @model_validator(mode="after")
+    def _check_recording(self) -> Self:
+        here = self.data.regenerate.backend == "local" and self.capture.backend in ("auto", "resident")
+        if self.data.regenerate.record_features and not (here and self.capture.mode == "stored"):
+            raise ValueError(
+                "has data.regenerate.record_features, which needs data.regenerate.backend=local, "
+                "capture.mode=stored, and capture.backend=auto or resident"
+            )
+        return self
+
+    @property
+    def recording_dir(self) -> Path:
+        return self.output_dir.expanduser() / "answers" / "states"
 
     @property
     def tokens_dir(self) -> Path:

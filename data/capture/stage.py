@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -9,11 +10,13 @@ from eagle3_mla.data.capture.backends import fetch_weights, open_backend, stream
 from eagle3_mla.data.capture.claims import lock
 from eagle3_mla.data.capture.filling import Part, check_disk, fill, plan_shards, require_disk
 from eagle3_mla.data.capture.inspection import CHECK_FOLDER, Inspector
-from eagle3_mla.data.capture.job import Job
+from eagle3_mla.data.capture.job import Backend, Job
+from eagle3_mla.data.capture.recorded import Recorded
 from eagle3_mla.data.capture.supply import window_folder
-from eagle3_mla.data.feature_settings import FeatureSettings, FeatureSize, config_digest, weight_digests
+from eagle3_mla.data.feature_settings import FeatureSettings, FeatureSize
 from eagle3_mla.data.features import FEATURES, FeatureStore
 from eagle3_mla.data.machine import free_disk, rank_device
+from eagle3_mla.data.recording import discard_recording
 from eagle3_mla.data.samples import SPLITS, Split, TokenStore
 from eagle3_mla.data.windows import Windows
 from eagle3_mla.errors import UserError
@@ -50,7 +53,9 @@ def capture(
 
     inspector = Inspector(job)
     longest = max(int(part.samples.lengths.max(initial=0)) for part in parts.values())
-    worked = fill(store, parts, inspector, lambda: open_backend(job, longest))
+    worked = fill(store, parts, inspector, lambda: _start(job, tokens, longest))
+    if recipe.data.regenerate.record_features:
+        discard_recording(recipe.recording_dir)
     if not inspector.measured:
         inspector.judge(inspector.recorded(), "Pass --overwrite to capture again.")
     torch.cuda.empty_cache()
@@ -60,6 +65,16 @@ def capture(
     kind, verb = "" if mode == "stored" else "held-out ", "written to" if worked else "are in"
     say(f"Features: {sum(shard.tokens for shard in shards):,} {kind}tokens, {size}, {verb} {store.folder}.")
     return store
+
+
+def _start(job: Job, tokens: TokenStore, longest: int) -> Backend:
+    if not job.recipe.data.regenerate.record_features:
+        return open_backend(job, longest)
+    backend = Recorded(job, lambda: open_backend(job, longest))
+    found = [sample in backend.recording for split in SPLITS for sample in tokens[split]]
+    rest = "" if all(found) else " The target is run for the others."
+    say(f"Capture: {sum(found):,} of {len(found):,} samples were recorded with their answers.{rest}")
+    return backend
 
 
 def _open_store(
@@ -74,16 +89,8 @@ def _open_store(
     folder = recipe.features_dir
 
     def wanted() -> FeatureSettings:
-        return FeatureSettings(
-            tokens={split: tokens[split].digest for split in SPLITS},
-            target_config=config_digest(checkpoint),
-            target_weights=weight_digests(checkpoint),
-            target_dtype=dtype_name(inference_dtype(recipe.target.dtype, device)),
-            aux_layers=list(aux_layers),
-            dtype=recipe.capture.dtype,
-            fp8_aux=recipe.capture.fp8_aux,
-            index_pattern=checkpoint.config.index.pattern if checkpoint.config.index else None,
-        )
+        digests = {split: tokens[split].digest for split in SPLITS}
+        return replace(FeatureSettings.of(recipe, checkpoint, aux_layers, device), tokens=digests)
 
     def existing() -> tuple[Job, FeatureStore] | None:
         if not FEATURES.path(folder).exists():

@@ -4,20 +4,24 @@ import itertools
 import json
 import re
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from eagle3_mla.data.chat.replies import CALL, ReplyWriter, opens_thinking
 from eagle3_mla.data.decoding_room import cache_rows_that_fit, decoding_obstacle
-from eagle3_mla.data.regenerate.replay import PROMPT_ATTEMPTS, PROMPT_TOKENS, Replay, parsed_arguments
+from eagle3_mla.data.feature_settings import FeatureSettings
+from eagle3_mla.data.recording import Recorder, recorded_layers
+from eagle3_mla.data.regenerate.replay import PROMPT_ATTEMPTS, Replay, parsed_arguments
 from eagle3_mla.data.rows.conversation import THINK_OPEN, BadRow, Generated, Message, ToolCall
 from eagle3_mla.data.rows.messages import split_inline_reasoning
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.devices import DTYPES
 from eagle3_mla.model.target.checkpoint import open_checkpoint
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.decoder import DecoderSettings, PlainDecoder, Request
 from eagle3_mla.model.target.generation import Reply, generate
 from eagle3_mla.model.target.loading import load_target
+from eagle3_mla.model.target.recording_decoder import RecordingDecoder
 from eagle3_mla.model.target.sampling import Sampling
 from eagle3_mla.model.target.tokenizer import stop_tokens
 from eagle3_mla.progress import say
@@ -27,13 +31,14 @@ _PROMPT_TOP_K = 40
 _PROMPT_BATCHES = 4  # prompts are written this many batches ahead of their answers
 
 
-def require_room(recipe: Recipe) -> int:
+def require_room(recipe: Recipe, aux_layers: Sequence[int] = ()) -> int:
     """The batch size that fits beside the target. Only its config is read."""
     config, dtype = open_checkpoint(recipe, config_only=True).config, recipe.target.dtype
     obstacle = decoding_obstacle(config, dtype)
     if not obstacle:
         length = _lengths(recipe, config)[1]
-        if rows := cache_rows_that_fit(config, dtype, length):
+        states = len(recorded_layers(aux_layers, config.layers)) * config.hidden_size if aux_layers else 0
+        if rows := cache_rows_that_fit(config, dtype, length, states * DTYPES[recipe.capture.dtype].itemsize):
             return min(rows, recipe.data.regenerate.batch_size)
         obstacle = f"its weights leave no room for {length:,} tokens (data.max_length plus max_new_tokens)"
     raise UserError(
@@ -49,27 +54,43 @@ def _lengths(recipe: Recipe, config: TargetConfig) -> tuple[int, int]:
 
 
 def answer_locally(
-    recipe: Recipe, writer: ReplyWriter, replays: Iterator[Replay], finish: Callable[[Replay], None]
+    recipe: Recipe,
+    writer: ReplyWriter,
+    replays: Iterator[Replay],
+    finish: Callable[[Replay], None],
+    aux_layers: Sequence[int] = (),
 ) -> None:
-    engine = _Engine(recipe, writer, finish)
-    for needs_prompt, group in itertools.groupby(replays, lambda replay: replay.needs_prompt):
-        if not needs_prompt:
-            engine.write_replies(group)
-            continue
-        while window := list(itertools.islice(group, _PROMPT_BATCHES * engine.batch_size)):
-            engine.write_prompts(window)
-            engine.write_replies(iter(window))
+    """With `aux_layers`, the states of every answer are recorded."""
+    engine = _Engine(recipe, writer, finish, aux_layers)
+    try:
+        for needs_prompt, group in itertools.groupby(replays, lambda replay: replay.needs_prompt):
+            if not needs_prompt:
+                engine.write_replies(group)
+                continue
+            while window := list(itertools.islice(group, _PROMPT_BATCHES * engine.batch_size)):
+                engine.write_prompts(window)
+                engine.write_replies(iter(window))
+    finally:
+        if engine.recorder:
+            engine.recorder.flush()
 
 
 class _Engine:
-    def __init__(self, recipe: Recipe, writer: ReplyWriter, finish: Callable[[Replay], None]) -> None:
+    def __init__(
+        self, recipe: Recipe, writer: ReplyWriter, finish: Callable[[Replay], None], aux_layers: Sequence[int]
+    ) -> None:
         settings = self._settings = recipe.data.regenerate
         self._writer, self._template, self._finish = writer, writer.template, finish
         self._sampling = Sampling(settings.temperature, settings.top_p, seed=recipe.seed)
-        self.batch_size = require_room(recipe)
+        self.batch_size = require_room(recipe, aux_layers)
         if self.batch_size < settings.batch_size:
             say(f"Memory holds {self.batch_size} conversations at once. Lower data.max_length for more.")
-        self._target = load_target(open_checkpoint(recipe), recipe.target.dtype)
+        checkpoint = open_checkpoint(recipe)
+        self._target = load_target(checkpoint, recipe.target.dtype)
+        self.recorder = None
+        if aux_layers:
+            made_by = FeatureSettings.of(recipe, checkpoint, aux_layers, self._target.device)
+            self.recorder = Recorder(recipe.recording_dir, made_by, recipe.capture.shard_tokens)
         self._stops = stop_tokens(recipe.target.model, self._template.tokenizer) + self._tokens(writer.ending)
         if self._template.call_form.writes_calls:
             self._stops += self._tokens(writer.call_ending)
@@ -81,34 +102,43 @@ class _Engine:
         sampling = Sampling(1.0, top_k=_PROMPT_TOP_K, seed=self._sampling.seed)
         while waiting := [replay for replay in replays if replay.needs_prompt and not replay.finished]:
             requests = [self._prompt_request(replay) for replay in waiting]
-            length = max(len(request.prompt) for request in requests) + PROMPT_TOKENS
+            length = max(len(request.prompt) + request.max_new_tokens for request in requests)
             settings = DecoderSettings(min(self.batch_size, len(waiting)), length, stops, sampling)
             # In order, so that the batch does not decide which of two equal prompts is the repeat.
             replies = sorted(generate(PlainDecoder(self._target, settings), requests), key=lambda r: r.index)
             for reply in replies:
                 text, ending = self._continuation(reply), self._writer.question_ending
                 ended = reply.stopped or ending in text
-                waiting[reply.index].add_prompt(self._writer.question_in(text) if ended else None)
+                waiting[reply.index].add_prompt(self._writer.question_in(text), ended)
 
     def _prompt_request(self, replay: Replay) -> Request:
         start = self._template.encode(self._writer.before_question + replay.opening)
-        return Request(start, PROMPT_TOKENS, _stream(replay, replay.prompt_attempts))
+        return Request(start, replay.prompt_tokens, _stream(replay, replay.prompt_attempts))
 
     def write_replies(self, replays: Iterator[Replay]) -> None:
-        settings = DecoderSettings(self.batch_size, self._length, self._stops, self._sampling)
-        decoder = PlainDecoder(self._target, settings)
+        decoder = self._reply_decoder()
         next_turns: deque[Replay] = deque()
         while True:
             running: dict[int, Replay] = {}
             for reply in generate(decoder, self._requests(next_turns, replays, running)):
                 replay = running.pop(reply.index)
                 self._add_reply(replay, reply)
+                if self.recorder and isinstance(decoder, RecordingDecoder):
+                    self.recorder.add([*reply.request.prompt, *reply.tokens], decoder.released)
                 if replay.finished:
                     self._finish(replay)
                 else:
                     next_turns.append(replay)
             if not next_turns:
                 return
+
+    def _reply_decoder(self) -> PlainDecoder:
+        settings = DecoderSettings(self.batch_size, self._length, self._stops, self._sampling)
+        if not self.recorder:
+            return PlainDecoder(self._target, settings)
+        kept = self.recorder.settings
+        layers = recorded_layers(kept.aux_layers, self._target.config.layers)
+        return RecordingDecoder(self._target, settings, layers, DTYPES[kept.dtype])
 
     def _requests(
         self, next_turns: deque[Replay], fresh: Iterator[Replay], running: dict[int, Replay]

@@ -18,8 +18,14 @@ _UNGUIDED_SHARE = 0.25  # these show the model's own languages and subjects
 class OwnPrompts:
     """Left to itself, a small model starts most prompts alike. So most get their first words from a list."""
 
-    def __init__(self, openings: Sequence[str] | None, seed: int, written: Iterable[str] = ()) -> None:
-        self._openings, self._seed = openings, seed
+    def __init__(
+        self,
+        openings: Sequence[str] | None,
+        seed: int,
+        written: Iterable[str] = (),
+        cut_at: int | None = None,
+    ) -> None:
+        self._openings, self._seed, self.cut_at = openings, seed, cut_at
         self._seen = set(map(_words, written))
 
     def opening(self, index: int, attempt: int) -> str:
@@ -35,6 +41,12 @@ class OwnPrompts:
         is_new = words not in self._seen
         self._seen.add(words)
         return is_new
+
+
+def whole_sentences(text: str) -> str:
+    """A full stop after a digit may number a list, and one with no space after it may be inside a name."""
+    found = re.match(r""".*([^\s\d]\.|[?!])["')]?(?=\s)|.*[。？！]""", text, re.DOTALL)
+    return found[0] if found else ""
 
 
 def _words(prompt: str) -> str:

@@ -111,19 +111,21 @@ class _Session:
         )
 
     async def _write_prompt(self, replay: Replay) -> None:
-        choice = await self._client.post("completions", self._prompt_body(replay.opening), _choice)
-        text = choice.get("text") if choice["finish_reason"] != "length" else None
-        replay.add_prompt(self._writer.question_in(text) if isinstance(text, str) else None)
+        choice = await self._client.post(
+            "completions", self._prompt_body(replay.opening, replay.prompt_tokens), _choice
+        )
+        text, ended = choice.get("text"), choice["finish_reason"] != "length"
+        replay.add_prompt(self._writer.question_in(text) if isinstance(text, str) else None, ended)
 
     async def _write_reply(self, replay: Replay) -> None:
         body = self._chat_body(replay.history, replay.tools)
         replay.add_reply(await self._client.post("chat/completions", body, partial(self._reply, replay)))
 
-    def _prompt_body(self, opening: str) -> dict[str, Any]:
+    def _prompt_body(self, opening: str, tokens: int = PROMPT_TOKENS) -> dict[str, Any]:
         return {
             "model": self._model,
             "prompt": self._template.encode(self._writer.before_question + opening),
-            "max_tokens": PROMPT_TOKENS,
+            "max_tokens": tokens,
             "temperature": 1.0,
             "stop": [self._writer.question_ending],
             "skip_special_tokens": False,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from eagle3_mla.data.regenerate.own_prompts import OwnPrompts
+from eagle3_mla.data.regenerate.own_prompts import OwnPrompts, whole_sentences
 from eagle3_mla.data.rows.conversation import UNANSWERED, BadRow, Conversation, Message, ToolCall
 from eagle3_mla.data.rows.messages import openai_message
 
@@ -42,8 +42,14 @@ class Replay:
         """The words that the target goes on from, in its next attempt at a prompt."""
         return self._own_prompts.opening(self.index, self.prompt_attempts) if self._own_prompts else ""
 
-    def add_prompt(self, rest: str | None) -> None:
-        """`rest` follows the opening. None stands for a prompt that never came to an end."""
+    @property
+    def prompt_tokens(self) -> int:
+        return (self._own_prompts and self._own_prompts.cut_at) or PROMPT_TOKENS
+
+    def add_prompt(self, rest: str | None, ended: bool = True) -> None:
+        """`rest` follows the opening. It has not `ended` if it reached `prompt_tokens`."""
+        if rest and not ended:
+            rest = whole_sentences(rest) if self._own_prompts and self._own_prompts.cut_at else None
         prompt = (self.opening + rest).strip() if rest and rest.strip() else ""
         self.prompt_attempts += 1
         if prompt and self._own_prompts and self._own_prompts.claim(prompt):

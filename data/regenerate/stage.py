@@ -1,6 +1,7 @@
 """The `regenerate` stage: what has to be answered, what already is, and whether that still holds."""
 
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,15 +25,20 @@ from eagle3_mla.recipe.data import Source
 from eagle3_mla.recipe.schema import Recipe
 
 ANSWERS = StoredFormat("eagle3-mla answers", 1)
-_SETTINGS = {"max_new_tokens", "temperature", "top_p", "extra_body", "prompt_openings"}
+_SETTINGS = {"max_new_tokens", "temperature", "top_p", "extra_body", "prompt_openings", "prompt_tokens"}
 
 
 def answers_path(recipe: Recipe) -> Path:
     return recipe.output_dir.expanduser() / "answers" / "answers.jsonl"
 
 
-def regenerate(recipe: Recipe, overwrite: bool = False, retry_dropped: bool = False) -> None:
-    """Answer the rows that are not finished yet, if the recipe asks for regeneration."""
+def regenerate(
+    recipe: Recipe, overwrite: bool = False, retry_dropped: bool = False, aux_layers: Sequence[int] = ()
+) -> None:
+    """Answer the rows that are not finished yet, if the recipe asks for regeneration.
+
+    `aux_layers` are the states to record for `record_features`.
+    """
     if recipe.data.regenerate.backend == "none":
         return
     path = answers_path(recipe)
@@ -47,7 +53,7 @@ def regenerate(recipe: Recipe, overwrite: bool = False, retry_dropped: bool = Fa
     if recipe.data.regenerate.backend == "local":
         from eagle3_mla.data.regenerate.local import require_room
 
-        require_room(recipe)
+        require_room(recipe, aux_layers)
     mix = Mix(sources, recipe.data.max_rows, recipe.seed)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -58,7 +64,7 @@ def regenerate(recipe: Recipe, overwrite: bool = False, retry_dropped: bool = Fa
             _check_earlier_answers(recipe, inputs, overwrite)
             if retry_dropped and path.exists():
                 Journal(path, _manifest(recipe)["rows"]).put_in_order(only_answered=True)
-            _answer_the_rest(recipe, mix, encoder, inputs)
+            _answer_the_rest(recipe, mix, encoder, inputs, aux_layers)
     except Timeout as error:
         raise UserError(f"Another process is writing {path}. Wait for it, or stop it.") from error
 
@@ -125,6 +131,7 @@ def _check_earlier_answers(recipe: Recipe, inputs: dict[str, Any], overwrite: bo
     holds_no_answer = manifest and not Journal(path, manifest["rows"]).answered
     if holds_no_answer or (changes and overwrite):
         path.unlink()
+        shutil.rmtree(recipe.recording_dir, ignore_errors=True)
     elif changes:
         raise UserError(
             f"The answers in {path} were made with other settings: {'; '.join(changes)}. Pass --overwrite "
@@ -132,7 +139,9 @@ def _check_earlier_answers(recipe: Recipe, inputs: dict[str, Any], overwrite: bo
         )
 
 
-def _answer_the_rest(recipe: Recipe, mix: Mix, encoder: RowEncoder, inputs: dict[str, Any]) -> None:
+def _answer_the_rest(
+    recipe: Recipe, mix: Mix, encoder: RowEncoder, inputs: dict[str, Any], aux_layers: Sequence[int]
+) -> None:
     settings, path = recipe.data.regenerate, answers_path(recipe)
     rows = len(mix) + settings.self_prompts
     manifest = {"inputs": inputs, "rows": rows, "self_prompts": settings.self_prompts}
@@ -149,7 +158,8 @@ def _answer_the_rest(recipe: Recipe, mix: Mix, encoder: RowEncoder, inputs: dict
             journal.append(replay.stored_row())
             bar.advance()
 
-        own_prompts = OwnPrompts(settings.prompt_openings, recipe.seed, journal.prompts_from(len(mix)))
+        written = journal.prompts_from(len(mix))
+        own_prompts = OwnPrompts(settings.prompt_openings, recipe.seed, written, settings.prompt_tokens)
         replays = _replays(mix, rows, journal, encoder, own_prompts)
         if settings.backend == "server":
             from eagle3_mla.data.regenerate.remote import answer_remotely
@@ -158,7 +168,7 @@ def _answer_the_rest(recipe: Recipe, mix: Mix, encoder: RowEncoder, inputs: dict
         elif len(journal) < rows:
             from eagle3_mla.data.regenerate.local import answer_locally
 
-            answer_locally(recipe, encoder.writer, replays, finish)
+            answer_locally(recipe, encoder.writer, replays, finish, aux_layers)
 
     notes = "".join(f"\n  {note}: {count:,}" for note, count in journal.notes.items())
     if not journal.answered:

@@ -10,12 +10,15 @@ from torch.nn.utils.rnn import pad_sequence
 
 from eagle3_mla.model.cache import Cache
 from eagle3_mla.model.linear import prepack
-from eagle3_mla.model.target.runtime import Target
+from eagle3_mla.model.rope import LongRope
+from eagle3_mla.model.target.runtime import States, Target
 from eagle3_mla.model.target.sampling import Sampling
 from eagle3_mla.model.views import Window, causal
 
 # Marks a named part of a round, for whatever times it.
 Phase = Callable[[str], AbstractContextManager[object]]
+
+_WORTH_A_PASS = 32  # tokens saved: a pass of a few tokens costs about as much as this many in a long one
 
 
 @dataclass(frozen=True)
@@ -108,26 +111,46 @@ class PlainDecoder:
 
         end, chunk = prompts.shape[1] - 1, max(self.settings.prefill_tokens // len(requests), 1)
         each = torch.arange(len(requests), device=self.device)
+        shared = self._prefill_shared_start(first_row, requests, prompts)
         aux, final = [], []
-        for begin in range(0, end, chunk):
+        for begin in range(shared, end, chunk):
             stop = min(begin + chunk, end)
-            positions = torch.arange(begin, stop, device=self.device).expand(len(requests), -1)
-            sees = causal(len(requests), stop - begin, self.device)
-            rotation = self.target.rope(positions, length[:, None])
-            window = Window.of(rotation, positions[:, 0], sees, stop, self.target.dtype)
-            states = self.target(prompts[:, begin:stop], window, self.cache.rows(rows), self.aux_layers)
-            self.after_chunk(rows, prompts[:, begin + 1 : stop + 1], states.aux, positions[:, 0], stop)
+            states = self._prefill_chunk(rows, prompts, begin, stop)
             nearest_end = (length - 1 - begin).clamp(0, stop - begin - 1)
             aux.append(states.aux[each, nearest_end])
             final.append(states.final[each, nearest_end])
 
-        last_chunk = (length - 1) // chunk
+        last_chunk = (length - 1 - shared) // chunk
         logits = self.target.lm_head(torch.stack(final)[last_chunk, each])
         first = self.settings.sampling.choose(logits, self.noise[rows][each, length - 1])
         limits = torch.tensor([request.max_new_tokens for request in requests], device=self.device)
         self.last[rows], self.remaining[rows] = first, (limits - 1) * ~self.is_stop[first]
         self.after_prefill(rows, torch.stack(aux)[last_chunk, each], end)
         return first.tolist()
+
+    def _prefill_shared_start(self, first_row: int, requests: Sequence[Request], prompts: Tensor) -> int:
+        """What all prompts begin with, such as a system prompt, is computed once. Returns its length."""
+        shortest = min(len(request.prompt) for request in requests)
+        agree = (prompts[:, :shortest] == prompts[0, :shortest]).all(0)
+        shared = int(agree.cumprod(0).sum()) - 1  # a drafter reads each token with the next
+        by_length = isinstance(self.target.config.rope.scaling, LongRope)  # so equal tokens turn differently
+        if by_length or shared * (len(requests) - 1) < _WORTH_A_PASS:
+            return 0
+        for begin in range(0, shared, self.settings.prefill_tokens):
+            stop = min(begin + self.settings.prefill_tokens, shared)
+            self._prefill_chunk(slice(first_row, first_row + 1), prompts[:1], begin, stop)
+        for row in range(first_row + 1, first_row + len(requests)):
+            self.copy_slots(first_row, row, shared)
+        return shared
+
+    def _prefill_chunk(self, rows: slice, prompts: Tensor, begin: int, stop: int) -> States:
+        positions = torch.arange(begin, stop, device=self.device).expand(len(prompts), -1)
+        sees = causal(len(prompts), stop - begin, self.device)
+        rotation = self.target.rope(positions, self.length[rows, None])
+        window = Window.of(rotation, positions[:, 0], sees, stop, self.target.dtype)
+        states = self.target(prompts[:, begin:stop], window, self.cache.rows(rows), self.aux_layers)
+        self.after_chunk(rows, prompts[:, begin + 1 : stop + 1], states.aux, positions[:, 0], stop)
+        return states
 
     def after_chunk(self, rows: slice, next_tokens: Tensor, aux: Tensor, start: Tensor, context: int) -> None:
         """Where a drafter reads the prompt."""
@@ -140,6 +163,10 @@ class PlainDecoder:
         if row != last_row:
             for tensor in (*self.row_state(), self.noise):
                 tensor[row] = tensor[last_row]
-            for cache in self.caches():
-                cache.move_row(last_row, row, slots)
+            self.copy_slots(last_row, row, slots)
         self.length[last_row] = self.remaining[last_row] = 0
+
+    def copy_slots(self, source: int, destination: int, slots: int) -> None:
+        """All that is kept of a row's first tokens goes to another row."""
+        for cache in self.caches():
+            cache.move_row(source, destination, slots)

@@ -1,0 +1,41 @@
+"""Plain decoding that keeps the states which it computes anyway."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from eagle3_mla.model.target.decoder import DecoderSettings, PlainDecoder
+from eagle3_mla.model.target.runtime import Target
+
+
+class RecordingDecoder(PlainDecoder):
+    """When `generate` yields a reply, `released` holds the states of its prompt and of it.
+
+    The last token is never fed, so it has none.
+    """
+
+    def __init__(
+        self, target: Target, settings: DecoderSettings, layers: Sequence[int], dtype: torch.dtype
+    ) -> None:
+        super().__init__(target, settings)
+        self.aux_layers = tuple(layers)
+        size = (settings.batch_size, self.capacity, len(layers) * target.config.hidden_size)
+        self._states = torch.empty(size, dtype=dtype, device=self.device)
+        self.released = self._states[0, :0].cpu()  # [tokens, layers * hidden]
+
+    def verify(self, tokens: Tensor, positions: Tensor, sees: Tensor, context: int) -> tuple[Tensor, Tensor]:
+        choices, aux = super().verify(tokens, positions, sees, context)
+        self._states[torch.arange(len(tokens), device=self.device)[:, None], positions] = aux.to(self._states)
+        return choices, aux
+
+    def after_chunk(self, rows: slice, next_tokens: Tensor, aux: Tensor, start: Tensor, context: int) -> None:
+        self._states[rows, context - aux.shape[1] : context] = aux
+
+    def copy_slots(self, source: int, destination: int, slots: int) -> None:
+        super().copy_slots(source, destination, slots)
+        self._states[destination, :slots] = self._states[source, :slots]
+
+    def release(self, row: int, last_row: int, slots: int) -> None:
+        self.released = self._states[row, : int(self.length[row])].to("cpu", copy=True)
+        super().release(row, last_row, slots)
