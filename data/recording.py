@@ -23,6 +23,7 @@ from eagle3_mla.atomic import atomic_file
 from eagle3_mla.data.feature_settings import FeatureSettings
 from eagle3_mla.data.features import Features
 from eagle3_mla.data.samples import Sample
+from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import StoredFormat, fingerprint
 
 RECORDING = StoredFormat("eagle3-mla recorded states", 1)
@@ -37,6 +38,14 @@ def discard_recording(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
+def _refuse_later_version(folder: Path) -> None:
+    try:
+        RECORDING.read(folder)
+    except UserError:
+        if RECORDING.path(folder).exists():  # or else there is none, or a faster rank has discarded it
+            raise
+
+
 def _stamp(settings: FeatureSettings) -> str:
     return fingerprint(asdict(replace(settings, tokens={}, fp8_aux=False)))
 
@@ -46,16 +55,24 @@ class Recorder:
 
     def __init__(self, folder: Path, settings: FeatureSettings, file_tokens: int) -> None:
         self.folder, self.settings, self._file_tokens = folder, settings, file_tokens
+        self._open: dict[int, tuple[Tensor, Tensor]] = {}  # the latest turn of each unfinished conversation
         self._tokens: list[Tensor] = []
         self._states: list[Tensor] = []
-        if RECORDING.path(folder).exists():
-            RECORDING.read(folder)
+        _refuse_later_version(folder)
         RECORDING.write(folder, {})
 
-    def add(self, tokens: Sequence[int], states: Tensor) -> None:
-        """`states` holds the `recorded_layers` of the first tokens."""
-        self._tokens.append(torch.tensor(tokens[: len(states)], dtype=torch.int32))
-        self._states.append(states)
+    def add(self, conversation: int, tokens: Sequence[int], states: Tensor) -> None:
+        """`states` holds the `recorded_layers` of the first tokens. A turn replaces one that it contains."""
+        sequence = torch.tensor(tokens[: len(states)], dtype=torch.int32)
+        if (before := self._open.get(conversation)) and not before[0].equal(sequence[: len(before[0])]):
+            self.finish(conversation)
+        self._open[conversation] = sequence, states
+
+    def finish(self, conversation: int) -> None:
+        if conversation in self._open:
+            tokens, states = self._open.pop(conversation)
+            self._tokens.append(tokens)
+            self._states.append(states)
         if sum(map(len, self._tokens)) >= self._file_tokens:
             self.flush()
 
@@ -74,11 +91,10 @@ class Recording:
     def __init__(self, folder: Path, settings: FeatureSettings, hidden_size: int) -> None:
         self._hidden, self._aux_width = hidden_size, len(settings.aux_layers) * hidden_size
         self._sequences: list[tuple[bytes, Path, int]] = []  # the tokens, their file, and their first row
-        if RECORDING.path(folder).exists():
-            RECORDING.read(folder)
-            for path in folder.glob("*.safetensors"):
-                with suppress(SafetensorError, OSError):
-                    self._index(path, _stamp(settings))
+        _refuse_later_version(folder)
+        for path in folder.glob("*.safetensors"):
+            with suppress(SafetensorError, OSError):
+                self._index(path, _stamp(settings))
         self._sequences.sort()
 
     def __contains__(self, sample: Sample) -> bool:

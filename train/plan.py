@@ -11,9 +11,10 @@ from eagle3_mla.data.capture.memory import CaptureMemory
 from eagle3_mla.data.expected import Amount, ExpectedData
 from eagle3_mla.data.feature_settings import FeatureSize
 from eagle3_mla.data.machine import Machine, Memory, free_disk
+from eagle3_mla.data.recording import recorded_layers
 from eagle3_mla.data.windows import Windows
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.devices import default_device, describe_device, inference_dtype, training_dtype
+from eagle3_mla.model.devices import DTYPES, default_device, describe_device, inference_dtype, training_dtype
 from eagle3_mla.model.linear import linear
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.target.sizes import TargetSize
@@ -126,7 +127,20 @@ class Plan:
     def disk_bytes(self) -> float:
         """Under `output_dir` and `capture.dir`. A token and its mask take 5 bytes."""
         tokens = 5 * (self.data.train.tokens + self.data.held_out.tokens)
-        return tokens + self.feature_bytes + self.checkpoint_bytes + self.head_bytes
+        return (
+            tokens + self.feature_bytes + max(self.recording_bytes, self.checkpoint_bytes + self.head_bytes)
+        )
+
+    @property
+    def recording_bytes(self) -> float:
+        """Of the states that are recorded with the answers. They are deleted before training."""
+        states = len(recorded_layers(self.head.aux_layers, self.checkpoint.config.layers))
+        per_token = 4 + states * self.head.hidden_size * DTYPES[self.recipe.capture.dtype].itemsize
+        return (self.data.train.tokens + self.data.held_out.tokens) * per_token * self._records
+
+    @property
+    def _records(self) -> bool:
+        return self.recipe.data.regenerate.record_features
 
     @property
     def tokens_at_once(self) -> float:
@@ -179,6 +193,8 @@ class Plan:
     @property
     def capture_hours(self) -> tuple[float, float]:
         """Those of computing, and those of reading the weights. Only streaming overlaps the two."""
+        if self._records:
+            return 0, self.recording_bytes / self.hardware.disk_speed / self._rank_seconds
         flops = self.size.flops_per_token(self.data.mean_length) * self.captured_tokens
         reading = self.weight_bytes_read / self.hardware.disk_speed
         return flops / self.flops(self.target_dtype) / self._rank_seconds, reading / self._rank_seconds

@@ -70,7 +70,9 @@ def problems(plan: Plan) -> list[str]:
             if plan.mode == "rolling"
             else "Set capture.mode=rolling and capture.disk_gb"
         )
-        if need - plan.window_bytes > plan.hardware.free_disk:
+        if plan.recording_bytes:
+            fix = f"Set data.regenerate.record_features=false to save {human_bytes(plan.recording_bytes)}"
+        elif need - plan.window_bytes > plan.hardware.free_disk:
             fix = "That is too little in any capture.mode: use a larger disk, or fewer held-out samples"
         elif not settings.fp8_aux:
             fix += ", or set capture.fp8_aux=true"
@@ -105,8 +107,9 @@ def _rows(plan: Plan) -> Iterator[tuple[str, str]]:
         "Disk",
         f"{human_bytes(plan.disk_bytes)}: features {human_bytes(plan.feature_bytes)}, checkpoints "
         f"{human_bytes(plan.checkpoint_bytes)}, head {human_bytes(plan.head_bytes)}"
-        + f"; and {human_bytes(_download(plan))} to download"
-        * bool(_download(plan)),
+        + f", and until training {human_bytes(plan.recording_bytes)} of recorded states"
+        * bool(plan.recording_bytes)
+        + f"; and {human_bytes(_download(plan))} to download" * bool(_download(plan)),
     )
     yield (
         "Read",

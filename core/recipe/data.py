@@ -153,6 +153,8 @@ class DataSettings(Reading):
     def _check_sources(self) -> Self:
         if not self.path and (self.regenerate.backend == "none" or not self.regenerate.self_prompts):
             raise ValueError("needs data.path, or data.regenerate.self_prompts to do without data")
+        if (self.regenerate.prompt_tokens or 0) >= self.max_length:
+            raise ValueError("needs a regenerate.prompt_tokens below max_length, or no answer would fit")
         if len({source.weight is None for source in self.sources}) > 1:
             raise ValueError("needs a weight for every source or for none")
         return self

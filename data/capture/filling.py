@@ -16,7 +16,7 @@ from eagle3_mla.data.features import FeatureStore, Shard
 from eagle3_mla.data.machine import free_disk, rank_count
 from eagle3_mla.data.samples import Samples, Split
 from eagle3_mla.errors import UserError
-from eagle3_mla.progress import human_bytes, progress
+from eagle3_mla.progress import human_bytes, progress, warn
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,10 @@ def check_disk(job: Job, store: FeatureStore, parts: Parts, besides: float = 0) 
     free = free_disk(store.folder) + _half_written(store.folder)
     missing = store.missing(list(parts))
     labels = sum(int(parts[s.split].samples.labels[parts[s.split].of(s)].sum()) for s in missing)
-    require_disk(size.total(_tokens(missing), labels) + besides, store.folder, free)
+    need, recording = size.total(_tokens(missing), labels) + besides, job.recipe.recording_dir
+    if need > free and recording.exists():
+        warn(f"The states in {recording} take room until capture ends. Without them it runs the target.")
+    require_disk(need, store.folder, free)
 
 
 def require_disk(need: float, folder: Path, free: float) -> None:

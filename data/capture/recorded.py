@@ -1,23 +1,25 @@
 """Capture from the states that were recorded with the answers. The target runs only for what they lack."""
 
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Iterable, Sequence
 
 from eagle3_mla.data.capture.job import Advance, Backend, Captured, Job
 from eagle3_mla.data.recording import Recording
 from eagle3_mla.data.samples import Sample
+from eagle3_mla.progress import say
 
 
 class Recorded:
-    appetite = 0
-
-    def __init__(self, job: Job, start_target: Callable[[], Backend]) -> None:
+    def __init__(self, job: Job, samples: Iterable[Sample], start_target: Callable[[], Backend]) -> None:
         self.recording = Recording(job.recipe.recording_dir, job.settings, job.checkpoint.config.hidden_size)
-        self._target = cache(start_target)
+        found = [sample in self.recording for sample in samples]
+        rest = "" if all(found) else " The target is run for the others."
+        say(f"Capture: {sum(found):,} of {len(found):,} samples were recorded with their answers.{rest}")
+        self._target = None if all(found) else start_target()
+        self.appetite = self._target.appetite if self._target else 0
 
     def run(self, samples: Sequence[Sample], advance: Advance) -> Captured:
         lacking = [sample for sample in samples if sample not in self.recording]
-        captured = self._target().run(lacking, advance) if lacking else iter(())
+        captured = self._target.run(lacking, advance) if self._target and lacking else iter(())
         for sample in samples:
             if sample in self.recording:
                 advance(len(sample.tokens))

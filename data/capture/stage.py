@@ -1,8 +1,10 @@
 """The capture stage. Every rank runs it, and they wait for each other through files."""
 
+import itertools
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -53,9 +55,11 @@ def capture(
 
     inspector = Inspector(job)
     longest = max(int(part.samples.lengths.max(initial=0)) for part in parts.values())
-    worked = fill(store, parts, inspector, lambda: _start(job, tokens, longest))
+    start: Callable[[], Backend] = partial(open_backend, job, longest)
     if recipe.data.regenerate.record_features:
-        discard_recording(recipe.recording_dir)
+        start = partial(Recorded, job, itertools.chain(*tokens.splits.values()), start)
+    worked = fill(store, parts, inspector, start)
+    discard_recording(recipe.recording_dir)
     if not inspector.measured:
         inspector.judge(inspector.recorded(), "Pass --overwrite to capture again.")
     torch.cuda.empty_cache()
@@ -65,16 +69,6 @@ def capture(
     kind, verb = "" if mode == "stored" else "held-out ", "written to" if worked else "are in"
     say(f"Features: {sum(shard.tokens for shard in shards):,} {kind}tokens, {size}, {verb} {store.folder}.")
     return store
-
-
-def _start(job: Job, tokens: TokenStore, longest: int) -> Backend:
-    if not job.recipe.data.regenerate.record_features:
-        return open_backend(job, longest)
-    backend = Recorded(job, lambda: open_backend(job, longest))
-    found = [sample in backend.recording for split in SPLITS for sample in tokens[split]]
-    rest = "" if all(found) else " The target is run for the others."
-    say(f"Capture: {sum(found):,} of {len(found):,} samples were recorded with their answers.{rest}")
-    return backend
 
 
 def _open_store(
@@ -89,7 +83,7 @@ def _open_store(
     folder = recipe.features_dir
 
     def wanted() -> FeatureSettings:
-        digests = {split: tokens[split].digest for split in SPLITS}
+        digests: dict[str, str] = {split: tokens[split].digest for split in SPLITS}
         return replace(FeatureSettings.of(recipe, checkpoint, aux_layers, device), tokens=digests)
 
     def existing() -> tuple[Job, FeatureStore] | None:

@@ -80,7 +80,7 @@ class _Engine:
         self, recipe: Recipe, writer: ReplyWriter, finish: Callable[[Replay], None], aux_layers: Sequence[int]
     ) -> None:
         settings = self._settings = recipe.data.regenerate
-        self._writer, self._template, self._finish = writer, writer.template, finish
+        self._writer, self._template, self._store = writer, writer.template, finish
         self._sampling = Sampling(settings.temperature, settings.top_p, seed=recipe.seed)
         self.batch_size = require_room(recipe, aux_layers)
         if self.batch_size < settings.batch_size:
@@ -124,13 +124,18 @@ class _Engine:
                 replay = running.pop(reply.index)
                 self._add_reply(replay, reply)
                 if self.recorder and isinstance(decoder, RecordingDecoder):
-                    self.recorder.add([*reply.request.prompt, *reply.tokens], decoder.released)
+                    self.recorder.add(replay.index, [*reply.request.prompt, *reply.tokens], decoder.released)
                 if replay.finished:
                     self._finish(replay)
                 else:
                     next_turns.append(replay)
             if not next_turns:
                 return
+
+    def _finish(self, replay: Replay) -> None:
+        self._store(replay)
+        if self.recorder:
+            self.recorder.finish(replay.index)
 
     def _reply_decoder(self) -> PlainDecoder:
         settings = DecoderSettings(self.batch_size, self._length, self._stops, self._sampling)

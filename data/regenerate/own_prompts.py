@@ -45,7 +45,7 @@ class OwnPrompts:
 
 def whole_sentences(text: str) -> str:
     """A full stop after a digit may number a list, and one with no space after it may be inside a name."""
-    found = re.match(r""".*([^\s\d]\.|[?!])["')]?(?=\s)|.*[。？！]""", text, re.DOTALL)
+    found = re.match(r""".*(([^\s\d]\.|[?!])["')]?(?=\s)|[。？！؟।])""", text, re.DOTALL)
     return found[0] if found else ""
 
 

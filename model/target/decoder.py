@@ -112,20 +112,20 @@ class PlainDecoder:
         end, chunk = prompts.shape[1] - 1, max(self.settings.prefill_tokens // len(requests), 1)
         each = torch.arange(len(requests), device=self.device)
         shared = self._prefill_shared_start(first_row, requests, prompts)
-        aux, final = [], []
+        aux = final = torch.zeros((), dtype=self.target.dtype, device=self.device)  # of each last token
         for begin in range(shared, end, chunk):
             stop = min(begin + chunk, end)
             states = self._prefill_chunk(rows, prompts, begin, stop)
             nearest_end = (length - 1 - begin).clamp(0, stop - begin - 1)
-            aux.append(states.aux[each, nearest_end])
-            final.append(states.final[each, nearest_end])
+            goes_on = length[:, None] > begin
+            aux = states.aux[each, nearest_end].where(goes_on, aux)
+            final = states.final[each, nearest_end].where(goes_on, final)
 
-        last_chunk = (length - 1 - shared) // chunk
-        logits = self.target.lm_head(torch.stack(final)[last_chunk, each])
+        logits = self.target.lm_head(final)
         first = self.settings.sampling.choose(logits, self.noise[rows][each, length - 1])
         limits = torch.tensor([request.max_new_tokens for request in requests], device=self.device)
         self.last[rows], self.remaining[rows] = first, (limits - 1) * ~self.is_stop[first]
-        self.after_prefill(rows, torch.stack(aux)[last_chunk, each], end)
+        self.after_prefill(rows, aux, end)
         return first.tolist()
 
     def _prefill_shared_start(self, first_row: int, requests: Sequence[Request], prompts: Tensor) -> int:

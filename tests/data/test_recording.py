@@ -1,11 +1,14 @@
 """Features that were recorded with the answers, against those of a capture of the same tokens."""
 
+import json
+
 import pytest
 import torch
 
 from eagle3_mla.cli.answering import write_answers
 from eagle3_mla.cli.pipeline import run_to_features
 from eagle3_mla.data.capture.resident import Resident
+from eagle3_mla.data.prepare import prepare
 from eagle3_mla.data.regenerate import local
 from eagle3_mla.data.regenerate.stage import answers_path
 from eagle3_mla.errors import UserError
@@ -13,6 +16,7 @@ from eagle3_mla.manifest import read_json, write_json
 from eagle3_mla.recipe import load_recipe
 from tests.data.chats import write_rows
 from tests.tiny import END, save_tiny_target
+from tests.train.test_plan import plan_of
 
 ROWS = [{"turns": [f"The same long opening, then {'?' * i}", "And?"]} for i in range(9)]
 
@@ -62,6 +66,17 @@ def test_recorded_features_are_a_captures_and_the_target_is_not_run_again(recipe
     store = run_to_features(recipe(setting))
     assert not captured and not recipe().recording_dir.exists()
     assert_equals_a_capture(store, recipe, setting)
+
+
+def test_each_conversation_is_recorded_once_and_plan_counts_that_room(recipe, tmp_path):
+    write_answers(recipe())
+    size = sum(path.stat().st_size for path in recipe().recording_dir.glob("*.safetensors"))
+    rows = map(json.loads, answers_path(recipe()).read_text().splitlines())
+    assert sum(len(row["messages"]) == 4 for row in rows) >= 2  # first turns that would be there twice
+    prepare(recipe())
+    plan = plan_of(recipe(), tmp_path / "scratch")
+    assert 0.9 * plan.recording_bytes < size < plan.recording_bytes  # a sample's last tokens have no states
+    assert plan.disk_bytes > plan.feature_bytes + size and plan.capture_hours[0] == 0
 
 
 def test_the_target_is_run_for_just_the_samples_of_a_damaged_file(recipe, captured, capsys):

@@ -88,6 +88,16 @@ def test_without_data_the_target_writes_varied_prompts_and_answers_them(tmp_path
     assert len(prompts) == 14 and 7 <= len(guided) < 14 and len({prompt[:3] for prompt in guided}) > 4
 
 
+def test_prompt_tokens_limits_what_the_target_writes_as_a_prompt(tmp_path, target):
+    settings = {"self_prompts": 8, "prompt_openings": ["Q"]}
+    longest = []
+    for limit in (None, 3):
+        recipe = local_recipe(tmp_path / str(limit), target, [], prompt_tokens=limit, **settings)
+        regenerate(recipe)
+        longest.append(max(len(row["messages"][0]["content"]) for row in stored(recipe) if "messages" in row))
+    assert longest[1] <= 1 + 3 < longest[0]
+
+
 def test_the_batch_shrinks_to_the_memory_and_a_target_too_large_is_sent_to_a_server(
     tmp_path, target, monkeypatch
 ):

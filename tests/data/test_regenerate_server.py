@@ -302,6 +302,25 @@ def test_the_target_writes_its_own_prompts_and_repeats_none_when_their_number_gr
     assert server.requests[0]["path"] == "/v1/completions"
 
 
+@pytest.mark.parametrize(
+    ("limit", "text", "kept"),
+    [
+        (9, ' is it "so?" And', 'Why is it "so?"'),
+        (9, " so. List:\n1. Open a.txt and", "Why so."),
+        (9, "好。再", "Why好。"),
+        (9, " no sentence ends", None),
+        (None, " so. And", None),
+    ],
+)
+def test_a_prompt_that_reaches_prompt_tokens_keeps_its_whole_sentences(recipe, server, limit, text, kept):
+    unfinished = {"choices": [{"text": text, "finish_reason": "length"}]}
+    server.respond = lambda body: echo(body) if "messages" in body else unfinished
+    rows = recipe(numbered(1), self_prompts=1, prompt_openings=["Why"], prompt_tokens=limit)
+    regenerate(rows)
+    assert contents(rows)[1] == ([kept, f"New {kept}"] if kept else [])
+    assert {body["max_tokens"] for body in server.requests if "prompt" in body} == {limit or 256}
+
+
 def test_sglangs_name_for_the_token_ids_is_read_too(recipe, server):
     ids, response = [*tiny_tokenizer().encode("Yes"), END], completion("Yes")
     prompt = tiny_tokenizer().encode("<|user|>Q0<|end|><|assistant|>")

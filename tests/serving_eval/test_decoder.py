@@ -43,6 +43,30 @@ def test_greedy_speculation_equals_transformers_generate(tiny_target, family, sh
     assert len({gain for reply in replies for gain in reply.gains}) > 2, "drafts must be taken and refused"
 
 
+@pytest.mark.parametrize("prefill_tokens", [12, 512])
+@pytest.mark.parametrize(("family", "shared"), [("v3", 3 * 29), ("llama", 3 * 29), ("v3-longrope", 0)])
+def test_what_prompts_share_is_prefilled_once_and_changes_no_token_or_draft(
+    tiny_target, monkeypatch, family, shared, prefill_tokens
+):
+    pair, fed = trained_pair(tiny_target(family)), []
+    start = list(range(50, 80))  # one prompt is no more than this
+    requests = [Request(start + rest, 10) for rest in ([], [1, 2], [3, 4, 5], [6, 7, 8, 9, 10, 11])]
+
+    def run():
+        decoder = pair.speculative(TreeShape(3, 2, 6), 4, prefill_tokens=prefill_tokens)
+        fed.clear()
+        replies = generate_all(decoder, requests)
+        head_rows = decoder.drafter.cache.blocks[0][..., : len(start), :]
+        return [(reply.tokens, reply.gains) for reply in replies], head_rows, sum(fed)
+
+    with pair.target.register_forward_pre_hook(lambda _, inputs: fed.append(inputs[0].numel())):
+        sharing = run()
+        monkeypatch.setattr("eagle3_mla.model.target.decoder._WORTH_A_PASS", 10**6)
+        apart = run()
+    assert sharing[0] == apart[0] and sharing[2] == apart[2] - shared
+    torch.testing.assert_close(sharing[1], apart[1], atol=1e-4, rtol=1e-4)
+
+
 @settings(max_examples=20, derandomize=True, deadline=None, database=None)
 @given(
     shape=shapes(),
