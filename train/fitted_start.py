@@ -4,11 +4,12 @@ The next token reaches the head's residual stream only through attention, which 
 steps to discover. Here each row starts by attending to itself. The latent holds the principal components
 of its token's embedding, and a few heads carry them through unchanged. The layer is then linear in the
 aux states and the latent, so one ridge regression on the target's next final state gives `fc` and `o_proj`.
-The architecture is untouched.
+`copying_start.py` then adds heads that copy. The architecture is untouched.
 """
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -22,10 +23,12 @@ from eagle3_mla.model.head_config import HeadConfig
 from eagle3_mla.model.ttt import Pack
 from eagle3_mla.progress import progress
 from eagle3_mla.recipe import Recipe
+from eagle3_mla.train.copying_start import LatentShares, start_copying
 from eagle3_mla.train.feed import Feed
 from eagle3_mla.train.ranks import Ranks
 
 _LABELS_PER_INPUT = 12
+_KEPT_NUMBERS = 4e9  # of states, on the hosts of all ranks together
 _RIDGE = 0.01  # relative to the inputs' mean square
 _COMMON_TOKENS = 16384  # the principal components are those of the most frequent tokens
 _OWN_SCORE = 8.0  # a row's attention score on itself; on another token it is near 0
@@ -47,15 +50,28 @@ def start_from_fit(
     share_of_epoch = min(labels / schedule.labels_per_epoch, 1)
     steps = min(math.ceil(share_of_epoch * schedule.steps_per_epoch), feed.total_steps)
     counts = torch.from_numpy(count_tokens(tokens["train"], config.vocab_size))
+    shares = LatentShares.of(config)
+    kept: list[Pack] = []  # copying is fitted on the first of the batches, which need no second capture
+    norm = head.norm.weight.detach().to(ranks.device, torch.float64)  # the target's, which the fit scales
     with progress("Fitting the first weights", steps, "batches") as bar:
 
         def packs() -> Iterator[Pack]:
+            room = _KEPT_NUMBERS
             for batch in feed.batches(range(steps), make_room):
+                kept.extend(batch.packs if shares and room > 0 else ())
+                room -= batch.tokens * (len(config.aux_layers) + 1) * config.hidden_size
                 yield from batch.packs
                 bar.advance()
                 ranks.gather(None)  # no rank may delete a rolling window that another still reads
 
-        fit_start(head, counts, packs(), ranks.device, ranks.add_up, torch.Generator().manual_seed(seed))
+        generator, width = torch.Generator().manual_seed(seed), shares.token if shares else None
+        if fit_start(head, counts, packs(), ranks.device, ranks.add_up, generator, width) and shares:
+            start_copying(head, shares, kept, partial(wanted_stream, norm), ranks.device, ranks.add_up)
+
+
+def wanted_stream(norm: Tensor, final: Tensor) -> Tensor:
+    """The residual stream from which the target's final `norm` would make `final`."""
+    return torch.where(norm != 0, _STATE_SIZE * final / norm, 0)
 
 
 @torch.no_grad()
@@ -66,20 +82,22 @@ def fit_start(
     device: torch.device,
     add_up: Callable[[Tensor], Tensor],
     generator: torch.Generator,
-) -> None:
+    width: int | None = None,
+) -> bool:
     """Rewrite a new head on the CPU, whose final norm and output rows are the target's.
 
     Each rank brings its own `packs`, and `add_up` sums over the ranks. The sums are in float64, so the
-    result does not depend on how the packs were shared out.
+    result does not depend on how the packs were shared out. `width` is how much of the latent the token
+    may take. Returns whether there was anything to fit on.
     """
     shape = head.config.attention
-    width = min(
+    width = width or min(
         shape.kv_lora_rank, shape.q_lora_rank or 0, shape.heads * shape.value_width, head.config.hidden_size
     )
     components = _principal_components(head, token_counts, width, device)
     gram, cross, count = (add_up(sums) for sums in _moments(head, components, packs, device))
     if not (count > 0 and components.any()):
-        return
+        return False
     coefficients, confidence = _ridge(gram.div_(count), cross.div_(count), int(count), head.config)
     from_aux, from_latent = (_STATE_SIZE * coefficients.float().cpu()).split(
         [head.fc.weight.shape[1], width], 1
@@ -97,6 +115,7 @@ def fit_start(
     head.fc.weight.copy_(from_aux)
     head.get_parameter("layers.0.mlp.down_proj.weight").zero_()
     head.norm.weight.mul_(confidence)
+    return True
 
 
 def _normed(x: Tensor, head: Head) -> Tensor:
@@ -139,7 +158,7 @@ def _moments(
             F.pad(embedded @ components.double().T, (0, config.attention.kv_lora_rank - width)), head
         )
         x = torch.cat([aux, latent[:, :width]], 1)
-        y = torch.where(norm != 0, pack.final.to(device, torch.float64) / norm, 0)
+        y = wanted_stream(norm, pack.final.to(device, torch.float64)) / _STATE_SIZE
         usable = x.isfinite().all(1) & y.isfinite().all(1)
         x, y, weights = x[usable], y[usable], pack.weights[0].to(device)[usable]
         weighted = (x * weights[:, None]).T

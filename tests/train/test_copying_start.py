@@ -1,0 +1,82 @@
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+from eagle3_mla.data.features import Features
+from eagle3_mla.data.packing import Span, build_pack
+from eagle3_mla.data.samples import Sample
+from eagle3_mla.model.attention_kernels import CpuFlashKernel
+from eagle3_mla.model.head import build_head
+from eagle3_mla.model.head_config import derive_head_config
+from eagle3_mla.model.mla import MLAShape
+from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.ttt import Unroll
+from eagle3_mla.train.copying_start import LatentShares, start_copying
+from eagle3_mla.train.fitted_start import fit_start, wanted_stream
+
+TOKENS, PROMPT, CPU = 16, 8, torch.device("cpu")
+KIMI = MLAShape(64, 1536, 512, 128, 64, 128)
+SMALL = MLAShape(4, 96, 80, 32, 16, 16)
+
+
+def echoes(seed, count=150):
+    """Each reply repeats its random prompt. A state tells only its own token, and a label only the next."""
+    generator, draw = torch.Generator().manual_seed(0), np.random.default_rng(seed)
+    states, labels = (torch.randn(TOKENS, width, generator=generator) for width in (96, 32))
+    features = []
+    for _ in range(count):
+        tokens = np.tile(draw.permutation(TOKENS)[:PROMPT], 2).astype(np.int32)
+        sample = Sample(tokens, np.arange(len(tokens)) >= PROMPT)
+        final = (labels - labels.mean(0))[tokens[sample.label_positions + 1]]
+        features.append(Features(sample, states[tokens], final))
+    return features
+
+
+def pack_of(features, start=0, stop=PROMPT - 1):
+    return build_pack(features, [Span(index, start, stop) for index in range(len(features))], 1)
+
+
+def started(folder, packs, shape=SMALL, copying=True):
+    target = Checkpoint(str(folder))
+    head = build_head(replace(derive_head_config(target.config), attention=shape), target.ends().embedding)
+    generator, shares = torch.Generator().manual_seed(0), LatentShares.of(head.config)
+    head.initialize(generator)
+    counts = (torch.arange(head.config.vocab_size) < TOKENS).long()
+    fit_start(head, counts, packs, CPU, lambda sums: sums, generator, shares.token)
+    if copying:
+        start_copying(head, shares, packs, partial(wanted_stream, torch.ones(32)), CPU, lambda x: x)
+    return head
+
+
+@pytest.mark.parametrize("shape", [SMALL, KIMI], ids=["small", "kimi"])
+@torch.no_grad()
+def test_before_any_step_the_head_copies_what_followed_the_same_token(tiny_target, shape):
+    packs, unseen = [pack_of(echoes(1))], pack_of(echoes(2, 20))
+    likeness = [
+        torch.cosine_similarity(Unroll(head, CpuFlashKernel())(unseen)[0], unseen.final).mean()
+        for head in (started(tiny_target(), packs, shape, copying) for copying in (False, True))
+    ]
+    assert likeness[0] < 0.2 and likeness[1] > 0.8
+
+
+def test_cutting_the_samples_between_packs_changes_nothing(tiny_target, monkeypatch):
+    features = echoes(1, 60)
+    whole = started(tiny_target(), [pack_of(features)])
+    monkeypatch.setattr("eagle3_mla.train.copying_start._CHUNK", 50)
+    cut = started(tiny_target(), [pack_of(features, 0, 3), pack_of(features, 3)])
+    torch.testing.assert_close(cut.state_dict(), whole.state_dict(), atol=1e-4, rtol=1e-3)
+
+
+def test_states_that_are_not_finite_leave_the_weights_finite(tiny_target):
+    pack = pack_of(echoes(1, 30))
+    pack.aux[2, 0], pack.aux[9, 0], pack.final[20] = torch.nan, torch.inf, torch.nan
+    assert all(weight.isfinite().all() for weight in started(tiny_target(), [pack]).parameters())
+
+
+def test_the_key_takes_a_quarter_of_kimis_latent_and_a_single_head_does_not_copy(tiny_target):
+    config = replace(derive_head_config(Checkpoint(str(tiny_target())).config), hidden_size=7168)
+    assert LatentShares.of(replace(config, attention=KIMI)) == LatentShares(token=384, key=128)
+    assert LatentShares.of(replace(config, attention=replace(KIMI, heads=1))) is None

@@ -1,0 +1,192 @@
+"""First weights for heads that copy, since a reply often repeats its prompt or itself.
+
+Row s holds the target's state at s beside token s + 1. So one layer can look up what followed a state like
+the one that comes next, but gradient descent is slow to find that. Here a part of the latent becomes a key
+of the row's state, and the query is the best linear guess at the next row's key (canonical correlation).
+The heads that use them carry the token of the row that they find, and `o_proj` is fitted to what they bring.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from eagle3_mla.model.head import Head
+from eagle3_mla.model.head_config import HeadConfig
+from eagle3_mla.model.ttt import Pack
+
+_MATCH_SCORE = 12.0  # the attention score of a key that is just as guessed
+_MEAN_PENALTY = 100.0  # in place of a bias: keys and queries avoid the direction of their inputs' mean
+_KEY_RIDGE, _VALUE_RIDGE = 1e-3, 1e-2
+_CHUNK = 1024  # rows that are read, or that attend, at one time
+
+
+@dataclass(frozen=True)
+class LatentShares:
+    """The first `token` numbers of the latent stand for its token, and the next `key` for its state."""
+
+    token: int
+    key: int
+
+    @classmethod
+    def of(cls, config: HeadConfig) -> "LatentShares | None":
+        """None if the head is too small to copy."""
+        shape = config.attention
+        key = min(shape.nope_width, shape.kv_lora_rank // 4, config.hidden_size)
+        room = min(shape.kv_lora_rank, shape.q_lora_rank or 0) - key
+        token = min(room, shape.heads // 2 * shape.value_width, config.hidden_size)
+        return cls(token, key) if min(token, key) > 0 else None
+
+
+@torch.no_grad()
+def start_copying(
+    head: Head,
+    shares: LatentShares,
+    packs: Sequence[Pack],
+    wanted: Callable[[Tensor], Tensor],
+    device: torch.device,
+    add_up: Callable[[Tensor], Tensor],
+) -> None:
+    """Add to a fitted start that has left the key's share free.
+
+    `wanted` maps final states to the residual stream that would give them. The sums are in float64, so
+    the result does not depend on how the packs are shared out among ranks.
+    """
+    reader, hidden = _Reader(head, device), head.config.hidden_size
+    moments = add_up(_key_moments(reader, packs))
+    if not moments[-1, -1] > 0:
+        return
+    moments /= moments[-1, -1].item()
+    code = head.layer().self_attn.kv_a_proj_with_mqa.weight[: shares.token].to(device, torch.float64)
+    size = math.sqrt(((code @ moments[: 2 * hidden, : 2 * hidden]) * code).sum() / shares.token)
+    if not size:
+        return
+    to_query, to_key = _canonical_pairs(moments, hidden, shares.key)
+    # Each maps the attention's input to the token's numbers and then the key's, all of about unit size.
+    queries, latents = (torch.cat([code / size, part]) for part in (to_query, F.pad(to_key, (hidden, 0))))
+
+    sums = add_up(_value_moments(reader, packs, queries, latents, shares, wanted))
+    gram, cross = sums.split([2 * shares.token, hidden], 1)
+    gram.diagonal().add_(_VALUE_RIDGE * gram.diagonal().mean() + 1e-12)
+    outputs = torch.linalg.solve(gram, cross).T
+    _rewire(head, shares, queries.float().cpu(), latents.float().cpu(), outputs.float().cpu(), size)
+
+
+class _Reader:
+    """The start of a new head's forward pass, in float64 on the device. Its norms' weights are still 1."""
+
+    def __init__(self, head: Head, device: torch.device) -> None:
+        self.head, self.device, self.hidden = head, device, head.config.hidden_size
+        self._fc = head.fc.weight.to(device, torch.float64)
+
+    def normed(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, x.shape[-1:], eps=self.head.config.rms_norm_eps)
+
+    def stream(self, pack: Pack, rows: Tensor) -> Tensor:
+        aux = pack.aux[rows].to(self.device, torch.float64).nan_to_num(0, 0, 0)
+        if self.head.config.fc_norm:
+            aux = self.normed(aux.unflatten(1, (-1, self.hidden))).flatten(1)
+        return aux @ self._fc.T
+
+    def attention_input(self, pack: Pack, rows: Tensor) -> Tensor:
+        embedded = self.head.embedding[pack.next_tokens[rows]].to(self.device, torch.float64)
+        return torch.cat([self.normed(embedded), self.normed(self.stream(pack, rows))], 1)
+
+
+def _key_moments(reader: _Reader, packs: Iterable[Pack]) -> Tensor:
+    """The sums of all products among a row's attention input, the next row's state, and the number 1."""
+    width = 3 * reader.hidden + 1
+    sums = torch.zeros(width, width, dtype=torch.float64, device=reader.device)
+    for pack in packs:
+        follows = pack.positions[pack.rows] > 0
+        rows, weights = pack.rows[follows], pack.weights[0, follows].to(reader.device)
+        state = reader.normed(reader.stream(pack, rows))
+        x = F.pad(torch.cat([reader.attention_input(pack, rows - 1), state], 1), (0, 1), value=1)
+        sums.addmm_((x * weights[:, None]).T, x)
+    return sums
+
+
+def _canonical_pairs(moments: Tensor, hidden: int, count: int) -> tuple[Tensor, Tensor]:
+    """Maps of a row's attention input, and of the next row's state, whose results agree best."""
+    row, state, mean = slice(2 * hidden), slice(2 * hidden, -1), moments[-1]
+
+    def root(part: slice) -> Tensor:
+        square = moments[part, part].addr(mean[part], mean[part], alpha=_MEAN_PENALTY)
+        square.diagonal().add_(_KEY_RIDGE)
+        return torch.linalg.cholesky(square)
+
+    solve, row_root, state_root = torch.linalg.solve_triangular, root(row), root(state)
+    covariance = moments[row, state].addr(mean[row], mean[state], alpha=-1)
+    whitened = solve(state_root, solve(row_root, covariance, upper=False).T, upper=False)
+    squares, keys = torch.linalg.eigh(whitened @ whitened.T)
+    squares, keys = squares.flip(0)[:count], keys.flip(1)[:, :count]
+    # An eigenvector's sign, and any direction without correlation, would be an accident of rounding.
+    keys = keys * keys.gather(0, keys.abs().argmax(0, keepdim=True)).sign() * (squares > 1e-6)
+    queries = whitened.T @ keys * squares.clamp(min=1e-6).rsqrt()
+    return solve(row_root.T, queries, upper=True).T, solve(state_root.T, keys, upper=True).T
+
+
+def _value_moments(
+    reader: _Reader,
+    packs: Iterable[Pack],
+    queries: Tensor,
+    latents: Tensor,
+    shares: LatentShares,
+    wanted: Callable[[Tensor], Tensor],
+) -> Tensor:
+    """The sums of a row's own and copied token numbers, by themselves and by what the stream lacks."""
+    device, width = reader.device, 2 * shares.token
+    sums = torch.zeros(width, width + reader.hidden, dtype=torch.float64, device=device)
+    for pack in packs:
+        asked, offered = [], []
+        for rows in torch.arange(len(pack.aux)).split(_CHUNK):
+            x = reader.attention_input(pack, rows)
+            asked.append(reader.normed(x @ queries.T)[:, shares.token :])
+            offered.append(reader.normed(x @ latents.T))
+        query, (tokens, keys) = torch.cat(asked), torch.cat(offered).split([shares.token, shares.key], 1)
+        for labels in torch.arange(len(pack.rows)).split(_CHUNK):
+            rows = pack.rows[labels]
+            last, first = (ends.to(device)[:, None] for ends in (rows, rows - pack.positions[rows]))
+            slots = torch.arange(len(keys), device=device)
+            scores = query[last[:, 0]] @ keys.T * (_MATCH_SCORE / shares.key)
+            copied = scores.masked_fill_((slots < first) | (slots > last), -torch.inf).softmax(-1) @ tokens
+            lacking = wanted(pack.final[labels].to(device, torch.float64)) - reader.stream(pack, rows)
+            both = torch.cat([tokens[last[:, 0]], copied, lacking], 1)
+            usable = both.isfinite().all(1)
+            both, weights = both[usable], pack.weights[0, labels].to(device)[usable]
+            sums.addmm_((both[:, :width] * weights[:, None]).T, both)
+    return sums
+
+
+def _rewire(
+    head: Head, shares: LatentShares, queries: Tensor, latents: Tensor, outputs: Tensor, size: float
+) -> None:
+    """The first heads go on carrying a row's own token. As many after them carry the one that they find."""
+    attention, shape = head.layer().self_attn, head.config.attention
+    token, used = shares.token, shares.token + shares.key
+    attention.q_a_proj.weight[:used] = size * queries
+    attention.kv_a_proj_with_mqa.weight[:used] = size * latents
+    # The rest of the query's latent is random. It gets the same size, or it would drown what was fitted.
+    spare = attention.q_a_proj.weight[used:]
+    spare.mul_(size / spare.norm(dim=1, keepdim=True))
+
+    to_queries = attention.q_b_proj.weight.unflatten(0, (shape.heads, -1))[:, : shape.nope_width]
+    expanding = attention.kv_b_proj.weight.unflatten(0, (shape.heads, -1))
+    to_keys, to_values = expanding.split([shape.nope_width, shape.value_width], 1)
+    spread = math.sqrt(shape.kv_lora_rank / used)  # what the latent's norm makes of unit size
+    carriers = -(-token // shape.value_width)
+    own, copying = slice(carriers), slice(carriers, 2 * carriers)
+    expanding[:, :, :token] *= math.sqrt(used / token)  # the key's numbers now share that norm
+    to_keys[:, :, token:used] = to_values[own, :, token:used] = 0
+
+    gain = math.sqrt(_MATCH_SCORE / (shares.key * attention.scale * spread))
+    for weights in (to_queries, to_keys):
+        weights[copying] = 0
+        weights[copying, : shares.key, token:used] = gain * torch.eye(shares.key)
+    to_values[copying] = to_values[own]
+    undone = torch.linalg.inv(spread * to_values[own].flatten(0, 1)[:token, :token])
+    for first, part in zip((0, carriers * shape.value_width), outputs.split(token, 1), strict=True):
+        attention.o_proj.weight[:, first : first + token] = part @ undone
