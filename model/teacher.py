@@ -1,5 +1,6 @@
 """The target's next-token distribution, rebuilt from its stored final state."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -40,3 +41,13 @@ class Teacher(nn.Module):
         others = linear(final, self.outside).float()
         mass = (logits.logsumexp(-1) - others.logsumexp(-1)).sigmoid()
         return Labels(log_probabilities, mass, logits.amax(-1) >= others.amax(-1))
+
+    def on_sample(self, ids: Tensor, offsets: Tensor) -> Callable[[Tensor], Labels]:
+        """A teacher of these draft ids alone, which adds `offsets` to their logits."""
+        rows = self.inside[ids]
+
+        def labels(final: Tensor) -> Labels:
+            logits = linear(final.to(rows.dtype), rows).float().add_(offsets)
+            return Labels(logits.log_softmax(-1), None, None)
+
+        return labels

@@ -134,7 +134,12 @@ class TrainingCost:
             idle = self.experts - self.experts * head.experts.active // head.experts.routed
             each_step -= idle * (4 if self.recipe.draft.freeze_experts else 6)
         inner = (each_step - 4 * self.sizes["lm_head.weight"]) * (head.layers - 1) / head.layers
-        teacher = 2 * head.draft_vocab_size * head.hidden_size
+        # A step's own text adds its distinct tokens to a sample. Heaps' law gives about their number.
+        distinct = (min(self.recipe.train.batch_labels, data.labels) * data.tokens / data.labels) ** 0.8
+        computed = min((self.recipe.train.sampled_vocabulary or math.inf) + distinct, head.draft_vocab_size)
+        per_weight = 6 if is_trained("lm_head.weight", self.recipe.draft) else 4
+        each_step -= per_weight * (head.draft_vocab_size - computed) * head.hidden_size
+        teacher = 2 * computed * head.hidden_size
         each_label = self.recipe.train.ttt_steps * each_step + teacher
         return (6 * first + inner) * data.tokens + self.labels_per_epoch * each_label
 

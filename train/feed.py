@@ -6,6 +6,7 @@ from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +20,7 @@ from eagle3_mla.model.head_config import HeadConfig
 from eagle3_mla.model.ttt import Pack
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.learner import loss_scales
+from eagle3_mla.train.sampled_vocabulary import VocabularySample, VocabularySampler
 
 
 def feed_meaning(recipe: Recipe) -> dict[str, Any]:
@@ -41,6 +43,7 @@ class Batch:
     scales: Tensor
     tokens: int
     labels: int
+    vocabulary: VocabularySample | None = None
 
 
 class Feed:
@@ -52,9 +55,10 @@ class Feed:
         head: HeadConfig,
         rank: int,
         ranks: int,
+        sampler: VocabularySampler | None = None,
     ) -> None:
         self.settings, self.head, self.rank, self.ranks = recipe.train, head, rank, ranks
-        self.held_out = features["held_out"]
+        self.held_out, self._sampler = features["held_out"], sampler
         self.windows = Windows(recipe, tokens, head.hidden_size, len(head.aux_layers))
         self.schedule, self.total_steps = self.windows.schedule, self.windows.total_steps
         self.tokens_per_step = int(tokens["train"].lengths.sum()) / self.schedule.steps_per_epoch  # a mean
@@ -100,5 +104,9 @@ class Feed:
             # The packs of a longer sample are views of one prefix, of which pinning would make many copies.
             packs = [p.map(Tensor.pin_memory) if len(p.aux) <= settings.pack_tokens else p for p in packs]
             scales = scales.pin_memory()
-        tokens = sum(int(lengths[sample]) for sample in {span.sample for span in spans})
-        return Batch(packs, scales, tokens, sum(map(len, spans)))
+        samples, vocabulary = {span.sample for span in spans}, None
+        if self._sampler:
+            text = np.concatenate([self.schedule.samples[sample].tokens for sample in samples])
+            vocabulary = self._sampler.draw(step, text)
+        tokens = sum(int(lengths[sample]) for sample in samples)
+        return Batch(packs, scales, tokens, sum(map(len, spans)), vocabulary)

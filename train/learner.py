@@ -11,6 +11,7 @@ from eagle3_mla.model.ttt import Pack, Unroll
 from eagle3_mla.model.ttt_attention import choose_kernel
 from eagle3_mla.recipe.train import TrainSettings
 from eagle3_mla.train.losses import STATISTICS, Objective, head_loss
+from eagle3_mla.train.sampled_vocabulary import VocabularySample
 
 
 class Learner(nn.Module):
@@ -27,7 +28,9 @@ class Learner(nn.Module):
         self.unroll = Unroll(head, kernel, settings.recompute, settings.compile)
         self.objective = Objective(settings.loss, settings.outside_vocabulary, settings.compile)
 
-    def forward(self, pack: Pack, scales: Tensor, alpha: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, pack: Pack, scales: Tensor, alpha: Tensor, sample: VocabularySample | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The pack's part of the step's loss, and its sums for `head_loss`'s statistics.
 
         `scales` comes from `loss_scales`. `alpha` [steps] is the mean acceptance of the step before, over
@@ -38,7 +41,7 @@ class Learner(nn.Module):
         mix = (-self.settings.lk_eta * alpha).exp()
         lm_head = self.head.lm_head.weight
         return head_loss(
-            self.objective, self.teacher, outputs, lm_head, pack.final, pack.weights, scales, mix
+            self.objective, self.teacher, outputs, lm_head, pack.final, pack.weights, scales, mix, sample
         )
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from eagle3_mla.data.features import FeatureStore
 from eagle3_mla.data.samples import TokenStore
+from eagle3_mla.data.vocabulary import count_tokens
 from eagle3_mla.errors import UserError
 from eagle3_mla.launch import Launch
 from eagle3_mla.model.devices import describe_device, dtype_name
@@ -26,6 +27,7 @@ from eagle3_mla.train.initial_head import initial_head
 from eagle3_mla.train.metrics_file import evaluation_line, step_line
 from eagle3_mla.train.ranks import Ranks, join_ranks
 from eagle3_mla.train.resuming import run_checkpoints
+from eagle3_mla.train.sampled_vocabulary import VocabularySampler
 from eagle3_mla.train.stop_signals import Stopped, StopSignals
 from eagle3_mla.train.stopwatch import Stopwatch
 from eagle3_mla.train.trackers import Tracking
@@ -56,7 +58,11 @@ class Run:
         # A resumed run starts from its checkpoint as a fine-tuning does: weights, shape and vocabulary.
         draft = recipe.draft.model_copy(update={"init_from": str(latest)} if latest else {})
         head = initial_head(recipe.model_copy(update={"draft": draft}), self.target, tokens)
-        self.feed = Feed(recipe, tokens, features, head.config, ranks.rank, ranks.count)
+        sampler = None
+        if size := self.settings.sampled_vocabulary:
+            counts = count_tokens(tokens["train"], head.config.vocab_size)
+            sampler = VocabularySampler(counts, head.vocabulary.numpy(), size, recipe.seed)
+        self.feed = Feed(recipe, tokens, features, head.config, ranks.rank, ranks.count, sampler)
         fitting = Stopwatch(ranks.device, 0)
         if wants_fitted_start(recipe) and not latest:
             start_from_fit(head, tokens, self.feed, ranks, recipe.seed, partial(self._capturing, fitting))

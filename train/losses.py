@@ -4,9 +4,9 @@ With target p and draft q, acceptance is alpha = sum(min(p, q)), where p is not 
 vocabulary. `lk_likelihood` is -log(alpha); `lk_hybrid` is mix * KL + (1 - mix) * (1 - alpha).
 """
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from eagle3_mla.model.linear import linear, weight_gradient
 from eagle3_mla.model.teacher import Labels, Teacher
+from eagle3_mla.train.sampled_vocabulary import VocabularySample
 
 # Logits in one chunk. A CPU is fastest while they stay near its cache; a GPU wants large products.
 CHUNK_LOGITS = {"cpu": 1 << 22, "cuda": 1 << 28}
@@ -40,14 +41,17 @@ def head_loss(
     weights: Tensor,
     scales: Tensor,
     mix: Tensor,
+    sample: VocabularySample | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The sum over labels of `weights` [steps, labels] x `scales` [steps] x loss, and sums to report.
 
     `outputs` is [steps, labels, hidden] and `mix` [steps]. The sums are [STATISTICS, steps], weighted by
-    `weights` alone. Accuracy is judged on the draft vocabulary; alpha is computed only for the LK losses.
+    `weights` alone. Accuracy is judged on the draft vocabulary, or its `sample`; alpha is computed only
+    for the LK losses.
     """
+    lm_head = lm_head[sample.ids] if sample else lm_head
     with torch.autocast(outputs.device.type, enabled=False):
-        return _HeadLoss.apply(outputs, lm_head, objective, teacher, final, weights, scales, mix)
+        return _HeadLoss.apply(outputs, lm_head, objective, teacher, final, weights, scales, mix, sample)
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -64,6 +68,7 @@ class _HeadLoss(torch.autograd.Function):
         weights: Tensor,
         scales: Tensor,
         mix: Tensor,
+        sample: VocabularySample | None,
     ) -> tuple[Tensor, Tensor]:
         dtype, steps = teacher.inside.dtype, len(outputs)
         matrix = lm_head.to(dtype)
@@ -72,11 +77,17 @@ class _HeadLoss(torch.autograd.Function):
         sums = weights.new_zeros(len(STATISTICS), steps)
         divergence: Callable[..., Any] = _compiled_divergence() if objective.compile else _divergence
         size = max(CHUNK_LOGITS.get(outputs.device.type, 1 << 24) // (steps * len(matrix)), 16)
+        labels_of = (
+            teacher.on_sample(sample.ids, sample.offsets)
+            if sample
+            else partial(teacher, whole_vocabulary=objective.needs_whole_vocabulary)
+        )
         for start in range(0, len(final), size):
             chunk = slice(start, start + size)
-            labels = teacher(final[chunk], objective.needs_whole_vocabulary)
+            labels = labels_of(final[chunk])
             inputs = outputs[:, chunk].to(dtype).contiguous()
-            values, grad_logits = divergence(objective.loss, linear(inputs, matrix), labels, mix[:, None])
+            logits, offsets = linear(inputs, matrix), sample and sample.offsets
+            values, grad_logits = divergence(objective.loss, logits, labels, mix[:, None], offsets)
             kept = weights[:, chunk] * _outside_weight(objective, labels)
             sums += torch.stack([values[0] * kept, *(values[1:] * weights[:, chunk]), weights[:, chunk]]).sum(
                 -1
@@ -95,7 +106,7 @@ class _HeadLoss(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         grad_outputs, grad_matrix = ctx.saved_tensors
         grad_matrix = None if grad_matrix is None else grad_matrix.contiguous() * grad
-        return grad_outputs * grad, grad_matrix, None, None, None, None, None, None
+        return grad_outputs * grad, grad_matrix, None, None, None, None, None, None, None
 
 
 def _outside_weight(objective: Objective, labels: Labels) -> Tensor | float:
@@ -106,13 +117,18 @@ def _outside_weight(objective: Objective, labels: Labels) -> Tensor | float:
     return weight
 
 
-def _divergence(loss: str, logits: Tensor, labels: Labels, mix: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's loss, hit and alpha, [3, steps, rows], and its gradient. In float32, and in place."""
+def _divergence(
+    loss: str, logits: Tensor, labels: Labels, mix: Tensor, offsets: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Each row's loss, hit and alpha, [3, steps, rows], and its gradient. In float32, and in place.
+
+    `offsets` are those of a sampled vocabulary, which the labels have already.
+    """
     log_p = labels.log_probabilities
     p, log_q = log_p.exp(), logits.float()
-    torch.log_softmax(log_q, -1, out=log_q)
-    best = log_p.max(-1, keepdim=True).indices.expand(len(log_q), -1, -1)
-    hit = (log_q.gather(-1, best)[..., 0] >= log_q.amax(-1)).float()
+    best = (log_p if offsets is None else log_p - offsets).max(-1, keepdim=True).indices
+    hit = (log_q.gather(-1, best.expand(len(log_q), -1, -1))[..., 0] >= log_q.amax(-1)).float()
+    torch.log_softmax(log_q if offsets is None else log_q.add_(offsets), -1, out=log_q)
     kl = (p * log_p).sum(-1) - torch.bmm(log_q.transpose(0, 1), p[..., None])[..., 0].T
     q = log_q.exp_()
     if loss == "kl":
@@ -129,6 +145,6 @@ def _divergence(loss: str, logits: Tensor, labels: Labels, mix: Tensor) -> tuple
     return torch.stack([mix * kl + (1 - mix) * (1 - alpha), hit, alpha]), grad.to(logits.dtype)
 
 
-@functools.cache
+@cache
 def _compiled_divergence() -> Callable[..., Any]:
     return torch.compile(_divergence, dynamic=True)

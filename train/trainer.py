@@ -57,9 +57,10 @@ class Trainer:
         # The random state follows from the step, like the order of the data, so a checkpoint need hold none.
         torch.manual_seed(int(np.random.default_rng([self.seed, step, ranks.rank]).integers(1 << 62)))
         alphas, scales = (x.to(device, non_blocking=True) for x in (torch.tensor(alpha), batch.scales))
+        shared = (scales, alphas, batch.vocabulary.to(device)) if batch.vocabulary else (scales, alphas)
 
         passes = [
-            self.backend.accumulate((pack.to(device), scales, alphas), last=number == len(batch.packs))
+            self.backend.accumulate((pack.to(device), *shared), last=number == len(batch.packs))
             for number, pack in enumerate(batch.packs, 1)
         ]
         loss, sums = (torch.stack(parts).sum(0) for parts in zip(*passes, strict=True))

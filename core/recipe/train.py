@@ -1,6 +1,8 @@
 """The `train` section: what is learnt, and how it is computed."""
 
-from typing import Literal
+from typing import Literal, Self
+
+from pydantic import model_validator
 
 from eagle3_mla.recipe.section import ComputeType, Count, NonNegative, Positive, Section, Share
 
@@ -41,6 +43,9 @@ class TrainSettings(Section):
     outside_vocabulary: Literal["renormalize", "drop", "weight"] = "renormalize"
     """Target mass that the head cannot draft: ignore it, `drop` a label whose best token lies there, or
     `weight` each label by its mass inside. The last two need the target's logits over all tokens."""
+    sampled_vocabulary: Count | None = None
+    """Compute each step's loss over about this many draft tokens, drawn by frequency, and those of the
+    step's own text. A large vocabulary then trains at the price of a small one."""
 
     start: Literal["fitted", "random"] = "fitted"
     """A new EAGLE-3 head's first weights: `fitted` by least squares on the first batches, or `random`. A
@@ -85,3 +90,9 @@ class TrainSettings(Section):
     """A step whose loss or gradient is not finite is skipped. This many in a row stop the run."""
     tracking: TrackingSettings = TrackingSettings()
     """Where metrics go, besides `metrics.jsonl` and `curves.png`."""
+
+    @model_validator(mode="after")
+    def _check_sampling(self) -> Self:
+        if self.sampled_vocabulary and (self.loss, self.outside_vocabulary) != ("kl", "renormalize"):
+            raise ValueError("has sampled_vocabulary, which needs loss=kl and outside_vocabulary=renormalize")
+        return self

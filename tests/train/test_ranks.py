@@ -59,9 +59,10 @@ def test_b21_b27_ranks_learn_what_one_process_does_also_when_one_has_nothing_to_
 
 @slow
 @pytest.mark.parametrize("backend", EVERY_BACKEND)
-def test_ranks_equal_one_process_with_adamw_a_trained_output_head_and_recomputation(job, backend):
+def test_ranks_equal_one_process_with_adamw_a_sampled_and_trained_output_head_and_recomputation(job, backend):
     job = job.but("train.optimizer=adamw", "draft.output_head=trained", "train.recompute=true")
     job = job.but("train.batch_labels=60", "train.weight_decay=0.1", "train.learning_rate=1e-3")
+    job = job.but("train.loss=kl", "train.sampled_vocabulary=30")
     job.start(2, backend).wait()
     assert_same_learning(job, job.but(folder="alone").run())
 

@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+import torch
+
+from eagle3_mla.errors import UserError
+from eagle3_mla.model.teacher import Teacher
+from eagle3_mla.recipe import load_recipe
+from eagle3_mla.train import losses
+from eagle3_mla.train.sampled_vocabulary import VocabularySampler
+
+VOCABULARY = np.arange(0, 400, 2)
+COUNTS = 3000 // np.arange(1, 401)
+NO_TEXT = np.empty(0, np.int32)
+
+
+def test_a_sample_has_the_size_asked_for_the_frequent_tokens_and_those_of_the_text():
+    sampler = VocabularySampler(COUNTS, VOCABULARY, 50, seed=0)
+    assert np.mean([len(sampler.draw(step, NO_TEXT).ids) for step in range(400)]) == pytest.approx(50, abs=1)
+    sample = sampler.draw(0, np.array([398, 391, 300], np.int32))  # 391 cannot be drafted
+    assert {0, 2, 4, 300, 398} <= set(VOCABULARY[sample.ids[sample.offsets == 0]])
+    assert sample.ids.tolist() == sampler.draw(0, np.array([300, 398], np.int32)).ids.tolist()
+    assert sample.ids.tolist() != sampler.draw(1, np.array([300, 398], np.int32)).ids.tolist()
+
+
+def test_the_softmaxs_sum_over_a_sample_is_unbiased():
+    sampler = VocabularySampler(COUNTS, VOCABULARY, 50, seed=0)
+    logits = torch.randn(len(VOCABULARY), generator=torch.Generator().manual_seed(0))
+    samples = (sampler.draw(step, NO_TEXT) for step in range(3000))
+    sums = torch.stack([(logits[sample.ids] + sample.offsets).exp().sum() for sample in samples])
+    assert float(sums.mean()) == pytest.approx(float(logits.exp().sum()), rel=0.02)
+
+
+@pytest.mark.parametrize("size", [50, 1000])
+def test_loss_and_gradients_are_those_of_kl_over_the_weighted_sample(monkeypatch, size):
+    monkeypatch.setitem(losses.CHUNK_LOGITS, "cpu", 1)
+    generator = torch.Generator().manual_seed(0)
+    shapes = ((400, 8), (len(VOCABULARY), 8), (2, 40, 8), (40, 8))
+    target_rows, rows, outputs, final = (torch.randn(shape, generator=generator) for shape in shapes)
+    rows, outputs = rows / 2 + target_rows[VOCABULARY], outputs / 2 + final  # often right
+    trained = (rows.requires_grad_(), outputs.requires_grad_())
+    sample = VocabularySampler(COUNTS, VOCABULARY, size, seed=0).draw(3, NO_TEXT)
+    assert (len(sample.ids) == len(VOCABULARY) and not sample.offsets.any()) == (size == 1000)
+
+    p = (final @ target_rows[VOCABULARY[sample.ids]].T + sample.offsets).softmax(-1)
+    q = (outputs @ rows[sample.ids].T + sample.offsets).softmax(-1)
+    expected = (p * (p / q).log()).sum()
+    teacher = Teacher(target_rows, torch.from_numpy(VOCABULARY), torch.float32)
+    ones = (torch.ones(2, 40), torch.ones(2), torch.ones(2))
+    loss, sums = losses.head_loss(losses.Objective(), teacher, outputs, rows, final, *ones, sample)
+    torch.testing.assert_close(loss, expected)
+    best = (final @ target_rows[VOCABULARY[sample.ids]].T).argmax(-1)
+    assert sums[1].tolist() == ((outputs @ rows[sample.ids].T).argmax(-1) == best).sum(1).tolist()
+    grads = (torch.autograd.grad(value, trained) for value in (loss, expected))
+    torch.testing.assert_close(*grads, atol=1e-4, rtol=1e-4)
+
+
+def test_a_run_samples_and_a_sample_of_everything_changes_nothing(job):
+    def losses_of(size):
+        run = job.but("train.steps=2", f"train.sampled_vocabulary={size}", folder=f"run-{size}")
+        return [line["loss"] for line in run.but("train.loss=kl").run().metrics()]
+
+    assert losses_of(10**6) == pytest.approx(plain := losses_of("null"), rel=1e-5)
+    assert losses_of(20) != pytest.approx(plain, rel=1e-3)
+
+
+@pytest.mark.parametrize("setting", ["train.loss=lk_hybrid", "train.outside_vocabulary=drop"])
+def test_a_loss_that_needs_every_token_is_refused(setting):
+    with pytest.raises(UserError, match="sampled_vocabulary, which needs"):
+        load_recipe("quickstart", ["train.sampled_vocabulary=100", setting])

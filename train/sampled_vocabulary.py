@@ -1,0 +1,45 @@
+"""A sample of the draft vocabulary for each optimizer step, so that the loss costs less than all of it would.
+
+Both softmaxes run over the sample, with each token counted as many times as it stands for. That keeps their
+sums unbiased, and the head that equals its target still has no loss.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class VocabularySample:
+    ids: Tensor  # draft ids
+    offsets: Tensor  # added to the logits: minus the log of each token's chance to be drawn
+
+    def to(self, device: torch.device) -> "VocabularySample":
+        return VocabularySample(*(x.to(device, non_blocking=True) for x in (self.ids, self.offsets)))
+
+
+class VocabularySampler:
+    """Draws about `size` of the draft `vocabulary`, by the target ids' `counts`: the frequent ones always."""
+
+    def __init__(
+        self, counts: NDArray[np.int64], vocabulary: NDArray[np.int64], size: int, seed: int
+    ) -> None:
+        self._vocabulary, self._seed = vocabulary, seed
+        self.chances = _chances(counts[vocabulary].astype(np.float64) + 1, size)
+
+    def draw(self, step: int, text: NDArray[np.int32]) -> VocabularySample:
+        """The tokens of the step's `text` are certain as well, since its labels are mostly among them."""
+        chances = np.where(np.isin(self._vocabulary, text), 1, self.chances)
+        ids = np.flatnonzero(np.random.default_rng([self._seed, step]).random(len(chances)) < chances)
+        return VocabularySample(torch.from_numpy(ids), torch.from_numpy(-np.log(chances[ids])).float())
+
+
+def _chances(weights: NDArray[np.float64], total: int) -> NDArray[np.float64]:
+    """In proportion to the weights but at most 1, and adding up to `total` if there are that many."""
+    if total >= len(weights):
+        return np.ones(len(weights))
+    rest = np.cumsum(np.sort(weights))[::-1][:total]  # what remains without the heaviest 0, 1, 2, ...
+    return np.minimum(weights * ((total - np.arange(total)) / rest).max(), 1)
