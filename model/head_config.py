@@ -175,12 +175,9 @@ def _attention_shape(target: TargetConfig) -> MLAShape:
     if isinstance(shape, MLAShape) and decode_kernels_take(shape):
         return replace(shape, q_lora_rank=shape.q_lora_rank or _Q_LORA_RANK)
 
-    def rank(share: float) -> int:
-        return max(16, 8 * round(hidden * share / 8))
-
-    return MLAShape(
-        max(hidden // 64, 2), rank(1 / 3), rank(2 / 9), nope_width=64, rope_width=32, value_width=64
-    )
+    # The token reaches the head through the latent alone, so in a narrow head that must be most of the width.
+    rank = min(max(16, 8 * round(hidden / 12)), KERNEL_CACHE[0])
+    return MLAShape(max(hidden // 96, 2), rank, rank, nope_width=96, rope_width=32, value_width=128)
 
 
 def streams_exist(aux_layers: Sequence[int], target: TargetConfig) -> bool:

@@ -78,7 +78,7 @@ def new_run(tmp_path_factory, family="v3", target=None):
         "target": {"model": str(run.target)},
         "data": {"path": str(run.prompts), "held_out": 0.1, "regenerate": regenerate},
         "train": {
-            "steps": 40,
+            "steps": 70,
             "batch_labels": 256,
             "ttt_steps": 3,
             "learning_rate": 0.01,

@@ -1,9 +1,12 @@
 """First weights for heads that copy, since a reply often repeats its prompt or itself.
 
 Row s holds the target's state at s beside token s + 1. So one layer can look up what followed a state like
-the one that comes next, but gradient descent is slow to find that. Here a part of the latent becomes a key
-of the row's state, and the query is the best linear guess at the next row's key (canonical correlation).
-The heads that use them carry the token of the row that they find, and `o_proj` is fitted to what they bring.
+the one that comes next, but gradient descent is slow to find that. Three fits set it up:
+
+1. `fc` was fitted to predict, and forgets the state's own token. It is made to carry that token too.
+2. A part of the latent becomes a key of the row's state, and the query is the best linear guess at the next
+   row's key (canonical correlation).
+3. The heads that use them bring the token of the row that they find, and `o_proj` is fitted to that.
 """
 
 import math
@@ -19,6 +22,7 @@ from eagle3_mla.model.head_config import HeadConfig
 from eagle3_mla.model.ttt import Pack
 
 _MATCH_SCORE = 12.0  # the attention score of a key that is just as guessed
+_CARRIED_SIZE = 1.0  # of the token in the stream: a few times what its quietest directions hold
 _MEAN_PENALTY = 100.0  # in place of a bias: keys and queries avoid the direction of their inputs' mean
 _KEY_RIDGE, _VALUE_RIDGE = 1e-3, 1e-2
 _CHUNK = 1024  # rows that are read, or that attend, at one time
@@ -56,15 +60,34 @@ def start_copying(
     the result does not depend on how the packs are shared out among ranks.
     """
     reader, hidden = _Reader(head, device), head.config.hidden_size
-    moments = add_up(_key_moments(reader, packs))
+
+    def moments_of(columns: Callable[[Pack, Tensor], list[Tensor]]) -> Tensor:
+        sums = add_up(_moments(reader, packs, columns))
+        return sums / sums[-1, -1].clamp(min=1e-12)
+
+    moments = moments_of(
+        lambda pack, rows: [
+            reader.stream(pack, rows),
+            reader.embedded(pack, rows - 1),
+            reader.aux(pack, rows)[:, :hidden],
+        ]
+    )
     if not moments[-1, -1] > 0:
         return
-    moments /= moments[-1, -1].item()
+    _, token = _canonical_pairs(moments[hidden:, hidden:], hidden, shares.key)
+    # Among directions that are equally quiet, rounding would choose. A slight slope does so instead.
+    slope = torch.linspace(0, 1e-5, hidden, dtype=torch.float64, device=device).diag()
+    quiet = _signed(torch.linalg.eigh(moments[:hidden, :hidden] + slope).eigenvectors[:, : shares.key])
+    reader.fc[:, :hidden] += _CARRIED_SIZE * quiet @ token
+
+    moments = moments_of(
+        lambda pack, rows: [reader.attention_input(pack, rows - 1), reader.normed(reader.stream(pack, rows))]
+    )
     code = head.layer().self_attn.kv_a_proj_with_mqa.weight[: shares.token].to(device, torch.float64)
     size = math.sqrt(((code @ moments[: 2 * hidden, : 2 * hidden]) * code).sum() / shares.token)
     if not size:
         return
-    to_query, to_key = _canonical_pairs(moments, hidden, shares.key)
+    to_query, to_key = _canonical_pairs(moments, 2 * hidden, shares.key)
     # Each maps the attention's input to the token's numbers and then the key's, all of about unit size.
     queries, latents = (torch.cat([code / size, part]) for part in (to_query, F.pad(to_key, (hidden, 0))))
 
@@ -72,6 +95,7 @@ def start_copying(
     gram, cross = sums.split([2 * shares.token, hidden], 1)
     gram.diagonal().add_(_VALUE_RIDGE * gram.diagonal().mean() + 1e-12)
     outputs = torch.linalg.solve(gram, cross).T
+    head.fc.weight.copy_(reader.fc)
     _rewire(head, shares, queries.float().cpu(), latents.float().cpu(), outputs.float().cpu(), size)
 
 
@@ -80,38 +104,51 @@ class _Reader:
 
     def __init__(self, head: Head, device: torch.device) -> None:
         self.head, self.device, self.hidden = head, device, head.config.hidden_size
-        self._fc = head.fc.weight.to(device, torch.float64)
+        self.fc = head.fc.weight.to(device, torch.float64)
 
     def normed(self, x: Tensor) -> Tensor:
         return F.rms_norm(x, x.shape[-1:], eps=self.head.config.rms_norm_eps)
 
-    def stream(self, pack: Pack, rows: Tensor) -> Tensor:
+    def aux(self, pack: Pack, rows: Tensor) -> Tensor:
         aux = pack.aux[rows].to(self.device, torch.float64).nan_to_num(0, 0, 0)
-        if self.head.config.fc_norm:
-            aux = self.normed(aux.unflatten(1, (-1, self.hidden))).flatten(1)
-        return aux @ self._fc.T
+        return (
+            self.normed(aux.unflatten(1, (-1, self.hidden))).flatten(1) if self.head.config.fc_norm else aux
+        )
+
+    def stream(self, pack: Pack, rows: Tensor) -> Tensor:
+        return self.aux(pack, rows) @ self.fc.T
+
+    def embedded(self, pack: Pack, rows: Tensor) -> Tensor:
+        return self.normed(self.head.embedding[pack.next_tokens[rows]].to(self.device, torch.float64))
 
     def attention_input(self, pack: Pack, rows: Tensor) -> Tensor:
-        embedded = self.head.embedding[pack.next_tokens[rows]].to(self.device, torch.float64)
-        return torch.cat([self.normed(embedded), self.normed(self.stream(pack, rows))], 1)
+        return torch.cat([self.embedded(pack, rows), self.normed(self.stream(pack, rows))], 1)
 
 
-def _key_moments(reader: _Reader, packs: Iterable[Pack]) -> Tensor:
-    """The sums of all products among a row's attention input, the next row's state, and the number 1."""
+def _moments(
+    reader: _Reader, packs: Iterable[Pack], columns: Callable[[Pack, Tensor], list[Tensor]]
+) -> Tensor:
+    """The sums of all products among three states' worth of `columns` and the number 1.
+
+    They run over the trained rows that have a row before them.
+    """
     width = 3 * reader.hidden + 1
     sums = torch.zeros(width, width, dtype=torch.float64, device=reader.device)
     for pack in packs:
         follows = pack.positions[pack.rows] > 0
-        rows, weights = pack.rows[follows], pack.weights[0, follows].to(reader.device)
-        state = reader.normed(reader.stream(pack, rows))
-        x = F.pad(torch.cat([reader.attention_input(pack, rows - 1), state], 1), (0, 1), value=1)
-        sums.addmm_((x * weights[:, None]).T, x)
+        x = F.pad(torch.cat(columns(pack, pack.rows[follows]), 1), (0, 1), value=1)
+        sums.addmm_((x * pack.weights[0, follows, None].to(reader.device)).T, x)
     return sums
 
 
-def _canonical_pairs(moments: Tensor, hidden: int, count: int) -> tuple[Tensor, Tensor]:
-    """Maps of a row's attention input, and of the next row's state, whose results agree best."""
-    row, state, mean = slice(2 * hidden), slice(2 * hidden, -1), moments[-1]
+def _signed(vectors: Tensor) -> Tensor:
+    """An eigenvector's sign would be an accident of rounding."""
+    return vectors * vectors.gather(0, vectors.abs().argmax(0, keepdim=True)).sign()
+
+
+def _canonical_pairs(moments: Tensor, split: int, count: int) -> tuple[Tensor, Tensor]:
+    """Maps of the columns before `split` and of those after it, whose `count` results agree best."""
+    row, state, mean = slice(split), slice(split, -1), moments[-1]
 
     def root(part: slice) -> Tensor:
         square = moments[part, part].addr(mean[part], mean[part], alpha=_MEAN_PENALTY)
@@ -123,8 +160,7 @@ def _canonical_pairs(moments: Tensor, hidden: int, count: int) -> tuple[Tensor, 
     whitened = solve(state_root, solve(row_root, covariance, upper=False).T, upper=False)
     squares, keys = torch.linalg.eigh(whitened @ whitened.T)
     squares, keys = squares.flip(0)[:count], keys.flip(1)[:, :count]
-    # An eigenvector's sign, and any direction without correlation, would be an accident of rounding.
-    keys = keys * keys.gather(0, keys.abs().argmax(0, keepdim=True)).sign() * (squares > 1e-6)
+    keys = _signed(keys) * (squares > 1e-6)  # a direction without correlation would be an accident too
     queries = whitened.T @ keys * squares.clamp(min=1e-6).rsqrt()
     return solve(row_root.T, queries, upper=True).T, solve(state_root.T, keys, upper=True).T
 

@@ -32,6 +32,7 @@ _KEPT_NUMBERS = 4e9  # of states, on the hosts of all ranks together
 _RIDGE = 0.01  # relative to the inputs' mean square
 _COMMON_TOKENS = 16384  # the principal components are those of the most frequent tokens
 _OWN_SCORE = 8.0  # a row's attention score on itself; on another token it is near 0
+_VALUE_GAIN = 10.0  # updates have one size, so values and `o_proj` learn alike only if their sizes are near
 _STATE_SIZE = 4.0  # of the residual stream: large enough that the first updates do not drown the fit
 
 
@@ -112,6 +113,8 @@ def fit_start(
     for index, rows in enumerate((size * rotation).split(shape.value_width)):
         values[index, : len(rows), :width] = rows
     attention.o_proj.weight.mul_(0.1)[:, :width] = from_latent @ rotation.T / size
+    values.mul_(_VALUE_GAIN)
+    attention.o_proj.weight.div_(_VALUE_GAIN)
     head.fc.weight.copy_(from_aux)
     head.get_parameter("layers.0.mlp.down_proj.weight").zero_()
     head.norm.weight.mul_(confidence)

@@ -102,7 +102,7 @@ def test_the_card_has_metadata_target_results_commands_and_recipe(hub, run):
     ]
     assert [words for words in wanted if words not in card.text] == []
     recipe = yaml.safe_load(card.text.split("```yaml\n")[1].split("```")[0])
-    assert (recipe["train"]["steps"], recipe["target"]["model"]) == (40, "acme/tiny")
+    assert (recipe["train"]["steps"], recipe["target"]["model"]) == (70, "acme/tiny")
 
 
 def test_nothing_pushed_holds_a_local_path_or_a_secret(hub, run, tmp_path, tmp_path_factory, monkeypatch):
