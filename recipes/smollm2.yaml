@@ -1,0 +1,26 @@
+# The reference: what two slow cores make of a small target in about an hour and a half, data included.
+# SmolLM2 has no MLA, so this head is for eval-accept only.
+output_dir: runs/smollm2
+target:
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  path: builtin:quickstart  # only its prompts: the answers are written anew, and longer
+  max_length: 288
+  regenerate:
+    self_prompts: 3400
+    prompt_tokens: 64
+    max_new_tokens: 160
+    temperature: 0
+    batch_size: 256
+    record_features: true
+draft:
+  aux_layers: [2, 15, 24, 29]
+  vocab_size: 16384
+train:
+  epochs: 2
+  batch_labels: 2048
+  pack_rows: 1200  # a CPU is fastest while a pass stays in its cache
+  ttt_steps: 3
+  sampled_vocabulary: 2560
+  weight_decay: 0.1
+  save_every: 100
