@@ -20,6 +20,7 @@ from torch import Tensor
 from eagle3_mla.model.head import Head
 from eagle3_mla.model.head_config import HeadConfig
 from eagle3_mla.model.ttt import Pack
+from eagle3_mla.train.fitting import normed, signed
 
 _MATCH_SCORE = 12.0  # the attention score of a key that is just as guessed
 _CARRIED_SIZE = 1.0  # of the token in the stream: a few times what its quietest directions hold
@@ -77,7 +78,7 @@ def start_copying(
     _, token = _canonical_pairs(moments[hidden:, hidden:], hidden, shares.key)
     # Among directions that are equally quiet, rounding would choose. A slight slope does so instead.
     slope = torch.linspace(0, 1e-5, hidden, dtype=torch.float64, device=device).diag()
-    quiet = _signed(torch.linalg.eigh(moments[:hidden, :hidden] + slope).eigenvectors[:, : shares.key])
+    quiet = signed(torch.linalg.eigh(moments[:hidden, :hidden] + slope).eigenvectors[:, : shares.key])
     reader.fc[:, :hidden] += _CARRIED_SIZE * quiet @ token
 
     moments = moments_of(
@@ -107,7 +108,7 @@ class _Reader:
         self.fc = head.fc.weight.to(device, torch.float64)
 
     def normed(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, x.shape[-1:], eps=self.head.config.rms_norm_eps)
+        return normed(x, self.head)
 
     def aux(self, pack: Pack, rows: Tensor) -> Tensor:
         aux = pack.aux[rows].to(self.device, torch.float64).nan_to_num(0, 0, 0)
@@ -141,11 +142,6 @@ def _moments(
     return sums
 
 
-def _signed(vectors: Tensor) -> Tensor:
-    """An eigenvector's sign would be an accident of rounding."""
-    return vectors * vectors.gather(0, vectors.abs().argmax(0, keepdim=True)).sign()
-
-
 def _canonical_pairs(moments: Tensor, split: int, count: int) -> tuple[Tensor, Tensor]:
     """Maps of the columns before `split` and of those after it, whose `count` results agree best."""
     row, state, mean = slice(split), slice(split, -1), moments[-1]
@@ -160,7 +156,7 @@ def _canonical_pairs(moments: Tensor, split: int, count: int) -> tuple[Tensor, T
     whitened = solve(state_root, solve(row_root, covariance, upper=False).T, upper=False)
     squares, keys = torch.linalg.eigh(whitened @ whitened.T)
     squares, keys = squares.flip(0)[:count], keys.flip(1)[:, :count]
-    keys = _signed(keys) * (squares > 1e-6)  # a direction without correlation would be an accident too
+    keys = signed(keys) * (squares > 1e-6)  # a direction without correlation would be an accident too
     queries = whitened.T @ keys * squares.clamp(min=1e-6).rsqrt()
     return solve(row_root.T, queries, upper=True).T, solve(state_root.T, keys, upper=True).T
 

@@ -25,6 +25,7 @@ from eagle3_mla.progress import progress
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.copying_start import LatentShares, start_copying
 from eagle3_mla.train.feed import Feed
+from eagle3_mla.train.fitting import normed, signed
 from eagle3_mla.train.ranks import Ranks
 
 _LABELS_PER_INPUT = 12
@@ -121,22 +122,17 @@ def fit_start(
     return True
 
 
-def _normed(x: Tensor, head: Head) -> Tensor:
-    return F.rms_norm(x, x.shape[-1:], eps=head.config.rms_norm_eps)
-
-
 def _principal_components(head: Head, counts: Tensor, width: int, device: torch.device) -> Tensor:
     """[width, hidden]: maps a normed embedding to uncorrelated numbers of equal size and zero mean."""
     tokens = counts.sort(descending=True, stable=True).indices[:_COMMON_TOKENS]
     shares = (counts[tokens].double() / counts[tokens].sum()).to(device)
-    embedded = _normed(head.embedding[tokens].to(device, torch.float64), head)
+    embedded = normed(head.embedding[tokens].to(device, torch.float64), head)
     mean = shares @ embedded
     centred = (embedded - mean) * shares.sqrt()[:, None]
     variances, vectors = torch.linalg.eigh(centred.T @ centred)
     variances, vectors = variances.flip(0)[:width], vectors.flip(1)[:, :width].T
-    # An eigenvector's sign, and any direction without variance, would be an accident of rounding.
-    signs = vectors.gather(1, vectors.abs().argmax(1, keepdim=True)).sign()
-    components = vectors * signs * torch.where(variances > 1e-6, variances.rsqrt(), 0)[:, None]
+    # Any direction without variance would be an accident of rounding.
+    components = signed(vectors.T).T * torch.where(variances > 1e-6, variances.rsqrt(), 0)[:, None]
     components -= (components @ mean)[:, None] * mean / (mean @ mean).clamp(min=1e-12)  # in place of a bias
     return (components * head.fc.weight.std().item() / components.std().clamp(min=1e-12)).float()
 
@@ -155,9 +151,9 @@ def _moments(
     for pack in packs:
         aux = pack.aux[pack.rows].to(device, torch.float64)
         if config.fc_norm:
-            aux = _normed(aux.unflatten(1, (-1, hidden)), head).flatten(1)
-        embedded = _normed(head.embedding[pack.next_tokens[pack.rows]].to(device, torch.float64), head)
-        latent = _normed(
+            aux = normed(aux.unflatten(1, (-1, hidden)), head).flatten(1)
+        embedded = normed(head.embedding[pack.next_tokens[pack.rows]].to(device, torch.float64), head)
+        latent = normed(
             F.pad(embedded @ components.double().T, (0, config.attention.kv_lora_rank - width)), head
         )
         x = torch.cat([aux, latent[:, :width]], 1)
