@@ -1,7 +1,7 @@
 """What decides a store's states, and the form in which they are kept."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from eagle3_mla.manifest import fingerprint
 from eagle3_mla.model.devices import DTYPES, dtype_name, inference_dtype
 from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.identity import identity
 from eagle3_mla.recipe import Recipe
 
 _FP8 = torch.float8_e4m3fn
@@ -56,12 +57,8 @@ def weights_differ(one: Mapping[str, str], other: Mapping[str, str]) -> bool:
 
 
 def config_digest(checkpoint: Checkpoint) -> str:
-    """Of all the settings that the runtime reads, except IndexCache's pattern, which a recipe may replace."""
-    config = asdict(checkpoint.config)
-    if config["index"]:
-        del config["index"]["pattern"]
-    config["unsupported"] = bool(config["unsupported"])  # its wording is no setting
-    return fingerprint(config)
+    """Identifies the target's architecture in stores and checkpoints."""
+    return fingerprint(identity(checkpoint.config))
 
 
 def weight_digests(checkpoint: Checkpoint) -> dict[str, str]:
