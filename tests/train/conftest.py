@@ -9,7 +9,12 @@ from tests.train.jobs import Job
 
 @pytest.fixture(scope="session")
 def job_recipe(tiny_target, tmp_path_factory):
-    """A step takes one conversation, in several packs. Some have one label, which only one rank can get."""
+    """A step takes one conversation, in several packs. Some have one label, which only one rank can get.
+
+    The start is random, so that two runs can be compared closely on any processor. A start that is fitted
+    on so few conversations is ill-conditioned: within a dozen steps it turns a rounding error of 3e-7 into
+    2e-4, and the kink of the LK loss into 2e-2. From a random start that error stays below 1e-6.
+    """
     folder = tmp_path_factory.mktemp("job")
     data = write_conversations(folder / "conversations.jsonl", 12)
     with data.open("a") as file:
@@ -30,6 +35,7 @@ def job_recipe(tiny_target, tmp_path_factory):
             "pack_rows": 12,
             "ttt_steps": 2,
             "loss": "lk_hybrid",
+            "start": "random",
             "dtype": "float32",
             "save_every": 2,
             "export_dtype": "float32",

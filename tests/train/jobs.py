@@ -153,8 +153,8 @@ def assert_same_learning(job, reference):
     found = job.weights()
     for name, expected in reference.weights().items():
         torch.testing.assert_close(
-            found[name], expected, atol=2e-4, rtol=0, msg=lambda text, n=name: n + text
+            found[name], expected, atol=5e-5, rtol=0, msg=lambda text, n=name: n + text
         )
     for key in ("loss", "grad_norm", "loss_by_ttt_step", "acceptance_length"):
         curves = ([line[key] for line in run.metrics(key)] for run in (job, reference))
-        torch.testing.assert_close(*map(torch.tensor, curves), rtol=2e-4, atol=1e-6)
+        torch.testing.assert_close(*map(torch.tensor, curves), rtol=5e-5, atol=1e-6)

@@ -1,9 +1,11 @@
 """Rolling and online training in real processes, against a run on stored features."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 
+from eagle3_mla.model.ttt import Unroll
 from tests.train import faults
 from tests.train.jobs import assert_identical, assert_same_learning
 
@@ -24,6 +26,31 @@ def test_two_ranks_learn_what_one_does_from_stored_features(job, backend, settin
     job.but(EXACT, *settings).start(2, backend).wait()
     assert_same_learning(job, job.but(EXACT, folder="stored").run())
     assert not list(job.folder.rglob("train-*.safetensors"))
+
+
+def test_two_ranks_fit_the_start_on_rolling_windows_that_one_does_on_stored_features(job):
+    """Nothing is learnt after the fit, since steps from a toy's fitted start would amplify rounding."""
+    job = job.but(EXACT, "train.start=fitted", "train.loss=kl", "train.learning_rate=1e-12")
+    job.but(*ROLLING).start(2).wait()
+    assert_same_learning(job, job.but(folder="stored").run())
+
+
+def test_the_comparison_of_two_runs_notices_a_gradient_that_is_off_by_a_thousandth(job, unbroken):
+    def fault(gradient):
+        return gradient * 1.001
+
+    real = Unroll.__call__
+
+    def unroll(self, pack):
+        outputs = real(self, pack)
+        if outputs.requires_grad:
+            outputs.register_hook(fault)
+        return outputs
+
+    with mock.patch.object(Unroll, "__call__", unroll):
+        job.run()
+    with pytest.raises(AssertionError, match="not close"):
+        assert_same_learning(job, unbroken)
 
 
 @pytest.mark.slow
