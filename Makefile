@@ -26,7 +26,7 @@ test-slow: $(VENV)/.dev-installed
 	$(BIN)/pytest -q -m slow
 
 docs: $(VENV)/.installed
-	$(BIN)/python -m eagle3_mla.recipe.reference > docs/recipes.md
+	$(BIN)/python -m eagle3_mla.recipe.docs_page > docs/recipes.md
 
 # Installs nothing and needs no network: it uses .venv if there is one, else the Python at hand.
 gpu-check:

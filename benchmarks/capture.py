@@ -19,6 +19,7 @@ import numpy as np
 import torch
 
 from benchmarks.generated_target import FORMATS, KIMI, SMALL, RandomCheckpoint, write_target
+from eagle3_mla.console import human_bytes
 from eagle3_mla.data.capture.backends import open_backend
 from eagle3_mla.data.capture.job import Job
 from eagle3_mla.data.feature_settings import FeatureSettings
@@ -28,7 +29,6 @@ from eagle3_mla.model.devices import default_device, describe_device, dtype_name
 from eagle3_mla.model.target.checkpoint import open_checkpoint
 from eagle3_mla.model.target.sizes import TargetSize
 from eagle3_mla.model.target.streaming import stream_layers
-from eagle3_mla.progress import human_bytes
 from eagle3_mla.recipe import Recipe, load_recipe
 
 Figures = Iterator[tuple[str, str]]

@@ -16,6 +16,7 @@ import torch
 from rich.table import Table
 from torch import Tensor
 
+from eagle3_mla.console import say, show
 from eagle3_mla.model.devices import describe_device, dtype_name, synchronize
 from eagle3_mla.model.head import build_head
 from eagle3_mla.model.head_config import derive_head_config
@@ -25,7 +26,6 @@ from eagle3_mla.model.target.decoder import DecoderSettings, PlainDecoder, Reque
 from eagle3_mla.model.target.generation import generate_all
 from eagle3_mla.model.target.loading import load_target, parameter_dtype
 from eagle3_mla.model.target.runtime import Target
-from eagle3_mla.progress import say, show
 from eagle3_mla.serving_eval.decoder import SpeculativeDecoder, load_head_beside
 from eagle3_mla.serving_eval.graphs import RecordedRounds
 from eagle3_mla.serving_eval.measure import Draft, Runtime, Timing, time_side_by_side

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from eagle3_mla.cli.pipeline import run_to_features, run_to_head
+from eagle3_mla.console import human_bytes
 from eagle3_mla.data.batches import PackLimits
 from eagle3_mla.data.features import FeatureStore
 from eagle3_mla.data.stored_acceptance import stored_rounds
@@ -26,7 +27,6 @@ from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.teacher import Teacher
 from eagle3_mla.model.ttt import Unroll
 from eagle3_mla.model.ttt_attention import choose_kernel
-from eagle3_mla.progress import human_bytes
 from eagle3_mla.recipe import Recipe, load_recipe
 
 

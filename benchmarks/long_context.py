@@ -11,8 +11,8 @@ import torch
 from rich.table import Table
 
 from benchmarks.training_case import Case, PeakMemory, our_step, seconds
+from eagle3_mla.console import say, show
 from eagle3_mla.model.devices import describe_device, dtype_name, training_dtype
-from eagle3_mla.progress import say, show
 
 
 def measure(case: Case, pack_rows: int, recompute: bool) -> tuple[float, int, int]:

@@ -16,9 +16,9 @@ import torch
 from matplotlib.figure import Figure
 
 from eagle3_mla.cli.pipeline import run_to_head
+from eagle3_mla.console import say
 from eagle3_mla.manifest import write_json
 from eagle3_mla.model.devices import default_device, describe_device
-from eagle3_mla.progress import say
 from eagle3_mla.recipe import load_recipe
 from eagle3_mla.train.metrics_file import read_lines
 

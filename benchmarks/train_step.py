@@ -23,11 +23,11 @@ import torch.nn.functional as F
 from rich.table import Table
 
 from benchmarks.training_case import Case, PeakMemory, matmul_rate, our_step, seconds
+from eagle3_mla.console import say, show
 from eagle3_mla.data.packing import Span, build_pack
 from eagle3_mla.manifest import write_json
 from eagle3_mla.model.devices import describe_device
 from eagle3_mla.model.head_json import head_to_json
-from eagle3_mla.progress import say, show
 from eagle3_mla.train.learner import loss_scales
 
 SIDES = ("nemo", "ours", "ours_default")  # the default loss needs only the draft vocabulary's logits

@@ -5,8 +5,8 @@ import sys
 
 import typer
 
+from eagle3_mla.console import print_error
 from eagle3_mla.errors import UserError
-from eagle3_mla.progress import print_error
 
 
 def new_app(help: str | None = None) -> typer.Typer:

@@ -10,9 +10,9 @@ from rich.console import Console
 
 from eagle3_mla.cli.application import new_app
 from eagle3_mla.cli.arguments import Overrides, Overwrite, RecipeName
+from eagle3_mla.console import say
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import write_json
-from eagle3_mla.progress import say
 from eagle3_mla.recipe.loading import load_recipe
 from eagle3_mla.train.output_lock import output_lock
 

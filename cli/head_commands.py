@@ -8,11 +8,11 @@ import typer
 from typer import Argument, Option
 
 from eagle3_mla.cli.application import new_app
+from eagle3_mla.console import human_bytes, say
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import write_json
-from eagle3_mla.progress import human_bytes, say
 from eagle3_mla.recipe.hub import HUB_NAME, HubSettings
-from eagle3_mla.recipe.origin import Origin, find_origin
+from eagle3_mla.recipe.run_record import Origin, find_origin
 
 app = new_app()
 

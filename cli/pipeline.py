@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 from eagle3_mla.cli.answering import write_answers
 from eagle3_mla.cli.release import before_training
+from eagle3_mla.console import say
 from eagle3_mla.data.capture.stage import capture, check_capture
 from eagle3_mla.data.features import FeatureStore
 from eagle3_mla.data.machine import rank_device
@@ -12,7 +13,6 @@ from eagle3_mla.data.prepare import prepare
 from eagle3_mla.data.samples import TokenStore
 from eagle3_mla.launch import Launch
 from eagle3_mla.model.head_config import HeadConfig
-from eagle3_mla.progress import say
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.best_head import describe_best, export_best, is_exported
 from eagle3_mla.train.checkpoints import Checkpoints

@@ -9,7 +9,7 @@ import typer
 
 from eagle3_mla.cli.application import new_app
 from eagle3_mla.cli.arguments import Overrides, RecipeName
-from eagle3_mla.progress import say
+from eagle3_mla.console import say
 from eagle3_mla.recipe import load_recipe
 
 app = new_app()

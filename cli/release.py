@@ -2,15 +2,15 @@
 
 import shlex
 
+from eagle3_mla.console import is_main_process, say, warn
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import DTYPES
 from eagle3_mla.model.head_config import HeadConfig
 from eagle3_mla.model.head_files import file_names
 from eagle3_mla.model.head_json import head_to_json
 from eagle3_mla.model.target.config import read_target_config
-from eagle3_mla.progress import is_main_process, say, warn
 from eagle3_mla.recipe import Recipe
-from eagle3_mla.recipe.origin import Origin, find_origin
+from eagle3_mla.recipe.run_record import Origin, find_origin
 from eagle3_mla.serving_eval import hub
 from eagle3_mla.serving_eval.check import check_files
 from eagle3_mla.serving_eval.check_output import print_serve_commands

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import torch
 
+from eagle3_mla.console import human_bytes
 from eagle3_mla.data.machine import USABLE, Machine
 from eagle3_mla.model.devices import default_device, inference_dtype
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.sizes import TargetSize
-from eagle3_mla.progress import human_bytes
 
 
 def decoding_obstacle(

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from eagle3_mla.atomic import atomic_file
+from eagle3_mla.console import progress, say, warn
 from eagle3_mla.data.chat.encoder import RowEncoder
 from eagle3_mla.data.chat.loading import load_encoder
 from eagle3_mla.data.regenerate.stage import answer_source
@@ -28,7 +29,6 @@ from eagle3_mla.data.vocabulary import (
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import differences
 from eagle3_mla.model.target.tokenizer import stop_tokens, tokenizer_digest
-from eagle3_mla.progress import progress, say, warn
 from eagle3_mla.recipe.schema import Recipe
 
 _MASK_RULES = 1  # raised when the same rows would give other tokens, so that old stores are rebuilt

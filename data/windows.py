@@ -11,12 +11,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from eagle3_mla.console import human_bytes
 from eagle3_mla.data.batches import Schedule, steps_in_run
 from eagle3_mla.data.feature_settings import FeatureSize
 from eagle3_mla.data.packing import Span
 from eagle3_mla.data.samples import Samples, TokenStore
 from eagle3_mla.errors import UserError
-from eagle3_mla.progress import human_bytes
 from eagle3_mla.recipe import Recipe
 
 _HEADER_BYTES = 700  # of a file; counted for every sample, since one may have a file to itself

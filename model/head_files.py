@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from eagle3_mla.atomic import atomic_folder
+from eagle3_mla.console import warn
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import write_json
 from eagle3_mla.model import final_state_files
@@ -31,7 +32,6 @@ from eagle3_mla.model.head_weights import (
 )
 from eagle3_mla.model.target import mistral
 from eagle3_mla.model.target.checkpoint import Checkpoint
-from eagle3_mla.progress import warn
 from eagle3_mla.recipe.draft import HeadKind
 
 

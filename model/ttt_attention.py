@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from eagle3_mla.console import warn
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.attention_kernels import (
     CpuFlashKernel,
@@ -24,7 +25,6 @@ from eagle3_mla.model.attention_kernels import (
 )
 from eagle3_mla.model.mla import MLAShape
 from eagle3_mla.model.views import pad_width
-from eagle3_mla.progress import warn
 
 
 @dataclass(frozen=True)

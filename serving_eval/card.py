@@ -9,7 +9,7 @@ import yaml
 
 from eagle3_mla.model.head_config import HeadConfig
 from eagle3_mla.model.rope import Yarn
-from eagle3_mla.recipe.origin import WITHHELD
+from eagle3_mla.recipe.run_record import WITHHELD
 from eagle3_mla.serving_eval.card_results import CardResults
 from eagle3_mla.serving_eval.engines.commands import Launch, serve_commands
 from eagle3_mla.serving_eval.engines.findings import Effect, Finding, effects_in_words, verdict

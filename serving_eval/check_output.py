@@ -9,7 +9,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from eagle3_mla.progress import say, show
+from eagle3_mla.console import say, show
 from eagle3_mla.serving_eval.check import Diagnosis
 from eagle3_mla.serving_eval.engines.commands import serve_commands
 from eagle3_mla.serving_eval.engines.findings import EXPORT, Effect, Finding, effects_in_words, verdict

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from eagle3_mla.atomic import atomic_folder
+from eagle3_mla.console import say
 from eagle3_mla.data.samples import TokenStore
 from eagle3_mla.data.vocabulary import choose_vocabulary, count_tokens, coverage, protected_tokens
 from eagle3_mla.errors import UserError
@@ -21,9 +22,8 @@ from eagle3_mla.model.head_json import pairs_halves
 from eagle3_mla.model.head_vocabulary import MapKind, with_vocabulary
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.target.tokenizer import load_tokenizer, stop_tokens
-from eagle3_mla.progress import say
 from eagle3_mla.recipe.draft import HeadKind
-from eagle3_mla.recipe.origin import ORIGIN, Origin, absolute, find_origin
+from eagle3_mla.recipe.run_record import ORIGIN, Origin, absolute, find_origin
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from eagle3_mla.console import progress
 from eagle3_mla.data.features import FeatureStore
 from eagle3_mla.data.samples import Split
 from eagle3_mla.data.stored_acceptance import stored_rounds
@@ -15,7 +16,6 @@ from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.teacher import Teacher
 from eagle3_mla.model.ttt import Unroll
 from eagle3_mla.model.ttt_attention import choose_kernel
-from eagle3_mla.progress import progress
 from eagle3_mla.serving_eval.report.results import Conditions, HeadResult, Report, tally_rounds
 from eagle3_mla.serving_eval.tree_shape import TreeShape
 

@@ -7,8 +7,8 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ge
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RepositoryNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
+from eagle3_mla.console import warn
 from eagle3_mla.errors import UserError
-from eagle3_mla.progress import warn
 
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN to a token that can write."
 _WEIGHT_SUFFIXES = (".safetensors", ".safetensors.index.json", ".bin", ".gguf")

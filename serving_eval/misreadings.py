@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from eagle3_mla.console import progress
 from eagle3_mla.data.features import Features
 from eagle3_mla.data.stored_acceptance import stored_rounds
 from eagle3_mla.model.head import Head
@@ -16,7 +17,6 @@ from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.teacher import Teacher
 from eagle3_mla.model.ttt import Unroll
 from eagle3_mla.model.ttt_attention import choose_kernel
-from eagle3_mla.progress import progress
 
 DEPTH = 3
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from eagle3_mla.progress import warn
+from eagle3_mla.console import warn
 from eagle3_mla.train.backends import Replicated
 
 # Sections of a DeepSpeed config whose subject the recipe decides.

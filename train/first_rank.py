@@ -15,10 +15,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from eagle3_mla.atomic import write_text
+from eagle3_mla.console import warn
 from eagle3_mla.errors import UserError
 from eagle3_mla.launch import Launch
 from eagle3_mla.manifest import fingerprint, read_json, write_json
-from eagle3_mla.progress import warn
 
 _POLL_SECONDS = 0.1
 _LATE_SECONDS = 60  # a rank that has not asked this long after the work ended is worth a word

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from eagle3_mla.console import say, warn
 from eagle3_mla.data.samples import TokenStore
 from eagle3_mla.data.vocabulary import (
     choose_vocabulary,
@@ -25,10 +26,9 @@ from eagle3_mla.model.head_weights import LM_HEAD
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.target.experts import RoutedExperts
 from eagle3_mla.model.target.tokenizer import load_tokenizer, stop_tokens
-from eagle3_mla.progress import say, warn
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.recipe.draft import DraftSettings
-from eagle3_mla.recipe.origin import record_run
+from eagle3_mla.recipe.run_record import record_run
 
 # The settings that only some kinds of head have.
 _KINDS_OF_SETTING = {

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from eagle3_mla.console import progress, say, warn
 from eagle3_mla.data.features import FeatureStore
 from eagle3_mla.data.samples import TokenStore
 from eagle3_mla.data.vocabulary import count_tokens
@@ -15,7 +16,6 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.launch import Launch
 from eagle3_mla.model.devices import describe_device, dtype_name
 from eagle3_mla.model.target.checkpoint import open_checkpoint
-from eagle3_mla.progress import progress, say, warn
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.best_head import export_best
 from eagle3_mla.train.checkpoints import Progress

@@ -9,8 +9,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from eagle3_mla.atomic import write_text
+from eagle3_mla.console import warn
 from eagle3_mla.errors import UserError
-from eagle3_mla.progress import warn
 
 
 @contextmanager

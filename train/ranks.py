@@ -16,9 +16,9 @@ from accelerate.utils import (
 )
 from torch import Tensor
 
+from eagle3_mla.console import warn
 from eagle3_mla.errors import UserError
 from eagle3_mla.launch import Launch
-from eagle3_mla.progress import warn
 from eagle3_mla.train.launcher import overruled_settings, zero_plugin
 
 Result = TypeVar("Result")

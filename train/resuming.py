@@ -4,12 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from eagle3_mla.atomic import remove_folder
+from eagle3_mla.console import say
 from eagle3_mla.data.feature_settings import config_digest, weight_digests, weights_differ
 from eagle3_mla.data.samples import SPLITS, TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import differences
 from eagle3_mla.model.target.checkpoint import Checkpoint
-from eagle3_mla.progress import say
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.recipe.draft import DraftSettings
 from eagle3_mla.recipe.train import TrainSettings

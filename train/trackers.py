@@ -10,8 +10,8 @@ from typing import Any, Protocol
 
 from accelerate.tracking import TensorBoardTracker, WandBTracker
 
+from eagle3_mla.console import is_main_process, warn
 from eagle3_mla.errors import install_hint
-from eagle3_mla.progress import is_main_process, warn
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.checkpoints import Progress
 from eagle3_mla.train.curves import draw_curves

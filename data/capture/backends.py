@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from huggingface_hub.constants import HF_HUB_CACHE
 
+from eagle3_mla.console import human_bytes, say
 from eagle3_mla.data.capture.by_transformers import ByTransformers
 from eagle3_mla.data.capture.from_sglang import FromSglang
 from eagle3_mla.data.capture.from_vllm import FromVllm
@@ -19,7 +20,6 @@ from eagle3_mla.data.machine import Machine, free_disk
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.target.sizes import TargetSize
-from eagle3_mla.progress import human_bytes, say
 from eagle3_mla.recipe import Recipe
 
 _PLAN = "`eagle3-mla plan` shows what would fit."

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from eagle3_mla.console import human_bytes, progress, warn
 from eagle3_mla.data.capture.claims import claims
 from eagle3_mla.data.capture.inspection import Inspector, warn_of_skipped
 from eagle3_mla.data.capture.job import Backend, Job, group_by_tokens
@@ -16,7 +17,6 @@ from eagle3_mla.data.features import FeatureStore, Shard
 from eagle3_mla.data.machine import free_disk, rank_count
 from eagle3_mla.data.samples import Samples, Split
 from eagle3_mla.errors import UserError
-from eagle3_mla.progress import human_bytes, progress, warn
 
 
 @dataclass(frozen=True)

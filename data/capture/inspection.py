@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 import numpy as np
 
+from eagle3_mla.console import say, warn
 from eagle3_mla.data.capture.claims import lock
 from eagle3_mla.data.capture.job import Job
 from eagle3_mla.data.capture.plausibility import Plausibility, measure
@@ -12,7 +13,6 @@ from eagle3_mla.data.features import Features
 from eagle3_mla.data.samples import Sample, Split
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import StoredFormat
-from eagle3_mla.progress import say, warn
 
 CHECK = StoredFormat("eagle3-mla capture check", 1)
 CHECK_FOLDER = "check"

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
+from eagle3_mla.console import say
 from eagle3_mla.data.capture.job import Advance, Backend, Captured, Job
 from eagle3_mla.data.recording import Recording
 from eagle3_mla.data.samples import Sample
-from eagle3_mla.progress import say
 
 
 class Recorded:

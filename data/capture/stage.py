@@ -8,6 +8,7 @@ from functools import partial
 
 import torch
 
+from eagle3_mla.console import human_bytes, say
 from eagle3_mla.data.capture.backends import fetch_weights, open_backend, stream_window
 from eagle3_mla.data.capture.claims import lock
 from eagle3_mla.data.capture.filling import Part, check_disk, fill, plan_shards, require_disk
@@ -26,7 +27,6 @@ from eagle3_mla.manifest import differences
 from eagle3_mla.model.devices import dtype_name, inference_dtype
 from eagle3_mla.model.target.checkpoint import Checkpoint, open_checkpoint
 from eagle3_mla.model.target.loading import require_runtime
-from eagle3_mla.progress import human_bytes, say
 from eagle3_mla.recipe import Recipe
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from eagle3_mla.console import say
 from eagle3_mla.data.capture.backends import open_backend
 from eagle3_mla.data.capture.claims import lock
 from eagle3_mla.data.capture.filling import Part, Parts, fill, plan_shards
@@ -22,7 +23,6 @@ from eagle3_mla.data.samples import Samples
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import fingerprint
 from eagle3_mla.model.target.checkpoint import open_checkpoint
-from eagle3_mla.progress import say
 from eagle3_mla.recipe import Recipe
 
 # Takes the head and the optimizer off the device for the length of a block. All ranks enter it together.

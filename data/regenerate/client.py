@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 import httpx
 
+from eagle3_mla.console import warn
 from eagle3_mla.data.rows.conversation import BadRow
 from eagle3_mla.errors import UserError
-from eagle3_mla.progress import warn
 from eagle3_mla.recipe.server import ServerSettings
 from eagle3_mla.server_key import key_header, quoted, read_key
 

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+from eagle3_mla.console import say
 from eagle3_mla.data.chat.replies import CALL, ReplyWriter, opens_thinking
 from eagle3_mla.data.decoding_room import cache_rows_that_fit, decoding_obstacle
 from eagle3_mla.data.feature_settings import FeatureSettings
@@ -24,7 +25,6 @@ from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.target.recording_decoder import RecordingDecoder
 from eagle3_mla.model.target.sampling import Sampling
 from eagle3_mla.model.target.tokenizer import stop_tokens
-from eagle3_mla.progress import say
 from eagle3_mla.recipe.schema import Recipe
 
 _PROMPT_TOP_K = 40

@@ -7,6 +7,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from eagle3_mla.console import progress, say
 from eagle3_mla.data.chat.encoder import RowEncoder
 from eagle3_mla.data.chat.loading import load_encoder
 from eagle3_mla.data.regenerate.journal import Journal
@@ -20,7 +21,6 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import StoredFormat, differences, fingerprint
 from eagle3_mla.model.files import ModelFiles
 from eagle3_mla.model.target.tokenizer import tokenizer_digest
-from eagle3_mla.progress import progress, say
 from eagle3_mla.recipe.data import Source
 from eagle3_mla.recipe.schema import Recipe
 

@@ -3,10 +3,10 @@
 import random
 from collections.abc import Iterator, Sequence
 
+from eagle3_mla.console import progress, say
 from eagle3_mla.data.rows.records import Record
 from eagle3_mla.data.rows.sources import SourceFiles
 from eagle3_mla.errors import UserError
-from eagle3_mla.progress import progress, say
 
 
 class Mix:

@@ -12,7 +12,7 @@ from eagle3_mla.model.head_files import read_head_config
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.target.tokenizer import has_own_tokenizer_code
 from eagle3_mla.recipe.draft import HeadKind
-from eagle3_mla.recipe.origin import find_origin
+from eagle3_mla.recipe.run_record import find_origin
 
 VLLM, SGLANG, TENSORRT = ENGINES = ("vLLM", "SGLang", "TensorRT-LLM")
 _TENSORRT_OPTIONS = "eagle3-trtllm.yaml"

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from eagle3_mla.atomic import write_text
+from eagle3_mla.console import say
 from eagle3_mla.manifest import write_json
-from eagle3_mla.progress import say
 from eagle3_mla.serving_eval.report.as_json import report_json
 from eagle3_mla.serving_eval.report.results import Report
 from eagle3_mla.serving_eval.report.terminal import print_report

@@ -6,7 +6,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from eagle3_mla.progress import say, show
+from eagle3_mla.console import say, show
 from eagle3_mla.serving_eval.report.results import Report
 from eagle3_mla.serving_eval.report.rows import Rows, summary, trials
 

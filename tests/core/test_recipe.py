@@ -4,7 +4,7 @@ import pytest
 
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe import load_recipe
-from eagle3_mla.recipe.reference import reference
+from eagle3_mla.recipe.docs_page import reference
 
 MINIMAL = "output_dir: out\ntarget:\n  model: a/b\ndata:\n  path: rows.jsonl\n"
 

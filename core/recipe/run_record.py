@@ -12,9 +12,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from eagle3_mla.console import is_main_process
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import StoredFormat, read_json
-from eagle3_mla.progress import is_main_process
 from eagle3_mla.recipe.hub import HUB_NAME
 from eagle3_mla.recipe.schema import Recipe
 
