@@ -17,15 +17,15 @@ from rich.table import Table
 from torch import Tensor
 
 from eagle3_mla.console import say, show
+from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Request
+from eagle3_mla.model.decoding.scheduler import generate_all
 from eagle3_mla.model.devices import describe_device, dtype_name, synchronize
-from eagle3_mla.model.head import build_head
-from eagle3_mla.model.head_config import derive_head_config
+from eagle3_mla.model.heads.base import build_head
+from eagle3_mla.model.heads.config import derive_head_config
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.target.config import TargetConfig, parse_target_config
-from eagle3_mla.model.target.decoder import DecoderSettings, PlainDecoder, Request
-from eagle3_mla.model.target.generation import generate_all
 from eagle3_mla.model.target.loading import load_target, parameter_dtype
-from eagle3_mla.model.target.runtime import Target
+from eagle3_mla.model.target.model import Target
 from eagle3_mla.serving_eval.decoder import SpeculativeDecoder, load_head_beside
 from eagle3_mla.serving_eval.graphs import RecordedRounds
 from eagle3_mla.serving_eval.measure import Draft, Runtime, Timing, time_side_by_side

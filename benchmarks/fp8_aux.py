@@ -22,11 +22,11 @@ from eagle3_mla.data.batches import PackLimits
 from eagle3_mla.data.features import FeatureStore
 from eagle3_mla.data.stored_acceptance import stored_rounds
 from eagle3_mla.model.devices import default_device
-from eagle3_mla.model.head_files import load_head
+from eagle3_mla.model.head_files.folder import load_head
 from eagle3_mla.model.target.checkpoint import Checkpoint
-from eagle3_mla.model.teacher import Teacher
-from eagle3_mla.model.ttt import Unroll
-from eagle3_mla.model.ttt_attention import choose_kernel
+from eagle3_mla.model.ttt.attention import choose_kernel
+from eagle3_mla.model.ttt.teacher import Teacher
+from eagle3_mla.model.ttt.unroll import Unroll
 from eagle3_mla.recipe import Recipe, load_recipe
 
 

@@ -10,10 +10,10 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from eagle3_mla.model.storage.quantization import BlockFp8, PackedInt4, StoredWeight
 from eagle3_mla.model.target.checkpoint import Checkpoint, TargetEnds
 from eagle3_mla.model.target.config import parse_target_config
 from eagle3_mla.model.target.loading import read_expert, read_trunk
-from eagle3_mla.model.target.quantization import BlockFp8, PackedInt4, StoredWeight
 from eagle3_mla.model.target.sizes import TargetSize
 
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}

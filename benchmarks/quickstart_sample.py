@@ -14,11 +14,11 @@ from pathlib import Path
 from eagle3_mla.atomic import write_text
 from eagle3_mla.console import progress, say
 from eagle3_mla.data.regenerate.own_prompts import OPENINGS
-from eagle3_mla.model.target.decoder import DecoderSettings, PlainDecoder, Request
-from eagle3_mla.model.target.generation import Reply, generate
+from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Request
+from eagle3_mla.model.decoding.sampling import Sampling
+from eagle3_mla.model.decoding.scheduler import Reply, generate
 from eagle3_mla.model.target.loading import load_target
-from eagle3_mla.model.target.runtime import Target
-from eagle3_mla.model.target.sampling import Sampling
+from eagle3_mla.model.target.model import Target
 from eagle3_mla.model.target.tokenizer import Tokenizer, load_tokenizer, stop_tokens
 
 PROMPT_TOKENS = 48

@@ -14,11 +14,11 @@ from eagle3_mla.data.features import Features
 from eagle3_mla.data.packing import Span, build_pack
 from eagle3_mla.data.samples import Sample
 from eagle3_mla.model.devices import synchronize
-from eagle3_mla.model.head import Head, build_head
-from eagle3_mla.model.head_config import HeadConfig
-from eagle3_mla.model.linear import linear
-from eagle3_mla.model.mla import MLAShape
-from eagle3_mla.model.rope import RopeConfig
+from eagle3_mla.model.heads.base import Head, build_head
+from eagle3_mla.model.heads.config import HeadConfig
+from eagle3_mla.model.kernels.linear import linear
+from eagle3_mla.model.layers.mla import MLAShape
+from eagle3_mla.model.layers.rope import RopeConfig
 from eagle3_mla.recipe.train import TrainSettings
 from eagle3_mla.train.learner import Learner, loss_scales
 

@@ -11,12 +11,12 @@ from eagle3_mla.cli.recipe_report import report
 from eagle3_mla.data.chat.loading import checked_template
 from eagle3_mla.data.rows.conversation import BadRow
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.head_files import read_head_config
+from eagle3_mla.model.decoding.plain import DecoderSettings, Request
+from eagle3_mla.model.decoding.sampling import Sampling
+from eagle3_mla.model.decoding.scheduler import generate_all
+from eagle3_mla.model.head_files.folder import read_head_config
 from eagle3_mla.model.target.checkpoint import Checkpoint
-from eagle3_mla.model.target.decoder import DecoderSettings, Request
-from eagle3_mla.model.target.generation import generate_all
 from eagle3_mla.model.target.loading import load_target
-from eagle3_mla.model.target.sampling import Sampling
 from eagle3_mla.model.target.tokenizer import load_tokenizer, stop_tokens
 from eagle3_mla.recipe import Recipe, load_recipe
 from eagle3_mla.serving_eval.decoder import SpeculativeDecoder, load_head_beside

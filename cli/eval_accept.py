@@ -123,9 +123,9 @@ def eval_accept(
         raise UserError("--top-p and --target-top-k need a --temperature above 0.")
     _check_files(prompts, [file for file in (json_file, html_file) if file])
 
+    from eagle3_mla.model.decoding.sampling import Sampling
     from eagle3_mla.model.devices import inference_dtype, parse_devices
     from eagle3_mla.model.target.checkpoint import Checkpoint
-    from eagle3_mla.model.target.sampling import Sampling
     from eagle3_mla.serving_eval.evaluate import Execution, evaluate
     from eagle3_mla.serving_eval.from_features import evaluate_features
     from eagle3_mla.serving_eval.from_server import evaluate_server

@@ -69,7 +69,7 @@ def export(
     out = (out or (origin.run or Path()) / "exports" / Path(head).absolute().name).expanduser()
 
     from eagle3_mla.model.devices import DTYPES
-    from eagle3_mla.model.head_corrections import Correction
+    from eagle3_mla.model.head_files.corrections import Correction
     from eagle3_mla.serving_eval.check import check_files
     from eagle3_mla.serving_eval.check_output import print_diagnosis
     from eagle3_mla.serving_eval.engines.commands import ENGINES

@@ -12,7 +12,7 @@ from eagle3_mla.data.machine import rank_device
 from eagle3_mla.data.prepare import prepare
 from eagle3_mla.data.samples import TokenStore
 from eagle3_mla.launch import Launch
-from eagle3_mla.model.head_config import HeadConfig
+from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.best_head import describe_best, export_best, is_exported
 from eagle3_mla.train.checkpoints import Checkpoints

@@ -4,8 +4,8 @@ from eagle3_mla.console import is_main_process
 from eagle3_mla.data.chat.loading import load_template
 from eagle3_mla.data.decoding_room import decoding_obstacle
 from eagle3_mla.model.devices import default_device, training_dtype
-from eagle3_mla.model.final_state_files import TARGETS_OWN, ships_mtp
-from eagle3_mla.model.head_files import head_kind
+from eagle3_mla.model.head_files.eagle_and_mtp import TARGETS_OWN, ships_mtp
+from eagle3_mla.model.head_files.folder import head_kind
 from eagle3_mla.model.target.checkpoint import open_checkpoint
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.serving_eval.evaluate import Execution, evaluate

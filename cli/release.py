@@ -5,9 +5,9 @@ import shlex
 from eagle3_mla.console import is_main_process, say, warn
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import DTYPES
-from eagle3_mla.model.head_config import HeadConfig
-from eagle3_mla.model.head_files import file_names
-from eagle3_mla.model.head_json import head_to_json
+from eagle3_mla.model.head_files.eagle3_config import head_to_json
+from eagle3_mla.model.head_files.folder import file_names
+from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.target.config import read_target_config
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.recipe.run_record import Origin, find_origin

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from eagle3_mla.data.features import FeatureSource
-from eagle3_mla.model.ttt import Pack
-from eagle3_mla.model.ttt_attention import Run
+from eagle3_mla.model.ttt.attention import Run
+from eagle3_mla.model.ttt.unroll import Pack
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,9 @@ import torch
 from eagle3_mla.data.batches import PackLimits, into_packs
 from eagle3_mla.data.features import FeatureSource
 from eagle3_mla.data.packing import Span, build_pack, depths
-from eagle3_mla.model.linear import linear
-from eagle3_mla.model.teacher import Teacher
-from eagle3_mla.model.ttt import Pack, Unroll
+from eagle3_mla.model.kernels.linear import linear
+from eagle3_mla.model.ttt.teacher import Teacher
+from eagle3_mla.model.ttt.unroll import Pack, Unroll
 
 _CHUNK_LOGITS = 1 << 23
 _LIMITS = PackLimits(tokens=16384, rows=4096)

@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from eagle3_mla.model.head_config import HeadConfig
-from eagle3_mla.model.rope import Yarn
+from eagle3_mla.model.heads.config import HeadConfig
+from eagle3_mla.model.layers.rope import Yarn
 from eagle3_mla.recipe.run_record import WITHHELD
 from eagle3_mla.serving_eval.card_results import CardResults
 from eagle3_mla.serving_eval.engines.commands import Launch, serve_commands

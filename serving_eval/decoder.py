@@ -5,12 +5,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from eagle3_mla.model.cache import Cache
-from eagle3_mla.model.head import Head
-from eagle3_mla.model.head_files import load_head
+from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder
+from eagle3_mla.model.head_files.folder import load_head
+from eagle3_mla.model.heads.base import Head
+from eagle3_mla.model.layers.cache import Cache
 from eagle3_mla.model.target.checkpoint import Checkpoint
-from eagle3_mla.model.target.decoder import DecoderSettings, PlainDecoder
-from eagle3_mla.model.target.runtime import Target
+from eagle3_mla.model.target.model import Target
 from eagle3_mla.serving_eval.drafter import Drafter
 from eagle3_mla.serving_eval.tree import accept, build_tree
 from eagle3_mla.serving_eval.tree_shape import TreeShape

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.cache import Cache
-from eagle3_mla.model.head import Head
-from eagle3_mla.model.linear import prepack
-from eagle3_mla.model.target.decoder import Phase
-from eagle3_mla.model.views import Window, causal
+from eagle3_mla.model.decoding.plain import Phase
+from eagle3_mla.model.heads.base import Head
+from eagle3_mla.model.kernels.linear import prepack
+from eagle3_mla.model.layers.attention_scope import Window, causal
+from eagle3_mla.model.layers.cache import Cache
 from eagle3_mla.serving_eval.tree import Candidates
 from eagle3_mla.serving_eval.tree_shape import TreeShape
 

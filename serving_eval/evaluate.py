@@ -9,9 +9,9 @@ from eagle3_mla.console import progress
 from eagle3_mla.data.decoding_room import decoding_obstacle
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import describe_device, dtype_name
-from eagle3_mla.model.head_files import read_head_config
+from eagle3_mla.model.head_files.folder import read_head_config
+from eagle3_mla.model.layers.experts import RoutedExperts, has_grouped_kernel
 from eagle3_mla.model.target.checkpoint import Checkpoint
-from eagle3_mla.model.target.experts import RoutedExperts, has_grouped_kernel
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.serving_eval.decoder import load_head_beside
 from eagle3_mla.serving_eval.engines.commands import SGLANG, Launch, serve_commands

@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 from eagle3_mla.acceptance import Acceptance
 from eagle3_mla.console import progress
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.target.decoder import Request
+from eagle3_mla.model.decoding.plain import Request
 from eagle3_mla.serving_eval.measure import WARM_UP_TOKENS
 from eagle3_mla.serving_eval.report.results import (
     Conditions,

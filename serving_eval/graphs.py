@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from eagle3_mla.console import warn
-from eagle3_mla.model.target.decoder import PlainDecoder
+from eagle3_mla.model.decoding.plain import PlainDecoder
 
 Play = Callable[[], Tensor]
 Recorder = Callable[[Play], Play]  # it may run what it records any number of times

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from eagle3_mla.console import Bar
-from eagle3_mla.model.head import Head
-from eagle3_mla.model.target.decoder import DecoderSettings, PlainDecoder, Request
-from eagle3_mla.model.target.generation import Clock, Reply, generate, generate_all
-from eagle3_mla.model.target.runtime import Target
+from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Request
+from eagle3_mla.model.decoding.scheduler import Clock, Reply, generate, generate_all
+from eagle3_mla.model.heads.base import Head
+from eagle3_mla.model.target.model import Target
 from eagle3_mla.serving_eval.decoder import SpeculativeDecoder
 from eagle3_mla.serving_eval.graphs import RecordedRounds
 from eagle3_mla.serving_eval.report.results import Example, HeadResult, Speed, tally_rounds

@@ -10,13 +10,13 @@ from torch import Tensor
 from eagle3_mla.console import progress
 from eagle3_mla.data.features import Features
 from eagle3_mla.data.stored_acceptance import stored_rounds
-from eagle3_mla.model.head import Head
-from eagle3_mla.model.head_config import HeadConfig, default_aux_layers, streams_exist
-from eagle3_mla.model.head_corrections import Correction
+from eagle3_mla.model.head_files.corrections import Correction
+from eagle3_mla.model.heads.base import Head
+from eagle3_mla.model.heads.config import HeadConfig, default_aux_layers, streams_exist
 from eagle3_mla.model.target.config import TargetConfig
-from eagle3_mla.model.teacher import Teacher
-from eagle3_mla.model.ttt import Unroll
-from eagle3_mla.model.ttt_attention import choose_kernel
+from eagle3_mla.model.ttt.attention import choose_kernel
+from eagle3_mla.model.ttt.teacher import Teacher
+from eagle3_mla.model.ttt.unroll import Unroll
 
 DEPTH = 3
 

@@ -12,11 +12,11 @@ from eagle3_mla.data.decoding_room import decoding_obstacle
 from eagle3_mla.data.features import Features, FeatureStore
 from eagle3_mla.data.samples import Sample
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder
+from eagle3_mla.model.decoding.scheduler import generate_all
 from eagle3_mla.model.target.checkpoint import Checkpoint
-from eagle3_mla.model.target.decoder import DecoderSettings, PlainDecoder
-from eagle3_mla.model.target.generation import generate_all
 from eagle3_mla.model.target.loading import load_target
-from eagle3_mla.model.target.runtime import Target
+from eagle3_mla.model.target.model import Target
 from eagle3_mla.serving_eval.misreadings import States
 from eagle3_mla.serving_eval.workload import BUILT_IN_PROMPTS, Workload, WorkloadSettings
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from eagle3_mla.atomic import atomic_file
 from eagle3_mla.console import human_bytes, say, warn
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.files import ModelFiles
-from eagle3_mla.model.head_weights import config_file, single_weight_file, weight_files
+from eagle3_mla.model.head_files.eagle3_weights import config_file, single_weight_file, weight_files
+from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.recipe.hub import HubSettings
 from eagle3_mla.recipe.run_record import Origin, hub_name, is_checkpoint
 from eagle3_mla.serving_eval import hub

@@ -12,8 +12,8 @@ from typing import Any
 import httpx
 
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.target.decoder import Request
-from eagle3_mla.model.target.sampling import Sampling
+from eagle3_mla.model.decoding.plain import Request
+from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.server_key import KEY_VARIABLE, key_header, quoted, read_key
 
 _TIMEOUT = httpx.Timeout(600, connect=10)

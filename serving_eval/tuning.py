@@ -13,10 +13,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from eagle3_mla.console import progress, warn
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.head import Head
-from eagle3_mla.model.target.generation import Reply, generate_all
-from eagle3_mla.model.target.runtime import Target
-from eagle3_mla.model.views import Packed
+from eagle3_mla.model.decoding.scheduler import Reply, generate_all
+from eagle3_mla.model.heads.base import Head
+from eagle3_mla.model.layers.attention_scope import Packed
+from eagle3_mla.model.target.model import Target
 from eagle3_mla.serving_eval.drafter import Drafter
 from eagle3_mla.serving_eval.measure import Draft, Runtime
 from eagle3_mla.serving_eval.report.results import Trial

@@ -8,8 +8,8 @@ from eagle3_mla.data.chat.loading import checked_template
 from eagle3_mla.data.chat.template import ChatTemplate
 from eagle3_mla.data.prompts import Question, read_questions
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.target.decoder import Request
-from eagle3_mla.model.target.sampling import Sampling
+from eagle3_mla.model.decoding.plain import Request
+from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.model.target.tokenizer import Tokenizer, load_tokenizer, stop_tokens
 
 BUILT_IN_PROMPTS = "builtin:prompts"

@@ -10,13 +10,13 @@ import torch
 from eagle3_mla.data.capture.resident import capture_resident
 from eagle3_mla.data.packing import Span, build_pack
 from eagle3_mla.data.samples import Sample
-from eagle3_mla.model.head import Head
-from eagle3_mla.model.head_files import save_head
+from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Request
+from eagle3_mla.model.decoding.scheduler import generate_all
+from eagle3_mla.model.head_files.folder import save_head
+from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.target.checkpoint import Checkpoint
-from eagle3_mla.model.target.decoder import DecoderSettings, PlainDecoder, Request
-from eagle3_mla.model.target.generation import generate_all
 from eagle3_mla.model.target.loading import load_target
-from eagle3_mla.model.target.runtime import Target
+from eagle3_mla.model.target.model import Target
 from eagle3_mla.recipe.train import TrainSettings
 from eagle3_mla.serving_eval.decoder import SpeculativeDecoder, load_head_beside
 from eagle3_mla.train.learner import Learner

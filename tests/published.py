@@ -5,7 +5,7 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 
-from eagle3_mla.model.head_files import save_head
+from eagle3_mla.model.head_files.folder import save_head
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from tests.heads import random_head
 

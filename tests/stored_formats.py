@@ -14,10 +14,10 @@ import torch
 from eagle3_mla.cli.api import load_recipe, run_stage
 from eagle3_mla.data.features import FeatureStore
 from eagle3_mla.data.packing import Span, build_pack
-from eagle3_mla.model.attention_kernels import MatmulKernel
-from eagle3_mla.model.head_files import load_head
+from eagle3_mla.model.head_files.folder import load_head
+from eagle3_mla.model.kernels.mergeable_attention import MatmulKernel
 from eagle3_mla.model.target.checkpoint import Checkpoint
-from eagle3_mla.model.ttt import Unroll
+from eagle3_mla.model.ttt.unroll import Unroll
 from tests.drafters import add_mtp
 from tests.published import edit_config
 from tests.tiny import tiny_model, tiny_tokenizer

@@ -6,7 +6,7 @@ from eagle3_mla.console import say
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import StoredFormat
 from eagle3_mla.model.devices import DTYPES
-from eagle3_mla.model.head_files import file_names, head_kind, load_head, save_head
+from eagle3_mla.model.head_files.folder import file_names, head_kind, load_head, save_head
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.checkpoints import Checkpoints, checksum, damage

@@ -17,8 +17,8 @@ from eagle3_mla.atomic import PARTIAL_SUFFIX, atomic_folder, remove_folder
 from eagle3_mla.console import warn
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import StoredFormat, fingerprint, read_json
-from eagle3_mla.model.head import Head
-from eagle3_mla.model.head_files import write_head_files
+from eagle3_mla.model.head_files.folder import write_head_files
+from eagle3_mla.model.heads.base import Head
 from eagle3_mla.train.held_out import HeldOut
 from eagle3_mla.train.shared_optimizer import OptimizerState
 

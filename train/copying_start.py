@@ -17,9 +17,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from eagle3_mla.model.head import Head
-from eagle3_mla.model.head_config import HeadConfig
-from eagle3_mla.model.ttt import Pack
+from eagle3_mla.model.heads.base import Head
+from eagle3_mla.model.heads.config import HeadConfig
+from eagle3_mla.model.ttt.unroll import Pack
 from eagle3_mla.train.fitting import normed, signed
 
 _MATCH_SCORE = 12.0  # the attention score of a key that is just as guessed

@@ -16,8 +16,8 @@ from eagle3_mla.data.features import FeatureStore
 from eagle3_mla.data.packing import build_pack, empty_pack
 from eagle3_mla.data.samples import TokenStore
 from eagle3_mla.data.windows import Windows
-from eagle3_mla.model.head_config import HeadConfig
-from eagle3_mla.model.ttt import Pack
+from eagle3_mla.model.heads.config import HeadConfig
+from eagle3_mla.model.ttt.unroll import Pack
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.learner import loss_scales
 from eagle3_mla.train.sampled_vocabulary import VocabularySample, VocabularySampler

@@ -19,9 +19,9 @@ from eagle3_mla.console import progress
 from eagle3_mla.data.capture.supply import MakeRoom
 from eagle3_mla.data.samples import TokenStore
 from eagle3_mla.data.vocabulary import count_tokens
-from eagle3_mla.model.head import Head
-from eagle3_mla.model.head_config import HeadConfig
-from eagle3_mla.model.ttt import Pack
+from eagle3_mla.model.heads.base import Head
+from eagle3_mla.model.heads.config import HeadConfig
+from eagle3_mla.model.ttt.unroll import Pack
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.copying_start import LatentShares, start_copying
 from eagle3_mla.train.feed import Feed

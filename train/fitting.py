@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from eagle3_mla.model.head import Head
+from eagle3_mla.model.heads.base import Head
 
 
 def normed(x: Tensor, head: Head) -> Tensor:

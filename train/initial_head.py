@@ -17,14 +17,14 @@ from eagle3_mla.data.vocabulary import (
 )
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import default_device, training_dtype
-from eagle3_mla.model.final_state_files import TARGETS_OWN, check_writable
-from eagle3_mla.model.head import Head, build_head
-from eagle3_mla.model.head_config import HeadConfig, derive_eagle_config, derive_head_config
-from eagle3_mla.model.head_files import load_head, read_head_config
-from eagle3_mla.model.head_vocabulary import with_vocabulary
-from eagle3_mla.model.head_weights import LM_HEAD
+from eagle3_mla.model.head_files.d2t import with_vocabulary
+from eagle3_mla.model.head_files.eagle3_weights import LM_HEAD
+from eagle3_mla.model.head_files.eagle_and_mtp import TARGETS_OWN, check_writable
+from eagle3_mla.model.head_files.folder import load_head, read_head_config
+from eagle3_mla.model.heads.base import Head, build_head
+from eagle3_mla.model.heads.config import HeadConfig, derive_eagle_config, derive_head_config
+from eagle3_mla.model.layers.experts import RoutedExperts
 from eagle3_mla.model.target.checkpoint import Checkpoint
-from eagle3_mla.model.target.experts import RoutedExperts
 from eagle3_mla.model.target.tokenizer import load_tokenizer, stop_tokens
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.recipe.draft import DraftSettings

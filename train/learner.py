@@ -5,10 +5,10 @@ import torch
 from torch import Tensor, nn
 
 from eagle3_mla.model.devices import training_dtype
-from eagle3_mla.model.head import Head
-from eagle3_mla.model.teacher import Teacher
-from eagle3_mla.model.ttt import Pack, Unroll
-from eagle3_mla.model.ttt_attention import choose_kernel
+from eagle3_mla.model.heads.base import Head
+from eagle3_mla.model.ttt.attention import choose_kernel
+from eagle3_mla.model.ttt.teacher import Teacher
+from eagle3_mla.model.ttt.unroll import Pack, Unroll
 from eagle3_mla.recipe.train import TrainSettings
 from eagle3_mla.train.losses import STATISTICS, Objective, head_loss
 from eagle3_mla.train.sampled_vocabulary import VocabularySample

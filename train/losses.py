@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eagle3_mla.model.linear import linear, weight_gradient
-from eagle3_mla.model.teacher import Labels, Teacher
+from eagle3_mla.model.kernels.linear import linear, weight_gradient
+from eagle3_mla.model.ttt.teacher import Labels, Teacher
 from eagle3_mla.train.sampled_vocabulary import VocabularySample
 
 # Logits in one chunk. A CPU is fastest while they stay near its cache; a GPU wants large products.

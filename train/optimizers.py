@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eagle3_mla.model.head import Head
-from eagle3_mla.model.linear import linear
+from eagle3_mla.model.heads.base import Head
+from eagle3_mla.model.kernels.linear import linear
 from eagle3_mla.recipe.train import TrainSettings
 
 _TUNED_WIDTH = 576

@@ -15,7 +15,7 @@ from eagle3_mla.data.recording import recorded_layers
 from eagle3_mla.data.windows import Windows
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import DTYPES, default_device, describe_device, inference_dtype, training_dtype
-from eagle3_mla.model.linear import linear
+from eagle3_mla.model.kernels.linear import linear
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.target.sizes import TargetSize
 from eagle3_mla.recipe import Recipe

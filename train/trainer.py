@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from eagle3_mla.launch import Launch
-from eagle3_mla.model.head import Head
-from eagle3_mla.model.head_weights import assemble
+from eagle3_mla.model.head_files.eagle3_weights import assemble
+from eagle3_mla.model.heads.base import Head
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.backends import FullySharded, Replicated
 from eagle3_mla.train.deepspeed_zero import Zero

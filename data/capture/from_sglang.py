@@ -12,8 +12,8 @@ from eagle3_mla.data.capture.job import Job
 from eagle3_mla.data.capture.server import Server
 from eagle3_mla.data.regenerate.client import Client, Unavailable
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.mla import MLAShape
-from eagle3_mla.model.target import mistral
+from eagle3_mla.model.layers.mla import MLAShape
+from eagle3_mla.model.storage import mistral
 
 _NO_LAST_STREAM = (mistral.TYPE, "glm4_moe_lite")
 _IDS_SETTING = "return_aux_hidden_state_layer_ids"

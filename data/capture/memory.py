@@ -6,10 +6,10 @@ import torch
 
 from eagle3_mla.data.feature_settings import FeatureSize
 from eagle3_mla.data.machine import Machine, Memory
-from eagle3_mla.model.mla import MLAShape
+from eagle3_mla.model.layers.mla import MLAShape
+from eagle3_mla.model.layers.sparse_mla import SCORES_AT_ONCE
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.sizes import TargetSize
-from eagle3_mla.model.target.sparse_attention import SCORES_AT_ONCE
 from eagle3_mla.recipe import Recipe
 
 _MOST_STREAM_TOKENS = 1 << 21  # hides any disk worth using; more would only add to what an interruption loses

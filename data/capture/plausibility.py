@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from eagle3_mla.data.features import Features
-from eagle3_mla.model.linear import linear
+from eagle3_mla.model.kernels.linear import linear
 
 _LABELS, _VOCABULARY_CHUNK = 2048, 2048
 _FAR, _FEWEST_FAR = 1024, 128

@@ -8,9 +8,9 @@ import torch
 from eagle3_mla.data.capture.job import Advance, Captured, Job, batches_of
 from eagle3_mla.data.features import Features
 from eagle3_mla.data.samples import Sample
+from eagle3_mla.model.layers.attention_scope import Packed
 from eagle3_mla.model.target.loading import load_target
-from eagle3_mla.model.target.runtime import Target
-from eagle3_mla.model.views import Packed
+from eagle3_mla.model.target.model import Target
 
 
 class Resident:

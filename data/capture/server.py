@@ -18,7 +18,7 @@ from eagle3_mla.data.regenerate.client import Client, Unavailable
 from eagle3_mla.data.rows.conversation import BadRow
 from eagle3_mla.data.samples import Sample
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.layers import RMSNorm
+from eagle3_mla.model.layers.norm import RMSNorm
 from eagle3_mla.model.target.loading import final_norm
 from eagle3_mla.recipe.server import ServerSettings
 

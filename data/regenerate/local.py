@@ -16,14 +16,14 @@ from eagle3_mla.data.regenerate.replay import PROMPT_ATTEMPTS, Replay, parsed_ar
 from eagle3_mla.data.rows.conversation import THINK_OPEN, BadRow, Generated, Message, ToolCall
 from eagle3_mla.data.rows.messages import split_inline_reasoning
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Request
+from eagle3_mla.model.decoding.recording import RecordingDecoder
+from eagle3_mla.model.decoding.sampling import Sampling
+from eagle3_mla.model.decoding.scheduler import Reply, generate
 from eagle3_mla.model.devices import DTYPES
 from eagle3_mla.model.target.checkpoint import open_checkpoint
 from eagle3_mla.model.target.config import TargetConfig
-from eagle3_mla.model.target.decoder import DecoderSettings, PlainDecoder, Request
-from eagle3_mla.model.target.generation import Reply, generate
 from eagle3_mla.model.target.loading import load_target
-from eagle3_mla.model.target.recording_decoder import RecordingDecoder
-from eagle3_mla.model.target.sampling import Sampling
 from eagle3_mla.model.target.tokenizer import stop_tokens
 from eagle3_mla.recipe.schema import Recipe
 

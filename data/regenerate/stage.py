@@ -19,7 +19,7 @@ from eagle3_mla.data.rows.records import Record
 from eagle3_mla.data.rows.sources import SourceFiles, find_files
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import StoredFormat, differences, fingerprint
-from eagle3_mla.model.files import ModelFiles
+from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.target.tokenizer import tokenizer_digest
 from eagle3_mla.recipe.data import Source
 from eagle3_mla.recipe.schema import Recipe

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.files import ModelFiles
-from eagle3_mla.model.target import mistral
+from eagle3_mla.model.storage import mistral
+from eagle3_mla.model.storage.model_files import ModelFiles
+from eagle3_mla.model.storage.quantization import ScaledFp8, StoredWeight
+from eagle3_mla.model.storage.safetensors_file import WeightFile
 from eagle3_mla.model.target.config import TargetConfig, config_json, parse_target_config
-from eagle3_mla.model.target.quantization import ScaledFp8, StoredWeight
-from eagle3_mla.model.target.weight_file import WeightFile
 from eagle3_mla.recipe import Recipe
 
 _LANGUAGE_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.cache import CacheShape
-from eagle3_mla.model.files import ModelFiles
-from eagle3_mla.model.mla import MLAShape
-from eagle3_mla.model.rope import RopeConfig
-from eagle3_mla.model.target import mistral
-from eagle3_mla.model.target.index_config import IndexConfig, parse_index_config
-from eagle3_mla.model.target.quantization import Quantization, parse_quantization
+from eagle3_mla.model.layers.cache import CacheShape
+from eagle3_mla.model.layers.mla import MLAShape
+from eagle3_mla.model.layers.rope import RopeConfig
+from eagle3_mla.model.storage import mistral
+from eagle3_mla.model.storage.model_files import ModelFiles
+from eagle3_mla.model.storage.quantization import Quantization, parse_quantization
+from eagle3_mla.model.target.index_cache import IndexConfig, parse_index_config
 
 _SPARSE_TYPES = ("deepseek_v32", "glm_moe_dsa")
 _DEEPSEEK_TYPES = ("deepseek_v2", "deepseek_v3", "kimi_k2", "glm4_moe_lite", mistral.TYPE, *_SPARSE_TYPES)

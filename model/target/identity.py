@@ -8,8 +8,8 @@ from its default.
 
 from typing import Any
 
-from eagle3_mla.model.mla import MLAShape
-from eagle3_mla.model.rope import Llama3, LongRope, RopeConfig, Yarn
+from eagle3_mla.model.layers.mla import MLAShape
+from eagle3_mla.model.layers.rope import Llama3, LongRope, RopeConfig, Yarn
 from eagle3_mla.model.target.config import ExpertsConfig, GroupedShape, TargetConfig
 
 

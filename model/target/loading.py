@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import default_device, inference_dtype
-from eagle3_mla.model.layers import RMSNorm
+from eagle3_mla.model.layers.experts import MixtureOfExperts
+from eagle3_mla.model.layers.norm import RMSNorm
+from eagle3_mla.model.storage.quantization import StoredWeight
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.target.config import GroupedShape, TargetConfig
-from eagle3_mla.model.target.experts import MixtureOfExperts
-from eagle3_mla.model.target.quantization import StoredWeight
-from eagle3_mla.model.target.runtime import Target, TargetLayer
+from eagle3_mla.model.target.model import Target, TargetLayer
 
 Weights = dict[str, StoredWeight]
 

@@ -3,10 +3,10 @@
 import functools
 from dataclasses import dataclass
 
-from eagle3_mla.model.mla import MLAShape
+from eagle3_mla.model.layers.mla import MLAShape
+from eagle3_mla.model.storage.quantization import PackedInt4
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.loading import empty_layer, trunk_parameters
-from eagle3_mla.model.target.quantization import PackedInt4
 
 _PLAIN_BYTES = 2  # publishers ship 16-bit weights
 

@@ -11,15 +11,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from eagle3_mla.model.rope import Rope
+from eagle3_mla.model.layers.attention_scope import Packed
+from eagle3_mla.model.layers.experts import MixtureOfExperts, run_expert, tokens_by_expert
+from eagle3_mla.model.layers.rope import Rope
+from eagle3_mla.model.layers.sparse_mla import Selection
 from eagle3_mla.model.target.checkpoint import Checkpoint
-from eagle3_mla.model.target.experts import MixtureOfExperts, run_expert, tokens_by_expert
 from eagle3_mla.model.target.loading import Weights, build_trunk, read_expert, read_trunk, write_expert
+from eagle3_mla.model.target.model import TargetLayer
 from eagle3_mla.model.target.prefetch import prefetched
-from eagle3_mla.model.target.runtime import TargetLayer
 from eagle3_mla.model.target.sizes import TargetSize
-from eagle3_mla.model.target.sparse_attention import Selection
-from eagle3_mla.model.views import Packed
 
 
 @dataclass

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from eagle3_mla.manifest import fingerprint
-from eagle3_mla.model.final_state_files import is_targets_own
-from eagle3_mla.model.head_config import HeadConfig
-from eagle3_mla.model.head_files import read_head_config
+from eagle3_mla.model.head_files.eagle_and_mtp import is_targets_own
+from eagle3_mla.model.head_files.folder import read_head_config
+from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.target.tokenizer import has_own_tokenizer_code
 from eagle3_mla.recipe.draft import HeadKind

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from eagle3_mla.model import head_json
-from eagle3_mla.model.head_config import HeadConfig, portable_scaling, streams_exist
-from eagle3_mla.model.head_json import ALIAS, ARCHITECTURE, ENGINE_DEFAULTS, MODEL_TYPE
-from eagle3_mla.model.head_layer_ids import sglang_layers, vllm_layer_count, vllm_layers
-from eagle3_mla.model.rope import Yarn
+from eagle3_mla.model.head_files import eagle3_config as head_json
+from eagle3_mla.model.head_files.eagle3_config import ALIAS, ARCHITECTURE, ENGINE_DEFAULTS, MODEL_TYPE
+from eagle3_mla.model.head_files.eagle3_layer_ids import sglang_layers, vllm_layer_count, vllm_layers
+from eagle3_mla.model.heads.config import HeadConfig, portable_scaling, streams_exist
+from eagle3_mla.model.layers.rope import Yarn
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.serving_eval.engines.commands import SGLANG, TENSORRT, VLLM
 from eagle3_mla.serving_eval.engines.findings import Finding, misread, refused, unconfirmed

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from eagle3_mla.model.final_state_files import StoredHead
-from eagle3_mla.model.head_config import HeadConfig
-from eagle3_mla.model.target import mistral
+from eagle3_mla.model.head_files.eagle_and_mtp import StoredHead
+from eagle3_mla.model.heads.config import HeadConfig
+from eagle3_mla.model.storage import mistral
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.serving_eval.engines.commands import SGLANG, TENSORRT, VLLM

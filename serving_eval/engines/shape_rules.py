@@ -5,15 +5,15 @@ Sizes that kernels refuse are the head's fault only if the target's own sizes wo
 
 from collections.abc import Iterator
 
-from eagle3_mla.model.head_config import (
+from eagle3_mla.model.heads.config import (
     KERNEL_CACHE,
     KERNEL_WIDTHS,
     HeadConfig,
     decode_kernels_take,
     prefill_kernels_take,
 )
-from eagle3_mla.model.mla import MLAShape
-from eagle3_mla.model.target import mistral
+from eagle3_mla.model.layers.mla import MLAShape
+from eagle3_mla.model.storage import mistral
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.serving_eval.engines.commands import SGLANG, TENSORRT, VLLM
 from eagle3_mla.serving_eval.engines.findings import Finding, refused, unconfirmed

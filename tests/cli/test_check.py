@@ -11,10 +11,10 @@ import torch
 from eagle3_mla.data.features import FeatureStore
 from eagle3_mla.data.machine import Machine
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.head import build_head
-from eagle3_mla.model.head_config import derive_head_config
-from eagle3_mla.model.head_files import load_head, save_head
-from eagle3_mla.model.mla import MLAShape
+from eagle3_mla.model.head_files.folder import load_head, save_head
+from eagle3_mla.model.heads.base import build_head
+from eagle3_mla.model.heads.config import derive_head_config
+from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.serving_eval.misreadings import Fit
 from tests import published

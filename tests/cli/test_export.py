@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 from eagle3_mla.cli import eval_accept
 from eagle3_mla.data.samples import TokenStore
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.head_files import load_head
+from eagle3_mla.model.head_files.folder import load_head
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.recipe import load_recipe
 from eagle3_mla.serving_eval.engines.commands import Launch, serve_commands

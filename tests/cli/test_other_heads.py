@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from eagle3_mla.cli import eval_accept
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.head_files import load_head
+from eagle3_mla.model.head_files.folder import load_head
 from eagle3_mla.model.target.checkpoint import Checkpoint, open_checkpoint
 from eagle3_mla.recipe import load_recipe
 from eagle3_mla.train.initial_head import head_config

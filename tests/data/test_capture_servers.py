@@ -12,7 +12,7 @@ from eagle3_mla.data.capture.stage import capture
 from eagle3_mla.data.features import FeatureStore
 from eagle3_mla.data.regenerate import client
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.head_config import derive_head_config
+from eagle3_mla.model.heads.config import derive_head_config
 from eagle3_mla.model.target.checkpoint import open_checkpoint
 from eagle3_mla.train.feed import Feed
 from tests.captures import AUX, assert_states_are_the_oracles, random_tokens, small_recipe

@@ -11,16 +11,17 @@ import pytest
 import torch
 
 from eagle3_mla.errors import UserError
-from eagle3_mla.model import attention_kernels, ttt_attention
-from eagle3_mla.model.attention_kernels import (
+from eagle3_mla.model.kernels import mergeable_attention as attention_kernels
+from eagle3_mla.model.kernels.mergeable_attention import (
     CpuFlashKernel,
     CudaEfficientKernel,
     CudaFlashKernel,
     FlashAttnKernel,
     MatmulKernel,
 )
-from eagle3_mla.model.mla import MLAShape
-from eagle3_mla.model.ttt_attention import Run, choose_kernel, kernel_error
+from eagle3_mla.model.layers.mla import MLAShape
+from eagle3_mla.model.ttt import attention as ttt_attention
+from eagle3_mla.model.ttt.attention import Run, choose_kernel, kernel_error
 
 CPU = torch.device("cpu")
 SHAPES = [MLAShape(2, 16, 16, 128, 64, 128), MLAShape(2, 16, 16, 16, 8, 32)]

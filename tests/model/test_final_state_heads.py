@@ -10,12 +10,12 @@ from safetensors.torch import load_file
 from eagle3_mla.data.capture.resident import capture_resident
 from eagle3_mla.data.packing import Span, build_pack
 from eagle3_mla.data.samples import Sample
-from eagle3_mla.model.attention_kernels import CpuFlashKernel
-from eagle3_mla.model.head_files import load_head, save_head
+from eagle3_mla.model.decoding.plain import DecoderSettings, Request
+from eagle3_mla.model.head_files.folder import load_head, save_head
+from eagle3_mla.model.kernels.mergeable_attention import CpuFlashKernel
 from eagle3_mla.model.target.checkpoint import Checkpoint
-from eagle3_mla.model.target.decoder import DecoderSettings, Request
 from eagle3_mla.model.target.loading import load_target
-from eagle3_mla.model.ttt import Unroll
+from eagle3_mla.model.ttt.unroll import Unroll
 from eagle3_mla.serving_eval.decoder import SpeculativeDecoder, load_head_beside
 from eagle3_mla.serving_eval.drafter import Drafter
 from eagle3_mla.serving_eval.graphs import RecordedRounds
@@ -44,8 +44,8 @@ def samples_of(*masks):
 @pytest.mark.parametrize("name", DRAFTERS)
 def test_ttt_logits_and_gradients_equal_the_references(tmp_path_factory, monkeypatch, name):
     """The samples reach past the indexer's top_k and Mistral's original length, and share a pack."""
-    monkeypatch.setattr("eagle3_mla.model.ttt_sparse.SCORES_AT_ONCE", 200)
-    monkeypatch.setattr("eagle3_mla.model.ttt._RECOMPUTED_TOKENS", 16)
+    monkeypatch.setattr("eagle3_mla.model.ttt.sparse_attention.SCORES_AT_ONCE", 200)
+    monkeypatch.setattr("eagle3_mla.model.ttt.unroll._RECOMPUTED_TOKENS", 16)
     case, checkpoint, target = opened(tmp_path_factory, name)
     head = load_head(case.name, checkpoint)
     samples = samples_of("xxxxx", "." * 9 + "xxxxxx" + "." * 16 + "xxxxx")

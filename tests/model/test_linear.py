@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from eagle3_mla.model import linear as module
-from eagle3_mla.model.linear import Linear, linear, prepack
+from eagle3_mla.model.kernels import linear as module
+from eagle3_mla.model.kernels.linear import Linear, linear, prepack
 
 pytestmark = pytest.mark.skipif(not module._HAS_ONEDNN, reason="needs oneDNN on an x86 processor")
 

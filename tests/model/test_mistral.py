@@ -8,12 +8,12 @@ import torch
 
 from eagle3_mla.data.chat.loading import load_template
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Request
+from eagle3_mla.model.decoding.scheduler import generate_all
+from eagle3_mla.model.layers.attention_scope import Packed
 from eagle3_mla.model.target.checkpoint import Checkpoint
-from eagle3_mla.model.target.decoder import DecoderSettings, PlainDecoder, Request
-from eagle3_mla.model.target.generation import generate_all
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.target.tokenizer import load_tokenizer, stop_tokens
-from eagle3_mla.model.views import Packed
 from eagle3_mla.recipe import load_recipe
 from tests.drafters import MISTRAL_END, QUANTIZATIONS, mistral_target
 from tests.servable import command

@@ -13,14 +13,14 @@ from safetensors.torch import load_file, save_file
 
 from eagle3_mla.cli.pipeline import run_to_head
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.files import ModelFiles
-from eagle3_mla.model.head_files import load_head
-from eagle3_mla.model.rope import RopeConfig, Yarn
+from eagle3_mla.model.head_files.folder import load_head
+from eagle3_mla.model.layers.attention_scope import Packed
+from eagle3_mla.model.layers.rope import RopeConfig, Yarn
+from eagle3_mla.model.storage.model_files import ModelFiles
+from eagle3_mla.model.storage.quantization import BlockFp8, PackedInt4, StoredWeight
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.target.loading import load_target
-from eagle3_mla.model.target.quantization import BlockFp8, PackedInt4, StoredWeight
 from eagle3_mla.model.target.tokenizer import load_tokenizer
-from eagle3_mla.model.views import Packed
 from tests.captures import (
     assert_states_are_the_oracles,
     capture_small,

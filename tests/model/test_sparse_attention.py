@@ -5,10 +5,10 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.target import sparse_attention
+from eagle3_mla.model.layers import sparse_mla as sparse_attention
+from eagle3_mla.model.layers.attention_scope import Packed, Window, causal
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.target.loading import load_target
-from eagle3_mla.model.views import Packed, Window, causal
 from tests.tiny import save_tiny_target, tiny_model
 
 CPU = torch.device("cpu")

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.target.decoder import DecoderSettings, PlainDecoder, Request
-from eagle3_mla.model.target.generation import generate_all
+from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Request
+from eagle3_mla.model.decoding.scheduler import generate_all
+from eagle3_mla.model.layers.attention_scope import Packed
 from eagle3_mla.model.target.loading import load_target
-from eagle3_mla.model.views import Packed
 from tests.tiny import END, FAMILIES, load_oracle
 
 CPU = [torch.device("cpu")]

@@ -10,12 +10,12 @@ from eagle3_mla.acceptance import Acceptance
 from eagle3_mla.data.batches import PackLimits
 from eagle3_mla.data.packing import Span, build_pack
 from eagle3_mla.data.stored_acceptance import stored_rounds
-from eagle3_mla.model.attention_kernels import CpuFlashKernel
-from eagle3_mla.model.target.decoder import Request
-from eagle3_mla.model.target.generation import generate_all
+from eagle3_mla.model.decoding.plain import Request
+from eagle3_mla.model.decoding.scheduler import generate_all
+from eagle3_mla.model.kernels.mergeable_attention import CpuFlashKernel
 from eagle3_mla.model.target.loading import load_target
-from eagle3_mla.model.teacher import Teacher
-from eagle3_mla.model.ttt import Unroll
+from eagle3_mla.model.ttt.teacher import Teacher
+from eagle3_mla.model.ttt.unroll import Unroll
 from eagle3_mla.serving_eval.drafter import Drafter
 from eagle3_mla.serving_eval.tree_shape import TreeShape
 from eagle3_mla.serving_eval.tuning import Recording
@@ -61,7 +61,7 @@ def test_what_prompts_share_is_prefilled_once_and_changes_no_token_or_draft(
 
     with pair.target.register_forward_pre_hook(lambda _, inputs: fed.append(inputs[0].numel())):
         sharing = run()
-        monkeypatch.setattr("eagle3_mla.model.target.decoder._WORTH_A_PASS", 10**6)
+        monkeypatch.setattr("eagle3_mla.model.decoding.plain._WORTH_A_PASS", 10**6)
         apart = run()
     assert sharing[0] == apart[0] and sharing[2] == apart[2] - shared
     torch.testing.assert_close(sharing[1], apart[1], atol=1e-4, rtol=1e-4)

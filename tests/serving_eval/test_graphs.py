@@ -8,10 +8,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from eagle3_mla.model.decoding.sampling import Sampling
+from eagle3_mla.model.decoding.scheduler import generate_all
 from eagle3_mla.model.target.checkpoint import Checkpoint
-from eagle3_mla.model.target.generation import generate_all
 from eagle3_mla.model.target.loading import load_target
-from eagle3_mla.model.target.sampling import Sampling
 from eagle3_mla.serving_eval import graphs
 from eagle3_mla.serving_eval.decoder import load_head_beside
 from eagle3_mla.serving_eval.graphs import RecordedRounds

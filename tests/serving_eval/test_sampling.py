@@ -8,10 +8,10 @@ from scipy.stats import chisquare
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.target.decoder import DecoderSettings, Request
-from eagle3_mla.model.target.generation import generate_all
+from eagle3_mla.model.decoding.plain import DecoderSettings, Request
+from eagle3_mla.model.decoding.sampling import Sampling
+from eagle3_mla.model.decoding.scheduler import generate_all
 from eagle3_mla.model.target.loading import load_target
-from eagle3_mla.model.target.sampling import Sampling
 from eagle3_mla.serving_eval.decoder import SpeculativeDecoder
 from eagle3_mla.serving_eval.tree_shape import TreeShape
 from tests.drafting import CPU, trained_pair

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from eagle3_mla.cli import pipeline
 from eagle3_mla.errors import UserError
-from eagle3_mla.model import head_files
+from eagle3_mla.model.head_files import folder as head_files
 from eagle3_mla.train import checkpoints, loop, one_message
 from eagle3_mla.train.checkpoints import Checkpoints
 from eagle3_mla.train.device_memory import parked

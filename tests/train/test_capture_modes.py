@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from eagle3_mla.model.ttt import Unroll
+from eagle3_mla.model.ttt.unroll import Unroll
 from tests.train import faults
 from tests.train.jobs import assert_identical, assert_same_learning
 

@@ -8,12 +8,12 @@ import torch
 from eagle3_mla.data.features import Features
 from eagle3_mla.data.packing import Span, build_pack
 from eagle3_mla.data.samples import Sample
-from eagle3_mla.model.attention_kernels import CpuFlashKernel
-from eagle3_mla.model.head import build_head
-from eagle3_mla.model.head_config import derive_head_config
-from eagle3_mla.model.mla import MLAShape
+from eagle3_mla.model.heads.base import build_head
+from eagle3_mla.model.heads.config import derive_head_config
+from eagle3_mla.model.kernels.mergeable_attention import CpuFlashKernel
+from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.target.checkpoint import Checkpoint
-from eagle3_mla.model.ttt import Unroll
+from eagle3_mla.model.ttt.unroll import Unroll
 from eagle3_mla.train.copying_start import LatentShares, start_copying
 from eagle3_mla.train.fitted_start import fit_start, wanted_stream
 

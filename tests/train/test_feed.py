@@ -12,7 +12,7 @@ import torch
 from eagle3_mla.data.capture.resident import Resident
 from eagle3_mla.data.capture.stage import capture
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.head_config import derive_head_config
+from eagle3_mla.model.heads.config import derive_head_config
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.train.feed import Feed, feed_meaning
 from tests.captures import AUX, LENGTHS, random_tokens, small_recipe

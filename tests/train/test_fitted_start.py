@@ -2,11 +2,11 @@ import pytest
 import torch
 
 from eagle3_mla.data.packing import Span, build_pack
-from eagle3_mla.model.attention_kernels import CpuFlashKernel
-from eagle3_mla.model.head import build_head
-from eagle3_mla.model.head_config import derive_head_config
+from eagle3_mla.model.heads.base import build_head
+from eagle3_mla.model.heads.config import derive_head_config
+from eagle3_mla.model.kernels.mergeable_attention import CpuFlashKernel
 from eagle3_mla.model.target.checkpoint import Checkpoint
-from eagle3_mla.model.ttt import Unroll
+from eagle3_mla.model.ttt.unroll import Unroll
 from eagle3_mla.train.fitted_start import fit_start
 from tests.heads import random_features
 

@@ -5,7 +5,7 @@ import torch
 from eagle3_mla.data.batches import PackLimits, into_packs, share_out
 from eagle3_mla.data.packing import Span, build_pack, empty_pack
 from eagle3_mla.model.target.checkpoint import Checkpoint
-from eagle3_mla.model.teacher import Teacher
+from eagle3_mla.model.ttt.teacher import Teacher
 from eagle3_mla.recipe.train import TrainSettings
 from eagle3_mla.train import losses
 from eagle3_mla.train.learner import Learner, loss_scales
@@ -101,7 +101,7 @@ def test_b21_b27_cutting_a_step_among_ranks_and_packs_changes_nothing(tiny_targe
 
 
 def test_recomputation_changes_nothing(tiny_target, monkeypatch):
-    monkeypatch.setattr("eagle3_mla.model.ttt._RECOMPUTED_TOKENS", 16)
+    monkeypatch.setattr("eagle3_mla.model.ttt.unroll._RECOMPUTED_TOKENS", 16)
     assert_equals_dense(tiny_target(), random_head(tiny_target()), one_pack, recompute=True)
 
 

@@ -6,7 +6,7 @@ import shlex
 import pytest
 import torch
 
-from eagle3_mla.model.target import experts
+from eagle3_mla.model.layers import experts
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.serving_eval.engines.commands import serve_commands
 from tests.drafters import drafter

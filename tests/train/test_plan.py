@@ -12,9 +12,9 @@ from eagle3_mla.cli.pipeline import run_to_head
 from eagle3_mla.data.capture.stage import check_capture
 from eagle3_mla.data.expected import expected_data
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.head import build_head
-from eagle3_mla.model.head_config import kernels_take
-from eagle3_mla.model.target.runtime import Target
+from eagle3_mla.model.heads.base import build_head
+from eagle3_mla.model.heads.config import kernels_take
+from eagle3_mla.model.target.model import Target
 from eagle3_mla.recipe import load_recipe
 from eagle3_mla.recipe.loading import shipped_folder
 from eagle3_mla.train.plan import Hardware, Plan

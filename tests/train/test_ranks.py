@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.head_files import load_head
+from eagle3_mla.model.head_files.folder import load_head
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.train.launcher import overruled_settings
 from eagle3_mla.train.output_lock import output_lock

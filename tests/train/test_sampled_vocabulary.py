@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.teacher import Teacher
+from eagle3_mla.model.ttt.teacher import Teacher
 from eagle3_mla.recipe import load_recipe
 from eagle3_mla.train import losses
 from eagle3_mla.train.sampled_vocabulary import VocabularySampler

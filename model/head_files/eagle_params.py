@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from eagle3_mla.model.head_config import HeadConfig
-from eagle3_mla.model.rope import QueryGrowth, Yarn
+from eagle3_mla.model.heads.config import HeadConfig
+from eagle3_mla.model.layers.rope import QueryGrowth, Yarn
 
 
 def eagle_params(config: HeadConfig) -> dict[str, Any]:

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import DTYPES, dtype_name
-from eagle3_mla.model.files import ModelFiles
-from eagle3_mla.model.head import Head, build_head
-from eagle3_mla.model.head_config import HeadConfig
-from eagle3_mla.model.target import mistral
+from eagle3_mla.model.heads.base import Head, build_head
+from eagle3_mla.model.heads.config import HeadConfig
+from eagle3_mla.model.storage import mistral
+from eagle3_mla.model.storage.model_files import ModelFiles
 
 WEIGHTS = "model.safetensors"
 EMBEDDING, LM_HEAD = "embed_tokens.weight", "lm_head.weight"

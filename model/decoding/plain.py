@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from eagle3_mla.model.cache import Cache
-from eagle3_mla.model.linear import prepack
-from eagle3_mla.model.rope import LongRope
-from eagle3_mla.model.target.runtime import States, Target
-from eagle3_mla.model.target.sampling import Sampling
-from eagle3_mla.model.views import Window, causal
+from eagle3_mla.model.decoding.sampling import Sampling
+from eagle3_mla.model.kernels.linear import prepack
+from eagle3_mla.model.layers.attention_scope import Window, causal
+from eagle3_mla.model.layers.cache import Cache
+from eagle3_mla.model.layers.rope import LongRope
+from eagle3_mla.model.target.model import States, Target
 
 # Marks a named part of a round, for whatever times it.
 Phase = Callable[[str], AbstractContextManager[object]]

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.head import Head
-from eagle3_mla.model.head_config import HeadConfig
-from eagle3_mla.model.head_weights import LM_HEAD, assemble
+from eagle3_mla.model.head_files.eagle3_weights import LM_HEAD, assemble
+from eagle3_mla.model.heads.base import Head
+from eagle3_mla.model.heads.config import HeadConfig
 
 MapKind = Literal["auto", "offsets", "ids"]
 # Offsets repeat wherever two neighbouring tokens are kept. A map this long that never repeats holds ids.

@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from eagle3_mla.model.head_config import HeadConfig
-from eagle3_mla.model.layers import RMSNorm, SwiGLU
-from eagle3_mla.model.linear import Linear
-from eagle3_mla.model.mla import MLA
-from eagle3_mla.model.rope import Rope
-from eagle3_mla.model.target.experts import MixtureOfExperts
-from eagle3_mla.model.target.sparse_attention import SparseMLA
+from eagle3_mla.model.heads.config import HeadConfig
+from eagle3_mla.model.kernels.linear import Linear
+from eagle3_mla.model.layers.experts import MixtureOfExperts
+from eagle3_mla.model.layers.mla import MLA
+from eagle3_mla.model.layers.norm import RMSNorm, SwiGLU
+from eagle3_mla.model.layers.rope import Rope
+from eagle3_mla.model.layers.sparse_mla import SparseMLA
 
 _INITIAL_DEVIATION = 0.02
 

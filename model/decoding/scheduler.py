@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.target.decoder import PlainDecoder, Request
+from eagle3_mla.model.decoding.plain import PlainDecoder, Request
 
 # Given the busy rows and the context that they need, returns something that plays one round.
 Rounds = Callable[[int, int], Callable[[], Tensor]]

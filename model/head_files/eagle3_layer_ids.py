@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from eagle3_mla.model.head_config import HeadConfig, default_aux_layers, engine_default_layers
-from eagle3_mla.model.mla import MLAShape
+from eagle3_mla.model.heads.config import HeadConfig, default_aux_layers, engine_default_layers
+from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.target.config import TargetConfig
 
 IDS = "eagle_aux_hidden_state_layer_ids"

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from eagle3_mla.model.rope import Rope, Rotation
+from eagle3_mla.model.layers.rope import Rope, Rotation
 
 # cuDNN builds a plan for every length that it meets, and samples come in all lengths.
 _NO_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from eagle3_mla.model.layers import SwiGLU
-from eagle3_mla.model.linear import linear
+from eagle3_mla.model.kernels.linear import linear
+from eagle3_mla.model.layers.norm import SwiGLU
 from eagle3_mla.model.target.config import ExpertsConfig
 
 _GATHERED_WEIGHTS = 1 << 28  # copied out at one time

@@ -8,13 +8,19 @@ import torch
 
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import dtype_name
-from eagle3_mla.model.head_config import (
+from eagle3_mla.model.head_files.eagle3_layer_ids import (
+    IDS,
+    VERSION_KEY,
+    eagle_section,
+    meant_layers,
+    nested_ids,
+)
+from eagle3_mla.model.heads.config import (
     HeadConfig,
     portable_scaling,
 )
-from eagle3_mla.model.head_layer_ids import IDS, VERSION_KEY, eagle_section, meant_layers, nested_ids
-from eagle3_mla.model.mla import MLAShape
-from eagle3_mla.model.rope import RopeConfig, Yarn
+from eagle3_mla.model.layers.mla import MLAShape
+from eagle3_mla.model.layers.rope import RopeConfig, Yarn
 from eagle3_mla.model.target.config import TargetConfig
 
 ARCHITECTURE = "Eagle3DeepseekV2ForCausalLM"

@@ -7,16 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from eagle3_mla.model.cache import Cache
-from eagle3_mla.model.layers import RMSNorm, SwiGLU
-from eagle3_mla.model.linear import Linear
-from eagle3_mla.model.mla import MLA, MLAShape
-from eagle3_mla.model.rope import Rope
+from eagle3_mla.model.kernels.linear import Linear
+from eagle3_mla.model.layers.attention_scope import View, Window
+from eagle3_mla.model.layers.cache import Cache
+from eagle3_mla.model.layers.experts import MixtureOfExperts
+from eagle3_mla.model.layers.grouped_attention import GroupedAttention
+from eagle3_mla.model.layers.mla import MLA, MLAShape
+from eagle3_mla.model.layers.norm import RMSNorm, SwiGLU
+from eagle3_mla.model.layers.rope import Rope
+from eagle3_mla.model.layers.sparse_mla import Selection, SparseMLA
 from eagle3_mla.model.target.config import TargetConfig
-from eagle3_mla.model.target.experts import MixtureOfExperts
-from eagle3_mla.model.target.grouped_attention import GroupedAttention
-from eagle3_mla.model.target.sparse_attention import Selection, SparseMLA
-from eagle3_mla.model.views import View, Window
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.files import ModelFiles
+from eagle3_mla.model.storage.model_files import ModelFiles
 
 ENCODER = "encoding/encoding_dsv32.py"
 _PLACEHOLDERS = {

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from eagle3_mla.model.linear import linear
+from eagle3_mla.model.kernels.linear import linear
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.head import Head
-from eagle3_mla.model.head_config import HeadConfig, portable_scaling, streams_exist
-from eagle3_mla.model.head_json import unscaled
-from eagle3_mla.model.head_weights import assemble
-from eagle3_mla.model.rope import RopeConfig, Yarn
+from eagle3_mla.model.head_files.eagle3_config import unscaled
+from eagle3_mla.model.head_files.eagle3_weights import assemble
+from eagle3_mla.model.heads.base import Head
+from eagle3_mla.model.heads.config import HeadConfig, portable_scaling, streams_exist
+from eagle3_mla.model.layers.rope import RopeConfig, Yarn
 from eagle3_mla.model.target.config import TargetConfig
 
 YarnChoice = Literal["target", "unscaled", "off"]

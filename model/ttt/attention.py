@@ -15,7 +15,7 @@ from torch import Tensor
 
 from eagle3_mla.console import warn
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.attention_kernels import (
+from eagle3_mla.model.kernels.mergeable_attention import (
     CpuFlashKernel,
     CudaEfficientKernel,
     CudaFlashKernel,
@@ -23,8 +23,8 @@ from eagle3_mla.model.attention_kernels import (
     Kernel,
     MatmulKernel,
 )
-from eagle3_mla.model.mla import MLAShape
-from eagle3_mla.model.views import pad_width
+from eagle3_mla.model.layers.attention_scope import pad_width
+from eagle3_mla.model.layers.mla import MLAShape
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from eagle3_mla.model.linear import Linear
+from eagle3_mla.model.kernels.linear import Linear
+from eagle3_mla.model.layers.attention_scope import Packed, View, shared_key_attention
 from eagle3_mla.model.target.config import GroupedShape
-from eagle3_mla.model.views import Packed, View, shared_key_attention
 
 
 class GroupedAttention(nn.Module):

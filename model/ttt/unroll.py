@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from eagle3_mla.model.attention_kernels import Kernel
-from eagle3_mla.model.head import Head
-from eagle3_mla.model.mla import MLA
-from eagle3_mla.model.rope import Rotation
-from eagle3_mla.model.target.sparse_attention import SparseMLA
-from eagle3_mla.model.ttt_attention import Keys, Run, kernel_inputs, ttt_attention
-from eagle3_mla.model.ttt_sparse import outgrows, sparse_ttt_attention
+from eagle3_mla.model.heads.base import Head
+from eagle3_mla.model.kernels.mergeable_attention import Kernel
+from eagle3_mla.model.layers.mla import MLA
+from eagle3_mla.model.layers.rope import Rotation
+from eagle3_mla.model.layers.sparse_mla import SparseMLA
+from eagle3_mla.model.ttt.attention import Keys, Run, kernel_inputs, ttt_attention
+from eagle3_mla.model.ttt.sparse_attention import outgrows, sparse_ttt_attention
 
 _RECOMPUTED_TOKENS = 4096  # tokens whose step-0 activations exist at one time under recomputation
 

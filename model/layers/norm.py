@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from eagle3_mla.model.linear import Linear
+from eagle3_mla.model.kernels.linear import Linear
 
 
 class RMSNorm(nn.Module):

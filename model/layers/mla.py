@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from eagle3_mla.model.cache import CacheShape
-from eagle3_mla.model.layers import RMSNorm
-from eagle3_mla.model.linear import Linear
-from eagle3_mla.model.rope import RopeConfig, Rotation
-from eagle3_mla.model.views import Packed, View, fused_attention, shared_key_attention
+from eagle3_mla.model.kernels.linear import Linear
+from eagle3_mla.model.layers.attention_scope import Packed, View, fused_attention, shared_key_attention
+from eagle3_mla.model.layers.cache import CacheShape
+from eagle3_mla.model.layers.norm import RMSNorm
+from eagle3_mla.model.layers.rope import RopeConfig, Rotation
 
 _EXPAND_FROM_TOKENS = 128  # a run of queries this long repays the expansion of the cache
 

@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from eagle3_mla.model.linear import Linear
-from eagle3_mla.model.mla import MLA, MLAShape
-from eagle3_mla.model.rope import RopeConfig, Rotation
-from eagle3_mla.model.target.index_config import IndexConfig
-from eagle3_mla.model.views import Packed, View, Window, fused_attention
+from eagle3_mla.model.kernels.linear import Linear
+from eagle3_mla.model.layers.attention_scope import Packed, View, Window, fused_attention
+from eagle3_mla.model.layers.mla import MLA, MLAShape
+from eagle3_mla.model.layers.rope import RopeConfig, Rotation
+from eagle3_mla.model.target.index_cache import IndexConfig
 
 SCORES_AT_ONCE = 1 << 26  # bounds the indexer's [queries, heads, keys] scores, and an attention mask
 _KEY_NORM_EPS = 1e-6

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.cache import CacheShape
-from eagle3_mla.model.mla import MLAShape
-from eagle3_mla.model.rope import RopeConfig, Yarn
+from eagle3_mla.model.layers.cache import CacheShape
+from eagle3_mla.model.layers.mla import MLAShape
+from eagle3_mla.model.layers.rope import RopeConfig, Yarn
 from eagle3_mla.model.target.config import ExpertsConfig, TargetConfig, layer_cache
-from eagle3_mla.model.target.index_config import IndexConfig
+from eagle3_mla.model.target.index_cache import IndexConfig
 from eagle3_mla.recipe.draft import HeadKind
 
 # (nope, rope, value) widths for which the engines have GPU prefill kernels.

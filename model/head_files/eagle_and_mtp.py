@@ -16,17 +16,17 @@ from torch import Tensor
 
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import dtype_name
-from eagle3_mla.model.eagle_params import eagle_params
-from eagle3_mla.model.head import Head
-from eagle3_mla.model.head_config import HeadConfig, final_state_config
-from eagle3_mla.model.head_json import FORMAT_VERSION
-from eagle3_mla.model.head_layer_ids import VERSION_KEY
-from eagle3_mla.model.head_weights import LM_HEAD, assemble, stored_shapes
-from eagle3_mla.model.target import mistral
+from eagle3_mla.model.head_files.eagle3_config import FORMAT_VERSION
+from eagle3_mla.model.head_files.eagle3_layer_ids import VERSION_KEY
+from eagle3_mla.model.head_files.eagle3_weights import LM_HEAD, assemble, stored_shapes
+from eagle3_mla.model.head_files.eagle_params import eagle_params
+from eagle3_mla.model.heads.base import Head
+from eagle3_mla.model.heads.config import HeadConfig, final_state_config
+from eagle3_mla.model.storage import mistral
+from eagle3_mla.model.storage.quantization import BlockFp8
 from eagle3_mla.model.target.checkpoint import Checkpoint, TargetEnds
 from eagle3_mla.model.target.config import parse_target_config
 from eagle3_mla.model.target.loading import parameter_dtype
-from eagle3_mla.model.target.quantization import BlockFp8
 from eagle3_mla.recipe.draft import HeadKind
 
 TARGETS_OWN = "mtp"  # in place of a head's name

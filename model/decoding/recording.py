@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from eagle3_mla.model.target.decoder import DecoderSettings, PlainDecoder
-from eagle3_mla.model.target.runtime import Target
+from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder
+from eagle3_mla.model.target.model import Target
 
 
 class RecordingDecoder(PlainDecoder):

@@ -12,16 +12,12 @@ from eagle3_mla.atomic import atomic_folder
 from eagle3_mla.console import warn
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import write_json
-from eagle3_mla.model import final_state_files
-from eagle3_mla.model.files import ModelFiles
-from eagle3_mla.model.final_state_files import StoredHead
-from eagle3_mla.model.head import Head
-from eagle3_mla.model.head_config import HeadConfig, check_fit
-from eagle3_mla.model.head_corrections import Correction
-from eagle3_mla.model.head_json import architecture, head_from_json, head_to_json, pairs_halves
-from eagle3_mla.model.head_layer_ids import layers_are_ambiguous
-from eagle3_mla.model.head_vocabulary import MapKind, read_vocabulary
-from eagle3_mla.model.head_weights import (
+from eagle3_mla.model.head_files import eagle_and_mtp as final_state_files
+from eagle3_mla.model.head_files.corrections import Correction
+from eagle3_mla.model.head_files.d2t import MapKind, read_vocabulary
+from eagle3_mla.model.head_files.eagle3_config import architecture, head_from_json, head_to_json, pairs_halves
+from eagle3_mla.model.head_files.eagle3_layer_ids import layers_are_ambiguous
+from eagle3_mla.model.head_files.eagle3_weights import (
     EMBEDDING,
     LM_HEAD,
     WEIGHTS,
@@ -30,7 +26,11 @@ from eagle3_mla.model.head_weights import (
     config_file,
     weight_shapes,
 )
-from eagle3_mla.model.target import mistral
+from eagle3_mla.model.head_files.eagle_and_mtp import StoredHead
+from eagle3_mla.model.heads.base import Head
+from eagle3_mla.model.heads.config import HeadConfig, check_fit
+from eagle3_mla.model.storage import mistral
+from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.recipe.draft import HeadKind
 

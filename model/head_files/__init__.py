@@ -1,0 +1,1 @@
+"""Heads on disk, in our spelling and in other trainers'."""

@@ -1,0 +1,1 @@
+"""The draft heads' mathematics, with one file for each kind."""

@@ -1,0 +1,1 @@
+"""The modules that heads and targets share."""

@@ -1,0 +1,1 @@
+"""Publishers' files and quantised formats, whatever model is in them."""

@@ -1,0 +1,1 @@
+"""The training-time test (TTT): several draft steps, unrolled on the true tokens."""
