@@ -20,12 +20,12 @@ import torch
 
 from benchmarks.generated_target import FORMATS, KIMI, SMALL, RandomCheckpoint, write_target
 from eagle3_mla.console import human_bytes
-from eagle3_mla.data.capture.backends import open_backend
-from eagle3_mla.data.capture.job import Job
-from eagle3_mla.data.feature_settings import FeatureSettings
-from eagle3_mla.data.machine import Machine
-from eagle3_mla.data.samples import Sample, write_tokens
+from eagle3_mla.data.capture.backends.choice import open_backend
+from eagle3_mla.data.capture.backends.interface import Job
+from eagle3_mla.data.stores.feature_identity import FeatureSettings
+from eagle3_mla.data.stores.tokens import Sample, write_tokens
 from eagle3_mla.model.devices import default_device, describe_device, dtype_name, inference_dtype, synchronize
+from eagle3_mla.model.machine import Machine
 from eagle3_mla.model.target.checkpoint import open_checkpoint
 from eagle3_mla.model.target.sizes import TargetSize
 from eagle3_mla.model.target.streaming import stream_layers
@@ -37,7 +37,7 @@ AUX_LAYERS, SAMPLE_TOKENS = (0, 1), 512
 STAGE = f"""
 import re, sys, torch
 from eagle3_mla.data.capture.stage import capture
-from eagle3_mla.data.samples import TokenStore
+from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.recipe import Recipe
 recipe = Recipe.model_validate_json(sys.argv[1])
 capture(recipe, TokenStore(recipe.tokens_dir), {AUX_LAYERS})

@@ -18,9 +18,9 @@ import torch
 
 from eagle3_mla.cli.pipeline import run_to_features, run_to_head
 from eagle3_mla.console import human_bytes
-from eagle3_mla.data.batches import PackLimits
-from eagle3_mla.data.features import FeatureStore
-from eagle3_mla.data.stored_acceptance import stored_rounds
+from eagle3_mla.data.batches.offline_acceptance import stored_rounds
+from eagle3_mla.data.batches.schedule import PackLimits
+from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.model.devices import default_device
 from eagle3_mla.model.head_files.folder import load_head
 from eagle3_mla.model.target.checkpoint import Checkpoint

@@ -19,9 +19,9 @@ from pathlib import Path
 import psutil
 
 from eagle3_mla.data.chat.loading import load_encoder
-from eagle3_mla.data.rows.conversation import BadRow
-from eagle3_mla.data.rows.records import read_records
-from eagle3_mla.data.rows.values import MAX_ROW_CHARACTERS
+from eagle3_mla.data.conversations.conversation import BadRow
+from eagle3_mla.data.conversations.values import MAX_ROW_CHARACTERS
+from eagle3_mla.data.sources.records import read_records
 from eagle3_mla.recipe.loading import load_recipe
 
 COMMAND = [sys.executable, "-c", "from eagle3_mla.cli.main import main; main()", "prepare"]

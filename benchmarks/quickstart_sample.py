@@ -13,7 +13,7 @@ from pathlib import Path
 
 from eagle3_mla.atomic import write_text
 from eagle3_mla.console import progress, say
-from eagle3_mla.data.regenerate.own_prompts import OPENINGS
+from eagle3_mla.data.regenerate.self_prompts import OPENINGS
 from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Request
 from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.model.decoding.scheduler import Reply, generate

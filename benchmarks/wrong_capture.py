@@ -18,11 +18,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from benchmarks.generated_target import INT4
-from eagle3_mla.data.capture.inspection import CHECK, CHECK_FOLDER
-from eagle3_mla.data.capture.plausibility import Plausibility
+from eagle3_mla.data.capture.checks import CHECK, CHECK_FOLDER
+from eagle3_mla.data.capture.perplexity import Plausibility
 from eagle3_mla.data.capture.stage import capture
-from eagle3_mla.data.prepare import prepare
-from eagle3_mla.data.samples import Sample, TokenStore, write_tokens
+from eagle3_mla.data.prepare.stage import prepare
+from eagle3_mla.data.stores.tokens import Sample, TokenStore, write_tokens
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.recipe import load_recipe
 

@@ -9,7 +9,7 @@ from eagle3_mla.acceptance import Acceptance
 from eagle3_mla.cli.pipeline import run_to_features, run_to_head, run_to_tokens
 from eagle3_mla.cli.recipe_report import report
 from eagle3_mla.data.chat.loading import checked_template
-from eagle3_mla.data.rows.conversation import BadRow
+from eagle3_mla.data.conversations.conversation import BadRow
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.plain import DecoderSettings, Request
 from eagle3_mla.model.decoding.sampling import Sampling

@@ -34,9 +34,9 @@ def prepare(
     """Turn the conversations into tokens and loss masks, and say what became of every row."""
     recipe = load_recipe(recipe_name, overrides or ())
     from eagle3_mla.cli.answering import write_answers
-    from eagle3_mla.data import prepare as stage
     from eagle3_mla.data.chat.loading import load_template
-    from eagle3_mla.data.showing import LEGEND, marked_text
+    from eagle3_mla.data.prepare import stage
+    from eagle3_mla.data.prepare.preview import LEGEND, marked_text
 
     with output_lock(recipe.output_dir.expanduser()):
         write_answers(recipe, overwrite)

@@ -7,12 +7,12 @@ from eagle3_mla.cli.answering import write_answers
 from eagle3_mla.cli.release import before_training
 from eagle3_mla.console import say
 from eagle3_mla.data.capture.stage import capture, check_capture
-from eagle3_mla.data.features import FeatureStore
-from eagle3_mla.data.machine import rank_device
-from eagle3_mla.data.prepare import prepare
-from eagle3_mla.data.samples import TokenStore
+from eagle3_mla.data.prepare.stage import prepare
+from eagle3_mla.data.stores.features import FeatureStore
+from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.launch import Launch
 from eagle3_mla.model.heads.config import HeadConfig
+from eagle3_mla.model.machine import rank_device
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.best_head import describe_best, export_best, is_exported
 from eagle3_mla.train.checkpoints import Checkpoints

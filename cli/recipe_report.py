@@ -2,7 +2,7 @@
 
 from eagle3_mla.console import is_main_process
 from eagle3_mla.data.chat.loading import load_template
-from eagle3_mla.data.decoding_room import decoding_obstacle
+from eagle3_mla.model.decoding.capacity import decoding_obstacle
 from eagle3_mla.model.devices import default_device, training_dtype
 from eagle3_mla.model.head_files.eagle_and_mtp import TARGETS_OWN, ships_mtp
 from eagle3_mla.model.head_files.folder import head_kind

@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, replace
 import torch
 
 from eagle3_mla.console import progress
-from eagle3_mla.data.decoding_room import decoding_obstacle
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.decoding.capacity import decoding_obstacle
 from eagle3_mla.model.devices import describe_device, dtype_name
 from eagle3_mla.model.head_files.folder import read_head_config
 from eagle3_mla.model.layers.experts import RoutedExperts, has_grouped_kernel

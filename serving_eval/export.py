@@ -9,8 +9,13 @@ import torch
 
 from eagle3_mla.atomic import atomic_folder
 from eagle3_mla.console import say
-from eagle3_mla.data.samples import TokenStore
-from eagle3_mla.data.vocabulary import choose_vocabulary, count_tokens, coverage, protected_tokens
+from eagle3_mla.data.prepare.draft_vocabulary import (
+    choose_vocabulary,
+    count_tokens,
+    coverage,
+    protected_tokens,
+)
+from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import dtype_name
 from eagle3_mla.model.head_files.corrections import Correction

@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 
 from eagle3_mla.console import progress
-from eagle3_mla.data.features import FeatureStore
-from eagle3_mla.data.samples import Split
-from eagle3_mla.data.stored_acceptance import stored_rounds
+from eagle3_mla.data.batches.offline_acceptance import stored_rounds
+from eagle3_mla.data.stores.features import FeatureStore
+from eagle3_mla.data.stores.tokens import Split
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import describe_device, dtype_name
 from eagle3_mla.model.head_files.folder import load_head, read_head_config

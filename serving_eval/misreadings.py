@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from eagle3_mla.console import progress
-from eagle3_mla.data.features import Features
-from eagle3_mla.data.stored_acceptance import stored_rounds
+from eagle3_mla.data.batches.offline_acceptance import stored_rounds
+from eagle3_mla.data.stores.features import Features
 from eagle3_mla.model.head_files.corrections import Correction
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.config import HeadConfig, default_aux_layers, streams_exist

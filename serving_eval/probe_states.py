@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from eagle3_mla.data.capture.resident import capture_resident
-from eagle3_mla.data.decoding_room import decoding_obstacle
-from eagle3_mla.data.features import Features, FeatureStore
-from eagle3_mla.data.samples import Sample
+from eagle3_mla.data.capture.backends.resident import capture_resident
+from eagle3_mla.data.stores.features import Features, FeatureStore
+from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.decoding.capacity import decoding_obstacle
 from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder
 from eagle3_mla.model.decoding.scheduler import generate_all
 from eagle3_mla.model.target.checkpoint import Checkpoint

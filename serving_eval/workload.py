@@ -6,7 +6,7 @@ from typing import Any
 
 from eagle3_mla.data.chat.loading import checked_template
 from eagle3_mla.data.chat.template import ChatTemplate
-from eagle3_mla.data.prompts import Question, read_questions
+from eagle3_mla.data.sources.questions import Question, read_questions
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.plain import Request
 from eagle3_mla.model.decoding.sampling import Sampling

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from eagle3_mla.data.capture.stage import capture
-from eagle3_mla.data.samples import SPLITS, Sample, TokenStore, write_tokens
+from eagle3_mla.data.stores.tokens import SPLITS, Sample, TokenStore, write_tokens
 from eagle3_mla.recipe import load_recipe
 
 AUX = (2, 4, 5)

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from eagle3_mla.data.capture.resident import capture_resident
-from eagle3_mla.data.packing import Span, build_pack
-from eagle3_mla.data.samples import Sample
+from eagle3_mla.data.batches.packing import Span, build_pack
+from eagle3_mla.data.capture.backends.resident import capture_resident
+from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Request
 from eagle3_mla.model.decoding.scheduler import generate_all
 from eagle3_mla.model.head_files.folder import save_head

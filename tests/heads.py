@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from transformers import DeepseekV3Config
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3RotaryEmbedding
 
-from eagle3_mla.data.features import Features
-from eagle3_mla.data.samples import Sample
+from eagle3_mla.data.stores.features import Features
+from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.model.head_files.eagle3_config import head_to_json
 from eagle3_mla.model.heads.base import build_head
 from eagle3_mla.model.heads.config import derive_head_config

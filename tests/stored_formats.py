@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 
 from eagle3_mla.cli.api import load_recipe, run_stage
-from eagle3_mla.data.features import FeatureStore
-from eagle3_mla.data.packing import Span, build_pack
+from eagle3_mla.data.batches.packing import Span, build_pack
+from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.model.head_files.folder import load_head
 from eagle3_mla.model.kernels.mergeable_attention import MatmulKernel
 from eagle3_mla.model.target.checkpoint import Checkpoint

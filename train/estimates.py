@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 import torch
 
-from eagle3_mla.data.batches import steps_in_epoch, steps_in_run
-from eagle3_mla.data.expected import ExpectedData
-from eagle3_mla.data.machine import Memory
+from eagle3_mla.data.batches.schedule import steps_in_epoch, steps_in_run
 from eagle3_mla.model.devices import DTYPES
 from eagle3_mla.model.heads.base import build_head
 from eagle3_mla.model.heads.config import HeadConfig
+from eagle3_mla.model.machine import Memory
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.initial_head import is_trained
 from eagle3_mla.train.losses import CHUNK_LOGITS
+from eagle3_mla.train.plan.data_size import ExpectedData
 
 _LOGIT_BYTES = 20  # of each logit in a chunk of the loss: the draft's and the target's, and the gradient
 

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eagle3_mla.data.batches import PackLimits, into_packs, share_out
-from eagle3_mla.data.capture.supply import MakeRoom, open_supply
-from eagle3_mla.data.features import FeatureStore
-from eagle3_mla.data.packing import build_pack, empty_pack
-from eagle3_mla.data.samples import TokenStore
-from eagle3_mla.data.windows import Windows
+from eagle3_mla.data.batches.packing import build_pack, empty_pack
+from eagle3_mla.data.batches.rolling_windows import Windows
+from eagle3_mla.data.batches.schedule import PackLimits, into_packs, share_out
+from eagle3_mla.data.capture.modes import MakeRoom, open_supply
+from eagle3_mla.data.stores.features import FeatureStore
+from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.ttt.unroll import Pack
 from eagle3_mla.recipe import Recipe

@@ -16,9 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from eagle3_mla.console import progress
-from eagle3_mla.data.capture.supply import MakeRoom
-from eagle3_mla.data.samples import TokenStore
-from eagle3_mla.data.vocabulary import count_tokens
+from eagle3_mla.data.capture.modes import MakeRoom
+from eagle3_mla.data.prepare.draft_vocabulary import count_tokens
+from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.ttt.unroll import Pack

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from eagle3_mla.acceptance import Acceptance
-from eagle3_mla.data.batches import PackLimits
-from eagle3_mla.data.features import FeatureSource
-from eagle3_mla.data.stored_acceptance import stored_rounds
+from eagle3_mla.data.batches.offline_acceptance import stored_rounds
+from eagle3_mla.data.batches.schedule import PackLimits
+from eagle3_mla.data.stores.features import FeatureSource
 from eagle3_mla.train.trainer import Trainer
 
 

@@ -7,14 +7,14 @@ from pathlib import Path
 import torch
 
 from eagle3_mla.console import say, warn
-from eagle3_mla.data.samples import TokenStore
-from eagle3_mla.data.vocabulary import (
+from eagle3_mla.data.prepare.draft_vocabulary import (
     choose_vocabulary,
     count_tokens,
     coverage,
     draft_vocabulary_size,
     protected_tokens,
 )
+from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import default_device, training_dtype
 from eagle3_mla.model.head_files.d2t import with_vocabulary

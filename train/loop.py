@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any
 
 from eagle3_mla.console import progress, say, warn
-from eagle3_mla.data.features import FeatureStore
-from eagle3_mla.data.samples import TokenStore
-from eagle3_mla.data.vocabulary import count_tokens
+from eagle3_mla.data.prepare.draft_vocabulary import count_tokens
+from eagle3_mla.data.stores.features import FeatureStore
+from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.launch import Launch
 from eagle3_mla.model.devices import describe_device, dtype_name

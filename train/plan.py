@@ -7,20 +7,20 @@ from dataclasses import dataclass
 
 import torch
 
-from eagle3_mla.data.capture.memory import CaptureMemory
-from eagle3_mla.data.expected import Amount, ExpectedData
-from eagle3_mla.data.feature_settings import FeatureSize
-from eagle3_mla.data.machine import Machine, Memory, free_disk
-from eagle3_mla.data.recording import recorded_layers
-from eagle3_mla.data.windows import Windows
+from eagle3_mla.data.batches.rolling_windows import Windows
+from eagle3_mla.data.capture.backends.memory import CaptureMemory
+from eagle3_mla.data.stores.feature_identity import FeatureSize
+from eagle3_mla.data.stores.recorded_states import recorded_layers
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import DTYPES, default_device, describe_device, inference_dtype, training_dtype
 from eagle3_mla.model.kernels.linear import linear
+from eagle3_mla.model.machine import Machine, Memory, free_disk
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.target.sizes import TargetSize
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.estimates import TrainingCost
 from eagle3_mla.train.initial_head import head_config
+from eagle3_mla.train.plan.data_size import Amount, ExpectedData
 
 _GPU_FLOPS = 400e12  # an H100 at 40% of its peak
 _CPU_EFFICIENCY = 0.6  # of the speed of one large matrix product

@@ -7,10 +7,10 @@ from pathlib import Path
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from eagle3_mla.console import human_bytes
-from eagle3_mla.data.capture.backends import bytes_to_download, server_advice
-from eagle3_mla.data.machine import Memory, free_disk, same_disk
+from eagle3_mla.data.capture.backends.choice import bytes_to_download, server_advice
 from eagle3_mla.model.devices import dtype_name
 from eagle3_mla.model.heads.config import kernels_take
+from eagle3_mla.model.machine import Memory, free_disk, same_disk
 from eagle3_mla.train.initial_head import starting_head
 from eagle3_mla.train.plan import Plan
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from eagle3_mla.atomic import remove_folder
 from eagle3_mla.console import say
-from eagle3_mla.data.feature_settings import config_digest, weight_digests, weights_differ
-from eagle3_mla.data.samples import SPLITS, TokenStore
+from eagle3_mla.data.stores.feature_identity import config_digest, weight_digests, weights_differ
+from eagle3_mla.data.stores.tokens import SPLITS, TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import differences
 from eagle3_mla.model.target.checkpoint import Checkpoint

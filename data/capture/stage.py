@@ -9,22 +9,22 @@ from functools import partial
 import torch
 
 from eagle3_mla.console import human_bytes, say
-from eagle3_mla.data.capture.backends import fetch_weights, open_backend, stream_window
-from eagle3_mla.data.capture.claims import lock
-from eagle3_mla.data.capture.filling import Part, check_disk, fill, plan_shards, require_disk
-from eagle3_mla.data.capture.inspection import CHECK_FOLDER, Inspector
-from eagle3_mla.data.capture.job import Backend, Job
-from eagle3_mla.data.capture.recorded import Recorded
-from eagle3_mla.data.capture.supply import window_folder
-from eagle3_mla.data.feature_settings import FeatureSettings, FeatureSize
-from eagle3_mla.data.features import FEATURES, FeatureStore
-from eagle3_mla.data.machine import free_disk, rank_device
-from eagle3_mla.data.recording import discard_recording
-from eagle3_mla.data.samples import SPLITS, Split, TokenStore
-from eagle3_mla.data.windows import Windows
+from eagle3_mla.data.batches.rolling_windows import Windows
+from eagle3_mla.data.capture.backends.choice import fetch_weights, open_backend, stream_window
+from eagle3_mla.data.capture.backends.interface import Backend, Job
+from eagle3_mla.data.capture.backends.recorded import Recorded
+from eagle3_mla.data.capture.checks import CHECK_FOLDER, Inspector
+from eagle3_mla.data.capture.modes import window_folder
+from eagle3_mla.data.capture.shard_locks import lock
+from eagle3_mla.data.capture.shards import Part, check_disk, fill, plan_shards, require_disk
+from eagle3_mla.data.stores.feature_identity import FeatureSettings, FeatureSize
+from eagle3_mla.data.stores.features import FEATURES, FeatureStore
+from eagle3_mla.data.stores.recorded_states import discard_recording
+from eagle3_mla.data.stores.tokens import SPLITS, Split, TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import differences
 from eagle3_mla.model.devices import dtype_name, inference_dtype
+from eagle3_mla.model.machine import free_disk, rank_device
 from eagle3_mla.model.target.checkpoint import Checkpoint, open_checkpoint
 from eagle3_mla.model.target.loading import require_runtime
 from eagle3_mla.recipe import Recipe

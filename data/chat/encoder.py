@@ -7,11 +7,11 @@ from functools import cached_property
 import numpy as np
 
 from eagle3_mla.data.chat import notes
-from eagle3_mla.data.chat.rendered import RenderedReader
+from eagle3_mla.data.chat.rendered_text import RenderedReader
 from eagle3_mla.data.chat.replies import ReplyWriter
 from eagle3_mla.data.chat.template import ChatTemplate
 from eagle3_mla.data.chat.turns import Draft, TurnMerger
-from eagle3_mla.data.rows.conversation import (
+from eagle3_mla.data.conversations.conversation import (
     THINK_CLOSE,
     THINK_OPEN,
     BadRow,
@@ -20,7 +20,7 @@ from eagle3_mla.data.rows.conversation import (
     Rendered,
     Tokenized,
 )
-from eagle3_mla.data.samples import Sample
+from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.recipe.data import DataSettings
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from eagle3_mla.data.chat.encoder import RowEncoder
 from eagle3_mla.data.chat.template import ChatTemplate
-from eagle3_mla.data.rows.opening import open_text
+from eagle3_mla.data.sources.opening import open_text
 from eagle3_mla.errors import UserError, did_you_mean
 from eagle3_mla.model.storage.mistral import PARAMS
 from eagle3_mla.model.storage.model_files import ModelFiles

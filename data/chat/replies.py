@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from eagle3_mla.data.chat.template import REFUSED, ChatTemplate
-from eagle3_mla.data.rows.conversation import THINK_CLOSE, THINK_OPEN, BadRow, Message, ToolCall
+from eagle3_mla.data.conversations.conversation import THINK_CLOSE, THINK_OPEN, BadRow, Message, ToolCall
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import fingerprint
 from eagle3_mla.model.target.tokenizer import vocabulary_digest

@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from eagle3_mla.data.chat.calls import CallForm, learn_call_form, with_call_ids
-from eagle3_mla.data.rows.conversation import BadRow, Message
-from eagle3_mla.data.rows.messages import openai_message, read_messages
+from eagle3_mla.data.chat.tool_calls import CallForm, learn_call_form, with_call_ids
+from eagle3_mla.data.conversations.conversation import BadRow, Message
+from eagle3_mla.data.conversations.messages import openai_message, read_messages
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.target.tokenizer import Tokenizer
 from eagle3_mla.recipe.data import Reading

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from eagle3_mla.data.chat import notes
 from eagle3_mla.data.chat.replies import QUESTION, ReplyWriter, opens_thinking
 from eagle3_mla.data.chat.template import Tools
-from eagle3_mla.data.rows.conversation import BadRow, Message
+from eagle3_mla.data.conversations.conversation import BadRow, Message
 
 _SHORTEST_RUN = 3  # fewer turns than this are as quickly rendered one by one
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from eagle3_mla.atomic import atomic_file
-from eagle3_mla.data.rows.conversation import UNANSWERED
+from eagle3_mla.data.conversations.conversation import UNANSWERED
 from eagle3_mla.errors import UserError
 
 

@@ -9,13 +9,13 @@ from dataclasses import replace
 
 from eagle3_mla.console import say
 from eagle3_mla.data.chat.replies import CALL, ReplyWriter, opens_thinking
-from eagle3_mla.data.decoding_room import cache_rows_that_fit, decoding_obstacle
-from eagle3_mla.data.feature_settings import FeatureSettings
-from eagle3_mla.data.recording import Recorder, recorded_layers
-from eagle3_mla.data.regenerate.replay import PROMPT_ATTEMPTS, Replay, parsed_arguments
-from eagle3_mla.data.rows.conversation import THINK_OPEN, BadRow, Generated, Message, ToolCall
-from eagle3_mla.data.rows.messages import split_inline_reasoning
+from eagle3_mla.data.conversations.conversation import THINK_OPEN, BadRow, Generated, Message, ToolCall
+from eagle3_mla.data.conversations.messages import split_inline_reasoning
+from eagle3_mla.data.regenerate.conversation_replay import PROMPT_ATTEMPTS, Replay, parsed_arguments
+from eagle3_mla.data.stores.feature_identity import FeatureSettings
+from eagle3_mla.data.stores.recorded_states import Recorder, recorded_layers
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.decoding.capacity import cache_rows_that_fit, decoding_obstacle
 from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Request
 from eagle3_mla.model.decoding.recording import RecordingDecoder
 from eagle3_mla.model.decoding.sampling import Sampling

@@ -8,10 +8,10 @@ from typing import Any
 
 from eagle3_mla.data.chat.replies import ReplyWriter
 from eagle3_mla.data.chat.template import Tools
-from eagle3_mla.data.regenerate.client import REJECTED, TOKEN_IDS_FIELD, Client, Unavailable
-from eagle3_mla.data.regenerate.replay import PROMPT_TOKENS, Replay
-from eagle3_mla.data.rows.conversation import BadRow, Generated, Message
-from eagle3_mla.data.rows.messages import openai_message, read_message
+from eagle3_mla.data.conversations.conversation import BadRow, Generated, Message
+from eagle3_mla.data.conversations.messages import openai_message, read_message
+from eagle3_mla.data.regenerate.conversation_replay import PROMPT_TOKENS, Replay
+from eagle3_mla.data.server_client import REJECTED, TOKEN_IDS_FIELD, Client, Unavailable
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.target.tokenizer import stop_tokens
 from eagle3_mla.recipe.data import Reading

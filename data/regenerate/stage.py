@@ -10,13 +10,13 @@ from filelock import FileLock, Timeout
 from eagle3_mla.console import progress, say
 from eagle3_mla.data.chat.encoder import RowEncoder
 from eagle3_mla.data.chat.loading import load_encoder
+from eagle3_mla.data.conversations.conversation import BadRow, Conversation
+from eagle3_mla.data.regenerate.conversation_replay import Replay
 from eagle3_mla.data.regenerate.journal import Journal
-from eagle3_mla.data.regenerate.own_prompts import OwnPrompts
-from eagle3_mla.data.regenerate.replay import Replay
-from eagle3_mla.data.rows.conversation import BadRow, Conversation
-from eagle3_mla.data.rows.mixing import Mix
-from eagle3_mla.data.rows.records import Record
-from eagle3_mla.data.rows.sources import SourceFiles, find_files
+from eagle3_mla.data.regenerate.self_prompts import OwnPrompts
+from eagle3_mla.data.sources.finding import SourceFiles, find_files
+from eagle3_mla.data.sources.mixing import Mix
+from eagle3_mla.data.sources.records import Record
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import StoredFormat, differences, fingerprint
 from eagle3_mla.model.storage.model_files import ModelFiles

@@ -11,7 +11,7 @@ import yaml
 from typer.testing import CliRunner
 
 from eagle3_mla.cli import eval_accept
-from eagle3_mla.data.samples import TokenStore
+from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.head_files.folder import load_head
 from eagle3_mla.model.target.checkpoint import Checkpoint

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from eagle3_mla.cli.api import run_stage
-from eagle3_mla.data.capture.resident import Resident
+from eagle3_mla.data.capture.backends.resident import Resident
 from eagle3_mla.data.regenerate import local
 from tests.stored_formats import RUNS, recipe_of, some_logits
 

@@ -6,7 +6,7 @@ import json
 
 from eagle3_mla.data.chat.encoder import RowEncoder
 from eagle3_mla.data.chat.template import ChatTemplate
-from eagle3_mla.data.rows.shapes import read_row
+from eagle3_mla.data.conversations.row_shapes import read_row
 from eagle3_mla.recipe.data import DataSettings
 from eagle3_mla.recipe.schema import Recipe
 from tests.tiny import tiny_tokenizer

@@ -17,13 +17,15 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from eagle3_mla.data import features
-from eagle3_mla.data.capture import backends, filling, memory
-from eagle3_mla.data.capture.plausibility import measure
-from eagle3_mla.data.capture.resident import Resident
-from eagle3_mla.data.capture.streamed import Streamed
-from eagle3_mla.data.features import Features, FeatureStore
-from eagle3_mla.data.samples import Sample
+from eagle3_mla.data.capture import shards as filling
+from eagle3_mla.data.capture.backends import choice as backends
+from eagle3_mla.data.capture.backends import memory
+from eagle3_mla.data.capture.backends.resident import Resident
+from eagle3_mla.data.capture.backends.streamed import Streamed
+from eagle3_mla.data.capture.perplexity import measure
+from eagle3_mla.data.stores import features
+from eagle3_mla.data.stores.features import Features, FeatureStore
+from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from tests.captures import (
@@ -201,9 +203,9 @@ def test_only_absent_cut_and_foreign_shards_are_captured_again(tiny_target, tmp_
 
 KILLED_IN_THE_THIRD_WRITE = """
 import os, signal, sys
-from eagle3_mla.data import features
+from eagle3_mla.data.stores import features
 from eagle3_mla.data.capture.stage import capture
-from eagle3_mla.data.samples import TokenStore
+from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.recipe import Recipe
 
 def save(tensors, path, notes, real=features.save_file, calls=[]):

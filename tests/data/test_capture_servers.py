@@ -6,11 +6,11 @@ from contextlib import ExitStack
 
 import pytest
 
-from eagle3_mla.data.capture import from_vllm
-from eagle3_mla.data.capture.backends import server_advice
+from eagle3_mla.data import server_client as client
+from eagle3_mla.data.capture.backends import by_vllm as from_vllm
+from eagle3_mla.data.capture.backends.choice import server_advice
 from eagle3_mla.data.capture.stage import capture
-from eagle3_mla.data.features import FeatureStore
-from eagle3_mla.data.regenerate import client
+from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.heads.config import derive_head_config
 from eagle3_mla.model.target.checkpoint import open_checkpoint

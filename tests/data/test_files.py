@@ -12,11 +12,11 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from eagle3_mla.data.prompts import Question, read_questions
-from eagle3_mla.data.rows import json_rows
-from eagle3_mla.data.rows.conversation import BadRow
-from eagle3_mla.data.rows.records import read_records
-from eagle3_mla.data.rows.values import MAX_NESTING, MAX_ROW_CHARACTERS
+from eagle3_mla.data.conversations.conversation import BadRow
+from eagle3_mla.data.conversations.values import MAX_NESTING, MAX_ROW_CHARACTERS
+from eagle3_mla.data.sources import json_rows
+from eagle3_mla.data.sources.questions import Question, read_questions
+from eagle3_mla.data.sources.records import read_records
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.data import Reading
 from tests.data.chats import TWO_TURNS, assistant, user, write_rows

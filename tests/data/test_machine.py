@@ -1,6 +1,6 @@
 import pytest
 
-from eagle3_mla.data.machine import free_host_memory
+from eagle3_mla.model.machine import free_host_memory
 
 
 @pytest.mark.parametrize(

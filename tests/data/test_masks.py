@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from eagle3_mla.data.chat import notes, turns
 from eagle3_mla.data.chat.template import ChatTemplate
-from eagle3_mla.data.rows.conversation import BadRow
+from eagle3_mla.data.conversations.conversation import BadRow
 from eagle3_mla.errors import UserError
 from tests.data.chats import (
     SMALL_TEMPLATES,

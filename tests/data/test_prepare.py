@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from eagle3_mla.data import tokenizing
 from eagle3_mla.data.chat.loading import load_template
-from eagle3_mla.data.prepare import prepare, tally_of
+from eagle3_mla.data.prepare import workers as tokenizing
+from eagle3_mla.data.prepare.stage import prepare, tally_of
 from eagle3_mla.errors import UserError
 from tests.data.chats import (
     SMALL_TEMPLATES,

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from eagle3_mla.data.prompts import read_questions
-from eagle3_mla.data.rows.conversation import BadRow
-from eagle3_mla.data.rows.records import read_records
+from eagle3_mla.data.conversations.conversation import BadRow
+from eagle3_mla.data.sources.questions import read_questions
+from eagle3_mla.data.sources.records import read_records
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.data import Reading
 from tests.data.chats import SMALL_TEMPLATES, Masks

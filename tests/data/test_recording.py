@@ -7,8 +7,8 @@ import torch
 
 from eagle3_mla.cli.answering import write_answers
 from eagle3_mla.cli.pipeline import run_to_features
-from eagle3_mla.data.capture.resident import Resident
-from eagle3_mla.data.prepare import prepare
+from eagle3_mla.data.capture.backends.resident import Resident
+from eagle3_mla.data.prepare.stage import prepare
 from eagle3_mla.data.regenerate import local
 from eagle3_mla.data.regenerate.stage import answers_path
 from eagle3_mla.errors import UserError

@@ -5,15 +5,15 @@ import json
 import pytest
 import torch
 
-from eagle3_mla.data.machine import USABLE, Machine
-from eagle3_mla.data.prepare import prepare
+from eagle3_mla.data.conversations.conversation import Message
+from eagle3_mla.data.conversations.row_shapes import read_row
+from eagle3_mla.data.prepare.stage import prepare
 from eagle3_mla.data.regenerate import local
-from eagle3_mla.data.regenerate.own_prompts import OPENINGS
-from eagle3_mla.data.regenerate.replay import Replay
+from eagle3_mla.data.regenerate.conversation_replay import Replay
+from eagle3_mla.data.regenerate.self_prompts import OPENINGS
 from eagle3_mla.data.regenerate.stage import answers_path, regenerate
-from eagle3_mla.data.rows.conversation import Message
-from eagle3_mla.data.rows.shapes import read_row
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.machine import USABLE, Machine
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.recipe.data import Reading
 from tests.data.chats import TOOL_TURNS, Masks, numbered, recipe_for, user, write_rows

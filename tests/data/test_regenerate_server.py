@@ -11,8 +11,10 @@ from collections import Counter
 import pytest
 from filelock import FileLock
 
-from eagle3_mla.data.prepare import prepare, tally_of
-from eagle3_mla.data.regenerate import client, remote, replay
+from eagle3_mla.data import server_client as client
+from eagle3_mla.data.prepare.stage import prepare, tally_of
+from eagle3_mla.data.regenerate import conversation_replay as replay
+from eagle3_mla.data.regenerate import remote
 from eagle3_mla.data.regenerate.stage import answers_path, regenerate
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.data import DataSettings, RegenerateSettings

@@ -3,9 +3,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from eagle3_mla.data.batches import PackLimits, Schedule, into_packs, share_out
-from eagle3_mla.data.packing import Span, build_pack
-from eagle3_mla.data.samples import TokenStore, write_tokens
+from eagle3_mla.data.batches.packing import Span, build_pack
+from eagle3_mla.data.batches.schedule import PackLimits, Schedule, into_packs, share_out
+from eagle3_mla.data.stores.tokens import TokenStore, write_tokens
 from tests.heads import random_features
 
 MASKS = ["..xxxx", "." * 30 + "x" * 50, "..x", ".xxx..xxxxxx..xx", "..xx", "...xxxxxxxx"]

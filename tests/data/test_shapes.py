@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from eagle3_mla.data.rows.conversation import BadRow, Message, Rendered, Tokenized, ToolCall
-from eagle3_mla.data.rows.shapes import read_row
+from eagle3_mla.data.conversations.conversation import BadRow, Message, Rendered, Tokenized, ToolCall
+from eagle3_mla.data.conversations.row_shapes import read_row
 from eagle3_mla.recipe.data import Reading
 from tests.data.chats import TOOLS, assistant, user
 

@@ -4,9 +4,9 @@ from collections import Counter
 
 import pytest
 
-from eagle3_mla.data.rows import sources
-from eagle3_mla.data.rows.mixing import Mix
-from eagle3_mla.data.rows.sources import find_files
+from eagle3_mla.data.sources import finding as sources
+from eagle3_mla.data.sources.finding import find_files
+from eagle3_mla.data.sources.mixing import Mix
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.data import DataSettings, Source
 from tests.data.chats import numbered, write_rows

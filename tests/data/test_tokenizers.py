@@ -5,7 +5,7 @@ import json
 import pytest
 
 from eagle3_mla.data.chat.loading import load_template
-from eagle3_mla.data.prepare import prepare
+from eagle3_mla.data.prepare.stage import prepare
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.target.tokenizer import load_tokenizer
 from tests.data.chats import SMALL_TEMPLATES, TOOLS, TWO_TURNS, recipe_for, write_rows

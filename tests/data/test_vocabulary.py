@@ -1,8 +1,13 @@
 import numpy as np
 import pytest
 
-from eagle3_mla.data.samples import Sample, TokenStore, write_tokens
-from eagle3_mla.data.vocabulary import choose_vocabulary, count_tokens, coverage, protected_tokens
+from eagle3_mla.data.prepare.draft_vocabulary import (
+    choose_vocabulary,
+    count_tokens,
+    coverage,
+    protected_tokens,
+)
+from eagle3_mla.data.stores.tokens import Sample, TokenStore, write_tokens
 from eagle3_mla.errors import UserError
 from tests.tiny import tiny_tokenizer
 

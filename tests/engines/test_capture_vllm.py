@@ -9,7 +9,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from eagle3_mla.data.capture.backends import server_advice
+from eagle3_mla.data.capture.backends.choice import server_advice
 from eagle3_mla.data.capture.stage import capture
 from eagle3_mla.model.target.checkpoint import open_checkpoint
 from tests.captures import AUX, assert_states_are_the_oracles, random_tokens, small_recipe

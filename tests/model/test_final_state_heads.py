@@ -7,9 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from eagle3_mla.data.capture.resident import capture_resident
-from eagle3_mla.data.packing import Span, build_pack
-from eagle3_mla.data.samples import Sample
+from eagle3_mla.data.batches.packing import Span, build_pack
+from eagle3_mla.data.capture.backends.resident import capture_resident
+from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.model.decoding.plain import DecoderSettings, Request
 from eagle3_mla.model.head_files.folder import load_head, save_head
 from eagle3_mla.model.kernels.mergeable_attention import CpuFlashKernel

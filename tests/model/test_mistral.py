@@ -46,7 +46,7 @@ def test_a_conversation_has_the_tokens_of_mistral_common_and_only_answers_are_su
     from mistral_common.protocol.instruct.request import ChatCompletionRequest
     from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
-    from eagle3_mla.data.samples import TokenStore
+    from eagle3_mla.data.stores.tokens import TokenStore
 
     folder, _ = mistral_target(tmp_path_factory)
     call = {"id": "abcdefghi", "type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}

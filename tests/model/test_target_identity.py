@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from eagle3_mla.data.feature_settings import config_digest
+from eagle3_mla.data.stores.feature_identity import config_digest
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from tests.real_configs import REAL, config_folder
 from tests.tiny import LLAMA3, LONGROPE

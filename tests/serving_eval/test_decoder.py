@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from eagle3_mla.acceptance import Acceptance
-from eagle3_mla.data.batches import PackLimits
-from eagle3_mla.data.packing import Span, build_pack
-from eagle3_mla.data.stored_acceptance import stored_rounds
+from eagle3_mla.data.batches.offline_acceptance import stored_rounds
+from eagle3_mla.data.batches.packing import Span, build_pack
+from eagle3_mla.data.batches.schedule import PackLimits
 from eagle3_mla.model.decoding.plain import Request
 from eagle3_mla.model.decoding.scheduler import generate_all
 from eagle3_mla.model.kernels.mergeable_attention import CpuFlashKernel

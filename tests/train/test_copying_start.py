@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import torch
 
-from eagle3_mla.data.features import Features
-from eagle3_mla.data.packing import Span, build_pack
-from eagle3_mla.data.samples import Sample
+from eagle3_mla.data.batches.packing import Span, build_pack
+from eagle3_mla.data.stores.features import Features
+from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.model.heads.base import build_head
 from eagle3_mla.model.heads.config import derive_head_config
 from eagle3_mla.model.kernels.mergeable_attention import CpuFlashKernel

@@ -9,7 +9,7 @@ from dataclasses import fields
 import pytest
 import torch
 
-from eagle3_mla.data.capture.resident import Resident
+from eagle3_mla.data.capture.backends.resident import Resident
 from eagle3_mla.data.capture.stage import capture
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.heads.config import derive_head_config

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from eagle3_mla.data.packing import Span, build_pack
+from eagle3_mla.data.batches.packing import Span, build_pack
 from eagle3_mla.model.heads.base import build_head
 from eagle3_mla.model.heads.config import derive_head_config
 from eagle3_mla.model.kernels.mergeable_attention import CpuFlashKernel

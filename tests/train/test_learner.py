@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from eagle3_mla.data.batches import PackLimits, into_packs, share_out
-from eagle3_mla.data.packing import Span, build_pack, empty_pack
+from eagle3_mla.data.batches.packing import Span, build_pack, empty_pack
+from eagle3_mla.data.batches.schedule import PackLimits, into_packs, share_out
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.ttt.teacher import Teacher
 from eagle3_mla.recipe.train import TrainSettings

@@ -10,7 +10,6 @@ import transformers
 from eagle3_mla.cli.main import app
 from eagle3_mla.cli.pipeline import run_to_head
 from eagle3_mla.data.capture.stage import check_capture
-from eagle3_mla.data.expected import expected_data
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.heads.base import build_head
 from eagle3_mla.model.heads.config import kernels_take
@@ -18,6 +17,7 @@ from eagle3_mla.model.target.model import Target
 from eagle3_mla.recipe import load_recipe
 from eagle3_mla.recipe.loading import shipped_folder
 from eagle3_mla.train.plan import Hardware, Plan
+from eagle3_mla.train.plan.data_size import expected_data
 from eagle3_mla.train.plan_report import problems
 from tests.captures import small_recipe
 from tests.heads import write_conversations

@@ -1,0 +1,1 @@
+"""From stored samples to what an optimizer step reads."""

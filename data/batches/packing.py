@@ -1,0 +1,76 @@
+"""From spans of samples to a pack of tensors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from eagle3_mla.data.stores.features import FeatureSource
+from eagle3_mla.model.ttt.attention import Run
+from eagle3_mla.model.ttt.unroll import Pack
+
+
+@dataclass(frozen=True)
+class Span:
+    """The labels `start` to `stop` of a sample, counted among its labels."""
+
+    sample: int
+    start: int
+    stop: int
+    weight: float = 1.0
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+
+def depths(label_positions: np.ndarray) -> np.ndarray:
+    """How many labels precede each one in its reply. A label is trained at the steps up to its depth."""
+    index = np.arange(len(label_positions))
+    begins = np.diff(label_positions, prepend=-1) != 1
+    return index - np.maximum.accumulate(index * begins)
+
+
+def build_pack(source: FeatureSource, spans: Sequence[Span], steps: int) -> Pack | None:
+    """None if the spans hold no label, as when the capture of their samples failed."""
+    parts, runs, start = [], [], 0
+    for span in spans:
+        features = source[span.sample]
+        positions = features.sample.label_positions
+        if not len(span) or not len(positions):
+            continue
+        depth = depths(positions)
+        # A span that begins inside a reply needs the rows that reach its first labels at later steps.
+        labels = slice(span.start - min(int(depth[span.start]), steps - 1), span.stop)
+        trained = (np.arange(steps)[:, None] <= depth[labels]) & (
+            np.arange(labels.start, span.stop) >= span.start
+        )
+        rows = positions[labels] - 1
+        length = int(rows[-1]) + 1  # no row sees the tokens after the last one
+        for run in np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1):
+            runs.append(Run(start, start + int(run[0]), len(run)))
+        parts.append(
+            (
+                torch.from_numpy(features.sample.tokens[1 : length + 1].astype(np.int64)),
+                features.aux[:length],
+                torch.arange(length),
+                torch.from_numpy(rows + start),
+                features.final[labels],
+                torch.from_numpy(trained.T.astype(np.float32) * span.weight),
+            )
+        )
+        start += length
+    if not parts:
+        return None
+    # The packs of one long sample each hold its whole prefix. As views they cost no memory.
+    tokens, aux, token_positions, all_rows, final, weights = (
+        torch.cat(part) if len(part) > 1 else part[0] for part in zip(*parts, strict=True)
+    )
+    return Pack(tokens, aux, token_positions, all_rows, final, weights.T.contiguous(), tuple(runs))
+
+
+def empty_pack(aux_width: int, hidden_size: int, steps: int) -> Pack:
+    """One row of no weight. A rank with nothing to train on runs it to take part in the gradient exchange."""
+    zero = torch.zeros(1, dtype=torch.long)
+    aux, final = torch.zeros(1, aux_width), torch.zeros(1, hidden_size)
+    return Pack(zero, aux, zero, zero, final, torch.zeros(steps, 1), (Run(0, 0, 1),))

@@ -1,0 +1,94 @@
+"""The steps of a run, and the windows of them whose features are on the disk together.
+
+A window is a run of the schedule's steps, so with one pass over it rolling training has exactly the
+batches of stored training. Each further pass shuffles the window's samples and cuts them anew.
+"""
+
+import bisect
+import functools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from eagle3_mla.console import human_bytes
+from eagle3_mla.data.batches.packing import Span
+from eagle3_mla.data.batches.schedule import Schedule, steps_in_run
+from eagle3_mla.data.stores.feature_identity import FeatureSize
+from eagle3_mla.data.stores.tokens import Samples, TokenStore
+from eagle3_mla.errors import UserError
+from eagle3_mla.recipe import Recipe
+
+_HEADER_BYTES = 700  # of a file; counted for every sample, since one may have a file to itself
+
+
+@dataclass(frozen=True)
+class Window:
+    steps: range  # of the run, all passes together
+    samples: np.ndarray  # ascending
+
+
+class Windows:
+    """Unless the mode is `rolling`, the whole run is one window."""
+
+    def __init__(self, recipe: Recipe, tokens: TokenStore, hidden_size: int, aux_layers: int) -> None:
+        train, self.settings = recipe.train, recipe.capture
+        self.schedule = Schedule(tokens["train"], train.batch_labels, recipe.seed, train.span_labels)
+        self.passes = self.settings.passes
+        self.total_steps = steps_in_run(recipe, self.schedule.steps_per_epoch)
+        self._size = FeatureSize.of(hidden_size, aux_layers, self.settings.dtype, self.settings.fp8_aux)
+        self._held_out_bytes = int(self._bytes(tokens["held_out"]).sum())
+        self._bounds = functools.lru_cache(2)(self._plan_epoch)
+
+    def at(self, step: int) -> Window:
+        if self.settings.mode != "rolling":
+            return Window(range(self.total_steps), np.arange(len(self.schedule.samples)))
+        epoch, first, last = self._locate(step)
+        before = epoch * self.schedule.steps_per_epoch
+        steps = range((before + first) * self.passes, (before + last) * self.passes)
+        return Window(steps, np.sort(np.concatenate(self.schedule.epoch(epoch)[first:last])))
+
+    def spans(self, step: int) -> list[Span]:
+        if self.passes == 1:
+            return self.schedule.spans(step)
+        (epoch, first, last), window = self._locate(step), self.at(step)
+        number, index = divmod(step - window.steps.start, last - first)
+        order = np.random.default_rng([self.schedule.seed, epoch, first, number]).permutation(window.samples)
+        chosen = self.schedule.cut(order, last - first)[index]
+        return self.schedule.spans_of(chosen, epoch * self.passes + number)
+
+    def largest_bytes(self) -> int:
+        """Of the windows of the first epoch."""
+        sizes = self._bytes(self.schedule.samples)
+        windows = (self.at(first * self.passes) for first in self._bounds(0)[:-1])
+        return max(int(sizes[window.samples].sum()) for window in windows)
+
+    def _locate(self, step: int) -> tuple[int, int, int]:
+        """The epoch, and the window's bounds among that epoch's steps in the schedule."""
+        epoch, index = divmod(step // self.passes, self.schedule.steps_per_epoch)
+        bounds = self._bounds(epoch)
+        number = bisect.bisect_right(bounds, index)
+        return epoch, bounds[number - 1], bounds[number]
+
+    def _plan_epoch(self, epoch: int) -> list[int]:
+        assert self.settings.disk_gb is not None
+        room, sizes = self.settings.disk_gb * 1e9 - self._held_out_bytes, self._bytes(self.schedule.samples)
+        # Nothing is captured for steps past the run's end, and the last window gets all its passes.
+        count = math.ceil(self.total_steps / self.passes) - epoch * self.schedule.steps_per_epoch
+        steps = [int(sizes[samples].sum()) for samples in self.schedule.epoch(epoch)[:count]]
+        if max(steps) > room:
+            raise UserError(
+                f"capture.disk_gb={self.settings.disk_gb:g} is too small: the held-out features take "
+                f"{human_bytes(self._held_out_bytes)} and one step up to {human_bytes(max(steps))}. "
+                "Raise it, or lower data.held_out or train.batch_labels."
+            )
+        bounds, used = [0], 0
+        for index, size in enumerate(steps):
+            if used + size > room:
+                bounds.append(index)
+                used = 0
+            used += size
+        return [*bounds, len(steps)]
+
+    def _bytes(self, samples: Samples) -> np.ndarray:
+        return samples.lengths * self._size.per_token + samples.labels * self._size.per_label + _HEADER_BYTES

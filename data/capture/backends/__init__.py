@@ -1,0 +1,1 @@
+"""What runs the target during capture."""

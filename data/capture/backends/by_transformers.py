@@ -1,0 +1,80 @@
+"""Capture through transformers, for the architectures and weight formats that our runtime lacks."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from eagle3_mla.data.capture.backends.interface import Advance, Captured, Job
+from eagle3_mla.data.stores.tokens import Sample
+from eagle3_mla.errors import UserError
+from eagle3_mla.model.machine import rank_count
+
+_COMPARED_LOGITS, _TOLERANCE = 4096, 0.05
+
+
+class ByTransformers:
+    """One sample a pass, so that nothing depends on how an architecture treats padding."""
+
+    appetite = 0
+
+    def __init__(self, job: Job) -> None:
+        from transformers import AutoModelForCausalLM
+
+        self.job, self.name, self.checked = job, job.checkpoint.files.name, False
+        spread = job.device.type == "cuda" and rank_count() == 1
+        try:
+            self.model, report = AutoModelForCausalLM.from_pretrained(
+                job.checkpoint.files.folder or self.name,
+                dtype=job.dtype,
+                device_map="auto" if spread else job.device,
+                use_safetensors=True,
+                trust_remote_code=job.recipe.target.trust_remote_code,
+                output_loading_info=True,
+                **self._index_cache(),
+            )
+        except (OSError, ValueError, ImportError, RuntimeError) as error:
+            raise UserError(
+                f"transformers cannot load {self.name}: {' '.join(str(error).split())}"
+            ) from error
+        if report["missing_keys"]:  # transformers has filled them with noise
+            raise UserError(f"The target {self.name} has no tensor {min(report['missing_keys'])}.")
+
+    @torch.no_grad()
+    def run(self, samples: Sequence[Sample], advance: Advance) -> Captured:
+        for sample in samples:
+            tokens = torch.from_numpy(sample.tokens)[None].to(self.model.device, torch.long)
+            result = self.model(tokens, output_hidden_states=True, use_cache=False, logits_to_keep=1)
+            # Entry s is the stream entering layer s, except the last, which has had the final norm.
+            states = [state[0] for state in result.hidden_states]
+            if not self.checked:
+                self._check(states, result.logits[0, -1])
+            aux = torch.cat([states[layer].cpu() for layer in self.job.settings.aux_layers], -1)
+            advance(len(sample.tokens))
+            yield self.job.features(sample, aux, states[-1])
+
+    def _index_cache(self) -> dict[str, Any]:
+        config = self.job.checkpoint.config
+        if config.index and config.model_type == "glm_moe_dsa":
+            return {"indexer_types": ["full" if kind == "F" else "shared" for kind in config.index.pattern]}
+        if config.index and "S" in config.index.pattern:
+            raise UserError(
+                f"transformers has no IndexCache for {self.name}. Choose another capture.backend."
+            )
+        return {}
+
+    def _check(self, states: Sequence[Tensor], logits: Tensor) -> None:
+        """Training rebuilds the logits as `lm_head` times the final state, so they must be just that."""
+        checkpoint = self.job.checkpoint
+        if (
+            len(states) != checkpoint.config.layers + 1
+            or states[1].shape[-1] != checkpoint.config.hidden_size
+        ):
+            raise UserError(f"The target {self.name} is not supported: it has no single residual stream.")
+        rebuilt = checkpoint.ends().lm_head[:_COMPARED_LOGITS].float() @ states[-1][-1].float().cpu()
+        if (rebuilt - logits[: len(rebuilt)].float().cpu()).norm() > _TOLERANCE * rebuilt.norm():
+            raise UserError(
+                f"The target {self.name} is not supported: its logits are scaled or capped after lm_head."
+            )
+        self.checked = True

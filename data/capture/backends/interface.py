@@ -1,0 +1,63 @@
+"""What a capture back end is given, and what it gives."""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from eagle3_mla.data.stores.feature_identity import FeatureSettings
+from eagle3_mla.data.stores.features import Features
+from eagle3_mla.data.stores.tokens import Sample
+from eagle3_mla.model.devices import DTYPES
+from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.recipe import Recipe
+
+Advance = Callable[[int], None]  # is told how many more tokens are done
+Captured = Generator[Features, None, None]
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe
+    checkpoint: Checkpoint
+    settings: FeatureSettings
+    device: torch.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """What the target computes in."""
+        return DTYPES[self.settings.target_dtype]
+
+    def kept(self, states: Tensor) -> Tensor:
+        """A copy on the host, in the store's type."""
+        return states.to("cpu", DTYPES[self.settings.dtype], copy=True)
+
+    def features(self, sample: Sample, aux: Tensor, final: Tensor) -> Features:
+        """`final` is after the final norm, and has a row for every token."""
+        return Features(sample, self.kept(aux), self.kept(final[sample.label_positions]))
+
+
+class Backend(Protocol):
+    appetite: int  # the tokens that it should be given at once; 0 if a shard will do
+
+    def run(self, samples: Sequence[Sample], advance: Advance) -> Captured:
+        """The features of the samples, in their order."""
+
+
+def group_by_tokens(lengths: Sequence[int], limit: int) -> Iterator[range]:
+    """Consecutive samples that together stay within `limit` tokens; a longer one stands alone."""
+    first, tokens = 0, 0
+    for index, length in enumerate(lengths):
+        if tokens and tokens + length > limit:
+            yield range(first, index)
+            first, tokens = index, 0
+        tokens += length
+    if tokens:
+        yield range(first, len(lengths))
+
+
+def batches_of(samples: Sequence[Sample], limit: int) -> Iterator[Sequence[Sample]]:
+    for group in group_by_tokens([len(sample.tokens) for sample in samples], limit):
+        yield samples[group.start : group.stop]

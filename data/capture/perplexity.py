@@ -1,0 +1,64 @@
+"""Whether features look like a working model's: how well they predict the text that they came from."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from eagle3_mla.data.stores.features import Features
+from eagle3_mla.model.kernels.linear import linear
+
+_LABELS, _VOCABULARY_CHUNK = 2048, 2048
+_FAR, _FEWEST_FAR = 1024, 128
+
+
+@dataclass(frozen=True)
+class Plausibility:
+    perplexity: float
+    agreement: float  # the share of tokens that were the target's first choice
+    labels: int
+    far_perplexity: float | None  # deep in long samples, where wrong positions show
+
+    @property
+    def worst(self) -> float:
+        return max(self.perplexity, self.far_perplexity or 0)
+
+    def __str__(self) -> str:
+        far = f" ({self.far_perplexity:,.2f} past position {_FAR:,})" if self.far_perplexity else ""
+        return (
+            f"the target's perplexity on {self.labels:,} supervised tokens is {self.perplexity:,.2f}{far}, "
+            f"and {self.agreement:.0%} of them are its first choice"
+        )
+
+
+@torch.no_grad()
+def measure(features: Sequence[Features], lm_head: Tensor, device: torch.device) -> Plausibility | None:
+    """On labels spread evenly over the samples. None if they have no label."""
+    stride = max(math.ceil(sum(len(item.final) for item in features) / _LABELS), 1)
+    final = torch.cat([item.final[::stride] for item in features]).to(device, torch.float32)
+    if not len(final):
+        return None
+    positions = [item.sample.label_positions[::stride] for item in features]
+    following = [item.sample.tokens[places + 1] for item, places in zip(features, positions, strict=True)]
+    text = torch.from_numpy(np.concatenate(following)).long()
+    totals, best, choices = [], [], []
+    for start in range(0, len(lm_head), _VOCABULARY_CHUNK):
+        logits = linear(final, lm_head[start : start + _VOCABULARY_CHUNK].to(device, torch.float32))
+        top = logits.max(-1)
+        totals.append(logits.logsumexp(-1))
+        best.append(top.values)
+        choices.append(top.indices + start)
+    first_choice = torch.stack(choices).gather(0, torch.stack(best).argmax(0, keepdim=True))[0].cpu()
+    loss = torch.stack(totals).logsumexp(0) - (final * lm_head[text].to(device, torch.float32)).sum(-1)
+    far = loss.cpu()[torch.from_numpy(np.concatenate(positions) >= _FAR)]
+    far_perplexity = _perplexity(far) if len(far) >= _FEWEST_FAR else None
+    return Plausibility(
+        _perplexity(loss), float((first_choice == text).float().mean()), len(text), far_perplexity
+    )
+
+
+def _perplexity(loss: Tensor) -> float:
+    return math.exp(float(loss.mean().nan_to_num(torch.inf).clamp(max=60)))

@@ -1,0 +1,64 @@
+"""How processes share the shards of a store: a file lock each, which a process that dies lets go of."""
+
+import math
+from collections.abc import Generator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from filelock import BaseFileLock, FileLock, Timeout
+
+from eagle3_mla.data.stores.features import FeatureStore, Shard
+from eagle3_mla.errors import UserError
+
+_MOST_CLAIMS = 256  # each is an open file
+
+
+def lock(folder: Path, name: str) -> BaseFileLock:
+    try:
+        (folder / ".locks").mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot write in {folder}: {error.strerror}. Choose another place.") from error
+    return FileLock(folder / ".locks" / f"{name}.lock")
+
+
+def claims(
+    store: FeatureStore, shards: Sequence[Shard], appetite: int, ranks: int
+) -> Generator[list[Shard], None, None]:
+    """Groups of missing shards, each of them this process's own until it asks for the next.
+
+    It ends only when every shard is there, whoever wrote it.
+    """
+    share = sum(shard.tokens for shard in shards) / ranks
+    goal = share / math.ceil(share / appetite) if appetite and share else 0  # so that the groups are even
+    waiting = list(shards)
+    while waiting:
+        with ExitStack() as held:
+            group = _claim(store, waiting, goal, appetite, held)
+            if group:
+                yield group
+        if waiting and not group:
+            with lock(store.folder, waiting[0].file):  # until its owner finishes or dies
+                pass
+
+
+def _claim(store: FeatureStore, waiting: list[Shard], goal: float, most: int, held: ExitStack) -> list[Shard]:
+    """Takes out of `waiting` what it claims and what it finds finished."""
+    group: list[Shard] = []
+    tokens = 0
+    for shard in list(waiting):
+        if group and (tokens >= goal or tokens + shard.tokens > most or len(group) == _MOST_CLAIMS):
+            break
+        claim = lock(store.folder, shard.file)
+        try:
+            claim.acquire(blocking=False)
+        except Timeout:
+            continue
+        waiting.remove(shard)
+        if store.skipped(shard) is not None:
+            claim.release()
+            continue
+        held.callback(claim.release)
+        store.remove_leftovers(shard)
+        group.append(shard)
+        tokens += shard.tokens
+    return group

@@ -1,0 +1,68 @@
+"""Finding the replies in text that already carries the template. Only here do markers decide the mask."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from eagle3_mla.data.chat.replies import ANSWER, CALL, QUESTION, RESULT, ReplyWriter
+from eagle3_mla.data.chat.turns import Draft
+from eagle3_mla.data.conversations.conversation import THINK_CLOSE, THINK_OPEN, BadRow, Message
+
+_NAME = "zqname"
+_THINK_TAG = re.compile(f"{THINK_OPEN}|{THINK_CLOSE}")
+
+
+class RenderedReader:
+    def __init__(self, writer: ReplyWriter) -> None:
+        self._writer, self._template = writer, writer.template
+        prompt_end = writer.after_question
+        self.header = _THINK_TAG.split(prompt_end)[0]
+        headers, endings = [re.escape(self.header)], [writer.ending]
+        named = self._before_answer([QUESTION], replace(ANSWER, name=_NAME))
+        if _NAME in named:
+            headers.append(re.escape(named).replace(_NAME, "[^<\n]{1,64}"))
+        if self._template.call_form.writes_results and self._template.call_form.writes_calls:
+            headers.append(self._header_after_results())
+            endings.append(writer.call_ending)
+        # Think tags that a generation prompt supplies, with thinking on or off, are not the model's.
+        tags = (prompt_end[len(self.header) :], THINK_CLOSE)
+        self._start = re.compile(f"(?:{_any_of(headers)})(?:{_any_of([re.escape(t) for t in tags])})?")
+        self._end = re.compile(_any_of([re.escape(ending) for ending in endings]))
+
+    def sample(self, text: str) -> Draft:
+        draft, position = Draft(), 0
+        while (start := self._start.search(text, position)) and start.end() < len(text):
+            end = self._end.search(text, start.end())
+            stop = end.end() if end else len(text)
+            encode = self._template.encode_continuation if position else self._template.encode
+            draft.add(encode(text[position : start.end()]), supervised=False)
+            draft.add(self._template.encode_continuation(text[start.end() : stop]), supervised=True)
+            position = stop
+        if not draft.tokens:
+            raise BadRow("no reply", f"the text has no reply after the target's header {self.header!r}")
+        return draft
+
+    def ends_in_header(self, prompt: str) -> bool:
+        """Whether a prompt has been through the template: it has a user's header and awaits the reply."""
+        user_header = self._writer.before_question[-6:]
+        rest = prompt.rpartition(self.header)[2] if self.header.strip() else prompt
+        return user_header in prompt and rest != prompt and not _THINK_TAG.sub("", rest).strip()
+
+    def _before_answer(self, history: Sequence[Message], answer: Message) -> str:
+        text = self._template.render([*history, answer], prompt=False)
+        between = text.rpartition(history[-1].content)[2].partition(answer.content)[0]
+        return _THINK_TAG.split(between)[0]
+
+    def _header_after_results(self) -> str:
+        header = self._before_answer([QUESTION, CALL, RESULT], ANSWER)
+        two_calls = replace(CALL, tool_calls=CALL.tool_calls * 2)
+        text = self._template.render([QUESTION, two_calls, RESULT, RESULT], prompt=False)
+        between_results = text.split(RESULT.content)[1]
+        # Where no header follows a result, the same marker also ends a result that another one follows.
+        if between_results.startswith(header):
+            return f"(?!{re.escape(between_results)}){re.escape(header)}"
+        return re.escape(header)
+
+
+def _any_of(patterns: Sequence[str]) -> str:
+    return "|".join(pattern for pattern in patterns if pattern) or "(?!)"

@@ -1,0 +1,1 @@
+"""What a row means: its messages, tools and reasoning."""

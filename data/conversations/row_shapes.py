@@ -1,0 +1,170 @@
+"""Recognising a row by its columns."""
+
+from typing import Any
+
+from eagle3_mla.data.conversations.conversation import (
+    UNANSWERED,
+    BadRow,
+    Conversation,
+    Message,
+    Rendered,
+    Row,
+    Tokenized,
+)
+from eagle3_mla.data.conversations.messages import MEDIA, MEDIA_KEYS, REASONING_KEYS, ROLE_KEYS, read_messages
+from eagle3_mla.data.conversations.tools import lift_hermes_calls, read_tools
+from eagle3_mla.data.conversations.values import (
+    brief,
+    fields,
+    first_key,
+    first_value,
+    optional_text,
+    plain_name,
+    printable,
+    structure,
+    text,
+    whole_numbers,
+)
+from eagle3_mla.recipe.data import Reading
+
+# In each list, the first key that a row has is the one that is read.
+_MESSAGES = ("messages", "conversations", "conversation", "chat", "dialogue", "dialog")
+_PROMPTS = ("instruction", "prompt", "question", "problem", "query", "input", "message_1")
+_ANSWERS = ("completion", "response", "output", "solution", "answer", "message_2", "chosen")
+_FINAL_REPLIES = ("completion", "response", "output", "chosen")  # `answer` is often a grader's key there
+_MASKS = ("loss_mask", "assistant_masks", "completion_mask", "labels")
+_IGNORED_LABEL = -100
+KNOWN_COLUMNS = (*_MESSAGES, *_PROMPTS, "turns", "text", "input_ids")
+
+
+def read_row(value: Any, reading: Reading) -> Row:
+    row = fields({"messages": value} if isinstance(value, list) else value, "a row")
+    if any(row.get(key) for key in MEDIA_KEYS):
+        raise BadRow(MEDIA)
+    if UNANSWERED in row:
+        failure = fields(row[UNANSWERED], UNANSWERED)
+        reason, detail = (printable(failure.get(key, "")) for key in ("reason", "detail"))
+        raise BadRow(reason or "no answer", f"from {printable(row.get('source'))}: {detail}".rstrip(": "))
+    columns = reading.columns
+    if key := first_key(row, [columns.messages]):
+        return _listed_messages(key, row, reading)
+    if key := first_key(row, [columns.prompt]):
+        return _pair(key, row, reading)
+    if key := first_key(row, [columns.text]):
+        return Row(key, Rendered(text(row[key], key)))
+    if mapped := columns.messages or columns.prompt or columns.text:
+        raise BadRow("unknown shape", f"data.columns names {mapped!r}, but the row has {_listed(row)}")
+    if "input_ids" in row and (key := first_key(row, _MASKS)):
+        return Row(f"input_ids, {key}", _tokenized(row, key))
+    if key := first_key(row, _MESSAGES):
+        return _listed_messages(key, row, reading)
+    if "turns" in row and not isinstance(row["turns"], int):
+        return _conversation("turns", _turns(row["turns"], reading), row, reading)
+    has_answer = first_key(row, (columns.answer, *_ANSWERS))
+    if (key := first_key(row, _PROMPTS)) and (has_answer or "text" not in row):
+        return _pair(key, row, reading)
+    if "text" in row:
+        return Row("text", Rendered(text(row["text"], "text")))
+    if "input_ids" in row:
+        raise BadRow("unknown shape", "input_ids needs a loss_mask beside it")
+    raise BadRow("unknown shape", f"the row has {_listed(row)}; name its parts in data.columns")
+
+
+def _listed(row: dict[str, Any]) -> str:
+    return f"the columns {brief(list(row))}" if row else "no values"
+
+
+def _conversation(shape: str, messages: list[Message], row: dict[str, Any], reading: Reading) -> Row:
+    columns = reading.columns
+    system = first_value(row, (columns.system, "system", "system_prompt", "system_message"))
+    if system is not None and not any(message.role == "system" for message in messages):
+        messages = [*read_messages([{"role": "system", "content": system}], reading), *messages]
+    if not messages:
+        raise BadRow("no messages")
+    if any(message.role == "user" and not message.content.strip() for message in messages):
+        raise BadRow("empty question", "a user's message has no text")
+    tools = read_tools(first_value(row, (columns.tools, "tools", "functions")))
+    if tools or any(message.role == "tool" for message in messages):
+        messages = lift_hermes_calls(messages)
+    may_be_rendered = shape == "prompt, completion" and len(messages) == 2
+    return Row(shape, Conversation(tuple(messages), tools, may_be_rendered))
+
+
+def _listed_messages(key: str, row: dict[str, Any], reading: Reading) -> Row:
+    """Messages that await a reply may have it in a column beside them."""
+    messages = read_messages(row[key], reading)
+    answer_key = first_key(row, [reading.columns.answer] if reading.columns.answer else _FINAL_REPLIES)
+    if answer_key and messages and messages[-1].role in ("user", "tool"):
+        key, messages = f"{key}, {answer_key}", _with_answer(messages, answer_key, row, reading)
+    return _conversation(key, messages, row, reading)
+
+
+def _pair(prompt_key: str, row: dict[str, Any], reading: Reading) -> Row:
+    keys, prompt = [prompt_key], row[prompt_key]
+    if prompt_key == "instruction" and (context_key := first_key(row, ("input", "context"))):
+        keys.append(context_key)
+        prompt = f"{text(prompt, prompt_key)}\n\n{text(row[context_key], context_key)}"
+    messages = _message_list(prompt, reading) or read_messages([{"role": "user", "content": prompt}], reading)
+    if answer_key := first_key(row, [reading.columns.answer] if reading.columns.answer else _ANSWERS):
+        keys.append(answer_key)
+        messages = _with_answer(messages, answer_key, row, reading)
+    if earlier := _history(row.get("history"), reading):
+        keys, messages = ["history", *keys], earlier + messages
+    return _conversation(", ".join(keys), messages, row, reading)
+
+
+def _with_answer(messages: list[Message], key: str, row: dict[str, Any], reading: Reading) -> list[Message]:
+    reasoning = first_value(row, (reading.columns.reasoning, *REASONING_KEYS))
+    reply = {
+        "role": "assistant",
+        "content": row[key],
+        # Nemotron's `reasoning` column is a switch, not a thought.
+        "reasoning": reasoning if isinstance(reasoning, str) and reasoning not in ("on", "off") else None,
+        "finish_reason": row.get("finish_reason"),
+    }
+    answers = _message_list(row[key], reading) or read_messages([reply], reading)
+    repeats_prompt = answers[: len(messages)] == messages
+    return answers if repeats_prompt else messages + answers
+
+
+def _history(value: Any, reading: Reading) -> list[Message]:
+    """The turns before an Alpaca row's: messages, or pairs of a question and its answer."""
+    turns = structure(value) if isinstance(value, str) and value.startswith("[[") else value
+    if messages := _message_list(turns, reading):
+        return messages
+    if not (isinstance(turns, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in turns)):
+        return []  # a column of that name may hold anything
+    spoken = (turn for pair in turns for turn in zip(("user", "assistant"), pair, strict=True))
+    return read_messages([{"role": role, "content": content} for role, content in spoken], reading)
+
+
+def _message_list(value: Any, reading: Reading) -> list[Message]:
+    """The messages in a column that may hold either text or messages; none if it holds text."""
+    if isinstance(value, str) and value.startswith("[{"):
+        try:
+            value = structure(value)
+        except BadRow:
+            return []
+    entries = value if isinstance(value, list) else [value]
+    keys = [plain_name(key) for key in entries[0]] if entries and isinstance(entries[0], dict) else []
+    has_speaker = first_key(dict.fromkeys(keys), (reading.columns.role, *ROLE_KEYS))
+    return read_messages(entries, reading) if has_speaker else []
+
+
+def _turns(value: Any, reading: Reading) -> list[Message]:
+    turns = structure(value) if isinstance(value, str) and value.startswith("[") else value
+    turns = turns if isinstance(turns, list) else [turns]
+    return _message_list(turns, reading) or read_messages(
+        [{"role": "user", "content": turn} for turn in turns], reading
+    )
+
+
+def _tokenized(row: dict[str, Any], mask_key: str) -> Tokenized:
+    ids, values = whole_numbers(row["input_ids"], "input_ids"), whole_numbers(row[mask_key], mask_key)
+    if len(ids) != len(values):
+        raise BadRow("malformed tokens", f"{len(ids)} input_ids, but {len(values)} values in {mask_key}")
+    if mask_key != "labels" and not set(values) <= {0, 1}:
+        raise BadRow("malformed tokens", f"{mask_key} may hold only 0 and 1")
+    unsupervised = _IGNORED_LABEL if mask_key == "labels" else 0
+    conversation_id = optional_text(first_value(row, ("conversation_id", "primary_id")), "an id")
+    return Tokenized(ids, tuple(value != unsupervised for value in values), conversation_id)

@@ -1,0 +1,1 @@
+"""The prepare stage, which writes the token store."""

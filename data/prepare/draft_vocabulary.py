@@ -1,0 +1,62 @@
+"""Choosing the tokens that a head can draft."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from eagle3_mla.data.stores.tokens import Samples
+from eagle3_mla.errors import UserError
+from eagle3_mla.model.target.tokenizer import Tokenizer
+
+DEFAULT_SIZE = 32000
+_BLOCK = 1 << 22  # tokens counted at a time
+_ALWAYS_KEPT = ("think", "tool", "function", "arg_", "observation", "dsml")
+
+
+def draft_vocabulary_size(setting: int | str, vocab_size: int) -> int:
+    """What `draft.vocab_size` comes to. More than the target has means all of them."""
+    if isinstance(setting, int):
+        return min(setting, vocab_size)
+    return vocab_size if setting == "full" else min(DEFAULT_SIZE, vocab_size)
+
+
+def count_tokens(samples: Samples, vocab_size: int) -> NDArray[np.int64]:
+    """How often each token is supervised."""
+    counts = np.zeros(vocab_size, np.int64)
+    for start in range(0, len(samples.tokens), _BLOCK):
+        tokens = samples.tokens[start : start + _BLOCK]
+        if tokens.max() >= vocab_size:
+            raise UserError(
+                f"The data has the token id {tokens.max()}, but the target has only {vocab_size} tokens. "
+                "Its tokenizer does not belong to it."
+            )
+        counts += np.bincount(tokens[samples.mask[start : start + _BLOCK]], minlength=vocab_size)
+    return counts
+
+
+def protected_tokens(tokenizer: Tokenizer, stop_tokens: Iterable[int]) -> list[int]:
+    """Stop, think and tool tokens: rare in a sample of the data, and in every reply of their kind."""
+    added = {str(token).lower(): index for index, token in tokenizer.added_tokens_decoder.items()}
+    markers = [index for text, index in added.items() if any(word in text for word in _ALWAYS_KEPT)]
+    return sorted({*stop_tokens, *markers})
+
+
+def choose_vocabulary(
+    counts: NDArray[np.int64], size: int, protected: Iterable[int] = ()
+) -> NDArray[np.int64]:
+    """Target ids in ascending order: the protected, the most frequent, then the lowest unseen ids."""
+    kept = [token for token in protected if token < len(counts)]
+    if size < len(kept):
+        raise UserError(
+            f"draft.vocab_size is {size}, but the target has {len(kept)} stop, think and tool tokens that "
+            "must stay. Raise it."
+        )
+    merit = counts.copy()
+    merit[kept] = counts.max() + 1
+    return np.sort(np.argsort(-merit, kind="stable")[:size])
+
+
+def coverage(counts: NDArray[np.int64], vocabulary: NDArray[np.int64]) -> float:
+    """The share of the counted tokens that lie in the vocabulary."""
+    return float(counts[vocabulary].sum() / max(counts.sum(), 1))

@@ -1,0 +1,136 @@
+"""Tokenizing a stream of rows on all cores, in order and in bounded memory."""
+
+import hashlib
+import itertools
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
+
+import psutil
+
+from eagle3_mla.data.chat.encoder import Encoded, RowEncoder
+from eagle3_mla.data.chat.loading import load_encoder
+from eagle3_mla.data.conversations.conversation import BadRow, Conversation, Row, Tokenized
+from eagle3_mla.data.sources.records import Record
+from eagle3_mla.errors import UserError
+from eagle3_mla.recipe.schema import Recipe
+
+_BATCH_ROWS, _BATCH_CHARACTERS = 256, 500_000
+_SMALL_INPUT_BATCHES = 24  # about what one process does while a worker is importing transformers
+_WORKER_BYTES = 1 << 30
+_worker_encoder: RowEncoder | None = None  # loaded once in each worker process
+
+
+@dataclass(frozen=True)
+class Kept:
+    """`first_question` and `everything` are digests, by which duplicates are found."""
+
+    shape: str
+    encoded: Encoded
+    first_question: int
+    everything: int
+
+
+Outcome = tuple[str, Kept | BadRow]  # with the row's place
+
+
+def tokenize(
+    records: Iterable[Record], encoder: RowEncoder, recipe: Recipe
+) -> Generator[Outcome, None, None]:
+    batches = _batches(records)
+    small = 1 if recipe.data.workers else _SMALL_INPUT_BATCHES
+    first = list(itertools.islice(batches, small + 1))
+    workers = (recipe.data.workers or _default_workers()) if len(first) > small else 1
+    batches = itertools.chain(first, batches)
+    if workers == 1:
+        for batch in batches:
+            yield from _tokenize_batch(batch, encoder)
+    else:
+        yield from _tokenize_in_workers(batches, recipe, workers)
+
+
+def _default_workers() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(min(cores, psutil.virtual_memory().available // _WORKER_BYTES), 1)
+
+
+def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
+    batch, size = [], 0
+    for record in records:
+        batch.append(record)
+        size += len(str(record.raw))
+        if len(batch) == _BATCH_ROWS or size >= _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _tokenize_in_workers(batches: Iterator[list[Record]], recipe: Recipe, workers: int) -> Iterator[Outcome]:
+    # Spawned, since a fork would inherit the locks of torch's and the tokenizer's threads.
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), initializer=_start_worker)
+    pending: deque[Future[list[Outcome]]] = deque()
+    try:
+        for batch in batches:
+            pending.append(pool.submit(_work, batch, recipe))
+            if len(pending) > 2 * workers:
+                yield from pending.popleft().result()
+        while pending:
+            yield from pending.popleft().result()
+    except BrokenProcessPool as error:
+        raise UserError(
+            "A tokenizing process ended early: memory ran out, or the calling script lacks an "
+            "`if __name__ == '__main__'` guard. Lower data.workers; 1 starts no process."
+        ) from error
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start_worker() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
+    os.environ.update(TOKENIZERS_PARALLELISM="false", OMP_NUM_THREADS="1")
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _work(batch: list[Record], recipe: Recipe) -> list[Outcome]:
+    global _worker_encoder
+    _worker_encoder = _worker_encoder or load_encoder(recipe)
+    return _tokenize_batch(batch, _worker_encoder)
+
+
+def _tokenize_batch(batch: list[Record], encoder: RowEncoder) -> list[Outcome]:
+    outcomes: list[Outcome] = []
+    for record in batch:
+        try:
+            row = record.row()
+            outcomes.append((record.place, _kept(row, encoder.encode(row.content))))
+        except BadRow as error:
+            outcomes.append((record.place, error))
+    return outcomes
+
+
+def _kept(row: Row, encoded: Encoded) -> Kept:
+    everything = b"".join(sample.tokens.tobytes() for sample in encoded.samples)
+    if isinstance(row.content, Conversation):
+        first_question = next((m.content for m in row.content.messages if m.role == "user"), "").encode()
+    elif isinstance(row.content, Tokenized) and row.content.conversation_id:
+        first_question = row.content.conversation_id.encode()
+    else:
+        first_question = everything
+    return Kept(row.shape, encoded, _digest(first_question), _digest(everything))
+
+
+def _digest(content: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())

@@ -1,0 +1,124 @@
+"""One conversation being answered anew, turn by turn, whatever writes the answers."""
+
+import json
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from eagle3_mla.data.conversations.conversation import UNANSWERED, BadRow, Conversation, Message, ToolCall
+from eagle3_mla.data.conversations.messages import openai_message
+from eagle3_mla.data.regenerate.self_prompts import OwnPrompts, whole_sentences
+
+PROMPT_TOKENS = 256  # in a prompt that the target writes for itself
+PROMPT_ATTEMPTS = 6
+OTHER_CALLS = "Conversations that end early because the target's tool calls differ from the recorded ones"
+CUT_SHORT = "Conversations that end early, after an answer that was cut off"
+LATER_TURN_FAILED = "Conversations that end early, at a turn that could not be answered"
+
+
+class Replay:
+    """While it is not `finished`, `history` awaits a reply, or the user's prompt if `needs_prompt`."""
+
+    def __init__(self, index: int, place: str, conversation: Conversation | BadRow | OwnPrompts) -> None:
+        self.index, self.place = index, place
+        self.history: list[Message] = []
+        self.notes: list[str] = []
+        self.recorded_calls: tuple[ToolCall, ...] = ()  # of the reply that is being replaced
+        self._own_prompts = conversation if isinstance(conversation, OwnPrompts) else None
+        self.needs_prompt, self.prompt_attempts = self._own_prompts is not None, 0
+        self.finished, self.answers = False, 0
+        self._failure = BadRow("no question", "no message from a user")
+        self.tools = conversation.tools if isinstance(conversation, Conversation) else ()
+        self._rest = deque(conversation.messages if isinstance(conversation, Conversation) else ())
+        self._only_questions = all(message.role != "assistant" for message in self._rest)
+        if isinstance(conversation, BadRow):
+            self.fail(conversation)
+        elif isinstance(conversation, Conversation):
+            self._advance()
+
+    @property
+    def opening(self) -> str:
+        """The words that the target goes on from, in its next attempt at a prompt."""
+        return self._own_prompts.opening(self.index, self.prompt_attempts) if self._own_prompts else ""
+
+    @property
+    def prompt_tokens(self) -> int:
+        return (self._own_prompts and self._own_prompts.cut_at) or PROMPT_TOKENS
+
+    def add_prompt(self, rest: str | None, ended: bool = True) -> None:
+        """`rest` follows the opening. It has not `ended` if it reached `prompt_tokens`."""
+        if rest and not ended:
+            rest = whole_sentences(rest) if self._own_prompts and self._own_prompts.cut_at else None
+        prompt = (self.opening + rest).strip() if rest and rest.strip() else ""
+        self.prompt_attempts += 1
+        if prompt and self._own_prompts and self._own_prompts.claim(prompt):
+            self.history.append(Message("user", prompt))
+            self.needs_prompt = False
+        elif self.prompt_attempts == PROMPT_ATTEMPTS:
+            self.fail(BadRow("no prompt", f"{PROMPT_ATTEMPTS} attempts were empty, too long or repeats"))
+
+    def add_reply(self, reply: Message, calls_unknown_tool: bool = False) -> None:
+        """The recorded tool results answer the recorded calls, so other calls end the conversation."""
+        same_calls = not calls_unknown_tool and _meaning(reply.tool_calls) == _meaning(self.recorded_calls)
+        if same_calls:
+            pairs = zip(reply.tool_calls, self.recorded_calls, strict=True)
+            reply = replace(reply, tool_calls=tuple(replace(new, id=old.id) for new, old in pairs))
+        self.history.append(reply)
+        self.answers += 1
+        if same_calls and not reply.cut_off:
+            self._advance()
+        else:
+            self.finished = True
+            self.notes += [CUT_SHORT if reply.cut_off else OTHER_CALLS] if self._rest else []
+
+    def fail(self, failure: BadRow) -> None:
+        """The turns that were answered before are kept."""
+        self.finished, self._failure = True, failure
+        self.notes += [LATER_TURN_FAILED] if self.answers else []
+
+    def stored_row(self) -> dict[str, Any]:
+        row: dict[str, Any] = {"index": self.index, "source": self.place}
+        if not self.answers:
+            return row | {UNANSWERED: {"reason": self._failure.reason, "detail": self._failure.detail}}
+        last_reply = max(i for i, message in enumerate(self.history) if message.role == "assistant")
+        messages = [_stored_message(message) for message in self.history[: last_reply + 1]]
+        optional = {"tools": list(self.tools), "notes": self.notes}
+        return row | {"messages": messages} | {key: value for key, value in optional.items() if value}
+
+    def _advance(self) -> None:
+        self.recorded_calls, prompted = (), False
+        while self._rest:
+            message = self._rest.popleft()
+            if message.role == "assistant" and prompted and not message.context_only:
+                self.recorded_calls = message.tool_calls
+                return
+            if message.role == "assistant" and not prompted and self.answers:
+                continue  # more of the answer that has just been replaced
+            self.history.append(message)
+            prompted = prompted if message.role == "system" else message.role != "assistant"
+            if prompted and self._only_questions:
+                return
+        self.finished = not prompted
+
+
+def _meaning(calls: Sequence[ToolCall]) -> list[tuple[str, Any]]:
+    return [(call.name, parsed_arguments(call)) for call in calls]
+
+
+def parsed_arguments(call: ToolCall) -> Any:
+    try:
+        return json.loads(call.arguments, strict=False)
+    except (ValueError, RecursionError):
+        return call.arguments
+
+
+def _stored_message(message: Message) -> dict[str, Any]:
+    stored = openai_message(message)
+    if message.cut_off:
+        stored["finish_reason"] = "length"
+    if message.context_only:
+        stored["weight"] = 0
+    if message.generated:
+        stored |= {"token_ids": list(message.generated.ids), "tokenizer": message.generated.tokenizer}
+    return stored

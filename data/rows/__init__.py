@@ -1,1 +1,0 @@
-"""Reading users' files and recognising the conversations in them."""

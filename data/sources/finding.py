@@ -1,0 +1,119 @@
+"""From what a recipe names to files on disk."""
+
+import glob
+import hashlib
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from eagle3_mla.data.sources.opening import COMPRESSED_SUFFIXES, format_suffix
+from eagle3_mla.data.sources.records import (
+    COLUMNAR_SUFFIXES,
+    CSV_SUFFIXES,
+    JSON_SUFFIXES,
+    Record,
+    read_records,
+)
+from eagle3_mla.errors import UserError, did_you_mean
+from eagle3_mla.manifest import fingerprint
+from eagle3_mla.recipe.data import Source
+from eagle3_mla.recipe.loading import shipped_folder
+
+_BUILTIN = "builtin:"
+_DATA_SUFFIXES = (*JSON_SUFFIXES, *CSV_SUFFIXES, *COLUMNAR_SUFFIXES)
+_METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "manifest.json")
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+@dataclass(frozen=True)
+class SourceFiles:
+    source: Source
+    files: tuple[Path, ...]
+
+    def records(self) -> Iterator[Record]:
+        for file in self.files:
+            yield from read_records(file, self.source)
+
+    def digest(self) -> str:
+        """Covers the contents and how they are read, but no path: moved data is the same data."""
+        reading = self.source.model_dump(include={"columns", "speakers", "weight"})
+        return fingerprint([reading, *map(_file_digest, self.files)])
+
+
+def find_files(source: Source) -> SourceFiles:
+    path = Path(source.path).expanduser()
+    if source.path.startswith(_BUILTIN):
+        files = [_builtin(source.path.removeprefix(_BUILTIN))]
+    elif path.is_file():
+        files = [path]
+    elif path.is_dir():
+        files = _folder_files(path, source.split)
+    elif path.exists():
+        raise UserError(f"{source.path} is a pipe or a device, and data is read twice. Save it to a file.")
+    elif any(character in source.path for character in "*?["):
+        matches = sorted(map(Path, glob.glob(str(path), recursive=True)))
+        files = [match for match in matches if match.is_file() and match.name not in _METADATA]
+        if not files:
+            raise UserError(f"No file matches {source.path}.")
+    elif _HUB_NAME.fullmatch(source.path) and not _names_a_file(path):
+        files = _hub_files(source)
+    else:
+        siblings = map(str, path.parent.glob("*"))
+        raise UserError(f"There is no file or folder {source.path}.{did_you_mean(str(path), siblings)}")
+    return SourceFiles(source, tuple(files))
+
+
+def _names_a_file(path: Path) -> bool:
+    return path.suffix.lower() in (*_DATA_SUFFIXES, *COMPRESSED_SUFFIXES, ".txt")
+
+
+def _builtin(name: str) -> Path:
+    samples = {path.stem: path for path in (shipped_folder() / "samples").glob("*.jsonl")}
+    if name not in samples:
+        raise UserError(
+            f"There is no {_BUILTIN}{name}. The built-in samples are: {', '.join(sorted(samples))}."
+        )
+    return samples[name]
+
+
+def _folder_files(folder: Path, split: str | None) -> list[Path]:
+    files = []
+    for file in sorted(folder.rglob("*")):
+        parts = file.relative_to(folder).parts
+        is_data = file.is_file() and format_suffix(file) in _DATA_SUFFIXES and file.name not in _METADATA
+        in_split = split is None or any(split in re.split(r"[-.]", part) for part in parts)
+        if is_data and in_split and not any(part.startswith(".") for part in parts):
+            files.append(file)
+    if not files:
+        of_split = f" of the split {split!r}" if split else ""
+        raise UserError(f"{folder} holds no data files{of_split} ({', '.join(_DATA_SUFFIXES)}).")
+    return files
+
+
+def _hub_files(source: Source) -> list[Path]:
+    """`datasets` downloads the split and keeps it as Arrow files, which are then read like any others."""
+    import datasets
+
+    split = source.split or "train"
+    if not re.fullmatch(r"[\w.]+", split):
+        raise UserError(
+            f"data.split must be the name of one split, not {split!r}. data.max_rows takes a part."
+        )
+    try:
+        dataset = datasets.load_dataset(source.path, source.config, split=split)
+    except Exception as error:  # the Hub client, the loaders and Arrow each have errors of their own
+        raise UserError(
+            f"{source.path} is no file or folder here, and loading it from the Hub failed: "
+            f"{' '.join(str(error).split()).rstrip('.')}. Check the name, data.config and data.split; "
+            "a private data set needs `hf auth login`."
+        ) from error
+    return [Path(entry["filename"]) for entry in dataset.cache_files]
+
+
+def _file_digest(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error

@@ -1,0 +1,75 @@
+"""The rows of one file, each with its place, before anything is made of them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from eagle3_mla.data.conversations.conversation import BadRow, Row
+from eagle3_mla.data.conversations.row_shapes import KNOWN_COLUMNS, read_row
+from eagle3_mla.data.conversations.values import parse_json, plain_name, printable
+from eagle3_mla.data.sources.json_rows import read_json_rows, read_lines
+from eagle3_mla.data.sources.opening import format_suffix, open_bytes, open_text
+from eagle3_mla.data.sources.tables import (
+    ARROW_FILE_START,
+    ARROW_STREAM_START,
+    PARQUET_START,
+    read_columnar,
+    read_csv,
+)
+from eagle3_mla.errors import UserError
+from eagle3_mla.recipe.data import Reading
+
+CSV_SUFFIXES = (".csv", ".tsv")
+JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
+COLUMNAR_SUFFIXES = (".parquet", ".arrow", ".feather")
+
+
+@dataclass(frozen=True)
+class Record:
+    place: str  # as in "chats.jsonl, line 7"
+    raw: str | dict[str, Any] | BadRow  # JSON text, a table's row, or why the row could not be cut out
+    reading: Reading
+
+    def value(self) -> Any:
+        if isinstance(self.raw, BadRow):
+            raise self.raw
+        return parse_json(self.raw) if isinstance(self.raw, str) else self.raw
+
+    def row(self) -> Row:
+        return read_row(self.value(), self.reading)
+
+
+def read_records(path: Path, reading: Reading, expect_prompts: bool = False) -> Iterator[Record]:
+    """The format is told from the contents. CSV needs its suffix, and so do prompts unless expected."""
+    with open_bytes(path) as file:
+        start = file.read(4)
+    rows: Iterator[tuple[int, Any]]
+    if start in (PARQUET_START, ARROW_FILE_START, ARROW_STREAM_START):
+        unit, rows = "row", read_columnar(path, start)
+    elif format_suffix(path) in COLUMNAR_SUFFIXES:
+        raise UserError(f"{path} is neither Parquet nor Arrow. Was it downloaded whole (git lfs pull)?")
+    elif format_suffix(path) in CSV_SUFFIXES:
+        mapped = [plain_name(name) for name in reading.columns.model_dump().values() if name]
+        unit, rows = "line", read_csv(path, {*KNOWN_COLUMNS, *mapped})
+    elif _is_plain_text(path, expect_prompts):
+        unit, rows = "line", _read_prompts(path)
+    else:
+        unit, rows = "line", read_json_rows(path)
+    name = printable(path)
+    for number, raw in rows:
+        yield Record(f"{name}, {unit} {number}", raw, reading)
+
+
+def _is_plain_text(path: Path, expected: bool) -> bool:
+    suffix = format_suffix(path)
+    if suffix in JSON_SUFFIXES or not (expected or suffix == ".txt"):
+        return False
+    with open_text(path) as file:
+        return not "".join(file.read(4096).split()).startswith(('{"', '[{"', '[[{"'))
+
+
+def _read_prompts(path: Path) -> Iterator[tuple[int, dict[str, str] | BadRow]]:
+    with open_text(path) as file:
+        for number, line in read_lines(file):
+            yield number, {"prompt": line} if isinstance(line, str) else line

@@ -1,0 +1,102 @@
+"""How much data a recipe has, as well as can be told in seconds."""
+
+import io
+from contextlib import redirect_stderr, redirect_stdout, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from eagle3_mla.data.prepare.stage import prepare
+from eagle3_mla.data.sources.finding import find_files
+from eagle3_mla.data.stores.tokens import Samples, TokenStore
+from eagle3_mla.errors import UserError
+from eagle3_mla.recipe import Recipe
+from eagle3_mla.recipe.data import RegenerateSettings, Source
+
+_QUICK_BYTES = 8_000_000  # tokenized in a few seconds
+_ASSUMED_TOKENS, _ASSUMED_LENGTH, _ASSUMED_SUPERVISED, _BYTES_PER_TOKEN = 1e9, 1000, 0.7, 4
+
+
+@dataclass(frozen=True)
+class Amount:
+    tokens: float
+    labels: float
+
+    @classmethod
+    def of(cls, samples: Samples) -> "Amount":
+        return cls(int(samples.lengths.sum()), int(samples.labels.sum()))
+
+
+@dataclass(frozen=True)
+class ExpectedData:
+    train: Amount
+    held_out: Amount
+    mean_length: float
+    longest: int
+    origin: str
+    store: TokenStore | None = None  # if the tokens were counted
+
+    @classmethod
+    def counted(cls, store: TokenStore, origin: str) -> "ExpectedData":
+        lengths = store["train"].lengths
+        train, held_out = Amount.of(store["train"]), Amount.of(store["held_out"])
+        return cls(train, held_out, float(lengths.mean()), int(lengths.max()), origin, store)
+
+    @classmethod
+    def assumed(cls, recipe: Recipe, tokens: float, origin: str) -> "ExpectedData":
+        parts = (tokens * (1 - recipe.data.held_out), tokens * recipe.data.held_out)
+        train, held_out = (Amount(max(part, 1), max(part * _ASSUMED_SUPERVISED, 1)) for part in parts)
+        longest = recipe.data.max_length
+        return cls(train, held_out, min(_ASSUMED_LENGTH, longest), longest, origin)
+
+
+def expected_data(recipe: Recipe, tokens: float | None, scratch: Path) -> ExpectedData:
+    """Downloads no data and writes only to `scratch`. `tokens` replaces whatever could be counted."""
+    if tokens:
+        return ExpectedData.assumed(recipe, tokens, "the total is yours, the rest assumed")
+    size, regenerated = _local_bytes(recipe), recipe.data.regenerate.backend != "none"
+    quick, trouble = size is not None and size <= _QUICK_BYTES, ""
+    if (regenerated or not quick) and (store := _prepared(recipe)):
+        return ExpectedData.counted(store, f"counted in {recipe.tokens_dir}")
+    if quick:
+        try:
+            origin = "counted before regeneration" if regenerated else "counted"
+            return ExpectedData.counted(_tokenized(recipe, scratch), origin)
+        except UserError as error:
+            trouble = f". Counting failed: {str(error).splitlines()[0].rstrip('.')}"
+    guesses = [size / _BYTES_PER_TOKEN] if size and not regenerated else []
+    if rows := recipe.data.max_rows or (not recipe.data.sources and recipe.data.regenerate.self_prompts):
+        guesses.append(rows * min(_ASSUMED_LENGTH, recipe.data.max_length))
+    origin = f"assumed: pass --tokens, or run `eagle3-mla prepare` first{trouble}"
+    return ExpectedData.assumed(recipe, min(guesses, default=_ASSUMED_TOKENS), origin)
+
+
+def _local_bytes(recipe: Recipe) -> int | None:
+    """None if some source is on the Hub, or is not there yet."""
+    sources = recipe.data.sources
+    if sources and all(map(_is_local, sources)):
+        with suppress(UserError):
+            return sum(file.stat().st_size for source in sources for file in find_files(source).files)
+    return None
+
+
+def _is_local(source: Source) -> bool:
+    path = source.path
+    return path.startswith("builtin:") or Path(path).expanduser().exists() or any(c in path for c in "*?[")
+
+
+def _prepared(recipe: Recipe) -> TokenStore | None:
+    with suppress(UserError):
+        store = TokenStore(recipe.tokens_dir)
+        inputs = store.details.get("inputs", {})
+        if all(
+            inputs.get(f"data.{key}") == getattr(recipe.data, key)
+            for key in ("max_rows", "max_length", "held_out")
+        ):
+            return store
+    return None
+
+
+def _tokenized(recipe: Recipe, scratch: Path) -> TokenStore:
+    data = recipe.data.model_copy(update={"regenerate": RegenerateSettings()})
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        return prepare(recipe.model_copy(update={"output_dir": scratch, "data": data}))
