@@ -20,7 +20,7 @@ from eagle3_mla.console import say
 from eagle3_mla.manifest import write_json
 from eagle3_mla.model.devices import default_device, describe_device
 from eagle3_mla.recipe import load_recipe
-from eagle3_mla.train.metrics_file import read_lines
+from eagle3_mla.train.tracking.metrics_file import read_lines
 
 USUAL = [
     "draft.output_head=random",

@@ -28,7 +28,7 @@ from eagle3_mla.data.batches.packing import Span, build_pack
 from eagle3_mla.manifest import write_json
 from eagle3_mla.model.devices import describe_device
 from eagle3_mla.model.head_files.eagle3_config import head_to_json
-from eagle3_mla.train.learner import loss_scales
+from eagle3_mla.train.step.pack_loss import loss_scales
 
 SIDES = ("nemo", "ours", "ours_default")  # the default loss needs only the draft vocabulary's logits
 

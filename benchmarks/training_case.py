@@ -20,7 +20,7 @@ from eagle3_mla.model.kernels.linear import linear
 from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.layers.rope import RopeConfig
 from eagle3_mla.recipe.train import TrainSettings
-from eagle3_mla.train.learner import Learner, loss_scales
+from eagle3_mla.train.step.pack_loss import Learner, loss_scales
 
 
 def _head(hidden: int, inner: int, attention: MLAShape, vocab: int, draft_vocab: int) -> HeadConfig:

@@ -13,8 +13,8 @@ from eagle3_mla.cli.arguments import Overrides, Overwrite, RecipeName
 from eagle3_mla.console import say
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import write_json
+from eagle3_mla.output_lock import output_lock
 from eagle3_mla.recipe.loading import load_recipe
-from eagle3_mla.train.output_lock import output_lock
 
 app = new_app()
 

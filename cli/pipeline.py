@@ -13,16 +13,16 @@ from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.launch import Launch
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.machine import rank_device
+from eagle3_mla.output_lock import output_lock
 from eagle3_mla.recipe import Recipe
-from eagle3_mla.train.best_head import describe_best, export_best, is_exported
-from eagle3_mla.train.checkpoints import Checkpoints
+from eagle3_mla.train.checkpoints.best_head import describe_best, export_best, is_exported
+from eagle3_mla.train.checkpoints.resuming import run_checkpoints, settle_checkpoints
+from eagle3_mla.train.checkpoints.store import Checkpoints
 from eagle3_mla.train.device_memory import capture_advice, explain_out_of_memory
-from eagle3_mla.train.first_rank import on_first_rank
-from eagle3_mla.train.initial_head import head_config
-from eagle3_mla.train.launcher import check_launch
+from eagle3_mla.train.first_weights.head import head_config
 from eagle3_mla.train.loop import train
-from eagle3_mla.train.output_lock import output_lock
-from eagle3_mla.train.resuming import run_checkpoints, settle_checkpoints
+from eagle3_mla.train.parallel.first_rank import on_first_rank
+from eagle3_mla.train.parallel.launcher_settings import check_launch
 
 
 def run_to_tokens(recipe: Recipe, overwrite: bool = False) -> TokenStore:

@@ -17,21 +17,21 @@ from eagle3_mla.launch import Launch
 from eagle3_mla.model.devices import describe_device, dtype_name
 from eagle3_mla.model.target.checkpoint import open_checkpoint
 from eagle3_mla.recipe import Recipe
-from eagle3_mla.train.best_head import export_best
-from eagle3_mla.train.checkpoints import Progress
+from eagle3_mla.train.checkpoints.best_head import export_best
+from eagle3_mla.train.checkpoints.resuming import run_checkpoints
+from eagle3_mla.train.checkpoints.store import Progress
 from eagle3_mla.train.device_memory import capture_advice, explain_out_of_memory, parked, training_advice
-from eagle3_mla.train.feed import Feed
-from eagle3_mla.train.fitted_start import start_from_fit, wants_fitted_start
-from eagle3_mla.train.held_out import measure_held_out
-from eagle3_mla.train.initial_head import initial_head
-from eagle3_mla.train.metrics_file import evaluation_line, step_line
-from eagle3_mla.train.ranks import Ranks, join_ranks
-from eagle3_mla.train.resuming import run_checkpoints
-from eagle3_mla.train.sampled_vocabulary import VocabularySampler
-from eagle3_mla.train.stop_signals import Stopped, StopSignals
+from eagle3_mla.train.first_weights.head import initial_head
+from eagle3_mla.train.first_weights.regression import start_from_fit, wants_fitted_start
+from eagle3_mla.train.parallel.ranks import Ranks, join_ranks
+from eagle3_mla.train.step.feed import Feed
+from eagle3_mla.train.step.held_out import measure_held_out
+from eagle3_mla.train.step.sampled_vocabulary import VocabularySampler
+from eagle3_mla.train.step.stop_signals import Stopped, StopSignals
+from eagle3_mla.train.step.trainer import Outcome, Trainer
 from eagle3_mla.train.stopwatch import Stopwatch
-from eagle3_mla.train.trackers import Tracking
-from eagle3_mla.train.trainer import Outcome, Trainer
+from eagle3_mla.train.tracking.metrics_file import evaluation_line, step_line
+from eagle3_mla.train.tracking.trackers import Tracking
 
 
 def train(recipe: Recipe, tokens: TokenStore, features: FeatureStore) -> None:

@@ -17,7 +17,7 @@ from eagle3_mla.model.head_files.folder import load_head
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.recipe import load_recipe
 from eagle3_mla.serving_eval.engines.commands import Launch, serve_commands
-from eagle3_mla.train.initial_head import head_config, initial_head
+from eagle3_mla.train.first_weights.head import head_config, initial_head
 from tests import published
 from tests.heads import write_conversations
 from tests.published import edit_tensors, read_config, read_tensors, saved_head

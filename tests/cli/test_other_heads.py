@@ -13,8 +13,8 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.model.head_files.folder import load_head
 from eagle3_mla.model.target.checkpoint import Checkpoint, open_checkpoint
 from eagle3_mla.recipe import load_recipe
-from eagle3_mla.train.initial_head import head_config
-from eagle3_mla.train.metrics_file import read_lines
+from eagle3_mla.train.first_weights.head import head_config
+from eagle3_mla.train.tracking.metrics_file import read_lines
 from tests.drafters import drafter
 from tests.published import edit_config, saved_head
 from tests.servable import command, new_run, once

@@ -19,7 +19,7 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.recipe import load_recipe
 from eagle3_mla.recipe.run_record import hub_name, record_run
-from eagle3_mla.train.initial_head import head_config
+from eagle3_mla.train.first_weights.head import head_config
 from tests.published import edit_config, saved_head
 from tests.servable import command, finished_run
 from tests.stand_in_hub import READ_TOKEN, WRITE_TOKEN, Repo, stand_in_hub

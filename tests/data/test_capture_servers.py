@@ -14,7 +14,7 @@ from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.heads.config import derive_head_config
 from eagle3_mla.model.target.checkpoint import open_checkpoint
-from eagle3_mla.train.feed import Feed
+from eagle3_mla.train.step.feed import Feed
 from tests.captures import AUX, assert_states_are_the_oracles, random_tokens, small_recipe
 from tests.data.state_servers import Sglang, Vllm, serving
 from tests.tiny import load_oracle

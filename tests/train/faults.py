@@ -15,11 +15,12 @@ import torch.distributed as dist
 from eagle3_mla.cli import pipeline
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.head_files import folder as head_files
-from eagle3_mla.train import checkpoints, loop, one_message
-from eagle3_mla.train.checkpoints import Checkpoints
+from eagle3_mla.train import loop, one_message
+from eagle3_mla.train.checkpoints import store as checkpoints
+from eagle3_mla.train.checkpoints.store import Checkpoints
 from eagle3_mla.train.device_memory import parked
-from eagle3_mla.train.trackers import Tracking
-from eagle3_mla.train.trainer import Trainer
+from eagle3_mla.train.step.trainer import Trainer
+from eagle3_mla.train.tracking.trackers import Tracking
 from tests.train import jobs  # noqa: F401 (so that the fork server has it)
 
 

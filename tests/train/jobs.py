@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 from eagle3_mla.cli import train_commands
 from eagle3_mla.cli.pipeline import run_to_head
 from eagle3_mla.recipe import load_recipe
-from eagle3_mla.train import trackers
+from eagle3_mla.train.tracking import trackers
 
 ROOT = Path(__file__).parents[2]
 _FORKS = multiprocessing.get_context("forkserver")

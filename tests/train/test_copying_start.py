@@ -14,8 +14,8 @@ from eagle3_mla.model.kernels.mergeable_attention import CpuFlashKernel
 from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.ttt.unroll import Unroll
-from eagle3_mla.train.copying_start import LatentShares, start_copying
-from eagle3_mla.train.fitted_start import fit_start, wanted_stream
+from eagle3_mla.train.first_weights.copying import LatentShares, start_copying
+from eagle3_mla.train.first_weights.regression import fit_start, wanted_stream
 
 TOKENS, PROMPT, CPU = 16, 8, torch.device("cpu")
 KIMI = MLAShape(64, 1536, 512, 128, 64, 128)
@@ -65,7 +65,7 @@ def test_before_any_step_the_head_copies_what_followed_the_same_token(tiny_targe
 def test_cutting_the_samples_between_packs_changes_nothing(tiny_target, monkeypatch):
     features = echoes(1, 60)
     whole = started(tiny_target(), [pack_of(features)])
-    monkeypatch.setattr("eagle3_mla.train.copying_start._CHUNK", 50)
+    monkeypatch.setattr("eagle3_mla.train.first_weights.copying._CHUNK", 50)
     cut = started(tiny_target(), [pack_of(features, 0, 3), pack_of(features, 3)])
     torch.testing.assert_close(cut.state_dict(), whole.state_dict(), atol=1e-4, rtol=1e-3)
 

@@ -14,7 +14,7 @@ from eagle3_mla.data.capture.stage import capture
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.heads.config import derive_head_config
 from eagle3_mla.model.target.checkpoint import Checkpoint
-from eagle3_mla.train.feed import Feed, feed_meaning
+from eagle3_mla.train.step.feed import Feed, feed_meaning
 from tests.captures import AUX, LENGTHS, random_tokens, small_recipe
 
 BUDGET = 90_000  # all the features take about 145,000 bytes

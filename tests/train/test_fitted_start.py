@@ -7,7 +7,7 @@ from eagle3_mla.model.heads.config import derive_head_config
 from eagle3_mla.model.kernels.mergeable_attention import CpuFlashKernel
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.ttt.unroll import Unroll
-from eagle3_mla.train.fitted_start import fit_start
+from eagle3_mla.train.first_weights.regression import fit_start
 from tests.heads import random_features
 
 TOKENS = 12  # few enough for the latent to tell them apart

@@ -7,8 +7,8 @@ from eagle3_mla.data.batches.schedule import PackLimits, into_packs, share_out
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.ttt.teacher import Teacher
 from eagle3_mla.recipe.train import TrainSettings
-from eagle3_mla.train import losses
-from eagle3_mla.train.learner import Learner, loss_scales
+from eagle3_mla.train.step import chunked_loss as losses
+from eagle3_mla.train.step.pack_loss import Learner, loss_scales
 from tests.heads import dense_logits, random_features, random_head
 
 STEPS = 3

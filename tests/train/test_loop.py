@@ -12,15 +12,15 @@ from eagle3_mla.cli import pipeline
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.output_lock import output_lock
 from eagle3_mla.train import loop
-from eagle3_mla.train.backends import Replicated
-from eagle3_mla.train.checkpoints import Checkpoints
-from eagle3_mla.train.feed import Feed
-from eagle3_mla.train.held_out import HeldOut
-from eagle3_mla.train.initial_head import initial_head
-from eagle3_mla.train.learner import Learner, step_means
-from eagle3_mla.train.optimizers import build_optimizer, learning_rate_factor
-from eagle3_mla.train.output_lock import output_lock
+from eagle3_mla.train.checkpoints.store import Checkpoints
+from eagle3_mla.train.first_weights.head import initial_head
+from eagle3_mla.train.parallel.ddp import Replicated
+from eagle3_mla.train.step.feed import Feed
+from eagle3_mla.train.step.held_out import HeldOut
+from eagle3_mla.train.step.optimizers import build_optimizer, learning_rate_factor
+from eagle3_mla.train.step.pack_loss import Learner, step_means
 from tests.train import faults
 from tests.train.jobs import assert_identical
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from eagle3_mla.recipe.train import TrainSettings
-from eagle3_mla.train.optimizers import build_optimizer, learning_rate_factor
+from eagle3_mla.train.step.optimizers import build_optimizer, learning_rate_factor
 from tests.heads import random_head
 
 

@@ -16,9 +16,9 @@ from eagle3_mla.model.heads.config import kernels_take
 from eagle3_mla.model.target.model import Target
 from eagle3_mla.recipe import load_recipe
 from eagle3_mla.recipe.loading import shipped_folder
-from eagle3_mla.train.plan import Hardware, Plan
-from eagle3_mla.train.plan.data_size import expected_data
-from eagle3_mla.train.plan_report import problems
+from eagle3_mla.train.plan.needs import Hardware, Plan
+from eagle3_mla.train.plan.needs.data_size import expected_data
+from eagle3_mla.train.plan.report import problems
 from tests.captures import small_recipe
 from tests.heads import write_conversations
 from tests.real_configs import MISTRAL_EAGLE, OTHER_KINDS, REAL, config_folder

@@ -12,9 +12,9 @@ import torch
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.head_files.folder import load_head
 from eagle3_mla.model.target.checkpoint import Checkpoint
-from eagle3_mla.train.launcher import overruled_settings
-from eagle3_mla.train.output_lock import output_lock
-from eagle3_mla.train.shared_optimizer import assign_owners
+from eagle3_mla.output_lock import output_lock
+from eagle3_mla.train.parallel.launcher_settings import overruled_settings
+from eagle3_mla.train.parallel.shared_optimizer import assign_owners
 from tests.train import faults
 from tests.train.jobs import BACKENDS, assert_identical, assert_same_learning, free_port
 

@@ -10,8 +10,8 @@ import torch
 from eagle3_mla.cli import pipeline
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.train import TrainSettings
-from eagle3_mla.train.learner import Learner
-from eagle3_mla.train.resuming import FREE_SETTINGS
+from eagle3_mla.train.checkpoints.resuming import FREE_SETTINGS
+from eagle3_mla.train.step.pack_loss import Learner
 from tests.heads import write_conversations
 from tests.tiny import save_tiny_target
 from tests.train import faults

@@ -5,8 +5,8 @@ import torch
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.ttt.teacher import Teacher
 from eagle3_mla.recipe import load_recipe
-from eagle3_mla.train import losses
-from eagle3_mla.train.sampled_vocabulary import VocabularySampler
+from eagle3_mla.train.step import chunked_loss as losses
+from eagle3_mla.train.step.sampled_vocabulary import VocabularySampler
 
 VOCABULARY = np.arange(0, 400, 2)
 COUNTS = 3000 // np.arange(1, 401)

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from eagle3_mla.train import trackers
+from eagle3_mla.train.tracking import trackers
 from tests.train.faults import stop_at
 from tests.train.jobs import assert_identical
 

@@ -13,8 +13,8 @@ from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.recipe.draft import DraftSettings
 from eagle3_mla.recipe.train import TrainSettings
-from eagle3_mla.train.checkpoints import CHECKPOINT, Checkpoints, damage
-from eagle3_mla.train.feed import feed_meaning
+from eagle3_mla.train.checkpoints.store import CHECKPOINT, Checkpoints, damage
+from eagle3_mla.train.step.feed import feed_meaning
 
 # Settings of `train` that change how a run is computed or watched. All others change what it learns.
 FREE_SETTINGS = {

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from eagle3_mla.model.kernels.linear import linear, weight_gradient
 from eagle3_mla.model.ttt.teacher import Labels, Teacher
-from eagle3_mla.train.sampled_vocabulary import VocabularySample
+from eagle3_mla.train.step.sampled_vocabulary import VocabularySample
 
 # Logits in one chunk. A CPU is fastest while they stay near its cache; a GPU wants large products.
 CHUNK_LOGITS = {"cpu": 1 << 22, "cuda": 1 << 28}

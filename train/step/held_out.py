@@ -6,7 +6,7 @@ from eagle3_mla.acceptance import Acceptance
 from eagle3_mla.data.batches.offline_acceptance import stored_rounds
 from eagle3_mla.data.batches.schedule import PackLimits
 from eagle3_mla.data.stores.features import FeatureSource
-from eagle3_mla.train.trainer import Trainer
+from eagle3_mla.train.step.trainer import Trainer
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from eagle3_mla.console import warn
-from eagle3_mla.train.backends import Replicated
+from eagle3_mla.train.parallel.ddp import Replicated
 
 # Sections of a DeepSpeed config whose subject the recipe decides.
 _PRECISION = ("fp16", "bf16", "bfloat16", "amp", "torch_autocast")

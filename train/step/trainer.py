@@ -12,14 +12,14 @@ from eagle3_mla.launch import Launch
 from eagle3_mla.model.head_files.eagle3_weights import assemble
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.recipe import Recipe
-from eagle3_mla.train.backends import FullySharded, Replicated
-from eagle3_mla.train.deepspeed_zero import Zero
-from eagle3_mla.train.feed import Batch
-from eagle3_mla.train.learner import Learner, step_means
-from eagle3_mla.train.optimizers import build_optimizer, learning_rate_factor
-from eagle3_mla.train.ranks import Ranks
-from eagle3_mla.train.shared_optimizer import SharedOptimizer
-from eagle3_mla.train.stop_signals import StopSignals
+from eagle3_mla.train.parallel.ddp import FullySharded, Replicated
+from eagle3_mla.train.parallel.deepspeed_zero import Zero
+from eagle3_mla.train.parallel.ranks import Ranks
+from eagle3_mla.train.parallel.shared_optimizer import SharedOptimizer
+from eagle3_mla.train.step.feed import Batch
+from eagle3_mla.train.step.optimizers import build_optimizer, learning_rate_factor
+from eagle3_mla.train.step.pack_loss import Learner, step_means
+from eagle3_mla.train.step.stop_signals import StopSignals
 
 _BACKENDS = {"ddp": Replicated, "fsdp": FullySharded, "deepspeed": Zero}
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from eagle3_mla.train.ranks import Ranks
+from eagle3_mla.train.parallel.ranks import Ranks
 
 
 class Replicated:

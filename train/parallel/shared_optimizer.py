@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from eagle3_mla.train.backends import Replicated
-from eagle3_mla.train.ranks import Ranks
+from eagle3_mla.train.parallel.ddp import Replicated
+from eagle3_mla.train.parallel.ranks import Ranks
 
 OptimizerState = dict[str, dict[str, Any]]  # by the weight's name
 

@@ -23,10 +23,10 @@ from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.ttt.unroll import Pack
 from eagle3_mla.recipe import Recipe
-from eagle3_mla.train.copying_start import LatentShares, start_copying
-from eagle3_mla.train.feed import Feed
-from eagle3_mla.train.fitting import normed, signed
-from eagle3_mla.train.ranks import Ranks
+from eagle3_mla.train.first_weights.algebra import normed, signed
+from eagle3_mla.train.first_weights.copying import LatentShares, start_copying
+from eagle3_mla.train.parallel.ranks import Ranks
+from eagle3_mla.train.step.feed import Feed
 
 _LABELS_PER_INPUT = 12
 _KEPT_NUMBERS = 4e9  # of states, on the hosts of all ranks together

@@ -9,7 +9,7 @@ from eagle3_mla.model.devices import DTYPES
 from eagle3_mla.model.head_files.folder import file_names, head_kind, load_head, save_head
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.recipe import Recipe
-from eagle3_mla.train.checkpoints import Checkpoints, checksum, damage
+from eagle3_mla.train.checkpoints.store import Checkpoints, checksum, damage
 
 # Kept beside the checkpoints, since `head/` holds only what an engine loads.
 _EXPORT = StoredFormat("eagle3-mla export record", 1)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from eagle3_mla.atomic import atomic_file
-from eagle3_mla.train.metrics_file import Line
+from eagle3_mla.train.tracking.metrics_file import Line
 
 _MOST_POINTS = 400  # a longer curve shows the means of runs of steps
 # The key of each panel, its title, and what its curves are called if it has several.

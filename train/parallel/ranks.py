@@ -19,7 +19,7 @@ from torch import Tensor
 from eagle3_mla.console import warn
 from eagle3_mla.errors import UserError
 from eagle3_mla.launch import Launch
-from eagle3_mla.train.launcher import overruled_settings, zero_plugin
+from eagle3_mla.train.parallel.launcher_settings import overruled_settings, zero_plugin
 
 Result = TypeVar("Result")
 _TIMEOUT = timedelta(hours=1)  # the longest wait in a collective is for a checkpoint to be written

@@ -11,8 +11,8 @@ from eagle3_mla.data.capture.backends.choice import bytes_to_download, server_ad
 from eagle3_mla.model.devices import dtype_name
 from eagle3_mla.model.heads.config import kernels_take
 from eagle3_mla.model.machine import Memory, free_disk, same_disk
-from eagle3_mla.train.initial_head import starting_head
-from eagle3_mla.train.plan import Plan
+from eagle3_mla.train.first_weights.head import starting_head
+from eagle3_mla.train.plan.needs import Plan
 
 
 def report(plan: Plan) -> Iterator[str]:

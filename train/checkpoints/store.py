@@ -19,8 +19,8 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import StoredFormat, fingerprint, read_json
 from eagle3_mla.model.head_files.folder import write_head_files
 from eagle3_mla.model.heads.base import Head
-from eagle3_mla.train.held_out import HeldOut
-from eagle3_mla.train.shared_optimizer import OptimizerState
+from eagle3_mla.train.parallel.shared_optimizer import OptimizerState
+from eagle3_mla.train.step.held_out import HeldOut
 
 CHECKPOINT = StoredFormat("eagle3-mla checkpoint", 1)
 _OPTIMIZER = "optimizer.pt"

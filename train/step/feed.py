@@ -19,8 +19,8 @@ from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.ttt.unroll import Pack
 from eagle3_mla.recipe import Recipe
-from eagle3_mla.train.learner import loss_scales
-from eagle3_mla.train.sampled_vocabulary import VocabularySample, VocabularySampler
+from eagle3_mla.train.step.pack_loss import loss_scales
+from eagle3_mla.train.step.sampled_vocabulary import VocabularySample, VocabularySampler
 
 
 def feed_meaning(recipe: Recipe) -> dict[str, Any]:

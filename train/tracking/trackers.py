@@ -13,9 +13,9 @@ from accelerate.tracking import TensorBoardTracker, WandBTracker
 from eagle3_mla.console import is_main_process, warn
 from eagle3_mla.errors import install_hint
 from eagle3_mla.recipe import Recipe
-from eagle3_mla.train.checkpoints import Progress
-from eagle3_mla.train.curves import draw_curves
-from eagle3_mla.train.metrics_file import Line, append_line, read_lines, rewind
+from eagle3_mla.train.checkpoints.store import Progress
+from eagle3_mla.train.tracking.curves import draw_curves
+from eagle3_mla.train.tracking.metrics_file import Line, append_line, read_lines, rewind
 
 _REDRAW_SECONDS = 300
 _MOST_FAILURES = 3  # in a row, before a tracker is left alone

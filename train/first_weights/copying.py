@@ -20,7 +20,7 @@ from torch import Tensor
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.ttt.unroll import Pack
-from eagle3_mla.train.fitting import normed, signed
+from eagle3_mla.train.first_weights.algebra import normed, signed
 
 _MATCH_SCORE = 12.0  # the attention score of a key that is just as guessed
 _CARRIED_SIZE = 1.0  # of the token in the stream: a few times what its quietest directions hold

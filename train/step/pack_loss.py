@@ -10,8 +10,8 @@ from eagle3_mla.model.ttt.attention import choose_kernel
 from eagle3_mla.model.ttt.teacher import Teacher
 from eagle3_mla.model.ttt.unroll import Pack, Unroll
 from eagle3_mla.recipe.train import TrainSettings
-from eagle3_mla.train.losses import STATISTICS, Objective, head_loss
-from eagle3_mla.train.sampled_vocabulary import VocabularySample
+from eagle3_mla.train.step.chunked_loss import STATISTICS, Objective, head_loss
+from eagle3_mla.train.step.sampled_vocabulary import VocabularySample
 
 
 class Learner(nn.Module):

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from eagle3_mla.atomic import write_text
-from eagle3_mla.train.checkpoints import Progress
-from eagle3_mla.train.feed import Batch
-from eagle3_mla.train.held_out import HeldOut
-from eagle3_mla.train.trainer import Outcome
+from eagle3_mla.train.checkpoints.store import Progress
+from eagle3_mla.train.step.feed import Batch
+from eagle3_mla.train.step.held_out import HeldOut
+from eagle3_mla.train.step.trainer import Outcome
 
 Line = dict[str, Any]
 _VERSION = 1

@@ -1,0 +1,1 @@
+"""The head that a run starts from."""
