@@ -17,6 +17,7 @@ from rich.table import Table
 from torch import Tensor
 
 from eagle3_mla.console import say, show
+from eagle3_mla.model.decoding.graphs import RecordedRounds
 from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Request
 from eagle3_mla.model.decoding.scheduler import generate_all
 from eagle3_mla.model.devices import describe_device, dtype_name, synchronize
@@ -26,12 +27,11 @@ from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.target.config import TargetConfig, parse_target_config
 from eagle3_mla.model.target.loading import load_target, parameter_dtype
 from eagle3_mla.model.target.model import Target
-from eagle3_mla.serving_eval.decoder import SpeculativeDecoder, load_head_beside
-from eagle3_mla.serving_eval.graphs import RecordedRounds
-from eagle3_mla.serving_eval.measure import Draft, Runtime, Timing, time_side_by_side
-from eagle3_mla.serving_eval.round_time import time_round
-from eagle3_mla.serving_eval.tree_shape import TreeShape
-from eagle3_mla.serving_eval.workload import BUILT_IN_PROMPTS, Workload, WorkloadSettings
+from eagle3_mla.serving_eval.evaluate.round_time import time_round
+from eagle3_mla.serving_eval.evaluate.side_by_side import Draft, Runtime, Timing, time_side_by_side
+from eagle3_mla.serving_eval.evaluate.workload import BUILT_IN_PROMPTS, Workload, WorkloadSettings
+from eagle3_mla.serving_eval.speculation.decoder import SpeculativeDecoder, load_head_beside
+from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
 V2_LITE = {
     "model_type": "deepseek_v2", "vocab_size": 102400, "hidden_size": 2048, "intermediate_size": 10944,

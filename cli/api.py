@@ -11,6 +11,7 @@ from eagle3_mla.cli.recipe_report import report
 from eagle3_mla.data.chat.loading import checked_template
 from eagle3_mla.data.conversations.conversation import BadRow
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.decoding.graphs import RecordedRounds
 from eagle3_mla.model.decoding.plain import DecoderSettings, Request
 from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.model.decoding.scheduler import generate_all
@@ -19,10 +20,9 @@ from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.target.tokenizer import load_tokenizer, stop_tokens
 from eagle3_mla.recipe import Recipe, load_recipe
-from eagle3_mla.serving_eval.decoder import SpeculativeDecoder, load_head_beside
-from eagle3_mla.serving_eval.evaluate import Execution, require_room
-from eagle3_mla.serving_eval.graphs import RecordedRounds
-from eagle3_mla.serving_eval.tree_shape import TreeShape
+from eagle3_mla.serving_eval.evaluate.from_decoder import Execution, require_room
+from eagle3_mla.serving_eval.speculation.decoder import SpeculativeDecoder, load_head_beside
+from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
 __all__ = ["Answer", "Recipe", "Speculator", "UserError", "load_recipe", "run_stage"]
 

@@ -10,7 +10,7 @@ from typer import Option
 from eagle3_mla.atomic import write_text
 from eagle3_mla.cli.application import new_app, run_app
 from eagle3_mla.errors import UserError
-from eagle3_mla.serving_eval.tree_shape import TreeShape
+from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
 app = new_app()
 
@@ -126,11 +126,11 @@ def eval_accept(
     from eagle3_mla.model.decoding.sampling import Sampling
     from eagle3_mla.model.devices import inference_dtype, parse_devices
     from eagle3_mla.model.target.checkpoint import Checkpoint
-    from eagle3_mla.serving_eval.evaluate import Execution, evaluate
-    from eagle3_mla.serving_eval.from_features import evaluate_features
-    from eagle3_mla.serving_eval.from_server import evaluate_server
-    from eagle3_mla.serving_eval.report.files import deliver
-    from eagle3_mla.serving_eval.workload import WorkloadSettings
+    from eagle3_mla.serving_eval.evaluate.from_decoder import Execution, evaluate
+    from eagle3_mla.serving_eval.evaluate.from_features import evaluate_features
+    from eagle3_mla.serving_eval.evaluate.from_server import evaluate_server
+    from eagle3_mla.serving_eval.evaluate.workload import WorkloadSettings
+    from eagle3_mla.serving_eval.report.output import deliver
 
     settings = WorkloadSettings(
         prompts=WorkloadSettings.prompts if prompts is None else prompts,

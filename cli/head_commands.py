@@ -70,10 +70,10 @@ def export(
 
     from eagle3_mla.model.devices import DTYPES
     from eagle3_mla.model.head_files.corrections import Correction
-    from eagle3_mla.serving_eval.check import check_files
-    from eagle3_mla.serving_eval.check_output import print_diagnosis
+    from eagle3_mla.serving_eval.check.diagnosis import check_files
+    from eagle3_mla.serving_eval.check.output import print_diagnosis
     from eagle3_mla.serving_eval.engines.commands import ENGINES
-    from eagle3_mla.serving_eval.export import ExportSettings, Pruning, export_head
+    from eagle3_mla.serving_eval.publish.export import ExportSettings, Pruning, export_head
 
     pruning = Pruning(vocab_size, tokens, trust_remote_code) if vocab_size and tokens else None
     correction = Correction(layers, rope_theta, yarn, rope_halves, norm_output)
@@ -111,10 +111,10 @@ def check(
     if measure is False and (features or prompts):
         raise UserError("--features and --prompts cannot be used with --no-measure.")
 
-    from eagle3_mla.serving_eval.check import check_acceptance, check_files
-    from eagle3_mla.serving_eval.check_output import diagnosis_json, faults, print_diagnosis
+    from eagle3_mla.serving_eval.check.diagnosis import check_acceptance, check_files
+    from eagle3_mla.serving_eval.check.output import diagnosis_json, faults, print_diagnosis
+    from eagle3_mla.serving_eval.check.sample_states import Probe
     from eagle3_mla.serving_eval.engines.commands import ENGINES
-    from eagle3_mla.serving_eval.probe_states import Probe
 
     engines = [name for name in ENGINES if engine in (None, name.lower())]
     diagnosis = check_files(head, origin.target)
@@ -159,7 +159,7 @@ def push(
     if not Path(head).expanduser().is_dir():
         raise UserError(f"There is no folder {head}.")
     head, origin = _locate(head, target)
-    from eagle3_mla.serving_eval import publish
+    from eagle3_mla.serving_eval.publish import push as publish
 
     settings = HubSettings(
         repo=repo, private=not public, dry_run=dry_run, base_model=base_model, license=license

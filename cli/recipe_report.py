@@ -8,11 +8,11 @@ from eagle3_mla.model.head_files.eagle_and_mtp import TARGETS_OWN, ships_mtp
 from eagle3_mla.model.head_files.folder import head_kind
 from eagle3_mla.model.target.checkpoint import open_checkpoint
 from eagle3_mla.recipe import Recipe
-from eagle3_mla.serving_eval.evaluate import Execution, evaluate
-from eagle3_mla.serving_eval.from_features import evaluate_features
-from eagle3_mla.serving_eval.report.files import deliver
-from eagle3_mla.serving_eval.tree_shape import TreeShape
-from eagle3_mla.serving_eval.workload import WorkloadSettings
+from eagle3_mla.serving_eval.evaluate.from_decoder import Execution, evaluate
+from eagle3_mla.serving_eval.evaluate.from_features import evaluate_features
+from eagle3_mla.serving_eval.evaluate.workload import WorkloadSettings
+from eagle3_mla.serving_eval.report.output import deliver
+from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
 _TIMED_PROMPTS = 3
 

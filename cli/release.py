@@ -11,14 +11,14 @@ from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.target.config import read_target_config
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.recipe.run_record import Origin, find_origin
-from eagle3_mla.serving_eval import hub
-from eagle3_mla.serving_eval.check import check_files
-from eagle3_mla.serving_eval.check_output import print_serve_commands
+from eagle3_mla.serving_eval.check.diagnosis import check_files
+from eagle3_mla.serving_eval.check.output import print_serve_commands
 from eagle3_mla.serving_eval.engines.commands import ENGINES
-from eagle3_mla.serving_eval.engines.config_rules import config_findings
-from eagle3_mla.serving_eval.engines.final_state_rules import kind_findings
+from eagle3_mla.serving_eval.engines.eagle3_config_rules import config_findings
+from eagle3_mla.serving_eval.engines.eagle_and_mtp_rules import kind_findings
 from eagle3_mla.serving_eval.engines.findings import Effect, effects_in_words
-from eagle3_mla.serving_eval.publish import Upload, push
+from eagle3_mla.serving_eval.publish import hub
+from eagle3_mla.serving_eval.publish.push import Upload, push
 
 
 def before_training(recipe: Recipe, head_config: HeadConfig) -> None:

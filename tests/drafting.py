@@ -18,7 +18,7 @@ from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.target.model import Target
 from eagle3_mla.recipe.train import TrainSettings
-from eagle3_mla.serving_eval.decoder import SpeculativeDecoder, load_head_beside
+from eagle3_mla.serving_eval.speculation.decoder import SpeculativeDecoder, load_head_beside
 from eagle3_mla.train.step.pack_loss import Learner
 from tests.heads import random_head
 from tests.tiny import tiny_tokenizer

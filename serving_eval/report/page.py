@@ -7,7 +7,7 @@ import jinja2
 
 from eagle3_mla.serving_eval.report.plots import interval_plot, position_plot, round_time_plot
 from eagle3_mla.serving_eval.report.results import Report
-from eagle3_mla.serving_eval.report.rows import summary, trials
+from eagle3_mla.serving_eval.report.tables import summary, trials
 
 
 def report_page(report: Report) -> str:

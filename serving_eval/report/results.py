@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from eagle3_mla.acceptance import Acceptance
-from eagle3_mla.serving_eval.tree_shape import TreeShape
+from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
 _RESAMPLES = 1000
 _FIRST_CONTEXT_BUCKET = 64

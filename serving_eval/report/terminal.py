@@ -8,7 +8,7 @@ from rich.text import Text
 
 from eagle3_mla.console import say, show
 from eagle3_mla.serving_eval.report.results import Report
-from eagle3_mla.serving_eval.report.rows import Rows, summary, trials
+from eagle3_mla.serving_eval.report.tables import Rows, summary, trials
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 

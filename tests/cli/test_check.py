@@ -16,7 +16,7 @@ from eagle3_mla.model.heads.config import derive_head_config
 from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.machine import Machine
 from eagle3_mla.model.target.checkpoint import Checkpoint
-from eagle3_mla.serving_eval.misreadings import Fit
+from eagle3_mla.serving_eval.check.misreadings import Fit
 from tests import published
 from tests.heads import dense_logits, random_head
 from tests.published import IDS, edit_config, edit_tensors, read_config, read_tensors, saved_head

@@ -112,7 +112,7 @@ def test_heads_are_compared_on_one_page_where_users_text_stays_text(command, pai
 
 
 def test_tuning_chooses_on_some_questions_and_reports_on_the_others(command, pair, monkeypatch):
-    from eagle3_mla.serving_eval import tuning
+    from eagle3_mla.serving_eval.evaluate import tuning
 
     monkeypatch.setattr(tuning, "SHAPES", tuning.SHAPES[::6])
     status, printed, report = command("--tune", "--timed", 1)

@@ -8,8 +8,8 @@ import torch
 from typer.testing import CliRunner
 
 from eagle3_mla.cli import eval_accept
-from eagle3_mla.serving_eval.drafter import Drafter
-from eagle3_mla.serving_eval.workload import Workload, WorkloadSettings
+from eagle3_mla.serving_eval.evaluate.workload import Workload, WorkloadSettings
+from eagle3_mla.serving_eval.speculation.drafter import Drafter
 from tests.tiny import VOCAB
 
 QUESTIONS, NEW_TOKENS, DEPTH = 4, 32, 3

@@ -5,7 +5,7 @@ import shlex
 import pytest
 import torch
 
-from eagle3_mla.serving_eval.check import check_files
+from eagle3_mla.serving_eval.check.diagnosis import check_files
 from eagle3_mla.serving_eval.engines.commands import SGLANG, serve_commands
 from eagle3_mla.serving_eval.engines.findings import Effect, verdict
 from tests import published

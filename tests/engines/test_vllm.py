@@ -10,7 +10,7 @@ import torch
 from typer.testing import CliRunner
 
 from eagle3_mla.cli import main
-from eagle3_mla.serving_eval.check import check_files
+from eagle3_mla.serving_eval.check.diagnosis import check_files
 from eagle3_mla.serving_eval.engines.commands import VLLM, serve_commands
 from eagle3_mla.serving_eval.engines.findings import Effect, verdict
 from tests.engines.ours import DEPTH, NEW_TOKENS, in_eval_accept, prompt_ids, run_eval_accept

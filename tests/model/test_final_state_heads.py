@@ -10,16 +10,16 @@ from safetensors.torch import load_file
 from eagle3_mla.data.batches.packing import Span, build_pack
 from eagle3_mla.data.capture.backends.resident import capture_resident
 from eagle3_mla.data.stores.tokens import Sample
+from eagle3_mla.model.decoding.graphs import RecordedRounds
 from eagle3_mla.model.decoding.plain import DecoderSettings, Request
 from eagle3_mla.model.head_files.folder import load_head, save_head
 from eagle3_mla.model.kernels.mergeable_attention import CpuFlashKernel
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.ttt.unroll import Unroll
-from eagle3_mla.serving_eval.decoder import SpeculativeDecoder, load_head_beside
-from eagle3_mla.serving_eval.drafter import Drafter
-from eagle3_mla.serving_eval.graphs import RecordedRounds
-from eagle3_mla.serving_eval.tree_shape import TreeShape
+from eagle3_mla.serving_eval.speculation.decoder import SpeculativeDecoder, load_head_beside
+from eagle3_mla.serving_eval.speculation.drafter import Drafter
+from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 from tests.drafters import DRAFTERS, drafter
 from tests.serving_eval.test_graphs import outcome, trace
 

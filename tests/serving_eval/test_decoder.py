@@ -16,9 +16,9 @@ from eagle3_mla.model.kernels.mergeable_attention import CpuFlashKernel
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.ttt.teacher import Teacher
 from eagle3_mla.model.ttt.unroll import Unroll
-from eagle3_mla.serving_eval.drafter import Drafter
-from eagle3_mla.serving_eval.tree_shape import TreeShape
-from eagle3_mla.serving_eval.tuning import Recording
+from eagle3_mla.serving_eval.evaluate.tuning import Recording
+from eagle3_mla.serving_eval.speculation.drafter import Drafter
+from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 from tests.drafting import CPU, NEW_TOKENS, trained_pair
 from tests.heads import dense_logits, random_features, random_head
 from tests.tiny import load_oracle

@@ -8,15 +8,15 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from eagle3_mla.model.decoding import graphs
+from eagle3_mla.model.decoding.graphs import RecordedRounds
 from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.model.decoding.scheduler import generate_all
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.target.loading import load_target
-from eagle3_mla.serving_eval import graphs
-from eagle3_mla.serving_eval.decoder import load_head_beside
-from eagle3_mla.serving_eval.graphs import RecordedRounds
-from eagle3_mla.serving_eval.round_time import time_round
-from eagle3_mla.serving_eval.tree_shape import TreeShape
+from eagle3_mla.serving_eval.evaluate.round_time import time_round
+from eagle3_mla.serving_eval.speculation.decoder import load_head_beside
+from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 from tests.drafting import trained_pair
 
 aten = torch.ops.aten

@@ -12,8 +12,8 @@ from eagle3_mla.model.decoding.plain import DecoderSettings, Request
 from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.model.decoding.scheduler import generate_all
 from eagle3_mla.model.target.loading import load_target
-from eagle3_mla.serving_eval.decoder import SpeculativeDecoder
-from eagle3_mla.serving_eval.tree_shape import TreeShape
+from eagle3_mla.serving_eval.speculation.decoder import SpeculativeDecoder
+from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 from tests.drafting import CPU, trained_pair
 from tests.heads import random_head
 from tests.tiny import load_oracle, tiny_model

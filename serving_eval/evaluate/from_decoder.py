@@ -13,14 +13,21 @@ from eagle3_mla.model.head_files.folder import read_head_config
 from eagle3_mla.model.layers.experts import RoutedExperts, has_grouped_kernel
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.target.loading import load_target
-from eagle3_mla.serving_eval.decoder import load_head_beside
 from eagle3_mla.serving_eval.engines.commands import SGLANG, Launch, serve_commands
-from eagle3_mla.serving_eval.measure import Draft, Runtime, Timing, answer_all, head_result, time_side_by_side
+from eagle3_mla.serving_eval.evaluate.round_time import time_round
+from eagle3_mla.serving_eval.evaluate.side_by_side import (
+    Draft,
+    Runtime,
+    Timing,
+    answer_all,
+    head_result,
+    time_side_by_side,
+)
+from eagle3_mla.serving_eval.evaluate.tuning import split_workload, tune
+from eagle3_mla.serving_eval.evaluate.workload import Workload, WorkloadSettings
 from eagle3_mla.serving_eval.report.results import Conditions, Report, Trial
-from eagle3_mla.serving_eval.round_time import time_round
-from eagle3_mla.serving_eval.tree_shape import TreeShape
-from eagle3_mla.serving_eval.tuning import split_workload, tune
-from eagle3_mla.serving_eval.workload import Workload, WorkloadSettings
+from eagle3_mla.serving_eval.speculation.decoder import load_head_beside
+from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from eagle3_mla.model.ttt.attention import choose_kernel
 from eagle3_mla.model.ttt.teacher import Teacher
 from eagle3_mla.model.ttt.unroll import Unroll
 from eagle3_mla.serving_eval.report.results import Conditions, HeadResult, Report, tally_rounds
-from eagle3_mla.serving_eval.tree_shape import TreeShape
+from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
 
 def evaluate_features(

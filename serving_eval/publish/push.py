@@ -11,11 +11,11 @@ from eagle3_mla.model.head_files.eagle3_weights import config_file, single_weigh
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.recipe.hub import HubSettings
 from eagle3_mla.recipe.run_record import Origin, hub_name, is_checkpoint
-from eagle3_mla.serving_eval import hub
-from eagle3_mla.serving_eval.card import PLOT, Card
-from eagle3_mla.serving_eval.card_results import CardResults, OtherHeadsReport, read_results
-from eagle3_mla.serving_eval.check import check_files
-from eagle3_mla.serving_eval.export import ExportSettings, export_head
+from eagle3_mla.serving_eval.check.diagnosis import check_files
+from eagle3_mla.serving_eval.publish import hub
+from eagle3_mla.serving_eval.publish.card import PLOT, Card
+from eagle3_mla.serving_eval.publish.card_results import CardResults, OtherHeadsReport, read_results
+from eagle3_mla.serving_eval.publish.export import ExportSettings, export_head
 
 _CARD = "README.md"
 

@@ -15,12 +15,7 @@ from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.target.checkpoint import Checkpoint
-from eagle3_mla.serving_eval.engines.commands import ENGINES, Launch, target_as_trained
-from eagle3_mla.serving_eval.engines.config_rules import config_findings
-from eagle3_mla.serving_eval.engines.final_state_rules import stored_findings
-from eagle3_mla.serving_eval.engines.findings import Effect, Finding, misread, refused, verdict
-from eagle3_mla.serving_eval.engines.weight_rules import weight_findings
-from eagle3_mla.serving_eval.misreadings import (
+from eagle3_mla.serving_eval.check.misreadings import (
     AS_CONFIGURED,
     DEPTH,
     Fit,
@@ -28,7 +23,12 @@ from eagle3_mla.serving_eval.misreadings import (
     likely_readings,
     measure_fits,
 )
-from eagle3_mla.serving_eval.probe_states import LABELS, Probe, probe_states
+from eagle3_mla.serving_eval.check.sample_states import LABELS, Probe, probe_states
+from eagle3_mla.serving_eval.engines.commands import ENGINES, Launch, target_as_trained
+from eagle3_mla.serving_eval.engines.eagle3_config_rules import config_findings
+from eagle3_mla.serving_eval.engines.eagle3_weight_rules import weight_findings
+from eagle3_mla.serving_eval.engines.eagle_and_mtp_rules import stored_findings
+from eagle3_mla.serving_eval.engines.findings import Effect, Finding, misread, refused, verdict
 
 _CPU_FLOPS = 2e13  # a few minutes: more is not spent unasked
 _HARDLY_ACCEPTED = 1.05

@@ -10,10 +10,10 @@ import yaml
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.layers.rope import Yarn
 from eagle3_mla.recipe.run_record import WITHHELD
-from eagle3_mla.serving_eval.card_results import CardResults
 from eagle3_mla.serving_eval.engines.commands import Launch, serve_commands
 from eagle3_mla.serving_eval.engines.findings import Effect, Finding, effects_in_words, verdict
-from eagle3_mla.serving_eval.tree_shape import TreeShape
+from eagle3_mla.serving_eval.publish.card_results import CardResults
+from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
 PLOT = "acceptance.png"
 _KINDS = {"eagle3": "EAGLE-3 draft head", "eagle": "EAGLE draft head", "mtp": "MTP layer"}

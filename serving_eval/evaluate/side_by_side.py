@@ -5,15 +5,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from eagle3_mla.console import Bar
+from eagle3_mla.model.decoding.graphs import RecordedRounds
 from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Request
 from eagle3_mla.model.decoding.scheduler import Clock, Reply, generate, generate_all
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.target.model import Target
-from eagle3_mla.serving_eval.decoder import SpeculativeDecoder
-from eagle3_mla.serving_eval.graphs import RecordedRounds
+from eagle3_mla.serving_eval.evaluate.workload import Workload
 from eagle3_mla.serving_eval.report.results import Example, HeadResult, Speed, tally_rounds
-from eagle3_mla.serving_eval.tree_shape import TreeShape
-from eagle3_mla.serving_eval.workload import Workload
+from eagle3_mla.serving_eval.speculation.decoder import SpeculativeDecoder
+from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
 WARM_UP_TOKENS = 8
 _EXAMPLES = 3

@@ -11,8 +11,8 @@ from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.kernels.linear import prepack
 from eagle3_mla.model.layers.attention_scope import Window, causal
 from eagle3_mla.model.layers.cache import Cache
-from eagle3_mla.serving_eval.tree import Candidates
-from eagle3_mla.serving_eval.tree_shape import TreeShape
+from eagle3_mla.serving_eval.speculation.tree import Candidates
+from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
 
 class Drafter:

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from eagle3_mla.model.decoding.graphs import RecordedRounds, rewound
 from eagle3_mla.model.decoding.plain import PlainDecoder
-from eagle3_mla.serving_eval.graphs import RecordedRounds, rewound
 from eagle3_mla.serving_eval.report.results import RoundTime
 
 

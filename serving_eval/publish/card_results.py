@@ -10,7 +10,7 @@ from eagle3_mla.manifest import read_json
 from eagle3_mla.recipe.run_record import hub_name
 from eagle3_mla.serving_eval.report.as_json import FORMAT, VERSION
 from eagle3_mla.serving_eval.report.results import Conditions
-from eagle3_mla.serving_eval.tree_shape import TreeShape
+from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
 
 class OtherHeadsReport(UserError):

@@ -10,10 +10,10 @@ from rich.table import Table
 from rich.text import Text
 
 from eagle3_mla.console import say, show
-from eagle3_mla.serving_eval.check import Diagnosis
+from eagle3_mla.serving_eval.check.diagnosis import Diagnosis
+from eagle3_mla.serving_eval.check.misreadings import DEPTH
 from eagle3_mla.serving_eval.engines.commands import serve_commands
 from eagle3_mla.serving_eval.engines.findings import EXPORT, Effect, Finding, effects_in_words, verdict
-from eagle3_mla.serving_eval.misreadings import DEPTH
 
 _KINDS = ("Fault", "Limit of the target", "Note")
 

@@ -11,9 +11,9 @@ from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.layers.cache import Cache
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.target.model import Target
-from eagle3_mla.serving_eval.drafter import Drafter
-from eagle3_mla.serving_eval.tree import accept, build_tree
-from eagle3_mla.serving_eval.tree_shape import TreeShape
+from eagle3_mla.serving_eval.speculation.drafter import Drafter
+from eagle3_mla.serving_eval.speculation.tree import accept, build_tree
+from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
 
 def load_head_beside(head: str | Path, checkpoint: Checkpoint, target: Target) -> Head:

@@ -17,13 +17,13 @@ from eagle3_mla.model.decoding.scheduler import Reply, generate_all
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.layers.attention_scope import Packed
 from eagle3_mla.model.target.model import Target
-from eagle3_mla.serving_eval.drafter import Drafter
-from eagle3_mla.serving_eval.measure import Draft, Runtime
+from eagle3_mla.serving_eval.evaluate.round_time import time_rounds
+from eagle3_mla.serving_eval.evaluate.side_by_side import Draft, Runtime
+from eagle3_mla.serving_eval.evaluate.workload import Workload
 from eagle3_mla.serving_eval.report.results import Trial
-from eagle3_mla.serving_eval.round_time import time_rounds
-from eagle3_mla.serving_eval.tree import accept, build_tree
-from eagle3_mla.serving_eval.tree_shape import TreeShape
-from eagle3_mla.serving_eval.workload import Workload
+from eagle3_mla.serving_eval.speculation.drafter import Drafter
+from eagle3_mla.serving_eval.speculation.tree import accept, build_tree
+from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
 _TREES = [(1, 3, 4), (2, 2, 4), (2, 3, 6), (2, 4, 8), (3, 2, 6), (3, 3, 8), (4, 3, 8), (3, 4, 12), (4, 4, 12)]
 _TREES += [(3, 4, 16), (4, 4, 16), (5, 4, 16), (4, 6, 24), (5, 6, 32), (6, 8, 48), (7, 8, 64)]

@@ -17,8 +17,8 @@ from eagle3_mla.model.decoding.scheduler import generate_all
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.target.model import Target
-from eagle3_mla.serving_eval.misreadings import States
-from eagle3_mla.serving_eval.workload import BUILT_IN_PROMPTS, Workload, WorkloadSettings
+from eagle3_mla.serving_eval.check.misreadings import States
+from eagle3_mla.serving_eval.evaluate.workload import BUILT_IN_PROMPTS, Workload, WorkloadSettings
 
 LABELS = 96  # of one sample
 _BATCH_TOKENS = 2048

@@ -10,7 +10,9 @@ from eagle3_mla.acceptance import Acceptance
 from eagle3_mla.console import progress
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.plain import Request
-from eagle3_mla.serving_eval.measure import WARM_UP_TOKENS
+from eagle3_mla.serving_eval.evaluate.server_counters import Completion, Server, new_client
+from eagle3_mla.serving_eval.evaluate.side_by_side import WARM_UP_TOKENS
+from eagle3_mla.serving_eval.evaluate.workload import Workload, WorkloadSettings
 from eagle3_mla.serving_eval.report.results import (
     Conditions,
     HeadResult,
@@ -19,8 +21,6 @@ from eagle3_mla.serving_eval.report.results import (
     Tally,
     context_bucket,
 )
-from eagle3_mla.serving_eval.server_client import Completion, Server, new_client
-from eagle3_mla.serving_eval.workload import Workload, WorkloadSettings
 
 _NO_LIMIT = 1 << 62
 

@@ -1,0 +1,1 @@
+"""`eval-accept`: acceptance length and speedup."""

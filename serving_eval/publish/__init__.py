@@ -1,0 +1,1 @@
+"""`eagle3-mla export` and `eagle3-mla push`."""

@@ -1,0 +1,98 @@
+"""Dynamic draft trees, as in EAGLE-2 and SGLang, for a whole batch at once."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """All that was drafted, numbered flat as SGLang does: k from the first step, then k * k from each."""
+
+    tokens: Tensor  # [rows, candidates]
+    scores: Tensor  # [rows, candidates]: the log-probability of the whole path
+    parent_list: Tensor  # [rows, k * (depth - 1) + 1]: entry c // k is the parent of c; the root is -1
+
+
+@dataclass(frozen=True)
+class Tree:
+    """Node 0 is the root, the last verified token. A parent always comes before its children."""
+
+    tokens: Tensor  # [rows, nodes]
+    parents: Tensor  # [rows, nodes]; the root is its own
+    ancestors: Tensor  # [rows, nodes, nodes]: what each node sees, itself included
+    depths: Tensor  # [rows, nodes]
+
+
+def rerank(candidates: Candidates, count: int) -> Tensor:
+    """The best `count` candidates in flat order: SGLang's `selected_index`.
+
+    A child that is certain ties with its parent. The stable sort then keeps the parent first.
+    """
+    return candidates.scores.sort(descending=True, stable=True).indices[:, :count].sort().values
+
+
+def build_tree(root: Tensor, candidates: Candidates, shape: TreeShape) -> Tree:
+    selected = rerank(candidates, shape.tokens - 1)
+    flat_parents = candidates.parent_list.gather(1, selected // shape.topk)
+    parents = F.pad(torch.searchsorted(selected, flat_parents, right=True), (1, 0))
+    nodes = torch.arange(shape.tokens, device=root.device)
+    ancestor = nodes.expand_as(parents)
+    ancestors = ancestor[..., None] == nodes
+    for _ in range(shape.depth):
+        ancestor = parents.gather(1, ancestor)
+        ancestors = ancestors | (ancestor[..., None] == nodes)
+    tokens = torch.cat([root[:, None], candidates.tokens.gather(1, selected)], 1)
+    return Tree(tokens, parents, ancestors, ancestors.sum(-1) - 1)
+
+
+def accept(tree: Tree, choices: Tensor, depth: int) -> tuple[Tensor, Tensor]:
+    """Follow the target's `choices` [rows, nodes] from the root for as long as the tree has them.
+
+    Returns the path's node at each depth, [rows, depth + 1] with the root past its end, and its length.
+    Every token gained is one that the target chose by itself, so sampling is lossless whatever the head
+    drafts and however its vocabulary is pruned.
+    """
+    wrong = (tree.tokens != choices.gather(1, tree.parents)) & (tree.depths > 0)
+    on_path = ~(tree.ancestors & wrong[:, None]).any(-1)  # siblings differ, so this is one path
+    nodes = torch.arange(tree.tokens.shape[1], device=choices.device)
+    path = choices.new_zeros(len(choices), depth + 1).scatter_add(1, tree.depths, nodes * on_path)
+    return path, on_path.sum(1)
+
+
+@dataclass(frozen=True)
+class SglangTree:
+    """A tree in the terms of SGLang and sglang-jax. All are [rows, nodes], with -1 for none."""
+
+    positions: Tensor
+    retrieve_index: Tensor
+    retrieve_next_token: Tensor  # the first child
+    retrieve_next_sibling: Tensor
+    mask: Tensor  # flat: for each row and node, the row's cached tokens and then the nodes
+
+
+def to_sglang(tree: Tree, lengths: Tensor) -> SglangTree:
+    """`lengths` counts each row's tokens before the root. For comparisons; no round needs it."""
+    rows, count = tree.tokens.shape
+    nodes = torch.arange(count, device=lengths.device)
+    later = nodes > nodes[:, None]
+
+    def first_later_child(of: Tensor) -> Tensor:
+        matches = later & (tree.parents[:, None] == of[..., None])
+        return torch.where(matches.any(-1), matches.int().argmax(-1), -1)
+
+    masks = [
+        F.pad(ancestors, (length, 0), value=True).flatten()
+        for ancestors, length in zip(tree.ancestors, lengths.tolist(), strict=True)
+    ]
+    return SglangTree(
+        positions=lengths[:, None] + tree.depths,
+        retrieve_index=torch.arange(rows * count, device=lengths.device).view(rows, count),
+        retrieve_next_token=first_later_child(nodes.expand(rows, -1)),
+        retrieve_next_sibling=first_later_child(tree.parents.where(nodes > 0, -1)),
+        mask=torch.cat(masks),
+    )
