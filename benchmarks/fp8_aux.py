@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from eagle3_mla.cli.pipeline import run_to_features, run_to_head
+from eagle3_mla.cli.pipeline.stages import run_to_features, run_to_head
 from eagle3_mla.console import human_bytes
 from eagle3_mla.data.batches.offline_acceptance import stored_rounds
 from eagle3_mla.data.batches.schedule import PackLimits

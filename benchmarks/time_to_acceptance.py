@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 from matplotlib.figure import Figure
 
-from eagle3_mla.cli.pipeline import run_to_head
+from eagle3_mla.cli.pipeline.stages import run_to_head
 from eagle3_mla.console import say
 from eagle3_mla.manifest import write_json
 from eagle3_mla.model.devices import default_device, describe_device

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from eagle3_mla.acceptance import Acceptance
-from eagle3_mla.cli.pipeline import run_to_features, run_to_head, run_to_tokens
-from eagle3_mla.cli.recipe_report import report
+from eagle3_mla.cli.pipeline.report import report
+from eagle3_mla.cli.pipeline.stages import run_to_features, run_to_head, run_to_tokens
 from eagle3_mla.data.chat.loading import checked_template
 from eagle3_mla.data.conversations.conversation import BadRow
 from eagle3_mla.errors import UserError

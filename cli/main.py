@@ -1,7 +1,10 @@
 """The `eagle3-mla` command."""
 
-from eagle3_mla.cli import data_commands, head_commands, plan_command, train_commands
-from eagle3_mla.cli.application import new_app, run_app
+from eagle3_mla.cli.commands import data as data_commands
+from eagle3_mla.cli.commands import head as head_commands
+from eagle3_mla.cli.commands import plan as plan_command
+from eagle3_mla.cli.commands import train as train_commands
+from eagle3_mla.cli.commands.application import new_app, run_app
 
 app = new_app("Train EAGLE-3 draft heads with MLA attention for Kimi and DeepSeek models.")
 app.add_typer(plan_command.app)

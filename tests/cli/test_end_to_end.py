@@ -9,7 +9,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from eagle3_mla.cli import eval_accept, main, recipe_report
+from eagle3_mla.cli import main
+from eagle3_mla.cli.commands import eval_accept
+from eagle3_mla.cli.pipeline import report as recipe_report
 from tests.heads import write_conversations
 from tests.tiny import load_oracle, save_tiny_target, tiny_tokenizer
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from eagle3_mla.cli import eval_accept
+from eagle3_mla.cli.commands import eval_accept
 from eagle3_mla.model.head_files.folder import save_head
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from tests.drafting import QUESTIONS, trained_pair

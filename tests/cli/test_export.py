@@ -10,7 +10,7 @@ import torch
 import yaml
 from typer.testing import CliRunner
 
-from eagle3_mla.cli import eval_accept
+from eagle3_mla.cli.commands import eval_accept
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.head_files.folder import load_head

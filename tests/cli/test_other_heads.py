@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
-from eagle3_mla.cli import eval_accept
+from eagle3_mla.cli.commands import eval_accept
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.head_files.folder import load_head
 from eagle3_mla.model.target.checkpoint import Checkpoint, open_checkpoint

@@ -13,8 +13,8 @@ import yaml
 from huggingface_hub import ModelCard, constants
 from typer.testing import CliRunner
 
-from eagle3_mla.cli import eval_accept
-from eagle3_mla.cli.release import after_training, before_training
+from eagle3_mla.cli.commands import eval_accept
+from eagle3_mla.cli.pipeline.serving_and_push import after_training, before_training
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.recipe import load_recipe

@@ -40,7 +40,7 @@ def test_no_module_beside_the_launch_script_hides_a_standard_one():
 
 
 def test_help_and_recipe_checks_do_not_wait_for_torch():
-    imports = "eagle3_mla.cli.main, eagle3_mla.cli.eval_accept, eagle3_mla.recipe"
+    imports = "eagle3_mla.cli.main, eagle3_mla.cli.commands.eval_accept, eagle3_mla.recipe"
     subprocess.run(
         [sys.executable, "-c", f"import sys, {imports}; assert 'torch' not in sys.modules"], check=True
     )

@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 
-from eagle3_mla.cli.answering import write_answers
-from eagle3_mla.cli.pipeline import run_to_features
+from eagle3_mla.cli.pipeline.answers import write_answers
+from eagle3_mla.cli.pipeline.stages import run_to_features
 from eagle3_mla.data.capture.backends.resident import Resident
 from eagle3_mla.data.prepare.stage import prepare
 from eagle3_mla.data.regenerate import local

@@ -7,7 +7,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from eagle3_mla.cli import eval_accept
+from eagle3_mla.cli.commands import eval_accept
 from eagle3_mla.serving_eval.evaluate.workload import Workload, WorkloadSettings
 from eagle3_mla.serving_eval.speculation.drafter import Drafter
 from tests.tiny import VOCAB

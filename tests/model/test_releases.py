@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from eagle3_mla.cli.pipeline import run_to_head
+from eagle3_mla.cli.pipeline.stages import run_to_head
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.head_files.folder import load_head
 from eagle3_mla.model.layers.attention_scope import Packed

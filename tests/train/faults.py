@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from eagle3_mla.cli import pipeline
+from eagle3_mla.cli.pipeline import stages as pipeline
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.head_files import folder as head_files
 from eagle3_mla.train import loop, one_message

@@ -15,14 +15,19 @@ from unittest import mock
 import torch
 from safetensors.torch import load_file
 
-from eagle3_mla.cli import train_commands
-from eagle3_mla.cli.pipeline import run_to_head
+from eagle3_mla.cli.commands import train as train_commands
+from eagle3_mla.cli.pipeline.stages import run_to_head
 from eagle3_mla.recipe import load_recipe
 from eagle3_mla.train.tracking import trackers
 
 ROOT = Path(__file__).parents[2]
 _FORKS = multiprocessing.get_context("forkserver")
-_PRELOADED = ["eagle3_mla.cli.pipeline", "tests.train.faults", "torch._dynamo", "torch.distributed.fsdp"]
+_PRELOADED = [
+    "eagle3_mla.cli.pipeline.stages",
+    "tests.train.faults",
+    "torch._dynamo",
+    "torch.distributed.fsdp",
+]
 _PRELOADED += ["transformers.models.auto.tokenization_auto", "transformers.tokenization_utils_tokenizers"]
 
 BACKENDS = {

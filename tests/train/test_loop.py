@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from eagle3_mla.cli import pipeline
+from eagle3_mla.cli.pipeline import stages as pipeline
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.target.checkpoint import Checkpoint

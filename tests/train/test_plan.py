@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from eagle3_mla.cli.main import app
-from eagle3_mla.cli.pipeline import run_to_head
+from eagle3_mla.cli.pipeline.stages import run_to_head
 from eagle3_mla.data.capture.stage import check_capture
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.heads.base import build_head

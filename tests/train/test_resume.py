@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from eagle3_mla.cli import pipeline
+from eagle3_mla.cli.pipeline import stages as pipeline
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.train import TrainSettings
 from eagle3_mla.train.checkpoints.resuming import FREE_SETTINGS

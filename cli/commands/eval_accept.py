@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from eagle3_mla.atomic import write_text
-from eagle3_mla.cli.application import new_app, run_app
+from eagle3_mla.cli.commands.application import new_app, run_app
 from eagle3_mla.errors import UserError
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 

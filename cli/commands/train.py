@@ -1,7 +1,7 @@
 """`capture`, `train` and `run`."""
 
-from eagle3_mla.cli.application import new_app, run_app
 from eagle3_mla.cli.arguments import Overrides, Overwrite, RecipeName
+from eagle3_mla.cli.commands.application import new_app, run_app
 from eagle3_mla.train.one_message import one_message
 
 app = new_app()
@@ -14,7 +14,7 @@ def capture(recipe: RecipeName, overrides: Overrides = None, overwrite: Overwrit
 
     with one_message():
         settings = load_recipe(recipe, overrides or [])
-        from eagle3_mla.cli.pipeline import run_to_features
+        from eagle3_mla.cli.pipeline.stages import run_to_features
 
         run_to_features(settings, overwrite)
 
@@ -26,8 +26,8 @@ def train(recipe: RecipeName, overrides: Overrides = None, overwrite: Overwrite 
 
     with one_message():
         settings = load_recipe(recipe, overrides or [])
-        from eagle3_mla.cli.pipeline import run_to_head
-        from eagle3_mla.cli.release import after_training
+        from eagle3_mla.cli.pipeline.serving_and_push import after_training
+        from eagle3_mla.cli.pipeline.stages import run_to_head
 
         run_to_head(settings, overwrite)
         after_training(settings)
@@ -40,9 +40,9 @@ def run(recipe: RecipeName, overrides: Overrides = None, overwrite: Overwrite = 
 
     with one_message():
         settings = load_recipe(recipe, overrides or [])
-        from eagle3_mla.cli.pipeline import run_to_head
-        from eagle3_mla.cli.recipe_report import report
-        from eagle3_mla.cli.release import after_training
+        from eagle3_mla.cli.pipeline.report import report
+        from eagle3_mla.cli.pipeline.serving_and_push import after_training
+        from eagle3_mla.cli.pipeline.stages import run_to_head
 
         run_to_head(settings, overwrite)
         report(settings)

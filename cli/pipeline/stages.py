@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from eagle3_mla.cli.answering import write_answers
-from eagle3_mla.cli.release import before_training
+from eagle3_mla.cli.pipeline.answers import write_answers
+from eagle3_mla.cli.pipeline.serving_and_push import before_training
 from eagle3_mla.console import say
 from eagle3_mla.data.capture.stage import capture, check_capture
 from eagle3_mla.data.prepare.stage import prepare

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
-from eagle3_mla.cli.application import new_app
+from eagle3_mla.cli.commands.application import new_app
 from eagle3_mla.console import human_bytes, say
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import write_json

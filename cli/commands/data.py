@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from eagle3_mla.cli.application import new_app
 from eagle3_mla.cli.arguments import Overrides, Overwrite, RecipeName
+from eagle3_mla.cli.commands.application import new_app
 from eagle3_mla.console import say
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import write_json
@@ -33,7 +33,7 @@ def prepare(
 ) -> None:
     """Turn the conversations into tokens and loss masks, and say what became of every row."""
     recipe = load_recipe(recipe_name, overrides or ())
-    from eagle3_mla.cli.answering import write_answers
+    from eagle3_mla.cli.pipeline.answers import write_answers
     from eagle3_mla.data.chat.loading import load_template
     from eagle3_mla.data.prepare import stage
     from eagle3_mla.data.prepare.preview import LEGEND, marked_text
@@ -69,7 +69,7 @@ def regenerate(
             "The recipe does not ask for regeneration. Set data.regenerate.backend=local to run the target "
             "here, or data.regenerate.url to use a server."
         )
-    from eagle3_mla.cli.answering import write_answers
+    from eagle3_mla.cli.pipeline.answers import write_answers
 
     with output_lock(recipe.output_dir.expanduser()):
         write_answers(recipe, overwrite, retry_dropped)
