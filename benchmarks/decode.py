@@ -21,8 +21,8 @@ from eagle3_mla.model.decoding.graphs import RecordedRounds
 from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Request
 from eagle3_mla.model.decoding.scheduler import generate_all
 from eagle3_mla.model.devices import describe_device, dtype_name, synchronize
-from eagle3_mla.model.heads.base import build_head
 from eagle3_mla.model.heads.config import derive_head_config
+from eagle3_mla.model.heads.kinds import build_head
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.target.config import TargetConfig, parse_target_config
 from eagle3_mla.model.target.loading import load_target, parameter_dtype

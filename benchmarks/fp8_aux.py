@@ -24,7 +24,7 @@ from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.model.devices import default_device
 from eagle3_mla.model.head_files.folder import load_head
 from eagle3_mla.model.target.checkpoint import Checkpoint
-from eagle3_mla.model.ttt.attention import choose_kernel
+from eagle3_mla.model.ttt.kernel_choice import choose_kernel
 from eagle3_mla.model.ttt.teacher import Teacher
 from eagle3_mla.model.ttt.unroll import Unroll
 from eagle3_mla.recipe import Recipe, load_recipe

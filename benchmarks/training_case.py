@@ -14,8 +14,9 @@ from eagle3_mla.data.batches.schedule import PackLimits, into_packs
 from eagle3_mla.data.stores.features import Features
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.model.devices import synchronize
-from eagle3_mla.model.heads.base import Head, build_head
+from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.config import HeadConfig
+from eagle3_mla.model.heads.kinds import build_head
 from eagle3_mla.model.kernels.linear import linear
 from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.layers.rope import RopeConfig

@@ -13,8 +13,8 @@ from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Rotar
 from eagle3_mla.data.stores.features import Features
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.model.head_files.eagle3_config import head_to_json
-from eagle3_mla.model.heads.base import build_head
 from eagle3_mla.model.heads.config import derive_head_config
+from eagle3_mla.model.heads.kinds import build_head
 from eagle3_mla.model.target.checkpoint import Checkpoint
 
 

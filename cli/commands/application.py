@@ -2,6 +2,7 @@
 
 import io
 import sys
+from typing import Annotated
 
 import typer
 
@@ -23,3 +24,16 @@ def run_app(app: typer.Typer) -> None:
     except UserError as error:
         print_error(str(error))
         sys.exit(2)
+
+
+RecipeName = Annotated[
+    str, typer.Argument(metavar="RECIPE", help="A YAML file, or the name of a shipped recipe.")
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Settings that replace the recipe's, as in seed=1."),
+]
+Overwrite = Annotated[
+    bool,
+    typer.Option("--overwrite", help="Replace answers, features and checkpoints made with other settings."),
+]

@@ -8,8 +8,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from eagle3_mla.cli.arguments import Overrides, Overwrite, RecipeName
-from eagle3_mla.cli.commands.application import new_app
+from eagle3_mla.cli.commands.application import Overrides, Overwrite, RecipeName, new_app
 from eagle3_mla.console import say
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import write_json

@@ -7,8 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from eagle3_mla.cli.arguments import Overrides, RecipeName
-from eagle3_mla.cli.commands.application import new_app
+from eagle3_mla.cli.commands.application import Overrides, RecipeName, new_app
 from eagle3_mla.console import say
 from eagle3_mla.recipe import load_recipe
 

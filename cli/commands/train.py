@@ -1,8 +1,7 @@
 """`capture`, `train` and `run`."""
 
-from eagle3_mla.cli.arguments import Overrides, Overwrite, RecipeName
-from eagle3_mla.cli.commands.application import new_app, run_app
-from eagle3_mla.train.one_message import one_message
+from eagle3_mla.cli.commands.application import Overrides, Overwrite, RecipeName, new_app, run_app
+from eagle3_mla.train.parallel.first_rank import one_message
 
 app = new_app()
 

@@ -5,11 +5,12 @@ from typing import Self
 
 from pydantic import model_validator
 
+from eagle3_mla.recipe.capture import CaptureSettings
 from eagle3_mla.recipe.data import DataSettings
 from eagle3_mla.recipe.draft import DraftSettings
 from eagle3_mla.recipe.hub import HubSettings
 from eagle3_mla.recipe.section import Natural, Section
-from eagle3_mla.recipe.target import CaptureSettings, TargetSettings
+from eagle3_mla.recipe.target import TargetSettings
 from eagle3_mla.recipe.train import TrainSettings
 
 

@@ -1,14 +1,10 @@
-"""The `target` and `capture` sections."""
+"""The `target` section."""
 
-from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from eagle3_mla.recipe.section import ComputeType, Count, Positive, Section, Share
-from eagle3_mla.recipe.server import ServerSettings
-
-BackendName = Literal["auto", "resident", "streamed", "transformers", "vllm", "sglang"]
+from eagle3_mla.recipe.section import ComputeType, Count, Section
 
 
 class TargetSettings(Section):
@@ -33,61 +29,3 @@ class TargetSettings(Section):
     def config_overrides(self) -> dict[str, int | str]:
         """What replaces keys of the target's config.json."""
         return self.model_dump(include={"index_topk_freq", "index_topk_pattern"}, exclude_none=True)
-
-
-class CaptureSettings(ServerSettings):
-    section = "capture"
-
-    backend: BackendName = "auto"
-    """What runs the target. `resident` holds all of it on one device and `streamed` a part of one layer;
-    `auto` takes the first that fits. `transformers` runs other architectures. `vllm` and `sglang` ask the
-    server at `url`."""
-    mode: Literal["stored", "rolling", "online"] = "stored"
-    """`stored` captures everything before training. `rolling` captures a window, trains on it and deletes
-    it. `online` captures each step's samples and writes only the held-out features."""
-    disk_gb: Positive | None = None
-    """`rolling`: gigabytes for the held-out features and one window together."""
-    passes: Count = 1
-    """`rolling`: passes over each window before it is deleted. They multiply the steps of an epoch."""
-    dir: Path | None = None
-    """The feature store, which runs may share. Default: `features/` in `output_dir`."""
-    dtype: Literal["bfloat16", "float32"] = "bfloat16"
-    """What hidden states are stored in."""
-    fp8_aux: bool = False
-    """Store the aux states in FP8, with a scale for each token and layer. The final state keeps `dtype`."""
-    batch_tokens: Count = 2048
-    """Tokens in one pass of the target. A longer sample goes alone."""
-    shard_tokens: Count = 32768
-    """Tokens in one file of the store: the most work that an interruption loses, unless `streamed`."""
-    stream_tokens: Count | None = None
-    """`streamed`: tokens that share one reading of the weights. Default: as many as memory holds."""
-
-    max_perplexity: Annotated[Positive, Field(ge=1)] = 10
-    """A capture is implausible if the target's perplexity on the supervised tokens is above this."""
-    min_agreement: Share = 0
-    """It is also implausible if the target's first choice is a smaller share of those tokens. On answers
-    that an engine gave greedily from the same weights, 0.93 is a much finer check than perplexity."""
-    implausible: Literal["warn", "stop"] = "warn"
-    """What an implausible capture leads to."""
-
-    server_dir: Path | None = None
-    """`vllm`: where the server writes states. It must have this path on both machines.
-    Default: `incoming/` in the feature store."""
-
-    @property
-    def uses_server(self) -> bool:
-        return self.backend in ("vllm", "sglang")
-
-    @model_validator(mode="after")
-    def _check_combination(self) -> Self:
-        if self.uses_server and not (self.url or "").startswith(("http://", "https://")):
-            raise ValueError(f"needs a url that starts with http:// or https:// for {self.backend}")
-        if self.url and self.backend == "auto":
-            raise ValueError("has a url, so it needs backend=vllm or backend=sglang")
-        if self.mode == "rolling" and self.disk_gb is None:
-            raise ValueError("needs disk_gb, the disk budget of mode=rolling")
-        if self.passes > 1 and self.mode != "rolling":
-            raise ValueError("takes passes only with mode=rolling; use train.epochs")
-        if self.mode == "online" and self.backend == "streamed":
-            raise ValueError("cannot stream the target for every step; use mode=rolling")
-        return self

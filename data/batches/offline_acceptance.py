@@ -15,8 +15,9 @@ from eagle3_mla.data.batches.packing import Span, build_pack, depths
 from eagle3_mla.data.batches.schedule import PackLimits, into_packs
 from eagle3_mla.data.stores.features import FeatureSource
 from eagle3_mla.model.kernels.linear import linear
+from eagle3_mla.model.ttt.pack import Pack
 from eagle3_mla.model.ttt.teacher import Teacher
-from eagle3_mla.model.ttt.unroll import Pack, Unroll
+from eagle3_mla.model.ttt.unroll import Unroll
 
 _CHUNK_LOGITS = 1 << 23
 _LIMITS = PackLimits(tokens=16384, rows=4096)

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 
 from eagle3_mla.data.stores.features import FeatureSource
-from eagle3_mla.model.ttt.attention import Run
-from eagle3_mla.model.ttt.unroll import Pack
+from eagle3_mla.model.ttt.pack import Pack, Run
 
 
 @dataclass(frozen=True)

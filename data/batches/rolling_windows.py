@@ -14,7 +14,7 @@ import numpy as np
 from eagle3_mla.console import human_bytes
 from eagle3_mla.data.batches.packing import Span
 from eagle3_mla.data.batches.schedule import Schedule, steps_in_run
-from eagle3_mla.data.stores.feature_identity import FeatureSize
+from eagle3_mla.data.stores.features import FeatureSize
 from eagle3_mla.data.stores.tokens import Samples, TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe import Recipe

@@ -16,8 +16,7 @@ from eagle3_mla.data.capture.backends.interface import Backend, Job
 from eagle3_mla.data.capture.checks import Inspector, warn_of_skipped
 from eagle3_mla.data.capture.shard_locks import lock
 from eagle3_mla.data.capture.shards import Part, Parts, fill, plan_shards
-from eagle3_mla.data.stores.feature_identity import from_fp8, to_fp8
-from eagle3_mla.data.stores.features import Features, FeatureSource, FeatureStore
+from eagle3_mla.data.stores.features import Features, FeatureSource, FeatureStore, from_fp8, to_fp8
 from eagle3_mla.data.stores.tokens import Samples
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import fingerprint

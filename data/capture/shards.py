@@ -12,8 +12,7 @@ from eagle3_mla.console import human_bytes, progress, warn
 from eagle3_mla.data.capture.backends.interface import Backend, Job, group_by_tokens
 from eagle3_mla.data.capture.checks import Inspector, warn_of_skipped
 from eagle3_mla.data.capture.shard_locks import claims
-from eagle3_mla.data.stores.feature_identity import FeatureSize
-from eagle3_mla.data.stores.features import FeatureStore, Shard
+from eagle3_mla.data.stores.features import FeatureSize, FeatureStore, Shard
 from eagle3_mla.data.stores.tokens import Samples, Split
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.machine import free_disk, rank_count

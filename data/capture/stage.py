@@ -17,8 +17,8 @@ from eagle3_mla.data.capture.checks import CHECK_FOLDER, Inspector
 from eagle3_mla.data.capture.modes import window_folder
 from eagle3_mla.data.capture.shard_locks import lock
 from eagle3_mla.data.capture.shards import Part, check_disk, fill, plan_shards, require_disk
-from eagle3_mla.data.stores.feature_identity import FeatureSettings, FeatureSize
-from eagle3_mla.data.stores.features import FEATURES, FeatureStore
+from eagle3_mla.data.stores.feature_identity import FeatureSettings
+from eagle3_mla.data.stores.features import FEATURES, FeatureSize, FeatureStore
 from eagle3_mla.data.stores.recorded_states import discard_recording
 from eagle3_mla.data.stores.tokens import SPLITS, Split, TokenStore
 from eagle3_mla.errors import UserError

@@ -4,15 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from eagle3_mla.manifest import fingerprint
-from eagle3_mla.model.devices import DTYPES, dtype_name, inference_dtype
+from eagle3_mla.model.devices import dtype_name, inference_dtype
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.target.identity import identity
 from eagle3_mla.recipe import Recipe
-
-_FP8 = torch.float8_e4m3fn
 
 
 @dataclass(frozen=True)
@@ -64,31 +61,3 @@ def config_digest(checkpoint: Checkpoint) -> str:
 def weight_digests(checkpoint: Checkpoint) -> dict[str, str]:
     checkpoint.ends()  # their files are then on this disk, so that some digest can always be compared
     return checkpoint.digests()
-
-
-@dataclass(frozen=True)
-class FeatureSize:
-    """Bytes in a store."""
-
-    per_token: int
-    per_label: int
-
-    @classmethod
-    def of(cls, hidden_size: int, aux_layers: int, dtype: str, fp8_aux: bool) -> "FeatureSize":
-        state = hidden_size * DTYPES[dtype].itemsize
-        return cls(4 + 1 + aux_layers * (hidden_size + 4 if fp8_aux else state), state)
-
-    def total(self, tokens: float, labels: float) -> float:
-        return tokens * self.per_token + labels * self.per_label
-
-
-def to_fp8(aux: Tensor, layers: int) -> tuple[Tensor, Tensor]:
-    """The values, and scales [tokens, layers]: sizes differ a hundredfold between tokens and layers."""
-    states = aux.unflatten(-1, (layers, -1)).float()
-    scales = (states.abs().amax(-1) / torch.finfo(_FP8).max).clamp(min=torch.finfo(torch.float32).tiny)
-    return (states / scales[..., None]).to(_FP8).flatten(-2), scales
-
-
-def from_fp8(values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    states = values.float().unflatten(-1, (scales.shape[-1], -1))
-    return states.mul_(scales[..., None]).to(dtype).flatten(-2)

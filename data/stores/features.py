@@ -19,13 +19,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from eagle3_mla.atomic import PARTIAL_SUFFIX, atomic_file
-from eagle3_mla.data.stores.feature_identity import (
-    FeatureSettings,
-    config_digest,
-    from_fp8,
-    to_fp8,
-    weight_digests,
-)
+from eagle3_mla.data.stores.feature_identity import FeatureSettings, config_digest, weight_digests
 from eagle3_mla.data.stores.tokens import SPLITS, Sample, Split
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import StoredFormat, fingerprint
@@ -173,3 +167,34 @@ class StoredFeatures:
 def _span(sizes: Tensor, index: int) -> slice:
     start = int(sizes[:index].sum())
     return slice(start, start + int(sizes[index]))
+
+
+_FP8 = torch.float8_e4m3fn
+
+
+@dataclass(frozen=True)
+class FeatureSize:
+    """Bytes in a store."""
+
+    per_token: int
+    per_label: int
+
+    @classmethod
+    def of(cls, hidden_size: int, aux_layers: int, dtype: str, fp8_aux: bool) -> "FeatureSize":
+        state = hidden_size * DTYPES[dtype].itemsize
+        return cls(4 + 1 + aux_layers * (hidden_size + 4 if fp8_aux else state), state)
+
+    def total(self, tokens: float, labels: float) -> float:
+        return tokens * self.per_token + labels * self.per_label
+
+
+def to_fp8(aux: Tensor, layers: int) -> tuple[Tensor, Tensor]:
+    """The values, and scales [tokens, layers]: sizes differ a hundredfold between tokens and layers."""
+    states = aux.unflatten(-1, (layers, -1)).float()
+    scales = (states.abs().amax(-1) / torch.finfo(_FP8).max).clamp(min=torch.finfo(torch.float32).tiny)
+    return (states / scales[..., None]).to(_FP8).flatten(-2), scales
+
+
+def from_fp8(values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    states = values.float().unflatten(-1, (scales.shape[-1], -1))
+    return states.mul_(scales[..., None]).to(dtype).flatten(-2)

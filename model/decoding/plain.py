@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from eagle3_mla.model.decoding.sampling import Sampling
-from eagle3_mla.model.kernels.linear import prepack
 from eagle3_mla.model.layers.attention_scope import Window, causal
 from eagle3_mla.model.layers.cache import Cache
+from eagle3_mla.model.layers.linear import prepack
 from eagle3_mla.model.layers.rope import LongRope
 from eagle3_mla.model.target.model import States, Target
 

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.head_files.eagle3_config import unscaled
-from eagle3_mla.model.head_files.eagle3_weights import assemble
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.config import HeadConfig, portable_scaling, streams_exist
+from eagle3_mla.model.heads.kinds import assemble
 from eagle3_mla.model.layers.rope import RopeConfig, Yarn
 from eagle3_mla.model.target.config import TargetConfig
 

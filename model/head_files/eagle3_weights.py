@@ -11,13 +11,12 @@ from torch import Tensor
 
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import DTYPES, dtype_name
-from eagle3_mla.model.heads.base import Head, build_head
 from eagle3_mla.model.heads.config import HeadConfig
+from eagle3_mla.model.heads.kinds import EMBEDDING, stored_shapes
 from eagle3_mla.model.storage import mistral
 from eagle3_mla.model.storage.model_files import ModelFiles
 
 WEIGHTS = "model.safetensors"
-EMBEDDING, LM_HEAD = "embed_tokens.weight", "lm_head.weight"
 _NEMO_PREFIX = "model."
 
 
@@ -122,12 +121,6 @@ class Shapes:
         )
 
 
-def stored_shapes(config: HeadConfig) -> dict[str, tuple[int, ...]]:
-    with torch.device("meta"):
-        head = build_head(config, torch.empty(0))
-    return {name: tuple(weight.shape) for name, weight in head.state_dict().items()}
-
-
 def weight_shapes(config: HeadConfig, layers: int = 1, target_width: int | None = None) -> Shapes:
     """The last two describe heads that engines serve and that we only check."""
     shapes = stored_shapes(config)
@@ -140,13 +133,3 @@ def weight_shapes(config: HeadConfig, layers: int = 1, target_width: int | None 
         for layer in range(1, layers):  # only the first layer reads the embedding too
             shapes[f"layers.{layer}.{name}"] = (shape[0], hidden) if reads_input else shape
     return Shapes(shapes)
-
-
-def assemble(
-    config: HeadConfig, weights: Mapping[str, Tensor], embedding: Tensor, vocabulary: Tensor
-) -> Head:
-    """A head made of these very tensors."""
-    with torch.device("meta"):
-        head = build_head(config, embedding, vocabulary)
-    head.load_state_dict(weights, assign=True)
-    return head

@@ -18,10 +18,10 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import dtype_name
 from eagle3_mla.model.head_files.eagle3_config import FORMAT_VERSION
 from eagle3_mla.model.head_files.eagle3_layer_ids import VERSION_KEY
-from eagle3_mla.model.head_files.eagle3_weights import LM_HEAD, assemble, stored_shapes
 from eagle3_mla.model.head_files.eagle_params import eagle_params
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.config import HeadConfig, final_state_config
+from eagle3_mla.model.heads.kinds import LM_HEAD, assemble, stored_shapes
 from eagle3_mla.model.storage import mistral
 from eagle3_mla.model.storage.quantization import BlockFp8
 from eagle3_mla.model.target.checkpoint import Checkpoint, TargetEnds

@@ -17,18 +17,11 @@ from eagle3_mla.model.head_files.corrections import Correction
 from eagle3_mla.model.head_files.d2t import MapKind, read_vocabulary
 from eagle3_mla.model.head_files.eagle3_config import architecture, head_from_json, head_to_json, pairs_halves
 from eagle3_mla.model.head_files.eagle3_layer_ids import layers_are_ambiguous
-from eagle3_mla.model.head_files.eagle3_weights import (
-    EMBEDDING,
-    LM_HEAD,
-    WEIGHTS,
-    HeadWeights,
-    assemble,
-    config_file,
-    weight_shapes,
-)
+from eagle3_mla.model.head_files.eagle3_weights import WEIGHTS, HeadWeights, config_file, weight_shapes
 from eagle3_mla.model.head_files.eagle_and_mtp import StoredHead
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.config import HeadConfig, check_fit
+from eagle3_mla.model.heads.kinds import EMBEDDING, LM_HEAD, assemble
 from eagle3_mla.model.storage import mistral
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.target.checkpoint import Checkpoint

@@ -5,14 +5,14 @@ Each further draft step feeds the row its own output and the next token, one pos
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from eagle3_mla.model.heads.config import HeadConfig
-from eagle3_mla.model.kernels.linear import Linear
 from eagle3_mla.model.layers.experts import MixtureOfExperts
+from eagle3_mla.model.layers.feed_forward import SwiGLU
+from eagle3_mla.model.layers.linear import Linear
 from eagle3_mla.model.layers.mla import MLA
-from eagle3_mla.model.layers.norm import RMSNorm, SwiGLU
+from eagle3_mla.model.layers.norm import RMSNorm
 from eagle3_mla.model.layers.rope import Rope
 from eagle3_mla.model.layers.sparse_mla import SparseMLA
 
@@ -96,50 +96,3 @@ class Head(nn.Module):
         )
         output = self.norm(stream) if index == len(self.layers) - 1 else stream
         return output, output if self.config.norm_output else stream
-
-
-class Eagle3DeepseekV2ForCausalLM(Head):
-    """Its parameters have the names that the engines load. The token enters through attention alone."""
-
-    def __init__(self, config: HeadConfig, embedding: Tensor, vocabulary: Tensor | None = None) -> None:
-        super().__init__(config, embedding, vocabulary)
-        count = len(config.aux_layers) * config.fc_norm
-        self.fc_norm = nn.ModuleList(RMSNorm(config.hidden_size, config.rms_norm_eps) for _ in range(count))
-
-    def project(self, aux: Tensor) -> Tensor:
-        if self.fc_norm:
-            parts = aux.chunk(len(self.fc_norm), -1)
-            aux = torch.cat([norm(part) for norm, part in zip(self.fc_norm, parts, strict=True)], -1)
-        return self.fc(aux.to(self.fc.weight.dtype))
-
-    def attention_input(self, index: int, tokens: Tensor, stream: Tensor) -> Tensor:
-        layer = self.layer(index)
-        embedded = layer.input_layernorm(F.embedding(tokens, self.embedding))
-        return torch.cat([embedded, layer.hidden_norm(stream)], -1)
-
-
-class EagleHead(Head):
-    """EAGLE-1 style, as Mistral Large 3 is served with."""
-
-    def enter(self, tokens: Tensor, state: Tensor, positions: Tensor) -> Tensor:
-        return self.fc(torch.cat([F.embedding(tokens, self.embedding).to(state.dtype), state], -1))
-
-
-class MtpHead(Head):
-    """The multi-token prediction layer of DeepSeek and GLM."""
-
-    def __init__(self, config: HeadConfig, embedding: Tensor, vocabulary: Tensor | None = None) -> None:
-        super().__init__(config, embedding, vocabulary)
-        self.enorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.hnorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-
-    def enter(self, tokens: Tensor, state: Tensor, positions: Tensor) -> Tensor:
-        embedded = F.embedding(tokens, self.embedding) * (positions > 0)[..., None]  # as vLLM does
-        return self.fc(torch.cat([self.enorm(embedded), self.hnorm(state)], -1))
-
-
-_CLASSES = {"eagle3": Eagle3DeepseekV2ForCausalLM, "eagle": EagleHead, "mtp": MtpHead}
-
-
-def build_head(config: HeadConfig, embedding: Tensor, vocabulary: Tensor | None = None) -> Head:
-    return _CLASSES[config.kind](config, embedding, vocabulary)

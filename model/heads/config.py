@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.layers.cache import CacheShape
+from eagle3_mla.model.layers.experts import ExpertsConfig
 from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.layers.rope import RopeConfig, Yarn
-from eagle3_mla.model.target.config import ExpertsConfig, TargetConfig, layer_cache
-from eagle3_mla.model.target.index_cache import IndexConfig
+from eagle3_mla.model.layers.sparse_mla import IndexConfig, layer_cache
+from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.recipe.draft import HeadKind
 
 # (nope, rope, value) widths for which the engines have GPU prefill kernels.

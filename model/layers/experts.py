@@ -1,14 +1,30 @@
 """DeepSeek's mixture of experts. Only the chosen experts ever run."""
 
 from contextlib import nullcontext
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from eagle3_mla.model.kernels.linear import linear
-from eagle3_mla.model.layers.norm import SwiGLU
-from eagle3_mla.model.target.config import ExpertsConfig
+from eagle3_mla.model.kernels.experts import gated, has_grouped_kernel, mix, run_expert, tokens_by_expert
+from eagle3_mla.model.layers.feed_forward import SwiGLU
+
+
+@dataclass(frozen=True)
+class ExpertsConfig:
+    first_layer: int  # the layers before it are dense
+    routed: int
+    active: int
+    shared: int
+    width: int
+    groups: int
+    active_groups: int
+    sigmoid: bool  # else the scores are a softmax
+    biased: bool  # a correction bias takes part in the choice, and a group scores by its best two
+    normalize: bool
+    scale: float
+
 
 _GATHERED_WEIGHTS = 1 << 28  # copied out at one time
 
@@ -59,19 +75,19 @@ class RoutedExperts(nn.Module):
         experts, order = chosen.flatten().sort()
         every_expert = torch.arange(len(self.down_proj), device=x.device)
         ends = torch.searchsorted(experts, every_expert, right=True, out_int32=True)
-        inner = _gated(F.grouped_mm(x[order // chosen.shape[1]], self.gate_up_proj.mT, offs=ends))
+        inner = gated(F.grouped_mm(x[order // chosen.shape[1]], self.gate_up_proj.mT, offs=ends))
         results = F.grouped_mm(inner, self.down_proj.mT, offs=ends)
-        return _mix(torch.empty_like(results).index_copy_(0, order, results), weights)
+        return mix(torch.empty_like(results).index_copy_(0, order, results), weights)
 
     def gathered(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """Copy each pair's expert out. Static shapes, for the few tokens of a recorded round."""
         inputs = x[:, None].expand(-1, chosen.shape[1], -1).flatten(0, 1)[:, None]
         size = max(_GATHERED_WEIGHTS // self.gate_up_proj.shape[1:].numel(), 1)
         results = [
-            _gated(rows @ self.gate_up_proj[experts].mT) @ self.down_proj[experts].mT
+            gated(rows @ self.gate_up_proj[experts].mT) @ self.down_proj[experts].mT
             for rows, experts in zip(inputs.split(size), chosen.flatten().split(size), strict=True)
         ]
-        return _mix(torch.cat(results)[:, 0], weights)
+        return mix(torch.cat(results)[:, 0], weights)
 
     def one_by_one(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """Run each expert on its tokens, after one read of how many they are."""
@@ -102,40 +118,3 @@ class MixtureOfExperts(nn.Module):
         tokens = x.flatten(0, -2)
         routed = self.experts(tokens, *self.gate(tokens), graph_safe).view_as(x)
         return routed if self.shared_experts is None else routed + self.shared_experts(x)
-
-
-def tokens_by_expert(chosen: Tensor, weights: Tensor, experts: int) -> list[tuple[Tensor, Tensor]]:
-    """For each expert, its tokens [count] and its weight in each of them [count, 1]. Reads the host once."""
-    order = chosen.flatten().argsort(stable=True)
-    counts = torch.bincount(chosen.flatten(), minlength=experts).tolist()
-    tokens, shares = order // chosen.shape[1], weights.flatten()[order, None]
-    return list(zip(tokens.split(counts), shares.split(counts), strict=True))
-
-
-def run_expert(x: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-    rows = len(x)
-    # oneDNN builds and keeps a kernel for every row count that it meets, so a CPU gets few different ones.
-    step = 1 << max(rows.bit_length() - 4, 0)
-    if x.is_cpu and rows % step:
-        x = F.pad(x, (0, 0, 0, -rows % step))
-    return linear(_gated(linear(x, gate_up)), down)[:rows]
-
-
-def has_grouped_kernel(weight: Tensor) -> bool:
-    """Anywhere else `grouped_mm` falls back to a loop that reads the host, which would break a graph."""
-    return (
-        weight.is_cuda
-        and weight.dtype == torch.bfloat16
-        and torch.version.hip is None
-        and torch.cuda.get_device_capability(weight.device)[0] in (9, 10)
-        and all(size % 8 == 0 for size in weight.shape[1:])
-    )
-
-
-def _gated(gate_and_up: Tensor) -> Tensor:
-    gate, up = gate_and_up.chunk(2, -1)
-    return F.silu(gate) * up
-
-
-def _mix(results: Tensor, weights: Tensor) -> Tensor:
-    return (results.unflatten(0, weights.shape) * weights[..., None]).sum(1).to(results.dtype)

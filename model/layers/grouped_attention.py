@@ -1,11 +1,31 @@
 """Llama's grouped-query attention."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor, nn
 
-from eagle3_mla.model.kernels.linear import Linear
-from eagle3_mla.model.layers.attention_scope import Packed, View, shared_key_attention
-from eagle3_mla.model.target.config import GroupedShape
+from eagle3_mla.model.kernels.attention import shared_key_attention
+from eagle3_mla.model.layers.attention_scope import Packed, View
+from eagle3_mla.model.layers.cache import CacheShape
+from eagle3_mla.model.layers.linear import Linear
+
+
+@dataclass(frozen=True)
+class GroupedShape:
+    """Llama's attention: each group of query heads shares a key and a value."""
+
+    heads: int
+    groups: int
+    width: int
+
+    @property
+    def rope_width(self) -> int:
+        return self.width
+
+    @property
+    def cache(self) -> CacheShape:
+        return CacheShape(2, self.groups, self.width)
 
 
 class GroupedAttention(nn.Module):

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from eagle3_mla.model.kernels.linear import Linear
-from eagle3_mla.model.layers.attention_scope import Packed, View, fused_attention, shared_key_attention
+from eagle3_mla.model.kernels.attention import fused_attention, shared_key_attention
+from eagle3_mla.model.layers.attention_scope import Packed, View
 from eagle3_mla.model.layers.cache import CacheShape
+from eagle3_mla.model.layers.linear import Linear
 from eagle3_mla.model.layers.norm import RMSNorm
 from eagle3_mla.model.layers.rope import RopeConfig, Rotation
 

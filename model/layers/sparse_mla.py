@@ -3,15 +3,33 @@
 Shapes depend on the view alone and nothing reads the host, so a pass can be recorded as a graph.
 """
 
+from dataclasses import dataclass, replace
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from eagle3_mla.model.kernels.linear import Linear
-from eagle3_mla.model.layers.attention_scope import Packed, View, Window, fused_attention
+from eagle3_mla.model.kernels.attention import fused_attention
+from eagle3_mla.model.layers.attention_scope import Packed, View, Window
+from eagle3_mla.model.layers.cache import CacheShape
+from eagle3_mla.model.layers.grouped_attention import GroupedShape
+from eagle3_mla.model.layers.linear import Linear
 from eagle3_mla.model.layers.mla import MLA, MLAShape
 from eagle3_mla.model.layers.rope import RopeConfig, Rotation
-from eagle3_mla.model.target.index_cache import IndexConfig
+
+
+@dataclass(frozen=True)
+class IndexConfig:
+    heads: int
+    width: int
+    top_k: int
+    interleaved: bool  # how the indexer's RoPE pairs, which need not be how attention's does
+    pattern: str  # for each layer: F runs its indexer, S reuses the selection before it
+
+    def is_reused(self, layer: int) -> bool:
+        """Whether the next layer needs this one's selection."""
+        return self.pattern[layer + 1 : layer + 2] == "S"
+
 
 SCORES_AT_ONCE = 1 << 26  # bounds the indexer's [queries, heads, keys] scores, and an attention mask
 _KEY_NORM_EPS = 1e-6
@@ -143,3 +161,9 @@ def _bias_of(chosen: Tensor, context: int, dtype: torch.dtype) -> Tensor:
     """[rows, 1, queries, context]: 0 on the chosen keys, -inf elsewhere."""
     hidden = torch.full((*chosen.shape[:2], context), -torch.inf, dtype=dtype, device=chosen.device)
     return hidden.scatter_(2, chosen.long(), 0.0)[:, None]
+
+
+def layer_cache(attention: MLAShape | GroupedShape, index: IndexConfig | None) -> CacheShape:
+    """An indexer's key is kept after the latent."""
+    shape = attention.cache
+    return replace(shape, width=shape.width + index.width) if index else shape

@@ -1,54 +1,25 @@
 """A target's config, read without transformers: it does not know every `model_type` here."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.layers.cache import CacheShape
+from eagle3_mla.model.layers.experts import ExpertsConfig
+from eagle3_mla.model.layers.grouped_attention import GroupedShape
 from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.layers.rope import RopeConfig
+from eagle3_mla.model.layers.sparse_mla import IndexConfig, layer_cache
 from eagle3_mla.model.storage import mistral
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.storage.quantization import Quantization, parse_quantization
-from eagle3_mla.model.target.index_cache import IndexConfig, parse_index_config
+from eagle3_mla.model.target.index_cache import parse_index_config
 
 _SPARSE_TYPES = ("deepseek_v32", "glm_moe_dsa")
 _DEEPSEEK_TYPES = ("deepseek_v2", "deepseek_v3", "kimi_k2", "glm4_moe_lite", mistral.TYPE, *_SPARSE_TYPES)
 _LLAMA_TYPES = ("llama",)
 _Part = TypeVar("_Part")
-
-
-@dataclass(frozen=True)
-class GroupedShape:
-    """Llama's attention: each group of query heads shares a key and a value."""
-
-    heads: int
-    groups: int
-    width: int
-
-    @property
-    def rope_width(self) -> int:
-        return self.width
-
-    @property
-    def cache(self) -> CacheShape:
-        return CacheShape(2, self.groups, self.width)
-
-
-@dataclass(frozen=True)
-class ExpertsConfig:
-    first_layer: int  # the layers before it are dense
-    routed: int
-    active: int
-    shared: int
-    width: int
-    groups: int
-    active_groups: int
-    sigmoid: bool  # else the scores are a softmax
-    biased: bool  # a correction bias takes part in the choice, and a group scores by its best two
-    normalize: bool
-    scale: float
 
 
 @dataclass(frozen=True)
@@ -80,12 +51,6 @@ class TargetConfig:
 
     def has_experts(self, layer: int) -> bool:
         return self.experts is not None and layer >= self.experts.first_layer
-
-
-def layer_cache(attention: MLAShape | GroupedShape, index: IndexConfig | None) -> CacheShape:
-    """An indexer's key is kept after the latent."""
-    shape = attention.cache
-    return replace(shape, width=shape.width + index.width) if index else shape
 
 
 def read_target_config(model: str) -> TargetConfig:

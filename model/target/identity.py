@@ -8,9 +8,11 @@ from its default.
 
 from typing import Any
 
+from eagle3_mla.model.layers.experts import ExpertsConfig
+from eagle3_mla.model.layers.grouped_attention import GroupedShape
 from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.layers.rope import Llama3, LongRope, RopeConfig, Yarn
-from eagle3_mla.model.target.config import ExpertsConfig, GroupedShape, TargetConfig
+from eagle3_mla.model.target.config import TargetConfig
 
 
 def identity(config: TargetConfig) -> dict[str, Any]:

@@ -1,26 +1,13 @@
 """The settings of DeepSeek sparse attention, and IndexCache's choice of the layers that select."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.layers.sparse_mla import IndexConfig
 
 _SCHEDULE_KEYS = ("indexer_types", "index_topk_pattern", "index_topk_freq")
 _LETTERS = {"F": "F", "full": "F", "S": "S", "shared": "S"}
-
-
-@dataclass(frozen=True)
-class IndexConfig:
-    heads: int
-    width: int
-    top_k: int
-    interleaved: bool  # how the indexer's RoPE pairs, which need not be how attention's does
-    pattern: str  # for each layer: F runs its indexer, S reuses the selection before it
-
-    def is_reused(self, layer: int) -> bool:
-        """Whether the next layer needs this one's selection."""
-        return self.pattern[layer + 1 : layer + 2] == "S"
 
 
 def parse_index_config(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> IndexConfig:

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import default_device, inference_dtype
 from eagle3_mla.model.layers.experts import MixtureOfExperts
+from eagle3_mla.model.layers.grouped_attention import GroupedShape
 from eagle3_mla.model.layers.norm import RMSNorm
 from eagle3_mla.model.storage.quantization import StoredWeight
 from eagle3_mla.model.target.checkpoint import Checkpoint
-from eagle3_mla.model.target.config import GroupedShape, TargetConfig
+from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.model import Target, TargetLayer
 
 Weights = dict[str, StoredWeight]

@@ -7,13 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from eagle3_mla.model.kernels.linear import Linear
 from eagle3_mla.model.layers.attention_scope import View, Window
 from eagle3_mla.model.layers.cache import Cache
 from eagle3_mla.model.layers.experts import MixtureOfExperts
+from eagle3_mla.model.layers.feed_forward import SwiGLU
 from eagle3_mla.model.layers.grouped_attention import GroupedAttention
+from eagle3_mla.model.layers.linear import Linear
 from eagle3_mla.model.layers.mla import MLA, MLAShape
-from eagle3_mla.model.layers.norm import RMSNorm, SwiGLU
+from eagle3_mla.model.layers.norm import RMSNorm
 from eagle3_mla.model.layers.rope import Rope
 from eagle3_mla.model.layers.sparse_mla import Selection, SparseMLA
 from eagle3_mla.model.target.config import TargetConfig

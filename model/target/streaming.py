@@ -11,8 +11,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from eagle3_mla.model.kernels.experts import run_expert, tokens_by_expert
 from eagle3_mla.model.layers.attention_scope import Packed
-from eagle3_mla.model.layers.experts import MixtureOfExperts, run_expert, tokens_by_expert
+from eagle3_mla.model.layers.experts import MixtureOfExperts
 from eagle3_mla.model.layers.rope import Rope
 from eagle3_mla.model.layers.sparse_mla import Selection
 from eagle3_mla.model.target.checkpoint import Checkpoint

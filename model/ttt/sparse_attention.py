@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from eagle3_mla.model.layers.sparse_mla import SCORES_AT_ONCE, SparseMLA, index_scores
-from eagle3_mla.model.ttt.attention import Keys, Run
+from eagle3_mla.model.ttt.attention import Keys
+from eagle3_mla.model.ttt.pack import Run
 
 
 def outgrows(top_k: int, runs: Sequence[Run], own: Sequence[Keys]) -> bool:

@@ -6,7 +6,6 @@ EAGLE heads have, run step 0 on every row.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
 
@@ -19,41 +18,11 @@ from eagle3_mla.model.kernels.mergeable_attention import Kernel
 from eagle3_mla.model.layers.mla import MLA
 from eagle3_mla.model.layers.rope import Rotation
 from eagle3_mla.model.layers.sparse_mla import SparseMLA
-from eagle3_mla.model.ttt.attention import Keys, Run, kernel_inputs, ttt_attention
+from eagle3_mla.model.ttt.attention import Keys, kernel_inputs, ttt_attention
+from eagle3_mla.model.ttt.pack import Pack, Run
 from eagle3_mla.model.ttt.sparse_attention import outgrows, sparse_ttt_attention
 
 _RECOMPUTED_TOKENS = 4096  # tokens whose step-0 activations exist at one time under recomputation
-
-
-@dataclass(frozen=True)
-class Pack:
-    """Samples side by side, with no padding.
-
-    Label i is the target's distribution one position after row i. So at step k, row i - k is fed the
-    token that row i has at step 0, and is trained on label i, provided that both lie in one run.
-    """
-
-    next_tokens: Tensor  # [tokens]: at t, token t + 1
-    aux: Tensor  # [tokens, aux layers * hidden]
-    positions: Tensor  # [tokens], counted from each sample's start
-    rows: Tensor  # [rows]: the tokens that are trained
-    final: Tensor  # [rows, hidden]: the target's final state at each label
-    weights: Tensor  # [steps, rows]: of each label at each step; 0 where it has no row
-    runs: tuple[Run, ...]
-
-    @property
-    def samples(self) -> tuple[Run, ...]:
-        """All tokens, as one run for each sample."""
-        ends = {run.sample_start: run.start + run.count for run in self.runs}
-        return tuple(Run(start, start, end - start) for start, end in ends.items())
-
-    def map(self, change: Callable[[Tensor], Tensor]) -> "Pack":
-        tensors = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "runs"}
-        changed: dict[str, Any] = {name: change(tensor) for name, tensor in tensors.items()}
-        return replace(self, **changed)
-
-    def to(self, device: torch.device) -> "Pack":
-        return self.map(lambda tensor: tensor.to(device, non_blocking=True))
 
 
 class Unroll:

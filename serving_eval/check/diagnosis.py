@@ -8,11 +8,12 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import default_device, inference_dtype
 from eagle3_mla.model.head_files import eagle3_config as head_json
 from eagle3_mla.model.head_files.eagle3_layer_ids import sglang_layers, vllm_layers
-from eagle3_mla.model.head_files.eagle3_weights import DamagedWeights, HeadWeights, stored_shapes
+from eagle3_mla.model.head_files.eagle3_weights import DamagedWeights, HeadWeights
 from eagle3_mla.model.head_files.eagle_and_mtp import StoredHead
 from eagle3_mla.model.head_files.folder import head_kind, load_head
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.config import HeadConfig
+from eagle3_mla.model.heads.kinds import stored_shapes
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.serving_eval.check.misreadings import (

@@ -14,7 +14,7 @@ from eagle3_mla.model.head_files.corrections import Correction
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.config import HeadConfig, default_aux_layers, streams_exist
 from eagle3_mla.model.target.config import TargetConfig
-from eagle3_mla.model.ttt.attention import choose_kernel
+from eagle3_mla.model.ttt.kernel_choice import choose_kernel
 from eagle3_mla.model.ttt.teacher import Teacher
 from eagle3_mla.model.ttt.unroll import Unroll
 

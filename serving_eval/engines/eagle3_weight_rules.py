@@ -7,8 +7,9 @@ from typing import Any
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.head_files.d2t import MapHoldsIds, read_vocabulary
 from eagle3_mla.model.head_files.eagle3_config import head_layers
-from eagle3_mla.model.head_files.eagle3_weights import EMBEDDING, LM_HEAD, HeadWeights, is_copy, weight_shapes
+from eagle3_mla.model.head_files.eagle3_weights import HeadWeights, is_copy, weight_shapes
 from eagle3_mla.model.heads.config import HeadConfig
+from eagle3_mla.model.heads.kinds import EMBEDDING, LM_HEAD
 from eagle3_mla.model.target.checkpoint import TargetEnds
 from eagle3_mla.serving_eval.engines.commands import SGLANG, TENSORRT, VLLM
 from eagle3_mla.serving_eval.engines.findings import EXPORT, Finding, misread, refused, unconfirmed

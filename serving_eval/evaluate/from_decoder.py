@@ -10,7 +10,8 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.capacity import decoding_obstacle
 from eagle3_mla.model.devices import describe_device, dtype_name
 from eagle3_mla.model.head_files.folder import read_head_config
-from eagle3_mla.model.layers.experts import RoutedExperts, has_grouped_kernel
+from eagle3_mla.model.kernels.experts import has_grouped_kernel
+from eagle3_mla.model.layers.experts import RoutedExperts
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.serving_eval.engines.commands import SGLANG, Launch, serve_commands

@@ -13,7 +13,7 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import describe_device, dtype_name
 from eagle3_mla.model.head_files.folder import load_head, read_head_config
 from eagle3_mla.model.target.checkpoint import Checkpoint
-from eagle3_mla.model.ttt.attention import choose_kernel
+from eagle3_mla.model.ttt.kernel_choice import choose_kernel
 from eagle3_mla.model.ttt.teacher import Teacher
 from eagle3_mla.model.ttt.unroll import Unroll
 from eagle3_mla.serving_eval.report.results import Conditions, HeadResult, Report, tally_rounds

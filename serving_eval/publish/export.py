@@ -19,11 +19,12 @@ from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import dtype_name
 from eagle3_mla.model.head_files.corrections import Correction
-from eagle3_mla.model.head_files.d2t import MapKind, with_vocabulary
+from eagle3_mla.model.head_files.d2t import MapKind
 from eagle3_mla.model.head_files.eagle3_config import pairs_halves
 from eagle3_mla.model.head_files.eagle_and_mtp import check_writable
 from eagle3_mla.model.head_files.folder import file_names, load_head, write_head_files
 from eagle3_mla.model.heads.base import Head
+from eagle3_mla.model.heads.vocabulary import with_vocabulary
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.target.tokenizer import load_tokenizer, stop_tokens

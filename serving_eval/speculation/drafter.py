@@ -8,9 +8,9 @@ from torch import Tensor
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.plain import Phase
 from eagle3_mla.model.heads.base import Head
-from eagle3_mla.model.kernels.linear import prepack
 from eagle3_mla.model.layers.attention_scope import Window, causal
 from eagle3_mla.model.layers.cache import Cache
+from eagle3_mla.model.layers.linear import prepack
 from eagle3_mla.serving_eval.speculation.tree import Candidates
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 

@@ -11,8 +11,8 @@ import torch
 from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.head_files.folder import load_head, save_head
-from eagle3_mla.model.heads.base import build_head
 from eagle3_mla.model.heads.config import derive_head_config
+from eagle3_mla.model.heads.kinds import build_head
 from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.machine import Machine
 from eagle3_mla.model.target.checkpoint import Checkpoint

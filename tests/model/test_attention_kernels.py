@@ -21,7 +21,8 @@ from eagle3_mla.model.kernels.mergeable_attention import (
 )
 from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.ttt import attention as ttt_attention
-from eagle3_mla.model.ttt.attention import Run, choose_kernel, kernel_error
+from eagle3_mla.model.ttt.kernel_choice import choose_kernel, kernel_error
+from eagle3_mla.model.ttt.pack import Run
 
 CPU = torch.device("cpu")
 SHAPES = [MLAShape(2, 16, 16, 128, 64, 128), MLAShape(2, 16, 16, 16, 8, 32)]

@@ -12,13 +12,13 @@ from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Rotar
 from eagle3_mla.data.batches.packing import Span, build_pack
 from eagle3_mla.data.stores.features import Features
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.head_files.d2t import with_vocabulary
 from eagle3_mla.model.head_files.eagle3_config import ENGINE_DEFAULTS
 from eagle3_mla.model.head_files.folder import load_head, read_head_config, save_head
-from eagle3_mla.model.heads.base import build_head
 from eagle3_mla.model.heads.config import derive_head_config
+from eagle3_mla.model.heads.kinds import build_head
+from eagle3_mla.model.heads.vocabulary import with_vocabulary
 from eagle3_mla.model.target.checkpoint import Checkpoint
-from eagle3_mla.model.ttt.attention import choose_kernel
+from eagle3_mla.model.ttt.kernel_choice import choose_kernel
 from eagle3_mla.model.ttt.unroll import Unroll
 from tests import published
 from tests.heads import dense_logits, random_features, random_head

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from eagle3_mla.model.kernels import linear as module
-from eagle3_mla.model.kernels.linear import Linear, linear, prepack
+from eagle3_mla.model.kernels.linear import linear
+from eagle3_mla.model.layers.linear import Linear, prepack
 
 pytestmark = pytest.mark.skipif(not module._HAS_ONEDNN, reason="needs oneDNN on an x86 processor")
 

@@ -8,8 +8,8 @@ import torch
 from eagle3_mla.data.batches.packing import Span, build_pack
 from eagle3_mla.data.stores.features import Features
 from eagle3_mla.data.stores.tokens import Sample
-from eagle3_mla.model.heads.base import build_head
 from eagle3_mla.model.heads.config import derive_head_config
+from eagle3_mla.model.heads.kinds import build_head
 from eagle3_mla.model.kernels.mergeable_attention import CpuFlashKernel
 from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.target.checkpoint import Checkpoint

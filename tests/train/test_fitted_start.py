@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from eagle3_mla.data.batches.packing import Span, build_pack
-from eagle3_mla.model.heads.base import build_head
 from eagle3_mla.model.heads.config import derive_head_config
+from eagle3_mla.model.heads.kinds import build_head
 from eagle3_mla.model.kernels.mergeable_attention import CpuFlashKernel
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.ttt.unroll import Unroll

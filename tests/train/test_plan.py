@@ -11,8 +11,8 @@ from eagle3_mla.cli.main import app
 from eagle3_mla.cli.pipeline.stages import run_to_head
 from eagle3_mla.data.capture.stage import check_capture
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.heads.base import build_head
 from eagle3_mla.model.heads.config import kernels_take
+from eagle3_mla.model.heads.kinds import build_head
 from eagle3_mla.model.target.model import Target
 from eagle3_mla.recipe import load_recipe
 from eagle3_mla.recipe.loading import shipped_folder

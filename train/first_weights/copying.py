@@ -19,7 +19,7 @@ from torch import Tensor
 
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.config import HeadConfig
-from eagle3_mla.model.ttt.unroll import Pack
+from eagle3_mla.model.ttt.pack import Pack
 from eagle3_mla.train.first_weights.algebra import normed, signed
 
 _MATCH_SCORE = 12.0  # the attention score of a key that is just as guessed

@@ -17,12 +17,12 @@ from eagle3_mla.data.prepare.draft_vocabulary import (
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import default_device, training_dtype
-from eagle3_mla.model.head_files.d2t import with_vocabulary
-from eagle3_mla.model.head_files.eagle3_weights import LM_HEAD
 from eagle3_mla.model.head_files.eagle_and_mtp import TARGETS_OWN, check_writable
 from eagle3_mla.model.head_files.folder import load_head, read_head_config
-from eagle3_mla.model.heads.base import Head, build_head
+from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.config import HeadConfig, derive_eagle_config, derive_head_config
+from eagle3_mla.model.heads.kinds import LM_HEAD, build_head
+from eagle3_mla.model.heads.vocabulary import with_vocabulary
 from eagle3_mla.model.layers.experts import RoutedExperts
 from eagle3_mla.model.target.checkpoint import Checkpoint
 from eagle3_mla.model.target.tokenizer import load_tokenizer, stop_tokens

@@ -21,7 +21,7 @@ from eagle3_mla.data.prepare.draft_vocabulary import count_tokens
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.config import HeadConfig
-from eagle3_mla.model.ttt.unroll import Pack
+from eagle3_mla.model.ttt.pack import Pack
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.first_weights.algebra import normed, signed
 from eagle3_mla.train.first_weights.copying import LatentShares, start_copying

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from eagle3_mla.train.parallel.ranks import Ranks
@@ -62,50 +61,3 @@ class Replicated:
         weights = list(self.learner.parameters())
         gradients = [weight.grad for weight in weights if weight.grad is not None]
         return [*weights, *gradients, *self.learner.buffers()]
-
-
-class FullySharded(Replicated):
-    """FSDP2. The learner is one unit, since every TTT step of a pack reads all of the head's weights."""
-
-    def _wrap(self) -> nn.Module:
-        from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import fully_shard
-
-        mesh = init_device_mesh(self.ranks.device.type, (self.ranks.count,))
-        fully_shard(self.learner, mesh=mesh, reshard_after_forward=False)
-        return self.learner
-
-    def describe(self) -> str:
-        return f"{self.ranks.count} ranks under FSDP2"
-
-    def accumulate(self, inputs: tuple[Any, ...], last: bool) -> tuple[Tensor, Tensor]:
-        self.model.set_requires_gradient_sync(last)
-        self.model.set_reshard_after_backward(last)
-        return super().accumulate(inputs, last=True)
-
-    def whole_weight(self, weight: Any) -> Tensor:
-        return weight.detach().full_tensor()
-
-    def whole_gradient(self, weight: Any) -> Tensor | None:
-        return None if weight.grad is None else weight.grad.full_tensor()
-
-    def publish(self, weight: Any, updated: Tensor | None, owner: int) -> None:
-        from torch.distributed.tensor import distribute_tensor
-
-        whole = torch.empty(weight.shape, device=self.ranks.device) if updated is None else updated
-        weight.detach().copy_(
-            distribute_tensor(whole, weight.device_mesh, weight.placements, src_data_rank=owner)
-        )
-
-    def end_step(self) -> None:
-        self.learner.zero_grad()
-
-    @contextmanager
-    def unsharded(self) -> Iterator[None]:
-        self.model.unshard()
-        yield
-        self.model.reshard()
-
-    def tensors(self) -> list[Tensor]:
-        shards: list[Any] = list(self.learner.parameters())
-        return [*(shard.detach().to_local() for shard in shards), *self.learner.buffers()]

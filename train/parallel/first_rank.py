@@ -8,10 +8,12 @@ import itertools
 import math
 import os
 import shutil
+import signal
+import sys
 import time
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from eagle3_mla.atomic import write_text
@@ -76,3 +78,23 @@ def _answer(box: Path, others: int, failure: str | None, patience: float) -> Non
             )
         time.sleep(_POLL_SECONDS)
     shutil.rmtree(box, ignore_errors=True)
+
+
+_TURN_SECONDS = 5
+
+
+@contextmanager
+def one_message() -> Iterator[None]:
+    """The first rank raises at once, and the launcher ends the others while they wait for their turn.
+
+    A rank whose turn comes has met the error alone, or is the first on another node. It reports it too.
+    """
+    try:
+        yield
+    except UserError as error:
+        launch = Launch.from_environment()
+        if launch.rank == 0:
+            raise
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(2))
+        time.sleep(_TURN_SECONDS * (1 + (launch.local_rank or 0)))
+        raise UserError(f"(rank {launch.rank}) {error}") from error

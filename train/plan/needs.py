@@ -9,7 +9,7 @@ import torch
 
 from eagle3_mla.data.batches.rolling_windows import Windows
 from eagle3_mla.data.capture.backends.memory import CaptureMemory
-from eagle3_mla.data.stores.feature_identity import FeatureSize
+from eagle3_mla.data.stores.features import FeatureSize
 from eagle3_mla.data.stores.recorded_states import recorded_layers
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import DTYPES, default_device, describe_device, inference_dtype, training_dtype

@@ -8,8 +8,8 @@ import torch
 
 from eagle3_mla.data.batches.schedule import steps_in_epoch, steps_in_run
 from eagle3_mla.model.devices import DTYPES
-from eagle3_mla.model.heads.base import build_head
 from eagle3_mla.model.heads.config import HeadConfig
+from eagle3_mla.model.heads.kinds import build_head
 from eagle3_mla.model.machine import Memory
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.first_weights.head import is_trained

@@ -17,7 +17,7 @@ from eagle3_mla.data.capture.modes import MakeRoom, open_supply
 from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.model.heads.config import HeadConfig
-from eagle3_mla.model.ttt.unroll import Pack
+from eagle3_mla.model.ttt.pack import Pack
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.step.pack_loss import loss_scales
 from eagle3_mla.train.step.sampled_vocabulary import VocabularySample, VocabularySampler

@@ -6,9 +6,10 @@ from torch import Tensor, nn
 
 from eagle3_mla.model.devices import training_dtype
 from eagle3_mla.model.heads.base import Head
-from eagle3_mla.model.ttt.attention import choose_kernel
+from eagle3_mla.model.ttt.kernel_choice import choose_kernel
+from eagle3_mla.model.ttt.pack import Pack
 from eagle3_mla.model.ttt.teacher import Teacher
-from eagle3_mla.model.ttt.unroll import Pack, Unroll
+from eagle3_mla.model.ttt.unroll import Unroll
 from eagle3_mla.recipe.train import TrainSettings
 from eagle3_mla.train.step.chunked_loss import STATISTICS, Objective, head_loss
 from eagle3_mla.train.step.sampled_vocabulary import VocabularySample

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from eagle3_mla.launch import Launch
-from eagle3_mla.model.head_files.eagle3_weights import assemble
 from eagle3_mla.model.heads.base import Head
+from eagle3_mla.model.heads.kinds import assemble
 from eagle3_mla.recipe import Recipe
-from eagle3_mla.train.parallel.ddp import FullySharded, Replicated
+from eagle3_mla.train.parallel.ddp import Replicated
 from eagle3_mla.train.parallel.deepspeed_zero import Zero
+from eagle3_mla.train.parallel.fsdp import FullySharded
 from eagle3_mla.train.parallel.ranks import Ranks
 from eagle3_mla.train.parallel.shared_optimizer import SharedOptimizer
 from eagle3_mla.train.step.feed import Batch

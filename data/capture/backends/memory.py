@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from eagle3_mla.data.stores.feature_identity import FeatureSize
+from eagle3_mla.data.stores.features import FeatureSize
 from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.layers.sparse_mla import SCORES_AT_ONCE
 from eagle3_mla.model.machine import Machine, Memory

@@ -1,0 +1,22 @@
+"""The target's multi-token prediction (MTP) layer as a head."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from eagle3_mla.model.heads.base import Head
+from eagle3_mla.model.heads.config import HeadConfig
+from eagle3_mla.model.layers.norm import RMSNorm
+
+
+class MtpHead(Head):
+    """The multi-token prediction layer of DeepSeek and GLM."""
+
+    def __init__(self, config: HeadConfig, embedding: Tensor, vocabulary: Tensor | None = None) -> None:
+        super().__init__(config, embedding, vocabulary)
+        self.enorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.hnorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+
+    def enter(self, tokens: Tensor, state: Tensor, positions: Tensor) -> Tensor:
+        embedded = F.embedding(tokens, self.embedding) * (positions > 0)[..., None]  # as vLLM does
+        return self.fc(torch.cat([self.enorm(embedded), self.hnorm(state)], -1))

@@ -1,0 +1,62 @@
+"""The linear layer, and packing its weights for decoding on a CPU."""
+
+import time
+from collections.abc import Callable
+
+import psutil
+import torch
+from torch import Tensor, nn
+
+from eagle3_mla.model.kernels.linear import HAS_ONEDNN, MKL_IS_SLOW, SMALL_WEIGHT, linear, onednn_linear
+
+_MKL_FEW_ROWS = 3  # where MKL is fast at all, it has a path of its own up to here
+
+
+class Linear(nn.Module):
+    """No bias, and no initialisation: the weight is loaded, or drawn by the module that owns it."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(outputs, inputs))
+        self.packed: Tensor | None = None
+        self.plain_rows = 0  # up to this many rows, the plain weight is the faster one
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.packed is not None and x.numel() > self.plain_rows * x.shape[-1]:
+            return onednn_linear(x, self.packed)
+        return linear(x, self.weight)
+
+
+def prepack(model: nn.Module) -> None:
+    """Ready a frozen model for decoding on a CPU, if memory allows a second copy of its weights."""
+    layers = [
+        layer
+        for layer in model.modules()
+        if isinstance(layer, Linear)
+        and layer.packed is None
+        and layer.weight.is_cpu
+        and layer.weight.numel() >= SMALL_WEIGHT
+    ]
+    size = sum(layer.weight.nbytes for layer in layers)
+    if not (HAS_ONEDNN and layers) or size > psutil.virtual_memory().available / 2:
+        return
+    dtype = layers[0].weight.dtype
+    if dtype != torch.float32 and not (dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()):
+        return
+    for layer in layers:
+        layer.packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 8)
+
+    rows = [torch.ones(1, layer.weight.shape[1], dtype=dtype) for layer in layers]
+    plain = _best_time(lambda: [linear(x, layer.weight) for x, layer in zip(rows, layers, strict=True)])
+    packed = _best_time(lambda: [layer(x) for x, layer in zip(rows, layers, strict=True)])
+    for layer in layers:
+        layer.plain_rows = _MKL_FEW_ROWS if plain < packed and not MKL_IS_SLOW else 0
+
+
+def _best_time(work: Callable[[], object]) -> float:
+    times = []
+    for _ in range(3):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return min(times)
