@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.generated_target import FORMATS, KIMI, SMALL, RandomCheckpoint, write_target
+from benchmarks.generated_target import FORMATS, KIMI, SMALL, RandomWeights, write_target
 from eagle3_mla.console import human_bytes
 from eagle3_mla.data.capture.backends.choice import open_backend
 from eagle3_mla.data.capture.backends.interface import Job
@@ -26,7 +26,7 @@ from eagle3_mla.data.stores.feature_identity import FeatureSettings
 from eagle3_mla.data.stores.tokens import Sample, write_tokens
 from eagle3_mla.model.devices import default_device, describe_device, dtype_name, inference_dtype, synchronize
 from eagle3_mla.model.machine import Machine
-from eagle3_mla.model.target.checkpoint import open_checkpoint
+from eagle3_mla.model.target.checkpoint import open_target
 from eagle3_mla.model.target.sizes import TargetSize
 from eagle3_mla.model.target.streaming import stream_layers
 from eagle3_mla.recipe import Recipe, load_recipe
@@ -110,7 +110,7 @@ def layer(folder: Path | None = None) -> Figures:
         "first_k_dense_replace": 0,
         "vocab_size": 8192,
     }
-    checkpoint = RandomCheckpoint(shape | FORMATS["INT4"])
+    checkpoint = RandomWeights(shape | FORMATS["INT4"])
     size, length = TargetSize.of(checkpoint.config), 2048
     room = (Machine.here(device).gpu or 0) * 0.8 - 2 * size.prefetch_bytes
     count = int(np.clip(room // (6 * checkpoint.config.hidden_size * length), 2, 256))
@@ -132,7 +132,7 @@ def gpu_figures() -> list[tuple[str, str]]:
 def _runner(recipe: Recipe, samples: list[Sample]) -> Callable[[], torch.Tensor]:
     device = default_device()
     settings = FeatureSettings({}, "", {}, dtype_name(inference_dtype("auto", device)), AUX_LAYERS, "float32")
-    backend = open_backend(Job(recipe, open_checkpoint(recipe), settings, device), SAMPLE_TOKENS)
+    backend = open_backend(Job(recipe, open_target(recipe), settings, device), SAMPLE_TOKENS)
     return lambda: torch.cat([item.final for item in backend.run(samples, lambda done: None)])
 
 

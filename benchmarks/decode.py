@@ -23,12 +23,12 @@ from eagle3_mla.model.decoding.scheduler import generate_all
 from eagle3_mla.model.devices import describe_device, dtype_name, synchronize
 from eagle3_mla.model.heads.config import derive_head_config
 from eagle3_mla.model.heads.kinds import build_head
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.config import TargetConfig, parse_target_config
 from eagle3_mla.model.target.loading import load_target, parameter_dtype
 from eagle3_mla.model.target.model import Target
 from eagle3_mla.serving_eval.evaluate.round_time import time_round
-from eagle3_mla.serving_eval.evaluate.side_by_side import Draft, Runtime, Timing, time_side_by_side
+from eagle3_mla.serving_eval.evaluate.side_by_side import HeadUnderTest, Runtime, Timing, time_side_by_side
 from eagle3_mla.serving_eval.evaluate.workload import BUILT_IN_PROMPTS, Workload, WorkloadSettings
 from eagle3_mla.serving_eval.speculation.decoder import SpeculativeDecoder, load_head_beside
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
@@ -107,13 +107,13 @@ def gpu_figures() -> list[tuple[str, str]]:
 def compare(args: argparse.Namespace) -> None:
     from transformers import AutoModelForCausalLM
 
-    checkpoint = Checkpoint(args.target)
+    checkpoint = ModelWeights(args.target)
     target, shape = load_target(checkpoint, args.dtype), TreeShape.of(args.depth, args.topk, args.tree_tokens)
     settings = WorkloadSettings(args.prompts, max_new_tokens=args.max_new_tokens, timed=args.timed)
     workload = Workload.load(args.target, checkpoint.config.max_positions, settings)
     requests = [workload.request(index, []) for (index,) in workload.timed_batches()]
     runtime = Runtime(target, workload, compile=args.compile)
-    draft = Draft(args.draft, load_head_beside(args.draft, checkpoint, target), shape)
+    draft = HeadUnderTest(args.draft, load_head_beside(args.draft, checkpoint, target), shape)
     model = AutoModelForCausalLM.from_pretrained(args.target, dtype=target.dtype).to(target.device)
 
     def ours(rounds: RecordedRounds, request: Request) -> list[int]:

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from eagle3_mla.model.storage.quantization import BlockFp8, PackedInt4, StoredWeight
-from eagle3_mla.model.target.checkpoint import Checkpoint, TargetEnds
+from eagle3_mla.model.target.checkpoint import ModelWeights, SharedTensors
 from eagle3_mla.model.target.config import parse_target_config
 from eagle3_mla.model.target.loading import read_expert, read_trunk
 from eagle3_mla.model.target.sizes import TargetSize
@@ -65,7 +65,7 @@ SMALL = KIMI | {
 }
 
 
-class RandomCheckpoint(Checkpoint):
+class RandomWeights(ModelWeights):
     """Weights of one shape are alike, which costs a reader as much as any others. `made` lists them."""
 
     def __init__(self, config: dict[str, Any]) -> None:
@@ -83,10 +83,10 @@ class RandomCheckpoint(Checkpoint):
         self.made[name] = weight
         return weight
 
-    def ends(self) -> TargetEnds:
+    def shared_tensors(self) -> SharedTensors:
         # An embedding that outweighs the layers keeps tokens apart, so that all experts get their share.
         rows = _random(torch.Size([self.config.vocab_size, self.config.hidden_size]), None).values
-        return TargetEnds(rows * 200, torch.ones_like(rows[0]), rows)
+        return SharedTensors(rows * 200, torch.ones_like(rows[0]), rows)
 
 
 @functools.cache
@@ -105,15 +105,15 @@ def _random(shape: torch.Size, quantization: BlockFp8 | PackedInt4 | None) -> St
 def write_target(folder: Path, config: dict[str, Any]) -> int:
     """A file for each layer. Returns the bytes written."""
     folder.mkdir(parents=True)
-    checkpoint, places = RandomCheckpoint(config), {}
+    checkpoint, places = RandomWeights(config), {}
 
     def save(file: str, tensors: dict[str, Tensor]) -> None:
         save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / file, {"format": "pt"})
         places.update(dict.fromkeys(tensors, file))
 
-    ends = checkpoint.ends()
+    shared = checkpoint.shared_tensors()
     names = ("model.embed_tokens.weight", "model.norm.weight", "lm_head.weight")
-    save("ends.safetensors", dict(zip(names, (ends.embedding, ends.norm, ends.lm_head), strict=True)))
+    save("ends.safetensors", dict(zip(names, (shared.embedding, shared.norm, shared.lm_head), strict=True)))
     for layer in range(checkpoint.config.layers):
         checkpoint.made.clear()
         read_trunk(checkpoint, layer)

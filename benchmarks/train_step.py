@@ -88,20 +88,20 @@ def agreement(case: Case) -> dict[str, float]:
     case = replace(case, head="small", length=48, device="cpu", dtype="float32")
     step, draft = nemo_step(case)
     their_loss = step()
-    _, learner = our_step(case, outside_vocabulary="drop")
+    _, pack_loss = our_step(case, outside_vocabulary="drop")
     features = case.build()[2]
     pack = build_pack(
         features, [Span(index, 0, len(item.final)) for index, item in enumerate(features)], case.steps
     )
-    labels = learner.teacher(pack.final, whole_vocabulary=True)
+    labels = pack_loss.teacher(pack.final, whole_vocabulary=True)
     kept = pack.weights * labels.best_is_inside
     scales = loss_scales(kept.sum(1).numpy(), 0.8)
-    loss = learner(pack, scales, torch.zeros(case.steps))[0]
+    loss = pack_loss(pack, scales, torch.zeros(case.steps))[0]
     loss.backward()
     entropy = -(labels.log_probabilities.exp() * labels.log_probabilities).sum(-1)
     our_loss = loss.item() + float(scales @ kept @ entropy)
     pairs = [
-        (w.grad, draft.get_parameter(_nemo_name(name)).grad) for name, w in learner.head.named_parameters()
+        (w.grad, draft.get_parameter(_nemo_name(name)).grad) for name, w in pack_loss.head.named_parameters()
     ]
     errors = {
         "loss": abs(our_loss / their_loss - 1),

@@ -21,7 +21,7 @@ from eagle3_mla.model.kernels.linear import linear
 from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.layers.rope import RopeConfig
 from eagle3_mla.recipe.train import TrainSettings
-from eagle3_mla.train.step.pack_loss import Learner, loss_scales
+from eagle3_mla.train.step.pack_loss import PackLoss, loss_scales
 
 
 def _head(hidden: int, inner: int, attention: MLAShape, vocab: int, draft_vocab: int) -> HeadConfig:
@@ -97,12 +97,12 @@ class Case:
         return self.sequences * (first + later + 2 * rows * hidden * teacher_tokens)
 
 
-def our_step(case: Case, **settings: object) -> tuple[Callable[[], None], Learner]:
+def our_step(case: Case, **settings: object) -> tuple[Callable[[], None], PackLoss]:
     """Teacher, forward and backward for the whole case, the packing included."""
     head, target_rows, features, _ = case.build()
     train = TrainSettings.model_validate({"ttt_steps": case.steps, "dtype": case.dtype, **settings})
     device = torch.device(case.device)
-    learner = Learner(head, target_rows, train, device)
+    pack_loss = PackLoss(head, target_rows, train, device)
     spans = [Span(index, 0, len(item.final)) for index, item in enumerate(features)]
     plans = list(
         into_packs(spans, [case.length] * len(spans), PackLimits(train.pack_tokens, train.pack_rows))
@@ -117,11 +117,11 @@ def our_step(case: Case, **settings: object) -> tuple[Callable[[], None], Learne
     ahead = [pack.map(Tensor.pin_memory) for pack in packs()] if pinned else None
 
     def step() -> None:
-        learner.zero_grad()
+        pack_loss.zero_grad()
         for pack in ahead or packs():
-            learner(pack.to(device), scales, torch.zeros_like(scales))[0].backward()
+            pack_loss(pack.to(device), scales, torch.zeros_like(scales))[0].backward()
 
-    return step, learner
+    return step, pack_loss
 
 
 def seconds(work: Callable[[], object], device: str) -> float:

@@ -16,7 +16,7 @@ from eagle3_mla.model.decoding.plain import DecoderSettings, Request
 from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.model.decoding.scheduler import generate_all
 from eagle3_mla.model.head_files.folder import read_head_config
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.target.tokenizer import load_tokenizer, stop_tokens
 from eagle3_mla.recipe import Recipe, load_recipe
@@ -57,7 +57,7 @@ class Speculator:
         template_options: Mapping[str, Any] | None = None,
         trust_remote_code: bool = False,
     ) -> None:
-        checkpoint = Checkpoint(str(target))
+        checkpoint = ModelWeights(str(target))
         read_head_config(head, checkpoint)  # a head that does not fit is refused before the long load
         tokenizer = load_tokenizer(str(target), trust_remote_code)
         self._template = checked_template(tokenizer, template_options, "template_options: ")

@@ -14,12 +14,12 @@ from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Reque
 from eagle3_mla.model.decoding.scheduler import generate_all
 from eagle3_mla.model.head_files.folder import save_head
 from eagle3_mla.model.heads.base import Head
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.target.model import Target
 from eagle3_mla.recipe.train import TrainSettings
 from eagle3_mla.serving_eval.speculation.decoder import SpeculativeDecoder, load_head_beside
-from eagle3_mla.train.step.pack_loss import Learner
+from eagle3_mla.train.step.pack_loss import PackLoss
 from tests.heads import random_head
 from tests.tiny import tiny_tokenizer
 
@@ -51,7 +51,7 @@ class Pair:
 @functools.cache
 @torch.enable_grad()  # the first test to ask may have switched gradients off
 def trained_pair(folder):
-    checkpoint, tokenizer = Checkpoint(str(folder)), tiny_tokenizer()
+    checkpoint, tokenizer = ModelWeights(str(folder)), tiny_tokenizer()
     target = load_target(checkpoint, devices=[CPU])
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
@@ -66,10 +66,12 @@ def trained_pair(folder):
     features = list(capture_resident(target, samples, head.config.aux_layers, 1000))
     pack = build_pack(features, [Span(index, 0, NEW_TOKENS - 1) for index in range(len(samples))], 3)
     # The output rows are sharpened, since a random target is too unsure to teach its greedy choice quickly.
-    learner = Learner(head, 10 * checkpoint.ends().lm_head, TrainSettings(dtype="float32", loss="kl"), CPU)
+    pack_loss = PackLoss(
+        head, 10 * checkpoint.shared_tensors().lm_head, TrainSettings(dtype="float32", loss="kl"), CPU
+    )
     optimizer = torch.optim.Adam(head.parameters(), 0.01)
     for _ in range(12):
-        learner(pack, torch.ones(3), torch.zeros(3))[0].backward()
+        pack_loss(pack, torch.ones(3), torch.zeros(3))[0].backward()
         optimizer.step()
         optimizer.zero_grad()
     head_folder = folder.with_name(folder.name + "-head")

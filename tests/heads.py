@@ -15,17 +15,17 @@ from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.model.head_files.eagle3_config import head_to_json
 from eagle3_mla.model.heads.config import derive_head_config
 from eagle3_mla.model.heads.kinds import build_head
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import ModelWeights
 
 
 def random_head(target_folder, draft_vocab_size=100, seed=0, **options):
-    target = Checkpoint(str(target_folder))
+    target = ModelWeights(str(target_folder))
     generator = torch.Generator().manual_seed(seed)
     config = derive_head_config(target.config, draft_vocab_size, **options)
     vocabulary = (
         torch.randperm(config.vocab_size, generator=generator)[: config.draft_vocab_size].sort().values
     )
-    head = build_head(config, target.ends().embedding, vocabulary)
+    head = build_head(config, target.shared_tensors().embedding, vocabulary)
     with torch.no_grad():
         for weight in head.parameters():
             if weight.ndim == 1:

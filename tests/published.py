@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from eagle3_mla.model.head_files.folder import save_head
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from tests.heads import random_head
 
 IDS = "eagle_aux_hidden_state_layer_ids"
@@ -16,7 +16,7 @@ KERNEL_SIZES = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim":
 
 def saved_head(target, folder, dtype=torch.float32, **options):
     head = random_head(target, **options)
-    save_head(head, folder, Checkpoint(str(target)), dtype)
+    save_head(head, folder, ModelWeights(str(target)), dtype)
     return head
 
 

@@ -16,7 +16,7 @@ from eagle3_mla.data.batches.packing import Span, build_pack
 from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.model.head_files.folder import load_head
 from eagle3_mla.model.kernels.mergeable_attention import MatmulKernel
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.ttt.unroll import Unroll
 from tests.drafters import add_mtp
 from tests.published import edit_config
@@ -49,7 +49,7 @@ def recipe_of(run):
 @torch.no_grad()
 def some_logits(run, head):
     """They depend on every tensor of the head, and on the stored features."""
-    model, source = load_head(head, Checkpoint("target")), FeatureStore(Path(run) / "features")["train"]
+    model, source = load_head(head, ModelWeights("target")), FeatureStore(Path(run) / "features")["train"]
     pack = build_pack(source, [Span(0, 0, len(source[0].final))], 2)
     return model.lm_head(Unroll(model, MatmulKernel())(pack))[:, -1, :8].tolist()
 

@@ -15,11 +15,11 @@ from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.launch import Launch
 from eagle3_mla.model.devices import describe_device, dtype_name
-from eagle3_mla.model.target.checkpoint import open_checkpoint
+from eagle3_mla.model.target.checkpoint import open_target
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.checkpoints.best_head import export_best
 from eagle3_mla.train.checkpoints.resuming import run_checkpoints
-from eagle3_mla.train.checkpoints.store import Progress
+from eagle3_mla.train.checkpoints.store import RunState
 from eagle3_mla.train.device_memory import capture_advice, explain_out_of_memory, parked, training_advice
 from eagle3_mla.train.first_weights.head import initial_head
 from eagle3_mla.train.first_weights.regression import start_from_fit, wants_fitted_start
@@ -28,7 +28,7 @@ from eagle3_mla.train.step.feed import Feed
 from eagle3_mla.train.step.held_out import measure_held_out
 from eagle3_mla.train.step.sampled_vocabulary import VocabularySampler
 from eagle3_mla.train.step.stop_signals import Stopped, StopSignals
-from eagle3_mla.train.step.trainer import Outcome, Trainer
+from eagle3_mla.train.step.trainer import StepResult, Trainer
 from eagle3_mla.train.stopwatch import Stopwatch
 from eagle3_mla.train.tracking.metrics_file import evaluation_line, step_line
 from eagle3_mla.train.tracking.trackers import Tracking
@@ -52,7 +52,7 @@ class Run:
         self, recipe: Recipe, tokens: TokenStore, features: FeatureStore, launch: Launch, ranks: Ranks
     ) -> None:
         self.recipe, self.settings, self.ranks = recipe, recipe.train, ranks
-        self.target = open_checkpoint(recipe)
+        self.target = open_target(recipe)
         self.checkpoints = run_checkpoints(recipe, tokens, self.target)
         latest = ranks.on_first(self.checkpoints.latest)
         # A resumed run starts from its checkpoint as a fine-tuning does: weights, shape and vocabulary.
@@ -67,8 +67,8 @@ class Run:
         if wants_fitted_start(recipe) and not latest:
             start_from_fit(head, tokens, self.feed, ranks, recipe.seed, partial(self._capturing, fitting))
         fitting_seconds = fitting.seconds
-        self.trainer = Trainer(recipe, head, self.target.ends().lm_head, launch, ranks)
-        self.done = Progress(uuid.uuid4().hex[:12], self.feed.total_steps, [0.0] * self.settings.ttt_steps)
+        self.trainer = Trainer(recipe, head, self.target.shared_tensors().lm_head, launch, ranks)
+        self.done = RunState(uuid.uuid4().hex[:12], self.feed.total_steps, [0.0] * self.settings.ttt_steps)
         if latest:
             self.done = self.checkpoints.progress(latest)
             self.trainer.optimizer.load_state(self.checkpoints.optimizer_state(latest))
@@ -85,7 +85,7 @@ class Run:
             else f"{done.total_steps} steps"
         )
         say(
-            f"Training: {steps}, in {dtype_name(trainer.learner.dtype)}; {trainer.backend.describe()} on "
+            f"Training: {steps}, in {dtype_name(trainer.pack_loss.dtype)}; {trainer.backend.describe()} on "
             f"{describe_device(self.ranks.device)}."
         )
         if not self._eval_samples:
@@ -136,7 +136,7 @@ class Run:
         with clock.paused(), explain_out_of_memory(capture_advice(self.recipe)):
             yield
 
-    def _after(self, outcome: Outcome) -> Progress:
+    def _after(self, outcome: StepResult) -> RunState:
         done, step, failed = self.done, self.done.step + 1, outcome.skipped == "non-finite"
         every = self.settings.eval_every or self.settings.save_every
         return replace(
@@ -150,7 +150,7 @@ class Run:
             held_out=None,
         )
 
-    def _mind_skipped_step(self, outcome: Outcome) -> None:
+    def _mind_skipped_step(self, outcome: StepResult) -> None:
         done = self.done
         if outcome.skipped == "nothing supervised":
             warn(f"Step {done.step} has no supervised token and leaves the weights alone.")

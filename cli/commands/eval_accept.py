@@ -125,7 +125,7 @@ def eval_accept(
 
     from eagle3_mla.model.decoding.sampling import Sampling
     from eagle3_mla.model.devices import inference_dtype, parse_devices
-    from eagle3_mla.model.target.checkpoint import Checkpoint
+    from eagle3_mla.model.target.checkpoint import ModelWeights
     from eagle3_mla.serving_eval.evaluate.from_decoder import Execution, evaluate
     from eagle3_mla.serving_eval.evaluate.from_features import evaluate_features
     from eagle3_mla.serving_eval.evaluate.from_server import evaluate_server
@@ -149,13 +149,13 @@ def eval_accept(
         report = evaluate_server(target, server, baseline_server, settings)
     elif features:
         report = evaluate_features(
-            Checkpoint(target), draft or [], features, shape.depth, limit, places[0], compute
+            ModelWeights(target), draft or [], features, shape.depth, limit, places[0], compute
         )
     else:
         execution = Execution(dtype or "auto", places, eager, compile)
         overrides = {name[2:].replace("-", "_"): value for name, value in index_cache.items() if value}
         report = evaluate(
-            Checkpoint(target, overrides), draft or [], None if tune else shape, settings, execution
+            ModelWeights(target, overrides), draft or [], None if tune else shape, settings, execution
         )
     deliver(report, json_file, html_file)
 

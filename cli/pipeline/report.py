@@ -6,7 +6,7 @@ from eagle3_mla.model.decoding.capacity import decoding_obstacle
 from eagle3_mla.model.devices import default_device, training_dtype
 from eagle3_mla.model.head_files.eagle_and_mtp import TARGETS_OWN, ships_mtp
 from eagle3_mla.model.head_files.folder import head_kind
-from eagle3_mla.model.target.checkpoint import open_checkpoint
+from eagle3_mla.model.target.checkpoint import open_target
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.serving_eval.evaluate.from_decoder import Execution, evaluate
 from eagle3_mla.serving_eval.evaluate.from_features import evaluate_features
@@ -21,7 +21,7 @@ def report(recipe: Recipe) -> None:
     """On the built-in prompts, or on the held-out features where the target cannot decode."""
     if not is_main_process():
         return
-    target, heads, shape = open_checkpoint(recipe), [str(recipe.head_dir)], TreeShape.of()
+    target, heads, shape = open_target(recipe), [str(recipe.head_dir)], TreeShape.of()
     if head_kind(recipe.head_dir) == "mtp" and ships_mtp(target):
         heads.append(TARGETS_OWN)  # what the fine-tuning has to beat
     execution = Execution(recipe.target.dtype)

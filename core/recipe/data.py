@@ -54,7 +54,7 @@ class Columns(Section):
     """The key in a message that holds its text."""
 
 
-class Reading(Section):
+class RowFormat(Section):
     config: str | None = None
     """The configuration of a Hub data set."""
     split: str | None = None
@@ -65,7 +65,7 @@ class Reading(Section):
     """The role of each speaker name that is not recognised, as in `{claude: assistant}`."""
 
 
-class Source(Reading):
+class Source(RowFormat):
     path: str
     """A file, a folder, a glob, a Hub data set or `builtin:NAME`."""
     weight: Positive | None = None
@@ -124,7 +124,7 @@ class RegenerateSettings(ServerSettings):
         return self
 
 
-class DataSettings(Reading):
+class DataSettings(RowFormat):
     path: str | tuple[str | Source, ...] = ()
     """The conversations: a file, a folder, a glob, a Hub data set, or a list of such sources.
     `builtin:NAME` is a sample shipped with the package."""
@@ -164,7 +164,7 @@ class DataSettings(Reading):
         """Every source, with this section's reading settings where it has none of its own."""
         entries = (self.path,) if isinstance(self.path, str) else self.path
         sources = [Source(path=entry) if isinstance(entry, str) else entry for entry in entries if entry]
-        shared = {name: getattr(self, name) for name in Reading.model_fields}
+        shared = {name: getattr(self, name) for name in RowFormat.model_fields}
         return tuple(
             source.model_copy(update={k: v for k, v in shared.items() if k not in source.model_fields_set})
             for source in sources

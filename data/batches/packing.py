@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from eagle3_mla.data.stores.features import FeatureSource
-from eagle3_mla.model.ttt.pack import Pack, Run
+from eagle3_mla.model.ttt.pack import Pack, RowRange
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def build_pack(source: FeatureSource, spans: Sequence[Span], steps: int) -> Pack
         rows = positions[labels] - 1
         length = int(rows[-1]) + 1  # no row sees the tokens after the last one
         for run in np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1):
-            runs.append(Run(start, start + int(run[0]), len(run)))
+            runs.append(RowRange(start, start + int(run[0]), len(run)))
         parts.append(
             (
                 torch.from_numpy(features.sample.tokens[1 : length + 1].astype(np.int64)),
@@ -72,4 +72,4 @@ def empty_pack(aux_width: int, hidden_size: int, steps: int) -> Pack:
     """One row of no weight. A rank with nothing to train on runs it to take part in the gradient exchange."""
     zero = torch.zeros(1, dtype=torch.long)
     aux, final = torch.zeros(1, aux_width), torch.zeros(1, hidden_size)
-    return Pack(zero, aux, zero, zero, final, torch.zeros(steps, 1), (Run(0, 0, 1),))
+    return Pack(zero, aux, zero, zero, final, torch.zeros(steps, 1), (RowRange(0, 0, 1),))

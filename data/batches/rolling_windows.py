@@ -23,12 +23,12 @@ _HEADER_BYTES = 700  # of a file; counted for every sample, since one may have a
 
 
 @dataclass(frozen=True)
-class Window:
+class RollingWindow:
     steps: range  # of the run, all passes together
     samples: np.ndarray  # ascending
 
 
-class Windows:
+class RollingWindows:
     """Unless the mode is `rolling`, the whole run is one window."""
 
     def __init__(self, recipe: Recipe, tokens: TokenStore, hidden_size: int, aux_layers: int) -> None:
@@ -40,13 +40,13 @@ class Windows:
         self._held_out_bytes = int(self._bytes(tokens["held_out"]).sum())
         self._bounds = functools.lru_cache(2)(self._plan_epoch)
 
-    def at(self, step: int) -> Window:
+    def at(self, step: int) -> RollingWindow:
         if self.settings.mode != "rolling":
-            return Window(range(self.total_steps), np.arange(len(self.schedule.samples)))
+            return RollingWindow(range(self.total_steps), np.arange(len(self.schedule.samples)))
         epoch, first, last = self._locate(step)
         before = epoch * self.schedule.steps_per_epoch
         steps = range((before + first) * self.passes, (before + last) * self.passes)
-        return Window(steps, np.sort(np.concatenate(self.schedule.epoch(epoch)[first:last])))
+        return RollingWindow(steps, np.sort(np.concatenate(self.schedule.epoch(epoch)[first:last])))
 
     def spans(self, step: int) -> list[Span]:
         if self.passes == 1:

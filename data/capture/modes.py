@@ -21,7 +21,7 @@ from eagle3_mla.data.stores.tokens import Samples
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import fingerprint
 from eagle3_mla.model.machine import rank_device
-from eagle3_mla.model.target.checkpoint import open_checkpoint
+from eagle3_mla.model.target.checkpoint import open_target
 from eagle3_mla.recipe import Recipe
 
 # Takes the head and the optimizer off the device for the length of a block. All ranks enter it together.
@@ -50,7 +50,7 @@ class Supply:
 class _Capturing(Supply):
     def __init__(self, recipe: Recipe, samples: Samples, store: FeatureStore) -> None:
         super().__init__(store)
-        self.samples, self.job = samples, Job(recipe, open_checkpoint(recipe), store.settings, rank_device())
+        self.samples, self.job = samples, Job(recipe, open_target(recipe), store.settings, rank_device())
         self.inspector = Inspector(self.job)
         self._backend: Backend | None = None
 

@@ -22,18 +22,20 @@ def lock(folder: Path, name: str) -> BaseFileLock:
 
 
 def claims(
-    store: FeatureStore, shards: Sequence[Shard], appetite: int, ranks: int
+    store: FeatureStore, shards: Sequence[Shard], tokens_per_call: int, ranks: int
 ) -> Generator[list[Shard], None, None]:
     """Groups of missing shards, each of them this process's own until it asks for the next.
 
     It ends only when every shard is there, whoever wrote it.
     """
     share = sum(shard.tokens for shard in shards) / ranks
-    goal = share / math.ceil(share / appetite) if appetite and share else 0  # so that the groups are even
+    goal = (
+        share / math.ceil(share / tokens_per_call) if tokens_per_call and share else 0
+    )  # so that the groups are even
     waiting = list(shards)
     while waiting:
         with ExitStack() as held:
-            group = _claim(store, waiting, goal, appetite, held)
+            group = _claim(store, waiting, goal, tokens_per_call, held)
             if group:
                 yield group
         if waiting and not group:

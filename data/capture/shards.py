@@ -55,7 +55,7 @@ def fill(store: FeatureStore, parts: Parts, inspector: Inspector, start: Callabl
         backend, ranks = start(), rank_count()
         with (
             progress("Capture", _tokens(shards), "tokens", _tokens(shards) - _tokens(missing)) as bar,
-            closing(claims(store, missing, backend.appetite, ranks)) as groups,
+            closing(claims(store, missing, backend.tokens_per_call, ranks)) as groups,
         ):
             for group in groups:  # a rank sees only its own progress, which stands for that of the others
                 _capture(store, group, parts, inspector, backend, lambda done: bar.advance(done * ranks))

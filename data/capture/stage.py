@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from eagle3_mla.console import human_bytes, say
-from eagle3_mla.data.batches.rolling_windows import Windows
+from eagle3_mla.data.batches.rolling_windows import RollingWindows
 from eagle3_mla.data.capture.backends.choice import fetch_weights, open_backend, stream_window
 from eagle3_mla.data.capture.backends.interface import Backend, Job
 from eagle3_mla.data.capture.backends.recorded import Recorded
@@ -25,14 +25,14 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import differences
 from eagle3_mla.model.devices import dtype_name, inference_dtype
 from eagle3_mla.model.machine import free_disk, rank_device
-from eagle3_mla.model.target.checkpoint import Checkpoint, open_checkpoint
+from eagle3_mla.model.target.checkpoint import ModelWeights, open_target
 from eagle3_mla.model.target.loading import require_runtime
 from eagle3_mla.recipe import Recipe
 
 
-def check_capture(recipe: Recipe, config_only: bool = False) -> Checkpoint:
+def check_capture(recipe: Recipe, config_only: bool = False) -> ModelWeights:
     """The target, if the recipe's back end can run it. Quick, so that it can come before any long work."""
-    checkpoint = open_checkpoint(recipe, config_only)
+    checkpoint = open_target(recipe, config_only)
     if recipe.capture.backend in ("auto", "resident", "streamed"):
         require_runtime(checkpoint)
     return checkpoint
@@ -45,7 +45,7 @@ def capture(
     checkpoint, device, mode = check_capture(recipe), rank_device(), recipe.capture.mode
     window_bytes = 0
     if mode == "rolling":
-        windows = Windows(recipe, tokens, checkpoint.config.hidden_size, len(aux_layers))
+        windows = RollingWindows(recipe, tokens, checkpoint.config.hidden_size, len(aux_layers))
         window_bytes = windows.largest_bytes()
     job, store = _open_store(recipe, checkpoint, tokens, aux_layers, overwrite, device)
     splits: Sequence[Split] = SPLITS if mode == "stored" else ["held_out"]
@@ -73,7 +73,7 @@ def capture(
 
 def _open_store(
     recipe: Recipe,
-    checkpoint: Checkpoint,
+    checkpoint: ModelWeights,
     tokens: TokenStore,
     aux_layers: Sequence[int],
     overwrite: bool,
@@ -124,7 +124,7 @@ def _open_store(
 
 def _check_before_download(
     recipe: Recipe,
-    checkpoint: Checkpoint,
+    checkpoint: ModelWeights,
     tokens: TokenStore,
     aux_layers: Sequence[int],
     device: torch.device,

@@ -10,7 +10,7 @@ from eagle3_mla.data.chat import notes
 from eagle3_mla.data.chat.rendered_text import RenderedReader
 from eagle3_mla.data.chat.replies import ReplyWriter
 from eagle3_mla.data.chat.template import ChatTemplate
-from eagle3_mla.data.chat.turns import Draft, TurnMerger
+from eagle3_mla.data.chat.turns import PartialSample, TurnMerger
 from eagle3_mla.data.conversations.conversation import (
     THINK_CLOSE,
     THINK_OPEN,
@@ -40,7 +40,7 @@ class RowEncoder:
         noted, limit = Counter[str](), self._settings.max_length
         if isinstance(content, Tokenized):
             self._check_ids(content.ids)
-            drafts = [Draft(list(content.ids), list(content.mask))]
+            drafts = [PartialSample(list(content.ids), list(content.mask))]
         elif isinstance(content, Rendered):
             drafts = [self._rendered.sample(content.text)]
         elif self.is_rendered_prompt(content):
@@ -73,14 +73,14 @@ class RowEncoder:
         ends = ending and content.endswith(ending)
         return replace(reply, content=content.removesuffix(ending)) if ends else reply
 
-    def _completion(self, prompt: Message, reply: Message) -> Draft:
+    def _completion(self, prompt: Message, reply: Message) -> PartialSample:
         text = self.writer.write(self._without_stop_token(reply), prompt.content)
-        draft = Draft()
+        draft = PartialSample()
         draft.add(self.template.encode(prompt.content), supervised=False)
         draft.add(self.template.encode_continuation(text), supervised=True)
         return draft
 
-    def _conversation(self, conversation: Conversation, noted: Counter[str]) -> list[Draft]:
+    def _conversation(self, conversation: Conversation, noted: Counter[str]) -> list[PartialSample]:
         messages = [self._checked(message, noted) for message in conversation.messages]
         if conversation.tools and not self.template.call_form.lists_tools:
             noted[notes.TOOLS_IGNORED] += 1

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from eagle3_mla.data.chat.replies import ANSWER, CALL, QUESTION, RESULT, ReplyWriter
-from eagle3_mla.data.chat.turns import Draft
+from eagle3_mla.data.chat.turns import PartialSample
 from eagle3_mla.data.conversations.conversation import THINK_CLOSE, THINK_OPEN, BadRow, Message
 
 _NAME = "zqname"
@@ -29,8 +29,8 @@ class RenderedReader:
         self._start = re.compile(f"(?:{_any_of(headers)})(?:{_any_of([re.escape(t) for t in tags])})?")
         self._end = re.compile(_any_of([re.escape(ending) for ending in endings]))
 
-    def sample(self, text: str) -> Draft:
-        draft, position = Draft(), 0
+    def sample(self, text: str) -> PartialSample:
+        draft, position = PartialSample(), 0
         while (start := self._start.search(text, position)) and start.end() < len(text):
             end = self._end.search(text, start.end())
             stop = end.end() if end else len(text)

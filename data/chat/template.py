@@ -11,7 +11,7 @@ from eagle3_mla.data.conversations.conversation import BadRow, Message
 from eagle3_mla.data.conversations.messages import openai_message, read_messages
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.target.tokenizer import Tokenizer
-from eagle3_mla.recipe.data import Reading
+from eagle3_mla.recipe.data import RowFormat
 
 Tools = Sequence[dict[str, Any]]
 REFUSED = "refused by the chat template"
@@ -32,7 +32,7 @@ class ChatTemplate:
 
     def prompt_ids(self, messages: Sequence[Message | Mapping[str, Any]], tools: Tools = ()) -> list[int]:
         """The history and the generation prompt. Reasoning in earlier answers may be in any spelling."""
-        return self.encode(self.render(self.history(read_messages(list(messages), Reading())), tools))
+        return self.encode(self.render(self.history(read_messages(list(messages), RowFormat())), tools))
 
     def history(self, messages: Sequence[Message]) -> list[Message]:
         """The messages with the call ids that the target would have given them."""

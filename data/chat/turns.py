@@ -13,7 +13,7 @@ _SHORTEST_RUN = 3  # fewer turns than this are as quickly rendered one by one
 
 
 @dataclass
-class Draft:
+class PartialSample:
     """A sample in the making."""
 
     tokens: list[int] = field(default_factory=list)
@@ -43,11 +43,11 @@ class TurnMerger:
         self.notes = Counter[str]()
         self._turns = [index for index in range(len(messages)) if self._is_supervised(index)]
 
-    def samples(self, max_length: int, max_samples: int) -> list[Draft]:
+    def samples(self, max_length: int, max_samples: int) -> list[PartialSample]:
         """The last reply of a sample may run past `max_length`."""
         if not self._turns:
             raise BadRow("no reply", "nothing from the assistant follows a user's message")
-        drafts: list[Draft] = []
+        drafts: list[PartialSample] = []
         turn = taken = 0
         while turn < len(self._turns):
             text, prompt = self._prompt(turn)
@@ -60,7 +60,7 @@ class TurnMerger:
                     self.notes[notes.OVER_THE_CAP] += len(self._turns) - turn
                     taken += len(self._turns) - turn
                     break
-                drafts.append(Draft())
+                drafts.append(PartialSample())
             self._add(
                 drafts[-1], turn, _Step(text, prompt[len(drafts[-1].tokens) :], self._reply(turn, text))
             )
@@ -103,7 +103,7 @@ class TurnMerger:
             return list(reply.generated.ids)
         return self._template.encode_continuation(self._writer.write(reply, prompt))
 
-    def _add(self, draft: Draft, turn: int, step: _Step) -> None:
+    def _add(self, draft: PartialSample, turn: int, step: _Step) -> None:
         draft.add(step.gap, supervised=False)
         draft.add(step.reply, supervised=True)
         reply = self._messages[self._turns[turn]]
@@ -115,7 +115,7 @@ class TurnMerger:
         elif not reply.reasoning and not reply.cut_off and opens_thinking(step.prompt_end):
             self.notes[notes.NO_REASONING] += 1
 
-    def _run_ahead(self, draft: Draft, first: int, max_length: int) -> int:
+    def _run_ahead(self, draft: PartialSample, first: int, max_length: int) -> int:
         """Add many turns for the price of one whole rendering, and return how many.
 
         Rendering every prompt takes time quadratic in the turns. So the text between two replies is guessed

@@ -17,7 +17,7 @@ from eagle3_mla.data.conversations.values import (
     text,
     whole_numbers,
 )
-from eagle3_mla.recipe.data import Reading, Role
+from eagle3_mla.recipe.data import Role, RowFormat
 
 ROLE_KEYS = ("role", "from", "speaker")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thinking_content")
@@ -37,7 +37,7 @@ _ROLES = {speaker: role for role, speakers in _SPEAKERS.items() for speaker in s
 _MENTIONED_CLOSER = re.compile(rf"[\w,:] {THINK_CLOSE}( [a-z(]|[.,;:?!)]|$)|[`'\"]{THINK_CLOSE}[`'\"]")
 
 
-def read_messages(value: Any, reading: Reading) -> list[Message]:
+def read_messages(value: Any, reading: RowFormat) -> list[Message]:
     entries = structure(value)
     if not isinstance(entries, (list, tuple)):
         raise BadRow("wrong type", f"the messages must be a list, not {brief(value)}")
@@ -54,7 +54,7 @@ def read_messages(value: Any, reading: Reading) -> list[Message]:
     return messages
 
 
-def read_message(value: Any, reading: Reading) -> Message:
+def read_message(value: Any, reading: RowFormat) -> Message:
     if isinstance(value, str) and value.startswith("{"):
         value = structure(value)
     entries, columns = fields(value, "a message"), reading.columns
@@ -90,7 +90,7 @@ def read_message(value: Any, reading: Reading) -> Message:
     return split_inline_reasoning(reply)
 
 
-def _role(speaker: Any, entries: dict[str, Any], reading: Reading) -> Role:
+def _role(speaker: Any, entries: dict[str, Any], reading: RowFormat) -> Role:
     if speaker is None:
         raise BadRow("no speaker", f"a message has the keys {brief(list(entries))}; set data.columns.role")
     mapped = {plain_name(name): role for name, role in reading.speakers.items()}
@@ -100,7 +100,7 @@ def _role(speaker: Any, entries: dict[str, Any], reading: Reading) -> Role:
     return role
 
 
-def _check_nothing_unread(entries: dict[str, Any], reading: Reading) -> None:
+def _check_nothing_unread(entries: dict[str, Any], reading: RowFormat) -> None:
     known = (*_OTHER_KEYS, plain_name(reading.columns.role))
     if unread := [key for key, value in entries.items() if isinstance(value, str) and key not in known]:
         raise BadRow("no content", f"a message has only {brief(unread)}; set data.columns.content")

@@ -25,7 +25,7 @@ from eagle3_mla.data.conversations.values import (
     text,
     whole_numbers,
 )
-from eagle3_mla.recipe.data import Reading
+from eagle3_mla.recipe.data import RowFormat
 
 # In each list, the first key that a row has is the one that is read.
 _MESSAGES = ("messages", "conversations", "conversation", "chat", "dialogue", "dialog")
@@ -37,7 +37,7 @@ _IGNORED_LABEL = -100
 KNOWN_COLUMNS = (*_MESSAGES, *_PROMPTS, "turns", "text", "input_ids")
 
 
-def read_row(value: Any, reading: Reading) -> Row:
+def read_row(value: Any, reading: RowFormat) -> Row:
     row = fields({"messages": value} if isinstance(value, list) else value, "a row")
     if any(row.get(key) for key in MEDIA_KEYS):
         raise BadRow(MEDIA)
@@ -74,7 +74,7 @@ def _listed(row: dict[str, Any]) -> str:
     return f"the columns {brief(list(row))}" if row else "no values"
 
 
-def _conversation(shape: str, messages: list[Message], row: dict[str, Any], reading: Reading) -> Row:
+def _conversation(shape: str, messages: list[Message], row: dict[str, Any], reading: RowFormat) -> Row:
     columns = reading.columns
     system = first_value(row, (columns.system, "system", "system_prompt", "system_message"))
     if system is not None and not any(message.role == "system" for message in messages):
@@ -90,7 +90,7 @@ def _conversation(shape: str, messages: list[Message], row: dict[str, Any], read
     return Row(shape, Conversation(tuple(messages), tools, may_be_rendered))
 
 
-def _listed_messages(key: str, row: dict[str, Any], reading: Reading) -> Row:
+def _listed_messages(key: str, row: dict[str, Any], reading: RowFormat) -> Row:
     """Messages that await a reply may have it in a column beside them."""
     messages = read_messages(row[key], reading)
     answer_key = first_key(row, [reading.columns.answer] if reading.columns.answer else _FINAL_REPLIES)
@@ -99,7 +99,7 @@ def _listed_messages(key: str, row: dict[str, Any], reading: Reading) -> Row:
     return _conversation(key, messages, row, reading)
 
 
-def _pair(prompt_key: str, row: dict[str, Any], reading: Reading) -> Row:
+def _pair(prompt_key: str, row: dict[str, Any], reading: RowFormat) -> Row:
     keys, prompt = [prompt_key], row[prompt_key]
     if prompt_key == "instruction" and (context_key := first_key(row, ("input", "context"))):
         keys.append(context_key)
@@ -113,7 +113,7 @@ def _pair(prompt_key: str, row: dict[str, Any], reading: Reading) -> Row:
     return _conversation(", ".join(keys), messages, row, reading)
 
 
-def _with_answer(messages: list[Message], key: str, row: dict[str, Any], reading: Reading) -> list[Message]:
+def _with_answer(messages: list[Message], key: str, row: dict[str, Any], reading: RowFormat) -> list[Message]:
     reasoning = first_value(row, (reading.columns.reasoning, *REASONING_KEYS))
     reply = {
         "role": "assistant",
@@ -127,7 +127,7 @@ def _with_answer(messages: list[Message], key: str, row: dict[str, Any], reading
     return answers if repeats_prompt else messages + answers
 
 
-def _history(value: Any, reading: Reading) -> list[Message]:
+def _history(value: Any, reading: RowFormat) -> list[Message]:
     """The turns before an Alpaca row's: messages, or pairs of a question and its answer."""
     turns = structure(value) if isinstance(value, str) and value.startswith("[[") else value
     if messages := _message_list(turns, reading):
@@ -138,7 +138,7 @@ def _history(value: Any, reading: Reading) -> list[Message]:
     return read_messages([{"role": role, "content": content} for role, content in spoken], reading)
 
 
-def _message_list(value: Any, reading: Reading) -> list[Message]:
+def _message_list(value: Any, reading: RowFormat) -> list[Message]:
     """The messages in a column that may hold either text or messages; none if it holds text."""
     if isinstance(value, str) and value.startswith("[{"):
         try:
@@ -151,7 +151,7 @@ def _message_list(value: Any, reading: Reading) -> list[Message]:
     return read_messages(entries, reading) if has_speaker else []
 
 
-def _turns(value: Any, reading: Reading) -> list[Message]:
+def _turns(value: Any, reading: RowFormat) -> list[Message]:
     turns = structure(value) if isinstance(value, str) and value.startswith("[") else value
     turns = turns if isinstance(turns, list) else [turns]
     return _message_list(turns, reading) or read_messages(

@@ -9,7 +9,7 @@ _EXAMPLES = 3  # places printed for each reason
 
 
 @dataclass
-class Tally:
+class RowCounts:
     """Its fields are the keys that `prepare --json` writes."""
 
     rows_read: int = 0

@@ -19,7 +19,7 @@ from eagle3_mla.data.prepare.draft_vocabulary import (
     draft_vocabulary_size,
     protected_tokens,
 )
-from eagle3_mla.data.prepare.row_counts import Tally
+from eagle3_mla.data.prepare.row_counts import RowCounts
 from eagle3_mla.data.prepare.splitting import Splitter
 from eagle3_mla.data.prepare.workers import tokenize
 from eagle3_mla.data.regenerate.stage import answer_source
@@ -57,7 +57,7 @@ def prepare(recipe: Recipe) -> TokenStore:
         _write_store(recipe, mix, encoder, inputs)
         store = TokenStore(recipe.tokens_dir)
     store.details["tally"].update(_coverage(store, recipe, encoder))  # not stored: it depends on the head
-    tally = tally_of(store)
+    tally = row_counts_of(store)
     _check_dropped(tally, recipe)
     say(tally.report())
     if tally.rows_dropped:
@@ -67,8 +67,8 @@ def prepare(recipe: Recipe) -> TokenStore:
     return store
 
 
-def tally_of(store: TokenStore) -> Tally:
-    return Tally(**store.details["tally"])
+def row_counts_of(store: TokenStore) -> RowCounts:
+    return RowCounts(**store.details["tally"])
 
 
 def _coverage(store: TokenStore, recipe: Recipe, encoder: RowEncoder) -> dict[str, Any]:
@@ -127,8 +127,8 @@ def _write_store(recipe: Recipe, mix: Mix, encoder: RowEncoder, inputs: dict[str
         writer.details.update(inputs=inputs, tally=asdict(tally))
 
 
-def _read(recipe: Recipe, mix: Mix, encoder: RowEncoder, splitter: Splitter, dropped: TextIO) -> Tally:
-    tally = Tally()
+def _read(recipe: Recipe, mix: Mix, encoder: RowEncoder, splitter: Splitter, dropped: TextIO) -> RowCounts:
+    tally = RowCounts()
     with progress("Tokenizing", len(mix), "rows") as bar, closing(tokenize(mix, encoder, recipe)) as outcomes:
         for place, outcome in outcomes:
             tally.add(place, outcome)
@@ -143,7 +143,7 @@ def _read(recipe: Recipe, mix: Mix, encoder: RowEncoder, splitter: Splitter, dro
     return tally
 
 
-def _check_dropped(tally: Tally, recipe: Recipe) -> None:
+def _check_dropped(tally: RowCounts, recipe: Recipe) -> None:
     share = tally.rows_dropped / tally.rows_read
     if not tally.rows_kept:
         problem = f"The data has nothing to supervise: all of its {tally.rows_read:,} rows were dropped."

@@ -8,7 +8,7 @@ from typing import Any
 
 from eagle3_mla.data.conversations.conversation import UNANSWERED, BadRow, Conversation, Message, ToolCall
 from eagle3_mla.data.conversations.messages import openai_message
-from eagle3_mla.data.regenerate.self_prompts import OwnPrompts, whole_sentences
+from eagle3_mla.data.regenerate.self_prompts import SelfPrompts, whole_sentences
 
 PROMPT_TOKENS = 256  # in a prompt that the target writes for itself
 PROMPT_ATTEMPTS = 6
@@ -20,13 +20,13 @@ LATER_TURN_FAILED = "Conversations that end early, at a turn that could not be a
 class Replay:
     """While it is not `finished`, `history` awaits a reply, or the user's prompt if `needs_prompt`."""
 
-    def __init__(self, index: int, place: str, conversation: Conversation | BadRow | OwnPrompts) -> None:
+    def __init__(self, index: int, place: str, conversation: Conversation | BadRow | SelfPrompts) -> None:
         self.index, self.place = index, place
         self.history: list[Message] = []
         self.notes: list[str] = []
         self.recorded_calls: tuple[ToolCall, ...] = ()  # of the reply that is being replaced
-        self._own_prompts = conversation if isinstance(conversation, OwnPrompts) else None
-        self.needs_prompt, self.prompt_attempts = self._own_prompts is not None, 0
+        self._self_prompts = conversation if isinstance(conversation, SelfPrompts) else None
+        self.needs_prompt, self.prompt_attempts = self._self_prompts is not None, 0
         self.finished, self.answers = False, 0
         self._failure = BadRow("no question", "no message from a user")
         self.tools = conversation.tools if isinstance(conversation, Conversation) else ()
@@ -40,19 +40,19 @@ class Replay:
     @property
     def opening(self) -> str:
         """The words that the target goes on from, in its next attempt at a prompt."""
-        return self._own_prompts.opening(self.index, self.prompt_attempts) if self._own_prompts else ""
+        return self._self_prompts.opening(self.index, self.prompt_attempts) if self._self_prompts else ""
 
     @property
     def prompt_tokens(self) -> int:
-        return (self._own_prompts and self._own_prompts.cut_at) or PROMPT_TOKENS
+        return (self._self_prompts and self._self_prompts.cut_at) or PROMPT_TOKENS
 
     def add_prompt(self, rest: str | None, ended: bool = True) -> None:
         """`rest` follows the opening. It has not `ended` if it reached `prompt_tokens`."""
         if rest and not ended:
-            rest = whole_sentences(rest) if self._own_prompts and self._own_prompts.cut_at else None
+            rest = whole_sentences(rest) if self._self_prompts and self._self_prompts.cut_at else None
         prompt = (self.opening + rest).strip() if rest and rest.strip() else ""
         self.prompt_attempts += 1
-        if prompt and self._own_prompts and self._own_prompts.claim(prompt):
+        if prompt and self._self_prompts and self._self_prompts.claim(prompt):
             self.history.append(Message("user", prompt))
             self.needs_prompt = False
         elif self.prompt_attempts == PROMPT_ATTEMPTS:

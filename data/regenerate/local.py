@@ -21,7 +21,7 @@ from eagle3_mla.model.decoding.recording import RecordingDecoder
 from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.model.decoding.scheduler import Reply, generate
 from eagle3_mla.model.devices import DTYPES
-from eagle3_mla.model.target.checkpoint import open_checkpoint
+from eagle3_mla.model.target.checkpoint import open_target
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.target.tokenizer import stop_tokens
@@ -33,7 +33,7 @@ _PROMPT_BATCHES = 4  # prompts are written this many batches ahead of their answ
 
 def require_room(recipe: Recipe, aux_layers: Sequence[int] = ()) -> int:
     """The batch size that fits beside the target. Only its config is read."""
-    config, dtype = open_checkpoint(recipe, config_only=True).config, recipe.target.dtype
+    config, dtype = open_target(recipe, config_only=True).config, recipe.target.dtype
     obstacle = decoding_obstacle(config, dtype)
     if not obstacle:
         length = _lengths(recipe, config)[1]
@@ -85,7 +85,7 @@ class _Engine:
         self.batch_size = require_room(recipe, aux_layers)
         if self.batch_size < settings.batch_size:
             say(f"Memory holds {self.batch_size} conversations at once. Lower data.max_length for more.")
-        checkpoint = open_checkpoint(recipe)
+        checkpoint = open_target(recipe)
         self._target = load_target(checkpoint, recipe.target.dtype)
         self.recorder = None
         if aux_layers:

@@ -14,7 +14,7 @@ from eagle3_mla.data.regenerate.conversation_replay import PROMPT_TOKENS, Replay
 from eagle3_mla.data.server_client import REJECTED, TOKEN_IDS_FIELD, Client, Unavailable
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.target.tokenizer import stop_tokens
-from eagle3_mla.recipe.data import Reading
+from eagle3_mla.recipe.data import RowFormat
 from eagle3_mla.recipe.schema import Recipe
 
 OTHER_IDS = "Answers kept only as text because their token ids are another tokenizer's"
@@ -153,7 +153,7 @@ class _Session:
         keys = ("content", "reasoning_content", "reasoning", "tool_calls")
         given = {key: choice["message"].get(key) for key in keys}
         reply = read_message(
-            given | {"role": "assistant", "finish_reason": choice["finish_reason"]}, Reading()
+            given | {"role": "assistant", "finish_reason": choice["finish_reason"]}, RowFormat()
         )
         if not (reply.content.strip() or reply.reasoning or reply.tool_calls):
             raise BadRow("empty answer")

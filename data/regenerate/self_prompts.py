@@ -15,7 +15,7 @@ Classify|Identify the|Extract the|Analyze|Discuss the|Suggest|Provide|Tell me ab
 _UNGUIDED_SHARE = 0.25  # these show the model's own languages and subjects
 
 
-class OwnPrompts:
+class SelfPrompts:
     """Left to itself, a small model starts most prompts alike. So most get their first words from a list."""
 
     def __init__(

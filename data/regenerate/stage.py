@@ -13,7 +13,7 @@ from eagle3_mla.data.chat.loading import load_encoder
 from eagle3_mla.data.conversations.conversation import BadRow, Conversation
 from eagle3_mla.data.regenerate.conversation_replay import Replay
 from eagle3_mla.data.regenerate.journal import Journal
-from eagle3_mla.data.regenerate.self_prompts import OwnPrompts
+from eagle3_mla.data.regenerate.self_prompts import SelfPrompts
 from eagle3_mla.data.sources.finding import SourceFiles, find_files
 from eagle3_mla.data.sources.mixing import Mix
 from eagle3_mla.data.sources.records import Record
@@ -101,9 +101,9 @@ def _model_identity(recipe: Recipe) -> Any:
         return recipe.data.regenerate.model or recipe.target.model
     if ModelFiles(recipe.target.model).folder is None:
         return recipe.target.model
-    from eagle3_mla.model.target.checkpoint import Checkpoint
+    from eagle3_mla.model.target.checkpoint import ModelWeights
 
-    return fingerprint(Checkpoint(recipe.target.model).digests())
+    return fingerprint(ModelWeights(recipe.target.model).digests())
 
 
 def _manifest(recipe: Recipe) -> dict[str, Any]:
@@ -159,8 +159,8 @@ def _answer_the_rest(
             bar.advance()
 
         written = journal.prompts_from(len(mix))
-        own_prompts = OwnPrompts(settings.prompt_openings, recipe.seed, written, settings.prompt_tokens)
-        replays = _replays(mix, rows, journal, encoder, own_prompts)
+        self_prompts = SelfPrompts(settings.prompt_openings, recipe.seed, written, settings.prompt_tokens)
+        replays = _replays(mix, rows, journal, encoder, self_prompts)
         if settings.backend == "server":
             from eagle3_mla.data.regenerate.remote import answer_remotely
 
@@ -181,14 +181,14 @@ def _answer_the_rest(
 
 
 def _replays(
-    mix: Mix, rows: int, journal: Journal, encoder: RowEncoder, own_prompts: OwnPrompts
+    mix: Mix, rows: int, journal: Journal, encoder: RowEncoder, self_prompts: SelfPrompts
 ) -> Iterator[Replay]:
     for index, record in enumerate(mix):
         if index not in journal:
             yield Replay(index, record.place, _conversation(record, encoder))
     for index in range(len(mix), rows):
         if index not in journal:
-            yield Replay(index, "a prompt that the target wrote", own_prompts)
+            yield Replay(index, "a prompt that the target wrote", self_prompts)
 
 
 def _conversation(record: Record, encoder: RowEncoder) -> Conversation | BadRow:

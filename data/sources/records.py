@@ -18,7 +18,7 @@ from eagle3_mla.data.sources.tables import (
     read_csv,
 )
 from eagle3_mla.errors import UserError
-from eagle3_mla.recipe.data import Reading
+from eagle3_mla.recipe.data import RowFormat
 
 CSV_SUFFIXES = (".csv", ".tsv")
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
@@ -29,7 +29,7 @@ COLUMNAR_SUFFIXES = (".parquet", ".arrow", ".feather")
 class Record:
     place: str  # as in "chats.jsonl, line 7"
     raw: str | dict[str, Any] | BadRow  # JSON text, a table's row, or why the row could not be cut out
-    reading: Reading
+    reading: RowFormat
 
     def value(self) -> Any:
         if isinstance(self.raw, BadRow):
@@ -40,7 +40,7 @@ class Record:
         return read_row(self.value(), self.reading)
 
 
-def read_records(path: Path, reading: Reading, expect_prompts: bool = False) -> Iterator[Record]:
+def read_records(path: Path, reading: RowFormat, expect_prompts: bool = False) -> Iterator[Record]:
     """The format is told from the contents. CSV needs its suffix, and so do prompts unless expected."""
     with open_bytes(path) as file:
         start = file.read(4)

@@ -7,7 +7,7 @@ import torch
 
 from eagle3_mla.manifest import fingerprint
 from eagle3_mla.model.devices import dtype_name, inference_dtype
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.identity import identity
 from eagle3_mla.recipe import Recipe
 
@@ -27,7 +27,7 @@ class FeatureSettings:
 
     @classmethod
     def of(
-        cls, recipe: Recipe, checkpoint: Checkpoint, aux_layers: Sequence[int], device: torch.device
+        cls, recipe: Recipe, checkpoint: ModelWeights, aux_layers: Sequence[int], device: torch.device
     ) -> "FeatureSettings":
         """For no tokens yet."""
         return cls(
@@ -53,11 +53,11 @@ def weights_differ(one: Mapping[str, str], other: Mapping[str, str]) -> bool:
     return not common or any(one[file] != other[file] for file in common)
 
 
-def config_digest(checkpoint: Checkpoint) -> str:
+def config_digest(checkpoint: ModelWeights) -> str:
     """Identifies the target's architecture in stores and checkpoints."""
     return fingerprint(identity(checkpoint.config))
 
 
-def weight_digests(checkpoint: Checkpoint) -> dict[str, str]:
-    checkpoint.ends()  # their files are then on this disk, so that some digest can always be compared
+def weight_digests(checkpoint: ModelWeights) -> dict[str, str]:
+    checkpoint.shared_tensors()  # their files are then on this disk, so that some digest can always be compared
     return checkpoint.digests()

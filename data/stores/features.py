@@ -24,7 +24,7 @@ from eagle3_mla.data.stores.tokens import SPLITS, Sample, Split
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import StoredFormat, fingerprint
 from eagle3_mla.model.devices import DTYPES
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import ModelWeights
 
 FEATURES = StoredFormat("eagle3-mla features", 1)
 
@@ -77,7 +77,7 @@ class FeatureStore:
     def __getitem__(self, split: Split) -> "StoredFeatures":
         return self.splits[split]
 
-    def check_target(self, checkpoint: Checkpoint) -> None:
+    def check_target(self, checkpoint: ModelWeights) -> None:
         """Refuse a target other than the one that gave these states."""
         if change := self.settings.target_change(config_digest(checkpoint), weight_digests(checkpoint)):
             raise UserError(

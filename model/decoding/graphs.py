@@ -11,13 +11,13 @@ from eagle3_mla.console import warn
 from eagle3_mla.model.decoding.plain import PlainDecoder
 
 Play = Callable[[], Tensor]
-Recorder = Callable[[Play], Play]  # it may run what it records any number of times
+GraphCapture = Callable[[Play], Play]  # it may run what it records any number of times
 
 _SMALLEST_CONTEXT = 128
 
 
 class CudaGraphs:
-    """A `Recorder`. Its graphs share their memory: one runs at a time, and its result is read at once."""
+    """A `GraphCapture`. Its graphs share their memory: one runs at a time, and its result is read at once."""
 
     def __init__(self) -> None:
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
@@ -41,7 +41,7 @@ class CudaGraphs:
 class RecordedRounds:
     """The `rounds` of `generate`. With no recorder and no compilation, rounds run eagerly at their size."""
 
-    def __init__(self, decoder: PlainDecoder, recorder: Recorder | None, compile: bool = False) -> None:
+    def __init__(self, decoder: PlainDecoder, recorder: GraphCapture | None, compile: bool = False) -> None:
         self.decoder, self.recorder, self.compile = decoder, recorder, compile
         self._round = torch.compile(decoder.round, dynamic=False) if compile else decoder.round
         self._plays: dict[tuple[int, int], Play] = {}

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from eagle3_mla.model.decoding.sampling import Sampling
-from eagle3_mla.model.layers.attention_scope import Window, causal
+from eagle3_mla.model.layers.attention_scope import CacheScope, causal
 from eagle3_mla.model.layers.cache import Cache
 from eagle3_mla.model.layers.linear import prepack
 from eagle3_mla.model.layers.rope import LongRope
@@ -79,7 +79,7 @@ class PlainDecoder:
     def verify(self, tokens: Tensor, positions: Tensor, sees: Tensor, context: int) -> tuple[Tensor, Tensor]:
         """One pass of the target: its choice after each of `tokens` [rows, count], and their aux states."""
         rows, target = len(tokens), self.target
-        window = Window.of(
+        window = CacheScope.of(
             target.rope(positions), self.length[:rows], sees, context, target.dtype, self.graph_safe
         )
         with self.phase("verify"):
@@ -147,7 +147,7 @@ class PlainDecoder:
         positions = torch.arange(begin, stop, device=self.device).expand(len(prompts), -1)
         sees = causal(len(prompts), stop - begin, self.device)
         rotation = self.target.rope(positions, self.length[rows, None])
-        window = Window.of(rotation, positions[:, 0], sees, stop, self.target.dtype)
+        window = CacheScope.of(rotation, positions[:, 0], sees, stop, self.target.dtype)
         states = self.target(prompts[:, begin:stop], window, self.cache.rows(rows), self.aux_layers)
         self.after_chunk(rows, prompts[:, begin + 1 : stop + 1], states.aux, positions[:, 0], stop)
         return states

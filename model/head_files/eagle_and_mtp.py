@@ -24,7 +24,7 @@ from eagle3_mla.model.heads.config import HeadConfig, final_state_config
 from eagle3_mla.model.heads.kinds import LM_HEAD, assemble, stored_shapes
 from eagle3_mla.model.storage import mistral
 from eagle3_mla.model.storage.quantization import BlockFp8
-from eagle3_mla.model.target.checkpoint import Checkpoint, TargetEnds
+from eagle3_mla.model.target.checkpoint import ModelWeights, SharedTensors
 from eagle3_mla.model.target.config import parse_target_config
 from eagle3_mla.model.target.loading import parameter_dtype
 from eagle3_mla.recipe.draft import HeadKind
@@ -44,14 +44,14 @@ def is_targets_own(head: str | Path) -> bool:
 
 
 @dataclass(frozen=True)
-class StoredHead:
+class EagleOrMtpFiles:
     config: HeadConfig
-    source: Checkpoint
+    source: ModelWeights
 
     @classmethod
-    def open(cls, kind: HeadKind, head: str | Path, target: Checkpoint) -> "StoredHead":
+    def open(cls, kind: HeadKind, head: str | Path, target: ModelWeights) -> "EagleOrMtpFiles":
         """Reads no weight."""
-        source = target if is_targets_own(head) else Checkpoint(str(head), config_only=True)
+        source = target if is_targets_own(head) else ModelWeights(str(head), config_only=True)
         name, given, model = source.files.name, source.json, source.config
         version = (source.files.json(mistral.PARAMS) if kind == "eagle" else given).get(VERSION_KEY, 1)
         if type(version) is not int or version > FORMAT_VERSION:
@@ -94,7 +94,7 @@ class StoredHead:
                 found.append(str(error).rstrip("."))
         return list(dict.fromkeys(found))
 
-    def load(self, ends: TargetEnds, dtype: torch.dtype, experts_dtype: torch.dtype) -> Head:
+    def load(self, shared: SharedTensors, dtype: torch.dtype, experts_dtype: torch.dtype) -> Head:
         weights = {
             name: torch.empty(
                 wanted.shape, dtype=parameter_dtype(name, experts_dtype if wanted.ndim == 3 else dtype)
@@ -106,8 +106,8 @@ class StoredHead:
             raise UserError(f"The head {self.source.files.name} cannot be used: {'; '.join(unknown[:5])}.")
         for name, piece in pieces.items():
             self.source.weight(name, piece.shape).write_to(piece)
-        weights[LM_HEAD] = ends.lm_head.to(dtype)
-        return assemble(self.config, weights, ends.embedding, torch.arange(self.config.vocab_size))
+        weights[LM_HEAD] = shared.lm_head.to(dtype)
+        return assemble(self.config, weights, shared.embedding, torch.arange(self.config.vocab_size))
 
     def _unknown(self, wanted: Mapping[str, Tensor]) -> list[str]:
         own = [
@@ -123,7 +123,7 @@ class StoredHead:
 
 
 def contents(
-    head: Head, dtype: torch.dtype, target: Checkpoint | None
+    head: Head, dtype: torch.dtype, target: ModelWeights | None
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The config and the tensors of a folder. Without a `target`, frozen experts keep their narrow type."""
     config, weights = head.config, {k: v for k, v in head.state_dict().items() if k != LM_HEAD}
@@ -141,12 +141,12 @@ def contents(
     return given, tensors
 
 
-def ships_mtp(target: Checkpoint) -> bool:
+def ships_mtp(target: ModelWeights) -> bool:
     """Fine-tuned and quantised copies of a model often keep the config's entry and drop the layer."""
     return f"model.layers.{target.config.layers}.eh_proj.weight" in target.file_of
 
 
-def check_writable(config: HeadConfig, target: Checkpoint) -> None:
+def check_writable(config: HeadConfig, target: ModelWeights) -> None:
     """An MTP layer is exported in the format of the target's own."""
     quantization = target.config.quantization
     if config.kind != "mtp" or not quantization:
@@ -164,7 +164,7 @@ def check_writable(config: HeadConfig, target: Checkpoint) -> None:
         )
 
 
-def _store_like(target: Checkpoint, tensors: dict[str, Tensor], prefix: str) -> dict[str, Any]:
+def _store_like(target: ModelWeights, tensors: dict[str, Tensor], prefix: str) -> dict[str, Any]:
     """Make the layer a replacement of the target's own. Returns the keys that the config needs for that.
 
     vLLM builds an MTP layer with the target's quantisation, whatever the layer's own config says.
@@ -174,9 +174,9 @@ def _store_like(target: Checkpoint, tensors: dict[str, Tensor], prefix: str) -> 
         if isinstance(quantization, BlockFp8) and target.is_quantized(name):
             packed = quantization.pack(tensors[name], given.get("scale_fmt") == "ue8m0")
             tensors.update(zip((name + suffix for suffix in quantization.suffixes), packed, strict=True))
-    ends = target.ends()
-    tensors[f"{prefix}embed_tokens.weight"] = ends.embedding.clone()
-    tensors[f"{prefix}shared_head.head.weight"] = ends.lm_head.clone()
+    shared = target.shared_tensors()
+    tensors[f"{prefix}embed_tokens.weight"] = shared.embedding.clone()
+    tensors[f"{prefix}shared_head.head.weight"] = shared.lm_head.clone()
     return {"quantization_config": given} if given else {}
 
 

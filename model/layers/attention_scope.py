@@ -12,20 +12,20 @@ from eagle3_mla.model.layers.rope import Rope, Rotation
 
 
 @dataclass(frozen=True)
-class Packed:
+class PackedScope:
     """Whole sequences side by side in a batch of one. Each is causal and sees only itself."""
 
     lengths: tuple[int, ...]
     rotation: Rotation
 
     @classmethod
-    def of(cls, lengths: Sequence[int], rope: Rope) -> "Packed":
+    def of(cls, lengths: Sequence[int], rope: Rope) -> "PackedScope":
         device = rope.frequency_bits.device
         positions = torch.cat([torch.arange(length) for length in lengths]).to(device)
         extents = torch.cat([torch.full((length,), length) for length in lengths]).to(device)
         return cls(tuple(lengths), rope(positions[None], extents[None]))
 
-    def to(self, device: torch.device) -> "Packed":
+    def to(self, device: torch.device) -> "PackedScope":
         return replace(self, rotation=self.rotation.to(device))
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
@@ -35,7 +35,7 @@ class Packed:
 
 
 @dataclass(frozen=True)
-class Window:
+class CacheScope:
     """New tokens, [rows, tokens] of them, that are written to a cache and attend to its first slots."""
 
     rotation: Rotation
@@ -53,7 +53,7 @@ class Window:
         context: int,
         dtype: torch.dtype,
         graph_safe: bool = False,
-    ) -> "Window":
+    ) -> "CacheScope":
         """Every token sees the slots before `start` [rows].
 
         `sees` [rows, tokens, recent] says which it sees of the slots from `start` on. The tokens are
@@ -73,9 +73,9 @@ class Window:
     def context(self) -> int:
         return self.bias.shape[-1]
 
-    def to(self, device: torch.device) -> "Window":
+    def to(self, device: torch.device) -> "CacheScope":
         tensors = (self.rows.to(device), self.slots.to(device), self.bias.to(device))
-        return Window(self.rotation.to(device), *tensors, graph_safe=self.graph_safe)
+        return CacheScope(self.rotation.to(device), *tensors, graph_safe=self.graph_safe)
 
     def store(self, cache: Tensor, entries: Tensor) -> Tensor:
         """Write `entries` [rows, tokens, parts, groups, width] to a layer's cache; return the context."""
@@ -83,7 +83,7 @@ class Window:
         return cache[..., : self.context, :]
 
 
-View = Packed | Window
+Scope = PackedScope | CacheScope
 
 
 def causal(rows: int, tokens: int, device: torch.device) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from eagle3_mla.model.kernels.attention import shared_key_attention
-from eagle3_mla.model.layers.attention_scope import Packed, View
+from eagle3_mla.model.layers.attention_scope import PackedScope, Scope
 from eagle3_mla.model.layers.cache import CacheShape
 from eagle3_mla.model.layers.linear import Linear
 
@@ -35,14 +35,14 @@ class GroupedAttention(nn.Module):
         self.qkv_proj = Linear(hidden_size, (shape.heads + 2 * shape.groups) * shape.width)
         self.o_proj = Linear(shape.heads * shape.width, hidden_size)
 
-    def forward(self, x: Tensor, view: View, cache: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, scope: Scope, cache: Tensor | None = None) -> Tensor:
         heads, groups, scale = self.shape.heads, self.shape.groups, self.shape.width**-0.5
         rotating, values = self.qkv_proj(x).unflatten(-1, (-1, self.shape.width)).split(heads + groups, -2)
-        queries, keys = view.rotation(rotating).split([heads, groups], -2)
-        if isinstance(view, Packed):
-            attended = view.attend(queries, keys, values, scale)
+        queries, keys = scope.rotation(rotating).split([heads, groups], -2)
+        if isinstance(scope, PackedScope):
+            attended = scope.attend(queries, keys, values, scale)
         else:
             assert cache is not None
-            stored = view.store(cache, torch.stack([keys, values], 2))
-            attended = shared_key_attention(queries, stored[0], stored[1], scale, view.bias)
+            stored = scope.store(cache, torch.stack([keys, values], 2))
+            attended = shared_key_attention(queries, stored[0], stored[1], scale, scope.bias)
         return self.o_proj(attended.flatten(-2))

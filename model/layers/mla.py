@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from eagle3_mla.model.kernels.attention import fused_attention, shared_key_attention
-from eagle3_mla.model.layers.attention_scope import Packed, View
+from eagle3_mla.model.layers.attention_scope import PackedScope, Scope
 from eagle3_mla.model.layers.cache import CacheShape
 from eagle3_mla.model.layers.linear import Linear
 from eagle3_mla.model.layers.norm import RMSNorm
@@ -53,12 +53,12 @@ class MLA(nn.Module):
         self.kv_b_proj = Linear(shape.kv_lora_rank, shape.heads * (shape.nope_width + shape.value_width))
         self.o_proj = Linear(shape.heads * shape.value_width, outputs)
 
-    def forward(self, x: Tensor, view: View, cache: Tensor | None = None) -> Tensor:
-        queries, latents = self.queries(x, view.rotation), self.latents(x, view.rotation)
-        if isinstance(view, Packed):
-            return self.output(view.attend(queries, *self.expand(latents), self.scale))
+    def forward(self, x: Tensor, scope: Scope, cache: Tensor | None = None) -> Tensor:
+        queries, latents = self.queries(x, scope.rotation), self.latents(x, scope.rotation)
+        if isinstance(scope, PackedScope):
+            return self.output(scope.attend(queries, *self.expand(latents), self.scale))
         assert cache is not None
-        return self.attend_to_cache(queries, view.store(cache, latents[:, :, None, None]), view.bias)
+        return self.attend_to_cache(queries, scope.store(cache, latents[:, :, None, None]), scope.bias)
 
     def query_latent(self, x: Tensor) -> Tensor:
         return self.q_a_layernorm(self.q_a_proj(x))

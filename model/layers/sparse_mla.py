@@ -1,6 +1,6 @@
 """DeepSeek sparse attention: MLA in which a token sees only the `top_k` that an indexer chose for it.
 
-Shapes depend on the view alone and nothing reads the host, so a pass can be recorded as a graph.
+Shapes depend on the scope alone and nothing reads the host, so a pass can be recorded as a graph.
 """
 
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from eagle3_mla.model.kernels.attention import fused_attention
-from eagle3_mla.model.layers.attention_scope import Packed, View, Window
+from eagle3_mla.model.layers.attention_scope import CacheScope, PackedScope, Scope
 from eagle3_mla.model.layers.cache import CacheShape
 from eagle3_mla.model.layers.grouped_attention import GroupedShape
 from eagle3_mla.model.layers.linear import Linear
@@ -34,8 +34,8 @@ class IndexConfig:
 SCORES_AT_ONCE = 1 << 26  # bounds the indexer's [queries, heads, keys] scores, and an attention mask
 _KEY_NORM_EPS = 1e-6
 
-# Chosen keys, [rows, queries, top_k]. A `Window` has one entry, or none while it holds `top_k` slots or
-# fewer. `Packed` has one for each sequence, for the queries after its first `top_k`, which see everything.
+# Chosen keys, [rows, queries, top_k]. A `CacheScope` has one entry, or none while it holds `top_k` slots or
+# fewer. `PackedScope` has one for each sequence, for the queries after its first `top_k`, which see everything.
 Selection = tuple[Tensor, ...]
 
 
@@ -66,9 +66,9 @@ class Indexer(nn.Module):
     def select_cached(self, queries: Tensor, weights: Tensor, keys: Tensor, bias: Tensor) -> Selection:
         return (self._best(queries, weights, keys, bias[:, 0]),) if keys.shape[1] > self.config.top_k else ()
 
-    def select_packed(self, queries: Tensor, weights: Tensor, keys: Tensor, view: Packed) -> Selection:
+    def select_packed(self, queries: Tensor, weights: Tensor, keys: Tensor, scope: PackedScope) -> Selection:
         top_k = self.config.top_k
-        pieces = (tensor.split(list(view.lengths), 1) for tensor in (queries, weights, keys))
+        pieces = (tensor.split(list(scope.lengths), 1) for tensor in (queries, weights, keys))
         return tuple(self._best(q[:, top_k:], w[:, top_k:], k, None) for q, w, k in zip(*pieces, strict=True))
 
     def _best(self, queries: Tensor, weights: Tensor, keys: Tensor, bias: Tensor | None) -> Tensor:
@@ -107,20 +107,20 @@ class SparseMLA(MLA):
         self.indexer = Indexer(index, shape, hidden_size) if index.pattern[layer] == "F" else None
 
     def attend_sparsely(
-        self, x: Tensor, view: View, cache: Tensor | None, selection: Selection
+        self, x: Tensor, scope: Scope, cache: Tensor | None, selection: Selection
     ) -> tuple[Tensor, Selection]:
         """A layer without an indexer uses the `selection` that it is given."""
-        rotation = view.rotation
-        if isinstance(view, Window):
+        rotation = scope.rotation
+        if isinstance(scope, CacheScope):
             assert cache is not None
-            entries = view.store(cache, self.cache_entries(x, rotation)[:, :, None, None])
-            return self._attend_cached(x, rotation, entries, view.bias, selection)
+            entries = scope.store(cache, self.cache_entries(x, rotation)[:, :, None, None])
+            return self._attend_cached(x, rotation, entries, scope.bias, selection)
         query_latent = self.query_latent(x)
         if self.indexer:
             asking = self.indexer.queries(x, query_latent, rotation)
-            selection = self.indexer.select_packed(*asking, self.indexer.keys(x, rotation), view)
+            selection = self.indexer.select_packed(*asking, self.indexer.keys(x, rotation), scope)
         tensors = (self.queries(x, rotation, query_latent), *self.expand(self.latents(x, rotation)))
-        pieces = (tensor.split(list(view.lengths), 1) for tensor in tensors)
+        pieces = (tensor.split(list(scope.lengths), 1) for tensor in tensors)
         attended = [self._attend_sequence(*piece) for piece in zip(*pieces, selection, strict=True)]
         return self.output(torch.cat(attended, 1)), selection
 
@@ -141,7 +141,7 @@ class SparseMLA(MLA):
         if self.indexer:
             asking = self.indexer.queries(x, query_latent, rotation)
             selection = self.indexer.select_cached(*asking, keys[0, :, 0], bias)
-        if selection:  # where a token sees fewer than `top_k` slots, the view's bias hides the rest again
+        if selection:  # where a token sees fewer than `top_k` slots, the scope's bias hides the rest again
             bias = bias + _bias_of(selection[0], bias.shape[-1], bias.dtype)
         return self.attend_to_cache(self.queries(x, rotation, query_latent), latents, bias), selection
 

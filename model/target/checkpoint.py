@@ -22,7 +22,7 @@ _EMBEDDING, _NORM, _LM_HEAD = "model.embed_tokens.weight", "model.norm.weight", 
 
 
 @dataclass(frozen=True)
-class TargetEnds:
+class SharedTensors:
     """The three tensors that training reads, as the target stores them."""
 
     embedding: Tensor
@@ -30,7 +30,7 @@ class TargetEnds:
     lm_head: Tensor
 
 
-class Checkpoint:
+class ModelWeights:
     """Tensors go by the names of a plain language model, whatever prefix the files give them."""
 
     def __init__(
@@ -105,13 +105,13 @@ class Checkpoint:
             )
         return weight
 
-    def ends(self) -> TargetEnds:
+    def shared_tensors(self) -> SharedTensors:
         shape = torch.Size([self.config.vocab_size, self.config.hidden_size])
         embedding = self._end(_EMBEDDING, shape)
         # In other architectures a config may leave out that the two are tied.
         tied = self.config.tied_embeddings or (self.config.unsupported and _LM_HEAD not in self.file_of)
         lm_head = embedding if tied else self._end(_LM_HEAD, shape)
-        return TargetEnds(embedding, self._end(_NORM, shape[1:]), lm_head)
+        return SharedTensors(embedding, self._end(_NORM, shape[1:]), lm_head)
 
     def fetch_all(self) -> None:
         """Download the language model's weight files, and name one that is missing or damaged."""
@@ -182,6 +182,6 @@ class Checkpoint:
         return self._open[file]
 
 
-def open_checkpoint(recipe: Recipe, config_only: bool = False) -> Checkpoint:
+def open_target(recipe: Recipe, config_only: bool = False) -> ModelWeights:
     """The target as it will be served."""
-    return Checkpoint(recipe.target.model, recipe.target.config_overrides, config_only)
+    return ModelWeights(recipe.target.model, recipe.target.config_overrides, config_only)

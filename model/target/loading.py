@@ -12,7 +12,7 @@ from eagle3_mla.model.layers.experts import MixtureOfExperts
 from eagle3_mla.model.layers.grouped_attention import GroupedShape
 from eagle3_mla.model.layers.norm import RMSNorm
 from eagle3_mla.model.storage.quantization import StoredWeight
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.model import Target, TargetLayer
 
@@ -20,10 +20,10 @@ Weights = dict[str, StoredWeight]
 
 
 def load_target(
-    model: str | Checkpoint, dtype: str = "auto", devices: Sequence[torch.device] | None = None
+    model: str | ModelWeights, dtype: str = "auto", devices: Sequence[torch.device] | None = None
 ) -> Target:
     """The whole target, frozen. Several `devices` share its layers equally."""
-    checkpoint = model if isinstance(model, Checkpoint) else Checkpoint(model)
+    checkpoint = model if isinstance(model, ModelWeights) else ModelWeights(model)
     require_runtime(checkpoint)
     checkpoint.fetch_all()
     config = checkpoint.config
@@ -34,18 +34,18 @@ def load_target(
     with torch.device("meta"):
         target = Target(config, stages)
 
-    ends = checkpoint.ends()
+    shared = checkpoint.shared_tensors()
     target.rope.to(devices[0])
-    target.embedding = _frozen(ends.embedding, devices[0], compute)
-    target.norm.weight = _frozen(ends.norm, devices[0], compute)
-    tied = ends.lm_head is ends.embedding
-    target.lm_head.weight = target.embedding if tied else _frozen(ends.lm_head, devices[0], compute)
+    target.embedding = _frozen(shared.embedding, devices[0], compute)
+    target.norm.weight = _frozen(shared.norm, devices[0], compute)
+    tied = shared.lm_head is shared.embedding
+    target.lm_head.weight = target.embedding if tied else _frozen(shared.lm_head, devices[0], compute)
     for index, device in enumerate(device for device, count in stages for _ in range(count)):
         target.layers[index] = load_layer(checkpoint, index, device, compute)
     return target.eval()
 
 
-def require_runtime(checkpoint: Checkpoint) -> None:
+def require_runtime(checkpoint: ModelWeights) -> None:
     if checkpoint.config.unsupported:
         raise UserError(
             f"The target {checkpoint.files.name} is not supported: {checkpoint.config.unsupported}. "
@@ -53,7 +53,7 @@ def require_runtime(checkpoint: Checkpoint) -> None:
         )
 
 
-def load_layer(checkpoint: Checkpoint, index: int, device: torch.device, dtype: torch.dtype) -> TargetLayer:
+def load_layer(checkpoint: ModelWeights, index: int, device: torch.device, dtype: torch.dtype) -> TargetLayer:
     """Quantised weights are widened to `dtype`."""
     layer = build_trunk(checkpoint.config, index, read_trunk(checkpoint, index), device, dtype)
     if isinstance(layer.mlp, MixtureOfExperts):
@@ -63,7 +63,7 @@ def load_layer(checkpoint: Checkpoint, index: int, device: torch.device, dtype: 
     return layer
 
 
-def read_trunk(checkpoint: Checkpoint, index: int) -> Weights:
+def read_trunk(checkpoint: ModelWeights, index: int) -> Weights:
     """A layer's trunk is all of it but the routed experts."""
     config = checkpoint.config
     return {
@@ -86,7 +86,7 @@ def build_trunk(
     return layer
 
 
-def read_expert(checkpoint: Checkpoint, index: int, expert: int) -> Weights:
+def read_expert(checkpoint: ModelWeights, index: int, expert: int) -> Weights:
     assert checkpoint.config.experts
     shape = torch.Size([checkpoint.config.experts.width, checkpoint.config.hidden_size])
     return {
@@ -100,9 +100,9 @@ def write_expert(weights: Weights, gate_up: Tensor, down: Tensor) -> None:
         weights[part].to(place.device).write_to(place)
 
 
-def final_norm(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> RMSNorm:
+def final_norm(checkpoint: ModelWeights, device: torch.device, dtype: torch.dtype) -> RMSNorm:
     norm = RMSNorm(checkpoint.config.hidden_size, checkpoint.config.rms_norm_eps)
-    norm.weight = _frozen(checkpoint.ends().norm.clone(), device, dtype)
+    norm.weight = _frozen(checkpoint.shared_tensors().norm.clone(), device, dtype)
     return norm
 
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from eagle3_mla.model.layers.attention_scope import View, Window
+from eagle3_mla.model.layers.attention_scope import CacheScope, Scope
 from eagle3_mla.model.layers.cache import Cache
 from eagle3_mla.model.layers.experts import MixtureOfExperts
 from eagle3_mla.model.layers.feed_forward import SwiGLU
@@ -42,23 +42,23 @@ class TargetLayer(nn.Module):
         )
 
     def forward(
-        self, x: Tensor, view: View, cache: Tensor | None = None, selection: Selection = ()
+        self, x: Tensor, scope: Scope, cache: Tensor | None = None, selection: Selection = ()
     ) -> tuple[Tensor, Selection]:
         """Under sparse attention, each layer is handed the `selection` that the one before returned."""
-        x, selection = self.attend(x, view, cache, selection)
+        x, selection = self.attend(x, scope, cache, selection)
         normed = self.post_attention_layernorm(x)
         if isinstance(self.mlp, MixtureOfExperts):
-            return x + self.mlp(normed, isinstance(view, Window) and view.graph_safe), selection
+            return x + self.mlp(normed, isinstance(scope, CacheScope) and scope.graph_safe), selection
         return x + self.mlp(normed), selection
 
     def attend(
-        self, x: Tensor, view: View, cache: Tensor | None, selection: Selection
+        self, x: Tensor, scope: Scope, cache: Tensor | None, selection: Selection
     ) -> tuple[Tensor, Selection]:
         normed = self.input_layernorm(x)
         if isinstance(self.self_attn, SparseMLA):
-            attended, selection = self.self_attn.attend_sparsely(normed, view, cache, selection)
+            attended, selection = self.self_attn.attend_sparsely(normed, scope, cache, selection)
             return x + attended, selection
-        return x + self.self_attn(normed, view, cache), selection
+        return x + self.self_attn(normed, scope, cache), selection
 
 
 def _attention(config: TargetConfig, layer: int) -> MLA | GroupedAttention:
@@ -97,21 +97,21 @@ class Target(nn.Module):
         return Cache.empty(self.config.cache, self.stages, rows, slots, self.dtype)
 
     def forward(
-        self, tokens: Tensor, view: View, cache: Cache | None = None, aux_layers: Sequence[int] = ()
+        self, tokens: Tensor, scope: Scope, cache: Cache | None = None, aux_layers: Sequence[int] = ()
     ) -> States:
-        """`tokens` is [rows, tokens]. A `Window` needs a cache; `Packed` sequences have none."""
+        """`tokens` is [rows, tokens]. A `CacheScope` needs a cache; `Packed` sequences have none."""
         x = F.embedding(tokens, self.embedding)
         caches = cache.layers() if cache else [None] * len(self.layers)
         aux = [x[..., :0]]
         selection: Selection = ()
         first = 0
         for device, count in self.stages:
-            x, view = x.to(device), view.to(device)
+            x, scope = x.to(device), scope.to(device)
             selection = tuple(chosen.to(device) for chosen in selection)
             for index in range(first, first + count):
                 if index in aux_layers:
                     aux.append(x.to(self.device))
-                x, selection = self.layers[index](x, view, caches[index], selection)
+                x, selection = self.layers[index](x, scope, caches[index], selection)
             first += count
         final = self.norm(x.to(self.device))
         return States(torch.cat([*aux, final] if len(self.layers) in aux_layers else aux, -1), final)

@@ -34,13 +34,13 @@ class TargetSize:
         return self.config.vocab_size * self.config.hidden_size
 
     @property
-    def ends(self) -> int:
+    def shared_parameters(self) -> int:
         return self.embedding * (1 if self.config.tied_embeddings else 2)
 
     @property
     def parameters(self) -> int:
         experts = sum(map(self.experts_in, range(self.config.layers)))
-        return self.ends + self.config.hidden_size + sum(self.trunks) + experts * self.expert
+        return self.shared_parameters + self.config.hidden_size + sum(self.trunks) + experts * self.expert
 
     @property
     def expert_bytes(self) -> float:
@@ -63,7 +63,7 @@ class TargetSize:
 
     @property
     def stored_bytes(self) -> float:
-        return self.all_layer_bytes + self.ends * _PLAIN_BYTES
+        return self.all_layer_bytes + self.shared_parameters * _PLAIN_BYTES
 
     @property
     def prefetch_bytes(self) -> float:

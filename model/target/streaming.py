@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from eagle3_mla.model.kernels.experts import run_expert, tokens_by_expert
-from eagle3_mla.model.layers.attention_scope import Packed
+from eagle3_mla.model.layers.attention_scope import PackedScope
 from eagle3_mla.model.layers.experts import MixtureOfExperts
 from eagle3_mla.model.layers.rope import Rope
 from eagle3_mla.model.layers.sparse_mla import Selection
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.loading import Weights, build_trunk, read_expert, read_trunk, write_expert
 from eagle3_mla.model.target.model import TargetLayer
 from eagle3_mla.model.target.prefetch import prefetched
@@ -28,13 +28,13 @@ class _Batch:
     """The sequences that attend together, and their place in the window."""
 
     span: slice
-    view: Packed
+    scope: PackedScope
     selection: Selection = ()
 
 
 @torch.no_grad()
 def stream_layers(
-    checkpoint: Checkpoint,
+    checkpoint: ModelWeights,
     tokens: Tensor,
     batches: Sequence[Sequence[int]],
     device: torch.device,
@@ -49,7 +49,7 @@ def stream_layers(
     rope = Rope(config.rope, config.attention.rope_width, config.rope_interleaved).to(device)
     window, start = [], 0
     for lengths in batches:
-        window.append(_Batch(slice(start, start + sum(lengths)), Packed.of(lengths, rope)))
+        window.append(_Batch(slice(start, start + sum(lengths)), PackedScope.of(lengths, rope)))
         start += sum(lengths)
     x = _embed(checkpoint, tokens, window, torch.empty(start, config.hidden_size, device=device, dtype=dtype))
     mixed = torch.empty_like(x, dtype=torch.float32) if config.experts else x[:0]
@@ -72,14 +72,14 @@ def stream_layers(
     yield x
 
 
-def _embed(checkpoint: Checkpoint, tokens: Tensor, window: Sequence[_Batch], x: Tensor) -> Tensor:
-    embedding = checkpoint.ends().embedding
+def _embed(checkpoint: ModelWeights, tokens: Tensor, window: Sequence[_Batch], x: Tensor) -> Tensor:
+    embedding = checkpoint.shared_tensors().embedding
     for batch in window:
         x[batch.span] = embedding[tokens[batch.span].long()].to(x.device)
     return x
 
 
-def _reads(checkpoint: Checkpoint) -> Iterator[tuple[Callable[[], Weights], float]]:
+def _reads(checkpoint: ModelWeights) -> Iterator[tuple[Callable[[], Weights], float]]:
     size = TargetSize.of(checkpoint.config)
     for index in range(checkpoint.config.layers):
         yield partial(read_trunk, checkpoint, index), size.trunk_bytes(index)
@@ -90,9 +90,9 @@ def _reads(checkpoint: Checkpoint) -> Iterator[tuple[Callable[[], Weights], floa
 def _run_trunk(layer: TargetLayer, batch: _Batch, x: Tensor, mixed: Tensor) -> list[tuple[Tensor, Tensor]]:
     """Everything but the routed experts. Returns the router's choice, if the layer has one."""
     if not isinstance(layer.mlp, MixtureOfExperts):
-        x[batch.span], batch.selection = layer(x[None, batch.span], batch.view, None, batch.selection)
+        x[batch.span], batch.selection = layer(x[None, batch.span], batch.scope, None, batch.selection)
         return []
-    x[batch.span], batch.selection = layer.attend(x[None, batch.span], batch.view, None, batch.selection)
+    x[batch.span], batch.selection = layer.attend(x[None, batch.span], batch.scope, None, batch.selection)
     normed = layer.post_attention_layernorm(x[batch.span])
     mixed[batch.span] = layer.mlp.shared_experts(normed) if layer.mlp.shared_experts else 0
     return [layer.mlp.gate(normed)]

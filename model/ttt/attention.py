@@ -15,7 +15,7 @@ from eagle3_mla.model.kernels.attention import pad_width
 from eagle3_mla.model.kernels.mergeable_attention import (
     Kernel,
 )
-from eagle3_mla.model.ttt.pack import Run
+from eagle3_mla.model.ttt.pack import RowRange
 
 
 class Keys(NamedTuple):
@@ -36,7 +36,7 @@ def kernel_inputs(kernel: Kernel, keys: Tensor, values: Tensor) -> tuple[Tensor,
 
 def ttt_attention(
     kernel: Kernel,
-    runs: Sequence[Run],
+    runs: Sequence[RowRange],
     scale: float,
     queries: Tensor,
     first: tuple[Tensor, Tensor],
@@ -49,7 +49,7 @@ def ttt_attention(
         return _TttAttention.apply(kernel, runs, scale, value_width, queries, *first, *flat)
 
 
-def _passes(runs: Sequence[Run]) -> Iterator[tuple[slice, slice, bool]]:
+def _passes(runs: Sequence[RowRange]) -> Iterator[tuple[slice, slice, bool]]:
     """The rows, the keys, and whether it is causal, of each kernel call."""
     row = 0
     for run in runs:
@@ -63,7 +63,13 @@ def _passes(runs: Sequence[Run]) -> Iterator[tuple[slice, slice, bool]]:
 class _TttAttention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, kernel: Kernel, runs: Sequence[Run], scale: float, width: int, q: Tensor, *tensors: Tensor
+        ctx: Any,
+        kernel: Kernel,
+        runs: Sequence[RowRange],
+        scale: float,
+        width: int,
+        q: Tensor,
+        *tensors: Tensor,
     ) -> Tensor:
         keys, values, *own = tensors
         exact = torch.promote_types(q.dtype, torch.float32)

@@ -17,7 +17,7 @@ from eagle3_mla.model.kernels.mergeable_attention import (
 )
 from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.ttt.attention import kernel_inputs, ttt_attention
-from eagle3_mla.model.ttt.pack import Run
+from eagle3_mla.model.ttt.pack import RowRange
 
 
 def choose_kernel(name: str, shape: MLAShape, device: torch.device, dtype: torch.dtype) -> Kernel:
@@ -49,7 +49,7 @@ def choose_kernel(name: str, shape: MLAShape, device: torch.device, dtype: torch
 @torch.enable_grad()
 def kernel_error(kernel: Kernel, shape: MLAShape, device: torch.device, dtype: torch.dtype) -> float:
     """The largest relative error of the output and the gradients, against float32 matrix products."""
-    runs = [Run(0, 0, 5), Run(0, 41, 70), Run(111, 120, 1)]
+    runs = [RowRange(0, 0, 5), RowRange(0, 41, 70), RowRange(111, 120, 1)]
     rows, tokens = 76, 121
     generator = torch.Generator().manual_seed(0)
     sizes = [(rows, shape.key_width), (tokens, shape.key_width), (tokens, shape.value_width)]

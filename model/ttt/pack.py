@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Run:
+class RowRange:
     """Consecutive trained rows, as indices into the pack's tokens. Runs follow one another in the queries."""
 
     sample_start: int
@@ -31,13 +31,13 @@ class Pack:
     rows: Tensor  # [rows]: the tokens that are trained
     final: Tensor  # [rows, hidden]: the target's final state at each label
     weights: Tensor  # [steps, rows]: of each label at each step; 0 where it has no row
-    runs: tuple[Run, ...]
+    runs: tuple[RowRange, ...]
 
     @property
-    def samples(self) -> tuple[Run, ...]:
+    def samples(self) -> tuple[RowRange, ...]:
         """All tokens, as one run for each sample."""
         ends = {run.sample_start: run.start + run.count for run in self.runs}
-        return tuple(Run(start, start, end - start) for start, end in ends.items())
+        return tuple(RowRange(start, start, end - start) for start, end in ends.items())
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Pack":
         tensors = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "runs"}

@@ -12,16 +12,16 @@ from torch.utils.checkpoint import checkpoint
 
 from eagle3_mla.model.layers.sparse_mla import SCORES_AT_ONCE, SparseMLA, index_scores
 from eagle3_mla.model.ttt.attention import Keys
-from eagle3_mla.model.ttt.pack import Run
+from eagle3_mla.model.ttt.pack import RowRange
 
 
-def outgrows(top_k: int, runs: Sequence[Run], own: Sequence[Keys]) -> bool:
+def outgrows(top_k: int, runs: Sequence[RowRange], own: Sequence[Keys]) -> bool:
     return max(run.start + run.count - run.sample_start for run in runs) + len(own) > top_k
 
 
 def sparse_ttt_attention(
     attention: SparseMLA,
-    runs: Sequence[Run],
+    runs: Sequence[RowRange],
     queries: Tensor,
     asking: tuple[Tensor, Tensor],
     first: Keys,

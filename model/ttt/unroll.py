@@ -19,7 +19,7 @@ from eagle3_mla.model.layers.mla import MLA
 from eagle3_mla.model.layers.rope import Rotation
 from eagle3_mla.model.layers.sparse_mla import SparseMLA
 from eagle3_mla.model.ttt.attention import Keys, kernel_inputs, ttt_attention
-from eagle3_mla.model.ttt.pack import Pack, Run
+from eagle3_mla.model.ttt.pack import Pack, RowRange
 from eagle3_mla.model.ttt.sparse_attention import outgrows, sparse_ttt_attention
 
 _RECOMPUTED_TOKENS = 4096  # tokens whose step-0 activations exist at one time under recomputation
@@ -77,7 +77,7 @@ class Unroll:
     def _layer(
         self,
         index: int,
-        runs: tuple[Run, ...],
+        runs: tuple[RowRange, ...],
         tokens: Tensor,
         positions: Tensor,
         stream: Tensor,

@@ -9,13 +9,13 @@ from eagle3_mla.model.devices import default_device, inference_dtype
 from eagle3_mla.model.head_files import eagle3_config as head_json
 from eagle3_mla.model.head_files.eagle3_layer_ids import sglang_layers, vllm_layers
 from eagle3_mla.model.head_files.eagle3_weights import DamagedWeights, HeadWeights
-from eagle3_mla.model.head_files.eagle_and_mtp import StoredHead
+from eagle3_mla.model.head_files.eagle_and_mtp import EagleOrMtpFiles
 from eagle3_mla.model.head_files.folder import head_kind, load_head
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.heads.kinds import stored_shapes
 from eagle3_mla.model.storage.model_files import ModelFiles
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.serving_eval.check.misreadings import (
     AS_CONFIGURED,
     DEPTH,
@@ -25,7 +25,7 @@ from eagle3_mla.serving_eval.check.misreadings import (
     measure_fits,
 )
 from eagle3_mla.serving_eval.check.sample_states import LABELS, Probe, probe_states
-from eagle3_mla.serving_eval.engines.commands import ENGINES, Launch, target_as_trained
+from eagle3_mla.serving_eval.engines.commands import ENGINES, ServeOptions, target_as_trained
 from eagle3_mla.serving_eval.engines.eagle3_config_rules import config_findings
 from eagle3_mla.serving_eval.engines.eagle3_weight_rules import weight_findings
 from eagle3_mla.serving_eval.engines.eagle_and_mtp_rules import stored_findings
@@ -40,7 +40,7 @@ class Diagnosis:
     head: str
     target: str
     config: HeadConfig
-    launch: Launch
+    launch: ServeOptions
     findings: list[Finding]
     fits: list[Fit] = field(default_factory=list)
     measured_on: str | None = None
@@ -54,13 +54,13 @@ def check_files(head: str, target: str) -> Diagnosis:
     """Of the target it needs only the config; with its weights, the embedding is compared too."""
     kind, checkpoint = head_kind(head), target_as_trained(target, head)
     if kind != "eagle3":
-        stored = StoredHead.open(kind, head, checkpoint)
-        launch = Launch.of(checkpoint, stored.config)
+        stored = EagleOrMtpFiles.open(kind, head, checkpoint)
+        launch = ServeOptions.of(checkpoint, stored.config)
         return Diagnosis(head, target, stored.config, launch, stored_findings(stored, checkpoint))
     files, config = ModelFiles(head), checkpoint.config
     given = files.json("config.json")
     described = head_json.describe_head(given, config, head)
-    launch = Launch.of(checkpoint, described)
+    launch = ServeOptions.of(checkpoint, described)
     diagnosis = Diagnosis(head, target, described, launch, config_findings(given, described, config))
     if json.detect_encoding(files.require("config.json").read_bytes()) != "utf-8":
         problem = "config.json is not plain UTF-8: it has a byte order mark or another encoding."
@@ -71,11 +71,11 @@ def check_files(head: str, target: str) -> Diagnosis:
         diagnosis.findings.append(Finding(str(error), refused(), "Fetch or write the weights again."))
         return diagnosis
     try:
-        ends = Checkpoint(target).ends()
+        shared = ModelWeights(target).shared_tensors()
     except UserError as error:
-        ends = None
+        shared = None
         diagnosis.skipped.append(f"The embedding was not compared: {error}")
-    diagnosis.findings += weight_findings(given, described, weights, ends)
+    diagnosis.findings += weight_findings(given, described, weights, shared)
     return diagnosis
 
 
@@ -98,7 +98,7 @@ def check_acceptance(diagnosis: Diagnosis, probe: Probe) -> None:
         diagnosis.skipped.append(f"Acceptance was not measured: {reason}.")
 
 
-def _measure(diagnosis: Diagnosis, head: Head, checkpoint: Checkpoint, probe: Probe) -> None:
+def _measure(diagnosis: Diagnosis, head: Head, checkpoint: ModelWeights, probe: Probe) -> None:
     target, device = checkpoint.config, default_device()
     readings = [AS_CONFIGURED]
     if head.config.kind == "eagle3":
@@ -120,7 +120,9 @@ def _measure(diagnosis: Diagnosis, head: Head, checkpoint: Checkpoint, probe: Pr
         )
     readings = [reading for reading in readings if states.holds(layers_of(reading))]
     dtype = inference_dtype("auto", device)
-    diagnosis.fits = measure_fits(head.to(device), readings, states, target, checkpoint.ends().lm_head, dtype)
+    diagnosis.fits = measure_fits(
+        head.to(device), readings, states, target, checkpoint.shared_tensors().lm_head, dtype
+    )
     diagnosis.findings += _fit_findings(diagnosis.fits)
 
 

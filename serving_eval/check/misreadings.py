@@ -35,7 +35,7 @@ AS_CONFIGURED = Reading("as the config says", Correction())
 
 
 @dataclass(frozen=True)
-class States:
+class SampleStates:
     """Samples with the target's states at more layers than one reading needs."""
 
     samples: Sequence[Features]
@@ -111,7 +111,7 @@ def _candidates(
 def measure_fits(
     head: Head,
     readings: Sequence[Reading],
-    states: States,
+    states: SampleStates,
     target: TargetConfig,
     target_rows: Tensor,
     dtype: torch.dtype,

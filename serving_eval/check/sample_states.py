@@ -14,10 +14,10 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.capacity import decoding_obstacle
 from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder
 from eagle3_mla.model.decoding.scheduler import generate_all
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.target.model import Target
-from eagle3_mla.serving_eval.check.misreadings import States
+from eagle3_mla.serving_eval.check.misreadings import SampleStates
 from eagle3_mla.serving_eval.evaluate.workload import BUILT_IN_PROMPTS, Workload, WorkloadSettings
 
 LABELS = 96  # of one sample
@@ -35,13 +35,13 @@ class Probe:
     insist: bool = False  # on a measurement, even if it takes long or needs a download
 
 
-def why_target_cannot_run(checkpoint: Checkpoint, download: bool) -> str | None:
+def why_target_cannot_run(checkpoint: ModelWeights, download: bool) -> str | None:
     if obstacle := decoding_obstacle(checkpoint.config):
         return f"the target cannot run here ({obstacle})"
     return "the target is not downloaded" if checkpoint.share_to_download() and not download else None
 
 
-def probe_states(checkpoint: Checkpoint, probe: Probe, layers: Sequence[int]) -> tuple[States, str]:
+def probe_states(checkpoint: ModelWeights, probe: Probe, layers: Sequence[int]) -> tuple[SampleStates, str]:
     """States at `layers` if the target runs here, else at the store's; and words for the text."""
     obstacle = why_target_cannot_run(checkpoint, probe.insist)
     if probe.features and (obstacle or not probe.prompts):
@@ -60,10 +60,12 @@ def probe_states(checkpoint: Checkpoint, probe: Probe, layers: Sequence[int]) ->
         samples = list(_answers(target, workload))
         text = f"the target's answers to {len(samples)} questions of {settings.prompts}"
     captured = capture_resident(target, samples, layers, _BATCH_TOKENS)
-    return States([Features(f.sample, f.aux.cpu(), f.final.cpu()) for f in captured], tuple(layers)), text
+    return SampleStates(
+        [Features(f.sample, f.aux.cpu(), f.final.cpu()) for f in captured], tuple(layers)
+    ), text
 
 
-def _stored_states(folder: Path, limit: int, checkpoint: Checkpoint) -> States:
+def _stored_states(folder: Path, limit: int, checkpoint: ModelWeights) -> SampleStates:
     """Training samples fill up the held-out ones: they show just as well how a head was trained."""
     store = FeatureStore(folder)
     store.check_target(checkpoint)
@@ -77,7 +79,7 @@ def _stored_states(folder: Path, limit: int, checkpoint: Checkpoint) -> States:
     samples = list(itertools.islice((_shortened(item) for item in every if len(item.final)), limit))
     if not samples:
         raise UserError(f"{folder} holds no captured sample")
-    return States(samples, tuple(store.settings.aux_layers))
+    return SampleStates(samples, tuple(store.settings.aux_layers))
 
 
 def _shortened(item: Features) -> Features:

@@ -9,7 +9,7 @@ from eagle3_mla.manifest import fingerprint
 from eagle3_mla.model.head_files.eagle_and_mtp import is_targets_own
 from eagle3_mla.model.head_files.folder import read_head_config
 from eagle3_mla.model.heads.config import HeadConfig
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.tokenizer import has_own_tokenizer_code
 from eagle3_mla.recipe.draft import HeadKind
 from eagle3_mla.recipe.run_record import find_origin
@@ -19,7 +19,7 @@ _TENSORRT_OPTIONS = "eagle3-trtllm.yaml"
 
 
 @dataclass(frozen=True)
-class Launch:
+class ServeOptions:
     """What an engine must be told on its command line, because it does not read it from the files."""
 
     aux_layers: tuple[int, ...]
@@ -29,7 +29,7 @@ class Launch:
     overrides: str = ""  # JSON for the target's config: the IndexCache that the head was trained with
 
     @classmethod
-    def of(cls, target: Checkpoint, head: HeadConfig) -> "Launch":
+    def of(cls, target: ModelWeights, head: HeadConfig) -> "ServeOptions":
         config, overrides = target.config, target.engine_overrides()
         own_code = config.model_type.startswith("kimi") or has_own_tokenizer_code(target.files)
         return cls(
@@ -41,17 +41,17 @@ class Launch:
         )
 
     @classmethod
-    def read(cls, target: str, head: str) -> "Launch":
+    def read(cls, target: str, head: str) -> "ServeOptions":
         checkpoint = target_as_trained(target, head)
         return cls.of(checkpoint, read_head_config(head, checkpoint))
 
 
-def target_as_trained(target: str, head: str) -> Checkpoint:
+def target_as_trained(target: str, head: str) -> ModelWeights:
     """With the IndexCache of the head's run, if that is known. No weight is opened."""
     origin = find_origin(head)
     settings = (origin.recipe or {}).get("target", {}) if origin else {}
     overrides = {key: value for key, value in settings.items() if key.startswith("index_topk")}
-    return Checkpoint(target, overrides, config_only=True)
+    return ModelWeights(target, overrides, config_only=True)
 
 
 def serve_commands(
@@ -60,14 +60,14 @@ def serve_commands(
     depth: int = 3,
     topk: int = 1,
     tree_tokens: int | None = None,
-    launch: Launch | None = None,
+    launch: ServeOptions | None = None,
 ) -> dict[str, str]:
     """A shell command for each engine. Without a `launch`, the configs of `target` and `head` are read.
 
     `tree_tokens` counts the root. Only SGLang drafts the tree; the others get a chain of `depth`.
     TensorRT-LLM gets a command for EAGLE-3 heads only.
     """
-    launch = launch or Launch.read(target, head)
+    launch = launch or ServeOptions.read(target, head)
     own = launch.kind == "mtp" and is_targets_own(head)
     chain = {"method": launch.kind, **({} if own else {"model": head}), "num_speculative_tokens": depth}
     vllm = ["vllm", "serve", target, "--speculative-config", json.dumps(chain, ensure_ascii=False)]
@@ -109,7 +109,7 @@ def _under_sglangs_name(head: str) -> tuple[str, str]:
     return f"{shlex.join(first)} && ", name
 
 
-def _tensorrt_options(head: str, depth: int, launch: Launch) -> str:
+def _tensorrt_options(head: str, depth: int, launch: ServeOptions) -> str:
     """As JSON, which is YAML. It reads no layer ids from config.json, and names a layer by its output."""
     options = {
         "decoding_type": "Eagle3",

@@ -10,7 +10,7 @@ from eagle3_mla.model.head_files.eagle3_config import head_layers
 from eagle3_mla.model.head_files.eagle3_weights import HeadWeights, is_copy, weight_shapes
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.heads.kinds import EMBEDDING, LM_HEAD
-from eagle3_mla.model.target.checkpoint import TargetEnds
+from eagle3_mla.model.target.checkpoint import SharedTensors
 from eagle3_mla.serving_eval.engines.commands import SGLANG, TENSORRT, VLLM
 from eagle3_mla.serving_eval.engines.findings import EXPORT, Finding, misread, refused, unconfirmed
 
@@ -19,13 +19,13 @@ _MOST_LISTED = 6
 
 
 def weight_findings(
-    given: Mapping[str, Any], head: HeadConfig, weights: HeadWeights, ends: TargetEnds | None
+    given: Mapping[str, Any], head: HeadConfig, weights: HeadWeights, shared: SharedTensors | None
 ) -> Iterator[Finding]:
     """Without the target's `ends`, nothing is compared with them."""
     has_size = given.get("draft_vocab_size") is not None
     if not has_size:
         head = replace(head, draft_vocab_size=weights.map_length or head.vocab_size)
-        yield from _without_vocabulary_size(head, weights, ends)
+        yield from _without_vocabulary_size(head, weights, shared)
     if weights.prefixed:
         problem = "The tensors' names begin with `model.`, which the engines add themselves."
         yield Finding(problem, refused(VLLM, TENSORRT) | misread(SGLANG))
@@ -35,19 +35,19 @@ def weight_findings(
         if weights.embedding is None:
             problem = f"{EMBEDDING} is missing, and the target's has another width."
             yield Finding(problem, refused(), _FROM_SOURCE)
-    elif ends and weights.has_other_embedding(ends.embedding):
+    elif shared and weights.has_other_embedding(shared.embedding):
         problem = "The embedding is not the target's. vLLM drafts with it, and the others with the target's."
         fix = f"{EXPORT} That ships the target's embedding, which is right if it was trained for this target."
         yield Finding(problem, misread(VLLM) | unconfirmed(SGLANG, TENSORRT), fix)
 
 
 def _without_vocabulary_size(
-    head: HeadConfig, weights: HeadWeights, ends: TargetEnds | None
+    head: HeadConfig, weights: HeadWeights, shared: SharedTensors | None
 ) -> Iterator[Finding]:
     rows = weights.parameters.get(LM_HEAD)
     if head.pruned:
         yield Finding("draft_vocab_size is absent, so the engines expect a full vocabulary.", refused())
-    elif rows is not None and ends and not is_copy(rows, ends.lm_head):
+    elif rows is not None and shared and not is_copy(rows, shared.lm_head):
         yield Finding("draft_vocab_size is absent, so SGLang uses the target's output head.", misread(SGLANG))
 
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from eagle3_mla.model.head_files.eagle_and_mtp import StoredHead
+from eagle3_mla.model.head_files.eagle_and_mtp import EagleOrMtpFiles
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.storage import mistral
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.serving_eval.engines.commands import SGLANG, TENSORRT, VLLM
 from eagle3_mla.serving_eval.engines.findings import Finding, misread, refused, unconfirmed
@@ -33,7 +33,7 @@ def kind_findings(head: HeadConfig, target: TargetConfig) -> Iterator[Finding]:
         yield Finding(problem, misread(VLLM), fix, of_target=True)
 
 
-def stored_findings(head: StoredHead, target: Checkpoint) -> list[Finding]:
+def stored_findings(head: EagleOrMtpFiles, target: ModelWeights) -> list[Finding]:
     faults = head.faults()
     findings = [Finding(f"{fault}.", misread(), _FETCH) for fault in faults[:_LISTED_FAULTS]]
     if len(faults) > _LISTED_FAULTS:
@@ -42,7 +42,7 @@ def stored_findings(head: StoredHead, target: Checkpoint) -> list[Finding]:
     return [*findings, *kind_findings(head.config, target.config), *own]
 
 
-def _eagle(head: StoredHead, target: Checkpoint) -> Iterator[Finding]:
+def _eagle(head: EagleOrMtpFiles, target: ModelWeights) -> Iterator[Finding]:
     own, targets = (
         each.files.optional_json(mistral.PARAMS).get("max_seq_len") or _SGLANG_LENGTH
         for each in (head.source, target)
@@ -54,7 +54,7 @@ def _eagle(head: StoredHead, target: Checkpoint) -> Iterator[Finding]:
         yield Finding(f"{mistral.PARAMS} has no llama_4_scaling, which is demanded.", effects)
 
 
-def _mtp(head: StoredHead, target: Checkpoint) -> Iterator[Finding]:
+def _mtp(head: EagleOrMtpFiles, target: ModelWeights) -> Iterator[Finding]:
     ours, theirs = head.source.config.quantization, target.config.quantization
     if ours != theirs:
         stored, wanted = (each.name if each else "16 or 32 bits" for each in (ours, theirs))

@@ -12,12 +12,12 @@ from eagle3_mla.model.devices import describe_device, dtype_name
 from eagle3_mla.model.head_files.folder import read_head_config
 from eagle3_mla.model.kernels.experts import has_grouped_kernel
 from eagle3_mla.model.layers.experts import RoutedExperts
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.loading import load_target
-from eagle3_mla.serving_eval.engines.commands import SGLANG, Launch, serve_commands
+from eagle3_mla.serving_eval.engines.commands import SGLANG, ServeOptions, serve_commands
 from eagle3_mla.serving_eval.evaluate.round_time import time_round
 from eagle3_mla.serving_eval.evaluate.side_by_side import (
-    Draft,
+    HeadUnderTest,
     Runtime,
     Timing,
     answer_all,
@@ -39,7 +39,7 @@ class Execution:
     compile: bool = False
 
 
-def require_room(checkpoint: Checkpoint, execution: Execution) -> None:
+def require_room(checkpoint: ModelWeights, execution: Execution) -> None:
     if obstacle := decoding_obstacle(checkpoint.config, execution.dtype, execution.devices):
         raise UserError(
             f"The target {checkpoint.files.name} cannot decode here: {obstacle}. Measure it with --features "
@@ -48,7 +48,7 @@ def require_room(checkpoint: Checkpoint, execution: Execution) -> None:
 
 
 def evaluate(
-    checkpoint: Checkpoint,
+    checkpoint: ModelWeights,
     heads: Sequence[str],
     shape: TreeShape | None,
     settings: WorkloadSettings,
@@ -66,7 +66,8 @@ def evaluate(
             torch.cuda.set_device(target.device)  # graphs and events belong to the current device
         runtime = Runtime(target, workload, execution.eager, execution.compile)
         drafts = [
-            Draft(name, load_head_beside(name, checkpoint, target), shape or TreeShape.of()) for name in heads
+            HeadUnderTest(name, load_head_beside(name, checkpoint, target), shape or TreeShape.of())
+            for name in heads
         ]
         if choose_on is None:
             return measure(runtime, checkpoint.files.name, drafts)
@@ -86,7 +87,7 @@ def evaluate(
     return report
 
 
-def measure(runtime: Runtime, target_name: str, drafts: Sequence[Draft]) -> Report:
+def measure(runtime: Runtime, target_name: str, drafts: Sequence[HeadUnderTest]) -> Report:
     workload, target = runtime.workload, runtime.target
     first_turns = workload.next_requests(0, [[] for _ in workload.questions])
     batches = [[first_turns[index] for index in batch] for batch in workload.timed_batches()]
@@ -152,11 +153,11 @@ def measure(runtime: Runtime, target_name: str, drafts: Sequence[Draft]) -> Repo
     return Report(conditions, results, sides[0].speed if timed else None, notes)
 
 
-def _commands(target: Checkpoint, head: str, trials: Sequence[Trial]) -> dict[str, str]:
+def _commands(target: ModelWeights, head: str, trials: Sequence[Trial]) -> dict[str, str]:
     """SGLang gets the best shape. The other engines draft chains, so they get the best chain."""
     best = trials[0].shape
     chain = next(trial.shape for trial in trials if trial.shape.topk == 1)
-    name, launch = target.files.name, Launch.of(target, read_head_config(head, target))
+    name, launch = target.files.name, ServeOptions.of(target, read_head_config(head, target))
     chains = serve_commands(name, head, chain.depth, launch=launch)
     trees = serve_commands(name, head, best.depth, best.topk, best.tokens, launch)
     commands = {f"{engine} ({chain})": line for engine, line in chains.items() if engine != SGLANG}

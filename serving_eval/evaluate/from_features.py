@@ -12,7 +12,7 @@ from eagle3_mla.data.stores.tokens import Split
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import describe_device, dtype_name
 from eagle3_mla.model.head_files.folder import load_head, read_head_config
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.ttt.kernel_choice import choose_kernel
 from eagle3_mla.model.ttt.teacher import Teacher
 from eagle3_mla.model.ttt.unroll import Unroll
@@ -21,7 +21,7 @@ from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
 
 def evaluate_features(
-    checkpoint: Checkpoint,
+    checkpoint: ModelWeights,
     heads: Sequence[str],
     folders: Sequence[Path],
     depth: int,
@@ -39,7 +39,7 @@ def evaluate_features(
     with progress("Evaluation", len(heads) * len(samples), "samples") as bar:
         for name, store in zip(heads, stores, strict=True):
             head = load_head(name, checkpoint, experts_dtype=dtype).to(device)
-            teacher = Teacher(checkpoint.ends().lm_head, head.vocabulary, dtype).to(device)
+            teacher = Teacher(checkpoint.shared_tensors().lm_head, head.vocabulary, dtype).to(device)
             unroll = Unroll(head, choose_kernel("auto", head.config.attention, device, dtype))
             result, labels, greedy, outside = HeadResult(name, TreeShape.of(depth)), 0, 0, 0
             for found in stored_rounds(unroll, teacher, store[split], samples, depth):
@@ -73,7 +73,7 @@ def evaluate_features(
     return Report(conditions, results, notes=notes, estimate=greedy < labels)
 
 
-def _stores_of(heads: Sequence[str], folders: Sequence[Path], checkpoint: Checkpoint) -> list[FeatureStore]:
+def _stores_of(heads: Sequence[str], folders: Sequence[Path], checkpoint: ModelWeights) -> list[FeatureStore]:
     """For each head, the first store with the states that it reads. All must hold the same text."""
     stores, chosen = [FeatureStore(folder) for folder in folders], []
     for name in heads:

@@ -20,7 +20,7 @@ _EXAMPLES = 3
 
 
 @dataclass(frozen=True)
-class Draft:
+class HeadUnderTest:
     name: str
     head: Head
     shape: TreeShape
@@ -35,14 +35,14 @@ class Runtime:
     eager: bool = False
     compile: bool = False
 
-    def decoder(self, draft: Draft | None, max_length: int, batch_size: int) -> PlainDecoder:
+    def decoder(self, draft: HeadUnderTest | None, max_length: int, batch_size: int) -> PlainDecoder:
         workload = self.workload
         settings = DecoderSettings(batch_size, max_length, workload.stop_tokens, workload.settings.sampling)
         if draft is None:
             return PlainDecoder(self.target, settings)
         return SpeculativeDecoder(self.target, draft.head, draft.shape, settings)
 
-    def rounds(self, draft: Draft | None, requests: Sequence[Request]) -> RecordedRounds:
+    def rounds(self, draft: HeadUnderTest | None, requests: Sequence[Request]) -> RecordedRounds:
         longest = max(len(request.prompt) + request.max_new_tokens for request in requests)
         return RecordedRounds.best(
             self.decoder(draft, longest, self.workload.batch_size), self.eager, self.compile
@@ -80,7 +80,7 @@ def time_side_by_side(
 
 
 def answer_all(
-    runtime: Runtime, draft: Draft, known: Mapping[int, Reply], bar: Bar
+    runtime: Runtime, draft: HeadUnderTest, known: Mapping[int, Reply], bar: Bar
 ) -> tuple[list[list[Reply]], set[str]]:
     """Each question's replies, turn by turn, and how the rounds were run. `known` holds first turns."""
     workload = runtime.workload
@@ -97,7 +97,7 @@ def answer_all(
     return replies, modes
 
 
-def head_result(workload: Workload, draft: Draft, replies: Sequence[Sequence[Reply]]) -> HeadResult:
+def head_result(workload: Workload, draft: HeadUnderTest, replies: Sequence[Sequence[Reply]]) -> HeadResult:
     result = HeadResult(draft.name, draft.shape)
     for index, (question, turns) in enumerate(zip(workload.questions, replies, strict=True)):
         for reply in turns:

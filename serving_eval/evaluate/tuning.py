@@ -15,10 +15,10 @@ from eagle3_mla.console import progress, warn
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.scheduler import Reply, generate_all
 from eagle3_mla.model.heads.base import Head
-from eagle3_mla.model.layers.attention_scope import Packed
+from eagle3_mla.model.layers.attention_scope import PackedScope
 from eagle3_mla.model.target.model import Target
 from eagle3_mla.serving_eval.evaluate.round_time import time_rounds
-from eagle3_mla.serving_eval.evaluate.side_by_side import Draft, Runtime
+from eagle3_mla.serving_eval.evaluate.side_by_side import HeadUnderTest, Runtime
 from eagle3_mla.serving_eval.evaluate.workload import Workload
 from eagle3_mla.serving_eval.report.results import Trial
 from eagle3_mla.serving_eval.speculation.drafter import Drafter
@@ -44,7 +44,7 @@ def split_workload(workload: Workload) -> tuple[Workload, Workload]:
     return replace(workload, questions=choose_on), replace(workload, questions=report_on)
 
 
-def tune(runtime: Runtime, choose_on: Workload, drafts: Sequence[Draft]) -> list[list[Trial]]:
+def tune(runtime: Runtime, choose_on: Workload, drafts: Sequence[HeadUnderTest]) -> list[list[Trial]]:
     """Each draft's trials, best first. Rounds are timed at the batch size asked for, uncompiled."""
     requests = list(choose_on.next_requests(0, [[] for _ in choose_on.questions]).values())
     together = replace(choose_on, settings=replace(choose_on.settings, batch_size=len(requests)))
@@ -54,7 +54,7 @@ def tune(runtime: Runtime, choose_on: Workload, drafts: Sequence[Draft]) -> list
         raise UserError("--tune needs replies of more than one token. Raise --max-new-tokens.")
     context = sum(len(reply.request.prompt) + len(reply.tokens) // 2 for reply in replies) // len(replies)
 
-    def trial(draft: Draft, recording: "Recording") -> Trial:
+    def trial(draft: HeadUnderTest, recording: "ReplyReplay") -> Trial:
         gains = [gain for reply in recording.gains(draft.shape) for gain in reply]
         decoders = [
             runtime.decoder(side, context, runtime.workload.settings.batch_size) for side in (None, draft)
@@ -66,7 +66,7 @@ def tune(runtime: Runtime, choose_on: Workload, drafts: Sequence[Draft]) -> list
     results = []
     with progress("Tuning", len(drafts) * len(SHAPES), "shapes") as bar:
         for draft in drafts:
-            recording, trials = Recording(runtime.target, draft.head, replies), []
+            recording, trials = ReplyReplay(runtime.target, draft.head, replies), []
             for shape in SHAPES:
                 try:
                     if shape.topk <= draft.head.config.draft_vocab_size:
@@ -80,7 +80,7 @@ def tune(runtime: Runtime, choose_on: Workload, drafts: Sequence[Draft]) -> list
     return results
 
 
-class Recording:
+class ReplyReplay:
     """Finished replies with the target's aux states: all that a head needs to draft them again."""
 
     @torch.no_grad()
@@ -90,7 +90,7 @@ class Recording:
         ]
         layers = head.config.aux_layers
         aux = [
-            target(text[None], Packed.of([len(text)], target.rope), aux_layers=layers).aux[0]
+            target(text[None], PackedScope.of([len(text)], target.rope), aux_layers=layers).aux[0]
             for text in texts
         ]
         self.head = head

@@ -10,7 +10,7 @@ import yaml
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.layers.rope import Yarn
 from eagle3_mla.recipe.run_record import WITHHELD
-from eagle3_mla.serving_eval.engines.commands import Launch, serve_commands
+from eagle3_mla.serving_eval.engines.commands import ServeOptions, serve_commands
 from eagle3_mla.serving_eval.engines.findings import Effect, Finding, effects_in_words, verdict
 from eagle3_mla.serving_eval.publish.card_results import CardResults
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
@@ -25,7 +25,7 @@ class Card:
     repo: str
     target: str | None  # its Hub name
     head: HeadConfig
-    launch: Launch
+    launch: ServeOptions
     findings: Sequence[Finding]
     recipe: Mapping[str, Any] | None
     results: CardResults | None

@@ -26,7 +26,7 @@ from eagle3_mla.model.head_files.folder import file_names, load_head, write_head
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.vocabulary import with_vocabulary
 from eagle3_mla.model.storage.model_files import ModelFiles
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.tokenizer import load_tokenizer, stop_tokens
 from eagle3_mla.recipe.draft import HeadKind
 from eagle3_mla.recipe.run_record import ORIGIN, Origin, absolute, find_origin
@@ -50,7 +50,7 @@ class ExportSettings:
 
 def export_head(source: str, target: str, folder: Path, settings: ExportSettings) -> Head:
     _check_destination(source, folder, settings.overwrite)
-    checkpoint = Checkpoint(target)
+    checkpoint = ModelWeights(target)
     head = load_head(source, checkpoint, d2t=settings.d2t, experts_dtype=settings.dtype)
     correction = settings.correction
     if head.config.kind == "eagle3" and correction.halves == pairs_halves(
@@ -90,7 +90,7 @@ def _check_destination(source: str, folder: Path, overwrite: bool) -> None:
         raise UserError(f"{folder} holds an earlier export. Pass --overwrite, or choose another --out.")
 
 
-def _pruned(head: Head, checkpoint: Checkpoint, pruning: Pruning) -> Head:
+def _pruned(head: Head, checkpoint: ModelWeights, pruning: Pruning) -> Head:
     if head.config.kind != "eagle3":
         raise UserError(
             f"Engines give an {head.config.kind} head the target's output head, so it has none to prune."
@@ -110,4 +110,4 @@ def _pruned(head: Head, checkpoint: Checkpoint, pruning: Pruning) -> Head:
         f"Vocabulary: {len(kept):,} of {len(own):,} tokens; coverage of the supervised training tokens "
         f"{coverage(counts, kept):.1%}, before {coverage(counts, own):.1%}."
     )
-    return with_vocabulary(head, torch.from_numpy(kept), checkpoint.ends().lm_head)
+    return with_vocabulary(head, torch.from_numpy(kept), checkpoint.shared_tensors().lm_head)

@@ -9,14 +9,14 @@ from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder
 from eagle3_mla.model.head_files.folder import load_head
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.layers.cache import Cache
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.model import Target
 from eagle3_mla.serving_eval.speculation.drafter import Drafter
 from eagle3_mla.serving_eval.speculation.tree import accept, build_tree
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
 
-def load_head_beside(head: str | Path, checkpoint: Checkpoint, target: Target) -> Head:
+def load_head_beside(head: str | Path, checkpoint: ModelWeights, target: Target) -> Head:
     """Frozen, on the target's device, in its dtype and sharing its embedding."""
     model = load_head(head, checkpoint, target.dtype)
     model.embedding = target.embedding.detach()

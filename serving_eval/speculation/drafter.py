@@ -8,7 +8,7 @@ from torch import Tensor
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.plain import Phase
 from eagle3_mla.model.heads.base import Head
-from eagle3_mla.model.layers.attention_scope import Window, causal
+from eagle3_mla.model.layers.attention_scope import CacheScope, causal
 from eagle3_mla.model.layers.cache import Cache
 from eagle3_mla.model.layers.linear import prepack
 from eagle3_mla.serving_eval.speculation.tree import Candidates
@@ -55,7 +55,7 @@ class Drafter:
         head, count, final = self.head, next_tokens.shape[1], len(self.head.layers) - 1
         positions = start[:, None] + torch.arange(count, device=self.device)
         sees = causal(len(start), count, self.device)
-        window = Window.of(head.rope(positions), start, sees, context, self.dtype, graph_safe)
+        window = CacheScope.of(head.rope(positions), start, sees, context, self.dtype, graph_safe)
         with phase("draft"):
             stream, x, entries = self._store(rows, next_tokens, head.project(aux), positions, window)
             if last is not None:
@@ -83,7 +83,7 @@ class Drafter:
             first_id += tokens.shape[1]
             state, sees = state[each, best // k], torch.cat([sees[each, best // k], themselves], -1)
             positions = (length[:, None] - 1 + step).expand(-1, k)
-            window = Window.of(head.rope(positions), length, sees, context, self.dtype, graph_safe)
+            window = CacheScope.of(head.rope(positions), length, sees, context, self.dtype, graph_safe)
             with phase("draft"):
                 stream, x, entries = self._store(slice(rows), tokens[each, best], state, positions, window)
                 output, state = self._attend(final, stream, x, entries, window)
@@ -93,7 +93,7 @@ class Drafter:
         return Candidates(torch.cat(all_tokens, 1), torch.cat(all_scores, 1), torch.cat(parent_list, 1))
 
     def _store(
-        self, rows: slice, tokens: Tensor, state: Tensor, positions: Tensor, window: Window
+        self, rows: slice, tokens: Tensor, state: Tensor, positions: Tensor, window: CacheScope
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Fill every layer's cache. Returns the last layer's stream, attention input and cache entries."""
         head, caches = self.head, self.cache.rows(rows).layers()
@@ -107,7 +107,7 @@ class Drafter:
         return stream, x, entries
 
     def _attend(
-        self, index: int, stream: Tensor, x: Tensor, entries: Tensor, window: Window
+        self, index: int, stream: Tensor, x: Tensor, entries: Tensor, window: CacheScope
     ) -> tuple[Tensor, Tensor]:
         attended = self.head.layer(index).self_attn.attend_to_entries(
             x, window.rotation, entries, window.bias

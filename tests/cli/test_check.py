@@ -15,7 +15,7 @@ from eagle3_mla.model.heads.config import derive_head_config
 from eagle3_mla.model.heads.kinds import build_head
 from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.machine import Machine
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.serving_eval.check.misreadings import Fit
 from tests import published
 from tests.heads import dense_logits, random_head
@@ -189,9 +189,9 @@ def test_a_fault_in_another_engine_does_not_count_for_the_chosen_one(check, head
 
 @pytest.mark.parametrize("shape", [MLAShape(2, 32, 64, 64, 64, 128), MLAShape(2, 32, 512, 32, 64, 32)])
 def test_sizes_without_kernels_are_a_fault_when_the_targets_have_them(check, target, tmp_path, shape):
-    checkpoint = Checkpoint(str(target))
+    checkpoint = ModelWeights(str(target))
     sizes = derive_head_config(checkpoint.config)
-    head = build_head(replace(sizes, attention=shape), checkpoint.ends().embedding)
+    head = build_head(replace(sizes, attention=shape), checkpoint.shared_tensors().embedding)
     head.initialize(torch.Generator())
     save_head(head, tmp_path / "head", checkpoint)
     found = check(tmp_path / "head", target, "--no-measure")
@@ -245,7 +245,7 @@ def shifted(head, shift):
 
 
 def assert_repair_restores(found, original, target, tmp_path):
-    checkpoint = Checkpoint(str(target))
+    checkpoint = ModelWeights(str(target))
     fixed, original = load_head(repaired(found, tmp_path), checkpoint), load_head(original, checkpoint)
     assert fixed.config == original.config
     torch.testing.assert_close(fixed.state_dict(), original.state_dict(), rtol=0, atol=0)
@@ -270,10 +270,10 @@ def attentive(tmp_path_factory):
     """
     run, folder = finished_run(tmp_path_factory), tmp_path_factory.mktemp("attentive")
     head = random_head(run.target, VOCAB, norm_output=False).requires_grad_(False)
-    head.lm_head.weight.copy_(Checkpoint(str(run.target)).ends().lm_head)
+    head.lm_head.weight.copy_(ModelWeights(str(run.target)).shared_tensors().lm_head)
     head.layer().self_attn.q_b_proj.weight.mul_(4)
-    save_head(head, folder / "head", Checkpoint(str(run.target)))
-    head = load_head(folder / "head", Checkpoint(str(run.target))).requires_grad_(False)
+    save_head(head, folder / "head", ModelWeights(str(run.target)))
+    head = load_head(folder / "head", ModelWeights(str(run.target))).requires_grad_(False)
     store = FeatureStore(shutil.copytree(run.folder / "features", folder / "features"))
     to_state = torch.linalg.pinv(head.lm_head.weight).T
 

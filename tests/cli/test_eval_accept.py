@@ -8,7 +8,7 @@ import torch
 
 from eagle3_mla.cli.commands import eval_accept
 from eagle3_mla.model.head_files.folder import save_head
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from tests.drafting import QUESTIONS, trained_pair
 from tests.heads import random_head
 from tests.tiny import END, load_oracle, save_tiny_target, tiny_tokenizer
@@ -98,7 +98,7 @@ def test_every_stop_token_of_the_generation_config_counts(command, pair, tmp_pat
 
 def test_heads_are_compared_on_one_page_where_users_text_stays_text(command, pair, tmp_path):
     other, attack = tmp_path / "[red]<b>$x", "<script>alert(1)</script> $\\bad{$"
-    save_head(random_head(pair.folder), other, Checkpoint(str(pair.folder)))
+    save_head(random_head(pair.folder), other, ModelWeights(str(pair.folder)))
     rows = [{"category": attack, "turns": [attack]}, *({"turns": [q]} for q in QUESTIONS[:3])]
     status, _, report = command("--draft", other, "--html", tmp_path / "r.html", "--timed", 1, rows=rows)
     assert status == 0

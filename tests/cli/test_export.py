@@ -14,9 +14,9 @@ from eagle3_mla.cli.commands import eval_accept
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.head_files.folder import load_head
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.recipe import load_recipe
-from eagle3_mla.serving_eval.engines.commands import Launch, serve_commands
+from eagle3_mla.serving_eval.engines.commands import ServeOptions, serve_commands
 from eagle3_mla.train.first_weights.head import head_config, initial_head
 from tests import published
 from tests.heads import write_conversations
@@ -32,7 +32,7 @@ def run(tmp_path_factory):
 
 @pytest.fixture
 def target(run):
-    return Checkpoint(str(run.target))
+    return ModelWeights(str(run.target))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
@@ -98,7 +98,7 @@ def test_an_export_that_cannot_be_right_writes_nothing(run, tmp_path, options, w
 
 def test_the_serve_commands_reach_a_shell_with_odd_names_intact(tmp_path):
     target, head = "my target's $HOME", 'a "head"; `echo é` %s'
-    commands = serve_commands(target, head, 4, 2, 7, Launch((3, 5, 6), remote_code=True))
+    commands = serve_commands(target, head, 4, 2, 7, ServeOptions((3, 5, 6), remote_code=True))
     for program in ("vllm", "python", "trtllm-serve"):
         (tmp_path / program).write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
         (tmp_path / program).chmod(0o755)

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from eagle3_mla.cli.commands import eval_accept
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.head_files.folder import load_head
-from eagle3_mla.model.target.checkpoint import Checkpoint, open_checkpoint
+from eagle3_mla.model.target.checkpoint import ModelWeights, open_target
 from eagle3_mla.recipe import load_recipe
 from eagle3_mla.train.first_weights.head import head_config
 from eagle3_mla.train.tracking.metrics_file import read_lines
@@ -63,7 +63,7 @@ def test_training_raises_acceptance_and_leaves_greedy_output_as_it_is(tmp_path_f
 
 def test_frozen_experts_and_the_indexer_stay_as_they_were_and_the_rest_learns(tmp_path_factory):
     case, run = trained(tmp_path_factory, "mtp")
-    target = Checkpoint(str(case.target))
+    target = ModelWeights(str(case.target))
     last = max((run.folder / "checkpoints").glob("step-*"))
     before, after = load_head("mtp", target).state_dict(), load_head(last, target).state_dict()
     for name, weight in before.items():
@@ -97,7 +97,7 @@ def test_mtp_and_eagle3_stand_in_one_report_by_decoding_and_from_features(tmp_pa
 )
 def test_a_pushed_head_comes_back_from_the_hub(tmp_path_factory, tmp_path, monkeypatch, name, files, method):
     _, run = trained(tmp_path_factory, name)
-    target = Checkpoint(str(run.target))
+    target = ModelWeights(str(run.target))
     with stand_in_hub(monkeypatch, tmp_path / "hf") as hub:
         assert command("push", run.head, "acme/drafter").exit_code == 0
         fetched, pushed = load_head("acme/drafter", target), hub.repos["acme/drafter"].files
@@ -131,7 +131,7 @@ def test_check_and_loading_find_a_planted_fault(tmp_path_factory, tmp_path, chan
     assert result.exit_code == 1
     assert message in json.loads((tmp_path / "check.json").read_text())["findings"][0]["problem"]
     with pytest.raises(UserError):
-        load_head(head, Checkpoint(str(case.target)))
+        load_head(head, ModelWeights(str(case.target)))
 
 
 def test_an_unquantised_mtp_layer_beside_an_fp8_target_is_a_fault_that_export_mends(
@@ -177,4 +177,4 @@ def test_a_setting_that_the_kind_cannot_follow_is_refused(tmp_path_factory, name
     ]
     recipe = load_recipe("quickstart", given)
     with pytest.raises(UserError, match=message):
-        head_config(recipe, open_checkpoint(recipe))
+        head_config(recipe, open_target(recipe))

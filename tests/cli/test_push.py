@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 from eagle3_mla.cli.commands import eval_accept
 from eagle3_mla.cli.pipeline.serving_and_push import after_training, before_training
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.recipe import load_recipe
 from eagle3_mla.recipe.run_record import hub_name, record_run
 from eagle3_mla.train.first_weights.head import head_config
@@ -211,7 +211,7 @@ def test_a_failed_push_loses_nothing_and_its_advice_finishes_it(hub, run, step):
 
 def check_recipe(run, *overrides):
     recipe = load_recipe(run.recipe, overrides)
-    before_training(recipe, head_config(recipe, Checkpoint(recipe.target.model)))
+    before_training(recipe, head_config(recipe, ModelWeights(recipe.target.model)))
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ from eagle3_mla.data.stores import features
 from eagle3_mla.data.stores.features import Features, FeatureStore
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from tests.captures import (
     AUX,
     assert_same_features,
@@ -85,11 +85,11 @@ def test_streamed_and_resident_capture_agree(tiny_target, tmp_path, reference, w
 
 
 def test_a_window_reads_each_weight_once(tiny_target, tmp_path, monkeypatch):
-    names, weight = [], Checkpoint.weight
-    monkeypatch.setattr(Checkpoint, "weight", lambda *call: names.append(call[1]) or weight(*call))
+    names, weight = [], ModelWeights.weight
+    monkeypatch.setattr(ModelWeights, "weight", lambda *call: names.append(call[1]) or weight(*call))
     store = capture_small(tiny_target(), tmp_path, {"capture.backend": "streamed"})
     assert len(store.shards) > 3
-    assert sorted(names) == sorted(name for name in Checkpoint(tiny_target()).file_of if ".layers." in name)
+    assert sorted(names) == sorted(name for name in ModelWeights(tiny_target()).file_of if ".layers." in name)
 
 
 @pytest.mark.gpu
@@ -183,9 +183,9 @@ def test_b19_index_cache_is_part_of_the_fingerprint(tiny_target, tmp_path):
 
 
 def test_a_store_knows_its_target(tiny_target, tmp_path, reference):
-    reference.check_target(Checkpoint(tiny_target()))
+    reference.check_target(ModelWeights(tiny_target()))
     with pytest.raises(UserError, match="weights of the target differ"):
-        reference.check_target(Checkpoint(save_tiny_target(tmp_path, "v3", seed=1)))
+        reference.check_target(ModelWeights(save_tiny_target(tmp_path, "v3", seed=1)))
 
 
 def test_only_absent_cut_and_foreign_shards_are_captured_again(tiny_target, tmp_path, reference, written):

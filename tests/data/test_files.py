@@ -18,7 +18,7 @@ from eagle3_mla.data.sources import json_rows
 from eagle3_mla.data.sources.questions import Question, read_questions
 from eagle3_mla.data.sources.records import read_records
 from eagle3_mla.errors import UserError
-from eagle3_mla.recipe.data import Reading
+from eagle3_mla.recipe.data import RowFormat
 from tests.data.chats import TWO_TURNS, assistant, user, write_rows
 
 PAIRS = [('Say "é", ]}; 你好\u2028', "Two\nlines \\"), ("Q", "😀")]
@@ -84,7 +84,7 @@ def read(folder, name, content):
     """Each row's place, and its texts or the reason why it is dropped."""
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     outcomes = []
-    for record in read_records(folder / name, Reading()):
+    for record in read_records(folder / name, RowFormat()):
         try:
             outcome = tuple(message.content for message in record.row().content.messages)
         except BadRow as error:
@@ -146,7 +146,7 @@ def test_arrows_filled_in_nulls_do_not_become_arguments(tmp_path):
         return {"messages": [user("Q"), assistant(None, tool_calls=calls)]}
 
     (tmp_path / "a").write_bytes(as_columnar([row({"a": 1}), row({"b": 2})], pyarrow.parquet.ParquetWriter))
-    replies = [record.row().content.messages[1] for record in read_records(tmp_path / "a", Reading())]
+    replies = [record.row().content.messages[1] for record in read_records(tmp_path / "a", RowFormat())]
     assert [reply.tool_calls[0].arguments for reply in replies] == ['{"a": 1}', '{"b": 2}']
 
 
@@ -211,5 +211,5 @@ def test_a_text_file_holds_a_prompt_a_line_unless_it_holds_json(tmp_path):
     path = tmp_path / "prompts.txt"
     for content, expected in (("Why?\n\n[1] How?\n", ["Why?", "[1] How?"]), (LINES, [q for q, _ in PAIRS])):
         path.write_text(content, encoding="utf-16")
-        rows = [record.row().content for record in read_records(path, Reading())]
+        rows = [record.row().content for record in read_records(path, RowFormat())]
         assert [row.messages[0].content for row in rows] == expected

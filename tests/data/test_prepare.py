@@ -7,7 +7,7 @@ import pytest
 
 from eagle3_mla.data.chat.loading import load_template
 from eagle3_mla.data.prepare import workers as tokenizing
-from eagle3_mla.data.prepare.stage import prepare, tally_of
+from eagle3_mla.data.prepare.stage import prepare, row_counts_of
 from eagle3_mla.errors import UserError
 from tests.data.chats import (
     SMALL_TEMPLATES,
@@ -93,7 +93,7 @@ def test_b16_b17_odd_rows_are_reported_by_line_and_read_equals_kept_plus_dropped
     ]
     rendered = [{"text": f"Human: Q{i}\n\nBot: A<e>"} for i in range(5)]
     long = [user("Q"), assistant("A" * 99)]
-    tally = tally_of(prepare(recipe([*rendered, *odd, long], "wordy", max_dropped=0.5, max_length=40)))
+    tally = row_counts_of(prepare(recipe([*rendered, *odd, long], "wordy", max_dropped=0.5, max_length=40)))
     reasons = ["refused by the chat template", "unknown speaker", "has images or other media"]
     assert (tally.rows_read, tally.rows_kept, tally.rows_cut, tally.dropped) == (
         9,
@@ -178,7 +178,7 @@ def test_another_models_name_for_the_thinking_switch_is_refused(recipe):
 
 def test_a_small_input_starts_no_process(recipe, monkeypatch):
     monkeypatch.setattr(tokenizing, "ProcessPoolExecutor", None)
-    assert tally_of(prepare(recipe(numbered(600)))).rows_kept == 600
+    assert row_counts_of(prepare(recipe(numbered(600)))).rows_kept == 600
 
 
 def test_worker_processes_write_the_same_store_as_one_process(recipe, monkeypatch):
@@ -195,6 +195,6 @@ def test_worker_processes_write_the_same_store_as_one_process(recipe, monkeypatc
 
 def test_coverage_follows_the_draft_vocabulary_without_new_tokens(recipe):
     full = recipe([[user("Q"), assistant("aaabbc")]], held_out=0)
-    assert tally_of(prepare(full)).coverage == {"train": 1}
+    assert row_counts_of(prepare(full)).coverage == {"train": 1}
     pruned = full.model_copy(update={"draft": full.draft.model_copy(update={"vocab_size": 3})})
-    assert tally_of(prepare(pruned)).coverage == {"train": 6 / 7}  # the stop token, a and b
+    assert row_counts_of(prepare(pruned)).coverage == {"train": 6 / 7}  # the stop token, a and b

@@ -11,7 +11,7 @@ from eagle3_mla.data.conversations.conversation import BadRow
 from eagle3_mla.data.sources.questions import read_questions
 from eagle3_mla.data.sources.records import read_records
 from eagle3_mla.errors import UserError
-from eagle3_mla.recipe.data import Reading
+from eagle3_mla.recipe.data import RowFormat
 from tests.data.chats import SMALL_TEMPLATES, Masks
 from tests.data.test_files import FILES, as_csv, read
 
@@ -74,7 +74,7 @@ def test_any_damaged_file_gives_rows_or_names_itself(tmp_path, name, start, leng
 
 
 def read_rows(path):
-    for record in read_records(path, Reading()):
+    for record in read_records(path, RowFormat()):
         with suppress(BadRow):
             record.row()
 

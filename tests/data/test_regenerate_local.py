@@ -15,7 +15,7 @@ from eagle3_mla.data.regenerate.stage import answers_path, regenerate
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.machine import USABLE, Machine
 from eagle3_mla.model.target.loading import load_target
-from eagle3_mla.recipe.data import Reading
+from eagle3_mla.recipe.data import RowFormat
 from tests.data.chats import TOOL_TURNS, Masks, numbered, recipe_for, user, write_rows
 from tests.tiny import END, load_oracle, save_tiny_target, tiny_tokenizer
 
@@ -144,11 +144,11 @@ def test_generated_text_continues_a_conversation_only_with_the_recorded_call(tex
         "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}"
         "<call>{{ c.id }}{{ c.function.arguments }}</call>{% endfor %}<e>{% endfor %}"
     )
-    writer, replay = Masks(template).encoder.writer, Replay(0, "", read_row(TOOL_TURNS, Reading()).content)
+    writer, replay = Masks(template).encoder.writer, Replay(0, "", read_row(TOOL_TURNS, RowFormat()).content)
     replay.add_reply(*local.lift_recorded_calls(Message("assistant", text), replay, writer))
     assert replay.finished != goes_on
     assert replay.history[-1].content == ("rain" if goes_on else text)
 
-    plain = Replay(0, "", read_row({"turns": ["Q1", "Q2"]}, Reading()).content)
+    plain = Replay(0, "", read_row({"turns": ["Q1", "Q2"]}, RowFormat()).content)
     plain.add_reply(*local.lift_recorded_calls(Message("assistant", text), plain, writer))
     assert plain.finished == ("<call>" in text)

@@ -12,7 +12,7 @@ import pytest
 from filelock import FileLock
 
 from eagle3_mla.data import server_client as client
-from eagle3_mla.data.prepare.stage import prepare, tally_of
+from eagle3_mla.data.prepare.stage import prepare, row_counts_of
 from eagle3_mla.data.regenerate import conversation_replay as replay
 from eagle3_mla.data.regenerate import remote
 from eagle3_mla.data.regenerate.stage import answers_path, regenerate
@@ -164,7 +164,7 @@ def test_a_row_that_keeps_failing_is_left_for_the_next_run_or_dropped_on_request
     rows = recipe(numbered(6), retries=1, skip_failed=True)
     regenerate(rows)
     assert Counter(server.questions()) == {f"Q{i}": 4 if i == 2 else 1 for i in range(6)} | {"Say OK.": 1}
-    assert tally_of(prepare(rows)).dropped == {"the server kept failing": 1}
+    assert row_counts_of(prepare(rows)).dropped == {"the server kept failing": 1}
 
 
 @pytest.mark.parametrize("skip_failed", [False, True])
@@ -188,7 +188,7 @@ def test_rows_without_an_answer_are_counted_by_prepare_with_their_origin(recipe,
     later_turn_fails = [user("X"), assistant("A"), user("Q0")]
     rows = recipe([*numbered(3), {"x": 1}, {"text": "T"}, later_turn_fails], data={"max_dropped": 1})
     regenerate(rows)
-    tally = tally_of(prepare(rows))
+    tally = row_counts_of(prepare(rows))
     assert (tally.rows_read, tally.rows_kept, len(tally.dropped)) == (6, 1, 5)
     assert "rows.jsonl, line 1: HTTP 400 'too long'" in tally.dropped_examples[client.REJECTED][0]
     assert contents(rows)[5] == ["X", "New X"] and stored(rows)[5]["notes"] == [replay.LATER_TURN_FAILED]
@@ -285,7 +285,7 @@ def test_two_runs_never_write_the_same_answers(recipe):
         regenerate(rows)
 
 
-def test_the_target_writes_its_own_prompts_and_repeats_none_when_their_number_grows(recipe, server):
+def test_the_target_writes_its_self_prompts_and_repeats_none_when_their_number_grows(recipe, server):
     texts = iter(
         [("endless", "length"), (" ", "stop"), ("Q0<|end|>", "stop"), ("q0?", "stop"), ("Q1", "stop")]
     )
@@ -347,7 +347,7 @@ def test_dropped_rows_are_tried_again_on_request_and_answered_ones_are_not(recip
     server.respond, server.requests = echo, []
     regenerate(rows, retry_dropped=True)
     assert server.questions() == ["Q1"] and contents(rows) == answered(3)
-    assert tally_of(prepare(rows)).rows_kept == 3
+    assert row_counts_of(prepare(rows)).rows_kept == 3
 
 
 def test_an_error_that_quotes_the_request_does_not_switch_the_token_ids_off(recipe, server):

@@ -6,7 +6,7 @@ import pytest
 
 from eagle3_mla.data.conversations.conversation import BadRow, Message, Rendered, Tokenized, ToolCall
 from eagle3_mla.data.conversations.row_shapes import read_row
-from eagle3_mla.recipe.data import Reading
+from eagle3_mla.recipe.data import RowFormat
 from tests.data.chats import TOOLS, assistant, user
 
 QA = [user("Q"), assistant("A")]
@@ -14,7 +14,7 @@ EXPECTED = (Message("user", "Q"), Message("assistant", "A"))
 
 
 def read(row, **reading):
-    return read_row(row, Reading(**reading)).content
+    return read_row(row, RowFormat(**reading)).content
 
 
 def sharegpt(*turns):

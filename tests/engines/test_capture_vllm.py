@@ -11,7 +11,7 @@ import pytest
 
 from eagle3_mla.data.capture.backends.choice import server_advice
 from eagle3_mla.data.capture.stage import capture
-from eagle3_mla.model.target.checkpoint import open_checkpoint
+from eagle3_mla.model.target.checkpoint import open_target
 from tests.captures import AUX, assert_states_are_the_oracles, random_tokens, small_recipe
 from tests.engines.processes import engine_python, running, wait_until
 from tests.tiny import load_oracle, save_tiny_target
@@ -41,7 +41,7 @@ def test_b1_b3_b4_states_from_vllm_are_those_of_transformers(tmp_path):
     recipe = small_recipe(
         target, tmp_path, {"capture.backend": "vllm", "capture.url": url, "data.max_length": 127}
     )
-    program, *arguments = shlex.split(server_advice(recipe, open_checkpoint(recipe), AUX).splitlines()[-1])
+    program, *arguments = shlex.split(server_advice(recipe, open_target(recipe), AUX).splitlines()[-1])
     place = arguments.index("--kv-transfer-config") + 1
     connector = {"kv_connector": "CpuConnector", "kv_connector_module_path": "cpu_connector"}
     arguments[place] = json.dumps(json.loads(arguments[place]) | connector)

@@ -22,7 +22,7 @@ from eagle3_mla.model.kernels.mergeable_attention import (
 from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.ttt import attention as ttt_attention
 from eagle3_mla.model.ttt.kernel_choice import choose_kernel, kernel_error
-from eagle3_mla.model.ttt.pack import Run
+from eagle3_mla.model.ttt.pack import RowRange
 
 CPU = torch.device("cpu")
 SHAPES = [MLAShape(2, 16, 16, 128, 64, 128), MLAShape(2, 16, 16, 16, 8, 32)]
@@ -152,7 +152,10 @@ def test_each_gpu_kernel_is_called_as_its_contract_says(monkeypatch, kernel, sha
 
 def test_b25_the_hand_written_backward_pass_matches_finite_differences(monkeypatch):
     monkeypatch.setattr(MatmulKernel, "block", 2)
-    runs, generator = [Run(0, 2, 3), Run(0, 7, 1), Run(8, 8, 2)], torch.Generator().manual_seed(0)
+    runs, generator = (
+        [RowRange(0, 2, 3), RowRange(0, 7, 1), RowRange(8, 8, 2)],
+        torch.Generator().manual_seed(0),
+    )
     sizes = [(6, 3), (10, 3), (10, 2), (6, 3), (6, 2), (6, 3), (6, 2)]
     inputs = [torch.randn(n, 2, width, generator=generator).double().requires_grad_() for n, width in sizes]
 

@@ -14,7 +14,7 @@ from eagle3_mla.model.decoding.graphs import RecordedRounds
 from eagle3_mla.model.decoding.plain import DecoderSettings, Request
 from eagle3_mla.model.head_files.folder import load_head, save_head
 from eagle3_mla.model.kernels.mergeable_attention import CpuFlashKernel
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.ttt.unroll import Unroll
 from eagle3_mla.serving_eval.speculation.decoder import SpeculativeDecoder, load_head_beside
@@ -29,7 +29,7 @@ CLOSE = {"atol": 2e-4, "rtol": 1e-4}
 
 def opened(tmp_path_factory, name):
     case = drafter(tmp_path_factory, name)
-    checkpoint = Checkpoint(str(case.target))
+    checkpoint = ModelWeights(str(case.target))
     return case, checkpoint, load_target(checkpoint, "float32", [torch.device("cpu")])
 
 
@@ -112,7 +112,7 @@ def test_a_recorded_round_with_experts_and_an_indexer_gives_transformers_output(
 @pytest.mark.parametrize("name", DRAFTERS)
 def test_an_export_reads_back_as_the_same_head(tmp_path_factory, tmp_path, name):
     case = drafter(tmp_path_factory, name)
-    checkpoint = Checkpoint(str(case.target))
+    checkpoint = ModelWeights(str(case.target))
     head = load_head(case.name, checkpoint)
     save_head(head, tmp_path / "head", checkpoint, torch.float32)
     again = load_head(tmp_path / "head", checkpoint)
@@ -125,10 +125,12 @@ def test_an_exported_mtp_layer_has_the_tensors_types_and_quantisation_of_the_tar
     tmp_path_factory, tmp_path, name
 ):
     target = drafter(tmp_path_factory, name).target
-    checkpoint = Checkpoint(str(target))
+    checkpoint = ModelWeights(str(target))
     save_head(load_head("mtp", checkpoint), tmp_path / "head", checkpoint)
     ours, theirs = load_file(tmp_path / "head/model.safetensors"), load_file(target / "mtp.safetensors")
-    assert torch.equal(ours.pop("model.layers.8.shared_head.head.weight"), checkpoint.ends().lm_head)
+    assert torch.equal(
+        ours.pop("model.layers.8.shared_head.head.weight"), checkpoint.shared_tensors().lm_head
+    )
     assert {k: (v.dtype, v.shape) for k, v in ours.items()} == {
         k: (v.dtype, v.shape) for k, v in theirs.items()
     }

@@ -17,7 +17,7 @@ from eagle3_mla.model.head_files.folder import load_head, read_head_config, save
 from eagle3_mla.model.heads.config import derive_head_config
 from eagle3_mla.model.heads.kinds import build_head
 from eagle3_mla.model.heads.vocabulary import with_vocabulary
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.ttt.kernel_choice import choose_kernel
 from eagle3_mla.model.ttt.unroll import Unroll
 from tests import published
@@ -28,7 +28,7 @@ from tests.tiny import VOCAB
 
 @pytest.fixture
 def target(tiny_target):
-    return Checkpoint(str(tiny_target()))
+    return ModelWeights(str(tiny_target()))
 
 
 def assert_same_head(a, b):
@@ -44,7 +44,7 @@ def assert_same_head(a, b):
 )
 def test_an_exported_head_reloads_as_it_was(tiny_target, tmp_path, family, options):
     head = saved_head(tiny_target(family), tmp_path / "head", **options)
-    assert_same_head(load_head(tmp_path / "head", Checkpoint(str(tiny_target(family)))), head)
+    assert_same_head(load_head(tmp_path / "head", ModelWeights(str(tiny_target(family)))), head)
 
 
 @pytest.mark.parametrize(("family", "nested"), [("v3", [3, 5, 7]), ("llama", [2, 4, 6])])
@@ -116,7 +116,7 @@ def test_b7_theta_and_yarn_reach_the_export_from_either_layout(tiny_target, tmp_
     as_engine = DeepseekV3RotaryEmbedding(DeepseekV3Config(**written))
     assert torch.equal(as_engine.inv_freq, as_target.inv_freq)
     assert as_engine.attention_scaling == as_target.attention_scaling
-    reloaded = load_head(tmp_path / "head", Checkpoint(str(folder))).rope
+    reloaded = load_head(tmp_path / "head", ModelWeights(str(folder))).rope
     torch.testing.assert_close(reloaded.frequency_bits.view(torch.float32)[1::2], as_target.inv_freq)
 
 
@@ -142,7 +142,7 @@ def test_b9_the_embedding_is_the_targets_own_in_any_export_dtype(target, tmp_pat
 def test_b9_another_embedding_is_reported_and_not_used(target, tmp_path, capsys):
     saved_head(target.files.folder, tmp_path)
     edit_tensors(tmp_path, {"embed_tokens.weight": torch.randn(VOCAB, 32)})
-    assert torch.equal(load_head(tmp_path, target).embedding, target.ends().embedding)
+    assert torch.equal(load_head(tmp_path, target).embedding, target.shared_tensors().embedding)
     assert "embedding" in capsys.readouterr().err
 
 
@@ -155,7 +155,7 @@ def test_b9_any_other_missing_tensor_is_an_error(target, tmp_path, name):
 
 
 def test_b10_d2t_holds_offsets_and_a_full_vocabulary_has_none(target, tmp_path):
-    embedding = target.ends().embedding
+    embedding = target.shared_tensors().embedding
     save_head(
         build_head(derive_head_config(target.config, 3), embedding, torch.tensor([2, 5, 9])), tmp_path, target
     )
@@ -170,7 +170,7 @@ def test_b10_d2t_holds_offsets_and_a_full_vocabulary_has_none(target, tmp_path):
     ("ids", "drop"), [([2, 5, 9], []), (range(40), ["t2d"]), ([0, 1, VOCAB - 1], ["t2d"])]
 )
 def test_b10_a_d2t_of_ids_is_refused_until_it_is_declared(target, tmp_path, ids, drop):
-    ids, embedding = torch.tensor(list(ids)), target.ends().embedding
+    ids, embedding = torch.tensor(list(ids)), target.shared_tensors().embedding
     save_head(build_head(derive_head_config(target.config, len(ids)), embedding, ids), tmp_path, target)
     edit_tensors(tmp_path, {"d2t": ids}, drop)
     with pytest.raises(UserError, match="holds target ids"):
@@ -187,7 +187,7 @@ def test_b10_a_full_vocabulary_in_another_order_keeps_each_tokens_row(target, tm
 
 
 def test_b11_a_new_vocabulary_moves_rows_and_derives_new_ones_in_the_heads_basis(target):
-    head, target_rows = random_head(target.files.folder), target.ends().lm_head
+    head, target_rows = random_head(target.files.folder), target.shared_tensors().lm_head
     basis = torch.randn(32, 32, generator=torch.Generator().manual_seed(0))
     head.lm_head.weight.data = target_rows[head.vocabulary] @ basis
     vocabulary = torch.arange(0, VOCAB, 2)
@@ -204,7 +204,7 @@ def test_published_spellings_load_as_the_same_head(tiny_target, tmp_path, spelli
     folder = tiny_target("v3-plain")
     head = saved_head(folder, tmp_path, draft_vocab_size=size)
     getattr(published, f"as_{spelling}")(tmp_path, folder)
-    loaded = load_head(tmp_path, Checkpoint(str(folder)))
+    loaded = load_head(tmp_path, ModelWeights(str(folder)))
     loaded.config = replace(loaded.config, max_positions=head.config.max_positions)
     assert_same_head(loaded, head)
 

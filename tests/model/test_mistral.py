@@ -10,8 +10,8 @@ from eagle3_mla.data.chat.loading import load_template
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Request
 from eagle3_mla.model.decoding.scheduler import generate_all
-from eagle3_mla.model.layers.attention_scope import Packed
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.layers.attention_scope import PackedScope
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.target.tokenizer import load_tokenizer, stop_tokens
 from eagle3_mla.recipe import load_recipe
@@ -26,7 +26,7 @@ TOKENS = torch.randint(256, (1, 70), generator=torch.Generator().manual_seed(0))
 def test_logits_and_states_equal_transformers_past_the_original_length(tmp_path_factory, quantization):
     folder, oracle = mistral_target(tmp_path_factory, quantization)
     target, expected = load_target(str(folder), "float32"), oracle(TOKENS, output_hidden_states=True)
-    states = target(TOKENS, Packed.of([70], target.rope), aux_layers=(3, 8))
+    states = target(TOKENS, PackedScope.of([70], target.rope), aux_layers=(3, 8))
     torch.testing.assert_close(target.lm_head(states.final), expected.logits, atol=1e-4, rtol=1e-4)
     wanted = torch.cat([expected.hidden_states[3], expected.hidden_states[8]], -1)
     torch.testing.assert_close(states.aux, wanted, atol=1e-4, rtol=1e-4)
@@ -88,7 +88,7 @@ def test_a_params_file_that_cannot_be_followed_is_refused_by_its_cause(
     folder = shutil.copytree(mistral_target(tmp_path_factory)[0], tmp_path / "target")
     (folder / "params.json").write_text(json.dumps(json.loads((folder / "params.json").read_text()) | change))
     with pytest.raises(UserError, match=message):
-        load_target(Checkpoint(str(folder)))
+        load_target(ModelWeights(str(folder)))
 
 
 def test_a_damaged_tokenizer_is_named(tmp_path_factory, tmp_path):

@@ -14,11 +14,11 @@ from safetensors.torch import load_file, save_file
 from eagle3_mla.cli.pipeline.stages import run_to_head
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.head_files.folder import load_head
-from eagle3_mla.model.layers.attention_scope import Packed
+from eagle3_mla.model.layers.attention_scope import PackedScope
 from eagle3_mla.model.layers.rope import RopeConfig, Yarn
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.storage.quantization import BlockFp8, PackedInt4, StoredWeight
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.target.tokenizer import load_tokenizer
 from tests.captures import (
@@ -51,7 +51,7 @@ def test_the_published_layout_gives_the_logits_of_transformers(release, name):
     folder, oracle = release(name)
     target = load_target(str(folder), devices=CPU)
     tokens = torch.randint(256, (1, 50), generator=torch.Generator().manual_seed(0))
-    logits = target.lm_head(target(tokens, Packed.of([50], target.rope)).final)
+    logits = target.lm_head(target(tokens, PackedScope.of([50], target.rope)).final)
     torch.testing.assert_close(logits, oracle(tokens).logits, atol=1e-4, rtol=1e-4)
 
 
@@ -81,7 +81,7 @@ def test_the_launch_command_trains_a_head(release, name, tmp_path):
     launch = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes=1", script, "quickstart"]
     settings = [f"target.model={folder}", f"data.path={data}", f"output_dir={tmp_path}", "train.steps=2"]
     subprocess.run([*launch, *settings], check=True, timeout=300)
-    head = load_head(tmp_path / "head", Checkpoint(str(folder)))
+    head = load_head(tmp_path / "head", ModelWeights(str(folder)))
     assert all(weight.isfinite().all() for weight in head.parameters())
     assert "index_topk" not in (tmp_path / "head" / "config.json").read_text()  # the head stays dense
 
@@ -94,7 +94,7 @@ def test_the_tokenizer_loads_beside_the_published_config(release, name):
 def test_b7_rope_is_read_alike_from_every_layout(release, tiny_target):
     folders = (tiny_target("v3"), release("kimi-k2")[0], release("kimi-k2.5")[0])
     expected = RopeConfig(500.0, Yarn(8.0, 64, 4.0, 1.0, 1.0, 0.707))
-    assert [Checkpoint(str(folder)).config.rope for folder in folders] == [expected] * 3
+    assert [ModelWeights(str(folder)).config.rope for folder in folders] == [expected] * 3
 
 
 def test_int4_nibbles_are_offset_and_start_at_the_low_bits():
@@ -164,6 +164,6 @@ def test_training_from_stored_features_fetches_only_the_shard_of_three_tensors(
     monkeypatch.setattr(ModelFiles, "find", download)
     monkeypatch.setattr(ModelFiles, "on_disk", lambda self, file: folder / file if file in fetched else None)
     store = capture_small("org/target", tmp_path, tokens=tokens)
-    Checkpoint("org/target").ends()
+    ModelWeights("org/target").shared_tensors()
     assert not store.missing()
     assert {file for file in fetched if file.endswith(".safetensors")} == {"model-ends.safetensors"}

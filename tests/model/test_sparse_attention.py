@@ -6,8 +6,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.layers import sparse_mla as sparse_attention
-from eagle3_mla.model.layers.attention_scope import Packed, Window, causal
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.layers.attention_scope import CacheScope, PackedScope, causal
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.loading import load_target
 from tests.tiny import save_tiny_target, tiny_model
 
@@ -22,12 +22,12 @@ def no_gradients():
 
 
 def whole(target, tokens):
-    return target(tokens, Packed.of([tokens.shape[1]], target.rope)).final
+    return target(tokens, PackedScope.of([tokens.shape[1]], target.rope)).final
 
 
 def feed(target, cache, tokens, start, positions, sees, graph_safe=False):
     return target(
-        tokens, Window.of(target.rope(positions), start, sees, 64, target.dtype, graph_safe), cache
+        tokens, CacheScope.of(target.rope(positions), start, sees, 64, target.dtype, graph_safe), cache
     ).final
 
 
@@ -42,7 +42,7 @@ def test_index_cache_overrides_give_the_model_that_transformers_builds_from_them
     folder = str(save_tiny_target(tmp_path, "glm-5", index_topk_freq=1))
     oracle = tiny_model("glm-5", **overrides)
     oracle.load_state_dict(tiny_model("glm-5", index_topk_freq=1).state_dict(), strict=False)
-    shared = load_target(Checkpoint(folder, overrides), devices=[CPU])
+    shared = load_target(ModelWeights(folder, overrides), devices=[CPU])
     torch.testing.assert_close(
         shared.lm_head(whole(shared, TOKENS)), oracle(TOKENS).logits, atol=1e-4, rtol=0
     )
@@ -61,7 +61,7 @@ def test_a_shared_layer_of_deepseek_v32_reuses_the_selection_before_it(tiny_targ
         hook = (lambda *call: chosen.append(call[2])) if letter == "F" else (lambda *call: chosen[-1])
         layer.self_attn.indexer.register_forward_hook(hook)
     target = load_target(
-        Checkpoint(str(tiny_target("v32")), {"index_topk_pattern": "FFSSFSSS"}), devices=[CPU]
+        ModelWeights(str(tiny_target("v32")), {"index_topk_pattern": "FFSSFSSS"}), devices=[CPU]
     )
     torch.testing.assert_close(
         target.lm_head(whole(target, TOKENS)), oracle(TOKENS).logits, atol=1e-4, rtol=0
@@ -115,4 +115,4 @@ def test_a_step_recorded_below_top_k_replays_rightly_above_it(tiny_target):
 )
 def test_index_cache_that_cannot_apply_is_refused(tiny_target, family, overrides, message):
     with pytest.raises(UserError, match=message):
-        load_target(Checkpoint(str(tiny_target(family)), overrides))
+        load_target(ModelWeights(str(tiny_target(family)), overrides))

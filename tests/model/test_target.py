@@ -7,7 +7,7 @@ import torch
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Request
 from eagle3_mla.model.decoding.scheduler import generate_all
-from eagle3_mla.model.layers.attention_scope import Packed
+from eagle3_mla.model.layers.attention_scope import PackedScope
 from eagle3_mla.model.target.loading import load_target
 from tests.tiny import END, FAMILIES, load_oracle
 
@@ -25,7 +25,7 @@ def test_b4_packed_logits_and_aux_states_equal_transformers_on_each_sequence_alo
     target, oracle = load_target(tiny_target(family), devices=CPU), load_oracle(tiny_target(family))
     lengths = [5, 70, 19]  # both sides of longrope's switch
     prompts = random_prompts(lengths)
-    states = target(torch.cat(prompts)[None], Packed.of(lengths, target.rope), aux_layers=(0, 2, 7))
+    states = target(torch.cat(prompts)[None], PackedScope.of(lengths, target.rope), aux_layers=(0, 2, 7))
     for prompt, aux, final in zip(
         prompts, states.aux.split(lengths, 1), states.final.split(lengths, 1), strict=True
     ):

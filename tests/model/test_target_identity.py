@@ -5,7 +5,7 @@ import json
 import pytest
 
 from eagle3_mla.data.stores.feature_identity import config_digest
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from tests.real_configs import REAL, config_folder
 from tests.tiny import LLAMA3, LONGROPE
 
@@ -36,7 +36,7 @@ def digest_of(folder, name):
         (folder / "config.json").write_text(json.dumps(EDITED[name]))
     else:
         config_folder(folder, name)
-    return config_digest(Checkpoint(str(folder), config_only=True))
+    return config_digest(ModelWeights(str(folder), config_only=True))
 
 
 @pytest.mark.parametrize("name", STORED)

@@ -16,7 +16,7 @@ from eagle3_mla.model.kernels.mergeable_attention import CpuFlashKernel
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.ttt.teacher import Teacher
 from eagle3_mla.model.ttt.unroll import Unroll
-from eagle3_mla.serving_eval.evaluate.tuning import Recording
+from eagle3_mla.serving_eval.evaluate.tuning import ReplyReplay
 from eagle3_mla.serving_eval.speculation.drafter import Drafter
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 from tests.drafting import CPU, NEW_TOKENS, trained_pair
@@ -158,7 +158,7 @@ def test_acceptance_from_features_is_the_decoders_round_for_round(tiny_target, r
 def test_replaying_replies_through_the_head_gives_the_decoders_rounds(tiny_target, shape):
     pair = trained_pair(tiny_target("v3"))
     replies = generate_all(pair.speculative(shape, 3), pair.requests())
-    assert Recording(pair.target, pair.head, replies).gains(shape) == [reply.gains for reply in replies]
+    assert ReplyReplay(pair.target, pair.head, replies).gains(shape) == [reply.gains for reply in replies]
 
 
 def test_a_target_spread_over_devices_decodes_the_same(tiny_target):

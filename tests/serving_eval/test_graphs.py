@@ -12,7 +12,7 @@ from eagle3_mla.model.decoding import graphs
 from eagle3_mla.model.decoding.graphs import RecordedRounds
 from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.model.decoding.scheduler import generate_all
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.serving_eval.evaluate.round_time import time_round
 from eagle3_mla.serving_eval.speculation.decoder import load_head_beside
@@ -136,7 +136,7 @@ def test_a_compiled_round_equals_the_eager_one(tiny_target):
 @pytest.mark.parametrize(("family", "sampling"), [("v3", Sampling()), ("llama", Sampling(0.1, top_p=0.9))])
 def test_cuda_graphs_replay_what_the_eager_round_computes(tiny_target, family, sampling, dtype):
     pair = trained_pair(tiny_target(family))
-    checkpoint = Checkpoint(str(pair.folder))
+    checkpoint = ModelWeights(str(pair.folder))
     target = load_target(checkpoint, dtype, [torch.device("cuda", 0)])
     pair = dataclasses.replace(
         pair, target=target, head=load_head_beside(pair.head_folder, checkpoint, target)
@@ -164,7 +164,7 @@ def test_the_grouped_kernel_equals_running_each_expert_by_itself(tiny_target):
 @pytest.mark.gpu
 def test_a_target_on_two_real_devices_decodes_the_same(tiny_target):
     pair = trained_pair(tiny_target("v3"))
-    checkpoint = Checkpoint(str(pair.folder))
+    checkpoint = ModelWeights(str(pair.folder))
     target = load_target(checkpoint, "float32", [torch.device("cuda", 0), torch.device("cpu")])
     pair = dataclasses.replace(
         pair, target=target, head=load_head_beside(pair.head_folder, checkpoint, target)

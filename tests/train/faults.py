@@ -85,7 +85,7 @@ def park_everything(trainer, _):
         weights = [
             getattr(weight.detach(), "to_local", weight.detach)() for weight in trainer.head.parameters()
         ]
-        sizes = [x.untyped_storage().nbytes() for x in (*state, *weights, trainer.learner.teacher.inside)]
+        sizes = [x.untyped_storage().nbytes() for x in (*state, *weights, trainer.pack_loss.teacher.inside)]
         assert not any(sizes)
 
 

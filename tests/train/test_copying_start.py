@@ -12,7 +12,7 @@ from eagle3_mla.model.heads.config import derive_head_config
 from eagle3_mla.model.heads.kinds import build_head
 from eagle3_mla.model.kernels.mergeable_attention import CpuFlashKernel
 from eagle3_mla.model.layers.mla import MLAShape
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.ttt.unroll import Unroll
 from eagle3_mla.train.first_weights.copying import LatentShares, start_copying
 from eagle3_mla.train.first_weights.regression import fit_start, wanted_stream
@@ -40,8 +40,10 @@ def pack_of(features, start=0, stop=PROMPT - 1):
 
 
 def started(folder, packs, shape=SMALL, copying=True):
-    target = Checkpoint(str(folder))
-    head = build_head(replace(derive_head_config(target.config), attention=shape), target.ends().embedding)
+    target = ModelWeights(str(folder))
+    head = build_head(
+        replace(derive_head_config(target.config), attention=shape), target.shared_tensors().embedding
+    )
     generator, shares = torch.Generator().manual_seed(0), LatentShares.of(head.config)
     head.initialize(generator)
     counts = (torch.arange(head.config.vocab_size) < TOKENS).long()
@@ -77,6 +79,6 @@ def test_states_that_are_not_finite_leave_the_weights_finite(tiny_target):
 
 
 def test_the_key_takes_a_quarter_of_kimis_latent_and_a_single_head_does_not_copy(tiny_target):
-    config = replace(derive_head_config(Checkpoint(str(tiny_target())).config), hidden_size=7168)
+    config = replace(derive_head_config(ModelWeights(str(tiny_target())).config), hidden_size=7168)
     assert LatentShares.of(replace(config, attention=KIMI)) == LatentShares(token=384, key=128)
     assert LatentShares.of(replace(config, attention=replace(KIMI, heads=1))) is None

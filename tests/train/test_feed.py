@@ -13,8 +13,8 @@ from eagle3_mla.data.capture.backends.resident import Resident
 from eagle3_mla.data.capture.stage import capture
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.heads.config import derive_head_config
-from eagle3_mla.model.target.checkpoint import Checkpoint
-from eagle3_mla.train.step.feed import Feed, feed_meaning
+from eagle3_mla.model.target.checkpoint import ModelWeights
+from eagle3_mla.train.step.feed import Feed, feed_identity
 from tests.captures import AUX, LENGTHS, random_tokens, small_recipe
 
 BUDGET = 90_000  # all the features take about 145,000 bytes
@@ -25,7 +25,7 @@ ONLINE = {"capture.mode": "online"}
 @pytest.fixture
 def new_feed(tiny_target, tmp_path):
     tokens, target = random_tokens(tmp_path), tiny_target()
-    head = derive_head_config(Checkpoint(target).config, aux_layers=AUX)
+    head = derive_head_config(ModelWeights(target).config, aux_layers=AUX)
 
     def new(settings, name="run", rank=0, ranks=1):
         recipe = small_recipe(
@@ -154,9 +154,9 @@ def test_a_budget_that_holds_no_step_is_refused_before_any_capture(new_feed, cap
 
 
 def test_the_window_has_a_meaning_only_with_several_passes(tmp_path):
-    def meaning(settings):
-        return feed_meaning(small_recipe("target", tmp_path, settings))
+    def identity(settings):
+        return feed_identity(small_recipe("target", tmp_path, settings))
 
-    assert meaning(ROLLING) == meaning(ONLINE) == meaning({})
+    assert identity(ROLLING) == identity(ONLINE) == identity({})
     twice = ROLLING | {"capture.passes": 2}
-    assert meaning(ROLLING) != meaning(twice) != meaning(twice | {"capture.disk_gb": 1})
+    assert identity(ROLLING) != identity(twice) != identity(twice | {"capture.disk_gb": 1})

@@ -5,7 +5,7 @@ from eagle3_mla.data.batches.packing import Span, build_pack
 from eagle3_mla.model.heads.config import derive_head_config
 from eagle3_mla.model.heads.kinds import build_head
 from eagle3_mla.model.kernels.mergeable_attention import CpuFlashKernel
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.ttt.unroll import Unroll
 from eagle3_mla.train.first_weights.regression import fit_start
 from tests.heads import random_features
@@ -31,8 +31,8 @@ def linear_world(seed):
 
 
 def fitted(folder, packs, fc_norm=True):
-    target = Checkpoint(str(folder))
-    head = build_head(derive_head_config(target.config, fc_norm=fc_norm), target.ends().embedding)
+    target = ModelWeights(str(folder))
+    head = build_head(derive_head_config(target.config, fc_norm=fc_norm), target.shared_tensors().embedding)
     head.initialize(torch.Generator().manual_seed(0))
     counts = (torch.arange(head.config.vocab_size) < TOKENS).long()
     fit_start(head, counts, packs, torch.device("cpu"), lambda sums: sums, torch.Generator().manual_seed(0))

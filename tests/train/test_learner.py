@@ -4,11 +4,11 @@ import torch
 
 from eagle3_mla.data.batches.packing import Span, build_pack, empty_pack
 from eagle3_mla.data.batches.schedule import PackLimits, into_packs, share_out
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.ttt.teacher import Teacher
 from eagle3_mla.recipe.train import TrainSettings
 from eagle3_mla.train.step import chunked_loss as losses
-from eagle3_mla.train.step.pack_loss import Learner, loss_scales
+from eagle3_mla.train.step.pack_loss import PackLoss, loss_scales
 from tests.heads import dense_logits, random_features, random_head
 
 STEPS = 3
@@ -47,15 +47,15 @@ def whole_samples(features):
 
 def assert_equals_dense(folder, head, plans, device="cpu", tolerance=2e-4, **changes):
     settings = TrainSettings(**{"ttt_steps": STEPS, "dtype": "float32", **changes})
-    lm_head, features = Checkpoint(str(folder)).ends().lm_head, random_features(MASKS)
+    lm_head, features = ModelWeights(str(folder)).shared_tensors().lm_head, random_features(MASKS)
     expected, counts = dense_loss(head, lm_head, features, settings)
     expected_grads = torch.autograd.grad(expected, list(head.parameters()))
 
-    learner = Learner(head, lm_head, settings, torch.device(device))
+    pack_loss = PackLoss(head, lm_head, settings, torch.device(device))
     scales, total, labels = loss_scales(np.array(counts), 0.8).to(device), 0, 0
     for spans in plans(whole_samples(features)):
         pack = build_pack(features, spans, STEPS) or empty_pack(96, 32, STEPS)
-        loss, sums = learner(pack.to(device), scales, ALPHA.to(device))
+        loss, sums = pack_loss(pack.to(device), scales, ALPHA.to(device))
         loss.backward()
         total, labels = total + loss.item(), labels + sums[-1]
     assert labels.tolist() == counts
@@ -128,8 +128,8 @@ def test_the_gpu_equals_the_dense_reference(tiny_target, capsys, attention, dtyp
 
 @torch.no_grad()
 def test_packing_leaks_nothing_between_conversations(tiny_target):
-    lm_head = Checkpoint(str(tiny_target())).ends().lm_head
-    learner = Learner(
+    lm_head = ModelWeights(str(tiny_target())).shared_tensors().lm_head
+    pack_loss = PackLoss(
         random_head(tiny_target()), lm_head, TrainSettings(dtype="float32"), torch.device("cpu")
     )
     middle = random_features(["..xxxxxx"])
@@ -138,7 +138,7 @@ def test_packing_leaks_nothing_between_conversations(tiny_target):
         before, after = random_features(["..xxxxx", "xxxxx"], seed=seed)
         features = [before, *middle, after]
         pack = build_pack(features, whole_samples(features), STEPS)
-        results.append(learner.unroll(pack) * pack.weights[..., None])
+        results.append(pack_loss.unroll(pack) * pack.weights[..., None])
     assert torch.equal(results[0][:, 4:9], results[1][:, 4:9])
     assert not torch.equal(results[0][:, :4], results[1][:, :4])
 

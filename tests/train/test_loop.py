@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from eagle3_mla.cli.pipeline import stages as pipeline
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.output_lock import output_lock
 from eagle3_mla.train import loop
 from eagle3_mla.train.checkpoints.store import Checkpoints
@@ -20,7 +20,7 @@ from eagle3_mla.train.parallel.ddp import Replicated
 from eagle3_mla.train.step.feed import Feed
 from eagle3_mla.train.step.held_out import HeldOut
 from eagle3_mla.train.step.optimizers import build_optimizer, learning_rate_factor
-from eagle3_mla.train.step.pack_loss import Learner, step_means
+from eagle3_mla.train.step.pack_loss import PackLoss, step_means
 from tests.train import faults
 from tests.train.jobs import assert_identical
 
@@ -28,17 +28,17 @@ from tests.train.jobs import assert_identical
 def test_b27_the_loop_equals_a_plain_one_that_takes_each_step_in_one_pack(job):
     unbroken = job.but("train.start=random").run()
     recipe = unbroken.but("train.pack_rows=4096").recipe
-    settings, target = recipe.train, Checkpoint(recipe.target.model)
+    settings, target = recipe.train, ModelWeights(recipe.target.model)
     features, tokens = pipeline.run_to_features(recipe), TokenStore(recipe.tokens_dir)
     head = initial_head(recipe, target, tokens)
-    learner = Learner(head, target.ends().lm_head, settings, torch.device("cpu"))
+    pack_loss = PackLoss(head, target.shared_tensors().lm_head, settings, torch.device("cpu"))
     optimizer = build_optimizer(head, settings, torch.float32)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: learning_rate_factor(n, 6, settings))
     alpha = torch.zeros(2)
     batches = Feed(recipe, tokens, features, head.config, 0, 1).batches(range(6))
     for batch, line in zip(batches, unbroken.metrics(), strict=True):
         (pack,) = batch.packs
-        loss, sums = learner(pack, batch.scales, alpha)
+        loss, sums = pack_loss(pack, batch.scales, alpha)
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(head.parameters(), settings.max_grad_norm)
         assert (line["loss"], line["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-3)

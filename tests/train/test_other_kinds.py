@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from eagle3_mla.model.layers import experts
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.serving_eval.engines.commands import serve_commands
 from tests.drafters import drafter
 from tests.train.jobs import assert_identical, assert_same_learning
@@ -65,7 +65,7 @@ def test_frozen_experts_stay_in_bfloat16_and_the_run_resumes_bit_for_bit(mtp):
 
 def test_the_grouped_kernel_gives_frozen_experts_the_gradients_of_the_loop(tiny_target, monkeypatch):
     torch.manual_seed(0)
-    block = experts.MixtureOfExperts(Checkpoint(tiny_target()).config.experts, 32)
+    block = experts.MixtureOfExperts(ModelWeights(tiny_target()).config.experts, 32)
     for weight in block.parameters():
         torch.nn.init.normal_(weight, std=0.2)
     block.experts.bfloat16().freeze()

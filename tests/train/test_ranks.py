@@ -11,7 +11,7 @@ import torch
 
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.head_files.folder import load_head
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.output_lock import output_lock
 from eagle3_mla.train.parallel.launcher_settings import overruled_settings
 from eagle3_mla.train.parallel.shared_optimizer import assign_owners
@@ -54,7 +54,7 @@ def test_b21_b27_ranks_learn_what_one_process_does_also_when_one_has_nothing_to_
     assert named in printed[0] and not any("Step " in text for text in printed[1:])
     assert 1 in [line["labels"] for line in job.metrics()]
     assert_same_learning(job, unbroken)
-    load_head(job.folder / "head", Checkpoint(job.recipe.target.model))
+    load_head(job.folder / "head", ModelWeights(job.recipe.target.model))
 
 
 @slow

@@ -11,7 +11,7 @@ from eagle3_mla.cli.pipeline import stages as pipeline
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.train import TrainSettings
 from eagle3_mla.train.checkpoints.resuming import FREE_SETTINGS
-from eagle3_mla.train.step.pack_loss import Learner
+from eagle3_mla.train.step.pack_loss import PackLoss
 from tests.heads import write_conversations
 from tests.tiny import save_tiny_target
 from tests.train import faults
@@ -37,12 +37,12 @@ def test_b23_a_signal_saves_and_the_same_command_ends_as_an_unbroken_run(job, un
 
 
 def test_b23_resuming_is_exact_with_adamw_bfloat16_a_trained_output_head_and_random_draws(job, monkeypatch):
-    real = Learner.forward
+    real = PackLoss.forward
 
     def forward(self, pack, scales, alpha):
         return real(self, pack, scales * torch.rand(len(scales)), alpha)
 
-    monkeypatch.setattr(Learner, "forward", forward)
+    monkeypatch.setattr(PackLoss, "forward", forward)
     job = job.but("train.optimizer=adamw", "train.dtype=bfloat16", "draft.output_head=trained")
     stop_at(job, 3)
     assert_same_run(job.run(), job.but(folder="unbroken").run())

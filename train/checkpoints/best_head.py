@@ -7,7 +7,7 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import StoredFormat
 from eagle3_mla.model.devices import DTYPES
 from eagle3_mla.model.head_files.folder import file_names, head_kind, load_head, save_head
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.checkpoints.store import Checkpoints, checksum, damage
 
@@ -15,7 +15,7 @@ from eagle3_mla.train.checkpoints.store import Checkpoints, checksum, damage
 _EXPORT = StoredFormat("eagle3-mla export record", 1)
 
 
-def export_best(recipe: Recipe, checkpoints: Checkpoints, target: Checkpoint) -> None:
+def export_best(recipe: Recipe, checkpoints: Checkpoints, target: ModelWeights) -> None:
     while fault := damage(checkpoints.best()):
         checkpoints.set_aside(checkpoints.best(), fault)
     checkpoints.prune()

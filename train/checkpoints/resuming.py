@@ -9,12 +9,12 @@ from eagle3_mla.data.stores.feature_identity import config_digest, weight_digest
 from eagle3_mla.data.stores.tokens import SPLITS, TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import differences
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.recipe.draft import DraftSettings
 from eagle3_mla.recipe.train import TrainSettings
 from eagle3_mla.train.checkpoints.store import CHECKPOINT, Checkpoints, damage
-from eagle3_mla.train.step.feed import feed_meaning
+from eagle3_mla.train.step.feed import feed_identity
 
 # Settings of `train` that change how a run is computed or watched. All others change what it learns.
 FREE_SETTINGS = {
@@ -24,7 +24,7 @@ FREE_SETTINGS = {
 }
 
 
-def run_checkpoints(recipe: Recipe, tokens: TokenStore, target: Checkpoint) -> Checkpoints:
+def run_checkpoints(recipe: Recipe, tokens: TokenStore, target: ModelWeights) -> Checkpoints:
     """The features are identified by what they are made from, so that no capture is needed to compare."""
     settings = {
         "seed": recipe.seed,
@@ -32,14 +32,14 @@ def run_checkpoints(recipe: Recipe, tokens: TokenStore, target: Checkpoint) -> C
         "capture.dtype": recipe.capture.dtype,
         "capture.fp8_aux": recipe.capture.fp8_aux,
     }
-    settings |= _learning_settings(recipe.draft, recipe.train) | feed_meaning(recipe)
-    meaning = {
+    settings |= _learning_settings(recipe.draft, recipe.train) | feed_identity(recipe)
+    identity = {
         "settings": settings,
         "tokens": {split: tokens[split].digest for split in SPLITS},
         "target_config": config_digest(target),
         "target_weights": weight_digests(target),
     }
-    return Checkpoints(recipe.checkpoints_dir, meaning, recipe.train.keep_checkpoints)
+    return Checkpoints(recipe.checkpoints_dir, identity, recipe.train.keep_checkpoints)
 
 
 def _learning_settings(draft: DraftSettings, train: TrainSettings) -> dict[str, Any]:
@@ -61,7 +61,7 @@ def settle_checkpoints(recipe: Recipe, checkpoints: Checkpoints, overwrite: bool
             f"Every checkpoint in {checkpoints.folder} is damaged ({listed}). Restore one from a copy, or "
             "pass --overwrite to train afresh."
         )
-    elif sound and (changes := _changes(CHECKPOINT.read(sound[-1])["meaning"], checkpoints.meaning)):
+    elif sound and (changes := _changes(CHECKPOINT.read(sound[-1])["meaning"], checkpoints.identity)):
         refusal = (
             f"The checkpoints in {checkpoints.folder} belong to another run: {'; '.join(changes)}. Undo that "
             "to resume. To go on from their weights, set another output_dir and "

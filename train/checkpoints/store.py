@@ -28,7 +28,7 @@ _SECTIONS = ("progress", "meaning", "checksums")
 
 
 @dataclass(frozen=True)
-class Progress:
+class RunState:
     run_id: str  # names the run to a tracker
     total_steps: int
     alpha: list[float]  # the last step's mean acceptance, which sets the hybrid loss's mix
@@ -41,10 +41,10 @@ class Progress:
 
 
 class Checkpoints:
-    """The checkpoints of one run. `meaning` holds the settings that decide what the run learns."""
+    """The checkpoints of one run. `identity` holds the settings that decide what the run learns."""
 
-    def __init__(self, folder: Path, meaning: Mapping[str, Any] | None = None, keep: int = 1) -> None:
-        self.folder, self.meaning, self.keep = folder, dict(meaning or {}), keep
+    def __init__(self, folder: Path, identity: Mapping[str, Any] | None = None, keep: int = 1) -> None:
+        self.folder, self.identity, self.keep = folder, dict(identity or {}), keep
 
     def all(self) -> list[Path]:
         return sorted(self.folder.glob("step-" + "[0-9]" * 8))
@@ -52,9 +52,9 @@ class Checkpoints:
     def latest(self) -> Path | None:
         return max(self.all(), default=None)
 
-    def progress(self, path: Path) -> Progress:
+    def progress(self, path: Path) -> RunState:
         stored = CHECKPOINT.read(path)["progress"]
-        return Progress(**{**stored, "held_out": stored["held_out"] and HeldOut(**stored["held_out"])})
+        return RunState(**{**stored, "held_out": stored["held_out"] and HeldOut(**stored["held_out"])})
 
     def finished(self) -> bool:
         last = [self.progress(path) for path in self.all()[-1:]]
@@ -67,14 +67,14 @@ class Checkpoints:
             raise UserError(f"{self.folder} holds no checkpoint.")
         return paths[_best_of([self.progress(path) for path in paths])]
 
-    def would_be_best(self, progress: Progress) -> bool:
+    def would_be_best(self, progress: RunState) -> bool:
         earlier = [self.progress(path) for path in self.all() if not _manifest_damage(path)]
         return progress.held_out is not None and _best_of([*earlier, progress]) == len(earlier)
 
     def optimizer_state(self, path: Path) -> OptimizerState:
         return torch.load(path / _OPTIMIZER, map_location="cpu", weights_only=True, mmap=True)
 
-    def save(self, head: Head, optimizer: OptimizerState, progress: Progress) -> None:
+    def save(self, head: Head, optimizer: OptimizerState, progress: RunState) -> None:
         path = self.folder / f"step-{progress.step:08d}"
         if path.exists():  # the same weights, since evaluated
             self._write_manifest(path, progress, CHECKPOINT.read(path)["checksums"])
@@ -102,8 +102,8 @@ class Checkpoints:
         path.rename(aside)
         warn(f"The checkpoint {path} is damaged: {fault}. It is now {aside.name}, and is not used.")
 
-    def _write_manifest(self, folder: Path, progress: Progress, checksums: Mapping[str, int]) -> None:
-        content = dict(zip(_SECTIONS, (asdict(progress), self.meaning, checksums), strict=True))
+    def _write_manifest(self, folder: Path, progress: RunState, checksums: Mapping[str, int]) -> None:
+        content = dict(zip(_SECTIONS, (asdict(progress), self.identity, checksums), strict=True))
         CHECKPOINT.write(folder, {**content, "fingerprint": fingerprint(content)})
 
 
@@ -143,7 +143,7 @@ def _manifest_damage(path: Path) -> str | None:
     return None
 
 
-def _best_of(progresses: list[Progress]) -> int:
+def _best_of(progresses: list[RunState]) -> int:
     """Only figures from as many samples as the latest one can be compared."""
     measured = [(index, progress.held_out) for index, progress in enumerate(progresses) if progress.held_out]
     comparable = [

@@ -24,7 +24,7 @@ from eagle3_mla.model.heads.config import HeadConfig, derive_eagle_config, deriv
 from eagle3_mla.model.heads.kinds import LM_HEAD, build_head
 from eagle3_mla.model.heads.vocabulary import with_vocabulary
 from eagle3_mla.model.layers.experts import RoutedExperts
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.tokenizer import load_tokenizer, stop_tokens
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.recipe.draft import DraftSettings
@@ -42,7 +42,7 @@ def starting_head(draft: DraftSettings) -> str | None:
     return draft.init_from or (TARGETS_OWN if draft.kind == "mtp" else None)
 
 
-def head_config(recipe: Recipe, target: Checkpoint) -> HeadConfig:
+def head_config(recipe: Recipe, target: ModelWeights) -> HeadConfig:
     """From configs alone, so that a mistake shows before any long work."""
     draft, start = recipe.draft, starting_head(recipe.draft)
     size = draft_vocabulary_size(draft.vocab_size, target.config.vocab_size)
@@ -87,7 +87,7 @@ def _shape_settings(config: HeadConfig) -> dict[str, object]:
     return {"kind": config.kind, **by_kind.get(config.kind, {})}
 
 
-def initial_head(recipe: Recipe, target: Checkpoint, tokens: TokenStore) -> Head:
+def initial_head(recipe: Recipe, target: ModelWeights, tokens: TokenStore) -> Head:
     """In float32 on the CPU. Parameters that are not to be trained do not require a gradient."""
     draft, config = recipe.draft, head_config(recipe, target)
     counts = count_tokens(tokens["train"], config.vocab_size)
@@ -103,7 +103,7 @@ def initial_head(recipe: Recipe, target: Checkpoint, tokens: TokenStore) -> Head
         vocabulary = new_vocabulary() if config.pruned else torch.arange(config.vocab_size)
         head = _new_head(recipe, config, target, vocabulary)
     elif draft.new_vocabulary and not resuming:
-        head = with_vocabulary(load_head(start, target), new_vocabulary(), target.ends().lm_head)
+        head = with_vocabulary(load_head(start, target), new_vocabulary(), target.shared_tensors().lm_head)
     else:
         head = load_head(start, target, experts_dtype=narrow)
         asked = draft_vocabulary_size(draft.vocab_size, config.vocab_size)
@@ -139,11 +139,11 @@ def is_trained(name: str, draft: DraftSettings) -> bool:
 
 
 @torch.no_grad()
-def _new_head(recipe: Recipe, config: HeadConfig, target: Checkpoint, vocabulary: torch.Tensor) -> Head:
-    ends = target.ends()
-    head = build_head(config, ends.embedding, vocabulary)
+def _new_head(recipe: Recipe, config: HeadConfig, target: ModelWeights, vocabulary: torch.Tensor) -> Head:
+    shared = target.shared_tensors()
+    head = build_head(config, shared.embedding, vocabulary)
     head.initialize(torch.Generator().manual_seed(recipe.seed))
     if recipe.draft.output_head != "random":
-        head.lm_head.weight.copy_(ends.lm_head[vocabulary])
-        head.norm.weight.copy_(ends.norm)
+        head.lm_head.weight.copy_(shared.lm_head[vocabulary])
+        head.norm.weight.copy_(shared.norm)
     return head

@@ -17,16 +17,16 @@ from eagle3_mla.train.parallel.ranks import Ranks
 class Replicated:
     """One process, or DDP: every rank holds all weights and gradients."""
 
-    def __init__(self, learner: nn.Module, ranks: Ranks) -> None:
-        self.learner, self.ranks = learner, ranks
+    def __init__(self, pack_loss: nn.Module, ranks: Ranks) -> None:
+        self.pack_loss, self.ranks = pack_loss, ranks
         self.model: Any = self._wrap()
 
     def _wrap(self) -> nn.Module:
         if self.ranks.count == 1:
-            return self.learner
+            return self.pack_loss
         with warnings.catch_warnings():  # accelerate knows the option by its old name only
             warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
-            return self.ranks.accelerator.prepare_model(self.learner)
+            return self.ranks.accelerator.prepare_model(self.pack_loss)
 
     def describe(self) -> str:
         return f"{self.ranks.count} ranks under DDP" if self.ranks.count > 1 else "one process"
@@ -49,7 +49,7 @@ class Replicated:
         self.ranks.broadcast(weight.detach(), owner)
 
     def end_step(self) -> None:
-        self.learner.zero_grad(set_to_none=self.ranks.count == 1)  # DDP's gradients are its buckets
+        self.pack_loss.zero_grad(set_to_none=self.ranks.count == 1)  # DDP's gradients are its buckets
 
     @contextmanager
     def unsharded(self) -> Iterator[None]:
@@ -58,6 +58,6 @@ class Replicated:
 
     def tensors(self) -> list[Tensor]:
         """What is held on the device between two steps."""
-        weights = list(self.learner.parameters())
+        weights = list(self.pack_loss.parameters())
         gradients = [weight.grad for weight in weights if weight.grad is not None]
-        return [*weights, *gradients, *self.learner.buffers()]
+        return [*weights, *gradients, *self.pack_loss.buffers()]

@@ -30,9 +30,9 @@ class Zero(Replicated):
         config = self.ranks.accelerator.state.deepspeed_plugin.deepspeed_config
         _leave_to_recipe(config)
         self.stage = config["zero_optimization"]["stage"]
-        trained = [weight for weight in self.learner.parameters() if weight.requires_grad]
+        trained = [weight for weight in self.pack_loss.parameters() if weight.requires_grad]
         self.slices = _AlreadyStepped(trained, {"lr": 0.0})
-        engine, _ = self.ranks.accelerator.prepare(self.learner, self.slices)
+        engine, _ = self.ranks.accelerator.prepare(self.pack_loss, self.slices)
         return engine
 
     def describe(self) -> str:

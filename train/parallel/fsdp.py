@@ -11,15 +11,15 @@ from eagle3_mla.train.parallel.ddp import Replicated
 
 
 class FullySharded(Replicated):
-    """FSDP2. The learner is one unit, since every TTT step of a pack reads all of the head's weights."""
+    """FSDP2. The pack_loss is one unit, since every TTT step of a pack reads all of the head's weights."""
 
     def _wrap(self) -> nn.Module:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
         mesh = init_device_mesh(self.ranks.device.type, (self.ranks.count,))
-        fully_shard(self.learner, mesh=mesh, reshard_after_forward=False)
-        return self.learner
+        fully_shard(self.pack_loss, mesh=mesh, reshard_after_forward=False)
+        return self.pack_loss
 
     def describe(self) -> str:
         return f"{self.ranks.count} ranks under FSDP2"
@@ -44,7 +44,7 @@ class FullySharded(Replicated):
         )
 
     def end_step(self) -> None:
-        self.learner.zero_grad()
+        self.pack_loss.zero_grad()
 
     @contextmanager
     def unsharded(self) -> Iterator[None]:
@@ -53,5 +53,5 @@ class FullySharded(Replicated):
         self.model.reshard()
 
     def tensors(self) -> list[Tensor]:
-        shards: list[Any] = list(self.learner.parameters())
-        return [*(shard.detach().to_local() for shard in shards), *self.learner.buffers()]
+        shards: list[Any] = list(self.pack_loss.parameters())
+        return [*(shard.detach().to_local() for shard in shards), *self.pack_loss.buffers()]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from eagle3_mla.data.batches.rolling_windows import Windows
+from eagle3_mla.data.batches.rolling_windows import RollingWindows
 from eagle3_mla.data.capture.backends.memory import CaptureMemory
 from eagle3_mla.data.stores.features import FeatureSize
 from eagle3_mla.data.stores.recorded_states import recorded_layers
@@ -15,7 +15,7 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import DTYPES, default_device, describe_device, inference_dtype, training_dtype
 from eagle3_mla.model.kernels.linear import linear
 from eagle3_mla.model.machine import Machine, Memory, free_disk
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.sizes import TargetSize
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.first_weights.head import head_config
@@ -60,7 +60,7 @@ class Hardware:
 
 class Plan:
     def __init__(
-        self, recipe: Recipe, checkpoint: Checkpoint, data: ExpectedData, hardware: Hardware
+        self, recipe: Recipe, checkpoint: ModelWeights, data: ExpectedData, hardware: Hardware
     ) -> None:
         self.recipe, self.checkpoint, self.data, self.hardware = recipe, checkpoint, data, hardware
         self.mode, self.on_gpu = recipe.capture.mode, hardware.machine.gpu is not None
@@ -100,7 +100,9 @@ class Plan:
         if self.mode != "rolling":
             return whole if self.mode == "stored" else 0
         if self.data.store is not None:
-            windows = Windows(self.recipe, self.data.store, self.head.hidden_size, len(self.head.aux_layers))
+            windows = RollingWindows(
+                self.recipe, self.data.store, self.head.hidden_size, len(self.head.aux_layers)
+            )
             try:
                 return windows.largest_bytes()
             except UserError:
@@ -181,7 +183,7 @@ class Plan:
     @property
     def weight_bytes_read(self) -> float:
         if self.recipe.capture.uses_server:
-            return 2 * self.size.ends
+            return 2 * self.size.shared_parameters
         at_once = {"streamed": self.stream_tokens}.get(self.backend, self.tokens_at_once)
         readings = self.hardware.ranks if self.mode == "online" else self.captured_tokens / at_once
         return math.ceil(round(readings, 2)) * self.size.all_layer_bytes

@@ -150,7 +150,7 @@ def _notes(plan: Plan) -> Iterator[str]:
 
 def _download(plan: Plan) -> float:
     if plan.recipe.capture.uses_server:
-        return 2 * plan.size.ends * plan.checkpoint.share_to_download()
+        return 2 * plan.size.shared_parameters * plan.checkpoint.share_to_download()
     return bytes_to_download(plan.checkpoint)
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from eagle3_mla.data.batches.packing import build_pack, empty_pack
-from eagle3_mla.data.batches.rolling_windows import Windows
+from eagle3_mla.data.batches.rolling_windows import RollingWindows
 from eagle3_mla.data.batches.schedule import PackLimits, into_packs, share_out
 from eagle3_mla.data.capture.modes import MakeRoom, open_supply
 from eagle3_mla.data.stores.features import FeatureStore
@@ -23,16 +23,16 @@ from eagle3_mla.train.step.pack_loss import loss_scales
 from eagle3_mla.train.step.sampled_vocabulary import VocabularySample, VocabularySampler
 
 
-def feed_meaning(recipe: Recipe) -> dict[str, Any]:
+def feed_identity(recipe: Recipe) -> dict[str, Any]:
     """The settings of `target` and `capture` that change what is learnt.
 
     With one pass over each window, every capture mode gives the same batches.
     """
-    meaning: dict[str, Any] = {f"target.{k}": v for k, v in recipe.target.config_overrides.items()}
+    identity: dict[str, Any] = {f"target.{k}": v for k, v in recipe.target.config_overrides.items()}
     if recipe.capture.passes > 1:
         windows = recipe.capture.model_dump(include={"passes", "disk_gb", "dtype", "fp8_aux"})
-        meaning |= {f"capture.{key}": value for key, value in windows.items()}
-    return meaning
+        identity |= {f"capture.{key}": value for key, value in windows.items()}
+    return identity
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Feed:
     ) -> None:
         self.settings, self.head, self.rank, self.ranks = recipe.train, head, rank, ranks
         self.held_out, self._sampler = features["held_out"], sampler
-        self.windows = Windows(recipe, tokens, head.hidden_size, len(head.aux_layers))
+        self.windows = RollingWindows(recipe, tokens, head.hidden_size, len(head.aux_layers))
         self.schedule, self.total_steps = self.windows.schedule, self.windows.total_steps
         self.tokens_per_step = int(tokens["train"].lengths.sum()) / self.schedule.steps_per_epoch  # a mean
         self.supply = open_supply(recipe, tokens["train"], features)

@@ -35,11 +35,11 @@ class HeldOut:
 
 def measure_held_out(trainer: Trainer, source: FeatureSource, samples: int) -> HeldOut | None:
     """A greedy chain as deep as the TTT unroll, on the first `samples`. None if they hold no label."""
-    settings, learner, ranks = trainer.settings, trainer.learner, trainer.ranks
+    settings, pack_loss, ranks = trainer.settings, trainer.pack_loss, trainer.ranks
     limits, depth = PackLimits(settings.pack_tokens, settings.pack_rows), settings.ttt_steps
     share = range(ranks.rank, samples, ranks.count)
     with trainer.backend.unsharded():
-        mine = list(stored_rounds(learner.unroll, learner.teacher, source, share, depth, limits))
+        mine = list(stored_rounds(pack_loss.unroll, pack_loss.teacher, source, share, depth, limits))
     rounds = [sample for part in ranks.gather(mine) for sample in part]
     acceptance = Acceptance.of((gain for sample in rounds for gain in sample.gains), depth)
     if acceptance.length is None:

@@ -15,7 +15,7 @@ from eagle3_mla.train.step.chunked_loss import STATISTICS, Objective, head_loss
 from eagle3_mla.train.step.sampled_vocabulary import VocabularySample
 
 
-class Learner(nn.Module):
+class PackLoss(nn.Module):
     """One forward holds the loss too, so that sharded weights are whole whenever they are read."""
 
     def __init__(

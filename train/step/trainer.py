@@ -19,14 +19,14 @@ from eagle3_mla.train.parallel.ranks import Ranks
 from eagle3_mla.train.parallel.shared_optimizer import SharedOptimizer
 from eagle3_mla.train.step.feed import Batch
 from eagle3_mla.train.step.optimizers import build_optimizer, learning_rate_factor
-from eagle3_mla.train.step.pack_loss import Learner, step_means
+from eagle3_mla.train.step.pack_loss import PackLoss, step_means
 from eagle3_mla.train.step.stop_signals import StopSignals
 
 _BACKENDS = {"ddp": Replicated, "fsdp": FullySharded, "deepspeed": Zero}
 
 
 @dataclass(frozen=True)
-class Outcome:
+class StepResult:
     """What came of a step. It is the same on every rank."""
 
     skipped: Literal["non-finite", "nothing supervised"] | None
@@ -43,16 +43,16 @@ class Trainer:
         self, recipe: Recipe, head: Head, target_lm_head: Tensor, launch: Launch, ranks: Ranks
     ) -> None:
         self.settings, self.seed, self.head, self.ranks = recipe.train, recipe.seed, head, ranks
-        self.learner = Learner(head, target_lm_head, self.settings, ranks.device)
+        self.pack_loss = PackLoss(head, target_lm_head, self.settings, ranks.device)
         self.optimizer = SharedOptimizer(
-            build_optimizer(head, self.settings, self.learner.dtype), head, ranks
+            build_optimizer(head, self.settings, self.pack_loss.dtype), head, ranks
         )
-        self.backend = _BACKENDS[launch.backend](self.learner, ranks)
+        self.backend = _BACKENDS[launch.backend](self.pack_loss, ranks)
         self.optimizer.take_weights(self.backend)
 
     def step(
         self, batch: Batch, step: int, total: int, alpha: list[float], waited: float, signals: StopSignals
-    ) -> Outcome:
+    ) -> StepResult:
         """`step` counts from 0. What this rank has `waited` for data and its `signals` reach all ranks."""
         ranks, device = self.ranks, self.ranks.device
         # The random state follows from the step, like the order of the data, so a checkpoint need hold none.
@@ -84,7 +84,7 @@ class Trainer:
         self.optimizer.drop_gradients()
         self.backend.end_step()
         means = {name: values.tolist() for name, values in step_means(sums).items()}
-        return Outcome(
+        return StepResult(
             skipped, float(loss), means, float(norm), rate, float(notes[0].max()), int(notes[1].max())
         )
 

@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from eagle3_mla.atomic import write_text
-from eagle3_mla.train.checkpoints.store import Progress
+from eagle3_mla.train.checkpoints.store import RunState
 from eagle3_mla.train.step.feed import Batch
 from eagle3_mla.train.step.held_out import HeldOut
-from eagle3_mla.train.step.trainer import Outcome
+from eagle3_mla.train.step.trainer import StepResult
 
 Line = dict[str, Any]
 _VERSION = 1
 
 
-def step_line(progress: Progress, outcome: Outcome, batch: Batch, seconds: float) -> Line:
+def step_line(progress: RunState, outcome: StepResult, batch: Batch, seconds: float) -> Line:
     line = _line(progress) | {
         "learning_rate": outcome.learning_rate,
         "tokens": batch.tokens,
@@ -33,7 +33,7 @@ def step_line(progress: Progress, outcome: Outcome, batch: Batch, seconds: float
     return line | {"loss": outcome.loss, "grad_norm": outcome.grad_norm, **by_step}
 
 
-def evaluation_line(progress: Progress, held_out: HeldOut) -> Line:
+def evaluation_line(progress: RunState, held_out: HeldOut) -> Line:
     return _line(progress) | {
         "acceptance_length": held_out.acceptance_length,
         "acceptance_by_position": held_out.acceptance_by_position,
@@ -42,7 +42,7 @@ def evaluation_line(progress: Progress, held_out: HeldOut) -> Line:
     }
 
 
-def _line(progress: Progress) -> Line:
+def _line(progress: RunState) -> Line:
     return {"version": _VERSION, "step": progress.step, "train_seconds": progress.train_seconds}
 
 
@@ -60,7 +60,7 @@ def append_line(path: Path, line: Line) -> None:
         file.write(json.dumps(line, allow_nan=False) + "\n")
 
 
-def rewind(path: Path, progress: Progress) -> None:
+def rewind(path: Path, progress: RunState) -> None:
     """Drop the lines of what is about to be done again."""
 
     def is_done(line: Line) -> bool:

@@ -13,7 +13,7 @@ from accelerate.tracking import TensorBoardTracker, WandBTracker
 from eagle3_mla.console import is_main_process, warn
 from eagle3_mla.errors import install_hint
 from eagle3_mla.recipe import Recipe
-from eagle3_mla.train.checkpoints.store import Progress
+from eagle3_mla.train.checkpoints.store import RunState
 from eagle3_mla.train.tracking.curves import draw_curves
 from eagle3_mla.train.tracking.metrics_file import Line, append_line, read_lines, rewind
 
@@ -30,9 +30,9 @@ class Sink(Protocol):
 class Tracking:
     """The first rank records. Whatever goes wrong in a tracker is a warning, and training goes on."""
 
-    def __init__(self, recipe: Recipe, progress: Progress) -> None:
+    def __init__(self, recipe: Recipe, progress: RunState) -> None:
         settings = recipe.train.tracking
-        kinds: dict[str, Callable[[Recipe, Progress], Sink]] = {"metrics.jsonl": _File, "curves.png": _Curves}
+        kinds: dict[str, Callable[[Recipe, RunState], Sink]] = {"metrics.jsonl": _File, "curves.png": _Curves}
         kinds |= {"wandb": _Wandb} if settings.wandb else {}
         kinds |= {"tensorboard": _TensorBoard} if settings.tensorboard else {}
         self._sinks: dict[str, Sink] = {}
@@ -68,7 +68,7 @@ class Tracking:
 
 
 class _File:
-    def __init__(self, recipe: Recipe, progress: Progress) -> None:
+    def __init__(self, recipe: Recipe, progress: RunState) -> None:
         self._path = _metrics_path(recipe)
         rewind(self._path, progress)
 
@@ -80,7 +80,7 @@ class _File:
 
 
 class _Curves:
-    def __init__(self, recipe: Recipe, progress: Progress) -> None:
+    def __init__(self, recipe: Recipe, progress: RunState) -> None:
         self._metrics, self._drawn = _metrics_path(recipe), time.monotonic()
 
     def log(self, line: Line) -> None:
@@ -93,7 +93,7 @@ class _Curves:
 
 
 class _Wandb:
-    def __init__(self, recipe: Recipe, progress: Progress) -> None:
+    def __init__(self, recipe: Recipe, progress: RunState) -> None:
         _require("wandb")
         settings, folder = recipe.train.tracking, recipe.output_dir.expanduser()
         # An offline run cannot ask the server where it was. `wandb sync` joins its parts by their id.
@@ -123,7 +123,7 @@ class _Wandb:
 
 
 class _TensorBoard:
-    def __init__(self, recipe: Recipe, progress: Progress) -> None:
+    def __init__(self, recipe: Recipe, progress: RunState) -> None:
         _require("tensorboard")
         folder = recipe.output_dir.expanduser() / "tensorboard"
         self._tracker = TensorBoardTracker(progress.run_id, folder, purge_step=progress.step + 1)

@@ -23,8 +23,8 @@ from eagle3_mla.model.target.loading import final_norm
 from eagle3_mla.recipe.server import ServerSettings
 
 
-class Server(ABC):
-    appetite = 1 << 20  # requests stay in flight while the shards among these tokens are written
+class ServerBackend(ABC):
+    tokens_per_call = 1 << 20  # requests stay in flight while the shards among these tokens are written
 
     def __init__(self, job: Job) -> None:
         self.job, self.settings, self.config = job, job.recipe.capture, job.checkpoint.config

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eagle3_mla.data.capture.backends.by_server import Server
+from eagle3_mla.data.capture.backends.by_server import ServerBackend
 from eagle3_mla.data.capture.backends.interface import Job
 from eagle3_mla.data.server_client import Client, Unavailable
 from eagle3_mla.errors import UserError
@@ -19,7 +19,7 @@ _NO_LAST_STREAM = (mistral.TYPE, "glm4_moe_lite")
 _IDS_SETTING = "return_aux_hidden_state_layer_ids"
 
 
-class FromSglang(Server):
+class FromSglang(ServerBackend):
     """SGLang takes no id above N - 1, and adds 1 to all ids only if the first is 1.
 
     So the stream after the last layer can be had only together with stream 2, wanted or not.

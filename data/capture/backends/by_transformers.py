@@ -17,7 +17,7 @@ _COMPARED_LOGITS, _TOLERANCE = 4096, 0.05
 class ByTransformers:
     """One sample a pass, so that nothing depends on how an architecture treats padding."""
 
-    appetite = 0
+    tokens_per_call = 0
 
     def __init__(self, job: Job) -> None:
         from transformers import AutoModelForCausalLM
@@ -72,7 +72,9 @@ class ByTransformers:
             or states[1].shape[-1] != checkpoint.config.hidden_size
         ):
             raise UserError(f"The target {self.name} is not supported: it has no single residual stream.")
-        rebuilt = checkpoint.ends().lm_head[:_COMPARED_LOGITS].float() @ states[-1][-1].float().cpu()
+        rebuilt = (
+            checkpoint.shared_tensors().lm_head[:_COMPARED_LOGITS].float() @ states[-1][-1].float().cpu()
+        )
         if (rebuilt - logits[: len(rebuilt)].float().cpu()).norm() > _TOLERANCE * rebuilt.norm():
             raise UserError(
                 f"The target {self.name} is not supported: its logits are scaled or capped after lm_head."

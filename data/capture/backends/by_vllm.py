@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from eagle3_mla.data.capture.backends.by_server import Server
+from eagle3_mla.data.capture.backends.by_server import ServerBackend
 from eagle3_mla.data.capture.backends.interface import Advance, Captured, Job
 from eagle3_mla.data.server_client import Client, Unavailable
 from eagle3_mla.data.stores.tokens import Sample
@@ -26,7 +26,7 @@ _NO_LAST_STREAM = (
 )
 
 
-class FromVllm(Server):
+class FromVllm(ServerBackend):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self.folder = (

@@ -7,7 +7,7 @@ import torch
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from eagle3_mla.console import human_bytes, say
-from eagle3_mla.data.capture.backends.by_server import Server
+from eagle3_mla.data.capture.backends.by_server import ServerBackend
 from eagle3_mla.data.capture.backends.by_sglang import FromSglang
 from eagle3_mla.data.capture.backends.by_transformers import ByTransformers
 from eagle3_mla.data.capture.backends.by_vllm import FromVllm
@@ -18,7 +18,7 @@ from eagle3_mla.data.capture.backends.streamed import Streamed
 from eagle3_mla.data.stores.feature_identity import FeatureSettings
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.machine import Machine, free_disk
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.sizes import TargetSize
 from eagle3_mla.recipe import Recipe
 
@@ -68,17 +68,17 @@ def stream_window(job: Job, longest: int) -> int | None:
     return window
 
 
-def open_server(job: Job) -> Server:
+def open_server(job: Job) -> ServerBackend:
     return FromVllm(job) if job.recipe.capture.backend == "vllm" else FromSglang(job)
 
 
-def server_advice(recipe: Recipe, checkpoint: Checkpoint, aux_layers: Sequence[int]) -> str:
+def server_advice(recipe: Recipe, checkpoint: ModelWeights, aux_layers: Sequence[int]) -> str:
     """How to start the recipe's server. It needs no weights."""
     settings = FeatureSettings({}, "", {}, "float32", aux_layers, recipe.capture.dtype)
     return open_server(Job(recipe, checkpoint, settings, torch.device("cpu"))).advice()
 
 
-def bytes_to_download(checkpoint: Checkpoint) -> float:
+def bytes_to_download(checkpoint: ModelWeights) -> float:
     """A new commit to the repository leaves the files unlinked, but their contents in the cache."""
     if not (share := checkpoint.share_to_download()) or checkpoint.config.unsupported:
         return 0
@@ -87,7 +87,7 @@ def bytes_to_download(checkpoint: Checkpoint) -> float:
     return max(min(share * whole, whole - sum(blob.stat().st_size for blob in blobs.glob("*"))), 0)
 
 
-def fetch_weights(checkpoint: Checkpoint) -> None:
+def fetch_weights(checkpoint: ModelWeights) -> None:
     if (need := bytes_to_download(checkpoint)) and need > (free := free_disk(Path(HF_HUB_CACHE))):
         raise UserError(
             f"About {human_bytes(need)} of {checkpoint.files.name} must be downloaded, and "

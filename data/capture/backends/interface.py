@@ -11,7 +11,7 @@ from eagle3_mla.data.stores.feature_identity import FeatureSettings
 from eagle3_mla.data.stores.features import Features
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.model.devices import DTYPES
-from eagle3_mla.model.target.checkpoint import Checkpoint
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.recipe import Recipe
 
 Advance = Callable[[int], None]  # is told how many more tokens are done
@@ -21,7 +21,7 @@ Captured = Generator[Features, None, None]
 @dataclass(frozen=True)
 class Job:
     recipe: Recipe
-    checkpoint: Checkpoint
+    checkpoint: ModelWeights
     settings: FeatureSettings
     device: torch.device
 
@@ -40,7 +40,7 @@ class Job:
 
 
 class Backend(Protocol):
-    appetite: int  # the tokens that it should be given at once; 0 if a shard will do
+    tokens_per_call: int  # the tokens that it should be given at once; 0 if a shard will do
 
     def run(self, samples: Sequence[Sample], advance: Advance) -> Captured:
         """The features of the samples, in their order."""

@@ -15,7 +15,7 @@ class Recorded:
         rest = "" if all(found) else " The target is run for the others."
         say(f"Capture: {sum(found):,} of {len(found):,} samples were recorded with their answers.{rest}")
         self._target = None if all(found) else start_target()
-        self.appetite = self._target.appetite if self._target else 0
+        self.tokens_per_call = self._target.tokens_per_call if self._target else 0
 
     def run(self, samples: Sequence[Sample], advance: Advance) -> Captured:
         lacking = [sample for sample in samples if sample not in self.recording]

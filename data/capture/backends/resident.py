@@ -8,13 +8,13 @@ import torch
 from eagle3_mla.data.capture.backends.interface import Advance, Captured, Job, batches_of
 from eagle3_mla.data.stores.features import Features
 from eagle3_mla.data.stores.tokens import Sample
-from eagle3_mla.model.layers.attention_scope import Packed
+from eagle3_mla.model.layers.attention_scope import PackedScope
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.target.model import Target
 
 
 class Resident:
-    appetite = 0
+    tokens_per_call = 0
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -38,7 +38,7 @@ def capture_resident(
     for batch in batches_of(samples, batch_tokens):
         lengths = [len(sample.tokens) for sample in batch]
         tokens = torch.from_numpy(np.concatenate([sample.tokens for sample in batch])).to(target.device)
-        states = target(tokens[None], Packed.of(lengths, target.rope), aux_layers=aux_layers)
+        states = target(tokens[None], PackedScope.of(lengths, target.rope), aux_layers=aux_layers)
         for sample, aux, final in zip(
             batch, states.aux[0].split(lengths), states.final[0].split(lengths), strict=True
         ):

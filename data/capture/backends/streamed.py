@@ -15,11 +15,11 @@ from eagle3_mla.model.target.streaming import stream_layers
 
 class Streamed:
     def __init__(self, job: Job, window_tokens: int) -> None:
-        self.job, self.appetite = job, window_tokens
+        self.job, self.tokens_per_call = job, window_tokens
         self.norm = final_norm(job.checkpoint, job.device, job.dtype)
 
     def run(self, samples: Sequence[Sample], advance: Advance) -> Captured:
-        for window in batches_of(samples, self.appetite):
+        for window in batches_of(samples, self.tokens_per_call):
             features = self._capture(window, advance)[::-1]
             while features:  # each is freed once it has been written
                 yield features.pop()
