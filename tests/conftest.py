@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.tiny import save_tiny_target
+from tests.fixtures.tiny_targets import save_tiny_target
 
 # Test models are tiny and tests run side by side: more threads only get in each other's way.
 os.environ["OMP_NUM_THREADS"] = "1"

@@ -17,11 +17,19 @@ from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.machine import Machine
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.serving_eval.check.misreadings import Fit
-from tests import published
-from tests.heads import dense_logits, random_head
-from tests.published import IDS, edit_config, edit_tensors, read_config, read_tensors, saved_head
-from tests.servable import command, finished_run, servable_target
-from tests.tiny import FAMILIES, VOCAB, save_tiny_target
+from tests.fixtures import other_trainers_heads as published
+from tests.fixtures.other_trainers_heads import (
+    IDS,
+    edit_config,
+    edit_tensors,
+    read_config,
+    read_tensors,
+    saved_head,
+)
+from tests.fixtures.random_heads import random_head
+from tests.fixtures.servable_targets import command, finished_run, servable_target
+from tests.fixtures.tiny_targets import FAMILIES, VOCAB, save_tiny_target
+from tests.references.dense_head import dense_logits
 
 ENGINES = ("vLLM", "SGLang", "TensorRT-LLM")
 HIDDEN_NORM = "layers.0.hidden_norm.weight"
@@ -252,7 +260,7 @@ def assert_repair_restores(found, original, target, tmp_path):
 
 
 @pytest.mark.parametrize("text", ["--features", "--prompts"])
-def test_b2_layer_ids_off_by_one_are_found_by_measurement_and_repaired(check, run, tmp_path, text):
+def test_layer_ids_off_by_one_are_found_by_measurement_and_repaired(check, run, tmp_path, text):
     head = shutil.copytree(run.head, tmp_path / "head")
     shifted(head, 1)
     assert check(head, run.target, "--no-measure")["sound"]  # nothing in the files shows it

@@ -5,8 +5,8 @@ from typer.testing import CliRunner
 
 from eagle3_mla.cli.main import app
 from eagle3_mla.errors import UserError
-from tests.data.chat_server import chat_server
-from tests.data.chats import assistant, numbered, user, write_rows
+from tests.fixtures.chats import assistant, numbered, user, write_rows
+from tests.stand_ins.chat_server import chat_server
 
 
 @pytest.fixture

@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 from eagle3_mla.cli import main
 from eagle3_mla.cli.commands import eval_accept
 from eagle3_mla.cli.pipeline import report as recipe_report
-from tests.heads import write_conversations
-from tests.tiny import load_oracle, save_tiny_target, tiny_tokenizer
+from tests.fixtures.random_heads import write_conversations
+from tests.fixtures.tiny_targets import load_oracle, save_tiny_target, tiny_tokenizer
 
 ROOT = Path(__file__).parents[2]
 
@@ -99,7 +99,7 @@ def test_a_target_that_cannot_decode_is_reported_on_from_features(
         ("draft.init_from={tmp}", "config.json"),
     ],
 )
-def test_b15_a_mistake_gets_one_message_before_any_capture(recipe, call, tmp_path, override, message):
+def test_a_mistake_gets_one_message_before_any_capture(recipe, call, tmp_path, override, message):
     (tmp_path / "gpt").mkdir()
     (tmp_path / "gpt/config.json").write_text('{"model_type": "gpt2"}')
     (tmp_path / "questions.jsonl").write_text('{"messages": [{"role": "user", "content": "Anyone?"}]}\n')

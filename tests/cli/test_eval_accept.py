@@ -9,9 +9,9 @@ import torch
 from eagle3_mla.cli.commands import eval_accept
 from eagle3_mla.model.head_files.folder import save_head
 from eagle3_mla.model.target.checkpoint import ModelWeights
-from tests.drafting import QUESTIONS, trained_pair
-from tests.heads import random_head
-from tests.tiny import END, load_oracle, save_tiny_target, tiny_tokenizer
+from tests.fixtures.random_heads import random_head
+from tests.fixtures.tiny_targets import END, load_oracle, save_tiny_target, tiny_tokenizer
+from tests.fixtures.trained_pair import QUESTIONS, trained_pair
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def command(pair, tmp_path, monkeypatch, capsys):
     return run
 
 
-def test_b29_the_sampling_options_reach_the_decoder(command):
+def test_the_sampling_options_reach_the_decoder(command):
     def outputs(*options):
         return command("--timed", 0, "--limit", 2, *options)[2]["outputs"]
 

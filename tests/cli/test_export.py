@@ -18,11 +18,11 @@ from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.recipe import load_recipe
 from eagle3_mla.serving_eval.engines.commands import ServeOptions, serve_commands
 from eagle3_mla.train.first_weights.head import head_config, initial_head
-from tests import published
-from tests.heads import write_conversations
-from tests.published import edit_tensors, read_config, read_tensors, saved_head
-from tests.servable import command, finished_run
-from tests.tiny import END, VOCAB
+from tests.fixtures import other_trainers_heads as published
+from tests.fixtures.other_trainers_heads import edit_tensors, read_config, read_tensors, saved_head
+from tests.fixtures.random_heads import write_conversations
+from tests.fixtures.servable_targets import command, finished_run
+from tests.fixtures.tiny_targets import END, VOCAB
 
 
 @pytest.fixture
@@ -163,7 +163,7 @@ def fine_tuning(run, tmp_path):
     ]
 
 
-def test_b11_fine_tuning_keeps_the_vocabulary_and_layers(run, target, tmp_path, fine_tuning):
+def test_fine_tuning_keeps_the_vocabulary_and_layers(run, target, tmp_path, fine_tuning):
     output = command("train", run.recipe, *fine_tuning, "draft.vocab_size=40").output
     before, after = load_head(tmp_path / "published", target), load_head(tmp_path / "out/head", target)
     assert "draft.new_vocabulary=true" in output
@@ -172,7 +172,7 @@ def test_b11_fine_tuning_keeps_the_vocabulary_and_layers(run, target, tmp_path, 
     assert 0 < (after.fc.weight - before.fc.weight).abs().max() < 0.1
 
 
-def test_b11_a_new_vocabulary_is_asked_for_and_takes_the_rows_along(run, target, tmp_path, fine_tuning):
+def test_a_new_vocabulary_is_asked_for_and_takes_the_rows_along(run, target, tmp_path, fine_tuning):
     overrides = [
         *fine_tuning,
         "draft.vocab_size=40",
@@ -203,7 +203,7 @@ def test_fine_tuning_refuses_a_setting_that_the_head_was_not_trained_with(run, t
         head_config(load_recipe(run.recipe, [*fine_tuning, setting]), target)
 
 
-def test_b12_a_vocabulary_larger_than_the_datas_is_filled_in_order(run, target, tmp_path, fine_tuning):
+def test_a_vocabulary_larger_than_the_datas_is_filled_in_order(run, target, tmp_path, fine_tuning):
     overrides = [*fine_tuning, "draft.init_from=null", "draft.vocab_size=64"]
     command("prepare", run.recipe, *overrides)
     tokens = TokenStore(tmp_path / "out/tokens")

@@ -11,12 +11,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.data.state_servers import Vllm, serving
-from tests.heads import write_conversations
-from tests.published import as_torchspec, saved_head
-from tests.releases import save_release
-from tests.stand_in_hub import Repo, stand_in_hub
-from tests.tiny import TEMPLATE, tiny_tokenizer
+from tests.fixtures.other_trainers_heads import as_torchspec, saved_head
+from tests.fixtures.random_heads import write_conversations
+from tests.fixtures.release_layouts import save_release
+from tests.fixtures.tiny_targets import TEMPLATE, tiny_tokenizer
+from tests.stand_ins.hub import Repo, stand_in_hub
+from tests.stand_ins.state_servers import Vllm, serving
 from tests.train.jobs import LOOPBACK, NO_GPU, ROOT, free_port
 
 # A random target finds every text implausible, and 40 conversations are few.

@@ -15,10 +15,10 @@ from eagle3_mla.model.target.checkpoint import ModelWeights, open_target
 from eagle3_mla.recipe import load_recipe
 from eagle3_mla.train.first_weights.head import head_config
 from eagle3_mla.train.tracking.metrics_file import read_lines
-from tests.drafters import drafter
-from tests.published import edit_config, saved_head
-from tests.servable import command, new_run, once
-from tests.stand_in_hub import stand_in_hub
+from tests.fixtures.eagle_and_mtp import drafter
+from tests.fixtures.other_trainers_heads import edit_config, saved_head
+from tests.fixtures.servable_targets import command, new_run, once
+from tests.stand_ins.hub import stand_in_hub
 
 RUNS = {
     "new-eagle": ("eagle-dense", "draft.kind=eagle draft.layers=2 draft.experts=true"),

@@ -20,9 +20,9 @@ from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.recipe import load_recipe
 from eagle3_mla.recipe.run_record import hub_name, record_run
 from eagle3_mla.train.first_weights.head import head_config
-from tests.published import edit_config, saved_head
-from tests.servable import command, finished_run
-from tests.stand_in_hub import READ_TOKEN, WRITE_TOKEN, Repo, stand_in_hub
+from tests.fixtures.other_trainers_heads import edit_config, saved_head
+from tests.fixtures.servable_targets import command, finished_run
+from tests.stand_ins.hub import READ_TOKEN, WRITE_TOKEN, Repo, stand_in_hub
 
 REPO = "acme/tiny-eagle3"
 

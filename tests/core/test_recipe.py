@@ -59,7 +59,7 @@ def test_a_recipe_reads_the_same_however_it_was_saved(tmp_path, encoding):
         ("draft.aux_layers=[2,", "not valid YAML"),
     ],
 )
-def test_b12_a_wrong_override_is_named(override, message):
+def test_a_wrong_override_is_named(override, message):
     with pytest.raises(UserError, match=message):
         load_recipe("quickstart", [override])
 

@@ -1,4 +1,4 @@
-"""What earlier releases stored still opens whole. `tests/stored_formats.py` wrote the archives."""
+"""What earlier releases stored still opens whole. `tests/stored/write.py` wrote the archives."""
 
 import json
 import shutil
@@ -11,7 +11,7 @@ import torch
 from eagle3_mla.cli.api import run_stage
 from eagle3_mla.data.capture.backends.resident import Resident
 from eagle3_mla.data.regenerate import local
-from tests.stored_formats import RUNS, recipe_of, some_logits
+from tests.stored.write import RUNS, recipe_of, some_logits
 
 
 @pytest.fixture(params=sorted(Path(__file__).parents[1].glob("stored/*.tar.xz")), ids=lambda path: path.name)

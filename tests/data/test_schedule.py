@@ -6,7 +6,7 @@ import pytest
 from eagle3_mla.data.batches.packing import Span, build_pack
 from eagle3_mla.data.batches.schedule import PackLimits, Schedule, into_packs, share_out
 from eagle3_mla.data.stores.tokens import TokenStore, write_tokens
-from tests.heads import random_features
+from tests.fixtures.random_heads import random_features
 
 MASKS = ["..xxxx", "." * 30 + "x" * 50, "..x", ".xxx..xxxxxx..xx", "..xx", "...xxxxxxxx"]
 
@@ -58,14 +58,14 @@ def test_sampled_spans_are_bounded_and_give_every_label_a_mean_weight_of_one(sam
     assert list(weights.values()) == pytest.approx([1] * 68, abs=0.17)
 
 
-def test_b27_the_divisor_is_the_weight_that_the_packs_really_carry(samples):
+def test_the_divisor_is_the_weight_that_the_packs_really_carry(samples):
     spans = [Span(1, 20, 26, 2.5), Span(3, 1, 8), Span(4, 0, 1)]
     pack = build_pack(random_features(MASKS), spans, 4)
     assert pack.weights.sum(1).tolist() == [23, 20, 18, 17]
     assert np.array_equal(Schedule(samples, 10, seed=0).label_counts(spans, 4), [23, 20, 18, 17])
 
 
-def test_b18_the_first_draft_of_a_reply_is_trained_and_nothing_past_its_end():
+def test_the_first_draft_of_a_reply_is_trained_and_nothing_past_its_end():
     pack = build_pack(random_features(["...xxx"]), [Span(0, 0, 2)], 3)
     assert pack.rows.tolist() == [2, 3]  # row 2 is fed the reply's first token and predicts its second
     assert pack.weights.tolist() == [[1, 1], [0, 1], [0, 0]]

@@ -12,9 +12,9 @@ import pytest
 from eagle3_mla.data.capture.backends.choice import server_advice
 from eagle3_mla.data.capture.stage import capture
 from eagle3_mla.model.target.checkpoint import open_target
-from tests.captures import AUX, assert_states_are_the_oracles, random_tokens, small_recipe
 from tests.engines.processes import engine_python, running, wait_until
-from tests.tiny import load_oracle, save_tiny_target
+from tests.fixtures.small_recipes import AUX, assert_states_are_the_oracles, random_tokens, small_recipe
+from tests.fixtures.tiny_targets import load_oracle, save_tiny_target
 
 pytestmark = pytest.mark.engines
 # Sizes that vLLM's CPU kernels take. With an epsilon of 1e-6, its latent norms are those of transformers.
@@ -32,7 +32,7 @@ SETTINGS = {
 }
 
 
-def test_b1_b3_b4_states_from_vllm_are_those_of_transformers(tmp_path):
+def test_states_from_vllm_are_those_of_transformers(tmp_path):
     python, log = engine_python(), tmp_path / "log"
     target = save_tiny_target(tmp_path / "target", "v3-plain", **SETTINGS)
     with socket.create_server(("127.0.0.1", 0)) as probe:

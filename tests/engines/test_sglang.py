@@ -8,11 +8,11 @@ import torch
 from eagle3_mla.serving_eval.check.diagnosis import check_files
 from eagle3_mla.serving_eval.engines.commands import SGLANG, serve_commands
 from eagle3_mla.serving_eval.engines.findings import Effect, verdict
-from tests import published
 from tests.engines.ours import DEPTH, in_eval_accept, prompt_ids
 from tests.engines.processes import case_runner
 from tests.engines.trained import CASES, CUSTOM_LAYERS, DEFAULT, copied, nemo_exported, train
-from tests.published import IDS, edit_config, edit_tensors, read_config
+from tests.fixtures import other_trainers_heads as published
+from tests.fixtures.other_trainers_heads import IDS, edit_config, edit_tensors, read_config
 
 pytestmark = pytest.mark.engines
 
@@ -60,7 +60,7 @@ def test_a_nemo_head_drafts_the_same_after_an_export_that_prunes_it(sglang, tmp_
     assert_same_first_round(in_eval_accept(exported, tmp_path), sglang(exported))
 
 
-def test_b2_torchspecs_layer_ids_mean_to_sglang_what_they_mean_to_us(sglang, tmp_path_factory, tmp_path):
+def test_torchspecs_layer_ids_mean_to_sglang_what_they_mean_to_us(sglang, tmp_path_factory, tmp_path):
     case = copied(train(tmp_path_factory, DEFAULT), tmp_path)
     published.as_torchspec(case.head, case.target)
     assert_same_first_round(in_eval_accept(case, tmp_path), sglang(case))

@@ -16,8 +16,8 @@ from eagle3_mla.serving_eval.engines.findings import Effect, verdict
 from tests.engines.ours import DEPTH, NEW_TOKENS, in_eval_accept, prompt_ids, run_eval_accept
 from tests.engines.processes import case_runner, engine_python, running, wait_until
 from tests.engines.trained import CASES, CUSTOM_LAYERS, DEFAULT, copied, nemo_exported, train
-from tests.published import IDS, edit_config, edit_tensors
-from tests.tiny import VOCAB
+from tests.fixtures.other_trainers_heads import IDS, edit_config, edit_tensors
+from tests.fixtures.tiny_targets import VOCAB
 
 pytestmark = pytest.mark.engines
 
@@ -104,7 +104,7 @@ def test_the_comparison_fails_and_check_says_so_where_vllm_misreads_in_silence(
     assert result.exit_code == 1, result.output
 
 
-def test_b7_the_comparison_notices_another_rope_base(vllm, tmp_path_factory, tmp_path):
+def test_the_comparison_notices_another_rope_base(vllm, tmp_path_factory, tmp_path):
     sound = train(tmp_path_factory, DEFAULT)
     faulty = copied(sound, tmp_path)
     edit_config(faulty.head, rope_theta=10000)

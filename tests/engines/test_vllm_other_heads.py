@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import pytest
 
-from tests.drafters import MISTRAL_END, add_mtp, save_mistral_target
 from tests.engines.ours import in_eval_accept
 from tests.engines.test_vllm import assert_same_drafting, vllm  # noqa: F401 (a fixture)
 from tests.engines.trained import launch
-from tests.published import edit_config
-from tests.servable import SERVABLE, confident, new_run
-from tests.tiny import tiny_model, tiny_tokenizer
+from tests.fixtures.eagle_and_mtp import MISTRAL_END, add_mtp, save_mistral_target
+from tests.fixtures.other_trainers_heads import edit_config
+from tests.fixtures.servable_targets import SERVABLE, confident, new_run
+from tests.fixtures.tiny_targets import tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.engines
 

@@ -10,8 +10,8 @@ from typer.testing import CliRunner
 
 from eagle3_mla.cli import main
 from tests.engines.processes import engine_python
-from tests.published import as_nemo
-from tests.servable import new_run, once
+from tests.fixtures.other_trainers_heads import as_nemo
+from tests.fixtures.servable_targets import new_run, once
 
 CASES = {
     "yarn-pruned-both-norms": ("v3", "draft.vocab_size=128"),

@@ -20,10 +20,18 @@ from eagle3_mla.model.heads.vocabulary import with_vocabulary
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.ttt.kernel_choice import choose_kernel
 from eagle3_mla.model.ttt.unroll import Unroll
-from tests import published
-from tests.heads import dense_logits, random_features, random_head
-from tests.published import IDS, edit_config, edit_tensors, read_config, read_tensors, saved_head
-from tests.tiny import VOCAB
+from tests.fixtures import other_trainers_heads as published
+from tests.fixtures.other_trainers_heads import (
+    IDS,
+    edit_config,
+    edit_tensors,
+    read_config,
+    read_tensors,
+    saved_head,
+)
+from tests.fixtures.random_heads import random_features, random_head
+from tests.fixtures.tiny_targets import VOCAB
+from tests.references.dense_head import dense_logits
 
 
 @pytest.fixture
@@ -48,14 +56,14 @@ def test_an_exported_head_reloads_as_it_was(tiny_target, tmp_path, family, optio
 
 
 @pytest.mark.parametrize(("family", "nested"), [("v3", [3, 5, 7]), ("llama", [2, 4, 6])])
-def test_b2_layer_ids_are_always_written_in_each_engines_numbering(tiny_target, tmp_path, family, nested):
+def test_layer_ids_are_always_written_in_each_engines_numbering(tiny_target, tmp_path, family, nested):
     saved_head(tiny_target(family), tmp_path, aux_layers=(3, 5, 7))
     config = read_config(tmp_path)
     assert (config[IDS], config["eagle_config"][IDS]) == ([3, 5, 7], nested)
 
 
 @pytest.mark.parametrize("ids", [(1, 4, 5), (4, 2, 5), (2, 2, 5), (3,), (2, 4, 8)])
-def test_b2_layer_ids_that_an_engine_would_misread_are_refused(target, ids):
+def test_layer_ids_that_an_engine_would_misread_are_refused(target, ids):
     with pytest.raises(UserError, match=r"draft\.aux_layers"):
         derive_head_config(target.config, aux_layers=ids)
 
@@ -73,7 +81,7 @@ def test_b2_layer_ids_that_an_engine_would_misread_are_refused(target, ids):
         (None, {"layer_ids": [3, 4, 7]}, (3, 4, 7)),
     ],
 )
-def test_b2_other_trainers_layer_ids_are_read_as_they_meant_them(target, tmp_path, top, nested, meant):
+def test_other_trainers_layer_ids_are_read_as_they_meant_them(target, tmp_path, top, nested, meant):
     saved_head(target.files.folder, tmp_path)
     edit_config(tmp_path, ["eagle3_mla_format_version"], eagle_config=nested, **{IDS: top})
     assert read_head_config(tmp_path, target).aux_layers == meant
@@ -85,7 +93,7 @@ def first_step_logits(head, features: Features):
     return head.lm_head(Unroll(head, kernel)(pack))[0], pack.rows
 
 
-def test_b6_the_reloaded_head_pairs_neighbours_as_an_independent_head_does(target, tmp_path):
+def test_the_reloaded_head_pairs_neighbours_as_an_independent_head_does(target, tmp_path):
     head = saved_head(target.files.folder, tmp_path)
     (features,) = random_features(["..xxxxxxxxxx"])
     logits, rows = first_step_logits(load_head(tmp_path, target), features)
@@ -95,7 +103,7 @@ def test_b6_the_reloaded_head_pairs_neighbours_as_an_independent_head_does(targe
     assert (first_step_logits(load_head(tmp_path, target), features)[0] - wanted).abs().max() > 0.01
 
 
-def test_b6_a_head_that_declares_llamas_pairing_is_reordered(target, tmp_path):
+def test_a_head_that_declares_llamas_pairing_is_reordered(target, tmp_path):
     head = saved_head(target.files.folder, tmp_path)
     published.pair_halves(tmp_path)
     edit_config(tmp_path, rope_interleave=False)
@@ -103,7 +111,7 @@ def test_b6_a_head_that_declares_llamas_pairing_is_reordered(target, tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["rope_parameters", "legacy"])
-def test_b7_theta_and_yarn_reach_the_export_from_either_layout(tiny_target, tmp_path, layout):
+def test_theta_and_yarn_reach_the_export_from_either_layout(tiny_target, tmp_path, layout):
     folder = shutil.copytree(tiny_target(), tmp_path / "target")
     given = read_config(folder)["rope_parameters"]
     if layout == "legacy":
@@ -121,7 +129,7 @@ def test_b7_theta_and_yarn_reach_the_export_from_either_layout(tiny_target, tmp_
 
 
 @pytest.mark.parametrize(("family", "theta"), [("v3-plain", 50000), ("v3-longrope", 500), ("llama3", 500)])
-def test_b8_a_head_without_yarn_has_the_default_rope_type_for_engines(tiny_target, tmp_path, family, theta):
+def test_a_head_without_yarn_has_the_default_rope_type_for_engines(tiny_target, tmp_path, family, theta):
     saved_head(tiny_target(family), tmp_path)
     parsed = DeepseekV3Config(**read_config(tmp_path)).rope_parameters
     assert (parsed["rope_type"], parsed["rope_theta"]) == ("default", theta)
@@ -131,7 +139,7 @@ def test_absent_keys_mean_what_they_mean_to_the_engines():
     assert {key: getattr(DeepseekV3Config(), key) for key in ENGINE_DEFAULTS} == ENGINE_DEFAULTS
 
 
-def test_b9_the_embedding_is_the_targets_own_in_any_export_dtype(target, tmp_path):
+def test_the_embedding_is_the_targets_own_in_any_export_dtype(target, tmp_path):
     saved_head(target.files.folder, tmp_path, torch.bfloat16)
     stored = read_tensors(target.files.folder)["model.embed_tokens.weight"]
     tensors = read_tensors(tmp_path)
@@ -139,7 +147,7 @@ def test_b9_the_embedding_is_the_targets_own_in_any_export_dtype(target, tmp_pat
     torch.testing.assert_close(tensors["embed_tokens.weight"], stored, rtol=0, atol=0)
 
 
-def test_b9_another_embedding_is_reported_and_not_used(target, tmp_path, capsys):
+def test_another_embedding_is_reported_and_not_used(target, tmp_path, capsys):
     saved_head(target.files.folder, tmp_path)
     edit_tensors(tmp_path, {"embed_tokens.weight": torch.randn(VOCAB, 32)})
     assert torch.equal(load_head(tmp_path, target).embedding, target.shared_tensors().embedding)
@@ -147,14 +155,14 @@ def test_b9_another_embedding_is_reported_and_not_used(target, tmp_path, capsys)
 
 
 @pytest.mark.parametrize("name", ["layers.0.hidden_norm.weight", "lm_head.weight", "fc_norm.2.weight", "d2t"])
-def test_b9_any_other_missing_tensor_is_an_error(target, tmp_path, name):
+def test_any_other_missing_tensor_is_an_error(target, tmp_path, name):
     saved_head(target.files.folder, tmp_path)
     edit_tensors(tmp_path, drop=[name])
     with pytest.raises(UserError, match=f"{name} is missing"):
         load_head(tmp_path, target)
 
 
-def test_b10_d2t_holds_offsets_and_a_full_vocabulary_has_none(target, tmp_path):
+def test_d2t_holds_offsets_and_a_full_vocabulary_has_none(target, tmp_path):
     embedding = target.shared_tensors().embedding
     save_head(
         build_head(derive_head_config(target.config, 3), embedding, torch.tensor([2, 5, 9])), tmp_path, target
@@ -169,7 +177,7 @@ def test_b10_d2t_holds_offsets_and_a_full_vocabulary_has_none(target, tmp_path):
 @pytest.mark.parametrize(
     ("ids", "drop"), [([2, 5, 9], []), (range(40), ["t2d"]), ([0, 1, VOCAB - 1], ["t2d"])]
 )
-def test_b10_a_d2t_of_ids_is_refused_until_it_is_declared(target, tmp_path, ids, drop):
+def test_a_d2t_of_ids_is_refused_until_it_is_declared(target, tmp_path, ids, drop):
     ids, embedding = torch.tensor(list(ids)), target.shared_tensors().embedding
     save_head(build_head(derive_head_config(target.config, len(ids)), embedding, ids), tmp_path, target)
     edit_tensors(tmp_path, {"d2t": ids}, drop)
@@ -178,7 +186,7 @@ def test_b10_a_d2t_of_ids_is_refused_until_it_is_declared(target, tmp_path, ids,
     assert torch.equal(load_head(tmp_path, target, d2t="ids").vocabulary, ids)
 
 
-def test_b10_a_full_vocabulary_in_another_order_keeps_each_tokens_row(target, tmp_path):
+def test_a_full_vocabulary_in_another_order_keeps_each_tokens_row(target, tmp_path):
     head = saved_head(target.files.folder, tmp_path, draft_vocab_size=VOCAB)
     order = torch.randperm(VOCAB, generator=torch.Generator().manual_seed(0))
     rows = head.lm_head.weight.detach()[order]
@@ -186,7 +194,7 @@ def test_b10_a_full_vocabulary_in_another_order_keeps_each_tokens_row(target, tm
     assert_same_head(load_head(tmp_path, target), head)
 
 
-def test_b11_a_new_vocabulary_moves_rows_and_derives_new_ones_in_the_heads_basis(target):
+def test_a_new_vocabulary_moves_rows_and_derives_new_ones_in_the_heads_basis(target):
     head, target_rows = random_head(target.files.folder), target.shared_tensors().lm_head
     basis = torch.randn(32, 32, generator=torch.Generator().manual_seed(0))
     head.lm_head.weight.data = target_rows[head.vocabulary] @ basis

@@ -11,7 +11,7 @@ import pytest
 from eagle3_mla.errors import UserError
 from eagle3_mla.serving_eval.evaluate.from_server import evaluate_server
 from eagle3_mla.serving_eval.evaluate.workload import WorkloadSettings
-from tests.tiny import tiny_tokenizer
+from tests.fixtures.tiny_targets import tiny_tokenizer
 
 ROUNDS = [[65], [66, 67, 68], [69], [70, 71]]  # the prefill's token, then rounds that gain 3, 1 and 2
 

@@ -3,7 +3,7 @@ import json
 import pytest
 import yaml
 
-from tests.heads import write_conversations
+from tests.fixtures.random_heads import write_conversations
 from tests.train.jobs import Job
 
 

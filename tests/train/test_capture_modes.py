@@ -54,7 +54,7 @@ def test_the_comparison_of_two_runs_notices_a_gradient_that_is_off_by_a_thousand
 
 
 @pytest.mark.slow
-def test_b23_a_rolling_run_with_two_passes_resumes_bit_for_bit_without_its_window(job):
+def test_a_rolling_run_with_two_passes_resumes_bit_for_bit_without_its_window(job):
     job = job.but(EXACT, *ROLLING, "capture.passes=2", "train.steps=16")
     job.start(fault=partial(faults.before_step, faults.sigterm, [3], None)).wait(143)
     window = list(job.folder.rglob("train-*.safetensors"))

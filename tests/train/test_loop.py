@@ -25,7 +25,7 @@ from tests.train import faults
 from tests.train.jobs import assert_identical
 
 
-def test_b27_the_loop_equals_a_plain_one_that_takes_each_step_in_one_pack(job):
+def test_the_loop_equals_a_plain_one_that_takes_each_step_in_one_pack(job):
     unbroken = job.but("train.start=random").run()
     recipe = unbroken.but("train.pack_rows=4096").recipe
     settings, target = recipe.train, ModelWeights(recipe.target.model)
@@ -136,9 +136,7 @@ def test_a_finished_run_does_nothing_and_says_so(unbroken, job, capsys):
 
 
 @pytest.mark.parametrize("fault", [faults.nan_features, faults.infinite_gradient, faults.nothing_supervised])
-def test_b21_b22_a_step_without_a_usable_gradient_changes_nothing_and_training_goes_on(
-    job, fault, monkeypatch
-):
+def test_a_step_without_a_usable_gradient_changes_nothing_and_training_goes_on(job, fault, monkeypatch):
     faults.before_step(fault, [2], patch=monkeypatch.setattr)
     job.but("train.steps=3", "train.save_every=1", "train.keep_checkpoints=3").run()
     assert_identical(job.weights(2), job.weights(1))
@@ -151,7 +149,7 @@ def test_b21_b22_a_step_without_a_usable_gradient_changes_nothing_and_training_g
     assert [line["step"] for line in job.metrics("skipped")] == [2]
 
 
-def test_b22_only_non_finite_steps_in_a_row_stop_the_run(job, monkeypatch, capsys):
+def test_only_non_finite_steps_in_a_row_stop_the_run(job, monkeypatch, capsys):
     faults.before_step(faults.nan_features, [1, 3, 5, 6], patch=monkeypatch.setattr)
     with pytest.raises(UserError, match=r"not finite in 2 steps in a row \(step 6\).*train.learning_rate"):
         job.but("train.max_skipped_steps=2").run()

@@ -19,9 +19,9 @@ from eagle3_mla.recipe.loading import shipped_folder
 from eagle3_mla.train.plan.needs import Hardware, Plan
 from eagle3_mla.train.plan.needs.data_size import expected_data
 from eagle3_mla.train.plan.report import problems
-from tests.captures import small_recipe
-from tests.heads import write_conversations
-from tests.real_configs import MISTRAL_EAGLE, OTHER_KINDS, REAL, config_folder
+from tests.fixtures.random_heads import write_conversations
+from tests.fixtures.real_configs import MISTRAL_EAGLE, OTHER_KINDS, REAL, config_folder
+from tests.fixtures.small_recipes import small_recipe
 
 META = torch.device("meta")
 

@@ -12,8 +12,8 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.train import TrainSettings
 from eagle3_mla.train.checkpoints.resuming import FREE_SETTINGS
 from eagle3_mla.train.step.pack_loss import PackLoss
-from tests.heads import write_conversations
-from tests.tiny import save_tiny_target
+from tests.fixtures.random_heads import write_conversations
+from tests.fixtures.tiny_targets import save_tiny_target
 from tests.train import faults
 from tests.train.faults import stop_at
 from tests.train.jobs import assert_identical
@@ -28,7 +28,7 @@ def assert_same_run(job, reference):
 @pytest.mark.parametrize(
     ("step", "fault", "status"), [(3, faults.sigterm, 143), (4, faults.sigint, 130), (6, faults.sigterm, 143)]
 )
-def test_b23_a_signal_saves_and_the_same_command_ends_as_an_unbroken_run(job, unbroken, step, fault, status):
+def test_a_signal_saves_and_the_same_command_ends_as_an_unbroken_run(job, unbroken, step, fault, status):
     handler = signal.getsignal(signal.SIGTERM)
     assert stop_at(job, step, fault) == status
     assert job.checkpoints()[-1] == step and not (job.folder / "head").exists()
@@ -36,7 +36,7 @@ def test_b23_a_signal_saves_and_the_same_command_ends_as_an_unbroken_run(job, un
     assert_same_run(job.run(), unbroken)
 
 
-def test_b23_resuming_is_exact_with_adamw_bfloat16_a_trained_output_head_and_random_draws(job, monkeypatch):
+def test_resuming_is_exact_with_adamw_bfloat16_a_trained_output_head_and_random_draws(job, monkeypatch):
     real = PackLoss.forward
 
     def forward(self, pack, scales, alpha):
@@ -59,7 +59,7 @@ def test_a_repeated_sigterm_still_saves_but_a_second_ctrl_c_does_not_wait(job, m
 
 
 @pytest.mark.parametrize("kills", [4, pytest.param(20, marks=pytest.mark.slow)])
-def test_b23_a_run_killed_at_random_moments_ends_bit_for_bit_as_an_unbroken_one(job, kills):
+def test_a_run_killed_at_random_moments_ends_bit_for_bit_as_an_unbroken_one(job, kills):
     job = job.but(f"train.steps={6 * kills}")
     draw, torn_saves = random.Random(kills), 0
     places = ["save", "step", "save", "pruning", "evaluation", "save", "logging"] * 3

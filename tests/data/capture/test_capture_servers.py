@@ -1,0 +1,163 @@
+"""Capture from a server, against stand-ins. `tests/engines` has the real vLLM."""
+
+import json
+import shlex
+from contextlib import ExitStack
+
+import pytest
+
+from eagle3_mla.data import server_client as client
+from eagle3_mla.data.capture.backends import by_vllm as from_vllm
+from eagle3_mla.data.capture.backends.choice import server_advice
+from eagle3_mla.data.capture.stage import capture
+from eagle3_mla.data.stores.features import FeatureStore
+from eagle3_mla.errors import UserError
+from eagle3_mla.model.heads.config import derive_head_config
+from eagle3_mla.model.target.checkpoint import open_target
+from eagle3_mla.train.step.feed import Feed
+from tests.fixtures.small_recipes import AUX, assert_states_are_the_oracles, random_tokens, small_recipe
+from tests.fixtures.tiny_targets import load_oracle
+from tests.stand_ins.state_servers import Sglang, Vllm, serving
+
+BOTH = pytest.mark.parametrize("kind", [Vllm, Sglang])
+
+
+def printed_command(recipe, aux=AUX):
+    return shlex.split(server_advice(recipe, open_target(recipe), aux).splitlines()[-1])
+
+
+@pytest.fixture(scope="module")
+def oracle(tiny_target):
+    return load_oracle(tiny_target("v3-plain"))
+
+
+@pytest.fixture
+def served(tiny_target, oracle, tmp_path, monkeypatch):
+    """`served(kind)` is a stand-in, started by the printed command. Its `capture()` uses it."""
+    monkeypatch.setattr(client, "FIRST_WAIT_SECONDS", 0.01)
+    monkeypatch.setattr(from_vllm, "APPEAR_SECONDS", 0.1)
+    with ExitStack() as servers:
+
+        def start(kind, settings=None, aux=AUX):
+            server = kind(oracle)
+            given = {
+                "capture.backend": kind.__name__.lower(),
+                "capture.url": servers.enter_context(serving(server)),
+            }
+            given |= {"capture.concurrency": 3, "capture.retries": 3, **(settings or {})}
+            server.recipe = small_recipe(tiny_target("v3-plain"), tmp_path, given)
+            server.tokens = random_tokens(tmp_path, (9, 70, 19, 33, 12), held_out=(14,))
+            server.start(printed_command(server.recipe, aux))
+            server.capture = lambda: capture(server.recipe, server.tokens, aux)
+            return server
+
+        yield start
+
+
+@BOTH
+@pytest.mark.parametrize("aux", [AUX, (3, 7), (8,)])
+def test_the_printed_command_gives_the_states_of_transformers(served, oracle, kind, aux, capsys):
+    server = served(kind, aux=aux)
+    assert_states_are_the_oracles(server.capture(), oracle, aux)
+    assert 1 < server.most_in_flight <= 3
+    assert shlex.join(printed_command(server.recipe, aux)) in capsys.readouterr().out
+    assert not list(server.recipe.features_dir.glob("incoming/*"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "faults"), [(Vllm, [503, "failed write", 429, None, "slow"]), (Sglang, [500, None, 429])]
+)
+def test_passing_faults_are_retried(served, oracle, kind, faults):
+    server = served(kind, {"capture.timeout": 1})
+    server.faults.extend(faults)
+    assert_states_are_the_oracles(server.capture(), oracle)
+    assert server.requests >= 6 + sum(fault is not None for fault in faults)
+
+
+@BOTH
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("prefix cache", "states for 5 of 9 tokens"),
+        ("other tokens", "other tokens than were sent"),
+        ("no states", "hidden states"),
+        (400, "refused a sample: HTTP 400"),
+    ],
+)
+def test_a_result_that_does_not_match_its_tokens_stops_the_first_request(served, kind, fault, message):
+    server = served(kind)
+    server.faults.append(fault)
+    with pytest.raises(UserError, match=f"{message}.*Start the server like this"):
+        server.capture()
+    assert server.requests == 1
+    assert not list(server.recipe.features_dir.glob("*.safetensors"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "layers", "message"),
+    [
+        (Vllm, [2, 4, 5], "3 layers of width 32, and 4 are needed"),
+        (Sglang, [2, 4, 5, 7], r"\[1, 3, 4, 7\] are"),
+    ],
+)
+def test_a_server_with_other_layers_is_refused(served, kind, layers, message):
+    server = served(kind)
+    server.layers = layers
+    with pytest.raises(UserError, match=message):
+        server.capture()
+
+
+def test_a_folder_that_is_not_shared_is_named(served):
+    server = served(Vllm)
+    server.faults.append("other machine")
+    with pytest.raises(UserError, match="not seen here: both need to share that folder"):
+        server.capture()
+
+
+def test_nothing_outside_the_shared_folder_is_read_or_deleted(served, tmp_path):
+    server = served(Vllm)
+    server.folder = tmp_path / "elsewhere"
+    with pytest.raises(UserError, match=r"elsewhere.*capture\.server_dir is"):
+        server.capture()
+    assert len(list(server.folder.glob("*.safetensors"))) == 1
+
+
+def test_a_server_that_goes_down_loses_no_finished_shard(served, oracle):
+    server = served(Vllm, {"capture.concurrency": 1})
+    server.faults.extend([None, None, *[503] * 50])
+    with pytest.raises(UserError, match=r"failed 4 time\(s\): HTTP 503"):
+        server.capture()
+    store = FeatureStore(server.recipe.features_dir)
+    assert store.missing() == store.shards[1:]
+    server.faults.clear()
+    assert_states_are_the_oracles(server.capture(), oracle)
+
+
+@BOTH
+def test_a_nan_from_the_server_skips_one_sample(served, kind, capsys):
+    server = served(kind)
+    server.faults.append("nan")
+    assert not server.capture()["train"][0].sample.mask.any()
+    assert "are skipped: 0." in capsys.readouterr().err
+
+
+@BOTH
+@pytest.mark.parametrize("mode", ["rolling", "online"])
+def test_training_can_take_its_features_from_a_server(served, kind, mode):
+    settings = {"capture.mode": mode, "capture.disk_gb": 6e-5, "train.batch_labels": 40, "train.epochs": 1}
+    server = served(kind, settings)
+    head = derive_head_config(open_target(server.recipe).config, aux_layers=AUX)
+    feed = Feed(server.recipe, server.tokens, server.capture(), head, 0, 1)
+    assert server.requests == 1
+    packs = [pack for batch in feed.batches(range(feed.total_steps)) for pack in batch.packs]
+    assert sum(len(pack.final) for pack in packs) == 9 + 70 + 19 + 33 + 12 - 5 * 5
+    assert server.requests == 6
+
+
+@pytest.mark.parametrize(
+    ("backend", "flag"), [("vllm", "--hf-overrides"), ("sglang", "--json-model-override-args")]
+)
+def test_the_command_carries_the_recipes_index_cache(tiny_target, tmp_path, backend, flag):
+    settings = {"capture.backend": backend, "capture.url": "http://127.0.0.1:1", "target.index_topk_freq": 4}
+    command = printed_command(small_recipe(tiny_target("v32"), tmp_path, settings))
+    assert json.loads(command[command.index(flag) + 1]) == {"index_topk_pattern": "FFSSSFSS"}

@@ -1,0 +1,37 @@
+import numpy as np
+import pytest
+
+from eagle3_mla.data.prepare.draft_vocabulary import (
+    choose_vocabulary,
+    count_tokens,
+    coverage,
+    protected_tokens,
+)
+from eagle3_mla.data.stores.tokens import Sample, TokenStore, write_tokens
+from eagle3_mla.errors import UserError
+from tests.fixtures.tiny_targets import tiny_tokenizer
+
+
+def test_only_supervised_tokens_count_and_the_most_frequent_are_kept(tmp_path):
+    with write_tokens(tmp_path / "tokens") as writer:
+        writer.add("train", Sample(np.array([1, 1, 1, 9, 5, 9, 2, 5, 9]), np.arange(9) >= 3))
+    samples = TokenStore(tmp_path / "tokens")["train"]
+    counts = count_tokens(samples, 10)
+    assert choose_vocabulary(counts, 2).tolist() == [5, 9]
+    assert coverage(counts, np.array([5, 9])) == 5 / 6
+    with pytest.raises(UserError, match="token id 9"):
+        count_tokens(samples, 9)
+
+
+def test_unseen_ids_fill_a_large_vocabulary_in_a_fixed_order():
+    counts = np.bincount([7, 7, 8], minlength=10)
+    assert choose_vocabulary(counts, 5).tolist() == [0, 1, 2, 7, 8]
+
+
+def test_stop_think_and_tool_tokens_stay_however_rare():
+    tokenizer = tiny_tokenizer(special=["<|end|>", "<|user|>", "</think>", "<｜tool▁calls▁begin｜>"])
+    protected = protected_tokens(tokenizer, [256])
+    counts = np.bincount([3, 3, 4], minlength=260)
+    assert choose_vocabulary(counts, 4, protected).tolist() == [3, 256, 258, 259]
+    with pytest.raises(UserError, match=r"draft\.vocab_size is 2"):
+        choose_vocabulary(counts, 2, protected)

@@ -1,0 +1,174 @@
+"""A CUDA graph's rules, enforced on the CPU: a round is traced once, and only the trace is replayed."""
+
+import dataclasses
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from eagle3_mla.model.decoding import graphs
+from eagle3_mla.model.decoding.graphs import RecordedRounds
+from eagle3_mla.model.decoding.sampling import Sampling
+from eagle3_mla.model.decoding.scheduler import generate_all
+from eagle3_mla.model.target.checkpoint import ModelWeights
+from eagle3_mla.model.target.loading import load_target
+from eagle3_mla.serving_eval.evaluate.round_time import time_round
+from eagle3_mla.serving_eval.speculation.decoder import load_head_beside
+from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
+from tests.fixtures.trained_pair import trained_pair
+
+aten = torch.ops.aten
+
+
+class NoHostCalls(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function.__name__ in (
+            "tolist",
+            "item",
+            "numpy",
+            "cpu",
+            "tensor",
+            "__bool__",
+            "__int__",
+            "__index__",
+        ):
+            raise AssertionError(f"{function.__name__} involves the host")
+        return function(*args, **(kwargs or {}))
+
+
+class StaticShapes(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op in (aten.index.Tensor, aten.index_put_.default):
+            dynamic = any(index is not None and index.dtype == torch.bool for index in args[1])
+        else:
+            dynamic = bool({torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(op.tags))
+        if dynamic or op in (aten._grouped_mm.default, aten.lift_fresh.default):
+            raise AssertionError(f"{op} involves the host")
+        return op(*args, **(kwargs or {}))
+
+
+def trace(play):
+    with NoHostCalls(), StaticShapes():
+        play()
+    return make_fx(lambda: play())()
+
+
+def outcome(decoder, requests, rounds=None):
+    return [(reply.tokens, reply.gains) for reply in generate_all(decoder, requests, rounds)]
+
+
+@pytest.mark.parametrize(
+    ("family", "shape", "sampling"),
+    [
+        ("v3", TreeShape(3, 3, 8), Sampling(0.1, top_p=0.9, top_k=20)),
+        ("llama", TreeShape.of(3), Sampling()),
+        ("llama", None, Sampling(0.5, top_p=0.9)),
+    ],
+)
+def test_a_round_recorded_once_and_replayed_equals_the_eager_one(tiny_target, family, shape, sampling):
+    pair, recordings = trained_pair(tiny_target(family)), []
+
+    def decoder():
+        return pair.speculative(shape, 2, sampling=sampling) if shape else pair.plain(2, sampling=sampling)
+
+    def recorder(play):
+        recordings.append(trace(play))
+        return recordings[-1]
+
+    rounds = RecordedRounds(decoder(), recorder)
+    assert outcome(rounds.decoder, pair.requests(), rounds) == outcome(decoder(), pair.requests())
+    assert rounds.recorder is recorder
+    assert 1 <= len(recordings) <= 2  # one for each number of rows
+
+
+@torch.no_grad()
+def test_the_rules_catch_a_round_that_reads_the_host(tiny_target):
+    decoder = trained_pair(
+        tiny_target("v3")
+    ).plain()  # not told to be graph-safe, it counts each expert's tokens
+    with pytest.raises(AssertionError, match="host"):
+        trace(lambda: decoder.round(1, 8))
+
+
+def test_rounds_are_recorded_for_each_bucket_of_rows_and_context(tiny_target, monkeypatch):
+    monkeypatch.setattr(graphs, "_SMALLEST_CONTEXT", 16)
+    pair, sizes = trained_pair(tiny_target("v3")), []
+    rounds = RecordedRounds(
+        pair.speculative(TreeShape(3, 2, 6), 6), lambda play: sizes.append(play.args) or play
+    )
+    requests = [dataclasses.replace(r, max_new_tokens=24 - 4 * i) for i, r in enumerate(pair.requests())]
+    replies = generate_all(rounds.decoder, requests, rounds)
+    assert [reply.tokens for reply in replies] == [
+        answer[: 24 - 4 * i] for i, answer in enumerate(pair.answers)
+    ]
+    assert len(sizes) == len(set(sizes))
+    assert {rows for rows, _ in sizes} <= {1, 2, 3, 4, 6}
+    assert len({context for _, context in sizes}) > 1 and {context for _, context in sizes} <= {
+        16,
+        24,
+        32,
+        48,
+        64,
+    }
+
+
+def test_a_wrong_recording_is_noticed_and_not_used(tiny_target, capsys):
+    pair = trained_pair(tiny_target("llama"))
+    rounds = RecordedRounds(pair.speculative(TreeShape.of(3)), lambda play: lambda: play() + 1)
+    assert generate_all(rounds.decoder, pair.requests()[:1], rounds)[0].tokens == pair.answers[0]
+    assert "run eagerly" in capsys.readouterr().err
+    assert rounds.mode == "eager"
+
+
+@pytest.mark.slow
+def test_a_compiled_round_equals_the_eager_one(tiny_target):
+    pair, shape = trained_pair(tiny_target("v3")), TreeShape(3, 2, 6)
+    rounds = RecordedRounds.best(pair.speculative(shape), compile=True)
+    assert outcome(rounds.decoder, pair.requests(), rounds) == outcome(
+        pair.speculative(shape), pair.requests()
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("family", "sampling"), [("v3", Sampling()), ("llama", Sampling(0.1, top_p=0.9))])
+def test_cuda_graphs_replay_what_the_eager_round_computes(tiny_target, family, sampling, dtype):
+    pair = trained_pair(tiny_target(family))
+    checkpoint = ModelWeights(str(pair.folder))
+    target = load_target(checkpoint, dtype, [torch.device("cuda", 0)])
+    pair = dataclasses.replace(
+        pair, target=target, head=load_head_beside(pair.head_folder, checkpoint, target)
+    )
+    rounds = RecordedRounds.best(pair.speculative(TreeShape(3, 3, 8), 4, sampling=sampling))
+    unrecorded = RecordedRounds(pair.speculative(TreeShape(3, 3, 8), 4, sampling=sampling), lambda play: play)
+    found = outcome(rounds.decoder, pair.requests(), rounds)
+    assert rounds.mode == "CUDA graphs"
+    assert found == outcome(unrecorded.decoder, pair.requests(), unrecorded)
+    assert dtype != "float32" or sampling.temperature or [tokens for tokens, _ in found] == pair.answers
+    time = time_round(rounds.decoder, 50)
+    assert time.verify > time.draft > 0
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_the_grouped_kernel_equals_running_each_expert_by_itself(tiny_target):
+    moe = load_target(str(tiny_target("v3")), "bfloat16", [torch.device("cuda", 0)]).layers[3].mlp
+    x = torch.randn(3, 32, dtype=torch.bfloat16, device="cuda")  # six pairs leave experts unused
+    routing = moe.gate(x)
+    expected = moe.experts.one_by_one(x, *routing)
+    assert (moe.experts.grouped(x, *routing) - expected).norm() < 0.03 * expected.norm()
+
+
+@pytest.mark.gpu
+def test_a_target_on_two_real_devices_decodes_the_same(tiny_target):
+    pair = trained_pair(tiny_target("v3"))
+    checkpoint = ModelWeights(str(pair.folder))
+    target = load_target(checkpoint, "float32", [torch.device("cuda", 0), torch.device("cpu")])
+    pair = dataclasses.replace(
+        pair, target=target, head=load_head_beside(pair.head_folder, checkpoint, target)
+    )
+    assert [
+        tokens for tokens, _ in outcome(pair.speculative(TreeShape(3, 3, 8), 2), pair.requests())
+    ] == pair.answers

@@ -1,0 +1,55 @@
+import pytest
+import torch
+
+from eagle3_mla.data.batches.packing import Span, build_pack
+from eagle3_mla.model.heads.config import derive_head_config
+from eagle3_mla.model.heads.kinds import build_head
+from eagle3_mla.model.kernels.mergeable_attention import CpuFlashKernel
+from eagle3_mla.model.target.checkpoint import ModelWeights
+from eagle3_mla.model.ttt.unroll import Unroll
+from eagle3_mla.train.first_weights.regression import fit_start
+from tests.fixtures.random_heads import random_features
+
+TOKENS = 12  # few enough for the latent to tell them apart
+
+
+def linear_world(seed):
+    """A pack whose labels are a fixed linear function of the aux states, plus one vector for each token."""
+    features = random_features(["." + "x" * 12] * 120, seed=seed)
+    for item in features:
+        item.sample.tokens[:] %= TOKENS
+    pack = build_pack(features, [Span(index, 0, 11) for index in range(len(features))], 1)
+    generator = torch.Generator().manual_seed(0)
+    from_aux, by_token = (
+        torch.randn(96, 32, generator=generator) / 10,
+        torch.randn(TOKENS, 32, generator=generator),
+    )
+    pack.final[:] = (
+        pack.aux[pack.rows] @ from_aux + (by_token - by_token.mean(0))[pack.next_tokens[pack.rows]]
+    )
+    return pack
+
+
+def fitted(folder, packs, fc_norm=True):
+    target = ModelWeights(str(folder))
+    head = build_head(derive_head_config(target.config, fc_norm=fc_norm), target.shared_tensors().embedding)
+    head.initialize(torch.Generator().manual_seed(0))
+    counts = (torch.arange(head.config.vocab_size) < TOKENS).long()
+    fit_start(head, counts, packs, torch.device("cpu"), lambda sums: sums, torch.Generator().manual_seed(0))
+    return head
+
+
+@pytest.mark.parametrize("fc_norm", [True, False])
+@torch.no_grad()
+def test_before_any_step_the_head_predicts_from_both_the_state_and_the_token(tiny_target, fc_norm):
+    head, unseen = fitted(tiny_target(), [linear_world(1)], fc_norm), linear_world(2)
+    predicted = Unroll(head, CpuFlashKernel())(unseen)[0]
+    assert torch.cosine_similarity(predicted, unseen.final).mean() > 0.9  # either alone gives about 0.7
+
+
+def test_a_label_that_is_not_finite_is_left_out_of_the_fit(tiny_target):
+    broken, without = linear_world(1), linear_world(1)
+    broken.final[5], without.weights[0, 5] = torch.nan, 0
+    torch.testing.assert_close(
+        fitted(tiny_target(), [broken]).state_dict(), fitted(tiny_target(), [without]).state_dict()
+    )
