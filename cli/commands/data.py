@@ -41,7 +41,7 @@ def prepare(
         write_answers(recipe, overwrite)
         store = stage.prepare(recipe)
     if json_file:
-        write_json(json_file, asdict(stage.tally_of(store)))
+        write_json(json_file, asdict(stage.row_counts_of(store)))
     if show_samples:
         template = load_template(recipe)
         say(f"\n{LEGEND}")

@@ -59,5 +59,5 @@ def config_digest(checkpoint: ModelWeights) -> str:
 
 
 def weight_digests(checkpoint: ModelWeights) -> dict[str, str]:
-    checkpoint.shared_tensors()  # their files are then on this disk, so that some digest can always be compared
+    checkpoint.shared_tensors()  # downloads their files, so that some digest can always be compared
     return checkpoint.digests()

@@ -34,8 +34,9 @@ class IndexConfig:
 SCORES_AT_ONCE = 1 << 26  # bounds the indexer's [queries, heads, keys] scores, and an attention mask
 _KEY_NORM_EPS = 1e-6
 
-# Chosen keys, [rows, queries, top_k]. A `CacheScope` has one entry, or none while it holds `top_k` slots or
-# fewer. `PackedScope` has one for each sequence, for the queries after its first `top_k`, which see everything.
+# The keys that the indexer chose, as tensors [rows, queries, top_k]. A `CacheScope` has one tensor, or none
+# while the cache holds `top_k` slots or fewer. A `PackedScope` has one for each sequence, without the
+# sequence's first `top_k` queries, which see every earlier key.
 Selection = tuple[Tensor, ...]
 
 

@@ -117,37 +117,37 @@ FAULTS = {
     "unknown": (tensors({"gate.weight": torch.ones(64)}), "gate.weight", "refuses misreads misreads", False),
     "bias": (tensors({"fc.bias": torch.ones(64)}), "fc.bias", "misreads misreads misreads", False),
     "nan": (tensors({HIDDEN_NORM: torch.full([64], torch.nan)}), "NaN", "misreads " * 3, False),
-    "b10-no-d2t": (tensors(drop=["d2t"]), "d2t is missing", "misreads " * 3, False),
-    "b10-d2t-of-ids": (ids_as_d2t, "holds target ids", "misreads " * 3, True),
-    "b10-d2t-out-of-range": (tensors({"d2t": torch.full([100], 200)}), "below 272", "misreads " * 3, False),
-    "b9-embedding": (
+    "no-d2t": (tensors(drop=["d2t"]), "d2t is missing", "misreads " * 3, False),
+    "d2t-of-ids": (ids_as_d2t, "holds target ids", "misreads " * 3, True),
+    "d2t-out-of-range": (tensors({"d2t": torch.full([100], 200)}), "below 272", "misreads " * 3, False),
+    "embedding": (
         tensors({"embed_tokens.weight": torch.ones(VOCAB, 64)}),
         "not the target's",
         "misreads unconfirmed unconfirmed",
         True,
     ),
-    "b2-nested-only": (
+    "nested-only": (
         config([IDS]),
         "vLLM reads the aux layers as [2, 4, 5]",
         "misreads serves serves",
         True,
     ),
-    "b2-top-only": (config(["eagle_config"]), "SGLang reads the aux layers", "serves misreads serves", True),
-    "b2-differ": (
+    "top-only": (config(["eagle_config"]), "SGLang reads the aux layers", "serves misreads serves", True),
+    "differ": (
         config(eagle_config={IDS: [2, 4, 5]}),
         "[2, 4, 5], not [3, 5, 6]",
         "serves misreads serves",
         True,
     ),
-    "b2-beyond": (config(**{IDS: [3, 5, 8]}), "not distinct layers", "refuses " * 3, False),
-    "b6-pairing": (config(rope_interleave=False), "rope_interleave", "misreads serves misreads", True),
-    "b7-llama3": (
+    "beyond": (config(**{IDS: [3, 5, 8]}), "not distinct layers", "refuses " * 3, False),
+    "pairing": (config(rope_interleave=False), "rope_interleave", "misreads serves misreads", True),
+    "llama3": (
         config(rope_scaling={"type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}),
         "for YaRN",
         "misreads " * 3,
         False,
     ),
-    "b7-linear": (config(rope_scaling={"type": "linear", "factor": 8}), "for YaRN", "misreads " * 3, False),
+    "linear": (config(rope_scaling={"type": "linear", "factor": 8}), "for YaRN", "misreads " * 3, False),
     "cut-short": (
         lambda head: (head / "model.safetensors").write_bytes(b"x"),
         "damaged",
@@ -296,10 +296,10 @@ def attentive(tmp_path_factory):
 
 MISREADINGS = {
     "none": (config(), None),
-    "b7-base": (config(rope_theta=1e6), "--rope-theta 500"),
-    "b7-no-yarn": (config(rope_scaling=None), "--yarn target"),
-    "b6-pairing": (published.pair_halves, "--rope-halves"),
-    "b6-pairing-declared-wrongly": (config(rope_interleave=False), "--no-rope-halves"),
+    "base": (config(rope_theta=1e6), "--rope-theta 500"),
+    "no-yarn": (config(rope_scaling=None), "--yarn target"),
+    "pairing": (published.pair_halves, "--rope-halves"),
+    "pairing-declared-wrongly": (config(rope_interleave=False), "--no-rope-halves"),
 }
 
 

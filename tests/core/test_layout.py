@@ -1,4 +1,7 @@
-import re
+"""The folders' order of imports and their sizes, and the paths that a release has promised."""
+
+import ast
+import importlib.metadata
 import subprocess
 import sys
 import tomllib
@@ -7,22 +10,69 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+# For each top-level folder, the others that it may import.
 MAY_IMPORT = {
     "core": set(),
-    "model": set(),
-    "data": {"model"},
-    "train": {"model", "data"},
-    "serving_eval": {"model", "data"},
+    "model": {"core"},
+    "data": {"core", "model"},
+    "train": {"core", "model", "data"},
+    "serving_eval": {"core", "model", "data"},
+    "cli": {"core", "model", "data", "train", "serving_eval"},
 }
+# Within a top-level folder, each entry may import only those before it. "." stands for the loose files.
+ORDER = {
+    "core": ". recipe",
+    "model": ". kernels/choice kernels/triton kernels layers storage target decoding heads head_files ttt",
+    "data": ". conversations sources stores chat regenerate prepare batches capture/backends capture",
+    "train": ". parallel step first_weights checkpoints tracking plan loop.py train_eagle3_mla.py",
+    "serving_eval": "speculation report engines evaluate check publish tree.py",
+    "cli": "pipeline commands api.py main.py",
+}
+MOST_MODULES = 12
 
 
-@pytest.mark.parametrize("folder", MAY_IMPORT)
-def test_imports_go_one_way(folder):
-    for path in (ROOT / folder).rglob("*.py"):
-        used = set(
-            re.findall(r"(?:from|import) eagle3_mla\.(model|data|train|serving_eval|cli)\b", path.read_text())
-        )
-        assert path.name == "train_eagle3_mla.py" or used <= MAY_IMPORT[folder] | {folder}, path
+def modules(top):
+    return [path for path in (ROOT / top).rglob("*.py") if path.name != "__init__.py"]
+
+
+def imported_files(path):
+    """Our own modules that a file imports, at its top or inside a function."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            names = [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
+        else:
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        for package, *parts in (name.split(".") for name in names):
+            if package == "eagle3_mla" and parts:
+                place = Path(*parts) if parts[0] in MAY_IMPORT else Path("core", *parts)
+                files = (place.with_suffix(".py"), place / "__init__.py")
+                yield from (file for file in files if (ROOT / file).is_file())
+
+
+def rank(file):
+    order, inner = ORDER[file.parts[0]].split(), file.relative_to(file.parts[0])
+    return order.index(inner.as_posix() if inner.as_posix() in order else inner.parent.as_posix())
+
+
+def is_allowed(importer, imported):
+    if importer.name == "train_eagle3_mla.py":
+        return imported.parts[0] == "cli"
+    if imported.parts[0] != importer.parts[0]:
+        return imported.parts[0] in MAY_IMPORT[importer.parts[0]]
+    return imported.name == "__init__.py" or rank(imported) <= rank(importer)
+
+
+@pytest.mark.parametrize("top", MAY_IMPORT)
+def test_imports_go_one_way(top):
+    pairs = [(path.relative_to(ROOT), file) for path in modules(top) for file in imported_files(path)]
+    assert pairs
+    assert [f"{a} imports {b}" for a, b in pairs if not is_allowed(a, b)] == []
+
+
+def test_no_folder_is_a_heap():
+    folders = [path.parent for top in MAY_IMPORT for path in modules(top)]
+    assert {folder for folder in folders if folders.count(folder) > MOST_MODULES} == set()
 
 
 def test_the_wheel_lists_every_package():
@@ -35,8 +85,20 @@ def test_the_wheel_lists_every_package():
     assert found == set(settings["packages"])
 
 
-def test_no_module_beside_the_launch_script_hides_a_standard_one():
-    assert not {path.stem for path in (ROOT / "train").glob("*.py")} & sys.stdlib_module_names
+def test_nothing_beside_the_launch_script_hides_a_standard_or_installed_module():
+    taken = sys.stdlib_module_names | importlib.metadata.packages_distributions().keys()
+    names = {path.relative_to(ROOT / "train").parts[0].removesuffix(".py") for path in modules("train")}
+    assert not names & taken
+
+
+def test_the_released_imports_keep_their_paths():
+    from eagle3_mla.cli import api
+    from eagle3_mla.serving_eval.speculation import tree
+    from eagle3_mla.serving_eval.tree import to_sglang
+
+    assert to_sglang is tree.to_sglang
+    for name in ("Answer", "Recipe", "Speculator", "UserError", "load_recipe", "run_stage"):
+        assert callable(getattr(api, name))
 
 
 def test_help_and_recipe_checks_do_not_wait_for_torch():

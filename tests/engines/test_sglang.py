@@ -67,9 +67,9 @@ def test_torchspecs_layer_ids_mean_to_sglang_what_they_mean_to_us(sglang, tmp_pa
 
 
 MISREAD = {
-    "b2-one-layer-id-changed": lambda head: edit_config(head, eagle_config={IDS: [3, 4, 6]}),
-    "b2-top-level-ids-only": lambda head: edit_config(head, ["eagle_config"]),
-    "b9-a-tensor-missing": lambda head: edit_tensors(head, drop=["layers.0.hidden_norm.weight"]),
+    "one-layer-id-changed": lambda head: edit_config(head, eagle_config={IDS: [3, 4, 6]}),
+    "top-level-ids-only": lambda head: edit_config(head, ["eagle_config"]),
+    "a-tensor-missing": lambda head: edit_tensors(head, drop=["layers.0.hidden_norm.weight"]),
     "tied-embeddings": lambda head: edit_config(head, tie_word_embeddings=True),
 }
 

@@ -85,9 +85,9 @@ def test_vllm_drafts_and_accepts_what_eval_accept_does(vllm, tmp_path_factory, t
 
 
 MISREAD = {
-    "b2-one-layer-id-changed": lambda head: edit_config(head, **{IDS: [3, 4, 6]}),
-    "b9-a-tensor-missing": lambda head: edit_tensors(head, drop=["layers.0.hidden_norm.weight"]),
-    "b9-another-embedding": lambda head: edit_tensors(head, {"embed_tokens.weight": torch.randn(VOCAB, 64)}),
+    "one-layer-id-changed": lambda head: edit_config(head, **{IDS: [3, 4, 6]}),
+    "a-tensor-missing": lambda head: edit_tensors(head, drop=["layers.0.hidden_norm.weight"]),
+    "another-embedding": lambda head: edit_tensors(head, {"embed_tokens.weight": torch.randn(VOCAB, 64)}),
 }
 
 
