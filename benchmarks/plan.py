@@ -12,8 +12,8 @@ from pathlib import Path
 from eagle3_mla.console import human_bytes
 from eagle3_mla.data.capture.stage import check_capture
 from eagle3_mla.recipe import load_recipe
+from eagle3_mla.train.plan.data_size import expected_data
 from eagle3_mla.train.plan.needs import Hardware, Plan
-from eagle3_mla.train.plan.needs.data_size import expected_data
 
 CASES = {
     "resident": "",

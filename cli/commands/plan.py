@@ -42,8 +42,8 @@ def plan(
     """
     recipe = load_recipe(recipe_name, overrides or ())
     from eagle3_mla.data.capture.stage import check_capture
+    from eagle3_mla.train.plan.data_size import expected_data
     from eagle3_mla.train.plan.needs import Hardware, Plan
-    from eagle3_mla.train.plan.needs.data_size import expected_data
     from eagle3_mla.train.plan.report import report
 
     checkpoint = check_capture(recipe, config_only=True)

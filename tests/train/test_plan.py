@@ -16,8 +16,8 @@ from eagle3_mla.model.heads.kinds import build_head
 from eagle3_mla.model.target.model import Target
 from eagle3_mla.recipe import load_recipe
 from eagle3_mla.recipe.loading import shipped_folder
+from eagle3_mla.train.plan.data_size import expected_data
 from eagle3_mla.train.plan.needs import Hardware, Plan
-from eagle3_mla.train.plan.needs.data_size import expected_data
 from eagle3_mla.train.plan.report import problems
 from tests.fixtures.random_heads import write_conversations
 from tests.fixtures.real_configs import MISTRAL_EAGLE, OTHER_KINDS, REAL, config_folder

@@ -19,7 +19,7 @@ from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.sizes import TargetSize
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.first_weights.head import head_config
-from eagle3_mla.train.plan.needs.data_size import Amount, ExpectedData
+from eagle3_mla.train.plan.data_size import Amount, ExpectedData
 from eagle3_mla.train.plan.training_cost import TrainingCost
 
 _GPU_FLOPS = 400e12  # an H100 at 40% of its peak

@@ -13,7 +13,7 @@ from eagle3_mla.model.heads.kinds import build_head
 from eagle3_mla.model.machine import Memory
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.first_weights.head import is_trained
-from eagle3_mla.train.plan.needs.data_size import ExpectedData
+from eagle3_mla.train.plan.data_size import ExpectedData
 from eagle3_mla.train.step.chunked_loss import CHUNK_LOGITS
 
 _LOGIT_BYTES = 20  # of each logit in a chunk of the loss: the draft's and the target's, and the gradient
