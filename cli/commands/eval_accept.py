@@ -10,6 +10,7 @@ from typer import Option
 from eagle3_mla.atomic import write_text
 from eagle3_mla.cli.commands.application import new_app, run_app
 from eagle3_mla.errors import UserError
+from eagle3_mla.recipe.section import KernelSetting
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
 app = new_app()
@@ -57,6 +58,10 @@ def eval_accept(
     ] = None,
     eager: Annotated[bool, Option("--eager", help="Do not record rounds as CUDA graphs.")] = False,
     compile: Annotated[bool, Option("--compile", help="Run rounds through torch.compile.")] = False,
+    kernels: Annotated[
+        KernelSetting | None,
+        Option(help="Default: auto, the fastest that agree with plain PyTorch. triton forces ours."),
+    ] = None,
     features: Annotated[
         list[Path] | None,
         Option(
@@ -99,6 +104,7 @@ def eval_accept(
     unused: dict[str, Any]
     if server:
         unused = {"--draft": draft, "--features": features or None, "--dtype": dtype, "--devices": devices}
+        unused |= {"--kernels": kernels}
         _refuse("--server, which has its own head and settings", unused | shape_options | decoder_options)
     elif baseline_server:
         raise UserError("--baseline-server needs --server.")
@@ -125,6 +131,7 @@ def eval_accept(
 
     from eagle3_mla.model.decoding.sampling import Sampling
     from eagle3_mla.model.devices import inference_dtype, parse_devices
+    from eagle3_mla.model.kernels.choice.chooser import use_kernels
     from eagle3_mla.model.target.checkpoint import ModelWeights
     from eagle3_mla.serving_eval.evaluate.from_decoder import Execution, evaluate
     from eagle3_mla.serving_eval.evaluate.from_features import evaluate_features
@@ -145,18 +152,19 @@ def eval_accept(
     )
     places = parse_devices(devices)
     compute = inference_dtype(dtype or "auto", places[0])
-    if server:
-        report = evaluate_server(target, server, baseline_server, settings)
-    elif features:
-        report = evaluate_features(
-            ModelWeights(target), draft or [], features, shape.depth, limit, places[0], compute
-        )
-    else:
-        execution = Execution(dtype or "auto", places, eager, compile)
-        overrides = {name[2:].replace("-", "_"): value for name, value in index_cache.items() if value}
-        report = evaluate(
-            ModelWeights(target, overrides), draft or [], None if tune else shape, settings, execution
-        )
+    with use_kernels(kernels or "auto"):
+        if server:
+            report = evaluate_server(target, server, baseline_server, settings)
+        elif features:
+            report = evaluate_features(
+                ModelWeights(target), draft or [], features, shape.depth, limit, places[0], compute
+            )
+        else:
+            execution = Execution(dtype or "auto", places, eager, compile)
+            overrides = {name[2:].replace("-", "_"): value for name, value in index_cache.items() if value}
+            report = evaluate(
+                ModelWeights(target, overrides), draft or [], None if tune else shape, settings, execution
+            )
     deliver(report, json_file, html_file)
 
 

@@ -12,6 +12,7 @@ from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.launch import Launch
 from eagle3_mla.model.heads.config import HeadConfig
+from eagle3_mla.model.kernels.choice.chooser import use_kernels
 from eagle3_mla.model.machine import rank_device
 from eagle3_mla.output_lock import output_lock
 from eagle3_mla.recipe import Recipe
@@ -70,7 +71,7 @@ def _prepared(
     """
     launch, folder = Launch.from_environment(), recipe.output_dir.expanduser()
     rank_device()  # from here on, "cuda" is this rank's own GPU
-    with ExitStack() as held:
+    with use_kernels(recipe.kernels, recipe.kernels_dir), ExitStack() as held:
 
         def first_stages() -> None:
             held.enter_context(output_lock(folder))

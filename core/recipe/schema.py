@@ -9,7 +9,7 @@ from eagle3_mla.recipe.capture import CaptureSettings
 from eagle3_mla.recipe.data import DataSettings
 from eagle3_mla.recipe.draft import DraftSettings
 from eagle3_mla.recipe.hub import HubSettings
-from eagle3_mla.recipe.section import Natural, Section
+from eagle3_mla.recipe.section import KernelSetting, Natural, Section
 from eagle3_mla.recipe.target import TargetSettings
 from eagle3_mla.recipe.train import TrainSettings
 
@@ -19,6 +19,9 @@ class Recipe(Section):
     """Where every stage writes."""
     seed: Natural = 0
     """Seeds the split, the order of the data and the head's first weights."""
+    kernels: KernelSetting = "auto"
+    """`auto` takes, on a GPU, the fastest kernel that agrees with plain PyTorch. `triton` forces ours, and
+    `torch` the plain ones. It may change between two launches of a run."""
     target: TargetSettings
     data: DataSettings
     capture: CaptureSettings = CaptureSettings()
@@ -51,6 +54,10 @@ class Recipe(Section):
     @property
     def checkpoints_dir(self) -> Path:
         return self.output_dir.expanduser() / "checkpoints"
+
+    @property
+    def kernels_dir(self) -> Path:
+        return self.output_dir.expanduser() / "kernels"
 
     @property
     def head_dir(self) -> Path:

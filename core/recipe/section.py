@@ -16,6 +16,7 @@ Natural = Annotated[int, BeforeValidator(_refuse_boolean), Field(ge=0)]
 Positive = Annotated[float, BeforeValidator(_refuse_boolean), Field(gt=0)]
 NonNegative = Annotated[float, BeforeValidator(_refuse_boolean), Field(ge=0)]
 Share = Annotated[float, BeforeValidator(_refuse_boolean), Field(ge=0, le=1)]
+KernelSetting = Literal["auto", "triton", "torch"]
 ComputeType = Literal["auto", "float32", "bfloat16"]
 
 

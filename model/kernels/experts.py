@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from eagle3_mla.model.kernels.linear import linear
+from eagle3_mla.model.kernels.swiglu import swiglu
 
 
 def tokens_by_expert(chosen: Tensor, weights: Tensor, experts: int) -> list[tuple[Tensor, Tensor]]:
@@ -36,8 +37,7 @@ def has_grouped_kernel(weight: Tensor) -> bool:
 
 
 def gated(gate_and_up: Tensor) -> Tensor:
-    gate, up = gate_and_up.chunk(2, -1)
-    return F.silu(gate) * up
+    return swiglu(*gate_and_up.chunk(2, -1))
 
 
 def mix(results: Tensor, weights: Tensor) -> Tensor:

@@ -1,17 +1,56 @@
-"""RMS normalisation."""
+"""RMS normalisation, alone or with the residual addition before it."""
 
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from eagle3_mla.model.kernels.choice.chooser import choose
+from eagle3_mla.model.kernels.choice.operation import (
+    TRITON,
+    Draw,
+    Operation,
+    Trial,
+    in_triton,
+    with_gradients,
+)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return _chosen(x, None, weight, eps)[0]
+
+
+def add_rms_norm(x: Tensor, added: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The normed sum, and the sum itself in the weight's type: the residual stream."""
+    return _chosen(x, added, weight, eps)
+
+
+def _chosen(x: Tensor, added: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Under autocast the normed result has the compute type, since matrix products read it."""
+    device = x.device.type
+    result = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    norm = choose(
+        NORM, weight, width=len(weight), result=result, adds=added is not None, training=weight.requires_grad
+    )
+    return norm(x, added, weight, eps, result)
+
+
+def _plain(
+    x: Tensor, added: Tensor | None, weight: Tensor, eps: float, result: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    x = x.to(weight.dtype) if added is None else x.to(weight.dtype) + added
+    if x.is_cpu and is_training_eagerly(weight):
+        return _CpuRMSNorm.apply(x, weight, eps).to(result), x
+    return F.rms_norm(x, weight.shape, weight, eps).to(result), x
 
 
 def is_training_eagerly(tensor: Tensor) -> bool:
     return tensor.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_compiling()
 
 
-class CpuRMSNorm(torch.autograd.Function):
-    """On a CPU, PyTorch composes the norm of several operations and keeps the result of each."""
+class _CpuRMSNorm(torch.autograd.Function):
+    """Keeps only its input. On a CPU, PyTorch composes the norm of operations that each keep a result."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -29,3 +68,16 @@ class CpuRMSNorm(torch.autograd.Function):
             along = (product @ weight).unsqueeze(-1) / x.shape[-1]
             grad_x = normed.mul_(-along).addcmul_(grad, weight).mul_(scale)
         return grad_x, product.flatten(0, -2).sum(0), None
+
+
+def _trial(draw: Draw, width: int, result: torch.dtype, adds: bool, training: bool) -> Trial:
+    # Half of a wider tensor, as the latents and the aux states are.
+    x, weight = draw(draw.rows, 2 * width)[:, width:].requires_grad_(training), draw(width, grad=training)
+    added = draw(draw.rows, width, dtype=result, grad=training) if adds else None
+    inputs = [x, weight] if added is None else [x, weight, added]
+    grads = [draw(draw.rows, width, dtype=result), draw(draw.rows, width)][: 1 + adds]
+    return lambda norm: with_gradients(norm(x, added, weight, 0.1, result)[: 1 + adds], inputs, grads)
+
+
+# The result may be narrower than the weight, whose type names the case.
+NORM = Operation("RMS norm", _plain, {TRITON: in_triton("norm", "norm")}, _trial, {4: 1e-2, 2: 2e-2})

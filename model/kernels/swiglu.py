@@ -6,9 +6,29 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from eagle3_mla.model.kernels.choice.chooser import choose
+from eagle3_mla.model.kernels.choice.operation import (
+    TRITON,
+    Draw,
+    Operation,
+    Trial,
+    in_triton,
+    with_gradients,
+)
+from eagle3_mla.model.kernels.norm import is_training_eagerly
 
-class Gated(torch.autograd.Function):
-    """silu(gate) * up, without keeping silu(gate): the widest activation of the layer."""
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """silu(gate) * up. The two may be halves of one tensor."""
+    return choose(SWIGLU, gate, width=gate.shape[-1], training=gate.requires_grad)(gate, up)
+
+
+def _plain(gate: Tensor, up: Tensor) -> Tensor:
+    return _Gated.apply(gate, up) if is_training_eagerly(gate) else F.silu(gate) * up
+
+
+class _Gated(torch.autograd.Function):
+    """Computes silu(gate) again in the backward pass, since it is the widest activation of the layer."""
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
@@ -19,3 +39,14 @@ class Gated(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = ctx.saved_tensors
         return torch.ops.aten.silu_backward(grad * up, gate), F.silu(gate).mul_(grad)
+
+
+def _trial(draw: Draw, width: int, training: bool) -> Trial:
+    inputs = [
+        half.requires_grad_(training) for half in draw(draw.rows, 2 * width).unflatten(1, (2, -1)).unbind(1)
+    ]
+    grad = draw(draw.rows, width)
+    return lambda version: with_gradients([version(*inputs)], inputs, [grad])
+
+
+SWIGLU = Operation("SwiGLU", _plain, {TRITON: in_triton("swiglu", "swiglu")}, _trial)

@@ -1,10 +1,8 @@
 """The dense feed-forward block."""
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from eagle3_mla.model.kernels.norm import is_training_eagerly
-from eagle3_mla.model.kernels.swiglu import Gated
+from eagle3_mla.model.kernels.swiglu import swiglu
 from eagle3_mla.model.layers.linear import Linear
 
 
@@ -16,5 +14,4 @@ class SwiGLU(nn.Module):
         self.down_proj = Linear(inner, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, up = self.gate_proj(x), self.up_proj(x)
-        return self.down_proj(Gated.apply(gate, up) if is_training_eagerly(gate) else F.silu(gate) * up)
+        return self.down_proj(swiglu(self.gate_proj(x), self.up_proj(x)))

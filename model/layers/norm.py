@@ -1,10 +1,9 @@
 """The norm of every model here."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from eagle3_mla.model.kernels.norm import CpuRMSNorm, is_training_eagerly
+from eagle3_mla.model.kernels.norm import add_rms_norm, rms_norm
 
 
 class RMSNorm(nn.Module):
@@ -14,7 +13,8 @@ class RMSNorm(nn.Module):
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.to(self.weight.dtype)
-        if x.is_cpu and is_training_eagerly(self.weight):
-            return CpuRMSNorm.apply(x, self.weight, self.eps)
-        return F.rms_norm(x, self.weight.shape, self.weight, self.eps)
+        return rms_norm(x, self.weight, self.eps)
+
+    def of_sum(self, stream: Tensor, added: Tensor) -> tuple[Tensor, Tensor]:
+        """Add a block's output to the residual stream. Returns the normed stream, and the stream."""
+        return add_rms_norm(stream, added, self.weight, self.eps)

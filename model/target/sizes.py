@@ -3,6 +3,8 @@
 import functools
 from dataclasses import dataclass
 
+import torch
+
 from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.storage.quantization import PackedInt4
 from eagle3_mla.model.target.config import TargetConfig
@@ -41,6 +43,10 @@ class TargetSize:
     def parameters(self) -> int:
         experts = sum(map(self.experts_in, range(self.config.layers)))
         return self.shared_parameters + self.config.hidden_size + sum(self.trunks) + experts * self.expert
+
+    def loaded_bytes(self, dtype: torch.dtype) -> int:
+        """What the whole target takes on a device, where quantised weights are widened to `dtype`."""
+        return self.parameters * dtype.itemsize
 
     @property
     def expert_bytes(self) -> float:
