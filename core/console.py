@@ -1,5 +1,6 @@
 """Messages and progress bars. Text is printed as it is: brackets in it are never markup."""
 
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,9 +13,23 @@ from rich.text import Text
 from eagle3_mla.launch import Launch
 
 _LOG_LINE_SECONDS = 30  # how often progress is printed where there is no terminal to redraw
+# Control codes, line separators, the marks that reverse the direction of text, and what is no character.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 _output = Console(markup=False, highlight=False, emoji=False)
 _errors = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+
+def printable(value: object, *, multiline: bool = False) -> str:
+    """Text with its control characters written as escapes, so that it cannot drive a terminal.
+
+    Everything else, such as joined emoji and wide spaces, stays. `multiline` also keeps line breaks and tabs.
+    """
+
+    def escape(match: re.Match[str]) -> str:
+        return match[0] if multiline and match[0] in "\n\t" else match[0].encode("unicode_escape").decode()
+
+    return _UNPRINTABLE.sub(escape, str(value))
 
 
 def is_main_process() -> bool:
@@ -24,7 +39,7 @@ def is_main_process() -> bool:
 def say(message: str) -> None:
     """Print a line, once for all ranks."""
     if is_main_process():
-        _output.print(message, soft_wrap=True)
+        _output.print(printable(message, multiline=True), soft_wrap=True)
 
 
 def show(renderable: RenderableType) -> None:
@@ -35,12 +50,16 @@ def show(renderable: RenderableType) -> None:
 
 def warn(message: str) -> None:
     if is_main_process():
-        _errors.print(Text.assemble(("Warning: ", "bold yellow"), message), soft_wrap=True)
+        _complain("Warning: ", "bold yellow", message)
 
 
 def print_error(message: str) -> None:
     """Print an error on whichever rank met it."""
-    _errors.print(Text.assemble(("Error: ", "bold red"), message), soft_wrap=True)
+    _complain("Error: ", "bold red", message)
+
+
+def _complain(label: str, style: str, message: str) -> None:
+    _errors.print(Text.assemble((label, style), printable(message, multiline=True)), soft_wrap=True)
 
 
 class Bar:

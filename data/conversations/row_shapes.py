@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from eagle3_mla.console import printable
 from eagle3_mla.data.conversations.conversation import (
     UNANSWERED,
     BadRow,
@@ -20,7 +21,6 @@ from eagle3_mla.data.conversations.values import (
     first_value,
     optional_text,
     plain_name,
-    printable,
     structure,
     text,
     whole_numbers,

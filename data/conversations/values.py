@@ -128,8 +128,3 @@ def whole_numbers(value: Any, what: str) -> tuple[int, ...]:
 def brief(value: Any) -> str:
     """A user's value, short and with its control characters escaped, for a message."""
     return reprlib.repr(value)
-
-
-def printable(value: object) -> str:
-    """Text in full, with its control characters escaped."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(value))

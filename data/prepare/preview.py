@@ -1,15 +1,15 @@
 """A sample as text, with its supervised tokens marked."""
 
 import itertools
-import re
 
 from rich.text import Text
 
+from eagle3_mla.console import printable
 from eagle3_mla.data.chat.template import ChatTemplate
 from eagle3_mla.data.stores.tokens import Sample
 
 LEGEND = "Supervised tokens are green, between ⟦ and ⟧."
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069⟦⟧]")
+_OWN_BRACKETS = str.maketrans({"⟦": r"\u27e6", "⟧": r"\u27e7"})
 
 
 def marked_text(sample: Sample, template: ChatTemplate) -> Text:
@@ -18,6 +18,6 @@ def marked_text(sample: Sample, template: ChatTemplate) -> Text:
     pairs = zip(sample.tokens.tolist(), sample.mask.tolist(), strict=True)
     for supervised, run in itertools.groupby(pairs, key=lambda pair: pair[1]):
         piece = template.decode([token for token, _ in run])
-        piece = _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), piece)
+        piece = printable(piece, multiline=True).translate(_OWN_BRACKETS)
         text.append(f"⟦{piece}⟧" if supervised else piece, style="green" if supervised else "dim")
     return text

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from eagle3_mla.console import printable
 from eagle3_mla.data.conversations.conversation import BadRow, Row
 from eagle3_mla.data.conversations.row_shapes import KNOWN_COLUMNS, read_row
-from eagle3_mla.data.conversations.values import parse_json, plain_name, printable
+from eagle3_mla.data.conversations.values import parse_json, plain_name
 from eagle3_mla.data.sources.json_rows import read_json_rows, read_lines
 from eagle3_mla.data.sources.opening import format_suffix, open_bytes, open_text
 from eagle3_mla.data.sources.tables import (

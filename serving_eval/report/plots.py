@@ -12,6 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from eagle3_mla.console import printable
 from eagle3_mla.serving_eval.report.results import Estimate, HeadResult
 
 _STYLE = {
@@ -92,5 +93,5 @@ def _legend(axes: Axes, handles: Sequence[Any], names: Sequence[str]) -> None:
 
 
 def _short(label: str) -> str:
-    label = "".join(char if char.isprintable() else " " for char in label)
+    label = printable(label)
     return label if len(label) <= _LABEL_LENGTH else f"…{label[1 - _LABEL_LENGTH :]}"

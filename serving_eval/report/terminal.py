@@ -1,16 +1,12 @@
 """The report on a terminal."""
 
-import re
-
 from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from eagle3_mla.console import say, show
+from eagle3_mla.console import printable, say, show
 from eagle3_mla.serving_eval.report.results import Report
 from eagle3_mla.serving_eval.report.tables import Rows, summary, trials
-
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
 def print_report(report: Report) -> None:
@@ -39,4 +35,4 @@ def _table(rows: Rows) -> Table:
 
 
 def _text(cell: str) -> Text:
-    return Text(_CONTROL.sub(" ", cell))
+    return Text(printable(cell))
