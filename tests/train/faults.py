@@ -15,10 +15,11 @@ import torch.distributed as dist
 from eagle3_mla.cli.pipeline import stages as pipeline
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.head_files import folder as head_files
-from eagle3_mla.train import loop, one_message
+from eagle3_mla.train import loop
 from eagle3_mla.train.checkpoints import store as checkpoints
 from eagle3_mla.train.checkpoints.store import Checkpoints
 from eagle3_mla.train.device_memory import parked
+from eagle3_mla.train.parallel import first_rank
 from eagle3_mla.train.step.trainer import Trainer
 from eagle3_mla.train.tracking.trackers import Tracking
 from tests.train import jobs  # noqa: F401 (so that the fork server has it)
@@ -115,7 +116,7 @@ def slow_preparation(seconds):
 
 
 def quick_turns():
-    one_message._TURN_SECONDS = 0
+    first_rank._TURN_SECONDS = 0
 
 
 def full_disk():

@@ -5,12 +5,12 @@ from eagle3_mla.model.kernels import linear as module
 from eagle3_mla.model.kernels.linear import linear
 from eagle3_mla.model.layers.linear import Linear, prepack
 
-pytestmark = pytest.mark.skipif(not module._HAS_ONEDNN, reason="needs oneDNN on an x86 processor")
+pytestmark = pytest.mark.skipif(not module.HAS_ONEDNN, reason="needs oneDNN on an x86 processor")
 
 
 @pytest.mark.parametrize("size", [(300, 400), (400, 300)])
 def test_products_through_onednn_and_their_gradients_equal_pytorchs(monkeypatch, size):
-    monkeypatch.setattr(module, "_MKL_IS_SLOW", True)
+    monkeypatch.setattr(module, "MKL_IS_SLOW", True)
     x, weight = torch.randn(2, 200, size[1], requires_grad=True), torch.randn(size, requires_grad=True)
     found, wanted = linear(x, weight), x @ weight.T
     assert "OneDnn" in found.grad_fn.name()
