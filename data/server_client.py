@@ -1,111 +1,179 @@
-"""Requests to an OpenAI-compatible server: its key, time-outs and back-off."""
+"""The one HTTP client, for regeneration, capture and `eval-accept --server`: address, key and retries."""
 
-import asyncio
 import random
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any, Self, TypeVar
 
+import anyio
 import httpx
+from anyio.abc import TaskStatus
+from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from eagle3_mla.console import warn
-from eagle3_mla.data.conversations.conversation import BadRow
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.server import ServerSettings
-from eagle3_mla.server_key import key_header, quoted, read_key
+from eagle3_mla.server_key import KEY_VARIABLE, key_header, quoted, read_key
 
 T = TypeVar("T")
-REJECTED = "rejected by the server"
-TOKEN_IDS_FIELD = "return_token_ids"  # vLLM's and SGLang's; other servers ignore it or refuse it
 FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 1.0, 120.0
+_CONNECT_SECONDS = 10
 _TRY_AGAIN = (408, 409, 425, 429)
-_ABOUT_THE_ROW = (400, 413, 422)
+_BAD_REQUEST = (400, 413, 422)
 
 
 class Unavailable(Exception):
-    """A request failed in a way that a later one may not."""
+    """A request failed, and sending it again may work. `connected` is false if it reached no server."""
 
     def __init__(self, cause: str, retry_after: float = 0.0, connected: bool = True) -> None:
         super().__init__(cause)
         self.retry_after, self.connected = retry_after, connected
 
 
+class Rejected(Exception):
+    """The server refused this request, say for its length, and may still take others."""
+
+    def __init__(self, cause: str, full_text: str) -> None:
+        super().__init__(cause)
+        self.full_text = full_text  # never printed: it may repeat the key
+
+
+def server_urls(address: str) -> tuple[str, str]:
+    """The server's root, under which `/generate` and `/metrics` lie, and the base of its OpenAI API.
+
+    `address` may be either, or the chat endpoint. A path other than `/v1` is a vendor's or a gateway's own.
+    """
+    try:
+        url = httpx.URL(address.rstrip("/").removesuffix("/chat/completions"))
+    except httpx.InvalidURL as error:
+        raise UserError(f"{address!r} is no valid address of a server: {error}.") from error
+    if url.scheme not in ("http", "https") or not url.host:
+        raise UserError(f"{address!r} is no valid address of a server. Write it as in http://127.0.0.1:8000.")
+    return str(url).removesuffix("/v1"), f"{url}/v1" if url.path == "/" else str(url)
+
+
 class Client:
-    def __init__(self, settings: ServerSettings, extra_body: Mapping[str, Any] | None = None) -> None:
-        self._settings, self._key, self._extra = (
-            settings,
-            read_key(settings.api_key_env),
-            dict(extra_body or {}),
-        )
-        if not self._key and "api_key_env" in settings.model_fields_set:
-            warn(f"The variable that {settings.section}.api_key_env names is not set: no key is sent.")
-        try:
-            url = httpx.URL((settings.url or "").rstrip("/").removesuffix("/chat/completions"))
-        except httpx.InvalidURL as error:
-            raise UserError(f"{settings.section}.url is no valid address: {error}.") from error
-        self.url = url.copy_with(path="/v1") if url.path == "/" else url
-        self._left_out = {name for name, value in self._extra.items() if value is None}
-        self.http = httpx.AsyncClient(
-            base_url=self.url,
+    """Requests to one server. `section` is the recipe's section that names it, if a recipe does."""
+
+    def __init__(
+        self,
+        address: str,
+        connections: int,
+        timeout: float = 600,
+        retries: int = 0,
+        key_variable: str = KEY_VARIABLE,
+        section: str | None = None,
+    ) -> None:
+        self.root_url, self.api_url = server_urls(address)
+        self._timeout, self._retries, self._section = timeout, retries, section
+        self._key_variable, self._key = key_variable, read_key(key_variable)
+        self._http = httpx.AsyncClient(
             headers=key_header(self._key),
-            timeout=None,  # httpx times each read; a server that trickles needs one limit for the whole
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=settings.concurrency),
+            timeout=httpx.Timeout(timeout, connect=_CONNECT_SECONDS),
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=connections),
         )
 
-    async def post(self, path: str, body: dict[str, Any], read: Callable[[dict[str, Any]], T]) -> T:
-        """`read` makes the result from the response, and raises `Unavailable` if that is broken."""
+    @classmethod
+    def from_settings(cls, settings: ServerSettings) -> Self:
+        variable, section = settings.api_key_env, settings.section
+        if "api_key_env" in settings.model_fields_set and not read_key(variable):
+            warn(f"The variable that {section}.api_key_env names is not set: no key is sent.")
+        address = settings.url or ""
+        return cls(address, settings.concurrency, settings.timeout, settings.retries, variable, section)
+
+    @contextmanager
+    def portal(self) -> Iterator[BlockingPortal]:
+        """How code that is not async makes requests: with the portal's `call` and `start_task_soon`.
+
+        The event loop has a thread of its own. So requests go on while the caller works, and the caller may
+        be inside another loop, as a notebook is. Leaving cancels what is in flight and closes the client.
+        """
+        with start_blocking_portal() as portal:
+            portal.start_task(self._stay_open)
+            try:
+                yield portal
+            finally:
+                portal.call(portal.stop, True)
+
+    async def _stay_open(self, task_status: TaskStatus[None]) -> None:
+        async with self._http:
+            task_status.started()
+            await anyio.sleep_forever()
+
+    async def get(self, url: str) -> str:
+        async with self._request("GET", url) as response:
+            await response.aread()
+            return response.text
+
+    @asynccontextmanager
+    async def stream(self, url: str, body: Mapping[str, Any]) -> AsyncIterator[AsyncIterator[str]]:
+        """The response's lines as they arrive. The time-out is for each read, and nothing is retried."""
+        async with self._request("POST", url, body) as response:
+            yield response.aiter_lines()
+
+    async def post(self, url: str, body: Mapping[str, Any], read: Callable[[dict[str, Any]], T]) -> T:
+        """With retries. `read` makes the result from the JSON, and raises `Unavailable` if that is broken."""
         attempt = 0
         while True:
             try:
-                return read(await self._post_once(path, body))
+                return read(await self._post_once(url, body))
             except Unavailable as failure:
-                if attempt == self._settings.retries:
+                if attempt == self._retries:
                     raise
                 back_off = FIRST_WAIT_SECONDS * 2 ** min(attempt, 10) * random.uniform(0.75, 1.25)
-                await asyncio.sleep(min(max(back_off, failure.retry_after), _LONGEST_WAIT_SECONDS))
+                await anyio.sleep(min(max(back_off, failure.retry_after), _LONGEST_WAIT_SECONDS))
                 attempt += 1
 
-    async def _post_once(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
-        body = {k: v for k, v in (body | self._extra).items() if k not in self._left_out}
-        response = await self._send(path, body)
-        if (
-            response.status_code in _ABOUT_THE_ROW
-            and TOKEN_IDS_FIELD in body
-            and TOKEN_IDS_FIELD in response.text
-        ):
-            response = await self._send(path, {k: v for k, v in body.items() if k != TOKEN_IDS_FIELD})
-            if response.is_success:  # or else the error only quoted the request, and the field is welcome
-                self._left_out.add(TOKEN_IDS_FIELD)
-        if not response.is_success:
-            raise self._failure(response)
+    def quoted(self, text: str) -> str:
+        """The server's words, short and without the key, for a message."""
+        return quoted(text, self._key)
+
+    async def _post_once(self, url: str, body: Mapping[str, Any]) -> dict[str, Any]:
+        # httpx times each read, so a server that trickles needs a limit for the whole request too.
+        with anyio.move_on_after(self._timeout) as deadline:
+            async with self._request("POST", url, body) as response:
+                await response.aread()
+        if deadline.cancelled_caught:
+            raise self._timed_out()
         try:
             content = response.json()
         except (ValueError, RecursionError):
             content = None
         if not isinstance(content, dict):
-            raise Unavailable(f"the response is no JSON object: {quoted(response.text, self._key)}")
+            raise Unavailable(f"the response is no JSON object: {self.quoted(response.text)}")
         return content
 
-    async def _send(self, path: str, body: dict[str, Any]) -> httpx.Response:
+    @asynccontextmanager
+    async def _request(self, method: str, url: str, body: Any = None) -> AsyncIterator[httpx.Response]:
+        """A successful response whose body is still to be read."""
         try:
-            async with asyncio.timeout(self._settings.timeout):
-                return await self.http.post(path, json=body)
-        except TimeoutError:
-            raise Unavailable(
-                f"no answer in {self._settings.timeout:g} s ({self._settings.section}.timeout)"
-            ) from None
+            async with self._http.stream(method, url, json=body) as response:
+                if not response.is_success:
+                    await response.aread()
+                    raise self._failure(response)
+                yield response
+        except httpx.ReadTimeout:
+            raise self._timed_out() from None
         except httpx.HTTPError as error:
-            cause = f"{type(error).__name__} {quoted(str(error), self._key)}"
-            raise Unavailable(cause, connected=not isinstance(error, httpx.ConnectError)) from None
+            connected = not isinstance(error, (httpx.ConnectError, httpx.ConnectTimeout))
+            cause = f"{type(error).__name__} {self.quoted(str(error))}"
+            raise Unavailable(cause, connected=connected) from None
+
+    def _timed_out(self) -> Unavailable:
+        setting = f" ({self._section}.timeout)" if self._section else ""
+        return Unavailable(f"no answer in {self._timeout:g} s{setting}")
 
     def _failure(self, response: httpx.Response) -> Exception:
         status = response.status_code
-        cause = f"HTTP {status} {quoted(response.text, self._key)}"
+        cause = f"HTTP {status} {self.quoted(response.text)}"
         if status in _TRY_AGAIN or status >= 500:
             seconds = response.headers.get("Retry-After", "")
             return Unavailable(cause, float(seconds) if seconds.replace(".", "", 1).isdecimal() else 0.0)
-        if status in _ABOUT_THE_ROW:
-            return BadRow(REJECTED, cause)
-        fix = f"Check {self._settings.section}.url and {self._settings.section}.model."
+        if status in _BAD_REQUEST:
+            return Rejected(cause, response.text)
+        fix = (
+            f"Check {self._section}.url and {self._section}.model." if self._section else "Check the address."
+        )
         if status in (401, 402, 403):
-            fix = f"Put a valid key in the environment variable {self._settings.api_key_env}."
+            fix = f"Put a valid key in the environment variable {self._key_variable}."
         return UserError(f"{response.url} answered {cause}. {fix}")

@@ -1,26 +1,30 @@
 """Answers from an OpenAI-compatible server."""
 
-import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
+
+import anyio
 
 from eagle3_mla.data.chat.replies import ReplyWriter
 from eagle3_mla.data.chat.template import Tools
 from eagle3_mla.data.conversations.conversation import BadRow, Generated, Message
 from eagle3_mla.data.conversations.messages import openai_message, read_message
 from eagle3_mla.data.regenerate.conversation_replay import PROMPT_TOKENS, Replay
-from eagle3_mla.data.server_client import REJECTED, TOKEN_IDS_FIELD, Client, Unavailable
+from eagle3_mla.data.server_client import Client, Rejected, Unavailable
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.target.tokenizer import stop_tokens
 from eagle3_mla.recipe.data import RowFormat
 from eagle3_mla.recipe.schema import Recipe
 
+T = TypeVar("T")
+REJECTED = "rejected by the server"
 OTHER_IDS = "Answers kept only as text because their token ids are another tokenizer's"
 OTHER_PROMPT = "Answers to a prompt that the server built differently (compare the chat templates)"
+_TOKEN_IDS_FIELD = "return_token_ids"  # vLLM's and SGLang's; other servers ignore it or refuse it
 _BROKEN_OFF = ("abort", "error", "insufficient_system_resource")  # finish reasons of a failing server
-_FAILURES_IN_A_ROW = 16  # by then it may be the server or the settings, not the rows
+_MOST_FAILURES_IN_A_ROW = 16  # by then the cause may be the server or the settings, not the rows
 _SKIPPING = " data.regenerate.skip_failed=true drops such rows."
 _EASY_QUESTION = Message("user", "Say OK.")
 
@@ -28,34 +32,36 @@ _EASY_QUESTION = Message("user", "Say OK.")
 def answer_remotely(
     recipe: Recipe, writer: ReplyWriter, replays: Iterator[Replay], finish: Callable[[Replay], None]
 ) -> None:
-    asyncio.run(_Session(recipe, writer, finish).run(replays))
+    _Session(recipe, writer, finish).run(replays)
 
 
 class _Session:
     def __init__(self, recipe: Recipe, writer: ReplyWriter, finish: Callable[[Replay], None]) -> None:
         self._settings, self._writer, self._finish = recipe.data.regenerate, writer, finish
-        self._template, self._client = (
-            writer.template,
-            Client(recipe.data.regenerate, recipe.data.regenerate.extra_body),
-        )
+        self._template, self._client = writer.template, Client.from_settings(self._settings)
+        self._left_out = {name for name, value in self._settings.extra_body.items() if value is None}
         self._model = self._settings.model or recipe.target.model
         self._stops = stop_tokens(recipe.target.model, self._template.tokenizer)
-        self._left, self._in_a_row, self._last_failure = 0, 0, ""
-        self._dropped: list[Replay] = []  # stored once an answer shows that the fault was their own
-        self._checking = asyncio.Lock()
+        self._unanswered, self._failures_in_a_row, self._last_failure = 0, 0, ""
+        # Failed rows are stored as dropped only once another answer shows that the server was not at fault.
+        self._dropped: list[Replay] = []
+        self._checking = anyio.Lock()
 
-    async def run(self, replays: Iterator[Replay]) -> None:
-        async with self._client.http:
-            try:
-                async with asyncio.TaskGroup() as tasks:
-                    for _ in range(self._settings.concurrency):
-                        tasks.create_task(self._work(replays))
-            except ExceptionGroup as group:
-                raise group.exceptions[0] from None
-            if self._dropped:
-                await self._check_the_server(self._dropped[-1])
-        if self._left:
-            raise self._gave_up(f"{self._left:,} rows are left without an answer", _SKIPPING)
+    def run(self, replays: Iterator[Replay]) -> None:
+        with self._client.portal() as portal:
+            portal.call(self._answer_all, replays)
+        if self._unanswered:
+            raise self._gave_up(f"{self._unanswered:,} rows are left without an answer", _SKIPPING)
+
+    async def _answer_all(self, replays: Iterator[Replay]) -> None:
+        try:
+            async with anyio.create_task_group() as tasks:
+                for _ in range(self._settings.concurrency):
+                    tasks.start_soon(self._work, replays)
+        except ExceptionGroup as group:
+            raise group.exceptions[0] from None
+        if self._dropped:
+            await self._check_the_server(self._dropped[-1])
 
     async def _work(self, replays: Iterator[Replay]) -> None:
         for replay in replays:
@@ -74,44 +80,65 @@ class _Session:
                     replay.fail(BadRow("the server kept failing", str(failure)))
                     self._dropped.append(replay)
                 else:
-                    self._left += 1
+                    self._unanswered += 1
                 await self._count_failure(replay, str(failure))
                 continue
             self._finish(replay)
 
     def _server_works(self) -> None:
-        self._in_a_row = 0
+        self._failures_in_a_row = 0
         while self._dropped:
             self._finish(self._dropped.pop())
 
     async def _count_failure(self, replay: Replay, cause: str) -> None:
-        self._in_a_row, self._last_failure = self._in_a_row + 1, cause
-        if self._in_a_row >= _FAILURES_IN_A_ROW and not replay.finished:
-            raise self._gave_up(f"{self._in_a_row} rows failed one after another", _SKIPPING)
+        self._failures_in_a_row, self._last_failure = self._failures_in_a_row + 1, cause
+        if self._failures_in_a_row >= _MOST_FAILURES_IN_A_ROW and not replay.finished:
+            raise self._gave_up(f"{self._failures_in_a_row} rows failed one after another", _SKIPPING)
         async with self._checking:
-            if self._in_a_row >= _FAILURES_IN_A_ROW:
+            if self._failures_in_a_row >= _MOST_FAILURES_IN_A_ROW:
                 await self._check_the_server(replay)
 
     async def _check_the_server(self, failed: Replay) -> None:
-        """Refusals come back sooner than answers, so many in a row prove nothing. An easy request does."""
+        """Stop the run unless the server answers an easy request.
+
+        Refusals come back sooner than answers, so a working server too can give many in a row.
+        """
         if failed.needs_prompt:
             path, body = "completions", self._prompt_body("")
         else:
             path, body = "chat/completions", self._chat_body([_EASY_QUESTION], failed.tools)
         try:
-            await self._client.post(path, body, _choice)
+            await self._post(path, body, _choice)
         except (BadRow, Unavailable):
             raise self._gave_up("Rows failed one after another, and so did an easy request") from None
         self._server_works()
 
     def _gave_up(self, what: str, advice: str = "") -> UserError:
         return UserError(
-            f"{what} at {self._client.url}. The last failure: {self._last_failure}. Finished answers are "
+            f"{what} at {self._client.api_url}. The last failure: {self._last_failure}. Finished answers are "
             f"kept, and the same command resumes.{advice}"
         )
 
+    async def _post(self, path: str, body: dict[str, Any], read: Callable[[dict[str, Any]], T]) -> T:
+        """A server that refuses to return token ids is asked again without that field."""
+        body = {k: v for k, v in (body | self._settings.extra_body).items() if k not in self._left_out}
+        url = f"{self._client.api_url}/{path}"
+        try:
+            try:
+                return await self._client.post(url, body, read)
+            except Rejected as refusal:
+                if _TOKEN_IDS_FIELD not in body or _TOKEN_IDS_FIELD not in refusal.full_text:
+                    raise
+            del body[_TOKEN_IDS_FIELD]
+            result = await self._client.post(url, body, read)
+        except Rejected as refusal:
+            raise BadRow(REJECTED, str(refusal)) from None
+        # Only this success shows that the field was the cause: an error may just quote the whole request.
+        self._left_out.add(_TOKEN_IDS_FIELD)
+        return result
+
     async def _write_prompt(self, replay: Replay) -> None:
-        choice = await self._client.post(
+        choice = await self._post(
             "completions", self._prompt_body(replay.opening, replay.prompt_tokens), _choice
         )
         text, ended = choice.get("text"), choice["finish_reason"] != "length"
@@ -119,7 +146,7 @@ class _Session:
 
     async def _write_reply(self, replay: Replay) -> None:
         body = self._chat_body(replay.history, replay.tools)
-        replay.add_reply(await self._client.post("chat/completions", body, partial(self._reply, replay)))
+        replay.add_reply(await self._post("chat/completions", body, partial(self._reply, replay)))
 
     def _prompt_body(self, opening: str, tokens: int = PROMPT_TOKENS) -> dict[str, Any]:
         return {
@@ -140,7 +167,7 @@ class _Session:
             "max_tokens": self._settings.max_new_tokens,
             "temperature": self._settings.temperature,
             "top_p": self._settings.top_p,
-            TOKEN_IDS_FIELD: True,
+            _TOKEN_IDS_FIELD: True,
             **{name: value for name, value in optional.items() if value},
         }
 
@@ -160,7 +187,7 @@ class _Session:
         ids = choice.get("token_ids") or choice.get("response_token_ids")  # vLLM's name, and SGLang's
         if not ids:
             return reply
-        if not self._spell(ids, reply):
+        if not self._ids_match_text(ids, reply):
             replay.notes.append(OTHER_IDS)
             return reply
         prompt_ids = response.get("prompt_token_ids") or choice.get("prompt_token_ids")
@@ -171,8 +198,8 @@ class _Session:
             ids = [*ids, *self._template.encode_continuation(ending)]  # some servers leave the stop token out
         return replace(reply, generated=Generated(tuple(ids), self._writer.ids_digest))
 
-    def _spell(self, ids: Any, reply: Message) -> bool:
-        """Whether the ids are this reply's under our tokenizer. A vendor may serve another."""
+    def _ids_match_text(self, ids: Any, reply: Message) -> bool:
+        """Whether our tokenizer decodes the ids to this reply. A vendor may serve another tokenizer."""
         size = len(self._template.tokenizer)
         if not isinstance(ids, list) or not all(
             isinstance(token, int) and 0 <= token < size for token in ids

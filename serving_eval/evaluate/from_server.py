@@ -3,14 +3,14 @@
 import itertools
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 
 from eagle3_mla.acceptance import Acceptance
 from eagle3_mla.console import progress
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.plain import Request
-from eagle3_mla.serving_eval.evaluate.server_counters import Completion, Server, new_client
+from eagle3_mla.serving_eval.evaluate.server_counters import Completion, Server, connect
 from eagle3_mla.serving_eval.evaluate.side_by_side import WARM_UP_TOKENS
 from eagle3_mla.serving_eval.evaluate.workload import Workload, WorkloadSettings
 from eagle3_mla.serving_eval.report.results import (
@@ -27,8 +27,9 @@ _NO_LIMIT = 1 << 62
 
 def evaluate_server(target: str, url: str, baseline_url: str | None, settings: WorkloadSettings) -> Report:
     """Of `target` only the tokenizer is read."""
-    with new_client(settings.batch_size) as client:
-        server, baseline = Server(url, client), Server(baseline_url, client) if baseline_url else None
+    with ExitStack() as stack:
+        server = stack.enter_context(connect(url, settings.batch_size))
+        baseline = stack.enter_context(connect(baseline_url, settings.batch_size)) if baseline_url else None
         workload = Workload.load(target, server.context_limit or _NO_LIMIT, settings)
         result = HeadResult(server.url, None)
         # Timing comes first, while neither server has these prompts in its prefix cache.
@@ -51,9 +52,7 @@ def evaluate_server(target: str, url: str, baseline_url: str | None, settings: W
 
 
 def _together(server: Server, workload: Workload, requests: Sequence[Request]) -> list[Completion]:
-    sampling, stops = workload.settings.sampling, workload.stop_tokens
-    with ThreadPoolExecutor(len(requests)) as threads:
-        return list(threads.map(lambda request: server.complete(request, sampling, stops), requests))
+    return server.complete(requests, workload.settings.sampling, workload.stop_tokens)
 
 
 def _time(servers: Sequence[Server], workload: Workload, result: HeadResult) -> list[Speed]:

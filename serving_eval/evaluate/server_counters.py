@@ -4,19 +4,18 @@ import json
 import re
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import httpx
+from anyio.from_thread import BlockingPortal
 
+from eagle3_mla.data.server_client import Client, Rejected, Unavailable
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.plain import Request
 from eagle3_mla.model.decoding.sampling import Sampling
-from eagle3_mla.server_key import KEY_VARIABLE, key_header, quoted, read_key
 
-_TIMEOUT = httpx.Timeout(600, connect=10)
 _DRAFTS = re.compile(r"^vllm:spec_decode_num_drafts(?:_total)?(?:\{.*\})? (\S+)", re.MULTILINE)
 _ACCEPTED = re.compile(
     r'^vllm:spec_decode_num_accepted_tokens_per_pos(?:_total)?\{.*\bposition="(\d+)".*\} (\S+)', re.MULTILINE
@@ -26,7 +25,7 @@ _ACCEPTED = re.compile(
 @dataclass(frozen=True)
 class Completion:
     tokens: list[int]
-    first_at: float  # on `time.perf_counter`'s clock
+    first_at: float  # when the first and the last tokens arrived, on `time.perf_counter`'s clock
     last_at: float
     rounds_by_gain: tuple[int, ...]  # SGLang counts them for each request; vLLM does not
 
@@ -34,15 +33,24 @@ class Completion:
 class Server:
     """Prompts go as token ids, so that the server sees exactly what our decoder would."""
 
-    def __init__(self, url: str, client: httpx.Client) -> None:
-        self.url, self._client = url.rstrip("/").removesuffix("/v1"), client
+    def __init__(self, client: Client, portal: BlockingPortal) -> None:
+        self.url, self._client, self._portal = client.root_url, client, portal
         with self._explain("/v1/models"):
-            model = self._get("/v1/models").json()["data"][0]
+            model = json.loads(self._get("/v1/models"))["data"][0]
             self.model: str = model["id"]
             self.engine = "SGLang" if model.get("owned_by") == "sglang" else "vLLM"
             self.context_limit: int | None = model.get("max_model_len")
 
-    def complete(self, request: Request, sampling: Sampling, stop_tokens: tuple[int, ...]) -> Completion:
+    def complete(
+        self, batch: Sequence[Request], sampling: Sampling, stop_tokens: tuple[int, ...]
+    ) -> list[Completion]:
+        """The requests are sent at once, so that the server decodes them as a batch."""
+        replies = [self._portal.start_task_soon(self._complete, one, sampling, stop_tokens) for one in batch]
+        return [reply.result() for reply in replies]
+
+    async def _complete(
+        self, request: Request, sampling: Sampling, stop_tokens: tuple[int, ...]
+    ) -> Completion:
         settings = {
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
@@ -61,9 +69,9 @@ class Server:
         tokens: list[int] = []
         times, histogram = [], ()
         with self._explain(path):
-            for event in self._events(path, body | {"stream": True}):
+            for arrived_at, event in await self._events(path, body):
                 before = len(tokens)
-                if self.engine == "SGLang":  # it sends all the ids so far or only the new, as it was started
+                if self.engine == "SGLang":  # a flag of its own decides if it sends all ids or only the new
                     ids, meta = event["output_ids"], event["meta_info"]
                     tokens = ids if len(ids) == meta["completion_tokens"] else tokens + ids
                     histogram = (
@@ -72,17 +80,20 @@ class Server:
                 else:
                     tokens += [token for choice in event["choices"] for token in choice["token_ids"] or []]
                 if len(tokens) > before:
-                    times.append(time.perf_counter())
+                    times.append(arrived_at)
         if not tokens:
             raise UserError(f"The server at {self.url} answered with no token ids. It may be too old.")
         return Completion(tokens, times[0], times[-1], tuple(histogram))
 
     def counted_rounds(self) -> tuple[int, ...]:
-        """vLLM's rounds by gain since it started. They may lag, so they are read until they rest."""
+        """How many of vLLM's rounds since it started have gained 1 token, 2 tokens and so on.
+
+        Its counters may lag behind its replies, so they are read until two readings agree.
+        """
         previous = None
         for _ in range(20):
             with self._explain("/metrics"):
-                text = self._get("/metrics").text
+                text = self._get("/metrics")
                 reaching = Counter({0: sum(round(float(count)) for count in _DRAFTS.findall(text))})
                 for position, count in _ACCEPTED.findall(text):
                     reaching[int(position) + 1] += round(float(count))
@@ -97,45 +108,45 @@ class Server:
             time.sleep(0.02)
         return tuple(reaching[depth] - reaching[depth + 1] for depth in range(len(reaching)))
 
-    def _get(self, path: str) -> httpx.Response:
-        return self._checked(self._client.get(self.url + path), path)
+    def _get(self, path: str) -> str:
+        return self._portal.call(self._client.get, self.url + path)
 
-    def _events(self, path: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        with self._client.stream("POST", self.url + path, json=body) as response:
-            for line in self._checked(response, path).iter_lines():
+    async def _events(self, path: str, body: dict[str, Any]) -> list[tuple[float, dict[str, Any]]]:
+        """A streamed reply's server-sent events, each with the time at which it arrived."""
+        events: list[tuple[float, dict[str, Any]]] = []
+        is_whole = False
+        async with self._client.stream(self.url + path, body | {"stream": True}) as lines:
+            async for line in lines:
                 data = line.removeprefix("data:").strip()
                 if data == "[DONE]":
-                    return
-                if line.startswith("data:"):
-                    event = json.loads(data)
-                    if event.get("error"):
-                        words = quoted(str(event["error"]), read_key())
-                        raise UserError(f"The server at {self.url} failed a request: {words}")
-                    yield event
-        raise UserError(f"The server at {self.url} broke off a reply. Look at its log.")
-
-    def _checked(self, response: httpx.Response, path: str) -> httpx.Response:
-        if not response.is_success:
-            hint = f" Put its key in {KEY_VARIABLE}." if response.status_code in (401, 403) else ""
-            words = quoted(response.read().decode(errors="replace"), read_key())
-            raise UserError(
-                f"The server at {self.url} answered {path} with {response.status_code}: {words}{hint}"
-            )
-        return response
+                    is_whole = True
+                elif line.startswith("data:"):
+                    events.append((time.perf_counter(), json.loads(data)))
+        for _, event in events:
+            if event.get("error"):
+                words = self._client.quoted(str(event["error"]))
+                raise UserError(f"The server at {self.url} failed a request: {words}")
+        if not is_whole:
+            raise UserError(f"The server at {self.url} broke off a reply. Look at its log.")
+        return events
 
     @contextmanager
     def _explain(self, path: str) -> Iterator[None]:
         try:
             yield
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
-            raise UserError(f"Cannot reach the server at {self.url}: {error}") from error
+        except (Unavailable, Rejected) as error:
+            if isinstance(error, Unavailable) and not error.connected:
+                raise UserError(f"Cannot reach the server at {self.url}: {error}") from error
+            raise UserError(f"A request to {self.url}{path} failed: {error}") from error
         except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
             raise UserError(
                 f"{self.url}{path} does not answer as vLLM or SGLang would ({error!r})."
             ) from error
 
 
-def new_client(connections: int) -> httpx.Client:
-    return httpx.Client(
-        headers=key_header(read_key()), timeout=_TIMEOUT, limits=httpx.Limits(max_connections=connections + 1)
-    )
+@contextmanager
+def connect(address: str, connections: int) -> Iterator[Server]:
+    """A failed request is not sent again, since that would spoil the times and the counts."""
+    client = Client(address, connections, retries=0)
+    with client.portal() as portal:
+        yield Server(client, portal)

@@ -99,7 +99,7 @@ def test_acceptance_comes_from_the_servers_counters(tiny_target, settings, engin
     [
         ("vllm", {"speculates": False}, "draft head"),
         ("sglang", {"speculates": False}, "draft head"),
-        ("vllm", {"fault": "refuses"}, "400: 'too long'"),
+        ("vllm", {"fault": "refuses"}, "HTTP 400 'too long'"),
         ("sglang", {"fault": "breaks off"}, "broke off"),
     ],
 )

@@ -1,8 +1,5 @@
 """What capture from vLLM and from SGLang share: requests in flight, and states turned into features."""
 
-import asyncio
-import shlex
-import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -10,17 +7,17 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import cached_property
 
+import anyio
 import torch
 from torch import Tensor
 
 from eagle3_mla.data.capture.backends.interface import Advance, Captured, Job
-from eagle3_mla.data.conversations.conversation import BadRow
-from eagle3_mla.data.server_client import Client, Unavailable
+from eagle3_mla.data.capture.backends.server_commands import needed_states, server_advice
+from eagle3_mla.data.server_client import Client, Rejected, Unavailable, server_urls
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.layers.norm import RMSNorm
 from eagle3_mla.model.target.loading import final_norm
-from eagle3_mla.recipe.server import ServerSettings
 
 
 class ServerBackend(ABC):
@@ -28,33 +25,28 @@ class ServerBackend(ABC):
 
     def __init__(self, job: Job) -> None:
         self.job, self.settings, self.config = job, job.recipe.capture, job.checkpoint.config
-        self.url = (self.settings.url or "").rstrip("/").removesuffix("/v1")
-        # Stream N, after the last layer, has not had the final norm yet.
-        self.streams = sorted({*job.settings.aux_layers, self.config.layers})
-        self.checked = False
+        self.url, _ = server_urls(self.settings.url or "")
+        self.state_ids = needed_states(self.config, job.settings.aux_layers)
+        self.first_request_passed = False
 
     @cached_property
     def norm(self) -> RMSNorm:
         return final_norm(self.job.checkpoint, torch.device("cpu"), torch.float32)
 
     @abstractmethod
-    def command(self) -> list[str]:
-        """What starts a server that gives the right states."""
-
-    @abstractmethod
     async def states(self, client: Client, tokens: list[int]) -> Tensor:
-        """[tokens, `streams`, hidden]."""
+        """The residual stream at each of `state_ids`: [tokens, states, hidden]."""
 
     def run(self, samples: Sequence[Sample], advance: Advance) -> Captured:
         for sample, states in zip(samples, self._in_order(samples), strict=True):
             advance(len(sample.tokens))
             final = self.norm(states[:, -1])
-            by_id = dict(zip(self.streams, [*states[:, :-1].unbind(1), final], strict=True))
+            by_id = dict(zip(self.state_ids, [*states[:, :-1].unbind(1), final], strict=True))
             aux = torch.cat([by_id[layer] for layer in self.job.settings.aux_layers], -1)
             yield self.job.features(sample, aux, final)
 
     def advice(self) -> str:
-        return f"Start the server like this, with your usual flags added:\n{shlex.join(self.command())}"
+        return server_advice(self.job.recipe, self.job.checkpoint, self.job.settings.aux_layers)
 
     def mismatch(self, problem: str) -> UserError:
         return UserError(f"The server at {self.url} {problem}. {self.advice()}")
@@ -63,7 +55,7 @@ class ServerBackend(ABC):
         hidden = self.config.hidden_size
         if len(states) != tokens:
             raise self.mismatch(
-                f"gave states for {len(states)} of {tokens} tokens, as a prefix cache makes it"
+                f"gave states for {len(states)} of {tokens} tokens, as happens with a prefix cache"
             )
         if states.shape[1:].numel() != layers * hidden:
             given = states.shape[1:].numel() / hidden
@@ -71,52 +63,30 @@ class ServerBackend(ABC):
         return states.view(tokens, layers, hidden)
 
     def _in_order(self, samples: Sequence[Sample]) -> Iterator[Tensor]:
-        slots = asyncio.Semaphore(self.settings.concurrency)
+        """Each sample's states, while the requests for later samples are in flight."""
+        client, slots = Client.from_settings(self.settings), anyio.Semaphore(self.settings.concurrency)
         pending: deque[Future[Tensor]] = deque()
 
         async def ask(sample: Sample) -> Tensor:
             async with slots:
                 return await self.states(client, sample.tokens.tolist())
 
-        with self._explained(), _connection(self.settings) as (client, loop):
+        with self._failures_as_advice(), client.portal() as portal:
             for sample in samples:
-                pending.append(asyncio.run_coroutine_threadsafe(ask(sample), loop))
+                pending.append(portal.start_task_soon(ask, sample))
                 # The first request goes alone, so that a server set up wrongly is asked only once.
-                if not self.checked or len(pending) > 2 * self.settings.concurrency:
+                if not self.first_request_passed or len(pending) > 2 * self.settings.concurrency:
                     yield pending.popleft().result()
-                    self.checked = True
+                    self.first_request_passed = True
             while pending:
                 yield pending.popleft().result()
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _failures_as_advice(self) -> Iterator[None]:
         try:
             yield
-        except BadRow as error:
-            raise self.mismatch(f"refused a sample: {error.detail}") from error
+        except Rejected as error:
+            raise self.mismatch(f"refused a sample: {error}") from error
         except Unavailable as error:
             tries = self.settings.retries + 1
             raise self.mismatch(f"failed {tries} time(s): {error}. Finished shards are kept") from error
-
-
-@contextmanager
-def _connection(settings: ServerSettings) -> Iterator[tuple[Client, asyncio.AbstractEventLoop]]:
-    """The loop has a thread of its own, so that requests go on while this one writes a shard."""
-    client, loop = Client(settings), asyncio.new_event_loop()
-    thread = threading.Thread(target=loop.run_forever, daemon=True)
-    thread.start()
-
-    async def hang_up() -> None:
-        tasks = asyncio.all_tasks() - {asyncio.current_task()}
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-        await client.http.aclose()
-
-    try:
-        yield client, loop
-    finally:
-        asyncio.run_coroutine_threadsafe(hang_up(), loop).result()
-        loop.call_soon_threadsafe(loop.stop)
-        thread.join()
-        loop.close()

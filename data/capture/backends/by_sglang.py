@@ -3,53 +3,26 @@
 import json
 from typing import Any
 
-import httpx
 import numpy as np
 import torch
 from torch import Tensor
 
 from eagle3_mla.data.capture.backends.by_server import ServerBackend
 from eagle3_mla.data.capture.backends.interface import Job
-from eagle3_mla.data.server_client import Client, Unavailable
+from eagle3_mla.data.capture.backends.server_commands import sglang_layer_ids
+from eagle3_mla.data.server_client import Client, Rejected, Unavailable
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.layers.mla import MLAShape
-from eagle3_mla.model.storage import mistral
 
-_NO_LAST_STREAM = (mistral.TYPE, "glm4_moe_lite")
 _IDS_SETTING = "return_aux_hidden_state_layer_ids"
 
 
 class FromSglang(ServerBackend):
-    """SGLang takes no id above N - 1, and adds 1 to all ids only if the first is 1.
-
-    So the stream after the last layer can be had only together with stream 2, wanted or not.
-    """
-
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        deepseek = (
-            isinstance(self.config.attention, MLAShape) and self.config.model_type not in _NO_LAST_STREAM
-        )
-        if not deepseek or self.streams[0] < 2:
-            raise UserError(
-                "SGLang gives the last layer's state only for DeepSeek, Kimi and GLM-5, with aux layers from "
-                "2 on. Choose another capture.backend."
-            )
-        self.ids = [stream - 1 for stream in sorted({2, *self.streams})]
-
-    def command(self) -> list[str]:
-        target = self.job.recipe.target
-        command = ["python", "-m", "sglang.launch_server", "--model-path", target.model]
-        command += ["--enable-return-aux-hidden-states", "--speculative-algorithm", "EAGLE3"]
-        command += ["--return-aux-hidden-state-layer-ids", *map(str, self.ids)]
-        # It returns states only for the tokens of a request's last prefill pass.
-        command += ["--disable-radix-cache", "--chunked-prefill-size", "-1"]
-        if overrides := self.job.checkpoint.engine_overrides():
-            command += ["--json-model-override-args", json.dumps(overrides)]
-        return command + ["--trust-remote-code"] * target.trust_remote_code
+        self.ids = sglang_layer_ids(self.config, job.settings.aux_layers)
 
     async def states(self, client: Client, tokens: list[int]) -> Tensor:
-        if not self.checked:
+        if not self.first_request_passed:
             await self._check_ids(client)
         body = {
             "input_ids": tokens,
@@ -58,15 +31,14 @@ class FromSglang(ServerBackend):
             "return_prompt_token_ids": True,
         }
         states = await client.post(f"{self.url}/generate", body, lambda reply: self._read(reply, tokens))
-        return self.check_shape(states, len(tokens), len(self.ids))[:, -len(self.streams) :]
+        return self.check_shape(states, len(tokens), len(self.ids))[:, -len(self.state_ids) :]
 
     async def _check_ids(self, client: Client) -> None:
-        """Other layers would give states of the right shape. A gateway may hide this endpoint."""
+        """A server that captures other layers gives states of the right shape, so ask it for its setting."""
         try:
-            response = await client.http.get(f"{self.url}/server_info", timeout=self.settings.timeout)
-            ids = response.json()[_IDS_SETTING]
-        except (httpx.HTTPError, ValueError, KeyError, TypeError):
-            return
+            ids = json.loads(await client.get(f"{self.url}/server_info"))[_IDS_SETTING]
+        except (Unavailable, Rejected, UserError, ValueError, KeyError, TypeError):
+            return  # a gateway may hide this endpoint
         if ids != self.ids:
             raise self.mismatch(f"captures the layers {json.dumps(ids)}, and {self.ids} are needed")
 

@@ -8,7 +8,7 @@ import pytest
 
 from eagle3_mla.data import server_client as client
 from eagle3_mla.data.capture.backends import by_vllm as from_vllm
-from eagle3_mla.data.capture.backends.choice import server_advice
+from eagle3_mla.data.capture.backends.server_commands import server_advice
 from eagle3_mla.data.capture.stage import capture
 from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.errors import UserError

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import signal
 import subprocess
 import sys
 import threading
@@ -129,13 +130,35 @@ def test_requests_overlap_up_to_the_concurrency(recipe, server):
 
 
 def test_waits_double_and_respect_retry_after(recipe, server, monkeypatch):
-    waits, sleep = [], asyncio.sleep
+    waits, sleep = [], client.anyio.sleep
     monkeypatch.setattr(client, "FIRST_WAIT_SECONDS", 1)
-    monkeypatch.setattr(client.asyncio, "sleep", lambda seconds: waits.append(seconds) or sleep(0))
+    monkeypatch.setattr(client.anyio, "sleep", lambda seconds: waits.append(seconds) or sleep(0))
     outcomes = iter([500, 500, 500, 429, completion("A")])
     server.respond, server.retry_after = lambda _: next(outcomes), "50"
     regenerate(recipe(numbered(1)))
     assert [wait for wait in waits if wait] == pytest.approx([1, 2, 4, 50], rel=0.25)
+
+
+def test_regeneration_works_inside_a_running_event_loop_as_in_a_notebook(recipe):
+    async def cell():
+        regenerate(rows)
+
+    rows = recipe(numbered(3))
+    asyncio.run(cell())
+    assert contents(rows) == answered(3)
+
+
+def test_ctrl_c_stops_the_requests_in_flight_and_keeps_the_finished_answers(recipe, server):
+    def respond(body):
+        if body["messages"] == [user("Q2")]:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            return "stall"
+        return echo(body)
+
+    server.respond, rows = respond, recipe(numbered(5), concurrency=1, skip_failed=True, timeout=60)
+    with pytest.raises(KeyboardInterrupt):
+        regenerate(rows)
+    assert contents(rows) == answered(2) and len(server.requests) == 3
 
 
 def test_a_killed_run_resumes_with_only_the_missing_rows(recipe, server, tmp_path):
@@ -190,7 +213,7 @@ def test_rows_without_an_answer_are_counted_by_prepare_with_their_origin(recipe,
     regenerate(rows)
     tally = row_counts_of(prepare(rows))
     assert (tally.rows_read, tally.rows_kept, len(tally.dropped)) == (6, 1, 5)
-    assert "rows.jsonl, line 1: HTTP 400 'too long'" in tally.dropped_examples[client.REJECTED][0]
+    assert "rows.jsonl, line 1: HTTP 400 'too long'" in tally.dropped_examples[remote.REJECTED][0]
     assert contents(rows)[5] == ["X", "New X"] and stored(rows)[5]["notes"] == [replay.LATER_TURN_FAILED]
 
 

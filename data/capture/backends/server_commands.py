@@ -1,0 +1,90 @@
+"""The command that starts a vLLM or SGLang server so that it gives the states that capture needs."""
+
+import json
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from eagle3_mla.errors import UserError
+from eagle3_mla.model.layers.mla import MLAShape
+from eagle3_mla.model.storage import mistral
+from eagle3_mla.model.target.checkpoint import ModelWeights
+from eagle3_mla.model.target.config import TargetConfig
+from eagle3_mla.recipe import Recipe
+
+_NO_LAST_STATE_IN_SGLANG = (mistral.TYPE, "glm4_moe_lite")
+_NO_LAST_STATE_IN_VLLM = (
+    "On a GPU, vLLM 0.35 does not give the last layer's state of a target with sparse attention, and fails "
+    "with this command. If your release does too, use capture.backend=sglang or streamed. "
+)
+
+
+def server_advice(recipe: Recipe, weights: ModelWeights, aux_layers: Sequence[int]) -> str:
+    """How to start the recipe's server. The last line is the command. No tensor is read."""
+    if recipe.capture.backend == "vllm":
+        command = _vllm_command(recipe, weights, aux_layers)
+        caveat = _NO_LAST_STATE_IN_VLLM if weights.config.index else ""
+    else:
+        command, caveat = _sglang_command(recipe, weights, aux_layers), ""
+    command += ["--trust-remote-code"] * recipe.target.trust_remote_code
+    return f"{caveat}Start the server like this, with your usual flags added:\n{shlex.join(command)}"
+
+
+def needed_states(config: TargetConfig, aux_layers: Sequence[int]) -> list[int]:
+    """The aux layer ids, and the id of the last layer's output, which has not had the final norm yet."""
+    return sorted({*aux_layers, config.layers})
+
+
+def vllm_folder(recipe: Recipe) -> Path:
+    """Where vLLM leaves a file of states for each request."""
+    return (recipe.capture.server_dir or recipe.features_dir / "incoming").expanduser().resolve()
+
+
+def sglang_layer_ids(config: TargetConfig, aux_layers: Sequence[int]) -> list[int]:
+    """For N layers SGLang takes no id above N - 1, and it adds 1 to all ids only if the first is 1.
+
+    So state N, the last layer's output, can be had only together with state 2, wanted or not.
+    """
+    states = needed_states(config, aux_layers)
+    is_deepseek = isinstance(config.attention, MLAShape) and config.model_type not in _NO_LAST_STATE_IN_SGLANG
+    if not is_deepseek or states[0] < 2:
+        raise UserError(
+            "SGLang gives the last layer's state only for DeepSeek, Kimi and GLM-5, with aux layers from "
+            "2 on. Choose another capture.backend."
+        )
+    return [state - 1 for state in sorted({2, *states})]
+
+
+def _vllm_command(recipe: Recipe, weights: ModelWeights, aux_layers: Sequence[int]) -> list[str]:
+    states = needed_states(weights.config, aux_layers)
+    speculation = {
+        "method": "extract_hidden_states",
+        "num_speculative_tokens": 1,
+        "draft_model_config": {"hf_config": {"eagle_aux_hidden_state_layer_ids": states}},
+    }
+    transfer = {
+        "kv_connector": "ExampleHiddenStatesConnector",
+        "kv_role": "kv_producer",
+        "kv_connector_extra_config": {"shared_storage_path": str(vllm_folder(recipe))},
+    }
+    command = ["vllm", "serve", recipe.target.model, "--no-enable-prefix-caching"]
+    command += ["--max-model-len", str(min(recipe.data.max_length + 1, weights.config.max_positions))]
+    command += ["--speculative-config", json.dumps(speculation)]
+    command += ["--kv-transfer-config", json.dumps(transfer)]
+    if overrides := weights.engine_overrides():
+        command += ["--hf-overrides", json.dumps(overrides)]
+    return command
+
+
+def _sglang_command(recipe: Recipe, weights: ModelWeights, aux_layers: Sequence[int]) -> list[str]:
+    command = ["python", "-m", "sglang.launch_server", "--model-path", recipe.target.model]
+    command += ["--enable-return-aux-hidden-states", "--speculative-algorithm", "EAGLE3"]
+    command += [
+        "--return-aux-hidden-state-layer-ids",
+        *map(str, sglang_layer_ids(weights.config, aux_layers)),
+    ]
+    # SGLang returns states only for the tokens of a request's last prefill pass, so there must be just one.
+    command += ["--disable-radix-cache", "--chunked-prefill-size", "-1"]
+    if overrides := weights.engine_overrides():
+        command += ["--json-model-override-args", json.dumps(overrides)]
+    return command
