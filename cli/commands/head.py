@@ -72,7 +72,7 @@ def export(
     from eagle3_mla.model.head_files.corrections import Correction
     from eagle3_mla.serving_eval.check.diagnosis import check_files
     from eagle3_mla.serving_eval.check.output import print_diagnosis
-    from eagle3_mla.serving_eval.engines.commands import ENGINES
+    from eagle3_mla.serving_eval.engines.findings import ENGINES
     from eagle3_mla.serving_eval.publish.export import ExportSettings, Pruning, export_head
 
     pruning = Pruning(vocab_size, tokens, trust_remote_code) if vocab_size and tokens else None
@@ -114,7 +114,7 @@ def check(
     from eagle3_mla.serving_eval.check.diagnosis import check_acceptance, check_files
     from eagle3_mla.serving_eval.check.output import diagnosis_json, faults, print_diagnosis
     from eagle3_mla.serving_eval.check.sample_states import Probe
-    from eagle3_mla.serving_eval.engines.commands import ENGINES
+    from eagle3_mla.serving_eval.engines.findings import ENGINES
 
     engines = [name for name in ENGINES if engine in (None, name.lower())]
     diagnosis = check_files(head, origin.target)

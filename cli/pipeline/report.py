@@ -4,8 +4,9 @@ from eagle3_mla.console import is_main_process
 from eagle3_mla.data.chat.loading import load_template
 from eagle3_mla.model.decoding.capacity import decoding_obstacle
 from eagle3_mla.model.devices import default_device, training_dtype
-from eagle3_mla.model.head_files.eagle_and_mtp import TARGETS_OWN, ships_mtp
+from eagle3_mla.model.head_files.eagle_and_mtp import ships_mtp
 from eagle3_mla.model.head_files.folder import head_kind
+from eagle3_mla.model.heads.kinds import TARGETS_OWN
 from eagle3_mla.model.target.checkpoint import open_target
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.serving_eval.evaluate.from_decoder import Execution, evaluate
@@ -22,7 +23,7 @@ def report(recipe: Recipe) -> None:
     if not is_main_process():
         return
     target, heads, shape = open_target(recipe), [str(recipe.head_dir)], TreeShape.of()
-    if head_kind(recipe.head_dir) == "mtp" and ships_mtp(target):
+    if head_kind(recipe.head_dir).part_of_target and ships_mtp(target):
         heads.append(TARGETS_OWN)  # what the fine-tuning has to beat
     execution = Execution(recipe.target.dtype)
     if obstacle := decoding_obstacle(target.config, execution.dtype):

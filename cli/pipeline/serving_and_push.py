@@ -5,18 +5,16 @@ import shlex
 from eagle3_mla.console import is_main_process, say, warn
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import DTYPES
-from eagle3_mla.model.head_files.eagle3_config import head_to_json
 from eagle3_mla.model.head_files.folder import file_names
 from eagle3_mla.model.heads.config import HeadConfig
+from eagle3_mla.model.heads.kinds import kind_of
 from eagle3_mla.model.target.config import read_target_config
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.recipe.run_record import Origin, find_origin
 from eagle3_mla.serving_eval.check.diagnosis import check_files
 from eagle3_mla.serving_eval.check.output import print_serve_commands
-from eagle3_mla.serving_eval.engines.commands import ENGINES
-from eagle3_mla.serving_eval.engines.eagle3_config_rules import config_findings
-from eagle3_mla.serving_eval.engines.eagle_and_mtp_rules import kind_findings
-from eagle3_mla.serving_eval.engines.findings import Effect, effects_in_words
+from eagle3_mla.serving_eval.engines.findings import ENGINES, Effect, effects_in_words
+from eagle3_mla.serving_eval.engines.rules import RULES
 from eagle3_mla.serving_eval.publish import hub
 from eagle3_mla.serving_eval.publish.push import Upload, push
 
@@ -26,11 +24,7 @@ def before_training(recipe: Recipe, head_config: HeadConfig) -> None:
     if not is_main_process():
         return
     target = read_target_config(recipe.target.model)
-    if head_config.kind == "eagle3":
-        written = head_to_json(head_config, DTYPES[recipe.train.export_dtype])
-        findings = config_findings(written, head_config, target)
-    else:
-        findings = list(kind_findings(head_config, target))
+    findings = RULES[head_config.kind].expected(head_config, target, DTYPES[recipe.train.export_dtype])
     serious = [finding for finding in findings if finding.effect() >= Effect.MISREADS]
     limits = [finding for finding in serious if finding.of_target]
     for finding in [*limits[:1], *(finding for finding in serious if not finding.of_target)]:
@@ -41,7 +35,7 @@ def before_training(recipe: Recipe, head_config: HeadConfig) -> None:
         hub.check_name(settings.repo)
     elif settings.repo:
         try:
-            hub.check_access(settings.repo, settings.private, file_names(head_config.kind)[1:])
+            hub.check_access(settings.repo, settings.private, file_names(kind_of(head_config))[1:])
         except hub.HubUnreachable as error:
             warn(f"{error} Training goes on; if the push fails, `eagle3-mla push` does it later.")
 

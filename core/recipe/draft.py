@@ -4,11 +4,11 @@ from typing import Literal
 
 from eagle3_mla.recipe.section import Count, Natural, Section
 
-HeadKind = Literal["eagle3", "eagle", "mtp"]
+KindName = Literal["eagle3", "eagle", "mtp"]
 
 
 class DraftSettings(Section):
-    kind: HeadKind = "eagle3"
+    kind: KindName = "eagle3"
     """`eagle3`; `eagle`, the EAGLE-1 style head of Mistral Large 3; or `mtp`, the target's own MTP layer.
     The last two read the target's final state and share its output head."""
     vocab_size: Count | Literal["auto", "full"] = "auto"

@@ -10,7 +10,7 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.model.head_files.eagle3_config import unscaled
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.config import HeadConfig, portable_scaling, streams_exist
-from eagle3_mla.model.heads.kinds import assemble
+from eagle3_mla.model.heads.kinds import assemble, kind_of
 from eagle3_mla.model.layers.rope import RopeConfig, Yarn
 from eagle3_mla.model.target.config import TargetConfig
 
@@ -50,7 +50,7 @@ class Correction:
         """The result shares every tensor that does not change."""
         if self == Correction():
             return head
-        if head.config.kind != "eagle3":
+        if not kind_of(head.config).takes_corrections:
             raise UserError(
                 f"{self.options()[0]} repairs eagle3 heads, and this is an {head.config.kind} head."
             )

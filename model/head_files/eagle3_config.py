@@ -121,10 +121,6 @@ def describe_head(config: Mapping[str, Any], target: TargetConfig, name: str) ->
 
 
 def _parse(given: Mapping[str, Any], target: TargetConfig) -> HeadConfig:
-    name = architecture(given)
-    named_mla = name in (ARCHITECTURE, ALIAS)
-    if not (named_mla or ("eagle" in name.lower() and given.get("kv_lora_rank"))):
-        raise UserError(f"it is a {name or 'model with no architectures'}, not an EAGLE-3 head with MLA")
     if given.get(VERSION_KEY, 1) > FORMAT_VERSION:
         raise UserError(f"its format has version {given[VERSION_KEY]}; upgrade eagle3-mla")
     config = {**ENGINE_DEFAULTS, **given}
@@ -161,7 +157,14 @@ def _parse(given: Mapping[str, Any], target: TargetConfig) -> HeadConfig:
 
 
 def architecture(config: Mapping[str, Any]) -> str:
-    return str((config.get("architectures") or [""])[0])
+    names = config.get("architectures") or ""
+    return str(names[0] if isinstance(names, list) else names)
+
+
+def is_eagle3_mla(config: Mapping[str, Any]) -> bool:
+    """Under the engines' names, or under another trainer's name with MLA sizes."""
+    name = architecture(config)
+    return name in (ARCHITECTURE, ALIAS) or ("eagle" in name.lower() and bool(config.get("kv_lora_rank")))
 
 
 def from_nemo(config: Mapping[str, Any]) -> bool:

@@ -5,8 +5,9 @@ Each is stored as its publisher stores a model, so the reader of targets opens i
 
 import json
 import re
+from abc import abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,20 +17,21 @@ from torch import Tensor
 
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import dtype_name
-from eagle3_mla.model.head_files.eagle3_config import FORMAT_VERSION
+from eagle3_mla.model.head_files.eagle3_config import FORMAT_VERSION, architecture
 from eagle3_mla.model.head_files.eagle3_layer_ids import VERSION_KEY
+from eagle3_mla.model.head_files.eagle3_weights import config_file
 from eagle3_mla.model.head_files.eagle_params import eagle_params
+from eagle3_mla.model.head_files.interface import HeadFiles, LoadOptions
 from eagle3_mla.model.heads.base import Head
-from eagle3_mla.model.heads.config import HeadConfig, final_state_config
-from eagle3_mla.model.heads.kinds import LM_HEAD, assemble, stored_shapes
+from eagle3_mla.model.heads.config import HeadConfig, eagle_config, mtp_config
+from eagle3_mla.model.heads.kinds import LM_HEAD, TARGETS_OWN, assemble, stored_shapes
 from eagle3_mla.model.storage import mistral
+from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.storage.quantization import BlockFp8
-from eagle3_mla.model.target.checkpoint import ModelWeights, SharedTensors
-from eagle3_mla.model.target.config import parse_target_config
+from eagle3_mla.model.target.checkpoint import ModelWeights
+from eagle3_mla.model.target.config import TargetConfig, parse_target_config
 from eagle3_mla.model.target.loading import parameter_dtype
-from eagle3_mla.recipe.draft import HeadKind
 
-TARGETS_OWN = "mtp"  # in place of a head's name
 _MTP_MODULES = {"fc": "eh_proj", "norm": "shared_head.norm"}
 # A copy of the target's tables, which the engines pass over, and what they compute for themselves.
 _NOT_READ = re.compile(
@@ -37,55 +39,49 @@ _NOT_READ = re.compile(
 )
 # Code that the folder does not ship, and a way of drafting that is not trained.
 _NOT_COPIED = ("auto_map", "index_share_for_mtp_iteration", "quantization_config", "dtype")
+# Other drafters may carry a copy of their target's config, MTP entry included, under their own architecture.
+_OTHER_DRAFTER = re.compile("eagle|draft|dspark|dflash", re.IGNORECASE)
 
 
 def is_targets_own(head: str | Path) -> bool:
     return head == TARGETS_OWN and not Path(TARGETS_OWN, "config.json").is_file()
 
 
-@dataclass(frozen=True)
-class EagleOrMtpFiles:
-    config: HeadConfig
-    source: ModelWeights
+def ships_mtp(target: ModelWeights) -> bool:
+    """Fine-tuned and quantised copies of a model often keep the config's entry and drop the layer."""
+    return f"model.layers.{target.config.layers}.eh_proj.weight" in target.file_of
 
-    @classmethod
-    def open(cls, kind: HeadKind, head: str | Path, target: ModelWeights) -> "EagleOrMtpFiles":
-        """Reads no weight."""
-        source = target if is_targets_own(head) else ModelWeights(str(head), config_only=True)
-        name, given, model = source.files.name, source.json, source.config
-        version = (source.files.json(mistral.PARAMS) if kind == "eagle" else given).get(VERSION_KEY, 1)
-        if type(version) is not int or version > FORMAT_VERSION:
-            raise UserError(f"The format of the head {name} has version {version!r}. Upgrade eagle3-mla.")
-        if kind == "mtp":
-            count = given.get("num_nextn_predict_layers") or 0
-            if count != 1:
-                raise UserError(
-                    f"{name} has {count or 'no'} MTP layers, and one is needed: DeepSeek-V3 and later, "
-                    "and GLM, have it. An EAGLE-3 head can be trained for any target."
-                )
-            if source is target and target.has_listing and not ships_mtp(target):
-                raise UserError(f"The config of {name} names an MTP layer, but its weights hold none.")
-            # SGLang's own export calls the layer 0 of 1.
-            given = {k: v for k, v in given.items() if k not in _NOT_COPIED}
-            given["num_hidden_layers"] = target.config.layers
-            model = replace(parse_target_config(given, name), unsupported=model.unsupported)
-        if model.unsupported or not model.rope_interleaved:
-            reason = model.unsupported or "it is no MLA layer with DeepSeek's rotary pairing"
-            raise UserError(f"The head {name} cannot be run or trained here: {reason}.")
-        config = final_state_config(kind, model, target.config)
-        return cls(replace(config, target_json=json.dumps(given) if kind == "mtp" else ""), source)
+
+class EagleOrMtpFiles(HeadFiles):
+    """What the two kinds share: their tensors are those of a plain language model, under a `prefix`."""
 
     @cached_property
+    def source(self) -> ModelWeights:
+        source = self.target if is_targets_own(self.name) else ModelWeights(self.name, config_only=True)
+        version = source.files.optional_json(self.config_file).get(VERSION_KEY, 1)
+        if type(version) is not int or version > FORMAT_VERSION:
+            raise UserError(
+                f"The format of the head {self.name} has version {version!r}. Upgrade eagle3-mla."
+            )
+        return source
+
+    @property
+    @abstractmethod
     def prefix(self) -> str:
-        """What the names of the head's tensors begin with."""
-        if self.config.kind == "eagle":
-            return "model."
-        first = "model.layers.0."
-        return first if f"{first}eh_proj.weight" in self.source.file_of else _prefix(self.config)
+        """What the stored names of the head's tensors begin with."""
+
+    @staticmethod
+    def stored_name(name: str) -> str:
+        """The stored name of one of the head's parameters, after the prefix."""
+        return name
+
+    def own_tensors(self) -> list[str]:
+        """The names in the files that belong to the head."""
+        return list(self.source.file_of)
 
     def faults(self) -> list[str]:
         """Tensors that are missing, unknown, misshapen or unreadable. Reads them all."""
-        wanted = _pieces(self.config, _shapes(self.config), self.prefix)
+        wanted = self._pieces(_meta_weights(self.config), self.prefix)
         found = self._unknown(wanted)
         for name, piece in wanted.items():
             try:
@@ -94,74 +90,151 @@ class EagleOrMtpFiles:
                 found.append(str(error).rstrip("."))
         return list(dict.fromkeys(found))
 
-    def load(self, shared: SharedTensors, dtype: torch.dtype, experts_dtype: torch.dtype) -> Head:
-        weights = {
-            name: torch.empty(
-                wanted.shape, dtype=parameter_dtype(name, experts_dtype if wanted.ndim == 3 else dtype)
-            )
-            for name, wanted in _shapes(self.config).items()
-        }
-        pieces = _pieces(self.config, weights, self.prefix)
+    def load(self, options: LoadOptions) -> Head:
+        weights = {}
+        for name, wanted in _meta_weights(self.config).items():
+            dtype = options.experts_dtype if wanted.ndim == 3 else options.dtype
+            weights[name] = torch.empty(wanted.shape, dtype=parameter_dtype(name, dtype))
+        pieces = self._pieces(weights, self.prefix)
         if unknown := self._unknown(pieces):
             raise UserError(f"The head {self.source.files.name} cannot be used: {'; '.join(unknown[:5])}.")
         for name, piece in pieces.items():
             self.source.weight(name, piece.shape).write_to(piece)
-        weights[LM_HEAD] = shared.lm_head.to(dtype)
+        shared = self.target.shared_tensors()
+        weights[LM_HEAD] = shared.lm_head.to(options.dtype)
         return assemble(self.config, weights, shared.embedding, torch.arange(self.config.vocab_size))
 
+    def _runnable(self, model: TargetConfig) -> TargetConfig:
+        unsupported = self.source.config.unsupported
+        if unsupported or not model.rope_interleaved:
+            reason = unsupported or "it is no MLA layer with DeepSeek's rotary pairing"
+            raise UserError(f"The head {self.source.files.name} cannot be run or trained here: {reason}.")
+        return model
+
     def _unknown(self, wanted: Mapping[str, Tensor]) -> list[str]:
-        own = [
-            name
-            for name in self.source.file_of
-            if self.config.kind == "eagle" or name.startswith(self.prefix)
-        ]
         return [
             f"{self.source.spelling(name)} is not part of such a head"
-            for name in own
+            for name in self.own_tensors()
             if name.removesuffix("_packed") not in wanted and not _NOT_READ.search(name)
         ]
 
+    @classmethod
+    def _tensors(cls, head: Head, prefix: str, dtype: torch.dtype | None) -> dict[str, Tensor]:
+        """Without a `dtype` each keeps its own, so that frozen experts stay narrow in a checkpoint."""
+        weights, tensors = {k: v for k, v in head.state_dict().items() if k != LM_HEAD}, {}
+        for name, piece in cls._pieces(weights, prefix).items():
+            kept = piece.dtype if dtype is None or "correction_bias" in name else dtype
+            # Pieces of one tensor may share its memory: they do not overlap.
+            tensors[name] = piece.detach().to("cpu", kept).contiguous()
+        return tensors
 
-def contents(
-    head: Head, dtype: torch.dtype, target: ModelWeights | None
-) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The config and the tensors of a folder. Without a `target`, frozen experts keep their narrow type."""
-    config, weights = head.config, {k: v for k, v in head.state_dict().items() if k != LM_HEAD}
-    tensors = {}
-    for name, piece in _pieces(config, weights, _prefix(config)).items():
-        kept = piece.dtype if target is None or "correction_bias" in name else dtype
-        # Pieces of one tensor may share its memory: they do not overlap.
-        tensors[name] = piece.detach().to("cpu", kept).contiguous()
-    version = {VERSION_KEY: FORMAT_VERSION}
-    if config.kind == "eagle":
-        return eagle_params(config) | version, {mistral.native_name(k): v for k, v in tensors.items()}
-    given = json.loads(config.target_json) | version | {"torch_dtype": dtype_name(dtype)}
-    if target:
-        given |= _store_like(target, tensors, _prefix(config))
-    return given, tensors
+    @classmethod
+    def _pieces(cls, weights: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+        """Views of the head's `weights` under their stored names, with stacked experts taken apart."""
+        pieces = {}
+        for parameter, weight in weights.items():
+            name = prefix + cls.stored_name(parameter)
+            if weight.ndim < 3:
+                pieces[name] = weight
+                continue
+            experts, _, stacked = name.rpartition(".")
+            parts = stacked.removesuffix("_proj").split("_")  # gate and up, or down
+            for number, expert in enumerate(weight):
+                for part, piece in zip(parts, expert.chunk(len(parts)), strict=True):
+                    pieces[f"{experts}.{number}.{part}_proj.weight"] = piece
+        return pieces
 
 
-def ships_mtp(target: ModelWeights) -> bool:
-    """Fine-tuned and quantised copies of a model often keep the config's entry and drop the layer."""
-    return f"model.layers.{target.config.layers}.eh_proj.weight" in target.file_of
+class EagleFiles(EagleOrMtpFiles):
+    """An EAGLE head, in Mistral's native format."""
+
+    config_file, weights_file, prefix = mistral.PARAMS, mistral.WEIGHTS, "model."
+
+    @classmethod
+    def recognises(cls, files: ModelFiles) -> bool:
+        return config_file(files) == cls.config_file
+
+    @cached_property
+    def config(self) -> HeadConfig:
+        return eagle_config(self._runnable(self.source.config), self.target.config)
+
+    @classmethod
+    def contents(
+        cls, head: Head, dtype: torch.dtype, target: ModelWeights | None
+    ) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        tensors = cls._tensors(head, cls.prefix, dtype if target else None)
+        params = eagle_params(head.config) | {VERSION_KEY: FORMAT_VERSION}
+        return params, {mistral.native_name(name): tensor for name, tensor in tensors.items()}
 
 
-def check_writable(config: HeadConfig, target: ModelWeights) -> None:
-    """An MTP layer is exported in the format of the target's own."""
-    quantization = target.config.quantization
-    if config.kind != "mtp" or not quantization:
-        return
-    static = target.json["quantization_config"].get("activation_scheme") == "static"
-    if type(quantization) is not BlockFp8 or static:
-        raise UserError(
-            f"An MTP layer is exported in its target's weight format, and this {quantization.name} is not "
-            "written. Use the publisher's block FP8 or BF16 release of the target."
-        )
-    if target.has_listing and not ships_mtp(target):
-        raise UserError(
-            f"{target.files.name} is quantised and lacks its MTP layer, so nothing says which of the layer's "
-            "tensors an engine expects in FP8. Use a release that has the layer."
-        )
+class MtpFiles(EagleOrMtpFiles):
+    """An MTP layer: the layer after the target's last, in the target's files or in a folder of its own."""
+
+    @classmethod
+    def recognises(cls, files: ModelFiles) -> bool:
+        given = files.optional_json(cls.config_file)
+        return bool(given.get("num_nextn_predict_layers")) and not _OTHER_DRAFTER.search(architecture(given))
+
+    @cached_property
+    def config(self) -> HeadConfig:
+        source, target, name = self.source, self.target, self.source.files.name
+        count = source.json.get("num_nextn_predict_layers") or 0
+        if count != 1:
+            raise UserError(
+                f"{name} has {count or 'no'} MTP layers, and one is needed: DeepSeek-V3 and later, "
+                "and GLM, have it. An EAGLE-3 head can be trained for any target."
+            )
+        if source is target and target.has_listing and not ships_mtp(target):
+            raise UserError(f"The config of {name} names an MTP layer, but its weights hold none.")
+        given = {key: value for key, value in source.json.items() if key not in _NOT_COPIED}
+        given["num_hidden_layers"] = target.config.layers  # SGLang's own export says 1, and stores layer 0
+        config = mtp_config(self._runnable(parse_target_config(given, name)), target.config)
+        return replace(config, target_json=json.dumps(given))
+
+    @cached_property
+    def prefix(self) -> str:
+        is_layer_0 = "model.layers.0.eh_proj.weight" in self.source.file_of
+        return f"model.layers.{0 if is_layer_0 else self.target.config.layers}."
+
+    @staticmethod
+    def stored_name(name: str) -> str:
+        module, _, rest = name.removeprefix("layers.0.").partition(".")
+        return f"{_MTP_MODULES.get(module, module)}.{rest}"
+
+    def own_tensors(self) -> list[str]:
+        return [name for name in self.source.file_of if name.startswith(self.prefix)]
+
+    @classmethod
+    def contents(
+        cls, head: Head, dtype: torch.dtype, target: ModelWeights | None
+    ) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        prefix = f"model.layers.{head.config.aux_layers[0]}."
+        tensors = cls._tensors(head, prefix, dtype if target else None)
+        config = json.loads(head.config.target_json) | {
+            VERSION_KEY: FORMAT_VERSION,
+            "torch_dtype": dtype_name(dtype),
+        }
+        if target:
+            config |= _store_like(target, tensors, prefix)
+        return config, tensors
+
+    @classmethod
+    def export_obstacle(cls, target: ModelWeights) -> str | None:
+        quantization = target.config.quantization
+        if not quantization:
+            return None
+        static = target.json["quantization_config"].get("activation_scheme") == "static"
+        if type(quantization) is not BlockFp8 or static:
+            return (
+                f"An MTP layer is exported in its target's weight format, and this {quantization.name} is "
+                "not written. Use the publisher's block FP8 or BF16 release of the target."
+            )
+        if target.has_listing and not ships_mtp(target):
+            return (
+                f"{target.files.name} is quantised and lacks its MTP layer, so nothing says which of the "
+                "layer's tensors an engine expects in FP8. Use a release that has the layer."
+            )
+        return None
 
 
 def _store_like(target: ModelWeights, tensors: dict[str, Tensor], prefix: str) -> dict[str, Any]:
@@ -180,28 +253,6 @@ def _store_like(target: ModelWeights, tensors: dict[str, Tensor], prefix: str) -
     return {"quantization_config": given} if given else {}
 
 
-def _prefix(config: HeadConfig) -> str:
-    return "model." if config.kind == "eagle" else f"model.layers.{config.aux_layers[0]}."
-
-
-def _shapes(config: HeadConfig) -> dict[str, Tensor]:
+def _meta_weights(config: HeadConfig) -> dict[str, Tensor]:
     shapes = stored_shapes(config)
     return {name: torch.empty(shape, device="meta") for name, shape in shapes.items() if name != LM_HEAD}
-
-
-def _pieces(config: HeadConfig, weights: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
-    """Views of the head's `weights`, under the names of a plain language model."""
-    pieces = {}
-    for name, weight in weights.items():
-        if config.kind == "mtp":
-            module, _, rest = name.removeprefix("layers.0.").partition(".")
-            name = f"{_MTP_MODULES.get(module, module)}.{rest}"
-        if weight.ndim < 3:
-            pieces[prefix + name] = weight
-            continue
-        experts, _, stacked = name.rpartition(".")
-        parts = stacked.removesuffix("_proj").split("_")  # gate and up, or down
-        for number, expert in enumerate(weight):
-            for part, piece in zip(parts, expert.chunk(len(parts)), strict=True):
-                pieces[f"{prefix}{experts}.{number}.{part}_proj.weight"] = piece
-    return pieces

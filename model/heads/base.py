@@ -4,6 +4,8 @@ Row t pairs the target's state at position t with token t + 1, has position t, a
 Each further draft step feeds the row its own output and the next token, one position later.
 """
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor, nn
 
@@ -20,16 +22,18 @@ _INITIAL_DEVIATION = 0.02
 
 
 class HeadLayer(nn.Module):
-    def __init__(self, config: HeadConfig, index: int) -> None:
+    """A decoder layer. With `reads_token`, attention takes the token's embedding beside the stream."""
+
+    def __init__(self, config: HeadConfig, index: int, reads_token: bool = False) -> None:
         super().__init__()
         hidden, eps, shape = config.hidden_size, config.rms_norm_eps, config.attention
         self.input_layernorm = RMSNorm(hidden, eps)
-        if config.kind == "eagle3":
+        if reads_token:
             self.hidden_norm = RMSNorm(hidden, eps)
         self.self_attn = (
             SparseMLA(shape, config.index, index, hidden, config.rope, eps)
             if config.index
-            else MLA(shape, hidden * (2 if config.kind == "eagle3" else 1), hidden, config.rope, eps)
+            else MLA(shape, hidden * (2 if reads_token else 1), hidden, config.rope, eps)
         )
         self.post_attention_layernorm = RMSNorm(hidden, eps)
         self.mlp = (
@@ -48,13 +52,21 @@ class Head(nn.Module):
     embedding: Tensor  # the target's, frozen
     vocabulary: Tensor  # the target id of each draft id
 
-    def __init__(self, config: HeadConfig, embedding: Tensor, vocabulary: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        config: HeadConfig,
+        embedding: Tensor,
+        vocabulary: Tensor | None,
+        fc: Linear,
+        layers: Iterable[HeadLayer],
+    ) -> None:
+        """The order of registration below is the order in which a seed fills the weights."""
         super().__init__()
         self.config = config
         hidden = config.hidden_size
         self.rope = Rope(config.rope, config.attention.rope_width, interleaved=True)
-        self.fc = Linear((len(config.aux_layers) if config.kind == "eagle3" else 2) * hidden, hidden)
-        self.layers = nn.ModuleList(HeadLayer(config, index) for index in range(config.layers))
+        self.fc = fc
+        self.layers = nn.ModuleList(layers)
         self.norm = RMSNorm(hidden, config.rms_norm_eps)
         self.lm_head = Linear(hidden, config.draft_vocab_size)
         if vocabulary is None:

@@ -10,7 +10,7 @@ from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.layers.rope import RopeConfig, Yarn
 from eagle3_mla.model.layers.sparse_mla import IndexConfig, layer_cache
 from eagle3_mla.model.target.config import TargetConfig
-from eagle3_mla.recipe.draft import HeadKind
+from eagle3_mla.recipe.draft import KindName
 
 # (nope, rope, value) widths for which the engines have GPU prefill kernels.
 KERNEL_WIDTHS = ((128, 64, 128), (192, 64, 256), (64, 64, 128))
@@ -32,7 +32,7 @@ class HeadConfig:
     fc_norm: bool
     norm_output: bool
     mla_target: bool  # SGLang numbers the layers of other targets differently
-    kind: HeadKind = "eagle3"
+    kind: KindName = "eagle3"
     layers: int = 1
     experts: ExpertsConfig | None = None
     index: IndexConfig | None = None
@@ -144,13 +144,12 @@ def derive_eagle_config(target: TargetConfig, layers: int = 1, experts: bool = F
         experts=routing if experts else None,
         layers=layers,
     )
-    return final_state_config("eagle", model, target)
+    return eagle_config(model, target)
 
 
-def final_state_config(kind: HeadKind, model: TargetConfig, target: TargetConfig) -> HeadConfig:
-    """An EAGLE head with the layers of `model`, or an MTP layer like the last layers of `model`."""
+def eagle_config(model: TargetConfig, target: TargetConfig) -> HeadConfig:
+    """An EAGLE head with the layers of `model`."""
     assert isinstance(model.attention, MLAShape)
-    mtp = kind == "mtp"
     return HeadConfig(
         hidden_size=model.hidden_size,
         intermediate_size=model.intermediate_size,
@@ -164,10 +163,20 @@ def final_state_config(kind: HeadKind, model: TargetConfig, target: TargetConfig
         fc_norm=False,
         norm_output=True,
         mla_target=isinstance(target.attention, MLAShape),
-        kind=kind,
-        layers=1 if mtp else model.layers,
-        experts=replace(model.experts, first_layer=0) if mtp and model.experts else model.experts,
-        index=replace(model.index, pattern="F") if mtp and model.index else None,  # IndexCache spares it
+        kind="eagle",
+        layers=model.layers,
+        experts=model.experts,
+    )
+
+
+def mtp_config(model: TargetConfig, target: TargetConfig) -> HeadConfig:
+    """One layer like the last of `model`. It always runs its own indexer, even under IndexCache."""
+    return replace(
+        eagle_config(model, target),
+        kind="mtp",
+        layers=1,
+        experts=model.experts and replace(model.experts, first_layer=0),
+        index=model.index and replace(model.index, pattern="F"),
     )
 
 
@@ -183,18 +192,3 @@ def _attention_shape(target: TargetConfig) -> MLAShape:
 
 def streams_exist(aux_layers: Sequence[int], target: TargetConfig) -> bool:
     return len(set(aux_layers) & set(range(target.layers))) == len(aux_layers)
-
-
-def check_fit(head: HeadConfig, target: TargetConfig, head_name: str, target_name: str) -> None:
-    faults = []
-    if head.hidden_size != target.hidden_size:
-        faults.append(f"its hidden size is {head.hidden_size} and the target's is {target.hidden_size}")
-    if head.vocab_size != target.vocab_size:
-        faults.append(f"its vocabulary has {head.vocab_size} tokens and the target's has {target.vocab_size}")
-    if head.kind == "eagle3" and not streams_exist(head.aux_layers, target):
-        faults.append(f"it reads the layers {list(head.aux_layers)} and the target has {target.layers}")
-    if faults:
-        raise UserError(
-            f"The head {head_name} does not fit the target {target_name}: {'; '.join(faults)}. "
-            "Use the target that it was trained for."
-        )

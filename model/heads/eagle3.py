@@ -4,8 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from eagle3_mla.model.heads.base import Head
+from eagle3_mla.model.heads.base import Head, HeadLayer
 from eagle3_mla.model.heads.config import HeadConfig
+from eagle3_mla.model.layers.linear import Linear
 from eagle3_mla.model.layers.norm import RMSNorm
 
 
@@ -13,7 +14,8 @@ class Eagle3DeepseekV2ForCausalLM(Head):
     """Its parameters have the names that the engines load. The token enters through attention alone."""
 
     def __init__(self, config: HeadConfig, embedding: Tensor, vocabulary: Tensor | None = None) -> None:
-        super().__init__(config, embedding, vocabulary)
+        fc = Linear(len(config.aux_layers) * config.hidden_size, config.hidden_size)
+        super().__init__(config, embedding, vocabulary, fc, [HeadLayer(config, 0, reads_token=True)])
         count = len(config.aux_layers) * config.fc_norm
         self.fc_norm = nn.ModuleList(RMSNorm(config.hidden_size, config.rms_norm_eps) for _ in range(count))
 

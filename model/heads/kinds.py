@@ -1,24 +1,89 @@
-"""The kinds of head, and building one."""
+"""The kinds of head. Code asks a kind for a property, and never compares it with a name."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from operator import attrgetter
 
 import torch
 from torch import Tensor
 
 from eagle3_mla.model.heads.base import Head
-from eagle3_mla.model.heads.config import HeadConfig
+from eagle3_mla.model.heads.config import HeadConfig, derive_eagle_config, derive_head_config
 from eagle3_mla.model.heads.eagle import EagleHead
 from eagle3_mla.model.heads.eagle3 import Eagle3DeepseekV2ForCausalLM
 from eagle3_mla.model.heads.mtp import MtpHead
+from eagle3_mla.model.target.config import TargetConfig
+from eagle3_mla.recipe.draft import DraftSettings, KindName
 
-_CLASSES = {"eagle3": Eagle3DeepseekV2ForCausalLM, "eagle": EagleHead, "mtp": MtpHead}
+EMBEDDING, LM_HEAD = "embed_tokens.weight", "lm_head.weight"
+TARGETS_OWN = "mtp"  # given in place of a head's name, it means the MTP layer that the target ships
+
+
+@dataclass(frozen=True)
+class HeadKind:
+    name: KindName
+    title: str
+    build: Callable[[HeadConfig, Tensor, Tensor | None], Head]
+    # The config of a new head, given the size of its vocabulary. None if the kind is only ever fine-tuned.
+    derive_config: Callable[[TargetConfig, DraftSettings, int], HeadConfig] | None
+    # The `draft` keys that fix the head's shape, and their values for a given head. Fine-tuning keeps these.
+    shape_keys: Mapping[str, Callable[[HeadConfig], object]]
+    other_keys: tuple[str, ...]  # the other `draft` keys that apply to this kind and not to every kind
+    reads_aux_states: bool = False  # from several layers of the target; otherwise its final state alone
+    own_output_head: bool = False  # which can be pruned; otherwise the engines give it the target's
+    exported_tables: int = 0  # copies of the target's embedding and output head in its export
+    exported_like_target: bool = False  # in the target's quantisation, whatever the export dtype
+    part_of_target: bool = False  # the target ships one, which fine-tuning starts from and has to beat
+    has_fitted_start: bool = False  # first weights can come from a regression
+    takes_corrections: bool = False  # `check` tries other readings of its config, and `export` applies them
+
+    def takes(self, key: str) -> bool:
+        return key in self.shape_keys or key in self.other_keys
+
+
+_EAGLE3 = HeadKind(
+    "eagle3",
+    "EAGLE-3 draft head",
+    Eagle3DeepseekV2ForCausalLM,
+    derive_config=lambda target, draft, vocab_size: derive_head_config(
+        target, vocab_size, draft.aux_layers, draft.fc_norm, draft.norm_output
+    ),
+    shape_keys={key: attrgetter(key) for key in ("aux_layers", "fc_norm", "norm_output")},
+    other_keys=("new_vocabulary", "output_head"),
+    reads_aux_states=True,
+    own_output_head=True,
+    exported_tables=1,
+    has_fitted_start=True,
+    takes_corrections=True,
+)
+_EAGLE = HeadKind(
+    "eagle",
+    "EAGLE draft head",
+    EagleHead,
+    derive_config=lambda target, draft, _: derive_eagle_config(target, draft.layers, draft.experts),
+    shape_keys={"layers": attrgetter("layers"), "experts": lambda config: config.experts is not None},
+    other_keys=("freeze_experts",),
+)
+_MTP = HeadKind(
+    "mtp",
+    "MTP layer",
+    MtpHead,
+    derive_config=None,
+    shape_keys={},
+    other_keys=("freeze_experts",),
+    exported_tables=2,
+    exported_like_target=True,
+    part_of_target=True,
+)
+KINDS: Mapping[KindName, HeadKind] = {kind.name: kind for kind in (_EAGLE3, _EAGLE, _MTP)}
+
+
+def kind_of(head: HeadConfig | DraftSettings) -> HeadKind:
+    return KINDS[head.kind]
 
 
 def build_head(config: HeadConfig, embedding: Tensor, vocabulary: Tensor | None = None) -> Head:
-    return _CLASSES[config.kind](config, embedding, vocabulary)
-
-
-EMBEDDING, LM_HEAD = "embed_tokens.weight", "lm_head.weight"
+    return kind_of(config).build(config, embedding, vocabulary)
 
 
 def stored_shapes(config: HeadConfig) -> dict[str, tuple[int, ...]]:

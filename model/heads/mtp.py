@@ -4,8 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from eagle3_mla.model.heads.base import Head
+from eagle3_mla.model.heads.base import Head, HeadLayer
 from eagle3_mla.model.heads.config import HeadConfig
+from eagle3_mla.model.layers.linear import Linear
 from eagle3_mla.model.layers.norm import RMSNorm
 
 
@@ -13,7 +14,9 @@ class MtpHead(Head):
     """The multi-token prediction layer of DeepSeek and GLM."""
 
     def __init__(self, config: HeadConfig, embedding: Tensor, vocabulary: Tensor | None = None) -> None:
-        super().__init__(config, embedding, vocabulary)
+        fc = Linear(2 * config.hidden_size, config.hidden_size)  # reads the token's embedding and the state
+        layers = [HeadLayer(config, index) for index in range(config.layers)]
+        super().__init__(config, embedding, vocabulary, fc, layers)
         self.enorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.hnorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
 

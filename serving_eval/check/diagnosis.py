@@ -1,6 +1,5 @@
 """Checking any MLA head against its target: first its files, then how well its weights fit its config."""
 
-import json
 import math
 from dataclasses import dataclass, field
 
@@ -8,12 +7,10 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import default_device, inference_dtype
 from eagle3_mla.model.head_files import eagle3_config as head_json
 from eagle3_mla.model.head_files.eagle3_layer_ids import sglang_layers, vllm_layers
-from eagle3_mla.model.head_files.eagle3_weights import DamagedWeights, HeadWeights
-from eagle3_mla.model.head_files.eagle_and_mtp import EagleOrMtpFiles
 from eagle3_mla.model.head_files.folder import head_kind, load_head
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.config import HeadConfig
-from eagle3_mla.model.heads.kinds import stored_shapes
+from eagle3_mla.model.heads.kinds import kind_of, stored_shapes
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.serving_eval.check.misreadings import (
@@ -25,11 +22,9 @@ from eagle3_mla.serving_eval.check.misreadings import (
     measure_fits,
 )
 from eagle3_mla.serving_eval.check.sample_states import LABELS, Probe, probe_states
-from eagle3_mla.serving_eval.engines.commands import ENGINES, ServeOptions, target_as_trained
-from eagle3_mla.serving_eval.engines.eagle3_config_rules import config_findings
-from eagle3_mla.serving_eval.engines.eagle3_weight_rules import weight_findings
-from eagle3_mla.serving_eval.engines.eagle_and_mtp_rules import stored_findings
-from eagle3_mla.serving_eval.engines.findings import Effect, Finding, misread, refused, verdict
+from eagle3_mla.serving_eval.engines.commands import ServeOptions, target_as_trained
+from eagle3_mla.serving_eval.engines.findings import ENGINES, Effect, Finding, misread, verdict
+from eagle3_mla.serving_eval.engines.rules import RULES
 
 _CPU_FLOPS = 2e13  # a few minutes: more is not spent unasked
 _HARDLY_ACCEPTED = 1.05
@@ -53,30 +48,9 @@ class Diagnosis:
 def check_files(head: str, target: str) -> Diagnosis:
     """Of the target it needs only the config; with its weights, the embedding is compared too."""
     kind, checkpoint = head_kind(head), target_as_trained(target, head)
-    if kind != "eagle3":
-        stored = EagleOrMtpFiles.open(kind, head, checkpoint)
-        launch = ServeOptions.of(checkpoint, stored.config)
-        return Diagnosis(head, target, stored.config, launch, stored_findings(stored, checkpoint))
-    files, config = ModelFiles(head), checkpoint.config
-    given = files.json("config.json")
-    described = head_json.describe_head(given, config, head)
-    launch = ServeOptions.of(checkpoint, described)
-    diagnosis = Diagnosis(head, target, described, launch, config_findings(given, described, config))
-    if json.detect_encoding(files.require("config.json").read_bytes()) != "utf-8":
-        problem = "config.json is not plain UTF-8: it has a byte order mark or another encoding."
-        diagnosis.findings.append(Finding(problem, refused()))
-    try:
-        weights = HeadWeights.read(files)
-    except DamagedWeights as error:
-        diagnosis.findings.append(Finding(str(error), refused(), "Fetch or write the weights again."))
-        return diagnosis
-    try:
-        shared = ModelWeights(target).shared_tensors()
-    except UserError as error:
-        shared = None
-        diagnosis.skipped.append(f"The embedding was not compared: {error}")
-    diagnosis.findings += weight_findings(given, described, weights, shared)
-    return diagnosis
+    found = RULES[kind.name].inspect(head, checkpoint)
+    launch = ServeOptions.of(checkpoint, found.config)
+    return Diagnosis(head, target, found.config, launch, found.findings, skipped=found.skipped)
 
 
 def check_acceptance(diagnosis: Diagnosis, probe: Probe) -> None:
@@ -101,7 +75,7 @@ def check_acceptance(diagnosis: Diagnosis, probe: Probe) -> None:
 def _measure(diagnosis: Diagnosis, head: Head, checkpoint: ModelWeights, probe: Probe) -> None:
     target, device = checkpoint.config, default_device()
     readings = [AS_CONFIGURED]
-    if head.config.kind == "eagle3":
+    if kind_of(head.config).takes_corrections:
         given = ModelFiles(diagnosis.head).json("config.json")
         engines_read = [vllm_layers(given, target), sglang_layers(given, target)]
         readings = likely_readings(head.config, target, engines_read, head_json.pairs_halves(given))

@@ -9,12 +9,14 @@ from eagle3_mla.manifest import fingerprint
 from eagle3_mla.model.head_files.eagle_and_mtp import is_targets_own
 from eagle3_mla.model.head_files.folder import read_head_config
 from eagle3_mla.model.heads.config import HeadConfig
+from eagle3_mla.model.heads.kinds import KINDS
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.tokenizer import has_own_tokenizer_code
-from eagle3_mla.recipe.draft import HeadKind
+from eagle3_mla.recipe.draft import KindName
 from eagle3_mla.recipe.run_record import find_origin
+from eagle3_mla.serving_eval.engines.findings import SGLANG, TENSORRT, VLLM
+from eagle3_mla.serving_eval.engines.rules import RULES
 
-VLLM, SGLANG, TENSORRT = ENGINES = ("vLLM", "SGLang", "TensorRT-LLM")
 _TENSORRT_OPTIONS = "eagle3-trtllm.yaml"
 
 
@@ -25,7 +27,7 @@ class ServeOptions:
     aux_layers: tuple[int, ...]
     remote_code: bool  # the tokenizers of Kimi and Moonlight are code
     sparse_target: bool = False
-    kind: HeadKind = "eagle3"
+    kind: KindName = "eagle3"
     overrides: str = ""  # JSON for the target's config: the IndexCache that the head was trained with
 
     @classmethod
@@ -68,16 +70,17 @@ def serve_commands(
     TensorRT-LLM gets a command for EAGLE-3 heads only.
     """
     launch = launch or ServeOptions.read(target, head)
-    own = launch.kind == "mtp" and is_targets_own(head)
-    chain = {"method": launch.kind, **({} if own else {"model": head}), "num_speculative_tokens": depth}
+    rules, own = RULES[launch.kind], KINDS[launch.kind].part_of_target and is_targets_own(head)
+    chain = {"method": rules.vllm_method, **({} if own else {"model": head}), "num_speculative_tokens": depth}
     vllm = ["vllm", "serve", target, "--speculative-config", json.dumps(chain, ensure_ascii=False)]
-    renaming, name = _under_sglangs_name(head) if launch.kind == "eagle" else ("", head)
+    renaming, name = _under_sglangs_name(head) if rules.sglang_reads_the_path else ("", head)
     sglang = ["python", "-m", "sglang.launch_server", "--model-path", target]
-    sglang += ["--speculative-algorithm", "EAGLE3" if launch.kind == "eagle3" else "EAGLE"]
+    sglang += ["--speculative-algorithm", rules.sglang_algorithm]
     sglang += [] if own else ["--speculative-draft-model-path", name]
     sglang += ["--speculative-num-steps", str(depth), "--speculative-eagle-topk", str(topk)]
     sglang += ["--speculative-num-draft-tokens", str(tree_tokens or depth * topk + 1)]
-    if launch.sparse_target and launch.kind != "mtp":  # the target's back end takes no dense attention
+    if launch.sparse_target and not KINDS[launch.kind].part_of_target:
+        # The head's attention is dense, which the back end of a sparse target does not run.
         sglang += ["--speculative-draft-attention-backend", "triton"]
     tensorrt = ["trtllm-serve", target, "--extra_llm_api_options", _TENSORRT_OPTIONS]
     if launch.overrides:
@@ -88,7 +91,7 @@ def serve_commands(
         sglang.append("--trust-remote-code")
         tensorrt.append("--trust_remote_code")
     commands = {VLLM: shlex.join(vllm), SGLANG: renaming + shlex.join(sglang)}
-    if launch.kind == "eagle3":
+    if rules.in_tensorrt:
         write_options = shlex.join(["printf", r"%s\n", _tensorrt_options(head, depth, launch)])
         commands[TENSORRT] = f"{write_options} > {_TENSORRT_OPTIONS} && {shlex.join(tensorrt)}"
     return commands

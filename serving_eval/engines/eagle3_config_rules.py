@@ -8,13 +8,22 @@ from eagle3_mla.model.head_files.eagle3_config import ALIAS, ARCHITECTURE, ENGIN
 from eagle3_mla.model.head_files.eagle3_layer_ids import sglang_layers, vllm_layer_count, vllm_layers
 from eagle3_mla.model.heads.config import HeadConfig, portable_scaling, streams_exist
 from eagle3_mla.model.layers.rope import Yarn
+from eagle3_mla.model.storage import mistral
 from eagle3_mla.model.target.config import TargetConfig
-from eagle3_mla.serving_eval.engines.commands import SGLANG, TENSORRT, VLLM
-from eagle3_mla.serving_eval.engines.findings import Finding, misread, refused, unconfirmed
+from eagle3_mla.serving_eval.engines.findings import (
+    SGLANG,
+    TENSORRT,
+    VLLM,
+    Finding,
+    misread,
+    refused,
+    unconfirmed,
+)
 from eagle3_mla.serving_eval.engines.shape_rules import RETRAIN, shape_findings
 
 Json = Mapping[str, Any]
 
+_NO_EAGLE3_IN_VLLM = ("glm4_moe_lite",)
 _REWRITTEN_TO_MTP = ("deepseek_v3", "deepseek_v32", "glm_moe_dsa")
 # Keys that come along when a target's config is copied, and what their mere presence does.
 _LEFTOVERS = {
@@ -30,6 +39,7 @@ def config_findings(given: Json, head: HeadConfig, target: TargetConfig) -> list
     """`head` is what `given` describes."""
     return [
         *_names(given),
+        *_support(head, target),
         *shape_findings(head, target, given.get("target_hidden_size")),
         *_layer_ids(given, head, target),
         *_rope(given, head, target),
@@ -49,6 +59,17 @@ def _names(given: Json) -> Iterator[Finding]:
         yield Finding(f"model_type is {model_type}, not {MODEL_TYPE}.", unconfirmed(SGLANG, TENSORRT))
     elif model_type != MODEL_TYPE:
         yield Finding(f"model_type is {model_type}, not {MODEL_TYPE}.", refused())
+
+
+def _support(head: HeadConfig, target: TargetConfig) -> Iterator[Finding]:
+    if head.attention.q_lora_rank is None:
+        yield Finding("q_lora_rank is null, and no engine loads such a head.", refused(), RETRAIN)
+    if target.model_type == mistral.TYPE:
+        problem = "Mistral Large 3 is served with EAGLE heads, and no EAGLE-3 head has been tried beside it."
+        yield Finding(problem, unconfirmed(), "draft.kind=eagle trains the usual kind.", of_target=True)
+    if target.model_type in _NO_EAGLE3_IN_VLLM:
+        problem = f"vLLM takes no EAGLE-3 head for a {target.model_type} target."
+        yield Finding(problem, refused(VLLM), "Serve it with SGLang.", of_target=True)
 
 
 def _layer_ids(given: Json, head: HeadConfig, target: TargetConfig) -> Iterator[Finding]:

@@ -11,8 +11,16 @@ from eagle3_mla.model.head_files.eagle3_weights import HeadWeights, is_copy, wei
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.heads.kinds import EMBEDDING, LM_HEAD
 from eagle3_mla.model.target.checkpoint import SharedTensors
-from eagle3_mla.serving_eval.engines.commands import SGLANG, TENSORRT, VLLM
-from eagle3_mla.serving_eval.engines.findings import EXPORT, Finding, misread, refused, unconfirmed
+from eagle3_mla.serving_eval.engines.findings import (
+    EXPORT,
+    SGLANG,
+    TENSORRT,
+    VLLM,
+    Finding,
+    misread,
+    refused,
+    unconfirmed,
+)
 
 _FROM_SOURCE = "Export it from its training checkpoint, or correct config.json if that is what is wrong."
 _MOST_LISTED = 6

@@ -7,8 +7,15 @@ from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.storage import mistral
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.config import TargetConfig
-from eagle3_mla.serving_eval.engines.commands import SGLANG, TENSORRT, VLLM
-from eagle3_mla.serving_eval.engines.findings import Finding, misread, refused, unconfirmed
+from eagle3_mla.serving_eval.engines.findings import (
+    SGLANG,
+    TENSORRT,
+    VLLM,
+    Finding,
+    misread,
+    refused,
+    unconfirmed,
+)
 from eagle3_mla.serving_eval.engines.shape_rules import RETRAIN, shape_findings
 
 _LISTED_FAULTS = 8
@@ -16,33 +23,39 @@ _SGLANG_LENGTH = 128_000  # without a max_seq_len
 _FETCH = "Fetch the head again, or export it from its training checkpoint."
 
 
-def kind_findings(head: HeadConfig, target: TargetConfig) -> Iterator[Finding]:
-    """Those that are known before the head has any files."""
-    yield from shape_findings(head, target)
-    yield Finding(f"No {head.kind} head has been checked against TensorRT-LLM.", unconfirmed(TENSORRT), "")
-    if head.kind == "eagle":
-        yield Finding("vLLM 0.32 fails to load any head of this kind.", fix="Use vLLM 0.35 or later.")
-    if head.kind == "eagle" and target.model_type != mistral.TYPE:
+def eagle_findings(head: HeadConfig, target: TargetConfig) -> Iterator[Finding]:
+    yield from _either_kind(head, target)
+    yield Finding("vLLM 0.32 fails to load any head of this kind.", fix="Use vLLM 0.35 or later.")
+    if target.model_type != mistral.TYPE:
         problem = "The engines' class for this head is meant for Mistral Large 3."
         yield Finding(problem, unconfirmed(), "draft.kind=eagle3 suits this target.", of_target=True)
-    if head.kind == "eagle" and head.experts and not head.experts.shared:
+    if head.experts and not head.experts.shared:
         yield Finding("Without a shared expert, the engines take the head for a Mixtral.", refused(), RETRAIN)
-    if head.kind == "mtp" and target.model_type == "glm4_moe_lite":
+
+
+def mtp_findings(head: HeadConfig, target: TargetConfig) -> Iterator[Finding]:
+    yield from _either_kind(head, target)
+    if target.model_type == "glm4_moe_lite":
         problem = "For this target, vLLM feeds later draft steps the state before the final norm, not after."
         fix = "Its first draft is the trained one. SGLang drafts as it was trained throughout."
         yield Finding(problem, misread(VLLM), fix, of_target=True)
 
 
-def stored_findings(head: EagleOrMtpFiles, target: ModelWeights) -> list[Finding]:
+def _either_kind(head: HeadConfig, target: TargetConfig) -> Iterator[Finding]:
+    yield from shape_findings(head, target)
+    yield Finding(f"No {head.kind} head has been checked against TensorRT-LLM.", unconfirmed(TENSORRT), "")
+
+
+def _tensors(head: EagleOrMtpFiles) -> Iterator[Finding]:
     faults = head.faults()
-    findings = [Finding(f"{fault}.", misread(), _FETCH) for fault in faults[:_LISTED_FAULTS]]
+    yield from (Finding(f"{fault}.", misread(), _FETCH) for fault in faults[:_LISTED_FAULTS])
     if len(faults) > _LISTED_FAULTS:
-        findings.append(Finding(f"{len(faults) - _LISTED_FAULTS} more tensors are wrong.", misread(), _FETCH))
-    own = _eagle(head, target) if head.config.kind == "eagle" else _mtp(head, target)
-    return [*findings, *kind_findings(head.config, target.config), *own]
+        yield Finding(f"{len(faults) - _LISTED_FAULTS} more tensors are wrong.", misread(), _FETCH)
 
 
-def _eagle(head: EagleOrMtpFiles, target: ModelWeights) -> Iterator[Finding]:
+def stored_eagle_findings(head: EagleOrMtpFiles, target: ModelWeights) -> Iterator[Finding]:
+    yield from _tensors(head)
+    yield from eagle_findings(head.config, target.config)
     own, targets = (
         each.files.optional_json(mistral.PARAMS).get("max_seq_len") or _SGLANG_LENGTH
         for each in (head.source, target)
@@ -54,7 +67,9 @@ def _eagle(head: EagleOrMtpFiles, target: ModelWeights) -> Iterator[Finding]:
         yield Finding(f"{mistral.PARAMS} has no llama_4_scaling, which is demanded.", effects)
 
 
-def _mtp(head: EagleOrMtpFiles, target: ModelWeights) -> Iterator[Finding]:
+def stored_mtp_findings(head: EagleOrMtpFiles, target: ModelWeights) -> Iterator[Finding]:
+    yield from _tensors(head)
+    yield from mtp_findings(head.config, target.config)
     ours, theirs = head.source.config.quantization, target.config.quantization
     if ours != theirs:
         stored, wanted = (each.name if each else "16 or 32 bits" for each in (ours, theirs))

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 
-from eagle3_mla.serving_eval.engines.commands import ENGINES
+VLLM, SGLANG, TENSORRT = ENGINES = ("vLLM", "SGLang", "TensorRT-LLM")
 
 
 class Effect(IntEnum):

@@ -13,14 +13,11 @@ from eagle3_mla.model.heads.config import (
     prefill_kernels_take,
 )
 from eagle3_mla.model.layers.mla import MLAShape
-from eagle3_mla.model.storage import mistral
 from eagle3_mla.model.target.config import TargetConfig
-from eagle3_mla.serving_eval.engines.commands import SGLANG, TENSORRT, VLLM
-from eagle3_mla.serving_eval.engines.findings import Finding, refused, unconfirmed
+from eagle3_mla.serving_eval.engines.findings import SGLANG, TENSORRT, VLLM, Finding, refused, unconfirmed
 
 RETRAIN = "No export can change that: train a new head."
 _USE_HERE = "The head still works in eval-accept."
-_NO_EAGLE3_IN_VLLM = ("glm4_moe_lite",)
 _PARALLEL_SIZES = (2, 4, 8, 16)
 
 
@@ -36,14 +33,6 @@ def shape_findings(
         if heads != targets:
             problem = f"The head was made for a {name} of {heads}, and the target's is {targets}."
             yield Finding(problem, refused(), "Use the target that the head was trained for.")
-    if head.attention.q_lora_rank is None and head.kind == "eagle3":
-        yield Finding("q_lora_rank is null, and no engine loads such a head.", refused(), RETRAIN)
-    if target.model_type == mistral.TYPE and head.kind == "eagle3":
-        problem = "Mistral Large 3 is served with EAGLE heads, and no EAGLE-3 head has been tried beside it."
-        yield Finding(problem, unconfirmed(), "draft.kind=eagle trains the usual kind.", of_target=True)
-    if target.model_type in _NO_EAGLE3_IN_VLLM and head.kind == "eagle3":
-        problem = f"vLLM takes no EAGLE-3 head for a {target.model_type} target."
-        yield Finding(problem, refused(VLLM), "Serve it with SGLang.", of_target=True)
     if isinstance(target.attention, MLAShape):
         yield from _kernels(head.attention, target.attention)
     else:

@@ -14,7 +14,8 @@ from eagle3_mla.model.kernels.experts import has_grouped_kernel
 from eagle3_mla.model.layers.experts import RoutedExperts
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.loading import load_target
-from eagle3_mla.serving_eval.engines.commands import SGLANG, ServeOptions, serve_commands
+from eagle3_mla.serving_eval.engines.commands import ServeOptions, serve_commands
+from eagle3_mla.serving_eval.engines.findings import SGLANG
 from eagle3_mla.serving_eval.evaluate.round_time import time_round
 from eagle3_mla.serving_eval.evaluate.side_by_side import (
     HeadUnderTest,

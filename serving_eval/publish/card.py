@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from eagle3_mla.model.heads.config import HeadConfig
+from eagle3_mla.model.heads.kinds import kind_of
 from eagle3_mla.model.layers.rope import Yarn
 from eagle3_mla.recipe.run_record import WITHHELD
 from eagle3_mla.serving_eval.engines.commands import ServeOptions, serve_commands
@@ -16,7 +17,6 @@ from eagle3_mla.serving_eval.publish.card_results import CardResults
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
 PLOT = "acceptance.png"
-_KINDS = {"eagle3": "EAGLE-3 draft head", "eagle": "EAGLE draft head", "mtp": "MTP layer"}
 _UNNAMED_TARGET = "TARGET"
 
 
@@ -57,7 +57,7 @@ class Card:
         yield f"# {_plain(self.repo.partition('/')[2])}"
         named = f"[{_plain(self.target)}](https://huggingface.co/{self.target})" if self.target else None
         yield (
-            f"An {_KINDS[self.head.kind]} with MLA for {named or 'a target that is not on the Hub'}. "
+            f"An {kind_of(self.head).title} with MLA for {named or 'a target that is not on the Hub'}. "
             "It is no model of its own: an engine runs it beside the target for speculative decoding."
         )
 
@@ -105,10 +105,11 @@ class Card:
     def _shape(self) -> Iterator[str]:
         head, attention, yarn = self.head, self.head.attention, self.head.rope.scaling
         widths = (attention.kv_lora_rank, attention.nope_width, attention.rope_width, attention.value_width)
-        eagle3 = head.kind == "eagle3"
+        kind = kind_of(head)
         rows = {
-            "Aux layers (the stream entering each)": eagle3 and ", ".join(map(str, head.aux_layers)),
-            "Layers": not eagle3 and head.layers,
+            "Aux layers (the stream entering each)": kind.reads_aux_states
+            and ", ".join(map(str, head.aux_layers)),
+            "Layers": kind.takes("layers") and head.layers,
             "Routed experts": head.experts and f"{head.experts.active} of {head.experts.routed}",
             "Draft vocabulary": f"{head.draft_vocab_size:,} of {head.vocab_size:,} tokens",
             "Hidden size": head.hidden_size,
@@ -116,7 +117,7 @@ class Card:
             "Latent, nope, rope and value sizes": ", ".join(map(str, widths)),
             "RoPE": f"base {head.rope.theta:,.0f}"
             + (f", YaRN {yarn.factor:g}" if isinstance(yarn, Yarn) else ""),
-            "fc_norm, norm_output": eagle3 and f"{head.fc_norm}, {head.norm_output}".lower(),
+            "fc_norm, norm_output": kind.takes("fc_norm") and f"{head.fc_norm}, {head.norm_output}".lower(),
         }
         yield "## The head"
         yield _table("Setting", rows)

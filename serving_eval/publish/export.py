@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import get_args
 
 import numpy as np
 import torch
@@ -21,14 +20,13 @@ from eagle3_mla.model.devices import dtype_name
 from eagle3_mla.model.head_files.corrections import Correction
 from eagle3_mla.model.head_files.d2t import MapKind
 from eagle3_mla.model.head_files.eagle3_config import pairs_halves
-from eagle3_mla.model.head_files.eagle_and_mtp import check_writable
-from eagle3_mla.model.head_files.folder import file_names, load_head, write_head_files
+from eagle3_mla.model.head_files.folder import check_writable, file_names, load_head, write_head_files
 from eagle3_mla.model.heads.base import Head
+from eagle3_mla.model.heads.kinds import KINDS, kind_of
 from eagle3_mla.model.heads.vocabulary import with_vocabulary
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.tokenizer import load_tokenizer, stop_tokens
-from eagle3_mla.recipe.draft import HeadKind
 from eagle3_mla.recipe.run_record import ORIGIN, Origin, absolute, find_origin
 
 
@@ -53,7 +51,7 @@ def export_head(source: str, target: str, folder: Path, settings: ExportSettings
     checkpoint = ModelWeights(target)
     head = load_head(source, checkpoint, d2t=settings.d2t, experts_dtype=settings.dtype)
     correction = settings.correction
-    if head.config.kind == "eagle3" and correction.halves == pairs_halves(
+    if kind_of(head.config).takes_corrections and correction.halves == pairs_halves(
         ModelFiles(source).json("config.json")
     ):
         correction = replace(correction, halves=None)  # it was loaded that way
@@ -83,7 +81,7 @@ def _check_destination(source: str, folder: Path, overwrite: bool) -> None:
     present = {path.name for path in folder.glob("*")}
     if not present and folder.resolve() == Path.cwd():
         raise UserError("An export needs a folder of its own, not the current one. Choose another --out.")
-    exports = [{*file_names(kind), ORIGIN.path(folder).name} for kind in get_args(HeadKind)]
+    exports = [{*file_names(kind), ORIGIN.path(folder).name} for kind in KINDS.values()]
     if present and present not in exports:
         raise UserError(f"{folder} is not empty, and not an earlier export. Choose another --out.")
     if present and not overwrite:
@@ -91,7 +89,7 @@ def _check_destination(source: str, folder: Path, overwrite: bool) -> None:
 
 
 def _pruned(head: Head, checkpoint: ModelWeights, pruning: Pruning) -> Head:
-    if head.config.kind != "eagle3":
+    if not kind_of(head.config).own_output_head:
         raise UserError(
             f"Engines give an {head.config.kind} head the target's output head, so it has none to prune."
         )

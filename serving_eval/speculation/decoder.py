@@ -8,6 +8,7 @@ from torch import Tensor
 from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder
 from eagle3_mla.model.head_files.folder import load_head
 from eagle3_mla.model.heads.base import Head
+from eagle3_mla.model.heads.kinds import kind_of
 from eagle3_mla.model.layers.cache import Cache
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.model import Target
@@ -20,7 +21,7 @@ def load_head_beside(head: str | Path, checkpoint: ModelWeights, target: Target)
     """Frozen, on the target's device, in its dtype and sharing its embedding."""
     model = load_head(head, checkpoint, target.dtype)
     model.embedding = target.embedding.detach()
-    if model.config.kind != "eagle3":
+    if not kind_of(model.config).own_output_head:
         model.lm_head = target.lm_head
     return model.to(target.device).requires_grad_(False)
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from eagle3_mla.serving_eval.check.diagnosis import check_files
-from eagle3_mla.serving_eval.engines.commands import SGLANG, serve_commands
-from eagle3_mla.serving_eval.engines.findings import Effect, verdict
+from eagle3_mla.serving_eval.engines.commands import serve_commands
+from eagle3_mla.serving_eval.engines.findings import SGLANG, Effect, verdict
 from tests.engines.ours import DEPTH, in_eval_accept, prompt_ids
 from tests.engines.processes import case_runner
 from tests.engines.trained import CASES, CUSTOM_LAYERS, DEFAULT, copied, nemo_exported, train

@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 
 from eagle3_mla.cli import main
 from eagle3_mla.serving_eval.check.diagnosis import check_files
-from eagle3_mla.serving_eval.engines.commands import VLLM, serve_commands
-from eagle3_mla.serving_eval.engines.findings import Effect, verdict
+from eagle3_mla.serving_eval.engines.commands import serve_commands
+from eagle3_mla.serving_eval.engines.findings import VLLM, Effect, verdict
 from tests.engines.ours import DEPTH, NEW_TOKENS, in_eval_accept, prompt_ids, run_eval_accept
 from tests.engines.processes import case_runner, engine_python, running, wait_until
 from tests.engines.trained import CASES, CUSTOM_LAYERS, DEFAULT, copied, nemo_exported, train

@@ -17,11 +17,10 @@ from eagle3_mla.data.prepare.draft_vocabulary import (
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import default_device, training_dtype
-from eagle3_mla.model.head_files.eagle_and_mtp import TARGETS_OWN, check_writable
-from eagle3_mla.model.head_files.folder import load_head, read_head_config
+from eagle3_mla.model.head_files.folder import check_writable, load_head, read_head_config
 from eagle3_mla.model.heads.base import Head
-from eagle3_mla.model.heads.config import HeadConfig, derive_eagle_config, derive_head_config
-from eagle3_mla.model.heads.kinds import LM_HEAD, build_head
+from eagle3_mla.model.heads.config import HeadConfig
+from eagle3_mla.model.heads.kinds import KINDS, LM_HEAD, TARGETS_OWN, build_head, kind_of
 from eagle3_mla.model.heads.vocabulary import with_vocabulary
 from eagle3_mla.model.layers.experts import RoutedExperts
 from eagle3_mla.model.target.checkpoint import ModelWeights
@@ -30,16 +29,9 @@ from eagle3_mla.recipe import Recipe
 from eagle3_mla.recipe.draft import DraftSettings
 from eagle3_mla.recipe.run_record import record_run
 
-# The settings that only some kinds of head have.
-_KINDS_OF_SETTING = {
-    **dict.fromkeys(("aux_layers", "new_vocabulary", "fc_norm", "norm_output", "output_head"), ("eagle3",)),
-    **dict.fromkeys(("layers", "experts"), ("eagle",)),
-    "freeze_experts": ("eagle", "mtp"),
-}
-
 
 def starting_head(draft: DraftSettings) -> str | None:
-    return draft.init_from or (TARGETS_OWN if draft.kind == "mtp" else None)
+    return draft.init_from or (TARGETS_OWN if kind_of(draft).part_of_target else None)
 
 
 def head_config(recipe: Recipe, target: ModelWeights) -> HeadConfig:
@@ -48,43 +40,37 @@ def head_config(recipe: Recipe, target: ModelWeights) -> HeadConfig:
     size = draft_vocabulary_size(draft.vocab_size, target.config.vocab_size)
     if start:
         config = read_head_config(start, target)
-    elif draft.kind == "eagle":
-        config = derive_eagle_config(target.config, draft.layers, draft.experts)
     else:
-        config = derive_head_config(target.config, size, draft.aux_layers, draft.fc_norm, draft.norm_output)
+        derive = kind_of(draft).derive_config
+        assert derive, "a kind that cannot start anew has a starting head"
+        config = derive(target.config, draft, size)
     _check_settings(draft, config)
     check_writable(config, target)
     return replace(config, draft_vocab_size=size) if draft.new_vocabulary else config
 
 
 def _check_settings(draft: DraftSettings, config: HeadConfig) -> None:
-    defaults = DraftSettings()
-    for key, kinds in _KINDS_OF_SETTING.items():
-        if config.kind not in kinds and getattr(draft, key) != getattr(defaults, key):
+    kind = kind_of(config)
+    for key, default in DraftSettings():
+        takers = [each.name for each in KINDS.values() if each.takes(key)]
+        if takers and not kind.takes(key) and getattr(draft, key) != default:
             raise UserError(
-                f"draft.{key} is for {' and '.join(kinds)} heads, and this is an {config.kind} head."
+                f"draft.{key} is for {' and '.join(takers)} heads, and this is an {kind.name} head."
             )
-    if config.kind != "eagle3" and draft.vocab_size not in ("auto", "full"):
+    if not kind.own_output_head and draft.vocab_size not in ("auto", "full"):
         raise UserError(
             f"draft.vocab_size is for eagle3 heads: an {config.kind} head shares the target's output head."
         )
     if draft.freeze_experts and not (config.experts and starting_head(draft)):
         raise UserError("draft.freeze_experts is set, and this head has no experts that have been trained.")
-    for key, value in _shape_settings(config).items():
+    shape = {"kind": kind.name} | {key: value_in(config) for key, value_in in kind.shape_keys.items()}
+    for key, value in shape.items():
         wanted = getattr(draft, key)
         if draft.init_from and key in draft.model_fields_set and wanted not in (None, value):
             raise UserError(
                 f"draft.{key} is {json.dumps(wanted)}, but {draft.init_from} was trained with "
                 f"{json.dumps(value)}, which fine-tuning keeps. Set draft.{key} to that, or leave it out."
             )
-
-
-def _shape_settings(config: HeadConfig) -> dict[str, object]:
-    by_kind: dict[str, dict[str, object]] = {
-        "eagle3": {key: getattr(config, key) for key in ("aux_layers", "fc_norm", "norm_output")},
-        "eagle": {"layers": config.layers, "experts": config.experts is not None},
-    }
-    return {"kind": config.kind, **by_kind.get(config.kind, {})}
 
 
 def initial_head(recipe: Recipe, target: ModelWeights, tokens: TokenStore) -> Head:

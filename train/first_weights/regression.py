@@ -21,6 +21,7 @@ from eagle3_mla.data.prepare.draft_vocabulary import count_tokens
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.config import HeadConfig
+from eagle3_mla.model.heads.kinds import kind_of
 from eagle3_mla.model.ttt.pack import Pack
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.first_weights.algebra import normed, signed
@@ -39,7 +40,7 @@ _STATE_SIZE = 4.0  # of the residual stream: large enough that the first updates
 
 def wants_fitted_start(recipe: Recipe) -> bool:
     draft = recipe.draft
-    is_new = draft.kind == "eagle3" and not draft.init_from
+    is_new = kind_of(draft).has_fitted_start and not draft.init_from
     return recipe.train.start == "fitted" and is_new and draft.output_head != "random"
 
 

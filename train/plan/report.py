@@ -10,6 +10,7 @@ from eagle3_mla.console import human_bytes
 from eagle3_mla.data.capture.backends.choice import bytes_to_download, server_advice
 from eagle3_mla.model.devices import dtype_name
 from eagle3_mla.model.heads.config import kernels_take
+from eagle3_mla.model.heads.kinds import kind_of
 from eagle3_mla.model.machine import Memory, free_disk, same_disk
 from eagle3_mla.train.first_weights.head import starting_head
 from eagle3_mla.train.plan.needs import Plan
@@ -90,7 +91,7 @@ def _rows(plan: Plan) -> Iterator[tuple[str, str]]:
     sizes = f"{_count(plan.size.parameters)} parameters, {human_bytes(plan.size.stored_bytes)} in {weights}"
     yield "Target", f"{plan.recipe.target.model}: {config.layers} layers, {sizes}"
     reads = f"aux layers {list(plan.head.aux_layers)}"
-    reads = reads if plan.head.kind == "eagle3" else f"an {plan.head.kind} head on the final state"
+    reads = reads if kind_of(plan.head).reads_aux_states else f"an {plan.head.kind} head on the final state"
     yield (
         "Head",
         f"{_count(training.parameters)} parameters ({_count(training.trained)} trained), "

@@ -9,7 +9,7 @@ import torch
 from eagle3_mla.data.batches.schedule import steps_in_epoch, steps_in_run
 from eagle3_mla.model.devices import DTYPES
 from eagle3_mla.model.heads.config import HeadConfig
-from eagle3_mla.model.heads.kinds import build_head
+from eagle3_mla.model.heads.kinds import build_head, kind_of
 from eagle3_mla.model.machine import Memory
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.first_weights.head import is_trained
@@ -48,7 +48,7 @@ class TrainingCost:
     @property
     def stored(self) -> int:
         """The parameters in the head's files. The other kinds share the target's output head."""
-        return self.parameters - self.sizes["lm_head.weight"] * (self.head.kind != "eagle3")
+        return self.parameters - self.sizes["lm_head.weight"] * (not kind_of(self.head).own_output_head)
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
         """Frozen experts are held in the compute `dtype`, and all else in float32."""
@@ -87,10 +87,9 @@ class TrainingCost:
 
     def head_bytes(self, table_bytes: int, quantized: bool) -> int:
         """`table_bytes` is the size of the target's embedding. An MTP layer is `quantized` as it is."""
-        width = (
-            1 if quantized and self.head.kind == "mtp" else DTYPES[self.recipe.train.export_dtype].itemsize
-        )
-        return self.stored * width + table_bytes * {"eagle3": 1, "eagle": 0, "mtp": 2}[self.head.kind]
+        kind, export_dtype = kind_of(self.head), DTYPES[self.recipe.train.export_dtype]
+        width = 1 if quantized and kind.exported_like_target else export_dtype.itemsize
+        return self.stored * width + table_bytes * kind.exported_tables
 
     def memory(self, dtype: torch.dtype, ranks: int, on_gpu: bool) -> Memory:
         """Under DDP, which takes the most."""
@@ -128,7 +127,7 @@ class TrainingCost:
         first = sum(size for name, size in self.sizes.items() if name.startswith("fc.") or ".kv_" in name)
         attention = 3 * shape.heads * (shape.key_width + shape.value_width) * self.data.mean_length
         each_step = 4 * self.parameters + 2 * self.trained + attention * head.layers
-        if head.kind == "eagle3":
+        if kind_of(head).reads_aux_states:  # then `fc` runs once for a token, not at every step
             each_step -= 6 * self.sizes["fc.weight"]
         if head.experts:
             idle = self.experts - self.experts * head.experts.active // head.experts.routed

@@ -1,0 +1,95 @@
+"""For each kind of head: what the engines call it, and the rules that say what they make of it."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+from eagle3_mla.errors import UserError
+from eagle3_mla.model.head_files.eagle3_config import describe_head, head_to_json
+from eagle3_mla.model.head_files.eagle3_weights import DamagedWeights, HeadWeights
+from eagle3_mla.model.head_files.eagle_and_mtp import EagleFiles, MtpFiles
+from eagle3_mla.model.heads.config import HeadConfig
+from eagle3_mla.model.storage.model_files import ModelFiles
+from eagle3_mla.model.target.checkpoint import ModelWeights
+from eagle3_mla.model.target.config import TargetConfig
+from eagle3_mla.recipe.draft import KindName
+from eagle3_mla.serving_eval.engines import eagle_and_mtp_rules
+from eagle3_mla.serving_eval.engines.eagle3_config_rules import config_findings
+from eagle3_mla.serving_eval.engines.eagle3_weight_rules import weight_findings
+from eagle3_mla.serving_eval.engines.findings import Finding, refused
+
+
+@dataclass(frozen=True)
+class Inspection:
+    config: HeadConfig
+    findings: list[Finding]
+    skipped: list[str] = field(default_factory=list)  # what could not be checked, and why
+
+
+@dataclass(frozen=True)
+class KindRules:
+    # What will be found in a head with this config once it is exported in this dtype.
+    expected: Callable[[HeadConfig, TargetConfig, torch.dtype], Iterable[Finding]]
+    inspect: Callable[[str, ModelWeights], Inspection]  # the files of a stored head, beside its target
+    vllm_method: str
+    sglang_algorithm: str
+    sglang_reads_the_path: bool = False  # it picks the head's class by the word "eagle" in the path
+    in_tensorrt: bool = False  # a command for TensorRT-LLM is known
+
+
+def _inspect_eagle3(head: str, target: ModelWeights) -> Inspection:
+    files = ModelFiles(head)
+    given = files.json("config.json")
+    config = describe_head(given, target.config, head)
+    findings, skipped = config_findings(given, config, target.config), []
+    if json.detect_encoding(files.require("config.json").read_bytes()) != "utf-8":
+        problem = "config.json is not plain UTF-8: it has a byte order mark or another encoding."
+        findings.append(Finding(problem, refused()))
+    try:
+        weights = HeadWeights.read(files)
+    except DamagedWeights as error:
+        return Inspection(
+            config, [*findings, Finding(str(error), refused(), "Fetch or write the weights again.")]
+        )
+    try:
+        shared = ModelWeights(target.files.name).shared_tensors()
+    except UserError as error:
+        shared = None
+        skipped.append(f"The embedding was not compared: {error}")
+    return Inspection(config, [*findings, *weight_findings(given, config, weights, shared)], skipped)
+
+
+def _inspect_eagle(head: str, target: ModelWeights) -> Inspection:
+    stored = EagleFiles(head, target)
+    return Inspection(stored.config, list(eagle_and_mtp_rules.stored_eagle_findings(stored, target)))
+
+
+def _inspect_mtp(head: str, target: ModelWeights) -> Inspection:
+    stored = MtpFiles(head, target)
+    return Inspection(stored.config, list(eagle_and_mtp_rules.stored_mtp_findings(stored, target)))
+
+
+RULES: Mapping[KindName, KindRules] = {
+    "eagle3": KindRules(
+        lambda head, target, dtype: config_findings(head_to_json(head, dtype), head, target),
+        _inspect_eagle3,
+        vllm_method="eagle3",
+        sglang_algorithm="EAGLE3",
+        in_tensorrt=True,
+    ),
+    "eagle": KindRules(
+        lambda head, target, _: eagle_and_mtp_rules.eagle_findings(head, target),
+        _inspect_eagle,
+        vllm_method="eagle",
+        sglang_algorithm="EAGLE",
+        sglang_reads_the_path=True,
+    ),
+    "mtp": KindRules(
+        lambda head, target, _: eagle_and_mtp_rules.mtp_findings(head, target),
+        _inspect_mtp,
+        vllm_method="mtp",
+        sglang_algorithm="EAGLE",
+    ),
+}
