@@ -10,7 +10,7 @@ from torch import Tensor
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe import Recipe
 
-# Only CUDA's caching allocator has an exception of its own.
+# Only CUDA's caching allocator raises `OutOfMemoryError`. The others raise a `RuntimeError` with these words.
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED", "bad_alloc")
 
 
@@ -18,7 +18,7 @@ _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory",
 def parked(tensors: Iterable[Tensor]) -> Iterator[None]:
     """Move the tensors' contents to the host for the length of the block, in which they must not be read.
 
-    Their storages are emptied and filled again in place, so every view that a back end holds stays valid.
+    Their storages are emptied and filled again in place, so the views that DDP, ZeRO or FSDP hold stay valid.
     """
     storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors}
     copies = [
@@ -29,7 +29,9 @@ def parked(tensors: Iterable[Tensor]) -> Iterator[None]:
     for storage, _ in copies:
         storage.resize_(0)
     _return_cached_memory()
-    yield  # an error ends the run, which was saved before; filling a full device again would hide it
+    # No `finally`: an error ends the run, which was saved just before. Copying back to a device that is out
+    # of memory would raise a second error and hide the first.
+    yield
     _return_cached_memory()
     for storage, copy in copies:
         storage.resize_(copy.nbytes())

@@ -11,7 +11,7 @@ from eagle3_mla.model.devices import synchronize
 
 class Stopwatch:
     def __init__(self, device: torch.device, seconds: float) -> None:
-        """It starts at `seconds`, running."""
+        """The watch runs from now, and starts with `seconds` already on it."""
         self._device, self._zero = device, time.perf_counter() - seconds
 
     @property
@@ -20,7 +20,7 @@ class Stopwatch:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        synchronize(self._device)  # what is queued there is training
+        synchronize(self._device)  # work that is still queued on the device counts as training time
         seconds = self.seconds
         try:
             yield

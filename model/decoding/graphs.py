@@ -1,4 +1,4 @@
-"""Recording a decoder's round once for each batch size and context bucket, and replaying it."""
+"""CUDA graphs of a decoder's round: one is recorded for each bucket of batch size and context length."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,14 +10,15 @@ from torch import Tensor
 from eagle3_mla.console import warn
 from eagle3_mla.model.decoding.plain import PlainDecoder
 
-Play = Callable[[], Tensor]
-GraphCapture = Callable[[Play], Play]  # it may run what it records any number of times
+Play = Callable[[], Tensor]  # runs one round
+# Records a round and returns its replay. While recording, it may run the round any number of times.
+GraphCapture = Callable[[Play], Play]
 
 _SMALLEST_CONTEXT = 128
 
 
 class CudaGraphs:
-    """A `GraphCapture`. Its graphs share their memory: one runs at a time, and its result is read at once."""
+    """A `GraphCapture` whose graphs share one memory pool. Read a replay's result before the next replay."""
 
     def __init__(self) -> None:
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
@@ -39,7 +40,10 @@ class CudaGraphs:
 
 
 class RecordedRounds:
-    """The `rounds` of `generate`. With no recorder and no compilation, rounds run eagerly at their size."""
+    """The `rounds` argument of `generate`: records a round when its bucket is first needed, then replays it.
+
+    With no recorder and no compilation there are no buckets, and each round runs eagerly at its exact size.
+    """
 
     def __init__(self, decoder: PlainDecoder, recorder: GraphCapture | None, compile: bool = False) -> None:
         self.decoder, self.recorder, self.compile = decoder, recorder, compile
@@ -68,6 +72,7 @@ class RecordedRounds:
 
     @torch.no_grad()
     def _record(self, play: Play) -> Play:
+        """Falls back to eager rounds, with a warning, if recording fails or its replay gives other tokens."""
         # This first run compiles, and sets up the libraries' handles, neither of which may be recorded.
         with rewound(self.decoder), torch._dynamo.config.patch(recompile_limit=256):
             expected = play().clone()
@@ -75,7 +80,8 @@ class RecordedRounds:
             return play
         try:
             with rewound(self.decoder):
-                self.decoder.remaining.zero_()  # however often it is run, an idle row stays in its bucket
+                # Make all rows idle, so that repeated runs cannot grow one past this bucket's context.
+                self.decoder.remaining.zero_()
                 replay = self.recorder(play)
             with rewound(self.decoder):
                 if torch.equal(replay(), expected):
@@ -87,7 +93,8 @@ class RecordedRounds:
             fault = f"failed ({' '.join(str(error).split())[:200]})"
         warn(f"A recorded round {fault}. Rounds run eagerly from here on, which is much slower.")
         self.recorder = None
-        self._plays.clear()  # the rejected graph takes with it a cuBLAS workspace that earlier ones share
+        # The earlier graphs go too: they share a cuBLAS workspace that is freed with the rejected one.
+        self._plays.clear()
         self.decoder.graph_safe = self.compile
         return play
 

@@ -1,4 +1,8 @@
-"""Plain decoding over static buffers. The speculative decoder replaces only the round."""
+"""Ordinary decoding of a batch, one token a round, over buffers of a fixed size.
+
+A round is one pass of the target for every busy row. The speculative decoder is a subclass: it replaces
+`round`, and feeds its draft head the prompt through `after_chunk` and `after_prefill`.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -15,10 +19,11 @@ from eagle3_mla.model.layers.linear import prepack
 from eagle3_mla.model.layers.rope import LongRope
 from eagle3_mla.model.target.model import States, Target
 
-# Marks a named part of a round, for whatever times it.
+# `with phase(name):` marks a part of a round, so that a profiler can time it.
 Phase = Callable[[str], AbstractContextManager[object]]
 
-_WORTH_A_PASS = 32  # tokens saved: a pass of a few tokens costs about as much as this many in a long one
+# A shared prefix gets a prefill pass of its own only if that saves this many tokens, a pass's own cost.
+_WORTH_A_PASS = 32
 
 
 @dataclass(frozen=True)
@@ -31,14 +36,17 @@ class Request:
 @dataclass(frozen=True)
 class DecoderSettings:
     batch_size: int
-    max_length: int  # prompt and reply
+    max_length: int  # of a prompt and its reply together
     stop_tokens: tuple[int, ...] = ()
     sampling: Sampling = Sampling()  # noqa: RUF009 (frozen)
-    prefill_tokens: int = 512  # tokens in one pass of a prefill
+    prefill_tokens: int = 512  # the most tokens in one pass of a prefill, over all its rows
 
 
 class PlainDecoder:
-    """Each row of the batch has `length` tokens in its cache and one more, `last`, still to be fed."""
+    """Each row of the batch has `length` tokens in its cache and one more, `last`, still to be fed.
+
+    `remaining` is how many more tokens a row may generate. At 0 it is idle, and a round leaves it as it is.
+    """
 
     def __init__(self, target: Target, settings: DecoderSettings, lookahead: int = 1) -> None:
         """`lookahead` is how many slots past a row's length a round may write."""
@@ -46,27 +54,28 @@ class PlainDecoder:
         self.target, self.settings, self.lookahead = target, settings, lookahead
         self.device = target.device
         self.capacity = settings.max_length + lookahead
-        self.graph_safe = False  # set by whatever records rounds
+        self.graph_safe = False  # `RecordedRounds` sets it: a round must then not read from the device
         self.phase: Phase = nullcontext
         self.aux_layers: tuple[int, ...] = ()
         rows = settings.batch_size
         self.cache = target.new_cache(rows, self.capacity)
         self.length = torch.zeros(rows, dtype=torch.long, device=self.device)
         self.last = torch.zeros_like(self.length)
-        self.remaining = torch.zeros_like(self.length)  # a row with 0 is idle, and a round leaves it as it is
-        self.noise = torch.zeros(rows, self.capacity, device=self.device)  # at p: chooses the token after p
+        self.remaining = torch.zeros_like(self.length)
+        # noise[row, p] is the random number that samples the token after position p.
+        self.noise = torch.zeros(rows, self.capacity, device=self.device)
         self.is_stop = torch.zeros(target.config.vocab_size, dtype=torch.bool, device=self.device)
         self.is_stop[[token for token in settings.stop_tokens if token < len(self.is_stop)]] = True
 
     def row_state(self) -> list[Tensor]:
-        """All that a round changes, apart from cache slots past `length`."""
+        """Every tensor that a round changes, apart from the cache slots past `length`."""
         return [self.length, self.last, self.remaining]
 
     def caches(self) -> list[Cache]:
         return [self.cache]
 
     def round(self, rows: int, context: int) -> Tensor:
-        """Advance the first `rows` rows, looking at `context` cache slots.
+        """Advance the first `rows` rows, attending over the first `context` cache slots.
 
         Row i of the result holds how many tokens it gained, then those tokens.
         """
@@ -77,18 +86,21 @@ class PlainDecoder:
         return torch.cat([gained[:, None], tokens], 1)
 
     def verify(self, tokens: Tensor, positions: Tensor, sees: Tensor, context: int) -> tuple[Tensor, Tensor]:
-        """One pass of the target: its choice after each of `tokens` [rows, count], and their aux states."""
+        """One pass of the target: its choice after each of `tokens` [rows, count], and their aux states.
+
+        `sees` [rows, count, count] says which of these tokens each one attends to, besides the cached ones.
+        """
         rows, target = len(tokens), self.target
-        window = CacheScope.of(
+        scope = CacheScope.of(
             target.rope(positions), self.length[:rows], sees, context, target.dtype, self.graph_safe
         )
         with self.phase("verify"):
-            states = target(tokens, window, self.cache.rows(slice(rows)), self.aux_layers)
+            states = target(tokens, scope, self.cache.rows(slice(rows)), self.aux_layers)
             logits = target.lm_head(states.final)
         return self.settings.sampling.choose(logits, self.noise[:rows].gather(1, positions)), states.aux
 
     def commit(self, tokens: Tensor, count: Tensor) -> Tensor:
-        """Take each row's first `count` tokens, as far as its first stop token and its limit allow."""
+        """Append each row's first `count` tokens, up to a stop token or its limit. Returns how many."""
         rows = len(tokens)
         before_stop = (self.is_stop[tokens].cumsum(1) == 0).sum(1)
         gained = count.minimum(before_stop + 1).minimum(self.remaining[:rows])
@@ -100,7 +112,8 @@ class PlainDecoder:
     def start(self, first_row: int, requests: Sequence[Request]) -> list[int]:
         """Prefill consecutive rows, a chunk at a time. Returns the first token of each reply."""
         rows = slice(first_row, first_row + len(requests))
-        # Padding lands in the slots past a row's length, which no real token sees.
+        # Padding lands in the slots past a row's length, which no real token sees. The extra 0 stands in for
+        # the next token of the prompt's last one, which a drafter reads again once that token is known.
         prompts = pad_sequence([torch.tensor([*r.prompt, 0]) for r in requests], batch_first=True)
         prompts = prompts.to(self.device)
         self.length[rows] = torch.tensor([len(request.prompt) for request in requests])
@@ -112,14 +125,15 @@ class PlainDecoder:
         end, chunk = prompts.shape[1] - 1, max(self.settings.prefill_tokens // len(requests), 1)
         each = torch.arange(len(requests), device=self.device)
         shared = self._prefill_shared_start(first_row, requests, prompts)
-        aux = final = torch.zeros((), dtype=self.target.dtype, device=self.device)  # of each last token
+        # The states of each prompt's last token, taken from the last chunk that the prompt reaches.
+        aux = final = torch.zeros((), dtype=self.target.dtype, device=self.device)
         for begin in range(shared, end, chunk):
             stop = min(begin + chunk, end)
             states = self._prefill_chunk(rows, prompts, begin, stop)
             nearest_end = (length - 1 - begin).clamp(0, stop - begin - 1)
-            goes_on = length[:, None] > begin
-            aux = states.aux[each, nearest_end].where(goes_on, aux)
-            final = states.final[each, nearest_end].where(goes_on, final)
+            reaches_chunk = length[:, None] > begin
+            aux = states.aux[each, nearest_end].where(reaches_chunk, aux)
+            final = states.final[each, nearest_end].where(reaches_chunk, final)
 
         logits = self.target.lm_head(final)
         first = self.settings.sampling.choose(logits, self.noise[rows][each, length - 1])
@@ -129,11 +143,13 @@ class PlainDecoder:
         return first.tolist()
 
     def _prefill_shared_start(self, first_row: int, requests: Sequence[Request], prompts: Tensor) -> int:
-        """What all prompts begin with, such as a system prompt, is computed once. Returns its length."""
+        """Prefill the prompts' common prefix, such as a system prompt, only once. Returns its length."""
         shortest = min(len(request.prompt) for request in requests)
         agree = (prompts[:, :shortest] == prompts[0, :shortest]).all(0)
-        shared = int(agree.cumprod(0).sum()) - 1  # a drafter reads each token with the next
-        by_length = isinstance(self.target.config.rope.scaling, LongRope)  # so equal tokens turn differently
+        # One less, because a drafter caches each state together with the next token, which must agree too.
+        shared = int(agree.cumprod(0).sum()) - 1
+        # LongRoPE's rotation depends on the prompt's length, so equal prefixes may have different keys.
+        by_length = isinstance(self.target.config.rope.scaling, LongRope)
         if by_length or shared * (len(requests) - 1) < _WORTH_A_PASS:
             return 0
         for begin in range(0, shared, self.settings.prefill_tokens):
@@ -147,19 +163,19 @@ class PlainDecoder:
         positions = torch.arange(begin, stop, device=self.device).expand(len(prompts), -1)
         sees = causal(len(prompts), stop - begin, self.device)
         rotation = self.target.rope(positions, self.length[rows, None])
-        window = CacheScope.of(rotation, positions[:, 0], sees, stop, self.target.dtype)
-        states = self.target(prompts[:, begin:stop], window, self.cache.rows(rows), self.aux_layers)
+        scope = CacheScope.of(rotation, positions[:, 0], sees, stop, self.target.dtype)
+        states = self.target(prompts[:, begin:stop], scope, self.cache.rows(rows), self.aux_layers)
         self.after_chunk(rows, prompts[:, begin + 1 : stop + 1], states.aux, positions[:, 0], stop)
         return states
 
     def after_chunk(self, rows: slice, next_tokens: Tensor, aux: Tensor, start: Tensor, context: int) -> None:
-        """Where a drafter reads the prompt."""
+        """For subclasses: gets the `aux` states of each prefill chunk, from `start` up to `context`."""
 
     def after_prefill(self, rows: slice, aux: Tensor, context: int) -> None:
-        """Where a drafter reads the `aux` states of each prompt's last token."""
+        """For subclasses: gets the `aux` states of each prompt's last token, once `last` is chosen."""
 
     def release(self, row: int, last_row: int, slots: int) -> None:
-        """Free `row` by moving `last_row`, with its `slots` cached tokens, there: busy rows stay in front."""
+        """Free `row`. The last busy row moves there with its `slots` cached tokens, to leave no gap."""
         if row != last_row:
             for tensor in (*self.row_state(), self.noise):
                 tensor[row] = tensor[last_row]
@@ -167,6 +183,6 @@ class PlainDecoder:
         self.length[last_row] = self.remaining[last_row] = 0
 
     def copy_slots(self, source: int, destination: int, slots: int) -> None:
-        """All that is kept of a row's first tokens goes to another row."""
+        """Copy everything that is cached for the first `slots` tokens of one row to another row."""
         for cache in self.caches():
             cache.move_row(source, destination, slots)

@@ -1,4 +1,4 @@
-"""Plain decoding that keeps the states which it computes anyway."""
+"""Plain decoding that keeps the target's hidden states, so that its answers need no capture afterwards."""
 
 from collections.abc import Sequence
 
@@ -10,9 +10,9 @@ from eagle3_mla.model.target.model import Target
 
 
 class RecordingDecoder(PlainDecoder):
-    """When `generate` yields a reply, `released` holds the states of its prompt and of it.
+    """When `generate` yields a reply, `released` holds the states of the prompt and the reply.
 
-    The last token is never fed, so it has none.
+    The reply's last token is never fed to the target, so it has no state.
     """
 
     def __init__(

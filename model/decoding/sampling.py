@@ -31,13 +31,13 @@ class Sampling:
     def noise(self, stream: int, count: int) -> Tensor:
         """One uniform number for each token of a reply.
 
-        Drawn ahead, they keep random state out of a recorded round, and make a reply the same whatever
-        its batch and whether or not it is drafted.
+        They are drawn before decoding starts. So a CUDA graph needs no random state, and a reply is the
+        same in any batch, with or without speculation.
         """
         return torch.from_numpy(np.random.default_rng([self.seed, stream]).random(count, np.float32))
 
     def choose(self, logits: Tensor, noise: Tensor) -> Tensor:
-        """The token at quantile `noise` [...] of each distribution in `logits` [..., vocabulary]."""
+        """Inverse transform sampling from `logits` [..., vocabulary], with the uniform `noise` [...]."""
         if self.temperature < _COLDEST:
             return logits.max(-1).indices
         logits, tokens = logits.float(), None

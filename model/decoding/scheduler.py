@@ -1,4 +1,4 @@
-"""Running requests through a decoder: a row that finishes is given the next request."""
+"""Continuous batching: requests run through a decoder, and a row that finishes is given the next one."""
 
 import itertools
 import time
@@ -12,7 +12,7 @@ from torch import Tensor
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.plain import PlainDecoder, Request
 
-# Given the busy rows and the context that they need, returns something that plays one round.
+# Takes the number of busy rows and of cache slots that they need. Returns a function that runs one round.
 Rounds = Callable[[int, int], Callable[[], Tensor]]
 
 _MOST_PADDING = 1.25  # prompts share a prefill while the longest is at most this many times the shortest
@@ -23,17 +23,18 @@ class Reply:
     index: int  # of its request
     request: Request
     tokens: list[int]  # the stop token included
-    gains: list[int] = field(default_factory=list)  # tokens from each round; the first token is the prefill's
+    gains: list[int] = field(default_factory=list)  # tokens gained in each round, after the prefill's one
     stopped: bool = False  # by a stop token, not by the limit
 
     @property
     def length(self) -> int:
+        """The tokens in the cache: all but the last, which has not been fed yet."""
         return len(self.request.prompt) + len(self.tokens) - 1
 
 
 @dataclass
 class Clock:
-    """Both phases end in a read of their result, so these times include the device's work."""
+    """Wall-clock times. Prefills and rounds end by reading their result, so the device's work is included."""
 
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0

@@ -9,7 +9,11 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class CacheShape:
-    """What one layer keeps of a token: MLA has one part and one group, the latent."""
+    """What one layer caches for one token.
+
+    Grouped-query attention has two parts (key and value) and a group for each key-value head. MLA has one
+    part and one group: the latent, followed by the rotary key.
+    """
 
     parts: int
     groups: int
@@ -18,7 +22,10 @@ class CacheShape:
 
 @dataclass(frozen=True)
 class Cache:
-    """One block [layers, parts, rows, groups, slots, width] for each device, so a move is one operation."""
+    """One block [layers, parts, rows, groups, slots, width] for each device.
+
+    A device's layers share one tensor, so that one operation moves a slot in all of them.
+    """
 
     blocks: tuple[Tensor, ...]
 
@@ -33,7 +40,7 @@ class Cache:
     ) -> "Cache":
         """`stages` are the devices in order, each with its number of layers."""
         size = (shape.parts, rows, shape.groups, slots, shape.width)
-        # Zeros, because a masked slot still takes part in the products and 0 * NaN is NaN.
+        # Not uninitialised memory: attention multiplies a masked slot by 0, and 0 * NaN would be NaN.
         return cls(tuple(torch.zeros(count, *size, dtype=dtype, device=device) for device, count in stages))
 
     def layers(self) -> list[Tensor]:

@@ -16,10 +16,11 @@ from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
 
 class Drafter:
-    """A row of `length` verified tokens has as many head rows cached. The last one's result is kept too.
+    """The head's cache has one entry for each of a row's `length` verified tokens.
 
-    Drafts are written past those, where `read` then writes over them with the target's true states. So
-    this cache needs no moves of its own.
+    `output` and `state` are the head's results at the last of them, from which the next tree grows.
+    `propose` writes its drafted tokens to the slots past `length`. After verification, `read` overwrites
+    those slots from the target's true states. So unlike the target's cache, this one is never compacted.
     """
 
     def __init__(self, head: Head, shape: TreeShape, rows: int, slots: int) -> None:
@@ -49,18 +50,18 @@ class Drafter:
     ) -> None:
         """Cache the target's `aux` [rows, count, width] from position `start` on.
 
-        Drafting goes on from the one at index `last` [rows]. In the last layer, only that one needs more
-        than its key.
+        `last` [rows] is the index, among these, of the token that drafting goes on from. Only that token
+        runs through the whole of the last layer; the others need only their cache entries there.
         """
         head, count, final = self.head, next_tokens.shape[1], len(self.head.layers) - 1
         positions = start[:, None] + torch.arange(count, device=self.device)
         sees = causal(len(start), count, self.device)
-        window = CacheScope.of(head.rope(positions), start, sees, context, self.dtype, graph_safe)
+        scope = CacheScope.of(head.rope(positions), start, sees, context, self.dtype, graph_safe)
         with phase("draft"):
-            stream, x, entries = self._store(rows, next_tokens, head.project(aux), positions, window)
+            stream, x, entries = self._store(rows, next_tokens, head.project(aux), positions, scope)
             if last is not None:
-                at = window.rows, last[:, None]
-                rotation, bias = head.rope(positions[at]), window.bias[:, 0][at][:, None]
+                at = scope.rows, last[:, None]
+                rotation, bias = head.rope(positions[at]), scope.bias[:, 0][at][:, None]
                 attended = head.layer(final).self_attn.attend_to_entries(x[at], rotation, entries, bias)
                 output, state = head.finish(final, stream[at], attended, graph_safe)
                 self.output[rows], self.state[rows] = output[:, 0], state[:, 0]
@@ -76,43 +77,41 @@ class Drafter:
 
         tokens, scores = self._children(self.output[:rows, None], state.new_zeros(rows, 1), phase)
         all_tokens, all_scores, parent_list = [tokens], [scores], [torch.full_like(each, -1)]
-        first_id = 0  # the flat number of `tokens[:, 0]`
+        first_id = 0  # the index of `tokens[:, 0]` among all candidates so far
         for step in range(1, self.shape.depth):
             best_scores, best = scores.topk(k)
             parent_list.append(first_id + best)
             first_id += tokens.shape[1]
             state, sees = state[each, best // k], torch.cat([sees[each, best // k], themselves], -1)
             positions = (length[:, None] - 1 + step).expand(-1, k)
-            window = CacheScope.of(head.rope(positions), length, sees, context, self.dtype, graph_safe)
+            scope = CacheScope.of(head.rope(positions), length, sees, context, self.dtype, graph_safe)
             with phase("draft"):
-                stream, x, entries = self._store(slice(rows), tokens[each, best], state, positions, window)
-                output, state = self._attend(final, stream, x, entries, window)
+                stream, x, entries = self._store(slice(rows), tokens[each, best], state, positions, scope)
+                output, state = self._attend(final, stream, x, entries, scope)
             tokens, scores = self._children(output, best_scores, phase)
             all_tokens.append(tokens)
             all_scores.append(scores)
         return Candidates(torch.cat(all_tokens, 1), torch.cat(all_scores, 1), torch.cat(parent_list, 1))
 
     def _store(
-        self, rows: slice, tokens: Tensor, state: Tensor, positions: Tensor, window: CacheScope
+        self, rows: slice, tokens: Tensor, state: Tensor, positions: Tensor, scope: CacheScope
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Fill every layer's cache. Returns the last layer's stream, attention input and cache entries."""
         head, caches = self.head, self.cache.rows(rows).layers()
         stream = head.enter(tokens, state, positions)
         for index, cache in enumerate(caches):
             x = head.attention_input(index, tokens, stream)
-            new = head.layer(index).self_attn.cache_entries(x, window.rotation)
-            entries = window.store(cache, new[:, :, None, None])
+            new = head.layer(index).self_attn.cache_entries(x, scope.rotation)
+            entries = scope.store(cache, new[:, :, None, None])
             if index < len(caches) - 1:
-                _, stream = self._attend(index, stream, x, entries, window)
+                _, stream = self._attend(index, stream, x, entries, scope)
         return stream, x, entries
 
     def _attend(
-        self, index: int, stream: Tensor, x: Tensor, entries: Tensor, window: CacheScope
+        self, index: int, stream: Tensor, x: Tensor, entries: Tensor, scope: CacheScope
     ) -> tuple[Tensor, Tensor]:
-        attended = self.head.layer(index).self_attn.attend_to_entries(
-            x, window.rotation, entries, window.bias
-        )
-        return self.head.finish(index, stream, attended, window.graph_safe)
+        attended = self.head.layer(index).self_attn.attend_to_entries(x, scope.rotation, entries, scope.bias)
+        return self.head.finish(index, stream, attended, scope.graph_safe)
 
     def _children(self, output: Tensor, scores: Tensor, phase: Phase) -> tuple[Tensor, Tensor]:
         """The k likeliest target ids after each node, and their paths' scores, each [rows, nodes * k]."""

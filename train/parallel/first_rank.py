@@ -1,7 +1,9 @@
-"""Work for the first rank alone. The others wait through files, which cannot time out as a collective does.
+"""What only the first rank does: long work such as preparing the data, and reporting a user's mistake.
 
-Each waiting rank asks under a random name, and deletes the answer when it has read it. So what a killed
-launch left behind is never taken for an answer, nor counted as a rank.
+During long work the other ranks wait by polling files, since a collective would time out. Each writes a
+`.question` file with a random name. When the work ends, the first rank writes an `.answer` file for each
+question, and the waiting rank reads and deletes it. The first rank counts only the answers that get deleted.
+So files that a killed launch left behind are never taken for an answer, nor counted as a rank.
 """
 
 import itertools
@@ -23,7 +25,8 @@ from eagle3_mla.launch import Launch
 from eagle3_mla.manifest import fingerprint, read_json, write_json
 
 _POLL_SECONDS = 0.1
-_LATE_SECONDS = 60  # a rank that has not asked this long after the work ended is worth a word
+_LATE_SECONDS = 60  # warn if a rank has still not asked this long after the work ended
+_TURN_SECONDS = 5  # how long each further rank of a node waits before it reports an error
 _calls = itertools.count()
 
 
@@ -42,7 +45,7 @@ def on_first_rank(launch: Launch, folder: Path, work: Callable[[], object]) -> N
         work()
     except Exception as error:
         message = str(error) if isinstance(error, UserError) else f"The first rank failed with {error!r}."
-        with suppress(UserError):  # a folder that cannot be written stops the others by itself
+        with suppress(UserError):  # if the folder cannot be written, the other ranks fail on it themselves
             _answer(box, launch.ranks - 1, message, patience=_LATE_SECONDS)
         raise
     _answer(box, launch.ranks - 1, None, patience=math.inf)
@@ -52,7 +55,7 @@ def _wait(box: Path) -> None:
     question = box / f"{uuid.uuid4().hex}.question"
     answer = question.with_suffix(".answer")
     write_text(question, "")
-    while answer.name not in os.listdir(box):  # listing, since NFS remembers that a file was absent
+    while answer.name not in os.listdir(box):  # not `exists`: NFS caches that a file was absent
         time.sleep(_POLL_SECONDS)
     failure = read_json(answer)["failure"]
     answer.unlink()
@@ -61,6 +64,7 @@ def _wait(box: Path) -> None:
 
 
 def _answer(box: Path, others: int, failure: str | None, patience: float) -> None:
+    """Answer questions until `others` ranks have read their answers, or `patience` seconds have passed."""
     answers: set[Path] = set()
     start, warned = time.monotonic(), False
     while len(answers - set(box.glob("*.answer"))) < others:
@@ -80,14 +84,13 @@ def _answer(box: Path, others: int, failure: str | None, patience: float) -> Non
     shutil.rmtree(box, ignore_errors=True)
 
 
-_TURN_SECONDS = 5
-
-
 @contextmanager
 def one_message() -> Iterator[None]:
-    """The first rank raises at once, and the launcher ends the others while they wait for their turn.
+    """Print a `UserError` once, and not once for each rank.
 
-    A rank whose turn comes has met the error alone, or is the first on another node. It reports it too.
+    The first rank raises it at once. The others sleep, each longer than the one before, and the launcher
+    normally ends them meanwhile. A rank that wakes up has met the error alone, or is on another node, so it
+    reports the error itself.
     """
     try:
         yield

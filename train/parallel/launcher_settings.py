@@ -1,4 +1,4 @@
-"""Which of a launcher's settings a head can be trained with."""
+"""Checks the settings of `accelerate launch`: some are refused, and some are overruled by the recipe."""
 
 import importlib.util
 import os
@@ -45,7 +45,7 @@ def unsupported(what_is: str, reason: str) -> UserError:
 
 
 def overruled_settings() -> list[str]:
-    """A sentence for each setting of the launcher that the recipe decides instead."""
+    """A warning for each launcher setting that has no effect, because a recipe key decides the same thing."""
     decided = (
         ("mixed_precision", "ACCELERATE_MIXED_PRECISION", ("no",), "train.dtype"),
         ("dynamo_backend", "ACCELERATE_DYNAMO_BACKEND", ("no",), "train.compile"),

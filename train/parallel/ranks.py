@@ -36,35 +36,38 @@ class Ranks:
         self.device: torch.device = accelerator.device
 
     def add_up(self, tensor: Tensor) -> Tensor:
-        """In place."""
+        """Sum the tensor over all ranks, in place."""
         if self.count > 1:
             dist.all_reduce(tensor)
         return tensor
 
     def broadcast(self, tensor: Tensor, source: int) -> Tensor:
-        """In place."""
+        """Overwrite the tensor with that of rank `source`."""
         if self.count > 1:
             dist.broadcast(tensor, source)
         return tensor
 
     def gather(self, value: Result) -> list[Result]:
-        """Every rank's small value, on every rank."""
+        """All ranks' values, in rank order, on every rank. They are pickled, so keep them small."""
         return gather_object([value]) if self.count > 1 else [value]
 
     def on_first(self, work: Callable[[], Result]) -> Result:
-        """Short work for the first rank. All ranks get its result, or its `UserError`."""
+        """Run `work` on the first rank. All ranks get its result, or raise its `UserError`.
+
+        The others wait in a collective, which times out. Longer work needs `first_rank.on_first_rank`.
+        """
         if self.count == 1:
             return work()
-        outcome: Any = None
+        result: Any = None
         if self.rank == 0:
             try:
-                outcome = work()
+                result = work()
             except UserError as error:
-                outcome = error
-        outcome = self.gather(outcome)[0]
-        if isinstance(outcome, UserError):
-            raise outcome
-        return outcome
+                result = error
+        result = self.gather(result)[0]
+        if isinstance(result, UserError):
+            raise result
+        return result
 
 
 @contextmanager
@@ -80,8 +83,8 @@ def join_ranks(launch: Launch) -> Iterator[Ranks]:
         group.backend = None if launch.local_rank is None else "gloo"
     # The buffers are the target's frozen tensors, which every rank has read for itself.
     replicas = DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True)
-    # `backends.FullySharded` shards the head itself. Seeing the switch, transformers would also leave the
-    # target of a later capture unloaded on all ranks but one.
+    # The launcher's FSDP switch is hidden, because `FullySharded` shards the head without accelerate. If
+    # transformers saw the switch, it would load the target of a later capture on the first rank only.
     with patch_environment(ACCELERATE_USE_FSDP="false", ACCELERATE_DYNAMO_BACKEND="no"):
         accelerator = Accelerator(mixed_precision="no", kwargs_handlers=[group, replicas], **options)
         _groups.append(dist.group.WORLD)
