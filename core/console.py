@@ -1,13 +1,13 @@
 """Messages and progress bars. Text is printed as it is: brackets in it are never markup."""
 
+import math
 import re
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from datetime import timedelta
+from contextlib import contextmanager, nullcontext
 
+from rich import filesize
 from rich.console import Console, RenderableType
-from rich.progress import BarColumn, Progress, TextColumn
+from rich.progress import BarColumn, Progress, ProgressColumn, Task, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
 from eagle3_mla.launch import Launch
@@ -62,28 +62,32 @@ def _complain(label: str, style: str, message: str) -> None:
     _errors.print(Text.assemble((label, style), printable(message, multiline=True)), soft_wrap=True)
 
 
+class _RateColumn(ProgressColumn):
+    """In the task's own unit. rich's speed columns know only bytes and iterations."""
+
+    def render(self, task: Task) -> Text:
+        rate, unit = task.speed or 0, task.fields["unit"]
+        done = f"{task.percentage:.0f}%" if task.total else f"{task.completed:,} {unit}"
+        return Text(f"{done}, {rate:,.{0 if rate >= 10 else 2}f} {unit}/s")
+
+
 class Bar:
     """Work done, its rate and the time left."""
 
-    def __init__(self, display: Progress, title: str, total: int | None, unit: str, done: int) -> None:
-        self._display, self._title, self._total, self._unit = display, title, total, unit
-        self._done = self._done_before = done
-        self._start = self._last_line = time.monotonic()
-        self._task = display.add_task(title, total=total, completed=done, status="")
+    def __init__(self, display: Progress) -> None:
+        self._display, (self._task,) = display, display.tasks
+        self._last_line = display.get_time()
+        display.advance(self._task.id, 0)  # rich measures the rate from the first advance on
 
     def advance(self, amount: int = 1, note: str = "") -> None:
-        self._done += amount
-        now = time.monotonic()
-        rate = (self._done - self._done_before) / max(now - self._start, 1e-9)
-        parts = [f"{self._done / self._total:.0%}" if self._total else f"{self._done:,} {self._unit}"]
-        parts.append(f"{rate:,.{0 if rate >= 10 else 2}f} {self._unit}/s")
-        if self._total and rate > 0:
-            parts.append(f"{timedelta(seconds=round(max(self._total - self._done, 0) / rate))} left")
-        status = ", ".join([*parts, note] if note else parts)
-        self._display.update(self._task, completed=self._done, status=status)
+        task, now = self._task, self._display.get_time()
+        self._display.advance(task.id, amount)
+        self._display.update(task.id, note=note)
         if not _output.is_terminal and now - self._last_line >= _LOG_LINE_SECONDS:
             self._last_line = now
-            say(f"{self._title}: {status}")
+            left = f"{TimeRemainingColumn().render(task)} left" if task.total else ""
+            parts = [_RateColumn().render(task).plain, left, note]
+            say(f"{task.description}: {', '.join(filter(None, parts))}")
 
 
 @contextmanager
@@ -92,22 +96,18 @@ def progress(title: str, total: int | None, unit: str, done: int = 0) -> Iterato
     display = Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(bar_width=20),
-        TextColumn("{task.fields[status]}", markup=False),
+        _RateColumn(),
+        TimeRemainingColumn(),
+        TextColumn("{task.fields[note]}", markup=False),
         console=_output,
         transient=True,
         refresh_per_second=2,
-        disable=not (_output.is_terminal and is_main_process()),
+        speed_estimate_period=math.inf,  # the default of 30 s gives no rate where one step takes longer
     )
-    if display.disable:
-        yield Bar(display, title, total, unit, done)
-        return
-    with display:
-        yield Bar(display, title, total, unit, done)
+    display.add_task(title, total=total, completed=done, unit=unit, note="")
+    with display if _output.is_terminal and is_main_process() else nullcontext():
+        yield Bar(display)
 
 
 def human_bytes(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 1000:
-            return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1000
-    return f"{count:,.1f} TB"
+    return filesize.decimal(round(count))
