@@ -1,27 +1,18 @@
 """Opening a file whatever its compression and text encoding."""
 
-import bz2
-import codecs
-import gzip
 import io
-import lzma
+import json
+import os
 import zipfile
-import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import IO, TextIO
 
 from eagle3_mla.errors import UserError
 
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".zip")
-# UTF-32 first: its little-endian mark starts with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_ZIP_START = b"PK\x03\x04"
 
 
 def format_suffix(path: Path) -> str:
@@ -31,46 +22,41 @@ def format_suffix(path: Path) -> str:
 
 
 @contextmanager
-def open_bytes(path: Path) -> Iterator[Any]:
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
     """The decompressed bytes. Errors while reading them become a message that names the file."""
     try:
-        with ExitStack() as stack:
-            yield stack.enter_context(_decompress(stack.enter_context(path.open("rb")), path))
+        # Opened by its descriptor, the file has no name, so xopen goes by the contents and not the suffix.
+        with open(os.open(path, os.O_RDONLY), "rb") as file, _decompressed(file, path) as contents:
+            yield contents
+    except (UserError, ImportError):
+        raise
     except UnicodeError as error:
         raise UserError(f"{path} is not valid text ({error}). Save it as UTF-8.") from error
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+    except Exception as error:  # each decompressor has errors of its own
         cause = getattr(error, "strerror", None) or f"it is damaged or cut short ({error})"
         raise UserError(f"Cannot read {path}: {cause}.") from error
 
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
-    """Bytes that are not UTF-8 become lone surrogates, so they spoil their own row and no other."""
+    """In UTF-8, invalid bytes become lone surrogates, so that they spoil their own row and no other."""
     with open_bytes(path) as file:
-        encoding = _encoding(file.read(4))
+        encoding = json.detect_encoding(file.read(4))
     with open_bytes(path) as file:
-        errors = "surrogateescape" if encoding == "utf-8-sig" else "strict"
-        yield io.TextIOWrapper(file, encoding, errors)
+        yield io.TextIOWrapper(file, encoding, "surrogateescape" if "utf-8" in encoding else "strict")
 
 
-def _decompress(file: io.BufferedReader, path: Path) -> Any:
-    start = file.peek(6)
-    if start.startswith(b"\x1f\x8b"):
-        return gzip.open(file)
-    if start.startswith(b"BZh") and start[4:6] in (b"1A", b"\x17r"):
-        return bz2.open(file)
-    if start.startswith(b"\xfd7zXZ"):
-        return lzma.open(file)
-    if start.startswith(b"\x28\xb5\x2f\xfd"):
-        import pyarrow
-
-        return pyarrow.CompressedInputStream(file, "zstd")
-    if start.startswith(b"PK\x03\x04"):
+def _decompressed(file: io.BufferedReader, path: Path) -> IO[bytes]:
+    if file.peek().startswith((b"{", b"[")):  # plain JSON is read even where xopen is not installed
+        return file
+    if file.peek().startswith(_ZIP_START):
         return _only_member(zipfile.ZipFile(file), path)
-    return file
+    from xopen import xopen
+
+    return xopen(file, "rb", threads=0)
 
 
-def _only_member(archive: zipfile.ZipFile, path: Path) -> Any:
+def _only_member(archive: zipfile.ZipFile, path: Path) -> IO[bytes]:
     names = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX" not in name]
     if len(names) != 1:
         raise UserError(
@@ -81,13 +67,3 @@ def _only_member(archive: zipfile.ZipFile, path: Path) -> Any:
         return archive.open(names[0])
     except (RuntimeError, NotImplementedError) as error:
         raise UserError(f"Cannot open {path} ({error}). Unpack it first.") from error
-
-
-def _encoding(start: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows in the zero half of an ASCII first character.
-    if len(start) >= 2 and (start[0] == 0) != (start[1] == 0):
-        return "utf-16-be" if start[0] == 0 else "utf-16-le"
-    return "utf-8-sig"

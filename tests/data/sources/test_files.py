@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import lzma
+import sys
 import zipfile
 
 import pyarrow
@@ -70,6 +71,11 @@ FILES = {
     "a.csv.xz": lzma.compress(as_csv(ROWS).encode()),
     "a.jsonl.zst": pyarrow.compress(LINES.encode(), "zstd", asbytes=True),
     "a.zip": as_zip(LINES),
+    "packed.jsonl": gzip.compress(LINES.encode()),
+    "unpacked.csv.gz": as_csv(ROWS),
+    "joined.jsonl.gz": b"".join(gzip.compress(json.dumps(row).encode() + b"\n") for row in ROWS),
+    "joined.json": "\n".join(json.dumps([row]) for row in ROWS),
+    "pandas.json": json.dumps([row | {"system": float("nan")} for row in ROWS]),
     "a.CSV": "\ufeff" + as_csv(ROWS),
     "excel.csv": "sep=;\r\nMy chats;\r\n" + as_csv(ROWS, ";") + ";\r\n",
     "a.tsv": as_csv(ROWS, "\t").encode("utf-16"),
@@ -126,6 +132,30 @@ def test_a_bad_line_spoils_no_other_and_keeps_its_number(tmp_path):
     assert read(tmp_path, "a.csv", 'question, answer\nQ, "A, B"\n') == [("line 2", ("Q", "A, B"))]
 
 
+def test_in_an_array_too_broken_text_drops_its_row_and_is_never_altered(tmp_path):
+    questions = [rb"half \ud83d\u0041", b"caf\xe9", b"raw\ttab"]
+    content = b"[%s,\nnull]" % b",\n".join(b'{"question": "%s"}' % question for question in questions)
+    assert read(tmp_path, "a.json", content) == [
+        ("line 1", "not valid Unicode"),
+        ("line 2", "not valid Unicode"),
+        ("line 3", ("raw\ttab",)),
+        ("line 4", "wrong type"),
+    ]
+
+
+def test_a_row_may_be_cut_by_a_read_at_any_character(tmp_path, monkeypatch):
+    text = json.dumps([{"a": [float("-inf"), -1.5e-7, None, False, "😀"], "question": "Q"}])
+    for chunk in range(1, len(text)):
+        monkeypatch.setattr(json_rows, "_CHUNK", chunk)
+        assert read(tmp_path, "a.json", text) == [("line 1", ("Q",))]
+
+
+def test_plain_json_is_read_where_xopen_is_not_installed(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "xopen", None)
+    for name in ("clean.jsonl", "array.json"):
+        assert [outcome for _, outcome in read(tmp_path, name, FILES[name])] == PAIRS
+
+
 def test_rows_past_the_size_or_nesting_limit_are_refused(tmp_path):
     def nested(levels):
         return f'{{"question": "Q", "other": {"[" * (levels - 1)}{"]" * (levels - 1)}}}'
@@ -155,6 +185,9 @@ DAMAGED = {
     "b.json": (json.dumps(ROWS)[:-1], "cut short"),
     "c.json": ('["text"]', "expected a JSON object"),
     "a.jsonl.gz": (gzip.compress(LINES.encode())[:-12], "damaged or cut short"),
+    "d.json": (json.dumps(ROWS, indent=1).replace('"Q",', '"Q"'), "line 8 is not valid JSON"),
+    "a.jsonl.zst": (FILES["a.jsonl.zst"][:-12], "damaged or cut short"),
+    "b.jsonl.zst": (FILES["a.jsonl.zst"][:4] + b"\xff" * 40, "damaged or cut short"),
     "a.jsonl": (LINES.encode("utf-16")[:-1], "Save it as UTF-8"),
     "a.parquet": (PARQUET[:-20], "damaged or cut short"),
     "b.parquet": ("version 1\noid sha256:0\n", "git lfs pull"),
