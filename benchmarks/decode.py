@@ -21,6 +21,7 @@ from eagle3_mla.model.decoding.graphs import RecordedRounds
 from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Request
 from eagle3_mla.model.decoding.scheduler import generate_all
 from eagle3_mla.model.devices import describe_device, dtype_name, synchronize
+from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.config import derive_head_config
 from eagle3_mla.model.heads.kinds import build_head
 from eagle3_mla.model.target.checkpoint import ModelWeights
@@ -63,15 +64,19 @@ def random_target(config: TargetConfig, device: torch.device, dtype: torch.dtype
     return target.to(device).eval()
 
 
-def simulated_figures(
-    config: dict[str, object], device: torch.device, dtype: torch.dtype
-) -> list[tuple[str, str]]:
+def random_pair(config: dict[str, object], device: torch.device, dtype: torch.dtype) -> tuple[Target, Head]:
     target = random_target(parse_target_config(config, "random"), device, dtype)
     head = build_head(
         derive_head_config(target.config, min(32000, target.config.vocab_size)), target.embedding
     )
     head.initialize(torch.Generator().manual_seed(0))
-    head.to(device, dtype).requires_grad_(False)
+    return target, head.to(device, dtype).requires_grad_(False)
+
+
+def simulated_figures(
+    config: dict[str, object], device: torch.device, dtype: torch.dtype
+) -> list[tuple[str, str]]:
+    target, head = random_pair(config, device, dtype)
     settings, context = DecoderSettings(1, 128 + 97), 176
 
     def speculative() -> SimulatedDecoder:

@@ -27,11 +27,11 @@ _TOTAL_SECONDS, _PART_SECONDS = 460, 180
 _PRINT_FIGURES = "import json, benchmarks.{} as b; print(json.dumps(b.gpu_figures()))"
 
 
-def lay_out_package(site: Path) -> None:
+def lay_out_package(site: Path, root: Path = ROOT) -> None:
     """Copy the folders to where an install would put them."""
-    folders = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["package-dir"]
+    folders = tomllib.loads((root / "pyproject.toml").read_text())["tool"]["setuptools"]["package-dir"]
     for package, folder in folders.items():
-        shutil.copytree(ROOT / folder, site.joinpath(*package.split(".")))
+        shutil.copytree(root / folder, site.joinpath(*package.split(".")))
 
 
 def run_part(arguments: list[str], site: Path, deadline: float) -> tuple[bool, str]:

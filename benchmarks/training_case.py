@@ -32,6 +32,7 @@ def _head(hidden: int, inner: int, attention: MLAShape, vocab: int, draft_vocab:
 
 
 HEADS = {
+    "tiny": _head(64, 96, MLAShape(2, 32, 32, 16, 16, 16), 256, 128),
     "small": _head(576, 1536, MLAShape(9, 192, 128, 64, 32, 64), 49152, 8192),
     "kimi": _head(7168, 18432, MLAShape(64, 1536, 512, 128, 64, 128), 163840, 32000),
 }
@@ -48,6 +49,7 @@ class Case:
     steps: int
     device: str = "cpu"
     dtype: str = "float32"
+    frozen_output_head: bool = False
 
     @property
     def config(self) -> HeadConfig:
@@ -69,6 +71,7 @@ class Case:
                 config, normal(config.vocab_size, config.hidden_size), torch.from_numpy(vocabulary)
             )
         head.initialize(generator)
+        head.lm_head.weight.requires_grad_(not self.frozen_output_head)
         # Longer rows put about 97% of the target's best tokens in the draft vocabulary, as in real text.
         target_rows = normal(config.vocab_size, config.hidden_size).mul_(2 / config.hidden_size**0.5)
         target_rows[vocabulary] *= 1.33
@@ -94,7 +97,13 @@ class Case:
         attention = (self.length - rows / 2) * mla.heads * (mla.key_width + mla.value_width)
         first = self.length * (6 * keys + 4 * 3 * hidden * hidden)  # the aux states need no gradient
         later = 6 * rows * (self.steps * (rest + attention) + (self.steps - 1) * keys)
+        later -= 2 * rows * self.steps * hidden * config.draft_vocab_size * self.frozen_output_head
         return self.sequences * (first + later + 2 * rows * hidden * teacher_tokens)
+
+    @property
+    def our_operations(self) -> float:
+        """With the default loss. Only the supervised rows run."""
+        return self.operations(self.length * self.supervised, self.config.draft_vocab_size)
 
 
 def our_step(case: Case, **settings: object) -> tuple[Callable[[], None], PackLoss]:

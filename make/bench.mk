@@ -1,4 +1,4 @@
-.PHONY: bench-train
+.PHONY: bench-train bench-model
 
 NEMO := build/nemo
 
@@ -6,3 +6,12 @@ NEMO := build/nemo
 bench-train: $(VENV)/.installed
 	test -d $(NEMO)/nemo_automodel || $(BIN)/python -m pip install -q --no-deps --target $(NEMO) nemo-automodel==0.7.0
 	PYTHONPATH=$(NEMO) $(BIN)/python -m benchmarks.train_step
+
+# The fused kernels are priced through their own launch code, which imports Triton.
+bench-model: $(VENV)/.triton-installed
+	$(BIN)/python -m benchmarks.cost.model
+
+# CUDA builds of torch bring a Triton of their own, which pip then leaves as it is.
+$(VENV)/.triton-installed: $(VENV)/.installed
+	$(BIN)/python -m pip install -q -c constraints.txt triton
+	touch $@

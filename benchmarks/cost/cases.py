@@ -1,0 +1,107 @@
+"""The work that `make bench-model` prices and `make gpu-check` measures.
+
+Each function prepares its case and returns the work itself. Run that once before timing it: the first run
+chooses kernels and makes the optimizer's state.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from benchmarks.decode import V2_LITE, SimulatedDecoder, random_pair
+from benchmarks.generated_target import FORMATS, KIMI, SMALL, RandomWeights
+from benchmarks.training_case import Case, our_step
+from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder
+from eagle3_mla.model.target.streaming import stream_layers
+from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
+from eagle3_mla.train.step.optimizers import build_optimizer
+
+Work = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Sizes:
+    packs: tuple[Case, ...]  # each fills one pack: chats, one sample, and one long sample
+    chat_step: Case  # an optimizer step of several packs
+    pack_rows: int
+    streamed: dict[str, Any]  # the target that is captured
+    sample_tokens: int  # of the samples that are captured
+    batch_samples: int
+    decoded: dict[str, Any]  # the target that decodes
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cuda", 0) if self.chat_step.device == "cuda" else torch.device("cpu")
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return getattr(torch, self.chat_step.dtype)
+
+
+def _kimi(sequences: int, length: int, supervised: float) -> Case:
+    return Case("kimi", sequences, length, supervised, 4, "cuda", "bfloat16", frozen_output_head=True)
+
+
+# The step has the default 16,384 labels, and the batch the 8,192 tokens of the recipe kimi-k2.5.
+FULL = Sizes(
+    packs=(_kimi(13, 512, 0.6), _kimi(1, 4096, 0.6), _kimi(1, 32768, 0.125)),
+    chat_step=_kimi(53, 512, 0.6),
+    pack_rows=4096,
+    streamed=KIMI | FORMATS["INT4"],
+    sample_tokens=2048,
+    batch_samples=4,
+    decoded=V2_LITE,
+)
+_TINY_TARGET = SMALL | {
+    "vocab_size": 256, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 8,
+    "num_attention_heads": 2, "num_key_value_heads": 2, "q_lora_rank": 32, "kv_lora_rank": 32,
+    "qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "v_head_dim": 16, "n_routed_experts": 4,
+    "num_experts_per_tok": 2, "moe_intermediate_size": 32,
+}  # fmt: skip
+_TINY_PACK = Case("tiny", 2, 16, 0.5, 2, frozen_output_head=True)
+# For a dry run on a CPU.
+TINY = Sizes(
+    (_TINY_PACK,), replace(_TINY_PACK, sequences=3), 16, _TINY_TARGET | FORMATS["INT4"], 16, 2, _TINY_TARGET
+)
+
+
+def pack_name(case: Case) -> str:
+    return f"{case.sequences} x {case.length:,}"
+
+
+def pack(case: Case, sizes: Sizes, **settings: object) -> Work:
+    """Forward and backward, as a step of its own: the weights' cast and the first copy are included."""
+    return our_step(case, pack_tokens=max(case.length, 16384), pack_rows=sizes.pack_rows, **settings)[0]
+
+
+def optimizer_step(sizes: Sizes) -> tuple[Work, Work]:
+    """The two halves of a step on chat data: the gradients with their clipping, then Muon's update."""
+    step, pack_loss = our_step(sizes.chat_step, pack_rows=sizes.pack_rows)
+    optimizer = build_optimizer(pack_loss.head, pack_loss.settings, pack_loss.dtype)
+
+    def gradients() -> None:
+        step()
+        nn.utils.clip_grad_norm_(pack_loss.head.parameters(), pack_loss.settings.max_grad_norm)
+
+    return gradients, optimizer.step
+
+
+def streamed_layers(sizes: Sizes, layers: int, window: int) -> Iterator[Tensor]:
+    """`stream_layers` over about `window` tokens. All layers have experts; weights come from host memory."""
+    shape = {"num_hidden_layers": layers, "first_k_dense_replace": 0, "vocab_size": 256}
+    batch = [sizes.sample_tokens] * sizes.batch_samples
+    batches = [batch] * max(window // sum(batch), 1)
+    tokens = torch.randint(256, (sum(batch) * len(batches),))
+    return stream_layers(RandomWeights(sizes.streamed | shape), tokens, batches, sizes.device, sizes.dtype)
+
+
+def decoding_rounds(sizes: Sizes) -> tuple[Work, Work]:
+    """A plain step and the round of a chain of three, at batch size 1, as a CUDA graph records them."""
+    target, head = random_pair(sizes.decoded, sizes.device, sizes.dtype)
+    settings = DecoderSettings(1, 128 + 97)
+    plain, chain = PlainDecoder(target, settings), SimulatedDecoder(target, head, TreeShape.of(3), settings)
+    plain.graph_safe = chain.graph_safe = True
+    return torch.no_grad()(lambda: plain.round(1, 192)), torch.no_grad()(lambda: chain.round(1, 192))

@@ -1,0 +1,134 @@
+"""A model, not a measurement: today's CUDA code path, traced without a GPU and priced at an H100's rates.
+
+    make bench-model
+    python -m benchmarks.cost.model [training] [capture] [decoding] [--kernels torch|triton] [--details]
+    python -m benchmarks.cost.model --released
+
+`triton` takes our Triton kernel wherever an operation has one, else its first candidate. docs/gpu.md has
+the method.
+"""
+
+import argparse
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+
+from rich.table import Table
+
+from benchmarks.cost import cases, released
+from benchmarks.cost.cases import FULL, Work
+from benchmarks.cost.fake_cuda import FakeGpu
+from benchmarks.cost.modelled import Untried, modelled_gpu
+from benchmarks.cost.pricing import Cost, by_operation, price
+from benchmarks.cost.trace import Trace
+from eagle3_mla.console import say, show
+from eagle3_mla.train.plan import rates
+
+
+@dataclass
+class Priced:
+    """What was found for one setting of `kernels`."""
+
+    costs: dict[str, Cost] = field(default_factory=dict)
+    traces: dict[str, Trace] = field(default_factory=dict)
+    figures: dict[tuple[str, str], str] = field(default_factory=dict)  # by their name and goal
+
+    def add(self, name: str, trace: Trace, in_graph: bool = False) -> Cost:
+        self.traces[name], self.costs[name] = trace, price(trace, in_graph)
+        return self.costs[name]
+
+
+def warm_trace(gpu: FakeGpu, *works: Work) -> Iterator[Trace]:
+    """Of their second run."""
+    for work in works:
+        work()
+    return map(gpu.trace, works)
+
+
+def training(gpu: FakeGpu, found: Priced) -> None:
+    for case in FULL.packs:
+        name = cases.pack_name(case)
+        cost = found.add(f"Pack {name}", *warm_trace(gpu, cases.pack(case, FULL)))
+        # A step casts the weights once, and copies each later pack in beside the one before.
+        (two,) = warm_trace(gpu, cases.pack(replace(case, sequences=2 * case.sequences), FULL))
+        further = found.costs[f"Further pack {name}"] = price(two) - cost
+        shares = f"{cost.overhead:.1%}; {further.overhead:.1%}"
+        found.figures[f"Not products or attention, {name}: alone; in a step", "15%"] = shares
+
+    chats = FULL.packs[0]
+    shapes = (replace(chats, sequences=count, length=6656 // count) for count in (2, 13, 52))
+    launches = [price(*warm_trace(gpu, cases.pack(case, FULL))).launches for case in shapes]
+    found.figures["Launches for 2, 13 and 52 samples", "equal"] = ", ".join(map(str, launches))
+
+    gradients, update = warm_trace(gpu, *cases.optimizer_step(FULL))
+    muon = found.add("Muon", update).seconds
+    found.figures["Muon, of the release's measured time", "50%"] = f"{1e3 * muon / released.MUON_MS:.0%}"
+    found.add("Gradients of a step on chats", gradients)
+    share = FULL.chat_step.our_operations / (price(gradients).seconds + muon) / rates.PRODUCT_FLOPS
+    found.figures["Optimizer step on chats, of the matmul rate", "65%"] = f"{share:.1%}"
+    peak = max(gradients.peak_bytes, update.peak_bytes)
+    found.figures["Its peak memory", ""] = f"{peak / 1e9:.1f} GB"
+
+
+def decoding(gpu: FakeGpu, found: Priced) -> None:
+    step, chain = warm_trace(gpu, *cases.decoding_rounds(FULL))
+    found.add("V2-Lite: decoding step", step, in_graph=True)
+    found.add("V2-Lite: round of a chain of 3", chain, in_graph=True)
+
+
+PARTS: dict[str, Callable[[FakeGpu, Priced], None]] = {"training": training, "decoding": decoding}
+
+
+def cost_table(setting: str, costs: dict[str, Cost]) -> Table:
+    columns = ("All", "Products", "Attention", "Copies", "Other", "Gaps", "Share", "Launches", "Side", "Host")
+    table = Table(f"kernels={setting}: modelled ms", *columns, box=None, pad_edge=False)
+    for name, cost in costs.items():
+        parts = (cost.seconds, cost.products, cost.attention, cost.copies, cost.other, cost.gaps)
+        cells = [*map(_ms, parts), f"{cost.overhead:.1%}", f"{cost.launches:,}"]
+        table.add_row(name, *cells, _ms(cost.side_copies), _ms(cost.host))
+    return table
+
+
+def details_table(name: str, trace: Trace) -> Table:
+    table = Table(name, "Launches", "Modelled ms", box=None)
+    for operation, launches, seconds in by_operation(trace)[:30]:
+        table.add_row(operation, f"{launches:,}", f"{1e3 * seconds:.2f}")
+    return table
+
+
+def _ms(seconds: float) -> str:
+    return f"{1e3 * seconds:z,.{2 if seconds < 0.01 else 1 if seconds < 1 else 0}f}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)}; default: all")
+    parser.add_argument("--kernels", choices=["torch", "triton"], help="default: both")
+    parser.add_argument("--details", action="store_true", help="also each case's dearest operations")
+    parser.add_argument("--released", action="store_true", help="check the model against measurements")
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(PARTS):
+        parser.error(f"there is no part {unknown.pop()}")
+    if args.released:
+        return released.check()
+    say("This is a model: nothing here ran on a GPU. `make gpu-check` measures the same cases.")
+    results = {setting: Priced() for setting in ([args.kernels] if args.kernels else ["torch", "triton"])}
+    for setting, found in results.items():
+        for part in args.parts or PARTS:
+            with modelled_gpu(Untried(setting)) as gpu:
+                PARTS[part](gpu, found)
+        for name, trace in found.traces.items() if args.details else ():
+            show(details_table(name, trace))
+        show(cost_table(setting, found.costs))
+    say(
+        "Copies: what the GPU waits for. Gaps: the fitted cost of launches, and waiting for the host. Share: "
+        "of everything but products and attention. Side: copies on other streams. Host: Python's own time."
+    )
+    table = Table("Modelled", "Goal", *(f"kernels={setting}" for setting in results))
+    for key in found.figures:
+        table.add_row(*key, *(each.figures[key] for each in results.values()))
+    if found.figures:
+        show(table)
+
+
+if __name__ == "__main__":
+    main()
