@@ -1,28 +1,60 @@
-"""Running routed experts on their tokens."""
+"""Running routed experts on their tokens.
+
+Throughout, `chosen` and `shares` are [tokens, active]: each token's experts, and their weights in its sum.
+`gate_up` and `down` are the weights of one expert, or those of all experts stacked.
+"""
+
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from eagle3_mla.model.kernels.choice.chooser import choose
+from eagle3_mla.model.kernels.choice.operation import (
+    TRITON,
+    Draw,
+    NotApplicable,
+    Operation,
+    Trial,
+    in_triton,
+)
 from eagle3_mla.model.kernels.linear import linear
 from eagle3_mla.model.kernels.swiglu import swiglu
 
-
-def tokens_by_expert(chosen: Tensor, weights: Tensor, experts: int) -> list[tuple[Tensor, Tensor]]:
-    """For each expert, its tokens [count] and its weight in each of them [count, 1]. Reads the host once."""
-    order = chosen.flatten().argsort(stable=True)
-    counts = torch.bincount(chosen.flatten(), minlength=experts).tolist()
-    tokens, shares = order // chosen.shape[1], weights.flatten()[order, None]
-    return list(zip(tokens.split(counts), shares.split(counts), strict=True))
+_GATHERED_WEIGHTS = 1 << 28  # the most numbers that `gathered` copies at one time
 
 
-def run_expert(x: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-    rows = len(x)
-    # oneDNN builds and keeps a kernel for every row count that it meets, so a CPU gets few different ones.
-    step = 1 << max(rows.bit_length() - 4, 0)
-    if x.is_cpu and rows % step:
-        x = F.pad(x, (0, 0, 0, -rows % step))
-    return linear(gated(linear(x, gate_up)), down)[:rows]
+def grouped(x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    """Sort the (token, expert) pairs by expert, and multiply all experts' rows in one kernel."""
+    experts, order = chosen.flatten().sort()
+    every_expert = torch.arange(len(down), device=x.device)
+    ends = torch.searchsorted(experts, every_expert, right=True, out_int32=True)
+    inner = _gated(F.grouped_mm(x[order // chosen.shape[1]], gate_up.mT, offs=ends))
+    results = F.grouped_mm(inner, down.mT, offs=ends)
+    return _weighted_sum(torch.empty_like(results).index_copy_(0, order, results), shares)
+
+
+def gathered(x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    """Copy out the weights of each (token, expert) pair. Shapes are static, as a CUDA graph needs."""
+    inputs = x[:, None].expand(-1, chosen.shape[1], -1).flatten(0, 1)[:, None]
+    size = max(_GATHERED_WEIGHTS // gate_up.shape[1:].numel(), 1)
+    results = [
+        _gated(rows @ gate_up[experts].mT) @ down[experts].mT
+        for rows, experts in zip(inputs.split(size), chosen.flatten().split(size), strict=True)
+    ]
+    return _weighted_sum(torch.cat(results)[:, 0], shares)
+
+
+def one_by_one(x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    """Run each expert on its own tokens. The host waits for the device once, to learn their numbers."""
+    total = torch.zeros_like(x, dtype=torch.float32)
+    # `unbind`, because indexing would give each expert a gradient of the size of all of them.
+    experts = zip(gate_up.unbind(), down.unbind(), strict=True)
+    for (tokens, share), weights in zip(tokens_by_expert(chosen, shares, len(down)), experts, strict=True):
+        if len(tokens):
+            total.index_add_(0, tokens, run_expert(x[tokens], *weights) * share)
+    return total.to(x.dtype)
 
 
 def has_grouped_kernel(weight: Tensor) -> bool:
@@ -36,9 +68,100 @@ def has_grouped_kernel(weight: Tensor) -> bool:
     )
 
 
-def gated(gate_and_up: Tensor) -> Tensor:
+def tokens_by_expert(chosen: Tensor, shares: Tensor, experts: int) -> list[tuple[Tensor, Tensor]]:
+    """For each expert, its tokens [count] in ascending order, and its share in each of them [count, 1]."""
+    order, counts = chosen.flatten().argsort(stable=True), count_tokens(chosen, experts)
+    tokens, shares = order // chosen.shape[1], shares.flatten()[order, None]
+    return list(zip(tokens.split(counts), shares.split(counts), strict=True))
+
+
+def count_tokens(chosen: Tensor, experts: int) -> list[int]:
+    """How many tokens each expert has. The host waits for the device here."""
+    return torch.bincount(chosen.flatten(), minlength=experts).tolist()
+
+
+def run_expert(x: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    rows = len(x)
+    # oneDNN builds and keeps a kernel for every row count that it meets, so a CPU rounds the count up.
+    step = 1 << max(rows.bit_length() - 4, 0)
+    if x.is_cpu and rows % step:
+        x = F.pad(x, (0, 0, 0, -rows % step))
+    return linear(_gated(linear(x, gate_up)), down)[:rows]
+
+
+def _gated(gate_and_up: Tensor) -> Tensor:
     return swiglu(*gate_and_up.chunk(2, -1))
 
 
-def mix(results: Tensor, weights: Tensor) -> Tensor:
-    return (results.unflatten(0, weights.shape) * weights[..., None]).sum(1).to(results.dtype)
+def _weighted_sum(results: Tensor, shares: Tensor) -> Tensor:
+    return (results.unflatten(0, shares.shape) * shares[..., None]).sum(1).to(results.dtype)
+
+
+def gather_norm(x: Tensor, tokens: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """The RMS norm of the rows `tokens` of `x`. It has no gradient."""
+    return choose(GATHER_NORM, x, width=x.shape[1])(x, tokens, weight, eps)
+
+
+def _plain_gather_norm(x: Tensor, tokens: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return F.rms_norm(x[tokens], weight.shape, weight, eps)
+
+
+def _gather_norm_trial(draw: Draw, width: int) -> Trial:
+    x, tokens, weight = draw(draw.rows, width), _some_rows(draw), draw(width)
+    return lambda version: [version(x, tokens, weight, 0.1)]
+
+
+def add_scaled(total: Tensor, tokens: Tensor, results: Tensor, shares: Tensor) -> Tensor:
+    """`total[tokens] += results * shares`, in place and with no gradient. No token may occur twice."""
+    return choose(ADD_SCALED, total, width=total.shape[1])(total, tokens, results, shares)
+
+
+def _plain_add_scaled(total: Tensor, tokens: Tensor, results: Tensor, shares: Tensor) -> Tensor:
+    return total.index_add_(0, tokens, (results * shares).to(total.dtype))
+
+
+def _add_scaled_trial(draw: Draw, width: int) -> Trial:
+    total, tokens = draw(draw.rows, width), _some_rows(draw)
+    results, shares = draw(len(tokens), width), draw(len(tokens), 1, dtype=torch.float32)
+    return lambda version: [version(total.clone(), tokens, results, shares)]
+
+
+def _some_rows(draw: Draw) -> Tensor:
+    """Three quarters of the trial's rows, in random order."""
+    return draw(draw.rows, dtype=torch.float32).argsort()[draw.rows // 4 :]
+
+
+def router_logits(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T`, summed and returned in float32."""
+    if x.dtype == weight.dtype != torch.float32 and not (x.requires_grad or weight.requires_grad):
+        return choose(ROUTER_LOGITS, x, width=x.shape[-1], experts=len(weight))(x, weight)
+    return _plain_router_logits(x, weight)
+
+
+def _plain_router_logits(x: Tensor, weight: Tensor) -> Tensor:
+    return F.linear(x.float(), weight.float())
+
+
+def _cublas_router_logits(x: Tensor, weight: Tensor) -> Tensor:
+    """A product of 16-bit numbers is exact in float32, so tensor cores give the same sums, much sooner."""
+    if not x.is_cuda:
+        raise NotApplicable("it needs a GPU")
+    return torch.mm(x, weight.T, out_dtype=torch.float32)
+
+
+def _router_trial(draw: Draw, width: int, experts: int) -> Trial:
+    x, weight = draw(draw.rows, width), draw(experts, width)
+    return lambda version: [version(x, weight)]
+
+
+Logits = Callable[[Tensor, Tensor], Tensor]
+
+GATHER_NORM = Operation(
+    "gather and norm", _plain_gather_norm, {TRITON: in_triton("experts", "gather_norm")}, _gather_norm_trial
+)
+ADD_SCALED = Operation(
+    "scaled add", _plain_add_scaled, {TRITON: in_triton("experts", "add_scaled")}, _add_scaled_trial
+)
+ROUTER_LOGITS: Operation[Logits] = Operation(
+    "router logits", _plain_router_logits, {"cuBLAS": lambda: _cublas_router_logits}, _router_trial, {2: 1e-4}
+)

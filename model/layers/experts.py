@@ -4,10 +4,9 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from eagle3_mla.model.kernels.experts import gated, has_grouped_kernel, mix, run_expert, tokens_by_expert
+from eagle3_mla.model.kernels.experts import gathered, grouped, has_grouped_kernel, one_by_one, router_logits
 from eagle3_mla.model.layers.feed_forward import SwiGLU
 
 
@@ -15,18 +14,15 @@ from eagle3_mla.model.layers.feed_forward import SwiGLU
 class ExpertsConfig:
     first_layer: int  # the layers before it are dense
     routed: int
-    active: int
-    shared: int
-    width: int
+    active: int  # the routed experts that each token uses
+    shared: int  # the experts that every token uses
+    width: int  # the inner width of one expert
     groups: int
-    active_groups: int
-    sigmoid: bool  # else the scores are a softmax
-    biased: bool  # a correction bias takes part in the choice, and a group scores by its best two
-    normalize: bool
+    active_groups: int  # a token's experts all come from this many groups
+    sigmoid: bool  # whether the scores are a sigmoid of the logits; otherwise a softmax
+    biased: bool  # a bias is added to the scores for the choice, and a group is rated by its best two
+    normalize: bool  # whether the chosen experts' weights are made to sum to 1, before `scale`
     scale: float
-
-
-_GATHERED_WEIGHTS = 1 << 28  # copied out at one time
 
 
 class Router(nn.Module):
@@ -43,15 +39,15 @@ class Router(nn.Module):
         """The chosen experts and their weights, each [tokens, active]."""
         config = self.config
         with torch.autocast(x.device.type, enabled=False) if self.weight.requires_grad else nullcontext():
-            logits = F.linear(x.float(), self.weight.float())
+            logits = router_logits(x, self.weight)
         scores = logits.sigmoid() if config.sigmoid else logits.softmax(-1)
         merit = scores + self.e_score_correction_bias if config.biased else scores
         if config.active_groups < config.groups:
-            grouped = merit.unflatten(-1, (config.groups, -1))
-            group_merit = grouped.topk(2 if config.biased else 1).values.sum(-1)
+            by_group = merit.unflatten(-1, (config.groups, -1))
+            group_merit = by_group.topk(2 if config.biased else 1).values.sum(-1)
             best = group_merit.topk(config.active_groups).indices
             closed = torch.ones_like(group_merit, dtype=torch.bool).scatter(-1, best, False)
-            merit = grouped.masked_fill(closed[..., None], -torch.inf).flatten(-2)
+            merit = by_group.masked_fill(closed[..., None], -torch.inf).flatten(-2)
         chosen = merit.topk(config.active).indices
         weights = scores.gather(-1, chosen)
         if config.normalize:
@@ -65,43 +61,15 @@ class RoutedExperts(nn.Module):
         self.gate_up_proj = nn.Parameter(torch.empty(config.routed, 2 * config.width, hidden_size))
         self.down_proj = nn.Parameter(torch.empty(config.routed, hidden_size, config.width))
 
-    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor, graph_safe: bool) -> Tensor:
-        if has_grouped_kernel(self.down_proj):
-            return self.grouped(x.to(self.down_proj.dtype), chosen, weights)
-        return self.gathered(x, chosen, weights) if graph_safe else self.one_by_one(x, chosen, weights)
-
-    def grouped(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        """Sort the (token, expert) pairs by expert and multiply each expert's run in one kernel."""
-        experts, order = chosen.flatten().sort()
-        every_expert = torch.arange(len(self.down_proj), device=x.device)
-        ends = torch.searchsorted(experts, every_expert, right=True, out_int32=True)
-        inner = gated(F.grouped_mm(x[order // chosen.shape[1]], self.gate_up_proj.mT, offs=ends))
-        results = F.grouped_mm(inner, self.down_proj.mT, offs=ends)
-        return mix(torch.empty_like(results).index_copy_(0, order, results), weights)
-
-    def gathered(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        """Copy each pair's expert out. Static shapes, for the few tokens of a recorded round."""
-        inputs = x[:, None].expand(-1, chosen.shape[1], -1).flatten(0, 1)[:, None]
-        size = max(_GATHERED_WEIGHTS // self.gate_up_proj.shape[1:].numel(), 1)
-        results = [
-            gated(rows @ self.gate_up_proj[experts].mT) @ self.down_proj[experts].mT
-            for rows, experts in zip(inputs.split(size), chosen.flatten().split(size), strict=True)
-        ]
-        return mix(torch.cat(results)[:, 0], weights)
-
-    def one_by_one(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        """Run each expert on its tokens, after one read of how many they are."""
-        total = torch.zeros_like(x, dtype=torch.float32)
-        work = tokens_by_expert(chosen, weights, len(self.down_proj))
-        # Indexing would give each expert a gradient of the size of all of them.
-        experts = zip(self.gate_up_proj.unbind(), self.down_proj.unbind(), strict=True)
-        for (tokens, shares), (gate_up, down) in zip(work, experts, strict=True):
-            if len(tokens):
-                total.index_add_(0, tokens, run_expert(x[tokens], gate_up, down) * shares)
-        return total.to(x.dtype)
+    def forward(self, x: Tensor, chosen: Tensor, shares: Tensor, graph_safe: bool) -> Tensor:
+        """`graph_safe` says that the pass may be recorded as a CUDA graph, and so must not read the host."""
+        gate_up, down = self.gate_up_proj, self.down_proj
+        if has_grouped_kernel(down):
+            return grouped(x.to(down.dtype), chosen, shares, gate_up, down)
+        return (gathered if graph_safe else one_by_one)(x, chosen, shares, gate_up, down)
 
     def freeze(self) -> None:
-        """As buffers, the weights may keep a narrow type, and no parallel back end handles them."""
+        """Turn the weights into buffers, which may stay 16-bit, and which DDP, ZeRO and FSDP leave alone."""
         for name, weight in list(self.named_parameters()):
             delattr(self, name)
             self.register_buffer(name, weight.detach())

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.kernels.widening import widen
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class BlockFp8:
 
     block: tuple[int, int]
     name = "block FP8"
-    suffixes = ("", "_scale_inv")  # after `.weight`: the values, then the scales
+    suffixes = ("", "_scale_inv")  # what follows `.weight` in the names of the values and of the scales
 
     @property
     def bytes_per_weight(self) -> float:
@@ -26,9 +27,6 @@ class BlockFp8:
 
     def holds(self, values: Tensor, shape: torch.Size) -> bool:
         return values.dtype == torch.float8_e4m3fn and values.shape == shape
-
-    def unpack(self, values: Tensor, scales: Tensor, columns: int) -> Tensor:
-        return values.float()
 
     def pack(self, weight: Tensor, powers_of_two: bool) -> tuple[Tensor, Tensor]:
         """The values and the scales. `powers_of_two` is what a config calls the scale format ue8m0."""
@@ -55,7 +53,7 @@ class ScaledFp8(BlockFp8):
 class PackedInt4:
     """compressed-tensors: column 8j + i is nibble i of word j, and stands for (nibble - 8) * scale."""
 
-    block: tuple[int, int]  # one row, by the group's size
+    block: tuple[int, int]  # (1, the size of a group)
     name = "INT4"
     suffixes = ("_packed", "_scale")
 
@@ -65,11 +63,6 @@ class PackedInt4:
 
     def holds(self, values: Tensor, shape: torch.Size) -> bool:
         return values.dtype == torch.int32 and values.shape == (shape[0], math.ceil(shape[-1] / 8))
-
-    def unpack(self, values: Tensor, scales: Tensor, columns: int) -> Tensor:
-        pairs = values.view(torch.uint8)
-        nibbles = torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)[:, :columns]
-        return nibbles.to(scales.dtype).sub_(8)
 
 
 Quantization = BlockFp8 | PackedInt4
@@ -99,21 +92,14 @@ class StoredWeight:
         return StoredWeight(self.values.to(device), scales, self.quantization)
 
     def write_to(self, out: Tensor) -> Tensor:
+        """Fills and returns `out`, which is on the same device and may have any floating type."""
         if self.quantization is None or self.scales is None:
             return out.copy_(self.values)
-        (rows, columns), (height, width) = out.shape, self.quantization.block
-        # A product of two 16-bit numbers is rounded once either way, so only other cases need float32.
-        scales = self.scales if self.scales.dtype == out.dtype else self.scales.float()
-        values = self.quantization.unpack(self.values, scales, columns)
-        scales = scales.repeat_interleave(height, 0)[:rows] if height > 1 else scales
-        whole = columns // width
-        values[:, : whole * width].unflatten(1, (whole, width)).mul_(scales[:, :whole, None])
-        values[:, whole * width :].mul_(scales[:, -1:])
-        return out.copy_(values)
+        return widen(self.values, self.scales, self.quantization.block, out)
 
 
 def parse_quantization(config: Mapping[str, Any] | None) -> Quantization | None:
-    """`config` is a `quantization_config`."""
+    """`config` is the `quantization_config` of a model's config.json."""
     if not config:
         return None
     method = config.get("quant_method")
@@ -147,7 +133,7 @@ def _fp8_scheme(weights: Mapping[str, Any]) -> ScaledFp8 | None:
 
 
 def _int4_group_size(group: Mapping[str, Any]) -> int:
-    """0 for any other scheme."""
+    """The size of the groups of symmetric, weight-only INT4. 0 for any other scheme."""
     weights = group["weights"]
     wanted = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group"}
     reordered = weights.get("actorder") in (True, "group", "dynamic")

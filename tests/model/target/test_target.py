@@ -7,6 +7,7 @@ import torch
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Request
 from eagle3_mla.model.decoding.scheduler import generate_all
+from eagle3_mla.model.kernels.experts import gathered, grouped, one_by_one
 from eagle3_mla.model.layers.attention_scope import PackedScope
 from eagle3_mla.model.target.loading import load_target
 from tests.fixtures.tiny_targets import END, FAMILIES, load_oracle
@@ -51,10 +52,19 @@ def test_batched_greedy_decoding_equals_transformers_generate(tiny_target, famil
 def test_the_three_ways_to_run_experts_agree(tiny_target):
     moe = load_target(tiny_target("v3"), devices=CPU).layers[3].mlp
     x = torch.randn(3, 32, generator=torch.Generator().manual_seed(0))
-    routing = moe.gate(x)
-    expected = moe.experts.one_by_one(x, *routing)
-    torch.testing.assert_close(moe.experts.gathered(x, *routing), expected)
-    torch.testing.assert_close(moe.experts.grouped(x, *routing), expected)
+    inputs = x, *moe.gate(x), moe.experts.gate_up_proj, moe.experts.down_proj
+    torch.testing.assert_close(gathered(*inputs), one_by_one(*inputs))
+    torch.testing.assert_close(grouped(*inputs), one_by_one(*inputs))
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_the_grouped_kernel_equals_running_each_expert_by_itself(tiny_target):
+    moe = load_target(str(tiny_target("v3")), "bfloat16", [torch.device("cuda", 0)]).layers[3].mlp
+    x = torch.randn(3, 32, dtype=torch.bfloat16, device="cuda")  # six pairs leave experts unused
+    inputs = x, *moe.gate(x), moe.experts.gate_up_proj, moe.experts.down_proj
+    expected = one_by_one(*inputs)
+    assert (grouped(*inputs) - expected).norm() < 0.03 * expected.norm()
 
 
 @pytest.mark.parametrize(

@@ -152,16 +152,6 @@ def test_cuda_graphs_replay_what_the_eager_round_computes(tiny_target, family, s
 
 
 @pytest.mark.gpu
-@torch.no_grad()
-def test_the_grouped_kernel_equals_running_each_expert_by_itself(tiny_target):
-    moe = load_target(str(tiny_target("v3")), "bfloat16", [torch.device("cuda", 0)]).layers[3].mlp
-    x = torch.randn(3, 32, dtype=torch.bfloat16, device="cuda")  # six pairs leave experts unused
-    routing = moe.gate(x)
-    expected = moe.experts.one_by_one(x, *routing)
-    assert (moe.experts.grouped(x, *routing) - expected).norm() < 0.03 * expected.norm()
-
-
-@pytest.mark.gpu
 def test_a_target_on_two_real_devices_decodes_the_same(tiny_target):
     pair = trained_pair(tiny_target("v3"))
     checkpoint = ModelWeights(str(pair.folder))

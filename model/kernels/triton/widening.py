@@ -1,0 +1,65 @@
+"""Unpacking and scaling a quantised matrix in one pass."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from eagle3_mla.model.kernels.triton.launch import launch
+
+_ROWS, _OCTETS = 4, 128  # a block takes this many rows, and runs of eight columns
+
+
+def widen(values: Tensor, scales: Tensor, block: tuple[int, int], out: Tensor) -> Tensor:
+    (rows, columns), is_int4 = out.shape, values.dtype == torch.int32
+    # Triton has no e8m0 type, and before sm_89 no e4m3 type either.
+    scales = scales.float() if scales.element_size() == 1 else scales
+    values = (values if is_int4 else values.view(torch.uint8)).contiguous()
+    launch(
+        _widen,
+        (triton.cdiv(rows, _ROWS), triton.cdiv(columns, 8 * _OCTETS)),
+        *(values, scales, out, *scales.stride(), *out.stride(), rows),
+        INT4=is_int4,
+        COLUMNS=columns,
+        HEIGHT=block[0],
+        WIDTH=min(block[1], columns),
+        ROWS=_ROWS,
+        OCTETS=_OCTETS,
+    )
+    return out
+
+
+@triton.jit
+def _widen(
+    VALUES, SCALES, OUT, scale_row_stride, scale_column_stride, out_row_stride, out_column_stride, rows,
+    INT4: tl.constexpr, COLUMNS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+    ROWS: tl.constexpr, OCTETS: tl.constexpr,
+):  # fmt: skip
+    """A tile is [rows, octets, 8]. One scale covers `HEIGHT` rows and `WIDTH` columns."""
+    row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None, None]
+    octet = (tl.program_id(1) * OCTETS + tl.arange(0, OCTETS))[None, :, None]
+    member = tl.arange(0, 8)[None, None, :]
+    column = octet * 8 + member
+    inside, octet_inside = (row < rows) & (column < COLUMNS), (row < rows) & (octet * 8 < COLUMNS)
+    if INT4:
+        words = tl.load(VALUES + row * ((COLUMNS + 7) // 8) + octet, octet_inside, 0)
+        numbers = (((words >> (4 * member)) & 15) - 8).to(tl.float32)
+    else:
+        numbers = _from_e4m3(tl.load(VALUES + row * COLUMNS + column, inside, 0))
+    SCALES += row // HEIGHT * scale_row_stride
+    if WIDTH % 8 == 0:  # the eight columns share their scale
+        scales = tl.load(SCALES + octet * 8 // WIDTH * scale_column_stride, octet_inside, 0.0)
+    else:
+        scales = tl.load(SCALES + column // WIDTH * scale_column_stride, inside, 0.0)
+    widened = (numbers * scales.to(tl.float32)).to(OUT.dtype.element_ty)
+    tl.store(OUT + row * out_row_stride + column.to(tl.int64) * out_column_stride, widened, inside)
+
+
+@triton.jit
+def _from_e4m3(bits):
+    """Moved into the fields of a float16, the bits stand for a 256th of their value, subnormals included."""
+    bits = bits.to(tl.uint16)
+    magnitude = bits & 0x7F
+    half = ((bits & 0x80) << 8) | (magnitude << 7)
+    half = tl.where(magnitude == 0x7F, 0x7E00, half)  # e4m3's NaN becomes float16's
+    return half.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0

@@ -1,0 +1,72 @@
+"""Widening, and the kernels around an expert, on sizes that fill no block."""
+
+import pytest
+import torch
+
+from eagle3_mla.model.kernels.choice.operation import TRITON, Case
+from eagle3_mla.model.kernels.experts import ADD_SCALED, GATHER_NORM, ROUTER_LOGITS
+from eagle3_mla.model.kernels.widening import WIDENING
+from tests.model.kernels.comparing import DEVICE, DTYPES, assert_agrees, kernel_test
+
+pytestmark = kernel_test
+WHOLE_ROW = (1, 1 << 30)
+
+
+def both_widenings(values, scales, block, out):
+    given = values.to(DEVICE), scales.to(DEVICE), block
+    return [WIDENING.version(name)(*given, out.to(DEVICE).clone()) for name in (TRITON, "torch")]
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float16])
+@pytest.mark.parametrize(
+    ("stored", "rows", "columns", "block", "scales"),
+    [
+        ("INT4", 5, 1088, (1, 32), torch.bfloat16),
+        ("INT4", 3, 43, (1, 4), torch.float16),  # the last word and the last group are partial
+        ("FP8", 13, 1100, (8, 128), torch.float32),
+        ("FP8", 23, 29, (10, 12), torch.float8_e8m0fnu),
+        ("FP8", 6, 21, WHOLE_ROW, torch.bfloat16),
+    ],
+)
+def test_widening_gives_the_same_bits(dtype, stored, rows, columns, block, scales):
+    widths = {"stored": stored, "columns": columns, "block": block, "scales": scales}
+    run = Case(WIDENING, DEVICE, dtype, tuple(widths.items())).trial(rows)
+    # The interpreter cuts a bfloat16's last bits off, where a GPU rounds them.
+    within = 2**-7 if dtype == torch.bfloat16 and DEVICE.type == "cpu" else 0
+    torch.testing.assert_close(run(WIDENING.version(TRITON)), run(WIDENING.plain), rtol=within, atol=0)
+
+
+def test_every_e4m3_code_is_decoded_under_one_scale_for_the_tensor():
+    values = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).view(8, 32)
+    for found in both_widenings(values, torch.tensor(3.0).expand(8, 1), WHOLE_ROW, torch.empty(8, 32)):
+        torch.testing.assert_close(found.cpu(), 3 * values.float(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_widening_into_a_piece_of_a_tensor_leaves_the_rest_alone():
+    values = torch.randn(5, 11, device=DEVICE).to(torch.float8_e4m3fn)
+    whole = torch.zeros(14, 9, device=DEVICE)
+    WIDENING.version(TRITON)(values, torch.ones(5, 1, device=DEVICE), WHOLE_ROW, whole.T[2:7, 1:12])
+    assert torch.equal(whole.T, torch.nn.functional.pad(values.float(), (1, 2, 2, 2)))
+
+
+@pytest.mark.parametrize("operation", [GATHER_NORM, ADD_SCALED], ids=lambda operation: operation.name)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("rows", "width"), [(1, 24), (150, 40), (7, 7168)])
+def test_gathering_and_adding(operation, dtype, rows, width):
+    assert_agrees(operation, dtype, rows, width=width)
+
+
+@pytest.mark.gpu
+def test_router_logits_on_tensor_cores_are_the_float32_ones():
+    assert_agrees(ROUTER_LOGITS, torch.bfloat16, 301, "cuBLAS", within=1e-4, width=7168, experts=384)
+
+
+@pytest.mark.gpu
+def test_rows_past_two_billion_numbers_are_reached():
+    if torch.cuda.mem_get_info()[0] < 6e9:
+        pytest.skip("needs 6 GB on the GPU")
+    x = torch.zeros(300_000, 7168, dtype=torch.bfloat16, device=DEVICE)
+    last, ones = torch.tensor([len(x) - 1], device=DEVICE), torch.ones_like(x[:1])
+    ADD_SCALED.version(TRITON)(x, last, ones, torch.full((1, 1), 2.0, device=DEVICE))
+    assert torch.equal(x[-1:], 2 * ones)
+    assert torch.equal(GATHER_NORM.version(TRITON)(x, last, ones[0], 0.0), ones)
