@@ -11,7 +11,8 @@ import torch
 
 from eagle3_mla.launch import Launch
 
-# By a cgroup's controllers, for version 2 and version 1. The use leaves out the page cache.
+# For cgroups of version 2 and of version 1, by how /proc/self/cgroup names their controllers: the mount
+# point, the file with the limit, and the counter of memory in use, which leaves out the page cache.
 _CGROUPS = {
     "": ("sys/fs/cgroup", "memory.max", "anon"),
     "memory": ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"),
@@ -35,7 +36,7 @@ class Memory:
 
 @dataclass(frozen=True)
 class Machine:
-    """What is free for one rank."""
+    """The bytes that are free for one rank. `gpu` is None if it has no GPU."""
 
     gpu: float | None
     host: float
@@ -56,7 +57,7 @@ class Machine:
         return self.room_for(need, Memory()) >= 1
 
     def room_for(self, each: Memory, besides: Memory) -> float:
-        """How many times `each` fits."""
+        """How many times `each` fits, after `besides` has been taken."""
         if self.gpu is None:
             pools = [(self.host, each.device + each.host, besides.device + besides.host)]
         else:
@@ -87,12 +88,12 @@ def same_disk(one: Path, other: Path) -> bool:
 
 
 def _existing(folder: Path) -> Path:
-    """A folder may not have been made yet."""
+    """The folder, or its nearest parent that exists."""
     return next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
 
 
 def free_host_memory(system: Path = Path("/")) -> float:
-    """The limit of a container or a Slurm job is not what the system reports."""
+    """What the system reports, or less if a container or a Slurm job has a limit of its own."""
     room = [float(psutil.virtual_memory().available)]
     for folder, limit_file, used_key in _memory_groups(system):
         with suppress(OSError, ValueError, KeyError):  # the limit may be "max"

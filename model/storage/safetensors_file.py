@@ -3,6 +3,9 @@
 import hashlib
 import json
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 import torch
@@ -21,6 +24,17 @@ _DTYPES = {
     "F8_E8M0": torch.float8_e8m0fnu,
     "I32": torch.int32,
 }
+_pinning = ContextVar("pinning", default=False)
+
+
+@contextmanager
+def reading_into_pinned_memory() -> Iterator[None]:
+    """For this thread's `WeightFile.read`. A GPU copies from pinned memory about eight times as fast."""
+    before = _pinning.set(True)
+    try:
+        yield
+    finally:
+        _pinning.reset(before)
 
 
 class WeightFile:
@@ -37,16 +51,16 @@ class WeightFile:
         self._start = 8 + size
 
     def mapped(self, name: str) -> Tensor:
-        """Only the parts that are touched are read."""
+        """The tensor, memory-mapped: only the parts of it that are used are read from the disk."""
         return safe_open(self.path, "pt").get_tensor(name)
 
     def read(self, name: str) -> Tensor:
-        """A copy. Unlike a mapping it waits for the disk here, and other threads run meanwhile."""
+        """The tensor, copied into memory. It waits for the disk here, and other threads run meanwhile."""
         entry = self.entries[name]
         if entry["dtype"] not in _DTYPES:
             raise UserError(f"{name} in {self.path} has the type {entry['dtype']}, which is not read.")
         start, end = entry["data_offsets"]
-        content = torch.empty(end - start, dtype=torch.uint8, device="cpu")
+        content = torch.empty(end - start, dtype=torch.uint8, device="cpu", pin_memory=_pinning.get())
         try:
             with self.path.open("rb") as file:
                 file.seek(self._start + start)

@@ -1,4 +1,4 @@
-"""From a checkpoint's tensor names to the runtime's modules."""
+"""Building the target's modules from the tensors in its files."""
 
 import itertools
 from collections.abc import Sequence
@@ -16,17 +16,17 @@ from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.model import Target, TargetLayer
 
-Weights = dict[str, StoredWeight]
+Weights = dict[str, StoredWeight]  # of a trunk or of an expert, by name
 
 
 def load_target(
     model: str | ModelWeights, dtype: str = "auto", devices: Sequence[torch.device] | None = None
 ) -> Target:
     """The whole target, frozen. Several `devices` share its layers equally."""
-    checkpoint = model if isinstance(model, ModelWeights) else ModelWeights(model)
-    require_runtime(checkpoint)
-    checkpoint.fetch_all()
-    config = checkpoint.config
+    weights = model if isinstance(model, ModelWeights) else ModelWeights(model)
+    require_runtime(weights)
+    weights.fetch_all()
+    config = weights.config
     devices = list(devices or [default_device()])[: config.layers]
     compute = inference_dtype(dtype, devices[0])
     bounds = [config.layers * index // len(devices) for index in range(len(devices) + 1)]
@@ -34,75 +34,75 @@ def load_target(
     with torch.device("meta"):
         target = Target(config, stages)
 
-    shared = checkpoint.shared_tensors()
+    shared = weights.shared_tensors()
     target.rope.to(devices[0])
     target.embedding = _frozen(shared.embedding, devices[0], compute)
     target.norm.weight = _frozen(shared.norm, devices[0], compute)
     tied = shared.lm_head is shared.embedding
     target.lm_head.weight = target.embedding if tied else _frozen(shared.lm_head, devices[0], compute)
     for index, device in enumerate(device for device, count in stages for _ in range(count)):
-        target.layers[index] = load_layer(checkpoint, index, device, compute)
+        target.layers[index] = load_layer(weights, index, device, compute)
     return target.eval()
 
 
-def require_runtime(checkpoint: ModelWeights) -> None:
-    if checkpoint.config.unsupported:
+def require_runtime(weights: ModelWeights) -> None:
+    if weights.config.unsupported:
         raise UserError(
-            f"The target {checkpoint.files.name} is not supported: {checkpoint.config.unsupported}. "
+            f"The target {weights.files.name} is not supported: {weights.config.unsupported}. "
             "Its states can still be captured with capture.backend=transformers, vllm or sglang."
         )
 
 
-def load_layer(checkpoint: ModelWeights, index: int, device: torch.device, dtype: torch.dtype) -> TargetLayer:
+def load_layer(weights: ModelWeights, index: int, device: torch.device, dtype: torch.dtype) -> TargetLayer:
     """Quantised weights are widened to `dtype`."""
-    layer = build_trunk(checkpoint.config, index, read_trunk(checkpoint, index), device, dtype)
+    layer = build_trunk(weights.config, index, read_trunk(weights, index), device, dtype)
     if isinstance(layer.mlp, MixtureOfExperts):
         experts = layer.mlp.experts.to(dtype).to_empty(device=device)
         for expert, places in enumerate(zip(experts.gate_up_proj, experts.down_proj, strict=True)):
-            write_expert(read_expert(checkpoint, index, expert), *places)
+            write_expert(read_expert(weights, index, expert), *places)
     return layer
 
 
-def read_trunk(checkpoint: ModelWeights, index: int) -> Weights:
-    """A layer's trunk is all of it but the routed experts."""
-    config = checkpoint.config
+def read_trunk(weights: ModelWeights, index: int) -> Weights:
+    """A layer's trunk is everything in it except the routed experts."""
+    config = weights.config
     return {
-        part: checkpoint.weight(f"model.layers.{index}.{part}", piece.shape)
+        part: weights.weight(f"model.layers.{index}.{part}", piece.shape)
         for name, wanted in trunk_parameters(empty_layer(config, index)).items()
         for part, piece in _parts(config, name, wanted).items()
     }
 
 
 def build_trunk(
-    config: TargetConfig, index: int, weights: Weights, device: torch.device, dtype: torch.dtype
+    config: TargetConfig, index: int, stored: Weights, device: torch.device, dtype: torch.dtype
 ) -> TargetLayer:
-    """The routed experts stay on the meta device."""
+    """The layer with its trunk loaded. Its routed experts stay on the meta device."""
     layer, state = empty_layer(config, index), {}
     for name, wanted in trunk_parameters(layer).items():
         state[name] = torch.empty_like(wanted, device=device, dtype=parameter_dtype(name, dtype))
         for part, piece in _parts(config, name, state[name]).items():
-            weights[part].to(device).write_to(piece)
+            stored[part].to(device).write_to(piece)
     layer.load_state_dict(state, strict=False, assign=True)
     return layer
 
 
-def read_expert(checkpoint: ModelWeights, index: int, expert: int) -> Weights:
-    assert checkpoint.config.experts
-    shape = torch.Size([checkpoint.config.experts.width, checkpoint.config.hidden_size])
+def read_expert(weights: ModelWeights, index: int, expert: int) -> Weights:
+    assert weights.config.experts
+    shape = torch.Size([weights.config.experts.width, weights.config.hidden_size])
     return {
-        part: checkpoint.weight(f"model.layers.{index}.mlp.experts.{expert}.{part}_proj.weight", wanted)
+        part: weights.weight(f"model.layers.{index}.mlp.experts.{expert}.{part}_proj.weight", wanted)
         for part, wanted in (("gate", shape), ("up", shape), ("down", shape[::-1]))
     }
 
 
-def write_expert(weights: Weights, gate_up: Tensor, down: Tensor) -> None:
+def write_expert(stored: Weights, gate_up: Tensor, down: Tensor) -> None:
     for part, place in zip(("gate", "up", "down"), (*gate_up.chunk(2), down), strict=True):
-        weights[part].to(place.device).write_to(place)
+        stored[part].to(place.device).write_to(place)
 
 
-def final_norm(checkpoint: ModelWeights, device: torch.device, dtype: torch.dtype) -> RMSNorm:
-    norm = RMSNorm(checkpoint.config.hidden_size, checkpoint.config.rms_norm_eps)
-    norm.weight = _frozen(checkpoint.shared_tensors().norm.clone(), device, dtype)
+def final_norm(weights: ModelWeights, device: torch.device, dtype: torch.dtype) -> RMSNorm:
+    norm = RMSNorm(weights.config.hidden_size, weights.config.rms_norm_eps)
+    norm.weight = _frozen(weights.shared_tensors().norm.clone(), device, dtype)
     return norm
 
 
@@ -116,7 +116,7 @@ def trunk_parameters(layer: TargetLayer) -> dict[str, Tensor]:
 
 
 def _parts(config: TargetConfig, name: str, tensor: Tensor) -> dict[str, Tensor]:
-    """The checkpoint's tensors that make up a parameter, each with its piece of `tensor`."""
+    """The stored tensors that make up a parameter, each with its piece of `tensor`."""
     shape = config.attention
     if isinstance(shape, GroupedShape) and ".qkv_proj." in name:
         pieces = tensor.split([heads * shape.width for heads in (shape.heads, shape.groups, shape.groups)])
@@ -125,6 +125,7 @@ def _parts(config: TargetConfig, name: str, tensor: Tensor) -> dict[str, Tensor]
 
 
 def parameter_dtype(name: str, dtype: torch.dtype) -> torch.dtype:
+    """The router stays in float32, because close scores decide which experts run."""
     return torch.float32 if "mlp.gate." in name else dtype
 
 

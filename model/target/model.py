@@ -22,7 +22,7 @@ from eagle3_mla.model.target.config import TargetConfig
 
 @dataclass(frozen=True)
 class States:
-    """Aux id s is the residual stream entering layer s. Past the last layer, id N is the final state."""
+    """Aux id s is the residual stream entering layer s. With N layers, id N is the final state."""
 
     aux: Tensor  # [rows, tokens, aux layers * hidden]
     final: Tensor  # [rows, tokens, hidden], after the final norm
@@ -41,24 +41,30 @@ class TargetLayer(nn.Module):
             else SwiGLU(hidden, config.intermediate_size)
         )
 
-    def forward(
-        self, x: Tensor, scope: Scope, cache: Tensor | None = None, selection: Selection = ()
-    ) -> tuple[Tensor, Selection]:
-        """Under sparse attention, each layer is handed the `selection` that the one before returned."""
-        x, selection = self.attend(x, scope, cache, selection)
-        normed = self.post_attention_layernorm(x)
-        if isinstance(self.mlp, MixtureOfExperts):
-            return x + self.mlp(normed, isinstance(scope, CacheScope) and scope.graph_safe), selection
-        return x + self.mlp(normed), selection
-
     def attend(
-        self, x: Tensor, scope: Scope, cache: Tensor | None, selection: Selection
-    ) -> tuple[Tensor, Selection]:
-        normed = self.input_layernorm(x)
+        self, normed: Tensor, x: Tensor, scope: Scope, cache: Tensor | None, selection: Selection
+    ) -> tuple[Tensor, Tensor, Selection]:
+        """`x` is the residual stream, and `normed` its input norm.
+
+        Returns the feed-forward block's input, the stream after attention, and the keys that sparse
+        attention selected, which the next layer is given.
+        """
         if isinstance(self.self_attn, SparseMLA):
             attended, selection = self.self_attn.attend_sparsely(normed, scope, cache, selection)
-            return x + attended, selection
-        return x + self.self_attn(normed, scope, cache), selection
+        else:
+            attended = self.self_attn(normed, scope, cache)
+        return *self.post_attention_layernorm.of_sum(x, attended), selection
+
+    def feed_forward(self, normed: Tensor, scope: Scope) -> Tensor:
+        """The caller adds the result to the stream, in one kernel with the norm that follows."""
+        if isinstance(self.mlp, MixtureOfExperts):
+            return self.mlp(normed, isinstance(scope, CacheScope) and scope.graph_safe)
+        return self.mlp(normed)
+
+
+def _add_and_norm(norm: RMSNorm, x: Tensor, added: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The normed stream, and the stream."""
+    return (norm(x), x) if added is None else norm.of_sum(x, added.to(x.device))
 
 
 def _attention(config: TargetConfig, layer: int) -> MLA | GroupedAttention:
@@ -99,19 +105,23 @@ class Target(nn.Module):
     def forward(
         self, tokens: Tensor, scope: Scope, cache: Cache | None = None, aux_layers: Sequence[int] = ()
     ) -> States:
-        """`tokens` is [rows, tokens]. A `CacheScope` needs a cache; `Packed` sequences have none."""
+        """`tokens` is [rows, tokens]. A `CacheScope` needs a cache; a `PackedScope` has none."""
         x = F.embedding(tokens, self.embedding)
         caches = cache.layers() if cache else [None] * len(self.layers)
         aux = [x[..., :0]]
         selection: Selection = ()
-        first = 0
+        first, added = 0, None  # `added` is the last layer's output, which is not yet in the stream `x`
         for device, count in self.stages:
             x, scope = x.to(device), scope.to(device)
             selection = tuple(chosen.to(device) for chosen in selection)
             for index in range(first, first + count):
+                layer = self.layers[index]
+                assert isinstance(layer, TargetLayer)
+                normed, x = _add_and_norm(layer.input_layernorm, x, added)
                 if index in aux_layers:
                     aux.append(x.to(self.device))
-                x, selection = self.layers[index](x, scope, caches[index], selection)
+                normed, x, selection = layer.attend(normed, x, scope, caches[index], selection)
+                added = layer.feed_forward(normed, scope)
             first += count
-        final = self.norm(x.to(self.device))
+        final, _ = _add_and_norm(self.norm, x.to(self.device), added)
         return States(torch.cat([*aux, final] if len(self.layers) in aux_layers else aux, -1), final)

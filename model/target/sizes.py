@@ -10,7 +10,7 @@ from eagle3_mla.model.storage.quantization import PackedInt4
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.loading import empty_layer, trunk_parameters
 
-_PLAIN_BYTES = 2  # publishers ship 16-bit weights
+_PLAIN_BYTES = 2  # of a stored weight that is not quantised
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,7 @@ class TargetSize:
 
     @property
     def expert_bytes(self) -> float:
+        """As it is stored, like the other sizes in bytes below."""
         quantization = self.config.quantization
         return self.expert * (quantization.bytes_per_weight if quantization else _PLAIN_BYTES)
 
@@ -73,7 +74,7 @@ class TargetSize:
 
     @property
     def prefetch_bytes(self) -> float:
-        """Half a layer: enough to keep the disk busy during attention, which needs no new weights."""
+        """How far streaming reads ahead. Half a layer keeps the disk busy while attention runs."""
         return max(map(self.layer_bytes, range(self.config.layers))) / 2
 
     def flops_per_token(self, sample_length: float) -> float:

@@ -1,18 +1,23 @@
 """The memory that capture needs, from the target's config."""
 
+import bisect
 import math
 
 import torch
 
+from eagle3_mla.data.capture.backends.streamed import COPIERS
 from eagle3_mla.data.stores.features import FeatureSize
+from eagle3_mla.model.devices import DTYPES
 from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.layers.sparse_mla import SCORES_AT_ONCE
 from eagle3_mla.model.machine import Machine, Memory
 from eagle3_mla.model.target.config import TargetConfig
+from eagle3_mla.model.target.prefetch import READERS
 from eagle3_mla.model.target.sizes import TargetSize
+from eagle3_mla.model.target.streaming import WindowLayout
 from eagle3_mla.recipe import Recipe
 
-_MOST_STREAM_TOKENS = 1 << 21  # hides any disk worth using; more would only add to what an interruption loses
+_MOST_STREAM_TOKENS = 1 << 22  # a larger window would gain little, and an interruption would lose more
 
 
 class CaptureMemory:
@@ -25,38 +30,46 @@ class CaptureMemory:
         longest: int,
         tokens: float = math.inf,
     ) -> None:
-        """`longest` is the length of the longest sample, and `tokens` that of all together."""
+        """`longest` is the length of the longest sample, and `tokens` that of all samples together."""
         self.shard_tokens = max(min(recipe.capture.shard_tokens, tokens), longest)
         self.settings, self.config, self.size = recipe.capture, config, TargetSize.of(config)
-        self.aux_layers, self.width, self.longest = aux_layers, dtype.itemsize, longest
-        # In memory the states are 16-bit at least, and every token is counted as a label.
-        self.per_token = FeatureSize.of(config.hidden_size, aux_layers, self.settings.dtype, False).total(
-            1, 1
-        )
+        self.aux_layers, self.dtype, self.longest, self.tokens = aux_layers, dtype, longest, tokens
+        # A token's features on the host. They become FP8 only when written, and any token may be a label.
+        features = FeatureSize.of(config.hidden_size, aux_layers, self.settings.dtype, fp8_aux=False)
+        self.per_token = features.total(tokens=1, labels=1)
 
     @property
-    def shard(self) -> Memory:
-        return Memory(host=self.shard_tokens * self.per_token)
+    def writing(self) -> Memory:
+        """A shard's features, and the joined copy of them that is written."""
+        return Memory(host=2 * self.shard_tokens * self.per_token)
 
     def resident(self) -> Memory:
         routed = 4 * self.config.experts.active * self.config.hidden_size if self.config.experts else 0
-        states = 2 * (self.aux_layers + 1) * self.config.hidden_size * self.width * self._pass_tokens
-        return Memory(self.size.parameters * self.width + self._activations(routed) + states) + self.shard * 2
+        states = 2 * (self.aux_layers + 1) * self._state_bytes * self._pass_tokens
+        return Memory(self.size.loaded_bytes(self.dtype) + self._activations(routed) + states) + self.writing
 
     def streamed(self, tokens: int) -> Memory:
-        size = self.size
-        trunk = max(size.trunks) * self.width + max(map(size.trunk_bytes, range(self.config.layers)))
-        expert = size.expert * (self.width + 2)  # and the steps of its widening
-        fixed = Memory(trunk + expert + size.prefetch_bytes + self._activations(), size.embedding * 2)
-        return fixed + self.shard + self._streamed_token() * tokens
+        """For a window of this many tokens."""
+        config, layout = self.config, WindowLayout.of(self.config, tokens, self.dtype)
+        per_token = self._state_bytes + 8 * config.attention.rope_width  # the stream, and RoPE's cos and sin
+        if config.index and "S" in config.index.pattern and self.longest > config.index.top_k:
+            per_token += 4 * config.index.top_k  # the selection that the next layer reuses
+        layers = layout.total_bytes + self._streamed_weights() + self._streamed_work(layout.expert_rows)
+        embedding = min(tokens, config.vocab_size) * self._state_bytes  # freed before the first layer
+        # The features of the window, and one aux layer of the next, which starts while they are written.
+        overlap = min(tokens, max(self.tokens - tokens, 0)) * config.hidden_size
+        features = tokens * self.per_token + overlap * DTYPES[self.settings.dtype].itemsize
+        host = features + 2 * self.size.embedding + self._pinned_bytes()
+        return Memory(tokens * per_token + max(layers, embedding), host) + self.writing
 
     def server(self) -> Memory:
-        return self.shard * 2 + Memory(host=2 * self.settings.concurrency * self.longest * self.per_token)
+        return self.writing + Memory(host=2 * self.settings.concurrency * self.longest * self.per_token)
 
     def stream_tokens(self, machine: Machine) -> int:
-        """The window of the recipe, or else the largest that fits. 0 if none does."""
-        most = min(machine.room_for(self._streamed_token(), self.streamed(0)), _MOST_STREAM_TOKENS)
-        return self.settings.stream_tokens or (int(most) if most >= self.longest else 0)
+        """The window of the recipe, or else the largest that fits. 0 if not even the longest sample does."""
+        sizes = range(1, _MOST_STREAM_TOKENS + 1)
+        most = bisect.bisect(sizes, False, key=lambda tokens: not machine.holds(self.streamed(tokens)))
+        return self.settings.stream_tokens or (most if most >= self.longest else 0)
 
     def choose(self, machine: Machine) -> str:
         if self.settings.backend != "auto":
@@ -67,21 +80,40 @@ class CaptureMemory:
     def _pass_tokens(self) -> int:
         return max(self.settings.batch_tokens, self.longest)
 
-    def _streamed_token(self) -> Memory:
+    @property
+    def _state_bytes(self) -> int:
+        return self.config.hidden_size * self.dtype.itemsize
+
+    @property
+    def _stored_trunk(self) -> float:
+        return max(map(self.size.trunk_bytes, range(self.config.layers)))
+
+    def _streamed_weights(self) -> float:
+        """A trunk and an expert, each widened and as stored, and what has been read ahead."""
+        size = self.size
+        widened = (max(size.trunks) + size.expert) * self.dtype.itemsize
+        return widened + self._stored_trunk + size.expert_bytes + max(size.prefetch_bytes, self._stored_trunk)
+
+    def _streamed_work(self, expert_rows: int) -> float:
+        """The temporaries of a trunk's pass, of an expert's, or of widening without a fused kernel."""
         config = self.config
-        device = config.hidden_size * self.width + 8 * config.attention.rope_width
-        if config.experts:  # their float32 sum, and the routing while it is sorted
-            device += 4 * config.hidden_size + 56 * config.experts.active
-        if config.index and "S" in config.index.pattern and self.longest > config.index.top_k:
-            device += 4 * config.index.top_k
-        return Memory(device, self.per_token)
+        widening = 4 * config.hidden_size * config.intermediate_size * bool(config.quantization)
+        width = config.experts.width if config.experts else 0
+        # An expert's input, gate, up and output. The plain scaled add makes two more copies of the output.
+        per_row = 3 * self._state_bytes + max(4 * config.hidden_size, 4 * width * self.dtype.itemsize)
+        return max(self._activations(), expert_rows * per_row, widening)
+
+    def _pinned_bytes(self) -> float:
+        """The buffers that copies to and from a GPU go through. PyTorch rounds them up to a power of two."""
+        weights = self._stored_trunk + READERS * self.size.expert_bytes
+        return 2 * (weights + COPIERS * self._pass_tokens * self._state_bytes)
 
     def _activations(self, routed: int = 0) -> float:
-        """`routed` is how many numbers a token has in flight if all its experts run at once."""
+        """Of one pass through a layer. `routed` is the numbers for a token if all its experts run at once."""
         config, shape = self.config, self.config.attention
         attention = 6 * shape.heads * (shape.key_width if isinstance(shape, MLAShape) else shape.width)
         widest = max(attention, 3 * config.intermediate_size, routed) + 4 * config.hidden_size
         scores = 0
         if config.index and self.longest > config.index.top_k:
             scores = 8 * min(SCORES_AT_ONCE, config.index.heads * self.longest**2)
-        return self._pass_tokens * widest * self.width + scores
+        return self._pass_tokens * widest * self.dtype.itemsize + scores

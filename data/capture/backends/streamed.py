@@ -1,46 +1,167 @@
-"""Capture layer by layer, for a target that does not fit."""
+"""Capture layer by layer, for a target that does not fit.
 
-from collections.abc import Sequence
+Writing a window's features takes a good part of the time that computing them does. So while the caller
+writes one window, a thread computes the next.
+"""
+
+import itertools
+import math
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import CancelledError, Future
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from eagle3_mla.data.capture.backends.interface import Advance, Captured, Job, batches_of
 from eagle3_mla.data.stores.features import Features
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.model.devices import DTYPES
+from eagle3_mla.model.target.copy_threads import CopyThreads, readable_on_host, threads_on
 from eagle3_mla.model.target.loading import final_norm
 from eagle3_mla.model.target.streaming import stream_layers
+
+COPIERS = 4  # threads that bring states to the host
+_SHARDS_PER_CALL = 240  # a little below the number that one process may lock
+
+
+class _HostRoom:
+    """Counts the states on the host, so that a window that fills waits for the one that is being written."""
+
+    def __init__(self, states: int) -> None:
+        self._free, self._closed, self._changed = states, False, threading.Condition()
+
+    def take(self, states: int) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._closed or self._free >= states)
+            self.raise_if_closed()
+            self._free -= states
+
+    def give_back(self, states: int) -> None:
+        with self._changed:
+            self._free += states
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        """The caller wants no more features."""
+        self._closed = True
+        self.give_back(0)
+
+    def raise_if_closed(self) -> None:
+        if self._closed:
+            raise CancelledError
+
+
+@dataclass
+class _BatchStates:
+    """On the host. Each aux layer has a tensor of its own, which takes no memory before it is computed."""
+
+    samples: Sequence[Sample]
+    aux: dict[int, Tensor] = field(default_factory=dict)  # by layer, [tokens, hidden]
+    final: Tensor = field(init=False)  # [labels, hidden]
+
+    @property
+    def lengths(self) -> list[int]:
+        return [len(sample.tokens) for sample in self.samples]
+
+    @property
+    def label_rows(self) -> Tensor:
+        starts = itertools.accumulate(self.lengths, initial=0)
+        rows = [start + sample.label_positions for start, sample in zip(starts, self.samples, strict=False)]
+        return torch.from_numpy(np.concatenate(rows))
+
+    @property
+    def count(self) -> int:
+        return len(self.final) + sum(map(len, self.aux.values()))
+
+    def features(self, aux_layers: Sequence[int]) -> Iterator[Features]:
+        layers = [self.aux[layer].split(self.lengths) for layer in aux_layers]
+        finals = self.final.split([len(sample.label_positions) for sample in self.samples])
+        for sample, final, *aux in zip(self.samples, finals, *layers, strict=True):
+            yield Features(sample, torch.cat(aux, -1), final)
 
 
 class Streamed:
     def __init__(self, job: Job, window_tokens: int) -> None:
-        self.job, self.tokens_per_call = job, window_tokens
+        self.job, self.window_tokens = job, window_tokens
+        # Many windows in a call, because only the last one is written while the device has nothing to do.
+        windows = _SHARDS_PER_CALL * job.recipe.capture.shard_tokens // window_tokens
+        self.tokens_per_call = max(windows, 1) * window_tokens
         self.norm = final_norm(job.checkpoint, job.device, job.dtype)
 
     def run(self, samples: Sequence[Sample], advance: Advance) -> Captured:
-        for window in batches_of(samples, self.tokens_per_call):
-            features = self._capture(window, advance)[::-1]
-            while features:  # each is freed once it has been written
-                yield features.pop()
+        if not samples:
+            return
+        windows, aux_layers = even_windows(samples, self.window_tokens), self.job.settings.aux_layers
+        # A whole window, and the first aux layer of the next one.
+        room = _HostRoom((len(aux_layers) + 2) * max(map(_tokens, windows)))
+        with threads_on(self.job.device, 1) as thread, closing(room):
+            batches = self._capture(windows[0], room, advance)
+            for window in windows[1:]:
+                following = thread.submit(self._capture, window, room, advance)
+                yield from self._hand_out(batches, room)
+                batches = following.result()
+            yield from self._hand_out(batches, room)
+
+    def _hand_out(self, batches: list[_BatchStates], room: _HostRoom) -> Iterator[Features]:
+        """It empties the list, so that each batch is freed once it has been written."""
+        while batches:
+            yield from batches[0].features(self.job.settings.aux_layers)
+            room.give_back(batches.pop(0).count)
+
+    def _capture(self, samples: Sequence[Sample], room: _HostRoom, advance: Advance) -> list[_BatchStates]:
+        batches = [_BatchStates(batch) for batch in batches_of(samples, self.job.recipe.capture.batch_tokens)]
+        self._run_target(batches, room, advance)
+        # The next window's tensors have other sizes, and would fragment the blocks that PyTorch has kept.
+        torch.cuda.empty_cache()
+        return batches
 
     @torch.no_grad()
-    def _capture(self, samples: Sequence[Sample], advance: Advance) -> list[Features]:
-        job, config, aux_layers = self.job, self.job.checkpoint.config, list(self.job.settings.aux_layers)
-        lengths = [len(sample.tokens) for sample in samples]
-        tokens = torch.from_numpy(np.concatenate([sample.tokens for sample in samples]))
-        batches = [[len(s.tokens) for s in b] for b in batches_of(samples, job.recipe.capture.batch_tokens)]
-        stored = DTYPES[job.settings.dtype]
-        aux = [torch.empty(length, len(aux_layers), config.hidden_size, dtype=stored) for length in lengths]
-        done = 0
-        for layer, x in enumerate(stream_layers(job.checkpoint, tokens, batches, job.device, job.dtype)):
-            if layer in aux_layers:
-                for place, states in zip(aux, x.split(lengths), strict=True):
-                    states = self.norm(states) if layer == config.layers else states
-                    place[:, aux_layers.index(layer)] = job.kept(states)
-            advance(len(tokens) * layer // config.layers - done)
-            done = len(tokens) * layer // config.layers
-        return [
-            Features(sample, states.flatten(1), job.kept(self.norm(last[sample.label_positions])))
-            for sample, states, last in zip(samples, aux, x.split(lengths), strict=True)
-        ]
+    def _run_target(self, batches: Sequence[_BatchStates], room: _HostRoom, advance: Advance) -> None:
+        job, layers, copies = self.job, self.job.checkpoint.config.layers, []
+        tokens = torch.from_numpy(np.concatenate([s.tokens for batch in batches for s in batch.samples]))
+
+        def tap(layer: int, number: int, stream: Tensor) -> Future | None:
+            if layer == layers:
+                stream.copy_(self.norm(stream))  # in place, since no layer reads it any more
+            elif layer not in job.settings.aux_layers:
+                return None
+            copies.append(copiers.submit(partial(self._keep, batches[number], layer, stream, room)))
+            return copies[-1]
+
+        lengths = [batch.lengths for batch in batches]
+        with (
+            closing(CopyThreads(job.device, COPIERS)) as copiers,
+            closing(stream_layers(job.checkpoint, tokens, lengths, job.device, job.dtype, tap)) as streams,
+        ):
+            for layer, _ in enumerate(streams):
+                room.raise_if_closed()
+                advance(len(tokens) * layer // layers - len(tokens) * max(layer - 1, 0) // layers)
+            for copy in copies:
+                copy.result()
+
+    def _keep(self, batch: _BatchStates, layer: int, stream: Tensor, room: _HostRoom) -> None:
+        """Copy a batch's stream to the host, in the store's type. It runs in a copying thread."""
+        states, stored = readable_on_host(stream), DTYPES[self.job.settings.dtype]
+        if layer in self.job.settings.aux_layers:
+            room.take(len(states))
+            batch.aux[layer] = states.to(stored, copy=True)
+        if layer == self.job.checkpoint.config.layers:
+            rows = batch.label_rows
+            room.take(len(rows))
+            batch.final = states.index_select(0, rows).to(stored)
+
+
+def even_windows(samples: Sequence[Sample], most: int) -> list[Sequence[Sample]]:
+    """As few as possible, and of about one size: a small last window would mostly wait for the disk."""
+    count = len(list(batches_of(samples, most)))
+    even = math.ceil(_tokens(samples) / count) + max(len(sample.tokens) for sample in samples)
+    return list(batches_of(samples, min(even, most)))
+
+
+def _tokens(samples: Sequence[Sample]) -> int:
+    return sum(len(sample.tokens) for sample in samples)
