@@ -28,7 +28,7 @@ class StoredRounds:
     """The rounds of one sample."""
 
     sample: int
-    gains: list[int]
+    gains: list[int]  # tokens gained in each round, the target's own included
     contexts: list[int]  # tokens in the cache at each round
     labels: int
     greedy: int  # labels at which the text follows the target's best token
@@ -59,7 +59,7 @@ def stored_rounds(
             drafted.append(choices[:-1])
             best.append(choices[-1])
         wanted = np.concatenate(best)
-        gains, contexts = _walk(np.concatenate(drafted, 1) == wanted, positions)
+        gains, contexts = _simulate_rounds(np.concatenate(drafted, 1) == wanted, positions)
         text = sample.tokens[positions + 1]
         greedy = np.where(wanted >= 0, vocabulary[wanted] == text, ~np.isin(text, vocabulary))
         yield StoredRounds(index, gains, contexts, len(positions), int(greedy.sum()), int((wanted < 0).sum()))
@@ -67,7 +67,10 @@ def stored_rounds(
 
 @torch.no_grad()
 def _choices(unroll: Unroll, teacher: Teacher, pack: Pack) -> np.ndarray:
-    """[steps + 1, labels]: the head's draft id at each step, then the target's, or -1 if it has none."""
+    """[steps + 1, labels]: the head's draft id at each step, then the target's best token.
+
+    The last is a draft id too, or -1 if the token is outside the draft vocabulary.
+    """
     dtype, head = teacher.inside.dtype, unroll.head
     with torch.autocast(pack.aux.device.type, dtype, enabled=dtype != torch.float32):
         outputs = unroll(pack).to(dtype)
@@ -82,9 +85,12 @@ def _choices(unroll: Unroll, teacher: Teacher, pack: Pack) -> np.ndarray:
     return torch.cat(chunks, 1).cpu().numpy()
 
 
-def _walk(hits: np.ndarray, positions: np.ndarray) -> tuple[list[int], list[int]]:
-    """Play the rounds: each starts where the one before ended. `hits` is [steps, labels]."""
-    same_reply = np.append(depths(positions)[1:] > 0, False)  # whether a label's reply has another
+def _simulate_rounds(hits: np.ndarray, positions: np.ndarray) -> tuple[list[int], list[int]]:
+    """Each round's gain and context length. A round starts at the label where the one before ended.
+
+    `hits` is [steps, labels]: whether the head's draft for that label, at that step, is the target's token.
+    """
+    same_reply = np.append(depths(positions)[1:] > 0, False)  # whether the next label is in the same reply
     gains, contexts, label = [], [], 0
     while label < len(positions):
         accepted = 0

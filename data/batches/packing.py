@@ -45,7 +45,7 @@ def build_pack(source: FeatureSource, spans: Sequence[Span], steps: int) -> Pack
             np.arange(labels.start, span.stop) >= span.start
         )
         rows = positions[labels] - 1
-        length = int(rows[-1]) + 1  # no row sees the tokens after the last one
+        length = int(rows[-1]) + 1  # tokens after the last trained row are never attended to
         for run in np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1):
             runs.append(RowRange(start, start + int(run[0]), len(run)))
         parts.append(
@@ -61,7 +61,7 @@ def build_pack(source: FeatureSource, spans: Sequence[Span], steps: int) -> Pack
         start += length
     if not parts:
         return None
-    # The packs of one long sample each hold its whole prefix. As views they cost no memory.
+    # The packs of one long sample each hold its whole prefix. Without `cat` they stay views of it.
     tokens, aux, token_positions, all_rows, final, weights = (
         torch.cat(part) if len(part) > 1 else part[0] for part in zip(*parts, strict=True)
     )
@@ -69,7 +69,7 @@ def build_pack(source: FeatureSource, spans: Sequence[Span], steps: int) -> Pack
 
 
 def empty_pack(aux_width: int, hidden_size: int, steps: int) -> Pack:
-    """One row of no weight. A rank with nothing to train on runs it to take part in the gradient exchange."""
+    """One row of weight 0. A rank with nothing to train on runs it to take part in the gradient exchange."""
     zero = torch.zeros(1, dtype=torch.long)
     aux, final = torch.zeros(1, aux_width), torch.zeros(1, hidden_size)
     return Pack(zero, aux, zero, zero, final, torch.zeros(steps, 1), (RowRange(0, 0, 1),))

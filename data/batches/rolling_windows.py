@@ -1,6 +1,6 @@
 """The steps of a run, and the windows of them whose features are on the disk together.
 
-A window is a run of the schedule's steps, so with one pass over it rolling training has exactly the
+A window is a range of the schedule's steps, so with one pass over it rolling training has exactly the
 batches of stored training. Each further pass shuffles the window's samples and cuts them anew.
 """
 
@@ -19,12 +19,12 @@ from eagle3_mla.data.stores.tokens import Samples, TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe import Recipe
 
-_HEADER_BYTES = 700  # of a file; counted for every sample, since one may have a file to itself
+_HEADER_BYTES = 700  # a shard's header; counted for every sample, since one may have a shard to itself
 
 
 @dataclass(frozen=True)
 class RollingWindow:
-    steps: range  # of the run, all passes together
+    steps: range  # the run's optimizer steps, over all passes of this window
     samples: np.ndarray  # ascending
 
 
@@ -58,7 +58,7 @@ class RollingWindows:
         return self.schedule.spans_of(chosen, epoch * self.passes + number)
 
     def largest_bytes(self) -> int:
-        """Of the windows of the first epoch."""
+        """The disk space of the first epoch's largest window."""
         sizes = self._bytes(self.schedule.samples)
         windows = (self.at(first * self.passes) for first in self._bounds(0)[:-1])
         return max(int(sizes[window.samples].sum()) for window in windows)
@@ -71,6 +71,7 @@ class RollingWindows:
         return epoch, bounds[number - 1], bounds[number]
 
     def _plan_epoch(self, epoch: int) -> list[int]:
+        """The epoch's steps at which a window starts, and then the end of the last window."""
         assert self.settings.disk_gb is not None
         room, sizes = self.settings.disk_gb * 1e9 - self._held_out_bytes, self._bytes(self.schedule.samples)
         # Nothing is captured for steps past the run's end, and the last window gets all its passes.

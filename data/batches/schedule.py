@@ -20,7 +20,7 @@ from eagle3_mla.recipe import Recipe
 
 @dataclass(frozen=True)
 class PackLimits:
-    tokens: int  # a longer sample has a pack to itself
+    tokens: int  # a sample with more tokens gets a pack to itself
     rows: int  # a sample with more labels is split between packs
 
 
@@ -53,11 +53,11 @@ class Schedule:
         return self.spans_of(self.epoch(epoch)[index], epoch)
 
     def spans_of(self, samples: np.ndarray, visit: int) -> list[Span]:
-        """Each `visit` to a long sample draws another span of it."""
+        """`visit` counts the passes over the data: each draws another span of a long sample."""
         return [span for sample in samples.tolist() for span in self._sample_spans(sample, visit)]
 
     def cut(self, order: np.ndarray, steps: int) -> list[np.ndarray]:
-        """The samples of each of `steps` steps."""
+        """Split the samples in `order` into `steps` steps with near-equal numbers of labels."""
         ends = np.cumsum(self._costs[order]).tolist()
         bounds = [0]
         for step in range(1, steps):
@@ -81,7 +81,8 @@ class Schedule:
         labels, size = int(self.samples.labels[sample]), int(self._costs[sample])
         if size == labels:
             return [Span(sample, 0, labels)]
-        # A window that wraps round holds every label equally often, so its weight makes the loss unbiased.
+        # The span wraps round the sample's end, so that every label is drawn equally often.
+        # The weight labels / size then makes the loss unbiased.
         start = int(np.random.default_rng([self.seed, visit, sample]).integers(labels))
         windows = ((start, min(start + size, labels)), (0, start + size - labels))
         return [Span(sample, first, last, labels / size) for first, last in windows if last > first]
@@ -107,7 +108,7 @@ def share_out(spans: Sequence[Span], ranks: int) -> list[list[Span]]:
 def into_packs(
     spans: Iterable[Span], lengths: Sequence[int] | np.ndarray, limits: PackLimits
 ) -> Iterator[list[Span]]:
-    """`lengths` holds the tokens of each sample."""
+    """Group the spans, in order, into packs within `limits`. `lengths` is each sample's token count."""
     pack: list[Span] = []
     tokens = rows = 0
     for span in spans:

@@ -27,7 +27,7 @@ from eagle3_mla.recipe.data import DataSettings
 @dataclass(frozen=True)
 class Encoded:
     samples: list[Sample]
-    cut: bool  # something was lost to `max_length`
+    cut: bool  # tokens or whole replies were left out because of `max_length`
     notes: Counter[str]
 
 
@@ -40,16 +40,16 @@ class RowEncoder:
         noted, limit = Counter[str](), self._settings.max_length
         if isinstance(content, Tokenized):
             self._check_ids(content.ids)
-            drafts = [PartialSample(list(content.ids), list(content.mask))]
+            uncut = [PartialSample(list(content.ids), list(content.mask))]
         elif isinstance(content, Rendered):
-            drafts = [self._rendered.sample(content.text)]
+            uncut = [self._rendered.sample(content.text)]
         elif self.is_rendered_prompt(content):
-            drafts = [self._completion(*content.messages)]
+            uncut = [self._completion(*content.messages)]
         else:
-            drafts = self._conversation(content, noted)
-        cut = noted[notes.PAST_THE_LENGTH] > 0 or any(len(draft.tokens) > limit for draft in drafts)
+            uncut = self._conversation(content, noted)
+        cut = noted[notes.PAST_THE_LENGTH] > 0 or any(len(sample.tokens) > limit for sample in uncut)
         samples = [
-            Sample(np.array(d.tokens[:limit], np.int32), np.array(d.mask[:limit], bool)) for d in drafts
+            Sample(np.array(s.tokens[:limit], np.int32), np.array(s.mask[:limit], bool)) for s in uncut
         ]
         samples = [sample for sample in samples if len(sample.label_positions)]
         if not samples and cut:
@@ -68,28 +68,29 @@ class RowEncoder:
         return RenderedReader(self.writer)
 
     def _without_stop_token(self, reply: Message) -> Message:
-        """Text that was decoded with its special tokens already ends in the one that the template adds."""
+        """A reply decoded with its special tokens ends in the stop token, which would be added twice."""
         ending, content = self.writer.ending, reply.content.rstrip()
         ends = ending and content.endswith(ending)
         return replace(reply, content=content.removesuffix(ending)) if ends else reply
 
     def _completion(self, prompt: Message, reply: Message) -> PartialSample:
         text = self.writer.write(self._without_stop_token(reply), prompt.content)
-        draft = PartialSample()
-        draft.add(self.template.encode(prompt.content), supervised=False)
-        draft.add(self.template.encode_continuation(text), supervised=True)
-        return draft
+        sample = PartialSample()
+        sample.add(self.template.encode(prompt.content), supervised=False)
+        sample.add(self.template.encode_continuation(text), supervised=True)
+        return sample
 
     def _conversation(self, conversation: Conversation, noted: Counter[str]) -> list[PartialSample]:
         messages = [self._checked(message, noted) for message in conversation.messages]
         if conversation.tools and not self.template.call_form.lists_tools:
             noted[notes.TOOLS_IGNORED] += 1
         merger = TurnMerger(self.writer, messages, conversation.tools)
-        drafts = merger.samples(self._settings.max_length, self._settings.samples_per_conversation)
+        uncut = merger.samples(self._settings.max_length, self._settings.samples_per_conversation)
         noted += merger.notes
-        return drafts
+        return uncut
 
     def _checked(self, message: Message, noted: Counter[str]) -> Message:
+        """Refuse what the template cannot render, and drop token ids that are another tokenizer's."""
         if (message.tool_calls and not self.template.call_form.writes_calls) or (
             message.role == "tool" and not self.template.call_form.writes_results
         ):

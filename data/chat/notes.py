@@ -1,4 +1,4 @@
-"""What was not used as it came, in rows that were kept. The report prints each with its count."""
+"""Remarks on rows that were kept, but changed or used only in part. `prepare` prints each with its count."""
 
 CUT_OFF = "Replies that were cut off in the data, and get no stop token"
 EMPTY = "Empty replies, which are not supervised"

@@ -8,7 +8,7 @@ from eagle3_mla.data.chat.replies import ANSWER, CALL, QUESTION, RESULT, ReplyWr
 from eagle3_mla.data.chat.turns import PartialSample
 from eagle3_mla.data.conversations.conversation import THINK_CLOSE, THINK_OPEN, BadRow, Message
 
-_NAME = "zqname"
+_NAME = "zqname"  # a made-up speaker's name, to see whether the header includes it
 _THINK_TAG = re.compile(f"{THINK_OPEN}|{THINK_CLOSE}")
 
 
@@ -24,26 +24,26 @@ class RenderedReader:
         if self._template.call_form.writes_results and self._template.call_form.writes_calls:
             headers.append(self._header_after_results())
             endings.append(writer.call_ending)
-        # Think tags that a generation prompt supplies, with thinking on or off, are not the model's.
+        # A think tag that ends the generation prompt was not generated, so it is not supervised.
         tags = (prompt_end[len(self.header) :], THINK_CLOSE)
         self._start = re.compile(f"(?:{_any_of(headers)})(?:{_any_of([re.escape(t) for t in tags])})?")
         self._end = re.compile(_any_of([re.escape(ending) for ending in endings]))
 
     def sample(self, text: str) -> PartialSample:
-        draft, position = PartialSample(), 0
+        sample, position = PartialSample(), 0
         while (start := self._start.search(text, position)) and start.end() < len(text):
             end = self._end.search(text, start.end())
             stop = end.end() if end else len(text)
             encode = self._template.encode_continuation if position else self._template.encode
-            draft.add(encode(text[position : start.end()]), supervised=False)
-            draft.add(self._template.encode_continuation(text[start.end() : stop]), supervised=True)
+            sample.add(encode(text[position : start.end()]), supervised=False)
+            sample.add(self._template.encode_continuation(text[start.end() : stop]), supervised=True)
             position = stop
-        if not draft.tokens:
+        if not sample.tokens:
             raise BadRow("no reply", f"the text has no reply after the target's header {self.header!r}")
-        return draft
+        return sample
 
     def ends_in_header(self, prompt: str) -> bool:
-        """Whether a prompt has been through the template: it has a user's header and awaits the reply."""
+        """Whether a prompt already carries the template: a user's header, and the assistant's at its end."""
         user_header = self._writer.before_question[-6:]
         rest = prompt.rpartition(self.header)[2] if self.header.strip() else prompt
         return user_header in prompt and rest != prompt and not _THINK_TAG.sub("", rest).strip()
@@ -54,11 +54,12 @@ class RenderedReader:
         return _THINK_TAG.split(between)[0]
 
     def _header_after_results(self) -> str:
+        """A regular expression for the text between the last tool result and the reply to it."""
         header = self._before_answer([QUESTION, CALL, RESULT], ANSWER)
         two_calls = replace(CALL, tool_calls=CALL.tool_calls * 2)
         text = self._template.render([QUESTION, two_calls, RESULT, RESULT], prompt=False)
         between_results = text.split(RESULT.content)[1]
-        # Where no header follows a result, the same marker also ends a result that another one follows.
+        # DeepSeek writes no header here, only the result's end marker, which also stands between results.
         if between_results.startswith(header):
             return f"(?!{re.escape(between_results)}){re.escape(header)}"
         return re.escape(header)

@@ -16,6 +16,7 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import fingerprint
 from eagle3_mla.model.target.tokenizer import vocabulary_digest
 
+# Made-up messages. No template contains "zq", so their text is easy to find in what it renders.
 QUESTION = Message("user", "zqquestion")
 ANSWER = Message("assistant", "zqanswer")
 CALL = replace(ANSWER, tool_calls=(ToolCall("f", "{}", "zqcallid0"),))
@@ -43,12 +44,13 @@ class ReplyWriter:
             raise UserError("The chat template leaves out the text of a plain question or answer.")
         self.before_question, _, self.after_question = self.first_prompt.partition(QUESTION.content)
         self._head, _, self._tail = finished.partition(ANSWER.content)
-        self._trims = f"{ANSWER.content} " not in padded
+        self._trims = f"{ANSWER.content} " not in padded  # the template strips white space from replies
+        # What the model generates before its answer's text, such as a space or an empty think block.
         self.lead = self._after_prompt(self._head) or ""
         self.knows_thinking = THINK_CLOSE in f"{template.tokenizer.chat_template}{finished}{thoughtful}"
         self.thinks = self.knows_thinking and not self.first_prompt.rstrip().endswith(THINK_CLOSE)
         self.thinks = self.thinks or opens_thinking(self.first_prompt)
-        # Where the template writes reasoning at all, it shows the white space around it.
+        # A template that renders reasoning shows the tags and the white space that go around it.
         before, found, after = thoughtful.partition(_THOUGHT)
         self._opener = self._after_prompt(before) if found else None
         self._closer = after.partition(ANSWER.content)[0] if found else THINK_CLOSE
@@ -80,18 +82,19 @@ class ReplyWriter:
 
     @cached_property
     def ids_digest(self) -> str:
-        """Generated ids hold for one vocabulary and one generation prompt: with thinking on, or off."""
+        """Identifies what stored token ids are valid for: the vocabulary, and thinking on or off."""
         return fingerprint([vocabulary_digest(self.template.tokenizer), self.after_question])
 
     @cached_property
     def ending(self) -> str:
-        """The stop token. Where a turn has no end of its own, the next speaker's marker ends it."""
+        """The stop token's text. In a template with no end marker (GLM), it is the next speaker's marker."""
         following = self._tail.strip() and self._tail
         following = following or self._between([QUESTION, ANSWER], replace(QUESTION, content="zqnext"))
         return self._through_first_marker(following) or self.template.tokenizer.eos_token or ""
 
     @cached_property
     def call_ending(self) -> str:
+        """The stop token's text after a reply with tool calls."""
         finished = self.template.render([QUESTION, CALL], prompt=False)
         if self._tail.strip():
             return self.ending if finished.endswith(self._tail) else ""
@@ -99,6 +102,7 @@ class ReplyWriter:
 
     @cached_property
     def question_ending(self) -> str:
+        """The marker that follows a user's message."""
         return self._through_first_marker(self.after_question) or self.after_question
 
     def question_in(self, text: str) -> str:
@@ -108,6 +112,7 @@ class ReplyWriter:
         return text
 
     def _opening(self, opened: bool) -> str:
+        """The text before the reasoning. `opened` says that the prompt already ends in `<think>`."""
         if opened == opens_thinking(self.first_prompt) and self._opener is not None:
             return self._opener
         return "" if opened else THINK_OPEN
@@ -131,6 +136,7 @@ class ReplyWriter:
         return longer.removeprefix(last_line).partition(following.content)[0]
 
     def _through_first_marker(self, text: str) -> str:
+        """`text` up to the end of its first special token or `<tag>`; empty if it has none."""
         spans = [(text.find(m), -len(m)) for m in self.template.markers if m.strip() and m in text]
         spans += [(tag.start(), -len(tag[0])) for tag in re.finditer(r"<[^<>\s]+>", text)]
         if not spans:

@@ -1,4 +1,4 @@
-"""What a template does with tools, found out by giving it some."""
+"""How a template writes tools, calls and results, learnt by rendering made-up ones."""
 
 import json
 import re
@@ -38,7 +38,7 @@ def learn_call_form(apply: Callable[[list[dict[str, Any]], list[dict[str, Any]]]
         return attempt([{"role": "assistant", "content": "", "tool_calls": [call]}, result], [])
 
     text = exchange(json.dumps({"key": _VALUE}))
-    as_object = _VALUE not in text or f'{_VALUE}\\"' in text  # refused, or encoded a second time
+    as_object = _VALUE not in text or f'{_VALUE}\\"' in text  # it refused JSON text, or escaped it again
     if as_object:
         text = exchange({"key": _VALUE})
     numbering: Numbering = "as_given"
@@ -54,7 +54,7 @@ def learn_call_form(apply: Callable[[list[dict[str, Any]], list[dict[str, Any]]]
 def with_call_ids(messages: Sequence[Message], numbering: Numbering) -> list[Message]:
     """Give every call an id, and every result the id of its call."""
     renamed: list[Message] = []
-    unanswered: list[tuple[str | None, str]] = []  # the last reply's ids: as given, and as they are now
+    unanswered: list[tuple[str | None, str]] = []  # the last reply's ids: as in the data, and as renamed
     count = 0
     for message in messages:
         if message.tool_calls:

@@ -1,4 +1,4 @@
-"""From a conversation to samples: each reply after the very prompt that a server would have built for it."""
+"""From a conversation to samples: each reply follows exactly the prompt that a server would build for it."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _SHORTEST_RUN = 3  # fewer turns than this are as quickly rendered one by one
 
 @dataclass
 class PartialSample:
-    """A sample in the making."""
+    """The tokens and the loss mask of a sample that is still being extended."""
 
     tokens: list[int] = field(default_factory=list)
     mask: list[bool] = field(default_factory=list)
@@ -25,11 +25,11 @@ class PartialSample:
 
 
 @dataclass(frozen=True)
-class _Step:
+class _Turn:
     """What one more turn adds to a sample."""
 
-    prompt_end: str
-    gap: list[int]
+    prompt_text: str  # only its end is used: in a guessed turn the earlier history is missing
+    gap: list[int]  # the unsupervised tokens between the reply before and this one
     reply: list[int]
 
 
@@ -39,7 +39,7 @@ class TurnMerger:
     def __init__(self, writer: ReplyWriter, messages: Sequence[Message], tools: Tools) -> None:
         self._writer, self._template, self._tools = writer, writer.template, tools
         self._messages = self._template.history(messages)
-        self._steps: dict[int, _Step | None] = {}
+        self._guesses: dict[int, _Turn | None] = {}
         self.notes = Counter[str]()
         self._turns = [index for index in range(len(messages)) if self._is_supervised(index)]
 
@@ -47,27 +47,27 @@ class TurnMerger:
         """The last reply of a sample may run past `max_length`."""
         if not self._turns:
             raise BadRow("no reply", "nothing from the assistant follows a user's message")
-        drafts: list[PartialSample] = []
+        samples: list[PartialSample] = []
         turn = taken = 0
         while turn < len(self._turns):
             text, prompt = self._prompt(turn)
             if len(prompt) >= max_length:
                 turn = self._next_after_user(turn)
                 continue
-            merges = bool(drafts) and prompt[: len(drafts[-1].tokens)] == drafts[-1].tokens
+            merges = bool(samples) and prompt[: len(samples[-1].tokens)] == samples[-1].tokens
             if not merges:
-                if len(drafts) == max_samples:
+                if len(samples) == max_samples:
                     self.notes[notes.OVER_THE_CAP] += len(self._turns) - turn
                     taken += len(self._turns) - turn
                     break
-                drafts.append(PartialSample())
+                samples.append(PartialSample())
             self._add(
-                drafts[-1], turn, _Step(text, prompt[len(drafts[-1].tokens) :], self._reply(turn, text))
+                samples[-1], turn, _Turn(text, prompt[len(samples[-1].tokens) :], self._reply(turn, text))
             )
-            added = 1 + (self._run_ahead(drafts[-1], turn + 1, max_length) if merges else 0)
-            turn, taken = turn + added, taken + added
+            count = 1 + (self._add_many_turns(samples[-1], turn + 1, max_length) if merges else 0)
+            turn, taken = turn + count, taken + count
         self.notes[notes.PAST_THE_LENGTH] += len(self._turns) - taken
-        return drafts
+        return samples
 
     def _is_supervised(self, index: int) -> bool:
         message = self._messages[index]
@@ -84,7 +84,11 @@ class TurnMerger:
         return True
 
     def _next_after_user(self, turn: int) -> int:
-        """Prompts only grow, except that a user's message may erase the reasoning of a run of tool calls."""
+        """The next turn to try after one whose prompt is too long, or the end.
+
+        Prompts only grow, except that a user's message may make the template erase the reasoning in the
+        tool calls before it. So only a turn that follows a user's message can fit again.
+        """
         after_user = (
             later
             for later in range(turn, len(self._turns))
@@ -103,46 +107,47 @@ class TurnMerger:
             return list(reply.generated.ids)
         return self._template.encode_continuation(self._writer.write(reply, prompt))
 
-    def _add(self, draft: PartialSample, turn: int, step: _Step) -> None:
-        draft.add(step.gap, supervised=False)
-        draft.add(step.reply, supervised=True)
+    def _add(self, sample: PartialSample, turn: int, added: _Turn) -> None:
+        sample.add(added.gap, supervised=False)
+        sample.add(added.reply, supervised=True)
         reply = self._messages[self._turns[turn]]
         self.notes[notes.CUT_OFF] += reply.cut_off
         if reply.generated:
             return
         if (reply.reasoning or "").strip() and not self._writer.thinks:
             self.notes[notes.THINKING_OFF if self._writer.knows_thinking else notes.NO_THINKING] += 1
-        elif not reply.reasoning and not reply.cut_off and opens_thinking(step.prompt_end):
+        elif not reply.reasoning and not reply.cut_off and opens_thinking(added.prompt_text):
             self.notes[notes.NO_REASONING] += 1
 
-    def _run_ahead(self, draft: PartialSample, first: int, max_length: int) -> int:
-        """Add many turns for the price of one whole rendering, and return how many.
+    def _add_many_turns(self, sample: PartialSample, first: int, max_length: int) -> int:
+        """Add many turns while rendering the whole conversation only once, and return how many.
 
         Rendering every prompt takes time quadratic in the turns. So the text between two replies is guessed
         from those messages alone, and a run of guesses is kept if it adds up to its last turn's real prompt.
         """
         if len(self._turns) - first < _SHORTEST_RUN:
             return 0
-        run: list[_Step] = []
-        length = len(draft.tokens)
+        run: list[_Turn] = []
+        length = len(sample.tokens)
         for turn in range(first, len(self._turns)):
-            if turn not in self._steps:
-                self._steps[turn] = self._guess(turn)
-            step = self._steps[turn]
-            if step is None or length + len(step.gap) >= max_length:
+            if turn not in self._guesses:
+                self._guesses[turn] = self._guess(turn)
+            added = self._guesses[turn]
+            if added is None or length + len(added.gap) >= max_length:
                 break
-            run.append(step)
-            length += len(step.gap) + len(step.reply)
+            run.append(added)
+            length += len(added.gap) + len(added.reply)
         while len(run) >= _SHORTEST_RUN:
-            earlier = [token for step in run[:-1] for token in (*step.gap, *step.reply)]
-            if draft.tokens + earlier + run[-1].gap == self._prompt(first + len(run) - 1)[1]:
-                for turn, step in enumerate(run, first):
-                    self._add(draft, turn, step)
+            earlier = [token for added in run[:-1] for token in (*added.gap, *added.reply)]
+            if sample.tokens + earlier + run[-1].gap == self._prompt(first + len(run) - 1)[1]:
+                for turn, added in enumerate(run, first):
+                    self._add(sample, turn, added)
                 return len(run)
             del run[len(run) // 2 :]
         return 0
 
-    def _guess(self, turn: int) -> _Step | None:
+    def _guess(self, turn: int) -> _Turn | None:
+        """What this turn adds, from rendering only the previous reply and the messages after it."""
         previous, *between = self._messages[self._turns[turn - 1] : self._turns[turn]]
         start = self._writer.first_prompt
         start += self._writer.write(replace(previous, generated=None), start)
@@ -152,4 +157,4 @@ class TurnMerger:
             return None
         if not text.startswith(start):
             return None
-        return _Step(text, self._template.encode_continuation(text[len(start) :]), self._reply(turn, text))
+        return _Turn(text, self._template.encode_continuation(text[len(start) :]), self._reply(turn, text))

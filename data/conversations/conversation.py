@@ -11,7 +11,7 @@ UNANSWERED = "regeneration_failed"  # the column in which regeneration says why 
 
 
 class BadRow(UserError):
-    """A row that cannot be used. Rows are counted by `reason`; `detail` is about this one."""
+    """A row that cannot be used. Rows are counted by `reason`; `detail` describes this row's fault."""
 
     def __init__(self, reason: str, detail: str = "") -> None:
         super().__init__(reason, detail)
@@ -30,7 +30,7 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Generated:
-    """The ids of a reply as a model generated them, and a digest of the tokenizer and its mode."""
+    """The ids of a reply as a model generated them, and a digest of its tokenizer and thinking mode."""
 
     ids: tuple[int, ...]
     tokenizer: str | None = None

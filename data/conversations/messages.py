@@ -37,13 +37,13 @@ _ROLES = {speaker: role for role, speakers in _SPEAKERS.items() for speaker in s
 _MENTIONED_CLOSER = re.compile(rf"[\w,:] {THINK_CLOSE}( [a-z(]|[.,;:?!)]|$)|[`'\"]{THINK_CLOSE}[`'\"]")
 
 
-def read_messages(value: Any, reading: RowFormat) -> list[Message]:
+def read_messages(value: Any, row_format: RowFormat) -> list[Message]:
     entries = structure(value)
     if not isinstance(entries, (list, tuple)):
         raise BadRow("wrong type", f"the messages must be a list, not {brief(value)}")
     messages: list[Message] = []
     for entry in entries:
-        message = entry if isinstance(entry, Message) else read_message(entry, reading)
+        message = entry if isinstance(entry, Message) else read_message(entry, row_format)
         last = messages[-1] if messages else None
         if last and last.role == "assistant" and message.tool_calls and not message.content:
             # Some formats give the text and each call of one reply a message of its own.
@@ -54,19 +54,19 @@ def read_messages(value: Any, reading: RowFormat) -> list[Message]:
     return messages
 
 
-def read_message(value: Any, reading: RowFormat) -> Message:
+def read_message(value: Any, row_format: RowFormat) -> Message:
     if isinstance(value, str) and value.startswith("{"):
         value = structure(value)
-    entries, columns = fields(value, "a message"), reading.columns
+    entries, columns = fields(value, "a message"), row_format.columns
     speaker = first_value(entries, (columns.role, *ROLE_KEYS))
-    role = _role(speaker, entries, reading)
+    role = _role(speaker, entries, row_format)
     if any(key in entries for key in MEDIA_KEYS):
         raise BadRow(MEDIA)
     content = first_value(entries, (columns.content, *_CONTENT_KEYS))
     calls = first_value(entries, ("tool_calls", "function_call"))
     reasoning = first_value(entries, (columns.reasoning, *REASONING_KEYS))
     if content is None and calls is None and reasoning is None:
-        _check_nothing_unread(entries, reading)
+        _check_nothing_unread(entries, row_format)
     if calls is None and plain_name(speaker) in _CALLING_SPEAKERS:
         content, calls = None, content
     if role == "tool" and not isinstance(content, str | None) and not _is_parts(content):
@@ -90,18 +90,19 @@ def read_message(value: Any, reading: RowFormat) -> Message:
     return split_inline_reasoning(reply)
 
 
-def _role(speaker: Any, entries: dict[str, Any], reading: RowFormat) -> Role:
+def _role(speaker: Any, entries: dict[str, Any], row_format: RowFormat) -> Role:
     if speaker is None:
         raise BadRow("no speaker", f"a message has the keys {brief(list(entries))}; set data.columns.role")
-    mapped = {plain_name(name): role for name, role in reading.speakers.items()}
+    mapped = {plain_name(name): role for name, role in row_format.speakers.items()}
     role = mapped.get(plain_name(speaker)) or _ROLES.get(plain_name(speaker))
     if role is None:
         raise BadRow("unknown speaker", f"give {brief(speaker)} a role in data.speakers")
     return role
 
 
-def _check_nothing_unread(entries: dict[str, Any], reading: RowFormat) -> None:
-    known = (*_OTHER_KEYS, plain_name(reading.columns.role))
+def _check_nothing_unread(entries: dict[str, Any], row_format: RowFormat) -> None:
+    """An empty message with text under an unknown key is misread, not empty."""
+    known = (*_OTHER_KEYS, plain_name(row_format.columns.role))
     if unread := [key for key, value in entries.items() if isinstance(value, str) and key not in known]:
         raise BadRow("no content", f"a message has only {brief(unread)}; set data.columns.content")
 
@@ -147,7 +148,7 @@ def split_inline_reasoning(reply: Message) -> Message:
 
 
 def openai_message(message: Message) -> dict[str, Any]:
-    """Empty fields are left out and the content is always text: templates mistake null and `[]`."""
+    """Empty fields are left out and the content is always text: templates mishandle null and `[]`."""
     calls = [
         {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
         for call in message.tool_calls

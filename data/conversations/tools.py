@@ -53,7 +53,7 @@ def _entries(value: Any) -> list[Any]:
 def lift_hermes_calls(messages: list[Message]) -> list[Message]:
     """Turn `<tool_call>` text into real calls, which the target then writes in its own way.
 
-    A system prompt that asks for this very markup makes it what the target would write, so it stays.
+    If the system prompt asks for this markup, the target would write it too, so the text stays as it is.
     """
     if any(m.role == "system" and f"<{_HERMES_CALL}>" in m.content for m in messages):
         return messages
@@ -64,7 +64,7 @@ def lift_hermes_calls(messages: list[Message]) -> list[Message]:
             try:
                 calls = read_calls(blocks)
             except BadRow:
-                calls = ()  # prose about the markup
+                calls = ()  # the reply only talks about the markup
             lifted.append(replace(message, content=before.rstrip(), tool_calls=calls) if calls else message)
         elif message.role == "tool":
             before, blocks = _closing_blocks(message.content, _HERMES_RESULT)

@@ -1,4 +1,4 @@
-"""The loose values inside a row: JSON within limits, keys in any letter case, text."""
+"""Reading a row's values: JSON within size limits, keys in any letter case, text and numbers."""
 
 import ast
 import functools
@@ -47,7 +47,10 @@ def _check_nesting(value: Any) -> None:
 
 
 def structure(value: Any) -> Any:
-    """A list or an object that may have been saved as text: as JSON, or as pandas prints it."""
+    """Parse a list or an object that was saved as text: as JSON, or as pandas prints it.
+
+    Anything that is not text is returned as it is.
+    """
     if not isinstance(value, str):
         return value
     try:
@@ -61,6 +64,7 @@ def structure(value: Any) -> Any:
 
 
 def plain_name(name: object) -> str:
+    """A key or a speaker as it is compared: " Tool-Calls" becomes "tool_calls"."""
     return _plain_name(str(name)[:200])
 
 

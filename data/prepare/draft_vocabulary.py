@@ -15,7 +15,7 @@ _ALWAYS_KEPT = ("think", "tool", "function", "arg_", "observation", "dsml")
 
 
 def draft_vocabulary_size(setting: int | str, vocab_size: int) -> int:
-    """What `draft.vocab_size` comes to. More than the target has means all of them."""
+    """`draft.vocab_size` as a number, at most the size of the target's vocabulary."""
     if isinstance(setting, int):
         return min(setting, vocab_size)
     return vocab_size if setting == "full" else min(DEFAULT_SIZE, vocab_size)
@@ -36,7 +36,7 @@ def count_tokens(samples: Samples, vocab_size: int) -> NDArray[np.int64]:
 
 
 def protected_tokens(tokenizer: Tokenizer, stop_tokens: Iterable[int]) -> list[int]:
-    """Stop, think and tool tokens: rare in a sample of the data, and in every reply of their kind."""
+    """Stop, think and tool tokens. The data may hold few, but every reply of their kind needs them."""
     added = {str(token).lower(): index for index, token in tokenizer.added_tokens_decoder.items()}
     markers = [index for text, index in added.items() if any(word in text for word in _ALWAYS_KEPT)]
     return sorted({*stop_tokens, *markers})
@@ -52,9 +52,9 @@ def choose_vocabulary(
             f"draft.vocab_size is {size}, but the target has {len(kept)} stop, think and tool tokens that "
             "must stay. Raise it."
         )
-    merit = counts.copy()
-    merit[kept] = counts.max() + 1
-    return np.sort(np.argsort(-merit, kind="stable")[:size])
+    priority = counts.copy()
+    priority[kept] = counts.max() + 1
+    return np.sort(np.argsort(-priority, kind="stable")[:size])
 
 
 def coverage(counts: NDArray[np.int64], vocabulary: NDArray[np.int64]) -> float:

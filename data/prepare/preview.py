@@ -13,7 +13,7 @@ _OWN_BRACKETS = str.maketrans({"⟦": r"\u27e6", "⟧": r"\u27e7"})
 
 
 def marked_text(sample: Sample, template: ChatTemplate) -> Text:
-    """The brackets show where colours do not. The sample's own brackets and control codes are escaped."""
+    """Brackets mark the tokens too, for logs without colour. Those in the sample itself are escaped."""
     text = Text()
     pairs = zip(sample.tokens.tolist(), sample.mask.tolist(), strict=True)
     for supervised, run in itertools.groupby(pairs, key=lambda pair: pair[1]):

@@ -1,11 +1,11 @@
-"""Counting what becomes of the rows, and saying it."""
+"""The counts of rows kept, cut and dropped, and the report that `prepare` prints."""
 
 from dataclasses import dataclass, field
 
 from eagle3_mla.data.conversations.conversation import BadRow
 from eagle3_mla.data.prepare.workers import Kept
 
-_EXAMPLES = 3  # places printed for each reason
+_EXAMPLES = 3  # rows named for each reason
 
 
 @dataclass
@@ -24,25 +24,27 @@ class RowCounts:
     held_out_samples: int = 0
     tokens: int = 0
     supervised_tokens: int = 0
-    tokens_in_longest_samples: int = 0  # of each row: what one sample a conversation would cost
+    tokens_in_longest_samples: int = 0  # summed over each row's longest sample
     draft_vocab_size: int = 0
-    coverage: dict[str, float] = field(default_factory=dict)  # of each split's supervised tokens
+    coverage: dict[str, float] = field(
+        default_factory=dict
+    )  # by split: supervised tokens that can be drafted
 
-    def add(self, place: str, outcome: Kept | BadRow) -> None:
+    def add(self, place: str, result: Kept | BadRow) -> None:
         self.rows_read += 1
-        if isinstance(outcome, BadRow):
-            _count(self.dropped, outcome.reason)
-            example = f"{place}: {outcome.detail}" if outcome.detail else place
-            _remember(self.dropped_examples.setdefault(outcome.reason, []), example)
+        if isinstance(result, BadRow):
+            _count(self.dropped, result.reason)
+            example = f"{place}: {result.detail}" if result.detail else place
+            _remember(self.dropped_examples.setdefault(result.reason, []), example)
             return
         self.rows_kept += 1
-        _count(self.shapes, outcome.shape)
-        for note, count in outcome.encoded.notes.items():
+        _count(self.shapes, result.shape)
+        for note, count in result.encoded.notes.items():
             _count(self.notes, note, count)
-        if outcome.encoded.cut:
+        if result.encoded.cut:
             self.rows_cut += 1
             _remember(self.cut_examples, place)
-        samples = outcome.encoded.samples
+        samples = result.encoded.samples
         self.samples += len(samples)
         self.tokens += sum(len(sample.tokens) for sample in samples)
         self.supervised_tokens += sum(int(sample.mask.sum()) for sample in samples)

@@ -1,4 +1,4 @@
-"""One conversation being answered anew, turn by turn, whatever writes the answers."""
+"""One conversation whose replies are being regenerated turn by turn, locally or by a server."""
 
 import json
 from collections import deque
@@ -10,7 +10,7 @@ from eagle3_mla.data.conversations.conversation import UNANSWERED, BadRow, Conve
 from eagle3_mla.data.conversations.messages import openai_message
 from eagle3_mla.data.regenerate.self_prompts import SelfPrompts, whole_sentences
 
-PROMPT_TOKENS = 256  # in a prompt that the target writes for itself
+PROMPT_TOKENS = 256  # the most in a prompt that the target writes for itself
 PROMPT_ATTEMPTS = 6
 OTHER_CALLS = "Conversations that end early because the target's tool calls differ from the recorded ones"
 CUT_SHORT = "Conversations that end early, after an answer that was cut off"
@@ -18,7 +18,7 @@ LATER_TURN_FAILED = "Conversations that end early, at a turn that could not be a
 
 
 class Replay:
-    """While it is not `finished`, `history` awaits a reply, or the user's prompt if `needs_prompt`."""
+    """Until it is `finished`, it awaits a reply to `history`, or first a prompt if `needs_prompt`."""
 
     def __init__(self, index: int, place: str, conversation: Conversation | BadRow | SelfPrompts) -> None:
         self.index, self.place = index, place
@@ -39,7 +39,7 @@ class Replay:
 
     @property
     def opening(self) -> str:
-        """The words that the target goes on from, in its next attempt at a prompt."""
+        """The first words of the next attempt at a prompt, which the target continues."""
         return self._self_prompts.opening(self.index, self.prompt_attempts) if self._self_prompts else ""
 
     @property
@@ -47,7 +47,7 @@ class Replay:
         return (self._self_prompts and self._self_prompts.cut_at) or PROMPT_TOKENS
 
     def add_prompt(self, rest: str | None, ended: bool = True) -> None:
-        """`rest` follows the opening. It has not `ended` if it reached `prompt_tokens`."""
+        """`rest` is what the target wrote after the opening. `ended` is false if it hit `prompt_tokens`."""
         if rest and not ended:
             rest = whole_sentences(rest) if self._self_prompts and self._self_prompts.cut_at else None
         prompt = (self.opening + rest).strip() if rest and rest.strip() else ""
@@ -60,7 +60,9 @@ class Replay:
 
     def add_reply(self, reply: Message, calls_unknown_tool: bool = False) -> None:
         """The recorded tool results answer the recorded calls, so other calls end the conversation."""
-        same_calls = not calls_unknown_tool and _meaning(reply.tool_calls) == _meaning(self.recorded_calls)
+        same_calls = not calls_unknown_tool and _names_and_arguments(
+            reply.tool_calls
+        ) == _names_and_arguments(self.recorded_calls)
         if same_calls:
             pairs = zip(reply.tool_calls, self.recorded_calls, strict=True)
             reply = replace(reply, tool_calls=tuple(replace(new, id=old.id) for new, old in pairs))
@@ -73,7 +75,7 @@ class Replay:
             self.notes += [CUT_SHORT if reply.cut_off else OTHER_CALLS] if self._rest else []
 
     def fail(self, failure: BadRow) -> None:
-        """The turns that were answered before are kept."""
+        """End the conversation here. Turns that are already answered are kept."""
         self.finished, self._failure = True, failure
         self.notes += [LATER_TURN_FAILED] if self.answers else []
 
@@ -87,6 +89,7 @@ class Replay:
         return row | {"messages": messages} | {key: value for key, value in optional.items() if value}
 
     def _advance(self) -> None:
+        """Copy recorded messages into `history` up to the next reply that has to be generated."""
         self.recorded_calls, prompted = (), False
         while self._rest:
             message = self._rest.popleft()
@@ -102,7 +105,7 @@ class Replay:
         self.finished = not prompted
 
 
-def _meaning(calls: Sequence[ToolCall]) -> list[tuple[str, Any]]:
+def _names_and_arguments(calls: Sequence[ToolCall]) -> list[tuple[str, Any]]:
     return [(call.name, parsed_arguments(call)) for call in calls]
 
 

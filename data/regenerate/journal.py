@@ -51,9 +51,9 @@ class Journal:
         return (row["messages"][0]["content"] for row in rows if "messages" in row)
 
     def put_in_order(self, only_answered: bool = False) -> None:
-        """Rows finish in any order, and the tokens made from them should not depend on it.
+        """Sort the file by row index, so that the tokens do not depend on which row finished first.
 
-        The lines move, so this is the last use of the object.
+        The stored offsets are wrong afterwards: do not use this object again.
         """
         with atomic_file(self.path) as scratch, scratch.open("wb") as ordered:
             for line in self._lines(0):
@@ -70,6 +70,7 @@ class Journal:
                     yield file.readline()
 
     def _recover(self) -> None:
+        """Read the lines of earlier runs, and cut off a last line that a kill left unfinished."""
         with self.path.open("rb+") as file:
             for line in file:
                 if not line.endswith(b"\n"):

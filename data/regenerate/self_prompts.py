@@ -12,7 +12,7 @@ Could you help me|I need|I am|I have|My friend|Imagine you are|You are a|Act as|
 A store sells|There are|Solve|Find the|Calculate|Implement a|Design a|Summarize this:|Rewrite this sentence:
 Classify|Identify the|Extract the|Analyze|Discuss the|Suggest|Provide|Tell me about|In the|When|Give me|If a
 """.strip().replace("\n", "|").split("|")  # fmt: skip
-_UNGUIDED_SHARE = 0.25  # these show the model's own languages and subjects
+_UNGUIDED_SHARE = 0.25  # prompts with no opening, which show the model's own languages and subjects
 
 
 class SelfPrompts:
@@ -29,14 +29,14 @@ class SelfPrompts:
         self._seen = set(map(_words, written))
 
     def opening(self, index: int, attempt: int) -> str:
-        chance = random.Random(f"{self._seed} {index} {attempt}")
+        rng = random.Random(f"{self._seed} {index} {attempt}")
         if self._openings is None:
-            return "" if chance.random() < _UNGUIDED_SHARE else chance.choice(OPENINGS)
-        # A space belongs to the token after it, which the model has to write.
-        return chance.choice(self._openings or [""]).rstrip(" ")
+            return "" if rng.random() < _UNGUIDED_SHARE else rng.choice(OPENINGS)
+        # A trailing space is cut: it is part of the next token, which the model has to write.
+        return rng.choice(self._openings or [""]).rstrip(" ")
 
     def claim(self, prompt: str) -> bool:
-        """Whether the prompt is new, letter case and punctuation aside. From now on it is not."""
+        """Record the prompt, and return whether it is new, letter case and punctuation aside."""
         words = _words(prompt)
         is_new = words not in self._seen
         self._seen.add(words)
@@ -44,7 +44,10 @@ class SelfPrompts:
 
 
 def whole_sentences(text: str) -> str:
-    """A full stop after a digit may number a list, and one with no space after it may be inside a name."""
+    """`text` up to the end of its last whole sentence.
+
+    A full stop ends none after a digit, where it may number a list, or with no space after it, as in a.txt.
+    """
     found = re.match(r""".*(([^\s\d]\.|[?!])["')]?(?=\s)|[。？！؟।])""", text, re.DOTALL)
     return found[0] if found else ""
 

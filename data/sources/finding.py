@@ -37,8 +37,8 @@ class SourceFiles:
 
     def digest(self) -> str:
         """Covers the contents and how they are read, but no path: moved data is the same data."""
-        reading = self.source.model_dump(include={"columns", "speakers", "weight"})
-        return fingerprint([reading, *map(_file_digest, self.files)])
+        row_format = self.source.model_dump(include={"columns", "speakers", "weight"})
+        return fingerprint([row_format, *map(_file_digest, self.files)])
 
 
 def find_files(source: Source) -> SourceFiles:

@@ -10,7 +10,7 @@ from eagle3_mla.errors import UserError
 
 
 class Mix:
-    """The same rows in the same order every time it is read."""
+    """The rows drawn from all sources. Every iteration gives the same rows in the same order."""
 
     def __init__(self, sources: Sequence[SourceFiles], max_rows: int | None, seed: int) -> None:
         self._sources, self._seed = sources, seed
@@ -25,13 +25,13 @@ class Mix:
         return sum(self._quotas)
 
     def __iter__(self) -> Iterator[Record]:
-        # Taking each row with the chance wanted / left picks what a shuffle and a cut would, in one pass.
-        chance = random.Random(self._seed)
+        # Selection sampling: taking each row with probability wanted / left draws uniformly, in one pass.
+        rng = random.Random(self._seed)
         for source, left, wanted in zip(self._sources, self._sizes, self._quotas, strict=True):
             for record in source.records():
                 if not wanted:
                     break
-                if chance.randrange(left) < wanted:
+                if rng.randrange(left) < wanted:
                     wanted -= 1
                     yield record
                 left -= 1
@@ -52,7 +52,7 @@ def _count_rows(source: SourceFiles) -> int:
 
 
 def _quotas(sizes: list[int], weights: list[float], max_rows: int | None) -> list[int]:
-    """The largest mix in these proportions that repeats no row and stays within the cap."""
+    """Each source's rows in the largest mix of these weights that repeats no row and fits the cap."""
     shares = [weight / sum(weights) for weight in weights]
     total = round(min(size / share for size, share in zip(sizes, shares, strict=True)))
     total = min(total, max_rows or total)

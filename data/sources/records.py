@@ -1,4 +1,4 @@
-"""The rows of one file, each with its place, before anything is made of them."""
+"""The rows of one file, each with its line or row number, still unparsed."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ COLUMNAR_SUFFIXES = (".parquet", ".arrow", ".feather")
 class Record:
     place: str  # as in "chats.jsonl, line 7"
     raw: str | dict[str, Any] | BadRow  # JSON text, a table's row, or why the row could not be cut out
-    reading: RowFormat
+    row_format: RowFormat
 
     def value(self) -> Any:
         if isinstance(self.raw, BadRow):
@@ -38,11 +38,14 @@ class Record:
         return parse_json(self.raw) if isinstance(self.raw, str) else self.raw
 
     def row(self) -> Row:
-        return read_row(self.value(), self.reading)
+        return read_row(self.value(), self.row_format)
 
 
-def read_records(path: Path, reading: RowFormat, expect_prompts: bool = False) -> Iterator[Record]:
-    """The format is told from the contents. CSV needs its suffix, and so do prompts unless expected."""
+def read_records(path: Path, row_format: RowFormat, expect_prompts: bool = False) -> Iterator[Record]:
+    """The format is told from the contents, except that CSV needs its suffix.
+
+    Plain text, one prompt a line, needs the suffix `.txt` or `expect_prompts`.
+    """
     with open_bytes(path) as file:
         start = file.read(4)
     rows: Iterator[tuple[int, Any]]
@@ -51,7 +54,7 @@ def read_records(path: Path, reading: RowFormat, expect_prompts: bool = False) -
     elif format_suffix(path) in COLUMNAR_SUFFIXES:
         raise UserError(f"{path} is neither Parquet nor Arrow. Was it downloaded whole (git lfs pull)?")
     elif format_suffix(path) in CSV_SUFFIXES:
-        mapped = [plain_name(name) for name in reading.columns.model_dump().values() if name]
+        mapped = [plain_name(name) for name in row_format.columns.model_dump().values() if name]
         unit, rows = "line", read_csv(path, {*KNOWN_COLUMNS, *mapped})
     elif _is_plain_text(path, expect_prompts):
         unit, rows = "line", _read_prompts(path)
@@ -59,7 +62,7 @@ def read_records(path: Path, reading: RowFormat, expect_prompts: bool = False) -
         unit, rows = "line", read_json_rows(path)
     name = printable(path)
     for number, raw in rows:
-        yield Record(f"{name}, {unit} {number}", raw, reading)
+        yield Record(f"{name}, {unit} {number}", raw, row_format)
 
 
 def _is_plain_text(path: Path, expected: bool) -> bool:

@@ -26,7 +26,7 @@ _NO_LIMIT = 1 << 62
 
 
 def evaluate_server(target: str, url: str, baseline_url: str | None, settings: WorkloadSettings) -> Report:
-    """Of `target` only the tokenizer is read."""
+    """`target` is needed for its tokenizer and chat template. No weight is read."""
     with ExitStack() as stack:
         server = stack.enter_context(connect(url, settings.batch_size))
         baseline = stack.enter_context(connect(baseline_url, settings.batch_size)) if baseline_url else None
@@ -51,12 +51,15 @@ def evaluate_server(target: str, url: str, baseline_url: str | None, settings: W
     return Report(conditions, [result], speeds[0] if baseline and speeds else None, notes)
 
 
-def _together(server: Server, workload: Workload, requests: Sequence[Request]) -> list[Completion]:
+def _complete(server: Server, workload: Workload, requests: Sequence[Request]) -> list[Completion]:
     return server.complete(requests, workload.settings.sampling, workload.stop_tokens)
 
 
 def _time(servers: Sequence[Server], workload: Workload, result: HeadResult) -> list[Speed]:
-    """The last server is the one with the head. Prefill ends with a batch's first streamed token."""
+    """Each server's speed on the timed prompts. The last server is the one with the head.
+
+    A batch's prefill time is the wait for its first streamed token.
+    """
     first_turns = workload.next_requests(0, [[] for _ in workload.questions])
     batches = [[first_turns[index] for index in batch] for batch in workload.timed_batches()]
     if not batches:
@@ -66,12 +69,12 @@ def _time(servers: Sequence[Server], workload: Workload, result: HeadResult) -> 
     # Reversed prompts warm the servers up without filling their prefix caches.
     warm_up = [Request(r.prompt[::-1], min(r.max_new_tokens, WARM_UP_TOKENS)) for r in batches[0]]
     for server in servers:
-        _together(server, workload, warm_up)
+        _complete(server, workload, warm_up)
     with progress("Timing", len(batches), "batches") as bar:
         for number, batch in enumerate(batches):
             for side in range(len(servers))[:: -1 if number % 2 else 1]:
                 start = time.perf_counter()
-                completions = _together(servers[side], workload, batch)
+                completions = _complete(servers[side], workload, batch)
                 first = min(completion.first_at for completion in completions)
                 prefill[side] += first - start
                 decode[side] += max(completion.last_at for completion in completions) - first
@@ -88,7 +91,7 @@ def _time(servers: Sequence[Server], workload: Workload, result: HeadResult) -> 
 
 
 def _count(server: Server, workload: Workload, result: HeadResult) -> list[str]:
-    """Fill in the outputs and the acceptance; return what the reader should know about them."""
+    """Fill in the outputs and the acceptance; return the notes for the report."""
     answers: list[list[list[int]]] = [[] for _ in workload.questions]
     counted = server.counted_rounds() if server.engine == "vLLM" else None
     with progress(
@@ -97,7 +100,7 @@ def _count(server: Server, workload: Workload, result: HeadResult) -> list[str]:
         for turn in range(workload.turns):
             requests = workload.next_requests(turn, answers)
             for batch in _batches(workload, requests):
-                completions = _together(server, workload, [requests[index] for index in batch])
+                completions = _complete(server, workload, [requests[index] for index in batch])
                 rounds = [completion.rounds_by_gain for completion in completions]
                 if counted is not None:  # vLLM counts for the whole server, so the batch is one unit
                     before, counted = counted, server.counted_rounds()
@@ -135,7 +138,7 @@ def _count(server: Server, workload: Workload, result: HeadResult) -> list[str]:
 
 
 def _batches(workload: Workload, requests: Mapping[int, Request]) -> Iterator[list[int]]:
-    """Questions of one category and of similar length, so that a batch's counts can be put down to them."""
+    """Batches of one category and of similar length, since vLLM's counts are known only for a batch."""
 
     def category(index: int) -> str:
         return workload.questions[index].category

@@ -14,7 +14,7 @@ from eagle3_mla.serving_eval.report.results import RoundTime
 
 
 class _Stopwatch:
-    """On a GPU its marks are events, which a graph records and then sets anew at each replay."""
+    """Times the phases of a round. On a GPU it uses CUDA events, which each replay of a graph sets anew."""
 
     def __init__(self, device: torch.device) -> None:
         self._cuda = device.type == "cuda"
@@ -27,7 +27,7 @@ class _Stopwatch:
         self.marks.append((name, start, self._now()))
 
     def seconds(self, name: str, marks_in_a_round: int) -> float:
-        """In the latest round."""
+        """The time that the latest round spent in the phase `name`."""
         marks = [(start, end) for mark, start, end in self.marks[-marks_in_a_round:] if mark == name]
         return sum(start.elapsed_time(end) / 1000 if self._cuda else end - start for start, end in marks)
 
@@ -47,9 +47,9 @@ def time_round(decoder: PlainDecoder, context: int, eager: bool = False, repeats
 def time_rounds(
     decoders: Sequence[PlainDecoder], context: int, eager: bool = False, repeats: int = 7
 ) -> list[RoundTime]:
-    """Medians for a full batch of idle rows at `context` tokens, the host's read included.
+    """Median times for a full batch of dummy rows at `context` tokens, the copy to the host included.
 
-    The decoders take turns round by round, so that a machine's drift falls on all alike.
+    The decoders take turns round by round, so that a change in the machine's speed affects all alike.
     """
     with ExitStack() as stack:
         timers = [stack.enter_context(_timer(decoder, context, eager)) for decoder in decoders]
@@ -60,7 +60,7 @@ def time_rounds(
 
 @contextmanager
 def _timer(decoder: PlainDecoder, context: int, eager: bool) -> Iterator[Callable[[], tuple[float, ...]]]:
-    """Yields what plays one round, and returns its seconds in draft, verify and the rest."""
+    """Yields a function that runs one round and returns its seconds in draft, verify and the rest."""
     rows, needed = decoder.settings.batch_size, context + decoder.lookahead
     stopwatch = _Stopwatch(decoder.device)
     was_graph_safe, decoder.phase = decoder.graph_safe, stopwatch
@@ -74,7 +74,7 @@ def _timer(decoder: PlainDecoder, context: int, eager: bool) -> Iterator[Callabl
 
     with rewound(decoder):
         decoder.length.fill_(context)
-        # Rows that differ, so that they choose different experts.
+        # Each row gets another token, so that the rows are routed to different experts.
         decoder.last.copy_(torch.arange(rows) * 7919 % decoder.target.config.vocab_size)
         decoder.round(rows, needed)
         marks = len(stopwatch.marks)

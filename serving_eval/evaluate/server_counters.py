@@ -71,7 +71,7 @@ class Server:
         with self._explain(path):
             for arrived_at, event in await self._events(path, body):
                 before = len(tokens)
-                if self.engine == "SGLang":  # a flag of its own decides if it sends all ids or only the new
+                if self.engine == "SGLang":  # a server flag decides if it sends all ids or only the new
                     ids, meta = event["output_ids"], event["meta_info"]
                     tokens = ids if len(ids) == meta["completion_tokens"] else tokens + ids
                     histogram = (

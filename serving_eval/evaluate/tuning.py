@@ -33,7 +33,7 @@ _PREFILL_TOKENS = 512
 
 
 def split_workload(workload: Workload) -> tuple[Workload, Workload]:
-    """A third of the questions, spread over the file, to choose on, and the others to report on."""
+    """The questions that choose the shape (a third, spread over the file), and the rest for the report."""
     total = len(workload.questions)
     if total < 2:
         raise UserError("--tune chooses on some questions and reports on others, so it needs at least two.")
@@ -45,7 +45,7 @@ def split_workload(workload: Workload) -> tuple[Workload, Workload]:
 
 
 def tune(runtime: Runtime, choose_on: Workload, drafts: Sequence[HeadUnderTest]) -> list[list[Trial]]:
-    """Each draft's trials, best first. Rounds are timed at the batch size asked for, uncompiled."""
+    """Each head's trials, best first. Rounds are timed at the batch size asked for, uncompiled."""
     requests = list(choose_on.next_requests(0, [[] for _ in choose_on.questions]).values())
     together = replace(choose_on, settings=replace(choose_on.settings, batch_size=len(requests)))
     rounds = replace(runtime, workload=together, compile=False).rounds(None, requests)
@@ -54,8 +54,8 @@ def tune(runtime: Runtime, choose_on: Workload, drafts: Sequence[HeadUnderTest])
         raise UserError("--tune needs replies of more than one token. Raise --max-new-tokens.")
     context = sum(len(reply.request.prompt) + len(reply.tokens) // 2 for reply in replies) // len(replies)
 
-    def trial(draft: HeadUnderTest, recording: "ReplyReplay") -> Trial:
-        gains = [gain for reply in recording.gains(draft.shape) for gain in reply]
+    def trial(draft: HeadUnderTest, replay: "ReplyReplay") -> Trial:
+        gains = [gain for reply in replay.gains(draft.shape) for gain in reply]
         decoders = [
             runtime.decoder(side, context, runtime.workload.settings.batch_size) for side in (None, draft)
         ]
@@ -66,11 +66,11 @@ def tune(runtime: Runtime, choose_on: Workload, drafts: Sequence[HeadUnderTest])
     results = []
     with progress("Tuning", len(drafts) * len(SHAPES), "shapes") as bar:
         for draft in drafts:
-            recording, trials = ReplyReplay(runtime.target, draft.head, replies), []
+            replay, trials = ReplyReplay(runtime.target, draft.head, replies), []
             for shape in SHAPES:
                 try:
                     if shape.topk <= draft.head.config.draft_vocab_size:
-                        trials.append(trial(replace(draft, shape=shape), recording))
+                        trials.append(trial(replace(draft, shape=shape), replay))
                 except torch.OutOfMemoryError:
                     if not trials:
                         raise
@@ -100,7 +100,7 @@ class ReplyReplay:
 
     @torch.no_grad()
     def gains(self, shape: TreeShape) -> list[list[int]]:
-        """What each round of each reply would gain."""
+        """For each reply, the tokens that each round would gain with this shape."""
         rows, width = self.tokens.shape
         slots, device = width + shape.lookahead, self.tokens.device
         drafter = Drafter(self.head, shape, rows, slots)
@@ -117,7 +117,8 @@ class ReplyReplay:
         gains = []
         while (length < self.ends).any():
             tree = build_tree(self._token_at(length[:, None])[:, 0], drafter.propose(length, slots), shape)
-            # Off the accepted path these are not the target's choices, but there nothing depends on them.
+            # The reply's token at each depth is the target's choice on the accepted path. Off that path
+            # it is not, but `accept` ignores those nodes.
             _, count = accept(tree, self._token_at(length[:, None] + tree.depths + 1), shape.depth)
             read(length, shape.depth + 1, count - 1)
             gains.append(count.minimum(self.ends - length))

@@ -1,4 +1,4 @@
-"""The report as JSON. The first head's results also stand at the top level."""
+"""The report as JSON. The first head's results are repeated at the top level."""
 
 from dataclasses import asdict
 from typing import Any

@@ -16,7 +16,7 @@ from eagle3_mla.console import printable
 from eagle3_mla.serving_eval.report.results import Estimate, HeadResult
 
 _STYLE = {
-    "text.parse_math": False,  # a dollar sign in a name is a dollar sign
+    "text.parse_math": False,  # or else a dollar sign in a name would start a formula
     "svg.fonttype": "none",  # the browser draws the text, in any script
     "font.size": 10,
     "axes.spines.top": False,

@@ -17,7 +17,7 @@ _FIRST_CONTEXT_BUCKET = 64
 
 @dataclass(frozen=True)
 class Tally:
-    """Rounds of one question within one context bucket."""
+    """The rounds of one question whose context lengths fall in one bucket."""
 
     question: int
     category: str
@@ -26,6 +26,7 @@ class Tally:
 
 
 def context_bucket(context: int) -> int:
+    """The smallest power of two, from 64 on, that is at least `context`."""
     return max(_FIRST_CONTEXT_BUCKET, 1 << (context - 1).bit_length())
 
 
@@ -72,7 +73,7 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Speed:
-    """Over the timed prompts. `tokens` leaves out each reply's first, which is the prefill's."""
+    """Totals over the timed prompts. `tokens` leaves out each reply's first, which the prefill gives."""
 
     prompts: int
     tokens: int
@@ -104,7 +105,7 @@ class Trial:
     shape: TreeShape
     acceptance_length: float
     round_seconds: float
-    speedup: float  # predicted from the other two and the plain step's time
+    speedup: float  # predicted: acceptance length times a plain step's time, over the round's time
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,7 @@ class Example:
 @dataclass
 class HeadResult:
     name: str
-    shape: TreeShape | None  # a server does not tell
+    shape: TreeShape | None  # None for a server, which does not report it
     tallies: list[Tally] = field(default_factory=list)
     outputs: list[list[int]] = field(default_factory=list)  # the generated ids of each turn
     outside_vocabulary: float | None = None  # share of the target's tokens that the head cannot draft

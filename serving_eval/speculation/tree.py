@@ -11,7 +11,7 @@ from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
 @dataclass(frozen=True)
 class Candidates:
-    """All that was drafted, numbered flat as SGLang does: k from the first step, then k * k from each."""
+    """Every drafted token, numbered as in SGLang: k from the first step, then k * k from each later one."""
 
     tokens: Tensor  # [rows, candidates]
     scores: Tensor  # [rows, candidates]: the log-probability of the whole path
@@ -23,15 +23,15 @@ class Tree:
     """Node 0 is the root, the last verified token. A parent always comes before its children."""
 
     tokens: Tensor  # [rows, nodes]
-    parents: Tensor  # [rows, nodes]; the root is its own
-    ancestors: Tensor  # [rows, nodes, nodes]: what each node sees, itself included
+    parents: Tensor  # [rows, nodes]; the root is its own parent
+    ancestors: Tensor  # [rows, nodes, nodes]: the nodes that each attends to, itself included
     depths: Tensor  # [rows, nodes]
 
 
 def rerank(candidates: Candidates, count: int) -> Tensor:
     """The best `count` candidates in flat order: SGLang's `selected_index`.
 
-    A child that is certain ties with its parent. The stable sort then keeps the parent first.
+    A child of probability 1 has its parent's score. The stable sort then keeps the parent first.
     """
     return candidates.scores.sort(descending=True, stable=True).indices[:, :count].sort().values
 
@@ -53,12 +53,12 @@ def build_tree(root: Tensor, candidates: Candidates, shape: TreeShape) -> Tree:
 def accept(tree: Tree, choices: Tensor, depth: int) -> tuple[Tensor, Tensor]:
     """Follow the target's `choices` [rows, nodes] from the root for as long as the tree has them.
 
-    Returns the path's node at each depth, [rows, depth + 1] with the root past its end, and its length.
+    Returns the accepted node at each depth, [rows, depth + 1] padded with 0, and the path's length, [rows].
     Every token gained is one that the target chose by itself, so sampling is lossless whatever the head
     drafts and however its vocabulary is pruned.
     """
     wrong = (tree.tokens != choices.gather(1, tree.parents)) & (tree.depths > 0)
-    on_path = ~(tree.ancestors & wrong[:, None]).any(-1)  # siblings differ, so this is one path
+    on_path = ~(tree.ancestors & wrong[:, None]).any(-1)  # siblings' tokens differ, so this is one path
     nodes = torch.arange(tree.tokens.shape[1], device=choices.device)
     path = choices.new_zeros(len(choices), depth + 1).scatter_add(1, tree.depths, nodes * on_path)
     return path, on_path.sum(1)
@@ -76,7 +76,7 @@ class SglangTree:
 
 
 def to_sglang(tree: Tree, lengths: Tensor) -> SglangTree:
-    """`lengths` counts each row's tokens before the root. For comparisons; no round needs it."""
+    """`lengths` counts each row's tokens before the root. This is for comparing with SGLang only."""
     rows, count = tree.tokens.shape
     nodes = torch.arange(count, device=lengths.device)
     later = nodes > nodes[:, None]

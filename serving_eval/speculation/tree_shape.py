@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from eagle3_mla.errors import UserError
 
-_MOST_TOKENS = 1024  # in a tree, and expanded while it is drafted
+_MOST_TOKENS = 1024  # the limit on the nodes verified, and on the nodes expanded while drafting
 
 
 @dataclass(frozen=True)

@@ -211,9 +211,9 @@ def test_rows_without_an_answer_are_counted_by_prepare_with_their_origin(recipe,
     later_turn_fails = [user("X"), assistant("A"), user("Q0")]
     rows = recipe([*numbered(3), {"x": 1}, {"text": "T"}, later_turn_fails], data={"max_dropped": 1})
     regenerate(rows)
-    tally = row_counts_of(prepare(rows))
-    assert (tally.rows_read, tally.rows_kept, len(tally.dropped)) == (6, 1, 5)
-    assert "rows.jsonl, line 1: HTTP 400 'too long'" in tally.dropped_examples[remote.REJECTED][0]
+    counts = row_counts_of(prepare(rows))
+    assert (counts.rows_read, counts.rows_kept, len(counts.dropped)) == (6, 1, 5)
+    assert "rows.jsonl, line 1: HTTP 400 'too long'" in counts.dropped_examples[remote.REJECTED][0]
     assert contents(rows)[5] == ["X", "New X"] and stored(rows)[5]["notes"] == [replay.LATER_TURN_FAILED]
 
 
