@@ -1,12 +1,16 @@
 """Rolling and online training in real processes, against a run on stored features."""
 
 from functools import partial
+from itertools import islice
 from unittest import mock
 
 import pytest
+import torch
 
 from eagle3_mla.model.ttt.unroll import Unroll
+from eagle3_mla.train.first_weights import regression
 from tests.train import faults
+from tests.train.first_weights.comparing import assert_same_fit
 from tests.train.jobs import assert_identical, assert_same_learning
 
 # In bfloat16, a last-digit difference between two batchings of a sample could be rounded either way.
@@ -31,8 +35,23 @@ def test_two_ranks_learn_what_one_does_from_stored_features(job, backend, settin
 def test_two_ranks_fit_the_start_on_rolling_windows_that_one_does_on_stored_features(job):
     """Nothing is learnt after the fit, since steps from a toy's fitted start would amplify rounding."""
     job = job.but(EXACT, "train.start=fitted", "train.loss=kl", "train.learning_rate=1e-12")
+    expected = job.but(folder="stored").run().weights()
     job.but(*ROLLING).start(2).wait()
-    assert_same_learning(job, job.but(folder="stored").run())
+    assert_same_fit(job.weights(), expected)
+
+    faulty = job.but(folder="faulty")
+    faulty.start(2, fault=lose_the_second_ranks_first_pack).wait()
+    with pytest.raises(AssertionError, match="differ"):
+        assert_same_fit(faulty.weights(), expected)
+
+
+def lose_the_second_ranks_first_pack():
+    real = regression.fit_start
+
+    def fit_start(head, counts, packs, *others):
+        return real(head, counts, islice(packs, torch.distributed.get_rank(), None), *others)
+
+    regression.fit_start = fit_start
 
 
 def test_the_comparison_of_two_runs_notices_a_gradient_that_is_off_by_a_thousandth(job, unbroken):

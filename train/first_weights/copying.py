@@ -1,16 +1,20 @@
-"""First weights for heads that copy, since a reply often repeats its prompt or itself.
+"""First weights for attention heads that copy, since a reply often repeats its prompt or itself.
 
-Row s holds the target's state at s beside token s + 1. So one layer can look up what followed a state like
-the one that comes next, but gradient descent is slow to find that. Three fits set it up:
+Row s of the head's input holds the target's state at s beside token s + 1. So a single layer can act as an
+induction head: it guesses the state that comes next, finds an earlier row with such a state, and reads which
+token followed there. Gradient descent is slow to discover this. Three fits add it to the head that
+`regression.py` has made:
 
-1. `fc` was fitted to predict, and forgets the state's own token. It is made to carry that token too.
-2. A part of the latent becomes a key of the row's state, and the query is the best linear guess at the next
-   row's key (canonical correlation).
-3. The heads that use them bring the token of the row that they find, and `o_proj` is fitted to that.
+1. `fc` was fitted to predict ahead, so the residual stream has lost the token at s itself. A code of that
+   token is added to the stream, in the directions that the prediction uses least.
+2. A part of the latent becomes a key, computed from the row's stream. The query is the best linear guess at
+   the next row's key. Canonical correlation analysis (CCA) gives both.
+3. Some attention heads use these queries and keys to fetch the token of the rows that they find. `o_proj` is
+   fitted again, on the row's own token and the fetched one together.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -20,18 +24,28 @@ from torch import Tensor
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.ttt.pack import Pack
-from eagle3_mla.train.first_weights.algebra import normed, signed
+from eagle3_mla.train.first_weights.algebra import (
+    AddUp,
+    Moments,
+    NormedInputs,
+    chunks,
+    leading_subspace,
+    ridge_regression,
+    true_float32,
+    whitening,
+)
 
-_MATCH_SCORE = 12.0  # the attention score of a key that is just as guessed
-_CARRIED_SIZE = 1.0  # of the token in the stream: a few times what its quietest directions hold
-_MEAN_PENALTY = 100.0  # in place of a bias: keys and queries avoid the direction of their inputs' mean
-_KEY_RIDGE, _VALUE_RIDGE = 1e-3, 1e-2
-_CHUNK = 1024  # rows that are read, or that attend, at one time
+_MATCH_SCORE = 12.0  # the attention score of a key that is exactly what the query guessed
+_CARRIED_SIZE = 1.0  # RMS of the token's code in the stream: a few times what those directions held before
+_MEAN_PENALTY = 100.0  # the projections have no bias to cancel their inputs' mean, so they must avoid it
+_KEY_RIDGE = 1e-3  # of CCA
+_VALUE_RIDGE = 1e-2  # of the fit of `o_proj`, relative to its inputs' mean square
+_TIE_BREAK = 1e-2  # a variance that is negligible beside the code's, and far above rounding
 
 
 @dataclass(frozen=True)
 class LatentShares:
-    """The first `token` numbers of the latent stand for its token, and the next `key` for its state."""
+    """How the latent is divided: its first `token` numbers encode the row's token, the next `key` its key."""
 
     token: int
     key: int
@@ -47,178 +61,172 @@ class LatentShares:
 
 
 @torch.no_grad()
+@true_float32()
 def start_copying(
     head: Head,
     shares: LatentShares,
     packs: Sequence[Pack],
     wanted: Callable[[Tensor], Tensor],
     device: torch.device,
-    add_up: Callable[[Tensor], Tensor],
+    add_up: AddUp,
 ) -> None:
-    """Add to a fitted start that has left the key's share free.
+    """Change a head that `fit_start` has fitted with a width of `shares.token`. Every rank calls this.
 
-    `wanted` maps final states to the residual stream that would give them. The sums are in float64, so
-    the result does not depend on how the packs are shared out among ranks.
+    `wanted` maps the target's final states to the residual stream that would give them. If there is nothing
+    to fit on, the head stays as it is.
     """
     reader, hidden = _Reader(head, device), head.config.hidden_size
+    reader.fc[:, :hidden] += _token_carrier(reader, packs, shares.key, add_up)
 
-    def moments_of(columns: Callable[[Pack, Tensor], list[Tensor]]) -> Tensor:
-        sums = add_up(_moments(reader, packs, columns))
-        return sums / sums[-1, -1].clamp(min=1e-12)
-
-    moments = moments_of(
-        lambda pack, rows: [
-            reader.stream(pack, rows),
-            reader.embedded(pack, rows - 1),
-            reader.aux(pack, rows)[:, :hidden],
-        ]
-    )
-    if not moments[-1, -1] > 0:
-        return
-    _, token = _canonical_pairs(moments[hidden:, hidden:], hidden, shares.key)
-    # Among directions that are equally quiet, rounding would choose. A slight slope does so instead.
-    slope = torch.linspace(0, 1e-5, hidden, dtype=torch.float64, device=device).diag()
-    quiet = signed(torch.linalg.eigh(moments[:hidden, :hidden] + slope).eigenvectors[:, : shares.key])
-    reader.fc[:, :hidden] += _CARRIED_SIZE * quiet @ token
-
-    moments = moments_of(
-        lambda pack, rows: [reader.attention_input(pack, rows - 1), reader.normed(reader.stream(pack, rows))]
-    )
-    code = head.layer().self_attn.kv_a_proj_with_mqa.weight[: shares.token].to(device, torch.float64)
-    size = math.sqrt(((code @ moments[: 2 * hidden, : 2 * hidden]) * code).sum() / shares.token)
+    moments = Moments(device, 3 * hidden)
+    for pack, rows, weights in _rows_with_a_predecessor(packs):
+        asking, found = reader.attention_input(pack, rows - 1), reader.normed(reader.stream(pack, rows))
+        moments.add(torch.cat([asking, found], 1), weights)
+    moments.finish(add_up)
+    # The projection that `fit_start` made for the token, and the RMS of its results.
+    code = F.pad(head.layer().self_attn.kv_a_proj_with_mqa.weight[: shares.token], (0, hidden)).to(device)
+    size = math.sqrt(((code @ moments.covariance * code).sum(1) + (code @ moments.mean) ** 2).mean())
     if not size:
         return
     to_query, to_key = _canonical_pairs(moments, 2 * hidden, shares.key)
-    # Each maps the attention's input to the token's numbers and then the key's, all of about unit size.
-    queries, latents = (torch.cat([code / size, part]) for part in (to_query, F.pad(to_key, (hidden, 0))))
+    # The new `q_a_proj` and `kv_a_proj_with_mqa`, scaled so that each of their results has an RMS of about 1.
+    to_token = code[:, : 2 * hidden] / size
+    queries, latents = (torch.cat([to_token, part]) for part in (to_query, F.pad(to_key, (hidden, 0))))
 
-    sums = add_up(_value_moments(reader, packs, queries, latents, shares, wanted))
-    gram, cross = sums.split([2 * shares.token, hidden], 1)
-    gram.diagonal().add_(_VALUE_RIDGE * gram.diagonal().mean() + 1e-12)
-    outputs = torch.linalg.solve(gram, cross).T
+    moments = _value_moments(reader, packs, queries, latents, shares, wanted).finish(add_up)
+    outputs, _ = ridge_regression(moments, _VALUE_RIDGE * moments.mean_squares().mean() + 1e-12)
     head.fc.weight.copy_(reader.fc)
-    _rewire(head, shares, queries.float().cpu(), latents.float().cpu(), outputs.float().cpu(), size)
+    _rewire(head, shares, queries.cpu(), latents.cpu(), outputs.cpu(), size)
 
 
-class _Reader:
-    """The start of a new head's forward pass, in float64 on the device. Its norms' weights are still 1."""
+class _Reader(NormedInputs):
+    """The head's forward pass up to the input of its attention, with a copy of `fc` that may be changed."""
 
     def __init__(self, head: Head, device: torch.device) -> None:
-        self.head, self.device, self.hidden = head, device, head.config.hidden_size
-        self.fc = head.fc.weight.to(device, torch.float64)
-
-    def normed(self, x: Tensor) -> Tensor:
-        return normed(x, self.head)
-
-    def aux(self, pack: Pack, rows: Tensor) -> Tensor:
-        aux = pack.aux[rows].to(self.device, torch.float64).nan_to_num(0, 0, 0)
-        return (
-            self.normed(aux.unflatten(1, (-1, self.hidden))).flatten(1) if self.head.config.fc_norm else aux
-        )
+        super().__init__(head, device)
+        self.fc = head.fc.weight.to(device, copy=True)
 
     def stream(self, pack: Pack, rows: Tensor) -> Tensor:
         return self.aux(pack, rows) @ self.fc.T
 
-    def embedded(self, pack: Pack, rows: Tensor) -> Tensor:
-        return self.normed(self.head.embedding[pack.next_tokens[rows]].to(self.device, torch.float64))
-
     def attention_input(self, pack: Pack, rows: Tensor) -> Tensor:
-        return torch.cat([self.embedded(pack, rows), self.normed(self.stream(pack, rows))], 1)
+        return torch.cat([self.embedded(pack.next_tokens[rows]), self.normed(self.stream(pack, rows))], 1)
 
 
-def _moments(
-    reader: _Reader, packs: Iterable[Pack], columns: Callable[[Pack, Tensor], list[Tensor]]
-) -> Tensor:
-    """The sums of all products among three states' worth of `columns` and the number 1.
-
-    They run over the trained rows that have a row before them.
-    """
-    width = 3 * reader.hidden + 1
-    sums = torch.zeros(width, width, dtype=torch.float64, device=reader.device)
+def _rows_with_a_predecessor(packs: Sequence[Pack]) -> Iterator[tuple[Pack, Tensor, Tensor]]:
+    """Chunks of the trained rows that are not the first of their sample: (pack, rows, their weights)."""
     for pack in packs:
-        follows = pack.positions[pack.rows] > 0
-        x = F.pad(torch.cat(columns(pack, pack.rows[follows]), 1), (0, 1), value=1)
-        sums.addmm_((x * pack.weights[0, follows, None].to(reader.device)).T, x)
-    return sums
+        for labels in chunks(len(pack.rows)):
+            labels = labels[pack.positions[pack.rows[labels]] > 0]
+            yield pack, pack.rows[labels], pack.weights[0, labels]
 
 
-def _canonical_pairs(moments: Tensor, split: int, count: int) -> tuple[Tensor, Tensor]:
-    """Maps of the columns before `split` and of those after it, whose `count` results agree best."""
-    row, state, mean = slice(split), slice(split, -1), moments[-1]
+def _token_carrier(reader: _Reader, packs: Sequence[Pack], count: int, add_up: AddUp) -> Tensor:
+    """[hidden, hidden]: reads `count` numbers about a state's own token from the first aux state, and writes
+    them to the directions in which the stream is smallest."""
+    device, hidden = reader.device, reader.config.hidden_size
+    stream, token_and_state = Moments(device, hidden), Moments(device, 2 * hidden)
+    for pack, rows, weights in _rows_with_a_predecessor(packs):
+        stream.add(reader.stream(pack, rows), weights)
+        own_token = reader.embedded(pack.next_tokens[rows - 1])
+        token_and_state.add(torch.cat([own_token, reader.aux(pack, rows)[:, :hidden]], 1), weights)
+    _, to_code = _canonical_pairs(token_and_state.finish(add_up), hidden, count)
 
-    def root(part: slice) -> Tensor:
-        square = moments[part, part].addr(mean[part], mean[part], alpha=_MEAN_PENALTY)
-        square.diagonal().add_(_KEY_RIDGE)
-        return torch.linalg.cholesky(square)
+    # The smallest directions are the leading ones of the inverse, where float32 resolves them well. The ridge
+    # rises with the dimension, so that it, and not rounding, decides among directions that are equally small.
+    ridge = _TIE_BREAK * torch.linspace(1, 2, hidden, device=device)
+    stream.finish(add_up)
+    whiten = whitening(stream.covariance, stream.mean, ridge)
+    unused, _ = leading_subspace(whiten.T @ whiten, count)
+    return _CARRIED_SIZE * unused @ to_code
 
-    solve, row_root, state_root = torch.linalg.solve_triangular, root(row), root(state)
-    covariance = moments[row, state].addr(mean[row], mean[state], alpha=-1)
-    whitened = solve(state_root, solve(row_root, covariance, upper=False).T, upper=False)
-    squares, keys = torch.linalg.eigh(whitened @ whitened.T)
-    squares, keys = squares.flip(0)[:count], keys.flip(1)[:, :count]
-    keys = signed(keys) * (squares > 1e-6)  # a direction without correlation would be an accident too
-    queries = whitened.T @ keys * squares.clamp(min=1e-6).rsqrt()
-    return solve(row_root.T, queries, upper=True).T, solve(state_root.T, keys, upper=True).T
+
+def _canonical_pairs(moments: Moments, split: int, count: int) -> tuple[Tensor, Tensor]:
+    """CCA between the columns before `split` and those after it.
+
+    Returns a projection of each side to `count` numbers, such that the two results correlate as much as
+    they can. Each result is white: its numbers are uncorrelated and have a variance of about 1.
+    """
+    first, second = (
+        whitening(moments.covariance[side, side], math.sqrt(_MEAN_PENALTY) * moments.mean[side], _KEY_RIDGE)
+        for side in (slice(split), slice(split, None))
+    )
+    correlation = second @ moments.covariance[split:, :split] @ first.T
+    # Its singular vectors: the left ones by `eigh`, and the right ones from those.
+    left, left_over_singular_values = leading_subspace(correlation @ correlation.T, count)
+    return left_over_singular_values.T @ correlation @ first, left.T @ second
 
 
 def _value_moments(
     reader: _Reader,
-    packs: Iterable[Pack],
+    packs: Sequence[Pack],
     queries: Tensor,
     latents: Tensor,
     shares: LatentShares,
     wanted: Callable[[Tensor], Tensor],
-) -> Tensor:
-    """The sums of a row's own and copied token numbers, by themselves and by what the stream lacks."""
-    device, width = reader.device, 2 * shares.token
-    sums = torch.zeros(width, width + reader.hidden, dtype=torch.float64, device=device)
+) -> Moments:
+    """Run the copying attention, and gather the moments for the fit of `o_proj`.
+
+    The inputs are the codes of a row's own token and of the token that it fetches. The output is what
+    attention should add to the stream.
+    """
+    device = reader.device
+    moments = Moments(device, 2 * shares.token, reader.config.hidden_size)
     for pack in packs:
-        asked, offered = [], []
-        for rows in torch.arange(len(pack.aux)).split(_CHUNK):
-            x = reader.attention_input(pack, rows)
-            asked.append(reader.normed(x @ queries.T)[:, shares.token :])
-            offered.append(reader.normed(x @ latents.T))
-        query, (tokens, keys) = torch.cat(asked), torch.cat(offered).split([shares.token, shares.key], 1)
-        for labels in torch.arange(len(pack.rows)).split(_CHUNK):
+        query_chunks, latent_chunks = [], []
+        for rows in chunks(len(pack.aux)):
+            x = reader.attention_input(pack, rows).nan_to_num(0, 0, 0)  # or one row would spoil all others
+            query_chunks.append(reader.normed(x @ queries.T)[:, shares.token :])
+            latent_chunks.append(reader.normed(x @ latents.T))
+        query, (tokens, keys) = (
+            torch.cat(query_chunks),
+            torch.cat(latent_chunks).split([shares.token, shares.key], 1),
+        )
+        slots = torch.arange(len(keys), device=device)
+        for labels in chunks(len(pack.rows)):
             rows = pack.rows[labels]
-            last, first = (ends.to(device)[:, None] for ends in (rows, rows - pack.positions[rows]))
-            slots = torch.arange(len(keys), device=device)
-            scores = query[last[:, 0]] @ keys.T * (_MATCH_SCORE / shares.key)
-            copied = scores.masked_fill_((slots < first) | (slots > last), -torch.inf).softmax(-1) @ tokens
-            lacking = wanted(pack.final[labels].to(device, torch.float64)) - reader.stream(pack, rows)
-            both = torch.cat([tokens[last[:, 0]], copied, lacking], 1)
-            usable = both.isfinite().all(1)
-            both, weights = both[usable], pack.weights[0, labels].to(device)[usable]
-            sums.addmm_((both[:, :width] * weights[:, None]).T, both)
-    return sums
+            own, sample_start = rows.to(device), (rows - pack.positions[rows]).to(device)
+            unseen = (slots < sample_start[:, None]) | (slots > own[:, None])
+            scores = query[own] @ keys.T * (_MATCH_SCORE / shares.key)
+            fetched = scores.masked_fill_(unseen, -torch.inf).softmax(-1) @ tokens
+            lacking = wanted(reader.to_device(pack.final[labels])) - reader.stream(pack, rows)
+            moments.add(torch.cat([tokens[own], fetched, lacking], 1), pack.weights[0, labels])
+    return moments
 
 
 def _rewire(
     head: Head, shares: LatentShares, queries: Tensor, latents: Tensor, outputs: Tensor, size: float
 ) -> None:
-    """The first heads go on carrying a row's own token. As many after them carry the one that they find."""
+    """Write the fits into the attention's weights.
+
+    The first few attention heads go on carrying a row's own token to `o_proj`. An equal number after them
+    become the copying heads, and carry the token of the rows that they find.
+    """
     attention, shape = head.layer().self_attn, head.config.attention
     token, used = shares.token, shares.token + shares.key
     attention.q_a_proj.weight[:used] = size * queries
     attention.kv_a_proj_with_mqa.weight[:used] = size * latents
-    # The rest of the query's latent is random. It gets the same size, or it would drown what was fitted.
+    # The other rows of `q_a_proj` are random. They are scaled to match, or they would dominate the norm.
     spare = attention.q_a_proj.weight[used:]
     spare.mul_(size / spare.norm(dim=1, keepdim=True))
 
     to_queries = attention.q_b_proj.weight.unflatten(0, (shape.heads, -1))[:, : shape.nope_width]
     expanding = attention.kv_b_proj.weight.unflatten(0, (shape.heads, -1))
     to_keys, to_values = expanding.split([shape.nope_width, shape.value_width], 1)
-    spread = math.sqrt(shape.kv_lora_rank / used)  # what the latent's norm makes of unit size
-    carriers = -(-token // shape.value_width)
+    spread = math.sqrt(shape.kv_lora_rank / used)  # the RMS of the used numbers after the latent's norm
+    carriers = math.ceil(token / shape.value_width)  # attention heads that one token's code needs
     own, copying = slice(carriers), slice(carriers, 2 * carriers)
-    expanding[:, :, :token] *= math.sqrt(used / token)  # the key's numbers now share that norm
+    # The key now shares the latent's norm, which shrinks the token's code. Make up for that.
+    expanding[:, :, :token] *= math.sqrt(used / token)
     to_keys[:, :, token:used] = to_values[own, :, token:used] = 0
 
+    # The copying heads match the query's guess against the key, and nothing else.
     gain = math.sqrt(_MATCH_SCORE / (shares.key * attention.scale * spread))
     for weights in (to_queries, to_keys):
         weights[copying] = 0
         weights[copying, : shares.key, token:used] = gain * torch.eye(shares.key)
     to_values[copying] = to_values[own]
+    # `outputs` was fitted on the codes themselves, so `o_proj` first undoes the projection to values.
     undone = torch.linalg.inv(spread * to_values[own].flatten(0, 1)[:token, :token])
     for first, part in zip((0, carriers * shape.value_width), outputs.split(token, 1), strict=True):
         attention.o_proj.weight[:, first : first + token] = part @ undone

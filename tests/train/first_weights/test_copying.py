@@ -1,9 +1,11 @@
+from collections import Counter
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from eagle3_mla.data.batches.packing import Span, build_pack
 from eagle3_mla.data.stores.features import Features
@@ -16,10 +18,12 @@ from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.ttt.unroll import Unroll
 from eagle3_mla.train.first_weights.copying import LatentShares, start_copying
 from eagle3_mla.train.first_weights.regression import fit_start, wanted_stream
+from tests.train.first_weights.comparing import assert_same_fit
 
 TOKENS, PROMPT, CPU = 16, 8, torch.device("cpu")
 KIMI = MLAShape(64, 1536, 512, 128, 64, 128)
 SMALL = MLAShape(4, 96, 80, 32, 16, 16)
+BACKENDS = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)
 
 
 def echoes(seed, count=150):
@@ -67,9 +71,9 @@ def test_before_any_step_the_head_copies_what_followed_the_same_token(tiny_targe
 def test_cutting_the_samples_between_packs_changes_nothing(tiny_target, monkeypatch):
     features = echoes(1, 60)
     whole = started(tiny_target(), [pack_of(features)])
-    monkeypatch.setattr("eagle3_mla.train.first_weights.copying._CHUNK", 50)
+    monkeypatch.setattr("eagle3_mla.train.first_weights.algebra._CHUNK", 50)
     cut = started(tiny_target(), [pack_of(features, 0, 3), pack_of(features, 3)])
-    torch.testing.assert_close(cut.state_dict(), whole.state_dict(), atol=1e-4, rtol=1e-3)
+    assert_same_fit(cut.state_dict(), whole.state_dict())
 
 
 def test_states_that_are_not_finite_leave_the_weights_finite(tiny_target):
@@ -82,3 +86,45 @@ def test_the_key_takes_a_quarter_of_kimis_latent_and_a_single_head_does_not_copy
     config = replace(derive_head_config(ModelWeights(str(tiny_target())).config), hidden_size=7168)
     assert LatentShares.of(replace(config, attention=KIMI)) == LatentShares(token=384, key=128)
     assert LatentShares.of(replace(config, attention=replace(KIMI, heads=1))) is None
+
+
+class Arithmetic(TorchDispatchMode):
+    """Counts, by dtype and up to a small factor, the multiplications of products and factorisations."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts, self.precisions = Counter(), set()
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        name = operation.__name__.split(".")[0].rstrip("_")
+        if name.endswith(("mm", "mv")) or any(word in name for word in ("linalg", "cholesky", "solve")):
+            matrices = [arg for arg in args if torch.is_tensor(arg) and arg.ndim > 1][-2:]
+            if matrices and "norm" not in name:
+                self.counts[matrices[0].dtype] += matrices[0].numel() * matrices[-1].shape[-1]
+                self.precisions |= precisions()
+        return operation(*args, **(kwargs or {}))
+
+
+def precisions():
+    return {backend.fp32_precision for backend in BACKENDS}
+
+
+def test_only_matrices_of_the_latents_size_are_worked_on_in_float64(tiny_target):
+    """Many GPUs run float64 64 times slower. So it must grow with neither the data nor the hidden size."""
+    narrow, counts = MLAShape(4, 12, 10, 4, 4, 4), []
+    for samples in (30, 120):
+        with Arithmetic() as arithmetic:
+            started(tiny_target(), [pack_of(echoes(1, samples))], narrow)
+        counts.append(arithmetic.counts)
+    few, many = counts
+    assert many[torch.float32] > 3 * few[torch.float32] > 0
+    assert many[torch.float64] == few[torch.float64] <= 4 * narrow.kv_lora_rank**3 < 32**3
+
+
+def test_no_product_is_rounded_to_tf32_even_if_the_caller_allows_it(tiny_target, request):
+    for backend in BACKENDS:
+        request.addfinalizer(partial(setattr, backend, "fp32_precision", backend.fp32_precision))
+        backend.fp32_precision = "tf32"
+    with Arithmetic() as arithmetic:
+        started(tiny_target(), [pack_of(echoes(1, 30))])
+    assert arithmetic.precisions == {"ieee"} and precisions() == {"tf32"}

@@ -9,6 +9,7 @@ from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.ttt.unroll import Unroll
 from eagle3_mla.train.first_weights.regression import fit_start
 from tests.fixtures.random_heads import random_features
+from tests.train.first_weights.comparing import assert_same_fit
 
 TOKENS = 12  # few enough for the latent to tell them apart
 
@@ -50,6 +51,4 @@ def test_before_any_step_the_head_predicts_from_both_the_state_and_the_token(tin
 def test_a_label_that_is_not_finite_is_left_out_of_the_fit(tiny_target):
     broken, without = linear_world(1), linear_world(1)
     broken.final[5], without.weights[0, 5] = torch.nan, 0
-    torch.testing.assert_close(
-        fitted(tiny_target(), [broken]).state_dict(), fitted(tiny_target(), [without]).state_dict()
-    )
+    assert_same_fit(*(fitted(tiny_target(), [pack]).state_dict() for pack in (broken, without)))
