@@ -11,9 +11,10 @@ from tests.train.jobs import Job
 def job_recipe(tiny_target, tmp_path_factory):
     """A step takes one conversation, in several packs. Some have one label, which only one rank can get.
 
-    The start is random, so that two runs can be compared closely on any processor. A start that is fitted
-    on so few conversations is ill-conditioned: within a dozen steps it turns a rounding error of 3e-7 into
-    2e-4, and the kink of the LK loss into 2e-2. From a random start that error stays below 1e-6.
+    The start is random and the loss is KL, so that two runs can be compared closely on any processor. Then a
+    rounding error stays near 1e-6. A start that is fitted on so few conversations is ill-conditioned, and
+    turns it into 2e-4 within a dozen steps. The LK losses have a kink where q equals p, and a token that
+    rounding puts on its other side changes a gradient by 1e-4 at once.
     """
     folder = tmp_path_factory.mktemp("job")
     data = write_conversations(folder / "conversations.jsonl", 12)
@@ -34,7 +35,6 @@ def job_recipe(tiny_target, tmp_path_factory):
             "batch_labels": 1,
             "pack_rows": 12,
             "ttt_steps": 2,
-            "loss": "lk_hybrid",
             "start": "random",
             "dtype": "float32",
             "save_every": 2,

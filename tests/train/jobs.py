@@ -87,7 +87,8 @@ class Job:
         return self.folder / "checkpoints" / f"step-{step:08d}"
 
     def weights(self, step=None):
-        return load_file(self.checkpoint(step or self.checkpoints()[-1]) / "model.safetensors")
+        (file,) = self.checkpoint(step or self.checkpoints()[-1]).glob("*.safetensors")
+        return load_file(file)
 
     def head_bytes(self):
         return (self.folder / "head" / "model.safetensors").read_bytes()

@@ -44,6 +44,7 @@ def test_resuming_is_exact_with_adamw_bfloat16_a_trained_output_head_and_random_
 
     monkeypatch.setattr(PackLoss, "forward", forward)
     job = job.but("train.optimizer=adamw", "train.dtype=bfloat16", "draft.output_head=trained")
+    job = job.but("train.loss=lk_hybrid")  # whose mix comes from the step before
     stop_at(job, 3)
     assert_same_run(job.run(), job.but(folder="unbroken").run())
 

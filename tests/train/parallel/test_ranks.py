@@ -93,6 +93,18 @@ def test_a_run_resumes_with_another_number_of_ranks_and_another_back_end(job, un
     assert_same_learning(job.run(), unbroken)
 
 
+def test_the_hybrid_loss_is_mixed_by_all_ranks_acceptance_in_the_step_before_also_after_a_resume(job):
+    """The weights stay as they are, so a run with the KL loss gives the other term."""
+    job = job.but("train.learning_rate=1e-12", "train.batch_labels=40")
+    kl = torch.tensor([line["loss_by_ttt_step"] for line in job.but(folder="kl").run().metrics()])
+    job = job.but("train.loss=lk_hybrid")
+    job.start(2, "ddp", at_step(faults.sigterm, 3)).wait(143, 143)
+    lines = job.run().metrics()
+    loss, alpha = (torch.tensor([line[f"{key}_by_ttt_step"] for line in lines]) for key in ("loss", "alpha"))
+    mix = (-3 * torch.cat([torch.zeros(1, 2), alpha[:-1]])).exp()
+    torch.testing.assert_close(loss, mix * kl + (1 - mix) * (1 - alpha), rtol=1e-4, atol=0)
+
+
 ROLLING = ("capture.mode=rolling", "capture.disk_gb=0.0001", "capture.shard_tokens=40")
 
 
