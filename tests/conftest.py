@@ -10,8 +10,14 @@ from tests.fixtures.tiny_targets import save_tiny_target
 # Test models are tiny and tests run side by side: more threads only get in each other's way.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_configure(config):
+    """Most tests expect a CPU's exact results, so a GPU is visible only if `-m` names the `gpu` mark."""
+    if "gpu" not in config.option.markexpr:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"
 
 
 def pytest_runtest_setup(item):
