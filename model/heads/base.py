@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from eagle3_mla.model.heads.config import HeadConfig
+from eagle3_mla.model.kernels.linear import compute_dtype
 from eagle3_mla.model.layers.experts import MixtureOfExperts
 from eagle3_mla.model.layers.feed_forward import SwiGLU
 from eagle3_mla.model.layers.linear import Linear
@@ -86,7 +87,7 @@ class Head(nn.Module):
 
     def project(self, aux: Tensor) -> Tensor:
         """The state of a first draft step, from the target's concatenated aux states."""
-        return aux.to(self.fc.weight.dtype)
+        return aux.to(compute_dtype(self.fc.weight))
 
     def enter(self, tokens: Tensor, state: Tensor, positions: Tensor) -> Tensor:
         """The residual stream that enters the first layer."""
@@ -98,13 +99,15 @@ class Head(nn.Module):
     def finish(
         self, index: int, stream: Tensor, attended: Tensor, graph_safe: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """After the last layer: what `lm_head` reads, and the next step's state. Else the stream, twice."""
+        """The rest of a layer after its attention. Returns (output, next state).
+
+        After the last layer the output is what `lm_head` reads, and the state feeds the next draft step.
+        Before the last layer both are the residual stream, which has the type of the norms' weights.
+        """
         layer = self.layer(index)
-        # Mixed precision keeps the residual stream in the weights' float32.
-        stream = stream.to(self.norm.weight.dtype) + attended
-        x = layer.post_attention_layernorm(stream)
-        stream = stream + (
-            layer.mlp(x, graph_safe) if isinstance(layer.mlp, MixtureOfExperts) else layer.mlp(x)
-        )
-        output = self.norm(stream) if index == len(self.layers) - 1 else stream
+        x, stream = layer.post_attention_layernorm.of_sum(stream, attended)
+        added = layer.mlp(x, graph_safe) if isinstance(layer.mlp, MixtureOfExperts) else layer.mlp(x)
+        if index < len(self.layers) - 1:
+            return (stream := stream + added), stream
+        output, stream = self.norm.of_sum(stream, added)
         return output, output if self.config.norm_output else stream

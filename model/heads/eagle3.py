@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from eagle3_mla.model.heads.base import Head, HeadLayer
 from eagle3_mla.model.heads.config import HeadConfig
+from eagle3_mla.model.kernels.linear import compute_dtype
 from eagle3_mla.model.layers.linear import Linear
 from eagle3_mla.model.layers.norm import RMSNorm
 
@@ -23,7 +24,7 @@ class Eagle3DeepseekV2ForCausalLM(Head):
         if self.fc_norm:
             parts = aux.chunk(len(self.fc_norm), -1)
             aux = torch.cat([norm(part) for norm, part in zip(self.fc_norm, parts, strict=True)], -1)
-        return self.fc(aux.to(self.fc.weight.dtype))
+        return self.fc(aux.to(compute_dtype(self.fc.weight)))
 
     def attention_input(self, index: int, tokens: Tensor, stream: Tensor) -> Tensor:
         layer = self.layer(index)

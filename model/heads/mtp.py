@@ -21,5 +21,6 @@ class MtpHead(Head):
         self.hnorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
 
     def enter(self, tokens: Tensor, state: Tensor, positions: Tensor) -> Tensor:
-        embedded = F.embedding(tokens, self.embedding) * (positions > 0)[..., None]  # as vLLM does
+        # vLLM zeroes the embedding at position 0.
+        embedded = F.embedding(tokens, self.embedding) * (positions > 0)[..., None]
         return self.fc(torch.cat([self.enorm(embedded), self.hnorm(state)], -1))

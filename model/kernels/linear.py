@@ -1,9 +1,10 @@
-"""Linear layers, through the faster of the CPU's two matrix libraries.
+"""Matrix products with weights: on a CPU through its faster library, and in mixed-precision training.
 
 PyTorch sends float32 products to MKL. oneDNN is over twice as fast on AMD processors, and on any x86
 processor it multiplies a few rows by weights packed in advance for little more than the price of one.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from eagle3_mla.model.devices import cpu_field
+from eagle3_mla.model.kernels.choice.chooser import choose
+from eagle3_mla.model.kernels.choice.operation import Draw, Operation, Trial
 
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and cpu_field("vendor_id") != ""
 MKL_IS_SLOW = HAS_ONEDNN and cpu_field("vendor_id") == "AuthenticAMD"
@@ -57,3 +60,92 @@ def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
     if grad.is_cpu and x.shape[1] < grad.shape[1]:
         return linear(x.T, grad.T).T
     return linear(grad.T, x.T)
+
+
+def compute_dtype(weight: Tensor) -> torch.dtype:
+    """What a product with `weight` is computed in: autocast's type, or else its own."""
+    device = weight.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+
+
+def keep_compute_copy(weight: Tensor, dtype: torch.dtype) -> None:
+    """Cast a float32 weight once for all packs of an optimizer step. A trained one must have a `grad`."""
+    vars(weight)["compute_copy"] = weight.detach().to(dtype)
+
+
+def compute_copy(weight: Tensor) -> Tensor | None:
+    """`torch.compile` sees none, and leaves the cast to autocast."""
+    return None if torch.compiler.is_compiling() else getattr(weight, "compute_copy", None)
+
+
+def mixed_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """`linear` with the weight's compute copy, if it has one. The product adds into its float32 gradient."""
+    copy = compute_copy(weight)
+    return linear(x, weight) if copy is None else _MixedLinear.apply(x.to(copy.dtype), weight, copy)
+
+
+def in_compute_type(weight: Tensor) -> Tensor:
+    """The compute copy for any other use. Each use's gradient is added to the weight's in float32."""
+    copy = compute_copy(weight)
+    return weight if copy is None else _ComputeCopy.apply(weight, copy)
+
+
+def gradient_adder(weight: Tensor, sampled: bool = False) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    """A function of (total, grad, x) that adds `weight_gradient(grad, x)` to a float32 `total`, in place."""
+    # A sampled vocabulary has other rows in every step, and a power of two stands for them.
+    outputs, inputs = 1 << len(weight).bit_length() if sampled else len(weight), weight.shape[1]
+    return choose(WEIGHT_GRADIENT, weight, outputs=outputs, inputs=inputs)
+
+
+class _MixedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, copy: Tensor) -> Tensor:
+        ctx.copy, ctx.total = copy, weight.grad
+        if weight.requires_grad:
+            ctx.save_for_backward(x)
+            ctx.add = gradient_adder(copy)
+        return linear(x, copy)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
+        if ctx.needs_input_grad[1]:
+            ctx.add(ctx.total, grad, *ctx.saved_tensors)
+        return grad @ ctx.copy if ctx.needs_input_grad[0] else None, None, None
+
+
+class _ComputeCopy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, copy: Tensor) -> Tensor:
+        ctx.total = weight.grad
+        return copy.view_as(copy)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
+        ctx.total.add_(grad)
+        return None, None
+
+
+def _multiply_then_add(total: Tensor, grad: Tensor, x: Tensor) -> Tensor:
+    return total.add_(weight_gradient(grad, x))
+
+
+def _accumulate_in_product(total: Tensor, grad: Tensor, x: Tensor) -> Tensor:
+    if x.dtype == total.dtype:
+        return total.addmm_(grad.flatten(0, -2).T, x.flatten(0, -2))
+    return torch.addmm(total, grad.flatten(0, -2).T, x.flatten(0, -2), out_dtype=total.dtype, out=total)
+
+
+def _trial(draw: Draw, outputs: int, inputs: int) -> Trial:
+    grad, x = draw(draw.rows, outputs), draw(draw.rows, inputs)
+    total = draw(outputs, inputs, dtype=torch.float32).mul_(draw.rows**0.5)
+
+    def run(add: Callable[[Tensor, Tensor, Tensor], Tensor]) -> list[Tensor]:
+        add(result := total.clone(), grad, x)
+        return [result]
+
+    return run
+
+
+WEIGHT_GRADIENT = Operation(
+    "weight gradient", _multiply_then_add, {"addmm": lambda: _accumulate_in_product}, _trial
+)

@@ -1,17 +1,18 @@
-"""Attention kernels that return their log-sum-exp, so that partial results can be merged.
+"""Attention kernels that return their log-sum-exp, and the merging of their partial results.
 
 Tensors are [tokens, heads, width] and a log-sum-exp is float32 [tokens, heads]. A causal call is always
 square, so it does not matter to which corner a kernel aligns its mask. A backward pass gives the right
 gradient for its part of the keys when it is handed the merged output and the merged log-sum-exp.
 """
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from eagle3_mla.errors import UserError, install_hint
+from eagle3_mla.model.kernels.choice.operation import TRITON, Draw, Operation, Trial, in_triton
 
 aten = torch.ops.aten
 Gradients = tuple[Tensor, Tensor, Tensor]
@@ -47,7 +48,7 @@ def _tokens_first(tensor: Tensor) -> Tensor:
 
 
 class MatmulKernel:
-    """Plain products over blocks of queries: the fallback, and what the others are checked against."""
+    """Plain products over blocks of queries: what the others are checked against, and the last resort."""
 
     name, equal_widths = "matmul", False
     block = 128
@@ -96,7 +97,7 @@ class MatmulKernel:
 
 
 class CpuFlashKernel:
-    """Always in float32: in bfloat16 it builds new code for each length, which costs more than it saves."""
+    """Always computes in float32: in bfloat16 PyTorch builds new code for each length, which is slower."""
 
     name, equal_widths = "PyTorch's CPU flash attention", True
 
@@ -198,52 +199,60 @@ class CudaEfficientKernel:
         return _tokens_first(grad_q), _tokens_first(grad_k), _tokens_first(grad_v)
 
 
-class FlashAttnKernel:
-    """The flash-attn package, version 2.7 or later."""
+def pad_width(tensor: Tensor, width: int) -> Tensor:
+    return tensor if tensor.shape[-1] == width else F.pad(tensor, (0, width - tensor.shape[-1]))
 
-    name, equal_widths = "flash-attn", True
 
-    def __init__(self) -> None:
-        try:
-            from flash_attn import flash_attn_interface
-        except ImportError as error:
-            raise UserError(f"flash-attn cannot be imported ({error}). {install_hint('flash')}") from error
-        self._interface = flash_attn_interface
-        self._plain = {
-            "dropout_p": 0.0,
-            "window_size_left": -1,
-            "window_size_right": -1,
-            "softcap": 0.0,
-            "alibi_slopes": None,
-        }
+class Merge:
+    """One softmax over partial results and each row's `own` keys and values, which come in turns."""
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
-        out, lse, *_ = self._interface._flash_attn_forward(
-            q[None], k[None], v[None], softmax_scale=scale, causal=causal, return_softmax=False, **self._plain
-        )
-        return out[0], _tokens_first(lse)
+    @staticmethod
+    def forward(
+        q: Tensor, outs: Tensor, lses: Tensor, own: Sequence[Tensor], scale: float
+    ) -> tuple[Tensor, Tensor]:
+        """`outs` and `lses` have a leading dimension of parts. Returns the merged output and log-sum-exp."""
+        exact_q = q.to(lses.dtype)
+        lses = torch.stack([*lses, *((exact_q * keys).sum(-1) * scale for keys in own[::2])])
+        lse = lses.logsumexp(0)
+        shares = (lses - lse).exp()[..., None]
+        merged = outs[0] * shares[0]
+        for part, share in zip([*outs[1:], *own[1::2]], shares[1:], strict=True):
+            merged.addcmul_(part, share)
+        return merged.to(q.dtype), lse
 
+    @staticmethod
     def backward(
-        self,
         grad: Tensor,
         q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        out: Tensor,
+        merged: Tensor,
         lse: Tensor,
-        causal: bool,
+        own: Sequence[Tensor],
+        grad_q: Tensor,
         scale: float,
-    ) -> Gradients:
-        grad_q, grad_k, grad_v = (tensor.new_empty(1, *tensor.shape) for tensor in (q, k, v))
-        self._interface._flash_attn_backward(
-            *(tensor[None] for tensor in (grad, q, k, v, out)),
-            lse.T[None].contiguous(),
-            grad_q,
-            grad_k,
-            grad_v,
-            softmax_scale=scale,
-            causal=causal,
-            deterministic=False,
-            **self._plain,
-        )
-        return grad_q[0], grad_k[0], grad_v[0]
+    ) -> list[Tensor]:
+        """`grad_q` comes from the partial results. Returns the whole of it, then the gradients of `own`."""
+        grad_q, exact_q, exact_grad, grad_own = grad_q.to(lse.dtype), q.to(lse.dtype), grad.to(lse.dtype), []
+        delta = (exact_grad * merged).sum(-1, keepdim=True)
+        for keys, values in zip(own[::2], own[1::2], strict=True):
+            share = ((exact_q * keys).sum(-1) * scale - lse).exp()[..., None]
+            grad_score = share * ((exact_grad * values).sum(-1, keepdim=True) - delta) * scale
+            grad_q.addcmul_(keys, grad_score)
+            grad_own += [q * grad_score.to(q.dtype), grad * share.to(q.dtype)]
+        return [grad_q.to(q.dtype), *grad_own]
+
+
+def _trial(draw: Draw, key: int, value: int, own: int, parts: int = 1) -> Trial:
+    size = (draw.rows, 16)  # any number of heads: a kernel sees only their product with the rows
+    q, grad_q, grad, outs = draw(*size, key), draw(*size, key), draw(*size, value), draw(parts, *size, value)
+    lses = draw(parts, *size, dtype=torch.float32)
+    lses[1:, ::2] = -torch.inf  # rows with no key in that part
+    tensors = [draw(*size, width) for width in (key, value) * own]
+
+    def run(version: type[Merge]) -> list[Tensor]:
+        merged, lse = version.forward(q, outs, lses, tensors, key**-0.5)
+        return [merged, lse, *version.backward(grad, q, merged, lse, tensors, grad_q.clone(), key**-0.5)]
+
+    return run
+
+
+MERGE = Operation("attention merge", Merge, {TRITON: in_triton("attention_merge", "Merge")}, _trial)

@@ -15,6 +15,7 @@ from eagle3_mla.model.kernels.choice.operation import (
     in_triton,
     with_gradients,
 )
+from eagle3_mla.model.kernels.linear import compute_dtype
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -28,8 +29,7 @@ def add_rms_norm(x: Tensor, added: Tensor, weight: Tensor, eps: float) -> tuple[
 
 def _chosen(x: Tensor, added: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """Under autocast the normed result has the compute type, since matrix products read it."""
-    device = x.device.type
-    result = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    result = compute_dtype(weight)
     norm = choose(
         NORM, weight, width=len(weight), result=result, adds=added is not None, training=weight.requires_grad
     )
@@ -79,5 +79,4 @@ def _trial(draw: Draw, width: int, result: torch.dtype, adds: bool, training: bo
     return lambda norm: with_gradients(norm(x, added, weight, 0.1, result)[: 1 + adds], inputs, grads)
 
 
-# The result may be narrower than the weight, whose type names the case.
-NORM = Operation("RMS norm", _plain, {TRITON: in_triton("norm", "norm")}, _trial, {4: 1e-2, 2: 2e-2})
+NORM = Operation("RMS norm", _plain, {TRITON: in_triton("norm", "norm")}, _trial)

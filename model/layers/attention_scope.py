@@ -1,4 +1,4 @@
-"""What the tokens of one pass may attend to: whole sequences, or a window on a static cache."""
+"""What the tokens of one pass may attend to: whole sequences, or the slots of a static cache."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from eagle3_mla.model.kernels.attention import fused_attention
+from eagle3_mla.model.kernels.attention import KeyRanges, packed_attention
 from eagle3_mla.model.layers.rope import Rope, Rotation
 
 
@@ -17,21 +17,23 @@ class PackedScope:
 
     lengths: tuple[int, ...]
     rotation: Rotation
+    ranges: KeyRanges
 
     @classmethod
     def of(cls, lengths: Sequence[int], rope: Rope) -> "PackedScope":
         device = rope.frequency_bits.device
-        positions = torch.cat([torch.arange(length) for length in lengths]).to(device)
-        extents = torch.cat([torch.full((length,), length) for length in lengths]).to(device)
-        return cls(tuple(lengths), rope(positions[None], extents[None]))
+        positions = torch.cat([torch.arange(length) for length in lengths]).to(device, non_blocking=True)
+        extents = torch.cat([torch.full((length,), length) for length in lengths]).to(
+            device, non_blocking=True
+        )
+        return cls(tuple(lengths), rope(positions[None], extents[None]), KeyRanges.causal(lengths, device))
 
     def to(self, device: torch.device) -> "PackedScope":
-        return replace(self, rotation=self.rotation.to(device))
+        return replace(self, rotation=self.rotation.to(device), ranges=self.ranges.to(device))
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         """All are [1, tokens, heads, width]; keys and values may have fewer heads."""
-        pieces = (tensor.split(list(self.lengths), 1) for tensor in (queries, keys, values))
-        return torch.cat([fused_attention(q, k, v, scale) for q, k, v in zip(*pieces, strict=True)], 1)
+        return packed_attention(queries[0], keys[0], values[0], scale, self.lengths, self.ranges)[None]
 
 
 @dataclass(frozen=True)

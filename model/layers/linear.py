@@ -7,9 +7,16 @@ import psutil
 import torch
 from torch import Tensor, nn
 
-from eagle3_mla.model.kernels.linear import HAS_ONEDNN, MKL_IS_SLOW, SMALL_WEIGHT, linear, onednn_linear
+from eagle3_mla.model.kernels.linear import (
+    HAS_ONEDNN,
+    MKL_IS_SLOW,
+    SMALL_WEIGHT,
+    linear,
+    mixed_linear,
+    onednn_linear,
+)
 
-_MKL_FEW_ROWS = 3  # where MKL is fast at all, it has a path of its own up to here
+_MKL_FEW_ROWS = 3  # on Intel processors, MKL has a fast path for up to this many rows
 
 
 class Linear(nn.Module):
@@ -24,11 +31,11 @@ class Linear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.packed is not None and x.numel() > self.plain_rows * x.shape[-1]:
             return onednn_linear(x, self.packed)
-        return linear(x, self.weight)
+        return mixed_linear(x, self.weight)
 
 
 def prepack(model: nn.Module) -> None:
-    """Ready a frozen model for decoding on a CPU, if memory allows a second copy of its weights."""
+    """Give a frozen model on a CPU a copy of its weights in oneDNN's layout, if memory allows."""
     layers = [
         layer
         for layer in model.modules()

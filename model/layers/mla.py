@@ -13,7 +13,7 @@ from eagle3_mla.model.layers.linear import Linear
 from eagle3_mla.model.layers.norm import RMSNorm
 from eagle3_mla.model.layers.rope import RopeConfig, Rotation
 
-_EXPAND_FROM_TOKENS = 128  # a run of queries this long repays the expansion of the cache
+_EXPAND_FROM_TOKENS = 128  # with this many queries, expanding the cache costs less than absorbed attention
 
 
 @dataclass(frozen=True)
@@ -70,8 +70,7 @@ class MLA(nn.Module):
             flat = self.q_proj(x)
         else:
             flat = self.q_b_proj(self.query_latent(x) if latent is None else latent)
-        nope, rope = flat.unflatten(-1, (shape.heads, -1)).split([shape.nope_width, shape.rope_width], -1)
-        queries = torch.cat([nope, rotation(rope)], -1)
+        queries = rotation(flat.unflatten(-1, (shape.heads, -1)))
         return queries if rotation.query_scale is None else (queries * rotation.query_scale).to(queries.dtype)
 
     def latents(self, x: Tensor, rotation: Rotation) -> Tensor:
@@ -93,11 +92,15 @@ class MLA(nn.Module):
         return self.latents(x, rotation)
 
     def attend_to_entries(self, x: Tensor, rotation: Rotation, entries: Tensor, bias: Tensor) -> Tensor:
-        """For tokens whose `cache_entries` are already among `entries`."""
+        """Attention for the tokens `x`, whose `cache_entries` have already been written to `entries`."""
         return self.attend_to_cache(self.queries(x, rotation), entries, bias)
 
     def attend_to_cache(self, queries: Tensor, cache: Tensor, bias: Tensor) -> Tensor:
-        """`cache` is [1, rows, 1, context, latent]. A few queries absorb `kv_b_proj` and read it as it is."""
+        """`cache` is [1, rows, 1, context, latent].
+
+        For a few queries, `kv_b_proj` is absorbed into them and the outputs, so that the latents are read as
+        they are. For many, the latents are expanded into keys and values.
+        """
         shape, latents = self.shape, cache[0]
         if queries.shape[1] >= _EXPAND_FROM_TOKENS:
             return self.output(fused_attention(queries, *self.expand(latents[:, 0]), self.scale, bias))

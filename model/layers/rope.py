@@ -1,4 +1,4 @@
-"""Rotary positions: one reading of a config's many spellings, and one rotation."""
+"""Rotary positions: the many spellings in a config, and the angles that follow from them."""
 
 import math
 from collections.abc import Mapping
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.kernels.rotary import rotate
 
 
 @dataclass(frozen=True)
@@ -138,17 +139,16 @@ def _read_scaling(given: Mapping[str, Any], config: Mapping[str, Any]) -> Yarn |
 
 @dataclass(frozen=True)
 class Rotation:
-    """The turn of each token. Both tensors are [..., tokens, 1, width], to broadcast over heads."""
+    """The angles of some tokens. `cos` and `sin` are [..., tokens, 1, width], to broadcast over heads."""
 
     cos: Tensor
     sin: Tensor  # negated on the first member of each pair
     interleaved: bool
-    query_scale: Tensor | None = None  # [..., tokens, 1, 1]
+    query_scale: Tensor | None = None  # [..., tokens, 1, 1]: the factor of `QueryGrowth`
 
     def __call__(self, x: Tensor) -> Tensor:
-        pairs, member = ((-1, 2), -1) if self.interleaved else ((2, -1), -2)
-        partners = x.unflatten(-1, pairs).flip(member).flatten(-2)
-        return torch.addcmul(x * self.cos, partners, self.sin).to(x.dtype)
+        """Rotates the last numbers of each head; in MLA those before them carry no position."""
+        return rotate(x, self.cos, self.sin, self.interleaved)
 
     def to(self, device: torch.device) -> "Rotation":
         scale = None if self.query_scale is None else self.query_scale.to(device)
@@ -171,7 +171,7 @@ class Rope(nn.Module):
         self.register_buffer("frequency_bits", signed.view(torch.int32), persistent=False)
 
     def forward(self, positions: Tensor, lengths: Tensor | None = None) -> Rotation:
-        """`lengths` is how long each token's sequence is, if it goes on past the token; longrope asks."""
+        """`lengths` is the length of each token's whole sequence, by which longrope picks its factors."""
         frequencies = self.frequency_bits.view(torch.float32)
         if isinstance(self.scaling, LongRope):
             long = (positions + 1 if lengths is None else lengths) > self.scaling.original_length

@@ -1,20 +1,24 @@
-"""The attention of a TTT step.
+"""The attention of a TTT step, in each of its versions.
 
-A row attends, in one softmax, to the step-0 keys of its sample up to itself and to its own keys from
-steps 1 to k. That is a plain pass over the keys before its run, a square causal pass over the run, and
-k diagonal terms, merged by log-sum-exp. No score matrix is kept.
+A row attends, in one softmax, to the step-0 keys of its sample up to itself, and to its own keys from steps
+1 to k. No version keeps a score matrix. Our Triton kernel does all of it at once. The others let a library
+attend to the step-0 keys, and merge its result with the k diagonal terms by log-sum-exp.
 """
 
+import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from eagle3_mla.model.kernels.attention import pad_width
-from eagle3_mla.model.kernels.mergeable_attention import (
-    Kernel,
-)
+from eagle3_mla.model.kernels.attention import KeyRanges
+from eagle3_mla.model.kernels.choice.chooser import choose
+from eagle3_mla.model.kernels.choice.operation import in_triton
+from eagle3_mla.model.kernels.mergeable_attention import MERGE, Gradients, Kernel, Merge, pad_width
+from eagle3_mla.model.kernels.varlen_attention import Varlen
 from eagle3_mla.model.ttt.pack import RowRange
 
 
@@ -26,103 +30,180 @@ class Keys(NamedTuple):
     index_keys: Tensor
 
 
-def kernel_inputs(kernel: Kernel, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-    """The step-0 keys and values as the kernel wants them. Padding once serves every step."""
-    if not kernel.equal_widths:
-        return keys, values.contiguous()
-    width = max(keys.shape[-1], values.shape[-1])
-    return pad_width(keys, width), pad_width(values, width)
+class PackAttention(Protocol):
+    """Attention for the rows of one pack. Tensors are [rows or tokens, heads, width]."""
 
+    def padded(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """The step-0 keys and values as this version wants them. That is done once for all TTT steps."""
 
-def ttt_attention(
-    kernel: Kernel,
-    runs: Sequence[RowRange],
-    scale: float,
-    queries: Tensor,
-    first: tuple[Tensor, Tensor],
-    own: Sequence[tuple[Tensor, Tensor]],
-    value_width: int,
-) -> Tensor:
-    """`first` comes from `kernel_inputs`; `own` holds the rows' keys and values of each later step."""
-    flat = [tensor for pair in own for tensor in pair]
-    with torch.autocast(queries.device.type, enabled=False):
-        return _TttAttention.apply(kernel, runs, scale, value_width, queries, *first, *flat)
-
-
-def _passes(runs: Sequence[RowRange]) -> Iterator[tuple[slice, slice, bool]]:
-    """The rows, the keys, and whether it is causal, of each kernel call."""
-    row = 0
-    for run in runs:
-        rows = slice(row, row + run.count)
-        yield rows, slice(run.start, run.start + run.count), True
-        if run.start > run.sample_start:
-            yield rows, slice(run.sample_start, run.start), False
-        row += run.count
-
-
-class _TttAttention(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        kernel: Kernel,
-        runs: Sequence[RowRange],
-        scale: float,
-        width: int,
-        q: Tensor,
-        *tensors: Tensor,
+    def __call__(
+        self, queries: Tensor, keys: Tensor, values: Tensor, own: Sequence[Tensor], scale: float, width: int
     ) -> Tensor:
-        keys, values, *own = tensors
-        exact = torch.promote_types(q.dtype, torch.float32)
-        # Part 0 is the run, part 1 the keys before it, and the rest are the rows' own keys.
-        lses = q.new_full((2 + len(own) // 2, *q.shape[:2]), -torch.inf, dtype=exact)
-        outs = q.new_zeros(2, *q.shape[:2], width)
-        padded = pad_width(q, keys.shape[-1])
-        for rows, span, causal in _passes(runs):
-            out, lse = kernel.forward(padded[rows], keys[span], values[span], causal, scale)
-            outs[int(not causal), rows], lses[int(not causal), rows] = out[..., :width], lse
-        exact_q = q.to(exact)
-        for index, own_keys in enumerate(own[::2], 2):
-            lses[index] = (exact_q * own_keys).sum(-1) * scale
+        """`own` is the rows' keys and values of each later step, in turns. `width` is that of a value."""
 
-        lse = lses.logsumexp(0)
-        shares = (lses - lse).exp()[..., None]
-        merged = outs[0] * shares[0]
-        for part, share in zip([outs[1], *own[1::2]], shares[1:], strict=True):
-            merged.addcmul_(part, share)
-        merged = merged.to(q.dtype)
-        ctx.save_for_backward(q, merged, lse, shares[2:], *tensors)
-        ctx.settings = kernel, runs, scale
+
+class FusedAttention:
+    """Our Triton kernel, which holds up to `most_held` rows or keys in a program."""
+
+    def __init__(self, most_held: int, ranges: Sequence[RowRange], device: torch.device, _: Kernel) -> None:
+        first = np.repeat([part.sample_start for part in ranges], [part.count for part in ranges])
+        self._ranges, self._most_held = KeyRanges.of(first, _tokens_of(ranges) + 1, device), most_held
+        self._attend = in_triton("attention", "range_attention")()
+
+    def padded(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        return keys.contiguous(), values.contiguous()
+
+    def __call__(
+        self, queries: Tensor, keys: Tensor, values: Tensor, own: Sequence[Tensor], scale: float, width: int
+    ) -> Tensor:
+        return self._attend(self._ranges, scale, queries, keys, values, own, self._most_held)
+
+
+class _MergedAttention(ABC):
+    """A subclass attends to the step-0 keys, in one part or in several."""
+
+    def __call__(
+        self, queries: Tensor, keys: Tensor, values: Tensor, own: Sequence[Tensor], scale: float, width: int
+    ) -> Tensor:
+        with torch.autocast(queries.device.type, enabled=False):
+            return _Attend.apply(self, scale, width, queries, keys, values, *own)
+
+    def merge(self, q: Tensor, width: int, own: Sequence[Tensor]) -> type[Merge]:
+        return Merge
+
+    @abstractmethod
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float, width: int) -> tuple[Tensor, Tensor]:
+        """The outputs [parts, rows, heads, width], and their log-sum-exps [parts, rows, heads]."""
+
+    @abstractmethod
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Tensor, lse: Tensor, scale: float
+    ) -> Gradients: ...
+
+
+class _Attend(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, first: _MergedAttention, scale: float, width: int, *tensors: Tensor) -> Tensor:
+        q, keys, values, *own = tensors
+        outs, lses = first.forward(q, keys, values, scale, width)
+        merge = first.merge(q, width, own)
+        merged, lse = merge.forward(q, outs, lses, own, scale)
+        ctx.save_for_backward(merged, lse, *tensors)
+        ctx.settings = first, merge, scale
         return merged
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, merged, lse, shares, keys, values, *own = ctx.saved_tensors
-        kernel, runs, scale = ctx.settings
+        (merged, lse, q, keys, values, *own), (first, merge, scale) = ctx.saved_tensors, ctx.settings
         grad = grad.contiguous()
-        grad_q = torch.zeros_like(q, dtype=lse.dtype)
-        grad_keys, grad_values = torch.zeros_like(keys), torch.zeros_like(values)
-        padded_q = pad_width(q, keys.shape[-1])
-        padded_grad, padded_out = pad_width(grad, values.shape[-1]), pad_width(merged, values.shape[-1])
-        for rows, span, causal in _passes(runs):
-            part_q, part_keys, part_values = kernel.backward(
-                padded_grad[rows],
-                padded_q[rows],
-                keys[span],
-                values[span],
-                padded_out[rows],
-                lse[rows],
-                causal,
-                scale,
-            )
-            grad_q[rows] += part_q[..., : q.shape[-1]]
-            grad_keys[span] += part_keys
-            grad_values[span] += part_values
+        grad_q, grad_keys, grad_values = first.backward(grad, q, keys, values, merged, lse, scale)
+        grad_q, *grad_own = merge.backward(grad, q, merged, lse, own, grad_q, scale)
+        return None, None, None, grad_q, grad_keys, grad_values, *grad_own
 
-        grad_own = []
-        exact_grad = grad.to(lse.dtype)
-        mean = (exact_grad * merged).sum(-1, keepdim=True)
-        for own_keys, own_values, share in zip(own[::2], own[1::2], shares, strict=True):
-            grad_score = share * ((exact_grad * own_values).sum(-1, keepdim=True) - mean) * scale
-            grad_q.addcmul_(own_keys, grad_score)
-            grad_own += [q * grad_score.to(q.dtype), grad * share.to(q.dtype)]
-        return None, None, None, None, grad_q.to(q.dtype), grad_keys, grad_values, *grad_own
+
+class RangeByRange(_MergedAttention):
+    """The plain version: two calls of a PyTorch kernel for each range of rows.
+
+    One is square and causal, over the range itself. The other is unmasked, over the keys before it.
+    """
+
+    def __init__(self, ranges: Sequence[RowRange], _: torch.device, kernel: Kernel) -> None:
+        self._ranges, self._kernel = ranges, kernel
+
+    def padded(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        if not self._kernel.equal_widths:
+            return keys, values.contiguous()
+        width = max(keys.shape[-1], values.shape[-1])
+        return pad_width(keys, width), pad_width(values, width)
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float, width: int) -> tuple[Tensor, Tensor]:
+        lses = q.new_full((2, *q.shape[:2]), -torch.inf, dtype=torch.promote_types(q.dtype, torch.float32))
+        outs, q = q.new_zeros(2, *q.shape[:2], width), pad_width(q, k.shape[-1])
+        for rows, span, causal in self._calls():
+            out, lse = self._kernel.forward(q[rows], k[span], v[span], causal, scale)
+            outs[int(not causal), rows], lses[int(not causal), rows] = out[..., :width], lse
+        return outs, lses
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Tensor, lse: Tensor, scale: float
+    ) -> Gradients:
+        grad_q, grad_k, grad_v = (
+            torch.zeros_like(q, dtype=lse.dtype),
+            torch.zeros_like(k),
+            torch.zeros_like(v),
+        )
+        q, grad, merged = (
+            pad_width(q, k.shape[-1]),
+            pad_width(grad, v.shape[-1]),
+            pad_width(merged, v.shape[-1]),
+        )
+        for rows, span, causal in self._calls():
+            of_q, of_k, of_v = self._kernel.backward(
+                grad[rows], q[rows], k[span], v[span], merged[rows], lse[rows], causal, scale
+            )
+            grad_q[rows] += of_q[..., : grad_q.shape[-1]]
+            grad_k[span] += of_k
+            grad_v[span] += of_v
+        return grad_q, grad_k, grad_v
+
+    def _calls(self) -> Iterator[tuple[slice, slice, bool]]:
+        """The rows, the keys, and whether it is causal, of each kernel call."""
+        row = 0
+        for part in self._ranges:
+            rows = slice(row, row + part.count)
+            yield rows, slice(part.start, part.start + part.count), True
+            if part.start > part.sample_start:
+                yield rows, slice(part.sample_start, part.start), False
+            row += part.count
+
+
+class VarlenAttention(_MergedAttention):
+    """One call of flash-attn or cuDNN, in which each sample is a sequence.
+
+    Their causal masks want a query for every token from a sample's first trained row on, or from its start.
+    The untrained tokens among those get queries of zeros, whose results are dropped and have no gradient.
+    """
+
+    def __init__(
+        self, library: type[Varlen], ranges: Sequence[RowRange], device: torch.device, _: Kernel
+    ) -> None:
+        lengths: list[int] = []
+        counts: list[int] = []
+        places = []
+        for start, group in itertools.groupby(ranges, lambda part: part.sample_start):
+            rows = _tokens_of(list(group)) - start
+            skipped = 0 if library.needs_every_query else int(rows[0])
+            places.append(rows - skipped + sum(counts))
+            lengths.append(int(rows[-1]) + 1)
+            counts.append(lengths[-1] - skipped)
+        self._library, self._queries = library(lengths, counts, device), sum(counts)
+        self._places = torch.from_numpy(np.concatenate(places)).to(device, non_blocking=True)
+
+    def padded(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        return self._library.padded(keys, values)
+
+    def merge(self, q: Tensor, width: int, own: Sequence[Tensor]) -> type[Merge]:
+        return choose(MERGE, q, key=q.shape[-1], value=width, own=len(own) // 2)
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float, width: int) -> tuple[Tensor, Tensor]:
+        out, lse = self._library.forward(self._spread(q), k, v, scale)
+        return self._trained(out[..., :width])[None], self._trained(lse)[None]
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Tensor, lse: Tensor, scale: float
+    ) -> Gradients:
+        grad, q, merged, lse = map(self._spread, (grad, q, merged, lse))
+        grad_q, grad_k, grad_v = self._library.backward(grad, q, k, v, merged, lse, scale)
+        return self._trained(grad_q), grad_k, grad_v
+
+    def _spread(self, rows: Tensor) -> Tensor:
+        if len(rows) == self._queries:
+            return rows
+        return rows.new_zeros(self._queries, *rows.shape[1:]).index_copy_(0, self._places, rows)
+
+    def _trained(self, queries: Tensor) -> Tensor:
+        return queries if len(self._places) == self._queries else queries.index_select(0, self._places)
+
+
+def _tokens_of(ranges: Sequence[RowRange]) -> np.ndarray:
+    return np.concatenate([np.arange(part.start, part.start + part.count) for part in ranges])

@@ -1,68 +1,130 @@
-"""Choosing the attention kernel of a run."""
+"""Choosing the attention of a TTT step: the plain version's kernel, and its rivals on a GPU."""
 
-import importlib.util
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from eagle3_mla.console import warn
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.kernels.choice.chooser import choose
+from eagle3_mla.model.kernels.choice.comparison import relative_error
+from eagle3_mla.model.kernels.choice.operation import TRITON, Draw, Operation, Trial, with_gradients
 from eagle3_mla.model.kernels.mergeable_attention import (
     CpuFlashKernel,
     CudaEfficientKernel,
     CudaFlashKernel,
-    FlashAttnKernel,
     Kernel,
     MatmulKernel,
 )
+from eagle3_mla.model.kernels.varlen_attention import CudnnVarlen, FlashAttnVarlen
 from eagle3_mla.model.layers.mla import MLAShape
-from eagle3_mla.model.ttt.attention import kernel_inputs, ttt_attention
-from eagle3_mla.model.ttt.pack import RowRange
+from eagle3_mla.model.ttt.attention import FusedAttention, PackAttention, RangeByRange, VarlenAttention
+from eagle3_mla.model.ttt.pack import Pack, RowRange
+
+Version = Callable[[Sequence[RowRange], torch.device, Kernel], PackAttention]
+
+# The samples of a trial, each as its untrained and trained stretches in turns, in 64ths of the trial's rows.
+# Which version is fastest depends on how many of a pack's tokens are trained, so there are two trials.
+_CHATS = ((0, 1), (3, 5), (2, 7, 3, 4), (6, 9), (1, 2), (5, 6), (9, 14), (4, 8, 2, 8))
+_LONG_PROMPTS = ((0, 1), (60, 5, 20, 6), (100, 12))
+_LONG_FROM = 3  # tokens for each trained row
 
 
-def choose_kernel(name: str, shape: MLAShape, device: torch.device, dtype: torch.dtype) -> Kernel:
-    """The first kernel of the back end `name` that agrees with plain matrix products on a small input."""
-    candidates: list[type[Kernel]] = []
-    flash = device.type == "cuda" and dtype != torch.float32
-    if name == "flash_attn" and not flash:
+def choose_attention(setting: str, shape: MLAShape, pack: Pack, like: Tensor) -> Version:
+    """`setting` is `train.attention`. `like` has the device and the compute type."""
+    if setting in ("torch", "matmul"):
+        return RangeByRange
+    return choose(
+        TTT_ATTENTION,
+        like,
+        forced=None if setting == "auto" else setting,
+        heads=shape.heads,
+        key=shape.key_width,
+        value=shape.value_width,
+        steps=len(pack.weights),
+        long_prompts=len(pack.aux) > _LONG_FROM * len(pack.rows),
+    )
+
+
+def choose_kernel(setting: str, shape: MLAShape, device: torch.device, dtype: torch.dtype) -> Kernel:
+    """For the plain version: the first of PyTorch's kernels that agrees with matrix products."""
+    if setting == "flash_attn" and (device.type != "cuda" or dtype == torch.float32):
         raise UserError("train.attention is flash_attn, which needs a GPU and bfloat16. Set it to auto.")
-    if name == "flash_attn" or (name == "auto" and flash and importlib.util.find_spec("flash_attn")):
-        candidates.append(FlashAttnKernel)
-    if name in ("auto", "torch"):
-        candidates += [CudaFlashKernel] if flash else []
-        candidates.append(CudaEfficientKernel if device.type == "cuda" else CpuFlashKernel)
-    for candidate in candidates:
+    if setting == "matmul":
+        return MatmulKernel()
+    return _pytorch_kernel(shape.key_width, shape.value_width, device, dtype)
+
+
+def _pytorch_kernel(key: int, value: int, device: torch.device, dtype: torch.dtype) -> Kernel:
+    kernels: list[Kernel] = [CpuFlashKernel()]
+    if device.type == "cuda":
+        kernels = (
+            [CudaEfficientKernel()] if dtype == torch.float32 else [CudaFlashKernel(), CudaEfficientKernel()]
+        )
+    for kernel in kernels:
         try:
-            kernel = candidate()
-            error = kernel_error(kernel, shape, device, dtype)
+            error = kernel_error(kernel, key, value, device, dtype)
             if error < (1e-3 if dtype == torch.float32 else 3e-2):
                 return kernel
             fault = f"differs from plain attention by {error:.1%}"
-        except (RuntimeError, TypeError, UserError) as failure:
+        except (RuntimeError, TypeError) as failure:
             fault = f"failed: {str(failure).partition(chr(10))[0]}"
-        if name == "flash_attn":
-            raise UserError(f"train.attention is flash_attn, but it {fault}. Set it to torch.")
-        warn(f"{candidate.name} {fault}. A slower attention kernel takes over.")
+        warn(f"{kernel.name} {fault}. A slower attention kernel takes over.")
     return MatmulKernel()
 
 
 @torch.enable_grad()
-def kernel_error(kernel: Kernel, shape: MLAShape, device: torch.device, dtype: torch.dtype) -> float:
+def kernel_error(kernel: Kernel, key: int, value: int, device: torch.device, dtype: torch.dtype) -> float:
     """The largest relative error of the output and the gradients, against float32 matrix products."""
-    runs = [RowRange(0, 0, 5), RowRange(0, 41, 70), RowRange(111, 120, 1)]
-    rows, tokens = 76, 121
-    generator = torch.Generator().manual_seed(0)
-    sizes = [(rows, shape.key_width), (tokens, shape.key_width), (tokens, shape.value_width)]
-    sizes += [(rows, shape.key_width), (rows, shape.value_width), (rows, shape.value_width)]
-    drawn = [torch.randn(count, 2, width, generator=generator).to(device, dtype) for count, width in sizes]
+    found, wanted = (
+        _trial_with(one, Draw(device, precision, 76), 2, key, value, 2, _CHATS)(RangeByRange)
+        for one, precision in ((kernel, dtype), (MatmulKernel(), torch.float32))
+    )
+    return relative_error(found, wanted)
 
-    def results(kernel: Kernel, dtype: torch.dtype) -> list[Tensor]:
-        q, k, v, own_k, own_v, grad = (tensor.to(dtype, copy=True).requires_grad_() for tensor in drawn)
-        first = kernel_inputs(kernel, k, v)
-        out = ttt_attention(
-            kernel, runs, shape.key_width**-0.5, q, first, [(own_k, own_v)], shape.value_width
-        )
-        return [out.detach(), *torch.autograd.grad(out, (q, k, v, own_k, own_v), grad)]
 
-    pairs = zip(results(kernel, dtype), results(MatmulKernel(), torch.float32), strict=True)
-    return float(torch.stack([(found - wanted).norm() / wanted.norm() for found, wanted in pairs]).max())
+def _trial(draw: Draw, heads: int, key: int, value: int, steps: int, long_prompts: bool) -> Trial:
+    kernel = _pytorch_kernel(key, value, draw.device, draw.dtype)
+    return _trial_with(kernel, draw, heads, key, value, steps, _LONG_PROMPTS if long_prompts else _CHATS)
+
+
+def _trial_with(
+    kernel: Kernel, draw: Draw, heads: int, key: int, value: int, steps: int, samples: Sequence[Sequence[int]]
+) -> Trial:
+    """Every TTT step of a pack, forward and backward."""
+    ranges, tokens = [], 0
+    for stretches in samples:
+        start = tokens
+        for untrained, trained in zip(stretches[::2], stretches[1::2], strict=True):
+            ranges.append(
+                RowRange(start, tokens + untrained * draw.rows // 64, 1 + trained * draw.rows // 66)
+            )
+            tokens = ranges[-1].start + ranges[-1].count
+    rows = sum(part.count for part in ranges)
+    sizes = [(rows, key), (tokens, key), (tokens, value), *[(rows, key), (rows, value)] * (steps - 1)]
+    q, k, v, *own = inputs = [draw(count, heads, width, grad=True) for count, width in sizes]
+    grad = draw(rows, heads, value)
+
+    def run(version: Version) -> list[Tensor]:
+        attention = version(ranges, draw.device, kernel)
+        keys, values = attention.padded(k, v)
+        outputs = [attention(q, keys, values, own[: 2 * step], key**-0.5, value) for step in range(steps)]
+        return with_gradients(outputs, inputs, [grad] * steps)
+
+    return run
+
+
+TTT_ATTENTION: Operation[Version] = Operation(
+    "TTT attention",
+    RangeByRange,
+    {
+        TRITON: lambda: partial(FusedAttention, 128),
+        "triton_small_tiles": lambda: partial(FusedAttention, 64),
+        "flash_attn": lambda: partial(VarlenAttention, FlashAttnVarlen),
+        "cudnn": lambda: partial(VarlenAttention, CudnnVarlen),
+    },
+    _trial,
+    {4: 1e-3, 2: 3e-2},
+)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class RowRange:
-    """Consecutive trained rows, as indices into the pack's tokens. Runs follow one another in the queries."""
+    """Consecutive trained rows, as indices into the pack's tokens. A reply gives one range."""
 
     sample_start: int
     start: int
@@ -22,7 +22,7 @@ class Pack:
     """Samples side by side, with no padding.
 
     Label i is the target's distribution one position after row i. So at step k, row i - k is fed the
-    token that row i has at step 0, and is trained on label i, provided that both lie in one run.
+    token that row i has at step 0, and is trained on label i, provided that both lie in one range.
     """
 
     next_tokens: Tensor  # [tokens]: at t, token t + 1
@@ -30,18 +30,21 @@ class Pack:
     positions: Tensor  # [tokens], counted from each sample's start
     rows: Tensor  # [rows]: the tokens that are trained
     final: Tensor  # [rows, hidden]: the target's final state at each label
-    weights: Tensor  # [steps, rows]: of each label at each step; 0 where it has no row
-    runs: tuple[RowRange, ...]
+    weights: Tensor  # [steps, rows]: in the loss. 0 for the first k labels of a range at step k
+    ranges: tuple[RowRange, ...]  # `rows` again, known to the host
 
     @property
     def samples(self) -> tuple[RowRange, ...]:
-        """All tokens, as one run for each sample."""
-        ends = {run.sample_start: run.start + run.count for run in self.runs}
+        """All tokens, as one range for each sample."""
+        ends = {part.sample_start: part.start + part.count for part in self.ranges}
         return tuple(RowRange(start, start, end - start) for start, end in ends.items())
 
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {field.name: getattr(self, field.name) for field in fields(self) if field.name != "ranges"}
+
     def map(self, change: Callable[[Tensor], Tensor]) -> "Pack":
-        tensors = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "runs"}
-        changed: dict[str, Any] = {name: change(tensor) for name, tensor in tensors.items()}
+        changed: dict[str, Any] = {name: change(tensor) for name, tensor in self.tensors.items()}
         return replace(self, **changed)
 
     def to(self, device: torch.device) -> "Pack":

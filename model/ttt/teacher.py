@@ -1,26 +1,30 @@
 """The target's next-token distribution, rebuilt from its stored final state."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
+from eagle3_mla.model.kernels.divergence import log_sum_and_max
 from eagle3_mla.model.kernels.linear import linear
 
 
 @dataclass(frozen=True)
 class Labels:
-    """The last two are known only if the tokens outside the draft vocabulary were looked at."""
+    """The last two are known only if the logits outside the draft vocabulary were computed as well."""
 
-    log_probabilities: Tensor  # [rows, draft vocabulary], float32, renormalised on it
-    mass: Tensor | None  # [rows]: the probability inside the draft vocabulary
-    best_is_inside: Tensor | None  # [rows]
+    logits: Tensor  # [rows, draft vocabulary], in the compute type
+    mass: Tensor | None = None  # [rows]: the probability inside the draft vocabulary
+    best_is_inside: Tensor | None = None  # [rows]: whether the head can draft the target's best token
+
+    @property
+    def log_probabilities(self) -> Tensor:
+        return self.logits.float().log_softmax(-1)
 
 
 class Teacher(nn.Module):
-    inside: Tensor  # the target's output rows of the draft vocabulary
-    outside: Tensor
+    inside: Tensor  # the rows of the target's output head for the draft vocabulary
+    outside: Tensor  # those for all other tokens
 
     def __init__(self, lm_head: Tensor, vocabulary: Tensor, dtype: torch.dtype) -> None:
         super().__init__()
@@ -31,23 +35,11 @@ class Teacher(nn.Module):
     def forward(self, final: Tensor, whole_vocabulary: bool) -> Labels:
         """`final` is [rows, hidden], after the final norm. The whole vocabulary costs several times more."""
         final = final.to(self.inside.dtype)
-        logits = linear(final, self.inside).float()
-        log_probabilities = logits.log_softmax(-1)
+        logits = linear(final, self.inside)
         if not len(self.outside):
-            ones = logits.new_ones(len(final))
-            return Labels(log_probabilities, ones, ones.bool())
+            ones = logits.new_ones(len(final), dtype=torch.float32)
+            return Labels(logits, ones, ones.bool())
         if not whole_vocabulary:
-            return Labels(log_probabilities, None, None)
-        others = linear(final, self.outside).float()
-        mass = (logits.logsumexp(-1) - others.logsumexp(-1)).sigmoid()
-        return Labels(log_probabilities, mass, logits.amax(-1) >= others.amax(-1))
-
-    def on_sample(self, ids: Tensor, offsets: Tensor) -> Callable[[Tensor], Labels]:
-        """A teacher of these draft ids alone, which adds `offsets` to their logits."""
-        rows = self.inside[ids]
-
-        def labels(final: Tensor) -> Labels:
-            logits = linear(final.to(rows.dtype), rows).float().add_(offsets)
-            return Labels(logits.log_softmax(-1), None, None)
-
-        return labels
+            return Labels(logits)
+        log_odds, lead = log_sum_and_max(logits) - log_sum_and_max(linear(final, self.outside))
+        return Labels(logits, log_odds.sigmoid(), lead >= 0)

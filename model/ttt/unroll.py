@@ -6,6 +6,7 @@ EAGLE heads have, run step 0 on every row.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,70 +15,110 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from eagle3_mla.model.heads.base import Head
+from eagle3_mla.model.kernels.linear import compute_dtype
 from eagle3_mla.model.kernels.mergeable_attention import Kernel
 from eagle3_mla.model.layers.mla import MLA
 from eagle3_mla.model.layers.rope import Rotation
 from eagle3_mla.model.layers.sparse_mla import SparseMLA
-from eagle3_mla.model.ttt.attention import Keys, kernel_inputs, ttt_attention
+from eagle3_mla.model.ttt.attention import Keys, PackAttention
+from eagle3_mla.model.ttt.kernel_choice import choose_attention
 from eagle3_mla.model.ttt.pack import Pack, RowRange
-from eagle3_mla.model.ttt.sparse_attention import outgrows, sparse_ttt_attention
+from eagle3_mla.model.ttt.sparse_attention import exceeds_top_k, sparse_ttt_attention
 
 _RECOMPUTED_TOKENS = 4096  # tokens whose step-0 activations exist at one time under recomputation
 
 
-class Unroll:
-    """`recompute` keeps only the inputs of each step, and computes the rest again in the backward pass."""
+@dataclass(frozen=True)
+class _Rows:
+    """The tokens of a pack that a layer runs on, and the attention that was set up for them."""
 
-    def __init__(self, head: Head, kernel: Kernel, recompute: bool = False, compile: bool = False) -> None:
-        self.head, self.kernel, self.recompute = head, kernel, recompute
-        # The attention between these differs from pack to pack, and so does the work of routed experts.
-        fused: Callable[..., Any] = partial(torch.compile, dynamic=True) if compile else lambda part: part
-        self._first_entries, self._project_heads = fused(_first_entries), fused(_project_heads)
-        self._finish = _finish if head.config.experts else fused(_finish)
+    ranges: tuple[RowRange, ...]
+    attention: PackAttention
+
+
+class Unroll:
+    """`kernel` serves the plain attention, and `attention` is the recipe's `train.attention`.
+
+    `recompute` keeps only the inputs of each step, and computes the rest again in the backward pass.
+    """
+
+    def __init__(
+        self,
+        head: Head,
+        kernel: Kernel,
+        recompute: bool = False,
+        compile: bool = False,
+        attention: str = "auto",
+    ) -> None:
+        self.head, self.kernel, self.recompute, self.attention = head, kernel, recompute, attention
+        # Attention and routed experts are not compiled, since their work differs from pack to pack.
+        compiled: Callable[..., Any] = partial(torch.compile, dynamic=True) if compile else lambda part: part
+        self._first_entries, self._project_heads = compiled(_first_entries), compiled(_project_heads)
+        self._finish = _finish if head.config.experts else compiled(_finish)
 
     def __call__(self, pack: Pack) -> Tensor:
         """What `lm_head` reads for each label at each step: [steps, rows, hidden]."""
         head, layers = self.head, range(len(self.head.layers))
         saving = self.recompute and torch.is_grad_enabled()
         call: Callable[..., Any] = partial(checkpoint, use_reentrant=False) if saving else _call
+        like = pack.aux.new_empty(0, dtype=compute_dtype(head.fc.weight))
+        version = choose_attention(self.attention, head.config.attention, pack, like)
 
-        stream, first = self._first_keys(pack, call)
+        def rows_of(ranges: tuple[RowRange, ...]) -> _Rows:
+            return _Rows(ranges, version(ranges, like.device, self.kernel))
+
+        trained = rows_of(pack.ranges)
+        stream, first = self._first_keys(pack, call, trained if len(layers) == 1 else rows_of(pack.samples))
         stream = stream.index_select(0, pack.rows)
         tokens, positions = pack.next_tokens[pack.rows], pack.positions[pack.rows]
         own: list[tuple[Keys, ...]] = [() for _ in layers]
         outputs = []
-        # The last k rows of a run have no label at step k. They are computed all the same: that costs less
+        # The last k rows of a range have no label at step k. They are computed all the same: that costs less
         # than gathering the others, and no other row can see them.
         for step in range(len(pack.weights)):
-            fed = tokens.roll(-step), positions + step
+            step_tokens, step_positions = tokens.roll(-step), positions + step
             if step:
-                stream = head.enter(fed[0], stream, fed[1])
+                stream = head.enter(step_tokens, stream, step_positions)
             for index in layers if step else layers[-1:]:
-                inputs = (index, pack.runs, *fed, stream, first[index], own[index], step > 0)
+                inputs = (
+                    index,
+                    trained,
+                    step_tokens,
+                    step_positions,
+                    stream,
+                    first[index],
+                    own[index],
+                    step > 0,
+                )
                 output, stream, own[index] = call(self._layer, *inputs)
-            outputs.append(output.roll(step, 0))
+            outputs.append(output.roll(step, 0) if step else output)
         return torch.stack(outputs)
 
-    def _first_keys(self, pack: Pack, call: Callable[..., Any]) -> tuple[Tensor, list[Keys]]:
-        """Step 0 of every token: the stream that enters the last layer, and each layer's keys."""
+    def _first_keys(self, pack: Pack, call: Callable[..., Any], rows: _Rows) -> tuple[Tensor, list[Keys]]:
+        """Step 0 of every token: the stream that enters the last layer, and each layer's keys.
+
+        The layers before the last run on `rows`.
+        """
         head, stream = self.head, pack.aux
         size = _RECOMPUTED_TOKENS if self.recompute else len(stream)
         first: list[Keys] = []
         for index in range(len(head.layers)):
             if index:
-                inputs = (index - 1, pack.samples, pack.next_tokens, pack.positions, stream, first[-1])
+                inputs = (index - 1, rows, pack.next_tokens, pack.positions, stream, first[-1])
                 _, stream, _ = call(self._layer, *inputs, (), False)
             pieces = (tensor.split(size) for tensor in (pack.next_tokens, stream, pack.positions))
             done = (call(self._first_entries, head, index, *piece) for piece in zip(*pieces, strict=True))
-            stream, entries = map(torch.cat, zip(*done, strict=True))
+            stream, entries = (
+                torch.cat(part) if len(part) > 1 else part[0] for part in zip(*done, strict=True)
+            )
             keys, values, index_keys = _expand(head.layer(index).self_attn, entries)
-            first.append(Keys(*kernel_inputs(self.kernel, keys, values), index_keys))
+            first.append(Keys(*rows.attention.padded(keys, values), index_keys))
         return stream, first
 
     def _layer(
         self,
         index: int,
-        runs: tuple[RowRange, ...],
+        rows: _Rows,
         tokens: Tensor,
         positions: Tensor,
         stream: Tensor,
@@ -85,19 +126,20 @@ class Unroll:
         own: tuple[Keys, ...],
         adds_keys: bool,
     ) -> tuple[Tensor, Tensor, tuple[Keys, ...]]:
-        head, attention, rotation = self.head, self.head.layer(index).self_attn, self.head.rope(positions)
+        """Returns what `Head.finish` does, and the rows' `own` keys, with this step's if it `adds_keys`."""
+        head, mla, rotation = self.head, self.head.layer(index).self_attn, self.head.rope(positions)
         queries, added = self._project_heads(head, index, tokens, stream, rotation, adds_keys)
         own += added
-        if isinstance(attention, SparseMLA) and outgrows(attention.index.top_k, runs, own):
-            assert attention.indexer
+        if isinstance(mla, SparseMLA) and exceeds_top_k(mla.index.top_k, rows.ranges, own):
+            assert mla.indexer
             with torch.no_grad():
                 x = head.attention_input(index, tokens, stream)
-                asking = attention.indexer.queries(x, attention.query_latent(x), rotation)
-            attended = sparse_ttt_attention(attention, runs, queries, asking, first, own)
+                index_queries = mla.indexer.queries(x, mla.query_latent(x), rotation)
+            attended = sparse_ttt_attention(mla, rows.ranges, queries, index_queries, first, own)
         else:
-            seen = first[:2], [step[:2] for step in own]
-            attended = ttt_attention(
-                self.kernel, runs, attention.scale, queries, *seen, attention.shape.value_width
+            later = [tensor for step in own for tensor in (step.keys, step.values)]
+            attended = rows.attention(
+                queries, first.keys, first.values, later, mla.scale, mla.shape.value_width
             )
         output, stream = self._finish(head, index, stream, attended)
         return output, stream, own
@@ -126,8 +168,10 @@ def _project_heads(
     head: Head, index: int, tokens: Tensor, stream: Tensor, rotation: Rotation, with_keys: bool
 ) -> tuple[Tensor, tuple[Keys, ...]]:
     attention, x = head.layer(index).self_attn, head.attention_input(index, tokens, stream)
-    added = (_expand(attention, attention.cache_entries(x, rotation)),) if with_keys else ()
-    return attention.queries(x, rotation), added
+    if not with_keys:
+        return attention.queries(x, rotation), ()
+    keys, values, index_keys = _expand(attention, attention.cache_entries(x, rotation))
+    return attention.queries(x, rotation), (Keys(keys, values.contiguous(), index_keys),)
 
 
 def _finish(head: Head, index: int, stream: Tensor, attended: Tensor) -> tuple[Tensor, Tensor]:

@@ -59,13 +59,13 @@ def test_a_packs_forward_and_backward_read_nothing_back_to_the_host(job, monkeyp
             seen.add(function.overloadpacket.__name__)
             return function(*args, **(kwargs or {}))
 
-    real = Replicated.accumulate
+    real = Replicated.compute_gradients
 
     def accumulate(*arguments, **options):
         with Recorder():
             return real(*arguments, **options)
 
-    monkeypatch.setattr(Replicated, "accumulate", accumulate)
+    monkeypatch.setattr(Replicated, "compute_gradients", accumulate)
     job.but("train.steps=1").run()
     assert "mm" in seen and not seen & {"_local_scalar_dense", "nonzero", "masked_select", "equal"}
 

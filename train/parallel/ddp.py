@@ -1,4 +1,4 @@
-"""How ranks exchange gradients and weights: DDP and FSDP2 here, DeepSpeed in `deepspeed_zero.py`.
+"""How ranks exchange gradients and weights: DDP here, and its two subclasses beside this file.
 
 No back end updates a weight. Each hands whole gradients to `SharedOptimizer` and takes whole weights
 back, so all of them learn the same and write the same checkpoints.
@@ -6,7 +6,7 @@ back, so all of them learn the same and write the same checkpoints.
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,26 +17,28 @@ from eagle3_mla.train.parallel.ranks import Ranks
 class Replicated:
     """One process, or DDP: every rank holds all weights and gradients."""
 
-    def __init__(self, pack_loss: nn.Module, ranks: Ranks) -> None:
-        self.pack_loss, self.ranks = pack_loss, ranks
+    def __init__(self, module: nn.Module, ranks: Ranks) -> None:
+        self.module, self.ranks = module, ranks
         self.model: Any = self._wrap()
 
     def _wrap(self) -> nn.Module:
         if self.ranks.count == 1:
-            return self.pack_loss
+            return self.module
         with warnings.catch_warnings():  # accelerate knows the option by its old name only
             warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
-            return self.ranks.accelerator.prepare_model(self.pack_loss)
+            return self.ranks.accelerator.prepare_model(self.module)
 
     def describe(self) -> str:
         return f"{self.ranks.count} ranks under DDP" if self.ranks.count > 1 else "one process"
 
-    def accumulate(self, inputs: tuple[Any, ...], last: bool) -> tuple[Tensor, Tensor]:
-        """One pack's forward and backward pass. The step's `last` one exchanges the gradients."""
-        with nullcontext() if last or self.ranks.count == 1 else self.model.no_sync():
-            loss, sums = self.model(*inputs)
-            (loss * self.ranks.count).backward()  # every back end averages, and the step's loss is a sum
+    def compute_gradients(self, *inputs: Any) -> tuple[Tensor, Tensor]:
+        """The step's forward and backward pass, which exchanges the gradients."""
+        loss, sums = self.model(*inputs)
+        self._backward(loss * self.ranks.count)  # every back end averages, and the step's loss is a sum
         return loss.detach(), sums
+
+    def _backward(self, loss: Tensor) -> None:
+        loss.backward()
 
     def whole_weight(self, weight: Tensor) -> Tensor:
         return weight.detach()
@@ -49,7 +51,8 @@ class Replicated:
         self.ranks.broadcast(weight.detach(), owner)
 
     def end_step(self) -> None:
-        self.pack_loss.zero_grad(set_to_none=self.ranks.count == 1)  # DDP's gradients are its buckets
+        if self.ranks.count == 1:  # DDP's gradients are views of its buckets, which the next step uses again
+            self.module.zero_grad()
 
     @contextmanager
     def unsharded(self) -> Iterator[None]:
@@ -58,6 +61,6 @@ class Replicated:
 
     def tensors(self) -> list[Tensor]:
         """What is held on the device between two steps."""
-        weights = list(self.pack_loss.parameters())
+        weights = list(self.module.parameters())
         gradients = [weight.grad for weight in weights if weight.grad is not None]
-        return [*weights, *gradients, *self.pack_loss.buffers()]
+        return [*weights, *gradients, *self.module.buffers()]

@@ -30,19 +30,16 @@ class Zero(Replicated):
         config = self.ranks.accelerator.state.deepspeed_plugin.deepspeed_config
         _leave_to_recipe(config)
         self.stage = config["zero_optimization"]["stage"]
-        trained = [weight for weight in self.pack_loss.parameters() if weight.requires_grad]
+        trained = [weight for weight in self.module.parameters() if weight.requires_grad]
         self.slices = _AlreadyStepped(trained, {"lr": 0.0})
-        engine, _ = self.ranks.accelerator.prepare(self.pack_loss, self.slices)
+        engine, _ = self.ranks.accelerator.prepare(self.module, self.slices)
         return engine
 
     def describe(self) -> str:
         return f"{self.ranks.count} rank{'s' * (self.ranks.count > 1)} under DeepSpeed ZeRO-{self.stage}"
 
-    def accumulate(self, inputs: tuple[Any, ...], last: bool) -> tuple[Tensor, Tensor]:
-        self.model.set_gradient_accumulation_boundary(last)
-        loss, sums = self.model(*inputs)
-        self.model.backward(loss * self.ranks.count)
-        return loss.detach(), sums
+    def _backward(self, loss: Tensor) -> None:
+        self.model.backward(loss)
 
     def whole_gradient(self, weight: Tensor) -> Tensor | None:
         from deepspeed.utils import safe_get_full_grad

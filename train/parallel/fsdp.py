@@ -11,23 +11,18 @@ from eagle3_mla.train.parallel.ddp import Replicated
 
 
 class FullySharded(Replicated):
-    """FSDP2. The pack_loss is one unit, since every TTT step of a pack reads all of the head's weights."""
+    """FSDP2. The module is one unit, since every TTT step of a pack reads all of the head's weights."""
 
     def _wrap(self) -> nn.Module:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
         mesh = init_device_mesh(self.ranks.device.type, (self.ranks.count,))
-        fully_shard(self.pack_loss, mesh=mesh, reshard_after_forward=False)
-        return self.pack_loss
+        fully_shard(self.module, mesh=mesh, reshard_after_forward=False)
+        return self.module
 
     def describe(self) -> str:
         return f"{self.ranks.count} ranks under FSDP2"
-
-    def accumulate(self, inputs: tuple[Any, ...], last: bool) -> tuple[Tensor, Tensor]:
-        self.model.set_requires_gradient_sync(last)
-        self.model.set_reshard_after_backward(last)
-        return super().accumulate(inputs, last=True)
 
     def whole_weight(self, weight: Any) -> Tensor:
         return weight.detach().full_tensor()
@@ -44,7 +39,7 @@ class FullySharded(Replicated):
         )
 
     def end_step(self) -> None:
-        self.pack_loss.zero_grad()
+        self.module.zero_grad()
 
     @contextmanager
     def unsharded(self) -> Iterator[None]:
@@ -53,5 +48,5 @@ class FullySharded(Replicated):
         self.model.reshard()
 
     def tensors(self) -> list[Tensor]:
-        shards: list[Any] = list(self.pack_loss.parameters())
-        return [*(shard.detach().to_local() for shard in shards), *self.pack_loss.buffers()]
+        shards: list[Any] = list(self.module.parameters())
+        return [*(shard.detach().to_local() for shard in shards), *self.module.buffers()]

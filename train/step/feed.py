@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eagle3_mla.data.batches.packing import build_pack, empty_pack
+from eagle3_mla.data.batches.packing import build_pack
 from eagle3_mla.data.batches.rolling_windows import RollingWindows
 from eagle3_mla.data.batches.schedule import PackLimits, into_packs, share_out
 from eagle3_mla.data.capture.modes import MakeRoom, open_supply
@@ -37,7 +37,7 @@ def feed_identity(recipe: Recipe) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Batch:
-    """One optimizer step. Every rank has the same number of packs; the counts are those of all ranks."""
+    """One optimizer step. The packs are this rank's, and may be none; the counts are those of all ranks."""
 
     packs: list[Pack]
     scales: Tensor
@@ -93,12 +93,9 @@ class Feed:
         settings, lengths, depth = self.settings, self.schedule.samples.lengths, self.settings.ttt_steps
         spans = self.windows.spans(step)
         limits = PackLimits(settings.pack_tokens, settings.pack_rows)
-        plans = [list(into_packs(share, lengths, limits)) for share in share_out(spans, self.ranks)]
-        mine = plans[self.rank] + [[]] * (max(map(len, plans)) - len(plans[self.rank]))
-        hidden = self.head.hidden_size
-        nothing = empty_pack(hidden * len(self.head.aux_layers), hidden, depth)
+        mine = list(into_packs(share_out(spans, self.ranks)[self.rank], lengths, limits))
         source = self.supply.features(sorted({span.sample for plan in mine for span in plan}))
-        packs = [build_pack(source, plan, depth) or nothing for plan in mine]
+        packs = [pack for plan in mine if (pack := build_pack(source, plan, depth))]
         scales = loss_scales(self.schedule.label_counts(spans, depth), settings.step_decay)
         if torch.cuda.is_available():  # pinned memory lets the copy to the device run beside its work
             # The packs of a longer sample are views of one prefix, of which pinning would make many copies.

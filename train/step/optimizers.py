@@ -1,4 +1,4 @@
-"""Muon for the layer's matrices, AdamW for the rest, and the learning rate's course."""
+"""Muon for the layer's matrices, AdamW for the rest, and the learning rate's schedule."""
 
 import math
 from typing import Any
@@ -7,14 +7,12 @@ import torch
 from torch import Tensor
 
 from eagle3_mla.model.heads.base import Head
-from eagle3_mla.model.kernels.linear import linear
+from eagle3_mla.model.kernels.muon import muon_direction
 from eagle3_mla.recipe.train import TrainSettings
 
-_TUNED_WIDTH = 576
+_TUNED_WIDTH = 576  # the hidden size at which these rates were chosen
 _TUNED_RATES = {"muon": 4e-3, "adamw": 1e-3}
 _BETAS = (0.9, 0.95)
-_MOMENTUM = 0.9
-_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Keller Jordan's quintic, five rounds of it
 
 
 class MuonAdamW(torch.optim.AdamW):
@@ -41,25 +39,14 @@ class MuonAdamW(torch.optim.AdamW):
         assert grad is not None
         if not state:
             state.update(step=torch.zeros((), device=weight.device), momentum=torch.zeros_like(weight))
-        state["momentum"].lerp_(grad, 1 - _MOMENTUM)
         # This gives the update the size of a typical AdamW one, so that both share a learning rate.
         rate = group["lr"] * 0.2 * math.sqrt(max(weight.shape[-2:]))
-        weight.mul_(1 - group["lr"] * group["weight_decay"])
-        stacks = (x if weight.ndim == 3 else [x] for x in (weight, grad, state["momentum"]))  # of experts
+        if group["weight_decay"]:
+            weight.mul_(1 - group["lr"] * group["weight_decay"])
+        # Routed experts are a stack of matrices, and each is orthogonalised by itself.
+        stacks = (x if weight.ndim == 3 else [x] for x in (weight, grad, state["momentum"]))
         for matrix, gradient, momentum in zip(*stacks, strict=True):
-            matrix.add_(orthogonalize(gradient.lerp(momentum, _MOMENTUM), self.dtype), alpha=-rate)
-
-
-def orthogonalize(matrix: Tensor, dtype: torch.dtype) -> Tensor:
-    """The same singular vectors, with all singular values near 1."""
-    tall = matrix.shape[0] > matrix.shape[1]
-    x = matrix.T if tall else matrix
-    x = (x / x.norm().clamp(min=1e-12)).to(dtype).contiguous()
-    a, b, c = _NEWTON_SCHULZ
-    for _ in range(5):
-        gram = linear(x, x)
-        x = linear(linear(gram, gram).mul_(c).add_(gram, alpha=b), x.T).add_(x, alpha=a)
-    return x.T if tall else x
+            matrix.add_(muon_direction(gradient, momentum, self.dtype), alpha=-rate)
 
 
 def peak_learning_rate(settings: TrainSettings, hidden_size: int) -> float:
@@ -79,7 +66,7 @@ def build_optimizer(head: Head, settings: TrainSettings, dtype: torch.dtype) -> 
 
 
 def learning_rate_factor(step: int, total: int, settings: TrainSettings) -> float:
-    """Up in a straight line, level, then down in a straight line. `step` counts from 0."""
+    """Linear warm-up, a constant stretch, then linear decay. `step` counts from 0."""
     rising = (step + 1) / (settings.warmup * total + 1)
     falling = (total - step) / (settings.cooldown * total + 1)
     return min(rising, 1.0, falling)

@@ -1,4 +1,4 @@
-"""The module that is trained: a pack in, its loss out."""
+"""A pack in, its loss out."""
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from eagle3_mla.train.step.sampled_vocabulary import VocabularySample
 
 
 class PackLoss(nn.Module):
-    """One forward holds the loss too, so that sharded weights are whole whenever they are read."""
+    """The head with its teacher. `StepLoss` runs it on each pack of an optimizer step."""
 
     def __init__(
         self, head: Head, target_lm_head: Tensor, settings: TrainSettings, device: torch.device
@@ -26,7 +26,7 @@ class PackLoss(nn.Module):
         self.head = head.to(device)
         self.teacher = Teacher(target_lm_head, head.vocabulary, self.dtype).to(device)
         kernel = choose_kernel(settings.attention, head.config.attention, device, self.dtype)
-        self.unroll = Unroll(head, kernel, settings.recompute, settings.compile)
+        self.unroll = Unroll(head, kernel, settings.recompute, settings.compile, settings.attention)
         self.objective = Objective(settings.loss, settings.outside_vocabulary, settings.compile)
 
     def forward(
@@ -47,7 +47,7 @@ class PackLoss(nn.Module):
 
 
 def loss_scales(label_counts: np.ndarray, step_decay: float) -> Tensor:
-    """Each TTT step's weight, over its labels in the whole optimizer step."""
+    """Each TTT step's weight in the loss, divided by its number of labels in the whole optimizer step."""
     weights = step_decay ** np.arange(len(label_counts))
     return torch.from_numpy(weights / np.maximum(label_counts, 1)).float()
 

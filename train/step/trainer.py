@@ -20,6 +20,7 @@ from eagle3_mla.train.parallel.shared_optimizer import SharedOptimizer
 from eagle3_mla.train.step.feed import Batch
 from eagle3_mla.train.step.optimizers import build_optimizer, learning_rate_factor
 from eagle3_mla.train.step.pack_loss import PackLoss, step_means
+from eagle3_mla.train.step.step_loss import StepLoss, copied_to
 from eagle3_mla.train.step.stop_signals import StopSignals
 
 _BACKENDS = {"ddp": Replicated, "fsdp": FullySharded, "deepspeed": Zero}
@@ -47,24 +48,21 @@ class Trainer:
         self.optimizer = SharedOptimizer(
             build_optimizer(head, self.settings, self.pack_loss.dtype), head, ranks
         )
-        self.backend = _BACKENDS[launch.backend](self.pack_loss, ranks)
+        self.backend = _BACKENDS[launch.backend](StepLoss(self.pack_loss), ranks)
+        self._copies = torch.cuda.Stream(ranks.device) if ranks.device.type == "cuda" else None
         self.optimizer.take_weights(self.backend)
 
     def step(
         self, batch: Batch, step: int, total: int, alpha: list[float], waited: float, signals: StopSignals
     ) -> StepResult:
-        """`step` counts from 0. What this rank has `waited` for data and its `signals` reach all ranks."""
+        """`step` counts from 0. All ranks learn how long this one `waited`, and of its `signals`."""
         ranks, device = self.ranks, self.ranks.device
         # The random state follows from the step, like the order of the data, so a checkpoint need hold none.
         torch.manual_seed(int(np.random.default_rng([self.seed, step, ranks.rank]).integers(1 << 62)))
         alphas, scales = (x.to(device, non_blocking=True) for x in (torch.tensor(alpha), batch.scales))
         shared = (scales, alphas, batch.vocabulary.to(device)) if batch.vocabulary else (scales, alphas)
 
-        passes = [
-            self.backend.accumulate((pack.to(device), *shared), last=number == len(batch.packs))
-            for number, pack in enumerate(batch.packs, 1)
-        ]
-        loss, sums = (torch.stack(parts).sum(0) for parts in zip(*passes, strict=True))
+        loss, sums = self.backend.compute_gradients(copied_to(device, batch.packs, self._copies), *shared)
         squared_norm = self.optimizer.take_gradients(self.backend)
         notes = torch.zeros(2, ranks.count)
         notes[:, ranks.rank] = torch.tensor([waited, signals.received])
@@ -95,7 +93,7 @@ class Trainer:
         return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 
     def gather_head(self) -> Head | None:
-        """A plain head with its weights on the CPU, on the first rank. The others take part."""
+        """A plain head with its weights on the CPU, on the first rank. All ranks must call this."""
         weights = {}
         for name, weight in self.head.named_parameters():
             whole = self.backend.whole_weight(weight)

@@ -56,12 +56,13 @@ def relative_error(found: Sequence[Tensor], wanted: Sequence[Tensor]) -> float:
 def _compare(case: Case, names: Sequence[str], rows: int) -> dict[str, Verdict]:
     run, operation = case.trial(rows), case.operation
     wanted = run(operation.plain)
+    tolerance = operation.tolerance[max(min(case.dtype.itemsize, *(x.element_size() for x in wanted)), 2)]
     verdicts = {PLAIN: Verdict("agrees", _seconds(lambda: run(operation.plain), case.device))}
 
     def judge(name: str) -> Verdict:
         version = operation.version(name)
         error = relative_error(run(version), wanted)
-        if not error <= case.tolerance:
+        if not error <= tolerance:
             return Verdict("differs", detail=f"its relative error against the plain version is {error:.1e}")
         return Verdict("agrees", _seconds(lambda: run(version), case.device))
 

@@ -39,7 +39,8 @@ class Operation(Generic[Version]):
     plain: Version
     candidates: Mapping[str, Callable[[], Version]]  # each is imported only when it is tried
     trial: Callable[..., Trial]  # takes a `Draw`, and a case's widths by name
-    tolerance: Mapping[int, float] = field(default_factory=lambda: {4: 1e-4, 2: 2e-2})  # by bytes a number
+    # The relative error that is allowed, by the bytes of the narrowest type among the case and its results.
+    tolerance: Mapping[int, float] = field(default_factory=lambda: {4: 1e-4, 2: 2e-2})
 
     def version(self, name: str) -> Version:
         return self.plain if name == PLAIN else self.candidates[name]()
@@ -56,10 +57,6 @@ class Case:
 
     def trial(self, rows: int = TRIAL_ROWS) -> Trial:
         return self.operation.trial(Draw(self.device, self.dtype, rows), **dict(self.widths))
-
-    @property
-    def tolerance(self) -> float:
-        return self.operation.tolerance[self.dtype.itemsize]
 
     def __str__(self) -> str:
         """Also the case's key in the records. A switch is named if it is on."""

@@ -54,8 +54,8 @@ def _editing(kind: StoredFormat, folder: Path, device: str) -> Iterator[dict[str
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
         devices = {}
-        with suppress(UserError, KeyError):
-            devices = kind.read(folder)["devices"]
+        with suppress(UserError, KeyError, TypeError, ValueError):  # absent or damaged
+            devices = dict(kind.read(folder)["devices"])
         yield devices.setdefault(device, {})
         kind.write(folder, {"devices": devices})
 

@@ -56,9 +56,10 @@ class _Norm(torch.autograd.Function):
 
 @triton.jit
 def _forward(
-    X, ADDED, WEIGHT, NORMED, TOTAL, x_stride, added_stride, rows, eps,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
-):  # fmt: skip
+    X: tl.tensor, ADDED: tl.tensor, WEIGHT: tl.tensor, NORMED: tl.tensor, TOTAL: tl.tensor,
+    x_stride: tl.tensor, added_stride: tl.tensor, rows: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     column = tl.arange(0, BLOCK)[None, :]
     inside = (row < rows) & (column < WIDTH)
@@ -75,9 +76,10 @@ def _forward(
 
 @triton.jit
 def _backward(
-    X, WEIGHT, GRAD, GRAD_TOTAL, GRAD_X, GRAD_ADDED, SUMS, x_stride, grad_stride, rows, eps,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
-):  # fmt: skip
+    X: tl.tensor, WEIGHT: tl.tensor, GRAD: tl.tensor, GRAD_TOTAL: tl.tensor, GRAD_X: tl.tensor,
+    GRAD_ADDED: tl.tensor, SUMS: tl.tensor, x_stride: tl.tensor, grad_stride: tl.tensor, rows: tl.tensor,
+    eps: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
     column = tl.arange(0, BLOCK)[None, :]
     weight = tl.load(WEIGHT + column, column < WIDTH, 0.0).to(tl.float32)
     grad_weight = tl.zeros([ROWS, BLOCK], tl.float32)

@@ -51,9 +51,10 @@ def _launch(gate: Tensor, up: Tensor, grad: Tensor | None, out: Tensor, grad_up:
 
 @triton.jit
 def _swiglu(
-    GATE, UP, GRAD, OUT, GRAD_UP, gate_stride, up_stride, rows,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    GATE: tl.tensor, UP: tl.tensor, GRAD: tl.tensor, OUT: tl.tensor, GRAD_UP: tl.tensor,
+    gate_stride: tl.tensor, up_stride: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     """With a `GRAD` it is the backward pass, and `OUT` takes the gate's gradient."""
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     column = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, :]

@@ -18,8 +18,8 @@ kernel_test = [
 ]
 
 
-def assert_agrees(operation, dtype, rows, candidate=TRITON, within=None, **widths):
+def assert_agrees(operation, dtype, rows, candidate=TRITON, within=None, device=DEVICE, **widths):
     """On the operation's own trial, which holds the gradients too."""
-    run = Case(operation, DEVICE, dtype, tuple(widths.items())).trial(rows)
+    run = Case(operation, device, dtype, tuple(widths.items())).trial(rows)
     error = relative_error(run(operation.version(candidate)), run(operation.plain))
     assert error < (within or (1e-5 if dtype == torch.float32 else 2e-2))

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from eagle3_mla.model.kernels.norm import NORM
+from eagle3_mla.model.kernels.rotary import ROTATE
 from eagle3_mla.model.kernels.swiglu import SWIGLU
 from tests.model.kernels.comparing import DTYPES, assert_agrees, kernel_test
 
@@ -30,3 +31,12 @@ def test_norm_when_each_program_sums_several_blocks_of_rows(monkeypatch):
 @pytest.mark.parametrize(("rows", "width"), [(1, 7), (19, 1100)])
 def test_swiglu(dtype, rows, width):
     assert_agrees(SWIGLU, dtype, rows, width=width, training=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize(("heads", "width", "rotary"), [(1, 12, 12), (3, 192, 64), (5, 26, 6)])
+def test_rotation(dtype, interleaved, heads, width, rotary):
+    assert_agrees(
+        ROTATE, dtype, 23, heads=heads, width=width, rotary=rotary, interleaved=interleaved, training=True
+    )

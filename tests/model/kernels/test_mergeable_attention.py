@@ -4,6 +4,7 @@ For PyTorch's kernels the real operator runs on the meta device, which checks th
 schema and gives the shapes of its results.
 """
 
+import itertools
 import sys
 from types import SimpleNamespace
 
@@ -11,21 +12,22 @@ import pytest
 import torch
 
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.kernels import mergeable_attention as attention_kernels
+from eagle3_mla.model.kernels import mergeable_attention, varlen_attention
+from eagle3_mla.model.kernels.attention import PACKED_ATTENTION
 from eagle3_mla.model.kernels.mergeable_attention import (
     CpuFlashKernel,
     CudaEfficientKernel,
     CudaFlashKernel,
-    FlashAttnKernel,
     MatmulKernel,
 )
 from eagle3_mla.model.layers.mla import MLAShape
-from eagle3_mla.model.ttt import attention as ttt_attention
-from eagle3_mla.model.ttt.kernel_choice import choose_kernel, kernel_error
+from eagle3_mla.model.ttt.attention import RangeByRange
+from eagle3_mla.model.ttt.kernel_choice import TTT_ATTENTION, choose_kernel, kernel_error
 from eagle3_mla.model.ttt.pack import RowRange
+from tests.model.kernels.comparing import assert_agrees
 
 CPU = torch.device("cpu")
-SHAPES = [MLAShape(2, 16, 16, 128, 64, 128), MLAShape(2, 16, 16, 16, 8, 32)]
+SHAPE, WIDTHS = MLAShape(2, 16, 16, 128, 64, 128), [(192, 128), (24, 32)]
 
 
 def scores(q, k, causal, scale):
@@ -87,72 +89,129 @@ class AtenStandIn:
         return *backward(grad, q, k, v, out, lse[..., : q.shape[2]], causal, scale), None
 
 
+def sequences(q_starts, k_starts, longest):
+    """The query and key slices of each sequence of a varlen call."""
+    assert q_starts.dtype == k_starts.dtype == torch.int32
+    assert all(
+        0 < min(starts.diff()) <= max(starts.diff()) <= n
+        for starts, n in zip((q_starts, k_starts), longest, strict=True)
+    )
+    return zip(
+        *(itertools.starmap(slice, itertools.pairwise(s.tolist())) for s in (q_starts, k_starts)), strict=True
+    )
+
+
+def varlen_scores(q, k, scale, bottom_right):
+    found = torch.einsum("qhd,khd->hqk", q, k.repeat_interleave(q.shape[1] // k.shape[1], 1)) * scale
+    hidden = torch.ones_like(found).triu(1 + (len(k) - len(q)) * bottom_right).bool()
+    return found.masked_fill(hidden, -torch.inf)
+
+
+def varlen_forward(q, k, v, slices, scale, bottom_right):
+    """The lse is [heads, tokens]."""
+    out, lse = q.new_full((*q.shape[:2], v.shape[2]), torch.nan), q.new_full(q.shape[:2], torch.nan).T
+    for rows, keys in slices:
+        found = varlen_scores(q[rows], k[keys], scale, bottom_right)
+        values = v[keys].repeat_interleave(q.shape[1] // v.shape[1], 1)
+        out[rows], lse[:, rows] = torch.einsum("hqk,khd->qhd", found.softmax(-1), values), found.logsumexp(-1)
+    return out, lse
+
+
+def varlen_backward(grad, q, k, v, out, lse, slices, scale, bottom_right):
+    grads = [torch.full_like(tensor, torch.nan) for tensor in (q, k, v)]
+    for rows, keys in slices:
+        weights = (varlen_scores(q[rows], k[keys], scale, bottom_right) - lse[:, rows, None]).exp()
+        delta = (grad[rows] * out[rows]).sum(-1).T[..., None]
+        of_scores = weights * (torch.einsum("qhd,khd->hqk", grad[rows], v[keys]) - delta) * scale
+        grads[0][rows] = torch.einsum("hqk,khd->qhd", of_scores, k[keys])
+        grads[1][keys] = torch.einsum("hqk,qhd->khd", of_scores, q[rows])
+        grads[2][keys] = torch.einsum("hqk,qhd->khd", weights, grad[rows])
+    return grads
+
+
 class FlashAttnStandIn:
-    """From 2.7 on: tensors are [batch, tokens, heads, width], and the lse [batch, heads, tokens]."""
+    """From 2.7 on. Its causal mask is aligned to the bottom right, and keys and values have one width."""
 
-    def _flash_attn_forward(
-        self,
-        q,
-        k,
-        v,
-        dropout_p,
-        softmax_scale,
-        causal,
-        window_size_left,
-        window_size_right,
-        softcap,
-        alibi_slopes,
-        return_softmax,
-    ):
-        assert k.shape == v.shape and (window_size_left, window_size_right, softcap, dropout_p) == (
-            -1,
-            -1,
-            0,
-            0,
-        )
-        out, lse = forward(*(tensor.transpose(1, 2) for tensor in (q, k, v)), causal, softmax_scale)
-        return out.transpose(1, 2), lse, None, None
+    def _flash_attn_varlen_forward(
+        self, q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p, softmax_scale,
+        causal, window_size_left=-1, window_size_right=-1, softcap=0.0, alibi_slopes=None,
+    ):  # fmt: skip
+        assert k.shape == v.shape and causal and (window_size_left, window_size_right) == (-1, -1)
+        assert not (dropout_p or softcap or alibi_slopes)
+        slices = sequences(cu_seqlens_q, cu_seqlens_k, (max_seqlen_q, max_seqlen_k))
+        return *varlen_forward(q, k, v, slices, softmax_scale, True), None, None
 
-    def _flash_attn_backward(
-        self,
-        dout,
-        q,
-        k,
-        v,
-        out,
-        softmax_lse,
-        dq,
-        dk,
-        dv,
-        dropout_p,
-        softmax_scale,
-        causal,
-        window_size_left,
-        window_size_right,
-        softcap,
-        alibi_slopes,
-        deterministic,
-        rng_state=None,
-    ):
-        assert softmax_lse.is_contiguous()
-        inputs = (tensor.transpose(1, 2) for tensor in (dout, q, k, v, out))
-        for into, grad in zip(
-            (dq, dk, dv), backward(*inputs, softmax_lse, causal, softmax_scale), strict=True
-        ):
-            into.copy_(grad.transpose(1, 2))
+    def _flash_attn_varlen_backward(
+        self, dout, q, k, v, out, softmax_lse, dq, dk, dv, cu_seqlens_q, cu_seqlens_k, max_seqlen_q,
+        max_seqlen_k, dropout_p, softmax_scale, causal, window_size_left, window_size_right, softcap,
+        alibi_slopes, deterministic,
+    ):  # fmt: skip
+        assert softmax_lse.is_contiguous() and causal
+        slices = sequences(cu_seqlens_q, cu_seqlens_k, (max_seqlen_q, max_seqlen_k))
+        grads = varlen_backward(dout, q, k, v, out, softmax_lse, slices, softmax_scale, True)
+        for into, grad in zip((dq, dk, dv), grads, strict=True):
+            into.copy_(grad)
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("kernel", [CudaFlashKernel, CudaEfficientKernel, FlashAttnKernel])
-def test_each_gpu_kernel_is_called_as_its_contract_says(monkeypatch, kernel, shape):
-    monkeypatch.setattr(attention_kernels, "aten", AtenStandIn())
-    monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace(flash_attn_interface=FlashAttnStandIn()))
-    assert kernel_error(kernel(), shape, CPU, torch.float32) < 1e-5
+class CudnnStandIn:
+    """Takes its arguments by the real operators' schemas. Its causal mask is aligned to the top left."""
+
+    def __init__(self, lse_by_token):
+        self.lse_by_token, self.shapes = lse_by_token, set()
+
+    def _named(self, name, args):
+        schema = getattr(torch.ops.aten, name).default._schema
+        given = SimpleNamespace(**dict(zip((a.name for a in schema.arguments[:-1]), args, strict=True)))
+        assert given.is_causal is True and not given.dropout_p and given.attn_bias is None
+        self.shapes.add((len(given.query), len(given.cum_seq_q), given.max_q))
+        return given, sequences(given.cum_seq_q, given.cum_seq_k, (given.max_q, given.max_k))
+
+    def _cudnn_attention_forward(self, *args, scale):
+        a, slices = self._named("_cudnn_attention_forward", args)
+        assert a.compute_log_sumexp
+        out, lse = varlen_forward(a.query, a.key, a.value, slices, scale, False)
+        return out, lse.T[..., None] if self.lse_by_token else lse
+
+    def _cudnn_attention_backward(self, *args, scale):
+        a, slices = self._named("_cudnn_attention_backward", args)
+        assert a.logsumexp.is_contiguous()
+        lse = a.logsumexp[..., 0].T if self.lse_by_token else a.logsumexp
+        return varlen_backward(a.grad_out, a.query, a.key, a.value, a.out, lse, slices, scale, False)
+
+
+@pytest.mark.parametrize(("key", "value"), WIDTHS)
+@pytest.mark.parametrize("kernel", [CudaFlashKernel, CudaEfficientKernel])
+def test_each_of_pytorchs_kernels_is_called_as_its_contract_says(monkeypatch, kernel, key, value):
+    monkeypatch.setattr(mergeable_attention, "aten", AtenStandIn())
+    assert kernel_error(kernel(), key, value, CPU, torch.float32) < 1e-5
+
+
+@pytest.mark.parametrize(("key", "value"), WIDTHS)
+@pytest.mark.parametrize(
+    ("library", "lse_by_token"), [("flash_attn", False), ("cudnn", False), ("cudnn", True)]
+)
+def test_each_varlen_library_is_called_as_its_contract_says(monkeypatch, library, lse_by_token, key, value):
+    package = SimpleNamespace(flash_attn_interface=FlashAttnStandIn(), __spec__=object())
+    monkeypatch.setitem(sys.modules, "flash_attn", package)
+    monkeypatch.setattr(varlen_attention, "aten", CudnnStandIn(lse_by_token))
+    widths = {"heads": 2, "key": key, "value": value}
+    assert_agrees(
+        TTT_ATTENTION, torch.float32, 70, library, device=CPU, **widths, steps=2, long_prompts=False
+    )
+    assert_agrees(PACKED_ATTENTION, torch.float32, 70, library, device=CPU, **widths, key_heads=1)
+
+
+def test_cudnn_meets_few_shapes_however_the_samples_are_cut(monkeypatch):
+    monkeypatch.setattr(varlen_attention, "aten", cudnn := CudnnStandIn(False))
+    for lengths in ([300, 1, 200, 7], [5, 6, 7, 8, 900], [100] * 7):
+        library, x = varlen_attention.CudnnVarlen(lengths, lengths, CPU), torch.zeros(sum(lengths), 1, 2)
+        library.forward(x, *library.padded(x, x), 1.0)
+    assert len(cudnn.shapes) == 1
 
 
 def test_the_hand_written_backward_pass_matches_finite_differences(monkeypatch):
     monkeypatch.setattr(MatmulKernel, "block", 2)
-    runs, generator = (
+    ranges, generator = (
         [RowRange(0, 2, 3), RowRange(0, 7, 1), RowRange(8, 8, 2)],
         torch.Generator().manual_seed(0),
     )
@@ -160,36 +219,36 @@ def test_the_hand_written_backward_pass_matches_finite_differences(monkeypatch):
     inputs = [torch.randn(n, 2, width, generator=generator).double().requires_grad_() for n, width in sizes]
 
     def attend(q, k, v, *own):
-        return ttt_attention.ttt_attention(MatmulKernel(), runs, 0.7, q, (k, v), [own[:2], own[2:]], 2)
+        return RangeByRange(ranges, CPU, MatmulKernel())(q, k, v, own, 0.7, 2)
 
     assert torch.autograd.gradcheck(attend, inputs, fast_mode=True)
 
 
 def test_a_kernel_that_computes_something_else_is_replaced_loudly(monkeypatch, capsys):
-    assert isinstance(choose_kernel("auto", SHAPES[0], CPU, torch.float32), CpuFlashKernel)
+    assert isinstance(choose_kernel("auto", SHAPE, CPU, torch.float32), CpuFlashKernel)
     real = CpuFlashKernel.forward
     monkeypatch.setattr(
         CpuFlashKernel, "forward", lambda self, q, k, v, _, scale: real(self, q, k, v, False, scale)
     )
-    assert isinstance(choose_kernel("auto", SHAPES[0], CPU, torch.float32), MatmulKernel)
+    assert isinstance(choose_kernel("auto", SHAPE, CPU, torch.float32), MatmulKernel)
     assert "differs from plain attention" in capsys.readouterr().err
 
 
 def test_flash_attn_on_a_cpu_is_refused():
     with pytest.raises(UserError, match="needs a GPU"):
-        choose_kernel("flash_attn", SHAPES[0], CPU, torch.bfloat16)
+        choose_kernel("flash_attn", SHAPE, CPU, torch.bfloat16)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("kernel", "dtype"),
-    [
-        (CudaFlashKernel, torch.bfloat16),
-        (CudaEfficientKernel, torch.float32),
-        (FlashAttnKernel, torch.bfloat16),
-    ],
+    ("kernel", "dtype"), [(CudaFlashKernel, torch.bfloat16), (CudaEfficientKernel, torch.float32)]
 )
-def test_the_real_kernels_at_kimis_widths(kernel, dtype):
-    if kernel is FlashAttnKernel:
-        pytest.importorskip("flash_attn")
-    assert kernel_error(kernel(), SHAPES[0], torch.device("cuda"), dtype) < 0.02
+def test_pytorchs_real_kernels_at_kimis_widths(kernel, dtype):
+    assert kernel_error(kernel(), 192, 128, torch.device("cuda"), dtype) < 0.02
+
+
+@pytest.mark.gpu
+def test_the_real_flash_attn_at_kimis_widths():
+    pytest.importorskip("flash_attn")
+    widths = {"heads": 2, "key": 192, "value": 128, "steps": 2, "long_prompts": False}
+    assert_agrees(TTT_ATTENTION, torch.bfloat16, 500, "flash_attn", **widths)

@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 import torch
 
-from eagle3_mla.data.batches.packing import Span, build_pack, empty_pack
+from eagle3_mla.data.batches.packing import Span, build_pack
 from eagle3_mla.data.batches.schedule import PackLimits, into_packs, share_out
 from eagle3_mla.model.target.checkpoint import ModelWeights
-from eagle3_mla.model.ttt.teacher import Teacher
 from eagle3_mla.recipe.train import TrainSettings
 from eagle3_mla.train.step import chunked_loss as losses
 from eagle3_mla.train.step.pack_loss import PackLoss, loss_scales
+from eagle3_mla.train.step.step_loss import StepLoss, copied_to
 from tests.fixtures.random_heads import random_features, random_head
 from tests.references.dense_head import dense_logits
 
@@ -52,15 +52,14 @@ def assert_equals_dense(folder, head, plans, device="cpu", tolerance=2e-4, **cha
     expected, counts = dense_loss(head, lm_head, features, settings)
     expected_grads = torch.autograd.grad(expected, list(head.parameters()))
 
-    pack_loss = PackLoss(head, lm_head, settings, torch.device(device))
-    scales, total, labels = loss_scales(np.array(counts), 0.8).to(device), 0, 0
-    for spans in plans(whole_samples(features)):
-        pack = build_pack(features, spans, STEPS) or empty_pack(96, 32, STEPS)
-        loss, sums = pack_loss(pack.to(device), scales, ALPHA.to(device))
-        loss.backward()
-        total, labels = total + loss.item(), labels + sums[-1]
-    assert labels.tolist() == counts
-    assert total == pytest.approx(expected.item(), rel=tolerance)
+    step_loss = StepLoss(PackLoss(head, lm_head, settings, torch.device(device)))
+    packs = [pack for spans in plans(whole_samples(features)) if (pack := build_pack(features, spans, STEPS))]
+    stream = torch.cuda.Stream() if device == "cuda" else None
+    scales = loss_scales(np.array(counts), 0.8).to(device)
+    loss, sums = step_loss(copied_to(torch.device(device), packs, stream), scales, ALPHA.to(device))
+    loss.backward()
+    assert sums[-1].tolist() == counts
+    assert loss.item() == pytest.approx(expected.item(), rel=tolerance)
     for (name, weight), wanted in zip(head.named_parameters(), expected_grads, strict=True):
         assert (weight.grad.cpu() - wanted).norm() <= tolerance * wanted.norm(), name
 
@@ -140,13 +139,3 @@ def test_packing_leaks_nothing_between_conversations(tiny_target):
         results.append(pack_loss.unroll(pack) * pack.weights[..., None])
     assert torch.equal(results[0][:, 4:9], results[1][:, 4:9])
     assert not torch.equal(results[0][:, :4], results[1][:, :4])
-
-
-def test_the_gradient_of_nearly_equal_bfloat16_logits_is_precise():
-    generator = torch.Generator().manual_seed(0)
-    target = (3 * torch.randn(8, 500, generator=generator)).bfloat16()
-    draft = (target + 0.03 * torch.randn(8, 500, generator=generator)).bfloat16()
-    labels = Teacher(torch.eye(500), torch.arange(500), torch.bfloat16)(target, whole_vocabulary=False)
-    _, grad = losses._divergence("kl", draft[None], labels, torch.ones(1, 1))
-    exact = draft.double().softmax(-1) - target.double().softmax(-1)
-    assert (grad[0] - exact).norm() < 0.005 * exact.norm()

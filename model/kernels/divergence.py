@@ -1,0 +1,107 @@
+"""The losses on a chunk of logits, each with its gradient.
+
+With target p and draft q, acceptance is alpha = sum(min(p, q)), where p is not renormalised on the draft
+vocabulary. `lk_likelihood` is -log(alpha); `lk_hybrid` is mix * KL + (1 - mix) * (1 - alpha).
+"""
+
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from eagle3_mla.model.kernels.choice.chooser import choose
+from eagle3_mla.model.kernels.choice.operation import TRITON, Draw, Operation, Trial, in_triton
+
+
+def divergence(
+    loss: str,
+    logits: Tensor,
+    target: Tensor,
+    mass: Tensor | None,
+    mix: Tensor,
+    offsets: Tensor | None = None,
+    compile: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Each row's loss, hit and alpha, [3, steps, labels], and the gradient, which may overwrite `logits`.
+
+    `logits` [steps, labels, vocabulary] are the draft's and `target` [labels, vocabulary] the target's. A hit
+    is 1 where the draft's best token is the target's. The LK losses need `mass` [labels], the target's
+    probability inside the vocabulary, and the hybrid one `mix` [steps]. `offsets` [vocabulary] are those of
+    a sampled vocabulary, and are added to both sets of logits.
+    """
+    size, sampled = logits.shape[-1], offsets is not None
+    size = 1 << size.bit_length() if sampled else size  # every step's sample has another size
+    version = choose(DIVERGENCE, logits, loss=loss, vocabulary=size, sampled=sampled)
+    version = _compiled() if compile and version is _plain else version
+    return version(loss, logits, target, mass, mix, offsets)
+
+
+def log_sum_and_max(logits: Tensor) -> Tensor:
+    """[2, rows] in float32: the log-sum-exp and the maximum of each row of `logits`."""
+    return choose(LOG_SUM_AND_MAX, logits, vocabulary=logits.shape[-1])(logits)
+
+
+def _plain(
+    loss: str, logits: Tensor, target: Tensor, mass: Tensor | None, mix: Tensor, offsets: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """In float32, and in place wherever that saves a temporary."""
+    best, mix = target.max(-1, keepdim=True).indices, mix[:, None]
+    log_p = (target.float() if offsets is None else target + offsets).log_softmax(-1)
+    p, log_q = log_p.exp(), logits.float()
+    hit = (log_q.gather(-1, best.expand(len(log_q), -1, -1))[..., 0] >= log_q.amax(-1)).float()
+    torch.log_softmax(log_q if offsets is None else log_q.add_(offsets), -1, out=log_q)
+    kl = (p * log_p).sum(-1) - torch.bmm(log_q.transpose(0, 1), p[..., None])[..., 0].T
+    q = log_q.exp_()
+    if loss == "kl":
+        return torch.stack([kl, hit, torch.zeros_like(kl)]), q.sub_(p).to(logits.dtype)
+    assert mass is not None
+    true_p = p * mass[:, None]
+    alpha = q.minimum(true_p).sum(-1).clamp(min=1e-20)
+    below = q * (q < true_p)
+    grad_alpha = below.addcmul_(q, below.sum(-1, keepdim=True), value=-1)
+    if loss == "lk_likelihood":
+        return torch.stack([-alpha.log(), hit, alpha]), grad_alpha.div_(-alpha[..., None]).to(logits.dtype)
+    grad = q.sub_(p).mul_(mix[..., None]).addcmul_(grad_alpha, mix[..., None] - 1)
+    return torch.stack([mix * kl + (1 - mix) * (1 - alpha), hit, alpha]), grad.to(logits.dtype)
+
+
+@cache
+def _compiled() -> Callable[..., tuple[Tensor, Tensor]]:
+    return torch.compile(_plain, dynamic=True)
+
+
+def _plain_log_sum_and_max(logits: Tensor) -> Tensor:
+    logits = logits.float()
+    return torch.stack([logits.logsumexp(-1), logits.amax(-1)])
+
+
+def _trial(draw: Draw, loss: str, vocabulary: int, sampled: bool) -> Trial:
+    labels, size = max(draw.rows // 16, 1), vocabulary - 3 * sampled
+    target = 3 * draw(labels, size)
+    logits = target + draw(2, labels, size)  # near enough to hit in some rows
+    mass, mix = (draw(count, dtype=torch.float32).sigmoid() for count in (labels, 2))
+    offsets = draw(size, dtype=torch.float32).abs() if sampled else None
+
+    def run(version: Callable[..., tuple[Tensor, Tensor]]) -> list[Tensor]:
+        values, grad = version(loss, logits.clone(), target, None if loss == "kl" else mass, mix, offsets)
+        return [*values, grad]
+
+    return run
+
+
+def _trial_of_sums(draw: Draw, vocabulary: int) -> Trial:
+    logits = 3 * draw(max(draw.rows // 16, 1), vocabulary)
+    return lambda version: list(version(logits))
+
+
+DIVERGENCE = Operation(
+    "loss", _plain, {TRITON: in_triton("divergence", "divergence")}, _trial, {4: 1e-3, 2: 2e-2}
+)
+LOG_SUM_AND_MAX = Operation(
+    "teacher's log-sum-exp",
+    _plain_log_sum_and_max,
+    {TRITON: in_triton("divergence", "log_sum_and_max")},
+    _trial_of_sums,
+    {4: 1e-4, 2: 1e-4},
+)

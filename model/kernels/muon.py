@@ -1,0 +1,119 @@
+"""Muon's direction for a matrix: Nesterov momentum, orthogonalised by five Newton-Schulz rounds.
+
+A round takes X to P(X Xᵀ) X, for a quadratic P. The plain version does just that. The candidates compute the
+same polynomial on the small Gram matrix X Xᵀ. Its products are all symmetric, so half of each is enough.
+"""
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from eagle3_mla.model.kernels.choice.chooser import choose
+from eagle3_mla.model.kernels.choice.operation import TRITON, Draw, Operation, Trial, in_triton
+from eagle3_mla.model.kernels.linear import linear
+
+_MOMENTUM = 0.9
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Keller Jordan's quintic
+# Rounding gives the Gram matrix small negative eigenvalues, which grow twelvefold in each round. So after
+# two rounds it is computed afresh.
+_ROUNDS_BETWEEN_RESTARTS = (2, 3)
+_PANEL_ROWS = 896
+
+Direction = Callable[[Tensor, Tensor, torch.dtype], Tensor]
+
+
+def muon_direction(grad: Tensor, momentum: Tensor, dtype: torch.dtype) -> Tensor:
+    """Adds `grad` to the `momentum` in place. `dtype` is the compute type of the run."""
+    outputs, inputs = grad.shape
+    return choose(MUON, grad, outputs=outputs, inputs=inputs, compute=dtype)(grad, momentum, dtype)
+
+
+def _plain(grad: Tensor, momentum: Tensor, dtype: torch.dtype) -> Tensor:
+    matrix, norm = _nesterov(grad, momentum, _MOMENTUM, dtype)
+    tall = matrix.shape[0] > matrix.shape[1]
+    x = ((matrix.T if tall else matrix) / norm.clamp(min=1e-12)).to(dtype).contiguous()
+    a, b, c = _NEWTON_SCHULZ
+    for _ in range(sum(_ROUNDS_BETWEEN_RESTARTS)):
+        gram = linear(x, x)
+        x = linear(linear(gram, gram).mul_(c).add_(gram, alpha=b), x.T).add_(x, alpha=a)
+    return x.T if tall else x
+
+
+def _nesterov(grad: Tensor, momentum: Tensor, decay: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The look-ahead gradient, at least as precise as `dtype`, and its Frobenius norm."""
+    ahead = grad.lerp(momentum.lerp_(grad, 1 - decay), decay)
+    return ahead, ahead.norm()
+
+
+def _on_gram_matrix(
+    nesterov: Callable[..., tuple[Tensor, Tensor]],
+    symmetric: Callable[..., Tensor],
+    grad: Tensor,
+    momentum: Tensor,
+    dtype: torch.dtype,
+) -> Tensor:
+    """`symmetric(a, b, added, alpha, beta)` is alpha * a @ b.T + beta * added, known to be symmetric.
+
+    Its result must be symmetric to the last bit: the rounds amplify the antisymmetric part of an error.
+    """
+    matrix, norm = nesterov(grad, momentum, _MOMENTUM, dtype)
+    # All numbers here are bounded, and the Gram matrix needs the three more bits that float16 has.
+    x = torch.empty_like(matrix, dtype=torch.float16 if dtype.itemsize == 2 else dtype)
+    torch.div(matrix, norm.clamp(min=1e-12), out=x)
+    del matrix
+    tall, (a, b, c) = x.shape[0] > x.shape[1], _NEWTON_SCHULZ
+    for rounds in _ROUNDS_BETWEEN_RESTARTS:
+        gram = symmetric(x.T, x.T) if tall else symmetric(x, x)
+        rest = symmetric(gram, gram, gram, c, b)  # P(gram) is a + rest
+        total = rest.clone()  # the product of the rounds' P
+        total.diagonal().add_(a)
+        for _ in range(rounds - 1):
+            for _ in range(2):  # the next round's Gram matrix is P gram P
+                gram = symmetric(rest, gram, gram, 1.0, a)
+            rest = symmetric(gram, gram, gram, c, b)
+            total = symmetric(rest, total, total, 1.0, a)
+        x = x @ total if tall else total @ x
+    return x
+
+
+def _symmetric_by_panels(
+    a: Tensor, b: Tensor, added: Tensor | None = None, alpha: float = 1.0, beta: float = 0.0
+) -> Tensor:
+    """The library's products for the blocks on and below the diagonal; the upper triangle is a copy."""
+    out = a.new_empty(len(a), len(a))
+    for start, stop in itertools.pairwise([*range(0, len(a), _PANEL_ROWS), len(a)]):
+        panel = out[start:stop, :stop]
+        start_from = panel if added is None else added[start:stop, :stop]  # not read if beta is 0
+        torch.addmm(start_from, a[start:stop], b[:stop].T, beta=beta, alpha=alpha, out=panel)
+        out[:start, start:stop] = panel[:, :start].T
+        square = panel[:, start:]
+        torch.add(square.tril(), square.tril(-1).T, out=square)
+    return out
+
+
+def _in_triton() -> Direction:
+    return partial(_on_gram_matrix, in_triton("muon", "nesterov")(), in_triton("muon", "symmetric_product")())
+
+
+def _trial(draw: Draw, outputs: int, inputs: int, compute: torch.dtype) -> Trial:
+    # A gradient's singular values span orders of magnitude.
+    spread = torch.logspace(0, -1.5, outputs, device=draw.device)[:, None]
+    grad, first_momentum = (draw(outputs, inputs).mul_(spread) for _ in range(2))
+
+    def run(version: Direction) -> list[Tensor]:
+        momentum = first_momentum.clone()
+        return [version(grad, momentum, compute), momentum]
+
+    return run
+
+
+MUON: Operation[Direction] = Operation(
+    "Muon",
+    _plain,
+    {TRITON: _in_triton, "gram": lambda: partial(_on_gram_matrix, _nesterov, _symmetric_by_panels)},
+    _trial,
+    {4: 1e-3, 2: 8e-2},  # the plain version in bfloat16 is itself a few percent from the exact result
+)

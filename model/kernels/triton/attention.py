@@ -1,0 +1,253 @@
+"""Flash attention in which each row sees a range of the keys, and its own key of each later TTT step.
+
+One launch serves a whole pack, whatever its samples, and one more computes all gradients. No atomics are
+used, so the results repeat bit for bit. `attention_tiles.py` has the conventions.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from eagle3_mla.model.kernels.triton.attention_tiles import (
+    LOG2E,
+    add_own_keys,
+    as_tuple,
+    load,
+    load_halves,
+    own_key_gradients,
+    row_dot,
+    store,
+    store_halves,
+    tile_widths,
+)  # fmt: skip
+from eagle3_mla.model.kernels.triton.launch import Work, dot, launch, shared_memory
+
+# A program holds HELD rows (or keys) and streams the others past them, STREAMED at a time, with several
+# loads in flight. Largest first: (HELD, STREAMED, warps, loads in flight).
+_TILES = ((128, 64, 8, 3), (128, 64, 8, 2), (64, 64, 4, 2), (64, 32, 4, 2), (32, 32, 4, 2), (16, 16, 4, 2))
+_MOST_SUMS = 128 * 320  # float32 numbers that a program's registers can hold
+
+
+class Ranges(Protocol):
+    """Row r sees the keys first[r] <= j < stop[r]. Both are int32 and never fall from one row to the next."""
+
+    @property
+    def first(self) -> Tensor: ...
+    @property
+    def stop(self) -> Tensor: ...
+    @property
+    def pairs(self) -> int: ...
+
+
+def range_attention(
+    ranges: Ranges,
+    scale: float,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    own: Sequence[Tensor] = (),
+    most_held: int = 128,
+) -> Tensor:
+    """`own` is key, value, key, value and so on. Without gradients, keys and values may have fewer heads."""
+    tensors = [tensor.contiguous() for tensor in (queries, keys, values, *own)]
+    return _RangeAttention.apply(ranges, scale, most_held, *tensors)
+
+
+def _options(q: Tensor, v: Tensor, own: int, most_held: int) -> dict[str, int]:
+    widths = tile_widths(q, v.shape[2])
+    numbers = widths["A"] + widths["B"] + widths["D"]
+    # Float32 products use no tensor cores, and keep their operands in registers.
+    most_held = min(most_held, _MOST_SUMS // numbers, 32 if q.dtype == torch.float32 and q.is_cuda else 128)
+
+    def fits(held: int, streamed: int, _: int, stages: int) -> bool:
+        need = ((held + stages * streamed) * numbers + held * streamed) * q.element_size()
+        return held <= most_held and need <= shared_memory(q.device)
+
+    held, streamed, warps, stages = next((tile for tile in _TILES if fits(*tile)), _TILES[-1])
+    return widths | {"OWN": own, "HELD": held, "STREAMED": streamed, "num_warps": warps, "num_stages": stages}
+
+
+class _RangeAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ranges: Ranges, scale: float, most_held: int, *tensors: Tensor) -> Tensor:
+        q, k, v, *own = tensors
+        (rows, heads, width), options = q.shape, _options(q, v, len(own) // 2, most_held)
+        out, lse = q.new_empty(rows, heads, v.shape[2]), q.new_empty(heads, rows, dtype=torch.float32)
+        flops = 2.0 * ranges.pairs * heads * (width + v.shape[2])
+        launch(
+            _forward, (triton.cdiv(rows, options["HELD"]), heads),
+            q, k, v, as_tuple(own[::2], lse), as_tuple(own[1::2], lse), ranges.first, ranges.stop, out, lse,
+            rows, len(k), scale, work=Work("attention", flops), KEY_HEADS=k.shape[1], **options,
+        )  # fmt: skip
+        ctx.save_for_backward(out, lse, *tensors)
+        ctx.settings = ranges, scale, options, flops
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (out, lse, *tensors), (ranges, scale, options, flops) = ctx.saved_tensors, ctx.settings
+        (q, k, v, *own), (grad_q, grad_k, grad_v, *grad_own) = tensors, map(torch.empty_like, tensors)
+        assert k.shape[1] == q.shape[1]
+        (rows, heads, _), held = q.shape, options["HELD"]
+        grad, delta = grad.contiguous(), torch.empty_like(lse)
+        sizes = {name: options[name] for name in ("HEADS", "VALUE", "D")}
+        launch(_delta, (triton.cdiv(rows, 64), heads), grad, out, delta, rows, ROWS=64, **sizes)
+        # For each block of keys: the first row that sees one of them, and the row after the last.
+        starts = torch.arange(0, len(k), held, device=q.device, dtype=torch.int32)
+        first_row = torch.searchsorted(ranges.stop, starts, right=True, out_int32=True)
+        stop_row = torch.searchsorted(ranges.first, starts + held, out_int32=True)
+        launch(
+            _backward, (len(starts) + triton.cdiv(rows, held), heads),
+            q, k, v, as_tuple(own[::2], lse), as_tuple(own[1::2], lse), ranges.first, ranges.stop,
+            first_row, stop_row, grad, lse, delta,
+            grad_q, grad_k, grad_v, as_tuple(grad_own[::2], lse), as_tuple(grad_own[1::2], lse),
+            rows, len(k), scale, work=Work("attention", 2.5 * flops), **options,
+        )  # fmt: skip
+        return None, None, None, grad_q, grad_k, grad_v, *grad_own
+
+
+@triton.jit
+def _held_rows(
+    FIRST: tl.tensor, STOP: tl.tensor, rows: tl.tensor, HELD: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """The last programs take the first rows, which see the fewest keys, so that the launch ends evenly."""
+    row = (tl.num_programs(0) - 1 - tl.program_id(0)) * HELD + tl.arange(0, HELD)
+    nearest = tl.minimum(row, rows - 1)
+    return row, tl.load(FIRST + nearest), tl.load(STOP + nearest)
+
+
+@triton.jit
+def _scores(xa: tl.tensor, xb: tl.tensor, ya: tl.tensor, yb: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    zeros = tl.zeros([xa.shape[0], ya.shape[0]], tl.float32)
+    return dot(xb, tl.trans(yb), dot(xa, tl.trans(ya), zeros)) * (scale * LOG2E)
+
+
+@triton.jit(do_not_specialize=["rows", "tokens"])
+def _forward(
+    Q: tl.tensor, K: tl.tensor, V: tl.tensor, OWN_K: tl.tensor, OWN_V: tl.tensor, FIRST: tl.tensor,
+    STOP: tl.tensor, OUT: tl.tensor, LSE: tl.tensor, rows: tl.tensor, tokens: tl.tensor, scale: tl.tensor,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr, VALUE: tl.constexpr, A: tl.constexpr,
+    B: tl.constexpr, D: tl.constexpr, OWN: tl.constexpr, HELD: tl.constexpr, STREAMED: tl.constexpr,
+) -> None:  # fmt: skip
+    head = tl.program_id(1)
+    row, first, stop = _held_rows(FIRST, STOP, rows, HELD)
+    queries, valid = row.to(tl.int64) * HEADS + head, row < rows
+    qa, qb = load_halves(Q, queries, valid, WIDTH, A, B)
+    top, total = tl.full([HELD], -1e30, tl.float32), tl.zeros([HELD], tl.float32)
+    out = tl.zeros([HELD, D], tl.float32)
+    for start in range(tl.min(first), tl.max(stop), STREAMED):
+        key = start + tl.arange(0, STREAMED)
+        keys, present = key.to(tl.int64) * KEY_HEADS + head // (HEADS // KEY_HEADS), key < tokens
+        ka, kb = load_halves(K, keys, present, WIDTH, A, B)
+        sees = (key[None, :] >= first[:, None]) & (key[None, :] < stop[:, None])
+        scores = tl.where(sees, _scores(qa, qb, ka, kb, scale), -float("inf"))
+        higher = tl.maximum(top, tl.max(scores, 1))
+        weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
+        out = dot(weights.to(qa.dtype), load(V, keys, present, VALUE, 0, D), out * fade[:, None])
+        top, total = higher, total * fade + tl.sum(weights, 1)
+    out, top, total = add_own_keys(
+        out, top, total, qa, qb, OWN_K, OWN_V, queries, valid, scale, OWN, WIDTH, VALUE, A, B, D
+    )
+    store(OUT, out / total[:, None], queries, valid, VALUE, 0, D)
+    tl.store(LSE + head * rows + row, top + tl.log2(total), valid)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _delta(
+    GRAD: tl.tensor, OUT: tl.tensor, DELTA: tl.tensor, rows: tl.tensor, HEADS: tl.constexpr,
+    VALUE: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    row, head = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
+    vectors, valid = row.to(tl.int64) * HEADS + head, row < rows
+    delta = row_dot(load(GRAD, vectors, valid, VALUE, 0, D), load(OUT, vectors, valid, VALUE, 0, D))
+    tl.store(DELTA + head * rows + row, delta, valid)
+
+
+@triton.jit(do_not_specialize=["rows", "tokens"])
+def _backward(
+    Q: tl.tensor, K: tl.tensor, V: tl.tensor, OWN_K: tl.tensor, OWN_V: tl.tensor, FIRST: tl.tensor,
+    STOP: tl.tensor, FIRST_ROW: tl.tensor, STOP_ROW: tl.tensor, GRAD: tl.tensor, LSE: tl.tensor,
+    DELTA: tl.tensor, GRAD_Q: tl.tensor, GRAD_K: tl.tensor, GRAD_V: tl.tensor, GRAD_OWN_K: tl.tensor,
+    GRAD_OWN_V: tl.tensor, rows: tl.tensor, tokens: tl.tensor, scale: tl.tensor, HEADS: tl.constexpr,
+    WIDTH: tl.constexpr, VALUE: tl.constexpr, A: tl.constexpr, B: tl.constexpr, D: tl.constexpr,
+    OWN: tl.constexpr, HELD: tl.constexpr, STREAMED: tl.constexpr,
+) -> None:  # fmt: skip
+    """The first programs each hold a block of keys, and the others a block of rows."""
+    LSE, DELTA = LSE + tl.program_id(1) * rows, DELTA + tl.program_id(1) * rows
+    if tl.program_id(0) * HELD < tokens:
+        _key_gradients(
+            Q, K, V, FIRST, STOP, FIRST_ROW, STOP_ROW, GRAD, LSE, DELTA, GRAD_K, GRAD_V, rows, tokens, scale,
+            HEADS, WIDTH, VALUE, A, B, D, HELD, STREAMED,
+        )  # fmt: skip
+    else:
+        _query_gradients(
+            Q, K, V, OWN_K, OWN_V, FIRST, STOP, GRAD, LSE, DELTA, GRAD_Q, GRAD_OWN_K, GRAD_OWN_V,
+            rows, tokens, scale, HEADS, WIDTH, VALUE, A, B, D, OWN, HELD, STREAMED,
+        )  # fmt: skip
+
+
+@triton.jit
+def _key_gradients(
+    Q: tl.tensor, K: tl.tensor, V: tl.tensor, FIRST: tl.tensor, STOP: tl.tensor, FIRST_ROW: tl.tensor,
+    STOP_ROW: tl.tensor, GRAD: tl.tensor, LSE: tl.tensor, DELTA: tl.tensor, GRAD_K: tl.tensor,
+    GRAD_V: tl.tensor, rows: tl.tensor, tokens: tl.tensor, scale: tl.tensor, HEADS: tl.constexpr,
+    WIDTH: tl.constexpr, VALUE: tl.constexpr, A: tl.constexpr, B: tl.constexpr, D: tl.constexpr,
+    HELD: tl.constexpr, STREAMED: tl.constexpr,
+) -> None:  # fmt: skip
+    key, head = tl.program_id(0) * HELD + tl.arange(0, HELD), tl.program_id(1)
+    keys, present = key.to(tl.int64) * HEADS + head, key < tokens
+    ka, kb = load_halves(K, keys, present, WIDTH, A, B)
+    values = load(V, keys, present, VALUE, 0, D)
+    grad_a, grad_b = tl.zeros([HELD, A], tl.float32), tl.zeros([HELD, B], tl.float32)
+    grad_values = tl.zeros([HELD, D], tl.float32)
+    for start in range(tl.load(FIRST_ROW + tl.program_id(0)), tl.load(STOP_ROW + tl.program_id(0)), STREAMED):
+        row = start + tl.arange(0, STREAMED)
+        queries, valid = row.to(tl.int64) * HEADS + head, row < rows
+        qa, qb = load_halves(Q, queries, valid, WIDTH, A, B)
+        grad = load(GRAD, queries, valid, VALUE, 0, D)
+        first, stop = tl.load(FIRST + row, valid, 0), tl.load(STOP + row, valid, 0)
+        lse, delta = tl.load(LSE + row, valid, 0.0), tl.load(DELTA + row, valid, 0.0)
+        sees = (key[:, None] >= first[None, :]) & (key[:, None] < stop[None, :])
+        weights = tl.exp2(tl.where(sees, _scores(ka, kb, qa, qb, scale) - lse[None, :], -float("inf")))
+        grad_values = dot(weights.to(grad.dtype), grad, grad_values)
+        of_weights = dot(values, tl.trans(grad), tl.zeros([HELD, STREAMED], tl.float32))
+        of_scores = (weights * (of_weights - delta[None, :])).to(grad.dtype)
+        grad_a, grad_b = dot(of_scores, qa, grad_a), dot(of_scores, qb, grad_b)
+    store_halves(GRAD_K, grad_a * scale, grad_b * scale, keys, present, WIDTH, A, B)
+    store(GRAD_V, grad_values, keys, present, VALUE, 0, D)
+
+
+@triton.jit
+def _query_gradients(
+    Q: tl.tensor, K: tl.tensor, V: tl.tensor, OWN_K: tl.tensor, OWN_V: tl.tensor, FIRST: tl.tensor,
+    STOP: tl.tensor, GRAD: tl.tensor, LSE: tl.tensor, DELTA: tl.tensor, GRAD_Q: tl.tensor,
+    GRAD_OWN_K: tl.tensor, GRAD_OWN_V: tl.tensor, rows: tl.tensor, tokens: tl.tensor, scale: tl.tensor,
+    HEADS: tl.constexpr, WIDTH: tl.constexpr, VALUE: tl.constexpr, A: tl.constexpr, B: tl.constexpr,
+    D: tl.constexpr, OWN: tl.constexpr, HELD: tl.constexpr, STREAMED: tl.constexpr,
+) -> None:  # fmt: skip
+    head = tl.program_id(1)
+    row, first, stop = _held_rows(FIRST, STOP, rows, HELD)
+    queries, valid = row.to(tl.int64) * HEADS + head, row < rows
+    qa, qb = load_halves(Q, queries, valid, WIDTH, A, B)
+    grad = load(GRAD, queries, valid, VALUE, 0, D)
+    lse, delta = tl.load(LSE + row, valid, 0.0), tl.load(DELTA + row, valid, 0.0)
+    grad_a, grad_b = tl.zeros([HELD, A], tl.float32), tl.zeros([HELD, B], tl.float32)
+    for start in range(tl.min(first), tl.max(stop), STREAMED):
+        key = start + tl.arange(0, STREAMED)
+        keys, present = key.to(tl.int64) * HEADS + head, key < tokens
+        ka, kb = load_halves(K, keys, present, WIDTH, A, B)
+        sees = (key[None, :] >= first[:, None]) & (key[None, :] < stop[:, None])
+        weights = tl.exp2(tl.where(sees, _scores(qa, qb, ka, kb, scale) - lse[:, None], -float("inf")))
+        values = load(V, keys, present, VALUE, 0, D)
+        of_weights = dot(grad, tl.trans(values), tl.zeros([HELD, STREAMED], tl.float32))
+        of_scores = (weights * (of_weights - delta[:, None])).to(grad.dtype)
+        grad_a, grad_b = dot(of_scores, ka, grad_a), dot(of_scores, kb, grad_b)
+    grad_a, grad_b = own_key_gradients(
+        grad_a * scale, grad_b * scale, qa, qb, grad, lse, delta, OWN_K, OWN_V, GRAD_OWN_K, GRAD_OWN_V,
+        queries, valid, scale, OWN, WIDTH, VALUE, A, B, D,
+    )  # fmt: skip
+    store_halves(GRAD_Q, grad_a, grad_b, queries, valid, WIDTH, A, B)

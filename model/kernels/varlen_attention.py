@@ -1,0 +1,154 @@
+"""Other libraries' causal attention over sequences of any lengths, in one launch for all of them.
+
+Tensors are [tokens, heads, width], with the sequences one after another, and a log-sum-exp is float32
+[queries, heads]. As in `mergeable_attention.py`, a backward pass takes the merged output and log-sum-exp.
+"""
+
+import importlib.util
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from eagle3_mla.errors import install_hint
+from eagle3_mla.model.kernels.choice.operation import NotApplicable
+from eagle3_mla.model.kernels.mergeable_attention import Gradients, pad_width
+
+aten = torch.ops.aten
+_TOKEN_STEP = 1024
+
+
+class Varlen(ABC):
+    """For sequences of these `lengths`. Of each, the last `queries` tokens ask."""
+
+    needs_every_query: ClassVar[bool]  # its causal mask is right only if `queries` equals `lengths`
+
+    def __init__(self, lengths: Sequence[int], queries: Sequence[int], device: torch.device) -> None:
+        starts = [list(itertools.accumulate(counts, initial=0)) for counts in (queries, lengths)]
+        self._starts = [torch.tensor(row, dtype=torch.int32).to(device, non_blocking=True) for row in starts]
+        self._longest = max(queries), max(lengths)
+
+    @abstractmethod
+    def padded(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """As `forward` and `backward` take them. They pad the other tensors themselves."""
+
+    @abstractmethod
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+        """The output, which has the width of `v`, and the log-sum-exp."""
+
+    @abstractmethod
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float
+    ) -> Gradients: ...
+
+
+class FlashAttnVarlen(Varlen):
+    """The flash-attn package, from 2.7. Version 2 needs values as wide as the keys."""
+
+    needs_every_query = False
+
+    def __init__(self, lengths: Sequence[int], queries: Sequence[int], device: torch.device) -> None:
+        if importlib.util.find_spec("flash_attn") is None:
+            raise NotApplicable(f"flash-attn is not installed. {install_hint('flash')}")
+        from flash_attn import flash_attn_interface
+
+        super().__init__(lengths, queries, device)
+        self._interface = flash_attn_interface
+        self._options = {"dropout_p": 0.0, "causal": True, "softcap": 0.0, "alibi_slopes": None}
+        self._options |= {"window_size_left": -1, "window_size_right": -1}
+
+    def padded(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        _require_16_bits(keys)
+        width = max(keys.shape[-1], values.shape[-1])
+        return pad_width(keys, width), pad_width(values, width)
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+        out, lse, *_ = self._interface._flash_attn_varlen_forward(
+            pad_width(q, k.shape[-1]),
+            k,
+            v,
+            *self._starts,
+            *self._longest,
+            softmax_scale=scale,
+            **self._options,
+        )
+        return out, lse.T
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float
+    ) -> Gradients:
+        width = q.shape[-1]
+        grad, q, out = (pad_width(tensor, k.shape[-1]) for tensor in (grad, q, out))
+        grad_q, grad_k, grad_v = (tensor.new_empty(tensor.shape) for tensor in (q, k, v))
+        tensors = grad, q, k, v, out, lse.T.contiguous(), grad_q, grad_k, grad_v
+        self._interface._flash_attn_varlen_backward(
+            *tensors, *self._starts, *self._longest, softmax_scale=scale, deterministic=False, **self._options
+        )
+        return grad_q[..., :width], grad_k, grad_v
+
+
+class CudnnVarlen(Varlen):
+    """cuDNN's ragged batches, through PyTorch. Values keep their width.
+
+    cuDNN builds a plan for each shape that it meets. So short sequences of zeros are added, until the count
+    of sequences is a power of two and that of tokens a multiple of `_TOKEN_STEP`.
+    """
+
+    needs_every_query = True
+
+    def __init__(self, lengths: Sequence[int], queries: Sequence[int], device: torch.device) -> None:
+        assert list(lengths) == list(queries)
+        extra = (1 << len(lengths).bit_length()) - len(lengths)
+        lengths = [*lengths, *[1] * (extra - 1), 1 + -(sum(lengths) + extra) % _TOKEN_STEP]
+        super().__init__(lengths, lengths, device)
+        self._tokens, self._longest = (
+            sum(lengths),
+            (max(1 << (max(lengths) - 1).bit_length(), _TOKEN_STEP),) * 2,
+        )
+        self._lse_by_token = False
+
+    def padded(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        _require_16_bits(keys)
+        return self._lengthened(keys), self._lengthened(values)
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+        out, lse, *_ = aten._cudnn_attention_forward(
+            self._lengthened(q),
+            k,
+            v,
+            None,
+            *self._starts,
+            *self._longest,
+            True,
+            0.0,
+            True,
+            False,
+            scale=scale,
+        )
+        self._lse_by_token = lse.ndim == 3  # [tokens, heads, 1] or [heads, tokens], by PyTorch's version
+        return out[: len(q)], (lse[..., 0] if self._lse_by_token else lse.T)[: len(q)]
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float
+    ) -> Gradients:
+        count = len(q)
+        grad, q, out, lse = map(self._lengthened, (grad, q, out, lse[..., None]))
+        lse = lse if self._lse_by_token else lse[..., 0].T.contiguous()
+        unused_seed = q.new_zeros((), dtype=torch.long)  # read only under dropout
+        tensors = grad, q, k, v, out, lse, unused_seed, unused_seed, None
+        grad_q, grad_k, grad_v = aten._cudnn_attention_backward(
+            *tensors, *self._starts, *self._longest, 0.0, True, scale=scale
+        )
+        return grad_q[:count], grad_k, grad_v
+
+    def _lengthened(self, tensor: Tensor) -> Tensor:
+        return F.pad(tensor, (0, 0, 0, 0, 0, self._tokens - len(tensor))).contiguous()
+
+
+def _require_16_bits(keys: Tensor) -> None:
+    if keys.is_cuda and keys.element_size() != 2:
+        raise NotApplicable("it computes in 16 bits only")

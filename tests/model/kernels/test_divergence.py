@@ -1,0 +1,52 @@
+"""The fused losses. `tests/train/step/test_pack_loss.py` holds the plain ones to their definitions."""
+
+import pytest
+import torch
+
+from eagle3_mla.model.kernels.divergence import DIVERGENCE, LOG_SUM_AND_MAX
+from tests.model.kernels.comparing import DEVICE, DTYPES, assert_agrees, kernel_test
+
+pytestmark = kernel_test
+LOSSES = ["kl", "lk_likelihood", "lk_hybrid"]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("vocabulary", [37, 9001])
+@pytest.mark.parametrize(("loss", "sampled"), [*((loss, False) for loss in LOSSES), ("kl", True)])
+def test_each_loss_and_its_gradient(dtype, vocabulary, loss, sampled):
+    assert_agrees(
+        DIVERGENCE,
+        dtype,
+        100,
+        within=1e-4 if dtype == torch.float32 else None,
+        loss=loss,
+        vocabulary=vocabulary,
+        sampled=sampled,
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("vocabulary", [1, 9001])
+def test_the_teachers_sums(dtype, vocabulary):
+    assert_agrees(LOG_SUM_AND_MAX, dtype, 50, within=1e-6, vocabulary=vocabulary)
+
+
+@pytest.mark.parametrize("version", ["torch", "triton"])
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.filterwarnings("ignore:.*(invalid value|All-NaN)")
+def test_a_nan_among_the_logits_shows_in_the_loss_of_its_row_alone(version, loss):
+    with torch.device(DEVICE):
+        logits, target, mass, mix = torch.randn(1, 3, 50), torch.randn(3, 50), torch.rand(3), torch.rand(1)
+    logits[0, 0, 7] = target[1, 9] = torch.nan
+    values, _ = DIVERGENCE.version(version)(loss, logits, target, mass, mix, None)
+    assert values[0, 0].isfinite().tolist() == [False, False, True]
+
+
+@pytest.mark.parametrize("version", ["torch", "triton"])
+def test_the_gradient_of_nearly_equal_bfloat16_logits_is_precise(version):
+    generator = torch.Generator().manual_seed(0)
+    target = (3 * torch.randn(8, 500, generator=generator)).to(DEVICE, torch.bfloat16)
+    draft = (target + 0.03 * torch.randn(8, 500, generator=generator).to(DEVICE)).bfloat16()
+    exact = draft.double().softmax(-1) - target.double().softmax(-1)
+    _, grad = DIVERGENCE.version(version)("kl", draft[None], target, None, torch.ones(1, device=DEVICE), None)
+    assert (grad[0] - exact).norm() < 0.007 * exact.norm()
