@@ -62,7 +62,7 @@ def _working_weights(model: nn.Module, dtype: torch.dtype) -> Iterator[dict[Tens
     places = [
         (module, *item) for module in model.modules() for item in module.named_parameters(recurse=False)
     ]
-    trained = {}
+    trained: dict[Tensor, Tensor] = {}
     try:
         for module, name, weight in places:
             working = nn.Parameter(weight.detach(), weight.requires_grad)

@@ -1,6 +1,7 @@
 """Merging another library's attention over the step-0 keys with a row's own keys, in one launch each way."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
@@ -60,7 +61,7 @@ class Merge:
         return [total, *grad_own]
 
 
-def _options(q: Tensor, merged: Tensor, own: Sequence[Tensor]) -> dict[str, int]:
+def _options(q: Tensor, merged: Tensor, own: Sequence[Tensor]) -> dict[str, Any]:
     widths = {name: size for name, size in tile_widths(q, merged.shape[2]).items() if name != "HEADS"}
     return widths | {"OWN": len(own) // 2, "VECTORS": _VECTORS}
 

@@ -1,5 +1,7 @@
 """Every loss with its gradient in one launch, over logits in the compute type. Sums are in float32."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -33,7 +35,7 @@ def log_sum_and_max(logits: Tensor) -> Tensor:
     return out
 
 
-def _tile(size: int) -> dict[str, int]:
+def _tile(size: int) -> dict[str, Any]:
     return {"BLOCK": min(triton.next_power_of_2(size), _LARGEST_BLOCK), "num_warps": 8}
 
 
@@ -91,7 +93,7 @@ def _divergence(
         else:
             loss, of_kl, of_alpha = -tl.log(alpha), 0.0, -1 / alpha
     tl.store(VALUES + row, loss)
-    tl.store(VALUES + steps * labels + row, (q_at_best_p >= best_q).to(tl.float32))
+    tl.store(VALUES + steps * labels + row, tl.where(q_at_best_p >= best_q, 1.0, 0.0))
     tl.store(VALUES + 2 * steps * labels + row, alpha)
 
     # Last pass: the gradient replaces the draft's logits.

@@ -67,7 +67,8 @@ def shared_memory(device: torch.device) -> int:
     """The bytes that one block may take. The interpreter is given an H100's."""
     if device.type != "cuda":
         return 232_448
-    return int(torch.cuda.get_device_properties(device).shared_memory_per_block_optin)
+    properties: Any = torch.cuda.get_device_properties(device)  # its stub lacks this attribute
+    return int(properties.shared_memory_per_block_optin)
 
 
 def as_rows(tensor: Tensor) -> Tensor:
@@ -76,7 +77,7 @@ def as_rows(tensor: Tensor) -> Tensor:
     return rows if rows.stride(1) == 1 else rows.contiguous()
 
 
-def row_tile(width: int, numbers: int = 4096) -> dict[str, int]:
+def row_tile(width: int, numbers: int = 4096) -> dict[str, Any]:
     """For a kernel that holds whole rows: narrow ones go together, up to about `numbers` in a block."""
     block = triton.next_power_of_2(width)
     rows = max(numbers // block, 1)
