@@ -4,6 +4,8 @@
 
 Each side runs in a fresh process, and their steps alternate. Both train the output head and drop the
 labels whose best token is outside the draft vocabulary, which takes the target's whole logits.
+On a GPU each runs as it does in its own recipe: NeMo with bfloat16 weights and no autocast, and ours with
+float32 weights and gradients.
 """
 
 import argparse
@@ -31,6 +33,7 @@ from eagle3_mla.model.head_files.eagle3_config import head_to_json
 from eagle3_mla.train.step.pack_loss import loss_scales
 
 SIDES = ("nemo", "ours", "ours_default")  # the default loss needs only the draft vocabulary's logits
+GPU_CASE = Case("kimi", 1, 2048, 0.6, 4, "cuda", "bfloat16")
 
 
 def nemo_step(case: Case) -> tuple[Callable[[], float], torch.nn.Module]:
@@ -50,12 +53,14 @@ def nemo_step(case: Case) -> tuple[Callable[[], float], torch.nn.Module]:
     )
     assert set(missing) == {"d2t", "t2d"} and not unknown, (missing, unknown)
     draft.freeze_embeddings()
+    # Not autocast: on a GPU that would turn the angles of NeMo's RoPE into bfloat16, which torch.polar refuses.
+    draft.to(getattr(torch, case.dtype))
     inside = torch.zeros(len(target_rows), dtype=torch.bool).index_fill(0, head.vocabulary, True)
     trainer = Eagle3TrainerModule(
         draft, selected_token_ids=head.vocabulary, selected_token_mask=inside, ttt_steps=case.steps
     ).to(case.device)
 
-    # Its row t takes token t + 1 and the target's logits there, and is trained where we have a label.
+    # NeMo's row t takes token t + 1 and the target's logits there, and is trained where we have a label.
     tokens = torch.from_numpy(np.stack([item.sample.tokens for item in features])).roll(-1, 1).to(case.device)
     trained = torch.zeros_like(tokens).index_fill(
         1, torch.from_numpy(features[0].sample.label_positions - 1).to(case.device), 1
@@ -64,12 +69,11 @@ def nemo_step(case: Case) -> tuple[Callable[[], float], torch.nn.Module]:
         torch.stack([item.aux for item in features]).to(case.device),
         final.roll(-1, 1).to(case.device),
     )
-    dtype, weight_sum = getattr(torch, case.dtype), sum(0.8**step for step in range(case.steps))
+    weight_sum = sum(0.8**step for step in range(case.steps))
 
     def step() -> float:
         trainer.zero_grad()
-        with torch.autocast(case.device, dtype, enabled=dtype != torch.float32):
-            loss = trainer(tokens, torch.ones_like(tokens), trained, aux, F.linear(final, target_rows)).loss
+        loss = trainer(tokens, torch.ones_like(tokens), trained, aux, F.linear(final, target_rows)).loss
         (loss * weight_sum).backward()
         return loss.item() * weight_sum
 
@@ -117,9 +121,8 @@ def worker(side: str, case: Case, threads: int, compile: bool, pipe: Connection)
     if side == "nemo":
         step = nemo_step(case)[0]
     else:
-        step = our_step(case, compile=compile, **({"outside_vocabulary": "drop"} if side == "ours" else {}))[
-            0
-        ]
+        outside = "drop" if side == "ours" else "renormalize"
+        step = our_step(case, compile=compile, outside_vocabulary=outside)[0]
     memory = PeakMemory(case.device)
     while pipe.recv():
         pipe.send((seconds(step, case.device), memory()))
@@ -155,21 +158,6 @@ def run_case(case: Case, rate: float, args: argparse.Namespace) -> dict[str, Any
     return result
 
 
-def gpu_figures() -> list[tuple[str, str]]:
-    """Our side alone, at Kimi's size; `make bench-train` adds NeMo where it can be installed."""
-    case, figures = Case("kimi", 2, 4096, 0.6, 4, "cuda", "bfloat16"), []
-    rate = matmul_rate("cuda", "bfloat16")
-    for compile in (False, True):
-        step = our_step(case, compile=compile, pack_rows=8192)[0]
-        time = min(seconds(step, "cuda") for _ in range(4))
-        share = case.operations(case.length * case.supervised, case.config.draft_vocab_size) / time / rate
-        label = f"Training step, Kimi size{', compiled' if compile else ''}"
-        figures.append(
-            (label, f"{case.sequences * case.length / time:,.0f} tokens/s, {share:.0%} of the matmul rate")
-        )
-    return figures
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--threads", type=int, default=1)
@@ -180,8 +168,7 @@ def main() -> None:
     if not args.compile:
         os.environ["TORCHDYNAMO_DISABLE"] = "1"
     torch.set_num_threads(args.threads)
-    gpu = torch.cuda.is_available()
-    case = Case("kimi", 1, 2048, 0.6, 4, "cuda", "bfloat16") if gpu else Case("small", 2, 512, 0.6, 7)
+    case = GPU_CASE if torch.cuda.is_available() else Case("small", 2, 512, 0.6, 7)
 
     # After step 0 NeMo also trains the prompt's last rows, which no engine drafts from. Without a prompt,
     # or without later steps, the two train the same rows.
