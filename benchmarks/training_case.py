@@ -22,6 +22,7 @@ from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.layers.rope import RopeConfig
 from eagle3_mla.recipe.train import TrainSettings
 from eagle3_mla.train.step.pack_loss import PackLoss, loss_scales
+from eagle3_mla.train.step.step_loss import StepLoss, copied_to
 
 
 def _head(hidden: int, inner: int, attention: MLAShape, vocab: int, draft_vocab: int) -> HeadConfig:
@@ -122,13 +123,16 @@ def our_step(case: Case, **settings: object) -> tuple[Callable[[], None], PackLo
         return [build_pack(features, plan, case.steps) for plan in plans]
 
     # In training, a thread packs the next batch while the GPU works. On a CPU the packing is timed.
-    pinned = device.type == "cuda" and case.length <= train.pack_tokens
-    ahead = [pack.map(Tensor.pin_memory) for pack in packs()] if pinned else None
+    step_loss, ahead, copies = StepLoss(pack_loss), None, None
+    if device.type == "cuda":
+        ahead = [
+            pack.map(Tensor.pin_memory) if len(pack.aux) <= train.pack_tokens else pack for pack in packs()
+        ]
+        copies = torch.cuda.Stream(device)
 
     def step() -> None:
         pack_loss.zero_grad()
-        for pack in ahead or packs():
-            pack_loss(pack.to(device), scales, torch.zeros_like(scales))[0].backward()
+        step_loss(copied_to(device, ahead or packs(), copies), scales, torch.zeros_like(scales))[0].backward()
 
     return step, pack_loss
 
