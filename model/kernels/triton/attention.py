@@ -1,7 +1,8 @@
 """Flash attention in which each row sees a range of the keys, and its own key of each later TTT step.
 
-One launch serves a whole pack, whatever its samples, and one more computes all gradients. No atomics are
-used, so the results repeat bit for bit. `attention_tiles.py` has the conventions.
+One launch serves a whole pack, whatever its samples, and one more its backward pass. That follows an
+elementwise pass over the rows. No atomics are used, so the results repeat bit for bit.
+`attention_tiles.py` has the conventions.
 """
 
 from collections.abc import Sequence
@@ -29,6 +30,7 @@ from eagle3_mla.model.kernels.triton.launch import Work, dot, launch, shared_mem
 # A program holds HELD rows (or keys) and streams the others past them, STREAMED at a time, with several
 # loads in flight. Largest first: (HELD, STREAMED, warps, loads in flight).
 _TILES = ((128, 64, 8, 3), (128, 64, 8, 2), (64, 64, 4, 2), (64, 32, 4, 2), (32, 32, 4, 2), (16, 16, 4, 2))
+_ROW_BLOCK = 16
 _MOST_SUMS = 128 * 320  # float32 numbers that a program's registers can hold
 
 
@@ -57,7 +59,7 @@ def range_attention(
     return _RangeAttention.apply(ranges, scale, most_held, *tensors)
 
 
-def _options(q: Tensor, v: Tensor, own: int, most_held: int) -> dict[str, int]:
+def _options(q: Tensor, v: Tensor, most_held: int) -> dict[str, Any]:
     widths = tile_widths(q, v.shape[2])
     numbers = widths["A"] + widths["B"] + widths["D"]
     # Float32 products use no tensor cores, and keep their operands in registers.
@@ -68,20 +70,21 @@ def _options(q: Tensor, v: Tensor, own: int, most_held: int) -> dict[str, int]:
         return held <= most_held and need <= shared_memory(q.device)
 
     held, streamed, warps, stages = next((tile for tile in _TILES if fits(*tile)), _TILES[-1])
-    return widths | {"OWN": own, "HELD": held, "STREAMED": streamed, "num_warps": warps, "num_stages": stages}
+    return widths | {"HELD": held, "STREAMED": streamed, "num_warps": warps, "num_stages": stages}
 
 
 class _RangeAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, ranges: Ranges, scale: float, most_held: int, *tensors: Tensor) -> Tensor:
         q, k, v, *own = tensors
-        (rows, heads, width), options = q.shape, _options(q, v, len(own) // 2, most_held)
+        (rows, heads, width), options = q.shape, _options(q, v, most_held)
         out, lse = q.new_empty(rows, heads, v.shape[2]), q.new_empty(heads, rows, dtype=torch.float32)
         flops = 2.0 * ranges.pairs * heads * (width + v.shape[2])
         launch(
             _forward, (triton.cdiv(rows, options["HELD"]), heads),
             q, k, v, as_tuple(own[::2], lse), as_tuple(own[1::2], lse), ranges.first, ranges.stop, out, lse,
-            rows, len(k), scale, work=Work("attention", flops), KEY_HEADS=k.shape[1], **options,
+            rows, len(k), scale, work=Work("attention", flops), KEY_HEADS=k.shape[1], OWN=len(own) // 2,
+            **options,
         )  # fmt: skip
         ctx.save_for_backward(out, lse, *tensors)
         ctx.settings = ranges, scale, options, flops
@@ -94,17 +97,20 @@ class _RangeAttention(torch.autograd.Function):
         assert k.shape[1] == q.shape[1]
         (rows, heads, _), held = q.shape, options["HELD"]
         grad, delta = grad.contiguous(), torch.empty_like(lse)
-        sizes = {name: options[name] for name in ("HEADS", "VALUE", "D")}
-        launch(_delta, (triton.cdiv(rows, 64), heads), grad, out, delta, rows, ROWS=64, **sizes)
+        widths = tile_widths(q, v.shape[2])
+        launch(
+            _row_terms, (triton.cdiv(rows, _ROW_BLOCK), heads),
+            q, as_tuple(own[::2], lse), as_tuple(own[1::2], lse), grad, out, lse, delta,
+            grad_q, as_tuple(grad_own[::2], lse), as_tuple(grad_own[1::2], lse), rows, scale,
+            OWN=len(own) // 2, ROWS=_ROW_BLOCK, **widths,
+        )  # fmt: skip
         # For each block of keys: the first row that sees one of them, and the row after the last.
         starts = torch.arange(0, len(k), held, device=q.device, dtype=torch.int32)
         first_row = torch.searchsorted(ranges.stop, starts, right=True, out_int32=True)
         stop_row = torch.searchsorted(ranges.first, starts + held, out_int32=True)
         launch(
             _backward, (len(starts) + triton.cdiv(rows, held), heads),
-            q, k, v, as_tuple(own[::2], lse), as_tuple(own[1::2], lse), ranges.first, ranges.stop,
-            first_row, stop_row, grad, lse, delta,
-            grad_q, grad_k, grad_v, as_tuple(grad_own[::2], lse), as_tuple(grad_own[1::2], lse),
+            q, k, v, ranges.first, ranges.stop, first_row, stop_row, grad, lse, delta, grad_q, grad_k, grad_v,
             rows, len(k), scale, work=Work("attention", 2.5 * flops), **options,
         )  # fmt: skip
         return None, None, None, grad_q, grad_k, grad_v, *grad_own
@@ -157,24 +163,33 @@ def _forward(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _delta(
-    GRAD: tl.tensor, OUT: tl.tensor, DELTA: tl.tensor, rows: tl.tensor, HEADS: tl.constexpr,
-    VALUE: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr,
+def _row_terms(
+    Q: tl.tensor, OWN_K: tl.tensor, OWN_V: tl.tensor, GRAD: tl.tensor, OUT: tl.tensor, LSE: tl.tensor,
+    DELTA: tl.tensor, GRAD_Q: tl.tensor, GRAD_OWN_K: tl.tensor, GRAD_OWN_V: tl.tensor, rows: tl.tensor,
+    scale: tl.tensor, HEADS: tl.constexpr, WIDTH: tl.constexpr, VALUE: tl.constexpr, A: tl.constexpr,
+    B: tl.constexpr, D: tl.constexpr, OWN: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """All that concerns one row alone: its `delta`, and the gradients through its own keys."""
     row, head = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
-    vectors, valid = row.to(tl.int64) * HEADS + head, row < rows
-    delta = row_dot(load(GRAD, vectors, valid, VALUE, 0, D), load(OUT, vectors, valid, VALUE, 0, D))
+    queries, valid = row.to(tl.int64) * HEADS + head, row < rows
+    grad, lse = load(GRAD, queries, valid, VALUE, 0, D), tl.load(LSE + head * rows + row, valid, 0.0)
+    delta = row_dot(grad, load(OUT, queries, valid, VALUE, 0, D))
     tl.store(DELTA + head * rows + row, delta, valid)
+    qa, qb = load_halves(Q, queries, valid, WIDTH, A, B)
+    grad_a, grad_b = own_key_gradients(
+        tl.zeros([ROWS, A], tl.float32), tl.zeros([ROWS, B], tl.float32), qa, qb, grad, lse, delta,
+        OWN_K, OWN_V, GRAD_OWN_K, GRAD_OWN_V, queries, valid, scale, OWN, WIDTH, VALUE, A, B, D,
+    )  # fmt: skip
+    store_halves(GRAD_Q, grad_a, grad_b, queries, valid, WIDTH, A, B)
 
 
 @triton.jit(do_not_specialize=["rows", "tokens"])
 def _backward(
-    Q: tl.tensor, K: tl.tensor, V: tl.tensor, OWN_K: tl.tensor, OWN_V: tl.tensor, FIRST: tl.tensor,
-    STOP: tl.tensor, FIRST_ROW: tl.tensor, STOP_ROW: tl.tensor, GRAD: tl.tensor, LSE: tl.tensor,
-    DELTA: tl.tensor, GRAD_Q: tl.tensor, GRAD_K: tl.tensor, GRAD_V: tl.tensor, GRAD_OWN_K: tl.tensor,
-    GRAD_OWN_V: tl.tensor, rows: tl.tensor, tokens: tl.tensor, scale: tl.tensor, HEADS: tl.constexpr,
-    WIDTH: tl.constexpr, VALUE: tl.constexpr, A: tl.constexpr, B: tl.constexpr, D: tl.constexpr,
-    OWN: tl.constexpr, HELD: tl.constexpr, STREAMED: tl.constexpr,
+    Q: tl.tensor, K: tl.tensor, V: tl.tensor, FIRST: tl.tensor, STOP: tl.tensor, FIRST_ROW: tl.tensor,
+    STOP_ROW: tl.tensor, GRAD: tl.tensor, LSE: tl.tensor, DELTA: tl.tensor, GRAD_Q: tl.tensor,
+    GRAD_K: tl.tensor, GRAD_V: tl.tensor, rows: tl.tensor, tokens: tl.tensor, scale: tl.tensor,
+    HEADS: tl.constexpr, WIDTH: tl.constexpr, VALUE: tl.constexpr, A: tl.constexpr, B: tl.constexpr,
+    D: tl.constexpr, HELD: tl.constexpr, STREAMED: tl.constexpr,
 ) -> None:  # fmt: skip
     """The first programs each hold a block of keys, and the others a block of rows."""
     LSE, DELTA = LSE + tl.program_id(1) * rows, DELTA + tl.program_id(1) * rows
@@ -185,8 +200,8 @@ def _backward(
         )  # fmt: skip
     else:
         _query_gradients(
-            Q, K, V, OWN_K, OWN_V, FIRST, STOP, GRAD, LSE, DELTA, GRAD_Q, GRAD_OWN_K, GRAD_OWN_V,
-            rows, tokens, scale, HEADS, WIDTH, VALUE, A, B, D, OWN, HELD, STREAMED,
+            Q, K, V, FIRST, STOP, GRAD, LSE, DELTA, GRAD_Q,
+            rows, tokens, scale, HEADS, WIDTH, VALUE, A, B, D, HELD, STREAMED,
         )  # fmt: skip
 
 
@@ -223,11 +238,10 @@ def _key_gradients(
 
 @triton.jit
 def _query_gradients(
-    Q: tl.tensor, K: tl.tensor, V: tl.tensor, OWN_K: tl.tensor, OWN_V: tl.tensor, FIRST: tl.tensor,
-    STOP: tl.tensor, GRAD: tl.tensor, LSE: tl.tensor, DELTA: tl.tensor, GRAD_Q: tl.tensor,
-    GRAD_OWN_K: tl.tensor, GRAD_OWN_V: tl.tensor, rows: tl.tensor, tokens: tl.tensor, scale: tl.tensor,
+    Q: tl.tensor, K: tl.tensor, V: tl.tensor, FIRST: tl.tensor, STOP: tl.tensor, GRAD: tl.tensor,
+    LSE: tl.tensor, DELTA: tl.tensor, GRAD_Q: tl.tensor, rows: tl.tensor, tokens: tl.tensor, scale: tl.tensor,
     HEADS: tl.constexpr, WIDTH: tl.constexpr, VALUE: tl.constexpr, A: tl.constexpr, B: tl.constexpr,
-    D: tl.constexpr, OWN: tl.constexpr, HELD: tl.constexpr, STREAMED: tl.constexpr,
+    D: tl.constexpr, HELD: tl.constexpr, STREAMED: tl.constexpr,
 ) -> None:  # fmt: skip
     head = tl.program_id(1)
     row, first, stop = _held_rows(FIRST, STOP, rows, HELD)
@@ -246,8 +260,5 @@ def _query_gradients(
         of_weights = dot(grad, tl.trans(values), tl.zeros([HELD, STREAMED], tl.float32))
         of_scores = (weights * (of_weights - delta[:, None])).to(grad.dtype)
         grad_a, grad_b = dot(of_scores, ka, grad_a), dot(of_scores, kb, grad_b)
-    grad_a, grad_b = own_key_gradients(
-        grad_a * scale, grad_b * scale, qa, qb, grad, lse, delta, OWN_K, OWN_V, GRAD_OWN_K, GRAD_OWN_V,
-        queries, valid, scale, OWN, WIDTH, VALUE, A, B, D,
-    )  # fmt: skip
-    store_halves(GRAD_Q, grad_a, grad_b, queries, valid, WIDTH, A, B)
+    own_a, own_b = load_halves(GRAD_Q, queries, valid, WIDTH, A, B)  # from `_row_terms`
+    store_halves(GRAD_Q, grad_a * scale + own_a, grad_b * scale + own_b, queries, valid, WIDTH, A, B)

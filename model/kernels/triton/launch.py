@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+_OPTIONS = {"enable_fp_fusion": True}  # fused multiply-adds, which Triton 3.10 no longer has by default
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def launch(
     kernel: Any, grid: tuple[int, ...], *arguments: Any, work: Work | None = None, **options: Any
 ) -> None:
     if all(grid):
-        _handler(KernelCall(kernel, grid, arguments, options, work or Work()))
+        _handler(KernelCall(kernel, grid, arguments, options | _OPTIONS, work or Work()))
 
 
 @contextmanager
