@@ -7,7 +7,8 @@ from typing import Any, Literal, get_args
 
 from eagle3_mla.acceptance import Acceptance
 from eagle3_mla.cli.pipeline.report import report
-from eagle3_mla.cli.pipeline.stages import run_to_features, run_to_head, run_to_tokens
+from eagle3_mla.cli.pipeline.run import ResolvedRun, run_to_tokens
+from eagle3_mla.cli.pipeline.stages import run_to_features, run_to_head
 from eagle3_mla.data.chat.loading import checked_template
 from eagle3_mla.data.conversations.conversation import BadRow
 from eagle3_mla.errors import UserError
@@ -33,9 +34,14 @@ def run_stage(recipe: Recipe, stage: Stage, overwrite: bool = False) -> None:
     """Run `stage` and every missing stage before it. Nothing is pushed."""
     if stage not in get_args(Stage):
         raise UserError(f"There is no stage {stage}. The stages are {', '.join(get_args(Stage))}.")
-    {"prepare": run_to_tokens, "capture": run_to_features}.get(stage, run_to_head)(recipe, overwrite)
-    if stage == "report":
-        report(recipe)
+    if stage == "prepare":
+        run_to_tokens(ResolvedRun(recipe), overwrite)
+    elif stage == "capture":
+        run_to_features(recipe, overwrite)
+    else:
+        run = run_to_head(recipe, overwrite)
+        if stage == "report":
+            report(run)
 
 
 @dataclass(frozen=True)
@@ -57,14 +63,14 @@ class Speculator:
         template_options: Mapping[str, Any] | None = None,
         trust_remote_code: bool = False,
     ) -> None:
-        checkpoint = ModelWeights(str(target))
-        read_head_config(head, checkpoint)  # a head that does not fit is refused before the long load
+        weights = ModelWeights(str(target))
+        read_head_config(head, weights)  # a head that does not fit is refused before the long load
         tokenizer = load_tokenizer(str(target), trust_remote_code)
         self._template = checked_template(tokenizer, template_options, "template_options: ")
         self._stops = stop_tokens(str(target), tokenizer)
-        require_room(checkpoint, Execution(dtype))
-        self._target = load_target(checkpoint, dtype)
-        self._head = load_head_beside(head, checkpoint, self._target)
+        require_room(weights, Execution(dtype))
+        self._target = load_target(weights, dtype)
+        self._head = load_head_beside(head, weights, self._target)
 
     def generate(
         self,
@@ -93,6 +99,5 @@ class Speculator:
         (reply,) = generate_all(
             decoder, [Request(ids, max_new_tokens)], RecordedRounds.best(decoder, False, False)
         )
-        known = len(self._template.tokenizer)  # the output head may be padded beyond the tokenizer
-        text = self._template.decode([t for t in reply.tokens if t < known and t not in self._stops])
+        text = self._template.decode([token for token in reply.tokens if token not in self._stops])
         return Answer(text, reply.tokens, Acceptance.of(reply.gains, depth).length)

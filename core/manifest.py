@@ -58,13 +58,3 @@ class StoredFormat:
 def fingerprint(value: Any) -> str:
     """A short digest of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
-    """One phrase for each setting that differs between two flat mappings."""
-    wanted = json.loads(json.dumps(wanted))  # as they would have been stored: tuples become lists
-    return [
-        f"{key} was {json.dumps(stored.get(key))} and is now {json.dumps(wanted.get(key))}"
-        for key in sorted({*stored, *wanted})
-        if stored.get(key) != wanted.get(key)
-    ]

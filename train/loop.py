@@ -10,13 +10,14 @@ from typing import Any
 
 from eagle3_mla.console import progress, say, warn
 from eagle3_mla.data.prepare.draft_vocabulary import count_tokens
+from eagle3_mla.data.run_inputs import RunInputs
 from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.launch import Launch
 from eagle3_mla.model.devices import describe_device, dtype_name
-from eagle3_mla.model.target.checkpoint import open_target
-from eagle3_mla.recipe import Recipe
+from eagle3_mla.model.heads.config import HeadConfig
+from eagle3_mla.recipe.run_record import record_run
 from eagle3_mla.train.checkpoints.best_head import export_best
 from eagle3_mla.train.checkpoints.resuming import run_checkpoints
 from eagle3_mla.train.checkpoints.store import RunState
@@ -34,11 +35,11 @@ from eagle3_mla.train.tracking.metrics_file import evaluation_line, step_line
 from eagle3_mla.train.tracking.trackers import Tracking
 
 
-def train(recipe: Recipe, tokens: TokenStore, features: FeatureStore) -> None:
-    """Called on every rank, after `settle_checkpoints`. Goes on from the latest checkpoint."""
-    launch = Launch.from_environment()
+def train(inputs: RunInputs, config: HeadConfig, tokens: TokenStore, features: FeatureStore) -> None:
+    """Train from the latest checkpoint, which must be sound and this run's. Every rank calls this."""
+    recipe, launch = inputs.recipe, Launch.from_environment()
     with join_ranks(launch) as ranks, explain_out_of_memory(training_advice(recipe)):
-        run = Run(recipe, tokens, features, launch, ranks)
+        run = Run(inputs, config, tokens, features, launch, ranks)
         run.announce()
         with run.signals.deferred(), run.tracking:
             run.train()
@@ -46,18 +47,24 @@ def train(recipe: Recipe, tokens: TokenStore, features: FeatureStore) -> None:
 
 
 class Run:
-    """Every rank takes the same path through this, since each decision rests on figures that all share."""
+    """The training loop. All ranks take the same branches, since they decide on figures that they share."""
 
     def __init__(
-        self, recipe: Recipe, tokens: TokenStore, features: FeatureStore, launch: Launch, ranks: Ranks
+        self,
+        inputs: RunInputs,
+        config: HeadConfig,
+        tokens: TokenStore,
+        features: FeatureStore,
+        launch: Launch,
+        ranks: Ranks,
     ) -> None:
-        self.recipe, self.settings, self.ranks = recipe, recipe.train, ranks
-        self.target = open_target(recipe)
+        recipe = self.recipe = inputs.recipe
+        self.settings, self.target, self.ranks = recipe.train, inputs.target, ranks
         self.checkpoints = run_checkpoints(recipe, tokens, self.target)
         latest = ranks.on_first(self.checkpoints.latest)
-        # A resumed run starts from its checkpoint as a fine-tuning does: weights, shape and vocabulary.
-        draft = recipe.draft.model_copy(update={"init_from": str(latest)} if latest else {})
-        head = initial_head(recipe.model_copy(update={"draft": draft}), self.target, tokens)
+        head = initial_head(inputs, config, tokens, resume_from=latest)
+        if not latest:
+            record_run(recipe)
         sampler = None
         if size := self.settings.sampled_vocabulary:
             counts = count_tokens(tokens["train"], head.config.vocab_size)
@@ -94,7 +101,7 @@ class Run:
     def train(self) -> None:
         total, per_step = self.done.total_steps, self.feed.tokens_per_step
         batches: Any = self.feed.batches(range(self.done.step, total), self.make_room)
-        self._evaluate_and_save()  # what the run before left undone when it was told to stop
+        self._evaluate_and_save()  # a run that a signal stopped may have left its evaluation undone
         with (
             progress("Training", round(total * per_step), "tokens", round(self.done.step * per_step)) as bar,
             closing(batches),
@@ -102,14 +109,14 @@ class Run:
             asked = self.clock.seconds
             for batch in batches:
                 before, waited = self.done, self.clock.seconds - asked
-                outcome = self.trainer.step(batch, before.step, total, before.alpha, waited, self.signals)
-                self.done = self._after(outcome)
-                bar.advance(batch.tokens, f"step {self.done.step}/{total}, loss {outcome.loss:.3f}")
+                result = self.trainer.step(batch, before.step, total, before.alpha, waited, self.signals)
+                self.done = self._state_after(result)
+                bar.advance(batch.tokens, f"step {self.done.step}/{total}, loss {result.loss:.3f}")
                 seconds = self.done.train_seconds - before.train_seconds
-                self.tracking.log(step_line(self.done, outcome, batch, seconds))
-                self._mind_skipped_step(outcome)
-                if outcome.signal:
-                    self._stop(outcome.signal)
+                self.tracking.log(step_line(self.done, result, batch, seconds))
+                self._report_skipped_step(result)
+                if result.signal:
+                    self._stop(result.signal)
                 self._evaluate_and_save()
                 asked = self.clock.seconds
         if self.done.skipped_steps:
@@ -117,7 +124,10 @@ class Run:
 
     @contextmanager
     def make_room(self) -> Iterator[None]:
-        """A window's capture can take hours. So the run is saved first, and a signal need not wait."""
+        """Free the device for a window's capture.
+
+        That can take hours, so the run is saved first, and meanwhile a stop signal acts at once.
+        """
         with self.clock.paused():
             self._save()
             if number := max(self.ranks.gather(self.signals.received)):
@@ -132,29 +142,29 @@ class Run:
 
     @contextmanager
     def _capturing(self, clock: Stopwatch) -> Iterator[None]:
-        """A window that is captured before the head is on the device."""
+        """`make_room` for the fitted start, when nothing is on the device yet and nothing needs saving."""
         with clock.paused(), explain_out_of_memory(capture_advice(self.recipe)):
             yield
 
-    def _after(self, outcome: StepResult) -> RunState:
-        done, step, failed = self.done, self.done.step + 1, outcome.skipped == "non-finite"
+    def _state_after(self, result: StepResult) -> RunState:
+        done, step, failed = self.done, self.done.step + 1, result.skipped == "non-finite"
         every = self.settings.eval_every or self.settings.save_every
         return replace(
             done,
             step=step,
-            alpha=done.alpha if outcome.skipped else outcome.by_ttt_step["alpha"],
+            alpha=done.alpha if result.skipped else result.by_ttt_step["alpha"],
             train_seconds=self.clock.seconds,
             skipped_steps=done.skipped_steps + failed,
-            skipped_in_a_row=done.skipped_in_a_row + failed if outcome.skipped else 0,
+            skipped_in_a_row=done.skipped_in_a_row + failed if result.skipped else 0,
             evaluation_due=step % every == 0 or step == done.total_steps,
             held_out=None,
         )
 
-    def _mind_skipped_step(self, outcome: StepResult) -> None:
+    def _report_skipped_step(self, result: StepResult) -> None:
         done = self.done
-        if outcome.skipped == "nothing supervised":
+        if result.skipped == "nothing supervised":
             warn(f"Step {done.step} has no supervised token and leaves the weights alone.")
-        elif outcome.skipped:
+        elif result.skipped:
             warn(f"Step {done.step} has a non-finite loss or gradient: {done.skipped_steps} skipped so far.")
             if done.skipped_in_a_row >= min(self.settings.max_skipped_steps, done.total_steps):
                 raise self._diverged(
@@ -168,7 +178,7 @@ class Run:
         with self.clock.paused():
             if self.done.evaluation_due:
                 self._evaluate()
-            unrecorded = self._saved.step == self.done.step
+            unrecorded = self._saved.step == self.done.step  # saved already, but without this evaluation
             if due or unrecorded or self.ranks.on_first(lambda: self.checkpoints.would_be_best(self.done)):
                 self._save()
 

@@ -12,7 +12,6 @@ from eagle3_mla.cli.commands.application import Overrides, Overwrite, RecipeName
 from eagle3_mla.console import say
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import write_json
-from eagle3_mla.output_lock import output_lock
 from eagle3_mla.recipe.loading import load_recipe
 
 app = new_app()
@@ -32,23 +31,21 @@ def prepare(
 ) -> None:
     """Turn the conversations into tokens and loss masks, and say what became of every row."""
     recipe = load_recipe(recipe_name, overrides or ())
-    from eagle3_mla.cli.pipeline.answers import write_answers
-    from eagle3_mla.data.chat.loading import load_template
-    from eagle3_mla.data.prepare import stage
+    from eagle3_mla.cli.pipeline.run import ResolvedRun, run_to_tokens
     from eagle3_mla.data.prepare.preview import LEGEND, marked_text
+    from eagle3_mla.data.prepare.stage import row_counts_of
 
-    with output_lock(recipe.output_dir.expanduser()):
-        write_answers(recipe, overwrite)
-        store = stage.prepare(recipe)
+    run = ResolvedRun(recipe)
+    store = run_to_tokens(run, overwrite)
     if json_file:
-        write_json(json_file, asdict(stage.row_counts_of(store)))
+        write_json(json_file, asdict(row_counts_of(store)))
     if show_samples:
-        template = load_template(recipe)
+        template = run.encoder.template
         say(f"\n{LEGEND}")
         samples = ((split, sample) for split, samples in store.splits.items() for sample in samples)
         for number, (split, sample) in enumerate(itertools.islice(samples, show_samples), 1):
             say(f"\nSample {number} ({split}): {sample.mask.sum():,} of {len(sample.mask):,} supervised")
-            Console().print(marked_text(sample, template), soft_wrap=True)  # its line breaks are its own
+            Console().print(marked_text(sample, template), soft_wrap=True)  # no line breaks are added
 
 
 @app.command()
@@ -68,7 +65,6 @@ def regenerate(
             "The recipe does not ask for regeneration. Set data.regenerate.backend=local to run the target "
             "here, or data.regenerate.url to use a server."
         )
-    from eagle3_mla.cli.pipeline.answers import write_answers
+    from eagle3_mla.cli.pipeline.run import ResolvedRun, run_to_answers
 
-    with output_lock(recipe.output_dir.expanduser()):
-        write_answers(recipe, overwrite, retry_dropped)
+    run_to_answers(ResolvedRun(recipe), overwrite, retry_dropped)

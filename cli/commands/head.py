@@ -13,6 +13,7 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import write_json
 from eagle3_mla.recipe.hub import HUB_NAME, HubSettings
 from eagle3_mla.recipe.run_record import Origin, find_origin
+from eagle3_mla.recipe.schema import RunFolder
 
 app = new_app()
 
@@ -60,13 +61,13 @@ def export(
     head, origin = _locate(head, target)
     if tokens and not vocab_size:
         raise UserError("--tokens is for pruning, and needs --vocab-size.")
-    tokens = tokens or (origin.run and origin.run / "tokens")
+    tokens = tokens or (RunFolder(origin.run).tokens_dir if origin.run else None)
     if vocab_size and not tokens:
         raise UserError(
             "Pruning needs token counts. Run `eagle3-mla prepare`, and give its tokens/ as --tokens."
         )
     layers = _integers(aux_layers) if aux_layers is not None else None
-    out = (out or (origin.run or Path()) / "exports" / Path(head).absolute().name).expanduser()
+    out = (out or RunFolder(origin.run or Path()).exports_dir / Path(head).absolute().name).expanduser()
 
     from eagle3_mla.model.devices import DTYPES
     from eagle3_mla.model.head_files.corrections import Correction
@@ -119,11 +120,9 @@ def check(
     engines = [name for name in ENGINES if engine in (None, name.lower())]
     diagnosis = check_files(head, origin.target)
     if measure is not False:
-        has_own = not prompts and origin.features and any(origin.features.glob("*.safetensors"))
-        store, insist = (
-            features or (origin.features if has_own else None),
-            bool(measure or features or prompts),
-        )
+        run_has_features = not prompts and origin.features and any(origin.features.glob("*.safetensors"))
+        store = features or (origin.features if run_has_features else None)
+        insist = bool(measure or features or prompts)
         check_acceptance(diagnosis, Probe(store, prompts, limit, trust_remote_code, insist))
     print_diagnosis(diagnosis, engines)
     if json_file:
@@ -168,14 +167,13 @@ def push(
 
 
 def _locate(head: str, target: str | None) -> tuple[str, Origin]:
-    """A run's output_dir stands for its head."""
+    """The head that an argument names, and where it comes from. A run's output_dir means its head/."""
     folder, origin = Path(head).expanduser(), find_origin(head)
-    if (folder / "checkpoints").is_dir() and not any(
-        (folder / name).exists() for name in ("config.json", "params.json")
-    ):
-        if not (folder / "head").is_dir():
-            raise UserError(f"The run in {head} has no head/ yet. Name a folder in {folder / 'checkpoints'}.")
-        head = str(folder / "head")
+    run, is_head = RunFolder(folder), any((folder / name).exists() for name in ("config.json", "params.json"))
+    if run.checkpoints_dir.is_dir() and not is_head:
+        if not run.head_dir.is_dir():
+            raise UserError(f"The run in {head} has no head/ yet. Name a folder in {run.checkpoints_dir}.")
+        head = str(run.head_dir)
     if target:
         return head, replace(origin, target=target) if origin else Origin(target)
     if origin is None:

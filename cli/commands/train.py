@@ -43,8 +43,7 @@ def run(recipe: RecipeName, overrides: Overrides = None, overwrite: Overwrite = 
         from eagle3_mla.cli.pipeline.serving_and_push import after_training
         from eagle3_mla.cli.pipeline.stages import run_to_head
 
-        run_to_head(settings, overwrite)
-        report(settings)
+        report(run_to_head(settings, overwrite))
         after_training(settings)
 
 

@@ -8,7 +8,7 @@ from eagle3_mla.model.devices import DTYPES
 from eagle3_mla.model.head_files.folder import file_names
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.heads.kinds import kind_of
-from eagle3_mla.model.target.config import read_target_config
+from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.recipe.run_record import Origin, find_origin
 from eagle3_mla.serving_eval.check.diagnosis import check_files
@@ -19,11 +19,10 @@ from eagle3_mla.serving_eval.publish import hub
 from eagle3_mla.serving_eval.publish.push import Upload, push
 
 
-def before_training(recipe: Recipe, head_config: HeadConfig) -> None:
+def before_training(recipe: Recipe, head_config: HeadConfig, target: TargetConfig) -> None:
     """Warn of a head that an engine would refuse or misread, and stop if the push could not succeed."""
     if not is_main_process():
         return
-    target = read_target_config(recipe.target.model)
     findings = RULES[head_config.kind].expected(head_config, target, DTYPES[recipe.train.export_dtype])
     serious = [finding for finding in findings if finding.effect() >= Effect.MISREADS]
     limits = [finding for finding in serious if finding.of_target]

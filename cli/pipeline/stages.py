@@ -1,88 +1,128 @@
-"""The order of the stages, and the checks that come before any long work. Every rank runs this."""
+"""The order of the stages. Every rank runs this.
+
+What each stage left in an earlier launch is compared with the recipe before any stage writes, so that a
+refused run changes nothing.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from eagle3_mla.cli.pipeline.answers import write_answers
+from eagle3_mla.cli.pipeline.run import ResolvedRun
 from eagle3_mla.cli.pipeline.serving_and_push import before_training
 from eagle3_mla.console import say
-from eagle3_mla.data.capture.stage import capture, check_capture
-from eagle3_mla.data.prepare.stage import prepare
+from eagle3_mla.data.capture.stage import capture, features_conflict, require_capturable
+from eagle3_mla.data.prepare.stage import prepare_tokens
 from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.launch import Launch
-from eagle3_mla.model.heads.config import HeadConfig
-from eagle3_mla.model.kernels.choice.chooser import use_kernels
 from eagle3_mla.model.machine import rank_device
 from eagle3_mla.output_lock import output_lock
 from eagle3_mla.recipe import Recipe
+from eagle3_mla.staleness import Digests, refuse_conflicts
 from eagle3_mla.train.checkpoints.best_head import describe_best, export_best, is_exported
-from eagle3_mla.train.checkpoints.resuming import run_checkpoints, settle_checkpoints
+from eagle3_mla.train.checkpoints.resuming import EarlierCheckpoints, run_checkpoints
 from eagle3_mla.train.checkpoints.store import Checkpoints
 from eagle3_mla.train.device_memory import capture_advice, explain_out_of_memory
-from eagle3_mla.train.first_weights.head import head_config
 from eagle3_mla.train.loop import train
 from eagle3_mla.train.parallel.first_rank import on_first_rank
 from eagle3_mla.train.parallel.launcher_settings import check_launch
 
-
-def run_to_tokens(recipe: Recipe, overwrite: bool = False) -> TokenStore:
-    with _prepared(recipe, overwrite) as tokens:
-        return tokens
+# The conflicts of the stages after `prepare`, given the digests of the tokens if those are known.
+Conflicts = Callable[[Digests | None], list[str | None]]
+_PENDING_ANSWERS = (
+    "The tokens are taken to differ because this recipe has answers still to write. If those will come out "
+    "as before, run `eagle3-mla regenerate` first."
+)
 
 
 def run_to_features(recipe: Recipe, overwrite: bool = False) -> FeatureStore:
-    config = head_config(recipe, check_capture(recipe))
-    with _prepared(recipe, overwrite) as tokens:
-        return _capture(recipe, tokens, config, overwrite)
+    """Checkpoints are neither a reason to refuse nor touched."""
+    run = _resolve(recipe)
+
+    def conflicts(tokens: Digests | None) -> list[str | None]:
+        return [features_conflict(recipe, run.target, tokens, run.head.aux_layers)]
+
+    with _first_rank_prepares(run, lambda: _write_tokens(run, conflicts, overwrite)) as tokens:
+        return _capture(run, tokens, overwrite)
 
 
-def run_to_head(recipe: Recipe, overwrite: bool = False) -> None:
+def run_to_head(recipe: Recipe, overwrite: bool = False) -> ResolvedRun:
     check_launch(Launch.from_environment())
-    target = check_capture(recipe)
-    config = head_config(recipe, target)
-
-    def settle(tokens: TokenStore) -> None:
-        checkpoints = run_checkpoints(recipe, tokens, target)
-        settle_checkpoints(recipe, checkpoints, overwrite)
-        if checkpoints.finished() and is_exported(recipe, checkpoints):
-            say(
-                f"Nothing to do: this run has finished. {recipe.head_dir} holds {describe_best(checkpoints)}."
-            )
-        elif checkpoints.finished():
-            say("Training has finished, so only the head is written.")
-            export_best(recipe, checkpoints, target)
-
-    with _prepared(recipe, overwrite, lambda: before_training(recipe, config), settle) as tokens:
+    run = _resolve(recipe)
+    with _first_rank_prepares(run, lambda: _prepare_training(run, overwrite)) as tokens:
         if not Checkpoints(recipe.checkpoints_dir).finished():
-            train(recipe, tokens, _capture(recipe, tokens, config, overwrite))
+            train(run, run.head, tokens, _capture(run, tokens, overwrite))
+    return run
+
+
+def _resolve(recipe: Recipe) -> ResolvedRun:
+    """Every rank refuses an unfit target or head at once."""
+    run = ResolvedRun(recipe)
+    run.target.require_weights()
+    require_capturable(recipe, run.target)
+    _ = run.head
+    return run
 
 
 @contextmanager
-def _prepared(
-    recipe: Recipe,
-    overwrite: bool,
-    first: Callable[[], None] = lambda: None,
-    then: Callable[[TokenStore], None] = lambda _: None,
-) -> Iterator[TokenStore]:
-    """The first rank locks `output_dir` for the block, and makes the tokens between `first` and `then`.
+def _first_rank_prepares(run: ResolvedRun, prepare: Callable[[], object]) -> Iterator[TokenStore]:
+    """The first rank locks `output_dir` for the block, and calls `prepare` to write the tokens.
 
     The others wait, and stop with the same message if it fails.
     """
-    launch, folder = Launch.from_environment(), recipe.output_dir.expanduser()
     rank_device()  # from here on, "cuda" is this rank's own GPU
-    with use_kernels(recipe.kernels, recipe.kernels_dir), ExitStack() as held:
+    with run.kernels(), ExitStack() as held:
 
-        def first_stages() -> None:
-            held.enter_context(output_lock(folder))
-            first()
-            write_answers(recipe, overwrite)
-            then(prepare(recipe))
+        def lock_and_prepare() -> None:
+            held.enter_context(output_lock(run.recipe.run_dir))
+            prepare()
 
-        on_first_rank(launch, folder, first_stages)
-        yield TokenStore(recipe.tokens_dir)
+        on_first_rank(Launch.from_environment(), run.recipe.run_dir, lock_and_prepare)
+        yield TokenStore(run.recipe.tokens_dir)
 
 
-def _capture(recipe: Recipe, tokens: TokenStore, config: HeadConfig, overwrite: bool) -> FeatureStore:
-    with explain_out_of_memory(capture_advice(recipe)):
-        return capture(recipe, tokens, config.aux_layers, overwrite)
+def _prepare_training(run: ResolvedRun, overwrite: bool) -> None:
+    """Afterwards the checkpoints are sound and this run's, and a finished run has its head."""
+    recipe = run.recipe
+    before_training(recipe, run.head, run.target.config)
+    earlier = EarlierCheckpoints(recipe, run.target)
+
+    def conflicts(tokens: Digests | None) -> list[str | None]:
+        conflict = earlier.conflict(tokens)
+        if conflict and overwrite:
+            earlier.require_deletable()
+        if earlier.finished and not conflict:  # no features will be read
+            return []
+        return [conflict, features_conflict(recipe, run.target, tokens, run.head.aux_layers)]
+
+    tokens = _write_tokens(run, conflicts, overwrite)
+    earlier.settle(tokens.digests)
+    if not earlier.store.finished():
+        return
+    checkpoints = run_checkpoints(recipe, tokens, run.target)
+    if is_exported(recipe, checkpoints):
+        say(f"Nothing to do: this run has finished. {recipe.head_dir} holds {describe_best(checkpoints)}.")
+    else:
+        say("Training has finished, so only the head is written.")
+        export_best(recipe, checkpoints, run.target)
+
+
+def _write_tokens(run: ResolvedRun, later_conflicts: Conflicts, overwrite: bool) -> TokenStore:
+    """Write the answers and the tokens, unless a stage has a conflict.
+
+    The tokens are known only once they are made. So all else is compared first, and new tokens wait in a
+    scratch folder until the later stages have been compared with them too.
+    """
+    refuse_conflicts([run.answers.conflict(), *later_conflicts(None)], overwrite)
+    # Answers cannot wait like that. Where this folder has had tokens before, new answers are taken to change
+    # them. In a new folder they may well lead to the tokens of a shared store, and they replace nothing.
+    tokens_will_change = run.recipe.tokens_dir.exists() and run.answers.are_pending()
+    if tokens_will_change and any(found := later_conflicts({})):
+        refuse_conflicts([*found, _PENDING_ANSWERS], overwrite)
+    run.write_answers(overwrite)
+    return prepare_tokens(run, lambda tokens: refuse_conflicts(later_conflicts(tokens), overwrite))
+
+
+def _capture(run: ResolvedRun, tokens: TokenStore, overwrite: bool) -> FeatureStore:
+    with explain_out_of_memory(capture_advice(run.recipe)):
+        return capture(run.recipe, tokens, run.head.aux_layers, overwrite, run.target)

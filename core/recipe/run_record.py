@@ -16,7 +16,7 @@ from eagle3_mla.console import is_main_process
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import StoredFormat, read_json
 from eagle3_mla.recipe.hub import HUB_NAME
-from eagle3_mla.recipe.schema import Recipe
+from eagle3_mla.recipe.schema import Recipe, RunFolder
 
 ORIGIN = StoredFormat("eagle3-mla origin", 1)
 WITHHELD = "(withheld)"
@@ -36,7 +36,7 @@ class Origin:
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Origin":
-        run, features = recipe.output_dir.expanduser().resolve(), recipe.features_dir.resolve()
+        run, features = recipe.run_dir.resolve(), recipe.features_dir.resolve()
         return cls(absolute(recipe.target.model), public_settings(recipe), run, features)
 
     def write(self, folder: Path) -> None:
@@ -53,13 +53,19 @@ class Origin:
 
 def record_run(recipe: Recipe) -> None:
     if is_main_process():
-        Origin.of(recipe).write(recipe.output_dir.expanduser())
+        Origin.of(recipe).write(recipe.run_dir)
 
 
 def find_origin(head: str) -> Origin | None:
     """The record of an exported head, or of the run that holds this head or checkpoint."""
     path = Path(head).expanduser().resolve()
-    run = path.parent.parent if is_checkpoint(path) else path.parent if path.name == "head" else path
+    run = (
+        path.parent.parent
+        if is_checkpoint(path)
+        else path.parent
+        if path == RunFolder(path.parent).head_dir
+        else path
+    )
     for folder in (path, run):
         if _has_record(folder):
             record = ORIGIN.read(folder)
@@ -71,7 +77,7 @@ def find_origin(head: str) -> Origin | None:
 
 
 def _has_record(folder: Path) -> bool:
-    """A checkpoint, or somebody else's head, may have a manifest of another kind."""
+    """A checkpoint, or somebody else's head, may have a manifest of another format."""
     try:
         return read_json(ORIGIN.path(folder)).get("format") == ORIGIN.name
     except UserError:
@@ -79,7 +85,9 @@ def _has_record(folder: Path) -> bool:
 
 
 def is_checkpoint(folder: Path) -> bool:
-    return folder.parent.name == "checkpoints" and folder.name.startswith("step-")
+    return folder.parent == RunFolder(folder.parent.parent).checkpoints_dir and folder.name.startswith(
+        "step-"
+    )
 
 
 def absolute(model: str) -> str:
@@ -96,7 +104,7 @@ def hub_name(source: str) -> str | None:
 
 
 def public_settings(section: BaseModel) -> dict[str, Any]:
-    """Every setting in effect. Free text is withheld unless it is of a kind known to be harmless."""
+    """Every setting in effect. Free text is withheld, except in the keys that are known to be harmless."""
     settings = {}
     for name, field in type(section).model_fields.items():
         value = getattr(section, name)

@@ -1,5 +1,6 @@
 """A whole recipe, and where its stages write."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
@@ -14,7 +15,88 @@ from eagle3_mla.recipe.target import TargetSettings
 from eagle3_mla.recipe.train import TrainSettings
 
 
-class Recipe(Section):
+class RunPaths:
+    """Every path under a run's `output_dir`."""
+
+    @property
+    def run_dir(self) -> Path:
+        raise NotImplementedError
+
+    @property
+    def answers_file(self) -> Path:
+        return self.run_dir / "answers" / "answers.jsonl"
+
+    @property
+    def recording_dir(self) -> Path:
+        """The states that were recorded with the answers, until capture moves them into the store."""
+        return self.run_dir / "answers" / "states"
+
+    @property
+    def tokens_dir(self) -> Path:
+        return self.run_dir / "tokens"
+
+    @property
+    def dropped_rows_file(self) -> Path:
+        return self.run_dir / "dropped_rows.jsonl"
+
+    @property
+    def features_dir(self) -> Path:
+        return self.run_dir / "features"
+
+    @property
+    def kernels_dir(self) -> Path:
+        return self.run_dir / "kernels"
+
+    @property
+    def checkpoints_dir(self) -> Path:
+        return self.run_dir / "checkpoints"
+
+    @property
+    def metrics_file(self) -> Path:
+        return self.run_dir / "metrics.jsonl"
+
+    @property
+    def curves_file(self) -> Path:
+        return self.run_dir / "curves.png"
+
+    @property
+    def tensorboard_dir(self) -> Path:
+        return self.run_dir / "tensorboard"
+
+    @property
+    def head_dir(self) -> Path:
+        return self.run_dir / "head"
+
+    @property
+    def report_json(self) -> Path:
+        return self.run_dir / "report.json"
+
+    @property
+    def report_page(self) -> Path:
+        return self.run_dir / "report.html"
+
+    @property
+    def exports_dir(self) -> Path:
+        return self.run_dir / "exports"
+
+    @property
+    def card_dir(self) -> Path:
+        """Where a dry run of `push` leaves the model card."""
+        return self.run_dir / "card"
+
+
+@dataclass(frozen=True)
+class RunFolder(RunPaths):
+    """A run that is known by its folder alone."""
+
+    path: Path
+
+    @property
+    def run_dir(self) -> Path:
+        return self.path
+
+
+class Recipe(Section, RunPaths):
     output_dir: Path
     """Where every stage writes."""
     seed: Natural = 0
@@ -40,25 +122,9 @@ class Recipe(Section):
         return self
 
     @property
-    def recording_dir(self) -> Path:
-        return self.output_dir.expanduser() / "answers" / "states"
-
-    @property
-    def tokens_dir(self) -> Path:
-        return self.output_dir.expanduser() / "tokens"
+    def run_dir(self) -> Path:
+        return self.output_dir.expanduser()
 
     @property
     def features_dir(self) -> Path:
-        return (self.capture.dir or self.output_dir / "features").expanduser()
-
-    @property
-    def checkpoints_dir(self) -> Path:
-        return self.output_dir.expanduser() / "checkpoints"
-
-    @property
-    def kernels_dir(self) -> Path:
-        return self.output_dir.expanduser() / "kernels"
-
-    @property
-    def head_dir(self) -> Path:
-        return self.output_dir.expanduser() / "head"
+        return self.capture.dir.expanduser() if self.capture.dir else super().features_dir

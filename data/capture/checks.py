@@ -16,11 +16,15 @@ from eagle3_mla.manifest import StoredFormat
 
 CHECK = StoredFormat("eagle3-mla capture check", 1)
 CHECK_FOLDER = "check"
+_EASE = "If the text is just that hard to predict, ease the limit."
 _MOST_FAILED = 0.05  # share of the samples that may have non-finite states
 
 
 class Inspector:
-    """Measures the first features that it sees, and keeps the worst figure of any process in the store."""
+    """Checks all features for NaNs, and measures the target's perplexity on the first that it sees.
+
+    The store keeps the worst perplexity that any process has measured.
+    """
 
     def __init__(self, job: Job) -> None:
         self.job, self.folder = job, job.recipe.features_dir / CHECK_FOLDER
@@ -28,7 +32,7 @@ class Inspector:
         self.measured = False
 
     def inspect(self, features: list[Features], split: Split, indices: Sequence[int]) -> list[int]:
-        """Returns the samples with a non-finite state. They keep their place, but are never trained on."""
+        """Returns the samples with a non-finite state, and empties their masks in `features`."""
         failed = [place for place, item in enumerate(features) if not _is_finite(item)]
         self.seen, self.failed = self.seen + len(features), self.failed + len(failed)
         if failed and self.failed > max(1, _MOST_FAILED * self.seen):
@@ -50,22 +54,30 @@ class Inspector:
             return None
         return Plausibility(**CHECK.read(self.folder)["figures"])
 
-    def refuses(self, result: Plausibility | None) -> bool:
-        return self.job.recipe.capture.implausible == "stop" and bool(result and self._broken_limit(result))
+    def recorded_refusal(self) -> str | None:
+        """Why the store must not be trained on, if its recorded figures break a limit that stops a run."""
+        problem = self._problem(self.recorded())
+        if problem and self.job.recipe.capture.implausible == "stop":
+            return f"{problem} Pass --overwrite to capture again. {_EASE}"
+        return None
 
     def judge(self, result: Plausibility | None, remedy: str) -> None:
-        if result is None:
-            return
-        if not (limit := self._broken_limit(result)):
+        """Print the figures. If they break a limit, stop or warn, as `capture.implausible` says."""
+        problem = self._problem(result)
+        if problem and self.job.recipe.capture.implausible == "stop":
+            raise UserError(f"{problem} {remedy} {_EASE}")
+        if problem:
+            warn(f"{problem} A head trained on it is useless. To capture again, delete {self.folder.parent}.")
+        elif result:
             say(f"Capture check: {result}.")
-            return
-        problem = (
+
+    def _problem(self, result: Plausibility | None) -> str | None:
+        if result is None or not (limit := self._broken_limit(result)):
+            return None
+        return (
             f"THE CAPTURE LOOKS WRONG: {result}, which is beyond {limit}. Check the weights, the config, the "
             "chat template and, with a server, its layer ids."
         )
-        if self.refuses(result):
-            raise UserError(f"{problem} {remedy} If the text is just that hard to predict, ease the limit.")
-        warn(f"{problem} A head trained on it is useless. To capture again, delete {self.folder.parent}.")
 
     def _broken_limit(self, result: Plausibility) -> str | None:
         settings = self.job.recipe.capture

@@ -21,7 +21,7 @@ from eagle3_mla.data.stores.tokens import Samples
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import fingerprint
 from eagle3_mla.model.machine import rank_device
-from eagle3_mla.model.target.checkpoint import open_target
+from eagle3_mla.model.target.checkpoint import ModelWeights, open_target
 from eagle3_mla.recipe import Recipe
 
 # Takes the head and the optimizer off the device for the length of a block. All ranks enter it together.
@@ -44,13 +44,13 @@ class Supply:
         """Let go of what is held in memory. What is on the disk stays, for a resumed run."""
 
     def finish(self) -> None:
-        """Training is over."""
+        """Training is over: delete what was kept only for a resumed run."""
 
 
 class _Capturing(Supply):
-    def __init__(self, recipe: Recipe, samples: Samples, store: FeatureStore) -> None:
+    def __init__(self, job: Job, samples: Samples, store: FeatureStore) -> None:
         super().__init__(store)
-        self.samples, self.job = samples, Job(recipe, open_target(recipe), store.settings, rank_device())
+        self.samples, self.job = samples, job
         self.inspector = Inspector(self.job)
         self._backend: Backend | None = None
 
@@ -77,7 +77,7 @@ class Online(_Capturing):
         return {index: self._as_stored(item) for index, item in zip(samples, captured, strict=True)}
 
     def _as_stored(self, item: Features) -> Features:
-        """So that the mode does not change what is learnt."""
+        """Round the aux states as a store would, so that online and stored training learn the same."""
         settings = self.job.settings
         if not settings.fp8_aux:
             return item
@@ -87,9 +87,9 @@ class Online(_Capturing):
 class Rolling(_Capturing):
     """One window at a time, as a small store of its own inside the run's."""
 
-    def __init__(self, recipe: Recipe, samples: Samples, store: FeatureStore) -> None:
-        super().__init__(recipe, samples, store)
-        self.folder = window_folder(recipe)
+    def __init__(self, job: Job, samples: Samples, store: FeatureStore) -> None:
+        super().__init__(job, samples, store)
+        self.folder = window_folder(job.recipe)
         self._window: tuple[FeatureStore, np.ndarray] | None = None
 
     def ready(self, samples: np.ndarray, make_room: MakeRoom) -> None:
@@ -112,7 +112,7 @@ class Rolling(_Capturing):
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _open(self, parts: Parts) -> FeatureStore:
-        """The first rank to come deletes the window before. One of these very samples is resumed."""
+        """The store of the window with these samples. The first rank to arrive deletes any other window."""
         chosen = hashlib.sha256(parts["train"].indices.tobytes()).hexdigest()
         settings = replace(self.job.settings, tokens={"train": fingerprint([self.samples.digest, chosen])})
         with lock(self.store.folder, self.folder.name):
@@ -124,13 +124,16 @@ class Rolling(_Capturing):
             return FeatureStore.create(self.folder, settings, shards)
 
 
-def open_supply(recipe: Recipe, samples: Samples, store: FeatureStore) -> Supply:
+def open_supply(
+    recipe: Recipe, samples: Samples, store: FeatureStore, target: ModelWeights | None = None
+) -> Supply:
     if recipe.capture.mode == "stored":
         return Supply(store)
-    return (Rolling if recipe.capture.mode == "rolling" else Online)(recipe, samples, store)
+    job = Job(recipe, target or open_target(recipe), store.settings, rank_device())
+    return (Rolling if recipe.capture.mode == "rolling" else Online)(job, samples, store)
 
 
 def window_folder(recipe: Recipe) -> Path:
-    """Runs that share a store have a window each."""
-    owner = fingerprint(str(recipe.output_dir.expanduser().resolve())) if recipe.capture.dir else "current"
+    """Runs that share a `capture.dir` each get a folder, named after a digest of their `output_dir`."""
+    owner = fingerprint(str(recipe.run_dir.resolve())) if recipe.capture.dir else "current"
     return recipe.features_dir / f"window-{owner}"

@@ -53,8 +53,13 @@ class ChatTemplate:
         return self.encode(self._anchor + text)[1:] if self._anchor else self.encode(text)
 
     def decode(self, ids: Sequence[int]) -> str:
+        """Ids past the tokenizer are dropped. A model whose output head is padded can draw them."""
         options = {} if self._takes_no_options else {"clean_up_tokenization_spaces": False}
-        return str(self.tokenizer.decode(list(ids), **options))
+        return str(self.tokenizer.decode([token for token in ids if token < self._size], **options))
+
+    @cached_property
+    def _size(self) -> int:
+        return len(self.tokenizer)
 
     @cached_property
     def markers(self) -> frozenset[str]:
@@ -67,6 +72,7 @@ class ChatTemplate:
 
     @cached_property
     def _anchor(self) -> str:
+        """A special token to put before a continuation, or nothing if the tokenizer has none."""
         token = self.tokenizer.eos_token or ""
         return token if len(self.encode(token)) == 1 else ""
 

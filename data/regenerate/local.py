@@ -12,6 +12,7 @@ from eagle3_mla.data.chat.replies import CALL, ReplyWriter, opens_thinking
 from eagle3_mla.data.conversations.conversation import THINK_OPEN, BadRow, Generated, Message, ToolCall
 from eagle3_mla.data.conversations.messages import split_inline_reasoning
 from eagle3_mla.data.regenerate.conversation_replay import PROMPT_ATTEMPTS, Replay, parsed_arguments
+from eagle3_mla.data.run_inputs import RunInputs
 from eagle3_mla.data.stores.feature_identity import FeatureSettings
 from eagle3_mla.data.stores.recorded_states import Recorder, recorded_layers
 from eagle3_mla.errors import UserError
@@ -20,25 +21,26 @@ from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Reque
 from eagle3_mla.model.decoding.recording import RecordingDecoder
 from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.model.decoding.scheduler import Reply, generate
-from eagle3_mla.model.devices import DTYPES
-from eagle3_mla.model.target.checkpoint import open_target
+from eagle3_mla.model.devices import DTYPES, default_device, inference_dtype
+from eagle3_mla.model.machine import Machine
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.loading import load_target
-from eagle3_mla.model.target.tokenizer import stop_tokens
 from eagle3_mla.recipe.schema import Recipe
 
 _PROMPT_TOP_K = 40
 _PROMPT_BATCHES = 4  # prompts are written this many batches ahead of their answers
 
 
-def require_room(recipe: Recipe, aux_layers: Sequence[int] = ()) -> int:
+def require_room(run: RunInputs, aux_layers: Sequence[int] = ()) -> int:
     """The batch size that fits beside the target. Only its config is read."""
-    config, dtype = open_target(recipe, config_only=True).config, recipe.target.dtype
-    obstacle = decoding_obstacle(config, dtype)
+    recipe, config, device = run.recipe, run.target.config, default_device()
+    dtype, machine = inference_dtype(recipe.target.dtype, device), Machine.here(device)
+    obstacle = decoding_obstacle(config, dtype, [machine])
     if not obstacle:
         length = _lengths(recipe, config)[1]
         states = len(recorded_layers(aux_layers, config.layers)) * config.hidden_size if aux_layers else 0
-        if rows := cache_rows_that_fit(config, dtype, length, states * DTYPES[recipe.capture.dtype].itemsize):
+        recorded_bytes = states * DTYPES[recipe.capture.dtype].itemsize
+        if rows := cache_rows_that_fit(config, dtype, machine, length, recorded_bytes):
             return min(rows, recipe.data.regenerate.batch_size)
         obstacle = f"its weights leave no room for {length:,} tokens (data.max_length plus max_new_tokens)"
     raise UserError(
@@ -54,14 +56,13 @@ def _lengths(recipe: Recipe, config: TargetConfig) -> tuple[int, int]:
 
 
 def answer_locally(
-    recipe: Recipe,
-    writer: ReplyWriter,
+    run: RunInputs,
     replays: Iterator[Replay],
     finish: Callable[[Replay], None],
     aux_layers: Sequence[int] = (),
 ) -> None:
     """With `aux_layers`, the states of every answer are recorded."""
-    engine = _Engine(recipe, writer, finish, aux_layers)
+    engine = _Engine(run, finish, aux_layers)
     try:
         for needs_prompt, group in itertools.groupby(replays, lambda replay: replay.needs_prompt):
             if not needs_prompt:
@@ -76,22 +77,20 @@ def answer_locally(
 
 
 class _Engine:
-    def __init__(
-        self, recipe: Recipe, writer: ReplyWriter, finish: Callable[[Replay], None], aux_layers: Sequence[int]
-    ) -> None:
+    def __init__(self, run: RunInputs, finish: Callable[[Replay], None], aux_layers: Sequence[int]) -> None:
+        recipe, writer = run.recipe, run.encoder.writer
         settings = self._settings = recipe.data.regenerate
-        self._writer, self._template, self._store = writer, writer.template, finish
+        self._writer, self._template, self._journal_row = writer, writer.template, finish
         self._sampling = Sampling(settings.temperature, settings.top_p, seed=recipe.seed)
-        self.batch_size = require_room(recipe, aux_layers)
+        self.batch_size = require_room(run, aux_layers)
         if self.batch_size < settings.batch_size:
             say(f"Memory holds {self.batch_size} conversations at once. Lower data.max_length for more.")
-        checkpoint = open_target(recipe)
-        self._target = load_target(checkpoint, recipe.target.dtype)
+        self._target = load_target(run.target, recipe.target.dtype)
         self.recorder = None
         if aux_layers:
-            made_by = FeatureSettings.of(recipe, checkpoint, aux_layers, self._target.device)
-            self.recorder = Recorder(recipe.recording_dir, made_by, recipe.capture.shard_tokens)
-        self._stops = stop_tokens(recipe.target.model, self._template.tokenizer) + self._tokens(writer.ending)
+            made_with = FeatureSettings.of(recipe, run.target, aux_layers, self._target.device)
+            self.recorder = Recorder(recipe.recording_dir, made_with, recipe.capture.shard_tokens)
+        self._stops = run.stop_tokens + self._tokens(writer.ending)
         if self._template.call_form.writes_calls:
             self._stops += self._tokens(writer.call_ending)
         self._longest_prompt, self._length = _lengths(recipe, self._target.config)
@@ -113,7 +112,7 @@ class _Engine:
 
     def _prompt_request(self, replay: Replay) -> Request:
         start = self._template.encode(self._writer.before_question + replay.opening)
-        return Request(start, replay.prompt_tokens, _stream(replay, replay.prompt_attempts))
+        return Request(start, replay.prompt_tokens, _random_stream(replay, replay.prompt_attempts))
 
     def write_replies(self, replays: Iterator[Replay]) -> None:
         decoder = self._reply_decoder()
@@ -133,7 +132,7 @@ class _Engine:
                 return
 
     def _finish(self, replay: Replay) -> None:
-        self._store(replay)
+        self._journal_row(replay)
         if self.recorder:
             self.recorder.finish(replay.index)
 
@@ -167,7 +166,7 @@ class _Engine:
         if len(prompt) > self._longest_prompt:
             raise BadRow("prompt too long", f"{len(prompt)} tokens, and {self._longest_prompt} fit")
         new_tokens = min(self._settings.max_new_tokens, self._length - len(prompt))
-        return Request(prompt, new_tokens, _stream(replay, PROMPT_ATTEMPTS + replay.answers))
+        return Request(prompt, new_tokens, _random_stream(replay, PROMPT_ATTEMPTS + replay.answers))
 
     def _add_reply(self, replay: Replay, reply: Reply) -> None:
         opened = opens_thinking(self._template.decode(reply.request.prompt[-16:]))
@@ -178,9 +177,7 @@ class _Engine:
         replay.add_reply(*lift_recorded_calls(split_inline_reasoning(message), replay, self._writer))
 
     def _text(self, reply: Reply) -> str:
-        known = len(self._template.tokenizer)  # the output head may be padded beyond the tokenizer
-        tokens = reply.tokens[:-1] if reply.stopped else reply.tokens
-        return self._template.decode([token for token in tokens if token < known])
+        return self._template.decode(reply.tokens[:-1] if reply.stopped else reply.tokens)
 
     def _continuation(self, reply: Reply) -> str:
         """Decoded alone, a reply would lose its first space under some tokenizers."""
@@ -189,12 +186,12 @@ class _Engine:
         return whole[len(self._template.decode(start)) :]
 
     def _tokens(self, marker: str) -> tuple[int, ...]:
-        """The id of a marker that is one token."""
+        """The id of `marker` if it is a single special token, and otherwise nothing."""
         ids = self._template.encode_continuation(marker.strip())
         return tuple(ids) if len(ids) == 1 and marker.strip() in self._template.markers else ()
 
 
-def _stream(replay: Replay, step: int) -> int:
+def _random_stream(replay: Replay, step: int) -> int:
     """Each draw has random numbers of its own, so an answer is the same in any batch and after a resume."""
     return replay.index << 20 | step
 

@@ -10,6 +10,7 @@ from eagle3_mla.model.devices import dtype_name, inference_dtype
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.identity import identity
 from eagle3_mla.recipe import Recipe
+from eagle3_mla.staleness import Digests, Identity
 
 
 @dataclass(frozen=True)
@@ -27,37 +28,41 @@ class FeatureSettings:
 
     @classmethod
     def of(
-        cls, recipe: Recipe, checkpoint: ModelWeights, aux_layers: Sequence[int], device: torch.device
+        cls,
+        recipe: Recipe,
+        target: ModelWeights,
+        aux_layers: Sequence[int],
+        device: torch.device,
+        tokens: Digests | None = None,
     ) -> "FeatureSettings":
-        """For no tokens yet."""
+        """Without `tokens` they describe the states of any text, as a recording of answers needs."""
         return cls(
-            tokens={},
-            target_config=config_digest(checkpoint),
-            target_weights=weight_digests(checkpoint),
+            tokens=tokens or {},
+            target_config=config_digest(target),
+            target_weights=weight_digests(target),
             target_dtype=dtype_name(inference_dtype(recipe.target.dtype, device)),
             aux_layers=list(aux_layers),
             dtype=recipe.capture.dtype,
             fp8_aux=recipe.capture.fp8_aux,
-            index_pattern=checkpoint.config.index.pattern if checkpoint.config.index else None,
+            index_pattern=target.config.index.pattern if target.config.index else None,
         )
 
-    def target_change(self, config: str, weights: Mapping[str, str]) -> str | None:
-        if config != self.target_config:
-            return "the config of the target differs"
-        return "the weights of the target differ" if weights_differ(weights, self.target_weights) else None
+    def identity(self, any_target_dtype: bool) -> Identity:
+        settings = {
+            "draft.aux_layers (or draft.kind)": self.aux_layers,
+            "capture.dtype": self.dtype,
+            "capture.fp8_aux": self.fp8_aux,
+            "target.index_topk_pattern": self.index_pattern,
+            "target.dtype": None if any_target_dtype else self.target_dtype,
+        }
+        return Identity(settings, self.tokens, self.target_config, self.target_weights)
 
 
-def weights_differ(one: Mapping[str, str], other: Mapping[str, str]) -> bool:
-    """A machine that only trains has few of the weight files, so the ones on both sides are compared."""
-    common = one.keys() & other.keys()
-    return not common or any(one[file] != other[file] for file in common)
-
-
-def config_digest(checkpoint: ModelWeights) -> str:
+def config_digest(target: ModelWeights) -> str:
     """Identifies the target's architecture in stores and checkpoints."""
-    return fingerprint(identity(checkpoint.config))
+    return fingerprint(identity(target.config))
 
 
-def weight_digests(checkpoint: ModelWeights) -> dict[str, str]:
-    checkpoint.shared_tensors()  # downloads their files, so that some digest can always be compared
-    return checkpoint.digests()
+def weight_digests(target: ModelWeights) -> dict[str, str]:
+    target.shared_tensors()  # downloads their files, so that some digest can always be compared
+    return target.digests()

@@ -25,6 +25,7 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import StoredFormat, fingerprint
 from eagle3_mla.model.devices import DTYPES
 from eagle3_mla.model.target.checkpoint import ModelWeights
+from eagle3_mla.staleness import Identity
 
 FEATURES = StoredFormat("eagle3-mla features", 1)
 
@@ -65,7 +66,7 @@ class FeatureStore:
             self.shards = [Shard(**entry) for entry in manifest["shards"]]
         except (KeyError, TypeError) as error:
             raise UserError(f"{FEATURES.path(folder)} is damaged ({error}). Delete {folder}.") from error
-        self.stamp = fingerprint([manifest["settings"], manifest["shards"]])  # every shard carries it
+        self.stamp = fingerprint([manifest["settings"], manifest["shards"]])  # stored in each shard
         self.splits = {split: StoredFeatures(self, split) for split in SPLITS}
 
     @classmethod
@@ -77,11 +78,12 @@ class FeatureStore:
     def __getitem__(self, split: Split) -> "StoredFeatures":
         return self.splits[split]
 
-    def check_target(self, checkpoint: ModelWeights) -> None:
+    def check_target(self, target: ModelWeights) -> None:
         """Refuse a target other than the one that gave these states."""
-        if change := self.settings.target_change(config_digest(checkpoint), weight_digests(checkpoint)):
+        stored = Identity({}, None, self.settings.target_config, self.settings.target_weights)
+        if changes := Identity({}, None, config_digest(target), weight_digests(target)).changes_since(stored):
             raise UserError(
-                f"The features in {self.folder} were not captured from {checkpoint.files.name}: {change}. "
+                f"The features in {self.folder} were not captured from {target.files.name}: {changes[0]}. "
                 "Use the target that they came from, or capture them again."
             )
 
@@ -124,7 +126,7 @@ class FeatureStore:
                 shutil.rmtree(workspace, ignore_errors=True)
 
     def remove_leftovers(self, shard: Shard) -> None:
-        """Of a writer that was killed."""
+        """Delete what a killed process left half written of this shard."""
         shutil.rmtree(self.folder / f".{shard.file}.writing", ignore_errors=True)
         for leftover in self.folder.glob(f".{shard.file}.*{PARTIAL_SUFFIX}"):
             leftover.unlink()
@@ -174,7 +176,7 @@ _FP8 = torch.float8_e4m3fn
 
 @dataclass(frozen=True)
 class FeatureSize:
-    """Bytes in a store."""
+    """The bytes that a store takes for each token, and for each label on top."""
 
     per_token: int
     per_label: int

@@ -1,7 +1,7 @@
 """Tokenized samples, and the memory-mapped store that `prepare` writes them to."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,10 +13,12 @@ from numpy.typing import NDArray
 from eagle3_mla.atomic import atomic_folder
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import StoredFormat
+from eagle3_mla.staleness import Digests
 
 Split = Literal["train", "held_out"]
 SPLITS: tuple[Split, ...] = ("train", "held_out")
 TOKENS = StoredFormat("eagle3-mla tokens", 1)
+Approve = Callable[[Digests], None]  # is shown the digests of a store, and raises an error to refuse it
 _COLUMNS = {"tokens": "<i4", "mask": "?", "lengths": "<i8", "labels": "<i8"}
 
 
@@ -75,6 +77,11 @@ class TokenStore:
     def __getitem__(self, split: Split) -> Samples:
         return self.splits[split]
 
+    @property
+    def digests(self) -> dict[str, str]:
+        """Equal for two stores exactly when they hold the same samples in the same order."""
+        return {split: samples.digest for split, samples in self.splits.items()}
+
 
 class TokenWriter:
     """Appends samples in constant memory. `details` goes into the manifest."""
@@ -107,9 +114,12 @@ class TokenWriter:
 
 
 @contextmanager
-def write_tokens(folder: Path) -> Iterator[TokenWriter]:
-    """The store replaces `folder` if the block ends without an error."""
-    with atomic_folder(folder) as scratch, ExitStack() as files:
-        writer = TokenWriter(scratch, files)
-        yield writer
+def write_tokens(folder: Path, approve: Approve | None = None) -> Iterator[TokenWriter]:
+    """The store replaces `folder` if neither the block nor `approve` raises an error."""
+    with atomic_folder(folder) as scratch:
+        with ExitStack() as files:
+            writer = TokenWriter(scratch, files)
+            yield writer
         TOKENS.write(scratch, writer.manifest())
+        if approve:
+            approve(TokenStore(scratch).digests)

@@ -1,4 +1,4 @@
-"""Whether our own decoder can run a target on this machine, known before any weight is read."""
+"""Whether our own decoder can run a target on a machine, known before any weight is read."""
 
 from collections.abc import Sequence
 
@@ -11,31 +11,34 @@ from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.sizes import TargetSize
 
 
-def decoding_obstacle(
-    config: TargetConfig, dtype: str = "auto", devices: Sequence[torch.device] | None = None
-) -> str | None:
-    """Why the target cannot decode here, as words that follow a colon."""
+def decoding_obstacle(config: TargetConfig, dtype: torch.dtype, machines: Sequence[Machine]) -> str | None:
+    """Why the target cannot decode, as a clause for a message. Its layers are spread over `machines`."""
     if config.unsupported:
         return f"our runtime does not support it ({config.unsupported})"
-    width, free = _width_and_free_bytes(dtype, devices)
-    need = TargetSize.of(config).parameters * width
+    need, free = TargetSize.of(config).loaded_bytes(dtype), sum(map(_device_bytes, machines))
     if need > USABLE * free:
         return f"its weights take {human_bytes(need)}, and {human_bytes(free)} are free"
     return None
 
 
-def cache_rows_that_fit(config: TargetConfig, dtype: str, tokens: int, more_per_token: int = 0) -> int:
-    """Rows of `tokens` tokens that the default device has room for, beside weights not yet loaded.
-
-    `more_per_token` is in bytes, and comes on top of the cache.
-    """
-    width, free = _width_and_free_bytes(dtype, None)
-    row = config.layers * config.cache.parts * config.cache.groups * config.cache.width * tokens * width
-    row += tokens * more_per_token
-    return max(int((USABLE * free - TargetSize.of(config).parameters * width) // row), 0)
-
-
-def _width_and_free_bytes(dtype: str, devices: Sequence[torch.device] | None) -> tuple[int, float]:
+def decoding_obstacle_here(
+    config: TargetConfig, dtype: str = "auto", devices: Sequence[torch.device] | None = None
+) -> str | None:
+    """The same for this machine's `devices`, or its default one."""
     distinct = list(dict.fromkeys(devices or [default_device()]))
-    free = sum(machine.gpu or machine.host for machine in map(Machine.here, distinct))
-    return inference_dtype(dtype, distinct[0]).itemsize, free
+    return decoding_obstacle(config, inference_dtype(dtype, distinct[0]), list(map(Machine.here, distinct)))
+
+
+def cache_rows_that_fit(
+    config: TargetConfig, dtype: torch.dtype, machine: Machine, tokens: int, extra_token_bytes: int = 0
+) -> int:
+    """How many sequences of `tokens` tokens have room for their cache, once the weights are loaded."""
+    cache_bytes = (
+        config.layers * config.cache.parts * config.cache.groups * config.cache.width * dtype.itemsize
+    )
+    room = USABLE * _device_bytes(machine) - TargetSize.of(config).loaded_bytes(dtype)
+    return max(int(room // (tokens * (cache_bytes + extra_token_bytes))), 0)
+
+
+def _device_bytes(machine: Machine) -> float:
+    return machine.host if machine.gpu is None else machine.gpu

@@ -21,6 +21,7 @@ from eagle3_mla.model.heads.config import (
 )
 from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.layers.rope import RopeConfig, Yarn
+from eagle3_mla.model.storage.model_files import reading_config
 from eagle3_mla.model.target.config import TargetConfig
 
 ARCHITECTURE = "Eagle3DeepseekV2ForCausalLM"
@@ -110,14 +111,11 @@ def head_from_json(config: Mapping[str, Any], target: TargetConfig, name: str) -
 
 def describe_head(config: Mapping[str, Any], target: TargetConfig, name: str) -> HeadConfig:
     """Also takes an MLA head with settings that `HeadConfig` cannot hold, and leaves those out."""
-    try:
-        return _parse(config, target)
-    except KeyError as error:
-        raise UserError(f"The config.json of the head {name} has no {error.args[0]}.") from error
-    except (TypeError, ValueError, AttributeError, OverflowError) as error:
-        raise UserError(f"The config.json of the head {name} has a wrong value: {error}.") from error
-    except UserError as error:
-        raise UserError(f"The head {name} cannot be used: {error}.") from error
+    with reading_config(f"config.json of the head {name}"):
+        try:
+            return _parse(config, target)
+        except UserError as error:
+            raise UserError(f"The head {name} cannot be used: {error}.") from error
 
 
 def _parse(given: Mapping[str, Any], target: TargetConfig) -> HeadConfig:

@@ -2,26 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import DTYPES, dtype_name
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.heads.kinds import EMBEDDING, stored_shapes
-from eagle3_mla.model.storage import mistral
 from eagle3_mla.model.storage.model_files import ModelFiles
+from eagle3_mla.model.storage.tensor_files import TensorFiles
 
-WEIGHTS = "model.safetensors"
 _NEMO_PREFIX = "model."
-
-
-class DamagedWeights(UserError):
-    """The weight files are absent, or no engine could read them either."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +26,10 @@ class HeadWeights:
 
     @classmethod
     def read(cls, files: ModelFiles) -> "HeadWeights":
-        stored = [item for file in weight_files(files) for item in _load(files.require(file)).items()]
+        source = TensorFiles.of(files)
+        stored = [
+            (name, file.mapped(name)) for file in map(source.open, source.names) for name in file.entries
+        ]
         tensors: dict[str, Tensor] = {}
         for spelling, tensor in stored:
             name = spelling.removeprefix(_NEMO_PREFIX).replace("midlayer.", "layers.0.", 1)
@@ -60,37 +55,6 @@ class HeadWeights:
 def is_copy(copy: Tensor, original: Tensor) -> bool:
     """Equal but for the rounding of the copy's dtype."""
     return torch.equal(copy, original.to(copy.dtype))
-
-
-def config_file(files: ModelFiles) -> str:
-    return mistral.PARAMS if not files.find("config.json") and files.find(mistral.PARAMS) else "config.json"
-
-
-def single_weight_file(files: ModelFiles) -> str:
-    """The name that the weights have if they are not in shards."""
-    return mistral.WEIGHTS if config_file(files) == mistral.PARAMS else WEIGHTS
-
-
-def weight_files(files: ModelFiles) -> list[str]:
-    single = single_weight_file(files)
-    if files.find(single):
-        return [single]
-    shards = files.optional_json(f"{single}.index.json").get("weight_map")
-    if not shards or not isinstance(shards, dict):
-        if files.on_disk("pytorch_model.bin"):
-            raise UserError(f"The head {files.name} is a pickle, which is not read. Save it as {WEIGHTS}.")
-        raise DamagedWeights(f"The head {files.name} has neither {single} nor {single}.index.json.")
-    names = sorted(set(map(str, shards.values())))
-    if any(Path(name).name != name for name in names):
-        raise UserError(f"The {single}.index.json of the head {files.name} names files outside its folder.")
-    return names
-
-
-def _load(path: Path) -> dict[str, Tensor]:
-    try:
-        return load_file(path)
-    except (SafetensorError, OSError) as error:
-        raise DamagedWeights(f"{path} is damaged or cut short ({error}).") from error
 
 
 @dataclass(frozen=True)
@@ -122,7 +86,7 @@ class Shapes:
 
 
 def weight_shapes(config: HeadConfig, layers: int = 1, target_width: int | None = None) -> Shapes:
-    """The last two describe heads that engines serve and that we only check."""
+    """Several `layers`, or another `target_width`, make a head that we can check but not run."""
     shapes = stored_shapes(config)
     first = {name.removeprefix("layers.0."): shape for name, shape in shapes.items() if "layers.0." in name}
     hidden, width = config.hidden_size, target_width or config.hidden_size

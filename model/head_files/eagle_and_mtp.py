@@ -19,7 +19,6 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import dtype_name
 from eagle3_mla.model.head_files.eagle3_config import FORMAT_VERSION, architecture
 from eagle3_mla.model.head_files.eagle3_layer_ids import VERSION_KEY
-from eagle3_mla.model.head_files.eagle3_weights import config_file
 from eagle3_mla.model.head_files.eagle_params import eagle_params
 from eagle3_mla.model.head_files.interface import HeadFiles, LoadOptions
 from eagle3_mla.model.heads.base import Head
@@ -28,6 +27,7 @@ from eagle3_mla.model.heads.kinds import LM_HEAD, TARGETS_OWN, assemble, stored_
 from eagle3_mla.model.storage import mistral
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.storage.quantization import BlockFp8
+from eagle3_mla.model.storage.tensor_files import config_file
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.config import TargetConfig, parse_target_config
 from eagle3_mla.model.target.loading import parameter_dtype

@@ -11,6 +11,7 @@ from eagle3_mla.model.head_files.d2t import MapKind
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.storage.model_files import ModelFiles
+from eagle3_mla.model.storage.tensor_files import WEIGHTS
 from eagle3_mla.model.target.checkpoint import ModelWeights
 
 
@@ -29,7 +30,7 @@ class HeadFiles(ABC):
     name: str
     target: ModelWeights
     config_file: ClassVar[str] = "config.json"
-    weights_file: ClassVar[str] = "model.safetensors"
+    weights_file: ClassVar[str] = WEIGHTS
 
     @classmethod
     @abstractmethod

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.storage.model_files import reading_config
 
 TYPE = "mistral_large_3"  # params.json has no model_type, so this one is ours
 PARAMS, WEIGHTS, TEKKEN = "params.json", "consolidated.safetensors", "tekken.json"
@@ -32,7 +33,7 @@ _EXPERTS = {
 }
 # Settings of later Mistral models, which change what a layer computes.
 _UNSUPPORTED = ("sliding_window", "dsa", "index_topk", "kv_sharing_source_layers")
-_ENDS = {
+_OUTSIDE_LAYERS = {
     "tok_embeddings": "model.embed_tokens",
     "norm": "model.norm",
     "output": "lm_head",
@@ -53,7 +54,9 @@ _IN_LAYER = {
 _BLOCKS = {"feed_forward": "mlp", "shared_experts": "mlp.shared_experts", "experts.#": "mlp.experts.#"}
 _MATRICES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 _IN_LAYER |= {f"{a}.{w}": f"{b}.{name}" for a, b in _BLOCKS.items() for w, name in _MATRICES.items()}
-_PLAIN = _ENDS | {f"layers.#.{theirs}": f"model.layers.#.{ours}" for theirs, ours in _IN_LAYER.items()}
+_PLAIN = _OUTSIDE_LAYERS | {
+    f"layers.#.{theirs}": f"model.layers.#.{ours}" for theirs, ours in _IN_LAYER.items()
+}
 _NATIVE = {ours: theirs for theirs, ours in _PLAIN.items()}
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
@@ -68,20 +71,16 @@ def native_name(plain: str) -> str:
 
 def _translate(name: str, table: Mapping[str, str]) -> str:
     """A name that the table lacks stays as it is."""
-    module, _, kind = name.rpartition(".")
+    module, _, suffix = name.rpartition(".")
     found = table.get(_NUMBER.sub("#", module))
-    return f"{found.replace('#', '{}').format(*_NUMBER.findall(module))}.{kind}" if found else name
+    return f"{found.replace('#', '{}').format(*_NUMBER.findall(module))}.{suffix}" if found else name
 
 
 def params_as_config(params: Mapping[str, Any], name: str) -> dict[str, Any]:
     if not params.get("kv_lora_rank"):
         raise UserError(f"{name} has no MLA. Of models in Mistral's native format, only those are read.")
-    try:
+    with reading_config(f"{PARAMS} of {name}"):
         return _as_config(params)
-    except KeyError as error:
-        raise UserError(f"The {PARAMS} of {name} has no {error.args[0]}.") from error
-    except (TypeError, ValueError, AttributeError) as error:
-        raise UserError(f"The {PARAMS} of {name} has a wrong value: {error}.") from error
 
 
 def _as_config(params: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from eagle3_mla.model.storage import mistral
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.storage.quantization import ScaledFp8, StoredWeight
 from eagle3_mla.model.storage.safetensors_file import WeightFile
+from eagle3_mla.model.storage.tensor_files import TensorFiles
 from eagle3_mla.model.target.config import TargetConfig, config_json, parse_target_config
 from eagle3_mla.recipe import Recipe
 
@@ -41,16 +42,19 @@ class ModelWeights:
         self.json, self._overridden = config_json(self.files), bool(overrides)
         self.config: TargetConfig = parse_target_config(self.json, model, overrides)
         self._native = self.config.model_type == mistral.TYPE
-        self._single = mistral.WEIGHTS if self._native else "model.safetensors"
-        self._index = f"{self._single}.index.json"
-        self._open: dict[str, WeightFile] = {}
-        if not config_only and not self.file_of:
-            raise UserError(f"{model} has neither {self._single} nor {self._index}; pickles are not read.")
+        self._stored = TensorFiles(self.files, self._native)
+        self._digests: dict[str, str] = {}
+        if not config_only:
+            self.require_weights()
+
+    def require_weights(self) -> None:
+        """Refuse a model that has no safetensors files, or an unreadable index."""
+        _ = self._places
 
     @property
     def has_listing(self) -> bool:
         """Whether the tensors' names can be had without a download of weights."""
-        return bool(self.files.find(self._index) or self.files.on_disk(self._single))
+        return bool(self.files.find(self._stored.index) or self.files.on_disk(self._stored.single))
 
     @cached_property
     def file_of(self) -> dict[str, str]:
@@ -59,32 +63,25 @@ class ModelWeights:
     @cached_property
     def _places(self) -> dict[str, tuple[str, str]]:
         """Each tensor's file, and its name there."""
-        stored = self.files.optional_json(self._index).get("weight_map", {})
-        if not (isinstance(stored, dict) and all(isinstance(file, str) for file in stored.values())):
-            raise UserError(
-                f"The weight_map in {self._index} of {self.files.name} does not map tensors to files."
-            )
-        if not stored and self.files.find(self._single):
-            stored = dict.fromkeys(self._file(self._single).entries, self._single)
         plain = mistral.plain_name if self._native else partial(_LANGUAGE_PREFIX.sub, "")
-        return {plain(name): (file, name) for name, file in stored.items()}
+        return {plain(name): (file, name) for name, file in self._stored.file_of.items()}
 
     def engine_overrides(self) -> dict[str, Any]:
         """What an engine's command needs for the same IndexCache. Engines prefer `indexer_types`."""
         if not (self.config.index and self._overridden):
             return {}
         pattern = self.config.index.pattern
-        kinds = ["full" if letter == "F" else "shared" for letter in pattern]
+        types = ["full" if letter == "F" else "shared" for letter in pattern]
         # GLM-5's config class fills the key in where the file lacks it.
         listed = "indexer_types" in self.json or self.config.model_type == "glm_moe_dsa"
-        return {"index_topk_pattern": pattern, **({"indexer_types": kinds} if listed else {})}
+        return {"index_topk_pattern": pattern, **({"indexer_types": types} if listed else {})}
 
     def spelling(self, name: str) -> str:
         """A tensor's name in the files."""
         return mistral.native_name(name) if self._native else name
 
     def tensor(self, name: str) -> Tensor:
-        """As it is stored, and memory-mapped."""
+        """A tensor as it is stored, memory-mapped."""
         file, stored_name = self._find(name)
         return file.mapped(stored_name)
 
@@ -107,36 +104,48 @@ class ModelWeights:
 
     def shared_tensors(self) -> SharedTensors:
         shape = torch.Size([self.config.vocab_size, self.config.hidden_size])
-        embedding = self._end(_EMBEDDING, shape)
+        embedding = self._shared_tensor(_EMBEDDING, shape)
         # In other architectures a config may leave out that the two are tied.
         tied = self.config.tied_embeddings or (self.config.unsupported and _LM_HEAD not in self.file_of)
-        lm_head = embedding if tied else self._end(_LM_HEAD, shape)
-        return SharedTensors(embedding, self._end(_NORM, shape[1:]), lm_head)
+        lm_head = embedding if tied else self._shared_tensor(_LM_HEAD, shape)
+        return SharedTensors(embedding, self._shared_tensor(_NORM, shape[1:]), lm_head)
 
     def fetch_all(self) -> None:
         """Download the language model's weight files, and name one that is missing or damaged."""
+        self.files.fetch(self._language_files())
         for file in self._language_files():
-            self._file(file)
+            self._stored.open(file)
 
     def share_to_download(self) -> float:
-        """Of the weight files. Finding this out downloads nothing."""
-        if self.files.folder or self.files.on_disk(self._single):
+        """The share of the weight files that is not on this disk. It does not ask the Hub."""
+        if self.files.folder:
             return 0.0
-        files = self._language_files() if self.files.on_disk(self._index) else [self._single]
+        files = self._known_files()
         return sum(self.files.on_disk(file) is None for file in files) / len(files)
 
+    def download_size(self) -> int | None:
+        """The bytes that `fetch_all` would download, or None if the Hub cannot tell."""
+        if self.files.folder:
+            return 0
+        return self.files.download_size(self._known_files()) if self.has_listing else None
+
     def digests(self) -> dict[str, str]:
-        """A digest of each weight file that is on this disk. It tells checkpoints apart without a path."""
-        return {
-            file: self._file(file).digest() for file in self._language_files() if self.files.on_disk(file)
-        }
+        """A digest of each weight file that is on this disk. It tells models apart without their paths."""
+        for file in self._language_files():
+            if file not in self._digests and self.files.on_disk(file):
+                self._digests[file] = self._stored.open(file).digest()
+        return dict(sorted(self._digests.items()))
+
+    def _known_files(self) -> list[str]:
+        """`_language_files`, without downloading a single weight file just to list its tensors."""
+        return self._language_files() if self.files.on_disk(self._stored.index) else [self._stored.single]
 
     def _language_files(self) -> list[str]:
-        """Not those that hold only a vision tower or an MTP layer."""
+        """The weight files, without those that hold only a vision tower or an MTP layer."""
         skipped = ("vision_tower.", "mm_projector.", *mistral.VISION, f"model.layers.{self.config.layers}.")
         return sorted({file for name, file in self.file_of.items() if not name.startswith(skipped)})
 
-    def _end(self, name: str, shape: torch.Size) -> Tensor:
+    def _shared_tensor(self, name: str, shape: torch.Size) -> Tensor:
         if self.is_quantized(name):
             return self.weight(name, shape).write_to(torch.empty(shape, dtype=torch.bfloat16))
         tensor = self._plain(name, self.tensor(name))
@@ -169,19 +178,11 @@ class ModelWeights:
                 f"{self.files.name} has no tensor {self.spelling(name)}, which its config implies."
             )
         file, stored_name = self._places[name]
-        if stored_name not in self._file(file).entries:
+        if stored_name not in self._stored.open(file).entries:
             raise UserError(f"{file} of {self.files.name} has no tensor {stored_name}.")
-        return self._file(file), stored_name
-
-    def _file(self, file: str) -> WeightFile:
-        if file not in self._open:
-            path = self.files.find(file)
-            if path is None:
-                raise UserError(f"The weight file {file} of {self.files.name} is missing. Fetch it again.")
-            self._open[file] = WeightFile(path)
-        return self._open[file]
+        return self._stored.open(file), stored_name
 
 
 def open_target(recipe: Recipe, config_only: bool = False) -> ModelWeights:
-    """The target as it will be served."""
+    """The recipe's target, with the IndexCache settings that it will be served with."""
     return ModelWeights(recipe.target.model, recipe.target.config_overrides, config_only)

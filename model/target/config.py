@@ -12,7 +12,7 @@ from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.layers.rope import RopeConfig
 from eagle3_mla.model.layers.sparse_mla import IndexConfig, layer_cache
 from eagle3_mla.model.storage import mistral
-from eagle3_mla.model.storage.model_files import ModelFiles
+from eagle3_mla.model.storage.model_files import ModelFiles, reading_config
 from eagle3_mla.model.storage.quantization import Quantization, parse_quantization
 from eagle3_mla.model.target.index_cache import parse_index_config
 
@@ -72,15 +72,11 @@ def parse_target_config(
     config: Mapping[str, Any], name: str, overrides: Mapping[str, Any] | None = None
 ) -> TargetConfig:
     """`overrides` are IndexCache settings that replace the config's."""
-    kind = f"{name} (model_type {config.get('model_type')})"
-    try:
-        return _parse(_language_config(config), overrides or {})
-    except KeyError as error:
-        raise UserError(f"The config of the target {kind} has no {error.args[0]}.") from error
-    except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
-        raise UserError(f"The config of the target {kind} has a wrong value: {error}.") from error
-    except UserError as error:
-        raise UserError(f"The target {name} is not supported: {error}.") from error
+    with reading_config(f"config of the target {name} (model_type {config.get('model_type')})"):
+        try:
+            return _parse(_language_config(config), overrides or {})
+        except UserError as error:
+            raise UserError(f"The target {name} is not supported: {error}.") from error
 
 
 def _language_config(config: Mapping[str, Any]) -> Mapping[str, Any]:

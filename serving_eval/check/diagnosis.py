@@ -47,9 +47,9 @@ class Diagnosis:
 
 def check_files(head: str, target: str) -> Diagnosis:
     """Of the target it needs only the config; with its weights, the embedding is compared too."""
-    kind, checkpoint = head_kind(head), target_as_trained(target, head)
-    found = RULES[kind.name].inspect(head, checkpoint)
-    launch = ServeOptions.of(checkpoint, found.config)
+    kind, target_weights = head_kind(head), target_as_trained(target, head)
+    found = RULES[kind.name].inspect(head, target_weights)
+    launch = ServeOptions.of(target_weights, found.config)
     return Diagnosis(head, target, found.config, launch, found.findings, skipped=found.skipped)
 
 
@@ -58,12 +58,15 @@ def check_acceptance(diagnosis: Diagnosis, probe: Probe) -> None:
     has_faults = any(finding.is_fault() for finding in diagnosis.findings)
     head = None
     try:
-        checkpoint = target_as_trained(diagnosis.target, diagnosis.head)
+        target_weights = target_as_trained(diagnosis.target, diagnosis.head)
         _require_quick(diagnosis.config, probe, 1)  # before the load: a head with experts is large
         head = load_head(
-            diagnosis.head, checkpoint, quiet=True, experts_dtype=inference_dtype("auto", default_device())
+            diagnosis.head,
+            target_weights,
+            quiet=True,
+            experts_dtype=inference_dtype("auto", default_device()),
         )
-        _measure(diagnosis, head, checkpoint, probe)
+        _measure(diagnosis, head, target_weights, probe)
     except UserError as error:
         explained = head is None and has_faults
         reason = "the head does not run here as it is" if explained else str(error).rstrip(".")
@@ -72,8 +75,8 @@ def check_acceptance(diagnosis: Diagnosis, probe: Probe) -> None:
         diagnosis.skipped.append(f"Acceptance was not measured: {reason}.")
 
 
-def _measure(diagnosis: Diagnosis, head: Head, checkpoint: ModelWeights, probe: Probe) -> None:
-    target, device = checkpoint.config, default_device()
+def _measure(diagnosis: Diagnosis, head: Head, target_weights: ModelWeights, probe: Probe) -> None:
+    target, device = target_weights.config, default_device()
     readings = [AS_CONFIGURED]
     if kind_of(head.config).takes_corrections:
         given = ModelFiles(diagnosis.head).json("config.json")
@@ -85,7 +88,7 @@ def _measure(diagnosis: Diagnosis, head: Head, checkpoint: ModelWeights, probe: 
         return reading.correction.aux_layers or head.config.aux_layers
 
     layers = sorted({layer for reading in readings for layer in layers_of(reading)})
-    states, diagnosis.measured_on = probe_states(checkpoint, probe, layers)
+    states, diagnosis.measured_on = probe_states(target_weights, probe, layers)
     if not states.samples:
         raise UserError("every reply ended at once")
     if not states.holds(head.config.aux_layers):
@@ -95,7 +98,7 @@ def _measure(diagnosis: Diagnosis, head: Head, checkpoint: ModelWeights, probe: 
     readings = [reading for reading in readings if states.holds(layers_of(reading))]
     dtype = inference_dtype("auto", device)
     diagnosis.fits = measure_fits(
-        head.to(device), readings, states, target, checkpoint.shared_tensors().lm_head, dtype
+        head.to(device), readings, states, target, target_weights.shared_tensors().lm_head, dtype
     )
     diagnosis.findings += _fit_findings(diagnosis.fits)
 

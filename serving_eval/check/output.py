@@ -9,13 +9,14 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from eagle3_mla.console import say, show
+from eagle3_mla.console import printable, say, show
+from eagle3_mla.recipe.schema import RunFolder
 from eagle3_mla.serving_eval.check.diagnosis import Diagnosis
 from eagle3_mla.serving_eval.check.misreadings import DEPTH
 from eagle3_mla.serving_eval.engines.commands import serve_commands
 from eagle3_mla.serving_eval.engines.findings import EXPORT, Effect, Finding, effects_in_words, verdict
 
-_KINDS = ("Fault", "Limit of the target", "Note")
+_SEVERITIES = ("Fault", "Limit of the target", "Note")
 
 
 def faults(diagnosis: Diagnosis, engines: Sequence[str]) -> list[Finding]:
@@ -26,7 +27,8 @@ def repair_command(diagnosis: Diagnosis, engines: Sequence[str]) -> str | None:
     """The export that puts right what an export can."""
     repairable = [finding for finding in faults(diagnosis, engines) if finding.fix.startswith(EXPORT)]
     options = [option for finding in repairable for option in finding.export_options]
-    if Path(diagnosis.head).absolute().parent.name == "exports":  # the default would be the head itself
+    folder = Path(diagnosis.head).absolute().parent
+    if folder == RunFolder(folder.parent).exports_dir:  # the default --out would be the head itself
         options += ["--out", f"{Path(diagnosis.head)}-repaired"]
     command = ["eagle3-mla", "export", diagnosis.head, "--target", diagnosis.target, *options]
     return shlex.join(command) if repairable else None
@@ -34,10 +36,12 @@ def repair_command(diagnosis: Diagnosis, engines: Sequence[str]) -> str | None:
 
 def print_diagnosis(diagnosis: Diagnosis, engines: Sequence[str]) -> None:
     say(f"Head {diagnosis.head}, target {diagnosis.target}")
-    for finding in sorted(diagnosis.findings, key=lambda finding: _KINDS.index(_kind(finding, engines))):
-        kind, effects = _kind(finding, engines), effects_in_words(finding.effects)
+    for finding in sorted(
+        diagnosis.findings, key=lambda finding: _SEVERITIES.index(_severity(finding, engines))
+    ):
+        severity, effects = _severity(finding, engines), effects_in_words(finding.effects)
         say("")
-        say(f"{kind}: {_printable(finding.problem)}")
+        say(f"{severity}: {printable(finding.problem)}")
         for line in filter(None, (effects, finding.fix)):
             say(f"  {line}")
     if diagnosis.fits:
@@ -77,7 +81,7 @@ def diagnosis_json(diagnosis: Diagnosis, engines: Sequence[str]) -> dict[str, An
         "verdicts": {engine: verdict(diagnosis.findings, engine).name.lower() for engine in engines},
         "findings": [
             {
-                "kind": _kind(finding, engines).split()[0].lower(),
+                "kind": _severity(finding, engines).split()[0].lower(),
                 "problem": finding.problem,
                 "effects": {engine: effect.name.lower() for engine, effect in finding.effects.items()},
                 "fix": finding.fix,
@@ -90,7 +94,7 @@ def diagnosis_json(diagnosis: Diagnosis, engines: Sequence[str]) -> dict[str, An
     }
 
 
-def _kind(finding: Finding, engines: Sequence[str]) -> str:
+def _severity(finding: Finding, engines: Sequence[str]) -> str:
     return "Fault" if finding.is_fault(engines) else "Limit of the target" if finding.of_target else "Note"
 
 
@@ -106,8 +110,3 @@ def _fit_table(diagnosis: Diagnosis) -> Table:
         remark = "  fits better" if fit.beats(own) else "  may be chance" if fit.leads(own) else ""
         table.add_row(Text(fit.reading.name), f"{fit.length:.2f}{remark}")
     return table
-
-
-def _printable(text: str) -> str:
-    """A problem may quote a stranger's config."""
-    return "".join(char if char.isprintable() else " " for char in text)

@@ -11,7 +11,7 @@ from eagle3_mla.data.capture.backends.resident import capture_resident
 from eagle3_mla.data.stores.features import Features, FeatureStore
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.decoding.capacity import decoding_obstacle
+from eagle3_mla.model.decoding.capacity import decoding_obstacle_here
 from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder
 from eagle3_mla.model.decoding.scheduler import generate_all
 from eagle3_mla.model.target.checkpoint import ModelWeights
@@ -35,28 +35,28 @@ class Probe:
     insist: bool = False  # on a measurement, even if it takes long or needs a download
 
 
-def why_target_cannot_run(checkpoint: ModelWeights, download: bool) -> str | None:
-    if obstacle := decoding_obstacle(checkpoint.config):
+def why_target_cannot_run(weights: ModelWeights, download: bool) -> str | None:
+    if obstacle := decoding_obstacle_here(weights.config):
         return f"the target cannot run here ({obstacle})"
-    return "the target is not downloaded" if checkpoint.share_to_download() and not download else None
+    return "the target is not downloaded" if weights.share_to_download() and not download else None
 
 
-def probe_states(checkpoint: ModelWeights, probe: Probe, layers: Sequence[int]) -> tuple[SampleStates, str]:
+def probe_states(weights: ModelWeights, probe: Probe, layers: Sequence[int]) -> tuple[SampleStates, str]:
     """States at `layers` if the target runs here, else at the store's; and words for the text."""
-    obstacle = why_target_cannot_run(checkpoint, probe.insist)
+    obstacle = why_target_cannot_run(weights, probe.insist)
     if probe.features and (obstacle or not probe.prompts):
-        stored = _stored_states(probe.features, probe.limit, checkpoint)
+        stored = _stored_states(probe.features, probe.limit, weights)
         text = f"{len(stored.samples)} samples of {probe.features}"
         if obstacle:
             return stored, f"{text}, with its layers only, because {obstacle}"
-        target, samples = load_target(checkpoint), [item.sample for item in stored.samples]
+        target, samples = load_target(weights), [item.sample for item in stored.samples]
     elif obstacle:
         raise UserError(f"{obstacle}, and there are no --features")
     else:
         settings = WorkloadSettings(probe.prompts or BUILT_IN_PROMPTS, probe.limit, max_new_tokens=LABELS)
         settings = replace(settings, trust_remote_code=probe.trust_remote_code)
-        workload = Workload.load(checkpoint.files.name, checkpoint.config.max_positions, settings)
-        target = load_target(checkpoint)
+        workload = Workload.load(weights.files.name, weights.config.max_positions, settings)
+        target = load_target(weights)
         samples = list(_answers(target, workload))
         text = f"the target's answers to {len(samples)} questions of {settings.prompts}"
     captured = capture_resident(target, samples, layers, _BATCH_TOKENS)
@@ -65,10 +65,10 @@ def probe_states(checkpoint: ModelWeights, probe: Probe, layers: Sequence[int]) 
     ), text
 
 
-def _stored_states(folder: Path, limit: int, checkpoint: ModelWeights) -> SampleStates:
+def _stored_states(folder: Path, limit: int, weights: ModelWeights) -> SampleStates:
     """Training samples fill up the held-out ones: they show just as well how a head was trained."""
     store = FeatureStore(folder)
-    store.check_target(checkpoint)
+    store.check_target(weights)
     missing = set(store.missing())
     present = [shard for shard in store.shards if shard not in missing]
     every = (

@@ -44,8 +44,8 @@ class ServeOptions:
 
     @classmethod
     def read(cls, target: str, head: str) -> "ServeOptions":
-        checkpoint = target_as_trained(target, head)
-        return cls.of(checkpoint, read_head_config(head, checkpoint))
+        weights = target_as_trained(target, head)
+        return cls.of(weights, read_head_config(head, weights))
 
 
 def target_as_trained(target: str, head: str) -> ModelWeights:

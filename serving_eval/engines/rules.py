@@ -8,10 +8,11 @@ import torch
 
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.head_files.eagle3_config import describe_head, head_to_json
-from eagle3_mla.model.head_files.eagle3_weights import DamagedWeights, HeadWeights
+from eagle3_mla.model.head_files.eagle3_weights import HeadWeights
 from eagle3_mla.model.head_files.eagle_and_mtp import EagleFiles, MtpFiles
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.storage.model_files import ModelFiles
+from eagle3_mla.model.storage.tensor_files import DamagedWeights
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.recipe.draft import KindName
@@ -54,7 +55,7 @@ def _inspect_eagle3(head: str, target: ModelWeights) -> Inspection:
             config, [*findings, Finding(str(error), refused(), "Fetch or write the weights again.")]
         )
     try:
-        shared = ModelWeights(target.files.name).shared_tensors()
+        shared = target.shared_tensors()
     except UserError as error:
         shared = None
         skipped.append(f"The embedding was not compared: {error}")

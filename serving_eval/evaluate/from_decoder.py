@@ -7,7 +7,7 @@ import torch
 
 from eagle3_mla.console import progress
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.decoding.capacity import decoding_obstacle
+from eagle3_mla.model.decoding.capacity import decoding_obstacle_here
 from eagle3_mla.model.devices import describe_device, dtype_name
 from eagle3_mla.model.head_files.folder import read_head_config
 from eagle3_mla.model.kernels.experts import has_grouped_kernel
@@ -40,48 +40,49 @@ class Execution:
     compile: bool = False
 
 
-def require_room(checkpoint: ModelWeights, execution: Execution) -> None:
-    if obstacle := decoding_obstacle(checkpoint.config, execution.dtype, execution.devices):
+def require_room(weights: ModelWeights, execution: Execution) -> None:
+    if obstacle := decoding_obstacle_here(weights.config, execution.dtype, execution.devices):
         raise UserError(
-            f"The target {checkpoint.files.name} cannot decode here: {obstacle}. Measure it with --features "
+            f"The target {weights.files.name} cannot decode here: {obstacle}. Measure it with --features "
             "or --server. If several GPUs can hold it dequantised, --devices spreads it over them."
         )
 
 
 def evaluate(
-    checkpoint: ModelWeights,
+    weights: ModelWeights,
     heads: Sequence[str],
     shape: TreeShape | None,
-    settings: WorkloadSettings,
+    questions: Workload | WorkloadSettings,
     execution: Execution,
 ) -> Report:
     """With no `shape`, each head gets the one that is fastest here."""
     for head in heads:
-        read_head_config(head, checkpoint)
-    require_room(checkpoint, execution)
-    workload = Workload.load(checkpoint.files.name, checkpoint.config.max_positions, settings)
-    choose_on, workload = (None, workload) if shape else split_workload(workload)
+        read_head_config(head, weights)
+    require_room(weights, execution)
+    if isinstance(questions, WorkloadSettings):
+        questions = Workload.load(weights.files.name, weights.config.max_positions, questions)
+    choose_on, workload = (None, questions) if shape else split_workload(questions)
     try:
-        target = load_target(checkpoint, execution.dtype, execution.devices)
+        target = load_target(weights, execution.dtype, execution.devices)
         if target.device.type == "cuda":
             torch.cuda.set_device(target.device)  # graphs and events belong to the current device
         runtime = Runtime(target, workload, execution.eager, execution.compile)
         drafts = [
-            HeadUnderTest(name, load_head_beside(name, checkpoint, target), shape or TreeShape.of())
+            HeadUnderTest(name, load_head_beside(name, weights, target), shape or TreeShape.of())
             for name in heads
         ]
         if choose_on is None:
-            return measure(runtime, checkpoint.files.name, drafts)
+            return measure(runtime, weights.files.name, drafts)
         trials = tune(runtime, choose_on, drafts)
         drafts = [replace(draft, shape=found[0].shape) for draft, found in zip(drafts, trials, strict=True)]
-        report = measure(runtime, checkpoint.files.name, drafts)
+        report = measure(runtime, weights.files.name, drafts)
     except torch.OutOfMemoryError as error:
         raise UserError(
             "The GPU ran out of memory. Try a lower --batch-size, a smaller tree or --eager, or measure the "
             "head with --features or --server."
         ) from error
     for result, found in zip(report.heads, trials, strict=True):
-        result.trials, result.commands = found, _commands(checkpoint, result.name, found)
+        result.trials, result.commands = found, _commands(weights, result.name, found)
     report.notes.append(
         f"The shape was chosen on {len(choose_on.questions)} other questions of the same file."
     )

@@ -21,7 +21,7 @@ from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
 
 def evaluate_features(
-    checkpoint: ModelWeights,
+    weights: ModelWeights,
     heads: Sequence[str],
     folders: Sequence[Path],
     depth: int,
@@ -30,7 +30,7 @@ def evaluate_features(
     dtype: torch.dtype,
 ) -> Report:
     """A greedy chain of `depth` on the held-out samples, or on the others if the store has none."""
-    stores = _stores_of(heads, folders, checkpoint)
+    stores = _stores_of(heads, folders, weights)
     store = stores[0]
     split: Split = "held_out" if len(store["held_out"]) else "train"
     samples = range(len(store[split]))[:limit]
@@ -38,8 +38,8 @@ def evaluate_features(
     results, labels, greedy = [], 0, 0
     with progress("Evaluation", len(heads) * len(samples), "samples") as bar:
         for name, store in zip(heads, stores, strict=True):
-            head = load_head(name, checkpoint, experts_dtype=dtype).to(device)
-            teacher = Teacher(checkpoint.shared_tensors().lm_head, head.vocabulary, dtype).to(device)
+            head = load_head(name, weights, experts_dtype=dtype).to(device)
+            teacher = Teacher(weights.shared_tensors().lm_head, head.vocabulary, dtype).to(device)
             unroll = Unroll(head, choose_kernel("auto", head.config.attention, device, dtype))
             result, labels, greedy, outside = HeadResult(name, TreeShape.of(depth)), 0, 0, 0
             for found in stored_rounds(unroll, teacher, store[split], samples, depth):
@@ -63,7 +63,7 @@ def evaluate_features(
     if split == "train":
         notes.append("The store has no held-out samples. A head that was trained on it scores too well here.")
     conditions = Conditions(
-        checkpoint.files.name,
+        weights.files.name,
         "features",
         " and ".join(map(str, folders)),
         len(samples),
@@ -73,11 +73,11 @@ def evaluate_features(
     return Report(conditions, results, notes=notes, estimate=greedy < labels)
 
 
-def _stores_of(heads: Sequence[str], folders: Sequence[Path], checkpoint: ModelWeights) -> list[FeatureStore]:
+def _stores_of(heads: Sequence[str], folders: Sequence[Path], weights: ModelWeights) -> list[FeatureStore]:
     """For each head, the first store with the states that it reads. All must hold the same text."""
     stores, chosen = [FeatureStore(folder) for folder in folders], []
     for name in heads:
-        wanted = list(read_head_config(name, checkpoint).aux_layers)
+        wanted = list(read_head_config(name, weights).aux_layers)
         match = next((store for store in stores if list(store.settings.aux_layers) == wanted), None)
         if match is None:
             held = " and ".join(
@@ -89,7 +89,7 @@ def _stores_of(heads: Sequence[str], folders: Sequence[Path], checkpoint: ModelW
             )
         chosen.append(match)
     for store in stores:
-        store.check_target(checkpoint)
+        store.check_target(weights)
         if store not in chosen:
             raise UserError(f"No head needs the features in {store.folder}. Leave them out.")
         if store.settings.tokens != stores[0].settings.tokens:

@@ -119,6 +119,6 @@ def _pieces(workload: Workload, reply: Reply) -> Iterator[tuple[str, str]]:
     for kind, run in itertools.groupby(kinds):
         end += len(list(run))
         # A character may be spread over tokens. It is shown with the token that completes it.
-        text = workload.decode(reply.tokens[:end]).rstrip("" if end == len(kinds) else "\ufffd")
+        text = workload.template.decode(reply.tokens[:end]).rstrip("" if end == len(kinds) else "\ufffd")
         yield kind, text[shown:]
         shown = max(shown, len(text))

@@ -10,7 +10,7 @@ from eagle3_mla.data.sources.questions import Question, read_questions
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.plain import Request
 from eagle3_mla.model.decoding.sampling import Sampling
-from eagle3_mla.model.target.tokenizer import Tokenizer, load_tokenizer, stop_tokens
+from eagle3_mla.model.target.tokenizer import load_tokenizer, stop_tokens
 
 BUILT_IN_PROMPTS = "builtin:prompts"
 
@@ -33,22 +33,25 @@ class WorkloadSettings:
 class Workload:
     settings: WorkloadSettings
     questions: Sequence[Question]
-    tokenizer: Tokenizer
     template: ChatTemplate
     stop_tokens: tuple[int, ...]
     context_limit: int
 
     @classmethod
     def load(cls, target: str, context_limit: int, settings: WorkloadSettings) -> "Workload":
-        """Refuses a first turn that leaves the target no room to answer."""
-        questions = read_questions(settings.prompts)[: settings.limit]
-        questions = [replace(question, turns=question.turns[: settings.turns]) for question in questions]
         tokenizer = load_tokenizer(target, settings.trust_remote_code)
         tokenizer.chat_template = settings.chat_template or tokenizer.chat_template
         template = checked_template(tokenizer, settings.template_options, "--template-options: ")
-        workload = cls(
-            settings, questions, tokenizer, template, stop_tokens(target, tokenizer), context_limit
-        )
+        return cls.with_template(template, stop_tokens(target, tokenizer), context_limit, settings)
+
+    @classmethod
+    def with_template(
+        cls, template: ChatTemplate, stops: tuple[int, ...], context_limit: int, settings: WorkloadSettings
+    ) -> "Workload":
+        """Refuses a first turn that leaves the target no room to answer."""
+        questions = read_questions(settings.prompts)[: settings.limit]
+        questions = [replace(question, turns=question.turns[: settings.turns]) for question in questions]
+        workload = cls(settings, questions, template, stops, context_limit)
         for index, question in enumerate(questions):
             if workload.request(index, []) is None:
                 raise UserError(
@@ -78,7 +81,7 @@ class Workload:
         question = self.questions[index]
         messages = [{"role": "system", "content": question.system}] if question.system else []
         for turn, answer in zip(question.turns, answers, strict=False):
-            text = self.decode([token for token in answer if token not in self.stop_tokens])
+            text = self.template.decode([token for token in answer if token not in self.stop_tokens])
             messages += [{"role": "user", "content": turn}, {"role": "assistant", "content": text}]
         return self.template.prompt_ids(
             [*messages, {"role": "user", "content": question.turns[len(answers)]}]
@@ -107,6 +110,3 @@ class Workload:
                 f"The batch size was {self.batch_size}, not {self.settings.batch_size}: give more questions."
             )
         return notes
-
-    def decode(self, tokens: Sequence[int]) -> str:
-        return self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import yaml
+from huggingface_hub import EvalResult, ModelCardData
 
+from eagle3_mla.console import printable
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.heads.kinds import kind_of
 from eagle3_mla.model.layers.rope import Yarn
@@ -33,25 +35,29 @@ class Card:
 
     def text(self) -> str:
         sections = [*self._opening(), *self._results(), *self._serving(), *self._shape(), *self._recipe()]
-        return f"---\n{_yaml(self._metadata())}---\n\n" + "\n\n".join(sections) + "\n"
+        return f"---\n{self._metadata().to_yaml()}\n---\n\n" + "\n\n".join(sections) + "\n"
 
-    def _metadata(self) -> dict[str, Any]:
-        metadata: dict[str, Any] = {
-            "license": self.license,
-            "base_model": self.target,
-            "pipeline_tag": "text-generation",
-            "inference": False,
-            "tags": [self.head.kind, "speculative-decoding", "draft-model", "mla", "eagle3-mla"],
-        }
+    def _metadata(self) -> ModelCardData:
+        results = None
         if self.results:
-            prompts = self.results.conditions.prompts
-            result = {
-                "task": {"type": "text-generation"},
-                "dataset": {"name": prompts, "type": re.sub(r"[^\w./-]", "-", prompts)},
-                "metrics": [{"type": "acceptance_length", "value": round(self.results.length, 3)}],
-            }
-            metadata["model-index"] = [{"name": self.repo.partition("/")[2], "results": [result]}]
-        return {key: value for key, value in metadata.items() if value is not None}
+            prompts = printable(self.results.conditions.prompts)
+            result = EvalResult(
+                task_type="text-generation",
+                dataset_name=prompts,
+                dataset_type=re.sub(r"[^\w./-]", "-", prompts),
+                metric_type="acceptance_length",
+                metric_value=round(self.results.length, 3),
+            )
+            results = [result]
+        return ModelCardData(
+            license=self.license,
+            base_model=self.target,
+            pipeline_tag="text-generation",
+            inference=False,
+            tags=[self.head.kind, "speculative-decoding", "draft-model", "mla", "eagle3-mla"],
+            model_name=self.repo.partition("/")[2] if results else None,
+            eval_results=results,
+        )
 
     def _opening(self) -> Iterator[str]:
         yield f"# {_plain(self.repo.partition('/')[2])}"
@@ -128,16 +134,12 @@ class Card:
             recipe["target"] = {**recipe.get("target", {}), "model": self.target or WITHHELD}
             yield "## Training"
             yield f"Trained with eagle3-mla. Paths, addresses and other free text read `{WITHHELD}`."
-            yield _code(_yaml(recipe).rstrip(), "yaml")
-
-
-def _yaml(content: Mapping[str, Any]) -> str:
-    return yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
+            yield _code(yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True).rstrip(), "yaml")
 
 
 def _plain(text: str) -> str:
     """Text that Markdown and HTML leave as it is."""
-    text = " ".join(text.split()).replace("&", "&amp;").replace("<", "&lt;")
+    text = printable(" ".join(text.split())).replace("&", "&amp;").replace("<", "&lt;")
     return re.sub(r"([\\`*_\[\]|$~])", r"\\\1", text)
 
 

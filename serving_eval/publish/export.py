@@ -48,17 +48,17 @@ class ExportSettings:
 
 def export_head(source: str, target: str, folder: Path, settings: ExportSettings) -> Head:
     _check_destination(source, folder, settings.overwrite)
-    checkpoint = ModelWeights(target)
-    head = load_head(source, checkpoint, d2t=settings.d2t, experts_dtype=settings.dtype)
+    weights = ModelWeights(target)
+    head = load_head(source, weights, d2t=settings.d2t, experts_dtype=settings.dtype)
     correction = settings.correction
     if kind_of(head.config).takes_corrections and correction.halves == pairs_halves(
         ModelFiles(source).json("config.json")
     ):
         correction = replace(correction, halves=None)  # it was loaded that way
-    check_writable(head.config, checkpoint)
-    head = correction.apply(head, checkpoint.config)
+    check_writable(head.config, weights)
+    head = correction.apply(head, weights.config)
     if settings.pruning:
-        head = _pruned(head, checkpoint, settings.pruning)
+        head = _pruned(head, weights, settings.pruning)
     for name, weight in head.state_dict().items():
         if not weight.to(settings.dtype).isfinite().all():
             raise UserError(
@@ -67,7 +67,7 @@ def export_head(source: str, target: str, folder: Path, settings: ExportSettings
             )
     origin = replace(find_origin(source) or Origin(target), target=absolute(target))
     with atomic_folder(folder) as scratch:
-        write_head_files(head, scratch, settings.dtype, checkpoint)
+        write_head_files(head, scratch, settings.dtype, weights)
         origin.write(scratch)
     return head
 
@@ -88,12 +88,12 @@ def _check_destination(source: str, folder: Path, overwrite: bool) -> None:
         raise UserError(f"{folder} holds an earlier export. Pass --overwrite, or choose another --out.")
 
 
-def _pruned(head: Head, checkpoint: ModelWeights, pruning: Pruning) -> Head:
+def _pruned(head: Head, weights: ModelWeights, pruning: Pruning) -> Head:
     if not kind_of(head.config).own_output_head:
         raise UserError(
             f"Engines give an {head.config.kind} head the target's output head, so it has none to prune."
         )
-    config, name, own = head.config, checkpoint.files.name, head.vocabulary.numpy()
+    config, name, own = head.config, weights.files.name, head.vocabulary.numpy()
     tokenizer = load_tokenizer(name, pruning.trust_remote_code)
     protected = np.flatnonzero(np.isin(own, protected_tokens(tokenizer, stop_tokens(name, tokenizer))))
     if not len(protected) <= pruning.size <= config.draft_vocab_size:
@@ -108,4 +108,4 @@ def _pruned(head: Head, checkpoint: ModelWeights, pruning: Pruning) -> Head:
         f"Vocabulary: {len(kept):,} of {len(own):,} tokens; coverage of the supervised training tokens "
         f"{coverage(counts, kept):.1%}, before {coverage(counts, own):.1%}."
     )
-    return with_vocabulary(head, torch.from_numpy(kept), checkpoint.shared_tensors().lm_head)
+    return with_vocabulary(head, torch.from_numpy(kept), weights.shared_tensors().lm_head)

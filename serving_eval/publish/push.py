@@ -7,10 +7,11 @@ from pathlib import Path
 from eagle3_mla.atomic import atomic_file
 from eagle3_mla.console import human_bytes, say, warn
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.head_files.eagle3_weights import config_file, single_weight_file, weight_files
 from eagle3_mla.model.storage.model_files import ModelFiles
+from eagle3_mla.model.storage.tensor_files import TensorFiles, config_file
 from eagle3_mla.recipe.hub import HubSettings
 from eagle3_mla.recipe.run_record import Origin, hub_name, is_checkpoint
+from eagle3_mla.recipe.schema import RunFolder
 from eagle3_mla.serving_eval.check.diagnosis import check_files
 from eagle3_mla.serving_eval.publish import hub
 from eagle3_mla.serving_eval.publish.card import PLOT, Card
@@ -43,9 +44,8 @@ def _push(upload: Upload, folder: Path) -> None:
     settings, repo = upload.settings, upload.settings.repo
     assert repo is not None
     hub.check_name(repo)
-    stored = ModelFiles(folder)
-    weights, single = weight_files(stored), single_weight_file(stored)
-    weights += [] if weights == [single] else [f"{single}.index.json"]
+    stored = TensorFiles.of(ModelFiles(folder))
+    weights = stored.names if stored.names == [stored.single] else [*stored.names, stored.index]
     present = [] if settings.dry_run else hub.check_access(repo, settings.private, weights)
     card = _card(upload, folder, repo)
     made = {_CARD: card.text().encode()}
@@ -53,7 +53,9 @@ def _push(upload: Upload, folder: Path) -> None:
         from eagle3_mla.serving_eval.report.plots import position_plot  # matplotlib is slow to import
 
         made[PLOT] = position_plot({repo: card.results.by_position}, "png")
-    files: dict[str, Path | bytes] = {name: folder / name for name in (config_file(stored), *weights)} | made
+    files: dict[str, Path | bytes] = {
+        name: folder / name for name in (config_file(stored.files), *weights)
+    } | made
 
     sizes = {
         name: len(item) if isinstance(item, bytes) else item.stat().st_size for name, item in files.items()
@@ -86,11 +88,11 @@ def _card(upload: Upload, folder: Path, repo: str) -> Card:
 
 
 def _results(upload: Upload) -> CardResults | None:
-    weights = [upload.head / name for name in weight_files(ModelFiles(upload.head))]
+    weights = [upload.head / name for name in TensorFiles.of(ModelFiles(upload.head)).names]
     if upload.report:
         return read_results(upload.report, upload.head, weights)
     reason = "there is no report of this head."
-    if upload.origin.run and (report := upload.origin.run / "report.json").is_file():
+    if upload.origin.run and (report := RunFolder(upload.origin.run).report_json).is_file():
         try:
             return read_results(report, upload.head, weights)
         except OtherHeadsReport as error:
@@ -101,7 +103,9 @@ def _results(upload: Upload) -> CardResults | None:
 
 def _write_preview(upload: Upload, files: dict[str, bytes]) -> Path:
     run = upload.origin.run
-    folder = run / "card" if run and run.is_dir() else Path(tempfile.mkdtemp(prefix="eagle3-mla-card-"))
+    folder = (
+        RunFolder(run).card_dir if run and run.is_dir() else Path(tempfile.mkdtemp(prefix="eagle3-mla-card-"))
+    )
     (folder / PLOT).unlink(missing_ok=True)
     for name, content in files.items():
         with atomic_file(folder / name) as scratch:

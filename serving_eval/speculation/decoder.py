@@ -17,9 +17,9 @@ from eagle3_mla.serving_eval.speculation.tree import accept, build_tree
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
 
-def load_head_beside(head: str | Path, checkpoint: ModelWeights, target: Target) -> Head:
+def load_head_beside(head: str | Path, weights: ModelWeights, target: Target) -> Head:
     """Frozen, on the target's device, in its dtype and sharing its embedding."""
-    model = load_head(head, checkpoint, target.dtype)
+    model = load_head(head, weights, target.dtype)
     model.embedding = target.embedding.detach()
     if not kind_of(model.config).own_output_head:
         model.lm_head = target.lm_head

@@ -72,7 +72,7 @@ def test_run_ends_in_a_report_on_the_built_in_prompts(recipe, call, tmp_path):
 def test_a_target_that_cannot_decode_is_reported_on_from_features(
     recipe, call, tiny_target, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(recipe_report, "decoding_obstacle", lambda *_: "it is too large")
+    monkeypatch.setattr(recipe_report, "decoding_obstacle_here", lambda *_: "it is too large")
     status, printed = call(main, "run", *recipe)
     report = json.loads((tmp_path / "run/report.json").read_text())
     assert (status, report["speedup"], report["estimate"]) == (0, None, True)

@@ -11,6 +11,7 @@ import yaml
 from typer.testing import CliRunner
 
 from eagle3_mla.cli.commands import eval_accept
+from eagle3_mla.cli.pipeline.run import ResolvedRun
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.head_files.folder import load_head
@@ -189,12 +190,13 @@ def test_a_new_vocabulary_is_asked_for_and_takes_the_rows_along(run, target, tmp
     old_rows = before.lm_head.weight[torch.isin(before.vocabulary, after.vocabulary)]
     assert torch.equal(after.lm_head.weight[stays], old_rows)
 
-    record = (tmp_path / "out/manifest.json").read_text()
-    resumed = load_recipe(
-        run.recipe, [*overrides, f"draft.init_from={tmp_path / 'out/checkpoints/step-00000002'}", "seed=1"]
+    resumed, latest = (
+        ResolvedRun(load_recipe(run.recipe, overrides)),
+        tmp_path / "out/checkpoints/step-00000002",
     )
-    assert torch.equal(initial_head(resumed, target, tokens).lm_head.weight, after.lm_head.weight)
-    assert (tmp_path / "out/manifest.json").read_text() == record
+    assert torch.equal(
+        initial_head(resumed, resumed.head, tokens, latest).lm_head.weight, after.lm_head.weight
+    )
 
 
 @pytest.mark.parametrize("setting", ["draft.aux_layers=[2,4,5]", "draft.fc_norm=true"])
@@ -210,5 +212,6 @@ def test_a_vocabulary_larger_than_the_datas_is_filled_in_order(run, target, tmp_
     seen = set(tokens["train"].tokens[tokens["train"].mask].tolist())
     assert len(seen) < 30
     unseen = [token for token in range(VOCAB) if token not in seen][: 64 - len(seen)]
-    head = initial_head(load_recipe(run.recipe, overrides), target, tokens)
+    resolved = ResolvedRun(load_recipe(run.recipe, overrides))
+    head = initial_head(resolved, resolved.head, tokens)
     assert head.vocabulary.tolist() == sorted({*seen, *unseen})

@@ -211,7 +211,8 @@ def test_a_failed_push_loses_nothing_and_its_advice_finishes_it(hub, run, step):
 
 def check_recipe(run, *overrides):
     recipe = load_recipe(run.recipe, overrides)
-    before_training(recipe, head_config(recipe, ModelWeights(recipe.target.model)))
+    target = ModelWeights(recipe.target.model)
+    before_training(recipe, head_config(recipe, target), target.config)
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,8 @@ MAY_IMPORT = {
 ORDER = {
     "core": ". recipe",
     "model": ". kernels/choice kernels/triton kernels layers storage target decoding heads head_files ttt",
-    "data": ". conversations sources stores chat regenerate prepare batches capture/backends capture",
+    "data": ". conversations sources stores chat run_inputs.py regenerate prepare batches "
+    "capture/backends capture",
     "train": ". parallel step first_weights checkpoints tracking plan loop.py train_eagle3_mla.py",
     "serving_eval": "speculation report engines evaluate check publish tree.py",
     "cli": "pipeline commands api.py main.py",

@@ -1,7 +1,10 @@
+from dataclasses import replace
+
 import pytest
 
 from eagle3_mla.errors import UserError
-from eagle3_mla.manifest import StoredFormat, differences
+from eagle3_mla.manifest import StoredFormat
+from eagle3_mla.staleness import Identity
 
 
 def test_a_newer_version_and_another_kind_are_refused_and_an_older_version_is_read(tmp_path):
@@ -13,5 +16,18 @@ def test_a_newer_version_and_another_kind_are_refused_and_an_older_version_is_re
         StoredFormat("tokens", 2).read(tmp_path)
 
 
-def test_differences_name_only_what_changed():
-    assert differences({"a": [1, 2], "b": 1}, {"a": (1, 2), "b": 2}) == ["b was 1 and is now 2"]
+def test_an_identity_names_only_what_changed_and_passes_over_what_is_not_known():
+    stored = Identity({"a": [1, 2], "b": 1, "c": 0}, {"train": "t"}, "config", {"one": "1", "two": "2"})
+    assert Identity({"a": (1, 2), "b": 2}).changes_since(stored) == [
+        "b was 1 and is now 2",
+        "c was 0 and is now null",
+    ]
+    assert replace(stored, tokens=None, target_weights={"two": "2", "three": "3"}).changes_since(stored) == []
+    for change, words in [
+        ({"tokens": {}}, "the tokens differ"),
+        ({"target_config": "other"}, "the config of the target"),
+        ({"target_weights": {"one": "1", "two": "other"}}, "the weights of the target"),
+        ({"target_weights": {"three": "3"}}, "the weights of the target"),
+    ]:
+        (found,) = replace(stored, **change).changes_since(stored)
+        assert found.startswith(words)

@@ -97,6 +97,20 @@ class _Handler(BaseHTTPRequestHandler):
             siblings = [{"rfilename": file} for file in repo.files]
             self.reply({"id": name, "private": repo.private, "sha": repo.sha, "siblings": siblings})
 
+    def tree(self, name):
+        if repo := self.visible(name):
+            self.reply(
+                [
+                    {
+                        "type": "file",
+                        "path": path,
+                        "size": len(content),
+                        "oid": hashlib.sha1(content).hexdigest(),
+                    }
+                    for path, content in repo.files.items()
+                ]
+            )
+
     def preupload(self, name):
         paths = [file["path"] for file in json.loads(self.body)["files"]]
         modes = {path: "lfs" if path.endswith(".safetensors") else "regular" for path in paths}
@@ -141,7 +155,8 @@ _ROUTES = {
     "/api/whoami-v2": "whoami",
     "/api/repos/create": "create",
     "/api/validate-yaml": "validate",
-    f"/api/models/{_NAME}": "info",
+    f"/api/models/{_NAME}(?:/revision/[^/]+)?": "info",
+    f"/api/models/{_NAME}/tree/[^/]+": "tree",
     f"/api/models/{_NAME}/preupload/main": "preupload",
     f"/api/models/{_NAME}/commit/main": "commit",
     f"/{_NAME}.git/info/lfs/objects/batch": "batch",

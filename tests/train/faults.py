@@ -105,14 +105,14 @@ def room_is_made_on_the_gpu():
 
 
 def slow_preparation(seconds):
-    real = pipeline.prepare
+    real = pipeline.prepare_tokens
 
-    def prepare(recipe):
+    def prepare(*arguments):
         assert os.environ["RANK"] == "0" and not dist.is_initialized()
         time.sleep(seconds)
-        return real(recipe)
+        return real(*arguments)
 
-    pipeline.prepare = prepare
+    pipeline.prepare_tokens = prepare
 
 
 def quick_turns():

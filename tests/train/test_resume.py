@@ -134,7 +134,7 @@ def test_another_run_is_refused_by_name_before_capture(job, unbroken, tmp_path, 
         "draft.aux_layers=[2,3,4]": "draft.aux_layers",
         "capture.dtype=float32": "capture.dtype",
         "capture.fp8_aux=true": "capture.fp8_aux",
-        f"target.model={save_tiny_target(tmp_path / 'other', 'v3', seed=1)}": "weights of target.model",
+        f"target.model={save_tiny_target(tmp_path / 'other', 'v3', seed=1)}": "weights of the target",
         f"data.path={write_conversations(tmp_path / 'other.jsonl', 8, seed=5)}": "the tokens differ",
     }
     for change, named in changes.items():

@@ -1,18 +1,19 @@
 """Whether the checkpoints in `output_dir` are this run's, and which one it goes on from."""
 
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from eagle3_mla.atomic import remove_folder
 from eagle3_mla.console import say
-from eagle3_mla.data.stores.feature_identity import config_digest, weight_digests, weights_differ
-from eagle3_mla.data.stores.tokens import SPLITS, TokenStore
+from eagle3_mla.data.stores.feature_identity import config_digest, weight_digests
+from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
-from eagle3_mla.manifest import differences
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.recipe.draft import DraftSettings
 from eagle3_mla.recipe.train import TrainSettings
+from eagle3_mla.staleness import Digests, Identity
 from eagle3_mla.train.checkpoints.store import CHECKPOINT, Checkpoints, damage
 from eagle3_mla.train.step.feed import feed_identity
 
@@ -25,6 +26,68 @@ FREE_SETTINGS = {
 
 
 def run_checkpoints(recipe: Recipe, tokens: TokenStore, target: ModelWeights) -> Checkpoints:
+    identity = _identity(recipe, tokens.digests, target)
+    return Checkpoints(recipe.checkpoints_dir, asdict(identity), recipe.train.keep_checkpoints)
+
+
+class EarlierCheckpoints:
+    """The checkpoints that a launch finds. Only `settle` changes any."""
+
+    def __init__(self, recipe: Recipe, target: ModelWeights) -> None:
+        self.recipe, self.target, self.store = recipe, target, Checkpoints(recipe.checkpoints_dir)
+        self._damage = {path: damage(path) for path in self.store.all()}
+        self._latest = max((path for path, fault in self._damage.items() if not fault), default=None)
+
+    def conflict(self, tokens: Digests | None) -> str | None:
+        """Why the run cannot resume from them. Without `tokens`, all else is compared."""
+        folder = self.store.folder
+        if not self._damage:
+            return None
+        if self._latest is None:
+            listed = "; ".join(f"{path.name}: {fault}" for path, fault in self._damage.items())
+            return (
+                f"Every checkpoint in {folder} is damaged ({listed}). Restore one from a copy, or "
+                "pass --overwrite to train afresh."
+            )
+        stored = Identity(**CHECKPOINT.read(self._latest)["meaning"])
+        # A checkpoint that is older than a setting counts as having its default.
+        stored = replace(
+            stored, settings={**_learning_settings(DraftSettings(), TrainSettings()), **stored.settings}
+        )
+        if not (changes := _identity(self.recipe, tokens, self.target).changes_since(stored)):
+            return None
+        return (
+            f"The checkpoints in {folder} belong to another run: {'; '.join(changes)}. Undo that "
+            "to resume. To go on from their weights, set another output_dir and "
+            f"draft.init_from={self._latest}. To delete them and train afresh, pass --overwrite."
+        )
+
+    @property
+    def finished(self) -> bool:
+        return self._latest is not None and self.store.progress(self._latest).finished
+
+    def require_deletable(self) -> None:
+        start = self.recipe.draft.init_from
+        if start and Path(start).expanduser().resolve().is_relative_to(self.store.folder.resolve()):
+            raise UserError(
+                f"--overwrite would delete {start}, which draft.init_from starts from. "
+                "Set another output_dir."
+            )
+
+    def settle(self, tokens: Digests) -> None:
+        """Delete them if they conflict, or else set the damaged ones aside. The rest are this run's."""
+        if self.conflict(tokens):
+            folder = self.store.folder.resolve()  # it may be a link to another disk
+            remove_folder(folder)
+            folder.mkdir()
+            say(f"Deleted the checkpoints in {self.store.folder}.")
+            return
+        for path, fault in self._damage.items():
+            if fault:
+                self.store.set_aside(path, fault)
+
+
+def _identity(recipe: Recipe, tokens: Digests | None, target: ModelWeights) -> Identity:
     """The features are identified by what they are made from, so that no capture is needed to compare."""
     settings = {
         "seed": recipe.seed,
@@ -33,13 +96,7 @@ def run_checkpoints(recipe: Recipe, tokens: TokenStore, target: ModelWeights) ->
         "capture.fp8_aux": recipe.capture.fp8_aux,
     }
     settings |= _learning_settings(recipe.draft, recipe.train) | feed_identity(recipe)
-    identity = {
-        "settings": settings,
-        "tokens": {split: tokens[split].digest for split in SPLITS},
-        "target_config": config_digest(target),
-        "target_weights": weight_digests(target),
-    }
-    return Checkpoints(recipe.checkpoints_dir, identity, recipe.train.keep_checkpoints)
+    return Identity(settings, tokens, config_digest(target), weight_digests(target))
 
 
 def _learning_settings(draft: DraftSettings, train: TrainSettings) -> dict[str, Any]:
@@ -48,55 +105,3 @@ def _learning_settings(draft: DraftSettings, train: TrainSettings) -> dict[str, 
         "train": train.model_dump(mode="json", exclude=FREE_SETTINGS),
     }
     return {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
-
-
-def settle_checkpoints(recipe: Recipe, checkpoints: Checkpoints, overwrite: bool) -> None:
-    """Afterwards every checkpoint in the folder is sound and this run's. A refusal changes nothing."""
-    faults = {path: damage(path) for path in checkpoints.all()}
-    sound = [path for path, fault in faults.items() if not fault]
-    refusal = None
-    if faults and not sound:
-        listed = "; ".join(f"{path.name}: {fault}" for path, fault in faults.items())
-        refusal = (
-            f"Every checkpoint in {checkpoints.folder} is damaged ({listed}). Restore one from a copy, or "
-            "pass --overwrite to train afresh."
-        )
-    elif sound and (changes := _changes(CHECKPOINT.read(sound[-1])["meaning"], checkpoints.identity)):
-        refusal = (
-            f"The checkpoints in {checkpoints.folder} belong to another run: {'; '.join(changes)}. Undo that "
-            "to resume. To go on from their weights, set another output_dir and "
-            f"draft.init_from={sound[-1]}. To delete them and train afresh, pass --overwrite."
-        )
-
-    if refusal and not overwrite:
-        raise UserError(refusal)
-    if refusal:
-        _delete(recipe, checkpoints)
-        return
-    for path, fault in faults.items():
-        if fault:
-            checkpoints.set_aside(path, fault)
-
-
-def _changes(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
-    # A checkpoint that is older than a setting counts as having its default.
-    defaults = _learning_settings(DraftSettings(), TrainSettings())
-    changes = differences(defaults | stored["settings"], wanted["settings"])
-    if stored["tokens"] != wanted["tokens"]:
-        changes.append("the tokens differ (data, seed, tokenizer or chat template)")
-    if stored["target_config"] != wanted["target_config"]:
-        changes.append("the config of target.model differs")
-    elif weights_differ(stored["target_weights"], wanted["target_weights"]):
-        changes.append("the weights of target.model differ")
-    return changes
-
-
-def _delete(recipe: Recipe, checkpoints: Checkpoints) -> None:
-    start = recipe.draft.init_from
-    if start and Path(start).expanduser().resolve().is_relative_to(checkpoints.folder.resolve()):
-        raise UserError(
-            f"--overwrite would delete {start}, which draft.init_from starts from. Set another output_dir."
-        )
-    remove_folder(checkpoints.folder.resolve())
-    checkpoints.folder.resolve().mkdir()  # it may be the end of a link to another disk
-    say(f"Deleted the checkpoints in {checkpoints.folder}.")

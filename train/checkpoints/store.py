@@ -1,6 +1,6 @@
 """Checkpoints: a head's two files, the optimizer's state, and how far the run has come.
 
-The step decides the learning rate, the place in the data and the random state, so it stands for them.
+The learning rate, the place in the data and the random state follow from the step, and are not stored.
 Nothing in a checkpoint depends on the back end or the number of ranks.
 """
 
@@ -24,7 +24,7 @@ from eagle3_mla.train.step.held_out import HeldOut
 
 CHECKPOINT = StoredFormat("eagle3-mla checkpoint", 1)
 _OPTIMIZER = "optimizer.pt"
-_SECTIONS = ("progress", "meaning", "checksums")
+_SECTIONS = ("progress", "meaning", "checksums")  # "meaning" is the run's identity
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,10 @@ class RunState:
     skipped_in_a_row: int = 0
     evaluation_due: bool = False  # a run that is told to stop leaves this step's evaluation to the next
     held_out: HeldOut | None = None  # measured at this step
+
+    @property
+    def finished(self) -> bool:
+        return self.step == self.total_steps and not self.evaluation_due
 
 
 class Checkpoints:
@@ -57,11 +61,11 @@ class Checkpoints:
         return RunState(**{**stored, "held_out": stored["held_out"] and HeldOut(**stored["held_out"])})
 
     def finished(self) -> bool:
-        last = [self.progress(path) for path in self.all()[-1:]]
-        return any(done.step == done.total_steps and not done.evaluation_due for done in last)
+        latest = self.latest()
+        return latest is not None and self.progress(latest).finished
 
     def best(self) -> Path:
-        """By held-out acceptance; the latest among equals, or if none was measured."""
+        """The one with the best held-out acceptance. Ties, and runs with no evaluation, take the latest."""
         paths = [path for path in self.all() if not _manifest_damage(path)]
         if not paths:
             raise UserError(f"{self.folder} holds no checkpoint.")
@@ -76,7 +80,7 @@ class Checkpoints:
 
     def save(self, head: Head, optimizer: OptimizerState, progress: RunState) -> None:
         path = self.folder / f"step-{progress.step:08d}"
-        if path.exists():  # the same weights, since evaluated
+        if path.exists():  # saved before this step's evaluation, so only the manifest changes
             self._write_manifest(path, progress, CHECKPOINT.read(path)["checksums"])
         else:
             with atomic_folder(path) as scratch:
@@ -144,7 +148,7 @@ def _manifest_damage(path: Path) -> str | None:
 
 
 def _best_of(progresses: list[RunState]) -> int:
-    """Only figures from as many samples as the latest one can be compared."""
+    """The index of the best. Only figures measured on as many samples as the latest are compared."""
     measured = [(index, progress.held_out) for index, progress in enumerate(progresses) if progress.held_out]
     comparable = [
         (held_out.acceptance_length, index)

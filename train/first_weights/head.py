@@ -14,6 +14,7 @@ from eagle3_mla.data.prepare.draft_vocabulary import (
     draft_vocabulary_size,
     protected_tokens,
 )
+from eagle3_mla.data.run_inputs import RunInputs
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import default_device, training_dtype
@@ -24,18 +25,17 @@ from eagle3_mla.model.heads.kinds import KINDS, LM_HEAD, TARGETS_OWN, build_head
 from eagle3_mla.model.heads.vocabulary import with_vocabulary
 from eagle3_mla.model.layers.experts import RoutedExperts
 from eagle3_mla.model.target.checkpoint import ModelWeights
-from eagle3_mla.model.target.tokenizer import load_tokenizer, stop_tokens
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.recipe.draft import DraftSettings
-from eagle3_mla.recipe.run_record import record_run
 
 
 def starting_head(draft: DraftSettings) -> str | None:
+    """The name of the head that is fine-tuned, or None for a new head."""
     return draft.init_from or (TARGETS_OWN if kind_of(draft).part_of_target else None)
 
 
 def head_config(recipe: Recipe, target: ModelWeights) -> HeadConfig:
-    """From configs alone, so that a mistake shows before any long work."""
+    """The config of the recipe's head. No weight is needed, so a mistake shows before any long work."""
     draft, start = recipe.draft, starting_head(recipe.draft)
     size = draft_vocabulary_size(draft.vocab_size, target.config.vocab_size)
     if start:
@@ -73,38 +73,40 @@ def _check_settings(draft: DraftSettings, config: HeadConfig) -> None:
             )
 
 
-def initial_head(recipe: Recipe, target: ModelWeights, tokens: TokenStore) -> Head:
-    """In float32 on the CPU. Parameters that are not to be trained do not require a gradient."""
-    draft, config = recipe.draft, head_config(recipe, target)
+def initial_head(
+    run: RunInputs, config: HeadConfig, tokens: TokenStore, resume_from: Path | None = None
+) -> Head:
+    """The head to train, in float32 on the CPU. Frozen parameters do not require a gradient."""
+    recipe, draft, target = run.recipe, run.recipe.draft, run.target
     counts = count_tokens(tokens["train"], config.vocab_size)
 
     def new_vocabulary() -> torch.Tensor:
-        tokenizer = load_tokenizer(recipe.target.model, recipe.target.trust_remote_code)
-        protected = protected_tokens(tokenizer, stop_tokens(recipe.target.model, tokenizer))
+        protected = protected_tokens(run.tokenizer, run.stop_tokens)
         return torch.from_numpy(choose_vocabulary(counts, config.draft_vocab_size, protected))
 
-    resuming = draft.init_from is not None and Path(draft.init_from).parent == recipe.checkpoints_dir
-    narrow = training_dtype(recipe.train.dtype, default_device()) if draft.freeze_experts else torch.float32
-    if not (start := starting_head(draft)):
+    experts_dtype = (
+        training_dtype(recipe.train.dtype, default_device()) if draft.freeze_experts else torch.float32
+    )
+    if resume_from:
+        head = load_head(resume_from, target, experts_dtype=experts_dtype)
+    elif not (start := starting_head(draft)):
         vocabulary = new_vocabulary() if config.pruned else torch.arange(config.vocab_size)
         head = _new_head(recipe, config, target, vocabulary)
-    elif draft.new_vocabulary and not resuming:
+    elif draft.new_vocabulary:
         head = with_vocabulary(load_head(start, target), new_vocabulary(), target.shared_tensors().lm_head)
     else:
-        head = load_head(start, target, experts_dtype=narrow)
+        head = load_head(start, target, experts_dtype=experts_dtype)
         asked = draft_vocabulary_size(draft.vocab_size, config.vocab_size)
-        if draft.vocab_size != "auto" and asked != config.draft_vocab_size and not resuming:
+        if draft.vocab_size != "auto" and asked != config.draft_vocab_size:
             warn(
                 f"Fine-tuning keeps the {config.draft_vocab_size:,} tokens of {draft.init_from}. Set "
                 "draft.new_vocabulary=true for draft.vocab_size to take effect."
             )
-    if not resuming:
-        record_run(recipe)
     for name, weight in head.named_parameters():
         weight.requires_grad_(is_trained(name, draft))
     for module in head.modules():
         if isinstance(module, RoutedExperts) and draft.freeze_experts:
-            module.to(narrow).freeze()
+            module.to(experts_dtype).freeze()
 
     kept, held_out = head.vocabulary.numpy(), count_tokens(tokens["held_out"], config.vocab_size)
     unseen = f" and {coverage(held_out, kept):.1%} of the held-out ones" if held_out.any() else ""
@@ -116,7 +118,7 @@ def initial_head(recipe: Recipe, target: ModelWeights, tokens: TokenStore) -> He
 
 
 def is_trained(name: str, draft: DraftSettings) -> bool:
-    """The indexer and the router's bias only choose, so no gradient reaches them."""
+    """The indexer and the router's bias only feed top-k selections, so no gradient reaches them."""
     if name == LM_HEAD:
         return draft.output_head != "frozen"
     if ".experts." in name:

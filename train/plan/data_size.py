@@ -1,16 +1,18 @@
 """How much data a recipe has, as well as can be told in seconds."""
 
-import io
-from contextlib import redirect_stderr, redirect_stdout, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from eagle3_mla.data.prepare.stage import prepare
+from eagle3_mla.data.prepare.stage import write_store
+from eagle3_mla.data.run_inputs import RunInputs
 from eagle3_mla.data.sources.finding import find_files
+from eagle3_mla.data.sources.mixing import Mix
 from eagle3_mla.data.stores.tokens import Samples, TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe import Recipe
-from eagle3_mla.recipe.data import RegenerateSettings, Source
+from eagle3_mla.recipe.data import Source
+from eagle3_mla.recipe.schema import RunFolder
 
 _QUICK_BYTES = 8_000_000  # tokenized in a few seconds
 _ASSUMED_TOKENS, _ASSUMED_LENGTH, _ASSUMED_SUPERVISED, _BYTES_PER_TOKEN = 1e9, 1000, 0.7, 4
@@ -85,6 +87,7 @@ def _is_local(source: Source) -> bool:
 
 
 def _prepared(recipe: Recipe) -> TokenStore | None:
+    """The run's tokens, if they were cut and split as the recipe says. Their data is not compared."""
     with suppress(UserError):
         store = TokenStore(recipe.tokens_dir)
         inputs = store.details.get("inputs", {})
@@ -97,6 +100,6 @@ def _prepared(recipe: Recipe) -> TokenStore | None:
 
 
 def _tokenized(recipe: Recipe, scratch: Path) -> TokenStore:
-    data = recipe.data.model_copy(update={"regenerate": RegenerateSettings()})
-    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-        return prepare(recipe.model_copy(update={"output_dir": scratch, "data": data}))
+    """The recipe's own rows, even where regeneration will replace their answers."""
+    run = RunInputs(recipe)
+    return write_store(run, Mix(run.sources, recipe.data.max_rows, recipe.seed), RunFolder(scratch))

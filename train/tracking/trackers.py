@@ -5,7 +5,6 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, Protocol
 
 from accelerate.tracking import TensorBoardTracker, WandBTracker
@@ -69,7 +68,7 @@ class Tracking:
 
 class _File:
     def __init__(self, recipe: Recipe, progress: RunState) -> None:
-        self._path = _metrics_path(recipe)
+        self._path = recipe.metrics_file
         rewind(self._path, progress)
 
     def log(self, line: Line) -> None:
@@ -81,7 +80,7 @@ class _File:
 
 class _Curves:
     def __init__(self, recipe: Recipe, progress: RunState) -> None:
-        self._metrics, self._drawn = _metrics_path(recipe), time.monotonic()
+        self._recipe, self._drawn = recipe, time.monotonic()
 
     def log(self, line: Line) -> None:
         if time.monotonic() - self._drawn > _REDRAW_SECONDS:
@@ -89,13 +88,13 @@ class _Curves:
 
     def finish(self, completed: bool) -> None:
         self._drawn = time.monotonic()
-        draw_curves(list(read_lines(self._metrics)), self._metrics.with_name("curves.png"))
+        draw_curves(list(read_lines(self._recipe.metrics_file)), self._recipe.curves_file)
 
 
 class _Wandb:
     def __init__(self, recipe: Recipe, progress: RunState) -> None:
         _require("wandb")
-        settings, folder = recipe.train.tracking, recipe.output_dir.expanduser()
+        settings, folder = recipe.train.tracking, recipe.run_dir
         # An offline run cannot ask the server where it was. `wandb sync` joins its parts by their id.
         options: dict[str, Any] = {"mode": "offline"} if settings.wandb_offline else {"resume": "allow"}
         if settings.wandb_offline:
@@ -125,8 +124,9 @@ class _Wandb:
 class _TensorBoard:
     def __init__(self, recipe: Recipe, progress: RunState) -> None:
         _require("tensorboard")
-        folder = recipe.output_dir.expanduser() / "tensorboard"
-        self._tracker = TensorBoardTracker(progress.run_id, folder, purge_step=progress.step + 1)
+        self._tracker = TensorBoardTracker(
+            progress.run_id, recipe.tensorboard_dir, purge_step=progress.step + 1
+        )
         self._tracker.start()
 
     def log(self, line: Line) -> None:
@@ -135,10 +135,6 @@ class _TensorBoard:
 
     def finish(self, completed: bool) -> None:
         self._tracker.finish()
-
-
-def _metrics_path(recipe: Recipe) -> Path:
-    return recipe.output_dir.expanduser() / "metrics.jsonl"
 
 
 def _require(extra: str) -> None:

@@ -66,15 +66,10 @@ class ByTransformers:
 
     def _check(self, states: Sequence[Tensor], logits: Tensor) -> None:
         """Training rebuilds the logits as `lm_head` times the final state, so they must be just that."""
-        checkpoint = self.job.checkpoint
-        if (
-            len(states) != checkpoint.config.layers + 1
-            or states[1].shape[-1] != checkpoint.config.hidden_size
-        ):
+        weights = self.job.checkpoint
+        if len(states) != weights.config.layers + 1 or states[1].shape[-1] != weights.config.hidden_size:
             raise UserError(f"The target {self.name} is not supported: it has no single residual stream.")
-        rebuilt = (
-            checkpoint.shared_tensors().lm_head[:_COMPARED_LOGITS].float() @ states[-1][-1].float().cpu()
-        )
+        rebuilt = weights.shared_tensors().lm_head[:_COMPARED_LOGITS].float() @ states[-1][-1].float().cpu()
         if (rebuilt - logits[: len(rebuilt)].float().cpu()).norm() > _TOLERANCE * rebuilt.norm():
             raise UserError(
                 f"The target {self.name} is not supported: its logits are scaled or capped after lm_head."

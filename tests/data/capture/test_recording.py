@@ -5,12 +5,11 @@ import json
 import pytest
 import torch
 
-from eagle3_mla.cli.pipeline.answers import write_answers
+from eagle3_mla.cli.pipeline.run import ResolvedRun, run_to_answers
 from eagle3_mla.cli.pipeline.stages import run_to_features
 from eagle3_mla.data.capture.backends.resident import Resident
 from eagle3_mla.data.prepare.stage import prepare
 from eagle3_mla.data.regenerate import local
-from eagle3_mla.data.regenerate.stage import answers_path
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import read_json, write_json
 from eagle3_mla.recipe import load_recipe
@@ -19,6 +18,10 @@ from tests.fixtures.tiny_targets import END, save_tiny_target
 from tests.train.test_plan import plan_of
 
 ROWS = [{"turns": [f"The same long opening, then {'?' * i}", "And?"]} for i in range(9)]
+
+
+def write_answers(recipe, overwrite=False):
+    run_to_answers(ResolvedRun(recipe), overwrite)
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +74,7 @@ def test_recorded_features_are_a_captures_and_the_target_is_not_run_again(recipe
 def test_each_conversation_is_recorded_once_and_plan_counts_that_room(recipe, tmp_path):
     write_answers(recipe())
     size = sum(path.stat().st_size for path in recipe().recording_dir.glob("*.safetensors"))
-    rows = map(json.loads, answers_path(recipe()).read_text().splitlines())
+    rows = map(json.loads, recipe().answers_file.read_text().splitlines())
     assert sum(len(row["messages"]) == 4 for row in rows) >= 2  # first turns that would be there twice
     prepare(recipe())
     plan = plan_of(recipe(), tmp_path / "scratch")
@@ -108,7 +111,7 @@ def test_an_interrupt_keeps_the_states_of_the_finished_answers(recipe, captured,
     monkeypatch.setattr(local._Engine, "_add_reply", interrupted)
     with pytest.raises(KeyboardInterrupt):
         write_answers(recipe("capture.shard_tokens=100000"))
-    assert answers_path(recipe()).read_text()
+    assert recipe().answers_file.read_text()
     assert len(run_to_features(recipe())["train"]) > 5 and not captured
 
 

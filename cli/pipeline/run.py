@@ -1,0 +1,70 @@
+"""A recipe resolved once for all stages, and the stages that need torch only if the target runs here."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from eagle3_mla.console import warn
+from eagle3_mla.data.prepare.stage import prepare_tokens
+from eagle3_mla.data.regenerate.stage import Answers
+from eagle3_mla.data.run_inputs import RunInputs
+from eagle3_mla.data.stores.tokens import TokenStore
+from eagle3_mla.errors import UserError
+from eagle3_mla.output_lock import output_lock
+
+if TYPE_CHECKING:
+    from eagle3_mla.model.heads.config import HeadConfig
+
+
+class ResolvedRun(RunInputs):
+    @cached_property
+    def head(self) -> "HeadConfig":
+        from eagle3_mla.train.first_weights.head import head_config
+
+        return head_config(self.recipe, self.target)
+
+    @cached_property
+    def answers(self) -> Answers:
+        return Answers(self)
+
+    @contextmanager
+    def kernels(self) -> Iterator[None]:
+        """The recipe's choice of kernels. It surrounds whatever runs a model."""
+        from eagle3_mla.model.kernels.choice.chooser import use_kernels
+
+        with use_kernels(self.recipe.kernels, self.recipe.kernels_dir):
+            yield
+
+    def write_answers(self, overwrite: bool = False, retry_dropped: bool = False) -> None:
+        recorded = self.head.aux_layers if self.recipe.data.regenerate.record_features else ()
+        self.answers.write(overwrite, retry_dropped, recorded)
+
+
+def run_to_answers(run: ResolvedRun, overwrite: bool = False, retry_dropped: bool = False) -> None:
+    with _alone(run):
+        run.write_answers(overwrite, retry_dropped)
+
+
+def run_to_tokens(run: ResolvedRun, overwrite: bool = False) -> TokenStore:
+    """Tokens are all that is asked for, so later stages' output is neither a reason to refuse nor touched."""
+    recipe, before = run.recipe, None
+    with _alone(run):
+        with suppress(UserError):
+            before = TokenStore(recipe.tokens_dir).digests
+        run.write_answers(overwrite)
+        tokens = prepare_tokens(run)
+    later = [str(path) for path in (recipe.features_dir, recipe.checkpoints_dir) if any(path.glob("*"))]
+    if later and before not in (None, tokens.digests):
+        warn(f"The tokens have changed. What {' and '.join(later)} got from the old ones does not fit them.")
+    return tokens
+
+
+@contextmanager
+def _alone(run: ResolvedRun) -> Iterator[None]:
+    """The setting of these stages when no later one follows."""
+    with ExitStack() as stack:
+        if run.recipe.data.regenerate.backend == "local":
+            stack.enter_context(run.kernels())
+        stack.enter_context(output_lock(run.recipe.run_dir))
+        yield

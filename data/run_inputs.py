@@ -1,0 +1,44 @@
+"""What a recipe names, opened once and shared by the stages."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from eagle3_mla.data.chat.encoder import RowEncoder
+from eagle3_mla.data.chat.loading import load_encoder
+from eagle3_mla.data.sources.finding import SourceFiles, find_files
+from eagle3_mla.model.target.tokenizer import Tokenizer, stop_tokens
+from eagle3_mla.recipe import Recipe
+
+if TYPE_CHECKING:
+    from eagle3_mla.model.target.checkpoint import ModelWeights
+
+
+class RunInputs:
+    """Each is opened at its first use, so that a stage that does not run the target needs no torch."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+
+    @cached_property
+    def sources(self) -> list[SourceFiles]:
+        return [find_files(source) for source in self.recipe.data.sources]
+
+    @cached_property
+    def encoder(self) -> RowEncoder:
+        return load_encoder(self.recipe)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """With the recipe's chat template."""
+        return self.encoder.template.tokenizer
+
+    @cached_property
+    def stop_tokens(self) -> tuple[int, ...]:
+        return stop_tokens(self.recipe.target.model, self.tokenizer)
+
+    @cached_property
+    def target(self) -> "ModelWeights":
+        """Opening it reads only its config."""
+        from eagle3_mla.model.target.checkpoint import open_target
+
+        return open_target(self.recipe, config_only=True)

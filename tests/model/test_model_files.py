@@ -1,0 +1,92 @@
+"""Reading weight files, and downloading them from a stand-in Hub."""
+
+import json
+
+import pytest
+from huggingface_hub import constants
+
+from eagle3_mla.data.capture.backends import choice
+from eagle3_mla.data.capture.backends.choice import bytes_to_download, fetch_weights
+from eagle3_mla.errors import UserError
+from eagle3_mla.model.storage.model_files import ModelFiles
+from eagle3_mla.model.storage.tensor_files import TensorFiles
+from eagle3_mla.model.target.checkpoint import ModelWeights
+from eagle3_mla.model.target.sizes import TargetSize
+from tests.fixtures.tiny_targets import load_oracle
+from tests.stand_ins.hub import Repo, stand_in_hub
+
+NAME, INDEX, VISION = "acme/target", "model.safetensors.index.json", "vision.safetensors"
+
+
+@pytest.fixture
+def hub(tiny_target, tmp_path, monkeypatch):
+    """It holds a target in shards, and one more shard that only a vision tower needs."""
+    load_oracle(tiny_target()).save_pretrained(tmp_path / "target", max_shard_size=200_000)
+    files = {path.name: path.read_bytes() for path in (tmp_path / "target").iterdir()}
+    index = json.loads(files[INDEX])
+    index["weight_map"]["vision_tower.weight"] = VISION
+    with stand_in_hub(monkeypatch, tmp_path / "home") as hub:
+        hub.repos[NAME] = Repo(False, files | {INDEX: json.dumps(index).encode(), VISION: b"not read"})
+        hub.shards = {name: len(content) for name, content in files.items() if name.endswith(".safetensors")}
+        yield hub
+
+
+def downloads(hub):
+    return sorted(
+        line.rpartition("/")[2]
+        for line in hub.requests
+        if line.startswith("GET") and line.endswith(".safetensors")
+    )
+
+
+def test_the_download_is_sized_without_a_download_and_takes_only_the_language_models_shards(hub):
+    target = ModelWeights(NAME)
+    assert len(hub.shards) > 2 and bytes_to_download(target) == sum(hub.shards.values())
+    assert downloads(hub) == []
+    target.tensor("model.norm.weight")
+    (first,) = downloads(hub)
+    assert bytes_to_download(target) == sum(hub.shards.values()) - hub.shards[first]
+    fetch_weights(target)
+    assert downloads(hub) == sorted(hub.shards) == list(target.digests())
+    assert bytes_to_download(target) == 0
+
+
+def test_a_new_commit_to_the_repository_does_not_make_cached_shards_count_again(hub):
+    ModelWeights(NAME).fetch_all()
+    hub.repos[NAME].files["README.md"] = b"new"
+    target = ModelWeights(NAME)
+    assert (target.share_to_download(), bytes_to_download(target)) == (1, 0)
+
+
+def test_offline_the_size_is_estimated_and_only_a_missing_shard_is_an_error(hub, monkeypatch):
+    target = ModelWeights(NAME)
+    with monkeypatch.context() as offline:
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert bytes_to_download(ModelWeights(NAME)) == TargetSize.of(target.config).stored_bytes
+        with pytest.raises(UserError, match=NAME):
+            target.fetch_all()
+    target.fetch_all()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    fetch_weights(ModelWeights(NAME))
+
+
+def test_a_download_that_would_fill_the_disk_is_not_begun(hub, monkeypatch):
+    monkeypatch.setattr(choice, "free_disk", lambda _: sum(hub.shards.values()) - 1)
+    with pytest.raises(UserError, match="must be downloaded"):
+        fetch_weights(ModelWeights(NAME))
+    assert downloads(hub) == []
+
+
+@pytest.mark.parametrize(
+    ("listed", "words"),
+    [
+        ({"a": "../x"}, "outside its folder"),
+        ({"a": "/x"}, "outside its folder"),
+        ({"a": 1}, "does not map"),
+        ({}, "has neither"),
+    ],
+)
+def test_a_wrong_index_is_named(tmp_path, listed, words):
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": listed}))
+    with pytest.raises(UserError, match=words):
+        _ = TensorFiles.of(ModelFiles(tmp_path)).names
