@@ -62,6 +62,13 @@ def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
     return linear(grad.T, x.T)
 
 
+def add_product(total: Tensor, a: Tensor, b: Tensor, alpha: float = 1.0) -> Tensor:
+    """total += alpha * a @ b, for a float32 `total`. A GPU adds a 16-bit product before it is rounded."""
+    if total.is_cuda and a.dtype != total.dtype:
+        return torch.addmm(total, a, b, out_dtype=total.dtype, alpha=alpha, out=total)
+    return total.addmm_(a.to(total.dtype), b.to(total.dtype), alpha=alpha)
+
+
 def compute_dtype(weight: Tensor) -> torch.dtype:
     """What a product with `weight` is computed in: autocast's type, or else its own."""
     device = weight.device.type
@@ -130,9 +137,7 @@ def _multiply_then_add(total: Tensor, grad: Tensor, x: Tensor) -> Tensor:
 
 
 def _accumulate_in_product(total: Tensor, grad: Tensor, x: Tensor) -> Tensor:
-    if x.dtype == total.dtype:
-        return total.addmm_(grad.flatten(0, -2).T, x.flatten(0, -2))
-    return torch.addmm(total, grad.flatten(0, -2).T, x.flatten(0, -2), out_dtype=total.dtype, out=total)
+    return add_product(total, grad.flatten(0, -2).T, x.flatten(0, -2))
 
 
 def _trial(draw: Draw, outputs: int, inputs: int) -> Trial:

@@ -1,4 +1,4 @@
-"""Muon's direction for a matrix: Nesterov momentum, orthogonalised by five Newton-Schulz rounds.
+"""Muon's update of a matrix: Nesterov momentum, orthogonalised by five Newton-Schulz rounds.
 
 A round takes X to P(X Xᵀ) X, for a quadratic P. The plain version does just that. The candidates compute the
 same polynomial on the small Gram matrix X Xᵀ. Its products are all symmetric, so half of each is enough.
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from eagle3_mla.model.kernels.choice.chooser import choose
 from eagle3_mla.model.kernels.choice.operation import TRITON, Draw, Operation, Trial, in_triton
-from eagle3_mla.model.kernels.linear import linear
+from eagle3_mla.model.kernels.linear import add_product, linear
 
 _MOMENTUM = 0.9
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Keller Jordan's quintic
@@ -22,24 +22,25 @@ _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Keller Jordan's quintic
 _ROUNDS_BETWEEN_RESTARTS = (2, 3)
 _PANEL_ROWS = 896
 
-Direction = Callable[[Tensor, Tensor, torch.dtype], Tensor]
+Update = Callable[[Tensor, Tensor, Tensor, float, torch.dtype], None]
 
 
-def muon_direction(grad: Tensor, momentum: Tensor, dtype: torch.dtype) -> Tensor:
-    """Adds `grad` to the `momentum` in place. `dtype` is the compute type of the run."""
-    outputs, inputs = grad.shape
-    return choose(MUON, grad, outputs=outputs, inputs=inputs, compute=dtype)(grad, momentum, dtype)
+def muon_update(weight: Tensor, grad: Tensor, momentum: Tensor, rate: float, dtype: torch.dtype) -> None:
+    """Changes `weight` and `momentum` in place. `dtype` is the compute type of the run."""
+    outputs, inputs = weight.shape
+    choose(MUON, weight, outputs=outputs, inputs=inputs, compute=dtype)(weight, grad, momentum, rate, dtype)
 
 
-def _plain(grad: Tensor, momentum: Tensor, dtype: torch.dtype) -> Tensor:
+def _plain(weight: Tensor, grad: Tensor, momentum: Tensor, rate: float, dtype: torch.dtype) -> None:
     matrix, norm = _nesterov(grad, momentum, _MOMENTUM, dtype)
     tall = matrix.shape[0] > matrix.shape[1]
     x = ((matrix.T if tall else matrix) / norm.clamp(min=1e-12)).to(dtype).contiguous()
+    del matrix
     a, b, c = _NEWTON_SCHULZ
     for _ in range(sum(_ROUNDS_BETWEEN_RESTARTS)):
         gram = linear(x, x)
         x = linear(linear(gram, gram).mul_(c).add_(gram, alpha=b), x.T).add_(x, alpha=a)
-    return x.T if tall else x
+    weight.add_(x.T if tall else x, alpha=-rate)
 
 
 def _nesterov(grad: Tensor, momentum: Tensor, decay: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -51,10 +52,12 @@ def _nesterov(grad: Tensor, momentum: Tensor, decay: float, dtype: torch.dtype) 
 def _on_gram_matrix(
     nesterov: Callable[..., tuple[Tensor, Tensor]],
     symmetric: Callable[..., Tensor],
+    weight: Tensor,
     grad: Tensor,
     momentum: Tensor,
+    rate: float,
     dtype: torch.dtype,
-) -> Tensor:
+) -> None:
     """`symmetric(a, b, added, alpha, beta)` is alpha * a @ b.T + beta * added, known to be symmetric.
 
     Its result must be symmetric to the last bit: the rounds amplify the antisymmetric part of an error.
@@ -64,19 +67,29 @@ def _on_gram_matrix(
     x = torch.empty_like(matrix, dtype=torch.float16 if dtype.itemsize == 2 else dtype)
     torch.div(matrix, norm.clamp(min=1e-12), out=x)
     del matrix
-    tall, (a, b, c) = x.shape[0] > x.shape[1], _NEWTON_SCHULZ
-    for rounds in _ROUNDS_BETWEEN_RESTARTS:
-        gram = symmetric(x.T, x.T) if tall else symmetric(x, x)
-        rest = symmetric(gram, gram, gram, c, b)  # P(gram) is a + rest
-        total = rest.clone()  # the product of the rounds' P
-        total.diagonal().add_(a)
-        for _ in range(rounds - 1):
-            for _ in range(2):  # the next round's Gram matrix is P gram P
-                gram = symmetric(rest, gram, gram, 1.0, a)
-            rest = symmetric(gram, gram, gram, c, b)
-            total = symmetric(rest, total, total, 1.0, a)
-        x = x @ total if tall else total @ x
-    return x
+    tall, (first, second) = x.shape[0] > x.shape[1], _ROUNDS_BETWEEN_RESTARTS
+
+    def factors(x: Tensor, rounds: int) -> tuple[Tensor, Tensor]:
+        """Two matrices whose product is `x` after these rounds."""
+        total = _polynomial(symmetric, symmetric(x.T, x.T) if tall else symmetric(x, x), rounds)
+        return (x, total) if tall else (total, x)
+
+    x = torch.mm(*factors(x, first))
+    add_product(weight, *factors(x, second), alpha=-rate)
+
+
+def _polynomial(symmetric: Callable[..., Tensor], gram: Tensor, rounds: int) -> Tensor:
+    """The product of P(gram) over two or more rounds, in each of which gram becomes P gram P."""
+    a, b, c = _NEWTON_SCHULZ
+    total = rest = symmetric(gram, gram, gram, c, b)  # P(gram) is a + rest
+    for done in range(1, rounds):
+        for _ in range(2):
+            gram = symmetric(rest, gram, gram, 1.0, a)
+        if done == 1:
+            total.diagonal().add_(a)
+        rest = symmetric(gram, gram, gram, c, b)
+        total = symmetric(rest, total, total, 1.0, a)
+    return total
 
 
 def _symmetric_by_panels(
@@ -94,7 +107,7 @@ def _symmetric_by_panels(
     return out
 
 
-def _in_triton() -> Direction:
+def _in_triton() -> Update:
     return partial(_on_gram_matrix, in_triton("muon", "nesterov")(), in_triton("muon", "symmetric_product")())
 
 
@@ -103,14 +116,15 @@ def _trial(draw: Draw, outputs: int, inputs: int, compute: torch.dtype) -> Trial
     spread = torch.logspace(0, -1.5, outputs, device=draw.device)[:, None]
     grad, first_momentum = (draw(outputs, inputs).mul_(spread) for _ in range(2))
 
-    def run(version: Direction) -> list[Tensor]:
-        momentum = first_momentum.clone()
-        return [version(grad, momentum, compute), momentum]
+    def run(version: Update) -> list[Tensor]:
+        weight, momentum = torch.zeros_like(grad), first_momentum.clone()
+        version(weight, grad, momentum, 0.5, compute)
+        return [weight.to(compute), momentum]
 
     return run
 
 
-MUON: Operation[Direction] = Operation(
+MUON: Operation[Update] = Operation(
     "Muon",
     _plain,
     {TRITON: _in_triton, "gram": lambda: partial(_on_gram_matrix, _nesterov, _symmetric_by_panels)},

@@ -34,7 +34,7 @@ class Replicated:
     def compute_gradients(self, *inputs: Any) -> tuple[Tensor, Tensor]:
         """The step's forward and backward pass, which exchanges the gradients."""
         loss, sums = self.model(*inputs)
-        self._backward(loss * self.ranks.count)  # every back end averages, and the step's loss is a sum
+        self._backward(loss)
         return loss.detach(), sums
 
     def _backward(self, loss: Tensor) -> None:

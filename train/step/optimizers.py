@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from eagle3_mla.model.heads.base import Head
-from eagle3_mla.model.kernels.muon import muon_direction
+from eagle3_mla.model.kernels.muon import muon_update
 from eagle3_mla.recipe.train import TrainSettings
 
 _TUNED_WIDTH = 576  # the hidden size at which these rates were chosen
@@ -46,7 +46,7 @@ class MuonAdamW(torch.optim.AdamW):
         # Routed experts are a stack of matrices, and each is orthogonalised by itself.
         stacks = (x if weight.ndim == 3 else [x] for x in (weight, grad, state["momentum"]))
         for matrix, gradient, momentum in zip(*stacks, strict=True):
-            matrix.add_(muon_direction(gradient, momentum, self.dtype), alpha=-rate)
+            muon_update(matrix, gradient, momentum, rate, self.dtype)
 
 
 def peak_learning_rate(settings: TrainSettings, hidden_size: int) -> float:

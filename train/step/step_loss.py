@@ -21,9 +21,11 @@ from eagle3_mla.train.step.pack_loss import PackLoss
 
 
 class StepLoss(nn.Module):
-    def __init__(self, pack_loss: PackLoss) -> None:
+    """The gradients are multiplied by `ranks`: every back end averages them, and the step's loss is a sum."""
+
+    def __init__(self, pack_loss: PackLoss, ranks: int = 1) -> None:
         super().__init__()
-        self.pack_loss = pack_loss
+        self.pack_loss, self.ranks = pack_loss, ranks
 
     def forward(self, packs: Iterable[Pack], scales: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
         """`PackLoss` summed over the `packs`, if there are any. Earlier gradients are replaced."""
@@ -31,7 +33,7 @@ class StepLoss(nn.Module):
         with _working_weights(self.pack_loss, self.pack_loss.dtype) as trained:
             for pack in packs:
                 pack_loss, pack_sums = self.pack_loss(pack, scales, *others)
-                pack_loss.backward()
+                (pack_loss * self.ranks).backward()
                 loss, sums = loss + pack_loss.detach(), sums + pack_sums
         gradients = [working.grad for working in trained.values()]
         for working in trained.values():  # autograd copies a gradient that anything else still holds
@@ -80,7 +82,10 @@ def _working_weights(model: nn.Module, dtype: torch.dtype) -> Iterator[dict[Tens
 
 
 class _WithGradients(torch.autograd.Function):
-    """Makes a `loss` depend on `weights` whose `gradients` are already known."""
+    """Makes a `loss` depend on `weights` whose `gradients` are already known.
+
+    Call `backward` on that loss itself. A factor on it would be ignored, which saves a pass over all weights.
+    """
 
     @staticmethod
     def forward(ctx: Any, loss: Tensor, gradients: list[Tensor], *weights: Tensor) -> Tensor:
@@ -88,6 +93,6 @@ class _WithGradients(torch.autograd.Function):
         return loss.clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return None, None, *(gradient.mul_(grad) for gradient in gradients)
+        return None, None, *gradients

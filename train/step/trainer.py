@@ -48,7 +48,7 @@ class Trainer:
         self.optimizer = SharedOptimizer(
             build_optimizer(head, self.settings, self.pack_loss.dtype), head, ranks
         )
-        self.backend = _BACKENDS[launch.backend](StepLoss(self.pack_loss), ranks)
+        self.backend = _BACKENDS[launch.backend](StepLoss(self.pack_loss, ranks.count), ranks)
         self._copies = torch.cuda.Stream(ranks.device) if ranks.device.type == "cuda" else None
         self.optimizer.take_weights(self.backend)
 

@@ -11,6 +11,12 @@ from tests.model.kernels.comparing import DEVICE, DTYPES, kernel_test
 pytestmark = kernel_test
 
 
+def direction(version, grad, dtype):
+    weight = torch.ones_like(grad)
+    MUON.version(version)(weight, grad, torch.zeros_like(grad), 1.0, dtype)
+    return 1 - weight
+
+
 @pytest.mark.parametrize("compute", DTYPES)
 @pytest.mark.parametrize("candidate", list(MUON.candidates))
 @pytest.mark.parametrize(("rows", "columns"), [(70, 201), (150, 33)])
@@ -55,7 +61,7 @@ def test_in_16_bits_it_is_as_near_to_the_exact_direction_as_the_plain_iteration(
     left, right = (torch.linalg.qr(torch.randn(size, 128, generator=generator)).Q for size in (128, 320))
     grad = (left * spectrum @ right.T).to(DEVICE)
     exact, plain, gram = (
-        MUON.version(name)(grad, torch.zeros_like(grad), dtype).float()
+        direction(name, grad, dtype)
         for name, dtype in (("torch", torch.float32), ("torch", torch.bfloat16), ("gram", torch.bfloat16))
     )
     assert (gram - exact).norm() <= (plain - exact).norm()
@@ -65,4 +71,4 @@ def test_in_16_bits_it_is_as_near_to_the_exact_direction_as_the_plain_iteration(
 @pytest.mark.parametrize("candidate", list(MUON.candidates))
 def test_a_gradient_of_zeros_gives_no_direction(candidate):
     zeros = torch.zeros(20, 30, device=DEVICE)
-    assert not MUON.version(candidate)(zeros, zeros.clone(), torch.bfloat16).any()
+    assert not direction(candidate, zeros, torch.bfloat16).any()

@@ -25,8 +25,8 @@ def step_loss(tiny_target):
     return StepLoss(PackLoss(random_head(tiny_target()), lm_head, settings, torch.device("cpu")))
 
 
-def gradients(step_loss, packs, factor=1):
-    (factor * step_loss(packs, SCALES, ALPHA)[0]).backward()
+def gradients(step_loss, packs):
+    step_loss(packs, SCALES, ALPHA)[0].backward()
     return [weight.grad.clone() for weight in step_loss.parameters()]
 
 
@@ -46,9 +46,9 @@ def test_each_matrix_is_cast_once_however_many_packs_and_ttt_steps_read_it(step_
 
 
 def test_the_gradients_of_many_packs_are_summed_without_bfloat16s_rounding(step_loss):
-    one, many = gradients(copy.deepcopy(step_loss), [PACK], factor=21), gradients(step_loss, [PACK] * 21)
+    one, many = gradients(copy.deepcopy(step_loss), [PACK]), gradients(step_loss, [PACK] * 21)
     for found, wanted in zip(many, one, strict=True):
-        assert 0 <= (found - wanted).norm() < 1e-5 * wanted.norm()
+        assert (found / 21 - wanted).norm() < 1e-5 * wanted.norm()
 
 
 def test_a_step_without_packs_gives_zeros_in_the_memory_of_the_gradients_before(step_loss):
