@@ -57,8 +57,8 @@ def run_prepare(recipe: Path, overrides: list[str]) -> tuple[float, float, float
 
 def timed(work: Callable[[], object]) -> tuple[str, object]:
     wall, processor = time.perf_counter(), time.process_time()
-    outcome = work()
-    return f"{time.perf_counter() - wall:.2f} s ({time.process_time() - processor:.2f} s of CPU)", outcome
+    result = work()
+    return f"{time.perf_counter() - wall:.2f} s ({time.process_time() - processor:.2f} s of CPU)", result
 
 
 def time_one_row(label: str, recipe_path: Path, overrides: list[str]) -> None:

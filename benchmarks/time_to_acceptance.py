@@ -20,6 +20,7 @@ from eagle3_mla.console import say
 from eagle3_mla.manifest import write_json
 from eagle3_mla.model.devices import default_device, describe_device
 from eagle3_mla.recipe import load_recipe
+from eagle3_mla.recipe.schema import RunFolder
 from eagle3_mla.train.tracking.metrics_file import read_lines
 
 USUAL = [
@@ -54,7 +55,7 @@ def train(args: argparse.Namespace, name: str, settings: list[str]) -> Curve:
             args.recipe, [*args.overrides, f"output_dir={folder}", f"capture.dir={features}", *settings]
         )
     )
-    lines = [line for line in read_lines(folder / "metrics.jsonl") if "acceptance_length" in line]
+    lines = [line for line in read_lines(RunFolder(folder).metrics_file) if "acceptance_length" in line]
     return Curve(
         [line["train_seconds"] for line in lines],
         [line["acceptance_length"] for line in lines],

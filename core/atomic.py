@@ -10,7 +10,7 @@ from pathlib import Path
 from eagle3_mla.errors import UserError
 
 PARTIAL_SUFFIX = ".partial"
-_UMASK = os.umask(0o077)  # it can be read only by setting it
+_UMASK = os.umask(0o077)  # the umask can be read only by setting it
 os.umask(_UMASK)
 
 
@@ -66,6 +66,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def _flush(path: Path) -> None:
+    """Give the file the usual permissions, and force it to the disk."""
     # safetensors writes files that only their owner can read, and a server often runs as somebody else.
     with suppress(OSError):
         path.chmod(0o666 & ~_UMASK)

@@ -8,9 +8,9 @@ from typing import Literal
 @dataclass(frozen=True)
 class Launch:
     rank: int
-    local_rank: int | None  # None without a launcher that starts ranks
+    local_rank: int | None  # None unless a launcher started this process as a rank
     ranks: int
-    local_ranks: int  # on this machine
+    local_ranks: int  # the ranks on this machine
     backend: Literal["ddp", "deepspeed", "fsdp"]
     cpu_only: bool
 

@@ -30,7 +30,7 @@ def write_json(path: Path, content: Any) -> None:
 
 @dataclass(frozen=True)
 class StoredFormat:
-    """A kind of folder that we write. Its manifest carries the kind's name and version."""
+    """The format of a folder that we write. Its manifest.json carries the format's name and version."""
 
     name: str
     version: int

@@ -15,7 +15,7 @@ from eagle3_mla.errors import UserError
 
 @contextmanager
 def output_lock(folder: Path) -> Iterator[None]:
-    """The system frees the lock when its process ends, however it ends: there is never one to delete."""
+    """The system frees the lock when its process ends, even by a kill, so no stale lock is left."""
     lock, holder = FileLock(folder / ".lock", timeout=0), folder / ".lock-holder"
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -175,7 +175,7 @@ def _refuse(mode: str, options: Mapping[str, Any]) -> None:
 
 
 def _check_files(prompts: str | None, reports: Sequence[Path]) -> None:
-    """Now, and not after the evaluation."""
+    """Refuse a wrong prompts or report path now, not after the long evaluation."""
     if prompts is not None and not prompts.strip():
         raise UserError("--prompts is empty. Name a file, or leave it out for the built-in questions.")
     paths = [path.resolve() for path in (*reports, Path(prompts or ".").expanduser())]

@@ -26,7 +26,7 @@ def report(run: ResolvedRun) -> None:
 def _evaluate(run: ResolvedRun) -> Report:
     recipe, target, heads, shape = run.recipe, run.target, [str(run.recipe.head_dir)], TreeShape.of()
     if kind_of(run.head).part_of_target and ships_mtp(target):
-        heads.append(TARGETS_OWN)  # what the fine-tuning has to beat
+        heads.append(TARGETS_OWN)  # the target's own MTP layer is the baseline
     execution = Execution(recipe.target.dtype)
     if obstacle := decoding_obstacle_here(target.config, execution.dtype):
         device = default_device()

@@ -42,27 +42,27 @@ class ResolvedRun(RunInputs):
 
 
 def run_to_answers(run: ResolvedRun, overwrite: bool = False, retry_dropped: bool = False) -> None:
-    with _alone(run):
+    with _locked(run):
         run.write_answers(overwrite, retry_dropped)
 
 
 def run_to_tokens(run: ResolvedRun, overwrite: bool = False) -> TokenStore:
-    """Tokens are all that is asked for, so later stages' output is neither a reason to refuse nor touched."""
+    """Only tokens are asked for, so stale features and checkpoints get a warning and are left alone."""
     recipe, before = run.recipe, None
-    with _alone(run):
+    with _locked(run):
         with suppress(UserError):
             before = TokenStore(recipe.tokens_dir).digests
         run.write_answers(overwrite)
         tokens = prepare_tokens(run)
     later = [str(path) for path in (recipe.features_dir, recipe.checkpoints_dir) if any(path.glob("*"))]
     if later and before not in (None, tokens.digests):
-        warn(f"The tokens have changed. What {' and '.join(later)} got from the old ones does not fit them.")
+        warn(f"The tokens have changed, so what is in {' and '.join(later)} may no longer fit them.")
     return tokens
 
 
 @contextmanager
-def _alone(run: ResolvedRun) -> Iterator[None]:
-    """The setting of these stages when no later one follows."""
+def _locked(run: ResolvedRun) -> Iterator[None]:
+    """Lock `output_dir`, and choose kernels if the target runs here, for a command that stops at tokens."""
     with ExitStack() as stack:
         if run.recipe.data.regenerate.backend == "local":
             stack.enter_context(run.kernels())

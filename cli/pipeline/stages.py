@@ -36,7 +36,7 @@ _PENDING_ANSWERS = (
 
 
 def run_to_features(recipe: Recipe, overwrite: bool = False) -> FeatureStore:
-    """Checkpoints are neither a reason to refuse nor touched."""
+    """Run every missing stage up to capture. Checkpoints are neither compared nor changed."""
     run = _resolve(recipe)
 
     def conflicts(tokens: Digests | None) -> list[str | None]:
@@ -56,7 +56,7 @@ def run_to_head(recipe: Recipe, overwrite: bool = False) -> ResolvedRun:
 
 
 def _resolve(recipe: Recipe) -> ResolvedRun:
-    """Every rank refuses an unfit target or head at once."""
+    """Open the target and derive the head's config, so that every rank meets a mistake in them at once."""
     run = ResolvedRun(recipe)
     run.target.require_weights()
     require_capturable(recipe, run.target)
@@ -114,8 +114,9 @@ def _write_tokens(run: ResolvedRun, later_conflicts: Conflicts, overwrite: bool)
     scratch folder until the later stages have been compared with them too.
     """
     refuse_conflicts([run.answers.conflict(), *later_conflicts(None)], overwrite)
-    # Answers cannot wait like that. Where this folder has had tokens before, new answers are taken to change
-    # them. In a new folder they may well lead to the tokens of a shared store, and they replace nothing.
+    # Answers are written in place, before their tokens can be compared. So if this folder has tokens already,
+    # new answers are assumed to change them. A new folder has nothing to lose, and its answers may well give
+    # the very tokens of a shared feature store.
     tokens_will_change = run.recipe.tokens_dir.exists() and run.answers.are_pending()
     if tokens_will_change and any(found := later_conflicts({})):
         refuse_conflicts([*found, _PENDING_ANSWERS], overwrite)

@@ -13,7 +13,7 @@ Role = Literal["system", "user", "assistant", "tool"]
 
 
 def _typed(value: Any) -> Any:
-    """An override arrives as text, and a template would take the text `false` for true."""
+    """Turn text that spells a boolean or a number into one: to a template, the text `false` is true."""
     if isinstance(value, dict):
         return {key: _typed(entry) for key, entry in value.items()}
     try:

@@ -21,7 +21,7 @@ from eagle3_mla.recipe.schema import Recipe, RunFolder
 ORIGIN = StoredFormat("eagle3-mla origin", 1)
 WITHHELD = "(withheld)"
 _SOURCES = ("model", "path", "init_from")  # published if they are Hub names
-_PLAIN_TEXT = ("split", "config", "columns", "speakers", "index_topk_pattern")
+_PLAIN_TEXT = ("split", "config", "columns", "speakers", "index_topk_pattern")  # published as they are
 _NOT_PUBLISHED = ("output_dir", "hub", "extra_body")
 _CACHED_SNAPSHOT = re.compile(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/\w+/?$")
 _DATA_FILE = re.compile(r"\.(jsonl?|parquet|arrow|csv|tsv|txt|gz|zst)$")

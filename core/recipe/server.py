@@ -29,7 +29,7 @@ class ServerSettings(Section):
 
     @model_validator(mode="after")
     def _check_key(self) -> Self:
-        """The message never repeats the value, which may be a key."""
+        """Refuse a key that is written into the recipe. The message does not repeat it."""
         in_url = any(character in (self.url or "") for character in "@?")
         if in_url or not re.fullmatch("[A-Z_][A-Z0-9_]*", self.api_key_env):
             raise ValueError(KEY_FROM_ENVIRONMENT)

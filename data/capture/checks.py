@@ -108,6 +108,6 @@ def warn_of_skipped(split: Split, indices: Sequence[int]) -> None:
 
 
 def _is_finite(item: Features) -> bool:
-    """A NaN or an infinity shows in the extremes, which cost less than a mask."""
+    """A NaN or an infinity shows in the extremes, which cost less than `isfinite` on every value."""
     extremes = (end for states in (item.aux, item.final) if len(states) for end in states.aminmax())
     return all(end.isfinite() for end in extremes)

@@ -12,7 +12,7 @@ from eagle3_mla.data.stores.features import Features
 from eagle3_mla.model.kernels.linear import linear
 
 _LABELS, _VOCABULARY_CHUNK = 2048, 2048
-_FAR, _FEWEST_FAR = 1024, 128
+_FAR, _FEWEST_FAR = 1024, 128  # where `far_perplexity` starts, and the labels that it needs
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Plausibility:
 
 @torch.no_grad()
 def measure(features: Sequence[Features], lm_head: Tensor, device: torch.device) -> Plausibility | None:
-    """On labels spread evenly over the samples. None if they have no label."""
+    """Measure on labels spread evenly over the samples. Returns None if they have no label."""
     stride = max(math.ceil(sum(len(item.final) for item in features) / _LABELS), 1)
     final = torch.cat([item.final[::stride] for item in features]).to(device, torch.float32)
     if not len(final):

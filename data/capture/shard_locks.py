@@ -24,14 +24,13 @@ def lock(folder: Path, name: str) -> BaseFileLock:
 def claims(
     store: FeatureStore, shards: Sequence[Shard], tokens_per_call: int, ranks: int
 ) -> Generator[list[Shard], None, None]:
-    """Groups of missing shards, each of them this process's own until it asks for the next.
+    """Yield groups of missing shards. This process holds a group's locks until it asks for the next.
 
-    It ends only when every shard is there, whoever wrote it.
+    The generator ends only when every shard exists, whichever process wrote it.
     """
     share = sum(shard.tokens for shard in shards) / ranks
-    goal = (
-        share / math.ceil(share / tokens_per_call) if tokens_per_call and share else 0
-    )  # so that the groups are even
+    # Cut this rank's share into groups of equal size, as few as the back end's limit allows.
+    goal = share / math.ceil(share / tokens_per_call) if tokens_per_call and share else 0
     waiting = list(shards)
     while waiting:
         with ExitStack() as held:
@@ -39,12 +38,12 @@ def claims(
             if group:
                 yield group
         if waiting and not group:
-            with lock(store.folder, waiting[0].file):  # until its owner finishes or dies
+            with lock(store.folder, waiting[0].file):  # wait until its owner finishes or dies
                 pass
 
 
 def _claim(store: FeatureStore, waiting: list[Shard], goal: float, most: int, held: ExitStack) -> list[Shard]:
-    """Takes out of `waiting` what it claims and what it finds finished."""
+    """Lock about `goal` tokens of shards. Those, and any found finished, are removed from `waiting`."""
     group: list[Shard] = []
     tokens = 0
     for shard in list(waiting):

@@ -46,7 +46,7 @@ def plan_shards(parts: Parts, shard_tokens: int) -> list[Shard]:
 
 
 def fill(store: FeatureStore, parts: Parts, inspector: Inspector, start: Callable[[], Backend]) -> bool:
-    """Whether anything was missing. Only then is `start` called."""
+    """Capture the missing shards, and return whether there were any. Only then is `start` called."""
     job = inspector.job
     shards = [shard for shard in store.shards if shard.split in parts]
     missing = store.missing(list(parts))
@@ -57,7 +57,7 @@ def fill(store: FeatureStore, parts: Parts, inspector: Inspector, start: Callabl
             progress("Capture", _tokens(shards), "tokens", _tokens(shards) - _tokens(missing)) as bar,
             closing(claims(store, missing, backend.tokens_per_call, ranks)) as groups,
         ):
-            for group in groups:  # a rank sees only its own progress, which stands for that of the others
+            for group in groups:  # a rank sees only its own progress, and assumes the others keep pace
                 _capture(store, group, parts, inspector, backend, lambda done: bar.advance(done * ranks))
     for split in parts:
         skipped = (store.skipped(shard) or [] for shard in shards if shard.split == split)
@@ -66,10 +66,10 @@ def fill(store: FeatureStore, parts: Parts, inspector: Inspector, start: Callabl
 
 
 def check_disk(job: Job, store: FeatureStore, parts: Parts, besides: float = 0) -> None:
-    """`besides` is what will be written later, and needs room as well."""
+    """Refuse if the missing shards, and `besides` more bytes, do not fit on the disk."""
     settings, hidden = job.settings, job.checkpoint.config.hidden_size
     size = FeatureSize.of(hidden, len(settings.aux_layers), settings.dtype, settings.fp8_aux)
-    # In this order, what other ranks write meanwhile is not counted twice.
+    # Free space is read first, so a shard that another rank finishes in between is not counted twice.
     free = free_disk(store.folder) + _half_written(store.folder)
     missing = store.missing(list(parts))
     labels = sum(int(parts[s.split].samples.labels[parts[s.split].of(s)].sum()) for s in missing)

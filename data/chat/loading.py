@@ -24,7 +24,7 @@ def load_template(recipe: Recipe) -> ChatTemplate:
 
 
 def checked_template(tokenizer: Tokenizer, options: Mapping[str, Any] | None, setting: str) -> ChatTemplate:
-    """A template ignores a switch under another model's name, and the text would be in the wrong mode."""
+    """Refuse an option that the template never reads, such as another model's name for `thinking`."""
     template = ChatTemplate(tokenizer, options)
     code = " ".join(re.findall(r"\{[{%].*?[%}]\}", str(tokenizer.chat_template), re.DOTALL))
     names = set(re.findall(r"\w+", code))

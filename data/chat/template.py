@@ -49,7 +49,7 @@ class ChatTemplate:
         return list(self.tokenizer.encode(text, **options))
 
     def encode_continuation(self, text: str) -> list[int]:
-        """Text that follows other tokens, where some tokenizers would add the space that starts a text."""
+        """Encode text that follows other tokens, without the space that some tokenizers put first."""
         return self.encode(self._anchor + text)[1:] if self._anchor else self.encode(text)
 
     def decode(self, ids: Sequence[int]) -> str:

@@ -22,7 +22,7 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.schema import Recipe
 
 _BATCH_ROWS, _BATCH_CHARACTERS = 256, 500_000
-_SMALL_INPUT_BATCHES = 24  # about what one process does while a worker is importing transformers
+_SMALL_INPUT_BATCHES = 24  # this many take about as long as a worker needs to import transformers
 _WORKER_BYTES = 1 << 30
 _worker_encoder: RowEncoder | None = None  # loaded once in each worker process
 
@@ -37,12 +37,12 @@ class Kept:
     everything: int
 
 
-Outcome = tuple[str, Kept | BadRow]  # with the row's place
+RowResult = tuple[str, Kept | BadRow]  # a row's place in its file, and what became of it
 
 
 def tokenize(
     records: Iterable[Record], encoder: RowEncoder, recipe: Recipe
-) -> Generator[Outcome, None, None]:
+) -> Generator[RowResult, None, None]:
     batches = _batches(records)
     small = 1 if recipe.data.workers else _SMALL_INPUT_BATCHES
     first = list(itertools.islice(batches, small + 1))
@@ -72,10 +72,12 @@ def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
         yield batch
 
 
-def _tokenize_in_workers(batches: Iterator[list[Record]], recipe: Recipe, workers: int) -> Iterator[Outcome]:
+def _tokenize_in_workers(
+    batches: Iterator[list[Record]], recipe: Recipe, workers: int
+) -> Iterator[RowResult]:
     # Spawned, since a fork would inherit the locks of torch's and the tokenizer's threads.
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), initializer=_start_worker)
-    pending: deque[Future[list[Outcome]]] = deque()
+    pending: deque[Future[list[RowResult]]] = deque()
     try:
         for batch in batches:
             pending.append(pool.submit(_work, batch, recipe))
@@ -104,21 +106,21 @@ def _end_with_parent() -> None:
         os._exit(1)
 
 
-def _work(batch: list[Record], recipe: Recipe) -> list[Outcome]:
+def _work(batch: list[Record], recipe: Recipe) -> list[RowResult]:
     global _worker_encoder
     _worker_encoder = _worker_encoder or load_encoder(recipe)
     return _tokenize_batch(batch, _worker_encoder)
 
 
-def _tokenize_batch(batch: list[Record], encoder: RowEncoder) -> list[Outcome]:
-    outcomes: list[Outcome] = []
+def _tokenize_batch(batch: list[Record], encoder: RowEncoder) -> list[RowResult]:
+    results: list[RowResult] = []
     for record in batch:
         try:
             row = record.row()
-            outcomes.append((record.place, _kept(row, encoder.encode(row.content))))
+            results.append((record.place, _kept(row, encoder.encode(row.content))))
         except BadRow as error:
-            outcomes.append((record.place, error))
-    return outcomes
+            results.append((record.place, error))
+    return results
 
 
 def _kept(row: Row, encoded: Encoded) -> Kept:

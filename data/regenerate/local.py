@@ -50,7 +50,7 @@ def require_room(run: RunInputs, aux_layers: Sequence[int] = ()) -> int:
 
 
 def _lengths(recipe: Recipe, config: TargetConfig) -> tuple[int, int]:
-    """The longest prompt, and the same with its answer. A longer prompt could not be trained on."""
+    """The longest prompt that could be trained on, and its length with the longest answer."""
     prompt = min(recipe.data.max_length, config.max_positions) - 1
     return prompt, min(prompt + recipe.data.regenerate.max_new_tokens, config.max_positions)
 
@@ -197,7 +197,9 @@ def _random_stream(replay: Replay, step: int) -> int:
 
 
 def lift_recorded_calls(reply: Message, replay: Replay, writer: ReplyWriter) -> tuple[Message, bool]:
-    """The reply with the recorded calls if its text ends in them, and whether it calls anything else.
+    """Turn the end of a reply into tool calls if it spells those that the original conversation made.
+
+    Also returns whether the reply makes some other call.
 
     No parser for each model's calls is needed: the template says how the recorded ones would be written.
     """

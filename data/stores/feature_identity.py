@@ -64,5 +64,5 @@ def config_digest(target: ModelWeights) -> str:
 
 
 def weight_digests(target: ModelWeights) -> dict[str, str]:
-    target.shared_tensors()  # downloads their files, so that some digest can always be compared
+    target.shared_tensors()  # every machine downloads their files, so any two have a digest in common
     return target.digests()

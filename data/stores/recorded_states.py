@@ -42,7 +42,7 @@ def _refuse_later_version(folder: Path) -> None:
     try:
         RECORDING.read(folder)
     except UserError:
-        if RECORDING.path(folder).exists():  # or else there is none, or a faster rank has discarded it
+        if RECORDING.path(folder).exists():  # a missing one is no error: a faster rank may have discarded it
             raise
 
 
@@ -51,7 +51,7 @@ def _stamp(settings: FeatureSettings) -> str:
 
 
 class Recorder:
-    """Writes a file for every `file_tokens` tokens. What a kill loses is captured like any other sample."""
+    """Writes a file every `file_tokens` tokens. States that a kill loses are captured later as usual."""
 
     def __init__(self, folder: Path, settings: FeatureSettings, file_tokens: int) -> None:
         self.folder, self.settings, self._file_tokens = folder, settings, file_tokens
@@ -62,7 +62,10 @@ class Recorder:
         RECORDING.write(folder, {})
 
     def add(self, conversation: int, tokens: Sequence[int], states: Tensor) -> None:
-        """`states` holds the `recorded_layers` of the first tokens. A turn replaces one that it contains."""
+        """Record a turn. `states` holds the `recorded_layers` of the first `len(states)` tokens.
+
+        If the conversation's previous turn is a prefix of this one, only this one is kept.
+        """
         sequence = torch.tensor(tokens[: len(states)], dtype=torch.int32)
         if (before := self._open.get(conversation)) and not before[0].equal(sequence[: len(before[0])]):
             self.finish(conversation)
@@ -86,7 +89,7 @@ class Recorder:
 
 
 class Recording:
-    """The sequences that were recorded with these `settings`. Damaged files and others' are passed over."""
+    """The sequences that were recorded with these `settings`. Other and damaged files are ignored."""
 
     def __init__(self, folder: Path, settings: FeatureSettings, hidden_size: int) -> None:
         self._hidden, self._aux_width = hidden_size, len(settings.aux_layers) * hidden_size

@@ -19,7 +19,7 @@ YarnChoice = Literal["target", "unscaled", "off"]
 
 @dataclass(frozen=True)
 class Correction:
-    """What was true in training. A field that is left out stays as the config has it."""
+    """How the head was really trained. A field that is None stays as the config has it."""
 
     aux_layers: tuple[int, ...] | None = None
     rope_theta: float | None = None
@@ -47,7 +47,7 @@ class Correction:
         )
 
     def apply(self, head: Head, target: TargetConfig) -> Head:
-        """The result shares every tensor that does not change."""
+        """The corrected head. It shares every tensor that does not change with `head`."""
         if self == Correction():
             return head
         if not kind_of(head.config).takes_corrections:
@@ -69,7 +69,7 @@ class Correction:
 
 
 def _reordered(head: Head, halves: bool) -> dict[str, Tensor]:
-    """Make neighbours of the rotary rows that were paired as `halves`, or undo that."""
+    """Permute the rotary rows from Llama's pairing to DeepSeek's adjacent pairs, or back if not `halves`."""
     shape, weights = head.config.attention, dict(head.state_dict())
     order = torch.arange(shape.rope_width).view((2, -1) if halves else (-1, 2)).T.flatten()
 

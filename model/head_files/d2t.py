@@ -9,8 +9,9 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.model.heads.config import HeadConfig
 
 MapKind = Literal["auto", "offsets", "ids"]
-# Offsets repeat wherever two neighbouring tokens are kept. A map this long that never repeats holds ids.
-_TELLING_LENGTH = 16
+# Two neighbouring tokens that are both kept have the same offset. So a map of at least this length with no
+# repeated value is taken to hold ids.
+_LONG_ENOUGH_TO_TELL = 16
 
 
 class MapHoldsIds(UserError):
@@ -49,7 +50,7 @@ def _holds_ids(as_ids: Tensor, as_offsets: Tensor, t2d: Tensor | None, vocab_siz
         for reading in (as_offsets, as_ids):
             if torch.equal(t2d.nonzero()[:, 0], reading.sort().values):
                 return reading is as_ids
-    return len(as_ids) >= _TELLING_LENGTH
+    return len(as_ids) >= _LONG_ENOUGH_TO_TELL
 
 
 def _is_vocabulary(ids: Tensor, vocab_size: int) -> bool:

@@ -1,4 +1,4 @@
-"""A head's config.json: how the engines and other trainers spell everything but the layer ids."""
+"""An EAGLE-3 head's config.json, as the engines and other trainers spell it."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -110,7 +110,7 @@ def head_from_json(config: Mapping[str, Any], target: TargetConfig, name: str) -
 
 
 def describe_head(config: Mapping[str, Any], target: TargetConfig, name: str) -> HeadConfig:
-    """Also takes an MLA head with settings that `HeadConfig` cannot hold, and leaves those out."""
+    """Like `head_from_json`, but settings that are not implemented here are left out, not refused."""
     with reading_config(f"config.json of the head {name}"):
         try:
             return _parse(config, target)
@@ -144,7 +144,7 @@ def _parse(given: Mapping[str, Any], target: TargetConfig) -> HeadConfig:
         ),
         rope=_rope(config),
         rms_norm_eps=float(config["rms_norm_eps"]),
-        max_positions=max(size("max_position_embeddings"), target.max_positions),  # SGLang refuses fewer
+        max_positions=max(size("max_position_embeddings"), target.max_positions),  # SGLang's minimum
         vocab_size=size("vocab_size"),
         draft_vocab_size=size("vocab_size" if config.get("draft_vocab_size") is None else "draft_vocab_size"),
         aux_layers=meant_layers(config, target),
@@ -184,9 +184,9 @@ def rope_section(config: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def has_other_scaling(config: Mapping[str, Any]) -> bool:
-    """Other than YaRN, for which the engines would take it."""
-    kind = rope_section(config).get("rope_type") or rope_section(config).get("type")
-    return kind not in (None, "default", "yarn", "deepseek_yarn")
+    """Whether RoPE has a scaling other than YaRN. The engines would run it as YaRN."""
+    scaling = rope_section(config).get("rope_type") or rope_section(config).get("type")
+    return scaling not in (None, "default", "yarn", "deepseek_yarn")
 
 
 def _rope(config: Mapping[str, Any]) -> RopeConfig:

@@ -21,7 +21,7 @@ def nested_ids(head: HeadConfig) -> list[int]:
 
 
 def vllm_layers(config: Mapping[str, Any], target: TargetConfig) -> tuple[int, ...]:
-    """The streams that vLLM feeds the head. It uses the nested ids only to size `fc`."""
+    """The aux layers that vLLM reads. It uses the nested ids only to size `fc`."""
     ids = _ids(config.get(IDS)) or _ids(eagle_section(config).get("layer_ids"))
     return ids or engine_default_layers(target.layers)
 
@@ -31,7 +31,7 @@ def vllm_layer_count(config: Mapping[str, Any]) -> int:
 
 
 def sglang_layers(config: Mapping[str, Any], target: TargetConfig) -> tuple[int, ...]:
-    """The streams that SGLang feeds the head. On an MLA target it guesses the numbering from the first id."""
+    """The aux layers that SGLang reads. On an MLA target it guesses the numbering from the first id."""
     nested = eagle_section(config).get(IDS) or []
     shift = not isinstance(target.attention, MLAShape) or nested[:1] == [1]
     return tuple(layer + shift for layer in _ids(nested)) or engine_default_layers(target.layers)
@@ -44,6 +44,7 @@ def layers_are_ambiguous(config: Mapping[str, Any], target: TargetConfig) -> boo
 
 
 def meant_layers(config: Mapping[str, Any], target: TargetConfig) -> tuple[int, ...]:
+    """The layers that the head was trained on, judged by how each trainer writes them."""
     section, default = eagle_section(config), default_aux_layers(target.layers)
     top, nested = _ids(config.get(IDS)) or _ids(section.get("layer_ids")), _ids(section.get(IDS))
     if top and VERSION_KEY in config:

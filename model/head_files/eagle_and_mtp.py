@@ -33,11 +33,13 @@ from eagle3_mla.model.target.config import TargetConfig, parse_target_config
 from eagle3_mla.model.target.loading import parameter_dtype
 
 _MTP_MODULES = {"fc": "eh_proj", "norm": "shared_head.norm"}
-# A copy of the target's tables, which the engines pass over, and what they compute for themselves.
+# Stored tensors that are no parameters of the head: copies of the target's embedding and output head,
+# quantisation metadata, and RoPE's frequencies.
 _NOT_READ = re.compile(
     r"(embed_tokens|lm_head|shared_head\.head)\.|_scale(_inv)?$|\.weight_shape$|\.qscale_act$|\.inv_freq$"
 )
-# Code that the folder does not ship, and a way of drafting that is not trained.
+# Keys of the target's config that an MTP layer's own config leaves out: remote code that its folder lacks,
+# a way of drafting that it is not trained for, and the weight format, which the export states anew.
 _NOT_COPIED = ("auto_map", "index_share_for_mtp_iteration", "quantization_config", "dtype")
 # Other drafters may carry a copy of their target's config, MTP entry included, under their own architecture.
 _OTHER_DRAFTER = re.compile("eagle|draft|dspark|dflash", re.IGNORECASE)

@@ -1,4 +1,4 @@
-"""The params.json of an EAGLE head. It is read as a target's is, by `target/mistral.py`."""
+"""The params.json of an EAGLE head. `storage/mistral.py` reads it, as it reads a target's."""
 
 from typing import Any
 

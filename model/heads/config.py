@@ -15,7 +15,7 @@ from eagle3_mla.recipe.draft import KindName
 # (nope, rope, value) widths for which the engines have GPU prefill kernels.
 KERNEL_WIDTHS = ((128, 64, 128), (192, 64, 256), (64, 64, 128))
 KERNEL_CACHE = (512, 64)  # the latent and rope widths that every decode kernel takes, vLLM's CPU one too
-_Q_LORA_RANK = 1536  # for a target that has none: no engine loads a head without
+_Q_LORA_RANK = 1536  # used if the target has none, since no engine loads a head without a query latent
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,9 @@ class HeadConfig:
     max_positions: int
     vocab_size: int
     draft_vocab_size: int
-    aux_layers: tuple[int, ...]  # see `States`; the kinds other than EAGLE-3 read the final state alone
+    aux_layers: tuple[
+        int, ...
+    ]  # id s is the stream entering layer s; the id past the last is the final state
     fc_norm: bool
     norm_output: bool
     mla_target: bool  # SGLang numbers the layers of other targets differently
@@ -36,7 +38,7 @@ class HeadConfig:
     layers: int = 1
     experts: ExpertsConfig | None = None
     index: IndexConfig | None = None
-    target_json: str = ""  # of an MTP layer: the config.json of the model that it is a layer of
+    target_json: str = ""  # for an MTP layer: the config.json of its model, which an export repeats
 
     @property
     def cache(self) -> CacheShape:
@@ -61,12 +63,15 @@ def kernels_take(shape: MLAShape) -> bool:
 
 
 def portable_scaling(scaling: object) -> Yarn | None:
-    """Engines take any scaled RoPE for YaRN, and do not agree on its two rarer settings."""
+    """The part of a target's RoPE scaling that every engine reads alike in a head.
+
+    They take any scaling for YaRN, and disagree on YaRN's `attention_factor` and `truncate`.
+    """
     return replace(scaling, attention_factor=None, truncate=True) if isinstance(scaling, Yarn) else None
 
 
 def engine_default_layers(layers: int) -> tuple[int, ...]:
-    """What every engine reads when it is told nothing."""
+    """The aux layers that every engine reads if the config names none."""
     return tuple(sorted({2, layers // 2, layers - 3}))
 
 
@@ -78,7 +83,7 @@ def default_aux_layers(layers: int) -> tuple[int, ...]:
 
 
 def check_aux_layers(ids: Sequence[int], layers: int) -> tuple[int, ...]:
-    """Engines misread an id below 2, a single id, and any order but ascending, all in silence."""
+    """Refuse what the engines would silently misread: an id below 2, a single id, or a wrong order."""
     lowest = _lowest_aux_layer(layers)
     if len(ids) < 2 or list(ids) != sorted(set(ids)) or ids[0] < lowest or ids[-1] >= layers:
         raise UserError(
@@ -118,7 +123,10 @@ def derive_head_config(
 
 
 def derive_eagle_config(target: TargetConfig, layers: int = 1, experts: bool = False) -> HeadConfig:
-    """Within what Mistral's params.json can say: softmax routing, and YaRN's scale either on or off."""
+    """A new EAGLE head, like the target's layers as far as Mistral's params.json can express them.
+
+    That file has only softmax routing, and YaRN's attention scale is either on or off.
+    """
     if experts and not target.experts:
         raise UserError("draft.experts copies the sizes of the target's experts, and this target has none.")
     routing = target.experts and replace(
@@ -181,6 +189,7 @@ def mtp_config(model: TargetConfig, target: TargetConfig) -> HeadConfig:
 
 
 def _attention_shape(target: TargetConfig) -> MLAShape:
+    """The target's own MLA sizes if the engines' kernels take them, and otherwise sizes for its width."""
     shape, hidden = target.attention, target.hidden_size
     if isinstance(shape, MLAShape) and decode_kernels_take(shape):
         return replace(shape, q_lora_rank=shape.q_lora_rank or _Q_LORA_RANK)
@@ -191,4 +200,5 @@ def _attention_shape(target: TargetConfig) -> MLAShape:
 
 
 def streams_exist(aux_layers: Sequence[int], target: TargetConfig) -> bool:
+    """Whether these are distinct layers of the target."""
     return len(set(aux_layers) & set(range(target.layers))) == len(aux_layers)

@@ -1,4 +1,4 @@
-"""A target's safetensors files, read one tensor at a time."""
+"""The config and weights of a target, or of a head stored like one, read a tensor at a time."""
 
 import re
 from collections.abc import Mapping
@@ -11,11 +11,12 @@ from torch import Tensor
 
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.storage import mistral
+from eagle3_mla.model.storage.config_json import config_json
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.storage.quantization import ScaledFp8, StoredWeight
 from eagle3_mla.model.storage.safetensors_file import WeightFile
 from eagle3_mla.model.storage.tensor_files import TensorFiles
-from eagle3_mla.model.target.config import TargetConfig, config_json, parse_target_config
+from eagle3_mla.model.target.config import TargetConfig, parse_target_config
 from eagle3_mla.recipe import Recipe
 
 _LANGUAGE_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
@@ -67,7 +68,10 @@ class ModelWeights:
         return {plain(name): (file, name) for name, file in self._stored.file_of.items()}
 
     def engine_overrides(self) -> dict[str, Any]:
-        """What an engine's command needs for the same IndexCache. Engines prefer `indexer_types`."""
+        """The config overrides that give an engine the recipe's IndexCache pattern.
+
+        `indexer_types` is overridden too where the config has it, because engines read that first.
+        """
         if not (self.config.index and self._overridden):
             return {}
         pattern = self.config.index.pattern
@@ -86,7 +90,7 @@ class ModelWeights:
         return file.mapped(stored_name)
 
     def weight(self, name: str, shape: torch.Size) -> StoredWeight:
-        """Read from the disk, with its scales if it is quantised. Threads may call this at once."""
+        """Read a weight from the disk, with its scales if it is quantised. This is thread-safe."""
         quantization = self.config.quantization
         if quantization and self.is_quantized(name):
             values, scales = (self._read(name + suffix) for suffix in quantization.suffixes)

@@ -12,13 +12,11 @@ from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.layers.rope import RopeConfig
 from eagle3_mla.model.layers.sparse_mla import IndexConfig, layer_cache
 from eagle3_mla.model.storage import mistral
+from eagle3_mla.model.storage.config_json import DEEPSEEK_TYPES, LLAMA_TYPES, SPARSE_TYPES, config_json
 from eagle3_mla.model.storage.model_files import ModelFiles, reading_config
 from eagle3_mla.model.storage.quantization import Quantization, parse_quantization
 from eagle3_mla.model.target.index_cache import parse_index_config
 
-_SPARSE_TYPES = ("deepseek_v32", "glm_moe_dsa")
-_DEEPSEEK_TYPES = ("deepseek_v2", "deepseek_v3", "kimi_k2", "glm4_moe_lite", mistral.TYPE, *_SPARSE_TYPES)
-_LLAMA_TYPES = ("llama",)
 _Part = TypeVar("_Part")
 
 
@@ -38,7 +36,7 @@ class TargetConfig:
     experts: ExpertsConfig | None
     index: IndexConfig | None = None
     quantization: Quantization | None = None
-    unsupported: str = ""  # why our runtime cannot run it. A head needs only its sizes, which are still right
+    unsupported: str = ""  # why our runtime cannot run it, if so. Its sizes still serve to derive a head
 
     @property
     def cache(self) -> CacheShape:
@@ -55,17 +53,6 @@ class TargetConfig:
 
 def read_target_config(model: str) -> TargetConfig:
     return parse_target_config(config_json(ModelFiles(model)), model)
-
-
-def config_json(files: ModelFiles) -> dict[str, Any]:
-    """config.json, or Mistral's params.json under the same keys."""
-    config = files.optional_json("config.json")
-    if config.get("model_type") in (*_DEEPSEEK_TYPES, "kimi_k25", *_LLAMA_TYPES):
-        return config
-    params = files.optional_json(mistral.PARAMS)
-    if params.get("kv_lora_rank") or (params and not config):
-        return mistral.params_as_config(params, files.name)
-    return files.json("config.json")
 
 
 def parse_target_config(
@@ -91,7 +78,7 @@ def _language_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def _parse(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> TargetConfig:
     model_type = config["model_type"]
-    mla, sparse = model_type in _DEEPSEEK_TYPES, model_type in _SPARSE_TYPES
+    mla, sparse = model_type in DEEPSEEK_TYPES, model_type in SPARSE_TYPES
     if overrides and not sparse:
         raise UserError(f"it has no sparse attention for {', '.join(overrides)} to apply to")
     lacking = _unsupported_settings(config)
@@ -123,8 +110,8 @@ def _parse(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> TargetCon
 
 
 def _unsupported_settings(config: Mapping[str, Any]) -> list[str]:
-    if config["model_type"] not in _DEEPSEEK_TYPES + _LLAMA_TYPES:
-        known = ", ".join((*_DEEPSEEK_TYPES, "kimi_k25", *_LLAMA_TYPES))
+    if config["model_type"] not in DEEPSEEK_TYPES + LLAMA_TYPES:
+        known = ", ".join((*DEEPSEEK_TYPES, "kimi_k25", *LLAMA_TYPES))
         return [f"its model_type is {config['model_type']}, and the supported ones are {known}"]
     only = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "moe_layer_freq": 1}
     return [

@@ -1,4 +1,4 @@
-"""The settings of DeepSeek sparse attention, and IndexCache's choice of the layers that select."""
+"""The settings of DeepSeek sparse attention, and IndexCache's choice of the layers that run an indexer."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -26,7 +26,7 @@ from eagle3_mla.serving_eval.engines.commands import ServeOptions, target_as_tra
 from eagle3_mla.serving_eval.engines.findings import ENGINES, Effect, Finding, misread, verdict
 from eagle3_mla.serving_eval.engines.rules import RULES
 
-_CPU_FLOPS = 2e13  # a few minutes: more is not spent unasked
+_CPU_FLOPS = 2e13  # a few minutes of a CPU; a longer measurement needs --measure
 _HARDLY_ACCEPTED = 1.05
 
 
@@ -46,7 +46,7 @@ class Diagnosis:
 
 
 def check_files(head: str, target: str) -> Diagnosis:
-    """Of the target it needs only the config; with its weights, the embedding is compared too."""
+    """Check a head's files. The target's config is enough; with its weights, embeddings are compared too."""
     kind, target_weights = head_kind(head), target_as_trained(target, head)
     found = RULES[kind.name].inspect(head, target_weights)
     launch = ServeOptions.of(target_weights, found.config)
@@ -54,7 +54,7 @@ def check_files(head: str, target: str) -> Diagnosis:
 
 
 def check_acceptance(diagnosis: Diagnosis, probe: Probe) -> None:
-    """Add the measured fits. What stands in the way is an error if the probe insists, and else is noted."""
+    """Measure acceptance under each reading. If that fails: an error with `probe.insist`, else a note."""
     has_faults = any(finding.is_fault() for finding in diagnosis.findings)
     head = None
     try:

@@ -1,4 +1,8 @@
-"""Whether a head's weights fit another reading better than the one that its config gives."""
+"""Whether a head was trained otherwise than its config says.
+
+A reading is one way to run the weights: a choice of aux layers, RoPE settings and `norm_output`. The reading
+that the head was trained with has the best acceptance.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -68,7 +72,7 @@ class Fit:
         return self.length >= other.length * (1 + _LEAST_GAIN)
 
     def beats(self, other: "Fit") -> bool:
-        """A paired permutation test, since samples differ far more than readings do."""
+        """Whether the lead is significant. The test is paired, as samples differ more than readings."""
         if not self.leads(other):
             return False
         saved = np.array(other.rounds) - np.array(self.rounds)

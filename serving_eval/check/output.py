@@ -24,7 +24,7 @@ def faults(diagnosis: Diagnosis, engines: Sequence[str]) -> list[Finding]:
 
 
 def repair_command(diagnosis: Diagnosis, engines: Sequence[str]) -> str | None:
-    """The export that puts right what an export can."""
+    """The `export` command that fixes the faults that an export can fix, or None if there are none."""
     repairable = [finding for finding in faults(diagnosis, engines) if finding.fix.startswith(EXPORT)]
     options = [option for finding in repairable for option in finding.export_options]
     folder = Path(diagnosis.head).absolute().parent
@@ -64,7 +64,7 @@ def print_diagnosis(diagnosis: Diagnosis, engines: Sequence[str]) -> None:
 
 
 def print_serve_commands(diagnosis: Diagnosis, engines: Sequence[str]) -> None:
-    """For the engines that are not known to fail."""
+    """Print the command of each engine that is not known to refuse or misread the head."""
     commands = serve_commands(diagnosis.target, diagnosis.head, launch=diagnosis.launch)
     for engine, command in commands.items():
         effect = verdict(diagnosis.findings, engine)

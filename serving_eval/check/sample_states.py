@@ -20,19 +20,22 @@ from eagle3_mla.model.target.model import Target
 from eagle3_mla.serving_eval.check.misreadings import SampleStates
 from eagle3_mla.serving_eval.evaluate.workload import BUILT_IN_PROMPTS, Workload, WorkloadSettings
 
-LABELS = 96  # of one sample
+LABELS = 96  # the most that are measured in one sample
 _BATCH_TOKENS = 2048
 
 
 @dataclass(frozen=True)
 class Probe:
-    """`features` gives the text if there are no `prompts`, and the states too if the target cannot run."""
+    """What `check` measures on.
+
+    `features` gives the text if there are no `prompts`, and the states too if the target cannot run.
+    """
 
     features: Path | None = None
     prompts: str | None = None
     limit: int = 24
     trust_remote_code: bool = False
-    insist: bool = False  # on a measurement, even if it takes long or needs a download
+    insist: bool = False  # measure even if that takes long or needs a download
 
 
 def why_target_cannot_run(weights: ModelWeights, download: bool) -> str | None:
@@ -42,7 +45,10 @@ def why_target_cannot_run(weights: ModelWeights, download: bool) -> str | None:
 
 
 def probe_states(weights: ModelWeights, probe: Probe, layers: Sequence[int]) -> tuple[SampleStates, str]:
-    """States at `layers` if the target runs here, else at the store's; and words for the text."""
+    """The samples with their states, and a description of them for the report.
+
+    The states are those at `layers` if the target runs here, and otherwise those in the store.
+    """
     obstacle = why_target_cannot_run(weights, probe.insist)
     if probe.features and (obstacle or not probe.prompts):
         stored = _stored_states(probe.features, probe.limit, weights)
@@ -66,7 +72,7 @@ def probe_states(weights: ModelWeights, probe: Probe, layers: Sequence[int]) -> 
 
 
 def _stored_states(folder: Path, limit: int, weights: ModelWeights) -> SampleStates:
-    """Training samples fill up the held-out ones: they show just as well how a head was trained."""
+    """Held-out samples first, then training samples, which show just as well how a head was trained."""
     store = FeatureStore(folder)
     store.check_target(weights)
     missing = set(store.missing())

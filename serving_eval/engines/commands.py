@@ -49,7 +49,7 @@ class ServeOptions:
 
 
 def target_as_trained(target: str, head: str) -> ModelWeights:
-    """With the IndexCache of the head's run, if that is known. No weight is opened."""
+    """The target, with the IndexCache settings of the head's run if known. No weight is opened."""
     origin = find_origin(head)
     settings = (origin.recipe or {}).get("target", {}) if origin else {}
     overrides = {key: value for key, value in settings.items() if key.startswith("index_topk")}

@@ -29,7 +29,7 @@ _MOST_LISTED = 6
 def weight_findings(
     given: Mapping[str, Any], head: HeadConfig, weights: HeadWeights, shared: SharedTensors | None
 ) -> Iterator[Finding]:
-    """Without the target's `ends`, nothing is compared with them."""
+    """Without `shared`, the embedding and the output head are not compared with the target's."""
     has_size = given.get("draft_vocab_size") is not None
     if not has_size:
         head = replace(head, draft_vocab_size=weights.map_length or head.vocab_size)
@@ -72,7 +72,7 @@ def _tensors(
         if not weight.isfinite().all()
     ]
     for phrases, effects in (
-        (missing, misread(VLLM, SGLANG) | refused(TENSORRT)),  # the first two load it without a word
+        (missing, misread(VLLM, SGLANG) | refused(TENSORRT)),  # vLLM and SGLang give no error
         (mismatch.misshapen, refused()),
         (biases, misread()),  # vLLM passes over these, and no other unknown tensor
         ([phrase for phrase in mismatch.unknown if phrase not in biases], misread() | refused(VLLM)),

@@ -19,7 +19,7 @@ from eagle3_mla.serving_eval.engines.findings import (
 from eagle3_mla.serving_eval.engines.shape_rules import RETRAIN, shape_findings
 
 _LISTED_FAULTS = 8
-_SGLANG_LENGTH = 128_000  # without a max_seq_len
+_SGLANG_LENGTH = 128_000  # what SGLang assumes if params.json has no max_seq_len
 _FETCH = "Fetch the head again, or export it from its training checkpoint."
 
 

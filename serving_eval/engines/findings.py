@@ -20,7 +20,7 @@ class Effect(IntEnum):
 
 
 def refused(*engines: str) -> dict[str, Effect]:
-    """By these engines, or by all."""
+    """The effects of a finding for which these engines refuse a head. With none named, all do."""
     return dict.fromkeys(engines or ENGINES, Effect.REFUSES)
 
 
@@ -41,7 +41,7 @@ class Finding:
     effects: Mapping[str, Effect] = field(default_factory=dict)  # an engine that is left out is not affected
     fix: str = EXPORT
     export_options: tuple[str, ...] = ()  # what an export needs to put it right
-    of_target: bool = False  # no head for this target would do better
+    of_target: bool = False  # a limit of the target: no head for it would do better
 
     def effect(self, engines: Iterable[str] = ENGINES) -> Effect:
         return max(self.effects.get(engine, Effect.SERVES) for engine in engines)

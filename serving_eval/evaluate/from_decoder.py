@@ -1,4 +1,4 @@
-"""An evaluation in our own decoder, from names to a report."""
+"""An evaluation in our own decoder: load the target and the heads, measure, and report."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -35,7 +35,7 @@ from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 @dataclass(frozen=True)
 class Execution:
     dtype: str = "auto"
-    devices: Sequence[torch.device] | None = None  # several share the target's layers
+    devices: Sequence[torch.device] | None = None  # the target's layers are spread over these
     eager: bool = False
     compile: bool = False
 

@@ -51,7 +51,7 @@ class Runtime:
 
 @dataclass
 class Timing:
-    """One side of a comparison."""
+    """The replies and the time of one decoder, plain or speculative, in a comparison of speed."""
 
     rounds: RecordedRounds
     clock: Clock = field(default_factory=Clock)
@@ -82,7 +82,10 @@ def time_side_by_side(
 def answer_all(
     runtime: Runtime, draft: HeadUnderTest, known: Mapping[int, Reply], bar: Bar
 ) -> tuple[list[list[Reply]], set[str]]:
-    """Each question's replies, turn by turn, and how the rounds were run. `known` holds first turns."""
+    """Returns each question's replies, turn by turn, and the modes in which rounds ran, such as eager.
+
+    `known` holds the first turns that the timing has answered already.
+    """
     workload = runtime.workload
     replies = [[known[index]] if index in known else [] for index in range(len(workload.questions))]
     modes = set()
@@ -114,6 +117,7 @@ def head_result(workload: Workload, draft: HeadUnderTest, replies: Sequence[Sequ
 
 
 def _pieces(workload: Workload, reply: Reply) -> Iterator[tuple[str, str]]:
+    """A reply's text in runs, each with how its tokens came about."""
     kinds = ["prefill", *(kind for gain in reply.gains for kind in ["accepted"] * (gain - 1) + ["corrected"])]
     shown = end = 0
     for kind, run in itertools.groupby(kinds):

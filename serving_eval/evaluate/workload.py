@@ -18,11 +18,11 @@ BUILT_IN_PROMPTS = "builtin:prompts"
 @dataclass(frozen=True)
 class WorkloadSettings:
     prompts: str = BUILT_IN_PROMPTS
-    limit: int | None = None  # the first questions
-    turns: int | None = None  # the first turns of each
+    limit: int | None = None  # use only this many questions, from the start
+    turns: int | None = None  # use only this many turns of each question
     max_new_tokens: int = 96
     batch_size: int = 1
-    timed: int | None = None  # first turns that are also timed against the baseline
+    timed: int | None = None  # how many first turns are also timed against plain decoding
     sampling: Sampling = Sampling()  # noqa: RUF009 (frozen)
     template_options: Mapping[str, Any] | None = None
     chat_template: str | None = None  # Jinja text, in place of the target's own
@@ -77,7 +77,7 @@ class Workload:
         return [chosen[start : start + size] for start in range(0, count, size)]
 
     def prompt(self, index: int, answers: Sequence[Sequence[int]]) -> list[int]:
-        """Of the turn that follows the model's own `answers`."""
+        """The prompt of question `index` for the turn after the model's own `answers`."""
         question = self.questions[index]
         messages = [{"role": "system", "content": question.system}] if question.system else []
         for turn, answer in zip(question.turns, answers, strict=False):
@@ -88,20 +88,20 @@ class Workload:
         )
 
     def request(self, index: int, answers: Sequence[Sequence[int]]) -> Request | None:
-        """None if the context is full."""
+        """The request for the next turn, or None if the context is full."""
         prompt = self.prompt(index, answers)
         room = min(self.settings.max_new_tokens, self.context_limit - len(prompt))
         return Request(prompt, room, len(answers) * len(self.questions) + index) if room > 0 else None
 
     def next_requests(self, turn: int, answers: Sequence[Sequence[Sequence[int]]]) -> dict[int, Request]:
-        """By question, for those that have come as far as `turn`. `answers` holds each question's so far."""
+        """The requests for `turn`, by question. `answers` holds each question's answers so far."""
         due = [
             i for i, question in enumerate(self.questions) if len(answers[i]) == turn < len(question.turns)
         ]
         return {index: request for index in due if (request := self.request(index, answers[index]))}
 
     def notes(self, answered: int) -> list[str]:
-        """Where the evaluation fell short of what was asked, having `answered` so many turns."""
+        """Say where the evaluation did less than was asked. `answered` counts the turns that it ran."""
         notes = []
         if missing := sum(len(question.turns) for question in self.questions) - answered:
             notes.append(f"{missing} later turns were left out: they pass the target's context limit.")

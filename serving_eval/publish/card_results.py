@@ -51,7 +51,7 @@ def read_results(path: Path, head: Path, weights: list[Path]) -> CardResults:
 
 
 def _names(draft: str, head: Path) -> bool:
-    """A relative name is from a working directory that is not known any more."""
+    """Whether `draft` names `head`. A relative path may be from another folder, so its end is compared."""
     named, parts = Path(draft).expanduser(), head.resolve().parts
     return named.resolve() == head.resolve() or (
         len(named.parts) > 1 and parts[-len(named.parts) :] == named.parts

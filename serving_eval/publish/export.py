@@ -54,7 +54,7 @@ def export_head(source: str, target: str, folder: Path, settings: ExportSettings
     if kind_of(head.config).takes_corrections and correction.halves == pairs_halves(
         ModelFiles(source).json("config.json")
     ):
-        correction = replace(correction, halves=None)  # it was loaded that way
+        correction = replace(correction, halves=None)  # the config says so already, and loading applied it
     check_writable(head.config, weights)
     head = correction.apply(head, weights.config)
     if settings.pruning:

@@ -26,7 +26,7 @@ def check_name(repo: str) -> None:
 
 
 def check_access(repo: str, private: bool, weight_files: Sequence[str]) -> list[str]:
-    """The files that `repo` holds now. It changes nothing, so it can run before training."""
+    """Refuse a push that could not succeed, and return the files in `repo`. This changes nothing."""
     check_name(repo)
     if not get_token():
         raise UserError(f"There is no Hub token to push to {repo} with. {_LOG_IN}")
@@ -69,7 +69,7 @@ def check_access(repo: str, private: bool, weight_files: Sequence[str]) -> list[
 
 
 def commit(repo: str, private: bool, files: Mapping[str, Path | bytes], outdated: list[str]) -> str:
-    """All files or none. Returns the address of the commit."""
+    """Upload the files in one commit, so that all arrive or none. Returns the commit's address."""
     api = HfApi()
     operations: list[CommitOperationAdd | CommitOperationDelete] = [
         *(CommitOperationAdd(name, content) for name, content in files.items()),
@@ -83,7 +83,7 @@ def commit(repo: str, private: bool, files: Mapping[str, Path | bytes], outdated
 
 
 def _reason(error: Exception) -> str:
-    """Not the whole message, which may hold a signed address."""
+    """A short cause. The whole message is not shown, since it may hold a signed address."""
     if isinstance(error, HfHubHTTPError):
         return " ".join(f"HTTP {error.response.status_code} {error.server_message or ''}".split())
     return str(error).splitlines()[0] if isinstance(error, ValueError) else type(error).__name__

@@ -18,7 +18,7 @@ from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
 
 def load_head_beside(head: str | Path, weights: ModelWeights, target: Target) -> Head:
-    """Frozen, on the target's device, in its dtype and sharing its embedding."""
+    """Load a head for decoding: frozen, on the target's device, in its dtype and with its embedding."""
     model = load_head(head, weights, target.dtype)
     model.embedding = target.embedding.detach()
     if not kind_of(model.config).own_output_head:
@@ -54,7 +54,7 @@ class SpeculativeDecoder(PlainDecoder):
         self.drafter.read(rows, next_tokens, aux, start, context)
 
     def after_prefill(self, rows: slice, aux: Tensor, context: int) -> None:
-        # The prompt's last state pairs with the reply's first token, which its chunk could not know.
+        # The prompt's last state pairs with the reply's first token, which was sampled after the last chunk.
         start = self.length[rows] - 1
         self.drafter.read(rows, self.last[rows, None], aux[:, None], start, context, torch.zeros_like(start))
 

@@ -73,7 +73,7 @@ def expected_data(recipe: Recipe, tokens: float | None, scratch: Path) -> Expect
 
 
 def _local_bytes(recipe: Recipe) -> int | None:
-    """None if some source is on the Hub, or is not there yet."""
+    """The size of the data's files, or None if some source is on the Hub or does not exist yet."""
     sources = recipe.data.sources
     if sources and all(map(_is_local, sources)):
         with suppress(UserError):

@@ -16,21 +16,21 @@ Line = dict[str, Any]
 _VERSION = 1
 
 
-def step_line(progress: RunState, outcome: StepResult, batch: Batch, seconds: float) -> Line:
+def step_line(progress: RunState, result: StepResult, batch: Batch, seconds: float) -> Line:
     line = _line(progress) | {
-        "learning_rate": outcome.learning_rate,
+        "learning_rate": result.learning_rate,
         "tokens": batch.tokens,
         "labels": batch.labels,
         "tokens_per_second": batch.tokens / seconds,
-        "data_wait_seconds": outcome.data_wait_seconds,
+        "data_wait_seconds": result.data_wait_seconds,
         "skipped_steps": progress.skipped_steps,
     }
-    if outcome.skipped:
-        return line | {"skipped": outcome.skipped}
-    means = outcome.by_ttt_step
+    if result.skipped:
+        return line | {"skipped": result.skipped}
+    means = result.by_ttt_step
     # Only the LK losses compute alpha.
     by_step = {f"{name}_by_ttt_step": means[name] for name in means if name != "alpha" or any(means[name])}
-    return line | {"loss": outcome.loss, "grad_norm": outcome.grad_norm, **by_step}
+    return line | {"loss": result.loss, "grad_norm": result.grad_norm, **by_step}
 
 
 def evaluation_line(progress: RunState, held_out: HeldOut) -> Line:
@@ -47,7 +47,7 @@ def _line(progress: RunState) -> Line:
 
 
 def read_lines(path: Path) -> Iterator[Line]:
-    """All but a line that a kill cut short."""
+    """The lines of the file, without one that a kill cut short."""
     for text in path.read_bytes().splitlines() if path.exists() else ():
         with suppress(ValueError):
             line = json.loads(text)
@@ -61,7 +61,7 @@ def append_line(path: Path, line: Line) -> None:
 
 
 def rewind(path: Path, progress: RunState) -> None:
-    """Drop the lines of what is about to be done again."""
+    """Drop the lines of the steps and the evaluation that a resumed run will repeat."""
 
     def is_done(line: Line) -> bool:
         repeated = progress.evaluation_due and line["step"] == progress.step and "acceptance_length" in line

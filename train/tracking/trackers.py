@@ -17,7 +17,7 @@ from eagle3_mla.train.tracking.curves import draw_curves
 from eagle3_mla.train.tracking.metrics_file import Line, append_line, read_lines, rewind
 
 _REDRAW_SECONDS = 300
-_MOST_FAILURES = 3  # in a row, before a tracker is left alone
+_MOST_FAILURES = 3  # after this many in a row, a tracker gets no more lines
 
 
 class Sink(Protocol):
@@ -31,14 +31,17 @@ class Tracking:
 
     def __init__(self, recipe: Recipe, progress: RunState) -> None:
         settings = recipe.train.tracking
-        kinds: dict[str, Callable[[Recipe, RunState], Sink]] = {"metrics.jsonl": _File, "curves.png": _Curves}
-        kinds |= {"wandb": _Wandb} if settings.wandb else {}
-        kinds |= {"tensorboard": _TensorBoard} if settings.tensorboard else {}
+        wanted: dict[str, Callable[[Recipe, RunState], Sink]] = {
+            "metrics.jsonl": _File,
+            "curves.png": _Curves,
+        }
+        wanted |= {"wandb": _Wandb} if settings.wandb else {}
+        wanted |= {"tensorboard": _TensorBoard} if settings.tensorboard else {}
         self._sinks: dict[str, Sink] = {}
-        self._failures = dict.fromkeys(kinds, 0)
-        for name, kind in kinds.items() if is_main_process() else ():
+        self._failures = dict.fromkeys(wanted, 0)
+        for name, open_sink in wanted.items() if is_main_process() else ():
             with self._guard(name):
-                self._sinks[name] = kind(recipe, progress)
+                self._sinks[name] = open_sink(recipe, progress)
 
     def log(self, line: Line) -> None:
         for name, sink in self._sinks.items():
@@ -111,7 +114,7 @@ class _Wandb:
             **options,
         )
         self._tracker.start()
-        # wandb drops what is logged for an earlier step of its own, as a run does after a kill.
+        # After a kill a run repeats steps, which wandb's own step counter would drop. So ours is the x axis.
         self._tracker.tracker.define_metric("*", step_metric="step")
 
     def log(self, line: Line) -> None:

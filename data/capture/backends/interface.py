@@ -14,12 +14,14 @@ from eagle3_mla.model.devices import DTYPES
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.recipe import Recipe
 
-Advance = Callable[[int], None]  # is told how many more tokens are done
+Advance = Callable[[int], None]  # called with the number of tokens just finished
 Captured = Generator[Features, None, None]
 
 
 @dataclass(frozen=True)
 class Job:
+    """What to capture, from which target, and on which device."""
+
     recipe: Recipe
     checkpoint: ModelWeights
     settings: FeatureSettings
@@ -40,7 +42,7 @@ class Job:
 
 
 class Backend(Protocol):
-    tokens_per_call: int  # the tokens that it should be given at once; 0 if a shard will do
+    tokens_per_call: int  # how many tokens `run` should get at once; 0 means one shard at a time
 
     def run(self, samples: Sequence[Sample], advance: Advance) -> Captured:
         """The features of the samples, in their order."""

@@ -34,7 +34,7 @@ class Resident:
 def capture_resident(
     target: Target, samples: Sequence[Sample], aux_layers: Sequence[int], batch_tokens: int
 ) -> Iterator[Features]:
-    """The states are left on the target's device, in its type."""
+    """Each sample's features, left on the target's device and in its dtype."""
     for batch in batches_of(samples, batch_tokens):
         lengths = [len(sample.tokens) for sample in batch]
         tokens = torch.from_numpy(np.concatenate([sample.tokens for sample in batch])).to(target.device)
