@@ -16,6 +16,7 @@ from eagle3_mla.model.kernels.choice.operation import TRITON, Draw, Operation, T
 from eagle3_mla.model.kernels.mergeable_attention import pad_width
 from eagle3_mla.model.kernels.varlen_attention import CudnnVarlen, FlashAttnVarlen, Varlen
 
+SCORES_AT_ONCE = 1 << 26  # under sparse attention: the most scores, or entries of a mask, at one time
 # cuDNN builds a plan for every length that it meets, and samples come in all lengths.
 _NO_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -55,6 +56,32 @@ def packed_attention(
     (_, heads, key), (_, key_heads, value) = queries.shape, values.shape
     version = choose(PACKED_ATTENTION, queries, heads=heads, key_heads=key_heads, key=key, value=value)
     return version(queries, keys, values, scale, lengths, ranges)
+
+
+def sparse_packed_attention(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    scale: float,
+    lengths: Sequence[int],
+    ranges: KeyRanges,
+    chosen: Sequence[Tensor],
+) -> Tensor:
+    """As `packed_attention`, but after a sequence's first top_k, a token sees only the keys `chosen` for it.
+
+    `chosen` has a tensor [those tokens, top_k] for each sequence.
+    """
+    if not any(map(len, chosen)):
+        return packed_attention(queries, keys, values, scale, lengths, ranges)
+    (_, heads, key), value = queries.shape, values.shape[-1]
+    version = choose(SPARSE_PACKED_ATTENTION, queries, heads=heads, key=key, value=value)
+    return version(queries, keys, values, scale, lengths, ranges, chosen)
+
+
+def selection_bias(chosen: Tensor, context: int, dtype: torch.dtype) -> Tensor:
+    """[rows, 1, queries, context]: 0 on the `chosen` keys [rows, queries, top_k], and -inf elsewhere."""
+    bias = torch.full((*chosen.shape[:2], context), -torch.inf, dtype=dtype, device=chosen.device)
+    return bias.scatter_(2, chosen.long(), 0.0)[:, None]
 
 
 def fused_attention(
@@ -101,11 +128,20 @@ def _by_library(
 
 def _in_triton() -> Callable[..., Tensor]:
     attend = in_triton("attention", "range_attention")()
-    return lambda q, k, v, scale, _, ranges: attend(ranges, scale, q, k, v)
+    return lambda q, k, v, scale, _, ranges: attend(ranges, scale, q, k, _without_nan(v))
+
+
+def _without_nan(values: Tensor) -> Tensor:
+    """A tile spans several sequences, and 0 * NaN is NaN. A failed sequence still has NaN in its keys."""
+    return values.nan_to_num(0.0, torch.inf, -torch.inf)
+
+
+def _trial_lengths(draw: Draw) -> list[int]:
+    return [1 + draw.rows * share // 33 for share in (0, 1, 3, 8, 4)]
 
 
 def _trial(draw: Draw, heads: int, key_heads: int, key: int, value: int) -> Trial:
-    lengths = [1 + draw.rows * share // 33 for share in (0, 1, 3, 8, 4)]
+    lengths = _trial_lengths(draw)
     sizes = ((heads, key), (key_heads, key), (key_heads, value))
     inputs = (
         *(draw(sum(lengths), *size) for size in sizes),
@@ -125,4 +161,66 @@ PACKED_ATTENTION: Operation[Callable[..., Tensor]] = Operation(
         "cudnn": lambda: partial(_by_library, CudnnVarlen),
     },
     _trial,
+)
+
+
+def _sparse_one_by_one(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    lengths: Sequence[int],
+    _: KeyRanges,
+    chosen: Sequence[Tensor],
+) -> Tensor:
+    parts, top_k = [], chosen[0].shape[1]
+    for queries, keys, values, own in zip(
+        *(x[None].split(list(lengths), 1) for x in (q, k, v)), chosen, strict=True
+    ):
+        length = queries.shape[1]
+        parts.append(fused_attention(queries[:, :top_k], keys[:, :top_k], values[:, :top_k], scale))
+        size = max(SCORES_AT_ONCE // length, 1)
+        for start in range(top_k, length, size):
+            stop = min(start + size, length)
+            bias = selection_bias(own[None, start - top_k : stop - top_k], stop, q.dtype)
+            parts.append(
+                fused_attention(queries[:, start:stop], keys[:, :stop], values[:, :stop], scale, bias)
+            )
+    return torch.cat(parts, 1)[0]
+
+
+def _sparse_in_triton(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    lengths: Sequence[int],
+    ranges: KeyRanges,
+    chosen: Sequence[Tensor],
+) -> Tensor:
+    """One launch, unless the batch's mask would take more than two bytes for each of `SCORES_AT_ONCE`."""
+    attend, top_k, longest = in_triton("attention", "range_attention")(), chosen[0].shape[1], max(lengths)
+    # A sequence's first tokens select all of the first keys, and their ranges hide the later ones.
+    first = torch.arange(top_k, dtype=torch.int32, device=q.device).expand(top_k, -1)
+    every = torch.cat(
+        [part for length, own in zip(lengths, chosen, strict=True) for part in (first[:length], own)]
+    )
+    parts, size, k, v = [], max(2 * SCORES_AT_ONCE // longest, 1), k.contiguous(), _without_nan(v)
+    for rows in (slice(start, start + size) for start in range(0, len(q), size)):
+        selected = q.new_zeros(len(q[rows]), longest, dtype=torch.uint8).scatter_(1, every[rows].long(), 1)
+        some = KeyRanges(ranges.first[rows], ranges.stop[rows], ranges.pairs * len(selected) // len(q))
+        parts.append(attend(some, scale, q[rows], k, v, selected=selected))
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+
+def _sparse_trial(draw: Draw, heads: int, key: int, value: int) -> Trial:
+    dense, top_k, chosen = _trial(draw, heads, heads, key, value), 1 + draw.rows // 16, []
+    for length in _trial_lengths(draw):
+        scores = draw(length, max(length, top_k), dtype=torch.float32).abs().add_(1).tril_()
+        chosen.append(scores[top_k:].topk(top_k).indices.int())
+    return lambda version: dense(partial(version, chosen=chosen))
+
+
+SPARSE_PACKED_ATTENTION: Operation[Callable[..., Tensor]] = Operation(
+    "sparse prefill attention", _sparse_one_by_one, {TRITON: lambda: _sparse_in_triton}, _sparse_trial
 )

@@ -81,7 +81,7 @@ def keep_compute_copy(weight: Tensor, dtype: torch.dtype) -> None:
 
 
 def compute_copy(weight: Tensor) -> Tensor | None:
-    """`torch.compile` sees none, and leaves the cast to autocast."""
+    """The weight's copy from `keep_compute_copy`. Under `torch.compile` autocast does the cast instead."""
     return None if torch.compiler.is_compiling() else getattr(weight, "compute_copy", None)
 
 

@@ -162,7 +162,7 @@ class CudaFlashKernel:
 
 
 class CudaEfficientKernel:
-    """For float32. It pads its log-sum-exp to a multiple of 32 queries, and wants it back so."""
+    """For float32. Its log-sum-exp is padded to a multiple of 32 queries, in both directions."""
 
     name, equal_widths = "PyTorch's memory-efficient attention", False
 

@@ -89,5 +89,5 @@ Scope = PackedScope | CacheScope
 
 
 def causal(rows: int, tokens: int, device: torch.device) -> Tensor:
-    """The `sees` of tokens that follow one another."""
+    """The `sees` of `CacheScope.of` for consecutive tokens: a lower triangle."""
     return torch.ones(tokens, tokens, dtype=torch.bool, device=device).tril().expand(rows, -1, -1)

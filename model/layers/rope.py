@@ -20,7 +20,9 @@ class Yarn:
     beta_slow: float = 1.0
     mscale: float = 1.0
     mscale_all_dim: float = 0.0
-    attention_factor: float | None = None  # replaces the magnitude that the two mscales give
+    attention_factor: float | None = (
+        None  # if given, the factor on cos and sin, in place of the mscales' ratio
+    )
     truncate: bool = True
 
     def growth(self, mscale: float) -> float:
@@ -31,7 +33,7 @@ class Yarn:
         return self.attention_factor or self.growth(self.mscale) / self.growth(self.mscale_all_dim)
 
     def stretch(self, frequencies: Tensor, theta: float) -> Tensor:
-        """Fast pairs keep their frequency, slow ones are divided by `factor`, with a ramp between."""
+        """High frequencies stay, low ones are divided by `factor`, and a linear ramp joins the two."""
         pairs = len(frequencies)
         first, last = (
             pairs * math.log(self.original_length / (turns * 2 * math.pi)) / math.log(theta)
@@ -88,7 +90,7 @@ class RopeConfig:
 
     @property
     def mla_softmax_factor(self) -> float:
-        """What YaRN adds to the softmax scale of an MLA layer."""
+        """The factor by which YaRN multiplies the softmax scale of an MLA layer."""
         return (
             self.scaling.growth(self.scaling.mscale_all_dim) ** 2 if isinstance(self.scaling, Yarn) else 1.0
         )

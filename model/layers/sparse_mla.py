@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from eagle3_mla.model.kernels.attention import fused_attention
+from eagle3_mla.model.kernels.attention import SCORES_AT_ONCE, selection_bias, sparse_packed_attention
 from eagle3_mla.model.layers.attention_scope import CacheScope, PackedScope, Scope
 from eagle3_mla.model.layers.cache import CacheShape
 from eagle3_mla.model.layers.grouped_attention import GroupedShape
@@ -23,7 +23,7 @@ class IndexConfig:
     heads: int
     width: int
     top_k: int
-    interleaved: bool  # how the indexer's RoPE pairs, which need not be how attention's does
+    interleaved: bool  # the pairing of the indexer's RoPE, which may differ from that of attention
     pattern: str  # for each layer: F runs its indexer, S reuses the selection before it
 
     def is_reused(self, layer: int) -> bool:
@@ -31,7 +31,6 @@ class IndexConfig:
         return self.pattern[layer + 1 : layer + 2] == "S"
 
 
-SCORES_AT_ONCE = 1 << 26  # bounds the indexer's [queries, heads, keys] scores, and an attention mask
 _KEY_NORM_EPS = 1e-6
 
 # The keys that the indexer chose, as tensors [rows, queries, top_k]. A `CacheScope` has one tensor, or none
@@ -92,7 +91,8 @@ class Indexer(nn.Module):
     def _rotate(self, x: Tensor, rotation: Rotation) -> Tensor:
         rope, rest = x[..., : self.rope_width], x[..., self.rope_width :]
         if rotation.interleaved != self.config.interleaved:
-            # Move each pair to where `rotation` expects it. Queries and keys move alike, so scores stay.
+            # Reorder the numbers to the pairing of `rotation`. Queries and keys are reordered alike, so
+            # their dot products do not change.
             rope = rope.unflatten(-1, (2, -1) if rotation.interleaved else (-1, 2)).mT.flatten(-2)
         return torch.cat([rotation(rope), rest], -1)
 
@@ -118,12 +118,13 @@ class SparseMLA(MLA):
             return self._attend_cached(x, rotation, entries, scope.bias, selection)
         query_latent = self.query_latent(x)
         if self.indexer:
-            asking = self.indexer.queries(x, query_latent, rotation)
-            selection = self.indexer.select_packed(*asking, self.indexer.keys(x, rotation), scope)
+            index_queries = self.indexer.queries(x, query_latent, rotation)
+            selection = self.indexer.select_packed(*index_queries, self.indexer.keys(x, rotation), scope)
         tensors = (self.queries(x, rotation, query_latent), *self.expand(self.latents(x, rotation)))
-        pieces = (tensor.split(list(scope.lengths), 1) for tensor in tensors)
-        attended = [self._attend_sequence(*piece) for piece in zip(*pieces, selection, strict=True)]
-        return self.output(torch.cat(attended, 1)), selection
+        q, k, v = (tensor[0] for tensor in tensors)
+        chosen = [one[0] for one in selection]
+        attended = sparse_packed_attention(q, k, v, self.scale, scope.lengths, scope.ranges, chosen)
+        return self.output(attended[None]), selection
 
     def cache_entries(self, x: Tensor, rotation: Rotation) -> Tensor:
         latents = self.latents(x, rotation)
@@ -140,31 +141,16 @@ class SparseMLA(MLA):
         query_latent = self.query_latent(x)
         latents, keys = entries.split([self.shape.cache.width, self.index.width], -1)
         if self.indexer:
-            asking = self.indexer.queries(x, query_latent, rotation)
-            selection = self.indexer.select_cached(*asking, keys[0, :, 0], bias)
-        if selection:  # where a token sees fewer than `top_k` slots, the scope's bias hides the rest again
-            bias = bias + _bias_of(selection[0], bias.shape[-1], bias.dtype)
+            index_queries = self.indexer.queries(x, query_latent, rotation)
+            selection = self.indexer.select_cached(*index_queries, keys[0, :, 0], bias)
+        if (
+            selection
+        ):  # a token with fewer than `top_k` slots to see has selected others too, which `bias` hides
+            bias = bias + selection_bias(selection[0], bias.shape[-1], bias.dtype)
         return self.attend_to_cache(self.queries(x, rotation, query_latent), latents, bias), selection
-
-    def _attend_sequence(self, queries: Tensor, keys: Tensor, values: Tensor, chosen: Tensor) -> Tensor:
-        top_k, length = self.index.top_k, queries.shape[1]
-        parts = [fused_attention(queries[:, :top_k], keys[:, :top_k], values[:, :top_k], self.scale)]
-        size = max(SCORES_AT_ONCE // length, 1)
-        for start in range(top_k, length, size):
-            stop = min(start + size, length)
-            bias = _bias_of(chosen[:, start - top_k : stop - top_k], stop, queries.dtype)
-            seen = (keys[:, :stop], values[:, :stop])
-            parts.append(fused_attention(queries[:, start:stop], *seen, self.scale, bias))
-        return torch.cat(parts, 1)
-
-
-def _bias_of(chosen: Tensor, context: int, dtype: torch.dtype) -> Tensor:
-    """[rows, 1, queries, context]: 0 on the chosen keys, -inf elsewhere."""
-    hidden = torch.full((*chosen.shape[:2], context), -torch.inf, dtype=dtype, device=chosen.device)
-    return hidden.scatter_(2, chosen.long(), 0.0)[:, None]
 
 
 def layer_cache(attention: MLAShape | GroupedShape, index: IndexConfig | None) -> CacheShape:
-    """An indexer's key is kept after the latent."""
+    """What a layer caches of a token. Under sparse attention the indexer's key follows the latent."""
     shape = attention.cache
     return replace(shape, width=shape.width + index.width) if index else shape

@@ -46,8 +46,7 @@ class FusedAttention:
     """Our Triton kernel, which holds up to `most_held` rows or keys in a program."""
 
     def __init__(self, most_held: int, ranges: Sequence[RowRange], device: torch.device, _: Kernel) -> None:
-        first = np.repeat([part.sample_start for part in ranges], [part.count for part in ranges])
-        self._ranges, self._most_held = KeyRanges.of(first, _tokens_of(ranges) + 1, device), most_held
+        self._ranges, self._most_held = key_ranges(ranges, device), most_held
         self._attend = in_triton("attention", "range_attention")()
 
     def padded(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -203,6 +202,11 @@ class VarlenAttention(_MergedAttention):
 
     def _trained(self, queries: Tensor) -> Tensor:
         return queries if len(self._places) == self._queries else queries.index_select(0, self._places)
+
+
+def key_ranges(ranges: Sequence[RowRange], device: torch.device) -> KeyRanges:
+    first = np.repeat([part.sample_start for part in ranges], [part.count for part in ranges])
+    return KeyRanges.of(first, _tokens_of(ranges) + 1, device)
 
 
 def _tokens_of(ranges: Sequence[RowRange]) -> np.ndarray:

@@ -1,22 +1,33 @@
-"""The attention of a TTT step in an MTP layer with an indexer, once a sample outgrows its `top_k`.
+"""The attention of a TTT step in an MTP layer with an indexer, once a sample is longer than its `top_k`.
 
-A row's candidates are those of `attention.py`, and it attends to the `top_k` that the indexer scores
-best. No fused kernel takes such a choice, so scores are computed in chunks, and again in the backward pass.
+A row's candidates are the keys that `attention.py` lets it see, and it attends to the `top_k` of them that
+the indexer scores best. That choice is a mask [rows, columns]: a row's columns count from its sample's
+start, and the last ones stand for its own keys of the later steps.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from eagle3_mla.model.layers.sparse_mla import SCORES_AT_ONCE, SparseMLA, index_scores
-from eagle3_mla.model.ttt.attention import Keys
+from eagle3_mla.model.kernels.attention import SCORES_AT_ONCE
+from eagle3_mla.model.kernels.choice.chooser import choose
+from eagle3_mla.model.kernels.choice.operation import (
+    TRITON,
+    Draw,
+    Operation,
+    Trial,
+    in_triton,
+    with_gradients,
+)
+from eagle3_mla.model.layers.sparse_mla import SparseMLA, index_scores
+from eagle3_mla.model.ttt.attention import Keys, key_ranges
 from eagle3_mla.model.ttt.pack import RowRange
 
 
 def exceeds_top_k(top_k: int, ranges: Sequence[RowRange], own: Sequence[Keys]) -> bool:
-    return max(part.start + part.count - part.sample_start for part in ranges) + len(own) > top_k
+    return _longest(ranges) + len(own) > top_k
 
 
 def sparse_ttt_attention(
@@ -28,46 +39,105 @@ def sparse_ttt_attention(
     own: Sequence[Keys],
 ) -> Tensor:
     """`index_queries` holds the indexer's queries and their weights."""
-    shape, results, row = attention.shape, [], 0
-    keys, values = first.keys[..., : shape.key_width], first.values[..., : shape.value_width]
+    heads, key, value = attention.shape.heads, attention.shape.key_width, attention.shape.value_width
+    version = choose(SPARSE_TTT_ATTENTION, queries, heads=heads, key=key, value=value)
+    later = [tensor for step in own for tensor in (step.keys, step.values)]
     with torch.autocast(queries.device.type, enabled=False):
-        for part in ranges:
-            end = part.start + part.count
-            size = max(SCORES_AT_ONCE // (shape.heads * (end - part.sample_start)), 1)
-            for start in range(part.start, end, size):
-                stop = min(start + size, end)
-                rows, seen = slice(row, row + stop - start), slice(part.sample_start, stop)
-                mine = [Keys(*(tensor[rows] for tensor in step)) for step in own]
-                asked = (index_queries[0][rows], index_queries[1][rows])
-                unselected = _unselected(attention.index.top_k, *asked, first.index_keys[seen], mine)
-                inputs = (attention.scale, unselected, queries[rows], keys[seen], values[seen], mine)
-                results.append(checkpoint(_attend, *inputs, use_reentrant=False))
-                row = rows.stop
-    return torch.cat(results)
+        selected = _selected(attention.index.top_k, ranges, *index_queries, first, own)
+        keys, values = first.keys[..., :key], first.values[..., :value]  # without any padding
+        return version(ranges, attention.scale, selected, queries, keys, values, later)
+
+
+def _longest(ranges: Sequence[RowRange]) -> int:
+    return max(part.start + part.count - part.sample_start for part in ranges)
+
+
+def _chunks(ranges: Sequence[RowRange], heads: int) -> Iterator[tuple[slice, slice]]:
+    """Rows whose scores fit in memory together, and their sample's tokens up to the last of them."""
+    row = 0
+    for part in ranges:
+        end = part.start + part.count
+        size = max(SCORES_AT_ONCE // (heads * (end - part.sample_start)), 1)
+        for start in range(part.start, end, size):
+            stop = min(start + size, end)
+            yield slice(row, row := row + stop - start), slice(part.sample_start, stop)
 
 
 @torch.no_grad()
-def _unselected(top_k: int, queries: Tensor, weights: Tensor, keys: Tensor, own: Sequence[Keys]) -> Tensor:
-    """True for each key that a row may not see: [rows, the step-0 keys and then its own].
-
-    The rows are the last of the tokens that `keys` covers.
-    """
-    earlier = index_scores(queries[None], weights[None], keys[None])[0]
-    earlier += torch.full_like(earlier, -torch.inf).triu_(len(keys) - len(queries) + 1)
-    later = [index_scores(queries[:, None], weights[:, None], step.index_keys[:, None])[:, 0] for step in own]
-    scores = torch.cat([earlier, *later], 1)
-    best = scores.topk(min(top_k, scores.shape[1]), sorted=False).indices
-    return torch.ones_like(scores, dtype=torch.bool).scatter_(1, best, False) | scores.isneginf()
-
-
-def _attend(
-    scale: float, unselected: Tensor, queries: Tensor, keys: Tensor, values: Tensor, own: Sequence[Keys]
+def _selected(
+    top_k: int, ranges: Sequence[RowRange], queries: Tensor, weights: Tensor, first: Keys, own: Sequence[Keys]
 ) -> Tensor:
-    earlier = torch.einsum("qhd,khd->qhk", queries, keys).float()
-    later = [(queries.float() * step.keys).sum(-1, keepdim=True) for step in own]
-    scores = (torch.cat([earlier, *later], -1) * scale).masked_fill(unselected[:, None], -torch.inf)
-    shares = scores.softmax(-1).to(values.dtype)
-    attended = torch.einsum("qhk,khd->qhd", shares[..., : len(keys)], values)
-    for column, step in enumerate(own, len(keys)):
-        attended = attended + shares[..., column, None] * step.values
+    longest = _longest(ranges)
+    selected = queries.new_zeros(len(queries), longest + len(own), dtype=torch.bool)
+    for rows, seen in _chunks(ranges, queries.shape[1]):
+        q, w, count = queries[rows], weights[rows], seen.stop - seen.start
+        earlier = index_scores(q[None], w[None], first.index_keys[None, seen])[0]
+        earlier += torch.full_like(earlier, -torch.inf).triu_(count - len(q) + 1)
+        later = [index_scores(q[:, None], w[:, None], step.index_keys[rows, None])[:, 0] for step in own]
+        scores = torch.cat([earlier, *later], 1)
+        best = scores.topk(min(top_k, scores.shape[1]), sorted=False).indices
+        chosen = torch.zeros_like(scores, dtype=torch.bool).scatter_(1, best, True) & ~scores.isneginf()
+        selected[rows, :count], selected[rows, longest:] = chosen[:, :count], chosen[:, count:]
+    return selected
+
+
+def _in_chunks(
+    ranges: Sequence[RowRange],
+    scale: float,
+    selected: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    own: Sequence[Tensor],
+) -> Tensor:
+    """The plain version. Each chunk's scores are computed again in the backward pass."""
+    results, longest = [], _longest(ranges)
+    for rows, seen in _chunks(ranges, q.shape[1]):
+        sees = torch.cat([selected[rows, : seen.stop - seen.start], selected[rows, longest:]], 1)
+        inputs = scale, sees, q[rows], k[seen], v[seen], [tensor[rows] for tensor in own]
+        results.append(checkpoint(_attend, *inputs, use_reentrant=False))
+    return torch.cat(results)
+
+
+def _attend(scale: float, sees: Tensor, q: Tensor, k: Tensor, v: Tensor, own: Sequence[Tensor]) -> Tensor:
+    earlier = torch.einsum("qhd,khd->qhk", q, k).float()
+    later = [(q.float() * keys).sum(-1, keepdim=True) for keys in own[::2]]
+    scores = (torch.cat([earlier, *later], -1) * scale).where(sees[:, None], -torch.inf)
+    shares = scores.softmax(-1).to(v.dtype)
+    attended = torch.einsum("qhk,khd->qhd", shares[..., : len(k)], v)
+    for column, values in enumerate(own[1::2], len(k)):
+        attended = attended + shares[..., column, None] * values
     return attended
+
+
+def _in_triton(
+    ranges: Sequence[RowRange],
+    scale: float,
+    selected: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    own: Sequence[Tensor],
+) -> Tensor:
+    attend = in_triton("attention", "range_attention")()
+    return attend(key_ranges(ranges, q.device), scale, q, k, v, own, selected=selected.view(torch.uint8))
+
+
+def _trial(draw: Draw, heads: int, key: int, value: int) -> Trial:
+    n = 1 + draw.rows // 8
+    ranges = [RowRange(0, 0, n), RowRange(0, 2 * n, n), RowRange(3 * n, 4 * n + 1, n)]
+    sizes = [(3 * n, key), (5 * n + 1, key), (5 * n + 1, value), *[(3 * n, key), (3 * n, value)] * 2]
+    q, k, v, *own = inputs = [draw(count, heads, width, grad=True) for count, width in sizes]
+    selected, grad = draw(3 * n, 3 * n + 2) > 0, draw(3 * n, heads, value)
+    selected[:n, : 3 * n].tril_()
+    selected[n : 2 * n, : 3 * n].tril_(2 * n)
+    selected[2 * n :, : 3 * n].tril_(n + 1)
+    selected[:, 0] = True  # every row sees some key
+    return lambda version: with_gradients(
+        [version(ranges, key**-0.5, selected, q, k, v, own)], inputs, [grad]
+    )
+
+
+SPARSE_TTT_ATTENTION: Operation[Callable[..., Tensor]] = Operation(
+    "sparse TTT attention", _in_chunks, {TRITON: lambda: _in_triton}, _trial, {4: 1e-3, 2: 3e-2}
+)

@@ -47,7 +47,7 @@ class Replicated:
         return weight.grad
 
     def publish(self, weight: Tensor, updated: Tensor | None, owner: int) -> None:
-        """Give all ranks what `owner` made of its `whole_weight`. The other ranks pass None."""
+        """Send the weight that the rank `owner` has `updated` to all ranks. The others pass None."""
         self.ranks.broadcast(weight.detach(), owner)
 
     def end_step(self) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from eagle3_mla.console import warn
 from eagle3_mla.train.parallel.ddp import Replicated
 
-# Sections of a DeepSpeed config whose subject the recipe decides.
+# Sections of a DeepSpeed config that are dropped, because the recipe has settings of its own for them.
 _PRECISION = ("fp16", "bf16", "bfloat16", "amp", "torch_autocast")
 _MONITORS = ("wandb", "tensorboard", "comet", "csv_monitor")
 

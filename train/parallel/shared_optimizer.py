@@ -72,7 +72,7 @@ class SharedOptimizer:
         return [*self.owned.values(), *(value for value in values if isinstance(value, Tensor))]
 
     def gather_state(self) -> OptimizerState:
-        """The state of all ranks, on the CPU of the first. The others take part, and get nothing."""
+        """The state of all ranks, on the CPU of the first. All ranks must call this."""
         mine = {name: self.optimizer.state.get(weight, {}) for name, weight in self.owned.items()}
         outline = {
             name: {

@@ -98,7 +98,7 @@ class Feed:
         packs = [pack for plan in mine if (pack := build_pack(source, plan, depth))]
         scales = loss_scales(self.schedule.label_counts(spans, depth), settings.step_decay)
         if torch.cuda.is_available():  # pinned memory lets the copy to the device run beside its work
-            # The packs of a longer sample are views of one prefix, of which pinning would make many copies.
+            # A long sample's packs are views of one tensor. Pinning would copy its prefix for each of them.
             packs = [p.map(Tensor.pin_memory) if len(p.aux) <= settings.pack_tokens else p for p in packs]
             scales = scales.pin_memory()
         samples, vocabulary = {span.sample for span in spans}, None

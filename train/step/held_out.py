@@ -14,7 +14,7 @@ class HeldOut:
     samples: int
     acceptance_length: float
     acceptance_by_position: list[float]
-    greedy_share: float  # of the labels, at which the text follows the target's best token
+    greedy_share: float  # the share of the labels at which the text follows the target's best token
 
     @property
     def is_estimate(self) -> bool:

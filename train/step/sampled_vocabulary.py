@@ -22,7 +22,7 @@ class VocabularySample:
 
 
 class VocabularySampler:
-    """Draws about `size` of the draft `vocabulary`, by the target ids' `counts`: the frequent ones always."""
+    """Draws about `size` draft tokens in proportion to their `counts`, so frequent ones are always drawn."""
 
     def __init__(
         self, counts: NDArray[np.int64], vocabulary: NDArray[np.int64], size: int, seed: int
@@ -31,14 +31,14 @@ class VocabularySampler:
         self.chances = _chances(counts[vocabulary].astype(np.float64) + 1, size)
 
     def draw(self, step: int, text: NDArray[np.int32]) -> VocabularySample:
-        """The tokens of the step's `text` are certain as well, since its labels are mostly among them."""
+        """The tokens of the step's `text` are always included, since its labels mostly lie among them."""
         chances = np.where(np.isin(self._vocabulary, text), 1, self.chances)
         ids = np.flatnonzero(np.random.default_rng([self._seed, step]).random(len(chances)) < chances)
         return VocabularySample(torch.from_numpy(ids), torch.from_numpy(-np.log(chances[ids])).float())
 
 
 def _chances(weights: NDArray[np.float64], total: int) -> NDArray[np.float64]:
-    """In proportion to the weights but at most 1, and adding up to `total` if there are that many."""
+    """Probabilities in proportion to the weights, capped at 1, that add up to `total` if they can."""
     if total >= len(weights):
         return np.ones(len(weights))
     rest = np.cumsum(np.sort(weights))[::-1][:total]  # what remains without the heaviest 0, 1, 2, ...

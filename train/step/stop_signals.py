@@ -30,7 +30,7 @@ class StopSignals:
 
     @contextmanager
     def immediate(self) -> Iterator[None]:
-        """For long work with nothing unsaved, inside `deferred`."""
+        """Within `deferred`, lets a signal act at once again: for long work that follows a save."""
         with _handlers(self._usual):
             if self.received:
                 raise Stopped(self.received)

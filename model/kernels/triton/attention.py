@@ -53,10 +53,15 @@ def range_attention(
     values: Tensor,
     own: Sequence[Tensor] = (),
     most_held: int = 128,
+    selected: Tensor | None = None,
 ) -> Tensor:
-    """`own` is key, value, key, value and so on. Without gradients, keys and values may have fewer heads."""
+    """`own` is key, value, key, value and so on. Without gradients, keys and values may have fewer heads.
+
+    For sparse attention, `selected` is a contiguous mask of what each row may see. Its columns count from the
+    row's first key, and the last ones stand for the `own` keys.
+    """
     tensors = [tensor.contiguous() for tensor in (queries, keys, values, *own)]
-    return _RangeAttention.apply(ranges, scale, most_held, *tensors)
+    return _RangeAttention.apply(ranges, scale, most_held, selected, *tensors)
 
 
 def _options(q: Tensor, v: Tensor, most_held: int) -> dict[str, Any]:
@@ -75,24 +80,28 @@ def _options(q: Tensor, v: Tensor, most_held: int) -> dict[str, Any]:
 
 class _RangeAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, ranges: Ranges, scale: float, most_held: int, *tensors: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, ranges: Ranges, scale: float, most_held: int, selected: Tensor | None, *tensors: Tensor
+    ) -> Tensor:
         q, k, v, *own = tensors
         (rows, heads, width), options = q.shape, _options(q, v, most_held)
         out, lse = q.new_empty(rows, heads, v.shape[2]), q.new_empty(heads, rows, dtype=torch.float32)
+        mask = selected, 0 if selected is None else selected.shape[1]
         flops = 2.0 * ranges.pairs * heads * (width + v.shape[2])
         launch(
             _forward, (triton.cdiv(rows, options["HELD"]), heads),
             q, k, v, as_tuple(own[::2], lse), as_tuple(own[1::2], lse), ranges.first, ranges.stop, out, lse,
-            rows, len(k), scale, work=Work("attention", flops), KEY_HEADS=k.shape[1], OWN=len(own) // 2,
+            rows, len(k), scale, *mask, work=Work("attention", flops), KEY_HEADS=k.shape[1], OWN=len(own) //
+            2,
             **options,
         )  # fmt: skip
         ctx.save_for_backward(out, lse, *tensors)
-        ctx.settings = ranges, scale, options, flops
+        ctx.settings = ranges, scale, mask, options, flops
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (out, lse, *tensors), (ranges, scale, options, flops) = ctx.saved_tensors, ctx.settings
+        (out, lse, *tensors), (ranges, scale, mask, options, flops) = ctx.saved_tensors, ctx.settings
         (q, k, v, *own), (grad_q, grad_k, grad_v, *grad_own) = tensors, map(torch.empty_like, tensors)
         assert k.shape[1] == q.shape[1]
         (rows, heads, _), held = q.shape, options["HELD"]
@@ -101,7 +110,7 @@ class _RangeAttention(torch.autograd.Function):
         launch(
             _row_terms, (triton.cdiv(rows, _ROW_BLOCK), heads),
             q, as_tuple(own[::2], lse), as_tuple(own[1::2], lse), grad, out, lse, delta,
-            grad_q, as_tuple(grad_own[::2], lse), as_tuple(grad_own[1::2], lse), rows, scale,
+            grad_q, as_tuple(grad_own[::2], lse), as_tuple(grad_own[1::2], lse), rows, scale, *mask,
             OWN=len(own) // 2, ROWS=_ROW_BLOCK, **widths,
         )  # fmt: skip
         # For each block of keys: the first row that sees one of them, and the row after the last.
@@ -111,9 +120,9 @@ class _RangeAttention(torch.autograd.Function):
         launch(
             _backward, (len(starts) + triton.cdiv(rows, held), heads),
             q, k, v, ranges.first, ranges.stop, first_row, stop_row, grad, lse, delta, grad_q, grad_k, grad_v,
-            rows, len(k), scale, work=Work("attention", 2.5 * flops), **options,
+            rows, len(k), scale, *mask, work=Work("attention", 2.5 * flops), **options,
         )  # fmt: skip
-        return None, None, None, grad_q, grad_k, grad_v, *grad_own
+        return None, None, None, None, grad_q, grad_k, grad_v, *grad_own
 
 
 @triton.jit
@@ -127,17 +136,29 @@ def _held_rows(
 
 
 @triton.jit
+def _sees(
+    row: tl.tensor, key: tl.tensor, first: tl.tensor, stop: tl.tensor, rows: tl.tensor, SELECTED: tl.tensor,
+    columns: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    sees = (key >= first) & (key < stop)
+    if SELECTED is not None:
+        sees = tl.load(SELECTED + row.to(tl.int64) * columns + (key - first), sees & (row < rows), 0) != 0
+    return sees
+
+
+@triton.jit
 def _scores(xa: tl.tensor, xb: tl.tensor, ya: tl.tensor, yb: tl.tensor, scale: tl.tensor) -> tl.tensor:
     zeros = tl.zeros([xa.shape[0], ya.shape[0]], tl.float32)
     return dot(xb, tl.trans(yb), dot(xa, tl.trans(ya), zeros)) * (scale * LOG2E)
 
 
-@triton.jit(do_not_specialize=["rows", "tokens"])
+@triton.jit(do_not_specialize=["columns", "rows", "tokens"])
 def _forward(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, OWN_K: tl.tensor, OWN_V: tl.tensor, FIRST: tl.tensor,
     STOP: tl.tensor, OUT: tl.tensor, LSE: tl.tensor, rows: tl.tensor, tokens: tl.tensor, scale: tl.tensor,
-    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr, VALUE: tl.constexpr, A: tl.constexpr,
-    B: tl.constexpr, D: tl.constexpr, OWN: tl.constexpr, HELD: tl.constexpr, STREAMED: tl.constexpr,
+    SELECTED: tl.tensor, columns: tl.tensor, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr,
+    WIDTH: tl.constexpr, VALUE: tl.constexpr, A: tl.constexpr, B: tl.constexpr, D: tl.constexpr,
+    OWN: tl.constexpr, HELD: tl.constexpr, STREAMED: tl.constexpr,
 ) -> None:  # fmt: skip
     head = tl.program_id(1)
     row, first, stop = _held_rows(FIRST, STOP, rows, HELD)
@@ -149,25 +170,44 @@ def _forward(
         key = start + tl.arange(0, STREAMED)
         keys, present = key.to(tl.int64) * KEY_HEADS + head // (HEADS // KEY_HEADS), key < tokens
         ka, kb = load_halves(K, keys, present, WIDTH, A, B)
-        sees = (key[None, :] >= first[:, None]) & (key[None, :] < stop[:, None])
+        sees = _sees(row[:, None], key[None, :], first[:, None], stop[:, None], rows, SELECTED, columns)
         scores = tl.where(sees, _scores(qa, qb, ka, kb, scale), -float("inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
         out = dot(weights.to(qa.dtype), load(V, keys, present, VALUE, 0, D), out * fade[:, None])
         top, total = higher, total * fade + tl.sum(weights, 1)
     out, top, total = add_own_keys(
-        out, top, total, qa, qb, OWN_K, OWN_V, queries, valid, scale, OWN, WIDTH, VALUE, A, B, D
+        out,
+        top,
+        total,
+        qa,
+        qb,
+        OWN_K,
+        OWN_V,
+        queries,
+        valid,
+        scale,
+        SELECTED,
+        (row.to(tl.int64) + 1) * columns - OWN,
+        OWN,
+        WIDTH,
+        VALUE,
+        A,
+        B,
+        D,
     )
+    total = tl.where(valid, total, 1.0)
     store(OUT, out / total[:, None], queries, valid, VALUE, 0, D)
     tl.store(LSE + head * rows + row, top + tl.log2(total), valid)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["columns", "rows"])
 def _row_terms(
     Q: tl.tensor, OWN_K: tl.tensor, OWN_V: tl.tensor, GRAD: tl.tensor, OUT: tl.tensor, LSE: tl.tensor,
     DELTA: tl.tensor, GRAD_Q: tl.tensor, GRAD_OWN_K: tl.tensor, GRAD_OWN_V: tl.tensor, rows: tl.tensor,
-    scale: tl.tensor, HEADS: tl.constexpr, WIDTH: tl.constexpr, VALUE: tl.constexpr, A: tl.constexpr,
-    B: tl.constexpr, D: tl.constexpr, OWN: tl.constexpr, ROWS: tl.constexpr,
+    scale: tl.tensor, SELECTED: tl.tensor, columns: tl.tensor, HEADS: tl.constexpr, WIDTH: tl.constexpr,
+    VALUE: tl.constexpr, A: tl.constexpr, B: tl.constexpr, D: tl.constexpr, OWN: tl.constexpr,
+    ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """All that concerns one row alone: its `delta`, and the gradients through its own keys."""
     row, head = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
@@ -178,30 +218,33 @@ def _row_terms(
     qa, qb = load_halves(Q, queries, valid, WIDTH, A, B)
     grad_a, grad_b = own_key_gradients(
         tl.zeros([ROWS, A], tl.float32), tl.zeros([ROWS, B], tl.float32), qa, qb, grad, lse, delta,
-        OWN_K, OWN_V, GRAD_OWN_K, GRAD_OWN_V, queries, valid, scale, OWN, WIDTH, VALUE, A, B, D,
+            OWN_K, OWN_V, GRAD_OWN_K, GRAD_OWN_V, queries, valid, scale, SELECTED, (row.to(tl.int64) + 1) *
+            columns - OWN,
+        OWN, WIDTH, VALUE, A, B, D,
     )  # fmt: skip
     store_halves(GRAD_Q, grad_a, grad_b, queries, valid, WIDTH, A, B)
 
 
-@triton.jit(do_not_specialize=["rows", "tokens"])
+@triton.jit(do_not_specialize=["columns", "rows", "tokens"])
 def _backward(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, FIRST: tl.tensor, STOP: tl.tensor, FIRST_ROW: tl.tensor,
     STOP_ROW: tl.tensor, GRAD: tl.tensor, LSE: tl.tensor, DELTA: tl.tensor, GRAD_Q: tl.tensor,
     GRAD_K: tl.tensor, GRAD_V: tl.tensor, rows: tl.tensor, tokens: tl.tensor, scale: tl.tensor,
-    HEADS: tl.constexpr, WIDTH: tl.constexpr, VALUE: tl.constexpr, A: tl.constexpr, B: tl.constexpr,
-    D: tl.constexpr, HELD: tl.constexpr, STREAMED: tl.constexpr,
+    SELECTED: tl.tensor, columns: tl.tensor, HEADS: tl.constexpr, WIDTH: tl.constexpr, VALUE: tl.constexpr,
+    A: tl.constexpr, B: tl.constexpr, D: tl.constexpr, HELD: tl.constexpr, STREAMED: tl.constexpr,
 ) -> None:  # fmt: skip
     """The first programs each hold a block of keys, and the others a block of rows."""
     LSE, DELTA = LSE + tl.program_id(1) * rows, DELTA + tl.program_id(1) * rows
     if tl.program_id(0) * HELD < tokens:
         _key_gradients(
             Q, K, V, FIRST, STOP, FIRST_ROW, STOP_ROW, GRAD, LSE, DELTA, GRAD_K, GRAD_V, rows, tokens, scale,
+            SELECTED, columns,
             HEADS, WIDTH, VALUE, A, B, D, HELD, STREAMED,
         )  # fmt: skip
     else:
         _query_gradients(
             Q, K, V, FIRST, STOP, GRAD, LSE, DELTA, GRAD_Q,
-            rows, tokens, scale, HEADS, WIDTH, VALUE, A, B, D, HELD, STREAMED,
+            rows, tokens, scale, SELECTED, columns, HEADS, WIDTH, VALUE, A, B, D, HELD, STREAMED,
         )  # fmt: skip
 
 
@@ -209,9 +252,9 @@ def _backward(
 def _key_gradients(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, FIRST: tl.tensor, STOP: tl.tensor, FIRST_ROW: tl.tensor,
     STOP_ROW: tl.tensor, GRAD: tl.tensor, LSE: tl.tensor, DELTA: tl.tensor, GRAD_K: tl.tensor,
-    GRAD_V: tl.tensor, rows: tl.tensor, tokens: tl.tensor, scale: tl.tensor, HEADS: tl.constexpr,
-    WIDTH: tl.constexpr, VALUE: tl.constexpr, A: tl.constexpr, B: tl.constexpr, D: tl.constexpr,
-    HELD: tl.constexpr, STREAMED: tl.constexpr,
+    GRAD_V: tl.tensor, rows: tl.tensor, tokens: tl.tensor, scale: tl.tensor, SELECTED: tl.tensor,
+    columns: tl.tensor, HEADS: tl.constexpr, WIDTH: tl.constexpr, VALUE: tl.constexpr, A: tl.constexpr,
+    B: tl.constexpr, D: tl.constexpr, HELD: tl.constexpr, STREAMED: tl.constexpr,
 ) -> None:  # fmt: skip
     key, head = tl.program_id(0) * HELD + tl.arange(0, HELD), tl.program_id(1)
     keys, present = key.to(tl.int64) * HEADS + head, key < tokens
@@ -226,7 +269,7 @@ def _key_gradients(
         grad = load(GRAD, queries, valid, VALUE, 0, D)
         first, stop = tl.load(FIRST + row, valid, 0), tl.load(STOP + row, valid, 0)
         lse, delta = tl.load(LSE + row, valid, 0.0), tl.load(DELTA + row, valid, 0.0)
-        sees = (key[:, None] >= first[None, :]) & (key[:, None] < stop[None, :])
+        sees = _sees(row[None, :], key[:, None], first[None, :], stop[None, :], rows, SELECTED, columns)
         weights = tl.exp2(tl.where(sees, _scores(ka, kb, qa, qb, scale) - lse[None, :], -float("inf")))
         grad_values = dot(weights.to(grad.dtype), grad, grad_values)
         of_weights = dot(values, tl.trans(grad), tl.zeros([HELD, STREAMED], tl.float32))
@@ -240,8 +283,8 @@ def _key_gradients(
 def _query_gradients(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, FIRST: tl.tensor, STOP: tl.tensor, GRAD: tl.tensor,
     LSE: tl.tensor, DELTA: tl.tensor, GRAD_Q: tl.tensor, rows: tl.tensor, tokens: tl.tensor, scale: tl.tensor,
-    HEADS: tl.constexpr, WIDTH: tl.constexpr, VALUE: tl.constexpr, A: tl.constexpr, B: tl.constexpr,
-    D: tl.constexpr, HELD: tl.constexpr, STREAMED: tl.constexpr,
+    SELECTED: tl.tensor, columns: tl.tensor, HEADS: tl.constexpr, WIDTH: tl.constexpr, VALUE: tl.constexpr,
+    A: tl.constexpr, B: tl.constexpr, D: tl.constexpr, HELD: tl.constexpr, STREAMED: tl.constexpr,
 ) -> None:  # fmt: skip
     head = tl.program_id(1)
     row, first, stop = _held_rows(FIRST, STOP, rows, HELD)
@@ -254,7 +297,7 @@ def _query_gradients(
         key = start + tl.arange(0, STREAMED)
         keys, present = key.to(tl.int64) * HEADS + head, key < tokens
         ka, kb = load_halves(K, keys, present, WIDTH, A, B)
-        sees = (key[None, :] >= first[:, None]) & (key[None, :] < stop[:, None])
+        sees = _sees(row[:, None], key[None, :], first[:, None], stop[:, None], rows, SELECTED, columns)
         weights = tl.exp2(tl.where(sees, _scores(qa, qb, ka, kb, scale) - lse[:, None], -float("inf")))
         values = load(V, keys, present, VALUE, 0, D)
         of_weights = dot(grad, tl.trans(values), tl.zeros([HELD, STREAMED], tl.float32))

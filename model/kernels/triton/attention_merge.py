@@ -83,7 +83,24 @@ def _merge(
         out, top, total = add_term(out, top, total, score, load(OUTS, place, valid, VALUE, 0, D))
     qa, qb = load_halves(Q, vectors, valid, WIDTH, A, B)
     out, top, total = add_own_keys(
-        out, top, total, qa, qb, OWN_K, OWN_V, vectors, valid, scale, OWN, WIDTH, VALUE, A, B, D
+        out,
+        top,
+        total,
+        qa,
+        qb,
+        OWN_K,
+        OWN_V,
+        vectors,
+        valid,
+        scale,
+        None,
+        vectors,
+        OWN,
+        WIDTH,
+        VALUE,
+        A,
+        B,
+        D,
     )
     store(MERGED, out / total[:, None], vectors, valid, VALUE, 0, D)
     tl.store(LSE + vectors, (top + tl.log2(total)) / LOG2E, valid)
@@ -104,6 +121,6 @@ def _merge_gradients(
     delta = row_dot(grad, load(MERGED, vectors, valid, VALUE, 0, D))
     grad_a, grad_b = own_key_gradients(
         grad_a.to(tl.float32), grad_b.to(tl.float32), qa, qb, grad, lse, delta, OWN_K, OWN_V,
-        GRAD_OWN_K, GRAD_OWN_V, vectors, valid, scale, OWN, WIDTH, VALUE, A, B, D,
+        GRAD_OWN_K, GRAD_OWN_V, vectors, valid, scale, None, vectors, OWN, WIDTH, VALUE, A, B, D,
     )  # fmt: skip
     store_halves(GRAD_Q, grad_a, grad_b, vectors, valid, WIDTH, A, B)

@@ -78,14 +78,27 @@ def add_term(
 
 
 @triton.jit
+def _own_score(
+    qa: tl.tensor, qb: tl.tensor, ka: tl.tensor, kb: tl.tensor, valid: tl.tensor, scale: tl.tensor,
+    SELECTED: tl.tensor, places: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    """Under sparse attention, the mask `SELECTED` says at `places` whether a row may see this key."""
+    score = (row_dot(qa, ka) + row_dot(qb, kb)) * (scale * LOG2E)
+    if SELECTED is not None:
+        score = tl.where(tl.load(SELECTED + places, valid, 0) != 0, score, -float("inf"))
+    return score
+
+
+@triton.jit
 def add_own_keys(
     out: tl.tensor, top: tl.tensor, total: tl.tensor, qa: tl.tensor, qb: tl.tensor, KEYS: tl.tensor,
-    VALUES: tl.tensor, vectors: tl.tensor, valid: tl.tensor, scale: tl.tensor, OWN: tl.constexpr,
-    WIDTH: tl.constexpr, VALUE: tl.constexpr, A: tl.constexpr, B: tl.constexpr, D: tl.constexpr,
+    VALUES: tl.tensor, vectors: tl.tensor, valid: tl.tensor, scale: tl.tensor, SELECTED: tl.tensor,
+    places: tl.tensor, OWN: tl.constexpr, WIDTH: tl.constexpr, VALUE: tl.constexpr, A: tl.constexpr,
+    B: tl.constexpr, D: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     for step in tl.static_range(OWN):
         ka, kb = load_halves(KEYS[step], vectors, valid, WIDTH, A, B)
-        score = (row_dot(qa, ka) + row_dot(qb, kb)) * (scale * LOG2E)
+        score = _own_score(qa, qb, ka, kb, valid, scale, SELECTED, places + step)
         out, top, total = add_term(out, top, total, score, load(VALUES[step], vectors, valid, VALUE, 0, D))
     return out, top, total
 
@@ -94,8 +107,9 @@ def add_own_keys(
 def own_key_gradients(
     grad_a: tl.tensor, grad_b: tl.tensor, qa: tl.tensor, qb: tl.tensor, grad: tl.tensor, lse: tl.tensor,
     delta: tl.tensor, KEYS: tl.tensor, VALUES: tl.tensor, GRAD_KEYS: tl.tensor, GRAD_VALUES: tl.tensor,
-    vectors: tl.tensor, valid: tl.tensor, scale: tl.tensor, OWN: tl.constexpr, WIDTH: tl.constexpr,
-    VALUE: tl.constexpr, A: tl.constexpr, B: tl.constexpr, D: tl.constexpr,
+    vectors: tl.tensor, valid: tl.tensor, scale: tl.tensor, SELECTED: tl.tensor, places: tl.tensor,
+    OWN: tl.constexpr, WIDTH: tl.constexpr, VALUE: tl.constexpr, A: tl.constexpr, B: tl.constexpr,
+    D: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """Writes the own keys' and values' gradients, and adds their part to the query's, which it returns.
 
@@ -103,7 +117,7 @@ def own_key_gradients(
     """
     for step in tl.static_range(OWN):
         ka, kb = load_halves(KEYS[step], vectors, valid, WIDTH, A, B)
-        share = tl.exp2((row_dot(qa, ka) + row_dot(qb, kb)) * (scale * LOG2E) - lse)
+        share = tl.exp2(_own_score(qa, qb, ka, kb, valid, scale, SELECTED, places + step) - lse)
         value = load(VALUES[step], vectors, valid, VALUE, 0, D)
         of_score = (share * (row_dot(grad, value) - delta) * scale)[:, None]
         grad_a, grad_b = grad_a + of_score * ka.to(tl.float32), grad_b + of_score * kb.to(tl.float32)

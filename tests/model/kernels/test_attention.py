@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from eagle3_mla.model.kernels.attention import PACKED_ATTENTION
+from eagle3_mla.model.kernels.attention import PACKED_ATTENTION, SPARSE_PACKED_ATTENTION, KeyRanges
 from eagle3_mla.model.kernels.mergeable_attention import MERGE
 from eagle3_mla.model.ttt.kernel_choice import TTT_ATTENTION
-from tests.model.kernels.comparing import DTYPES, assert_agrees, kernel_test
+from eagle3_mla.model.ttt.sparse_attention import SPARSE_TTT_ATTENTION
+from tests.model.kernels.comparing import DEVICE, DTYPES, assert_agrees, kernel_test
 
 pytestmark = kernel_test
 
@@ -38,3 +39,22 @@ def test_prefill_attention(dtype, heads, key_heads, key, value):
 @pytest.mark.parametrize(("key", "value", "parts", "own"), [(192, 128, 1, 3), (24, 20, 2, 1), (16, 32, 1, 0)])
 def test_merging_with_a_rows_own_keys(dtype, key, value, parts, own):
     assert_agrees(MERGE, dtype, 3, key=key, value=value, parts=parts, own=own)
+
+
+@pytest.mark.parametrize(("dtype", "scores"), [(torch.float32, 3000), (torch.bfloat16, 1 << 26)])
+def test_sparse_prefill_attention(monkeypatch, dtype, scores):
+    monkeypatch.setattr("eagle3_mla.model.kernels.attention.SCORES_AT_ONCE", scores)
+    assert_agrees(SPARSE_PACKED_ATTENTION, dtype, 333, heads=2, key=24, value=20)
+
+
+@pytest.mark.parametrize(("dtype", "rows"), [(torch.float32, 400), (torch.bfloat16, 30)])
+def test_sparse_ttt_attention(dtype, rows):
+    assert_agrees(SPARSE_TTT_ATTENTION, dtype, rows, heads=2, key=24, value=20)
+
+
+@pytest.mark.filterwarnings("ignore:.*(invalid value|All-NaN)")
+def test_a_sequence_of_nan_spoils_no_other_in_its_batch():
+    lengths, x = [5, 3, 4], torch.randn(12, 1, 16, device=DEVICE)
+    x[5:8] = torch.nan
+    out = PACKED_ATTENTION.version("triton")(x, x, x, 0.25, lengths, KeyRanges.causal(lengths, DEVICE))
+    assert out.isfinite().all(-1)[:, 0].tolist() == [True] * 5 + [False] * 3 + [True] * 4

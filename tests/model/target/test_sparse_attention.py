@@ -72,6 +72,7 @@ def test_scoring_in_blocks_changes_nothing(tiny_target, monkeypatch):
     target = load_target(tiny_target("glm-5"), devices=[CPU])
     expected = whole(target, TOKENS)
     monkeypatch.setattr(sparse_attention, "SCORES_AT_ONCE", 500)
+    monkeypatch.setattr("eagle3_mla.model.kernels.attention.SCORES_AT_ONCE", 500)
     torch.testing.assert_close(whole(target, TOKENS), expected, atol=1e-4, rtol=0)
 
 
