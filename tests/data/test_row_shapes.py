@@ -175,3 +175,13 @@ def test_columns_that_only_share_a_name_with_turns_are_not_taken_for_them():
 
 def test_a_weight_of_zero_saved_as_text_still_makes_a_reply_context():
     assert read([user("Q"), assistant("A", weight="0")]).messages[1].context_only
+
+
+@pytest.mark.parametrize("history", [[["Q", "A"]], '[["Q", "A"]]', QA])
+def test_history_comes_before_the_rows_own_turn(history):
+    messages = read({"instruction": "Q2", "output": "A2", "history": history}).messages
+    assert messages == (*EXPECTED, Message("user", "Q2"), Message("assistant", "A2"))
+
+
+def test_a_label_of_token_zero_is_supervised():
+    assert read({"input_ids": [7, 0, 9], "labels": [-100, 0, 9]}).mask == (False, True, True)

@@ -1,12 +1,13 @@
 """The client that regeneration, capture and evaluation share."""
 
 import asyncio
+import socket
 import threading
 import time
 
 import pytest
 
-from eagle3_mla.data.server_client import Client, server_urls
+from eagle3_mla.data.server_client import Client, Unavailable, server_urls
 from eagle3_mla.errors import UserError
 from tests.stand_ins.chat_server import chat_server
 
@@ -55,3 +56,21 @@ def test_leaving_the_portal_cancels_the_requests_in_flight(server):
         assert arrived.wait(20)
         start = time.monotonic()
     assert reply.cancelled() and time.monotonic() - start < 10
+
+
+def test_a_failure_says_whether_a_server_was_reached(server):
+    server.respond = lambda _: "hang up"
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        for port, connected in ((server.server_port, True), (not_listening.getsockname()[1], False)):
+            client = Client(f"http://127.0.0.1:{port}", 1)
+            with pytest.raises(Unavailable) as failure, client.portal() as portal:
+                portal.call(client.post, client.api_url, {}, dict)
+            assert failure.value.connected is connected
+
+
+def test_a_key_that_no_header_can_hold_is_refused_and_not_repeated(server, monkeypatch):
+    monkeypatch.setenv("EAGLE3_API_KEY", "made\nup")
+    with pytest.raises(UserError, match="EAGLE3_API_KEY has characters") as error:
+        Client(server.url, 1)
+    assert "made" not in str(error.value)

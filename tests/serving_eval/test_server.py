@@ -1,5 +1,6 @@
 """`--server` against stand-ins that speak as the two engines' sources do."""
 
+import asyncio
 import json
 import socket
 import threading
@@ -9,7 +10,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.decoding.plain import Request
+from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.serving_eval.evaluate.from_server import evaluate_server
+from eagle3_mla.serving_eval.evaluate.server_counters import connect
 from eagle3_mla.serving_eval.evaluate.workload import WorkloadSettings
 from tests.fixtures.tiny_targets import tiny_tokenizer
 
@@ -17,7 +21,7 @@ ROUNDS = [[65], [66, 67, 68], [69], [70, 71]]  # the prefill's token, then round
 
 
 @contextmanager
-def stand_in(engine, speculates=True, incremental=False, fault=None):
+def stand_in(engine, speculates=True, incremental=False, fault=None, bodies=None):
     prompts = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -46,6 +50,8 @@ def stand_in(engine, speculates=True, incremental=False, fault=None):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             assert self.path == ("/generate" if engine == "sglang" else "/v1/completions")
+            if bodies is not None:
+                bodies.append(body)
             if fault == "refuses":
                 return self.reply("too long", 400)
             prompts.append(body.get("input_ids") or body["prompt"])
@@ -59,6 +65,8 @@ def stand_in(engine, speculates=True, incremental=False, fault=None):
                 events.append(
                     json.dumps(native if engine == "sglang" else {"choices": [{"token_ids": tokens}]})
                 )
+            if fault == "fails":
+                events[2:] = [json.dumps({"error": "out of memory"})]
             self.reply(
                 "".join(f"data: {event}\n\n" for event in events + ["[DONE]"] * (fault != "breaks off"))
             )
@@ -101,6 +109,7 @@ def test_acceptance_comes_from_the_servers_counters(tiny_target, settings, engin
         ("sglang", {"speculates": False}, "draft head"),
         ("vllm", {"fault": "refuses"}, "HTTP 400 'too long'"),
         ("sglang", {"fault": "breaks off"}, "broke off"),
+        ("vllm", {"fault": "fails"}, "failed a request: 'out of memory'"),
     ],
 )
 def test_a_server_that_cannot_be_measured_says_why(tiny_target, settings, engine, options, message):
@@ -113,3 +122,17 @@ def test_a_server_that_is_not_listening_is_named(tiny_target, settings):
         held.bind(("127.0.0.1", 0))
         with pytest.raises(UserError, match="Cannot reach"):
             evaluate_server(str(tiny_target()), f"http://127.0.0.1:{held.getsockname()[1]}", None, settings)
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_a_request_carries_its_settings_and_works_inside_a_running_event_loop(engine):
+    async def cell():
+        with stand_in(engine, bodies=bodies) as (url, _), connect(url, 1) as server:
+            return server.complete([Request([1, 2], 9)], Sampling(temperature=0.5, top_p=0.9, top_k=7), (3,))
+
+    bodies = []
+    [completion] = asyncio.run(cell())
+    assert completion.tokens == list(range(65, 72)) and completion.first_at < completion.last_at
+    sent = bodies[0].get("sampling_params", bodies[0])
+    assert [sent[name] for name in ("temperature", "top_p", "top_k", "stop_token_ids")] == [0.5, 0.9, 7, [3]]
+    assert sent["max_new_tokens" if engine == "sglang" else "max_tokens"] == 9

@@ -1,6 +1,7 @@
 """Capture from a server, against stand-ins. `tests/engines` has the real vLLM."""
 
 import json
+import os
 import shlex
 from contextlib import ExitStack
 
@@ -161,3 +162,26 @@ def test_the_command_carries_the_recipes_index_cache(tiny_target, tmp_path, back
     settings = {"capture.backend": backend, "capture.url": "http://127.0.0.1:1", "target.index_topk_freq": 4}
     command = printed_command(small_recipe(tiny_target("v32"), tmp_path, settings))
     assert json.loads(command[command.index(flag) + 1]) == {"index_topk_pattern": "FFSSSFSS"}
+
+
+def test_files_that_a_killed_run_left_are_deleted_and_recent_ones_are_not(served):
+    server = served(Vllm)
+    server.capture()
+    old, recent = (server.folder / f"{name}.safetensors" for name in ("old", "recent"))
+    old.touch()
+    recent.touch()
+    os.utime(old, (0, 0))
+    next(server.recipe.features_dir.glob("train*.safetensors")).unlink()
+    server.capture()
+    assert list(server.folder.iterdir()) == [recent]
+
+
+def test_vllm_gets_room_for_the_longest_sample_and_the_token_that_it_must_generate(tiny_target, tmp_path):
+    settings = {"capture.backend": "vllm", "capture.url": "http://127.0.0.1:1", "data.max_length": 100}
+    command = printed_command(small_recipe(tiny_target("v3-plain"), tmp_path, settings))
+    assert command[command.index("--max-model-len") + 1] == "101"
+
+
+def test_sglang_is_refused_for_a_state_that_it_cannot_give(served):
+    with pytest.raises(UserError, match="aux layers from 2 on"):
+        served(Sglang, aux=(1, 4))

@@ -312,3 +312,16 @@ def test_a_reply_of_only_reasoning_is_empty_where_reasoning_is_left_out():
     row = [user("Q1"), assistant("", reasoning_content="R"), user("Q2"), assistant("A2")]
     assert Masks("wordy").supervised(row) == [[" A2<e>"]]
     assert Masks("wordy").encode(row).notes[notes.EMPTY] == 1
+
+
+def test_given_tokens_may_reach_the_length_limit_and_the_last_id_but_not_pass_them():
+    masks = Masks("plain", max_length=4)
+    last = masks.encoder.vocab_size - 1
+
+    def encode(*ids):
+        return masks.encode({"input_ids": list(ids), "loss_mask": [1] * len(ids)})
+
+    assert not encode(0, 1, 2, last).cut and encode(0, 1, 2, 3, 4).cut
+    for wrong in (-1, last + 1):
+        with pytest.raises(BadRow, match="malformed tokens"):
+            encode(0, 1, 2, wrong)

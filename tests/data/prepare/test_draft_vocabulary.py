@@ -35,3 +35,7 @@ def test_stop_think_and_tool_tokens_stay_however_rare():
     assert choose_vocabulary(counts, 4, protected).tolist() == [3, 256, 258, 259]
     with pytest.raises(UserError, match=r"draft\.vocab_size is 2"):
         choose_vocabulary(counts, 2, protected)
+
+
+def test_a_protected_token_goes_before_the_most_frequent_one():
+    assert choose_vocabulary(np.bincount([3, 3], minlength=10), 1, [9]).tolist() == [9]

@@ -16,6 +16,7 @@ from eagle3_mla.data import server_client as client
 from eagle3_mla.data.prepare.stage import prepare, row_counts_of
 from eagle3_mla.data.regenerate import conversation_replay as replay
 from eagle3_mla.data.regenerate import remote
+from eagle3_mla.data.regenerate.self_prompts import SelfPrompts
 from eagle3_mla.data.regenerate.stage import answers_path, regenerate
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.data import DataSettings, RegenerateSettings
@@ -269,9 +270,10 @@ def test_fields_that_a_vendor_refuses_are_left_out(recipe, server):
         return (400, f"Unknown fields: {unknown}") if unknown else echo(body)
 
     server.respond = respond
-    rows = recipe(numbered(2), extra_body={"top_p": None, "min_p": 0.1})
+    rows = recipe(numbered(2), extra_body={"top_p": None, "min_p": 0.1}, concurrency=1)
     regenerate(rows)
     assert contents(rows) == answered(2) and server.requests[-1]["min_p"] == 0.1
+    assert server.questions() == ["Q0", "Q0", "Q1"]  # the refusal is remembered
 
 
 def test_a_conversation_ends_where_its_new_call_differs(recipe, server):
@@ -414,3 +416,15 @@ def test_switches_from_the_command_line_are_no_text_and_have_one_place():
     assert data.regenerate.extra_body == {"a": {"b": False}}
     with pytest.raises(ValueError, match="template_options"):
         RegenerateSettings(extra_body={"chat_template_kwargs": {"thinking": True}})
+
+
+def test_a_reply_marked_as_context_is_kept_and_not_answered_anew(recipe):
+    rows = recipe([[user("Q1"), assistant("Example", weight=0), user("Q2"), assistant("A2")]])
+    regenerate(rows)
+    assert contents(rows) == [["Q1", "Example", "Q2", "New Q2"]]
+    assert stored(rows)[0]["messages"][1]["weight"] == 0
+
+
+def test_each_attempt_at_a_prompt_draws_its_own_opening():
+    prompts = SelfPrompts(None, seed=0)
+    assert len({prompts.opening(0, attempt) for attempt in range(replay.PROMPT_ATTEMPTS)}) > 1

@@ -129,6 +129,7 @@ def test_a_bad_line_spoils_no_other_and_keeps_its_number(tmp_path):
         ("line 4", "too many cells"),
         ("line 5", "too few cells"),
     ]
+    assert read(tmp_path, "a.csv", "My chats\n\nquestion,answer\nQ,A\n") == [("line 4", ("Q", "A"))]
     assert read(tmp_path, "a.csv", 'question, answer\nQ, "A, B"\n') == [("line 2", ("Q", "A, B"))]
 
 

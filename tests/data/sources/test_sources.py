@@ -124,3 +124,12 @@ def test_a_source_has_the_sections_settings_unless_it_has_its_own():
     ]
     with pytest.raises(ValueError, match="a weight for every source or for none"):
         DataSettings(path=["a", {"path": "b", "weight": 2}])
+
+
+def test_the_digest_covers_the_contents_and_how_they_are_read_but_not_the_path(tmp_path):
+    def digest(name, rows=1, **settings):
+        return find_files(Source(path=str(write_rows(tmp_path / name, numbered(rows))), **settings)).digest()
+
+    changes = [{}, {"rows": 2}, {"speakers": {"x": "user"}}, {"columns": {"prompt": "x"}}, {"weight": 2}]
+    assert len({digest("a.jsonl", **change) for change in changes}) == len(changes)
+    assert digest("a.jsonl") == digest("moved.jsonl")

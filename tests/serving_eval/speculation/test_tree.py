@@ -84,3 +84,7 @@ def test_random_trees_equal_a_recursive_reference(seed):
 def test_an_impossible_shape_is_refused(shape, message):
     with pytest.raises(UserError, match=message):
         TreeShape(*shape)
+
+
+def test_the_cache_has_room_for_the_nodes_verified_and_for_those_expanded_while_drafting():
+    assert (TreeShape(3, 2, 10).lookahead, TreeShape(4, 4, 5).lookahead) == (10, 12)
