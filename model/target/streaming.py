@@ -33,7 +33,7 @@ from eagle3_mla.model.target.sizes import TargetSize
 # idle between the first part, which waits for the experts, and the last, which frees their room.
 _PARTS = 3
 _FEWEST_TOKENS_IN_PARTS = 3 << 18  # below this, widening three times would cost noticeable time
-_EXPERT_ROWS = 2048, 32768  # the limit on the rows of one expert product lies between these
+_EXPERT_ROWS = 2048, 24576  # the limit on the rows of one expert product lies between these
 _ROUTING_BYTES = 56  # for each token and active expert, while the pairs are sorted
 
 # Is given a layer, the number of a batch, and that batch's stream entering the layer, as soon as it is
