@@ -1,6 +1,6 @@
-"""Streamed against resident capture, resident against transformers, and one layer at Kimi's size.
+"""Streamed capture: its memory, its speed and rounding against the other back ends, and a Kimi layer.
 
-python -m benchmarks.capture [memory] [speed] [layer]
+python -m benchmarks.capture [memory] [speed] [sums] [layer]
 
 The generated checkpoints, the largest of them over 8 GB, go to the temporary folder and are deleted.
 """
@@ -18,10 +18,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.generated_target import FORMATS, KIMI, SMALL, RandomWeights, write_target
+from benchmarks.generated_target import FORMATS, KIMI, SMALL, DistinctWeights, RandomWeights, write_target
 from eagle3_mla.console import human_bytes
 from eagle3_mla.data.capture.backends.choice import open_backend
-from eagle3_mla.data.capture.backends.interface import Job
+from eagle3_mla.data.capture.backends.interface import Backend, Job
+from eagle3_mla.data.capture.backends.memory import CaptureMemory
+from eagle3_mla.data.capture.backends.resident import Resident
+from eagle3_mla.data.capture.backends.streamed import Streamed
 from eagle3_mla.data.stores.feature_identity import FeatureSettings
 from eagle3_mla.data.stores.tokens import Sample, write_tokens
 from eagle3_mla.model.devices import default_device, describe_device, dtype_name, inference_dtype, synchronize
@@ -33,7 +36,7 @@ from eagle3_mla.recipe import Recipe, load_recipe
 
 Figures = Iterator[tuple[str, str]]
 AUX_LAYERS, SAMPLE_TOKENS = (0, 1), 512
-# The peak is read from the kernel's own record, which misses no short spike.
+# The peak is the operating system's high-water mark, which misses no short spike.
 STAGE = f"""
 import re, sys, torch
 from eagle3_mla.data.capture.stage import capture
@@ -59,7 +62,7 @@ def recipe_for(target: Path, backend: str, *settings: str) -> Recipe:
 
 
 def memory(folder: Path, tokens: int = 2048) -> Figures:
-    """The whole stage in a process of its own. Fewer layers are the first ones of the same files."""
+    """The peak of the whole stage, in a process of its own, for the first 5, 10 and 21 layers of a target."""
     target, config = folder / "large", SMALL | {"num_hidden_layers": 21}
     yield "Generated checkpoint, 21 layers", human_bytes(size := write_target(target, config))
     for layers in (5, 10, 21):
@@ -86,7 +89,7 @@ def speed(folder: Path, tokens: int = 16384, rounds: int = 2) -> Figures:
         runs = {backend: _runner(recipe_for(target, backend), samples) for backend in names}
         seconds, states = {backend: np.full(2, np.inf) for backend in names}, {}
         for backend in names * rounds:
-            _forget(target)
+            _drop_from_page_cache(target)
             start = _clocks()
             states[backend] = runs[backend]()
             seconds[backend] = np.minimum(seconds[backend], _clocks() - start)
@@ -101,8 +104,31 @@ def speed(folder: Path, tokens: int = 16384, rounds: int = 2) -> Figures:
             yield f"{name}: {backend}", f"{shares}; states differ by {error:.1e}"
 
 
+def sums(folder: Path | None = None, tokens: int = 2048) -> Figures:
+    """In bfloat16, streaming sums a token's experts in bfloat16, and a resident target sums them in float32.
+
+    The error is the median over tokens, since in both a few tokens go to other experts than in float32.
+    """
+    shape = {"num_hidden_layers": 4, "first_k_dense_replace": 0, "n_routed_experts": 16}
+    weights = DistinctWeights(SMALL | shape | {"num_experts_per_tok": 8, "moe_intermediate_size": 256})
+    recipe, samples = recipe_for(Path("generated"), "auto"), random_samples(tokens)
+
+    def job(dtype: str) -> Job:
+        return Job(
+            recipe, weights, FeatureSettings({}, "", {}, dtype, AUX_LAYERS, "float32"), default_device()
+        )
+
+    exact = _final_states(Resident(job("float32")), samples)
+    for name, backend in (
+        ("resident", Resident(job("bfloat16"))),
+        ("streamed", Streamed(job("bfloat16"), tokens)),
+    ):
+        errors = (_final_states(backend, samples) - exact).norm(dim=1) / exact.norm(dim=1)
+        yield f"Final states in bfloat16 against float32: {name}", f"differ by {errors.median():.2e}"
+
+
 def layer(folder: Path | None = None) -> Figures:
-    """INT4 weights come from host memory, so no disk takes part. The first layer is a warm-up."""
+    """INT4 weights come from pinned host memory, so no disk takes part. The first layer is a warm-up."""
     device = default_device()
     on_gpu = device.type == "cuda"
     shape = (KIMI if on_gpu else SMALL) | {
@@ -110,12 +136,15 @@ def layer(folder: Path | None = None) -> Figures:
         "first_k_dense_replace": 0,
         "vocab_size": 8192,
     }
-    checkpoint = RandomWeights(shape | FORMATS["INT4"])
-    size, length = TargetSize.of(checkpoint.config), 2048
-    room = (Machine.here(device).gpu or 0) * 0.8 - 2 * size.prefetch_bytes
-    count = int(np.clip(room // (6 * checkpoint.config.hidden_size * length), 2, 256))
-    tokens, marks = torch.randint(8192, (count * length,)), []
-    for _ in stream_layers(checkpoint, tokens, [[length]] * count, device, inference_dtype("auto", device)):
+    weights, dtype = RandomWeights(shape | FORMATS["INT4"], pinned=on_gpu), inference_dtype("auto", device)
+    size, length, recipe = TargetSize.of(weights.config), 2048, load_recipe("kimi-k2.5", [])
+    batch, count = [length] * (recipe.capture.batch_tokens // length if on_gpu else 2), 1
+    if on_gpu:  # the largest window that the GPU holds; no features are kept, so the host is no limit
+        machine = Machine(Machine.here(device).gpu, host=1e15)
+        window = CaptureMemory(recipe, weights.config, 0, dtype, length).stream_tokens(machine)
+        count = max(window // sum(batch), 1)
+    tokens, marks = torch.randint(8192, (count * sum(batch),)), []
+    for _ in stream_layers(weights, tokens, [batch] * count, device, dtype):
         synchronize(device)
         marks.append(time.perf_counter())
     seconds, name = marks[2] - marks[1], "Kimi-K2.5" if on_gpu else "a small model (no GPU)"
@@ -133,14 +162,18 @@ def _runner(recipe: Recipe, samples: list[Sample]) -> Callable[[], torch.Tensor]
     device = default_device()
     settings = FeatureSettings({}, "", {}, dtype_name(inference_dtype("auto", device)), AUX_LAYERS, "float32")
     backend = open_backend(Job(recipe, open_target(recipe), settings, device), SAMPLE_TOKENS)
-    return lambda: torch.cat([item.final for item in backend.run(samples, lambda done: None)])
+    return lambda: _final_states(backend, samples)
+
+
+def _final_states(backend: Backend, samples: list[Sample]) -> torch.Tensor:
+    return torch.cat([item.final for item in backend.run(samples, lambda done: None)])
 
 
 def _clocks() -> np.ndarray:
     return np.array([time.perf_counter(), time.process_time()])
 
 
-def _forget(folder: Path) -> None:
+def _drop_from_page_cache(folder: Path) -> None:
     for path in folder.glob("layer-*"):
         with path.open("rb") as file:
             os.fsync(file.fileno())
@@ -148,9 +181,14 @@ def _forget(folder: Path) -> None:
 
 
 def main() -> None:
-    parts: dict[str, Callable[[Path], Figures]] = {"memory": memory, "speed": speed, "layer": layer}
+    parts: dict[str, Callable[[Path], Figures]] = {
+        "memory": memory,
+        "speed": speed,
+        "sums": sums,
+        "layer": layer,
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="*", metavar="PART", help="memory, speed or layer; default: all")
+    parser.add_argument("parts", nargs="*", metavar="PART", help="memory, speed, sums or layer; default: all")
     chosen = parser.parse_args().parts or list(parts)
     if unknown := set(chosen) - set(parts):
         parser.error(f"there is no part {unknown.pop()}")

@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -66,10 +67,15 @@ SMALL = KIMI | {
 
 
 class RandomWeights(ModelWeights):
-    """Weights of one shape are alike, which costs a reader as much as any others. `made` lists them."""
+    """All weights of one shape are the same tensor, so a huge target takes little memory.
 
-    def __init__(self, config: dict[str, Any]) -> None:
+    `made` records the weights that were asked for.
+    """
+
+    def __init__(self, config: dict[str, Any], pinned: bool = False) -> None:
+        """`pinned` weights are as streaming reads them from a file for a GPU."""
         self.config = parse_target_config(config, "generated")
+        self._place = functools.cache(Tensor.pin_memory) if pinned else lambda tensor: tensor
         self.made: dict[str, StoredWeight] = {}
 
     def weight(self, name: str, shape: torch.Size) -> StoredWeight:
@@ -81,12 +87,30 @@ class RandomWeights(ModelWeights):
         else:
             weight = _random(shape, quantization)
         self.made[name] = weight
-        return weight
+        scales = None if weight.scales is None else self._place(weight.scales)
+        return StoredWeight(self._place(weight.values), scales, weight.quantization)
+
+    def fetch_all(self) -> None:
+        """There are no files."""
 
     def shared_tensors(self) -> SharedTensors:
         # An embedding that outweighs the layers keeps tokens apart, so that all experts get their share.
         rows = _random(torch.Size([self.config.vocab_size, self.config.hidden_size]), None).values
         return SharedTensors(rows * 200, torch.ones_like(rows[0]), rows)
+
+
+class DistinctWeights(RandomWeights):
+    """16-bit weights that all differ, and layers that outweigh the embedding: for measuring rounding."""
+
+    def weight(self, name: str, shape: torch.Size) -> StoredWeight:
+        if len(shape) == 1:
+            return super().weight(name, shape)
+        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        return StoredWeight(torch.randn(shape, generator=generator).div_(math.sqrt(shape[1])).bfloat16())
+
+    def shared_tensors(self) -> SharedTensors:
+        rows = self.weight("embedding", torch.Size([self.config.vocab_size, self.config.hidden_size])).values
+        return SharedTensors(rows, torch.ones_like(rows[0]), rows)
 
 
 @functools.cache
@@ -103,24 +127,24 @@ def _random(shape: torch.Size, quantization: BlockFp8 | PackedInt4 | None) -> St
 
 
 def write_target(folder: Path, config: dict[str, Any]) -> int:
-    """A file for each layer. Returns the bytes written."""
+    """Writes a file for each layer. Returns the bytes written."""
     folder.mkdir(parents=True)
-    checkpoint, places = RandomWeights(config), {}
+    weights, places = RandomWeights(config), {}
 
     def save(file: str, tensors: dict[str, Tensor]) -> None:
         save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / file, {"format": "pt"})
         places.update(dict.fromkeys(tensors, file))
 
-    shared = checkpoint.shared_tensors()
+    shared = weights.shared_tensors()
     names = ("model.embed_tokens.weight", "model.norm.weight", "lm_head.weight")
     save("ends.safetensors", dict(zip(names, (shared.embedding, shared.norm, shared.lm_head), strict=True)))
-    for layer in range(checkpoint.config.layers):
-        checkpoint.made.clear()
-        read_trunk(checkpoint, layer)
-        for expert in range(TargetSize.of(checkpoint.config).experts_in(layer)):
-            read_expert(checkpoint, layer, expert)
+    for layer in range(weights.config.layers):
+        weights.made.clear()
+        read_trunk(weights, layer)
+        for expert in range(TargetSize.of(weights.config).experts_in(layer)):
+            read_expert(weights, layer, expert)
         tensors = {}
-        for name, weight in checkpoint.made.items():
+        for name, weight in weights.made.items():
             suffixes = weight.quantization.suffixes if weight.quantization else ("",)
             tensors |= {name + suffix: part for suffix, part in zip(suffixes, weight.tensors, strict=True)}
         save(f"layer-{layer}.safetensors", tensors)

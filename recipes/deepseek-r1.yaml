@@ -12,6 +12,7 @@ capture:
   disk_gb: 1000
   passes: 2
   batch_tokens: 8192
+  shard_tokens: 98304  # few enough files for a rolling window to be captured without a pause
   implausible: stop
 train:
   epochs: 1

@@ -11,6 +11,7 @@ capture:
   mode: rolling
   disk_gb: 1000
   batch_tokens: 8192
+  shard_tokens: 98304  # few enough files for a rolling window to be captured without a pause
   implausible: stop
 draft:
   kind: mtp
