@@ -30,9 +30,6 @@ class Memory:
     def __add__(self, other: "Memory") -> "Memory":
         return Memory(self.device + other.device, self.host + other.host)
 
-    def __mul__(self, count: float) -> "Memory":
-        return Memory(self.device * count, self.host * count)
-
 
 @dataclass(frozen=True)
 class Machine:
@@ -54,15 +51,9 @@ class Machine:
         return Machine(gpu, self.host - taken.host / USABLE)
 
     def holds(self, need: Memory) -> bool:
-        return self.room_for(need, Memory()) >= 1
-
-    def room_for(self, each: Memory, besides: Memory) -> float:
-        """How many times `each` fits, after `besides` has been taken."""
         if self.gpu is None:
-            pools = [(self.host, each.device + each.host, besides.device + besides.host)]
-        else:
-            pools = [(self.gpu, each.device, besides.device), (self.host, each.host, besides.host)]
-        return min((USABLE * free - taken) / max(need, 1) for free, need, taken in pools)
+            return need.device + need.host <= USABLE * self.host
+        return need.device <= USABLE * self.gpu and need.host <= USABLE * self.host
 
 
 def rank_count() -> int:
