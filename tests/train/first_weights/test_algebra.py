@@ -73,8 +73,10 @@ def test_a_row_that_would_spoil_the_sums_is_left_out(value):
     assert_close(found.covariance.diagonal(), expected.covariance.diagonal(), atol=0, rtol=1e-3)
 
 
-def test_the_regression_is_that_of_the_normal_equations_in_float64():
+@pytest.mark.parametrize("large_mean", [True, False])
+def test_the_regression_is_that_of_the_normal_equations_in_float64(large_mean):
     x, weights = states()
+    x = x if large_mean else x - x.mean(0) + 0.3
     y = (x - x.mean(0)) / x.std(0) @ randn(24, 5, seed=3) + 3 + 2 * randn(600, 5, seed=4)
     ridge = 0.1 * x.var(0)
     coefficients, explained = ridge_regression(moments_of(torch.cat([x, y], 1), weights, 5).finish(), ridge)

@@ -23,6 +23,7 @@ from tests.train.first_weights.comparing import assert_same_fit
 TOKENS, PROMPT, CPU = 16, 8, torch.device("cpu")
 KIMI = MLAShape(64, 1536, 512, 128, 64, 128)
 SMALL = MLAShape(4, 96, 80, 32, 16, 16)
+NARROW = MLAShape(4, 12, 10, 4, 4, 4)
 BACKENDS = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)
 
 
@@ -68,6 +69,32 @@ def test_before_any_step_the_head_copies_what_followed_the_same_token(tiny_targe
     assert likeness[0] < 0.2 and likeness[1] > 0.8
 
 
+@torch.no_grad()
+def test_the_state_the_own_token_and_the_copied_token_are_mixed_in_the_best_proportions(tiny_target):
+    """So the weights that are written compute what was fitted, through all of the head's norms."""
+    pack, generator = pack_of(echoes(1)), torch.Generator().manual_seed(1)
+    pack.aux[:, 64:] = torch.randn(len(pack.aux), 32, generator=generator)
+    by_token = torch.randn(TOKENS, 32, generator=generator)
+    pack.final.add_(pack.aux[pack.rows, 64:] + (by_token - by_token.mean(0))[pack.next_tokens[pack.rows]])
+    head, likeness = started(tiny_target(), [pack]), {}
+    o_proj = head.layer().self_attn.o_proj.weight
+    fitted = o_proj.clone()
+    for scale in (0.8, 1, 1.25):
+        o_proj.copy_(scale * fitted)
+        likeness[scale] = torch.cosine_similarity(Unroll(head, CpuFlashKernel())(pack)[0], pack.final).mean()
+    assert max(likeness, key=likeness.get) == 1, likeness
+
+
+@torch.no_grad()
+def test_the_states_own_token_is_added_to_the_stream_where_the_prediction_is_not(tiny_target):
+    pack, generator = pack_of(echoes(1)), torch.Generator().manual_seed(1)
+    pack.aux[:, 8:] = torch.randn(len(pack.aux), 88, generator=generator)  # only 8 numbers tell the token
+    pack.final[:] = pack.aux[pack.rows, 64:] * (torch.arange(32) < 24)
+    before, after = (started(tiny_target(), [pack], NARROW, copying).fc.weight for copying in (False, True))
+    added = (after - before).square()
+    assert added[24:, :8].sum() > 0.9 * added.sum() > 0
+
+
 def test_cutting_the_samples_between_packs_changes_nothing(tiny_target, monkeypatch):
     features = echoes(1, 60)
     whole = started(tiny_target(), [pack_of(features)])
@@ -111,14 +138,14 @@ def precisions():
 
 def test_only_matrices_of_the_latents_size_are_worked_on_in_float64(tiny_target):
     """Many GPUs run float64 64 times slower. So it must grow with neither the data nor the hidden size."""
-    narrow, counts = MLAShape(4, 12, 10, 4, 4, 4), []
+    counts = []
     for samples in (30, 120):
         with Arithmetic() as arithmetic:
-            started(tiny_target(), [pack_of(echoes(1, samples))], narrow)
+            started(tiny_target(), [pack_of(echoes(1, samples))], NARROW)
         counts.append(arithmetic.counts)
     few, many = counts
     assert many[torch.float32] > 3 * few[torch.float32] > 0
-    assert many[torch.float64] == few[torch.float64] <= 4 * narrow.kv_lora_rank**3 < 32**3
+    assert many[torch.float64] == few[torch.float64] <= 4 * NARROW.kv_lora_rank**3 < 32**3
 
 
 def test_no_product_is_rounded_to_tf32_even_if_the_caller_allows_it(tiny_target, request):

@@ -31,10 +31,13 @@ def linear_world(seed):
     return pack
 
 
-def fitted(folder, packs, fc_norm=True):
+def fitted(folder, packs, fc_norm=True, norm=1.0, embedding_mean=0.0):
     target = ModelWeights(str(folder))
-    head = build_head(derive_head_config(target.config, fc_norm=fc_norm), target.shared_tensors().embedding)
+    embedding = target.shared_tensors().embedding
+    embedding = embedding + embedding_mean * embedding.std()
+    head = build_head(derive_head_config(target.config, fc_norm=fc_norm), embedding)
     head.initialize(torch.Generator().manual_seed(0))
+    head.norm.weight.data.mul_(norm)
     counts = (torch.arange(head.config.vocab_size) < TOKENS).long()
     fit_start(head, counts, packs, torch.device("cpu"), lambda sums: sums, torch.Generator().manual_seed(0))
     return head
@@ -46,6 +49,27 @@ def test_before_any_step_the_head_predicts_from_both_the_state_and_the_token(tin
     head, unseen = fitted(tiny_target(), [linear_world(1)], fc_norm), linear_world(2)
     predicted = Unroll(head, CpuFlashKernel())(unseen)[0]
     assert torch.cosine_similarity(predicted, unseen.final).mean() > 0.9  # either alone gives about 0.7
+
+
+@pytest.mark.parametrize("fc_norm", [True, False])
+@torch.no_grad()
+def test_uneven_aux_states_an_uneven_final_norm_and_embeddings_with_a_mean_do_no_harm(tiny_target, fc_norm):
+    seen, unseen, norm = linear_world(1), linear_world(2), torch.logspace(-0.5, 0.5, 32)
+    for pack in (seen, unseen):
+        pack.aux.mul_(torch.tensor([1, 30, 1000]).repeat_interleave(32))
+        pack.final.mul_(norm)
+    head = fitted(tiny_target(), [seen], fc_norm, norm, embedding_mean=2)
+    assert torch.cosine_similarity(Unroll(head, CpuFlashKernel())(unseen)[0], unseen.final).mean() > 0.9
+
+
+@torch.no_grad()
+def test_a_head_that_can_predict_little_is_no_more_confident_than_that(tiny_target):
+    pack = linear_world(1)
+    noise = torch.randn(pack.final.shape, generator=torch.Generator().manual_seed(0))
+    pack.final[:] = 0.6 * pack.final / pack.final.std() + 0.8 * noise
+    predicted = Unroll(fitted(tiny_target(), [pack]), CpuFlashKernel())(pack)[0]
+    best_scale = (predicted * pack.final).sum() / predicted.square().sum()
+    assert best_scale.item() == pytest.approx(1, abs=0.1)
 
 
 def test_a_label_that_is_not_finite_is_left_out_of_the_fit(tiny_target):
