@@ -103,10 +103,12 @@ def test_cutting_the_samples_between_packs_changes_nothing(tiny_target, monkeypa
     assert_same_fit(cut.state_dict(), whole.state_dict())
 
 
-def test_states_that_are_not_finite_leave_the_weights_finite(tiny_target):
-    pack = pack_of(echoes(1, 30))
+@torch.no_grad()
+def test_states_that_are_not_finite_do_not_spoil_the_rest_of_their_pack(tiny_target):
+    pack, unseen = pack_of(echoes(1)), pack_of(echoes(2, 20))
     pack.aux[2, 0], pack.aux[9, 0], pack.final[20] = torch.nan, torch.inf, torch.nan
-    assert all(weight.isfinite().all() for weight in started(tiny_target(), [pack]).parameters())
+    predicted = Unroll(started(tiny_target(), [pack]), CpuFlashKernel())(unseen)[0]
+    assert torch.cosine_similarity(predicted, unseen.final).mean() > 0.8
 
 
 def test_the_key_takes_a_quarter_of_kimis_latent_and_a_single_head_does_not_copy(tiny_target):

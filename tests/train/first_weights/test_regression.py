@@ -72,6 +72,14 @@ def test_a_head_that_can_predict_little_is_no_more_confident_than_that(tiny_targ
     assert best_scale.item() == pytest.approx(1, abs=0.1)
 
 
+def test_the_tokens_code_has_no_mean_even_if_the_embeddings_do(tiny_target):
+    """A common part would make every row's key match every query."""
+    head = fitted(tiny_target(), [linear_world(1)], embedding_mean=2)
+    to_code = head.layer().self_attn.kv_a_proj_with_mqa.weight[: head.config.attention.kv_lora_rank, :32]
+    codes = torch.rms_norm(head.embedding[:TOKENS].float(), [32], eps=head.config.rms_norm_eps) @ to_code.T
+    assert codes.mean(0).norm() < 1e-4 * codes.norm()
+
+
 def test_a_label_that_is_not_finite_is_left_out_of_the_fit(tiny_target):
     broken, without = linear_world(1), linear_world(1)
     broken.final[5], without.weights[0, 5] = torch.nan, 0
