@@ -1,4 +1,4 @@
-"""Which device to use, and what to compute in there."""
+"""Choosing the device, and the dtype to compute in on it."""
 
 import torch
 
@@ -16,7 +16,7 @@ def default_device() -> torch.device:
 
 
 def parse_devices(text: str | None) -> list[torch.device]:
-    """`cpu`, `cuda:0,cuda:1` and the like, or `all` for every GPU."""
+    """The value of `--devices`: `cpu`, `cuda:0,cuda:1` and the like, or `all` for every GPU."""
     if text is None:
         return [default_device()]
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
@@ -32,7 +32,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def inference_dtype(name: str, device: torch.device) -> torch.dtype:
-    """`auto` is float32 on a CPU, where outputs are expected to equal transformers'."""
+    """`auto` is bfloat16 on a GPU. On a CPU it is float32, so that outputs equal those of transformers."""
     if name == "auto":
         return torch.bfloat16 if device.type == "cuda" else torch.float32
     if name not in DTYPES:
@@ -60,7 +60,7 @@ def describe_device(device: torch.device) -> str:
 
 
 def cpu_field(name: str) -> str:
-    """A line of Linux's description of the processor; empty on other systems."""
+    """The value of a field of /proc/cpuinfo. Empty if there is none, as on other systems than Linux."""
     try:
         with open("/proc/cpuinfo") as lines:
             return next((line.partition(":")[2].strip() for line in lines if line.startswith(name)), "")

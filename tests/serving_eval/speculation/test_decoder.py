@@ -10,7 +10,8 @@ from eagle3_mla.acceptance import Acceptance
 from eagle3_mla.data.batches.offline_acceptance import stored_rounds
 from eagle3_mla.data.batches.packing import Span, build_pack
 from eagle3_mla.data.batches.schedule import PackLimits
-from eagle3_mla.model.decoding.plain import Request
+from eagle3_mla.errors import UserError
+from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Request
 from eagle3_mla.model.decoding.scheduler import generate_all
 from eagle3_mla.model.kernels.mergeable_attention import CpuFlashKernel
 from eagle3_mla.model.target.loading import load_target
@@ -168,6 +169,23 @@ def test_a_target_spread_over_devices_decodes_the_same(tiny_target):
     decoder = spread.speculative(TreeShape(3, 3, 8), 2)
     assert [len(block) for block in decoder.cache.blocks] == [2, 3, 3]
     assert [reply.tokens for reply in generate_all(decoder, pair.requests())] == pair.answers
+
+
+def test_a_request_may_fill_the_decoder_but_not_exceed_it(tiny_target):
+    decoder = PlainDecoder(trained_pair(tiny_target("llama")).target, DecoderSettings(1, max_length=5))
+    assert len(generate_all(decoder, [Request([1, 2, 3], 2)])[0].tokens) == 2
+    with pytest.raises(UserError, match="has 3 tokens and asks for 3 more, but the decoder holds 5"):
+        generate_all(decoder, [Request([1, 2, 3], 3)])
+
+
+def test_a_row_takes_tokens_up_to_its_stop_token_or_its_limit_and_is_then_idle(tiny_target):
+    decoder = PlainDecoder(
+        trained_pair(tiny_target("llama")).target, DecoderSettings(3, 20, stop_tokens=(9,))
+    )
+    decoder.remaining[:] = torch.tensor([10, 2, 10])
+    tokens, accepted = torch.tensor([[4, 9, 5], [4, 5, 6], [4, 5, 9]]), torch.tensor([3, 3, 2])
+    assert decoder.commit(tokens, accepted).tolist() == [2, 2, 2]
+    assert decoder.last.tolist() == [9, 5, 5] and decoder.remaining.tolist() == [0, 0, 8]
 
 
 def test_acceptance_length_is_all_tokens_over_all_rounds():

@@ -122,6 +122,35 @@ def test_a_wrong_recording_is_noticed_and_not_used(tiny_target, capsys):
     assert rounds.mode == "eager"
 
 
+def test_a_recorder_may_run_the_round_any_number_of_times(tiny_target, monkeypatch):
+    monkeypatch.setattr(graphs, "_SMALLEST_CONTEXT", 1)  # so that a row that grew would leave its bucket
+    pair = trained_pair(tiny_target("llama"))
+
+    def recorder(play):
+        for _ in range(12):
+            play()
+        return play
+
+    rounds = RecordedRounds(pair.plain(), recorder)
+    assert generate_all(rounds.decoder, pair.requests()[:1], rounds)[0].tokens == pair.answers[0]
+    assert rounds.recorder is recorder
+
+
+def test_after_a_failed_recording_the_earlier_ones_are_not_replayed(tiny_target):
+    def recorder(play):
+        if play.args[0] == 2:
+            raise RuntimeError("the capture was invalidated")
+        return lambda: play()
+
+    decoder = trained_pair(tiny_target("llama")).plain(2)
+    rounds = RecordedRounds(decoder, recorder)
+    rounds.compile = True  # only compiled rounds still use buckets after a failure
+    replay = rounds(1, 8)
+    assert rounds(1, 8) is replay
+    rounds(2, 8)
+    assert rounds.recorder is None and rounds(1, 8) is not replay
+
+
 @pytest.mark.slow
 def test_a_compiled_round_equals_the_eager_one(tiny_target):
     pair, shape = trained_pair(tiny_target("v3")), TreeShape(3, 2, 6)
