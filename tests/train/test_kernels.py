@@ -1,11 +1,13 @@
 """Whole runs with `kernels=triton`, in Triton's interpreter, against runs with the plain kernels."""
 
 import importlib.util
+import json
 from collections import Counter
 
 import pytest
 import torch
 
+from eagle3_mla.cli.commands.eval_accept import app
 from tests.fixtures.eagle_and_mtp import drafter
 from tests.train import faults
 from tests.train.jobs import assert_identical, assert_same_learning
@@ -22,7 +24,7 @@ def plain(job, tmp_path):
     )
 
 
-def launches_of(job):
+def launches_of(work):
     from eagle3_mla.model.kernels.triton.launch import intercepted
 
     counts = Counter()
@@ -32,22 +34,23 @@ def launches_of(job):
         call.run()
 
     with intercepted(run):
-        job.run()
+        work()
     return counts
 
 
 def test_a_run_learns_the_same_and_its_features_are_not_stale(plain):
     fused = plain.run().but("kernels=triton", folder="fused")
-    assert set(launches_of(fused)) == {"attention", "divergence", "muon", "norm", "rotary", "swiglu"}
+    assert set(launches_of(fused.run)) == {"attention", "divergence", "muon", "norm", "rotary", "swiglu"}
     assert_same_learning(fused, plain)
 
 
 def test_train_attention_still_chooses_the_plain_attention(plain):
     fused = plain.run().but("kernels=triton", "train.attention=matmul", "train.steps=1", folder="fused")
-    counts = launches_of(fused)
+    counts = launches_of(fused.run)
     assert counts["norm"] and not counts["attention"]
 
 
+@slow
 def test_a_run_resumes_with_other_kernels(plain):
     changed = plain.but(folder="changed")
     faults.stop_at(changed, 1)
@@ -83,3 +86,15 @@ def test_two_ranks_learn_the_same_under_every_back_end(plain, backend):
     fused = plain.run().but("kernels=triton", folder="fused")
     fused.start(2, backend).wait()
     assert_same_learning(fused, plain)
+
+
+@slow
+def test_eval_accept_gives_the_same_tokens_with_either_setting(unbroken, tmp_path):
+    def outputs(setting):
+        options = f"--limit 1 --max-new-tokens 5 --timed 0 --kernels {setting} --json {tmp_path / setting}"
+        arguments = ["--target", unbroken.recipe.target.model, "--draft", str(unbroken.folder / "head")]
+        launches = launches_of(lambda: app([*arguments, *options.split()], standalone_mode=False))
+        return json.loads((tmp_path / setting).read_text())["outputs"], bool(launches)
+
+    (fused, launched), (plain, launched_too) = outputs("triton"), outputs("torch")
+    assert fused == plain and launched and not launched_too

@@ -5,6 +5,8 @@ or key is held as two tiles, `a` and `b` (192 = 128 + 64), and nothing is padded
 log-sum-exps are in base 2.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -12,7 +14,7 @@ from torch import Tensor
 LOG2E = tl.constexpr(1.4426950408889634)
 
 
-def tile_widths(queries: Tensor, value_width: int) -> dict[str, int]:
+def tile_widths(queries: Tensor, value_width: int) -> dict[str, Any]:
     heads, width = queries.shape[1:]
     a = max(triton.next_power_of_2(width) // 2, 16)
     b, d = (max(triton.next_power_of_2(max(count, 1)), 16) for count in (width - a, value_width))

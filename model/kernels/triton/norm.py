@@ -39,8 +39,7 @@ class _Norm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, grad_total: Tensor | None) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        if grad is None:  # only the residual stream was used
-            return grad_total, None if ctx.dtypes[1] is None else grad_total, None, None, None
+        grad = x.new_zeros(x.shape) if grad is None else grad  # if only the residual stream was used
         x, grad, tile = as_rows(x), as_rows(grad), row_tile(len(weight))
         grad_total = None if grad_total is None else grad_total.contiguous()
         grad_x, grad_added = (

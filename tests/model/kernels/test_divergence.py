@@ -50,3 +50,11 @@ def test_the_gradient_of_nearly_equal_bfloat16_logits_is_precise(version):
     exact = draft.double().softmax(-1) - target.double().softmax(-1)
     _, grad = DIVERGENCE.version(version)("kl", draft[None], target, None, torch.ones(1, device=DEVICE), None)
     assert (grad[0] - exact).norm() < 0.007 * exact.norm()
+
+
+@pytest.mark.parametrize("version", ["torch", "triton"])
+def test_of_equal_best_tokens_the_first_is_the_targets(version):
+    logits, target = torch.zeros(1, 2, 9000, device=DEVICE), torch.zeros(2, 9000, device=DEVICE)
+    target[:, [5, 6, 8000]] = logits[0, 0, 5] = logits[0, 1, 8000] = 1
+    values, _ = DIVERGENCE.version(version)("kl", logits, target, None, torch.ones(1, device=DEVICE), None)
+    assert values[1, 0].tolist() == [1, 0]

@@ -4,10 +4,12 @@ import torch
 from eagle3_mla.model.kernels import linear as module
 from eagle3_mla.model.kernels.linear import linear
 from eagle3_mla.model.layers.linear import Linear, prepack
+from tests.model.kernels.comparing import DTYPES, assert_agrees
 
-pytestmark = pytest.mark.skipif(not module.HAS_ONEDNN, reason="needs oneDNN on an x86 processor")
+needs_onednn = pytest.mark.skipif(not module.HAS_ONEDNN, reason="needs oneDNN on an x86 processor")
 
 
+@needs_onednn
 @pytest.mark.parametrize("size", [(300, 400), (400, 300)])
 def test_products_through_onednn_and_their_gradients_equal_pytorchs(monkeypatch, size):
     monkeypatch.setattr(module, "MKL_IS_SLOW", True)
@@ -19,6 +21,7 @@ def test_products_through_onednn_and_their_gradients_equal_pytorchs(monkeypatch,
     torch.testing.assert_close(*results, atol=1e-3, rtol=1e-4)
 
 
+@needs_onednn
 @pytest.mark.parametrize("rows", [1, 3, 4, 40])
 @torch.no_grad()
 def test_prepacked_weights_give_the_same_product(rows):
@@ -27,3 +30,20 @@ def test_prepacked_weights_give_the_same_product(rows):
     prepack(layer)
     assert layer.packed is not None
     torch.testing.assert_close(layer(x), x @ layer.weight.T, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_product_that_adds_into_the_gradient(dtype):
+    assert_agrees(module.WEIGHT_GRADIENT, dtype, 37, "addmm", outputs=24, inputs=40)
+
+
+def test_every_use_of_a_compute_copy_adds_to_the_float32_gradient():
+    weight = torch.ones(2, 3, requires_grad=True)
+    weight.grad = torch.full((2, 3), 1000.0)  # beside which bfloat16 would lose the rest
+    module.keep_compute_copy(weight, torch.bfloat16)
+    uses = [module.in_compute_type(weight) * 0.25, module.in_compute_type(weight) * 0.5]
+    uses.append(module.mixed_linear(torch.full((1, 3), 0.125), weight))
+    assert {use.dtype for use in uses} == {torch.bfloat16}
+    sum(use.sum() for use in uses).backward()
+    assert weight.grad.unique().tolist() == [1000.875]

@@ -11,9 +11,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from eagle3_mla.data.batches.packing import Span, build_pack
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.kernels import mergeable_attention, varlen_attention
 from eagle3_mla.model.kernels.attention import PACKED_ATTENTION
+from eagle3_mla.model.kernels.choice.chooser import use_kernels
+from eagle3_mla.model.kernels.choice.operation import Case
 from eagle3_mla.model.kernels.mergeable_attention import (
     CpuFlashKernel,
     CudaEfficientKernel,
@@ -22,8 +25,9 @@ from eagle3_mla.model.kernels.mergeable_attention import (
 )
 from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.ttt.attention import RangeByRange
-from eagle3_mla.model.ttt.kernel_choice import TTT_ATTENTION, choose_kernel, kernel_error
+from eagle3_mla.model.ttt.kernel_choice import TTT_ATTENTION, choose_attention, choose_kernel, kernel_error
 from eagle3_mla.model.ttt.pack import RowRange
+from tests.fixtures.random_heads import random_features
 from tests.model.kernels.comparing import assert_agrees
 
 CPU = torch.device("cpu")
@@ -232,6 +236,18 @@ def test_a_kernel_that_computes_something_else_is_replaced_loudly(monkeypatch, c
     )
     assert isinstance(choose_kernel("auto", SHAPE, CPU, torch.float32), MatmulKernel)
     assert "differs from plain attention" in capsys.readouterr().err
+
+
+def test_train_attention_forces_flash_attn_and_says_how_to_install_it(monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
+    pack = build_pack(random_features(["..xxxx"]), [Span(0, 0, 3)], 1)
+    monkeypatch.setattr("eagle3_mla.model.kernels.choice.operation.Case.trial", small_trial)
+    with use_kernels("auto"), pytest.raises(UserError, match="flash-attn is not installed"):
+        choose_attention("flash_attn", SHAPE, pack, torch.empty(0))
+
+
+def small_trial(case, _, real=Case.trial):
+    return real(case, 8)
 
 
 def test_flash_attn_on_a_cpu_is_refused():
