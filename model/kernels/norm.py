@@ -30,9 +30,8 @@ def add_rms_norm(x: Tensor, added: Tensor, weight: Tensor, eps: float) -> tuple[
 def _chosen(x: Tensor, added: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """Under autocast the normed result has the compute type, since matrix products read it."""
     result = compute_dtype(weight)
-    norm = choose(
-        NORM, weight, width=len(weight), result=result, adds=added is not None, training=weight.requires_grad
-    )
+    switches = {"adds": added is not None, "training": weight.requires_grad}
+    norm = choose(NORM, weight, forced=None, width=len(weight), input=x.dtype, result=result, **switches)
     return norm(x, added, weight, eps, result)
 
 
@@ -70,9 +69,14 @@ class _CpuRMSNorm(torch.autograd.Function):
         return grad_x, product.flatten(0, -2).sum(0), None
 
 
-def _trial(draw: Draw, width: int, result: torch.dtype, adds: bool, training: bool) -> Trial:
+def _trial(
+    draw: Draw, width: int, input: torch.dtype, result: torch.dtype, adds: bool, training: bool
+) -> Trial:
     # Half of a wider tensor, as the latents and the aux states are.
-    x, weight = draw(draw.rows, 2 * width)[:, width:].requires_grad_(training), draw(width, grad=training)
+    x, weight = (
+        draw(draw.rows, 2 * width, dtype=input)[:, width:].requires_grad_(training),
+        draw(width, grad=training),
+    )
     added = draw(draw.rows, width, dtype=result, grad=training) if adds else None
     inputs = [x, weight] if added is None else [x, weight, added]
     grads = [draw(draw.rows, width, dtype=result), draw(draw.rows, width)][: 1 + adds]

@@ -20,6 +20,7 @@ from eagle3_mla.model.kernels.mergeable_attention import Gradients, pad_width
 
 aten = torch.ops.aten
 _TOKEN_STEP = 1024
+_MOST_SLOTS = 1 << 16
 
 
 class Varlen(ABC):
@@ -31,6 +32,10 @@ class Varlen(ABC):
         starts = [list(itertools.accumulate(counts, initial=0)) for counts in (queries, lengths)]
         self._starts = [torch.tensor(row, dtype=torch.int32).to(device, non_blocking=True) for row in starts]
         self._longest = max(queries), max(lengths)
+
+    @staticmethod
+    def backward_fits(lengths: Sequence[int]) -> bool:
+        return True
 
     @abstractmethod
     def padded(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -105,11 +110,13 @@ class CudnnVarlen(Varlen):
         extra = (1 << len(lengths).bit_length()) - len(lengths)
         lengths = [*lengths, *[1] * (extra - 1), 1 + -(sum(lengths) + extra) % _TOKEN_STEP]
         super().__init__(lengths, lengths, device)
-        self._tokens, self._longest = (
-            sum(lengths),
-            (max(1 << (max(lengths) - 1).bit_length(), _TOKEN_STEP),) * 2,
-        )
+        self._tokens, self._longest = sum(lengths), (_longest_for_plan(lengths),) * 2
         self._lse_by_token = False
+
+    @staticmethod
+    def backward_fits(lengths: Sequence[int]) -> bool:
+        """Its workspace is that of every sequence padded to the longest: 49 kB a slot for Kimi."""
+        return (1 << len(lengths).bit_length()) * _longest_for_plan(lengths) <= _MOST_SLOTS
 
     def padded(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         _require_16_bits(keys)
@@ -147,6 +154,10 @@ class CudnnVarlen(Varlen):
 
     def _lengthened(self, tensor: Tensor) -> Tensor:
         return F.pad(tensor, (0, 0, 0, 0, 0, self._tokens - len(tensor))).contiguous()
+
+
+def _longest_for_plan(lengths: Sequence[int]) -> int:
+    return max(1 << (max(lengths) - 1).bit_length(), _TOKEN_STEP)
 
 
 def _require_16_bits(keys: Tensor) -> None:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from eagle3_mla.model.kernels.attention import KeyRanges
 from eagle3_mla.model.kernels.choice.chooser import choose
-from eagle3_mla.model.kernels.choice.operation import in_triton
+from eagle3_mla.model.kernels.choice.operation import NotApplicable, in_triton
 from eagle3_mla.model.kernels.mergeable_attention import MERGE, Gradients, Kernel, Merge, pad_width
 from eagle3_mla.model.kernels.varlen_attention import Varlen
 from eagle3_mla.model.ttt.pack import RowRange
@@ -175,6 +175,8 @@ class VarlenAttention(_MergedAttention):
             places.append(rows - skipped + sum(counts))
             lengths.append(int(rows[-1]) + 1)
             counts.append(lengths[-1] - skipped)
+        if not library.backward_fits(lengths):
+            raise NotApplicable("its backward pass would take too much memory for samples this uneven")
         self._library, self._queries = library(lengths, counts, device), sum(counts)
         self._places = torch.from_numpy(np.concatenate(places)).to(device, non_blocking=True)
 

@@ -26,9 +26,12 @@ from eagle3_mla.model.ttt.pack import Pack, RowRange
 Version = Callable[[Sequence[RowRange], torch.device, Kernel], PackAttention]
 
 # The samples of a trial, each as its untrained and trained stretches in turns, in 64ths of the trial's rows.
-# Which version is fastest depends on how many of a pack's tokens are trained, so there are two trials.
-_CHATS = ((0, 1), (3, 5), (2, 7, 3, 4), (6, 9), (1, 2), (5, 6), (9, 14), (4, 8, 2, 8))
-_LONG_PROMPTS = ((0, 1), (60, 5, 20, 6), (100, 12))
+# Which version is fastest depends on the kind of pack, so each kind has a trial.
+_TRIALS = {
+    "chats": ((0, 1), (3, 5), (2, 7, 3, 4), (6, 9), (1, 2), (5, 6), (9, 14), (4, 8, 2, 8)),
+    "long prompts": ((0, 1), (60, 5, 20, 6), (100, 12)),
+    "uneven": ((20, 30), *((0, 1),) * 32),
+}
 _LONG_FROM = 3  # tokens for each trained row
 
 
@@ -44,8 +47,15 @@ def choose_attention(setting: str, shape: MLAShape, pack: Pack, like: Tensor) ->
         key=shape.key_width,
         value=shape.value_width,
         steps=len(pack.weights),
-        long_prompts=len(pack.aux) > _LONG_FROM * len(pack.rows),
+        pack=_kind_of(pack),
     )
+
+
+def _kind_of(pack: Pack) -> str:
+    """cuDNN cannot take an uneven pack, and refuses its trial too."""
+    if not CudnnVarlen.backward_fits([sample.count for sample in pack.samples]):
+        return "uneven"
+    return "long prompts" if len(pack.aux) > _LONG_FROM * len(pack.rows) else "chats"
 
 
 def choose_kernel(setting: str, shape: MLAShape, device: torch.device, dtype: torch.dtype) -> Kernel:
@@ -79,15 +89,15 @@ def _pytorch_kernel(key: int, value: int, device: torch.device, dtype: torch.dty
 def kernel_error(kernel: Kernel, key: int, value: int, device: torch.device, dtype: torch.dtype) -> float:
     """The largest relative error of the output and the gradients, against float32 matrix products."""
     found, wanted = (
-        _trial_with(one, Draw(device, precision, 76), 2, key, value, 2, _CHATS)(RangeByRange)
+        _trial_with(one, Draw(device, precision, 76), 2, key, value, 2, _TRIALS["chats"])(RangeByRange)
         for one, precision in ((kernel, dtype), (MatmulKernel(), torch.float32))
     )
     return relative_error(found, wanted)
 
 
-def _trial(draw: Draw, heads: int, key: int, value: int, steps: int, long_prompts: bool) -> Trial:
+def _trial(draw: Draw, heads: int, key: int, value: int, steps: int, pack: str) -> Trial:
     kernel = _pytorch_kernel(key, value, draw.device, draw.dtype)
-    return _trial_with(kernel, draw, heads, key, value, steps, _LONG_PROMPTS if long_prompts else _CHATS)
+    return _trial_with(kernel, draw, heads, key, value, steps, _TRIALS[pack])
 
 
 def _trial_with(

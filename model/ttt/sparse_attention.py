@@ -37,10 +37,13 @@ def sparse_ttt_attention(
     index_queries: tuple[Tensor, Tensor],
     first: Keys,
     own: Sequence[Keys],
+    setting: str,
 ) -> Tensor:
-    """`index_queries` holds the indexer's queries and their weights."""
+    """`index_queries` holds the indexer's queries and their weights. `setting` is `train.attention`."""
     heads, key, value = attention.shape.heads, attention.shape.key_width, attention.shape.value_width
-    version = choose(SPARSE_TTT_ATTENTION, queries, heads=heads, key=key, value=value)
+    version = SPARSE_TTT_ATTENTION.plain
+    if setting == "auto":
+        version = choose(SPARSE_TTT_ATTENTION, queries, heads=heads, key=key, value=value)
     later = [tensor for step in own for tensor in (step.keys, step.values)]
     with torch.autocast(queries.device.type, enabled=False):
         selected = _selected(attention.index.top_k, ranges, *index_queries, first, own)
@@ -133,9 +136,13 @@ def _trial(draw: Draw, heads: int, key: int, value: int) -> Trial:
     selected[n : 2 * n, : 3 * n].tril_(2 * n)
     selected[2 * n :, : 3 * n].tril_(n + 1)
     selected[:, 0] = True  # every row sees some key
-    return lambda version: with_gradients(
-        [version(ranges, key**-0.5, selected, q, k, v, own)], inputs, [grad]
-    )
+    steps = [(selected[:, : 3 * n + step].contiguous(), own[: 2 * step]) for step in range(3)]
+
+    def run(version: Callable[..., Tensor]) -> list[Tensor]:
+        outputs = [version(ranges, key**-0.5, mask, q, k, v, later) for mask, later in steps]
+        return with_gradients(outputs, inputs, [grad] * len(steps))
+
+    return run
 
 
 SPARSE_TTT_ATTENTION: Operation[Callable[..., Tensor]] = Operation(

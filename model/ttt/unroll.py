@@ -135,7 +135,9 @@ class Unroll:
             with torch.no_grad():
                 x = head.attention_input(index, tokens, stream)
                 index_queries = mla.indexer.queries(x, mla.query_latent(x), rotation)
-            attended = sparse_ttt_attention(mla, rows.ranges, queries, index_queries, first, own)
+            attended = sparse_ttt_attention(
+                mla, rows.ranges, queries, index_queries, first, own, self.attention
+            )
         else:
             later = [tensor for step in own for tensor in (step.keys, step.values)]
             attended = rows.attention(

@@ -13,6 +13,8 @@ from eagle3_mla.model.devices import synchronize
 from eagle3_mla.model.kernels.choice.operation import PLAIN, TRIAL_ROWS, Case, NotApplicable
 
 _ROUNDS, _CALLS = 3, 3
+_HEAD_START_CYCLES = 10_000_000  # about 6 ms
+_ROW_ALLOWANCE = 10  # a single row may be this many times further off than a whole tensor
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Verdict:
     @property
     def is_lasting(self) -> bool:
         """A failure may come from a missing compiler or a full device, so it is tried again next time."""
-        return self.kind in ("agrees", "differs", "crashes")
+        return self.kind != "fails"
 
 
 def compare(case: Case, names: Sequence[str], rows: int = TRIAL_ROWS) -> dict[str, Verdict]:
@@ -44,12 +46,14 @@ def compare(case: Case, names: Sequence[str], rows: int = TRIAL_ROWS) -> dict[st
 
 
 def relative_error(found: Sequence[Tensor], wanted: Sequence[Tensor]) -> float:
-    """The largest among the tensors. NaN if any holds a NaN."""
+    """The largest among the tensors and, with an allowance, among their rows. NaN if any holds a NaN."""
     errors = []
     for one, other in zip(found, wanted, strict=True):
         if one.shape != other.shape:
             raise ValueError(f"a result has the shape {list(one.shape)}, not {list(other.shape)}")
-        errors.append((one.float() - other.float()).norm() / other.float().norm().clamp(min=1e-20))
+        off, size = (x.float().norm(dim=-1 if x.ndim else None) for x in (one.float() - other.float(), other))
+        errors.append(off.norm() / size.norm().clamp(min=1e-20))
+        errors.append((off / size.clamp(min=size.mean() + 1e-20)).max() / _ROW_ALLOWANCE)
     return float(torch.stack(errors).max())
 
 
@@ -80,15 +84,24 @@ def _compare(case: Case, names: Sequence[str], rows: int) -> dict[str, Verdict]:
 
 
 def _seconds(work: Callable[[], object], device: torch.device) -> float:
-    times = []
-    for _ in range(_ROUNDS):
-        synchronize(device)
+    return min(_time_of_calls(work, device) for _ in range(_ROUNDS)) / _CALLS
+
+
+def _time_of_calls(work: Callable[[], object], device: torch.device) -> float:
+    """A GPU's own time. It is kept busy while the calls are queued, as it is in a run."""
+    if device.type != "cuda":
         start = time.perf_counter()
         for _ in range(_CALLS):
             work()
-        synchronize(device)
-        times.append((time.perf_counter() - start) / _CALLS)
-    return min(times)
+        return time.perf_counter() - start
+    before, after = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda._sleep(_HEAD_START_CYCLES)
+    before.record()
+    for _ in range(_CALLS):
+        work()
+    after.record()
+    after.synchronize()
+    return before.elapsed_time(after) / 1e3
 
 
 def _still_works(device: torch.device) -> bool:

@@ -14,7 +14,7 @@ Version = TypeVar("Version")
 Trial = Callable[[Any], Sequence[Tensor]]  # runs a version on fixed inputs; returns its results and gradients
 
 PLAIN, TRITON = "torch", "triton"
-TRIAL_ROWS = 4096
+TRIAL_ROWS = 4093  # so that the last tile is partial, as in a real pack
 
 
 class NotApplicable(Exception):

@@ -49,7 +49,7 @@ def _logits(ROW: tl.tensor, OFFSETS: tl.tensor, column: tl.tensor, size: tl.tens
     return stored, shifted
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["steps", "labels"])
 def _divergence(
     DRAFT: tl.tensor, TARGET: tl.tensor, MASS: tl.tensor, MIX: tl.tensor, OFFSETS: tl.tensor,
     VALUES: tl.tensor, steps: tl.tensor, labels: tl.tensor, size: tl.tensor, WITH_KL: tl.constexpr,
@@ -107,7 +107,7 @@ def _divergence(
         tl.store(DRAFT + start + block, grad.to(DRAFT.dtype.element_ty), start + block < size)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def _log_sum_and_max(
     LOGITS: tl.tensor, OUT: tl.tensor, rows: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip

@@ -53,7 +53,7 @@ class _Norm(torch.autograd.Function):
         return grad_x, grad_added, sums.sum(0), None, None
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def _forward(
     X: tl.tensor, ADDED: tl.tensor, WEIGHT: tl.tensor, NORMED: tl.tensor, TOTAL: tl.tensor,
     x_stride: tl.tensor, added_stride: tl.tensor, rows: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr,
@@ -73,7 +73,7 @@ def _forward(
     tl.store(NORMED + row * WIDTH + column, (x * scale * weight).to(NORMED.dtype.element_ty), inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def _backward(
     X: tl.tensor, WEIGHT: tl.tensor, GRAD: tl.tensor, GRAD_TOTAL: tl.tensor, GRAD_X: tl.tensor,
     GRAD_ADDED: tl.tensor, SUMS: tl.tensor, x_stride: tl.tensor, grad_stride: tl.tensor, rows: tl.tensor,

@@ -43,7 +43,7 @@ def _turn(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, direction: flo
     return out
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def _rotate(
     X: tl.tensor, COS: tl.tensor, SIN: tl.tensor, OUT: tl.tensor, token_stride: tl.tensor,
     head_stride: tl.tensor, rows: tl.tensor, direction: tl.tensor, HEADS: tl.constexpr, KEPT: tl.constexpr,

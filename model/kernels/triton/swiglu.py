@@ -49,7 +49,7 @@ def _launch(gate: Tensor, up: Tensor, grad: Tensor | None, out: Tensor, grad_up:
     )
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def _swiglu(
     GATE: tl.tensor, UP: tl.tensor, GRAD: tl.tensor, OUT: tl.tensor, GRAD_UP: tl.tensor,
     gate_stride: tl.tensor, up_stride: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr,

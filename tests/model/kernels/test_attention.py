@@ -13,17 +13,17 @@ pytestmark = kernel_test
 
 
 @pytest.mark.parametrize(
-    ("dtype", "candidate", "rows", "key", "value", "steps", "long_prompts"),
+    ("dtype", "candidate", "rows", "key", "value", "steps", "pack"),
     [
-        (torch.float32, "triton", 300, 192, 128, 3, False),
-        (torch.bfloat16, "triton", 150, 192, 128, 2, False),
-        (torch.float32, "triton_small_tiles", 130, 24, 20, 2, True),
-        (torch.float32, "triton", 70, 256, 256, 1, False),
-        (torch.bfloat16, "triton_small_tiles", 9, 8, 40, 4, False),
+        (torch.float32, "triton", 300, 192, 128, 3, "chats"),
+        (torch.bfloat16, "triton", 150, 192, 128, 2, "chats"),
+        (torch.float32, "triton_small_tiles", 130, 24, 20, 2, "long prompts"),
+        (torch.float32, "triton", 70, 256, 256, 1, "chats"),
+        (torch.bfloat16, "triton_small_tiles", 9, 8, 40, 4, "uneven"),
     ],
 )
-def test_ttt_attention(dtype, candidate, rows, key, value, steps, long_prompts):
-    widths = {"heads": 2, "key": key, "value": value, "steps": steps, "long_prompts": long_prompts}
+def test_ttt_attention(dtype, candidate, rows, key, value, steps, pack):
+    widths = {"heads": 2, "key": key, "value": value, "steps": steps, "pack": pack}
     assert_agrees(TTT_ATTENTION, dtype, rows, candidate, **widths)
 
 

@@ -80,13 +80,20 @@ def test_the_fastest_that_agrees_is_taken_and_the_others_are_named(capsys):
     assert "no C compiler" in printed.err
 
 
+def test_one_wrong_row_among_thousands_is_a_difference():
+    wanted = torch.randn(4093, 8)
+    found = wanted.clone()
+    found[-1] = wanted[-1] + 1
+    assert comparison.relative_error([found], [wanted]) > 0.03 > (found - wanted).norm() / wanted.norm()
+
+
 def test_the_plain_version_stays_if_it_is_the_fastest():
     assert Toy(slow=30).chosen() == "torch"
 
 
 def test_verdicts_are_cached_by_widths_device_and_software_but_a_failure_is_tried_again(monkeypatch):
     def is_tried(**options):
-        toy = Toy(fast=0)
+        toy = Toy(fast=0, absent=0)
         assert toy.chosen(**options) == "fast"
         return bool(toy.calls)
 

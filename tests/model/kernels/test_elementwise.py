@@ -19,12 +19,31 @@ pytestmark = kernel_test
 def test_norm(weight, result, rows, width, adds):
     within = 1e-5 if result == torch.float32 else 2e-2
     training = weight == torch.float32
-    assert_agrees(NORM, weight, rows, within=within, width=width, result=result, adds=adds, training=training)
+    assert_agrees(
+        NORM,
+        weight,
+        rows,
+        within=within,
+        width=width,
+        input=result,
+        result=result,
+        adds=adds,
+        training=training,
+    )
 
 
 def test_norm_when_each_program_sums_several_blocks_of_rows(monkeypatch):
     monkeypatch.setattr("eagle3_mla.model.kernels.triton.norm._BACKWARD_PROGRAMS", 2)
-    assert_agrees(NORM, torch.float32, 43, width=500, result=torch.float32, adds=True, training=True)
+    assert_agrees(
+        NORM,
+        torch.float32,
+        43,
+        width=500,
+        input=torch.float32,
+        result=torch.float32,
+        adds=True,
+        training=True,
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -16,7 +16,7 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.model.kernels import mergeable_attention, varlen_attention
 from eagle3_mla.model.kernels.attention import PACKED_ATTENTION
 from eagle3_mla.model.kernels.choice.chooser import use_kernels
-from eagle3_mla.model.kernels.choice.operation import Case
+from eagle3_mla.model.kernels.choice.operation import Case, NotApplicable
 from eagle3_mla.model.kernels.mergeable_attention import (
     CpuFlashKernel,
     CudaEfficientKernel,
@@ -199,9 +199,7 @@ def test_each_varlen_library_is_called_as_its_contract_says(monkeypatch, library
     monkeypatch.setitem(sys.modules, "flash_attn", package)
     monkeypatch.setattr(varlen_attention, "aten", CudnnStandIn(lse_by_token))
     widths = {"heads": 2, "key": key, "value": value}
-    assert_agrees(
-        TTT_ATTENTION, torch.float32, 70, library, device=CPU, **widths, steps=2, long_prompts=False
-    )
+    assert_agrees(TTT_ATTENTION, torch.float32, 70, library, device=CPU, **widths, steps=2, pack="chats")
     assert_agrees(PACKED_ATTENTION, torch.float32, 70, library, device=CPU, **widths, key_heads=1)
 
 
@@ -211,6 +209,18 @@ def test_cudnn_meets_few_shapes_however_the_samples_are_cut(monkeypatch):
         library, x = varlen_attention.CudnnVarlen(lengths, lengths, CPU), torch.zeros(sum(lengths), 1, 2)
         library.forward(x, *library.padded(x, x), 1.0)
     assert len(cudnn.shapes) == 1
+
+
+@pytest.mark.parametrize("kind", ["chats", "long prompts", "uneven"])
+def test_cudnn_refuses_the_trial_of_the_one_kind_of_pack_that_it_cannot_take(monkeypatch, kind):
+    def stop(*_):
+        raise InterruptedError
+
+    monkeypatch.setattr(varlen_attention.CudnnVarlen, "padded", stop)
+    widths = {"heads": 1, "key": 8, "value": 8, "steps": 1, "pack": kind}
+    run = Case(TTT_ATTENTION, CPU, torch.float32, tuple(widths.items())).trial()
+    with pytest.raises(NotApplicable if kind == "uneven" else InterruptedError):
+        run(TTT_ATTENTION.version("cudnn"))
 
 
 def test_the_hand_written_backward_pass_matches_finite_differences(monkeypatch):
@@ -266,5 +276,5 @@ def test_pytorchs_real_kernels_at_kimis_widths(kernel, dtype):
 @pytest.mark.gpu
 def test_the_real_flash_attn_at_kimis_widths():
     pytest.importorskip("flash_attn")
-    widths = {"heads": 2, "key": 192, "value": 128, "steps": 2, "long_prompts": False}
+    widths = {"heads": 2, "key": 192, "value": 128, "steps": 2, "pack": "chats"}
     assert_agrees(TTT_ATTENTION, torch.bfloat16, 500, "flash_attn", **widths)
