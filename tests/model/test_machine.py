@@ -1,6 +1,12 @@
 import pytest
 
-from eagle3_mla.model.machine import free_host_memory
+from eagle3_mla.model.machine import Machine, Memory, free_host_memory
+
+
+def test_a_need_must_fit_the_gpu_and_the_host_or_without_a_gpu_the_host_alone():
+    needs = [Memory(80, 170), Memory(95, 0), Memory(0, 190), Memory(80, 90)]
+    assert [Machine(100, 200).holds(need) for need in needs] == [True, False, False, True]
+    assert [Machine(None, 200).holds(need) for need in needs] == [False, True, False, True]
 
 
 @pytest.mark.parametrize(

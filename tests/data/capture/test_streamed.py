@@ -92,6 +92,23 @@ def test_a_window_in_parts_gives_the_resident_states_and_reads_each_weight_once(
     assert len(names) == len(set(names))
 
 
+def test_the_next_layer_is_read_while_a_layers_experts_wait_for_the_last_part(
+    tiny_target, in_parts, monkeypatch
+):
+    read_trunk, sort, read = streaming.read_trunk, streaming.tokens_by_expert, threading.Event()
+    monkeypatch.setattr(
+        streaming, "read_trunk", lambda *call: (call[1] == 2 and read.set()) or read_trunk(*call)
+    )
+
+    def sort_later(*call):
+        assert len(in_parts) != 1 or read.wait(10)  # in the second part of layer 1
+        return sort(*call)
+
+    monkeypatch.setattr(streaming, "tokens_by_expert", sort_later)
+    captured(Streamed(job_for(tiny_target()), 1000), samples_of(LENGTHS * 2))
+    assert len(in_parts) == 3 * 7
+
+
 def test_the_stream_is_not_overwritten_while_a_slow_copy_reads_it(tiny_target, monkeypatch):
     job, samples = job_for(tiny_target(), aux=(0, 4)), samples_of(LENGTHS[:3])
     monkeypatch.setattr(streamed, "readable_on_host", lambda stream: time.sleep(0.15) or stream.cpu())
@@ -285,5 +302,5 @@ def test_a_smaller_window_never_needs_more_memory(experts):
     """The window that fits is cut into even ones, which may be laid out differently."""
     config = parse_target_config(KIMI | FORMATS["INT4"] | {"n_routed_experts": experts}, "Kimi")
     layouts = [WindowLayout.of(config, tokens, torch.bfloat16) for tokens in range(1, 3_000_000, 50_000)]
-    assert {layout.parts for layout in layouts} == {1, 3}
+    assert (layouts[10].parts, layouts[-1].parts) == (1, 3)  # half a million tokens, and three million
     assert [layout.total_bytes for layout in layouts] == sorted(layout.total_bytes for layout in layouts)

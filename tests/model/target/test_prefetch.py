@@ -10,7 +10,7 @@ import torch
 
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.storage.quantization import BlockFp8, StoredWeight
-from eagle3_mla.model.storage.safetensors_file import WeightFile
+from eagle3_mla.model.storage.safetensors_file import WeightFile, reading_into_pinned_memory
 from eagle3_mla.model.target import prefetch
 from eagle3_mla.model.target.copy_threads import CopyThreads, readable_on_host
 from eagle3_mla.model.target.prefetch import Prefetcher, in_one_block
@@ -96,12 +96,15 @@ def test_a_gpus_read_waits_for_the_gpu_is_pinned_and_is_handed_over(tiny_target,
     monkeypatch.setattr(torch, "empty", unpinned)
     with closing(Prefetcher([(read, 1)], 1, CUDA)) as queue:
         queue.pop()
+    with reading_into_pinned_memory():
+        read()
     read()
     reader = [("use", 1), ("wait",), ("enter", "copying"), ("allocate", True), ("copy", CUDA)]
     reader += [("hand over", "working"), ("leave", "copying")]
     assert calls == [
         ("caller", "record", "working"),
         *(("reader", *call) for call in reader),
+        ("caller", "allocate", True),
         ("caller", "allocate", False),
     ]
 

@@ -7,7 +7,8 @@ import torch
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Request
 from eagle3_mla.model.decoding.scheduler import generate_all
-from eagle3_mla.model.kernels.experts import gathered, grouped, one_by_one
+from eagle3_mla.model.kernels.experts import gathered, grouped, one_by_one, router_logits
+from eagle3_mla.model.kernels.linear import keep_compute_copy
 from eagle3_mla.model.layers.attention_scope import PackedScope
 from eagle3_mla.model.target.loading import load_target
 from tests.fixtures.tiny_targets import END, FAMILIES, load_oracle
@@ -55,6 +56,26 @@ def test_the_three_ways_to_run_experts_agree(tiny_target):
     inputs = x, *moe.gate(x), moe.experts.gate_up_proj, moe.experts.down_proj
     torch.testing.assert_close(gathered(*inputs), one_by_one(*inputs))
     torch.testing.assert_close(grouped(*inputs), one_by_one(*inputs))
+
+
+def test_the_routers_logits_are_not_rounded_to_the_type_of_its_inputs():
+    x, weight = torch.tensor([[1.0, 2**-12]]).bfloat16(), torch.ones(1, 2).bfloat16()
+    assert router_logits(x, weight).item() == router_logits(x, weight.float()).item() == 1 + 2**-12
+
+
+def test_trained_experts_run_on_their_compute_copies_and_get_float32_gradients(tiny_target):
+    moe = load_target(tiny_target("v3"), devices=CPU).layers[3].mlp
+    x, experts = torch.randn(20, 32, generator=torch.Generator().manual_seed(0)), moe.experts.requires_grad_()
+    routing, weights = moe.gate(x), list(experts.parameters())
+    expected = torch.autograd.grad(experts(x, *routing, False).square().sum(), weights)
+    for weight in weights:
+        weight.grad = torch.zeros_like(weight)
+        keep_compute_copy(weight, torch.bfloat16)
+        weight.data.fill_(torch.nan)  # only the copy may be read
+    with torch.autocast("cpu", torch.bfloat16):
+        experts(x, *routing, False).square().sum().backward()
+    for weight, gradient in zip(weights, expected, strict=True):
+        assert (weight.grad - gradient).norm() < 0.03 * gradient.norm()
 
 
 @pytest.mark.gpu
