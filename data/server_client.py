@@ -17,7 +17,7 @@ from eagle3_mla.server_key import KEY_VARIABLE, key_header, quoted, read_key
 
 T = TypeVar("T")
 FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 1.0, 120.0
-_CONNECT_SECONDS = 10
+_CONNECT_SECONDS = 10  # for `eval-accept`, which has no setting; a recipe's `timeout` covers connecting too
 _TRY_AGAIN = (408, 409, 425, 429)
 _BAD_REQUEST = (400, 413, 422)
 
@@ -69,7 +69,7 @@ class Client:
         self._key_variable, self._key = key_variable, read_key(key_variable)
         self._http = httpx.AsyncClient(
             headers=key_header(self._key),
-            timeout=httpx.Timeout(timeout, connect=_CONNECT_SECONDS),
+            timeout=httpx.Timeout(timeout, connect=None if section else _CONNECT_SECONDS),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=connections),
         )
 

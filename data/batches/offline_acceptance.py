@@ -80,7 +80,7 @@ def _choices(unroll: Unroll, teacher: Teacher, pack: Pack) -> np.ndarray:
     for output, final in zip(outputs.split(size, 1), pack.final.split(size), strict=True):
         labels = teacher(final, whole_vocabulary=True)
         assert labels.best_is_inside is not None
-        best = labels.log_probabilities.max(-1).indices.where(labels.best_is_inside, -1)
+        best = labels.logits.max(-1).indices.where(labels.best_is_inside, -1)
         chunks.append(torch.cat([linear(output, lm_head).max(-1).indices, best[None]]))
     return torch.cat(chunks, 1).cpu().numpy()
 

@@ -66,10 +66,3 @@ def build_pack(source: FeatureSource, spans: Sequence[Span], steps: int) -> Pack
         torch.cat(part) if len(part) > 1 else part[0] for part in zip(*parts, strict=True)
     )
     return Pack(tokens, aux, token_positions, all_rows, final, weights.T.contiguous(), tuple(runs))
-
-
-def empty_pack(aux_width: int, hidden_size: int, steps: int) -> Pack:
-    """One row of weight 0. A rank with nothing to train on runs it to take part in the gradient exchange."""
-    zero = torch.zeros(1, dtype=torch.long)
-    aux, final = torch.zeros(1, aux_width), torch.zeros(1, hidden_size)
-    return Pack(zero, aux, zero, zero, final, torch.zeros(steps, 1), (RowRange(0, 0, 1),))

@@ -144,6 +144,11 @@ def test_in_an_array_too_broken_text_drops_its_row_and_is_never_altered(tmp_path
     ]
 
 
+def test_in_an_array_a_syntax_error_drops_its_row_alone(tmp_path):
+    rows = read(tmp_path, "a.json", '[{"question": "A"},\n{"question": "C:\\dir",},\n{"question": "B"}]')
+    assert rows == [("line 1", ("A",)), ("line 2", "not valid JSON"), ("line 3", ("B",))]
+
+
 def test_a_row_may_be_cut_by_a_read_at_any_character(tmp_path, monkeypatch):
     text = json.dumps([{"a": [float("-inf"), -1.5e-7, None, False, "😀"], "question": "Q"}])
     for chunk in range(1, len(text)):
@@ -186,7 +191,6 @@ DAMAGED = {
     "b.json": (json.dumps(ROWS)[:-1], "cut short"),
     "c.json": ('["text"]', "expected a JSON object"),
     "a.jsonl.gz": (gzip.compress(LINES.encode())[:-12], "damaged or cut short"),
-    "d.json": (json.dumps(ROWS, indent=1).replace('"Q",', '"Q"'), "line 8 is not valid JSON"),
     "a.jsonl.zst": (FILES["a.jsonl.zst"][:-12], "damaged or cut short"),
     "b.jsonl.zst": (FILES["a.jsonl.zst"][:4] + b"\xff" * 40, "damaged or cut short"),
     "a.jsonl": (LINES.encode("utf-16")[:-1], "Save it as UTF-8"),
