@@ -123,12 +123,13 @@ def test_a_wrong_recording_is_noticed_and_not_used(tiny_target, capsys):
 
 
 def test_a_recorder_may_run_the_round_any_number_of_times(tiny_target, monkeypatch):
-    monkeypatch.setattr(graphs, "_SMALLEST_CONTEXT", 1)  # so that a row that grew would leave its bucket
+    monkeypatch.setattr(graphs, "_SMALLEST_CONTEXT", 1)  # so that the buckets are tight
     pair = trained_pair(tiny_target("llama"))
 
     def recorder(play):
         for _ in range(12):
             play()
+        assert rounds.decoder.length.max() < play.args[1], "the row has left its bucket"
         return play
 
     rounds = RecordedRounds(pair.plain(), recorder)
