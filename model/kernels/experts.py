@@ -18,6 +18,7 @@ from eagle3_mla.model.kernels.choice.operation import (
     Operation,
     Trial,
     in_triton,
+    with_gradients,
 )
 from eagle3_mla.model.kernels.linear import linear
 from eagle3_mla.model.kernels.swiglu import swiglu
@@ -55,6 +56,31 @@ def one_by_one(x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Tensor, down:
         if len(tokens):
             total.index_add_(0, tokens, run_expert(x[tokens], *weights) * share)
     return total.to(x.dtype)
+
+
+def trained_experts(x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    """For weights that take a gradient."""
+    version = choose(TRAINED_EXPERTS, down, width=down.shape[1], inner=down.shape[2])
+    return version(x.to(down.dtype), chosen, shares, gate_up, down)
+
+
+def _natively_grouped(x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    if not has_grouped_kernel(down):
+        raise NotApplicable("PyTorch has no grouped product for this GPU and type")
+    return grouped(x, chosen, shares, gate_up, down)
+
+
+def _experts_trial(draw: Draw, width: int, inner: int) -> Trial:
+    """Four experts, of which the second gets no token. Each gets about as many as it would among hundreds."""
+    tokens = 1 + draw.rows // 16
+    x, shares = draw(tokens, width, grad=True), draw(tokens, 2, dtype=torch.float32, grad=True)
+    gate_up, down = (
+        draw(4, *size).mul_(size[1] ** -0.5).requires_grad_() for size in ((2 * inner, width), (width, inner))
+    )
+    merit = draw(tokens, 4, dtype=torch.float32)
+    merit[:, 1] = -torch.inf
+    chosen, grad, inputs = merit.topk(2).indices, draw(tokens, width), [x, shares, gate_up, down]
+    return lambda version: with_gradients([version(x, chosen, shares, gate_up, down)], inputs, [grad])
 
 
 def has_grouped_kernel(weight: Tensor) -> bool:
@@ -164,4 +190,7 @@ ADD_SCALED = Operation(
 )
 ROUTER_LOGITS: Operation[Logits] = Operation(
     "router logits", _plain_router_logits, {"cuBLAS": lambda: _cublas_router_logits}, _router_trial, {2: 1e-4}
+)
+TRAINED_EXPERTS = Operation(
+    "trained experts", one_by_one, {"grouped": lambda: _natively_grouped}, _experts_trial
 )

@@ -72,7 +72,8 @@ def add_product(total: Tensor, a: Tensor, b: Tensor, alpha: float = 1.0) -> Tens
 def compute_dtype(weight: Tensor) -> torch.dtype:
     """What a product with `weight` is computed in: autocast's type, or else its own."""
     device = weight.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    mixed = device != "meta" and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if mixed else weight.dtype
 
 
 def keep_compute_copy(weight: Tensor, dtype: torch.dtype) -> None:

@@ -17,8 +17,6 @@ def widen(values: Tensor, scales: Tensor, block: tuple[int, int], out: Tensor) -
     `values` are e4m3 numbers, or int32 words of eight INT4 numbers: column 8j + i is nibble i of word j,
     less 8. `block` is the rows and columns that share one of the `scales`.
     """
-    if out.is_cpu and torch.cuda.is_available():  # a GPU run widens a few tensors on the host too
-        return _plain(values, scales, block, out)
     columns = out.shape[1]
     version = choose(
         WIDENING,

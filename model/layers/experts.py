@@ -6,7 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from eagle3_mla.model.kernels.experts import gathered, grouped, has_grouped_kernel, one_by_one, router_logits
+from eagle3_mla.model.kernels.experts import (
+    gathered,
+    grouped,
+    has_grouped_kernel,
+    one_by_one,
+    router_logits,
+    trained_experts,
+)
 from eagle3_mla.model.kernels.linear import in_compute_type
 from eagle3_mla.model.layers.feed_forward import SwiGLU
 
@@ -65,6 +72,8 @@ class RoutedExperts(nn.Module):
     def forward(self, x: Tensor, chosen: Tensor, shares: Tensor, graph_safe: bool) -> Tensor:
         """`graph_safe` says that the pass may be recorded as a CUDA graph, and so must not read the host."""
         gate_up, down = in_compute_type(self.gate_up_proj), in_compute_type(self.down_proj)
+        if down.requires_grad and not graph_safe:
+            return trained_experts(x, chosen, shares, gate_up, down)
         if has_grouped_kernel(down):
             return grouped(x.to(down.dtype), chosen, shares, gate_up, down)
         return (gathered if graph_safe else one_by_one)(x, chosen, shares, gate_up, down)

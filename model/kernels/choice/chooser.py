@@ -29,7 +29,10 @@ class Chooser:
         self._chosen: dict[tuple[Case, str | None], Any] = {}
 
     def is_plain_on(self, device: torch.device) -> bool:
-        return self.setting == "torch" or (self.setting == "auto" and device.type != "cuda")
+        """The interpreter is only for machines with no GPU: beside one, a few tensors stay on the host."""
+        if self.setting == "torch" or device.type == "cuda":
+            return self.setting == "torch"
+        return self.setting == "auto" or device.type == "meta" or torch.cuda.is_available()
 
     def version(self, case: Case, forced: str | None) -> Any:
         if (case, forced) not in self._chosen:

@@ -4,7 +4,13 @@ import pytest
 import torch
 
 from eagle3_mla.model.kernels.choice.operation import TRITON, Case
-from eagle3_mla.model.kernels.experts import ADD_SCALED, GATHER_NORM, ROUTER_LOGITS
+from eagle3_mla.model.kernels.experts import (
+    ADD_SCALED,
+    GATHER_NORM,
+    ROUTER_LOGITS,
+    TRAINED_EXPERTS,
+    has_grouped_kernel,
+)
 from eagle3_mla.model.kernels.widening import WIDENING
 from tests.model.kernels.comparing import DEVICE, DTYPES, assert_agrees, kernel_test
 
@@ -70,3 +76,11 @@ def test_rows_past_two_billion_numbers_are_reached():
     ADD_SCALED.version(TRITON)(x, last, ones, torch.full((1, 1), 2.0, device=DEVICE))
     assert torch.equal(x[-1:], 2 * ones)
     assert torch.equal(GATHER_NORM.version(TRITON)(x, last, ones[0], 0.0), ones)
+
+
+def test_the_grouped_product_gives_trained_experts_their_gradients_also_one_with_no_token(monkeypatch):
+    if DEVICE.type == "cpu":  # PyTorch's fallback stands in for the kernel
+        monkeypatch.setattr("eagle3_mla.model.kernels.experts.has_grouped_kernel", lambda _: True)
+    elif not has_grouped_kernel(torch.empty(1, 8, 8, dtype=torch.bfloat16, device=DEVICE)):
+        pytest.skip("this GPU has no grouped product")
+    assert_agrees(TRAINED_EXPERTS, torch.bfloat16, 500, "grouped", width=32, inner=16)
