@@ -74,10 +74,10 @@ def random_pair(config: dict[str, object], device: torch.device, dtype: torch.dt
 
 
 def simulated_figures(
-    config: dict[str, object], device: torch.device, dtype: torch.dtype
+    config: dict[str, object], device: torch.device, dtype: torch.dtype, prompt: int = 128, reply: int = 97
 ) -> list[tuple[str, str]]:
     target, head = random_pair(config, device, dtype)
-    settings, context = DecoderSettings(1, 128 + 97), 176
+    settings, context = DecoderSettings(1, prompt + reply), prompt + reply // 2
 
     def speculative() -> SimulatedDecoder:
         return SimulatedDecoder(target, head, TreeShape.of(3), settings)
@@ -88,7 +88,7 @@ def simulated_figures(
         Timing(RecordedRounds.best(speculative(), eager=True)),
     )
     time_side_by_side(
-        [plain, graphed, eager], [[Request(range(start, start + 128), 97)] for start in range(3)]
+        [plain, graphed, eager], [[Request(range(start, start + prompt), reply)] for start in range(3)]
     )
     rates = [side.speed.tokens_per_second for side in (plain, graphed, eager)]
     length, parts = graphed.speed.tokens / graphed.clock.rounds, time_round(speculative(), context)
@@ -104,21 +104,16 @@ def simulated_figures(
     ]
 
 
-def gpu_figures() -> list[tuple[str, str]]:
-    figures = simulated_figures(V2_LITE, torch.device("cuda", 0), torch.bfloat16)
-    return [(f"V2-Lite size. {label}", value) for label, value in figures]
-
-
 def compare(args: argparse.Namespace) -> None:
     from transformers import AutoModelForCausalLM
 
-    checkpoint = ModelWeights(args.target)
-    target, shape = load_target(checkpoint, args.dtype), TreeShape.of(args.depth, args.topk, args.tree_tokens)
+    weights = ModelWeights(args.target)
+    target, shape = load_target(weights, args.dtype), TreeShape.of(args.depth, args.topk, args.tree_tokens)
     settings = WorkloadSettings(args.prompts, max_new_tokens=args.max_new_tokens, timed=args.timed)
-    workload = Workload.load(args.target, checkpoint.config.max_positions, settings)
+    workload = Workload.load(args.target, weights.config.max_positions, settings)
     requests = [workload.request(index, []) for (index,) in workload.timed_batches()]
     runtime = Runtime(target, workload, compile=args.compile)
-    draft = HeadUnderTest(args.draft, load_head_beside(args.draft, checkpoint, target), shape)
+    draft = HeadUnderTest(args.draft, load_head_beside(args.draft, weights, target), shape)
     model = AutoModelForCausalLM.from_pretrained(args.target, dtype=target.dtype).to(target.device)
 
     def ours(rounds: RecordedRounds, request: Request) -> list[int]:
@@ -177,8 +172,8 @@ def main() -> None:
     parser.add_argument("--compile", action="store_true")
     compare(parser.parse_args())
     if torch.cuda.is_available():
-        for label, value in gpu_figures():
-            say(f"{label}: {value}")
+        for label, value in simulated_figures(V2_LITE, torch.device("cuda", 0), torch.bfloat16):
+            say(f"V2-Lite's size. {label}: {value}")
 
 
 if __name__ == "__main__":

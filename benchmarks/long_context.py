@@ -22,17 +22,6 @@ def measure(case: Case, pack_rows: int, recompute: bool) -> tuple[float, int, in
     return seconds(step, case.device), memory.idle, memory()
 
 
-def gpu_figures() -> list[tuple[str, str]]:
-    case = Case("kimi", 1, 131072, 0.25, 4, "cuda", "bfloat16")
-    time, idle, peak = measure(case, 4096, recompute=True)
-    return [
-        (
-            "128k-token sample, Kimi size, 25% supervised",
-            f"{(idle + peak) / 1e9:.1f} GB without the optimizer, {time:.0f} s",
-        )
-    ]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--lengths", type=int, nargs="+", default=[2048, 10240, 20480])

@@ -53,7 +53,7 @@ def nemo_step(case: Case) -> tuple[Callable[[], float], torch.nn.Module]:
     )
     assert set(missing) == {"d2t", "t2d"} and not unknown, (missing, unknown)
     draft.freeze_embeddings()
-    # Not autocast: on a GPU that would turn the angles of NeMo's RoPE into bfloat16, which torch.polar refuses.
+    # Not autocast: on a GPU that makes the angles of NeMo's RoPE bfloat16, which torch.polar refuses.
     draft.to(getattr(torch, case.dtype))
     inside = torch.zeros(len(target_rows), dtype=torch.bool).index_fill(0, head.vocabulary, True)
     trainer = Eagle3TrainerModule(

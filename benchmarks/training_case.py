@@ -35,6 +35,7 @@ def _head(hidden: int, inner: int, attention: MLAShape, vocab: int, draft_vocab:
 HEADS = {
     "tiny": _head(64, 96, MLAShape(2, 32, 32, 16, 16, 16), 256, 128),
     "small": _head(576, 1536, MLAShape(9, 192, 128, 64, 32, 64), 49152, 8192),
+    "lite": _head(2048, 10944, MLAShape(16, 1536, 512, 128, 64, 128), 102400, 32000),
     "kimi": _head(7168, 18432, MLAShape(64, 1536, 512, 128, 64, 128), 163840, 32000),
 }
 

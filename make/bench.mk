@@ -1,4 +1,4 @@
-.PHONY: bench-train bench-model
+.PHONY: bench-train bench-model compile-kernels
 
 NEMO := build/nemo
 
@@ -15,3 +15,7 @@ bench-model: $(VENV)/.triton-installed
 $(VENV)/.triton-installed: $(VENV)/.installed
 	$(BIN)/python -m pip install -q -c constraints.txt triton
 	touch $@
+
+# JOBS=8 compiles the architectures and types side by side.
+compile-kernels: $(VENV)/.triton-installed
+	$(BIN)/python -m benchmarks.cost.compile_kernels --jobs $(or $(JOBS),1)

@@ -15,6 +15,7 @@ from benchmarks.decode import V2_LITE, SimulatedDecoder, random_pair
 from benchmarks.generated_target import FORMATS, KIMI, SMALL, RandomWeights
 from benchmarks.training_case import Case, our_step
 from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder
+from eagle3_mla.model.target.config import TargetConfig, parse_target_config
 from eagle3_mla.model.target.streaming import stream_layers
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 from eagle3_mla.train.step.optimizers import build_optimizer
@@ -27,10 +28,14 @@ class Sizes:
     packs: tuple[Case, ...]  # each fills one pack: chats, one sample, and one long sample
     chat_step: Case  # an optimizer step of several packs
     pack_rows: int
-    streamed: dict[str, Any]  # the target that is captured
+    streamed: TargetConfig  # the target that is captured
     sample_tokens: int  # of the samples that are captured
     batch_samples: int
     decoded: dict[str, Any]  # the target that decodes
+
+    @property
+    def batch_tokens(self) -> int:
+        return self.sample_tokens * self.batch_samples
 
     @property
     def device(self) -> torch.device:
@@ -50,7 +55,7 @@ FULL = Sizes(
     packs=(_kimi(13, 512, 0.6), _kimi(1, 4096, 0.6), _kimi(1, 32768, 0.125)),
     chat_step=_kimi(53, 512, 0.6),
     pack_rows=4096,
-    streamed=KIMI | FORMATS["INT4"],
+    streamed=parse_target_config(KIMI | FORMATS["INT4"], "Kimi-K2.5"),
     sample_tokens=2048,
     batch_samples=4,
     decoded=V2_LITE,
@@ -64,7 +69,13 @@ _TINY_TARGET = SMALL | {
 _TINY_PACK = Case("tiny", 2, 16, 0.5, 2, frozen_output_head=True)
 # For a dry run on a CPU.
 TINY = Sizes(
-    (_TINY_PACK,), replace(_TINY_PACK, sequences=3), 16, _TINY_TARGET | FORMATS["INT4"], 16, 2, _TINY_TARGET
+    packs=(_TINY_PACK,),
+    chat_step=replace(_TINY_PACK, sequences=3),
+    pack_rows=16,
+    streamed=parse_target_config(_TINY_TARGET | FORMATS["INT4"], "tiny"),
+    sample_tokens=16,
+    batch_samples=2,
+    decoded=_TINY_TARGET,
 )
 
 
@@ -89,13 +100,24 @@ def optimizer_step(sizes: Sizes) -> tuple[Work, Work]:
     return gradients, optimizer.step
 
 
+def host_weights(config: TargetConfig, device: torch.device) -> RandomWeights:
+    """With a small vocabulary, which no layer depends on."""
+    weights = RandomWeights(SMALL, pinned=device.type == "cuda")
+    weights.config = replace(config, vocab_size=256)
+    return weights
+
+
+def expert_layers(config: TargetConfig, layers: int) -> TargetConfig:
+    """The same target with this many layers, none of them dense if it has experts."""
+    return replace(config, layers=layers, experts=config.experts and replace(config.experts, first_layer=0))
+
+
 def streamed_layers(sizes: Sizes, layers: int, window: int) -> Iterator[Tensor]:
-    """`stream_layers` over about `window` tokens. All layers have experts; weights come from host memory."""
-    shape = {"num_hidden_layers": layers, "first_k_dense_replace": 0, "vocab_size": 256}
-    batch = [sizes.sample_tokens] * sizes.batch_samples
-    batches = [batch] * max(window // sum(batch), 1)
-    tokens = torch.randint(256, (sum(batch) * len(batches),))
-    return stream_layers(RandomWeights(sizes.streamed | shape), tokens, batches, sizes.device, sizes.dtype)
+    """`stream_layers` over the whole batches that `window` tokens hold. No disk takes part."""
+    weights = host_weights(expert_layers(sizes.streamed, layers), sizes.device)
+    batches = [[sizes.sample_tokens] * sizes.batch_samples] * (window // sizes.batch_tokens)
+    tokens = torch.randint(256, (sizes.batch_tokens * len(batches),))
+    return stream_layers(weights, tokens, batches, sizes.device, sizes.dtype)
 
 
 def decoding_rounds(sizes: Sizes) -> tuple[Work, Work]:

@@ -171,8 +171,10 @@ def _on_host(operation: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     name = operation.overloadpacket.__name__
     if name in ("copy_", "mul_") and args[0].numel() > _LARGE:
         return args[0]
-    if name == "randn" and torch.Size(args[0]).numel() > _LARGE:
-        return torch.empty(args[0], dtype=kwargs.get("dtype"))
+    if name in ("randn", "randint") and torch.Size(args[-1]).numel() > _LARGE:
+        return torch.empty(args[-1], dtype=kwargs.get("dtype"))
+    if name in ("_to_copy", "mul") and args[0].numel() > _LARGE and args[0].is_floating_point():
+        return torch.empty_like(args[0], dtype=kwargs.get("dtype"))
     return operation(*args, **kwargs)
 
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 
 from rich.table import Table
 
-from benchmarks.cost import cases, released
+from benchmarks.cost import cases, planned, released
 from benchmarks.cost.cases import FULL, Work
 from benchmarks.cost.fake_cuda import FakeGpu
 from benchmarks.cost.modelled import Untried, modelled_gpu
@@ -28,6 +28,7 @@ from eagle3_mla.train.plan import rates
 class Priced:
     """What was found for one setting of `kernels`."""
 
+    setting: str
     costs: dict[str, Cost] = field(default_factory=dict)
     traces: dict[str, Trace] = field(default_factory=dict)
     figures: dict[tuple[str, str], str] = field(default_factory=dict)  # by their name and goal
@@ -61,12 +62,28 @@ def training(gpu: FakeGpu, found: Priced) -> None:
 
     gradients, update = warm_trace(gpu, *cases.optimizer_step(FULL))
     muon = found.add("Muon", update).seconds
-    found.figures["Muon, of the release's measured time", "50%"] = f"{1e3 * muon / released.MUON_MS:.0%}"
+    found.figures["Muon, of the release's measured time", "50%"] = f"{1e3 * muon / released.MUON_MS:.1%}"
     found.add("Gradients of a step on chats", gradients)
     share = FULL.chat_step.our_operations / (price(gradients).seconds + muon) / rates.PRODUCT_FLOPS
     found.figures["Optimizer step on chats, of the matmul rate", "65%"] = f"{share:.1%}"
     peak = max(gradients.peak_bytes, update.peak_bytes)
     found.figures["Its peak memory", ""] = f"{peak / 1e9:.1f} GB"
+
+
+def capture(gpu: FakeGpu, found: Priced) -> None:
+    """In the window that `plan` gives the recipe kimi-k2.5 on one 80 GB GPU."""
+    plan = planned.billion_tokens(found.setting)
+    window = plan.stream_tokens - plan.stream_tokens % FULL.batch_tokens
+    trace = gpu.trace_layer(cases.streamed_layers(FULL, 1, window))
+    seconds = found.add("Streamed layer of Kimi-K2.5", trace).seconds
+    found.figures["Streaming window, tokens", "2.5M"] = f"{window / 1e6:.2f}M"
+    per_hour = 3600 * window / 1e9
+    hours = FULL.streamed.layers * seconds / per_hour, plan.size.all_layer_bytes / 3e9 / per_hour
+    found.figures["A billion tokens, hours: 61 such layers; a 3 GB/s disk", "35"] = "{:.1f}; {:.1f}".format(
+        *hours
+    )
+    found.figures["The same by `plan`, with the features written", "35"] = f"{plan.capture_hours:.1f}"
+    found.figures["With two passes of training", "50"] = f"{plan.capture_hours + plan.training_hours:.1f}"
 
 
 def decoding(gpu: FakeGpu, found: Priced) -> None:
@@ -75,7 +92,9 @@ def decoding(gpu: FakeGpu, found: Priced) -> None:
     found.add("V2-Lite: round of a chain of 3", chain, in_graph=True)
 
 
-PARTS: dict[str, Callable[[FakeGpu, Priced], None]] = {"training": training, "decoding": decoding}
+PARTS: dict[str, Callable[[FakeGpu, Priced], None]] = {
+    part.__name__: part for part in (training, capture, decoding)
+}
 
 
 def cost_table(setting: str, costs: dict[str, Cost]) -> Table:
@@ -111,7 +130,9 @@ def main() -> None:
     if args.released:
         return released.check()
     say("This is a model: nothing here ran on a GPU. `make gpu-check` measures the same cases.")
-    results = {setting: Priced() for setting in ([args.kernels] if args.kernels else ["torch", "triton"])}
+    results = {
+        setting: Priced(setting) for setting in ([args.kernels] if args.kernels else ["torch", "triton"])
+    }
     for setting, found in results.items():
         for part in args.parts or PARTS:
             with modelled_gpu(Untried(setting)) as gpu:

@@ -79,4 +79,5 @@ def check() -> None:
 
 
 def _beside(modelled: float, measured: float) -> str:
-    return f"{modelled:,.{0 if modelled >= 100 else 2 if modelled < 10 else 1}f} ({modelled / measured - 1:+.0%})"
+    decimals = 0 if modelled >= 100 else 1 if modelled >= 10 else 2
+    return f"{modelled:,.{decimals}f} ({modelled / measured - 1:+z.0%})"

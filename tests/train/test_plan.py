@@ -1,8 +1,9 @@
 """`plan`, and the shipped recipes against their models' real dimensions."""
 
-import json
 import re
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -17,10 +18,11 @@ from eagle3_mla.model.target.model import Target
 from eagle3_mla.recipe import load_recipe
 from eagle3_mla.recipe.loading import shipped_folder
 from eagle3_mla.train.plan.data_size import expected_data
+from eagle3_mla.train.plan.measured_speeds import store_speed
 from eagle3_mla.train.plan.needs import Hardware, Plan
-from eagle3_mla.train.plan.report import problems
+from eagle3_mla.train.plan.report import problems, report
 from tests.fixtures.random_heads import write_conversations
-from tests.fixtures.real_configs import MISTRAL_EAGLE, OTHER_KINDS, REAL, config_folder
+from tests.fixtures.real_configs import OTHER_KINDS, REAL, SHIPPED, config_folder, offline_recipe
 from tests.fixtures.small_recipes import small_recipe
 
 META = torch.device("meta")
@@ -34,7 +36,7 @@ def plan_of(recipe, scratch, gpu_gb=80):
 
 
 def real_plan(name, tmp_path, *overrides):
-    return plan_of(load_recipe(name, [f"target.model={config_folder(tmp_path, name)}", *overrides]), tmp_path)
+    return plan_of(offline_recipe(name, tmp_path, *overrides), tmp_path)
 
 
 def printed(capsys, tmp_path, name, *arguments):
@@ -46,22 +48,21 @@ def printed(capsys, tmp_path, name, *arguments):
     return capsys.readouterr().out
 
 
-def test_every_full_size_recipe_is_validated_here():
+def test_every_shipped_recipe_has_its_targets_config_here():
     names = {path.stem for path in shipped_folder().glob("*.yaml")}
-    assert {name for name in names if not name.startswith(("quickstart", "smollm2"))} == {*REAL, *OTHER_KINDS}
+    assert names == set(SHIPPED)
 
 
 @pytest.mark.parametrize("name", REAL)
 def test_a_recipe_gives_a_servable_head_and_fits_one_gpu(tmp_path, name):
     plan = real_plan(name, tmp_path)
-    config, head = plan.checkpoint.config, plan.head
+    config, head = plan.weights.config, plan.head
     with META:
         target = Target(config, [(META, config.layers)])
         model = build_head(head, target.embedding)
-        state = model.project(torch.empty(1, 3 * config.hidden_size))
     assert sum(weight.numel() for weight in target.parameters()) == plan.size.parameters
     assert plan.size.parameters / 1e9 == pytest.approx(REAL[name][1], rel=0.03)
-    assert state.shape == (1, config.hidden_size)
+    assert model.fc.weight.shape == (config.hidden_size, 3 * config.hidden_size)
     assert kernels_take(head.attention) and head.attention.q_lora_rank
     assert head.aux_layers == (2, config.layers // 2, config.layers - 3)
     assert plan.recipe.data.max_length <= config.max_positions
@@ -71,13 +72,11 @@ def test_a_recipe_gives_a_servable_head_and_fits_one_gpu(tmp_path, name):
 
 @pytest.mark.parametrize("name", OTHER_KINDS)
 def test_a_head_with_experts_fits_one_gpu_only_while_they_are_frozen(tmp_path, name):
-    (tmp_path / "params.json").write_text(json.dumps(MISTRAL_EAGLE))
-    start = [f"draft.init_from={tmp_path}"] * name.endswith("eagle")
-    plan = real_plan(name, tmp_path / "target", *start)
+    plan = real_plan(name, tmp_path)
     assert plan.size.parameters / 1e9 == pytest.approx(OTHER_KINDS[name][1], rel=0.01)
     assert plan.training.experts == 256 * 3 * 2048 * 7168
     assert plan.head.aux_layers == (61,) and problems(plan) == []
-    (problem,) = problems(real_plan(name, tmp_path / "target", *start, "draft.freeze_experts=false"))
+    (problem,) = problems(real_plan(name, tmp_path, "draft.freeze_experts=false"))
     assert "draft.freeze_experts=true" in problem
 
 
@@ -94,8 +93,59 @@ def test_kimi_on_one_gpu_matches_arithmetic_by_hand(tmp_path):
     experts = 60 * 384 * 3 * 7168 * 2048
     assert plan.size.stored_bytes == pytest.approx(experts * (0.5 + 2 / 32) + 11.7e9 * 2, rel=0.002)
     assert plan.feature_bytes == pytest.approx(1e9 * 7168 * 2 * (3 + 0.7), rel=0.001)
-    assert plan.backend == "streamed" and plan.stream_tokens > 1.2e6
-    assert max(plan.capture_hours) == pytest.approx(1e9 * 2 * 32e9 / 400e12 / 3600, rel=0.1)  # 32B active
+    assert plan.backend == "streamed" and plan.stream_tokens > 2.5e6
+    products = 1e9 * 2 * 30.5e9 / 700e12 / 3600  # of the weights that a token meets
+    assert 1.2 * products < plan.capture_computing_hours < 1.4 * products
+
+
+def test_streaming_hides_the_disk_behind_the_work_and_a_resident_target_does_not(tmp_path):
+    def plan_at(name, disk_speed, *overrides):
+        plan = real_plan(name, tmp_path, "capture.mode=stored", "capture.passes=1", *overrides)
+        plan.hardware = replace(plan.hardware, disk_speed=disk_speed, flops=400e12)
+        return plan
+
+    fast, slow = plan_at("kimi-k2.5", 3e9), plan_at("kimi-k2.5", 1e9)
+    per_token = 2 * (30.5e9 + 61 * 64 * (192 + 128) * 500)  # the active weights, and attention
+    assert fast.capture_computing_hours == pytest.approx(1e9 * per_token / 400e12 / 3600, rel=0.005)
+    writing = fast.feature_bytes / 3e9 / 3600
+    assert 0.02 * writing < fast.capture_hours - fast.capture_computing_hours < 0.5 * writing
+    assert slow.capture_hours == pytest.approx((slow.weight_bytes_read + slow.feature_bytes) / 1e9 / 3600)
+    lite = plan_at("deepseek-v2-lite", 3e9)
+    disk = (lite.weight_bytes_read + lite.feature_bytes) / 3e9 / 3600
+    assert lite.capture_hours == pytest.approx(lite.capture_computing_hours + disk)
+
+
+def test_rates_depend_on_the_target_the_kernels_and_the_type(tmp_path):
+    def rates(name, *overrides):
+        plan = real_plan(name, tmp_path, *overrides)
+        return np.array([plan.capture_rate.flops, plan.training_rate.flops])
+
+    kimi = rates("kimi-k2.5")
+    assert all(kimi > 1.2 * rates("kimi-k2.5", "kernels=torch")) and all(kimi > rates("deepseek-v2-lite"))
+    assert all(rates("kimi-k2.5", "target.dtype=float32", "train.dtype=float32") < 50e12)
+
+
+def test_two_gpus_train_in_little_more_than_half_the_time(tmp_path):
+    one, two = real_plan("kimi-k2.5", tmp_path), real_plan("kimi-k2.5", tmp_path)
+    two.hardware = replace(two.hardware, ranks=2)
+    assert 0.5 < two.training_hours / one.training_hours < 0.53
+
+
+def test_a_measured_speed_replaces_the_model_for_its_gpu_stage_and_kernels(tmp_path, monkeypatch):
+    monkeypatch.setenv("EAGLE3_MLA_CACHE", str(tmp_path / "cache"))
+    plan = real_plan("kimi-k2.5", tmp_path)
+    capture, training = plan.capture_rate, plan.training_rate
+    store_speed("A100", "training", True, 0.4)
+    store_speed("A100", "capture", False, 0.3)
+    assert plan.training_rate == training and "cost model" in training.source
+    plan.hardware = replace(plan.hardware, name="A100")
+    assert plan.training_rate.flops == pytest.approx(0.4 * training.flops)
+    assert "gpu-check" in plan.training_rate.source and plan.capture_rate == capture
+
+    manifest = tmp_path / "cache" / "speeds" / "manifest.json"
+    manifest.write_text(manifest.read_text().replace("0.4", "0"))
+    with pytest.raises(UserError, match=r"manifest\.json is damaged"):
+        list(report(plan))
 
 
 @pytest.mark.parametrize(
@@ -120,8 +170,12 @@ def test_the_disk_figure_is_within_5_percent_of_a_run(tiny_target, tmp_path, set
 def test_plan_says_first_that_kimi_cannot_decode_and_writes_nothing(capsys, tmp_path):
     text = printed(capsys, tmp_path, "kimi-k2.5", "--gpu-memory", "80", "--tokens", "2e8")
     assert text.startswith("This target cannot decode")
-    assert re.search(r"200M tokens.*capture (9\.\d|10) hours.*400 TFLOP/s.*It fits", text, re.DOTALL)
+    assert re.search(r"200M tokens.*capture [67]\.\d hours.*cost model of an H100.*It fits", text, re.DOTALL)
     assert not (tmp_path / "run").exists()
+    text = printed(capsys, tmp_path, "kimi-k2.5", "--gpu-memory", "80", "--tokens", "2e8", "--tflops", "400")
+    assert re.search(
+        r"capture 8\.[6-9] hours.*training at 400 TFLOP/s in bfloat16, as given", text, re.DOTALL
+    )
 
 
 @pytest.mark.parametrize(

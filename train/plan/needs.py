@@ -9,9 +9,11 @@ import torch
 
 from eagle3_mla.data.batches.rolling_windows import RollingWindows
 from eagle3_mla.data.capture.backends.memory import CaptureMemory
+from eagle3_mla.data.capture.backends.streamed import _SHARDS_PER_CALL
 from eagle3_mla.data.stores.features import FeatureSize
 from eagle3_mla.data.stores.recorded_states import recorded_layers
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.decoding.capacity import decoding_obstacle
 from eagle3_mla.model.devices import DTYPES, default_device, describe_device, inference_dtype, training_dtype
 from eagle3_mla.model.kernels.linear import linear
 from eagle3_mla.model.machine import Machine, Memory, free_disk
@@ -19,12 +21,14 @@ from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.sizes import TargetSize
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.first_weights.head import head_config
+from eagle3_mla.train.plan.capture_cost import CaptureCost
 from eagle3_mla.train.plan.data_size import Amount, ExpectedData
+from eagle3_mla.train.plan.measured_speeds import Stage, measured_speed
 from eagle3_mla.train.plan.training_cost import TrainingCost
 
-_GPU_FLOPS = 400e12  # an H100 at 40% of its peak
 _CPU_EFFICIENCY = 0.6  # of the speed of one large matrix product
-_PROCESS = {False: Memory(host=0.4e9), True: Memory(1e9, 3e9)}  # Python and its libraries; with CUDA
+# What Python and its libraries take, by whether there is a GPU.
+_PROCESS = {False: Memory(host=0.4e9), True: Memory(1e9, 3e9)}
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class Hardware:
     ranks: int
     free_disk: float
     disk_speed: float  # bytes a second, for each rank
-    flops: float | None  # None: this CPU's, which is measured
+    flops: float | None  # as the user gave it. Without it a GPU follows the cost model, and a CPU is measured
 
     @classmethod
     def assumed(
@@ -53,24 +57,27 @@ class Hardware:
         host = host_gb * 1e9 / gpus if host_gb else 256e9 if elsewhere else here.host / gpus
         machine = Machine(gpu_gb * 1e9 if gpu_gb else here.gpu, host)
         disk = disk_gb * 1e9 if disk_gb else math.inf if elsewhere else free_disk(recipe.features_dir)
-        flops = tflops * 1e12 if tflops else _GPU_FLOPS if machine.gpu else None
         name = "GPU" if gpu_gb else describe_device(default_device())
-        return cls(name, machine, gpus, disk, disk_speed * 1e9, flops)
+        return cls(name, machine, gpus, disk, disk_speed * 1e9, tflops and tflops * 1e12)
+
+
+@dataclass(frozen=True)
+class Rate:
+    flops: float  # that one rank sustains in a stage
+    source: str
 
 
 class Plan:
-    def __init__(
-        self, recipe: Recipe, checkpoint: ModelWeights, data: ExpectedData, hardware: Hardware
-    ) -> None:
-        self.recipe, self.checkpoint, self.data, self.hardware = recipe, checkpoint, data, hardware
+    def __init__(self, recipe: Recipe, weights: ModelWeights, data: ExpectedData, hardware: Hardware) -> None:
+        self.recipe, self.weights, self.data, self.hardware = recipe, weights, data, hardware
         self.mode, self.on_gpu = recipe.capture.mode, hardware.machine.gpu is not None
-        self.head, self.size = head_config(recipe, checkpoint), TargetSize.of(checkpoint.config)
+        self.head, self.size = head_config(recipe, weights), TargetSize.of(weights.config)
         device, layers = torch.device("cuda" if self.on_gpu else "cpu"), len(self.head.aux_layers)
         self.target_dtype = inference_dtype(recipe.target.dtype, device)
         self.train_dtype = training_dtype(recipe.train.dtype, device)
         self.training = TrainingCost.of(recipe, self.head, data)
         self.capture = CaptureMemory(
-            recipe, checkpoint.config, layers, self.target_dtype, data.longest, data.train.tokens
+            recipe, weights.config, layers, self.target_dtype, data.longest, data.train.tokens
         )
         self.backend = self.capture.choose(self._free_for_capture)
         self.feature = FeatureSize.of(
@@ -80,12 +87,12 @@ class Plan:
     @property
     def can_decode(self) -> bool:
         """Decoding may spread the layers over all GPUs."""
-        weights = Memory(self.size.parameters * self.target_dtype.itemsize / self.hardware.ranks)
-        return not self.checkpoint.config.unsupported and self.hardware.machine.holds(weights)
+        machines = [self.hardware.machine] * self.hardware.ranks
+        return decoding_obstacle(self.weights.config, self.target_dtype, machines) is None
 
     @property
     def epochs(self) -> float:
-        """Passes over the data, those over a window included."""
+        """Passes over the data. Each repeated pass over a rolling window counts."""
         return self.training.steps / self.training.steps_per_epoch
 
     @property
@@ -95,7 +102,7 @@ class Plan:
 
     @functools.cached_property
     def window_bytes(self) -> float:
-        """Of the training features that are on the disk together. Negative if the budget holds no step."""
+        """The training features that are on the disk at one time. Negative if `disk_gb` holds no step."""
         settings, whole = self.recipe.capture, self._bytes(self.data.train)
         if self.mode != "rolling":
             return whole if self.mode == "stored" else 0
@@ -121,9 +128,7 @@ class Plan:
 
     @property
     def head_bytes(self) -> int:
-        return self.training.head_bytes(
-            2 * self.size.embedding, self.checkpoint.config.quantization is not None
-        )
+        return self.training.head_bytes(2 * self.size.embedding, self.weights.config.quantization is not None)
 
     @property
     def disk_bytes(self) -> float:
@@ -135,8 +140,8 @@ class Plan:
 
     @property
     def recording_bytes(self) -> float:
-        """Of the states that are recorded with the answers. They are deleted before training."""
-        states = len(recorded_layers(self.head.aux_layers, self.checkpoint.config.layers))
+        """The states that regeneration records beside its answers. They are deleted before training."""
+        states = len(recorded_layers(self.head.aux_layers, self.weights.config.layers))
         per_token = 4 + states * self.head.hidden_size * DTYPES[self.recipe.capture.dtype].itemsize
         return (self.data.train.tokens + self.data.held_out.tokens) * per_token * self._records
 
@@ -153,7 +158,7 @@ class Plan:
 
     @property
     def stream_tokens(self) -> int:
-        """As capture does it, the tokens at hand are cut into even windows."""
+        """The streaming window. Like capture itself, this cuts the tokens at hand into even ones."""
         most = self.capture.stream_tokens(self._free_for_capture) or self.data.longest
         return math.ceil(self.tokens_at_once / math.ceil(self.tokens_at_once / most))
 
@@ -193,26 +198,61 @@ class Plan:
         return 0 if self.mode == "online" else self._bytes(self.data.train) * self.epochs
 
     @property
-    def capture_hours(self) -> tuple[float, float]:
-        """Those of computing, and those of reading the weights. Only streaming overlaps the two."""
-        if self._records:
-            return 0, self.recording_bytes / self.hardware.disk_speed / self._rank_seconds
-        flops = self.size.flops_per_token(self.data.mean_length) * self.captured_tokens
-        reading = self.weight_bytes_read / self.hardware.disk_speed
-        return flops / self.flops(self.target_dtype) / self._rank_seconds, reading / self._rank_seconds
+    def capture_computing_hours(self) -> float:
+        flops = self._capture_flops * self.captured_tokens * (not self._records)
+        return flops / self.capture_rate.flops / self._rank_seconds
 
     @property
-    def writing_hours(self) -> float:
+    def capture_hours(self) -> float:
+        """Streaming reads and writes while it computes, except for writing the last window of each call."""
+        computing, per_hour = self.capture_computing_hours, self.hardware.disk_speed * self._rank_seconds
+        reading = (self.recording_bytes if self._records else self.weight_bytes_read) / per_hour
         written = self.captured_tokens / self.data.train.tokens * self._bytes(self.data.train)
-        return 0 if self.mode == "online" else written / self.hardware.disk_speed / self._rank_seconds
+        writing = written * (self.mode != "online") / per_hour
+        if self.backend != "streamed":
+            return computing + reading + writing
+        windows = math.ceil(self.tokens_at_once / self.stream_tokens)
+        per_call = max(_SHARDS_PER_CALL * self.recipe.capture.shard_tokens // self.stream_tokens, 1)
+        alone = math.ceil(windows / per_call) / windows
+        return max(computing, reading + writing * (1 - alone)) + writing * alone
 
     @property
     def training_hours(self) -> float:
-        computing = self.training.flops_per_epoch() * self.epochs / self.flops(self.train_dtype)
+        computing = self.training.flops_per_epoch() * self.epochs / self.training_rate.flops
         return max(computing, self.feature_bytes_read / self.hardware.disk_speed) / self._rank_seconds
 
-    def flops(self, dtype: torch.dtype) -> float:
-        return self.hardware.flops or _cpu_flops(dtype) / self.hardware.ranks
+    @property
+    def capture_rate(self) -> Rate:
+        batch = max(self.recipe.capture.batch_tokens, round(self.data.mean_length))
+        cost = CaptureCost(self.weights.config, self.target_dtype, self.data.mean_length, batch, self._fused)
+        if self.backend == "streamed":
+            seconds = cost.streamed_seconds(self.stream_tokens)
+        else:
+            seconds = cost.resident_seconds(self.capture.per_token)
+        return self._rate("capture", self.target_dtype, self._capture_flops / seconds)
+
+    @property
+    def training_rate(self) -> Rate:
+        training, ranks = self.training, self.hardware.ranks
+        seconds = training.step_seconds(self.train_dtype, ranks, self._fused) * training.steps_per_epoch
+        return self._rate("training", self.train_dtype, training.flops_per_epoch() / ranks / seconds)
+
+    def _rate(self, stage: Stage, dtype: torch.dtype, modelled: float) -> Rate:
+        if self.hardware.flops:
+            return Rate(self.hardware.flops, "as given")
+        if not self.on_gpu:
+            return Rate(_cpu_flops(dtype) / self.hardware.ranks, "from a product timed on this CPU")
+        if speed := measured_speed(self.hardware.name, stage, self._fused):
+            return Rate(modelled * speed, "scaled to what `make gpu-check` measured on this GPU")
+        return Rate(modelled, "by the cost model of an H100")
+
+    @property
+    def _fused(self) -> bool:
+        return self.recipe.kernels != "torch"
+
+    @property
+    def _capture_flops(self) -> float:
+        return self.size.flops_per_token(self.data.mean_length)
 
     @property
     def _rank_seconds(self) -> float:

@@ -25,7 +25,7 @@ def report(plan: Plan) -> Iterator[str]:
     for label, text in _rows(plan):
         yield f"{label:<10}{text}"
     if plan.recipe.capture.uses_server:
-        yield f"\n{server_advice(plan.recipe, plan.checkpoint, plan.head.aux_layers)}"
+        yield f"\n{server_advice(plan.recipe, plan.weights, plan.head.aux_layers)}"
     yield ""
     faults = problems(plan)
     yield from (f"Does not fit: {fault}" for fault in faults)
@@ -86,7 +86,7 @@ def problems(plan: Plan) -> list[str]:
 
 
 def _rows(plan: Plan) -> Iterator[tuple[str, str]]:
-    config, training, data, hardware = plan.checkpoint.config, plan.training, plan.data, plan.hardware
+    config, training, data, hardware = plan.weights.config, plan.training, plan.data, plan.hardware
     weights = config.quantization.name if config.quantization else "16 bits"
     sizes = f"{_count(plan.size.parameters)} parameters, {human_bytes(plan.size.stored_bytes)} in {weights}"
     yield "Target", f"{plan.recipe.target.model}: {config.layers} layers, {sizes}"
@@ -117,31 +117,34 @@ def _rows(plan: Plan) -> Iterator[tuple[str, str]]:
         f"weights {human_bytes(plan.weight_bytes_read)}, features {human_bytes(plan.feature_bytes_read)}",
     )
 
-    computing, reading = plan.capture_hours
-    running = max(computing, reading) if plan.backend == "streamed" else computing + reading
-    capture = _duration(running + plan.writing_hours)
+    capture = _duration(plan.capture_hours)
     if plan.recipe.capture.uses_server:
-        capture = f"{_duration(computing * hardware.ranks)} of one GPU's work, on the server"
+        capture = (
+            f"{_duration(plan.capture_computing_hours * hardware.ranks)} of one GPU's work, on the server"
+        )
     yield "Time", f"capture {capture}; training {_duration(plan.training_hours)}"
     gpu = f" with {human_bytes(hardware.machine.gpu)}" if hardware.machine.gpu else ""
     yield (
         "Assumed",
         f"{hardware.ranks} x {hardware.name}{gpu}, {human_bytes(hardware.machine.host)} of host memory each",
     )
-    rates = {dtype_name(dtype): plan.flops(dtype) for dtype in (plan.target_dtype, plan.train_dtype)}
-    speeds = ", ".join(f"{flops / 1e12:.3g} TFLOP/s in {name}" for name, flops in rates.items())
     disk = "any size" if math.isinf(hardware.free_disk) else f"{human_bytes(hardware.free_disk)} free"
-    yield "", f"{speeds}; a disk of {human_bytes(hardware.disk_speed)}/s for each, {disk}"
+    yield "", f"a disk of {human_bytes(hardware.disk_speed)}/s for each, {disk}"
+    for stage, rate, dtype in (
+        ("capture", plan.capture_rate, plan.target_dtype),
+        ("training", plan.training_rate, plan.train_dtype),
+    ):
+        yield "", f"{stage} at {rate.flops / 1e12:.3g} TFLOP/s in {dtype_name(dtype)}, {rate.source}"
 
 
 def _notes(plan: Plan) -> Iterator[str]:
-    computing, reading = plan.capture_hours
-    if plan.backend == "streamed" and reading > 1.1 * computing:
+    computing = plan.capture_computing_hours
+    if plan.backend == "streamed" and plan.capture_hours > 1.2 * computing > 0:
         yield (
             f"capture waits for the disk; computing alone would take {_duration(computing)}. A faster disk "
             "helps, and so do larger windows (GPU memory, host memory, capture.disk_gb)."
         )
-    if plan.checkpoint.config.unsupported:
+    if plan.weights.config.unsupported:
         yield "the target's size and time are those of a Llama of its dimensions, and may be far off."
     if not kernels_take(plan.head.attention):
         yield "no engine has GPU kernels for this head's sizes, so it is for eval-accept only."
@@ -151,8 +154,8 @@ def _notes(plan: Plan) -> Iterator[str]:
 
 def _download(plan: Plan) -> float:
     if plan.recipe.capture.uses_server:
-        return 2 * plan.size.shared_parameters * plan.checkpoint.share_to_download()
-    return bytes_to_download(plan.checkpoint)
+        return 2 * plan.size.shared_parameters * plan.weights.share_to_download()
+    return bytes_to_download(plan.weights)
 
 
 def _memory(plan: Plan, need: Memory) -> str:

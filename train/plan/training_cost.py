@@ -1,4 +1,8 @@
-"""What training a head costs, from its config alone."""
+"""What training a head costs, from its config alone.
+
+Its time is the cost model in closed form. tests/benchmarks/test_cost_model.py holds it, and the memory,
+to the traced code.
+"""
 
 import math
 import re
@@ -13,10 +17,35 @@ from eagle3_mla.model.heads.kinds import build_head, kind_of
 from eagle3_mla.model.machine import Memory
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.first_weights.head import is_trained
-from eagle3_mla.train.plan.data_size import ExpectedData
-from eagle3_mla.train.step.chunked_loss import CHUNK_LOGITS
+from eagle3_mla.train.plan.data_size import Amount, ExpectedData
+from eagle3_mla.train.plan.rates import PINNED_COPY_SPEED, Work, attention_rate
+from eagle3_mla.train.step.chunked_loss import CHUNK_LOGITS, Objective
 
-_LOGIT_BYTES = 20  # of each logit in a chunk of the loss: the draft's and the target's, and the gradient
+
+@dataclass(frozen=True)
+class _Traffic:
+    """The bytes that all but products and attention move, forward and backward, in bfloat16.
+
+    Each is for one number of the width that it names. They were read off `make bench-model`'s traces.
+    """
+
+    token_hidden: int  # for every token, once
+    token_keys: int
+    row_hidden: int  # for every trained row, at each TTT step
+    row_keys: int
+    row_intermediate: int
+    row_logits: int
+    muon_weight: int
+    pack_launches: int  # for each TTT step and layer
+    sample_launches: int
+
+
+_FUSED = _Traffic(64, 30, 125, 38, 16, 7, muon_weight=31, pack_launches=100, sample_launches=0)
+_PLAIN = _Traffic(197, 100, 440, 250, 36, 53, muon_weight=103, pack_launches=210, sample_launches=22)
+_ADAMW_BYTES = 28  # for each weight: it reads the gradient, and reads and writes the weight and two moments
+_GRADIENT_BYTES = 16  # for each trained weight and step: its gradient is zeroed, measured and clipped
+# Held for each logit in a chunk of the loss: the draft's, its float32 copy, the target's and the gradient.
+_LOGIT_BYTES = {"kl": 12, "lk_likelihood": 22, "lk_hybrid": 22}
 
 
 @dataclass(frozen=True)
@@ -24,13 +53,17 @@ class TrainingCost:
     recipe: Recipe
     head: HeadConfig
     data: ExpectedData
-    sizes: dict[str, int]  # the elements of each parameter
+    shapes: dict[str, torch.Size]  # of each parameter
 
     @classmethod
     def of(cls, recipe: Recipe, head: HeadConfig, data: ExpectedData) -> "TrainingCost":
         with torch.device("meta"):
             model = build_head(head, torch.empty(head.vocab_size, head.hidden_size))
-        return cls(recipe, head, data, {name: weight.numel() for name, weight in model.named_parameters()})
+        return cls(recipe, head, data, {name: weight.shape for name, weight in model.named_parameters()})
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name: shape.numel() for name, shape in self.shapes.items()}
 
     @property
     def parameters(self) -> int:
@@ -92,65 +125,145 @@ class TrainingCost:
         return self.stored * width + table_bytes * kind.exported_tables
 
     def memory(self, dtype: torch.dtype, ranks: int, on_gpu: bool) -> Memory:
-        """Under DDP, which takes the most."""
+        """Under DDP, which takes the most, and with the plain kernels, to which `auto` may fall back."""
         head, settings, width = self.head, self.recipe.train, dtype.itemsize
         table = head.vocab_size * head.hidden_size
-        weights = (
+        # The target's two tables are the head's embedding, as stored, and the teacher's output head.
+        held = (
             self.weight_bytes(dtype) + 4 * self.trained + self.optimizer_bytes / ranks + table * (2 + width)
         )
-        step_rows = min(settings.batch_labels, self.data.train.labels) / ranks
-        step_tokens = step_rows * self.data.train.tokens / self.data.train.labels
-        # A pack ends at whichever of its two limits it meets first.
-        share = min(1, settings.pack_rows / step_rows, settings.pack_tokens / step_tokens)
-        rows = max(step_rows * share, min(self.data.longest, settings.pack_rows))
-        tokens = max(step_tokens * share, self.data.longest)
-        logits = (
-            min(CHUNK_LOGITS["cuda" if on_gpu else "cpu"], rows * settings.ttt_steps * head.draft_vocab_size)
-            * _LOGIT_BYTES
+        step, packs = self._step(ranks), self._packs(ranks)
+        rows = max(step.labels / packs, min(self.data.longest, settings.pack_rows, step.labels))
+        tokens = max(step.tokens / packs, self.data.longest)
+        chunk = min(
+            CHUNK_LOGITS["cuda" if on_gpu else "cpu"], rows * settings.ttt_steps * head.draft_vocab_size
         )
+        logits = chunk * _LOGIT_BYTES[settings.loss]
         frozen = self.experts * self.recipe.draft.freeze_experts
-        casts = (self.parameters - frozen) * width * (dtype != torch.float32)
-        casts += 4 * (self.experts - frozen)  # a TTT step stacks a gradient of its own for trained experts
-        casts += (self.experts - frozen) * width * (settings.ttt_steps - 1) * (dtype != torch.float32)
+        # Copies in the compute type live for the whole step. Trained experts and a trained output head get a
+        # gradient of their own before it is added to the step's sum.
+        copies = (self.parameters - frozen) * width * (dtype != torch.float32)
+        copies += 4 * (self.experts - frozen) + 8 * self._trained_output_head
         update = 16 * max(
             size for name, size in self.sizes.items() if not re.search("lm_head|.experts[.]", name)
         )
-        working = max(casts + self._activations(tokens, rows, width) + logits, update)
-        # The host has the target's two tables mapped, two steps' features, and on a GPU a checkpoint's copy.
-        features = 3 * step_tokens * (len(head.aux_layers) + 1) * head.hidden_size * 2
+        working = max(copies + self._activations(tokens, rows, width) + logits, update)
+        # The host holds the target's two tables, the features of this step and of the next with the copy that
+        # packs them, and on a GPU the copy of the weights from which a checkpoint is written.
+        features = 3 * step.tokens * (len(head.aux_layers) + 1) * head.hidden_size * 2
         saving = 2 * self.weight_bytes(dtype) + self.optimizer_bytes if on_gpu else 0
-        return Memory(weights + working, table * 2 * (1 + on_gpu) + features + saving)
+        return Memory(held + working, table * 2 * (1 + on_gpu) + features + saving)
 
     def flops_per_epoch(self) -> float:
-        """A trained weight costs 6 for each row: forward, and twice that backward. A frozen one costs 4."""
-        head, data, shape = self.head, self.data.train, self.head.attention
-        first = sum(size for name, size in self.sizes.items() if name.startswith("fc.") or ".kv_" in name)
-        attention = 3 * shape.heads * (shape.key_width + shape.value_width) * self.data.mean_length
-        each_step = 4 * self.parameters + 2 * self.trained + attention * head.layers
-        if kind_of(head).reads_aux_states:  # then `fc` runs once for a token, not at every step
-            each_step -= 6 * self.sizes["fc.weight"]
-        if head.experts:
-            idle = self.experts - self.experts * head.experts.active // head.experts.routed
-            each_step -= idle * (4 if self.recipe.draft.freeze_experts else 6)
-        inner = (each_step - 4 * self.sizes["lm_head.weight"]) * (head.layers - 1) / head.layers
-        # A step's own text adds its distinct tokens to a sample. Heaps' law gives about their number.
-        distinct = (min(self.recipe.train.batch_labels, data.labels) * data.tokens / data.labels) ** 0.8
-        computed = min((self.recipe.train.sampled_vocabulary or math.inf) + distinct, head.draft_vocab_size)
-        per_weight = 6 if is_trained("lm_head.weight", self.recipe.draft) else 4
-        each_step -= per_weight * (head.draft_vocab_size - computed) * head.hidden_size
-        teacher = 2 * computed * head.hidden_size
-        each_label = self.recipe.train.ttt_steps * each_step + teacher
-        return (6 * first + inner) * data.tokens + self.labels_per_epoch * each_label
+        """Of the forward and backward passes."""
+        return self._arithmetic(Amount(self.data.train.tokens, self.labels_per_epoch)).flops
+
+    def step_seconds(self, dtype: torch.dtype, ranks: int, fused: bool) -> float:
+        """Of an optimizer step on a GPU, by the cost model. The exchange among ranks is left out."""
+        head, settings, shape = self.head, self.recipe.train, self.head.attention
+        traffic, step, packs = _FUSED if fused else _PLAIN, self._step(ranks), self._packs(ranks)
+        keys = shape.heads * shape.key_width
+        per_token = traffic.token_hidden * head.hidden_size + traffic.token_keys * keys
+        per_row = traffic.row_hidden * head.hidden_size + traffic.row_keys * keys
+        per_row += traffic.row_intermediate * self._active_intermediate
+        row_steps = step.labels * settings.ttt_steps
+        moved = step.tokens * (per_token + per_row * (head.layers - 1))
+        moved += row_steps * (per_row * head.layers + traffic.row_logits * self._loss_vocabulary)
+        launches = math.ceil(packs) * traffic.pack_launches
+        launches += traffic.sample_launches * step.tokens / self.data.mean_length
+        # Each later pack is copied in beside the work on the one before it.
+        first_pack = (step.tokens * len(head.aux_layers) + step.labels) * head.hidden_size * 2 / packs
+        work = self._arithmetic(step) + Work(
+            bytes=moved * dtype.itemsize / 2 + 6 * self.parameters + _GRADIENT_BYTES * self.trained,
+            launches=launches * settings.ttt_steps * head.layers,
+            copy_seconds=first_pack / PINNED_COPY_SPEED,
+        )
+        work += self._update(fused) * (1 / ranks)
+        return work.seconds(dtype, attention_rate(shape.key_width, shape.value_width, fused))
+
+    def _step(self, ranks: int) -> Amount:
+        """One rank's share of an optimizer step."""
+        steps = self.steps_per_epoch * ranks
+        return Amount(self.data.train.tokens / steps, self.labels_per_epoch / steps)
+
+    def _packs(self, ranks: int) -> float:
+        """In a rank's step. A pack ends at whichever of its two limits it meets first."""
+        settings, step = self.recipe.train, self._step(ranks)
+        return max(1, step.labels / settings.pack_rows, step.tokens / settings.pack_tokens)
+
+    @property
+    def _trained_output_head(self) -> int:
+        return self.sizes["lm_head.weight"] * is_trained("lm_head.weight", self.recipe.draft)
+
+    @property
+    def _active_intermediate(self) -> int:
+        """The inner width of all feed-forward blocks that a row goes through in a layer."""
+        experts = self.head.experts
+        return (experts.active + experts.shared) * experts.width if experts else self.head.intermediate_size
+
+    @property
+    def _loss_vocabulary(self) -> float:
+        """A sampled vocabulary also takes the distinct tokens of a step's text, estimated by Heaps' law."""
+        distinct = self._step(ranks=1).tokens ** 0.8
+        return min((self.recipe.train.sampled_vocabulary or math.inf) + distinct, self.head.draft_vocab_size)
+
+    def _arithmetic(self, amount: Amount) -> Work:
+        """For each row a weight costs 2 forward, 2 for the row's gradient, and 2 for its own if trained."""
+        head, settings, shape = self.head, self.recipe.train, self.head.attention
+        again = 2 * settings.recompute
+
+        def cost(name: str) -> float:
+            active = head.experts.active / head.experts.routed if head.experts and ".experts." in name else 1
+            return self.sizes[name] * active * (4 + again + 2 * is_trained(name, self.recipe.draft))
+
+        layers = sum(cost(name) for name in self.shapes if name not in ("fc.weight", "lm_head.weight"))
+        keys = sum(cost(name) for name in self.shapes if ".kv_" in name) / head.layers
+        # EAGLE-3's `fc` runs once for a token, on aux states that need no gradient. Another kind's runs anew
+        # at each later step.
+        once = kind_of(head).reads_aux_states
+        fc = cost("fc.weight") - 2 * self.sizes["fc.weight"] * once
+        earlier = (head.layers - 1) / head.layers  # the layers before the last run step 0 on every token
+        logits = self._loss_vocabulary * head.hidden_size
+        output = settings.ttt_steps * logits * (6 if self._trained_output_head else 4)
+        whole = Objective(settings.loss, settings.outside_vocabulary).needs_whole_vocabulary
+        teacher = 2 * (head.vocab_size * head.hidden_size if whole else logits)
+        per_label = (
+            (settings.ttt_steps - earlier) * layers - keys + (settings.ttt_steps - 1) * fc * (not once)
+        )
+        products = amount.tokens * (fc + keys + earlier * layers) + amount.labels * (
+            per_label + output + teacher
+        )
+        # Replies end their samples, so a trained row sees more than half of one.
+        seen = self.data.mean_length * (1 - amount.labels / amount.tokens / 2)
+        pairs = head.layers * (amount.labels * (settings.ttt_steps - earlier) * seen)
+        pairs += (head.layers - 1) * amount.tokens * self.data.mean_length / 2
+        return Work(products, (7 + again) * pairs * shape.heads * (shape.key_width + shape.value_width))
+
+    def _update(self, fused: bool) -> Work:
+        """The optimizer's work for all ranks together."""
+        work = Work()
+        for name, shape in self.shapes.items():
+            if not is_trained(name, self.recipe.draft):
+                continue
+            if len(shape) == 1 or name == "lm_head.weight" or self.recipe.train.optimizer != "muon":
+                work += Work(bytes=_ADAMW_BYTES * shape.numel())
+                continue
+            short, long = sorted(shape[-2:])
+            # The plain version has five rounds of three products. The fused one works on the Gram matrix.
+            products = short**2 * (6 * long + 14 * short if fused else 20 * long + 10 * short)
+            moved = (_FUSED if fused else _PLAIN).muon_weight * short * long
+            work += Work(products, bytes=moved, launches=30) * shape[:-2].numel()
+        return work
 
     def _activations(self, tokens: float, rows: float, width: int) -> float:
         """What the backward pass needs of every token once, and of every trained row at each TTT step."""
         head, settings, shape = self.head, self.recipe.train, self.head.attention
         hidden, keys = head.hidden_size, shape.heads * max(shape.key_width, shape.value_width)
         inputs = len(head.aux_layers) * hidden
-        per_token = inputs * (8 + width) + hidden * (16 + 3 * width)
-        per_row = hidden * (28 + 5 * width) + (5 * keys + 4 * head.intermediate_size) * width
+        per_token = inputs * (2 + width) + hidden * (8 + 2 * width)
+        per_row = hidden * (16 + 4 * width) + (3 * keys + 4 * head.intermediate_size) * width
         per_token, per_row = per_token + per_row * (head.layers - 1), per_row * head.layers
-        first_keys = tokens * 4 * keys * width * head.layers  # keys and values, and their gradients
+        first_keys = tokens * 3 * keys * width * head.layers  # keys, values, and a gradient being summed
         if settings.recompute:
             kept = tokens * (2 * inputs + 4 * hidden) + rows * settings.ttt_steps * (
                 8 * hidden + 2 * keys * width

@@ -1,0 +1,176 @@
+"""Compile every Triton kernel at the widths of every shipped recipe, for GPUs that are not here.
+
+    make compile-kernels
+    python -m benchmarks.cost.compile_kernels [RECIPE ...] [--architectures 90] [--dtypes bfloat16] [--jobs N]
+
+Nothing runs. It fails if a kernel does not compile, if one needs more shared memory than the architecture
+has, or, unless recipes or kernels are named, if some kernel was never reached.
+Triton caches what it compiles.
+"""
+
+import argparse
+import importlib
+import multiprocessing
+import pkgutil
+import sys
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import torch
+import triton
+from rich.table import Table
+from torch import Tensor
+from triton.backends.compiler import GPUTarget
+
+from benchmarks.cost.fake_cuda import SHARED_BYTES
+from benchmarks.cost.modelled import Untried, kernel_name
+from benchmarks.cost.recipe_launches import Widths, launches
+from eagle3_mla.console import say, show
+from eagle3_mla.model.kernels import triton as our_kernels
+from eagle3_mla.model.kernels.triton.launch import KernelCall
+from tests.fixtures.real_configs import SHIPPED
+
+
+@dataclass(frozen=True)
+class Compiled:
+    kernel: str
+    architecture: int
+    variant: str  # its types and compile-time constants, and the first recipe that needs it
+    shared_bytes: int = 0
+    error: str = ""
+
+    @property
+    def fault(self) -> str | None:
+        most = SHARED_BYTES[self.architecture]
+        if self.shared_bytes > most:
+            return f"needs {self.shared_bytes:,} bytes of shared memory, and there are {most:,}"
+        return f"does not compile: {self.error}" if self.error else None
+
+
+def variant_key(call: KernelCall) -> Hashable:
+    """Launches with one key are compiled once.
+
+    Triton makes a constant of an integer that is 1, which can break a kernel. It also specialises on
+    divisibility by 16, which is left out here: that would multiply the variants by the ways to count rows.
+    """
+
+    def kind(value: Any) -> Hashable:
+        if isinstance(value, tuple):
+            return tuple(map(kind, value))
+        return value.dtype if isinstance(value, Tensor) else (type(value), value == 1)
+
+    return call.kernel, kind(call.arguments), tuple(sorted(call.options.items()))
+
+
+@contextmanager
+def _compiling_for(architecture: int) -> Iterator[None]:
+    """Triton keeps a compiler for each device, so the architecture stands in as the device's number."""
+    driver = SimpleNamespace(
+        get_current_device=lambda: architecture,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+    )
+    with mock.patch.object(triton.runtime.driver, "_active", driver):
+        yield
+
+
+def compile_call(call: KernelCall, architecture: int, recipe: str) -> Compiled:
+    types = dict.fromkeys(str(tensor.dtype).removeprefix("torch.") for tensor in call.tensors)
+    constants = (f"{name}={value}" for name, value in call.options.items())
+    result = partial(
+        Compiled, kernel_name(call.kernel), architecture, f"{recipe}: {' '.join([*types, *constants])}"
+    )
+    try:
+        with _compiling_for(architecture):
+            kernel = call.kernel.run(*call.arguments, grid=call.grid, warmup=True, **call.options)
+    except Exception as error:  # each stage of the compiler has errors of its own
+        return result(error=f"{type(error).__name__}: {' '.join(str(error).split())[-300:]}")
+    return result(kernel.metadata.shared)
+
+
+def compile_recipes(recipes: Sequence[str], only: str, architecture: int, dtype: str) -> list[Compiled]:
+    """`only` is a part of the names of the kernels that are wanted."""
+    done: dict[Hashable, Compiled] = {}
+    chooser = Untried("triton")
+    for widths, recipe in {Widths.of(recipe): recipe for recipe in recipes}.items():
+        for call in launches(widths, getattr(torch, dtype), architecture, chooser):
+            if only in kernel_name(call.kernel) and (key := variant_key(call)) not in done:
+                done[key] = compiled = compile_call(call, architecture, recipe)
+                if compiled.fault:
+                    say(f"FAULT, sm_{architecture}: {compiled.kernel} ({compiled.variant}) {compiled.fault}")
+        say(f"sm_{architecture}, {dtype}, {recipe}: {len(done)} variants so far")
+    return list(done.values())
+
+
+def unreached(compiled: Iterable[Compiled]) -> set[str]:
+    """The `@triton.jit` functions that were not compiled, neither as a kernel nor as a part of one."""
+    functions = {}
+    for module in pkgutil.iter_modules(our_kernels.__path__, f"{our_kernels.__name__}."):
+        members = vars(importlib.import_module(module.name)).values()
+        functions |= {kernel_name(one): one for one in members if isinstance(one, triton.JITFunction)}
+    waiting = {one.kernel for one in compiled} & functions.keys()
+    while waiting:
+        source = functions.pop(waiting.pop()).fn
+        called = (source.__globals__.get(name) for name in source.__code__.co_names)
+        waiting |= {
+            kernel_name(one) for one in called if isinstance(one, triton.JITFunction)
+        } & functions.keys()
+    return set(functions)
+
+
+def summary(compiled: Sequence[Compiled]) -> Table:
+    architectures = sorted({one.architecture for one in compiled})
+    table = Table(
+        "Variants, and most shared KiB", *(f"sm_{a} ({SHARED_BYTES[a] >> 10})" for a in architectures)
+    )
+    for kernel in sorted({one.kernel for one in compiled}):
+        sizes = [
+            [one.shared_bytes for one in compiled if (one.kernel, one.architecture) == (kernel, a)]
+            for a in architectures
+        ]
+        table.add_row(kernel, *(f"{len(each)}, {max(each, default=0) / 1024:.0f}" for each in sizes))
+    return table
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("recipes", nargs="*", metavar="RECIPE", help="default: all that are shipped")
+    parser.add_argument(
+        "--architectures", nargs="+", type=int, choices=list(SHARED_BYTES), default=list(SHARED_BYTES)
+    )
+    parser.add_argument(
+        "--dtypes", nargs="+", choices=["bfloat16", "float32"], default=["bfloat16", "float32"]
+    )
+    parser.add_argument(
+        "--jobs", type=int, default=1, help="processes; at most one for an architecture and type"
+    )
+    parser.add_argument("--only", default="", metavar="TEXT", help="the kernels with this in their names")
+    args = parser.parse_args()
+    if unknown := set(args.recipes) - set(SHIPPED):
+        parser.error(f"there is no shipped recipe {unknown.pop()}")
+    if triton.knobs.runtime.interpret:
+        parser.error("TRITON_INTERPRET is set, under which nothing is compiled")
+    work = [(architecture, dtype) for dtype in args.dtypes for architecture in args.architectures]
+    with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
+        parts = pool.map(
+            partial(compile_recipes, args.recipes or list(SHIPPED), args.only), *zip(*work, strict=True)
+        )
+        compiled = [one for part in parts for one in part]
+    show(summary(compiled))
+    faults = sum(one.fault is not None for one in compiled)
+    missed = sorted(unreached(compiled))
+    say(
+        f"Triton {triton.__version__}: {len(compiled)} variants, {faults} faults. "
+        f"Never reached: {', '.join(missed) or 'none'}."
+    )
+    sys.exit(1 if faults or not compiled or (missed and not args.recipes and not args.only) else 0)
+
+
+if __name__ == "__main__":
+    main()

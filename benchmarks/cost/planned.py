@@ -1,0 +1,59 @@
+"""What `plan`'s closed forms give for the shared cases, to set beside the traced and the measured figures."""
+
+import math
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from benchmarks.cost.cases import Sizes, expert_layers
+from benchmarks.training_case import Case
+from eagle3_mla.data.capture.backends.memory import CaptureMemory
+from eagle3_mla.model.machine import Machine
+from eagle3_mla.model.target.checkpoint import open_target
+from eagle3_mla.recipe import load_recipe
+from eagle3_mla.train.plan.capture_cost import CaptureCost
+from eagle3_mla.train.plan.data_size import Amount, ExpectedData
+from eagle3_mla.train.plan.needs import Hardware, Plan
+from eagle3_mla.train.plan.training_cost import TrainingCost
+from tests.fixtures.real_configs import offline_recipe
+
+RECIPE = "kimi-k2.5"
+
+
+def training_cost(case: Case, *settings: str) -> TrainingCost:
+    """Of a run whose one step is the `case`."""
+    tokens = case.sequences * case.length
+    data = ExpectedData(Amount(tokens, tokens * case.supervised), Amount(0, 0), case.length, case.length, "")
+    output_head = "frozen" if case.frozen_output_head else "trained"
+    given = [
+        f"train.batch_labels={tokens}",
+        f"train.ttt_steps={case.steps}",
+        f"draft.output_head={output_head}",
+    ]
+    return TrainingCost.of(load_recipe(RECIPE, [*given, *settings]), case.config, data)
+
+
+def step_seconds(sizes: Sizes, fused: bool) -> float:
+    cost = training_cost(sizes.chat_step, f"train.pack_rows={sizes.pack_rows}")
+    return cost.step_seconds(sizes.dtype, 1, fused)
+
+
+def layer_seconds(sizes: Sizes, window: int, fused: bool) -> float:
+    layer = expert_layers(sizes.streamed, 1)
+    cost = CaptureCost(layer, sizes.dtype, sizes.sample_tokens, sizes.batch_tokens, fused)
+    return window * cost.streamed_seconds(window)
+
+
+def stream_tokens(sizes: Sizes, gpu_bytes: float) -> int:
+    """The largest window that the GPU holds, if the host has room for the features."""
+    memory = CaptureMemory(load_recipe(RECIPE), sizes.streamed, 3, sizes.dtype, sizes.sample_tokens)
+    return memory.stream_tokens(Machine(gpu_bytes, math.inf))
+
+
+def billion_tokens(kernels: str) -> Plan:
+    """`eagle3-mla plan kimi-k2.5 --gpu-memory 80 --tokens 1e9`."""
+    with TemporaryDirectory() as folder:
+        recipe = offline_recipe(RECIPE, Path(folder), f"kernels={kernels}")
+        hardware = Hardware.assumed(recipe, 1, 80, 256, None, 3, None)
+        return Plan(
+            recipe, open_target(recipe, config_only=True), ExpectedData.assumed(recipe, 1e9, ""), hardware
+        )

@@ -1,0 +1,152 @@
+"""The Triton launches of a shipped recipe: its training, capture and decoding, run on the fake GPU."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from unittest import mock
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from benchmarks.cost.cases import host_weights
+from benchmarks.cost.fake_cuda import CUDA
+from benchmarks.cost.modelled import Untried, modelled_gpu
+from benchmarks.decode import random_target
+from eagle3_mla.data.batches.packing import Span, build_pack
+from eagle3_mla.data.capture.backends.resident import capture_resident
+from eagle3_mla.data.stores.features import Features
+from eagle3_mla.data.stores.tokens import Sample
+from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Request
+from eagle3_mla.model.devices import dtype_name
+from eagle3_mla.model.heads.base import Head
+from eagle3_mla.model.heads.config import HeadConfig
+from eagle3_mla.model.heads.kinds import build_head
+from eagle3_mla.model.kernels.choice.operation import TRITON, NotApplicable
+from eagle3_mla.model.kernels.triton.launch import KernelCall
+from eagle3_mla.model.kernels.varlen_attention import CudnnVarlen
+from eagle3_mla.model.layers.experts import ExpertsConfig
+from eagle3_mla.model.target.checkpoint import open_target
+from eagle3_mla.model.target.config import TargetConfig
+from eagle3_mla.model.target.streaming import stream_layers
+from eagle3_mla.recipe.train import TrainSettings
+from eagle3_mla.serving_eval.speculation.decoder import SpeculativeDecoder
+from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
+from eagle3_mla.train.first_weights.head import head_config, is_trained
+from eagle3_mla.train.step.chunked_loss import Objective, head_loss
+from eagle3_mla.train.step.optimizers import build_optimizer
+from eagle3_mla.train.step.pack_loss import PackLoss, loss_scales
+from eagle3_mla.train.step.sampled_vocabulary import VocabularySample
+from eagle3_mla.train.step.step_loss import StepLoss
+from tests.fixtures.real_configs import offline_recipe
+
+_LOSSES = ("kl", "lk_likelihood", "lk_hybrid")
+# Its pack has 64 tokens and 32 rows. Aligned sizes let Triton pipeline most, which takes most shared memory.
+_SAMPLE = Sample(np.zeros(66, np.int32), np.arange(66) > 32)
+
+
+@dataclass(frozen=True)
+class Widths:
+    """All of a recipe that its kernels depend on. Several recipes may have the same."""
+
+    target: TargetConfig  # cut to a few dense layers and one with experts
+    head: HeadConfig
+    trained: frozenset[str]
+    ttt_steps: int
+
+    @classmethod
+    def of(cls, name: str) -> "Widths":
+        with TemporaryDirectory() as folder:
+            recipe = offline_recipe(name, Path(folder))
+            weights = open_target(recipe, config_only=True)
+            head, target = head_config(recipe, weights), weights.config
+        layers = len(head.aux_layers) + 1
+        target = replace(target, layers=layers, experts=_fewer(target.experts, layers - 1))
+        head = replace(head, aux_layers=tuple(range(2, layers + 1)), experts=_fewer(head.experts, 0))
+        with torch.device("meta"):
+            names = [name for name, _ in _head(head).named_parameters()]
+        trained = frozenset(name for name in names if is_trained(name, recipe.draft))
+        return cls(target, head, trained, recipe.train.ttt_steps)
+
+
+def _fewer(experts: ExpertsConfig | None, first_layer: int) -> ExpertsConfig | None:
+    """Experts run one by one, and no Triton kernel depends on how many there are."""
+    return experts and replace(
+        experts, first_layer=first_layer, routed=2, active=2, groups=1, active_groups=1
+    )
+
+
+def launches(widths: Widths, dtype: torch.dtype, architecture: int, chooser: Untried) -> list[KernelCall]:
+    """With the launches of `kernels=auto`'s trials, for the cases that are new to `chooser`."""
+    calls: list[KernelCall] = []
+    known = len(chooser.cases)
+    with modelled_gpu(chooser, architecture, calls.append):
+        _train(widths, dtype)
+        _capture_and_decode(widths, dtype)
+        # Kernels of ours also merge the libraries' attention. cuDNN stands for both, by its shapes alone.
+        with mock.patch.multiple(CudnnVarlen, forward=_attention_shapes, backward=_gradient_shapes):
+            for case in itertools.islice(chooser.cases, known, None):  # a trial may add cases
+                for name in case.operation.candidates:
+                    if name.startswith(TRITON) or name == "cudnn":
+                        with suppress(NotApplicable):
+                            case.trial()(case.operation.version(name))
+    return calls
+
+
+def _attention_shapes(_: object, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    return q.new_empty(*q.shape[:2], v.shape[2]), q.new_empty(q.shape[:2], dtype=torch.float32)
+
+
+def _gradient_shapes(_: object, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: object) -> list[Tensor]:
+    return [torch.empty_like(tensor) for tensor in (q, k, v)]
+
+
+def _head(config: HeadConfig) -> Head:
+    vocabulary = torch.arange(config.draft_vocab_size, device="cpu")
+    return build_head(config, torch.empty(config.vocab_size, config.hidden_size), vocabulary)
+
+
+def _train(widths: Widths, dtype: torch.dtype) -> None:
+    config, steps = widths.head, widths.ttt_steps
+    with torch.device(CUDA):
+        head = _head(config)
+    for name, weight in head.named_parameters():
+        weight.requires_grad_(name in widths.trained)
+    states = torch.empty(66, len(config.aux_layers) * config.hidden_size, dtype=torch.bfloat16)
+    features = Features(_SAMPLE, states, states[:32, : config.hidden_size])
+    pack = build_pack([features], [Span(0, 0, 32)], steps).to(CUDA)
+    scales = loss_scales(np.ones(steps), 0.8).to(CUDA)
+    settings = TrainSettings(ttt_steps=steps, dtype=dtype_name(dtype))
+    pack_loss = PackLoss(head, head.embedding, settings, CUDA)
+    StepLoss(pack_loss)([pack], scales, scales)[0].backward()
+    build_optimizer(head, settings, dtype).step()
+    outputs = torch.empty(steps, len(pack.rows), config.hidden_size, dtype=dtype, device=CUDA)
+    for loss, sample in _objectives():
+        inputs = outputs, head.lm_head.weight, pack.final, pack.weights, scales, scales, sample
+        head_loss(Objective(loss), pack_loss.teacher, *inputs)
+
+
+def _objectives() -> Iterator[tuple[str, VocabularySample | None]]:
+    yield from ((loss, None) for loss in _LOSSES)
+    yield "kl", VocabularySample(torch.arange(2560), torch.zeros(2560)).to(CUDA)
+
+
+@torch.no_grad()
+def _capture_and_decode(widths: Widths, dtype: torch.dtype) -> None:
+    tokens = torch.zeros(16, dtype=torch.long)
+    list(stream_layers(host_weights(widths.target, CUDA), tokens, [[16]], CUDA, dtype))
+    target = random_target(widths.target, CUDA, dtype)
+    list(capture_resident(target, [_SAMPLE], widths.head.aux_layers, 8192))
+    with torch.device(CUDA):
+        head = _head(widths.head).to(CUDA, dtype).requires_grad_(False)
+    settings = DecoderSettings(1, 256)
+    for decoder in (
+        PlainDecoder(target, settings),
+        SpeculativeDecoder(target, head, TreeShape.of(3), settings),
+    ):
+        decoder.start(0, [Request(range(128), 8)])
+        decoder.graph_safe = True
+        decoder.round(1, 192)

@@ -1,0 +1,45 @@
+"""What `make gpu-check` measured on this user's GPUs, for `plan` to correct the cost model by."""
+
+from pathlib import Path
+from typing import Literal
+
+from eagle3_mla.errors import UserError
+from eagle3_mla.manifest import StoredFormat
+from eagle3_mla.model.kernels.choice.records import cache_folder
+
+Stage = Literal["capture", "training"]
+SPEEDS = StoredFormat("eagle3-mla measured speeds", 1)
+
+
+def measured_speed(device: str, stage: Stage, fused: bool) -> float | None:
+    """How fast this kind of device ran the stage at Kimi's size, as a multiple of the model's speed."""
+    return _read().get(device, {}).get(_key(stage, fused))
+
+
+def store_speed(device: str, stage: Stage, fused: bool, speed: float) -> None:
+    devices = _read()
+    devices.setdefault(device, {})[_key(stage, fused)] = speed
+    _folder().mkdir(parents=True, exist_ok=True)
+    SPEEDS.write(_folder(), {"devices": devices})
+
+
+def _read() -> dict[str, dict[str, float]]:
+    path = SPEEDS.path(_folder())
+    if not path.exists():
+        return {}
+    devices = SPEEDS.read(_folder()).get("devices")
+    if not isinstance(devices, dict) or not all(map(_holds_speeds, devices.values())):
+        raise UserError(f"{path} is damaged. Delete it, and run `make gpu-check` to measure again.")
+    return devices
+
+
+def _holds_speeds(entry: object) -> bool:
+    return isinstance(entry, dict) and all(isinstance(x, int | float) and x > 0 for x in entry.values())
+
+
+def _key(stage: Stage, fused: bool) -> str:
+    return f"{stage}, {'fused' if fused else 'plain'} kernels"
+
+
+def _folder() -> Path:
+    return cache_folder() / "speeds"
