@@ -24,6 +24,7 @@ from eagle3_mla.model.target.config import parse_target_config
 from eagle3_mla.model.ttt.attention import FusedAttention
 from eagle3_mla.model.ttt.pack import RowRange
 from eagle3_mla.train.plan.capture_cost import CaptureCost
+from eagle3_mla.train.plan.rates import attention_rate
 from eagle3_mla.train.step.optimizers import build_optimizer
 
 BF16 = torch.bfloat16
@@ -103,6 +104,14 @@ def test_our_attention_is_priced_no_better_than_its_prototype_was_measured():
         backward = gpu.trace(lambda: outs[0].backward(outs[0]))
     first, second = (1e3 * sum(map(launch_seconds, trace.launches)) for trace in (forward, backward))
     assert first >= 0.96 and 4.12 <= first + second < 4.5
+
+
+def test_plan_prices_plain_attention_at_its_padded_width():
+    with fake_cuda() as gpu:
+        q = on_gpu(1, 64, 4096, 192)
+        (launch,) = gpu.trace(lambda: F.scaled_dot_product_attention(q, q, q, is_causal=True)).launches
+    unpadded = 4096**2 * 64 * (192 + 128)
+    assert unpadded / attention_rate(192, 128, fused=False) == pytest.approx(launch_seconds(launch))
 
 
 @SETTINGS
