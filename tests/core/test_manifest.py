@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 
+from eagle3_mla.atomic import atomic_file
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import StoredFormat
 from eagle3_mla.staleness import Identity
@@ -31,3 +32,10 @@ def test_an_identity_names_only_what_changed_and_passes_over_what_is_not_known()
     ]:
         (found,) = replace(stored, **change).changes_since(stored)
         assert found.startswith(words)
+
+
+def test_a_file_that_its_writer_made_private_gets_the_usual_permissions(tmp_path):
+    (tmp_path / "plain").touch()
+    with atomic_file(tmp_path / "written") as scratch:
+        scratch.touch(0o600)
+    assert (tmp_path / "written").stat().st_mode == (tmp_path / "plain").stat().st_mode

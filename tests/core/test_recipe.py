@@ -54,6 +54,7 @@ def test_a_recipe_reads_the_same_however_it_was_saved(tmp_path, encoding):
         ("train.steps=many", r"train\.steps is 'many', but should be a valid integer"),
         ("train.learning_rate=nan", "finite"),
         ("train=3", "section"),
+        ("capture.passes=2", "passes only with mode=rolling"),
         ("train.steps", "key=value"),
         ("output_dir.x=1", "is a value"),
         ("draft.aux_layers=[2,", "not valid YAML"),

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from eagle3_mla.data.batches.packing import Span, build_pack
 from eagle3_mla.data.capture.backends.resident import capture_resident
@@ -138,3 +138,13 @@ def test_an_exported_mtp_layer_has_the_tensors_types_and_quantisation_of_the_tar
         json.loads((folder / "config.json").read_text()) for folder in (tmp_path / "head", target)
     )
     assert written.get("quantization_config") == original.get("quantization_config")
+
+
+def test_an_mtp_layer_that_sglang_exported_as_layer_0_is_read(tmp_path_factory, tmp_path):
+    target = ModelWeights(str(drafter(tmp_path_factory, "mtp-glm-5").target))
+    head, weights = load_head("mtp", target), tmp_path / "head/model.safetensors"
+    save_head(head, weights.parent, target, torch.float32)
+    save_file(
+        {k.replace("layers.8.", "layers.0."): v.clone() for k, v in load_file(weights).items()}, weights
+    )
+    torch.testing.assert_close(load_head(weights.parent, target).state_dict(), head.state_dict())

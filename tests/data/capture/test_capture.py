@@ -350,3 +350,17 @@ def test_low_agreement_alone_can_stop_a_capture(tiny_target, tmp_path):
 def test_the_id_past_the_last_layer_is_the_normed_final_state_of_every_token(tiny_target, tmp_path, backend):
     store = capture_small(tiny_target(), tmp_path, {"capture.backend": backend}, aux=(8,))
     assert_states_are_the_oracles(store, load_oracle(tiny_target()), aux=(8,))
+
+
+def test_auto_takes_the_stores_target_dtype_and_a_store_without_shards_is_replaced(tiny_target, tmp_path):
+    store = capture_small(tiny_target(), tmp_path, {"target.dtype": "bfloat16"})
+    assert capture_small(tiny_target(), tmp_path, {"target.dtype": "auto"}).stamp == store.stamp
+    for shard in store.shards:
+        (store.folder / shard.file).unlink()
+    assert capture_small(tiny_target(), tmp_path).settings.target_dtype == "float32"
+
+
+def test_a_resident_target_that_is_too_large_is_refused_before_it_loads(tiny_target, tmp_path, monkeypatch):
+    monkeypatch.setattr(memory.Machine, "here", lambda device: memory.Machine(1e4, 1e9))
+    with pytest.raises(UserError, match=r"weights take .*capture\.backend=streamed"):
+        capture_small(tiny_target(), tmp_path, {"capture.backend": "resident"})

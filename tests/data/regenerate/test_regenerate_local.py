@@ -13,6 +13,7 @@ from eagle3_mla.data.regenerate.conversation_replay import Replay
 from eagle3_mla.data.regenerate.self_prompts import OPENINGS
 from eagle3_mla.data.regenerate.stage import answers_path, regenerate
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.decoding.capacity import cache_rows_that_fit, decoding_obstacle
 from eagle3_mla.model.machine import USABLE, Machine
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.recipe.data import RowFormat
@@ -152,3 +153,36 @@ def test_generated_text_continues_a_conversation_only_with_the_recorded_call(tex
     plain = Replay(0, "", read_row({"turns": ["Q1", "Q2"]}, RowFormat()).content)
     plain.add_reply(*local.lift_recorded_calls(Message("assistant", text), plain, writer))
     assert plain.finished == ("<call>" in text)
+
+
+def test_devices_share_the_weights_and_recorded_states_take_room_from_the_cache(target):
+    loaded = load_target(str(target), "float32")
+    weights, row = (
+        sum(tensor.nbytes for tensor in loaded.parameters()),
+        loaded.new_cache(1, 100).blocks[0].nbytes,
+    )
+    most = Machine(0.6 * weights / USABLE, 1e12)
+    assert decoding_obstacle(loaded.config, torch.float32, [most])
+    assert decoding_obstacle(loaded.config, torch.float32, [most, most]) is None
+    machine = Machine((weights + 4.5 * row) / USABLE, 0)
+    assert [
+        cache_rows_that_fit(loaded.config, torch.float32, machine, 100, extra) for extra in (0, row // 100)
+    ] == [4, 2]
+
+
+def test_equal_prompts_get_their_own_answers_whose_text_has_no_stop_token(tmp_path, target):
+    recipe = local_recipe(tmp_path, target, [[user("Q")]] * 8, temperature=1)
+    regenerate(recipe)
+    answers = [row["messages"][1] for row in stored(recipe) if "messages" in row]
+    assert len({tuple(answer["token_ids"]) for answer in answers}) > 4
+    stopped = [answer for answer in answers if "finish_reason" not in answer]
+    assert stopped and all(a["content"] == tiny_tokenizer().decode(a["token_ids"][:-1]) for a in stopped)
+
+
+def test_self_prompts_can_only_grow_and_failures_alone_are_no_reason_to_refuse(tmp_path, target):
+    regenerate(local_recipe(tmp_path, target, [], self_prompts=3))
+    with pytest.raises(UserError, match="can only grow"):
+        regenerate(local_recipe(tmp_path, target, [], self_prompts=2))
+    with pytest.raises(UserError, match="None of the 1 rows"):
+        regenerate(local_recipe(tmp_path / "failed", target, [[user("Q" * 500)]]))
+    regenerate(local_recipe(tmp_path / "failed", target, numbered(3)))

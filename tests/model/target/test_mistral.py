@@ -96,3 +96,15 @@ def test_a_damaged_tokenizer_is_named(tmp_path_factory, tmp_path):
     (folder / "tekken.json").write_text("{}")
     with pytest.raises(UserError, match=r"Cannot load .*tekken\.json"):
         load_tokenizer(str(folder))
+
+
+def test_yarns_two_betas_and_the_latent_norms_epsilon_come_from_the_params_file(tmp_path_factory, tmp_path):
+    params = json.loads((mistral_target(tmp_path_factory)[0] / "params.json").read_text())
+    params |= {"norm_eps": 0.25, "yarn": params["yarn"] | {"beta": 24, "alpha": 2}}
+    (tmp_path / "params.json").write_text(json.dumps(params))
+    config = ModelWeights(str(tmp_path), config_only=True).config
+    assert (config.rope.scaling.beta_fast, config.rope.scaling.beta_slow, config.latent_norm_eps) == (
+        24,
+        2,
+        0.25,
+    )
