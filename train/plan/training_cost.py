@@ -168,7 +168,11 @@ class TrainingCost:
         per_row += traffic.row_intermediate * self._active_intermediate
         row_steps = step.labels * settings.ttt_steps
         moved = step.tokens * (per_token + per_row * (head.layers - 1))
-        moved += row_steps * (per_row * head.layers + traffic.row_logits * self._loss_vocabulary)
+        moved += row_steps * per_row * head.layers
+        moved *= 4 / 3 if settings.recompute else 1  # the forward pass is about a third
+        # A plain LK loss passes over the logits twice as often as the KL does.
+        passes = 1 if fused or settings.loss == "kl" else 2
+        moved += row_steps * passes * traffic.row_logits * self._loss_vocabulary
         launches = math.ceil(packs) * traffic.pack_launches
         launches += traffic.sample_launches * step.tokens / self.data.mean_length
         # Each later pack is copied in beside the work on the one before it.
