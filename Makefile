@@ -8,8 +8,11 @@ BIN := $(VENV)/bin
 run: $(VENV)/.installed
 	$(BIN)/eagle3-mla run quickstart
 
+# Most tests expect a CPU's results and hide the GPU, so those for a GPU run apart, where there is one.
 test: lint types
 	$(BIN)/pytest -q -n 2
+	if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then \
+		$(BIN)/pytest -q -m '(gpu or kernels) and not slow'; fi
 
 lint: $(VENV)/.dev-installed
 	$(BIN)/ruff check .

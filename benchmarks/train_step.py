@@ -102,7 +102,7 @@ def agreement(case: Case) -> dict[str, float]:
     scales = loss_scales(kept.sum(1).numpy(), 0.8)
     loss = pack_loss(pack, scales, torch.zeros(case.steps))[0]
     loss.backward()
-    entropy = -(labels.log_probabilities.exp() * labels.log_probabilities).sum(-1)
+    entropy = -(labels.logits.float().log_softmax(-1).exp() * labels.logits.float().log_softmax(-1)).sum(-1)
     our_loss = loss.item() + float(scales @ kept @ entropy)
     pairs = [
         (w.grad, draft.get_parameter(_nemo_name(name)).grad) for name, w in pack_loss.head.named_parameters()

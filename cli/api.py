@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+from eagle3_mla.train.parallel.first_rank import on_first_rank
+from eagle3_mla.launch import Launch
 from eagle3_mla.acceptance import Acceptance
 from eagle3_mla.cli.pipeline.report import report
 from eagle3_mla.cli.pipeline.run import ResolvedRun, run_to_tokens
@@ -35,7 +37,7 @@ def run_stage(recipe: Recipe, stage: Stage, overwrite: bool = False) -> None:
     if stage not in get_args(Stage):
         raise UserError(f"There is no stage {stage}. The stages are {', '.join(get_args(Stage))}.")
     if stage == "prepare":
-        run_to_tokens(ResolvedRun(recipe), overwrite)
+        on_first_rank(Launch.from_environment(), recipe.run_dir, lambda: run_to_tokens(ResolvedRun(recipe), overwrite))
     elif stage == "capture":
         run_to_features(recipe, overwrite)
     else:

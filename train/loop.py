@@ -69,7 +69,7 @@ class Run:
         if size := self.settings.sampled_vocabulary:
             counts = count_tokens(tokens["train"], head.config.vocab_size)
             sampler = VocabularySampler(counts, head.vocabulary.numpy(), size, recipe.seed)
-        self.feed = Feed(recipe, tokens, features, head.config, ranks.rank, ranks.count, sampler)
+        self.feed = Feed(recipe, tokens, features, head.config, ranks.rank, ranks.count, sampler, self.target)
         fitting = Stopwatch(ranks.device, 0)
         if wants_fitted_start(recipe) and not latest:
             start_from_fit(head, tokens, self.feed, ranks, recipe.seed, partial(self._capturing, fitting))

@@ -119,7 +119,7 @@ def _write_tokens(run: ResolvedRun, later_conflicts: Conflicts, overwrite: bool)
     # the very tokens of a shared feature store.
     tokens_will_change = run.recipe.tokens_dir.exists() and run.answers.are_pending()
     if tokens_will_change and any(found := later_conflicts({})):
-        refuse_conflicts([*found, _PENDING_ANSWERS], overwrite)
+        refuse_conflicts([_PENDING_ANSWERS, *found], overwrite)
     run.write_answers(overwrite)
     return prepare_tokens(run, lambda tokens: refuse_conflicts(later_conflicts(tokens), overwrite))
 

@@ -72,7 +72,7 @@ class TrainSettings(Section):
     recompute: bool = False
     """Compute each TTT step again in the backward pass, to save memory on long samples."""
     attention: Literal["auto", "torch", "flash_attn", "matmul"] = "auto"
-    """The attention kernels. `auto` is flash-attn if it is installed, else PyTorch's fused ones."""
+    """The attention kernels. `auto` leaves the choice to `kernels`; any other value overrides it."""
     compile: bool = False
     """Use `torch.compile` for the head's layer and the loss."""
 

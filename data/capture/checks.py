@@ -88,7 +88,7 @@ class Inspector:
         return None
 
     def _measure(self, features: Sequence[Features]) -> None:
-        result = measure(features, self.job.checkpoint.shared_tensors().lm_head, self.job.device)
+        result = measure(features, self.job.target.shared_tensors().lm_head, self.job.device)
         if result is None:
             return
         self.measured = True

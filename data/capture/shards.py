@@ -67,7 +67,7 @@ def fill(store: FeatureStore, parts: Parts, inspector: Inspector, start: Callabl
 
 def check_disk(job: Job, store: FeatureStore, parts: Parts, besides: float = 0) -> None:
     """Refuse if the missing shards, and `besides` more bytes, do not fit on the disk."""
-    settings, hidden = job.settings, job.checkpoint.config.hidden_size
+    settings, hidden = job.settings, job.target.config.hidden_size
     size = FeatureSize.of(hidden, len(settings.aux_layers), settings.dtype, settings.fp8_aux)
     # Free space is read first, so a shard that another rank finishes in between is not counted twice.
     free = free_disk(store.folder) + _half_written(store.folder)

@@ -26,6 +26,11 @@ class IndexConfig:
     interleaved: bool  # the pairing of the indexer's RoPE, which may differ from that of attention
     pattern: str  # for each layer: F runs its indexer, S reuses the selection before it
 
+    @property
+    def types(self) -> list[str]:
+        """The pattern as transformers' `indexer_types`."""
+        return ["full" if letter == "F" else "shared" for letter in self.pattern]
+
     def is_reused(self, layer: int) -> bool:
         """Whether the next layer needs this one's selection."""
         return self.pattern[layer + 1 : layer + 2] == "S"

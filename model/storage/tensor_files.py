@@ -21,7 +21,7 @@ def config_file(files: ModelFiles) -> str:
 
 
 class TensorFiles:
-    """Where there is an index, it decides which files count, as it does in vLLM."""
+    """Where a target has an index, it decides which files count, as it does in vLLM."""
 
     def __init__(self, files: ModelFiles, mistral_format: bool) -> None:
         self.files = files
@@ -31,7 +31,11 @@ class TensorFiles:
 
     @classmethod
     def of(cls, files: ModelFiles) -> "TensorFiles":
-        return cls(files, config_file(files) == mistral.PARAMS)
+        """A head's files. Heads are written as one file, so an index beside it is from an older head."""
+        stored = cls(files, config_file(files) == mistral.PARAMS)
+        if files.find(stored.single):
+            stored.file_of = stored._single_file()
+        return stored
 
     @cached_property
     def file_of(self) -> dict[str, str]:
@@ -44,10 +48,13 @@ class TensorFiles:
         if listed:
             return listed
         if self.files.find(self.single):
-            return dict.fromkeys(self.open(self.single).entries, self.single)
+            return self._single_file()
         if self.files.on_disk("pytorch_model.bin"):
             raise UserError(f"{name} is a pickle, and pickles are not read. Save it as {self.single}.")
         raise DamagedWeights(f"{name} has neither {self.single} nor {self.index}; pickles are not read.")
+
+    def _single_file(self) -> dict[str, str]:
+        return dict.fromkeys(self.open(self.single).entries, self.single)
 
     @property
     def names(self) -> list[str]:

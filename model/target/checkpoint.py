@@ -74,8 +74,7 @@ class ModelWeights:
         """
         if not (self.config.index and self._overridden):
             return {}
-        pattern = self.config.index.pattern
-        types = ["full" if letter == "F" else "shared" for letter in pattern]
+        pattern, types = self.config.index.pattern, self.config.index.types
         # GLM-5's config class fills the key in where the file lacks it.
         listed = "indexer_types" in self.json or self.config.model_type == "glm_moe_dsa"
         return {"index_topk_pattern": pattern, **({"indexer_types": types} if listed else {})}

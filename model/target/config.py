@@ -51,10 +51,6 @@ class TargetConfig:
         return self.experts is not None and layer >= self.experts.first_layer
 
 
-def read_target_config(model: str) -> TargetConfig:
-    return parse_target_config(config_json(ModelFiles(model)), model)
-
-
 def parse_target_config(
     config: Mapping[str, Any], name: str, overrides: Mapping[str, Any] | None = None
 ) -> TargetConfig:

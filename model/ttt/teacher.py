@@ -17,10 +17,6 @@ class Labels:
     mass: Tensor | None = None  # [rows]: the probability inside the draft vocabulary
     best_is_inside: Tensor | None = None  # [rows]: whether the head can draft the target's best token
 
-    @property
-    def log_probabilities(self) -> Tensor:
-        return self.logits.float().log_softmax(-1)
-
 
 class Teacher(nn.Module):
     inside: Tensor  # the rows of the target's output head for the draft vocabulary

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from collections.abc import Iterable
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.head_files.eagle3_config import describe_head, head_to_json
 from eagle3_mla.model.head_files.eagle3_weights import HeadWeights
@@ -40,6 +41,20 @@ class KindRules:
     in_tensorrt: bool = False  # a command for TensorRT-LLM is known
 
 
+def _damage(error: DamagedWeights) -> Finding:
+    return Finding(str(error), refused(), "Fetch or write the weights again.")
+
+
+def _until_damage(findings: Iterable[Finding]) -> list[Finding]:
+    """The findings up to a weight file that cannot be read, which is the last of them."""
+    found: list[Finding] = []
+    try:
+        found.extend(findings)
+    except DamagedWeights as error:
+        found.append(_damage(error))
+    return found
+
+
 def _inspect_eagle3(head: str, target: ModelWeights) -> Inspection:
     files = ModelFiles(head)
     given = files.json("config.json")
@@ -51,9 +66,7 @@ def _inspect_eagle3(head: str, target: ModelWeights) -> Inspection:
     try:
         weights = HeadWeights.read(files)
     except DamagedWeights as error:
-        return Inspection(
-            config, [*findings, Finding(str(error), refused(), "Fetch or write the weights again.")]
-        )
+        return Inspection(config, [*findings, _damage(error)])
     try:
         shared = target.shared_tensors()
     except UserError as error:
@@ -64,12 +77,12 @@ def _inspect_eagle3(head: str, target: ModelWeights) -> Inspection:
 
 def _inspect_eagle(head: str, target: ModelWeights) -> Inspection:
     stored = EagleFiles(head, target)
-    return Inspection(stored.config, list(eagle_and_mtp_rules.stored_eagle_findings(stored, target)))
+    return Inspection(stored.config, _until_damage(eagle_and_mtp_rules.stored_eagle_findings(stored, target)))
 
 
 def _inspect_mtp(head: str, target: ModelWeights) -> Inspection:
     stored = MtpFiles(head, target)
-    return Inspection(stored.config, list(eagle_and_mtp_rules.stored_mtp_findings(stored, target)))
+    return Inspection(stored.config, _until_damage(eagle_and_mtp_rules.stored_mtp_findings(stored, target)))
 
 
 RULES: Mapping[KindName, KindRules] = {

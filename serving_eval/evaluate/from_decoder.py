@@ -135,7 +135,7 @@ def measure(runtime: Runtime, target_name: str, drafts: Sequence[HeadUnderTest])
         **asdict(workload.settings.sampling),
     )
     notes = workload.notes(len(results[0].outputs))
-    if not any(result.tallies for result in results):
+    if not any(result.by_question for result in results):
         notes.append("Every reply ended with its first token, so there was no round to measure.")
     if any(result.diverged for result in results):
         notes.append(

@@ -16,7 +16,7 @@ from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.ttt.kernel_choice import choose_kernel
 from eagle3_mla.model.ttt.teacher import Teacher
 from eagle3_mla.model.ttt.unroll import Unroll
-from eagle3_mla.serving_eval.report.results import Conditions, HeadResult, Report, tally_rounds
+from eagle3_mla.serving_eval.report.results import Conditions, HeadResult, Report, question_rounds
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
 
@@ -43,7 +43,7 @@ def evaluate_features(
             unroll = Unroll(head, choose_kernel("auto", head.config.attention, device, dtype))
             result, labels, greedy, outside = HeadResult(name, TreeShape.of(depth)), 0, 0, 0
             for found in stored_rounds(unroll, teacher, store[split], samples, depth):
-                result.tallies += tally_rounds(found.sample, split, found.gains, found.contexts, depth)
+                result.by_question += question_rounds(found.sample, split, found.gains, found.contexts, depth)
                 labels, greedy, outside = (
                     labels + found.labels,
                     greedy + found.greedy,

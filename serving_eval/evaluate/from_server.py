@@ -18,7 +18,7 @@ from eagle3_mla.serving_eval.report.results import (
     HeadResult,
     Report,
     Speed,
-    Tally,
+    QuestionRounds,
     context_bucket,
 )
 
@@ -109,16 +109,16 @@ def _count(server: Server, workload: Workload, result: HeadResult) -> list[str]:
                     answers[index].append(completion.tokens)
                 for index, found in zip(batch, rounds, strict=False):
                     context = context_bucket(len(requests[index].prompt) + len(answers[index][-1]) // 2)
-                    result.tallies.append(
-                        Tally(index, workload.questions[index].category, context, Acceptance(found))
+                    result.by_question.append(
+                        QuestionRounds(index, workload.questions[index].category, context, Acceptance(found))
                     )
                 bar.advance(len(batch))
 
     result.outputs = [answer for turns in answers for answer in turns]
-    width = max(len(tally.acceptance.rounds_by_gain) for tally in result.tallies)
-    result.tallies = [
-        replace(tally, acceptance=Acceptance((*tally.acceptance.rounds_by_gain, *[0] * width)[:width]))
-        for tally in result.tallies
+    width = max(len(part.acceptance.rounds_by_gain) for part in result.by_question)
+    result.by_question = [
+        replace(part, acceptance=Acceptance((*part.acceptance.rounds_by_gain, *[0] * width)[:width]))
+        for part in result.by_question
     ]
     generated, found_tokens = (
         sum(len(output) - 1 for output in result.outputs),

@@ -11,7 +11,7 @@ from eagle3_mla.model.decoding.scheduler import Clock, Reply, generate, generate
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.target.model import Target
 from eagle3_mla.serving_eval.evaluate.workload import Workload
-from eagle3_mla.serving_eval.report.results import Example, HeadResult, Speed, tally_rounds
+from eagle3_mla.serving_eval.report.results import Example, HeadResult, Speed, question_rounds
 from eagle3_mla.serving_eval.speculation.decoder import SpeculativeDecoder
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
@@ -105,7 +105,7 @@ def head_result(workload: Workload, draft: HeadUnderTest, replies: Sequence[Sequ
     for index, (question, turns) in enumerate(zip(workload.questions, replies, strict=True)):
         for reply in turns:
             contexts = itertools.accumulate(reply.gains, initial=len(reply.request.prompt))
-            result.tallies += tally_rounds(index, question.category, reply.gains, contexts, draft.shape.depth)
+            result.by_question += question_rounds(index, question.category, reply.gains, contexts, draft.shape.depth)
             result.outputs.append(reply.tokens)
     vocabulary = set(draft.head.vocabulary.tolist())
     outside = [token not in vocabulary for output in result.outputs for token in output[1:]]

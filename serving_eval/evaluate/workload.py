@@ -25,7 +25,6 @@ class WorkloadSettings:
     timed: int | None = None  # how many first turns are also timed against plain decoding
     sampling: Sampling = Sampling()  # noqa: RUF009 (frozen)
     template_options: Mapping[str, Any] | None = None
-    chat_template: str | None = None  # Jinja text, in place of the target's own
     trust_remote_code: bool = False
 
 
@@ -40,7 +39,6 @@ class Workload:
     @classmethod
     def load(cls, target: str, context_limit: int, settings: WorkloadSettings) -> "Workload":
         tokenizer = load_tokenizer(target, settings.trust_remote_code)
-        tokenizer.chat_template = settings.chat_template or tokenizer.chat_template
         template = checked_template(tokenizer, settings.template_options, "--template-options: ")
         return cls.with_template(template, stop_tokens(target, tokenizer), context_limit, settings)
 

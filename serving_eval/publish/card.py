@@ -115,7 +115,7 @@ class Card:
         rows = {
             "Aux layers (the stream entering each)": kind.reads_aux_states
             and ", ".join(map(str, head.aux_layers)),
-            "Layers": kind.takes("layers") and head.layers,
+            "Layers": not kind.reads_aux_states and head.layers,
             "Routed experts": head.experts and f"{head.experts.active} of {head.experts.routed}",
             "Draft vocabulary": f"{head.draft_vocab_size:,} of {head.vocab_size:,} tokens",
             "Hidden size": head.hidden_size,

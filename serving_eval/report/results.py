@@ -16,7 +16,7 @@ _FIRST_CONTEXT_BUCKET = 64
 
 
 @dataclass(frozen=True)
-class Tally:
+class QuestionRounds:
     """The rounds of one question whose context lengths fall in one bucket."""
 
     question: int
@@ -30,14 +30,14 @@ def context_bucket(context: int) -> int:
     return max(_FIRST_CONTEXT_BUCKET, 1 << (context - 1).bit_length())
 
 
-def tally_rounds(
+def question_rounds(
     question: int, category: str, gains: Sequence[int], contexts: Iterable[int], depth: int
-) -> Iterator[Tally]:
+) -> Iterator[QuestionRounds]:
     by_bucket = defaultdict(list)
     for gain, context in zip(gains, contexts, strict=False):
         by_bucket[context_bucket(context)].append(gain)
     for bucket, bucket_gains in by_bucket.items():
-        yield Tally(question, category, bucket, Acceptance.of(bucket_gains, depth))
+        yield QuestionRounds(question, category, bucket, Acceptance.of(bucket_gains, depth))
 
 
 @dataclass(frozen=True)
@@ -48,12 +48,12 @@ class Estimate:
     interval: tuple[float, float] | None
 
     @classmethod
-    def of(cls, tallies: Iterable[Tally]) -> "Estimate":
+    def of(cls, parts: Iterable[QuestionRounds]) -> "Estimate":
         """Whole questions are resampled, since the rounds of one answer are far from independent."""
         by_question: dict[int, list[Acceptance]] = defaultdict(list)
-        for tally in tallies:
-            if tally.acceptance.rounds:
-                by_question[tally.question].append(tally.acceptance)
+        for part in parts:
+            if part.acceptance.rounds:
+                by_question[part.question].append(part.acceptance)
         each = [functools.reduce(operator.add, parts) for parts in by_question.values()]
         total = functools.reduce(operator.add, each) if each else Acceptance(())
         if len(each) < 2:
@@ -118,7 +118,7 @@ class Example:
 class HeadResult:
     name: str
     shape: TreeShape | None  # None for a server, which does not report it
-    tallies: list[Tally] = field(default_factory=list)
+    by_question: list[QuestionRounds] = field(default_factory=list)
     outputs: list[list[int]] = field(default_factory=list)  # the generated ids of each turn
     outside_vocabulary: float | None = None  # share of the target's tokens that the head cannot draft
     speed: Speed | None = None
@@ -130,17 +130,17 @@ class HeadResult:
 
     @functools.cached_property
     def overall(self) -> Estimate:
-        return Estimate.of(self.tallies)
+        return Estimate.of(self.by_question)
 
     @functools.cached_property
     def by_category(self) -> dict[str, Estimate]:
-        names = dict.fromkeys(tally.category for tally in self.tallies)
-        return {name: Estimate.of(t for t in self.tallies if t.category == name) for name in names}
+        names = dict.fromkeys(part.category for part in self.by_question)
+        return {name: Estimate.of(t for t in self.by_question if t.category == name) for name in names}
 
     @functools.cached_property
     def by_context(self) -> dict[int, Estimate]:
-        buckets = sorted({tally.context for tally in self.tallies})
-        return {bucket: Estimate.of(t for t in self.tallies if t.context == bucket) for bucket in buckets}
+        buckets = sorted({part.context for part in self.by_question})
+        return {bucket: Estimate.of(t for t in self.by_question if t.context == bucket) for bucket in buckets}
 
 
 @dataclass(frozen=True)

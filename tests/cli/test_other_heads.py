@@ -134,6 +134,15 @@ def test_check_and_loading_find_a_planted_fault(tmp_path_factory, tmp_path, chan
         load_head(head, ModelWeights(str(case.target)))
 
 
+def test_check_reports_weights_that_are_cut_short_as_a_finding(tmp_path_factory, tmp_path):
+    case = drafter(tmp_path_factory, "eagle-experts-fp8")
+    weights = shutil.copytree(case.name, tmp_path / "head") / "consolidated.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    result = command("check", weights.parent, "--target", case.target, "--json", tmp_path / "check.json")
+    assert result.exit_code == 1
+    assert weights.name in json.loads((tmp_path / "check.json").read_text())["findings"][0]["problem"]
+
+
 def test_an_unquantised_mtp_layer_beside_an_fp8_target_is_a_fault_that_export_mends(
     tmp_path_factory, tmp_path
 ):

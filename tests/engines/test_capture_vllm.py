@@ -9,7 +9,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from eagle3_mla.data.capture.backends.choice import server_advice
+from eagle3_mla.data.capture.backends.server_commands import server_advice
 from eagle3_mla.data.capture.stage import capture
 from eagle3_mla.model.target.checkpoint import open_target
 from tests.engines.processes import engine_python, running, wait_until

@@ -5,6 +5,8 @@ import json
 import pytest
 from huggingface_hub import constants
 
+import torch
+from safetensors.torch import save_file
 from eagle3_mla.data.capture.backends import choice
 from eagle3_mla.data.capture.backends.choice import bytes_to_download, fetch_weights
 from eagle3_mla.errors import UserError
@@ -90,3 +92,9 @@ def test_a_wrong_index_is_named(tmp_path, listed, words):
     (tmp_path / INDEX).write_text(json.dumps({"weight_map": listed}))
     with pytest.raises(UserError, match=words):
         _ = TensorFiles.of(ModelFiles(tmp_path)).names
+
+
+def test_a_heads_single_file_counts_and_not_an_index_left_beside_it(tmp_path):
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": {"old": "old.safetensors"}}))
+    save_file({"new": torch.ones(1)}, tmp_path / "model.safetensors")
+    assert TensorFiles.of(ModelFiles(tmp_path)).file_of == {"new": "model.safetensors"}

@@ -8,7 +8,7 @@ from eagle3_mla.serving_eval.report.results import (
     HeadResult,
     Report,
     Speed,
-    tally_rounds,
+    question_rounds,
 )
 from eagle3_mla.serving_eval.report.tables import summary
 from eagle3_mla.serving_eval.report.terminal import print_report
@@ -18,13 +18,13 @@ CONDITIONS = Conditions("target", "decoder", "q.jsonl", 1, "cpu", "float32")
 
 def test_the_interval_is_that_of_a_mean_over_questions_however_many_rounds_each_has():
     """Half of 400 questions gain 1 a round and half gain 3, so the mean's standard error is 1 / 20."""
-    rounds = [tally_rounds(i, "a", [1 + 2 * (i % 2)] * 10, [1] * 10, 3) for i in range(400)]
+    rounds = [question_rounds(i, "a", [1 + 2 * (i % 2)] * 10, [1] * 10, 3) for i in range(400)]
     estimate = Estimate.of(counts for question in rounds for counts in question)
     assert estimate.interval == pytest.approx((2 - 1.96 / 20, 2 + 1.96 / 20), abs=0.012)
 
 
 def test_a_round_falls_in_the_context_range_that_its_label_names():
-    head = HeadResult("head", None, list(tally_rounds(0, "a", [1, 2, 3, 4], [64, 65, 128, 129], 3)))
+    head = HeadResult("head", None, list(question_rounds(0, "a", [1, 2, 3, 4], [64, 65, 128, 129], 3)))
     labels = Report(CONDITIONS, [head]).context_labels()
     lengths = {labels[top]: found.acceptance.length for top, found in head.by_context.items()}
     assert lengths == {"1-64": 1, "65-128": 2.5, "129-256": 4}

@@ -12,6 +12,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from eagle3_mla.cli import api
+from eagle3_mla.cli.commands import train as train_commands
 from eagle3_mla.cli.pipeline import stages as pipeline
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.head_files import folder as head_files
@@ -113,6 +115,11 @@ def slow_preparation(seconds):
         return real(*arguments)
 
     pipeline.prepare_tokens = prepare
+
+
+def only_prepare_through_the_api():
+    slow_preparation(0)
+    train_commands.launch = lambda: api.run_stage(api.load_recipe(sys.argv[1], sys.argv[2:]), "prepare")
 
 
 def quick_turns():

@@ -9,7 +9,7 @@ import torch
 
 from eagle3_mla.data.batches.rolling_windows import RollingWindows
 from eagle3_mla.data.capture.backends.memory import CaptureMemory
-from eagle3_mla.data.capture.backends.streamed import _SHARDS_PER_CALL
+from eagle3_mla.data.capture.backends.streamed import windows_per_call
 from eagle3_mla.data.stores.features import FeatureSize
 from eagle3_mla.data.stores.recorded_states import recorded_layers
 from eagle3_mla.errors import UserError
@@ -212,7 +212,7 @@ class Plan:
         if self.backend != "streamed":
             return computing + reading + writing
         windows = math.ceil(self.tokens_at_once / self.stream_tokens)
-        per_call = max(_SHARDS_PER_CALL * self.recipe.capture.shard_tokens // self.stream_tokens, 1)
+        per_call = windows_per_call(self.recipe.capture.shard_tokens, self.stream_tokens)
         alone = math.ceil(windows / per_call) / windows
         return max(computing, reading + writing * (1 - alone)) + writing * alone
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.data.batches.packing import build_pack
 from eagle3_mla.data.batches.rolling_windows import RollingWindows
 from eagle3_mla.data.batches.schedule import PackLimits, into_packs, share_out
@@ -56,13 +57,14 @@ class Feed:
         rank: int,
         ranks: int,
         sampler: VocabularySampler | None = None,
+        target: ModelWeights | None = None,
     ) -> None:
         self.settings, self.head, self.rank, self.ranks = recipe.train, head, rank, ranks
         self.held_out, self._sampler = features["held_out"], sampler
         self.windows = RollingWindows(recipe, tokens, head.hidden_size, len(head.aux_layers))
         self.schedule, self.total_steps = self.windows.schedule, self.windows.total_steps
         self.tokens_per_step = int(tokens["train"].lengths.sum()) / self.schedule.steps_per_epoch  # a mean
-        self.supply = open_supply(recipe, tokens["train"], features)
+        self.supply = open_supply(recipe, tokens["train"], features, target)
 
     def batches(self, steps: range, make_room: MakeRoom = nullcontext) -> Iterator[Batch]:
         """Ask for a batch only when all ranks have trained on the one before: its window may be deleted."""

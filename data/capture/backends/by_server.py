@@ -24,14 +24,14 @@ class ServerBackend(ABC):
     tokens_per_call = 1 << 20  # requests stay in flight while the shards among these tokens are written
 
     def __init__(self, job: Job) -> None:
-        self.job, self.settings, self.config = job, job.recipe.capture, job.checkpoint.config
+        self.job, self.settings, self.config = job, job.recipe.capture, job.target.config
         self.url, _ = server_urls(self.settings.url or "")
         self.state_ids = needed_states(self.config, job.settings.aux_layers)
         self.first_request_passed = False
 
     @cached_property
     def norm(self) -> RMSNorm:
-        return final_norm(self.job.checkpoint, torch.device("cpu"), torch.float32)
+        return final_norm(self.job.target, torch.device("cpu"), torch.float32)
 
     @abstractmethod
     async def states(self, client: Client, tokens: list[int]) -> Tensor:
@@ -46,7 +46,7 @@ class ServerBackend(ABC):
             yield self.job.features(sample, aux, final)
 
     def advice(self) -> str:
-        return server_advice(self.job.recipe, self.job.checkpoint, self.job.settings.aux_layers)
+        return server_advice(self.job.recipe, self.job.target, self.job.settings.aux_layers)
 
     def mismatch(self, problem: str) -> UserError:
         return UserError(f"The server at {self.url} {problem}. {self.advice()}")

@@ -22,11 +22,11 @@ class ByTransformers:
     def __init__(self, job: Job) -> None:
         from transformers import AutoModelForCausalLM
 
-        self.job, self.name, self.checked = job, job.checkpoint.files.name, False
+        self.job, self.name, self.checked = job, job.target.files.name, False
         spread = job.device.type == "cuda" and rank_count() == 1
         try:
             self.model, report = AutoModelForCausalLM.from_pretrained(
-                job.checkpoint.files.folder or self.name,
+                job.target.files.folder or self.name,
                 dtype=job.dtype,
                 device_map="auto" if spread else job.device,
                 use_safetensors=True,
@@ -55,9 +55,9 @@ class ByTransformers:
             yield self.job.features(sample, aux, states[-1])
 
     def _index_cache(self) -> dict[str, Any]:
-        config = self.job.checkpoint.config
+        config = self.job.target.config
         if config.index and config.model_type == "glm_moe_dsa":
-            return {"indexer_types": ["full" if kind == "F" else "shared" for kind in config.index.pattern]}
+            return {"indexer_types": config.index.types}
         if config.index and "S" in config.index.pattern:
             raise UserError(
                 f"transformers has no IndexCache for {self.name}. Choose another capture.backend."
@@ -66,7 +66,7 @@ class ByTransformers:
 
     def _check(self, states: Sequence[Tensor], logits: Tensor) -> None:
         """Training rebuilds the logits as `lm_head` times the final state, so they must be just that."""
-        weights = self.job.checkpoint
+        weights = self.job.target
         if len(states) != weights.config.layers + 1 or states[1].shape[-1] != weights.config.hidden_size:
             raise UserError(f"The target {self.name} is not supported: it has no single residual stream.")
         rebuilt = weights.shared_tensors().lm_head[:_COMPARED_LOGITS].float() @ states[-1][-1].float().cpu()

@@ -12,7 +12,7 @@ from eagle3_mla.data.capture.backends.by_vllm import FromVllm
 from eagle3_mla.data.capture.backends.interface import Backend, Job
 from eagle3_mla.data.capture.backends.memory import CaptureMemory
 from eagle3_mla.data.capture.backends.resident import Resident
-from eagle3_mla.data.capture.backends.server_commands import server_advice as server_advice
+from eagle3_mla.data.capture.backends.server_commands import server_advice
 from eagle3_mla.data.capture.backends.streamed import Streamed
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.machine import Machine, free_disk
@@ -29,15 +29,15 @@ def open_backend(job: Job, longest: int) -> Backend:
     settings = job.recipe.capture
     if settings.uses_server:
         server = FromVllm(job) if settings.backend == "vllm" else FromSglang(job)
-        advice = server_advice(job.recipe, job.checkpoint, job.settings.aux_layers)
+        advice = server_advice(job.recipe, job.target, job.settings.aux_layers)
         say(f"Capture: from {settings.backend} at {server.url}. {advice}")
         return server
-    fetch_weights(job.checkpoint)
+    fetch_weights(job.target)
     if settings.backend == "transformers":
         return ByTransformers(job)
 
     window = stream_window(
-        job.recipe, job.checkpoint.config, len(job.settings.aux_layers), job.dtype, job.device, longest
+        job.recipe, job.target.config, len(job.settings.aux_layers), job.dtype, job.device, longest
     )
     if window is None:
         return Resident(job)

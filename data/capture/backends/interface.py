@@ -23,7 +23,7 @@ class Job:
     """What to capture, from which target, and on which device."""
 
     recipe: Recipe
-    checkpoint: ModelWeights
+    target: ModelWeights
     settings: FeatureSettings
     device: torch.device
 

@@ -1,6 +1,7 @@
 """Capture from the states that were recorded with the answers. The target runs only for what they lack."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
 
 from eagle3_mla.console import say
 from eagle3_mla.data.capture.backends.interface import Advance, Backend, Captured, Job
@@ -10,7 +11,7 @@ from eagle3_mla.data.stores.tokens import Sample
 
 class Recorded:
     def __init__(self, job: Job, samples: Iterable[Sample], start_target: Callable[[], Backend]) -> None:
-        self.recording = Recording(job.recipe.recording_dir, job.settings, job.checkpoint.config.hidden_size)
+        self.recording = Recording(job.recipe.recording_dir, job.settings, job.target.config.hidden_size)
         found = [sample in self.recording for sample in samples]
         rest = "" if all(found) else " The target is run for the others."
         say(f"Capture: {sum(found):,} of {len(found):,} samples were recorded with their answers.{rest}")
@@ -19,10 +20,14 @@ class Recorded:
 
     def run(self, samples: Sequence[Sample], advance: Advance) -> Captured:
         lacking = [sample for sample in samples if sample not in self.recording]
-        captured = self._target.run(lacking, advance) if self._target and lacking else iter(())
-        for sample in samples:
-            if sample in self.recording:
-                advance(len(sample.tokens))
-                yield self.recording[sample]
-            else:
-                yield next(captured)
+        with closing(self._captured(lacking, advance)) as captured:
+            for sample in samples:
+                if sample in self.recording:
+                    advance(len(sample.tokens))
+                    yield self.recording[sample]
+                else:
+                    yield next(captured)
+
+    def _captured(self, samples: Sequence[Sample], advance: Advance) -> Captured:
+        if self._target:
+            yield from self._target.run(samples, advance)

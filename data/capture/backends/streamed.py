@@ -29,6 +29,11 @@ COPIERS = 4  # threads that bring states to the host
 _SHARDS_PER_CALL = 240  # a little below the number that one process may lock
 
 
+def windows_per_call(shard_tokens: int, window_tokens: int) -> int:
+    """As many as possible, because only the last one is written while the device has nothing to do."""
+    return max(_SHARDS_PER_CALL * shard_tokens // window_tokens, 1)
+
+
 class _HostRoom:
     """Counts the states on the host, so that a window that fills waits for the one that is being written."""
 
@@ -88,10 +93,8 @@ class _BatchStates:
 class Streamed:
     def __init__(self, job: Job, window_tokens: int) -> None:
         self.job, self.window_tokens = job, window_tokens
-        # Many windows in a call, because only the last one is written while the device has nothing to do.
-        windows = _SHARDS_PER_CALL * job.recipe.capture.shard_tokens // window_tokens
-        self.tokens_per_call = max(windows, 1) * window_tokens
-        self.norm = final_norm(job.checkpoint, job.device, job.dtype)
+        self.tokens_per_call = windows_per_call(job.recipe.capture.shard_tokens, window_tokens) * window_tokens
+        self.norm = final_norm(job.target, job.device, job.dtype)
 
     def run(self, samples: Sequence[Sample], advance: Advance) -> Captured:
         if not samples:
@@ -122,7 +125,7 @@ class Streamed:
 
     @torch.no_grad()
     def _run_target(self, batches: Sequence[_BatchStates], room: _HostRoom, advance: Advance) -> None:
-        job, layers, copies = self.job, self.job.checkpoint.config.layers, []
+        job, layers, copies = self.job, self.job.target.config.layers, []
         tokens = torch.from_numpy(np.concatenate([s.tokens for batch in batches for s in batch.samples]))
 
         def tap(layer: int, number: int, stream: Tensor) -> Future | None:
@@ -136,7 +139,7 @@ class Streamed:
         lengths = [batch.lengths for batch in batches]
         with (
             closing(CopyThreads(job.device, COPIERS)) as copiers,
-            closing(stream_layers(job.checkpoint, tokens, lengths, job.device, job.dtype, tap)) as streams,
+            closing(stream_layers(job.target, tokens, lengths, job.device, job.dtype, tap)) as streams,
         ):
             for layer, _ in enumerate(streams):
                 room.raise_if_closed()
@@ -150,7 +153,7 @@ class Streamed:
         if layer in self.job.settings.aux_layers:
             room.take(len(states))
             batch.aux[layer] = states.to(stored, copy=True)
-        if layer == self.job.checkpoint.config.layers:
+        if layer == self.job.target.config.layers:
             rows = batch.label_rows
             room.take(len(rows))
             batch.final = states.index_select(0, rows).to(stored)

@@ -36,9 +36,10 @@ def add_scaled(total: Tensor, tokens: Tensor, results: Tensor, shares: Tensor) -
 
 @triton.jit
 def _gather_norm(
-    X, TOKENS, WEIGHT, OUT, row_stride, column_stride, rows, eps,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
-):  # fmt: skip
+    X: tl.tensor, TOKENS: tl.tensor, WEIGHT: tl.tensor, OUT: tl.tensor, row_stride: tl.tensor,
+    column_stride: tl.tensor, rows: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:  # fmt: skip
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     column = tl.arange(0, BLOCK)[None, :]
     inside = (row < rows) & (column < WIDTH)
@@ -51,9 +52,9 @@ def _gather_norm(
 
 @triton.jit
 def _add_scaled(
-    TOTAL, TOKENS, RESULTS, SHARES, row_stride, column_stride, rows,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    TOTAL: tl.tensor, TOKENS: tl.tensor, RESULTS: tl.tensor, SHARES: tl.tensor, row_stride: tl.tensor,
+    column_stride: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     """No token occurs twice, so no atomics are needed."""
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     column = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, :]

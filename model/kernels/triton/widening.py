@@ -31,10 +31,11 @@ def widen(values: Tensor, scales: Tensor, block: tuple[int, int], out: Tensor) -
 
 @triton.jit
 def _widen(
-    VALUES, SCALES, OUT, scale_row_stride, scale_column_stride, out_row_stride, out_column_stride, rows,
-    INT4: tl.constexpr, COLUMNS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
-    ROWS: tl.constexpr, OCTETS: tl.constexpr,
-):  # fmt: skip
+    VALUES: tl.tensor, SCALES: tl.tensor, OUT: tl.tensor, scale_row_stride: tl.tensor,
+    scale_column_stride: tl.tensor, out_row_stride: tl.tensor, out_column_stride: tl.tensor, rows: tl.tensor,
+    INT4: tl.constexpr, COLUMNS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
+    OCTETS: tl.constexpr,
+) -> None:  # fmt: skip
     """A tile is [rows, octets, 8]. One scale covers `HEIGHT` rows and `WIDTH` columns."""
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None, None]
     octet = (tl.program_id(1) * OCTETS + tl.arange(0, OCTETS))[None, :, None]
@@ -56,7 +57,7 @@ def _widen(
 
 
 @triton.jit
-def _from_e4m3(bits):
+def _from_e4m3(bits: tl.tensor) -> tl.tensor:
     """Moved into the fields of a float16, the bits stand for a 256th of their value, subnormals included."""
     bits = bits.to(tl.uint16)
     magnitude = bits & 0x7F

@@ -230,7 +230,7 @@ class TestWithTriton:
             )
             trace = gpu.trace(lambda: Streamed(job, tokens)._run_target(batches, room, lambda done: None))
         figure = (
-            CaptureMemory(recipe, job.checkpoint.config, 0, torch.bfloat16, 32768).streamed(tokens).device
+            CaptureMemory(recipe, job.target.config, 0, torch.bfloat16, 32768).streamed(tokens).device
         )
         assert 0.92 < trace.peak_bytes / figure < 1
         leaving = [launch for launch in trace.launches if launch.name == "to the host" and launch.bytes > 1e6]

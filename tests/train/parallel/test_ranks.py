@@ -147,6 +147,11 @@ def test_ranks_wait_for_preparation_without_a_process_group_and_a_killed_launch_
     assert job.checkpoints() == [1] and not any(job.folder.glob(".waiting-*"))
 
 
+def test_only_the_first_rank_prepares_for_a_program_that_uses_the_api(job):
+    job.start(2, fault=faults.only_prepare_through_the_api).wait()
+    assert (job.folder / "tokens").is_dir() and not job.checkpoints()
+
+
 def test_every_rank_stops_with_the_first_ranks_message(job):
     def messages(job, fault=faults.quick_turns):
         printed = job.start(2, fault=fault).wait(2, 2)
