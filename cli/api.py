@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from eagle3_mla.train.parallel.first_rank import on_first_rank
-from eagle3_mla.launch import Launch
 from eagle3_mla.acceptance import Acceptance
 from eagle3_mla.cli.pipeline.report import report
 from eagle3_mla.cli.pipeline.run import ResolvedRun, run_to_tokens
@@ -14,6 +12,7 @@ from eagle3_mla.cli.pipeline.stages import run_to_features, run_to_head
 from eagle3_mla.data.chat.loading import checked_template
 from eagle3_mla.data.conversations.conversation import BadRow
 from eagle3_mla.errors import UserError
+from eagle3_mla.launch import Launch
 from eagle3_mla.model.decoding.graphs import RecordedRounds
 from eagle3_mla.model.decoding.plain import DecoderSettings, Request
 from eagle3_mla.model.decoding.sampling import Sampling
@@ -26,6 +25,7 @@ from eagle3_mla.recipe import Recipe, load_recipe
 from eagle3_mla.serving_eval.evaluate.from_decoder import Execution, require_room
 from eagle3_mla.serving_eval.speculation.decoder import SpeculativeDecoder, load_head_beside
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
+from eagle3_mla.train.parallel.first_rank import on_first_rank
 
 __all__ = ["Answer", "Recipe", "Speculator", "UserError", "load_recipe", "run_stage"]
 
@@ -37,7 +37,9 @@ def run_stage(recipe: Recipe, stage: Stage, overwrite: bool = False) -> None:
     if stage not in get_args(Stage):
         raise UserError(f"There is no stage {stage}. The stages are {', '.join(get_args(Stage))}.")
     if stage == "prepare":
-        on_first_rank(Launch.from_environment(), recipe.run_dir, lambda: run_to_tokens(ResolvedRun(recipe), overwrite))
+        on_first_rank(
+            Launch.from_environment(), recipe.run_dir, lambda: run_to_tokens(ResolvedRun(recipe), overwrite)
+        )
     elif stage == "capture":
         run_to_features(recipe, overwrite)
     else:

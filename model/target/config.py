@@ -12,8 +12,8 @@ from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.layers.rope import RopeConfig
 from eagle3_mla.model.layers.sparse_mla import IndexConfig, layer_cache
 from eagle3_mla.model.storage import mistral
-from eagle3_mla.model.storage.config_json import DEEPSEEK_TYPES, LLAMA_TYPES, SPARSE_TYPES, config_json
-from eagle3_mla.model.storage.model_files import ModelFiles, reading_config
+from eagle3_mla.model.storage.config_json import DEEPSEEK_TYPES, LLAMA_TYPES, SPARSE_TYPES
+from eagle3_mla.model.storage.model_files import reading_config
 from eagle3_mla.model.storage.quantization import Quantization, parse_quantization
 from eagle3_mla.model.target.index_cache import parse_index_config
 

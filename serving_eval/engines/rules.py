@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 import torch
 
-from collections.abc import Iterable
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.head_files.eagle3_config import describe_head, head_to_json
 from eagle3_mla.model.head_files.eagle3_weights import HeadWeights

@@ -16,9 +16,9 @@ from eagle3_mla.serving_eval.evaluate.workload import Workload, WorkloadSettings
 from eagle3_mla.serving_eval.report.results import (
     Conditions,
     HeadResult,
+    QuestionRounds,
     Report,
     Speed,
-    QuestionRounds,
     context_bucket,
 )
 

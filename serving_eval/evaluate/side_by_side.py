@@ -105,7 +105,9 @@ def head_result(workload: Workload, draft: HeadUnderTest, replies: Sequence[Sequ
     for index, (question, turns) in enumerate(zip(workload.questions, replies, strict=True)):
         for reply in turns:
             contexts = itertools.accumulate(reply.gains, initial=len(reply.request.prompt))
-            result.by_question += question_rounds(index, question.category, reply.gains, contexts, draft.shape.depth)
+            result.by_question += question_rounds(
+                index, question.category, reply.gains, contexts, draft.shape.depth
+            )
             result.outputs.append(reply.tokens)
     vocabulary = set(draft.head.vocabulary.tolist())
     outside = [token not in vocabulary for output in result.outputs for token in output[1:]]

@@ -3,10 +3,10 @@
 import json
 
 import pytest
-from huggingface_hub import constants
-
 import torch
+from huggingface_hub import constants
 from safetensors.torch import save_file
+
 from eagle3_mla.data.capture.backends import choice
 from eagle3_mla.data.capture.backends.choice import bytes_to_download, fetch_weights
 from eagle3_mla.errors import UserError

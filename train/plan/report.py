@@ -6,9 +6,9 @@ from pathlib import Path
 
 from huggingface_hub.constants import HF_HUB_CACHE
 
-from eagle3_mla.data.capture.backends.server_commands import server_advice
 from eagle3_mla.console import human_bytes
 from eagle3_mla.data.capture.backends.choice import bytes_to_download
+from eagle3_mla.data.capture.backends.server_commands import server_advice
 from eagle3_mla.model.devices import dtype_name
 from eagle3_mla.model.heads.config import kernels_take
 from eagle3_mla.model.heads.kinds import kind_of

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.data.batches.packing import build_pack
 from eagle3_mla.data.batches.rolling_windows import RollingWindows
 from eagle3_mla.data.batches.schedule import PackLimits, into_packs, share_out
@@ -18,6 +17,7 @@ from eagle3_mla.data.capture.modes import MakeRoom, open_supply
 from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.model.heads.config import HeadConfig
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.ttt.pack import Pack
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.step.pack_loss import loss_scales

@@ -93,7 +93,9 @@ class _BatchStates:
 class Streamed:
     def __init__(self, job: Job, window_tokens: int) -> None:
         self.job, self.window_tokens = job, window_tokens
-        self.tokens_per_call = windows_per_call(job.recipe.capture.shard_tokens, window_tokens) * window_tokens
+        self.tokens_per_call = (
+            windows_per_call(job.recipe.capture.shard_tokens, window_tokens) * window_tokens
+        )
         self.norm = final_norm(job.target, job.device, job.dtype)
 
     def run(self, samples: Sequence[Sample], advance: Advance) -> Captured:

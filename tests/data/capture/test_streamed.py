@@ -229,9 +229,7 @@ class TestWithTriton:
                 streamed._HostRoom(tokens),
             )
             trace = gpu.trace(lambda: Streamed(job, tokens)._run_target(batches, room, lambda done: None))
-        figure = (
-            CaptureMemory(recipe, job.target.config, 0, torch.bfloat16, 32768).streamed(tokens).device
-        )
+        figure = CaptureMemory(recipe, job.target.config, 0, torch.bfloat16, 32768).streamed(tokens).device
         assert 0.92 < trace.peak_bytes / figure < 1
         leaving = [launch for launch in trace.launches if launch.name == "to the host" and launch.bytes > 1e6]
         assert [(launch.kind, launch.stream) for launch in leaving] == [("pinned copy", "background")] * 81
