@@ -173,7 +173,7 @@ class TrainingCost:
         # A plain LK loss passes over the logits twice as often as the KL does.
         passes = 1 if fused or settings.loss == "kl" else 2
         moved += row_steps * passes * traffic.row_logits * self._loss_vocabulary
-        launches = math.ceil(packs) * traffic.pack_launches
+        launches: float = math.ceil(packs) * traffic.pack_launches
         launches += traffic.sample_launches * step.tokens / self.data.mean_length
         # Each later pack is copied in beside the work on the one before it.
         first_pack = (step.tokens * len(head.aux_layers) + step.labels) * head.hidden_size * 2 / packs
