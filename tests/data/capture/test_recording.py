@@ -79,7 +79,7 @@ def test_each_conversation_is_recorded_once_and_plan_counts_that_room(recipe, tm
     prepare(recipe())
     plan = plan_of(recipe(), tmp_path / "scratch")
     assert 0.9 * plan.recording_bytes < size < plan.recording_bytes  # a sample's last tokens have no states
-    assert plan.disk_bytes > plan.feature_bytes + size and plan.capture_hours[0] == 0
+    assert plan.disk_bytes > plan.feature_bytes + size and plan.capture_computing_hours == 0
 
 
 def test_the_target_is_run_for_just_the_samples_of_a_damaged_file(recipe, captured, capsys):
