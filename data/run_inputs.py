@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from eagle3_mla.data.chat.encoder import RowEncoder
 from eagle3_mla.data.chat.loading import load_encoder
-from eagle3_mla.data.sources.finding import SourceFiles, find_files
+from eagle3_mla.data.sources.finding import SourceFiles, find_sources
 from eagle3_mla.model.target.tokenizer import Tokenizer, stop_tokens
 from eagle3_mla.recipe import Recipe
 
@@ -21,7 +21,7 @@ class RunInputs:
 
     @cached_property
     def sources(self) -> list[SourceFiles]:
-        return [find_files(source) for source in self.recipe.data.sources]
+        return find_sources(self.recipe.data)
 
     @cached_property
     def encoder(self) -> RowEncoder:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
@@ -10,6 +10,7 @@ from eagle3_mla.recipe.section import Count, Natural, NonNegative, Positive, Sec
 from eagle3_mla.recipe.server import KEY_FROM_ENVIRONMENT, ServerSettings
 
 Role = Literal["system", "user", "assistant", "tool"]
+SourceRole = Literal["path", "replay", "eval_path"]  # the key of `data` that lists a source
 
 
 def _typed(value: Any) -> Any:
@@ -70,6 +71,8 @@ class Source(RowFormat):
     """A file, a folder, a glob, a Hub data set or `builtin:NAME`."""
     weight: Positive | None = None
     """This source's part of the rows, relative to the others'. Without weights, all rows count alike."""
+    name: Annotated[str, Field(min_length=1)] | None = None
+    """What reports call this source. Default: the last part of its path."""
 
 
 class RegenerateSettings(ServerSettings):
@@ -128,12 +131,22 @@ class DataSettings(RowFormat):
     path: str | tuple[str | Source, ...] = ()
     """The conversations: a file, a folder, a glob, a Hub data set, or a list of such sources.
     `builtin:NAME` is a sample shipped with the package."""
+    eval_path: str | tuple[str | Source, ...] | None = None
+    """A fixed evaluation set, in the forms of `path`. It is held out whole, in place of the held-out rows of
+    `path`, and rows that share a conversation with it are not trained on."""
+    replay: str | tuple[str | Source, ...] | None = None
+    """Earlier traffic to mix in, so that a fine-tune does not forget it, in the forms of `path`."""
+    replay_share: Share = 0.5
+    """The most that `replay` makes up of the training rows. Its held-out rows are all kept, even at 0."""
     max_rows: Count | None = None
-    """Use only this many rows, drawn at random from all of them."""
+    """Use only this many rows of `path`, drawn at random from all of them."""
     max_length: Count = 4096
     """Tokens in a sample; a longer one is cut."""
     held_out: Share = 0.02
-    """Share of the conversations that is kept out of training, to measure acceptance."""
+    """Share of the conversations that is kept out of training, to measure acceptance. A conversation's
+    opening decides its side, whatever the seed and the other rows."""
+    split_turns: Count = 1
+    """How many of the user's turns make up that opening. Raise it if most rows share their first turn."""
     max_dropped: Share = 0.2
     """Stop if more than this share of the rows cannot be used."""
     chat_template: str | None = None
@@ -155,14 +168,28 @@ class DataSettings(RowFormat):
             raise ValueError("needs data.path, or data.regenerate.self_prompts to do without data")
         if (self.regenerate.prompt_tokens or 0) >= self.max_length:
             raise ValueError("needs a regenerate.prompt_tokens below max_length, or no answer would fit")
-        if len({source.weight is None for source in self.sources}) > 1:
-            raise ValueError("needs a weight for every source or for none")
+        for role, sources in self.sources_by_role.items():
+            if role == "eval_path" and any(source.weight for source in sources):
+                raise ValueError("takes no weights in eval_path, which is used whole")
+            if len({source.weight is None for source in sources}) > 1:
+                raise ValueError(f"needs a weight for every source or for none in {role}")
+        names = ["self_prompts", *(source.name for source in self.sources if source.name)]
+        if len(set(names)) < len(names):
+            raise ValueError(f"has two sources named {max(names, key=names.count)!r}")
         return self
 
     @property
     def sources(self) -> tuple[Source, ...]:
-        """Every source, with this section's reading settings where it has none of its own."""
-        entries = (self.path,) if isinstance(self.path, str) else self.path
+        """Those of `path`, then of `replay`, then of `eval_path`."""
+        return tuple(source for sources in self.sources_by_role.values() for source in sources)
+
+    @property
+    def sources_by_role(self) -> dict[SourceRole, tuple[Source, ...]]:
+        return {role: self._sources(getattr(self, role) or ()) for role in get_args(SourceRole)}
+
+    def _sources(self, given: str | tuple[str | Source, ...]) -> tuple[Source, ...]:
+        """Each has this section's reading settings where it has none of its own."""
+        entries = (given,) if isinstance(given, str) else given
         sources = [Source(path=entry) if isinstance(entry, str) else entry for entry in entries if entry]
         shared = {name: getattr(self, name) for name in RowFormat.model_fields}
         return tuple(

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 
 from eagle3_mla.data.conversations.conversation import BadRow
+from eagle3_mla.data.prepare.splitting import KEPT_OUT
 from eagle3_mla.data.prepare.workers import Kept
+from eagle3_mla.data.stores.tokens import Sample, Split
 
 _EXAMPLES = 3  # rows named for each reason
 
@@ -20,11 +22,14 @@ class RowCounts:
     cut_examples: list[str] = field(default_factory=list)
     shapes: dict[str, int] = field(default_factory=dict)
     notes: dict[str, int] = field(default_factory=dict)
+    sources: dict[str, dict[str, int]] = field(default_factory=dict)  # each one's rows, by split
+    largest_group: int = 0  # the most rows that share an opening, and so a side
     samples: int = 0
     held_out_samples: int = 0
     tokens: int = 0
     supervised_tokens: int = 0
-    tokens_in_longest_samples: int = 0  # summed over each row's longest sample
+    tokens_in_longest_samples: int = 0  # summed over each kept row's longest sample
+    tokens_in_other_samples: int = 0
     draft_vocab_size: int = 0
     coverage: dict[str, float] = field(
         default_factory=dict
@@ -44,15 +49,24 @@ class RowCounts:
         if result.encoded.cut:
             self.rows_cut += 1
             _remember(self.cut_examples, place)
-        samples = result.encoded.samples
-        self.samples += len(samples)
-        self.tokens += sum(len(sample.tokens) for sample in samples)
-        self.supervised_tokens += sum(int(sample.mask.sum()) for sample in samples)
-        self.tokens_in_longest_samples += max(len(sample.tokens) for sample in samples)
+        lengths = [len(sample.tokens) for sample in result.encoded.samples]
+        self.tokens_in_longest_samples += max(lengths)
+        self.tokens_in_other_samples += sum(lengths) - max(lengths)
+
+    def add_stored(self, split: Split, sample: Sample) -> None:
+        self.samples += 1
+        self.held_out_samples += split == "held_out"
+        self.tokens += len(sample.tokens)
+        self.supervised_tokens += int(sample.mask.sum())
 
     @property
     def rows_dropped(self) -> int:
         return self.rows_read - self.rows_kept
+
+    @property
+    def rows_unusable(self) -> int:
+        """The dropped rows, less those that are only kept out of training."""
+        return self.rows_dropped - sum(self.dropped.get(reason, 0) for reason in KEPT_OUT)
 
     def dropped_lines(self) -> list[str]:
         lines = []
@@ -72,18 +86,32 @@ class RowCounts:
             lines.append(f"  {self.rows_cut:,} cut at data.max_length")
             lines += [f"      {example}" for example in self.cut_examples]
         lines += [f"  {note}: {count:,}" for note, count in self.notes.items()]
+        if len(self.sources) > 1:
+            lines += self._source_lines()
         lines.append(
             f"Samples: {self.samples - self.held_out_samples:,} to train on, {self.held_out_samples:,} held "
             f"out. Tokens: {self.tokens:,}, of which {self.supervised_tokens:,} are supervised."
         )
-        if self.samples > self.rows_kept:
+        if self.tokens_in_other_samples:
             lines.append(
                 f"  Turns that are no prefix of the next need samples of their own: "
-                f"{self.tokens / self.tokens_in_longest_samples:.2f} times the tokens of one sample a row."
+                f"{1 + self.tokens_in_other_samples / self.tokens_in_longest_samples:.2f} times the tokens "
+                "of one sample a row."
             )
         shares = ", ".join(f"{share:.1%} ({split})" for split, share in self.coverage.items())
         lines.append(f"Supervised tokens in a draft vocabulary of {self.draft_vocab_size:,}: {shares}.")
         return "\n".join(lines)
+
+    def _source_lines(self) -> list[str]:
+        total = max(sum(rows["train"] for rows in self.sources.values()), 1)
+        lines = [
+            f"  {name}: {rows['train']:,} rows to train on ({rows['train'] / total:.0%} of them), "
+            f"{rows['held_out']:,} held out"
+            for name, rows in self.sources.items()
+        ]
+        if surplus := self.rows_kept - sum(sum(rows.values()) for rows in self.sources.values()):
+            lines.append(f"  Replay rows left out after all, to keep to data.replay_share: {surplus:,}")
+        return ["Sources:", *lines]
 
 
 def _count(counts: dict[str, int], key: str, amount: int = 1) -> None:

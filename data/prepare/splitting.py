@@ -1,60 +1,122 @@
-"""The held-out split and the shuffle. Samples wait in a scratch file until all of them are known."""
+"""The held-out split and the order of the samples, which wait in a scratch file until all are known."""
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import IO
 
 import numpy as np
 from numpy.typing import NDArray
 
+from eagle3_mla.console import say
+from eagle3_mla.data.conversations.conversation import BadRow
+from eagle3_mla.data.conversations.fingerprints import is_held_out
+from eagle3_mla.data.prepare.earlier_split import EarlierSplit
 from eagle3_mla.data.prepare.workers import Kept
-from eagle3_mla.data.stores.tokens import Sample, Split
+from eagle3_mla.data.sources.finding import SourceFiles
+from eagle3_mla.data.sources.mixing import choose_replay
+from eagle3_mla.data.stores.tokens import Sample, Split, digest_of
+from eagle3_mla.recipe.data import DataSettings
+from eagle3_mla.staleness import Digests
 
+Order = dict[Split, NDArray[np.int64]]  # the samples of each split, numbered as they were added
+IN_EVALUATION_SET = "shares a conversation with data.eval_path"
+REPLACED_BY_EVALUATION_SET = "held out, but data.eval_path is evaluated instead"
+KEPT_OUT = (IN_EVALUATION_SET, REPLACED_BY_EVALUATION_SET)  # why rows with no fault are dropped
 _BYTES_A_TOKEN = 5  # an int32 and its mask
 
 
 class Splitter:
-    """Keeps 8 bytes a sample and 20 a row in memory."""
+    """Keeps 16 bytes a sample and 37 a row in memory. The evaluation set must be added first."""
 
-    def __init__(self, scratch: IO[bytes]) -> None:
-        self._scratch, self._offsets = scratch, array("Q", [0])
-        self._first_questions, self._everything, self._samples = array("Q"), array("Q"), array("i")
+    def __init__(self, scratch: IO[bytes], sources: Sequence[SourceFiles], settings: DataSettings) -> None:
+        self._scratch, self._sources, self._settings = scratch, sources, settings
+        self._roles = [*(source.role for source in sources), "path"]  # the last is for self-prompts
+        self._offsets, self._row_of_sample = array("Q", [0]), array("q")
+        self._source, self._held_out = array("i"), array("b")  # these four are by row
+        self._openings, self._ranks = array("Q"), array("q")
+        self._earlier = EarlierSplit()
+        self._evaluated_turns, self._evaluated_ends = set[int](), set[int]()
 
-    def add(self, row: Kept) -> None:
+    def add(self, row: Kept) -> BadRow | None:
+        """Take the row, or return why it belongs to neither side."""
+        role, turns = self._roles[row.source], row.fingerprint.turns
+        opening = row.fingerprint.opening(self._settings.split_turns)
+        held_out = role == "eval_path" or is_held_out(opening, self._settings.held_out)
+        if role == "eval_path":
+            self._evaluated_turns.update(turns)
+            self._evaluated_ends.add(turns[-1])
+        elif turns[-1] in self._evaluated_turns or not self._evaluated_ends.isdisjoint(turns):
+            return BadRow(IN_EVALUATION_SET)
+        elif held_out and role == "path" and "eval_path" in self._roles:
+            return BadRow(REPLACED_BY_EVALUATION_SET, "data.held_out=0 trains on it")
         for sample in row.encoded.samples:
             written = self._scratch.write(sample.tokens.tobytes() + sample.mask.tobytes())
             self._offsets.append(self._offsets[-1] + written)
-        self._first_questions.append(row.first_question)
-        self._everything.append(row.everything)
-        self._samples.append(len(row.encoded.samples))
+            self._row_of_sample.append(len(self._source))
+        self._source.append(row.source)
+        self._held_out.append(held_out)
+        self._openings.append(opening)
+        self._ranks.append(row.fingerprint.rank)
+        self._earlier.add(row.earlier_groups)
+        return None
 
-    def shuffled(self, held_out: float, seed: int) -> Iterator[tuple[Split, Sample]]:
-        rng = np.random.default_rng(seed)
-        is_held_out = np.repeat(self._held_out_rows(held_out, rng), self._samples)
-        for index in rng.permutation(len(is_held_out)):
-            self._scratch.seek(self._offsets[index])
-            content = self._scratch.read(self._offsets[index + 1] - self._offsets[index])
-            length = len(content) // _BYTES_A_TOKEN
-            sample = Sample(np.frombuffer(content, np.int32, length), np.frombuffer(content[-length:], bool))
-            yield "held_out" if is_held_out[index] else "train", sample
+    def order(self, seed: int, used: Sequence[Digests] = ()) -> Order:
+        """The seed shuffles the training samples, and decides nothing else.
 
-    def _held_out_rows(self, share: float, rng: np.random.Generator) -> NDArray[np.bool_]:
-        """Rows that open with the same question stay together: often one continues the other.
-
-        If those groups are too large to meet the share, only identical rows stay together.
+        If the earlier split gives the very tokens that the run has `used`, it is taken instead.
         """
-        rows = len(self._samples)
-        wanted = min(max(round(share * rows), 1), rows - 1) if share else 0
-        chosen = _choose_groups(np.array(self._first_questions), wanted, rng)
-        if chosen.sum() < wanted:
-            chosen = _choose_groups(np.array(self._everything), wanted, rng)
-        return chosen
+        rows = np.array(self._row_of_sample)
+        if used:
+            earlier = self._earlier.order(rows, self._settings.held_out, seed)
+            if {split: digest_of(map(self._sample, part)) for split, part in earlier.items()} in used:
+                say(
+                    "The rows are split as an earlier release split them, since this run has used that split."
+                )
+                return earlier
+        train = np.random.default_rng(seed).permutation(np.flatnonzero(self._training_rows()[rows]))
+        held_out = np.flatnonzero(np.array(self._held_out, bool)[rows])
+        held_out = held_out[np.argsort(np.array(self._ranks)[rows[held_out]], kind="stable")]
+        return {"train": train, "held_out": held_out[_taking_turns(np.array(self._source)[rows[held_out]])]}
+
+    def samples(self, indices: NDArray[np.int64]) -> Iterator[tuple[Sample, int]]:
+        """Each with its source."""
+        return ((self._sample(index), self._source[self._row_of_sample[index]]) for index in indices)
+
+    def rows_by_source(self, indices: NDArray[np.int64]) -> list[int]:
+        """How many rows of each source these samples come from."""
+        rows = np.unique(np.array(self._row_of_sample)[indices])
+        return list(map(int, np.bincount(np.array(self._source)[rows], minlength=len(self._roles))))
+
+    @property
+    def largest_group(self) -> int:
+        """The most rows that share an opening, and so a side."""
+        return int(np.unique(np.array(self._openings), return_counts=True)[1].max(initial=0))
+
+    def _training_rows(self) -> NDArray[np.bool_]:
+        """All that are not held out, less the replay rows that pass its share."""
+        trains, source = ~np.array(self._held_out, bool), np.array(self._source)
+        replay = [index for index, role in enumerate(self._roles) if role == "replay"]
+        candidates = [np.flatnonzero(trains & (source == index)) for index in replay]
+        chosen = choose_replay(
+            [np.array(self._ranks)[rows] for rows in candidates],
+            [self._sources[index].source.weight for index in replay],
+            int(trains.sum()) - sum(map(len, candidates)),
+            self._settings.replay_share,
+        )
+        for rows, some in zip(candidates, chosen, strict=True):
+            trains[rows] = some
+        return trains
+
+    def _sample(self, index: int) -> Sample:
+        self._scratch.seek(self._offsets[index])
+        content = self._scratch.read(self._offsets[index + 1] - self._offsets[index])
+        length = len(content) // _BYTES_A_TOKEN
+        return Sample(np.frombuffer(content, np.int32, length), np.frombuffer(content[-length:], bool))
 
 
-def _choose_groups(digests: NDArray[np.uint64], wanted: int, rng: np.random.Generator) -> NDArray[np.bool_]:
-    """About `wanted` rows, in whole groups of equal digests, and never every group."""
-    groups, sizes = np.unique(digests, return_counts=True)
-    small_enough = np.flatnonzero(sizes <= max(wanted, sizes.min()))
-    order = rng.permutation(small_enough)[: len(groups) - 1]
-    rows_before = np.cumsum(sizes[order]) - sizes[order]
-    return np.isin(digests, groups[order[rows_before < wanted]])
+def _taking_turns(sources: NDArray[np.int32]) -> NDArray[np.int64]:
+    """An order with the first sample of each source, then the second of each: a prefix covers them all."""
+    turn = np.zeros(len(sources), np.int64)
+    for source in np.unique(sources):
+        turn[sources == source] = np.arange((sources == source).sum())
+    return np.lexsort((sources, turn))

@@ -2,9 +2,9 @@
 
 import json
 import tempfile
+from collections.abc import Iterable
 from contextlib import closing, suppress
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any, TextIO
 
 from eagle3_mla.atomic import atomic_file
@@ -17,13 +17,16 @@ from eagle3_mla.data.prepare.draft_vocabulary import (
     draft_vocabulary_size,
     protected_tokens,
 )
+from eagle3_mla.data.prepare.earlier_split import used_digests
 from eagle3_mla.data.prepare.row_counts import RowCounts
-from eagle3_mla.data.prepare.splitting import Splitter
-from eagle3_mla.data.prepare.workers import tokenize
+from eagle3_mla.data.prepare.splitting import Order, Splitter
+from eagle3_mla.data.prepare.workers import Kept, tokenize
 from eagle3_mla.data.regenerate.stage import Answers
 from eagle3_mla.data.run_inputs import RunInputs
 from eagle3_mla.data.sources.finding import SourceFiles
 from eagle3_mla.data.sources.mixing import Mix
+from eagle3_mla.data.sources.names import SELF_PROMPTS, source_names
+from eagle3_mla.data.sources.records import Record
 from eagle3_mla.data.stores.tokens import Approve, TokenStore, write_tokens
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.target.tokenizer import tokenizer_digest
@@ -39,6 +42,7 @@ _SETTINGS = {
     "reasoning",
     "samples_per_conversation",
 }
+_LARGE_GROUP_SHARE, _LARGE_GROUP_ROWS = 0.25, 10  # from here on, rows with one opening skew the split
 
 
 def prepare(recipe: Recipe) -> TokenStore:
@@ -52,13 +56,14 @@ def prepare_tokens(run: RunInputs, approve: Approve | None = None) -> TokenStore
     `approve` sees the tokens in either case. New ones replace the old only after it has.
     """
     recipe, answers = run.recipe, Answers(run)
-    sources = [answers.as_source()] if answers.wanted else run.sources
-    identity = _identity(run, sources)
-    store = _current_store(recipe.tokens_dir, identity)
+    answered = answers.as_source() if answers.wanted else None
+    identity = _identity(run, answered)
+    store = _current_store(recipe, identity)
     if store is None:
-        mix = Mix(sources, None if answers.wanted else recipe.data.max_rows, recipe.seed)
-        mix.announce()
-        store = write_store(run, mix, recipe, identity, approve)
+        mix = Mix(run.sources, recipe.data.max_rows, recipe.seed)
+        if not answered:
+            mix.announce()
+        store = write_store(run, mix, recipe, identity, approve, answered)
     elif approve:
         approve(store.digests)
     store.details["tally"].update(_coverage(store, run))  # not stored: it depends on the head
@@ -68,8 +73,8 @@ def prepare_tokens(run: RunInputs, approve: Approve | None = None) -> TokenStore
     say(counts.report())
     if counts.rows_dropped:
         say(f"Every dropped row is listed in {recipe.dropped_rows_file}.")
-    if recipe.data.held_out and not counts.held_out_samples:
-        warn("Nothing is held out, because the data has only one distinct conversation.")
+    for warning in _split_warnings(counts, run):
+        warn(warning)
     return store
 
 
@@ -83,22 +88,89 @@ def write_store(
     paths: RunPaths,
     identity: Identity | None = None,
     approve: Approve | None = None,
+    answered: SourceFiles | None = None,
 ) -> TokenStore:
-    """Tokenize `mix` into the token store of `paths`. If too many rows are dropped, only list those."""
-    recipe = run.recipe
+    """Tokenize `mix`, or the file in which it was `answered`, into the token store of `paths`.
+
+    If too many rows are dropped, only list those.
+    """
+    recipe, names = run.recipe, _source_names(run, answered is not None)
+    rows = len(mix) + (recipe.data.regenerate.self_prompts if answered else 0)
     with atomic_file(paths.dropped_rows_file) as listing, tempfile.TemporaryFile(dir=paths.run_dir) as file:
-        splitter = Splitter(file)
+        splitter = Splitter(file, run.sources, recipe.data)
         with listing.open("w", encoding="utf-8") as dropped:
-            counts = _read_rows(run, mix, splitter, dropped)
+            counts = _read_rows(run, mix.matched(answered) if answered else mix, rows, splitter, dropped)
         if not (problem := _too_many_dropped(counts, recipe, paths)):
+            order = splitter.order(recipe.seed, used_digests(paths))
+            _count_split(counts, splitter, order, names)
+            problem = _empty_side(counts, run)
+        if not problem:
             with write_tokens(paths.tokens_dir, approve) as writer:
-                for split, sample in splitter.shuffled(recipe.data.held_out, recipe.seed):
-                    writer.add(split, sample)
-                    counts.held_out_samples += split == "held_out"
+                for split, indices in order.items():
+                    for sample, source in splitter.samples(indices):
+                        writer.add(split, sample, source)
+                        counts.add_stored(split, sample)
+                writer.source_names = names
                 writer.details.update(inputs=identity.settings if identity else {}, tally=asdict(counts))
     if problem:
         raise UserError(problem)
     return TokenStore(paths.tokens_dir)
+
+
+def _source_names(run: RunInputs, answered: bool) -> list[str]:
+    data = run.recipe.data
+    return source_names(data.sources) + ([SELF_PROMPTS] if answered and data.regenerate.self_prompts else [])
+
+
+def _count_split(counts: RowCounts, splitter: Splitter, order: Order, names: list[str]) -> None:
+    rows = {split: splitter.rows_by_source(indices) for split, indices in order.items()}
+    counts.sources = {name: {split: rows[split][i] for split in rows} for i, name in enumerate(names)}
+    counts.largest_group = splitter.largest_group
+
+
+def _empty_side(counts: RowCounts, run: RunInputs) -> str | None:
+    """Why no store can be written: there is nothing to train on, or nothing of an evaluation set is left."""
+    data, sides = run.recipe.data, list(counts.sources.values())
+    for source, rows in zip(run.sources, sides, strict=False):
+        if source.role == "eval_path" and not rows["held_out"]:
+            problem = f"No row of the evaluation set {source.source.path} can be used."
+            return "\n".join([problem, *counts.dropped_lines()])
+    if any(rows["train"] for rows in sides):
+        return None
+    if data.eval_path:
+        return "\n".join(["Nothing is left to train on beside data.eval_path.", *counts.dropped_lines()])
+    return (
+        f"Nothing is left to train on: with data.held_out={data.held_out:g}, all {counts.rows_kept:,} rows "
+        f"fall on the held-out side. Lower it, or add rows.{_shared_opening(counts)}"
+    )
+
+
+def _split_warnings(counts: RowCounts, run: RunInputs) -> list[str]:
+    data, warnings = run.recipe.data, []
+    if data.held_out and not counts.held_out_samples:
+        warnings.append(
+            f"Nothing is held out, so no acceptance will be measured: with data.held_out={data.held_out:g}, "
+            f"none of the {counts.rows_kept:,} rows falls on that side. Raise it, or give data.eval_path."
+        )
+    elif data.held_out or data.replay:
+        warnings += [
+            f"No row of {name} is held out, so its acceptance will not be measured. Raise data.held_out."
+            for source, (name, rows) in zip(run.sources, counts.sources.items(), strict=False)
+            if not rows["held_out"] and (source.role == "replay" or not data.eval_path)
+        ]
+    if data.held_out and not data.eval_path and (shared := _shared_opening(counts)):
+        warnings.append(shared.lstrip())
+    return warnings
+
+
+def _shared_opening(counts: RowCounts) -> str:
+    """Sentences, with a leading space, if many rows open alike."""
+    if counts.largest_group < max(_LARGE_GROUP_ROWS, _LARGE_GROUP_SHARE * counts.rows_kept):
+        return ""
+    return (
+        f" {counts.largest_group:,} of the {counts.rows_kept:,} rows have the same opening, and so the same "
+        "side of the split. If they are different conversations, raise data.split_turns."
+    )
 
 
 def _coverage(store: TokenStore, run: RunInputs) -> dict[str, Any]:
@@ -112,8 +184,14 @@ def _coverage(store: TokenStore, run: RunInputs) -> dict[str, Any]:
     }
 
 
-def _identity(run: RunInputs, sources: list[SourceFiles]) -> Identity:
-    settings = run.recipe.data.model_dump(include=_SETTINGS)
+def _identity(run: RunInputs, answered: SourceFiles | None) -> Identity:
+    data = run.recipe.data
+    settings = data.model_dump(include=_SETTINGS)
+    # These count only where they are used, so that stores that are older than they are stay current.
+    settings |= data.model_dump(include={"split_turns"}, exclude_defaults=True)
+    if any(source.name for source in data.sources):
+        settings["source names"] = [source.name for source in data.sources]
+    sources = [answered, *(s for s in run.sources if s.role != "path")] if answered else run.sources
     return Identity(
         {
             "the data": [source.digest() for source in sources],
@@ -126,40 +204,49 @@ def _identity(run: RunInputs, sources: list[SourceFiles]) -> Identity:
     )
 
 
-def _current_store(folder: Path, identity: Identity) -> TokenStore | None:
+def _current_store(recipe: Recipe, identity: Identity) -> TokenStore | None:
+    folder = recipe.tokens_dir
     with suppress(UserError):  # absent or damaged: tokens are cheap to make again
         store = TokenStore(folder)
         changes = identity.changes_since(Identity(store.details.get("inputs", {})))
-        if not changes:
+        if not changes and store.version > 1:
             say(f"The tokens in {folder} are up to date.")
             return store
-        say(f"Preparing the tokens again: {'; '.join(changes)}.")
+        if not changes and any(any(path.glob("*")) for path in (recipe.checkpoints_dir, recipe.features_dir)):
+            say(
+                f"The tokens in {folder} are kept as an earlier release read and split them, since this run "
+                "has used them. A new output_dir gets a split that stays as the data grows."
+            )
+            return store
+        say(f"Preparing the tokens again: {'; '.join(changes) or 'an earlier release made them'}.")
     return None
 
 
-def _read_rows(run: RunInputs, mix: Mix, splitter: Splitter, dropped: TextIO) -> RowCounts:
+def _read_rows(
+    run: RunInputs, records: Iterable[Record], total: int, splitter: Splitter, dropped: TextIO
+) -> RowCounts:
     counts = RowCounts()
     with (
-        progress("Tokenizing", len(mix), "rows") as bar,
-        closing(tokenize(mix, run.encoder, run.recipe)) as rows,
+        progress("Tokenizing", total, "rows") as bar,
+        closing(tokenize(records, run.encoder, run.recipe)) as rows,
     ):
         for place, row in rows:
+            if isinstance(row, Kept):
+                row = splitter.add(row) or row
             counts.add(place, row)
             if isinstance(row, BadRow):
                 print(json.dumps({"row": place, "reason": row.reason, "detail": row.detail}), file=dropped)
-            else:
-                splitter.add(row)
             bar.advance()
     return counts
 
 
 def _too_many_dropped(counts: RowCounts, recipe: Recipe, paths: RunPaths) -> str | None:
-    share = counts.rows_dropped / counts.rows_read
+    share = counts.rows_unusable / counts.rows_read
     if not counts.rows_kept:
         problem = f"The data has nothing to supervise: all of its {counts.rows_read:,} rows were dropped."
     elif share > recipe.data.max_dropped:
         problem = (
-            f"{counts.rows_dropped:,} of {counts.rows_read:,} rows ({share:.0%}) were dropped, more than "
+            f"{counts.rows_unusable:,} of {counts.rows_read:,} rows ({share:.0%}) were dropped, more than "
             f"data.max_dropped={recipe.data.max_dropped:g} allows. Put them right, or raise the limit."
         )
     else:

@@ -1,6 +1,5 @@
 """Tokenizing a stream of rows on all cores, in order and in bounded memory."""
 
-import hashlib
 import itertools
 import multiprocessing
 import os
@@ -17,6 +16,8 @@ import psutil
 from eagle3_mla.data.chat.encoder import Encoded, RowEncoder
 from eagle3_mla.data.chat.loading import load_encoder
 from eagle3_mla.data.conversations.conversation import BadRow, Conversation, Row, Tokenized
+from eagle3_mla.data.conversations.fingerprints import Fingerprint, of_conversation, of_tokenized, of_tokens
+from eagle3_mla.data.prepare.earlier_split import row_groups
 from eagle3_mla.data.sources.records import Record
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.schema import Recipe
@@ -29,12 +30,11 @@ _worker_encoder: RowEncoder | None = None  # loaded once in each worker process
 
 @dataclass(frozen=True)
 class Kept:
-    """`first_question` and `everything` are digests, by which duplicates are found."""
-
     shape: str
     encoded: Encoded
-    first_question: int
-    everything: int
+    source: int
+    fingerprint: Fingerprint
+    earlier_groups: tuple[int, int]
 
 
 RowResult = tuple[str, Kept | BadRow]  # a row's place in its file, and what became of it
@@ -116,23 +116,23 @@ def _tokenize_batch(batch: list[Record], encoder: RowEncoder) -> list[RowResult]
     results: list[RowResult] = []
     for record in batch:
         try:
-            row = record.row()
-            results.append((record.place, _kept(row, encoder.encode(row.content))))
+            results.append((record.place, _kept(record, encoder)))
         except BadRow as error:
             results.append((record.place, error))
     return results
 
 
-def _kept(row: Row, encoded: Encoded) -> Kept:
-    everything = b"".join(sample.tokens.tobytes() for sample in encoded.samples)
+def _kept(record: Record, encoder: RowEncoder) -> Kept:
+    row = record.row()
+    encoded = encoder.encode(row.content)
+    # Regeneration may end a conversation early, so the row that it was given identifies it.
+    fingerprint = _fingerprint(record.asked.row() if record.asked else row, encoded)
+    return Kept(row.shape, encoded, record.source, fingerprint, row_groups(row, encoded.samples))
+
+
+def _fingerprint(row: Row, encoded: Encoded) -> Fingerprint:
     if isinstance(row.content, Conversation):
-        first_question = next((m.content for m in row.content.messages if m.role == "user"), "").encode()
-    elif isinstance(row.content, Tokenized) and row.content.conversation_id:
-        first_question = row.content.conversation_id.encode()
-    else:
-        first_question = everything
-    return Kept(row.shape, encoded, _digest(first_question), _digest(everything))
-
-
-def _digest(content: bytes) -> int:
-    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
+        return of_conversation(row.content)
+    if isinstance(row.content, Tokenized):
+        return of_tokenized(row.content)
+    return of_tokens(encoded.samples[0].tokens.tolist(), encoded.samples[0].mask.tolist())

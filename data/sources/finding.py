@@ -4,7 +4,7 @@ import glob
 import hashlib
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from eagle3_mla.data.sources.opening import COMPRESSED_SUFFIXES, format_suffix
@@ -17,7 +17,7 @@ from eagle3_mla.data.sources.records import (
 )
 from eagle3_mla.errors import UserError, did_you_mean
 from eagle3_mla.manifest import fingerprint
-from eagle3_mla.recipe.data import Source
+from eagle3_mla.recipe.data import DataSettings, Source, SourceRole
 from eagle3_mla.recipe.loading import shipped_folder
 
 _BUILTIN = "builtin:"
@@ -27,9 +27,21 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 @dataclass(frozen=True)
+class ReplayRule:
+    """The settings that decide which rows of a replay source are drawn."""
+
+    share: float
+    held_out: float
+    split_turns: int
+    self_prompts: int  # new rows besides those of `data.path`
+
+
+@dataclass(frozen=True)
 class SourceFiles:
     source: Source
     files: tuple[Path, ...]
+    role: SourceRole = "path"
+    replay: ReplayRule | None = None  # if that is its role
 
     def records(self) -> Iterator[Record]:
         for file in self.files:
@@ -38,7 +50,18 @@ class SourceFiles:
     def digest(self) -> str:
         """Covers the contents and how they are read, but no path: moved data is the same data."""
         row_format = self.source.model_dump(include={"columns", "speakers", "weight"})
-        return fingerprint([row_format, *map(_file_digest, self.files)])
+        use = [] if self.role == "path" else [self.role, self.replay and asdict(self.replay)]
+        return fingerprint([row_format, *map(_file_digest, self.files), *use])
+
+
+def find_sources(data: DataSettings) -> list[SourceFiles]:
+    """In the order of `data.sources`."""
+    rule = ReplayRule(data.replay_share, data.held_out, data.split_turns, data.regenerate.self_prompts)
+    return [
+        replace(find_files(source), role=role, replay=rule if role == "replay" else None)
+        for role, sources in data.sources_by_role.items()
+        for source in sources
+    ]
 
 
 def find_files(source: Source) -> SourceFiles:

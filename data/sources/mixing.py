@@ -1,33 +1,70 @@
-"""Drawing rows from several sources, by weight and up to a cap."""
+"""Drawing rows from several sources: by weight and up to a cap, and replay up to its share."""
 
 import random
+from array import array
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
 
 from eagle3_mla.console import progress, say
-from eagle3_mla.data.sources.finding import SourceFiles
+from eagle3_mla.data.conversations.conversation import BadRow, Conversation
+from eagle3_mla.data.conversations.fingerprints import digest, is_held_out, of_conversation
+from eagle3_mla.data.sources.finding import ReplayRule, SourceFiles
 from eagle3_mla.data.sources.records import Record
 from eagle3_mla.errors import UserError
 
+_ALWAYS = -1  # in place of a rank: this replay row is drawn whatever the share
+
 
 class Mix:
-    """The rows drawn from all sources. Every iteration gives the same rows in the same order."""
+    """The rows drawn from all sources. Every iteration gives the same rows in the same order.
+
+    `max_rows` and `seed` apply to the sources of `data.path`. The evaluation set comes whole, and first.
+    Replay is thinned here so that no row is answered or tokenized in vain. How many rows there are to train
+    on is known only after tokenizing, so `prepare` takes out the few that are still too many.
+    """
 
     def __init__(self, sources: Sequence[SourceFiles], max_rows: int | None, seed: int) -> None:
         self._sources, self._seed = sources, seed
-        self._sizes = [_count_rows(source) for source in sources]
+        ranks = {i: _ranks(source, source.replay) for i, source in enumerate(sources) if source.replay}
+        self._sizes = [len(ranks[i]) if i in ranks else _count_rows(s) for i, s in enumerate(sources)]
         for source, size in zip(sources, self._sizes, strict=True):
             if not size:
                 raise UserError(f"{source.source.path} holds no rows.")
-        weights = [source.source.weight or size for source, size in zip(sources, self._sizes, strict=True)]
-        self._quotas = _quotas(self._sizes, weights, max_rows) if sources else []
+        self._quotas = list(self._sizes)
+        new = [i for i, source in enumerate(sources) if source.role == "path"]
+        quotas = _quotas([self._sizes[i] for i in new], [sources[i].source.weight for i in new], max_rows)
+        for index, quota in zip(new, quotas, strict=True):
+            self._quotas[index] = quota
+        self._replayed: dict[int, NDArray[np.bool_]] = {}
+        if rule := next((source.replay for source in sources if source.replay), None):
+            candidates = [found[found != _ALWAYS] for found in ranks.values()]
+            weights = [sources[i].source.weight for i in ranks]
+            chosen = choose_replay(candidates, weights, sum(quotas) + rule.self_prompts, rule.share)
+            for (index, found), some in zip(ranks.items(), chosen, strict=True):
+                self._replayed[index] = drawn = found == _ALWAYS
+                drawn[found != _ALWAYS] = some
+                self._quotas[index] = int(drawn.sum())
 
     def __len__(self) -> int:
         return sum(self._quotas)
 
     def __iter__(self) -> Iterator[Record]:
-        # Selection sampling: taking each row with probability wanted / left draws uniformly, in one pass.
         rng = random.Random(self._seed)
-        for source, left, wanted in zip(self._sources, self._sizes, self._quotas, strict=True):
+        for index in sorted(range(len(self._sources)), key=lambda i: self._sources[i].role != "eval_path"):
+            for record in self._drawn(index, rng):
+                yield replace(record, source=index)
+
+    def _drawn(self, index: int, rng: random.Random) -> Iterator[Record]:
+        source, left, wanted = self._sources[index], self._sizes[index], self._quotas[index]
+        if source.role == "eval_path":
+            yield from source.records()
+        elif source.replay:
+            pairs = zip(source.records(), self._replayed[index], strict=False)
+            yield from (record for record, is_drawn in pairs if is_drawn)
+        else:  # selection sampling: taking each row with probability wanted / left is uniform, in one pass
             for record in source.records():
                 if not wanted:
                     break
@@ -38,8 +75,57 @@ class Mix:
 
     def announce(self) -> None:
         if len(self._sources) > 1 or self._quotas != self._sizes:
+            purposes = {"path": "", "replay": ", as replay", "eval_path": ", to evaluate on"}
             for source, size, quota in zip(self._sources, self._sizes, self._quotas, strict=True):
-                say(f"Drawing {quota:,} of the {size:,} rows in {source.source.path}.")
+                say(f"Drawing {quota:,} of the {size:,} rows in {source.source.path}{purposes[source.role]}.")
+
+    def matched(self, answers: SourceFiles) -> Iterator[Record]:
+        """The regenerated rows, each with the row that it answers, which its `index` counts in this mix.
+
+        Prompts that the target wrote come after the mix, and are one more source.
+        """
+        asked = enumerate(self)
+        for answer in answers.records():
+            try:
+                wanted = answer.value()["index"]
+            except BadRow:  # it will be dropped, whatever its source
+                yield answer
+                continue
+            original = next((record for index, record in asked if index == wanted), None)
+            yield replace(answer, source=original.source if original else len(self._sources), asked=original)
+
+
+def choose_replay(
+    ranks: Sequence[NDArray[np.int64]], weights: Sequence[float | None], new_rows: int, share: float
+) -> list[NDArray[np.bool_]]:
+    """For each replay source, which of its training rows to take beside `new_rows` others.
+
+    Those of the lowest rank are taken, so a larger share or more new rows only add to the choice.
+    """
+    room = int(new_rows * share / (1 - share) + 1e-6) if share < 1 else None
+    quotas = _quotas([len(found) for found in ranks], weights, room)
+    places = (np.argsort(np.argsort(found, kind="stable")) for found in ranks)
+    return [place < quota for place, quota in zip(places, quotas, strict=True)]
+
+
+def _ranks(source: SourceFiles, rule: ReplayRule) -> NDArray[np.int64]:
+    ranks = array("q")
+    with progress("Choosing replay", None, "rows") as bar:
+        for record in source.records():
+            ranks.append(_rank(record, rule))
+            bar.advance()
+    return np.array(ranks, np.int64)
+
+
+def _rank(record: Record, rule: ReplayRule) -> int:
+    try:
+        content = record.row().content
+    except BadRow:  # drawn as often as any other, so that the report shows how common such rows are
+        return digest(ascii(record.raw).encode()) % 2**32
+    if not isinstance(content, Conversation):  # only its tokens tell its side
+        return _ALWAYS
+    found = of_conversation(content)
+    return _ALWAYS if is_held_out(found.opening(rule.split_turns), rule.held_out) else found.rank
 
 
 def _count_rows(source: SourceFiles) -> int:
@@ -51,11 +137,14 @@ def _count_rows(source: SourceFiles) -> int:
     return count
 
 
-def _quotas(sizes: list[int], weights: list[float], max_rows: int | None) -> list[int]:
+def _quotas(sizes: Sequence[int], given: Sequence[float | None], max_rows: int | None) -> list[int]:
     """Each source's rows in the largest mix of these weights that repeats no row and fits the cap."""
+    if not any(sizes):
+        return list(sizes)
+    weights = [(weight or size) if size else 0 for weight, size in zip(given, sizes, strict=True)]
     shares = [weight / sum(weights) for weight in weights]
-    total = round(min(size / share for size, share in zip(sizes, shares, strict=True)))
-    total = min(total, max_rows or total)
+    total = round(min(size / share for size, share in zip(sizes, shares, strict=True) if size))
+    total = total if max_rows is None else min(total, max_rows)
     quotas = [min(int(total * share), size) for size, share in zip(sizes, shares, strict=True)]
     by_remainder = sorted(range(len(sizes)), key=lambda i: quotas[i] - total * shares[i])
     for index in [i for i in by_remainder if quotas[i] < sizes[i]][: total - sum(quotas)]:

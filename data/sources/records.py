@@ -31,6 +31,8 @@ class Record:
     place: str  # as in "chats.jsonl, line 7"
     raw: str | dict[str, Any] | BadRow  # JSON text, a table's row, or why the row could not be cut out
     row_format: RowFormat
+    source: int = 0  # which of the recipe's sources it comes from
+    asked: "Record | None" = None  # the row that this one is the regenerated form of
 
     def value(self) -> Any:
         if isinstance(self.raw, BadRow):

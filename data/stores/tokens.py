@@ -1,7 +1,7 @@
 """Tokenized samples, and the memory-mapped store that `prepare` writes them to."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,9 +17,11 @@ from eagle3_mla.staleness import Digests
 
 Split = Literal["train", "held_out"]
 SPLITS: tuple[Split, ...] = ("train", "held_out")
-TOKENS = StoredFormat("eagle3-mla tokens", 1)
+TOKENS = StoredFormat("eagle3-mla tokens", 2)
 Approve = Callable[[Digests], None]  # is shown the digests of a store, and raises an error to refuse it
-_COLUMNS = {"tokens": "<i4", "mask": "?", "lengths": "<i8", "labels": "<i8"}
+_SAMPLE_COLUMNS = {"tokens": "<i4", "mask": "?", "lengths": "<i8", "labels": "<i8"}  # what a digest covers
+_COLUMNS = {**_SAMPLE_COLUMNS, "sources": "<i4"}
+_ONE_SOURCE = ("data",)  # version 1 recorded no sources
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,12 @@ class Sample:
 
 
 class Samples:
-    """The samples of one split. `lengths` and `labels` count each one's tokens and labels."""
+    """The samples of one split. `lengths` and `labels` count each one's tokens and labels.
 
-    def __init__(self, folder: Path, split: Split, entry: Mapping[str, Any]) -> None:
+    `sources` gives each one's source, as an index into the store's `source_names`.
+    """
+
+    def __init__(self, folder: Path, split: Split, entry: Mapping[str, Any], version: int) -> None:
         def column(name: str, count: int) -> NDArray[Any]:
             path, dtype = folder / f"{split}.{name}", np.dtype(_COLUMNS[name])
             if not path.is_file() or path.stat().st_size != count * dtype.itemsize:
@@ -53,6 +58,7 @@ class Samples:
         self.digest: str = entry["digest"]
         self.tokens, self.mask = column("tokens", entry["tokens"]), column("mask", entry["tokens"])
         self.lengths, self.labels = column("lengths", entry["samples"]), column("labels", entry["samples"])
+        self.sources = column("sources", len(self)) if version > 1 else np.zeros(len(self), np.int32)
         self._ends = np.cumsum(self.lengths)
 
     def __len__(self) -> int:
@@ -72,7 +78,9 @@ class TokenStore:
     def __init__(self, folder: Path) -> None:
         manifest = TOKENS.read(folder)
         self.details: dict[str, Any] = manifest["details"]
-        self.splits = {split: Samples(folder, split, manifest["splits"][split]) for split in SPLITS}
+        self.version: int = manifest["version"]
+        self.source_names: list[str] = manifest.get("source_names", list(_ONE_SOURCE))
+        self.splits = {name: Samples(folder, name, manifest["splits"][name], self.version) for name in SPLITS}
 
     def __getitem__(self, split: Split) -> Samples:
         return self.splits[split]
@@ -84,10 +92,11 @@ class TokenStore:
 
 
 class TokenWriter:
-    """Appends samples in constant memory. `details` goes into the manifest."""
+    """Appends samples in constant memory. `details` and `source_names` go into the manifest."""
 
     def __init__(self, folder: Path, files: ExitStack) -> None:
         self.details: dict[str, Any] = {}
+        self.source_names = list(_ONE_SOURCE)
         self._files = {
             (split, name): files.enter_context((folder / f"{split}.{name}").open("wb"))
             for split in SPLITS
@@ -96,12 +105,11 @@ class TokenWriter:
         self._digests = {split: hashlib.sha256() for split in SPLITS}
         self._counts = {split: {"samples": 0, "tokens": 0} for split in SPLITS}
 
-    def add(self, split: Split, sample: Sample) -> None:
-        columns = (sample.tokens, sample.mask, len(sample.tokens), len(sample.label_positions))
-        for (name, dtype), values in zip(_COLUMNS.items(), columns, strict=True):
-            content = np.asarray(values, dtype).tobytes()
+    def add(self, split: Split, sample: Sample, source: int = 0) -> None:
+        for name, content in _columns(sample).items():
             self._files[split, name].write(content)
             self._digests[split].update(content)
+        self._files[split, "sources"].write(np.asarray(source, _COLUMNS["sources"]).tobytes())
         self._counts[split]["samples"] += 1
         self._counts[split]["tokens"] += len(sample.tokens)
 
@@ -110,7 +118,21 @@ class TokenWriter:
             split: {**self._counts[split], "digest": self._digests[split].hexdigest()[:16]}
             for split in SPLITS
         }
-        return {"splits": splits, "details": self.details}
+        return {"splits": splits, "source_names": self.source_names, "details": self.details}
+
+
+def digest_of(samples: Iterable[Sample]) -> str:
+    """The digest that a split of these samples would have."""
+    digest = hashlib.sha256()
+    for sample in samples:
+        digest.update(b"".join(_columns(sample).values()))
+    return digest.hexdigest()[:16]
+
+
+def _columns(sample: Sample) -> dict[str, bytes]:
+    values = (sample.tokens, sample.mask, len(sample.tokens), len(sample.label_positions))
+    columns = zip(_SAMPLE_COLUMNS.items(), values, strict=True)
+    return {name: np.asarray(value, dtype).tobytes() for (name, dtype), value in columns}
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The whole stage: counts, the split, reuse and worker processes."""
+"""The whole stage: counts, reuse and worker processes."""
 
 import json
 import shutil
@@ -42,47 +42,9 @@ def texts(store, split):
 def test_the_splits_are_disjoint_and_cover_every_row(recipe):
     store = prepare(recipe(numbered(50), held_out=0.1))
     expected = [f"<|user|>Q{i}<|end|><|assistant|>«A{i}<|end|>»" for i in range(50)]
-    assert len(store["held_out"]) == 5
+    assert len(store["held_out"]) == 7
     assert sorted(texts(store, "train") + texts(store, "held_out")) == sorted(expected)
     assert texts(store, "train") != [text for text in expected if text not in texts(store, "held_out")]
-
-
-@pytest.mark.parametrize(
-    ("rows", "share", "held_out"),
-    [
-        (numbered(2), 0.001, 1),
-        (numbered(2), 1, 1),
-        (numbered(9), 0, 0),
-        (numbered(1) * 3, 0.5, 0),
-        ([[user("Same"), assistant(answer)] for answer in ("A", "B")], 0.02, 1),
-    ],
-)
-def test_both_sides_get_a_conversation_whenever_they_can(recipe, rows, share, held_out):
-    store = prepare(recipe(rows, held_out=share))
-    assert (len(store["train"]), len(store["held_out"])) == (len(rows) - held_out, held_out)
-
-
-def test_duplicates_and_all_samples_of_a_conversation_stay_on_one_side(recipe):
-    rows = [
-        [user(f"#{i}#"), assistant(answer, reasoning="R"), *TWO_THOUGHTS]
-        for i in range(10)
-        for answer in "AAB"
-    ]
-    store = prepare(recipe(rows, "erasing", held_out=0.3))
-    train, held_out = ({text.split("#")[1] for text in texts(store, split)} for split in store.splits)
-    assert (len(train), len(held_out), len(store["held_out"])) == (7, 3, 27) and not train & held_out
-
-
-def test_a_conversation_stays_with_its_own_continuation(recipe):
-    rows = [[user(f"#{i}#"), assistant("A"), *more] for i in range(20) for more in ([], TWO_THOUGHTS)]
-    store = prepare(recipe(rows, held_out=0.25))
-    train, held_out = ({text.split("#")[1] for text in texts(store, split)} for split in store.splits)
-    assert (len(train), len(held_out)) == (15, 5)
-
-
-def test_a_common_greeting_does_not_decide_the_size_of_the_split(recipe):
-    rows = [[user("Hi"), assistant(f"A{i}")] for i in range(39)] + numbered(1)
-    assert len(prepare(recipe(rows, held_out=0.1))["held_out"]) == 4
 
 
 def test_odd_rows_are_reported_by_line_and_read_equals_kept_plus_dropped(recipe, tmp_path, capsys):

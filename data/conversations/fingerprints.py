@@ -1,0 +1,85 @@
+"""What identifies a conversation: its prompts, and never its replies, which regeneration replaces.
+
+Every run's held-out split follows from these digests. Changing how they are made would move conversations
+that heads have trained on into the held-out side.
+"""
+
+import hashlib
+import itertools
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from eagle3_mla.data.conversations.conversation import Conversation, Tokenized
+
+_GREETING = re.compile(
+    r"(?:\W|hi|hello|hey|there|good (?:morning|afternoon|evening)|start|hola|bonjour|salut|hallo|ciao|olá"
+    r"|привет|你好|您好|こんにちは|안녕하세요){0,24}"
+)
+# A system prompt often tells the time, which changes between two requests of one conversation.
+_DATE_OR_TIME = re.compile(r"\d+(?:[-:/.T]\d+){2,}|\d+:\d\d")
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """`turns` has a 64-bit digest for each of the user's turns, which covers the turns before it too.
+
+    So a conversation continues another exactly when it has the other's last digest.
+    """
+
+    turns: tuple[int, ...]
+    given_id: int | None = None  # the digest of the id that a row of tokens gives its conversation
+
+    def opening(self, turns: int) -> int:
+        """The digest that decides the side: of the first `turns` turns, or of all if there are fewer."""
+        return self.given_id or self.turns[:turns][-1]
+
+    @property
+    def rank(self) -> int:
+        """A fixed place in a random order. It takes the low bits, since the high ones decide the side."""
+        return self.turns[-1] % 2**32
+
+
+def is_held_out(opening: int, share: float) -> bool:
+    return opening < share * 2**64
+
+
+def of_conversation(conversation: Conversation) -> Fingerprint:
+    """A greeting is no turn of its own: countless conversations open with one."""
+    messages = conversation.messages
+    before_user = itertools.takewhile(lambda message: message.role != "user", messages)
+    system = _DATE_OR_TIME.sub("", " ".join(m.content for m in before_user if m.role == "system"))
+    if any(message.role == "assistant" for message in messages):
+        runs = itertools.groupby(messages, lambda message: message.role)
+        turns = [" ".join(message.content for message in run) for role, run in runs if role == "user"]
+    else:  # a list of questions, each of which will get its own answer
+        turns = [message.content for message in messages if message.role == "user"]
+    turns = list(itertools.dropwhile(lambda turn: _GREETING.fullmatch(turn.casefold()), turns)) or turns[:1]
+    texts = [" ".join(text.split()).encode() for text in (system, *(turns or [""]))]
+    return Fingerprint(_running_digests(texts)[1:])
+
+
+def of_tokens(ids: Sequence[int], mask: Sequence[bool]) -> Fingerprint:
+    """The turns are the unsupervised runs before the replies. With no prompt at all, the text is one turn."""
+    tokens, supervised = np.asarray(ids, "<i4"), np.asarray(mask, bool)
+    runs = np.split(tokens, np.flatnonzero(np.diff(supervised)) + 1)
+    prompts = runs[:-1:2] if not supervised[:2].any() else []
+    return Fingerprint(_running_digests(run.tobytes() for run in prompts or [tokens]))
+
+
+def of_tokenized(row: Tokenized) -> Fingerprint:
+    given_id = digest(row.conversation_id.encode()) if row.conversation_id else None
+    return replace(of_tokens(row.ids, row.mask), given_id=given_id)
+
+
+def digest(content: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
+
+
+def _running_digests(parts: Iterable[bytes]) -> tuple[int, ...]:
+    digests = [0]
+    for part in parts:
+        digests.append(digest(digests[-1].to_bytes(8) + part))
+    return tuple(digests[1:])
