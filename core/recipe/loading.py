@@ -1,5 +1,6 @@
 """Finding a recipe, applying overrides, and saying what is wrong with it."""
 
+import re
 import typing
 from collections.abc import Iterator, Sequence
 from importlib.resources import files
@@ -11,6 +12,8 @@ from pydantic import BaseModel, ValidationError
 
 from eagle3_mla.errors import UserError, did_you_mean
 from eagle3_mla.recipe.schema import Recipe
+
+_MOST_VALUES = 100_000  # in a recipe, with its aliases written out
 
 
 def shipped_folder() -> Path:
@@ -27,13 +30,10 @@ def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
         raise UserError(f"Cannot read the recipe {path}: {error.strerror}.") from error
     if not isinstance(settings, dict):
         raise UserError(f"The recipe {path} must be a mapping of keys such as output_dir and target.")
-    # A section whose keys are all commented out reads as null.
-    sections = {key.partition(".")[0] for key in recipe_keys() if "." in key}
-    settings = {key: value for key, value in settings.items() if value is not None or key not in sections}
     for override in overrides:
         _apply(settings, override)
     try:
-        return Recipe.model_validate(settings)
+        return Recipe.model_validate(_without_empty_sections(settings, Recipe))
     except ValidationError as error:
         raise UserError(f"Recipe {recipe}: {' '.join(_explain(error))}") from error
 
@@ -53,6 +53,19 @@ def sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
         yield from sections_in(argument)
 
 
+def _without_empty_sections(settings: dict[str, Any], section: type[BaseModel]) -> dict[str, Any]:
+    """A section or a mapping whose keys are all commented out reads as null, and means its defaults."""
+    kept = {}
+    for key, value in settings.items():
+        kind = section.model_fields[key].annotation if key in section.model_fields else None
+        is_section = isinstance(kind, type) and issubclass(kind, BaseModel)
+        if is_section and isinstance(value, dict):
+            kept[key] = _without_empty_sections(value, next(sections_in(kind)))
+        elif value is not None or not (is_section or typing.get_origin(kind) is dict):
+            kept[key] = value
+    return kept
+
+
 def _find(recipe: str) -> Path:
     shipped = {path.stem: path for path in shipped_folder().glob("*.yaml")}
     path = Path(recipe).expanduser()
@@ -67,7 +80,22 @@ def _find(recipe: str) -> Path:
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a key given twice, where plain YAML keeps the last in silence."""
+    """Refuses a key given twice, where plain YAML keeps the last in silence, and aliases that explode."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        waiting, count = [node], 0
+        while waiting:
+            if isinstance(inner := waiting.pop(), yaml.CollectionNode):
+                is_mapping = isinstance(inner, yaml.MappingNode)
+                waiting += [part for pair in inner.value for part in pair] if is_mapping else inner.value
+                count += len(inner.value)
+            if count > _MOST_VALUES:
+                raise yaml.YAMLError(f"with its aliases written out, it has over {_MOST_VALUES:,} values")
+        return super().construct_document(node)
+
+    def construct_whole_number(self, node: yaml.ScalarNode) -> int | str:
+        """YAML 1.1 reads 010 as 8 and 1:30 as 90. They stay text until the schema gives them a type."""
+        return node.value if re.match(r"[-+]?0\d|.*:", node.value) else self.construct_yaml_int(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -77,6 +105,9 @@ class _Loader(yaml.SafeLoader):
                     raise yaml.MarkedYAMLError(None, None, f"{key.value} is given twice", key.start_mark)
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_whole_number)
 
 
 def _parse(text: str | bytes, where: str) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 from eagle3_mla.data.chat import notes
 from eagle3_mla.data.chat.rendered_text import RenderedReader
 from eagle3_mla.data.chat.replies import ReplyWriter
-from eagle3_mla.data.chat.template import ChatTemplate
+from eagle3_mla.data.chat.template import REFUSED, ChatTemplate
 from eagle3_mla.data.chat.turns import PartialSample, TurnMerger
 from eagle3_mla.data.conversations.conversation import (
     THINK_CLOSE,
@@ -42,7 +42,7 @@ class RowEncoder:
             self._check_ids(content.ids)
             uncut = [PartialSample(list(content.ids), list(content.mask))]
         elif isinstance(content, Rendered):
-            uncut = [self._rendered.sample(content.text)]
+            uncut = [self._rendered.sample(content.text, limit)]
         elif self.is_rendered_prompt(content):
             uncut = [self._completion(*content.messages)]
         else:
@@ -57,6 +57,30 @@ class RowEncoder:
         if not samples:
             raise BadRow("nothing to supervise", "no reply has two supervised tokens")
         return Encoded(samples, cut, +noted)
+
+    def prompt(self, conversation: Conversation, limit: int | None = None) -> list[int]:
+        """The tokens that a reply to the last message would follow in a sample."""
+        first = conversation.messages[0].content
+        if conversation.may_be_rendered and len(conversation.messages) == 1:
+            rendered = first if self._rendered.ends_in_header(first) else self._rendered.first_prompt(first)
+            if rendered:
+                return self.template.encode(rendered, limit)
+        history = [self.writer.as_history(self._as_written(message)) for message in conversation.messages]
+        return self.template.prompt_ids(history, conversation.tools, limit)
+
+    def tool_notes(self, conversation: Conversation) -> list[str]:
+        defined = [tool["function"].get("name") for tool in conversation.tools]
+        calls = (call for message in conversation.messages for call in message.tool_calls)
+        found = [notes.UNDEFINED_TOOL] if any(call.name not in defined for call in calls) else []
+        if conversation.tools and not self.template.call_form.lists_tools:
+            found.append(notes.TOOLS_IGNORED)
+        return found
+
+    def leaves_out(self, message: Message) -> bool:
+        """Whether this is a tool's call or result that the template does not write."""
+        if message.tool_calls:
+            return not self.template.call_form.writes_calls
+        return message.role == "tool" and not self.template.call_form.writes_results
 
     def is_rendered_prompt(self, conversation: Conversation) -> bool:
         return conversation.may_be_rendered and self._rendered.ends_in_header(
@@ -76,30 +100,32 @@ class RowEncoder:
     def _completion(self, prompt: Message, reply: Message) -> PartialSample:
         text = self.writer.write(self._without_stop_token(reply), prompt.content)
         sample = PartialSample()
-        sample.add(self.template.encode(prompt.content), supervised=False)
-        sample.add(self.template.encode_continuation(text), supervised=True)
+        sample.add(self.template.encode(prompt.content, self._settings.max_length), supervised=False)
+        sample.add(self.template.encode_continuation(text, self._settings.max_length), supervised=True)
         return sample
 
     def _conversation(self, conversation: Conversation, noted: Counter[str]) -> list[PartialSample]:
         messages = [self._checked(message, noted) for message in conversation.messages]
-        if conversation.tools and not self.template.call_form.lists_tools:
-            noted[notes.TOOLS_IGNORED] += 1
-        merger = TurnMerger(self.writer, messages, conversation.tools)
-        uncut = merger.samples(self._settings.max_length, self._settings.samples_per_conversation)
+        noted.update(self.tool_notes(conversation))
+        merger = TurnMerger(self.writer, messages, conversation.tools, self._settings.max_length)
+        uncut = merger.samples(self._settings.samples_per_conversation)
         noted += merger.notes
         return uncut
 
     def _checked(self, message: Message, noted: Counter[str]) -> Message:
         """Refuse what the template cannot render, and drop token ids that are another tokenizer's."""
-        if (message.tool_calls and not self.template.call_form.writes_calls) or (
-            message.role == "tool" and not self.template.call_form.writes_results
-        ):
+        if self.leaves_out(message):
+            if failure := self.template.call_form.failure:
+                raise BadRow(REFUSED, f"on a tool call, {failure}")
             raise BadRow("tools unknown to the template", "it would leave out the calls or their results")
         if message.generated and message.generated.tokenizer not in (None, self.writer.ids_digest):
             noted[notes.OTHER_TOKENIZER] += 1
             message = replace(message, generated=None)
         if message.generated:
             self._check_ids(message.generated.ids)
+        return self._as_written(message)
+
+    def _as_written(self, message: Message) -> Message:
         if message.role == "assistant" and not message.cut_off:
             message = self._without_stop_token(message)
         if message.reasoning and self._settings.reasoning == "keep" and not self.writer.knows_thinking:

@@ -17,10 +17,14 @@ from eagle3_mla.recipe.schema import Recipe
 
 def load_template(recipe: Recipe) -> ChatTemplate:
     tokenizer = load_tokenizer(recipe.target.model, recipe.target.trust_remote_code)
-    if recipe.data.chat_template:
-        with open_text(Path(recipe.data.chat_template).expanduser()) as file:
-            tokenizer.chat_template = file.read()
+    replace_template(tokenizer, recipe.data.chat_template)
     return checked_template(tokenizer, recipe.data.template_options, "data.template_options.")
+
+
+def replace_template(tokenizer: Tokenizer, jinja_file: str | None) -> None:
+    if jinja_file:
+        with open_text(Path(jinja_file).expanduser()) as file:
+            tokenizer.chat_template = file.read()
 
 
 def checked_template(tokenizer: Tokenizer, options: Mapping[str, Any] | None, setting: str) -> ChatTemplate:

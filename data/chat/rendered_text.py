@@ -29,18 +29,27 @@ class RenderedReader:
         self._start = re.compile(f"(?:{_any_of(headers)})(?:{_any_of([re.escape(t) for t in tags])})?")
         self._end = re.compile(_any_of([re.escape(ending) for ending in endings]))
 
-    def sample(self, text: str) -> PartialSample:
+    def sample(self, text: str, max_length: int) -> PartialSample:
         sample, position = PartialSample(), 0
         while (start := self._start.search(text, position)) and start.end() < len(text):
+            if len(sample.tokens) > max_length:
+                break
             end = self._end.search(text, start.end())
             stop = end.end() if end else len(text)
             encode = self._template.encode_continuation if position else self._template.encode
-            sample.add(encode(text[position : start.end()]), supervised=False)
-            sample.add(self._template.encode_continuation(text[start.end() : stop]), supervised=True)
+            sample.add(encode(text[position : start.end()], max_length), supervised=False)
+            sample.add(
+                self._template.encode_continuation(text[start.end() : stop], max_length), supervised=True
+            )
             position = stop
         if not sample.tokens:
             raise BadRow("no reply", f"the text has no reply after the target's header {self.header!r}")
         return sample
+
+    def first_prompt(self, text: str) -> str | None:
+        """The text before its first reply, or None if it does not carry the template."""
+        start = self._start.search(text) if self.header.strip() else None
+        return text[: start.end()] if start and self._writer.before_question[-6:] in text else None
 
     def ends_in_header(self, prompt: str) -> bool:
         """Whether a prompt already carries the template: a user's header, and the assistant's at its end."""

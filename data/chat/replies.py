@@ -80,6 +80,12 @@ class ReplyWriter:
             text += self.calls(reply)
         return text if reply.cut_off else text + (self.call_ending if reply.tool_calls else self.ending)
 
+    def as_history(self, reply: Message) -> Message:
+        """With thinking off the model writes no reasoning, so a later prompt shows none either."""
+        return (
+            reply if self.thinks or reply.generated or not reply.reasoning else replace(reply, reasoning=None)
+        )
+
     @cached_property
     def ids_digest(self) -> str:
         """Identifies what stored token ids are valid for: the vocabulary, and thinking on or off."""

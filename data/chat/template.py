@@ -15,6 +15,7 @@ from eagle3_mla.recipe.data import RowFormat
 
 Tools = Sequence[dict[str, Any]]
 REFUSED = "refused by the chat template"
+_CHARACTERS_A_TOKEN = 16  # several times the usual number
 
 
 class ChatTemplate:
@@ -30,9 +31,12 @@ class ChatTemplate:
         # Given any option, Kimi's Python tokenizer logs a warning and takes a slow path that adds spaces.
         self._takes_no_options = not getattr(tokenizer, "is_fast", False) and not tokenizer.encode("")
 
-    def prompt_ids(self, messages: Sequence[Message | Mapping[str, Any]], tools: Tools = ()) -> list[int]:
+    def prompt_ids(
+        self, messages: Sequence[Message | Mapping[str, Any]], tools: Tools = (), limit: int | None = None
+    ) -> list[int]:
         """The history and the generation prompt. Reasoning in earlier answers may be in any spelling."""
-        return self.encode(self.render(self.history(read_messages(list(messages), RowFormat())), tools))
+        history = self.history(read_messages(list(messages), RowFormat()))
+        return self.encode(self.render(history, tools), limit)
 
     def history(self, messages: Sequence[Message]) -> list[Message]:
         """The messages with the call ids that the target would have given them."""
@@ -43,14 +47,23 @@ class ChatTemplate:
         """`prompt` adds the generation prompt."""
         return self._apply([self._as_read_by_template(message) for message in messages], tools, prompt)
 
-    def encode(self, text: str) -> list[int]:
-        """The template writes the start token itself, so none is added."""
-        options = {} if self._takes_no_options else {"add_special_tokens": False, "verbose": False}
-        return list(self.tokenizer.encode(text, **options))
+    def encode(self, text: str, limit: int | None = None) -> list[int]:
+        """The template writes the start token itself, so none is added.
 
-    def encode_continuation(self, text: str) -> list[int]:
+        A tokenizer needs some 200 bytes a character. So given a `limit`, it sees only as much of a long text
+        as gives over twice that many tokens. The first `limit` of them are those of the whole text.
+        """
+        options = {} if self._takes_no_options else {"add_special_tokens": False, "verbose": False}
+        size = len(text) if limit is None else _CHARACTERS_A_TOKEN * max(limit, 1024)
+        while True:
+            ids = list(self.tokenizer.encode(text[:size], **options))
+            if limit is None or size >= len(text) or len(ids) > 2 * limit + 1:
+                return ids
+            size *= 2
+
+    def encode_continuation(self, text: str, limit: int | None = None) -> list[int]:
         """Encode text that follows other tokens, without the space that some tokenizers put first."""
-        return self.encode(self._anchor + text)[1:] if self._anchor else self.encode(text)
+        return self.encode(self._anchor + text, limit)[1 if self._anchor else 0 :]
 
     def decode(self, ids: Sequence[int]) -> str:
         """Ids past the tokenizer are dropped. A model whose output head is padded can draw them."""

@@ -20,16 +20,19 @@ class CallForm:
     lists_tools: bool
     arguments_as_object: bool
     numbering: Numbering
+    failure: str = ""  # the template's own error, if it fails on a call and its result in every form
 
 
 def learn_call_form(apply: Callable[[list[dict[str, Any]], list[dict[str, Any]]], str]) -> CallForm:
     """`apply(messages, tools)` renders without a generation prompt."""
     question = {"role": "user", "content": "?"}
+    errors: list[str] = []
 
     def attempt(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> str:
         try:
             return apply([question, *messages], tools)
-        except BadRow:
+        except BadRow as error:
+            errors.append(error.detail)
             return ""
 
     def exchange(arguments: Any) -> str:
@@ -41,6 +44,7 @@ def learn_call_form(apply: Callable[[list[dict[str, Any]], list[dict[str, Any]]]
     as_object = _VALUE not in text or f'{_VALUE}\\"' in text  # it refused JSON text, or escaped it again
     if as_object:
         text = exchange({"key": _VALUE})
+    failure = ", or ".join(dict.fromkeys(errors)) if len(errors) == 2 else ""
     numbering: Numbering = "as_given"
     if f"functions.{_NAME}:0" in text:
         numbering = "by_reply"
@@ -48,7 +52,7 @@ def learn_call_form(apply: Callable[[list[dict[str, Any]], list[dict[str, Any]]]
         numbering = "by_conversation"
     function = {"name": "f", "description": _DESCRIPTION, "parameters": {"type": "object", "properties": {}}}
     declared = attempt([], [{"type": "function", "function": function}])
-    return CallForm(_VALUE in text, _RESULT in text, _DESCRIPTION in declared, as_object, numbering)
+    return CallForm(_VALUE in text, _RESULT in text, _DESCRIPTION in declared, as_object, numbering, failure)
 
 
 def with_call_ids(messages: Sequence[Message], numbering: Numbering) -> list[Message]:

@@ -36,14 +36,17 @@ class _Turn:
 class TurnMerger:
     """Works through one conversation. Turns share a sample while each is an exact prefix of the next."""
 
-    def __init__(self, writer: ReplyWriter, messages: Sequence[Message], tools: Tools) -> None:
+    def __init__(
+        self, writer: ReplyWriter, messages: Sequence[Message], tools: Tools, max_length: int
+    ) -> None:
         self._writer, self._template, self._tools = writer, writer.template, tools
-        self._messages = self._template.history(messages)
+        self._messages, self._max_length = self._template.history(messages), max_length
+        self._history = list(map(writer.as_history, self._messages))
         self._guesses: dict[int, _Turn | None] = {}
         self.notes = Counter[str]()
         self._turns = [index for index in range(len(messages)) if self._is_supervised(index)]
 
-    def samples(self, max_length: int, max_samples: int) -> list[PartialSample]:
+    def samples(self, max_samples: int) -> list[PartialSample]:
         """The last reply of a sample may run past `max_length`."""
         if not self._turns:
             raise BadRow("no reply", "nothing from the assistant follows a user's message")
@@ -51,7 +54,7 @@ class TurnMerger:
         turn = taken = 0
         while turn < len(self._turns):
             text, prompt = self._prompt(turn)
-            if len(prompt) >= max_length:
+            if len(prompt) >= self._max_length:
                 turn = self._next_after_user(turn)
                 continue
             merges = bool(samples) and prompt[: len(samples[-1].tokens)] == samples[-1].tokens
@@ -64,7 +67,7 @@ class TurnMerger:
             self._add(
                 samples[-1], turn, _Turn(text, prompt[len(samples[-1].tokens) :], self._reply(turn, text))
             )
-            count = 1 + (self._add_many_turns(samples[-1], turn + 1, max_length) if merges else 0)
+            count = 1 + (self._add_many_turns(samples[-1], turn + 1) if merges else 0)
             turn, taken = turn + count, taken + count
         self.notes[notes.PAST_THE_LENGTH] += len(self._turns) - taken
         return samples
@@ -98,14 +101,14 @@ class TurnMerger:
         return following if following > turn else len(self._turns)
 
     def _prompt(self, turn: int) -> tuple[str, list[int]]:
-        text = self._template.render(self._messages[: self._turns[turn]], self._tools)
-        return text, self._template.encode(text)
+        text = self._template.render(self._history[: self._turns[turn]], self._tools)
+        return text, self._template.encode(text, self._max_length)
 
     def _reply(self, turn: int, prompt: str) -> list[int]:
         reply = self._messages[self._turns[turn]]
         if reply.generated:
             return list(reply.generated.ids)
-        return self._template.encode_continuation(self._writer.write(reply, prompt))
+        return self._template.encode_continuation(self._writer.write(reply, prompt), self._max_length)
 
     def _add(self, sample: PartialSample, turn: int, added: _Turn) -> None:
         sample.add(added.gap, supervised=False)
@@ -119,7 +122,7 @@ class TurnMerger:
         elif not reply.reasoning and not reply.cut_off and opens_thinking(added.prompt_text):
             self.notes[notes.NO_REASONING] += 1
 
-    def _add_many_turns(self, sample: PartialSample, first: int, max_length: int) -> int:
+    def _add_many_turns(self, sample: PartialSample, first: int) -> int:
         """Add many turns while rendering the whole conversation only once, and return how many.
 
         Rendering every prompt takes time quadratic in the turns. So the text between two replies is guessed
@@ -133,7 +136,7 @@ class TurnMerger:
             if turn not in self._guesses:
                 self._guesses[turn] = self._guess(turn)
             added = self._guesses[turn]
-            if added is None or length + len(added.gap) >= max_length:
+            if added is None or length + len(added.gap) >= self._max_length:
                 break
             run.append(added)
             length += len(added.gap) + len(added.reply)
@@ -148,7 +151,7 @@ class TurnMerger:
 
     def _guess(self, turn: int) -> _Turn | None:
         """What this turn adds, from rendering only the previous reply and the messages after it."""
-        previous, *between = self._messages[self._turns[turn - 1] : self._turns[turn]]
+        previous, *between = self._history[self._turns[turn - 1] : self._turns[turn]]
         start = self._writer.first_prompt
         start += self._writer.write(replace(previous, generated=None), start)
         try:
@@ -157,4 +160,5 @@ class TurnMerger:
             return None
         if not text.startswith(start):
             return None
-        return _Turn(text, self._template.encode_continuation(text[len(start) :]), self._reply(turn, text))
+        gap = self._template.encode_continuation(text[len(start) :], self._max_length)
+        return _Turn(text, gap, self._reply(turn, text))

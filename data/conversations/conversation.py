@@ -1,6 +1,6 @@
 """What a row holds, whatever shape it came in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from eagle3_mla.errors import UserError
@@ -47,6 +47,7 @@ class Message:
     cut_off: bool = False  # the reply hit a length limit, so the model never wrote a stop token
     context_only: bool = False  # a reply that the data marks as not to be trained on
     generated: Generated | None = None
+    unread: tuple[str, ...] = field(default=(), compare=False)  # what else the data had here, for the report
 
 
 @dataclass(frozen=True)
@@ -74,3 +75,5 @@ class Tokenized:
 class Row:
     shape: str  # the columns that were read, for the report
     content: Conversation | Rendered | Tokenized
+    unread: tuple[str, ...] = ()  # the names of the columns and other parts that were not
+    notes: tuple[str, ...] = ()

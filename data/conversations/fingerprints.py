@@ -19,7 +19,7 @@ _GREETING = re.compile(
     r"|привет|你好|您好|こんにちは|안녕하세요){0,24}"
 )
 # A system prompt often tells the time, which changes between two requests of one conversation.
-_DATE_OR_TIME = re.compile(r"\d+(?:[-:/.T]\d+){2,}|\d+:\d\d")
+_DATE_OR_TIME = re.compile(r"(?<!\d)\d++(?:(?:[-:/.T]\d++){2,}|:\d\d)")
 
 
 @dataclass(frozen=True)

@@ -4,27 +4,36 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from eagle3_mla.data.conversations.content_parts import (
+    MEDIA,
+    MEDIA_KEYS,
+    REASONING_KEYS,
+    Content,
+    read_content,
+    read_result,
+)
 from eagle3_mla.data.conversations.conversation import THINK_CLOSE, THINK_OPEN, BadRow, Generated, Message
 from eagle3_mla.data.conversations.tools import read_calls
 from eagle3_mla.data.conversations.values import (
     brief,
     fields,
+    first_key,
     first_value,
-    json_text,
     optional_text,
     plain_name,
     structure,
-    text,
     whole_numbers,
 )
 from eagle3_mla.recipe.data import Role, RowFormat
 
 ROLE_KEYS = ("role", "from", "speaker")
-REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thinking_content")
-MEDIA = "has images or other media"
-MEDIA_KEYS = ("image", "images", "image_url", "video", "videos", "audio", "audios", "pixel_values")
+FINISH_KEYS = ("finish_reason", "stop_reason")
+_CUT_OFF = ("length", "max_tokens", "max_output_tokens", "model_context_window_exceeded", "incomplete")
+_CALL_KEYS = ("tool_calls", "function_call")
+_REPLY_KEYS = (*FINISH_KEYS, "status", "weight", "token_ids", "tokenizer")
+_ITEMS = ("reasoning", "function_call", "function_call_output")  # the Responses API's, which have no role
 _CONTENT_KEYS = ("content", "value", "text", "parts")
-_OTHER_KEYS = ("name", "id", "tool_call_id", "finish_reason", "tokenizer", *ROLE_KEYS)
+_OTHER_KEYS = ("name", "id", "type", "model", "tool_call_id", *_REPLY_KEYS, *ROLE_KEYS)
 _CALLING_SPEAKERS = ("function_call", "tool_call")
 _SPEAKERS: dict[Role, tuple[str, ...]] = {
     "system": ("system", "developer"),
@@ -38,59 +47,133 @@ _MENTIONED_CLOSER = re.compile(rf"[\w,:] {THINK_CLOSE}( [a-z(]|[.,;:?!)]|$)|[`'\
 
 
 def read_messages(value: Any, row_format: RowFormat) -> list[Message]:
+    """Plain strings are the user's and the assistant's turns in alternation."""
     entries = structure(value)
     if not isinstance(entries, (list, tuple)):
         raise BadRow("wrong type", f"the messages must be a list, not {brief(value)}")
+    if all(isinstance(entry, str) for entry in entries) and not any(e.startswith("{") for e in entries[:1]):
+        entries = [{"role": ("user", "assistant")[i % 2], "content": e} for i, e in enumerate(entries)]
     messages: list[Message] = []
+    after_reasoning = False
     for entry in entries:
-        message = entry if isinstance(entry, Message) else read_message(entry, row_format)
-        last = messages[-1] if messages else None
-        if last and last.role == "assistant" and message.tool_calls and not message.content:
-            # Some formats give the text and each call of one reply a message of its own.
-            calls, reasoning = last.tool_calls + message.tool_calls, last.reasoning or message.reasoning
-            messages[-1] = replace(last, tool_calls=calls, reasoning=reasoning, generated=None)
-        else:
-            messages.append(message)
+        for message in [entry] if isinstance(entry, Message) else _read_entry(entry, row_format):
+            continues = after_reasoning or (message.tool_calls and not message.content)
+            if continues and messages and messages[-1].role == message.role == "assistant":
+                messages[-1] = _joined(messages[-1], message)
+            else:
+                messages.append(message)
+        after_reasoning = _item_kind(entry) == "reasoning"
     return messages
 
 
+def _joined(first: Message, second: Message) -> Message:
+    """Some formats give the reasoning, the text and each call of one reply a message of its own."""
+    lost = ("later reasoning of a reply",) if first.reasoning and second.reasoning else ()
+    return replace(
+        first,
+        content=first.content + second.content,
+        reasoning=first.reasoning or second.reasoning,
+        tool_calls=first.tool_calls + second.tool_calls,
+        cut_off=first.cut_off or second.cut_off,
+        generated=None,
+        unread=first.unread + second.unread + lost,
+    )
+
+
 def read_message(value: Any, row_format: RowFormat) -> Message:
+    return _read_entry(value, row_format)[-1]
+
+
+def has_speaker(value: Any, row_format: RowFormat) -> bool:
+    return bool(_item_kind(value) or first_key(_keys(value), (row_format.columns.role, *ROLE_KEYS)))
+
+
+def is_message(value: Any, row_format: RowFormat) -> bool:
+    """Whether it also has something to say. `{"name": "Ann", "role": "chef"}` is no message."""
+    said = first_key(_keys(value), (row_format.columns.content, *_CONTENT_KEYS, *_CALL_KEYS))
+    return bool(_item_kind(value) or (said and has_speaker(value, row_format)))
+
+
+def has_known_speaker(value: Any, row_format: RowFormat) -> bool:
+    speaker = plain_name(first_value(_keys(value), (row_format.columns.role, *ROLE_KEYS)))
+    return bool(_item_kind(value)) or speaker in (*_ROLES, *map(plain_name, row_format.speakers))
+
+
+def is_cut_off(finish_reason: Any) -> bool:
+    return plain_name(finish_reason) in _CUT_OFF
+
+
+def _keys(value: Any) -> dict[str, Any]:
+    return {plain_name(key): entry for key, entry in value.items()} if isinstance(value, dict) else {}
+
+
+def _item_kind(value: Any) -> str | None:
+    is_item = isinstance(value, dict) and value.get("type") in _ITEMS and not value.get("role")
+    return value["type"] if is_item and not value.get("from") else None
+
+
+def _read_entry(value: Any, row_format: RowFormat) -> list[Message]:
+    """One message, after the tools' results that its content holds."""
     if isinstance(value, str) and value.startswith("{"):
         value = structure(value)
     entries, columns = fields(value, "a message"), row_format.columns
-    speaker = first_value(entries, (columns.role, *ROLE_KEYS))
+    if kind := _item_kind(value):
+        return [_read_item(kind, entries)]
+    speaker_key = first_key(entries, (columns.role, *ROLE_KEYS))
+    speaker = entries.get(speaker_key or "")
     role = _role(speaker, entries, row_format)
     if any(key in entries for key in MEDIA_KEYS):
         raise BadRow(MEDIA)
-    content = first_value(entries, (columns.content, *_CONTENT_KEYS))
-    calls = first_value(entries, ("tool_calls", "function_call"))
-    reasoning = first_value(entries, (columns.reasoning, *REASONING_KEYS))
-    if content is None and calls is None and reasoning is None:
+    names = ((columns.content, *_CONTENT_KEYS, "refusal"), _CALL_KEYS, (columns.reasoning, *REASONING_KEYS))
+    keys = [first_key(entries, group) for group in names]
+    given, calls, reasoning = (entries.get(key or "") for key in keys)
+    if not any(keys):
         _check_nothing_unread(entries, row_format)
     if calls is None and plain_name(speaker) in _CALLING_SPEAKERS:
-        content, calls = None, content
-    if role == "tool" and not isinstance(content, str | None) and not _is_parts(content):
-        content = json_text(content, "a tool's result")
-    content, reasoning_parts = _content(content)
+        given, calls = None, given
+    content = Content(read_result(given)) if role == "tool" else read_content(given)
     name = optional_text(entries.get("name"), "a name")
+    read = (*keys, *_REPLY_KEYS) if role == "assistant" else (keys[0], "tool_call_id")
+    others = (key for key in entries if key not in (speaker_key, "name", "type", *read))
+    unread = (*content.unread, *(f"{key} in a message" for key in others))
+    if (content.results and role != "user") or (content.calls and role != "assistant"):
+        raise BadRow("malformed tool", f"a call or a result is in a message of the {role}")
     if role != "assistant":
         call_id = optional_text(entries.get("tool_call_id"), "a call's id")
-        return Message(role, content, tool_call_id=call_id, name=name)
+        if content.results and not content.text.strip():
+            return [replace(result, unread=unread) for result in content.results]
+        return [*content.results, Message(role, content.text, tool_call_id=call_id, name=name, unread=unread)]
     ids, tokenizer = entries.get("token_ids"), optional_text(entries.get("tokenizer"), "tokenizer")
     reply = Message(
         role,
-        content,
-        reasoning=optional_text(reasoning, "reasoning") or reasoning_parts or None,
-        tool_calls=read_calls(calls),
+        content.text,
+        reasoning=optional_text(reasoning, "reasoning") or content.reasoning or None,
+        tool_calls=read_calls(calls) or content.calls,
         name=name,
-        cut_off=plain_name(entries.get("finish_reason")) in ("length", "max_tokens"),
+        cut_off=any(is_cut_off(entries.get(key)) for key in (*FINISH_KEYS, "status")),
         context_only=entries.get("weight") in (0, "0", "0.0"),
         generated=Generated(whole_numbers(ids, "token_ids"), tokenizer) if ids else None,
+        unread=unread,
     )
-    return split_inline_reasoning(reply)
+    return [split_inline_reasoning(reply)]
+
+
+def _read_item(kind: str, item: dict[str, Any]) -> Message:
+    call_id = optional_text(item.get("call_id"), "a call's id")
+    if kind == "function_call_output":
+        return Message("tool", read_result(item.get("output")), tool_call_id=call_id)
+    cut_off = is_cut_off(item.get("status"))
+    if kind == "function_call":
+        return Message("assistant", tool_calls=read_calls({**item, "id": call_id}), cut_off=cut_off)
+    content = read_content(item.get("content"))
+    # A summary is not what the model wrote as it reasoned.
+    unread = tuple(f"{key} of reasoning" for key in ("summary", "encrypted_content") if key in item)
+    return Message("assistant", "", content.reasoning or content.text or None, cut_off=cut_off, unread=unread)
 
 
 def _role(speaker: Any, entries: dict[str, Any], row_format: RowFormat) -> Role:
+    if speaker is None and "type" in entries and "content" not in entries:
+        raise BadRow("unknown item", f"a message has no speaker, and the type {brief(entries['type'])}")
     if speaker is None:
         raise BadRow("no speaker", f"a message has the keys {brief(list(entries))}; set data.columns.role")
     mapped = {plain_name(name): role for name, role in row_format.speakers.items()}
@@ -105,30 +188,6 @@ def _check_nothing_unread(entries: dict[str, Any], row_format: RowFormat) -> Non
     known = (*_OTHER_KEYS, plain_name(row_format.columns.role))
     if unread := [key for key, value in entries.items() if isinstance(value, str) and key not in known]:
         raise BadRow("no content", f"a message has only {brief(unread)}; set data.columns.content")
-
-
-def _is_parts(content: Any) -> bool:
-    kinds = ("text", "image", "image_url", "audio", "video")
-    return isinstance(content, list) and all(type(p) is dict and p.get("type") in kinds for p in content)
-
-
-def _content(value: Any) -> tuple[str, str]:
-    """The text and the reasoning in a string or in a list of content parts."""
-    if not isinstance(value, (list, dict)):
-        return optional_text(value, "a message's content") or "", ""
-    texts, thoughts = [], []
-    for entry in value if isinstance(value, list) else [value]:
-        part = {"text": entry} if isinstance(entry, str) else fields(entry, "a content part")
-        kind = plain_name(part.get("type", "text"))
-        if any(word in kind or word in part for word in (*MEDIA_KEYS, "file", "document", "inline_data")):
-            raise BadRow(MEDIA)
-        if kind in REASONING_KEYS:
-            thoughts.append(text(part.get(kind, part.get("text", "")), "reasoning"))
-        elif kind in ("text", "input_text", "output_text") and ("text" in part or set(part) <= {"type"}):
-            texts.append(text(part.get("text", ""), "a content part"))
-        else:
-            raise BadRow("unknown content part", brief(entry))
-    return "".join(texts), "".join(thoughts)
 
 
 def split_inline_reasoning(reply: Message) -> Message:

@@ -6,6 +6,7 @@ from typing import Any
 
 from eagle3_mla.data.conversations.conversation import BadRow, Message, ToolCall
 from eagle3_mla.data.conversations.values import (
+    brief,
     fields,
     first_value,
     json_text,
@@ -15,20 +16,37 @@ from eagle3_mla.data.conversations.values import (
 )
 
 _HERMES_CALL, _HERMES_RESULT = "tool_call", "tool_response"
+_SCHEMA_KEYS = ("input_schema", "inputSchema")  # Anthropic's and MCP's names for `parameters`
 
 
-def read_tools(value: Any) -> tuple[dict[str, Any], ...]:
-    """Definitions in OpenAI's form, whether or not they came with its `function` wrapper."""
-    tools = []
+def read_tools(value: Any, unread: list[str]) -> tuple[dict[str, Any], ...]:
+    """Definitions in the form of OpenAI's chat API, whichever API's they came in.
+
+    A tool that the provider hosts has no definition to put in the prompt, and is named in `unread`.
+    """
+    tools: list[dict[str, Any]] = []
     for entry in _entries(value):
         json_text(entry, "a tool")
-        function = structure(fields(entry, "a tool").get("function", entry))
-        if "name" not in fields(function, "a tool"):
-            raise BadRow("malformed tool", "a definition has no name")
-        if isinstance(function.get("parameters"), str):
-            function = {**function, "parameters": structure(function["parameters"] or "{}")}
-        tools.append({"type": "function", "function": function})
+        given = fields(entry, "a tool")
+        if declared := first_value(given, ("functiondeclarations", "function_declarations")):  # Gemini
+            tools += read_tools(declared, unread)
+        elif given.get("type", "function") != "function" and not given.keys() & {"name", "function"}:
+            unread.append(f"the hosted tool {brief(given['type'])}")
+        else:
+            tools.append({"type": "function", "function": _function(entry, given)})
     return tuple(tools)
+
+
+def _function(entry: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    unwrapped = {key: value for key, value in entry.items() if key not in ("type", "cache_control")}
+    function = structure(given.get("function", unwrapped))
+    if "name" not in fields(function, "a tool"):
+        raise BadRow("malformed tool", "a definition has no name")
+    if "parameters" not in function:
+        function = {"parameters" if key in _SCHEMA_KEYS else key: value for key, value in function.items()}
+    if isinstance(function.get("parameters"), str):
+        function = {**function, "parameters": structure(function["parameters"] or "{}")}
+    return dict(function)
 
 
 def read_calls(value: Any) -> tuple[ToolCall, ...]:

@@ -1,17 +1,18 @@
 """Reading a row's values: JSON within size limits, keys in any letter case, text and numbers."""
 
-import ast
 import functools
 import json
+import re
 import reprlib
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from eagle3_mla.data.conversations.conversation import BadRow
+from eagle3_mla.data.conversations.printed_values import parse_printed
 
 MAX_ROW_CHARACTERS = 16_000_000
 MAX_NESTING = 64
+_STRUCTURE_START = re.compile(r"\s*[\[{]")
 
 
 def too_large() -> BadRow:
@@ -57,10 +58,19 @@ def structure(value: Any) -> Any:
         return parse_json(value)
     except BadRow as not_json:
         try:
-            with warnings.catch_warnings(action="ignore"):
-                return parse_json(json.dumps(ast.literal_eval(value.strip())))
-        except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
+            return parse_printed(value, MAX_NESTING)
+        except ValueError:
             raise not_json from None
+
+
+def embedded(value: Any) -> Any:
+    """As `structure`, for a value that may just as well be ordinary text, which is returned as it is."""
+    if not (isinstance(value, str) and _STRUCTURE_START.match(value)):
+        return value
+    try:
+        return structure(value)
+    except BadRow:
+        return value
 
 
 def plain_name(name: object) -> str:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from eagle3_mla.data.conversations.columns import count_unread, listed_counts
 from eagle3_mla.data.conversations.conversation import BadRow
 from eagle3_mla.data.prepare.splitting import KEPT_OUT
 from eagle3_mla.data.prepare.workers import Kept
@@ -21,6 +22,7 @@ class RowCounts:
     dropped_examples: dict[str, list[str]] = field(default_factory=dict)
     cut_examples: list[str] = field(default_factory=list)
     shapes: dict[str, int] = field(default_factory=dict)
+    unread: dict[str, int] = field(default_factory=dict)  # by column or other part: the rows that have it
     notes: dict[str, int] = field(default_factory=dict)
     sources: dict[str, dict[str, int]] = field(default_factory=dict)  # each one's rows, by split
     largest_group: int = 0  # the most rows that share an opening, and so a side
@@ -44,6 +46,7 @@ class RowCounts:
             return
         self.rows_kept += 1
         _count(self.shapes, result.shape)
+        count_unread(self.unread, result.unread)
         for note, count in result.encoded.notes.items():
             _count(self.notes, note, count)
         if result.encoded.cut:
@@ -76,16 +79,17 @@ class RowCounts:
         return lines
 
     def report(self) -> str:
-        shapes = "; ".join(f"{shape} ({count:,})" for shape, count in self.shapes.items())
         lines = [
             f"Rows: {self.rows_read:,} read, {self.rows_kept:,} kept ({self.rows_cut:,} of them cut), "
-            f"{self.rows_dropped:,} dropped. Columns read: {shapes}.",
+            f"{self.rows_dropped:,} dropped. Columns read: {listed_counts(self.shapes)}.",
             *self.dropped_lines(),
         ]
         if self.rows_cut:
             lines.append(f"  {self.rows_cut:,} cut at data.max_length")
             lines += [f"      {example}" for example in self.cut_examples]
         lines += [f"  {note}: {count:,}" for note, count in self.notes.items()]
+        if self.unread:
+            lines.append(f"  Not read: {listed_counts(self.unread)}.")
         if len(self.sources) > 1:
             lines += self._source_lines()
         lines.append(

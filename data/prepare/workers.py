@@ -31,6 +31,7 @@ _worker_encoder: RowEncoder | None = None  # loaded once in each worker process
 @dataclass(frozen=True)
 class Kept:
     shape: str
+    unread: tuple[str, ...]
     encoded: Encoded
     source: int
     fingerprint: Fingerprint
@@ -126,8 +127,11 @@ def _kept(record: Record, encoder: RowEncoder) -> Kept:
     row = record.row()
     encoded = encoder.encode(row.content)
     # Regeneration may end a conversation early, so the row that it was given identifies it.
-    fingerprint = _fingerprint(record.asked.row() if record.asked else row, encoded)
-    return Kept(row.shape, encoded, record.source, fingerprint, row_groups(row, encoded.samples))
+    given = record.asked.row() if record.asked else row
+    encoded.notes.update(given.notes)
+    unread = () if record.self_prompted else given.unread  # that file's other columns are our own
+    fingerprint, groups = _fingerprint(given, encoded), row_groups(row, encoded.samples)
+    return Kept(row.shape, unread, encoded, record.source, fingerprint, groups)
 
 
 def _fingerprint(row: Row, encoded: Encoded) -> Fingerprint:

@@ -2,11 +2,13 @@
 
 import glob
 import hashlib
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from eagle3_mla.data.sources.folders import of_other_splits, without_by_products
 from eagle3_mla.data.sources.opening import COMPRESSED_SUFFIXES, format_suffix
 from eagle3_mla.data.sources.records import (
     COLUMNAR_SUFFIXES,
@@ -22,7 +24,6 @@ from eagle3_mla.recipe.loading import shipped_folder
 
 _BUILTIN = "builtin:"
 _DATA_SUFFIXES = (*JSON_SUFFIXES, *CSV_SUFFIXES, *COLUMNAR_SUFFIXES)
-_METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "manifest.json")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -42,6 +43,15 @@ class SourceFiles:
     files: tuple[Path, ...]
     role: SourceRole = "path"
     replay: ReplayRule | None = None  # if that is its role
+    other_splits: tuple[Path, ...] = ()  # files in its folder that are left out for their names
+
+    def describe_other_splits(self) -> str:
+        kind = "training" if self.role == "eval_path" else "test and validation"
+        names = ", ".join(str(Path(*file.parts[-2:])) for file in self.other_splits[:3])
+        return (
+            f"Leaving out the {kind} files in the folder ({len(self.other_splits):,}, such as {names}). "
+            "To choose others, give the source a split, or a glob."
+        )
 
     def records(self) -> Iterator[Record]:
         for file in self.files:
@@ -58,13 +68,14 @@ def find_sources(data: DataSettings) -> list[SourceFiles]:
     """In the order of `data.sources`."""
     rule = ReplayRule(data.replay_share, data.held_out, data.split_turns, data.regenerate.self_prompts)
     return [
-        replace(find_files(source), role=role, replay=rule if role == "replay" else None)
+        replace(find_files(source, role), replay=rule if role == "replay" else None)
         for role, sources in data.sources_by_role.items()
         for source in sources
     ]
 
 
-def find_files(source: Source) -> SourceFiles:
+def find_files(source: Source, role: SourceRole = "path") -> SourceFiles:
+    others: list[Path] = []
     path = Path(source.path).expanduser()
     if source.path.startswith(_BUILTIN):
         files = [_builtin(source.path.removeprefix(_BUILTIN))]
@@ -72,11 +83,13 @@ def find_files(source: Source) -> SourceFiles:
         files = [path]
     elif path.is_dir():
         files = _folder_files(path, source.split)
+        others = [] if source.split else of_other_splits(files, path, role == "eval_path")
     elif path.exists():
         raise UserError(f"{source.path} is a pipe or a device, and data is read twice. Save it to a file.")
     elif any(character in source.path for character in "*?["):
         matches = sorted(map(Path, glob.glob(str(path), recursive=True)))
-        files = [match for match in matches if match.is_file() and match.name not in _METADATA]
+        root = Path(*itertools.takewhile(lambda part: not set(part) & set("*?["), path.parts))
+        files = without_by_products((match for match in matches if match.is_file()), root)
         if not files:
             raise UserError(f"No file matches {source.path}.")
     elif _HUB_NAME.fullmatch(source.path) and not _names_a_file(path):
@@ -84,7 +97,8 @@ def find_files(source: Source) -> SourceFiles:
     else:
         siblings = map(str, path.parent.glob("*"))
         raise UserError(f"There is no file or folder {source.path}.{did_you_mean(str(path), siblings)}")
-    return SourceFiles(source, tuple(files))
+    chosen = sorted(set(files) - set(others)) if others else files
+    return SourceFiles(source, tuple(chosen), role, other_splits=tuple(others))
 
 
 def _names_a_file(path: Path) -> bool:
@@ -104,11 +118,11 @@ def _folder_files(folder: Path, split: str | None) -> list[Path]:
     files = []
     for file in sorted(folder.rglob("*")):
         parts = file.relative_to(folder).parts
-        is_data = file.is_file() and format_suffix(file) in _DATA_SUFFIXES and file.name not in _METADATA
+        is_data = file.is_file() and format_suffix(file) in _DATA_SUFFIXES
         in_split = split is None or any(split in re.split(r"[-.]", part) for part in parts)
         if is_data and in_split and not any(part.startswith(".") for part in parts):
             files.append(file)
-    if not files:
+    if not (files := without_by_products(files, folder)):
         of_split = f" of the split {split!r}" if split else ""
         raise UserError(f"{folder} holds no data files{of_split} ({', '.join(_DATA_SUFFIXES)}).")
     return files

@@ -1,24 +1,34 @@
 """Cutting JSON files into rows, in bounded memory. Rows stay text, to be parsed where they are used."""
 
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from eagle3_mla.data.conversations.conversation import BadRow
-from eagle3_mla.data.conversations.messages import ROLE_KEYS
-from eagle3_mla.data.conversations.values import MAX_NESTING, MAX_ROW_CHARACTERS, too_deep, too_large
+from eagle3_mla.data.conversations.messages import ROLE_KEYS, is_message
+from eagle3_mla.data.conversations.row_shapes import KNOWN_COLUMNS
+from eagle3_mla.data.conversations.values import (
+    MAX_NESTING,
+    MAX_ROW_CHARACTERS,
+    embedded,
+    plain_name,
+    too_deep,
+    too_large,
+)
 from eagle3_mla.data.sources.opening import open_text
 from eagle3_mla.errors import UserError
+from eagle3_mla.recipe.data import RowFormat
 
 _CHUNK = 1 << 20
 _BLANK = " \t\r\n\ufeff\x1a\x00"  # files joined with `cat` have byte-order marks in the middle
 # A whole string, a bracket, or the quote of a string that does not end in the buffer.
 _TOKEN = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"|[][{}"]', re.DOTALL)
 _BETWEEN_ROWS = re.compile(rf"[{_BLANK},]*")
-_WRAPPER = re.compile(
-    r'\{\s*"(?:data|rows|records|items|examples|train)"\s*:\s*\[(?=\s*[{\]])', re.IGNORECASE
-)
+_WRAPPER_KEYS = ("data", "rows", "records", "items", "examples", "train")
+_KEY = re.compile(r'\s*[{,]\s*"([^"\\]*)"\s*:\s*')
+_ROWS_START = re.compile(r"\[\s*(?=[{\]])")
 _MESSAGE_LIST = re.compile(rf'\[\s*\{{\s*"(?:{"|".join(ROLE_KEYS)}|content)"', re.IGNORECASE)
 
 
@@ -48,11 +58,49 @@ def read_lines(file: TextIO) -> Iterator[tuple[int, str | BadRow]]:
 def _has_a_row_a_line(head: str) -> bool:
     first, _, rest = head.partition("\n")
     if head.startswith("["):
-        return bool(_MESSAGE_LIST.match(first))
+        return _starts_with_message(first)
     if first.rstrip().endswith("}") and rest.lstrip(_BLANK).startswith("{"):
         return True
     is_open = first.startswith("{") and not first.rstrip().endswith("}")
-    return not (_WRAPPER.match(head) or (is_open and rest.startswith((" ", "\t", '"'))))
+    return not (_wrapped_rows(head, 0) or (is_open and rest.startswith((" ", "\t", '"'))))
+
+
+def _starts_with_message(array: str) -> bool:
+    """Whether an array is one conversation. A row too may have a `role`, but it has a row's columns."""
+    first, end = _value_at(array, len(array) - len(array[1:].lstrip()))
+    if not end:  # damaged, or longer than the text at hand
+        return bool(_MESSAGE_LIST.match(array))
+    return is_message(first, RowFormat()) and not any(_is_row_column(key) for key in first)
+
+
+def _wrapped_rows(text: str, position: int) -> int | None:
+    """Where the rows start, if the object at `position` wraps them, as `{"version": 1, "data": [...]}`."""
+    while (key := _KEY.match(text, position)) and not _is_row_column(key[1]):
+        if key[1].lower() in _WRAPPER_KEYS and _ROWS_START.match(text, key.end()):
+            return None if _starts_with_message(text[key.end() :]) else key.end() + 1
+        value, position = _value_at(text, key.end())
+        if not position or _holds_rows(value):
+            break
+    return None
+
+
+def _value_at(text: str, position: int) -> tuple[Any, int]:
+    """The JSON value that starts there, and its end, which is 0 if there is none."""
+    try:
+        return json.JSONDecoder(strict=False).raw_decode(text, position)
+    except (ValueError, RecursionError):
+        return None, 0
+
+
+def _is_row_column(key: str) -> bool:
+    return plain_name(key) in KNOWN_COLUMNS and plain_name(key) != "text"  # a message may have `text`
+
+
+def _holds_rows(value: Any) -> bool:
+    entries = value[:1] if isinstance(value, list) else []
+    return any(
+        isinstance(entry, dict) and any(plain_name(k) in KNOWN_COLUMNS for k in entry) for entry in entries
+    )
 
 
 class _Scanner:
@@ -68,9 +116,9 @@ class _Scanner:
 
     def rows(self) -> Iterator[tuple[int, str | BadRow]]:
         self._next_character()
-        wrapper = _WRAPPER.match(self._buffer, self._position)
-        closers = "]}" if wrapper else "]" if self._next_character() == "[" else ""
-        self._take(wrapper.end() if wrapper else self._position + len(closers))
+        wrapped = _wrapped_rows(self._buffer, self._position)
+        in_array = bool(wrapped) or self._next_character() == "["
+        self._take(wrapped or self._position + in_array)
         while (character := self._next_character()) and character in "{[n":
             line = self._line
             if character != "n":
@@ -79,11 +127,13 @@ class _Scanner:
                 yield line, self._take(self._position + len("null"))
             else:
                 break
-        for closer in closers:
-            if self._next_character() != closer:
+        if in_array:
+            if self._next_character() != "]":
                 raise self._unexpected()
             self._take(self._position + 1)
-        if closers and self._next_character() == "[":
+        if wrapped:
+            self._skip_rest_of_wrapper()
+        if in_array and self._next_character() == "[":
             yield from self.rows()
         elif self._next_character():
             raise self._unexpected()
@@ -95,8 +145,21 @@ class _Scanner:
             if len(self._buffer) - self._position >= len("null") or not self._read_more():
                 return self._buffer[self._position : self._position + 1]
 
-    def _end_of_row(self) -> int:
-        depth, scanned = 0, 0
+    def _skip_rest_of_wrapper(self) -> None:
+        """What follows the rows may describe them. It may not be more rows, or the rest of one row."""
+        if self._next_character() not in ('"', "}"):
+            raise self._unexpected()
+        line, rest = self._line, embedded("{" + self._take(self._end_of_row(depth=1)))
+        if not isinstance(rest, dict):
+            raise UserError(f"{self._path}, line {line}: what follows the rows is not valid JSON.")
+        if more := [key for key, value in rest.items() if _is_row_column(key) or _holds_rows(value)]:
+            raise UserError(
+                f"{self._path}, line {line}: the list of rows is followed by {more[0]!r}, which holds data "
+                "too. Save one list of rows a file."
+            )
+
+    def _end_of_row(self, depth: int = 0) -> int:
+        scanned = 0
         while scanned <= MAX_ROW_CHARACTERS and len(self._buffer) - self._position <= 2 * MAX_ROW_CHARACTERS:
             for token in _TOKEN.finditer(self._buffer, self._position + scanned):
                 if token[0] == '"':

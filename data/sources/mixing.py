@@ -3,12 +3,14 @@
 import random
 from array import array
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from eagle3_mla.console import progress, say
+from eagle3_mla.data.conversations.columns import has_column
 from eagle3_mla.data.conversations.conversation import BadRow, Conversation
 from eagle3_mla.data.conversations.fingerprints import digest, is_held_out, of_conversation
 from eagle3_mla.data.sources.finding import ReplayRule, SourceFiles
@@ -33,6 +35,7 @@ class Mix:
         for source, size in zip(sources, self._sizes, strict=True):
             if not size:
                 raise UserError(f"{source.source.path} holds no rows.")
+        _require_mapped_columns(sources)
         self._quotas = list(self._sizes)
         new = [i for i, source in enumerate(sources) if source.role == "path"]
         quotas = _quotas([self._sizes[i] for i in new], [sources[i].source.weight for i in new], max_rows)
@@ -74,6 +77,9 @@ class Mix:
                 left -= 1
 
     def announce(self) -> None:
+        for source in self._sources:
+            if source.other_splits:
+                say(source.describe_other_splits())
         if len(self._sources) > 1 or self._quotas != self._sizes:
             purposes = {"path": "", "replay": ", as replay", "eval_path": ", to evaluate on"}
             for source, size, quota in zip(self._sources, self._sizes, self._quotas, strict=True):
@@ -92,7 +98,8 @@ class Mix:
                 yield answer
                 continue
             original = next((record for index, record in asked if index == wanted), None)
-            yield replace(answer, source=original.source if original else len(self._sources), asked=original)
+            source = original.source if original else len(self._sources)
+            yield replace(answer, source=source, asked=original, self_prompted=original is None)
 
 
 def choose_replay(
@@ -106,6 +113,24 @@ def choose_replay(
     quotas = _quotas([len(found) for found in ranks], weights, room)
     places = (np.argsort(np.argsort(found, kind="stable")) for found in ranks)
     return [place < quota for place, quota in zip(places, quotas, strict=True)]
+
+
+def _require_mapped_columns(sources: Sequence[SourceFiles]) -> None:
+    """Sources share `data.columns`, so a column has to be in only one of them."""
+    mapped = [source.source.columns.model_dump(exclude_none=True).items() for source in sources]
+    for key, name in dict.fromkeys(entry for entries in mapped for entry in entries if entry[1]):
+        using = [source for source, entries in zip(sources, mapped, strict=True) if (key, name) in entries]
+        columns: dict[str, None] = {}
+        for record in (record for source in using for record in source.records()):
+            with suppress(BadRow):
+                value = record.value()
+                if has_column(value, name, in_messages=key in ("role", "content", "reasoning")):
+                    break
+                columns = columns or dict.fromkeys(value if isinstance(value, dict) else ())
+        else:
+            paths = ", ".join(source.source.path for source in using)
+            has = f" The first has the columns {', '.join(list(columns)[:20])}." if columns else ""
+            raise UserError(f"data.columns.{key} is {name!r}, but no row of {paths} has that.{has}")
 
 
 def _ranks(source: SourceFiles, rule: ReplayRule) -> NDArray[np.int64]:

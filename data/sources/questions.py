@@ -1,51 +1,129 @@
-"""The questions that a head is evaluated on."""
+"""The questions that a head is evaluated on. They are read as training rows are."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
-from eagle3_mla.data.conversations.conversation import BadRow, Conversation, Rendered
-from eagle3_mla.data.conversations.values import fields, first_value, text
+from eagle3_mla.data.conversations.columns import count_unread, listed_counts
+from eagle3_mla.data.conversations.conversation import BadRow, Conversation, Message, Rendered, Row
+from eagle3_mla.data.conversations.values import fields, first_key, text
 from eagle3_mla.data.sources.finding import find_files
 from eagle3_mla.data.sources.records import Record, read_records
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.data import Source
+
+_ID_KEYS = ("question_id", "id", "prompt_id", "uuid", "custom_id")
 
 
 @dataclass(frozen=True)
 class Question:
     id: str
     category: str
-    turns: tuple[str, ...]
-    system: str | None = None
+    prompts: tuple[tuple[Message, ...], ...]  # for each of the model's answers, the messages since its last
+    tools: tuple[dict[str, Any], ...] = ()
+    may_be_rendered: bool = False  # its text may already carry the chat template
+    place: str = field(default="", compare=False)
+
+    @property
+    def turns(self) -> tuple[str, ...]:
+        """What the user said last before each answer."""
+        return tuple([m.content for m in prompt if m.role == "user"][-1] for prompt in self.prompts)
 
 
-def read_questions(path: str) -> list[Question]:
-    """The user's turns from any source of conversations, or from text with one prompt a line."""
-    source = find_files(Source(path=path))
-    questions: list[Question] = []
-    for file in source.files:
-        for record in read_records(file, source.source, expect_prompts=True):
-            try:
-                questions.append(_question(record, len(questions) + 1))
-            except BadRow as error:
-                raise UserError(
-                    f"{record.place} holds no question ({error}). A row needs turns, prompt or messages."
-                ) from error
-    if not questions:
-        raise UserError(f"{path} holds no questions. Give one prompt a line, or rows with turns or messages.")
-    return questions
+@dataclass
+class QuestionFile:
+    """The questions, and an account of what else the file holds."""
+
+    path: str
+    questions: list[Question] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+    unread: dict[str, int] = field(default_factory=dict)
+    dropped: dict[str, int] = field(default_factory=dict)
+    _examples: dict[str, str] = field(default_factory=dict)
+
+    def drop(self, place: str, error: BadRow) -> None:
+        self.dropped[error.reason] = self.dropped.get(error.reason, 0) + 1
+        self._examples.setdefault(error.reason, f"{place}: {error.detail}" if error.detail else place)
+
+    def require_questions(self) -> None:
+        if not self.questions:
+            advice = "Give one prompt a line, or rows with turns, prompt or messages."
+            raise UserError(" ".join([f"{self.path} holds no questions.", *self.dropped_notes(), advice]))
+
+    def dropped_notes(self) -> list[str]:
+        return [
+            f"Rows of the prompts that are left out ({reason}): {count:,}, first at {self._examples[reason]}."
+            for reason, count in self.dropped.items()
+        ]
+
+    def notes(self) -> list[str]:
+        unread = [f"Not read from the prompts: {listed_counts(self.unread)}."] if self.unread else []
+        return [*self.dropped_notes(), *self.remarks, *unread]
 
 
-def _question(record: Record, number: int) -> Question:
-    value, content = record.value(), record.row().content
-    system = None
-    if isinstance(content, Conversation):
-        turns = tuple(message.content for message in content.messages if message.role == "user")
-        system = "\n\n".join(m.content for m in content.messages if m.role == "system") or None
-    else:
-        turns = (content.text,) if isinstance(content, Rendered) else ()
-    if not turns or not all(turn.strip() for turn in turns):
-        raise BadRow("a user's turn is missing or empty")
-    row = fields(value, "a row") if isinstance(value, dict) else {}
-    given_id = first_value(row, ("question_id", "id", "prompt_id", "uuid"))
-    question_id = text(number if given_id is None else given_id, "the id")
-    return Question(question_id, text(row.get("category", "general"), "the category"), turns, system)
+def read_questions(path: str) -> QuestionFile:
+    """From any source of conversations, or from text with one prompt a line. Bad rows are counted."""
+    source = find_files(Source(path=path), "eval_path")
+    found = QuestionFile(path, remarks=[source.describe_other_splits()] if source.other_splits else [])
+    records = ((f, r) for f in source.files for r in read_records(f, source.source, expect_prompts=True))
+    noted: dict[str, int] = {}
+    for number, (file, record) in enumerate(records, 1):
+        place = _without_folder(record, file)
+        try:
+            row = record.row()
+            question, read = _question(record, row, number, place)
+        except BadRow as error:
+            found.drop(place, error)
+            continue
+        found.questions.append(question)
+        count_unread(found.unread, (name for name in row.unread if name not in read))
+        count_unread(noted, row.notes)
+    found.remarks += [f"{note}: {count:,}." for note, count in noted.items()]
+    found.require_questions()
+    return found
+
+
+def _without_folder(record: Record, file: Path) -> str:
+    """A report may be published, so its notes name no folder."""
+    return f"{file.name}, {record.place.rpartition(', ')[2]}"
+
+
+def _question(record: Record, row: Row, number: int, place: str) -> tuple[Question, tuple[str | None, ...]]:
+    """Also returns the columns that it read besides the conversation."""
+    content = row.content
+    if isinstance(content, Rendered) and content.text.strip():
+        content = Conversation((Message("user", content.text),), may_be_rendered=True)
+    if not isinstance(content, Conversation) or not any(m.role == "user" for m in content.messages):
+        raise BadRow("no question", "no message from a user")
+    value = record.value()
+    columns = fields(value, "a row") if isinstance(value, dict) else {}
+    id_key = first_key(columns, _ID_KEYS)
+    question_id = text(columns[id_key] if id_key else number, "the id")
+    category = text(columns.get("category", "general"), "the category")
+    prompts = _prompts(content.messages)
+    question = Question(question_id, category, prompts, content.tools, content.may_be_rendered, place)
+    return question, (id_key, "category")
+
+
+def _prompts(messages: Sequence[Message]) -> tuple[tuple[Message, ...], ...]:
+    """The model's own answers take the place of the recorded ones, turn by turn.
+
+    A tool's result fits only the recorded call. So a conversation with any is one prompt: all of it, up to
+    its last result or user's message.
+    """
+    end = max(index for index, message in enumerate(messages) if message.role in ("user", "tool")) + 1
+    if any(message.role == "tool" for message in messages):
+        return (tuple(messages[:end]),)
+    only_questions = all(message.role != "assistant" for message in messages)
+    prompts: list[tuple[Message, ...]] = []
+    waiting: list[Message] = []
+    for message in messages[:end]:
+        is_asked = any(earlier.role == "user" for earlier in waiting)
+        is_replaced = message.role == "assistant" and not message.context_only
+        if is_asked and (is_replaced or (only_questions and message.role == "user")):
+            prompts.append(tuple(waiting))
+            waiting = []
+        if not (is_replaced and prompts):  # a greeting before the first question stays
+            waiting.append(message)
+    return (*prompts, tuple(waiting))

@@ -7,7 +7,7 @@ from typing import Any
 
 from eagle3_mla.console import printable
 from eagle3_mla.data.conversations.conversation import BadRow, Row
-from eagle3_mla.data.conversations.row_shapes import KNOWN_COLUMNS, read_row
+from eagle3_mla.data.conversations.row_shapes import HEADER_NAMES, read_row
 from eagle3_mla.data.conversations.values import parse_json, plain_name
 from eagle3_mla.data.sources.json_rows import read_json_rows, read_lines
 from eagle3_mla.data.sources.opening import format_suffix, open_bytes, open_text
@@ -33,6 +33,7 @@ class Record:
     row_format: RowFormat
     source: int = 0  # which of the recipe's sources it comes from
     asked: "Record | None" = None  # the row that this one is the regenerated form of
+    self_prompted: bool = False  # it is regenerated, from a prompt that the target wrote
 
     def value(self) -> Any:
         if isinstance(self.raw, BadRow):
@@ -56,8 +57,9 @@ def read_records(path: Path, row_format: RowFormat, expect_prompts: bool = False
     elif format_suffix(path) in COLUMNAR_SUFFIXES:
         raise UserError(f"{path} is neither Parquet nor Arrow. Was it downloaded whole (git lfs pull)?")
     elif format_suffix(path) in CSV_SUFFIXES:
-        mapped = [plain_name(name) for name in row_format.columns.model_dump().values() if name]
-        unit, rows = "line", read_csv(path, {*KNOWN_COLUMNS, *mapped})
+        names = [plain_name(name) for name in row_format.columns.model_dump().values() if name]
+        mapped = [*names, *(name.partition(".")[0] for name in names)]
+        unit, rows = "line", read_csv(path, {*HEADER_NAMES, *mapped})
     elif _is_plain_text(path, expect_prompts):
         unit, rows = "line", _read_prompts(path)
     else:

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from eagle3_mla.errors import UserError
 PARQUET_START, ARROW_FILE_START, ARROW_STREAM_START = b"PAR1", b"ARRO", b"\xff\xff\xff\xff"
 _DELIMITERS = ",;\t|"
 _BATCH_ROWS = 256
+_COLUMN_NAME = re.compile(r"[\w.]{0,40}")
+_MOST_COLUMNS = 1000  # that are searched for a known name
 _TITLE_LINES = 10  # a spreadsheet may have a title above the header
 
 
@@ -40,12 +43,27 @@ def read_csv(path: Path, known_columns: set[str]) -> Iterator[tuple[int, dict[st
 
 
 def _find_header(lines: list[str], known_columns: set[str]) -> tuple[int, str]:
-    """The number of lines above the header, and the delimiter."""
+    """The number of lines above the header, and the delimiter.
+
+    The header is the first line with a known name. But a title may have one too, such as "Chat, May 2026",
+    so a later line of nothing but names is taken if it is more like a header.
+    """
+    best, found = (0, 0, False), (0, max(_DELIMITERS, key="".join(lines[:1]).count))
     for index, line in enumerate(lines):
         delimiter = max(_DELIMITERS, key=line.count)
-        if any(plain_name(cell.strip().strip('"')) in known_columns for cell in line.split(delimiter)):
-            return index, delimiter
-    return 0, max(_DELIMITERS, key="".join(lines[:1]).count)
+        cells = [cell.strip().strip('"') for cell in line.split(delimiter, _MOST_COLUMNS)]
+        names = [plain_name(cell) for cell in cells if cell]
+        likeness = (
+            len(known_columns.intersection(names)),
+            len(names),
+            not any(" " in cell for cell in cells),
+        )
+        only_names = all(map(_COLUMN_NAME.fullmatch, names)) and not any(map(str.isdigit, names))
+        if likeness[0] and (not best[0] or (only_names and likeness > best)):
+            best, found = likeness, (index, delimiter)
+        elif best[0] and len(names) > 1:  # the rows have begun
+            break
+    return found
 
 
 def _checked_header(cells: list[str], path: Path) -> list[str]:

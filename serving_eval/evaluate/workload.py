@@ -1,18 +1,25 @@
 """The questions of an evaluation, as requests to a decoder or a server."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from eagle3_mla.data.chat.loading import checked_template
+from eagle3_mla.console import warn
+from eagle3_mla.data.chat.encoder import RowEncoder
+from eagle3_mla.data.chat.loading import checked_template, replace_template
 from eagle3_mla.data.chat.template import ChatTemplate
+from eagle3_mla.data.conversations.conversation import BadRow, Conversation, Message
+from eagle3_mla.data.conversations.messages import split_inline_reasoning
 from eagle3_mla.data.sources.questions import Question, read_questions
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.plain import Request
 from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.model.target.tokenizer import load_tokenizer, stop_tokens
+from eagle3_mla.recipe.data import DataSettings
 
 BUILT_IN_PROMPTS = "builtin:prompts"
+_TOOLS_LEFT_OUT = "Rows with tool calls or results, which the template leaves out of the prompt"
 
 
 @dataclass(frozen=True)
@@ -26,19 +33,22 @@ class WorkloadSettings:
     sampling: Sampling = Sampling()  # noqa: RUF009 (frozen)
     template_options: Mapping[str, Any] | None = None
     trust_remote_code: bool = False
+    chat_template: str | None = None  # a Jinja file to use in place of the target's own
 
 
 @dataclass(frozen=True)
 class Workload:
     settings: WorkloadSettings
     questions: Sequence[Question]
-    template: ChatTemplate
+    encoder: RowEncoder
     stop_tokens: tuple[int, ...]
     context_limit: int
+    reading_notes: Sequence[str] = ()  # what of the prompt file is not in the prompts
 
     @classmethod
     def load(cls, target: str, context_limit: int, settings: WorkloadSettings) -> "Workload":
         tokenizer = load_tokenizer(target, settings.trust_remote_code)
+        replace_template(tokenizer, settings.chat_template)
         template = checked_template(tokenizer, settings.template_options, "--template-options: ")
         return cls.with_template(template, stop_tokens(target, tokenizer), context_limit, settings)
 
@@ -46,17 +56,37 @@ class Workload:
     def with_template(
         cls, template: ChatTemplate, stops: tuple[int, ...], context_limit: int, settings: WorkloadSettings
     ) -> "Workload":
-        """Refuses a first turn that leaves the target no room to answer."""
-        questions = read_questions(settings.prompts)[: settings.limit]
-        questions = [replace(question, turns=question.turns[: settings.turns]) for question in questions]
-        workload = cls(settings, questions, template, stops, context_limit)
-        for index, question in enumerate(questions):
-            if workload.request(index, []) is None:
+        """Leaves out the rows that cannot be used. Refuses a first turn that leaves no room to answer."""
+        found, noted = read_questions(settings.prompts), Counter[str]()
+        encoder = RowEncoder(template, DataSettings(path=settings.prompts), len(template.tokenizer))
+        candidates, found.questions = found.questions, []
+        for question in candidates:
+            if len(found.questions) == settings.limit:
+                break
+            first = _conversation(question, [])
+            try:
+                length = len(encoder.prompt(first, context_limit))
+            except BadRow as error:
+                found.drop(question.place, error)
+                continue
+            if length >= context_limit:
+                count = length if length <= 2 * context_limit else f"over {2 * context_limit}"
                 raise UserError(
-                    f"Question {question.id} of {settings.prompts} has {len(workload.prompt(index, []))} "
-                    f"tokens, and the target's context ends at {context_limit}. Shorten it or leave it out."
+                    f"Question {question.id} of {settings.prompts} has {count} tokens, and the target's "
+                    f"context ends at {context_limit}. Shorten it or leave it out."
                 )
-        return workload
+            noted.update(note.partition(" (see")[0] for note in encoder.tool_notes(first))
+            noted[_TOOLS_LEFT_OUT] += any(map(encoder.leaves_out, first.messages))
+            found.questions.append(replace(question, prompts=question.prompts[: settings.turns]))
+        found.require_questions()
+        for note in found.dropped_notes():
+            warn(note)
+        notes = [*found.notes(), *(f"{note}: {count:,}." for note, count in noted.items() if count)]
+        return cls(settings, found.questions, encoder, stops, context_limit, notes)
+
+    @property
+    def template(self) -> ChatTemplate:
+        return self.encoder.template
 
     @property
     def batch_size(self) -> int:
@@ -76,14 +106,8 @@ class Workload:
 
     def prompt(self, index: int, answers: Sequence[Sequence[int]]) -> list[int]:
         """The prompt of question `index` for the turn after the model's own `answers`."""
-        question = self.questions[index]
-        messages = [{"role": "system", "content": question.system}] if question.system else []
-        for turn, answer in zip(question.turns, answers, strict=False):
-            text = self.template.decode([token for token in answer if token not in self.stop_tokens])
-            messages += [{"role": "user", "content": turn}, {"role": "assistant", "content": text}]
-        return self.template.prompt_ids(
-            [*messages, {"role": "user", "content": question.turns[len(answers)]}]
-        )
+        texts = [self.template.decode([t for t in answer if t not in self.stop_tokens]) for answer in answers]
+        return self.encoder.prompt(_conversation(self.questions[index], texts), self.context_limit)
 
     def request(self, index: int, answers: Sequence[Sequence[int]]) -> Request | None:
         """The request for the next turn, or None if the context is full."""
@@ -100,7 +124,7 @@ class Workload:
 
     def notes(self, answered: int) -> list[str]:
         """Say where the evaluation did less than was asked. `answered` counts the turns that it ran."""
-        notes = []
+        notes = list(self.reading_notes)
         if missing := sum(len(question.turns) for question in self.questions) - answered:
             notes.append(f"{missing} later turns were left out: they pass the target's context limit.")
         if self.batch_size < self.settings.batch_size:
@@ -108,3 +132,11 @@ class Workload:
                 f"The batch size was {self.batch_size}, not {self.settings.batch_size}: give more questions."
             )
         return notes
+
+
+def _conversation(question: Question, answers: Sequence[str]) -> Conversation:
+    """Up to the turn after these answers."""
+    messages = list(question.prompts[0])
+    for answer, following in zip(answers, question.prompts[1:], strict=False):
+        messages += [split_inline_reasoning(Message("assistant", answer)), *following]
+    return Conversation(tuple(messages), question.tools, question.may_be_rendered)

@@ -71,6 +71,9 @@ def test_a_wrong_override_is_named(override, message):
         ("", "mapping"),
         ("output_dir: out\n", "target: must be given"),
         (MINIMAL + "output_dir: other\n", "line 6 .* output_dir is given twice"),
+        (MINIMAL + "seed: &a [*a]\n", "aliases written out"),
+        ("a0: &a0 [1]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(40)), "aliases"),
+        (MINIMAL + "seed: 1:30\n", "seed is '1:30'"),
         (MINIMAL + "seed: yes\n", "seed is True"),
         (MINIMAL + "train:\n\tsteps: 1\n", "line 7"),
         (MINIMAL + "seed: !!python/name:os.getcwd\n", "not valid YAML"),
@@ -80,6 +83,13 @@ def test_a_wrong_file_is_explained(tmp_path, text, message):
     (tmp_path / "r.yaml").write_text(text)
     with pytest.raises(UserError, match=message):
         load_recipe(tmp_path / "r.yaml")
+
+
+def test_a_leading_zero_is_no_octal_and_an_empty_section_has_its_defaults(tmp_path):
+    text = MINIMAL + "  template_options:\n  regenerate:\nseed: 010\ntrain:\n  tracking:\n"
+    (tmp_path / "empty.yaml").write_text(text)
+    (tmp_path / "plain.yaml").write_text(MINIMAL + "seed: 10\n")
+    assert load_recipe(tmp_path / "empty.yaml") == load_recipe(tmp_path / "plain.yaml")
 
 
 def test_a_missing_recipe_lists_the_shipped_ones():

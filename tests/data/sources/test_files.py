@@ -16,7 +16,7 @@ import pytest
 from eagle3_mla.data.conversations.conversation import BadRow
 from eagle3_mla.data.conversations.values import MAX_NESTING, MAX_ROW_CHARACTERS
 from eagle3_mla.data.sources import json_rows
-from eagle3_mla.data.sources.questions import Question, read_questions
+from eagle3_mla.data.sources.questions import read_questions
 from eagle3_mla.data.sources.records import read_records
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.data import RowFormat
@@ -63,6 +63,11 @@ FILES = {
     "array.jsonl": "\ufeff" + json.dumps(ROWS, indent=2),
     "array-of-lists.json": json.dumps(CHATS),
     "wrapped.json": json.dumps({"data": ROWS}, indent=1),
+    "described.json": json.dumps({"meta": {"by": "me"}, "data": ROWS, "version": 1}),
+    "described-indented.json": json.dumps({"version": 1, "data": ROWS, "tags": ["]"]}, indent=1),
+    "roles.json": json.dumps([{"role": "chef", "content": "food", **row} for row in ROWS]),
+    "titled.csv": "Chat, exported in May\n" + as_csv(ROWS),
+    "titled-cells.csv": "Chat\n\n" + as_csv([{"id": "chat", "messages": json.dumps(chat)} for chat in CHATS]),
     "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "hanging.json": "\n".join(json.dumps({"messages": chat}).replace("[{", "[\n  {") for chat in CHATS),
     "data-column.jsonl": "\n".join(json.dumps({"data": [{"x": 1}], **row}) for row in ROWS),
@@ -190,6 +195,7 @@ DAMAGED = {
     "a.json": (json.dumps(ROWS)[:-9], "never ends"),
     "b.json": (json.dumps(ROWS)[:-1], "cut short"),
     "c.json": ('["text"]', "expected a JSON object"),
+    "d.json": (json.dumps({"train": ROWS, "test": ROWS}), "followed by 'test'"),
     "a.jsonl.gz": (gzip.compress(LINES.encode())[:-12], "damaged or cut short"),
     "a.jsonl.zst": (FILES["a.jsonl.zst"][:-12], "damaged or cut short"),
     "b.jsonl.zst": (FILES["a.jsonl.zst"][:4] + b"\xff" * 40, "damaged or cut short"),
@@ -215,16 +221,17 @@ def test_questions_come_from_any_shape(tmp_path):
         {"messages": [{"role": "system", "content": "S"}, *TWO_TURNS]},
         {"Prompt": "P", "id": "x"},
     ]
-    assert read_questions(str(write_rows(tmp_path / "q.jsonl", rows))) == [
-        Question("81", "writing", ("Q1", "Q2"), None),
-        Question("2", "general", ("Q1", "Q2"), "S"),
-        Question("x", "general", ("P",), None),
+    questions = read_questions(str(write_rows(tmp_path / "q.jsonl", rows))).questions
+    assert [(q.id, q.category, [[m.content for m in prompt] for prompt in q.prompts]) for q in questions] == [
+        ("81", "writing", [["Q1"], ["Q2"]]),
+        ("2", "general", [["S", "Q1"], ["Q2"]]),
+        ("x", "general", [["P"]]),
     ]
 
 
 def test_plain_text_has_one_question_a_line(tmp_path):
     (tmp_path / "q.txt").write_bytes("[1, 2] sums to?\r\n\r\n{x} é\r\n".encode("utf-16"))
-    assert [question.turns for question in read_questions(str(tmp_path / "q.txt"))] == [
+    assert [question.turns for question in read_questions(str(tmp_path / "q.txt")).questions] == [
         ("[1, 2] sums to?",),
         ("{x} é",),
     ]
@@ -232,7 +239,7 @@ def test_plain_text_has_one_question_a_line(tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [("", "holds no questions"), ("[]", "holds no questions"), ('{"prompt": "P"}\n{"x": 1}', "line 2")],
+    [("", "holds no questions"), ("[]", "holds no questions"), ('\n{"x": 1}', "line 2")],
 )
 def test_a_file_without_questions_is_refused(tmp_path, content, message):
     (tmp_path / "q.json").write_text(content)
@@ -241,7 +248,7 @@ def test_a_file_without_questions_is_refused(tmp_path, content, message):
 
 
 def test_spec_bench_has_480_questions_and_80_second_turns(shared):
-    questions = read_questions(str(shared / "data" / "spec_bench.jsonl"))
+    questions = read_questions(str(shared / "data" / "spec_bench.jsonl")).questions
     assert len(questions) == 480 and sum(len(question.turns) == 2 for question in questions) == 80
 
 

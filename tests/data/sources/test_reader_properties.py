@@ -21,6 +21,8 @@ seeded = settings(
 KEYWORDS = (
     "messages conversations role from content value text type user assistant tool system tool_calls function "
     "name arguments parameters tools prompt completion instruction input output turns input_ids loss_mask "
+    "request response choices message delta contents parts tool_use tool_result function_call_output "
+    "metadata body error candidates "
     "reasoning token_ids weight id <think> </think> <tool_call>{} <e> [{ \ud800"
 )
 WORDS = st.sampled_from(KEYWORDS.split())

@@ -25,15 +25,16 @@ def test_folders_and_globs_give_their_data_files_in_order(tmp_path):
         "train/b.jsonl",
         "train/a.json",
         "test-0.jsonl",
+        "more.jsonl",
         "state.json",
         ".cache/c.jsonl",
         "README.md",
     ):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         write_rows(tmp_path / name, numbered(1, name))
-    assert source_questions(tmp_path) == ["test-0.jsonl0", "train/a.json0", "train/b.jsonl0"]
+    assert source_questions(tmp_path) == ["more.jsonl0", "train/a.json0", "train/b.jsonl0"]
     assert source_questions(tmp_path, split="train") == ["train/a.json0", "train/b.jsonl0"]
-    assert source_questions(tmp_path / "**" / "*.jsonl") == ["test-0.jsonl0", "train/b.jsonl0"]
+    assert source_questions(tmp_path / "**" / "*.jsonl") == ["more.jsonl0", "test-0.jsonl0", "train/b.jsonl0"]
 
 
 def test_a_hub_data_set_is_loaded_by_name_config_and_split(tmp_path, monkeypatch):

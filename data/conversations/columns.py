@@ -1,0 +1,92 @@
+"""A row's columns: found by plain or dotted name, with a record of which ones were read."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from eagle3_mla.console import printable
+from eagle3_mla.data.conversations.values import embedded, fields, plain_name
+
+_MOST_NAMES = 60  # in a report; some data has other keys in every row
+
+
+class RowColumns:
+    """`request.messages` is a column of that name, or `messages` in `request`, which may be JSON text.
+
+    A number in a name is a place in a list. Null and empty values count as absent.
+    """
+
+    def __init__(self, value: Any) -> None:
+        self.top = fields(value, "a row")
+        self._opened = {"": self.top}  # the entries of each column that was looked into, by name and a dot
+        self._read: set[str] = set()
+
+    def find(self, names: Iterable[str | None], inside: str = "") -> str | None:
+        """The first of these names that the row has. `inside` is a column's name and a dot."""
+        for name in names:
+            if name and self.peek(full := inside + plain_name(name)) is not None:
+                return full
+        return None
+
+    def peek(self, name: str) -> Any:
+        """The value, or None. It does not count as read."""
+        return self.top.get(name) if "." not in name else self._lookup("", name)
+
+    def take(self, name: str | None) -> Any:
+        if name is None:
+            return None
+        self._read.add(name)
+        return self.peek(name)
+
+    def unread(self, inside: str = "") -> Iterator[str]:
+        """Where only a part of a column was read, its other parts are named."""
+        for key in self._opened[inside]:
+            name = inside + key
+            if name in self._read:
+                continue
+            if f"{name}." in self._opened and any(read.startswith(f"{name}.") for read in self._read):
+                yield from self.unread(f"{name}.")
+            else:
+                yield name
+
+    def _lookup(self, inside: str, name: str) -> Any:
+        entries = self._opened[inside]
+        if name in entries:
+            return entries[name]
+        for column in (name[:index] for index, character in enumerate(name) if character == "."):
+            if column in entries:
+                if (inner := f"{inside}{column}.") not in self._opened:
+                    self._opened[inner] = _entries(entries[column], column)
+                return self._lookup(inner, name[len(column) + 1 :])
+        return None
+
+
+def _entries(value: Any, name: str) -> dict[str, Any]:
+    value = embedded(value)
+    if isinstance(value, list):
+        value = {str(index): entry for index, entry in enumerate(value)}
+    return fields(value, name) if isinstance(value, dict) else {}
+
+
+def count_unread(counts: dict[str, int], names: Iterable[str]) -> None:
+    for name in {name if name in counts or len(counts) < _MOST_NAMES else "others": 1 for name in names}:
+        counts[name] = counts.get(name, 0) + 1
+
+
+def listed_counts(counts: Mapping[str, int]) -> str:
+    return "; ".join(f"{printable(name)} ({count:,})" for name, count in counts.items())
+
+
+def has_column(value: Any, name: str, in_messages: bool) -> bool:
+    """Whether a row has that column, be it empty. `in_messages` also looks for a key at any depth."""
+    if in_messages and _has_key(value, plain_name(name)):
+        return True
+    if not isinstance(value, dict):
+        return False
+    return plain_name(name) in map(plain_name, value) or RowColumns(value).find([name]) is not None
+
+
+def _has_key(value: Any, name: str) -> bool:
+    value = embedded(value)
+    if isinstance(value, dict):
+        return any(plain_name(key) == name or _has_key(entry, name) for key, entry in value.items())
+    return isinstance(value, list) and any(_has_key(entry, name) for entry in value)

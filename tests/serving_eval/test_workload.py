@@ -1,0 +1,84 @@
+"""An evaluation's prompts are those that `prepare` renders."""
+
+import pytest
+
+from eagle3_mla.data.chat.template import ChatTemplate
+from eagle3_mla.errors import UserError
+from eagle3_mla.serving_eval.evaluate.workload import Workload, WorkloadSettings
+from tests.fixtures.chats import TOOL_TURNS, TOOLS, Masks, assistant, tokenizer_with, user, write_rows
+
+
+@pytest.fixture
+def workload(tmp_path):
+    def load(rows, template="plain", options=None, **settings):
+        settings = WorkloadSettings(str(write_rows(tmp_path / "q.jsonl", rows)), **settings)
+        return Workload.with_template(ChatTemplate(tokenizer_with(template), options), (), 2000, settings)
+
+    return load
+
+
+def before_last_reply(sample):
+    return sample.tokens[: max(i for i in range(len(sample.mask)) if not sample.mask[i]) + 1].tolist()
+
+
+THOUGHTFUL = [m | {"reasoning": "R"} if m["role"] == "assistant" else m for m in TOOL_TURNS]
+
+
+@pytest.mark.parametrize(
+    ("row", "template", "options"),
+    [
+        ({"messages": TOOL_TURNS, "tools": TOOLS}, "plain", None),
+        ({"request": {"messages": TOOL_TURNS[:-1], "tools": TOOLS}, "response": "A1"}, "plain", None),
+        (THOUGHTFUL, "endless", None),
+        (THOUGHTFUL, "endless", {"enable_thinking": False}),
+        (
+            [assistant("Hi"), user("Q1"), assistant("A1", weight=0), user("Q2"), user("Q3"), assistant("A2")],
+            "plain",
+            None,
+        ),
+        ({"prompt": "Human: Q\n\nBot:", "completion": " A1"}, "wordy", None),
+        ({"text": "Human: Q\n\nBot: A1<e>"}, "wordy", None),
+    ],
+)
+def test_a_prompt_is_what_precedes_the_reply_in_training(workload, row, template, options):
+    loaded = workload([row], template, options)
+    assert loaded.turns == 1
+    assert loaded.prompt(0, []) == before_last_reply(Masks(template, options).encode(row).samples[-1])
+
+
+def test_a_later_turn_has_the_tools_and_the_models_own_answer(workload):
+    loaded = workload([{"messages": [user("Q1"), assistant("A1"), user("Q2")], "tools": TOOLS}])
+    own = {"messages": [user("Q1"), assistant("Mine"), user("Q2"), assistant("A2")], "tools": TOOLS}
+    expected = before_last_reply(Masks("plain").encode(own).samples[-1])
+    assert loaded.prompt(0, [loaded.template.encode("Mine")]) == expected
+
+
+def test_a_template_without_tools_gets_a_note(workload):
+    rows = [{"messages": TOOL_TURNS, "tools": TOOLS}]
+    assert workload(rows).notes(1) == []
+    assert workload(rows, "wordy").notes(1) == [
+        "Rows with a list of tools, which the template ignores: 1.",
+        "Rows with tool calls or results, which the template leaves out of the prompt: 1.",
+    ]
+
+
+def test_bad_rows_are_counted_and_left_out(workload, capsys):
+    refused, image = [assistant("Hi"), user("Q0")], [user([{"type": "image_url"}])]
+    loaded = workload([refused, {"prompt": "Q1", "score": 3}, {"prompt": "Q2"}, image], "wordy", limit=1)
+    assert [question.turns for question in loaded.questions] == [("Q1",)]
+    media, template, unread = loaded.notes(1)
+    assert (
+        "(has images or other media): 1, first at q.jsonl, line 4" in media
+        and media in capsys.readouterr().err
+    )
+    assert "line 1: TemplateError" in template and unread == "Not read from the prompts: score (1)."
+    with pytest.raises(UserError, match=r"holds no questions.*The user speaks first"):
+        workload([refused], "wordy")
+
+
+def test_a_jinja_file_replaces_the_targets_template(tiny_target, tmp_path):
+    (tmp_path / "t.jinja").write_text("{% for m in messages %}[{{ m.content }}]{% endfor %}")
+    prompts = write_rows(tmp_path / "q.jsonl", [{"prompt": "Q"}])
+    settings = WorkloadSettings(str(prompts), chat_template=str(tmp_path / "t.jinja"))
+    loaded = Workload.load(str(tiny_target()), 99, settings)
+    assert loaded.template.decode(loaded.prompt(0, [])) == "[Q]"
