@@ -192,7 +192,10 @@ class _RowReader:
         if logged := self._response(key, value):
             return messages + logged
         answers = self._message_list(value)
-        if answers[: len(messages)] == messages or (len(messages) == 1 and messages[0] in answers[:-1]):
+        asked = (m.content.strip() for m in answers[:-1] if m.role == "user")
+        if answers[: len(messages)] == messages or (
+            len(messages) == 1 and messages[0].content.strip() in asked
+        ):
             return answers
         if answers and (answers[0].role == "assistant" or not isinstance(value, str)):
             return messages + answers

@@ -45,6 +45,7 @@ def sharegpt(*turns):
         {"prompt": "Q", "completion": "A"},
         {"prompt": QA[:1], "completion": QA[1:]},
         {"prompt": "Q", "chosen": QA},
+        {"prompt": "Q\n", "chosen": json.dumps(QA)},
     ],
 )
 def test_every_shape_is_recognised_without_settings(row):
