@@ -81,6 +81,9 @@ def eval_accept(
     index_topk_pattern: Annotated[
         str | None, Option(help="IndexCache: F (runs its indexer) or S (reuses) for each layer.")
     ] = None,
+    chat_template: Annotated[
+        str | None, Option(metavar="FILE", help="A Jinja file to use in place of the target's chat template.")
+    ] = None,
     template_options: Annotated[
         str | None,
         Option(metavar="JSON", help="""Options of the chat template, as in '{"thinking": true}'."""),
@@ -121,6 +124,7 @@ def eval_accept(
         }
         unused |= {"--topk": None if topk == 1 else topk, "--temperature": temperature or None}
         unused |= {"--batch-size": batch_size, "--template-options": template_options}
+        unused |= {"--chat-template": chat_template}
         _refuse("--features, which measures a greedy chain on stored text", unused | decoder_options)
     if tune:
         _refuse("--tune, which chooses the shape", shape_options)
@@ -144,6 +148,7 @@ def eval_accept(
         limit=limit,
         turns=turns,
         max_new_tokens=max_new_tokens or WorkloadSettings.max_new_tokens,
+        chat_template=chat_template,
         batch_size=batch_size or 1,
         timed=timed,
         sampling=Sampling(temperature, top_p, target_top_k, seed),
