@@ -27,7 +27,7 @@ def job_recipe(tiny_target, tmp_path_factory):
             print(json.dumps({"messages": messages}), file=file)
     recipe = {
         "target": {"model": str(tiny_target()), "dtype": "float32"},
-        "data": {"path": str(data), "held_out": 0.25},
+        "data": {"path": str(data), "held_out": 0.34},
         "capture": {"max_perplexity": 1e9},
         "draft": {"vocab_size": 200},
         "train": {
