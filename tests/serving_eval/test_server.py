@@ -15,6 +15,7 @@ from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.serving_eval.evaluate.from_server import evaluate_server
 from eagle3_mla.serving_eval.evaluate.server_counters import connect
 from eagle3_mla.serving_eval.evaluate.workload import WorkloadSettings
+from tests.fixtures.chats import SMALL_TEMPLATES, TOOL_TURNS, TOOLS, write_rows
 from tests.fixtures.tiny_targets import tiny_tokenizer
 
 ROUNDS = [[65], [66, 67, 68], [69], [70, 71]]  # the prefill's token, then rounds that gain 3, 1 and 2
@@ -136,3 +137,17 @@ def test_a_request_carries_its_settings_and_works_inside_a_running_event_loop(en
     sent = bodies[0].get("sampling_params", bodies[0])
     assert [sent[name] for name in ("temperature", "top_p", "top_k", "stop_token_ids")] == [0.5, 0.9, 7, [3]]
     assert sent["max_new_tokens" if engine == "sglang" else "max_tokens"] == 9
+
+
+def test_a_server_is_sent_the_tools_and_their_results(tiny_target, tmp_path):
+    (tmp_path / "t.jinja").write_text(
+        SMALL_TEMPLATES["plain"].replace("{{ tools | tojson }}", "{{ tools[0].function.name }}")
+    )
+    rows = write_rows(tmp_path / "q.jsonl", [{"messages": TOOL_TURNS[:3], "tools": TOOLS}])
+    settings = WorkloadSettings(str(rows), timed=0, chat_template=str(tmp_path / "t.jinja"))
+    with stand_in("vllm") as (url, prompts):
+        evaluate_server(str(tiny_target()), url, None, settings)
+    [text] = map(tiny_tokenizer().decode, prompts)
+    assert (
+        text.startswith("<s>tools<m>sky<e>") and "Oslo" in text and text.endswith("=rain<e>\n<a>assistant<m>")
+    )
