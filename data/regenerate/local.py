@@ -162,7 +162,7 @@ class _Engine:
                 self._finish(replay)
 
     def _request(self, replay: Replay) -> Request:
-        prompt = self._template.prompt_ids(replay.history, replay.tools)
+        prompt = self._template.prompt_ids(replay.history, replay.tools, self._length)
         if len(prompt) > self._longest_prompt:
             raise BadRow("prompt too long", f"{len(prompt)} tokens, and {self._longest_prompt} fit")
         new_tokens = min(self._settings.max_new_tokens, self._length - len(prompt))
