@@ -114,9 +114,7 @@ def sums(folder: Path | None = None, tokens: int = 2048) -> Figures:
     recipe, samples = recipe_for(Path("generated"), "auto"), random_samples(tokens)
 
     def job(dtype: str) -> Job:
-        return Job(
-            recipe, weights, FeatureSettings({}, "", {}, dtype, AUX_LAYERS, "float32"), default_device()
-        )
+        return Job(recipe, weights, FeatureSettings("", {}, dtype, AUX_LAYERS, "float32"), default_device())
 
     exact = _final_states(Resident(job("float32")), samples)
     for name, backend in (
@@ -160,7 +158,7 @@ def gpu_figures() -> list[tuple[str, str]]:
 
 def _runner(recipe: Recipe, samples: list[Sample]) -> Callable[[], torch.Tensor]:
     device = default_device()
-    settings = FeatureSettings({}, "", {}, dtype_name(inference_dtype("auto", device)), AUX_LAYERS, "float32")
+    settings = FeatureSettings("", {}, dtype_name(inference_dtype("auto", device)), AUX_LAYERS, "float32")
     backend = open_backend(Job(recipe, open_target(recipe), settings, device), SAMPLE_TOKENS)
     return lambda: _final_states(backend, samples)
 

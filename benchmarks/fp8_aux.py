@@ -20,7 +20,7 @@ from eagle3_mla.cli.pipeline.stages import run_to_features, run_to_head
 from eagle3_mla.console import human_bytes
 from eagle3_mla.data.batches.offline_acceptance import stored_rounds
 from eagle3_mla.data.batches.schedule import PackLimits
-from eagle3_mla.data.stores.features import FeatureStore
+from eagle3_mla.data.stores.features import FeatureStore, StoredFeatures
 from eagle3_mla.model.devices import default_device
 from eagle3_mla.model.head_files.folder import load_head
 from eagle3_mla.model.target.checkpoint import ModelWeights
@@ -32,9 +32,10 @@ from eagle3_mla.recipe import Recipe, load_recipe
 
 def in_fp8(store: FeatureStore, folder: Path) -> FeatureStore:
     """What capture would write with `capture.fp8_aux`, without running the target a second time."""
-    copy = FeatureStore.create(folder, replace(store.settings, fp8_aux=True), store.shards)
+    copy = FeatureStore.create(folder, replace(store.settings, fp8_aux=True))
     for shard in store.shards:
-        copy.write(shard, [store[shard.split][shard.first + index] for index in range(shard.count)])
+        source = StoredFeatures(store, shard.keys)
+        copy.write(shard.keys, [source[row] for row in range(len(source))], shard.skipped)
     return copy
 
 

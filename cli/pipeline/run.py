@@ -12,6 +12,7 @@ from eagle3_mla.data.run_inputs import RunInputs
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.output_lock import output_lock
+from eagle3_mla.recipe import Recipe
 
 if TYPE_CHECKING:
     from eagle3_mla.model.heads.config import HeadConfig
@@ -47,17 +48,20 @@ def run_to_answers(run: ResolvedRun, overwrite: bool = False, retry_dropped: boo
 
 
 def run_to_tokens(run: ResolvedRun, overwrite: bool = False) -> TokenStore:
-    """Only tokens are asked for, so stale features and checkpoints get a warning and are left alone."""
-    recipe, before = run.recipe, None
-    with _locked(run):
-        with suppress(UserError):
-            before = TokenStore(recipe.tokens_dir).digests
+    with _locked(run), warning_of_new_tokens(run.recipe):
         run.write_answers(overwrite)
-        tokens = prepare_tokens(run)
-    later = [str(path) for path in (recipe.features_dir, recipe.checkpoints_dir) if any(path.glob("*"))]
-    if later and before not in (None, tokens.digests):
-        warn(f"The tokens have changed, so what is in {' and '.join(later)} may no longer fit them.")
-    return tokens
+        return prepare_tokens(run)
+
+
+@contextmanager
+def warning_of_new_tokens(recipe: Recipe) -> Iterator[None]:
+    """For a command that stops before training: checkpoints of other tokens get a warning, and stay."""
+    before = None
+    with suppress(UserError):
+        before = TokenStore(recipe.tokens_dir).digests
+    yield
+    if before and any(recipe.checkpoints_dir.glob("*")) and before != TokenStore(recipe.tokens_dir).digests:
+        warn(f"The tokens have changed, so what is in {recipe.checkpoints_dir} may no longer fit them.")
 
 
 @contextmanager

@@ -7,7 +7,7 @@ refused run changes nothing.
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from eagle3_mla.cli.pipeline.run import ResolvedRun
+from eagle3_mla.cli.pipeline.run import ResolvedRun, warning_of_new_tokens
 from eagle3_mla.cli.pipeline.serving_and_push import before_training
 from eagle3_mla.console import say
 from eagle3_mla.data.capture.stage import capture, features_conflict, require_capturable
@@ -18,6 +18,7 @@ from eagle3_mla.launch import Launch
 from eagle3_mla.model.machine import rank_device
 from eagle3_mla.output_lock import output_lock
 from eagle3_mla.recipe import Recipe
+from eagle3_mla.recipe.run_record import ORIGIN, record_run
 from eagle3_mla.staleness import Digests, refuse_conflicts
 from eagle3_mla.train.checkpoints.best_head import describe_best, export_best, is_exported
 from eagle3_mla.train.checkpoints.resuming import EarlierCheckpoints, run_checkpoints
@@ -40,9 +41,15 @@ def run_to_features(recipe: Recipe, overwrite: bool = False) -> FeatureStore:
     run = _resolve(recipe)
 
     def conflicts(tokens: Digests | None) -> list[str | None]:
-        return [features_conflict(recipe, run.target, tokens, run.head.aux_layers)]
+        return [features_conflict(recipe, run.target, run.head.aux_layers)]
 
-    with _first_rank_prepares(run, lambda: _write_tokens(run, conflicts, overwrite)) as tokens:
+    def prepare() -> None:
+        with warning_of_new_tokens(recipe):
+            _write_tokens(run, conflicts, overwrite)
+        if not ORIGIN.path(recipe.run_dir).exists():  # the run's folder then leads to its store
+            record_run(recipe)
+
+    with _first_rank_prepares(run, prepare) as tokens:
         return _capture(run, tokens, overwrite)
 
 
@@ -93,7 +100,7 @@ def _prepare_training(run: ResolvedRun, overwrite: bool) -> None:
             earlier.require_deletable()
         if earlier.finished and not conflict:  # no features will be read
             return []
-        return [conflict, features_conflict(recipe, run.target, tokens, run.head.aux_layers)]
+        return [conflict, features_conflict(recipe, run.target, run.head.aux_layers)]
 
     tokens = _write_tokens(run, conflicts, overwrite)
     earlier.settle(tokens.digests)
@@ -115,8 +122,7 @@ def _write_tokens(run: ResolvedRun, later_conflicts: Conflicts, overwrite: bool)
     """
     refuse_conflicts([run.answers.conflict(), *later_conflicts(None)], overwrite)
     # Answers are written in place, before their tokens can be compared. So if this folder has tokens already,
-    # new answers are assumed to change them. A new folder has nothing to lose, and its answers may well give
-    # the very tokens of a shared feature store.
+    # new answers are assumed to change them.
     tokens_will_change = run.recipe.tokens_dir.exists() and run.answers.are_pending()
     if tokens_will_change and any(found := later_conflicts({})):
         refuse_conflicts([_PENDING_ANSWERS, *found], overwrite)

@@ -8,8 +8,8 @@ import numpy as np
 from eagle3_mla.console import say, warn
 from eagle3_mla.data.capture.backends.interface import Job
 from eagle3_mla.data.capture.perplexity import Plausibility, measure
-from eagle3_mla.data.capture.shard_locks import lock
 from eagle3_mla.data.stores.features import Features
+from eagle3_mla.data.stores.locks import lock
 from eagle3_mla.data.stores.tokens import Sample, Split
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import StoredFormat
@@ -32,7 +32,7 @@ class Inspector:
         self.measured = False
 
     def inspect(self, features: list[Features], split: Split, indices: Sequence[int]) -> list[int]:
-        """Returns the samples with a non-finite state, and empties their masks in `features`."""
+        """Returns the places in `features` of samples with a non-finite state, and empties their masks."""
         failed = [place for place, item in enumerate(features) if not _is_finite(item)]
         self.seen, self.failed = self.seen + len(features), self.failed + len(failed)
         if failed and self.failed > max(1, _MOST_FAILED * self.seen):
@@ -47,7 +47,7 @@ class Inspector:
             features[place] = Features(unsupervised, item.aux.new_zeros(item.aux.shape), item.final[:0])
         if not self.measured:
             self._measure(features)
-        return [int(indices[place]) for place in failed]
+        return failed
 
     def recorded(self) -> Plausibility | None:
         if not CHECK.path(self.folder).exists():
@@ -67,7 +67,10 @@ class Inspector:
         if problem and self.job.recipe.capture.implausible == "stop":
             raise UserError(f"{problem} {remedy} {_EASE}")
         if problem:
-            warn(f"{problem} A head trained on it is useless. To capture again, delete {self.folder.parent}.")
+            warn(
+                f"{problem} A head trained on it is useless. To capture again, pass --overwrite with "
+                "capture.implausible=stop."
+            )
         elif result:
             say(f"Capture check: {result}.")
 

@@ -1,6 +1,5 @@
 """Where training gets its features: from the store, from a rolling window, or straight from the target."""
 
-import hashlib
 import shutil
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -14,9 +13,17 @@ from eagle3_mla.console import say
 from eagle3_mla.data.capture.backends.choice import open_backend
 from eagle3_mla.data.capture.backends.interface import Backend, Job
 from eagle3_mla.data.capture.checks import Inspector, warn_of_skipped
-from eagle3_mla.data.capture.shard_locks import lock
-from eagle3_mla.data.capture.shards import Part, Parts, fill, plan_shards
-from eagle3_mla.data.stores.features import Features, FeatureSource, FeatureStore, from_fp8, to_fp8
+from eagle3_mla.data.capture.shards import Wanted, fill
+from eagle3_mla.data.stores.features import (
+    Features,
+    FeatureSource,
+    FeatureStore,
+    StoredFeatures,
+    from_fp8,
+    to_fp8,
+)
+from eagle3_mla.data.stores.locks import lock
+from eagle3_mla.data.stores.sample_keys import Keys, same_tokens
 from eagle3_mla.data.stores.tokens import Samples
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import fingerprint
@@ -48,9 +55,13 @@ class Supply:
 
 
 class _Capturing(Supply):
+    """The target runs during training, for the samples that no other run has left in the store."""
+
     def __init__(self, job: Job, samples: Samples, store: FeatureStore) -> None:
         super().__init__(store)
         self.samples, self.job = samples, job
+        self.stored = StoredFeatures(store, store.keys_of(samples))
+        self.in_store = self.stored.present
         self.inspector = Inspector(self.job)
         self._backend: Backend | None = None
 
@@ -67,14 +78,16 @@ class Online(_Capturing):
     """The target stays beside the head, or behind its server, and each rank captures what it trains on."""
 
     def ready(self, samples: np.ndarray, make_room: MakeRoom) -> None:
-        self.backend()
+        if not self.in_store[samples].all():
+            self.backend()
 
     def features(self, samples: Sequence[int]) -> FeatureSource:
-        if not samples:
-            return {}
-        captured = list(self.backend().run([self.samples[index] for index in samples], lambda tokens: None))
-        warn_of_skipped("train", self.inspector.inspect(captured, "train", samples))
-        return {index: self._as_stored(item) for index, item in zip(samples, captured, strict=True)}
+        found = {index: self.stored[index] for index in samples if self.in_store[index]}
+        if not (new := [index for index in samples if index not in found]):
+            return found
+        captured = list(self.backend().run([self.samples[index] for index in new], lambda tokens: None))
+        warn_of_skipped("train", [new[place] for place in self.inspector.inspect(captured, "train", new)])
+        return found | {index: self._as_stored(item) for index, item in zip(new, captured, strict=True)}
 
     def _as_stored(self, item: Features) -> Features:
         """Round the aux states as a store would, so that online and stored training learn the same."""
@@ -90,38 +103,38 @@ class Rolling(_Capturing):
     def __init__(self, job: Job, samples: Samples, store: FeatureStore) -> None:
         super().__init__(job, samples, store)
         self.folder = window_folder(job.recipe)
-        self._window: tuple[FeatureStore, np.ndarray] | None = None
+        self._window: tuple[StoredFeatures, np.ndarray] | None = None
 
     def ready(self, samples: np.ndarray, make_room: MakeRoom) -> None:
-        parts: Parts = {"train": Part(self.samples, samples)}
-        window = self._open(parts)
+        window, new = self._open(self.stored.keys[samples]), samples[~self.in_store[samples]]
+        wanted = Wanted.of(self.store, {"train": self.samples}).subset(new)
         with make_room():  # with a server too: a window takes long, and the run is saved before it
-            if fill(window, parts, self.inspector, self.backend):
+            if fill(window, wanted, self.inspector, self.backend):
                 say(f"Captured a window of {sum(shard.tokens for shard in window.shards):,} tokens.")
             if not self.job.recipe.capture.uses_server:
                 self.close()
-        self._window = window, samples
+        self._window = StoredFeatures(window, wanted.keys), new
 
     def features(self, samples: Sequence[int]) -> FeatureSource:
         assert self._window is not None
         window, held = self._window
-        places = np.searchsorted(held, samples).tolist()
-        return {index: window["train"][place] for index, place in zip(samples, places, strict=True)}
+        return {
+            index: self.stored[index] if self.in_store[index] else window[int(np.searchsorted(held, index))]
+            for index in samples
+        }
 
     def finish(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _open(self, parts: Parts) -> FeatureStore:
+    def _open(self, keys: Keys) -> FeatureStore:
         """The store of the window with these samples. The first rank to arrive deletes any other window."""
-        chosen = hashlib.sha256(parts["train"].indices.tobytes()).hexdigest()
-        settings = replace(self.job.settings, tokens={"train": fingerprint([self.samples.digest, chosen])})
         with lock(self.store.folder, self.folder.name):
             with suppress(UserError):
-                if (window := FeatureStore(self.folder)).settings == settings:
+                window = FeatureStore(self.folder)
+                if window.settings == self.job.settings and same_tokens(window.index.keys, keys).all():
                     return window
             shutil.rmtree(self.folder, ignore_errors=True)
-            shards = plan_shards(parts, self.job.recipe.capture.shard_tokens)
-            return FeatureStore.create(self.folder, settings, shards)
+            return FeatureStore.create(self.folder, self.job.settings)
 
 
 def open_supply(
@@ -135,5 +148,9 @@ def open_supply(
 
 def window_folder(recipe: Recipe) -> Path:
     """Runs that share a `capture.dir` each get a folder, named after a digest of their `output_dir`."""
-    owner = fingerprint(str(recipe.run_dir.resolve())) if recipe.capture.dir else "current"
-    return recipe.features_dir / f"window-{owner}"
+    return recipe.features_dir / window_name(recipe.run_dir if recipe.capture.dir else None)
+
+
+def window_name(run: Path | None) -> str:
+    """None stands for the run whose own store it is."""
+    return f"window-{fingerprint(str(run.resolve())) if run else 'current'}"

@@ -1,7 +1,7 @@
-"""Capturing the shards that a store lacks, together with whichever other processes do the same."""
+"""Capturing the samples that a store lacks, together with whichever other processes do the same."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,71 +9,94 @@ from pathlib import Path
 import numpy as np
 
 from eagle3_mla.console import human_bytes, progress, warn
-from eagle3_mla.data.capture.backends.interface import Backend, Job, group_by_tokens
+from eagle3_mla.data.capture.backends.interface import Backend, Job
 from eagle3_mla.data.capture.checks import Inspector, warn_of_skipped
-from eagle3_mla.data.capture.shard_locks import claims
-from eagle3_mla.data.stores.features import FeatureSize, FeatureStore, Shard
-from eagle3_mla.data.stores.tokens import Samples, Split
+from eagle3_mla.data.capture.claims import Claims
+from eagle3_mla.data.stores.features import FeatureSize, FeatureStore
+from eagle3_mla.data.stores.sample_keys import Keys, KeyTable, joined, keys_of
+from eagle3_mla.data.stores.tokens import SPLITS, Sample, Samples, Split
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.machine import free_disk, rank_count
 
 
 @dataclass(frozen=True)
-class Part:
-    """The samples that one split of a store holds, in its order."""
+class Wanted:
+    """Some samples of a token store. Each array has an entry for each of them."""
 
-    samples: Samples
-    indices: np.ndarray
+    source: Mapping[Split, Samples]
+    splits: np.ndarray  # places in `SPLITS`
+    indices: np.ndarray  # within the split
+    keys: Keys
+    lengths: np.ndarray
+    labels: np.ndarray
 
     @classmethod
-    def whole(cls, samples: Samples) -> "Part":
-        return cls(samples, np.arange(len(samples)))
+    def of(cls, store: FeatureStore | None, source: Mapping[Split, Samples]) -> "Wanted":
+        parts = source.values()
+        return cls(
+            source,
+            np.repeat([SPLITS.index(split) for split in source], [len(part) for part in parts]),
+            np.concatenate([np.arange(len(part)) for part in parts]),
+            joined(store.keys_of(part) if store else keys_of(part) for part in parts),
+            np.concatenate([part.lengths for part in parts]),
+            np.concatenate([part.labels for part in parts]),
+        )
 
-    def of(self, shard: Shard) -> list[int]:
-        return self.indices[shard.first : shard.first + shard.count].tolist()
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, place: int) -> Sample:
+        return self.source[SPLITS[self.splits[place]]][self.indices[place]]
+
+    @property
+    def tokens(self) -> int:
+        return int(self.lengths.sum())
+
+    def subset(self, chosen: np.ndarray) -> "Wanted":
+        columns = (self.splits, self.indices, self.keys, self.lengths, self.labels)
+        return Wanted(self.source, *(column[chosen] for column in columns))
+
+    def distinct(self) -> "Wanted":
+        return self.subset(KeyTable(self.keys).find(self.keys) == np.arange(len(self)))
+
+    def absent_from(self, store: FeatureStore) -> "Wanted":
+        """What capture has to do: a sample that comes twice is stored once."""
+        return self.subset(store.index.find(self.keys) < 0).distinct()
 
 
-Parts = Mapping[Split, Part]
-
-
-def plan_shards(parts: Parts, shard_tokens: int) -> list[Shard]:
-    shards = []
-    for split, part in parts.items():
-        lengths = part.samples.lengths[part.indices].tolist()
-        for group in group_by_tokens(lengths, shard_tokens):
-            shards.append(Shard(split, group.start, len(group), sum(lengths[group.start : group.stop])))
-    return shards
-
-
-def fill(store: FeatureStore, parts: Parts, inspector: Inspector, start: Callable[[], Backend]) -> bool:
-    """Capture the missing shards, and return whether there were any. Only then is `start` called."""
+def fill(store: FeatureStore, wanted: Wanted, inspector: Inspector, start: Callable[[], Backend]) -> bool:
+    """Capture the missing samples, and return whether there were any. Only then is `start` called."""
     job = inspector.job
-    shards = [shard for shard in store.shards if shard.split in parts]
-    missing = store.missing(list(parts))
-    if missing:
-        check_disk(job, store, parts)
+    if missing := wanted.absent_from(store):
+        check_disk(job, store, missing)
         backend, ranks = start(), rank_count()
+        claims = Claims(store, missing.keys, missing.lengths, missing.splits, job.recipe.capture.shard_tokens)
         with (
-            progress("Capture", _tokens(shards), "tokens", _tokens(shards) - _tokens(missing)) as bar,
-            closing(claims(store, missing, backend.tokens_per_call, ranks)) as groups,
+            progress("Capture", missing.tokens, "tokens") as bar,
+            closing(claims.groups(backend.tokens_per_call, ranks)) as groups,
         ):
             for group in groups:  # a rank sees only its own progress, and assumes the others keep pace
-                _capture(store, group, parts, inspector, backend, lambda done: bar.advance(done * ranks))
-    for split in parts:
-        skipped = (store.skipped(shard) or [] for shard in shards if shard.split == split)
-        warn_of_skipped(split, list(itertools.chain.from_iterable(skipped)))
+                shards = [missing.subset(places) for places in group]
+                _capture(store, shards, inspector, backend, lambda done: bar.advance(done * ranks))
+        store.refresh()
+    skipped = wanted.subset(store.index.are_skipped(wanted.keys))
+    for number, split in enumerate(SPLITS):
+        warn_of_skipped(split, skipped.indices[skipped.splits == number].tolist())
     return bool(missing)
 
 
-def check_disk(job: Job, store: FeatureStore, parts: Parts, besides: float = 0) -> None:
-    """Refuse if the missing shards, and `besides` more bytes, do not fit on the disk."""
+def check_disk(job: Job, store: FeatureStore, wanted: Wanted, besides: float = 0) -> None:
+    """Refuse if the missing samples, and `besides` more bytes, do not fit on the disk."""
     settings, hidden = job.settings, job.target.config.hidden_size
     size = FeatureSize.of(hidden, len(settings.aux_layers), settings.dtype, settings.fp8_aux)
     # Free space is read first, so a shard that another rank finishes in between is not counted twice.
     free = free_disk(store.folder) + _half_written(store.folder)
-    missing = store.missing(list(parts))
-    labels = sum(int(parts[s.split].samples.labels[parts[s.split].of(s)].sum()) for s in missing)
-    need, recording = size.total(_tokens(missing), labels) + besides, job.recipe.recording_dir
+    store.refresh()
+    missing = wanted.absent_from(store)
+    need, recording = (
+        size.total(missing.tokens, int(missing.labels.sum())) + besides,
+        job.recipe.recording_dir,
+    )
     if need > free and recording.exists():
         warn(f"The states in {recording} take room until capture ends. Without them it runs the target.")
     require_disk(need, store.folder, free)
@@ -90,23 +113,18 @@ def require_disk(need: float, folder: Path, free: float) -> None:
 
 def _capture(
     store: FeatureStore,
-    shards: Sequence[Shard],
-    parts: Parts,
+    shards: Sequence[Wanted],
     inspector: Inspector,
     backend: Backend,
     advance: Callable[[int], None],
 ) -> None:
-    samples = [parts[shard.split].samples[i] for shard in shards for i in parts[shard.split].of(shard)]
+    samples = [shard[place] for shard in shards for place in range(len(shard))]
     with closing(backend.run(samples, advance)) as captured:
         for shard in shards:
-            features = list(itertools.islice(captured, shard.count))
-            skipped = inspector.inspect(features, shard.split, parts[shard.split].of(shard))
-            store.write(shard, features, skipped)
+            features = list(itertools.islice(captured, len(shard)))
+            skipped = inspector.inspect(features, SPLITS[shard.splits[0]], shard.indices.tolist())
+            store.write(shard.keys, features, skipped)
             del features
-
-
-def _tokens(shards: Iterable[Shard]) -> int:
-    return sum(shard.tokens for shard in shards)
 
 
 def _half_written(folder: Path) -> int:

@@ -1,26 +1,27 @@
 """The capture stage. Every rank runs it, and they wait for each other through files."""
 
-import itertools
 import shutil
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 
 import torch
 
-from eagle3_mla.console import human_bytes, say
+from eagle3_mla.console import human_bytes, say, warn
 from eagle3_mla.data.batches.rolling_windows import RollingWindows
 from eagle3_mla.data.capture.backends.choice import fetch_weights, open_backend, stream_window
 from eagle3_mla.data.capture.backends.interface import Backend, Job
 from eagle3_mla.data.capture.backends.recorded import Recorded
-from eagle3_mla.data.capture.checks import CHECK_FOLDER, Inspector
+from eagle3_mla.data.capture.checks import CHECK, CHECK_FOLDER, Inspector
 from eagle3_mla.data.capture.modes import window_folder
-from eagle3_mla.data.capture.shard_locks import lock
-from eagle3_mla.data.capture.shards import Part, check_disk, fill, plan_shards, require_disk
+from eagle3_mla.data.capture.shards import Wanted, check_disk, fill, require_disk
 from eagle3_mla.data.stores.feature_identity import FeatureSettings
 from eagle3_mla.data.stores.features import FEATURES, FeatureSize, FeatureStore
+from eagle3_mla.data.stores.locks import announce, lock, require_idle
 from eagle3_mla.data.stores.recorded_states import discard_recording
-from eagle3_mla.data.stores.tokens import SPLITS, Split, TokenStore
+from eagle3_mla.data.stores.shard_file import remove_leftovers, shard_paths
+from eagle3_mla.data.stores.shard_index import IndexFile
+from eagle3_mla.data.stores.tokens import Samples, Split, TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import inference_dtype
 from eagle3_mla.model.machine import free_disk, rank_device
@@ -28,7 +29,7 @@ from eagle3_mla.model.target.checkpoint import ModelWeights, open_target
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.loading import require_runtime
 from eagle3_mla.recipe import Recipe
-from eagle3_mla.staleness import Digests, refuse_conflicts
+from eagle3_mla.staleness import refuse_conflicts
 
 
 def check_capture(recipe: Recipe, config_only: bool = False) -> ModelWeights:
@@ -42,10 +43,8 @@ def require_capturable(recipe: Recipe, target: ModelWeights) -> ModelWeights:
     return target
 
 
-def features_conflict(
-    recipe: Recipe, target: ModelWeights, tokens: Digests | None, aux_layers: Sequence[int]
-) -> str | None:
-    """Why the features that are there cannot be kept. Without `tokens`, all else is compared."""
+def features_conflict(recipe: Recipe, target: ModelWeights, aux_layers: Sequence[int]) -> str | None:
+    """Why the features that are there cannot be kept. Other text is no reason: the store grows."""
     folder = recipe.features_dir
     has_shards = any(folder.glob("*.safetensors"))
     if not FEATURES.path(folder).exists():
@@ -55,7 +54,7 @@ def features_conflict(
             )
         return None
     stored = FeatureStore(folder).settings
-    if not (changes := _changes(stored, recipe, target, tokens, aux_layers)):
+    if not (changes := _changes(stored, recipe, target, aux_layers)):
         return Inspector(Job(recipe, target, stored, rank_device())).recorded_refusal()
     if not has_shards and not any(folder.glob("window-*")):  # as after a capture that failed at once
         return None
@@ -65,6 +64,20 @@ def features_conflict(
     )
 
 
+def still_to_capture(
+    recipe: Recipe, target: ModelWeights, source: Mapping[Split, Samples], aux_layers: Sequence[int]
+) -> Wanted:
+    """Those of the samples that the recipe's store lacks. Nothing is written or downloaded.
+
+    They are all lacking if there is no store, or its settings or target's config are not the recipe's.
+    """
+    if FEATURES.path(recipe.features_dir).exists():
+        store = FeatureStore(recipe.features_dir)
+        if not _changes(store.settings, recipe, target, aux_layers, compare_weights=False):
+            return Wanted.of(store, source).absent_from(store)
+    return Wanted.of(None, source).distinct()
+
+
 def capture(
     recipe: Recipe,
     tokens: TokenStore,
@@ -72,7 +85,10 @@ def capture(
     overwrite: bool = False,
     target: ModelWeights | None = None,
 ) -> FeatureStore:
-    """Capture what the store lacks. In rolling and online mode, that is only the held-out split."""
+    """Capture what the store lacks. In rolling and online mode, that is only of the held-out split.
+
+    The store that is returned has the splits of `tokens`.
+    """
     target, mode = target or check_capture(recipe), recipe.capture.mode
     window_bytes = 0
     if mode == "rolling":
@@ -80,27 +96,49 @@ def capture(
         window_bytes = windows.largest_bytes()
     store = _open_store(recipe, target, tokens, aux_layers, overwrite)
     job = Job(recipe, target, store.settings, rank_device())
-    splits: Sequence[Split] = SPLITS if mode == "stored" else ["held_out"]
-    parts = {split: Part.whole(tokens[split]) for split in splits}
-    if window_bytes and not window_folder(recipe).exists():
-        check_disk(job, store, parts, window_bytes)
-
-    inspector = Inspector(job)
-    longest = max(int(part.samples.lengths.max(initial=0)) for part in parts.values())
-    start: Callable[[], Backend] = partial(open_backend, job, longest)
-    if recipe.data.regenerate.record_features:
-        start = partial(Recorded, job, itertools.chain(*tokens.splits.values()), start)
-    was_missing = fill(store, parts, inspector, start)
+    wanted = Wanted.of(store, tokens.splits if mode == "stored" else {"held_out": tokens["held_out"]})
+    with ExitStack() as held:
+        missing = _join(store, recipe, tokens, wanted, held)
+        if window_bytes and not window_folder(recipe).exists():
+            check_disk(job, store, missing, window_bytes)
+        which, found = (
+            "" if mode == "stored" else "held-out ",
+            int((store.index.find(wanted.keys) >= 0).sum()),
+        )
+        say(
+            f"Capture: found {found:,} of {len(wanted):,} {which}samples in the store"
+            + (f"; capturing {len(missing):,} ({missing.tokens:,} tokens)." if missing else ".")
+        )
+        inspector = Inspector(job)
+        start: Callable[[], Backend] = partial(open_backend, job, int(missing.lengths.max(initial=0)))
+        if recipe.data.regenerate.record_features:
+            start = partial(Recorded, job, (missing[place] for place in range(len(missing))), start)
+        fill(store, wanted, inspector, start)
     discard_recording(recipe.recording_dir)
     if not inspector.measured:
         inspector.judge(inspector.recorded(), "Pass --overwrite to capture again.")
     torch.cuda.empty_cache()
 
-    shards = [shard for shard in store.shards if shard.split in splits]
-    size = human_bytes(sum((store.folder / shard.file).stat().st_size for shard in shards))
-    which, verb = "" if mode == "stored" else "held-out ", "written to" if was_missing else "are in"
-    say(f"Features: {sum(shard.tokens for shard in shards):,} {which}tokens, {size}, {verb} {store.folder}.")
+    size, verb = human_bytes(sum(shard.size for shard in store.shards)), "written to" if missing else "are in"
+    say(f"Features: {wanted.tokens:,} {which}tokens {verb} {store.folder}, which holds {size}.")
+    store.select(store.selection_of(recipe.run_dir, tokens))
     return store
+
+
+def _join(store: FeatureStore, recipe: Recipe, tokens: TokenStore, wanted: Wanted, held: ExitStack) -> Wanted:
+    """Make the run known to the store, and return what is missing. If nothing is, it may be read-only."""
+    try:
+        held.enter_context(announce(store.folder, "capture"))
+        store.remember(recipe.run_dir, tokens)
+    except UserError:
+        if wanted.absent_from(store):
+            raise
+        warn(f"{store.folder} cannot be written to, so it will not know that this run uses it.")
+    if FeatureStore(store.folder).settings != store.settings:
+        raise UserError(
+            f"A run with other settings has just taken {store.folder}. Choose another capture.dir."
+        )
+    return wanted.absent_from(store)
 
 
 def _open_store(
@@ -110,27 +148,24 @@ def _open_store(
     folder = recipe.features_dir
 
     def usable_store() -> FeatureStore | None:
-        refuse_conflicts(
-            [conflict := features_conflict(recipe, target, tokens.digests, aux_layers)], overwrite
-        )
+        refuse_conflicts([conflict := features_conflict(recipe, target, aux_layers)], overwrite)
         if conflict or not FEATURES.path(folder).exists():
             return None
         store = FeatureStore(folder)
-        return None if _changes(store.settings, recipe, target, tokens.digests, aux_layers) else store
+        return None if _changes(store.settings, recipe, target, aux_layers) else store
 
     if store := usable_store():  # without the lock: a finished store may be read-only
         return store
-    with lock(folder, "store"):
+    with lock(folder):
         if store := usable_store():
             return store
+        require_idle(folder, "capture")
         if not recipe.capture.uses_server:
             if target.share_to_download():
                 _check_before_download(recipe, target.config, tokens, len(aux_layers))
             fetch_weights(target)
         _clear(recipe)
-        settings = FeatureSettings.of(recipe, target, aux_layers, rank_device(), tokens.digests)
-        parts = {split: Part.whole(tokens[split]) for split in SPLITS}
-        return FeatureStore.create(folder, settings, plan_shards(parts, recipe.capture.shard_tokens))
+        return FeatureStore.create(folder, FeatureSettings.of(recipe, target, aux_layers, rank_device()))
 
 
 def _check_before_download(recipe: Recipe, config: TargetConfig, tokens: TokenStore, aux_count: int) -> None:
@@ -148,22 +183,29 @@ def _check_before_download(recipe: Recipe, config: TargetConfig, tokens: TokenSt
 
 
 def _clear(recipe: Recipe) -> None:
+    """Delete the store's features. Its answers, and files that are not ours, stay."""
     folder = recipe.features_dir
     if FEATURES.path(folder).exists():
-        for shard in FeatureStore(folder).shards:
-            (folder / shard.file).unlink(missing_ok=True)
-        for inner in (folder / CHECK_FOLDER, window_folder(recipe)):
-            shutil.rmtree(inner, ignore_errors=True)
+        store = FeatureStore(folder)
+        for path in (
+            *shard_paths(folder),
+            IndexFile(folder, store.stamps).path,
+            CHECK.path(folder / CHECK_FOLDER),
+        ):
+            path.unlink(missing_ok=True)
+        remove_leftovers(folder)
+        store.selections.remove(lambda selection: True)
+        shutil.rmtree(window_folder(recipe), ignore_errors=True)
 
 
 def _changes(
     stored: FeatureSettings,
     recipe: Recipe,
     target: ModelWeights,
-    tokens: Digests | None,
     aux_layers: Sequence[int],
+    compare_weights: bool = True,
 ) -> list[str]:
     # `auto` takes what the store has, so that features captured on a GPU can be read on a CPU.
-    any_dtype = recipe.target.dtype == "auto"
-    wanted = FeatureSettings.of(recipe, target, aux_layers, rank_device()).identity(any_dtype)
-    return replace(wanted, tokens=tokens).changes_since(stored.identity(any_dtype))
+    any_dtype, weights = recipe.target.dtype == "auto", None if compare_weights else stored.target_weights
+    wanted = FeatureSettings.of(recipe, target, aux_layers, rank_device(), weights)
+    return wanted.identity(any_dtype).changes_since(stored.identity(any_dtype))

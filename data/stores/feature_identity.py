@@ -10,14 +10,13 @@ from eagle3_mla.model.devices import dtype_name, inference_dtype
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.identity import identity
 from eagle3_mla.recipe import Recipe
-from eagle3_mla.staleness import Digests, Identity
+from eagle3_mla.staleness import Identity
 
 
 @dataclass(frozen=True)
 class FeatureSettings:
-    """All that decides the states. It holds no path and no training setting, so a store can be shared."""
+    """All that decides the states. It holds no path, text or training setting, so a store can be shared."""
 
-    tokens: Mapping[str, str]  # the digest of each split of the token store
     target_config: str  # see `config_digest`
     target_weights: Mapping[str, str]  # a digest of each weight file that was on the disk
     target_dtype: str
@@ -33,13 +32,12 @@ class FeatureSettings:
         target: ModelWeights,
         aux_layers: Sequence[int],
         device: torch.device,
-        tokens: Digests | None = None,
+        weights: Mapping[str, str] | None = None,
     ) -> "FeatureSettings":
-        """Without `tokens` they describe the states of any text, as a recording of answers needs."""
+        """`weights` stands in for the digests of the target's files, which take a download."""
         return cls(
-            tokens=tokens or {},
             target_config=config_digest(target),
-            target_weights=weight_digests(target),
+            target_weights=weights or weight_digests(target),
             target_dtype=dtype_name(inference_dtype(recipe.target.dtype, device)),
             aux_layers=list(aux_layers),
             dtype=recipe.capture.dtype,
@@ -55,7 +53,7 @@ class FeatureSettings:
             "target.index_topk_pattern": self.index_pattern,
             "target.dtype": None if any_target_dtype else self.target_dtype,
         }
-        return Identity(settings, self.tokens, self.target_config, self.target_weights)
+        return Identity(settings, None, self.target_config, self.target_weights)
 
 
 def config_digest(target: ModelWeights) -> str:

@@ -1,33 +1,33 @@
-"""The feature store: the target's hidden states in memory-mapped safetensors shards.
+"""The feature store: the target's hidden states, in shards in which a sample is found by its content.
 
-The manifest is written first and lists every shard that the store will hold. A shard's file appears
-whole or not at all, so the files present say how far a capture has come.
+The manifest says what decides the states, and nothing about the text. So the store can grow, a shard at a
+time, and every run takes its own selection from it.
 """
 
-import bisect
-import json
-import shutil
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
-from eagle3_mla.atomic import PARTIAL_SUFFIX, atomic_file
 from eagle3_mla.data.stores.feature_identity import FeatureSettings, config_digest, weight_digests
-from eagle3_mla.data.stores.tokens import SPLITS, Sample, Split
+from eagle3_mla.data.stores.locks import lock
+from eagle3_mla.data.stores.sample_keys import Keys, joined, keys_of
+from eagle3_mla.data.stores.selections import Selection, Selections
+from eagle3_mla.data.stores.shard_file import Shard, ShardFile, StoredSample, UnreadableShard, write_shard
+from eagle3_mla.data.stores.shard_index import IndexFile, ShardIndex
+from eagle3_mla.data.stores.tokens import SPLITS, Sample, Samples, Split, TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import StoredFormat, fingerprint
 from eagle3_mla.model.devices import DTYPES
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.staleness import Identity
 
-FEATURES = StoredFormat("eagle3-mla features", 1)
+FEATURES = StoredFormat("eagle3-mla features", 2)
 
 
 @dataclass(frozen=True)
@@ -45,38 +45,50 @@ class FeatureSource(Protocol):
     def __getitem__(self, index: int) -> Features: ...
 
 
-@dataclass(frozen=True)
-class Shard:
-    split: Split
-    first: int  # the index of its first sample
-    count: int
-    tokens: int
-
-    @property
-    def file(self) -> str:
-        return f"{self.split}-{self.first:09d}.safetensors"
-
-
 class FeatureStore:
+    """Opening it reads only the manifest, and nothing that reads it writes."""
+
     def __init__(self, folder: Path) -> None:
         manifest = FEATURES.read(folder)
-        self.folder = folder
+        self.folder, self.selections = folder, Selections(folder)
+        self._version: int = manifest["version"]
         try:
-            self.settings = FeatureSettings(**manifest["settings"])
-            self.shards = [Shard(**entry) for entry in manifest["shards"]]
-        except (KeyError, TypeError) as error:
-            raise UserError(f"{FEATURES.path(folder)} is damaged ({error}). Delete {folder}.") from error
-        self.stamp = fingerprint([manifest["settings"], manifest["shards"]])  # stored in each shard
-        self.splits = {split: StoredFeatures(self, split) for split in SPLITS}
+            settings = dict(manifest["settings"])
+            self._format_1: dict[str, Any] = manifest.get("format_1", {})
+            if self._version == 1:
+                stamp = fingerprint([settings, manifest["shards"]])
+                self._format_1 = {
+                    "stamp": stamp,
+                    "tokens": settings.pop("tokens"),
+                    "shards": manifest["shards"],
+                }
+            self.settings = FeatureSettings(**settings)
+            # Each shard carries the stamp of its format, which ties it to these settings.
+            self.stamps = [fingerprint(settings), *([self._format_1["stamp"]] if self._format_1 else [])]
+        except (KeyError, TypeError, ValueError) as error:
+            raise UserError(
+                f"{FEATURES.path(folder)} is damaged ({error}). Restore it, or choose another capture.dir."
+            ) from error
+        self._selected: Selection | None = None
+        self._splits: dict[Split, StoredFeatures] = {}
+        self._keys: dict[str, Keys] = {}  # by the digest of a split
 
     @classmethod
-    def create(cls, folder: Path, settings: FeatureSettings, shards: Sequence[Shard]) -> "FeatureStore":
-        content = {"settings": asdict(settings), "final_state": "after the final norm, at labels only"}
-        FEATURES.write(folder, {**content, "shards": [asdict(shard) for shard in shards]})
+    def create(cls, folder: Path, settings: FeatureSettings) -> "FeatureStore":
+        _write_manifest(folder, settings, {})
         return cls(folder)
 
-    def __getitem__(self, split: Split) -> "StoredFeatures":
-        return self.splits[split]
+    @cached_property
+    def index(self) -> ShardIndex:
+        return ShardIndex(self.folder, self.stamps)
+
+    @property
+    def shards(self) -> list[Shard]:
+        return self.index.shards
+
+    def refresh(self) -> None:
+        """See the shards that have been written or deleted since the index was read."""
+        vars(self).pop("index", None)
 
     def check_target(self, target: ModelWeights) -> None:
         """Refuse a target other than the one that gave these states."""
@@ -87,88 +99,168 @@ class FeatureStore:
                 "Use the target that they came from, or capture them again."
             )
 
-    def skipped(self, shard: Shard) -> list[int] | None:
-        """The samples whose capture failed. None if the shard is absent, cut short or of another store."""
-        try:
-            notes = safe_open(self.folder / shard.file, "np").metadata() or {}
-        except (SafetensorError, OSError):
+    def of(self, samples: Samples) -> "StoredFeatures":
+        """The features of these samples, all of which the store must hold."""
+        return StoredFeatures(self, self.keys_of(samples)).complete()
+
+    def __getitem__(self, split: Split) -> "StoredFeatures":
+        """A split of the run that was selected, or else of the only one that the store knows."""
+        if split not in self._splits:
+            self._splits[split] = StoredFeatures(self, (self._selected or self.only_selection()).keys(split))
+        return self._splits[split]
+
+    def select(self, selection: Selection) -> None:
+        self._selected, self._splits = selection, {}
+
+    def keys_of(self, samples: Samples) -> Keys:
+        """Hashing reads every token, so keys are taken from a recorded selection where there is one."""
+        if samples.digest not in self._keys:
+            recorded = (
+                selection.keys(split)
+                for selection in self.selections.all()
+                for split in SPLITS
+                if selection.digests[split] == samples.digest
+            )
+            known = next(recorded, None)
+            self._keys[samples.digest] = keys_of(samples) if known is None else known
+        return self._keys[samples.digest]
+
+    def selection_of(self, run: Path, tokens: TokenStore) -> Selection:
+        return Selection(run.resolve(), tokens.digests, lambda split: self.keys_of(tokens[split]))
+
+    def current_selections(self) -> list[Selection]:
+        """The latest of each run, and the splits that a format-1 store was made for unless a run has them."""
+        latest, original = list(self.selections.latest().values()), self.format_1_selection()
+        if original and all(selection.digests != original.digests for selection in self.selections.all()):
+            return [original, *latest]
+        return latest
+
+    def only_selection(self) -> Selection:
+        choices = self.current_selections()
+        if not choices:
+            raise UserError(f"No run has recorded its samples in {self.folder}. Name a run's folder instead.")
+        if any(choice.digests != choices[0].digests for choice in choices):
+            names = ", ".join(str(choice.run or "the run that made the store") for choice in choices)
+            raise UserError(
+                f"{self.folder} is shared by runs that hold out different samples. In its place, name the "
+                f"folder of one of them: {names}."
+            )
+        return choices[-1]
+
+    def format_1_selection(self) -> Selection | None:
+        if "shards" not in self._format_1:
             return None
-        return json.loads(notes["skipped"]) if notes.get("settings") == self.stamp else None
 
-    def missing(self, splits: Sequence[Split] = SPLITS) -> list[Shard]:
-        return [shard for shard in self.shards if shard.split in splits and self.skipped(shard) is None]
+        def keys(split: Split) -> Keys:
+            present = {shard.file: shard.keys for shard in self.shards}
+            return joined(  # zeros, which find nothing, stand for the samples of a shard that is absent
+                present.get(f"{split}-{entry['first']:09d}.safetensors", np.zeros((entry["count"], 2), "u8"))
+                for entry in self._format_1["shards"]
+                if entry["split"] == split
+            )
 
-    def write(self, shard: Shard, features: Sequence[Features], skipped: Sequence[int] = ()) -> None:
+        return Selection(None, self._format_1["tokens"], keys)
+
+    def remember(self, run: Path, tokens: TokenStore) -> None:
+        """Record the run's selection, and list the shards that the index lacked."""
+        keys, unlisted = {split: self.keys_of(tokens[split]) for split in SPLITS}, self.index.unlisted
+        with lock(self.folder):
+            self.selections.add(run, tokens.digests, keys)
+            if unlisted:
+                listed = {(shard.file, shard.size) for shard in IndexFile(self.folder, self.stamps).read_on()}
+                self.index.file.append(shard for shard in unlisted if (shard.file, shard.size) not in listed)
+
+    def upgrade(self, forget_splits: bool = False) -> None:
+        """Declare format 2, before a shard of it is written. Call it with the store's lock held."""
+        if forget_splits and self._format_1:
+            self._format_1 = {"stamp": self._format_1["stamp"]}
+        if forget_splits or self._version < FEATURES.version:
+            _write_manifest(self.folder, self.settings, self._format_1)
+            self._version = FEATURES.version
+
+    def write(self, keys: Keys, features: Sequence[Features], skipped: Sequence[int] = ()) -> Shard:
+        """Add a shard. `skipped` are the places in `features` of the samples whose capture failed."""
+        samples = [
+            StoredSample(keys[row : row + 1], self._tensors(item), row in skipped)
+            for row, item in enumerate(features)
+        ]
+        shard = write_shard(self.folder, samples, self.stamps[0])
+        with lock(self.folder):
+            IndexFile(self.folder, self.stamps).append([shard])
+        return shard
+
+    def _tensors(self, item: Features) -> dict[str, Tensor]:
         dtype = DTYPES[self.settings.dtype]
         tensors = {
-            "lengths": torch.tensor([len(item.sample.tokens) for item in features]),
-            "labels": torch.tensor([len(item.final) for item in features]),
-            "tokens": torch.from_numpy(np.concatenate([item.sample.tokens for item in features])),
-            "mask": torch.from_numpy(np.concatenate([item.sample.mask for item in features])),
-            "final": torch.cat([item.final.to("cpu", dtype) for item in features]),
+            "tokens": torch.tensor(item.sample.tokens),
+            "mask": torch.tensor(item.sample.mask),
+            "final": item.final.to("cpu", dtype),
         }
         if self.settings.fp8_aux:
-            pairs = [to_fp8(item.aux.cpu(), len(self.settings.aux_layers)) for item in features]
-            tensors["aux"], tensors["aux_scales"] = (torch.cat(part) for part in zip(*pairs, strict=True))
+            tensors["aux"], tensors["aux_scales"] = to_fp8(item.aux.cpu(), len(self.settings.aux_layers))
         else:
-            tensors["aux"] = torch.cat([item.aux.to("cpu", dtype) for item in features])
-        # safetensors writes through a private file of a random name, so it gets a folder that can be found
-        # again after a kill, and the shard gets the permissions that other users of the store need.
-        workspace = self.folder / f".{shard.file}.writing"
-        with atomic_file(self.folder / shard.file) as scratch:
-            try:
-                workspace.mkdir(exist_ok=True)
-                notes = {"settings": self.stamp, "skipped": json.dumps(list(skipped))}
-                save_file(tensors, workspace / "states", notes)
-                (workspace / "states").rename(scratch)
-                shutil.copymode(FEATURES.path(self.folder), scratch)
-            finally:
-                shutil.rmtree(workspace, ignore_errors=True)
+            tensors["aux"] = item.aux.to("cpu", dtype)
+        return tensors
 
-    def remove_leftovers(self, shard: Shard) -> None:
-        """Delete what a killed process left half written of this shard."""
-        shutil.rmtree(self.folder / f".{shard.file}.writing", ignore_errors=True)
-        for leftover in self.folder.glob(f".{shard.file}.*{PARTIAL_SUFFIX}"):
-            leftover.unlink()
+
+def _write_manifest(folder: Path, settings: FeatureSettings, format_1: dict[str, Any]) -> None:
+    content = {"settings": asdict(settings), "final_state": "after the final norm, at labels only"}
+    FEATURES.write(folder, {**content, **({"format_1": format_1} if format_1 else {})})
 
 
 class StoredFeatures:
-    """One split of a store. A shard is mapped only while features from it are in use."""
+    """The samples with these keys. A shard is mapped only while features from it are in use."""
 
-    def __init__(self, store: FeatureStore, split: Split) -> None:
-        self._folder, self._stamp = store.folder, store.stamp
-        self._shards = [shard for shard in store.shards if shard.split == split]
-        self._firsts = [shard.first for shard in self._shards]
+    def __init__(self, store: FeatureStore, keys: Keys) -> None:
+        self._store, self.keys = store, keys
+        self._locate()
 
     def __len__(self) -> int:
-        return self._shards[-1].first + self._shards[-1].count if self._shards else 0
+        return len(self.keys)
+
+    @property
+    def present(self) -> np.ndarray:
+        """For each sample, whether the store holds it."""
+        return self._located[1] >= 0
+
+    def complete(self) -> "StoredFeatures":
+        if not self.present.all():
+            raise self._absence()
+        return self
 
     def __getitem__(self, index: int) -> Features:
         if not 0 <= index < len(self):
             raise IndexError(index)
-        shard = self._shards[bisect.bisect_right(self._firsts, index) - 1]
-        file = self._open(self._folder / shard.file)
-        span, labels = (_span(file.get_tensor(name), index - shard.first) for name in ("lengths", "labels"))
-        tokens, mask, aux = (file.get_tensor(name)[span] for name in ("tokens", "mask", "aux"))
-        final = file.get_tensor("final")[labels]
-        if aux.element_size() == 1:
-            aux = from_fp8(aux, file.get_tensor("aux_scales")[span], final.dtype)
-        return Features(Sample(tokens.numpy().copy(), mask.numpy().copy()), aux, final)
-
-    def _open(self, path: Path) -> Any:
-        remedy = "Run `eagle3-mla capture` to make it again."
         try:
-            file = safe_open(path, "pt")
-        except (SafetensorError, OSError) as error:
-            raise UserError(f"{path} is missing or damaged. {remedy}") from error
-        if (file.metadata() or {}).get("settings") != self._stamp:
-            raise UserError(f"{path} was made with other settings. {remedy}")
-        return file
+            tensors = self._read(index).tensors
+        except UnreadableShard:  # pruning may have moved the sample to another shard
+            self._store.refresh()
+            self._locate()
+            if not self.present[index]:
+                raise
+            tensors = self._read(index).tensors
+        aux, final = tensors["aux"], tensors["final"]
+        if self._store.settings.fp8_aux:
+            aux = from_fp8(aux, tensors["aux_scales"], final.dtype)
+        return Features(Sample(tensors["tokens"].numpy().copy(), tensors["mask"].numpy().copy()), aux, final)
 
+    def _locate(self) -> None:
+        index = self._store.index
+        self._located = index, index.find(self.keys)
 
-def _span(sizes: Tensor, index: int) -> slice:
-    start = int(sizes[:index].sum())
-    return slice(start, start + int(sizes[index]))
+    def _read(self, sample: int) -> StoredSample:
+        index, positions = self._located
+        if positions[sample] < 0:
+            raise self._absence()
+        shard, row = index.at(positions[sample])
+        file = ShardFile(self._store.folder / shard.file, self._store.stamps)
+        return file.read(row, shard.keys[row : row + 1])
+
+    def _absence(self) -> UserError:
+        return UserError(
+            f"{self._store.folder} lacks {(~self.present).sum():,} of the {len(self):,} samples that are "
+            "needed. Run `eagle3-mla capture` on their recipe."
+        )
 
 
 _FP8 = torch.float8_e4m3fn

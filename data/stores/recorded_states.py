@@ -47,7 +47,8 @@ def _refuse_later_version(folder: Path) -> None:
 
 
 def _stamp(settings: FeatureSettings) -> str:
-    return fingerprint(asdict(replace(settings, tokens={}, fp8_aux=False)))
+    """Recordings of version 1 are stamped with an empty `tokens` among the settings."""
+    return fingerprint(asdict(replace(settings, fp8_aux=False)) | {"tokens": {}})
 
 
 class Recorder:

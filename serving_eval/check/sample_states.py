@@ -8,8 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from eagle3_mla.data.capture.backends.resident import capture_resident
-from eagle3_mla.data.stores.features import Features, FeatureStore
-from eagle3_mla.data.stores.tokens import Sample
+from eagle3_mla.data.stores.features import Features
+from eagle3_mla.data.stores.run_samples import open_features, trained_on
+from eagle3_mla.data.stores.sample_keys import joined
+from eagle3_mla.data.stores.tokens import Sample, Split
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.capacity import decoding_obstacle_here
 from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder
@@ -28,7 +30,8 @@ _BATCH_TOKENS = 2048
 class Probe:
     """What `check` measures on.
 
-    `features` gives the text if there are no `prompts`, and the states too if the target cannot run.
+    `features`, a store or a run's folder, gives the text if there are no `prompts`, and the states too if
+    the target cannot run.
     """
 
     features: Path | None = None
@@ -36,6 +39,7 @@ class Probe:
     limit: int = 24
     trust_remote_code: bool = False
     insist: bool = False  # measure even if that takes long or needs a download
+    head: str | None = None  # its run says which samples of a shared store are held out
 
 
 def why_target_cannot_run(weights: ModelWeights, download: bool) -> str | None:
@@ -51,8 +55,9 @@ def probe_states(weights: ModelWeights, probe: Probe, layers: Sequence[int]) -> 
     """
     obstacle = why_target_cannot_run(weights, probe.insist)
     if probe.features and (obstacle or not probe.prompts):
-        stored = _stored_states(probe.features, probe.limit, weights)
+        stored, trained = _stored_states(probe.features, probe, weights)
         text = f"{len(stored.samples)} samples of {probe.features}"
+        text += f" ({trained} of them from training, where a head scores too well)" if trained else ""
         if obstacle:
             return stored, f"{text}, with its layers only, because {obstacle}"
         target, samples = load_target(weights), [item.sample for item in stored.samples]
@@ -71,21 +76,25 @@ def probe_states(weights: ModelWeights, probe: Probe, layers: Sequence[int]) -> 
     ), text
 
 
-def _stored_states(folder: Path, limit: int, weights: ModelWeights) -> SampleStates:
-    """Held-out samples first, then training samples, which show just as well how a head was trained."""
-    store = FeatureStore(folder)
+def _stored_states(folder: Path, probe: Probe, weights: ModelWeights) -> tuple[SampleStates, int]:
+    """Held-out samples first, then training samples, which show just as well how a head was trained.
+
+    Also returns how many of them were trained on.
+    """
+    store, _ = open_features(folder, [probe.head] if probe.head else [])
     store.check_target(weights)
-    missing = set(store.missing())
-    present = [shard for shard in store.shards if shard not in missing]
+    splits: tuple[Split, ...] = ("held_out", "train")
     every = (
-        store[shard.split][shard.first + index]
-        for shard in sorted(present, key=lambda shard: shard.split != "held_out")
-        for index in range(shard.count)
+        (split, store[split].keys[index : index + 1], store[split][index])
+        for split in splits
+        for index in np.flatnonzero(store[split].present).tolist()
     )
-    samples = list(itertools.islice((_shortened(item) for item in every if len(item.final)), limit))
-    if not samples:
+    labelled = ((split, key, _shortened(item)) for split, key, item in every if len(item.final))
+    if not (chosen := list(itertools.islice(labelled, probe.limit))):
         raise UserError(f"{folder} holds no captured sample")
-    return SampleStates(samples, tuple(store.settings.aux_layers))
+    trained = trained_on(store, probe.head, joined(key for _, key, _ in chosen)) if probe.head else None
+    count = sum(split == "train" for split, _, _ in chosen) if trained is None else int(trained.sum())
+    return SampleStates([item for _, _, item in chosen], tuple(store.settings.aux_layers)), count
 
 
 def _shortened(item: Features) -> Features:

@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from eagle3_mla.console import progress
 from eagle3_mla.data.batches.offline_acceptance import stored_rounds
 from eagle3_mla.data.stores.features import FeatureStore
+from eagle3_mla.data.stores.run_samples import open_features, run_of, trained_on
+from eagle3_mla.data.stores.selections import Selection
 from eagle3_mla.data.stores.tokens import Split
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import describe_device, dtype_name
@@ -29,11 +32,16 @@ def evaluate_features(
     device: torch.device,
     dtype: torch.dtype,
 ) -> Report:
-    """A greedy chain of `depth` on the held-out samples, or on the others if the store has none."""
-    stores = _stores_of(heads, folders, weights)
+    """A greedy chain of `depth` on a run's held-out samples, or on the others if it has none.
+
+    Each of `folders` is a store or a run's folder.
+    """
+    stores, selection = _stores_of(heads, folders, weights)
     store = stores[0]
     split: Split = "held_out" if len(store["held_out"]) else "train"
-    samples = range(len(store[split]))[:limit]
+    notes = ["No target was run, so there is no speedup."]
+    fair = _unseen(store, selection, heads, notes) if split == "held_out" else range(len(store[split]))
+    samples = fair[:limit]
 
     results, labels, greedy = [], 0, 0
     with progress("Evaluation", len(heads) * len(samples), "samples") as bar:
@@ -54,7 +62,6 @@ def evaluate_features(
             results.append(result)
             del head, teacher, unroll  # the device may not hold two heads
 
-    notes = ["No target was run, so there is no speedup."]
     if greedy < labels:
         notes.append(
             f"This is an estimate: the text leaves the target's greedy choice at {labels - greedy:,} of "
@@ -73,9 +80,36 @@ def evaluate_features(
     return Report(conditions, results, notes=notes, estimate=greedy < labels)
 
 
-def _stores_of(heads: Sequence[str], folders: Sequence[Path], weights: ModelWeights) -> list[FeatureStore]:
-    """For each head, the first store with the states that it reads. All must hold the same text."""
-    stores, chosen = [FeatureStore(folder) for folder in folders], []
+def _unseen(
+    store: FeatureStore, selection: Selection, heads: Sequence[str], notes: list[str]
+) -> Sequence[int]:
+    """The held-out samples that no head's run trained on. What the reader should know is added to `notes`."""
+    keys, whose = store["held_out"].keys, selection.run or store.folder
+    others = [each for each in store.selections.all() if each.digests != selection.digests]
+    if others:
+        notes.append(f"The store holds other selections too. These are the held-out samples of {whose}.")
+    seen = np.zeros(len(keys), bool)
+    for head in heads:
+        trained = trained_on(store, head, keys)
+        if trained is not None and trained.any():
+            seen |= trained
+            notes.append(f"{trained.sum():,} of {len(keys):,} samples are left out: {head} trained on them.")
+        elif trained is None and (others or run_of(head)):
+            notes.append(f"What {head} trained on is not known here. It may have seen these samples.")
+    if seen.all():
+        raise UserError(
+            f"The heads trained on all {len(keys):,} samples that {whose} holds out, so those would prove "
+            "nothing. Give --features the folder of a run that holds out other samples."
+        )
+    return np.flatnonzero(~seen).tolist()
+
+
+def _stores_of(
+    heads: Sequence[str], folders: Sequence[Path], weights: ModelWeights
+) -> tuple[list[FeatureStore], Selection]:
+    """For each head, the first store with the states that it reads. All must have the same text selected."""
+    opened = [open_features(folder, heads) for folder in folders]
+    stores, text, chosen = [store for store, _ in opened], opened[0][1], []
     for name in heads:
         wanted = list(read_head_config(name, weights).aux_layers)
         match = next((store for store in stores if list(store.settings.aux_layers) == wanted), None)
@@ -88,13 +122,13 @@ def _stores_of(heads: Sequence[str], folders: Sequence[Path], weights: ModelWeig
                 "of a run with such a head."
             )
         chosen.append(match)
-    for store in stores:
+    for store, selection in opened:
         store.check_target(weights)
         if store not in chosen:
             raise UserError(f"No head needs the features in {store.folder}. Leave them out.")
-        if store.settings.tokens != stores[0].settings.tokens:
+        if selection.digests != text.digests:
             raise UserError(
                 f"{stores[0].folder} and {store.folder} hold different text, on which heads cannot be "
                 "compared. Capture both with the same data settings and seed."
             )
-    return chosen
+    return chosen, text

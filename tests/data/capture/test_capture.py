@@ -23,8 +23,8 @@ from eagle3_mla.data.capture.backends import memory
 from eagle3_mla.data.capture.backends.resident import Resident
 from eagle3_mla.data.capture.backends.streamed import Streamed
 from eagle3_mla.data.capture.perplexity import measure
-from eagle3_mla.data.stores import features
-from eagle3_mla.data.stores.features import Features, FeatureStore
+from eagle3_mla.data.stores import shard_file
+from eagle3_mla.data.stores.features import Features, FeatureStore, StoredFeatures
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.target.checkpoint import ModelWeights
@@ -49,9 +49,8 @@ def written(monkeypatch):
     """The name of every shard that is written."""
     names, write = [], FeatureStore.write
 
-    def spy(self, shard, *rest):
-        write(self, shard, *rest)
-        names.append(shard.file)
+    def spy(*arguments):
+        names.append(write(*arguments).file)
 
     monkeypatch.setattr(FeatureStore, "write", spy)
     return names
@@ -134,7 +133,7 @@ def test_fp8_aux_states_take_half_the_room_and_keep_three_bits(tiny_target, tmp_
     tensors = load_file(store.folder / store.shards[0].file)
     assert (tensors["aux"].dtype, tensors["final"].dtype) == (torch.float8_e4m3fn, torch.bfloat16)
     assert tensors["aux_scales"].shape == (store.shards[0].tokens, len(AUX))
-    assert len(tensors["final"]) == store.shards[0].tokens - 5 * store.shards[0].count  # labels only
+    assert len(tensors["final"]) == store.shards[0].tokens - 5 * len(store.shards[0].keys)  # labels only
     torch.testing.assert_close(store["train"][1].aux.float(), reference["train"][1].aux, rtol=0.07, atol=1e-4)
 
 
@@ -154,7 +153,6 @@ def test_a_finished_store_is_reused_wherever_it_is_moved(tiny_target, tmp_path, 
             lambda tmp: {"aux": (2, 4, 6)},
             r"draft.aux_layers \(or draft.kind\) was \[2, 4, 5\] and is now \[2, 4, 6\]",
         ),
-        (lambda tmp: {"tokens": random_tokens(tmp / "other", seed=1)}, "the tokens differ"),
         (lambda tmp: {"settings": {"capture.dtype": "bfloat16"}}, "capture.dtype was"),
         (lambda tmp: {"settings": {"capture.fp8_aux": True}}, "capture.fp8_aux was false"),
         (lambda tmp: {"settings": {"target.dtype": "bfloat16"}}, "target.dtype was"),
@@ -189,31 +187,33 @@ def test_a_store_knows_its_target(tiny_target, tmp_path, reference):
 def test_only_absent_cut_and_foreign_shards_are_captured_again(tiny_target, tmp_path, reference, written):
     folder = shutil.copytree(reference.folder, tmp_path / "features")
     absent, cut, foreign = (folder / shard.file for shard in reference.shards[:3])
+    opened = FeatureStore(folder)
+    readers = [StoredFeatures(opened, shard.keys) for shard in reference.shards[:3]]
     absent.unlink()
     os.truncate(cut, cut.stat().st_size - 1)
     save_file(load_file(foreign), foreign, {"settings": "those of another store"})
-    for shard in reference.shards[:3]:
+    for shard, reader in zip(reference.shards, readers, strict=False):
         with pytest.raises(UserError, match=f"{shard.file}.*eagle3-mla capture"):
-            FeatureStore(folder)["train"][shard.first]
+            reader[0]
     assert_same_features(capture_small(tiny_target(), tmp_path), reference)
     assert written == [absent.name, cut.name, foreign.name]
 
 
 KILLED_IN_THE_THIRD_WRITE = """
 import os, signal, sys
-from eagle3_mla.data.stores import features
+from eagle3_mla.data.stores import shard_file
 from eagle3_mla.data.capture.stage import capture
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.recipe import Recipe
 
-def save(tensors, path, notes, real=features.save_file, calls=[]):
+def save(tensors, path, notes, real=shard_file.save_file, calls=[]):
     real(tensors, path, notes)
     calls.append(path)
     if len(calls) == 3:
         os.truncate(path, 100)
         os.kill(os.getpid(), signal.SIGKILL)
 
-features.save_file = save
+shard_file.save_file = save
 recipe = Recipe.model_validate_json(sys.argv[1])
 capture(recipe, TokenStore(recipe.tokens_dir), (2, 4, 5))
 """
@@ -237,10 +237,10 @@ def test_a_disk_that_fills_up_is_named_and_finished_shards_stay(
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         save_file(tensors, path, notes)
 
-    monkeypatch.setattr(features, "save_file", save)
+    monkeypatch.setattr(shard_file, "save_file", save)
     with pytest.raises(UserError, match="disk is full"):
         capture_small(tiny_target(), tmp_path)
-    monkeypatch.setattr(features, "save_file", save_file)
+    monkeypatch.setattr(shard_file, "save_file", save_file)
     assert_same_features(capture_small(tiny_target(), tmp_path), reference)
     assert written == [shard.file for shard in reference.shards]
 
@@ -302,10 +302,8 @@ def test_ranks_share_the_shards_and_each_returns_a_whole_store(
         {"capture.backend": backend.__name__.lower()},
     )
     with ThreadPoolExecutor(2) as ranks:
-        missing = ranks.map(
-            lambda rank: capture_small(target, tmp_path, settings, tokens).missing(), range(2)
-        )
-        assert list(missing) == [[], []]
+        held = ranks.map(lambda rank: len(capture_small(target, tmp_path, settings, tokens).index), range(2))
+        assert list(held) == [12, 12]
     assert sorted(written) == sorted(shard.file for shard in reference.shards)
     assert_same_features(FeatureStore(tmp_path / "features"), reference, 1e-4)
 
@@ -354,7 +352,7 @@ def test_the_id_past_the_last_layer_is_the_normed_final_state_of_every_token(tin
 
 def test_auto_takes_the_stores_target_dtype_and_a_store_without_shards_is_replaced(tiny_target, tmp_path):
     store = capture_small(tiny_target(), tmp_path, {"target.dtype": "bfloat16"})
-    assert capture_small(tiny_target(), tmp_path, {"target.dtype": "auto"}).stamp == store.stamp
+    assert capture_small(tiny_target(), tmp_path, {"target.dtype": "auto"}).stamps == store.stamps
     for shard in store.shards:
         (store.folder / shard.file).unlink()
     assert capture_small(tiny_target(), tmp_path).settings.target_dtype == "float32"

@@ -129,7 +129,7 @@ def test_a_server_that_goes_down_loses_no_finished_shard(served, oracle):
     with pytest.raises(UserError, match=r"failed 4 time\(s\): HTTP 503"):
         server.capture()
     store = FeatureStore(server.recipe.features_dir)
-    assert store.missing() == store.shards[1:]
+    assert store["train"].present.tolist() == [True, True, False, False, False]
     server.faults.clear()
     assert_states_are_the_oracles(server.capture(), oracle)
 
@@ -171,7 +171,7 @@ def test_files_that_a_killed_run_left_are_deleted_and_recent_ones_are_not(served
     old.touch()
     recent.touch()
     os.utime(old, (0, 0))
-    next(server.recipe.features_dir.glob("train*.safetensors")).unlink()
+    next(server.recipe.features_dir.glob("*.safetensors")).unlink()
     server.capture()
     assert list(server.folder.iterdir()) == [recent]
 

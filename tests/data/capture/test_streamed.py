@@ -51,7 +51,7 @@ def samples_of(lengths):
 
 def job_for(weights, aux=AUX, dtype="float32", recipe=None, device=DEVICE):
     weights = weights if isinstance(weights, ModelWeights) else ModelWeights(str(weights))
-    settings = FeatureSettings({}, "", {}, dtype, aux, dtype)
+    settings = FeatureSettings("", {}, dtype, aux, dtype)
     return Job(recipe or small_recipe("unused", "unused"), weights, settings, device)
 
 
@@ -256,7 +256,7 @@ few = {"num_hidden_layers": 3, "num_attention_heads": 1, "num_key_value_heads": 
 weights = RandomWeights(SMALL | narrow | few | {"num_experts_per_tok": 1, "vocab_size": 64})
 settings = ["capture.batch_tokens=128", "capture.shard_tokens=128", "capture.dtype=float32"]
 recipe = load_recipe("quickstart", settings)
-job = Job(recipe, weights, FeatureSettings({}, "", {}, "float32", (1, 2), "float32"), torch.device("cpu"))
+job = Job(recipe, weights, FeatureSettings("", {}, "float32", (1, 2), "float32"), torch.device("cpu"))
 samples = [Sample(np.arange(128, dtype=np.int32) % 64, np.ones(128, bool))] * 192
 list(Streamed(job, 128).run(samples[:2], lambda done: None))  # so that the libraries are loaded
 Path("/proc/self/clear_refs").write_text("5")

@@ -1,0 +1,122 @@
+"""How processes divide the samples that a store lacks, be they ranks of one run or different runs.
+
+A process claims some samples by listing their keys in a file, and holds a lock beside it while it captures
+them. A claim whose lock is free belongs to a process that has died, and its samples are free again.
+"""
+
+import math
+import uuid
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+
+from eagle3_mla.data.capture.backends.interface import group_by_tokens
+from eagle3_mla.data.stores.features import FeatureStore
+from eagle3_mla.data.stores.locks import is_held, lock, locks_folder
+from eagle3_mla.data.stores.sample_keys import Keys, KeyTable, joined
+from eagle3_mla.data.stores.shard_file import remove_leftovers, shard_name
+from eagle3_mla.manifest import read_json, write_json
+
+Group = list[np.ndarray]  # shards to write, each as places among the missing samples
+
+
+class Claims:
+    """`keys`, `lengths` and `splits` describe the distinct samples that `store.index` lacks."""
+
+    def __init__(
+        self, store: FeatureStore, keys: Keys, lengths: np.ndarray, splits: np.ndarray, shard_tokens: int
+    ) -> None:
+        self._store, self._keys, self._lengths, self._splits = store, keys, lengths, splits
+        self._shard_tokens, self._table = shard_tokens, KeyTable(keys)
+        self._missing = store.index.find(keys) < 0
+        self._swept = False
+
+    def groups(self, tokens_per_call: int, ranks: int) -> Generator[Group, None, None]:
+        """Yield groups of shards to write. A group is this process's until it asks for the next.
+
+        The generator ends only when the store has every sample, whichever process wrote it.
+        """
+        folder, share = self._store.folder, int(self._lengths.sum()) / ranks
+        # Cut this rank's share into groups of equal size, as few as the back end's limit allows.
+        goal = share / math.ceil(share / tokens_per_call) if tokens_per_call and share else 0
+        while True:
+            with ExitStack() as held:
+                with lock(folder):
+                    self._store.upgrade()
+                    free, rival = self._survey()
+                    if group := self._cut(free, goal, tokens_per_call):
+                        self._claim(group, held)
+                if group:
+                    yield group
+                    continue
+            if rival is None:
+                return
+            with lock(folder, rival.stem):  # wait until its owner finishes or dies
+                rival.with_suffix(".lock").unlink(missing_ok=True)
+
+    def _survey(self) -> tuple[np.ndarray, Path | None]:
+        """The missing samples that nobody has claimed, and a live claim on some of the others."""
+        store, claims, has_dead = self._store, {}, False
+        for path in locks_folder(store.folder).glob("claim-*.json"):
+            if is_held(path.with_suffix(".lock")):
+                claims[path] = read_json(path)
+            else:
+                _withdraw(path)
+                has_dead = True
+        if has_dead or not self._swept:
+            remove_leftovers(store.folder, {name for shards in claims.values() for name in shards})
+            self._swept = True
+        if has_dead:  # it may have finished a shard and not listed it
+            store.refresh()
+            store.index.file.append(store.index.unlisted)
+            self._missing &= store.index.find(self._keys) < 0
+        self._missing[self._places(joined(shard.keys for shard in store.index.file.read_on()))] = False
+
+        free, rival = self._missing.copy(), None
+        for path, shards in claims.items():
+            claimed = self._places(joined(np.array(keys, np.uint64) for keys in shards.values()))
+            free[claimed] = False
+            if self._missing[claimed].any():
+                rival = path
+        return np.flatnonzero(free), rival
+
+    def _places(self, keys: Keys) -> np.ndarray:
+        places = self._table.find(keys)
+        return places[places >= 0]
+
+    def _cut(self, free: np.ndarray, goal: float, most: int) -> Group:
+        """The first shards of the free samples: about `goal` tokens, and one shard at the least."""
+        group: Group = []
+        tokens = 0
+        for shard in self._shards(free[: most + self._shard_tokens]):  # a sample has a token or more
+            size = int(self._lengths[shard].sum())
+            if group and (tokens >= goal or tokens + size > most):
+                break
+            group.append(shard)
+            tokens += size
+        return group
+
+    def _shards(self, places: np.ndarray) -> Iterator[np.ndarray]:
+        """No shard mixes the splits, so that evaluation reads few files."""
+        for part in np.split(places, np.flatnonzero(np.diff(self._splits[places])) + 1):
+            for rows in group_by_tokens(self._lengths[part].tolist(), self._shard_tokens):
+                yield part[rows.start : rows.stop]
+
+    def _claim(self, group: Group, held: ExitStack) -> None:
+        folder = self._store.folder
+        path = locks_folder(folder) / f"claim-{uuid.uuid4().hex}.json"
+        held.enter_context(lock(folder, path.stem))
+        write_json(path, {shard_name(self._keys[shard]): self._keys[shard].tolist() for shard in group})
+
+        def release() -> None:
+            with lock(folder):  # so that a survey never meets half a claim
+                _withdraw(path)
+
+        held.callback(release)
+
+
+def _withdraw(claim: Path) -> None:
+    claim.unlink(missing_ok=True)
+    claim.with_suffix(".lock").unlink(missing_ok=True)

@@ -1,0 +1,65 @@
+"""How the processes that share a store's folder keep out of each other's way.
+
+All of it is file locks, which the system frees when their process ends, even by a kill.
+"""
+
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Literal
+
+from filelock import FileLock, Timeout
+
+from eagle3_mla.errors import UserError
+
+Activity = Literal["capture", "regeneration"]
+
+
+def locks_folder(folder: Path) -> Path:
+    return folder / ".locks"
+
+
+@contextmanager
+def lock(folder: Path, name: str = "store") -> Iterator[None]:
+    """Wait for a lock. The one named `store` guards the manifest, the index and all claims."""
+    held = FileLock(locks_folder(folder) / f"{name}.lock")
+    try:
+        locks_folder(folder).mkdir(parents=True, exist_ok=True)
+        held.acquire()
+    except OSError as error:
+        raise UserError(f"Cannot write in {folder}: {error.strerror}. Choose another place.") from error
+    try:
+        yield
+    finally:
+        held.release()
+
+
+def is_held(path: Path) -> bool:
+    if not path.exists():
+        return False
+    try:
+        with FileLock(path, timeout=0):
+            return False
+    except Timeout:
+        return True
+    except OSError as error:
+        raise UserError(f"Cannot tell whether a process holds {path}: {error.strerror}.") from error
+
+
+@contextmanager
+def announce(folder: Path, activity: Activity) -> Iterator[None]:
+    """For the length of the block, nothing prunes or replaces the store. A running prune is waited for."""
+    name = f"{activity}-{uuid.uuid4().hex}"
+    with ExitStack() as held:
+        with lock(folder):
+            held.enter_context(lock(folder, name))
+        held.callback((locks_folder(folder) / f"{name}.lock").unlink, missing_ok=True)
+        yield
+
+
+def require_idle(folder: Path, *activities: Activity) -> None:
+    """Call it with the store's lock held, which keeps others from starting."""
+    for activity in activities:
+        if any(map(is_held, locks_folder(folder).glob(f"{activity}-*.lock"))):
+            raise UserError(f"A {activity} is running in {folder}. Wait for it, or stop it.")

@@ -1,0 +1,95 @@
+"""From a path that a user gives, a store or a run's folder, to one run's samples in a store."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from eagle3_mla.data.stores.features import FEATURES, FeatureStore, StoredFeatures
+from eagle3_mla.data.stores.sample_keys import Keys, same_tokens
+from eagle3_mla.data.stores.selections import Selection
+from eagle3_mla.data.stores.tokens import TokenStore
+from eagle3_mla.errors import UserError
+from eagle3_mla.manifest import read_json
+from eagle3_mla.recipe.run_record import find_origin
+from eagle3_mla.recipe.schema import RunFolder
+
+
+def store_folder(path: Path) -> Path:
+    """The store of the run at `path`, or else `path` itself."""
+    origin, own = find_origin(str(path)), RunFolder(path).features_dir
+    if origin and origin.features and (origin.features.exists() or not own.exists()):
+        return path if origin.features == path.resolve() else origin.features
+    return own if FEATURES.path(own).exists() else path
+
+
+def open_features(path: Path, heads: Sequence[str] = ()) -> tuple[FeatureStore, Selection]:
+    """The store at `path` or of the run there, with a run's splits selected.
+
+    For a store, that is the run of `heads` if it uses the store, or else the run in whose folder the store
+    lies, or else the only run that it knows.
+    """
+    store = FeatureStore(store_folder(path))
+    if store.folder != path:
+        if not (selection := run_selection(store, run_of(str(path)) or path)):
+            raise UserError(f"{path} has no tokens, and {store.folder} does not know it as a run.")
+    else:
+        owner = store.selections.owner
+        selection = (
+            _selection_of_heads(store, heads)
+            or (run_selection(store, owner) if owner else None)
+            or store.only_selection()
+        )
+    store.select(selection)
+    return store, selection
+
+
+def run_of(head: str) -> Path | None:
+    origin = find_origin(head)
+    return origin.run if origin else None
+
+
+def run_selection(store: FeatureStore, run: Path) -> Selection | None:
+    """By the run's tokens. If those are gone, or newer than its last capture, by the store's record."""
+    recorded, prepared = store.selections.latest().get(run.resolve()), prepared_selection(store, run)
+    if prepared and (not recorded or StoredFeatures(store, prepared.keys("held_out")).present.all()):
+        return prepared
+    return recorded
+
+
+def prepared_selection(store: FeatureStore, run: Path) -> Selection | None:
+    with suppress(UserError):
+        return store.selection_of(run, TokenStore(RunFolder(run).tokens_dir))
+    return None
+
+
+def trained_selection(store: FeatureStore, run: Path) -> Selection | None:
+    """What the run's checkpoints were trained on, which `prepare` may have replaced since."""
+    for manifest in sorted(RunFolder(run).checkpoints_dir.glob("step-*/manifest.json"), reverse=True):
+        with suppress(UserError, KeyError, TypeError):
+            digests = read_json(manifest)["meaning"]["tokens"]
+            known = [prepared_selection(store, run), *store.selections.all(), store.format_1_selection()]
+            return next((each for each in known if each and each.digests == digests), None)
+    return run_selection(store, run)
+
+
+def trained_on(store: FeatureStore, head: str, keys: Keys) -> np.ndarray | None:
+    """For each key, whether the run of `head` trained on its tokens. None if that cannot be found out."""
+    if not (run := run_of(head)):
+        return None
+    selection = trained_selection(store, run)
+    if not selection and (own := store_folder(run)) != run and FEATURES.path(own).exists():
+        selection = trained_selection(FeatureStore(own), run)
+    return same_tokens(keys, selection.keys("train")) if selection else None
+
+
+def _selection_of_heads(store: FeatureStore, heads: Sequence[str]) -> Selection | None:
+    """That of the heads' runs which use this store, if they agree."""
+    runs = [run for run in map(run_of, heads) if run]
+    known = store.selections.latest()
+    users = [
+        run for run in runs if run.resolve() in known or store_folder(run).resolve() == store.folder.resolve()
+    ]
+    found = [selection for run in users if (selection := run_selection(store, run))]
+    return found[0] if found and all(each.digests == found[0].digests for each in found) else None

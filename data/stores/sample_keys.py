@@ -1,0 +1,55 @@
+"""The keys by which samples are found, whatever run, split or place they have."""
+
+import itertools
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
+
+from eagle3_mla.data.stores.tokens import Sample
+
+# [samples, 2]: a hash of the tokens, and one of the tokens with the mask, which decides the labels.
+Keys = NDArray[np.uint64]
+ANY_MASK = 0  # in place of the second hash, where format 1 erased the mask of a skipped sample
+
+
+def keys_of(samples: Iterable[Sample]) -> Keys:
+    return np.fromiter(itertools.chain.from_iterable(map(_key, samples)), np.uint64).reshape(-1, 2)
+
+
+def joined(keys: Iterable[Keys]) -> Keys:
+    return np.concatenate([np.empty((0, 2), np.uint64), *keys])
+
+
+def same_tokens(keys: Keys, others: Keys) -> NDArray[np.bool_]:
+    """For each of `keys`, whether one of `others` has its tokens."""
+    return np.isin(keys[:, 0], others[:, 0])
+
+
+def _key(sample: Sample) -> tuple[int, int]:
+    tokens = sample.tokens.astype("<i4", copy=False).tobytes()
+    return xxh3_64_intdigest(tokens), xxh3_64_intdigest(tokens + sample.mask.tobytes())
+
+
+class KeyTable:
+    """Looks up many keys at once, by binary search on the hash of the tokens."""
+
+    def __init__(self, keys: Keys) -> None:
+        self._order = np.argsort(keys[:, 0], kind="stable")
+        self._tokens, self._masks = keys[self._order, 0], keys[self._order, 1]
+
+    def find(self, keys: Keys) -> NDArray[np.int64]:
+        """Where each key first stands among the table's, or -1."""
+        found = np.full(len(keys), -1)
+        asking = np.argsort(keys[:, 0])  # searching in order is several times faster
+        at = np.searchsorted(self._tokens, keys[asking, 0])
+        while len(asking):  # a further round for samples whose tokens are there with another mask
+            inside = at < len(self._tokens)
+            asking, at = asking[inside], at[inside]
+            same = self._tokens[at] == keys[asking, 0]
+            asking, at = asking[same], at[same]
+            hit = (self._masks[at] == keys[asking, 1]) | (self._masks[at] == ANY_MASK)
+            found[asking[hit]] = self._order[at[hit]]
+            asking, at = asking[~hit], at[~hit] + 1
+        return found

@@ -1,0 +1,96 @@
+"""Which of a store's samples each run trains on, and which it holds out."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import load_file, save
+from xxhash import xxh3_64_hexdigest
+
+from eagle3_mla.atomic import atomic_file
+from eagle3_mla.data.stores.sample_keys import Keys
+from eagle3_mla.data.stores.tokens import SPLITS, Split
+from eagle3_mla.errors import UserError
+from eagle3_mla.manifest import fingerprint
+from eagle3_mla.recipe.schema import RunFolder
+from eagle3_mla.staleness import Digests
+
+_NAME = re.compile(r"[0-9a-f]{16}\.selection")
+_OWNER = ".."  # stands for the run whose `features/` the store is, so that the run can be moved
+
+
+@dataclass(frozen=True)
+class Selection:
+    run: Path | None  # None for the splits of a format-1 store, which names no run
+    digests: Digests  # those of the run's token store
+    keys: Callable[[Split], Keys]  # read on demand: a split may have millions
+
+
+@dataclass(frozen=True)
+class _Record:
+    path: Path
+    serial: int
+    selection: Selection
+
+
+class Selections:
+    """A file for each token store that a run has had. Whoever writes one holds the store's lock."""
+
+    def __init__(self, store: Path) -> None:
+        self._store, self._folder = store.resolve(), store / "selections"
+
+    @property
+    def owner(self) -> Path | None:
+        """The run in whose folder the store would be the default one."""
+        run = self._store.parent
+        return run if RunFolder(run).features_dir == self._store else None
+
+    def all(self) -> list[Selection]:
+        """From the oldest to the newest."""
+        return [record.selection for record in self._records()]
+
+    def latest(self) -> dict[Path, Selection]:
+        return {selection.run: selection for selection in self.all() if selection.run}
+
+    def add(self, run: Path, digests: Digests, keys: Mapping[Split, Keys]) -> None:
+        latest = self.latest().get(run.resolve())
+        if latest and latest.digests == digests:
+            return
+        name = _OWNER if run.resolve() == self.owner else str(run.resolve())
+        notes = {
+            "run": name,
+            "serial": max((record.serial for record in self._records()), default=0) + 1,
+            "digests": dict(digests),
+            "checksums": {split: xxh3_64_hexdigest(keys[split].tobytes()) for split in SPLITS},
+        }
+        with atomic_file(self._folder / f"{fingerprint([name, notes['digests']])}.selection") as scratch:
+            scratch.write_bytes(save({split: keys[split] for split in SPLITS}, {"notes": json.dumps(notes)}))
+
+    def remove(self, unwanted: Callable[[Selection], bool]) -> None:
+        for record in self._records():
+            if unwanted(record.selection):
+                record.path.unlink()
+
+    def _records(self) -> list[_Record]:
+        records = []
+        for path in self._folder.glob("*.selection"):
+            with suppress(SafetensorError, OSError, ValueError, LookupError):  # its run writes it again
+                if _NAME.fullmatch(path.name):
+                    notes = json.loads((safe_open(path, "np").metadata() or {})["notes"])
+                    run = self._store.parent if notes["run"] == _OWNER else Path(notes["run"])
+                    selection = Selection(run, notes["digests"], partial(_keys, path, notes["checksums"]))
+                    records.append(_Record(path, notes["serial"], selection))
+        return sorted(records, key=lambda record: record.serial)
+
+
+def _keys(path: Path, checksums: Mapping[str, str], split: Split) -> Keys:
+    with suppress(SafetensorError, OSError, KeyError):
+        keys = load_file(path)[split]
+        if xxh3_64_hexdigest(keys.tobytes()) == checksums[split]:
+            return keys
+    raise UserError(f"{path} is damaged. Delete that file: `eagle3-mla capture` writes it again.")

@@ -1,0 +1,162 @@
+"""One shard of a feature store: a safetensors file that appears whole and never changes.
+
+docs/formats.md lists its tensors.
+"""
+
+import json
+import re
+import shutil
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+from xxhash import xxh3_64, xxh3_128_hexdigest
+
+from eagle3_mla.atomic import PARTIAL_SUFFIX, atomic_file
+from eagle3_mla.data.stores.sample_keys import ANY_MASK, Keys, joined, keys_of
+from eagle3_mla.data.stores.tokens import Sample
+from eagle3_mla.errors import UserError
+
+# Format 2 names a shard after its samples, and format 1 after its split and its first sample.
+SHARD_NAME = re.compile(r"(shard-[0-9a-f]{32}|(train|held_out)-\d{9})\.safetensors")
+_LEFTOVER = re.compile(rf"\.({SHARD_NAME.pattern})\.(writing|\d+{re.escape(PARTIAL_SUFFIX)})")
+_BY_TOKEN = ("tokens", "mask", "aux", "aux_scales")  # tensors with a row for each token
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """What the index knows of a shard."""
+
+    file: str
+    size: int  # in bytes
+    tokens: int
+    keys: Keys
+    skipped: Sequence[int]  # the rows of samples whose states were not finite
+
+
+@dataclass(frozen=True)
+class StoredSample:
+    key: Keys  # [1, 2]
+    tensors: dict[str, Tensor]  # its part of each tensor, in the stored type
+    skipped: bool = False
+
+    def checksum(self) -> int:
+        digest = xxh3_64(self.key.tobytes() + bytes([self.skipped]))
+        for name in sorted(self.tensors):
+            if self.tensors[name].numel():
+                digest.update(self.tensors[name].contiguous().view(torch.uint8).numpy().data)
+        return digest.intdigest()
+
+
+class UnreadableShard(UserError):
+    def __init__(self, path: Path, fault: str) -> None:
+        deleting = "Delete that file, and run" if path.exists() else "Run"
+        super().__init__(f"{path} {fault}. {deleting} `eagle3-mla capture` to capture its samples again.")
+
+
+class ShardFile:
+    """An open shard. `stamps` are those of the store's settings, one of which it must carry."""
+
+    def __init__(self, path: Path, stamps: Collection[str]) -> None:
+        self.path = path
+        try:
+            self._file = safe_open(path, "pt")
+        except (SafetensorError, FileNotFoundError) as error:
+            raise UnreadableShard(path, "is missing or damaged") from error
+        except OSError as error:
+            raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
+        self._notes, self._names = self._file.metadata() or {}, set(self._file.keys())
+        if self._notes.get("settings") not in stamps:
+            raise UnreadableShard(path, "was made with other settings")
+        self._is_format_1 = "skipped" in self._notes
+        columns = () if self._is_format_1 else ("keys", "checksums", "skipped")
+        if not self._names >= {"lengths", "labels", "tokens", "mask", "aux", "final", *columns}:
+            raise UnreadableShard(path, "is damaged")
+        if "prefix_lengths" in self._names:
+            raise UserError(
+                f"{path} holds samples that share a prefix with others, which this release cannot read. "
+                "Upgrade eagle3-mla."
+            )
+        self.lengths, self.labels = self._array("lengths"), self._array("labels")
+
+    def describe(self) -> Shard:
+        if self._is_format_1:
+            ends = np.cumsum(self.lengths)[:-1]
+            keys = keys_of(map(Sample, *(np.split(self._array(name), ends) for name in ("tokens", "mask"))))
+            keys[self._skipped(), 1] = ANY_MASK
+        else:
+            keys = self._array("keys").copy()
+        skipped = np.flatnonzero(self._skipped()).tolist()
+        return Shard(self.path.name, self.path.stat().st_size, int(self.lengths.sum()), keys, skipped)
+
+    def read(self, row: int, key: Keys) -> StoredSample:
+        """The sample that the index has under `key`. Format 1 has no checksum to verify it by."""
+        span, labels = _span(self.lengths, row), _span(self.labels, row)
+        tensors = {name: self._file.get_tensor(name)[span] for name in _BY_TOKEN if name in self._names}
+        tensors["final"] = self._file.get_tensor("final")[labels]
+        sample = StoredSample(key, tensors, bool(self._skipped()[row : row + 1].any()))
+        if not self._is_format_1 and self._array("checksums")[row : row + 1].tolist() != [sample.checksum()]:
+            raise UnreadableShard(self.path, f"is damaged: its sample {row} does not match its checksum")
+        return sample
+
+    def _skipped(self) -> np.ndarray:
+        if not self._is_format_1:
+            return self._array("skipped")
+        first = int(self.path.stem.rpartition("-")[2])  # format 1 numbers the samples through their split
+        return np.isin(first + np.arange(len(self.lengths)), json.loads(self._notes["skipped"]))
+
+    def _array(self, name: str) -> np.ndarray:
+        return self._file.get_tensor(name).numpy()
+
+
+def shard_name(keys: Keys) -> str:
+    return f"shard-{xxh3_128_hexdigest(keys.tobytes())}.safetensors"
+
+
+def write_shard(folder: Path, samples: Sequence[StoredSample], stamp: str) -> Shard:
+    keys = joined(sample.key for sample in samples)
+    tensors = {name: torch.cat([sample.tensors[name] for sample in samples]) for name in samples[0].tensors}
+    tensors |= {
+        "lengths": torch.tensor([len(sample.tensors["tokens"]) for sample in samples]),
+        "labels": torch.tensor([len(sample.tensors["final"]) for sample in samples]),
+        "keys": torch.from_numpy(keys),
+        "checksums": torch.from_numpy(np.array([sample.checksum() for sample in samples], np.uint64)),
+        "skipped": torch.tensor([sample.skipped for sample in samples]),
+    }
+    # safetensors writes through a private file of a random name, so it gets a folder that can be found
+    # again after a kill, and the shard gets the permissions that other users of the store need.
+    path = folder / shard_name(keys)
+    workspace = folder / f".{path.name}.writing"
+    with atomic_file(path) as scratch:
+        try:
+            workspace.mkdir(exist_ok=True)
+            save_file(tensors, workspace / "states", {"settings": stamp})
+            (workspace / "states").rename(scratch)
+        finally:
+            shutil.rmtree(workspace, ignore_errors=True)
+    skipped = [row for row, sample in enumerate(samples) if sample.skipped]
+    return Shard(path.name, path.stat().st_size, len(tensors["tokens"]), keys, skipped)
+
+
+def shard_paths(folder: Path) -> list[Path]:
+    """Every file that is named as a shard is, sound or not."""
+    return [path for path in folder.glob("*.safetensors") if SHARD_NAME.fullmatch(path.name)]
+
+
+def remove_leftovers(folder: Path, in_progress: Collection[str] = ()) -> None:
+    """Delete what killed processes left half written. The shards named `in_progress` are spared."""
+    for path in folder.glob(".*.safetensors.*"):
+        if (found := _LEFTOVER.fullmatch(path.name)) and found[1] not in in_progress:
+            if path.is_dir():
+                shutil.rmtree(path, ignore_errors=True)
+            else:
+                path.unlink(missing_ok=True)
+
+
+def _span(sizes: np.ndarray, row: int) -> slice:
+    return slice(int(sizes[:row].sum()), int(sizes[: row + 1].sum()))

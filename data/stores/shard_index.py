@@ -1,0 +1,110 @@
+"""Which shard holds which sample.
+
+The shards themselves are the truth. `shards.jsonl` repeats their keys, a line for each shard, so that
+opening a store reads one file and no shard. A line counts only while its shard is there at its full size,
+and a shard without a sound line is read instead. So no kill, copy or deletion can make the index wrong.
+"""
+
+import base64
+import json
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_hexdigest
+
+from eagle3_mla.atomic import atomic_file
+from eagle3_mla.data.stores.sample_keys import Keys, KeyTable, joined
+from eagle3_mla.data.stores.shard_file import SHARD_NAME, Shard, ShardFile, UnreadableShard
+from eagle3_mla.errors import UserError
+
+
+class IndexFile:
+    """Whoever writes to it holds the store's lock. `stamps` are the store's, that of format 2 first."""
+
+    def __init__(self, folder: Path, stamps: Sequence[str]) -> None:
+        self.path, self._stamp, self._position = folder / "shards.jsonl", stamps[0], 0
+
+    def read_on(self) -> Iterator[Shard]:
+        """The shards whose lines were added since the last call."""
+        with suppress(FileNotFoundError), self.path.open("rb") as lines:
+            lines.seek(self._position)
+            for line in lines:
+                if not line.endswith(b"\n"):  # still being written, or cut by a kill
+                    return
+                self._position += len(line)
+                with suppress(ValueError, LookupError, TypeError):
+                    entry = json.loads(line)
+                    keys = np.frombuffer(base64.b64decode(entry["keys"]), "<u8").reshape(-1, 2)
+                    shard = Shard(entry["file"], entry["bytes"], entry["tokens"], keys, entry["skipped"])
+                    if entry["checksum"] == self._checksum(shard):
+                        yield shard
+
+    def append(self, shards: Iterable[Shard]) -> None:
+        try:
+            with self.path.open("ab+") as file:
+                if file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n":
+                    file.write(b"\n")
+                file.writelines(map(self._line, shards))
+        except OSError as error:
+            raise UserError(f"Cannot write {self.path}: {error.strerror}. Finished shards stay.") from error
+
+    def replace(self, shards: Iterable[Shard]) -> None:
+        with atomic_file(self.path) as scratch, scratch.open("wb") as file:
+            file.writelines(map(self._line, shards))
+
+    def _line(self, shard: Shard) -> bytes:
+        entry = {"file": shard.file, "bytes": shard.size, "tokens": shard.tokens, "skipped": shard.skipped}
+        keys = base64.b64encode(shard.keys.tobytes()).decode()
+        return json.dumps(entry | {"keys": keys, "checksum": self._checksum(shard)}).encode() + b"\n"
+
+    def _checksum(self, shard: Shard) -> str:
+        """It covers the store's stamp, so that the lines of another store do not count."""
+        described = json.dumps([self._stamp, shard.file, shard.size, shard.tokens, shard.skipped])
+        return xxh3_64_hexdigest(described.encode() + shard.keys.tobytes())
+
+
+class ShardIndex:
+    """The sound shards at one moment. A sample's position counts through all of them in their order."""
+
+    def __init__(self, folder: Path, stamps: Sequence[str]) -> None:
+        self.file = IndexFile(folder, stamps)
+        listed = {shard.file: shard for shard in self.file.read_on()}
+        self.shards: list[Shard] = []
+        self.unlisted: list[Shard] = []  # those that had to be read
+        for name in filter(SHARD_NAME.fullmatch, dict.fromkeys([*listed, *sorted(os.listdir(folder))])):
+            with suppress(FileNotFoundError, UnreadableShard):
+                if name in listed and listed[name].size == (folder / name).stat().st_size:
+                    self.shards.append(listed[name])
+                else:
+                    self.shards.append(ShardFile(folder / name, stamps).describe())
+                    self.unlisted.append(self.shards[-1])
+        self.starts = np.cumsum([0, *(len(shard.keys) for shard in self.shards)])
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    @cached_property
+    def keys(self) -> Keys:
+        return joined(shard.keys for shard in self.shards)
+
+    @cached_property
+    def _table(self) -> KeyTable:
+        return KeyTable(self.keys)
+
+    def find(self, keys: Keys) -> NDArray[np.int64]:
+        """The position of each sample, or -1."""
+        return self._table.find(keys)
+
+    def at(self, position: int) -> tuple[Shard, int]:
+        """The shard, and the sample's row in it."""
+        number = int(np.searchsorted(self.starts, position, "right")) - 1
+        return self.shards[number], int(position - self.starts[number])
+
+    def are_skipped(self, keys: Keys) -> NDArray[np.bool_]:
+        pairs = zip(self.starts, self.shards, strict=False)
+        return np.isin(self.find(keys), [start + row for start, shard in pairs for row in shard.skipped])
