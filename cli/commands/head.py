@@ -123,7 +123,7 @@ def check(
         run_has_features = not prompts and origin.features and any(origin.features.glob("*.safetensors"))
         store = features or (origin.features if run_has_features else None)
         insist = bool(measure or features or prompts)
-        check_acceptance(diagnosis, Probe(store, prompts, limit, trust_remote_code, insist))
+        check_acceptance(diagnosis, Probe(store, prompts, limit, trust_remote_code, insist, head))
     print_diagnosis(diagnosis, engines)
     if json_file:
         write_json(json_file, diagnosis_json(diagnosis, engines))
