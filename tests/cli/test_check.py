@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from eagle3_mla.data.stores.features import FeatureStore
+from eagle3_mla.data.stores.features import FeatureStore, StoredFeatures
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.head_files.folder import load_head, save_head
 from eagle3_mla.model.heads.config import derive_head_config
@@ -290,7 +290,7 @@ def attentive(tmp_path_factory):
         return replace(item, aux=item.aux.clone(), final=logits[item.sample.label_positions - 1] @ to_state)
 
     for shard in store.shards:
-        store.write(shard, [relabelled(store[shard.split][shard.first + i]) for i in range(shard.count)])
+        store.write(shard.keys, [relabelled(item) for item in StoredFeatures(store, shard.keys)])
     return folder
 
 

@@ -29,7 +29,7 @@ ROLLING = ("capture.mode=rolling", "capture.disk_gb=0.0002", "capture.shard_toke
 def test_two_ranks_learn_what_one_does_from_stored_features(job, backend, settings):
     job.but(EXACT, *settings).start(2, backend).wait()
     assert_same_learning(job, job.but(EXACT, folder="stored").run())
-    assert not list(job.folder.rglob("train-*.safetensors"))
+    assert not list(job.folder.rglob("window-*/*.safetensors"))
 
 
 def test_two_ranks_fit_the_start_on_rolling_windows_that_one_does_on_stored_features(job):
@@ -76,7 +76,7 @@ def test_the_comparison_of_two_runs_notices_a_gradient_that_is_off_by_a_thousand
 def test_a_rolling_run_with_two_passes_resumes_bit_for_bit_without_its_window(job):
     job = job.but(EXACT, *ROLLING, "capture.passes=2", "train.steps=16")
     job.start(fault=partial(faults.before_step, faults.sigterm, [3], None)).wait(143)
-    window = list(job.folder.rglob("train-*.safetensors"))
+    window = list(job.folder.rglob("window-*/*.safetensors"))
     assert window
     for path in window:
         path.unlink()

@@ -57,16 +57,16 @@ def regenerated(regenerated_once, tmp_path):
 
 
 def test_other_data_is_refused_with_all_that_overwrite_would_replace(finished, other_data, capsys):
-    assert_refused(
-        finished.but(other_data), "(?s)checkpoints in .* tokens differ.*features in .* tokens differ"
-    )
-    assert_refused(finished.but(other_data), "^The features in .* tokens differ", "capture")
+    assert_refused(finished.but(other_data), "^The checkpoints in .* tokens differ")
+    other_type = finished.but(other_data, "capture.dtype=float32")
+    assert_refused(other_type, "(?s)checkpoints in .*capture.dtype.*features in .*capture.dtype")
+    assert_refused(other_type, "^The features in .*capture.dtype", "capture")
     capsys.readouterr()
     finished.run()
     assert "up to date" in capsys.readouterr().out
 
 
-def test_overwrite_replaces_tokens_features_and_checkpoints(finished, other_data):
+def test_overwrite_replaces_tokens_and_checkpoints(finished, other_data):
     fresh = finished.but(other_data, folder="fresh").run()
     assert finished.but(other_data).run(overwrite=True).head_bytes() == fresh.head_bytes()
     assert contents(finished.folder / "tokens") == contents(fresh.folder / "tokens")
@@ -90,12 +90,12 @@ def test_a_damaged_checkpoint_is_not_set_aside_by_a_run_that_its_features_refuse
     assert_refused(finished, "^The features in .*capture.dtype")
 
 
-def test_a_shared_store_refuses_other_data_before_the_new_run_has_tokens(finished, other_data):
+def test_a_shared_store_refuses_other_settings_before_the_new_run_has_tokens(finished):
     second, before = (
         finished.but(f"capture.dir={finished.folder}/features", folder="second"),
         contents(finished.folder),
     )
-    assert_refused(second.but(other_data), "^The features in .* tokens differ")
+    assert_refused(second.but("capture.dtype=float32"), "^The features in .*capture.dtype")
     assert contents(finished.folder) == before
 
 

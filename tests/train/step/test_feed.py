@@ -8,6 +8,7 @@ from dataclasses import fields
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from eagle3_mla.data.capture.backends.resident import Resident
 from eagle3_mla.data.capture.stage import capture
@@ -76,7 +77,7 @@ def test_every_mode_gives_the_batches_of_stored_training(new_feed, settings):
 def test_online_training_writes_only_the_held_out_features(new_feed, tmp_path):
     feed = new_feed(ONLINE)
     everything(feed)
-    assert [path.name for path in tmp_path.rglob("*.safetensors")] == ["held_out-000000000.safetensors"]
+    assert [len(load_file(path)["lengths"]) for path in tmp_path.rglob("*.safetensors")] == [2]
     assert len(feed.held_out[1].aux) == 21
 
 
@@ -85,7 +86,7 @@ def test_rolling_stays_within_its_budget_and_ends_with_the_held_out_features_alo
     for _ in feed.batches(range(feed.total_steps)):
         used.append(sum(path.stat().st_size for path in tmp_path.rglob("*.safetensors")))
     assert BUDGET / 2 < max(used) <= BUDGET
-    assert [path.name for path in tmp_path.rglob("*.safetensors")] == ["held_out-000000000.safetensors"]
+    assert [len(load_file(path)["lengths"]) for path in tmp_path.rglob("*.safetensors")] == [2]
 
 
 def test_each_pass_trains_on_the_whole_window_and_captures_nothing(new_feed, captured):
@@ -107,7 +108,7 @@ def test_a_resumed_rolling_run_gets_the_same_batches(new_feed, tmp_path, capture
     stop = feed.windows.at(0).steps.stop + 1  # inside the second window
     assert_same_batches(list(feed.batches(range(stop))), expected[:stop], 0)
     if window_lost:
-        for path in (tmp_path / "run").rglob("train-*.safetensors"):
+        for path in (tmp_path / "run").rglob("window-*/*.safetensors"):
             path.unlink()
     captured.clear()
     resumed = new_feed(settings).batches(range(stop, feed.total_steps))
@@ -129,7 +130,9 @@ def test_the_target_runs_only_while_the_head_has_made_room(new_feed, captured):
 
     list(feed.batches(range(feed.total_steps), make_room))
     assert len(inside) >= 4
-    assert sum(inside) == len(captured) == 2 * len(LENGTHS)
+    assert (
+        sum(inside) == len(captured) == 2 * len(LENGTHS) - 1
+    )  # one window ends an epoch and starts the next
 
 
 def test_two_ranks_capture_each_window_once_between_them(new_feed, captured, monkeypatch):
@@ -144,7 +147,7 @@ def test_two_ranks_capture_each_window_once_between_them(new_feed, captured, mon
     with ThreadPoolExecutor(2) as ranks:
         for batches, wanted in zip(ranks.map(train, feeds), expected, strict=True):
             assert_same_batches(batches, wanted)
-    assert Counter(captured) == Counter(LENGTHS * 2)  # two epochs
+    assert Counter(captured) == Counter(LENGTHS * 2) - Counter([70])  # two epochs, which share a window
 
 
 def test_a_budget_that_holds_no_step_is_refused_before_any_capture(new_feed, captured):
