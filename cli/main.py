@@ -3,6 +3,7 @@
 from eagle3_mla.cli.commands import data as data_commands
 from eagle3_mla.cli.commands import head as head_commands
 from eagle3_mla.cli.commands import plan as plan_command
+from eagle3_mla.cli.commands import store as store_commands
 from eagle3_mla.cli.commands import train as train_commands
 from eagle3_mla.cli.commands.application import new_app, run_app
 
@@ -11,6 +12,7 @@ app.add_typer(plan_command.app)
 app.add_typer(data_commands.app)
 app.add_typer(train_commands.app)
 app.add_typer(head_commands.app)
+app.add_typer(store_commands.app, name="store")
 
 
 def main() -> None:

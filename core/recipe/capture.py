@@ -26,7 +26,8 @@ class CaptureSettings(ServerSettings):
     passes: Count = 1
     """`rolling`: passes over each window before it is deleted. They multiply the steps of an epoch."""
     dir: Path | None = None
-    """The feature store, which runs may share. Default: `features/` in `output_dir`."""
+    """The feature store, which runs may share: each captures only the samples that it lacks. Setting it
+    shares regenerated answers too. Default: `features/` in `output_dir`."""
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
     """What hidden states are stored in."""
     fp8_aux: bool = False

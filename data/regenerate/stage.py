@@ -2,8 +2,9 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from eagle3_mla.data.chat.encoder import RowEncoder
 from eagle3_mla.data.conversations.conversation import UNANSWERED, BadRow, Conversation
 from eagle3_mla.data.regenerate.conversation_replay import Replay
 from eagle3_mla.data.regenerate.journal import Journal
+from eagle3_mla.data.regenerate.reuse import SELF_PROMPT_PLACE, Reuse
+from eagle3_mla.data.regenerate.row_keys import RowKeys
 from eagle3_mla.data.regenerate.self_prompts import SelfPrompts
 from eagle3_mla.data.run_inputs import RunInputs
 from eagle3_mla.data.sources.finding import SourceFiles, find_files
@@ -27,8 +30,11 @@ from eagle3_mla.recipe.data import Source
 from eagle3_mla.recipe.schema import Recipe
 from eagle3_mla.staleness import Identity, refuse_conflicts
 
-ANSWERS = StoredFormat("eagle3-mla answers", 1)
+ANSWERS = StoredFormat("eagle3-mla answers", 2)
 _SETTINGS = {"max_new_tokens", "temperature", "top_p", "extra_body", "prompt_openings", "prompt_tokens"}
+# Parts of the identity that decide which rows are answered, and those that decide only the self prompts.
+_CHOICE_OF_ROWS = ("the data", "seed", "data.max_rows")
+_PROMPTING = ("data.regenerate.prompt_openings", "data.regenerate.prompt_tokens")
 
 
 def answers_path(recipe: Recipe) -> Path:
@@ -58,10 +64,11 @@ class Answers:
             and manifest.get("finished_bytes") == self.path.stat().st_size
             and manifest.get("self_prompts") == self.settings.self_prompts
             and not self._changes()
+            and self._has_these_rows(manifest)
         )
 
     def conflict(self) -> str | None:
-        """Why the answers that are there cannot be kept. Finding out writes nothing."""
+        """Why the answers that are there cannot be kept. Other rows are no reason. Nothing is written."""
         if not self.wanted:
             return None
         if any(file.resolve() == self.path.resolve() for source in self.run.sources for file in source.files):
@@ -85,28 +92,27 @@ class Answers:
         refuse_conflicts([self.conflict()], overwrite)
         if not (self.are_pending() or retry_dropped):
             say(f"The answers in {path} are up to date.")
+            if self._reuse.has_to_share(self._manifest()):
+                with self._locked(), self._sharing(self._mix(), self._manifest()):
+                    pass  # there is nothing to add to what the run has
             return
         # Whatever can fail at once does so before `overwrite` deletes anything.
         if self.settings.backend == "local":
             from eagle3_mla.data.regenerate.local import require_room
 
             require_room(self.run, aux_layers)
-        mix = Mix(self.run.sources, self.recipe.data.max_rows, self.recipe.seed)
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise UserError(f"Cannot write {path}: {error.strerror}. Choose another output_dir.") from error
-        try:  # the commands lock all of output_dir; this guards the answers against any other caller
-            with FileLock(path.with_name("answers.lock"), timeout=0):
-                refuse_conflicts([conflict := self.conflict()], overwrite)
-                if path.exists() and (conflict or not self._worth_keeping()):
-                    path.unlink()
+        mix = self._mix()
+        with self._locked():
+            refuse_conflicts([conflict := self.conflict()], overwrite)
+            if conflict or not self._worth_keeping():
+                if path.exists():
                     shutil.rmtree(self.recipe.recording_dir, ignore_errors=True)
-                if retry_dropped and path.exists():
-                    Journal(path, self._manifest()["rows"]).put_in_order(only_answered=True)
-                self._answer_the_rest(mix, aux_layers)
-        except Timeout as error:
-            raise UserError(f"Another process is writing {path}. Wait for it, or stop it.") from error
+                self._reuse.clear(earlier_too=bool(conflict))
+            elif not self._has_these_rows(self._manifest()):
+                self._reuse.set_aside(self._manifest())
+            if retry_dropped and path.exists():
+                Journal(path, self._manifest()["rows"]).put_in_order(only_answered=True)
+            self._answer_the_rest(mix, aux_layers)
 
     def as_source(self) -> SourceFiles:
         """The finished answers, which take the place of the recipe's data."""
@@ -147,12 +153,54 @@ class Answers:
         return ANSWERS.read(self.path.parent) if ANSWERS.path(self.path.parent).exists() else {}
 
     def _changes(self) -> list[str]:
+        """The changes of setting under which the same row would get another answer."""
         if not (manifest := self._manifest()):
             return ["their manifest.json is gone"]
-        changes = self._identity.changes_since(Identity(manifest["inputs"]))
-        if (before := manifest.get("self_prompts", 0)) > self.settings.self_prompts:
-            changes.append(f"data.regenerate.self_prompts was {before}, and can only grow")
-        return changes
+        now, before = (
+            _without(each, _CHOICE_OF_ROWS) for each in (self._identity.settings, manifest["inputs"])
+        )
+        return Identity(now).changes_since(Identity(before))
+
+    def _has_these_rows(self, manifest: Mapping[str, Any]) -> bool:
+        """Whether each line's `index` still counts the same row. More self prompts only add rows."""
+        same_draw = all(
+            manifest["inputs"].get(name) == self._identity.settings[name] for name in _CHOICE_OF_ROWS
+        )
+        return same_draw and manifest.get("self_prompts", 0) <= self.settings.self_prompts
+
+    @cached_property
+    def _reuse(self) -> Reuse:
+        settings = self._identity.settings
+        answering = fingerprint(_without(settings, _CHOICE_OF_ROWS + _PROMPTING))
+        return Reuse(self.recipe, RowKeys(answering, fingerprint([settings[name] for name in _PROMPTING])))
+
+    def _mix(self) -> Mix:
+        return Mix(self.run.sources, self.recipe.data.max_rows, self.recipe.seed)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """The commands lock all of output_dir. This guards the answers against any other caller."""
+        path = self.path
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UserError(f"Cannot write {path}: {error.strerror}. Choose another output_dir.") from error
+        try:
+            with FileLock(path.with_name("answers.lock"), timeout=0):
+                yield
+        except Timeout as error:
+            raise UserError(f"Another process is writing {path}. Wait for it, or stop it.") from error
+
+    @contextmanager
+    def _sharing(self, mix: Mix, manifest: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+        """Write `manifest`, with the name under which the answers are shared, and yield it."""
+        reuse = self._reuse
+        reuse.find_keys(partial(_rows, mix, self.run.encoder), len(mix), self.settings.self_prompts)
+        with reuse.sharing(self._manifest()):
+            written = _without(manifest, ("format", "version", "shared_as"))
+            written |= {"shared_as": reuse.shared_as} if reuse.shared_as else {}
+            ANSWERS.write(self.path.parent, written)
+            yield written
 
     def _worth_keeping(self) -> bool:
         """False if there is no file, or ours holds only failures, as after a wrong address or model."""
@@ -162,34 +210,20 @@ class Answers:
             return not self._manifest() or any(map(_is_answer, lines))
 
     def _answer_the_rest(self, mix: Mix, aux_layers: Sequence[int]) -> None:
-        recipe, encoder, settings, path = self.recipe, self.run.encoder, self.settings, self.path
+        settings, path = self.settings, self.path
         rows = len(mix) + settings.self_prompts
-        manifest = {"inputs": self._identity.settings, "rows": rows, "self_prompts": settings.self_prompts}
-        ANSWERS.write(path.parent, manifest)
-        journal = Journal(path, rows)
-        mix.announce()
-        say(
-            f"Answering {rows - len(journal):,} rows"
-            + (f"; {len(journal):,} are done." if len(journal) else ".")
-        )
-
-        with progress("Answering", rows, "rows", done=len(journal)) as bar:
-
-            def finish(replay: Replay) -> None:
-                journal.append(replay.stored_row())
-                bar.advance()
-
-            written = journal.prompts_from(len(mix))
-            self_prompts = SelfPrompts(settings.prompt_openings, recipe.seed, written, settings.prompt_tokens)
-            replays = _replays(mix, rows, journal, encoder, self_prompts)
-            if settings.backend == "server":
-                from eagle3_mla.data.regenerate.remote import answer_remotely
-
-                answer_remotely(recipe, encoder.writer, replays, finish)
-            elif len(journal) < rows:
-                from eagle3_mla.data.regenerate.local import answer_locally
-
-                answer_locally(self.run, replays, finish, aux_layers)
+        unfinished = {"inputs": self._identity.settings, "rows": rows, "self_prompts": settings.self_prompts}
+        with self._sharing(mix, unfinished) as manifest:
+            journal = Journal(path, rows)
+            mix.announce()
+            done, found = len(journal), self._reuse.fill(journal, partial(_rows, mix, self.run.encoder))
+            say(
+                f"Answering {rows - len(journal):,} rows"
+                + (f"; {done:,} are done" if done else "")
+                + (f"; {found:,} were answered before." if found else ".")
+            )
+            if len(journal) < rows:
+                self._generate(mix, journal, rows, aux_layers)
 
         notes = "".join(f"\n  {note}: {count:,}" for note, count in journal.notes.items())
         if not journal.answered:
@@ -201,6 +235,35 @@ class Answers:
         say(f"Answered {journal.answered:,} of {rows:,} rows, in {path}.{notes}")
         if journal.answered < rows:
             say("`eagle3-mla regenerate --retry-dropped` tries the rows without an answer again.")
+
+    def _generate(self, mix: Mix, journal: Journal, rows: int, aux_layers: Sequence[int]) -> None:
+        recipe, encoder, settings = self.recipe, self.run.encoder, self.settings
+        with progress("Answering", rows, "rows", done=len(journal)) as bar:
+
+            def finish(replay: Replay) -> None:
+                journal.append(row := replay.stored_row())
+                self._reuse.add(row)
+                bar.advance()
+
+            written = journal.prompts_from(len(mix))
+            self_prompts = SelfPrompts(settings.prompt_openings, recipe.seed, written, settings.prompt_tokens)
+            replays = _replays(mix, rows, journal, encoder, self_prompts)
+            if settings.backend == "server":
+                from eagle3_mla.data.regenerate.remote import answer_remotely
+
+                answer_remotely(recipe, encoder.writer, replays, finish)
+            else:
+                from eagle3_mla.data.regenerate.local import answer_locally
+
+                answer_locally(self.run, replays, finish, aux_layers)
+
+
+def _without(entries: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    return {name: value for name, value in entries.items() if name not in names}
+
+
+def _rows(mix: Mix, encoder: RowEncoder) -> Iterator[tuple[str, Conversation | BadRow]]:
+    return ((record.place, _conversation(record, encoder)) for record in mix)
 
 
 def _is_answer(line: bytes) -> bool:
@@ -218,7 +281,7 @@ def _replays(
             yield Replay(index, record.place, _conversation(record, encoder))
     for index in range(len(mix), rows):
         if index not in journal:
-            yield Replay(index, "a prompt that the target wrote", self_prompts)
+            yield Replay(index, SELF_PROMPT_PLACE, self_prompts)
 
 
 def _conversation(record: Record, encoder: RowEncoder) -> Conversation | BadRow:

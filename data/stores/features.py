@@ -18,7 +18,7 @@ from eagle3_mla.data.stores.feature_identity import FeatureSettings, config_dige
 from eagle3_mla.data.stores.locks import lock
 from eagle3_mla.data.stores.sample_keys import Keys, joined, keys_of
 from eagle3_mla.data.stores.selections import Selection, Selections
-from eagle3_mla.data.stores.shard_file import Shard, ShardFile, StoredSample, UnreadableShard, write_shard
+from eagle3_mla.data.stores.shard_file import Shard, ShardFile, StoredSample, write_shard
 from eagle3_mla.data.stores.shard_index import IndexFile, ShardIndex
 from eagle3_mla.data.stores.tokens import SPLITS, Sample, Samples, Split, TokenStore
 from eagle3_mla.errors import UserError
@@ -233,7 +233,7 @@ class StoredFeatures:
             raise IndexError(index)
         try:
             tensors = self._read(index).tensors
-        except UnreadableShard:  # pruning may have moved the sample to another shard
+        except UserError:  # pruning may have moved the sample to another shard
             self._store.refresh()
             self._locate()
             if not self.present[index]:

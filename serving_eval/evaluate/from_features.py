@@ -85,7 +85,8 @@ def _unseen(
 ) -> Sequence[int]:
     """The held-out samples that no head's run trained on. What the reader should know is added to `notes`."""
     keys, whose = store["held_out"].keys, selection.run or store.folder
-    others = [each for each in store.selections.all() if each.digests != selection.digests]
+    known = (*store.current_selections(), *store.selections.all())
+    others = any(each.digests != selection.digests for each in known)
     if others:
         notes.append(f"The store holds other selections too. These are the held-out samples of {whose}.")
     seen = np.zeros(len(keys), bool)

@@ -179,10 +179,7 @@ def test_equal_prompts_get_their_own_answers_whose_text_has_no_stop_token(tmp_pa
     assert stopped and all(a["content"] == tiny_tokenizer().decode(a["token_ids"][:-1]) for a in stopped)
 
 
-def test_self_prompts_can_only_grow_and_failures_alone_are_no_reason_to_refuse(tmp_path, target):
-    regenerate(local_recipe(tmp_path, target, [], self_prompts=3))
-    with pytest.raises(UserError, match="can only grow"):
-        regenerate(local_recipe(tmp_path, target, [], self_prompts=2))
+def test_failures_alone_are_no_reason_to_refuse(tmp_path, target):
     with pytest.raises(UserError, match="None of the 1 rows"):
         regenerate(local_recipe(tmp_path / "failed", target, [[user("Q" * 500)]]))
     regenerate(local_recipe(tmp_path / "failed", target, numbered(3)))

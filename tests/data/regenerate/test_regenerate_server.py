@@ -295,10 +295,8 @@ def test_answers_made_with_other_settings_are_refused_until_overwritten(recipe, 
     assert len(server.requests) == 2
     with pytest.raises(UserError, match=r"temperature was 0\.6 and is now 1\.0.*--overwrite"):
         regenerate(recipe(numbered(2), temperature=1))
-    with pytest.raises(UserError, match="the data was"):
-        regenerate(recipe(numbered(3)))
-    regenerate(recipe(numbered(3)), overwrite=True)
-    assert contents(recipe(numbered(3))) == answered(3)
+    regenerate(recipe(numbered(3), temperature=1), overwrite=True)
+    assert contents(recipe(numbered(3))) == answered(3) and len(server.requests) == 5
 
 
 def test_two_runs_never_write_the_same_answers(recipe):

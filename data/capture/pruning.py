@@ -1,0 +1,188 @@
+"""Freeing what some runs do not use of a store.
+
+A shard that they use in part is copied without its other samples, and deleted only once the copy is whole.
+So after a kill at any point, every sample that was to be kept is still there.
+"""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from xxhash import xxh3_128_digest
+
+from eagle3_mla.console import progress
+from eagle3_mla.data.capture.modes import window_name
+from eagle3_mla.data.capture.store_contents import open_store, shard_bytes, windows
+from eagle3_mla.data.regenerate.answer_store import (
+    answer_text,
+    answered_rows,
+    shared_files,
+    whole_lines,
+    write_lines,
+)
+from eagle3_mla.data.stores.features import FeatureStore
+from eagle3_mla.data.stores.locks import is_held, lock, require_idle
+from eagle3_mla.data.stores.run_samples import prepared_selection, store_folder, trained_selection
+from eagle3_mla.data.stores.sample_keys import joined
+from eagle3_mla.data.stores.selections import Selection
+from eagle3_mla.data.stores.shard_file import Shard, ShardFile, remove_leftovers, shard_paths, write_shard
+from eagle3_mla.data.stores.tokens import SPLITS
+from eagle3_mla.errors import UserError
+from eagle3_mla.recipe.schema import RunFolder
+
+Use = tuple[Shard, np.ndarray]  # a shard, and the rows of it that are kept
+
+
+@dataclass
+class Freed:
+    samples: int = 0
+    answers: int = 0
+    bytes: int = 0  # of a shard that is used in part, estimated from its share of the tokens
+
+
+def prune(path: Path, keep: Sequence[Path], dry_run: bool = False) -> Freed:
+    """Keep the samples and answers of the runs in these folders. A dry run only counts the others."""
+    folder, runs, freed = open_store(path)[0], [run.expanduser().resolve() for run in keep], Freed()
+    with nullcontext() if dry_run else lock(folder):
+        store = open_store(folder)[1]
+        if not dry_run:
+            require_idle(folder, "capture", "regeneration")
+        kept = {run: _selections_of(store, run) if store else [] for run in runs}
+        answers = {run: _answers_of(run) for run in runs}
+        shared = {xxh3_128_digest(line[2]) for file in shared_files(folder) for _, line in whole_lines(file)}
+        for run in runs:
+            if not kept[run] and shared.isdisjoint(answers[run]):
+                raise UserError(
+                    f"{run} uses nothing in {folder}. --keep takes the output_dir of a run that uses it."
+                )
+        if store:
+            if not dry_run:
+                _require_others_stopped(store, runs)
+            _prune_features(store, kept, freed, dry_run)
+        _prune_answers(folder, set().union(*answers.values()), freed, dry_run)
+    return freed
+
+
+def _selections_of(store: FeatureStore, run: Path) -> list[Selection]:
+    """What its checkpoints were trained on, what it last captured and what it has prepared, in that order.
+
+    Empty for a run that has nothing to do with this store.
+    """
+    recorded = store.selections.latest().get(run)
+    found = [
+        each for each in (trained_selection(store, run), recorded, prepared_selection(store, run)) if each
+    ]
+    if recorded or (run.is_dir() and store_folder(run).resolve() == store.folder.resolve() and found):
+        return found
+    keys = joined(each.keys(split) for each in found for split in SPLITS)
+    return found if (store.index.find(keys) >= 0).any() else []
+
+
+def _answers_of(run: Path) -> set[bytes]:
+    return {xxh3_128_digest(answer_text(row)) for row in answered_rows(RunFolder(run).answers_file)}
+
+
+def _require_others_stopped(store: FeatureStore, runs: Sequence[Path]) -> None:
+    for run in {*store.selections.latest(), store.selections.owner} - set(runs):
+        if run and is_held(run / ".lock"):
+            raise UserError(f"{run} is running on {store.folder}. Wait for it, stop it, or --keep it too.")
+
+
+def _prune_features(
+    store: FeatureStore, kept: dict[Path, list[Selection]], freed: Freed, dry_run: bool
+) -> None:
+    folder, index = store.folder, store.index
+    keys = {
+        (run, *sorted(each.digests.items())): (
+            run,
+            each.digests,
+            {split: each.keys(split) for split in SPLITS},
+        )
+        for run, selections in kept.items()
+        for each in selections
+    }
+    used = np.zeros(len(index), bool)
+    positions = index.find(joined(part for _, _, splits in keys.values() for part in splits.values()))
+    used[positions[positions >= 0]] = True
+    parts = zip(index.shards, np.split(used, index.starts[1:-1]), strict=False)
+    changing = [(shard, np.flatnonzero(rows)) for shard, rows in parts if not rows.all()]
+    shares = [_kept_share(store, use) for use in changing]
+    spared = {window_name(run) for run in kept} | {
+        window_name(None) for run in kept if run == store.selections.owner
+    }
+    old_windows = [window for window in windows(folder) if window.name not in spared]
+    freed.samples += int((~used).sum())
+    freed.bytes += round(
+        sum(shard.size * (1 - share) for (shard, _), share in zip(changing, shares, strict=True))
+    )
+    freed.bytes += sum(map(shard_bytes, old_windows))
+    if dry_run:
+        return
+
+    # The kept runs are recorded first: the splits of a format-1 store are known only through its shards.
+    latest = store.selections.latest()
+    for run, digests, splits in keys.values():
+        if not any(each.run == run and each.digests == digests for each in store.selections.all()):
+            store.selections.add(run, digests, splits)
+    for run in latest.keys() & kept.keys():  # the one that it last captured stays its latest
+        store.selections.add(*keys[run, *sorted(latest[run].digests.items())])
+    store.selections.remove(lambda each: (each.run, *sorted(each.digests.items())) not in keys)
+    if changing:
+        store.upgrade(forget_splits=True)
+    remove_leftovers(folder)
+    unused = [folder / shard.file for shard, rows in changing if not len(rows)]
+    for path in (*unused, *(path for window in old_windows for path in shard_paths(window))):
+        path.unlink()
+    for window in old_windows:
+        shutil.rmtree(window)
+    _compact(store, [(use, share) for use, share in zip(changing, shares, strict=True) if len(use[1])])
+    store.refresh()
+    store.index.file.replace(store.shards)
+
+
+def _kept_share(store: FeatureStore, use: Use) -> float:
+    shard, rows = use
+    if not len(rows):
+        return 0
+    return int(ShardFile(store.folder / shard.file, store.stamps).lengths[rows].sum()) / shard.tokens
+
+
+def _compact(store: FeatureStore, shards: Sequence[tuple[Use, float]]) -> None:
+    with progress("Pruning", len(shards), "shards") as bar:
+        for group in _groups(shards, max((shard.tokens for shard in store.shards), default=0)):
+            samples = []
+            for shard, rows in group:
+                file = ShardFile(store.folder / shard.file, store.stamps)
+                samples += [file.read(row, shard.keys[row : row + 1]) for row in rows]
+            store.index.file.append([write_shard(store.folder, samples, store.stamps[0])])
+            for shard, _ in group:
+                (store.folder / shard.file).unlink()
+            bar.advance(len(group))
+
+
+def _groups(shards: Sequence[tuple[Use, float]], most_tokens: int) -> Iterator[list[Use]]:
+    """The remains of several shards make one, no larger than the store's largest."""
+    group: list[Use] = []
+    tokens = 0.0
+    for use, share in shards:
+        if group and tokens + use[0].tokens * share > most_tokens:
+            yield group
+            group, tokens = [], 0
+        group.append(use)
+        tokens += use[0].tokens * share
+    if group:
+        yield group
+
+
+def _prune_answers(folder: Path, kept: set[bytes], freed: Freed, dry_run: bool) -> None:
+    for file in shared_files(folder):
+        unused = [len(line[0]) for _, line in whole_lines(file) if xxh3_128_digest(line[2]) not in kept]
+        freed.answers += len(unused)
+        freed.bytes += sum(unused)
+        if unused and not dry_run:
+            write_lines(file, (line[0] for _, line in whole_lines(file) if xxh3_128_digest(line[2]) in kept))
+            if not file.stat().st_size:
+                file.unlink()

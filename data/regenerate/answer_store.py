@@ -1,0 +1,146 @@
+"""Answers kept by their row's key, so that no row is answered twice: a run's own, and those in `capture.dir`.
+
+A line is `{"key": ..., "answer": ...}`, where the answer is a line of `answers.jsonl` without its place.
+In `capture.dir` each run appends to a file of its own, so runs never wait for each other.
+"""
+
+import json
+import re
+import time
+import uuid
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from xxhash import xxh3_128_digest
+
+from eagle3_mla.atomic import atomic_file
+from eagle3_mla.data.conversations.conversation import UNANSWERED
+from eagle3_mla.errors import UserError
+from eagle3_mla.manifest import StoredFormat
+
+SHARED_ANSWERS = StoredFormat("eagle3-mla shared answers", 1)
+_FILE_NAME = re.compile(r"[0-9a-f]{16}-\d+-[0-9a-f]{8}\.jsonl")
+_LINE = re.compile(rb'\{"key": "([0-9a-f]{32})", "answer": (.*)\}\n')
+
+
+def shared_folder(store: Path) -> Path:
+    return store / "shared-answers"
+
+
+def shared_files(store: Path, settings: str = "") -> list[Path]:
+    """Those made with the settings of this digest, from the oldest on."""
+    folder = shared_folder(store)
+    if not SHARED_ANSWERS.path(folder).exists():
+        return []
+    SHARED_ANSWERS.read(folder)  # refuses a later version
+    return sorted(path for path in folder.glob(f"{settings}*.jsonl") if _FILE_NAME.fullmatch(path.name))
+
+
+def new_shared_file(store: Path, settings: str) -> Path:
+    """Call it with the store's lock held."""
+    folder = shared_folder(store)
+    if not SHARED_ANSWERS.path(folder).exists():
+        SHARED_ANSWERS.write(folder, {})
+    path = folder / f"{settings}-{time.time_ns()}-{uuid.uuid4().hex[:8]}.jsonl"
+    write_lines(path, [])
+    return path
+
+
+def answer_text(row: Mapping[str, Any]) -> bytes:
+    """What a line of `answers.jsonl` holds besides the row's place in its run."""
+    answer = {name: value for name, value in row.items() if name not in ("index", "source")}
+    return json.dumps(answer, ensure_ascii=False).encode(errors="backslashreplace")
+
+
+def keyed_line(key: str, row: Mapping[str, Any]) -> bytes:
+    return b'{"key": "%s", "answer": %s}\n' % (key.encode(), answer_text(row))
+
+
+def whole_lines(path: Path) -> Iterator[tuple[int, re.Match[bytes]]]:
+    """The offset of each line, and a match of its key and its answer. A kill may have cut the others."""
+    offset = 0
+    with suppress(FileNotFoundError), path.open("rb") as lines:
+        for line in lines:
+            if found := _LINE.fullmatch(line):
+                yield offset, found
+            offset += len(line)
+
+
+def answered_rows(answers_file: Path) -> Iterator[dict[str, Any]]:
+    """The sound lines of a run's `answers.jsonl` that hold an answer."""
+    with suppress(FileNotFoundError), answers_file.open("rb") as lines:
+        for line in lines:
+            with suppress(ValueError):
+                row = json.loads(line)
+                if isinstance(row, dict) and "index" in row and "messages" in row:
+                    yield row
+
+
+def write_lines(path: Path, lines: Iterable[bytes]) -> None:
+    """Replace the file with these lines, each once. They may be read from the file itself."""
+    seen = set()
+    with atomic_file(path) as scratch, scratch.open("wb") as file:
+        for line in lines:
+            if (digest := xxh3_128_digest(line)) not in seen:
+                seen.add(digest)
+                file.write(line)
+
+
+class KnownAnswers:
+    """The answers in some files. Where a row has several, those of the earlier files are given out first."""
+
+    def __init__(self, files: Sequence[Path]) -> None:
+        self._places: defaultdict[str, list[tuple[Path, int]]] = defaultdict(list)
+        self._given = Counter[str]()
+        seen = set()
+        for path in files:
+            for offset, line in whole_lines(path):
+                if (digest := xxh3_128_digest(line[0])) not in seen:
+                    seen.add(digest)
+                    self._places[line[1].decode()].append((path, offset))
+
+    def __bool__(self) -> bool:
+        return bool(self._places)
+
+    def take(self, key: str, again: bool = True) -> dict[str, Any] | None:
+        """Equal rows get the answers to their key in turn. With `again`, one may be given out twice."""
+        places = self._places.get(key, [])
+        while places and (again or self._given[key] < len(places)):
+            number = self._given[key] % len(places)
+            path, offset = places[number]
+            with suppress(ValueError, OSError), path.open("rb") as file:
+                file.seek(offset)
+                answer: dict[str, Any] = json.loads(file.readline())["answer"]
+                self._given[key] += 1
+                return answer
+            del places[number]  # damaged
+        return None
+
+
+class SharedWriter:
+    """Appends to `path` the answers that none of `files` holds."""
+
+    def __init__(self, path: Path, files: Sequence[Path]) -> None:
+        self.path = path
+        self._held = {xxh3_128_digest(line[0]) for file in files for _, line in whole_lines(file)}
+        if path.stat().st_size:
+            self._append(b"\n")  # ends a line that a kill may have cut
+
+    def add(self, key: str, row: Mapping[str, Any]) -> None:
+        line = keyed_line(key, row)
+        if UNANSWERED not in row and (digest := xxh3_128_digest(line)) not in self._held:
+            self._held.add(digest)
+            self._append(line)
+
+    def _append(self, line: bytes) -> None:
+        try:
+            with self.path.open("ab") as file:
+                file.write(line)
+        except OSError as error:
+            raise UserError(
+                f"Cannot write {self.path}: {error.strerror}. Finished answers are kept, and the same "
+                "command resumes."
+            ) from error

@@ -1,0 +1,140 @@
+"""Giving a run the answers that it or another run already has, and passing its new ones on."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from eagle3_mla.atomic import write_text
+from eagle3_mla.console import warn
+from eagle3_mla.data.conversations.conversation import BadRow, Conversation
+from eagle3_mla.data.regenerate.answer_store import (
+    KnownAnswers,
+    SharedWriter,
+    answered_rows,
+    keyed_line,
+    new_shared_file,
+    shared_files,
+    shared_folder,
+    whole_lines,
+    write_lines,
+)
+from eagle3_mla.data.regenerate.journal import Journal
+from eagle3_mla.data.regenerate.row_keys import RowKeys
+from eagle3_mla.data.stores.locks import announce, lock
+from eagle3_mla.errors import UserError
+from eagle3_mla.recipe.schema import Recipe
+
+SELF_PROMPT_PLACE = "a prompt that the target wrote"
+Rows = Callable[[], Iterable[tuple[str, Conversation | BadRow]]]  # the place and content of each drawn row
+
+
+class Reuse:
+    """Beside `answers.jsonl`, `row_keys.txt` has each row's key, and `earlier.jsonl` the answers to the data
+    that the run had before."""
+
+    def __init__(self, recipe: Recipe, keys: RowKeys) -> None:
+        self._answers, self._keys = recipe.answers_file, keys
+        self._keys_file = self._answers.with_name("row_keys.txt")
+        self._earlier = self._answers.with_name("earlier.jsonl")
+        self._store = recipe.features_dir if recipe.capture.dir else None
+        self._writer: SharedWriter | None = None
+        self._row_keys: list[str] = []
+
+    @property
+    def shared_as(self) -> str | None:
+        """The name of this run's file in `capture.dir`."""
+        return self._writer.path.name if self._writer else None
+
+    def has_to_share(self, manifest: Mapping[str, Any]) -> bool:
+        return self._store is not None and self._own_file(manifest) is None
+
+    def set_aside(self, manifest: Mapping[str, Any]) -> None:
+        """The run has other rows now. Its answers wait in `earlier.jsonl` for those that come again."""
+        recorded, first_self_prompt = self._recorded_keys(manifest["rows"]), manifest["rows"]
+        first_self_prompt -= manifest.get("self_prompts", 0)
+
+        def lines() -> Iterator[bytes]:
+            for row in answered_rows(self._answers):
+                with suppress(LookupError, TypeError):  # damaged: the row is answered again
+                    if recorded:
+                        yield keyed_line(recorded[row["index"]], row)
+                    elif row["index"] >= first_self_prompt:
+                        yield keyed_line(self._keys.of_self_prompt(row["index"] - first_self_prompt), row)
+                    else:
+                        yield keyed_line(self._keys.of_answer(row), row)
+
+        write_lines(
+            self._earlier, itertools.chain(lines(), (line[0] for _, line in whole_lines(self._earlier)))
+        )
+        self.clear()
+
+    def clear(self, earlier_too: bool = False) -> None:
+        for path in (self._answers, self._keys_file, *([self._earlier] if earlier_too else [])):
+            path.unlink(missing_ok=True)
+
+    def find_keys(self, rows: Rows, drawn: int, self_prompts: int) -> None:
+        self._row_keys = self._recorded_keys(drawn + self_prompts)
+        if not self._row_keys:
+            self._row_keys = [self._keys.of_turns(conversation)[-1] for _, conversation in rows()]
+            self._row_keys += map(self._keys.of_self_prompt, range(self_prompts))
+            write_text(self._keys_file, "\n".join(self._row_keys))
+
+    @contextmanager
+    def sharing(self, manifest: Mapping[str, Any]) -> Iterator[None]:
+        """Put the run's answers in `capture.dir`, if it has one, and those that the block `add`s as well."""
+        with ExitStack() as held:
+            if store := self._store:
+                files = shared_files(store, self._keys.settings)
+                try:
+                    held.enter_context(announce(store, "regeneration"))
+                    with lock(store):
+                        path = self._own_file(manifest) or new_shared_file(store, self._keys.settings)
+                    self._writer = SharedWriter(path, files)
+                except UserError as error:
+                    warn(f"Other runs will not get this one's answers. {error}")
+                for row in answered_rows(self._answers):
+                    self.add(row)
+            yield
+
+    def add(self, row: Mapping[str, Any]) -> None:
+        if self._writer and row["index"] in range(len(self._row_keys)):
+            self._writer.add(self._row_keys[row["index"]], row)
+
+    def fill(self, journal: Journal, rows: Rows) -> int:
+        """Give the journal the answers that are known, and return their number.
+
+        What the run has just shared is left out, or a resumed run would copy answers among equal rows.
+        """
+        shared = shared_files(self._store, self._keys.settings) if self._store else []
+        known = KnownAnswers([self._earlier, *(path for path in shared if path.name != self.shared_as)])
+        if not known:
+            return 0
+        before = len(journal)
+        self_prompts = itertools.repeat((SELF_PROMPT_PLACE, None))
+        for index, (key, (place, conversation)) in enumerate(
+            zip(self._row_keys, itertools.chain(rows(), self_prompts), strict=False)
+        ):
+            if index not in journal and (answer := known.take(key) or self._beginning(known, conversation)):
+                journal.append(row := {"index": index, "source": place, **answer})
+                self.add(row)
+        return len(journal) - before
+
+    def _beginning(self, known: KnownAnswers, row: Conversation | BadRow | None) -> dict[str, Any] | None:
+        """An answer of version 1 that ended early, to a row that began as this one does."""
+        turns = reversed(self._keys.of_turns(row)) if row else ()
+        return next(
+            filter(None, (known.take(self._keys.of_beginning(key), again=False) for key in turns)), None
+        )
+
+    def _recorded_keys(self, rows: int) -> list[str]:
+        keys = self._keys_file.read_text(errors="replace").split() if self._keys_file.exists() else []
+        return keys if len(keys) == rows else []
+
+    def _own_file(self, manifest: Mapping[str, Any]) -> Path | None:
+        """The file that an earlier launch shared the present `answers.jsonl` in."""
+        if not (self._store and manifest.get("shared_as") and self._answers.exists()):
+            return None
+        path = shared_folder(self._store) / Path(manifest["shared_as"]).name
+        return path if path.exists() else None

@@ -1,0 +1,68 @@
+"""The key under which a row's answer is found again: a hash of all that decides the answer.
+
+That is the settings, the tools and the prompts. Of a reply that is to be replaced only its tool calls count,
+since they decide whether the recorded results can follow.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from xxhash import xxh3_128, xxh3_128_hexdigest
+
+from eagle3_mla.data.conversations.conversation import BadRow, Conversation, Message, ToolCall
+from eagle3_mla.data.regenerate.conversation_replay import (
+    CUT_SHORT,
+    LATER_TURN_FAILED,
+    OTHER_CALLS,
+    Replay,
+    parsed_arguments,
+)
+
+NO_KEY = "0" * 32  # of a row that asks nothing
+_ENDED_EARLY = {CUT_SHORT, OTHER_CALLS, LATER_TURN_FAILED}
+
+
+class RowKeys:
+    """`settings` is a digest of what decides any answer, and `prompting` of what decides a self prompt."""
+
+    def __init__(self, settings: str, prompting: str) -> None:
+        self.settings, self._prompting = settings, prompting
+
+    def of_turns(self, conversation: Conversation | BadRow) -> list[str]:
+        """A key for the conversation up to each reply that will be generated. The last is the row's."""
+        replay = Replay(0, "", conversation)
+        while not replay.finished:
+            replay.add_reply(Message("assistant", tool_calls=replay.recorded_calls))
+        return self._of_stored_turns(replay.stored_row()) if replay.answers else [NO_KEY]
+
+    def of_self_prompt(self, number: int) -> str:
+        return xxh3_128_hexdigest(f"{self.settings} {self._prompting} {number}".encode())
+
+    def of_answer(self, row: Mapping[str, Any]) -> str:
+        """For version 1, which recorded no keys: the key as far as a line of `answers.jsonl` tells it.
+
+        A conversation that ended early has lost its later prompts, so it gets the key of a beginning.
+        """
+        key = self._of_stored_turns(row)[-1]
+        return self.of_beginning(key) if _ENDED_EARLY.intersection(row.get("notes", ())) else key
+
+    def of_beginning(self, turn_key: str) -> str:
+        return xxh3_128_hexdigest(f"{turn_key} and more".encode())
+
+    def _of_stored_turns(self, row: Mapping[str, Any]) -> list[str]:
+        digest, keys, prompted = xxh3_128(json.dumps([self.settings, row.get("tools")]).encode()), [], False
+        for message in row["messages"]:
+            if message["role"] == "assistant" and prompted and message.get("weight") != 0:
+                keys.append(digest.hexdigest())
+                digest.update(_calls(message.get("tool_calls", ())).encode())
+            else:
+                digest.update(json.dumps(message, sort_keys=True).encode())
+            prompted = prompted if message["role"] == "system" else message["role"] != "assistant"
+        return keys
+
+
+def _calls(calls: Sequence[Mapping[str, Any]]) -> str:
+    """Whatever the spelling of their arguments."""
+    parsed = [ToolCall(call["function"]["name"], call["function"]["arguments"], call["id"]) for call in calls]
+    return json.dumps([(call.id, call.name, parsed_arguments(call)) for call in parsed], sort_keys=True)

@@ -1,0 +1,341 @@
+"""A store that runs share and grow, and its pruning."""
+
+import json
+import os
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from typer.testing import CliRunner
+
+from eagle3_mla.cli.main import app
+from eagle3_mla.data.capture import pruning
+from eagle3_mla.data.capture.backends.resident import Resident
+from eagle3_mla.data.capture.modes import open_supply
+from eagle3_mla.data.capture.stage import still_to_capture
+from eagle3_mla.data.stores import locks, shard_index
+from eagle3_mla.data.stores.features import FeatureStore
+from eagle3_mla.data.stores.run_samples import open_features
+from eagle3_mla.data.stores.sample_keys import ANY_MASK, KeyTable
+from eagle3_mla.data.stores.tokens import Sample, TokenStore, write_tokens
+from eagle3_mla.errors import UserError
+from eagle3_mla.model.target.checkpoint import ModelWeights
+from eagle3_mla.output_lock import output_lock
+from tests.fixtures.small_recipes import (
+    AUX,
+    assert_states_are_the_oracles,
+    capture_small,
+    files,
+    small_recipe,
+)
+from tests.fixtures.tiny_targets import load_oracle
+
+
+def sample(length, prompt=4):
+    """Samples are told apart by their length."""
+    tokens = np.random.default_rng(length).integers(255, size=length, dtype=np.int32)
+    return Sample(tokens, np.arange(length) >= prompt)
+
+
+def tokens_of(run, train, held_out, prompt=4):
+    with write_tokens(run / "tokens") as writer:
+        for split, lengths in (("train", train), ("held_out", held_out)):
+            for length in lengths:
+                writer.add(split, sample(length, prompt))
+    return TokenStore(run / "tokens")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "store"
+
+
+@pytest.fixture
+def run(tiny_target, tmp_path, folder):
+    target = tiny_target()
+
+    def capture(name, train, held_out=(), settings=None, prompt=4, overwrite=False):
+        tokens, settings = tokens_of(tmp_path / name, train, held_out, prompt), settings or {}
+        return capture_small(
+            target, tmp_path / name, {"capture.dir": folder, **settings}, tokens, AUX, overwrite
+        )
+
+    return capture
+
+
+@pytest.fixture
+def captured(monkeypatch):
+    lengths, real = [], Resident.run
+    monkeypatch.setattr(
+        Resident, "run", lambda *call: lengths.extend(len(s.tokens) for s in call[1]) or real(*call)
+    )
+    return lengths
+
+
+def lengths(source):
+    return [len(item.aux) for item in source]
+
+
+def store_command(*arguments):
+    return CliRunner().invoke(app, ["store", *map(str, arguments)], catch_exceptions=False).output
+
+
+def test_new_data_captures_only_what_is_new_and_rewrites_no_shard(run, folder, captured, tiny_target, capsys):
+    run("first", range(20, 28), [30])
+    before = files(folder, "*.safetensors")
+    captured.clear()
+    store = run("second", [25, 40, 30, 21, 40], [41, 20])
+    assert captured == [40, 41]
+    assert "found 4 of 7 samples in the store; capturing 2 (81 tokens)" in capsys.readouterr().out
+    assert before.items() < files(folder, "*.safetensors").items()
+    assert (lengths(store["train"]), lengths(store["held_out"])) == ([25, 40, 30, 21, 40], [41, 20])
+    assert_states_are_the_oracles(store, load_oracle(tiny_target()))
+
+
+def test_the_same_tokens_with_another_mask_are_another_sample(run):
+    first, second = run("first", [20]), run("second", [20], prompt=10)
+    assert (len(first["train"][0].final), len(second["train"][0].final)) == (15, 9)
+
+
+def test_keys_are_found_among_others_with_the_same_tokens():
+    table = KeyTable(np.array([[5, 1], [9, ANY_MASK], [5, 2], [5, 2], [2, 7]], np.uint64))
+    asked = np.array([[5, 2], [5, 3], [9, 4], [2, 7], [1, 7], [11, 1], [5, 1]], np.uint64)
+    assert table.find(asked).tolist() == [2, -1, 1, 4, -1, -1, 0]
+
+
+def test_a_store_says_what_it_lacks_of_any_samples(run, tmp_path, folder, tiny_target):
+    other, target = tokens_of(tmp_path / "other", [21, 50, 50], [20]), ModelWeights(tiny_target())
+
+    def lacking(settings):
+        recipe = small_recipe(tiny_target(), tmp_path / "other", {"capture.dir": folder, **settings})
+        return still_to_capture(recipe, target, other.splits, AUX).tokens
+
+    assert lacking({}) == 91
+    run("first", [20, 21])
+    assert (lacking({}), lacking({"capture.fp8_aux": True})) == (50, 91)
+    assert lengths(FeatureStore(folder).of(other["held_out"])) == [20]
+    with pytest.raises(UserError, match=r"lacks 2 of the 3 samples.*eagle3-mla capture"):
+        FeatureStore(folder).of(other["train"])
+
+
+@pytest.mark.parametrize("mode", ["online", "rolling"])
+def test_capturing_during_training_leaves_out_what_the_store_holds(
+    run, tmp_path, folder, captured, tiny_target, mode
+):
+    run("first", [20, 22])
+    settings = {"capture.mode": mode, "capture.disk_gb": 1, "capture.dir": folder}
+    store, tokens = run("second", [23, 20, 21, 22], settings=settings), TokenStore(tmp_path / "second/tokens")
+    supply = open_supply(small_recipe(tiny_target(), tmp_path / "second", settings), tokens["train"], store)
+    supply.ready(np.arange(4), torch.no_grad)
+    features = supply.features([0, 1, 2, 3])
+    assert [len(features[index].aux) for index in range(4)] == [23, 20, 21, 22]
+    assert captured == [20, 22, 23, 21]
+
+
+def test_two_runs_that_grow_a_store_at_once_capture_each_sample_once(run, captured, monkeypatch, tiny_target):
+    both_have_work, started, real = threading.Barrier(2, timeout=60), set(), Resident.run
+
+    def together(self, *arguments):
+        if self not in started:
+            started.add(self)
+            both_have_work.wait()
+        return real(self, *arguments)
+
+    monkeypatch.setattr(Resident, "run", together)
+    with ThreadPoolExecutor(2) as runs:
+        stores = list(runs.map(run, ["first", "second"], [range(20, 32), range(35, 23, -1)], [[40], [20]]))
+    assert sorted(captured) == [*range(20, 36), 40]
+    assert lengths(stores[1]["train"]) == list(range(35, 23, -1))
+    assert_states_are_the_oracles(stores[0], load_oracle(tiny_target()))
+
+
+def test_a_running_capture_is_neither_pruned_nor_replaced(run, folder, tmp_path, monkeypatch):
+    real, refusals = Resident.run, []
+
+    def meanwhile(*arguments):
+        for intruder in (
+            lambda: pruning.prune(folder, [tmp_path / "first"]),
+            lambda: run("other", [20], settings={"capture.fp8_aux": True}, overwrite=True),
+        ):
+            with pytest.raises(UserError, match="A capture is running") as refusal:
+                intruder()
+            refusals.append(refusal)
+        return real(*arguments)
+
+    monkeypatch.setattr(Resident, "run", meanwhile)
+    assert lengths(run("first", [20, 21])["train"]) == [20, 21] and len(refusals) == 2
+
+
+def test_opening_reads_no_shard_and_a_damaged_index_loses_nothing(run, folder, captured, monkeypatch):
+    run("first", range(20, 32))
+    index = folder / "shards.jsonl"
+    first, second, *rest = index.read_bytes().splitlines(keepends=True)
+    wrong = json.loads(second) | {"keys": json.loads(first)["keys"]}
+    index.write_bytes(first + json.dumps(wrong).encode() + b"\n" + b"".join(rest)[:-9])
+    assert lengths(run("first", range(20, 32))["train"]) == list(range(20, 32)) and len(captured) == 12
+    monkeypatch.setattr(shard_index, "ShardFile", None)
+    assert len(FeatureStore(folder).index) == 12
+
+
+@pytest.mark.parametrize("tensor", ["aux", "aux_scales", "final", "tokens", "mask", "lengths", "checksums"])
+def test_a_flipped_bit_is_an_error_that_names_the_shard_whose_deletion_repairs_it(
+    run, folder, captured, tensor
+):
+    settings = {"capture.fp8_aux": True}
+    store = run("first", [20, 21, 70], settings=settings)
+    path = folder / store.shards[0].file
+    content = bytearray(path.read_bytes())
+    size = int.from_bytes(content[:8], "little")
+    content[8 + size + json.loads(content[8 : 8 + size])[tensor]["data_offsets"][0]] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(UserError, match=f"{path.name} is damaged.*checksum.*Delete that file"):
+        store["train"][0]
+    path.unlink()
+    assert lengths(run("first", [20, 21, 70], settings=settings)["train"]) == [20, 21, 70]
+    assert captured == [20, 21, 70, 20, 21]
+
+
+def test_a_shard_with_shared_prefixes_is_refused_by_name_and_never_pruned(run, folder, tmp_path):
+    path = folder / run("first", [20, 21]).shards[0].file
+    notes = safe_open(path, "pt").metadata()
+    save_file(load_file(path) | {"prefix_lengths": torch.tensor([0, 4])}, path, notes)
+    for use in (
+        lambda: FeatureStore(folder)["train"][0],
+        lambda: pruning.prune(folder, [tmp_path / "first"]),
+    ):
+        with pytest.raises(UserError, match=f"{path.name} holds samples that share a prefix.*Upgrade"):
+            use()
+    assert path.exists()
+
+
+def test_a_store_that_cannot_be_written_serves_what_it_holds(run, folder, monkeypatch, capsys):
+    def refuse(*_):
+        raise PermissionError(13, "Permission denied")
+
+    run("first", [20, 21])
+    before = files(folder)
+    monkeypatch.setattr(locks.FileLock, "acquire", refuse)
+    assert lengths(run("second", [21], [20])["held_out"]) == [20]
+    assert "cannot be written to" in capsys.readouterr().err
+    with pytest.raises(UserError, match=r"Cannot write in .*Permission denied"):
+        run("third", [22])
+    assert files(folder) == before
+
+
+def test_a_store_with_runs_of_different_splits_names_them(run, folder, tmp_path):
+    run("first", [20, 21], [22])
+    run("same", [20, 21], [22])
+    assert lengths(open_features(folder)[0]["held_out"]) == [22]
+    run("second", [22, 21], [20])
+    with pytest.raises(UserError, match=r"shared by runs .*first, .*same, .*second\.$"):
+        open_features(folder)
+
+
+def test_overwrite_deletes_no_file_of_the_users(run, folder):
+    run("first", [20, 21])
+    for name in ("mine.safetensors", "check/notes.txt", "selections/mine.selection"):
+        (folder / name).write_text("mine")
+    store = run("first", [22], settings={"capture.fp8_aux": True}, overwrite=True)
+    assert sum(content == b"mine" for content, _ in files(folder).values()) == 3
+    assert len(list(folder.glob("shard-*"))) == len(store.shards) == 1
+
+
+@pytest.fixture
+def three_runs(run, folder):
+    """The second and the third use some of the first's shards in part, and some not at all."""
+    run("first", range(20, 32), [33])
+    (folder / "mine.safetensors").write_text("mine")
+    return run("second", [20, 24, 40], [27]), run("third", [21, 41])
+
+
+def test_list_counts_what_each_run_uses(three_runs, run, folder, tmp_path):
+    run("first", [20], [33])
+    printed = store_command("list", folder, "--json", tmp_path / "list.json")
+    features = json.loads((tmp_path / "list.json").read_text())["features"]
+    assert (features["samples"], features["tokens"]) == (15, sum(range(20, 32)) + 33 + 40 + 41)
+    assert features["bytes"] == sum(path.stat().st_size for path in folder.glob("shard-*"))
+    uses = {Path(use["run"]).name: use["stored_samples"] for use in features["runs"]}
+    assert uses == {"first": 2, "second": 4, "third": 2} and features["unused_samples"] == 8
+    assert "second: 3 training and 1 held-out samples, 4 of them stored" in printed
+    with pytest.raises(UserError, match="holds no store"):
+        store_command("list", tmp_path)
+
+
+def test_prune_keeps_exactly_what_the_runs_use_while_they_read(three_runs, folder, tmp_path, tiny_target):
+    keep, before = ("--keep", tmp_path / "second", tmp_path / "third"), files(folder)
+    size = sum(path.stat().st_size for path in folder.glob("shard-*"))
+    assert lengths(three_runs[0]["train"]) == [20, 24, 40]  # it has found its shards before they go
+    assert "Would free 9 samples" in store_command("prune", folder, *keep, "--dry-run")
+    estimate = pruning.prune(folder, keep[1:], dry_run=True).bytes
+    assert files(folder) == before
+    assert "Freed 9 samples" in store_command("prune", folder, *keep)
+    store = FeatureStore(folder)
+    assert sum(shard.tokens for shard in store.shards) == 20 + 24 + 40 + 27 + 21 + 41
+    assert size - sum(path.stat().st_size for path in folder.glob("shard-*")) == pytest.approx(
+        estimate, rel=0.02
+    )
+    assert [run.name for run in store.selections.latest()] == ["second", "third"]
+    assert (folder / "mine.safetensors").exists()
+    for reader in three_runs:
+        assert_states_are_the_oracles(reader, load_oracle(tiny_target()))
+    before = files(folder, "*.safetensors")
+    assert pruning.prune(folder, keep[1:]).samples == 0 and files(folder, "*.safetensors") == before
+
+
+def test_prune_that_stops_at_any_step_loses_nothing_and_finishes_later(
+    three_runs, folder, tmp_path, monkeypatch
+):
+    keep, left = [tmp_path / "second", tmp_path / "third"], []
+
+    def copying_first(real):
+        def step(path, *rest, **options):
+            if Path(path).is_relative_to(folder) and ".locks" not in Path(path).parts:
+                left.append(shutil.copytree(folder, tmp_path / f"killed-{len(left)}"))
+            return real(path, *rest, **options)
+
+        return step
+
+    with monkeypatch.context() as patch:  # each copy is what a kill before that step would leave
+        patch.setattr(os, "unlink", copying_first(os.unlink))
+        patch.setattr(os, "replace", copying_first(os.replace))
+        pruning.prune(folder, keep)
+    assert len(left) > 8
+    for copy in left:
+        for _ in ("as it was left", "pruned again"):
+            store = FeatureStore(copy)
+            found = [lengths(store.of(TokenStore(run / "tokens")["train"])) for run in keep]
+            assert found == [[20, 24, 40], [21, 41]]
+            pruning.prune(copy, keep)
+        assert len(store.index) == 6 and not list(copy.glob(".shard-*"))
+
+
+def test_prune_refuses_a_stranger_and_a_running_run_and_changes_nothing(three_runs, folder, tmp_path):
+    before = files(folder)
+    tokens_of(tmp_path / "stranger", [60], [])
+    for name in ("mistyped", "stranger"):
+        with pytest.raises(UserError, match=f"{name} uses nothing in"):
+            pruning.prune(folder, [tmp_path / "second", tmp_path / name])
+    with output_lock(tmp_path / "first"), pytest.raises(UserError, match="first is running"):
+        pruning.prune(folder, [tmp_path / "second"])
+    assert files(folder) == before
+
+
+def test_prune_deletes_the_rolling_windows_of_other_runs_only(run, folder, tmp_path, tiny_target):
+    settings, supplies = {"capture.mode": "rolling", "capture.disk_gb": 1, "capture.dir": folder}, []
+    for name in ("first", "second"):
+        store, recipe = (
+            run(name, [20], [21], settings),
+            small_recipe(tiny_target(), tmp_path / name, settings),
+        )
+        supplies.append(open_supply(recipe, TokenStore(recipe.tokens_dir)["train"], store))
+        supplies[-1].ready(np.arange(1), torch.no_grad)
+    (folder / "window-of-mine").mkdir()
+    pruning.prune(folder, [tmp_path / "second"])
+    assert set(folder.glob("window-*")) == {supplies[1].folder, folder / "window-of-mine"}
+    assert len(supplies[1].features([0])[0].aux) == 20

@@ -1,0 +1,154 @@
+"""A row that was answered before is not sent again."""
+
+import itertools
+import json
+
+import pytest
+
+from eagle3_mla.data.capture.pruning import prune
+from eagle3_mla.data.capture.store_contents import store_contents
+from eagle3_mla.data.regenerate.stage import regenerate
+from eagle3_mla.errors import UserError
+from eagle3_mla.manifest import read_json, write_json
+from eagle3_mla.recipe import Recipe
+from tests.fixtures.chats import TOOL_TURNS, TOOLS, assistant, numbered, user, write_rows
+from tests.stand_ins.chat_server import chat_server, completion
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """No two answers are alike, so an answer that comes twice was reused."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    numbers = itertools.count()
+
+    def respond(body):
+        if "messages" not in body:
+            return {"choices": [{"text": f" prompt {next(numbers)}", "finish_reason": "stop"}]}
+        cut = body["messages"][-1]["content"] == "Endless"
+        return completion(f"Answer {next(numbers)}", "length" if cut else "stop")
+
+    with chat_server() as running:
+        running.respond = respond
+        yield running
+
+
+@pytest.fixture
+def answer(tmp_path, tiny_target, server):
+    def run(name, rows, shared=True, seed=0, data=None, **settings):
+        server.requests.clear()
+        recipe = Recipe(
+            output_dir=tmp_path / name,
+            seed=seed,
+            target={"model": str(tiny_target())},
+            capture={"dir": tmp_path / "store" if shared else None},
+            data={
+                "path": str(write_rows(tmp_path / f"{name}.jsonl", rows)),
+                "regenerate": {"url": server.url, "concurrency": 1, "retries": 0, **settings},
+                **(data or {}),
+            },
+        )
+        regenerate(recipe)
+        return [json.loads(line) for line in recipe.answers_file.read_text().splitlines()]
+
+    return run
+
+
+def messages(rows):
+    return [row["messages"] for row in rows]
+
+
+def as_version_1(folder):
+    (folder / "row_keys.txt").unlink()
+    write_json(folder / "manifest.json", read_json(folder / "manifest.json") | {"version": 1})
+
+
+@pytest.mark.parametrize(("second", "shared"), [("second", True), ("first", False)])
+def test_only_new_rows_are_sent_and_each_line_names_its_row_in_this_data(answer, server, second, shared):
+    old = answer("first", numbered(3), shared)
+    other_recorded_answer = [user("Q0"), assistant("Something else")]
+    new = answer(second, [[user("New")], numbered(3)[2], other_recorded_answer], shared)
+    assert server.questions() == ["New"] and messages(new[1:]) == messages([old[2], old[0]])
+    assert [set(row) for row in new] == [{"index", "source", "messages"}] * 3
+    assert all(row["source"].endswith(f"{second}.jsonl, line {row['index'] + 1}") for row in new)
+    assert answer(second, numbered(3), shared)[1]["messages"] == old[1]["messages"] and not server.requests
+
+
+def test_another_seed_sends_only_the_rows_that_it_draws_for_the_first_time(answer, server):
+    first = {row["messages"][0]["content"] for row in answer("first", numbered(12), data={"max_rows": 6})}
+    second = {
+        row["messages"][0]["content"] for row in answer("b", numbered(12), seed=1, data={"max_rows": 6})
+    }
+    assert set(server.questions()) == second - first and second & first and second - first
+
+
+def test_another_setting_system_prompt_tool_or_later_turn_is_another_row(answer, server):
+    answer("first", [[user("Q")], {"turns": ["Endless", "Then"]}, {"messages": TOOL_TURNS, "tools": TOOLS}])
+    answer("warmer", [[user("Q")]], temperature=1)
+    assert server.questions() == ["Q"]
+    others = [[{"role": "system", "content": "S"}, user("Q")], {"messages": [user("Q")], "tools": TOOLS}]
+    same = [{"turns": ["Endless", "Then"]}, {"messages": TOOL_TURNS, "tools": TOOLS}]
+    answer("second", [*others, {"turns": ["Q", "More"]}, {"turns": ["Endless", "Else"]}, *same])
+    assert server.questions() == ["Q", "Q", "Q", "More", "Endless"]
+
+
+def test_equal_rows_keep_answers_of_their_own_through_a_stop_and_in_another_run(answer, server):
+    respond, rows = server.respond, [[user("Q")]] * 4
+    server.respond = lambda body: respond(body) if len(server.requests) <= 2 else 401
+    with pytest.raises(UserError, match="401"):
+        answer("first", rows)
+    server.respond = respond
+    first = messages(answer("first", rows))
+    assert len(server.requests) == 2 and len({chat[1]["content"] for chat in first}) == 4
+    assert messages(answer("second", rows)) == first and not server.requests
+
+
+def test_self_prompts_are_reused_when_rows_are_added_or_their_number_shrinks(answer, server):
+    first = answer("first", numbered(1), False, self_prompts=3)
+    second = answer("first", numbered(2), False, self_prompts=2)
+    assert server.questions() == ["Q1"] and messages(second[2:]) == messages(first[1:3])
+
+
+@pytest.mark.parametrize("same_data_first", [False, True])
+def test_answers_of_version_1_are_reused(answer, server, tmp_path, same_data_first):
+    example = [user("X"), assistant("Example", weight=0), user("Y")]
+    rows = [
+        {"turns": ["A", "B"]},
+        {"turns": ["Endless", "C"]},
+        {"messages": TOOL_TURNS, "tools": TOOLS},
+        example,
+    ]
+    old = answer("first", rows, False, self_prompts=1)
+    as_version_1(tmp_path / "first/answers")
+    if same_data_first:  # which puts them in the store
+        assert answer("first", rows, self_prompts=1) == old and not server.requests
+    new = answer(
+        "second" if same_data_first else "first", [[user("New")], *rows], same_data_first, self_prompts=1
+    )
+    assert server.questions() == ["New"] and messages(new[1:]) == messages(old)
+
+
+def test_a_damaged_or_cut_line_in_the_store_costs_only_its_row(answer, server, tmp_path):
+    answer("first", numbered(3))
+    (file,) = (tmp_path / "store").rglob("*.jsonl")
+    file.write_bytes(file.read_bytes().replace(b'"Q0"', b'"Q0')[:-5])
+    answer("second", numbered(3))
+    assert server.questions() == ["Q0", "Q2"]
+
+
+def test_prune_keeps_the_answers_of_the_given_runs_and_waits_for_a_running_one(answer, server, tmp_path):
+    store, respond, refusals = tmp_path / "store", server.respond, []
+
+    def meanwhile(body):
+        with pytest.raises(UserError, match="A regeneration is running") as refusal:
+            prune(store, [tmp_path / "first"])
+        refusals.append(refusal)
+        return respond(body)
+
+    answer("first", numbered(4))
+    server.respond = meanwhile
+    answer("second", numbered(5)[2:])
+    server.respond = respond
+    assert refusals and store_contents(store).answers == 5
+    assert prune(store, [tmp_path / "second"]).answers == 2
+    answer("third", numbered(5))
+    assert server.questions() == ["Q0", "Q1"]
