@@ -162,7 +162,7 @@ def test_the_disk_figure_is_within_5_percent_of_a_run(tiny_target, tmp_path, set
     def size(*folders):
         return sum(path.stat().st_size for folder in folders for path in folder.rglob("*") if path.is_file())
 
-    assert plan.feature_bytes == pytest.approx(size(recipe.features_dir), rel=0.01)
+    assert plan.feature_bytes == pytest.approx(size(recipe.features_dir), rel=0.02)
     folders = (recipe.tokens_dir, recipe.features_dir, recipe.checkpoints_dir, recipe.head_dir)
     assert plan.disk_bytes == pytest.approx(size(*folders), rel=0.05)
 

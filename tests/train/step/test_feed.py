@@ -130,9 +130,7 @@ def test_the_target_runs_only_while_the_head_has_made_room(new_feed, captured):
 
     list(feed.batches(range(feed.total_steps), make_room))
     assert len(inside) >= 4
-    assert (
-        sum(inside) == len(captured) == 2 * len(LENGTHS) - 1
-    )  # one window ends an epoch and starts the next
+    assert sum(inside) == len(captured) == 2 * len(LENGTHS) - 1  # both epochs share a window
 
 
 def test_two_ranks_capture_each_window_once_between_them(new_feed, captured, monkeypatch):
