@@ -32,12 +32,9 @@ def opening(folder: Path, shards: int, samples: int) -> None:
     for shard in listed:
         (folder / shard.file).touch()
     store, wanted = FeatureStore(folder), rng.permutation(keys.reshape(-1, 2))
-    print(
-        f"Reading the index of {len(wanted):,} samples in {shards:,} shards: {seconds(lambda: store.index):.2f} s"
-    )
-    print(
-        f"Finding all of them in another order: {seconds(lambda: StoredFeatures(store, wanted).complete()):.2f} s"
-    )
+    reading, finding = seconds(lambda: store.index), seconds(lambda: StoredFeatures(store, wanted).complete())
+    print(f"Reading the index of {len(wanted):,} samples in {shards:,} shards: {reading:.2f} s")
+    print(f"Finding all of them in another order: {finding:.2f} s")
 
 
 def checksums(tokens: int = 4096, hidden: int = 7168) -> None:

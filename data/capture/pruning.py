@@ -5,7 +5,7 @@ So after a kill at any point, every sample that was to be kept is still there.
 """
 
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +14,7 @@ import numpy as np
 from xxhash import xxh3_128_digest
 
 from eagle3_mla.console import progress
+from eagle3_mla.data.capture.backends.interface import group_by_tokens
 from eagle3_mla.data.capture.modes import window_name
 from eagle3_mla.data.capture.store_contents import open_store, shard_bytes, windows
 from eagle3_mla.data.regenerate.answer_store import (
@@ -26,14 +27,34 @@ from eagle3_mla.data.regenerate.answer_store import (
 from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.data.stores.locks import is_held, lock, require_idle
 from eagle3_mla.data.stores.run_samples import prepared_selection, store_folder, trained_selection
-from eagle3_mla.data.stores.sample_keys import joined
+from eagle3_mla.data.stores.sample_keys import Keys, joined
 from eagle3_mla.data.stores.selections import Selection
 from eagle3_mla.data.stores.shard_file import Shard, ShardFile, remove_leftovers, shard_paths, write_shard
 from eagle3_mla.data.stores.tokens import SPLITS
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.schema import RunFolder
 
-Use = tuple[Shard, np.ndarray]  # a shard, and the rows of it that are kept
+Kept = Mapping[Path, Sequence[Selection]]  # by run
+
+
+@dataclass(frozen=True)
+class _Remains:
+    """What is kept of a shard."""
+
+    shard: Shard
+    rows: np.ndarray
+    tokens: int
+
+    @classmethod
+    def of(cls, store: FeatureStore, shard: Shard, rows: np.ndarray) -> "_Remains":
+        """Every shard that is used is opened, which refuses one that needs the samples of others."""
+        if not len(rows):
+            return cls(shard, rows, 0)
+        return cls(shard, rows, int(ShardFile(store.folder / shard.file, store.stamps).lengths[rows].sum()))
+
+    @property
+    def freed_bytes(self) -> int:
+        return round(self.shard.size * (1 - self.tokens / self.shard.tokens))
 
 
 @dataclass
@@ -77,8 +98,7 @@ def _selections_of(store: FeatureStore, run: Path) -> list[Selection]:
     ]
     if recorded or (run.is_dir() and store_folder(run).resolve() == store.folder.resolve() and found):
         return found
-    keys = joined(each.keys(split) for each in found for split in SPLITS)
-    return found if (store.index.find(keys) >= 0).any() else []
+    return found if (store.index.find(_keys(found)) >= 0).any() else []
 
 
 def _answers_of(run: Path) -> set[bytes]:
@@ -91,90 +111,66 @@ def _require_others_stopped(store: FeatureStore, runs: Sequence[Path]) -> None:
             raise UserError(f"{run} is running on {store.folder}. Wait for it, stop it, or --keep it too.")
 
 
-def _prune_features(
-    store: FeatureStore, kept: dict[Path, list[Selection]], freed: Freed, dry_run: bool
-) -> None:
+def _prune_features(store: FeatureStore, kept: Kept, freed: Freed, dry_run: bool) -> None:
     folder, index = store.folder, store.index
-    keys = {
-        (run, *sorted(each.digests.items())): (
-            run,
-            each.digests,
-            {split: each.keys(split) for split in SPLITS},
-        )
-        for run, selections in kept.items()
-        for each in selections
-    }
     used = np.zeros(len(index), bool)
-    positions = index.find(joined(part for _, _, splits in keys.values() for part in splits.values()))
+    positions = index.find(_keys([each for selections in kept.values() for each in selections]))
     used[positions[positions >= 0]] = True
     parts = zip(index.shards, np.split(used, index.starts[1:-1]), strict=False)
-    changing = [(shard, np.flatnonzero(rows)) for shard, rows in parts if not rows.all()]
-    shares = [_kept_share(store, use) for use in changing]
-    spared = {window_name(run) for run in kept} | {
-        window_name(None) for run in kept if run == store.selections.owner
-    }
+    remains = [_Remains.of(store, shard, np.flatnonzero(rows)) for shard, rows in parts]
+    changing = [each for each in remains if len(each.rows) < len(each.shard.keys)]
+    spared = {window_name(run) for run in kept}
+    if store.selections.owner in kept:
+        spared.add(window_name(None))
     old_windows = [window for window in windows(folder) if window.name not in spared]
     freed.samples += int((~used).sum())
-    freed.bytes += round(
-        sum(shard.size * (1 - share) for (shard, _), share in zip(changing, shares, strict=True))
-    )
-    freed.bytes += sum(map(shard_bytes, old_windows))
+    freed.bytes += sum(each.freed_bytes for each in changing) + sum(map(shard_bytes, old_windows))
     if dry_run:
         return
 
-    # The kept runs are recorded first: the splits of a format-1 store are known only through its shards.
-    latest = store.selections.latest()
-    for run, digests, splits in keys.values():
-        if not any(each.run == run and each.digests == digests for each in store.selections.all()):
-            store.selections.add(run, digests, splits)
-    for run in latest.keys() & kept.keys():  # the one that it last captured stays its latest
-        store.selections.add(*keys[run, *sorted(latest[run].digests.items())])
-    store.selections.remove(lambda each: (each.run, *sorted(each.digests.items())) not in keys)
+    _record_only(store, kept)  # first, because the splits of format 1 are known only through its shards
     if changing:
         store.upgrade(forget_splits=True)
     remove_leftovers(folder)
-    unused = [folder / shard.file for shard, rows in changing if not len(rows)]
+    unused = [folder / each.shard.file for each in changing if not each.tokens]
     for path in (*unused, *(path for window in old_windows for path in shard_paths(window))):
         path.unlink()
     for window in old_windows:
         shutil.rmtree(window)
-    _compact(store, [(use, share) for use, share in zip(changing, shares, strict=True) if len(use[1])])
+    _compact(store, [each for each in changing if each.tokens])
     store.refresh()
     store.index.file.replace(store.shards)
 
 
-def _kept_share(store: FeatureStore, use: Use) -> float:
-    shard, rows = use
-    if not len(rows):
-        return 0
-    return int(ShardFile(store.folder / shard.file, store.stamps).lengths[rows].sum()) / shard.tokens
+def _keys(selections: Sequence[Selection]) -> Keys:
+    return joined(each.keys(split) for each in selections for split in SPLITS)
 
 
-def _compact(store: FeatureStore, shards: Sequence[tuple[Use, float]]) -> None:
-    with progress("Pruning", len(shards), "shards") as bar:
-        for group in _groups(shards, max((shard.tokens for shard in store.shards), default=0)):
-            samples = []
-            for shard, rows in group:
-                file = ShardFile(store.folder / shard.file, store.stamps)
-                samples += [file.read(row, shard.keys[row : row + 1]) for row in rows]
-            store.index.file.append([write_shard(store.folder, samples, store.stamps[0])])
-            for shard, _ in group:
-                (store.folder / shard.file).unlink()
-            bar.advance(len(group))
+def _record_only(store: FeatureStore, kept: Kept) -> None:
+    """Make the store know these selections and no others. A run's latest stays its latest."""
+    known, latest = store.selections.all(), store.selections.latest()
+    for run, selections in kept.items():
+        recorded = [each.digests for each in known if each.run == run]
+        new = [each for each in selections if each.digests not in recorded]
+        for each in (*new, *([latest[run]] if run in latest else [])):
+            store.selections.add(run, each.digests, {split: each.keys(split) for split in SPLITS})
+    wanted = [(run, each.digests) for run, selections in kept.items() for each in selections]
+    store.selections.remove(lambda each: (each.run, each.digests) not in wanted)
 
 
-def _groups(shards: Sequence[tuple[Use, float]], most_tokens: int) -> Iterator[list[Use]]:
+def _compact(store: FeatureStore, remains: Sequence[_Remains]) -> None:
     """The remains of several shards make one, no larger than the store's largest."""
-    group: list[Use] = []
-    tokens = 0.0
-    for use, share in shards:
-        if group and tokens + use[0].tokens * share > most_tokens:
-            yield group
-            group, tokens = [], 0
-        group.append(use)
-        tokens += use[0].tokens * share
-    if group:
-        yield group
+    most_tokens = max((shard.tokens for shard in store.shards), default=0)
+    with progress("Pruning", len(remains), "shards") as bar:
+        for places in group_by_tokens([each.tokens for each in remains], most_tokens):
+            group, samples = remains[places.start : places.stop], []
+            for each in group:
+                file = ShardFile(store.folder / each.shard.file, store.stamps)
+                samples += [file.read(row, each.shard.keys[row : row + 1]) for row in each.rows]
+            store.index.file.append([write_shard(store.folder, samples, store.stamps[0])])
+            for each in group:
+                (store.folder / each.shard.file).unlink()
+            bar.advance(len(group))
 
 
 def _prune_answers(folder: Path, kept: set[bytes], freed: Freed, dry_run: bool) -> None:

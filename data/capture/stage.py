@@ -130,10 +130,10 @@ def _join(store: FeatureStore, recipe: Recipe, tokens: TokenStore, wanted: Wante
     try:
         held.enter_context(announce(store.folder, "capture"))
         store.remember(recipe.run_dir, tokens)
-    except UserError:
+    except UserError as error:
         if wanted.absent_from(store):
             raise
-        warn(f"{store.folder} cannot be written to, so it will not know that this run uses it.")
+        warn(f"The store cannot be written to, so it will not know that this run uses it. {error}")
     if FeatureStore(store.folder).settings != store.settings:
         raise UserError(
             f"A run with other settings has just taken {store.folder}. Choose another capture.dir."

@@ -18,7 +18,7 @@ from eagle3_mla.errors import UserError
 
 @dataclass(frozen=True)
 class RunUse:
-    run: str | None  # None for the splits of a format-1 store
+    run: str | None  # None for the run that made the store, where its folder is not known
     exists: bool
     train_samples: int
     held_out_samples: int

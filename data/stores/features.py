@@ -129,10 +129,11 @@ class FeatureStore:
         return Selection(run.resolve(), tokens.digests, lambda split: self.keys_of(tokens[split]))
 
     def current_selections(self) -> list[Selection]:
-        """The latest of each run, and the splits that a format-1 store was made for unless a run has them."""
-        latest, original = list(self.selections.latest().values()), self.format_1_selection()
-        if original and all(selection.digests != original.digests for selection in self.selections.all()):
-            return [original, *latest]
+        """The latest of each run. That of a run with no name counts unless a named one has had it too."""
+        recorded, latest = self.selections.all(), list(self.selections.latest().values())
+        nameless = next((each for each in reversed(recorded) if not each.run), self.format_1_selection())
+        if nameless and all(each.digests != nameless.digests for each in recorded if each.run):
+            return [nameless, *latest]
         return latest
 
     def only_selection(self) -> Selection:

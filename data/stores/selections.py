@@ -26,7 +26,7 @@ _OWNER = ".."  # stands for the run whose `features/` the store is, so that the 
 
 @dataclass(frozen=True)
 class Selection:
-    run: Path | None  # None for the splits of a format-1 store, which names no run
+    run: Path | None  # None for the run that made the store, if that is of format 1 or was moved out of it
     digests: Digests  # those of the run's token store
     keys: Callable[[Split], Keys]  # read on demand: a split may have millions
 
@@ -82,7 +82,7 @@ class Selections:
             with suppress(SafetensorError, OSError, ValueError, LookupError):  # its run writes it again
                 if _NAME.fullmatch(path.name):
                     notes = json.loads((safe_open(path, "np").metadata() or {})["notes"])
-                    run = self._store.parent if notes["run"] == _OWNER else Path(notes["run"])
+                    run = self.owner if notes["run"] == _OWNER else Path(notes["run"])
                     selection = Selection(run, notes["digests"], partial(_keys, path, notes["checksums"]))
                     records.append(_Record(path, notes["serial"], selection))
         return sorted(records, key=lambda record: record.serial)

@@ -5,6 +5,7 @@ import os
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -203,8 +204,9 @@ def test_a_flipped_bit_is_an_error_that_names_the_shard_whose_deletion_repairs_i
 
 def test_a_shard_with_shared_prefixes_is_refused_by_name_and_never_pruned(run, folder, tmp_path):
     path = folder / run("first", [20, 21]).shards[0].file
-    notes = safe_open(path, "pt").metadata()
+    notes, listed = safe_open(path, "pt").metadata(), FeatureStore(folder).shards[0]
     save_file(load_file(path) | {"prefix_lengths": torch.tensor([0, 4])}, path, notes)
+    shard_index.IndexFile(folder, [notes["settings"]]).replace([replace(listed, size=path.stat().st_size)])
     for use in (
         lambda: FeatureStore(folder)["train"][0],
         lambda: pruning.prune(folder, [tmp_path / "first"]),
@@ -235,6 +237,13 @@ def test_a_store_with_runs_of_different_splits_names_them(run, folder, tmp_path)
     run("second", [22, 21], [20])
     with pytest.raises(UserError, match=r"shared by runs .*first, .*same, .*second\.$"):
         open_features(folder)
+
+
+def test_a_store_that_is_moved_out_of_its_run_still_has_its_splits(run, folder, tmp_path):
+    run("first", [20, 21], [22], {"capture.dir": "null"})
+    (tmp_path / "first/features").rename(folder)
+    store, selection = open_features(folder)
+    assert lengths(store["held_out"]) == [22] and selection.run is None
 
 
 def test_overwrite_deletes_no_file_of_the_users(run, folder):
