@@ -43,10 +43,10 @@ def list_store(
 @app.command()
 def prune(
     folder: StoreFolder,
-    keep: Annotated[
-        list[Path], Option(metavar="RUN ...", help="The output_dir of each run whose data is to stay.")
-    ],
-    more: Annotated[list[Path] | None, Argument(hidden=True, metavar="")] = None,  # as in --keep A B
+    keep: Annotated[list[Path], Option(metavar="RUN", help="The output_dir of a run whose data is to stay.")],
+    more: Annotated[
+        list[Path] | None, Argument(metavar="RUN", help="More runs to keep, as in --keep A B C.")
+    ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Only say what would be freed.")] = False,
 ) -> None:
     """Delete the features and answers that the given runs do not use."""

@@ -53,6 +53,9 @@ def announce(folder: Path, activity: Activity) -> Iterator[None]:
     name = f"{activity}-{uuid.uuid4().hex}"
     with ExitStack() as held:
         with lock(folder):
+            for path in locks_folder(folder).glob(f"{activity}-*.lock"):
+                if not is_held(path):  # its process was killed
+                    path.unlink(missing_ok=True)
             held.enter_context(lock(folder, name))
         held.callback((locks_folder(folder) / f"{name}.lock").unlink, missing_ok=True)
         yield

@@ -26,7 +26,7 @@ from eagle3_mla.model.target.loading import final_norm
 from eagle3_mla.model.target.streaming import stream_layers
 
 COPIERS = 4  # threads that bring states to the host
-_SHARDS_PER_CALL = 240  # a little below the number that one process may lock
+_SHARDS_PER_CALL = 240  # what one process claims at a time, and holds the tokens of in memory
 
 
 def windows_per_call(shard_tokens: int, window_tokens: int) -> int:

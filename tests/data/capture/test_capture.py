@@ -227,6 +227,7 @@ def test_a_killed_capture_resumes_and_leaves_nothing_behind(tiny_target, tmp_pat
     assert written == [shard.file for shard in store.shards[2:]]
     assert_same_features(store, reference)
     assert [path.name for path in store.folder.glob(".*")] == [".locks"]
+    assert not [*store.folder.glob(".locks/claim-*"), *store.folder.glob(".locks/capture-*")]
 
 
 def test_a_disk_that_fills_up_is_named_and_finished_shards_stay(

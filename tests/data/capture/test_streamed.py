@@ -13,7 +13,6 @@ import pytest
 import torch
 
 from benchmarks.generated_target import FORMATS, KIMI, RandomWeights
-from eagle3_mla.data.capture import shard_locks
 from eagle3_mla.data.capture.backends import streamed
 from eagle3_mla.data.capture.backends.interface import Job
 from eagle3_mla.data.capture.backends.memory import CaptureMemory
@@ -290,9 +289,7 @@ def test_kimi_gets_windows_of_two_and_a_half_million_tokens_and_one_call_for_its
     on_disk = (memory.settings.disk_gb * 1e9 - 27e9) / (7168 * 2 * (3 + 0.7))  # less the held-out features
     assert on_disk / np.ceil(on_disk / window) > 2.5e6
     backend = Streamed(job_for(tiny_target(), recipe=load_recipe("kimi-k2.5", [])), window)
-    assert (
-        on_disk < backend.tokens_per_call < shard_locks._MOST_CLAIMS * (memory.settings.shard_tokens - 4096)
-    )
+    assert on_disk < backend.tokens_per_call
 
 
 @pytest.mark.parametrize("experts", [16, 384])
