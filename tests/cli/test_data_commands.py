@@ -63,5 +63,7 @@ def test_the_flags_that_the_messages_name_exist(run, monkeypatch):
         assert "--retry-dropped" in run("regenerate", [*numbered(9), {"x": 1}], url)
         assert "9 are done" in run("regenerate", [*numbered(9), {"x": 1}], url, "--retry-dropped")
         with pytest.raises(UserError, match="--overwrite"):
-            run("prepare", numbered(2), url)
-        assert "2 read, 2 kept" in run("prepare", numbered(2), url, "--overwrite")
+            run("prepare", numbered(2), url, "data.regenerate.temperature=1")
+        assert "2 read, 2 kept" in run(
+            "prepare", numbered(2), url, "data.regenerate.temperature=1", "--overwrite"
+        )
