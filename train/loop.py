@@ -15,23 +15,26 @@ from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.launch import Launch
-from eagle3_mla.model.devices import describe_device, dtype_name
+from eagle3_mla.model.devices import describe_device, dtype_name, training_dtype
+from eagle3_mla.model.head_files.folder import load_head
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.recipe.run_record import record_run
 from eagle3_mla.train.checkpoints.best_head import export_best
 from eagle3_mla.train.checkpoints.resuming import run_checkpoints
 from eagle3_mla.train.checkpoints.store import RunState
 from eagle3_mla.train.device_memory import capture_advice, explain_out_of_memory, parked, training_advice
-from eagle3_mla.train.first_weights.head import initial_head
+from eagle3_mla.train.first_weights.head import initial_head, starting_head
 from eagle3_mla.train.first_weights.regression import start_from_fit, wants_fitted_start
 from eagle3_mla.train.parallel.ranks import Ranks, join_ranks
 from eagle3_mla.train.step.feed import Feed
-from eagle3_mla.train.step.held_out import measure_held_out
+from eagle3_mla.train.step.held_out import HeldOut, HeldOutSet, measure_head, measure_held_out
+from eagle3_mla.train.step.optimizers import peak_learning_rate
+from eagle3_mla.train.step.pack_loss import PackLoss
 from eagle3_mla.train.step.sampled_vocabulary import VocabularySampler
 from eagle3_mla.train.step.stop_signals import Stopped, StopSignals
 from eagle3_mla.train.step.trainer import StepResult, Trainer
 from eagle3_mla.train.stopwatch import Stopwatch
-from eagle3_mla.train.tracking.metrics_file import evaluation_line, step_line
+from eagle3_mla.train.tracking.metrics_file import evaluation_line, start_line, step_line
 from eagle3_mla.train.tracking.trackers import Tracking
 
 
@@ -62,6 +65,13 @@ class Run:
         self.settings, self.target, self.ranks = recipe.train, inputs.target, ranks
         self.checkpoints = run_checkpoints(recipe, tokens, self.target)
         latest = ranks.on_first(self.checkpoints.latest)
+        sources = tokens["held_out"].sources[: self.settings.eval_samples]
+        self._held_out = HeldOutSet(features["held_out"], [tokens.source_names[n] for n in sources])
+        earlier = self.checkpoints.progress(latest) if latest else None
+        start = earlier.start if earlier else None
+        self._start_is_new = not start or start.samples != len(self._held_out)
+        if self._start_is_new:
+            start = self._measure_starting_head()
         head = initial_head(inputs, config, tokens, resume_from=latest)
         if not latest:
             record_run(recipe)
@@ -74,15 +84,36 @@ class Run:
         if wants_fitted_start(recipe) and not latest:
             start_from_fit(head, tokens, self.feed, ranks, recipe.seed, partial(self._capturing, fitting))
         fitting_seconds = fitting.seconds
-        self.trainer = Trainer(recipe, head, self.target.shared_tensors().lm_head, launch, ranks)
-        self.done = RunState(uuid.uuid4().hex[:12], self.feed.total_steps, [0.0] * self.settings.ttt_steps)
+        rate = peak_learning_rate(self.settings, config.hidden_size, bool(starting_head(recipe.draft)))
+        alpha = [0.0] * self.settings.ttt_steps
+        state = earlier or RunState(
+            uuid.uuid4().hex[:12], self.feed.total_steps, alpha, peak_learning_rate=rate
+        )
+        self.done = replace(state, start=start)
+        settings = self.settings.model_copy(
+            update={"learning_rate": state.peak_learning_rate or self.settings.learning_rate}
+        )
+        self.trainer = Trainer(
+            settings, recipe.seed, head, self.target.shared_tensors().lm_head, launch, ranks
+        )
         if latest:
-            self.done = self.checkpoints.progress(latest)
             self.trainer.optimizer.load_state(self.checkpoints.optimizer_state(latest))
         self._saved, self._explained_estimate = self.done, False
-        self._eval_samples = min(len(self.feed.held_out), self.settings.eval_samples)
-        self.signals, self.tracking = StopSignals(), Tracking(recipe, self.done)
+        self.signals, self.tracking = (
+            StopSignals(),
+            Tracking(recipe, replace(self.done, start=None) if self._start_is_new else self.done),
+        )
         self.clock = Stopwatch(ranks.device, self.done.train_seconds + fitting_seconds)
+
+    def _measure_starting_head(self) -> HeldOut | None:
+        """It is loaded as it is served, with its own vocabulary, and leaves the device before training."""
+        name, device = starting_head(self.recipe.draft), self.ranks.device
+        if not (name and self._held_out):
+            return None
+        dtype = training_dtype(self.settings.dtype, device)
+        head = load_head(name, self.target, quiet=True, experts_dtype=dtype).requires_grad_(False)
+        pack_loss = PackLoss(head, self.target.shared_tensors().lm_head, self.settings, device)
+        return measure_head(pack_loss, self._held_out, self.ranks)
 
     def announce(self) -> None:
         done, trainer = self.done, self.trainer
@@ -95,12 +126,16 @@ class Run:
             f"Training: {steps}, in {dtype_name(trainer.pack_loss.dtype)}; {trainer.backend.describe()} on "
             f"{describe_device(self.ranks.device)}."
         )
-        if not self._eval_samples:
+        if not self._held_out:
             say("Nothing is held out, so acceptance is not measured and the last step becomes the head.")
+        if done.start:
+            say(f"The starting head: {done.start.describe()}.")
 
     def train(self) -> None:
         total, per_step = self.done.total_steps, self.feed.tokens_per_step
         batches: Any = self.feed.batches(range(self.done.step, total), self.make_room)
+        if self.done.start and self._start_is_new:
+            self.tracking.log(start_line(self.done.start))
         self._evaluate_and_save()  # a run that a signal stopped may have left its evaluation undone
         with (
             progress("Training", round(total * per_step), "tokens", round(self.done.step * per_step)) as bar,
@@ -183,7 +218,7 @@ class Run:
                 self._save()
 
     def _evaluate(self) -> None:
-        held_out = measure_held_out(self.trainer, self.feed.held_out, self._eval_samples)
+        held_out = measure_held_out(self.trainer, self._held_out)
         self.done = replace(self.done, evaluation_due=False, held_out=held_out)
         if held_out:
             self.tracking.log(evaluation_line(self.done, held_out))

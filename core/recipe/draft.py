@@ -16,7 +16,8 @@ class DraftSettings(Section):
     aux_layers: tuple[Natural, ...] | None = None
     """Where the head reads the target. Id `s` is the stream entering layer `s`. Default: 2, N/2, N-3."""
     init_from: str | None = None
-    """A head to fine-tune, as a folder or Hub name. It keeps its kind, shape, aux layers and vocabulary."""
+    """A head to fine-tune: a folder, a run's `output_dir` or a Hub name. It keeps its kind, shape, aux layers
+    and vocabulary."""
     new_vocabulary: bool = False
     """With `init_from`: choose `vocab_size` tokens from this data. Tokens that stay keep their rows."""
     fc_norm: bool = True

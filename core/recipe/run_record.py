@@ -6,7 +6,7 @@ The record stays on this machine. Only its `recipe`, which holds no path and no 
 import re
 import typing
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,7 +20,9 @@ from eagle3_mla.recipe.schema import Recipe, RunFolder
 
 ORIGIN = StoredFormat("eagle3-mla origin", 1)
 WITHHELD = "(withheld)"
-_SOURCES = ("model", "path", "init_from")  # published if they are Hub names
+_SOURCES = ("model", "path", "eval_path", "replay", "init_from")  # published if they are Hub names
+_DATA_INPUTS = {"path", "eval_path", "replay", "chat_template", "template_options"}
+_PATHS = ("run", "features")
 _PLAIN_TEXT = ("split", "config", "columns", "speakers", "index_topk_pattern")  # published as they are
 _NOT_PUBLISHED = ("output_dir", "hub", "extra_body")
 _CACHED_SNAPSHOT = re.compile(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/\w+/?$")
@@ -33,11 +35,13 @@ class Origin:
     recipe: Mapping[str, Any] | None = None
     run: Path | None = None  # the run's output_dir
     features: Path | None = None
+    inputs: Mapping[str, Any] = field(default_factory=dict)  # the settings that `recipe` withholds as paths
+    untrained: bool = False  # no checkpoint beat the starting head, so the head is that one
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Origin":
         run, features = recipe.run_dir.resolve(), recipe.features_dir.resolve()
-        return cls(absolute(recipe.target.model), public_settings(recipe), run, features)
+        return cls(absolute(recipe.target.model), public_settings(recipe), run, features, _inputs(recipe))
 
     def write(self, folder: Path) -> None:
         """Paths inside `folder` are stored relative to it, so that a run can be moved."""
@@ -48,12 +52,30 @@ class Origin:
             return str(path) if path else None
 
         paths = {"run": stored(self.run), "features": stored(self.features)}
-        ORIGIN.write(folder, {"target": self.target, "recipe": self.recipe, **paths})
+        history = {"inputs": self.inputs, "untrained": self.untrained}
+        ORIGIN.write(folder, {"target": self.target, "recipe": self.recipe, **paths, **history})
 
 
-def record_run(recipe: Recipe) -> None:
+def _inputs(recipe: Recipe) -> dict[str, Any]:
+    data = recipe.data.model_dump(mode="json", include=_DATA_INPUTS, exclude_defaults=True)
+    start = {"draft.init_from": absolute(recipe.draft.init_from)} if recipe.draft.init_from else {}
+    return {f"data.{key}": value for key, value in data.items()} | start
+
+
+def record_run(recipe: Recipe, untrained: bool = False) -> None:
     if is_main_process():
-        Origin.of(recipe).write(recipe.run_dir)
+        replace(Origin.of(recipe), untrained=untrained).write(recipe.run_dir)
+
+
+def head_in(name: str | Path) -> str:
+    """The head that a name stands for: a run's output_dir means its head/, and any other name itself."""
+    run = RunFolder(Path(name).expanduser())
+    is_head = any((run.path / file).exists() for file in ("config.json", "params.json"))
+    if is_head or not (run.checkpoints_dir.is_dir() or run.tokens_dir.is_dir() or _has_record(run.path)):
+        return str(name)
+    if not run.head_dir.is_dir():
+        raise UserError(f"The run in {name} has no head/ yet. Name a folder in {run.checkpoints_dir}.")
+    return str(run.head_dir)
 
 
 def find_origin(head: str) -> Origin | None:
@@ -71,8 +93,10 @@ def find_origin(head: str) -> Origin | None:
             record = ORIGIN.read(folder)
             if not isinstance(record.get("target"), str):
                 raise UserError(f"{ORIGIN.path(folder)} names no target. Delete it, and pass --target.")
-            paths = (folder / record[key] if record.get(key) else None for key in ("run", "features"))
-            return Origin(record["target"], record.get("recipe"), *paths)
+            run_dir, features = (folder / record[key] if record.get(key) else None for key in _PATHS)
+            untrained = bool(record.get("untrained")) and not is_checkpoint(path)
+            inputs = record.get("inputs") or {}
+            return Origin(record["target"], record.get("recipe"), run_dir, features, inputs, untrained)
     return None
 
 
@@ -106,13 +130,13 @@ def hub_name(source: str) -> str | None:
 def public_settings(section: BaseModel) -> dict[str, Any]:
     """Every setting in effect. Free text is withheld, except in the keys that are known to be harmless."""
     settings = {}
-    for name, field in type(section).model_fields.items():
+    for name, declared in type(section).model_fields.items():
         value = getattr(section, name)
         if name in _NOT_PUBLISHED or value is None:
             continue
         if name in _PLAIN_TEXT:
             shown = section.model_dump(mode="json", include={name}, exclude_none=True)[name]
-        elif isinstance(value, str) and (value == field.default or value in _choices(field.annotation)):
+        elif isinstance(value, str) and (value == declared.default or value in _choices(declared.annotation)):
             shown = value
         else:
             shown = _public_value(value, name)
@@ -129,7 +153,11 @@ def _public_value(value: Any, name: str) -> Any:
     if isinstance(value, dict):
         return {key: _public_value(item, "") for key, item in value.items()}
     if isinstance(value, str) and name in _SOURCES:
-        return value if value.startswith("builtin:") else hub_name(value) or WITHHELD
+        return (
+            value
+            if value.startswith("builtin:") or (name, value) == ("init_from", "mtp")
+            else hub_name(value) or WITHHELD
+        )
     return value if value is None or isinstance(value, int | float) else WITHHELD
 
 

@@ -53,7 +53,8 @@ class TrainSettings(Section):
     optimizer: Literal["muon", "adamw"] = "muon"
     """`muon` updates the layer's matrices with Muon, and the rest with AdamW."""
     learning_rate: Positive | None = None
-    """The peak. Default: 4e-3 for Muon and 1e-3 for AdamW, times the square root of 576 / hidden size."""
+    """The peak. Default: 4e-3 for Muon and 1e-3 for AdamW, times the square root of 576 / hidden size.
+    A run that fine-tunes a head takes a quarter of that."""
     weight_decay: NonNegative = 0
     """Decoupled decay of the matrices."""
     warmup: Share = 0.02

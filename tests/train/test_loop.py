@@ -73,7 +73,9 @@ def test_a_packs_forward_and_backward_read_nothing_back_to_the_host(job, monkeyp
 
 def scripted_acceptance(monkeypatch, *lengths):
     script = iter(lengths)
-    monkeypatch.setattr(loop, "measure_held_out", lambda _, __, n: HeldOut(n, next(script), [0.5, 0.1], 1.0))
+    monkeypatch.setattr(
+        loop, "measure_held_out", lambda _, samples: HeldOut(len(samples), next(script), [0.5, 0.1], 1.0)
+    )
 
 
 def test_the_last_checkpoints_and_the_best_are_kept_and_the_best_becomes_the_head(job, monkeypatch, capsys):

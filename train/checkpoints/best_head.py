@@ -1,15 +1,18 @@
-"""The best checkpoint becomes `head/`."""
+"""The best checkpoint becomes `head/`, or the starting head if no checkpoint beats it."""
 
 from contextlib import suppress
 
-from eagle3_mla.console import say
+from eagle3_mla.console import say, warn
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import StoredFormat
 from eagle3_mla.model.devices import DTYPES
 from eagle3_mla.model.head_files.folder import file_names, head_kind, load_head, save_head
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.recipe import Recipe
+from eagle3_mla.recipe.run_record import record_run
 from eagle3_mla.train.checkpoints.store import Checkpoints, checksum, damage
+from eagle3_mla.train.first_weights.head import starting_head
+from eagle3_mla.train.step.held_out import HeldOut
 
 # Kept beside the checkpoints, since `head/` holds only what an engine loads.
 _EXPORT = StoredFormat("eagle3-mla export record", 1)
@@ -20,9 +23,13 @@ def export_best(recipe: Recipe, checkpoints: Checkpoints, target: ModelWeights) 
         checkpoints.set_aside(checkpoints.best(), fault)
     checkpoints.prune()
     dtype = DTYPES[recipe.train.export_dtype]
-    save_head(load_head(checkpoints.best(), target, experts_dtype=dtype), recipe.head_dir, target, dtype)
+    start = starting_head(recipe.draft) if _unbeaten_start(checkpoints) else None
+    head = load_head(start or checkpoints.best(), target, quiet=bool(start), experts_dtype=dtype)
+    save_head(head, recipe.head_dir, target, dtype)
+    record_run(recipe, untrained=bool(start))
     _EXPORT.write(checkpoints.folder, {"head": _record(recipe, checkpoints)})
     say(f"Head: {recipe.head_dir} holds {describe_best(checkpoints)}.")
+    _warn_of_losses(checkpoints)
 
 
 def is_exported(recipe: Recipe, checkpoints: Checkpoints) -> bool:
@@ -34,9 +41,43 @@ def is_exported(recipe: Recipe, checkpoints: Checkpoints) -> bool:
 
 def describe_best(checkpoints: Checkpoints) -> str:
     best = checkpoints.progress(checkpoints.best())
+    if start := _unbeaten_start(checkpoints):
+        return f"the starting head, since no checkpoint beat it: {start.describe()}"
     if best.held_out is None:
         return f"step {best.step}, the last; its acceptance was not measured"
     return f"step {best.step}, the best: {best.held_out.describe()}"
+
+
+def _start_and_best(checkpoints: Checkpoints) -> tuple[HeldOut, HeldOut] | None:
+    """Their figures, if both were measured on the same samples."""
+    latest = checkpoints.latest()
+    start = checkpoints.progress(latest).start if latest else None
+    best = checkpoints.progress(checkpoints.best()).held_out
+    return (start, best) if start and best and start.samples == best.samples else None
+
+
+def _unbeaten_start(checkpoints: Checkpoints) -> HeldOut | None:
+    both = _start_and_best(checkpoints)
+    return both[0] if both and both[0].acceptance_length >= both[1].acceptance_length else None
+
+
+def _warn_of_losses(checkpoints: Checkpoints) -> None:
+    if not (both := _start_and_best(checkpoints)):
+        return
+    start, best = both
+    if _unbeaten_start(checkpoints):
+        warn(
+            f"Fine-tuning did not improve the head. Its best checkpoint, {checkpoints.best()}, has "
+            f"{best.acceptance_length:.3f} where the starting head has {start.acceptance_length:.3f}. Try a "
+            "lower train.learning_rate, or more data."
+        )
+        return
+    for name, before in start.by_source.items():
+        if best.by_source.get(name, before) < before:
+            warn(
+                f"On {name} the head fell from {before:.3f} to {best.by_source[name]:.3f}. `eagle3-mla "
+                "compare` says whether that is chance; a larger data.replay_share holds on to old traffic."
+            )
 
 
 def _record(recipe: Recipe, checkpoints: Checkpoints) -> dict[str, object]:

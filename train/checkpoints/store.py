@@ -22,7 +22,7 @@ from eagle3_mla.model.heads.base import Head
 from eagle3_mla.train.parallel.shared_optimizer import OptimizerState
 from eagle3_mla.train.step.held_out import HeldOut
 
-CHECKPOINT = StoredFormat("eagle3-mla checkpoint", 1)
+CHECKPOINT = StoredFormat("eagle3-mla checkpoint", 2)
 _OPTIMIZER = "optimizer.pt"
 _SECTIONS = ("progress", "meaning", "checksums")  # "meaning" is the run's identity
 
@@ -38,6 +38,9 @@ class RunState:
     skipped_in_a_row: int = 0
     evaluation_due: bool = False  # a run that is told to stop leaves this step's evaluation to the next
     held_out: HeldOut | None = None  # measured at this step
+    # Version 1 has neither of these.
+    start: HeldOut | None = None  # the starting head's, if the run fine-tunes one
+    peak_learning_rate: float | None = None  # kept, so that a release with another default resumes alike
 
     @property
     def finished(self) -> bool:
@@ -58,7 +61,8 @@ class Checkpoints:
 
     def progress(self, path: Path) -> RunState:
         stored = CHECKPOINT.read(path)["progress"]
-        return RunState(**{**stored, "held_out": stored["held_out"] and HeldOut(**stored["held_out"])})
+        measured = {key: HeldOut(**stored[key]) for key in ("held_out", "start") if stored.get(key)}
+        return RunState(**{**stored, **measured})
 
     def finished(self) -> bool:
         latest = self.latest()

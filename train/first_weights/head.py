@@ -27,11 +27,14 @@ from eagle3_mla.model.layers.experts import RoutedExperts
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.recipe.draft import DraftSettings
+from eagle3_mla.recipe.run_record import head_in
 
 
 def starting_head(draft: DraftSettings) -> str | None:
     """The name of the head that is fine-tuned, or None for a new head."""
-    return draft.init_from or (TARGETS_OWN if kind_of(draft).part_of_target else None)
+    if draft.init_from:
+        return head_in(draft.init_from)
+    return TARGETS_OWN if kind_of(draft).part_of_target else None
 
 
 def head_config(recipe: Recipe, target: ModelWeights) -> HeadConfig:

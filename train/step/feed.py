@@ -60,7 +60,7 @@ class Feed:
         target: ModelWeights | None = None,
     ) -> None:
         self.settings, self.head, self.rank, self.ranks = recipe.train, head, rank, ranks
-        self.held_out, self._sampler = features["held_out"], sampler
+        self._sampler = sampler
         self.windows = RollingWindows(recipe, tokens, head.hidden_size, len(head.aux_layers))
         self.schedule, self.total_steps = self.windows.schedule, self.windows.total_steps
         self.tokens_per_step = int(tokens["train"].lengths.sum()) / self.schedule.steps_per_epoch  # a mean

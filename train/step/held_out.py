@@ -1,11 +1,15 @@
 """Acceptance on the held-out samples, with each rank taking its share of them."""
 
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from eagle3_mla.acceptance import Acceptance
-from eagle3_mla.data.batches.offline_acceptance import stored_rounds
+from eagle3_mla.data.batches.offline_acceptance import StoredRounds, stored_rounds
 from eagle3_mla.data.batches.schedule import PackLimits
 from eagle3_mla.data.stores.features import FeatureSource
+from eagle3_mla.train.parallel.ranks import Ranks
+from eagle3_mla.train.step.pack_loss import PackLoss
 from eagle3_mla.train.step.trainer import Trainer
 
 
@@ -15,6 +19,7 @@ class HeldOut:
     acceptance_length: float
     acceptance_by_position: list[float]
     greedy_share: float  # the share of the labels at which the text follows the target's best token
+    by_source: dict[str, float] = field(default_factory=dict)  # acceptance lengths, if there are several
 
     @property
     def is_estimate(self) -> bool:
@@ -24,7 +29,8 @@ class HeldOut:
     def describe(self) -> str:
         positions = " ".join(f"{share:.0%}" for share in self.acceptance_by_position)
         length = f"{'estimated ' * self.is_estimate}held-out acceptance length {self.acceptance_length:.3f}"
-        return f"{length}, by position {positions}"
+        sources = ", ".join(f"{name} {found:.3f}" for name, found in self.by_source.items())
+        return f"{length}, by position {positions}" + f"; {sources}" * bool(sources)
 
     def caveat(self) -> str:
         return (
@@ -33,16 +39,47 @@ class HeldOut:
         )
 
 
-def measure_held_out(trainer: Trainer, source: FeatureSource, samples: int) -> HeldOut | None:
-    """A greedy chain as deep as the TTT unroll, on the first `samples`. None if they hold no label."""
-    settings, pack_loss, ranks = trainer.settings, trainer.pack_loss, trainer.ranks
-    limits, depth = PackLimits(settings.pack_tokens, settings.pack_rows), settings.ttt_steps
-    share = range(ranks.rank, samples, ranks.count)
+@dataclass(frozen=True)
+class HeldOutSet:
+    """The held-out samples that a run is measured on. They are the first of the split."""
+
+    features: FeatureSource
+    sources: Sequence[str]  # the data source of each
+
+    def __len__(self) -> int:
+        return len(self.sources)
+
+
+def measure_held_out(trainer: Trainer, samples: HeldOutSet) -> HeldOut | None:
+    """A greedy chain as deep as the TTT unroll. None if the samples hold no label."""
     with trainer.backend.unsharded():
-        mine = list(stored_rounds(pack_loss.unroll, pack_loss.teacher, source, share, depth, limits))
-    rounds = [sample for part in ranks.gather(mine) for sample in part]
+        mine = _my_rounds(trainer.pack_loss, samples, trainer.ranks)
+    return _summary(trainer.ranks.gather(mine), samples, trainer.settings.ttt_steps)
+
+
+def measure_head(pack_loss: PackLoss, samples: HeldOutSet, ranks: Ranks) -> HeldOut | None:
+    """The same for a head that is not being trained."""
+    return _summary(
+        ranks.gather(_my_rounds(pack_loss, samples, ranks)), samples, pack_loss.settings.ttt_steps
+    )
+
+
+def _my_rounds(pack_loss: PackLoss, samples: HeldOutSet, ranks: Ranks) -> list[StoredRounds]:
+    settings, share = pack_loss.settings, range(ranks.rank, len(samples), ranks.count)
+    limits, depth = PackLimits(settings.pack_tokens, settings.pack_rows), settings.ttt_steps
+    return list(stored_rounds(pack_loss.unroll, pack_loss.teacher, samples.features, share, depth, limits))
+
+
+def _summary(by_rank: Sequence[list[StoredRounds]], samples: HeldOutSet, depth: int) -> HeldOut | None:
+    rounds = [sample for part in by_rank for sample in part]
     acceptance = Acceptance.of((gain for sample in rounds for gain in sample.gains), depth)
     if acceptance.length is None:
         return None
+    gains: dict[str, list[int]] = defaultdict(list)
+    for sample in rounds:
+        gains[samples.sources[sample.sample]] += sample.gains
+    by_source = (
+        {name: sum(gains[name]) / len(gains[name]) for name in sorted(gains)} if len(gains) > 1 else {}
+    )
     greedy_share = sum(sample.greedy for sample in rounds) / sum(sample.labels for sample in rounds)
-    return HeldOut(samples, acceptance.length, acceptance.by_position, greedy_share)
+    return HeldOut(len(samples), acceptance.length, acceptance.by_position, greedy_share, by_source)

@@ -12,6 +12,7 @@ from eagle3_mla.recipe.train import TrainSettings
 
 _TUNED_WIDTH = 576  # the hidden size at which these rates were chosen
 _TUNED_RATES = {"muon": 4e-3, "adamw": 1e-3}
+_FINE_TUNING = 0.25  # the share of those rates that a trained head takes
 _BETAS = (0.9, 0.95)
 
 
@@ -49,8 +50,9 @@ class MuonAdamW(torch.optim.AdamW):
             muon_update(matrix, gradient, momentum, rate, self.dtype)
 
 
-def peak_learning_rate(settings: TrainSettings, hidden_size: int) -> float:
-    return settings.learning_rate or _TUNED_RATES[settings.optimizer] * math.sqrt(_TUNED_WIDTH / hidden_size)
+def peak_learning_rate(settings: TrainSettings, hidden_size: int, fine_tuning: bool = False) -> float:
+    default = _TUNED_RATES[settings.optimizer] * math.sqrt(_TUNED_WIDTH / hidden_size)
+    return settings.learning_rate or default * (_FINE_TUNING if fine_tuning else 1)
 
 
 def build_optimizer(head: Head, settings: TrainSettings, dtype: torch.dtype) -> MuonAdamW:

@@ -11,7 +11,7 @@ from torch import Tensor
 from eagle3_mla.launch import Launch
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.kinds import assemble
-from eagle3_mla.recipe import Recipe
+from eagle3_mla.recipe.train import TrainSettings
 from eagle3_mla.train.parallel.ddp import Replicated
 from eagle3_mla.train.parallel.deepspeed_zero import Zero
 from eagle3_mla.train.parallel.fsdp import FullySharded
@@ -41,9 +41,15 @@ class StepResult:
 
 class Trainer:
     def __init__(
-        self, recipe: Recipe, head: Head, target_lm_head: Tensor, launch: Launch, ranks: Ranks
+        self,
+        settings: TrainSettings,
+        seed: int,
+        head: Head,
+        target_lm_head: Tensor,
+        launch: Launch,
+        ranks: Ranks,
     ) -> None:
-        self.settings, self.seed, self.head, self.ranks = recipe.train, recipe.seed, head, ranks
+        self.settings, self.seed, self.head, self.ranks = settings, seed, head, ranks
         self.pack_loss = PackLoss(head, target_lm_head, self.settings, ranks.device)
         self.optimizer = SharedOptimizer(
             build_optimizer(head, self.settings, self.pack_loss.dtype), head, ranks

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from eagle3_mla.atomic import atomic_file
+from eagle3_mla.console import printable
 from eagle3_mla.train.tracking.metrics_file import Line
 
 _MOST_POINTS = 400  # a longer curve shows the means of runs of steps
@@ -29,6 +30,7 @@ def draw_curves(lines: Sequence[Line], path: Path) -> None:
 
     figure = Figure(figsize=(16, 7))
     figure.subplots_adjust(left=0.04, right=0.985, bottom=0.07, top=0.95, wspace=0.24, hspace=0.32)
+    lines = sorted(lines, key=lambda line: line["step"])
     estimated = any(line.get("acceptance_is_estimate") for line in lines)
     for axes, (key, title, member) in zip(figure.subplots(2, 4, sharex=True).flat, _PANELS, strict=True):
         axes.set_title(title + " (estimate)" * (estimated and key.startswith("acceptance")), fontsize=11)
@@ -48,8 +50,27 @@ def _draw_panel(axes: Any, lines: Sequence[Line], key: str, member: str) -> None
     points = np.stack([part.mean(0) for part in np.array_split(table, min(len(table), _MOST_POINTS))])
     for number, values in enumerate(points.T[1:], 1):
         axes.plot(points[:, 0], values, marker="o" * (len(points) <= 30), ms=4, label=f"{member} {number}")
-    if key != "acceptance_length":
+    if key == "acceptance_length":
+        _draw_sources_and_start(axes, lines)
+    else:
         axes.set_ylim(0, points[:, 1:].max() * 1.08 or 1)
     if member:
         axes.legend(fontsize=8)
     axes.grid(alpha=0.3)
+
+
+def _draw_sources_and_start(axes: Any, lines: Sequence[Line]) -> None:
+    """Add a curve for each data source, and the level of the head that the run started from."""
+    curves = {"all": axes.lines[0]}
+    for name in lines[-1].get("acceptance_by_source", ()):
+        points = [
+            (line["step"], found)
+            for line in lines
+            if (found := line.get("acceptance_by_source", {}).get(name))
+        ]
+        label = f"source {printable(name)}".replace("$", r"\$")  # dollars would start a formula
+        (curves[label],) = axes.plot(*zip(*points, strict=True), marker="o", ms=3, lw=1)
+    if lines[0]["step"] == 0:
+        curves["starting head"] = axes.axhline(lines[0]["acceptance_length"], color="grey", ls="--", lw=1)
+    if len(curves) > 1:
+        axes.legend(curves.values(), curves.keys(), fontsize=8)

@@ -34,11 +34,22 @@ def step_line(progress: RunState, result: StepResult, batch: Batch, seconds: flo
 
 
 def evaluation_line(progress: RunState, held_out: HeldOut) -> Line:
-    return _line(progress) | {
+    return _line(progress) | _acceptance(held_out)
+
+
+def start_line(held_out: HeldOut) -> Line:
+    """The evaluation of the head that a run fine-tunes."""
+    return {"version": _VERSION, "step": 0, "train_seconds": 0.0} | _acceptance(held_out)
+
+
+def _acceptance(held_out: HeldOut) -> Line:
+    by_source = {"acceptance_by_source": held_out.by_source} if held_out.by_source else {}
+    return {
         "acceptance_length": held_out.acceptance_length,
         "acceptance_by_position": held_out.acceptance_by_position,
         "acceptance_is_estimate": held_out.is_estimate,
         "held_out_samples": held_out.samples,
+        **by_source,
     }
 
 
@@ -64,6 +75,8 @@ def rewind(path: Path, progress: RunState) -> None:
     """Drop the lines of the steps and the evaluation that a resumed run will repeat."""
 
     def is_done(line: Line) -> bool:
+        if not line["step"]:
+            return progress.start is not None
         repeated = progress.evaluation_due and line["step"] == progress.step and "acceptance_length" in line
         return line["step"] <= progress.step and not repeated
 

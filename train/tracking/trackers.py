@@ -146,11 +146,13 @@ def _require(extra: str) -> None:
 
 
 def _scalars(line: Line) -> dict[str, float]:
-    """A list becomes `name/1`, `name/2` and so on."""
+    """A list becomes `name/1`, `name/2` and so on, and a mapping `name/key`."""
     scalars: dict[str, float] = {}
     for name, value in line.items():
         if isinstance(value, list):
             scalars |= {f"{name}/{number}": item for number, item in enumerate(value, 1)}
+        elif isinstance(value, dict):
+            scalars |= {f"{name}/{key}": item for key, item in value.items()}
         elif isinstance(value, int | float) and name != "version":
             scalars[name] = value
     return scalars

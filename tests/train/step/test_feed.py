@@ -78,7 +78,6 @@ def test_online_training_writes_only_the_held_out_features(new_feed, tmp_path):
     feed = new_feed(ONLINE)
     everything(feed)
     assert [len(load_file(path)["lengths"]) for path in tmp_path.rglob("*.safetensors")] == [2]
-    assert len(feed.held_out[1].aux) == 21
 
 
 def test_rolling_stays_within_its_budget_and_ends_with_the_held_out_features_alone(new_feed, tmp_path):
