@@ -2,11 +2,13 @@
 
 import io
 import sys
+from importlib.metadata import version
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from eagle3_mla.console import print_error
+from eagle3_mla.console import print_error, say
 from eagle3_mla.errors import UserError
 
 
@@ -36,4 +38,24 @@ Overrides = Annotated[
 Overwrite = Annotated[
     bool,
     typer.Option("--overwrite", help="Replace answers, features and checkpoints made with other settings."),
+]
+TargetName = Annotated[
+    str | None, typer.Option("--target", metavar="MODEL", help="The target. Default: that of the head's run.")
+]
+RemoteCode = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Allow a tokenizer's own Python code to run.")
+]
+JsonFile = Annotated[
+    Path | None, typer.Option("--json", metavar="FILE", help="Also write the result to this file.")
+]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        say(f"eagle3-mla {version('eagle3-mla')}")
+        raise typer.Exit
+
+
+Version = Annotated[
+    bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
 ]

@@ -1,14 +1,13 @@
 """`plan`."""
 
 import math
-import tempfile
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from eagle3_mla.cli.commands.application import Overrides, RecipeName, new_app
+from eagle3_mla.cli.commands.application import JsonFile, Overrides, RecipeName, new_app
 from eagle3_mla.console import say
+from eagle3_mla.manifest import write_json
 from eagle3_mla.recipe import load_recipe
 
 app = new_app()
@@ -34,21 +33,26 @@ def plan(
     host_memory: Annotated[float | None, _number("GB", "For all ranks. Default: this machine's.")] = None,
     free_disk: Annotated[float | None, _number("GB", "Default: this machine's.")] = None,
     disk_speed: Annotated[float, _number("GB/S", "At which each rank can read.")] = 3,
-    tflops: Annotated[float | None, _number("N", "Sustained by each GPU. Default: 400, an H100's.")] = None,
+    tflops: Annotated[float | None, _number("N", "Sustained by each GPU. Default: modelled.")] = None,
+    json_file: JsonFile = None,
 ) -> None:
     """Say what a recipe needs in memory, disk and time, and what to change if it will not fit.
 
-    Of the target it reads only the config. It leaves nothing on the disk.
+    Of the target it reads only the config. It writes nothing but the --json file.
     """
     recipe = load_recipe(recipe_name, overrides or ())
-    from eagle3_mla.data.capture.stage import check_capture
-    from eagle3_mla.train.plan.data_size import expected_data
-    from eagle3_mla.train.plan.needs import Hardware, Plan
-    from eagle3_mla.train.plan.report import report
+    from eagle3_mla.cli.pipeline import plan as planning
 
-    checkpoint = check_capture(recipe, config_only=True)
-    hardware = Hardware.assumed(recipe, gpus, gpu_memory, host_memory, free_disk, disk_speed, tflops)
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        data = expected_data(recipe, tokens, Path(scratch))
-        for line in report(Plan(recipe, checkpoint, data, hardware)):
-            say(line)
+    result = planning.plan(
+        recipe,
+        tokens=tokens,
+        gpus=gpus,
+        gpu_memory=gpu_memory,
+        host_memory=host_memory,
+        free_disk=free_disk,
+        disk_speed=disk_speed,
+        tflops=tflops,
+    )
+    say(result.text)
+    if json_file:
+        write_json(json_file, result.as_json())

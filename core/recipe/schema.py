@@ -1,11 +1,14 @@
 """A whole recipe, and where its stages write."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from pydantic import model_validator
+from pydantic import ValidationError, model_validator
 
+from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.capture import CaptureSettings
 from eagle3_mla.recipe.data import DataSettings
 from eagle3_mla.recipe.draft import DraftSettings
@@ -100,7 +103,7 @@ class Recipe(Section, RunPaths):
     output_dir: Path
     """Where every stage writes."""
     seed: Natural = 0
-    """Seeds the split, the order of the data and the head's first weights."""
+    """Seeds the order of the data and the head's first weights."""
     kernels: KernelSetting = "auto"
     """`auto` takes, on a GPU, the fastest kernel that agrees with plain PyTorch. `triton` forces ours, and
     `torch` the plain ones. It may change between two launches of a run."""
@@ -120,6 +123,17 @@ class Recipe(Section, RunPaths):
                 "capture.mode=stored, and capture.backend=auto or resident"
             )
         return self
+
+    def changed(self, changes: Mapping[str, Any]) -> "Recipe":
+        """A copy with other values for some dotted keys."""
+        settings = self.model_dump(exclude_unset=True)
+        for key, value in changes.items():
+            *sections, name = key.split(".")
+            reduce(lambda outer, section: outer.setdefault(section, {}), sections, settings)[name] = value
+        try:
+            return Recipe.model_validate(settings)
+        except ValidationError as error:
+            raise UserError(f"The recipe does not allow {dict(changes)}: {error}") from error
 
     @property
     def run_dir(self) -> Path:

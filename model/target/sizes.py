@@ -64,7 +64,7 @@ class TargetSize:
     def layer_bytes(self, layer: int) -> float:
         return self.trunk_bytes(layer) + self.experts_in(layer) * self.expert_bytes
 
-    @property
+    @functools.cached_property
     def all_layer_bytes(self) -> float:
         return sum(map(self.layer_bytes, range(self.config.layers)))
 
@@ -72,7 +72,7 @@ class TargetSize:
     def stored_bytes(self) -> float:
         return self.all_layer_bytes + self.shared_parameters * _PLAIN_BYTES
 
-    @property
+    @functools.cached_property
     def prefetch_bytes(self) -> float:
         """How far streaming reads ahead. Half a layer keeps the disk busy while attention runs."""
         return max(map(self.layer_bytes, range(self.config.layers))) / 2

@@ -1,6 +1,8 @@
 """`plan`, and the shipped recipes against their models' real dimensions."""
 
+import json
 import re
+import shlex
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +11,8 @@ import torch
 import transformers
 
 from eagle3_mla.cli.main import app
-from eagle3_mla.cli.pipeline.stages import run_to_head
+from eagle3_mla.cli.pipeline import plan as planning
+from eagle3_mla.cli.pipeline.stages import run_to_features, run_to_head
 from eagle3_mla.data.capture.stage import check_capture
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.heads.config import kernels_take
@@ -17,10 +20,12 @@ from eagle3_mla.model.heads.kinds import build_head
 from eagle3_mla.model.target.model import Target
 from eagle3_mla.recipe import load_recipe
 from eagle3_mla.recipe.loading import shipped_folder
+from eagle3_mla.train.plan.advice import Advice
 from eagle3_mla.train.plan.data_size import expected_data
 from eagle3_mla.train.plan.measured_speeds import store_speed
 from eagle3_mla.train.plan.needs import Hardware, Plan
-from eagle3_mla.train.plan.report import problems, report
+from eagle3_mla.train.plan.report import report
+from eagle3_mla.train.plan.shortfalls import shortfalls
 from tests.fixtures.random_heads import write_conversations
 from tests.fixtures.real_configs import OTHER_KINDS, REAL, SHIPPED, config_folder, offline_recipe
 from tests.fixtures.small_recipes import small_recipe
@@ -33,6 +38,10 @@ def plan_of(recipe, scratch, gpu_gb=80):
     return Plan(
         recipe, check_capture(recipe, config_only=True), expected_data(recipe, None, scratch), hardware
     )
+
+
+def problems(plan):
+    return [found.resource for found in shortfalls(plan)]
 
 
 def real_plan(name, tmp_path, *overrides):
@@ -76,8 +85,8 @@ def test_a_head_with_experts_fits_one_gpu_only_while_they_are_frozen(tmp_path, n
     assert plan.size.parameters / 1e9 == pytest.approx(OTHER_KINDS[name][1], rel=0.01)
     assert plan.training.experts == 256 * 3 * 2048 * 7168
     assert plan.head.aux_layers == (61,) and problems(plan) == []
-    (problem,) = problems(real_plan(name, tmp_path, "draft.freeze_experts=false"))
-    assert "draft.freeze_experts=true" in problem
+    thawed = offline_recipe(name, tmp_path, "draft.freeze_experts=false")
+    assert planning.plan(thawed, gpu_memory=80).overrides == ["draft.freeze_experts=true"]
 
 
 @pytest.mark.parametrize("name", ["deepseek-v2-lite", "deepseek-v3.2", "glm-4.7-flash", "glm-5"])
@@ -145,7 +154,7 @@ def test_a_measured_speed_replaces_the_model_for_its_gpu_stage_and_kernels(tmp_p
     manifest = tmp_path / "cache" / "speeds" / "manifest.json"
     manifest.write_text(manifest.read_text().replace("0.4", "0"))
     with pytest.raises(UserError, match=r"manifest\.json is damaged"):
-        list(report(plan))
+        list(report(plan, Advice({}, {})))
 
 
 @pytest.mark.parametrize(
@@ -167,6 +176,20 @@ def test_the_disk_figure_is_within_5_percent_of_a_run(tiny_target, tmp_path, set
     assert plan.disk_bytes == pytest.approx(size(*folders), rel=0.05)
 
 
+def test_only_what_the_store_lacks_is_priced(tiny_target, tmp_path):
+    def recipe(rows, **more):
+        given = {"data.path": write_conversations(tmp_path / f"{rows}.jsonl", rows), **more}
+        return small_recipe(
+            tiny_target(), tmp_path / f"run-{rows}", {"capture.dir": tmp_path / "store", **given}
+        )
+
+    first, both = (planning.plan(recipe(rows), gpu_memory=80) for rows in (10, 20))
+    run_to_features(recipe(10))
+    again, second = (planning.plan(recipe(rows), gpu_memory=80) for rows in (10, 20))
+    assert (again.feature_bytes, again.capture_hours) == (0, 0) and "holds 100% of the tokens" in again.text
+    assert second.feature_bytes == pytest.approx(both.feature_bytes - first.feature_bytes, rel=0.05)
+
+
 def test_plan_says_first_that_kimi_cannot_decode_and_writes_nothing(capsys, tmp_path):
     text = printed(capsys, tmp_path, "kimi-k2.5", "--gpu-memory", "80", "--tokens", "2e8")
     assert text.startswith("This target cannot decode")
@@ -181,20 +204,67 @@ def test_plan_says_first_that_kimi_cannot_decode_and_writes_nothing(capsys, tmp_
 @pytest.mark.parametrize(
     ("name", "arguments", "advice"),
     [
-        ("kimi-k2.5", "--gpu-memory 80 capture.backend=resident", "capture.backend=streamed"),
+        ("kimi-k2.5", "--gpu-memory 80 capture.backend=resident", "capture.backend=streamed$"),
         (
             "kimi-k2.5",
             "--gpu-memory 80 --free-disk 2000 capture.mode=stored capture.passes=1",
             "mode=rolling",
         ),
-        ("kimi-k2.5", "--gpu-memory 24", "train.recompute=true"),
-        ("kimi-k2.5", "--gpu-memory 80 capture.disk_gb=20", "does not hold the held-out features"),
-        ("kimi-k2.5", "--gpu-memory 80 data.regenerate.backend=local", "data.regenerate.url"),
-        ("moonlight", "--gpu-memory 48", "take turns"),
+        ("kimi-k2.5", "--gpu-memory 24", "train.pack_rows"),
+        ("kimi-k2.5", "--gpu-memory 8", "--gpu-memory"),
+        ("kimi-k2.5", "--gpu-memory 80 capture.disk_gb=20", "capture.disk_gb"),
+        ("kimi-k2.5", "--gpu-memory 80 data.regenerate.backend=local", "backend=server data.regenerate.url"),
+        ("moonlight", "--gpu-memory 48", "mode=rolling"),
     ],
 )
-def test_what_does_not_fit_comes_with_what_to_change(capsys, tmp_path, name, arguments, advice):
-    assert re.search(f"Does not fit: .*{advice}", printed(capsys, tmp_path, name, *arguments.split()))
+def test_what_does_not_fit_comes_with_what_to_type(capsys, tmp_path, name, arguments, advice):
+    text = printed(capsys, tmp_path, name, *arguments.split())
+    (typed,) = re.findall("It fits with: (.*)", text)
+    assert "Does not fit: " in text and re.search(advice, typed)
+    assert "It fits." in printed(capsys, tmp_path, name, *arguments.split(), *shlex.split(typed))
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_the_advice_followed_to_the_letter_makes_every_shipped_recipe_fit(tmp_path, name):
+    advised = 0
+    for hardware in (
+        {"gpu_memory": 24, "host_memory": 48, "free_disk": 900},
+        {"gpu_memory": 80, "host_memory": 256, "free_disk": 100, "gpus": 2},
+        {"gpu_memory": 3, "host_memory": 8, "free_disk": 20},
+    ):
+        first = planning.plan(offline_recipe(name, tmp_path), tokens=1e9, **hardware)
+        more = {option[2:].replace("-", "_"): size for option, size in first.hardware.items()}
+        second = planning.plan(
+            offline_recipe(name, tmp_path, *first.overrides), tokens=1e9, **hardware | more
+        )
+        assert second.fits and not second.overrides, (hardware, first.text, second.text)
+        advised += not first.fits
+    assert advised
+
+
+def test_regeneration_is_priced_by_the_weights_that_each_step_reads(tmp_path):
+    def hours(name, *overrides):
+        return planning.plan(
+            offline_recipe(name, tmp_path, *overrides), tokens=1e9, gpu_memory=80
+        ).regeneration_hours
+
+    server = "data.regenerate.url=http://127.0.0.1:1"
+    assert hours("kimi-k2.5") is None
+    # One request reads 8 experts of 384 in 60 layers, at 4.5 bits, and 10.5B other weights at 16.
+    step = (60 * 8 * 3 * 7168 * 2048 * 4.5 / 8 + 10.5e9 * 2) / 2.6e12
+    alone = hours("kimi-k2.5", server, "data.regenerate.concurrency=1")
+    assert alone == pytest.approx(0.7e9 * step / 3600, rel=0.05)
+    assert hours("kimi-k2.5", server, "data.regenerate.concurrency=512") < alone / 10
+    assert hours("deepseek-v2-lite", "data.regenerate.backend=local") > hours("deepseek-v2-lite", server)
+
+
+def test_the_json_file_holds_what_is_printed(capsys, tmp_path):
+    options = ["--gpu-memory", "24", "--json", str(tmp_path / "plan.json")]
+    text = printed(capsys, tmp_path, "kimi-k2.5", *options, "data.regenerate.url=http://127.0.0.1:1")
+    found = json.loads((tmp_path / "plan.json").read_text())
+    assert not found["fits"] and f"It fits with: {' '.join(found['overrides'])}" in text
+    assert f"regeneration: at least {found['regeneration_hours']:,.0f} hours" in text
+    assert f"capture {found['capture_hours']:.0f} hours" in text and found["tokens"] == 1e9
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 import torch
 
 from eagle3_mla.data.batches.rolling_windows import RollingWindows
+from eagle3_mla.data.capture.backends.choice import bytes_to_download
 from eagle3_mla.data.capture.backends.memory import CaptureMemory
 from eagle3_mla.data.capture.backends.streamed import windows_per_call
+from eagle3_mla.data.capture.stage import still_to_capture
 from eagle3_mla.data.stores.features import FeatureSize
 from eagle3_mla.data.stores.recorded_states import recorded_layers
 from eagle3_mla.errors import UserError
@@ -24,6 +26,7 @@ from eagle3_mla.train.first_weights.head import head_config
 from eagle3_mla.train.plan.capture_cost import CaptureCost
 from eagle3_mla.train.plan.data_size import Amount, ExpectedData
 from eagle3_mla.train.plan.measured_speeds import Stage, measured_speed
+from eagle3_mla.train.plan.regeneration_cost import RegenerationCost
 from eagle3_mla.train.plan.training_cost import TrainingCost
 
 _CPU_EFFICIENCY = 0.6  # of the speed of one large matrix product
@@ -95,10 +98,18 @@ class Plan:
         """Passes over the data. Each repeated pass over a rolling window counts."""
         return self.training.steps / self.training.steps_per_epoch
 
+    @functools.cached_property
+    def new_share(self) -> float:
+        """The share of the tokens that the store lacks. It is looked up only in `stored` mode."""
+        if self.mode != "stored" or self.data.store is None:
+            return 1
+        lacking = still_to_capture(self.recipe, self.weights, self.data.store.splits, self.head.aux_layers)
+        return lacking.tokens / (self.data.train.tokens + self.data.held_out.tokens)
+
     @property
     def captured_tokens(self) -> float:
         times = 1 if self.mode == "stored" else self.epochs / self.recipe.capture.passes
-        return self.data.train.tokens * times + self.data.held_out.tokens
+        return (self.data.train.tokens * times + self.data.held_out.tokens) * self.new_share
 
     @functools.cached_property
     def window_bytes(self) -> float:
@@ -119,8 +130,14 @@ class Plan:
         return min(room, needed) if room > whole / self.training.steps_per_epoch else -1
 
     @property
+    def smallest_window_bytes(self) -> float:
+        """The held-out features and those of an average step."""
+        return self._bytes(self.data.held_out) + self._bytes(self.data.train) / self.training.steps_per_epoch
+
+    @property
     def feature_bytes(self) -> float:
-        return self._bytes(self.data.held_out) + max(self.window_bytes, 0)
+        """Those that the run adds to the disk."""
+        return (self._bytes(self.data.held_out) + max(self.window_bytes, 0)) * self.new_share
 
     @property
     def checkpoint_bytes(self) -> int:
@@ -154,7 +171,7 @@ class Plan:
         """What one rank has to capture before training goes on."""
         share = max(self.window_bytes, 1) / self._bytes(self.data.train)
         held_out = self.data.held_out.tokens * (self.mode == "stored")
-        return (self.data.train.tokens * share + held_out) / self.hardware.ranks
+        return max((self.data.train.tokens * share + held_out) * self.new_share / self.hardware.ranks, 1)
 
     @property
     def stream_tokens(self) -> int:
@@ -196,6 +213,27 @@ class Plan:
     @property
     def feature_bytes_read(self) -> float:
         return 0 if self.mode == "online" else self._bytes(self.data.train) * self.epochs
+
+    @property
+    def regeneration_hours(self) -> float | None:
+        """Of one GPU's work, or of this CPU's. It is a lower bound, and None if no answers are written."""
+        settings, data = self.recipe.data.regenerate, self.data
+        if settings.backend == "none":
+            return None
+        tokens, answers = data.train.tokens + data.held_out.tokens, data.train.labels + data.held_out.labels
+        batch = settings.batch_size if settings.backend == "local" else settings.concurrency
+        cost = RegenerationCost(self.size, tokens, answers, data.mean_length, batch)
+        if settings.backend == "server":
+            return cost.server_seconds() / 3600
+        if self.on_gpu:
+            return cost.local_seconds(self.target_dtype) / 3600
+        return cost.flops / _cpu_flops(self.target_dtype) / 3600
+
+    @property
+    def download_bytes(self) -> float:
+        if self.recipe.capture.uses_server:
+            return 2 * self.size.shared_parameters * self.weights.share_to_download()
+        return bytes_to_download(self.weights)
 
     @property
     def capture_computing_hours(self) -> float:

@@ -1,6 +1,7 @@
 """The memory that capture needs, from the target's config."""
 
 import bisect
+import functools
 import math
 
 import torch
@@ -84,7 +85,7 @@ class CaptureMemory:
     def _state_bytes(self) -> int:
         return self.config.hidden_size * self.dtype.itemsize
 
-    @property
+    @functools.cached_property
     def _stored_trunk(self) -> float:
         return max(map(self.size.trunk_bytes, range(self.config.layers)))
 
