@@ -6,6 +6,9 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from eagle3_mla.acceptance import Acceptance
+from eagle3_mla.cli.pipeline.evaluation import compare, evaluate
+from eagle3_mla.cli.pipeline.heads import CheckResult, ExportResult, check, export, push
+from eagle3_mla.cli.pipeline.plan import PlanResult, plan
 from eagle3_mla.cli.pipeline.report import report
 from eagle3_mla.cli.pipeline.run import ResolvedRun, run_to_tokens
 from eagle3_mla.cli.pipeline.stages import run_to_features, run_to_head
@@ -22,12 +25,35 @@ from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.target.tokenizer import load_tokenizer, stop_tokens
 from eagle3_mla.recipe import Recipe, load_recipe
+from eagle3_mla.recipe.run_record import head_in
+from eagle3_mla.serving_eval.compare.comparison import Comparison
 from eagle3_mla.serving_eval.evaluate.from_decoder import Execution, require_room
+from eagle3_mla.serving_eval.publish.push import PushResult
+from eagle3_mla.serving_eval.report.results import Report
 from eagle3_mla.serving_eval.speculation.decoder import SpeculativeDecoder, load_head_beside
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 from eagle3_mla.train.parallel.first_rank import on_first_rank
 
-__all__ = ["Answer", "Recipe", "Speculator", "UserError", "load_recipe", "run_stage"]
+__all__ = [
+    "Answer",
+    "CheckResult",
+    "Comparison",
+    "ExportResult",
+    "PlanResult",
+    "PushResult",
+    "Recipe",
+    "Report",
+    "Speculator",
+    "UserError",
+    "check",
+    "compare",
+    "evaluate",
+    "export",
+    "load_recipe",
+    "plan",
+    "push",
+    "run_stage",
+]
 
 Stage = Literal["prepare", "capture", "train", "report"]
 
@@ -67,7 +93,7 @@ class Speculator:
         template_options: Mapping[str, Any] | None = None,
         trust_remote_code: bool = False,
     ) -> None:
-        weights = ModelWeights(str(target))
+        weights, head = ModelWeights(str(target)), head_in(head)
         read_head_config(head, weights)  # a head that does not fit is refused before the long load
         tokenizer = load_tokenizer(str(target), trust_remote_code)
         self._template = checked_template(tokenizer, template_options, "template_options: ")

@@ -8,8 +8,9 @@ from typing import Annotated, Any
 from typer import Option
 
 from eagle3_mla.atomic import write_text
-from eagle3_mla.cli.commands.application import new_app, run_app
+from eagle3_mla.cli.commands.application import Version, new_app, run_app
 from eagle3_mla.errors import UserError
+from eagle3_mla.recipe.run_record import head_in
 from eagle3_mla.recipe.section import KernelSetting
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
@@ -23,7 +24,7 @@ def eval_accept(
         list[str] | None,
         Option(
             metavar="HEAD",
-            help="A head's folder or Hub name, or mtp for the target's own. Repeat it to compare.",
+            help="A head's folder or Hub name, a run, or mtp for the target's own. Repeat it to compare.",
         ),
     ] = None,
     prompts: Annotated[
@@ -97,8 +98,10 @@ def eval_accept(
     html_file: Annotated[
         Path | None, Option("--html", metavar="FILE", help="Write it as a web page.")
     ] = None,
+    version: Version = False,
 ) -> None:
     """Measure the acceptance length and the speedup of draft heads."""
+    draft = draft and [head_in(name) for name in draft]
     shape_options = {"--depth": depth, "--topk": topk, "--tree-tokens": tree_tokens}
     index_cache = {"--index-topk-freq": index_topk_freq, "--index-topk-pattern": index_topk_pattern}
     decoder_options = {"--tune": tune, "--eager": eager, "--compile": compile, **index_cache}
@@ -131,7 +134,7 @@ def eval_accept(
     shape = TreeShape.of(3 if depth is None else depth, 1 if topk is None else topk, tree_tokens)
     if not temperature and (top_p < 1 or target_top_k):
         raise UserError("--top-p and --target-top-k need a --temperature above 0.")
-    _check_files(prompts, [file for file in (json_file, html_file) if file])
+    check_files(prompts, [file for file in (json_file, html_file) if file])
 
     from eagle3_mla.model.decoding.sampling import Sampling
     from eagle3_mla.model.devices import inference_dtype, parse_devices
@@ -152,7 +155,7 @@ def eval_accept(
         batch_size=batch_size or 1,
         timed=timed,
         sampling=Sampling(temperature, top_p, target_top_k, seed),
-        template_options=_json_object(template_options),
+        template_options=json_object(template_options),
         trust_remote_code=trust_remote_code,
     )
     places = parse_devices(devices)
@@ -179,7 +182,7 @@ def _refuse(mode: str, options: Mapping[str, Any]) -> None:
         raise UserError(f"{' and '.join(given)} cannot be used with {mode}.")
 
 
-def _check_files(prompts: str | None, reports: Sequence[Path]) -> None:
+def check_files(prompts: str | None, reports: Sequence[Path]) -> None:
     """Refuse a wrong prompts or report path now, not after the long evaluation."""
     if prompts is not None and not prompts.strip():
         raise UserError("--prompts is empty. Name a file, or leave it out for the built-in questions.")
@@ -194,7 +197,7 @@ def _check_files(prompts: str | None, reports: Sequence[Path]) -> None:
         probe.unlink()
 
 
-def _json_object(text: str | None) -> dict[str, Any]:
+def json_object(text: str | None) -> dict[str, Any]:
     try:
         options = json.loads(text or "{}")
     except ValueError:

@@ -75,8 +75,6 @@ def print_serve_commands(diagnosis: Diagnosis, engines: Sequence[str]) -> None:
 
 def diagnosis_json(diagnosis: Diagnosis, engines: Sequence[str]) -> dict[str, Any]:
     return {
-        "format": "eagle3-mla check",
-        "version": 1,
         "sound": not faults(diagnosis, engines),
         "verdicts": {engine: verdict(diagnosis.findings, engine).name.lower() for engine in engines},
         "findings": [

@@ -1,6 +1,8 @@
 """An evaluation on captured features. Of the target it reads only the embedding and the output head."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,7 @@ from eagle3_mla.data.batches.offline_acceptance import stored_rounds
 from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.data.stores.run_samples import open_features, run_of, trained_on
 from eagle3_mla.data.stores.selections import Selection
-from eagle3_mla.data.stores.tokens import Split
+from eagle3_mla.data.stores.tokens import Sample, Split, TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import describe_device, dtype_name
 from eagle3_mla.model.head_files.folder import load_head, read_head_config
@@ -19,8 +21,26 @@ from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.ttt.kernel_choice import choose_kernel
 from eagle3_mla.model.ttt.teacher import Teacher
 from eagle3_mla.model.ttt.unroll import Unroll
+from eagle3_mla.recipe.schema import RunFolder
 from eagle3_mla.serving_eval.report.results import Conditions, HeadResult, Report, question_rounds
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
+
+
+@dataclass(frozen=True)
+class StoredText:
+    """The samples that some heads are measured on."""
+
+    origin: str  # the folders that were named
+    stores: dict[str, FeatureStore]  # by head: the one with the states that it reads
+    split: Split
+    indices: Sequence[int]
+    sources: Sequence[str]  # of every sample in the split
+    left_out: list[str]  # a sentence for each head that trained on some of the split
+    doubts: list[str]  # what else the reader should know of these samples
+
+    def samples(self) -> Iterator[Sample]:
+        features = next(iter(self.stores.values()))[self.split]
+        return (features[index].sample for index in self.indices)
 
 
 def evaluate_features(
@@ -32,77 +52,100 @@ def evaluate_features(
     device: torch.device,
     dtype: torch.dtype,
 ) -> Report:
-    """A greedy chain of `depth` on a run's held-out samples, or on the others if it has none.
+    """A greedy chain of `depth` on a run's held-out samples. Each of `folders` is a store or a run."""
+    text = stored_text(weights, heads, folders, limit)
+    report = evaluate_text(weights, text, depth, device, dtype)
+    report.notes.extend(["No target was run, so there is no speedup.", *text.left_out, *text.doubts])
+    return report
 
-    Each of `folders` is a store or a run's folder.
-    """
+
+def stored_text(
+    weights: ModelWeights, heads: Sequence[str], folders: Sequence[Path], limit: int | None
+) -> StoredText:
+    """The held-out samples that no head's run trained on, or the training samples if none is held out."""
     stores, selection = _stores_of(heads, folders, weights)
-    store = stores[0]
+    store, whose = stores[0], selection.run or stores[0].folder
     split: Split = "held_out" if len(store["held_out"]) else "train"
-    notes = ["No target was run, so there is no speedup."]
-    fair = _unseen(store, selection, heads, notes) if split == "held_out" else range(len(store[split]))
-    samples = fair[:limit]
+    keys, left_out, doubts = store[split].keys, [], []
+    known = (*store.current_selections(), *store.selections.all())
+    shared = any(each.digests != selection.digests for each in known)
+    if shared and store.folder in folders:
+        doubts.append(f"The store holds other selections too. These are the held-out samples of {whose}.")
+    seen = np.zeros(len(keys), bool)
+    for head in heads if split == "held_out" else ():
+        trained = trained_on(store, head, keys)
+        if trained is not None and trained.any():
+            seen |= trained
+            left_out.append(
+                f"{trained.sum():,} of {len(keys):,} samples are left out: {head} trained on them."
+            )
+        elif trained is None and (shared or run_of(head)):
+            doubts.append(f"What {head} trained on is not known here. It may have seen these samples.")
+    if seen.all():
+        raise UserError(
+            f"The heads trained on all {len(keys):,} samples that {whose} holds out, so those would prove "
+            "nothing. Give --features the folder of a run that holds out other samples."
+        )
+    return StoredText(
+        " and ".join(map(str, folders)),
+        dict(zip(heads, stores, strict=True)),
+        split,
+        np.flatnonzero(~seen).tolist()[:limit],
+        _sources(selection, split) or [split] * len(keys),
+        left_out,
+        doubts,
+    )
 
+
+def evaluate_text(
+    weights: ModelWeights, text: StoredText, depth: int, device: torch.device, dtype: torch.dtype
+) -> Report:
     results, labels, greedy = [], 0, 0
-    with progress("Evaluation", len(heads) * len(samples), "samples") as bar:
-        for name, store in zip(heads, stores, strict=True):
+    with progress("Evaluation", len(text.stores) * len(text.indices), "samples") as bar:
+        for name, store in text.stores.items():
             head = load_head(name, weights, experts_dtype=dtype).to(device)
             teacher = Teacher(weights.shared_tensors().lm_head, head.vocabulary, dtype).to(device)
             unroll = Unroll(head, choose_kernel("auto", head.config.attention, device, dtype))
             result, labels, greedy, outside = HeadResult(name, TreeShape.of(depth)), 0, 0, 0
-            for found in stored_rounds(unroll, teacher, store[split], samples, depth):
-                result.by_question += question_rounds(found.sample, split, found.gains, found.contexts, depth)
-                labels, greedy, outside = (
-                    labels + found.labels,
-                    greedy + found.greedy,
-                    outside + found.outside,
+            for found in stored_rounds(unroll, teacher, store[text.split], text.indices, depth):
+                source = text.sources[found.sample]
+                result.by_question += question_rounds(
+                    found.sample, source, found.gains, found.contexts, depth
                 )
+                labels += found.labels
+                greedy += found.greedy
+                outside += found.outside
                 bar.advance()
             result.outside_vocabulary = outside / labels if labels else None
             results.append(result)
             del head, teacher, unroll  # the device may not hold two heads
 
+    notes = []
     if greedy < labels:
         notes.append(
             f"This is an estimate: the text leaves the target's greedy choice at {labels - greedy:,} of "
             f"{labels:,} tokens ({1 - greedy / labels:.1%}). It is exact on the target's own greedy text."
         )
-    if split == "train":
+    if text.split == "train":
         notes.append("The store has no held-out samples. A head that was trained on it scores too well here.")
     conditions = Conditions(
         weights.files.name,
         "features",
-        " and ".join(map(str, folders)),
-        len(samples),
+        text.origin,
+        len(text.indices),
         describe_device(device),
         dtype_name(dtype),
     )
     return Report(conditions, results, notes=notes, estimate=greedy < labels)
 
 
-def _unseen(
-    store: FeatureStore, selection: Selection, heads: Sequence[str], notes: list[str]
-) -> Sequence[int]:
-    """The held-out samples that no head's run trained on. What the reader should know is added to `notes`."""
-    keys, whose = store["held_out"].keys, selection.run or store.folder
-    known = (*store.current_selections(), *store.selections.all())
-    others = any(each.digests != selection.digests for each in known)
-    if others:
-        notes.append(f"The store holds other selections too. These are the held-out samples of {whose}.")
-    seen = np.zeros(len(keys), bool)
-    for head in heads:
-        trained = trained_on(store, head, keys)
-        if trained is not None and trained.any():
-            seen |= trained
-            notes.append(f"{trained.sum():,} of {len(keys):,} samples are left out: {head} trained on them.")
-        elif trained is None and (others or run_of(head)):
-            notes.append(f"What {head} trained on is not known here. It may have seen these samples.")
-    if seen.all():
-        raise UserError(
-            f"The heads trained on all {len(keys):,} samples that {whose} holds out, so those would prove "
-            "nothing. Give --features the folder of a run that holds out other samples."
-        )
-    return np.flatnonzero(~seen).tolist()
+def _sources(selection: Selection, split: Split) -> list[str] | None:
+    """The data source of each sample, if the run has several and its tokens are still these."""
+    with suppress(UserError):
+        tokens = TokenStore(RunFolder(selection.run).tokens_dir) if selection.run else None
+        if tokens and tokens.digests == selection.digests and len(tokens.source_names) > 1:
+            return [tokens.source_names[number] for number in tokens[split].sources]
+    return None
 
 
 def _stores_of(

@@ -10,7 +10,7 @@ from huggingface_hub import EvalResult, ModelCardData
 
 from eagle3_mla.console import printable
 from eagle3_mla.model.heads.config import HeadConfig
-from eagle3_mla.model.heads.kinds import kind_of
+from eagle3_mla.model.heads.kinds import TARGETS_OWN, kind_of
 from eagle3_mla.model.layers.rope import Yarn
 from eagle3_mla.recipe.run_record import WITHHELD
 from eagle3_mla.serving_eval.engines.commands import ServeOptions, serve_commands
@@ -32,6 +32,7 @@ class Card:
     recipe: Mapping[str, Any] | None
     results: CardResults | None
     license: str | None
+    untrained: bool = False  # the run kept its starting head
 
     def text(self) -> str:
         sections = [*self._opening(), *self._results(), *self._serving(), *self._shape(), *self._recipe()]
@@ -91,6 +92,8 @@ class Card:
             f"Measured by `eval-accept` {where.get(results.conditions.source, '')}: "
             f"{_plain(str(results.conditions))}. Acceptance length counts the target's own token."
         )
+        if results.conditions.source == "server":
+            yield "A server does not say which head it runs, so nothing ties these figures to these weights."
         yield f"![Share of rounds that accept each draft position]({PLOT})"
 
     def _serving(self) -> Iterator[str]:
@@ -133,8 +136,22 @@ class Card:
             recipe = dict(self.recipe)
             recipe["target"] = {**recipe.get("target", {}), "model": self.target or WITHHELD}
             yield "## Training"
-            yield f"Trained with eagle3-mla. Paths, addresses and other free text read `{WITHHELD}`."
+            yield self._start(recipe.get("draft", {}))
+            if self.untrained:
+                return
+            yield f"Its recipe follows. Paths, addresses and other free text read `{WITHHELD}`."
             yield _code(yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True).rstrip(), "yaml")
+
+    def _start(self, draft: Mapping[str, Any]) -> str:
+        name = None if draft.get("init_from") == TARGETS_OWN else draft.get("init_from")
+        if not (name or kind_of(self.head).part_of_target):
+            return "Trained with eagle3-mla, as a new head."
+        start = "a head that is not on the Hub" if name else "the target's own MTP layer"
+        if name and name != WITHHELD:
+            start = f"[{_plain(name)}](https://huggingface.co/{name})"
+        if self.untrained:
+            return f"These are the weights of {start}. Fine-tuning with eagle3-mla did not improve on them."
+        return f"Fine-tuned with eagle3-mla, starting from {start}."
 
 
 def _plain(text: str) -> str:

@@ -1,6 +1,7 @@
 """Pushing a head, its card and its plot to the Hub. Nothing local is changed."""
 
 import tempfile
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,17 +31,24 @@ class Upload:
     allow_faults: bool = False
 
 
-def push(upload: Upload) -> None:
+@dataclass(frozen=True)
+class PushResult:
+    repo: str
+    files: Mapping[str, int]  # the bytes of each
+    card: str
+    commit_url: str | None  # None for a dry run
+
+
+def push(upload: Upload) -> PushResult:
     """A training checkpoint is exported on the way: as it is, it has twice the size and no embedding."""
     if not is_checkpoint(upload.head.resolve()):
-        _push(upload, upload.head)
-        return
+        return _push(upload, upload.head)
     with tempfile.TemporaryDirectory(prefix="eagle3-mla-") as scratch:
         export_head(str(upload.head), upload.origin.target, Path(scratch) / "head", ExportSettings())
-        _push(upload, Path(scratch) / "head")
+        return _push(upload, Path(scratch) / "head")
 
 
-def _push(upload: Upload, folder: Path) -> None:
+def _push(upload: Upload, folder: Path) -> PushResult:
     settings, repo = upload.settings, upload.settings.repo
     assert repo is not None
     hub.check_name(repo)
@@ -65,10 +73,12 @@ def _push(upload: Upload, folder: Path) -> None:
     if settings.dry_run:
         preview = _write_preview(upload, made)
         say(f"Dry run: nothing was sent. One commit to {where} would hold {listing}.\nCard: {preview}")
-    else:
-        say(f"Pushing to {where}: {listing}.")
-        outdated = [PLOT] if PLOT in present and PLOT not in files else []
-        say(f"Pushed: {hub.commit(repo, settings.private, files, outdated)}")
+        return PushResult(repo, sizes, card.text(), None)
+    say(f"Pushing to {where}: {listing}.")
+    outdated = [PLOT] if PLOT in present and PLOT not in files else []
+    address = hub.commit(repo, settings.private, files, outdated)
+    say(f"Pushed: {address}")
+    return PushResult(repo, sizes, card.text(), address)
 
 
 def _card(upload: Upload, folder: Path, repo: str) -> Card:
@@ -84,7 +94,17 @@ def _card(upload: Upload, folder: Path, repo: str) -> Card:
     if target is None:
         warn("The target is a folder, so the card cannot name it. Give --base-model or hub.base_model.")
     head, launch, findings = diagnosis.config, diagnosis.launch, diagnosis.findings
-    return Card(repo, target, head, launch, findings, origin.recipe, _results(upload), settings.license)
+    return Card(
+        repo,
+        target,
+        head,
+        launch,
+        findings,
+        origin.recipe,
+        _results(upload),
+        settings.license,
+        origin.untrained,
+    )
 
 
 def _results(upload: Upload) -> CardResults | None:

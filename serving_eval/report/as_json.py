@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
+from eagle3_mla.serving_eval.report.head_digest import head_digest
 from eagle3_mla.serving_eval.report.results import Estimate, HeadResult, Report, Speed
 
 FORMAT, VERSION = "eagle3-mla report", 1
@@ -26,6 +27,7 @@ def _head(report: Report, head: HeadResult) -> dict[str, Any]:
     labels = report.context_labels()
     return {
         "draft": head.name,
+        "digest": None if report.conditions.source == "server" else head_digest(head.name),
         "shape": head.shape and asdict(head.shape),
         **_estimate(head.overall),
         "acceptance_by_category": {name: _estimate(found) for name, found in head.by_category.items()},

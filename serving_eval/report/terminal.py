@@ -12,9 +12,9 @@ from eagle3_mla.serving_eval.report.tables import Rows, summary, trials
 def print_report(report: Report) -> None:
     for head in report.heads:
         if head.trials:
-            show(_table(trials(head)))
+            show(table(trials(head)))
     say(f"\n{report.conditions.target}: {report.conditions}")
-    show(_table(summary(report)))
+    show(table(summary(report)))
     say("Acceptance length counts the target's own token. In brackets: the 95% interval.")
     for note in report.notes:
         say(note)
@@ -23,15 +23,15 @@ def print_report(report: Report) -> None:
             say(f"\n{engine}:\n{command}")
 
 
-def _table(rows: Rows) -> Table:
-    table = Table(box=box.ROUNDED)
+def table(rows: Rows) -> Table:
+    drawn = Table(box=box.ROUNDED)
     for title in rows.header:
-        table.add_column(_text(title), overflow="fold")
+        drawn.add_column(_text(title), overflow="fold")
     for section in rows.sections:
         for row in section:
-            table.add_row(*map(_text, row))
-        table.add_section()
-    return table
+            drawn.add_row(*map(_text, row))
+        drawn.add_section()
+    return drawn
 
 
 def _text(cell: str) -> Text:

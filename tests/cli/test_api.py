@@ -18,6 +18,8 @@ def test_the_documented_example_trains_a_head_and_answers_as_transformers(tiny_t
     expected = load_oracle(tiny_target()).generate(prompt, max_new_tokens=48, do_sample=False)
     assert names["answer"].tokens == expected[0, prompt.shape[1] :].tolist()
     assert names["answer"].acceptance_length >= 1
+    exec(blocks("python.md", "python")[1], names)
+    assert names["exported"].folder == tmp_path / "run" / "exports" / "head"
     with pytest.raises(api.UserError, match="There is no stage fit"):
         api.run_stage(names["recipe"], "fit")
     with pytest.raises(api.UserError, match="the decoder holds 512"):

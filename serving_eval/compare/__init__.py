@@ -1,0 +1,1 @@
+"""Whether a head is better than another: paired differences, and what could make them mislead."""

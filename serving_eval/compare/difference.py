@@ -1,0 +1,101 @@
+"""The difference between two heads on the same text, with its interval."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from statistics import NormalDist
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from eagle3_mla.serving_eval.report.results import HeadResult, QuestionRounds
+
+Verdict = Literal["better", "worse", "unclear"]
+FEWEST_SAMPLES = 8  # with fewer, resampling gives intervals that are far too narrow
+_RESAMPLES = 2000
+
+
+@dataclass(frozen=True)
+class Difference:
+    baseline: float
+    candidate: float
+    difference: float
+    interval: tuple[float, float] | None  # 95%, of the difference
+    samples: int
+    verdict: Verdict
+
+    @classmethod
+    def of(
+        cls, baseline: NDArray[np.int64], candidate: NDArray[np.int64], rounds: NDArray[np.int64]
+    ) -> "Difference":
+        """Of two counts for each round. `rounds` is [samples, 2], and the counts are [samples].
+
+        Whole samples are drawn again, and the same ones for both heads. How easy a text is then cancels, so
+        the interval is much narrower than that of either head's own figure.
+        """
+        table = np.column_stack([baseline, candidate, rounds])
+
+        def rates(rows: NDArray[np.int64]) -> NDArray[np.float64]:
+            totals = rows.sum(0)
+            return totals[:2] / totals[2:]
+
+        before, after = map(float, rates(table))
+        interval = None
+        if len(table) >= FEWEST_SAMPLES:
+            generator = np.random.default_rng(0)
+            drawn = np.array([rates(generator.choice(table, len(table))) for _ in range(_RESAMPLES)])
+            # Resampling understates the spread of few samples. These wider quantiles make up for that.
+            tail = _tail(len(table))
+            low, high = map(float, np.quantile(drawn[:, 1] - drawn[:, 0], [tail, 1 - tail]))
+            interval = (low, high)
+        return cls(before, after, after - before, interval, len(table), _verdict(interval))
+
+
+@dataclass(frozen=True)
+class Differences:
+    overall: Difference  # in acceptance length
+    by_source: dict[str, Difference]
+    by_position: list[Difference]  # in the share of rounds that accept each draft position
+
+
+def differences(baseline: HeadResult, candidate: HeadResult) -> Differences | None:
+    """None if the two have no sample in common on which a round was drafted."""
+    before, after = _by_sample(baseline.by_question), _by_sample(candidate.by_question)
+    samples = sorted(before.keys() & after.keys())
+    if not samples:
+        return None
+    counts = np.array([(before[sample], after[sample]) for sample in samples])  # [samples, 2, gains]
+    rounds, tokens = counts.sum(-1), counts @ np.arange(1, counts.shape[-1] + 1)
+    source_of = {part.question: part.category for part in baseline.by_question}
+    sources = np.array([source_of[sample] for sample in samples], object)
+
+    def of(counted: NDArray[np.int64], chosen: NDArray[np.bool_] | slice = slice(None)) -> Difference:
+        return Difference.of(counted[chosen, 0], counted[chosen, 1], rounds[chosen])
+
+    by_source = {name: of(tokens, sources == name) for name in sorted(set(sources))}
+    by_position = [of(counts[..., position:].sum(-1)) for position in range(1, counts.shape[-1])]
+    return Differences(of(tokens), by_source, by_position)
+
+
+def _by_sample(parts: Iterable[QuestionRounds]) -> dict[int, NDArray[np.int64]]:
+    """Each sample's rounds, by the tokens that they gained."""
+    found: dict[int, NDArray[np.int64]] = {}
+    for part in parts:
+        if part.acceptance.rounds:
+            found[part.question] = found.get(part.question, 0) + np.array(part.acceptance.rounds_by_gain)
+    return found
+
+
+def _tail(samples: int) -> float:
+    """The share of resamples to leave out on each side: Hesterberg's expanded percentile interval."""
+    normal, freedom = NormalDist(), samples - 1
+    z = normal.inv_cdf(0.025)
+    student = z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)
+    return normal.cdf(student * math.sqrt(samples / freedom))
+
+
+def _verdict(interval: tuple[float, float] | None) -> Verdict:
+    if interval is None or interval[0] <= 0 <= interval[1]:
+        return "unclear"
+    return "better" if interval[0] > 0 else "worse"

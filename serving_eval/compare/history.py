@@ -1,0 +1,68 @@
+"""What the records of a head's run say: the text that it was trained on, and its settings."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from eagle3_mla.data.stores.tokens import Sample, TokenStore
+from eagle3_mla.errors import UserError
+from eagle3_mla.recipe.run_record import find_origin
+from eagle3_mla.recipe.schema import RunFolder
+
+Prompt = bytes  # the token ids before a reply
+
+
+def prompt_of(ids: ArrayLike) -> Prompt:
+    return np.asarray(ids, np.int32).tobytes()
+
+
+def prompts_in(sample: Sample) -> list[Prompt]:
+    starts = np.flatnonzero(sample.mask[1:] & ~sample.mask[:-1]) + 1
+    return [prompt_of(sample.tokens[:start]) for start in starts]
+
+
+def trained_on(head: str, evaluated: Sequence[Sequence[Prompt]]) -> int | None:
+    """How many evaluation samples hold a prompt that the head, or one that it started from, was trained on.
+
+    None if the tokens of no such run are at hand.
+    """
+    stores = list(_token_stores(head))
+    wanted, seen = {prompt for prompts in evaluated for prompt in prompts}, set()
+    for store in stores:
+        for sample in store["train"]:
+            seen |= wanted.intersection(prompts_in(sample))
+    return sum(not seen.isdisjoint(prompts) for prompts in evaluated) if stores else None
+
+
+def _token_stores(head: str | None) -> Iterator[TokenStore]:
+    visited: set[Path] = set()
+    while head and (origin := find_origin(head)) and origin.run and origin.run not in visited:
+        visited.add(origin.run)
+        with suppress(UserError):  # they may have been deleted
+            if not origin.untrained:
+                yield TokenStore(RunFolder(origin.run).tokens_dir)
+        head = origin.inputs.get("draft.init_from")
+
+
+def changed_settings(baseline: str, candidate: str) -> dict[str, tuple[Any, Any]] | None:
+    """Each recipe key with another value, and the two values. None unless both recipes are known."""
+    one, other = find_origin(baseline), find_origin(candidate)
+    if not (one and one.recipe and other and other.recipe):
+        return None
+    before, after = dict(_flat(one.recipe)), dict(_flat(other.recipe))
+    if one.inputs and other.inputs:  # a run of the first release has recorded no paths
+        before, after = before | dict(_flat(one.inputs)), after | dict(_flat(other.inputs))
+    keys = sorted(before.keys() | after.keys())
+    return {key: (before.get(key), after.get(key)) for key in keys if before.get(key) != after.get(key)}
+
+
+def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value

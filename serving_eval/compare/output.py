@@ -1,0 +1,63 @@
+"""A comparison in the terminal."""
+
+import json
+
+from eagle3_mla.console import say, show, warn
+from eagle3_mla.serving_eval.compare.comparison import Candidate, Comparison
+from eagle3_mla.serving_eval.compare.difference import Difference
+from eagle3_mla.serving_eval.report.tables import Rows
+from eagle3_mla.serving_eval.report.terminal import table
+
+_VERDICTS = {
+    "better": "is better than",
+    "worse": "is worse than",
+    "mixed": "is better in part, but on some source worse than",
+    "unclear": "is not shown to differ from",
+}
+
+
+def print_comparison(comparison: Comparison) -> None:
+    say(f"\n{comparison.conditions.target}: {comparison.conditions}")
+    for candidate in comparison.candidates:
+        say(f"\nA is {comparison.baseline}, and B is {candidate.head}.")
+        show(table(_figures(candidate, comparison.estimate)))
+        if candidate.settings:
+            rows = [[key, *(_setting(value) for value in pair)] for key, pair in candidate.settings.items()]
+            show(table(Rows(["Setting", "A", "B"], [rows])))
+        else:
+            say(
+                "Their recipes are not both known."
+                if candidate.settings is None
+                else "The recipes are equal."
+            )
+    say("")
+    for note in comparison.notes:
+        say(note)
+    for warning in comparison.warnings:
+        warn(warning)
+    for candidate in comparison.candidates:
+        say(f"{candidate.head} {_VERDICTS[candidate.verdict]} {comparison.baseline}.")
+
+
+def _figures(candidate: Candidate, estimate: bool) -> Rows:
+    overall = [_row(f"Acceptance length{' (estimate)' * estimate}", candidate.overall)]
+    sources = [
+        _row(f"{name}, {found.samples:,} samples", found) for name, found in candidate.by_source.items()
+    ]
+    positions = [_row(f"Position {n}", found, ".1%") for n, found in enumerate(candidate.by_position, 1)]
+    sections = [overall, *[sources] * (len(sources) > 1), positions]
+    return Rows(["", "A", "B", "B - A (95% interval)", "B is"], sections)
+
+
+def _row(label: str, found: Difference, style: str = ".3f") -> list[str]:
+    interval = " ({:+{s}} to {:+{s}})".format(*found.interval, s=style) if found.interval else ""
+    figures = (
+        f"{found.baseline:{style}}",
+        f"{found.candidate:{style}}",
+        f"{found.difference:+{style}}{interval}",
+    )
+    return [label, *figures, found.verdict]
+
+
+def _setting(value: object) -> str:
+    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,79 @@
+"""The paired difference, the verdict, and finding evaluation text in training data."""
+
+import numpy as np
+import pytest
+
+from eagle3_mla.data.stores.tokens import Sample
+from eagle3_mla.serving_eval.compare.comparison import compare_heads
+from eagle3_mla.serving_eval.compare.difference import Difference, differences
+from eagle3_mla.serving_eval.compare.history import prompt_of, prompts_in
+from eagle3_mla.serving_eval.report.results import Conditions, HeadResult, Report, question_rounds
+
+CONDITIONS = Conditions("target", "features", "text", 0, "cpu", "float32")
+
+
+def result(name, **gains_by_source):
+    samples = [(source, gains) for source, each in gains_by_source.items() for gains in each]
+    parts = [
+        part
+        for index, (source, gains) in enumerate(samples)
+        for part in question_rounds(index, source, gains, range(0, 10**6, 20), 2)
+    ]
+    return HeadResult(name, None, parts)
+
+
+def texts(count, shift=0):
+    """Samples of very unequal ease. `shift` rounds of each gain one token more."""
+    return [[1] * (22 - n % 20 - shift) + [2] * (2 + n % 20 + shift) for n in range(count)]
+
+
+def test_figures_by_hand():
+    found = differences(result("a", x=[[1, 2]], y=[[1]]), result("b", x=[[3]], y=[[2]]))
+    assert (found.overall.baseline, found.overall.candidate) == (4 / 3, 5 / 2)
+    assert [each.difference for each in found.by_source.values()] == [1.5, 1]
+    assert [(each.baseline, each.candidate) for each in found.by_position] == [(1 / 3, 1), (0, 1 / 2)]
+    assert found.overall.interval is None and found.overall.verdict == "unclear"
+
+
+def test_pairing_finds_a_gain_that_the_two_intervals_hide():
+    before, after = result("a", x=texts(20)), result("b", x=texts(20, 1))
+    assert after.overall.interval[0] < before.overall.acceptance.length
+    assert differences(before, after).overall.verdict == "better"
+    assert differences(after, before).overall.verdict == "worse"
+    assert differences(before, before).overall.verdict == "unclear"
+
+
+def test_equal_heads_are_told_apart_about_once_in_twenty_times(monkeypatch):
+    monkeypatch.setattr("eagle3_mla.serving_eval.compare.difference._RESAMPLES", 400)
+    generator, rounds = np.random.default_rng(1), np.full((10, 2), 30)
+    verdicts = [
+        Difference.of(
+            *(30 + generator.binomial(30, generator.uniform(0.2, 0.8, 10), (2, 10))), rounds
+        ).verdict
+        for _ in range(300)
+    ]
+    assert 0.02 < 1 - verdicts.count("unclear") / 300 < 0.085
+
+
+@pytest.mark.parametrize(
+    ("shifts", "verdict", "status", "best"),
+    [
+        ([(1, 0)], "better", 0, "0"),
+        ([(0, 0)], "unclear", 3, "served"),
+        ([(3, -1)], "mixed", 3, "served"),
+        ([(0, -1)], "worse", 1, "served"),
+        ([(1, -2)], "worse", 1, "served"),
+        ([(-1, -1), (1, 0), (2, 0), (3, -1)], "better", 0, "2"),
+    ],
+)
+def test_the_verdict_needs_a_gain_and_no_loss_on_any_source(shifts, verdict, status, best):
+    heads = [result("served", new=texts(40), old=texts(40))]
+    heads += [result(str(n), new=texts(40, new), old=texts(40, old)) for n, (new, old) in enumerate(shifts)]
+    found = compare_heads(Report(CONDITIONS, heads), [[]] * 80)
+    assert (found.verdict, found.exit_status, found.best) == (verdict, status, best)
+    assert "No run is at hand" in found.notes[0] and not found.warnings
+
+
+def test_a_sample_has_a_prompt_for_each_reply():
+    sample = Sample(np.arange(7, dtype=np.int32), np.array([0, 0, 1, 1, 0, 1, 1], bool))
+    assert prompts_in(sample) == [prompt_of([0, 1]), prompt_of([0, 1, 2, 3, 4])]
