@@ -9,6 +9,7 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import read_json
 from eagle3_mla.recipe.run_record import hub_name
 from eagle3_mla.serving_eval.report.as_json import FORMAT, VERSION
+from eagle3_mla.serving_eval.report.head_digest import head_digest
 from eagle3_mla.serving_eval.report.results import Conditions
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
@@ -30,16 +31,24 @@ class CardResults:
 
 
 def read_results(path: Path, head: Path, weights: list[Path]) -> CardResults:
-    """A report belongs to a head if it names it and is no older than its `weights`."""
+    """Figures belong to the head whose digest they carry.
+
+    Those without one belong to it if they name it and are no older than its `weights`.
+    """
     report = read_json(path)
     if report.get("format") != FORMAT or report.get("version") != VERSION:
         raise UserError(f"{path} is not a report of this release. Write one with `eval-accept --json`.")
     try:
         served = report["conditions"]["source"] == "server"  # a server does not tell which head it has
-        entry = next((each for each in report["heads"] if served or _names(each["draft"], head)), None)
-        if entry is None:
+        digest = head_digest(head)
+        entries = [each for each in report["heads"] if each.get("digest") == digest]
+        entries += [each for each in report["heads"] if served or _names(each["draft"], head)]
+        if not entries:
             raise OtherHeadsReport(f"{path} has no results for {head}.")
-        if any(file.stat().st_mtime > path.stat().st_mtime for file in weights):
+        entry = entries[0]
+        if entry.get("digest") not in (None, digest):
+            raise OtherHeadsReport(f"{path} was measured on other weights than those now in {head}.")
+        if not entry.get("digest") and any(file.stat().st_mtime > path.stat().st_mtime for file in weights):
             raise OtherHeadsReport(f"{path} is older than the weights in {head}.")
         if entry["acceptance_length"] is None:
             raise OtherHeadsReport(f"{path} counts no round of {head}.")
@@ -66,6 +75,8 @@ def _results(report: Mapping[str, Any], entry: Mapping[str, Any]) -> CardResults
     local = "captured features" if conditions.source == "features" else "a local file"
     device = conditions.device.partition(" serving ")[0]  # a server names its model, often by a path
     categories = {name: found["acceptance_length"] for name, found in entry["acceptance_by_category"].items()}
+    if conditions.source == "features":  # its categories are data sources, named after the user's files
+        categories = {f"source {number}": length for number, length in enumerate(categories.values(), 1)}
     return CardResults(
         conditions=replace(conditions, target="", prompts=prompts or local, device=device),
         shape=entry["shape"] and TreeShape(**entry["shape"]),

@@ -126,6 +126,31 @@ def test_nothing_pushed_holds_a_local_path_or_a_secret(hub, run, tmp_path, tmp_p
         assert not [name for name, content in hub.repos[REPO].files.items() if private.encode() in content]
 
 
+def test_figures_go_with_the_files_that_they_were_measured_on_wherever_those_are(hub, run, tmp_path):
+    write_report(run)
+    report, copy = run.folder / "report.json", shutil.copytree(run.head, tmp_path / "copy")
+    command("push", copy, REPO, "--target", run.target, "--report", report)
+    assert "Acceptance length" in card_of(hub)
+    edit_config(run.head, rope_theta=777)
+    report.touch()
+    with pytest.raises(UserError, match="was measured on other weights"):
+        command("push", run.head, REPO, "--report", report, "--allow-faults")
+
+
+@pytest.mark.parametrize(
+    ("start", "untrained", "words"),
+    [
+        ("them/head", False, "starting from [them/head](https://huggingface.co/them/head)"),
+        ("/SECRET/head", False, "starting from a head that is not on the Hub"),
+        ("them/head", True, "These are the weights of [them/head]"),
+    ],
+)
+def test_the_card_says_what_the_head_started_from(hub, run, start, untrained, words):
+    record_run(load_recipe(run.recipe, [f"draft.init_from={start}"]), untrained)
+    command("push", run.head, REPO)
+    assert words in card_of(hub) and ("ttt_steps" in card_of(hub)) != untrained
+
+
 def test_a_snapshot_in_the_hubs_cache_goes_by_its_hub_name():
     assert hub_name("/home/me/hub/models--moonshotai--Kimi-K2.5/snapshots/0a1b") == "moonshotai/Kimi-K2.5"
     assert [hub_name(name) for name in ("org/model", "data/rows.jsonl", "/org/model")] == [
@@ -150,10 +175,16 @@ def test_results_of_another_head_or_of_older_weights_stay_off_the_card(hub, run,
     command("push", run.head, REPO)
     later = (run.folder / "report.json").stat().st_mtime + 1
     os.utime(run.head / "model.safetensors", (later, later))
+    assert "The card has no results" not in command("push", run.head, REPO).output  # the digest still fits
+    report = json.loads((run.folder / "report.json").read_text())
+    del report["heads"][0]["digest"]  # as the first release wrote it
+    (run.folder / "report.json").write_text(json.dumps(report))
+    os.utime(run.folder / "report.json", (0, 0))
     assert "older than the weights" in command("push", run.head, REPO).output
     assert "acceptance.png" not in hub.repos[REPO].files
 
-    write_report(run, shutil.copytree(run.head, tmp_path / "other"))
+    saved_head(run.target, tmp_path / "other")
+    write_report(run, tmp_path / "other")
     assert "no results for" in command("push", run.head, REPO).output
     assert "Acceptance length" not in card_of(hub)
     with pytest.raises(UserError, match="no results for"):
