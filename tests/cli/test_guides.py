@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import re
 import shlex
 import shutil
@@ -11,9 +12,12 @@ from pathlib import Path
 
 import pytest
 
+from eagle3_mla.cli.api import Speculator
+from tests.fixtures.eagle_and_mtp import drafter
 from tests.fixtures.other_trainers_heads import as_torchspec, saved_head
 from tests.fixtures.random_heads import write_conversations
 from tests.fixtures.release_layouts import save_release
+from tests.fixtures.servable_targets import servable_target
 from tests.fixtures.tiny_targets import TEMPLATE, tiny_tokenizer
 from tests.stand_ins.hub import Repo, stand_in_hub
 from tests.stand_ins.state_servers import Vllm, serving
@@ -80,23 +84,60 @@ def test_a_deepseek_head_on_a_cluster(follow, tmp_path):
     assert server.requests > 8
 
 
+def write_logs(folder, target, weeks):
+    """Each week has other questions, with the target's greedy answers, as a gateway logs them."""
+    speculator = Speculator(target, saved_head_folder(target, folder / "any-head"))
+    draw, words = random.Random(0), ["red", "fish", "blue", "bird", "one", "two", "sings", "swims"]
+    (folder / "logs").mkdir()
+    for week in weeks:
+        with (folder / "logs" / f"{week}.jsonl").open("w") as log:
+            for _ in range(40):
+                question = {"role": "user", "content": " ".join(draw.choices(words, k=8))}
+                answer = {
+                    "role": "assistant",
+                    "content": speculator.generate([question], max_new_tokens=24).text,
+                }
+                response = {"choices": [{"message": answer, "finish_reason": "length"}]}
+                print(json.dumps({"request": {"messages": [question]}, "response": response}), file=log)
+
+
+def saved_head_folder(target, folder):
+    saved_head(target, folder)
+    return folder
+
+
 @pytest.mark.slow
-def test_adapting_a_published_head(follow, kimi, tmp_path, monkeypatch):
-    saved_head(kimi, tmp_path / "published")
-    as_torchspec(tmp_path / "published", kimi)
+def test_the_weekly_refresh(follow, tmp_path, tmp_path_factory, monkeypatch):
+    target = servable_target(tmp_path_factory, "v3")
+    write_logs(tmp_path, target, ["week1", "week2"])
+    as_torchspec(saved_head_folder(target, tmp_path / "published"), target)
     with stand_in_hub(monkeypatch, tmp_path / "hf") as hub:
         hub.repos["them/head"] = Repo(
             False, {f.name: f.read_bytes() for f in (tmp_path / "published").iterdir()}
         )
         shutil.rmtree(tmp_path / "published")
-        names = {"TARGET": kimi, "HEAD": "them/head", "REPO": "acme/mine"}
-        follow(blocks("guide-fine-tuning.md")[1:], SETTINGS=f"data.path=conversations.jsonl {SMALL}", **names)
+        names = {"TARGET": target, "SERVED": "them/head", "REPO": "acme/mine"}
+        settings = "data.held_out=0.3 capture.max_perplexity=1e9 train.steps=12 train.learning_rate=0.01"
+        printed = follow(blocks("guide-weekly-refresh.md")[1:], SETTINGS=settings, **names)
         pushed = hub.repos["acme/mine"]
-    assert (
-        pushed.private
-        and pushed.files["model.safetensors"] == (tmp_path / "runs/mine/head/model.safetensors").read_bytes()
-    )
-    assert len(json.loads((tmp_path / "runs/mine/comparison.json").read_text())["heads"]) == 2
+    assert "runs/week1/head is better than them/head" in printed
+    assert pushed.files["model.safetensors"] == (tmp_path / "runs/week2/head/model.safetensors").read_bytes()
+    card = pushed.files["README.md"].decode()
+    assert pushed.private and "source 2" in card and "week1" not in card and "Fine-tuned with" in card
+    comparison = json.loads((tmp_path / "runs/week2/comparison.json").read_text())
+    assert len(comparison["candidates"][0]["by_source"]) == 2 and not any(comparison["trained_on"].values())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("own_layer", [True, False])
+def test_whether_a_head_is_worth_it(follow, tmp_path, tmp_path_factory, own_layer):
+    target = drafter(tmp_path_factory, "mtp").target if own_layer else servable_target(tmp_path_factory, "v3")
+    head = "mtp" if own_layer else saved_head_folder(target, tmp_path / "published")
+    settings = "data.path=conversations.jsonl capture.max_perplexity=1e9"
+    printed = follow(blocks("guide-worth-it.md")[1:], TARGET=target, HEAD=head, SETTINGS=settings)
+    assert json.loads((tmp_path / "runs/sample/report.json").read_text())["acceptance_length"] >= 1
+    assert json.loads((tmp_path / "plan.json").read_text())["capture_hours"] > 0
+    assert "regeneration: at least" in printed
 
 
 def test_every_link_in_the_docs_leads_to_a_file_and_a_heading():

@@ -1,0 +1,112 @@
+"""Two weeks of traffic for SmolLM2, the second on a new subject: refresh the head, and compare.
+
+    python -m benchmarks.weekly_refresh [--rates 5e-4 1e-3 --shares 0 0.5]
+
+The first week is the quickstart's conversations. The second is questions about SQL, made from patterns and
+answered by the target. Both are written as a gateway would log them. With --rates, a fine-tune is also made
+for each rate and replay share.
+"""
+
+import argparse
+import itertools
+import json
+import random
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from benchmarks.quickstart_sample import run
+from eagle3_mla.atomic import write_text
+from eagle3_mla.cli import api
+from eagle3_mla.console import say
+from eagle3_mla.model.decoding.plain import Request
+from eagle3_mla.model.decoding.sampling import Sampling
+from eagle3_mla.model.target.loading import load_target
+from eagle3_mla.model.target.tokenizer import load_tokenizer, stop_tokens
+from eagle3_mla.recipe.loading import shipped_folder
+
+FIRST_WEEK, SECOND_WEEK, ANSWER_TOKENS = 800, 400, 96
+TASKS = (
+    "Write a SQL query that lists the {table} with the highest {column}.",
+    "How do I add an index on {column} to my {table} table in {system}?",
+    "My {system} query on {table} is slow when I filter by {column}. What can I do?",
+    "Show me how to group the {table} table by {column} in {system}.",
+    "How can I delete rows of {table} whose {column} is NULL?",
+    "Give me a {system} statement that creates a {table} table with a {column} column.",
+    "How do I join {table} to another table on {column}?",
+    "What is the safest way to rename the {column} column of {table} in {system}?",
+    "Find duplicate values of {column} in {table}, using {system}.",
+    "Should {column} be the primary key of {table}? We use {system}.",
+)
+TABLES = "orders invoices patients flights books sensors tickets students shipments payments songs rooms"
+COLUMNS = "price created_at status email rating quantity region owner_id weight title duration code"
+SYSTEMS = "PostgreSQL MySQL SQLite Oracle"
+Turn = dict[str, Any]
+
+
+def write_log(path: Path, conversations: Iterable[tuple[list[Turn], Turn]]) -> None:
+    lines = []
+    for messages, answer in conversations:
+        choice = {"finish_reason": answer.pop("finish_reason", "stop"), "message": answer}
+        lines.append(
+            json.dumps({"request": {"messages": messages}, "response": {"choices": [choice]}}) + "\n"
+        )
+    write_text(path, "".join(lines))
+
+
+def first_week() -> Iterable[tuple[list[Turn], Turn]]:
+    for line in (shipped_folder() / "samples" / "quickstart.jsonl").read_bytes().splitlines()[:FIRST_WEEK]:
+        *messages, answer = json.loads(line)["messages"]
+        yield messages, answer
+
+
+def second_week(model: str) -> Iterable[tuple[list[Turn], Turn]]:
+    patterns = itertools.product(TASKS, TABLES.split(), COLUMNS.split(), SYSTEMS.split())
+    questions = sorted({task.format(table=t, column=c, system=s) for task, t, c, s in patterns})
+    turns = [[{"role": "user", "content": text}] for text in random.Random(0).sample(questions, SECOND_WEEK)]
+    tokenizer = load_tokenizer(model)
+    prompts = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=False)
+    requests, stops = [Request(ids, ANSWER_TOKENS) for ids in prompts], stop_tokens(model, tokenizer)
+    for reply in run(load_target(model, "auto"), requests, stops, Sampling(), "Answers"):
+        text = tokenizer.decode(reply.tokens, skip_special_tokens=True)
+        reason = "stop" if reply.stopped else "length"
+        yield turns[reply.index], {"role": "assistant", "content": text, "finish_reason": reason}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--rates", type=float, nargs="+", default=[])
+    parser.add_argument("--shares", type=float, nargs="+", default=[0, 0.25, 0.5])
+    parser.add_argument("--out", type=Path, default=Path("runs/benchmarks/weekly_refresh"))
+    args = parser.parse_args()
+    old, new = args.out / "week1.jsonl", args.out / "week2.jsonl"
+    if not new.exists():
+        write_log(old, first_week())
+        write_log(new, second_week(api.load_recipe("quickstart").target.model))
+
+    def train(name: str, *settings: str) -> api.Recipe:
+        say(f"\n== {name}")
+        common = [f"capture.dir={args.out / 'features'}", "data.max_rows=null", "data.held_out=0.15"]
+        recipe = api.load_recipe("quickstart", [f"output_dir={args.out / name}", *common, *settings])
+        api.run_stage(recipe, "train")
+        return recipe
+
+    served = train("week1", f"data.path={old}").run_dir
+    refresh = (f"data.path={new}", f"data.replay={old}", f"draft.init_from={served}")
+    refreshed = train("week2", *refresh).run_dir
+    # Its head/ is the starting head, which is the point of that guard. So its last checkpoint is compared.
+    spoilt = max(train("too-fast", *refresh, "train.learning_rate=0.3").checkpoints_dir.glob("step-*"))
+    api.compare(served, refreshed, spoilt, features=[refreshed])
+
+    rows = []
+    for rate, share in itertools.product(args.rates, args.shares):
+        name = f"rate-{rate:g}-replay-{share:g}"
+        recipe = train(name, *refresh, f"train.learning_rate={rate}", f"data.replay_share={share}")
+        (found,) = api.compare(served, max(recipe.checkpoints_dir.glob("step-*"))).candidates
+        cells = [f"{key} {each.difference:+.3f} ({each.verdict})" for key, each in found.by_source.items()]
+        rows.append(f"{name}: {', '.join(cells)}")
+    say("\n".join(rows))
+
+
+if __name__ == "__main__":
+    main()
