@@ -186,7 +186,7 @@ def test_only_what_the_store_lacks_is_priced(tiny_target, tmp_path):
     first, both = (planning.plan(recipe(rows), gpu_memory=80) for rows in (10, 20))
     run_to_features(recipe(10))
     again, second = (planning.plan(recipe(rows), gpu_memory=80) for rows in (10, 20))
-    assert (again.feature_bytes, again.capture_hours) == (0, 0) and "holds 100% of the tokens" in again.text
+    assert (again.feature_bytes, again.capture_hours) == (0, 0) and "100% of the tokens need no" in again.text
     assert second.feature_bytes == pytest.approx(both.feature_bytes - first.feature_bytes, rel=0.05)
 
 

@@ -118,7 +118,7 @@ def notes(plan: Plan) -> Iterator[str]:
             "helps, and so do larger windows (GPU memory, host memory, capture.disk_gb)."
         )
     if plan.new_share < 1:
-        yield f"{plan.recipe.features_dir} holds {1 - plan.new_share:.0%} of the tokens, which are not priced."
+        yield f"{1 - plan.new_share:.0%} of the tokens need no capture: the store has them, or they repeat."
     if plan.weights.config.unsupported:
         yield "the target's size and time are those of a Llama of its dimensions, and may be far off."
     if not kernels_take(plan.head.attention):
