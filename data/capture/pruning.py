@@ -167,9 +167,11 @@ def _compact(store: FeatureStore, remains: Sequence[_Remains]) -> None:
             for each in group:
                 file = ShardFile(store.folder / each.shard.file, store.stamps)
                 samples += [file.read(row, each.shard.keys[row : row + 1]) for row in each.rows]
-            store.index.file.append([write_shard(store.folder, samples, store.stamps[0])])
-            for each in group:
-                (store.folder / each.shard.file).unlink()
+            written = write_shard(store.folder, samples, store.stamps[0])
+            store.index.file.append([written])
+            # A shard is named after its samples, so a killed prune may have left this very one in the group.
+            for file_name in {each.shard.file for each in group} - {written.file}:
+                (store.folder / file_name).unlink()
             bar.advance(len(group))
 
 

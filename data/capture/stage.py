@@ -17,7 +17,7 @@ from eagle3_mla.data.capture.modes import window_folder
 from eagle3_mla.data.capture.shards import Wanted, check_disk, fill, require_disk
 from eagle3_mla.data.stores.feature_identity import FeatureSettings
 from eagle3_mla.data.stores.features import FEATURES, FeatureSize, FeatureStore
-from eagle3_mla.data.stores.locks import announce, lock, require_idle
+from eagle3_mla.data.stores.locks import announce, is_held, lock, require_idle
 from eagle3_mla.data.stores.recorded_states import discard_recording
 from eagle3_mla.data.stores.shard_file import remove_leftovers, shard_paths
 from eagle3_mla.data.stores.shard_index import IndexFile
@@ -58,8 +58,15 @@ def features_conflict(recipe: Recipe, target: ModelWeights, aux_layers: Sequence
         return Inspector(Job(recipe, target, stored, rank_device())).recorded_refusal()
     if not has_shards and not any(folder.glob("window-*")):  # as after a capture that failed at once
         return None
+    others = sorted({*FeatureStore(folder).selections.latest()} - {recipe.run_dir.resolve()})
+    if running := [run for run in others if is_held(run / ".lock")]:
+        raise UserError(
+            f"{running[0]} is running on the features in {folder}, which were made with other settings: "
+            f"{'; '.join(changes)}. Set capture.dir to another folder."
+        )
+    users = f" They are also those of {', '.join(map(str, others))}." if others else ""
     return (
-        f"The features in {folder} were made with other settings: {'; '.join(changes)}. Pass "
+        f"The features in {folder} were made with other settings: {'; '.join(changes)}.{users} Pass "
         "--overwrite to replace them, or set output_dir or capture.dir to another folder."
     )
 

@@ -18,6 +18,7 @@ from xxhash import xxh3_128_digest
 
 from eagle3_mla.atomic import atomic_file
 from eagle3_mla.data.conversations.conversation import UNANSWERED
+from eagle3_mla.data.regenerate.conversation_replay import LATER_TURN_FAILED
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import StoredFormat
 
@@ -130,8 +131,9 @@ class SharedWriter:
             self._append(b"\n")  # ends a line that a kill may have cut
 
     def add(self, key: str, row: Mapping[str, Any]) -> None:
-        line = keyed_line(key, row)
-        if UNANSWERED not in row and (digest := xxh3_128_digest(line)) not in self._held:
+        """A failure is not shared: another run may have a higher limit, or a server that is up."""
+        line, failed = keyed_line(key, row), UNANSWERED in row or LATER_TURN_FAILED in row.get("notes", ())
+        if not failed and (digest := xxh3_128_digest(line)) not in self._held:
             self._held.add(digest)
             self._append(line)
 

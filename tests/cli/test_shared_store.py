@@ -12,10 +12,12 @@ from eagle3_mla.cli.api import load_recipe, run_stage
 from eagle3_mla.cli.pipeline.stages import run_to_features
 from eagle3_mla.data.capture.pruning import prune
 from eagle3_mla.data.stores.features import FeatureStore
+from eagle3_mla.data.stores.shard_index import IndexFile
 from eagle3_mla.data.stores.tokens import TokenStore, write_tokens
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import read_json
 from eagle3_mla.model.target.checkpoint import ModelWeights
+from eagle3_mla.output_lock import output_lock
 from eagle3_mla.recipe.run_record import record_run
 from eagle3_mla.serving_eval.check.sample_states import Probe, probe_states
 from eagle3_mla.serving_eval.evaluate.from_features import evaluate_features
@@ -106,7 +108,7 @@ def test_evaluation_finds_the_run_and_leaves_out_what_a_head_trained_on(tmp_path
     report = evaluate(["eagle3/head"], STORE)
     assert report.conditions.questions == 1 and f"held-out samples of {tmp_path}/eagle3" in report.notes[1]
     report = evaluate(["eagle3/head"], "mixed")
-    assert report.conditions.questions == 1 and "1 of 2 samples are left out" in report.notes[2]
+    assert report.conditions.questions == 1 and "1 of 2 samples are left out" in report.notes[1]
     with pytest.raises(UserError, match="trained on all 3 samples"):
         evaluate(["eagle3/head"], "swapped")
     _, text = probe_states(ModelWeights("target"), Probe(Path("mixed"), limit=2, head="eagle3/head"), [1])
@@ -130,3 +132,28 @@ def test_prune_moves_what_is_kept_of_format_1_into_shards_with_checksums():
     found = FeatureStore(STORE)["train"][0]
     assert found.aux.equal(expected.aux) and found.final.equal(expected.final)
     assert len(load_file(shard)["checksums"]) == 1
+
+
+def test_a_prune_that_was_killed_after_writing_its_shard_loses_nothing_when_run_again(monkeypatch):
+    old = TokenStore(Path("eagle3/tokens"))["train"]
+    with write_tokens(Path("next/tokens")) as writer:
+        writer.add("train", old[0])
+        writer.add("train", old[1])
+
+    def killed(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(IndexFile, "append", killed)
+        prune(STORE, [Path("next")])
+    prune(STORE, [Path("next")])
+    assert len(FeatureStore(STORE).of(TokenStore(Path("next/tokens"))["train"])) == 2
+
+
+def test_overwrite_spares_a_store_that_another_run_is_using():
+    run_to_features(next_run())
+    other = next_run("output_dir=other", "capture.fp8_aux=false")
+    with pytest.raises(UserError, match=r"They are also those of .*next"):
+        run_to_features(other)
+    with output_lock(Path("next")), pytest.raises(UserError, match="next is running on the features"):
+        run_to_features(other, overwrite=True)

@@ -152,3 +152,11 @@ def test_prune_keeps_the_answers_of_the_given_runs_and_waits_for_a_running_one(a
     assert prune(store, [tmp_path / "second"]).answers == 2
     answer("third", numbered(5))
     assert server.questions() == ["Q0", "Q1"]
+
+
+def test_a_conversation_whose_later_turn_failed_is_answered_again_by_another_run(answer, server):
+    rows, working = [[user("First"), assistant("A"), user("Second")]], server.respond
+    server.respond = lambda body: (400, "too long") if len(body["messages"]) > 1 else working(body)
+    assert len(answer("first", rows)[0]["messages"]) == 2
+    server.respond = working
+    assert len(answer("second", rows)[0]["messages"]) == 4

@@ -165,5 +165,5 @@ def test_training_from_stored_features_fetches_only_the_shard_of_three_tensors(
     monkeypatch.setattr(ModelFiles, "on_disk", lambda self, file: folder / file if file in fetched else None)
     store = capture_small("org/target", tmp_path, tokens=tokens)
     ModelWeights("org/target").shared_tensors()
-    assert not store.missing()
+    assert store["train"].present.all()
     assert {file for file in fetched if file.endswith(".safetensors")} == {"model-ends.safetensors"}
