@@ -35,7 +35,7 @@ class Splitter:
         self._source, self._held_out = array("i"), array("b")  # these four are by row
         self._openings, self._ranks = array("Q"), array("q")
         self._earlier = EarlierSplit()
-        self._evaluated_turns, self._evaluated_ends = set[int](), set[int]()
+        self._evaluated_turns, self._evaluated_starts = set[int](), set[int]()
 
     def add(self, row: Kept) -> BadRow | None:
         """Take the row, or return why it belongs to neither side."""
@@ -44,8 +44,8 @@ class Splitter:
         held_out = role == "eval_path" or is_held_out(opening, self._settings.held_out)
         if role == "eval_path":
             self._evaluated_turns.update(turns)
-            self._evaluated_ends.add(turns[-1])
-        elif turns[-1] in self._evaluated_turns or not self._evaluated_ends.isdisjoint(turns):
+            self._evaluated_starts.add(turns[: self._settings.split_turns][-1])
+        elif turns[-1] in self._evaluated_turns or not self._evaluated_starts.isdisjoint(turns):
             return BadRow(IN_EVALUATION_SET)
         elif held_out and role == "path" and "eval_path" in self._roles:
             return BadRow(REPLACED_BY_EVALUATION_SET, "data.held_out=0 trains on it")

@@ -130,10 +130,11 @@ def test_the_evaluation_set_is_held_out_whole_and_kept_out_of_training(recipe):
         [user("E0"), assistant("No.")],
         [user("E1"), assistant("No."), *more],
         [user("E7"), assistant("No.")],
+        [user("E7"), assistant("Yes."), user("Another branch?"), assistant("No.")],
     ]
-    store = prepare(recipe([*repeats, *numbered(4)], eval_path=golden, held_out=0, max_rows=7))
+    store = prepare(recipe([*repeats, *numbered(4)], eval_path=golden, held_out=0, max_rows=8))
     assert sides(store) == ({f"Q{i}" for i in range(4)}, {f"E{i}" for i in range(8)})
-    assert row_counts_of(store).dropped == {IN_EVALUATION_SET: 3}
+    assert row_counts_of(store).dropped == {IN_EVALUATION_SET: 4}
     with pytest.raises(UserError, match="Nothing is left to train on beside"):
         prepare(recipe(repeats, eval_path=golden))
     with pytest.raises(UserError, match=r"(?s)No row of the evaluation set.*no reply"):
