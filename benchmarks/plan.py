@@ -50,12 +50,13 @@ def run_case(name: str, folder: Path, changes: list[str]) -> None:
     recipe = load_recipe("quickstart", settings)
     hardware = Hardware.assumed(recipe, 1, None, None, None, 3, None)
     plan = Plan(recipe, check_capture(recipe), expected_data(recipe, None, folder / "scratch"), hardware)
+    disk = plan.disk_bytes  # before the run: a plan prices only what the store lacks
     stages = {"capture": plan.capture_memory, "train": plan.training_memory}
     for stage in ["train"] if plan.mode == "online" else stages:
         planned = stages[stage].device + stages[stage].host * (not plan.on_gpu)
         compare(f"{name}: memory of {stage}", planned, peak_of(stage, "quickstart", *settings))
     written = sum(path.stat().st_size for path in recipe.output_dir.rglob("*") if path.is_file())
-    compare(f"{name}: disk", plan.disk_bytes, written)
+    compare(f"{name}: disk", disk, written)
 
 
 def main() -> None:

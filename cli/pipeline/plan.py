@@ -11,7 +11,7 @@ from eagle3_mla.data.capture.stage import check_capture
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.plan.advice import Advice, Changes, advise
-from eagle3_mla.train.plan.data_size import ExpectedData, expected_data
+from eagle3_mla.train.plan.data_size import expected_data
 from eagle3_mla.train.plan.needs import Hardware, Plan
 from eagle3_mla.train.plan.report import notes, overrides, report
 from eagle3_mla.train.plan.shortfalls import shortfalls
@@ -65,12 +65,15 @@ def plan(
     target = check_capture(recipe, config_only=True)
     hardware = Hardware.assumed(recipe, gpus, gpu_memory, host_memory, free_disk, disk_speed, tflops)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        counted: dict[str, ExpectedData] = {}
+        data = expected_data(recipe, tokens, Path(scratch) / "given")
+        counted = {recipe.data.model_dump_json(): data}
 
         def replan(changes: Changes, hardware: Hardware) -> Plan:
             changed = recipe.changed(changes)
             if (key := changed.data.model_dump_json()) not in counted:
-                counted[key] = expected_data(changed, tokens, Path(scratch) / str(len(counted)))
+                again = expected_data(changed, tokens, Path(scratch) / str(len(counted)))
+                # Prepared tokens are not counted under other settings, and a guess must not replace them.
+                counted[key] = data.under(changed) if data.store and not again.store else again
             return Plan(changed, target, counted[key], hardware)
 
         found = replan({}, hardware)

@@ -14,6 +14,7 @@ from eagle3_mla.cli.main import app
 from eagle3_mla.cli.pipeline import plan as planning
 from eagle3_mla.cli.pipeline.stages import run_to_features, run_to_head
 from eagle3_mla.data.capture.stage import check_capture
+from eagle3_mla.data.prepare.stage import prepare
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.heads.config import kernels_take
 from eagle3_mla.model.heads.kinds import build_head
@@ -165,15 +166,16 @@ def test_the_disk_figure_is_within_5_percent_of_a_run(tiny_target, tmp_path, set
     given |= {"train.steps": 2, "train.batch_labels": 200, "train.dtype": "float32", **settings}
     recipe = small_recipe(tiny_target(), tmp_path / "run", given)
     plan = plan_of(recipe, tmp_path / "scratch")
+    features, disk = plan.feature_bytes, plan.disk_bytes  # now: a plan prices only what the store lacks
     assert not recipe.output_dir.exists()
     run_to_head(recipe)
 
     def size(*folders):
         return sum(path.stat().st_size for folder in folders for path in folder.rglob("*") if path.is_file())
 
-    assert plan.feature_bytes == pytest.approx(size(recipe.features_dir), rel=0.02)
+    assert features == pytest.approx(size(recipe.features_dir), rel=0.02)
     folders = (recipe.tokens_dir, recipe.features_dir, recipe.checkpoints_dir, recipe.head_dir)
-    assert plan.disk_bytes == pytest.approx(size(*folders), rel=0.05)
+    assert disk == pytest.approx(size(*folders), rel=0.05)
 
 
 def test_only_what_the_store_lacks_is_priced(tiny_target, tmp_path):
@@ -188,6 +190,20 @@ def test_only_what_the_store_lacks_is_priced(tiny_target, tmp_path):
     again, second = (planning.plan(recipe(rows), gpu_memory=80) for rows in (10, 20))
     assert (again.feature_bytes, again.capture_hours) == (0, 0) and "100% of the tokens need no" in again.text
     assert second.feature_bytes == pytest.approx(both.feature_bytes - first.feature_bytes, rel=0.05)
+
+
+def test_advice_for_prepared_data_holds_when_it_is_prepared_again(tiny_target, tmp_path, monkeypatch):
+    monkeypatch.setattr("eagle3_mla.train.plan.data_size._QUICK_BYTES", 0)
+    monkeypatch.setattr("eagle3_mla.train.plan.data_size._BYTES_PER_TOKEN", 1000)  # as if compressed
+    given = {"data.path": write_conversations(tmp_path / "rows.jsonl", 300), "data.held_out": 0.5}
+    given |= {"train.eval_samples": 4, "train.batch_labels": 100}
+    recipe = small_recipe(tiny_target(), tmp_path / "run", given)
+    prepare(recipe)
+    whole = planning.plan(recipe, gpu_memory=80)
+    hardware = {"gpu_memory": 80, "free_disk": (whole.disk_bytes - 0.8 * whole.feature_bytes) / 1e9}
+    advice = dict(typed.split("=") for typed in planning.plan(recipe, **hardware).overrides)
+    prepare(followed := recipe.changed(advice))
+    assert "data.held_out" in advice and planning.plan(followed, **hardware).fits
 
 
 def test_plan_says_first_that_kimi_cannot_decode_and_writes_nothing(capsys, tmp_path):

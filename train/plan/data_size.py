@@ -50,6 +50,16 @@ class ExpectedData:
         longest = recipe.data.max_length
         return cls(train, held_out, min(_ASSUMED_LENGTH, longest), longest, origin)
 
+    def under(self, recipe: Recipe) -> "ExpectedData":
+        """The same totals, split as `recipe` says. What a lower `max_length` would cut is not known."""
+        tokens, labels = self.train.tokens + self.held_out.tokens, self.train.labels + self.held_out.labels
+        shares, longest = (
+            (1 - recipe.data.held_out, recipe.data.held_out),
+            min(self.longest, recipe.data.max_length),
+        )
+        train, held_out = (Amount(tokens * share, labels * share) for share in shares)
+        return ExpectedData(train, held_out, min(self.mean_length, longest), longest, self.origin)
+
 
 def expected_data(recipe: Recipe, tokens: float | None, scratch: Path) -> ExpectedData:
     """Downloads no data and writes only to `scratch`. `tokens` replaces whatever could be counted."""
