@@ -12,6 +12,7 @@ from eagle3_mla.console import progress, say, warn
 from eagle3_mla.data.prepare.draft_vocabulary import count_tokens
 from eagle3_mla.data.run_inputs import RunInputs
 from eagle3_mla.data.stores.features import FeatureStore
+from eagle3_mla.data.stores.run_samples import trained_on
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.launch import Launch
@@ -71,7 +72,7 @@ class Run:
         start = earlier.start if earlier else None
         self._start_is_new = not start or start.samples != len(self._held_out)
         if self._start_is_new:
-            start = self._measure_starting_head()
+            start = self._measure_starting_head(features)
         head = initial_head(inputs, config, tokens, resume_from=latest)
         if not latest:
             record_run(recipe)
@@ -105,13 +106,19 @@ class Run:
         )
         self.clock = Stopwatch(ranks.device, self.done.train_seconds + fitting_seconds)
 
-    def _measure_starting_head(self) -> HeldOut | None:
+    def _measure_starting_head(self, features: FeatureStore) -> HeldOut | None:
         """It is loaded as it is served, with its own vocabulary, and leaves the device before training."""
         name, device = starting_head(self.recipe.draft), self.ranks.device
         if not (name and self._held_out):
             return None
+        seen = trained_on(features, name, features["held_out"].keys[: len(self._held_out)])
+        if seen is not None and seen.any():
+            warn(
+                f"{name} has trained on {seen.sum():,} of the {len(seen):,} held-out samples, so it scores "
+                "too well and is hard to beat. `eagle3-mla compare` can judge a checkpoint on the others."
+            )
         dtype = training_dtype(self.settings.dtype, device)
-        head = load_head(name, self.target, quiet=True, experts_dtype=dtype).requires_grad_(False)
+        head = load_head(name, self.target, quiet=True, experts_dtype=dtype)
         pack_loss = PackLoss(head, self.target.shared_tensors().lm_head, self.settings, device)
         return measure_head(pack_loss, self._held_out, self.ranks)
 

@@ -1,6 +1,7 @@
 """Evaluating and comparing heads, for `compare` and the Python interface."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -96,8 +97,7 @@ def compare(
         raise UserError("--max-new-tokens, --batch-size and the template's options need --prompts.")
     _require_counts(limit=limit, max_new_tokens=max_new_tokens, batch_size=batch_size)
     names, weights = _resolve(heads, target, fewest=2)
-    shape, device = TreeShape.of(depth), default_device()
-    left_out: list[str] = []
+    shape = TreeShape.of(depth)
     with use_kernels("auto"):
         if prompts:
             settings = WorkloadSettings(
@@ -112,16 +112,27 @@ def compare(
             )
             workload = Workload.load(weights.files.name, weights.config.max_positions, settings)
             report = from_decoder.evaluate(weights, names, shape, workload, from_decoder.Execution())
-            asked = [[prompt_of(workload.prompt(index, []))] for index in range(len(workload.questions))]
+            asked = {n: [prompt_of(workload.prompt(n, []))] for n in range(len(workload.questions))}
+            result = compare_heads(report, asked)
         else:
-            text = stored_text(
-                weights, names, [Path(folder) for folder in features or _last_run(names)], limit
-            )
-            report = evaluate_text(weights, text, depth, device, inference_dtype("auto", device))
-            asked, left_out = [prompts_in(sample) for sample in text.samples()], text.left_out
-    result = compare_heads(report, asked, left_out)
+            result = _compare_on_features(weights, names, features or _last_run(names), limit, depth)
     print_comparison(result)
     return result
+
+
+def _compare_on_features(
+    weights: ModelWeights, names: Sequence[str], folders: Sequence[Name], limit: int | None, depth: int
+) -> Comparison:
+    text, device = stored_text(weights, names, [Path(folder) for folder in folders]), default_device()
+    if text.split != "held_out":
+        raise UserError(
+            f"{text.origin} holds nothing out, and training samples prove nothing. Give --prompts FILE or "
+            "the --features of another run, or train with a larger data.held_out."
+        )
+    text = replace(text, indices=text.indices[:limit])
+    report = evaluate_text(weights, text, depth, device, inference_dtype("auto", device))
+    seen = {name: samples.intersection(text.indices) for name, samples in text.seen.items()}
+    return compare_heads(report, {index: prompts_in(text.sample(index)) for index in text.indices}, seen)
 
 
 def _resolve(heads: Sequence[Name], target: Name | None, fewest: int) -> tuple[list[str], ModelWeights]:

@@ -5,7 +5,8 @@ from eagle3_mla.console import is_main_process
 from eagle3_mla.model.decoding.capacity import decoding_obstacle_here
 from eagle3_mla.model.devices import default_device, training_dtype
 from eagle3_mla.model.head_files.eagle_and_mtp import ships_mtp
-from eagle3_mla.model.heads.kinds import TARGETS_OWN, kind_of
+from eagle3_mla.model.heads.kinds import kind_of
+from eagle3_mla.recipe.draft import TARGETS_OWN
 from eagle3_mla.serving_eval.evaluate.from_decoder import Execution, evaluate
 from eagle3_mla.serving_eval.evaluate.from_features import evaluate_features
 from eagle3_mla.serving_eval.evaluate.workload import Workload, WorkloadSettings

@@ -5,6 +5,7 @@ from typing import Literal
 from eagle3_mla.recipe.section import Count, Natural, Section
 
 KindName = Literal["eagle3", "eagle", "mtp"]
+TARGETS_OWN = "mtp"  # given in place of a head's name, it means the MTP layer that the target ships
 
 
 class DraftSettings(Section):

@@ -5,7 +5,7 @@ The record stays on this machine. Only its `recipe`, which holds no path and no 
 
 import re
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -15,6 +15,7 @@ from pydantic import BaseModel
 from eagle3_mla.console import is_main_process
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import StoredFormat, read_json
+from eagle3_mla.recipe.draft import TARGETS_OWN
 from eagle3_mla.recipe.hub import HUB_NAME
 from eagle3_mla.recipe.schema import Recipe, RunFolder
 
@@ -100,6 +101,16 @@ def find_origin(head: str) -> Origin | None:
     return None
 
 
+def runs_behind(head: str | None) -> Iterator[Path]:
+    """The runs that trained this head and the heads that it started from, as far as they are on record."""
+    visited: set[Path] = set()
+    while head and (origin := find_origin(head)) and origin.run and origin.run.resolve() not in visited:
+        visited.add(origin.run.resolve())
+        if not origin.untrained:
+            yield origin.run
+        head = origin.inputs.get("draft.init_from")
+
+
 def _has_record(folder: Path) -> bool:
     """A checkpoint, or somebody else's head, may have a manifest of another format."""
     try:
@@ -155,7 +166,7 @@ def _public_value(value: Any, name: str) -> Any:
     if isinstance(value, str) and name in _SOURCES:
         return (
             value
-            if value.startswith("builtin:") or (name, value) == ("init_from", "mtp")
+            if value.startswith("builtin:") or (name, value) == ("init_from", TARGETS_OWN)
             else hub_name(value) or WITHHELD
         )
     return value if value is None or isinstance(value, int | float) else WITHHELD

@@ -12,7 +12,7 @@ from eagle3_mla.data.stores.selections import Selection
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import read_json
-from eagle3_mla.recipe.run_record import find_origin
+from eagle3_mla.recipe.run_record import find_origin, runs_behind
 from eagle3_mla.recipe.schema import RunFolder
 
 
@@ -75,13 +75,14 @@ def trained_selection(store: FeatureStore, run: Path) -> Selection | None:
 
 
 def trained_on(store: FeatureStore, head: str, keys: Keys) -> np.ndarray | None:
-    """For each key, whether the run of `head` trained on its tokens. None if that cannot be found out."""
-    if not (run := run_of(head)):
-        return None
-    selection = trained_selection(store, run)
-    if not selection and (own := store_folder(run)) != run and FEATURES.path(own).exists():
-        selection = trained_selection(FeatureStore(own), run)
-    return same_tokens(keys, selection.keys("train")) if selection else None
+    """For each key, whether `head` or a head that it started from trained on its tokens. None if unknown."""
+    found = []
+    for run in runs_behind(head):
+        selection = trained_selection(store, run)
+        if not selection and (own := store_folder(run)) != run and FEATURES.path(own).exists():
+            selection = trained_selection(FeatureStore(own), run)
+        found += [same_tokens(keys, selection.keys("train"))] if selection else []
+    return np.logical_or.reduce(found) if found else None
 
 
 def _selection_of_heads(store: FeatureStore, heads: Sequence[str]) -> Selection | None:

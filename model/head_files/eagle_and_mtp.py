@@ -23,7 +23,7 @@ from eagle3_mla.model.head_files.eagle_params import eagle_params
 from eagle3_mla.model.head_files.interface import HeadFiles, LoadOptions
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.config import HeadConfig, eagle_config, mtp_config
-from eagle3_mla.model.heads.kinds import LM_HEAD, TARGETS_OWN, assemble, stored_shapes
+from eagle3_mla.model.heads.kinds import LM_HEAD, assemble, stored_shapes
 from eagle3_mla.model.storage import mistral
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.storage.quantization import BlockFp8
@@ -31,6 +31,7 @@ from eagle3_mla.model.storage.tensor_files import config_file
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.config import TargetConfig, parse_target_config
 from eagle3_mla.model.target.loading import parameter_dtype
+from eagle3_mla.recipe.draft import TARGETS_OWN
 
 _MTP_MODULES = {"fc": "eh_proj", "norm": "shared_head.norm"}
 # Stored tensors that are no parameters of the head: copies of the target's embedding and output head,

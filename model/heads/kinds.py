@@ -16,7 +16,6 @@ from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.recipe.draft import DraftSettings, KindName
 
 EMBEDDING, LM_HEAD = "embed_tokens.weight", "lm_head.weight"
-TARGETS_OWN = "mtp"  # given in place of a head's name, it means the MTP layer that the target ships
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The difference between two heads on the same text, with its interval."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from statistics import NormalDist
 from typing import Literal
@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from eagle3_mla.serving_eval.report.results import HeadResult, QuestionRounds
 
 Verdict = Literal["better", "worse", "unclear"]
-FEWEST_SAMPLES = 8  # with fewer, resampling gives intervals that are far too narrow
+FEWEST_CONVERSATIONS = 8  # with fewer, resampling gives intervals that are far too narrow
+Group = tuple[str, int]  # a sample's source and conversation
 _RESAMPLES = 2000
 
 
@@ -22,17 +23,17 @@ class Difference:
     candidate: float
     difference: float
     interval: tuple[float, float] | None  # 95%, of the difference
-    samples: int
+    conversations: int
     verdict: Verdict
 
     @classmethod
     def of(
         cls, baseline: NDArray[np.int64], candidate: NDArray[np.int64], rounds: NDArray[np.int64]
     ) -> "Difference":
-        """Of two counts for each round. `rounds` is [samples, 2], and the counts are [samples].
+        """Of two counts for each round. `rounds` is [conversations, 2], and the counts are [conversations].
 
-        Whole samples are drawn again, and the same ones for both heads. How easy a text is then cancels, so
-        the interval is much narrower than that of either head's own figure.
+        Whole conversations are drawn again, the same ones for both heads. How easy a text is then cancels,
+        so the interval is much narrower than that of either head's own figure.
         """
         table = np.column_stack([baseline, candidate, rounds])
 
@@ -42,7 +43,7 @@ class Difference:
 
         before, after = map(float, rates(table))
         interval = None
-        if len(table) >= FEWEST_SAMPLES:
+        if len(table) >= FEWEST_CONVERSATIONS:
             generator = np.random.default_rng(0)
             drawn = np.array([rates(generator.choice(table, len(table))) for _ in range(_RESAMPLES)])
             # Resampling understates the spread of few samples. These wider quantiles make up for that.
@@ -59,16 +60,17 @@ class Differences:
     by_position: list[Difference]  # in the share of rounds that accept each draft position
 
 
-def differences(baseline: HeadResult, candidate: HeadResult) -> Differences | None:
-    """None if the two have no sample in common on which a round was drafted."""
-    before, after = _by_sample(baseline.by_question), _by_sample(candidate.by_question)
-    samples = sorted(before.keys() & after.keys())
-    if not samples:
+def differences(
+    baseline: HeadResult, candidate: HeadResult, groups: Mapping[int, Group]
+) -> Differences | None:
+    """On the samples in `groups`. None if both heads drafted a round on none of them."""
+    before, after = _by_group(baseline.by_question, groups), _by_group(candidate.by_question, groups)
+    common = sorted(before.keys() & after.keys())
+    if not common:
         return None
-    counts = np.array([(before[sample], after[sample]) for sample in samples])  # [samples, 2, gains]
+    counts = np.array([(before[group], after[group]) for group in common])  # [conversations, 2, gains]
     rounds, tokens = counts.sum(-1), counts @ np.arange(1, counts.shape[-1] + 1)
-    source_of = {part.question: part.category for part in baseline.by_question}
-    sources = np.array([source_of[sample] for sample in samples], object)
+    sources = np.array([source for source, _ in common], object)
 
     def of(counted: NDArray[np.int64], chosen: NDArray[np.bool_] | slice = slice(None)) -> Difference:
         return Difference.of(counted[chosen, 0], counted[chosen, 1], rounds[chosen])
@@ -78,12 +80,12 @@ def differences(baseline: HeadResult, candidate: HeadResult) -> Differences | No
     return Differences(of(tokens), by_source, by_position)
 
 
-def _by_sample(parts: Iterable[QuestionRounds]) -> dict[int, NDArray[np.int64]]:
-    """Each sample's rounds, by the tokens that they gained."""
-    found: dict[int, NDArray[np.int64]] = {}
+def _by_group(parts: Iterable[QuestionRounds], groups: Mapping[int, Group]) -> dict[Group, NDArray[np.int64]]:
+    """Each conversation's rounds, by the tokens that they gained."""
+    found: dict[Group, NDArray[np.int64]] = {}
     for part in parts:
-        if part.acceptance.rounds:
-            found[part.question] = found.get(part.question, 0) + np.array(part.acceptance.rounds_by_gain)
+        if part.acceptance.rounds and (group := groups.get(part.question)):
+            found[group] = found.get(group, 0) + np.array(part.acceptance.rounds_by_gain)
     return found
 
 

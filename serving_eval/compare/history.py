@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from eagle3_mla.data.stores.tokens import Sample, TokenStore
 from eagle3_mla.errors import UserError
-from eagle3_mla.recipe.run_record import find_origin
+from eagle3_mla.recipe.run_record import find_origin, runs_behind
 from eagle3_mla.recipe.schema import RunFolder
 
 Prompt = bytes  # the token ids before a reply
@@ -25,27 +24,32 @@ def prompts_in(sample: Sample) -> list[Prompt]:
     return [prompt_of(sample.tokens[:start]) for start in starts]
 
 
-def trained_on(head: str, evaluated: Sequence[Sequence[Prompt]]) -> int | None:
-    """How many evaluation samples hold a prompt that the head, or one that it started from, was trained on.
+def conversations(evaluated: Sequence[Sequence[Prompt]]) -> list[int]:
+    """A number for each sample. Samples share it if one's first prompt begins with the other's."""
+    numbers, opening, number = list(range(len(evaluated))), None, 0
+    for prompt, index in sorted((prompts[0], index) for index, prompts in enumerate(evaluated) if prompts):
+        if opening is None or not prompt.startswith(opening):
+            opening, number = prompt, index
+        numbers[index] = number
+    return numbers
+
+
+def trained_on(head: str, evaluated: Sequence[Sequence[Prompt]]) -> set[int] | None:
+    """The evaluation samples with a prompt that the head, or one that it started from, was trained on.
 
     None if the tokens of no such run are at hand.
     """
-    stores = list(_token_stores(head))
+    stores = []
+    for run in runs_behind(head):
+        with suppress(UserError):  # they may have been deleted
+            stores.append(TokenStore(RunFolder(run).tokens_dir))
     wanted, seen = {prompt for prompts in evaluated for prompt in prompts}, set()
     for store in stores:
         for sample in store["train"]:
             seen |= wanted.intersection(prompts_in(sample))
-    return sum(not seen.isdisjoint(prompts) for prompts in evaluated) if stores else None
-
-
-def _token_stores(head: str | None) -> Iterator[TokenStore]:
-    visited: set[Path] = set()
-    while head and (origin := find_origin(head)) and origin.run and origin.run not in visited:
-        visited.add(origin.run)
-        with suppress(UserError):  # they may have been deleted
-            if not origin.untrained:
-                yield TokenStore(RunFolder(origin.run).tokens_dir)
-        head = origin.inputs.get("draft.init_from")
+    return (
+        {index for index, prompts in enumerate(evaluated) if not seen.isdisjoint(prompts)} if stores else None
+    )
 
 
 def changed_settings(baseline: str, candidate: str) -> dict[str, tuple[Any, Any]] | None:

@@ -12,7 +12,7 @@ _VERDICTS = {
     "better": "is better than",
     "worse": "is worse than",
     "mixed": "is better in part, but on some source worse than",
-    "unclear": "is not shown to differ from",
+    "unclear": "is not shown to be better or worse than",
 }
 
 
@@ -42,7 +42,8 @@ def print_comparison(comparison: Comparison) -> None:
 def _figures(candidate: Candidate, estimate: bool) -> Rows:
     overall = [_row(f"Acceptance length{' (estimate)' * estimate}", candidate.overall)]
     sources = [
-        _row(f"{name}, {found.samples:,} samples", found) for name, found in candidate.by_source.items()
+        _row(f"{name}, {found.conversations:,} conversations", found)
+        for name, found in candidate.by_source.items()
     ]
     positions = [_row(f"Position {n}", found, ".1%") for n, found in enumerate(candidate.by_position, 1)]
     sections = [overall, *[sources] * (len(sources) > 1), positions]

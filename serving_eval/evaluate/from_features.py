@@ -1,8 +1,8 @@
 """An evaluation on captured features. Of the target it reads only the embedding and the output head."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -35,12 +35,11 @@ class StoredText:
     split: Split
     indices: Sequence[int]
     sources: Sequence[str]  # of every sample in the split
-    left_out: list[str]  # a sentence for each head that trained on some of the split
+    seen: dict[str, set[int]]  # the held-out samples that each head trained on, where that is known
     doubts: list[str]  # what else the reader should know of these samples
 
-    def samples(self) -> Iterator[Sample]:
-        features = next(iter(self.stores.values()))[self.split]
-        return (features[index].sample for index in self.indices)
+    def sample(self, index: int) -> Sample:
+        return next(iter(self.stores.values()))[self.split][index].sample
 
 
 def evaluate_features(
@@ -52,49 +51,43 @@ def evaluate_features(
     device: torch.device,
     dtype: torch.dtype,
 ) -> Report:
-    """A greedy chain of `depth` on a run's held-out samples. Each of `folders` is a store or a run."""
-    text = stored_text(weights, heads, folders, limit)
-    report = evaluate_text(weights, text, depth, device, dtype)
-    report.notes.extend(["No target was run, so there is no speedup.", *text.left_out, *text.doubts])
+    """A greedy chain of `depth` on the held-out samples that no head trained on."""
+    text = stored_text(weights, heads, folders)
+    count, seen = len(text.indices), set().union(*text.seen.values())
+    if len(seen) == count:
+        raise UserError(
+            f"The heads trained on all {count:,} samples that {text.origin} holds out, so those would prove "
+            "nothing. Give --features the folder of a run that holds out other samples."
+        )
+    fair = [index for index in text.indices if index not in seen][:limit]
+    report = evaluate_text(weights, replace(text, indices=fair), depth, device, dtype)
+    left_out = [
+        f"{len(samples):,} of {count:,} samples are left out: {head} trained on them."
+        for head, samples in text.seen.items()
+        if samples
+    ]
+    report.notes.extend(["No target was run, so there is no speedup.", *left_out, *text.doubts])
     return report
 
 
-def stored_text(
-    weights: ModelWeights, heads: Sequence[str], folders: Sequence[Path], limit: int | None
-) -> StoredText:
-    """The held-out samples that no head's run trained on, or the training samples if none is held out."""
+def stored_text(weights: ModelWeights, heads: Sequence[str], folders: Sequence[Path]) -> StoredText:
+    """A run's held-out samples, or its others if it has none. Each of `folders` is a store or a run."""
     stores, selection = _stores_of(heads, folders, weights)
     store, whose = stores[0], selection.run or stores[0].folder
     split: Split = "held_out" if len(store["held_out"]) else "train"
-    keys, left_out, doubts = store[split].keys, [], []
+    keys, seen, doubts = store[split].keys, {}, []
     known = (*store.current_selections(), *store.selections.all())
     shared = any(each.digests != selection.digests for each in known)
-    if shared and store.folder in folders:
+    if shared:
         doubts.append(f"The store holds other selections too. These are the held-out samples of {whose}.")
-    seen = np.zeros(len(keys), bool)
     for head in heads if split == "held_out" else ():
-        trained = trained_on(store, head, keys)
-        if trained is not None and trained.any():
-            seen |= trained
-            left_out.append(
-                f"{trained.sum():,} of {len(keys):,} samples are left out: {head} trained on them."
-            )
-        elif trained is None and (shared or run_of(head)):
+        if (trained := trained_on(store, head, keys)) is not None:
+            seen[head] = set(np.flatnonzero(trained).tolist())
+        elif shared or run_of(head):
             doubts.append(f"What {head} trained on is not known here. It may have seen these samples.")
-    if seen.all():
-        raise UserError(
-            f"The heads trained on all {len(keys):,} samples that {whose} holds out, so those would prove "
-            "nothing. Give --features the folder of a run that holds out other samples."
-        )
-    return StoredText(
-        " and ".join(map(str, folders)),
-        dict(zip(heads, stores, strict=True)),
-        split,
-        np.flatnonzero(~seen).tolist()[:limit],
-        _sources(selection, split) or [split] * len(keys),
-        left_out,
-        doubts,
-    )
+    sources = _held_out_sources(selection) if split == "held_out" else None
+    by_head, origin = dict(zip(heads, stores, strict=True)), " and ".join(map(str, folders))
+    return StoredText(origin, by_head, split, range(len(keys)), sources or [split] * len(keys), seen, doubts)
 
 
 def evaluate_text(
@@ -139,12 +132,12 @@ def evaluate_text(
     return Report(conditions, results, notes=notes, estimate=greedy < labels)
 
 
-def _sources(selection: Selection, split: Split) -> list[str] | None:
+def _held_out_sources(selection: Selection) -> list[str] | None:
     """The data source of each sample, if the run has several and its tokens are still these."""
     with suppress(UserError):
         tokens = TokenStore(RunFolder(selection.run).tokens_dir) if selection.run else None
         if tokens and tokens.digests == selection.digests and len(tokens.source_names) > 1:
-            return [tokens.source_names[number] for number in tokens[split].sources]
+            return [tokens.source_names[number] for number in tokens["held_out"].sources]
     return None
 
 

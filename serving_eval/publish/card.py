@@ -10,8 +10,9 @@ from huggingface_hub import EvalResult, ModelCardData
 
 from eagle3_mla.console import printable
 from eagle3_mla.model.heads.config import HeadConfig
-from eagle3_mla.model.heads.kinds import TARGETS_OWN, kind_of
+from eagle3_mla.model.heads.kinds import kind_of
 from eagle3_mla.model.layers.rope import Yarn
+from eagle3_mla.recipe.draft import TARGETS_OWN
 from eagle3_mla.recipe.run_record import WITHHELD
 from eagle3_mla.serving_eval.engines.commands import ServeOptions, serve_commands
 from eagle3_mla.serving_eval.engines.findings import Effect, Finding, effects_in_words, verdict

@@ -52,6 +52,10 @@ def read_results(path: Path, head: Path, weights: list[Path]) -> CardResults:
             raise OtherHeadsReport(f"{path} is older than the weights in {head}.")
         if entry["acceptance_length"] is None:
             raise OtherHeadsReport(f"{path} counts no round of {head}.")
+        if report["conditions"]["source"] == "features" and list(entry["acceptance_by_category"]) == [
+            "train"
+        ]:
+            raise OtherHeadsReport(f"{path} was measured on training samples, since none were held out.")
         return _results(report, entry)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise UserError(
@@ -69,9 +73,8 @@ def _names(draft: str, head: Path) -> bool:
 
 def _results(report: Mapping[str, Any], entry: Mapping[str, Any]) -> CardResults:
     conditions = Conditions(**report["conditions"])
-    prompts = (
-        conditions.prompts if conditions.prompts.startswith("builtin:") else hub_name(conditions.prompts)
-    )
+    on_hub = report.get("prompts_on_hub", conditions.source != "features") and hub_name(conditions.prompts)
+    prompts = conditions.prompts if conditions.prompts.startswith("builtin:") else on_hub
     local = "captured features" if conditions.source == "features" else "a local file"
     device = conditions.device.partition(" serving ")[0]  # a server names its model, often by a path
     categories = {name: found["acceptance_length"] for name, found in entry["acceptance_by_category"].items()}

@@ -3,8 +3,9 @@
 from dataclasses import asdict
 from typing import Any
 
+from eagle3_mla.recipe.run_record import hub_name
 from eagle3_mla.serving_eval.report.head_digest import head_digest
-from eagle3_mla.serving_eval.report.results import Estimate, HeadResult, Report, Speed
+from eagle3_mla.serving_eval.report.results import Conditions, Estimate, HeadResult, Report, Speed
 
 FORMAT, VERSION = "eagle3-mla report", 1
 
@@ -15,12 +16,18 @@ def report_json(report: Report) -> dict[str, Any]:
         "format": FORMAT,
         "version": VERSION,
         "conditions": asdict(report.conditions),
+        "prompts_on_hub": _on_hub(report.conditions),
         "estimate": report.estimate,
         "notes": report.notes,
         "baseline": _speed(report.baseline),
         **heads[0],
         "heads": heads,
     }
+
+
+def _on_hub(conditions: Conditions) -> bool:
+    """A relative path can look like a Hub name. Only here, in its working folder, can they be told apart."""
+    return conditions.source != "features" and hub_name(conditions.prompts) is not None
 
 
 def _head(report: Report, head: HeadResult) -> dict[str, Any]:

@@ -51,12 +51,12 @@ def test_the_exit_status_and_the_json_give_the_verdict(untrained, tmp_path, tmp_
     assert command("compare", trained, copy).exit_code == 3
 
 
-def test_samples_that_a_head_trained_on_are_left_out_and_the_recipes_are_set_side_by_side(
+def test_samples_that_a_head_trained_on_are_counted_and_the_recipes_are_set_side_by_side(
     run, tmp_path_factory
 ):
     other = run_with_much_held_out(tmp_path_factory, "train.steps=20")
     found = api.compare(run.folder, other)
-    assert any("left out" in warning and str(run.head) in warning for warning in found.warnings)
+    assert f"{run.head} has trained on" in found.warnings[0] and found.trained_on[str(other / "head")] == 0
     assert found.candidates[0].settings == {"data.held_out": (0.1, 0.6), "train.steps": (70, 20)}
 
 
@@ -65,9 +65,12 @@ def test_decoded_prompts_that_a_head_or_its_ancestor_trained_on_are_counted(run,
     data.write_text("".join(json.dumps({"prompt": f"say {letter}"}) + "\n" for letter in "abc"))
     settings = [f"output_dir={child}", f"data.path={data}", "data.held_out=0", "train.steps=1"]
     command("train", run.recipe, *settings, f"draft.init_from={run.folder}")
+    with pytest.raises(UserError, match="holds nothing out"):
+        api.compare(run.folder, child)
     found = api.compare(untrained, run.folder, child, prompts=run.prompts, limit=8, max_new_tokens=12)
     counts = list(found.trained_on.values())
-    assert counts[0] is None and counts[1] == counts[2] >= 5 and found.verdict == "better"
+    assert counts[0] is None and counts[1] == counts[2] >= 5 and found.verdict == "unclear"
+    assert found.candidates[0].overall.verdict == "better"
     assert sum(f"has trained on {counts[1]} of the 8" in warning for warning in found.warnings) == 2
 
 

@@ -151,6 +151,24 @@ def test_the_card_says_what_the_head_started_from(hub, run, start, untrained, wo
     assert words in card_of(hub) and ("ttt_steps" in card_of(hub)) != untrained
 
 
+def test_a_relative_path_is_not_taken_for_a_hub_name_in_another_folder(hub, run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("SECRET/prompts").mkdir(parents=True)
+    shutil.copy(run.prompts, "SECRET/prompts")
+    write_report(run, prompts="SECRET/prompts")
+    monkeypatch.chdir(run.folder)
+    command("push", run.head, REPO)
+    assert "a local file" in card_of(hub) and "SECRET" not in card_of(hub)
+
+
+def test_figures_from_training_samples_stay_off_the_card(hub, run):
+    report = write_report(run)
+    report["conditions"]["source"] = "features"
+    report["heads"][0]["acceptance_by_category"] = {"train": {"acceptance_length": 3}}
+    (run.folder / "report.json").write_text(json.dumps(report))
+    assert "measured on training samples" in command("push", run.head, REPO).output
+
+
 def test_a_snapshot_in_the_hubs_cache_goes_by_its_hub_name():
     assert hub_name("/home/me/hub/models--moonshotai--Kimi-K2.5/snapshots/0a1b") == "moonshotai/Kimi-K2.5"
     assert [hub_name(name) for name in ("org/model", "data/rows.jsonl", "/org/model")] == [

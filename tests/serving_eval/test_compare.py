@@ -5,8 +5,8 @@ import pytest
 
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.serving_eval.compare.comparison import compare_heads
-from eagle3_mla.serving_eval.compare.difference import Difference, differences
-from eagle3_mla.serving_eval.compare.history import prompt_of, prompts_in
+from eagle3_mla.serving_eval.compare.difference import Difference
+from eagle3_mla.serving_eval.compare.history import conversations, prompt_of, prompts_in
 from eagle3_mla.serving_eval.report.results import Conditions, HeadResult, Report, question_rounds
 
 CONDITIONS = Conditions("target", "features", "text", 0, "cpu", "float32")
@@ -25,6 +25,16 @@ def result(name, **gains_by_source):
 def texts(count, shift=0):
     """Samples of very unequal ease. `shift` rounds of each gain one token more."""
     return [[1] * (22 - n % 20 - shift) + [2] * (2 + n % 20 + shift) for n in range(count)]
+
+
+def compared(*heads, prompts=None, seen=None):
+    samples = {part.question for part in heads[0].by_question}
+    evaluated = {n: [prompt_of([prompts(n) if prompts else n])] for n in samples}
+    return compare_heads(Report(CONDITIONS, list(heads)), evaluated, seen)
+
+
+def differences(before, after):
+    return compared(before, after).candidates[0]
 
 
 def test_figures_by_hand():
@@ -69,9 +79,32 @@ def test_equal_heads_are_told_apart_about_once_in_twenty_times(monkeypatch):
 def test_the_verdict_needs_a_gain_and_no_loss_on_any_source(shifts, verdict, status, best):
     heads = [result("served", new=texts(40), old=texts(40))]
     heads += [result(str(n), new=texts(40, new), old=texts(40, old)) for n, (new, old) in enumerate(shifts)]
-    found = compare_heads(Report(CONDITIONS, heads), [[]] * 80)
+    found = compared(*heads)
     assert (found.verdict, found.exit_status, found.best) == (verdict, status, best)
     assert "No run is at hand" in found.notes[0] and not found.warnings
+
+
+def test_the_requests_of_one_conversation_count_as_one():
+    heads = result("a", x=texts(40)), result("b", x=texts(40, 1))
+    found = compared(*heads, prompts=lambda sample: sample // 8)
+    assert (found.verdict, found.candidates[0].overall.conversations) == ("unclear", 5)
+    assert conversations([[b"ab", b"abc"], [b"b"], [b"abcd"], [], [b"ac"]]) == [0, 1, 0, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("seen", "old_shift", "verdict", "old_conversations"),
+    [
+        ({"b": set(range(40, 50))}, 0, "better", 30),  # enough of the source remains
+        ({"b": set(range(40, 78))}, 0, "unclear", 40),  # a head cannot win on its own training text
+        ({"a": set(range(40, 80))}, -1, "mixed", 40),  # a source that the baseline saw does not vanish
+        ({"a": set(range(40, 80))}, 0, "better", 40),
+    ],
+)
+def test_samples_that_a_head_trained_on(seen, old_shift, verdict, old_conversations):
+    heads = result("a", new=texts(40), old=texts(40)), result("b", new=texts(40, 3), old=texts(40, old_shift))
+    found = compared(*heads, seen=seen)
+    assert (found.verdict, found.candidates[0].by_source["old"].conversations) == (verdict, old_conversations)
+    assert "has trained on" in found.warnings[0] and " of old" in found.warnings[1]
 
 
 def test_a_sample_has_a_prompt_for_each_reply():

@@ -1,6 +1,7 @@
 """A run that starts from a head measures it first, and never exports a worse one."""
 
 import json
+import re
 
 import pytest
 from safetensors.torch import load_file
@@ -62,6 +63,13 @@ def test_a_better_checkpoint_becomes_the_head_and_a_source_that_fell_is_named(tu
     warned = capsys.readouterr().err
     assert "On $old_$ the head fell from 1.500 to 1.250" in warned and "On new" not in warned
     assert "Tracking" not in warned and not find_origin(str(tuning.folder)).untrained
+
+
+def test_held_out_samples_that_the_starting_head_trained_on_are_counted(tuning, capsys):
+    tuning.but("train.steps=1").run()
+    assert "has trained on" not in capsys.readouterr().err
+    tuning.but("train.steps=1", "data.held_out=0.7", folder="more-held-out").run()
+    assert re.search(r"has trained on \d+ of the \d+ held-out samples", capsys.readouterr().err)
 
 
 def test_each_source_has_an_acceptance_of_its_own(tuning, tmp_path, job_recipe):

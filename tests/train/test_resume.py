@@ -117,7 +117,7 @@ def test_with_every_checkpoint_damaged_nothing_is_lost_until_overwrite(job, unbr
 def test_a_checkpoint_of_a_later_release_is_refused_and_not_called_damaged(job, unbroken):
     shutil.copytree(unbroken.folder, job.folder)
     (job.checkpoint(6) / "manifest.json").write_text(
-        json.dumps({"format": "eagle3-mla checkpoint", "version": 2})
+        json.dumps({"format": "eagle3-mla checkpoint", "version": 99})
     )
     with pytest.raises(UserError, match="Upgrade"):
         job.run()

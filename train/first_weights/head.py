@@ -21,12 +21,12 @@ from eagle3_mla.model.devices import default_device, training_dtype
 from eagle3_mla.model.head_files.folder import check_writable, load_head, read_head_config
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.config import HeadConfig
-from eagle3_mla.model.heads.kinds import KINDS, LM_HEAD, TARGETS_OWN, build_head, kind_of
+from eagle3_mla.model.heads.kinds import KINDS, LM_HEAD, build_head, kind_of
 from eagle3_mla.model.heads.vocabulary import with_vocabulary
 from eagle3_mla.model.layers.experts import RoutedExperts
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.recipe import Recipe
-from eagle3_mla.recipe.draft import DraftSettings
+from eagle3_mla.recipe.draft import TARGETS_OWN, DraftSettings
 from eagle3_mla.recipe.run_record import head_in
 
 
