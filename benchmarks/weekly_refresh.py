@@ -1,10 +1,10 @@
 """Two weeks of traffic for SmolLM2, the second on a new subject: refresh the head, and compare.
 
-    python -m benchmarks.weekly_refresh [--rates 5e-4 1e-3 --shares 0 0.5]
+    python -m benchmarks.weekly_refresh [--rates 1e-3 4e-3]
 
 The first week is the quickstart's conversations. The second is questions about SQL, made from patterns and
-answered by the target. Both are written as a gateway would log them. With --rates, a fine-tune is also made
-for each rate and replay share.
+answered by the target. Both are written as a gateway would log them. With --rates, a fine-tune for each rate
+and replay share takes the place of the comparison.
 """
 
 import argparse
@@ -24,6 +24,7 @@ from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.target.tokenizer import load_tokenizer, stop_tokens
 from eagle3_mla.recipe.loading import shipped_folder
+from eagle3_mla.train.tracking.metrics_file import read_lines
 
 FIRST_WEEK, SECOND_WEEK, ANSWER_TOKENS = 800, 400, 96
 TASKS = (
@@ -94,17 +95,20 @@ def main() -> None:
     served = train("week1", f"data.path={old}").run_dir
     refresh = (f"data.path={new}", f"data.replay={old}", f"draft.init_from={served}")
     refreshed = train("week2", *refresh).run_dir
-    # Its head/ is the starting head, which is the point of that guard. So its last checkpoint is compared.
-    spoilt = max(train("too-fast", *refresh, "train.learning_rate=0.3").checkpoints_dir.glob("step-*"))
-    api.compare(served, refreshed, spoilt, features=[refreshed])
-
+    if not args.rates:
+        # Its head/ stays the starting head, so its last checkpoint is compared.
+        spoilt = max(train("too-fast", *refresh, "train.learning_rate=0.3").checkpoints_dir.glob("step-*"))
+        api.compare(served, refreshed, spoilt, features=[refreshed])
     rows = []
     for rate, share in itertools.product(args.rates, args.shares):
-        name = f"rate-{rate:g}-replay-{share:g}"
-        recipe = train(name, *refresh, f"train.learning_rate={rate}", f"data.replay_share={share}")
-        (found,) = api.compare(served, max(recipe.checkpoints_dir.glob("step-*"))).candidates
-        cells = [f"{key} {each.difference:+.3f} ({each.verdict})" for key, each in found.by_source.items()]
-        rows.append(f"{name}: {', '.join(cells)}")
+        name, tried = (
+            f"rate-{rate:g}-replay-{share:g}",
+            (f"train.learning_rate={rate}", f"data.replay_share={share}"),
+        )
+        recipe = train(name, *refresh, *tried, "train.save_every=1000")
+        start, *_, end = (line for line in read_lines(recipe.metrics_file) if "acceptance_by_source" in line)
+        before, after = start["acceptance_by_source"], end["acceptance_by_source"]
+        rows.append(f"{name}: {', '.join(f'{key} {after[key] - before[key]:+.3f}' for key in after)}")
     say("\n".join(rows))
 
 

@@ -40,14 +40,13 @@ def print_comparison(comparison: Comparison) -> None:
 
 
 def _figures(candidate: Candidate, estimate: bool) -> Rows:
-    overall = [_row(f"Acceptance length{' (estimate)' * estimate}", candidate.overall)]
+    overall = [_row("Length (estimate)" if estimate else "Acceptance length", candidate.overall)]
     sources = [
-        _row(f"{name}, {found.conversations:,} conversations", found)
-        for name, found in candidate.by_source.items()
+        _row(f"{name} ({found.conversations:,})", found) for name, found in candidate.by_source.items()
     ]
     positions = [_row(f"Position {n}", found, ".1%") for n, found in enumerate(candidate.by_position, 1)]
     sections = [overall, *[sources] * (len(sources) > 1), positions]
-    return Rows(["", "A", "B", "B - A (95% interval)", "B is"], sections)
+    return Rows(["(Conversations)", "A", "B", "B - A (95% interval)", "B is"], sections)
 
 
 def _row(label: str, found: Difference, style: str = ".3f") -> list[str]:
