@@ -85,14 +85,14 @@ def test_a_deepseek_head_on_a_cluster(follow, tmp_path):
 
 
 def write_logs(folder, target, weeks):
-    """Each week has other questions, with the target's greedy answers, as a gateway logs them."""
+    """Each week has questions in its own words, with the target's greedy answers, as a gateway logs them."""
     speculator = Speculator(target, saved_head_folder(target, folder / "any-head"))
-    draw, words = random.Random(0), ["red", "fish", "blue", "bird", "one", "two", "sings", "swims"]
+    draw = random.Random(0)
     (folder / "logs").mkdir()
-    for week in weeks:
+    for week, words in weeks.items():
         with (folder / "logs" / f"{week}.jsonl").open("w") as log:
-            for _ in range(40):
-                question = {"role": "user", "content": " ".join(draw.choices(words, k=8))}
+            for _ in range(90):
+                question = {"role": "user", "content": " ".join(draw.choices(words.split(), k=8))}
                 answer = {
                     "role": "assistant",
                     "content": speculator.generate([question], max_new_tokens=24).text,
@@ -108,8 +108,9 @@ def saved_head_folder(target, folder):
 
 @pytest.mark.slow
 def test_the_weekly_refresh(follow, tmp_path, tmp_path_factory, monkeypatch):
-    target = servable_target(tmp_path_factory, "v3")
-    write_logs(tmp_path, target, ["week1", "week2"])
+    target = shutil.copytree(servable_target(tmp_path_factory, "v3"), tmp_path / "target")
+    tiny_tokenizer(TEMPLATE + "{% if thinking %}<think>{% endif %}").save_pretrained(target)
+    write_logs(tmp_path, target, {"week1": "red fish blue bird sings", "week2": "17 + 402 = 9 % X Q Z #"})
     as_torchspec(saved_head_folder(target, tmp_path / "published"), target)
     with stand_in_hub(monkeypatch, tmp_path / "hf") as hub:
         hub.repos["them/head"] = Repo(
@@ -117,7 +118,8 @@ def test_the_weekly_refresh(follow, tmp_path, tmp_path_factory, monkeypatch):
         )
         shutil.rmtree(tmp_path / "published")
         names = {"TARGET": target, "SERVED": "them/head", "REPO": "acme/mine"}
-        settings = "data.held_out=0.3 capture.max_perplexity=1e9 train.steps=12 train.learning_rate=0.01"
+        settings = "data.held_out=0.3 capture.max_perplexity=1e9"
+        settings += " train.steps=30 train.batch_labels=512 train.learning_rate=0.01"
         printed = follow(blocks("guide-weekly-refresh.md")[1:], SETTINGS=settings, **names)
         pushed = hub.repos["acme/mine"]
     assert "runs/week1/head is better than them/head" in printed
@@ -131,7 +133,11 @@ def test_the_weekly_refresh(follow, tmp_path, tmp_path_factory, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("own_layer", [True, False])
 def test_whether_a_head_is_worth_it(follow, tmp_path, tmp_path_factory, own_layer):
-    target = drafter(tmp_path_factory, "mtp").target if own_layer else servable_target(tmp_path_factory, "v3")
+    target = (
+        drafter(tmp_path_factory, "mtp-v3-fp8").target
+        if own_layer
+        else servable_target(tmp_path_factory, "v3")
+    )
     head = "mtp" if own_layer else saved_head_folder(target, tmp_path / "published")
     settings = "data.path=conversations.jsonl capture.max_perplexity=1e9"
     printed = follow(blocks("guide-worth-it.md")[1:], TARGET=target, HEAD=head, SETTINGS=settings)
