@@ -56,10 +56,21 @@ class _OneDnnLinear(torch.autograd.Function):
 def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
     """`grad.T @ x`, summed over all leading dimensions."""
     grad, x = grad.reshape(-1, grad.shape[-1]), x.reshape(-1, x.shape[-1])
-    # oneDNN copies its left operand if that is transposed, so on a CPU the narrower one goes there.
-    if grad.is_cpu and x.shape[1] < grad.shape[1]:
+    if _is_computed_transposed(grad, outputs=grad.shape[1], inputs=x.shape[1]):
         return linear(x.T, grad.T).T
     return linear(grad.T, x.T)
+
+
+def zero_weight_gradient(weight: Tensor) -> Tensor:
+    """A total for `gradient_adder`, with the strides that make its products fastest."""
+    if _is_computed_transposed(weight, *weight.shape):
+        return weight.new_zeros(weight.T.shape).T
+    return torch.zeros_like(weight)
+
+
+def _is_computed_transposed(like: Tensor, outputs: int, inputs: int) -> bool:
+    # oneDNN copies its left operand if that is transposed, so on a CPU the narrower one goes there.
+    return like.is_cpu and inputs < outputs
 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor, alpha: float = 1.0) -> Tensor:
@@ -134,7 +145,9 @@ class _ComputeCopy(torch.autograd.Function):
 
 
 def _multiply_then_add(total: Tensor, grad: Tensor, x: Tensor) -> Tensor:
-    return total.add_(weight_gradient(grad, x))
+    # The product is made with the strides of `total`: adding across other strides is several times slower.
+    grad, x = grad.flatten(0, -2), x.flatten(0, -2)
+    return total.add_(linear(grad.T, x.T) if total.is_contiguous() else linear(x.T, grad.T).T)
 
 
 def _accumulate_in_product(total: Tensor, grad: Tensor, x: Tensor) -> Tensor:

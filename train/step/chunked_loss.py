@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from eagle3_mla.model.kernels.divergence import divergence
-from eagle3_mla.model.kernels.linear import compute_copy, gradient_adder, linear
+from eagle3_mla.model.kernels.linear import compute_copy, gradient_adder, linear, zero_weight_gradient
 from eagle3_mla.model.ttt.teacher import Labels, Teacher
 from eagle3_mla.train.step.sampled_vocabulary import VocabularySample
 
@@ -75,7 +75,7 @@ class _HeadLoss(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         dtype, steps = matrix.dtype, len(outputs)
         grad_outputs = torch.empty_like(outputs)
-        grad_matrix = torch.zeros_like(lm_head) if ctx.needs_input_grad[1] else None
+        grad_matrix = zero_weight_gradient(lm_head) if ctx.needs_input_grad[1] else None
         sums = weights.new_zeros(len(STATISTICS), steps)
         size = max(CHUNK_LOGITS.get(outputs.device.type, 1 << 24) // (steps * len(matrix)), 16)
         sampled_rows, offsets = (teacher.inside[sample.ids], sample.offsets) if sample else (None, None)

@@ -38,6 +38,18 @@ def test_a_product_that_adds_into_the_gradient(dtype):
     assert_agrees(module.WEIGHT_GRADIENT, dtype, 37, "addmm", outputs=24, inputs=40)
 
 
+@pytest.mark.parametrize("size", [(300, 400), (400, 300)])
+@pytest.mark.parametrize("zeros", [torch.zeros_like, module.zero_weight_gradient])
+def test_weight_gradients_are_added_along_the_strides_of_their_total(monkeypatch, size, zeros):
+    weight, grad, x = torch.empty(size), torch.randn(2, 5, size[0]), torch.randn(2, 5, size[1])
+    total, strides, add = zeros(weight), [], torch.Tensor.add_
+    monkeypatch.setattr(torch.Tensor, "add_", lambda to, part: (strides.append(part.stride()), add(to, part)))
+    for _ in range(2):
+        module.gradient_adder(weight)(total, grad, x)
+    assert strides == [total.stride()] * 2
+    torch.testing.assert_close(total, 2 * torch.einsum("bto,bti->oi", grad, x), atol=1e-4, rtol=1e-4)
+
+
 def test_every_use_of_a_compute_copy_adds_to_the_float32_gradient():
     weight = torch.ones(2, 3, requires_grad=True)
     weight.grad = torch.full((2, 3), 1000.0)  # beside which bfloat16 would lose the rest
