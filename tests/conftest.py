@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,9 @@ from tests.fixtures.tiny_targets import save_tiny_target
 # Test models are tiny and tests run side by side: more threads only get in each other's way.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+
+# A script's background job starts with Ctrl-C ignored. Tests that send one would then fail or wait forever.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_configure(config):
