@@ -15,6 +15,7 @@ def serve(case):
         model=case["target"],
         dtype="float32",
         enforce_eager=True,
+        attention_backend=case["backend"],
         compilation_config={"custom_ops": ["none"]},  # the CPU rotary op gives an MLA model wrong tokens
         max_model_len=256,
         max_num_seqs=4,
@@ -23,7 +24,7 @@ def serve(case):
         skip_tokenizer_init=True,
         enable_prefix_caching=False,
         disable_log_stats=False,
-        speculative_config=case["speculative_config"],
+        speculative_config=case["speculative_config"] | {"attention_backend": case["backend"]},
     )
     drafter = llm.llm_engine.model_executor.driver_worker.worker.model_runner.drafter
     drafts, logits = record(drafter, "propose"), record(drafter.model, "compute_logits")

@@ -12,7 +12,7 @@ import pytest
 from eagle3_mla.data.capture.backends.server_commands import server_advice
 from eagle3_mla.data.capture.stage import capture
 from eagle3_mla.model.target.checkpoint import open_target
-from tests.engines.processes import engine_python, running, wait_until
+from tests.engines.processes import MLA_BACKEND, engine_python, running, wait_until
 from tests.fixtures.small_recipes import AUX, assert_states_are_the_oracles, random_tokens, small_recipe
 from tests.fixtures.tiny_targets import load_oracle, save_tiny_target
 
@@ -47,7 +47,7 @@ def test_states_from_vllm_are_those_of_transformers(tmp_path):
     arguments[place] = json.dumps(json.loads(arguments[place]) | connector)
     arguments += ["--host", "127.0.0.1", "--port", port, "--dtype", "float32", "--enforce-eager"]
     arguments += ["--compilation-config", '{"custom_ops": ["none"]}', "--max-num-seqs", 4]
-    arguments += ["--kv-cache-memory-bytes", 64 << 20]
+    arguments += ["--kv-cache-memory-bytes", 64 << 20, "--attention-backend", MLA_BACKEND]
 
     def is_up():
         try:

@@ -14,7 +14,7 @@ from eagle3_mla.serving_eval.check.diagnosis import check_files
 from eagle3_mla.serving_eval.engines.commands import serve_commands
 from eagle3_mla.serving_eval.engines.findings import VLLM, Effect, verdict
 from tests.engines.ours import DEPTH, NEW_TOKENS, in_eval_accept, prompt_ids, run_eval_accept
-from tests.engines.processes import case_runner, engine_python, running, wait_until
+from tests.engines.processes import MLA_BACKEND, case_runner, engine_python, running, wait_until
 from tests.engines.trained import CASES, CUSTOM_LAYERS, DEFAULT, copied, nemo_exported, train
 from tests.fixtures.other_trainers_heads import IDS, edit_config, edit_tensors
 from tests.fixtures.tiny_targets import VOCAB
@@ -30,7 +30,11 @@ def vllm(tmp_path_factory):
             prompts = prompt_ids(case)
             speculation = json.loads(printed_command(case)[-1])
             return run(
-                target=case.target, speculative_config=speculation, prompts=prompts, max_tokens=NEW_TOKENS
+                target=case.target,
+                speculative_config=speculation,
+                prompts=prompts,
+                max_tokens=NEW_TOKENS,
+                backend=MLA_BACKEND,
             )
 
         yield serve
@@ -117,6 +121,11 @@ REFUSED = {
     "d2t-with-a-full-vocabulary": lambda head: edit_tensors(head, {"d2t": torch.zeros(VOCAB).long()}),
     "unknown-tensor": lambda head: edit_tensors(head, {"fc_gate.weight": torch.zeros(64)}),
 }
+REASONS = {
+    "model-type": "Model architectures ['Eagle3DeepSeekMTPModel']",
+    "d2t-with-a-full-vocabulary": "no module or parameter named 'draft_id_to_target_id'",
+    "unknown-tensor": "no module or parameter named 'fc_gate'",
+}
 
 
 @pytest.mark.parametrize("fault", REFUSED)
@@ -124,7 +133,7 @@ def test_vllm_refuses_what_check_says_it_refuses(vllm, tmp_path_factory, tmp_pat
     case = copied(train(tmp_path_factory, CUSTOM_LAYERS), tmp_path)
     REFUSED[fault](case.head)
     assert verdict(check_files(str(case.head), str(case.target)).findings, VLLM) == Effect.REFUSES
-    assert "error" in vllm(case)
+    assert REASONS[fault] in vllm(case)["error"]
 
 
 def test_a_nemo_head_is_served_after_an_export_that_prunes_it(vllm, tmp_path_factory, tmp_path):
@@ -137,7 +146,9 @@ def test_the_printed_command_starts_a_server_that_eval_accept_measures(tmp_path_
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url, log = f"http://127.0.0.1:{port}", tmp_path / "log"
-    program, *arguments = printed_command(case)
+    program, *arguments, speculation = printed_command(case)
+    arguments += [json.dumps(json.loads(speculation) | {"attention_backend": MLA_BACKEND})]
+    arguments += ["--attention-backend", MLA_BACKEND]
     arguments += ["--host", "127.0.0.1", "--port", port, "--dtype", "float32", "--enforce-eager"]
     arguments += ["--compilation-config", '{"custom_ops": ["none"]}', "--no-enable-prefix-caching"]
     arguments += ["--max-model-len", 256, "--max-num-seqs", 4, "--kv-cache-memory-bytes", 64 << 20]
