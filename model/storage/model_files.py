@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
-from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
 from huggingface_hub.utils import disable_progress_bars
 
 from eagle3_mla.errors import UserError
@@ -40,6 +40,9 @@ class ModelFiles:
         try:
             return Path(hf_hub_download(self.name, file))
         except LocalEntryNotFoundError as error:
+            # A mirror's 404 lacks the Hub's error code, so the client takes it for a failed connection.
+            if isinstance(error.__cause__, HfHubHTTPError) and error.__cause__.response.status_code == 404:
+                return None
             # The Hub is out of reach. A model that was downloaded before still works.
             if self.on_disk("config.json") or self.on_disk("params.json"):
                 return None

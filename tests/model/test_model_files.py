@@ -98,3 +98,11 @@ def test_a_heads_single_file_counts_and_not_an_index_left_beside_it(tmp_path):
     (tmp_path / INDEX).write_text(json.dumps({"weight_map": {"old": "old.safetensors"}}))
     save_file({"new": torch.ones(1)}, tmp_path / "model.safetensors")
     assert TensorFiles.of(ModelFiles(tmp_path)).file_of == {"new": "model.safetensors"}
+
+
+def test_a_mirrors_bare_404_means_that_the_file_is_absent_and_a_refusal_does_not(hub):
+    hub.refuse["resolve"] = 404
+    assert ModelFiles(NAME).find("tekken.json") is None
+    hub.refuse["resolve"] = 403
+    with pytest.raises(UserError, match="could not be fetched"):
+        ModelFiles(NAME).find("tekken.json")
