@@ -269,7 +269,7 @@ print((status("VmHWM") - before) / (need.device + need.host))
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_the_memory_figure_covers_the_peak_of_a_process_on_a_cpu():
-    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}  # so that freed tensors leave the process
+    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "4096"}  # so that freed tensors leave the process
     command = [sys.executable, "-c", PEAK_OF_THREE_WINDOWS]
     share = float(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[3]))
     assert 0.75 < share < 1
