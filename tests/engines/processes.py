@@ -24,8 +24,6 @@ ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "OMP_NUM_THREADS": "1",
 }
-# On a processor with AMX, vLLM would choose an MLA backend that refuses float32. Target and head each choose.
-MLA_BACKEND = "CPU_MLA"
 _PATIENCE_SECONDS = 900
 
 

@@ -2,9 +2,7 @@
 
 import json
 import shlex
-import socket
 
-import httpx
 import pytest
 import torch
 from typer.testing import CliRunner
@@ -14,8 +12,9 @@ from eagle3_mla.serving_eval.check.diagnosis import check_files
 from eagle3_mla.serving_eval.engines.commands import serve_commands
 from eagle3_mla.serving_eval.engines.findings import VLLM, Effect, verdict
 from tests.engines.ours import DEPTH, NEW_TOKENS, in_eval_accept, prompt_ids, run_eval_accept
-from tests.engines.processes import MLA_BACKEND, case_runner, engine_python, running, wait_until
+from tests.engines.processes import case_runner
 from tests.engines.trained import CASES, CUSTOM_LAYERS, DEFAULT, copied, nemo_exported, train
+from tests.engines.vllm_server import MLA_BACKEND, free_url, vllm_server
 from tests.fixtures.other_trainers_heads import IDS, edit_config, edit_tensors
 from tests.fixtures.tiny_targets import VOCAB
 
@@ -143,30 +142,11 @@ def test_a_nemo_head_is_served_after_an_export_that_prunes_it(vllm, tmp_path_fac
 
 def test_the_printed_command_starts_a_server_that_eval_accept_measures(tmp_path_factory, tmp_path):
     case = train(tmp_path_factory, DEFAULT)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    url, log = f"http://127.0.0.1:{port}", tmp_path / "log"
-    program, *arguments, speculation = printed_command(case)
-    arguments += [json.dumps(json.loads(speculation) | {"attention_backend": MLA_BACKEND})]
-    arguments += ["--attention-backend", MLA_BACKEND]
-    arguments += ["--host", "127.0.0.1", "--port", port, "--dtype", "float32", "--enforce-eager"]
-    arguments += ["--compilation-config", '{"custom_ops": ["none"]}', "--no-enable-prefix-caching"]
-    arguments += ["--max-model-len", 256, "--max-num-seqs", 4, "--kv-cache-memory-bytes", 64 << 20]
-
-    def is_up():
-        try:
-            return httpx.get(f"{url}/health", trust_env=False).is_success
-        except httpx.TransportError:
-            return False
-
-    # The `vllm` program of the CPU build asks for the version of a package named vllm.
-    (tmp_path / "site/vllm-0.dist-info").mkdir(parents=True)
-    (tmp_path / "site/vllm-0.dist-info/METADATA").write_text("Name: vllm\nVersion: 0.32.0+cpu\n")
-    with running(
-        [engine_python().with_name(program), *arguments], log, PYTHONPATH=tmp_path / "site"
-    ) as server:
-        ours = in_eval_accept(case, tmp_path)
-        wait_until(is_up, server, log)
+    ours, url = in_eval_accept(case, tmp_path), free_url()
+    *command, speculation = printed_command(case)
+    command += [json.dumps(json.loads(speculation) | {"attention_backend": MLA_BACKEND})]
+    command += ["--no-enable-prefix-caching", "--max-model-len", 256]
+    with vllm_server(command, url, tmp_path):
         served = run_eval_accept(case, tmp_path / "served.json", "--server", url)
     assert served["outputs"] == ours.report["outputs"]
     counts = [round(share * served["rounds"]) for share in served["acceptance_by_position"]]
