@@ -16,7 +16,7 @@ from rich.table import Table
 
 from benchmarks.cost import cases, planned, released
 from benchmarks.cost.cases import FULL, Work
-from benchmarks.cost.fake_cuda import FakeGpu
+from benchmarks.cost.fake_gpu import FakeGpu
 from benchmarks.cost.modelled import Untried, modelled_gpu
 from benchmarks.cost.pricing import Cost, by_operation, price
 from benchmarks.cost.trace import Trace

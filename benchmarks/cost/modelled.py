@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from benchmarks.cost.fake_cuda import FakeGpu, fake_cuda
+from benchmarks.cost.fake_cuda import fake_cuda
+from benchmarks.cost.fake_gpu import FakeGpu
 from benchmarks.cost.trace import Launch, bytes_of
 from eagle3_mla.model.kernels.choice.chooser import Chooser, choosing_with
 from eagle3_mla.model.kernels.choice.operation import PLAIN, TRITON, Case

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.cost.cases import host_weights
-from benchmarks.cost.fake_cuda import CUDA
+from benchmarks.cost.fake_gpu import CUDA
 from benchmarks.cost.modelled import Untried, modelled_gpu
 from benchmarks.decode import random_target
 from eagle3_mla.data.batches.packing import Span, build_pack

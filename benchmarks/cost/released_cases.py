@@ -10,7 +10,8 @@ from unittest import mock
 
 import torch
 
-from benchmarks.cost.fake_cuda import CUDA, FakeGpu, fake_cuda
+from benchmarks.cost.fake_cuda import fake_cuda
+from benchmarks.cost.fake_gpu import CUDA, FakeGpu
 from benchmarks.cost.trace import Trace
 from benchmarks.decode import V2_LITE, SimulatedDecoder, random_target
 from benchmarks.generated_target import INT4, KIMI, RandomCheckpoint

@@ -1,6 +1,6 @@
 """What a GPU would be asked to do: each operation's arithmetic and bytes, counted from its shapes.
 
-This module and `fake_cuda` import nothing of the product, so that they can trace an older release too.
+This module, `fake_gpu` and `fake_cuda` import nothing of the product, so they can trace an older release.
 """
 
 import math

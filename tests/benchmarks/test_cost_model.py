@@ -10,7 +10,8 @@ import torch.nn.functional as F
 pytest.importorskip("triton")
 
 from benchmarks.cost import cases, planned, released
-from benchmarks.cost.fake_cuda import CUDA, fake_cuda
+from benchmarks.cost.fake_cuda import fake_cuda
+from benchmarks.cost.fake_gpu import CUDA
 from benchmarks.cost.model import warm_trace
 from benchmarks.cost.modelled import Untried, modelled_gpu
 from benchmarks.cost.pricing import launch_seconds, price

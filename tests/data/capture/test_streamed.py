@@ -214,7 +214,7 @@ class TestWithTriton:
         assert written == {path: path.stat().st_mtime_ns for path in store.folder.glob("*.safetensors")}
 
     def test_on_a_modelled_gpu_the_memory_figure_covers_the_peak_and_no_slow_path_is_taken(self):
-        from benchmarks.cost.fake_cuda import CUDA
+        from benchmarks.cost.fake_gpu import CUDA
         from benchmarks.cost.modelled import Untried, modelled_gpu
 
         # Kimi's widths and window, with a quarter of its experts.
