@@ -16,7 +16,7 @@ from eagle3_mla.model.heads.kinds import build_head
 from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.machine import Machine
 from eagle3_mla.model.target.checkpoint import ModelWeights
-from eagle3_mla.serving_eval.check.misreadings import Fit
+from eagle3_mla.serving_eval.check.misreadings import Fit, likely_readings
 from tests.fixtures import other_trainers_heads as published
 from tests.fixtures.other_trainers_heads import (
     IDS,
@@ -327,3 +327,9 @@ def test_another_rope_is_found_on_features_alone_and_repaired(
 def test_a_reading_wins_only_by_a_gain_that_is_large_and_steady(rounds, beats):
     tokens = (100,) * len(rounds)
     assert Fit(None, tokens, tuple(rounds)).beats(Fit(None, tokens, (50,) * len(rounds))) == beats
+
+
+def test_aux_layers_are_tried_one_lower_and_one_higher(tiny_target):
+    head = replace(random_head(tiny_target()).config, aux_layers=(2, 3, 4))
+    readings = likely_readings(head, ModelWeights(str(tiny_target())).config, [], halves=False)
+    assert {(1, 2, 3), (3, 4, 5)} <= {reading.correction.aux_layers for reading in readings}

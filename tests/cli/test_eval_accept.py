@@ -76,6 +76,14 @@ def test_the_report_holds_acceptance_speed_and_the_greedy_outputs(command, pair)
     assert f"{report['acceptance_length']:.2f}" in printed and "Speedup" in printed
 
 
+def test_a_replys_first_token_counts_for_neither_speed_nor_vocabulary(command, pair):
+    _, _, report = command("--limit", 3, "--timed", 3)
+    decoded = [token for output in report["outputs"] for token in output[1:]]
+    assert report["baseline"]["tokens"] == report["speculative"]["tokens"] == len(decoded)
+    outside = sum(token not in pair.head.vocabulary for token in decoded)
+    assert report["outside_vocabulary"] == pytest.approx(outside / len(decoded)) != 0.5
+
+
 def test_a_second_turn_follows_the_models_own_first_answer(command, pair):
     _, _, report = command("--timed", 0, rows=[{"turns": ["Why?", "And then?"]}, {"turns": ["a"]}])
     tokenizer, (first, second, other) = tiny_tokenizer(), report["outputs"]

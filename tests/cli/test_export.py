@@ -60,7 +60,9 @@ def test_pruning_keeps_the_most_frequent_tokens_with_their_rows_and_the_stop_tok
     )
     assert torch.equal(tensors["lm_head.weight"], read_tensors(run.head)["lm_head.weight"][kept])
     command("export", tmp_path / "pruned", "-o", tmp_path / "smaller", "--vocab-size", 10)
-    assert set((read_tensors(tmp_path / "smaller")["d2t"] + torch.arange(10)).tolist()) < set(kept)
+    fewer = set((read_tensors(tmp_path / "smaller")["d2t"] + torch.arange(10)).tolist())
+    assert fewer < set(kept)
+    assert min(counts[t] for t in fewer - {END}) >= max(counts[t] for t in set(kept) - fewer)
     with pytest.raises(UserError, match="--vocab-size is 31"):
         command("export", tmp_path / "pruned", "-o", tmp_path / "larger", "--vocab-size", 31)
 
@@ -115,6 +117,11 @@ def test_the_serve_commands_reach_a_shell_with_odd_names_intact(tmp_path):
     options = yaml.safe_load((tmp_path / tensorrt[2]).read_text())["speculative_config"]
     assert (tensorrt[0], options["speculative_model"]) == (target, head)
     assert options["eagle3_layers_to_capture"] == [2, 4, 5]  # it names a layer by its output
+
+
+def test_sglangs_token_count_for_a_chain_includes_the_root():
+    commands = serve_commands("target", "head", 3, launch=ServeOptions((3, 5, 6), remote_code=False))
+    assert commands["SGLang"].endswith("--speculative-num-draft-tokens 4")
 
 
 @pytest.mark.parametrize(("family", "sparse"), [("v3", False), ("v32", True)])
