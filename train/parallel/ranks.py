@@ -25,7 +25,7 @@ Result = TypeVar("Result")
 _TIMEOUT = timedelta(hours=1)  # the longest wait in a collective is for a checkpoint to be written
 # Groups are kept to the end of the process. If DDP dropped the last reference to one, it would join gloo's
 # threads while holding the GIL, which they need in order to finish: a deadlock after the last step.
-_groups: list[object] = []
+_kept: list[object] = []
 
 
 class Ranks:
@@ -87,11 +87,23 @@ def join_ranks(launch: Launch) -> Iterator[Ranks]:
     # transformers saw the switch, it would load the target of a later capture on the first rank only.
     with patch_environment(ACCELERATE_USE_FSDP="false", ACCELERATE_DYNAMO_BACKEND="no"):
         accelerator = Accelerator(mixed_precision="no", kwargs_handlers=[group, replicas], **options)
-        _groups.append(dist.group.WORLD)
+        _kept.append(dist.group.WORLD)
         try:
             yield Ranks(accelerator)
         except BaseException:
             if on_cpu:  # NCCL would wait for ranks that are still in a collective
                 accelerator.end_training()
             raise
+        if on_cpu and accelerator.num_processes > 1:
+            _let_gloo_finish()
         accelerator.end_training()
+
+
+def _let_gloo_finish() -> None:
+    """A thread of gloo takes the GIL to free a collective, and aborts the process if Python is exiting.
+
+    So the last collective is a barrier that is never freed. The wait for it lets the earlier ones go.
+    """
+    barrier = dist.barrier(async_op=True)
+    barrier.wait()
+    _kept.append(barrier)

@@ -92,3 +92,32 @@ def test_the_slurm_example_starts_two_nodes_that_train_as_one(job, unbroken, tmp
     printed = finish(command, **slurm, PORT=str(free_port()), PATH=f"{tmp_path}{os.pathsep}{PATH}")
     assert "2 ranks under DDP" in printed
     assert_same_learning(job, unbroken)
+
+
+EXIT_AHEAD_OF_GLOO = """
+import os, sys, time
+from pathlib import Path
+from eagle3_mla.launch import Launch
+from eagle3_mla.train.parallel.ranks import join_ranks
+
+class SlowExit:
+    def __del__(self, sleep=time.sleep):
+        sleep(0.2)
+
+# On one core, gloo's threads run only while the ranks wait, and get the GIL only when it is given up.
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+sys.setswitchinterval(100)
+with join_ranks(Launch.from_environment()) as ranks:
+    for thread in Path("/proc/self/task").iterdir():
+        if "gloo" in (thread / "comm").read_text():
+            os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
+    ranks.gather(1)
+slow = SlowExit()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="sets the priority of threads")
+def test_ranks_exit_cleanly_when_gloos_threads_lag_behind(tmp_path):
+    (tmp_path / "exit.py").write_text(EXIT_AHEAD_OF_GLOO)
+    place = ["--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
+    finish(["torchrun", *place, tmp_path / "exit.py"], ACCELERATE_USE_CPU="true")
