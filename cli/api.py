@@ -29,8 +29,8 @@ from eagle3_mla.serving_eval.evaluate.from_decoder import Execution, require_roo
 from eagle3_mla.serving_eval.publish.push import PushResult
 from eagle3_mla.serving_eval.report.results import Report
 from eagle3_mla.serving_eval.speculation.decoder import load_head_beside
+from eagle3_mla.serving_eval.speculation.drafters import shape_for
 from eagle3_mla.serving_eval.speculation.kept_decoders import KeptDecoders
-from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 from eagle3_mla.train.parallel.first_rank import on_first_rank
 
 __all__ = [
@@ -106,7 +106,7 @@ class Speculator:
         prompt: str | Sequence[Mapping[str, Any]],
         *,
         max_new_tokens: int = 256,
-        depth: int = 3,
+        depth: int | None = None,
         topk: int = 1,
         tree_tokens: int | None = None,
         temperature: float = 0.0,
@@ -122,7 +122,7 @@ class Speculator:
         except BadRow as error:
             raise UserError(f"The prompt cannot be used: {error}.") from error
         sampling = Sampling(temperature, top_p, seed=seed, sample_drafts=sample_drafts)
-        shape = TreeShape.of(depth, topk, tree_tokens)
+        shape = shape_for([self._decoders.head.config], depth, topk, tree_tokens)
         reply = self._decoders.answer(Request(ids, max_new_tokens), shape, sampling)
         text = self._template.decode([token for token in reply.tokens if token not in self._stops])
-        return Answer(text, reply.tokens, Acceptance.of(reply.gains, depth).length)
+        return Answer(text, reply.tokens, Acceptance.of(reply.gains, shape.depth).length)

@@ -30,7 +30,7 @@ from eagle3_mla.train.parallel.ranks import Ranks, join_ranks
 from eagle3_mla.train.step.feed import Feed
 from eagle3_mla.train.step.held_out import HeldOut, HeldOutSet, measure_head, measure_held_out
 from eagle3_mla.train.step.optimizers import peak_learning_rate
-from eagle3_mla.train.step.pack_loss import PackLoss
+from eagle3_mla.train.step.pack_loss import PackLoss, trained_steps
 from eagle3_mla.train.step.sampled_vocabulary import VocabularySampler
 from eagle3_mla.train.step.stop_signals import Stopped, StopSignals
 from eagle3_mla.train.step.trainer import StepResult, Trainer
@@ -67,12 +67,13 @@ class Run:
         self.checkpoints = run_checkpoints(recipe, tokens, self.target)
         latest = ranks.on_first(self.checkpoints.latest)
         sources = tokens["held_out"].sources[: self.settings.eval_samples]
-        self._held_out = HeldOutSet(features["held_out"], [tokens.source_names[n] for n in sources])
+        names = [tokens.source_names[number] for number in sources]
+        self._held_out = HeldOutSet(features["held_out"], features.settings.aux_layers, names)
         earlier = self.checkpoints.progress(latest) if latest else None
         start = earlier.start if earlier else None
         self._start_is_new = not start or start.samples != len(self._held_out)
         if self._start_is_new:
-            start = self._measure_starting_head(features)
+            start = self._measure_starting_head(features, config)
         head = initial_head(inputs, config, tokens, resume_from=latest)
         if not latest:
             record_run(recipe)
@@ -86,7 +87,7 @@ class Run:
             start_from_fit(head, tokens, self.feed, ranks, recipe.seed, partial(self._capturing, fitting))
         fitting_seconds = fitting.seconds
         rate = peak_learning_rate(self.settings, config.hidden_size, bool(starting_head(recipe.draft)))
-        alpha = [0.0] * self.settings.ttt_steps
+        alpha = [0.0] * trained_steps(config, self.settings)
         state = earlier or RunState(
             uuid.uuid4().hex[:12], self.feed.total_steps, alpha, peak_learning_rate=rate
         )
@@ -106,7 +107,7 @@ class Run:
         )
         self.clock = Stopwatch(ranks.device, self.done.train_seconds + fitting_seconds)
 
-    def _measure_starting_head(self, features: FeatureStore) -> HeldOut | None:
+    def _measure_starting_head(self, features: FeatureStore, config: HeadConfig) -> HeldOut | None:
         """It is loaded as it is served, with its own vocabulary, and leaves the device before training."""
         name, device = starting_head(self.recipe.draft), self.ranks.device
         if not (name and self._held_out):
@@ -120,6 +121,7 @@ class Run:
         dtype = training_dtype(self.settings.dtype, device)
         head = load_head(name, self.target, quiet=True, experts_dtype=dtype)
         pack_loss = PackLoss(head, self.target.shared_tensors().lm_head, self.settings, device)
+        pack_loss.steps = trained_steps(config, self.settings)  # the run may train blocks of another length
         return measure_head(pack_loss, self._held_out, self.ranks)
 
     def announce(self) -> None:

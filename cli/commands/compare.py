@@ -28,7 +28,7 @@ def compare(
         str | None, Option(metavar="FILE", help="Or decode the target's greedy answers to these.")
     ] = None,
     limit: Annotated[int | None, Option(min=1, help="Use only the first samples or questions.")] = None,
-    depth: Annotated[int, Option(help="Draft steps in a round.")] = 3,
+    depth: Annotated[int | None, Option(help="Drafts in a round. Default: 3, or a block head's own.")] = None,
     max_new_tokens: Annotated[int | None, Option(min=1, help="With --prompts. Default: 96.")] = None,
     batch_size: Annotated[int | None, Option(min=1, help="With --prompts. Default: 8.")] = None,
     chat_template: Annotated[str | None, Option(metavar="FILE", help="With --prompts.")] = None,

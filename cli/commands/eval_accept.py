@@ -35,10 +35,18 @@ def eval_accept(
     limit: Annotated[int | None, Option(min=1, help="Use only the first questions.")] = None,
     turns: Annotated[int | None, Option(min=1, help="Use only the first turns of each question.")] = None,
     max_new_tokens: Annotated[int | None, Option(min=1, help="The longest reply. Default: 96.")] = None,
-    depth: Annotated[int | None, Option(help="Draft steps in a round. Default: 3.")] = None,
+    depth: Annotated[
+        int | None, Option(help="Drafts in a round, one after the other. Default: 3, or a block head's own.")
+    ] = None,
     topk: Annotated[int | None, Option(help="Children of each tree node. Default: 1, a chain.")] = None,
     tree_tokens: Annotated[
         int | None, Option(help="Tokens verified in a round, the root included. Default: depth x topk + 1.")
+    ] = None,
+    verify_drafts: Annotated[
+        float | None,
+        Option(
+            metavar="N", help="DSpark: verify only the most confident drafts of a batch, N for each request."
+        ),
     ] = None,
     tune: Annotated[
         bool, Option("--tune", help="Find the fastest shape for each batch size, and print engine flags.")
@@ -122,7 +130,12 @@ def eval_accept(
 ) -> None:
     """Measure the acceptance length and the speedup of draft heads."""
     draft = draft and [head_in(name) for name in draft]
-    shape_options = {"--depth": depth, "--topk": topk, "--tree-tokens": tree_tokens}
+    shape_options = {
+        "--depth": depth,
+        "--topk": topk,
+        "--tree-tokens": tree_tokens,
+        "--verify-drafts": verify_drafts,
+    }
     index_cache = {"--index-topk-freq": index_topk_freq, "--index-topk-pattern": index_topk_pattern}
     decoder_options = {"--eager": eager, "--compile": compile, **index_cache}
     if index_topk_freq:
@@ -146,7 +159,7 @@ def eval_accept(
             "--timed": timed,
         }
         unused |= {"--topk": None if topk == 1 else topk, "--template-options": template_options}
-        unused |= {"--chat-template": chat_template}
+        unused |= {"--chat-template": chat_template, "--verify-drafts": verify_drafts}
         _refuse("--features, which measures a chain on stored text", unused | decoder_options)
     elif hardware is not None or parallelism or context:
         raise UserError(
@@ -154,14 +167,18 @@ def eval_accept(
         )
     if tune:
         _refuse("--tune, which chooses the shape", shape_options)
-    shape = TreeShape.of(3 if depth is None else depth, 1 if topk is None else topk, tree_tokens)
-    shape.require_chain_if(sample_drafts)
+    topk = 1 if topk is None else topk
+    if depth is not None or topk != 1:  # otherwise the heads have a say in the shape
+        TreeShape.of(3 if depth is None else depth, topk, tree_tokens, verify_drafts).require_chain_if(
+            sample_drafts
+        )
     if not temperature and (top_p < 1 or target_top_k or sample_drafts):
         raise UserError("--top-p, --target-top-k and --sample-drafts need a --temperature above 0.")
     check_files(prompts, [file for file in (json_file, html_file) if file])
 
     from eagle3_mla.model.decoding.sampling import Sampling
     from eagle3_mla.model.devices import inference_dtype, parse_devices
+    from eagle3_mla.model.head_files.folder import read_head_config
     from eagle3_mla.model.kernels.choice.chooser import use_kernels
     from eagle3_mla.model.target.checkpoint import ModelWeights
     from eagle3_mla.serving_eval.evaluate.from_decoder import Execution, evaluate
@@ -169,6 +186,7 @@ def eval_accept(
     from eagle3_mla.serving_eval.evaluate.from_server import evaluate_server
     from eagle3_mla.serving_eval.evaluate.workload import WorkloadSettings, batch_sizes_in
     from eagle3_mla.serving_eval.report.output import deliver
+    from eagle3_mla.serving_eval.speculation.drafters import shape_for
 
     settings = WorkloadSettings(
         prompts=WorkloadSettings.prompts if prompts is None else prompts,
@@ -184,20 +202,23 @@ def eval_accept(
     )
     places = parse_devices(devices)
     compute = inference_dtype(dtype or "auto", places[0])
+    if server:
+        deliver(evaluate_server(target, server, baseline_server, settings), json_file, html_file)
+        return
+    overrides = {name[2:].replace("-", "_"): value for name, value in index_cache.items() if value}
+    weights, heads = ModelWeights(target, overrides), draft or []
+    shape = shape_for(
+        [read_head_config(name, weights) for name in heads], depth, topk, tree_tokens, verify_drafts
+    )
     with use_kernels(kernels or "auto"):
-        if server:
-            report = evaluate_server(target, server, baseline_server, settings)
-        elif features:
+        if features:
             sizes = None if batch_size is None else settings.batch_sizes
             estimation = Estimation.asked_for(hardware, parallelism, context, sizes, tune)
-            inputs = ModelWeights(target), draft or [], features, shape.depth, limit, places[0], compute
+            inputs = weights, heads, features, shape.depth, limit, places[0], compute
             report = evaluate_features(*inputs, settings.sampling, estimation)
         else:
             execution = Execution(dtype or "auto", places, eager, compile)
-            overrides = {name[2:].replace("-", "_"): value for name, value in index_cache.items() if value}
-            report = evaluate(
-                ModelWeights(target, overrides), draft or [], None if tune else shape, settings, execution
-            )
+            report = evaluate(weights, heads, None if tune else shape, settings, execution)
     deliver(report, json_file, html_file)
 
 

@@ -27,6 +27,10 @@ def export(
         Option("--out", "-o", metavar="DIR", help="Default: exports/NAME, in the run if there is one."),
     ] = None,
     target: TargetName = None,
+    engine: Annotated[
+        heads.EngineName | None,
+        Option(help="Whose spelling a block head gets. Default: vllm if it can serve it."),
+    ] = None,
     dtype: Annotated[heads.ExportType, Option(help="Of the weights.")] = "bfloat16",
     vocab_size: Annotated[
         int | None, Option(min=1, help="Prune the vocabulary to this many tokens, the most frequent ones.")
@@ -48,11 +52,12 @@ def export(
     trust_remote_code: RemoteCode = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier export.")] = False,
 ) -> None:
-    """Write a checkpoint, or anyone's MLA head, as the head that every engine reads the same way."""
+    """Write a checkpoint, or anyone's MLA head, in the form that the engines read as it was trained."""
     heads.export(
         head,
         out,
         target=target,
+        engine=engine,
         dtype=dtype,
         vocab_size=vocab_size,
         tokens=tokens,

@@ -8,6 +8,7 @@ from typing import Any
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.model.devices import default_device, inference_dtype
+from eagle3_mla.model.head_files.folder import read_head_config
 from eagle3_mla.model.kernels.choice.chooser import use_kernels
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.recipe.run_record import find_origin, head_in
@@ -26,7 +27,7 @@ from eagle3_mla.serving_eval.evaluate.from_features import (
 from eagle3_mla.serving_eval.evaluate.workload import Workload, WorkloadSettings, batch_sizes_in
 from eagle3_mla.serving_eval.report.results import Report
 from eagle3_mla.serving_eval.report.terminal import print_report
-from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
+from eagle3_mla.serving_eval.speculation.drafters import shape_for
 
 Name = str | Path
 _COMPARED_AT_ONCE = 8  # prompts in a batch: a comparison times nothing
@@ -40,9 +41,10 @@ def evaluate(
     limit: int | None = None,
     turns: int | None = None,
     max_new_tokens: int = WorkloadSettings.max_new_tokens,
-    depth: int = 3,
+    depth: int | None = None,
     topk: int = 1,
     tree_tokens: int | None = None,
+    verify_drafts: float | None = None,
     temperature: float = 0.0,
     top_p: float = 1.0,
     seed: int = 0,
@@ -61,21 +63,22 @@ def evaluate(
     """Acceptance and speedup. The arguments are those of `eval-accept`."""
     names, weights = _resolve(heads, target, fewest=1)
     _require_counts(limit=limit, turns=turns, max_new_tokens=max_new_tokens, context=context)
-    shape, device = TreeShape.of(depth, topk, tree_tokens), default_device()
+    configs, device = [read_head_config(name, weights) for name in names], default_device()
+    shape = shape_for(configs, depth, topk, tree_tokens, verify_drafts)
     shape.require_chain_if(sample_drafts)
     sizes, sampling = batch_sizes_in(batch_size), Sampling(temperature, top_p, 0, seed, sample_drafts)
-    if features and (prompts or topk > 1):
-        raise UserError("features measure a chain on stored text, with no prompts or topk.")
+    if features and (prompts or topk > 1 or verify_drafts):
+        raise UserError("features measure a chain on stored text, with no prompts, topk or verify_drafts.")
     if not features and (hardware or parallelism or context):
         raise UserError("hardware, parallelism and context are for an estimate, which needs features.")
-    if tune and shape != TreeShape.of():
-        raise UserError("tune chooses the shape, so it takes no depth, topk or tree_tokens.")
+    if tune and shape != shape_for(configs):
+        raise UserError("tune chooses the shape, so it takes no depth, topk, tree_tokens or verify_drafts.")
     with use_kernels("auto"):
         if features:
             folders, compute = [Path(folder) for folder in features], inference_dtype(dtype, device)
             asked = None if batch_size is None else WorkloadSettings(batch_size=sizes).batch_sizes
             estimation = Estimation.asked_for(hardware, parallelism, context, asked, tune)
-            inputs = weights, names, folders, depth, limit, device, compute
+            inputs = weights, names, folders, shape.depth, limit, device, compute
             report = evaluate_features(*inputs, sampling, estimation)
         else:
             settings = WorkloadSettings(
@@ -102,7 +105,7 @@ def compare(
     features: Sequence[Name] = (),
     prompts: Name | None = None,
     limit: int | None = None,
-    depth: int = 3,
+    depth: int | None = None,
     max_new_tokens: int | None = None,
     batch_size: int | None = None,
     chat_template: str | None = None,
@@ -116,7 +119,7 @@ def compare(
         raise UserError("--max-new-tokens, --batch-size and the template's options need --prompts.")
     _require_counts(limit=limit, max_new_tokens=max_new_tokens, batch_size=batch_size)
     names, weights = _resolve(heads, target, fewest=2)
-    shape = TreeShape.of(depth)
+    shape = shape_for([read_head_config(name, weights) for name in names], depth)
     with use_kernels("auto"):
         if prompts:
             settings = WorkloadSettings(
@@ -134,7 +137,7 @@ def compare(
             asked = {n: [prompt_of(request.prompt)] for n, request in workload.first_turns.items()}
             result = compare_heads(report, asked)
         else:
-            result = _compare_on_features(weights, names, features or _last_run(names), limit, depth)
+            result = _compare_on_features(weights, names, features or _last_run(names), limit, shape.depth)
     print_comparison(result)
     return result
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from eagle3_mla.console import human_bytes, say
 from eagle3_mla.errors import UserError
+from eagle3_mla.recipe.draft import EngineName
 from eagle3_mla.recipe.hub import HUB_NAME, HubSettings
 from eagle3_mla.recipe.run_record import Origin, find_origin, head_in
 from eagle3_mla.recipe.schema import RunFolder
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
 ExportType = Literal["bfloat16", "float16", "float32"]
 YarnReading = Literal["target", "unscaled", "off"]
 D2tReading = Literal["auto", "offsets", "ids"]
-EngineName = Literal["vllm", "sglang", "tensorrt-llm"]
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,7 @@ def export(
     out: str | Path | None = None,
     *,
     target: str | Path | None = None,
+    engine: EngineName | None = None,
     dtype: ExportType = "bfloat16",
     vocab_size: int | None = None,
     tokens: Path | None = None,
@@ -65,8 +66,13 @@ def export(
     trust_remote_code: bool = False,
     overwrite: bool = False,
 ) -> ExportResult:
-    """Write a head in the form that every engine reads. The arguments are those of `eagle3-mla export`."""
-    _require_choices(dtype=(dtype, ExportType), yarn=(yarn, YarnReading), d2t=(d2t, D2tReading))
+    """Write a head in the form that the engines read. The arguments are those of `eagle3-mla export`."""
+    _require_choices(
+        engine=(engine, EngineName),
+        dtype=(dtype, ExportType),
+        yarn=(yarn, YarnReading),
+        d2t=(d2t, D2tReading),
+    )
     name, origin = locate(head, target)
     if tokens and not vocab_size:
         raise UserError("--tokens is for pruning, and needs --vocab-size.")
@@ -75,9 +81,8 @@ def export(
         raise UserError(
             "Pruning needs token counts. Run `eagle3-mla prepare`, and give its tokens/ as --tokens."
         )
-    folder = Path(
-        out or RunFolder(origin.run or Path()).exports_dir / Path(name).absolute().name
-    ).expanduser()
+    default_name = Path(name).absolute().name + (f"-{engine}" if engine else "")
+    folder = Path(out or RunFolder(origin.run or Path()).exports_dir / default_name).expanduser()
 
     from eagle3_mla.model.devices import DTYPES
     from eagle3_mla.model.head_files.corrections import Correction
@@ -88,11 +93,14 @@ def export(
     layers = None if aux_layers is None else tuple(aux_layers)
     correction = Correction(layers, rope_theta, yarn, rope_halves, norm_output)
     export_head(
-        name, origin.target, folder, ExportSettings(DTYPES[dtype], pruning, correction, d2t, overwrite)
+        name,
+        origin.target,
+        folder,
+        ExportSettings(DTYPES[dtype], pruning, correction, d2t, overwrite, engine),
     )
     size = human_bytes(sum(file.stat().st_size for file in folder.iterdir()))
     say(f"Exported {name} to {folder} ({dtype}, {size}).\n")
-    return ExportResult(folder, _delivered(check_files(str(folder), origin.target), None))
+    return ExportResult(folder, _delivered(check_files(str(folder), origin.target), engine))
 
 
 def check(

@@ -12,7 +12,7 @@ from eagle3_mla.serving_eval.evaluate.from_features import Estimation, evaluate_
 from eagle3_mla.serving_eval.evaluate.workload import Workload, WorkloadSettings
 from eagle3_mla.serving_eval.report.output import deliver
 from eagle3_mla.serving_eval.report.results import Report
-from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
+from eagle3_mla.serving_eval.speculation.drafters import shape_for
 
 _TIMED_PROMPTS = 3
 
@@ -25,7 +25,7 @@ def report(run: ResolvedRun) -> None:
 
 
 def _evaluate(run: ResolvedRun) -> Report:
-    recipe, target, heads, shape = run.recipe, run.target, [str(run.recipe.head_dir)], TreeShape.of()
+    recipe, target, heads, shape = run.recipe, run.target, [str(run.recipe.head_dir)], shape_for([run.head])
     if kind_of(run.head).part_of_target and ships_mtp(target):
         heads.append(TARGETS_OWN)  # the target's own MTP layer is the baseline
     execution = Execution(recipe.target.dtype)

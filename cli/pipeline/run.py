@@ -26,6 +26,12 @@ class ResolvedRun(RunInputs):
         return head_config(self.recipe, self.target)
 
     @cached_property
+    def stored_layers(self) -> tuple[int, ...]:
+        from eagle3_mla.data.capture.stage import layers_to_store
+
+        return layers_to_store(self.recipe, self.target, self.head.aux_layers)
+
+    @cached_property
     def answers(self) -> Answers:
         return Answers(self)
 
@@ -38,7 +44,7 @@ class ResolvedRun(RunInputs):
             yield
 
     def write_answers(self, overwrite: bool = False, retry_dropped: bool = False) -> None:
-        recorded = self.head.aux_layers if self.recipe.data.regenerate.record_features else ()
+        recorded = self.stored_layers if self.recipe.data.regenerate.record_features else ()
         self.answers.write(overwrite, retry_dropped, recorded)
 
 

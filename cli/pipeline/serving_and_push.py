@@ -24,7 +24,11 @@ def before_training(recipe: Recipe, head_config: HeadConfig, target: TargetConfi
     if not is_main_process():
         return
     findings = RULES[head_config.kind].expected(head_config, target, DTYPES[recipe.train.export_dtype])
-    serious = [finding for finding in findings if finding.effect() >= Effect.MISREADS]
+    serious = [
+        one
+        for one in findings
+        if one.effect() >= Effect.MISREADS and not (one.of_format and one.export_options)
+    ]
     limits = [finding for finding in serious if finding.of_target]
     for finding in [*limits[:1], *(finding for finding in serious if not finding.of_target)]:
         warn(f"{finding.problem} {effects_in_words(finding.effects)} {finding.fix}")

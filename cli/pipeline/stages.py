@@ -41,7 +41,7 @@ def run_to_features(recipe: Recipe, overwrite: bool = False) -> FeatureStore:
     run = _resolve(recipe)
 
     def conflicts(tokens: Digests | None) -> list[str | None]:
-        return [features_conflict(recipe, run.target, run.head.aux_layers)]
+        return [features_conflict(recipe, run.target, run.stored_layers)]
 
     def prepare() -> None:
         with warning_of_new_tokens(recipe):
@@ -100,7 +100,7 @@ def _prepare_training(run: ResolvedRun, overwrite: bool) -> None:
             earlier.require_deletable()
         if earlier.finished and not conflict:  # no features will be read
             return []
-        return [conflict, features_conflict(recipe, run.target, run.head.aux_layers)]
+        return [conflict, features_conflict(recipe, run.target, run.stored_layers)]
 
     tokens = _write_tokens(run, conflicts, overwrite)
     earlier.settle(tokens.digests)
@@ -132,4 +132,4 @@ def _write_tokens(run: ResolvedRun, later_conflicts: Conflicts, overwrite: bool)
 
 def _capture(run: ResolvedRun, tokens: TokenStore, overwrite: bool) -> FeatureStore:
     with explain_out_of_memory(capture_advice(run.recipe)):
-        return capture(run.recipe, tokens, run.head.aux_layers, overwrite, run.target)
+        return capture(run.recipe, tokens, run.stored_layers, overwrite, run.target)

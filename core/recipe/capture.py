@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from eagle3_mla.recipe.section import Count, Positive, Share
+from eagle3_mla.recipe.section import Count, Natural, Positive, Share
 from eagle3_mla.recipe.server import ServerSettings
 
 BackendName = Literal["auto", "resident", "streamed", "transformers", "vllm", "sglang"]
@@ -28,6 +28,9 @@ class CaptureSettings(ServerSettings):
     dir: Path | None = None
     """The feature store, which runs may share: each captures only the samples that it lacks. Setting it
     shares regenerated answers too. Default: `features/` in `output_dir`."""
+    aux_layers: tuple[Natural, ...] = ()
+    """Layers to store besides those that this head reads. A store serves every head that reads some of its
+    layers."""
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
     """What hidden states are stored in."""
     fp8_aux: bool = False

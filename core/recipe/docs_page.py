@@ -55,6 +55,8 @@ def _section(section: type[BaseModel], prefix: str) -> Iterator[str]:
 def _default(field: FieldInfo) -> str:
     if field.is_required():
         return "required"
+    if field.default_factory_takes_validated_data:  # it depends on other keys, as the key's entry says
+        return ""
     value = field.get_default(call_default_factory=True)
     return "" if value in (None, (), {}) else f"`{value if isinstance(value, str) else json.dumps(value)}`"
 

@@ -1,21 +1,30 @@
 """The `draft` section."""
 
-from typing import Literal
+from typing import Any, Literal, get_args
+
+from pydantic import Field
 
 from eagle3_mla.recipe.section import Count, Natural, Section
 
-KindName = Literal["eagle3", "eagle", "mtp"]
+BlockKindName = Literal["dspark", "dflash2"]
+KindName = Literal["eagle3", "eagle", "mtp", BlockKindName]
+EngineName = Literal["vllm", "sglang", "tensorrt-llm"]
 TARGETS_OWN = "mtp"  # given in place of a head's name, it means the MTP layer that the target ships
+
+
+def _default_layers(earlier_keys: dict[str, Any]) -> int:
+    return 5 if earlier_keys.get("kind") in get_args(BlockKindName) else 1
 
 
 class DraftSettings(Section):
     kind: KindName = "eagle3"
-    """`eagle3`; `eagle`, the EAGLE-1 style head of Mistral Large 3; or `mtp`, the target's own MTP layer.
-    The last two read the target's final state and share its output head."""
+    """`eagle3`; the block heads `dspark` and `dflash2`; `eagle`, the EAGLE-1 style head of Mistral Large 3;
+    or `mtp`, the target's own MTP layer. All but the first share the target's output head."""
     vocab_size: Count | Literal["auto", "full"] = "auto"
     """Tokens that the head can draft. `auto` is 32,000, or all of a smaller vocabulary."""
     aux_layers: tuple[Natural, ...] | None = None
-    """Where the head reads the target. Id `s` is the stream entering layer `s`. Default: 2, N/2, N-3."""
+    """Where the head reads the target. Id `s` is the stream entering layer `s`. Default: 2, N/2, N-3,
+    and for a block head N/4 and 3N/4 too."""
     init_from: str | None = None
     """A head to fine-tune: a folder, a run's `output_dir` or a Hub name. It keeps its kind, shape, aux layers
     and vocabulary."""
@@ -27,8 +36,17 @@ class DraftSettings(Section):
     """Feed the next draft step the state after the final norm (EAGLE-3.1)."""
     output_head: Literal["frozen", "trained", "random"] = "frozen"
     """`frozen` and `trained` start from the target's output rows; `random` trains from noise."""
-    layers: Count = 1
-    """`eagle`: the layers of a new head."""
+    layers: Count = Field(default_factory=_default_layers)
+    """The layers of a new head. Default: 5 for a block head, and 1 for `eagle`."""
+    intermediate_size: Count | None = None
+    """Block heads: the width inside the feed-forward blocks. Default: twice the hidden size."""
+    block_drafts: Count | None = None
+    """Block heads: the drafts of one block in training. Default: 7, or as many as `init_from` has."""
+    token_rank: Count | None = None
+    """Block heads: the rank of DSpark's Markov head or of DFlash2's selector. Default: 256, or about an
+    eighth of a hidden size below 2,048."""
+    mask_token_id: Natural | None = None
+    """Block heads: the token in the rows after the anchor. Default: the last one that no reply has."""
     experts: bool = False
     """`eagle`: give a new head routed experts of the target's sizes, in place of a dense block."""
     freeze_experts: bool = False

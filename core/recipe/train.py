@@ -33,11 +33,14 @@ class TrainSettings(Section):
     """Train on a random contiguous span of this many supervised tokens of a longer sample, without bias."""
 
     ttt_steps: Count = 4
-    """Draft steps that are unrolled and trained."""
+    """Draft steps that are unrolled and trained. A block head has `draft.block_drafts` in their place."""
+    anchor_every: Count = 4
+    """Block heads: a block starts at one in this many supervised tokens, and at others in each epoch."""
     step_decay: Positive = 0.8
-    """The loss of TTT step k has the weight `step_decay` to the power k."""
-    loss: Literal["kl", "lk_likelihood", "lk_hybrid"] = "kl"
-    """KL divergence from the target, or one of the two LK losses, which aim at acceptance itself."""
+    """The loss of TTT step k, or of a block's draft k, has the weight `step_decay` to the power k."""
+    loss: Literal["kl", "lk_likelihood", "lk_hybrid", "ce_l1"] = "kl"
+    """KL divergence from the target; one of the two LK losses, which aim at acceptance itself; or, without
+    a pruned vocabulary, the DSpark paper's 0.1 x cross-entropy + 0.9 x L1 distance."""
     lk_eta: Positive = 3
     """`lk_hybrid` gives KL the weight exp(-`lk_eta` x acceptance)."""
     outside_vocabulary: Literal["renormalize", "drop", "weight"] = "renormalize"
@@ -94,6 +97,6 @@ class TrainSettings(Section):
 
     @model_validator(mode="after")
     def _check_sampling(self) -> Self:
-        if self.sampled_vocabulary and (self.loss, self.outside_vocabulary) != ("kl", "renormalize"):
-            raise ValueError("has sampled_vocabulary, which needs loss=kl and outside_vocabulary=renormalize")
+        if self.sampled_vocabulary and self.outside_vocabulary != "renormalize":
+            raise ValueError("has sampled_vocabulary, which needs outside_vocabulary=renormalize")
         return self

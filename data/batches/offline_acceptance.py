@@ -8,6 +8,7 @@ a chance of being accepted, and the rounds are counted in expectation.
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ import torch
 from eagle3_mla.data.batches.packing import Span, build_pack, depths
 from eagle3_mla.data.batches.schedule import PackLimits, into_packs
 from eagle3_mla.data.stores.features import FeatureSource
+from eagle3_mla.model.blocks.block_pass import BlockPass
 from eagle3_mla.model.decoding.sampling import GREEDY, Sampling
 from eagle3_mla.model.kernels.linear import linear
 from eagle3_mla.model.ttt.pack import Pack
@@ -61,7 +63,7 @@ class StoredDrafts:
 
 
 def stored_drafts(
-    unroll: Unroll,
+    unroll: Unroll | BlockPass,
     teacher: Teacher,
     source: FeatureSource,
     samples: Iterable[int],
@@ -90,19 +92,25 @@ def stored_drafts(
 
 
 @torch.no_grad()
-def _judge(unroll: Unroll, teacher: Teacher, pack: Pack, sampling: Sampling) -> tuple[np.ndarray, np.ndarray]:
+def _judge(
+    unroll: Unroll | BlockPass, teacher: Teacher, pack: Pack, sampling: Sampling
+) -> tuple[np.ndarray, np.ndarray]:
     """The drafts' chances [steps, labels], and the target's best token for each label.
 
     That token is a draft id, or -1 if it is outside the draft vocabulary.
     """
     dtype, head = teacher.inside.dtype, unroll.head
-    with torch.autocast(pack.aux.device.type, dtype, enabled=dtype != torch.float32):
+    mixed = partial(torch.autocast, pack.aux.device.type, dtype, enabled=dtype != torch.float32)
+    with mixed():
         outputs = unroll(pack).to(dtype)
     lm_head = head.lm_head.weight.to(dtype)
     size = max(_CHUNK_LOGITS // head.config.vocab_size, 1)
     chances, best = [], []
-    for output, final in zip(outputs.split(size, 1), pack.final.split(size), strict=True):
-        labels, drafts = teacher(final, whole_vocabulary=sampling.is_greedy), linear(output, lm_head)
+    pieces = outputs.split(size, 1), pack.final.split(size), pack.next_tokens[pack.rows].split(size)
+    for output, final, previous in zip(*pieces, strict=True):
+        labels, logits = teacher(final, whole_vocabulary=sampling.is_greedy), linear(output, lm_head)
+        with mixed():
+            drafts = head.draft_logits(logits, output, previous)
         if sampling.is_greedy:
             assert labels.best_is_inside is not None
             best.append(labels.logits.max(-1).indices.where(labels.best_is_inside, -1))

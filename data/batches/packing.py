@@ -18,9 +18,17 @@ class Span:
     start: int
     stop: int
     weight: float = 1.0
+    # Drafts start at the labels `phase`, `phase + stride` and so on: the anchors.
+    stride: int = 1
+    phase: int = 0
 
     def __len__(self) -> int:
         return self.stop - self.start
+
+    def trained(self, depth: np.ndarray, steps: int) -> np.ndarray:
+        """[steps, the span's labels]: whether a label is trained at a step. `depth` is from `depths`."""
+        step, labels = np.arange(steps)[:, None], np.arange(self.start, self.stop)
+        return (step <= depth[labels]) & ((labels - step) % self.stride == self.phase)
 
 
 def depths(label_positions: np.ndarray) -> np.ndarray:
@@ -31,8 +39,8 @@ def depths(label_positions: np.ndarray) -> np.ndarray:
 
 
 def build_pack(source: FeatureSource, spans: Sequence[Span], steps: int) -> Pack | None:
-    """None if the spans hold no label, as when the capture of their samples failed."""
-    parts, runs, start = [], [], 0
+    """None if the spans hold no label to train on, as when the capture of their samples failed."""
+    parts, runs, anchors, start, earlier_labels = [], [], [], 0, 0
     for span in spans:
         features = source[span.sample]
         positions = features.sample.label_positions
@@ -41,9 +49,11 @@ def build_pack(source: FeatureSource, spans: Sequence[Span], steps: int) -> Pack
         depth = depths(positions)
         # A span that begins inside a reply needs the rows that reach its first labels at later steps.
         labels = slice(span.start - min(int(depth[span.start]), steps - 1), span.stop)
-        trained = (np.arange(steps)[:, None] <= depth[labels]) & (
-            np.arange(labels.start, span.stop) >= span.start
-        )
+        trained = np.pad(span.trained(depth, steps), ((0, 0), (span.start - labels.start, 0)))
+        if not trained.any():
+            continue
+        step, label = trained.nonzero()
+        anchors += (np.unique(label - step) + earlier_labels).tolist()
         rows = positions[labels] - 1
         length = int(rows[-1]) + 1  # tokens after the last trained row are never attended to
         for run in np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1):
@@ -55,14 +65,18 @@ def build_pack(source: FeatureSource, spans: Sequence[Span], steps: int) -> Pack
                 torch.arange(length),
                 torch.from_numpy(rows + start),
                 features.final[labels],
+                torch.from_numpy(features.sample.tokens[rows + 2].astype(np.int64)),
                 torch.from_numpy(trained.T.astype(np.float32) * span.weight),
             )
         )
-        start += length
+        start, earlier_labels = start + length, earlier_labels + len(rows)
     if not parts:
         return None
     # The packs of one long sample each hold its whole prefix. Without `cat` they stay views of it.
-    tokens, aux, token_positions, all_rows, final, weights = (
+    tokens, aux, token_positions, all_rows, final, label_tokens, weights = (
         torch.cat(part) if len(part) > 1 else part[0] for part in zip(*parts, strict=True)
     )
-    return Pack(tokens, aux, token_positions, all_rows, final, weights.T.contiguous(), tuple(runs))
+    weights = weights.T.contiguous()
+    return Pack(
+        tokens, aux, token_positions, all_rows, final, label_tokens, weights, tuple(runs), (*anchors,)
+    )

@@ -31,9 +31,14 @@ class RollingWindow:
 class RollingWindows:
     """Unless the mode is `rolling`, the whole run is one window."""
 
-    def __init__(self, recipe: Recipe, tokens: TokenStore, hidden_size: int, aux_layers: int) -> None:
+    def __init__(
+        self, recipe: Recipe, tokens: TokenStore, hidden_size: int, aux_layers: int, anchor_every: int = 1
+    ) -> None:
+        """`aux_layers` counts those of the store."""
         train, self.settings = recipe.train, recipe.capture
-        self.schedule = Schedule(tokens["train"], train.batch_labels, recipe.seed, train.span_labels)
+        self.schedule = Schedule(
+            tokens["train"], train.batch_labels, recipe.seed, train.span_labels, anchor_every
+        )
         self.passes = self.settings.passes
         self.total_steps = steps_in_run(recipe, self.schedule.steps_per_epoch)
         self._size = FeatureSize.of(hidden_size, aux_layers, self.settings.dtype, self.settings.fp8_aux)

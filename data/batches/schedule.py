@@ -35,13 +35,20 @@ def steps_in_run(recipe: Recipe, steps_per_epoch: int) -> int:
 class Schedule:
     """Each epoch shuffles the samples and cuts them into the same number of steps, of near-equal size.
 
-    A step takes whole samples. With `span_labels`, it takes only that many labels of a longer one.
+    A step takes whole samples. With `span_labels`, it takes only that many labels of a longer one. Drafts
+    start at one label in `anchor_every`.
     """
 
     def __init__(
-        self, samples: Samples, batch_labels: int, seed: int, span_labels: int | None = None
+        self,
+        samples: Samples,
+        batch_labels: int,
+        seed: int,
+        span_labels: int | None = None,
+        anchor_every: int = 1,
     ) -> None:
         self.samples, self.seed, self.span_labels = samples, seed, span_labels
+        self.anchor_every = anchor_every
         self._usable = np.flatnonzero(samples.labels)
         self._costs = np.minimum(samples.labels, span_labels or np.iinfo(np.int64).max)
         self.labels_per_epoch = int(self._costs.sum())
@@ -53,8 +60,12 @@ class Schedule:
         return self.spans_of(self.epoch(epoch)[index], epoch)
 
     def spans_of(self, samples: np.ndarray, visit: int) -> list[Span]:
-        """`visit` counts the passes over the data: each draws another span of a long sample."""
-        return [span for sample in samples.tolist() for span in self._sample_spans(sample, visit)]
+        """`visit` counts the passes over the data: each draws other anchors, and other spans."""
+        return [
+            replace(span, stride=self.anchor_every, phase=self._phase(sample, visit))
+            for sample in samples.tolist()
+            for span in self._sample_spans(sample, visit)
+        ]
 
     def cut(self, order: np.ndarray, steps: int) -> list[np.ndarray]:
         """Split the samples in `order` into `steps` steps with near-equal numbers of labels."""
@@ -69,13 +80,18 @@ class Schedule:
         """The summed weight of the labels at each TTT step: what that step's loss is divided by."""
         counts = np.zeros(steps)
         for span in spans:
-            depth = depths(self.samples[span.sample].label_positions)[span.start : span.stop]
-            counts += span.weight * (np.arange(steps)[:, None] <= depth).sum(1)
+            depth = depths(self.samples[span.sample].label_positions)
+            counts += span.weight * span.trained(depth, steps).sum(1)
         return counts
 
     def _plan_epoch(self, epoch: int) -> list[np.ndarray]:
         order = np.random.default_rng([self.seed, epoch]).permutation(self._usable)
         return self.cut(order, self.steps_per_epoch)
+
+    def _phase(self, sample: int, visit: int) -> int:
+        """Within `anchor_every` visits, every label of a sample is an anchor once."""
+        rounds, turn = divmod(visit, self.anchor_every)
+        return int(np.random.default_rng([self.seed, rounds, sample, 1]).permutation(self.anchor_every)[turn])
 
     def _sample_spans(self, sample: int, visit: int) -> list[Span]:
         labels, size = int(self.samples.labels[sample]), int(self._costs[sample])

@@ -43,6 +43,22 @@ def require_capturable(recipe: Recipe, target: ModelWeights) -> ModelWeights:
     return target
 
 
+def layers_to_store(recipe: Recipe, target: ModelWeights, read: Sequence[int]) -> tuple[int, ...]:
+    """The aux layers of the run's features: those that its head will `read`, and perhaps more.
+
+    A store that has them all, and is otherwise the recipe's, keeps its layers.
+    """
+    extra, last = recipe.capture.aux_layers, target.config.layers - 1
+    if any(not 1 <= layer <= last for layer in extra):
+        raise UserError(f"capture.aux_layers is {list(extra)}, but this target has the ids 1 to {last}.")
+    wanted = {*read, *extra}
+    if FEATURES.path(recipe.features_dir).exists():
+        stored = FeatureStore(recipe.features_dir).settings
+        if wanted <= {*stored.aux_layers} and not _changes(stored, recipe, target, stored.aux_layers, False):
+            return tuple(stored.aux_layers)
+    return tuple(sorted(wanted))
+
+
 def features_conflict(recipe: Recipe, target: ModelWeights, aux_layers: Sequence[int]) -> str | None:
     """Why the features that are there cannot be kept. Other text is no reason: the store grows."""
     folder = recipe.features_dir

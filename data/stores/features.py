@@ -5,7 +5,7 @@ time, and every run takes its own selection from it.
 """
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
@@ -43,6 +43,22 @@ class FeatureSource(Protocol):
     """The features of one split, by the samples' indices in the token store."""
 
     def __getitem__(self, index: int) -> Features: ...
+
+
+@dataclass(frozen=True)
+class AuxSubset:
+    """The features of a `source` that holds the `stored` aux layers, with only the `wanted` ones."""
+
+    source: FeatureSource
+    stored: Sequence[int]
+    wanted: Sequence[int]
+
+    def __getitem__(self, index: int) -> Features:
+        item = self.source[index]
+        if list(self.wanted) == list(self.stored):
+            return item
+        slots = [self.stored.index(layer) for layer in self.wanted]
+        return replace(item, aux=item.aux.unflatten(1, (len(self.stored), -1))[:, slots].flatten(1))
 
 
 class FeatureStore:

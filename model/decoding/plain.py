@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from eagle3_mla.model.decoding.sampling import Sampling
-from eagle3_mla.model.layers.attention_scope import CacheScope, causal
+from eagle3_mla.model.layers.attention_scope import CacheScope, Ragged, causal
 from eagle3_mla.model.layers.cache import Cache
 from eagle3_mla.model.layers.linear import prepack
 from eagle3_mla.model.layers.rope import LongRope
@@ -48,7 +48,9 @@ class PlainDecoder:
     `remaining` is how many more tokens a row may generate. At 0 it is idle, and a round leaves it as it is.
     """
 
-    def __init__(self, target: Target, settings: DecoderSettings, lookahead: int = 1) -> None:
+    def __init__(
+        self, target: Target, settings: DecoderSettings, lookahead: int = 1, more_draws: int = 0
+    ) -> None:
         """`lookahead` is how many slots past a row's length a round may write."""
         prepack(target)
         self.target, self.settings, self.lookahead = target, settings, lookahead
@@ -62,8 +64,10 @@ class PlainDecoder:
         self.length = torch.zeros(rows, dtype=torch.long, device=self.device)
         self.last = torch.zeros_like(self.length)
         self.remaining = torch.zeros_like(self.length)
-        # noise[row, p] holds the random numbers for the token after position p.
-        self.noise = torch.zeros(rows, self.capacity, settings.sampling.draws, device=self.device)
+        # noise[row, p] holds the random numbers for the token after position p, and `more_draws` others.
+        self.noise = torch.zeros(
+            rows, self.capacity, settings.sampling.draws + more_draws, device=self.device
+        )
         self.is_stop = torch.zeros(target.config.vocab_size, dtype=torch.bool, device=self.device)
         self.is_stop[[token for token in settings.stop_tokens if token < len(self.is_stop)]] = True
 
@@ -85,25 +89,29 @@ class PlainDecoder:
         gained = self.commit(tokens, torch.ones_like(length))
         return torch.cat([gained[:, None], tokens], 1)
 
-    def verify(self, tokens: Tensor, positions: Tensor, sees: Tensor, context: int) -> tuple[Tensor, Tensor]:
+    def verify(
+        self, tokens: Tensor, positions: Tensor, sees: Tensor, context: int, ragged: Ragged | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The target's choice after each of `tokens`, and their aux states. See `target_pass`."""
-        logits, aux = self.target_pass(tokens, positions, sees, context)
-        return self.settings.sampling.choose(
-            logits, self.noise[: len(tokens), :, 0].gather(1, positions)
-        ), aux
+        logits, aux, scope = self.target_pass(tokens, positions, sees, context, ragged)
+        noise = scope.packed(self.noise[: len(tokens), :, 0].gather(1, positions))
+        return scope.in_rows(self.settings.sampling.choose(logits, noise)), aux
 
     def target_pass(
-        self, tokens: Tensor, positions: Tensor, sees: Tensor, context: int
-    ) -> tuple[Tensor, Tensor]:
-        """The logits after each of `tokens` [rows, count], and their aux states.
+        self, tokens: Tensor, positions: Tensor, sees: Tensor, context: int, ragged: Ragged | None = None
+    ) -> tuple[Tensor, Tensor, CacheScope]:
+        """The logits after each of `tokens` [rows, count], their aux states, and the pass's scope.
 
         `sees` [rows, count, count] says which of these tokens each one attends to, besides the cached ones.
+        In a `ragged` pass the logits are packed.
         """
         rows, target = len(tokens), self.target
-        scope = CacheScope.of(target.rope(positions), self.length[:rows], sees, context, self.graph_safe)
+        scope = CacheScope.of(
+            target.rope(positions), self.length[:rows], sees, context, self.graph_safe, ragged
+        )
         with self.phase("verify"):
-            states = target(tokens, scope, self.cache.rows(slice(rows)), self.aux_layers)
-            return target.lm_head(states.final), states.aux
+            states = target(scope.packed(tokens), scope, self.cache.rows(slice(rows)), self.aux_layers)
+            return target.lm_head(states.final), scope.in_rows(states.aux), scope
 
     def commit(self, tokens: Tensor, count: Tensor) -> Tensor:
         """Append each row's first `count` tokens, up to a stop token or its limit. Returns how many."""
@@ -125,7 +133,7 @@ class PlainDecoder:
         self.length[rows] = torch.tensor([len(request.prompt) for request in requests])
         length = self.length[rows]
         for row, request in enumerate(requests, first_row):
-            noise = self.settings.sampling.noise(request.stream, request.max_new_tokens)
+            noise = self.settings.sampling.noise(request.stream, request.max_new_tokens, self.noise.shape[2])
             self.noise[row, len(request.prompt) - 1 :][: len(noise)] = noise
 
         end, chunk = prompts.shape[1] - 1, max(self.settings.prefill_tokens // len(requests), 1)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder
+from eagle3_mla.model.layers.attention_scope import Ragged
 from eagle3_mla.model.target.model import Target
 
 
@@ -24,8 +25,10 @@ class RecordingDecoder(PlainDecoder):
         self._states = torch.empty(size, dtype=dtype, device=self.device)
         self.released = self._states[0, :0].cpu()  # [tokens, layers * hidden]
 
-    def verify(self, tokens: Tensor, positions: Tensor, sees: Tensor, context: int) -> tuple[Tensor, Tensor]:
-        choices, aux = super().verify(tokens, positions, sees, context)
+    def verify(
+        self, tokens: Tensor, positions: Tensor, sees: Tensor, context: int, ragged: Ragged | None = None
+    ) -> tuple[Tensor, Tensor]:
+        choices, aux = super().verify(tokens, positions, sees, context, ragged)
         self._states[torch.arange(len(tokens), device=self.device)[:, None], positions] = aux.to(self._states)
         return choices, aux
 

@@ -44,14 +44,14 @@ class Sampling:
         """The random numbers for one token: the target's draw, then a draft's draw and its test."""
         return 3 if self.sample_drafts else 1
 
-    def noise(self, stream: int, count: int) -> Tensor:
+    def noise(self, stream: int, count: int, draws: int | None = None) -> Tensor:
         """Uniform numbers [count, draws] for the tokens of a reply.
 
         They are drawn before decoding starts. So a CUDA graph needs no random state, and a reply is the
         same in any batch. Unless drafts are sampled, it is also the same with and without speculation.
         """
         generator = np.random.default_rng([self.seed, stream])
-        return torch.from_numpy(generator.random((self.draws, count), np.float32)).T
+        return torch.from_numpy(generator.random((draws or self.draws, count), np.float32)).T
 
     def choose(self, logits: Tensor, noise: Tensor) -> Tensor:
         """A token for `logits` [..., vocabulary], drawn with the uniform `noise` [...]."""

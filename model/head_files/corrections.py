@@ -51,9 +51,9 @@ class Correction:
         if self == Correction():
             return head
         if not kind_of(head.config).takes_corrections:
-            raise UserError(
-                f"{self.options()[0]} repairs eagle3 heads, and this is an {head.config.kind} head."
-            )
+            raise UserError(f"{self.options()[0]} does not repair {kind_of(head.config).a_head}.")
+        if head.config.block and self.norm_output is not None:
+            raise UserError("--norm-output does not repair a block head, which is not fed its own output.")
         weights = head.state_dict() if self.halves is None else _reordered(head, self.halves)
         return assemble(self.config(head.config, target), weights, head.embedding, head.vocabulary)
 
@@ -74,9 +74,9 @@ def _reordered(head: Head, halves: bool) -> dict[str, Tensor]:
     order = torch.arange(shape.rope_width).view((2, -1) if halves else (-1, 2)).T.flatten()
 
     def reorder(name: str, plain_width: int) -> None:
-        key = f"layers.0.self_attn.{name}.weight"
         rows = torch.cat([torch.arange(plain_width), plain_width + order])
-        weights[key] = weights[key].unflatten(0, (-1, len(rows)))[:, rows].flatten(0, 1)
+        for key in (f"layers.{layer}.self_attn.{name}.weight" for layer in range(head.config.layers)):
+            weights[key] = weights[key].unflatten(0, (-1, len(rows)))[:, rows].flatten(0, 1)
 
     reorder("q_proj" if shape.q_lora_rank is None else "q_b_proj", shape.nope_width)
     reorder("kv_a_proj_with_mqa", shape.kv_lora_rank)

@@ -25,6 +25,7 @@ from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.heads.kinds import EMBEDDING, LM_HEAD, assemble
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.target.checkpoint import ModelWeights
+from eagle3_mla.recipe.draft import EngineName
 
 
 class Eagle3Files(HeadFiles):
@@ -82,7 +83,7 @@ class Eagle3Files(HeadFiles):
 
     @classmethod
     def contents(
-        cls, head: Head, dtype: torch.dtype, target: ModelWeights | None
+        cls, head: Head, dtype: torch.dtype, target: ModelWeights | None, engine: EngineName | None = None
     ) -> tuple[dict[str, Any], dict[str, Tensor]]:
         tensors = {
             name: weight.to("cpu", dtype, copy=True).contiguous()

@@ -1,7 +1,9 @@
 """An EAGLE-3 head's config.json, as the engines and other trainers spell it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -54,12 +56,29 @@ _ONLY_NESTED = {
 
 
 def head_to_json(config: HeadConfig, dtype: torch.dtype) -> dict[str, Any]:
-    shape = config.attention
     return {
         "architectures": [ARCHITECTURE],
         "model_type": MODEL_TYPE,
         VERSION_KEY: FORMAT_VERSION,
         "num_hidden_layers": 1,
+        **common_json(config, dtype),
+        "rope_theta": config.rope.theta,
+        "rope_scaling": yarn_to_json(config.rope.scaling) if isinstance(config.rope.scaling, Yarn) else None,
+        IDS: list(config.aux_layers),
+        "eagle_config": {
+            "use_aux_hidden_state": True,
+            IDS: nested_ids(config),
+            "return_hidden_post_norm": config.norm_output,  # TensorRT-LLM's older name for norm_output
+        },
+        "fc_norm": config.fc_norm,
+        "norm_output": config.norm_output,
+    }
+
+
+def common_json(config: HeadConfig, dtype: torch.dtype) -> dict[str, Any]:
+    """The keys that block heads have too."""
+    shape = config.attention
+    return {
         "hidden_size": config.hidden_size,
         "intermediate_size": config.intermediate_size,
         "hidden_act": "silu",
@@ -76,20 +95,10 @@ def head_to_json(config: HeadConfig, dtype: torch.dtype) -> dict[str, Any]:
         "tie_word_embeddings": False,
         "torch_dtype": dtype_name(dtype),
         "max_position_embeddings": config.max_positions,
-        "rope_theta": config.rope.theta,
-        "rope_scaling": _yarn_to_json(config.rope.scaling) if isinstance(config.rope.scaling, Yarn) else None,
-        IDS: list(config.aux_layers),
-        "eagle_config": {
-            "use_aux_hidden_state": True,
-            IDS: nested_ids(config),
-            "return_hidden_post_norm": config.norm_output,  # TensorRT-LLM's older name for norm_output
-        },
-        "fc_norm": config.fc_norm,
-        "norm_output": config.norm_output,
     }
 
 
-def _yarn_to_json(yarn: Yarn) -> dict[str, Any]:
+def yarn_to_json(yarn: Yarn) -> dict[str, Any]:
     return {
         "type": "yarn",
         "factor": yarn.factor,
@@ -111,23 +120,38 @@ def head_from_json(config: Mapping[str, Any], target: TargetConfig, name: str) -
 
 def describe_head(config: Mapping[str, Any], target: TargetConfig, name: str) -> HeadConfig:
     """Like `head_from_json`, but settings that are not implemented here are left out, not refused."""
+    with reading_head_config(name):
+        given = {**ENGINE_DEFAULTS, **config}
+        head = parse_common(given, target, ())
+        return replace(
+            head,
+            aux_layers=meant_layers(given, target),
+            fc_norm=bool(given.get("fc_norm") or given.get("use_aux_norm")),
+            norm_output=bool(given.get("norm_output") or eagle_section(given).get("return_hidden_post_norm")),
+        )
+
+
+@contextmanager
+def reading_head_config(name: str) -> Iterator[None]:
     with reading_config(f"config.json of the head {name}"):
         try:
-            return _parse(config, target)
+            yield
         except UserError as error:
             raise UserError(f"The head {name} cannot be used: {error}.") from error
 
 
-def _parse(given: Mapping[str, Any], target: TargetConfig) -> HeadConfig:
+def positive_integer(config: Mapping[str, Any], key: str) -> int:
+    if type(config[key]) is not int or config[key] < 1:
+        raise ValueError(f"{key} is {config[key]!r}, not a positive integer")
+    return config[key]
+
+
+def parse_common(given: Mapping[str, Any], target: TargetConfig, aux_layers: tuple[int, ...]) -> HeadConfig:
+    """The sizes and RoPE, which block heads spell in the same way."""
     if given.get(VERSION_KEY, 1) > FORMAT_VERSION:
         raise UserError(f"its format has version {given[VERSION_KEY]}; upgrade eagle3-mla")
     config = {**ENGINE_DEFAULTS, **given}
-
-    def size(key: str) -> int:
-        if type(config[key]) is not int or config[key] < 1:
-            raise ValueError(f"{key} is {config[key]!r}, not a positive integer")
-        return config[key]
-
+    size = partial(positive_integer, config)
     size("num_hidden_layers")
     if config.get("target_hidden_size") is not None:
         size("target_hidden_size")
@@ -147,9 +171,9 @@ def _parse(given: Mapping[str, Any], target: TargetConfig) -> HeadConfig:
         max_positions=max(size("max_position_embeddings"), target.max_positions),  # SGLang's minimum
         vocab_size=size("vocab_size"),
         draft_vocab_size=size("vocab_size" if config.get("draft_vocab_size") is None else "draft_vocab_size"),
-        aux_layers=meant_layers(config, target),
-        fc_norm=bool(config.get("fc_norm") or config.get("use_aux_norm")),
-        norm_output=bool(config.get("norm_output") or eagle_section(config).get("return_hidden_post_norm")),
+        aux_layers=aux_layers,
+        fc_norm=False,
+        norm_output=True,
         mla_target=isinstance(target.attention, MLAShape),
     )
 
@@ -218,10 +242,16 @@ def ignored_settings(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _unimplemented(config: Mapping[str, Any], head: HeadConfig) -> list[str]:
-    scaling = head.rope.scaling
     settings = [(key, config.get(key), only) for key, only in _ONLY.items()]
     settings += [(key, value, _ONLY_NESTED[key]) for key, value in ignored_settings(config).items()]
-    settings += [("num_hidden_layers", head_layers(config), 1)]
+    return other_settings(config, head, [*settings, ("num_hidden_layers", head_layers(config), 1)])
+
+
+def other_settings(
+    config: Mapping[str, Any], head: HeadConfig, settings: Iterable[tuple[str, Any, Any]]
+) -> list[str]:
+    """What is not implemented of a head's RoPE and `settings`: (key, value, the only value that is)."""
+    scaling = head.rope.scaling
     reasons = [
         f"its {key} is {value}, and only {only} is implemented"
         for key, value, only in settings

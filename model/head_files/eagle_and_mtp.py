@@ -31,7 +31,7 @@ from eagle3_mla.model.storage.tensor_files import config_file
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.config import TargetConfig, parse_target_config
 from eagle3_mla.model.target.loading import parameter_dtype
-from eagle3_mla.recipe.draft import TARGETS_OWN
+from eagle3_mla.recipe.draft import TARGETS_OWN, EngineName
 
 _MTP_MODULES = {"fc": "eh_proj", "norm": "shared_head.norm"}
 # Stored tensors that are no parameters of the head: copies of the target's embedding and output head,
@@ -57,6 +57,10 @@ def ships_mtp(target: ModelWeights) -> bool:
 
 class EagleOrMtpFiles(HeadFiles):
     """What the two kinds share: their tensors are those of a plain language model, under a `prefix`."""
+
+    @classmethod
+    def engine_obstacle(cls, config: HeadConfig, engine: EngineName) -> str | None:
+        return "no form of it is known that this engine loads" if engine == "tensorrt-llm" else None
 
     @cached_property
     def source(self) -> ModelWeights:
@@ -163,7 +167,7 @@ class EagleFiles(EagleOrMtpFiles):
 
     @classmethod
     def contents(
-        cls, head: Head, dtype: torch.dtype, target: ModelWeights | None
+        cls, head: Head, dtype: torch.dtype, target: ModelWeights | None, engine: EngineName | None = None
     ) -> tuple[dict[str, Any], dict[str, Tensor]]:
         tensors = cls._tensors(head, cls.prefix, dtype if target else None)
         params = eagle_params(head.config) | {VERSION_KEY: FORMAT_VERSION}
@@ -209,7 +213,7 @@ class MtpFiles(EagleOrMtpFiles):
 
     @classmethod
     def contents(
-        cls, head: Head, dtype: torch.dtype, target: ModelWeights | None
+        cls, head: Head, dtype: torch.dtype, target: ModelWeights | None, engine: EngineName | None = None
     ) -> tuple[dict[str, Any], dict[str, Tensor]]:
         prefix = f"model.layers.{head.config.aux_layers[0]}."
         tensors = cls._tensors(head, prefix, dtype if target else None)

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from eagle3_mla.atomic import atomic_folder
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import write_json
+from eagle3_mla.model.head_files.block import DFlash2Files, DSparkFiles
 from eagle3_mla.model.head_files.d2t import MapKind
 from eagle3_mla.model.head_files.eagle3 import Eagle3Files
 from eagle3_mla.model.head_files.eagle3_config import architecture
@@ -20,9 +21,15 @@ from eagle3_mla.model.heads.config import HeadConfig, streams_exist
 from eagle3_mla.model.heads.kinds import KINDS, HeadKind, kind_of
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.target.checkpoint import ModelWeights
-from eagle3_mla.recipe.draft import KindName
+from eagle3_mla.recipe.draft import EngineName, KindName
 
-FILES: Mapping[KindName, type[HeadFiles]] = {"eagle3": Eagle3Files, "eagle": EagleFiles, "mtp": MtpFiles}
+FILES: Mapping[KindName, type[HeadFiles]] = {
+    "eagle3": Eagle3Files,
+    "eagle": EagleFiles,
+    "dspark": DSparkFiles,
+    "dflash2": DFlash2Files,
+    "mtp": MtpFiles,
+}
 
 
 def file_names(kind: HeadKind) -> tuple[str, str]:
@@ -30,16 +37,22 @@ def file_names(kind: HeadKind) -> tuple[str, str]:
     return FILES[kind.name].config_file, FILES[kind.name].weights_file
 
 
-def check_writable(config: HeadConfig, target: ModelWeights) -> None:
+def check_writable(config: HeadConfig, target: ModelWeights, engine: EngineName | None = None) -> None:
     if obstacle := FILES[config.kind].export_obstacle(target):
         raise UserError(obstacle)
+    if engine and (obstacle := FILES[config.kind].engine_obstacle(config, engine)):
+        raise UserError(f"This {config.kind} head cannot be exported for {engine}: {obstacle}.")
 
 
 def write_head_files(
-    head: Head, folder: Path, dtype: torch.dtype, target: ModelWeights | None = None
+    head: Head,
+    folder: Path,
+    dtype: torch.dtype,
+    target: ModelWeights | None = None,
+    engine: EngineName | None = None,
 ) -> None:
     """Write into a folder that exists. Without a `target` it is a training checkpoint, for no engine."""
-    config, tensors = FILES[head.config.kind].contents(head, dtype, target)
+    config, tensors = FILES[head.config.kind].contents(head, dtype, target, engine)
     config_path, weights_path = (folder / name for name in file_names(kind_of(head.config)))
     save_file(tensors, weights_path, metadata={"format": "pt"})
     write_json(config_path, config)
@@ -62,8 +75,8 @@ def head_kind(head: str | Path) -> HeadKind:
             return KINDS[name]
     found = architecture(files.json("config.json")) or "model with no architectures"
     raise UserError(
-        f"The head {head} cannot be used: it is a {found}, not an EAGLE-3 head with MLA, an EAGLE head in "
-        "Mistral's format or an MTP layer."
+        f"The head {head} cannot be used: it is a {found}, not an EAGLE-3, DSpark or DFlash2 head with "
+        "MLA, an EAGLE head in Mistral's format or an MTP layer."
     )
 
 

@@ -13,6 +13,7 @@ from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.storage.tensor_files import WEIGHTS
 from eagle3_mla.model.target.checkpoint import ModelWeights
+from eagle3_mla.recipe.draft import EngineName
 
 
 @dataclass(frozen=True)
@@ -47,9 +48,17 @@ class HeadFiles(ABC):
     @classmethod
     @abstractmethod
     def contents(
-        cls, head: Head, dtype: torch.dtype, target: ModelWeights | None
+        cls, head: Head, dtype: torch.dtype, target: ModelWeights | None, engine: EngineName | None = None
     ) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """The config and the tensors to write: an export, or without a `target` a training checkpoint."""
+        """The config and the tensors to write: an export, or without a `target` a training checkpoint.
+
+        `engine` matters only for a kind that the engines spell differently.
+        """
+
+    @classmethod
+    def engine_obstacle(cls, config: HeadConfig, engine: EngineName) -> str | None:
+        """Why this head cannot be written for `engine`."""
+        return None
 
     @classmethod
     def export_obstacle(cls, target: ModelWeights) -> str | None:

@@ -1,7 +1,8 @@
 """The draft heads. Training and decoding run every kind through the same parts, with their own attention.
 
 Row t pairs the target's state at position t with token t + 1, has position t, and predicts token t + 2.
-Each further draft step feeds the row its own output and the next token, one position later.
+Each further draft step feeds the row its own output and the next token, one position later. Block heads
+have the same parts and draft in another way, which `block.py` describes.
 """
 
 from collections.abc import Iterable
@@ -112,3 +113,11 @@ class Head(nn.Module):
             return (stream := stream + added), stream
         output, stream = self.norm.of_sum(stream, added)
         return output, output if self.config.norm_output else stream
+
+    def logit_bias(self, previous: Tensor) -> tuple[Tensor, Tensor] | None:
+        """For a head whose logits gain `codes @ table.T` after the `previous` tokens: (codes, table)."""
+        return None
+
+    def draft_logits(self, logits: Tensor, outputs: Tensor, previous: Tensor) -> Tensor:
+        """What a draft is chosen from, given the `outputs`, their `logits` and the token before each."""
+        return logits

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.heads.block_config import BlockConfig
 from eagle3_mla.model.layers.cache import CacheShape
 from eagle3_mla.model.layers.experts import ExpertsConfig
 from eagle3_mla.model.layers.mla import MLAShape
@@ -39,6 +40,7 @@ class HeadConfig:
     experts: ExpertsConfig | None = None
     index: IndexConfig | None = None
     target_json: str = ""  # for an MTP layer: the config.json of its model, which an export repeats
+    block: BlockConfig | None = None  # for a head that makes all its drafts in one pass
 
     @property
     def cache(self) -> CacheShape:

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.config import HeadConfig, derive_eagle_config, derive_head_config
+from eagle3_mla.model.heads.dflash2 import DFlash2Head, derive_dflash2_config
+from eagle3_mla.model.heads.dspark import DSparkHead, derive_dspark_config
 from eagle3_mla.model.heads.eagle import EagleHead
 from eagle3_mla.model.heads.eagle3 import Eagle3DeepseekV2ForCausalLM
 from eagle3_mla.model.heads.mtp import MtpHead
@@ -35,6 +37,15 @@ class HeadKind:
     part_of_target: bool = False  # the target ships one, which fine-tuning starts from and has to beat
     has_fitted_start: bool = False  # first weights can come from a regression
     takes_corrections: bool = False  # `check` tries other readings of its config, and `export` applies them
+
+    @property
+    def article(self) -> str:
+        return "an" if self.name[0] in "em" else "a"
+
+    @property
+    def a_head(self) -> str:
+        """For a message: "a dspark head"."""
+        return f"{self.article} {self.name} head"
 
     def takes(self, key: str) -> bool:
         return key in self.shape_keys or key in self.other_keys
@@ -74,7 +85,32 @@ _MTP = HeadKind(
     exported_like_target=True,
     part_of_target=True,
 )
-KINDS: Mapping[KindName, HeadKind] = {kind.name: kind for kind in (_EAGLE3, _EAGLE, _MTP)}
+_BACKBONE_KEYS = {
+    **{key: attrgetter(key) for key in ("aux_layers", "layers", "intermediate_size")},
+    "mask_token_id": attrgetter("block.mask_token"),
+}
+_DSPARK = HeadKind(
+    "dspark",
+    "DSpark draft head",
+    DSparkHead,
+    derive_config=lambda target, draft, _: derive_dspark_config(target, draft),
+    shape_keys={**_BACKBONE_KEYS, "token_rank": attrgetter("block.markov.rank")},
+    other_keys=("block_drafts",),
+    reads_aux_states=True,
+    exported_tables=1,
+    takes_corrections=True,
+)
+_DFLASH2 = HeadKind(
+    "dflash2",
+    "DFlash2 draft head",
+    DFlash2Head,
+    derive_config=lambda target, draft, _: derive_dflash2_config(target, draft),
+    shape_keys={**_BACKBONE_KEYS, "token_rank": attrgetter("block.selector.rank")},
+    other_keys=("block_drafts",),
+    reads_aux_states=True,
+    takes_corrections=True,
+)
+KINDS: Mapping[KindName, HeadKind] = {kind.name: kind for kind in (_EAGLE3, _EAGLE, _MTP, _DSPARK, _DFLASH2)}
 
 
 def kind_of(head: HeadConfig | DraftSettings) -> HeadKind:

@@ -2,6 +2,7 @@
 
 With target p and draft q, acceptance is alpha = sum(min(p, q)), where p is not renormalised on the draft
 vocabulary. `lk_likelihood` is -log(alpha); `lk_hybrid` is mix * KL + (1 - mix) * (1 - alpha).
+`ce_l1` is mix * the cross-entropy on the text's token + (1 - mix) * sum|p - q|, and that sum is 2 - 2 alpha.
 """
 
 from collections.abc import Callable
@@ -22,19 +23,21 @@ def divergence(
     mix: Tensor,
     offsets: Tensor | None = None,
     compile: bool = False,
+    tokens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Each row's loss, hit and alpha, [3, steps, labels], and the gradient, which may overwrite `logits`.
 
     `logits` [steps, labels, vocabulary] are the draft's and `target` [labels, vocabulary] the target's. A hit
-    is 1 where the draft's best token is the target's. The LK losses need `mass` [labels], the target's
-    probability inside the vocabulary, and the hybrid one `mix` [steps]. `offsets` [vocabulary] are those of
-    a sampled vocabulary, and are added to both sets of logits.
+    is 1 where the draft's best token is the target's. Alpha is 0 without `mass` [labels], the target's
+    probability inside the vocabulary, which every loss but `kl` needs. `mix` is [steps, labels] and `tokens`
+    [labels]. `offsets` [vocabulary] are those of a sampled vocabulary, and are added to both sets of logits.
     """
     size, sampled = logits.shape[-1], offsets is not None
     size = 1 << size.bit_length() if sampled else size  # every step's sample has another size
-    version = choose(DIVERGENCE, logits, loss=loss, vocabulary=size, sampled=sampled)
+    alpha = loss == "kl" and mass is not None
+    version = choose(DIVERGENCE, logits, loss=loss, vocabulary=size, sampled=sampled, alpha=alpha)
     version = _compiled() if compile and version is _plain else version
-    return version(loss, logits, target, mass, mix, offsets)
+    return version(loss, logits, target, mass, mix, offsets, tokens if loss == "ce_l1" else None)
 
 
 def log_sum_and_max(logits: Tensor) -> Tensor:
@@ -43,27 +46,40 @@ def log_sum_and_max(logits: Tensor) -> Tensor:
 
 
 def _plain(
-    loss: str, logits: Tensor, target: Tensor, mass: Tensor | None, mix: Tensor, offsets: Tensor | None
+    loss: str,
+    logits: Tensor,
+    target: Tensor,
+    mass: Tensor | None,
+    mix: Tensor,
+    offsets: Tensor | None,
+    tokens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """In float32, and in place wherever that saves a temporary."""
-    best, mix = target.max(-1, keepdim=True).indices, mix[:, None]
+    best = target.max(-1, keepdim=True).indices
     log_p = (target.float() if offsets is None else target + offsets).log_softmax(-1)
     p, log_q = log_p.exp(), logits.float()
     hit = (log_q.gather(-1, best.expand(len(log_q), -1, -1))[..., 0] >= log_q.amax(-1)).float()
     torch.log_softmax(log_q if offsets is None else log_q.add_(offsets), -1, out=log_q)
-    kl = (p * log_p).sum(-1) - torch.bmm(log_q.transpose(0, 1), p[..., None])[..., 0].T
+    if tokens is None:
+        kl = (p * log_p).sum(-1) - torch.bmm(log_q.transpose(0, 1), p[..., None])[..., 0].T
+    else:  # the cross-entropy is the KL divergence from a certain token
+        kl = -log_q.gather(-1, tokens[:, None].expand(len(log_q), -1, -1))[..., 0]
     q = log_q.exp_()
-    if loss == "kl":
+    if mass is None:
         return torch.stack([kl, hit, torch.zeros_like(kl)]), q.sub_(p).to(logits.dtype)
-    assert mass is not None
     true_p = p * mass[:, None]
     alpha = q.minimum(true_p).sum(-1).clamp(min=1e-20)
+    if loss == "kl":
+        return torch.stack([kl, hit, alpha]), q.sub_(p).to(logits.dtype)
     below = q * (q < true_p)
     grad_alpha = below.addcmul_(q, below.sum(-1, keepdim=True), value=-1)
     if loss == "lk_likelihood":
         return torch.stack([-alpha.log(), hit, alpha]), grad_alpha.div_(-alpha[..., None]).to(logits.dtype)
-    grad = q.sub_(p).mul_(mix[..., None]).addcmul_(grad_alpha, mix[..., None] - 1)
-    return torch.stack([mix * kl + (1 - mix) * (1 - alpha), hit, alpha]), grad.to(logits.dtype)
+    rest = 1 - mix
+    if tokens is not None:
+        p, rest = p.zero_().scatter_(-1, tokens[:, None], 1), 2 * rest
+    grad = q.sub_(p).mul_(mix[..., None]).addcmul_(grad_alpha, rest[..., None], value=-1)
+    return torch.stack([mix * kl + rest * (1 - alpha), hit, alpha]), grad.to(logits.dtype)
 
 
 @cache
@@ -76,15 +92,17 @@ def _plain_log_sum_and_max(logits: Tensor) -> Tensor:
     return torch.stack([logits.logsumexp(-1), logits.amax(-1)])
 
 
-def _trial(draw: Draw, loss: str, vocabulary: int, sampled: bool) -> Trial:
+def _trial(draw: Draw, loss: str, vocabulary: int, sampled: bool, alpha: bool = False) -> Trial:
     labels, size = max(draw.rows // 16, 1), vocabulary - 3 * sampled
     target = 3 * draw(labels, size)
     logits = target + draw(2, labels, size)  # near enough to hit in some rows
-    mass, mix = (draw(count, dtype=torch.float32).sigmoid() for count in (labels, 2))
+    mass, mix = (draw(*count, dtype=torch.float32).sigmoid() for count in ((labels,), (2, labels)))
+    tokens = (target + draw(labels, size)).argmax(-1) if loss == "ce_l1" else None
     offsets = draw(size, dtype=torch.float32).abs() if sampled else None
 
     def run(version: Callable[..., tuple[Tensor, Tensor]]) -> list[Tensor]:
-        values, grad = version(loss, logits.clone(), target, None if loss == "kl" else mass, mix, offsets)
+        given = mass if alpha or loss != "kl" else None
+        values, grad = version(loss, logits.clone(), target, given, mix, offsets, tokens)
         return [*values, grad]
 
     return run

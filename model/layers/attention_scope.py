@@ -37,6 +37,28 @@ class PackedScope:
 
 
 @dataclass(frozen=True)
+class Ragged:
+    """Only some of a pass's [rows, tokens] are computed. They go through the layers packed, as [1, count].
+
+    Attention alone works on whole rows. No computed token may attend to one that is left out.
+    """
+
+    places: Tensor  # [count]: of each packed token, among rows * tokens
+    sources: Tensor  # [rows, tokens]: the packed token in each place. One that is left out gets any
+
+    @classmethod
+    def of(cls, places: Tensor, rows: int, tokens: int) -> "Ragged":
+        order = torch.arange(len(places), device=places.device)
+        return cls(places, places.new_zeros(rows * tokens).scatter_(0, places, order).view(rows, tokens))
+
+    @property
+    def computed(self) -> Tensor:
+        """[rows, tokens]"""
+        every = torch.arange(self.sources.numel(), device=self.places.device)
+        return self.places[self.sources] == every.view_as(self.sources)
+
+
+@dataclass(frozen=True)
 class CacheScope:
     """New tokens, [rows, tokens] of them, that are written to a cache and attend to its first slots."""
 
@@ -45,10 +67,17 @@ class CacheScope:
     slots: Tensor  # [rows, tokens]: where each token is written
     visible: Visible
     graph_safe: bool  # the pass may be recorded, so nothing in it may read the host
+    ragged: Ragged | None = None
 
     @classmethod
     def of(
-        cls, rotation: Rotation, start: Tensor, sees: Tensor, context: int, graph_safe: bool = False
+        cls,
+        rotation: Rotation,
+        start: Tensor,
+        sees: Tensor,
+        context: int,
+        graph_safe: bool = False,
+        ragged: Ragged | None = None,
     ) -> "CacheScope":
         """Every token sees the slots before `start` [rows].
 
@@ -58,11 +87,20 @@ class CacheScope:
         rows, tokens, recent = sees.shape
         slots = start[:, None] + torch.arange(recent - tokens, recent, device=start.device)
         each = torch.arange(rows, device=start.device)[:, None]
-        return cls(rotation, each, slots, Visible(start, sees, context), graph_safe)
+        return cls(rotation, each, slots, Visible(start, sees, context), graph_safe, ragged)
 
     def to(self, device: torch.device) -> "CacheScope":
         parts = self.rotation.to(device), self.rows.to(device), self.slots.to(device), self.visible.to(device)
-        return CacheScope(*parts, self.graph_safe)
+        ragged = self.ragged and Ragged(self.ragged.places.to(device), self.ragged.sources.to(device))
+        return CacheScope(*parts, self.graph_safe, ragged)
+
+    def packed(self, x: Tensor) -> Tensor:
+        """From [rows, tokens, ...] to what goes through the layers."""
+        return x if self.ragged is None else x.flatten(0, 1)[self.ragged.places][None]
+
+    def in_rows(self, x: Tensor) -> Tensor:
+        """The other way."""
+        return x if self.ragged is None else x[0][self.ragged.sources]
 
     def narrowed(self, token: Tensor, rotation: Rotation) -> "CacheScope":
         """For one `token` [rows] of each row, whose `rotation` is given."""

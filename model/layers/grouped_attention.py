@@ -37,12 +37,13 @@ class GroupedAttention(nn.Module):
 
     def forward(self, x: Tensor, scope: Scope, cache: Tensor | None = None) -> Tensor:
         heads, groups, scale = self.shape.heads, self.shape.groups, self.shape.width**-0.5
-        rotating, values = self.qkv_proj(x).unflatten(-1, (-1, self.shape.width)).split(heads + groups, -2)
+        flat = self.qkv_proj(x) if isinstance(scope, PackedScope) else scope.in_rows(self.qkv_proj(x))
+        rotating, values = flat.unflatten(-1, (-1, self.shape.width)).split(heads + groups, -2)
         queries, keys = scope.rotation(rotating).split([heads, groups], -2)
         if isinstance(scope, PackedScope):
             attended = scope.attend(queries, keys, values, scale)
         else:
             assert cache is not None
             stored = scope.store(cache, torch.stack([keys, values], 2))
-            attended = grouped_attention(queries, stored[0], stored[1], scale, scope.visible)
+            attended = scope.packed(grouped_attention(queries, stored[0], stored[1], scale, scope.visible))
         return self.o_proj(attended.flatten(-2))

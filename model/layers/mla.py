@@ -97,14 +97,14 @@ class MLA(nn.Module):
     def store(self, x: Tensor, scope: CacheScope, cache: Tensor) -> None:
         """Write the tokens' `cache_entries` to this layer's `cache` [1, rows, 1, slots, width]."""
         norm, latents = self.kv_a_layernorm, cache[0, :, 0, :, : self.shape.cache.width]
-        raw = self.kv_a_proj_with_mqa(x)
+        raw = scope.in_rows(self.kv_a_proj_with_mqa(x))
         store_latents(raw, norm.weight, norm.eps, scope.rotation.angles, latents, scope.slots)
 
     def attend_to_cache(self, x: Tensor, scope: CacheScope, cache: Tensor) -> Tensor:
         """Attention for the tokens `x`, which `store` has written already."""
-        return self._attend_to_latents(x, scope, cache)
+        return self.attend_to_latents(x, scope, cache)
 
-    def _attend_to_latents(
+    def attend_to_latents(
         self,
         x: Tensor,
         scope: CacheScope,
@@ -115,14 +115,16 @@ class MLA(nn.Module):
         """A few queries read the latents as they are. For many, they are expanded into keys and values."""
         shape, rotation, visible = self.shape, scope.rotation, scope.visible
         latents = cache[0, :, 0, : visible.context, : shape.cache.width]
-        if x.shape[1] >= _EXPAND_FROM_TOKENS:
-            queries, bias = self.queries(x, rotation, query_latent), visible.selected_bias(selected)
-            return self.output(fused_attention(queries, *self.expand(latents), self.scale, bias.to(x.dtype)))
-        queries = rotation.grown(self._unrotated_queries(x, query_latent))
-        kv_b = self.kv_b_proj.weight.unflatten(0, (shape.heads, -1))
-        return self.output(
-            latent_attention(queries, rotation.angles, latents, kv_b, self.scale, visible, selected)
-        )
+        queries = scope.in_rows(self._unrotated_queries(x, query_latent))
+        if queries.shape[1] >= _EXPAND_FROM_TOKENS:
+            queries, bias = rotation.grown(rotation(queries)), visible.selected_bias(selected)
+            attended = fused_attention(queries, *self.expand(latents), self.scale, bias.to(x.dtype))
+        else:
+            queries, kv_b = rotation.grown(queries), self.kv_b_proj.weight.unflatten(0, (shape.heads, -1))
+            attended = latent_attention(
+                queries, rotation.angles, latents, kv_b, self.scale, visible, selected
+            )
+        return self.output(scope.packed(attended))
 
     def output(self, attended: Tensor) -> Tensor:
         return self.o_proj(attended.flatten(-2))

@@ -122,8 +122,10 @@ class SparseMLA(MLA):
         rotation = scope.rotation
         if isinstance(scope, CacheScope):
             assert cache is not None
-            self.store(x, scope, cache)
-            return self._attend_cached(x, scope, cache, selection)
+            x, whole_rows = scope.in_rows(x), replace(scope, ragged=None)  # the indexer selects row by row
+            self.store(x, whole_rows, cache)
+            attended, selection = self._attend_cached(x, whole_rows, cache, selection)
+            return scope.packed(attended), selection
         query_latent = self.query_latent(x)
         if self.indexer:
             index_queries = self.indexer.queries(x, query_latent, rotation)
@@ -161,7 +163,7 @@ class SparseMLA(MLA):
             # A token with fewer than `top_k` slots to see has selected others too, which stay hidden.
             selected = x.new_zeros(*x.shape[:2], context, dtype=torch.bool)
             selected.scatter_(2, selection[0].long(), True)
-        return self._attend_to_latents(x, scope, cache, query_latent, selected), selection
+        return self.attend_to_latents(x, scope, cache, query_latent, selected), selection
 
 
 def layer_cache(attention: MLAShape | GroupedShape, index: IndexConfig | None) -> CacheShape:

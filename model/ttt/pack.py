@@ -30,8 +30,10 @@ class Pack:
     positions: Tensor  # [tokens], counted from each sample's start
     rows: Tensor  # [rows]: the tokens that are trained
     final: Tensor  # [rows, hidden]: the target's final state at each label
+    label_tokens: Tensor  # [rows]: the token that the text has after each label's position
     weights: Tensor  # [steps, rows]: in the loss. 0 for the first k labels of a range at step k
     ranges: tuple[RowRange, ...]  # `rows` again, known to the host
+    anchors: tuple[int, ...]  # the labels whose rows start drafts. Only a block head leaves any out
 
     @property
     def samples(self) -> tuple[RowRange, ...]:
@@ -41,7 +43,8 @@ class Pack:
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        return {field.name: getattr(self, field.name) for field in fields(self) if field.name != "ranges"}
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: value for name, value in values.items() if isinstance(value, Tensor)}
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Pack":
         changed: dict[str, Any] = {name: change(tensor) for name, tensor in self.tensors.items()}

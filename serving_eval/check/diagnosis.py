@@ -15,11 +15,11 @@ from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.serving_eval.check.misreadings import (
     AS_CONFIGURED,
-    DEPTH,
     Fit,
     Reading,
     likely_readings,
     measure_fits,
+    measured_depth,
 )
 from eagle3_mla.serving_eval.check.sample_states import LABELS, Probe, probe_states
 from eagle3_mla.serving_eval.engines.commands import ServeOptions, target_as_trained
@@ -40,6 +40,7 @@ class Diagnosis:
     fits: list[Fit] = field(default_factory=list)
     measured_on: str | None = None
     skipped: list[str] = field(default_factory=list)  # what could not be checked, and why
+    export_options: tuple[str, ...] = ()  # with which an export keeps the head's spelling
 
     def is_served(self) -> bool:
         return any(verdict(self.findings, engine) == Effect.SERVES for engine in ENGINES)
@@ -50,7 +51,15 @@ def check_files(head: str, target: str) -> Diagnosis:
     kind, target_weights = head_kind(head), target_as_trained(target, head)
     found = RULES[kind.name].inspect(head, target_weights)
     launch = ServeOptions.of(target_weights, found.config)
-    return Diagnosis(head, target, found.config, launch, found.findings, skipped=found.skipped)
+    return Diagnosis(
+        head,
+        target,
+        found.config,
+        launch,
+        found.findings,
+        skipped=found.skipped,
+        export_options=found.export_options,
+    )
 
 
 def check_acceptance(diagnosis: Diagnosis, probe: Probe) -> None:
@@ -80,7 +89,7 @@ def _measure(diagnosis: Diagnosis, head: Head, target_weights: ModelWeights, pro
     readings = [AS_CONFIGURED]
     if kind_of(head.config).takes_corrections:
         given = ModelFiles(diagnosis.head).json("config.json")
-        engines_read = [vllm_layers(given, target), sglang_layers(given, target)]
+        engines_read = [] if head.config.block else [vllm_layers(given, target), sglang_layers(given, target)]
         readings = likely_readings(head.config, target, engines_read, head_json.pairs_halves(given))
     _require_quick(head.config, probe, len(readings))
 
@@ -105,7 +114,8 @@ def _measure(diagnosis: Diagnosis, head: Head, target_weights: ModelWeights, pro
 
 def _require_quick(config: HeadConfig, probe: Probe, readings: int) -> None:
     weights = (
-        DEPTH * sum(map(math.prod, stored_shapes(config).values())) + config.vocab_size * config.hidden_size
+        measured_depth(config) * sum(map(math.prod, stored_shapes(config).values()))
+        + config.vocab_size * config.hidden_size
     )
     if (
         default_device().type == "cpu"

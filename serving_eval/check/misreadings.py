@@ -5,7 +5,7 @@ that the head was trained with has the best acceptance.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -13,16 +13,15 @@ from torch import Tensor
 
 from eagle3_mla.console import progress
 from eagle3_mla.data.batches.offline_acceptance import stored_drafts
-from eagle3_mla.data.stores.features import Features
+from eagle3_mla.data.stores.features import AuxSubset, Features
+from eagle3_mla.model.blocks.block_pass import drafting_pass
 from eagle3_mla.model.head_files.corrections import Correction
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.config import HeadConfig, default_aux_layers, streams_exist
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.ttt.kernel_choice import choose_kernel
 from eagle3_mla.model.ttt.teacher import Teacher
-from eagle3_mla.model.ttt.unroll import Unroll
-
-DEPTH = 3
+from eagle3_mla.serving_eval.speculation.drafters import shape_for
 
 _USUAL_BASES = (10000.0, 50000.0)  # the default of most code, and Kimi's
 # A reading fits better if it gains this share of acceptance length, and chance rarely gains as much.
@@ -49,11 +48,8 @@ class SampleStates:
         return set(layers) <= set(self.layers)
 
     def at(self, layers: Sequence[int]) -> list[Features]:
-        slots = [self.layers.index(layer) for layer in layers]
-        return [
-            replace(item, aux=item.aux.unflatten(1, (len(self.layers), -1))[:, slots].flatten(1))
-            for item in self.samples
-        ]
+        subset = AuxSubset(self.samples, self.layers, layers)
+        return [subset[index] for index in range(len(self.samples))]
 
 
 @dataclass(frozen=True)
@@ -107,9 +103,13 @@ def _candidates(
     yield Reading("no YaRN", Correction(yarn="off"))
     yield Reading("the target's YaRN", Correction(yarn="target"))
     yield Reading("YaRN without its attention scale", Correction(yarn="unscaled"))
-    yield Reading(
-        f"norm_output {str(not head.norm_output).lower()}", Correction(norm_output=not head.norm_output)
-    )
+    if not head.block:
+        other = not head.norm_output
+        yield Reading(f"norm_output {str(other).lower()}", Correction(norm_output=other))
+
+
+def measured_depth(head: HeadConfig) -> int:
+    return shape_for([head]).depth
 
 
 def measure_fits(
@@ -128,7 +128,8 @@ def measure_fits(
         for reading in readings:
             read = reading.correction.apply(head, target).to(device)
             samples = states.at(read.config.aux_layers)
-            found = list(stored_drafts(Unroll(read, kernel), teacher, samples, range(len(samples)), DEPTH))
+            unroll, depth = drafting_pass(read, kernel), measured_depth(head.config)
+            found = list(stored_drafts(unroll, teacher, samples, range(len(samples)), depth))
             fits.append(Fit(reading, tuple(sum(f.gains) for f in found), tuple(len(f.gains) for f in found)))
             bar.advance()
     return fits

@@ -12,11 +12,11 @@ from rich.text import Text
 from eagle3_mla.console import printable, say, show
 from eagle3_mla.recipe.schema import RunFolder
 from eagle3_mla.serving_eval.check.diagnosis import Diagnosis
-from eagle3_mla.serving_eval.check.misreadings import DEPTH
+from eagle3_mla.serving_eval.check.misreadings import measured_depth
 from eagle3_mla.serving_eval.engines.commands import serve_commands
 from eagle3_mla.serving_eval.engines.findings import EXPORT, Effect, Finding, effects_in_words, verdict
 
-_SEVERITIES = ("Fault", "Limit of the target", "Note")
+_SEVERITIES = ("Fault", "Limit of the target", "Limit of the format", "Note")
 
 
 def faults(diagnosis: Diagnosis, engines: Sequence[str]) -> list[Finding]:
@@ -25,8 +25,11 @@ def faults(diagnosis: Diagnosis, engines: Sequence[str]) -> list[Finding]:
 
 def repair_command(diagnosis: Diagnosis, engines: Sequence[str]) -> str | None:
     """The `export` command that fixes the faults that an export can fix, or None if there are none."""
-    repairable = [finding for finding in faults(diagnosis, engines) if finding.fix.startswith(EXPORT)]
+    repairable = [
+        one for one in faults(diagnosis, engines) if one.fix.startswith(EXPORT) or one.export_options
+    ]
     options = [option for finding in repairable for option in finding.export_options]
+    options += [] if "--engine" in options else diagnosis.export_options
     folder = Path(diagnosis.head).absolute().parent
     if folder == RunFolder(folder.parent).exports_dir:  # the default --out would be the head itself
         options += ["--out", f"{Path(diagnosis.head)}-repaired"]
@@ -45,7 +48,7 @@ def print_diagnosis(diagnosis: Diagnosis, engines: Sequence[str]) -> None:
         for line in filter(None, (effects, finding.fix)):
             say(f"  {line}")
     if diagnosis.fits:
-        say(f"\nA greedy chain of {DEPTH} on {diagnosis.measured_on}:")
+        say(f"\nA greedy chain of {measured_depth(diagnosis.config)} on {diagnosis.measured_on}:")
         show(_fit_table(diagnosis))
     for reason in diagnosis.skipped:
         say(f"\n{reason}")
@@ -71,6 +74,15 @@ def print_serve_commands(diagnosis: Diagnosis, engines: Sequence[str]) -> None:
         if engine in engines and effect < Effect.MISREADS:
             doubt = " (not known to work)" if effect else ""
             say(f"\n{engine}{doubt}:\n{command}")
+        elif engine in engines and (options := _export_for(diagnosis, engine)):
+            export = ["eagle3-mla", "export", diagnosis.head, "--target", diagnosis.target, *options]
+            say(f"\n{engine} needs a folder of its own, which this writes:\n{shlex.join(export)}")
+
+
+def _export_for(diagnosis: Diagnosis, engine: str) -> tuple[str, ...]:
+    """The options of an export that `engine` reads, if the spelling is all that stops it."""
+    against = [finding for finding in diagnosis.findings if finding.effect([engine]) >= Effect.MISREADS]
+    return against[0].export_options if all(one.of_format and one.export_options for one in against) else ()
 
 
 def diagnosis_json(diagnosis: Diagnosis, engines: Sequence[str]) -> dict[str, Any]:
@@ -93,7 +105,8 @@ def diagnosis_json(diagnosis: Diagnosis, engines: Sequence[str]) -> dict[str, An
 
 
 def _severity(finding: Finding, engines: Sequence[str]) -> str:
-    return "Fault" if finding.is_fault(engines) else "Limit of the target" if finding.of_target else "Note"
+    reasons = finding.is_fault(engines), finding.of_target, finding.of_format, True
+    return _SEVERITIES[reasons.index(True)]
 
 
 def _verdict_words(diagnosis: Diagnosis, engine: str) -> str:

@@ -31,6 +31,7 @@ class ServeOptions:
     kind: KindName = "eagle3"
     overrides: str = ""  # JSON for the target's config: the IndexCache that the head was trained with
     drafting: Drafting = Drafting()  # noqa: RUF009 (frozen)
+    block_drafts: int | None = None  # of a block head
 
     @classmethod
     def of(cls, target: ModelWeights, head: HeadConfig) -> "ServeOptions":
@@ -42,6 +43,7 @@ class ServeOptions:
             config.index is not None,
             head.kind,
             json.dumps(overrides) if overrides else "",
+            block_drafts=head.block.drafts if head.block else None,
         )
 
     @classmethod
@@ -61,7 +63,7 @@ def target_as_trained(target: str, head: str) -> ModelWeights:
 def serve_commands(
     target: str,
     head: str,
-    depth: int = 3,
+    depth: int | None = None,
     topk: int = 1,
     tree_tokens: int | None = None,
     launch: ServeOptions | None = None,
@@ -69,23 +71,29 @@ def serve_commands(
     """A shell command for each engine. Without a `launch`, the configs of `target` and `head` are read.
 
     `tree_tokens` counts the root. Only SGLang drafts the tree; the others get a chain of `depth`.
-    TensorRT-LLM gets a command for EAGLE-3 heads only.
+    That is 3 by default, or a block head's own. An engine with no command for this kind of head is left out.
     """
     launch = launch or ServeOptions.read(target, head)
+    depth = depth or launch.block_drafts or 3
     rules, own = RULES[launch.kind], KINDS[launch.kind].part_of_target and is_targets_own(head)
     chain = {"method": rules.vllm_method, **({} if own else {"model": head}), "num_speculative_tokens": depth}
     chain |= launch.drafting.for_vllm()
+    if (
+        launch.sparse_target and launch.block_drafts
+    ):  # or it takes the target's FP8 layout, made for the indexer
+        chain["kv_cache_dtype"] = "auto"
     vllm = ["vllm", "serve", target, "--speculative-config", json.dumps(chain, ensure_ascii=False)]
     renaming, name = _under_sglangs_name(head) if rules.sglang_reads_the_path else ("", head)
     sglang = ["python", "-m", "sglang.launch_server", "--model-path", target]
     sglang += ["--speculative-algorithm", rules.sglang_algorithm]
     sglang += [] if own else ["--speculative-draft-model-path", name]
-    sglang += ["--speculative-num-steps", str(depth), "--speculative-eagle-topk", str(topk)]
+    if not launch.block_drafts:
+        sglang += ["--speculative-num-steps", str(depth), "--speculative-eagle-topk", str(topk)]
     sglang += ["--speculative-num-draft-tokens", str(tree_tokens or depth * topk + 1)]
     write_steps, drafting_flags = launch.drafting.for_sglang()
-    sglang += drafting_flags
-    if launch.sparse_target and not KINDS[launch.kind].part_of_target:
-        # The head's attention is dense, which the back end of a sparse target does not run.
+    sglang += [] if launch.block_drafts else drafting_flags  # it samples a block's drafts by itself
+    if launch.block_drafts or (launch.sparse_target and not KINDS[launch.kind].part_of_target):
+        # A target's back end may run no dense attention, no window, or no block that sees both ways.
         sglang += ["--speculative-draft-attention-backend", "triton"]
     tensorrt = ["trtllm-serve", target, "--extra_llm_api_options", _TENSORRT_OPTIONS]
     if launch.overrides:
@@ -95,8 +103,9 @@ def serve_commands(
         vllm.append("--trust-remote-code")
         sglang.append("--trust-remote-code")
         tensorrt.append("--trust_remote_code")
-    commands = {VLLM: shlex.join(vllm), SGLANG: renaming + write_steps + shlex.join(sglang)}
-    if rules.in_tensorrt:
+    commands = {VLLM: shlex.join(vllm)} if rules.vllm_method else {}
+    commands[SGLANG] = renaming + write_steps + launch.drafting.sglang_environment() + shlex.join(sglang)
+    if rules.tensorrt_type:
         commands[TENSORRT] = writing(_TENSORRT_OPTIONS, _tensorrt_options(head, depth, launch)) + shlex.join(
             tensorrt
         )
@@ -119,11 +128,12 @@ def _under_sglangs_name(head: str) -> tuple[str, str]:
 
 
 def _tensorrt_options(head: str, depth: int, launch: ServeOptions) -> dict[str, object]:
-    """It reads no layer ids from config.json, and names a layer by its output."""
-    options = {
-        "decoding_type": "Eagle3",
+    """For EAGLE-3 it reads no layer ids from config.json, and names a layer by its output."""
+    options: dict[str, object] = {
+        "decoding_type": RULES[launch.kind].tensorrt_type,
         "max_draft_len": depth,
         "speculative_model": head,
-        "eagle3_layers_to_capture": [layer - 1 for layer in launch.aux_layers],
     }
+    if not launch.block_drafts:
+        options["eagle3_layers_to_capture"] = [layer - 1 for layer in launch.aux_layers]
     return {"speculative_config": options | launch.drafting.for_tensorrt()}

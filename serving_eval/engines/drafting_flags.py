@@ -17,6 +17,7 @@ class Drafting:
 
     depths: tuple[tuple[int, int], ...] = ()
     sampled: bool = False
+    adaptive: bool = False  # verify only the drafts that the head is confident of; the engine sets how many
 
     @property
     def ranges(self) -> list[list[int]]:
@@ -32,6 +33,7 @@ class Drafting:
     def for_vllm(self) -> dict[str, Any]:
         """Keys of --speculative-config. Past the last range, vLLM keeps its depth."""
         keys: dict[str, Any] = {"num_speculative_tokens_per_batch_size": self.ranges} if self.ranges else {}
+        keys |= {"enable_adaptive_verification": True} if self.adaptive else {}
         return keys | ({"draft_sample_method": "probabilistic"} if self.sampled else {})
 
     def for_sglang(self) -> tuple[str, list[str]]:
@@ -42,6 +44,9 @@ class Drafting:
         steps = {first: {"candidate_steps": [depth]} for first, _, depth in self.ranges}
         flags += ["--speculative-adaptive", "--speculative-adaptive-config", _SGLANG_STEPS]
         return writing(_SGLANG_STEPS, steps), flags
+
+    def sglang_environment(self) -> str:
+        return "SGLANG_RAGGED_VERIFY_MODE=compact " * self.adaptive
 
     def for_tensorrt(self) -> dict[str, Any]:
         """Keys of speculative_config. It gets one depth: its releases disagree on how a schedule is read."""

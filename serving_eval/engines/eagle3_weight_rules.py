@@ -22,7 +22,7 @@ from eagle3_mla.serving_eval.engines.findings import (
     unconfirmed,
 )
 
-_FROM_SOURCE = "Export it from its training checkpoint, or correct config.json if that is what is wrong."
+FROM_SOURCE = "Export it from its training checkpoint, or correct config.json if that is what is wrong."
 _MOST_LISTED = 6
 
 
@@ -42,7 +42,7 @@ def weight_findings(
     if given.get("target_hidden_size") not in (None, head.hidden_size):
         if weights.embedding is None:
             problem = f"{EMBEDDING} is missing, and the target's has another width."
-            yield Finding(problem, refused(), _FROM_SOURCE)
+            yield Finding(problem, refused(), FROM_SOURCE)
     elif shared and weights.has_other_embedding(shared.embedding):
         problem = "The embedding is not the target's. vLLM drafts with it, and the others with the target's."
         fix = f"{EXPORT} That ships the target's embedding, which is right if it was trained for this target."
@@ -66,20 +66,20 @@ def _tensors(
     mismatch = shapes.compare(weights.parameters)
     missing = [phrase for phrase in mismatch.missing if not (shares_output and phrase.startswith(LM_HEAD))]
     biases = [phrase for phrase in mismatch.unknown if ".bias " in phrase]
-    broken = [
-        f"{name} holds NaN or infinite values"
-        for name, weight in weights.parameters.items()
-        if not weight.isfinite().all()
-    ]
     for phrases, effects in (
         (missing, misread(VLLM, SGLANG) | refused(TENSORRT)),  # vLLM and SGLang give no error
         (mismatch.misshapen, refused()),
         (biases, misread()),  # vLLM passes over these, and no other unknown tensor
         ([phrase for phrase in mismatch.unknown if phrase not in biases], misread() | refused(VLLM)),
-        (broken, misread()),
+        (broken_tensors(weights), misread()),
     ):
         if phrases:
-            yield Finding(_listed(phrases), effects, _FROM_SOURCE)
+            yield Finding(listed(phrases), effects, FROM_SOURCE)
+
+
+def broken_tensors(weights: HeadWeights) -> list[str]:
+    broken = [name for name, weight in weights.parameters.items() if not weight.isfinite().all()]
+    return [f"{name} holds NaN or infinite values" for name in broken]
 
 
 def _vocabulary(head: HeadConfig, weights: HeadWeights) -> Iterator[Finding]:
@@ -88,12 +88,12 @@ def _vocabulary(head: HeadConfig, weights: HeadWeights) -> Iterator[Finding]:
     except MapHoldsIds as error:
         yield Finding(str(error), misread(), export_options=("--d2t", "ids"))
     except UserError as error:
-        yield Finding(str(error), misread(), _FROM_SOURCE)
+        yield Finding(str(error), misread(), FROM_SOURCE)
     if weights.d2t is not None and not head.pruned:
         effects = refused(VLLM) | (misread(TENSORRT) if weights.d2t.any() else {})
         yield Finding("The head has a d2t, for which there is no place with a full vocabulary.", effects)
 
 
-def _listed(phrases: Sequence[str]) -> str:
+def listed(phrases: Sequence[str]) -> str:
     more = f"; and {len(phrases) - _MOST_LISTED} more" if len(phrases) > _MOST_LISTED else ""
     return f"{'; '.join(phrases[:_MOST_LISTED])}{more}."

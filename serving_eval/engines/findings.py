@@ -42,11 +42,14 @@ class Finding:
     fix: str = EXPORT
     export_options: tuple[str, ...] = ()  # what an export needs to put it right
     of_target: bool = False  # a limit of the target: no head for it would do better
+    of_format: bool = False  # the folder is for other engines, which is a fault only if none of them is asked
 
     def effect(self, engines: Iterable[str] = ENGINES) -> Effect:
         return max(self.effects.get(engine, Effect.SERVES) for engine in engines)
 
     def is_fault(self, engines: Iterable[str] = ENGINES) -> bool:
+        if self.of_format:
+            return all(self.effect([engine]) >= Effect.MISREADS for engine in engines)
         return not self.of_target and self.effect(engines) >= Effect.MISREADS
 
 

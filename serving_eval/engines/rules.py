@@ -2,21 +2,26 @@
 
 import json
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.head_files.block import with_stored_confidence
+from eagle3_mla.model.head_files.block_config import block_to_json, default_engine, describe_block
 from eagle3_mla.model.head_files.eagle3_config import describe_head, head_to_json
 from eagle3_mla.model.head_files.eagle3_weights import HeadWeights
 from eagle3_mla.model.head_files.eagle_and_mtp import EagleFiles, MtpFiles
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.storage.tensor_files import DamagedWeights
-from eagle3_mla.model.target.checkpoint import ModelWeights
+from eagle3_mla.model.target.checkpoint import ModelWeights, SharedTensors
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.recipe.draft import KindName
-from eagle3_mla.serving_eval.engines import eagle_and_mtp_rules
+from eagle3_mla.recipe.run_record import find_origin
+from eagle3_mla.serving_eval.engines import block_rules, eagle_and_mtp_rules
 from eagle3_mla.serving_eval.engines.eagle3_config_rules import config_findings
 from eagle3_mla.serving_eval.engines.eagle3_weight_rules import weight_findings
 from eagle3_mla.serving_eval.engines.findings import Finding, refused
@@ -27,6 +32,7 @@ class Inspection:
     config: HeadConfig
     findings: list[Finding]
     skipped: list[str] = field(default_factory=list)  # what could not be checked, and why
+    export_options: tuple[str, ...] = ()  # with which an export keeps this folder's spelling
 
 
 @dataclass(frozen=True)
@@ -34,10 +40,10 @@ class KindRules:
     # What will be found in a head with this config once it is exported in this dtype.
     expected: Callable[[HeadConfig, TargetConfig, torch.dtype], Iterable[Finding]]
     inspect: Callable[[str, ModelWeights], Inspection]  # the files of a stored head, beside its target
-    vllm_method: str
+    vllm_method: str | None
     sglang_algorithm: str
     sglang_reads_the_path: bool = False  # it picks the head's class by the word "eagle" in the path
-    in_tensorrt: bool = False  # a command for TensorRT-LLM is known
+    tensorrt_type: str | None = None  # its `decoding_type`, if a command for TensorRT-LLM is known
 
 
 def _damage(error: DamagedWeights) -> Finding:
@@ -58,7 +64,40 @@ def _inspect_eagle3(head: str, target: ModelWeights) -> Inspection:
     files = ModelFiles(head)
     given = files.json("config.json")
     config = describe_head(given, target.config, head)
-    findings, skipped = config_findings(given, config, target.config), []
+    findings = config_findings(given, config, target.config)
+    return _with_tensors(files, config, findings, target, partial(weight_findings, given, config))
+
+
+def _inspect_block(head: str, target: ModelWeights) -> Inspection:
+    files, origin = ModelFiles(head), find_origin(head)
+    given = files.json("config.json")
+    config = describe_block(given, target.config, head)
+    with suppress(DamagedWeights):  # which is reported below
+        config = with_stored_confidence(config, given, files)
+    length = (origin.recipe or {}).get("data", {}).get("max_length") if origin else None
+    findings = [
+        *block_rules.config_findings(given, config, target.config),
+        *block_rules.length_findings(length, target.config),
+    ]
+    found = _with_tensors(
+        files, config, findings, target, partial(block_rules.weight_findings, given, config)
+    )
+    return replace(found, export_options=("--engine", "sglang") * block_rules.is_for_sglang(given))
+
+
+def _expected_of_block(head: HeadConfig, target: TargetConfig, dtype: torch.dtype) -> Iterable[Finding]:
+    given = block_to_json(head, dtype, default_engine(head), target.layers)
+    return block_rules.config_findings(given, head, target)
+
+
+def _with_tensors(
+    files: ModelFiles,
+    config: HeadConfig,
+    findings: list[Finding],
+    target: ModelWeights,
+    of_tensors: Callable[[HeadWeights, SharedTensors | None], Iterable[Finding]],
+) -> Inspection:
+    skipped = []
     if json.detect_encoding(files.require("config.json").read_bytes()) != "utf-8":
         problem = "config.json is not plain UTF-8: it has a byte order mark or another encoding."
         findings.append(Finding(problem, refused()))
@@ -71,7 +110,7 @@ def _inspect_eagle3(head: str, target: ModelWeights) -> Inspection:
     except UserError as error:
         shared = None
         skipped.append(f"The embedding was not compared: {error}")
-    return Inspection(config, [*findings, *weight_findings(given, config, weights, shared)], skipped)
+    return Inspection(config, [*findings, *of_tensors(weights, shared)], skipped)
 
 
 def _inspect_eagle(head: str, target: ModelWeights) -> Inspection:
@@ -90,7 +129,7 @@ RULES: Mapping[KindName, KindRules] = {
         _inspect_eagle3,
         vllm_method="eagle3",
         sglang_algorithm="EAGLE3",
-        in_tensorrt=True,
+        tensorrt_type="Eagle3",
     ),
     "eagle": KindRules(
         lambda head, target, _: eagle_and_mtp_rules.eagle_findings(head, target),
@@ -105,4 +144,12 @@ RULES: Mapping[KindName, KindRules] = {
         vllm_method="mtp",
         sglang_algorithm="EAGLE",
     ),
+    "dspark": KindRules(
+        _expected_of_block,
+        _inspect_block,
+        vllm_method="dspark",
+        sglang_algorithm="DSPARK",
+        tensorrt_type="DSpark",
+    ),
+    "dflash2": KindRules(_expected_of_block, _inspect_block, vllm_method=None, sglang_algorithm="DFLASH"),
 }

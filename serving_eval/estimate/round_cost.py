@@ -7,6 +7,7 @@ fixed cost, for its launches and its exchanges among GPUs. docs/speedup.md says 
 import math
 from dataclasses import dataclass, replace
 
+from eagle3_mla.model.heads.block_config import BlockConfig
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.heads.kinds import LM_HEAD, kind_of, stored_shapes
 from eagle3_mla.model.layers.mla import MLAShape
@@ -17,6 +18,8 @@ from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
 _PASS_OPERATIONS = 30  # around the layers of a pass: positions, the output head, sampling
 _ROUND_OPERATIONS = 60  # accepting the drafts, and preparing the next round
+_DRAFT_OPERATIONS = 5  # choosing one draft of a block
+_CONTEXT_OPERATIONS = 2  # caching the verified tokens in one layer of a block head
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,8 @@ class Stack:
     def of_head(cls, config: HeadConfig, target: "Stack", number_bytes: int = 2) -> "Stack":
         counts = {name: math.prod(shape) for name, shape in stored_shapes(config).items()}
         output_head = counts.pop(LM_HEAD)
-        trunk = sum(count for name, count in counts.items() if ".experts." not in name)
+        read_in_part = (".experts.", "markov_head.", "_codebook")
+        trunk = sum(count for name, count in counts.items() if not any(part in name for part in read_in_part))
         expert_layers = sum(name.endswith(".experts.down_proj") for name in counts)
         stack = cls(config, trunk, number_bytes, expert_layers, number_bytes, output_head)
         if kind_of(config).exported_like_target:
@@ -82,8 +86,11 @@ class RoundCost:
 
     def round_seconds(self, target: Stack, head: Stack, shape: TreeShape, batch_size: int) -> float:
         """The head's first pass reads the verified tokens, and each later one the nodes that it expands."""
-        drafting = self._pass(head, batch_size, shape.depth + 1, 1)
-        drafting += (shape.depth - 1) * self._pass(head, batch_size, shape.topk, shape.topk)
+        if isinstance(head.config, HeadConfig) and head.config.block:
+            drafting = self._block(head, head.config.block, shape.depth, batch_size)
+        else:
+            drafting = self._pass(head, batch_size, shape.depth + 1, 1)
+            drafting += (shape.depth - 1) * self._pass(head, batch_size, shape.topk, shape.topk)
         verifying = self._pass(target, batch_size, shape.tokens, shape.tokens)
         return drafting + verifying + _ROUND_OPERATIONS * self.rates.operation_seconds
 
@@ -92,6 +99,15 @@ class RoundCost:
         cache, (requests, split) = target.config.cache, self._share(batch_size)
         numbers = replace(cache, groups=math.ceil(cache.groups / split)).numbers
         return target.config.layers * requests * self.context * numbers * self.rates.number_bytes
+
+    def _block(self, head: Stack, block: BlockConfig, drafts: int, batch_size: int) -> float:
+        """One pass, and then a few operations for each draft. A Markov head reads a whole table in them."""
+        requests, split = self._share(batch_size)
+        table = head.config.vocab_size * block.markov.rank / split if block.markov else 0
+        each = self._product(table, self.rates.number_bytes, requests)
+        operations = drafts * _DRAFT_OPERATIONS + head.config.layers * _CONTEXT_OPERATIONS
+        rest = drafts * each + operations * self.rates.operation_seconds
+        return self._pass(head, batch_size, block.rows(drafts), drafts) + rest
 
     def _share(self, batch_size: int) -> tuple[int, int]:
         """The requests whose attention one GPU computes, and the GPUs that share each trunk matrix."""

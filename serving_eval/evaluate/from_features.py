@@ -11,24 +11,24 @@ import torch
 from eagle3_mla.acceptance import Acceptance
 from eagle3_mla.console import progress
 from eagle3_mla.data.batches.offline_acceptance import StoredDrafts, stored_drafts
-from eagle3_mla.data.stores.features import FeatureStore
+from eagle3_mla.data.stores.features import AuxSubset, FeatureStore
 from eagle3_mla.data.stores.run_samples import open_features, run_of, trained_on
 from eagle3_mla.data.stores.selections import Selection
 from eagle3_mla.data.stores.tokens import Sample, Split, TokenStore
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.blocks.block_pass import drafting_pass
 from eagle3_mla.model.decoding.sampling import GREEDY, Sampling
 from eagle3_mla.model.devices import describe_device, dtype_name
 from eagle3_mla.model.head_files.folder import load_head, read_head_config
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.ttt.kernel_choice import choose_kernel
 from eagle3_mla.model.ttt.teacher import Teacher
-from eagle3_mla.model.ttt.unroll import Unroll
 from eagle3_mla.recipe.schema import RunFolder
 from eagle3_mla.serving_eval.estimate.hardware import Deployment, Parallelism
 from eagle3_mla.serving_eval.estimate.load_curve import EstimatedServer, fitted
 from eagle3_mla.serving_eval.evaluate.conversations import conversations, prompts_in
 from eagle3_mla.serving_eval.evaluate.recommendation import recommend
-from eagle3_mla.serving_eval.evaluate.tuning import CHAINS
+from eagle3_mla.serving_eval.evaluate.tuning import chains_for
 from eagle3_mla.serving_eval.report.results import (
     Conditions,
     HeadResult,
@@ -143,23 +143,38 @@ def evaluate_text(
     sampling: Sampling = GREEDY,
     estimation: Estimation | None = None,
 ) -> Report:
-    shapes = CHAINS if estimation and estimation.tune else [TreeShape.of(depth)]
-    drafts: dict[str, list[StoredDrafts]] = {name: [] for name in text.stores}
-    with progress("Evaluation", len(text.stores) * len(text.indices), "samples") as bar:
+    configs = {name: read_head_config(name, weights) for name in text.stores}
+    tuned = bool(estimation and estimation.tune)
+    shapes = {
+        name: chains_for(config) if tuned else [TreeShape.of(depth)] for name, config in configs.items()
+    }
+    # A chain is the beginning of a longer one. A block is not, since its rows see the later ones.
+    drafted = {name: shapes[name] if configs[name].block else shapes[name][-1:] for name in shapes}
+    drafts: dict[str, dict[int, list[StoredDrafts]]] = {name: {} for name in text.stores}  # by depth
+    with progress("Evaluation", sum(map(len, drafted.values())) * len(text.indices), "samples") as bar:
         for name, store in text.stores.items():
             head = load_head(name, weights, experts_dtype=dtype).to(device)
             teacher = Teacher(weights.shared_tensors().lm_head, head.vocabulary, dtype).to(device)
-            unroll = Unroll(head, choose_kernel("auto", head.config.attention, device, dtype))
-            inputs = unroll, teacher, store[text.split], text.indices, shapes[-1].depth
-            for found in stored_drafts(*inputs, sampling=sampling):
-                drafts[name].append(found)
-                bar.advance()
-            del head, teacher, unroll, inputs  # the device may not hold two heads
+            unroll = drafting_pass(head, choose_kernel("auto", head.config.attention, device, dtype))
+            source = AuxSubset(store[text.split], store.settings.aux_layers, head.config.aux_layers)
+            for shape in drafted[name]:
+                samples = drafts[name][shape.depth] = []
+                for found in stored_drafts(
+                    unroll, teacher, source, text.indices, shape.depth, sampling=sampling
+                ):
+                    samples.append(found)
+                    bar.advance()
+            del head, teacher, unroll  # the device may not hold two heads
 
-    samples = next(iter(drafts.values()))
     labels, greedy = sum(one.labels for one in samples), sum(one.greedy for one in samples)
     notes = _doubts(text, sampling, labels, greedy)
-    results = [[_result(name, shape, drafts[name], text, sampling) for shape in shapes] for name in drafts]
+    results = [
+        [
+            _result(name, shape, found.get(shape.depth, found[max(found)]), text, sampling)
+            for shape in shapes[name]
+        ]
+        for name, found in drafts.items()
+    ]
     heads = [by_shape[0] for by_shape in results]
     if estimation and labels:
         context = sum(int(one.positions.sum()) for one in samples) / labels
@@ -237,12 +252,13 @@ def _held_out_sources(selection: Selection) -> list[str] | None:
 def _stores_of(
     heads: Sequence[str], folders: Sequence[Path], weights: ModelWeights
 ) -> tuple[list[FeatureStore], Selection]:
-    """For each head, the first store with the states that it reads. All must have the same text selected."""
+    """For each head, the smallest store with the states that it reads. All must have the same text."""
     opened = [open_features(folder, heads) for folder in folders]
     stores, text, chosen = [store for store, _ in opened], opened[0][1], []
     for name in heads:
         wanted = list(read_head_config(name, weights).aux_layers)
-        match = next((store for store in stores if list(store.settings.aux_layers) == wanted), None)
+        holding = [store for store in stores if {*wanted} <= {*store.settings.aux_layers}]
+        match = min(holding, key=lambda store: len(store.settings.aux_layers), default=None)
         if match is None:
             held = " and ".join(
                 f"in {store.folder} hold {list(store.settings.aux_layers)}" for store in stores

@@ -28,13 +28,14 @@ def recommend(
     launch = ServeOptions.of(target, found.config)
 
     def commands(shape: TreeShape, drafting: Drafting) -> dict[str, str]:
-        options = replace(launch, drafting=replace(drafting, sampled=sample_drafts))
+        options = replace(
+            launch, drafting=replace(drafting, sampled=sample_drafts, adaptive=bool(shape.verified))
+        )
         return serve_commands(target.files.name, result.name, shape.depth, shape.topk, shape.tokens, options)
 
-    fixed = [
-        point for point in curve if point.pays and point.shape and (data_parallel or point.shape.topk > 1)
-    ]
-    offers = [*_fixed_shapes(fixed, commands), *(() if data_parallel else _scheduled_chains(curve, commands))]
+    one_depth = data_parallel or found.config.block is not None  # the engines fix a block's length
+    fixed = [point for point in curve if point.pays and point.shape and (one_depth or point.shape.topk > 1)]
+    offers = [*_fixed_shapes(fixed, commands), *(() if one_depth else _scheduled_chains(curve, commands))]
     for engine in commands(TreeShape.of(), Drafting()):
         effect, own = verdict(found.findings, engine), [offer for offer in offers if offer[0] == engine]
         if effect >= Effect.MISREADS:
@@ -73,7 +74,7 @@ def _fixed_shapes(points: Sequence[LoadPoint], commands: _Commands) -> Iterator[
     for shape in dict.fromkeys(point.shape for point in points if point.shape):
         sizes = _sizes([point.batch_size for point in points if point.shape == shape])
         for engine, command in commands(shape, Drafting()).items():
-            if shape.topk == 1 or engine == SGLANG:
+            if (shape.topk == 1 or engine == SGLANG) and not (shape.verified and engine == TENSORRT):
                 yield engine, f"{shape}, for a server that stays at {sizes}", command
 
 

@@ -16,8 +16,8 @@ from eagle3_mla.model.decoding.scheduler import Reply
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.layers.attention_scope import PackedScope
 from eagle3_mla.model.target.model import Target
-from eagle3_mla.serving_eval.speculation.drafter import Drafter
-from eagle3_mla.serving_eval.speculation.tree import accept, build_tree
+from eagle3_mla.serving_eval.speculation.drafters import drafter_for
+from eagle3_mla.serving_eval.speculation.tree import accept, build_tree, most_confident
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
 _PREFILL_TOKENS = 512
@@ -56,7 +56,7 @@ class ReplyReplay:
         """For each reply, the tokens that each round would gain with this shape."""
         rows, width = self.tokens.shape
         slots, device = width + shape.lookahead, self.tokens.device
-        drafter = Drafter(self.head, shape, rows, slots)
+        drafter = drafter_for(self.head, shape, rows, slots)
 
         def read(start: Tensor, count: int, last: Tensor | None) -> None:
             positions = start[:, None] + torch.arange(count, device=device)
@@ -75,6 +75,10 @@ class ReplyReplay:
             # The reply's token at each depth is the target's choice on the accepted path. Off that path
             # it is not, but `accept` ignores those nodes.
             _, count = accept(tree, self._token_at(length[:, None] + tree.depths + 1), shape.depth)
+            if shape.verified:  # the replies compete as one batch
+                busy = length < self.ends
+                kept = most_confident(candidates.scores, busy, round(shape.verified * int(busy.sum())))
+                count = count.minimum(kept.computed.sum(1))
             read(length, shape.depth + 1, count - 1)
             gains.append(count.minimum(self.ends - length))
             length = length + gains[-1]

@@ -13,6 +13,7 @@ import torch
 from eagle3_mla.console import Bar, progress, warn
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.scheduler import generate_all
+from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.serving_eval.evaluate.reply_replay import ReplyReplay
 from eagle3_mla.serving_eval.evaluate.round_time import mean_context, time_rounds
 from eagle3_mla.serving_eval.evaluate.side_by_side import (
@@ -24,15 +25,36 @@ from eagle3_mla.serving_eval.evaluate.side_by_side import (
 )
 from eagle3_mla.serving_eval.evaluate.workload import Workload
 from eagle3_mla.serving_eval.report.results import LoadPoint, Trial, speedup
+from eagle3_mla.serving_eval.speculation.drafters import has_confidence
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
 _TREES = [(1, 3, 4), (2, 2, 4), (2, 3, 6), (2, 4, 8), (3, 2, 6), (3, 3, 8), (4, 3, 8), (3, 4, 12), (4, 4, 12)]
 _TREES += [(3, 4, 16), (4, 4, 16), (5, 4, 16), (4, 6, 24), (5, 6, 32), (6, 8, 48), (7, 8, 64)]
 CHAINS = [TreeShape.of(depth) for depth in range(1, 8)]
 SHAPES = CHAINS + [TreeShape(*tree) for tree in _TREES]
+_VERIFIED = (0.5, 1, 1.5, 2, 3, 4)  # drafts for each request, of a head with confidence
 _MOST_TUNING_QUESTIONS = 16  # unless a batch takes more
 _MEASURED = 3  # shapes at each batch size, besides the best chain
 _WITHIN_REACH = 0.85  # of the best predicted speedup. A shape that is further behind is not measured
+
+
+def chains_for(head: HeadConfig) -> list[TreeShape]:
+    """A block head may have been trained for a longer one than the usual."""
+    return [
+        TreeShape.of(depth)
+        for depth in range(1, max(len(CHAINS), head.block.drafts if head.block else 0) + 1)
+    ]
+
+
+def _shapes_for(head: HeadConfig, batch_size: int, sample_drafts: bool) -> list[TreeShape]:
+    """Those that verify the fewest tokens come first."""
+    if head.block is None:
+        shapes = [shape for shape in SHAPES if shape.topk <= (1 if sample_drafts else head.draft_vocab_size)]
+    else:
+        shapes, depth = chains_for(head), head.block.drafts
+        if has_confidence(head) and batch_size > 1:
+            shapes += [TreeShape.of(depth, verified=count) for count in _VERIFIED if count < depth]
+    return sorted(shapes, key=lambda shape: shape.mean_verified)
 
 
 def split_workload(workload: Workload) -> tuple[Workload, Workload]:
@@ -65,8 +87,6 @@ def tune(runtime: Runtime, choose_on: Workload, drafts: Sequence[HeadUnderTest])
 
     def curve(draft: HeadUnderTest, bar: Bar) -> list[LoadPoint]:
         replay = ReplyReplay(runtime.target, draft.head, replies, sampling)
-        widest = 1 if sampling.sample_drafts else draft.head.config.draft_vocab_size
-        shapes = sorted((shape for shape in SHAPES if shape.topk <= widest), key=lambda shape: shape.tokens)
 
         @cache
         def length(shape: TreeShape) -> float:
@@ -74,6 +94,7 @@ def tune(runtime: Runtime, choose_on: Workload, drafts: Sequence[HeadUnderTest])
             return sum(gains) / len(gains)
 
         def point(size: int) -> LoadPoint:
+            shapes = _shapes_for(draft.head.config, size, sampling.sample_drafts)
             trials = _predict(runtime, draft, shapes, length, size, context)
             found = _measure(runtime, draft, trials, size)
             bar.advance()
@@ -96,7 +117,9 @@ def _predict(
     """A shape is passed over if it would be out of reach even with the round time of a smaller one."""
     timed: list[Trial] = []
     for shape in shapes:
-        smaller = [t for t in timed if t.shape.depth <= shape.depth and t.shape.tokens <= shape.tokens]
+        smaller = [
+            t for t in timed if t.shape.depth <= shape.depth and t.shape.mean_verified <= shape.mean_verified
+        ]
         bounds = [length(shape) * trial.speedup / trial.acceptance_length for trial in smaller]
         if bounds and min(bounds) < _WITHIN_REACH * max(1, *(trial.speedup for trial in timed)):
             continue

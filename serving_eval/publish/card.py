@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import yaml
@@ -17,7 +17,7 @@ from eagle3_mla.recipe.run_record import WITHHELD
 from eagle3_mla.serving_eval.engines.commands import ServeOptions, serve_commands
 from eagle3_mla.serving_eval.engines.findings import Effect, Finding, effects_in_words, verdict
 from eagle3_mla.serving_eval.publish.card_results import CardResults
-from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
+from eagle3_mla.serving_eval.speculation.drafters import shape_for
 
 PLOT = "acceptance.png"
 _UNNAMED_TARGET = "TARGET"
@@ -64,8 +64,9 @@ class Card:
     def _opening(self) -> Iterator[str]:
         yield f"# {_plain(self.repo.partition('/')[2])}"
         named = f"[{_plain(self.target)}](https://huggingface.co/{self.target})" if self.target else None
+        kind = kind_of(self.head)
         yield (
-            f"An {kind_of(self.head).title} with MLA for {named or 'a target that is not on the Hub'}. "
+            f"{kind.article.title()} {kind.title} with MLA for {named or 'a target that is not on the Hub'}. "
             "It is no model of its own: an engine runs it beside the target for speculative decoding."
         )
 
@@ -103,10 +104,12 @@ class Card:
             yield f"Replace `{_UNNAMED_TARGET}` with the target's folder."
         for finding in self.findings:
             if finding.effect() > Effect.SERVES:
-                yield f"{_plain(finding.problem)} {effects_in_words(finding.effects)}"
-        shape = (self.results and self.results.shape) or TreeShape.of()
+                export = f" {finding.fix}" if finding.of_format and finding.export_options else ""
+                yield f"{_plain(finding.problem)} {effects_in_words(finding.effects)}{export}"
+        shape = (self.results and self.results.shape) or shape_for([self.head])
+        launch = replace(self.launch, drafting=replace(self.launch.drafting, adaptive=bool(shape.verified)))
         target = self.target or _UNNAMED_TARGET
-        commands = serve_commands(target, self.repo, shape.depth, shape.topk, shape.tokens, self.launch)
+        commands = serve_commands(target, self.repo, shape.depth, shape.topk, shape.tokens, launch)
         for engine in commands:
             if verdict(self.findings, engine) < Effect.MISREADS:
                 yield f"{engine}:"
@@ -119,7 +122,9 @@ class Card:
         rows = {
             "Aux layers (the stream entering each)": kind.reads_aux_states
             and ", ".join(map(str, head.aux_layers)),
-            "Layers": not kind.reads_aux_states and head.layers,
+            "Layers": (kind.takes("layers") or kind.part_of_target) and head.layers,
+            "Drafts in a block": head.block and head.block.drafts,
+            "Mask token": head.block and str(head.block.mask_token),
             "Routed experts": head.experts and f"{head.experts.active} of {head.experts.routed}",
             "Draft vocabulary": f"{head.draft_vocab_size:,} of {head.vocab_size:,} tokens",
             "Hidden size": head.hidden_size,

@@ -1,4 +1,4 @@
-"""From a checkpoint or anyone's head to the folder that all engines read the same way."""
+"""From a checkpoint or anyone's head to the folder that the engines read as it was trained."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -20,13 +20,20 @@ from eagle3_mla.model.devices import dtype_name
 from eagle3_mla.model.head_files.corrections import Correction
 from eagle3_mla.model.head_files.d2t import MapKind
 from eagle3_mla.model.head_files.eagle3_config import pairs_halves
-from eagle3_mla.model.head_files.folder import check_writable, file_names, load_head, write_head_files
+from eagle3_mla.model.head_files.folder import (
+    check_writable,
+    file_names,
+    load_head,
+    read_head_config,
+    write_head_files,
+)
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.kinds import KINDS, kind_of
 from eagle3_mla.model.heads.vocabulary import with_vocabulary
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.tokenizer import load_tokenizer, stop_tokens
+from eagle3_mla.recipe.draft import EngineName
 from eagle3_mla.recipe.run_record import ORIGIN, Origin, absolute, find_origin
 
 
@@ -44,18 +51,19 @@ class ExportSettings:
     correction: Correction = field(default_factory=Correction)
     d2t: MapKind = "auto"
     overwrite: bool = False
+    engine: EngineName | None = None
 
 
 def export_head(source: str, target: str, folder: Path, settings: ExportSettings) -> Head:
     _check_destination(source, folder, settings.overwrite)
     weights = ModelWeights(target)
+    check_writable(read_head_config(source, weights), weights, settings.engine)
     head = load_head(source, weights, d2t=settings.d2t, experts_dtype=settings.dtype)
     correction = settings.correction
     if kind_of(head.config).takes_corrections and correction.halves == pairs_halves(
         ModelFiles(source).json("config.json")
     ):
         correction = replace(correction, halves=None)  # the config says so already, and loading applied it
-    check_writable(head.config, weights)
     head = correction.apply(head, weights.config)
     if settings.pruning:
         head = _pruned(head, weights, settings.pruning)
@@ -67,7 +75,7 @@ def export_head(source: str, target: str, folder: Path, settings: ExportSettings
             )
     origin = replace(find_origin(source) or Origin(target), target=absolute(target))
     with atomic_folder(folder) as scratch:
-        write_head_files(head, scratch, settings.dtype, weights)
+        write_head_files(head, scratch, settings.dtype, weights, settings.engine)
         origin.write(scratch)
     return head
 
@@ -91,7 +99,7 @@ def _check_destination(source: str, folder: Path, overwrite: bool) -> None:
 def _pruned(head: Head, weights: ModelWeights, pruning: Pruning) -> Head:
     if not kind_of(head.config).own_output_head:
         raise UserError(
-            f"Engines give an {head.config.kind} head the target's output head, so it has none to prune."
+            f"Engines give {kind_of(head.config).a_head} the target's output head, so it has none to prune."
         )
     config, name, own = head.config, weights.files.name, head.vocabulary.numpy()
     tokenizer = load_tokenizer(name, pruning.trust_remote_code)

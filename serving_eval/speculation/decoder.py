@@ -12,9 +12,9 @@ from eagle3_mla.model.heads.kinds import kind_of
 from eagle3_mla.model.layers.cache import Cache
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.model import Target
-from eagle3_mla.serving_eval.speculation.drafter import Drafter
+from eagle3_mla.serving_eval.speculation.drafters import drafter_for
 from eagle3_mla.serving_eval.speculation.rejection import SampledChain
-from eagle3_mla.serving_eval.speculation.tree import accept, build_tree
+from eagle3_mla.serving_eval.speculation.tree import accept, build_tree, most_confident
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
 
@@ -30,25 +30,38 @@ def load_head_beside(head: str | Path, weights: ModelWeights, target: Target) ->
 class SpeculativeDecoder(PlainDecoder):
     def __init__(self, target: Target, head: Head, shape: TreeShape, settings: DecoderSettings) -> None:
         shape.require_chain_if(settings.sampling.sample_drafts)
-        super().__init__(target, settings, shape.lookahead)
+        # When rows compete for verification, a draft that is thrown away has still acted on the others. So
+        # a round then draws its drafts with numbers of its own, which no later round uses again.
+        self._own_draws = shape.depth if shape.verified and settings.sampling.sample_drafts else 0
+        super().__init__(target, settings, shape.lookahead, self._own_draws)
         self.shape, self.aux_layers = shape, head.config.aux_layers
-        self.drafter = Drafter(head, shape, settings.batch_size, self.capacity)
+        self.drafter = drafter_for(head, shape, settings.batch_size, self.capacity)
 
     def round(self, rows: int, context: int) -> Tensor:
         length, sampling, chain = self.length[:rows].clone(), self.settings.sampling, None
         if sampling.sample_drafts:
             places = length[:, None] + torch.arange(self.shape.tokens, device=self.device)
-            noise = self.noise[:rows].take_along_dim(places[..., None], 1)
+            noise, own = (
+                self.noise[:rows].take_along_dim(places[..., None], 1).tensor_split([sampling.draws], -1)
+            )
+            if self._own_draws:
+                noise[:, :-1, 1] = own[:, 0]
             chain = SampledChain(sampling, self.drafter.head.vocabulary, noise)
         candidates = self.drafter.propose(length, context, self.phase, self.graph_safe, chain)
         tree = build_tree(self.last[:rows], candidates, self.shape)
-        inputs = tree.tokens, length[:, None] + tree.depths, tree.ancestors, context
+        ragged = None
+        if self.shape.verified:
+            drafts = round(self.shape.verified * rows)
+            ragged = most_confident(candidates.scores, self.remaining[:rows] > 0, drafts)
+        inputs = tree.tokens, length[:, None] + tree.depths, tree.ancestors, context, ragged
         if chain:
-            logits, aux = self.target_pass(*inputs)
-            choices = chain.choices(logits, candidates.tokens)
+            logits, aux, scope = self.target_pass(*inputs)
+            choices = chain.choices(scope.in_rows(logits), candidates.tokens)
         else:
             choices, aux = self.verify(*inputs)
         path, count = accept(tree, choices, self.shape.depth)
+        if ragged:
+            count = count.minimum(ragged.computed.sum(1))
         tokens = choices.gather(1, path)
         gained = self.commit(tokens, count)
 
@@ -70,7 +83,7 @@ class SpeculativeDecoder(PlainDecoder):
         self.drafter.read(rows, self.last[rows, None], aux[:, None], start, context, torch.zeros_like(start))
 
     def row_state(self) -> list[Tensor]:
-        return [*super().row_state(), self.drafter.output, self.drafter.state]
+        return [*super().row_state(), *self.drafter.row_state()]
 
     def caches(self) -> list[Cache]:
         return [self.cache, self.drafter.cache]

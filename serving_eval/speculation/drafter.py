@@ -39,6 +39,9 @@ class Drafter:
         self.output = head.fc.weight.new_zeros(rows, head.config.hidden_size)
         self.state = torch.zeros_like(self.output)
 
+    def row_state(self) -> list[Tensor]:
+        return [self.output, self.state]
+
     def read(
         self,
         rows: slice,

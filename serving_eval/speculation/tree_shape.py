@@ -12,10 +12,14 @@ class TreeShape:
     depth: int  # draft steps
     topk: int  # children of a node, and nodes expanded at each step; 1 is a chain
     tokens: int  # nodes verified, the root included
+    # Of a chain's drafts only this many are verified, on average over the batch: the most confident ones.
+    verified: float | None = None
 
     @classmethod
-    def of(cls, depth: int = 3, topk: int = 1, tokens: int | None = None) -> "TreeShape":
-        return cls(depth, topk, depth * topk + 1 if tokens is None else tokens)
+    def of(
+        cls, depth: int = 3, topk: int = 1, tokens: int | None = None, verified: float | None = None
+    ) -> "TreeShape":
+        return cls(depth, topk, depth * topk + 1 if tokens is None else tokens, verified)
 
     def __post_init__(self) -> None:
         if self.depth < 1 or self.topk < 1:
@@ -29,6 +33,15 @@ class TreeShape:
                 f"--tree-tokens is {self.tokens}, but a tree with --depth {self.depth} and --topk "
                 f"{self.topk} has {allowed} tokens, its root included."
             )
+        if self.verified is not None and not 0 < self.verified < self.depth:
+            raise UserError(
+                f"--verify-drafts is {self.verified:g}, but must lie between 0 and --depth {self.depth}."
+            )
+
+    @property
+    def mean_verified(self) -> float:
+        """The tokens that the target reads for a request in a round, the root included."""
+        return self.tokens if self.verified is None else 1 + self.verified
 
     def require_chain_if(self, sample_drafts: bool) -> None:
         if sample_drafts and self.topk > 1:
@@ -41,5 +54,5 @@ class TreeShape:
 
     def __str__(self) -> str:
         if self.topk == 1:
-            return f"chain of {self.depth}"
+            return f"chain of {self.depth}" + (f", verifying {self.verified:g}" if self.verified else "")
         return f"tree of {self.tokens} tokens, depth {self.depth}, top-{self.topk}"

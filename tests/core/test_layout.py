@@ -23,7 +23,7 @@ MAY_IMPORT = {
 ORDER = {
     "core": ". recipe",
     "model": ". kernels/choice kernels/triton kernels kernels/decoding kernels/triton/decoding layers "
-    "storage target decoding heads head_files ttt",
+    "storage target decoding heads head_files ttt blocks",
     "data": ". conversations sources stores chat run_inputs.py regenerate prepare batches "
     "capture/backends capture",
     "train": ". parallel step first_weights checkpoints tracking plan loop.py train_eagle3_mla.py",

@@ -28,6 +28,7 @@ from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.recipe.draft import TARGETS_OWN, DraftSettings
 from eagle3_mla.recipe.run_record import head_in
+from eagle3_mla.recipe.train import TrainSettings
 
 
 def starting_head(draft: DraftSettings) -> str | None:
@@ -48,7 +49,12 @@ def head_config(recipe: Recipe, target: ModelWeights) -> HeadConfig:
         assert derive, "a kind that cannot start anew has a starting head"
         config = derive(target.config, draft, size)
     _check_settings(draft, config)
+    _check_training(
+        recipe.train, config, config.pruned or (draft.new_vocabulary and size < config.vocab_size)
+    )
     check_writable(config, target)
+    if config.block and draft.block_drafts:
+        config = replace(config, block=replace(config.block, drafts=draft.block_drafts))
     return replace(config, draft_vocab_size=size) if draft.new_vocabulary else config
 
 
@@ -57,12 +63,10 @@ def _check_settings(draft: DraftSettings, config: HeadConfig) -> None:
     for key, default in DraftSettings():
         takers = [each.name for each in KINDS.values() if each.takes(key)]
         if takers and not kind.takes(key) and getattr(draft, key) != default:
-            raise UserError(
-                f"draft.{key} is for {' and '.join(takers)} heads, and this is an {kind.name} head."
-            )
+            raise UserError(f"draft.{key} is for {' and '.join(takers)} heads, and this is {kind.a_head}.")
     if not kind.own_output_head and draft.vocab_size not in ("auto", "full"):
         raise UserError(
-            f"draft.vocab_size is for eagle3 heads: an {config.kind} head shares the target's output head."
+            f"draft.vocab_size is for eagle3 heads: {kind.a_head} shares the target's output head."
         )
     if draft.freeze_experts and not (config.experts and starting_head(draft)):
         raise UserError("draft.freeze_experts is set, and this head has no experts that have been trained.")
@@ -74,6 +78,18 @@ def _check_settings(draft: DraftSettings, config: HeadConfig) -> None:
                 f"draft.{key} is {json.dumps(wanted)}, but {draft.init_from} was trained with "
                 f"{json.dumps(value)}, which fine-tuning keeps. Set draft.{key} to that, or leave it out."
             )
+
+
+def _check_training(train: TrainSettings, config: HeadConfig, pruned: bool) -> None:
+    a_head, unused = kind_of(config).a_head, "ttt_steps" if config.block else "anchor_every"
+    if getattr(train, unused) != getattr(TrainSettings(), unused):
+        instead = " Its depth is draft.block_drafts." if config.block else " It is for block heads."
+        raise UserError(f"train.{unused} does not apply to {a_head}.{instead}")
+    if config.block and train.attention == "flash_attn":
+        raise UserError(f"train.attention is flash_attn, which has no mask for {a_head}. Set it to auto.")
+    if pruned and train.loss != "kl" and (train.sampled_vocabulary or train.loss == "ce_l1"):
+        beside = " with train.sampled_vocabulary" * (train.loss != "ce_l1")
+        raise UserError(f"train.loss={train.loss}{beside} needs draft.vocab_size=full. Or use train.loss=kl.")
 
 
 def initial_head(
@@ -94,7 +110,7 @@ def initial_head(
         head = load_head(resume_from, target, experts_dtype=experts_dtype)
     elif not (start := starting_head(draft)):
         vocabulary = new_vocabulary() if config.pruned else torch.arange(config.vocab_size)
-        head = _new_head(recipe, config, target, vocabulary)
+        head = _new_head(recipe, _with_mask_token(config, target, tokens), target, vocabulary)
     elif draft.new_vocabulary:
         head = with_vocabulary(load_head(start, target), new_vocabulary(), target.shared_tensors().lm_head)
     else:
@@ -105,6 +121,8 @@ def initial_head(
                 f"Fine-tuning keeps the {config.draft_vocab_size:,} tokens of {draft.init_from}. Set "
                 "draft.new_vocabulary=true for draft.vocab_size to take effect."
             )
+    if head.config.block and config.block:  # the length of a block changes no weight
+        head.config = replace(head.config, block=replace(head.config.block, drafts=config.block.drafts))
     for name, weight in head.named_parameters():
         weight.requires_grad_(is_trained(name, draft))
     for module in head.modules():
@@ -127,6 +145,17 @@ def is_trained(name: str, draft: DraftSettings) -> bool:
     if ".experts." in name:
         return not draft.freeze_experts
     return ".indexer." not in name and "correction_bias" not in name
+
+
+def _with_mask_token(config: HeadConfig, target: ModelWeights, tokens: TokenStore) -> HeadConfig:
+    """The last of the rarest tokens, so that no anchor looks like it. Padding rows of zeros do not count."""
+    if not config.block or config.block.mask_token is not None:
+        return config
+    counts = torch.from_numpy(count_tokens(tokens["train"], config.vocab_size)).double()
+    counts[~target.shared_tensors().embedding.any(1)] = torch.inf
+    return replace(
+        config, block=replace(config.block, mask_token=int((counts == counts.min()).nonzero()[-1]))
+    )
 
 
 @torch.no_grad()

@@ -1,9 +1,10 @@
 """The output head and the loss, fused and run in chunks so that no full-length logits exist."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from eagle3_mla.model.kernels.divergence import divergence
@@ -21,10 +22,34 @@ class Objective:
     loss: str = "kl"
     outside_vocabulary: str = "renormalize"
     compile: bool = False
+    with_alpha: bool = False  # work out the acceptance even if the loss does not need it
+    top_k: int = 0  # return each row's best logits too
+
+    @property
+    def needs_alpha(self) -> bool:
+        return self.with_alpha or self.loss != "kl"
 
     @property
     def needs_whole_vocabulary(self) -> bool:
-        return self.loss != "kl" or self.outside_vocabulary != "renormalize"
+        return self.needs_alpha or self.outside_vocabulary != "renormalize"
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What the rows [steps, labels] are trained on."""
+
+    final: Tensor  # [labels, hidden]
+    scales: Tensor  # [steps, labels]: each row's weight in the loss
+    mix: Tensor  # [steps] or [steps, labels]: see `divergence`
+    tokens: Tensor | None = None  # [labels]: the text's. They need a head with the whole vocabulary
+
+
+class RowLosses(NamedTuple):
+    total: Tensor
+    values: Tensor  # [3, steps, labels]: each row's loss, hit and alpha, with no gradient
+    # [steps, labels, top_k], best first. The text's token takes the last place if it is not among them.
+    top_logits: Tensor
+    top_ids: Tensor
 
 
 def head_loss(
@@ -37,26 +62,51 @@ def head_loss(
     scales: Tensor,
     mix: Tensor,
     sample: VocabularySample | None = None,
+    tokens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The sum over labels of `weights` [steps, labels] x `scales` [steps] x loss, and sums to report.
 
     `outputs` is [steps, labels, hidden] and `mix` [steps]. The sums are [STATISTICS, steps], weighted by
-    `weights` alone. Accuracy is judged on the draft vocabulary, or its `sample`; alpha is computed only
-    for the LK losses.
+    `weights` alone. Accuracy is judged on the draft vocabulary, or its `sample`; alpha is 0 unless the
+    objective needs it.
     """
-    matrix = compute_copy(lm_head)
-    matrix = lm_head.detach() if matrix is None else matrix
-    if sample:
-        matrix, lm_head = matrix[sample.ids], lm_head[sample.ids] if lm_head.requires_grad else lm_head
+    wanted = Wanted(final, weights * scales[:, None], mix, tokens)
+    found = row_losses(objective, teacher, outputs, lm_head, wanted, sample)
+    return found.total, torch.cat([found.values * weights, weights[None]]).sum(-1)
+
+
+def row_losses(
+    objective: Objective,
+    teacher: Teacher,
+    outputs: Tensor,
+    lm_head: Tensor,
+    wanted: Wanted,
+    sample: VocabularySample | None = None,
+    bias: tuple[Tensor, Tensor] | None = None,
+) -> RowLosses:
+    """`bias` is `Head.logit_bias`, with a code for each label."""
+
+    def with_copy(weight: Tensor) -> tuple[Tensor, Tensor]:
+        copy = compute_copy(weight)
+        copy = weight.detach() if copy is None else copy
+        if sample:
+            copy, weight = copy[sample.ids], weight[sample.ids] if weight.requires_grad else weight
+        return weight, copy.to(teacher.inside.dtype)
+
+    if sample and wanted.tokens is not None:
+        wanted = replace(wanted, tokens=torch.searchsorted(sample.ids, wanted.tokens))
+    markov = (bias[0], *with_copy(bias[1])) if bias else (None,) * 3
     with torch.autocast(outputs.device.type, enabled=False):
-        inputs = matrix.to(teacher.inside.dtype), objective, teacher, final, weights, scales, mix, sample
-        return _HeadLoss.apply(outputs, lm_head, *inputs)
+        inputs = outputs, *with_copy(lm_head), *markov, objective, teacher, wanted, sample
+        found = RowLosses(*_HeadLoss.apply(*inputs))
+    return found._replace(top_ids=sample.ids[found.top_ids]) if sample else found
 
 
 class _HeadLoss(torch.autograd.Function):
     """The gradients are computed with the loss, while each chunk's logits are at hand.
 
-    `matrix` is `lm_head` in the compute type. `lm_head` itself is there only to take the gradient.
+    `matrix` is `lm_head` in the compute type, and `table` is `table_weight`. The weights themselves are there
+    only to take the gradients.
     """
 
     @staticmethod
@@ -65,58 +115,89 @@ class _HeadLoss(torch.autograd.Function):
         outputs: Tensor,
         lm_head: Tensor,
         matrix: Tensor,
+        codes: Tensor | None,
+        table_weight: Tensor,
+        table: Tensor,
         objective: Objective,
         teacher: Teacher,
-        final: Tensor,
-        weights: Tensor,
-        scales: Tensor,
-        mix: Tensor,
+        wanted: Wanted,
         sample: VocabularySample | None,
-    ) -> tuple[Tensor, Tensor]:
-        dtype, steps = matrix.dtype, len(outputs)
-        grad_outputs = torch.empty_like(outputs)
+    ) -> tuple[Tensor, ...]:
+        dtype, (steps, count, _), sampled = matrix.dtype, outputs.shape, sample is not None
+        grad_outputs, grad_codes = (
+            torch.empty_like(outputs),
+            None if codes is None else torch.empty_like(codes),
+        )
         grad_matrix = zero_weight_gradient(lm_head) if ctx.needs_input_grad[1] else None
-        sums = weights.new_zeros(len(STATISTICS), steps)
+        grad_table = zero_weight_gradient(table_weight) if ctx.needs_input_grad[4] else None
+        values, top_logits = (
+            wanted.scales.new_empty(3, steps, count),
+            matrix.new_empty(steps, count, objective.top_k),
+        )
+        top_ids = torch.empty_like(top_logits, dtype=torch.long)
+        mix = wanted.mix.view(steps, -1).expand(steps, count)
         size = max(CHUNK_LOGITS.get(outputs.device.type, 1 << 24) // (steps * len(matrix)), 16)
         sampled_rows, offsets = (teacher.inside[sample.ids], sample.offsets) if sample else (None, None)
-        for start in range(0, len(final), size):
+        for start in range(0, count, size):
             chunk = slice(start, start + size)
+            final, tokens = wanted.final[chunk], None if wanted.tokens is None else wanted.tokens[chunk]
             if sampled_rows is None:
-                labels = teacher(final[chunk], objective.needs_whole_vocabulary)
+                labels = teacher(final, objective.needs_whole_vocabulary)
             else:
-                labels = Labels(linear(final[chunk].to(dtype), sampled_rows))
-            inputs, counted = outputs[:, chunk].to(dtype).contiguous(), weights[:, chunk]
-            values, grad_logits = divergence(
-                objective.loss,
-                linear(inputs, matrix),
-                labels.logits,
-                labels.mass,
-                mix,
-                offsets,
-                objective.compile,
+                labels = Labels(linear(final.to(dtype), sampled_rows), values.new_ones(len(final)))
+            inputs = outputs[:, chunk].to(dtype).contiguous()
+            logits = linear(inputs, matrix)
+            if codes is not None:
+                logits += linear(codes[chunk].to(dtype), table)
+            if objective.top_k:
+                assert tokens is not None
+                top_logits[:, chunk], top_ids[:, chunk] = _best_with(tokens, logits, objective.top_k)
+            mass = labels.mass if objective.needs_alpha else None
+            values[:, :, chunk], grad_logits = divergence(
+                objective.loss, logits, labels.logits, mass, mix[:, chunk], offsets, objective.compile, tokens
             )
-            kept = counted * _outside_weight(objective, labels)
-            sums += torch.stack([values[0] * kept, *(values[1:] * counted), counted]).sum(-1)
             # Each row's weight multiplies a hidden state, which is much narrower than its logits.
-            row_scales = (kept * scales[:, None])[..., None]
+            row_scales = wanted.scales[:, chunk, None]
+            if (kept := _outside_weight(objective, labels)) is not None:
+                values[0, :, chunk] *= kept
+                row_scales = row_scales * kept[:, None]
             torch.mul(linear(grad_logits, matrix.T), row_scales, out=grad_outputs[:, chunk])
             if grad_matrix is not None:
                 scaled = torch.mul(inputs, row_scales, out=torch.empty_like(inputs))
-                gradient_adder(matrix, sample is not None)(grad_matrix, grad_logits, scaled)
-        ctx.save_for_backward(grad_outputs, grad_matrix)
-        ctx.mark_non_differentiable(sums)
-        return (sums[0] * scales).sum(), sums
+                gradient_adder(matrix, sampled)(grad_matrix, grad_logits, scaled)
+            if codes is not None and grad_codes is not None:
+                grad_codes[chunk] = (linear(grad_logits, table.T) * row_scales).sum(0)
+                if grad_table is not None:
+                    gradient_adder(table, sampled)(
+                        grad_table, grad_logits, (codes[chunk] * row_scales).to(dtype)
+                    )
+        total = (values[0] * wanted.scales).sum()
+        ctx.save_for_backward(grad_outputs, grad_matrix, grad_codes, grad_table, matrix, top_ids)
+        ctx.mark_non_differentiable(values, top_ids)
+        return total, values, top_logits, top_ids
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        grad_outputs, grad_matrix = ctx.saved_tensors
-        grad_matrix = None if grad_matrix is None else grad_matrix * grad
-        return grad_outputs * grad, grad_matrix, *[None] * 8
+    def backward(
+        ctx: Any, grad: Tensor, _: Tensor, grad_top: Tensor, __: Tensor
+    ) -> tuple[Tensor | None, ...]:
+        *known, matrix, top_ids = ctx.saved_tensors
+        grad_outputs, grad_matrix, grad_codes, grad_table = (None if x is None else x * grad for x in known)
+        if top_ids.numel():  # only heads with a frozen output head and no bias ask for their best logits
+            ids, weights = top_ids.flatten(0, 1), grad_top.flatten(0, 1)
+            through_top = F.embedding_bag(ids, matrix, per_sample_weights=weights, mode="sum")
+            grad_outputs = through_top.view_as(known[0]) + grad_outputs
+        return grad_outputs, grad_matrix, None, grad_codes, grad_table, *[None] * 5
 
 
-def _outside_weight(objective: Objective, labels: Labels) -> Tensor | float:
+def _best_with(tokens: Tensor, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    ids = logits.topk(count).indices
+    ids[..., -1] = torch.where((ids == tokens[:, None]).any(-1), ids[..., -1], tokens)
+    return logits.gather(-1, ids), ids
+
+
+def _outside_weight(objective: Objective, labels: Labels) -> Tensor | None:
     if objective.outside_vocabulary == "renormalize":
-        return 1.0
+        return None
     weight = labels.best_is_inside if objective.outside_vocabulary == "drop" else labels.mass
     assert weight is not None
     return weight

@@ -14,13 +14,13 @@ from eagle3_mla.data.batches.packing import build_pack
 from eagle3_mla.data.batches.rolling_windows import RollingWindows
 from eagle3_mla.data.batches.schedule import PackLimits, into_packs, share_out
 from eagle3_mla.data.capture.modes import MakeRoom, open_supply
-from eagle3_mla.data.stores.features import FeatureStore
+from eagle3_mla.data.stores.features import AuxSubset, FeatureStore
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.ttt.pack import Pack
 from eagle3_mla.recipe import Recipe
-from eagle3_mla.train.step.pack_loss import loss_scales
+from eagle3_mla.train.step.pack_loss import loss_scales, trained_steps
 from eagle3_mla.train.step.sampled_vocabulary import VocabularySample, VocabularySampler
 
 
@@ -61,7 +61,11 @@ class Feed:
     ) -> None:
         self.settings, self.head, self.rank, self.ranks = recipe.train, head, rank, ranks
         self._sampler = sampler
-        self.windows = RollingWindows(recipe, tokens, head.hidden_size, len(head.aux_layers))
+        self._stored_layers, stride = (
+            features.settings.aux_layers,
+            recipe.train.anchor_every if head.block else 1,
+        )
+        self.windows = RollingWindows(recipe, tokens, head.hidden_size, len(self._stored_layers), stride)
         self.schedule, self.total_steps = self.windows.schedule, self.windows.total_steps
         self.tokens_per_step = int(tokens["train"].lengths.sum()) / self.schedule.steps_per_epoch  # a mean
         self.supply = open_supply(recipe, tokens["train"], features, target)
@@ -92,13 +96,15 @@ class Feed:
                 yield batch
 
     def batch(self, step: int) -> Batch:
-        settings, lengths, depth = self.settings, self.schedule.samples.lengths, self.settings.ttt_steps
-        spans = self.windows.spans(step)
+        settings, lengths, head = self.settings, self.schedule.samples.lengths, self.head
+        spans, depth = self.windows.spans(step), trained_steps(head, settings)
         limits = PackLimits(settings.pack_tokens, settings.pack_rows)
         mine = list(into_packs(share_out(spans, self.ranks)[self.rank], lengths, limits))
-        source = self.supply.features(sorted({span.sample for plan in mine for span in plan}))
+        needed = sorted({span.sample for plan in mine for span in plan})
+        stored = AuxSubset(self.supply.features(needed), self._stored_layers, head.aux_layers)
+        source = {sample: stored[sample] for sample in needed}
         packs = [pack for plan in mine if (pack := build_pack(source, plan, depth))]
-        scales = loss_scales(self.schedule.label_counts(spans, depth), settings.step_decay)
+        scales = loss_scales(self.schedule.label_counts(spans, depth), settings.step_decay, bool(head.block))
         if torch.cuda.is_available():  # pinned memory lets the copy to the device run beside its work
             # A long sample's packs are views of one tensor. Pinning would copy its prefix for each of them.
             packs = [p.map(Tensor.pin_memory) if len(p.aux) <= settings.pack_tokens else p for p in packs]

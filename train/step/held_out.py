@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from eagle3_mla.acceptance import Acceptance
 from eagle3_mla.data.batches.offline_acceptance import StoredDrafts, stored_drafts
 from eagle3_mla.data.batches.schedule import PackLimits
-from eagle3_mla.data.stores.features import FeatureSource
+from eagle3_mla.data.stores.features import AuxSubset, FeatureSource
 from eagle3_mla.train.parallel.ranks import Ranks
 from eagle3_mla.train.step.pack_loss import PackLoss
 from eagle3_mla.train.step.trainer import Trainer
@@ -44,6 +44,7 @@ class HeldOutSet:
     """The held-out samples that a run is measured on. They are the first of the split."""
 
     features: FeatureSource
+    aux_layers: Sequence[int]  # that the features hold
     sources: Sequence[str]  # the data source of each
 
     def __len__(self) -> int:
@@ -51,23 +52,22 @@ class HeldOutSet:
 
 
 def measure_held_out(trainer: Trainer, samples: HeldOutSet) -> HeldOut | None:
-    """A greedy chain as deep as the TTT unroll. None if the samples hold no label."""
+    """A greedy chain as deep as training goes. None if the samples hold no label."""
     with trainer.backend.unsharded():
         mine = _my_rounds(trainer.pack_loss, samples, trainer.ranks)
-    return _summary(trainer.ranks.gather(mine), samples, trainer.settings.ttt_steps)
+    return _summary(trainer.ranks.gather(mine), samples, trainer.pack_loss.steps)
 
 
 def measure_head(pack_loss: PackLoss, samples: HeldOutSet, ranks: Ranks) -> HeldOut | None:
     """The same for a head that is not being trained."""
-    return _summary(
-        ranks.gather(_my_rounds(pack_loss, samples, ranks)), samples, pack_loss.settings.ttt_steps
-    )
+    return _summary(ranks.gather(_my_rounds(pack_loss, samples, ranks)), samples, pack_loss.steps)
 
 
 def _my_rounds(pack_loss: PackLoss, samples: HeldOutSet, ranks: Ranks) -> list[StoredDrafts]:
     settings, share = pack_loss.settings, range(ranks.rank, len(samples), ranks.count)
-    limits, depth = PackLimits(settings.pack_tokens, settings.pack_rows), settings.ttt_steps
-    return list(stored_drafts(pack_loss.unroll, pack_loss.teacher, samples.features, share, depth, limits))
+    limits, depth = PackLimits(settings.pack_tokens, settings.pack_rows), pack_loss.steps
+    features = AuxSubset(samples.features, samples.aux_layers, pack_loss.head.config.aux_layers)
+    return list(stored_drafts(pack_loss.unroll, pack_loss.teacher, features, share, depth, limits))
 
 
 def _summary(by_rank: Sequence[list[StoredDrafts]], samples: HeldOutSet, depth: int) -> HeldOut | None:

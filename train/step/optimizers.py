@@ -1,7 +1,8 @@
 """Muon for the layer's matrices, AdamW for the rest, and the learning rate's schedule."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ _TUNED_WIDTH = 576  # the hidden size at which these rates were chosen
 _TUNED_RATES = {"muon": 4e-3, "adamw": 1e-3}
 _FINE_TUNING = 0.25  # the share of those rates that a trained head takes
 _BETAS = (0.9, 0.95)
+Role = Literal["matrix", "table", "gain"]
 
 
 class MuonAdamW(torch.optim.AdamW):
@@ -55,15 +57,30 @@ def peak_learning_rate(settings: TrainSettings, hidden_size: int, fine_tuning: b
     return settings.learning_rate or default * (_FINE_TUNING if fine_tuning else 1)
 
 
+def role(name: str, shape: Sequence[int]) -> Role:
+    """A matrix maps states to states, and suits Muon. A table has a row for each token. Gains never decay."""
+    if len(shape) == 1 or any(part in name for part in ("base_kernel", "confidence_head")):
+        return "gain"
+    return "table" if any(part in name for part in ("lm_head", "markov_head", "codebook")) else "matrix"
+
+
 def build_optimizer(head: Head, settings: TrainSettings, dtype: torch.dtype) -> MuonAdamW:
-    trained = [weight for weight in head.parameters() if weight.requires_grad]
-    matrices = [weight for weight in trained if weight.ndim > 1 and weight is not head.lm_head.weight]
+    def trained(wanted: Role) -> list[Tensor]:
+        named = head.named_parameters()
+        return [
+            weight for name, weight in named if weight.requires_grad and role(name, weight.shape) == wanted
+        ]
+
     groups = [
-        {"params": matrices, "muon": settings.optimizer == "muon", "weight_decay": settings.weight_decay},
-        {"params": [weight for weight in trained if weight.ndim == 1], "muon": False},
+        {
+            "params": trained("matrix"),
+            "muon": settings.optimizer == "muon",
+            "weight_decay": settings.weight_decay,
+        },
+        {"params": trained("gain"), "muon": False},
     ]
-    if head.lm_head.weight.requires_grad:
-        groups.append({"params": [head.lm_head.weight], "muon": False, "weight_decay": settings.weight_decay})
+    if tables := trained("table"):
+        groups.append({"params": tables, "muon": False, "weight_decay": settings.weight_decay})
     return MuonAdamW(groups, peak_learning_rate(settings, head.config.hidden_size), dtype)
 
 

@@ -4,15 +4,30 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from eagle3_mla.model.blocks.block_pass import BlockPass, drafting_pass
 from eagle3_mla.model.devices import training_dtype
 from eagle3_mla.model.heads.base import Head
+from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.ttt.kernel_choice import choose_kernel
 from eagle3_mla.model.ttt.pack import Pack
 from eagle3_mla.model.ttt.teacher import Teacher
-from eagle3_mla.model.ttt.unroll import Unroll
 from eagle3_mla.recipe.train import TrainSettings
+from eagle3_mla.train.step.block_loss import block_loss
 from eagle3_mla.train.step.chunked_loss import STATISTICS, Objective, head_loss
 from eagle3_mla.train.step.sampled_vocabulary import VocabularySample
+
+_CROSS_ENTROPY_SHARE = 0.1  # in `ce_l1`
+
+
+def trained_steps(config: HeadConfig, settings: TrainSettings) -> int:
+    """The drafts in a row that are trained: TTT steps, or those of a block."""
+    return config.block.drafts if config.block else settings.ttt_steps
+
+
+def objective_of(config: HeadConfig, settings: TrainSettings) -> Objective:
+    markov, selector = (config.block.markov, config.block.selector) if config.block else (None, None)
+    extras = bool(markov and markov.confidence), selector.top_k if selector else 0
+    return Objective(settings.loss, settings.outside_vocabulary, settings.compile, *extras)
 
 
 class PackLoss(nn.Module):
@@ -26,8 +41,8 @@ class PackLoss(nn.Module):
         self.head = head.to(device)
         self.teacher = Teacher(target_lm_head, head.vocabulary, self.dtype).to(device)
         kernel = choose_kernel(settings.attention, head.config.attention, device, self.dtype)
-        self.unroll = Unroll(head, kernel, settings.recompute, settings.compile, settings.attention)
-        self.objective = Objective(settings.loss, settings.outside_vocabulary, settings.compile)
+        self.unroll = drafting_pass(head, kernel, settings.recompute, settings.compile, settings.attention)
+        self.objective, self.steps = objective_of(head.config, settings), trained_steps(head.config, settings)
 
     def forward(
         self, pack: Pack, scales: Tensor, alpha: Tensor, sample: VocabularySample | None = None
@@ -37,19 +52,28 @@ class PackLoss(nn.Module):
         `scales` comes from `loss_scales`. `alpha` [steps] is the mean acceptance of the step before, over
         all ranks, so that the hybrid loss does not depend on how a step is shared out.
         """
-        with torch.autocast(pack.aux.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            outputs = self.unroll(pack)
-        mix = (-self.settings.lk_eta * alpha).exp()
-        lm_head = self.head.lm_head.weight
-        return head_loss(
-            self.objective, self.teacher, outputs, lm_head, pack.final, pack.weights, scales, mix, sample
+        unroll, judges, with_text = self.unroll, (self.objective, self.teacher), self.settings.loss == "ce_l1"
+        mix = (
+            torch.full_like(alpha, _CROSS_ENTROPY_SHARE)
+            if with_text
+            else (-self.settings.lk_eta * alpha).exp()
         )
+        with torch.autocast(pack.aux.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            if isinstance(unroll, BlockPass):
+                return block_loss(*judges, unroll.head, unroll.by_block(pack), pack, scales, mix, sample)
+            outputs = unroll(pack)
+        lm_head, tokens = self.head.lm_head.weight, pack.label_tokens if with_text else None
+        return head_loss(*judges, outputs, lm_head, pack.final, pack.weights, scales, mix, sample, tokens)
 
 
-def loss_scales(label_counts: np.ndarray, step_decay: float) -> Tensor:
-    """Each TTT step's weight in the loss, divided by its number of labels in the whole optimizer step."""
+def loss_scales(label_counts: np.ndarray, step_decay: float, one_mean: bool = False) -> Tensor:
+    """Each TTT step's weight in the loss, divided by its number of labels in the whole optimizer step.
+
+    With `one_mean`, as for a block head, the loss is the weighted mean over the drafts of all steps.
+    """
     weights = step_decay ** np.arange(len(label_counts))
-    return torch.from_numpy(weights / np.maximum(label_counts, 1)).float()
+    counts = weights @ label_counts if one_mean else label_counts
+    return torch.from_numpy(weights / np.where(counts > 0, counts, 1)).float()
 
 
 def step_means(sums: Tensor) -> dict[str, Tensor]:

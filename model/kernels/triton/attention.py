@@ -1,7 +1,8 @@
 """Flash attention in which each row sees a range of the keys, and its own key of each later TTT step.
 
 One launch serves a whole pack, whatever its samples, and one more its backward pass. That follows an
-elementwise pass over the rows. No atomics are used, so the results repeat bit for bit.
+elementwise pass over the rows. A second set of keys takes another launch each way, which goes on from the
+results of the first. No atomics are used, so the results repeat bit for bit.
 `attention_tiles.py` has the conventions.
 """
 
@@ -35,7 +36,10 @@ _MOST_SUMS = 128 * 320  # float32 numbers that a program's registers can hold
 
 
 class Ranges(Protocol):
-    """Row r sees the keys first[r] <= j < stop[r]. Both are int32 and never fall from one row to the next."""
+    """Row r sees the keys first[r] <= j < stop[r]. Both are int32 and never fall from one row to the next.
+
+    In a second set of keys, `first` may fall, and a row may see none.
+    """
 
     @property
     def first(self) -> Tensor: ...
@@ -61,7 +65,20 @@ def range_attention(
     row's first key, and the last ones stand for the `own` keys.
     """
     tensors = [tensor.contiguous() for tensor in (queries, keys, values, *own)]
-    return _RangeAttention.apply(ranges, scale, most_held, selected, *tensors)
+    return _RangeAttention.apply((ranges,), scale, most_held, selected, *tensors)
+
+
+def two_range_attention(
+    ranges: tuple[Ranges, Ranges],
+    scale: float,
+    queries: Tensor,
+    first: tuple[Tensor, Tensor],
+    second: tuple[Tensor, Tensor],
+    most_held: int = 128,
+) -> Tensor:
+    """One softmax over two sets of keys and values, each with its `ranges`."""
+    tensors = [tensor.contiguous() for tensor in (queries, *first, *second)]
+    return _RangeAttention.apply(ranges, scale, most_held, None, *tensors)
 
 
 def _options(q: Tensor, v: Tensor, most_held: int) -> dict[str, Any]:
@@ -79,50 +96,64 @@ def _options(q: Tensor, v: Tensor, most_held: int) -> dict[str, Any]:
 
 
 class _RangeAttention(torch.autograd.Function):
+    """The tensors are the queries, the keys and values of each set, and then the rows' own."""
+
     @staticmethod
     def forward(
-        ctx: Any, ranges: Ranges, scale: float, most_held: int, selected: Tensor | None, *tensors: Tensor
+        ctx: Any,
+        sets: Sequence[Ranges],
+        scale: float,
+        most_held: int,
+        selected: Tensor | None,
+        *tensors: Tensor,
     ) -> Tensor:
-        q, k, v, *own = tensors
-        (rows, heads, width), options = q.shape, _options(q, v, most_held)
-        out, lse = q.new_empty(rows, heads, v.shape[2]), q.new_empty(heads, rows, dtype=torch.float32)
+        q, own, value = tensors[0], list(tensors[1 + 2 * len(sets) :]), tensors[2].shape[2]
+        (rows, heads, width), options = q.shape, _options(q, tensors[2], most_held)
+        out, lse = q.new_empty(rows, heads, value), q.new_empty(heads, rows, dtype=torch.float32)
         mask = selected, 0 if selected is None else selected.shape[1]
-        flops = 2.0 * ranges.pairs * heads * (width + v.shape[2])
-        launch(
-            _forward, (triton.cdiv(rows, options["HELD"]), heads),
-            q, k, v, as_tuple(own[::2], lse), as_tuple(own[1::2], lse), ranges.first, ranges.stop, out, lse,
-            rows, len(k), scale, *mask, work=Work("attention", flops), KEY_HEADS=k.shape[1], OWN=len(own) //
-            2,
-            **options,
-        )  # fmt: skip
+        flops = 2.0 * heads * (width + value)  # of a row and a key
+        for index, (ranges, k, v) in enumerate(zip(sets, tensors[1::2], tensors[2::2], strict=False)):
+            launch(
+                _forward, (triton.cdiv(rows, options["HELD"]), heads),
+                q, k, v, as_tuple(own[::2], lse), as_tuple(own[1::2], lse), ranges.first, ranges.stop, out,
+                lse, rows, len(k), scale, *mask, work=Work("attention", flops * ranges.pairs),
+                KEY_HEADS=k.shape[1], OWN=len(own) // 2, GO_ON=index > 0, **options,
+            )  # fmt: skip
         ctx.save_for_backward(out, lse, *tensors)
-        ctx.settings = ranges, scale, mask, options, flops
+        ctx.settings = sets, scale, mask, options, flops
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (out, lse, *tensors), (ranges, scale, mask, options, flops) = ctx.saved_tensors, ctx.settings
-        (q, k, v, *own), (grad_q, grad_k, grad_v, *grad_own) = tensors, map(torch.empty_like, tensors)
-        assert k.shape[1] == q.shape[1]
+        (out, lse, *tensors), (sets, scale, mask, options, flops) = ctx.saved_tensors, ctx.settings
+        grads = [torch.empty_like(tensor) for tensor in tensors]
+        (q, grad_q), (own, grad_own) = (
+            (tensors[0], grads[0]),
+            (x[1 + 2 * len(sets) :] for x in (tensors, grads)),
+        )
         (rows, heads, _), held = q.shape, options["HELD"]
         grad, delta = grad.contiguous(), torch.empty_like(lse)
-        widths = tile_widths(q, v.shape[2])
         launch(
             _row_terms, (triton.cdiv(rows, _ROW_BLOCK), heads),
             q, as_tuple(own[::2], lse), as_tuple(own[1::2], lse), grad, out, lse, delta,
             grad_q, as_tuple(grad_own[::2], lse), as_tuple(grad_own[1::2], lse), rows, scale, *mask,
-            OWN=len(own) // 2, ROWS=_ROW_BLOCK, **widths,
+            OWN=len(own) // 2, ROWS=_ROW_BLOCK, **tile_widths(q, out.shape[2]),
         )  # fmt: skip
-        # For each block of keys: the first row that sees one of them, and the row after the last.
-        starts = torch.arange(0, len(k), held, device=q.device, dtype=torch.int32)
-        first_row = torch.searchsorted(ranges.stop, starts, right=True, out_int32=True)
-        stop_row = torch.searchsorted(ranges.first, starts + held, out_int32=True)
-        launch(
-            _backward, (len(starts) + triton.cdiv(rows, held), heads),
-            q, k, v, ranges.first, ranges.stop, first_row, stop_row, grad, lse, delta, grad_q, grad_k, grad_v,
-            rows, len(k), scale, *mask, work=Work("attention", 2.5 * flops), **options,
-        )  # fmt: skip
-        return None, None, None, None, grad_q, grad_k, grad_v, *grad_own
+        for index, ranges in enumerate(sets):
+            (k, v), (grad_k, grad_v) = (x[1 + 2 * index : 3 + 2 * index] for x in (tensors, grads))
+            assert k.shape[1] == heads
+            # For each block of keys: the first row that sees one of them, and the row after the last.
+            starts = torch.arange(0, len(k), held, device=q.device, dtype=torch.int32)
+            rising = ranges.first.flip(0).cummin(0).values.flip(0) if index else ranges.first
+            first_row = torch.searchsorted(ranges.stop, starts, right=True, out_int32=True)
+            stop_row = torch.searchsorted(rising, starts + held, out_int32=True)
+            launch(
+                _backward, (len(starts) + triton.cdiv(rows, held), heads),
+                q, k, v, ranges.first, ranges.stop, first_row, stop_row, grad, lse, delta, grad_q, grad_k,
+                grad_v, rows, len(k), scale, *mask, work=Work("attention", 2.5 * flops * ranges.pairs),
+                **options,
+            )  # fmt: skip
+        return None, None, None, None, *grads
 
 
 @triton.jit
@@ -158,7 +189,7 @@ def _forward(
     STOP: tl.tensor, OUT: tl.tensor, LSE: tl.tensor, rows: tl.tensor, tokens: tl.tensor, scale: tl.tensor,
     SELECTED: tl.tensor, columns: tl.tensor, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr,
     WIDTH: tl.constexpr, VALUE: tl.constexpr, A: tl.constexpr, B: tl.constexpr, D: tl.constexpr,
-    OWN: tl.constexpr, HELD: tl.constexpr, STREAMED: tl.constexpr,
+    OWN: tl.constexpr, GO_ON: tl.constexpr, HELD: tl.constexpr, STREAMED: tl.constexpr,
 ) -> None:  # fmt: skip
     head = tl.program_id(1)
     row, first, stop = _held_rows(FIRST, STOP, rows, HELD)
@@ -166,6 +197,10 @@ def _forward(
     qa, qb = load_halves(Q, queries, valid, WIDTH, A, B)
     top, total = tl.full([HELD], -1e30, tl.float32), tl.zeros([HELD], tl.float32)
     out = tl.zeros([HELD, D], tl.float32)
+    if GO_ON:  # the result so far counts as one term, whose score is its log-sum-exp
+        top, total = tl.load(LSE + head * rows + row, valid, 0.0), total + 1
+        out = load(OUT, queries, valid, VALUE, 0, D).to(tl.float32)
+        tl.debug_barrier()  # several threads may read a number that one of them replaces below
     for start in range(tl.min(first), tl.max(stop), STREAMED):
         key = start + tl.arange(0, STREAMED)
         keys, present = key.to(tl.int64) * KEY_HEADS + head // (HEADS // KEY_HEADS), key < tokens
@@ -303,5 +338,5 @@ def _query_gradients(
         of_weights = dot(grad, tl.trans(values), tl.zeros([HELD, STREAMED], tl.float32))
         of_scores = (weights * (of_weights - delta[:, None])).to(grad.dtype)
         grad_a, grad_b = dot(of_scores, ka, grad_a), dot(of_scores, kb, grad_b)
-    own_a, own_b = load_halves(GRAD_Q, queries, valid, WIDTH, A, B)  # from `_row_terms`
+    own_a, own_b = load_halves(GRAD_Q, queries, valid, WIDTH, A, B)  # from `_row_terms` and earlier sets
     store_halves(GRAD_Q, grad_a * scale + own_a, grad_b * scale + own_b, queries, valid, WIDTH, A, B)

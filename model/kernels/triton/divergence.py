@@ -14,14 +14,20 @@ _LARGEST_BLOCK = 4096
 
 
 def divergence(
-    loss: str, logits: Tensor, target: Tensor, mass: Tensor | None, mix: Tensor, offsets: Tensor | None
+    loss: str,
+    logits: Tensor,
+    target: Tensor,
+    mass: Tensor | None,
+    mix: Tensor,
+    offsets: Tensor | None,
+    tokens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     logits, target = logits.contiguous(), target.contiguous()
     steps, labels, size = logits.shape
     values = logits.new_empty(3, steps, labels, dtype=torch.float32)
-    reads = 2 if loss == "kl" else 3
+    reads = 2 if mass is None else 3
     launch(
-        _divergence, (steps * labels,), logits, target, mass, mix.contiguous(), offsets, values,
+        _divergence, (steps * labels,), logits, target, mass, mix.contiguous(), offsets, tokens, values,
         steps, labels, size, work=Work(bytes=(reads + 1) * logits.nbytes + reads * target.nbytes),
         WITH_KL=loss != "lk_likelihood", WITH_ALPHA=loss != "kl", **_tile(size),
     )  # fmt: skip
@@ -52,8 +58,8 @@ def _logits(ROW: tl.tensor, OFFSETS: tl.tensor, column: tl.tensor, size: tl.tens
 @triton.jit(do_not_specialize=["steps", "labels"])
 def _divergence(
     DRAFT: tl.tensor, TARGET: tl.tensor, MASS: tl.tensor, MIX: tl.tensor, OFFSETS: tl.tensor,
-    VALUES: tl.tensor, steps: tl.tensor, labels: tl.tensor, size: tl.tensor, WITH_KL: tl.constexpr,
-    WITH_ALPHA: tl.constexpr, BLOCK: tl.constexpr,
+    TOKENS: tl.tensor, VALUES: tl.tensor, steps: tl.tensor, labels: tl.tensor, size: tl.tensor,
+    WITH_KL: tl.constexpr, WITH_ALPHA: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     # The TTT steps of a label are neighbours, so the target's row is in the cache for all but the first.
     label, step = tl.program_id(0) // steps, tl.program_id(0) % steps
@@ -78,8 +84,12 @@ def _divergence(
     lse_q, lse_p = top_q + tl.log(sum_q), top_p + tl.log(sum_p)
     loss, of_kl, alpha = gap / sum_p - lse_p + lse_q, 1.0, 0.0
 
-    # Second pass, for the LK losses: alpha, and the part of it that comes from tokens with q < p.
-    if WITH_ALPHA:
+    if TOKENS is not None:  # the cross-entropy takes the place of the KL divergence
+        token = tl.load(TOKENS + label)
+        loss = lse_q - _logits(DRAFT, OFFSETS, token, size)[1] + 0 * loss
+
+    # Second pass: alpha, and the part of it that comes from tokens with q < p.
+    if MASS is not None:
         mass, below = tl.load(MASS + label), 0.0
         for start in range(0, size, BLOCK):
             q = tl.exp(_logits(DRAFT, OFFSETS, start + block, size)[1] - lse_q)
@@ -87,9 +97,11 @@ def _divergence(
             alpha += tl.sum(tl.where(q < p, q, p))
             below += tl.sum(tl.where(q < p, q, 0.0))
         alpha = tl.where(alpha < 1e-20, 1e-20, alpha) + 0 * loss  # a NaN among the logits must not be lost
+    if WITH_ALPHA:
         if WITH_KL:
-            of_kl = tl.load(MIX + step)
-            loss, of_alpha = of_kl * loss + (1 - of_kl) * (1 - alpha), of_kl - 1
+            of_kl = tl.load(MIX + row)
+            of_alpha = (of_kl - 1) * (1 if TOKENS is None else 2)
+            loss = of_kl * loss - of_alpha * (1 - alpha)
         else:
             loss, of_kl, of_alpha = -tl.log(alpha), 0.0, -1 / alpha
     tl.store(VALUES + row, loss)
@@ -101,6 +113,8 @@ def _divergence(
         q = tl.exp(_logits(DRAFT, OFFSETS, start + block, size)[1] - lse_q)
         p = tl.exp(_logits(TARGET, OFFSETS, start + block, size)[1] - lse_p)
         grad = of_kl * (q - p)
+        if TOKENS is not None:
+            grad = of_kl * (q - tl.where(start + block == token, 1.0, 0.0))
         if WITH_ALPHA:
             grad += of_alpha * (tl.where(q < p * mass, q, 0.0) - q * below)
         tl.debug_barrier()  # in a small block, several threads read each number that one of them replaces

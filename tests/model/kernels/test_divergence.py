@@ -7,13 +7,21 @@ from eagle3_mla.model.kernels.divergence import DIVERGENCE, LOG_SUM_AND_MAX
 from tests.model.kernels.comparing import DEVICE, DTYPES, assert_agrees, kernel_test
 
 pytestmark = kernel_test
-LOSSES = ["kl", "lk_likelihood", "lk_hybrid"]
+LOSSES = ["kl", "lk_likelihood", "lk_hybrid", "ce_l1"]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("vocabulary", [37, 9001])
-@pytest.mark.parametrize(("loss", "sampled"), [*((loss, False) for loss in LOSSES), ("kl", True)])
-def test_each_loss_and_its_gradient(dtype, vocabulary, loss, sampled):
+@pytest.mark.parametrize(
+    ("loss", "sampled", "alpha"),
+    [
+        *((loss, False, False) for loss in LOSSES),
+        ("kl", True, False),
+        ("kl", True, True),
+        ("ce_l1", True, False),
+    ],
+)
+def test_each_loss_and_its_gradient(dtype, vocabulary, loss, sampled, alpha):
     assert_agrees(
         DIVERGENCE,
         dtype,
@@ -22,6 +30,7 @@ def test_each_loss_and_its_gradient(dtype, vocabulary, loss, sampled):
         loss=loss,
         vocabulary=vocabulary,
         sampled=sampled,
+        alpha=alpha,
     )
 
 
@@ -36,9 +45,10 @@ def test_the_teachers_sums(dtype, vocabulary):
 @pytest.mark.filterwarnings("ignore:.*(invalid value|All-NaN)")
 def test_a_nan_among_the_logits_shows_in_the_loss_of_its_row_alone(version, loss):
     with torch.device(DEVICE):
-        logits, target, mass, mix = torch.randn(1, 3, 50), torch.randn(3, 50), torch.rand(3), torch.rand(1)
+        logits, target, mass, mix = torch.randn(1, 3, 50), torch.randn(3, 50), torch.rand(3), torch.rand(1, 3)
+        tokens = torch.arange(3) if loss == "ce_l1" else None
     logits[0, 0, 7] = target[1, 9] = torch.nan
-    values, _ = DIVERGENCE.version(version)(loss, logits, target, mass, mix, None)
+    values, _ = DIVERGENCE.version(version)(loss, logits, target, mass, mix, None, tokens)
     assert values[0, 0].isfinite().tolist() == [False, False, True]
 
 

@@ -1,0 +1,1 @@
+"""Training a block head: all blocks of a pack in one pass."""

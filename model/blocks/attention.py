@@ -1,0 +1,188 @@
+"""The attention of all blocks of a pack, in each of its versions.
+
+A row attends, in one softmax, to its sample's context before the anchor and to the rows of its own block.
+No version keeps a score matrix. Tensors are [rows of all blocks, or tokens, heads, width].
+"""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from eagle3_mla.model.blocks.layout import Blocks, Bounds
+from eagle3_mla.model.heads.block_config import Sight
+from eagle3_mla.model.kernels.attention import KeyRanges
+from eagle3_mla.model.kernels.choice.chooser import choose
+from eagle3_mla.model.kernels.choice.operation import (
+    TRITON,
+    Draw,
+    Operation,
+    Trial,
+    in_triton,
+    with_gradients,
+)
+from eagle3_mla.model.layers.mla import MLAShape
+
+KeysAndValues = tuple[Tensor, Tensor]
+TILE = (256, 2048)  # the rows and the keys whose scores the plain version holds at one time
+
+
+class BlockAttention(Protocol):
+    def __call__(self, queries: Tensor, own: KeysAndValues, context: KeysAndValues, scale: float) -> Tensor:
+        """`own` are the keys and values of the blocks' rows."""
+
+
+Version = Callable[[Blocks, Sight, torch.device], BlockAttention]
+
+
+def choose_attention(setting: str, shape: MLAShape, like: Tensor) -> Version:
+    """`setting` is `train.attention`. `like` has the device and the compute type."""
+    if setting != "auto":
+        return TileByTile
+    return choose(BLOCK_ATTENTION, like, heads=shape.heads, key=shape.key_width, value=shape.value_width)
+
+
+class FusedAttention:
+    """Our Triton kernel, which holds up to `most_held` rows or keys in a program."""
+
+    def __init__(self, most_held: int, blocks: Blocks, sight: Sight, device: torch.device) -> None:
+        own, context = blocks.own(sight), blocks.context(sight)
+        starts = blocks.rows * np.arange(len(context.first))[:, None]
+        self._own = KeyRanges.of((own.first + starts).ravel(), (own.stop + starts).ravel(), device)
+        self._context = KeyRanges.of(context.first.ravel(), context.stop.ravel(), device)
+        self._most_held, self._attend = most_held, in_triton("attention", "two_range_attention")()
+
+    def __call__(self, queries: Tensor, own: KeysAndValues, context: KeysAndValues, scale: float) -> Tensor:
+        return self._attend((self._own, self._context), scale, queries, own, context, self._most_held)
+
+
+@dataclass(frozen=True)
+class _Tile:
+    """Some rows and some keys. Both functions give views of tensors [heads, rows or keys, width]."""
+
+    rows: Callable[[Tensor], Tensor]
+    keys: Callable[[Tensor], Tensor]
+    of_context: bool
+    unseen: Tensor | None
+
+    def scores(self, queries: Tensor, keys: Tensor, scale: float) -> Tensor:
+        scores = _exact(self.rows(queries) @ self.keys(keys).mT).mul_(scale)
+        return scores if self.unseen is None else scores.masked_fill_(self.unseen, -torch.inf)
+
+
+class TileByTile:
+    """The plain version: products over tiles, merged by log-sum-exp, and made again for the gradients."""
+
+    def __init__(self, blocks: Blocks, sight: Sight, device: torch.device) -> None:
+        self._blocks, self._sight, self._device = blocks, sight, device
+        context = blocks.context(sight)
+        self._context = Bounds(context.first.ravel(), context.stop.ravel())
+        self._ranges = KeyRanges.of(self._context.first, self._context.stop, device)
+
+    def __call__(self, queries: Tensor, own: KeysAndValues, context: KeysAndValues, scale: float) -> Tensor:
+        # On a CPU, PyTorch builds new code for each size of a bfloat16 product, which is slower than float32.
+        tensors = [x.transpose(0, 1) for x in (queries, *own, *context)]
+        tensors = [(_exact(x) if x.is_cpu else x).contiguous() for x in tensors]
+        with torch.autocast(queries.device.type, enabled=False):
+            return _Attend.apply(self, scale, *tensors).transpose(0, 1).to(queries.dtype)
+
+    def tiles(self) -> Iterator[_Tile]:
+        """The blocks' own keys come first, since every row sees one of them."""
+        blocks, own = self._blocks, self._blocks.own(self._sight)
+        row = np.arange(blocks.rows)
+        unseen = (row < own.first.T) | (row >= own.stop.T)
+        by_block = partial(torch.unflatten, dim=1, sizes=(-1, blocks.rows))
+        yield _Tile(by_block, by_block, False, torch.from_numpy(unseen).to(self._device, non_blocking=True))
+
+        samples = blocks.rows * np.flatnonzero(np.diff(blocks.sample_starts, prepend=-1, append=-1))
+        for begin, end in itertools.pairwise(samples.tolist()):
+            for rows in _cut(begin, end, TILE[0]):
+                first, stop = self._context.first[rows], self._context.stop[rows]
+                for keys in _cut(int(first.min()), int(stop.max()), TILE[1]):
+                    sees_all = first.max() <= keys.start and keys.stop <= stop.min()
+                    yield _Tile(
+                        _taker(rows), _taker(keys), True, None if sees_all else self._mask(rows, keys)
+                    )
+
+    def _mask(self, rows: slice, keys: slice) -> Tensor:
+        key = torch.arange(keys.start, keys.stop, device=self._device)
+        return (key < self._ranges.first[rows, None]) | (key >= self._ranges.stop[rows, None])
+
+
+def _cut(start: int, stop: int, size: int) -> Iterator[slice]:
+    return (slice(at, min(at + size, stop)) for at in range(start, stop, size))
+
+
+def _taker(part: slice) -> Callable[[Tensor], Tensor]:
+    return lambda tensor: tensor[:, part]
+
+
+def _exact(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+class _Attend(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, layout: TileByTile, scale: float, q: Tensor, *tensors: Tensor) -> Tensor:
+        out = _exact(q.new_zeros(*q.shape[:2], tensors[1].shape[-1]))
+        lse = out.new_full((*q.shape[:2], 1), -torch.inf)
+        for tile in layout.tiles():
+            k, v = tensors[2:] if tile.of_context else tensors[:2]
+            scores, before = tile.scores(q, k, scale), tile.rows(lse)
+            top = before.maximum(scores.amax(-1, keepdim=True))
+            weights, kept = scores.sub_(top).exp_(), (before - top).exp()
+            total = kept + weights.sum(-1, keepdim=True)
+            tile.rows(out).mul_(kept).add_(weights.to(v.dtype) @ tile.keys(v)).div_(total)
+            before.copy_(top + total.log())
+        ctx.save_for_backward(out, lse, q, *tensors)
+        ctx.settings = layout, scale
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (out, lse, q, *tensors), (layout, scale) = ctx.saved_tensors, ctx.settings
+        grad_q, *grads = (torch.zeros_like(x, dtype=out.dtype) for x in (q, *tensors))
+        mean, grad = (grad * out).sum(-1, keepdim=True), grad.to(q.dtype).contiguous()
+        for tile in layout.tiles():
+            part = slice(2, 4) if tile.of_context else slice(2)
+            (k, v), (grad_k, grad_v), of_out = tensors[part], grads[part], tile.rows(grad)
+            weights = tile.scores(q, k, scale).sub_(tile.rows(lse)).exp_()
+            of_weights = _exact(of_out @ tile.keys(v).mT)
+            of_scores = of_weights.sub_(tile.rows(mean)).mul_(weights).to(q.dtype)
+            tile.rows(grad_q).add_(of_scores @ tile.keys(k), alpha=scale)
+            tile.keys(grad_k).add_(of_scores.mT @ tile.rows(q), alpha=scale)
+            tile.keys(grad_v).add_(weights.to(q.dtype).mT @ of_out)
+        return None, None, grad_q, *grads
+
+
+def _trial(draw: Draw, heads: int, key: int, value: int) -> Trial:
+    """Three samples, each half of it a prompt, under full attention and under a window."""
+    lengths = [2 + draw.rows * share // 8 for share in (0, 2, 6)]
+    starts = np.cumsum([0, *lengths[:-1]])
+    stops = [start + np.arange(size // 2, size, 4) for start, size in zip(starts, lengths, strict=True)]
+    blocks = Blocks(np.repeat(starts, [len(part) for part in stops]), np.concatenate(stops), 7)
+    rows, tokens = blocks.positions.size, sum(lengths)
+    sizes = [(rows, key), (rows, key), (rows, value), (tokens, key), (tokens, value)]
+    q, own_k, own_v, k, v = inputs = [draw(count, heads, width, grad=True) for count, width in sizes]
+    grad, sights = draw(rows, heads, value), (Sight(), Sight(window=5 + draw.rows // 16, causal=True))
+
+    def run(version: Version) -> list[Tensor]:
+        attentions = (version(blocks, sight, draw.device) for sight in sights)
+        outputs = [attend(q, (own_k, own_v), (k, v), key**-0.5) for attend in attentions]
+        return with_gradients(outputs, inputs, [grad] * len(outputs))
+
+    return run
+
+
+BLOCK_ATTENTION: Operation[Version] = Operation(
+    "block attention",
+    TileByTile,
+    {TRITON: lambda: partial(FusedAttention, 128), "triton_small_tiles": lambda: partial(FusedAttention, 64)},
+    _trial,
+    {4: 1e-3, 2: 3e-2},
+)

@@ -1,0 +1,105 @@
+"""A block head's pass over a pack: the context once, and all blocks side by side."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from eagle3_mla.model.blocks.attention import BlockAttention, KeysAndValues, choose_attention
+from eagle3_mla.model.blocks.layout import Blocks
+from eagle3_mla.model.heads.base import Head
+from eagle3_mla.model.heads.block import BlockHead, BlockLayer
+from eagle3_mla.model.kernels.linear import compute_dtype
+from eagle3_mla.model.kernels.mergeable_attention import Kernel
+from eagle3_mla.model.layers.rope import Rotation
+from eagle3_mla.model.ttt.pack import Pack
+from eagle3_mla.model.ttt.unroll import Unroll
+
+
+class BlockPass:
+    """`attention` is the recipe's `train.attention`.
+
+    `recompute` keeps only the inputs of each layer, and computes the rest again in the backward pass.
+    """
+
+    def __init__(
+        self, head: BlockHead, recompute: bool = False, compile: bool = False, attention: str = "auto"
+    ) -> None:
+        self.head, self.recompute, self.attention = head, recompute, attention
+        # Attention is not compiled, since its work differs from pack to pack.
+        compiled: Callable[..., Any] = partial(torch.compile, dynamic=True) if compile else lambda part: part
+        self._context_keys, self._project_heads = compiled(_context_keys), compiled(_project_heads)
+        self._finish = compiled(_finish)
+
+    def __call__(self, pack: Pack) -> Tensor:
+        """As `Unroll`: [steps, labels, hidden], for a pack in which every label is an anchor."""
+        assert len(pack.anchors) == len(pack.rows)
+        return torch.stack(
+            [drafts.roll(step, 0) for step, drafts in enumerate(self.by_block(pack).unbind(1))]
+        )
+
+    def by_block(self, pack: Pack) -> Tensor:
+        """What `lm_head` reads for each draft of each anchor: [blocks, drafts, hidden]."""
+        head, drafts, device = self.head, len(pack.weights), pack.aux.device
+        blocks = Blocks.of(pack, head.block.rows(drafts))
+        like = pack.aux.new_empty(0, dtype=compute_dtype(head.fc.weight))
+        version = choose_attention(self.attention, head.config.attention, like)
+        attentions = {sight: version(blocks, sight, device) for sight in set(head.block.sights)}
+        positions, before_anchors = (
+            torch.from_numpy(x).to(device, non_blocking=True)
+            for x in (blocks.positions, blocks.context_stops - 1)
+        )
+        shared = head.project(pack.aux), head.rope(pack.positions), head.rope(positions.flatten())
+        stream, added = head.embed_blocks(pack.next_tokens[before_anchors], drafts), None
+        saving = self.recompute and torch.is_grad_enabled()
+        run: Callable[..., Any] = (
+            partial(checkpoint, self._layer, use_reentrant=False) if saving else self._layer
+        )
+        for index, sight in enumerate(head.block.sights):
+            stream, added = run(head.layer(index), attentions[sight], stream, added, *shared)
+        assert added is not None
+        return head.read_out(stream, added)
+
+    def _layer(
+        self,
+        layer: BlockLayer,
+        attention: BlockAttention,
+        stream: Tensor,
+        added: Tensor | None,
+        context: Tensor,
+        context_rotation: Rotation,
+        rotation: Rotation,
+    ) -> tuple[Tensor, Tensor]:
+        queries, own, stream, taps = self._project_heads(layer, stream, added, rotation)
+        keys = self._context_keys(layer, context, context_rotation)
+        return self._finish(layer, stream, attention(queries, own, keys, layer.self_attn.scale), taps)
+
+
+def drafting_pass(
+    head: Head, kernel: Kernel, recompute: bool = False, compile: bool = False, attention: str = "auto"
+) -> Unroll | BlockPass:
+    """What drafts for the labels of a pack, for any kind of head. The arguments are those of `Unroll`."""
+    if isinstance(head, BlockHead):
+        return BlockPass(head, recompute, compile, attention)
+    return Unroll(head, kernel, recompute, compile, attention)
+
+
+def _context_keys(layer: BlockLayer, context: Tensor, rotation: Rotation) -> KeysAndValues:
+    return layer.self_attn.expand(layer.self_attn.latents(context, rotation))
+
+
+def _project_heads(
+    layer: BlockLayer, stream: Tensor, added: Tensor | None, rotation: Rotation
+) -> tuple[Tensor, KeysAndValues, Tensor, Tensor | None]:
+    x, stream, taps = layer.before_attention(stream, added)
+    attention, x = layer.self_attn, x.flatten(0, 1)
+    return attention.queries(x, rotation), attention.expand(attention.latents(x, rotation)), stream, taps
+
+
+def _finish(
+    layer: BlockLayer, stream: Tensor, attended: Tensor, taps: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    return layer.after_attention(stream, layer.self_attn.output(attended).view(stream.shape), taps)

@@ -1,0 +1,81 @@
+"""Where the blocks of a pack lie, what their rows see, and which label each draft is trained on.
+
+All of it is worked out on the host. The anchor of label i is the token that `Pack` gives to row i. Its block
+sees the context up to that row, and its draft k is trained on label i + k, as step k of a TTT unroll is.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from eagle3_mla.model.heads.block_config import Sight
+from eagle3_mla.model.ttt.pack import Pack
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """Row j of block b sees the keys first[b, j] <= key < stop[b, j]."""
+
+    first: np.ndarray
+    stop: np.ndarray
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Both arrays count the pack's tokens."""
+
+    sample_starts: np.ndarray  # [blocks]
+    context_stops: np.ndarray  # [blocks]: where the anchor lies
+    rows: int  # in each block
+
+    @classmethod
+    def of(cls, pack: Pack, rows: int) -> "Blocks":
+        anchors, counts = list(pack.anchors), [part.count for part in pack.ranges]
+        starts = np.repeat([part.sample_start for part in pack.ranges], counts)
+        tokens = np.concatenate([np.arange(part.start, part.start + part.count) for part in pack.ranges])
+        return cls(starts[anchors], tokens[anchors] + 1, rows)
+
+    @property
+    def positions(self) -> np.ndarray:
+        """[blocks, rows]"""
+        return (self.context_stops - self.sample_starts)[:, None] + np.arange(self.rows)
+
+    def context(self, sight: Sight) -> Bounds:
+        """Among the pack's tokens."""
+        first, stop = (np.repeat(x[:, None], self.rows, 1) for x in (self.sample_starts, self.context_stops))
+        if sight.window:
+            first = np.clip(stop + np.arange(self.rows) - sight.window + 1, first, stop)
+        return Bounds(first, stop)
+
+    def own(self, sight: Sight) -> Bounds:
+        """Among the rows of a block. It is the same in each, so the arrays are [1, rows]."""
+        row = np.arange(self.rows)[None]
+        first = np.maximum(row - (sight.window or self.rows) + 1, 0)
+        return Bounds(first, row + 1 if sight.causal else np.full_like(row, self.rows))
+
+
+@dataclass(frozen=True)
+class DraftsByLabel:
+    """The drafts that have a label, as a table [slots, labels] with those of one label in one column.
+
+    So the target's logits are computed once for all of them. Labels that no draft is for are left out.
+    """
+
+    labels: np.ndarray  # [labels]: among the pack's
+    drafts: np.ndarray  # among all drafts of all blocks, in order. 0 where a slot is empty
+    steps: np.ndarray  # each draft's place in its block
+    filled: np.ndarray
+
+    @classmethod
+    def of(cls, pack: Pack) -> "DraftsByLabel":
+        anchors, steps = np.array(pack.anchors), len(pack.weights)
+        counts = [part.count for part in pack.ranges]
+        range_stops = np.repeat(np.cumsum(counts), counts)[anchors]
+        wanted = anchors[:, None] + np.arange(steps)
+        drafts = np.flatnonzero(wanted < range_stops[:, None])
+        drafts = drafts[np.argsort(wanted.flat[drafts], kind="stable")]
+        labels, firsts, column = np.unique(wanted.flat[drafts], return_index=True, return_inverse=True)
+        slot = np.arange(len(drafts)) - firsts[column]
+        table = np.full((slot.max() + 1, len(labels)), -1)
+        table[slot, column] = drafts
+        return cls(labels, table.clip(0), table.clip(0) % steps, table >= 0)

@@ -1,0 +1,62 @@
+"""The DFlash2 head: the block backbone with convolutions, and a selector among each row's best tokens."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from eagle3_mla.model.heads.block import BlockHead, Shortlist, derive_backbone, token_rank
+from eagle3_mla.model.heads.block_config import Convolution, Selector
+from eagle3_mla.model.heads.config import HeadConfig
+from eagle3_mla.model.layers.linear import Linear
+from eagle3_mla.model.target.config import TargetConfig
+from eagle3_mla.recipe.draft import DraftSettings
+
+_TAPS, _GROUP_SIZE, _TOP_K = 2, 16, 16  # as in the published heads
+
+
+def derive_dflash2_config(target: TargetConfig, draft: DraftSettings) -> HeadConfig:
+    return derive_backbone(
+        target,
+        draft,
+        anchor_drafts=False,
+        convolution=Convolution(_TAPS, math.gcd(_GROUP_SIZE, target.hidden_size)),
+        selector=Selector(token_rank(target, draft), min(_TOP_K, target.vocab_size)),
+    )
+
+
+class CandidateSelector(nn.Module):
+    """Token y after token x gains sum(predecessor[x] * projection(the row's output) * successor[y])."""
+
+    def __init__(self, vocab_size: int, hidden_size: int, rank: int) -> None:
+        super().__init__()
+        self.predecessor_codebook = nn.Parameter(torch.empty(vocab_size, rank))
+        self.successor_codebook = nn.Parameter(torch.empty(vocab_size, rank))
+        self.hidden_projection = Linear(hidden_size, rank)
+
+
+class DFlash2Head(BlockHead):
+    def __init__(self, config: HeadConfig, embedding: Tensor, vocabulary: Tensor | None = None) -> None:
+        super().__init__(config, embedding, vocabulary)
+        assert self.block.selector
+        self._top_k, rank = self.block.selector.top_k, self.block.selector.rank
+        self.candidate_selector = CandidateSelector(config.vocab_size, config.hidden_size, rank)
+
+    def initialize(self, generator: torch.Generator) -> None:
+        """The selector starts by changing nothing."""
+        super().initialize(generator)
+        nn.init.zeros_(self.candidate_selector.successor_codebook)
+
+    def candidates(self, logits: Tensor, outputs: Tensor) -> Shortlist:
+        return self.among(*logits.topk(self._top_k), outputs)
+
+    def among(self, logits: Tensor, ids: Tensor, outputs: Tensor) -> Shortlist:
+        """For candidates that are chosen already."""
+        return Shortlist(logits.float(), ids, self.candidate_selector.hidden_projection(outputs))
+
+    def scores(self, candidates: Shortlist, previous: Tensor) -> Tensor:
+        selector, (logits, ids, query) = self.candidate_selector, candidates
+        assert ids is not None and query is not None
+        wanted = F.embedding(previous, selector.predecessor_codebook) * query
+        return logits + (F.embedding(ids, selector.successor_codebook) * wanted[..., None, :]).sum(-1)

@@ -1,0 +1,173 @@
+"""What each engine makes of a block head. No folder serves them all: SGLang has a spelling of its own."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from eagle3_mla.model.head_files.block import VLLM_NAMES, block_shapes, under_our_names
+from eagle3_mla.model.head_files.block_config import (
+    LAYER_IDS,
+    SECTION,
+    VLLM_DSPARK,
+    VLLM_MODEL_TYPE,
+    flattened,
+    obstacle,
+    unimplemented,
+)
+from eagle3_mla.model.head_files.eagle3_config import architecture, has_other_scaling, pairs_halves
+from eagle3_mla.model.head_files.eagle3_layer_ids import IDS
+from eagle3_mla.model.head_files.eagle3_weights import HeadWeights
+from eagle3_mla.model.heads.config import HeadConfig
+from eagle3_mla.model.heads.kinds import EMBEDDING
+from eagle3_mla.model.target.checkpoint import SharedTensors
+from eagle3_mla.model.target.config import TargetConfig
+from eagle3_mla.serving_eval.engines.eagle3_weight_rules import FROM_SOURCE, broken_tensors, listed
+from eagle3_mla.serving_eval.engines.findings import (
+    SGLANG,
+    TENSORRT,
+    VLLM,
+    Finding,
+    misread,
+    refused,
+    unconfirmed,
+)
+from eagle3_mla.serving_eval.engines.shape_rules import RETRAIN, shape_findings
+
+Json = Mapping[str, Any]
+_LONG_PROMPTS = 32768
+_THETA_BESIDE_SCALING = 10000  # what vLLM then takes
+
+
+def is_for_sglang(given: Json) -> bool:
+    return architecture(given) != VLLM_DSPARK
+
+
+def config_findings(given: Json, head: HeadConfig, target: TargetConfig) -> Iterator[Finding]:
+    readers = _readers(given)
+    yield from shape_findings(head, target)
+    yield from _other_engines(given, head)
+    for reason in unimplemented(given, head):
+        effects = refused(VLLM) if readers != (SGLANG,) else unconfirmed(SGLANG)
+        yield Finding(f"It cannot be run here: {reason}.", unconfirmed(*readers) | effects, RETRAIN)
+    if head.aux_layers[-1] >= target.layers or len({*head.aux_layers}) < len(head.aux_layers):
+        problem = f"Its {LAYER_IDS} are {flattened(given)[LAYER_IDS]}, and must be distinct and at most"
+        yield Finding(
+            f"{problem} {target.layers - 2}, the layer before the last.", misread(*readers), RETRAIN
+        )
+    if has_other_scaling(given):
+        yield Finding("Its RoPE scaling is not YaRN.", refused() | misread(VLLM), RETRAIN)
+    yield from _for_sglang(given, head, target) if is_for_sglang(given) else _for_vllm(given, head)
+
+
+def _readers(given: Json) -> tuple[str, ...]:
+    return (SGLANG,) if is_for_sglang(given) else (VLLM, TENSORRT)
+
+
+def _needs_export(problem: str, engine: str) -> Finding:
+    options = ("--engine", engine.lower())
+    fix = f"`eagle3-mla export {' '.join(options)}` writes one that it loads."
+    return Finding(problem, refused(engine), fix, options, of_format=True)
+
+
+def _other_engines(given: Json, head: HeadConfig) -> Iterator[Finding]:
+    """vLLM takes `DSparkDraftModel` for the drafter that DeepSeek-V4 ships."""
+    if not is_for_sglang(given):
+        yield _needs_export("The folder is in vLLM's spelling, which SGLang does not read.", SGLANG)
+    if reason := obstacle(head, "vllm"):
+        problem = f"Only SGLang can serve this head: with MLA the others have no {reason}."
+        effects = refused(VLLM, TENSORRT) if is_for_sglang(given) else misread(VLLM) | refused(TENSORRT)
+        fix = "" if is_for_sglang(given) else "Export it for SGLang."
+        yield Finding(problem, effects, fix, of_format=is_for_sglang(given))
+    elif is_for_sglang(given):
+        for engine in (VLLM, TENSORRT):
+            yield _needs_export(f"The folder is in SGLang's spelling, which {engine} does not read.", engine)
+
+
+def _for_vllm(given: Json, head: HeadConfig) -> Iterator[Finding]:
+    count, rope = len(head.aux_layers), given.get("rope_parameters") or {}
+    if given.get("model_type") != VLLM_MODEL_TYPE:
+        yield Finding(f"Its model_type is not {VLLM_MODEL_TYPE}.", refused(VLLM))
+    if given.get("num_target_layers") != count:
+        problem = f"num_target_layers is {given.get('num_target_layers')}. In this spelling it counts the"
+        yield Finding(f"{problem} {count} {LAYER_IDS}, not the target's layers.", refused(VLLM))
+    if absent := [key for key in (LAYER_IDS, "target_hidden_size", "markov_rank") if not given.get(key)]:
+        yield Finding(f"config.json lacks {' and '.join(absent)} at its top level.", refused(VLLM))
+    if given.get(IDS) and tuple(given[IDS]) != head.aux_layers:
+        problem = f"vLLM reads the streams {given[IDS]} of {IDS}, and not the outputs of {LAYER_IDS}."
+        yield Finding(problem, misread(VLLM))
+    scaling = given.get("rope_scaling")
+    if scaling and "rope_theta" not in scaling and head.rope.theta != _THETA_BESIDE_SCALING:
+        problem = "Beside rope_scaling, vLLM does not read rope_theta. It belongs in rope_parameters."
+        yield Finding(problem, misread(VLLM))
+    if given.get("dspark_bonus_anchor"):
+        yield Finding("dspark_bonus_anchor is set, where vLLM wants sample_from_anchor.", refused(VLLM))
+    if head.block and not head.block.anchor_drafts:
+        yield Finding("Its anchor's row drafts nothing.", misread(TENSORRT), "", of_format=True)
+    if pairs_halves(given):
+        yield Finding("rope_interleave is false, which is not read.", misread(VLLM, TENSORRT))
+    section = scaling or rope
+    if (section.get("rope_type") or section.get("type")) != "yarn":
+        yield _needs_export("TensorRT-LLM wants every RoPE to be spelt as YaRN.", TENSORRT)
+    problem = "TensorRT-LLM has MLA DSpark in its main branch, and its default kernel needs Blackwell."
+    yield Finding(problem, unconfirmed(TENSORRT), "")
+
+
+def _for_sglang(given: Json, head: HeadConfig, target: TargetConfig) -> Iterator[Finding]:
+    section, settings = given.get(SECTION) or {}, flattened(given)
+    if "mla" not in section.get("attention_modes", [section.get("attention_mode")]):
+        yield Finding(f"{SECTION} lacks attention_mode mla, so other attention is built.", misread(SGLANG))
+    layers = settings.get("num_target_layers")
+    if isinstance(layers, int) and layers < head.aux_layers[-1]:
+        problem = f"num_target_layers is {layers}. In this spelling it counts the target's {target.layers}."
+        yield Finding(problem, refused(SGLANG))
+    if head.block and head.block.markov and not settings.get("markov_head_type"):
+        yield Finding("markov_head_type is absent.", refused(SGLANG))
+    has_layer_types = "layer_types" in given or given.get("model_type") == "qwen3"  # whose class adds them
+    if settings.get("is_causal", settings.get("causal")) and not (given.get("is_causal") and has_layer_types):
+        yield Finding("A causal block needs both is_causal and layer_types.", misread(SGLANG))
+    if head.block and any(sight.window for sight in head.block.sights):
+        if given.get("model_type") == "qwen3" and not given.get("use_sliding_window"):
+            yield Finding("Without use_sliding_window, sliding_window is dropped.", refused(SGLANG))
+        if "is_causal" not in given:
+            problem = "is_causal is absent, so the sliding layers are causal, here and in SGLang."
+            yield Finding(problem, fix="Set it to false if their blocks were trained to see both ways.")
+
+
+def weight_findings(
+    given: Json, head: HeadConfig, weights: HeadWeights, shared: SharedTensors | None
+) -> Iterator[Finding]:
+    readers, for_sglang = _readers(given), is_for_sglang(given)
+    foreign = [
+        name for name in (VLLM_NAMES.values() if for_sglang else VLLM_NAMES) if name in weights.parameters
+    ]
+    if foreign and for_sglang:
+        problem = f"{', '.join(foreign)} have vLLM's names. SGLang skips them, and keeps random weights."
+        yield Finding(problem, misread(SGLANG))
+    elif foreign:
+        yield Finding(f"{', '.join(foreign)} have SGLang's names.", refused(VLLM))
+    if weights.prefixed:
+        effects = misread(SGLANG) if for_sglang else refused(VLLM) | unconfirmed(TENSORRT)
+        if not for_sglang or (head.block and head.block.markov):
+            yield Finding("The tensors' names begin with `model.`.", effects)
+    mismatch = block_shapes(head).compare(under_our_names(weights.parameters))
+    unknown = mismatch.unknown + ["d2t is not part of such a head"] * (weights.d2t is not None)
+    for phrases, effects in (
+        (mismatch.missing, misread(*readers)),
+        (mismatch.misshapen, refused(*readers)),
+        (unknown, misread(SGLANG) if for_sglang else refused(VLLM) | misread(TENSORRT)),
+        (broken_tensors(weights), misread(*readers)),
+    ):
+        if phrases:
+            yield Finding(listed(phrases), effects, FROM_SOURCE)
+    if weights.embedding is None and not for_sglang:
+        yield _needs_export(f"{EMBEDDING} is absent, and TensorRT-LLM does not take the target's.", TENSORRT)
+    if shared and weights.has_other_embedding(shared.embedding):
+        problem = "The embedding is not the target's. Only TensorRT-LLM drafts with it."
+        yield Finding(problem, fix="Our figures are those with the target's, as in vLLM and SGLang.")
+
+
+def length_findings(trained_length: int | None, target: TargetConfig) -> Iterator[Finding]:
+    if trained_length and trained_length < min(_LONG_PROMPTS, target.max_positions):
+        yield Finding(
+            f"It was trained on at most {trained_length:,} tokens. A block head falls off on longer prompts.",
+            fix="If you serve those, fine-tune it with a larger data.max_length.",
+        )
