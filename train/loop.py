@@ -24,8 +24,8 @@ from eagle3_mla.train.checkpoints.best_head import export_best
 from eagle3_mla.train.checkpoints.resuming import run_checkpoints
 from eagle3_mla.train.checkpoints.store import RunState
 from eagle3_mla.train.device_memory import capture_advice, explain_out_of_memory, parked, training_advice
+from eagle3_mla.train.first_weights.fitting import start_from_fit, wants_fitted_start
 from eagle3_mla.train.first_weights.head import initial_head, starting_head
-from eagle3_mla.train.first_weights.regression import start_from_fit, wants_fitted_start
 from eagle3_mla.train.parallel.ranks import Ranks, join_ranks
 from eagle3_mla.train.step.feed import Feed
 from eagle3_mla.train.step.held_out import HeldOut, HeldOutSet, measure_head, measure_held_out

@@ -51,8 +51,8 @@ class TrainSettings(Section):
     step's own text. A large vocabulary then trains at the price of a small one."""
 
     start: Literal["fitted", "random"] = "fitted"
-    """A new EAGLE-3 head's first weights: `fitted` by least squares on the first batches, or `random`. A
-    `random` output head always starts from `random`."""
+    """A new EAGLE-3 or block head's first weights: `fitted` by least squares on the first batches, or
+    `random`. A `random` output head always starts from `random`."""
     optimizer: Literal["muon", "adamw"] = "muon"
     """`muon` updates the layer's matrices with Muon, and the rest with AdamW."""
     learning_rate: Positive | None = None

@@ -1,6 +1,7 @@
 """A block head's pass over a pack: the context once, and all blocks side by side."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,11 +13,22 @@ from eagle3_mla.model.blocks.attention import BlockAttention, KeysAndValues, cho
 from eagle3_mla.model.blocks.layout import Blocks
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.block import BlockHead, BlockLayer
+from eagle3_mla.model.heads.block_config import Sight
 from eagle3_mla.model.kernels.linear import compute_dtype
 from eagle3_mla.model.kernels.mergeable_attention import Kernel
 from eagle3_mla.model.layers.rope import Rotation
 from eagle3_mla.model.ttt.pack import Pack
 from eagle3_mla.model.ttt.unroll import Unroll
+
+
+@dataclass(frozen=True)
+class _Shared:
+    """What all layers need of one pack."""
+
+    attentions: Mapping[Sight, BlockAttention]
+    context: Tensor
+    context_rotation: Rotation
+    rotation: Rotation  # of the blocks' rows
 
 
 class BlockPass:
@@ -43,39 +55,48 @@ class BlockPass:
 
     def by_block(self, pack: Pack) -> Tensor:
         """What `lm_head` reads for each draft of each anchor: [blocks, drafts, hidden]."""
-        head, drafts, device = self.head, len(pack.weights), pack.aux.device
-        blocks = Blocks.of(pack, head.block.rows(drafts))
-        like = pack.aux.new_empty(0, dtype=compute_dtype(head.fc.weight))
-        version = choose_attention(self.attention, head.config.attention, like)
-        attentions = {sight: version(blocks, sight, device) for sight in set(head.block.sights)}
-        positions, before_anchors = (
-            torch.from_numpy(x).to(device, non_blocking=True)
-            for x in (blocks.positions, blocks.context_stops - 1)
-        )
-        shared = head.project(pack.aux), head.rope(pack.positions), head.rope(positions.flatten())
-        stream, added = head.embed_blocks(pack.next_tokens[before_anchors], drafts), None
+        head, (stream, shared), added = self.head, self._start(pack), None
         saving = self.recompute and torch.is_grad_enabled()
         run: Callable[..., Any] = (
             partial(checkpoint, self._layer, use_reentrant=False) if saving else self._layer
         )
-        for index, sight in enumerate(head.block.sights):
-            stream, added = run(head.layer(index), attentions[sight], stream, added, *shared)
+        for index in range(len(head.layers)):
+            stream, added = run(index, shared, stream, added)
         assert added is not None
         return head.read_out(stream, added)
 
+    def first_attention(self, pack: Pack) -> Tensor:
+        """What the first layer's `o_proj` reads: [blocks, drafts, heads * value width]."""
+        stream, shared = self._start(pack)
+        attended, *_ = self._attend(0, shared, stream, None)
+        return attended.reshape(*stream.shape[:2], -1)[:, self.head.block.rows(0) :]
+
+    def _start(self, pack: Pack) -> tuple[Tensor, _Shared]:
+        head, drafts, device = self.head, len(pack.weights), pack.aux.device
+        blocks = Blocks.of(pack, head.block.rows(drafts))
+        like = pack.aux.new_empty(0, dtype=compute_dtype(head.fc.weight))
+        version = choose_attention(self.attention, head.config.attention, like)
+        attentions = {sight: version(blocks, sight, device) for sight in dict.fromkeys(head.block.sights)}
+        positions, before_anchors = (
+            torch.from_numpy(x).to(device, non_blocking=True)
+            for x in (blocks.positions, blocks.context_stops - 1)
+        )
+        rotations = head.rope(pack.positions), head.rope(positions.flatten())
+        stream = head.embed_blocks(pack.next_tokens[before_anchors], drafts)
+        return stream, _Shared(attentions, head.project(pack.aux), *rotations)
+
     def _layer(
-        self,
-        layer: BlockLayer,
-        attention: BlockAttention,
-        stream: Tensor,
-        added: Tensor | None,
-        context: Tensor,
-        context_rotation: Rotation,
-        rotation: Rotation,
+        self, index: int, shared: _Shared, stream: Tensor, added: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        queries, own, stream, taps = self._project_heads(layer, stream, added, rotation)
-        keys = self._context_keys(layer, context, context_rotation)
-        return self._finish(layer, stream, attention(queries, own, keys, layer.self_attn.scale), taps)
+        return self._finish(self.head.layer(index), *self._attend(index, shared, stream, added))
+
+    def _attend(
+        self, index: int, shared: _Shared, stream: Tensor, added: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        layer, attention = self.head.layer(index), shared.attentions[self.head.block.sights[index]]
+        queries, own, stream, taps = self._project_heads(layer, stream, added, shared.rotation)
+        keys = self._context_keys(layer, shared.context, shared.context_rotation)
+        return attention(queries, own, keys, layer.self_attn.scale), stream, taps
 
 
 def drafting_pass(
@@ -100,6 +121,6 @@ def _project_heads(
 
 
 def _finish(
-    layer: BlockLayer, stream: Tensor, attended: Tensor, taps: Tensor | None
+    layer: BlockLayer, attended: Tensor, stream: Tensor, taps: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     return layer.after_attention(stream, layer.self_attn.output(attended).view(stream.shape), taps)

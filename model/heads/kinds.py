@@ -98,6 +98,7 @@ _DSPARK = HeadKind(
     other_keys=("block_drafts",),
     reads_aux_states=True,
     exported_tables=1,
+    has_fitted_start=True,
     takes_corrections=True,
 )
 _DFLASH2 = HeadKind(
@@ -108,6 +109,7 @@ _DFLASH2 = HeadKind(
     shape_keys={**_BACKBONE_KEYS, "token_rank": attrgetter("block.selector.rank")},
     other_keys=("block_drafts",),
     reads_aux_states=True,
+    has_fitted_start=True,
     takes_corrections=True,
 )
 KINDS: Mapping[KindName, HeadKind] = {kind.name: kind for kind in (_EAGLE3, _EAGLE, _MTP, _DSPARK, _DFLASH2)}

@@ -14,21 +14,14 @@ linear, and then fitted:
 """
 
 import math
-from collections.abc import Iterable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from eagle3_mla.console import progress
-from eagle3_mla.data.capture.modes import MakeRoom
-from eagle3_mla.data.prepare.draft_vocabulary import count_tokens
-from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.model.heads.base import Head
-from eagle3_mla.model.heads.kinds import kind_of
 from eagle3_mla.model.ttt.pack import Pack
-from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.first_weights.algebra import (
     AddUp,
     Moments,
@@ -38,58 +31,19 @@ from eagle3_mla.train.first_weights.algebra import (
     ridge_regression,
     true_float32,
 )
-from eagle3_mla.train.first_weights.copying import LatentShares, start_copying
-from eagle3_mla.train.parallel.ranks import Ranks
-from eagle3_mla.train.step.feed import Feed
 
-_LABELS_PER_INPUT = 12  # the regression reads this many labels for each of its inputs
-_KEPT_NUMBERS = 4e9  # the most numbers of states that are kept for the copying fit, on all hosts together
 _RIDGE = 0.01  # relative to the inputs' mean square
 _COMMON_TOKENS = 16384  # the principal components are those of the most frequent tokens
 _OWN_SCORE = 8.0  # a row's attention score on itself; on a row with another token it is near 0
 # The value projection is multiplied by this and `o_proj` is divided by it. That brings their sizes close,
 # as they must be to learn equally fast, since the optimizer's updates do not scale with a weight's size.
 _VALUE_GAIN = 10.0
-_STATE_SIZE = 4.0  # RMS of the wanted stream: large enough that the first updates do not drown the fit
-
-
-def wants_fitted_start(recipe: Recipe) -> bool:
-    draft = recipe.draft
-    is_new = kind_of(draft).has_fitted_start and not draft.init_from
-    return recipe.train.start == "fitted" and is_new and draft.output_head != "random"
-
-
-def start_from_fit(
-    head: Head, tokens: TokenStore, feed: Feed, ranks: Ranks, seed: int, make_room: MakeRoom
-) -> None:
-    """Fit on the run's first batches. Training still starts at the first batch. Every rank calls this."""
-    config, schedule = head.config, feed.schedule
-    labels = _LABELS_PER_INPUT * (len(config.aux_layers) * config.hidden_size + config.attention.kv_lora_rank)
-    share_of_epoch = min(labels / schedule.labels_per_epoch, 1)
-    steps = min(math.ceil(share_of_epoch * schedule.steps_per_epoch), feed.total_steps)
-    counts = torch.from_numpy(count_tokens(tokens["train"], config.vocab_size))
-    shares = LatentShares.of(config)
-    kept: list[Pack] = []  # for the copying fit, which reads them three times and should not capture again
-    norm = head.norm.weight.detach().to(ranks.device, copy=True)  # the target's; `fit_start` rescales it
-    with progress("Fitting the first weights", steps, "batches") as bar:
-
-        def packs() -> Iterator[Pack]:
-            room = _KEPT_NUMBERS
-            for batch in feed.batches(range(steps), make_room):
-                kept.extend(batch.packs if shares and room > 0 else ())
-                room -= batch.tokens * (len(config.aux_layers) + 1) * config.hidden_size
-                yield from batch.packs
-                bar.advance()
-                ranks.gather(None)  # a barrier: no rank may delete a rolling window that another still reads
-
-        generator, width = torch.Generator().manual_seed(seed), shares.token if shares else None
-        if fit_start(head, counts, packs(), ranks.device, ranks.add_up, generator, width) and shares:
-            start_copying(head, shares, kept, partial(wanted_stream, norm), ranks.device, ranks.add_up)
+STATE_SIZE = 4.0  # RMS of the wanted stream: large enough that the first updates do not drown the fit
 
 
 def wanted_stream(norm: Tensor, final: Tensor) -> Tensor:
     """The residual stream from which the target's final `norm` would make `final`."""
-    return torch.where(norm != 0, _STATE_SIZE * final / norm, 0)
+    return torch.where(norm != 0, STATE_SIZE * final / norm, 0)
 
 
 @torch.no_grad()
@@ -114,13 +68,13 @@ def fit_start(
         shape.kv_lora_rank, shape.q_lora_rank or 0, shape.heads * shape.value_width, head.config.hidden_size
     )
     inputs = NormedInputs(head, device)
-    components = _principal_components(inputs, token_counts, width)
+    components = principal_components(inputs, token_counts, width)
     # They become rows of two projections, so they get the size of the head's random weights.
     components *= head.fc.weight.std().item() / components.std().clamp(min=1e-12)
     moments = _moments(inputs, components, inputs.to_device(head.norm.weight), packs).finish(add_up)
     if not (moments.weight and components.any()):
         return False
-    coefficients, explained = ridge_regression(moments, _ridge(moments, head.config.hidden_size))
+    coefficients, explained = ridge_regression(moments, input_ridge(moments, head.config.hidden_size))
     from_aux, from_latent = coefficients.cpu().split([head.fc.weight.shape[1], width], 1)
 
     attention = head.layer().self_attn
@@ -137,17 +91,24 @@ def fit_start(
     head.fc.weight.copy_(from_aux)
     head.get_parameter("layers.0.mlp.down_proj.weight").zero_()
     # The final norm brings even a poor prediction to full size. Shrink it, or the head is overconfident.
-    head.norm.weight.mul_(min(max(explained / _STATE_SIZE, 0.1), 1))
+    head.norm.weight.mul_(min(max(explained / STATE_SIZE, 0.1), 1))
     return True
 
 
-def _principal_components(inputs: NormedInputs, counts: Tensor, width: int) -> Tensor:
-    """[width, hidden]: maps a normed embedding to uncorrelated numbers of equal variance and zero mean."""
+def common_tokens(
+    inputs: NormedInputs, counts: Tensor, rows_of: Callable[[Tensor], Tensor], outputs: int = 0
+) -> Moments:
+    """The moments of the most frequent tokens' rows, each of the hidden size and `outputs` numbers more."""
     tokens = counts.sort(descending=True, stable=True).indices[:_COMMON_TOKENS]
-    moments = Moments(inputs.device, inputs.config.hidden_size)
+    moments = Moments(inputs.device, inputs.config.hidden_size, outputs)
     for part in chunks(len(tokens)):
-        moments.add(inputs.embedded(tokens[part]), counts[tokens[part]].float())
-    moments.finish()
+        moments.add(rows_of(tokens[part]), counts[tokens[part]].float())
+    return moments.finish()
+
+
+def principal_components(inputs: NormedInputs, counts: Tensor, width: int) -> Tensor:
+    """[width, hidden]: maps a normed embedding to uncorrelated numbers of equal variance and zero mean."""
+    moments = common_tokens(inputs, counts, inputs.embedded)
     components, mean = leading_subspace(moments.covariance, width)[1].T, moments.mean
     # The projection has no bias that could cancel the mean, so it is made blind to the mean's direction.
     return components - (components @ mean)[:, None] * mean / (mean @ mean).clamp(min=1e-12)
@@ -168,7 +129,7 @@ def _moments(inputs: NormedInputs, components: Tensor, norm: Tensor, packs: Iter
     return moments
 
 
-def _ridge(moments: Moments, hidden: int) -> Tensor:
+def input_ridge(moments: Moments, hidden: int) -> Tensor:
     """The penalty of each input. It grows when there are few labels for so many inputs."""
     # Without `fc_norm` the aux states differ in size by orders of magnitude, so each has its own penalty.
     sizes = torch.cat([state.mean().expand(len(state)) for state in moments.mean_squares().split(hidden)])
