@@ -34,6 +34,7 @@ PARTS = {
     "capture": 90,
     "gpu_tests": 100,
     "kernels_tests": 120,
+    "blocks": 120,
     "nemo": 60,
     "decoding": 90,
     "long_sample": 60,

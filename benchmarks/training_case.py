@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +15,7 @@ from eagle3_mla.data.stores.features import Features
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.model.devices import synchronize
 from eagle3_mla.model.heads.base import Head
+from eagle3_mla.model.heads.block_config import BlockConfig, Convolution, Markov, Selector, Sight
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.heads.kinds import build_head
 from eagle3_mla.model.kernels.linear import linear
@@ -37,6 +38,31 @@ HEADS = {
     "small": _head(576, 1536, MLAShape(9, 192, 128, 64, 32, 64), 49152, 8192),
     "lite": _head(2048, 10944, MLAShape(16, 1536, 512, 128, 64, 128), 102400, 32000),
     "kimi": _head(7168, 18432, MLAShape(64, 1536, 512, 128, 64, 128), 163840, 32000),
+}
+
+
+def _with_blocks(like: HeadConfig, layers: int, rank: int) -> dict[str, HeadConfig]:
+    """Both kinds of block head, with the default sizes, five aux layers and seven drafts."""
+    sights, inner = (Sight(),) * layers, 2 * like.hidden_size
+    backbone = replace(
+        like,
+        layers=layers,
+        aux_layers=(2, 3, 4, 5, 6),
+        intermediate_size=inner,
+        draft_vocab_size=like.vocab_size,
+    )
+    dflash2 = BlockConfig(7, 0, False, sights, None, Convolution(2, 16), Selector(rank, 16))
+    heads = (
+        replace(backbone, kind="dspark", block=BlockConfig(7, 0, True, sights, Markov(rank))),
+        replace(backbone, kind="dflash2", block=dflash2),
+    )
+    return {head.kind: head for head in heads}
+
+
+HEADS |= {
+    f"{name}-{kind}": head
+    for name, layers, rank in (("tiny", 2, 16), ("kimi", 5, 256))
+    for kind, head in _with_blocks(HEADS[name], layers, rank).items()
 }
 
 
@@ -81,7 +107,7 @@ class Case:
         final, features = normal(self.sequences, self.length, config.hidden_size).cpu(), []
         for index in range(self.sequences):
             sample = Sample(np.random.default_rng(index).integers(config.vocab_size, size=self.length), mask)
-            aux = normal(self.length, 3 * config.hidden_size).cpu()
+            aux = normal(self.length, len(config.aux_layers) * config.hidden_size).cpu()
             features.append(Features(sample, aux, final[index, sample.label_positions]))
         return head, target_rows, features, final
 
@@ -114,7 +140,8 @@ def our_step(case: Case, **settings: object) -> tuple[Callable[[], None], PackLo
     train = TrainSettings.model_validate({"ttt_steps": case.steps, "dtype": case.dtype, **settings})
     device = torch.device(case.device)
     pack_loss = PackLoss(head, target_rows, train, device)
-    spans = [Span(index, 0, len(item.final)) for index, item in enumerate(features)]
+    stride = train.anchor_every if case.config.block else 1
+    spans = [Span(index, 0, len(item.final), stride=stride) for index, item in enumerate(features)]
     plans = list(
         into_packs(spans, [case.length] * len(spans), PackLimits(train.pack_tokens, train.pack_rows))
     )

@@ -64,7 +64,8 @@ def training_advice(recipe: Recipe) -> str:
     return (
         f"Training ran out of memory. Lower train.pack_rows (now {settings.pack_rows}) and train.pack_tokens "
         f"(now {settings.pack_tokens}){recompute}: the run then resumes, and learns the same. In a new run, "
-        f"a lower data.max_length, train.ttt_steps or an EAGLE-3 head's draft.vocab_size helps too.{online}"
+        f"a lower data.max_length, train.ttt_steps or an EAGLE-3 head's draft.vocab_size helps too, "
+        f"as does a block head's higher train.anchor_every.{online}"
     )
 
 

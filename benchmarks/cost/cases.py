@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from benchmarks.decode import V2_LITE, SimulatedDecoder, random_pair
 from benchmarks.generated_target import FORMATS, KIMI, SMALL, RandomWeights
-from benchmarks.training_case import Case, our_step
+from benchmarks.training_case import HEADS, Case, our_step
 from eagle3_mla.model.decoding.plain import DecoderSettings, Phase, PlainDecoder
 from eagle3_mla.model.target.config import TargetConfig, parse_target_config
 from eagle3_mla.model.target.streaming import stream_layers
@@ -78,6 +78,13 @@ TINY = Sizes(
     batch_samples=2,
     decoded=_TINY_TARGET,
 )
+
+
+def block_steps(sizes: Sizes) -> Iterator[Sizes]:
+    """The step on chats for each kind of block head."""
+    for name in HEADS:
+        if name.startswith(f"{sizes.chat_step.head}-"):
+            yield replace(sizes, chat_step=replace(sizes.chat_step, head=name, steps=7))
 
 
 def pack_name(case: Case) -> str:

@@ -82,6 +82,16 @@ def training(sizes: Sizes) -> Rows:
     yield from fastest.rivals()
 
 
+def blocks(sizes: Sizes) -> Rows:
+    fastest = Fastest(sizes)
+    for each in cases.block_steps(sizes):
+        with choosing_with(fastest):
+            gradients, muon = least_seconds(sizes, *cases.optimizer_step(each))
+        figures = f"{1e3 * (gradients + muon):,.0f} ms, of which Muon {1e3 * muon:,.0f}"
+        yield f"Optimizer step on chats, {each.chat_step.config.kind}", figures
+    yield from fastest.rivals()
+
+
 def capture(sizes: Sizes) -> Rows:
     """The second layer of two, in the largest window that this GPU holds."""
     window = planned.stream_tokens(sizes, Machine.here(sizes.device).gpu) if sizes is FULL else 64
@@ -141,7 +151,7 @@ def long_sample(sizes: Sizes) -> Rows:
 
 
 PARTS: dict[str, Callable[[Sizes], Rows]] = {
-    part.__name__: part for part in (training, capture, decoding, nemo, long_sample)
+    part.__name__: part for part in (training, capture, decoding, blocks, nemo, long_sample)
 }
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """A model, not a measurement: today's CUDA code path, traced without a GPU and priced at an H100's rates.
 
     make bench-model
-    python -m benchmarks.cost.model [training] [capture] [decoding] [--kernels torch|triton] [--details]
+    python -m benchmarks.cost.model [training] [blocks] [capture] [decoding] [--kernels torch|triton] [--details]
     python -m benchmarks.cost.model --released
 
 `triton` takes our Triton kernel wherever an operation has one, else its first candidate. docs/gpu.md has
@@ -70,6 +70,18 @@ def training(gpu: FakeGpu, found: Priced) -> None:
     found.figures["Its peak memory", ""] = f"{peak / 1e9:.1f} GB"
 
 
+def blocks(gpu: FakeGpu, found: Priced) -> None:
+    """The step of `training` for block heads of the published size."""
+    for sizes in cases.block_steps(FULL):
+        kind = sizes.chat_step.config.kind
+        gradients, update = warm_trace(gpu, *cases.optimizer_step(sizes))
+        cost, muon = found.add(f"Gradients of a step, {kind}", gradients), found.add(f"Muon, {kind}", update)
+        found.figures[f"Not products or attention in a step, {kind}", "15%"] = f"{cost.overhead:.1%}"
+        found.figures[f"Seconds of an optimizer step, {kind}", ""] = f"{cost.seconds + muon.seconds:.2f}"
+        peak = max(gradients.peak_bytes, update.peak_bytes)
+        found.figures[f"Its peak memory, {kind}", ""] = f"{peak / 1e9:.1f} GB"
+
+
 def capture(gpu: FakeGpu, found: Priced) -> None:
     """In the window that `plan` gives the recipe kimi-k2.5 on one 80 GB GPU."""
     plan = planned.billion_tokens(found.setting)
@@ -100,7 +112,7 @@ def decoding(gpu: FakeGpu, found: Priced) -> None:
 
 
 PARTS: dict[str, Callable[[FakeGpu, Priced], None]] = {
-    part.__name__: part for part in (training, capture, decoding)
+    part.__name__: part for part in (training, blocks, capture, decoding)
 }
 
 

@@ -38,12 +38,12 @@ from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 from eagle3_mla.train.first_weights.head import head_config, is_trained
 from eagle3_mla.train.step.chunked_loss import Objective, head_loss
 from eagle3_mla.train.step.optimizers import build_optimizer
-from eagle3_mla.train.step.pack_loss import PackLoss, loss_scales
+from eagle3_mla.train.step.pack_loss import PackLoss, loss_scales, trained_steps
 from eagle3_mla.train.step.sampled_vocabulary import VocabularySample
 from eagle3_mla.train.step.step_loss import StepLoss
 from tests.fixtures.real_configs import offline_recipe
 
-_LOSSES = ("kl", "lk_likelihood", "lk_hybrid")
+_LOSSES = ("kl", "lk_likelihood", "lk_hybrid", "ce_l1")
 # Its pack has 64 tokens and 32 rows. Aligned sizes let Triton pipeline most, which takes most shared memory.
 _SAMPLE = Sample(np.zeros(66, np.int32), np.arange(66) > 32)
 
@@ -67,11 +67,12 @@ class Widths:
         experts = target.experts and replace(target.experts, first_layer=layers - 1)
         target, head_experts = replace(target, layers=layers, experts=experts), _fewer(head.experts)
         head_experts = head_experts and replace(head_experts, first_layer=0)
-        head = replace(head, aux_layers=tuple(range(2, layers + 1)), experts=head_experts)
+        block = head.block and replace(head.block, mask_token=0)
+        head = replace(head, aux_layers=tuple(range(2, layers + 1)), experts=head_experts, block=block)
         with torch.device("meta"):
             names = [name for name, _ in _head(head).named_parameters()]
         trained = frozenset(name for name in names if is_trained(name, recipe.draft))
-        return cls(target, head, trained, recipe.train.ttt_steps)
+        return cls(target, head, trained, trained_steps(head, recipe.train))
 
 
 def _fewer(experts: ExpertsConfig | None) -> ExpertsConfig | None:
@@ -126,7 +127,16 @@ def _train(widths: Widths, dtype: torch.dtype) -> None:
     build_optimizer(head, settings, dtype).step()
     outputs = torch.empty(steps, len(pack.rows), config.hidden_size, dtype=dtype, device=CUDA)
     for loss, sample in _objectives():
-        inputs = outputs, head.lm_head.weight, pack.final, pack.weights, scales, scales, sample
+        inputs = (
+            outputs,
+            head.lm_head.weight,
+            pack.final,
+            pack.weights,
+            scales,
+            scales,
+            sample,
+            pack.label_tokens,
+        )
         head_loss(Objective(loss), pack_loss.teacher, *inputs)
 
 

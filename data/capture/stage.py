@@ -54,7 +54,8 @@ def layers_to_store(recipe: Recipe, target: ModelWeights, read: Sequence[int]) -
     wanted = {*read, *extra}
     if FEATURES.path(recipe.features_dir).exists():
         stored = FeatureStore(recipe.features_dir).settings
-        if wanted <= {*stored.aux_layers} and not _changes(stored, recipe, target, stored.aux_layers, False):
+        others = _changes(stored, recipe, target, stored.aux_layers, compare_weights=False)
+        if wanted <= {*stored.aux_layers} and not others:
             return tuple(stored.aux_layers)
     return tuple(sorted(wanted))
 

@@ -190,7 +190,9 @@ def _read_block(
         convolution = Convolution(size("conv_kernel_size"), size("conv_group_size"))
         if head.hidden_size % convolution.group_size:
             raise ValueError("conv_group_size does not divide hidden_size")
-    backbone = BlockConfig(size("block_size"), mask, False, _read_sights(given, layers), None, convolution)
+    # vLLM can be told the length of a block on its command line, so a config may leave it out.
+    length = size("block_size") if "block_size" in given else BlockConfig.USUAL_DRAFTS + (not dspark)
+    backbone = BlockConfig(length, mask, False, _read_sights(given, layers), None, convolution)
     if not dspark:
         if backbone.drafts < 2 or size("selector_top_k") > head.vocab_size:
             raise ValueError("block_size must be 2 or more, and selector_top_k at most vocab_size")

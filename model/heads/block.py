@@ -23,7 +23,6 @@ from eagle3_mla.model.layers.norm import RMSNorm
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.recipe.draft import DraftSettings
 
-_DRAFTS = 7
 _MOST_TOKEN_RANK = 256
 
 
@@ -42,7 +41,9 @@ def derive_backbone(target: TargetConfig, draft: DraftSettings, **parts: Any) ->
         kind=draft.kind,
         layers=draft.layers,
         intermediate_size=draft.intermediate_size or 2 * target.hidden_size,
-        block=BlockConfig(draft.block_drafts or _DRAFTS, draft.mask_token_id, sights=sights, **parts),
+        block=BlockConfig(
+            draft.block_drafts or BlockConfig.USUAL_DRAFTS, draft.mask_token_id, sights=sights, **parts
+        ),
     )
 
 

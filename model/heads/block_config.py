@@ -1,6 +1,7 @@
 """What the config of a block head has beyond that of any head."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Selector:
 
 @dataclass(frozen=True)
 class BlockConfig:
+    USUAL_DRAFTS: ClassVar[int] = 7
+
     drafts: int  # in a block of the length that was trained
     mask_token: int | None  # None in the config of a new head, until the training text is known
     anchor_drafts: bool  # the anchor's row makes the first draft; otherwise the block has one row more
@@ -45,7 +48,3 @@ class BlockConfig:
     def rows(self, drafts: int) -> int:
         """The length of a block that makes so many drafts."""
         return drafts + (not self.anchor_drafts)
-
-    @property
-    def sees_all(self) -> bool:
-        return all(sight == Sight() for sight in self.sights)

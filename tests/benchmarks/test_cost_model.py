@@ -121,6 +121,7 @@ def test_plan_prices_plain_attention_at_its_padded_width():
     [
         (Case("kimi", 13, 1024, 0.6, 4, "cuda", "bfloat16", True), {}),
         (Case("kimi", 1, 8192, 0.5, 3, "cuda", "bfloat16"), {"recompute": True, "loss": "lk_hybrid"}),
+        (Case("kimi-dspark", 13, 1024, 0.6, 7, "cuda", "bfloat16", True), {}),
     ],
 )
 def test_plan_follows_the_traced_optimizer_step(case, options, setting):

@@ -155,7 +155,7 @@ def test_an_unquantised_mtp_layer_beside_an_fp8_target_is_a_fault_that_export_me
     assert command("export", last, "--out", tmp_path / "export").exit_code == 0
     assert command("check", tmp_path / "export", "--no-measure").exit_code == 0
     for options, message in (
-        (["--rope-theta", 500], "repairs eagle3 heads"),
+        (["--rope-theta", 500], "does not repair an"),
         (["--vocab-size", 99], "none to prune"),
     ):
         with pytest.raises(UserError, match=message):

@@ -26,14 +26,16 @@ def stored(request, tmp_path, monkeypatch):
 
 
 def test_every_head_and_checkpoint_gives_the_logits_that_it_gave(stored):
-    assert {head.split("/")[0] for head in stored} == set(RUNS)
+    assert {head.split("/")[0] for head in stored} in (set(RUNS), set(RUNS) - {"dspark", "dflash2"})
     for head, logits in stored.items():
         torch.testing.assert_close(some_logits(head.split("/")[0], head), logits, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("run", ["eagle3", "mtp"])
+@pytest.mark.parametrize("run", ["eagle3", "mtp", "dspark"])
 def test_a_run_resumes_from_its_answers_features_and_checkpoint_to_the_same_weights(stored, capsys, run):
     last = f"{run}/checkpoints/step-00000002"
+    if last not in stored:
+        pytest.skip("this archive is older than the kind")
     shutil.rmtree(last)
     run_stage(recipe_of(run), "train")
     assert "resuming after step 1 of 2" in capsys.readouterr().out

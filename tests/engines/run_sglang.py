@@ -88,11 +88,10 @@ class DenseAttention(AttentionBackend):
         return attended.transpose(0, 1).flatten(1)
 
 
-def forward(model, tokens, start=0, states=None):
-    """The logits after the last token, and the captured states of all."""
+def batch_of(tokens, start=0, states=None):
     tokens, end = torch.tensor(tokens), start + len(tokens)
     positions = torch.arange(start, end)
-    batch = batches.ForwardBatch(
+    return batches.ForwardBatch(
         forward_mode=batches.ForwardMode.DECODE if start else batches.ForwardMode.EXTEND,
         batch_size=1,
         input_ids=tokens,
@@ -107,15 +106,24 @@ def forward(model, tokens, start=0, states=None):
         capture_hidden_mode=batches.CaptureHiddenMode.FULL,
         spec_info=None if states is None else SimpleNamespace(hidden_states=states),
     )
-    output = model(tokens, positions, batch)
+
+
+def forward(model, tokens, start=0, states=None):
+    """The logits after the last token, and the captured states of all."""
+    batch = batch_of(tokens, start, states)
+    output = model(batch.input_ids, batch.positions, batch)
     return output.next_token_logits[0], output.hidden_states
 
 
-def load_poisoned(head, weights, load=Eagle3DeepseekV2ForCausalLM.load_weights):
+def poison_before_loading(head_class):
     """SGLang does not report a parameter that no tensor fills."""
-    for parameter in head.parameters():
-        parameter.data.fill_(torch.nan)
-    load(head, weights)
+
+    def load_poisoned(head, weights, load=head_class.load_weights):
+        for parameter in head.parameters():
+            parameter.data.fill_(torch.nan)
+        load(head, weights)
+
+    head_class.load_weights = load_poisoned
 
 
 def rope_on_the_cpu(*arguments, for_cpu=factory.get_rope_cpu):
@@ -124,9 +132,9 @@ def rope_on_the_cpu(*arguments, for_cpu=factory.get_rope_cpu):
     return for_cpu(*arguments) if scaling else factory.get_rope(*arguments[:-1])
 
 
-@torch.no_grad()
-def first_round(case):
-    arguments = prepare_server_args(case["arguments"] + ON_THE_CPU)
+def load(command_line):
+    """The resolved arguments, the choice of aux layers, the target and the head."""
+    arguments = prepare_server_args(command_line + ON_THE_CPU)
     arguments.resolve_once()
     runtime_context.publish(arguments, role="scheduler", ranks=runtime_context.SpawnRanks(world_rank=0))
     target_config = ModelConfig.from_server_args(arguments)
@@ -145,12 +153,18 @@ def first_round(case):
     with tempfile.TemporaryDirectory() as folder:
         distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
         distributed.initialize_model_parallel()
-    Eagle3DeepseekV2ForCausalLM.load_weights = load_poisoned
     factory.get_rope_cpu = rope_on_the_cpu
     target, head = (
         get_model(model_config=config, load_config=LoadConfig(), device_config=DeviceConfig("cpu"))
         for config in (target_config, head_config)
     )
+    return arguments, aux, target, head
+
+
+@torch.no_grad()
+def first_round(case):
+    poison_before_loading(Eagle3DeepseekV2ForCausalLM)
+    arguments, aux, target, head = load(case["arguments"])
     target.set_eagle3_layers_to_capture(aux.eagle_aux_hidden_state_layer_ids)
     result = {
         "layers": list(target.model.layers_to_capture),

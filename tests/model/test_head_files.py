@@ -230,7 +230,7 @@ def test_a_nemo_head_keeps_the_attention_scale_that_it_was_trained_with(target, 
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"architectures": ["LlamaForCausalLM"]}, "not an EAGLE-3 head with MLA"),
+        ({"architectures": ["LlamaForCausalLM"]}, "not an EAGLE-3, DSpark or DFlash2 head with MLA"),
         ({"eagle3_mla_format_version": 2}, "upgrade"),
         ({"norm_before_residual": True}, "norm_before_residual"),
         ({"num_hidden_layers": 2}, "num_hidden_layers"),

@@ -62,10 +62,10 @@ def test_every_kind_has_a_record_files_and_rules():
         assert kind.derive_config or kind.part_of_target
 
 
-@pytest.mark.parametrize("name", ["LlamaForCausalLMEagle3", "K3DSparkModel", "DFlashDraftModel"])
+@pytest.mark.parametrize("name", ["LlamaForCausalLMEagle3", "Qwen3DSparkModel", "DFlashDraftModel"])
 def test_an_unknown_head_is_refused_by_name_even_with_its_targets_mtp_entry(tmp_path, name):
     (tmp_path / "config.json").write_text(
         json.dumps({"architectures": [name], "num_nextn_predict_layers": 1})
     )
-    with pytest.raises(UserError, match=f"it is a {name}, not an EAGLE-3 head"):
+    with pytest.raises(UserError, match=f"it is a {name}, not an EAGLE-3, DSpark or DFlash2 head"):
         head_kind(tmp_path)

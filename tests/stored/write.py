@@ -14,10 +14,10 @@ import torch
 from eagle3_mla.cli.api import load_recipe, run_stage
 from eagle3_mla.data.batches.packing import Span, build_pack
 from eagle3_mla.data.stores.features import FeatureStore
+from eagle3_mla.model.blocks.block_pass import drafting_pass
 from eagle3_mla.model.head_files.folder import load_head
 from eagle3_mla.model.kernels.mergeable_attention import MatmulKernel
 from eagle3_mla.model.target.checkpoint import ModelWeights
-from eagle3_mla.model.ttt.unroll import Unroll
 from tests.fixtures.eagle_and_mtp import add_mtp
 from tests.fixtures.other_trainers_heads import edit_config
 from tests.fixtures.tiny_targets import tiny_model, tiny_tokenizer
@@ -34,10 +34,13 @@ data:
   regenerate: {backend: local, temperature: 0, max_new_tokens: 6}
 train: {steps: 2, save_every: 1, batch_labels: 8, ttt_steps: 2, dtype: float32, start: random}
 """
+_BLOCKS = ["draft.layers=1", "draft.token_rank=2", "train.ttt_steps=4", "train.anchor_every=1"]
 RUNS = {
     "eagle3": ["draft.vocab_size=64", "capture.fp8_aux=true"],
     "eagle": ["draft.kind=eagle", "train.keep_checkpoints=1"],
     "mtp": ["draft.kind=mtp", "draft.freeze_experts=true"],
+    "dspark": ["draft.kind=dspark", *_BLOCKS],
+    "dflash2": ["draft.kind=dflash2", *_BLOCKS],
 }
 
 
@@ -51,7 +54,9 @@ def some_logits(run, head):
     """They depend on every tensor of the head, and on the stored features."""
     model, source = load_head(head, ModelWeights("target")), FeatureStore(Path(run) / "features")["train"]
     pack = build_pack(source, [Span(0, 0, len(source[0].final))], 2)
-    return model.lm_head(Unroll(model, MatmulKernel())(pack))[:, -1, :8].tolist()
+    outputs = drafting_pass(model, MatmulKernel())(pack)[:, -1]
+    logits = model.draft_logits(model.lm_head(outputs), outputs, pack.next_tokens[-1])
+    return (logits.topk(8).values if model.config.block else logits[:, :8]).tolist()
 
 
 def write(folder):

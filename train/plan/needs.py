@@ -11,7 +11,7 @@ from eagle3_mla.data.batches.rolling_windows import RollingWindows
 from eagle3_mla.data.capture.backends.choice import bytes_to_download
 from eagle3_mla.data.capture.backends.memory import CaptureMemory
 from eagle3_mla.data.capture.backends.streamed import windows_per_call
-from eagle3_mla.data.capture.stage import still_to_capture
+from eagle3_mla.data.capture.stage import layers_to_store, still_to_capture
 from eagle3_mla.data.stores.features import FeatureSize
 from eagle3_mla.data.stores.recorded_states import recorded_layers
 from eagle3_mla.errors import UserError
@@ -75,7 +75,8 @@ class Plan:
         self.recipe, self.weights, self.data, self.hardware = recipe, weights, data, hardware
         self.mode, self.on_gpu = recipe.capture.mode, hardware.machine.gpu is not None
         self.head, self.size = head_config(recipe, weights), TargetSize.of(weights.config)
-        device, layers = torch.device("cuda" if self.on_gpu else "cpu"), len(self.head.aux_layers)
+        self.stored_layers = layers_to_store(recipe, weights, self.head.aux_layers)
+        device, layers = torch.device("cuda" if self.on_gpu else "cpu"), len(self.stored_layers)
         self.target_dtype = inference_dtype(recipe.target.dtype, device)
         self.train_dtype = training_dtype(recipe.train.dtype, device)
         self.training = TrainingCost.of(recipe, self.head, data)
@@ -103,7 +104,7 @@ class Plan:
         """The share of the tokens that the store lacks. It is looked up only in `stored` mode."""
         if self.mode != "stored" or self.data.store is None:
             return 1
-        lacking = still_to_capture(self.recipe, self.weights, self.data.store.splits, self.head.aux_layers)
+        lacking = still_to_capture(self.recipe, self.weights, self.data.store.splits, self.stored_layers)
         return lacking.tokens / (self.data.train.tokens + self.data.held_out.tokens)
 
     @property
@@ -119,7 +120,7 @@ class Plan:
             return whole if self.mode == "stored" else 0
         if self.data.store is not None:
             windows = RollingWindows(
-                self.recipe, self.data.store, self.head.hidden_size, len(self.head.aux_layers)
+                self.recipe, self.data.store, self.head.hidden_size, len(self.stored_layers)
             )
             try:
                 return windows.largest_bytes()
@@ -158,7 +159,7 @@ class Plan:
     @property
     def recording_bytes(self) -> float:
         """The states that regeneration records beside its answers. They are deleted before training."""
-        states = len(recorded_layers(self.head.aux_layers, self.weights.config.layers))
+        states = len(recorded_layers(self.stored_layers, self.weights.config.layers))
         per_token = 4 + states * self.head.hidden_size * DTYPES[self.recipe.capture.dtype].itemsize
         return (self.data.train.tokens + self.data.held_out.tokens) * per_token * self._records
 

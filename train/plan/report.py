@@ -24,7 +24,7 @@ def report(plan: Plan, advice: Advice) -> Iterator[str]:
     for label, text in _rows(plan):
         yield f"{label:<10}{text}"
     if plan.recipe.capture.uses_server:
-        yield f"\n{server_advice(plan.recipe, plan.weights, plan.head.aux_layers)}"
+        yield f"\n{server_advice(plan.recipe, plan.weights, plan.stored_layers)}"
     yield ""
     faults = [found.problem for found in shortfalls(plan)]
     yield from (f"Does not fit: {fault}" for fault in faults)
@@ -57,7 +57,11 @@ def _rows(plan: Plan) -> Iterator[tuple[str, str]]:
     sizes = f"{_count(plan.size.parameters)} parameters, {human_bytes(plan.size.stored_bytes)} in {weights}"
     yield "Target", f"{plan.recipe.target.model}: {config.layers} layers, {sizes}"
     reads = f"aux layers {list(plan.head.aux_layers)}"
-    reads = reads if kind_of(plan.head).reads_aux_states else f"an {plan.head.kind} head on the final state"
+    reads = (
+        reads if kind_of(plan.head).reads_aux_states else f"{kind_of(plan.head).a_head} on the final state"
+    )
+    if block := plan.head.block:
+        reads += f"; {kind_of(plan.head).a_head} for blocks of {block.drafts} drafts"
     yield (
         "Head",
         f"{_count(training.parameters)} parameters ({_count(training.trained)} trained), "

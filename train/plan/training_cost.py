@@ -19,7 +19,9 @@ from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.first_weights.head import is_trained
 from eagle3_mla.train.plan.data_size import Amount, ExpectedData
 from eagle3_mla.train.plan.rates import PINNED_COPY_SPEED, Work, attention_rate
-from eagle3_mla.train.step.chunked_loss import CHUNK_LOGITS, Objective
+from eagle3_mla.train.step.chunked_loss import CHUNK_LOGITS
+from eagle3_mla.train.step.optimizers import role
+from eagle3_mla.train.step.pack_loss import objective_of
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class _Traffic:
     muon_weight: int
     pack_launches: int  # for each TTT step and layer
     sample_launches: int
+    context_hidden: int = 12  # for every token, in each further layer of a block head
 
 
 _FUSED = _Traffic(64, 30, 125, 38, 16, 7, muon_weight=31, pack_launches=100, sample_launches=0)
@@ -45,7 +48,7 @@ _PLAIN = _Traffic(197, 100, 440, 250, 36, 53, muon_weight=103, pack_launches=210
 _ADAMW_BYTES = 28  # for each weight: it reads the gradient, and reads and writes the weight and two moments
 _GRADIENT_BYTES = 16  # for each trained weight and step: its gradient is zeroed, measured and clipped
 # Held for each logit in a chunk of the loss: the draft's, its float32 copy, the target's and the gradient.
-_LOGIT_BYTES = {"kl": 12, "lk_likelihood": 22, "lk_hybrid": 22}
+_LOGIT_BYTES = {"kl": 12, "lk_likelihood": 22, "lk_hybrid": 22, "ce_l1": 22}
 
 
 @dataclass(frozen=True)
@@ -109,8 +112,23 @@ class TrainingCost:
     @property
     def optimizer_bytes(self) -> int:
         """Muon keeps one moment, and AdamW two."""
-        layer = self.trained - self.sizes["lm_head.weight"] * (self.recipe.draft.output_head != "frozen")
-        return 8 * self.trained - 4 * layer * (self.recipe.train.optimizer == "muon")
+        trained = (name for name in self.shapes if is_trained(name, self.recipe.draft))
+        return sum(self.shapes[name].numel() * (4 if self._has_muon(name) else 8) for name in trained)
+
+    def _has_muon(self, name: str) -> bool:
+        return self.recipe.train.optimizer == "muon" and role(name, self.shapes[name]) == "matrix"
+
+    @property
+    def _rows(self) -> float:
+        """That go through the layers for each label."""
+        block, settings = self.head.block, self.recipe.train
+        return block.rows(block.drafts) / settings.anchor_every if block else settings.ttt_steps
+
+    @property
+    def _loss_rows(self) -> float:
+        """That get logits for each label. A block head's are the slots of `DraftsByLabel`."""
+        block, every = self.head.block, self.recipe.train.anchor_every
+        return math.ceil(block.drafts / every) * min(block.drafts / every, 1) if block else self._rows
 
     def checkpoint_bytes(self, dtype: torch.dtype) -> int:
         """Those that are kept at the end. The best one is one more, if it is not among them."""
@@ -135,9 +153,7 @@ class TrainingCost:
         step, packs = self._step(ranks), self._packs(ranks)
         rows = max(step.labels / packs, min(self.data.longest, settings.pack_rows, step.labels))
         tokens = max(step.tokens / packs, self.data.longest)
-        chunk = min(
-            CHUNK_LOGITS["cuda" if on_gpu else "cpu"], rows * settings.ttt_steps * head.draft_vocab_size
-        )
+        chunk = min(CHUNK_LOGITS["cuda" if on_gpu else "cpu"], rows * self._loss_rows * head.draft_vocab_size)
         logits = chunk * _LOGIT_BYTES[settings.loss]
         frozen = self.experts * self.recipe.draft.freeze_experts
         # Copies in the compute type live for the whole step. Trained experts and a trained output head get a
@@ -166,20 +182,23 @@ class TrainingCost:
         per_token = traffic.token_hidden * head.hidden_size + traffic.token_keys * keys
         per_row = traffic.row_hidden * head.hidden_size + traffic.row_keys * keys
         per_row += traffic.row_intermediate * self._active_intermediate
-        row_steps = step.labels * settings.ttt_steps
-        moved = step.tokens * (per_token + per_row * (head.layers - 1))
-        moved += row_steps * per_row * head.layers
+        # In each further layer, a token of the context runs the whole layer, or for a block head makes keys.
+        further = (
+            traffic.token_keys * keys + traffic.context_hidden * head.hidden_size if head.block else per_row
+        )
+        moved = step.tokens * (per_token + further * (head.layers - 1))
+        moved += step.labels * self._rows * per_row * head.layers
         moved *= 4 / 3 if settings.recompute else 1  # the forward pass is about a third
         # A plain LK loss passes over the logits twice as often as the KL does.
         passes = 1 if fused or settings.loss == "kl" else 2
-        moved += row_steps * passes * traffic.row_logits * self._loss_vocabulary
+        moved += step.labels * self._loss_rows * passes * traffic.row_logits * self._loss_vocabulary
         launches: float = math.ceil(packs) * traffic.pack_launches
         launches += traffic.sample_launches * step.tokens / self.data.mean_length
         # Each later pack is copied in beside the work on the one before it.
         first_pack = (step.tokens * len(head.aux_layers) + step.labels) * head.hidden_size * 2 / packs
         work = self._arithmetic(step) + Work(
             bytes=moved * dtype.itemsize / 2 + 6 * self.parameters + _GRADIENT_BYTES * self.trained,
-            launches=launches * settings.ttt_steps * head.layers,
+            launches=launches * (1 if head.block else settings.ttt_steps) * head.layers,
             copy_seconds=first_pack / PINNED_COPY_SPEED,
         )
         work += self._update(fused) * (1 / ranks)
@@ -220,7 +239,11 @@ class TrainingCost:
             active = head.experts.active / head.experts.routed if head.experts and ".experts." in name else 1
             return self.sizes[name] * active * (4 + again + 2 * is_trained(name, self.recipe.draft))
 
-        layers = sum(cost(name) for name in self.shapes if name not in ("fc.weight", "lm_head.weight"))
+        layers = sum(
+            cost(name)
+            for name in self.shapes
+            if name != "fc.weight" and role(name, self.shapes[name]) != "table"
+        )
         keys = sum(cost(name) for name in self.shapes if ".kv_" in name) / head.layers
         # EAGLE-3's `fc` runs once for a token, on aux states that need no gradient. Another kind's runs anew
         # at each later step.
@@ -228,19 +251,24 @@ class TrainingCost:
         fc = cost("fc.weight") - 2 * self.sizes["fc.weight"] * once
         earlier = (head.layers - 1) / head.layers  # the layers before the last run step 0 on every token
         logits = self._loss_vocabulary * head.hidden_size
-        output = settings.ttt_steps * logits * (6 if self._trained_output_head else 4)
-        whole = Objective(settings.loss, settings.outside_vocabulary).needs_whole_vocabulary
+        output = self._loss_rows * logits * (6 if self._trained_output_head else 4)
+        whole = objective_of(head, settings).needs_whole_vocabulary and not settings.sampled_vocabulary
         teacher = 2 * (head.vocab_size * head.hidden_size if whole else logits)
-        per_label = (
-            (settings.ttt_steps - earlier) * layers - keys + (settings.ttt_steps - 1) * fc * (not once)
-        )
-        products = amount.tokens * (fc + keys + earlier * layers) + amount.labels * (
-            per_label + output + teacher
-        )
         # Replies end their samples, so a trained row sees more than half of one.
         seen = self.data.mean_length * (1 - amount.labels / amount.tokens / 2)
-        pairs = head.layers * (amount.labels * (settings.ttt_steps - earlier) * seen)
-        pairs += (head.layers - 1) * amount.tokens * self.data.mean_length / 2
+        if head.block:
+            markov = self._loss_vocabulary * head.block.markov.rank if head.block.markov else 0
+            per_token, per_label = (
+                fc + keys * head.layers,
+                self._rows * layers + (2 + 4 * self._loss_rows) * markov,
+            )
+            pairs = head.layers * amount.labels * self._rows * seen
+        else:
+            per_token = fc + keys + earlier * layers
+            per_label = (self._rows - earlier) * layers - keys + (self._rows - 1) * fc * (not once)
+            pairs = head.layers * (amount.labels * (self._rows - earlier) * seen)
+            pairs += (head.layers - 1) * amount.tokens * self.data.mean_length / 2
+        products = amount.tokens * per_token + amount.labels * (per_label + output + teacher)
         return Work(products, (7 + again) * pairs * shape.heads * (shape.key_width + shape.value_width))
 
     def _update(self, fused: bool) -> Work:
@@ -249,7 +277,7 @@ class TrainingCost:
         for name, shape in self.shapes.items():
             if not is_trained(name, self.recipe.draft):
                 continue
-            if len(shape) == 1 or name == "lm_head.weight" or self.recipe.train.optimizer != "muon":
+            if not self._has_muon(name):
                 work += Work(bytes=_ADAMW_BYTES * shape.numel())
                 continue
             short, long = sorted(shape[-2:])
@@ -266,8 +294,13 @@ class TrainingCost:
         inputs = len(head.aux_layers) * hidden
         per_token = inputs * (2 + width) + hidden * (8 + 2 * width)
         per_row = hidden * (16 + 4 * width) + (3 * keys + 4 * head.intermediate_size) * width
-        per_token, per_row = per_token + per_row * (head.layers - 1), per_row * head.layers
         first_keys = tokens * 3 * keys * width * head.layers  # keys, values, and a gradient being summed
+        if head.block:  # it runs each layer once, and can make a layer's keys again
+            layer = first_keys / head.layers + rows * self._rows * per_row
+            if settings.recompute:
+                return tokens * per_token + 2 * layer + rows * self._rows * 8 * hidden * head.layers
+            return tokens * per_token + layer * head.layers
+        per_token, per_row = per_token + per_row * (head.layers - 1), per_row * head.layers
         if settings.recompute:
             kept = tokens * (2 * inputs + 4 * hidden) + rows * settings.ttt_steps * (
                 8 * hidden + 2 * keys * width

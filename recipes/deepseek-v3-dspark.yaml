@@ -1,0 +1,19 @@
+# A DSpark head for DeepSeek-V3 on one 80 GB GPU. The target is streamed, and features roll through 1 TB.
+output_dir: runs/deepseek-v3-dspark
+target:
+  model: deepseek-ai/DeepSeek-V3-0324
+data:
+  path: mlabonne/open-perfectblend  # better: your own traffic, answered by the target
+  max_length: 4096  # raise it to the length that you serve: a block head falls off beyond it
+  held_out: 0.0005
+capture:
+  mode: rolling
+  disk_gb: 1000
+  passes: 2
+  batch_tokens: 8192
+  shard_tokens: 98304  # few enough files for a rolling window to be captured without a pause
+  implausible: stop
+draft:
+  kind: dspark
+train:
+  epochs: 1
