@@ -12,8 +12,10 @@ capture:
 draft:
   kind: dspark
   layers: 1
+  aux_layers: [2, 15, 22, 27, 29]
 train:
   epochs: 2
-  batch_labels: 1024
+  batch_labels: 1536
+  step_decay: 0.65  # the later drafts of so small a head are seldom reached
   sampled_vocabulary: 2048
-  save_every: 50
+  save_every: 100

@@ -1,7 +1,7 @@
 """A model, not a measurement: today's CUDA code path, traced without a GPU and priced at an H100's rates.
 
     make bench-model
-    python -m benchmarks.cost.model [training] [blocks] [capture] [decoding] [--kernels torch|triton] [--details]
+    python -m benchmarks.cost.model [PART ...] [--kernels torch|triton] [--details]
     python -m benchmarks.cost.model --released
 
 `triton` takes our Triton kernel wherever an operation has one, else its first candidate. docs/gpu.md has

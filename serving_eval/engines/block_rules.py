@@ -69,7 +69,7 @@ def _needs_export(problem: str, engine: str) -> Finding:
 
 
 def _other_engines(given: Json, head: HeadConfig) -> Iterator[Finding]:
-    """vLLM takes `DSparkDraftModel` for the drafter that DeepSeek-V4 ships."""
+    """Under SGLang's names, vLLM builds a drafter without MLA, which the tensors then do not fit."""
     if not is_for_sglang(given):
         yield _needs_export("The folder is in vLLM's spelling, which SGLang does not read.", SGLANG)
     if reason := obstacle(head, "vllm"):

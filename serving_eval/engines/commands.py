@@ -89,6 +89,8 @@ def serve_commands(
     sglang += [] if own else ["--speculative-draft-model-path", name]
     if not launch.block_drafts:
         sglang += ["--speculative-num-steps", str(depth), "--speculative-eagle-topk", str(topk)]
+    elif rules.sglang_length_flag and depth != launch.block_drafts:
+        sglang += [rules.sglang_length_flag, str(depth)]
     sglang += ["--speculative-num-draft-tokens", str(tree_tokens or depth * topk + 1)]
     write_steps, drafting_flags = launch.drafting.for_sglang()
     sglang += [] if launch.block_drafts else drafting_flags  # it samples a block's drafts by itself

@@ -43,6 +43,7 @@ class KindRules:
     vllm_method: str | None
     sglang_algorithm: str
     sglang_reads_the_path: bool = False  # it picks the head's class by the word "eagle" in the path
+    sglang_length_flag: str | None = None  # without it, a block has the length that its config says
     tensorrt_type: str | None = None  # its `decoding_type`, if a command for TensorRT-LLM is known
 
 
@@ -149,6 +150,7 @@ RULES: Mapping[KindName, KindRules] = {
         _inspect_block,
         vllm_method="dspark",
         sglang_algorithm="DSPARK",
+        sglang_length_flag="--speculative-dspark-block-size",
         tensorrt_type="DSpark",
     ),
     "dflash2": KindRules(_expected_of_block, _inspect_block, vllm_method=None, sglang_algorithm="DFLASH"),

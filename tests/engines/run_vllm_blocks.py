@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 from vllm import distributed
 from vllm.config import SpeculativeConfig, set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.model_loader import get_model
 from vllm.models.kimi_k3.nvidia import dspark_mla, mla
 from vllm.v1.worker.gpu.spec_decode.dspark.speculator import DSparkSpeculator
@@ -55,6 +56,9 @@ def norm(x, weight, eps):
 
 
 def replace_kernels():
+    torch.accelerator.empty_cache = lambda: None  # as the CPU worker does
+    pack = layer_utils.dispatch_cpu_unquantized_gemm  # on a CPU it would free weights that a GPU keeps
+    layer_utils.dispatch_cpu_unquantized_gemm = lambda layer, **_: pack(layer, remove_weight=False)
     mla.get_attn_backend = lambda *_, **__: SimpleNamespace(get_impl_cls=lambda: Kernels)
     mla.get_mla_prefill_backend = MagicMock()
     mla.fused_q_kv_rmsnorm = lambda q, kv, for_q, for_kv, eps: (norm(q, for_q, eps), norm(kv, for_kv, eps))

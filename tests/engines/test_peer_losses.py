@@ -1,4 +1,4 @@
-"""Our block losses and gradients against NeMo Automodel's and speculators' own, on the dense head's logits."""
+"""Our block losses and gradients against NeMo Automodel and speculators, on the dense head's logits."""
 
 import importlib
 import math
@@ -7,7 +7,6 @@ import sys
 import types
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -60,7 +59,7 @@ def each_draft(dense, function, *tables):
 
 def assert_ours_equals(theirs, head, loss):
     pack = build_pack([ITEM], [Span(0, 0, REPLY - 1)], DRAFTS)
-    scales = loss_scales(np.array(COUNTS.sum(0)), math.exp(-1 / GAMMA), one_mean=True)
+    scales = loss_scales(COUNTS.sum(0).numpy(), math.exp(-1 / GAMMA), one_mean=True)
     settings = TrainSettings(dtype="float32", loss=loss)
     ours, _ = PackLoss(head, head.lm_head.weight, settings, torch.device("cpu"))(
         pack, scales, torch.zeros(DRAFTS)

@@ -40,11 +40,14 @@ class _Traffic:
     muon_weight: int
     pack_launches: int  # for each TTT step and layer
     sample_launches: int
+    block_score: int  # for each attention score of a block head
     context_hidden: int = 12  # for every token, in each further layer of a block head
 
 
-_FUSED = _Traffic(64, 30, 125, 38, 16, 7, muon_weight=31, pack_launches=100, sample_launches=0)
-_PLAIN = _Traffic(197, 100, 440, 250, 36, 53, muon_weight=103, pack_launches=210, sample_launches=22)
+_FUSED = _Traffic(64, 30, 125, 38, 16, 7, muon_weight=31, pack_launches=100, sample_launches=0, block_score=0)
+_PLAIN = _Traffic(
+    197, 100, 440, 250, 36, 53, muon_weight=103, pack_launches=210, sample_launches=22, block_score=220
+)
 _ADAMW_BYTES = 28  # for each weight: it reads the gradient, and reads and writes the weight and two moments
 _GRADIENT_BYTES = 16  # for each trained weight and step: its gradient is zeroed, measured and clipped
 # Held for each logit in a chunk of the loss: the draft's, its float32 copy, the target's and the gradient.
@@ -189,6 +192,10 @@ class TrainingCost:
         moved = step.tokens * (per_token + further * (head.layers - 1))
         moved += step.labels * self._rows * per_row * head.layers
         moved *= 4 / 3 if settings.recompute else 1  # the forward pass is about a third
+        if head.block:
+            moved += (
+                traffic.block_score * shape.heads * head.layers * step.labels * self._rows * self._seen(step)
+            )
         # A plain LK loss passes over the logits twice as often as the KL does.
         passes = 1 if fused or settings.loss == "kl" else 2
         moved += step.labels * self._loss_rows * passes * traffic.row_logits * self._loss_vocabulary
@@ -254,8 +261,7 @@ class TrainingCost:
         output = self._loss_rows * logits * (6 if self._trained_output_head else 4)
         whole = objective_of(head, settings).needs_whole_vocabulary and not settings.sampled_vocabulary
         teacher = 2 * (head.vocab_size * head.hidden_size if whole else logits)
-        # Replies end their samples, so a trained row sees more than half of one.
-        seen = self.data.mean_length * (1 - amount.labels / amount.tokens / 2)
+        seen = self._seen(amount)
         if head.block:
             markov = self._loss_vocabulary * head.block.markov.rank if head.block.markov else 0
             per_token, per_label = (
@@ -270,6 +276,10 @@ class TrainingCost:
             pairs += (head.layers - 1) * amount.tokens * self.data.mean_length / 2
         products = amount.tokens * per_token + amount.labels * (per_label + output + teacher)
         return Work(products, (7 + again) * pairs * shape.heads * (shape.key_width + shape.value_width))
+
+    def _seen(self, amount: Amount) -> float:
+        """Replies end their samples, so a trained row sees more than half of one."""
+        return self.data.mean_length * (1 - amount.labels / amount.tokens / 2)
 
     def _update(self, fused: bool) -> Work:
         """The optimizer's work for all ranks together."""
