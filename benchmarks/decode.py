@@ -46,8 +46,8 @@ V2_LITE = {
 class SimulatedDecoder(SpeculativeDecoder):
     """Does all of a chain's work, then overrules the target so that exactly two drafts are accepted."""
 
-    def verify(self, tokens: Tensor, positions: Tensor, sees: Tensor, context: int) -> tuple[Tensor, Tensor]:
-        choices, aux = super().verify(tokens, positions, sees, context)
+    def verify(self, tokens: Tensor, positions: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+        choices, aux = super().verify(tokens, positions, *others)
         refusal = (tokens[:, 3:4] + 1) % self.target.config.vocab_size
         return torch.cat([tokens[:, 1:3], refusal, choices[:, 3:]], 1), aux
 

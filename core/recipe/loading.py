@@ -152,7 +152,7 @@ def _explain(error: ValidationError) -> list[str]:
             unknown.append(f"{key} is not a recipe key.{hint}")
         elif fault["type"] == "missing":
             faults.setdefault(key, []).append("must be given")
-        else:
+        elif fault["type"] != "default_factory_not_called":  # which only follows from another key's fault
             words = "must be a section of keys" if fault["type"] == "model_type" else fault["msg"]
             faults.setdefault(key, []).append(words.removeprefix("Value error, ").removeprefix("Input "))
             if not isinstance(fault["input"], dict):

@@ -82,6 +82,9 @@ def features_conflict(recipe: Recipe, target: ModelWeights, aux_layers: Sequence
             f"{'; '.join(changes)}. Set capture.dir to another folder."
         )
     users = f" They are also those of {', '.join(map(str, others))}." if others else ""
+    both = sorted({*stored.aux_layers, *aux_layers})
+    if both not in (list(aux_layers), list(stored.aux_layers)) and both[-1] < target.config.layers:
+        users += f" With 'capture.aux_layers={both}', new features would serve their heads and this one."
     return (
         f"The features in {folder} were made with other settings: {'; '.join(changes)}.{users} Pass "
         "--overwrite to replace them, or set output_dir or capture.dir to another folder."

@@ -22,7 +22,7 @@ class Bounds:
 
 @dataclass(frozen=True)
 class Blocks:
-    """Both arrays count the pack's tokens."""
+    """Both arrays hold indices into the pack's tokens."""
 
     sample_starts: np.ndarray  # [blocks]
     context_stops: np.ndarray  # [blocks]: where the anchor lies

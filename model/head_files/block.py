@@ -37,13 +37,19 @@ VLLM_NAMES = {
     "hidden_norm.weight": "context_norm.weight",
     "norm.weight": "final_norm.weight",
 }
+MASK_EMBEDDING = "mask_embedding.pt"  # SGLang takes it in place of the mask token's embedding
 _CONFIDENCE = "confidence_head.proj.weight"
 
 
-def under_our_names(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Without a copy of the output head. A tensor that is there under both its names keeps both."""
+def under_our_names(stored: Mapping[str, Tensor], config: HeadConfig) -> dict[str, Tensor]:
+    """Without what the engines pass over: an output head, or a confidence head that is switched off.
+
+    A tensor that is there under both its names keeps both.
+    """
+    markov = config.block and config.block.markov
+    unread = (LM_HEAD, "confidence_head.") if markov and not markov.confidence else (LM_HEAD,)
     ours = {theirs: our for our, theirs in VLLM_NAMES.items() if our not in stored}
-    return {ours.get(name, name): tensor for name, tensor in stored.items() if name != LM_HEAD}
+    return {ours.get(name, name): tensor for name, tensor in stored.items() if not name.startswith(unread)}
 
 
 def block_shapes(config: HeadConfig) -> Shapes:
@@ -75,6 +81,8 @@ class _BlockFiles(HeadFiles):
 
     @cached_property
     def config(self) -> HeadConfig:
+        if self.files.find(MASK_EMBEDDING):
+            raise UserError(f"The head {self.name} cannot be run or trained here: it has a {MASK_EMBEDDING}.")
         config = block_from_json(self.json, self.target.config, self.name)
         return with_stored_confidence(config, self.json, self.files)
 
@@ -90,7 +98,7 @@ class _BlockFiles(HeadFiles):
                     f"The {what} in {self.name} is not that of {self.target.files.name}. The target's is "
                     "used, as in vLLM and SGLang."
                 )
-        weights = under_our_names(stored.parameters)
+        weights = under_our_names(stored.parameters, config)
         faults = block_shapes(config).compare(weights).phrases()
         if faults := faults + ["it has a pruned vocabulary (d2t)"] * (stored.d2t is not None):
             raise UserError(
@@ -119,7 +127,7 @@ class _BlockFiles(HeadFiles):
     @classmethod
     def engine_obstacle(cls, config: HeadConfig, engine: EngineName) -> str | None:
         lacking = obstacle(config, engine)
-        return lacking and f"with MLA it has no {lacking}, and only sglang does"
+        return lacking and f"with MLA it has no {lacking}. Use --engine sglang"
 
 
 class DSparkFiles(_BlockFiles):

@@ -53,7 +53,8 @@ def obstacle(config: HeadConfig, engine: EngineName) -> str | None:
         (block.selector, "DFlash2 head"),
         (block.convolution, "convolutions in a block head"),
         (any(sight.window for sight in block.sights), "sliding window in a block head"),
-        (any(sight.causal for sight in block.sights), "causal block"),
+        (any(sight.causal for sight in block.sights), "tested causal block"),
+        (engine == "tensorrt-llm" and not block.anchor_drafts, "anchor that drafts nothing"),
         (config.attention.q_lora_rank is None, "block head without a query latent"),
     ]
     return next((what for present, what in lacks if present), None)
@@ -129,7 +130,7 @@ def _sights_to_json(block: BlockConfig) -> dict[str, Any]:
 
 
 def flattened(config: Mapping[str, Any]) -> dict[str, Any]:
-    """All settings on one level. As in SGLang, a nested one comes first, and before it a prefixed one."""
+    """All settings on one level. As in SGLang, `dspark_x` wins over a nested `x`, and that over a top one."""
     given = {**config, **(config.get(SECTION) or {}), **(config.get("dspark_config") or {})}
     given = _given(**given) | {key: None for key in ("q_lora_rank",) if key in given and given[key] is None}
     prefixed = {key.removeprefix("dspark_"): given[key] for key in given if key.startswith("dspark_")}
@@ -156,7 +157,10 @@ def block_from_json(config: Mapping[str, Any], target: TargetConfig, name: str) 
 def unimplemented(config: Mapping[str, Any], head: HeadConfig) -> list[str]:
     only = _ONLY | {"draft_vocab_size": head.vocab_size, "target_hidden_size": head.hidden_size}
     given = flattened(config)
-    return other_settings(given, head, [(key, given.get(key), value) for key, value in only.items()])
+    reasons = other_settings(given, head, [(key, given.get(key), value) for key, value in only.items()])
+    if given[LAYER_IDS] != sorted(given[LAYER_IDS]):
+        reasons.append(f"its {LAYER_IDS} are not in the ascending order in which the engines join the states")
+    return reasons
 
 
 def describe_block(config: Mapping[str, Any], target: TargetConfig, name: str) -> HeadConfig:

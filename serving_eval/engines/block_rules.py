@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from eagle3_mla.model.head_files.block import VLLM_NAMES, block_shapes, under_our_names
+from eagle3_mla.model.head_files.block import MASK_EMBEDDING, VLLM_NAMES, block_shapes, under_our_names
 from eagle3_mla.model.head_files.block_config import (
+    CONFIDENCE_KEYS,
     LAYER_IDS,
     SECTION,
     VLLM_DSPARK,
@@ -16,10 +17,14 @@ from eagle3_mla.model.head_files.block_config import (
 from eagle3_mla.model.head_files.eagle3_config import architecture, has_other_scaling, pairs_halves
 from eagle3_mla.model.head_files.eagle3_layer_ids import IDS
 from eagle3_mla.model.head_files.eagle3_weights import HeadWeights
+from eagle3_mla.model.heads.block_config import Sight
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.heads.kinds import EMBEDDING
+from eagle3_mla.model.storage import mistral
+from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.target.checkpoint import SharedTensors
 from eagle3_mla.model.target.config import TargetConfig
+from eagle3_mla.serving_eval.engines.eagle3_config_rules import NO_AUX_STATES_IN_VLLM
 from eagle3_mla.serving_eval.engines.eagle3_weight_rules import FROM_SOURCE, broken_tensors, listed
 from eagle3_mla.serving_eval.engines.findings import (
     SGLANG,
@@ -34,6 +39,7 @@ from eagle3_mla.serving_eval.engines.shape_rules import RETRAIN, shape_findings
 
 Json = Mapping[str, Any]
 _LONG_PROMPTS = 32768
+_SGLANG_POSITIONS = 32768  # of a qwen3 config that names none
 _THETA_BESIDE_SCALING = 10000  # what vLLM then takes
 
 
@@ -46,8 +52,24 @@ def config_findings(given: Json, head: HeadConfig, target: TargetConfig) -> Iter
     yield from shape_findings(head, target)
     yield from _other_engines(given, head)
     for reason in unimplemented(given, head):
-        effects = refused(VLLM) if readers != (SGLANG,) else unconfirmed(SGLANG)
-        yield Finding(f"It cannot be run here: {reason}.", unconfirmed(*readers) | effects, RETRAIN)
+        # SGLang has some of these settings. vLLM's class refuses some, and ignores the others.
+        effects = (
+            unconfirmed(SGLANG) if is_for_sglang(given) and LAYER_IDS not in reason else misread(*readers)
+        )
+        yield Finding(f"It cannot be run here: {reason}.", effects, RETRAIN)
+    if target.model_type in NO_AUX_STATES_IN_VLLM and not is_for_sglang(given):
+        problem = f"vLLM takes no aux states from a {target.model_type} target."
+        yield Finding(problem, refused(VLLM), "Export it for SGLang.", of_target=True)
+    if target.model_type == mistral.TYPE:
+        problem = "No block head has been tried beside Mistral Large 3."
+        yield Finding(problem, unconfirmed(), "draft.kind=eagle trains the usual kind.", of_target=True)
+    for key in filter(given.get, ("index_topk", "text_config")):
+        yield Finding(f"{key} comes from a target's config, and changes what is built.", refused(*readers))
+    if head.block and head.block.markov and head.block.anchor_drafts != given.get("sample_from_anchor", True):
+        problem = (
+            "The engines read whether the anchor's row drafts from a top-level sample_from_anchor alone."
+        )
+        yield Finding(problem, misread(*readers))
     if head.aux_layers[-1] >= target.layers or len({*head.aux_layers}) < len(head.aux_layers):
         problem = f"Its {LAYER_IDS} are {flattened(given)[LAYER_IDS]}, and must be distinct and at most"
         yield Finding(
@@ -69,12 +91,14 @@ def _needs_export(problem: str, engine: str) -> Finding:
 
 
 def _other_engines(given: Json, head: HeadConfig) -> Iterator[Finding]:
-    """Under SGLang's names, vLLM builds a drafter without MLA, which the tensors then do not fit."""
+    """For the engines whose spelling the folder does not have, or that lack some part of this head."""
     if not is_for_sglang(given):
         yield _needs_export("The folder is in vLLM's spelling, which SGLang does not read.", SGLANG)
     if reason := obstacle(head, "vllm"):
-        problem = f"Only SGLang can serve this head: with MLA the others have no {reason}."
+        problem = f"Only SGLang is known to serve this head: with MLA the others have no {reason}."
         effects = refused(VLLM, TENSORRT) if is_for_sglang(given) else misread(VLLM) | refused(TENSORRT)
+        if head.block and not is_for_sglang(given) and {*head.block.sights} == {Sight(causal=True)}:
+            effects |= unconfirmed(VLLM)  # its source reads is_causal
         fix = "" if is_for_sglang(given) else "Export it for SGLang."
         yield Finding(problem, effects, fix, of_format=is_for_sglang(given))
     elif is_for_sglang(given):
@@ -91,7 +115,7 @@ def _for_vllm(given: Json, head: HeadConfig) -> Iterator[Finding]:
         yield Finding(f"{problem} {count} {LAYER_IDS}, not the target's layers.", refused(VLLM))
     if absent := [key for key in (LAYER_IDS, "target_hidden_size", "markov_rank") if not given.get(key)]:
         yield Finding(f"config.json lacks {' and '.join(absent)} at its top level.", refused(VLLM))
-    if given.get(IDS) and tuple(given[IDS]) != head.aux_layers:
+    if given.get(IDS) and given[IDS] != list(head.aux_layers):
         problem = f"vLLM reads the streams {given[IDS]} of {IDS}, and not the outputs of {LAYER_IDS}."
         yield Finding(problem, misread(VLLM))
     scaling = given.get("rope_scaling")
@@ -102,6 +126,15 @@ def _for_vllm(given: Json, head: HeadConfig) -> Iterator[Finding]:
         yield Finding("dspark_bonus_anchor is set, where vLLM wants sample_from_anchor.", refused(VLLM))
     if head.block and not head.block.anchor_drafts:
         yield Finding("Its anchor's row drafts nothing.", misread(TENSORRT), "", of_format=True)
+    markov = head.block and head.block.markov
+    if (
+        markov
+        and markov.confidence
+        and markov.confidence_reads_token
+        and given.get(CONFIDENCE_KEYS[0])
+        and not given.get(CONFIDENCE_KEYS[1])
+    ):
+        yield Finding(f"{CONFIDENCE_KEYS[1]} is absent, and the confidence head needs it.", refused(VLLM))
     if pairs_halves(given):
         yield Finding("rope_interleave is false, which is not read.", misread(VLLM, TENSORRT))
     section = scaling or rope
@@ -113,15 +146,24 @@ def _for_vllm(given: Json, head: HeadConfig) -> Iterator[Finding]:
 
 def _for_sglang(given: Json, head: HeadConfig, target: TargetConfig) -> Iterator[Finding]:
     section, settings = given.get(SECTION) or {}, flattened(given)
-    if "mla" not in section.get("attention_modes", [section.get("attention_mode")]):
+    modes = section.get("attention_modes", [section.get("attention_mode")])
+    if {"attention_mode", "attention_modes"} <= {*section} or not isinstance(modes, list):
+        yield Finding("attention_modes must be a list, with no attention_mode beside it.", refused(SGLANG))
+    elif {str(mode).lower() for mode in modes} != {"mla"}:
         yield Finding(f"{SECTION} lacks attention_mode mla, so other attention is built.", misread(SGLANG))
+    for key, effect in (("conv_kernel_size", misread), ("selector_rank", refused)):
+        if settings.get(key) and key not in section:
+            yield Finding(f"{key} is read only inside {SECTION}.", effect(SGLANG))
+    if given.get("max_position_embeddings", _SGLANG_POSITIONS) < target.max_positions:
+        yield Finding("max_position_embeddings is below the target's.", refused(SGLANG))
     layers = settings.get("num_target_layers")
     if isinstance(layers, int) and layers < head.aux_layers[-1]:
         problem = f"num_target_layers is {layers}. In this spelling it counts the target's {target.layers}."
         yield Finding(problem, refused(SGLANG))
     if head.block and head.block.markov and not settings.get("markov_head_type"):
         yield Finding("markov_head_type is absent.", refused(SGLANG))
-    has_layer_types = "layer_types" in given or given.get("model_type") == "qwen3"  # whose class adds them
+    # transformers gives a qwen3 config layer_types if it has none.
+    has_layer_types = "layer_types" in given or given.get("model_type") == "qwen3"
     if settings.get("is_causal", settings.get("causal")) and not (given.get("is_causal") and has_layer_types):
         yield Finding("A causal block needs both is_causal and layer_types.", misread(SGLANG))
     if head.block and any(sight.window for sight in head.block.sights):
@@ -148,7 +190,7 @@ def weight_findings(
         effects = misread(SGLANG) if for_sglang else refused(VLLM) | unconfirmed(TENSORRT)
         if not for_sglang or (head.block and head.block.markov):
             yield Finding("The tensors' names begin with `model.`.", effects)
-    mismatch = block_shapes(head).compare(under_our_names(weights.parameters))
+    mismatch = block_shapes(head).compare(under_our_names(weights.parameters, head))
     unknown = mismatch.unknown + ["d2t is not part of such a head"] * (weights.d2t is not None)
     for phrases, effects in (
         (mismatch.missing, misread(*readers)),
@@ -163,6 +205,12 @@ def weight_findings(
     if shared and weights.has_other_embedding(shared.embedding):
         problem = "The embedding is not the target's. Only TensorRT-LLM drafts with it."
         yield Finding(problem, fix="Our figures are those with the target's, as in vLLM and SGLang.")
+
+
+def mask_findings(given: Json, files: ModelFiles) -> Iterator[Finding]:
+    if files.find(MASK_EMBEDDING):
+        problem = f"It has a trained {MASK_EMBEDDING}, which only SGLang reads. It cannot be run here."
+        yield Finding(problem, unconfirmed(SGLANG) if is_for_sglang(given) else misread(VLLM, TENSORRT), "")
 
 
 def length_findings(trained_length: int | None, target: TargetConfig) -> Iterator[Finding]:

@@ -78,9 +78,8 @@ def serve_commands(
     rules, own = RULES[launch.kind], KINDS[launch.kind].part_of_target and is_targets_own(head)
     chain = {"method": rules.vllm_method, **({} if own else {"model": head}), "num_speculative_tokens": depth}
     chain |= launch.drafting.for_vllm()
-    if (
-        launch.sparse_target and launch.block_drafts
-    ):  # or it takes the target's FP8 layout, made for the indexer
+    if launch.sparse_target and launch.block_drafts:
+        # The head would inherit the cache type of a sparse target, which only sparse attention reads.
         chain["kv_cache_dtype"] = "auto"
     vllm = ["vllm", "serve", target, "--speculative-config", json.dumps(chain, ensure_ascii=False)]
     renaming, name = _under_sglangs_name(head) if rules.sglang_reads_the_path else ("", head)
@@ -106,7 +105,7 @@ def serve_commands(
         sglang.append("--trust-remote-code")
         tensorrt.append("--trust_remote_code")
     commands = {VLLM: shlex.join(vllm)} if rules.vllm_method else {}
-    commands[SGLANG] = renaming + write_steps + launch.drafting.sglang_environment() + shlex.join(sglang)
+    commands[SGLANG] = renaming + write_steps + shlex.join(sglang)
     if rules.tensorrt_type:
         commands[TENSORRT] = writing(_TENSORRT_OPTIONS, _tensorrt_options(head, depth, launch)) + shlex.join(
             tensorrt

@@ -17,7 +17,7 @@ class Drafting:
 
     depths: tuple[tuple[int, int], ...] = ()
     sampled: bool = False
-    adaptive: bool = False  # verify only the drafts that the head is confident of; the engine sets how many
+    adaptive: bool = False  # vLLM: verify only the drafts that the head is confident of. It sets how many
 
     @property
     def ranges(self) -> list[list[int]]:
@@ -44,9 +44,6 @@ class Drafting:
         steps = {first: {"candidate_steps": [depth]} for first, _, depth in self.ranges}
         flags += ["--speculative-adaptive", "--speculative-adaptive-config", _SGLANG_STEPS]
         return writing(_SGLANG_STEPS, steps), flags
-
-    def sglang_environment(self) -> str:
-        return "SGLANG_RAGGED_VERIFY_MODE=compact " * self.adaptive
 
     def for_tensorrt(self) -> dict[str, Any]:
         """Keys of speculative_config. It gets one depth: its releases disagree on how a schedule is read."""

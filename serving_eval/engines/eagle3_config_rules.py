@@ -23,7 +23,7 @@ from eagle3_mla.serving_eval.engines.shape_rules import RETRAIN, shape_findings
 
 Json = Mapping[str, Any]
 
-_NO_EAGLE3_IN_VLLM = ("glm4_moe_lite",)
+NO_AUX_STATES_IN_VLLM = ("glm4_moe_lite",)
 _REWRITTEN_TO_MTP = ("deepseek_v3", "deepseek_v32", "glm_moe_dsa")
 # Keys that come along when a target's config is copied, and what their mere presence does.
 _LEFTOVERS = {
@@ -67,7 +67,7 @@ def _support(head: HeadConfig, target: TargetConfig) -> Iterator[Finding]:
     if target.model_type == mistral.TYPE:
         problem = "Mistral Large 3 is served with EAGLE heads, and no EAGLE-3 head has been tried beside it."
         yield Finding(problem, unconfirmed(), "draft.kind=eagle trains the usual kind.", of_target=True)
-    if target.model_type in _NO_EAGLE3_IN_VLLM:
+    if target.model_type in NO_AUX_STATES_IN_VLLM:
         problem = f"vLLM takes no EAGLE-3 head for a {target.model_type} target."
         yield Finding(problem, refused(VLLM), "Serve it with SGLang.", of_target=True)
 

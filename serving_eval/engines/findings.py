@@ -42,7 +42,7 @@ class Finding:
     fix: str = EXPORT
     export_options: tuple[str, ...] = ()  # what an export needs to put it right
     of_target: bool = False  # a limit of the target: no head for it would do better
-    of_format: bool = False  # the folder is for other engines, which is a fault only if none of them is asked
+    of_format: bool = False  # written for other engines: a fault only if all that are asked about fail
 
     def effect(self, engines: Iterable[str] = ENGINES) -> Effect:
         return max(self.effects.get(engine, Effect.SERVES) for engine in engines)

@@ -78,6 +78,7 @@ def _inspect_block(head: str, target: ModelWeights) -> Inspection:
     length = (origin.recipe or {}).get("data", {}).get("max_length") if origin else None
     findings = [
         *block_rules.config_findings(given, config, target.config),
+        *block_rules.mask_findings(given, files),
         *block_rules.length_findings(length, target.config),
     ]
     found = _with_tensors(

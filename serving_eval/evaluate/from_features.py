@@ -265,7 +265,7 @@ def _stores_of(
             )
             raise UserError(
                 f"The head {name} reads the layers {wanted}, but the features {held}. Add the --features "
-                "of a run with such a head."
+                "of a run with such a head, or with these layers in its capture.aux_layers."
             )
         chosen.append(match)
     for store, selection in opened:

@@ -7,7 +7,7 @@ from eagle3_mla.model.head_files.folder import head_kind
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.serving_eval.engines.commands import ServeOptions, serve_commands
 from eagle3_mla.serving_eval.engines.drafting_flags import Drafting
-from eagle3_mla.serving_eval.engines.findings import SGLANG, TENSORRT, Effect, verdict
+from eagle3_mla.serving_eval.engines.findings import SGLANG, TENSORRT, VLLM, Effect, verdict
 from eagle3_mla.serving_eval.engines.rules import RULES
 from eagle3_mla.serving_eval.report.results import HeadResult, LoadPoint
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
@@ -70,12 +70,22 @@ def _sizes(sizes: Sequence[int]) -> str:
 
 
 def _fixed_shapes(points: Sequence[LoadPoint], commands: _Commands) -> Iterator[_Offer]:
-    """For a server that drafts one shape at every load, as it must with a tree. Only SGLang drafts trees."""
-    for shape in dict.fromkeys(point.shape for point in points if point.shape):
-        sizes = _sizes([point.batch_size for point in points if point.shape == shape])
-        for engine, command in commands(shape, Drafting()).items():
-            if (shape.topk == 1 or engine == SGLANG) and not (shape.verified and engine == TENSORRT):
-                yield engine, f"{shape}, for a server that stays at {sizes}", command
+    """For a server that drafts one shape at every load, as it must with a tree."""
+    for engine in commands(TreeShape.of(), Drafting()):
+        shapes = [_shape_in(engine, point) for point in points]
+        for shape in dict.fromkeys(filter(None, shapes)):
+            sizes = _sizes(
+                [point.batch_size for point, own in zip(points, shapes, strict=True) if own == shape]
+            )
+            yield engine, f"{shape}, for a server that stays at {sizes}", commands(shape, Drafting())[engine]
+
+
+def _shape_in(engine: str, point: LoadPoint) -> TreeShape | None:
+    """Only SGLang drafts trees, and only vLLM verifies fewer drafts by a flag alone."""
+    assert point.shape
+    if point.shape.verified and engine != VLLM:
+        return TreeShape.of(depth) if (depth := _best_chain(point)) else None
+    return point.shape if point.shape.topk == 1 or engine == SGLANG else None
 
 
 def _scheduled_chains(curve: Sequence[LoadPoint], commands: _Commands) -> Iterator[_Offer]:
@@ -94,7 +104,7 @@ def _scheduled_chains(curve: Sequence[LoadPoint], commands: _Commands) -> Iterat
 
 def _best_chain(point: LoadPoint) -> int:
     """Its depth, or 0 if no chain is known to pay at this batch size."""
-    chain = next((trial for trial in point.trials if trial.shape.topk == 1), None)
+    chain = next((trial for trial in point.trials if trial.shape.is_plain_chain), None)
     if not (point.pays and chain):
         return 0
     return chain.shape.depth if chain.shape == point.shape or (chain.measured_speedup or 0) > 1 else 0

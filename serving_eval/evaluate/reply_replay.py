@@ -77,7 +77,7 @@ class ReplyReplay:
             _, count = accept(tree, self._token_at(length[:, None] + tree.depths + 1), shape.depth)
             if shape.verified:  # the replies compete as one batch
                 busy = length < self.ends
-                kept = most_confident(candidates.scores, busy, round(shape.verified * int(busy.sum())))
+                kept = most_confident(candidates.scores, busy, shape.drafts_verified(int(busy.sum())))
                 count = count.minimum(kept.computed.sum(1))
             read(length, shape.depth + 1, count - 1)
             gains.append(count.minimum(self.ends - length))

@@ -145,7 +145,7 @@ def _measure(runtime: Runtime, draft: HeadUnderTest, trials: Sequence[Trial], si
     trials = sorted(trials, key=lambda trial: -trial.speedup)
     reach = _WITHIN_REACH * max(trials[0].speedup, 1)
     likely = [trials[0], *(trial for trial in trials[1:_MEASURED] if trial.speedup >= reach)]
-    chain = [trial for trial in trials if trial.shape.topk == 1][:1]  # vLLM drafts nothing else
+    chain = [trial for trial in trials if trial.shape.is_plain_chain][:1]  # which every engine can draft
 
     def time(some: list[Trial]) -> tuple[list[Trial], list[Timing]]:
         drafts = [replace(draft, shape=trial.shape) for trial in some]

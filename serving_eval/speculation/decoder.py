@@ -51,7 +51,7 @@ class SpeculativeDecoder(PlainDecoder):
         tree = build_tree(self.last[:rows], candidates, self.shape)
         ragged = None
         if self.shape.verified:
-            drafts = round(self.shape.verified * rows)
+            drafts = self.shape.drafts_verified(rows)
             ragged = most_confident(candidates.scores, self.remaining[:rows] > 0, drafts)
         inputs = tree.tokens, length[:, None] + tree.depths, tree.ancestors, context, ragged
         if chain:

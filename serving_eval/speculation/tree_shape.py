@@ -1,5 +1,6 @@
 """How much is drafted in a round."""
 
+import math
 from dataclasses import dataclass
 
 from eagle3_mla.errors import UserError
@@ -39,9 +40,17 @@ class TreeShape:
             )
 
     @property
+    def is_plain_chain(self) -> bool:
+        return self.topk == 1 and self.verified is None
+
+    @property
     def mean_verified(self) -> float:
         """The tokens that the target reads for a request in a round, the root included."""
         return self.tokens if self.verified is None else 1 + self.verified
+
+    def drafts_verified(self, requests: int) -> int:
+        """In a batch of so many."""
+        return math.ceil(round((self.mean_verified - 1) * requests, 6))
 
     def require_chain_if(self, sample_drafts: bool) -> None:
         if sample_drafts and self.topk > 1:

@@ -74,7 +74,7 @@ def test_the_published_kimi_k3_heads_are_read_with_their_sizes(tiny_target):
 def test_a_head_is_the_same_after_each_spelling_that_can_hold_it(tiny_target, tmp_path, variant, engine):
     head = random_block_head(tiny_target(), variant)
     assert (obstacle(head.config, engine) is None) == (
-        engine == "sglang" or variant in ("dspark", "dspark-bonus")
+        engine == "sglang" or variant == "dspark" or (engine, variant) == ("vllm", "dspark-bonus")
     )
     spelling = None if obstacle(head.config, engine) else engine
     loaded = load_head(
@@ -92,7 +92,6 @@ def test_other_trainers_habits_are_read_as_they_were_meant(tiny_target, tmp_path
     )
     silent = ["enable_confidence_head", "confidence_head_with_markov", "markov_rank"]
     edit_config(tmp_path, silent, rope_interleave=False, dspark_markov_rank=8)
-    edit_section(tmp_path, target_layer_ids=[4, 1, 3])
     edit_tensors(tmp_path, {"lm_head.weight": torch.zeros(272, 32)})
     loaded = load_head(tmp_path, target)
     assert loaded.config == head.config and "The output head in" in capsys.readouterr().err
@@ -110,6 +109,7 @@ def test_other_trainers_habits_are_read_as_they_were_meant(tiny_target, tmp_path
         ({"mask_token_id": None}, "mask_token_id"),
         ({"target_layer_ids": "1,3,4"}, "not a list of layers"),
         ({"target_layer_ids": [1, 3, 7]}, r"reads the layers \[2, 4, 8\]"),
+        ({"target_layer_ids": [4, 1, 3]}, "not in the ascending order"),
         ({"layer_types": ["sliding_attention"] * 2}, "sliding_window"),
         ({"dflash_config": "mla"}, "config.json"),
         ({"markov_rank": 9}, "markov_w1.weight has the shape"),
@@ -140,6 +140,36 @@ def test_check_knows_each_trap(tmp_path_factory, tmp_path, engine, trap):
     )
 
 
+@pytest.mark.parametrize(
+    ("engine", "spoil", "words"),
+    [
+        ("sglang", lambda head: (head / "mask_embedding.pt").touch(), "mask_embedding.pt"),
+        ("sglang", lambda head: edit_section(head, sample_from_anchor=False), "sample_from_anchor"),
+        ("sglang", lambda head: edit_config(head, conv_kernel_size=2, conv_group_size=8), "conv_kernel_size"),
+        (
+            "sglang",
+            lambda head: edit_section(head, attention_mode=None, attention_modes=["mla", "gqa"]),
+            "attention_mode",
+        ),
+        ("sglang", lambda head: edit_section(head, target_layer_ids=[4, 1, 3]), "ascending"),
+        ("sglang", lambda head: edit_config(head, index_topk=64), "index_topk"),
+        (
+            "vllm",
+            lambda head: edit_config(head, ["confidence_head_with_markov"]),
+            "confidence_head_with_markov",
+        ),
+        ("vllm", lambda head: edit_config(head, eagle_aux_hidden_state_layer_ids=5), "eagle_aux"),
+    ],
+)
+def test_check_finds_settings_that_an_engine_reads_otherwise(
+    tmp_path_factory, tmp_path, engine, spoil, words
+):
+    target = servable_target(tmp_path_factory, "v3")
+    spoil(head := exported_block_head(target, tmp_path / "head", engine=engine))
+    findings = check_files(str(head), str(target)).findings
+    assert any(words in finding.problem and finding.effects for finding in findings)
+
+
 def test_tensorrt_llm_gets_plain_rope_as_yarn_and_needs_the_embedding(tmp_path_factory, tmp_path):
     target = servable_target(tmp_path_factory, "v3-plain")
     heads = [exported_block_head(target, tmp_path / name, engine=name) for name in ("vllm", "tensorrt-llm")]
@@ -165,5 +195,4 @@ def test_the_commands_for_a_sparse_target_and_for_adaptive_verification():
         "draft_sample_method": "probabilistic",
         "kv_cache_dtype": "auto",
     }
-    assert commands[SGLANG].startswith("SGLANG_RAGGED_VERIFY_MODE=compact python ")
     assert commands[SGLANG].endswith("-tokens 8 --speculative-draft-attention-backend triton")

@@ -6,6 +6,7 @@ import torch
 
 from eagle3_mla.data.batches.packing import Span, build_pack
 from eagle3_mla.data.batches.schedule import Schedule
+from eagle3_mla.errors import UserError
 from eagle3_mla.model.blocks.block_pass import BlockPass
 from eagle3_mla.model.heads.kinds import build_head
 from eagle3_mla.train.first_weights.blocks import fit_block_start
@@ -52,6 +53,12 @@ def test_resuming_and_every_capture_mode_give_the_same_weights_from_a_fitted_sta
         torch.testing.assert_close(
             run.but(*mode, folder=mode[0][13:]).run().weights(), expected, atol=2e-3, rtol=0
         )
+
+
+def test_a_run_whose_windows_would_change_is_not_resumed(job):
+    run = job.but("capture.mode=rolling", "capture.disk_gb=1", "capture.passes=2", "train.steps=1").run()
+    with pytest.raises(UserError, match="the count of stored aux layers was null and is now 4"):
+        run.but("capture.aux_layers=[3]", f"capture.dir={run.folder / 'wider'}").run()
 
 
 def test_in_as_many_epochs_as_its_stride_every_label_is_an_anchor_once(tmp_path):

@@ -28,7 +28,7 @@ from eagle3_mla.train.plan.needs import Hardware, Plan
 from eagle3_mla.train.plan.report import report
 from eagle3_mla.train.plan.shortfalls import shortfalls
 from tests.fixtures.random_heads import write_conversations
-from tests.fixtures.real_configs import OTHER_KINDS, REAL, SHIPPED, config_folder, offline_recipe
+from tests.fixtures.real_configs import BLOCK_HEADS, OTHER_KINDS, REAL, SHIPPED, config_folder, offline_recipe
 from tests.fixtures.small_recipes import small_recipe
 
 META = torch.device("meta")
@@ -78,6 +78,14 @@ def test_a_recipe_gives_a_servable_head_and_fits_one_gpu(tmp_path, name):
     assert plan.recipe.data.max_length <= config.max_positions
     assert plan.recipe.capture.implausible == "stop"
     assert problems(plan) == []
+
+
+@pytest.mark.parametrize("name", BLOCK_HEADS)
+def test_a_dspark_head_of_the_published_size_fits_one_gpu(tmp_path, name):
+    plan = real_plan(name, tmp_path)
+    assert plan.head.aux_layers == (2, 15, 30, 45, 58) and problems(plan) == []
+    # Kimi-K2.5 has the width, vocabulary and MLA sizes of the head that is published for Kimi-K3.
+    assert name != "kimi-k2.5-dspark" or plan.training.trained == 2_387_907_841
 
 
 @pytest.mark.parametrize("name", OTHER_KINDS)

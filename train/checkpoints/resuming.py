@@ -6,6 +6,7 @@ from typing import Any
 
 from eagle3_mla.atomic import remove_folder
 from eagle3_mla.console import say
+from eagle3_mla.data.capture.stage import layers_to_store
 from eagle3_mla.data.stores.feature_identity import config_digest, weight_digests
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
@@ -15,6 +16,7 @@ from eagle3_mla.recipe.draft import DraftSettings
 from eagle3_mla.recipe.train import TrainSettings
 from eagle3_mla.staleness import Digests, Identity
 from eagle3_mla.train.checkpoints.store import CHECKPOINT, Checkpoints, damage
+from eagle3_mla.train.first_weights.head import head_config
 from eagle3_mla.train.step.feed import feed_identity
 
 # Settings of `train` that change how a run is computed or watched. All others change what it learns.
@@ -96,6 +98,10 @@ def _identity(recipe: Recipe, tokens: Digests | None, target: ModelWeights) -> I
         "capture.fp8_aux": recipe.capture.fp8_aux,
     }
     settings |= _learning_settings(recipe.draft, recipe.train) | feed_identity(recipe)
+    if recipe.capture.passes > 1:  # layers that the head does not read take room, and so shorten the windows
+        read = head_config(recipe, target).aux_layers
+        if len(stored := layers_to_store(recipe, target, read)) > len(read):
+            settings["the count of stored aux layers"] = len(stored)
     return Identity(settings, tokens, config_digest(target), weight_digests(target))
 
 

@@ -87,6 +87,7 @@ def fit_block_start(
     for pack, labels, weights in _labels(packs):
         moments.add(_columns(inputs, pack, labels, to_logits), weights)
         rows = pack.rows[labels]
+        # The constant must hold for a prompt's states too, so each label brings one from its sample's start.
         for some in (rows, rows - pack.positions[rows] // _FIRST_POSITIONS * _FIRST_POSITIONS):
             last_states.add(F.pad(_states(inputs, pack, some)[:, -hidden:], (0, 1), value=1), weights)
     moments, last_states = moments.finish(add_up), last_states.finish(add_up)
@@ -169,6 +170,7 @@ def _wire_first_layer(
     constant. The context and the tokens pass the same projection, so they must use different directions."""
     hidden, attention, device = head.config.hidden_size, head.layer().self_attn, inputs.device
     assert head.block.mask_token is not None
+    # Most rows of a block are the mask token, so the constant must hold for it, though no text has it.
     counts = counts.index_fill(0, torch.tensor(head.block.mask_token), max(int(counts.sum()) // 10, 1))
     tokens = common_tokens(
         inputs, counts, lambda some: F.pad(inputs.embedded(some), (0, 1), value=1), outputs=1

@@ -49,20 +49,24 @@ def head_config(recipe: Recipe, target: ModelWeights) -> HeadConfig:
         assert derive, "a kind that cannot start anew has a starting head"
         config = derive(target.config, draft, size)
     _check_settings(draft, config)
-    _check_training(
-        recipe.train, config, config.pruned or (draft.new_vocabulary and size < config.vocab_size)
-    )
     check_writable(config, target)
     if config.block and draft.block_drafts:
         config = replace(config, block=replace(config.block, drafts=draft.block_drafts))
-    return replace(config, draft_vocab_size=size) if draft.new_vocabulary else config
+    config = replace(config, draft_vocab_size=size) if draft.new_vocabulary else config
+    _check_training(recipe.train, config)
+    return config
 
 
 def _check_settings(draft: DraftSettings, config: HeadConfig) -> None:
     kind = kind_of(config)
     for key, default in DraftSettings():
         takers = [each.name for each in KINDS.values() if each.takes(key)]
-        if takers and not kind.takes(key) and getattr(draft, key) != default:
+        if (
+            takers
+            and not kind.takes(key)
+            and key in draft.model_fields_set
+            and getattr(draft, key) != default
+        ):
             raise UserError(f"draft.{key} is for {' and '.join(takers)} heads, and this is {kind.a_head}.")
     if not kind.own_output_head and draft.vocab_size not in ("auto", "full"):
         raise UserError(
@@ -80,14 +84,14 @@ def _check_settings(draft: DraftSettings, config: HeadConfig) -> None:
             )
 
 
-def _check_training(train: TrainSettings, config: HeadConfig, pruned: bool) -> None:
+def _check_training(train: TrainSettings, config: HeadConfig) -> None:
     a_head, unused = kind_of(config).a_head, "ttt_steps" if config.block else "anchor_every"
     if getattr(train, unused) != getattr(TrainSettings(), unused):
         instead = " Its depth is draft.block_drafts." if config.block else " It is for block heads."
         raise UserError(f"train.{unused} does not apply to {a_head}.{instead}")
     if config.block and train.attention == "flash_attn":
         raise UserError(f"train.attention is flash_attn, which has no mask for {a_head}. Set it to auto.")
-    if pruned and train.loss != "kl" and (train.sampled_vocabulary or train.loss == "ce_l1"):
+    if config.pruned and train.loss != "kl" and (train.sampled_vocabulary or train.loss == "ce_l1"):
         beside = " with train.sampled_vocabulary" * (train.loss != "ce_l1")
         raise UserError(f"train.loss={train.loss}{beside} needs draft.vocab_size=full. Or use train.loss=kl.")
 

@@ -28,7 +28,7 @@ def step_line(progress: RunState, result: StepResult, batch: Batch, seconds: flo
     if result.skipped:
         return line | {"skipped": result.skipped}
     means = result.by_ttt_step
-    # Only the LK losses compute alpha.
+    # Alpha is 0 where neither the loss nor a confidence head needs it.
     by_step = {f"{name}_by_ttt_step": means[name] for name in means if name != "alpha" or any(means[name])}
     return line | {"loss": result.loss, "grad_norm": result.grad_norm, **by_step}
 

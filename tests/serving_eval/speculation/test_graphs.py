@@ -18,6 +18,7 @@ from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.serving_eval.evaluate.round_time import time_round
 from eagle3_mla.serving_eval.speculation.decoder import load_head_beside
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
+from tests.fixtures.block_heads import trained_block_pair
 from tests.fixtures.trained_pair import trained_pair
 
 aten = torch.ops.aten
@@ -83,6 +84,37 @@ def test_a_round_recorded_once_and_replayed_equals_the_eager_one(tiny_target, fa
     assert outcome(rounds.decoder, pair.requests(), rounds) == outcome(decoder(), pair.requests())
     assert rounds.recorder is recorder
     assert 1 <= len(recordings) <= 2  # one for each number of rows
+
+
+BLOCK_ROUNDS = [
+    ("dspark", TreeShape.of(3, verified=1), Sampling(0.5, sample_drafts=True)),
+    ("dflash2-window", TreeShape.of(3), Sampling()),
+]
+
+
+@pytest.mark.parametrize(("variant", "shape", "sampling"), BLOCK_ROUNDS)
+def test_so_does_a_block_heads(tiny_target, variant, shape, sampling):
+    pair = trained_block_pair(tiny_target(), variant)
+    rounds, requests = RecordedRounds(pair.speculative(shape, sampling=sampling), trace), pair.requests()[:2]
+    assert outcome(rounds.decoder, requests, rounds) == outcome(
+        pair.speculative(shape, sampling=sampling), requests
+    )
+    assert rounds.recorder is trace
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("variant", "shape", "sampling"), BLOCK_ROUNDS)
+def test_cuda_graphs_replay_a_block_heads_round(tiny_target, variant, shape, sampling, dtype):
+    pair = trained_block_pair(tiny_target(), variant)
+    target = load_target(checkpoint := ModelWeights(str(pair.folder)), dtype, [torch.device("cuda", 0)])
+    pair = dataclasses.replace(
+        pair, target=target, head=load_head_beside(pair.head_folder, checkpoint, target)
+    )
+    rounds = RecordedRounds.best(pair.speculative(shape, 4, sampling=sampling))
+    unrecorded = RecordedRounds(pair.speculative(shape, 4, sampling=sampling), lambda play: play)
+    found = outcome(rounds.decoder, pair.requests(), rounds)
+    assert rounds.mode == "CUDA graphs" and found == outcome(unrecorded.decoder, pair.requests(), unrecorded)
 
 
 @torch.no_grad()

@@ -24,6 +24,7 @@ from eagle3_mla.serving_eval.evaluate.reply_replay import ReplyReplay
 from eagle3_mla.serving_eval.speculation.decoder import SpeculativeDecoder
 from eagle3_mla.serving_eval.speculation.rejection import SampledChain
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
+from tests.fixtures.block_heads import random_block_head
 from tests.fixtures.random_heads import random_head
 from tests.fixtures.tiny_targets import load_oracle, tiny_model
 from tests.fixtures.trained_pair import CPU, trained_pair
@@ -48,13 +49,13 @@ def folder(tmp_path_factory):
 class LenientDecoder(SpeculativeDecoder):
     """A biased verifier: in some rounds it takes the first draft whatever the target chose."""
 
-    def verify(self, tokens, positions, sees, context):
-        choices, aux = super().verify(tokens, positions, sees, context)
+    def verify(self, tokens, positions, *others):
+        choices, aux = super().verify(tokens, positions, *others)
         choices[::6, 0] = tokens[::6, 1]
         return choices, aux
 
 
-def p_value(folder, decoder_class, shape, sampling, drafted):
+def p_value(folder, decoder_class, shape, sampling, drafted, head=None):
     """Of the `drafted` tokens after the prefill's, against transformers' exact distribution of them."""
     oracle = load_oracle(folder)
     warpers = [
@@ -70,7 +71,7 @@ def p_value(folder, decoder_class, shape, sampling, drafted):
     each = warped.double().softmax(-1).gather(1, replies.view(-1, 1)).view(replies.shape)
     expected = DRAWS * each.prod(1).view(VOCABULARY, -1).sum(0)
 
-    head = random_head(folder, 3).requires_grad_(False)  # it cannot draft two of the five tokens
+    head = (head or random_head(folder, 3)).requires_grad_(False)  # which cannot draft two of the five tokens
     settings = DecoderSettings(1000, 10, sampling=sampling, prefill_tokens=3000)
     decoder = decoder_class(load_target(str(folder), devices=[CPU]), head, shape, settings)
     found = generate_all(decoder, [Request(PROMPT, 1 + drafted, stream) for stream in range(DRAWS)])
@@ -101,6 +102,13 @@ def p_value(folder, decoder_class, shape, sampling, drafted):
 )
 def test_sampled_sequences_follow_the_targets_exact_distribution(folder, shape, sampling, drafted):
     assert p_value(folder, SpeculativeDecoder, shape, sampling, drafted) > 0.001
+
+
+@pytest.mark.parametrize(("variant", "verified"), [("dspark", 1.3), ("dflash2", None)])
+def test_so_do_those_with_a_block_heads_sampled_drafts(folder, variant, verified):
+    head = random_block_head(folder, variant, aux_layers=(2, 3), mask_token_id=0, top_k=3)
+    shape, sampling = TreeShape.of(3, verified=verified), Sampling(1.0, seed=6, sample_drafts=True)
+    assert p_value(folder, SpeculativeDecoder, shape, sampling, 3, head) > 0.001
 
 
 @pytest.mark.parametrize("drafted", [2, 3])
