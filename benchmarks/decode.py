@@ -11,6 +11,7 @@ import itertools
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from rich.table import Table

@@ -81,7 +81,7 @@ def test_a_recipe_gives_a_servable_head_and_fits_one_gpu(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", BLOCK_HEADS)
-def test_a_dspark_head_of_the_published_size_fits_one_gpu(tmp_path, name):
+def test_a_block_head_of_the_published_size_fits_one_gpu(tmp_path, name):
     plan = real_plan(name, tmp_path)
     assert plan.head.aux_layers == (2, 15, 30, 45, 58) and problems(plan) == []
     # Kimi-K2.5 has the width, vocabulary and MLA sizes of the head that is published for Kimi-K3.

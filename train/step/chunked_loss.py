@@ -183,8 +183,9 @@ class _HeadLoss(torch.autograd.Function):
         *known, matrix, top_ids = ctx.saved_tensors
         grad_outputs, grad_matrix, grad_codes, grad_table = (None if x is None else x * grad for x in known)
         if top_ids.numel():  # only heads with a frozen output head and no bias ask for their best logits
-            ids, weights = top_ids.flatten(0, 1), grad_top.flatten(0, 1)
-            through_top = F.embedding_bag(ids, matrix, per_sample_weights=weights, mode="sum")
+            ids, weights, top_k = top_ids.flatten(), grad_top.flatten(), top_ids.shape[-1]
+            starts = ids.new_full((len(ids) // top_k,), top_k).cumsum(0) - top_k
+            through_top = F.embedding_bag(ids, matrix, starts, per_sample_weights=weights, mode="sum")
             grad_outputs = through_top.view_as(known[0]) + grad_outputs
         return grad_outputs, grad_matrix, None, grad_codes, grad_table, *[None] * 5
 

@@ -1,0 +1,22 @@
+# A DFlash2 head for Kimi-K2.5 on one 80 GB GPU. Only SGLang serves this kind.
+output_dir: runs/kimi-k2.5-dflash2
+target:
+  model: moonshotai/Kimi-K2.5
+  trust_remote_code: false  # set it to true once you trust the tokenizer's Python code
+data:
+  path: mlabonne/open-perfectblend  # better: your own traffic, answered by the target
+  max_length: 4096  # raise it to the length that you serve: a block head falls off beyond it
+  held_out: 0.0005
+  template_options: {thinking: false}  # as it will be served
+capture:
+  mode: rolling
+  disk_gb: 1000
+  passes: 2
+  batch_tokens: 8192
+  shard_tokens: 98304  # few enough files for a rolling window to be captured without a pause
+  implausible: stop
+draft:
+  kind: dflash2
+train:
+  epochs: 1
+  pack_rows: 2048  # the convolutions need memory too
