@@ -153,8 +153,8 @@ def _fit_markov_head(
         table[tokens] = (inputs.to_device(head.lm_head.weight[tokens]) @ from_codes.T).cpu()
     # AdamW's steps do not scale with a weight's size, so the two tables learn alike if their sizes are alike.
     balance = ((table.std(0) + 1e-6) / (codes.std(0) + 1e-6)).sqrt()
-    codes *= balance
-    table /= balance
+    codes.mul_(balance)
+    table.div_(balance)
     return from_codes / balance.to(inputs.device)[:, None]
 
 

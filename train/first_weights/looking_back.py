@@ -52,7 +52,7 @@ def look_back(head: BlockHead, widths: CodeWidths) -> int:
     ][: min(shape.heads, max(shape.heads // 2, 2 + 2 * len(context)))]
 
     frequencies = head.rope.frequency_bits.view(torch.float32)[1::2]
-    heights = (frequencies >= min(_SLOWEST_USED, frequencies[0])).float()
+    heights = (frequencies >= min(_SLOWEST_USED, float(frequencies[0]))).float()
     heights[-1] = 0
     heights *= _MARGIN / (heights @ (1 - frequencies.cos()))
     heights[-1] = -heights.sum()

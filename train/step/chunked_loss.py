@@ -186,7 +186,8 @@ class _HeadLoss(torch.autograd.Function):
             ids, weights, top_k = top_ids.flatten(), grad_top.flatten(), top_ids.shape[-1]
             starts = ids.new_full((len(ids) // top_k,), top_k).cumsum(0) - top_k
             through_top = F.embedding_bag(ids, matrix, starts, per_sample_weights=weights, mode="sum")
-            grad_outputs = through_top.view_as(known[0]) + grad_outputs
+            assert grad_outputs is not None
+            grad_outputs = through_top.view_as(grad_outputs) + grad_outputs
         return grad_outputs, grad_matrix, None, grad_codes, grad_table, *[None] * 5
 
 
