@@ -17,3 +17,4 @@ draft:
   kind: dspark
 train:
   epochs: 1
+  pack_rows: 2048  # with DeepSeek's 128 attention heads, the default would not fit 80 GB

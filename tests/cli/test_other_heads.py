@@ -170,7 +170,7 @@ def test_an_unquantised_mtp_layer_beside_an_fp8_target_is_a_fault_that_export_me
     [
         ("mtp-flash", "draft.kind=mtp draft.vocab_size=100", "vocab_size is for eagle3 heads"),
         ("mtp-flash", "draft.kind=mtp draft.output_head=trained", "output_head is for eagle3 heads"),
-        ("mtp-flash", "draft.layers=2", "layers is for eagle heads"),
+        ("mtp-flash", "draft.layers=2", "layers is for eagle, dspark and dflash2 heads"),
         ("eagle-dense", "draft.kind=mtp", "has no MTP layers"),
         ("eagle-dense", "draft.kind=eagle draft.freeze_experts=true", "this head has no experts"),
         ("eagle-dense", "draft.kind=mtp draft.init_from={head}", 'was trained with "eagle"'),

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from eagle3_mla.model.ttt.unroll import Unroll
-from eagle3_mla.train.first_weights import regression
+from eagle3_mla.train.first_weights import fitting
 from tests.train import faults
 from tests.train.first_weights.comparing import assert_same_fit
 from tests.train.jobs import assert_identical, assert_same_learning
@@ -46,12 +46,12 @@ def test_two_ranks_fit_the_start_on_rolling_windows_that_one_does_on_stored_feat
 
 
 def lose_the_second_ranks_first_pack():
-    real = regression.fit_start
+    real = fitting.fit_start
 
     def fit_start(head, counts, packs, *others):
         return real(head, counts, islice(packs, torch.distributed.get_rank(), None), *others)
 
-    regression.fit_start = fit_start
+    fitting.fit_start = fit_start
 
 
 def test_the_comparison_of_two_runs_notices_a_gradient_that_is_off_by_a_thousandth(job, unbroken):

@@ -67,7 +67,8 @@ def _check_settings(draft: DraftSettings, config: HeadConfig) -> None:
             and key in draft.model_fields_set
             and getattr(draft, key) != default
         ):
-            raise UserError(f"draft.{key} is for {' and '.join(takers)} heads, and this is {kind.a_head}.")
+            kinds = ", ".join([*takers[:-2], " and ".join(takers[-2:])])
+            raise UserError(f"draft.{key} is for {kinds} heads, and this is {kind.a_head}.")
     if not kind.own_output_head and draft.vocab_size not in ("auto", "full"):
         raise UserError(
             f"draft.vocab_size is for eagle3 heads: {kind.a_head} shares the target's output head."

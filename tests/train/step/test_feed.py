@@ -4,7 +4,6 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import fields
 
 import pytest
 import torch
@@ -53,12 +52,15 @@ def everything(feed):
 
 def assert_same_batches(batches, others, tolerance=1e-4):
     def tensors(batch):
-        return [getattr(pack, field.name) for pack in batch.packs for field in fields(pack)[:-1]]
+        return [pack.tensors for pack in batch.packs]
+
+    def places(batch):
+        return [(pack.ranges, pack.anchors) for pack in batch.packs]
 
     assert batches
     for batch, other in zip(batches, others, strict=True):
         torch.testing.assert_close(tensors(batch), tensors(other), atol=tolerance, rtol=tolerance)
-        assert torch.equal(batch.scales, other.scales)
+        assert torch.equal(batch.scales, other.scales) and places(batch) == places(other)
 
 
 @pytest.mark.parametrize(

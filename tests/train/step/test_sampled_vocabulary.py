@@ -4,7 +4,6 @@ import torch
 
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.ttt.teacher import Teacher
-from eagle3_mla.recipe import load_recipe
 from eagle3_mla.train.step import chunked_loss as losses
 from eagle3_mla.train.step.sampled_vocabulary import VocabularySampler
 
@@ -63,7 +62,14 @@ def test_a_run_samples_and_a_sample_of_everything_changes_nothing(job):
     assert losses_of(20) != pytest.approx(plain, rel=1e-3)
 
 
-@pytest.mark.parametrize("setting", ["train.loss=lk_hybrid", "train.outside_vocabulary=drop"])
-def test_a_loss_that_needs_every_token_is_refused(setting):
-    with pytest.raises(UserError, match="sampled_vocabulary, which needs"):
-        load_recipe("quickstart", ["train.sampled_vocabulary=100", setting])
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("train.loss=lk_hybrid", "with train.sampled_vocabulary needs draft.vocab_size=full"),
+        ("train.outside_vocabulary=drop", "sampled_vocabulary, which needs"),
+    ],
+)
+def test_a_loss_that_needs_every_token_is_refused_before_capture(job, tmp_path, setting, message):
+    with pytest.raises(UserError, match=message):
+        job.but("train.sampled_vocabulary=100", setting).run()
+    assert not list(tmp_path.rglob("*.safetensors"))
