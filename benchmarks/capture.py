@@ -31,7 +31,7 @@ from eagle3_mla.model.devices import default_device, describe_device, dtype_name
 from eagle3_mla.model.machine import Machine
 from eagle3_mla.model.target.checkpoint import open_target
 from eagle3_mla.model.target.sizes import TargetSize
-from eagle3_mla.model.target.streaming import stream_layers
+from eagle3_mla.model.target.streaming.layer_pass import stream_layers
 from eagle3_mla.recipe import Recipe, load_recipe
 
 Figures = Iterator[tuple[str, str]]

@@ -27,8 +27,9 @@ from eagle3_mla.model.heads.config import derive_head_config
 from eagle3_mla.model.heads.kinds import build_head
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.config import TargetConfig, parse_target_config
-from eagle3_mla.model.target.loading import load_target, parameter_dtype
+from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.target.model import Target
+from eagle3_mla.model.target.tensor_names import parameter_dtype
 from eagle3_mla.serving_eval.evaluate.round_time import time_round
 from eagle3_mla.serving_eval.evaluate.side_by_side import HeadUnderTest, Runtime, Timing, time_side_by_side
 from eagle3_mla.serving_eval.evaluate.workload import BUILT_IN_PROMPTS, Workload, WorkloadSettings

@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import re
 import zlib
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from eagle3_mla.model.storage.quantization import BlockFp8, PackedInt4, StoredWeight
+from eagle3_mla.model.storage.quantization import BlockFp8, Fp4, PackedInt4, Quantization, StoredWeight
 from eagle3_mla.model.target.checkpoint import ModelWeights, SharedTensors
 from eagle3_mla.model.target.config import parse_target_config
 from eagle3_mla.model.target.loading import read_expert, read_trunk
@@ -23,10 +24,19 @@ INT4 = {
     "format": "pack-quantized",
     "config_groups": {"group_0": {"weights": {"num_bits": 4, "symmetric": True, "group_size": 32}}},
 }
+NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["*self_attn*"]}
+MXFP4 = {
+    "quant_method": "compressed-tensors",
+    "format": "mxfp4-pack-quantized",
+    "ignore": ["re:.*self_attn.*"],
+    "config_groups": {"group_0": {"weights": {"num_bits": 4, "type": "float", "group_size": 32}}},
+}
 FORMATS: dict[str, dict[str, Any]] = {
     "BF16": {},
     "block FP8": {"quantization_config": FP8},
     "INT4": {"quantization_config": INT4},
+    "NVFP4": {"quantization_config": NVFP4},
+    "MXFP4": {"quantization_config": MXFP4},
 }
 KIMI = {
     "model_type": "deepseek_v3",
@@ -51,6 +61,41 @@ KIMI = {
     "routed_scaling_factor": 2.827,
     "max_position_embeddings": 262144,
     "rope_theta": 50000.0,
+}
+KIMI_K3 = {
+    "model_type": "kimi_k3",
+    "text_config": {
+        **{
+            key: KIMI[key]
+            for key in KIMI
+            if key.endswith(("_rank", "_head_dim", "vocab_size", "hidden_size"))
+        },
+        "intermediate_size": 33792,
+        "num_hidden_layers": 93,
+        "first_k_dense_replace": 1,
+        "num_attention_heads": 96,
+        "max_position_embeddings": 1048576,
+        "rms_norm_eps": 1e-5,
+        "hidden_act": "situ",
+        "activation_situ_beta": 4.0,
+        "activation_situ_linear_beta": 25.0,
+        "attn_res_block_size": 12,
+        "linear_attn_config": {
+            "num_heads": 96,
+            "head_dim": 128,
+            "short_conv_kernel_size": 4,
+            "gate_lower_bound": -5.0,
+            "use_full_rank_gate": True,
+            "kda_layers": [layer for layer in range(1, 93) if layer % 4],
+        },
+        **dict.fromkeys(("mla_use_nope", "mla_use_output_gate", "latent_moe_use_norm"), True),
+        "num_experts": 896,
+        "num_experts_per_token": 16,
+        "num_shared_experts": 2,
+        "moe_intermediate_size": 3072,
+        "routed_expert_hidden_size": 3584,
+        "quantization_config": MXFP4,
+    },
 }
 # 0.42 GB a layer in BF16, of which a token uses a tenth.
 SMALL = KIMI | {
@@ -82,13 +127,15 @@ class RandomWeights(ModelWeights):
         quantization = self.config.quantization
         if len(shape) == 1:
             weight = StoredWeight(torch.full(shape, float("norm" in name), dtype=torch.bfloat16))
-        elif ".gate." in name or (isinstance(quantization, PackedInt4) and ".experts." not in name):
+        elif ".gate." in name or len(shape) > 2 or _is_excluded(name, quantization):
             weight = _random(shape, None)
         else:
             weight = _random(shape, quantization)
         self.made[name] = weight
-        scales = None if weight.scales is None else self._place(weight.scales)
-        return StoredWeight(self._place(weight.values), scales, weight.quantization)
+        return weight.map(self._place)
+
+    def share_to_download(self) -> float:
+        return 0.0
 
     def fetch_all(self) -> None:
         """There are no files."""
@@ -113,14 +160,27 @@ class DistinctWeights(RandomWeights):
         return SharedTensors(rows, torch.ones_like(rows[0]), rows)
 
 
+def _is_excluded(name: str, quantization: Quantization | None) -> bool:
+    if isinstance(quantization, Fp4):
+        return not re.match(quantization.modules, name.removesuffix(".weight"))
+    return isinstance(quantization, PackedInt4) and ".experts." not in name
+
+
 @functools.cache
-def _random(shape: torch.Size, quantization: BlockFp8 | PackedInt4 | None) -> StoredWeight:
+def _random(shape: torch.Size, quantization: Quantization | None) -> StoredWeight:
     if quantization is None:
         return StoredWeight(torch.randn(shape).mul_(0.01).bfloat16())
     blocks = [math.ceil(size / block) for size, block in zip(shape, quantization.block, strict=True)]
     if isinstance(quantization, BlockFp8):
         return StoredWeight(
             torch.randn(shape).to(torch.float8_e4m3fn), torch.full(blocks, 0.01), quantization
+        )
+    if isinstance(quantization, Fp4):
+        pairs = torch.randint(256, (shape[0], shape[1] // 2), dtype=torch.uint8)
+        if quantization.name == "MXFP4":
+            return StoredWeight(pairs, torch.full(blocks, 119, dtype=torch.uint8), quantization)
+        return StoredWeight(
+            pairs, torch.ones(blocks).to(torch.float8_e4m3fn), quantization, torch.tensor(0.004)
         )
     words = torch.randint(-(2**31), 2**31, (shape[0], shape[1] // 8), dtype=torch.int32)
     return StoredWeight(words, torch.full(blocks, 0.002, dtype=torch.bfloat16), quantization)

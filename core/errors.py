@@ -18,4 +18,6 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 
 def install_hint(extra: str) -> str:
-    return f"Install the extra `{extra}`: in a checkout, pip install -e '.[{extra}]'"
+    # flash-attn compiles against the torch that is installed, which an isolated build would not see.
+    build = "setuptools ninja && pip install --no-build-isolation " * (extra == "flash")
+    return f"Install the extra `{extra}`: in a checkout, pip install {build}-e '.[{extra}]'"

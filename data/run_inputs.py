@@ -6,8 +6,11 @@ from typing import TYPE_CHECKING
 from eagle3_mla.data.chat.encoder import RowEncoder
 from eagle3_mla.data.chat.loading import load_encoder
 from eagle3_mla.data.sources.finding import SourceFiles, find_sources
+from eagle3_mla.model.storage.config_json import config_json
+from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.target.tokenizer import Tokenizer, stop_tokens
 from eagle3_mla.recipe import Recipe
+from eagle3_mla.revision import record_commit, recorded_commits
 
 if TYPE_CHECKING:
     from eagle3_mla.model.target.checkpoint import ModelWeights
@@ -34,7 +37,7 @@ class RunInputs:
 
     @cached_property
     def stop_tokens(self) -> tuple[int, ...]:
-        return stop_tokens(self.recipe.target.model, self.tokenizer)
+        return stop_tokens(self.recipe.target_source, self.tokenizer)
 
     @cached_property
     def target(self) -> "ModelWeights":
@@ -42,3 +45,11 @@ class RunInputs:
         from eagle3_mla.model.target.checkpoint import open_target
 
         return open_target(self.recipe, config_only=True)
+
+    def keep_to_commit(self) -> None:
+        """Record the commit of a target on the Hub, if this is the run's first launch with it."""
+        recipe, files = self.recipe, ModelFiles(self.recipe.target_source)
+        if not files.folder and recipe.target.asked not in recorded_commits(recipe.commits_dir):
+            config_json(files)  # the first file that is found settles the commit
+            if files.revision:
+                record_commit(recipe.commits_dir, recipe.target.asked, files.revision)

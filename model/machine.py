@@ -10,6 +10,7 @@ import psutil
 import torch
 
 from eagle3_mla.launch import Launch
+from eagle3_mla.model.devices import has_gpu
 
 # For cgroups of version 2 and of version 1, by how /proc/self/cgroup names their controllers: the mount
 # point, the file with the limit, and the counter of memory in use, which leaves out the page cache.
@@ -63,7 +64,7 @@ def rank_count() -> int:
 def rank_device() -> torch.device:
     """Capture runs before there is a process group, so the launcher's variables say which GPU is ours."""
     launch = Launch.from_environment()
-    if launch.cpu_only or not torch.cuda.is_available():
+    if launch.cpu_only or not has_gpu():
         return torch.device("cpu")
     if launch.local_rank is not None:
         torch.cuda.set_device(launch.local_rank % torch.cuda.device_count())

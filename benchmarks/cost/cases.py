@@ -17,7 +17,7 @@ from benchmarks.generated_target import FORMATS, KIMI, SMALL, RandomWeights
 from benchmarks.training_case import HEADS, Case, our_step
 from eagle3_mla.model.decoding.plain import DecoderSettings, Phase, PlainDecoder
 from eagle3_mla.model.target.config import TargetConfig, parse_target_config
-from eagle3_mla.model.target.streaming import stream_layers
+from eagle3_mla.model.target.streaming.layer_pass import stream_layers
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 from eagle3_mla.train.step.optimizers import build_optimizer
 

@@ -31,7 +31,8 @@ from eagle3_mla.model.layers.experts import ExpertsConfig
 from eagle3_mla.model.target.checkpoint import open_target
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.loading import load_target
-from eagle3_mla.model.target.streaming import stream_layers
+from eagle3_mla.model.target.streaming.k3_pass import stream_k3_layers
+from eagle3_mla.model.target.streaming.layer_pass import stream_layers
 from eagle3_mla.recipe.train import TrainSettings
 from eagle3_mla.serving_eval.speculation.decoder import SpeculativeDecoder
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
@@ -87,7 +88,8 @@ def launches(widths: Widths, dtype: torch.dtype, architecture: int, chooser: Unt
     with modelled_gpu(chooser, architecture, calls.append):
         _train(widths, dtype)
         _capture(widths, dtype)
-        _decode(widths, dtype)
+        if not widths.target.k3:
+            _decode(widths, dtype)
         # Kernels of ours also merge the libraries' attention. cuDNN stands for both, by its shapes alone.
         with mock.patch.multiple(CudnnVarlen, forward=_attention_shapes, backward=_gradient_shapes):
             for case in itertools.islice(chooser.cases, known, None):  # a trial may add cases
@@ -148,7 +150,8 @@ def _objectives() -> Iterator[tuple[str, VocabularySample | None]]:
 @torch.no_grad()
 def _capture(widths: Widths, dtype: torch.dtype) -> None:
     weights = host_weights(replace(widths.target, experts=_fewer(widths.target.experts)), CUDA)
-    list(stream_layers(weights, torch.zeros(16, dtype=torch.long), [[16]], CUDA, dtype))
+    stream = stream_k3_layers if widths.target.k3 else stream_layers
+    list(stream(weights, torch.zeros(16, dtype=torch.long), [[16]], CUDA, dtype))
     target = load_target(weights, dtype_name(dtype), [CUDA], widen=True)
     list(capture_resident(target, [_SAMPLE], widths.head.aux_layers, 8192))
 

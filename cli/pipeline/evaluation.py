@@ -12,6 +12,7 @@ from eagle3_mla.model.head_files.folder import read_head_config
 from eagle3_mla.model.kernels.choice.chooser import use_kernels
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.recipe.run_record import find_origin, head_in
+from eagle3_mla.revision import split_revision
 from eagle3_mla.serving_eval.compare.comparison import Comparison, compare_heads
 from eagle3_mla.serving_eval.compare.output import print_comparison
 from eagle3_mla.serving_eval.engines.commands import target_as_trained
@@ -132,7 +133,7 @@ def compare(
                 template_options=template_options,
                 trust_remote_code=trust_remote_code,
             )
-            workload = Workload.load(weights.files.name, weights.config.max_positions, settings)
+            workload = Workload.load(weights.files.source, weights.config.max_positions, settings)
             report = from_decoder.evaluate(weights, names, shape, workload, from_decoder.Execution())
             asked = {n: [prompt_of(request.prompt)] for n, request in workload.first_turns.items()}
             result = compare_heads(report, asked)
@@ -165,7 +166,7 @@ def _resolve(heads: Sequence[Name], target: Name | None, fewest: int) -> tuple[l
     if len({Path(name).expanduser().resolve() for name in names}) < len(names):
         raise UserError("The same head is named twice.")
     known = {name: origin.target for name in names if (origin := find_origin(name))}
-    if not target and len(set(known.values())) != 1:
+    if not target and len({split_revision(source)[0] for source in known.values()}) != 1:
         listed = "; ".join(f"{name} is for {model}" for name, model in known.items())
         raise UserError(f"Pass --target: {listed or 'no head here comes from a run that names it'}.")
     last = next(reversed(known), names[-1])

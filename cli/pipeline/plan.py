@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from eagle3_mla.data.capture.stage import check_capture
+from eagle3_mla.data.capture.stage import check_capture, check_unopened_weights
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.plan.advice import Advice, Changes, advise
@@ -26,6 +26,7 @@ class PlanResult:
     overrides: list[str]  # recipe settings with which it fits
     hardware: Mapping[str, int]  # the options and gigabytes that it needs even then
     can_decode: bool
+    target_parameters: int | None  # None if unknown. The bytes below then leave the target out
     tokens: float
     supervised_tokens: float
     steps: int
@@ -38,7 +39,7 @@ class PlanResult:
     feature_bytes: float
     download_bytes: float
     regeneration_hours: float | None  # of one GPU, at the least
-    capture_hours: float
+    capture_hours: float | None  # None if the target's size is unknown
     training_hours: float
     notes: list[str]
     text: str  # what the command prints
@@ -63,6 +64,8 @@ def plan(
     if wrong := [number for number in numbers if number is not None and not 0 < number < math.inf]:
         raise UserError(f"Every size and speed of a plan must be above 0, and {wrong[0]} is not.")
     target = check_capture(recipe, config_only=True)
+    if target.has_listing:
+        check_unopened_weights(recipe, target)
     hardware = Hardware.assumed(recipe, gpus, gpu_memory, host_memory, free_disk, disk_speed, tflops)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         data = expected_data(recipe, tokens, Path(scratch) / "given")
@@ -88,6 +91,7 @@ def _result(found: Plan, advice: Advice) -> PlanResult:
         overrides=overrides(advice.changes),
         hardware=advice.hardware,
         can_decode=found.can_decode,
+        target_parameters=found.size.parameters if found.size_is_known else None,
         tokens=data.train.tokens + data.held_out.tokens,
         supervised_tokens=data.train.labels + data.held_out.labels,
         steps=found.training.steps,
@@ -100,7 +104,7 @@ def _result(found: Plan, advice: Advice) -> PlanResult:
         feature_bytes=found.feature_bytes,
         download_bytes=found.download_bytes,
         regeneration_hours=found.regeneration_hours,
-        capture_hours=found.capture_hours,
+        capture_hours=found.capture_hours if found.size_is_known else None,
         training_hours=found.training_hours,
         notes=list(notes(found)),
         text="\n".join(report(found, advice)),

@@ -33,7 +33,8 @@ def _evaluate(run: ResolvedRun) -> Report:
         device = default_device()
         dtype = training_dtype(recipe.train.dtype, device)
         inputs = target, heads, [recipe.features_dir], shape.depth, None, device, dtype
-        found = evaluate_features(*inputs, estimation=None if target.config.unsupported else Estimation())
+        is_modelled = not (target.config.unsupported or target.config.k3)
+        found = evaluate_features(*inputs, estimation=Estimation() if is_modelled else None)
         found.notes.append(f"The target cannot decode here: {obstacle}.")
         return found
     settings = WorkloadSettings(timed=_TIMED_PROMPTS)

@@ -11,6 +11,8 @@ from eagle3_mla.data.regenerate.stage import Answers
 from eagle3_mla.data.run_inputs import RunInputs
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.storage.config_json import refuse_untrainable
+from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.output_lock import output_lock
 from eagle3_mla.recipe import Recipe
 
@@ -45,6 +47,8 @@ class ResolvedRun(RunInputs):
 
     def write_answers(self, overwrite: bool = False, retry_dropped: bool = False) -> None:
         recorded = self.stored_layers if self.recipe.data.regenerate.record_features else ()
+        if self.answers.are_pending() and (overwrite or not self.answers.conflict()):
+            self.keep_to_commit()
         self.answers.write(overwrite, retry_dropped, recorded)
 
 
@@ -54,9 +58,13 @@ def run_to_answers(run: ResolvedRun, overwrite: bool = False, retry_dropped: boo
 
 
 def run_to_tokens(run: ResolvedRun, overwrite: bool = False) -> TokenStore:
+    files = ModelFiles(run.recipe.target_source)
+    refuse_untrainable(files.optional_json("config.json"), files.name)
     with _locked(run), warning_of_new_tokens(run.recipe):
         run.write_answers(overwrite)
-        return prepare_tokens(run)
+        tokens = prepare_tokens(run)
+        run.keep_to_commit()
+        return tokens
 
 
 @contextmanager

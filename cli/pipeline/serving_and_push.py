@@ -15,6 +15,7 @@ from eagle3_mla.serving_eval.check.diagnosis import check_files
 from eagle3_mla.serving_eval.check.output import print_serve_commands
 from eagle3_mla.serving_eval.engines.findings import ENGINES, Effect, effects_in_words
 from eagle3_mla.serving_eval.engines.rules import RULES
+from eagle3_mla.serving_eval.engines.target_rules import target_findings
 from eagle3_mla.serving_eval.publish import hub
 from eagle3_mla.serving_eval.publish.push import Upload, push
 
@@ -23,7 +24,8 @@ def before_training(recipe: Recipe, head_config: HeadConfig, target: TargetConfi
     """Warn of a head that an engine would refuse or misread, and stop if the push could not succeed."""
     if not is_main_process():
         return
-    findings = RULES[head_config.kind].expected(head_config, target, DTYPES[recipe.train.export_dtype])
+    of_kind = RULES[head_config.kind].expected(head_config, target, DTYPES[recipe.train.export_dtype])
+    findings = [*of_kind, *target_findings(head_config, target)]
     serious = [
         one
         for one in findings
@@ -48,7 +50,7 @@ def after_training(recipe: Recipe) -> None:
     if not is_main_process():
         return
     head, settings = recipe.head_dir, recipe.hub
-    diagnosis = check_files(str(head), recipe.target.model)
+    diagnosis = check_files(str(head), recipe.target_source)
     if diagnosis.is_served():
         print_serve_commands(diagnosis, ENGINES)
     else:

@@ -10,7 +10,12 @@ from contextlib import ExitStack, contextmanager
 from eagle3_mla.cli.pipeline.run import ResolvedRun, warning_of_new_tokens
 from eagle3_mla.cli.pipeline.serving_and_push import before_training
 from eagle3_mla.console import say
-from eagle3_mla.data.capture.stage import capture, features_conflict, require_capturable
+from eagle3_mla.data.capture.stage import (
+    capture,
+    check_unopened_weights,
+    features_conflict,
+    require_capturable,
+)
 from eagle3_mla.data.prepare.stage import prepare_tokens
 from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.data.stores.tokens import TokenStore
@@ -120,6 +125,8 @@ def _write_tokens(run: ResolvedRun, later_conflicts: Conflicts, overwrite: bool)
     The tokens are known only once they are made. So all else is compared first, and new tokens wait in a
     scratch folder until the later stages have been compared with them too.
     """
+    _ = run.encoder  # which tries the tokenizer, before a comparison downloads any weight
+    check_unopened_weights(run.recipe, run.target)
     refuse_conflicts([run.answers.conflict(), *later_conflicts(None)], overwrite)
     # Answers are written in place, before their tokens can be compared. So if this folder has tokens already,
     # new answers are assumed to change them.
@@ -127,7 +134,9 @@ def _write_tokens(run: ResolvedRun, later_conflicts: Conflicts, overwrite: bool)
     if tokens_will_change and any(found := later_conflicts({})):
         refuse_conflicts([_PENDING_ANSWERS, *found], overwrite)
     run.write_answers(overwrite)
-    return prepare_tokens(run, lambda tokens: refuse_conflicts(later_conflicts(tokens), overwrite))
+    tokens = prepare_tokens(run, lambda digests: refuse_conflicts(later_conflicts(digests), overwrite))
+    run.keep_to_commit()
+    return tokens
 
 
 def _capture(run: ResolvedRun, tokens: TokenStore, overwrite: bool) -> FeatureStore:

@@ -18,13 +18,21 @@ from eagle3_mla.manifest import StoredFormat, read_json
 from eagle3_mla.recipe.draft import TARGETS_OWN
 from eagle3_mla.recipe.hub import HUB_NAME
 from eagle3_mla.recipe.schema import Recipe, RunFolder
+from eagle3_mla.revision import split_revision
 
 ORIGIN = StoredFormat("eagle3-mla origin", 1)
 WITHHELD = "(withheld)"
 _SOURCES = ("model", "path", "eval_path", "replay", "init_from")  # published if they are Hub names
 _DATA_INPUTS = {"path", "eval_path", "replay", "chat_template", "template_options"}
 _PATHS = ("run", "features")
-_PLAIN_TEXT = ("split", "config", "columns", "speakers", "index_topk_pattern")  # published as they are
+_PLAIN_TEXT = (
+    "split",
+    "config",
+    "columns",
+    "speakers",
+    "index_topk_pattern",
+    "revision",
+)  # published as they are
 _NOT_PUBLISHED = ("output_dir", "hub", "extra_body")
 _CACHED_SNAPSHOT = re.compile(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/\w+/?$")
 _DATA_FILE = re.compile(r"\.(jsonl?|parquet|arrow|csv|tsv|txt|gz|zst)$")
@@ -32,7 +40,7 @@ _DATA_FILE = re.compile(r"\.(jsonl?|parquet|arrow|csv|tsv|txt|gz|zst)$")
 
 @dataclass(frozen=True)
 class Origin:
-    target: str  # a Hub name or an absolute path
+    target: str  # an absolute path, or a Hub name with the commit that the run used
     recipe: Mapping[str, Any] | None = None
     run: Path | None = None  # the run's output_dir
     features: Path | None = None
@@ -42,7 +50,7 @@ class Origin:
     @classmethod
     def of(cls, recipe: Recipe) -> "Origin":
         run, features = recipe.run_dir.resolve(), recipe.features_dir.resolve()
-        return cls(absolute(recipe.target.model), public_settings(recipe), run, features, _inputs(recipe))
+        return cls(absolute(recipe.target_source), public_settings(recipe), run, features, _inputs(recipe))
 
     def write(self, folder: Path) -> None:
         """Paths inside `folder` are stored relative to it, so that a run can be moved."""
@@ -134,6 +142,7 @@ def hub_name(source: str) -> str | None:
     """The name on the Hub of a model or data set, or None if it is known only as a path."""
     if snapshot := _CACHED_SNAPSHOT.search(source):
         return f"{snapshot[1]}/{snapshot[2]}"
+    source, _ = split_revision(source)
     local = Path(source).exists() or _DATA_FILE.search(source)
     return source if HUB_NAME.fullmatch(source) and not local else None
 

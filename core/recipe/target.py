@@ -1,15 +1,21 @@
 """The `target` section."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from eagle3_mla.recipe.section import ComputeType, Count, Section
+from eagle3_mla.recipe.section import ComputeType, Count, Positive, Section
+from eagle3_mla.revision import split_revision, with_revision
+
+AuxState = Literal["mixture", "block_sum"]
 
 
 class TargetSettings(Section):
     model: str
     """The target: a folder or a Hub name."""
+    revision: Annotated[str, Field(pattern=r"^[\w./-]+$")] | None = None
+    """A branch, tag or commit on the Hub. Default: `main`. A run records the commit that this stands for at
+    its first launch, and keeps to it."""
     dtype: ComputeType = "auto"
     """What the target computes in. `auto` is bfloat16 on a GPU and float32 on a CPU."""
     trust_remote_code: bool = False
@@ -18,12 +24,28 @@ class TargetSettings(Section):
     """IndexCache, as it will be served: one layer in this many runs its indexer. Default: the config's."""
     index_topk_pattern: Annotated[str, Field(pattern="^F[FS]*$")] | None = None
     """IndexCache, a letter for each layer: `F` runs its indexer, `S` reuses the selection before it."""
+    latent_norm_eps: Positive | None = None
+    """The epsilon of MLA's two latent norms. Default: that of the features which the run has already, or else
+    the config's `rms_norm_eps`, as in the engines. transformers uses 1e-6."""
+    aux_state: AuxState | None = None
+    """Kimi-K3: what an aux state is. The default, `mixture`, is what a layer's attention reads, and every
+    engine can give it. `block_sum` is the running sum inside a block of layers, which SGLang cannot give."""
 
     @model_validator(mode="after")
     def _check_index_cache(self) -> Self:
         if len(self.config_overrides) > 1:
             raise ValueError("takes index_topk_freq or index_topk_pattern, not both")
         return self
+
+    @model_validator(mode="after")
+    def _check_revision(self) -> Self:
+        if split_revision(self.model)[1]:
+            raise ValueError("takes the name as model, and what follows the @ as revision")
+        return self
+
+    @property
+    def asked(self) -> str:
+        return with_revision(self.model, self.revision)
 
     @property
     def config_overrides(self) -> dict[str, int | str]:

@@ -28,6 +28,7 @@ from eagle3_mla.model.machine import free_disk, rank_device
 from eagle3_mla.model.target.checkpoint import ModelWeights, open_target
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.loading import require_runtime
+from eagle3_mla.model.target.tensor_check import check_tensors
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.staleness import refuse_conflicts
 
@@ -38,9 +39,35 @@ def check_capture(recipe: Recipe, config_only: bool = False) -> ModelWeights:
 
 
 def require_capturable(recipe: Recipe, target: ModelWeights) -> ModelWeights:
-    if recipe.capture.backend in ("auto", "resident", "streamed"):
+    config, backend = target.config, recipe.capture.backend
+    if runs_here(recipe):
         require_runtime(target)
+    elif config.aux_state and backend == "transformers":
+        raise UserError(
+            f"transformers does not give the states of {target.files.name}. Use capture.backend=auto."
+        )
+    elif config.aux_state == "block_sum":
+        raise UserError(
+            f"With target.aux_state=block_sum, {backend} gives no state from which the target's logits can "
+            "be rebuilt. Use mixture, or capture.backend=auto."
+        )
+    elif recipe.capture.uses_server and config.latent_norm_eps != config.rms_norm_eps:
+        raise UserError(
+            f"target.latent_norm_eps is {config.latent_norm_eps:g}, and {backend} always computes with the "
+            f"config's {config.rms_norm_eps:g}. Leave it out."
+        )
     return target
+
+
+def runs_here(recipe: Recipe) -> bool:
+    """Whether capture is by our own runtime."""
+    return recipe.capture.backend in ("auto", "resident", "streamed")
+
+
+def check_unopened_weights(recipe: Recipe, target: ModelWeights) -> None:
+    """Compare the tensors that capture will read with the target's headers, unless it has begun already."""
+    if not FEATURES.path(recipe.features_dir).exists():
+        check_tensors(target, whole=runs_here(recipe))
 
 
 def layers_to_store(recipe: Recipe, target: ModelWeights, read: Sequence[int]) -> tuple[int, ...]:
@@ -202,7 +229,7 @@ def _check_before_download(recipe: Recipe, config: TargetConfig, tokens: TokenSt
         size = FeatureSize.of(config.hidden_size, aux_count, settings.dtype, settings.fp8_aux)
         need = sum(size.total(int(split.lengths.sum()), int(split.labels.sum())) for split in splits)
         require_disk(need, recipe.features_dir, free_disk(recipe.features_dir))
-    if settings.backend != "transformers":
+    if runs_here(recipe):
         longest = max(int(split.lengths.max(initial=0)) for split in splits)
         stream_window(
             recipe, config, aux_count, inference_dtype(recipe.target.dtype, device), device, longest
@@ -232,7 +259,6 @@ def _changes(
     aux_layers: Sequence[int],
     compare_weights: bool = True,
 ) -> list[str]:
-    # `auto` takes what the store has, so that features captured on a GPU can be read on a CPU.
-    any_dtype, weights = recipe.target.dtype == "auto", None if compare_weights else stored.target_weights
+    weights = None if compare_weights else stored.target_weights
     wanted = FeatureSettings.of(recipe, target, aux_layers, rank_device(), weights)
-    return wanted.identity(any_dtype).changes_since(stored.identity(any_dtype))
+    return wanted.identity(recipe).changes_since(stored.identity(recipe))

@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from eagle3_mla.data.chat import notes
+from eagle3_mla.data.chat.program_replies import reply_writer
 from eagle3_mla.data.chat.rendered_text import RenderedReader
-from eagle3_mla.data.chat.replies import ReplyWriter
 from eagle3_mla.data.chat.template import REFUSED, ChatTemplate
 from eagle3_mla.data.chat.turns import PartialSample, TurnMerger
 from eagle3_mla.data.conversations.conversation import (
@@ -21,6 +21,7 @@ from eagle3_mla.data.conversations.conversation import (
     Tokenized,
 )
 from eagle3_mla.data.stores.tokens import Sample
+from eagle3_mla.model.target.deepseek_v32_template import is_v32_template
 from eagle3_mla.recipe.data import DataSettings
 
 
@@ -34,7 +35,7 @@ class Encoded:
 class RowEncoder:
     def __init__(self, template: ChatTemplate, settings: DataSettings, vocab_size: int) -> None:
         self.template, self._settings, self.vocab_size = template, settings, vocab_size
-        self.writer = ReplyWriter(template)
+        self.writer = reply_writer(template)
 
     def encode(self, content: Conversation | Rendered | Tokenized) -> Encoded:
         noted, limit = Counter[str](), self._settings.max_length
@@ -74,6 +75,13 @@ class RowEncoder:
         found = [notes.UNDEFINED_TOOL] if any(call.name not in defined for call in calls) else []
         if conversation.tools and not self.template.call_form.lists_tools:
             found.append(notes.TOOLS_IGNORED)
+        has_system_prompt = conversation.messages[0].role == "system"
+        if (
+            conversation.tools
+            and has_system_prompt
+            and is_v32_template(self.template.tokenizer.chat_template)
+        ):
+            found.append(notes.TOOLS_ORDER)
         return found
 
     def leaves_out(self, message: Message) -> bool:
@@ -98,10 +106,9 @@ class RowEncoder:
         return replace(reply, content=content.removesuffix(ending)) if ends else reply
 
     def _completion(self, prompt: Message, reply: Message) -> PartialSample:
-        text = self.writer.write(self._without_stop_token(reply), prompt.content)
-        sample = PartialSample()
-        sample.add(self.template.encode(prompt.content, self._settings.max_length), supervised=False)
-        sample.add(self.template.encode_continuation(text, self._settings.max_length), supervised=True)
+        sample, limit = PartialSample(), self._settings.max_length
+        sample.add(self.template.encode(prompt.content, limit), supervised=False)
+        sample.add(self.writer.ids(self._without_stop_token(reply), prompt.content, limit), supervised=True)
         return sample
 
     def _conversation(self, conversation: Conversation, noted: Counter[str]) -> list[PartialSample]:

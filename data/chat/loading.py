@@ -1,27 +1,35 @@
 """The chat template and row encoder that a recipe asks for."""
 
+import inspect
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from eagle3_mla.data.chat.encoder import RowEncoder
+from eagle3_mla.data.chat.replies import ANSWER, QUESTION
 from eagle3_mla.data.chat.template import ChatTemplate
+from eagle3_mla.data.conversations.conversation import BadRow
 from eagle3_mla.data.sources.opening import open_text
 from eagle3_mla.errors import UserError, did_you_mean
 from eagle3_mla.model.storage.mistral import PARAMS
 from eagle3_mla.model.storage.model_files import ModelFiles
-from eagle3_mla.model.target.tokenizer import Tokenizer, load_tokenizer
+from eagle3_mla.model.target.tokenizer import Tokenizer, has_chat_program, load_tokenizer
 from eagle3_mla.recipe.schema import Recipe
 
 
 def load_template(recipe: Recipe) -> ChatTemplate:
-    tokenizer = load_tokenizer(recipe.target.model, recipe.target.trust_remote_code)
+    tokenizer = load_tokenizer(recipe.target_source, recipe.target.trust_remote_code)
     replace_template(tokenizer, recipe.data.chat_template)
     return checked_template(tokenizer, recipe.data.template_options, "data.template_options.")
 
 
 def replace_template(tokenizer: Tokenizer, jinja_file: str | None) -> None:
+    if jinja_file and has_chat_program(tokenizer):
+        raise UserError(
+            f"The tokenizer of {tokenizer.name_or_path} builds prompts in Python, and reads no Jinja "
+            f"template. Leave out {jinja_file}."
+        )
     if jinja_file:
         with open_text(Path(jinja_file).expanduser()) as file:
             tokenizer.chat_template = file.read()
@@ -31,6 +39,8 @@ def checked_template(tokenizer: Tokenizer, options: Mapping[str, Any] | None, se
     """Refuse an option that the template never reads, such as another model's name for `thinking`."""
     template = ChatTemplate(tokenizer, options)
     code = " ".join(re.findall(r"\{[{%].*?[%}]\}", str(tokenizer.chat_template), re.DOTALL))
+    if template.is_program:
+        code = inspect.getsource(type(tokenizer).apply_chat_template)
     names = set(re.findall(r"\w+", code))
     for option in template.options:
         if option not in names:
@@ -42,7 +52,26 @@ def checked_template(tokenizer: Tokenizer, options: Mapping[str, Any] | None, se
 
 def load_encoder(recipe: Recipe) -> RowEncoder:
     template = load_template(recipe)
-    files = ModelFiles(recipe.target.model)
+    files = ModelFiles(recipe.target_source)
     config = files.optional_json("config.json") or files.optional_json(PARAMS)
     vocab_size = (config.get("text_config") or config).get("vocab_size") or len(template.tokenizer)
-    return RowEncoder(template, recipe.data, vocab_size)
+    encoder = RowEncoder(template, recipe.data, vocab_size)
+    _try_conversation(encoder, files.name)
+    return encoder
+
+
+def _try_conversation(encoder: RowEncoder, target: str) -> None:
+    """So that a tokenizer that does not fit its model is found before any weight is downloaded."""
+    template, writer = encoder.template, encoder.writer
+    try:
+        text, prompt = template.prompt([QUESTION], (), None)
+        reply = writer.ids(ANSWER, text, None)
+        template.decode(reply)
+    except Exception as error:  # the tokenizer may be the model's own code
+        detail = error.detail if isinstance(error, BadRow) else f"{type(error).__name__}: {error}"
+        raise UserError(f"The tokenizer of {target} fails on a test conversation: {detail}.") from error
+    if not (prompt and reply) or max(*prompt, *reply) >= encoder.vocab_size:
+        raise UserError(
+            f"The tokenizer of {target} does not fit its config: a test conversation has the ids up to "
+            f"{max([0, *prompt, *reply]):,}, and the model has {encoder.vocab_size:,} tokens."
+        )

@@ -9,5 +9,6 @@ THINKING_OFF = "Replies whose reasoning is left out because thinking is off (see
 NO_THINKING = "Replies whose reasoning is left out because the template knows none (see data.reasoning)"
 NO_REASONING = "Replies without reasoning although thinking is on (see data.template_options)"
 TOOLS_IGNORED = "Rows with a list of tools, which the template ignores"
+TOOLS_ORDER = "Rows whose tools follow the system prompt, as in SGLang; vLLM puts them before it"
 UNDEFINED_TOOL = "Rows with a call to a tool that they do not define (see data.columns.tools)"
 OTHER_TOKENIZER = "Replies whose text is used because their token_ids fit another tokenizer or thinking mode"

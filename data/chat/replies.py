@@ -21,7 +21,7 @@ QUESTION = Message("user", "zqquestion")
 ANSWER = Message("assistant", "zqanswer")
 CALL = replace(ANSWER, tool_calls=(ToolCall("f", "{}", "zqcallid0"),))
 RESULT = Message("tool", "zqresult", tool_call_id="zqcallid0")
-_THOUGHT = "zqthought"
+THOUGHT = "zqthought"
 
 
 def opens_thinking(prompt: str) -> bool:
@@ -34,7 +34,7 @@ class ReplyWriter:
         try:
             self.first_prompt = template.render([QUESTION])
             finished = template.render([QUESTION, ANSWER], prompt=False)
-            thoughtful = template.render([QUESTION, replace(ANSWER, reasoning=_THOUGHT)], prompt=False)
+            thoughtful = template.render([QUESTION, replace(ANSWER, reasoning=THOUGHT)], prompt=False)
             padded = template.render([QUESTION, replace(ANSWER, content=f" {ANSWER.content} ")], prompt=False)
         except BadRow as error:
             raise UserError(
@@ -51,7 +51,7 @@ class ReplyWriter:
         self.thinks = self.knows_thinking and not self.first_prompt.rstrip().endswith(THINK_CLOSE)
         self.thinks = self.thinks or opens_thinking(self.first_prompt)
         # A template that renders reasoning shows the tags and the white space that go around it.
-        before, found, after = thoughtful.partition(_THOUGHT)
+        before, found, after = thoughtful.partition(THOUGHT)
         self._opener = self._after_prompt(before) if found else None
         self._closer = after.partition(ANSWER.content)[0] if found else THINK_CLOSE
 
@@ -79,6 +79,14 @@ class ReplyWriter:
         if reply.tool_calls:
             text += self.calls(reply)
         return text if reply.cut_off else text + (self.call_ending if reply.tool_calls else self.ending)
+
+    def ids(self, reply: Message, prompt: str, limit: int | None) -> list[int]:
+        """The tokens of what `write` gives."""
+        return self.template.encode_continuation(self.write(reply, prompt), limit)
+
+    def must_think(self, prompt: str) -> bool:
+        """Whether the prompt has begun the reply's reasoning."""
+        return opens_thinking(prompt)
 
     def as_history(self, reply: Message) -> Message:
         """With thinking off the model writes no reasoning, so a later prompt shows none either."""

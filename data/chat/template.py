@@ -10,7 +10,7 @@ from eagle3_mla.data.chat.tool_calls import CallForm, learn_call_form, with_call
 from eagle3_mla.data.conversations.conversation import BadRow, Message
 from eagle3_mla.data.conversations.messages import openai_message, read_messages
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.target.tokenizer import Tokenizer
+from eagle3_mla.model.target.tokenizer import Tokenizer, has_chat_program
 from eagle3_mla.recipe.data import RowFormat
 
 Tools = Sequence[dict[str, Any]]
@@ -22,7 +22,8 @@ class ChatTemplate:
     """`options` are the template's own variables, such as `thinking`."""
 
     def __init__(self, tokenizer: Tokenizer, options: Mapping[str, Any] | None = None) -> None:
-        if not tokenizer.chat_template:
+        self.is_program = has_chat_program(tokenizer)
+        if not (tokenizer.chat_template or self.is_program):
             raise UserError(
                 f"The tokenizer of {tokenizer.name_or_path} has no chat template. Use the chat version of "
                 "the model, or give a Jinja file as data.chat_template."
@@ -36,7 +37,17 @@ class ChatTemplate:
     ) -> list[int]:
         """The history and the generation prompt. Reasoning in earlier answers may be in any spelling."""
         history = self.history(read_messages(list(messages), RowFormat()))
-        return self.encode(self.render(history, tools), limit)
+        return self.prompt(history, tools, limit)[1]
+
+    def prompt(self, history: Sequence[Message], tools: Tools, limit: int | None) -> tuple[str, list[int]]:
+        """The text and the tokens that a reply to `history` follows."""
+        text = self.render(history, tools)
+        return text, self.program_ids(history, tools) if self.is_program else self.encode(text, limit)
+
+    def program_ids(self, messages: Sequence[Message], tools: Tools = (), prompt: bool = True) -> list[int]:
+        """A chat program encodes each piece apart, so a user's text never becomes a special token."""
+        given = [self._as_read_by_template(message) for message in messages]
+        return list(self._call(given, tools, prompt, tokenize=True, return_dict=False))
 
     def history(self, messages: Sequence[Message]) -> list[Message]:
         """The messages with the call ids that the target would have given them."""
@@ -96,17 +107,15 @@ class ChatTemplate:
         return openai_message(message)
 
     def _apply(self, messages: list[dict[str, Any]], tools: Tools, prompt: bool) -> str:
+        return str(self._call(messages, tools, prompt, tokenize=False))
+
+    def _call(self, messages: list[dict[str, Any]], tools: Tools, prompt: bool, **output: bool) -> Any:
         try:
-            text = self.tokenizer.apply_chat_template(
-                messages,
-                tools=list(tools) or None,
-                tokenize=False,
-                add_generation_prompt=prompt,
-                **self.options,
+            return self.tokenizer.apply_chat_template(
+                messages, tools=list(tools) or None, add_generation_prompt=prompt, **output, **self.options
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise BadRow(REFUSED, f"{type(error).__name__}: {str(error)[:200]!r}") from error
-        return str(text)
 
 
 def _arguments(text: str) -> Any:

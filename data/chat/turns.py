@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from eagle3_mla.data.chat import notes
-from eagle3_mla.data.chat.replies import QUESTION, ReplyWriter, opens_thinking
+from eagle3_mla.data.chat.replies import QUESTION, ReplyWriter
 from eagle3_mla.data.chat.template import Tools
 from eagle3_mla.data.conversations.conversation import BadRow, Message
 
@@ -101,14 +101,13 @@ class TurnMerger:
         return following if following > turn else len(self._turns)
 
     def _prompt(self, turn: int) -> tuple[str, list[int]]:
-        text = self._template.render(self._history[: self._turns[turn]], self._tools)
-        return text, self._template.encode(text, self._max_length)
+        return self._template.prompt(self._history[: self._turns[turn]], self._tools, self._max_length)
 
     def _reply(self, turn: int, prompt: str) -> list[int]:
         reply = self._messages[self._turns[turn]]
         if reply.generated:
             return list(reply.generated.ids)
-        return self._template.encode_continuation(self._writer.write(reply, prompt), self._max_length)
+        return self._writer.ids(reply, prompt, self._max_length)
 
     def _add(self, sample: PartialSample, turn: int, added: _Turn) -> None:
         sample.add(added.gap, supervised=False)
@@ -119,7 +118,7 @@ class TurnMerger:
             return
         if (reply.reasoning or "").strip() and not self._writer.thinks:
             self.notes[notes.THINKING_OFF if self._writer.knows_thinking else notes.NO_THINKING] += 1
-        elif not reply.reasoning and not reply.cut_off and opens_thinking(added.prompt_text):
+        elif not reply.reasoning and not reply.cut_off and self._writer.must_think(added.prompt_text):
             self.notes[notes.NO_REASONING] += 1
 
     def _add_many_turns(self, sample: PartialSample, first: int) -> int:

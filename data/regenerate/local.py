@@ -22,7 +22,7 @@ from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Reque
 from eagle3_mla.model.decoding.recording import RecordingDecoder
 from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.model.decoding.scheduler import Reply, generate, generate_all
-from eagle3_mla.model.devices import DTYPES, default_device, inference_dtype
+from eagle3_mla.model.devices import DTYPES, default_device, describe_device, inference_dtype
 from eagle3_mla.model.machine import Machine
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.loading import load_target
@@ -86,6 +86,7 @@ class _Engine:
         self.batch_size = require_room(run, aux_layers)
         if self.batch_size < settings.batch_size:
             say(f"Memory holds {self.batch_size} conversations at once. Lower data.max_length for more.")
+        say(f"Regeneration: the target answers on {describe_device(default_device())}.")
         widen = should_widen_here(run.target.config, recipe.target.dtype)
         self._target = load_target(run.target, recipe.target.dtype, widen=widen)
         self.recorder = None

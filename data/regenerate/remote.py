@@ -23,6 +23,7 @@ REJECTED = "rejected by the server"
 OTHER_IDS = "Answers kept only as text because their token ids are another tokenizer's"
 OTHER_PROMPT = "Answers to a prompt that the server built differently (compare the chat templates)"
 _TOKEN_IDS_FIELD = "return_token_ids"  # vLLM's and SGLang's; other servers ignore it or refuse it
+_TOOL_PARSER = "--tool-call-parser"  # vLLM names this flag when it refuses a request with tools
 _BROKEN_OFF = ("abort", "error", "insufficient_system_resource")  # finish reasons of a failing server
 _MOST_FAILURES_IN_A_ROW = 16  # by then the cause may be the server or the settings, not the rows
 _SKIPPING = " data.regenerate.skip_failed=true drops such rows."
@@ -41,7 +42,7 @@ class _Session:
         self._template, self._client = writer.template, Client.from_settings(self._settings)
         self._left_out = {name for name, value in self._settings.extra_body.items() if value is None}
         self._model = self._settings.model or recipe.target.model
-        self._stops = stop_tokens(recipe.target.model, self._template.tokenizer)
+        self._stops = stop_tokens(recipe.target_source, self._template.tokenizer)
         self._unanswered, self._failures_in_a_row, self._last_failure = 0, 0, ""
         # Failed rows are stored as dropped only once another answer shows that the server was not at fault.
         self._dropped: list[Replay] = []
@@ -132,6 +133,11 @@ class _Session:
             del body[_TOKEN_IDS_FIELD]
             result = await self._client.post(url, body, read)
         except Rejected as refusal:
+            if _TOOL_PARSER in refusal.full_text:
+                raise UserError(
+                    f"The server at {self._client.api_url} takes no tools. Start vLLM with "
+                    f"--enable-auto-tool-choice and the model's {_TOOL_PARSER}. Finished answers are kept."
+                ) from None
             raise BadRow(REJECTED, str(refusal)) from None
         # Only this success shows that the field was the cause: an error may just quote the whole request.
         self._left_out.add(_TOKEN_IDS_FIELD)

@@ -1,16 +1,23 @@
 """What decides a store's states, and the form in which they are kept."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import torch
 
 from eagle3_mla.manifest import fingerprint
 from eagle3_mla.model.devices import dtype_name, inference_dtype
+from eagle3_mla.model.layers.mla import MLAShape
+from eagle3_mla.model.storage import mistral
 from eagle3_mla.model.target.checkpoint import ModelWeights
+from eagle3_mla.model.target.config import TargetConfig, parse_target_config
 from eagle3_mla.model.target.identity import identity
 from eagle3_mla.recipe import Recipe
+from eagle3_mla.recipe.target import AuxState
 from eagle3_mla.staleness import Identity
+
+_TRANSFORMERS_EPS = 1e-6
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,8 @@ class FeatureSettings:
     dtype: str
     fp8_aux: bool = False
     index_pattern: str | None = None  # IndexCache's, for a target with sparse attention
+    latent_norm_eps: float | None = None  # None stands for `_unrecorded_eps`
+    aux_state: AuxState | None = None
 
     @classmethod
     def of(
@@ -35,6 +44,7 @@ class FeatureSettings:
         weights: Mapping[str, str] | None = None,
     ) -> "FeatureSettings":
         """`weights` stands in for the digests of the target's files, which take a download."""
+        eps = target.config.latent_norm_eps
         return cls(
             target_config=config_digest(target),
             target_weights=weights or weight_digests(target),
@@ -43,22 +53,45 @@ class FeatureSettings:
             dtype=recipe.capture.dtype,
             fp8_aux=recipe.capture.fp8_aux,
             index_pattern=target.config.index.pattern if target.config.index else None,
+            latent_norm_eps=None if eps == _unrecorded_eps(target.config) else eps,
+            aux_state=target.config.aux_state,
         )
 
-    def identity(self, any_target_dtype: bool) -> Identity:
+    def as_json(self) -> dict[str, Any]:
+        """Shards are stamped with a digest of this, so a later setting is left out where it has no value."""
+        later = ("latent_norm_eps", "aux_state")
+        return {key: value for key, value in asdict(self).items() if value is not None or key not in later}
+
+    def applied_to(self, target: ModelWeights) -> ModelWeights:
+        """The target as it computed these states."""
+        eps = self.latent_norm_eps or _unrecorded_eps(target.config)
+        return target if eps == target.config.latent_norm_eps else target.computing(eps, None)
+
+    def identity(self, recipe: Recipe) -> Identity:
+        """What the recipe leaves open is not compared: features from a GPU are read on a CPU too."""
+        asked = recipe.target
         settings = {
             "draft.aux_layers (or draft.kind)": self.aux_layers,
             "capture.dtype": self.dtype,
             "capture.fp8_aux": self.fp8_aux,
             "target.index_topk_pattern": self.index_pattern,
-            "target.dtype": None if any_target_dtype else self.target_dtype,
+            "target.dtype": None if asked.dtype == "auto" else self.target_dtype,
+            "target.latent_norm_eps": asked.latent_norm_eps and (self.latent_norm_eps or _TRANSFORMERS_EPS),
+            "target.aux_state": self.aux_state,
         }
         return Identity(settings, None, self.target_config, self.target_weights)
 
 
 def config_digest(target: ModelWeights) -> str:
-    """Identifies the target's architecture in stores and checkpoints."""
-    return fingerprint(identity(target.config))
+    """Identifies the target's architecture in stores and checkpoints. It follows from config.json alone."""
+    return fingerprint(identity(parse_target_config(target.json, target.files.name)))
+
+
+def _unrecorded_eps(config: TargetConfig) -> float:
+    """The latent norms' epsilon in a store that names none."""
+    if not isinstance(config.attention, MLAShape) or config.model_type == mistral.TYPE:
+        return config.rms_norm_eps
+    return _TRANSFORMERS_EPS
 
 
 def weight_digests(target: ModelWeights) -> dict[str, str]:

@@ -5,7 +5,7 @@ time, and every run takes its own selection from it.
 """
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
@@ -221,7 +221,7 @@ class FeatureStore:
 
 
 def _write_manifest(folder: Path, settings: FeatureSettings, format_1: dict[str, Any]) -> None:
-    content = {"settings": asdict(settings), "final_state": "after the final norm, at labels only"}
+    content = {"settings": settings.as_json(), "final_state": "after the final norm, at labels only"}
     FEATURES.write(folder, {**content, **({"format_1": format_1} if format_1 else {})})
 
 

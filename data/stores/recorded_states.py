@@ -9,7 +9,7 @@ import shutil
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -48,7 +48,7 @@ def _refuse_later_version(folder: Path) -> None:
 
 def _stamp(settings: FeatureSettings) -> str:
     """Recordings of version 1 are stamped with an empty `tokens` among the settings."""
-    return fingerprint(asdict(replace(settings, fp8_aux=False)) | {"tokens": {}})
+    return fingerprint(replace(settings, fp8_aux=False).as_json() | {"tokens": {}})
 
 
 class Recorder:

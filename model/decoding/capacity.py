@@ -16,6 +16,8 @@ def decoding_obstacle(config: TargetConfig, dtype: torch.dtype, machines: Sequen
     """Why the target cannot decode, as a clause for a message. Its layers are spread over `machines`."""
     if config.unsupported:
         return f"our runtime does not support it ({config.unsupported})"
+    if config.k3:
+        return "our decoder has no linear attention"
     need, free = TargetSize.of(config).loaded_bytes(dtype), sum(map(_device_bytes, machines))
     if need > USABLE * free:
         return f"its weights take {human_bytes(need)}, and {human_bytes(free)} are free"

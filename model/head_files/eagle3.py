@@ -64,8 +64,8 @@ class Eagle3Files(HeadFiles):
                 "trained for another model. The target's embedding is used."
             )
         weights = dict(stored.parameters)
-        if self.json.get("draft_vocab_size") is None and not config.pruned:
-            weights.setdefault(LM_HEAD, shared.lm_head)  # as in every engine
+        if not config.pruned:
+            weights.setdefault(LM_HEAD, shared.lm_head)  # as in vLLM and TensorRT-LLM
         if faults := weight_shapes(config).compare(weights).phrases():
             raise UserError(
                 f"The weights of the head {self.name} do not match its config: {'; '.join(faults)}."

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 import torch
 
@@ -25,11 +25,13 @@ from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.layers.rope import RopeConfig, Yarn
 from eagle3_mla.model.storage.model_files import reading_config
 from eagle3_mla.model.target.config import TargetConfig
+from eagle3_mla.recipe.target import AuxState
 
 ARCHITECTURE = "Eagle3DeepseekV2ForCausalLM"
 ALIAS = "Eagle3DeepseekV3ForCausalLM"
 MODEL_TYPE = "kimi_k2"  # vLLM rewrites a deepseek_v3 draft into an MTP model
 FORMAT_VERSION = 1
+AUX_STATE = "eagle3_mla_aux_state"  # no engine reads it: the serve command carries it
 _NEMO_NAMES = ("LlamaEagle3DraftModel", "DeepseekV3Eagle3DraftModel")
 # What the engines assume for an absent key: they read the file with transformers' DeepseekV3Config.
 ENGINE_DEFAULTS: Mapping[str, Any] = {
@@ -95,6 +97,7 @@ def common_json(config: HeadConfig, dtype: torch.dtype) -> dict[str, Any]:
         "tie_word_embeddings": False,
         "torch_dtype": dtype_name(dtype),
         "max_position_embeddings": config.max_positions,
+        **({AUX_STATE: config.aux_state} if config.aux_state else {}),
     }
 
 
@@ -155,6 +158,8 @@ def parse_common(given: Mapping[str, Any], target: TargetConfig, aux_layers: tup
     size("num_hidden_layers")
     if config.get("target_hidden_size") is not None:
         size("target_hidden_size")
+    if config.get(AUX_STATE) not in (None, *get_args(AuxState)):
+        raise ValueError(f"{AUX_STATE} is {config[AUX_STATE]!r}, not {' or '.join(get_args(AuxState))}")
     return HeadConfig(
         hidden_size=size("hidden_size"),
         intermediate_size=size("intermediate_size"),
@@ -175,6 +180,7 @@ def parse_common(given: Mapping[str, Any], target: TargetConfig, aux_layers: tup
         fc_norm=False,
         norm_output=True,
         mla_target=isinstance(target.attention, MLAShape),
+        aux_state=config.get(AUX_STATE),
     )
 
 

@@ -30,14 +30,14 @@ from eagle3_mla.model.storage.quantization import BlockFp8
 from eagle3_mla.model.storage.tensor_files import config_file
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.config import TargetConfig, parse_target_config
-from eagle3_mla.model.target.loading import parameter_dtype
+from eagle3_mla.model.target.tensor_names import parameter_dtype
 from eagle3_mla.recipe.draft import TARGETS_OWN, EngineName
 
 _MTP_MODULES = {"fc": "eh_proj", "norm": "shared_head.norm"}
 # Stored tensors that are no parameters of the head: copies of the target's embedding and output head,
 # quantisation metadata, and RoPE's frequencies.
 _NOT_READ = re.compile(
-    r"(embed_tokens|lm_head|shared_head\.head)\.|_scale(_inv)?$|\.weight_shape$|\.qscale_act$|\.inv_freq$"
+    r"(embed_tokens|lm_head|shared_head\.head)\.|_scale(_inv|_2)?$|\.weight_shape$|\.qscale_act$|\.inv_freq$"
 )
 # Keys of the target's config that an MTP layer's own config leaves out: remote code that its folder lacks,
 # a way of drafting that it is not trained for, and the weight format, which the export states anew.
@@ -230,7 +230,7 @@ class MtpFiles(EagleOrMtpFiles):
         quantization = target.config.quantization
         if not quantization:
             return None
-        static = target.json["quantization_config"].get("activation_scheme") == "static"
+        static = target.json.get("quantization_config", {}).get("activation_scheme") == "static"
         if type(quantization) is not BlockFp8 or static:
             return (
                 f"An MTP layer is exported in its target's weight format, and this {quantization.name} is "

@@ -12,11 +12,13 @@ from eagle3_mla.model.layers.rope import RopeConfig, Yarn
 from eagle3_mla.model.layers.sparse_mla import IndexConfig, layer_cache
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.recipe.draft import KindName
+from eagle3_mla.recipe.target import AuxState
 
 # (nope, rope, value) widths for which the engines have GPU prefill kernels.
 KERNEL_WIDTHS = ((128, 64, 128), (192, 64, 256), (64, 64, 128))
 KERNEL_CACHE = (512, 64)  # the latent and rope widths that every decode kernel takes, vLLM's CPU one too
 _Q_LORA_RANK = 1536  # used if the target has none, since no engine loads a head without a query latent
+_K3_HEADS = 64  # what the published heads for Kimi-K3 have, where the target has 96
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class HeadConfig:
     index: IndexConfig | None = None
     target_json: str = ""  # for an MTP layer: the config.json of its model, which an export repeats
     block: BlockConfig | None = None  # for a head that makes all its drafts in one pass
+    aux_state: AuxState | None = None  # that it was trained on, if the target has several and that is known
 
     @property
     def cache(self) -> CacheShape:
@@ -121,6 +124,7 @@ def derive_head_config(
         fc_norm=fc_norm,
         norm_output=norm_output,
         mla_target=isinstance(target.attention, MLAShape),
+        aux_state=target.aux_state,
     )
 
 
@@ -194,7 +198,8 @@ def _attention_shape(target: TargetConfig) -> MLAShape:
     """The target's own MLA sizes if the engines' kernels take them, and otherwise sizes for its width."""
     shape, hidden = target.attention, target.hidden_size
     if isinstance(shape, MLAShape) and decode_kernels_take(shape):
-        return replace(shape, q_lora_rank=shape.q_lora_rank or _Q_LORA_RANK)
+        heads = min(shape.heads, _K3_HEADS) if target.k3 else shape.heads
+        return replace(shape, heads=heads, q_lora_rank=shape.q_lora_rank or _Q_LORA_RANK)
 
     # The token reaches the head through the latent alone, so in a narrow head that must be most of the width.
     rank = min(max(16, 8 * round(hidden / 12)), KERNEL_CACHE[0])

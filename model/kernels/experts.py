@@ -26,46 +26,60 @@ from eagle3_mla.model.kernels.widening import Matrix, wide
 
 _GATHERED_WEIGHTS = 1 << 28  # the most numbers that `gathered` copies at one time
 
+Activation = Callable[[Tensor, Tensor], Tensor]  # of the gate's and the up projection's results
+
 
 def frozen_experts(
-    x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Matrix, down: Matrix, graph_safe: bool = False
+    x: Tensor,
+    chosen: Tensor,
+    shares: Tensor,
+    gate_up: Matrix,
+    down: Matrix,
+    graph_safe: bool = False,
+    activation: Activation = swiglu,
 ) -> Tensor:
     """`graph_safe` says that the pass may be recorded as a CUDA graph, and so must not read the host."""
     if isinstance(gate_up, Tensor) and isinstance(down, Tensor) and has_grouped_kernel(down):
-        return grouped(x.to(down.dtype), chosen, shares, gate_up, down)
-    return (gathered if graph_safe else one_by_one)(x, chosen, shares, gate_up, down)
+        return grouped(x.to(down.dtype), chosen, shares, gate_up, down, activation)
+    return (gathered if graph_safe else one_by_one)(x, chosen, shares, gate_up, down, activation)
 
 
-def grouped(x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+def grouped(
+    x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor, activation: Activation = swiglu
+) -> Tensor:
     """Sort the (token, expert) pairs by expert, and multiply all experts' rows in one kernel."""
     experts, order = chosen.flatten().sort()
     every_expert = torch.arange(len(down), device=x.device)
     ends = torch.searchsorted(experts, every_expert, right=True, out_int32=True)
-    inner = _gated(F.grouped_mm(x[order // chosen.shape[1]], gate_up.mT, offs=ends))
+    inner = _gated(F.grouped_mm(x[order // chosen.shape[1]], gate_up.mT, offs=ends), activation)
     results = F.grouped_mm(inner, down.mT, offs=ends)
     return _weighted_sum(torch.empty_like(results).index_copy_(0, order, results), shares)
 
 
-def gathered(x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
+def gathered(
+    x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Matrix, down: Matrix, activation: Activation = swiglu
+) -> Tensor:
     """Copy out the weights of each (token, expert) pair. Shapes are static, as a CUDA graph needs."""
     inputs = x[:, None].expand(-1, chosen.shape[1], -1).flatten(0, 1)[:, None]
     size = max(_GATHERED_WEIGHTS // gate_up.shape[1:].numel(), 1)
     results = [
-        _gated(rows @ wide(gate_up[experts], x.dtype).mT) @ wide(down[experts], x.dtype).mT
+        _gated(rows @ wide(gate_up[experts], x.dtype).mT, activation) @ wide(down[experts], x.dtype).mT
         for rows, experts in zip(inputs.split(size), chosen.flatten().split(size), strict=True)
     ]
     return _weighted_sum(torch.cat(results)[:, 0], shares)
 
 
-def one_by_one(x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
+def one_by_one(
+    x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Matrix, down: Matrix, activation: Activation = swiglu
+) -> Tensor:
     """Run each expert on its own tokens. The host waits for the device once, to learn their numbers."""
     total = torch.zeros_like(x, dtype=torch.float32)
     # `unbind`, because indexing would give each expert a gradient of the size of all of them.
     experts: Iterable[tuple[Matrix, Matrix]] = zip(gate_up.unbind(), down.unbind(), strict=True)
     for (tokens, share), weights in zip(tokens_by_expert(chosen, shares, len(down)), experts, strict=True):
         if len(tokens):
-            widened = (one if isinstance(one, Tensor) else wide(one, x.dtype) for one in weights)
-            total.index_add_(0, tokens, run_expert(x[tokens], *widened) * share)
+            first, second = (one if isinstance(one, Tensor) else wide(one, x.dtype) for one in weights)
+            total.index_add_(0, tokens, run_expert(x[tokens], first, second, activation) * share)
     return total.to(x.dtype)
 
 
@@ -117,17 +131,17 @@ def count_tokens(chosen: Tensor, experts: int) -> list[int]:
     return torch.bincount(chosen.flatten(), minlength=experts).tolist()
 
 
-def run_expert(x: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+def run_expert(x: Tensor, gate_up: Tensor, down: Tensor, activation: Activation = swiglu) -> Tensor:
     rows = len(x)
     # oneDNN builds and keeps a kernel for every row count that it meets, so a CPU rounds the count up.
     step = 1 << max(rows.bit_length() - 4, 0)
     if x.is_cpu and rows % step:
         x = F.pad(x, (0, 0, 0, -rows % step))
-    return linear(_gated(linear(x, gate_up)), down)[:rows]
+    return linear(_gated(linear(x, gate_up), activation), down)[:rows]
 
 
-def _gated(gate_and_up: Tensor) -> Tensor:
-    return swiglu(*gate_and_up.chunk(2, -1))
+def _gated(gate_and_up: Tensor, activation: Activation) -> Tensor:
+    return activation(*gate_and_up.chunk(2, -1))
 
 
 def _weighted_sum(results: Tensor, shares: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Quantised matrices, and turning them back into numbers: each stored value times the scale of its block."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -15,7 +16,7 @@ _TRIAL_NUMBERS = 1 << 24
 
 @dataclass(frozen=True)
 class QuantizedFormat:
-    name: str  # FP8 or INT4
+    name: str  # FP8, INT4 or FP4
     block: tuple[int, int]
     scales: torch.dtype
 
@@ -34,6 +35,7 @@ class Quantized:
     scales: Tensor
     block: tuple[int, int]
     columns: int
+    factors: Tensor | None = None  # NVFP4's: float32, one for each row
 
     @property
     def shape(self) -> torch.Size:
@@ -41,26 +43,36 @@ class Quantized:
 
     @property
     def nbytes(self) -> int:
-        return self.values.nbytes + self.scales.nbytes
+        return sum(part.nbytes for part in self.tensors)
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return (self.values, self.scales) + (() if self.factors is None else (self.factors,))
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Quantized":
+        factors = None if self.factors is None else change(self.factors)
+        return replace(self, values=change(self.values), scales=change(self.scales), factors=factors)
 
     def __len__(self) -> int:
         return len(self.values)
 
     def __getitem__(self, matrices: int | Tensor) -> "Quantized":
-        return replace(self, values=self.values[matrices], scales=self.scales[matrices])
+        return self.map(lambda part: part[matrices])
 
     def empty_stack(self, count: int, device: torch.device) -> "Quantized":
         """Room for `count` such matrices."""
-        values, scales = (x.new_empty(count, *x.shape, device=device) for x in (self.values, self.scales))
-        return replace(self, values=values, scales=scales)
+        return self.map(lambda part: part.new_empty(count, *part.shape, device=device))
 
     def unbind(self) -> list["Quantized"]:
         return [self[index] for index in range(len(self))]
 
     def chunk(self, count: int, dim: int) -> list["Quantized"]:
-        """As a tensor's. The cuts must fall between blocks."""
-        pieces = zip(self.values.chunk(count, dim), self.scales.chunk(count, dim), strict=True)
-        return [replace(self, values=values, scales=scales) for values, scales in pieces]
+        """As a tensor's, along the rows. The cuts must fall between blocks."""
+
+        def piece(index: int) -> "Quantized":
+            return self.map(lambda part: part.chunk(count, dim)[index])
+
+        return list(map(piece, range(count)))
 
 
 Matrix = Tensor | Quantized
@@ -74,7 +86,7 @@ def storage_of(matrix: Matrix) -> Storage:
 
 
 def _format(values: Tensor, scales: Tensor, block: tuple[int, int], columns: int) -> QuantizedFormat:
-    name = "INT4" if values.dtype == torch.int32 else "FP8"
+    name = {torch.int32: "INT4", torch.uint8: "FP4"}.get(values.dtype, "FP8")
     return QuantizedFormat(name, (block[0], min(block[1], columns)), scales.dtype)
 
 
@@ -82,33 +94,47 @@ def wide(matrix: Matrix, dtype: torch.dtype) -> Tensor:
     if isinstance(matrix, Tensor):
         return matrix.to(dtype)
     out = matrix.values.new_empty(matrix.shape, dtype=dtype)
-    widen(matrix.values.flatten(0, -2), matrix.scales.flatten(0, -2), matrix.block, out.flatten(0, -2))
+    rows = matrix.map(lambda part: part.flatten(0, out.ndim - 2))
+    widen(rows.values, rows.scales, rows.block, out.flatten(0, -2), rows.factors)
     return out
 
 
-def widen(values: Tensor, scales: Tensor, block: tuple[int, int], out: Tensor) -> Tensor:
+def widen(
+    values: Tensor, scales: Tensor, block: tuple[int, int], out: Tensor, factors: Tensor | None = None
+) -> Tensor:
     """Fills and returns `out` [rows, columns]. Blocks at the lower and right edges may be partial.
 
-    `values` are e4m3 numbers, or int32 words of eight INT4 numbers: column 8j + i is nibble i of word j,
-    less 8. `block` is the rows and columns that share one of the `scales`.
+    `values` are e4m3 numbers, bytes of two FP4 numbers, or int32 words of eight INT4 numbers: column 8j + i
+    is nibble i of word j, less 8. `block` is the rows and columns that share one of the `scales`, and a
+    scale in uint8 is an exponent of two, plus 127. `factors` multiply whole rows.
     """
     columns = out.shape[1]
     version = choose(WIDENING, out, stored=_format(values, scales, block, columns), columns=columns)
-    return version(values, scales, block, out)
+    return version(values, scales, block, out, factors)
 
 
-def _plain(values: Tensor, scales: Tensor, block: tuple[int, int], out: Tensor) -> Tensor:
+def _plain(
+    values: Tensor, scales: Tensor, block: tuple[int, int], out: Tensor, factors: Tensor | None = None
+) -> Tensor:
     (rows, columns), (height, width) = out.shape, block
+    scales = scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales
     # A product of two 16-bit numbers is rounded once either way, so only other cases need float32.
     scales = scales if scales.dtype == out.dtype else scales.float()
-    numbers = (
-        _nibbles(values, columns).to(scales.dtype).sub_(8) if values.dtype == torch.int32 else values.float()
-    )
+    if values.dtype == torch.int32:
+        numbers = _nibbles(values, columns).to(scales.dtype).sub_(8)
+    else:
+        numbers = _from_fp4(_nibbles(values, columns)) if values.dtype == torch.uint8 else values.float()
     scales = scales.repeat_interleave(height, 0)[:rows] if height > 1 else scales
     whole = columns // width
     numbers[:, : whole * width].unflatten(1, (whole, width)).mul_(scales[:, :whole, None])
     numbers[:, whole * width :].mul_(scales[:, -1:])
-    return out.copy_(numbers)
+    return out.copy_(numbers if factors is None else numbers.mul_(factors[:, None]))
+
+
+def _from_fp4(nibbles: Tensor) -> Tensor:
+    """Moved into the fields of a float16, the bits stand for their value over 2 ** 14."""
+    bits = nibbles.short()
+    return (((bits & 8) << 12) | ((bits & 7) << 9)).view(torch.float16).float().mul_(2**14)
 
 
 def _nibbles(words: Tensor, columns: int) -> Tensor:
@@ -121,6 +147,8 @@ def draw_matrix(draw: Draw, stored: Storage, *size: int) -> Matrix:
     *stack, rows, columns = size
     if isinstance(stored, torch.dtype):
         return draw(*size, dtype=stored).mul_(columns**-0.5)
+    if stored.name == "FP4":
+        return _draw_fp4(draw, stored, size)
     if stored.name == "INT4":
         words = (*stack, rows, math.ceil(columns / 8))
         values = torch.randint(
@@ -133,11 +161,24 @@ def draw_matrix(draw: Draw, stored: Storage, *size: int) -> Matrix:
     return Quantized(values, scales.to(stored.scales), stored.block, columns)
 
 
+def _draw_fp4(draw: Draw, stored: QuantizedFormat, size: tuple[int, ...]) -> Quantized:
+    *rows, columns = size
+    pairs = (*rows, columns // 2)
+    values = torch.randint(256, pairs, generator=draw.generator, dtype=torch.uint8, device=draw.device)
+    exponents, typical = draw(*rows, columns // stored.block[1], dtype=torch.float32), columns**-0.5 / 4
+    if stored.scales == torch.uint8:
+        return Quantized(values, (exponents + math.log2(typical) + 127).byte(), stored.block, columns)
+    factors = draw(*rows, dtype=torch.float32).exp2() * typical
+    return Quantized(values, exponents.exp2().to(stored.scales), stored.block, columns, factors)
+
+
 def _trial(draw: Draw, stored: QuantizedFormat, columns: int) -> Trial:
     matrix = draw_matrix(draw, stored, max(min(draw.rows, _TRIAL_NUMBERS // columns), 1), columns)
     assert isinstance(matrix, Quantized)
     inputs = matrix.values, matrix.scales, matrix.block
-    return lambda version: [version(*inputs, matrix.values.new_empty(matrix.shape, dtype=draw.dtype))]
+    return lambda version: [
+        version(*inputs, matrix.values.new_empty(matrix.shape, dtype=draw.dtype), matrix.factors)
+    ]
 
 
 # Every version rounds the same product once, so they must agree exactly.

@@ -1,7 +1,7 @@
 """What the tokens of one pass may attend to: whole sequences, or the slots of a static cache."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ class PackedScope:
     lengths: tuple[int, ...]
     rotation: Rotation
     ranges: KeyRanges
+    positions: Tensor  # [tokens]: of each token in its sequence
 
     @classmethod
     def of(cls, lengths: Sequence[int], rope: Rope) -> "PackedScope":
@@ -26,10 +27,13 @@ class PackedScope:
         extents = torch.cat([torch.full((length,), length) for length in lengths]).to(
             device, non_blocking=True
         )
-        return cls(tuple(lengths), rope(positions[None], extents[None]), KeyRanges.causal(lengths, device))
+        rotation = rope(positions[None], extents[None])
+        return cls(tuple(lengths), rotation, KeyRanges.causal(lengths, device), positions)
 
     def to(self, device: torch.device) -> "PackedScope":
-        return replace(self, rotation=self.rotation.to(device), ranges=self.ranges.to(device))
+        return PackedScope(
+            self.lengths, self.rotation.to(device), self.ranges.to(device), self.positions.to(device)
+        )
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         """All are [1, tokens, heads, width]; keys and values may have fewer heads."""

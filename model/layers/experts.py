@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from eagle3_mla.model.kernels.decoding.products import few_token_experts, product
-from eagle3_mla.model.kernels.experts import frozen_experts, trained_experts
+from eagle3_mla.model.kernels.experts import Activation, frozen_experts, trained_experts
 from eagle3_mla.model.kernels.linear import in_compute_type
 from eagle3_mla.model.kernels.routing import Routing, decoding_top_experts, router_logits, top_experts
+from eagle3_mla.model.kernels.swiglu import swiglu
 from eagle3_mla.model.kernels.widening import Quantized
 from eagle3_mla.model.layers.feed_forward import SwiGLU
 
@@ -86,6 +87,7 @@ class QuantizedExperts(nn.Module):
 class MixtureOfExperts(nn.Module):
     def __init__(self, config: ExpertsConfig, hidden_size: int) -> None:
         super().__init__()
+        self.activation: Activation = swiglu
         self.gate = Router(config, hidden_size)
         self.experts = RoutedExperts(config, hidden_size)
         self.shared_experts = SwiGLU(hidden_size, config.shared * config.width) if config.shared else None

@@ -1,21 +1,51 @@
 """A model's config as JSON, and the model types that our runtime knows. It needs no torch."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from eagle3_mla.model.storage import mistral
+from eagle3_mla.errors import UserError
+from eagle3_mla.model.storage import kimi_k3, mistral
 from eagle3_mla.model.storage.model_files import ModelFiles
 
 SPARSE_TYPES = ("deepseek_v32", "glm_moe_dsa")
 DEEPSEEK_TYPES = ("deepseek_v2", "deepseek_v3", "kimi_k2", "glm4_moe_lite", mistral.TYPE, *SPARSE_TYPES)
 LLAMA_TYPES = ("llama",)
+RUNTIME_TYPES = (*DEEPSEEK_TYPES, kimi_k3.TYPE, *LLAMA_TYPES)
+# Training rebuilds a target's logits from its last state. For these families no back end is known to give
+# a state from which that can be done, so they are refused even with a server.
+_STREAMS = "has several residual streams, and an engine's last state is not what its output head reads"
+_REFUSED = {
+    "deepseek_v4": f"DeepSeek-V4 is no MLA model, {_STREAMS}",
+    "deepseek_v41": f"DeepSeek-V4.1 is no MLA model, {_STREAMS}",
+    "glm5_next": f"GLM-5.3-Flash {_STREAMS}",
+    "hy_v4": f"Hy4 {_STREAMS}",
+    "kimi_k31": "Kimi-K3.1 adds sparse attention to Kimi-K3, and its states have not been compared",
+    "mistral_large4": "Mistral Large 4 caps its logits after the output head",
+}
 
 
 def config_json(files: ModelFiles) -> dict[str, Any]:
     """config.json, or Mistral's params.json under the same keys."""
     config = files.optional_json("config.json")
-    if config.get("model_type") in (*DEEPSEEK_TYPES, "kimi_k25", *LLAMA_TYPES):
+    if config.get("model_type") in (*RUNTIME_TYPES, "kimi_k25"):
         return config
     params = files.optional_json(mistral.PARAMS)
     if params.get("kv_lora_rank") or (params and not config):
         return mistral.params_as_config(params, files.name)
     return files.json("config.json")
+
+
+def refuse_untrainable(config: Mapping[str, Any], name: str) -> None:
+    """Refuse a family for which no back end gives the states that training needs."""
+    model_type, text = str(config.get("model_type")), config.get("text_config") or config
+    reason = _REFUSED.get(model_type)
+    if not reason and isinstance(text, dict):
+        if text.get("hc_mult") not in (None, 1):
+            reason = f"It {_STREAMS}"
+        elif text.get("attn_res_block_size") and model_type != kimi_k3.TYPE:
+            reason = "It has attention residuals, whose states are known for Kimi-K3 alone"
+    if reason:
+        raise UserError(
+            f"The target {name} (model_type {model_type}) is not supported, with any capture.backend. "
+            f"{reason}. docs/targets.md lists the targets that are."
+        )

@@ -1,56 +1,74 @@
 """The files of a model or head, in a folder or on the Hub."""
 
 import glob
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PurePosixPath
+from typing import Any, TypeVar
 
-from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
-from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
+from huggingface_hub import HfApi, hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub.errors import SafetensorsParsingError
 from huggingface_hub.utils import disable_progress_bars
 
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import read_json
+from eagle3_mla.model.storage.hub_requests import HubOffline, ask_hub
 from eagle3_mla.recipe.hub import HUB_NAME
+from eagle3_mla.revision import split_revision, with_revision
+
+Answer = TypeVar("Answer")
 
 
 class ModelFiles:
-    """From the Hub, each file is downloaded when it is first asked for."""
+    """From the Hub, each file is downloaded when it is first asked for, and all from the same commit."""
 
-    def __init__(self, name: str | Path) -> None:
-        self.name = str(name)
-        path = Path(name).expanduser()
+    def __init__(self, source: str | Path) -> None:
+        self.name, self.revision = split_revision(str(source))
+        path = Path(self.name).expanduser()
         self.folder = path if path.is_dir() else None
         self._download_sizes: dict[tuple[str, ...], int | None] = {}
         if self.folder is None and (path.exists() or not HUB_NAME.fullmatch(self.name)):
-            raise UserError(f"{name} is neither a folder nor a Hub name of the form ORG/NAME.")
+            raise UserError(f"{source} is neither a folder nor a Hub name of the form ORG/NAME.")
+        if self.folder and self.revision:
+            raise UserError(f"{self.name} is a folder, which has no revision {self.revision}.")
+
+    @property
+    def source(self) -> str:
+        """What opens the same files again."""
+        return with_revision(self.name, self.revision)
 
     def on_disk(self, file: str) -> Path | None:
         """The file's path if it can be read without a download."""
         if self.folder is not None:
             return self.folder / file if (self.folder / file).is_file() else None
-        cached = try_to_load_from_cache(self.name, file)
-        return Path(cached) if isinstance(cached, str) else None
+        return Path(cached) if isinstance(cached := self._cached(file), str) else None
 
     def find(self, file: str) -> Path | None:
         """The file's path, or None if the model has no such file."""
         if self.folder is not None:
             return self.on_disk(file)
-        try:
-            return Path(hf_hub_download(self.name, file))
-        except LocalEntryNotFoundError as error:
-            # A mirror's 404 lacks the Hub's error code, so the client takes it for a failed connection.
-            if isinstance(error.__cause__, HfHubHTTPError) and error.__cause__.response.status_code == 404:
-                return None
-            # The Hub is out of reach. A model that was downloaded before still works.
-            if self.on_disk("config.json") or self.on_disk("params.json"):
-                return None
-            raise self._unreachable(error) from error
-        except EntryNotFoundError:
+        if self._is_commit and self._cached(file) is not None:
+            return self.on_disk(file)  # the cache knows the file, or that this commit lacks it
+        found = self._if_present(file, lambda: hf_hub_download(self.name, file, revision=self.revision))
+        if found is None:
             return None
-        except (OSError, ValueError) as error:
-            raise self._unreachable(error) from error
+        self.revision = Path(found).parents[len(PurePosixPath(file).parts) - 1].name  # snapshots/COMMIT/
+        return Path(found)
+
+    def remote_header(self, file: str) -> dict[str, dict[str, Any]] | None:
+        """The type and shape of each tensor in a safetensors file on the Hub, without its download."""
+        if self.folder is not None:
+            return None
+        try:
+            header = self._if_present(
+                file, lambda: HfApi().parse_safetensors_file_metadata(self.name, file, revision=self.revision)
+            )
+        except SafetensorsParsingError as error:
+            raise UserError(f"{file} of {self.name} is damaged on the Hub: {error}") from error
+        if header is None:
+            return None
+        return {name: {"dtype": t.dtype, "shape": t.shape} for name, t in header.tensors.items()}
 
     def require(self, file: str) -> Path:
         path = self.find(file)
@@ -68,10 +86,10 @@ class ModelFiles:
     def fetch(self, files: Iterable[str]) -> None:
         """Download those of `files` that are not here yet, several at a time."""
         if patterns := self._absent(files):
-            try:
-                snapshot_download(self.name, allow_patterns=patterns)
-            except (OSError, ValueError) as error:
-                raise self._unreachable(error) from error
+            ask_hub(
+                f"The weights of {self.name}",
+                lambda: snapshot_download(self.name, revision=self.revision, allow_patterns=patterns),
+            )
 
     def download_size(self, files: Iterable[str]) -> int | None:
         """The bytes that `fetch` would download, or None if the Hub cannot be asked."""
@@ -80,21 +98,32 @@ class ModelFiles:
         if patterns not in self._download_sizes:
             self._download_sizes[patterns] = None
             with suppress(OSError), disable_progress_bars():
-                listed = snapshot_download(self.name, allow_patterns=list(patterns), dry_run=True)
+                listed = snapshot_download(
+                    self.name, revision=self.revision, allow_patterns=list(patterns), dry_run=True
+                )
                 self._download_sizes[patterns] = sum(
                     file.file_size or 0 for file in listed if file.will_download
                 )
         return self._download_sizes[patterns]
 
+    @property
+    def _is_commit(self) -> bool:
+        return bool(re.fullmatch("[0-9a-f]{40}", self.revision or ""))
+
+    def _cached(self, file: str) -> object:
+        return try_to_load_from_cache(self.name, file, revision=self.revision)
+
+    def _if_present(self, file: str, request: Callable[[], Answer]) -> Answer | None:
+        try:
+            return ask_hub(f"{file} of {self.source}", request)
+        except HubOffline as error:
+            if self.on_disk("config.json") or self.on_disk("params.json"):
+                return None  # a model that was downloaded before still works
+            raise UserError(f"{self.name} is not a folder here. {error}") from error
+
     def _absent(self, files: Iterable[str]) -> list[str]:
         """Patterns for the files of a Hub model that the cache does not have."""
         return [] if self.folder else [glob.escape(file) for file in files if not self.on_disk(file)]
-
-    def _unreachable(self, error: Exception) -> UserError:
-        return UserError(
-            f"{self.name} is not a folder here and could not be fetched from the Hub "
-            f"({type(error).__name__}). Check the name and network; a private model needs `hf auth login`."
-        )
 
 
 @contextmanager

@@ -1,15 +1,13 @@
 """The quantised formats that publishers ship, and turning them back into numbers."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from eagle3_mla.errors import UserError
 from eagle3_mla.model.kernels.widening import widen
 
 
@@ -25,8 +23,8 @@ class BlockFp8:
     def bytes_per_weight(self) -> float:
         return 1 + 4 / math.prod(self.block)
 
-    def holds(self, values: Tensor, shape: torch.Size) -> bool:
-        return values.dtype == torch.float8_e4m3fn and values.shape == shape
+    def holds(self, values: Tensor, scales: Tensor, shape: torch.Size) -> bool:
+        return values.dtype == torch.float8_e4m3fn and values.shape == shape and scales.is_floating_point()
 
     def pack(self, weight: Tensor, powers_of_two: bool) -> tuple[Tensor, Tensor]:
         """The values and the scales. `powers_of_two` is what a config calls the scale format ue8m0."""
@@ -61,11 +59,42 @@ class PackedInt4:
     def bytes_per_weight(self) -> float:
         return 0.5 + 2 / self.block[1]
 
-    def holds(self, values: Tensor, shape: torch.Size) -> bool:
-        return values.dtype == torch.int32 and values.shape == (shape[0], math.ceil(shape[-1] / 8))
+    def holds(self, values: Tensor, scales: Tensor, shape: torch.Size) -> bool:
+        words = shape[0], math.ceil(shape[-1] / 8)
+        return values.dtype == torch.int32 and values.shape == words and scales.is_floating_point()
 
 
-Quantization = BlockFp8 | PackedInt4
+@dataclass(frozen=True)
+class Fp4:
+    """Two e2m1 numbers in a byte, the low nibble first.
+
+    NVFP4 has an e4m3 scale for 16 of them, and a third tensor with one more scale for the whole matrix.
+    MXFP4 has a power of two for 32 of them.
+    """
+
+    block: tuple[int, int]
+    suffixes: tuple[str, ...]
+    modules: str = ""  # a regular expression for those that the config says are quantised; for sizes only
+
+    @property
+    def name(self) -> str:
+        return "NVFP4" if self.block[1] == 16 else "MXFP4"
+
+    @property
+    def bytes_per_weight(self) -> float:
+        return 0.5 + 1 / self.block[1]
+
+    def holds(self, values: Tensor, scales: Tensor, shape: torch.Size) -> bool:
+        scale_type = torch.float8_e4m3fn if self.name == "NVFP4" else torch.uint8
+        fits = values.shape == (shape[0], shape[-1] // 2) and shape[-1] % self.block[1] == 0
+        return fits and (values.dtype, scales.dtype) == (torch.uint8, scale_type)
+
+    def factor(self, stored: Tensor) -> Tensor:
+        """What NVFP4's third tensor multiplies a matrix by. compressed-tensors stores the reciprocal."""
+        return 1 / stored.float() if self.suffixes[2] == "_global_scale" else stored.float()
+
+
+Quantization = BlockFp8 | PackedInt4 | Fp4
 
 
 @dataclass(frozen=True)
@@ -75,68 +104,39 @@ class StoredWeight:
     values: Tensor
     scales: Tensor | None = None
     quantization: Quantization | None = None
+    global_scale: Tensor | None = None  # NVFP4's
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
-        return (self.values,) if self.scales is None else (self.values, self.scales)
+        return tuple(part for part in (self.values, self.scales, self.global_scale) if part is not None)
+
+    @property
+    def row_factors(self) -> Tensor | None:
+        """The global scale as the kernels take it, so that matrices with different ones can be joined."""
+        if self.global_scale is None or not isinstance(self.quantization, Fp4):
+            return None
+        return self.quantization.factor(self.global_scale).reshape(1).expand(len(self.values))
 
     def fits(self, shape: torch.Size) -> bool:
         if self.quantization is None or self.scales is None:
             return self.values.shape == shape
         blocks = tuple(math.ceil(a / b) for a, b in zip(shape, self.quantization.block, strict=False))
-        scales_fit = self.scales.shape == blocks and self.scales.is_floating_point()
-        return scales_fit and self.quantization.holds(self.values, shape)
+        single = self.global_scale
+        if single is not None and not (single.numel() == 1 and single.is_floating_point()):
+            return False
+        return self.scales.shape == blocks and self.quantization.holds(self.values, self.scales, shape)
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "StoredWeight":
+        """With `change` applied to each of its `tensors`, in their order."""
+        names = ("values", "scales", "global_scale")
+        changed: dict = dict(zip(names, map(change, self.tensors), strict=False))
+        return replace(self, **changed)
 
     def to(self, device: torch.device) -> "StoredWeight":
-        scales = None if self.scales is None else self.scales.to(device)
-        return StoredWeight(self.values.to(device), scales, self.quantization)
+        return self.map(lambda tensor: tensor.to(device))
 
     def write_to(self, out: Tensor) -> Tensor:
         """Fills and returns `out`, which is on the same device and may have any floating type."""
         if self.quantization is None or self.scales is None:
             return out.copy_(self.values)
-        return widen(self.values, self.scales, self.quantization.block, out)
-
-
-def parse_quantization(config: Mapping[str, Any] | None) -> Quantization | None:
-    """`config` is the `quantization_config` of a model's config.json."""
-    if not config:
-        return None
-    method = config.get("quant_method")
-    if method == "fp8" and config.get("weight_block_size") and config.get("fmt", "e4m3") == "e4m3":
-        rows, columns = config["weight_block_size"]
-        return BlockFp8((int(rows), int(columns)))
-    if method == "fp8" and config.get("fmt", "e4m3") == "e4m3":
-        return ScaledFp8()
-    if method == "compressed-tensors" and config.get("format") == "float-quantized":
-        schemes = {_fp8_scheme(group["weights"]) for group in config["config_groups"].values()}
-        if len(schemes) == 1 and None not in schemes and not config.get("transform_config"):
-            return schemes.pop()
-    if method == "compressed-tensors" and config.get("format") == "pack-quantized":
-        sizes = {_int4_group_size(group) for group in config["config_groups"].values()}
-        if len(sizes) == 1 and 0 not in sizes and not config.get("transform_config"):
-            return PackedInt4((1, sizes.pop()))
-    kind = " ".join(str(part) for part in (method, config.get("format")) if part)
-    raise UserError(
-        f"its quantisation ({kind or 'unnamed'}) is neither FP8 nor compressed-tensors INT4 "
-        "in symmetric groups"
-    )
-
-
-def _fp8_scheme(weights: Mapping[str, Any]) -> ScaledFp8 | None:
-    if (weights.get("num_bits"), weights.get("type"), weights.get("symmetric", True)) != (8, "float", True):
-        return None
-    if weights.get("strategy") == "block":
-        rows, columns = weights["block_structure"]
-        return ScaledFp8((int(rows), int(columns)))
-    return ScaledFp8() if weights.get("strategy") in ("tensor", "channel") else None
-
-
-def _int4_group_size(group: Mapping[str, Any]) -> int:
-    """The size of the groups of symmetric, weight-only INT4. 0 for any other scheme."""
-    weights = group["weights"]
-    wanted = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group"}
-    reordered = weights.get("actorder") in (True, "group", "dynamic")
-    if reordered or group.get("input_activations") or any(weights.get(k, v) != v for k, v in wanted.items()):
-        return 0
-    return max(int(weights["group_size"]), 0)
+        return widen(self.values, self.scales, self.quantization.block, out, self.row_factors)

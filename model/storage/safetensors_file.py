@@ -15,7 +15,7 @@ from torch import Tensor
 from eagle3_mla.errors import UserError
 
 _SAMPLED_TENSORS, _SAMPLED_BYTES = 512, 1024
-_DTYPES = {
+STORED_TYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
     "F16": torch.float16,
@@ -23,6 +23,7 @@ _DTYPES = {
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E8M0": torch.float8_e8m0fnu,
     "I32": torch.int32,
+    "U8": torch.uint8,
 }
 _pinning = ContextVar("pinning", default=False)
 
@@ -57,7 +58,7 @@ class WeightFile:
     def read(self, name: str) -> Tensor:
         """The tensor, copied into memory. It waits for the disk here, and other threads run meanwhile."""
         entry = self.entries[name]
-        if entry["dtype"] not in _DTYPES:
+        if entry["dtype"] not in STORED_TYPES:
             raise UserError(f"{name} in {self.path} has the type {entry['dtype']}, which is not read.")
         start, end = entry["data_offsets"]
         content = torch.empty(end - start, dtype=torch.uint8, device="cpu", pin_memory=_pinning.get())
@@ -69,7 +70,7 @@ class WeightFile:
             raise UserError(f"Cannot read {self.path}: {error.strerror}. Fetch it again.") from error
         if count != len(content):
             raise UserError(f"{self.path} is cut short. Fetch it again.")
-        return content.view(_DTYPES[entry["dtype"]]).view(entry["shape"])
+        return content.view(STORED_TYPES[entry["dtype"]]).view(entry["shape"])
 
     def digest(self) -> str:
         """Reads the start of up to a few hundred tensors: hashing a whole Kimi would take many minutes."""

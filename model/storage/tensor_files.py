@@ -1,7 +1,9 @@
 """The safetensors files of a target or a head: a single one, or shards and their index."""
 
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import PurePath
+from typing import Any
 
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.storage import mistral
@@ -34,12 +36,12 @@ class TensorFiles:
         """A head's files. Heads are written as one file, so an index beside it is from an older head."""
         stored = cls(files, config_file(files) == mistral.PARAMS)
         if files.find(stored.single):
-            stored.file_of = stored._single_file()
+            stored.file_of = dict.fromkeys(stored.open(stored.single).entries, stored.single)
         return stored
 
     @cached_property
     def file_of(self) -> dict[str, str]:
-        """The file of each tensor, by its stored name. Without an index, the single file is downloaded."""
+        """The file of each tensor, by its stored name. No weight is downloaded."""
         listed, name = self.files.optional_json(self.index).get("weight_map", {}), self.files.name
         if not (isinstance(listed, dict) and all(isinstance(file, str) for file in listed.values())):
             raise DamagedWeights(f"The weight_map in {self.index} of {name} does not map tensors to files.")
@@ -47,14 +49,15 @@ class TensorFiles:
             raise UserError(f"The {self.index} of {name} names files outside its folder.")
         if listed:
             return listed
-        if self.files.find(self.single):
-            return self._single_file()
+        if (header := self.header(self.single)) is not None:
+            return dict.fromkeys(header, self.single)
         if self.files.on_disk("pytorch_model.bin"):
             raise UserError(f"{name} is a pickle, and pickles are not read. Save it as {self.single}.")
         raise DamagedWeights(f"{name} has neither {self.single} nor {self.index}; pickles are not read.")
 
-    def _single_file(self) -> dict[str, str]:
-        return dict.fromkeys(self.open(self.single).entries, self.single)
+    def header(self, file: str) -> Mapping[str, Mapping[str, Any]] | None:
+        """Each tensor's `dtype` and `shape`, with no download. None if the file is absent or out of reach."""
+        return self.open(file).entries if self.files.on_disk(file) else self.files.remote_header(file)
 
     @property
     def names(self) -> list[str]:

@@ -1,26 +1,30 @@
 """The config and weights of a target, or of a head stored like one, read a tensor at a time."""
 
+import copy
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property, partial
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.storage import mistral
+from eagle3_mla.model.layers.mla import MLAShape
+from eagle3_mla.model.storage import kimi_k3, mistral
 from eagle3_mla.model.storage.config_json import config_json
-from eagle3_mla.model.storage.model_files import ModelFiles
+from eagle3_mla.model.storage.model_files import ModelFiles, reading_config
 from eagle3_mla.model.storage.quantization import ScaledFp8, StoredWeight
+from eagle3_mla.model.storage.quantization_config import MODELOPT_FILE, from_modelopt_file
 from eagle3_mla.model.storage.safetensors_file import WeightFile
 from eagle3_mla.model.storage.tensor_files import TensorFiles
 from eagle3_mla.model.target.config import TargetConfig, parse_target_config
 from eagle3_mla.recipe import Recipe
+from eagle3_mla.recipe.target import AuxState
 
 _LANGUAGE_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
-_EMBEDDING, _NORM, _LM_HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
+EMBEDDING, NORM, LM_HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
 
 
 @dataclass(frozen=True)
@@ -41,12 +45,40 @@ class ModelWeights:
         """`overrides` are IndexCache settings that replace the config's."""
         self.files = ModelFiles(model)
         self.json, self._overridden = config_json(self.files), bool(overrides)
-        self.config: TargetConfig = parse_target_config(self.json, model, overrides)
+        self.config: TargetConfig = parse_target_config(
+            self._with_modelopt_file(), self.files.name, overrides
+        )
         self._native = self.config.model_type == mistral.TYPE
         self._stored = TensorFiles(self.files, self._native)
         self._digests: dict[str, str] = {}
         if not config_only:
             self.require_weights()
+
+    def _with_modelopt_file(self) -> dict[str, Any]:
+        """The config, with the quantisation that only a file beside it names. The config's own wins."""
+        nested = self.json.get("text_config")
+        if self.json.get("quantization_config") or (
+            isinstance(nested, dict) and nested.get("quantization_config")
+        ):
+            return self.json
+        with reading_config(f"{MODELOPT_FILE} of {self.files.name}"):
+            return self.json | {
+                "quantization_config": from_modelopt_file(self.files.optional_json(MODELOPT_FILE))
+            }
+
+    def computing(self, latent_norm_eps: float | None, aux_state: AuxState | None) -> "ModelWeights":
+        """The same files, with those of these settings that are given."""
+        name, config, other = self.files.name, self.config, copy.copy(self)
+        if aux_state and not config.aux_state:
+            raise UserError(f"target.aux_state is for Kimi-K3. The states of {name} have one definition.")
+        if latent_norm_eps and not isinstance(config.attention, MLAShape):
+            raise UserError(f"target.latent_norm_eps is set, and {name} has no MLA.")
+        other.config = replace(
+            config,
+            latent_norm_eps=latent_norm_eps or config.latent_norm_eps,
+            aux_state=aux_state or config.aux_state,
+        )
+        return other
 
     def require_weights(self) -> None:
         """Refuse a model that has no safetensors files, or an unreadable index."""
@@ -63,9 +95,16 @@ class ModelWeights:
 
     @cached_property
     def _places(self) -> dict[str, tuple[str, str]]:
-        """Each tensor's file, and its name there."""
-        plain = mistral.plain_name if self._native else partial(_LANGUAGE_PREFIX.sub, "")
-        return {plain(name): (file, name) for name, file in self._stored.file_of.items()}
+        return {self.plain_name(name): (file, name) for name, file in self._stored.file_of.items()}
+
+    def plain_name(self, stored: str) -> str:
+        if self._native:
+            return mistral.plain_name(stored)
+        name = _LANGUAGE_PREFIX.sub("", stored)
+        return kimi_k3.plain_name(name) if self.config.model_type == kimi_k3.TYPE else name
+
+    def header(self, file: str) -> Mapping[str, Mapping[str, Any]] | None:
+        return self._stored.header(file)
 
     def engine_overrides(self) -> dict[str, Any]:
         """The config overrides that give an engine the recipe's IndexCache pattern.
@@ -81,6 +120,8 @@ class ModelWeights:
 
     def spelling(self, name: str) -> str:
         """A tensor's name in the files."""
+        if self.config.model_type == kimi_k3.TYPE:
+            return kimi_k3.native_name(name)
         return mistral.native_name(name) if self._native else name
 
     def tensor(self, name: str) -> Tensor:
@@ -90,33 +131,42 @@ class ModelWeights:
 
     def weight(self, name: str, shape: torch.Size) -> StoredWeight:
         """Read a weight from the disk, with its scales if it is quantised. This is thread-safe."""
+        return self.assemble(name, shape, self._read)
+
+    def assemble(self, name: str, shape: torch.Size, read: Callable[[str], Tensor]) -> StoredWeight:
+        """A weight from the tensors that `read` gives by name. A wrong shape or type is refused."""
         quantization = self.config.quantization
         if quantization and self.is_quantized(name):
-            values, scales = (self._read(name + suffix) for suffix in quantization.suffixes)
+            values, scales, *global_scale = (read(name + suffix) for suffix in quantization.suffixes)
             if quantization == ScaledFp8() and scales.numel() == 1:
                 scales = scales.expand(shape[0], 1)
-            weight = StoredWeight(values, scales, quantization)
+            weight = StoredWeight(values, scales, quantization, *global_scale)
+        elif name.endswith(".A_log"):  # Kimi-K3 pads this number for each head to a multiple of 128
+            weight = StoredWeight(self._plain(name, read(name)).flatten()[: shape[0]])
         else:
-            weight = StoredWeight(self._plain(name, self._read(name)))
+            weight = StoredWeight(self._plain(name, read(name)))
         if not weight.fits(shape):
             stored = " and ".join(f"{list(tensor.shape)} in {tensor.dtype}" for tensor in weight.tensors)
             raise UserError(
-                f"{self.files.name} stores {name} as {stored}, but its config implies {list(shape)}."
+                f"{self.files.name} stores {self.spelling(name)} as {stored}, but its config implies "
+                f"{list(shape)}{f' in {weight.quantization.name}' if weight.quantization else ''}."
             )
         return weight
 
     def shared_tensors(self) -> SharedTensors:
+        found = {name: self._shared_tensor(name, shape) for name, shape in self.shared_shapes().items()}
+        return SharedTensors(found[EMBEDDING], found[NORM], found.get(LM_HEAD, found[EMBEDDING]))
+
+    def shared_shapes(self) -> dict[str, torch.Size]:
         shape = torch.Size([self.config.vocab_size, self.config.hidden_size])
-        embedding = self._shared_tensor(_EMBEDDING, shape)
         # In other architectures a config may leave out that the two are tied.
-        tied = self.config.tied_embeddings or (self.config.unsupported and _LM_HEAD not in self.file_of)
-        lm_head = embedding if tied else self._shared_tensor(_LM_HEAD, shape)
-        return SharedTensors(embedding, self._shared_tensor(_NORM, shape[1:]), lm_head)
+        tied = self.config.tied_embeddings or (self.config.unsupported and LM_HEAD not in self.file_of)
+        return {EMBEDDING: shape, **({} if tied else {LM_HEAD: shape}), NORM: shape[1:]}
 
     def fetch_all(self) -> None:
         """Download the language model's weight files, and name one that is missing or damaged."""
-        self.files.fetch(self._language_files())
-        for file in self._language_files():
+        self.files.fetch(self.language_files())
+        for file in self.language_files():
             self._stored.open(file)
 
     def share_to_download(self) -> float:
@@ -134,16 +184,16 @@ class ModelWeights:
 
     def digests(self) -> dict[str, str]:
         """A digest of each weight file that is on this disk. It tells models apart without their paths."""
-        for file in self._language_files():
+        for file in self.language_files():
             if file not in self._digests and self.files.on_disk(file):
                 self._digests[file] = self._stored.open(file).digest()
         return dict(sorted(self._digests.items()))
 
     def _known_files(self) -> list[str]:
-        """`_language_files`, without downloading a single weight file just to list its tensors."""
-        return self._language_files() if self.files.on_disk(self._stored.index) else [self._stored.single]
+        """`language_files`, without downloading a single weight file just to list its tensors."""
+        return self.language_files() if self.files.on_disk(self._stored.index) else [self._stored.single]
 
-    def _language_files(self) -> list[str]:
+    def language_files(self) -> list[str]:
         """The weight files, without those that hold only a vision tower or an MTP layer."""
         skipped = ("vision_tower.", "mm_projector.", *mistral.VISION, f"model.layers.{self.config.layers}.")
         return sorted({file for name, file in self.file_of.items() if not name.startswith(skipped)})
@@ -171,21 +221,27 @@ class ModelWeights:
             )
         return tensor
 
+    def place(self, name: str) -> tuple[str, str]:
+        """A tensor's file, and its name there."""
+        if name not in self._places:
+            raise UserError(
+                f"{self.files.name} has no tensor {self.spelling(name)}, which its config implies."
+            )
+        return self._places[name]
+
     def _read(self, name: str) -> Tensor:
         file, stored_name = self._find(name)
         return file.read(stored_name)
 
     def _find(self, name: str) -> tuple[WeightFile, str]:
-        if name not in self._places:
-            raise UserError(
-                f"{self.files.name} has no tensor {self.spelling(name)}, which its config implies."
-            )
-        file, stored_name = self._places[name]
+        file, stored_name = self.place(name)
         if stored_name not in self._stored.open(file).entries:
             raise UserError(f"{file} of {self.files.name} has no tensor {stored_name}.")
         return self._stored.open(file), stored_name
 
 
 def open_target(recipe: Recipe, config_only: bool = False) -> ModelWeights:
-    """The recipe's target, with the IndexCache settings that it will be served with."""
-    return ModelWeights(recipe.target.model, recipe.target.config_overrides, config_only)
+    """The recipe's target, with the settings that it will be served with."""
+    settings = recipe.target
+    weights = ModelWeights(recipe.target_source, settings.config_overrides, config_only)
+    return weights.computing(settings.latent_norm_eps, settings.aux_state)

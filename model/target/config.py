@@ -1,21 +1,29 @@
 """A target's config, read without transformers: it does not know every `model_type` here."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.layers.cache import CacheShape
 from eagle3_mla.model.layers.experts import ExpertsConfig
 from eagle3_mla.model.layers.grouped_attention import GroupedShape
+from eagle3_mla.model.layers.k3.config import K3Config
 from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.layers.rope import RopeConfig
 from eagle3_mla.model.layers.sparse_mla import IndexConfig, layer_cache
-from eagle3_mla.model.storage import mistral
-from eagle3_mla.model.storage.config_json import DEEPSEEK_TYPES, LLAMA_TYPES, SPARSE_TYPES
+from eagle3_mla.model.storage import kimi_k3
+from eagle3_mla.model.storage.config_json import (
+    DEEPSEEK_TYPES,
+    RUNTIME_TYPES,
+    SPARSE_TYPES,
+    refuse_untrainable,
+)
 from eagle3_mla.model.storage.model_files import reading_config
-from eagle3_mla.model.storage.quantization import Quantization, parse_quantization
+from eagle3_mla.model.storage.quantization import Fp4, Quantization
+from eagle3_mla.model.storage.quantization_config import parse_quantization
 from eagle3_mla.model.target.index_cache import parse_index_config
+from eagle3_mla.recipe.target import AuxState
 
 _Part = TypeVar("_Part")
 
@@ -34,18 +42,24 @@ class TargetConfig:
     rope: RopeConfig
     rope_interleaved: bool
     experts: ExpertsConfig | None
+    latent_norm_eps: float  # of MLA's two latent norms
     index: IndexConfig | None = None
     quantization: Quantization | None = None
     unsupported: str = ""  # why our runtime cannot run it, if so. Its sizes still serve to derive a head
+    k3: K3Config | None = None  # what Kimi-K3 has beyond DeepSeek's layers
+    aux_state: AuxState | None = None  # for a target whose aux states have several definitions
 
     @property
     def cache(self) -> CacheShape:
         return layer_cache(self.attention, self.index)
 
     @property
-    def latent_norm_eps(self) -> float:
-        """The code of DeepSeek's family ignores `rms_norm_eps` in the two latent norms."""
-        return self.rms_norm_eps if self.model_type == mistral.TYPE else 1e-6
+    def expert_input(self) -> int:
+        """The width that a routed expert reads and writes."""
+        return self.k3.expert_latent if self.k3 else self.hidden_size
+
+    def has_linear_attention(self, layer: int) -> bool:
+        return self.k3 is not None and layer in self.k3.delta_layers
 
     def has_experts(self, layer: int) -> bool:
         return self.experts is not None and layer >= self.experts.first_layer
@@ -55,26 +69,37 @@ def parse_target_config(
     config: Mapping[str, Any], name: str, overrides: Mapping[str, Any] | None = None
 ) -> TargetConfig:
     """`overrides` are IndexCache settings that replace the config's."""
-    with reading_config(f"config of the target {name} (model_type {config.get('model_type')})"):
+    refuse_untrainable(config, name)
+    model_type = config.get("model_type")
+    with reading_config(f"config of the target {name} (model_type {model_type})"):
         try:
             return _parse(_language_config(config), overrides or {})
         except UserError as error:
             raise UserError(f"The target {name} is not supported: {error}.") from error
+        except KeyError as error:
+            if model_type in (None, "kimi_k25", *RUNTIME_TYPES):
+                raise
+            raise UserError(
+                f"The target {name} is not supported: its model_type, {model_type}, is not known here, and "
+                f"its config has no {error.args[0]} from which to size a head."
+            ) from error
 
 
 def _language_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Kimi-K2.5 nests its language model's settings; its quantisation may stand on either level."""
+    """Kimi-K2.5 and K3 nest their language model's settings. The quantisation may stand on either level."""
     nested = config.get("text_config")
     if not nested:
         return config
     model_type = "kimi_k2" if config["model_type"] == "kimi_k25" else config["model_type"]
     quantization = nested.get("quantization_config") or config.get("quantization_config")
+    nested = kimi_k3.as_deepseek(nested) if model_type == kimi_k3.TYPE else nested
     return {**nested, "model_type": model_type, "quantization_config": quantization}
 
 
 def _parse(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> TargetConfig:
     model_type = config["model_type"]
-    mla, sparse = model_type in DEEPSEEK_TYPES, model_type in SPARSE_TYPES
+    is_k3, sparse = model_type == kimi_k3.TYPE, model_type in SPARSE_TYPES
+    mla, eps = is_k3 or model_type in DEEPSEEK_TYPES, float(config.get("rms_norm_eps", 1e-6))
     if overrides and not sparse:
         raise UserError(f"it has no sparse attention for {', '.join(overrides)} to apply to")
     lacking = _unsupported_settings(config)
@@ -86,13 +111,17 @@ def _parse(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> TargetCon
             lacking.append(str(error))
             return fallback
 
+    quantization = attempt(lambda: parse_quantization(config.get("quantization_config")), None)
+    if is_k3 and isinstance(quantization, Fp4):  # its config fails to exclude some 16-bit projections
+        quantization = replace(quantization, modules=r".*\.experts\.")
     return TargetConfig(
         model_type=model_type,
         vocab_size=int(config["vocab_size"]),
         hidden_size=int(config["hidden_size"]),
         intermediate_size=int(config["intermediate_size"]),
         layers=int(config["num_hidden_layers"]),
-        rms_norm_eps=float(config.get("rms_norm_eps", 1e-6)),
+        rms_norm_eps=eps,
+        latent_norm_eps=eps,
         max_positions=int(config["max_position_embeddings"]),
         tied_embeddings=bool(config.get("tie_word_embeddings", False)),
         attention=_mla_shape(config) if mla or config.get("kv_lora_rank") else _grouped_shape(config),
@@ -100,16 +129,19 @@ def _parse(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> TargetCon
         rope_interleaved=mla and bool(config.get("rope_interleave", True)),
         experts=attempt(lambda: _experts(config), None) if mla and config.get("n_routed_experts") else None,
         index=parse_index_config(config, overrides) if sparse else None,
-        quantization=attempt(lambda: parse_quantization(config.get("quantization_config")), None),
+        quantization=quantization,
+        k3=attempt(lambda: K3Config.from_config(config), None) if is_k3 else None,
+        aux_state="mixture" if is_k3 else None,
         unsupported="; ".join(lacking),
     )
 
 
 def _unsupported_settings(config: Mapping[str, Any]) -> list[str]:
-    if config["model_type"] not in DEEPSEEK_TYPES + LLAMA_TYPES:
-        known = ", ".join((*DEEPSEEK_TYPES, "kimi_k25", *LLAMA_TYPES))
+    if config["model_type"] not in RUNTIME_TYPES:
+        known = ", ".join(sorted((*RUNTIME_TYPES, "kimi_k25")))
         return [f"its model_type is {config['model_type']}, and the supported ones are {known}"]
-    only = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "moe_layer_freq": 1}
+    activation = "situ" if config["model_type"] == kimi_k3.TYPE else "silu"
+    only = {"hidden_act": activation, "attention_bias": False, "mlp_bias": False, "moe_layer_freq": 1}
     return [
         f"its {key} is {config[key]}, and only {value} is implemented"
         for key, value in only.items()

@@ -30,6 +30,10 @@ def chat_template(files: ModelFiles) -> str:
     )
 
 
+def is_v32_template(template: object) -> bool:
+    return isinstance(template, str) and "{#- DeepSeek-V3.2's chat format." in template
+
+
 def _string_constant(path: Path, name: str) -> str:
     try:
         statements = ast.parse(path.read_bytes()).body

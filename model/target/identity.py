@@ -10,14 +10,19 @@ from typing import Any
 
 from eagle3_mla.model.layers.experts import ExpertsConfig
 from eagle3_mla.model.layers.grouped_attention import GroupedShape
+from eagle3_mla.model.layers.k3.config import K3Config
 from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.layers.rope import Llama3, LongRope, RopeConfig, Yarn
+from eagle3_mla.model.storage.quantization import Fp4
 from eagle3_mla.model.target.config import TargetConfig
 
 
 def identity(config: TargetConfig) -> dict[str, Any]:
-    """IndexCache's pattern is left out, because a recipe may replace it and records it separately."""
-    index = config.index
+    """What a recipe may replace is left out, and recorded separately.
+
+    FP4 is written as an unsupported format, which it was for the first stores that servers filled from it.
+    """
+    index, fp4 = config.index, isinstance(config.quantization, Fp4)
     return {
         "model_type": config.model_type,
         "vocab_size": config.vocab_size,
@@ -38,8 +43,20 @@ def identity(config: TargetConfig) -> dict[str, Any]:
             "top_k": index.top_k,
             "interleaved": index.interleaved,
         },
-        "quantization": config.quantization and {"block": config.quantization.block},
-        "unsupported": bool(config.unsupported),
+        "quantization": None if fp4 else config.quantization and {"block": config.quantization.block},
+        "unsupported": bool(config.unsupported) or fp4,
+        **({"k3": _k3(config.k3)} if config.k3 else {}),
+    }
+
+
+def _k3(k3: K3Config) -> dict[str, Any]:
+    delta = k3.delta
+    return {
+        "delta": [delta.heads, delta.width, delta.taps, delta.lowest_gate],
+        "delta_layers": sorted(k3.delta_layers),
+        "block_layers": k3.block_layers,
+        "expert_latent": k3.expert_latent,
+        "activation": [k3.activation.gate_limit, k3.activation.up_limit],
     }
 
 

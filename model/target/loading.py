@@ -11,13 +11,26 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import default_device, inference_dtype
 from eagle3_mla.model.kernels.widening import Quantized
 from eagle3_mla.model.layers.experts import MixtureOfExperts, QuantizedExperts
-from eagle3_mla.model.layers.grouped_attention import GroupedShape
 from eagle3_mla.model.layers.linear import QuantizedLinear
 from eagle3_mla.model.layers.norm import RMSNorm
-from eagle3_mla.model.storage.quantization import StoredWeight
+from eagle3_mla.model.storage.quantization import Fp4, StoredWeight
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.config import TargetConfig
+from eagle3_mla.model.target.k3_model import K3Target, residual_query
 from eagle3_mla.model.target.model import Target, TargetLayer
+from eagle3_mla.model.target.tensor_check import check_tensors
+from eagle3_mla.model.target.tensor_names import (
+    empty_layer,
+    expert_name,
+    expert_shapes,
+    may_stay_quantized,
+    output_scorer_shapes,
+    parameter_dtype,
+    stored_parts,
+    target_class,
+    trunk_parameters,
+    trunk_shapes,
+)
 
 Weights = dict[str, StoredWeight]  # of a trunk or of an expert, by name
 
@@ -34,6 +47,8 @@ def load_target(
     """
     weights = model if isinstance(model, ModelWeights) else ModelWeights(model)
     require_runtime(weights)
+    if weights.share_to_download():
+        check_tensors(weights)
     weights.fetch_all()
     config = weights.config
     devices = list(devices or [default_device()])[: config.layers]
@@ -41,7 +56,7 @@ def load_target(
     bounds = [config.layers * index // len(devices) for index in range(len(devices) + 1)]
     stages = [(device, b - a) for device, (a, b) in zip(devices, itertools.pairwise(bounds), strict=True)]
     with torch.device("meta"):
-        target = Target(config, stages)
+        target = target_class(config)(config, stages)
 
     shared = weights.shared_tensors()
     target.rope.to(devices[0])
@@ -49,6 +64,8 @@ def load_target(
     target.norm.weight = _frozen(shared.norm, devices[0], compute)
     tied = shared.lm_head is shared.embedding
     target.lm_head.weight = target.embedding if tied else _frozen(shared.lm_head, devices[0], compute)
+    if isinstance(target, K3Target):
+        target.output_query = output_query(weights, devices[0])
     for index, device in enumerate(device for device, count in stages for _ in range(count)):
         target.layers[index] = load_layer(weights, index, device, compute, widen)
     return target.eval()
@@ -83,13 +100,14 @@ def _quantized_experts(weights: ModelWeights, index: int, device: torch.device) 
     assert config.experts
     for expert in range(config.experts.routed):
         gate, up, down = read_expert(weights, index, expert).values()
-        matrices = _joined([gate, up], config.hidden_size), _joined([down], config.experts.width)
+        matrices = _joined([gate, up], config.expert_input), _joined([down], config.experts.width)
         for number, matrix in enumerate(matrices):
             if matrix and not expert:
                 stacks.append(matrix.empty_stack(config.experts.routed, device))
             if matrix is None or matrix.scales.dtype != stacks[number].scales.dtype:
                 return None
-            stacks[number].values[expert], stacks[number].scales[expert] = matrix.values, matrix.scales
+            for stack, part in zip(stacks[number].tensors, matrix.tensors, strict=True):
+                stack[expert] = part
     return QuantizedExperts(*stacks)
 
 
@@ -103,22 +121,23 @@ def _joined(parts: Sequence[StoredWeight], columns: int) -> Quantized | None:
         return None
     (height, width), rows = parts[0].quantization.block, [len(part.values) for part in parts]
     cut = math.gcd(height, *rows)
+    values = torch.cat([part.values for part in parts])
+    if isinstance(parts[0].quantization, Fp4):
+        factors = [factor for part in parts if (factor := part.row_factors) is not None]
+        return Quantized(
+            values, torch.cat(scales), (1, width), columns, torch.cat(factors) if factors else None
+        )
     # Scales of one byte are powers of two, in a type that few operations take.
     scales = [each.float() if each.itemsize == 1 else each for each in scales]
     scales = [
         each.repeat_interleave(height // cut, 0)[: n // cut] for each, n in zip(scales, rows, strict=True)
     ]
-    return Quantized(torch.cat([part.values for part in parts]), torch.cat(scales), (cut, width), columns)
+    return Quantized(values, torch.cat(scales), (cut, width), columns)
 
 
 def read_trunk(weights: ModelWeights, index: int) -> Weights:
-    """A layer's trunk is everything in it except the routed experts."""
-    config = weights.config
-    return {
-        part: weights.weight(f"model.layers.{index}.{part}", piece.shape)
-        for name, wanted in trunk_parameters(empty_layer(config, index)).items()
-        for part, piece in _parts(config, name, wanted).items()
-    }
+    shapes = trunk_shapes(weights.config, index)
+    return {part: weights.weight(f"model.layers.{index}.{part}", shape) for part, shape in shapes.items()}
 
 
 def build_trunk(
@@ -133,24 +152,20 @@ def build_trunk(
     layer, state = empty_layer(config, index), {}
     for name, wanted in trunk_parameters(layer).items():
         if not widen and may_stay_quantized(name, wanted):
-            parts = [stored[part].to(device) for part in _parts(config, name, wanted)]
+            parts = [stored[part].to(device) for part in stored_parts(config, name, wanted)]
             if matrix := _joined(parts, wanted.shape[1]):
                 layer.set_submodule(name.removesuffix(".weight"), QuantizedLinear(matrix))
                 continue
         state[name] = torch.empty_like(wanted, device=device, dtype=parameter_dtype(name, dtype))
-        for part, piece in _parts(config, name, state[name]).items():
+        for part, piece in stored_parts(config, name, state[name]).items():
             stored[part].to(device).write_to(piece)
     layer.load_state_dict(state, strict=False, assign=True)
     return layer
 
 
 def read_expert(weights: ModelWeights, index: int, expert: int) -> Weights:
-    assert weights.config.experts
-    shape = torch.Size([weights.config.experts.width, weights.config.hidden_size])
-    return {
-        part: weights.weight(f"model.layers.{index}.mlp.experts.{expert}.{part}_proj.weight", wanted)
-        for part, wanted in (("gate", shape), ("up", shape), ("down", shape[::-1]))
-    }
+    shapes = expert_shapes(weights.config)
+    return {part: weights.weight(expert_name(index, expert, part), shape) for part, shape in shapes.items()}
 
 
 def write_expert(stored: Weights, gate_up: Tensor, down: Tensor) -> None:
@@ -164,36 +179,11 @@ def final_norm(weights: ModelWeights, device: torch.device, dtype: torch.dtype) 
     return norm
 
 
-def empty_layer(config: TargetConfig, index: int) -> TargetLayer:
-    with torch.device("meta"):
-        return TargetLayer(config, index).requires_grad_(False)
-
-
-def trunk_parameters(layer: TargetLayer) -> dict[str, Tensor]:
-    return {name: tensor for name, tensor in layer.named_parameters() if ".experts." not in name}
-
-
-def _parts(config: TargetConfig, name: str, tensor: Tensor) -> dict[str, Tensor]:
-    """The stored tensors that make up a parameter, each with its piece of `tensor`."""
-    shape = config.attention
-    if isinstance(shape, GroupedShape) and ".qkv_proj." in name:
-        pieces = tensor.split([heads * shape.width for heads in (shape.heads, shape.groups, shape.groups)])
-        return {name.replace("qkv", part): piece for part, piece in zip("qkv", pieces, strict=True)}
-    return {name: tensor}
-
-
-def is_router(name: str) -> bool:
-    return "mlp.gate." in name
-
-
-def parameter_dtype(name: str, dtype: torch.dtype) -> torch.dtype:
-    """The router stays in float32, because close scores decide which experts run."""
-    return torch.float32 if is_router(name) else dtype
-
-
-def may_stay_quantized(name: str, parameter: Tensor) -> bool:
-    """Every linear layer of a trunk but `kv_b_proj`, whose slices absorbed MLA multiplies by."""
-    return parameter.ndim == 2 and not is_router(name) and ".kv_b_proj." not in name
+def output_query(weights: ModelWeights, device: torch.device) -> Tensor:
+    """What scores Kimi-K3's blocks for the mixture that the final norm reads."""
+    shapes = output_scorer_shapes(weights.config)
+    norm, projection = (weights.weight(name, shape).values for name, shape in shapes.items())
+    return residual_query(norm, projection).to(device)
 
 
 def _frozen(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> nn.Parameter:

@@ -33,13 +33,24 @@ class TargetLayer(nn.Module):
         super().__init__()
         hidden = config.hidden_size
         self.input_layernorm = RMSNorm(hidden, config.rms_norm_eps)
-        self.self_attn = _attention(config, index)
+        self.self_attn = self.build_attention(config, index)
         self.post_attention_layernorm = RMSNorm(hidden, config.rms_norm_eps)
-        self.mlp = (
-            MixtureOfExperts(config.experts, hidden)
-            if config.experts and config.has_experts(index)
-            else SwiGLU(hidden, config.intermediate_size)
-        )
+        self.mlp = self.build_feed_forward(config, index)
+
+    @staticmethod
+    def build_attention(config: TargetConfig, layer: int) -> nn.Module:
+        shape, hidden = config.attention, config.hidden_size
+        if not isinstance(shape, MLAShape):
+            return GroupedAttention(shape, hidden)
+        if config.index:
+            return SparseMLA(shape, config.index, layer, hidden, config.rope, config.latent_norm_eps)
+        return MLA(shape, hidden, hidden, config.rope, config.latent_norm_eps)
+
+    @staticmethod
+    def build_feed_forward(config: TargetConfig, layer: int) -> MixtureOfExperts | SwiGLU:
+        if config.experts and config.has_experts(layer):
+            return MixtureOfExperts(config.experts, config.hidden_size)
+        return SwiGLU(config.hidden_size, config.intermediate_size)
 
     def attend(
         self, normed: Tensor, x: Tensor, scope: Scope, cache: Tensor | None, selection: Selection
@@ -67,27 +78,20 @@ def _add_and_norm(norm: RMSNorm, x: Tensor, added: Tensor | None) -> tuple[Tenso
     return (norm(x), x) if added is None else norm.of_sum(x, added.to(x.device))
 
 
-def _attention(config: TargetConfig, layer: int) -> MLA | GroupedAttention:
-    shape, hidden = config.attention, config.hidden_size
-    if not isinstance(shape, MLAShape):
-        return GroupedAttention(shape, hidden)
-    if config.index:
-        return SparseMLA(shape, config.index, layer, hidden, config.rope, config.latent_norm_eps)
-    return MLA(shape, hidden, hidden, config.rope, config.latent_norm_eps)
-
-
 class Target(nn.Module):
     """`stages` lists the devices that hold the layers, in order, each with its number of layers.
 
     Everything else is on the first of them. Build one with `load_target`.
     """
 
+    layer_class = TargetLayer
+
     def __init__(self, config: TargetConfig, stages: Sequence[tuple[torch.device, int]]) -> None:
         super().__init__()
         self.config, self.stages = config, tuple(stages)
         self.rope = Rope(config.rope, config.attention.rope_width, config.rope_interleaved)
         self.embedding = nn.Parameter(torch.empty(config.vocab_size, config.hidden_size))
-        self.layers = nn.ModuleList(TargetLayer(config, index) for index in range(config.layers))
+        self.layers = nn.ModuleList(self.layer_class(config, index) for index in range(config.layers))
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.lm_head = Linear(config.hidden_size, config.vocab_size)
 

@@ -24,18 +24,38 @@ def load_tokenizer(model: str, trust_remote_code: bool = False) -> Tokenizer:
             f"The tokenizer of {model} is Python code shipped with the model. If you trust it, set "
             "target.trust_remote_code=true in a recipe, or pass --trust-remote-code."
         )
+    if trust_remote_code:
+        _restore_moved_function()
     model_type = files.optional_json("config.json").get("model_type")
     # transformers fails on the RoPE settings of a model_type that it does not know, such as Kimi-K2's.
-    options = {} if str(model_type) in CONFIG_MAPPING else {"config": PreTrainedConfig()}
+    options: dict[str, Any] = {} if str(model_type) in CONFIG_MAPPING else {"config": PreTrainedConfig()}
     try:
         tokenizer = AutoTokenizer.from_pretrained(
-            files.folder or model, trust_remote_code=trust_remote_code, **options
+            files.folder or files.name,
+            revision=files.revision,
+            trust_remote_code=trust_remote_code,
+            **options,
         )
-    except (OSError, ValueError, ImportError) as error:
-        raise UserError(f"Cannot load the tokenizer of {model}: {' '.join(str(error).split())}") from error
+    except Exception as error:  # a model's own code can fail in any way
+        reason, hint = " ".join(str(error).split()), f" {install_hint('kimi')}" * ("tiktoken" in str(error))
+        raise UserError(f"Cannot load the tokenizer of {files.name}: {reason}{hint}") from error
     if not tokenizer.chat_template and model_type == "deepseek_v32":
         tokenizer.chat_template = deepseek_v32.chat_template(files)
     return tokenizer
+
+
+def _restore_moved_function() -> None:
+    """Older Kimi and Moonlight tokenizers import `bytes_to_unicode` from where transformers 4 had it."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+    from transformers.models.gpt2 import tokenization_gpt2
+
+    vars(tokenization_gpt2).setdefault("bytes_to_unicode", bytes_to_unicode)
+
+
+def has_chat_program(tokenizer: Tokenizer) -> bool:
+    """Whether Python code of the tokenizer's own builds prompts, with no Jinja template. Kimi-K3's does."""
+    method = getattr(type(tokenizer), "apply_chat_template", None)
+    return bool(method) and not method.__module__.startswith("transformers.") and not tokenizer.chat_template
 
 
 def has_own_tokenizer_code(files: ModelFiles) -> bool:
@@ -78,4 +98,20 @@ def tokenizer_digest(tokenizer: Tokenizer) -> str:
     """Covers everything that decides the tokens of a conversation, the chat template included."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     rules = backend.to_str() if backend else [getattr(tokenizer, "pat_str", ""), vocabulary_digest(tokenizer)]
-    return fingerprint([rules, tokenizer.chat_template, str(tokenizer.special_tokens_map)])
+    template = _program_output(tokenizer) if has_chat_program(tokenizer) else tokenizer.chat_template
+    return fingerprint([rules, template, str(tokenizer.special_tokens_map)])
+
+
+def _program_output(tokenizer: Tokenizer) -> str:
+    """A chat program is known by what it makes of every kind of message."""
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": [1, "b"]}'}}
+    messages = [
+        {"role": "system", "content": "s"},
+        {"role": "user", "content": "u"},
+        {"role": "assistant", "content": "a", "reasoning_content": "r", "tool_calls": [call]},
+        {"role": "tool", "content": "t", "tool_call_id": "1"},
+    ]
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {}}}]
+    return str(
+        tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, add_generation_prompt=True)
+    )

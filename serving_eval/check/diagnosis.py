@@ -24,7 +24,7 @@ from eagle3_mla.serving_eval.check.misreadings import (
 from eagle3_mla.serving_eval.check.sample_states import LABELS, Probe, probe_states
 from eagle3_mla.serving_eval.engines.commands import ServeOptions, target_as_trained
 from eagle3_mla.serving_eval.engines.findings import ENGINES, Effect, Finding, misread, verdict
-from eagle3_mla.serving_eval.engines.rules import RULES
+from eagle3_mla.serving_eval.engines.rules import inspect_head
 
 _CPU_FLOPS = 2e13  # a few minutes of a CPU; a longer measurement needs --measure
 _HARDLY_ACCEPTED = 1.05
@@ -48,8 +48,9 @@ class Diagnosis:
 
 def check_files(head: str, target: str) -> Diagnosis:
     """Check a head's files. The target's config is enough; with its weights, embeddings are compared too."""
-    kind, target_weights = head_kind(head), target_as_trained(target, head)
-    found = RULES[kind.name].inspect(head, target_weights)
+    head_kind(head)  # a head of no known kind is refused before the target is opened
+    target_weights = target_as_trained(target, head)
+    found = inspect_head(head, target_weights)
     launch = ServeOptions.of(target_weights, found.config)
     return Diagnosis(
         head,
@@ -98,6 +99,8 @@ def _measure(diagnosis: Diagnosis, head: Head, target_weights: ModelWeights, pro
 
     layers = sorted({layer for reading in readings for layer in layers_of(reading)})
     states, diagnosis.measured_on = probe_states(target_weights, probe, layers)
+    if head.config.aux_state not in (None, states.aux_state):
+        raise UserError(f"it reads {head.config.aux_state} states, and the features hold {states.aux_state}")
     if not states.samples:
         raise UserError("every reply ended at once")
     if not states.holds(head.config.aux_layers):

@@ -43,6 +43,7 @@ class SampleStates:
 
     samples: Sequence[Features]
     layers: tuple[int, ...]
+    aux_state: str | None = None
 
     def holds(self, layers: Iterable[int]) -> bool:
         return set(layers) <= set(self.layers)

@@ -66,7 +66,7 @@ def probe_states(weights: ModelWeights, probe: Probe, layers: Sequence[int]) -> 
     else:
         settings = WorkloadSettings(probe.prompts or BUILT_IN_PROMPTS, probe.limit, max_new_tokens=LABELS)
         settings = replace(settings, trust_remote_code=probe.trust_remote_code)
-        workload = Workload.load(weights.files.name, weights.config.max_positions, settings)
+        workload = Workload.load(weights.files.source, weights.config.max_positions, settings)
         target = load_target(weights)
         samples = list(_answers(target, workload))
         text = f"the target's answers to {len(samples)} questions of {settings.prompts}"
@@ -94,7 +94,8 @@ def _stored_states(folder: Path, probe: Probe, weights: ModelWeights) -> tuple[S
         raise UserError(f"{folder} holds no captured sample")
     trained = trained_on(store, probe.head, joined(key for _, key, _ in chosen)) if probe.head else None
     count = sum(split == "train" for split, _, _ in chosen) if trained is None else int(trained.sum())
-    return SampleStates([item for _, _, item in chosen], tuple(store.settings.aux_layers)), count
+    items, settings = [item for _, _, item in chosen], store.settings
+    return SampleStates(items, tuple(settings.aux_layers), settings.aux_state), count
 
 
 def _shortened(item: Features) -> Features:

@@ -9,14 +9,23 @@ from eagle3_mla.manifest import fingerprint
 from eagle3_mla.model.head_files.eagle_and_mtp import is_targets_own
 from eagle3_mla.model.head_files.folder import read_head_config
 from eagle3_mla.model.heads.config import HeadConfig
-from eagle3_mla.model.heads.kinds import KINDS
+from eagle3_mla.model.heads.kinds import KINDS, kind_of
 from eagle3_mla.model.target.checkpoint import ModelWeights
+from eagle3_mla.model.target.engine_settings import (
+    TENSORRT_MIXTURE,
+    VLLM_MIXTURE,
+    vllm_generic_class,
+    with_aux_state,
+)
 from eagle3_mla.model.target.tokenizer import has_own_tokenizer_code
 from eagle3_mla.recipe.draft import KindName
 from eagle3_mla.recipe.run_record import find_origin
+from eagle3_mla.recipe.target import AuxState
+from eagle3_mla.revision import split_revision
 from eagle3_mla.serving_eval.engines.drafting_flags import Drafting, writing
-from eagle3_mla.serving_eval.engines.findings import SGLANG, TENSORRT, VLLM
+from eagle3_mla.serving_eval.engines.findings import ENGINES, SGLANG, TENSORRT, VLLM, Effect, verdict
 from eagle3_mla.serving_eval.engines.rules import RULES
+from eagle3_mla.serving_eval.engines.target_rules import target_findings
 
 _TENSORRT_OPTIONS = "eagle3-trtllm.yaml"
 
@@ -32,6 +41,9 @@ class ServeOptions:
     overrides: str = ""  # JSON for the target's config: the IndexCache that the head was trained with
     drafting: Drafting = Drafting()  # noqa: RUF009 (frozen)
     block_drafts: int | None = None  # of a block head
+    aux_state: AuxState | None = None
+    vllm_flags: tuple[str, ...] = ()  # that this target needs beside this kind of head
+    not_in: tuple[str, ...] = ()  # the engines that refuse this kind of head beside this target
 
     @classmethod
     def of(cls, target: ModelWeights, head: HeadConfig) -> "ServeOptions":
@@ -44,6 +56,9 @@ class ServeOptions:
             head.kind,
             json.dumps(overrides) if overrides else "",
             block_drafts=head.block.drafts if head.block else None,
+            aux_state=config.aux_state and (head.aux_state or "mixture"),
+            vllm_flags=tuple(vllm_generic_class(config) * kind_of(head).reads_aux_states),
+            not_in=tuple(e for e in ENGINES if verdict(target_findings(head, config), e) == Effect.REFUSES),
         )
 
     @classmethod
@@ -53,11 +68,12 @@ class ServeOptions:
 
 
 def target_as_trained(target: str, head: str) -> ModelWeights:
-    """The target, with the IndexCache settings of the head's run if known. No weight is opened."""
+    """The target, with the commit and IndexCache settings of the head's run if known. No weight is opened."""
     origin = find_origin(head)
     settings = (origin.recipe or {}).get("target", {}) if origin else {}
     overrides = {key: value for key, value in settings.items() if key.startswith("index_topk")}
-    return ModelWeights(target, overrides, config_only=True)
+    is_the_runs = origin is not None and split_revision(origin.target)[0] == target
+    return ModelWeights(origin.target if origin and is_the_runs else target, overrides, config_only=True)
 
 
 def serve_commands(
@@ -74,6 +90,7 @@ def serve_commands(
     That is 3 by default, or a block head's own. An engine with no command for this kind of head is left out.
     """
     launch = launch or ServeOptions.read(target, head)
+    target, revision = split_revision(target)
     depth = depth or launch.block_drafts or 3
     rules, own = RULES[launch.kind], KINDS[launch.kind].part_of_target and is_targets_own(head)
     chain = {"method": rules.vllm_method, **({} if own else {"model": head}), "num_speculative_tokens": depth}
@@ -100,17 +117,19 @@ def serve_commands(
     if launch.overrides:
         vllm += ["--hf-overrides", launch.overrides]
         sglang += ["--json-model-override-args", launch.overrides]
+    for command in (vllm, sglang, tensorrt):
+        command += ["--revision", revision] if revision else []
     if launch.remote_code:
         vllm.append("--trust-remote-code")
         sglang.append("--trust-remote-code")
         tensorrt.append("--trust_remote_code")
-    commands = {VLLM: shlex.join(vllm)} if rules.vllm_method else {}
+    vllm += launch.vllm_flags
+    commands = {VLLM: with_aux_state(VLLM_MIXTURE, launch.aux_state, vllm)} if rules.vllm_method else {}
     commands[SGLANG] = renaming + write_steps + shlex.join(sglang)
     if rules.tensorrt_type:
-        commands[TENSORRT] = writing(_TENSORRT_OPTIONS, _tensorrt_options(head, depth, launch)) + shlex.join(
-            tensorrt
-        )
-    return commands
+        options = writing(_TENSORRT_OPTIONS, _tensorrt_options(head, depth, launch))
+        commands[TENSORRT] = options + with_aux_state(TENSORRT_MIXTURE, launch.aux_state, tensorrt)
+    return {engine: command for engine, command in commands.items() if engine not in launch.not_in}
 
 
 def _under_sglangs_name(head: str) -> tuple[str, str]:

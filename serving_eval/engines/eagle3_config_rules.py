@@ -108,7 +108,10 @@ def _rope(given: Json, head: HeadConfig, target: TargetConfig) -> Iterator[Findi
     if head_json.from_nemo(given) and scaling:
         problem = "NeMo trains without YaRN's attention scale, which the engines would apply."
         yield Finding(problem, misread())
-    if head.rope.theta != target.rope.theta or bool(scaling) != bool(portable_scaling(target.rope.scaling)):
+    differs = head.rope.theta != target.rope.theta or bool(scaling) != bool(
+        portable_scaling(target.rope.scaling)
+    )
+    if differs and not target.k3:  # which has no RoPE
         ours, theirs = (
             f"{rope.theta:,.0f} {'with' if isinstance(rope.scaling, Yarn) else 'without'} YaRN"
             for rope in (head.rope, target.rope)

@@ -37,7 +37,10 @@ def weight_findings(
     if weights.prefixed:
         problem = "The tensors' names begin with `model.`, which the engines add themselves."
         yield Finding(problem, refused(VLLM, TENSORRT) | misread(SGLANG))
-    yield from _tensors(given, head, weights, shares_output=not (has_size or head.pruned))
+    if has_size and not head.pruned and LM_HEAD not in weights.parameters:
+        problem = f"It has no {LM_HEAD}. With a draft_vocab_size, SGLang does not take the target's."
+        yield Finding(problem, misread(SGLANG))
+    yield from _tensors(given, head, weights, shares_output=not head.pruned)
     yield from _vocabulary(head, weights)
     if given.get("target_hidden_size") not in (None, head.hidden_size):
         if weights.embedding is None:

@@ -14,6 +14,7 @@ from eagle3_mla.model.head_files.block_config import block_to_json, default_engi
 from eagle3_mla.model.head_files.eagle3_config import describe_head, head_to_json
 from eagle3_mla.model.head_files.eagle3_weights import HeadWeights
 from eagle3_mla.model.head_files.eagle_and_mtp import EagleFiles, MtpFiles
+from eagle3_mla.model.head_files.folder import head_kind
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.storage.tensor_files import DamagedWeights
@@ -25,6 +26,7 @@ from eagle3_mla.serving_eval.engines import block_rules, eagle_and_mtp_rules
 from eagle3_mla.serving_eval.engines.eagle3_config_rules import config_findings
 from eagle3_mla.serving_eval.engines.eagle3_weight_rules import weight_findings
 from eagle3_mla.serving_eval.engines.findings import Finding, refused
+from eagle3_mla.serving_eval.engines.target_rules import target_findings
 
 
 @dataclass(frozen=True)
@@ -156,3 +158,8 @@ RULES: Mapping[KindName, KindRules] = {
     ),
     "dflash2": KindRules(_expected_of_block, _inspect_block, vllm_method=None, sglang_algorithm="DFLASH"),
 }
+
+
+def inspect_head(head: str, target: ModelWeights) -> Inspection:
+    found = RULES[head_kind(head).name].inspect(head, target)
+    return replace(found, findings=[*found.findings, *target_findings(found.config, target.config)])

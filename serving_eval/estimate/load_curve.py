@@ -26,6 +26,8 @@ def fitted(deployment: Deployment, target: TargetConfig) -> Deployment:
     """With its number of GPUs filled in. Refuses a target that it cannot hold, or whose sizes are unknown."""
     if target.unsupported:
         raise UserError(f"There is no estimate of the speedup for this target: {target.unsupported}.")
+    if target.k3:
+        raise UserError("There is no estimate of the speedup for Kimi-K3, whose decoding is not modelled.")
     counts = [deployment.count] if deployment.count else [1 << power for power in range(11)]
     for count in counts:
         if _weight_bytes(found := replace(deployment, count=count), target) <= USABLE * found.gpu.memory:

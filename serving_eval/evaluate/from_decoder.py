@@ -66,7 +66,7 @@ def evaluate(
         read_head_config(head, weights)
     require_room(weights, execution)
     if isinstance(questions, WorkloadSettings):
-        questions = Workload.load(weights.files.name, weights.config.max_positions, questions)
+        questions = Workload.load(weights.files.source, weights.config.max_positions, questions)
     if shape and questions.settings.timed == 0 and len(questions.batch_sizes) > 1:
         raise UserError(NO_CURVE_UNTIMED)
     choose_on, workload = (None, questions) if shape else split_workload(questions)

@@ -256,8 +256,16 @@ def _stores_of(
     opened = [open_features(folder, heads) for folder in folders]
     stores, text, chosen = [store for store, _ in opened], opened[0][1], []
     for name in heads:
-        wanted = list(read_head_config(name, weights).aux_layers)
+        head = read_head_config(name, weights)
+        wanted = list(head.aux_layers)
         holding = [store for store in stores if {*wanted} <= {*store.settings.aux_layers}]
+        if holding and not (
+            holding := [s for s in holding if head.aux_state in (None, s.settings.aux_state)]
+        ):
+            raise UserError(
+                f"The head {name} was trained with target.aux_state={head.aux_state}, and the features were "
+                "captured with the other definition."
+            )
         match = min(holding, key=lambda store: len(store.settings.aux_layers), default=None)
         if match is None:
             held = " and ".join(

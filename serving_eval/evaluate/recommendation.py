@@ -3,12 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from eagle3_mla.model.head_files.folder import head_kind
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.serving_eval.engines.commands import ServeOptions, serve_commands
 from eagle3_mla.serving_eval.engines.drafting_flags import Drafting
 from eagle3_mla.serving_eval.engines.findings import SGLANG, TENSORRT, VLLM, Effect, verdict
-from eagle3_mla.serving_eval.engines.rules import RULES
+from eagle3_mla.serving_eval.engines.rules import inspect_head
 from eagle3_mla.serving_eval.report.results import HeadResult, LoadPoint
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
@@ -24,14 +23,16 @@ def recommend(
     result.advice.append(_when_it_pays(result))
     if not any(point.pays for point in curve):
         return
-    found = RULES[head_kind(result.name).name].inspect(result.name, target)
+    found = inspect_head(result.name, target)
     launch = ServeOptions.of(target, found.config)
 
     def commands(shape: TreeShape, drafting: Drafting) -> dict[str, str]:
         options = replace(
             launch, drafting=replace(drafting, sampled=sample_drafts, adaptive=bool(shape.verified))
         )
-        return serve_commands(target.files.name, result.name, shape.depth, shape.topk, shape.tokens, options)
+        return serve_commands(
+            target.files.source, result.name, shape.depth, shape.topk, shape.tokens, options
+        )
 
     one_depth = data_parallel or found.config.block is not None  # the engines fix a block's length
     fixed = [point for point in curve if point.pays and point.shape and (one_depth or point.shape.topk > 1)]

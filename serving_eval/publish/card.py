@@ -122,6 +122,7 @@ class Card:
         rows = {
             "Aux layers (the stream entering each)": kind.reads_aux_states
             and ", ".join(map(str, head.aux_layers)),
+            "Aux states (`target.aux_state`)": head.aux_state,
             "Layers": (kind.takes("layers") or kind.part_of_target) and head.layers,
             "Drafts in a block": head.block and head.block.drafts,
             "Mask token": head.block and str(head.block.mask_token),

@@ -7,6 +7,7 @@ from rich.console import Console
 
 from eagle3_mla import console
 from eagle3_mla.console import printable
+from eagle3_mla.errors import install_hint
 
 
 def test_control_characters_are_written_as_escapes():
@@ -61,3 +62,8 @@ def test_a_terminal_gets_one_bar_for_all_ranks(monkeypatch, rank):
         bar.advance(25, "[note]")
     shown = [part in file.getvalue() for part in ("25%, 0.50 tokens/s", "0:02:30", "[note]")]
     assert shown == [rank == 0] * 3
+
+
+def test_the_hint_for_flash_attn_builds_against_the_installed_torch():
+    assert install_hint("flash").endswith("pip install --no-build-isolation -e '.[flash]'")
+    assert install_hint("kimi").endswith("pip install -e '.[kimi]'")

@@ -22,8 +22,8 @@ MAY_IMPORT = {
 # Within a top-level folder, each entry may import only those before it. "." stands for the loose files.
 ORDER = {
     "core": ". recipe",
-    "model": ". kernels/choice kernels/triton kernels kernels/decoding kernels/triton/decoding layers "
-    "storage target decoding heads head_files ttt blocks",
+    "model": ". kernels/choice kernels/triton kernels kernels/decoding kernels/triton/decoding kernels/k3 "
+    "kernels/triton/k3 layers layers/k3 storage target target/streaming decoding heads head_files ttt blocks",
     "data": ". conversations sources stores chat run_inputs.py regenerate prepare batches "
     "capture/backends capture",
     "train": ". parallel step first_weights checkpoints tracking plan loop.py train_eagle3_mla.py",

@@ -1,6 +1,7 @@
 """Reading weight files, and downloading them from a stand-in Hub."""
 
 import json
+import time
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.storage.tensor_files import TensorFiles
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.sizes import TargetSize
-from tests.fixtures.tiny_targets import load_oracle
+from tests.fixtures.tiny_targets import END, load_oracle
 from tests.stand_ins.hub import Repo, stand_in_hub
 
 NAME, INDEX, VISION = "acme/target", "model.safetensors.index.json", "vision.safetensors"
@@ -100,9 +101,31 @@ def test_a_heads_single_file_counts_and_not_an_index_left_beside_it(tmp_path):
     assert TensorFiles.of(ModelFiles(tmp_path)).file_of == {"new": "model.safetensors"}
 
 
-def test_a_mirrors_bare_404_means_that_the_file_is_absent_and_a_refusal_does_not(hub):
+@pytest.fixture
+def no_pauses(monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+
+
+def test_a_mirrors_bare_404_means_that_the_file_is_absent(hub):
     hub.refuse["resolve"] = 404
     assert ModelFiles(NAME).find("tekken.json") is None
+
+
+@pytest.mark.parametrize("status", [403, 429, 503])
+def test_a_failing_hub_does_not_make_a_file_absent(hub, no_pauses, status):
+    ModelFiles(NAME).require("config.json")
+    hub.refuse["resolve"] = status
+    with pytest.raises(UserError, match=rf"generation_config\.json of {NAME} .* 3 tries \(HTTP {status}\)"):
+        ModelFiles(NAME).optional_json("generation_config.json")
+
+
+def test_a_passing_failure_is_retried(hub, monkeypatch):
     hub.refuse["resolve"] = 403
-    with pytest.raises(UserError, match="could not be fetched"):
-        ModelFiles(NAME).find("tekken.json")
+    monkeypatch.setattr(time, "sleep", lambda seconds: hub.refuse.clear())
+    assert ModelFiles(NAME).json("generation_config.json")["eos_token_id"] == END
+
+
+def test_a_download_that_breaks_off_is_named(hub, no_pauses):
+    target, hub.dropped = ModelWeights(NAME), {max(hub.shards)}
+    with pytest.raises(UserError, match=f"The weights of {NAME} could not be fetched .* same command again"):
+        target.fetch_all()

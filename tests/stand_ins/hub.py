@@ -20,6 +20,7 @@ class Repo:
     private: bool
     files: dict = field(default_factory=dict)
     commits: int = 0
+    earlier: dict = field(default_factory=dict)  # the files at other revisions, by commit or branch
 
     @property
     def sha(self):
@@ -27,11 +28,14 @@ class Repo:
 
 
 class Hub(ThreadingHTTPServer):
+    request_queue_size = 64
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.blobs, self.requests = {}, {}, []
         self.refuse = {}  # the name of a handler, and the status to answer with in its place
+        self.dropped = set()  # the files whose download breaks off
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -41,7 +45,7 @@ class _Handler(BaseHTTPRequestHandler):
     def handle_any(self):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.token = self.headers.get("Authorization", "").removeprefix("Bearer ")
-        self.server.requests.append(f"{self.command} {self.path}")
+        self.server.requests.append(f"{self.command} {self.path}{' (part)' * ('Range' in self.headers)}")
         for pattern, name in _ROUTES.items():
             if match := re.fullmatch(pattern, self.path.partition("?")[0]):
                 if name in self.server.refuse:
@@ -111,6 +115,9 @@ class _Handler(BaseHTTPRequestHandler):
                 ]
             )
 
+    def subtree(self):
+        self.reply({"error": "No such folder"}, 404, X_Error_Code="EntryNotFound")
+
     def preupload(self, name):
         paths = [file["path"] for file in json.loads(self.body)["files"]]
         modes = {path: "lfs" if path.endswith(".safetensors") else "regular" for path in paths}
@@ -140,11 +147,19 @@ class _Handler(BaseHTTPRequestHandler):
         repo.commits += 1
         self.reply({"commitUrl": f"{self.server.url}/{name}/commit/{repo.sha}", "commitOid": repo.sha})
 
-    def resolve(self, name, file):
+    def resolve(self, name, revision, file):
         if repo := self.visible(name):
+            if revision not in ("main", repo.sha, *repo.earlier):
+                return self.reply({}, 404, X_Error_Code="RevisionNotFound")
+            repo = Repo(repo.private, repo.earlier.get(revision, repo.files))
             if file not in repo.files:
                 return self.reply({}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=repo.sha)
             content = repo.files[file]
+            if part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+                return self.reply(content[int(part[1]) : int(part[2]) + 1], 206)
+            if self.command == "GET" and file in self.server.dropped:
+                self.close_connection = True
+                return self.reply(b"", Content_Length=len(content))
             return self.reply(
                 content, ETag=f'"{hashlib.sha256(content).hexdigest()}"', X_Repo_Commit=repo.sha
             )
@@ -157,11 +172,12 @@ _ROUTES = {
     "/api/validate-yaml": "validate",
     f"/api/models/{_NAME}(?:/revision/[^/]+)?": "info",
     f"/api/models/{_NAME}/tree/[^/]+": "tree",
+    "/api/models/.+/tree/[^/]+/.+": "subtree",
     f"/api/models/{_NAME}/preupload/main": "preupload",
     f"/api/models/{_NAME}/commit/main": "commit",
     f"/{_NAME}.git/info/lfs/objects/batch": "batch",
     r"/blobs/(\w+)": "upload",
-    f"/{_NAME}/resolve/[^/]+/(.+)": "resolve",
+    f"/{_NAME}/resolve/([^/]+)/(.+)": "resolve",
 }
 
 
@@ -182,6 +198,7 @@ def stand_in_hub(monkeypatch, home):
     }
     for name, value in settings.items():
         monkeypatch.setattr(constants, name, value)
+    monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)  # it keeps its first address
     for name in ("HF_HUB_OFFLINE", "HF_HUB_CACHE", "HF_TOKEN_PATH", "HUGGING_FACE_HUB_TOKEN"):
         monkeypatch.delenv(name, raising=False)
     environment = {"HF_ENDPOINT": hub.url, "HF_HOME": str(home), "HF_TOKEN": WRITE_TOKEN}

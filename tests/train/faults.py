@@ -7,6 +7,7 @@ import sys
 import time
 from contextlib import contextmanager
 from dataclasses import replace
+from datetime import timedelta
 
 import pytest
 import torch
@@ -168,3 +169,11 @@ def killed_in_export():
         real(path, content)
 
     head_files.write_json = write_json
+
+
+def stall_beyond_deepspeeds_patience(trainer, _):
+    """Its group's ten minutes become one second, and the last rank is three seconds late."""
+    dist.distributed_c10d._set_pg_timeout(
+        timedelta(seconds=1), trainer.backend.model.optimizer.dp_process_group
+    )
+    time.sleep(3 * trainer.ranks.rank)

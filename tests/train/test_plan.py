@@ -305,3 +305,10 @@ def test_the_json_file_holds_what_is_printed(capsys, tmp_path):
 def test_capture_settings_that_contradict_are_refused(override, message):
     with pytest.raises(UserError, match=message):
         load_recipe("quickstart", override.split())
+
+
+def test_the_plan_names_the_disk_that_the_weights_are_read_from(tmp_path):
+    recipe = offline_recipe("kimi-k2.5", tmp_path)
+    assert (
+        f" TB from {recipe.target.model}, features" in planning.plan(recipe, tokens=5e8, gpu_memory=80).text
+    )

@@ -53,9 +53,9 @@ class EarlierCheckpoints:
             )
         stored = Identity(**CHECKPOINT.read(self._latest)["meaning"])
         # A checkpoint that is older than a setting counts as having its default.
-        stored = replace(
-            stored, settings={**_learning_settings(DraftSettings(), TrainSettings()), **stored.settings}
-        )
+        defaults = _learning_settings(DraftSettings(), TrainSettings())
+        defaults["target.latent_norm_eps"] = self.recipe.target.latent_norm_eps  # the features decide
+        stored = replace(stored, settings=defaults | dict(stored.settings))
         if not (changes := _identity(self.recipe, tokens, self.target).changes_since(stored)):
             return None
         return (
@@ -94,6 +94,8 @@ def _identity(recipe: Recipe, tokens: Digests | None, target: ModelWeights) -> I
     settings = {
         "seed": recipe.seed,
         "target.dtype": recipe.target.dtype,
+        "target.latent_norm_eps": recipe.target.latent_norm_eps,
+        "target.aux_state": target.config.aux_state,
         "capture.dtype": recipe.capture.dtype,
         "capture.fp8_aux": recipe.capture.fp8_aux,
     }

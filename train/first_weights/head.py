@@ -50,11 +50,23 @@ def head_config(recipe: Recipe, target: ModelWeights) -> HeadConfig:
         config = derive(target.config, draft, size)
     _check_settings(draft, config)
     check_writable(config, target)
+    config = _with_aux_state(config, recipe, target)
     if config.block and draft.block_drafts:
         config = replace(config, block=replace(config.block, drafts=draft.block_drafts))
     config = replace(config, draft_vocab_size=size) if draft.new_vocabulary else config
     _check_training(recipe.train, config)
     return config
+
+
+def _with_aux_state(config: HeadConfig, recipe: Recipe, target: ModelWeights) -> HeadConfig:
+    """Fine-tuning moves a head to the other definition only if the recipe names it."""
+    wanted = target.config.aux_state if kind_of(config).reads_aux_states else None
+    if wanted and config.aux_state not in (None, wanted) and not recipe.target.aux_state:
+        raise UserError(
+            f"{recipe.draft.init_from} was trained with target.aux_state={config.aux_state}. Set that to "
+            f"keep it, or target.aux_state={wanted} to move the head to those states."
+        )
+    return replace(config, aux_state=wanted)
 
 
 def _check_settings(draft: DraftSettings, config: HeadConfig) -> None:
@@ -128,6 +140,7 @@ def initial_head(
             )
     if head.config.block and config.block:  # the length of a block changes no weight
         head.config = replace(head.config, block=replace(head.config.block, drafts=config.block.drafts))
+    head.config = replace(head.config, aux_state=config.aux_state)
     for name, weight in head.named_parameters():
         weight.requires_grad_(is_trained(name, draft))
     for module in head.modules():

@@ -38,6 +38,12 @@ class Zero(Replicated):
     def describe(self) -> str:
         return f"{self.ranks.count} rank{'s' * (self.ranks.count > 1)} under DeepSpeed ZeRO-{self.stage}"
 
+    def compute_gradients(self, *inputs: Any) -> tuple[Tensor, Tensor]:
+        # DeepSpeed reduces on a group of its own, which gives up after ten minutes. A rank may be later than
+        # that, when it captures for this step, so the ranks first meet where they wait for an hour.
+        self.ranks.wait()
+        return super().compute_gradients(*inputs)
+
     def _backward(self, loss: Tensor) -> None:
         self.model.backward(loss)
 

@@ -41,6 +41,11 @@ class Ranks:
             dist.all_reduce(tensor)
         return tensor
 
+    def wait(self) -> None:
+        """Until every rank is here, for up to an hour."""
+        if self.count > 1:
+            dist.barrier()
+
     def broadcast(self, tensor: Tensor, source: int) -> Tensor:
         """Overwrite the tensor with that of rank `source`."""
         if self.count > 1:

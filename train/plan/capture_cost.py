@@ -11,7 +11,7 @@ import torch
 from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.sizes import TargetSize
-from eagle3_mla.model.target.streaming import WindowLayout
+from eagle3_mla.model.target.streaming.layer_pass import WindowLayout
 from eagle3_mla.train.plan.rates import (
     FLOAT32_FLOPS,
     MEMORY_SPEED,
@@ -34,7 +34,7 @@ class CaptureCost:
         """For one token of a window of this size. Copies run beside the work, and the disk is left out."""
         work = self._trunks()
         if experts := self.config.experts:
-            layout, hidden = WindowLayout.of(self.config, window, self.dtype), self.config.hidden_size
+            layout, hidden = WindowLayout.of(self.config, window, self.dtype), self.config.expert_input
             pieces = math.ceil(window * experts.active / experts.routed / layout.parts / layout.expert_rows)
             # Each part of the window widens every expert. Around its products, rows are gathered and added.
             stepwise = self.config.quantization is not None and not self.fused
@@ -50,7 +50,7 @@ class CaptureCost:
         """For one token, whose features are copied to the host while the GPU waits."""
         work = self._trunks() + Work(copy_seconds=feature_bytes / PAGEABLE_COPY_SPEED)
         if experts := self.config.experts:  # rows are sorted by expert, sorted back, and summed in float32
-            layer = self._moving(experts.active * (9 * self.config.hidden_size + 3 * experts.width))
+            layer = self._moving(experts.active * (9 * self.config.expert_input + 3 * experts.width))
             layer += self._float32_router + Work(launches=12 / self.batch_tokens)
             # With few rows for each expert, reading its weights takes longer than multiplying by them.
             expert = TargetSize.of(self.config).expert
@@ -91,7 +91,20 @@ class CaptureCost:
             self._expert_layers * shared + (config.layers - self._expert_layers) * config.intermediate_size
         )
         work = Work(products, size.flops_per_token(self.sample_length) - products) + layer * config.layers
-        return work + self._moving(gated * (3 if self.fused else 5))
+        return work + self._moving(gated * (3 if self.fused else 5)) + self._k3_extras()
+
+    def _k3_extras(self) -> Work:
+        """The mixtures of attention residuals, and the passes over linear attention's activations."""
+        config = self.config
+        if not (k3 := config.k3):
+            return Work()
+        blocks = sum(
+            k3.blocks_before(layer) + k3.blocks_before(layer + 1) + 8 for layer in range(config.layers)
+        )
+        mixtures = self._moving(blocks * config.hidden_size * (1 if self.fused else 14))
+        delta = self._moving(k3.delta.heads * k3.delta.width * (36 if self.fused else 260))
+        delta += Work(launches=16 / self.batch_tokens if self.fused else 0.3)
+        return mixtures + delta * len(k3.delta_layers)
 
     def _moving(self, numbers: float) -> Work:
         return Work(bytes=numbers * self.dtype.itemsize)

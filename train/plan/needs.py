@@ -89,6 +89,11 @@ class Plan:
         )
 
     @property
+    def size_is_known(self) -> bool:
+        """If not, `size` is that of a dense model of the target's widths, and no figure may come from it."""
+        return not self.weights.config.unsupported
+
+    @property
     def can_decode(self) -> bool:
         """Decoding may spread the layers over all GPUs."""
         machines = [self.hardware.machine] * self.hardware.ranks
@@ -217,9 +222,9 @@ class Plan:
 
     @property
     def regeneration_hours(self) -> float | None:
-        """Of one GPU's work, or of this CPU's. It is a lower bound, and None if no answers are written."""
+        """Of one GPU's work, or of this CPU's. It is a lower bound, and None if there is none to tell."""
         settings, data = self.recipe.data.regenerate, self.data
-        if settings.backend == "none":
+        if settings.backend == "none" or not self.size_is_known:
             return None
         tokens, answers = data.train.tokens + data.held_out.tokens, data.train.labels + data.held_out.labels
         batch = settings.batch_size if settings.backend == "local" else settings.concurrency
@@ -300,6 +305,8 @@ class Plan:
     def _target_memory(self) -> Memory:
         if self.recipe.capture.uses_server:
             return self.capture.server()
+        if not self.size_is_known:
+            return self.capture.writing
         if self.backend == "streamed":
             return self.capture.streamed(self.stream_tokens)
         return self.capture.resident()

@@ -5,6 +5,8 @@ import math
 import shlex
 from collections.abc import Iterator
 
+from huggingface_hub import constants
+
 from eagle3_mla.console import human_bytes
 from eagle3_mla.data.capture.backends.server_commands import server_advice
 from eagle3_mla.model.devices import dtype_name
@@ -17,8 +19,9 @@ from eagle3_mla.train.plan.shortfalls import memory_in_words, shortfalls
 
 def report(plan: Plan, advice: Advice) -> Iterator[str]:
     if not plan.can_decode:
+        where = "in our runtime" if plan.weights.config.k3 or not plan.size_is_known else "on this hardware"
         yield (
-            "This target cannot decode on this hardware. Regenerating answers needs a server "
+            f"This target cannot decode {where}. Regenerating answers needs a server "
             "(data.regenerate.url), and `run` reports acceptance from held-out features, with no speedup.\n"
         )
     for label, text in _rows(plan):
@@ -28,7 +31,9 @@ def report(plan: Plan, advice: Advice) -> Iterator[str]:
     yield ""
     faults = [found.problem for found in shortfalls(plan)]
     yield from (f"Does not fit: {fault}" for fault in faults)
-    yield from _advice(advice) if faults else ["It fits."]
+    yield from (
+        _advice(advice) if faults else [f"{'It fits' if plan.size_is_known else 'What is known of it fits'}."]
+    )
     yield from (f"Note: {note}" for note in notes(plan))
 
 
@@ -55,6 +60,7 @@ def _rows(plan: Plan) -> Iterator[tuple[str, str]]:
     config, training, data, hardware = plan.weights.config, plan.training, plan.data, plan.hardware
     weights = config.quantization.name if config.quantization else "16 bits"
     sizes = f"{_count(plan.size.parameters)} parameters, {human_bytes(plan.size.stored_bytes)} in {weights}"
+    sizes = sizes if plan.size_is_known else "size unknown"
     yield "Target", f"{plan.recipe.target.model}: {config.layers} layers, {sizes}"
     reads = f"aux layers {list(plan.head.aux_layers)}"
     reads = (
@@ -71,7 +77,11 @@ def _rows(plan: Plan) -> Iterator[tuple[str, str]]:
     yield "Data", f"{_count(tokens)} tokens, {labels / tokens:.0%} supervised ({data.origin})"
 
     window = f", {_count(plan.stream_tokens)} tokens for each reading" * (plan.backend == "streamed")
-    yield "Capture", f"{plan.backend}, {plan.mode}{window}: {memory_in_words(plan, plan.capture_memory)}"
+    memory = memory_in_words(plan, plan.capture_memory)
+    memory += ", and the target's own, which is unknown" * (
+        not plan.size_is_known and plan.backend == "transformers"
+    )
+    yield "Capture", f"{plan.backend}, {plan.mode}{window}: {memory}"
     passes = f"{training.steps:,} steps, {plan.epochs:.3g} passes over the data"
     yield "Training", f"{passes}: {memory_in_words(plan, plan.training_memory)}"
     yield (
@@ -79,19 +89,24 @@ def _rows(plan: Plan) -> Iterator[tuple[str, str]]:
         f"{human_bytes(plan.disk_bytes)}: features {human_bytes(plan.feature_bytes)}, checkpoints "
         f"{human_bytes(plan.checkpoint_bytes)}, head {human_bytes(plan.head_bytes)}"
         + f", and until training {human_bytes(plan.recording_bytes)} of recorded states"
-        * bool(plan.recording_bytes)
-        + f"; and {human_bytes(plan.download_bytes)} to download" * bool(plan.download_bytes),
+        * bool(plan.recording_bytes),
     )
-    yield (
-        "Read",
-        f"weights {human_bytes(plan.weight_bytes_read)}, features {human_bytes(plan.feature_bytes_read)}",
-    )
+    if plan.download_bytes:
+        yield (
+            "",
+            f"and {human_bytes(plan.download_bytes)} to download into HF_HUB_CACHE, {constants.HF_HUB_CACHE}",
+        )
+    read = human_bytes(plan.weight_bytes_read)
+    read = read if plan.size_is_known or plan.recipe.capture.uses_server else "unknown"
+    disk = plan.weights.files.folder or constants.HF_HUB_CACHE
+    yield "Read", f"weights {read} from {disk}, features {human_bytes(plan.feature_bytes_read)}"
 
     capture = _duration(plan.capture_hours)
     if plan.recipe.capture.uses_server:
         capture = (
             f"{_duration(plan.capture_computing_hours * hardware.ranks)} of one GPU's work, on the server"
         )
+    capture = capture if plan.size_is_known else "unknown"
     yield "Time", f"capture {capture}; training {_duration(plan.training_hours)}"
     if (hours := plan.regeneration_hours) is not None:
         settings = plan.recipe.data.regenerate
@@ -107,10 +122,8 @@ def _rows(plan: Plan) -> Iterator[tuple[str, str]]:
     )
     disk = "any size" if math.isinf(hardware.free_disk) else f"{human_bytes(hardware.free_disk)} free"
     yield "", f"a disk of {human_bytes(hardware.disk_speed)}/s for each, {disk}"
-    for stage, rate, dtype in (
-        ("capture", plan.capture_rate, plan.target_dtype),
-        ("training", plan.training_rate, plan.train_dtype),
-    ):
+    rates = [("capture", plan.capture_rate, plan.target_dtype)] * plan.size_is_known
+    for stage, rate, dtype in (*rates, ("training", plan.training_rate, plan.train_dtype)):
         yield "", f"{stage} at {rate.flops / 1e12:.3g} TFLOP/s in {dtype_name(dtype)}, {rate.source}"
 
 
@@ -123,8 +136,8 @@ def notes(plan: Plan) -> Iterator[str]:
         )
     if plan.new_share < 1:
         yield f"{1 - plan.new_share:.0%} of the tokens need no capture: the store has them, or they repeat."
-    if plan.weights.config.unsupported:
-        yield "the target's size and time are those of a Llama of its dimensions, and may be far off."
+    if not plan.size_is_known:
+        yield f"the target's size and time are unknown and not counted: {plan.weights.config.unsupported}."
     if not kernels_take(plan.head.attention):
         yield "no engine has GPU kernels for this head's sizes, so it is for eval-accept only."
     if not plan.on_gpu:

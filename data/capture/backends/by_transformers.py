@@ -12,6 +12,7 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.model.machine import rank_count
 
 _COMPARED_LOGITS, _TOLERANCE = 4096, 0.05
+_LATENT_NORMS = ("q_a_layernorm", "kv_a_layernorm")  # transformers gives them 1e-6, whatever the config says
 
 
 class ByTransformers:
@@ -27,6 +28,7 @@ class ByTransformers:
         try:
             self.model, report = AutoModelForCausalLM.from_pretrained(
                 job.target.files.folder or self.name,
+                revision=job.target.files.revision,
                 dtype=job.dtype,
                 device_map="auto" if spread else job.device,
                 use_safetensors=True,
@@ -40,6 +42,9 @@ class ByTransformers:
             ) from error
         if report["missing_keys"]:  # transformers has filled them with noise
             raise UserError(f"The target {self.name} has no tensor {min(report['missing_keys'])}.")
+        for name, module in self.model.named_modules():
+            if name.endswith(_LATENT_NORMS) and hasattr(module, "variance_epsilon"):
+                module.variance_epsilon = job.target.config.latent_norm_eps
 
     @torch.no_grad()
     def run(self, samples: Sequence[Sample], advance: Advance) -> Captured:

@@ -15,10 +15,12 @@ from eagle3_mla.data.capture.backends.resident import Resident
 from eagle3_mla.data.capture.backends.server_commands import server_advice
 from eagle3_mla.data.capture.backends.streamed import Streamed
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.devices import describe_device
 from eagle3_mla.model.machine import Machine, free_disk
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.sizes import TargetSize
+from eagle3_mla.model.target.tensor_check import check_tensors
 from eagle3_mla.recipe import Recipe
 
 _PLAN = "`eagle3-mla plan` shows what would fit."
@@ -32,16 +34,22 @@ def open_backend(job: Job, longest: int) -> Backend:
         advice = server_advice(job.recipe, job.target, job.settings.aux_layers)
         say(f"Capture: from {settings.backend} at {server.url}. {advice}")
         return server
-    fetch_weights(job.target)
+    on_device = f"on {describe_device(job.device)}"
     if settings.backend == "transformers":
+        fetch_weights(job.target)
+        say(f"Capture: transformers runs the target {on_device}.")
         return ByTransformers(job)
+    if job.target.share_to_download():
+        check_tensors(job.target)
+    fetch_weights(job.target)
 
     window = stream_window(
         job.recipe, job.target.config, len(job.settings.aux_layers), job.dtype, job.device, longest
     )
     if window is None:
+        say(f"Capture: the whole target is {on_device}.")
         return Resident(job)
-    say(f"Capture: streaming the target over windows of up to {window:,} tokens.")
+    say(f"Capture: streaming the target over windows of up to {window:,} tokens, {on_device}.")
     return Streamed(job, window)
 
 

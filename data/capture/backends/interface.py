@@ -27,6 +27,10 @@ class Job:
     settings: FeatureSettings
     device: torch.device
 
+    def __post_init__(self) -> None:
+        """A store grows with the states of the target that it began with."""
+        object.__setattr__(self, "target", self.settings.applied_to(self.target))
+
     @property
     def dtype(self) -> torch.dtype:
         """What the target computes in."""

@@ -9,13 +9,15 @@ import torch
 from eagle3_mla.data.capture.backends.streamed import COPIERS
 from eagle3_mla.data.stores.features import FeatureSize
 from eagle3_mla.model.devices import DTYPES
+from eagle3_mla.model.kernels.k3.delta_rule import SEGMENT
 from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.layers.sparse_mla import SCORES_AT_ONCE
 from eagle3_mla.model.machine import Machine, Memory
 from eagle3_mla.model.target.config import TargetConfig
-from eagle3_mla.model.target.prefetch import READERS
 from eagle3_mla.model.target.sizes import TargetSize
-from eagle3_mla.model.target.streaming import WindowLayout
+from eagle3_mla.model.target.streaming.k3_pass import TAPS_IN_FLIGHT
+from eagle3_mla.model.target.streaming.layer_pass import WindowLayout
+from eagle3_mla.model.target.streaming.prefetch import READERS
 from eagle3_mla.recipe import Recipe
 
 _MOST_STREAM_TOKENS = 1 << 22  # a larger window would gain little, and an interruption would lose more
@@ -46,7 +48,7 @@ class CaptureMemory:
 
     def resident(self) -> Memory:
         routed = 4 * self.config.experts.active * self.config.hidden_size if self.config.experts else 0
-        states = 2 * (self.aux_layers + 1) * self._state_bytes * self._pass_tokens
+        states = (2 * (self.aux_layers + 1) + self._blocks) * self._state_bytes * self._pass_tokens
         weights = self.size.loaded_bytes(self.dtype, widen=True)
         return Memory(weights + self._activations(routed) + states) + self.writing
 
@@ -54,6 +56,7 @@ class CaptureMemory:
         """For a window of this many tokens."""
         config, layout = self.config, WindowLayout.of(self.config, tokens, self.dtype)
         per_token = self._state_bytes + 8 * config.attention.rope_width  # the stream, and RoPE's cos and sin
+        per_token += self._blocks * self._state_bytes
         if config.index and "S" in config.index.pattern and self.longest > config.index.top_k:
             per_token += 4 * config.index.top_k  # the selection that the next layer reuses
         layers = layout.total_bytes + self._streamed_weights() + self._streamed_work(layout.expert_rows)
@@ -86,6 +89,11 @@ class CaptureMemory:
     def _state_bytes(self) -> int:
         return self.config.hidden_size * self.dtype.itemsize
 
+    @property
+    def _blocks(self) -> int:
+        """The states that attention residuals keep of a token, beside its stream."""
+        return self.config.k3.blocks_before(self.config.layers) if self.config.k3 else 0
+
     @functools.cached_property
     def _stored_trunk(self) -> float:
         return max(map(self.size.trunk_bytes, range(self.config.layers)))
@@ -101,6 +109,7 @@ class CaptureMemory:
         config = self.config
         widening = 4 * config.hidden_size * config.intermediate_size * bool(config.quantization)
         width = config.experts.width if config.experts else 0
+        width *= 2 if config.k3 else 1  # the plain SiTU works in float32
         # An expert's input, gate, up and output. The plain scaled add makes two more copies of the output.
         per_row = 3 * self._state_bytes + max(4 * config.hidden_size, 4 * width * self.dtype.itemsize)
         return max(self._activations(), expert_rows * per_row, widening)
@@ -116,6 +125,11 @@ class CaptureMemory:
         attention = 6 * shape.heads * (shape.key_width if isinstance(shape, MLAShape) else shape.width)
         widest = max(attention, 3 * config.intermediate_size, routed) + 4 * config.hidden_size
         scores = 0
+        if config.k3:  # the plain activation works in float32, as does a segment of the plain delta rule
+            widest += (
+                12 * config.intermediate_size // self.dtype.itemsize + TAPS_IN_FLIGHT * config.hidden_size
+            )
+            scores = 80 * SEGMENT * config.k3.delta.heads * config.k3.delta.width
         if config.index and self.longest > config.index.top_k:
             scores = 8 * min(SCORES_AT_ONCE, config.index.heads * self.longest**2)
         return self._pass_tokens * widest * self.dtype.itemsize + scores

@@ -1,7 +1,6 @@
 """The command that starts a vLLM or SGLang server so that it gives the states that capture needs."""
 
 import json
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,24 +9,26 @@ from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.storage import mistral
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.config import TargetConfig
+from eagle3_mla.model.target.engine_settings import VLLM_MIXTURE, vllm_generic_class, with_aux_state
 from eagle3_mla.recipe import Recipe
 
 _NO_LAST_STATE_IN_SGLANG = (mistral.TYPE, "glm4_moe_lite")
-_NO_LAST_STATE_IN_VLLM = (
-    "On a GPU, vLLM 0.35 does not give the last layer's state of a target with sparse attention, and fails "
-    "with this command. If your release does too, use capture.backend=sglang or streamed. "
+_NOT_ON_ROCM = (
+    f"vLLM on ROCm ignores {VLLM_MIXTURE}, and gives wrong states: use capture.backend=sglang there. "
 )
 
 
 def server_advice(recipe: Recipe, weights: ModelWeights, aux_layers: Sequence[int]) -> str:
     """How to start the recipe's server. The last line is the command. No tensor is read."""
-    if recipe.capture.backend == "vllm":
-        command = _vllm_command(recipe, weights, aux_layers)
-        caveat = _NO_LAST_STATE_IN_VLLM if weights.config.index else ""
-    else:
-        command, caveat = _sglang_command(recipe, weights, aux_layers), ""
+    is_vllm, revision = recipe.capture.backend == "vllm", weights.files.revision
+    command = (_vllm_command if is_vllm else _sglang_command)(recipe, weights, aux_layers)
+    command += ["--revision", revision] if revision else []
     command += ["--trust-remote-code"] * recipe.target.trust_remote_code
-    return f"{caveat}Start the server like this, with your usual flags added:\n{shlex.join(command)}"
+    aux_state = weights.config.aux_state if is_vllm else None
+    return (
+        f"{_NOT_ON_ROCM if aux_state else ''}Start the server like this, with your usual flags added:\n"
+        + with_aux_state(VLLM_MIXTURE, aux_state, command)
+    )
 
 
 def needed_states(config: TargetConfig, aux_layers: Sequence[int]) -> list[int]:
@@ -44,8 +45,11 @@ def sglang_layer_ids(config: TargetConfig, aux_layers: Sequence[int]) -> list[in
     """For N layers SGLang takes no id above N - 1, and it adds 1 to all ids only if the first is 1.
 
     So state N, the last layer's output, can be had only together with state 2, wanted or not.
+    Kimi-K3's ids always name a layer's output.
     """
     states = needed_states(config, aux_layers)
+    if config.k3 and states[0] > 0:
+        return [state - 1 for state in states]
     is_deepseek = isinstance(config.attention, MLAShape) and config.model_type not in _NO_LAST_STATE_IN_SGLANG
     if not is_deepseek or states[0] < 2:
         raise UserError(
@@ -70,7 +74,7 @@ def _vllm_command(recipe: Recipe, weights: ModelWeights, aux_layers: Sequence[in
     command = ["vllm", "serve", recipe.target.model, "--no-enable-prefix-caching"]
     command += ["--max-model-len", str(min(recipe.data.max_length + 1, weights.config.max_positions))]
     command += ["--speculative-config", json.dumps(speculation)]
-    command += ["--kv-transfer-config", json.dumps(transfer)]
+    command += ["--kv-transfer-config", json.dumps(transfer), *vllm_generic_class(weights.config)]
     if overrides := weights.engine_overrides():
         command += ["--hf-overrides", json.dumps(overrides)]
     return command
@@ -78,7 +82,8 @@ def _vllm_command(recipe: Recipe, weights: ModelWeights, aux_layers: Sequence[in
 
 def _sglang_command(recipe: Recipe, weights: ModelWeights, aux_layers: Sequence[int]) -> list[str]:
     command = ["python", "-m", "sglang.launch_server", "--model-path", recipe.target.model]
-    command += ["--enable-return-aux-hidden-states", "--speculative-algorithm", "EAGLE3"]
+    algorithm = "DSPARK" if weights.config.k3 else "EAGLE3"  # it only names the hook that takes the states
+    command += ["--enable-return-aux-hidden-states", "--speculative-algorithm", algorithm]
     command += [
         "--return-aux-hidden-state-layer-ids",
         *map(str, sglang_layer_ids(weights.config, aux_layers)),

@@ -21,9 +21,10 @@ from eagle3_mla.data.capture.backends.interface import Advance, Captured, Job, b
 from eagle3_mla.data.stores.features import Features
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.model.devices import DTYPES
-from eagle3_mla.model.target.copy_threads import CopyThreads, readable_on_host, threads_on
 from eagle3_mla.model.target.loading import final_norm
-from eagle3_mla.model.target.streaming import stream_layers
+from eagle3_mla.model.target.streaming.copy_threads import CopyThreads, readable_on_host, threads_on
+from eagle3_mla.model.target.streaming.k3_pass import stream_k3_layers
+from eagle3_mla.model.target.streaming.layer_pass import stream_layers
 
 COPIERS = 4  # threads that bring states to the host
 _SHARDS_PER_CALL = 240  # what one process claims at a time, and holds the tokens of in memory
@@ -139,9 +140,10 @@ class Streamed:
             return copies[-1]
 
         lengths = [batch.lengths for batch in batches]
+        stream = stream_k3_layers if job.target.config.k3 else stream_layers
         with (
             closing(CopyThreads(job.device, COPIERS)) as copiers,
-            closing(stream_layers(job.target, tokens, lengths, job.device, job.dtype, tap)) as streams,
+            closing(stream(job.target, tokens, lengths, job.device, job.dtype, tap)) as streams,
         ):
             for layer, _ in enumerate(streams):
                 room.raise_if_closed()

@@ -10,15 +10,24 @@ from eagle3_mla.model.kernels.triton.launch import launch
 _ROWS, _OCTETS = 4, 128  # a block takes this many rows, and runs of eight columns
 
 
-def widen(values: Tensor, scales: Tensor, block: tuple[int, int], out: Tensor) -> Tensor:
-    rows, columns = out.shape
-    # Triton has no e8m0 type, and before sm_89 no e4m3 type either.
+def as_read(values: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    """In the types by which `widened` knows the format. Triton has no e8m0, and before sm_89 no e4m3."""
+    if values.dtype == torch.uint8:
+        return values.view(torch.int32), scales.view(torch.uint8)
     scales = scales.float() if scales.element_size() == 1 else scales
-    values = (values if values.dtype == torch.int32 else values.view(torch.uint8)).contiguous()
+    return values if values.dtype == torch.int32 else values.view(torch.uint8), scales
+
+
+def widen(
+    values: Tensor, scales: Tensor, block: tuple[int, int], out: Tensor, factors: Tensor | None = None
+) -> Tensor:
+    rows, columns = out.shape
+    values, scales = as_read(values.contiguous(), scales)
     launch(
         _widen,
         (triton.cdiv(rows, _ROWS), triton.cdiv(columns, 8 * _OCTETS)),
-        *(values, scales, out, *scales.stride(), *out.stride(), rows),
+        *(values, scales, factors, out, *scales.stride(), *out.stride(), rows),
+        0 if factors is None else factors.stride(0),
         COLUMNS=columns,
         HEIGHT=block[0],
         WIDTH=min(block[1], columns),
@@ -30,10 +39,10 @@ def widen(values: Tensor, scales: Tensor, block: tuple[int, int], out: Tensor) -
 
 @triton.jit
 def _widen(
-    VALUES: tl.tensor, SCALES: tl.tensor, OUT: tl.tensor, scale_row_stride: tl.tensor,
+    VALUES: tl.tensor, SCALES: tl.tensor, FACTORS: tl.tensor, OUT: tl.tensor, scale_row_stride: tl.tensor,
     scale_column_stride: tl.tensor, out_row_stride: tl.tensor, out_column_stride: tl.tensor, rows: tl.tensor,
-    COLUMNS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
-    OCTETS: tl.constexpr,
+    factor_stride: tl.tensor, COLUMNS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+    ROWS: tl.constexpr, OCTETS: tl.constexpr,
 ) -> None:  # fmt: skip
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None, None]
     octet = (tl.program_id(1) * OCTETS + tl.arange(0, OCTETS))[None, :, None]
@@ -41,6 +50,8 @@ def _widen(
     tile = widened(
         VALUES, SCALES, scale_row_stride, scale_column_stride, row, octet, rows, COLUMNS, HEIGHT, WIDTH
     )
+    if FACTORS is not None:
+        tile *= tl.load(FACTORS + row * factor_stride, row < rows, 0.0)
     OUT += row * out_row_stride + column.to(tl.int64) * out_column_stride
     tl.store(OUT, tile.to(OUT.dtype.element_ty), (row < rows) & (column < COLUMNS))
 
@@ -53,14 +64,19 @@ def widened(
 ) -> tl.tensor:  # fmt: skip
     """A float32 tile [rows, octets, 8], padded with zeros. A scale covers `HEIGHT` by `WIDTH` numbers.
 
-    `VALUES` are int32 words of INT4 numbers, e4m3 numbers, or the bytes of e4m3 numbers.
+    `VALUES` are int32 words of INT4 numbers, e4m3 numbers, or the bytes of e4m3 numbers. With `SCALES` in
+    bytes the words hold FP4 numbers, and a scale is NVFP4's for a `WIDTH` of 16, and otherwise MXFP4's.
     """
     member = tl.arange(0, 8)[None, None, :]
     column = octet * 8 + member
     inside, octet_inside = (row < rows) & (column < COLUMNS), (row < rows) & (octet * 8 < COLUMNS)
     if VALUES.dtype.element_ty == tl.int32:
         words = tl.load(VALUES + row * ((COLUMNS + 7) // 8) + octet, octet_inside, 0)
-        numbers = (((words >> (4 * member)) & 15) - 8).to(tl.float32)
+        nibbles = (words >> (4 * member)) & 15
+        if SCALES.dtype.element_ty == tl.uint8:  # noqa: SIM108 (Triton picks a branch when it compiles)
+            numbers = _from_e2m1(nibbles)
+        else:
+            numbers = (nibbles - 8).to(tl.float32)
         if COLUMNS % 8 != 0:
             numbers = tl.where(inside, numbers, 0.0)
     elif VALUES.dtype.element_ty == tl.uint8:
@@ -69,10 +85,31 @@ def widened(
         numbers = tl.load(VALUES + row * COLUMNS + column, inside, 0.0).to(tl.float32)
     SCALES += row // HEIGHT * scale_row_stride
     if WIDTH % 8 == 0:  # the eight columns share their scale
-        scales = tl.load(SCALES + octet * 8 // WIDTH * scale_column_stride, octet_inside, 0.0)
+        scales = tl.load(SCALES + octet * 8 // WIDTH * scale_column_stride, octet_inside, 0)
     else:
-        scales = tl.load(SCALES + column // WIDTH * scale_column_stride, inside, 0.0)
-    return numbers * scales.to(tl.float32)
+        scales = tl.load(SCALES + column // WIDTH * scale_column_stride, inside, 0)
+    if SCALES.dtype.element_ty != tl.uint8:
+        numbers *= scales.to(tl.float32)
+    elif WIDTH == 16:
+        numbers *= _from_e4m3(scales)
+    else:
+        numbers *= _from_e8m0(scales)
+    return numbers
+
+
+@triton.jit
+def _from_e2m1(bits: tl.tensor) -> tl.tensor:
+    """Moved into the fields of a float16, the bits stand for their value over 2 ** 14."""
+    half = ((bits & 8) << 12) | ((bits & 7) << 9)
+    return half.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
+
+
+@triton.jit
+def _from_e8m0(bits: tl.tensor) -> tl.tensor:
+    """The bits are a float32's exponent. The lowest value is a subnormal there, and the highest is NaN."""
+    exponent = bits.to(tl.int32)
+    is_end = (exponent == 0) | (exponent == 255)
+    return ((exponent << 23) | tl.where(is_end, 1 << 22, 0)).to(tl.float32, bitcast=True)
 
 
 @triton.jit

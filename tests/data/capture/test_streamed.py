@@ -23,10 +23,10 @@ from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.kernels.choice.chooser import use_kernels
 from eagle3_mla.model.machine import Machine, Memory
-from eagle3_mla.model.target import streaming
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.config import parse_target_config
-from eagle3_mla.model.target.streaming import WindowLayout
+from eagle3_mla.model.target.streaming import layer_pass as streaming
+from eagle3_mla.model.target.streaming.layer_pass import WindowLayout
 from eagle3_mla.recipe import load_recipe
 from tests.fixtures.release_layouts import save_release
 from tests.fixtures.small_recipes import (

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from eagle3_mla.data.chat import notes
 from eagle3_mla.data.conversations.conversation import BadRow
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.target import deepseek_v32_template as deepseek_v32
@@ -219,3 +220,4 @@ def test_deepseek_v32_gets_a_template_without_running_its_encoder(tmp_path):
         '{"name": "sky", "description": "The weather.", "parameters": {}}\n.'
         f"<｜User｜>Q1<｜Assistant｜></think>«A1{EOS}»"
     ]
+    assert Masks(load_tokenizer(str(tmp_path)).chat_template).encode(row).notes[notes.TOOLS_ORDER] == 1

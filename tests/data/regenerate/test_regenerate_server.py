@@ -426,3 +426,12 @@ def test_a_reply_marked_as_context_is_kept_and_not_answered_anew(recipe):
 def test_each_attempt_at_a_prompt_draws_its_own_opening():
     prompts = SelfPrompts(None, seed=0)
     assert len({prompts.opening(0, attempt) for attempt in range(replay.PROMPT_ATTEMPTS)}) > 1
+
+
+def test_a_vllm_without_a_tool_parser_stops_the_run_and_drops_no_row(recipe, server):
+    refusal = '"auto" tool choice requires --enable-auto-tool-choice and --tool-call-parser to be set'
+    server.respond = lambda body: (400, refusal) if "tools" in body else echo(body)
+    made = recipe([{"messages": [user("Q0")]}, {"messages": [user("Q1")], "tools": TOOLS}], concurrency=1)
+    with pytest.raises(UserError, match="Start vLLM with --enable-auto-tool-choice"):
+        regenerate(made)
+    assert contents(made) == answered(1)

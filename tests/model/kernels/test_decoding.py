@@ -19,6 +19,7 @@ pytestmark = kernel_test
 FP8 = QuantizedFormat("FP8", (4, 12), torch.float32)
 FP8_ROWS = QuantizedFormat("FP8", (1, 1 << 30), torch.bfloat16)
 INT4 = QuantizedFormat("INT4", (1, 16), torch.bfloat16)
+FP4 = QuantizedFormat("FP4", (1, 16), torch.float8_e4m3fn), QuantizedFormat("FP4", (1, 32), torch.uint8)
 F32, BF16 = DTYPES
 
 
@@ -59,6 +60,16 @@ def test_products(dtype, stored, result, tokens, gated):
 def test_experts(dtype, stored, tokens, experts, shared):
     sizes = {"tokens": tokens, "experts": experts, "active": 2, "width": 20, "inner": 12}
     assert_agrees(EXPERTS, dtype, 1, gate_up=stored, down=stored, shared=shared, graph_safe=False, **sizes)
+
+
+@pytest.mark.parametrize("stored", FP4, ids=["NVFP4", "MXFP4"])
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_fp4_weights_are_read_in_place(stored, tokens):
+    assert_agrees(
+        PRODUCT, F32, 1, outputs=10, inputs=96, stored=stored, result=F32, tokens=tokens, gated=True
+    )
+    sizes = {"tokens": tokens, "experts": 4, "active": 2, "width": 32, "inner": 32}
+    assert_agrees(EXPERTS, F32, 1, gate_up=stored, down=stored, shared=True, graph_safe=False, **sizes)
 
 
 @pytest.mark.parametrize(

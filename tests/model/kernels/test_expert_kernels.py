@@ -29,6 +29,8 @@ def both_widenings(values, scales, block, out):
     [
         ("INT4", 5, 1088, (1, 32), torch.bfloat16),
         ("INT4", 3, 43, (1, 4), torch.float16),  # the last word and the last group are partial
+        ("FP4", 5, 1104, (1, 16), torch.float8_e4m3fn),
+        ("FP4", 7, 96, (1, 32), torch.uint8),
         ("FP8", 13, 1100, (8, 128), torch.float32),
         ("FP8", 23, 29, (10, 12), torch.float8_e8m0fnu),
         ("FP8", 6, 21, WHOLE_ROW, torch.bfloat16),
@@ -46,6 +48,17 @@ def test_every_e4m3_code_is_decoded_under_one_scale_for_the_tensor():
     values = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).view(8, 32)
     for found in both_widenings(values, torch.tensor(3.0).expand(8, 1), WHOLE_ROW, torch.empty(8, 32)):
         torch.testing.assert_close(found.cpu(), 3 * values.float(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_every_fp4_code_and_every_power_of_two_is_decoded():
+    pairs, numbers = torch.arange(0x10, 0x100, 0x22, dtype=torch.uint8), [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+    expected = torch.tensor([*numbers, *(-number for number in numbers)] * 2).double()
+    expected = (expected * 2 ** torch.arange(-127.0, 129).double()[:, None]).float()
+    expected[-1] = torch.nan
+    exponents = torch.arange(256, dtype=torch.uint8)[:, None]
+    for found in both_widenings(pairs.repeat(256, 2), exponents, (1, 32), torch.empty(256, 32)):
+        torch.testing.assert_close(found.cpu(), expected, rtol=0, atol=0, equal_nan=True)
 
 
 def test_widening_into_a_piece_of_a_tensor_leaves_the_rest_alone():

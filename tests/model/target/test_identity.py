@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from benchmarks.generated_target import NVFP4
 from eagle3_mla.data.stores.feature_identity import config_digest
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from tests.fixtures.real_configs import REAL, config_folder
@@ -13,6 +14,7 @@ LITE = REAL["deepseek-v2-lite"][0]
 EDITED = {
     "llama3": LITE | {"model_type": "llama", "kv_lora_rank": None, "rope_scaling": LLAMA3},
     "longrope": LITE | {"rope_scaling": LONGROPE},
+    "nvfp4": LITE | {"quantization_config": NVFP4},
     "unsupported": LITE | {"hidden_act": "gelu"},
 }
 STORED = {
@@ -27,6 +29,7 @@ STORED = {
     "mistral-large-3-eagle": "9d93979ddfcffe27",
     "llama3": "a6fa5e94854c8163",
     "longrope": "df8a00f609489f98",
+    "nvfp4": "8b9d896515317a7c",
     "unsupported": "8b9d896515317a7c",
 }
 
@@ -42,3 +45,8 @@ def digest_of(folder, name):
 @pytest.mark.parametrize("name", STORED)
 def test_the_digest_is_the_one_that_stored_runs_hold(tmp_path, name):
     assert digest_of(tmp_path, name) == STORED[name]
+
+
+def test_a_quantisation_that_is_named_beside_the_config_leaves_the_digest_alone(tmp_path):
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": NVFP4}))
+    assert digest_of(tmp_path, "deepseek-v2-lite") == STORED["deepseek-v2-lite"]

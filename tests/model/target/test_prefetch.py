@@ -11,9 +11,9 @@ import torch
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.storage.quantization import BlockFp8, StoredWeight
 from eagle3_mla.model.storage.safetensors_file import WeightFile, reading_into_pinned_memory
-from eagle3_mla.model.target import prefetch
-from eagle3_mla.model.target.copy_threads import CopyThreads, readable_on_host
-from eagle3_mla.model.target.prefetch import Prefetcher, in_one_block
+from eagle3_mla.model.target.streaming import prefetch
+from eagle3_mla.model.target.streaming.copy_threads import CopyThreads, readable_on_host
+from eagle3_mla.model.target.streaming.prefetch import Prefetcher, in_one_block
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 1)
 

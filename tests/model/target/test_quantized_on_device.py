@@ -1,4 +1,4 @@
-"""FP8 and INT4 targets decode from their weights as they are stored."""
+"""Quantised targets decode from their weights as they are stored."""
 
 import functools
 import shutil
@@ -36,7 +36,7 @@ def bytes_held(target):
     return sum(one.nbytes for one in (*target.parameters(), *(v for v in held if isinstance(v, Quantized))))
 
 
-@pytest.mark.parametrize("name", ["block FP8", "INT4"])
+@pytest.mark.parametrize("name", ["block FP8", "INT4", "NVFP4", "MXFP4"])
 def test_a_loaded_target_takes_its_stored_size_as_the_room_checks_expect(name, tmp_path):
     sizes = {"vocab_size": 256, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 2, "n_routed_experts": 16, "moe_intermediate_size": 256}
@@ -44,7 +44,8 @@ def test_a_loaded_target_takes_its_stored_size_as_the_room_checks_expect(name, t
     kept, widened = (load_target(str(tmp_path / "target"), "bfloat16", CPU, widen) for widen in (False, True))
     assert stored * 0.98 < bytes_held(kept) < stored * 1.15 and bytes_held(widened) > stored * 1.7
     size = TargetSize.of(kept.config)
-    assert size.loaded_bytes(torch.bfloat16) == pytest.approx(bytes_held(kept), rel=0.002)
+    uncounted = 0.011 if name == "NVFP4" else 0.002  # a factor for each row, which here is short
+    assert size.loaded_bytes(torch.bfloat16) == pytest.approx(bytes_held(kept), rel=uncounted)
     assert size.loaded_bytes(torch.bfloat16, widen=True) == bytes_held(widened)
 
 
@@ -58,7 +59,14 @@ def test_real_targets_decode_in_little_more_than_their_stored_size(recipe):
 
 
 @pytest.mark.parametrize(
-    ("name", "recorder"), [("deepseek-v3.2", None), ("kimi-k2.5", trace), ("kimi-k2", trace)]
+    ("name", "recorder"),
+    [
+        ("deepseek-v3.2", None),
+        ("kimi-k2.5", trace),
+        ("kimi-k2", trace),
+        ("kimi-k2.6-nvfp4", trace),
+        ("glm-5-mxfp4", None),
+    ],
 )
 def test_decoding_from_stored_weights_equals_transformers_on_the_widened_ones(release, name, recorder):
     folder, oracle = release(name)

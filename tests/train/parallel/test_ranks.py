@@ -223,3 +223,10 @@ def test_launcher_settings_that_the_recipe_overrules_are_named(monkeypatch):
 
 def test_tensors_are_shared_out_by_size():
     assert assign_owners({"a": 1, "b": 5, "c": 3, "d": 2}, 2) == {"b": 0, "c": 1, "d": 1, "a": 0}
+
+
+@slow
+@needs_deepspeed
+def test_a_late_rank_is_waited_for_longer_than_deepspeeds_own_group_would(job, unbroken):
+    job.start(2, "zero2", at_step(faults.stall_beyond_deepspeeds_patience, 6)).wait()
+    assert_same_learning(job, unbroken)

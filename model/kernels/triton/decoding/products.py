@@ -16,7 +16,7 @@ from torch import Tensor
 from eagle3_mla.model.kernels.decoding.products import token_class
 from eagle3_mla.model.kernels.triton.decoding.grouping import group_pairs, weighted_sum
 from eagle3_mla.model.kernels.triton.launch import Work, dot, launch
-from eagle3_mla.model.kernels.triton.widening import widened
+from eagle3_mla.model.kernels.triton.widening import as_read, widened
 from eagle3_mla.model.kernels.widening import Matrix
 
 # The rows of a tile, by token class. With no entry, rows are multiplied as vectors.
@@ -94,9 +94,9 @@ class _Weights:
         )  # fmt: skip
 
     def _arguments(self) -> tuple[Any, ...]:
-        values, scales = _tensors(self.weight)
-        strides = (0 if part is None or part.ndim < 3 else part.stride(0) for part in (values, scales))
-        return values, scales, *((None, None) if self.up is None else _tensors(self.up)), *strides
+        parts, stacked = _tensors(self.weight), len(self.weight.shape) > 2
+        strides = (part.stride(0) if stacked and part is not None else 0 for part in parts)
+        return *parts, *((None,) * 3 if self.up is None else _tensors(self.up)), *strides
 
     def _constants(self) -> dict[str, int]:
         outputs, inputs = self.weight.shape[-2:]
@@ -109,13 +109,18 @@ class _Weights:
         return Work("product", flops, matrices_read * count * self.weight.nbytes / stack)
 
 
-def _tensors(matrix: Matrix) -> tuple[Tensor, Tensor | None]:
-    """Values and scales. Within one matrix both are contiguous."""
+def _tensors(matrix: Matrix) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Values, scales and the rows' factors. Within one matrix each is contiguous."""
     if isinstance(matrix, Tensor):
-        return matrix, None
-    values = matrix.values
+        return matrix, None, None
+    values, scales = as_read(matrix.values, matrix.scales)
     converts_fp8 = values.is_cuda and torch.cuda.get_device_capability(values.device) >= (8, 9)
-    return values if values.dtype == torch.int32 or converts_fp8 else values.view(torch.uint8), matrix.scales
+    return matrix.values if converts_fp8 and values.dtype == torch.uint8 else values, scales, matrix.factors
+
+
+@triton.jit
+def _row_factors(FACTORS: tl.tensor, offset: tl.tensor, row: tl.tensor, OUTPUTS: tl.constexpr) -> tl.tensor:
+    return tl.load(FACTORS + offset + row, row < OUTPUTS, 0.0)
 
 
 @triton.jit
@@ -140,8 +145,9 @@ def _weight_tile(
 
 @triton.jit
 def _vector_product(
-    X: tl.tensor, VALUES: tl.tensor, SCALES: tl.tensor, UP: tl.tensor, UP_SCALES: tl.tensor,
-    value_stride: tl.tensor, scale_stride: tl.tensor, CHOSEN: tl.tensor, SHARES: tl.tensor, ADDED: tl.tensor,
+    X: tl.tensor, VALUES: tl.tensor, SCALES: tl.tensor, FACTORS: tl.tensor, UP: tl.tensor,
+    UP_SCALES: tl.tensor, UP_FACTORS: tl.tensor, value_stride: tl.tensor, scale_stride: tl.tensor,
+    factor_stride: tl.tensor, CHOSEN: tl.tensor, SHARES: tl.tensor, ADDED: tl.tensor,
     OUT: tl.tensor, TERMS: tl.constexpr, COPIES: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -152,18 +158,42 @@ def _vector_product(
         pair = row * TERMS + term
         expert = 0 if CHOSEN is None else tl.load(CHOSEN + pair)
         values, scales = expert * value_stride, expert * scale_stride
+        factor, up_factor = 1.0, 1.0
+        if FACTORS is not None:
+            factor = _row_factors(FACTORS, expert * factor_stride, output, OUTPUTS)[:, None]
+        if UP_FACTORS is not None:
+            up_factor = _row_factors(UP_FACTORS, expert * factor_stride, output, OUTPUTS)[:, None]
         for start in range(0, INPUTS, STEP):
             column = start + tl.arange(0, STEP)[None, :]
             x = tl.load(X + pair // COPIES * INPUTS + column, column < INPUTS, 0.0).to(tl.float32)
             if SHARES is not None:
                 x *= tl.load(SHARES + pair)
-            total += x * _weight_tile(
-                VALUES, SCALES, values, scales, output, start, OUTPUTS, INPUTS, HEIGHT, WIDTH, BLOCK, STEP
-            ).to(tl.float32)
-            if UP is not None:
-                up += x * _weight_tile(
-                    UP, UP_SCALES, values, scales, output, start, OUTPUTS, INPUTS, HEIGHT, WIDTH, BLOCK, STEP
+            total += (
+                x
+                * factor
+                * _weight_tile(
+                    VALUES, SCALES, values, scales, output, start, OUTPUTS, INPUTS, HEIGHT, WIDTH, BLOCK, STEP
                 ).to(tl.float32)
+            )
+            if UP is not None:
+                up += (
+                    x
+                    * up_factor
+                    * _weight_tile(
+                        UP,
+                        UP_SCALES,
+                        values,
+                        scales,
+                        output,
+                        start,
+                        OUTPUTS,
+                        INPUTS,
+                        HEIGHT,
+                        WIDTH,
+                        BLOCK,
+                        STEP,
+                    ).to(tl.float32)
+                )
     result = tl.sum(total, 1)
     if UP is not None:
         result *= tl.sigmoid(result) * tl.sum(up, 1)
@@ -174,8 +204,9 @@ def _vector_product(
 
 @triton.jit(do_not_specialize=["rows"])
 def _tile_product(
-    X: tl.tensor, VALUES: tl.tensor, SCALES: tl.tensor, UP: tl.tensor, UP_SCALES: tl.tensor,
-    value_stride: tl.tensor, scale_stride: tl.tensor, CHOSEN: tl.tensor, MEMBERS: tl.tensor, OUT: tl.tensor,
+    X: tl.tensor, VALUES: tl.tensor, SCALES: tl.tensor, FACTORS: tl.tensor, UP: tl.tensor,
+    UP_SCALES: tl.tensor, UP_FACTORS: tl.tensor, value_stride: tl.tensor, scale_stride: tl.tensor,
+    factor_stride: tl.tensor, CHOSEN: tl.tensor, MEMBERS: tl.tensor, OUT: tl.tensor,
     rows: tl.tensor, COPIES: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -202,6 +233,10 @@ def _tile_product(
                 UP, UP_SCALES, values, scales, output, start, OUTPUTS, INPUTS, HEIGHT, WIDTH, BLOCK, STEP
             )
             up = dot(x, tl.trans(tile.to(kind)), up)
+    if FACTORS is not None:
+        total *= _row_factors(FACTORS, expert * factor_stride, output, OUTPUTS)[None, :]
+    if UP_FACTORS is not None:
+        up *= _row_factors(UP_FACTORS, expert * factor_stride, output, OUTPUTS)[None, :]
     if UP is not None:
         total *= tl.sigmoid(total) * up
     tl.store(OUT + row * OUTPUTS + output[None, :], total.to(kind), is_row & (output[None, :] < OUTPUTS))

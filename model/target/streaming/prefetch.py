@@ -4,15 +4,14 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from eagle3_mla.model.storage.safetensors_file import reading_into_pinned_memory
-from eagle3_mla.model.target.copy_threads import CopyThreads
 from eagle3_mla.model.target.loading import Weights
+from eagle3_mla.model.target.streaming.copy_threads import CopyThreads
 
 READERS = 8  # an NVMe disk needs several reads in flight
 _ALIGNMENT = 256  # bytes; kernels are faster on aligned tensors
@@ -75,7 +74,4 @@ def in_one_block(weights: Weights, device: torch.device) -> tuple[Weights, Tenso
         block[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
         for start, tensor in zip(starts, tensors, strict=True)
     )
-    return {
-        name: replace(weight, values=next(copies), scales=None if weight.scales is None else next(copies))
-        for name, weight in weights.items()
-    }, block
+    return {name: weight.map(lambda _: next(copies)) for name, weight in weights.items()}, block

@@ -26,8 +26,8 @@ from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.loading import Weights, build_trunk, read_expert, read_trunk, write_expert
 from eagle3_mla.model.target.model import TargetLayer
-from eagle3_mla.model.target.prefetch import Prefetcher, Read
 from eagle3_mla.model.target.sizes import TargetSize
+from eagle3_mla.model.target.streaming.prefetch import Prefetcher, Read
 
 # More parts would save little more memory. They would widen each expert more often, and leave the disk
 # idle between the first part, which waits for the experts, and the last, which frees their room.
@@ -55,7 +55,10 @@ class WindowLayout:
         if not config.experts:
             return cls(1, 0, 0, 0)
         rows = min(max(tokens // 32, _EXPERT_ROWS[0]), _EXPERT_ROWS[1], tokens)
-        per_token = config.hidden_size * dtype.itemsize + _ROUTING_BYTES * config.experts.active
+        routing = _ROUTING_BYTES * config.experts.active
+        if config.k3:  # its experts' inputs and sums are small beside the blocks, so parts would gain little
+            return cls(1, rows, 0, (2 * config.expert_input * dtype.itemsize + routing) * tokens)
+        per_token = config.hidden_size * dtype.itemsize + routing
         experts = config.experts.routed * TargetSize.of(config).expert_bytes
         in_parts = max(per_token * tokens / _PARTS + experts, per_token * _FEWEST_TOKENS_IN_PARTS)
         if in_parts < per_token * tokens:
@@ -89,8 +92,8 @@ def stream_layers(
     The same tensor is yielded every time, so copy what is to be kept.
     """
     config, layout = weights.config, WindowLayout.of(weights.config, len(tokens), dtype)
-    x = _embed(weights, tokens, device, dtype)
-    window = _batches(config, batches, device)
+    x = embed(weights, tokens, device, dtype)
+    window = window_batches(config, batches, device)
     parts = [
         list(part)
         for _, part in itertools.groupby(window, lambda batch: batch.span.start * layout.parts // len(x))
@@ -99,12 +102,12 @@ def stream_layers(
     sums = x.new_empty(longest if config.experts else 0, config.hidden_size)
     budget = TargetSize.of(config).prefetch_bytes + layout.kept_bytes
 
-    with closing(Prefetcher(_reads(weights), budget, device)) as queue:
+    with closing(Prefetcher(layer_reads(weights), budget, device)) as queue:
         for batch in window:
             batch.reader = tap(0, batch.number, x[batch.span])
         for index in range(config.layers):
             yield x
-            layer = _trunk(config, index, queue.pop(), device, dtype)
+            layer = streamed_trunk(config, index, queue.pop(), device, dtype)
             keeps_selection = bool(config.index and config.index.is_reused(index))
             for part in parts:
                 if isinstance(layer.mlp, MixtureOfExperts):
@@ -119,7 +122,7 @@ def stream_layers(
     yield x
 
 
-def _embed(weights: ModelWeights, tokens: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+def embed(weights: ModelWeights, tokens: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     """Whichever is smaller travels to the device: the table, or the tokens' rows of it."""
     table = weights.shared_tensors().embedding
     if len(tokens) < len(table):
@@ -127,7 +130,9 @@ def _embed(weights: ModelWeights, tokens: Tensor, device: torch.device, dtype: t
     return table.to(device, dtype).index_select(0, tokens.to(device).long())
 
 
-def _batches(config: TargetConfig, batches: Sequence[Sequence[int]], device: torch.device) -> list[_Batch]:
+def window_batches(
+    config: TargetConfig, batches: Sequence[Sequence[int]], device: torch.device
+) -> list[_Batch]:
     rope = Rope(config.rope, config.attention.rope_width, config.rope_interleaved).to(device)
     spans = itertools.pairwise(itertools.accumulate(map(sum, batches), initial=0))
     return [
@@ -136,7 +141,7 @@ def _batches(config: TargetConfig, batches: Sequence[Sequence[int]], device: tor
     ]
 
 
-def _reads(weights: ModelWeights) -> Iterator[Read]:
+def layer_reads(weights: ModelWeights) -> Iterator[Read]:
     size = TargetSize.of(weights.config)
     for index in range(weights.config.layers):
         yield partial(read_trunk, weights, index), size.trunk_bytes(index)
@@ -144,7 +149,7 @@ def _reads(weights: ModelWeights) -> Iterator[Read]:
             yield partial(read_expert, weights, index, expert), size.expert_bytes
 
 
-def _trunk(
+def streamed_trunk(
     config: TargetConfig, index: int, stored: Weights, device: torch.device, dtype: torch.dtype
 ) -> TargetLayer:
     layer = build_trunk(config, index, stored, device, dtype)
@@ -187,8 +192,25 @@ def _run_sparse_layer(
         routes.append(mixture.gate(normed))
     del normed, shared
 
-    stream, experts = x[first : part[-1].span.stop], mixture.experts
-    gate_up, down = x.new_empty(experts.gate_up_proj.shape[1:]), x.new_empty(experts.down_proj.shape[1:])
+    stream = x[first : part[-1].span.stop]
+    # Normalising the rows again costs nothing beside gathering them, and saves a copy of the part.
+    add_experts(
+        mixture, routes, lambda rows: gather_norm(stream, rows, norm.weight, norm.eps), sums, fetch, most_rows
+    )
+    stream += sums[: len(stream)]
+
+
+def add_experts(
+    mixture: MixtureOfExperts,
+    routes: Sequence[tuple[Tensor, Tensor]],
+    inputs_of: Callable[[Tensor], Tensor],
+    sums: Tensor,
+    fetch: Callable[[int], Weights],
+    most_rows: int,
+) -> None:
+    """Widen one routed expert after another, and add its results to `sums`. `routes` are the batches'."""
+    experts = mixture.experts
+    gate_up, down = (sums.new_empty(stack.shape[1:]) for stack in (experts.gate_up_proj, experts.down_proj))
     chosen, all_shares = map(torch.cat, zip(*routes, strict=True))
     for expert, (tokens, shares) in enumerate(tokens_by_expert(chosen, all_shares, len(experts.down_proj))):
         stored = fetch(expert)
@@ -197,7 +219,4 @@ def _run_sparse_layer(
         write_expert(stored, gate_up, down)
         pieces = math.ceil(len(tokens) / most_rows)
         for rows, share in zip(tokens.tensor_split(pieces), shares.tensor_split(pieces), strict=True):
-            # Normalising the rows again costs nothing beside gathering them, and saves a copy of the part.
-            inputs = gather_norm(stream, rows, norm.weight, norm.eps)
-            add_scaled(sums, rows, run_expert(inputs, gate_up, down), share)
-    stream += sums[: len(stream)]
+            add_scaled(sums, rows, run_expert(inputs_of(rows), gate_up, down, mixture.activation), share)

@@ -1,0 +1,1 @@
+"""Kimi-K3's operations. None has a gradient."""

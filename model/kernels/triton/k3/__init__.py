@@ -1,0 +1,1 @@
+"""Fused versions of Kimi-K3's operations."""

@@ -1,0 +1,65 @@
+"""Kimi-K3's two kinds of attention. Neither uses RoPE: the order of tokens comes from the linear one."""
+
+import torch
+from torch import Tensor, nn
+
+from eagle3_mla.model.kernels.k3.delta_rule import Decay, delta_rule
+from eagle3_mla.model.kernels.k3.gated_norm import gated_norm
+from eagle3_mla.model.kernels.k3.short_convolution import short_convolution
+from eagle3_mla.model.layers.attention_scope import PackedScope, Scope
+from eagle3_mla.model.layers.k3.config import DeltaShape
+from eagle3_mla.model.layers.linear import Linear
+from eagle3_mla.model.layers.mla import MLA, MLAShape
+from eagle3_mla.model.layers.norm import RMSNorm
+from eagle3_mla.model.layers.rope import RopeConfig
+
+
+class ShortConvolution(nn.Module):
+    def __init__(self, channels: int, taps: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(channels, 1, taps))
+
+
+class DeltaAttention(nn.Module):
+    """Linear attention: each head has a matrix that maps keys to values, and every token corrects it."""
+
+    def __init__(self, shape: DeltaShape, hidden: int, eps: float) -> None:
+        super().__init__()
+        self.shape, inner = shape, shape.heads * shape.width
+        self.q_proj, self.k_proj, self.v_proj = (Linear(hidden, inner) for _ in range(3))
+        self.q_conv1d, self.k_conv1d, self.v_conv1d = (ShortConvolution(inner, shape.taps) for _ in range(3))
+        self.f_a_proj, self.f_b_proj = Linear(hidden, shape.width), Linear(shape.width, inner)  # the decay
+        self.A_log, self.dt_bias = nn.Parameter(torch.empty(shape.heads)), nn.Parameter(torch.empty(inner))
+        self.b_proj = Linear(hidden, shape.heads)  # how much of the correction is made
+        self.g_proj, self.o_norm = Linear(hidden, inner), RMSNorm(shape.width, eps)
+        self.o_proj = Linear(inner, hidden)
+
+    def forward(self, x: Tensor, scope: PackedScope) -> Tensor:
+        x, by_head = x[0], (self.shape.heads, self.shape.width)
+        pairs = (self.q_proj, self.q_conv1d), (self.k_proj, self.k_conv1d), (self.v_proj, self.v_conv1d)
+        queries, keys, values = (
+            short_convolution(project(x), convolution.weight[:, 0], scope.positions).unflatten(1, by_head)
+            for project, convolution in pairs
+        )
+        gates = self.f_b_proj(self.f_a_proj(x)).unflatten(1, by_head)
+        decay = Decay(self.A_log, self.dt_bias, self.shape.lowest_gate)
+        read = delta_rule(queries, keys, values, gates, self.b_proj(x), decay, scope.lengths)
+        gated = gated_norm(read, self.g_proj(x).unflatten(1, by_head), self.o_norm.weight, self.o_norm.eps)
+        return self.o_proj(gated.flatten(1))[None]
+
+
+class GatedMLA(MLA):
+    """The part of a key that other models rotate is used as it is, and a gate multiplies the result."""
+
+    def __init__(self, shape: MLAShape, hidden: int, eps: float) -> None:
+        super().__init__(shape, hidden, hidden, RopeConfig(theta=0), eps)
+        self.g_proj = Linear(hidden, shape.heads * shape.value_width)
+
+    def forward(self, x: Tensor, scope: Scope, cache: Tensor | None = None) -> Tensor:
+        assert isinstance(scope, PackedScope)
+        latent, shared = self.kv_a_proj_with_mqa(x).split(
+            [self.shape.kv_lora_rank, self.shape.rope_width], -1
+        )
+        keys, values = self.expand(torch.cat([self.kv_a_layernorm(latent), shared], -1))
+        attended = scope.attend(self._unrotated_queries(x, None), keys, values, self.scale)
+        return self.o_proj(self.g_proj(x).sigmoid_().mul_(attended.flatten(-2)))

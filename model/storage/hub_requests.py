@@ -1,0 +1,56 @@
+"""Telling apart the ways in which a request to the Hub fails. Only a 404 means that a file is absent."""
+
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from huggingface_hub.errors import (
+    HfHubHTTPError,
+    LocalEntryNotFoundError,
+    OfflineModeIsEnabled,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+from huggingface_hub.utils import httpx
+
+from eagle3_mla.errors import UserError
+
+Answer = TypeVar("Answer")
+_PAUSES = (1.0, 4.0)  # seconds before each further try
+_NO_CONNECTION = (OfflineModeIsEnabled, httpx.ConnectError, httpx.ConnectTimeout)
+
+
+class HubOffline(UserError):
+    """Offline mode is on, or there is no connection."""
+
+
+def ask_hub(what: str, request: Callable[[], Answer]) -> Answer | None:
+    """The answer, or None if the Hub has no such file. `what` names the file in a message."""
+    for pause in (*_PAUSES, None):
+        try:
+            return request()
+        except (OSError, ValueError, httpx.HTTPError) as error:
+            # The client reports most failures as a file that is not in its cache.
+            cause = error.__cause__ or error if isinstance(error, LocalEntryNotFoundError) else error
+            status = cause.response.status_code if isinstance(cause, HfHubHTTPError) else None
+            reason = f"HTTP {status}" if status else f"{type(cause).__name__}: {str(cause)[:200]}"
+            failure = f"{what} could not be fetched from the Hub"
+            if isinstance(cause, RevisionNotFoundError):
+                raise UserError(f"{failure}, which has no such revision.") from error
+            if isinstance(cause, RepositoryNotFoundError) or status == 401:
+                raise UserError(
+                    f"{failure} ({reason}). Check the name; a private or gated model needs `hf auth login`."
+                ) from error
+            if status == 404:
+                return None
+            if isinstance(cause, (*_NO_CONNECTION, LocalEntryNotFoundError)):
+                raise HubOffline(
+                    f"{failure} ({type(cause).__name__}). Check the name and network."
+                ) from error
+            if pause is None:
+                raise UserError(
+                    f"{failure} in {len(_PAUSES) + 1} tries ({reason}). What has arrived is kept, so run the "
+                    "same command again. HF_HUB_OFFLINE=1 uses only what is cached."
+                ) from error
+            time.sleep(pause)
+    raise AssertionError("the last try returns or raises")

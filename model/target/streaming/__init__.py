@@ -1,0 +1,1 @@
+"""Running a target that does not fit, a layer at a time."""

@@ -1,0 +1,107 @@
+"""Comparing a target's tensors with what will be read, from its index and its shards' headers alone."""
+
+import functools
+import re
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from eagle3_mla.console import warn
+from eagle3_mla.errors import UserError
+from eagle3_mla.model.storage import mistral
+from eagle3_mla.model.storage.safetensors_file import STORED_TYPES
+from eagle3_mla.model.target.checkpoint import ModelWeights
+from eagle3_mla.model.target.tensor_names import runtime_shapes
+
+_REQUESTS = 16  # for headers, in flight at once
+_MOST_NAMED = 4
+# Scales of activations and of an engine's cache, notes of shapes, and tables that are computed anyway.
+_HARMLESS = re.compile(
+    r"\.(input|input_global|[qkv]|kv|prob|output)_(scale|zero_point)$"
+    r"|\.(weight_shape|qscale_act|inv_freq)$|\.\w+_fake_quantizer\."
+)
+# Parts of a release that no state depends on. An unused indexer is that of a layer that shares another's.
+_OTHER_PARTS = ("vision_tower.", "mm_projector.", *mistral.VISION, "lm_head.")
+_UNUSED_INDEXER = ".self_attn.indexer."
+_LAYER = re.compile(r"model\.layers\.(\d+)\.")
+
+
+class _HeaderUnavailable(Exception):
+    """The tensor's shard is neither here nor in reach, so only its name can be compared."""
+
+
+def check_tensors(weights: ModelWeights, whole: bool = True) -> None:
+    """Refuse weights that would fail, or be misread, after their download.
+
+    Unless `whole`, only the three tensors that training reads are compared.
+    """
+    wanted = weights.shared_shapes() | (runtime_shapes(weights.config) if whole else {})
+    headers, faults = _Headers(weights), []
+    headers.fetch(weights.language_files() if whole else [])
+    for name, shape in wanted.items():
+        try:
+            weights.assemble(name, shape, headers.tensor)
+        except UserError as error:
+            faults.append(str(error))
+        except _HeaderUnavailable:
+            continue
+    unread = list(_unread(weights, wanted)) if whole and not faults else []
+    modules = {name.rpartition(".")[0] for name in wanted if name.endswith(".weight")}
+    faults += [
+        f"{weights.files.name} has {weights.spelling(name)}, which would change that module and is not read."
+        for name in unread
+        if name.rpartition(".")[0] in modules
+    ]
+    if faults:
+        more = f"\n{len(faults) - _MOST_NAMED:,} more tensors do not match." * (len(faults) > _MOST_NAMED)
+        raise UserError("\n".join(faults[:_MOST_NAMED]) + more)
+    if unread:
+        warn(
+            f"{weights.files.name} has {len(unread):,} tensor(s) that its config does not explain and that "
+            f"are not read, such as {weights.spelling(unread[0])}. If it uses them, its states are wrong."
+        )
+
+
+def _unread(weights: ModelWeights, wanted: Mapping[str, torch.Size]) -> Iterator[str]:
+    suffixes = weights.config.quantization.suffixes if weights.config.quantization else ()
+    read = {name + end for name in wanted for end in (suffixes if weights.is_quantized(name) else ("",))}
+    for name in sorted(weights.file_of.keys() - read):
+        layer = _LAYER.match(name)
+        is_mtp = layer and int(layer[1]) >= weights.config.layers
+        if not (is_mtp or name.startswith(_OTHER_PARTS) or _UNUSED_INDEXER in name or _HARMLESS.search(name)):
+            yield name
+
+
+class _Headers:
+    """Tensors on the meta device, as the headers describe them."""
+
+    def __init__(self, weights: ModelWeights) -> None:
+        self._weights = weights
+        self._entries: dict[str, Mapping[str, Mapping[str, Any]] | None] = {}
+
+    def fetch(self, files: list[str]) -> None:
+        """Several at a time. Any other is fetched when it is needed."""
+        with ThreadPoolExecutor(_REQUESTS) as threads:
+            self._entries = dict(zip(files, threads.map(self._weights.header, files), strict=True))
+
+    def tensor(self, name: str) -> Tensor:
+        weights = self._weights
+        file, stored_name = weights.place(name)
+        if file not in self._entries:
+            self._entries[file] = weights.header(file)
+        if (entries := self._entries[file]) is None:
+            raise _HeaderUnavailable
+        if stored_name not in entries:
+            raise UserError(f"{file} of {weights.files.name} has no tensor {stored_name}.")
+        kind, shape = entries[stored_name]["dtype"], entries[stored_name]["shape"]
+        if kind not in STORED_TYPES:
+            raise UserError(f"{stored_name} of {weights.files.name} has the type {kind}, which is not read.")
+        return _meta(STORED_TYPES[kind], tuple(shape))
+
+
+@functools.cache
+def _meta(dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")

@@ -1,0 +1,88 @@
+"""The tensors that a target's config implies: their names and shapes, and which may stay quantised."""
+
+import torch
+from torch import Tensor
+
+from eagle3_mla.model.layers.grouped_attention import GroupedShape
+from eagle3_mla.model.target.config import TargetConfig
+from eagle3_mla.model.target.k3_model import OUTPUT_SCORER, K3Target
+from eagle3_mla.model.target.model import Target, TargetLayer
+
+Shapes = dict[str, torch.Size]
+# The router, because close scores decide which experts run; and the small tensors of linear attention.
+_FLOAT32 = ("mlp.gate.", ".A_log", ".dt_bias", "_conv1d.", ".o_norm.")
+
+
+def target_class(config: TargetConfig) -> type[Target]:
+    return K3Target if config.k3 else Target
+
+
+def empty_layer(config: TargetConfig, index: int) -> TargetLayer:
+    with torch.device("meta"):
+        return target_class(config).layer_class(config, index).requires_grad_(False)
+
+
+def trunk_parameters(layer: TargetLayer) -> dict[str, Tensor]:
+    """A layer's trunk is everything in it except the routed experts."""
+    return {name: tensor for name, tensor in layer.named_parameters() if ".experts." not in name}
+
+
+def stored_parts(config: TargetConfig, name: str, tensor: Tensor) -> dict[str, Tensor]:
+    """The stored tensors that make up a parameter, each with its piece of `tensor`."""
+    shape = config.attention
+    if isinstance(shape, GroupedShape) and ".qkv_proj." in name:
+        pieces = tensor.split([heads * shape.width for heads in (shape.heads, shape.groups, shape.groups)])
+        return {name.replace("qkv", part): piece for part, piece in zip("qkv", pieces, strict=True)}
+    return {name: tensor}
+
+
+def trunk_shapes(config: TargetConfig, index: int) -> Shapes:
+    """By the stored names within the layer."""
+    return {
+        part: piece.shape
+        for name, wanted in trunk_parameters(empty_layer(config, index)).items()
+        for part, piece in stored_parts(config, name, wanted).items()
+    }
+
+
+def expert_shapes(config: TargetConfig) -> Shapes:
+    assert config.experts
+    shape = torch.Size([config.experts.width, config.expert_input])
+    return {"gate": shape, "up": shape, "down": torch.Size(shape[::-1])}
+
+
+def expert_name(layer: int, expert: int, part: str) -> str:
+    return f"model.layers.{layer}.mlp.experts.{expert}.{part}_proj.weight"
+
+
+def output_scorer_shapes(config: TargetConfig) -> Shapes:
+    """Kimi-K3's only tensors that are neither in a layer nor shared with a head: a norm and a projection."""
+    shapes = torch.Size([config.hidden_size]), torch.Size([1, config.hidden_size])
+    return dict(zip(OUTPUT_SCORER, shapes, strict=True)) if config.k3 else {}
+
+
+def runtime_shapes(config: TargetConfig) -> Shapes:
+    """All that our runtime reads, but for the three tensors that it shares with training."""
+    shapes = output_scorer_shapes(config)
+    for layer in range(config.layers):
+        shapes |= {
+            f"model.layers.{layer}.{part}": shape for part, shape in trunk_shapes(config, layer).items()
+        }
+        if config.experts and config.has_experts(layer):
+            for part, shape in expert_shapes(config).items():
+                shapes |= {expert_name(layer, expert, part): shape for expert in range(config.experts.routed)}
+    return shapes
+
+
+def is_float32(name: str) -> bool:
+    return any(part in name for part in _FLOAT32)
+
+
+def parameter_dtype(name: str, dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if is_float32(name) else dtype
+
+
+def may_stay_quantized(name: str, parameter: Tensor) -> bool:
+    """Every linear layer of a trunk but `kv_b_proj`, whose slices absorbed MLA multiplies by."""
+    is_matrix = parameter.ndim == 2 and len(parameter) > 1
+    return is_matrix and not is_float32(name) and ".kv_b_proj." not in name

@@ -1,0 +1,20 @@
+# GLM-5.1 on one 80 GB GPU: the target is streamed, and features roll through 1 TB of disk.
+# zai-org/GLM-5.1, in BF16, and nvidia/GLM-5.1-NVFP4 work too. Take the one that will be served.
+output_dir: runs/glm-5.1
+target:
+  model: zai-org/GLM-5.1-FP8
+  # index_topk_freq: 4  # if it will be served with IndexCache
+data:
+  path: mlabonne/open-perfectblend  # better: your own traffic, answered by the target
+  max_length: 8192
+  held_out: 0.0005
+  template_options: {enable_thinking: false}  # as it will be served
+capture:
+  mode: rolling
+  disk_gb: 1000
+  passes: 2
+  batch_tokens: 8192
+  shard_tokens: 98304  # few enough files for a rolling window to be captured without a pause
+  implausible: stop
+train:
+  epochs: 1

@@ -1,0 +1,19 @@
+# GLM-5.2 on one 80 GB GPU: the target is streamed, and features roll through 1 TB of disk.
+# zai-org/GLM-5.2, in BF16, and nvidia/GLM-5.2-NVFP4 work too. Take the one that will be served.
+output_dir: runs/glm-5.2
+target:
+  model: zai-org/GLM-5.2-FP8
+data:
+  path: mlabonne/open-perfectblend  # better: your own traffic, answered by the target
+  max_length: 8192
+  held_out: 0.0005
+  template_options: {enable_thinking: false}  # as it will be served
+capture:
+  mode: rolling
+  disk_gb: 1000
+  passes: 2
+  batch_tokens: 8192
+  shard_tokens: 98304  # few enough files for a rolling window to be captured without a pause
+  implausible: stop
+train:
+  epochs: 1

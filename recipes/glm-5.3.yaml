@@ -1,0 +1,18 @@
+# GLM-5.3 on one 80 GB GPU: the target is streamed, and features roll through 1 TB of disk.
+# GLM-5.3-Flash is another architecture, and is refused.
+output_dir: runs/glm-5.3
+target:
+  model: zai-org/GLM-5.3
+data:
+  path: mlabonne/open-perfectblend  # this target always thinks: regenerate the answers
+  max_length: 8192
+  held_out: 0.0005
+capture:
+  mode: rolling
+  disk_gb: 1000
+  passes: 2
+  batch_tokens: 8192
+  shard_tokens: 98304  # few enough files for a rolling window to be captured without a pause
+  implausible: stop
+train:
+  epochs: 1

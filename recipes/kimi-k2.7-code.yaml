@@ -1,0 +1,19 @@
+# Kimi-K2.7-Code on one 80 GB GPU: the target is streamed, and features roll through 1 TB of disk.
+# nvidia/Kimi-K2.7-Code-NVFP4 works too. Take the one that will be served.
+output_dir: runs/kimi-k2.7-code
+target:
+  model: moonshotai/Kimi-K2.7-Code
+  trust_remote_code: false  # set it to true once you trust the tokenizer's Python code
+data:
+  path: mlabonne/open-perfectblend  # this target always thinks: regenerate the answers
+  max_length: 8192
+  held_out: 0.0005
+capture:
+  mode: rolling
+  disk_gb: 1000
+  passes: 2
+  batch_tokens: 8192
+  shard_tokens: 98304  # few enough files for a rolling window to be captured without a pause
+  implausible: stop
+train:
+  epochs: 1

@@ -1,0 +1,24 @@
+# A DSpark head for Kimi-K3 on one 80 GB GPU. The target is streamed, and features roll through 1 TB.
+# Its 1.56 TB are read once for each window, so the speed of their disk decides the time: see `plan`.
+output_dir: runs/kimi-k3
+target:
+  model: moonshotai/Kimi-K3
+  trust_remote_code: false  # set it to true once you trust the tokenizer's Python code
+  aux_state: mixture  # the one that every engine can give
+data:
+  path: mlabonne/open-perfectblend  # better: your own traffic, answered by the target
+  max_length: 4096  # raise it to the length that you serve: a block head falls off beyond it
+  held_out: 0.0005
+  template_options: {thinking: false}  # as it will be served
+capture:
+  mode: rolling
+  disk_gb: 1000
+  passes: 2
+  batch_tokens: 8192
+  shard_tokens: 98304  # few enough files for a rolling window to be captured without a pause
+  implausible: stop
+draft:
+  kind: dspark
+  aux_layers: [3, 24, 48, 72, 90]  # as the published heads read them
+train:
+  epochs: 1
