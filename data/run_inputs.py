@@ -48,7 +48,8 @@ class RunInputs:
 
     def keep_to_commit(self) -> None:
         """Record the commit of a target on the Hub, if this is the run's first launch with it."""
-        recipe, files = self.recipe, ModelFiles(self.recipe.target_source)
+        recipe = self.recipe
+        files = self.target.files if "target" in vars(self) else ModelFiles(recipe.target_source)
         if not files.folder and recipe.target.asked not in recorded_commits(recipe.commits_dir):
             config_json(files)  # the first file that is found settles the commit
             if files.revision:

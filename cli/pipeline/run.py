@@ -47,7 +47,9 @@ class ResolvedRun(RunInputs):
 
     def write_answers(self, overwrite: bool = False, retry_dropped: bool = False) -> None:
         recorded = self.stored_layers if self.recipe.data.regenerate.record_features else ()
-        if self.answers.are_pending() and (overwrite or not self.answers.conflict()):
+        # The commit is recorded before long work, unless a refusal could still follow.
+        is_new = not self.recipe.tokens_dir.exists()
+        if (is_new or self.answers.are_pending()) and (overwrite or not self.answers.conflict()):
             self.keep_to_commit()
         self.answers.write(overwrite, retry_dropped, recorded)
 
@@ -58,8 +60,6 @@ def run_to_answers(run: ResolvedRun, overwrite: bool = False, retry_dropped: boo
 
 
 def run_to_tokens(run: ResolvedRun, overwrite: bool = False) -> TokenStore:
-    files = ModelFiles(run.recipe.target_source)
-    refuse_untrainable(files.optional_json("config.json"), files.name)
     with _locked(run), warning_of_new_tokens(run.recipe):
         run.write_answers(overwrite)
         tokens = prepare_tokens(run)
@@ -81,6 +81,8 @@ def warning_of_new_tokens(recipe: Recipe) -> Iterator[None]:
 @contextmanager
 def _locked(run: ResolvedRun) -> Iterator[None]:
     """Lock `output_dir`, and choose kernels if the target runs here, for a command that stops at tokens."""
+    files = ModelFiles(run.recipe.target_source)
+    refuse_untrainable(files.optional_json("config.json"), files.name)
     with ExitStack() as stack:
         if run.recipe.data.regenerate.backend == "local":
             stack.enter_context(run.kernels())

@@ -15,7 +15,7 @@ from eagle3_mla.data.capture.backends.recorded import Recorded
 from eagle3_mla.data.capture.checks import CHECK, CHECK_FOLDER, Inspector
 from eagle3_mla.data.capture.modes import window_folder
 from eagle3_mla.data.capture.shards import Wanted, check_disk, fill, require_disk
-from eagle3_mla.data.stores.feature_identity import FeatureSettings
+from eagle3_mla.data.stores.feature_identity import FeatureSettings, config_digest
 from eagle3_mla.data.stores.features import FEATURES, FeatureSize, FeatureStore
 from eagle3_mla.data.stores.locks import announce, is_held, lock, require_idle
 from eagle3_mla.data.stores.recorded_states import discard_recording
@@ -66,7 +66,10 @@ def runs_here(recipe: Recipe) -> bool:
 
 def check_unopened_weights(recipe: Recipe, target: ModelWeights) -> None:
     """Compare the tensors that capture will read with the target's headers, unless it has begun already."""
-    if not FEATURES.path(recipe.features_dir).exists():
+    folder = recipe.features_dir
+    if not FEATURES.path(folder).exists() or FeatureStore(folder).settings.target_config != config_digest(
+        target
+    ):
         check_tensors(target, whole=runs_here(recipe))
 
 

@@ -21,7 +21,7 @@ from eagle3_mla.data.conversations.conversation import (
     Tokenized,
 )
 from eagle3_mla.data.stores.tokens import Sample
-from eagle3_mla.model.target.deepseek_v32_template import is_v32_template
+from eagle3_mla.model.storage.deepseek_v32_template import is_v32_template
 from eagle3_mla.recipe.data import DataSettings
 
 

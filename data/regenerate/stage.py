@@ -28,6 +28,7 @@ from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.target.tokenizer import tokenizer_digest
 from eagle3_mla.recipe.data import Source
 from eagle3_mla.recipe.schema import Recipe
+from eagle3_mla.revision import recorded_commits
 from eagle3_mla.staleness import Identity, refuse_conflicts
 
 ANSWERS = StoredFormat("eagle3-mla answers", 2)
@@ -137,10 +138,21 @@ class Answers:
                 "seed": recipe.seed if rows_are_drawn else None,
                 "data.max_rows": data.max_rows,
                 "data.template_options": data.template_options,
+                **(
+                    {"target.revision": revision}
+                    if (revision := recipe.target.revision) and not self._is_pinned_late
+                    else {}
+                ),
                 **{f"target.{name}": value for name, value in recipe.target.config_overrides.items()},
                 **{f"data.regenerate.{name}": value for name, value in settings.items()},
             }
         )
+
+    @property
+    def _is_pinned_late(self) -> bool:
+        """Whether `target.revision` only names the commit that the run's first launch recorded."""
+        target = self.recipe.target
+        return recorded_commits(self.recipe.commits_dir).get(target.model) == target.revision
 
     def _model(self) -> str:
         """A served model or one from the Hub goes by its name, and a folder by a digest of its weights."""

@@ -17,16 +17,16 @@ from eagle3_mla.errors import UserError
 
 Answer = TypeVar("Answer")
 _PAUSES = (1.0, 4.0)  # seconds before each further try
-_NO_CONNECTION = (OfflineModeIsEnabled, httpx.ConnectError, httpx.ConnectTimeout)
 
 
 class HubOffline(UserError):
     """Offline mode is on, or there is no connection."""
 
 
-def ask_hub(what: str, request: Callable[[], Answer]) -> Answer | None:
+def ask_hub(what: str, request: Callable[[], Answer], retry: bool = True) -> Answer | None:
     """The answer, or None if the Hub has no such file. `what` names the file in a message."""
-    for pause in (*_PAUSES, None):
+    pauses = _PAUSES if retry else ()
+    for pause in (*pauses, None):
         try:
             return request()
         except (OSError, ValueError, httpx.HTTPError) as error:
@@ -43,13 +43,14 @@ def ask_hub(what: str, request: Callable[[], Answer]) -> Answer | None:
                 ) from error
             if status == 404:
                 return None
-            if isinstance(cause, (*_NO_CONNECTION, LocalEntryNotFoundError)):
+            is_offline = isinstance(cause, OfflineModeIsEnabled | LocalEntryNotFoundError)
+            if is_offline or (pause is None and isinstance(cause, httpx.ConnectError | httpx.ConnectTimeout)):
                 raise HubOffline(
                     f"{failure} ({type(cause).__name__}). Check the name and network."
                 ) from error
             if pause is None:
                 raise UserError(
-                    f"{failure} in {len(_PAUSES) + 1} tries ({reason}). What has arrived is kept, so run the "
+                    f"{failure} in {len(pauses) + 1} tries ({reason}). What has arrived is kept, so run the "
                     "same command again. HF_HUB_OFFLINE=1 uses only what is cached."
                 ) from error
             time.sleep(pause)

@@ -1,5 +1,6 @@
 """The files of a model or head, in a folder or on the Hub."""
 
+import functools
 import glob
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -11,6 +12,7 @@ from huggingface_hub import HfApi, hf_hub_download, snapshot_download, try_to_lo
 from huggingface_hub.errors import SafetensorsParsingError
 from huggingface_hub.utils import disable_progress_bars
 
+from eagle3_mla.console import warn
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import read_json
 from eagle3_mla.model.storage.hub_requests import HubOffline, ask_hub
@@ -18,6 +20,7 @@ from eagle3_mla.recipe.hub import HUB_NAME
 from eagle3_mla.revision import split_revision, with_revision
 
 Answer = TypeVar("Answer")
+_warn_once = functools.cache(warn)
 
 
 class ModelFiles:
@@ -28,6 +31,7 @@ class ModelFiles:
         path = Path(self.name).expanduser()
         self.folder = path if path.is_dir() else None
         self._download_sizes: dict[tuple[str, ...], int | None] = {}
+        self._was_offline = False
         if self.folder is None and (path.exists() or not HUB_NAME.fullmatch(self.name)):
             raise UserError(f"{source} is neither a folder nor a Hub name of the form ORG/NAME.")
         if self.folder and self.revision:
@@ -50,18 +54,28 @@ class ModelFiles:
             return self.on_disk(file)
         if self._is_commit and self._cached(file) is not None:
             return self.on_disk(file)  # the cache knows the file, or that this commit lacks it
-        found = self._if_present(file, lambda: hf_hub_download(self.name, file, revision=self.revision))
+        try:
+            found = self._ask(file, lambda: hf_hub_download(self.name, file, revision=self.revision))
+        except HubOffline as error:
+            if not (self.on_disk("config.json") or self.on_disk("params.json")):
+                raise UserError(f"{self.name} is not a folder here. {error}") from error
+            if self._cached(file) is None:  # a model that was downloaded before still works
+                _warn_once(f"The Hub is out of reach, so {self.name} is taken to have no {file}.")
+            return None
         if found is None:
             return None
         self.revision = Path(found).parents[len(PurePosixPath(file).parts) - 1].name  # snapshots/COMMIT/
         return Path(found)
 
     def remote_header(self, file: str) -> dict[str, dict[str, Any]] | None:
-        """The type and shape of each tensor in a safetensors file on the Hub, without its download."""
+        """The type and shape of each tensor in a safetensors file on the Hub, without its download.
+
+        None if there is no such file. Raises `HubOffline` if that cannot be known.
+        """
         if self.folder is not None:
             return None
         try:
-            header = self._if_present(
+            header = self._ask(
                 file, lambda: HfApi().parse_safetensors_file_metadata(self.name, file, revision=self.revision)
             )
         except SafetensorsParsingError as error:
@@ -113,13 +127,13 @@ class ModelFiles:
     def _cached(self, file: str) -> object:
         return try_to_load_from_cache(self.name, file, revision=self.revision)
 
-    def _if_present(self, file: str, request: Callable[[], Answer]) -> Answer | None:
+    def _ask(self, file: str, request: Callable[[], Answer]) -> Answer | None:
+        """Once this model's files have been out of reach, each further one is tried once."""
         try:
-            return ask_hub(f"{file} of {self.source}", request)
-        except HubOffline as error:
-            if self.on_disk("config.json") or self.on_disk("params.json"):
-                return None  # a model that was downloaded before still works
-            raise UserError(f"{self.name} is not a folder here. {error}") from error
+            return ask_hub(f"{file} of {self.source}", request, retry=not self._was_offline)
+        except HubOffline:
+            self._was_offline = True
+            raise
 
     def _absent(self, files: Iterable[str]) -> list[str]:
         """Patterns for the files of a Hub model that the cache does not have."""

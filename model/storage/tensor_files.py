@@ -56,7 +56,7 @@ class TensorFiles:
         raise DamagedWeights(f"{name} has neither {self.single} nor {self.index}; pickles are not read.")
 
     def header(self, file: str) -> Mapping[str, Mapping[str, Any]] | None:
-        """Each tensor's `dtype` and `shape`, with no download. None if the file is absent or out of reach."""
+        """Each tensor's `dtype` and `shape`, with no download. None if there is no such file."""
         return self.open(file).entries if self.files.on_disk(file) else self.files.remote_header(file)
 
     @property

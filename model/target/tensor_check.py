@@ -12,6 +12,7 @@ from torch import Tensor
 from eagle3_mla.console import warn
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.storage import mistral
+from eagle3_mla.model.storage.hub_requests import HubOffline
 from eagle3_mla.model.storage.safetensors_file import STORED_TYPES
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.tensor_names import runtime_shapes
@@ -30,7 +31,7 @@ _LAYER = re.compile(r"model\.layers\.(\d+)\.")
 
 
 class _HeaderUnavailable(Exception):
-    """The tensor's shard is neither here nor in reach, so only its name can be compared."""
+    """The Hub is out of reach, so only the tensor's name can be compared."""
 
 
 def check_tensors(weights: ModelWeights, whole: bool = True) -> None:
@@ -39,7 +40,7 @@ def check_tensors(weights: ModelWeights, whole: bool = True) -> None:
     Unless `whole`, only the three tensors that training reads are compared.
     """
     wanted = weights.shared_shapes() | (runtime_shapes(weights.config) if whole else {})
-    headers, faults = _Headers(weights), []
+    headers, faults, uncompared = _Headers(weights), [], 0
     headers.fetch(weights.language_files() if whole else [])
     for name, shape in wanted.items():
         try:
@@ -47,7 +48,8 @@ def check_tensors(weights: ModelWeights, whole: bool = True) -> None:
         except UserError as error:
             faults.append(str(error))
         except _HeaderUnavailable:
-            continue
+            uncompared += 1
+    faults = list(dict.fromkeys(faults))  # a missing shard is named once
     unread = list(_unread(weights, wanted)) if whole and not faults else []
     modules = {name.rpartition(".")[0] for name in wanted if name.endswith(".weight")}
     faults += [
@@ -58,6 +60,8 @@ def check_tensors(weights: ModelWeights, whole: bool = True) -> None:
     if faults:
         more = f"\n{len(faults) - _MOST_NAMED:,} more tensors do not match." * (len(faults) > _MOST_NAMED)
         raise UserError("\n".join(faults[:_MOST_NAMED]) + more)
+    if uncompared:
+        warn(f"The Hub is out of reach, so {uncompared:,} tensors of {weights.files.name} were not compared.")
     if unread:
         warn(
             f"{weights.files.name} has {len(unread):,} tensor(s) that its config does not explain and that "
@@ -81,19 +85,28 @@ class _Headers:
     def __init__(self, weights: ModelWeights) -> None:
         self._weights = weights
         self._entries: dict[str, Mapping[str, Mapping[str, Any]] | None] = {}
+        self._offline = False
+
+    def _header(self, file: str) -> Mapping[str, Mapping[str, Any]] | None:
+        try:
+            return self._weights.header(file)
+        except HubOffline:
+            self._offline = True
+            return None
 
     def fetch(self, files: list[str]) -> None:
         """Several at a time. Any other is fetched when it is needed."""
         with ThreadPoolExecutor(_REQUESTS) as threads:
-            self._entries = dict(zip(files, threads.map(self._weights.header, files), strict=True))
+            self._entries = dict(zip(files, threads.map(self._header, files), strict=True))
 
     def tensor(self, name: str) -> Tensor:
         weights = self._weights
         file, stored_name = weights.place(name)
         if file not in self._entries:
-            self._entries[file] = weights.header(file)
+            self._entries[file] = self._header(file)
         if (entries := self._entries[file]) is None:
-            raise _HeaderUnavailable
+            missing = UserError(f"The weight file {file} of {weights.files.name} is missing.")
+            raise _HeaderUnavailable if self._offline else missing
         if stored_name not in entries:
             raise UserError(f"{file} of {weights.files.name} has no tensor {stored_name}.")
         kind, shape = entries[stored_name]["dtype"], entries[stored_name]["shape"]

@@ -4,10 +4,10 @@ from typing import Any
 
 from eagle3_mla.errors import UserError, install_hint
 from eagle3_mla.manifest import fingerprint
+from eagle3_mla.model.storage import deepseek_v32_template as deepseek_v32
 from eagle3_mla.model.storage import mistral
 from eagle3_mla.model.storage.config_json import config_json
 from eagle3_mla.model.storage.model_files import ModelFiles
-from eagle3_mla.model.target import deepseek_v32_template as deepseek_v32
 
 Tokenizer = Any  # one of transformers' tokenizer classes, or a model's own
 

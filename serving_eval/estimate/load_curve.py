@@ -18,7 +18,7 @@ from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
 _ERROR = (
     "On published results, this model's speedups are off by -11% to +18% up to batch size 8, and by -5% to "
-    "+63% at 32, the largest. Its time for a plain step is off by up to 36%."
+    "+63% at 32, the largest. Its time for a plain step is off by up to 35%."
 )
 
 

@@ -72,7 +72,8 @@ def test_our_head_is_served_by_every_engine_and_gets_each_command(check, head, t
 def test_our_head_for_a_target_that_engines_refuse_is_sound(check, tiny_target, tmp_path, family):
     saved_head(tiny_target(family), tmp_path / "head", torch.bfloat16)
     found = check(tmp_path / "head", tiny_target(family), "--no-measure")
-    assert (found["sound"], found["verdicts"]) == (True, "refuses unconfirmed unconfirmed")
+    tensorrt = "refuses" if family in ("v2", "v2-lite", "glm-flash") else "unconfirmed"
+    assert (found["sound"], found["verdicts"]) == (True, f"refuses unconfirmed {tensorrt}")
     assert {finding["kind"] for finding in found["findings"]} == {"limit"}
     assert "vllm serve" not in found["output"]
 

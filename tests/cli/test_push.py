@@ -77,7 +77,7 @@ def test_a_push_is_one_private_commit_from_which_eval_accept_gets_the_same_head(
     program = Path(sys.executable).with_name("eval-accept")  # finds the Hub by HF_ENDPOINT alone
     subprocess.run([program, *evaluation(run, REPO, tmp_path / "back.json")], check=True, capture_output=True)
     back = json.loads((tmp_path / "back.json").read_text())
-    assert f"GET /{REPO}/resolve/main/model.safetensors" in hub.requests
+    assert f"GET /{REPO}/resolve/{hub.repos[REPO].sha}/model.safetensors" in hub.requests
     assert back["acceptance_length"] == here["acceptance_length"] > 1.5
     assert command("check", REPO, "--target", run.target, "--no-measure").exit_code == 0
 

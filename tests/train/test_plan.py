@@ -83,9 +83,10 @@ def test_a_recipe_gives_a_servable_head_and_fits_one_gpu(tmp_path, name):
 @pytest.mark.parametrize("name", BLOCK_HEADS)
 def test_a_block_head_of_the_published_size_fits_one_gpu(tmp_path, name):
     plan = real_plan(name, tmp_path)
-    assert plan.head.aux_layers == (2, 15, 30, 45, 58) and problems(plan) == []
+    assert plan.head.aux_layers == ((3, 24, 48, 72, 90) if name == "kimi-k3" else (2, 15, 30, 45, 58))
+    assert problems(plan) == []
     # Kimi-K2.5 has the width, vocabulary and MLA sizes of the head that is published for Kimi-K3.
-    assert name != "kimi-k2.5-dspark" or plan.training.trained == 2_387_907_841
+    assert not name.startswith("kimi") or "dflash" in name or plan.training.trained == 2_387_907_841
 
 
 @pytest.mark.parametrize("name", OTHER_KINDS)

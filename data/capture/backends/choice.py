@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from huggingface_hub.constants import HF_HUB_CACHE
 
-from eagle3_mla.console import human_bytes, say
+from eagle3_mla.console import human_bytes, say, warn
 from eagle3_mla.data.capture.backends.by_sglang import FromSglang
 from eagle3_mla.data.capture.backends.by_transformers import ByTransformers
 from eagle3_mla.data.capture.backends.by_vllm import FromVllm
@@ -33,14 +33,18 @@ def open_backend(job: Job, longest: int) -> Backend:
         server = FromVllm(job) if settings.backend == "vllm" else FromSglang(job)
         advice = server_advice(job.recipe, job.target, job.settings.aux_layers)
         say(f"Capture: from {settings.backend} at {server.url}. {advice}")
+        config = job.target.config
+        if config.latent_norm_eps != config.rms_norm_eps:
+            warn(
+                f"The server gives the latent norms an epsilon of {config.rms_norm_eps:g}. States in this "
+                f"store that did not come from a server had {config.latent_norm_eps:g}, and differ a little."
+            )
         return server
     on_device = f"on {describe_device(job.device)}"
     if settings.backend == "transformers":
         fetch_weights(job.target)
         say(f"Capture: transformers runs the target {on_device}.")
         return ByTransformers(job)
-    if job.target.share_to_download():
-        check_tensors(job.target)
     fetch_weights(job.target)
 
     window = stream_window(
@@ -100,4 +104,6 @@ def fetch_weights(target: ModelWeights) -> None:
             f"About {human_bytes(need)} of {target.files.name} must be downloaded, and "
             f"{HF_HUB_CACHE} has {human_bytes(free)} free. Free some space, or move HF_HUB_CACHE."
         )
+    if need:
+        check_tensors(target, whole=not target.config.unsupported)
     target.fetch_all()

@@ -6,8 +6,8 @@ import pytest
 
 from eagle3_mla.data.chat import notes
 from eagle3_mla.data.conversations.conversation import BadRow
+from eagle3_mla.model.storage import deepseek_v32_template as deepseek_v32
 from eagle3_mla.model.storage.model_files import ModelFiles
-from eagle3_mla.model.target import deepseek_v32_template as deepseek_v32
 from eagle3_mla.model.target.tokenizer import load_tokenizer
 from tests.fixtures.chats import (
     SPELLINGS,

@@ -7,6 +7,7 @@ import pytest
 
 from eagle3_mla.cli import api
 from eagle3_mla.cli.pipeline.plan import plan
+from eagle3_mla.cli.pipeline.run import ResolvedRun, run_to_answers
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.sizes import TargetSize
@@ -81,6 +82,8 @@ def test_a_family_with_several_streams_is_refused_by_every_command(tiny_target, 
                 api.run_stage(recipe, stage)
         with named:
             plan(recipe)
+        with named:
+            run_to_answers(ResolvedRun(recipe))
     assert not (tmp_path / "run").exists()
 
 

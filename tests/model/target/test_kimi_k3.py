@@ -93,9 +93,9 @@ def test_an_export_keeps_the_definition_and_a_head_without_one_is_doubted(k3, ru
 
 def test_a_head_is_measured_and_fine_tuned_only_on_its_own_definition(k3, runs, tmp_path):
     head = runs["block_sum"].head_dir
-    assert api.evaluate([head], features=[runs["block_sum"].run_dir])["acceptance_length"] >= 1
+    assert api.evaluate(head, features=[runs["block_sum"].run_dir]).heads[0].acceptance.length >= 1
     with pytest.raises(UserError, match="other definition"):
-        api.evaluate([head], features=[runs["mixture"].run_dir])
+        api.evaluate(head, features=[runs["mixture"].run_dir])
     recipe = small_recipe(k3[0], tmp_path, {"draft.init_from": head} | AS_FOR_BLOCKS)
     with pytest.raises(UserError, match=r"trained with target\.aux_state=block_sum"):
         head_config(recipe, ModelWeights(str(k3[0])))
@@ -125,7 +125,7 @@ def test_servers_are_asked_for_the_mixture_and_the_last_state(k3, tmp_path):
 
 def test_it_is_not_decoded_and_other_targets_have_no_second_definition(k3, runs, tiny_target, tmp_path):
     with pytest.raises(UserError, match=r"no linear attention.*--features"):
-        api.evaluate([runs["mixture"].head_dir])
+        api.evaluate(runs["mixture"].head_dir)
     with pytest.raises(UserError, match="aux_state is for Kimi-K3"):
         check_capture(small_recipe(tiny_target(), tmp_path, {"target.aux_state": "mixture"}))
 

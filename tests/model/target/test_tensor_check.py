@@ -86,6 +86,16 @@ def test_a_wrong_tensor_is_named_before_anything_is_downloaded_or_written(hub, r
     assert not recipe.tokens_dir.exists()
 
 
+def test_a_release_that_lacks_a_shard_is_refused_also_where_it_would_replace_a_store(
+    hub, recipe, tiny_target
+):
+    run_to_features(recipe.changed({"target.model": str(tiny_target())}))
+    del hub.repos[NAME].files[SHARD]
+    with pytest.raises(UserError, match=f"^The weight file {SHARD} of {NAME} is missing.$"):
+        run_to_features(recipe, overwrite=True)
+    assert_no_weights_were_downloaded(hub)
+
+
 def test_a_config_without_its_quantisation_is_found_out(hub, recipe):
     config = json.loads(hub.repos[NAME].files["config.json"])["text_config"] | {"quantization_config": None}
     change_json(hub.repos[NAME].files, "config.json", text_config=config)
