@@ -93,7 +93,7 @@ def test_an_export_keeps_the_definition_and_a_head_without_one_is_doubted(k3, ru
 
 def test_a_head_is_measured_and_fine_tuned_only_on_its_own_definition(k3, runs, tmp_path):
     head = runs["block_sum"].head_dir
-    assert api.evaluate(head, features=[runs["block_sum"].run_dir]).heads[0].acceptance.length >= 1
+    assert api.evaluate(head, features=[runs["block_sum"].run_dir]).heads[0].by_question
     with pytest.raises(UserError, match="other definition"):
         api.evaluate(head, features=[runs["mixture"].run_dir])
     recipe = small_recipe(k3[0], tmp_path, {"draft.init_from": head} | AS_FOR_BLOCKS)
