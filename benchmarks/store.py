@@ -1,20 +1,34 @@
-"""How long a large feature store takes to open, and what its checksums cost.
+"""How long a large feature store takes to open and to divide, and what checksums cost.
 
 python -m benchmarks.store [--shards 4000] [--samples 500]
 """
 
 import argparse
+import pkgutil
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from io import StringIO
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 
+from eagle3_mla.cli.api import load_recipe, run_stage
+from eagle3_mla.data.capture.claims import Claims
 from eagle3_mla.data.stores.feature_identity import FeatureSettings
 from eagle3_mla.data.stores.features import FeatureStore, StoredFeatures
 from eagle3_mla.data.stores.shard_file import Shard, StoredSample, shard_name
+
+# Whatever hashes or scans data as it is written or read, once for each sample.
+_CHECKS = (
+    "eagle3_mla.data.stores.shard_file.StoredSample.checksum",
+    "eagle3_mla.data.stores.features.Features.is_finite",
+    "eagle3_mla.data.stores.tokens._checksum",
+)
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -37,6 +51,53 @@ def opening(folder: Path, shards: int, samples: int) -> None:
     print(f"Finding all of them in another order: {finding:.2f} s")
 
 
+def claiming(folder: Path, shards: int, samples: int = 50) -> None:
+    """One shard at a time, as the resident back end claims them. Only their index lines are written."""
+    store = FeatureStore.create(folder, FeatureSettings("", {}, "", [1], ""))
+    keys = np.random.default_rng(0).integers(2**64, size=(shards * samples, 2), dtype=np.uint64)
+    claims = Claims(store, keys, np.full(len(keys), 100), np.zeros(len(keys), int), 100 * samples)
+
+    def claim_all() -> None:
+        for group in claims.groups(0, 1):
+            store.index.file.append(Shard(shard_name(keys[part]), 0, 0, keys[part], []) for part in group)
+
+    print(f"Claiming {shards:,} shards: {seconds(claim_all) / shards * 1e3:.1f} ms each")
+
+
+@contextmanager
+def timing(*names: str) -> Iterator[list[float]]:
+    """The list gets the processor time of each call of these functions, in whichever thread."""
+    times: list[float] = []
+
+    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            start = time.thread_time()
+            result = function(*arguments)
+            times.append(time.thread_time() - start)
+            return result
+
+        return call
+
+    with ExitStack() as patches:
+        for name in names:
+            patches.enter_context(mock.patch(name, timed(pkgutil.resolve_name(name))))
+        yield times
+
+
+def shares(folder: Path) -> None:
+    """Of the quickstart, on one thread."""
+    torch.set_num_threads(1)
+    recipe = load_recipe("quickstart", [f"output_dir={folder}", "data.max_rows=60", "train.start=random"])
+    for stage, work in (
+        ("capture", "data.capture.shards._capture"),
+        ("train", "train.step.trainer.Trainer.step"),
+    ):
+        with timing(*_CHECKS) as checks, timing(f"eagle3_mla.{work}") as whole, redirect_stdout(StringIO()):
+            run_stage(recipe, stage)
+        spent, total = sum(checks), sum(whole)
+        print(f"Checks during `{stage}`: {spent:.2f} s of {total:.1f} s, {spent / total:.2%}")
+
+
 def checksums(tokens: int = 4096, hidden: int = 7168) -> None:
     """A sample of Kimi's size."""
     tensors = {
@@ -56,7 +117,10 @@ def main() -> None:
     parser.add_argument("--samples", type=int, default=500, help="in each shard")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        opening(Path(scratch), options.shards, options.samples)
+        opening(Path(scratch, "opening"), options.shards, options.samples)
+        for shards in (options.shards // 8, options.shards):
+            claiming(Path(scratch, f"claiming-{shards}"), shards)
+        shares(Path(scratch, "run"))
     checksums()
 
 

@@ -12,6 +12,7 @@ from eagle3_mla.cli.pipeline.plan import PlanResult, plan
 from eagle3_mla.cli.pipeline.report import report
 from eagle3_mla.cli.pipeline.run import ResolvedRun, run_to_tokens
 from eagle3_mla.cli.pipeline.stages import run_to_features, run_to_head
+from eagle3_mla.cli.verify.verifying import VerifyResult, verify
 from eagle3_mla.data.chat.loading import checked_template
 from eagle3_mla.data.conversations.conversation import BadRow
 from eagle3_mla.errors import UserError
@@ -44,6 +45,7 @@ __all__ = [
     "Report",
     "Speculator",
     "UserError",
+    "VerifyResult",
     "check",
     "compare",
     "evaluate",
@@ -52,6 +54,7 @@ __all__ = [
     "plan",
     "push",
     "run_stage",
+    "verify",
 ]
 
 Stage = Literal["prepare", "capture", "train", "report"]

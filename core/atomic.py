@@ -3,7 +3,7 @@
 import errno
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -29,8 +29,11 @@ def atomic_file(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def atomic_folder(path: Path) -> Iterator[Path]:
-    """Yield an empty scratch folder to fill; it replaces `path` if the block ends without an error."""
+def atomic_folder(path: Path, ours: Collection[str] = ()) -> Iterator[Path]:
+    """Yield an empty scratch folder to fill; it replaces `path` if the block ends without an error.
+
+    What else is in `path` is the user's, and stays. `ours` names further files that an earlier call wrote.
+    """
     scratch = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
     replaced = path.with_name(f".{path.name}.replaced")
     with _explain_write_errors(path):
@@ -41,14 +44,25 @@ def atomic_folder(path: Path) -> Iterator[Path]:
             for file in scratch.rglob("*"):
                 if file.is_file():
                     _flush(file)
+            written = {*ours, *(file.name for file in scratch.iterdir())}
             if path.exists():
-                shutil.rmtree(replaced, ignore_errors=True)
+                _retire(replaced, path, written)  # which a kill left
                 path.rename(replaced)
             scratch.rename(path)
             _flush_names(path.parent)
-            shutil.rmtree(replaced, ignore_errors=True)
+            _retire(replaced, path, written)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _retire(old: Path, new: Path, ours: Collection[str]) -> None:
+    """Delete the folder `old`, once the user's files in it have moved to `new`."""
+    if old.is_symlink():
+        old.unlink()
+    elif old.is_dir():
+        for entry in [entry for entry in old.iterdir() if entry.name not in ours]:
+            entry.rename(new / entry.name)
+        shutil.rmtree(old, ignore_errors=True)
 
 
 def remove_folder(path: Path) -> None:

@@ -53,6 +53,11 @@ def warn(message: str) -> None:
         _complain("Warning: ", "bold yellow", message)
 
 
+def warn_here(message: str) -> None:
+    """Warn on whichever rank met it."""
+    _complain("Warning: ", "bold yellow", message)
+
+
 def print_error(message: str) -> None:
     """Print an error on whichever rank met it."""
     _complain("Error: ", "bold red", message)

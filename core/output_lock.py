@@ -3,7 +3,7 @@
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -33,4 +33,6 @@ def output_lock(folder: Path) -> Iterator[None]:
         write_text(holder, f"process {os.getpid()} on {socket.gethostname()}")
         yield
     finally:
+        with suppress(OSError):
+            holder.unlink()
         lock.release()

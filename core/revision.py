@@ -9,7 +9,7 @@ from pathlib import Path
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import StoredFormat
 
-COMMITS = StoredFormat("eagle3-mla target commits", 1)
+COMMITS = StoredFormat("eagle3-mla target commits", 1, checked=True)
 
 
 def split_revision(source: str) -> tuple[str, str | None]:

@@ -44,7 +44,13 @@ class Identity:
 def _weights_differ(one: Digests, other: Digests) -> bool:
     """A machine that only trains has few of the weight files, so the ones on both sides are compared."""
     common = one.keys() & other.keys()
-    return not common or any(one[file] != other[file] for file in common)
+    pairs = [(one[file], other[file]) for file in common]
+    return not pairs or any(a != b and sampled_part(a) != b and a != sampled_part(b) for a, b in pairs)
+
+
+def sampled_part(digest: str) -> str:
+    """Version 1 of every format knows a weight file by a sample of its bytes. A digest begins with that."""
+    return digest.partition("-")[0]
 
 
 def refuse_conflicts(conflicts: Iterable[str | None], overwrite: bool) -> None:

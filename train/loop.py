@@ -3,12 +3,13 @@
 import signal
 import uuid
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from eagle3_mla.console import progress, say, warn
+from eagle3_mla.data.capture.mending import Mender
 from eagle3_mla.data.prepare.draft_vocabulary import count_tokens
 from eagle3_mla.data.run_inputs import RunInputs
 from eagle3_mla.data.stores.features import FeatureStore
@@ -69,6 +70,7 @@ class Run:
         sources = tokens["held_out"].sources[: self.settings.eval_samples]
         names = [tokens.source_names[number] for number in sources]
         self._held_out = HeldOutSet(features["held_out"], features.settings.aux_layers, names)
+        self._mender = Mender(recipe, tokens, features, self.target, ranks.gather)
         earlier = self.checkpoints.progress(latest) if latest else None
         start = earlier.start if earlier else None
         self._start_is_new = not start or start.samples != len(self._held_out)
@@ -81,7 +83,9 @@ class Run:
         if size := self.settings.sampled_vocabulary:
             counts = count_tokens(tokens["train"], head.config.vocab_size)
             sampler = VocabularySampler(counts, head.vocabulary.numpy(), size, recipe.seed)
-        self.feed = Feed(recipe, tokens, features, head.config, ranks.rank, ranks.count, sampler, self.target)
+        self.feed = Feed(
+            recipe, tokens, features, head.config, ranks.rank, ranks.count, sampler, self.target, self._mender
+        )
         fitting = Stopwatch(ranks.device, 0)
         if wants_fitted_start(recipe) and not latest:
             start_from_fit(head, tokens, self.feed, ranks, recipe.seed, partial(self._capturing, fitting))
@@ -118,11 +122,17 @@ class Run:
                 f"{name} has trained on {seen.sum():,} of the {len(seen):,} held-out samples, so it scores "
                 "too well and is hard to beat. `eagle3-mla compare` can judge a checkpoint on the others."
             )
+        self._mender.read(self._read_held_out, nullcontext)
         dtype = training_dtype(self.settings.dtype, device)
         head = load_head(name, self.target, quiet=True, experts_dtype=dtype)
         pack_loss = PackLoss(head, self.target.shared_tensors().lm_head, self.settings, device)
         pack_loss.steps = trained_steps(config, self.settings)  # the run may train blocks of another length
         return measure_head(pack_loss, self._held_out, self.ranks)
+
+    def _read_held_out(self) -> None:
+        """This rank's share, so that damage is found before the ranks have begun to measure together."""
+        for index in range(self.ranks.rank, len(self._held_out), self.ranks.count):
+            _ = self._held_out.features[index]
 
     def announce(self) -> None:
         done, trainer = self.done, self.trainer
@@ -227,6 +237,7 @@ class Run:
                 self._save()
 
     def _evaluate(self) -> None:
+        self._mender.read(self._read_held_out, self.make_room)
         held_out = measure_held_out(self.trainer, self._held_out)
         self.done = replace(self.done, evaluation_due=False, held_out=held_out)
         if held_out:

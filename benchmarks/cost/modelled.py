@@ -24,7 +24,8 @@ class Untried(Chooser):
 
     def decide(self, case: Case, forced: str | None) -> str:
         self.cases.append(case)
-        candidates = case.operation.candidates
+        # flash-linear-attention asks the CUDA driver as it is imported.
+        candidates = [name for name in case.operation.candidates if name != "fla"]
         return forced or (TRITON if TRITON in candidates else next(iter(candidates), PLAIN))
 
 

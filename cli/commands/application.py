@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from eagle3_mla.console import print_error, say
-from eagle3_mla.errors import UserError
+from eagle3_mla.errors import LimitReached, UserError, limit_reached
 
 
 def new_app(help: str | None = None) -> typer.Typer:
@@ -17,14 +17,17 @@ def new_app(help: str | None = None) -> typer.Typer:
 
 
 def run_app(app: typer.Typer) -> None:
-    """A user's mistake ends in one message and status 2."""
+    """A user's mistake, or a limit of the process, ends in one message and status 2."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # users' text may not fit the terminal's encoding
             stream.reconfigure(errors="backslashreplace")
     try:
         app()
-    except UserError as error:
-        print_error(str(error))
+    except Exception as error:
+        if not (isinstance(error, UserError | LimitReached) or limit_reached(error)):
+            raise
+        is_explained = isinstance(error, UserError) and "ran out of memory" in str(error)
+        print_error(str(error) if is_explained else limit_reached(error) or str(error))
         sys.exit(2)
 
 

@@ -23,9 +23,9 @@ from eagle3_mla.launch import Launch
 from eagle3_mla.model.machine import rank_device
 from eagle3_mla.output_lock import output_lock
 from eagle3_mla.recipe import Recipe
-from eagle3_mla.recipe.run_record import ORIGIN, record_run
+from eagle3_mla.recipe.run_record import ORIGIN, record_run, require_room_for_record
 from eagle3_mla.staleness import Digests, refuse_conflicts
-from eagle3_mla.train.checkpoints.best_head import describe_best, export_best, is_exported
+from eagle3_mla.train.checkpoints.best_head import describe_export, export_best, is_exported
 from eagle3_mla.train.checkpoints.resuming import EarlierCheckpoints, run_checkpoints
 from eagle3_mla.train.checkpoints.store import Checkpoints
 from eagle3_mla.train.device_memory import capture_advice, explain_out_of_memory
@@ -108,12 +108,13 @@ def _prepare_training(run: ResolvedRun, overwrite: bool) -> None:
         return [conflict, features_conflict(recipe, run.target, run.stored_layers)]
 
     tokens = _write_tokens(run, conflicts, overwrite)
-    earlier.settle(tokens.digests)
+    has_head = earlier.finished and is_exported(recipe, earlier.store)
+    earlier.settle(tokens.digests, has_head)
     if not earlier.store.finished():
         return
     checkpoints = run_checkpoints(recipe, tokens, run.target)
-    if is_exported(recipe, checkpoints):
-        say(f"Nothing to do: this run has finished. {recipe.head_dir} holds {describe_best(checkpoints)}.")
+    if has_head:
+        say(f"Nothing to do: this run has finished. {recipe.head_dir} holds {describe_export(checkpoints)}.")
     else:
         say("Training has finished, so only the head is written.")
         export_best(recipe, checkpoints, run.target)
@@ -125,6 +126,7 @@ def _write_tokens(run: ResolvedRun, later_conflicts: Conflicts, overwrite: bool)
     The tokens are known only once they are made. So all else is compared first, and new tokens wait in a
     scratch folder until the later stages have been compared with them too.
     """
+    require_room_for_record(run.recipe)
     _ = run.encoder  # which tries the tokenizer, before a comparison downloads any weight
     check_unopened_weights(run.recipe, run.target)
     refuse_conflicts([run.answers.conflict(), *later_conflicts(None)], overwrite)
@@ -132,7 +134,9 @@ def _write_tokens(run: ResolvedRun, later_conflicts: Conflicts, overwrite: bool)
     # new answers are assumed to change them.
     tokens_will_change = run.recipe.tokens_dir.exists() and run.answers.are_pending()
     if tokens_will_change and any(found := later_conflicts({})):
-        refuse_conflicts([_PENDING_ANSWERS, *found], overwrite)
+        damage = run.answers.damage()
+        named = f"{damage.path} {damage.fault}." if damage else None
+        refuse_conflicts([named, _PENDING_ANSWERS, *found], overwrite)
     run.write_answers(overwrite)
     tokens = prepare_tokens(run, lambda digests: refuse_conflicts(later_conflicts(digests), overwrite))
     run.keep_to_commit()

@@ -13,7 +13,8 @@ from pydantic import BaseModel, ValidationError
 from eagle3_mla.errors import UserError, did_you_mean
 from eagle3_mla.recipe.schema import Recipe
 
-_MOST_VALUES = 100_000  # in a recipe, with its aliases written out
+MOST_BYTES, MOST_NESTING = 100_000, 32
+MOST_VALUES = 100_000  # in a recipe, with its aliases written out
 
 
 def shipped_folder() -> Path:
@@ -25,7 +26,8 @@ def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     """Read a YAML file, or the shipped recipe of that name, and apply `key=value` overrides."""
     path = _find(str(recipe))
     try:
-        settings = _parse(path.read_bytes(), str(path))
+        with path.open("rb") as file:
+            settings = _parse(file.read(MOST_BYTES + 1), str(path))
     except OSError as error:
         raise UserError(f"Cannot read the recipe {path}: {error.strerror}.") from error
     if not isinstance(settings, dict):
@@ -82,6 +84,16 @@ def _find(recipe: str) -> Path:
 class _Loader(yaml.SafeLoader):
     """Refuses a key given twice, where plain YAML keeps the last in silence, and aliases that explode."""
 
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.depth += 1
+        if self.depth > MOST_NESTING:
+            raise yaml.YAMLError(f"it is nested more than {MOST_NESTING} deep")
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
     def construct_document(self, node: yaml.Node) -> Any:
         waiting, count = [node], 0
         while waiting:
@@ -89,8 +101,8 @@ class _Loader(yaml.SafeLoader):
                 is_mapping = isinstance(inner, yaml.MappingNode)
                 waiting += [part for pair in inner.value for part in pair] if is_mapping else inner.value
                 count += len(inner.value)
-            if count > _MOST_VALUES:
-                raise yaml.YAMLError(f"with its aliases written out, it has over {_MOST_VALUES:,} values")
+            if count > MOST_VALUES:
+                raise yaml.YAMLError(f"with its aliases written out, it has over {MOST_VALUES:,} values")
         return super().construct_document(node)
 
     def construct_whole_number(self, node: yaml.ScalarNode) -> int | str:
@@ -111,6 +123,8 @@ _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_whole_number)
 
 
 def _parse(text: str | bytes, where: str) -> Any:
+    if len(text) > MOST_BYTES:
+        raise UserError(f"{where[:200]} is longer than the {MOST_BYTES:,} bytes that a recipe may have.")
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:

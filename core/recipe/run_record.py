@@ -76,6 +76,13 @@ def record_run(recipe: Recipe, untrained: bool = False) -> None:
         replace(Origin.of(recipe), untrained=untrained).write(recipe.run_dir)
 
 
+def require_room_for_record(recipe: Recipe) -> None:
+    """Refuse an `output_dir` in which the run's record would replace a file of the user's."""
+    path = ORIGIN.path(recipe.run_dir)
+    if path.exists() and not _has_record(recipe.run_dir) and not recipe.tokens_dir.exists():
+        raise UserError(f"{path} is not a run's record, and a run would replace it. Set another output_dir.")
+
+
 def head_in(name: str | Path) -> str:
     """The head that a name stands for: a run's output_dir means its head/, and any other name itself."""
     run = RunFolder(Path(name).expanduser())

@@ -49,6 +49,11 @@ class RunPaths:
         return self.run_dir / "dropped_rows.jsonl"
 
     @property
+    def refused_rows_file(self) -> Path:
+        """The dropped rows of data that was refused, where `dropped_rows_file` describes earlier tokens."""
+        return self.run_dir / "refused_rows.jsonl"
+
+    @property
     def features_dir(self) -> Path:
         return self.run_dir / "features"
 

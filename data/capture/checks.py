@@ -1,58 +1,82 @@
 """The checks between a back end and the store: a wrong capture must not train."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict
+from pathlib import Path
 
-import numpy as np
-
-from eagle3_mla.console import say, warn
+from eagle3_mla.console import say, warn, warn_here
 from eagle3_mla.data.capture.backends.interface import Job
 from eagle3_mla.data.capture.perplexity import Plausibility, measure
 from eagle3_mla.data.stores.features import Features
 from eagle3_mla.data.stores.locks import lock
-from eagle3_mla.data.stores.tokens import Sample, Split
+from eagle3_mla.data.stores.tokens import Split
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import StoredFormat
 
-CHECK = StoredFormat("eagle3-mla capture check", 1)
+CHECK = StoredFormat("eagle3-mla capture check", 1, checked=True)
 CHECK_FOLDER = "check"
+_COUNTS = StoredFormat("eagle3-mla non-finite samples", 1, checked=True)
 _EASE = "If the text is just that hard to predict, ease the limit."
 _MOST_FAILED = 0.05  # share of the samples that may have non-finite states
+_REMEMBERED = 2000  # about this many samples count towards that share, so that a late fault shows too
+_LATER_LABELS = 256  # on which the perplexity is measured after the first time
+
+
+def check_records(store: Path) -> tuple[Path, Path]:
+    return CHECK.path(store / CHECK_FOLDER), _COUNTS.path(store / CHECK_FOLDER / "non-finite")
 
 
 class Inspector:
-    """Checks all features for NaNs, and measures the target's perplexity on the first that it sees.
+    """Checks all features for NaNs, and measures the target's perplexity on every shard.
 
-    The store keeps the worst perplexity that any process has measured.
+    The store keeps the worst perplexity and the recent share of NaNs, so that a new process knows them too.
     """
 
     def __init__(self, job: Job) -> None:
         self.job, self.folder = job, job.recipe.features_dir / CHECK_FOLDER
-        self.seen = self.failed = 0
-        self.measured = False
+        self.measured = self._warned = False
+        self._unmeasured_tokens = self._uncounted = 0
 
     def inspect(self, features: list[Features], split: Split, indices: Sequence[int]) -> list[int]:
         """Returns the places in `features` of samples with a non-finite state, and empties their masks."""
-        failed = [place for place, item in enumerate(features) if not _is_finite(item)]
-        self.seen, self.failed = self.seen + len(features), self.failed + len(failed)
-        if failed and self.failed > max(1, _MOST_FAILED * self.seen):
-            raise UserError(
-                f"The target gave NaN or infinite states for {self.failed} of {self.seen} samples, last for "
-                f"sample {indices[failed[-1]]} of the {split} split. Check its weights, or set "
-                "target.dtype=float32."
-            )
+        failed = [place for place, item in enumerate(features) if not item.is_finite()]
+        self._uncounted += len(features)
+        self._unmeasured_tokens += sum(len(item.aux) for item in features)
+        settings = self.job.recipe.capture
+        # Online, features come a step at a time, and are measured as often as if they came in shards.
+        is_due = settings.mode != "online" or self._unmeasured_tokens >= settings.shard_tokens
+        if failed or is_due or not self.measured:
+            self._count(len(failed), f"sample {indices[failed[-1]]} of the {split} split" if failed else "")
         for place in failed:
-            item = features[place]
-            unsupervised = Sample(item.sample.tokens, np.zeros_like(item.sample.mask))
-            features[place] = Features(unsupervised, item.aux.new_zeros(item.aux.shape), item.final[:0])
+            features[place] = features[place].left_out()
         if not self.measured:
             self._measure(features)
+        elif is_due:
+            self._measure_again(features)
         return failed
 
+    def _count(self, failures: int, last: str) -> None:
+        folder = check_records(self.folder.parent)[1].parent
+        with lock(self.folder.parent, CHECK_FOLDER):
+            seen, failed = 0.0, 0.0
+            with suppress(UserError, KeyError):  # without a sound record, the count starts again
+                record = _COUNTS.read(folder)
+                seen, failed = record["seen"], record["failed"]
+            kept = min(max(_REMEMBERED - self._uncounted, 0) / max(seen, 1), 1)
+            seen, failed, self._uncounted = seen * kept + self._uncounted, failed * kept + failures, 0
+            if failures and failed > max(1, _MOST_FAILED * seen):
+                raise UserError(
+                    f"The target gave NaN or infinite states for {failed:.0f} of {seen:.0f} samples, last "
+                    f"for {last}. Check its weights, or set target.dtype=float32."
+                )
+            _COUNTS.write(folder, {"seen": seen, "failed": failed})
+
     def recorded(self) -> Plausibility | None:
-        if not CHECK.path(self.folder).exists():
-            return None
-        return Plausibility(**CHECK.read(self.folder)["figures"])
+        """Without a sound record, the next capture measures again."""
+        with suppress(UserError, KeyError, TypeError):
+            return Plausibility(**CHECK.read(self.folder)["figures"])
+        return None
 
     def recorded_refusal(self) -> str | None:
         """Why the store must not be trained on, if its recorded figures break a limit that stops a run."""
@@ -67,7 +91,7 @@ class Inspector:
         if problem and self.job.recipe.capture.implausible == "stop":
             raise UserError(f"{problem} {remedy} {_EASE}")
         if problem:
-            warn(
+            warn_here(
                 f"{problem} A head trained on it is useless. To capture again, pass --overwrite with "
                 "capture.implausible=stop."
             )
@@ -95,7 +119,20 @@ class Inspector:
         if result is None:
             return
         self.measured = True
+        self._judge_and_record(result)
+
+    def _measure_again(self, features: Sequence[Features]) -> None:
+        """On a few labels, so only a clear fault counts."""
+        self._unmeasured_tokens = 0
+        if self._warned:
+            return
+        result = measure(features, self.job.target.shared_tensors().lm_head, self.job.device, _LATER_LABELS)
+        if result and self._broken_limit(result.at_best()):
+            self._judge_and_record(result)
+
+    def _judge_and_record(self, result: Plausibility) -> None:
         self.judge(result, "These states were not kept.")
+        self._warned, self._unmeasured_tokens = bool(self._problem(result)), 0
         with lock(self.folder.parent, CHECK_FOLDER):
             before = self.recorded()
             if before is None or result.worst > before.worst:
@@ -108,9 +145,3 @@ def warn_of_skipped(split: Split, indices: Sequence[int]) -> None:
         warn(
             f"{len(indices)} sample(s) of the {split} split had non-finite states and are skipped: {listed}."
         )
-
-
-def _is_finite(item: Features) -> bool:
-    """A NaN or an infinity shows in the extremes, which cost less than `isfinite` on every value."""
-    extremes = (end for states in (item.aux, item.final) if len(states) for end in states.aminmax())
-    return all(end.isfinite() for end in extremes)

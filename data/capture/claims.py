@@ -31,6 +31,7 @@ class Claims:
         self._store, self._keys, self._lengths, self._splits = store, keys, lengths, splits
         self._shard_tokens, self._table = shard_tokens, KeyTable(keys)
         self._missing = store.index.find(keys) < 0
+        self._waiting = np.flatnonzero(self._missing)  # finished samples are cleared from its front
         self._swept = False
 
     def groups(self, tokens_per_call: int, ranks: int) -> Generator[Group, None, None]:
@@ -45,7 +46,8 @@ class Claims:
             with ExitStack() as held:
                 with lock(folder):
                     self._store.upgrade()
-                    free, rival = self._survey()
+                    claimed, rival = self._survey()
+                    free = self._first_free(claimed, tokens_per_call + self._shard_tokens)
                     if group := self._cut(free, goal, tokens_per_call):
                         self._claim(group, held)
                 if group:
@@ -57,7 +59,7 @@ class Claims:
                 rival.with_suffix(".lock").unlink(missing_ok=True)
 
     def _survey(self) -> tuple[np.ndarray, Path | None]:
-        """The missing samples that nobody has claimed, and a live claim on some of the others."""
+        """The samples that others have claimed, and a live claim on some that are still missing."""
         store, claims, has_dead = self._store, {}, False
         for path in locks_folder(store.folder).glob("claim-*.json"):
             if is_held(path.with_suffix(".lock")):
@@ -74,13 +76,28 @@ class Claims:
             self._missing &= store.index.find(self._keys) < 0
         self._missing[self._places(joined(shard.keys for shard in store.index.file.read_on()))] = False
 
-        free, rival = self._missing.copy(), None
+        claimed, rival = [np.empty(0, int)], None
         for path, shards in claims.items():
-            claimed = self._places(joined(np.array(keys, np.uint64) for keys in shards.values()))
-            free[claimed] = False
-            if self._missing[claimed].any():
+            claimed.append(self._places(joined(np.array(keys, np.uint64) for keys in shards.values())))
+            if self._missing[claimed[-1]].any():
                 rival = path
-        return np.flatnonzero(free), rival
+        return np.concatenate(claimed), rival
+
+    def _first_free(self, claimed: np.ndarray, tokens: int) -> np.ndarray:
+        """The first missing samples that nobody has claimed, with more than `tokens` if there are so many.
+
+        It looks only as far as it must, so a claim takes no longer in a large capture than in a small one.
+        """
+        count = 64
+        while True:
+            front = self._waiting[:count]
+            missing = front[self._missing[front]]
+            free = missing[~np.isin(missing, claimed)]
+            if len(front) == len(self._waiting) or self._lengths[free].sum() > tokens:
+                self._waiting = self._waiting[len(front) - len(missing) :]
+                self._waiting[: len(missing)] = missing
+                return free
+            count *= 2
 
     def _places(self, keys: Keys) -> np.ndarray:
         places = self._table.find(keys)
@@ -90,7 +107,7 @@ class Claims:
         """The first shards of the free samples: about `goal` tokens, and one shard at the least."""
         group: Group = []
         tokens = 0
-        for shard in self._shards(free[: most + self._shard_tokens]):  # a sample has a token or more
+        for shard in self._shards(free):
             size = int(self._lengths[shard].sum())
             if group and (tokens >= goal or tokens + size > most):
                 break

@@ -21,6 +21,13 @@ class Plausibility:
     agreement: float  # the share of tokens that were the target's first choice
     labels: int
     far_perplexity: float | None  # deep in long samples, where wrong positions show
+    loss_error: float = 0.0  # the standard error of the perplexity's logarithm
+
+    def at_best(self) -> "Plausibility":
+        """With three standard errors in its favour, for figures from few labels."""
+        doubt = 3 * math.sqrt(max(self.agreement * (1 - self.agreement), 1 / self.labels) / self.labels)
+        perplexity = self.perplexity / math.exp(min(3 * self.loss_error, 60))
+        return Plausibility(perplexity, min(self.agreement + doubt, 1), self.labels, None)
 
     @property
     def worst(self) -> float:
@@ -35,9 +42,11 @@ class Plausibility:
 
 
 @torch.no_grad()
-def measure(features: Sequence[Features], lm_head: Tensor, device: torch.device) -> Plausibility | None:
-    """Measure on labels spread evenly over the samples. Returns None if they have no label."""
-    stride = max(math.ceil(sum(len(item.final) for item in features) / _LABELS), 1)
+def measure(
+    features: Sequence[Features], lm_head: Tensor, device: torch.device, labels: int = _LABELS
+) -> Plausibility | None:
+    """Measure on about that many labels, spread evenly over the samples. None if they have no label."""
+    stride = max(math.ceil(sum(len(item.final) for item in features) / labels), 1)
     final = torch.cat([item.final[::stride] for item in features]).to(device, torch.float32)
     if not len(final):
         return None
@@ -55,9 +64,10 @@ def measure(features: Sequence[Features], lm_head: Tensor, device: torch.device)
     loss = torch.stack(totals).logsumexp(0) - (final * lm_head[text].to(device, torch.float32)).sum(-1)
     far = loss.cpu()[torch.from_numpy(np.concatenate(positions) >= _FAR)]
     far_perplexity = _perplexity(far) if len(far) >= _FEWEST_FAR else None
-    return Plausibility(
-        _perplexity(loss), float((first_choice == text).float().mean()), len(text), far_perplexity
-    )
+    spread = loss.clamp(max=20).std().nan_to_num(0) if len(text) > 1 else 20  # huge losses excuse nothing
+    error = float(spread) / math.sqrt(len(text))
+    agreement = float((first_choice == text).float().mean())
+    return Plausibility(_perplexity(loss), agreement, len(text), far_perplexity, error)
 
 
 def _perplexity(loss: Tensor) -> float:

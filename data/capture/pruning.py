@@ -29,7 +29,14 @@ from eagle3_mla.data.stores.locks import is_held, lock, require_idle
 from eagle3_mla.data.stores.run_samples import prepared_selection, store_folder, trained_selection
 from eagle3_mla.data.stores.sample_keys import Keys, joined
 from eagle3_mla.data.stores.selections import Selection
-from eagle3_mla.data.stores.shard_file import Shard, ShardFile, remove_leftovers, shard_paths, write_shard
+from eagle3_mla.data.stores.shard_file import (
+    Shard,
+    ShardFile,
+    remove_leftovers,
+    remove_shard,
+    shard_paths,
+    write_shard,
+)
 from eagle3_mla.data.stores.tokens import SPLITS
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.schema import RunFolder
@@ -134,7 +141,7 @@ def _prune_features(store: FeatureStore, kept: Kept, freed: Freed, dry_run: bool
     remove_leftovers(folder)
     unused = [folder / each.shard.file for each in changing if not each.tokens]
     for path in (*unused, *(path for window in old_windows for path in shard_paths(window))):
-        path.unlink()
+        remove_shard(path)
     for window in old_windows:
         shutil.rmtree(window)
     _compact(store, [each for each in changing if each.tokens])
@@ -171,7 +178,7 @@ def _compact(store: FeatureStore, remains: Sequence[_Remains]) -> None:
             store.index.file.append([written])
             # A shard is named after its samples, so a killed prune may have left this very one in the group.
             for file_name in {each.shard.file for each in group} - {written.file}:
-                (store.folder / file_name).unlink()
+                remove_shard(store.folder / file_name)
             bar.advance(len(group))
 
 

@@ -12,14 +12,14 @@ from eagle3_mla.data.batches.rolling_windows import RollingWindows
 from eagle3_mla.data.capture.backends.choice import fetch_weights, open_backend, stream_window
 from eagle3_mla.data.capture.backends.interface import Backend, Job
 from eagle3_mla.data.capture.backends.recorded import Recorded
-from eagle3_mla.data.capture.checks import CHECK, CHECK_FOLDER, Inspector
+from eagle3_mla.data.capture.checks import Inspector, check_records
 from eagle3_mla.data.capture.modes import window_folder
 from eagle3_mla.data.capture.shards import Wanted, check_disk, fill, require_disk
 from eagle3_mla.data.stores.feature_identity import FeatureSettings, config_digest
 from eagle3_mla.data.stores.features import FEATURES, FeatureSize, FeatureStore
 from eagle3_mla.data.stores.locks import announce, is_held, lock, require_idle
-from eagle3_mla.data.stores.recorded_states import discard_recording
-from eagle3_mla.data.stores.shard_file import remove_leftovers, shard_paths
+from eagle3_mla.data.stores.recording_folder import discard_recording
+from eagle3_mla.data.stores.shard_file import is_unverified, remove_leftovers, remove_shard, shard_paths
 from eagle3_mla.data.stores.shard_index import IndexFile
 from eagle3_mla.data.stores.tokens import Samples, Split, TokenStore
 from eagle3_mla.errors import UserError
@@ -94,7 +94,7 @@ def features_conflict(recipe: Recipe, target: ModelWeights, aux_layers: Sequence
     """Why the features that are there cannot be kept. Other text is no reason: the store grows."""
     folder = recipe.features_dir
     has_shards = any(folder.glob("*.safetensors"))
-    if not FEATURES.path(folder).exists():
+    if not (FEATURES.path(folder).exists() or (has_shards and FEATURES.is_lost(folder))):
         if has_shards:
             raise UserError(
                 f"{folder} holds safetensors files but no feature store. Choose another capture.dir."
@@ -156,6 +156,7 @@ def capture(
     wanted = Wanted.of(store, tokens.splits if mode == "stored" else {"held_out": tokens["held_out"]})
     with ExitStack() as held:
         missing = _join(store, recipe, tokens, wanted, held)
+        _name_damage(store, wanted)
         if window_bytes and not window_folder(recipe).exists():
             check_disk(job, store, missing, window_bytes)
         which, found = (
@@ -180,6 +181,14 @@ def capture(
     say(f"Features: {wanted.tokens:,} {which}tokens {verb} {store.folder}, which holds {size}.")
     store.select(store.selection_of(recipe.run_dir, tokens))
     return store
+
+
+def _name_damage(store: FeatureStore, wanted: Wanted) -> None:
+    for damage in (*store.index.damaged, *store.index.missing(wanted.keys)):
+        warn(f"{damage.path} {damage.fault}. What this run needs of it is captured again.")
+    if count := sum(is_unverified(store.folder, shard) for shard in store.shards):
+        command = f"eagle3-mla verify {store.folder} --repair"
+        say(f"{count:,} shard(s) are unverified. `{command}` gives them checksums.")
 
 
 def _join(store: FeatureStore, recipe: Recipe, tokens: TokenStore, wanted: Wanted, held: ExitStack) -> Wanted:
@@ -216,7 +225,12 @@ def _open_store(
     with lock(folder):
         if store := usable_store():
             return store
-        require_idle(folder, "capture")
+        try:
+            require_idle(folder, "capture")
+        except UserError as error:
+            raise UserError(
+                f"{error} It has other settings, so this run needs another capture.dir."
+            ) from None
         if not recipe.capture.uses_server:
             if target.share_to_download():
                 _check_before_download(recipe, target.config, tokens, len(aux_layers))
@@ -244,11 +258,9 @@ def _clear(recipe: Recipe) -> None:
     folder = recipe.features_dir
     if FEATURES.path(folder).exists():
         store = FeatureStore(folder)
-        for path in (
-            *shard_paths(folder),
-            IndexFile(folder, store.stamps).path,
-            CHECK.path(folder / CHECK_FOLDER),
-        ):
+        for path in shard_paths(folder):
+            remove_shard(path)
+        for path in (IndexFile(folder, store.stamps).path, *check_records(folder)):
             path.unlink(missing_ok=True)
         remove_leftovers(folder)
         store.selections.remove(lambda selection: True)

@@ -23,6 +23,7 @@ def draft_vocabulary_size(setting: int | str, vocab_size: int) -> int:
 
 def count_tokens(samples: Samples, vocab_size: int) -> NDArray[np.int64]:
     """How often each token is supervised."""
+    samples.verify()
     counts = np.zeros(vocab_size, np.int64)
     for start in range(0, len(samples.tokens), _BLOCK):
         tokens = samples.tokens[start : start + _BLOCK]

@@ -3,8 +3,9 @@
 import json
 import tempfile
 from collections.abc import Iterable
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any, TextIO
 
 from eagle3_mla.atomic import atomic_file
@@ -27,8 +28,8 @@ from eagle3_mla.data.sources.finding import SourceFiles
 from eagle3_mla.data.sources.mixing import Mix
 from eagle3_mla.data.sources.names import SELF_PROMPTS, source_names
 from eagle3_mla.data.sources.records import Record
-from eagle3_mla.data.stores.tokens import Approve, TokenStore, write_tokens
-from eagle3_mla.errors import UserError
+from eagle3_mla.data.stores.tokens import Approve, TokenStore, token_files, write_tokens
+from eagle3_mla.errors import Damaged, UserError
 from eagle3_mla.model.target.tokenizer import tokenizer_digest
 from eagle3_mla.recipe.schema import Recipe, RunPaths
 from eagle3_mla.staleness import Identity
@@ -68,7 +69,7 @@ def prepare_tokens(run: RunInputs, approve: Approve | None = None) -> TokenStore
         approve(store.digests)
     store.details["tally"].update(_coverage(store, run))  # not stored: it depends on the head
     counts = row_counts_of(store)
-    if problem := _too_many_dropped(counts, recipe, recipe):
+    if problem := _too_many_dropped(counts, recipe, recipe.dropped_rows_file):
         raise UserError(problem)
     say(counts.report())
     if counts.rows_dropped:
@@ -96,11 +97,12 @@ def write_store(
     """
     recipe, names = run.recipe, _source_names(run, answered is not None)
     rows = len(mix) + (recipe.data.regenerate.self_prompts if answered else 0)
-    with atomic_file(paths.dropped_rows_file) as listing, tempfile.TemporaryFile(dir=paths.run_dir) as file:
+    list_file = paths.refused_rows_file if paths.tokens_dir.exists() else paths.dropped_rows_file
+    with atomic_file(list_file) as listing, tempfile.TemporaryFile(dir=paths.run_dir) as file:
         splitter = Splitter(file, run.sources, recipe.data)
         with listing.open("w", encoding="utf-8") as dropped:
             counts = _read_rows(run, mix.matched(answered) if answered else mix, rows, splitter, dropped)
-        if not (problem := _too_many_dropped(counts, recipe, paths)):
+        if not (problem := _too_many_dropped(counts, recipe, list_file)):
             order = splitter.order(recipe.seed, used_digests(paths))
             _count_split(counts, splitter, order, names)
             problem = _empty_side(counts, run)
@@ -114,6 +116,7 @@ def write_store(
                 writer.details.update(inputs=identity.settings if identity else {}, tally=asdict(counts))
     if problem:
         raise UserError(problem)
+    list_file.replace(paths.dropped_rows_file)
     return TokenStore(paths.tokens_dir)
 
 
@@ -206,19 +209,25 @@ def _identity(run: RunInputs, answered: SourceFiles | None) -> Identity:
 
 def _current_store(recipe: Recipe, identity: Identity) -> TokenStore | None:
     folder = recipe.tokens_dir
-    with suppress(UserError):  # absent or damaged: tokens are cheap to make again
+    try:
         store = TokenStore(folder)
-        changes = identity.changes_since(Identity(store.details.get("inputs", {})))
-        if not changes and store.version > 1:
-            say(f"The tokens in {folder} are up to date.")
-            return store
-        if not changes and any(any(path.glob("*")) for path in (recipe.checkpoints_dir, recipe.features_dir)):
-            say(
-                f"The tokens in {folder} are kept as an earlier release read and split them, since this run "
-                "has used them. A new output_dir gets a split that stays as the data grows."
-            )
-            return store
-        say(f"Preparing the tokens again: {'; '.join(changes) or 'an earlier release made them'}.")
+        store.verify()
+    except UserError as error:  # tokens are cheap to make again
+        if token_files(folder):
+            fault = f"{error.path} {error.fault}." if isinstance(error, Damaged) else error
+            warn(f"{fault} The tokens are prepared again.")
+        return None
+    changes = identity.changes_since(Identity(store.details.get("inputs", {})))
+    if not changes and store.version > 1:
+        say(f"The tokens in {folder} are up to date.")
+        return store
+    if not changes and any(any(path.glob("*")) for path in (recipe.checkpoints_dir, recipe.features_dir)):
+        say(
+            f"The tokens in {folder} are kept as an earlier release read and split them, since this run "
+            "has used them. A new output_dir gets a split that stays as the data grows."
+        )
+        return store
+    say(f"Preparing the tokens again: {'; '.join(changes) or 'an earlier release made them'}.")
     return None
 
 
@@ -240,7 +249,7 @@ def _read_rows(
     return counts
 
 
-def _too_many_dropped(counts: RowCounts, recipe: Recipe, paths: RunPaths) -> str | None:
+def _too_many_dropped(counts: RowCounts, recipe: Recipe, list_file: Path) -> str | None:
     share = counts.rows_unusable / counts.rows_read
     if not counts.rows_kept:
         problem = f"The data has nothing to supervise: all of its {counts.rows_read:,} rows were dropped."
@@ -251,7 +260,7 @@ def _too_many_dropped(counts: RowCounts, recipe: Recipe, paths: RunPaths) -> str
         )
     else:
         return None
-    lines = [problem, *counts.dropped_lines(), f"Every dropped row is listed in {paths.dropped_rows_file}."]
+    lines = [problem, *counts.dropped_lines(), f"Every dropped row is listed in {list_file}."]
     if "no reply" in counts.dropped:
         lines.append("data.regenerate.backend=local lets the target answer rows that have only prompts.")
     return "\n".join(lines)

@@ -1,6 +1,6 @@
 """Answers kept by their row's key, so that no row is answered twice: a run's own, and those in `capture.dir`.
 
-A line is `{"key": ..., "answer": ...}`, where the answer is a line of `answers.jsonl` without its place.
+A line has a `key`, an `answer` and a `checksum`. The answer is a line of `answers.jsonl` without its place.
 In `capture.dir` each run appends to a file of its own, so runs never wait for each other.
 """
 
@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from xxhash import xxh3_128_digest
+from xxhash import xxh3_64_hexdigest, xxh3_128_digest
 
 from eagle3_mla.atomic import atomic_file
 from eagle3_mla.data.conversations.conversation import UNANSWERED
@@ -24,7 +24,7 @@ from eagle3_mla.manifest import StoredFormat
 
 SHARED_ANSWERS = StoredFormat("eagle3-mla shared answers", 1)
 _FILE_NAME = re.compile(r"[0-9a-f]{16}-\d+-[0-9a-f]{8}\.jsonl")
-_LINE = re.compile(rb'\{"key": "([0-9a-f]{32})", "answer": (.*)\}\n')
+_LINE = re.compile(rb'\{"key": "([0-9a-f]{32})", "answer": (.*\})(?:, "checksum": "([0-9a-f]{16})")?\}\n')
 
 
 def shared_folder(store: Path) -> Path:
@@ -57,15 +57,26 @@ def answer_text(row: Mapping[str, Any]) -> bytes:
 
 
 def keyed_line(key: str, row: Mapping[str, Any]) -> bytes:
-    return b'{"key": "%s", "answer": %s}\n' % (key.encode(), answer_text(row))
+    return checked_line(key.encode(), answer_text(row))
+
+
+def checked_line(key: bytes, answer: bytes) -> bytes:
+    checksum = xxh3_64_hexdigest(key + answer).encode()
+    return b'{"key": "%s", "answer": %s, "checksum": "%s"}\n' % (key, answer, checksum)
+
+
+def sound_line(line: bytes) -> re.Match[bytes] | None:
+    """A match of its key, its answer and its checksum if it has one. None for a damaged line."""
+    found = _LINE.fullmatch(line)
+    return found if found and (found[3] is None or line == checked_line(found[1], found[2])) else None
 
 
 def whole_lines(path: Path) -> Iterator[tuple[int, re.Match[bytes]]]:
-    """The offset of each line, and a match of its key and its answer. A kill may have cut the others."""
+    """The offset of each line, and a match of its key and its answer. Damaged lines are left out."""
     offset = 0
     with suppress(FileNotFoundError), path.open("rb") as lines:
         for line in lines:
-            if found := _LINE.fullmatch(line):
+            if found := sound_line(line):
                 yield offset, found
             offset += len(line)
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from eagle3_mla.atomic import atomic_file
 from eagle3_mla.data.conversations.conversation import UNANSWERED
+from eagle3_mla.data.regenerate.line_checksums import add_checksum
 from eagle3_mla.errors import UserError
 
 
@@ -35,6 +36,7 @@ class Journal:
     def append(self, row: dict[str, Any]) -> None:
         line = json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
         try:
+            add_checksum(self.path, line)
             with self.path.open("ab") as file:
                 file.write(line)
         except OSError as error:

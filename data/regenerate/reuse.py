@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from eagle3_mla.atomic import write_text
+from eagle3_mla.checksums import file_checksum, file_fault
 from eagle3_mla.console import warn
 from eagle3_mla.data.conversations.conversation import BadRow, Conversation
 from eagle3_mla.data.regenerate.answer_store import (
@@ -21,11 +22,13 @@ from eagle3_mla.data.regenerate.answer_store import (
     write_lines,
 )
 from eagle3_mla.data.regenerate.journal import Journal
+from eagle3_mla.data.regenerate.line_checksums import checksums_file
 from eagle3_mla.data.regenerate.row_keys import RowKeys
 from eagle3_mla.data.stores.locks import announce, lock
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.schema import Recipe
 
+KEYS_CHECKSUM = "row_keys_checksum"  # in the manifest
 SELF_PROMPT_PLACE = "a prompt that the target wrote"
 Rows = Callable[[], Iterable[tuple[str, Conversation | BadRow]]]  # the place and content of each drawn row
 
@@ -52,7 +55,7 @@ class Reuse:
 
     def set_aside(self, manifest: Mapping[str, Any]) -> None:
         """The run has other rows now. Its answers wait in `earlier.jsonl` for those that come again."""
-        recorded, first_self_prompt = self._recorded_keys(manifest["rows"]), manifest["rows"]
+        recorded, first_self_prompt = self._recorded_keys(manifest["rows"], manifest), manifest["rows"]
         first_self_prompt -= manifest.get("self_prompts", 0)
 
         def lines() -> Iterator[bytes]:
@@ -71,15 +74,22 @@ class Reuse:
         self.clear()
 
     def clear(self, earlier_too: bool = False) -> None:
-        for path in (self._answers, self._keys_file, *([self._earlier] if earlier_too else [])):
+        for path in (
+            self._answers,
+            checksums_file(self._answers),
+            self._keys_file,
+            *[self._earlier] * earlier_too,
+        ):
             path.unlink(missing_ok=True)
 
-    def find_keys(self, rows: Rows, drawn: int, self_prompts: int) -> None:
-        self._row_keys = self._recorded_keys(drawn + self_prompts)
+    def find_keys(self, rows: Rows, drawn: int, self_prompts: int, manifest: Mapping[str, Any]) -> str:
+        """Returns the checksum of their file."""
+        self._row_keys = self._recorded_keys(drawn + self_prompts, manifest)
         if not self._row_keys:
             self._row_keys = [self._keys.of_turns(conversation)[-1] for _, conversation in rows()]
             self._row_keys += map(self._keys.of_self_prompt, range(self_prompts))
             write_text(self._keys_file, "\n".join(self._row_keys))
+        return file_checksum(self._keys_file)
 
     @contextmanager
     def sharing(self, manifest: Mapping[str, Any]) -> Iterator[None]:
@@ -128,7 +138,10 @@ class Reuse:
             filter(None, (known.take(self._keys.of_beginning(key), again=False) for key in turns)), None
         )
 
-    def _recorded_keys(self, rows: int) -> list[str]:
+    def _recorded_keys(self, rows: int, manifest: Mapping[str, Any]) -> list[str]:
+        """Empty if they have to be worked out again."""
+        if KEYS_CHECKSUM in manifest and file_fault(self._keys_file, manifest[KEYS_CHECKSUM]):
+            return []
         keys = self._keys_file.read_text(errors="replace").split() if self._keys_file.exists() else []
         return keys if len(keys) == rows else []
 

@@ -1,7 +1,6 @@
 """The `regenerate` stage: what has to be answered, what already is, and whether that still holds."""
 
 import json
-import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -10,28 +9,31 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from eagle3_mla.console import progress, say
+from eagle3_mla.checksums import file_checksum
+from eagle3_mla.console import progress, say, warn
 from eagle3_mla.data.chat.encoder import RowEncoder
 from eagle3_mla.data.conversations.conversation import UNANSWERED, BadRow, Conversation
 from eagle3_mla.data.regenerate.conversation_replay import Replay
 from eagle3_mla.data.regenerate.journal import Journal
-from eagle3_mla.data.regenerate.reuse import SELF_PROMPT_PLACE, Reuse
+from eagle3_mla.data.regenerate.line_checksums import FINISHED, AnswersCheck
+from eagle3_mla.data.regenerate.reuse import KEYS_CHECKSUM, SELF_PROMPT_PLACE, Reuse
 from eagle3_mla.data.regenerate.row_keys import RowKeys
 from eagle3_mla.data.regenerate.self_prompts import SelfPrompts
 from eagle3_mla.data.run_inputs import RunInputs
 from eagle3_mla.data.sources.finding import SourceFiles, find_files
 from eagle3_mla.data.sources.mixing import Mix
 from eagle3_mla.data.sources.records import Record
-from eagle3_mla.errors import UserError
+from eagle3_mla.data.stores.recording_folder import discard_recording
+from eagle3_mla.errors import Damaged, UserError
 from eagle3_mla.manifest import StoredFormat, fingerprint
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.target.tokenizer import tokenizer_digest
 from eagle3_mla.recipe.data import Source
 from eagle3_mla.recipe.schema import Recipe
 from eagle3_mla.revision import recorded_commits
-from eagle3_mla.staleness import Identity, refuse_conflicts
+from eagle3_mla.staleness import Identity, refuse_conflicts, sampled_part
 
-ANSWERS = StoredFormat("eagle3-mla answers", 2)
+ANSWERS = StoredFormat("eagle3-mla answers", 2, checked=True, copied=True)
 _SETTINGS = {"max_new_tokens", "temperature", "top_p", "extra_body", "prompt_openings", "prompt_tokens"}
 # Parts of the identity that decide which rows are answered, and those that decide only the self prompts.
 _CHOICE_OF_ROWS = ("the data", "seed", "data.max_rows")
@@ -66,7 +68,11 @@ class Answers:
             and manifest.get("self_prompts") == self.settings.self_prompts
             and not self._changes()
             and self._has_these_rows(manifest)
+            and not self.damage()
         )
+
+    def damage(self) -> Damaged | None:
+        return AnswersCheck(self.path, self._manifest()).damage if self.wanted else None
 
     def conflict(self) -> str | None:
         """Why the answers that are there cannot be kept. Other rows are no reason. Nothing is written."""
@@ -105,15 +111,25 @@ class Answers:
         mix = self._mix()
         with self._locked():
             refuse_conflicts([conflict := self.conflict()], overwrite)
+            if not conflict:
+                self._mend()
             if conflict or not self._worth_keeping():
                 if path.exists():
-                    shutil.rmtree(self.recipe.recording_dir, ignore_errors=True)
+                    discard_recording(self.recipe.recording_dir)
                 self._reuse.clear(earlier_too=bool(conflict))
             elif not self._has_these_rows(self._manifest()):
                 self._reuse.set_aside(self._manifest())
             if retry_dropped and path.exists():
                 Journal(path, self._manifest()["rows"]).put_in_order(only_answered=True)
             self._answer_the_rest(mix, aux_layers)
+
+    def _mend(self) -> None:
+        check = AnswersCheck(self.path, manifest := self._manifest())
+        check.mend()
+        if check.damage:
+            warn(str(check.damage))
+        if FINISHED in manifest:  # from here on the file changes
+            ANSWERS.write(self.path.parent, _without(manifest, (FINISHED, "finished_bytes")))
 
     def as_source(self) -> SourceFiles:
         """The finished answers, which take the place of the recipe's data."""
@@ -159,10 +175,16 @@ class Answers:
         name = self.recipe.target.model
         if self.settings.backend == "server":
             return self.settings.model or name
-        return name if ModelFiles(name).folder is None else fingerprint(self.run.target.digests())
+        if ModelFiles(name).folder is None:
+            return name
+        digests = self.run.target.digests()
+        sampled = fingerprint({file: sampled_part(digest) for file, digest in digests.items()})
+        is_of_version_1 = self._manifest().get("inputs", {}).get("the model") == sampled
+        return sampled if is_of_version_1 else fingerprint(digests)
 
     def _manifest(self) -> dict[str, Any]:
-        return ANSWERS.read(self.path.parent) if ANSWERS.path(self.path.parent).exists() else {}
+        folder = self.path.parent
+        return ANSWERS.read(folder) if ANSWERS.path(folder).exists() or ANSWERS.is_lost(folder) else {}
 
     def _changes(self) -> list[str]:
         """The changes of setting under which the same row would get another answer."""
@@ -207,9 +229,10 @@ class Answers:
     def _sharing(self, mix: Mix, manifest: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         """Write `manifest`, with the name under which the answers are shared, and yield it."""
         reuse = self._reuse
-        reuse.find_keys(partial(_rows, mix, self.run.encoder), len(mix), self.settings.self_prompts)
+        rows = partial(_rows, mix, self.run.encoder)
+        keys = reuse.find_keys(rows, len(mix), self.settings.self_prompts, self._manifest())
         with reuse.sharing(self._manifest()):
-            written = _without(manifest, ("format", "version", "shared_as"))
+            written = _without(manifest, ("format", "version", "shared_as")) | {KEYS_CHECKSUM: keys}
             written |= {"shared_as": reuse.shared_as} if reuse.shared_as else {}
             ANSWERS.write(self.path.parent, written)
             yield written
@@ -243,7 +266,8 @@ class Answers:
                 f"None of the {rows:,} rows got an answer. {path} gives each one's reason.{notes}"
             )
         journal.put_in_order()
-        ANSWERS.write(path.parent, manifest | {"finished_bytes": path.stat().st_size})
+        finished = {"finished_bytes": path.stat().st_size, FINISHED: file_checksum(path)}
+        ANSWERS.write(path.parent, manifest | finished)
         say(f"Answered {journal.answered:,} of {rows:,} rows, in {path}.{notes}")
         if journal.answered < rows:
             say("`eagle3-mla regenerate --retry-dropped` tries the rows without an answer again.")

@@ -14,20 +14,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from eagle3_mla.console import warn, warn_here
 from eagle3_mla.data.stores.feature_identity import FeatureSettings, config_digest, weight_digests
 from eagle3_mla.data.stores.locks import lock
 from eagle3_mla.data.stores.sample_keys import Keys, joined, keys_of
 from eagle3_mla.data.stores.selections import Selection, Selections
-from eagle3_mla.data.stores.shard_file import Shard, ShardFile, StoredSample, write_shard
+from eagle3_mla.data.stores.shard_file import Shard, ShardFile, StoredSample, UnreadableShard, write_shard
 from eagle3_mla.data.stores.shard_index import IndexFile, ShardIndex
 from eagle3_mla.data.stores.tokens import SPLITS, Sample, Samples, Split, TokenStore
-from eagle3_mla.errors import UserError
+from eagle3_mla.errors import Damaged, UserError
 from eagle3_mla.manifest import StoredFormat, fingerprint
 from eagle3_mla.model.devices import DTYPES
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.staleness import Identity
 
-FEATURES = StoredFormat("eagle3-mla features", 2)
+FEATURES = StoredFormat("eagle3-mla features", 2, checked=True, copied=True)
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,26 @@ class Features:
     sample: Sample
     aux: Tensor  # [tokens, aux layers * hidden], in ascending layer order
     final: Tensor  # [labels, hidden]: after the final norm, at `sample.label_positions`
+
+    def is_finite(self) -> bool:
+        """A NaN or an infinity shows in the extremes, which cost less than `isfinite` on every value."""
+        extremes = (end for states in (self.aux, self.final) if len(states) for end in states.aminmax())
+        return all(end.isfinite() for end in extremes)
+
+    def left_out(self) -> "Features":
+        unsupervised = Sample(self.sample.tokens, np.zeros_like(self.sample.mask))
+        return Features(unsupervised, self.aux.new_zeros(self.aux.shape), self.final[:0])
+
+
+class LostSamples(UnreadableShard):
+    """A shard that failed while it was in use, with the keys of all its samples."""
+
+    def __init__(self, path: Path, fault: str, keys: Keys) -> None:
+        super().__init__(path, fault)
+        self.keys = keys
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LostSamples, (self.path, self.fault, self.keys)
 
 
 class FeatureSource(Protocol):
@@ -137,7 +158,11 @@ class FeatureStore:
                 for split in SPLITS
                 if selection.digests[split] == samples.digest
             )
-            known = next(recorded, None)
+            try:
+                known = next(recorded, None)
+            except Damaged as damage:
+                warn(f"{damage.path} {damage.fault}, and is passed over.")
+                known = None
             self._keys[samples.digest] = keys_of(samples) if known is None else known
         return self._keys[samples.digest]
 
@@ -230,6 +255,7 @@ class StoredFeatures:
 
     def __init__(self, store: FeatureStore, keys: Keys) -> None:
         self._store, self.keys = store, keys
+        self._named: set[int] = set()
         self._locate()
 
     def __len__(self) -> int:
@@ -259,7 +285,17 @@ class StoredFeatures:
         aux, final = tensors["aux"], tensors["final"]
         if self._store.settings.fp8_aux:
             aux = from_fp8(aux, tensors["aux_scales"], final.dtype)
-        return Features(Sample(tensors["tokens"].numpy().copy(), tensors["mask"].numpy().copy()), aux, final)
+        item = Features(Sample(tensors["tokens"].numpy().copy(), tensors["mask"].numpy().copy()), aux, final)
+        if item.is_finite():
+            return item
+        if index not in self._named:
+            self._named.add(index)
+            shard, row = self._located[0].at(self._located[1][index])
+            path = self._store.folder / shard.file
+            warn_here(
+                f"Sample {index:,}, row {row} of {path}, has a state that is not finite, and is left out."
+            )
+        return item.left_out()
 
     def _locate(self) -> None:
         index = self._store.index
@@ -270,8 +306,12 @@ class StoredFeatures:
         if positions[sample] < 0:
             raise self._absence()
         shard, row = index.at(positions[sample])
-        file = ShardFile(self._store.folder / shard.file, self._store.stamps)
-        return file.read(row, shard.keys[row : row + 1])
+        try:
+            return ShardFile(self._store.folder / shard.file, self._store.stamps).read(
+                row, shard.keys[row : row + 1]
+            )
+        except UnreadableShard as damage:
+            raise LostSamples(damage.path, damage.fault, shard.keys) from damage
 
     def _absence(self) -> UserError:
         return UserError(

@@ -5,7 +5,6 @@ template that rewrites it, a sample gets either its own states or none.
 """
 
 import bisect
-import shutil
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
@@ -18,24 +17,22 @@ import torch.nn.functional as F
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
+from xxhash import xxh3_64
 
 from eagle3_mla.atomic import atomic_file
+from eagle3_mla.console import warn_here
 from eagle3_mla.data.stores.feature_identity import FeatureSettings
 from eagle3_mla.data.stores.features import Features
+from eagle3_mla.data.stores.recording_folder import RECORDING
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.errors import UserError
-from eagle3_mla.manifest import StoredFormat, fingerprint
-
-RECORDING = StoredFormat("eagle3-mla recorded states", 1)
+from eagle3_mla.manifest import fingerprint
+from eagle3_mla.staleness import sampled_part
 
 
 def recorded_layers(aux_layers: Sequence[int], layers: int) -> tuple[int, ...]:
     """The aux states, and the final state last."""
     return tuple(sorted({*aux_layers, layers}))
-
-
-def discard_recording(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _refuse_later_version(folder: Path) -> None:
@@ -49,6 +46,12 @@ def _refuse_later_version(folder: Path) -> None:
 def _stamp(settings: FeatureSettings) -> str:
     """Recordings of version 1 are stamped with an empty `tokens` among the settings."""
     return fingerprint(replace(settings, fp8_aux=False).as_json() | {"tokens": {}})
+
+
+def _checksum(tokens: Tensor, states: Tensor) -> int:
+    digest = xxh3_64(tokens.numpy().tobytes())
+    digest.update(states.contiguous().view(torch.uint8).numpy().data)
+    return digest.intdigest()
 
 
 class Recorder:
@@ -85,6 +88,7 @@ class Recorder:
         if tokens:
             lengths = torch.tensor([len(sequence) for sequence in tokens])
             tensors = {"lengths": lengths, "tokens": torch.cat(tokens), "states": torch.cat(states)}
+            tensors["checksums"] = torch.from_numpy(np.array(list(map(_checksum, tokens, states)), np.uint64))
             with atomic_file(self.folder / f"{uuid.uuid4().hex}.safetensors") as scratch:
                 save_file(tensors, scratch, {"settings": _stamp(self.settings)})
 
@@ -94,39 +98,57 @@ class Recording:
 
     def __init__(self, folder: Path, settings: FeatureSettings, hidden_size: int) -> None:
         self._hidden, self._aux_width = hidden_size, len(settings.aux_layers) * hidden_size
-        self._sequences: list[tuple[bytes, Path, int]] = []  # the tokens, their file, and their first row
+        # The tokens, their file, their first row, and their checksum if the file has those.
+        self._sequences: list[tuple[bytes, Path, int, list[int]]] = []
+        sampled = {file: sampled_part(digest) for file, digest in settings.target_weights.items()}
+        stamps = _stamp(settings), _stamp(replace(settings, target_weights=sampled))
         _refuse_later_version(folder)
         for path in folder.glob("*.safetensors"):
-            with suppress(SafetensorError, OSError):
-                self._index(path, _stamp(settings))
+            with suppress(SafetensorError, OSError, RuntimeError):
+                self._index(path, stamps)
         self._sequences.sort()
 
     def __contains__(self, sample: Sample) -> bool:
         return self._find(sample) is not None
 
+    def is_sound(self, sample: Sample) -> bool:
+        """Whether it was recorded, and its states pass their checksum."""
+        if not (found := self._find(sample)):
+            return False
+        tokens, path, first, checksum = found[0]
+        ids = torch.frombuffer(bytearray(tokens), dtype=torch.int32)
+        with suppress(SafetensorError, OSError):
+            states = safe_open(path, "pt").get_slice("states")[first : first + len(ids)]
+            if checksum in ([], [_checksum(ids, states)]):
+                return True
+        warn_here(f"{path} is not as it was written. The target is run for a sample of it.")
+        return False
+
     def __getitem__(self, sample: Sample) -> Features:
         """Nothing reads the states after a sample's last label, so they are zeros."""
         found = self._find(sample)
         assert found
-        path, rows = found
-        states = safe_open(path, "pt").get_slice("states")[rows]
+        (_, path, first, _), count = found
+        states = safe_open(path, "pt").get_slice("states")[first : first + count]
         aux = F.pad(states[:, : self._aux_width], (0, 0, 0, len(sample.tokens) - len(states)))
         return Features(sample, aux, states[sample.label_positions, -self._hidden :])
 
-    def _index(self, path: Path, stamp: str) -> None:
+    def _index(self, path: Path, stamps: Sequence[str]) -> None:
         file = safe_open(path, "pt")
-        if (file.metadata() or {}).get("settings") == stamp:
-            first = 0
-            for tokens in file.get_tensor("tokens").split(file.get_tensor("lengths").tolist()):
-                self._sequences.append((tokens.numpy().tobytes(), path, first))
+        if (file.metadata() or {}).get("settings") in stamps:
+            first, checksums = 0, file.get_tensor("checksums").tolist() if "checksums" in file.keys() else []  # noqa: SIM118
+            for row, tokens in enumerate(
+                file.get_tensor("tokens").split(file.get_tensor("lengths").tolist())
+            ):
+                self._sequences.append((tokens.numpy().tobytes(), path, first, checksums[row : row + 1]))
                 first += len(tokens)
 
-    def _find(self, sample: Sample) -> tuple[Path, slice] | None:
+    def _find(self, sample: Sample) -> tuple[tuple[bytes, Path, int, list[int]], int] | None:
         """Attention is causal, so any sequence that begins with the sample's tokens has its states."""
         count = int(sample.label_positions.max(initial=0)) + 1
         wanted = sample.tokens[:count].astype(np.int32).tobytes()
         place = bisect.bisect_left(self._sequences, (wanted,))
-        for tokens, path, first in self._sequences[place : place + 1]:
-            if tokens.startswith(wanted):
-                return path, slice(first, first + count)
+        for sequence in self._sequences[place : place + 1]:
+            if sequence[0].startswith(wanted):
+                return sequence, count
         return None

@@ -15,7 +15,7 @@ from xxhash import xxh3_64_hexdigest
 from eagle3_mla.atomic import atomic_file
 from eagle3_mla.data.stores.sample_keys import Keys
 from eagle3_mla.data.stores.tokens import SPLITS, Split
-from eagle3_mla.errors import UserError
+from eagle3_mla.errors import Damaged, UserError
 from eagle3_mla.manifest import fingerprint
 from eagle3_mla.recipe.schema import RunFolder
 from eagle3_mla.staleness import Digests
@@ -60,7 +60,9 @@ class Selections:
     def add(self, run: Path, digests: Digests, keys: Mapping[Split, Keys]) -> None:
         latest = self.latest().get(run.resolve())
         if latest and latest.digests == digests:
-            return
+            with suppress(UserError):  # a damaged one is written again
+                _ = list(map(latest.keys, SPLITS))
+                return
         name = _OWNER if run.resolve() == self.owner else str(run.resolve())
         notes = {
             "run": name,
@@ -76,12 +78,24 @@ class Selections:
             if unwanted(record.selection):
                 record.path.unlink()
 
+    def damaged(self) -> list[Path]:
+        sound = set()
+        for record in self._records():
+            with suppress(UserError):
+                _ = list(map(record.selection.keys, SPLITS))
+                sound.add(record.path)
+        return sorted(
+            path for path in self._folder.glob("*") if _NAME.fullmatch(path.name) and path not in sound
+        )
+
     def _records(self) -> list[_Record]:
         records = []
         for path in self._folder.glob("*.selection"):
             with suppress(SafetensorError, OSError, ValueError, LookupError):  # its run writes it again
                 if _NAME.fullmatch(path.name):
                     notes = json.loads((safe_open(path, "np").metadata() or {})["notes"])
+                    if path.stem != fingerprint([notes["run"], notes["digests"]]):
+                        continue  # its name is the checksum of those two
                     run = self.owner if notes["run"] == _OWNER else Path(notes["run"])
                     selection = Selection(run, notes["digests"], partial(_keys, path, notes["checksums"]))
                     records.append(_Record(path, notes["serial"], selection))
@@ -93,4 +107,4 @@ def _keys(path: Path, checksums: Mapping[str, str], split: Split) -> Keys:
         keys = load_file(path)[split]
         if xxh3_64_hexdigest(keys.tobytes()) == checksums[split]:
             return keys
-    raise UserError(f"{path} is damaged. Delete that file: `eagle3-mla capture` writes it again.")
+    raise Damaged(path, "is damaged", "`eagle3-mla capture` on its run writes it again.")

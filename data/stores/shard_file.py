@@ -20,7 +20,7 @@ from xxhash import xxh3_64, xxh3_128_hexdigest
 from eagle3_mla.atomic import PARTIAL_SUFFIX, atomic_file
 from eagle3_mla.data.stores.sample_keys import ANY_MASK, Keys, joined, keys_of
 from eagle3_mla.data.stores.tokens import Sample
-from eagle3_mla.errors import UserError
+from eagle3_mla.errors import Damaged, UserError, raise_if_limit
 
 # Format 2 names a shard after its samples, and format 1 after its split and its first sample.
 SHARD_NAME = re.compile(r"(shard-[0-9a-f]{32}|(train|held_out)-\d{9})\.safetensors")
@@ -53,10 +53,10 @@ class StoredSample:
         return digest.intdigest()
 
 
-class UnreadableShard(UserError):
+class UnreadableShard(Damaged):
     def __init__(self, path: Path, fault: str) -> None:
-        deleting = "Delete that file, and run" if path.exists() else "Run"
-        super().__init__(f"{path} {fault}. {deleting} `eagle3-mla capture` to capture its samples again.")
+        repair = "Run `eagle3-mla verify --repair` on its store, and then" if path.exists() else "Run"
+        super().__init__(path, fault, f"{repair} `eagle3-mla capture` to capture its samples again.")
 
 
 class ShardFile:
@@ -65,10 +65,14 @@ class ShardFile:
     def __init__(self, path: Path, stamps: Collection[str]) -> None:
         self.path = path
         try:
+            with path.open("rb"):  # safetensors calls any file that it cannot open missing
+                pass
             self._file = safe_open(path, "pt")
         except (SafetensorError, FileNotFoundError) as error:
+            raise_if_limit(error)
             raise UnreadableShard(path, "is missing or damaged") from error
         except OSError as error:
+            raise_if_limit(error)
             raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
         self._notes, self._names = self._file.metadata() or {}, set(self._file.keys())
         if self._notes.get("settings") not in stamps:
@@ -83,6 +87,30 @@ class ShardFile:
                 "Upgrade eagle3-mla."
             )
         self.lengths, self.labels = self._array("lengths"), self._array("labels")
+        self._checksums = self._listed_checksums() if self._is_format_1 else self._array("checksums").tolist()
+
+    @property
+    def has_checksums(self) -> bool:
+        return self._checksums is not None
+
+    def verify(self) -> None:
+        """Read every sample."""
+        keys = self.describe().keys
+        for row in range(len(keys)):
+            self.read(row, keys[row : row + 1])
+
+    def add_checksums(self) -> None:
+        """To a shard of format 1, in a file beside it."""
+        keys = self.describe().keys
+        checksums = [self.read(row, keys[row : row + 1]).checksum() for row in range(len(keys))]
+        with atomic_file(checksums_path(self.path)) as scratch:
+            np.array(checksums, "<u8").tofile(scratch)
+
+    def _listed_checksums(self) -> list[int] | None:
+        if not checksums_path(self.path).exists():
+            return None
+        listed = checksums_path(self.path).read_bytes()
+        return np.frombuffer(listed, "<u8", len(listed) // 8).tolist()
 
     def describe(self) -> Shard:
         if self._is_format_1:
@@ -91,16 +119,20 @@ class ShardFile:
             keys[self._skipped(), 1] = ANY_MASK
         else:
             keys = self._array("keys").copy()
+            if shard_name(keys) != self.path.name:
+                raise UnreadableShard(self.path, "does not hold the samples that it is named after")
         skipped = np.flatnonzero(self._skipped()).tolist()
         return Shard(self.path.name, self.path.stat().st_size, int(self.lengths.sum()), keys, skipped)
 
     def read(self, row: int, key: Keys) -> StoredSample:
-        """The sample that the index has under `key`. Format 1 has no checksum to verify it by."""
+        """The sample that the index has under `key`. It is verified, if the shard has checksums."""
         span, labels = _span(self.lengths, row), _span(self.labels, row)
         tensors = {name: self._file.get_tensor(name)[span] for name in _BY_TOKEN if name in self._names}
         tensors["final"] = self._file.get_tensor("final")[labels]
+        # Copies, because a view of the file could change after it has been verified.
+        tensors = {name: tensor.clone() for name, tensor in tensors.items()}
         sample = StoredSample(key, tensors, bool(self._skipped()[row : row + 1].any()))
-        if not self._is_format_1 and self._array("checksums")[row : row + 1].tolist() != [sample.checksum()]:
+        if self._checksums is not None and self._checksums[row : row + 1] != [sample.checksum()]:
             raise UnreadableShard(self.path, f"is damaged: its sample {row} does not match its checksum")
         return sample
 
@@ -112,6 +144,19 @@ class ShardFile:
 
     def _array(self, name: str) -> np.ndarray:
         return self._file.get_tensor(name).numpy()
+
+
+def checksums_path(shard: Path) -> Path:
+    return shard.with_suffix(".checksums")
+
+
+def remove_shard(path: Path) -> None:
+    path.unlink(missing_ok=True)
+    checksums_path(path).unlink(missing_ok=True)
+
+
+def is_unverified(folder: Path, shard: Shard) -> bool:
+    return not shard.file.startswith("shard-") and not checksums_path(folder / shard.file).exists()
 
 
 def shard_name(keys: Keys) -> str:

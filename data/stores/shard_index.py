@@ -73,17 +73,30 @@ class ShardIndex:
 
     def __init__(self, folder: Path, stamps: Sequence[str]) -> None:
         self.file = IndexFile(folder, stamps)
+        self._folder, self._gone = folder, list[Shard]()
         listed = {shard.file: shard for shard in self.file.read_on()}
         self.shards: list[Shard] = []
         self.unlisted: list[Shard] = []  # those that had to be read
+        self.damaged: list[UnreadableShard] = []  # and those that could not be
         for name in filter(SHARD_NAME.fullmatch, dict.fromkeys([*listed, *sorted(os.listdir(folder))])):
-            with suppress(FileNotFoundError, UnreadableShard):
+            try:
                 if name in listed and listed[name].size == (folder / name).stat().st_size:
                     self.shards.append(listed[name])
                 else:
                     self.shards.append(ShardFile(folder / name, stamps).describe())
                     self.unlisted.append(self.shards[-1])
+            except UnreadableShard as damage:
+                self.damaged.append(damage)
+            except FileNotFoundError:
+                self._gone.append(listed[name])
         self.starts = np.cumsum([0, *(len(shard.keys) for shard in self.shards)])
+
+    def missing(self, wanted: Keys) -> list[UnreadableShard]:
+        """The shards that are listed and gone, and whose `wanted` samples no other shard holds."""
+        lacking = wanted[self.find(wanted) < 0]
+        table = KeyTable(lacking)
+        gone = (shard for shard in self._gone if (table.find(shard.keys) >= 0).any())
+        return [UnreadableShard(self._folder / shard.file, "is missing") for shard in gone]
 
     def __len__(self) -> int:
         return int(self.starts[-1])

@@ -9,18 +9,22 @@ from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
-from eagle3_mla.atomic import atomic_folder
-from eagle3_mla.errors import UserError
+from eagle3_mla.atomic import atomic_file, atomic_folder
+from eagle3_mla.checksums import CHANGED, file_checksum, verify_files
+from eagle3_mla.errors import Damaged
 from eagle3_mla.manifest import StoredFormat
 from eagle3_mla.staleness import Digests
 
 Split = Literal["train", "held_out"]
 SPLITS: tuple[Split, ...] = ("train", "held_out")
-TOKENS = StoredFormat("eagle3-mla tokens", 2)
+TOKENS = StoredFormat("eagle3-mla tokens", 2, checked=True)
 Approve = Callable[[Digests], None]  # is shown the digests of a store, and raises an error to refuse it
 _SAMPLE_COLUMNS = {"tokens": "<i4", "mask": "?", "lengths": "<i8", "labels": "<i8"}  # what a digest covers
-_COLUMNS = {**_SAMPLE_COLUMNS, "sources": "<i4"}
+_COLUMNS = {**_SAMPLE_COLUMNS, "sources": "<i4", "checksums": "<u8"}
+_LONG_COLUMNS = ("tokens", "mask")  # with an entry for each token
+_AGAIN = "The recipe's next launch prepares the tokens again."
 _ONE_SOURCE = ("data",)  # version 1 recorded no sources
 
 
@@ -52,21 +56,51 @@ class Samples:
         def column(name: str, count: int) -> NDArray[Any]:
             path, dtype = folder / f"{split}.{name}", np.dtype(_COLUMNS[name])
             if not path.is_file() or path.stat().st_size != count * dtype.itemsize:
-                raise UserError(f"{path} is missing or cut short. Delete {folder} to prepare it again.")
+                raise Damaged(path, "is missing or cut short", _AGAIN)
             return np.memmap(path, dtype, "r") if count else np.empty(0, dtype)
 
         self.digest: str = entry["digest"]
+        self._folder, self._split, self._verified = folder, split, False
+        self._files: dict[str, str] = entry.get("files", {})  # the checksum of each
         self.tokens, self.mask = column("tokens", entry["tokens"]), column("mask", entry["tokens"])
         self.lengths, self.labels = column("lengths", entry["samples"]), column("labels", entry["samples"])
         self.sources = column("sources", len(self)) if version > 1 else np.zeros(len(self), np.int32)
+        self._checksums = column("checksums", len(self)) if self._files else None
+        self._verify_files(name for name in _COLUMNS if name not in _LONG_COLUMNS)
         self._ends = np.cumsum(self.lengths)
+
+    @property
+    def has_checksums(self) -> bool:
+        return bool(self._files)
+
+    def verify(self) -> None:
+        """For a reader of whole columns. Without checksums, the samples are compared with their digest."""
+        if self._verified:
+            return
+        self._verify_files(_LONG_COLUMNS)
+        if not self._files and not self._matches_digest():
+            raise Damaged(self._folder / f"{self._split}.*", CHANGED, _AGAIN)
+        self._verified = True
+
+    def _matches_digest(self) -> bool:
+        labels = np.fromiter((len(sample.label_positions) for sample in self), np.int64)
+        is_whole = self.lengths.sum() == len(self.tokens) and np.array_equal(labels, self.labels)
+        return bool(is_whole) and digest_of(self) == self.digest
+
+    def _verify_files(self, columns: Iterable[str]) -> None:
+        names = (f"{self._split}.{column}" for column in columns)
+        verify_files(self._folder, {name: self._files[name] for name in names if name in self._files}, _AGAIN)
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def __getitem__(self, index: int) -> Sample:
         span = slice(self._ends[index] - self.lengths[index], self._ends[index])
-        return Sample(np.array(self.tokens[span]), np.array(self.mask[span]))
+        sample = Sample(np.array(self.tokens[span]), np.array(self.mask[span]))
+        if self._checksums is not None and _checksum(sample) != self._checksums[index]:
+            self._verify_files(_COLUMNS)  # which names the file
+            raise Damaged(self._folder / f"{self._split}.tokens", CHANGED, _AGAIN)
+        return sample
 
     def __iter__(self) -> Iterator[Sample]:
         return (self[index] for index in range(len(self)))
@@ -77,6 +111,7 @@ class TokenStore:
 
     def __init__(self, folder: Path) -> None:
         manifest = TOKENS.read(folder)
+        self.folder = folder
         self.details: dict[str, Any] = manifest["details"]
         self.version: int = manifest["version"]
         self.source_names: list[str] = manifest.get("source_names", list(_ONE_SOURCE))
@@ -84,6 +119,20 @@ class TokenStore:
 
     def __getitem__(self, split: Split) -> Samples:
         return self.splits[split]
+
+    def verify(self) -> None:
+        for samples in self.splits.values():
+            samples.verify()
+
+    def add_checksums(self) -> None:
+        """To a store that has none. Its samples and its version stay as they are."""
+        self.verify()
+        manifest = TOKENS.read(self.folder)
+        for split, samples in self.splits.items():
+            with atomic_file(self.folder / f"{split}.checksums") as scratch:
+                np.fromiter(map(_checksum, samples), _COLUMNS["checksums"]).tofile(scratch)
+            manifest["splits"][split]["files"] = _file_checksums(self.folder, split)
+        TOKENS.write(self.folder, manifest)
 
     @property
     def digests(self) -> dict[str, str]:
@@ -96,7 +145,7 @@ class TokenWriter:
 
     def __init__(self, folder: Path, files: ExitStack) -> None:
         self.details: dict[str, Any] = {}
-        self.source_names = list(_ONE_SOURCE)
+        self.source_names, self._folder = list(_ONE_SOURCE), folder
         self._files = {
             (split, name): files.enter_context((folder / f"{split}.{name}").open("wb"))
             for split in SPLITS
@@ -110,12 +159,15 @@ class TokenWriter:
             self._files[split, name].write(content)
             self._digests[split].update(content)
         self._files[split, "sources"].write(np.asarray(source, _COLUMNS["sources"]).tobytes())
+        self._files[split, "checksums"].write(np.asarray(_checksum(sample), _COLUMNS["checksums"]).tobytes())
         self._counts[split]["samples"] += 1
         self._counts[split]["tokens"] += len(sample.tokens)
 
     def manifest(self) -> dict[str, Any]:
+        """Once the files are closed."""
         splits = {
             split: {**self._counts[split], "digest": self._digests[split].hexdigest()[:16]}
+            | {"files": _file_checksums(self._folder, split)}
             for split in SPLITS
         }
         return {"splits": splits, "source_names": self.source_names, "details": self.details}
@@ -127,6 +179,22 @@ def digest_of(samples: Iterable[Sample]) -> str:
     for sample in samples:
         digest.update(b"".join(_columns(sample).values()))
     return digest.hexdigest()[:16]
+
+
+def token_files(folder: Path) -> list[Path]:
+    """Those of a store's files that are there, its manifest first."""
+    columns = (folder / f"{split}.{name}" for split in SPLITS for name in _COLUMNS)
+    return [path for path in (TOKENS.path(folder), *columns) if path.exists()]
+
+
+def _file_checksums(folder: Path, split: Split) -> dict[str, str]:
+    return {path.name: file_checksum(path) for path in token_files(folder) if path.stem == split}
+
+
+def _checksum(sample: Sample) -> int:
+    return xxh3_64_intdigest(
+        np.asarray(sample.tokens, "<i4").tobytes() + np.asarray(sample.mask, "?").tobytes()
+    )
 
 
 def _columns(sample: Sample) -> dict[str, bytes]:

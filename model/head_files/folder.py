@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 
 from eagle3_mla.atomic import atomic_folder
+from eagle3_mla.console import warn
 from eagle3_mla.errors import UserError
-from eagle3_mla.manifest import write_json
+from eagle3_mla.manifest import read_json, write_json
 from eagle3_mla.model.head_files.block import DFlash2Files, DSparkFiles
 from eagle3_mla.model.head_files.d2t import MapKind
 from eagle3_mla.model.head_files.eagle3 import Eagle3Files
@@ -19,6 +19,7 @@ from eagle3_mla.model.head_files.interface import HeadFiles, LoadOptions
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.config import HeadConfig, streams_exist
 from eagle3_mla.model.heads.kinds import KINDS, HeadKind, kind_of
+from eagle3_mla.model.storage.checksums.head import HEAD_FILES, EditedConfig, save_checked, verify_head
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.recipe.draft import EngineName, KindName
@@ -54,14 +55,14 @@ def write_head_files(
     """Write into a folder that exists. Without a `target` it is a training checkpoint, for no engine."""
     config, tensors = FILES[head.config.kind].contents(head, dtype, target, engine)
     config_path, weights_path = (folder / name for name in file_names(kind_of(head.config)))
-    save_file(tensors, weights_path, metadata={"format": "pt"})
     write_json(config_path, config)
+    save_checked(tensors, read_json(config_path), weights_path)
     # safetensors writes for its owner alone, and an engine often runs as another user.
     shutil.copymode(config_path, weights_path)
 
 
 def save_head(head: Head, folder: Path, target: ModelWeights, dtype: torch.dtype = torch.bfloat16) -> None:
-    with atomic_folder(folder) as scratch:
+    with atomic_folder(folder, HEAD_FILES) as scratch:
         write_head_files(head, scratch, dtype, target)
 
 
@@ -93,8 +94,20 @@ def load_head(
     quiet: bool = False,
     experts_dtype: torch.dtype | None = None,
 ) -> Head:
-    """Load a head on the CPU, with the target's embedding. A missing or unknown tensor is an error."""
+    """Load a head on the CPU, with the target's embedding. A missing, odd or damaged tensor is an error."""
+    require_sound(head, quiet)
     return _open_fitting(head, target).load(LoadOptions(dtype, experts_dtype or dtype, d2t, quiet))
+
+
+def require_sound(head: str | Path, quiet: bool = False) -> None:
+    """Refuse a head that fails its checksums. Outside a run, an edited config only gets a warning."""
+    if is_targets_own(head):
+        return
+    try:
+        verify_head(head)
+    except EditedConfig as edited:
+        if not quiet:
+            warn(str(edited))
 
 
 def _open_fitting(name: str | Path, weights: ModelWeights) -> HeadFiles:

@@ -1,9 +1,9 @@
-"""One safetensors file of a target."""
+"""One safetensors file of a target or a head."""
 
 import hashlib
 import json
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -11,10 +11,13 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from xxhash import xxh3_64
 
-from eagle3_mla.errors import UserError
+from eagle3_mla.errors import UserError, raise_if_limit
+from eagle3_mla.manifest import fingerprint
 
 _SAMPLED_TENSORS, _SAMPLED_BYTES = 512, 1024
+_BLOCK = 1 << 22
 STORED_TYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -42,13 +45,14 @@ class WeightFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            safe_open(path, "np")  # checks the header against the file's size
             with path.open("rb") as file:
+                safe_open(path, "np")  # checks the header against the file's size
                 (size,) = struct.unpack("<Q", file.read(8))
                 self.entries = json.loads(file.read(size))
         except (SafetensorError, OSError) as error:
+            raise_if_limit(error)
             raise UserError(f"{path} is damaged or cut short ({error}). Fetch it again.") from error
-        self.entries.pop("__metadata__", None)
+        self.notes: dict[str, str] = self.entries.pop("__metadata__", None) or {}
         self._start = 8 + size
 
     def mapped(self, name: str) -> Tensor:
@@ -72,8 +76,30 @@ class WeightFile:
             raise UserError(f"{self.path} is cut short. Fetch it again.")
         return content.view(STORED_TYPES[entry["dtype"]]).view(entry["shape"])
 
-    def digest(self) -> str:
-        """Reads the start of up to a few hundred tensors: hashing a whole Kimi would take many minutes."""
+    def checksum(self) -> str:
+        """Of every tensor's name, type, shape and bytes."""
+        parts = []
+        with self.path.open("rb") as file:
+            for name, entry in sorted(self.entries.items(), key=lambda item: item[1]["data_offsets"]):
+                (start, end), digest = entry["data_offsets"], xxh3_64()
+                file.seek(self._start + start)
+                for place in range(start, end, _BLOCK):
+                    digest.update(file.read(min(_BLOCK, end - place)))
+                parts.append([name, entry["dtype"], entry["shape"], digest.hexdigest()])
+        return fingerprint(sorted(parts))
+
+    def replace_notes(self, notes: Mapping[str, str]) -> None:
+        """In place, with values of the same lengths. It sorts the keys, whose order is otherwise random."""
+        header = json.dumps(
+            {"__metadata__": dict(sorted(notes.items())), **self.entries}, separators=(",", ":")
+        )
+        assert len(header) <= self._start - 8
+        with self.path.open("rb+") as file:
+            file.seek(8)
+            file.write(header.encode().ljust(self._start - 8))
+
+    def sampled_digest(self) -> str:
+        """Of the start of up to a few hundred tensors."""
         digest, names = hashlib.sha256(), sorted(self.entries)
         with self.path.open("rb", buffering=0) as file:
             for name in names[:: len(names) // _SAMPLED_TENSORS + 1]:

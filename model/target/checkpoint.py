@@ -13,6 +13,7 @@ from torch import Tensor
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.storage import kimi_k3, mistral
+from eagle3_mla.model.storage.checksums.weights import weight_file_digests
 from eagle3_mla.model.storage.config_json import config_json
 from eagle3_mla.model.storage.model_files import ModelFiles, reading_config
 from eagle3_mla.model.storage.quantization import ScaledFp8, StoredWeight
@@ -169,6 +170,9 @@ class ModelWeights:
         for file in self.language_files():
             self._stored.open(file)
 
+    def is_on_disk(self) -> bool:
+        return all(map(self.files.on_disk, self.language_files()))
+
     def share_to_download(self) -> float:
         """The share of the weight files that is not on this disk. It does not ask the Hub."""
         if self.files.folder:
@@ -184,9 +188,12 @@ class ModelWeights:
 
     def digests(self) -> dict[str, str]:
         """A digest of each weight file that is on this disk. It tells models apart without their paths."""
-        for file in self.language_files():
-            if file not in self._digests and self.files.on_disk(file):
-                self._digests[file] = self._stored.open(file).digest()
+        if new := [
+            file for file in self.language_files() if file not in self._digests and self.files.on_disk(file)
+        ]:
+            self._digests.update(
+                zip(new, weight_file_digests(list(map(self._stored.open, new))), strict=True)
+            )
         return dict(sorted(self._digests.items()))
 
     def _known_files(self) -> list[str]:

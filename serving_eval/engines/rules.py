@@ -8,13 +8,13 @@ from functools import partial
 
 import torch
 
-from eagle3_mla.errors import UserError
+from eagle3_mla.errors import Damaged, UserError
 from eagle3_mla.model.head_files.block import with_stored_confidence
 from eagle3_mla.model.head_files.block_config import block_to_json, default_engine, describe_block
 from eagle3_mla.model.head_files.eagle3_config import describe_head, head_to_json
 from eagle3_mla.model.head_files.eagle3_weights import HeadWeights
 from eagle3_mla.model.head_files.eagle_and_mtp import EagleFiles, MtpFiles
-from eagle3_mla.model.head_files.folder import head_kind
+from eagle3_mla.model.head_files.folder import head_kind, require_sound
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.storage.tensor_files import DamagedWeights
@@ -25,7 +25,7 @@ from eagle3_mla.recipe.run_record import find_origin
 from eagle3_mla.serving_eval.engines import block_rules, eagle_and_mtp_rules
 from eagle3_mla.serving_eval.engines.eagle3_config_rules import config_findings
 from eagle3_mla.serving_eval.engines.eagle3_weight_rules import weight_findings
-from eagle3_mla.serving_eval.engines.findings import Finding, refused
+from eagle3_mla.serving_eval.engines.findings import Finding, misread, refused
 from eagle3_mla.serving_eval.engines.target_rules import target_findings
 
 
@@ -162,4 +162,15 @@ RULES: Mapping[KindName, KindRules] = {
 
 def inspect_head(head: str, target: ModelWeights) -> Inspection:
     found = RULES[head_kind(head).name].inspect(head, target)
-    return replace(found, findings=[*found.findings, *target_findings(found.config, target.config)])
+    findings = [*found.findings, *_checksum_findings(head), *target_findings(found.config, target.config)]
+    return replace(found, findings=findings)
+
+
+def _checksum_findings(head: str) -> list[Finding]:
+    try:
+        require_sound(head, quiet=True)
+    except Damaged as damage:
+        return [Finding(f"{damage.path} {damage.fault}.", misread(), damage.advice)]
+    except DamagedWeights:
+        pass  # the rules of its kind say so
+    return []

@@ -169,7 +169,7 @@ def _plain(text: str) -> str:
 
 def _code(text: str, language: str) -> str:
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence}{language}\n{text}\n{fence}"
+    return f"{fence}{language}\n{printable(text, multiline=True)}\n{fence}"
 
 
 def _table(title: str, rows: Mapping[str, object]) -> str:

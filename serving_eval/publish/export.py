@@ -25,11 +25,13 @@ from eagle3_mla.model.head_files.folder import (
     file_names,
     load_head,
     read_head_config,
+    require_sound,
     write_head_files,
 )
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.kinds import KINDS, kind_of
 from eagle3_mla.model.heads.vocabulary import with_vocabulary
+from eagle3_mla.model.storage.checksums.head import HEAD_FILES
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.tokenizer import load_tokenizer, stop_tokens
@@ -56,6 +58,7 @@ class ExportSettings:
 
 def export_head(source: str, target: str, folder: Path, settings: ExportSettings) -> Head:
     _check_destination(source, folder, settings.overwrite)
+    require_sound(source, quiet=True)
     weights = ModelWeights(target)
     check_writable(read_head_config(source, weights), weights, settings.engine)
     head = load_head(source, weights, d2t=settings.d2t, experts_dtype=settings.dtype)
@@ -74,7 +77,7 @@ def export_head(source: str, target: str, folder: Path, settings: ExportSettings
                 "checkpoint, or choose a wider --dtype."
             )
     origin = replace(find_origin(source) or Origin(target), target=absolute(target))
-    with atomic_folder(folder) as scratch:
+    with atomic_folder(folder, HEAD_FILES) as scratch:
         write_head_files(head, scratch, settings.dtype, weights, settings.engine)
         origin.write(scratch)
     return head

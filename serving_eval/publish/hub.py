@@ -9,6 +9,7 @@ from huggingface_hub.utils import validate_repo_id
 
 from eagle3_mla.console import warn
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.storage.checksums.hub import equals_the_hubs
 
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN to a token that can write."
 _WEIGHT_SUFFIXES = (".safetensors", ".safetensors.index.json", ".bin", ".gguf")
@@ -69,7 +70,7 @@ def check_access(repo: str, private: bool, weight_files: Sequence[str]) -> list[
 
 
 def commit(repo: str, private: bool, files: Mapping[str, Path | bytes], outdated: list[str]) -> str:
-    """Upload the files in one commit, so that all arrive or none. Returns the commit's address."""
+    """Upload the files in one commit, so that all arrive or none, and compare them. Returns its address."""
     api = HfApi()
     operations: list[CommitOperationAdd | CommitOperationDelete] = [
         *(CommitOperationAdd(name, content) for name, content in files.items()),
@@ -77,9 +78,22 @@ def commit(repo: str, private: bool, files: Mapping[str, Path | bytes], outdated
     ]
     try:
         api.create_repo(repo, private=private, exist_ok=True)
-        return api.create_commit(repo, operations, commit_message="Upload a draft head").commit_url
+        made = api.create_commit(repo, operations, commit_message="Upload a draft head")
     except Exception as error:
         raise UserError(f"The push to {repo} failed ({_reason(error)}).") from error
+    try:
+        wrong = [
+            name for name, content in files.items() if not equals_the_hubs(content, repo, name, made.oid)
+        ]
+    except UserError as error:
+        raise UserError(
+            f"{made.commit_url} was made, but could not be compared with what was sent. {error}"
+        ) from error
+    if wrong:
+        raise UserError(
+            f"{' and '.join(wrong)} in {made.commit_url} did not arrive as sent. Do not serve it: push again."
+        )
+    return made.commit_url
 
 
 def _reason(error: Exception) -> str:

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from eagle3_mla.atomic import atomic_file
+from eagle3_mla.checksums import CHANGED
 from eagle3_mla.console import human_bytes, say, warn
-from eagle3_mla.errors import UserError
+from eagle3_mla.errors import Damaged, UserError
+from eagle3_mla.model.head_files.folder import require_sound
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.storage.tensor_files import TensorFiles, config_file
 from eagle3_mla.recipe.hub import HubSettings
@@ -52,6 +54,11 @@ def _push(upload: Upload, folder: Path) -> PushResult:
     settings, repo = upload.settings, upload.settings.repo
     assert repo is not None
     hub.check_name(repo)
+    try:
+        require_sound(folder)
+    except Damaged as damage:  # a config may be edited on purpose: `check` calls that a fault, below
+        if damage.path.suffix != ".json" or damage.fault != CHANGED:
+            raise
     stored = TensorFiles.of(ModelFiles(folder))
     weights = stored.names if stored.names == [stored.single] else [*stored.names, stored.index]
     present = [] if settings.dry_run else hub.check_access(repo, settings.private, weights)

@@ -10,9 +10,10 @@ from pathlib import Path
 
 import pytest
 import yaml
-from huggingface_hub import ModelCard, constants
+from huggingface_hub import ModelCard, constants, snapshot_download
 from typer.testing import CliRunner
 
+from eagle3_mla.cli import api
 from eagle3_mla.cli.commands import eval_accept
 from eagle3_mla.cli.pipeline.serving_and_push import after_training, before_training
 from eagle3_mla.errors import UserError
@@ -20,6 +21,7 @@ from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.recipe import load_recipe
 from eagle3_mla.recipe.run_record import hub_name, record_run
 from eagle3_mla.train.first_weights.head import head_config
+from tests.fixtures.damage import flip_a_bit
 from tests.fixtures.other_trainers_heads import edit_config, saved_head
 from tests.fixtures.servable_targets import command, finished_run
 from tests.stand_ins.hub import READ_TOKEN, WRITE_TOKEN, Repo, stand_in_hub
@@ -309,3 +311,30 @@ def test_a_recipe_whose_head_engines_refuse_is_flagged_in_one_line(run, tiny_tar
     edit_config(tmp_path / "odd", kv_lora_rank=64)
     check_recipe(run, f"draft.init_from={tmp_path / 'odd'}")
     assert "decode kernels" in capsys.readouterr().err
+
+
+def test_a_damaged_head_is_not_pushed(hub, run):
+    flip_a_bit(run.head / "model.safetensors", -9)
+    with pytest.raises(UserError, match="is not as it was written"):
+        api.push(run.head, REPO)
+    assert not hub.repos
+
+
+def test_a_push_compares_what_arrived(hub, run):
+    class Lossy(dict):
+        def __setitem__(self, name, content):
+            super().__setitem__(name, content[:-1] + bytes([content[-1] ^ 1]))
+
+    hub.blobs = Lossy()
+    with pytest.raises(UserError, match=r"model\.safetensors"):
+        api.push(run.head, REPO)
+
+
+def test_a_download_is_compared_with_the_hubs_hashes_and_fetched_again(hub, run):
+    api.push(run.head, REPO)
+    weights = Path(snapshot_download(REPO)) / "model.safetensors"
+    assert (found := api.verify(REPO)).sound and not found.unverified
+    flip_a_bit(weights, -9)
+    assert [damage.file for damage in api.verify(REPO).damaged] == [str(weights)]
+    assert api.verify(REPO, repair=True).sound
+    assert weights.read_bytes() == (run.head / "model.safetensors").read_bytes()

@@ -23,12 +23,13 @@ MAY_IMPORT = {
 ORDER = {
     "core": ". recipe",
     "model": ". kernels/choice kernels/triton kernels kernels/decoding kernels/triton/decoding kernels/k3 "
-    "kernels/triton/k3 layers layers/k3 storage target target/streaming decoding heads head_files ttt blocks",
+    "kernels/triton/k3 layers layers/k3 storage storage/checksums target target/streaming "
+    "decoding heads head_files ttt blocks",
     "data": ". conversations sources stores chat run_inputs.py regenerate prepare batches "
     "capture/backends capture",
     "train": ". parallel step first_weights checkpoints tracking plan loop.py train_eagle3_mla.py",
     "serving_eval": "speculation report engines estimate evaluate compare check publish tree.py",
-    "cli": "pipeline commands api.py main.py",
+    "cli": "pipeline verify commands api.py main.py",
 }
 MOST_MODULES = 12
 

@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from eagle3_mla.cli.api import run_stage
+from eagle3_mla.cli.api import run_stage, verify
 from eagle3_mla.data.capture.backends.resident import Resident
 from eagle3_mla.data.regenerate import local
+from tests.fixtures.damage import flip_a_bit, middle_of
 from tests.stored.write import RUNS, recipe_of, some_logits
 
 
@@ -40,3 +41,15 @@ def test_a_run_resumes_from_its_answers_features_and_checkpoint_to_the_same_weig
     run_stage(recipe_of(run), "train")
     assert "resuming after step 1 of 2" in capsys.readouterr().out
     torch.testing.assert_close(some_logits(run, last), stored[last], atol=1e-3, rtol=0)
+
+
+def test_what_has_no_checksums_is_called_unverified_and_can_be_given_them(stored):
+    found = verify("eagle3")
+    had_none = "checksum" not in json.loads(Path("eagle3/tokens/manifest.json").read_text())
+    assert found.sound and ("eagle3/tokens" in found.unverified) == had_none
+    assert verify("eagle3", repair=True).given_checksums == found.unverified
+    assert (found := verify("eagle3")).sound and not found.unverified
+    run_stage(recipe_of("eagle3"), "train")
+    shard = next(Path("eagle3/features").glob("*.safetensors"))
+    flip_a_bit(shard, middle_of(shard, "aux"))
+    assert [Path(damage.file).name for damage in verify("eagle3").damaged] == [shard.name]

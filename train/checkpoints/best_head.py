@@ -1,42 +1,58 @@
 """The best checkpoint becomes `head/`, or the starting head if no checkpoint beats it."""
 
-from contextlib import suppress
-
+from eagle3_mla.checksums import file_checksum, verify_files
 from eagle3_mla.console import say, warn
-from eagle3_mla.errors import UserError
-from eagle3_mla.manifest import StoredFormat
+from eagle3_mla.errors import Damaged, UserError
 from eagle3_mla.model.devices import DTYPES
 from eagle3_mla.model.head_files.folder import file_names, head_kind, load_head, save_head
+from eagle3_mla.model.storage.checksums.head import EXPORT_RECORD
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.recipe.run_record import record_run
-from eagle3_mla.train.checkpoints.store import Checkpoints, checksum, damage
+from eagle3_mla.train.checkpoints.store import Checkpoints, damage, lost_best, manifest_damage
 from eagle3_mla.train.first_weights.head import starting_head
 from eagle3_mla.train.step.held_out import HeldOut
 
-# Kept beside the checkpoints, since `head/` holds only what an engine loads.
-_EXPORT = StoredFormat("eagle3-mla export record", 1)
-
 
 def export_best(recipe: Recipe, checkpoints: Checkpoints, target: ModelWeights) -> None:
-    while fault := damage(checkpoints.best()):
-        checkpoints.set_aside(checkpoints.best(), fault)
+    if fault := damage(best := checkpoints.best()):
+        checkpoints.set_aside(best, fault)
+        raise lost_best(best, fault)
     checkpoints.prune()
     dtype = DTYPES[recipe.train.export_dtype]
     start = starting_head(recipe.draft) if _unbeaten_start(checkpoints) else None
     head = load_head(start or checkpoints.best(), target, quiet=bool(start), experts_dtype=dtype)
+    EXPORT_RECORD.path(checkpoints.folder).unlink(missing_ok=True)  # it describes the head that is replaced
     save_head(head, recipe.head_dir, target, dtype)
     record_run(recipe, untrained=bool(start))
-    _EXPORT.write(checkpoints.folder, {"head": _record(recipe, checkpoints)})
+    EXPORT_RECORD.write(checkpoints.folder, {"head": _record(recipe, checkpoints)})
     say(f"Head: {recipe.head_dir} holds {describe_best(checkpoints)}.")
     _warn_of_losses(checkpoints)
 
 
 def is_exported(recipe: Recipe, checkpoints: Checkpoints) -> bool:
-    with suppress(UserError):  # no record, or no head
-        recorded = _EXPORT.read(checkpoints.folder).get("head")
-        return recorded == _record(recipe, checkpoints)
+    """Whether `head/` is sound, and is the best checkpoint or one that has been found damaged since."""
+    try:
+        record = EXPORT_RECORD.read(checkpoints.folder)["head"]
+        verify_files(recipe.head_dir, record["checksums"], "It is written again.")
+        source = checkpoints.folder / record["checkpoint"]
+        is_lost = not source.exists() or bool(manifest_damage(source))
+        is_best = is_lost or record["checkpoint"] == checkpoints.best().name
+        return is_best and record["dtype"] == recipe.train.export_dtype
+    except Damaged as damaged:
+        warn(str(damaged))
+    except (UserError, KeyError):  # no record
+        pass
     return False
+
+
+def describe_export(checkpoints: Checkpoints) -> str:
+    name = EXPORT_RECORD.read(checkpoints.folder)["head"]["checkpoint"]
+    return (
+        describe_best(checkpoints)
+        if (checkpoints.folder / name).exists()
+        else f"{name}, whose checkpoint is lost"
+    )
 
 
 def describe_best(checkpoints: Checkpoints) -> str:
@@ -85,5 +101,5 @@ def _record(recipe: Recipe, checkpoints: Checkpoints) -> dict[str, object]:
     return {
         "checkpoint": checkpoints.best().name,
         "dtype": recipe.train.export_dtype,
-        "checksums": {name: checksum(recipe.head_dir / name) for name in names},
+        "checksums": {name: file_checksum(recipe.head_dir / name) for name in names},
     }

@@ -4,7 +4,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from eagle3_mla.atomic import remove_folder
 from eagle3_mla.console import say
 from eagle3_mla.data.capture.stage import layers_to_store
 from eagle3_mla.data.stores.feature_identity import config_digest, weight_digests
@@ -15,7 +14,7 @@ from eagle3_mla.recipe import Recipe
 from eagle3_mla.recipe.draft import DraftSettings
 from eagle3_mla.recipe.train import TrainSettings
 from eagle3_mla.staleness import Digests, Identity
-from eagle3_mla.train.checkpoints.store import CHECKPOINT, Checkpoints, damage
+from eagle3_mla.train.checkpoints.store import CHECKPOINT, Checkpoints, damage, lost_best
 from eagle3_mla.train.first_weights.head import head_config
 from eagle3_mla.train.step.feed import feed_identity
 
@@ -76,17 +75,25 @@ class EarlierCheckpoints:
                 "Set another output_dir."
             )
 
-    def settle(self, tokens: Digests) -> None:
-        """Delete them if they conflict, or else set the damaged ones aside. The rest are this run's."""
+    def settle(self, tokens: Digests, has_head: bool) -> None:
+        """Delete them if they conflict, or else set the damaged ones aside. The rest are this run's.
+
+        Steps after the latest sound one are trained again. An earlier one is lost, which matters if it was
+        the best and the run does not yet have its head.
+        """
         if self.conflict(tokens):
-            folder = self.store.folder.resolve()  # it may be a link to another disk
-            remove_folder(folder)
-            folder.mkdir()
+            self.store.delete_all()
             say(f"Deleted the checkpoints in {self.store.folder}.")
             return
-        for path, fault in self._damage.items():
+        lost = None
+        for path, fault in sorted(self._damage.items(), reverse=True):
             if fault:
+                is_earlier = self._latest is not None and path < self._latest
+                if is_earlier and not has_head and self.store.may_be_best(path):
+                    lost = lost_best(path, fault)
                 self.store.set_aside(path, fault)
+        if lost:
+            raise lost
 
 
 def _identity(recipe: Recipe, tokens: Digests | None, target: ModelWeights) -> Identity:

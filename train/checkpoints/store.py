@@ -5,7 +5,6 @@ Nothing in a checkpoint depends on the back end or the number of ranks.
 """
 
 import shutil
-import zlib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -14,11 +13,13 @@ from typing import Any
 import torch
 
 from eagle3_mla.atomic import PARTIAL_SUFFIX, atomic_folder, remove_folder
+from eagle3_mla.checksums import Checksum, file_checksum, file_fault
 from eagle3_mla.console import warn
-from eagle3_mla.errors import UserError
+from eagle3_mla.errors import Damaged, UserError
 from eagle3_mla.manifest import StoredFormat, fingerprint, read_json
 from eagle3_mla.model.head_files.folder import write_head_files
 from eagle3_mla.model.heads.base import Head
+from eagle3_mla.model.storage.checksums.head import EXPORT_RECORD
 from eagle3_mla.train.parallel.shared_optimizer import OptimizerState
 from eagle3_mla.train.step.held_out import HeldOut
 
@@ -70,13 +71,13 @@ class Checkpoints:
 
     def best(self) -> Path:
         """The one with the best held-out acceptance. Ties, and runs with no evaluation, take the latest."""
-        paths = [path for path in self.all() if not _manifest_damage(path)]
+        paths = [path for path in self.all() if not manifest_damage(path)]
         if not paths:
             raise UserError(f"{self.folder} holds no checkpoint.")
         return paths[_best_of([self.progress(path) for path in paths])]
 
     def would_be_best(self, progress: RunState) -> bool:
-        earlier = [self.progress(path) for path in self.all() if not _manifest_damage(path)]
+        earlier = [self.progress(path) for path in self.all() if not manifest_damage(path)]
         return progress.held_out is not None and _best_of([*earlier, progress]) == len(earlier)
 
     def optimizer_state(self, path: Path) -> OptimizerState:
@@ -91,7 +92,7 @@ class Checkpoints:
                 write_head_files(head, scratch, torch.float32)
                 _save_state(optimizer, scratch / _OPTIMIZER)
                 self._write_manifest(
-                    scratch, progress, {file.name: checksum(file) for file in scratch.iterdir()}
+                    scratch, progress, {file.name: file_checksum(file) for file in scratch.iterdir()}
                 )
         self.prune()
 
@@ -104,41 +105,46 @@ class Checkpoints:
         for scratch in self.folder.glob(f".step-*{PARTIAL_SUFFIX}"):
             shutil.rmtree(scratch, ignore_errors=True)
 
+    def may_be_best(self, path: Path) -> bool:
+        """Whether a damaged checkpoint was the best, or cannot say."""
+        return bool(manifest_damage(path)) or path == self.best()
+
+    def delete_all(self) -> None:
+        """The folder itself stays, with whatever else is in it. The latest goes last."""
+        EXPORT_RECORD.path(self.folder).unlink(missing_ok=True)
+        for path in (*self.folder.glob("damaged-step-" + "[0-9]" * 8), *self.all()):
+            remove_folder(path)
+
+    def free_place_aside(self, path: Path) -> Path:
+        shutil.rmtree(aside := path.with_name(f"damaged-{path.name}"), ignore_errors=True)
+        return aside
+
     def set_aside(self, path: Path, fault: str) -> None:
-        aside = path.with_name(f"damaged-{path.name}")
-        shutil.rmtree(aside, ignore_errors=True)
-        path.rename(aside)
+        path.rename(aside := self.free_place_aside(path))
         warn(f"The checkpoint {path} is damaged: {fault}. It is now {aside.name}, and is not used.")
 
-    def _write_manifest(self, folder: Path, progress: RunState, checksums: Mapping[str, int]) -> None:
+    def _write_manifest(self, folder: Path, progress: RunState, checksums: Mapping[str, Checksum]) -> None:
         content = dict(zip(_SECTIONS, (asdict(progress), self.identity, checksums), strict=True))
         CHECKPOINT.write(folder, {**content, "fingerprint": fingerprint(content)})
 
 
+def lost_best(path: Path, fault: str) -> Damaged:
+    """Going on gives another head than the run would have had, so the user has to ask for it."""
+    advice = "It may have been the run's best. Restore it, or run the same command to go on without it."
+    return Damaged(path.with_name(f"damaged-{path.name}"), f"is damaged: {fault}", advice)
+
+
 def damage(path: Path) -> str | None:
     """What is wrong with a checkpoint, if anything. Reads all of it."""
-    if fault := _manifest_damage(path):
+    if fault := manifest_damage(path):
         return fault
     for name, expected in CHECKPOINT.read(path)["checksums"].items():
-        if not (path / name).is_file():
-            return f"{name} is missing"
-        if checksum(path / name) != expected:
-            return f"{name} is not as it was written"
+        if fault := file_fault(path / name, expected):
+            return f"{name} {fault}"
     return None
 
 
-def checksum(path: Path) -> int:
-    value = 0
-    try:
-        with path.open("rb") as file:
-            while block := file.read(1 << 24):
-                value = zlib.crc32(block, value)
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-    return value
-
-
-def _manifest_damage(path: Path) -> str | None:
+def manifest_damage(path: Path) -> str | None:
     try:
         content = read_json(CHECKPOINT.path(path))
     except UserError:

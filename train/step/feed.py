@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch import Tensor
 from eagle3_mla.data.batches.packing import build_pack
 from eagle3_mla.data.batches.rolling_windows import RollingWindows
 from eagle3_mla.data.batches.schedule import PackLimits, into_packs, share_out
+from eagle3_mla.data.capture.mending import Mender
 from eagle3_mla.data.capture.modes import MakeRoom, open_supply
 from eagle3_mla.data.stores.features import AuxSubset, FeatureStore
 from eagle3_mla.data.stores.tokens import TokenStore
@@ -58,9 +60,10 @@ class Feed:
         ranks: int,
         sampler: VocabularySampler | None = None,
         target: ModelWeights | None = None,
+        mender: Mender | None = None,
     ) -> None:
         self.settings, self.head, self.rank, self.ranks = recipe.train, head, rank, ranks
-        self._sampler = sampler
+        self._sampler, self._mender = sampler, mender or Mender(recipe, tokens, features, target)
         self._stored_layers, stride = (
             features.settings.aux_layers,
             recipe.train.anchor_every if head.block else 1,
@@ -77,20 +80,24 @@ class Feed:
             while first < steps.stop:
                 window = self.windows.at(first)
                 self.supply.ready(window.samples, make_room)
-                yield from self._read_ahead(range(first, min(window.steps.stop, steps.stop)))
+                yield from self._read_ahead(range(first, min(window.steps.stop, steps.stop)), make_room)
                 first = window.steps.stop
         if steps.stop >= self.total_steps:
             self.supply.finish()
 
-    def _read_ahead(self, steps: range) -> Iterator[Batch]:
+    def _read_ahead(self, steps: range, make_room: MakeRoom) -> Iterator[Batch]:
         """Each batch is read in a thread while the one before is trained on."""
         device = torch.cuda.current_device() if torch.cuda.is_available() else None
         with ThreadPoolExecutor(1) as reader:
             if device is not None:  # a new thread starts on the first GPU
                 reader.submit(torch.cuda.set_device, device)
             ahead = [reader.submit(self.batch, step) for step in steps[:1]]
+
+            def take(step: int) -> Batch:
+                return ahead.pop().result() if ahead else self.batch(step)
+
             for step in steps:
-                batch = ahead.pop().result()
+                batch = self._mender.read(partial(take, step), make_room)
                 if step + 1 in steps:
                     ahead.append(reader.submit(self.batch, step + 1))
                 yield batch

@@ -15,19 +15,21 @@ class Recorded:
         found = [sample in self.recording for sample in samples]
         rest = "" if all(found) else " The target is run for the others."
         say(f"Capture: {sum(found):,} of {len(found):,} samples were recorded with their answers.{rest}")
-        self._target = None if all(found) else start_target()
+        self._start_target, self._target = start_target, None if all(found) else start_target()
         self.tokens_per_call = self._target.tokens_per_call if self._target else 0
 
     def run(self, samples: Sequence[Sample], advance: Advance) -> Captured:
-        lacking = [sample for sample in samples if sample not in self.recording]
+        recorded = list(map(self.recording.is_sound, samples))
+        lacking = [sample for sample, is_there in zip(samples, recorded, strict=True) if not is_there]
         with closing(self._captured(lacking, advance)) as captured:
-            for sample in samples:
-                if sample in self.recording:
+            for sample, is_there in zip(samples, recorded, strict=True):
+                if is_there:
                     advance(len(sample.tokens))
                     yield self.recording[sample]
                 else:
                     yield next(captured)
 
     def _captured(self, samples: Sequence[Sample], advance: Advance) -> Captured:
-        if self._target:
+        if samples:
+            self._target = self._target or self._start_target()
             yield from self._target.run(samples, advance)

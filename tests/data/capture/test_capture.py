@@ -1,6 +1,7 @@
 """The capture stage and the feature store."""
 
 import errno
+import itertools
 import json
 import math
 import os
@@ -226,7 +227,7 @@ def test_a_killed_capture_resumes_and_leaves_nothing_behind(tiny_target, tmp_pat
     store = capture_small(tiny_target(), tmp_path, tokens=tokens)
     assert written == [shard.file for shard in store.shards[2:]]
     assert_same_features(store, reference)
-    assert [path.name for path in store.folder.glob(".*")] == [".locks"]
+    assert [path.name for path in store.folder.glob(".*") if path.suffix != ".json"] == [".locks"]
     assert not [*store.folder.glob(".locks/claim-*"), *store.folder.glob(".locks/capture-*")]
 
 
@@ -281,6 +282,28 @@ def test_capture_stops_when_nans_are_common(tiny_target, tmp_path, monkeypatch):
     poison(monkeypatch, {19, 41})
     with pytest.raises(UserError, match=r"NaN or infinite states for 2 of \d+ samples, last for sample 5"):
         capture_small(tiny_target(), tmp_path)
+
+
+def test_nans_are_counted_across_launches(tiny_target, tmp_path, monkeypatch):
+    poison(monkeypatch, {19, 41})
+    capture_small(tiny_target(), tmp_path, tokens=random_tokens(tmp_path, (19, 30)))
+    with pytest.raises(UserError, match="NaN or infinite states for 2 of 5 samples"):
+        capture_small(tiny_target(), tmp_path, tokens=random_tokens(tmp_path, (41,), seed=1, held_out=()))
+
+
+def test_a_target_that_goes_wrong_late_is_stopped(tiny_target, tmp_path, monkeypatch):
+    real, seen = Resident.run, itertools.count()
+
+    def run(*arguments):
+        for item in real(*arguments):
+            yield Features(item.sample, item.aux, item.final * (1e3 if next(seen) >= 5 else 0))
+
+    monkeypatch.setattr(Resident, "run", run)
+    with pytest.raises(UserError, match=r"LOOKS WRONG.*not kept"):
+        capture_small(
+            tiny_target(), tmp_path, {"capture.max_perplexity": 1000, "capture.implausible": "stop"}
+        )
+    assert len(FeatureStore(tmp_path / "features").index) == 5
 
 
 @pytest.mark.parametrize("backend", [Resident, Streamed])

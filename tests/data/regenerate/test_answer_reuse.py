@@ -58,8 +58,12 @@ def messages(rows):
 
 
 def as_version_1(folder):
-    (folder / "row_keys.txt").unlink()
-    write_json(folder / "manifest.json", read_json(folder / "manifest.json") | {"version": 1})
+    for name in ("row_keys.txt", "line_checksums.txt", ".manifest-copy.json"):
+        (folder / name).unlink()
+    content = {
+        key: value for key, value in read_json(folder / "manifest.json").items() if "checksum" not in key
+    }
+    write_json(folder / "manifest.json", content | {"version": 1})
 
 
 @pytest.mark.parametrize(("second", "shared"), [("second", True), ("first", False)])

@@ -43,11 +43,9 @@ def test_the_chunked_delta_rule_equals_the_recurrence(bias):
     torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-4)
 
 
-@pytest.mark.slow
-def test_the_kernels_of_flash_linear_attention_agree(monkeypatch):
+@pytest.mark.gpu  # Triton's interpreter cannot run them
+def test_the_kernels_of_flash_linear_attention_agree():
     pytest.importorskip("fla")
-    if not torch.cuda.is_available():  # the interpreter cannot time a tile, so the first is taken
-        monkeypatch.setattr("triton.runtime.autotuner.Autotuner._bench", lambda *_, **__: [0.0] * 3)
     assert_agrees(
         DELTA_RULE, torch.float32, 100, candidate="fla", within=2e-3, heads=1, width=32, lowest=-5.0
     )

@@ -1,0 +1,1 @@
+"""`eagle3-mla verify`: reading all that is stored, and repairing what can be."""

@@ -1,0 +1,122 @@
+"""Verifying checkpoints, heads, and a download from the Hub."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file
+
+from eagle3_mla.atomic import atomic_file
+from eagle3_mla.checksums import file_checksum
+from eagle3_mla.cli.verify.part import Part, size_of
+from eagle3_mla.errors import Damaged, UserError
+from eagle3_mla.model.devices import DTYPES
+from eagle3_mla.model.head_files.eagle3_layer_ids import VERSION_KEY
+from eagle3_mla.model.head_files.folder import load_head, save_head
+from eagle3_mla.model.storage.checksums.head import (
+    EXPORT_RECORD,
+    HEAD_FILES,
+    WEIGHTS_OF,
+    save_checked,
+    verify_head,
+)
+from eagle3_mla.model.storage.checksums.hub import equals_the_hubs
+from eagle3_mla.model.storage.hub_requests import ask_hub
+from eagle3_mla.model.storage.model_files import ModelFiles
+from eagle3_mla.model.storage.tensor_files import TensorFiles, config_file
+from eagle3_mla.model.target.checkpoint import ModelWeights
+from eagle3_mla.recipe.run_record import find_origin
+from eagle3_mla.recipe.schema import RunFolder
+from eagle3_mla.train.checkpoints.store import Checkpoints, damage
+
+
+def checkpoint_part(path: Path) -> Part:
+    def check() -> bool:
+        if fault := damage(path):
+            name, _, rest = fault.partition(" ")
+            raise Damaged(path / name, rest)
+        return True
+
+    def set_aside() -> str:
+        path.rename(aside := Checkpoints(path.parent).free_place_aside(path))
+        return f"its checkpoint is now {aside.name}, and the run does without it"
+
+    return Part(path, size_of(path.iterdir()), check, set_aside)
+
+
+def head_part(folder: Path) -> Part:
+    run = RunFolder(folder.resolve().parent)
+
+    def check() -> bool:
+        verified = verify_head(folder)
+        stored = TensorFiles.of(files := ModelFiles(folder))
+        files.json(config_file(files))
+        for name in stored.names:
+            stored.open(name)
+        return verified
+
+    is_a_runs = folder.resolve() == run.head_dir and EXPORT_RECORD.path(run.checkpoints_dir).exists()
+    size = size_of(folder / name for name in HEAD_FILES)
+    return Part(
+        folder,
+        size,
+        check,
+        partial(_export_again, run) if is_a_runs else None,
+        partial(_add_checksums, folder),
+    )
+
+
+def _export_again(run: RunFolder) -> str:
+    record, origin = EXPORT_RECORD.read(run.checkpoints_dir)["head"], find_origin(str(run.path))
+    if not origin or origin.untrained:
+        raise UserError("The recipe's next launch writes it again.")
+    source, target, dtype = (
+        run.checkpoints_dir / record["checkpoint"],
+        ModelWeights(origin.target),
+        DTYPES[record["dtype"]],
+    )
+    if not source.is_dir():
+        raise UserError(
+            f"Its checkpoint, {source}, is gone. The recipe's next launch exports the best that is left."
+        )
+    save_head(load_head(source, target, experts_dtype=dtype), run.head_dir, target, dtype)
+    checksums = {name: file_checksum(run.head_dir / name) for name in record["checksums"]}
+    EXPORT_RECORD.write(run.checkpoints_dir, {"head": record | {"checksums": checksums}})
+    return f"exported again from {source.name}"
+
+
+def _add_checksums(folder: Path) -> None:
+    name = config_file(files := ModelFiles(folder))
+    if VERSION_KEY not in (config := files.json(name)) or not files.on_disk(WEIGHTS_OF[name]):
+        raise UserError("Another program wrote it, so it is left as it is. An export of it has checksums.")
+    with atomic_file(folder / WEIGHTS_OF[name]) as scratch:
+        save_checked(load_file(folder / WEIGHTS_OF[name]), config, scratch)
+
+
+def download_parts(source: str) -> Iterator[Part]:
+    """Whatever has been downloaded of a model on the Hub."""
+    files = ModelFiles(source)
+    if files.folder or not (config := files.on_disk("config.json") or files.on_disk("params.json")):
+        return
+    snapshot, commit = config.parent, config.parent.name
+
+    def check(name: str) -> bool:
+        try:
+            is_equal = equals_the_hubs(snapshot / name, files.name, name, commit)
+        except UserError:  # the Hub cannot be asked
+            return False
+        if not is_equal:
+            raise Damaged(snapshot / name, "does not have the hash that the Hub has for it")
+        return True
+
+    def download(name: str) -> str:
+        ask_hub(
+            f"{name} of {files.name}",
+            lambda: hf_hub_download(files.name, name, revision=commit, force_download=True),
+        )
+        return "downloaded again"
+
+    for path in sorted(path for path in snapshot.rglob("*") if path.is_file()):
+        name = path.relative_to(snapshot).as_posix()
+        yield Part(path, size_of([path]), partial(check, name), partial(download, name))

@@ -1,0 +1,21 @@
+"""The files of recorded states. Finding and deleting them needs no torch."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from eagle3_mla.manifest import StoredFormat
+
+RECORDING = StoredFormat("eagle3-mla recorded states", 1)
+_NAME = re.compile(r"\.?[0-9a-f]{32}\.safetensors(\.\d+\.partial)?|\.tmp\w+")
+
+
+def discard_recording(folder: Path) -> None:
+    """Several ranks may do this at once."""
+    with suppress(OSError):
+        for path in (
+            *(path for path in folder.iterdir() if _NAME.fullmatch(path.name)),
+            RECORDING.path(folder),
+        ):
+            path.unlink(missing_ok=True)
+        folder.rmdir()

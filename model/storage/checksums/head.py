@@ -1,0 +1,79 @@
+"""The checksums of a head.
+
+Its weights file carries those of its tensors and of its config in its metadata, which engines pass over. So
+they travel with it, to the Hub too. A run also records the checksums of the files of `head/` and of each
+checkpoint.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+from torch import Tensor
+
+from eagle3_mla.checksums import CHANGED, Checksum, verify_files
+from eagle3_mla.errors import Damaged, UserError
+from eagle3_mla.manifest import StoredFormat, fingerprint, read_json
+from eagle3_mla.model.storage import mistral
+from eagle3_mla.model.storage.model_files import ModelFiles
+from eagle3_mla.model.storage.safetensors_file import WeightFile
+from eagle3_mla.model.storage.tensor_files import WEIGHTS, DamagedWeights, config_file
+from eagle3_mla.recipe.run_record import is_checkpoint
+from eagle3_mla.recipe.schema import RunFolder
+
+# Kept beside the checkpoints, since `head/` holds only what an engine loads.
+EXPORT_RECORD = StoredFormat("eagle3-mla export record", 1, checked=True)
+WEIGHTS_OF = {"config.json": WEIGHTS, mistral.PARAMS: mistral.WEIGHTS}  # by a head's config file
+HEAD_FILES = (*WEIGHTS_OF, *WEIGHTS_OF.values())
+_TENSORS, _CONFIG = "eagle3_mla_tensors_checksum", "eagle3_mla_config_checksum"
+
+
+class EditedConfig(Damaged):
+    """Outside a run that may be on purpose."""
+
+
+def save_checked(tensors: dict[str, Tensor], config: Mapping[str, Any], path: Path) -> None:
+    """Write the weights of a head with this config."""
+    notes = {"format": "pt", _CONFIG: fingerprint(config), _TENSORS: fingerprint(None)}
+    save_file(tensors, path, notes)
+    written = WeightFile(path)
+    written.replace_notes(notes | {_TENSORS: written.checksum()})
+
+
+def verify_head(head: str | Path) -> bool:
+    """Raises `Damaged`, or returns whether the head has checksums."""
+    files = ModelFiles(head)
+    if files.folder and (record := _run_record(files.folder.resolve())):
+        verify_files(files.folder, *record)
+        return True
+    config = config_file(files)
+    if (path := files.find(WEIGHTS_OF[config])) is None:
+        return False  # shards, which we do not write
+    try:
+        weights = WeightFile(path)
+    except UserError as error:
+        raise DamagedWeights(str(error)) from error
+    if weights.notes.get(_TENSORS) not in (None, weights.checksum() if _TENSORS in weights.notes else None):
+        raise Damaged(path, CHANGED, "Fetch or export the head again.")
+    if weights.notes.get(_CONFIG) not in (None, fingerprint(files.json(config))):
+        raise EditedConfig(
+            files.require(config), CHANGED, "Unless you edited it, fetch or export the head again."
+        )
+    return _TENSORS in weights.notes
+
+
+def _run_record(folder: Path) -> tuple[Mapping[str, Checksum], str] | None:
+    """For a run's checkpoint or `head/`: the checksums of its two files, and what to do if they fail."""
+    run = RunFolder(folder.parent)
+    with suppress(UserError, LookupError, TypeError, AttributeError):  # the head's own checksums remain
+        if is_checkpoint(folder):
+            listed = read_json(folder / "manifest.json")["checksums"]
+            return {name: listed[name] for name in HEAD_FILES if name in listed}, "Use another checkpoint."
+        if folder == run.head_dir:
+            advice = (
+                f"`eagle3-mla verify {run.path} --repair` writes it again. To edit a head, copy it first."
+            )
+            return dict(EXPORT_RECORD.read(run.checkpoints_dir)["head"]["checksums"]), advice
+    return None
