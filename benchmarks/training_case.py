@@ -153,9 +153,7 @@ def our_step(case: Case, **settings: object) -> tuple[Callable[[], None], PackLo
     # In training, a thread packs the next batch while the GPU works. On a CPU the packing is timed.
     step_loss, ahead, copies = StepLoss(pack_loss), None, None
     if device.type == "cuda":
-        ahead = [
-            pack.map(Tensor.pin_memory) if len(pack.aux) <= train.pack_tokens else pack for pack in packs()
-        ]
+        ahead = [pack.map(Tensor.pin_memory) for pack in packs()]
         copies = torch.cuda.Stream(device)
 
     def step() -> None:

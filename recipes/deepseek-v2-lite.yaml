@@ -4,7 +4,8 @@ target:
   model: deepseek-ai/DeepSeek-V2-Lite-Chat
 data:
   path: mlabonne/open-perfectblend  # better: your own traffic, answered by the target
-  max_length: 4096
+  max_length: 32768
+  samples_per_conversation: 64  # they share their history
   held_out: 0.0005
 capture:
   mode: online

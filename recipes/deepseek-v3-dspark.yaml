@@ -4,12 +4,14 @@ target:
   model: deepseek-ai/DeepSeek-V3-0324
 data:
   path: mlabonne/open-perfectblend  # better: your own traffic, answered by the target
-  max_length: 4096  # raise it to the length that you serve: a block head falls off beyond it
+  max_length: 32768
+  samples_per_conversation: 64  # they share their history
   held_out: 0.0005
 capture:
   mode: rolling
   disk_gb: 1000
   passes: 2
+  whole_conversations: true
   batch_tokens: 8192
   shard_tokens: 98304  # few enough files for a rolling window to be captured without a pause
   implausible: stop
@@ -17,4 +19,6 @@ draft:
   kind: dspark
 train:
   epochs: 1
-  pack_rows: 2048  # with DeepSeek's 128 attention heads, the default would not fit 80 GB
+  recompute: true  # these three let a sample of 32,768 tokens fit 80 GB, with 128 attention heads
+  pack_rows: 512
+  pack_tokens: 8192

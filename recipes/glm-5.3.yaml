@@ -5,12 +5,14 @@ target:
   model: zai-org/GLM-5.3
 data:
   path: mlabonne/open-perfectblend  # this target always thinks: regenerate the answers
-  max_length: 8192
+  max_length: 32768
+  samples_per_conversation: 64  # they share their history
   held_out: 0.0005
 capture:
   mode: rolling
   disk_gb: 1000
   passes: 2
+  whole_conversations: true
   batch_tokens: 8192
   shard_tokens: 98304  # few enough files for a rolling window to be captured without a pause
   implausible: stop

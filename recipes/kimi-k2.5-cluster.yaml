@@ -7,7 +7,8 @@ target:
   trust_remote_code: false  # set it to true once you trust the tokenizer's Python code
 data:
   path: mlabonne/open-perfectblend  # better: your own traffic, answered by the target
-  max_length: 8192
+  max_length: 32768
+  samples_per_conversation: 64  # they share their history
   held_out: 0.0005
   template_options: {thinking: false}  # as it will be served
 capture:

@@ -5,13 +5,15 @@ target:
   trust_remote_code: false  # set it to true once you trust the tokenizer's Python code
 data:
   path: mlabonne/open-perfectblend  # better: your own traffic, answered by the target
-  max_length: 4096  # raise it to the length that you serve: a block head falls off beyond it
+  max_length: 32768
+  samples_per_conversation: 64  # they share their history
   held_out: 0.0005
   template_options: {thinking: false}  # as it will be served
 capture:
   mode: rolling
   disk_gb: 1000
   passes: 2
+  whole_conversations: true
   batch_tokens: 8192
   shard_tokens: 98304  # few enough files for a rolling window to be captured without a pause
   implausible: stop
@@ -19,4 +21,5 @@ draft:
   kind: dflash2
 train:
   epochs: 1
-  pack_rows: 2048  # the convolutions need memory too
+  recompute: true  # this and the next let a sample of 32,768 tokens fit 80 GB
+  pack_rows: 1024

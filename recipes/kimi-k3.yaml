@@ -7,13 +7,15 @@ target:
   aux_state: mixture  # the one that every engine can give
 data:
   path: mlabonne/open-perfectblend  # better: your own traffic, answered by the target
-  max_length: 4096  # raise it to the length that you serve: a block head falls off beyond it
+  max_length: 32768
+  samples_per_conversation: 64  # they share their history
   held_out: 0.0005
   template_options: {thinking: false}  # as it will be served
 capture:
   mode: rolling
   disk_gb: 1000
   passes: 2
+  whole_conversations: true
   batch_tokens: 8192
   shard_tokens: 98304  # few enough files for a rolling window to be captured without a pause
   implausible: stop
@@ -22,3 +24,5 @@ draft:
   aux_layers: [3, 24, 48, 72, 90]  # as the published heads read them
 train:
   epochs: 1
+  recompute: true  # this and the next let a sample of 32,768 tokens fit 80 GB
+  pack_rows: 2048

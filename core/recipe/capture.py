@@ -25,6 +25,9 @@ class CaptureSettings(ServerSettings):
     """`rolling`: gigabytes for the held-out features and one window together."""
     passes: Count = 1
     """`rolling`: passes over each window before it is deleted. They multiply the steps of an epoch."""
+    whole_conversations: bool = False
+    """`rolling`: put samples that share a prefix into one window, which then captures it once. Batches are
+    shuffled within a window, so they differ from those of `stored`. It changes nothing if none share."""
     dir: Path | None = None
     """The feature store, which runs may share: each captures only the samples that it lacks. Setting it
     shares regenerated answers too. Default: `features/` in `output_dir`."""
@@ -38,7 +41,8 @@ class CaptureSettings(ServerSettings):
     batch_tokens: Count = 2048
     """Tokens in one pass of the target. A longer sample goes alone."""
     shard_tokens: Count = 32768
-    """Tokens in one file of the store: the most work that an interruption loses, unless `streamed`."""
+    """Tokens in one file of the store, shared ones aside: the most work that an interruption loses,
+    unless `streamed`."""
     stream_tokens: Count | None = None
     """`streamed`: tokens that share one reading of the weights. Default: as many as memory holds."""
 
@@ -57,6 +61,10 @@ class CaptureSettings(ServerSettings):
     @property
     def uses_server(self) -> bool:
         return self.backend in ("vllm", "sglang")
+
+    @property
+    def keeps_conversations(self) -> bool:
+        return self.mode == "rolling" and self.whole_conversations
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:

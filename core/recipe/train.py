@@ -38,9 +38,10 @@ class TrainSettings(Section):
     """Block heads: a block starts at one in this many supervised tokens, and at others in each epoch."""
     step_decay: Positive = 0.8
     """The loss of TTT step k, or of a block's draft k, has the weight `step_decay` to the power k."""
-    loss: Literal["kl", "lk_likelihood", "lk_hybrid", "ce_l1"] = "kl"
-    """KL divergence from the target; one of the two LK losses, which aim at acceptance itself; or, without
-    a pruned vocabulary, the DSpark paper's 0.1 x cross-entropy + 0.9 x L1 distance."""
+    loss: Literal["kl", "lk_likelihood", "lk_hybrid", "ce_l1", "e2e_tv"] = "kl"
+    """KL divergence from the target; one of the two LK losses, which aim at acceptance itself; `ce_l1`,
+    without a pruned vocabulary, the DSpark paper's 0.1 x cross-entropy + 0.9 x L1 distance; or `e2e_tv`,
+    which aims at the acceptance of the whole chain and ignores `step_decay`."""
     lk_eta: Positive = 3
     """`lk_hybrid` gives KL the weight exp(-`lk_eta` x acceptance)."""
     outside_vocabulary: Literal["renormalize", "drop", "weight"] = "renormalize"
@@ -99,4 +100,6 @@ class TrainSettings(Section):
     def _check_sampling(self) -> Self:
         if self.sampled_vocabulary and self.outside_vocabulary != "renormalize":
             raise ValueError("has sampled_vocabulary, which needs outside_vocabulary=renormalize")
+        if self.loss == "e2e_tv" and self.outside_vocabulary != "renormalize":
+            raise ValueError("has loss=e2e_tv, which needs outside_vocabulary=renormalize")
         return self

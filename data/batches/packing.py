@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from eagle3_mla.data.stores.features import FeatureSource
+from eagle3_mla.data.stores.features import Features, FeatureSource
+from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.model.ttt.pack import Pack, RowRange
 
 
@@ -21,14 +22,26 @@ class Span:
     # Drafts start at the labels `phase`, `phase + stride` and so on: the anchors.
     stride: int = 1
     phase: int = 0
+    # It trains every step of the drafts that start at its labels. Otherwise, the steps that end at them.
+    whole_chains: bool = False
 
     def __len__(self) -> int:
         return self.stop - self.start
 
+    def reach(self, depth: np.ndarray, steps: int) -> slice:
+        """The labels whose rows it needs, which are more if it starts or ends inside a reply."""
+        if not self.whole_chains:
+            return slice(self.start - min(int(depth[self.start]), steps - 1), self.stop)
+        continuing = np.logical_and.accumulate(depth[self.stop : self.stop + steps - 1] > 0)
+        return slice(self.start, self.stop + int(continuing.sum()))
+
     def trained(self, depth: np.ndarray, steps: int) -> np.ndarray:
-        """[steps, the span's labels]: whether a label is trained at a step. `depth` is from `depths`."""
-        step, labels = np.arange(steps)[:, None], np.arange(self.start, self.stop)
-        return (step <= depth[labels]) & ((labels - step) % self.stride == self.phase)
+        """[steps, the labels of `reach`]: whether a label is trained at a step. `depth` is from `depths`."""
+        reach = self.reach(depth, steps)
+        step, labels = np.arange(steps)[:, None], np.arange(reach.start, reach.stop)
+        owners = labels - step if self.whole_chains else labels
+        is_owned = (self.start <= owners) & (owners < self.stop)
+        return is_owned & (step <= depth[labels]) & ((labels - step) % self.stride == self.phase)
 
 
 def depths(label_positions: np.ndarray) -> np.ndarray:
@@ -38,45 +51,62 @@ def depths(label_positions: np.ndarray) -> np.ndarray:
     return index - np.maximum.accumulate(index * begins)
 
 
-def build_pack(source: FeatureSource, spans: Sequence[Span], steps: int) -> Pack | None:
-    """None if the spans hold no label to train on, as when the capture of their samples failed."""
-    parts, runs, anchors, start, earlier_labels = [], [], [], 0, 0
-    for span in spans:
-        features = source[span.sample]
-        positions = features.sample.label_positions
+@dataclass(frozen=True)
+class Piece:
+    """What a span takes of its sample."""
+
+    labels: slice
+    rows: np.ndarray  # the position of each label's row
+    trained: np.ndarray  # [steps, labels]
+    weight: float
+
+    @classmethod
+    def of(cls, span: Span, sample: Sample, steps: int) -> "Piece | None":
+        """None if it has nothing to train, as when the sample's capture failed."""
+        positions = sample.label_positions
         if not len(span) or not len(positions):
-            continue
+            return None
         depth = depths(positions)
-        # A span that begins inside a reply needs the rows that reach its first labels at later steps.
-        labels = slice(span.start - min(int(depth[span.start]), steps - 1), span.stop)
-        trained = np.pad(span.trained(depth, steps), ((0, 0), (span.start - labels.start, 0)))
-        if not trained.any():
-            continue
-        step, label = trained.nonzero()
+        labels, trained = span.reach(depth, steps), span.trained(depth, steps)
+        return cls(labels, positions[labels] - 1, trained, span.weight) if trained.any() else None
+
+    @property
+    def length(self) -> int:
+        """Tokens after the last trained row are never attended to."""
+        return int(self.rows[-1]) + 1
+
+
+def build_pack(source: FeatureSource, spans: Sequence[Span], steps: int) -> Pack | None:
+    """Each span with all its aux states. None if the spans hold no label to train on."""
+    items = ((span, source[span.sample]) for span in spans)
+    pieces = [(piece, item, 0) for span, item in items if (piece := Piece.of(span, item.sample, steps))]
+    return assemble(pieces) if pieces else None
+
+
+def assemble(pieces: Sequence[tuple[Piece, Features, int]]) -> Pack:
+    """Each piece comes with its sample's features, and the position from which it needs its aux states."""
+    parts, runs, anchors, start, earlier_labels = [], [], [], 0, 0
+    for piece, features, first in pieces:
+        rows, length, tokens = piece.rows, piece.length, features.sample.tokens
+        step, label = piece.trained.nonzero()
         anchors += (np.unique(label - step) + earlier_labels).tolist()
-        rows = positions[labels] - 1
-        length = int(rows[-1]) + 1  # tokens after the last trained row are never attended to
         for run in np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1):
             runs.append(RowRange(start, start + int(run[0]), len(run)))
         parts.append(
             (
-                torch.from_numpy(features.sample.tokens[1 : length + 1].astype(np.int64)),
-                features.aux[:length],
+                torch.from_numpy(tokens[1 : length + 1].astype(np.int64)),
+                features.aux[first - features.first_row : length - features.first_row],
                 torch.arange(length),
                 torch.from_numpy(rows + start),
-                features.final[labels],
-                torch.from_numpy(features.sample.tokens[rows + 2].astype(np.int64)),
-                torch.from_numpy(trained.T.astype(np.float32) * span.weight),
+                features.final[piece.labels],
+                torch.from_numpy(tokens[rows + 2].astype(np.int64)),
+                torch.from_numpy(piece.trained.T.astype(np.float32) * piece.weight),
             )
         )
         start, earlier_labels = start + length, earlier_labels + len(rows)
-    if not parts:
-        return None
-    # The packs of one long sample each hold its whole prefix. Without `cat` they stay views of it.
-    tokens, aux, token_positions, all_rows, final, label_tokens, weights = (
+    # Without `cat`, the packs of one long sample stay views of it.
+    next_tokens, aux, positions, all_rows, final, label_tokens, weights = (
         torch.cat(part) if len(part) > 1 else part[0] for part in zip(*parts, strict=True)
     )
     weights = weights.T.contiguous()
-    return Pack(
-        tokens, aux, token_positions, all_rows, final, label_tokens, weights, tuple(runs), (*anchors,)
-    )
+    return Pack(next_tokens, aux, positions, all_rows, final, label_tokens, weights, tuple(runs), (*anchors,))

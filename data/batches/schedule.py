@@ -67,6 +67,9 @@ class Schedule:
             for span in self._sample_spans(sample, visit)
         ]
 
+    def labels_of(self, samples: np.ndarray) -> int:
+        return int(self._costs[samples].sum())
+
     def cut(self, order: np.ndarray, steps: int) -> list[np.ndarray]:
         """Split the samples in `order` into `steps` steps with near-equal numbers of labels."""
         ends = np.cumsum(self._costs[order]).tolist()

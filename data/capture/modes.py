@@ -12,12 +12,13 @@ import torch
 from eagle3_mla.console import say
 from eagle3_mla.data.capture.backends.choice import open_backend
 from eagle3_mla.data.capture.backends.interface import Backend, Job
+from eagle3_mla.data.capture.backends.sharing import made_whole
 from eagle3_mla.data.capture.checks import Inspector, warn_of_skipped
 from eagle3_mla.data.capture.shards import Wanted, fill
 from eagle3_mla.data.stores.features import (
     Features,
-    FeatureSource,
     FeatureStore,
+    ReadFeatures,
     StoredFeatures,
     from_fp8,
     to_fp8,
@@ -44,8 +45,9 @@ class Supply:
     def ready(self, samples: np.ndarray, make_room: MakeRoom) -> None:
         """Every rank calls this with the samples of a window, before it asks for any of them."""
 
-    def features(self, samples: Sequence[int]) -> FeatureSource:
-        return {index: self.store["train"][index] for index in samples}  # FP8 is widened once a sample
+    def reader(self, samples: Sequence[int]) -> ReadFeatures:
+        """For the samples of one step, in the order in which they will be read."""
+        return self.store["train"].read
 
     def close(self) -> None:
         """Let go of what is held in memory. What is on the disk stays, for a resumed run."""
@@ -81,13 +83,15 @@ class Online(_Capturing):
         if not self.in_store[samples].all():
             self.backend()
 
-    def features(self, samples: Sequence[int]) -> FeatureSource:
-        found = {index: self.stored[index] for index in samples if self.in_store[index]}
-        if not (new := [index for index in samples if index not in found]):
-            return found
-        captured = list(self.backend().run([self.samples[index] for index in new], lambda tokens: None))
+    def reader(self, samples: Sequence[int]) -> ReadFeatures:
+        if not (new := [index for index in samples if not self.in_store[index]]):
+            return self.stored.read
+        captured = list(
+            made_whole(self.backend().run([self.samples[index] for index in new], lambda _: None))
+        )
         warn_of_skipped("train", [new[place] for place in self.inspector.inspect(captured, "train", new)])
-        return found | {index: self._as_stored(item) for index, item in zip(new, captured, strict=True)}
+        found = {index: self._as_stored(item) for index, item in zip(new, captured, strict=True)}
+        return lambda index, first_row: found[index] if index in found else self.stored.read(index, first_row)
 
     def _as_stored(self, item: Features) -> Features:
         """Round the aux states as a store would, so that online and stored training learn the same."""
@@ -115,13 +119,16 @@ class Rolling(_Capturing):
                 self.close()
         self._window = StoredFeatures(window, wanted.keys), new
 
-    def features(self, samples: Sequence[int]) -> FeatureSource:
+    def reader(self, samples: Sequence[int]) -> ReadFeatures:
         assert self._window is not None
         window, held = self._window
-        return {
-            index: self.stored[index] if self.in_store[index] else window[int(np.searchsorted(held, index))]
-            for index in samples
-        }
+
+        def read(index: int, first_row: int) -> Features:
+            if self.in_store[index]:
+                return self.stored.read(index, first_row)
+            return window.read(int(np.searchsorted(held, index)), first_row)
+
+        return read
 
     def finish(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)

@@ -50,14 +50,16 @@ class _Remains:
 
     shard: Shard
     rows: np.ndarray
-    tokens: int
+    shared: np.ndarray  # the first tokens that each of them has in common with the one before
+    tokens: int  # the others
 
     @classmethod
     def of(cls, store: FeatureStore, shard: Shard, rows: np.ndarray) -> "_Remains":
-        """Every shard that is used is opened, which refuses one that needs the samples of others."""
         if not len(rows):
-            return cls(shard, rows, 0)
-        return cls(shard, rows, int(ShardFile(store.folder / shard.file, store.stamps).lengths[rows].sum()))
+            return cls(shard, rows, rows, 0)
+        file = ShardFile(store.folder / shard.file, store.stamps)
+        shared = np.minimum.reduceat(file.shared[: rows[-1] + 1], [0, *(rows[:-1] + 1)])
+        return cls(shard, rows, shared, int((file.lengths[rows] - shared).sum()))
 
     @property
     def freed_bytes(self) -> int:
@@ -173,7 +175,10 @@ def _compact(store: FeatureStore, remains: Sequence[_Remains]) -> None:
             group, samples = remains[places.start : places.stop], []
             for each in group:
                 file = ShardFile(store.folder / each.shard.file, store.stamps)
-                samples += [file.read(row, each.shard.keys[row : row + 1]) for row in each.rows]
+                samples += [
+                    file.read_from(shared, row, each.shard.keys)
+                    for shared, row in zip(each.shared, each.rows, strict=True)
+                ]
             written = write_shard(store.folder, samples, store.stamps[0])
             store.index.file.append([written])
             # A shard is named after its samples, so a killed prune may have left this very one in the group.

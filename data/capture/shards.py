@@ -3,20 +3,23 @@
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from eagle3_mla.console import human_bytes, progress, warn
-from eagle3_mla.data.capture.backends.interface import Backend, Job
+from eagle3_mla.data.capture.backends.interface import Backend, Job, group_by_tokens
+from eagle3_mla.data.capture.backends.sharing import LatestStates, shared_under
 from eagle3_mla.data.capture.checks import Inspector, warn_of_skipped
 from eagle3_mla.data.capture.claims import Claims
-from eagle3_mla.data.stores.features import FeatureSize, FeatureStore
+from eagle3_mla.data.stores.features import Features, FeatureSize, FeatureStore
+from eagle3_mla.data.stores.prefixes import sharing_order
 from eagle3_mla.data.stores.sample_keys import Keys, KeyTable, joined, keys_of
 from eagle3_mla.data.stores.tokens import SPLITS, Sample, Samples, Split
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.machine import free_disk, rank_count
+from eagle3_mla.model.target.config import TargetConfig
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Wanted:
     keys: Keys
     lengths: np.ndarray
     labels: np.ndarray
+    shared: np.ndarray  # the first tokens that are those of the sample before; see `in_sharing_order`
 
     @classmethod
     def of(cls, store: FeatureStore | None, source: Mapping[Split, Samples]) -> "Wanted":
@@ -40,6 +44,7 @@ class Wanted:
             joined(store.keys_of(part) if store else keys_of(part) for part in parts),
             np.concatenate([part.lengths for part in parts]),
             np.concatenate([part.labels for part in parts]),
+            np.zeros(sum(map(len, parts)), np.int64),
         )
 
     def __len__(self) -> int:
@@ -53,8 +58,30 @@ class Wanted:
         return int(self.lengths.sum())
 
     def subset(self, chosen: np.ndarray) -> "Wanted":
-        columns = (self.splits, self.indices, self.keys, self.lengths, self.labels)
+        columns = (self.splits, self.indices, self.keys, self.lengths, self.labels, self.shared)
         return Wanted(self.source, *(column[chosen] for column in columns))
+
+    def in_sharing_order(self, config: TargetConfig) -> "Wanted":
+        """Within each split, since no shard mixes them."""
+        if not config.shares_prefixes:
+            return self
+        places, shared = [], []
+        for split in range(len(SPLITS)):
+            part = self.subset(members := np.flatnonzero(self.splits == split))
+            order, lengths = sharing_order(part.__getitem__, len(part))
+            places.append(members[order])
+            shared.append(lengths)
+        return replace(self.subset(np.concatenate(places)), shared=np.concatenate(shared))
+
+    def tokens_saved(self, shard_tokens: int) -> int:
+        """The shared ones, less those of each shard's first sample: a shard needs no other to be read."""
+        shards = (
+            group_by_tokens((self.lengths - self.shared).tolist(), shard_tokens) if self.shared.any() else ()
+        )
+        return int(self.shared.sum()) - sum(int(self.shared[shard.start]) for shard in shards)
+
+    def stored_bytes(self, size: FeatureSize, shard_tokens: int) -> float:
+        return size.total(self.tokens, int(self.labels.sum()), self.tokens_saved(shard_tokens))
 
     def distinct(self) -> "Wanted":
         return self.subset(KeyTable(self.keys).find(self.keys) == np.arange(len(self)))
@@ -68,9 +95,10 @@ def fill(store: FeatureStore, wanted: Wanted, inspector: Inspector, start: Calla
     """Capture the missing samples, and return whether there were any. Only then is `start` called."""
     job = inspector.job
     if missing := wanted.absent_from(store):
+        missing, shard_tokens = missing.in_sharing_order(job.target.config), job.recipe.capture.shard_tokens
         check_disk(job, store, missing)
         backend, ranks = start(), rank_count()
-        claims = Claims(store, missing.keys, missing.lengths, missing.splits, job.recipe.capture.shard_tokens)
+        claims = Claims(store, missing.keys, missing.lengths - missing.shared, missing.splits, shard_tokens)
         with (
             progress("Capture", missing.tokens, "tokens") as bar,
             closing(claims.groups(backend.tokens_per_call, ranks)) as groups,
@@ -94,7 +122,7 @@ def check_disk(job: Job, store: FeatureStore, wanted: Wanted, besides: float = 0
     store.refresh()
     missing = wanted.absent_from(store)
     need, recording = (
-        size.total(missing.tokens, int(missing.labels.sum())) + besides,
+        missing.stored_bytes(size, job.recipe.capture.shard_tokens) + besides,
         job.recipe.recording_dir,
     )
     if need > free and recording.exists():
@@ -119,9 +147,14 @@ def _capture(
     advance: Callable[[int], None],
 ) -> None:
     samples = [shard[place] for shard in shards for place in range(len(shard))]
+    shared, latest = iter(shared_under(inspector.job.target.config, samples)), LatestStates()
     with closing(backend.run(samples, advance)) as captured:
         for shard in shards:
-            features = list(itertools.islice(captured, len(shard)))
+            features: list[Features] = []
+            for item, common in zip(itertools.islice(captured, len(shard)), shared, strict=False):
+                if common and not (features and features[-1].is_finite()):  # that one's rows are not stored
+                    common = min(common, features[-1].first_row if features else 0)
+                features.append(latest.take(item, common))
             skipped = inspector.inspect(features, SPLITS[shard.splits[0]], shard.indices.tolist())
             store.write(shard.keys, features, skipped)
             del features

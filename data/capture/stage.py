@@ -149,7 +149,9 @@ def capture(
     target, mode = target or check_capture(recipe), recipe.capture.mode
     window_bytes = 0
     if mode == "rolling":
-        windows = RollingWindows(recipe, tokens, target.config.hidden_size, len(aux_layers))
+        windows = RollingWindows(
+            recipe, tokens, target.config.hidden_size, len(aux_layers), shares=target.config.shares_prefixes
+        )
         window_bytes = windows.largest_bytes()
     store = _open_store(recipe, target, tokens, aux_layers, overwrite)
     job = Job(recipe, target, store.settings, rank_device())
@@ -244,7 +246,9 @@ def _check_before_download(recipe: Recipe, config: TargetConfig, tokens: TokenSt
     settings, splits, device = recipe.capture, tokens.splits.values(), rank_device()
     if settings.mode == "stored" and not FEATURES.path(recipe.features_dir).exists():
         size = FeatureSize.of(config.hidden_size, aux_count, settings.dtype, settings.fp8_aux)
-        need = sum(size.total(int(split.lengths.sum()), int(split.labels.sum())) for split in splits)
+        need = (
+            Wanted.of(None, tokens.splits).in_sharing_order(config).stored_bytes(size, settings.shard_tokens)
+        )
         require_disk(need, recipe.features_dir, free_disk(recipe.features_dir))
     if runs_here(recipe):
         longest = max(int(split.lengths.max(initial=0)) for split in splits)

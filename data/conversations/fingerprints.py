@@ -19,7 +19,7 @@ _GREETING = re.compile(
     r"|привет|你好|您好|こんにちは|안녕하세요){0,24}"
 )
 # A system prompt often tells the time, which changes between two requests of one conversation.
-_DATE_OR_TIME = re.compile(r"(?<!\d)\d++(?:(?:[-:/.T]\d++){2,}|:\d\d)")
+DATE_OR_TIME = re.compile(r"(?<!\d)\d++(?:(?:[-:/.T]\d++){2,}|:\d\d)")
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def of_conversation(conversation: Conversation) -> Fingerprint:
     """A greeting is no turn of its own: countless conversations open with one."""
     messages = conversation.messages
     before_user = itertools.takewhile(lambda message: message.role != "user", messages)
-    system = _DATE_OR_TIME.sub("", " ".join(m.content for m in before_user if m.role == "system"))
+    system = DATE_OR_TIME.sub("", " ".join(m.content for m in before_user if m.role == "system"))
     if any(message.role == "assistant" for message in messages):
         runs = itertools.groupby(messages, lambda message: message.role)
         turns = [" ".join(message.content for message in run) for role, run in runs if role == "user"]

@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass, field
 
+from eagle3_mla.data.chat.notes import PAST_THE_LENGTH
 from eagle3_mla.data.conversations.columns import count_unread, listed_counts
 from eagle3_mla.data.conversations.conversation import BadRow
+from eagle3_mla.data.conversations.repeated_replies import ONLY_HISTORY
 from eagle3_mla.data.prepare.splitting import KEPT_OUT
 from eagle3_mla.data.prepare.workers import Kept
 from eagle3_mla.data.stores.tokens import Sample, Split
 
 _EXAMPLES = 3  # rows named for each reason
+_MOST_LOST = 0.03  # of the replies, to `data.max_length`, without a warning
 
 
 @dataclass
@@ -29,7 +32,9 @@ class RowCounts:
     samples: int = 0
     held_out_samples: int = 0
     tokens: int = 0
+    distinct_tokens: int = 0  # with each shared prefix counted once
     supervised_tokens: int = 0
+    replies: int = 0  # that are supervised, wholly or in part
     tokens_in_longest_samples: int = 0  # summed over each kept row's longest sample
     tokens_in_other_samples: int = 0
     draft_vocab_size: int = 0
@@ -61,6 +66,7 @@ class RowCounts:
         self.held_out_samples += split == "held_out"
         self.tokens += len(sample.tokens)
         self.supervised_tokens += int(sample.mask.sum())
+        self.replies += int((sample.mask[1:] > sample.mask[:-1]).sum() + sample.mask[0])
 
     @property
     def rows_dropped(self) -> int:
@@ -69,7 +75,21 @@ class RowCounts:
     @property
     def rows_unusable(self) -> int:
         """The dropped rows, less those that are only kept out of training."""
-        return self.rows_dropped - sum(self.dropped.get(reason, 0) for reason in KEPT_OUT)
+        faults = (reason for reason in self.dropped if reason not in KEPT_OUT and ONLY_HISTORY not in reason)
+        return sum(self.dropped[reason] for reason in faults)
+
+    @property
+    def replies_lost(self) -> int:
+        """Those that start beyond `data.max_length`. A row that was dropped for that counts as one."""
+        dropped = sum(count for reason, count in self.dropped.items() if reason.startswith("prompt too long"))
+        return self.notes.get(PAST_THE_LENGTH, 0) + dropped
+
+    def cut_warnings(self, max_length: int) -> list[str]:
+        share = self.replies_lost / (self.replies_lost + self.replies) if self.replies else 0
+        lost = f"data.max_length={max_length} loses {share:.0%} of the replies ({self.replies_lost:,})"
+        return [f"{lost}. A head drafts badly beyond the lengths that it has seen: raise it."] * (
+            share > _MOST_LOST
+        )
 
     def dropped_lines(self) -> list[str]:
         lines = []
@@ -96,6 +116,15 @@ class RowCounts:
             f"Samples: {self.samples - self.held_out_samples:,} to train on, {self.held_out_samples:,} held "
             f"out. Tokens: {self.tokens:,}, of which {self.supervised_tokens:,} are supervised."
         )
+        if 0 < self.distinct_tokens < self.tokens:
+            lines.append(
+                f"  Distinct tokens: {self.distinct_tokens:,} ({self.distinct_tokens / self.tokens:.0%}). "
+                "A prefix that samples share is captured and stored once in each shard."
+            )
+        if self.replies and self.replies_lost:
+            lines.append(
+                f"  Replies: {self.replies:,} supervised, {self.replies_lost:,} lost to data.max_length."
+            )
         if self.tokens_in_other_samples:
             lines.append(
                 f"  Turns that are no prefix of the next need samples of their own: "

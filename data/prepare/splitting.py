@@ -14,6 +14,7 @@ from eagle3_mla.data.prepare.earlier_split import EarlierSplit
 from eagle3_mla.data.prepare.workers import Kept
 from eagle3_mla.data.sources.finding import SourceFiles
 from eagle3_mla.data.sources.mixing import choose_replay
+from eagle3_mla.data.stores.prefixes import sharing_order
 from eagle3_mla.data.stores.tokens import Sample, Split, digest_of
 from eagle3_mla.recipe.data import DataSettings
 from eagle3_mla.staleness import Digests
@@ -68,7 +69,7 @@ class Splitter:
         rows = np.array(self._row_of_sample)
         if used:
             earlier = self._earlier.order(rows, self._settings.held_out, seed)
-            if {split: digest_of(map(self._sample, part)) for split, part in earlier.items()} in used:
+            if self.digests(earlier) in used:
                 say(
                     "The rows are split as an earlier release split them, since this run has used that split."
                 )
@@ -77,6 +78,13 @@ class Splitter:
         held_out = np.flatnonzero(np.array(self._held_out, bool)[rows])
         held_out = held_out[np.argsort(np.array(self._ranks)[rows[held_out]], kind="stable")]
         return {"train": train, "held_out": held_out[_taking_turns(np.array(self._source)[rows[held_out]])]}
+
+    def digests(self, order: Order) -> Digests:
+        return {split: digest_of(map(self._sample, part)) for split, part in order.items()}
+
+    def shared_tokens(self, indices: NDArray[np.int64]) -> int:
+        """Those that repeat the beginning of another of these samples."""
+        return int(sharing_order(lambda place: self._sample(indices[place]), len(indices))[1].sum())
 
     def samples(self, indices: NDArray[np.int64]) -> Iterator[tuple[Sample, int]]:
         """Each with its source."""

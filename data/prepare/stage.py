@@ -2,15 +2,16 @@
 
 import json
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, TextIO
 
 from eagle3_mla.atomic import atomic_file
 from eagle3_mla.console import progress, say, warn
 from eagle3_mla.data.conversations.conversation import BadRow
+from eagle3_mla.data.conversations.repeated_replies import Replies
 from eagle3_mla.data.prepare.draft_vocabulary import (
     choose_vocabulary,
     count_tokens,
@@ -74,7 +75,7 @@ def prepare_tokens(run: RunInputs, approve: Approve | None = None) -> TokenStore
     say(counts.report())
     if counts.rows_dropped:
         say(f"Every dropped row is listed in {recipe.dropped_rows_file}.")
-    for warning in _split_warnings(counts, run):
+    for warning in (*_split_warnings(counts, run), *counts.cut_warnings(recipe.data.max_length)):
         warn(warning)
     return store
 
@@ -99,11 +100,28 @@ def write_store(
     rows = len(mix) + (recipe.data.regenerate.self_prompts if answered else 0)
     list_file = paths.refused_rows_file if paths.tokens_dir.exists() else paths.dropped_rows_file
     with atomic_file(list_file) as listing, tempfile.TemporaryFile(dir=paths.run_dir) as file:
-        splitter = Splitter(file, run.sources, recipe.data)
-        with listing.open("w", encoding="utf-8") as dropped:
-            counts = _read_rows(run, mix.matched(answered) if answered else mix, rows, splitter, dropped)
+
+        def read(repeated: Mapping[int, Sequence[int]]) -> tuple[Splitter, RowCounts, Replies]:
+            file.seek(0)
+            splitter, records = (
+                Splitter(file, run.sources, recipe.data),
+                mix.matched(answered) if answered else mix,
+            )
+            if repeated:
+                records = (
+                    replace(each, repeated=tuple(repeated.get(n, ()))) for n, each in enumerate(records)
+                )
+            with listing.open("w", encoding="utf-8") as dropped:
+                return splitter, *_read_rows(run, records, rows, splitter, dropped)
+
+        (splitter, counts, replies), used = read({}), used_digests(paths)
+        # A run that has trained on every copy of its replies goes on with those tokens.
+        if (repeated := replies.repeated()) and not (
+            used and splitter.digests(splitter.order(recipe.seed, used)) in used
+        ):
+            splitter, counts, _ = read(repeated)
         if not (problem := _too_many_dropped(counts, recipe, list_file)):
-            order = splitter.order(recipe.seed, used_digests(paths))
+            order = splitter.order(recipe.seed, used)
             _count_split(counts, splitter, order, names)
             problem = _empty_side(counts, run)
         if not problem:
@@ -112,6 +130,7 @@ def write_store(
                     for sample, source in splitter.samples(indices):
                         writer.add(split, sample, source)
                         counts.add_stored(split, sample)
+                counts.distinct_tokens = counts.tokens - sum(map(splitter.shared_tokens, order.values()))
                 writer.source_names = names
                 writer.details.update(inputs=identity.settings if identity else {}, tally=asdict(counts))
     if problem:
@@ -233,8 +252,8 @@ def _current_store(recipe: Recipe, identity: Identity) -> TokenStore | None:
 
 def _read_rows(
     run: RunInputs, records: Iterable[Record], total: int, splitter: Splitter, dropped: TextIO
-) -> RowCounts:
-    counts = RowCounts()
+) -> tuple[RowCounts, Replies]:
+    counts, replies = RowCounts(), Replies()
     with (
         progress("Tokenizing", total, "rows") as bar,
         closing(tokenize(records, run.encoder, run.recipe)) as rows,
@@ -242,11 +261,13 @@ def _read_rows(
         for place, row in rows:
             if isinstance(row, Kept):
                 row = splitter.add(row) or row
+            if isinstance(row, Kept):
+                replies.add(counts.rows_read, row.source, row.replies)
             counts.add(place, row)
             if isinstance(row, BadRow):
                 print(json.dumps({"row": place, "reason": row.reason, "detail": row.detail}), file=dropped)
             bar.advance()
-    return counts
+    return counts, replies
 
 
 def _too_many_dropped(counts: RowCounts, recipe: Recipe, list_file: Path) -> str | None:

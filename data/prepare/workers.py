@@ -17,6 +17,7 @@ from eagle3_mla.data.chat.encoder import Encoded, RowEncoder
 from eagle3_mla.data.chat.loading import load_encoder
 from eagle3_mla.data.conversations.conversation import BadRow, Conversation, Row, Tokenized
 from eagle3_mla.data.conversations.fingerprints import Fingerprint, of_conversation, of_tokenized, of_tokens
+from eagle3_mla.data.conversations.repeated_replies import ONLY_HISTORY, REPEATED, as_context, reply_digests
 from eagle3_mla.data.prepare.earlier_split import row_groups
 from eagle3_mla.data.sources.records import Record
 from eagle3_mla.errors import UserError
@@ -36,6 +37,7 @@ class Kept:
     source: int
     fingerprint: Fingerprint
     earlier_groups: tuple[int, int]
+    replies: tuple[tuple[int, int], ...] = ()  # the items of `reply_digests`
 
 
 RowResult = tuple[str, Kept | BadRow]  # a row's place in its file, and what became of it
@@ -119,19 +121,25 @@ def _tokenize_batch(batch: list[Record], encoder: RowEncoder) -> list[RowResult]
         try:
             results.append((record.place, _kept(record, encoder)))
         except BadRow as error:
-            results.append((record.place, error))
+            reason = error.reason + ONLY_HISTORY * bool(record.repeated)
+            results.append((record.place, BadRow(reason, error.detail)))
     return results
 
 
 def _kept(record: Record, encoder: RowEncoder) -> Kept:
     row = record.row()
-    encoded = encoder.encode(row.content)
+    content, replies = row.content, {}
+    if isinstance(content, Conversation):
+        replies = reply_digests(content)
+        content = as_context(content, record.repeated) if record.repeated else content
+    encoded = encoder.encode(content)
+    encoded.notes.update([REPEATED] * len(record.repeated))
     # Regeneration may end a conversation early, so the row that it was given identifies it.
     given = record.asked.row() if record.asked else row
     encoded.notes.update(given.notes)
     unread = () if record.self_prompted else given.unread  # that file's other columns are our own
     fingerprint, groups = _fingerprint(given, encoded), row_groups(row, encoded.samples)
-    return Kept(row.shape, unread, encoded, record.source, fingerprint, groups)
+    return Kept(row.shape, unread, encoded, record.source, fingerprint, groups, tuple(replies.items()))
 
 
 def _fingerprint(row: Row, encoded: Encoded) -> Fingerprint:

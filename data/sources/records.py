@@ -34,6 +34,7 @@ class Record:
     source: int = 0  # which of the recipe's sources it comes from
     asked: "Record | None" = None  # the row that this one is the regenerated form of
     self_prompted: bool = False  # it is regenerated, from a prompt that the target wrote
+    repeated: tuple[int, ...] = ()  # its messages that are replies which another row supervises
 
     def value(self) -> Any:
         if isinstance(self.raw, BadRow):

@@ -4,7 +4,7 @@ The manifest says what decides the states, and nothing about the text. So the st
 time, and every run takes its own selection from it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -33,11 +33,19 @@ FEATURES = StoredFormat("eagle3-mla features", 2, checked=True, copied=True)
 
 @dataclass(frozen=True)
 class Features:
-    """One sample and its states. A sample whose capture failed has an empty mask and no labels."""
+    """One sample and its states. A sample whose capture failed has an empty mask and no labels.
+
+    `aux` may lack the rows of a prefix that the holder has from another sample.
+    """
 
     sample: Sample
     aux: Tensor  # [tokens, aux layers * hidden], in ascending layer order
     final: Tensor  # [labels, hidden]: after the final norm, at `sample.label_positions`
+
+    @property
+    def first_row(self) -> int:
+        """The position of the first token that `aux` has."""
+        return len(self.sample.tokens) - len(self.aux)
 
     def is_finite(self) -> bool:
         """A NaN or an infinity shows in the extremes, which cost less than `isfinite` on every value."""
@@ -66,6 +74,10 @@ class FeatureSource(Protocol):
     def __getitem__(self, index: int) -> Features: ...
 
 
+# Gives a sample's features. `aux` may lack the rows before the position that is the second argument.
+ReadFeatures = Callable[[int, int], Features]
+
+
 @dataclass(frozen=True)
 class AuxSubset:
     """The features of a `source` that holds the `stored` aux layers, with only the `wanted` ones."""
@@ -75,11 +87,14 @@ class AuxSubset:
     wanted: Sequence[int]
 
     def __getitem__(self, index: int) -> Features:
-        item = self.source[index]
-        if list(self.wanted) == list(self.stored):
-            return item
-        slots = [self.stored.index(layer) for layer in self.wanted]
-        return replace(item, aux=item.aux.unflatten(1, (len(self.stored), -1))[:, slots].flatten(1))
+        return with_layers(self.source[index], self.stored, self.wanted)
+
+
+def with_layers(item: Features, stored: Sequence[int], wanted: Sequence[int]) -> Features:
+    if list(wanted) == list(stored):
+        return item
+    slots = [stored.index(layer) for layer in wanted]
+    return replace(item, aux=item.aux.unflatten(1, (len(stored), -1))[:, slots].flatten(1))
 
 
 class FeatureStore:
@@ -221,7 +236,10 @@ class FeatureStore:
             self._version = FEATURES.version
 
     def write(self, keys: Keys, features: Sequence[Features], skipped: Sequence[int] = ()) -> Shard:
-        """Add a shard. `skipped` are the places in `features` of the samples whose capture failed."""
+        """Add a shard. `skipped` are the places in `features` of the samples whose capture failed.
+
+        The rows that a sample's `aux` lacks are those of the sample before it.
+        """
         samples = [
             StoredSample(keys[row : row + 1], self._tensors(item), row in skipped)
             for row, item in enumerate(features)
@@ -272,16 +290,19 @@ class StoredFeatures:
         return self
 
     def __getitem__(self, index: int) -> Features:
+        return self.read(index, 0)
+
+    def read(self, index: int, first_row: int) -> Features:
         if not 0 <= index < len(self):
             raise IndexError(index)
         try:
-            tensors = self._read(index).tensors
+            tensors = self._read(index, first_row).tensors
         except UserError:  # pruning may have moved the sample to another shard
             self._store.refresh()
             self._locate()
             if not self.present[index]:
                 raise
-            tensors = self._read(index).tensors
+            tensors = self._read(index, first_row).tensors
         aux, final = tensors["aux"], tensors["final"]
         if self._store.settings.fp8_aux:
             aux = from_fp8(aux, tensors["aux_scales"], final.dtype)
@@ -301,14 +322,14 @@ class StoredFeatures:
         index = self._store.index
         self._located = index, index.find(self.keys)
 
-    def _read(self, sample: int) -> StoredSample:
+    def _read(self, sample: int, first_row: int) -> StoredSample:
         index, positions = self._located
         if positions[sample] < 0:
             raise self._absence()
         shard, row = index.at(positions[sample])
         try:
-            return ShardFile(self._store.folder / shard.file, self._store.stamps).read(
-                row, shard.keys[row : row + 1]
+            return ShardFile(self._store.folder / shard.file, self._store.stamps).read_from(
+                first_row, row, shard.keys
             )
         except UnreadableShard as damage:
             raise LostSamples(damage.path, damage.fault, shard.keys) from damage
@@ -321,6 +342,7 @@ class StoredFeatures:
 
 
 _FP8 = torch.float8_e4m3fn
+TOKEN_BYTES = 4 + 1  # its id and its mask
 
 
 @dataclass(frozen=True)
@@ -333,10 +355,11 @@ class FeatureSize:
     @classmethod
     def of(cls, hidden_size: int, aux_layers: int, dtype: str, fp8_aux: bool) -> "FeatureSize":
         state = hidden_size * DTYPES[dtype].itemsize
-        return cls(4 + 1 + aux_layers * (hidden_size + 4 if fp8_aux else state), state)
+        return cls(TOKEN_BYTES + aux_layers * (hidden_size + 4 if fp8_aux else state), state)
 
-    def total(self, tokens: float, labels: float) -> float:
-        return tokens * self.per_token + labels * self.per_label
+    def total(self, tokens: float, labels: float, shared: float = 0) -> float:
+        """`shared` of the `tokens` have no aux states of their own."""
+        return (tokens - shared) * self.per_token + shared * TOKEN_BYTES + labels * self.per_label
 
 
 def to_fp8(aux: Tensor, layers: int) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,7 @@ import json
 import re
 import shutil
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +25,7 @@ from eagle3_mla.errors import Damaged, UserError, raise_if_limit
 # Format 2 names a shard after its samples, and format 1 after its split and its first sample.
 SHARD_NAME = re.compile(r"(shard-[0-9a-f]{32}|(train|held_out)-\d{9})\.safetensors")
 _LEFTOVER = re.compile(rf"\.({SHARD_NAME.pattern})\.(writing|\d+{re.escape(PARTIAL_SUFFIX)})")
-_BY_TOKEN = ("tokens", "mask", "aux", "aux_scales")  # tensors with a row for each token
+_STATES = ("aux", "aux_scales")  # tensors with a row for each token that is not shared
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +34,7 @@ class Shard:
 
     file: str
     size: int  # in bytes
-    tokens: int
+    tokens: int  # that have aux states of their own
     keys: Keys
     skipped: Sequence[int]  # the rows of samples whose states were not finite
 
@@ -81,12 +81,12 @@ class ShardFile:
         columns = () if self._is_format_1 else ("keys", "checksums", "skipped")
         if not self._names >= {"lengths", "labels", "tokens", "mask", "aux", "final", *columns}:
             raise UnreadableShard(path, "is damaged")
-        if "prefix_lengths" in self._names:
-            raise UserError(
-                f"{path} holds samples that share a prefix with others, which this release cannot read. "
-                "Upgrade eagle3-mla."
-            )
         self.lengths, self.labels = self._array("lengths"), self._array("labels")
+        shares = "prefix_lengths" in self._names
+        self.shared = self._array("prefix_lengths") if shares else np.zeros_like(self.lengths)
+        if self.shared.shape != self.lengths.shape or self.shared[:1].any():
+            raise UnreadableShard(path, "is damaged")
+        self.own_lengths = self.lengths - self.shared
         self._checksums = self._listed_checksums() if self._is_format_1 else self._array("checksums").tolist()
 
     @property
@@ -122,19 +122,34 @@ class ShardFile:
             if shard_name(keys) != self.path.name:
                 raise UnreadableShard(self.path, "does not hold the samples that it is named after")
         skipped = np.flatnonzero(self._skipped()).tolist()
-        return Shard(self.path.name, self.path.stat().st_size, int(self.lengths.sum()), keys, skipped)
+        return Shard(self.path.name, self.path.stat().st_size, int(self.own_lengths.sum()), keys, skipped)
 
     def read(self, row: int, key: Keys) -> StoredSample:
-        """The sample that the index has under `key`. It is verified, if the shard has checksums."""
-        span, labels = _span(self.lengths, row), _span(self.labels, row)
-        tensors = {name: self._file.get_tensor(name)[span] for name in _BY_TOKEN if name in self._names}
-        tensors["final"] = self._file.get_tensor("final")[labels]
+        """The sample that the index has under `key`, as stored, and verified if the shard has checksums."""
+        sizes = {"tokens": self.lengths, "mask": self.lengths, "final": self.labels}
+        sizes |= {name: self.own_lengths for name in _STATES if name in self._names}
         # Copies, because a view of the file could change after it has been verified.
-        tensors = {name: tensor.clone() for name, tensor in tensors.items()}
+        tensors = {name: self._file.get_tensor(name)[_span(sizes[name], row)].clone() for name in sizes}
         sample = StoredSample(key, tensors, bool(self._skipped()[row : row + 1].any()))
         if self._checksums is not None and self._checksums[row : row + 1] != [sample.checksum()]:
             raise UnreadableShard(self.path, f"is damaged: its sample {row} does not match its checksum")
         return sample
+
+    def read_from(self, position: int, row: int, keys: Keys) -> StoredSample:
+        """A sample with its aux states from `position` on, shared or not. `keys` are the whole shard's."""
+        sample, pieces = self.read(row, keys[row : row + 1]), []
+        holder, stop = sample, int(self.lengths[row])
+        while True:
+            shared = int(self.shared[row])
+            rows = slice(max(position - shared, 0), stop - shared)
+            pieces.append({name: holder.tensors[name][rows] for name in _STATES if name in self._names})
+            if shared <= position:
+                break
+            row, stop = int(np.flatnonzero(self.shared[:row] < shared)[-1]), shared
+            holder = self.read(row, keys[row : row + 1])
+        if len(pieces) > 1:
+            pieces = [{name: torch.cat([piece[name] for piece in pieces[::-1]]) for name in pieces[0]}]
+        return replace(sample, tensors=sample.tensors | pieces[0])
 
     def _skipped(self) -> np.ndarray:
         if not self._is_format_1:
@@ -173,6 +188,8 @@ def write_shard(folder: Path, samples: Sequence[StoredSample], stamp: str) -> Sh
         "checksums": torch.from_numpy(np.array([sample.checksum() for sample in samples], np.uint64)),
         "skipped": torch.tensor([sample.skipped for sample in samples]),
     }
+    shared = tensors["lengths"] - torch.tensor([len(sample.tensors["aux"]) for sample in samples])
+    tensors |= {"prefix_lengths": shared} if shared.any() else {}
     # safetensors writes through a private file of a random name, so it gets a folder that can be found
     # again after a kill, and the shard gets the permissions that other users of the store need.
     path = folder / shard_name(keys)
@@ -185,7 +202,7 @@ def write_shard(folder: Path, samples: Sequence[StoredSample], stamp: str) -> Sh
         finally:
             shutil.rmtree(workspace, ignore_errors=True)
     skipped = [row for row, sample in enumerate(samples) if sample.skipped]
-    return Shard(path.name, path.stat().st_size, len(tensors["tokens"]), keys, skipped)
+    return Shard(path.name, path.stat().st_size, len(tensors["aux"]), keys, skipped)
 
 
 def shard_paths(folder: Path) -> list[Path]:

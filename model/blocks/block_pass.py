@@ -1,6 +1,6 @@
 """A block head's pass over a pack: the context once, and all blocks side by side."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,6 +18,7 @@ from eagle3_mla.model.kernels.linear import compute_dtype
 from eagle3_mla.model.kernels.mergeable_attention import Kernel
 from eagle3_mla.model.layers.rope import Rotation
 from eagle3_mla.model.ttt.pack import Pack
+from eagle3_mla.model.ttt.shared_entries import SharedEntries
 from eagle3_mla.model.ttt.unroll import Unroll
 
 
@@ -26,8 +27,7 @@ class _Shared:
     """What all layers need of one pack."""
 
     attentions: Mapping[Sight, BlockAttention]
-    context: Tensor
-    context_rotation: Rotation
+    latents: Sequence[Tensor]  # of the context, for each layer
     rotation: Rotation  # of the blocks' rows
 
 
@@ -43,8 +43,8 @@ class BlockPass:
         self.head, self.recompute, self.attention = head, recompute, attention
         # Attention is not compiled, since its work differs from pack to pack.
         compiled: Callable[..., Any] = partial(torch.compile, dynamic=True) if compile else lambda part: part
-        self._context_keys, self._project_heads = compiled(_context_keys), compiled(_project_heads)
-        self._finish = compiled(_finish)
+        self._context_latents, self._project_heads = compiled(_context_latents), compiled(_project_heads)
+        self._finish, self.shared = compiled(_finish), SharedEntries()
 
     def __call__(self, pack: Pack) -> Tensor:
         """As `Unroll`: [steps, labels, hidden], for a pack in which every label is an anchor."""
@@ -81,9 +81,10 @@ class BlockPass:
             torch.from_numpy(x).to(device, non_blocking=True)
             for x in (blocks.positions, blocks.context_stops - 1)
         )
-        rotations = head.rope(pack.positions), head.rope(positions.flatten())
+        own = self._context_latents(head, pack.aux, head.rope(pack.of_own(pack.positions)))
+        (latents,) = self.shared.join(pack, own)
         stream = head.embed_blocks(pack.next_tokens[before_anchors], drafts)
-        return stream, _Shared(attentions, head.project(pack.aux), *rotations)
+        return stream, _Shared(attentions, latents.unbind(1), head.rope(positions.flatten()))
 
     def _layer(
         self, index: int, shared: _Shared, stream: Tensor, added: Tensor | None
@@ -95,7 +96,7 @@ class BlockPass:
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         layer, attention = self.head.layer(index), shared.attentions[self.head.block.sights[index]]
         queries, own, stream, taps = self._project_heads(layer, stream, added, shared.rotation)
-        keys = self._context_keys(layer, shared.context, shared.context_rotation)
+        keys = layer.self_attn.expand(shared.latents[index])
         return attention(queries, own, keys, layer.self_attn.scale), stream, taps
 
 
@@ -108,8 +109,10 @@ def drafting_pass(
     return Unroll(head, kernel, recompute, compile, attention)
 
 
-def _context_keys(layer: BlockLayer, context: Tensor, rotation: Rotation) -> KeysAndValues:
-    return layer.self_attn.expand(layer.self_attn.latents(context, rotation))
+def _context_latents(head: BlockHead, aux: Tensor, rotation: Rotation) -> Tensor:
+    """[tokens, layers, width]"""
+    context, layers = head.project(aux), map(head.layer, range(len(head.layers)))
+    return torch.stack([layer.self_attn.latents(context, rotation) for layer in layers], 1)
 
 
 def _project_heads(

@@ -79,3 +79,9 @@ class DraftsByLabel:
         table = np.full((slot.max() + 1, len(labels)), -1)
         table[slot, column] = drafts
         return cls(labels, table.clip(0), table.clip(0) % steps, table >= 0)
+
+    def by_block(self, blocks: int, steps: int) -> np.ndarray:
+        """[blocks, steps]: each draft's place in the flattened table, or the table's size if it has none."""
+        places = np.full(blocks * steps, self.drafts.size)
+        places[self.drafts[self.filled]] = np.flatnonzero(self.filled)
+        return places.reshape(blocks, steps)

@@ -1,9 +1,11 @@
 """Attention for prefill."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +19,7 @@ from eagle3_mla.model.kernels.mergeable_attention import pad_width
 from eagle3_mla.model.kernels.varlen_attention import CudnnVarlen, FlashAttnVarlen, Varlen
 
 SCORES_AT_ONCE = 1 << 26  # under sparse attention: the most scores, or entries of a mask, at one time
+_MASKED_QUERIES = 1024  # a kernel skips no masked score, so more at a time would waste work
 # cuDNN builds a plan for every length that it meets, and samples come in all lengths.
 _NO_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -76,6 +79,20 @@ def sparse_packed_attention(
     (_, heads, key), value = queries.shape, values.shape[-1]
     version = choose(SPARSE_PACKED_ATTENTION, queries, heads=heads, key=key, value=value)
     return version(queries, keys, values, scale, lengths, ranges, chosen)
+
+
+def attention_after_prefix(
+    queries: Tensor, keys: Tensor, values: Tensor, scale: float, chosen: Tensor | None = None
+) -> Tensor:
+    """Causal attention for the last tokens of one sequence, with no gradient.
+
+    Under sparse attention, the last of the queries see only the keys `chosen` [those queries, top_k].
+    """
+    (_, heads, key), (_, key_heads, value) = queries.shape, values.shape
+    chosen = chosen if chosen is not None and len(chosen) else None
+    sizes: dict[str, Any] = {"heads": heads, "key_heads": key_heads, "key": key, "value": value}
+    version = choose(ATTENTION_AFTER_PREFIX, queries, sparse=chosen is not None, **sizes)
+    return version(queries, keys, values, scale, chosen)
 
 
 def selection_bias(chosen: Tensor, context: int, dtype: torch.dtype) -> Tensor:
@@ -184,14 +201,21 @@ def _sparse_in_triton(
     ranges: KeyRanges,
     chosen: Sequence[Tensor],
 ) -> Tensor:
-    """One launch, unless the batch's mask would take more than two bytes for each of `SCORES_AT_ONCE`."""
-    attend, top_k, longest = in_triton("attention", "range_attention")(), chosen[0].shape[1], max(lengths)
+    top_k = chosen[0].shape[1]
     # A sequence's first tokens select all of the first keys, and their ranges hide the later ones.
     first = torch.arange(top_k, dtype=torch.int32, device=q.device).expand(top_k, -1)
     every = torch.cat(
         [part for length, own in zip(lengths, chosen, strict=True) for part in (first[:length], own)]
     )
-    parts, size, k, v = [], max(2 * SCORES_AT_ONCE // longest, 1), k.contiguous(), _without_nan(v)
+    return _selecting(q, k, _without_nan(v), scale, ranges, every, max(lengths))
+
+
+def _selecting(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, ranges: KeyRanges, every: Tensor, longest: int
+) -> Tensor:
+    """One launch, unless the mask of `every` row's keys would take more than two bytes a `SCORES_AT_ONCE`."""
+    attend, size = in_triton("attention", "range_attention")(), max(2 * SCORES_AT_ONCE // longest, 1)
+    parts, k, v = [], k.contiguous(), v.contiguous()
     for rows in (slice(start, start + size) for start in range(0, len(q), size)):
         selected = q.new_zeros(len(q[rows]), longest, dtype=torch.uint8).scatter_(1, every[rows].long(), 1)
         some = KeyRanges(ranges.first[rows], ranges.stop[rows], ranges.pairs * len(selected) // len(q))
@@ -209,4 +233,42 @@ def _sparse_trial(draw: Draw, heads: int, key: int, value: int) -> Trial:
 
 SPARSE_PACKED_ATTENTION: Operation[Callable[..., Tensor]] = Operation(
     "sparse prefill attention", _sparse_one_by_one, {TRITON: lambda: _sparse_in_triton}, _sparse_trial
+)
+
+
+def _after_prefix(q: Tensor, k: Tensor, v: Tensor, scale: float, chosen: Tensor | None) -> Tensor:
+    """PyTorch's own causal mask fits only a square, so a few queries at a time get an explicit one."""
+    past, dense = len(k) - len(q), len(q) - (0 if chosen is None else len(chosen))
+    square, size = 0 if past else dense, min(max(SCORES_AT_ONCE // len(k), 1), _MASKED_QUERIES)
+    parts = [fused_attention(q[None, :square], k[None, :square], v[None, :square], scale)] if square else []
+    for start, stop in itertools.pairwise([*range(square, dense, size), *range(dense, len(q), size), len(q)]):
+        seen = past + stop
+        if chosen is None or start < dense:
+            bias = q.new_full((1, 1, stop - start, seen), -torch.inf).triu_(past + start + 1)
+        else:
+            bias = selection_bias(chosen[None, start - dense : stop - dense], seen, q.dtype)
+        parts.append(fused_attention(q[None, start:stop], k[None, :seen], v[None, :seen], scale, bias))
+    return torch.cat(parts, 1)[0]
+
+
+def _after_prefix_in_triton(q: Tensor, k: Tensor, v: Tensor, scale: float, chosen: Tensor | None) -> Tensor:
+    stop = torch.arange(len(k) - len(q) + 1, len(k) + 1, dtype=torch.int32, device=q.device)
+    ranges = KeyRanges(torch.zeros_like(stop), stop, len(q) * (2 * len(k) - len(q) + 1) // 2)
+    if chosen is None:
+        return in_triton("attention", "range_attention")()(ranges, scale, q, k, v)
+    first = torch.arange(chosen.shape[1], dtype=torch.int32, device=q.device).expand(len(q) - len(chosen), -1)
+    return _selecting(q, k, v, scale, ranges, torch.cat([first, chosen]), len(k))
+
+
+def _prefix_trial(draw: Draw, heads: int, key_heads: int, key: int, value: int, sparse: bool) -> Trial:
+    new, length, chosen = 2 + draw.rows // 8, 4 + draw.rows // 2, None
+    if sparse:
+        top_k, scores = length - new + 1, draw(length, length, dtype=torch.float32).abs().add_(1).tril_()
+        chosen = scores[top_k:].topk(top_k).indices.int()
+    inputs = draw(new, heads, key), draw(length, key_heads, key), draw(length, key_heads, value)
+    return lambda version: [version(*inputs, key**-0.5, chosen)]
+
+
+ATTENTION_AFTER_PREFIX: Operation[Callable[..., Tensor]] = Operation(
+    "attention after a prefix", _after_prefix, {TRITON: lambda: _after_prefix_in_triton}, _prefix_trial
 )

@@ -1,42 +1,72 @@
 """What the tokens of one pass may attend to: whole sequences, or the slots of a static cache."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from eagle3_mla.model.kernels.attention import KeyRanges, packed_attention
+from eagle3_mla.model.kernels.attention import KeyRanges, attention_after_prefix, packed_attention
 from eagle3_mla.model.kernels.decoding.attention import Visible
+from eagle3_mla.model.layers.prefixes import Prefixes
 from eagle3_mla.model.layers.rope import Rope, Rotation
 
 
 @dataclass(frozen=True)
 class PackedScope:
-    """Whole sequences side by side in a batch of one. Each is causal and sees only itself."""
+    """Whole sequences side by side in a batch of one. Each is causal and sees only itself.
+
+    With `prefixes`, a sequence's first tokens may be left out, and `lengths` counts the others.
+    """
 
     lengths: tuple[int, ...]
     rotation: Rotation
     ranges: KeyRanges
     positions: Tensor  # [tokens]: of each token in its sequence
+    prefixes: Prefixes | None = None
 
     @classmethod
-    def of(cls, lengths: Sequence[int], rope: Rope) -> "PackedScope":
-        device = rope.frequency_bits.device
-        positions = torch.cat([torch.arange(length) for length in lengths]).to(device, non_blocking=True)
-        extents = torch.cat([torch.full((length,), length) for length in lengths]).to(
+    def of(cls, lengths: Sequence[int], rope: Rope, prefixes: Prefixes | None = None) -> "PackedScope":
+        device, starts = rope.frequency_bits.device, prefixes.shared if prefixes else [0] * len(lengths)
+        spans = [(start, start + length) for start, length in zip(starts, lengths, strict=True)]
+        positions = torch.cat([torch.arange(*span) for span in spans]).to(device, non_blocking=True)
+        extents = torch.cat([torch.full((stop - start,), stop) for start, stop in spans]).to(
             device, non_blocking=True
         )
         rotation = rope(positions[None], extents[None])
-        return cls(tuple(lengths), rotation, KeyRanges.causal(lengths, device), positions)
+        return cls(tuple(lengths), rotation, KeyRanges.causal(lengths, device), positions, prefixes)
+
+    @classmethod
+    def of_passes(
+        cls, lengths: Sequence[Sequence[int]], shared: Sequence[Sequence[int]], rope: Rope
+    ) -> Iterator["PackedScope"]:
+        """For passes that each layer runs in this order. Both arguments are those of `Prefixes`."""
+        carried: WeakKeyDictionary[nn.Module, list[Tensor]] = WeakKeyDictionary()
+        for new, old, following in zip(lengths, shared, [*shared[1:], [0]], strict=False):
+            prefixes = Prefixes(tuple(old), tuple(new), following[0], carried)
+            yield cls.of(new, rope, prefixes if any(old) or following[0] else None)
+
+    @property
+    def left_out(self) -> Prefixes | None:
+        """The prefixes, if this pass leaves any out."""
+        return self.prefixes if self.prefixes and any(self.prefixes.shared) else None
 
     def to(self, device: torch.device) -> "PackedScope":
-        return PackedScope(
-            self.lengths, self.rotation.to(device), self.ranges.to(device), self.positions.to(device)
-        )
+        rotation, ranges = self.rotation.to(device), self.ranges.to(device)
+        return replace(self, rotation=rotation, ranges=ranges, positions=self.positions.to(device))
+
+    def with_prefix(self, owner: nn.Module, *tensors: Tensor) -> list[Tensor]:
+        """What attention reads of the tokens goes through this, which adds those of an earlier pass."""
+        return self.prefixes.tables(owner, *tensors) if self.prefixes else list(tensors)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         """All are [1, tokens, heads, width]; keys and values may have fewer heads."""
+        if prefixes := self.left_out:
+            each = prefixes.sequences(keys, values)
+            return torch.cat(
+                [attention_after_prefix(queries[0, new], k[0], v[0], scale) for new, (k, v) in each]
+            )[None]
         return packed_attention(queries[0], keys[0], values[0], scale, self.lengths, self.ranges)[None]
 
 

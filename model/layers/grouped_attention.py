@@ -41,6 +41,7 @@ class GroupedAttention(nn.Module):
         rotating, values = flat.unflatten(-1, (-1, self.shape.width)).split(heads + groups, -2)
         queries, keys = scope.rotation(rotating).split([heads, groups], -2)
         if isinstance(scope, PackedScope):
+            keys, values = scope.with_prefix(self, keys, values)
             attended = scope.attend(queries, keys, values, scale)
         else:
             assert cache is not None

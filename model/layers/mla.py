@@ -59,7 +59,10 @@ class MLA(nn.Module):
             assert cache is not None
             self.store(x, scope, cache)
             return self.attend_to_cache(x, scope, cache)
-        queries, latents = self.queries(x, scope.rotation), self.latents(x, scope.rotation)
+        queries, (latents,) = (
+            self.queries(x, scope.rotation),
+            scope.with_prefix(self, self.latents(x, scope.rotation)),
+        )
         return self.output(scope.attend(queries, *self.expand(latents), self.scale))
 
     def query_latent(self, x: Tensor) -> Tensor:

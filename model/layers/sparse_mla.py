@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from eagle3_mla.model.kernels.attention import SCORES_AT_ONCE, sparse_packed_attention
+from eagle3_mla.model.kernels.attention import SCORES_AT_ONCE, attention_after_prefix, sparse_packed_attention
 from eagle3_mla.model.kernels.decoding.attention import Visible
 from eagle3_mla.model.layers.attention_scope import CacheScope, PackedScope, Scope
 from eagle3_mla.model.layers.cache import CacheShape
@@ -75,7 +75,13 @@ class Indexer(nn.Module):
         return (self._best(queries, weights, keys, visible.bias()[:, 0]),)
 
     def select_packed(self, queries: Tensor, weights: Tensor, keys: Tensor, scope: PackedScope) -> Selection:
-        top_k = self.config.top_k
+        top_k, (keys,) = self.config.top_k, scope.with_prefix(self, keys)
+        if prefixes := scope.left_out:
+            selection = []
+            for shared, (new, (seen,)) in zip(prefixes.shared, prefixes.sequences(keys), strict=True):
+                late = slice(new.start + max(top_k - shared, 0), new.stop)
+                selection.append(self._best(queries[:, late], weights[:, late], seen, None))
+            return tuple(selection)
         pieces = (tensor.split(list(scope.lengths), 1) for tensor in (queries, weights, keys))
         return tuple(self._best(q[:, top_k:], w[:, top_k:], k, None) for q, w, k in zip(*pieces, strict=True))
 
@@ -130,10 +136,17 @@ class SparseMLA(MLA):
         if self.indexer:
             index_queries = self.indexer.queries(x, query_latent, rotation)
             selection = self.indexer.select_packed(*index_queries, self.indexer.keys(x, rotation), scope)
-        tensors = (self.queries(x, rotation, query_latent), *self.expand(self.latents(x, rotation)))
-        q, k, v = (tensor[0] for tensor in tensors)
-        chosen = [one[0] for one in selection]
-        attended = sparse_packed_attention(q, k, v, self.scale, scope.lengths, scope.ranges, chosen)
+        q, chosen = self.queries(x, rotation, query_latent)[0], [one[0] for one in selection]
+        keys, values = self.expand(*scope.with_prefix(self, self.latents(x, rotation)))
+        if prefixes := scope.left_out:
+            each = zip(prefixes.sequences(keys, values), chosen, strict=True)
+            attended = torch.cat(
+                [attention_after_prefix(q[new], k[0], v[0], self.scale, own) for (new, (k, v)), own in each]
+            )
+        else:
+            attended = sparse_packed_attention(
+                q, keys[0], values[0], self.scale, scope.lengths, scope.ranges, chosen
+            )
         return self.output(attended[None]), selection
 
     def cache_entries(self, x: Tensor, rotation: Rotation) -> Tensor:

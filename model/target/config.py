@@ -10,7 +10,7 @@ from eagle3_mla.model.layers.experts import ExpertsConfig
 from eagle3_mla.model.layers.grouped_attention import GroupedShape
 from eagle3_mla.model.layers.k3.config import K3Config
 from eagle3_mla.model.layers.mla import MLAShape
-from eagle3_mla.model.layers.rope import RopeConfig
+from eagle3_mla.model.layers.rope import LongRope, RopeConfig
 from eagle3_mla.model.layers.sparse_mla import IndexConfig, layer_cache
 from eagle3_mla.model.storage import kimi_k3
 from eagle3_mla.model.storage.config_json import (
@@ -57,6 +57,11 @@ class TargetConfig:
     def expert_input(self) -> int:
         """The width that a routed expert reads and writes."""
         return self.k3.expert_latent if self.k3 else self.hidden_size
+
+    @property
+    def shares_prefixes(self) -> bool:
+        """Whether a token's states are known to be the same whatever follows it."""
+        return not self.unsupported and not isinstance(self.rope.scaling, LongRope)
 
     def has_linear_attention(self, layer: int) -> bool:
         return self.k3 is not None and layer in self.k3.delta_layers

@@ -55,7 +55,7 @@ def _kind_of(pack: Pack) -> str:
     """cuDNN cannot take an uneven pack, and refuses its trial too."""
     if not CudnnVarlen.backward_fits([sample.count for sample in pack.samples]):
         return "uneven"
-    return "long prompts" if len(pack.aux) > _LONG_FROM * len(pack.rows) else "chats"
+    return "long prompts" if len(pack.positions) > _LONG_FROM * len(pack.rows) else "chats"
 
 
 def choose_kernel(setting: str, shape: MLAShape, device: torch.device, dtype: torch.dtype) -> Kernel:

@@ -35,6 +35,22 @@ class Pack:
     ranges: tuple[RowRange, ...]  # `rows` again, known to the host
     anchors: tuple[int, ...]  # the labels whose rows start drafts. Only a block head leaves any out
 
+    # Where spans share tokens, `aux` has rows only for the `own` tokens, which include all trained ones.
+    # Their cache entries extend a table, in which earlier packs have left `carried` rows.
+    own: Tensor | None = None  # among the pack's tokens
+    sources: Tensor | None = None  # [tokens]: each one's row in the table
+    carried: int = 0
+    is_continued: bool = False  # the next pack uses the table too
+
+    def of_own(self, by_token: Tensor) -> Tensor:
+        """The part of a tensor that goes with `aux`."""
+        return by_token if self.own is None else by_token[self.own]
+
+    @property
+    def own_rows(self) -> Tensor:
+        """`rows`, among the own tokens."""
+        return self.rows if self.sources is None else self.sources[self.rows] - self.carried
+
     @property
     def samples(self) -> tuple[RowRange, ...]:
         """All tokens, as one range for each sample."""

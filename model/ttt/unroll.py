@@ -23,6 +23,7 @@ from eagle3_mla.model.layers.sparse_mla import SparseMLA
 from eagle3_mla.model.ttt.attention import Keys, PackAttention
 from eagle3_mla.model.ttt.kernel_choice import choose_attention
 from eagle3_mla.model.ttt.pack import Pack, RowRange
+from eagle3_mla.model.ttt.shared_entries import SharedEntries
 from eagle3_mla.model.ttt.sparse_attention import exceeds_top_k, sparse_ttt_attention
 
 _RECOMPUTED_TOKENS = 4096  # tokens whose step-0 activations exist at one time under recomputation
@@ -54,6 +55,7 @@ class Unroll:
         # Attention and routed experts are not compiled, since their work differs from pack to pack.
         compiled: Callable[..., Any] = partial(torch.compile, dynamic=True) if compile else lambda part: part
         self._first_entries, self._project_heads = compiled(_first_entries), compiled(_project_heads)
+        self.shared = SharedEntries()
         self._finish = _finish if head.config.experts else compiled(_finish)
 
     def __call__(self, pack: Pack) -> Tensor:
@@ -69,7 +71,6 @@ class Unroll:
 
         trained = rows_of(pack.ranges)
         stream, first = self._first_keys(pack, call, trained if len(layers) == 1 else rows_of(pack.samples))
-        stream = stream.index_select(0, pack.rows)
         tokens, positions = pack.next_tokens[pack.rows], pack.positions[pack.rows]
         own: list[tuple[Keys, ...]] = [() for _ in layers]
         outputs = []
@@ -95,9 +96,9 @@ class Unroll:
         return torch.stack(outputs)
 
     def _first_keys(self, pack: Pack, call: Callable[..., Any], rows: _Rows) -> tuple[Tensor, list[Keys]]:
-        """Step 0 of every token: the stream that enters the last layer, and each layer's keys.
+        """Step 0: the stream of the trained rows that enters the last layer, and each layer's keys.
 
-        The layers before the last run on `rows`.
+        The layers before the last run on `rows`. With such layers, a pack must share no tokens.
         """
         head, stream = self.head, pack.aux
         size = _RECOMPUTED_TOKENS if self.recompute else len(stream)
@@ -106,11 +107,15 @@ class Unroll:
             if index:
                 inputs = (index - 1, rows, pack.next_tokens, pack.positions, stream, first[-1])
                 _, stream, _ = call(self._layer, *inputs, (), False)
-            pieces = (tensor.split(size) for tensor in (pack.next_tokens, stream, pack.positions))
+            pieces = (
+                x.split(size) for x in (pack.of_own(pack.next_tokens), stream, pack.of_own(pack.positions))
+            )
             done = (call(self._first_entries, head, index, *piece) for piece in zip(*pieces, strict=True))
             stream, entries = (
                 torch.cat(part) if len(part) > 1 else part[0] for part in zip(*done, strict=True)
             )
+            if index == len(head.layers) - 1:
+                entries, stream = self.shared.join(pack, entries, stream.index_select(0, pack.own_rows))
             keys, values, index_keys = _expand(head.layer(index).self_attn, entries)
             first.append(Keys(*rows.attention.padded(keys, values), index_keys))
         return stream, first

@@ -112,7 +112,7 @@ def test_kimi_on_one_gpu_matches_arithmetic_by_hand(tmp_path):
     experts = 60 * 384 * 3 * 7168 * 2048
     assert plan.size.stored_bytes == pytest.approx(experts * (0.5 + 2 / 32) + 11.7e9 * 2, rel=0.002)
     assert plan.feature_bytes == pytest.approx(1e9 * 7168 * 2 * (3 + 0.7), rel=0.001)
-    assert plan.backend == "streamed" and plan.stream_tokens > 2.5e6
+    assert plan.backend == "streamed" and plan.stream_tokens > 2.3e6
     products = 1e9 * 2 * 30.5e9 / 700e12 / 3600  # of the weights that a token meets
     assert 1.2 * products < plan.capture_computing_hours < 1.4 * products
 

@@ -107,7 +107,8 @@ def _identity(recipe: Recipe, tokens: Digests | None, target: ModelWeights) -> I
         "capture.fp8_aux": recipe.capture.fp8_aux,
     }
     settings |= _learning_settings(recipe.draft, recipe.train) | feed_identity(recipe)
-    if recipe.capture.passes > 1:  # layers that the head does not read take room, and so shorten the windows
+    # Layers that the head does not read take room, and so shorten the windows.
+    if recipe.capture.passes > 1 or recipe.capture.keeps_conversations:
         read = head_config(recipe, target).aux_layers
         if len(stored := layers_to_store(recipe, target, read)) > len(read):
             settings["the count of stored aux layers"] = len(stored)

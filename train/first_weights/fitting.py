@@ -47,7 +47,7 @@ def start_from_fit(
 
         def packs() -> Iterator[Pack]:
             room = _KEPT_NUMBERS
-            for batch in feed.batches(range(steps), make_room):
+            for batch in feed.batches(range(steps), make_room, share=False):
                 kept.extend(batch.packs if (shares or config.block) and room > 0 else ())
                 room -= batch.tokens * (len(config.aux_layers) + 1) * config.hidden_size
                 yield from batch.packs

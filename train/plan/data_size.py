@@ -37,6 +37,12 @@ class ExpectedData:
     origin: str
     store: TokenStore | None = None  # if the tokens were counted
 
+    @property
+    def distinct_share(self) -> float:
+        """Of the tokens, with each shared prefix counted once. Only counted tokens are known to share."""
+        tally = self.store.details.get("tally", {}) if self.store else {}
+        return tally["distinct_tokens"] / tally["tokens"] if tally.get("distinct_tokens") else 1
+
     @classmethod
     def counted(cls, store: TokenStore, origin: str) -> "ExpectedData":
         lengths = store["train"].lengths

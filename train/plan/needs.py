@@ -11,6 +11,7 @@ from eagle3_mla.data.batches.rolling_windows import RollingWindows
 from eagle3_mla.data.capture.backends.choice import bytes_to_download
 from eagle3_mla.data.capture.backends.memory import CaptureMemory
 from eagle3_mla.data.capture.backends.streamed import windows_per_call
+from eagle3_mla.data.capture.shards import Wanted
 from eagle3_mla.data.capture.stage import layers_to_store, still_to_capture
 from eagle3_mla.data.stores.features import FeatureSize
 from eagle3_mla.data.stores.recorded_states import recorded_layers
@@ -109,26 +110,56 @@ class Plan:
         """The share of the tokens that the store lacks. It is looked up only in `stored` mode."""
         if self.mode != "stored" or self.data.store is None:
             return 1
-        lacking = still_to_capture(self.recipe, self.weights, self.data.store.splits, self.stored_layers)
-        return lacking.tokens / (self.data.train.tokens + self.data.held_out.tokens)
+        return self._lacking.tokens / (self.data.train.tokens + self.data.held_out.tokens)
+
+    @functools.cached_property
+    def _lacking(self) -> Wanted:
+        assert self.data.store
+        return still_to_capture(self.recipe, self.weights, self.data.store.splits, self.stored_layers)
+
+    @functools.cached_property
+    def own_share(self) -> float:
+        """The share of the captured tokens that no other sample of their shard has before them."""
+        if self.data.store is None or self.mode == "online" or self.data.distinct_share == 1:
+            return 1
+        if self.mode == "stored":
+            wanted = self._lacking
+        elif self.window_bytes < 0:
+            return 1
+        else:
+            wanted = Wanted.of(None, {"train": self.data.store["train"]}).subset(self._windows.at(0).samples)
+        saved = wanted.in_sharing_order(self.weights.config).tokens_saved(self.recipe.capture.shard_tokens)
+        return 1 - saved / max(wanted.tokens, 1)
+
+    @property
+    def computed_share(self) -> float:
+        """A server is sent every sample whole, and so is transformers."""
+        return self.own_share if self.backend in ("resident", "streamed") else 1
+
+    @functools.cached_property
+    def _windows(self) -> RollingWindows:
+        assert self.data.store
+        sizes, shares = (self.head.hidden_size, len(self.stored_layers)), self.weights.config.shares_prefixes
+        return RollingWindows(self.recipe, self.data.store, *sizes, shares=shares)
 
     @property
     def captured_tokens(self) -> float:
         times = 1 if self.mode == "stored" else self.epochs / self.recipe.capture.passes
-        return (self.data.train.tokens * times + self.data.held_out.tokens) * self.new_share
+        return (
+            (self.data.train.tokens * times + self.data.held_out.tokens)
+            * self.new_share
+            * self.computed_share
+        )
 
     @functools.cached_property
     def window_bytes(self) -> float:
         """The training features that are on the disk at one time. Negative if `disk_gb` holds no step."""
         settings, whole = self.recipe.capture, self._bytes(self.data.train)
         if self.mode != "rolling":
-            return whole if self.mode == "stored" else 0
+            return self._stored_bytes(self.data.train) if self.mode == "stored" else 0
         if self.data.store is not None:
-            windows = RollingWindows(
-                self.recipe, self.data.store, self.head.hidden_size, len(self.stored_layers)
-            )
             try:
-                return windows.largest_bytes()
+                return self._windows.largest_bytes()
             except UserError:
                 return -1
         room = (settings.disk_gb or 0) * 1e9 - self._bytes(self.data.held_out)
@@ -143,7 +174,7 @@ class Plan:
     @property
     def feature_bytes(self) -> float:
         """Those that the run adds to the disk."""
-        return (self._bytes(self.data.held_out) + max(self.window_bytes, 0)) * self.new_share
+        return (self._stored_bytes(self.data.held_out) + max(self.window_bytes, 0)) * self.new_share
 
     @property
     def checkpoint_bytes(self) -> int:
@@ -175,9 +206,12 @@ class Plan:
     @property
     def tokens_at_once(self) -> float:
         """What one rank has to capture before training goes on."""
-        share = max(self.window_bytes, 1) / self._bytes(self.data.train)
-        held_out = self.data.held_out.tokens * (self.mode == "stored")
-        return max((self.data.train.tokens * share + held_out) * self.new_share / self.hardware.ranks, 1)
+        if self.mode == "rolling" and self.own_share < 1:
+            tokens = float(self._windows.schedule.samples.lengths[self._windows.at(0).samples].sum())
+        else:
+            share = max(self.window_bytes, 1) / self._stored_bytes(self.data.train)
+            tokens = self.data.train.tokens * share + self.data.held_out.tokens * (self.mode == "stored")
+        return max(tokens * self.new_share * self.computed_share / self.hardware.ranks, 1)
 
     @property
     def stream_tokens(self) -> int:
@@ -251,7 +285,12 @@ class Plan:
         """Streaming reads and writes while it computes, except for writing the last window of each call."""
         computing, per_hour = self.capture_computing_hours, self.hardware.disk_speed * self._rank_seconds
         reading = (self.recording_bytes if self._records else self.weight_bytes_read) / per_hour
-        written = self.captured_tokens / self.data.train.tokens * self._bytes(self.data.train)
+        written = (
+            self.captured_tokens
+            / self.computed_share
+            / self.data.train.tokens
+            * self._stored_bytes(self.data.train)
+        )
         writing = written * (self.mode != "online") / per_hour
         if self.backend != "streamed":
             return computing + reading + writing
@@ -310,6 +349,9 @@ class Plan:
         if self.backend == "streamed":
             return self.capture.streamed(self.stream_tokens)
         return self.capture.resident()
+
+    def _stored_bytes(self, amount: Amount) -> float:
+        return self.feature.total(amount.tokens, amount.labels, amount.tokens * (1 - self.own_share))
 
     def _bytes(self, amount: Amount) -> float:
         return self.feature.total(amount.tokens, amount.labels)

@@ -74,7 +74,8 @@ def _rows(plan: Plan) -> Iterator[tuple[str, str]]:
         f"{plan.head.draft_vocab_size:,} draft tokens, {reads}",
     )
     tokens, labels = data.train.tokens + data.held_out.tokens, data.train.labels + data.held_out.labels
-    yield "Data", f"{_count(tokens)} tokens, {labels / tokens:.0%} supervised ({data.origin})"
+    distinct = f"{_count(tokens * data.distinct_share)} distinct, " * (data.distinct_share < 1)
+    yield "Data", f"{_count(tokens)} tokens, {distinct}{labels / tokens:.0%} supervised ({data.origin})"
 
     window = f", {_count(plan.stream_tokens)} tokens for each reading" * (plan.backend == "streamed")
     memory = memory_in_words(plan, plan.capture_memory)
@@ -136,6 +137,12 @@ def notes(plan: Plan) -> Iterator[str]:
         )
     if plan.new_share < 1:
         yield f"{1 - plan.new_share:.0%} of the tokens need no capture: the store has them, or they repeat."
+    if (
+        plan.mode == "rolling"
+        and not plan.recipe.capture.whole_conversations
+        and plan.data.distinct_share < 0.7 * plan.own_share
+    ):
+        yield "many samples share a prefix. With capture.whole_conversations=true a window captures it once."
     if not plan.size_is_known:
         yield f"the target's size and time are unknown and not counted: {plan.weights.config.unsupported}."
     if not kernels_take(plan.head.attention):

@@ -52,7 +52,7 @@ _ADAMW_BYTES = 28  # for each weight: it reads the gradient, and reads and write
 _GRADIENT_BYTES = 16  # for each trained weight and step: its gradient is zeroed, measured and clipped
 _CONVOLUTION_BYTES = 44  # what the four plain convolutions of a layer keep, for each number of a row
 # Held for each logit in a chunk of the loss: the draft's, its float32 copy, the target's and the gradient.
-_LOGIT_BYTES = {"kl": 12, "lk_likelihood": 22, "lk_hybrid": 22, "ce_l1": 22}
+_LOGIT_BYTES = {"kl": 12, "lk_likelihood": 22, "lk_hybrid": 22, "ce_l1": 22, "e2e_tv": 26}
 
 
 @dataclass(frozen=True)
@@ -306,6 +306,12 @@ class TrainingCost:
         per_token = inputs * (2 + width) + hidden * (8 + 2 * width)
         per_row = hidden * (16 + 4 * width) + (3 * keys + 4 * head.intermediate_size) * width
         first_keys = tokens * 3 * keys * width * head.layers  # keys, values, and a gradient being summed
+        # Earlier packs that share tokens with this one keep their activations.
+        tokens += (
+            settings.pack_tokens
+            * (self.data.store is None or self.data.distinct_share < 1)
+            * (self.data.longest > settings.pack_tokens)
+        )
         if head.block:  # it runs each layer once, and can make a layer's keys again
             per_row += _CONVOLUTION_BYTES * hidden * bool(head.block.convolution)
             layer = first_keys / head.layers + rows * self._rows * per_row

@@ -33,7 +33,8 @@ def block_loss(
     labels, drafts, steps, filled = map(on_device, (table.labels, table.drafts, table.steps, table.filled))
     outputs, weights = F.embedding(drafts, by_block.flatten(0, 1)), pack.weights[steps, labels] * filled
     previous, tokens = pack.next_tokens[pack.rows[labels]], pack.label_tokens[labels]
-    wanted = Wanted(pack.final[labels], weights * scales[steps], mix[steps], tokens)
+    chains = on_device(table.by_block(*by_block.shape[:2])) if objective.loss == "e2e_tv" else None
+    wanted = Wanted(pack.final[labels], weights * scales[steps], mix[steps], tokens, chains)
     found = row_losses(
         objective, teacher, outputs, head.lm_head.weight, wanted, sample, head.logit_bias(previous)
     )

@@ -10,6 +10,7 @@ from torch import Tensor
 from eagle3_mla.model.kernels.divergence import divergence
 from eagle3_mla.model.kernels.linear import compute_copy, gradient_adder, linear, zero_weight_gradient
 from eagle3_mla.model.ttt.teacher import Labels, Teacher
+from eagle3_mla.train.step.chain_loss import chain_factors, chain_losses, unrolled_chains
 from eagle3_mla.train.step.sampled_vocabulary import VocabularySample
 
 # Logits in one chunk. A CPU is fastest while they stay near its cache; a GPU wants large products.
@@ -42,6 +43,7 @@ class Wanted:
     scales: Tensor  # [steps, labels]: each row's weight in the loss
     mix: Tensor  # [steps] or [steps, labels]: see `divergence`
     tokens: Tensor | None = None  # [labels]: the text's. They need a head with the whole vocabulary
+    chains: Tensor | None = None  # for `e2e_tv`: see `chain_loss.py`
 
 
 class RowLosses(NamedTuple):
@@ -70,7 +72,8 @@ def head_loss(
     `weights` alone. Accuracy is judged on the draft vocabulary, or its `sample`; alpha is 0 unless the
     objective needs it.
     """
-    wanted = Wanted(final, weights * scales[:, None], mix, tokens)
+    chains = unrolled_chains(len(weights), len(final), final.device) if objective.loss == "e2e_tv" else None
+    wanted = Wanted(final, weights * scales[:, None], mix, tokens, chains)
     found = row_losses(objective, teacher, outputs, lm_head, wanted, sample)
     return found.total, torch.cat([found.values * weights, weights[None]]).sum(-1)
 
@@ -131,12 +134,30 @@ class _HeadLoss(torch.autograd.Function):
         grad_matrix = zero_weight_gradient(lm_head) if ctx.needs_input_grad[1] else None
         grad_table = zero_weight_gradient(table_weight) if ctx.needs_input_grad[4] else None
         values, top_logits = (
-            wanted.scales.new_empty(3, steps, count),
+            wanted.scales.new_zeros(3, steps, count),
             matrix.new_empty(steps, count, objective.top_k),
         )
         top_ids = torch.empty_like(top_logits, dtype=torch.long)
-        mix = wanted.mix.view(steps, -1).expand(steps, count)
+        loss, mix, chains = objective.loss, wanted.mix.view(steps, -1).expand(steps, count), wanted.chains
         size = max(CHUNK_LOGITS.get(outputs.device.type, 1 << 24) // (steps * len(matrix)), 16)
+        if chains is not None:  # the hybrid loss without its KL is 1 - alpha
+            loss, mix, size = "lk_hybrid", torch.zeros_like(mix), max(size, chains.shape[1])
+
+        def pass_back(chunk: slice, inputs: Tensor, grad_logits: Tensor, kept: Tensor | None) -> None:
+            """Each row's weight multiplies a hidden state, which is much narrower than its logits."""
+            scales = wanted.scales if chains is None else chain_factors(values[2], wanted.scales, chains)
+            row_scales = scales[:, chunk, None] if kept is None else scales[:, chunk, None] * kept[:, None]
+            torch.mul(linear(grad_logits, matrix.T), row_scales, out=grad_outputs[:, chunk])
+            if grad_matrix is not None:
+                scaled = torch.mul(inputs, row_scales, out=torch.empty_like(inputs))
+                gradient_adder(matrix, sampled)(grad_matrix, grad_logits, scaled)
+            if codes is not None and grad_codes is not None:
+                grad_codes[chunk] = (linear(grad_logits, table.T) * row_scales).sum(0)
+                if grad_table is not None:
+                    scaled = (codes[chunk] * row_scales).to(dtype)
+                    gradient_adder(table, sampled)(grad_table, grad_logits, scaled)
+
+        waiting: list[tuple[slice, Tensor, Tensor, Tensor | None]] = []  # a chain may end in the next chunk
         sampled_rows, offsets = (teacher.inside[sample.ids], sample.offsets) if sample else (None, None)
         for start in range(0, count, size):
             chunk = slice(start, start + size)
@@ -154,23 +175,16 @@ class _HeadLoss(torch.autograd.Function):
                 top_logits[:, chunk], top_ids[:, chunk] = _best_with(tokens, logits, objective.top_k)
             mass = labels.mass if objective.needs_alpha else None
             values[:, :, chunk], grad_logits = divergence(
-                objective.loss, logits, labels.logits, mass, mix[:, chunk], offsets, objective.compile, tokens
+                loss, logits, labels.logits, mass, mix[:, chunk], offsets, objective.compile, tokens
             )
-            # Each row's weight multiplies a hidden state, which is much narrower than its logits.
-            row_scales = wanted.scales[:, chunk, None]
             if (kept := _outside_weight(objective, labels)) is not None:
                 values[0, :, chunk] *= kept
-                row_scales = row_scales * kept[:, None]
-            torch.mul(linear(grad_logits, matrix.T), row_scales, out=grad_outputs[:, chunk])
-            if grad_matrix is not None:
-                scaled = torch.mul(inputs, row_scales, out=torch.empty_like(inputs))
-                gradient_adder(matrix, sampled)(grad_matrix, grad_logits, scaled)
-            if codes is not None and grad_codes is not None:
-                grad_codes[chunk] = (linear(grad_logits, table.T) * row_scales).sum(0)
-                if grad_table is not None:
-                    gradient_adder(table, sampled)(
-                        grad_table, grad_logits, (codes[chunk] * row_scales).to(dtype)
-                    )
+            waiting.append((chunk, inputs, grad_logits, kept))
+            if chains is None or start:
+                pass_back(*waiting.pop(0))
+        if chains is not None:
+            pass_back(*waiting.pop())
+            values[0] = chain_losses(values[2], chains)
         total = (values[0] * wanted.scales).sum()
         ctx.save_for_backward(grad_outputs, grad_matrix, grad_codes, grad_table, matrix, top_ids)
         ctx.mark_non_differentiable(values, top_ids)

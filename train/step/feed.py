@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,28 +11,31 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eagle3_mla.data.batches.packing import build_pack
+from eagle3_mla.data.batches.packing import Span, build_pack
 from eagle3_mla.data.batches.rolling_windows import RollingWindows
 from eagle3_mla.data.batches.schedule import PackLimits, into_packs, share_out
+from eagle3_mla.data.batches.shared_packing import SharedPacking, in_sharing_order
 from eagle3_mla.data.capture.mending import Mender
 from eagle3_mla.data.capture.modes import MakeRoom, open_supply
-from eagle3_mla.data.stores.features import AuxSubset, FeatureStore
+from eagle3_mla.data.stores.features import Features, FeatureStore, with_layers
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.ttt.pack import Pack
 from eagle3_mla.recipe import Recipe
-from eagle3_mla.train.step.pack_loss import loss_scales, trained_steps
+from eagle3_mla.train.step.pack_loss import scales_of, trained_steps
 from eagle3_mla.train.step.sampled_vocabulary import VocabularySample, VocabularySampler
 
 
 def feed_identity(recipe: Recipe) -> dict[str, Any]:
     """The settings of `target` and `capture` that change what is learnt.
 
-    With one pass over each window, every capture mode gives the same batches.
+    With one pass and without `whole_conversations`, every capture mode gives the same batches.
     """
     identity: dict[str, Any] = {f"target.{k}": v for k, v in recipe.target.config_overrides.items()}
-    if recipe.capture.passes > 1:
+    if recipe.capture.keeps_conversations:
+        identity |= {"capture.whole_conversations": True, "capture.shard_tokens": recipe.capture.shard_tokens}
+    if recipe.capture.passes > 1 or recipe.capture.keeps_conversations:
         windows = recipe.capture.model_dump(include={"passes", "disk_gb", "dtype", "fp8_aux"})
         identity |= {f"capture.{key}": value for key, value in windows.items()}
     return identity
@@ -68,53 +71,63 @@ class Feed:
             features.settings.aux_layers,
             recipe.train.anchor_every if head.block else 1,
         )
-        self.windows = RollingWindows(recipe, tokens, head.hidden_size, len(self._stored_layers), stride)
+        shares = not target or target.config.shares_prefixes
+        self.windows = RollingWindows(
+            recipe, tokens, head.hidden_size, len(self._stored_layers), stride, shares
+        )
         self.schedule, self.total_steps = self.windows.schedule, self.windows.total_steps
         self.tokens_per_step = int(tokens["train"].lengths.sum()) / self.schedule.steps_per_epoch  # a mean
+        # The layers before an unrolled head's last run on every token.
+        self._can_share = (bool(head.block) or head.layers == 1) and shares
         self.supply = open_supply(recipe, tokens["train"], features, target)
 
-    def batches(self, steps: range, make_room: MakeRoom = nullcontext) -> Iterator[Batch]:
-        """Ask for a batch only when all ranks have trained on the one before: its window may be deleted."""
+    def batches(self, steps: range, make_room: MakeRoom = nullcontext, share: bool = True) -> Iterator[Batch]:
+        """Ask for a batch only when all ranks have trained on the one before: its window may be deleted.
+
+        Without `share`, each pack stands alone and has the aux states of all its tokens.
+        """
         first = steps.start
         with closing(self.supply):
             while first < steps.stop:
                 window = self.windows.at(first)
                 self.supply.ready(window.samples, make_room)
-                yield from self._read_ahead(range(first, min(window.steps.stop, steps.stop)), make_room)
+                yield from self._read_ahead(
+                    range(first, min(window.steps.stop, steps.stop)), make_room, share
+                )
                 first = window.steps.stop
         if steps.stop >= self.total_steps:
             self.supply.finish()
 
-    def _read_ahead(self, steps: range, make_room: MakeRoom) -> Iterator[Batch]:
+    def _read_ahead(self, steps: range, make_room: MakeRoom, share: bool) -> Iterator[Batch]:
         """Each batch is read in a thread while the one before is trained on."""
         device = torch.cuda.current_device() if torch.cuda.is_available() else None
         with ThreadPoolExecutor(1) as reader:
             if device is not None:  # a new thread starts on the first GPU
                 reader.submit(torch.cuda.set_device, device)
-            ahead = [reader.submit(self.batch, step) for step in steps[:1]]
+            ahead = [reader.submit(self.batch, step, share) for step in steps[:1]]
 
             def take(step: int) -> Batch:
-                return ahead.pop().result() if ahead else self.batch(step)
+                return ahead.pop().result() if ahead else self.batch(step, share)
 
             for step in steps:
                 batch = self._mender.read(partial(take, step), make_room)
                 if step + 1 in steps:
-                    ahead.append(reader.submit(self.batch, step + 1))
+                    ahead.append(reader.submit(self.batch, step + 1, share))
                 yield batch
 
-    def batch(self, step: int) -> Batch:
+    def batch(self, step: int, share: bool = True) -> Batch:
         settings, lengths, head = self.settings, self.schedule.samples.lengths, self.head
         spans, depth = self.windows.spans(step), trained_steps(head, settings)
-        limits = PackLimits(settings.pack_tokens, settings.pack_rows)
-        mine = list(into_packs(share_out(spans, self.ranks)[self.rank], lengths, limits))
-        needed = sorted({span.sample for plan in mine for span in plan})
-        stored = AuxSubset(self.supply.features(needed), self._stored_layers, head.aux_layers)
-        source = {sample: stored[sample] for sample in needed}
-        packs = [pack for plan in mine if (pack := build_pack(source, plan, depth))]
-        scales = loss_scales(self.schedule.label_counts(spans, depth), settings.step_decay, bool(head.block))
+        if share and settings.loss == "e2e_tv":
+            spans = [replace(span, whole_chains=True) for span in spans]
+        share = share and self._can_share
+        packs = self._packs(spans, depth, share)
+        scales = scales_of(self.schedule.label_counts(spans, depth), settings, head)
         if torch.cuda.is_available():  # pinned memory lets the copy to the device run beside its work
-            # A long sample's packs are views of one tensor. Pinning would copy its prefix for each of them.
-            packs = [p.map(Tensor.pin_memory) if len(p.aux) <= settings.pack_tokens else p for p in packs]
+            # Unshared, a long sample's packs are views of one tensor. Pinning would copy its prefix for each.
+            packs = [
+                p.map(Tensor.pin_memory) if share or len(p.aux) <= settings.pack_tokens else p for p in packs
+            ]
             scales = scales.pin_memory()
         samples, vocabulary = {span.sample for span in spans}, None
         if self._sampler:
@@ -122,3 +135,20 @@ class Feed:
             vocabulary = self._sampler.draw(step, text)
         tokens = sum(int(lengths[sample]) for sample in samples)
         return Batch(packs, scales, tokens, sum(map(len, spans)), vocabulary)
+
+    def _packs(self, spans: list[Span], depth: int, share: bool) -> list[Pack]:
+        samples, limits = (
+            self.schedule.samples,
+            PackLimits(self.settings.pack_tokens, self.settings.pack_rows),
+        )
+        mine = share_out(in_sharing_order(spans, samples), self.ranks)[self.rank]
+        plans, needed = into_packs(mine, samples.lengths, limits), list(dict.fromkeys(s.sample for s in mine))
+        stored = self.supply.reader(needed)
+
+        def read(sample: int, first_row: int) -> Features:
+            return with_layers(stored(sample, first_row), self._stored_layers, self.head.aux_layers)
+
+        if share:
+            return SharedPacking(samples, read, depth, limits.tokens).packs(plans)
+        source = {sample: read(sample, 0) for sample in needed}
+        return [pack for plan in plans if (pack := build_pack(source, plan, depth))]

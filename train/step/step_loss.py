@@ -34,6 +34,7 @@ class StepLoss(nn.Module):
             for pack in packs:
                 pack_loss, pack_sums = self.pack_loss(pack, scales, *others)
                 (pack_loss * self.ranks).backward()
+                self.pack_loss.unroll.shared.after_backward(pack)
                 loss, sums = loss + pack_loss.detach(), sums + pack_sums
         gradients = [working.grad for working in trained.values()]
         for working in trained.values():  # autograd copies a gradient that anything else still holds

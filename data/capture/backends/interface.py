@@ -49,7 +49,7 @@ class Backend(Protocol):
     tokens_per_call: int  # how many tokens `run` should get at once; 0 means one shard at a time
 
     def run(self, samples: Sequence[Sample], advance: Advance) -> Captured:
-        """The features of the samples, in their order."""
+        """The features of the samples, in their order. Each may lack what it shares with the one before."""
 
 
 def group_by_tokens(lengths: Sequence[int], limit: int) -> Iterator[range]:
@@ -62,8 +62,3 @@ def group_by_tokens(lengths: Sequence[int], limit: int) -> Iterator[range]:
         tokens += length
     if tokens:
         yield range(first, len(lengths))
-
-
-def batches_of(samples: Sequence[Sample], limit: int) -> Iterator[Sequence[Sample]]:
-    for group in group_by_tokens([len(sample.tokens) for sample in samples], limit):
-        yield samples[group.start : group.stop]

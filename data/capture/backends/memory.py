@@ -43,14 +43,14 @@ class CaptureMemory:
 
     @property
     def writing(self) -> Memory:
-        """A shard's features, and the joined copy of them that is written."""
-        return Memory(host=2 * self.shard_tokens * self.per_token)
+        """A shard's features, and the joined copy of them that is written. Its first prefix is extra."""
+        return Memory(host=2 * (self.shard_tokens + self.longest) * self.per_token)
 
     def resident(self) -> Memory:
         routed = 4 * self.config.experts.active * self.config.hidden_size if self.config.experts else 0
         states = (2 * (self.aux_layers + 1) + self._blocks) * self._state_bytes * self._pass_tokens
         weights = self.size.loaded_bytes(self.dtype, widen=True)
-        return Memory(weights + self._activations(routed) + states) + self.writing
+        return Memory(weights + self._activations(routed) + states + self._carried_prefix) + self.writing
 
     def streamed(self, tokens: int) -> Memory:
         """For a window of this many tokens."""
@@ -84,6 +84,15 @@ class CaptureMemory:
     @property
     def _pass_tokens(self) -> int:
         return max(self.settings.batch_tokens, self.longest)
+
+    @property
+    def _carried_prefix(self) -> int:
+        """What every layer of a resident target keeps of a sample for the next, which may begin alike."""
+        config, cache = self.config, self.config.cache
+        width = cache.parts * cache.groups * cache.width
+        return (
+            (config.hidden_size if config.k3 else width) * config.layers * self.longest * self.dtype.itemsize
+        )
 
     @property
     def _state_bytes(self) -> int:

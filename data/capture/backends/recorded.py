@@ -5,6 +5,7 @@ from contextlib import closing
 
 from eagle3_mla.console import say
 from eagle3_mla.data.capture.backends.interface import Advance, Backend, Captured, Job
+from eagle3_mla.data.capture.backends.sharing import made_whole
 from eagle3_mla.data.stores.recorded_states import Recording
 from eagle3_mla.data.stores.tokens import Sample
 
@@ -32,4 +33,5 @@ class Recorded:
     def _captured(self, samples: Sequence[Sample], advance: Advance) -> Captured:
         if samples:
             self._target = self._target or self._start_target()
-            yield from self._target.run(samples, advance)
+            with closing(self._target.run(samples, advance)) as captured:
+                yield from made_whole(captured)

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-import numpy as np
 import torch
 
-from eagle3_mla.data.capture.backends.interface import Advance, Captured, Job, batches_of
+from eagle3_mla.data.capture.backends.interface import Advance, Captured, Job
+from eagle3_mla.data.capture.backends.sharing import Pass, shared_under
 from eagle3_mla.data.stores.features import Features
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.model.layers.attention_scope import PackedScope
@@ -22,24 +22,27 @@ class Resident:
         del self.target.lm_head  # no logits are computed here
 
     def run(self, samples: Sequence[Sample], advance: Advance) -> Captured:
-        job = self.job
+        job, shared = self.job, shared_under(self.target.config, samples)
         for item in capture_resident(
-            self.target, samples, job.settings.aux_layers, job.recipe.capture.batch_tokens
+            self.target, samples, job.settings.aux_layers, job.recipe.capture.batch_tokens, shared
         ):
-            advance(len(item.aux))
+            advance(len(item.sample.tokens))
             yield Features(item.sample, job.kept(item.aux), job.kept(item.final))
 
 
 @torch.no_grad()
 def capture_resident(
-    target: Target, samples: Sequence[Sample], aux_layers: Sequence[int], batch_tokens: int
+    target: Target,
+    samples: Sequence[Sample],
+    aux_layers: Sequence[int],
+    batch_tokens: int,
+    shared: Sequence[int] = (),
 ) -> Iterator[Features]:
-    """Each sample's features, left on the target's device and in its dtype."""
-    for batch in batches_of(samples, batch_tokens):
-        lengths = [len(sample.tokens) for sample in batch]
-        tokens = torch.from_numpy(np.concatenate([sample.tokens for sample in batch])).to(target.device)
-        states = target(tokens[None], PackedScope.of(lengths, target.rope), aux_layers=aux_layers)
-        for sample, aux, final in zip(
-            batch, states.aux[0].split(lengths), states.final[0].split(lengths), strict=True
-        ):
-            yield Features(sample, aux, final[sample.label_positions])
+    """Each sample's features, left on the target's device and in its dtype. They lack the `shared` rows."""
+    passes = Pass.over(samples, shared or [0] * len(samples), batch_tokens)
+    scopes = PackedScope.of_passes(
+        [one.lengths for one in passes], [one.shared for one in passes], target.rope
+    )
+    for one, scope in zip(passes, scopes, strict=True):
+        states = target(one.tokens.to(target.device)[None], scope, aux_layers=aux_layers)
+        yield from one.features([states.aux[0]], states.final[0, one.label_rows])

@@ -13,11 +13,11 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from eagle3_mla.data.capture.backends.interface import Advance, Captured, Job, batches_of
+from eagle3_mla.data.capture.backends.interface import Advance, Captured, Job
+from eagle3_mla.data.capture.backends.sharing import Pass, shared_under
 from eagle3_mla.data.stores.features import Features
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.model.devices import DTYPES
@@ -66,29 +66,16 @@ class _HostRoom:
 class _BatchStates:
     """On the host. Each aux layer has a tensor of its own, which takes no memory before it is computed."""
 
-    samples: Sequence[Sample]
+    batch: Pass
     aux: dict[int, Tensor] = field(default_factory=dict)  # by layer, [tokens, hidden]
     final: Tensor = field(init=False)  # [labels, hidden]
-
-    @property
-    def lengths(self) -> list[int]:
-        return [len(sample.tokens) for sample in self.samples]
-
-    @property
-    def label_rows(self) -> Tensor:
-        starts = itertools.accumulate(self.lengths, initial=0)
-        rows = [start + sample.label_positions for start, sample in zip(starts, self.samples, strict=False)]
-        return torch.from_numpy(np.concatenate(rows))
 
     @property
     def count(self) -> int:
         return len(self.final) + sum(map(len, self.aux.values()))
 
     def features(self, aux_layers: Sequence[int]) -> Iterator[Features]:
-        layers = [self.aux[layer].split(self.lengths) for layer in aux_layers]
-        finals = self.final.split([len(sample.label_positions) for sample in self.samples])
-        for sample, final, *aux in zip(self.samples, finals, *layers, strict=True):
-            yield Features(sample, torch.cat(aux, -1), final)
+        return self.batch.features([self.aux[layer] for layer in aux_layers], self.final)
 
 
 class Streamed:
@@ -102,7 +89,8 @@ class Streamed:
     def run(self, samples: Sequence[Sample], advance: Advance) -> Captured:
         if not samples:
             return
-        windows, aux_layers = even_windows(samples, self.window_tokens), self.job.settings.aux_layers
+        windows = even_windows(samples, self.window_tokens, shared_under(self.job.target.config, samples))
+        aux_layers = self.job.settings.aux_layers
         # A whole window, and the first aux layer of the next one.
         room = _HostRoom((len(aux_layers) + 2) * max(map(_tokens, windows)))
         with threads_on(self.job.device, 1) as thread, closing(room):
@@ -119,8 +107,10 @@ class Streamed:
             yield from batches[0].features(self.job.settings.aux_layers)
             room.give_back(batches.pop(0).count)
 
-    def _capture(self, samples: Sequence[Sample], room: _HostRoom, advance: Advance) -> list[_BatchStates]:
-        batches = [_BatchStates(batch) for batch in batches_of(samples, self.job.recipe.capture.batch_tokens)]
+    def _capture(self, window: Pass, room: _HostRoom, advance: Advance) -> list[_BatchStates]:
+        batches = list(
+            map(_BatchStates, Pass.over(window.samples, window.shared, self.job.recipe.capture.batch_tokens))
+        )
         self._run_target(batches, room, advance)
         # The next window's tensors have other sizes, and would fragment the blocks that PyTorch has kept.
         torch.cuda.empty_cache()
@@ -129,7 +119,9 @@ class Streamed:
     @torch.no_grad()
     def _run_target(self, batches: Sequence[_BatchStates], room: _HostRoom, advance: Advance) -> None:
         job, layers, copies = self.job, self.job.target.config.layers, []
-        tokens = torch.from_numpy(np.concatenate([s.tokens for batch in batches for s in batch.samples]))
+        passes = [each.batch for each in batches]
+        tokens = torch.cat([one.tokens for one in passes])
+        whole = len(tokens) + sum(sum(one.shared) for one in passes)
 
         def tap(layer: int, number: int, stream: Tensor) -> Future | None:
             if layer == layers:
@@ -139,15 +131,15 @@ class Streamed:
             copies.append(copiers.submit(partial(self._keep, batches[number], layer, stream, room)))
             return copies[-1]
 
-        lengths = [batch.lengths for batch in batches]
+        lengths, shared = [one.lengths for one in passes], [one.shared for one in passes]
         stream = stream_k3_layers if job.target.config.k3 else stream_layers
         with (
             closing(CopyThreads(job.device, COPIERS)) as copiers,
-            closing(stream(job.target, tokens, lengths, job.device, job.dtype, tap)) as streams,
+            closing(stream(job.target, tokens, lengths, job.device, job.dtype, tap, shared)) as streams,
         ):
             for layer, _ in enumerate(streams):
                 room.raise_if_closed()
-                advance(len(tokens) * layer // layers - len(tokens) * max(layer - 1, 0) // layers)
+                advance(whole * layer // layers - whole * max(layer - 1, 0) // layers)
             for copy in copies:
                 copy.result()
 
@@ -158,17 +150,30 @@ class Streamed:
             room.take(len(states))
             batch.aux[layer] = states.to(stored, copy=True)
         if layer == self.job.target.config.layers:
-            rows = batch.label_rows
+            rows = batch.batch.label_rows
             room.take(len(rows))
             batch.final = states.index_select(0, rows).to(stored)
 
 
-def even_windows(samples: Sequence[Sample], most: int) -> list[Sequence[Sample]]:
+def even_windows(samples: Sequence[Sample], most: int, shared: Sequence[int] = ()) -> list[Pass]:
     """As few as possible, and of about one size: a small last window would mostly wait for the disk."""
-    count = len(list(batches_of(samples, most)))
-    even = math.ceil(_tokens(samples) / count) + max(len(sample.tokens) for sample in samples)
-    return list(batches_of(samples, min(even, most)))
+    shared = shared or [0] * len(samples)
+
+    def cut(limit: int) -> list[Pass]:
+        """A window's first sample shares nothing."""
+        firsts, tokens = [0], 0
+        for index, sample in enumerate(samples):
+            tokens += len(sample.tokens) - shared[index]
+            if index and tokens > limit:
+                firsts.append(index)
+                tokens = len(sample.tokens)
+        bounds = itertools.pairwise([*firsts, len(samples)])
+        return [Pass(samples[first:stop], [0, *shared[first + 1 : stop]]) for first, stop in bounds]
+
+    windows, longest = cut(most), max(len(sample.tokens) for sample in samples)
+    even = cut(min(math.ceil(sum(map(_tokens, windows)) / len(windows)) + longest, most))
+    return even if len(even) <= len(windows) else windows
 
 
-def _tokens(samples: Sequence[Sample]) -> int:
-    return sum(len(sample.tokens) for sample in samples)
+def _tokens(window: Pass) -> int:
+    return sum(window.lengths)

@@ -1,5 +1,7 @@
 """Kimi-K3's two kinds of attention. Neither uses RoPE: the order of tokens comes from the linear one."""
 
+from collections.abc import Iterator, Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -35,17 +37,30 @@ class DeltaAttention(nn.Module):
         self.o_proj = Linear(inner, hidden)
 
     def forward(self, x: Tensor, scope: PackedScope) -> Tensor:
-        x, by_head = x[0], (self.shape.heads, self.shape.width)
-        pairs = (self.q_proj, self.q_conv1d), (self.k_proj, self.k_conv1d), (self.v_proj, self.v_conv1d)
-        queries, keys, values = (
-            short_convolution(project(x), convolution.weight[:, 0], scope.positions).unflatten(1, by_head)
-            for project, convolution in pairs
-        )
-        gates = self.f_b_proj(self.f_a_proj(x)).unflatten(1, by_head)
-        decay = Decay(self.A_log, self.dt_bias, self.shape.lowest_gate)
-        read = delta_rule(queries, keys, values, gates, self.b_proj(x), decay, scope.lengths)
-        gated = gated_norm(read, self.g_proj(x).unflatten(1, by_head), self.o_norm.weight, self.o_norm.eps)
+        (table,) = scope.with_prefix(self, x)
+        parts = self.q_proj, self.k_proj, self.v_proj, lambda x: self.f_b_proj(self.f_a_proj(x)), self.b_proj
+        projected = (project(table) for project in parts)
+        if prefixes := scope.left_out:  # the recurrence keeps no state at a branch, so it runs from the start
+            reads = []
+            for new, whole in prefixes.sequences(*projected):
+                length = whole[0].shape[1]
+                positions = torch.arange(length, device=x.device)
+                reads.append(self._read(iter(whole), positions, [length])[new.start - new.stop :].clone())
+            read = torch.cat(reads)
+        else:
+            read = self._read(projected, scope.positions, scope.lengths)
+        gated = gated_norm(read, self.g_proj(x[0]).view_as(read), self.o_norm.weight, self.o_norm.eps)
         return self.o_proj(gated.flatten(1))[None]
+
+    def _read(self, projected: Iterator[Tensor], positions: Tensor, lengths: Sequence[int]) -> Tensor:
+        """`projected` gives the queries, keys, values, gates and rates of whole sequences."""
+        by_head = self.shape.heads, self.shape.width
+        queries, keys, values = (
+            short_convolution(next(projected)[0], convolution.weight[:, 0], positions).unflatten(1, by_head)
+            for convolution in (self.q_conv1d, self.k_conv1d, self.v_conv1d)
+        )
+        (gates, rates), decay = projected, Decay(self.A_log, self.dt_bias, self.shape.lowest_gate)
+        return delta_rule(queries, keys, values, gates[0].unflatten(1, by_head), rates[0], decay, lengths)
 
 
 class GatedMLA(MLA):
@@ -60,6 +75,8 @@ class GatedMLA(MLA):
         latent, shared = self.kv_a_proj_with_mqa(x).split(
             [self.shape.kv_lora_rank, self.shape.rope_width], -1
         )
-        keys, values = self.expand(torch.cat([self.kv_a_layernorm(latent), shared], -1))
+        keys, values = self.expand(
+            *scope.with_prefix(self, torch.cat([self.kv_a_layernorm(latent), shared], -1))
+        )
         attended = scope.attend(self._unrotated_queries(x, None), keys, values, self.scale)
         return self.o_proj(self.g_proj(x).sigmoid_().mul_(attended.flatten(-2)))

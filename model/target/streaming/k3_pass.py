@@ -40,10 +40,11 @@ def stream_k3_layers(
     device: torch.device,
     dtype: torch.dtype,
     tap: Tap = lambda layer, batch, stream: None,
+    shared: Sequence[Sequence[int]] | None = None,
 ) -> Generator[Tensor, None, None]:
     """As `stream_layers`, but what is yielded is the running sum. The aux states go to `tap` alone."""
     config, rows = weights.config, WindowLayout.of(weights.config, len(tokens), dtype).expert_rows
-    running, window = embed(weights, tokens, device, dtype), window_batches(config, batches, device)
+    running, window = embed(weights, tokens, device, dtype), window_batches(config, batches, shared, device)
     blocks, query = room_for_blocks(config, running), output_query(weights, device)
     inputs, sums = running.new_empty(2, len(running), config.expert_input)
     copies: deque[Future] = deque()

@@ -85,15 +85,17 @@ def stream_layers(
     device: torch.device,
     dtype: torch.dtype,
     tap: Tap = lambda layer, batch, stream: None,
+    shared: Sequence[Sequence[int]] | None = None,
 ) -> Generator[Tensor, None, None]:
     """Yields the stream entering each layer, [tokens, hidden], and last the one entering the final norm.
 
     `batches` holds the lengths of the sequences in `tokens`, in groups of a size that one pass can take.
+    `shared` has, for each, the first tokens that are those of the one before, and are left out of both.
     The same tensor is yielded every time, so copy what is to be kept.
     """
     config, layout = weights.config, WindowLayout.of(weights.config, len(tokens), dtype)
     x = embed(weights, tokens, device, dtype)
-    window = window_batches(config, batches, device)
+    window = window_batches(config, batches, shared, device)
     parts = [
         list(part)
         for _, part in itertools.groupby(window, lambda batch: batch.span.start * layout.parts // len(x))
@@ -131,13 +133,17 @@ def embed(weights: ModelWeights, tokens: Tensor, device: torch.device, dtype: to
 
 
 def window_batches(
-    config: TargetConfig, batches: Sequence[Sequence[int]], device: torch.device
+    config: TargetConfig,
+    batches: Sequence[Sequence[int]],
+    shared: Sequence[Sequence[int]] | None,
+    device: torch.device,
 ) -> list[_Batch]:
     rope = Rope(config.rope, config.attention.rope_width, config.rope_interleaved).to(device)
     spans = itertools.pairwise(itertools.accumulate(map(sum, batches), initial=0))
+    scopes = PackedScope.of_passes(batches, shared or [[0] * len(lengths) for lengths in batches], rope)
     return [
-        _Batch(number, slice(*span), PackedScope.of(lengths, rope))
-        for number, (span, lengths) in enumerate(zip(spans, batches, strict=True))
+        _Batch(number, slice(*span), scope)
+        for number, (span, scope) in enumerate(zip(spans, scopes, strict=True))
     ]
 
 

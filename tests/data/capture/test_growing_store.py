@@ -5,14 +5,11 @@ import os
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
 from eagle3_mla.cli.main import app
@@ -134,8 +131,8 @@ def test_capturing_during_training_leaves_out_what_the_store_holds(
     store, tokens = run("second", [23, 20, 21, 22], settings=settings), TokenStore(tmp_path / "second/tokens")
     supply = open_supply(small_recipe(tiny_target(), tmp_path / "second", settings), tokens["train"], store)
     supply.ready(np.arange(4), torch.no_grad)
-    features = supply.features([0, 1, 2, 3])
-    assert [len(features[index].aux) for index in range(4)] == [23, 20, 21, 22]
+    read = supply.reader([0, 1, 2, 3])
+    assert [len(read(index, 0).aux) for index in range(4)] == [23, 20, 21, 22]
     assert captured == [20, 22, 23, 21]
 
 
@@ -200,20 +197,6 @@ def test_a_flipped_bit_is_an_error_that_names_the_shard_whose_deletion_repairs_i
     path.unlink()
     assert lengths(run("first", [20, 21, 70], settings=settings)["train"]) == [20, 21, 70]
     assert captured == [20, 21, 70, 20, 21]
-
-
-def test_a_shard_with_shared_prefixes_is_refused_by_name_and_never_pruned(run, folder, tmp_path):
-    path = folder / run("first", [20, 21]).shards[0].file
-    notes, listed = safe_open(path, "pt").metadata(), FeatureStore(folder).shards[0]
-    save_file(load_file(path) | {"prefix_lengths": torch.tensor([0, 4])}, path, notes)
-    shard_index.IndexFile(folder, [notes["settings"]]).replace([replace(listed, size=path.stat().st_size)])
-    for use in (
-        lambda: FeatureStore(folder)["train"][0],
-        lambda: pruning.prune(folder, [tmp_path / "first"]),
-    ):
-        with pytest.raises(UserError, match=f"{path.name} holds samples that share a prefix.*Upgrade"):
-            use()
-    assert path.exists()
 
 
 def test_a_store_that_cannot_be_written_serves_what_it_holds(run, folder, monkeypatch, capsys):

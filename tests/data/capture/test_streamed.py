@@ -166,8 +166,8 @@ def test_a_failure_in_the_next_window_comes_after_the_features_of_this_one(tiny_
 
 
 def test_windows_are_as_few_as_possible_and_even():
-    assert [len(window) for window in even_windows(samples_of([10] * 21), 100)] == [8, 8, 5]
-    assert [len(window) for window in even_windows(samples_of([10] * 20), 100)] == [10, 10]
+    assert [len(window.samples) for window in even_windows(samples_of([10] * 21), 100)] == [8, 8, 5]
+    assert [len(window.samples) for window in even_windows(samples_of([10] * 20), 100)] == [10, 10]
 
 
 def test_summing_experts_in_bfloat16_is_as_close_to_float32_as_the_resident_path(tmp_path):

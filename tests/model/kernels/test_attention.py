@@ -3,7 +3,12 @@
 import pytest
 import torch
 
-from eagle3_mla.model.kernels.attention import PACKED_ATTENTION, SPARSE_PACKED_ATTENTION, KeyRanges
+from eagle3_mla.model.kernels.attention import (
+    ATTENTION_AFTER_PREFIX,
+    PACKED_ATTENTION,
+    SPARSE_PACKED_ATTENTION,
+    KeyRanges,
+)
 from eagle3_mla.model.kernels.mergeable_attention import MERGE
 from eagle3_mla.model.ttt.kernel_choice import TTT_ATTENTION
 from eagle3_mla.model.ttt.sparse_attention import SPARSE_TTT_ATTENTION
@@ -45,6 +50,16 @@ def test_merging_with_a_rows_own_keys(dtype, key, value, parts, own):
 def test_sparse_prefill_attention(monkeypatch, dtype, scores):
     monkeypatch.setattr("eagle3_mla.model.kernels.attention.SCORES_AT_ONCE", scores)
     assert_agrees(SPARSE_PACKED_ATTENTION, dtype, 333, heads=2, key=24, value=20)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "sparse", "key_heads"), [(torch.float32, True, 2), (torch.bfloat16, False, 1)]
+)
+def test_attention_after_a_prefix(monkeypatch, dtype, sparse, key_heads):
+    monkeypatch.setattr("eagle3_mla.model.kernels.attention.SCORES_AT_ONCE", 3000)
+    assert_agrees(
+        ATTENTION_AFTER_PREFIX, dtype, 333, heads=2, key_heads=key_heads, key=24, value=20, sparse=sparse
+    )
 
 
 @pytest.mark.parametrize(("dtype", "rows"), [(torch.float32, 400), (torch.bfloat16, 30)])

@@ -1,0 +1,129 @@
+"""What sharing prefixes saves on generated agent logs, and what it costs on chat.
+
+    python -m benchmarks.agent_traffic [--conversations 3] [key=value ...]
+
+The logs have a shared start of 2,000 tokens and 10 requests a conversation, and the template drops earlier
+reasoning. Both sides supervise the same tokens, each reply once. One has sharing switched off.
+"""
+
+import argparse
+import json
+import random
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from io import StringIO
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from transformers import AutoTokenizer
+
+from eagle3_mla.cli.api import load_recipe, run_stage
+from eagle3_mla.data.capture import stage
+from eagle3_mla.data.capture.store_contents import shard_bytes
+from eagle3_mla.data.stores import prefixes
+from eagle3_mla.data.stores.tokens import TokenStore
+from eagle3_mla.model.devices import default_device, describe_device
+from eagle3_mla.recipe.loading import shipped_folder
+from eagle3_mla.train.step.feed import Feed
+from eagle3_mla.train.tracking.metrics_file import read_lines
+
+START, REQUESTS = 2000, 10
+PROMPT, REASONING, ANSWER = 150, 80, 40  # mean tokens
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{% if m.reasoning_content and loop.last %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+    "{{ m.content }}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def logged_requests(target: str, conversations: int) -> Iterator[dict[str, Any]]:
+    """Their texts are stretches of the quickstart's conversations."""
+    tokenizer, rng = AutoTokenizer.from_pretrained(target), random.Random(0)
+    lines = (shipped_folder() / "samples/quickstart.jsonl").read_text().splitlines()
+    ids = [token for line in lines for token in tokenizer.encode(json.loads(line)["messages"][-1]["content"])]
+
+    def text(tokens: float) -> str:
+        start = rng.randrange(len(ids) - START)
+        return str(tokenizer.decode(ids[start : start + round(tokens)])).strip()
+
+    system = {"role": "system", "content": text(START)}
+    for _ in range(conversations):
+        messages = [system]
+        for _ in range(REQUESTS):
+            prompt, reasoning, answer = (
+                text(mean * rng.uniform(0.5, 1.5)) for mean in (PROMPT, REASONING, ANSWER)
+            )
+            messages = [*messages, {"role": "user", "content": prompt}]
+            reply = {"role": "assistant", "content": answer}
+            choices = [{"message": reply | {"reasoning_content": reasoning}}]
+            yield {"request": {"messages": messages}, "response": {"choices": choices}}
+            messages = [*messages, reply]
+
+
+def measure(folder: Path, settings: Sequence[str], share: bool) -> dict[str, float]:
+    recipe = load_recipe(
+        "quickstart", [f"output_dir={folder}", "data.held_out=0", "train.start=random", *settings]
+    )
+    fill, batch, filling = stage.fill, Feed.batch, []
+
+    def timed_fill(*arguments: Any) -> bool:
+        start, result = time.perf_counter(), fill(*arguments)
+        filling.append(time.perf_counter() - start)
+        return result
+
+    with ExitStack() as patches, redirect_stdout(StringIO()), redirect_stderr(StringIO()):
+        patches.enter_context(mock.patch.object(stage, "fill", timed_fill))
+        if not share:
+            patches.enter_context(mock.patch.object(prefixes, "FEWEST_SHARED", 1 << 30))
+            patches.enter_context(
+                mock.patch.object(Feed, "batch", lambda feed, step, _: batch(feed, step, False))
+            )
+        run_stage(recipe, "train")
+    lines, samples = read_lines(recipe.metrics_file), TokenStore(recipe.tokens_dir)["train"]
+    found = {"Tokens": samples.lengths.sum(), "Labels": samples.labels.sum(), "Capture, s": sum(filling)}
+    found |= {"Disk, MB": shard_bytes(recipe.features_dir) / 1e6, "Training, s": lines[-1]["train_seconds"]}
+    shutil.rmtree(folder)
+    return found | {"Last loss": [line["loss"] for line in lines if "loss" in line][-1]}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--conversations", type=int, default=3)
+    parser.add_argument("--chats", type=int, default=100)
+    options = parser.parse_args()
+    print(describe_device(default_device()))
+    with tempfile.TemporaryDirectory() as scratch:
+        logs, template = Path(scratch, "logs.jsonl"), Path(scratch, "template.jinja")
+        rows = logged_requests(
+            load_recipe("quickstart", options.overrides).target.model, options.conversations
+        )
+        logs.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        template.write_text(TEMPLATE)
+        cases = {
+            "Chat": [f"data.max_rows={options.chats}"],
+            "Agent logs": [
+                f"data.path={logs}",
+                f"data.chat_template={template}",
+                "data.max_length=8192",
+                "data.max_rows=null",
+            ],
+        }
+        for name, settings in cases.items():
+            shared, separate = (
+                measure(Path(scratch, "run"), [*settings, *options.overrides], share)
+                for share in (True, False)
+            )
+            print(f"{name:<14}{'separate':>12}{'shared':>12}{'ratio':>8}")
+            for key, value in separate.items():
+                print(
+                    f"  {key:<12}{value:>12,.2f}{shared[key]:>12,.2f}{shared[key] / value:>8.2f}", flush=True
+                )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""Which samples begin alike. The states of their common prefix are computed and stored once.
+
+In *sharing order* a sample has more in common with the one before it than with any earlier one. So one number
+for each sample says all that it shares, and only the latest sample has to be remembered.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
+
+from eagle3_mla.data.stores.tokens import Sample, Samples
+
+FEWEST_SHARED = 128  # tokens. A shorter prefix, such as a template's header, is not worth its bookkeeping
+_BLOCK = 64  # samples are sorted by a hash of each block of this many tokens
+_HASH_FACTORS = np.random.default_rng(0).integers(1 << 32, size=_BLOCK, dtype=np.uint32) | 1
+
+
+def common_length(one: NDArray[np.int32], other: NDArray[np.int32]) -> int:
+    """Of the prefix of two texts, or 0 if it is too short to share."""
+    length = min(len(one), len(other))
+    differ = one[:length] != other[:length]
+    length = int(differ.argmax()) if differ.any() else length
+    return length if length >= FEWEST_SHARED else 0
+
+
+def shared_lengths(samples: Iterable[Sample]) -> list[int]:
+    """How many first tokens each sample shares with the one before. Supervised tokens are always its own."""
+    shared, before = [], np.empty(0, np.int32)
+    for sample in samples:
+        shared.append(common_length(before, sample.tokens[: sample.mask.argmax()]))
+        before = sample.tokens
+    return shared
+
+
+def sharing_order(
+    sample_at: Callable[[int], Sample], count: int
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The places up to `count` in sharing order, and their `shared_lengths`. Others keep their order."""
+    starts = (xxh3_64_intdigest(sample_at(place).tokens[:FEWEST_SHARED].tobytes()) for place in range(count))
+    _, firsts, group, sizes = np.unique(
+        np.fromiter(starts, np.uint64, count), return_index=True, return_inverse=True, return_counts=True
+    )
+    order, shared = np.argsort(firsts[group], kind="stable"), np.zeros(count, np.int64)
+    bounds = np.cumsum([0, *sizes[np.argsort(firsts)]]).tolist()
+    for start, stop in itertools.pairwise(bounds):
+        if stop - start > 1:
+            related = sorted(order[start:stop].tolist(), key=lambda place: _sort_key(sample_at(place)))
+            order[start:stop], shared[start:stop] = related, shared_lengths(map(sample_at, related))
+    return (order, shared) if shared.any() else (np.arange(count), shared)
+
+
+def _sort_key(sample: Sample) -> bytes:
+    """A 64th of the size of the tokens, so that those of a whole data set fit in memory."""
+    blocks = sample.tokens[: len(sample.tokens) // _BLOCK * _BLOCK].reshape(-1, _BLOCK)
+    return (blocks.astype(np.uint32) @ _HASH_FACTORS).tobytes()
+
+
+@functools.lru_cache(2)
+def sharing_of_split(samples: Samples) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    return sharing_order(samples.__getitem__, len(samples))

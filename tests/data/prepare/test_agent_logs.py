@@ -1,0 +1,79 @@
+"""Request logs: each reply is supervised once, and the report counts distinct tokens and lost replies."""
+
+import json
+
+import pytest
+
+from eagle3_mla.cli import api
+from eagle3_mla.data.conversations import repeated_replies
+from eagle3_mla.data.prepare.stage import prepare, row_counts_of
+from tests.fixtures.small_recipes import small_recipe
+
+REQUESTS = 6  # more than the samples that are taken of one row
+
+
+def write_logs(path, kept=lambda request: True):
+    with path.open("w") as file:
+        for conversation in "ab":
+            messages = [{"role": "system", "content": "Use the tools. " * 12}]
+            for request in range(REQUESTS):
+                messages.append({"role": "user", "content": f"step {request} of {conversation}"})
+                reply = {"role": "assistant", "content": f"<{conversation}{request}>"}
+                row = {"request": {"messages": messages}, "response": {"choices": [{"message": reply}]}}
+                file.write((json.dumps(row) + "\n") * kept(request))
+                messages.append(reply)
+    return path
+
+
+@pytest.fixture
+def recipe_of(tiny_target, tmp_path):
+    def recipe(settings=None, **logs):
+        given = {
+            "data.path": write_logs(tmp_path / "logs.jsonl", **logs),
+            "data.held_out": 0,
+            "data.max_length": 4096,
+        }
+        return small_recipe(tiny_target(), tmp_path / "run", given | (settings or {}))
+
+    return recipe
+
+
+@pytest.mark.parametrize(
+    "kept", [lambda request: True, lambda request: request in (2, 5)], ids=["all", "sampled"]
+)
+def test_every_reply_is_supervised_once(recipe_of, kept):
+    counts = row_counts_of(prepare(recipe_of(kept=kept)))
+    assert counts.replies == 2 * REQUESTS and counts.rows_dropped == 0
+
+
+def test_copies_of_a_whole_row_keep_their_weight(recipe_of):
+    assert row_counts_of(prepare(recipe_of(kept=lambda request: 2 * (request == 1)))).replies == 2 * 2 * 2
+
+
+def test_prepare_and_plan_count_the_distinct_tokens(recipe_of, capsys):
+    recipe = recipe_of()
+    counts = row_counts_of(prepare(recipe))
+    assert f"Distinct tokens: {counts.distinct_tokens:,}" in capsys.readouterr().out
+    assert counts.distinct_tokens < counts.tokens / 3
+    planned = api.plan(recipe).feature_bytes
+    api.run_stage(recipe, "capture")
+    assert planned == pytest.approx(
+        sum(path.stat().st_size for path in recipe.features_dir.glob("*.safetensors")), rel=0.02
+    )
+
+
+def test_a_cut_that_loses_replies_warns_and_is_no_fault_of_the_rows(recipe_of, capsys):
+    counts = row_counts_of(prepare(recipe_of({"data.max_length": 290})))
+    assert counts.replies + counts.replies_lost == 2 * REQUESTS and counts.replies_lost == 2
+    assert f"% of the replies ({counts.replies_lost})" in " ".join(capsys.readouterr().err.split())
+
+
+def test_a_run_that_trained_on_every_copy_keeps_its_tokens(recipe_of, monkeypatch):
+    recipe = recipe_of({"train.steps": 1, "train.start": "random"})
+    with monkeypatch.context() as patch:
+        patch.setattr(repeated_replies, "_FEWEST_REPEATS", 2)
+        patch.setattr("eagle3_mla.train.tracking.trackers.draw_curves", lambda *_: None)
+        api.run_stage(recipe, "train")
+    before = prepare(recipe).digests
+    (recipe.tokens_dir / "manifest.json").unlink()
+    assert (store := prepare(recipe)).digests == before and row_counts_of(store).replies > 2 * REQUESTS

@@ -1,0 +1,40 @@
+"""`e2e_tv`, the loss on a whole chain of drafts (arXiv 2606.12370, equation 13).
+
+A chain's draft j is accepted with the probability alpha_1 ... alpha_j, and its loss is 1 less that product.
+So the gradient of a row is that of its own 1 - alpha, times a factor that depends on the rest of its chain.
+
+`chains` [chains, steps] holds each draft's place among all rows, or the number of rows if it has none.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def unrolled_chains(steps: int, labels: int, device: torch.device) -> Tensor:
+    """For rows [steps, labels], in which the chain that starts at label i has label i + k at step k."""
+    step = torch.arange(steps, device=device)
+    label = torch.arange(labels, device=device)[:, None] + step
+    return (step * labels + label).masked_fill(label >= labels, steps * labels)
+
+
+def chain_losses(alpha: Tensor, chains: Tensor) -> Tensor:
+    return _by_row(1 - _by_chain(alpha, chains).cumprod(1), chains, alpha)
+
+
+def chain_factors(alpha: Tensor, scales: Tensor, chains: Tensor) -> Tensor:
+    """The derivative of the sum of `scales` x `chain_losses` by each row's 1 - alpha."""
+    accepted, onward = _by_chain(alpha, chains), _by_chain(scales, chains)
+    for step in reversed(range(chains.shape[1] - 1)):
+        onward[:, step].addcmul_(accepted[:, step + 1], onward[:, step + 1])
+    return _by_row(F.pad(accepted[:, :-1].cumprod(1), (1, 0), value=1) * onward, chains, alpha)
+
+
+def _by_chain(by_row: Tensor, chains: Tensor) -> Tensor:
+    return F.pad(by_row.flatten(), (0, 1))[chains]
+
+
+def _by_row(by_chain: Tensor, chains: Tensor, like: Tensor) -> Tensor:
+    return (
+        like.new_zeros(like.numel() + 1).scatter_(0, chains.flatten(), by_chain.flatten())[:-1].view_as(like)
+    )
