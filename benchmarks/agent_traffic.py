@@ -83,7 +83,7 @@ def measure(folder: Path, settings: Sequence[str], share: bool) -> dict[str, flo
                 mock.patch.object(Feed, "batch", lambda feed, step, _: batch(feed, step, False))
             )
         run_stage(recipe, "train")
-    lines, samples = read_lines(recipe.metrics_file), TokenStore(recipe.tokens_dir)["train"]
+    lines, samples = list(read_lines(recipe.metrics_file)), TokenStore(recipe.tokens_dir)["train"]
     found = {"Tokens": samples.lengths.sum(), "Labels": samples.labels.sum(), "Capture, s": sum(filling)}
     found |= {"Disk, MB": shard_bytes(recipe.features_dir) / 1e6, "Training, s": lines[-1]["train_seconds"]}
     shutil.rmtree(folder)
@@ -113,6 +113,7 @@ def main() -> None:
                 "data.max_rows=null",
             ],
         }
+        measure(Path(scratch, "run"), ["data.max_rows=8", *options.overrides], True)  # a warm-up
         for name, settings in cases.items():
             shared, separate = (
                 measure(Path(scratch, "run"), [*settings, *options.overrides], share)

@@ -8,19 +8,16 @@ Ours gets a schedule of its own that fits in a third of that time, its fitted st
 """
 
 import argparse
-import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import torch
 from matplotlib.figure import Figure
 
-from eagle3_mla.cli.pipeline.stages import run_to_head
+from benchmarks.recipe_variants import train_variant
 from eagle3_mla.console import say
 from eagle3_mla.manifest import write_json
 from eagle3_mla.model.devices import default_device, describe_device
-from eagle3_mla.recipe import load_recipe
-from eagle3_mla.recipe.schema import RunFolder
 from eagle3_mla.train.tracking.metrics_file import read_lines
 
 USUAL = [
@@ -30,6 +27,8 @@ USUAL = [
     "train.start=random",
     "train.optimizer=adamw",
     "train.loss=kl",
+    "train.final_loss=null",
+    "train.sampled_vocabulary=null",
     "train.outside_vocabulary=renormalize",  # dropping labels, as most peers do, would only slow it down
 ]
 
@@ -47,15 +46,8 @@ class Curve:
 
 
 def train(args: argparse.Namespace, name: str, settings: list[str]) -> Curve:
-    features = load_recipe(args.recipe, args.overrides).features_dir
-    folder = args.out / "time_to_acceptance" / name
-    shutil.rmtree(folder, ignore_errors=True)
-    run_to_head(
-        load_recipe(
-            args.recipe, [*args.overrides, f"output_dir={folder}", f"capture.dir={features}", *settings]
-        )
-    )
-    lines = [line for line in read_lines(RunFolder(folder).metrics_file) if "acceptance_length" in line]
+    recipe = train_variant(args.recipe, args.overrides, args.out / "time_to_acceptance" / name, settings)
+    lines = [line for line in read_lines(recipe.metrics_file) if "acceptance_length" in line]
     return Curve(
         [line["train_seconds"] for line in lines],
         [line["acceptance_length"] for line in lines],

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -18,9 +19,9 @@ from eagle3_mla.data.regenerate.answer_store import (
 from eagle3_mla.data.regenerate.line_checksums import FINISHED, AnswersCheck
 from eagle3_mla.data.regenerate.reuse import KEYS_CHECKSUM
 from eagle3_mla.data.regenerate.stage import ANSWERS
-from eagle3_mla.data.stores.features import FeatureStore
+from eagle3_mla.data.stores.features import FEATURES, FeatureStore
 from eagle3_mla.data.stores.sample_keys import Keys, joined
-from eagle3_mla.data.stores.shard_file import ShardFile, remove_shard, shard_paths
+from eagle3_mla.data.stores.shard_file import ForeignShard, ShardFile, remove_shard, shard_paths
 from eagle3_mla.data.stores.tokens import SPLITS, TokenStore, token_files
 from eagle3_mla.errors import Damaged, UserError
 from eagle3_mla.manifest import StoredFormat
@@ -39,6 +40,37 @@ def manifest_part(kind: StoredFormat, folder: Path) -> Iterator[Part]:
 
     if kind.path(folder).exists() or kind.is_lost(folder):
         yield Part(kind.path(folder), 0, partial(kind.is_verified, folder), restore, write_again)
+
+
+def store_manifest_part(folder: Path) -> Iterator[Part]:
+    """A manifest that none of the shards agrees with is blamed in their place, so that none is deleted."""
+
+    def check() -> bool:
+        verified = FEATURES.is_verified(folder)
+        if _disowns_its_shards(FeatureStore(folder)):
+            raise Damaged(FEATURES.path(folder), "describes other settings than those of all the shards")
+        return verified
+
+    def restore() -> str:
+        if FEATURES.copy_path(folder).exists():
+            FEATURES.restore(folder)
+            if not _disowns_its_shards(FeatureStore(folder)):
+                return "restored from its copy"
+        raise UserError("Restore the manifest that belongs to these shards, or choose another capture.dir.")
+
+    return (replace(part, check=check, repair=restore) for part in manifest_part(FEATURES, folder))
+
+
+def _disowns_its_shards(store: FeatureStore) -> bool:
+    has_foreign = False
+    for path in shard_paths(store.folder):
+        try:
+            ShardFile(path, store.stamps)
+        except UserError as error:
+            has_foreign |= isinstance(error, ForeignShard)
+        else:
+            return False
+    return has_foreign
 
 
 def token_parts(run: RunFolder) -> Iterator[Part]:
@@ -125,6 +157,8 @@ def store_parts(folder: Path) -> Iterator[Part]:
         try:
             store = FeatureStore(place)
         except UserError:  # there are no features, or the manifest has been reported
+            continue
+        if place == folder and _disowns_its_shards(store):
             continue
         yield from (_shard(store, path) for path in sorted(shard_paths(place)))
         yield from _selections(store)

@@ -39,6 +39,11 @@ def checkpoint_part(path: Path) -> Part:
         return True
 
     def set_aside() -> str:
+        if all(map(damage, Checkpoints(path.parent).all())):
+            raise UserError(
+                "The run has no sound checkpoint to go on from. Restore one from a copy, or launch it with "
+                "--overwrite to train afresh."
+            )
         path.rename(aside := Checkpoints(path.parent).free_place_aside(path))
         return f"its checkpoint is now {aside.name}, and the run does without it"
 

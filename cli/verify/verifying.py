@@ -6,7 +6,13 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from eagle3_mla.cli.verify.data_parts import answer_parts, manifest_part, store_parts, token_parts
+from eagle3_mla.cli.verify.data_parts import (
+    answer_parts,
+    manifest_part,
+    store_manifest_part,
+    store_parts,
+    token_parts,
+)
 from eagle3_mla.cli.verify.model_parts import checkpoint_part, download_parts, head_part
 from eagle3_mla.cli.verify.part import Part
 from eagle3_mla.console import human_bytes, progress, say
@@ -87,7 +93,7 @@ def _verify_folder(path: Path, repair: bool, target: bool, result: VerifyResult)
             require_idle(store, "capture", "regeneration")
         # The manifests come first, because a repaired one opens the way to the files that it describes.
         manifests = [*manifest_part(ANSWERS, run.answers_file.parent)] if is_run else []
-        _verify([*manifests, *(manifest_part(FEATURES, store) if store else ())], repair, result)
+        _verify([*manifests, *(store_manifest_part(store) if store else ())], repair, result)
         parts = list(download_parts(origin.target)) if origin and target else []
         parts += _run_parts(run) if is_run else []
         parts += (

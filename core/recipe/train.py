@@ -6,6 +6,8 @@ from pydantic import model_validator
 
 from eagle3_mla.recipe.section import ComputeType, Count, NonNegative, Positive, Section, Share
 
+LossName = Literal["kl", "lk_likelihood", "lk_hybrid", "ce_l1", "e2e_tv"]
+
 
 class TrackingSettings(Section):
     wandb: bool = False
@@ -38,10 +40,14 @@ class TrainSettings(Section):
     """Block heads: a block starts at one in this many supervised tokens, and at others in each epoch."""
     step_decay: Positive = 0.8
     """The loss of TTT step k, or of a block's draft k, has the weight `step_decay` to the power k."""
-    loss: Literal["kl", "lk_likelihood", "lk_hybrid", "ce_l1", "e2e_tv"] = "kl"
+    loss: LossName = "kl"
     """KL divergence from the target; one of the two LK losses, which aim at acceptance itself; `ce_l1`,
     without a pruned vocabulary, the DSpark paper's 0.1 x cross-entropy + 0.9 x L1 distance; or `e2e_tv`,
     which aims at the acceptance of the whole chain and ignores `step_decay`."""
+    final_loss: LossName | None = None
+    """Change to this loss for the last `final_share` of the steps."""
+    final_share: Share = 0.3
+    """Share of the steps, at the end, that `final_loss` trains."""
     lk_eta: Positive = 3
     """`lk_hybrid` gives KL the weight exp(-`lk_eta` x acceptance)."""
     outside_vocabulary: Literal["renormalize", "drop", "weight"] = "renormalize"
@@ -96,10 +102,18 @@ class TrainSettings(Section):
     tracking: TrackingSettings = TrackingSettings()
     """Where metrics go, besides `metrics.jsonl` and `curves.png`."""
 
+    @property
+    def losses(self) -> list[LossName]:
+        return [self.loss, self.final_loss] if self.final_loss else [self.loss]
+
+    def loss_at(self, step: int, total: int) -> LossName:
+        """`step` counts from 0."""
+        return self.losses[-1] if step >= total - round(self.final_share * total) else self.loss
+
     @model_validator(mode="after")
     def _check_sampling(self) -> Self:
         if self.sampled_vocabulary and self.outside_vocabulary != "renormalize":
             raise ValueError("has sampled_vocabulary, which needs outside_vocabulary=renormalize")
-        if self.loss == "e2e_tv" and self.outside_vocabulary != "renormalize":
-            raise ValueError("has loss=e2e_tv, which needs outside_vocabulary=renormalize")
+        if "e2e_tv" in self.losses and self.outside_vocabulary != "renormalize":
+            raise ValueError("has the loss e2e_tv, which needs outside_vocabulary=renormalize")
         return self

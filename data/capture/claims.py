@@ -23,12 +23,22 @@ Group = list[np.ndarray]  # shards to write, each as places among the missing sa
 
 
 class Claims:
-    """`keys`, `lengths` and `splits` describe the distinct samples that `store.index` lacks."""
+    """`keys`, `lengths` and `splits` describe the distinct samples that `store.index` lacks.
+
+    Each has its `shared` tokens in common with the one before.
+    """
 
     def __init__(
-        self, store: FeatureStore, keys: Keys, lengths: np.ndarray, splits: np.ndarray, shard_tokens: int
+        self,
+        store: FeatureStore,
+        keys: Keys,
+        lengths: np.ndarray,
+        splits: np.ndarray,
+        shard_tokens: int,
+        shared: np.ndarray | None = None,
     ) -> None:
-        self._store, self._keys, self._lengths, self._splits = store, keys, lengths, splits
+        self._shared = np.zeros_like(lengths) if shared is None else shared
+        self._store, self._keys, self._lengths, self._splits = store, keys, lengths - self._shared, splits
         self._shard_tokens, self._table = shard_tokens, KeyTable(keys)
         self._missing = store.index.find(keys) < 0
         self._waiting = np.flatnonzero(self._missing)  # finished samples are cleared from its front
@@ -106,7 +116,7 @@ class Claims:
     def _cut(self, free: np.ndarray, goal: float, most: int) -> Group:
         """The first shards of the free samples: about `goal` tokens, and one shard at the least."""
         group: Group = []
-        tokens = 0
+        tokens, most = 0, most - int(self._shared[free[:1]].sum())  # the first sample is run whole
         for shard in self._shards(free):
             size = int(self._lengths[shard].sum())
             if group and (tokens >= goal or tokens + size > most):

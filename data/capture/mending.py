@@ -10,14 +10,14 @@ import torch
 
 from eagle3_mla.console import warn
 from eagle3_mla.data.capture.backends.choice import open_backend
-from eagle3_mla.data.capture.backends.interface import Job
+from eagle3_mla.data.capture.backends.interface import Backend, Job
 from eagle3_mla.data.capture.checks import Inspector
 from eagle3_mla.data.capture.modes import MakeRoom
 from eagle3_mla.data.capture.shards import Wanted, fill
-from eagle3_mla.data.stores.features import FeatureStore, LostSamples
+from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.data.stores.locks import announce, lock
 from eagle3_mla.data.stores.sample_keys import joined, same_tokens
-from eagle3_mla.data.stores.shard_file import remove_shard
+from eagle3_mla.data.stores.shard_file import LostSamples, remove_shard
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import Damaged
 from eagle3_mla.model.machine import rank_device
@@ -40,6 +40,8 @@ class Mender:
     ) -> None:
         self._recipe, self._tokens, self._store, self._target = recipe, tokens, store, target
         self._gather, self._repaired = gather, list[Path]()
+        # Gives a back end that is on the device anyway, beside which a second might not fit.
+        self.running_backend: Callable[[], Backend] | None = None
 
     def read(self, work: Callable[[], Result], make_room: MakeRoom) -> Result:
         """Do `work`, which reads features, until it meets no damage on any rank. Every rank calls this."""
@@ -71,7 +73,7 @@ class Mender:
             wanted = wanted.subset(np.flatnonzero(same_tokens(wanted.keys, keys)))
             with announce(folder, "capture"):
                 start = partial(open_backend, job, int(wanted.lengths.max(initial=0)))
-                fill(FeatureStore(folder), wanted, Inspector(job), start)
+                fill(FeatureStore(folder), wanted, Inspector(job), self.running_backend or start)
         self._store.refresh()
         torch.cuda.empty_cache()
 

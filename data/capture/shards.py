@@ -98,7 +98,7 @@ def fill(store: FeatureStore, wanted: Wanted, inspector: Inspector, start: Calla
         missing, shard_tokens = missing.in_sharing_order(job.target.config), job.recipe.capture.shard_tokens
         check_disk(job, store, missing)
         backend, ranks = start(), rank_count()
-        claims = Claims(store, missing.keys, missing.lengths - missing.shared, missing.splits, shard_tokens)
+        claims = Claims(store, missing.keys, missing.lengths, missing.splits, shard_tokens, missing.shared)
         with (
             progress("Capture", missing.tokens, "tokens") as bar,
             closing(claims.groups(backend.tokens_per_call, ranks)) as groups,

@@ -19,7 +19,14 @@ from eagle3_mla.data.stores.feature_identity import FeatureSettings, config_dige
 from eagle3_mla.data.stores.locks import lock
 from eagle3_mla.data.stores.sample_keys import Keys, joined, keys_of
 from eagle3_mla.data.stores.selections import Selection, Selections
-from eagle3_mla.data.stores.shard_file import Shard, ShardFile, StoredSample, UnreadableShard, write_shard
+from eagle3_mla.data.stores.shard_file import (
+    LostSamples,
+    Shard,
+    ShardFile,
+    StoredSample,
+    UnreadableShard,
+    write_shard,
+)
 from eagle3_mla.data.stores.shard_index import IndexFile, ShardIndex
 from eagle3_mla.data.stores.tokens import SPLITS, Sample, Samples, Split, TokenStore
 from eagle3_mla.errors import Damaged, UserError
@@ -55,17 +62,6 @@ class Features:
     def left_out(self) -> "Features":
         unsupervised = Sample(self.sample.tokens, np.zeros_like(self.sample.mask))
         return Features(unsupervised, self.aux.new_zeros(self.aux.shape), self.final[:0])
-
-
-class LostSamples(UnreadableShard):
-    """A shard that failed while it was in use, with the keys of all its samples."""
-
-    def __init__(self, path: Path, fault: str, keys: Keys) -> None:
-        super().__init__(path, fault)
-        self.keys = keys
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return LostSamples, (self.path, self.fault, self.keys)
 
 
 class FeatureSource(Protocol):
@@ -325,7 +321,7 @@ class StoredFeatures:
     def _read(self, sample: int, first_row: int) -> StoredSample:
         index, positions = self._located
         if positions[sample] < 0:
-            raise self._absence()
+            raise next(iter(index.lost(self.keys[sample : sample + 1])), self._absence())
         shard, row = index.at(positions[sample])
         try:
             return ShardFile(self._store.folder / shard.file, self._store.stamps).read_from(

@@ -28,11 +28,14 @@ def common_length(one: NDArray[np.int32], other: NDArray[np.int32]) -> int:
 
 
 def shared_lengths(samples: Iterable[Sample]) -> list[int]:
-    """How many first tokens each sample shares with the one before. Supervised tokens are always its own."""
+    """How many first tokens each sample shares with the one before. Supervised tokens are always its own.
+
+    A sample lends nothing after its last label, where recorded states are zeros.
+    """
     shared, before = [], np.empty(0, np.int32)
     for sample in samples:
         shared.append(common_length(before, sample.tokens[: sample.mask.argmax()]))
-        before = sample.tokens
+        before = sample.tokens[: sample.label_positions.max(initial=0) + 1]
     return shared
 
 

@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -59,6 +60,24 @@ class UnreadableShard(Damaged):
         super().__init__(path, fault, f"{repair} `eagle3-mla capture` to capture its samples again.")
 
 
+class ForeignShard(UnreadableShard):
+    """It lacks the stamp of the manifest's settings. Either of the two files may be the wrong one."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, "was made with other settings")
+
+
+class LostSamples(UnreadableShard):
+    """A shard that failed while it was in use, with the keys of all its samples."""
+
+    def __init__(self, path: Path, fault: str, keys: Keys) -> None:
+        super().__init__(path, fault)
+        self.keys = keys
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LostSamples, (self.path, self.fault, self.keys)
+
+
 class ShardFile:
     """An open shard. `stamps` are those of the store's settings, one of which it must carry."""
 
@@ -76,7 +95,7 @@ class ShardFile:
             raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
         self._notes, self._names = self._file.metadata() or {}, set(self._file.keys())
         if self._notes.get("settings") not in stamps:
-            raise UnreadableShard(path, "was made with other settings")
+            raise ForeignShard(path)
         self._is_format_1 = "skipped" in self._notes
         columns = () if self._is_format_1 else ("keys", "checksums", "skipped")
         if not self._names >= {"lengths", "labels", "tokens", "mask", "aux", "final", *columns}:
@@ -87,6 +106,9 @@ class ShardFile:
         if self.shared.shape != self.lengths.shape or self.shared[:1].any():
             raise UnreadableShard(path, "is damaged")
         self.own_lengths = self.lengths - self.shared
+        for name, sizes in self._sizes().items():
+            if [sizes.sum()] != self._file.get_slice(name).get_shape()[:1]:
+                raise UnreadableShard(path, "is damaged")
         self._checksums = self._listed_checksums() if self._is_format_1 else self._array("checksums").tolist()
 
     @property
@@ -126,8 +148,7 @@ class ShardFile:
 
     def read(self, row: int, key: Keys) -> StoredSample:
         """The sample that the index has under `key`, as stored, and verified if the shard has checksums."""
-        sizes = {"tokens": self.lengths, "mask": self.lengths, "final": self.labels}
-        sizes |= {name: self.own_lengths for name in _STATES if name in self._names}
+        sizes = self._sizes()
         # Copies, because a view of the file could change after it has been verified.
         tensors = {name: self._file.get_tensor(name)[_span(sizes[name], row)].clone() for name in sizes}
         sample = StoredSample(key, tensors, bool(self._skipped()[row : row + 1].any()))
@@ -150,6 +171,11 @@ class ShardFile:
         if len(pieces) > 1:
             pieces = [{name: torch.cat([piece[name] for piece in pieces[::-1]]) for name in pieces[0]}]
         return replace(sample, tensors=sample.tensors | pieces[0])
+
+    def _sizes(self) -> dict[str, np.ndarray]:
+        """The rows that each sample has in each tensor."""
+        sizes = {"tokens": self.lengths, "mask": self.lengths, "final": self.labels}
+        return sizes | {name: self.own_lengths for name in _STATES if name in self._names}
 
     def _skipped(self) -> np.ndarray:
         if not self._is_format_1:

@@ -19,7 +19,7 @@ from xxhash import xxh3_64_hexdigest
 
 from eagle3_mla.atomic import atomic_file
 from eagle3_mla.data.stores.sample_keys import Keys, KeyTable, joined
-from eagle3_mla.data.stores.shard_file import SHARD_NAME, Shard, ShardFile, UnreadableShard
+from eagle3_mla.data.stores.shard_file import SHARD_NAME, LostSamples, Shard, ShardFile, UnreadableShard
 from eagle3_mla.errors import UserError
 
 
@@ -73,7 +73,7 @@ class ShardIndex:
 
     def __init__(self, folder: Path, stamps: Sequence[str]) -> None:
         self.file = IndexFile(folder, stamps)
-        self._folder, self._gone = folder, list[Shard]()
+        self._folder, self._gone, self._broken = folder, list[Shard](), list[Shard]()
         listed = {shard.file: shard for shard in self.file.read_on()}
         self.shards: list[Shard] = []
         self.unlisted: list[Shard] = []  # those that had to be read
@@ -87,16 +87,23 @@ class ShardIndex:
                     self.unlisted.append(self.shards[-1])
             except UnreadableShard as damage:
                 self.damaged.append(damage)
+                self._broken += [listed[name]] if name in listed else []
             except FileNotFoundError:
                 self._gone.append(listed[name])
         self.starts = np.cumsum([0, *(len(shard.keys) for shard in self.shards)])
 
-    def missing(self, wanted: Keys) -> list[UnreadableShard]:
+    def missing(self, wanted: Keys) -> list[LostSamples]:
         """The shards that are listed and gone, and whose `wanted` samples no other shard holds."""
-        lacking = wanted[self.find(wanted) < 0]
-        table = KeyTable(lacking)
-        gone = (shard for shard in self._gone if (table.find(shard.keys) >= 0).any())
-        return [UnreadableShard(self._folder / shard.file, "is missing") for shard in gone]
+        return self._lost(self._gone, wanted, "is missing")
+
+    def lost(self, wanted: Keys) -> list[LostSamples]:
+        """Those, and the listed shards that can no longer be opened."""
+        return self.missing(wanted) + self._lost(self._broken, wanted, "is damaged")
+
+    def _lost(self, shards: Iterable[Shard], wanted: Keys, fault: str) -> list[LostSamples]:
+        table = KeyTable(wanted[self.find(wanted) < 0])
+        needed = (shard for shard in shards if (table.find(shard.keys) >= 0).any())
+        return [LostSamples(self._folder / shard.file, fault, shard.keys) for shard in needed]
 
     def __len__(self) -> int:
         return int(self.starts[-1])

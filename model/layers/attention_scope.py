@@ -56,6 +56,13 @@ class PackedScope:
         rotation, ranges = self.rotation.to(device), self.ranges.to(device)
         return replace(self, rotation=rotation, ranges=ranges, positions=self.positions.to(device))
 
+    def contained(self, x: Tensor) -> Tensor:
+        """Attention's input, with 0 for NaN, which masked attention would spread to earlier, shared tokens.
+
+        The residual stream keeps the NaN, so its own sample still fails.
+        """
+        return x.nan_to_num(0.0, torch.inf, -torch.inf) if self.prefixes else x
+
     def with_prefix(self, owner: nn.Module, *tensors: Tensor) -> list[Tensor]:
         """What attention reads of the tokens goes through this, which adds those of an earlier pass."""
         return self.prefixes.tables(owner, *tensors) if self.prefixes else list(tensors)

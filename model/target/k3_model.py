@@ -69,7 +69,7 @@ class K3Layer(TargetLayer):
         query = residual_query(self.self_attention_res_norm.weight, self.self_attention_res_proj.weight)
         mixture = residual_mixture(blocks[: self.finished], running, query, self.eps)
         state = running.clone() if self.aux_state == "block_sum" else mixture
-        attended = self.self_attn(self.input_layernorm(mixture)[None], scope)[0]
+        attended = self.self_attn(scope.contained(self.input_layernorm(mixture))[None], scope)[0]
         if self.starts_block:
             blocks[self.finished] = running
             running.copy_(attended)

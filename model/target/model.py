@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from eagle3_mla.model.layers.attention_scope import CacheScope, Scope
+from eagle3_mla.model.layers.attention_scope import CacheScope, PackedScope, Scope
 from eagle3_mla.model.layers.cache import Cache
 from eagle3_mla.model.layers.experts import MixtureOfExperts
 from eagle3_mla.model.layers.feed_forward import SwiGLU
@@ -60,6 +60,7 @@ class TargetLayer(nn.Module):
         Returns the feed-forward block's input, the stream after attention, and the keys that sparse
         attention selected, which the next layer is given.
         """
+        normed = scope.contained(normed) if isinstance(scope, PackedScope) else normed
         if isinstance(self.self_attn, SparseMLA):
             attended, selection = self.self_attn.attend_sparsely(normed, scope, cache, selection)
         else:

@@ -104,9 +104,8 @@ def _check_training(train: TrainSettings, config: HeadConfig) -> None:
         raise UserError(f"train.{unused} does not apply to {a_head}.{instead}")
     if config.block and train.attention == "flash_attn":
         raise UserError(f"train.attention is flash_attn, which has no mask for {a_head}. Set it to auto.")
-    if config.pruned and train.loss != "kl" and (train.sampled_vocabulary or train.loss == "ce_l1"):
-        beside = " with train.sampled_vocabulary" * (train.loss != "ce_l1")
-        raise UserError(f"train.loss={train.loss}{beside} needs draft.vocab_size=full. Or use train.loss=kl.")
+    if config.pruned and "ce_l1" in train.losses:
+        raise UserError("The loss ce_l1 needs draft.vocab_size=full. Or use train.loss=kl.")
 
 
 def initial_head(

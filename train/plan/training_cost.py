@@ -6,7 +6,7 @@ to the traced code.
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -158,7 +158,7 @@ class TrainingCost:
         rows = max(step.labels / packs, min(self.data.longest, settings.pack_rows, step.labels))
         tokens = max(step.tokens / packs, self.data.longest)
         chunk = min(CHUNK_LOGITS["cuda" if on_gpu else "cpu"], rows * self._loss_rows * head.draft_vocab_size)
-        logits = chunk * _LOGIT_BYTES[settings.loss]
+        logits = chunk * max(_LOGIT_BYTES[loss] for loss in settings.losses)
         frozen = self.experts * self.recipe.draft.freeze_experts
         # Copies in the compute type live for the whole step. Trained experts and a trained output head get a
         # gradient of their own before it is added to the step's sum.
@@ -198,7 +198,7 @@ class TrainingCost:
                 traffic.block_score * shape.heads * head.layers * step.labels * self._rows * self._seen(step)
             )
         # A plain LK loss passes over the logits twice as often as the KL does.
-        passes = 1 if fused or settings.loss == "kl" else 2
+        passes = 1 if fused or set(settings.losses) == {"kl"} else 2
         moved += step.labels * self._loss_rows * passes * traffic.row_logits * self._loss_vocabulary
         launches: float = math.ceil(packs) * traffic.pack_launches
         launches += traffic.sample_launches * step.tokens / self.data.mean_length
@@ -260,7 +260,8 @@ class TrainingCost:
         earlier = (head.layers - 1) / head.layers  # the layers before the last run step 0 on every token
         logits = self._loss_vocabulary * head.hidden_size
         output = self._loss_rows * logits * (6 if self._trained_output_head else 4)
-        whole = objective_of(head, settings).needs_whole_vocabulary and not settings.sampled_vocabulary
+        objectives = (replace(objective_of(head, settings), loss=loss) for loss in settings.losses)
+        whole = any(each.needs_whole_vocabulary for each in objectives) and not settings.sampled_vocabulary
         teacher = 2 * (head.vocab_size * head.hidden_size if whole else logits)
         seen = self._seen(amount)
         if head.block:

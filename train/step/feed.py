@@ -16,7 +16,7 @@ from eagle3_mla.data.batches.rolling_windows import RollingWindows
 from eagle3_mla.data.batches.schedule import PackLimits, into_packs, share_out
 from eagle3_mla.data.batches.shared_packing import SharedPacking, in_sharing_order
 from eagle3_mla.data.capture.mending import Mender
-from eagle3_mla.data.capture.modes import MakeRoom, open_supply
+from eagle3_mla.data.capture.modes import MakeRoom, Online, open_supply
 from eagle3_mla.data.stores.features import Features, FeatureStore, with_layers
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.model.heads.config import HeadConfig
@@ -80,6 +80,8 @@ class Feed:
         # The layers before an unrolled head's last run on every token.
         self._can_share = (bool(head.block) or head.layers == 1) and shares
         self.supply = open_supply(recipe, tokens["train"], features, target)
+        if isinstance(self.supply, Online) and not recipe.capture.uses_server:
+            self._mender.running_backend = self.supply.backend
 
     def batches(self, steps: range, make_room: MakeRoom = nullcontext, share: bool = True) -> Iterator[Batch]:
         """Ask for a batch only when all ranks have trained on the one before: its window may be deleted.
@@ -118,11 +120,12 @@ class Feed:
     def batch(self, step: int, share: bool = True) -> Batch:
         settings, lengths, head = self.settings, self.schedule.samples.lengths, self.head
         spans, depth = self.windows.spans(step), trained_steps(head, settings)
-        if share and settings.loss == "e2e_tv":
+        loss = settings.loss_at(step, self.total_steps)
+        if share and loss == "e2e_tv":
             spans = [replace(span, whole_chains=True) for span in spans]
         share = share and self._can_share
         packs = self._packs(spans, depth, share)
-        scales = scales_of(self.schedule.label_counts(spans, depth), settings, head)
+        scales = scales_of(self.schedule.label_counts(spans, depth), settings, head, loss)
         if torch.cuda.is_available():  # pinned memory lets the copy to the device run beside its work
             # Unshared, a long sample's packs are views of one tensor. Pinning would copy its prefix for each.
             packs = [

@@ -1,5 +1,7 @@
 """A pack in, its loss out."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -44,6 +46,9 @@ class PackLoss(nn.Module):
         self.unroll = drafting_pass(head, kernel, settings.recompute, settings.compile, settings.attention)
         self.objective, self.steps = objective_of(head.config, settings), trained_steps(head.config, settings)
 
+    def use(self, loss: str) -> None:
+        self.objective = replace(self.objective, loss=loss)
+
     def forward(
         self, pack: Pack, scales: Tensor, alpha: Tensor, sample: VocabularySample | None = None
     ) -> tuple[Tensor, Tensor]:
@@ -52,7 +57,11 @@ class PackLoss(nn.Module):
         `scales` comes from `loss_scales`. `alpha` [steps] is the mean acceptance of the step before, over
         all ranks, so that the hybrid loss does not depend on how a step is shared out.
         """
-        unroll, judges, with_text = self.unroll, (self.objective, self.teacher), self.settings.loss == "ce_l1"
+        unroll, judges, with_text = (
+            self.unroll,
+            (self.objective, self.teacher),
+            self.objective.loss == "ce_l1",
+        )
         mix = (
             torch.full_like(alpha, _CROSS_ENTROPY_SHARE)
             if with_text
@@ -76,9 +85,11 @@ def loss_scales(label_counts: np.ndarray, step_decay: float, one_mean: bool = Fa
     return torch.from_numpy(weights / np.where(counts > 0, counts, 1)).float()
 
 
-def scales_of(label_counts: np.ndarray, settings: TrainSettings, config: HeadConfig) -> Tensor:
+def scales_of(
+    label_counts: np.ndarray, settings: TrainSettings, config: HeadConfig, loss: str | None = None
+) -> Tensor:
     """Under `e2e_tv` the steps weigh alike, since its products already favour the early ones."""
-    if settings.loss == "e2e_tv":
+    if (loss or settings.loss) == "e2e_tv":
         return loss_scales(label_counts, 1) / len(label_counts)
     return loss_scales(label_counts, settings.step_decay, bool(config.block))
 

@@ -13,6 +13,8 @@ from eagle3_mla.model.kernels.decoding.products import token_class
 from eagle3_mla.model.kernels.norm import rms_norm
 from eagle3_mla.model.kernels.rotary import Angles, draw_angles, rotate
 
+_WIDENED_AT_ONCE = 1 << 19  # elements of a 16-bit cache, on a CPU
+
 
 @dataclass(frozen=True)
 class Visible:
@@ -55,7 +57,13 @@ def grouped_attention(
 
 
 def _plain_grouped(queries: Tensor, keys: Tensor, values: Tensor, scale: float, visible: Visible) -> Tensor:
-    return _attend(queries, keys, values, scale, visible.bias())
+    bias = visible.bias()
+    if keys.is_cpu and keys.dtype != torch.float32:
+        # A few rows at a time, so that their float32 copies stay in the processor's cache.
+        rows = max(_WIDENED_AT_ONCE // keys[0].numel(), 1)
+        pieces = zip(*(x.split(rows) for x in (queries, keys, values, bias)), strict=True)
+        return torch.cat([_attend(q, k, v.float(), scale, b) for q, k, v, b in pieces]).to(queries.dtype)
+    return _attend(queries, keys, values, scale, bias)
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float, bias: Tensor) -> Tensor:

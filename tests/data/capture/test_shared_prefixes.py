@@ -1,5 +1,8 @@
 """A prefix that samples share is captured and stored once, and their states are those of separate capture."""
 
+from contextlib import closing
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,8 +10,12 @@ import torch
 from eagle3_mla.cli.api import verify
 from eagle3_mla.data.capture import pruning
 from eagle3_mla.data.capture.backends.resident import Resident
+from eagle3_mla.data.capture.backends.sharing import made_whole
+from eagle3_mla.data.capture.claims import Claims
 from eagle3_mla.data.stores import prefixes
-from eagle3_mla.data.stores.features import FeatureStore, LostSamples
+from eagle3_mla.data.stores.features import FeatureStore
+from eagle3_mla.data.stores.shard_file import LostSamples
+from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.model.layers.attention_scope import PackedScope
 from tests.fixtures.agent_traffic import agent_samples, distinct_tokens, stored_tokens
 from tests.fixtures.damage import flip_a_bit, middle_of
@@ -108,6 +115,59 @@ def test_a_failed_sample_takes_no_prefix_with_it(tiny_target, tmp_path, monkeypa
     for index, sample in enumerate(SAMPLES):
         assert bool(len(found[index].final)) == ([sample.tokens.tolist()] != failed)
         assert not len(found[index].final) or torch.equal(found[index].aux, expected[index].aux)
+
+
+@pytest.mark.parametrize("family", ["v3", "glm-5", "llama"])
+def test_a_nan_in_one_reply_reaches_no_sample_that_shares_its_start(
+    tiny_target, tmp_path, monkeypatch, family
+):
+    samples = [type(each)(each.tokens.copy(), each.mask) for each in agent_samples(3, 1)]
+    first = int(prefixes.sharing_order(samples.__getitem__, 3)[0][0])
+    samples[first].tokens[-2], real = 255, Resident.__init__
+
+    def with_a_bad_token(self, job):
+        real(self, job)
+        self.target.embed_tokens.weight.data[255] = torch.nan
+
+    expected = capture_agents(tiny_target(family), tmp_path / "sound", samples=samples)["train"]
+    monkeypatch.setattr(Resident, "__init__", with_a_bad_token)
+    found = capture_agents(tiny_target(family), tmp_path / "run", samples=samples)["train"]
+    assert not len(found[first].final)
+    for index in {0, 1, 2} - {first}:
+        torch.testing.assert_close(found[index].aux, expected[index].aux)
+
+
+def test_the_zeros_after_a_recorded_samples_last_label_are_not_shared(tiny_target, tmp_path, monkeypatch):
+    tokens, places = np.random.default_rng(0).integers(255, size=330).astype(np.int32), np.arange(330)
+    samples = [
+        Sample(tokens[:300], (places[:300] >= 140) & (places[:300] < 150)),
+        Sample(tokens, places >= 320),
+    ]
+    real = Resident.run
+
+    def as_recorded(*arguments):
+        for item in made_whole(real(*arguments)):
+            (aux := item.aux.clone())[item.sample.label_positions.max() + 1 :] = 0
+            yield replace(item, aux=aux)
+
+    expected = capture_agents(tiny_target(), tmp_path / "plain", samples=samples)["train"]
+    monkeypatch.setattr(Resident, "run", as_recorded)
+    found = capture_agents(tiny_target(), tmp_path / "run", samples=samples)
+    assert found.shards[0].tokens == 630 - 149
+    assert torch.equal(found["train"][1].aux[:329], expected[1].aux[:329])
+
+
+def test_a_damaged_prefix_length_of_the_last_sample_is_found(tiny_target, tmp_path):
+    store = capture_agents(tiny_target(), tmp_path, samples=SAMPLES[:2])
+    flip_a_bit(path := store.folder / store.shards[0].file, middle_of(path, "prefix_lengths"))
+    assert [damage.file for damage in verify(store.folder).damaged] == [str(path)]
+
+
+def test_a_claim_counts_the_prefix_that_its_first_sample_is_run_with(tiny_target, tmp_path):
+    store, keys = capture_agents(tiny_target(), tmp_path), np.arange(1, 41, dtype=np.uint64).reshape(20, 2)
+    claims = Claims(store, keys, np.full(20, 600), np.zeros(20, int), 100, shared=np.full(20, 500))
+    with closing(claims.groups(tokens_per_call=1000, ranks=1)) as groups:
+        assert len(next(groups)) == 5
 
 
 @pytest.mark.parametrize("fp8", [False, True])

@@ -221,3 +221,42 @@ def test_another_programs_head_is_unverified_and_left_as_it_is(finished, tmp_pat
 def test_verify_refuses_a_folder_of_something_else(tmp_path):
     with pytest.raises(UserError, match="holds no run, no store and no head"):
         api.verify(tmp_path)
+
+
+def test_shards_that_vanish_together_during_a_run_are_all_captured_again(job, monkeypatch):
+    job = job.but(SMALL_SHARDS, "train.steps=12")
+    expected = job.but(folder="clean").run().head_bytes()
+    before_step(
+        lambda *_: [path.unlink() for path in sorted(job.folder.glob("features/*.safetensors"))[:4]],
+        [1],
+        patch=monkeypatch.setattr,
+    )
+    assert job.run().head_bytes() == expected
+
+
+def test_online_training_mends_with_the_target_that_it_has(job, monkeypatch, capsys):
+    job, opened, real = job.but("capture.mode=online"), [], Resident.__init__
+    api.run_stage(job.recipe, "capture")
+    damage_every_sample(shard_of(job, "held_out", 0))
+    monkeypatch.setattr(Resident, "__init__", lambda *given: opened.append(real(*given)))
+    job.run()
+    assert "captured again" in said(capsys) and len(opened) == 1
+
+
+def test_a_repair_deletes_no_shard_for_a_manifest_of_other_settings(finished):
+    folder = finished.folder / "features"
+    settings = FeatureStore(folder).settings
+    FeatureStore.create(folder, replace(settings, fp8_aux=True))
+    shards = {path: path.read_bytes() for path in folder.glob("*.safetensors")}
+    (damage,) = api.verify(folder, repair=True).damaged
+    assert damage.file == str(folder / "manifest.json") and not damage.repaired
+    assert shards and all(path.read_bytes() == content for path, content in shards.items())
+
+
+def test_a_repair_leaves_the_last_checkpoint_so_that_no_launch_starts_afresh_unasked(job):
+    stop_at(job, 1)
+    (step,) = job.checkpoints()
+    zero(file := job.checkpoint(step) / "model.safetensors", file.stat().st_size // 2)
+    assert not api.verify(job.folder, repair=True).sound
+    with pytest.raises(UserError, match="Every checkpoint"):
+        job.run()

@@ -2,10 +2,15 @@ import numpy as np
 import pytest
 import torch
 
+from eagle3_mla.data.batches.packing import Span, build_pack
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.ttt.teacher import Teacher
+from eagle3_mla.recipe.train import TrainSettings
 from eagle3_mla.train.step import chunked_loss as losses
-from eagle3_mla.train.step.sampled_vocabulary import VocabularySampler
+from eagle3_mla.train.step.pack_loss import PackLoss
+from eagle3_mla.train.step.sampled_vocabulary import VocabularySample, VocabularySampler
+from tests.fixtures.random_heads import random_features, random_head
 
 VOCABULARY = np.arange(0, 400, 2)
 COUNTS = 3000 // np.arange(1, 401)
@@ -62,10 +67,27 @@ def test_a_run_samples_and_a_sample_of_everything_changes_nothing(job):
     assert losses_of(20) != pytest.approx(plain, rel=1e-3)
 
 
+def test_a_sample_of_a_pruned_vocabulary_takes_alpha_against_the_renormalised_target(tiny_target):
+    head, lm_head = random_head(tiny_target()), ModelWeights(str(tiny_target())).shared_tensors().lm_head
+    settings = TrainSettings(ttt_steps=1, dtype="float32", loss="lk_likelihood")
+    pack_loss, features = (
+        PackLoss(head, lm_head, settings, torch.device("cpu")),
+        random_features(["..xxxxxx"]),
+    )
+    pack, size = build_pack(features, [Span(0, 0, 5)], 1), len(head.vocabulary)
+    q = head.lm_head(pack_loss.unroll(pack)[0]).softmax(-1)
+    p = (features[0].final @ lm_head[head.vocabulary].T).softmax(-1)
+    loss, _ = pack_loss(
+        pack, torch.ones(1), torch.zeros(1), VocabularySample(torch.arange(size), torch.zeros(size))
+    )
+    assert head.config.pruned
+    torch.testing.assert_close(loss, -p.minimum(q).sum(-1).log().sum())
+
+
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
-        ("train.loss=lk_hybrid", "with train.sampled_vocabulary needs draft.vocab_size=full"),
+        ("train.final_loss=ce_l1", "ce_l1 needs draft.vocab_size=full"),
         ("train.outside_vocabulary=drop", "sampled_vocabulary, which needs"),
     ],
 )

@@ -1,0 +1,92 @@
+"""Short trainings that differ from a recipe in a few keys, judged on its held-out features.
+
+    python -m benchmarks.recipe_search RECIPE [key=value ...] --try "key=value ..." ["key=value ..." ...]
+
+Each is compared with the recipe as given, as a greedy chain of 3 on the same samples. The word `average`
+among a variant's keys judges the mean of its kept checkpoints in place of its head.
+"""
+
+import argparse
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stderr, redirect_stdout
+from functools import partial
+
+import numpy as np
+import torch
+
+from benchmarks.recipe_variants import train_variant
+from eagle3_mla.cli.api import load_recipe, run_stage
+from eagle3_mla.data.batches.offline_acceptance import stored_drafts
+from eagle3_mla.data.stores.features import AuxSubset
+from eagle3_mla.data.stores.run_samples import open_features
+from eagle3_mla.manifest import fingerprint, read_json, write_json
+from eagle3_mla.model.devices import default_device
+from eagle3_mla.model.head_files.folder import load_head
+from eagle3_mla.model.target.checkpoint import open_target
+from eagle3_mla.recipe import Recipe
+from eagle3_mla.serving_eval.report.difference import Difference
+from eagle3_mla.train.checkpoints.store import Checkpoints
+from eagle3_mla.train.step.pack_loss import PackLoss
+
+DEPTH = 3
+
+
+def judge(base: Recipe, recipe: Recipe, average: bool) -> list[list[int]]:
+    """The tokens and the rounds of each held-out sample of `base`."""
+    target, checkpoints = open_target(recipe), Checkpoints(recipe.checkpoints_dir).all()
+    heads = [load_head(path, target) for path in (checkpoints if average else checkpoints[-1:])]
+    for weights in zip(*(head.parameters() for head in heads), strict=True):
+        weights[0].data = torch.stack(weights).mean(0).detach()
+    model = PackLoss(heads[0], target.shared_tensors().lm_head, recipe.train, default_device())
+    store, _ = open_features(base.run_dir, [])
+    features = AuxSubset(store["held_out"], store.settings.aux_layers, model.head.config.aux_layers)
+    drafts = stored_drafts(model.unroll, model.teacher, features, range(len(store["held_out"])), DEPTH)
+    return [[sum(sample.gains), len(sample.gains)] for sample in drafts]
+
+
+def measure(options: argparse.Namespace, variant: str) -> tuple[float, np.ndarray]:
+    """The seconds of training, and what `judge` gives. Both are kept, so a search can be continued."""
+    base, settings = load_recipe(options.recipe, options.overrides), variant.split()
+    folder = base.run_dir / "search" / fingerprint([base.model_dump(mode="json"), settings])
+    if not (result := folder.with_suffix(".json")).exists():
+        folder.parent.mkdir(exist_ok=True)
+        torch.set_num_threads(options.threads)
+        keys = ["train.eval_samples=1", *(key for key in settings if key != "average")]
+        with folder.with_suffix(".log").open("w") as log, redirect_stdout(log), redirect_stderr(log):
+            recipe = train_variant(options.recipe, options.overrides, folder, keys)
+            counts = judge(base, recipe, "average" in settings)
+        checkpoints = Checkpoints(recipe.checkpoints_dir)
+        write_json(
+            result, {"seconds": checkpoints.progress(checkpoints.all()[-1]).train_seconds, "counts": counts}
+        )
+    found = read_json(result)
+    return found["seconds"], np.array(found["counts"], float)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("recipe")
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--try", dest="variants", nargs="+", required=True)
+    parser.add_argument("--jobs", type=int, default=1, help="trainings side by side")
+    options = parser.parse_args()
+    options.threads = max(torch.get_num_threads() // options.jobs, 1)
+    run_stage(load_recipe(options.recipe, options.overrides), "capture")
+    variants, baseline = ["", *options.variants], None
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        for variant, (seconds, counts) in zip(
+            variants, pool.map(partial(measure, options), variants), strict=True
+        ):
+            baseline = counts if baseline is None else baseline
+            found = Difference.of(
+                baseline[:, 0], counts[:, 0], np.column_stack([baseline[:, 1], counts[:, 1]])
+            )
+            print(
+                f"{found.candidate:.3f}  {found.in_words()}  {seconds:4.0f} s  {variant or 'as given'}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

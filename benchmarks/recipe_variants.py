@@ -1,0 +1,21 @@
+"""Training a recipe with other settings, on the answers and features that its own run has."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from eagle3_mla.cli.pipeline.stages import run_to_head
+from eagle3_mla.recipe import Recipe, load_recipe
+
+
+def train_variant(name: str, overrides: Sequence[str], folder: Path, settings: Sequence[str]) -> Recipe:
+    """`name` and `overrides` give the run, whose features must have been captured."""
+    base = load_recipe(name, overrides)
+    recipe = load_recipe(
+        name, [*overrides, f"output_dir={folder}", f"capture.dir={base.features_dir}", *settings]
+    )
+    shutil.rmtree(folder, ignore_errors=True)
+    if base.answers_file.exists():
+        shutil.copytree(base.answers_file.parent, recipe.answers_file.parent)
+    run_to_head(recipe)
+    return recipe
