@@ -192,7 +192,7 @@ def test_a_flipped_bit_is_an_error_that_names_the_shard_whose_deletion_repairs_i
     size = int.from_bytes(content[:8], "little")
     content[8 + size + json.loads(content[8 : 8 + size])[tensor]["data_offsets"][0]] ^= 1
     path.write_bytes(content)
-    with pytest.raises(UserError, match=f"{path.name} is damaged.*checksum.*verify --repair"):
+    with pytest.raises(UserError, match=f"{path.name} is damaged.*verify --repair"):
         store["train"][0]
     path.unlink()
     assert lengths(run("first", [20, 21, 70], settings=settings)["train"]) == [20, 21, 70]
@@ -330,4 +330,4 @@ def test_prune_deletes_the_rolling_windows_of_other_runs_only(run, folder, tmp_p
     (folder / "window-of-mine").mkdir()
     pruning.prune(folder, [tmp_path / "second"])
     assert set(folder.glob("window-*")) == {supplies[1].folder, folder / "window-of-mine"}
-    assert len(supplies[1].features([0])[0].aux) == 20
+    assert len(supplies[1].reader([0])(0, 0).aux) == 20

@@ -127,7 +127,7 @@ def test_a_nan_in_one_reply_reaches_no_sample_that_shares_its_start(
 
     def with_a_bad_token(self, job):
         real(self, job)
-        self.target.embed_tokens.weight.data[255] = torch.nan
+        self.target.embedding.data[255] = torch.nan
 
     expected = capture_agents(tiny_target(family), tmp_path / "sound", samples=samples)["train"]
     monkeypatch.setattr(Resident, "__init__", with_a_bad_token)

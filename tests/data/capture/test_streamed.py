@@ -17,6 +17,7 @@ from eagle3_mla.data.capture.backends import streamed
 from eagle3_mla.data.capture.backends.interface import Job
 from eagle3_mla.data.capture.backends.memory import CaptureMemory
 from eagle3_mla.data.capture.backends.resident import Resident
+from eagle3_mla.data.capture.backends.sharing import Pass
 from eagle3_mla.data.capture.backends.streamed import Streamed, even_windows
 from eagle3_mla.data.stores.feature_identity import FeatureSettings
 from eagle3_mla.data.stores.tokens import Sample
@@ -224,7 +225,7 @@ class TestWithTriton:
         with modelled_gpu(Untried("auto")) as gpu:
             job = job_for(RandomWeights(KIMI | FORMATS["INT4"] | shape), (), "bfloat16", recipe, CUDA)
             batches, room = (
-                [streamed._BatchStates([sample]) for sample in samples],
+                [streamed._BatchStates(Pass([sample], [0])) for sample in samples],
                 streamed._HostRoom(tokens),
             )
             trace = gpu.trace(lambda: Streamed(job, tokens)._run_target(batches, room, lambda done: None))

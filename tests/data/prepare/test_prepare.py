@@ -122,7 +122,7 @@ def test_unchanged_tokens_are_reused_and_damaged_ones_rebuilt(recipe):
     ids=lambda change: next(iter(change)),
 )
 def test_stale_tokens_are_rebuilt(recipe, change):
-    base = {"rows": [*numbered(9), TWO_THOUGHTS], "template": "erasing"}
+    base = {"rows": [*numbered(9, "P"), TWO_THOUGHTS], "template": "erasing"}
     assert prepare(recipe(**base))["train"].digest != prepare(recipe(**base | change))["train"].digest
 
 

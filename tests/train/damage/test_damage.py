@@ -226,11 +226,12 @@ def test_verify_refuses_a_folder_of_something_else(tmp_path):
 def test_shards_that_vanish_together_during_a_run_are_all_captured_again(job, monkeypatch):
     job = job.but(SMALL_SHARDS, "train.steps=12")
     expected = job.but(folder="clean").run().head_bytes()
-    before_step(
-        lambda *_: [path.unlink() for path in sorted(job.folder.glob("features/*.safetensors"))[:4]],
-        [1],
-        patch=monkeypatch.setattr,
-    )
+
+    def delete_four(*_):
+        for path in sorted(job.folder.glob("features/*.safetensors"))[:4]:
+            path.unlink()
+
+    before_step(delete_four, [1], patch=monkeypatch.setattr)
     assert job.run().head_bytes() == expected
 
 
