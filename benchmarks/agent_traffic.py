@@ -93,7 +93,7 @@ def measure(folder: Path, settings: Sequence[str], share: bool) -> dict[str, flo
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("overrides", nargs="*")
-    parser.add_argument("--conversations", type=int, default=3)
+    parser.add_argument("--conversations", type=int, default=3, help="0 measures only the chats")
     parser.add_argument("--chats", type=int, default=100)
     options = parser.parse_args()
     print(describe_device(default_device()))
@@ -115,9 +115,15 @@ def main() -> None:
         }
         measure(Path(scratch, "run"), ["data.max_rows=8", *options.overrides], True)  # a warm-up
         for name, settings in cases.items():
-            shared, separate = (
+            if name != "Chat" and not options.conversations:
+                continue
+            # On chat the difference is smaller than a machine's drift, so each side gets its best of three.
+            runs = [
                 measure(Path(scratch, "run"), [*settings, *options.overrides], share)
-                for share in (True, False)
+                for share in (False, True) * (3 if name == "Chat" else 1)
+            ]
+            separate, shared = (
+                {key: min(run[key] for run in runs[side::2]) for key in runs[0]} for side in (0, 1)
             )
             print(f"{name:<14}{'separate':>12}{'shared':>12}{'ratio':>8}")
             for key, value in separate.items():

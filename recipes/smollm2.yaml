@@ -1,4 +1,4 @@
-# The reference: what two slow cores make of a small target in about an hour and a half, data included.
+# The reference: what two slow cores make of a small target in under two hours, data included.
 # SmolLM2 has no MLA, so this head is for eval-accept only.
 output_dir: runs/smollm2
 target:
