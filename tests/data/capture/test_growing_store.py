@@ -192,7 +192,8 @@ def test_a_flipped_bit_is_an_error_that_names_the_shard_whose_deletion_repairs_i
     size = int.from_bytes(content[:8], "little")
     content[8 + size + json.loads(content[8 : 8 + size])[tensor]["data_offsets"][0]] ^= 1
     path.write_bytes(content)
-    with pytest.raises(UserError, match=f"{path.name} is damaged.*verify --repair"):
+    cause = r"\. Run" if tensor == "lengths" else ".*checksum"  # wrong lengths are found as the shard opens
+    with pytest.raises(UserError, match=f"{path.name} is damaged{cause}.*verify --repair"):
         store["train"][0]
     path.unlink()
     assert lengths(run("first", [20, 21, 70], settings=settings)["train"]) == [20, 21, 70]
