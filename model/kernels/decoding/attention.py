@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +14,8 @@ from eagle3_mla.model.kernels.decoding.products import token_class
 from eagle3_mla.model.kernels.norm import rms_norm
 from eagle3_mla.model.kernels.rotary import Angles, draw_angles, rotate
 
-_WIDENED_AT_ONCE = 1 << 19  # elements of a 16-bit cache, on a CPU
+_KEYS_AT_ONCE = 1 << 19  # elements of a 16-bit cache, on a CPU: this many stay in the processor's cache
+_SLOT_MULTIPLE = 16  # in bfloat16 PyTorch may build new code for each length
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,12 @@ class Visible:
         """Sparse attention sees only the visible slots that are also `selected` [rows, tokens, context]."""
         return self.bias() if selected is None else self.bias().where(selected[:, None], -torch.inf)
 
+    @cached_property
+    def by_length(self) -> tuple[Tensor, list[int]]:
+        """The rows, longest first, and how many slots each of them may see."""
+        ends, rows = (self.start + self.sees.shape[2]).sort(descending=True, stable=True)
+        return rows, ends.tolist()
+
     def to(self, device: torch.device) -> "Visible":
         return Visible(self.start.to(device), self.sees.to(device), self.context)
 
@@ -57,19 +65,19 @@ def grouped_attention(
 
 
 def _plain_grouped(queries: Tensor, keys: Tensor, values: Tensor, scale: float, visible: Visible) -> Tensor:
-    bias = visible.bias()
-    if keys.is_cpu and keys.dtype != torch.float32:
-        # A few rows at a time, so that their float32 copies stay in the processor's cache.
-        rows = max(_WIDENED_AT_ONCE // keys[0].numel(), 1)
-        pieces = zip(*(x.split(rows) for x in (queries, keys, values, bias)), strict=True)
-        return torch.cat([_attend(q, k, v.float(), scale, b) for q, k, v, b in pieces]).to(queries.dtype)
-    return _attend(queries, keys, values, scale, bias)
+    return _attend(queries, keys, values, scale, visible, visible.bias())
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float, bias: Tensor) -> Tensor:
+def _attend(
+    queries: Tensor, keys: Tensor, values: Tensor, scale: float, visible: Visible, bias: Tensor
+) -> Tensor:
     """The heads of a group act as more tokens, so that each cached key is read once."""
     rows, tokens, heads, width = queries.shape
     groups, context = keys.shape[1:3]
+    if keys.is_cpu and keys.dtype.itemsize == 2 and not torch.compiler.is_compiling():
+        folded = queries.transpose(1, 2).reshape(rows, groups, -1, width)
+        out = _attend_by_length(folded, keys, values, scale, visible, bias.repeat(1, 1, heads // groups, 1))
+        return out.view(rows, heads, tokens, -1).transpose(1, 2)
     folded, keys = queries.transpose(1, 2).reshape(rows * groups, -1, width), keys.flatten(0, 1).mT
     if keys.is_cuda and keys.dtype != torch.float32 and not torch.compiler.is_compiling():
         scores = torch.bmm(folded, keys, out_dtype=torch.float32)  # with no float32 copy of the cache
@@ -78,6 +86,24 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float, bias: T
     weights = torch.add(bias, scores.view(rows, heads, tokens, context), alpha=scale).softmax(-1)
     out = weights.to(values.dtype).view(rows, groups, -1, context) @ values
     return out.view(rows, heads, tokens, -1).transpose(1, 2)
+
+
+def _attend_by_length(
+    queries: Tensor, keys: Tensor, values: Tensor, scale: float, visible: Visible, bias: Tensor
+) -> Tensor:
+    """A few rows of like length at a time. In a busy batch that leaves about half of the slots unread."""
+    (order, ends), done = visible.by_length, 0
+    if keys.numel() <= _KEYS_AT_ONCE:
+        return F.scaled_dot_product_attention(queries, keys, values, bias, scale=scale).contiguous()
+    out = queries.new_empty(*queries.shape[:3], values.shape[-1])
+    while done < len(ends):
+        slots = ends[done] + -ends[done] % _SLOT_MULTIPLE
+        rows = order[done : done + max(_KEYS_AT_ONCE // keys[0, :, :slots].numel(), 1)]
+        pieces = queries, keys[:, :, :slots], values[:, :, :slots], bias[..., :slots]
+        q, k, v, mask = (piece.index_select(0, rows) for piece in pieces)
+        out[rows] = F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
+        done += len(rows)
+    return out
 
 
 def _draw_visible(draw: Draw, tokens: int) -> Visible:
@@ -143,9 +169,8 @@ def _plain_latent(
 ) -> Tensor:
     nope, keys = queries.shape[-1] - angles[0].shape[-1], latents[:, None]
     parts = per_head_product(queries[..., :nope], kv_b[:, :nope]), rotate(queries[..., nope:], *angles)
-    mixed = _attend(
-        torch.cat(parts, -1), keys, keys[..., : kv_b.shape[2]], scale, visible.selected_bias(selected)
-    )
+    values, bias = keys[..., : kv_b.shape[2]], visible.selected_bias(selected)
+    mixed = _attend(torch.cat(parts, -1), keys, values, scale, visible, bias)
     return per_head_product(mixed, kv_b[:, nope:].mT)
 
 
