@@ -13,7 +13,8 @@ from eagle3_mla.console import human_bytes
 from eagle3_mla.data.capture.stage import check_capture
 from eagle3_mla.recipe import load_recipe
 from eagle3_mla.train.plan.data_size import expected_data
-from eagle3_mla.train.plan.needs import Hardware, Plan
+from eagle3_mla.train.plan.hardware import Hardware
+from eagle3_mla.train.plan.needs import Plan
 
 CASES = {
     "resident": "",

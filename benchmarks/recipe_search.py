@@ -16,9 +16,8 @@ import numpy as np
 import torch
 
 from benchmarks.recipe_variants import train_variant
+from eagle3_mla.cli.allocator import keep_freed_memory
 from eagle3_mla.cli.api import load_recipe, run_stage
-from eagle3_mla.data.batches.offline_acceptance import stored_drafts
-from eagle3_mla.data.stores.features import AuxSubset
 from eagle3_mla.data.stores.run_samples import open_features
 from eagle3_mla.manifest import fingerprint, read_json, write_json
 from eagle3_mla.model.devices import default_device
@@ -27,6 +26,7 @@ from eagle3_mla.model.target.checkpoint import open_target
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.serving_eval.report.difference import Difference
 from eagle3_mla.train.checkpoints.store import Checkpoints
+from eagle3_mla.train.step.held_out import drafts_of
 from eagle3_mla.train.step.pack_loss import PackLoss
 
 DEPTH = 3
@@ -40,8 +40,8 @@ def judge(base: Recipe, recipe: Recipe, average: bool) -> list[list[int]]:
         weights[0].data = torch.stack(weights).mean(0).detach()
     model = PackLoss(heads[0], target.shared_tensors().lm_head, recipe.train, default_device())
     store, _ = open_features(base.run_dir, [])
-    features = AuxSubset(store["held_out"], store.settings.aux_layers, model.head.config.aux_layers)
-    drafts = stored_drafts(model.unroll, model.teacher, features, range(len(store["held_out"])), DEPTH)
+    samples = range(len(store["held_out"]))
+    drafts = drafts_of(model, store["held_out"], store.settings.aux_layers, samples, DEPTH)
     return [[sum(sample.gains), len(sample.gains)] for sample in drafts]
 
 
@@ -52,6 +52,7 @@ def measure(options: argparse.Namespace, variant: str) -> tuple[float, np.ndarra
     if not (result := folder.with_suffix(".json")).exists():
         folder.parent.mkdir(exist_ok=True)
         torch.set_num_threads(options.threads)
+        keep_freed_memory()
         keys = ["train.eval_samples=1", *(key for key in settings if key != "average")]
         with folder.with_suffix(".log").open("w") as log, redirect_stdout(log), redirect_stderr(log):
             recipe = train_variant(options.recipe, options.overrides, folder, keys)

@@ -15,7 +15,7 @@ from eagle3_mla.acceptance import Acceptance
 from eagle3_mla.console import show
 from eagle3_mla.data.batches.offline_acceptance import stored_drafts
 from eagle3_mla.data.capture.backends.resident import capture_resident
-from eagle3_mla.data.stores.features import Features
+from eagle3_mla.data.features.sample import Features
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder
 from eagle3_mla.model.decoding.sampling import Sampling

@@ -26,7 +26,7 @@ from eagle3_mla.data.stores.shard_file import Shard, StoredSample, shard_name
 # Whatever hashes or scans data as it is written or read, once for each sample.
 _CHECKS = (
     "eagle3_mla.data.stores.shard_file.StoredSample.checksum",
-    "eagle3_mla.data.stores.features.Features.is_finite",
+    "eagle3_mla.data.features.sample.Features.is_finite",
     "eagle3_mla.data.stores.tokens._checksum",
 )
 

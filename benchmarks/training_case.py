@@ -11,7 +11,7 @@ from torch import Tensor
 
 from eagle3_mla.data.batches.packing import Span, build_pack
 from eagle3_mla.data.batches.schedule import PackLimits, into_packs
-from eagle3_mla.data.stores.features import Features
+from eagle3_mla.data.features.sample import Features
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.model.devices import synchronize
 from eagle3_mla.model.heads.base import Head

@@ -12,7 +12,8 @@ from eagle3_mla.model.target.checkpoint import open_target
 from eagle3_mla.recipe import load_recipe
 from eagle3_mla.train.plan.capture_cost import CaptureCost
 from eagle3_mla.train.plan.data_size import Amount, ExpectedData
-from eagle3_mla.train.plan.needs import Hardware, Plan
+from eagle3_mla.train.plan.hardware import Hardware
+from eagle3_mla.train.plan.needs import Plan
 from eagle3_mla.train.plan.training_cost import TrainingCost
 from tests.fixtures.real_configs import offline_recipe
 

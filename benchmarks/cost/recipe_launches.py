@@ -17,7 +17,7 @@ from benchmarks.cost.fake_gpu import CUDA
 from benchmarks.cost.modelled import Untried, modelled_gpu
 from eagle3_mla.data.batches.packing import Span, build_pack
 from eagle3_mla.data.capture.backends.resident import capture_resident
-from eagle3_mla.data.stores.features import Features
+from eagle3_mla.data.features.sample import Features
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Request
 from eagle3_mla.model.devices import dtype_name

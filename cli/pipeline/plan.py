@@ -12,7 +12,8 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.plan.advice import Advice, Changes, advise
 from eagle3_mla.train.plan.data_size import expected_data
-from eagle3_mla.train.plan.needs import Hardware, Plan
+from eagle3_mla.train.plan.hardware import Hardware
+from eagle3_mla.train.plan.needs import Plan
 from eagle3_mla.train.plan.report import notes, overrides, report
 from eagle3_mla.train.plan.shortfalls import shortfalls
 

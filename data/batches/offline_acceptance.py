@@ -15,7 +15,7 @@ import torch
 
 from eagle3_mla.data.batches.packing import Span, build_pack, depths
 from eagle3_mla.data.batches.schedule import PackLimits, into_packs
-from eagle3_mla.data.stores.features import FeatureSource
+from eagle3_mla.data.features.sample import FeatureSource
 from eagle3_mla.model.blocks.block_pass import BlockPass
 from eagle3_mla.model.decoding.sampling import GREEDY, Sampling
 from eagle3_mla.model.kernels.linear import linear

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from eagle3_mla.data.stores.features import Features, FeatureSource
+from eagle3_mla.data.features.sample import Features, FeatureSource
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.model.ttt.pack import Pack, RowRange
 

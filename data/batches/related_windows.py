@@ -7,7 +7,7 @@ families out to windows at random, and shuffles the samples within each.
 import numpy as np
 
 from eagle3_mla.data.batches.schedule import Schedule
-from eagle3_mla.data.stores.features import TOKEN_BYTES, FeatureSize
+from eagle3_mla.data.features.size import TOKEN_BYTES, FeatureSize
 from eagle3_mla.data.stores.prefixes import sharing_of_split
 
 _CUT_RATIO = 8  # a family ends once it has this many times the tokens that the next would share with it

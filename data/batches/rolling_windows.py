@@ -16,7 +16,7 @@ from eagle3_mla.console import human_bytes
 from eagle3_mla.data.batches.packing import Span
 from eagle3_mla.data.batches.related_windows import RelatedWindows
 from eagle3_mla.data.batches.schedule import Schedule, steps_in_run
-from eagle3_mla.data.stores.features import FeatureSize
+from eagle3_mla.data.features.size import FeatureSize
 from eagle3_mla.data.stores.prefixes import sharing_of_split
 from eagle3_mla.data.stores.tokens import Samples, TokenStore
 from eagle3_mla.errors import UserError

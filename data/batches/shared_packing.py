@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from eagle3_mla.data.batches.packing import Piece, Span, assemble
-from eagle3_mla.data.stores.features import Features, ReadFeatures
+from eagle3_mla.data.features.sample import Features, ReadFeatures
 from eagle3_mla.data.stores.prefixes import common_length, sharing_order
 from eagle3_mla.data.stores.tokens import Sample, Samples
 from eagle3_mla.model.ttt.pack import Pack

@@ -8,7 +8,7 @@ from pathlib import Path
 from eagle3_mla.console import say, warn, warn_here
 from eagle3_mla.data.capture.backends.interface import Job
 from eagle3_mla.data.capture.perplexity import Plausibility, measure
-from eagle3_mla.data.stores.features import Features
+from eagle3_mla.data.features.sample import Features
 from eagle3_mla.data.stores.locks import lock
 from eagle3_mla.data.stores.tokens import Split
 from eagle3_mla.errors import UserError

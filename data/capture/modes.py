@@ -15,14 +15,9 @@ from eagle3_mla.data.capture.backends.interface import Backend, Job
 from eagle3_mla.data.capture.backends.sharing import made_whole
 from eagle3_mla.data.capture.checks import Inspector, warn_of_skipped
 from eagle3_mla.data.capture.shards import Wanted, fill
-from eagle3_mla.data.stores.features import (
-    Features,
-    FeatureStore,
-    ReadFeatures,
-    StoredFeatures,
-    from_fp8,
-    to_fp8,
-)
+from eagle3_mla.data.features.fp8 import from_fp8, to_fp8
+from eagle3_mla.data.features.sample import Features, ReadFeatures
+from eagle3_mla.data.stores.features import FeatureStore, StoredFeatures
 from eagle3_mla.data.stores.locks import lock
 from eagle3_mla.data.stores.sample_keys import Keys, same_tokens
 from eagle3_mla.data.stores.tokens import Samples
@@ -48,6 +43,10 @@ class Supply:
     def reader(self, samples: Sequence[int]) -> ReadFeatures:
         """For the samples of one step, in the order in which they will be read."""
         return self.store["train"].read
+
+    def running_backend(self) -> Callable[[], Backend] | None:
+        """Gives the back end that stays on the device while training, if there is one."""
+        return None
 
     def close(self) -> None:
         """Let go of what is held in memory. What is on the disk stays, for a resumed run."""
@@ -82,6 +81,9 @@ class Online(_Capturing):
     def ready(self, samples: np.ndarray, make_room: MakeRoom) -> None:
         if not self.in_store[samples].all():
             self.backend()
+
+    def running_backend(self) -> Callable[[], Backend] | None:
+        return None if self.job.recipe.capture.uses_server else self.backend
 
     def reader(self, samples: Sequence[int]) -> ReadFeatures:
         if not (new := [index for index in samples if not self.in_store[index]]):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eagle3_mla.data.stores.features import Features
+from eagle3_mla.data.features.sample import Features
 from eagle3_mla.model.kernels.linear import linear
 
 _LABELS, _VOCABULARY_CHUNK = 2048, 2048

@@ -13,7 +13,9 @@ from eagle3_mla.data.capture.backends.interface import Backend, Job, group_by_to
 from eagle3_mla.data.capture.backends.sharing import LatestStates, shared_under
 from eagle3_mla.data.capture.checks import Inspector, warn_of_skipped
 from eagle3_mla.data.capture.claims import Claims
-from eagle3_mla.data.stores.features import Features, FeatureSize, FeatureStore
+from eagle3_mla.data.features.sample import Features
+from eagle3_mla.data.features.size import FeatureSize
+from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.data.stores.prefixes import sharing_order
 from eagle3_mla.data.stores.sample_keys import Keys, KeyTable, joined, keys_of
 from eagle3_mla.data.stores.tokens import SPLITS, Sample, Samples, Split

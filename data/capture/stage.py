@@ -15,8 +15,9 @@ from eagle3_mla.data.capture.backends.recorded import Recorded
 from eagle3_mla.data.capture.checks import Inspector, check_records
 from eagle3_mla.data.capture.modes import window_folder
 from eagle3_mla.data.capture.shards import Wanted, check_disk, fill, require_disk
+from eagle3_mla.data.features.size import FeatureSize
 from eagle3_mla.data.stores.feature_identity import FeatureSettings, config_digest
-from eagle3_mla.data.stores.features import FEATURES, FeatureSize, FeatureStore
+from eagle3_mla.data.stores.features import FEATURES, FeatureStore
 from eagle3_mla.data.stores.locks import announce, is_held, lock, require_idle
 from eagle3_mla.data.stores.recording_folder import discard_recording
 from eagle3_mla.data.stores.shard_file import is_unverified, remove_leftovers, remove_shard, shard_paths

@@ -4,17 +4,18 @@ The manifest says what decides the states, and nothing about the text. So the st
 time, and every run takes its own selection from it.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from eagle3_mla.console import warn, warn_here
+from eagle3_mla.data.features.fp8 import from_fp8, to_fp8
+from eagle3_mla.data.features.sample import Features
 from eagle3_mla.data.stores.feature_identity import FeatureSettings, config_digest, weight_digests
 from eagle3_mla.data.stores.locks import lock
 from eagle3_mla.data.stores.sample_keys import Keys, joined, keys_of
@@ -36,61 +37,6 @@ from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.staleness import Identity
 
 FEATURES = StoredFormat("eagle3-mla features", 2, checked=True, copied=True)
-
-
-@dataclass(frozen=True)
-class Features:
-    """One sample and its states. A sample whose capture failed has an empty mask and no labels.
-
-    `aux` may lack the rows of a prefix that the holder has from another sample.
-    """
-
-    sample: Sample
-    aux: Tensor  # [tokens, aux layers * hidden], in ascending layer order
-    final: Tensor  # [labels, hidden]: after the final norm, at `sample.label_positions`
-
-    @property
-    def first_row(self) -> int:
-        """The position of the first token that `aux` has."""
-        return len(self.sample.tokens) - len(self.aux)
-
-    def is_finite(self) -> bool:
-        """A NaN or an infinity shows in the extremes, which cost less than `isfinite` on every value."""
-        extremes = (end for states in (self.aux, self.final) if len(states) for end in states.aminmax())
-        return all(end.isfinite() for end in extremes)
-
-    def left_out(self) -> "Features":
-        unsupervised = Sample(self.sample.tokens, np.zeros_like(self.sample.mask))
-        return Features(unsupervised, self.aux.new_zeros(self.aux.shape), self.final[:0])
-
-
-class FeatureSource(Protocol):
-    """The features of one split, by the samples' indices in the token store."""
-
-    def __getitem__(self, index: int) -> Features: ...
-
-
-# Gives a sample's features. `aux` may lack the rows before the position that is the second argument.
-ReadFeatures = Callable[[int, int], Features]
-
-
-@dataclass(frozen=True)
-class AuxSubset:
-    """The features of a `source` that holds the `stored` aux layers, with only the `wanted` ones."""
-
-    source: FeatureSource
-    stored: Sequence[int]
-    wanted: Sequence[int]
-
-    def __getitem__(self, index: int) -> Features:
-        return with_layers(self.source[index], self.stored, self.wanted)
-
-
-def with_layers(item: Features, stored: Sequence[int], wanted: Sequence[int]) -> Features:
-    if list(wanted) == list(stored):
-        return item
-    slots = [stored.index(layer) for layer in wanted]
-    return replace(item, aux=item.aux.unflatten(1, (len(stored), -1))[:, slots].flatten(1))
 
 
 class FeatureStore:
@@ -335,36 +281,3 @@ class StoredFeatures:
             f"{self._store.folder} lacks {(~self.present).sum():,} of the {len(self):,} samples that are "
             "needed. Run `eagle3-mla capture` on their recipe."
         )
-
-
-_FP8 = torch.float8_e4m3fn
-TOKEN_BYTES = 4 + 1  # its id and its mask
-
-
-@dataclass(frozen=True)
-class FeatureSize:
-    """The bytes that a store takes for each token, and for each label on top."""
-
-    per_token: int
-    per_label: int
-
-    @classmethod
-    def of(cls, hidden_size: int, aux_layers: int, dtype: str, fp8_aux: bool) -> "FeatureSize":
-        state = hidden_size * DTYPES[dtype].itemsize
-        return cls(TOKEN_BYTES + aux_layers * (hidden_size + 4 if fp8_aux else state), state)
-
-    def total(self, tokens: float, labels: float, shared: float = 0) -> float:
-        """`shared` of the `tokens` have no aux states of their own."""
-        return (tokens - shared) * self.per_token + shared * TOKEN_BYTES + labels * self.per_label
-
-
-def to_fp8(aux: Tensor, layers: int) -> tuple[Tensor, Tensor]:
-    """The values, and scales [tokens, layers]: sizes differ a hundredfold between tokens and layers."""
-    states = aux.unflatten(-1, (layers, -1)).float()
-    scales = (states.abs().amax(-1) / torch.finfo(_FP8).max).clamp(min=torch.finfo(torch.float32).tiny)
-    return (states / scales[..., None]).to(_FP8).flatten(-2), scales
-
-
-def from_fp8(values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    states = values.float().unflatten(-1, (scales.shape[-1], -1))
-    return states.mul_(scales[..., None]).to(dtype).flatten(-2)

@@ -21,8 +21,8 @@ from xxhash import xxh3_64
 
 from eagle3_mla.atomic import atomic_file
 from eagle3_mla.console import warn_here
+from eagle3_mla.data.features.sample import Features
 from eagle3_mla.data.stores.feature_identity import FeatureSettings
-from eagle3_mla.data.stores.features import Features
 from eagle3_mla.data.stores.recording_folder import RECORDING
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.errors import UserError

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from eagle3_mla.console import progress
 from eagle3_mla.data.batches.offline_acceptance import stored_drafts
-from eagle3_mla.data.stores.features import AuxSubset, Features
+from eagle3_mla.data.features.sample import AuxSubset, Features
 from eagle3_mla.model.blocks.block_pass import drafting_pass
 from eagle3_mla.model.head_files.corrections import Correction
 from eagle3_mla.model.heads.base import Head

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from eagle3_mla.data.capture.backends.resident import capture_resident
-from eagle3_mla.data.stores.features import Features
+from eagle3_mla.data.features.sample import Features
 from eagle3_mla.data.stores.run_samples import open_features, trained_on
 from eagle3_mla.data.stores.sample_keys import joined
 from eagle3_mla.data.stores.tokens import Sample, Split

@@ -11,7 +11,8 @@ import torch
 from eagle3_mla.acceptance import Acceptance
 from eagle3_mla.console import progress
 from eagle3_mla.data.batches.offline_acceptance import StoredDrafts, stored_drafts
-from eagle3_mla.data.stores.features import AuxSubset, FeatureStore
+from eagle3_mla.data.features.sample import AuxSubset
+from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.data.stores.run_samples import open_features, run_of, trained_on
 from eagle3_mla.data.stores.selections import Selection
 from eagle3_mla.data.stores.tokens import Sample, Split, TokenStore

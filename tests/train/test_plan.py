@@ -23,8 +23,9 @@ from eagle3_mla.recipe import load_recipe
 from eagle3_mla.recipe.loading import shipped_folder
 from eagle3_mla.train.plan.advice import Advice
 from eagle3_mla.train.plan.data_size import expected_data
+from eagle3_mla.train.plan.hardware import Hardware
 from eagle3_mla.train.plan.measured_speeds import store_speed
-from eagle3_mla.train.plan.needs import Hardware, Plan
+from eagle3_mla.train.plan.needs import Plan
 from eagle3_mla.train.plan.report import report
 from eagle3_mla.train.plan.shortfalls import shortfalls
 from tests.fixtures.random_heads import write_conversations

@@ -7,7 +7,8 @@ from typing import Any
 
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.machine import USABLE, Machine
-from eagle3_mla.train.plan.needs import Hardware, Plan
+from eagle3_mla.train.plan.hardware import Hardware
+from eagle3_mla.train.plan.needs import Plan
 from eagle3_mla.train.plan.shortfalls import Resource, disk_need, shortfalls
 
 Changes = Mapping[str, Any]  # recipe keys and their new values

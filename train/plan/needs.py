@@ -2,7 +2,6 @@
 
 import functools
 import math
-import time
 from dataclasses import dataclass
 
 import torch
@@ -13,56 +12,25 @@ from eagle3_mla.data.capture.backends.memory import CaptureMemory
 from eagle3_mla.data.capture.backends.streamed import windows_per_call
 from eagle3_mla.data.capture.shards import Wanted
 from eagle3_mla.data.capture.stage import layers_to_store, still_to_capture
-from eagle3_mla.data.stores.features import FeatureSize
+from eagle3_mla.data.features.size import FeatureSize
 from eagle3_mla.data.stores.recorded_states import recorded_layers
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.capacity import decoding_obstacle
-from eagle3_mla.model.devices import DTYPES, default_device, describe_device, inference_dtype, training_dtype
-from eagle3_mla.model.kernels.linear import linear
-from eagle3_mla.model.machine import Machine, Memory, free_disk
+from eagle3_mla.model.devices import DTYPES, inference_dtype, training_dtype
+from eagle3_mla.model.machine import Machine, Memory
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.sizes import TargetSize
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.first_weights.head import head_config
 from eagle3_mla.train.plan.capture_cost import CaptureCost
 from eagle3_mla.train.plan.data_size import Amount, ExpectedData
+from eagle3_mla.train.plan.hardware import Hardware, cpu_flops
 from eagle3_mla.train.plan.measured_speeds import Stage, measured_speed
 from eagle3_mla.train.plan.regeneration_cost import RegenerationCost
 from eagle3_mla.train.plan.training_cost import TrainingCost
 
-_CPU_EFFICIENCY = 0.6  # of the speed of one large matrix product
 # What Python and its libraries take, by whether there is a GPU.
 _PROCESS = {False: Memory(host=0.4e9), True: Memory(1e9, 3e9)}
-
-
-@dataclass(frozen=True)
-class Hardware:
-    name: str
-    machine: Machine  # for one rank
-    ranks: int
-    free_disk: float
-    disk_speed: float  # bytes a second, for each rank
-    flops: float | None  # as the user gave it. Without it a GPU follows the cost model, and a CPU is measured
-
-    @classmethod
-    def assumed(
-        cls,
-        recipe: Recipe,
-        gpus: int,
-        gpu_gb: float | None,
-        host_gb: float | None,
-        disk_gb: float | None,
-        disk_speed: float,
-        tflops: float | None,
-    ) -> "Hardware":
-        """This machine, except for what is given. A GPU that is given comes with 256 GB of host memory."""
-        here = Machine.here(default_device())
-        elsewhere = gpu_gb is not None and here.gpu is None
-        host = host_gb * 1e9 / gpus if host_gb else 256e9 if elsewhere else here.host / gpus
-        machine = Machine(gpu_gb * 1e9 if gpu_gb else here.gpu, host)
-        disk = disk_gb * 1e9 if disk_gb else math.inf if elsewhere else free_disk(recipe.features_dir)
-        name = "GPU" if gpu_gb else describe_device(default_device())
-        return cls(name, machine, gpus, disk, disk_speed * 1e9, tflops and tflops * 1e12)
 
 
 @dataclass(frozen=True)
@@ -267,7 +235,7 @@ class Plan:
             return cost.server_seconds() / 3600
         if self.on_gpu:
             return cost.local_seconds(self.target_dtype) / 3600
-        return cost.flops / _cpu_flops(self.target_dtype) / 3600
+        return cost.flops / cpu_flops(self.target_dtype) / 3600
 
     @property
     def download_bytes(self) -> float:
@@ -324,7 +292,7 @@ class Plan:
         if self.hardware.flops:
             return Rate(self.hardware.flops, "as given")
         if not self.on_gpu:
-            return Rate(_cpu_flops(dtype) / self.hardware.ranks, "from a product timed on this CPU")
+            return Rate(cpu_flops(dtype) / self.hardware.ranks, "from a product timed on this CPU")
         if speed := measured_speed(self.hardware.name, stage, self._fused):
             return Rate(modelled * speed, "scaled to what `make gpu-check` measured on this GPU")
         return Rate(modelled, "by the cost model of an H100")
@@ -355,13 +323,3 @@ class Plan:
 
     def _bytes(self, amount: Amount) -> float:
         return self.feature.total(amount.tokens, amount.labels)
-
-
-@functools.cache
-def _cpu_flops(dtype: torch.dtype, size: int = 1024) -> float:
-    matrix, seconds = torch.ones(size, size, dtype=dtype), []
-    for _ in range(4):
-        start = time.perf_counter()
-        linear(matrix, matrix)
-        seconds.append(time.perf_counter() - start)
-    return 2 * size**3 / min(seconds) * _CPU_EFFICIENCY

@@ -16,13 +16,15 @@ from eagle3_mla.data.batches.rolling_windows import RollingWindows
 from eagle3_mla.data.batches.schedule import PackLimits, into_packs, share_out
 from eagle3_mla.data.batches.shared_packing import SharedPacking, in_sharing_order
 from eagle3_mla.data.capture.mending import Mender
-from eagle3_mla.data.capture.modes import MakeRoom, Online, open_supply
-from eagle3_mla.data.stores.features import Features, FeatureStore, with_layers
+from eagle3_mla.data.capture.modes import MakeRoom, open_supply
+from eagle3_mla.data.features.sample import Features, with_layers
+from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.ttt.pack import Pack
 from eagle3_mla.recipe import Recipe
+from eagle3_mla.recipe.train import LossName
 from eagle3_mla.train.step.pack_loss import scales_of, trained_steps
 from eagle3_mla.train.step.sampled_vocabulary import VocabularySample, VocabularySampler
 
@@ -46,6 +48,7 @@ class Batch:
     """One optimizer step. The packs are this rank's, and may be none; the counts are those of all ranks."""
 
     packs: list[Pack]
+    loss: LossName
     scales: Tensor
     tokens: int
     labels: int
@@ -80,8 +83,7 @@ class Feed:
         # The layers before an unrolled head's last run on every token.
         self._can_share = (bool(head.block) or head.layers == 1) and shares
         self.supply = open_supply(recipe, tokens["train"], features, target)
-        if isinstance(self.supply, Online) and not recipe.capture.uses_server:
-            self._mender.running_backend = self.supply.backend
+        self._mender.running_backend = self.supply.running_backend()
 
     def batches(self, steps: range, make_room: MakeRoom = nullcontext, share: bool = True) -> Iterator[Batch]:
         """Ask for a batch only when all ranks have trained on the one before: its window may be deleted.
@@ -125,7 +127,7 @@ class Feed:
             spans = [replace(span, whole_chains=True) for span in spans]
         share = share and self._can_share
         packs = self._packs(spans, depth, share)
-        scales = scales_of(self.schedule.label_counts(spans, depth), settings, head, loss)
+        scales = scales_of(self.schedule.label_counts(spans, depth), loss, settings.step_decay, head)
         if torch.cuda.is_available():  # pinned memory lets the copy to the device run beside its work
             # Unshared, a long sample's packs are views of one tensor. Pinning would copy its prefix for each.
             packs = [
@@ -137,7 +139,7 @@ class Feed:
             text = np.concatenate([self.schedule.samples[sample].tokens for sample in samples])
             vocabulary = self._sampler.draw(step, text)
         tokens = sum(int(lengths[sample]) for sample in samples)
-        return Batch(packs, scales, tokens, sum(map(len, spans)), vocabulary)
+        return Batch(packs, loss, scales, tokens, sum(map(len, spans)), vocabulary)
 
     def _packs(self, spans: list[Span], depth: int, share: bool) -> list[Pack]:
         samples, limits = (

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from eagle3_mla.acceptance import Acceptance
 from eagle3_mla.data.batches.offline_acceptance import StoredDrafts, stored_drafts
 from eagle3_mla.data.batches.schedule import PackLimits
-from eagle3_mla.data.stores.features import AuxSubset, FeatureSource
+from eagle3_mla.data.features.sample import AuxSubset, FeatureSource
 from eagle3_mla.train.parallel.ranks import Ranks
 from eagle3_mla.train.step.pack_loss import PackLoss
 from eagle3_mla.train.step.trainer import Trainer
@@ -63,11 +63,18 @@ def measure_head(pack_loss: PackLoss, samples: HeldOutSet, ranks: Ranks) -> Held
     return _summary(ranks.gather(_my_rounds(pack_loss, samples, ranks)), samples, pack_loss.steps)
 
 
+def drafts_of(
+    pack_loss: PackLoss, stored: FeatureSource, aux_layers: Sequence[int], samples: range, depth: int
+) -> list[StoredDrafts]:
+    """`aux_layers` are those that `stored` holds. The head may read fewer."""
+    limits = PackLimits(pack_loss.settings.pack_tokens, pack_loss.settings.pack_rows)
+    features = AuxSubset(stored, aux_layers, pack_loss.head.config.aux_layers)
+    return list(stored_drafts(pack_loss.unroll, pack_loss.teacher, features, samples, depth, limits))
+
+
 def _my_rounds(pack_loss: PackLoss, samples: HeldOutSet, ranks: Ranks) -> list[StoredDrafts]:
-    settings, share = pack_loss.settings, range(ranks.rank, len(samples), ranks.count)
-    limits, depth = PackLimits(settings.pack_tokens, settings.pack_rows), pack_loss.steps
-    features = AuxSubset(samples.features, samples.aux_layers, pack_loss.head.config.aux_layers)
-    return list(stored_drafts(pack_loss.unroll, pack_loss.teacher, features, share, depth, limits))
+    share = range(ranks.rank, len(samples), ranks.count)
+    return drafts_of(pack_loss, samples.features, samples.aux_layers, share, pack_loss.steps)
 
 
 def _summary(by_rank: Sequence[list[StoredDrafts]], samples: HeldOutSet, depth: int) -> HeldOut | None:

@@ -85,13 +85,11 @@ def loss_scales(label_counts: np.ndarray, step_decay: float, one_mean: bool = Fa
     return torch.from_numpy(weights / np.where(counts > 0, counts, 1)).float()
 
 
-def scales_of(
-    label_counts: np.ndarray, settings: TrainSettings, config: HeadConfig, loss: str | None = None
-) -> Tensor:
+def scales_of(label_counts: np.ndarray, loss: str, step_decay: float, config: HeadConfig) -> Tensor:
     """Under `e2e_tv` the steps weigh alike, since its products already favour the early ones."""
-    if (loss or settings.loss) == "e2e_tv":
+    if loss == "e2e_tv":
         return loss_scales(label_counts, 1) / len(label_counts)
-    return loss_scales(label_counts, settings.step_decay, bool(config.block))
+    return loss_scales(label_counts, step_decay, bool(config.block))
 
 
 def step_means(sums: Tensor) -> dict[str, Tensor]:

@@ -7,7 +7,7 @@ import math
 import torch
 
 from eagle3_mla.data.capture.backends.streamed import COPIERS
-from eagle3_mla.data.stores.features import FeatureSize
+from eagle3_mla.data.features.size import FeatureSize
 from eagle3_mla.model.devices import DTYPES
 from eagle3_mla.model.kernels.k3.delta_rule import SEGMENT
 from eagle3_mla.model.layers.mla import MLAShape

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from eagle3_mla.data.capture.backends.interface import group_by_tokens
-from eagle3_mla.data.stores.features import Features
+from eagle3_mla.data.features.sample import Features
 from eagle3_mla.data.stores.prefixes import shared_lengths
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.model.target.config import TargetConfig

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from eagle3_mla.data.capture.backends.interface import Advance, Captured, Job
 from eagle3_mla.data.capture.backends.sharing import Pass, shared_under
-from eagle3_mla.data.stores.features import Features
+from eagle3_mla.data.features.sample import Features
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.model.devices import DTYPES
 from eagle3_mla.model.target.loading import final_norm

@@ -24,8 +24,9 @@ from eagle3_mla.data.capture.backends import memory
 from eagle3_mla.data.capture.backends.resident import Resident
 from eagle3_mla.data.capture.backends.streamed import Streamed
 from eagle3_mla.data.capture.perplexity import measure
+from eagle3_mla.data.features.sample import Features
 from eagle3_mla.data.stores import shard_file
-from eagle3_mla.data.stores.features import Features, FeatureStore, StoredFeatures
+from eagle3_mla.data.stores.features import FeatureStore, StoredFeatures
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.target.checkpoint import ModelWeights

@@ -59,7 +59,7 @@ def test_loss_and_gradients_whatever_the_packs_and_chunks(tiny_target, monkeypat
         replace(Span(index, 0, len(item.final)), whole_chains=True) for index, item in enumerate(features)
     ]
     packs = [build_pack(features, plan, steps) for plan in into_packs(spans, [1] * 4, PackLimits(9, rows))]
-    scales = scales_of(torch.tensor(counts).numpy(), settings, head.config)
+    scales = scales_of(torch.tensor(counts).numpy(), settings.loss, settings.step_decay, head.config)
     loss, sums = StepLoss(pack_loss)(packs, scales, torch.zeros(steps))
     loss.backward()
     assert sums[-1].tolist() == counts

@@ -1,0 +1,1 @@
+"""The target's hidden states for a sample, wherever they come from."""
