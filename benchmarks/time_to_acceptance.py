@@ -3,8 +3,8 @@
     python -m benchmarks.time_to_acceptance [RECIPE] [key=value ...]
 
 The usual recipe has a random, trained output head, AdamW and soft cross-entropy (which has KL's gradient).
-Its learning rate is the best of a few short runs, whose time is not counted. It then trains for --epochs.
-Ours gets a schedule of its own that fits in a third of that time, its fitted start included.
+It trains for --epochs, at the best of --rates in short runs, whose time is not counted.
+Ours gets a schedule of its own that fits in a fifth of that time, its fitted start included.
 """
 
 import argparse
@@ -15,11 +15,15 @@ import torch
 from matplotlib.figure import Figure
 
 from benchmarks.recipe_variants import train_variant
+from eagle3_mla.cli.allocator import keep_freed_memory
+from eagle3_mla.cli.api import load_recipe, run_stage
 from eagle3_mla.console import say
+from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.manifest import write_json
 from eagle3_mla.model.devices import default_device, describe_device
 from eagle3_mla.train.tracking.metrics_file import read_lines
 
+SHARE = 0.2  # of the usual recipe's time
 USUAL = [
     "draft.output_head=random",
     "draft.fc_norm=false",
@@ -37,7 +41,6 @@ USUAL = [
 class Curve:
     seconds: list[float]
     acceptance: list[float]
-    steps: int
 
     def reaches(self, level: float) -> float | None:
         return next(
@@ -51,7 +54,6 @@ def train(args: argparse.Namespace, name: str, settings: list[str]) -> Curve:
     return Curve(
         [line["train_seconds"] for line in lines],
         [line["acceptance_length"] for line in lines],
-        lines[-1]["step"],
     )
 
 
@@ -76,25 +78,29 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
     args = parser.parse_args()
 
+    keep_freed_memory()
+    run_stage(recipe := load_recipe(args.recipe, args.overrides), "capture")
+    steps_per_epoch = TokenStore(recipe.tokens_dir)["train"].labels.sum() / recipe.train.batch_labels
+
     search = {}
-    for rate in args.rates:
+    for rate in args.rates if len(args.rates) > 1 else ():
         short = [
             f"train.learning_rate={rate}",
             f"train.epochs={args.search_epochs}",
             "train.eval_every=1000000",
         ]
         search[rate] = train(args, f"usual-{rate:g}", [*USUAL, *short])
-    rate = max(search, key=lambda rate: search[rate].acceptance[-1])
-    every = f"train.eval_every={max(round(search[rate].steps / args.search_epochs * args.epochs / 6), 1)}"
+    rate = max(search, key=lambda rate: search[rate].acceptance[-1], default=args.rates[0])
+    every = f"train.eval_every={max(round(steps_per_epoch * args.epochs / 6 + 1), 1)}"
     usual = train(
         args, "usual", [*USUAL, f"train.learning_rate={rate}", f"train.epochs={args.epochs}", every]
     )
 
-    probe = train(args, "ours-probe", ["train.steps=24", "train.eval_every=12"])
+    probe = train(args, "ours-probe", ["train.steps=24", "train.eval_every=12", "train.eval_samples=1"])
     per_step = (probe.seconds[1] - probe.seconds[0]) / 12
     fitting = probe.seconds[1] - 24 * per_step
-    steps = max(int((0.95 * usual.seconds[-1] / 3 - fitting) / per_step), 1)
-    ours = train(args, "ours", [f"train.steps={steps}", f"train.eval_every={max(steps // 6, 1)}"])
+    steps = max(int((0.9 * SHARE * usual.seconds[-1] - fitting) / per_step), 1)
+    ours = train(args, "ours", [f"train.steps={steps}", f"train.eval_every={steps // 4 + 1}"])
 
     level, device = usual.acceptance[-1], describe_device(default_device())
     reached = ours.reaches(level)
