@@ -68,11 +68,10 @@ def _plain(
     if mass is None:
         return torch.stack([kl, hit, torch.zeros_like(kl)]), q.sub_(p).to(logits.dtype)
     true_p = p * mass[:, None]
-    overlap = q.minimum(true_p)
-    alpha = overlap.sum(-1).clamp(min=1e-20)
+    alpha = q.minimum(true_p).sum(-1).clamp(min=1e-20)
     if loss == "kl":
         return torch.stack([kl, hit, alpha]), q.sub_(p).to(logits.dtype)
-    below = overlap.neg_().add_(true_p).sign_().mul_(q)  # q where it is below `true_p`, and otherwise 0
+    below = q * (q < true_p)
     grad_alpha = below.addcmul_(q, below.sum(-1, keepdim=True), value=-1)
     if loss == "lk_likelihood":
         return torch.stack([-alpha.log(), hit, alpha]), grad_alpha.div_(-alpha[..., None]).to(logits.dtype)

@@ -92,9 +92,9 @@ def _attend_by_length(
     queries: Tensor, keys: Tensor, values: Tensor, scale: float, visible: Visible, bias: Tensor
 ) -> Tensor:
     """A few rows of like length at a time. In a busy batch that leaves about half of the slots unread."""
-    (order, ends), done = visible.by_length, 0
     if keys.numel() <= _KEYS_AT_ONCE:
         return F.scaled_dot_product_attention(queries, keys, values, bias, scale=scale).contiguous()
+    (order, ends), done = visible.by_length, 0
     out = queries.new_empty(*queries.shape[:3], values.shape[-1])
     while done < len(ends):
         slots = ends[done] + -ends[done] % _SLOT_MULTIPLE
