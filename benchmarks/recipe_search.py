@@ -16,7 +16,6 @@ import numpy as np
 import torch
 
 from benchmarks.recipe_variants import train_variant
-from eagle3_mla.cli.allocator import keep_freed_memory
 from eagle3_mla.cli.api import load_recipe, run_stage
 from eagle3_mla.data.stores.run_samples import open_features
 from eagle3_mla.manifest import fingerprint, read_json, write_json
@@ -52,7 +51,6 @@ def measure(options: argparse.Namespace, variant: str) -> tuple[float, np.ndarra
     if not (result := folder.with_suffix(".json")).exists():
         folder.parent.mkdir(exist_ok=True)
         torch.set_num_threads(options.threads)
-        keep_freed_memory()
         keys = ["train.eval_samples=1", *(key for key in settings if key != "average")]
         with folder.with_suffix(".log").open("w") as log, redirect_stdout(log), redirect_stderr(log):
             recipe = train_variant(options.recipe, options.overrides, folder, keys)

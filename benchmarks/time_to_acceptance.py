@@ -15,7 +15,6 @@ import torch
 from matplotlib.figure import Figure
 
 from benchmarks.recipe_variants import train_variant
-from eagle3_mla.cli.allocator import keep_freed_memory
 from eagle3_mla.cli.api import load_recipe, run_stage
 from eagle3_mla.console import say
 from eagle3_mla.data.stores.tokens import TokenStore
@@ -78,7 +77,6 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
     args = parser.parse_args()
 
-    keep_freed_memory()
     run_stage(recipe := load_recipe(args.recipe, args.overrides), "capture")
     steps_per_epoch = TokenStore(recipe.tokens_dir)["train"].labels.sum() / recipe.train.batch_labels
 

@@ -8,7 +8,6 @@ from typing import Annotated
 
 import typer
 
-from eagle3_mla.cli.allocator import keep_freed_memory
 from eagle3_mla.console import print_error, say
 from eagle3_mla.errors import LimitReached, UserError, limit_reached
 
@@ -22,7 +21,6 @@ def run_app(app: typer.Typer) -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # users' text may not fit the terminal's encoding
             stream.reconfigure(errors="backslashreplace")
-    keep_freed_memory()
     try:
         app()
     except Exception as error:

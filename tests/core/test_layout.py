@@ -29,7 +29,7 @@ ORDER = {
     "prepare batches capture/backends capture",
     "train": ". parallel step first_weights checkpoints tracking plan loop.py train_eagle3_mla.py",
     "serving_eval": "speculation report engines estimate evaluate compare check publish tree.py",
-    "cli": "allocator.py pipeline verify commands api.py main.py",
+    "cli": "pipeline verify commands api.py main.py",
 }
 MOST_MODULES = 12
 
