@@ -89,7 +89,7 @@ def main() -> None:
         ]
         search[rate] = train(args, f"usual-{rate:g}", [*USUAL, *short])
     rate = max(search, key=lambda rate: search[rate].acceptance[-1], default=args.rates[0])
-    every = f"train.eval_every={max(round(steps_per_epoch * args.epochs / 6 + 1), 1)}"
+    every = f"train.eval_every={round(steps_per_epoch * args.epochs / 6 + 1)}"
     usual = train(
         args, "usual", [*USUAL, f"train.learning_rate={rate}", f"train.epochs={args.epochs}", every]
     )
