@@ -211,7 +211,7 @@ def _write_manifest(folder: Path, settings: FeatureSettings, format_1: dict[str,
 
 
 class StoredFeatures:
-    """The samples with these keys. A shard is mapped only while features from it are in use."""
+    """The samples with these keys. A shard is open only while a sample of it is read."""
 
     def __init__(self, store: FeatureStore, keys: Keys) -> None:
         self._store, self.keys = store, keys

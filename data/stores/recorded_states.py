@@ -14,7 +14,6 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.nn.functional as F
-from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 from xxhash import xxh3_64
@@ -22,10 +21,11 @@ from xxhash import xxh3_64
 from eagle3_mla.atomic import atomic_file
 from eagle3_mla.console import warn_here
 from eagle3_mla.data.features.sample import Features
+from eagle3_mla.data.features.state_file import BrokenFile, StateFile
 from eagle3_mla.data.stores.feature_identity import FeatureSettings
 from eagle3_mla.data.stores.recording_folder import RECORDING
 from eagle3_mla.data.stores.tokens import Sample
-from eagle3_mla.errors import UserError
+from eagle3_mla.errors import Damaged, UserError
 from eagle3_mla.manifest import fingerprint
 from eagle3_mla.staleness import sampled_part
 
@@ -104,7 +104,7 @@ class Recording:
         stamps = _stamp(settings), _stamp(replace(settings, target_weights=sampled))
         _refuse_later_version(folder)
         for path in folder.glob("*.safetensors"):
-            with suppress(SafetensorError, OSError, RuntimeError):
+            with suppress(BrokenFile, OSError, KeyError, RuntimeError):
                 self._index(path, stamps)
         self._sequences.sort()
 
@@ -117,8 +117,8 @@ class Recording:
             return False
         tokens, path, first, checksum = found[0]
         ids = torch.frombuffer(bytearray(tokens), dtype=torch.int32)
-        with suppress(SafetensorError, OSError):
-            states = safe_open(path, "pt").get_slice("states")[first : first + len(ids)]
+        with suppress(BrokenFile, OSError, KeyError):
+            states = StateFile(path).read("states", slice(first, first + len(ids)))
             if checksum in ([], [_checksum(ids, states)]):
                 return True
         warn_here(f"{path} is not as it was written. The target is run for a sample of it.")
@@ -129,17 +129,18 @@ class Recording:
         found = self._find(sample)
         assert found
         (_, path, first, _), count = found
-        states = safe_open(path, "pt").get_slice("states")[first : first + count]
+        try:
+            states = StateFile(path).read("states", slice(first, first + count))
+        except (BrokenFile, FileNotFoundError) as error:
+            raise Damaged(path, "has changed while it was read", "Run the command again.") from error
         aux = F.pad(states[:, : self._aux_width], (0, 0, 0, len(sample.tokens) - len(states)))
         return Features(sample, aux, states[sample.label_positions, -self._hidden :])
 
     def _index(self, path: Path, stamps: Sequence[str]) -> None:
-        file = safe_open(path, "pt")
-        if (file.metadata() or {}).get("settings") in stamps:
-            first, checksums = 0, file.get_tensor("checksums").tolist() if "checksums" in file.keys() else []  # noqa: SIM118
-            for row, tokens in enumerate(
-                file.get_tensor("tokens").split(file.get_tensor("lengths").tolist())
-            ):
+        file = StateFile(path)
+        if file.notes.get("settings") in stamps:
+            first, checksums = 0, file.read("checksums").tolist() if "checksums" in file.shapes else []
+            for row, tokens in enumerate(file.read("tokens").split(file.read("lengths").tolist())):
                 self._sequences.append((tokens.numpy().tobytes(), path, first, checksums[row : row + 1]))
                 first += len(tokens)
 

@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 from xxhash import xxh3_64, xxh3_128_hexdigest
 
 from eagle3_mla.atomic import PARTIAL_SUFFIX, atomic_file
+from eagle3_mla.data.features.state_file import BrokenFile, StateFile
 from eagle3_mla.data.stores.sample_keys import ANY_MASK, Keys, joined, keys_of
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.errors import Damaged, UserError, raise_if_limit
@@ -84,16 +84,14 @@ class ShardFile:
     def __init__(self, path: Path, stamps: Collection[str]) -> None:
         self.path = path
         try:
-            with path.open("rb"):  # safetensors calls any file that it cannot open missing
-                pass
-            self._file = safe_open(path, "pt")
-        except (SafetensorError, FileNotFoundError) as error:
+            self._file = StateFile(path)
+        except (BrokenFile, FileNotFoundError) as error:
             raise_if_limit(error)
             raise UnreadableShard(path, "is missing or damaged") from error
         except OSError as error:
             raise_if_limit(error)
             raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
-        self._notes, self._names = self._file.metadata() or {}, set(self._file.keys())
+        self._notes, self._names = self._file.notes, set(self._file.shapes)
         if self._notes.get("settings") not in stamps:
             raise ForeignShard(path)
         self._is_format_1 = "skipped" in self._notes
@@ -107,7 +105,7 @@ class ShardFile:
             raise UnreadableShard(path, "is damaged")
         self.own_lengths = self.lengths - self.shared
         for name, sizes in self._sizes().items():
-            if [sizes.sum()] != self._file.get_slice(name).get_shape()[:1]:
+            if [sizes.sum()] != self._file.shapes[name][:1]:
                 raise UnreadableShard(path, "is damaged")
         self._checksums = self._listed_checksums() if self._is_format_1 else self._array("checksums").tolist()
 
@@ -140,17 +138,15 @@ class ShardFile:
             keys = keys_of(map(Sample, *(np.split(self._array(name), ends) for name in ("tokens", "mask"))))
             keys[self._skipped(), 1] = ANY_MASK
         else:
-            keys = self._array("keys").copy()
+            keys = self._array("keys")
             if shard_name(keys) != self.path.name:
                 raise UnreadableShard(self.path, "does not hold the samples that it is named after")
         skipped = np.flatnonzero(self._skipped()).tolist()
-        return Shard(self.path.name, self.path.stat().st_size, int(self.own_lengths.sum()), keys, skipped)
+        return Shard(self.path.name, self._file.size, int(self.own_lengths.sum()), keys, skipped)
 
     def read(self, row: int, key: Keys) -> StoredSample:
         """The sample that the index has under `key`, as stored, and verified if the shard has checksums."""
-        sizes = self._sizes()
-        # Copies, because a view of the file could change after it has been verified.
-        tensors = {name: self._file.get_tensor(name)[_span(sizes[name], row)].clone() for name in sizes}
+        tensors = {name: self._tensor(name, _span(sizes, row)) for name, sizes in self._sizes().items()}
         sample = StoredSample(key, tensors, bool(self._skipped()[row : row + 1].any()))
         if self._checksums is not None and self._checksums[row : row + 1] != [sample.checksum()]:
             raise UnreadableShard(self.path, f"is damaged: its sample {row} does not match its checksum")
@@ -184,7 +180,13 @@ class ShardFile:
         return np.isin(first + np.arange(len(self.lengths)), json.loads(self._notes["skipped"]))
 
     def _array(self, name: str) -> np.ndarray:
-        return self._file.get_tensor(name).numpy()
+        return self._tensor(name).numpy()
+
+    def _tensor(self, name: str, rows: slice = slice(None)) -> Tensor:
+        try:
+            return self._file.read(name, rows)
+        except BrokenFile as error:
+            raise UnreadableShard(self.path, "is cut short, or its disk has failed") from error
 
 
 def checksums_path(shard: Path) -> Path:

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import threading
 from dataclasses import replace
 
 import pytest
@@ -12,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from eagle3_mla.cli import api
 from eagle3_mla.data.capture.backends.resident import Resident
 from eagle3_mla.data.stores.features import FeatureStore
+from eagle3_mla.data.stores.shard_file import ShardFile
 from eagle3_mla.errors import Damaged, UserError
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from tests.fixtures.damage import contents, flip_a_bit, middle_of, zero
@@ -54,6 +56,20 @@ def test_a_damaged_shard_is_captured_again_alone(job, capsys, split):
     assert times and times == {path: path.stat().st_mtime_ns for path in times}
     assert shard.read_bytes() == before[shard]
     assert job.head_bytes() == job.but(folder="clean").run().head_bytes()
+
+
+def test_a_shard_that_is_cut_short_while_it_is_read_is_captured_again(job, unbroken, monkeypatch, capsys):
+    api.run_stage(job.recipe, "capture")
+    whole, read, cut = shard_of(job, "train", 0), ShardFile.read_from, []
+
+    def cut_and_read(shard, *arguments):
+        if shard.path == whole and not cut and threading.current_thread() != threading.main_thread():
+            cut.append(whole.write_bytes(b""))
+        return read(shard, *arguments)
+
+    monkeypatch.setattr(ShardFile, "read_from", cut_and_read)
+    assert job.run().head_bytes() == unbroken.head_bytes()
+    assert f"{whole} is cut short" in said(capsys)
 
 
 def test_ranks_mend_a_shard_together(job, unbroken):
