@@ -16,6 +16,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from io import StringIO
 from pathlib import Path
+from statistics import median
 from typing import Any
 from unittest import mock
 
@@ -65,10 +66,11 @@ def logged_requests(target: str, conversations: int) -> Iterator[dict[str, Any]]
 
 
 def measure(folder: Path, settings: Sequence[str], share: bool) -> dict[str, float]:
+    """Trains anew. It captures only if `folder` has no features yet."""
     recipe = load_recipe(
         "quickstart", [f"output_dir={folder}", "data.held_out=0", "train.start=random", *settings]
     )
-    fill, batch, filling = stage.fill, Feed.batch, []
+    fill, batch, filling, captures = stage.fill, Feed.batch, [], not recipe.features_dir.exists()
 
     def timed_fill(*arguments: Any) -> bool:
         start, result = time.perf_counter(), fill(*arguments)
@@ -84,10 +86,21 @@ def measure(folder: Path, settings: Sequence[str], share: bool) -> dict[str, flo
             )
         run_stage(recipe, "train")
     lines, samples = list(read_lines(recipe.metrics_file)), TokenStore(recipe.tokens_dir)["train"]
-    found = {"Tokens": samples.lengths.sum(), "Labels": samples.labels.sum(), "Capture, s": sum(filling)}
+    found = {"Tokens": samples.lengths.sum(), "Labels": samples.labels.sum()}
+    found |= {"Capture, s": sum(filling)} if captures else {}
     found |= {"Disk, MB": shard_bytes(recipe.features_dir) / 1e6, "Training, s": lines[-1]["train_seconds"]}
-    shutil.rmtree(folder)
+    shutil.rmtree(recipe.checkpoints_dir)
+    shutil.rmtree(recipe.head_dir)
     return found | {"Last loss": [line["loss"] for line in lines if "loss" in line][-1]}
+
+
+def compare(scratch: Path, settings: Sequence[str], turns: int, captures: int) -> list[dict[str, float]]:
+    """The medians without sharing and with it. The sides take turns, because a machine's speed drifts."""
+    sides: list[list[dict[str, float]]] = [[], []]
+    for turn in range(turns):
+        for share, runs in enumerate(sides):
+            runs.append(measure(scratch / f"{share}-{min(turn, captures - 1)}", settings, bool(share)))
+    return [{key: median(run[key] for run in runs if key in run) for key in runs[0]} for runs in sides]
 
 
 def main() -> None:
@@ -95,6 +108,7 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--conversations", type=int, default=3, help="0 measures only the chats")
     parser.add_argument("--chats", type=int, default=100)
+    parser.add_argument("--turns", type=int, default=5, help="of each side. The logs are captured only once")
     options = parser.parse_args()
     print(describe_device(default_device()))
     with tempfile.TemporaryDirectory() as scratch:
@@ -117,13 +131,9 @@ def main() -> None:
         for name, settings in cases.items():
             if name != "Chat" and not options.conversations:
                 continue
-            # On chat the difference is smaller than a machine's drift, so each side gets its best of three.
-            runs = [
-                measure(Path(scratch, "run"), [*settings, *options.overrides], share)
-                for share in (False, True) * (3 if name == "Chat" else 1)
-            ]
-            separate, shared = (
-                {key: min(run[key] for run in runs[side::2]) for key in runs[0]} for side in (0, 1)
+            captures = options.turns if name == "Chat" else 1
+            separate, shared = compare(
+                Path(scratch, name), [*settings, *options.overrides], options.turns, captures
             )
             print(f"{name:<14}{'separate':>12}{'shared':>12}{'ratio':>8}")
             for key, value in separate.items():
