@@ -21,7 +21,7 @@ from eagle3_mla.model.head import build_head
 from eagle3_mla.model.head_config import derive_head_config
 from eagle3_mla.model.target.config import parse_target_config
 from eagle3_mla.model.target.decoder import DecoderSettings, PlainDecoder
-from eagle3_mla.model.target.streaming.layer_pass import stream_layers
+from eagle3_mla.model.target.streaming import stream_layers
 from eagle3_mla.serving_eval.tree_shape import TreeShape
 from eagle3_mla.train.optimizers import build_optimizer
 
