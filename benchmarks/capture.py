@@ -29,9 +29,9 @@ from eagle3_mla.data.stores.feature_identity import FeatureSettings
 from eagle3_mla.data.stores.tokens import Sample, write_tokens
 from eagle3_mla.model.devices import default_device, describe_device, dtype_name, inference_dtype, synchronize
 from eagle3_mla.model.machine import Machine
-from eagle3_mla.model.target.checkpoint import open_target
 from eagle3_mla.model.target.sizes import TargetSize
 from eagle3_mla.model.target.streaming.layer_pass import stream_layers
+from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe import Recipe, load_recipe
 
 Figures = Iterator[tuple[str, str]]
@@ -159,7 +159,7 @@ def gpu_figures() -> list[tuple[str, str]]:
 def _runner(recipe: Recipe, samples: list[Sample]) -> Callable[[], torch.Tensor]:
     device = default_device()
     settings = FeatureSettings("", {}, dtype_name(inference_dtype("auto", device)), AUX_LAYERS, "float32")
-    backend = open_backend(Job(recipe, open_target(recipe), settings, device), SAMPLE_TOKENS)
+    backend = open_backend(Job(recipe, TargetSpec.of_recipe(recipe).open(), settings, device), SAMPLE_TOKENS)
     return lambda: _final_states(backend, samples)
 
 

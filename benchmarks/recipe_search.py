@@ -21,7 +21,7 @@ from eagle3_mla.data.stores.run_samples import open_features
 from eagle3_mla.manifest import fingerprint, read_json, write_json
 from eagle3_mla.model.devices import default_device
 from eagle3_mla.model.head_files.folder import load_head
-from eagle3_mla.model.target.checkpoint import open_target
+from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.serving_eval.report.difference import Difference
 from eagle3_mla.train.checkpoints.store import Checkpoints
@@ -33,7 +33,7 @@ DEPTH = 3
 
 def judge(base: Recipe, recipe: Recipe, average: bool) -> list[list[int]]:
     """The tokens and the rounds of each held-out sample of `base`."""
-    target, checkpoints = open_target(recipe), Checkpoints(recipe.checkpoints_dir).all()
+    target, checkpoints = TargetSpec.of_recipe(recipe).open(), Checkpoints(recipe.checkpoints_dir).all()
     heads = [load_head(path, target) for path in (checkpoints if average else checkpoints[-1:])]
     for weights in zip(*(head.parameters() for head in heads), strict=True):
         weights[0].data = torch.stack(weights).mean(0).detach()

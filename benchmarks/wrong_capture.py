@@ -21,7 +21,8 @@ from benchmarks.generated_target import INT4
 from eagle3_mla.data.capture.checks import CHECK, CHECK_FOLDER
 from eagle3_mla.data.capture.perplexity import Plausibility
 from eagle3_mla.data.capture.stage import capture
-from eagle3_mla.data.prepare.stage import prepare
+from eagle3_mla.data.prepare.stage import prepare_tokens
+from eagle3_mla.data.run_inputs import RunInputs
 from eagle3_mla.data.stores.tokens import Sample, TokenStore, write_tokens
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.recipe import load_recipe
@@ -71,7 +72,7 @@ def checked(
     given = [f"data.max_rows={rows}", "data.held_out=0", *settings]
     recipe = load_recipe("quickstart", [f"output_dir={folder}", *given])
     with redirect_stdout(StringIO()):
-        tokens, original = prepare(recipe), ModelWeights(recipe.target.model)
+        tokens, original = prepare_tokens(RunInputs(recipe)), ModelWeights(recipe.target.model)
     if joined:
         with write_tokens(folder / "joined") as writer:
             writer.add("train", Sample(tokens["train"].tokens, tokens["train"].mask))

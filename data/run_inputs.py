@@ -9,6 +9,7 @@ from eagle3_mla.data.sources.finding import SourceFiles, find_sources
 from eagle3_mla.model.storage.config_json import config_json
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.target.tokenizer import Tokenizer, stop_tokens
+from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.revision import record_commit, recorded_commits
 
@@ -42,9 +43,7 @@ class RunInputs:
     @cached_property
     def target(self) -> "ModelWeights":
         """Opening it reads only its config."""
-        from eagle3_mla.model.target.checkpoint import open_target
-
-        return open_target(self.recipe, config_only=True)
+        return TargetSpec.of_recipe(self.recipe).open(config_only=True)
 
     def keep_to_commit(self) -> None:
         """Record the commit of a target on the Hub, if this is the run's first launch with it."""

@@ -8,7 +8,7 @@ from benchmarks.cost.cases import Sizes, expert_layers
 from benchmarks.training_case import Case
 from eagle3_mla.data.capture.backends.memory import CaptureMemory
 from eagle3_mla.model.machine import Machine
-from eagle3_mla.model.target.checkpoint import open_target
+from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe import load_recipe
 from eagle3_mla.train.plan.capture_cost import CaptureCost
 from eagle3_mla.train.plan.data_size import Amount, ExpectedData
@@ -56,5 +56,8 @@ def billion_tokens(kernels: str) -> Plan:
         recipe = offline_recipe(RECIPE, Path(folder), f"kernels={kernels}")
         hardware = Hardware.assumed(recipe, 1, 80, 256, None, 3, None)
         return Plan(
-            recipe, open_target(recipe, config_only=True), ExpectedData.assumed(recipe, 1e9, ""), hardware
+            recipe,
+            TargetSpec.of_recipe(recipe).open(config_only=True),
+            ExpectedData.assumed(recipe, 1e9, ""),
+            hardware,
         )

@@ -28,11 +28,11 @@ from eagle3_mla.model.kernels.choice.operation import TRITON, NotApplicable
 from eagle3_mla.model.kernels.triton.launch import KernelCall
 from eagle3_mla.model.kernels.varlen_attention import CudnnVarlen
 from eagle3_mla.model.layers.experts import ExpertsConfig
-from eagle3_mla.model.target.checkpoint import open_target
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.target.streaming.k3_pass import stream_k3_layers
 from eagle3_mla.model.target.streaming.layer_pass import stream_layers
+from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe.train import TrainSettings
 from eagle3_mla.serving_eval.speculation.decoder import SpeculativeDecoder
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
@@ -62,7 +62,7 @@ class Widths:
     def of(cls, name: str) -> "Widths":
         with TemporaryDirectory() as folder:
             recipe = offline_recipe(name, Path(folder))
-            weights = open_target(recipe, config_only=True)
+            weights = TargetSpec.of_recipe(recipe).open(config_only=True)
             head, target = head_config(recipe, weights), weights.config
         layers = len(head.aux_layers) + 1
         experts = target.experts and replace(target.experts, first_layer=layers - 1)

@@ -13,7 +13,8 @@ from eagle3_mla.data.capture.backends.choice import open_backend
 from eagle3_mla.data.capture.backends.interface import Backend, Job
 from eagle3_mla.data.capture.checks import Inspector
 from eagle3_mla.data.capture.modes import MakeRoom
-from eagle3_mla.data.capture.shards import Wanted, fill
+from eagle3_mla.data.capture.sample_set import SampleSet
+from eagle3_mla.data.capture.shards import fill
 from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.data.stores.locks import announce, lock
 from eagle3_mla.data.stores.sample_keys import joined, same_tokens
@@ -21,7 +22,8 @@ from eagle3_mla.data.stores.shard_file import LostSamples, remove_shard
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import Damaged
 from eagle3_mla.model.machine import rank_device
-from eagle3_mla.model.target.checkpoint import ModelWeights, open_target
+from eagle3_mla.model.target.checkpoint import ModelWeights
+from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe import Recipe
 
 Result = TypeVar("Result")
@@ -57,7 +59,7 @@ class Mender:
                 self._capture_again(found.values())
 
     def _capture_again(self, lost: Iterable[LostSamples]) -> None:
-        target = self._target or open_target(self._recipe)
+        target = self._target or TargetSpec.of_recipe(self._recipe).open()
         job, shards = Job(self._recipe, target, self._store.settings, rank_device()), list(lost)
         for shard in shards:
             self._require_repairable(shard, target)
@@ -68,7 +70,7 @@ class Mender:
                 remove_shard(shard.path)
         self._gather(None)  # or to delete what another has captured
         for folder in sorted({shard.path.parent for shard in shards}):  # the store, or a rolling window
-            wanted = Wanted.of(self._store, self._tokens.splits)
+            wanted = SampleSet.of(self._store, self._tokens.splits)
             keys = joined(shard.keys for shard in shards if shard.path.parent == folder)
             wanted = wanted.subset(np.flatnonzero(same_tokens(wanted.keys, keys)))
             with announce(folder, "capture"):

@@ -14,7 +14,8 @@ from eagle3_mla.data.capture.backends.choice import open_backend
 from eagle3_mla.data.capture.backends.interface import Backend, Job
 from eagle3_mla.data.capture.backends.sharing import made_whole
 from eagle3_mla.data.capture.checks import Inspector, warn_of_skipped
-from eagle3_mla.data.capture.shards import Wanted, fill
+from eagle3_mla.data.capture.sample_set import SampleSet
+from eagle3_mla.data.capture.shards import fill
 from eagle3_mla.data.features.fp8 import from_fp8, to_fp8
 from eagle3_mla.data.features.sample import Features, ReadFeatures
 from eagle3_mla.data.stores.features import FeatureStore, StoredFeatures
@@ -24,7 +25,8 @@ from eagle3_mla.data.stores.tokens import Samples
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import fingerprint
 from eagle3_mla.model.machine import rank_device
-from eagle3_mla.model.target.checkpoint import ModelWeights, open_target
+from eagle3_mla.model.target.checkpoint import ModelWeights
+from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe import Recipe
 
 # Takes the head and the optimizer off the device for the length of a block. All ranks enter it together.
@@ -113,7 +115,7 @@ class Rolling(_Capturing):
 
     def ready(self, samples: np.ndarray, make_room: MakeRoom) -> None:
         window, new = self._open(self.stored.keys[samples]), samples[~self.in_store[samples]]
-        wanted = Wanted.of(self.store, {"train": self.samples}).subset(new)
+        wanted = SampleSet.of(self.store, {"train": self.samples}).subset(new)
         with make_room():  # with a server too: a window takes long, and the run is saved before it
             if fill(window, wanted, self.inspector, self.backend):
                 say(f"Captured a window of {sum(shard.tokens for shard in window.shards):,} tokens.")
@@ -151,7 +153,7 @@ def open_supply(
 ) -> Supply:
     if recipe.capture.mode == "stored":
         return Supply(store)
-    job = Job(recipe, target or open_target(recipe), store.settings, rank_device())
+    job = Job(recipe, target or TargetSpec.of_recipe(recipe).open(), store.settings, rank_device())
     return (Rolling if recipe.capture.mode == "rolling" else Online)(job, samples, store)
 
 

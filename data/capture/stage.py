@@ -14,7 +14,8 @@ from eagle3_mla.data.capture.backends.interface import Backend, Job
 from eagle3_mla.data.capture.backends.recorded import Recorded
 from eagle3_mla.data.capture.checks import Inspector, check_records
 from eagle3_mla.data.capture.modes import window_folder
-from eagle3_mla.data.capture.shards import Wanted, check_disk, fill, require_disk
+from eagle3_mla.data.capture.sample_set import SampleSet
+from eagle3_mla.data.capture.shards import check_disk, fill, require_disk
 from eagle3_mla.data.features.size import FeatureSize
 from eagle3_mla.data.stores.feature_identity import FeatureSettings, config_digest
 from eagle3_mla.data.stores.features import FEATURES, FeatureStore
@@ -26,17 +27,18 @@ from eagle3_mla.data.stores.tokens import Samples, Split, TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import inference_dtype
 from eagle3_mla.model.machine import free_disk, rank_device
-from eagle3_mla.model.target.checkpoint import ModelWeights, open_target
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.loading import require_runtime
 from eagle3_mla.model.target.tensor_check import check_tensors
+from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.staleness import refuse_conflicts
 
 
 def check_capture(recipe: Recipe, config_only: bool = False) -> ModelWeights:
     """Open the target, and refuse it if the recipe's back end cannot run it."""
-    return require_capturable(recipe, open_target(recipe, config_only))
+    return require_capturable(recipe, TargetSpec.of_recipe(recipe).open(config_only))
 
 
 def require_capturable(recipe: Recipe, target: ModelWeights) -> ModelWeights:
@@ -124,7 +126,7 @@ def features_conflict(recipe: Recipe, target: ModelWeights, aux_layers: Sequence
 
 def still_to_capture(
     recipe: Recipe, target: ModelWeights, source: Mapping[Split, Samples], aux_layers: Sequence[int]
-) -> Wanted:
+) -> SampleSet:
     """Those of the samples that the recipe's store lacks. Nothing is written or downloaded.
 
     They are all lacking if there is no store, or its settings or target's config are not the recipe's.
@@ -132,8 +134,8 @@ def still_to_capture(
     if FEATURES.path(recipe.features_dir).exists():
         store = FeatureStore(recipe.features_dir)
         if not _changes(store.settings, recipe, target, aux_layers, compare_weights=False):
-            return Wanted.of(store, source).absent_from(store)
-    return Wanted.of(None, source).distinct()
+            return SampleSet.of(store, source).absent_from(store)
+    return SampleSet.of(None, source).distinct()
 
 
 def capture(
@@ -156,7 +158,7 @@ def capture(
         window_bytes = windows.largest_bytes()
     store = _open_store(recipe, target, tokens, aux_layers, overwrite)
     job = Job(recipe, target, store.settings, rank_device())
-    wanted = Wanted.of(store, tokens.splits if mode == "stored" else {"held_out": tokens["held_out"]})
+    wanted = SampleSet.of(store, tokens.splits if mode == "stored" else {"held_out": tokens["held_out"]})
     with ExitStack() as held:
         missing = _join(store, recipe, tokens, wanted, held)
         _name_damage(store, wanted)
@@ -186,7 +188,7 @@ def capture(
     return store
 
 
-def _name_damage(store: FeatureStore, wanted: Wanted) -> None:
+def _name_damage(store: FeatureStore, wanted: SampleSet) -> None:
     for damage in (*store.index.damaged, *store.index.missing(wanted.keys)):
         warn(f"{damage.path} {damage.fault}. What this run needs of it is captured again.")
     if count := sum(is_unverified(store.folder, shard) for shard in store.shards):
@@ -194,7 +196,9 @@ def _name_damage(store: FeatureStore, wanted: Wanted) -> None:
         say(f"{count:,} shard(s) are unverified. `{command}` gives them checksums.")
 
 
-def _join(store: FeatureStore, recipe: Recipe, tokens: TokenStore, wanted: Wanted, held: ExitStack) -> Wanted:
+def _join(
+    store: FeatureStore, recipe: Recipe, tokens: TokenStore, wanted: SampleSet, held: ExitStack
+) -> SampleSet:
     """Make the run known to the store, and return what is missing. If nothing is, it may be read-only."""
     try:
         held.enter_context(announce(store.folder, "capture"))
@@ -248,7 +252,9 @@ def _check_before_download(recipe: Recipe, config: TargetConfig, tokens: TokenSt
     if settings.mode == "stored" and not FEATURES.path(recipe.features_dir).exists():
         size = FeatureSize.of(config.hidden_size, aux_count, settings.dtype, settings.fp8_aux)
         need = (
-            Wanted.of(None, tokens.splits).in_sharing_order(config).stored_bytes(size, settings.shard_tokens)
+            SampleSet.of(None, tokens.splits)
+            .in_sharing_order(config)
+            .stored_bytes(size, settings.shard_tokens)
         )
         require_disk(need, recipe.features_dir, free_disk(recipe.features_dir))
     if runs_here(recipe):

@@ -47,11 +47,6 @@ _SETTINGS = {
 _LARGE_GROUP_SHARE, _LARGE_GROUP_ROWS = 0.25, 10  # from here on, rows with one opening skew the split
 
 
-def prepare(recipe: Recipe) -> TokenStore:
-    """This stage alone."""
-    return prepare_tokens(RunInputs(recipe))
-
-
 def prepare_tokens(run: RunInputs, approve: Approve | None = None) -> TokenStore:
     """Write `tokens/`, unless it already holds these rows prepared in this way.
 

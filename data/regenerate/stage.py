@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
@@ -29,7 +28,6 @@ from eagle3_mla.manifest import StoredFormat, fingerprint
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.target.tokenizer import tokenizer_digest
 from eagle3_mla.recipe.data import Source
-from eagle3_mla.recipe.schema import Recipe
 from eagle3_mla.revision import recorded_commits
 from eagle3_mla.staleness import Identity, refuse_conflicts, sampled_part
 
@@ -38,15 +36,6 @@ _SETTINGS = {"max_new_tokens", "temperature", "top_p", "extra_body", "prompt_ope
 # Parts of the identity that decide which rows are answered, and those that decide only the self prompts.
 _CHOICE_OF_ROWS = ("the data", "seed", "data.max_rows")
 _PROMPTING = ("data.regenerate.prompt_openings", "data.regenerate.prompt_tokens")
-
-
-def answers_path(recipe: Recipe) -> Path:
-    return recipe.answers_file
-
-
-def regenerate(recipe: Recipe, overwrite: bool = False, retry_dropped: bool = False) -> None:
-    """This stage alone, with no states recorded."""
-    Answers(RunInputs(recipe)).write(overwrite, retry_dropped)
 
 
 class Answers:

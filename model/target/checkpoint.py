@@ -21,7 +21,6 @@ from eagle3_mla.model.storage.quantization_config import MODELOPT_FILE, from_mod
 from eagle3_mla.model.storage.safetensors_file import WeightFile
 from eagle3_mla.model.storage.tensor_files import TensorFiles
 from eagle3_mla.model.target.config import TargetConfig, parse_target_config
-from eagle3_mla.recipe import Recipe
 from eagle3_mla.recipe.target import AuxState
 
 _LANGUAGE_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
@@ -245,10 +244,3 @@ class ModelWeights:
         if stored_name not in self._stored.open(file).entries:
             raise UserError(f"{file} of {self.files.name} has no tensor {stored_name}.")
         return self._stored.open(file), stored_name
-
-
-def open_target(recipe: Recipe, config_only: bool = False) -> ModelWeights:
-    """The recipe's target, with the settings that it will be served with."""
-    settings = recipe.target
-    weights = ModelWeights(recipe.target_source, settings.config_overrides, config_only)
-    return weights.computing(settings.latent_norm_eps, settings.aux_state)

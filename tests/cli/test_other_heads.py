@@ -11,7 +11,8 @@ from typer.testing import CliRunner
 from eagle3_mla.cli.commands import eval_accept
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.head_files.folder import load_head
-from eagle3_mla.model.target.checkpoint import ModelWeights, open_target
+from eagle3_mla.model.target.checkpoint import ModelWeights
+from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe import load_recipe
 from eagle3_mla.train.first_weights.head import head_config
 from eagle3_mla.train.tracking.metrics_file import read_lines
@@ -186,4 +187,4 @@ def test_a_setting_that_the_kind_cannot_follow_is_refused(tmp_path_factory, name
     ]
     recipe = load_recipe("quickstart", given)
     with pytest.raises(UserError, match=message):
-        head_config(recipe, open_target(recipe))
+        head_config(recipe, TargetSpec.of_recipe(recipe).open())

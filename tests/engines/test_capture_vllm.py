@@ -9,7 +9,7 @@ import pytest
 
 from eagle3_mla.data.capture.backends.server_commands import server_advice
 from eagle3_mla.data.capture.stage import capture
-from eagle3_mla.model.target.checkpoint import open_target
+from eagle3_mla.model.target_spec import TargetSpec
 from tests.engines.vllm_server import free_url, vllm_server
 from tests.fixtures.small_recipes import AUX, assert_states_are_the_oracles, random_tokens, small_recipe
 from tests.fixtures.tiny_targets import load_oracle, save_tiny_target
@@ -36,7 +36,7 @@ def test_states_from_vllm_are_those_of_transformers(tmp_path):
     recipe = small_recipe(
         target, tmp_path, {"capture.backend": "vllm", "capture.url": url, "data.max_length": 127}
     )
-    command = shlex.split(server_advice(recipe, open_target(recipe), AUX).splitlines()[-1])
+    command = shlex.split(server_advice(recipe, TargetSpec.of_recipe(recipe).open(), AUX).splitlines()[-1])
     place = command.index("--kv-transfer-config") + 1
     connector = {"kv_connector": "CpuConnector", "kv_connector_module_path": "cpu_connector"}
     command[place] = json.dumps(json.loads(command[place]) | connector)

@@ -14,7 +14,6 @@ from eagle3_mla.cli.main import app
 from eagle3_mla.cli.pipeline import plan as planning
 from eagle3_mla.cli.pipeline.stages import run_to_features, run_to_head
 from eagle3_mla.data.capture.stage import check_capture
-from eagle3_mla.data.prepare.stage import prepare
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.heads.config import kernels_take
 from eagle3_mla.model.heads.kinds import build_head
@@ -31,6 +30,7 @@ from eagle3_mla.train.plan.shortfalls import shortfalls
 from tests.fixtures.random_heads import write_conversations
 from tests.fixtures.real_configs import BLOCK_HEADS, OTHER_KINDS, REAL, SHIPPED, config_folder, offline_recipe
 from tests.fixtures.small_recipes import small_recipe
+from tests.fixtures.stages import prepare
 
 META = torch.device("meta")
 

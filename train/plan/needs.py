@@ -10,7 +10,7 @@ from eagle3_mla.data.batches.rolling_windows import RollingWindows
 from eagle3_mla.data.capture.backends.choice import bytes_to_download
 from eagle3_mla.data.capture.backends.memory import CaptureMemory
 from eagle3_mla.data.capture.backends.streamed import windows_per_call
-from eagle3_mla.data.capture.shards import Wanted
+from eagle3_mla.data.capture.sample_set import SampleSet
 from eagle3_mla.data.capture.stage import layers_to_store, still_to_capture
 from eagle3_mla.data.features.size import FeatureSize
 from eagle3_mla.data.stores.recorded_states import recorded_layers
@@ -81,7 +81,7 @@ class Plan:
         return self._lacking.tokens / (self.data.train.tokens + self.data.held_out.tokens)
 
     @functools.cached_property
-    def _lacking(self) -> Wanted:
+    def _lacking(self) -> SampleSet:
         assert self.data.store
         return still_to_capture(self.recipe, self.weights, self.data.store.splits, self.stored_layers)
 
@@ -95,7 +95,9 @@ class Plan:
         elif self.window_bytes < 0:
             return 1
         else:
-            wanted = Wanted.of(None, {"train": self.data.store["train"]}).subset(self._windows.at(0).samples)
+            wanted = SampleSet.of(None, {"train": self.data.store["train"]}).subset(
+                self._windows.at(0).samples
+            )
         saved = wanted.in_sharing_order(self.weights.config).tokens_saved(self.recipe.capture.shard_tokens)
         return 1 - saved / max(wanted.tokens, 1)
 

@@ -14,7 +14,7 @@ from eagle3_mla.data.capture.stage import capture
 from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.heads.config import derive_head_config
-from eagle3_mla.model.target.checkpoint import open_target
+from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.train.step.feed import Feed
 from tests.fixtures.small_recipes import AUX, assert_states_are_the_oracles, random_tokens, small_recipe
 from tests.fixtures.tiny_targets import load_oracle
@@ -24,7 +24,7 @@ BOTH = pytest.mark.parametrize("kind", [Vllm, Sglang])
 
 
 def printed_command(recipe, aux=AUX):
-    return shlex.split(server_advice(recipe, open_target(recipe), aux).splitlines()[-1])
+    return shlex.split(server_advice(recipe, TargetSpec.of_recipe(recipe).open(), aux).splitlines()[-1])
 
 
 @pytest.fixture(scope="module")
@@ -147,7 +147,7 @@ def test_a_nan_from_the_server_skips_one_sample(served, kind, capsys):
 def test_training_can_take_its_features_from_a_server(served, kind, mode):
     settings = {"capture.mode": mode, "capture.disk_gb": 6e-5, "train.batch_labels": 40, "train.epochs": 1}
     server = served(kind, settings)
-    head = derive_head_config(open_target(server.recipe).config, aux_layers=AUX)
+    head = derive_head_config(TargetSpec.of_recipe(server.recipe).open().config, aux_layers=AUX)
     feed = Feed(server.recipe, server.tokens, server.capture(), head, 0, 1)
     assert server.requests == 1
     packs = [pack for batch in feed.batches(range(feed.total_steps)) for pack in batch.packs]

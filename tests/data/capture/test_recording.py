@@ -8,12 +8,12 @@ import torch
 from eagle3_mla.cli.pipeline.run import ResolvedRun, run_to_answers
 from eagle3_mla.cli.pipeline.stages import run_to_features
 from eagle3_mla.data.capture.backends.resident import Resident
-from eagle3_mla.data.prepare.stage import prepare
 from eagle3_mla.data.regenerate import local
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import read_json, write_json
 from eagle3_mla.recipe import load_recipe
 from tests.fixtures.chats import write_rows
+from tests.fixtures.stages import prepare
 from tests.fixtures.tiny_targets import END, save_tiny_target
 from tests.train.test_plan import plan_of
 

@@ -6,8 +6,9 @@ import pytest
 
 from eagle3_mla.cli import api
 from eagle3_mla.data.conversations import repeated_replies
-from eagle3_mla.data.prepare.stage import prepare, row_counts_of
+from eagle3_mla.data.prepare.stage import row_counts_of
 from tests.fixtures.small_recipes import small_recipe
+from tests.fixtures.stages import prepare
 
 REQUESTS = 6  # more than the samples that are taken of one row
 

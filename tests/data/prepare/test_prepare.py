@@ -7,7 +7,7 @@ import pytest
 
 from eagle3_mla.data.chat.loading import load_template
 from eagle3_mla.data.prepare import workers as tokenizing
-from eagle3_mla.data.prepare.stage import prepare, row_counts_of
+from eagle3_mla.data.prepare.stage import row_counts_of
 from eagle3_mla.errors import UserError
 from tests.fixtures.chats import (
     SMALL_TEMPLATES,
@@ -19,6 +19,7 @@ from tests.fixtures.chats import (
     user,
     write_rows,
 )
+from tests.fixtures.stages import prepare
 from tests.fixtures.tiny_targets import tiny_tokenizer
 
 

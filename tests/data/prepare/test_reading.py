@@ -9,7 +9,7 @@ import pytest
 from eagle3_mla.cli.pipeline.run import ResolvedRun, run_to_tokens
 from eagle3_mla.data.chat import notes
 from eagle3_mla.data.conversations.conversation import BadRow
-from eagle3_mla.data.prepare.stage import prepare, row_counts_of
+from eagle3_mla.data.prepare.stage import row_counts_of
 from eagle3_mla.errors import UserError
 from tests.fixtures.chats import (
     SMALL_TEMPLATES,
@@ -23,6 +23,7 @@ from tests.fixtures.chats import (
     user,
     write_rows,
 )
+from tests.fixtures.stages import prepare
 from tests.fixtures.tiny_targets import tiny_tokenizer
 
 EXPECTED = [f"<|user|>Q{i}<|end|><|assistant|>«A{i}<|end|>»" for i in range(3)]

@@ -11,13 +11,13 @@ import pytest
 from eagle3_mla.data.conversations.fingerprints import of_conversation, of_tokens
 from eagle3_mla.data.conversations.row_shapes import read_row
 from eagle3_mla.data.prepare.splitting import IN_EVALUATION_SET, REPLACED_BY_EVALUATION_SET
-from eagle3_mla.data.prepare.stage import prepare, row_counts_of
-from eagle3_mla.data.regenerate.stage import regenerate
+from eagle3_mla.data.prepare.stage import row_counts_of
 from eagle3_mla.data.sources.names import source_names
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.data import DataSettings, RowFormat
 from tests.fixtures.chats import assistant, marked, numbered, recipe_for, user, write_rows
+from tests.fixtures.stages import prepare, regenerate
 from tests.fixtures.tiny_targets import tiny_tokenizer
 from tests.stored.write import recipe_of
 

@@ -7,11 +7,11 @@ import pytest
 
 from eagle3_mla.data.capture.pruning import prune
 from eagle3_mla.data.capture.store_contents import store_contents
-from eagle3_mla.data.regenerate.stage import regenerate
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import read_json, write_json
 from eagle3_mla.recipe import Recipe
 from tests.fixtures.chats import TOOL_TURNS, TOOLS, assistant, numbered, user, write_rows
+from tests.fixtures.stages import regenerate
 from tests.stand_ins.chat_server import chat_server, completion
 
 

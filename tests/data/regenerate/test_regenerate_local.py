@@ -7,11 +7,9 @@ import torch
 
 from eagle3_mla.data.conversations.conversation import Message
 from eagle3_mla.data.conversations.row_shapes import read_row
-from eagle3_mla.data.prepare.stage import prepare
 from eagle3_mla.data.regenerate import local
 from eagle3_mla.data.regenerate.conversation_replay import Replay
 from eagle3_mla.data.regenerate.self_prompts import OPENINGS
-from eagle3_mla.data.regenerate.stage import answers_path, regenerate
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.capacity import cache_rows_that_fit, decoding_obstacle
 from eagle3_mla.model.decoding.graphs import RecordedRounds
@@ -19,6 +17,7 @@ from eagle3_mla.model.machine import USABLE, Machine
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.recipe.data import RowFormat
 from tests.fixtures.chats import TOOL_TURNS, Masks, numbered, recipe_for, user, write_rows
+from tests.fixtures.stages import prepare, regenerate
 from tests.fixtures.tiny_targets import END, load_oracle, save_tiny_target, tiny_tokenizer
 
 STOPS = [END, *range(40)]  # a random model rarely writes one given token
@@ -39,7 +38,7 @@ def local_recipe(folder, target, rows, max_length=400, **settings):
 
 
 def stored(recipe):
-    with answers_path(recipe).open() as file:
+    with recipe.answers_file.open() as file:
         return [json.loads(line) for line in file]
 
 
@@ -70,12 +69,12 @@ def test_every_supervised_token_is_what_transformers_generates_there(tmp_path, t
 def test_a_resumed_run_samples_the_answers_of_an_unbroken_one(tmp_path, target, monkeypatch):
     recipe = local_recipe(tmp_path, target, numbered(10), temperature=1)
     regenerate(recipe)
-    expected = answers_path(recipe).read_bytes()
-    answers_path(recipe).write_bytes(b"".join(expected.splitlines(keepends=True)[3:7]))
+    expected = recipe.answers_file.read_bytes()
+    recipe.answers_file.write_bytes(b"".join(expected.splitlines(keepends=True)[3:7]))
     requests, request = [], local.Request
     monkeypatch.setattr(local, "Request", lambda *values: requests.append(values) or request(*values))
     regenerate(local_recipe(tmp_path, target, numbered(10), temperature=1, batch_size=2))
-    assert answers_path(recipe).read_bytes() == expected and len(requests) == 6
+    assert recipe.answers_file.read_bytes() == expected and len(requests) == 6
 
 
 def test_without_data_the_target_writes_varied_prompts_and_answers_them(tmp_path, target):

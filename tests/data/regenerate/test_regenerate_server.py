@@ -13,11 +13,10 @@ import pytest
 from filelock import FileLock
 
 from eagle3_mla.data import server_client as client
-from eagle3_mla.data.prepare.stage import prepare, row_counts_of
+from eagle3_mla.data.prepare.stage import row_counts_of
 from eagle3_mla.data.regenerate import conversation_replay as replay
 from eagle3_mla.data.regenerate import remote
 from eagle3_mla.data.regenerate.self_prompts import SelfPrompts
-from eagle3_mla.data.regenerate.stage import answers_path, regenerate
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.data import DataSettings, RegenerateSettings
 from tests.fixtures.chats import (
@@ -33,6 +32,7 @@ from tests.fixtures.chats import (
     user,
     write_rows,
 )
+from tests.fixtures.stages import prepare, regenerate
 from tests.fixtures.tiny_targets import END, tiny_tokenizer
 from tests.stand_ins.chat_server import chat_server, completion, echo
 
@@ -60,7 +60,7 @@ def recipe(tmp_path, tiny_target, server):
 
 
 def stored(recipe):
-    return [json.loads(line) for line in answers_path(recipe).read_text().splitlines()]
+    return [json.loads(line) for line in recipe.answers_file.read_text().splitlines()]
 
 
 def contents(recipe):
@@ -171,7 +171,7 @@ def test_a_killed_run_resumes_with_only_the_missing_rows(recipe, server, tmp_pat
         while len(server.requests) < 6 and process.poll() is None:
             time.sleep(0.05)
         process.kill()
-    with answers_path(rows).open("a") as file:
+    with rows.answers_file.open("a") as file:
         file.write('{"index": 1, "messages": [{"role": "us')  # killed in the middle of a line
     server.respond, server.requests = echo, []
     regenerate(rows)
@@ -302,7 +302,7 @@ def test_answers_made_with_other_settings_are_refused_until_overwritten(recipe, 
 def test_two_runs_never_write_the_same_answers(recipe):
     rows = recipe(numbered(1))
     with (
-        FileLock(answers_path(rows).with_name("answers.lock")),
+        FileLock(rows.answers_file.with_name("answers.lock")),
         pytest.raises(UserError, match="Another process"),
     ):
         regenerate(rows)
@@ -390,7 +390,7 @@ def test_overwrite_deletes_no_answers_for_data_that_cannot_be_used(recipe, tmp_p
     rows = recipe(numbered(2))
     regenerate(rows)
     empty = write_rows(tmp_path / "empty.jsonl", [])
-    for path, cause in ((answers_path(rows), "which this run writes"), (empty, "holds no rows")):
+    for path, cause in ((rows.answers_file, "which this run writes"), (empty, "holds no rows")):
         with pytest.raises(UserError, match=cause):
             regenerate(recipe([], data={"path": path}), overwrite=True)
         assert contents(rows) == answered(2)
@@ -402,7 +402,7 @@ def test_ids_generated_with_thinking_on_are_not_trained_on_with_it_off(recipe, s
     rows = recipe(numbered(1), "erasing")
     regenerate(rows)
     assert stored(rows)[0]["messages"][1]["token_ids"] == ids
-    reused = {"path": answers_path(rows), "chat_template": rows.data.chat_template, "held_out": 0}
+    reused = {"path": rows.answers_file, "chat_template": rows.data.chat_template, "held_out": 0}
     off = recipe_for(tmp_path / "off", tiny_target(), template_options={"thinking": False}, **reused)
     assert samples(off) == ["<u>Q0<e><a><think></think>«A<e>»"]
 

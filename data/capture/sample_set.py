@@ -1,0 +1,83 @@
+"""The samples that a capture is asked for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from eagle3_mla.data.capture.backends.interface import group_by_tokens
+from eagle3_mla.data.features.size import FeatureSize
+from eagle3_mla.data.stores.features import FeatureStore
+from eagle3_mla.data.stores.prefixes import sharing_order
+from eagle3_mla.data.stores.sample_keys import Keys, KeyTable, joined, keys_of
+from eagle3_mla.data.stores.tokens import SPLITS, Sample, Samples, Split
+from eagle3_mla.model.target.config import TargetConfig
+
+
+@dataclass(frozen=True)
+class SampleSet:
+    """Some samples of a token store. Each array has an entry for each of them."""
+
+    source: Mapping[Split, Samples]
+    splits: np.ndarray  # places in `SPLITS`
+    indices: np.ndarray  # within the split
+    keys: Keys
+    lengths: np.ndarray
+    labels: np.ndarray
+    shared: np.ndarray  # the first tokens that are those of the sample before; see `in_sharing_order`
+
+    @classmethod
+    def of(cls, store: FeatureStore | None, source: Mapping[Split, Samples]) -> "SampleSet":
+        parts = source.values()
+        return cls(
+            source,
+            np.repeat([SPLITS.index(split) for split in source], [len(part) for part in parts]),
+            np.concatenate([np.arange(len(part)) for part in parts]),
+            joined(store.keys_of(part) if store else keys_of(part) for part in parts),
+            np.concatenate([part.lengths for part in parts]),
+            np.concatenate([part.labels for part in parts]),
+            np.zeros(sum(map(len, parts)), np.int64),
+        )
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, place: int) -> Sample:
+        return self.source[SPLITS[self.splits[place]]][self.indices[place]]
+
+    @property
+    def tokens(self) -> int:
+        return int(self.lengths.sum())
+
+    def subset(self, chosen: np.ndarray) -> "SampleSet":
+        columns = (self.splits, self.indices, self.keys, self.lengths, self.labels, self.shared)
+        return SampleSet(self.source, *(column[chosen] for column in columns))
+
+    def in_sharing_order(self, config: TargetConfig) -> "SampleSet":
+        """Within each split, since no shard mixes them."""
+        if not config.shares_prefixes:
+            return self
+        places, shared = [], []
+        for split in range(len(SPLITS)):
+            part = self.subset(members := np.flatnonzero(self.splits == split))
+            order, lengths = sharing_order(part.__getitem__, len(part))
+            places.append(members[order])
+            shared.append(lengths)
+        return replace(self.subset(np.concatenate(places)), shared=np.concatenate(shared))
+
+    def tokens_saved(self, shard_tokens: int) -> int:
+        """The shared ones, less those of each shard's first sample: a shard needs no other to be read."""
+        shards = (
+            group_by_tokens((self.lengths - self.shared).tolist(), shard_tokens) if self.shared.any() else ()
+        )
+        return int(self.shared.sum()) - sum(int(self.shared[shard.start]) for shard in shards)
+
+    def stored_bytes(self, size: FeatureSize, shard_tokens: int) -> float:
+        return size.total(self.tokens, int(self.labels.sum()), self.tokens_saved(shard_tokens))
+
+    def distinct(self) -> "SampleSet":
+        return self.subset(KeyTable(self.keys).find(self.keys) == np.arange(len(self)))
+
+    def absent_from(self, store: FeatureStore) -> "SampleSet":
+        """What capture has to do: a sample that comes twice is stored once."""
+        return self.subset(store.index.find(self.keys) < 0).distinct()

@@ -1,0 +1,1 @@
+"""Where training gets its features: the store, a rolling window, or the target itself."""
