@@ -78,7 +78,7 @@ class Client:
         variable, section = settings.api_key_env, settings.section
         if "api_key_env" in settings.model_fields_set and not read_key(variable):
             warn(f"The variable that {section}.api_key_env names is not set: no key is sent.")
-        address = settings.url or ""
+        address = settings.urls[0]
         return cls(address, settings.concurrency, settings.timeout, settings.retries, variable, section)
 
     @contextmanager

@@ -14,23 +14,45 @@ KEY_FROM_ENVIRONMENT = "takes a key only from the environment variable that api_
 class ServerSettings(Section):
     section: ClassVar[str]  # its name in a recipe
 
-    url: str | None = None
-    """The server, as in `http://127.0.0.1:8000`."""
+    url: str | tuple[str, ...] | None = None
+    """The server, as in `http://127.0.0.1:8000`, or a list of servers that share the work."""
     model: str | None = None
     """The server's name for the target, if it has another."""
     api_key_env: str = KEY_VARIABLE
     """The name, in capitals, of the environment variable that holds the server's key. Never the key."""
     concurrency: Count = 16
-    """Requests in flight to the server, from each rank."""
+    """Requests in flight to each server, from each rank."""
     timeout: Positive = 600
     """Seconds that one request may take."""
     retries: Natural = 6
     """Further attempts after a time-out, a broken response, a 429 or a 5xx."""
 
+    @property
+    def urls(self) -> tuple[str, ...]:
+        return (self.url,) if isinstance(self.url, str) else self.url or ()
+
+    @property
+    def has_http_urls(self) -> bool:
+        return bool(self.urls) and all(url.startswith(("http://", "https://")) for url in self.urls)
+
     @model_validator(mode="after")
     def _check_key(self) -> Self:
         """Refuse a key that is written into the recipe. The message does not repeat it."""
-        in_url = any(character in (self.url or "") for character in "@?")
+        in_url = any(character in url for url in self.urls for character in "@?")
         if in_url or not re.fullmatch("[A-Z_][A-Z0-9_]*", self.api_key_env):
             raise ValueError(KEY_FROM_ENVIRONMENT)
+        return self
+
+
+class ServerPoolSettings(ServerSettings):
+    """The settings of a section whose results are large, and may come from several servers."""
+
+    tokens_in_flight: Count | None = None
+    """Tokens whose states one rank has asked the servers for and not yet used. A longer sample goes alone.
+    Default: as many as take 8 GB."""
+
+    @model_validator(mode="after")
+    def _check_list(self) -> Self:
+        if any(re.search(r"[,;\s]https?://", url) for url in self.urls):
+            raise ValueError("takes several servers as a list, as in 'url=[http://a:8000, http://b:8000]'")
         return self

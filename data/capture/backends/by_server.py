@@ -25,7 +25,7 @@ class ServerBackend(ABC):
 
     def __init__(self, job: Job) -> None:
         self.job, self.settings, self.config = job, job.recipe.capture, job.target.config
-        self.url, _ = server_urls(self.settings.url or "")
+        self.url, _ = server_urls(self.settings.urls[0])
         self.state_ids = needed_states(self.config, job.settings.aux_layers)
         self.first_request_passed = False
 
