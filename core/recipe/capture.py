@@ -6,12 +6,12 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from eagle3_mla.recipe.section import Count, Natural, Positive, Share
-from eagle3_mla.recipe.server import ServerSettings
+from eagle3_mla.recipe.server import ServerPoolSettings
 
 BackendName = Literal["auto", "resident", "streamed", "transformers", "vllm", "sglang"]
 
 
-class CaptureSettings(ServerSettings):
+class CaptureSettings(ServerPoolSettings):
     section = "capture"
 
     backend: BackendName = "auto"
@@ -68,7 +68,7 @@ class CaptureSettings(ServerSettings):
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
-        if self.uses_server and not (self.url or "").startswith(("http://", "https://")):
+        if self.uses_server and not self.has_http_urls:
             raise ValueError(f"needs a url that starts with http:// or https:// for {self.backend}")
         if self.url and self.backend == "auto":
             raise ValueError("has a url, so it needs backend=vllm or backend=sglang")

@@ -20,6 +20,7 @@ class Features:
     sample: Sample
     aux: Tensor  # [tokens, aux layers * hidden], in ascending layer order
     final: Tensor  # [labels, hidden]: after the final norm, at `sample.label_positions`
+    known_finite: bool = False  # the device has already scanned these states
 
     @property
     def first_row(self) -> int:
@@ -28,6 +29,8 @@ class Features:
 
     def is_finite(self) -> bool:
         """A NaN or an infinity shows in the extremes, which cost less than `isfinite` on every value."""
+        if self.known_finite:
+            return True
         extremes = (end for states in (self.aux, self.final) if len(states) for end in states.aminmax())
         return all(end.isfinite() for end in extremes)
 

@@ -69,9 +69,8 @@ class LatestStates:
         self._pieces.append((first, item.aux))
         if position >= first:
             return replace(item, aux=item.aux[position - first :])
-        return replace(
-            item, aux=torch.cat([rows[max(position - start, 0) :] for start, rows in self._pieces])
-        )
+        aux = torch.cat([rows[max(position - start, 0) :] for start, rows in self._pieces])
+        return replace(item, aux=aux, known_finite=False)
 
 
 def made_whole(captured: Iterable[Features]) -> Iterator[Features]:
