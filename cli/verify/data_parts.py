@@ -9,6 +9,7 @@ from pathlib import Path
 from eagle3_mla.checksums import file_checksum, verify_files
 from eagle3_mla.cli.verify.part import Part, size_of
 from eagle3_mla.data.capture.store_contents import windows
+from eagle3_mla.data.migrations.shards import write_checksums
 from eagle3_mla.data.regenerate.answer_store import (
     checked_line,
     shared_files,
@@ -173,7 +174,10 @@ def _shard(store: FeatureStore, path: Path) -> Part:
         remove_shard(path)
         return _forget(store)
 
-    return Part(path, size_of([path]), check, delete, lambda: ShardFile(path, store.stamps).add_checksums())
+    def add_checksums() -> None:
+        write_checksums(path, ShardFile(path, store.stamps).verify())
+
+    return Part(path, size_of([path]), check, delete, add_checksums)
 
 
 def _forget(store: FeatureStore) -> str:

@@ -137,9 +137,8 @@ def _prune_features(store: FeatureStore, kept: Kept, freed: Freed, dry_run: bool
     if dry_run:
         return
 
-    _record_only(store, kept)  # first, because the splits of format 1 are known only through its shards
-    if changing:
-        store.upgrade(forget_splits=True)
+    store.upgrade()
+    _record_only(store, kept)
     remove_leftovers(folder)
     unused = [folder / each.shard.file for each in changing if not each.tokens]
     for path in (*unused, *(path for window in old_windows for path in shard_paths(window))):

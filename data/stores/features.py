@@ -7,7 +7,6 @@ time, and every run takes its own selection from it.
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,9 +15,10 @@ from torch import Tensor
 from eagle3_mla.console import warn, warn_here
 from eagle3_mla.data.features.fp8 import from_fp8, to_fp8
 from eagle3_mla.data.features.sample import Features
+from eagle3_mla.data.migrations.features import migrate_store
 from eagle3_mla.data.stores.feature_identity import FeatureSettings, config_digest, weight_digests
 from eagle3_mla.data.stores.locks import lock
-from eagle3_mla.data.stores.sample_keys import Keys, joined, keys_of
+from eagle3_mla.data.stores.sample_keys import Keys, keys_of
 from eagle3_mla.data.stores.selections import Selection, Selections
 from eagle3_mla.data.stores.shard_file import (
     LostSamples,
@@ -43,33 +43,27 @@ class FeatureStore:
     """Opening it reads only the manifest, and nothing that reads it writes."""
 
     def __init__(self, folder: Path) -> None:
-        manifest = FEATURES.read(folder)
-        self.folder, self.selections = folder, Selections(folder)
-        self._version: int = manifest["version"]
+        stored = FEATURES.read(folder)
+        self.folder = folder
         try:
-            settings = dict(manifest["settings"])
-            self._format_1: dict[str, Any] = manifest.get("format_1", {})
-            if self._version == 1:
-                stamp = fingerprint([settings, manifest["shards"]])
-                self._format_1 = {
-                    "stamp": stamp,
-                    "tokens": settings.pop("tokens"),
-                    "shards": manifest["shards"],
-                }
-            self.settings = FeatureSettings(**settings)
-            # Each shard carries the stamp of its format, which ties it to these settings.
-            self.stamps = [fingerprint(settings), *([self._format_1["stamp"]] if self._format_1 else [])]
+            migrated = migrate_store(stored, self._shard_keys)
+            self.settings = FeatureSettings(**migrated.manifest["settings"])
         except (KeyError, TypeError, ValueError) as error:
             raise UserError(
                 f"{FEATURES.path(folder)} is damaged ({error}). Restore it, or choose another capture.dir."
             ) from error
+        # Each shard carries a stamp, which ties it to these settings. New shards get the first.
+        self.stamps = [fingerprint(migrated.manifest["settings"]), *migrated.earlier_stamps]
+        self.selections = Selections(folder, migrated.selection)
+        self._is_current = migrated.manifest == stored
         self._selected: Selection | None = None
         self._splits: dict[Split, StoredFeatures] = {}
         self._keys: dict[str, Keys] = {}  # by the digest of a split
 
     @classmethod
     def create(cls, folder: Path, settings: FeatureSettings) -> "FeatureStore":
-        _write_manifest(folder, settings, {})
+        content = {"settings": settings.as_json(), "final_state": "after the final norm, at labels only"}
+        FEATURES.write(folder, content)
         return cls(folder)
 
     @cached_property
@@ -92,10 +86,6 @@ class FeatureStore:
                 f"The features in {self.folder} were not captured from {target.files.name}: {changes[0]}. "
                 "Use the target that they came from, or capture them again."
             )
-
-    def of(self, samples: Samples) -> "StoredFeatures":
-        """The features of these samples, all of which the store must hold."""
-        return StoredFeatures(self, self.keys_of(samples)).complete()
 
     def __getitem__(self, split: Split) -> "StoredFeatures":
         """A split of the run that was selected, or else of the only one that the store knows."""
@@ -120,7 +110,9 @@ class FeatureStore:
             except Damaged as damage:
                 warn(f"{damage.path} {damage.fault}, and is passed over.")
                 known = None
-            self._keys[samples.digest] = keys_of(samples) if known is None else known
+            if known is None or not known.all():  # 0 stands for a hash that is not known
+                known = keys_of(samples)
+            self._keys[samples.digest] = known
         return self._keys[samples.digest]
 
     def selection_of(self, run: Path, tokens: TokenStore) -> Selection:
@@ -129,7 +121,7 @@ class FeatureStore:
     def current_selections(self) -> list[Selection]:
         """The latest of each run. That of a run with no name counts unless a named one has had it too."""
         recorded, latest = self.selections.all(), list(self.selections.latest().values())
-        nameless = next((each for each in reversed(recorded) if not each.run), self.format_1_selection())
+        nameless = next((each for each in reversed(recorded) if not each.run), None)
         if nameless and all(each.digests != nameless.digests for each in recorded if each.run):
             return [nameless, *latest]
         return latest
@@ -146,36 +138,28 @@ class FeatureStore:
             )
         return choices[-1]
 
-    def format_1_selection(self) -> Selection | None:
-        if "shards" not in self._format_1:
-            return None
-
-        def keys(split: Split) -> Keys:
-            present = {shard.file: shard.keys for shard in self.shards}
-            return joined(  # zeros, which find nothing, stand for the samples of a shard that is absent
-                present.get(f"{split}-{entry['first']:09d}.safetensors", np.zeros((entry["count"], 2), "u8"))
-                for entry in self._format_1["shards"]
-                if entry["split"] == split
-            )
-
-        return Selection(None, self._format_1["tokens"], keys)
-
     def remember(self, run: Path, tokens: TokenStore) -> None:
         """Record the run's selection, and list the shards that the index lacked."""
         keys, unlisted = {split: self.keys_of(tokens[split]) for split in SPLITS}, self.index.unlisted
         with lock(self.folder):
+            self.upgrade()
             self.selections.add(run, tokens.digests, keys)
             if unlisted:
                 listed = {(shard.file, shard.size) for shard in IndexFile(self.folder, self.stamps).read_on()}
                 self.index.file.append(shard for shard in unlisted if (shard.file, shard.size) not in listed)
 
-    def upgrade(self, forget_splits: bool = False) -> None:
-        """Declare format 2, before a shard of it is written. Call it with the store's lock held."""
-        if forget_splits and self._format_1:
-            self._format_1 = {"stamp": self._format_1["stamp"]}
-        if forget_splits or self._version < FEATURES.version:
-            _write_manifest(self.folder, self.settings, self._format_1)
-            self._version = FEATURES.version
+    def upgrade(self) -> None:
+        """Store an old store's migration, before it is written to. Call it with the store's lock held."""
+        if self._is_current:
+            return
+        stored = FEATURES.read(self.folder)  # another process may have come first
+        migrated = migrate_store(stored, self._shard_keys)
+        if migrated.selection:
+            self.selections.add_oldest(migrated.selection)
+        if migrated.manifest != stored:
+            FEATURES.write(self.folder, migrated.manifest)
+        self.selections = Selections(self.folder)
+        self._is_current = True
 
     def write(self, keys: Keys, features: Sequence[Features], skipped: Sequence[int] = ()) -> Shard:
         """Add a shard. `skipped` are the places in `features` of the samples whose capture failed.
@@ -191,6 +175,9 @@ class FeatureStore:
             IndexFile(self.folder, self.stamps).append([shard])
         return shard
 
+    def _shard_keys(self) -> dict[str, Keys]:
+        return {shard.file: shard.keys for shard in self.shards}
+
     def _tensors(self, item: Features) -> dict[str, Tensor]:
         dtype = DTYPES[self.settings.dtype]
         tensors = {
@@ -203,11 +190,6 @@ class FeatureStore:
         else:
             tensors["aux"] = item.aux.to("cpu", dtype)
         return tensors
-
-
-def _write_manifest(folder: Path, settings: FeatureSettings, format_1: dict[str, Any]) -> None:
-    content = {"settings": settings.as_json(), "final_state": "after the final norm, at labels only"}
-    FEATURES.write(folder, {**content, **({"format_1": format_1} if format_1 else {})})
 
 
 class StoredFeatures:

@@ -69,7 +69,7 @@ def trained_selection(store: FeatureStore, run: Path) -> Selection | None:
     for manifest in sorted(RunFolder(run).checkpoints_dir.glob("step-*/manifest.json"), reverse=True):
         with suppress(UserError, KeyError, TypeError):
             digests = read_json(manifest)["meaning"]["tokens"]
-            known = [prepared_selection(store, run), *store.selections.all(), store.format_1_selection()]
+            known = [prepared_selection(store, run), *store.selections.all()]
             return next((each for each in known if each and each.digests == digests), None)
     return run_selection(store, run)
 

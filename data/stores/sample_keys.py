@@ -11,7 +11,7 @@ from eagle3_mla.data.stores.tokens import Sample
 
 # [samples, 2]: a hash of the tokens, and one of the tokens with the mask, which decides the labels.
 Keys = NDArray[np.uint64]
-ANY_MASK = 0  # in place of the second hash, where format 1 erased the mask of a skipped sample
+ANY_MASK = 0  # in place of the second hash, for a skipped sample whose mask is not known
 
 
 def keys_of(samples: Iterable[Sample]) -> Keys:

@@ -26,7 +26,7 @@ _OWNER = ".."  # stands for the run whose `features/` the store is, so that the 
 
 @dataclass(frozen=True)
 class Selection:
-    run: Path | None  # None for the run that made the store, if that is of format 1 or was moved out of it
+    run: Path | None  # None for the run that made the store, where its folder is not known
     digests: Digests  # those of the run's token store
     keys: Callable[[Split], Keys]  # read on demand: a split may have millions
 
@@ -39,9 +39,13 @@ class _Record:
 
 
 class Selections:
-    """A file for each token store that a run has had. Whoever writes one holds the store's lock."""
+    """A file for each token store that a run has had. Whoever writes one holds the store's lock.
 
-    def __init__(self, store: Path) -> None:
+    `unrecorded` is a selection that has no file yet. It counts as the oldest.
+    """
+
+    def __init__(self, store: Path, unrecorded: Selection | None = None) -> None:
+        self._unrecorded = [unrecorded] if unrecorded else []
         self._store, self._folder = store.resolve(), store / "selections"
 
     @property
@@ -52,7 +56,7 @@ class Selections:
 
     def all(self) -> list[Selection]:
         """From the oldest to the newest."""
-        return [record.selection for record in self._records()]
+        return [*self._unrecorded, *(record.selection for record in self._records())]
 
     def latest(self) -> dict[Path, Selection]:
         return {selection.run: selection for selection in self.all() if selection.run}
@@ -64,9 +68,16 @@ class Selections:
                 _ = list(map(latest.keys, SPLITS))
                 return
         name = _OWNER if run.resolve() == self.owner else str(run.resolve())
+        self._write(name, max((record.serial for record in self._records()), default=0) + 1, digests, keys)
+
+    def add_oldest(self, selection: Selection) -> None:
+        """Record the samples of the run that made the store, whose folder is not known."""
+        self._write(None, 0, selection.digests, {split: selection.keys(split) for split in SPLITS})
+
+    def _write(self, name: str | None, serial: int, digests: Digests, keys: Mapping[Split, Keys]) -> None:
         notes = {
             "run": name,
-            "serial": max((record.serial for record in self._records()), default=0) + 1,
+            "serial": serial,
             "digests": dict(digests),
             "checksums": {split: xxh3_64_hexdigest(keys[split].tobytes()) for split in SPLITS},
         }
@@ -96,7 +107,7 @@ class Selections:
                     notes = json.loads((safe_open(path, "np").metadata() or {})["notes"])
                     if path.stem != fingerprint([notes["run"], notes["digests"]]):
                         continue  # its name is the checksum of those two
-                    run = self.owner if notes["run"] == _OWNER else Path(notes["run"])
+                    run = self.owner if notes["run"] == _OWNER else notes["run"] and Path(notes["run"])
                     selection = Selection(run, notes["digests"], partial(_keys, path, notes["checksums"]))
                     records.append(_Record(path, notes["serial"], selection))
         return sorted(records, key=lambda record: record.serial)

@@ -3,7 +3,6 @@
 docs/formats.md lists its tensors.
 """
 
-import json
 import re
 import shutil
 from collections.abc import Collection, Sequence
@@ -19,13 +18,13 @@ from xxhash import xxh3_64, xxh3_128_hexdigest
 
 from eagle3_mla.atomic import PARTIAL_SUFFIX, atomic_file
 from eagle3_mla.data.features.state_file import BrokenFile, StateFile
-from eagle3_mla.data.stores.sample_keys import ANY_MASK, Keys, joined, keys_of
-from eagle3_mla.data.stores.tokens import Sample
+from eagle3_mla.data.migrations.shards import OLD_SHARD_NAME, added_columns, lacks_checksums, remove_checksums
+from eagle3_mla.data.stores.sample_keys import Keys, joined
 from eagle3_mla.errors import Damaged, UserError, raise_if_limit
 
-# Format 2 names a shard after its samples, and format 1 after its split and its first sample.
-SHARD_NAME = re.compile(r"(shard-[0-9a-f]{32}|(train|held_out)-\d{9})\.safetensors")
+SHARD_NAME = re.compile(rf"shard-[0-9a-f]{{32}}\.safetensors|{OLD_SHARD_NAME.pattern}")
 _LEFTOVER = re.compile(rf"\.({SHARD_NAME.pattern})\.(writing|\d+{re.escape(PARTIAL_SUFFIX)})")
+_REQUIRED = {"keys", "skipped", "lengths", "labels", "tokens", "mask", "aux", "final"}
 _STATES = ("aux", "aux_scales")  # tensors with a row for each token that is not shared
 
 
@@ -91,12 +90,11 @@ class ShardFile:
         except OSError as error:
             raise_if_limit(error)
             raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
-        self._notes, self._names = self._file.notes, set(self._file.shapes)
-        if self._notes.get("settings") not in stamps:
+        if self._file.notes.get("settings") not in stamps:
             raise ForeignShard(path)
-        self._is_format_1 = "skipped" in self._notes
-        columns = () if self._is_format_1 else ("keys", "checksums", "skipped")
-        if not self._names >= {"lengths", "labels", "tokens", "mask", "aux", "final", *columns}:
+        self._added = added_columns(path, self._file)
+        self._names = {*self._file.shapes, *self._added}
+        if not self._names >= _REQUIRED or not ("checksums" in self._names or lacks_checksums(path)):
             raise UnreadableShard(path, "is damaged")
         self.lengths, self.labels = self._array("lengths"), self._array("labels")
         shares = "prefix_lengths" in self._names
@@ -107,47 +105,28 @@ class ShardFile:
         for name, sizes in self._sizes().items():
             if [sizes.sum()] != self._file.shapes[name][:1]:
                 raise UnreadableShard(path, "is damaged")
-        self._checksums = self._listed_checksums() if self._is_format_1 else self._array("checksums").tolist()
+        self._checksums = self._array("checksums").tolist() if "checksums" in self._names else None
 
     @property
     def has_checksums(self) -> bool:
         return self._checksums is not None
 
-    def verify(self) -> None:
-        """Read every sample."""
+    def verify(self) -> list[int]:
+        """Read and verify every sample, and return their checksums."""
         keys = self.describe().keys
-        for row in range(len(keys)):
-            self.read(row, keys[row : row + 1])
-
-    def add_checksums(self) -> None:
-        """To a shard of format 1, in a file beside it."""
-        keys = self.describe().keys
-        checksums = [self.read(row, keys[row : row + 1]).checksum() for row in range(len(keys))]
-        with atomic_file(checksums_path(self.path)) as scratch:
-            np.array(checksums, "<u8").tofile(scratch)
-
-    def _listed_checksums(self) -> list[int] | None:
-        if not checksums_path(self.path).exists():
-            return None
-        listed = checksums_path(self.path).read_bytes()
-        return np.frombuffer(listed, "<u8", len(listed) // 8).tolist()
+        return [self.read(row, keys[row : row + 1]).checksum() for row in range(len(keys))]
 
     def describe(self) -> Shard:
-        if self._is_format_1:
-            ends = np.cumsum(self.lengths)[:-1]
-            keys = keys_of(map(Sample, *(np.split(self._array(name), ends) for name in ("tokens", "mask"))))
-            keys[self._skipped(), 1] = ANY_MASK
-        else:
-            keys = self._array("keys")
-            if shard_name(keys) != self.path.name:
-                raise UnreadableShard(self.path, "does not hold the samples that it is named after")
-        skipped = np.flatnonzero(self._skipped()).tolist()
+        keys = self._array("keys")
+        if "keys" not in self._added and shard_name(keys) != self.path.name:
+            raise UnreadableShard(self.path, "does not hold the samples that it is named after")
+        skipped = np.flatnonzero(self._array("skipped")).tolist()
         return Shard(self.path.name, self._file.size, int(self.own_lengths.sum()), keys, skipped)
 
     def read(self, row: int, key: Keys) -> StoredSample:
         """The sample that the index has under `key`, as stored, and verified if the shard has checksums."""
         tensors = {name: self._tensor(name, _span(sizes, row)) for name, sizes in self._sizes().items()}
-        sample = StoredSample(key, tensors, bool(self._skipped()[row : row + 1].any()))
+        sample = StoredSample(key, tensors, bool(self._array("skipped")[row : row + 1].any()))
         if self._checksums is not None and self._checksums[row : row + 1] != [sample.checksum()]:
             raise UnreadableShard(self.path, f"is damaged: its sample {row} does not match its checksum")
         return sample
@@ -173,33 +152,25 @@ class ShardFile:
         sizes = {"tokens": self.lengths, "mask": self.lengths, "final": self.labels}
         return sizes | {name: self.own_lengths for name in _STATES if name in self._names}
 
-    def _skipped(self) -> np.ndarray:
-        if not self._is_format_1:
-            return self._array("skipped")
-        first = int(self.path.stem.rpartition("-")[2])  # format 1 numbers the samples through their split
-        return np.isin(first + np.arange(len(self.lengths)), json.loads(self._notes["skipped"]))
-
     def _array(self, name: str) -> np.ndarray:
         return self._tensor(name).numpy()
 
     def _tensor(self, name: str, rows: slice = slice(None)) -> Tensor:
         try:
+            if name in self._added:
+                return torch.tensor(self._added[name]()[rows])
             return self._file.read(name, rows)
         except BrokenFile as error:
             raise UnreadableShard(self.path, "is cut short, or its disk has failed") from error
 
 
-def checksums_path(shard: Path) -> Path:
-    return shard.with_suffix(".checksums")
-
-
 def remove_shard(path: Path) -> None:
     path.unlink(missing_ok=True)
-    checksums_path(path).unlink(missing_ok=True)
+    remove_checksums(path)
 
 
 def is_unverified(folder: Path, shard: Shard) -> bool:
-    return not shard.file.startswith("shard-") and not checksums_path(folder / shard.file).exists()
+    return lacks_checksums(folder / shard.file)
 
 
 def shard_name(keys: Keys) -> str:

@@ -24,7 +24,7 @@ from eagle3_mla.errors import UserError
 
 
 class IndexFile:
-    """Whoever writes to it holds the store's lock. `stamps` are the store's, that of format 2 first."""
+    """Whoever writes to it holds the store's lock. `stamps` are the store's."""
 
     def __init__(self, folder: Path, stamps: Sequence[str]) -> None:
         self.path, self._stamp, self._position = folder / "shards.jsonl", stamps[0], 0

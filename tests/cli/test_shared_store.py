@@ -12,6 +12,7 @@ from eagle3_mla.cli.api import load_recipe, run_stage
 from eagle3_mla.cli.pipeline.stages import run_to_features
 from eagle3_mla.data.capture.pruning import prune
 from eagle3_mla.data.stores.features import FeatureStore
+from eagle3_mla.data.stores.run_samples import open_features
 from eagle3_mla.data.stores.shard_index import IndexFile
 from eagle3_mla.data.stores.tokens import TokenStore, write_tokens
 from eagle3_mla.errors import UserError
@@ -50,13 +51,11 @@ def evaluate(heads, features):
 
 def test_a_store_of_format_1_grows_without_a_shard_being_rewritten(capsys):
     before, old = files(STORE, "*.safetensors"), FeatureStore(STORE)["train"][0]
-    run_to_features(recipe_of("eagle3"))
-    assert read_json(STORE / "manifest.json")["version"] == 1
     run_to_features(next_run())
     assert "found 4 of 6 samples in the store; capturing 2" in capsys.readouterr().out
     assert before.items() < files(STORE, "*.safetensors").items()
     assert read_json(STORE / "manifest.json")["version"] == 2
-    assert FeatureStore(STORE).of(TokenStore(Path("eagle3/tokens"))["train"])[0].aux.equal(old.aux)
+    assert open_features(Path("eagle3"))[0]["train"][0].aux.equal(old.aux)
 
 
 def test_a_half_captured_store_of_format_1_goes_on(capsys):
@@ -147,7 +146,7 @@ def test_a_prune_that_was_killed_after_writing_its_shard_loses_nothing_when_run_
         patch.setattr(IndexFile, "append", killed)
         prune(STORE, [Path("next")])
     prune(STORE, [Path("next")])
-    assert len(FeatureStore(STORE).of(TokenStore(Path("next/tokens"))["train"])) == 2
+    assert FeatureStore(STORE)["train"].present.tolist() == [True, True]
 
 
 def test_overwrite_spares_a_store_that_another_run_is_using():

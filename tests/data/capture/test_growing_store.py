@@ -18,7 +18,7 @@ from eagle3_mla.data.capture.backends.resident import Resident
 from eagle3_mla.data.capture.modes import open_supply
 from eagle3_mla.data.capture.stage import still_to_capture
 from eagle3_mla.data.stores import locks, shard_index
-from eagle3_mla.data.stores.features import FeatureStore
+from eagle3_mla.data.stores.features import FeatureStore, StoredFeatures
 from eagle3_mla.data.stores.run_samples import open_features
 from eagle3_mla.data.stores.sample_keys import ANY_MASK, KeyTable
 from eagle3_mla.data.stores.tokens import Sample, TokenStore, write_tokens
@@ -39,6 +39,10 @@ def sample(length, prompt=4):
     """Samples are told apart by their length."""
     tokens = np.random.default_rng(length).integers(255, size=length, dtype=np.int32)
     return Sample(tokens, np.arange(length) >= prompt)
+
+
+def stored(store, samples):
+    return StoredFeatures(store, store.keys_of(samples)).complete()
 
 
 def tokens_of(run, train, held_out, prompt=4):
@@ -117,9 +121,9 @@ def test_a_store_says_what_it_lacks_of_any_samples(run, tmp_path, folder, tiny_t
     assert lacking({}) == 91
     run("first", [20, 21])
     assert (lacking({}), lacking({"capture.fp8_aux": True})) == (50, 91)
-    assert lengths(FeatureStore(folder).of(other["held_out"])) == [20]
+    assert lengths(stored(FeatureStore(folder), other["held_out"])) == [20]
     with pytest.raises(UserError, match=r"lacks 2 of the 3 samples.*eagle3-mla capture"):
-        FeatureStore(folder).of(other["train"])
+        stored(FeatureStore(folder), other["train"])
 
 
 @pytest.mark.parametrize("mode", ["online", "rolling"])
@@ -302,7 +306,7 @@ def test_prune_that_stops_at_any_step_loses_nothing_and_finishes_later(
     for copy in left:
         for _ in ("as it was left", "pruned again"):
             store = FeatureStore(copy)
-            found = [lengths(store.of(TokenStore(run / "tokens")["train"])) for run in keep]
+            found = [lengths(stored(store, TokenStore(run / "tokens")["train"])) for run in keep]
             assert found == [[20, 24, 40], [21, 41]]
             pruning.prune(copy, keep)
         assert len(store.index) == 6 and not list(copy.glob(".shard-*"))
