@@ -25,11 +25,11 @@ from eagle3_mla.model.devices import describe_device, dtype_name, synchronize
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.config import derive_head_config
 from eagle3_mla.model.heads.kinds import build_head
-from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.config import TargetConfig, parse_target_config
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.target.model import Target
 from eagle3_mla.model.target.tensor_names import parameter_dtype
+from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.serving_eval.evaluate.round_time import time_round
 from eagle3_mla.serving_eval.evaluate.side_by_side import HeadUnderTest, Runtime, Timing, time_side_by_side
 from eagle3_mla.serving_eval.evaluate.workload import BUILT_IN_PROMPTS, Workload, WorkloadSettings
@@ -109,7 +109,7 @@ def simulated_figures(
 def compare(args: argparse.Namespace) -> None:
     from transformers import AutoModelForCausalLM
 
-    weights = ModelWeights(args.target)
+    weights = TargetSpec(args.target).open()
     target, shape = load_target(weights, args.dtype), TreeShape.of(args.depth, args.topk, args.tree_tokens)
     settings = WorkloadSettings(args.prompts, max_new_tokens=args.max_new_tokens, timed=args.timed)
     workload = Workload.load(args.target, weights.config.max_positions, settings)

@@ -23,7 +23,7 @@ from eagle3_mla.data.batches.schedule import PackLimits
 from eagle3_mla.data.stores.features import FeatureStore, StoredFeatures
 from eagle3_mla.model.devices import default_device
 from eagle3_mla.model.head_files.folder import load_head
-from eagle3_mla.model.target.checkpoint import ModelWeights
+from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.model.ttt.kernel_choice import choose_kernel
 from eagle3_mla.model.ttt.teacher import Teacher
 from eagle3_mla.model.ttt.unroll import Unroll
@@ -41,7 +41,7 @@ def in_fp8(store: FeatureStore, folder: Path) -> FeatureStore:
 
 def rounds_by_sample(recipe: Recipe, store: FeatureStore) -> np.ndarray:
     """[samples, 2]: the tokens gained and the rounds played."""
-    target, device = ModelWeights(recipe.target.model), default_device()
+    target, device = TargetSpec.of_recipe(recipe).open(), default_device()
     head, source = load_head(recipe.head_dir, target).to(device), store["held_out"]
     teacher = Teacher(target.shared_tensors().lm_head, head.vocabulary, torch.float32).to(device)
     unroll = Unroll(head, choose_kernel("auto", head.config.attention, device, torch.float32))

@@ -20,6 +20,7 @@ from eagle3_mla.model.decoding.scheduler import Reply, generate
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.target.model import Target
 from eagle3_mla.model.target.tokenizer import Tokenizer, load_tokenizer, stop_tokens
+from eagle3_mla.model.target_spec import TargetSpec
 
 PROMPT_TOKENS = 48
 
@@ -65,7 +66,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
 
-    target, tokenizer = load_target(args.model, args.dtype), load_tokenizer(args.model)
+    target, tokenizer = load_target(TargetSpec(args.model).open(), args.dtype), load_tokenizer(args.model)
     stops = stop_tokens(args.model, tokenizer)
     prompts = write_prompts(target, tokenizer, stops, args.count, args.seed)
     turns = [[{"role": "user", "content": prompt}] for prompt in prompts]

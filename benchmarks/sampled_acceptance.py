@@ -20,8 +20,8 @@ from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder
 from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.model.decoding.scheduler import generate_all
-from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.loading import load_target
+from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.model.ttt.kernel_choice import choose_kernel
 from eagle3_mla.model.ttt.teacher import Teacher
 from eagle3_mla.model.ttt.unroll import Unroll
@@ -39,7 +39,7 @@ def main() -> None:
     parser.add_argument("--temperature", type=float, default=1.0)
     parser.add_argument("--top-p", type=float, default=0.95)
     args = parser.parse_args()
-    weights, shape = ModelWeights(args.target), TreeShape.of(3)
+    weights, shape = TargetSpec(args.target).open(), TreeShape.of(3)
     target = load_target(weights)
     head = load_head_beside(args.draft, weights, target)
     questions = WorkloadSettings(args.prompts, args.limit, max_new_tokens=64)

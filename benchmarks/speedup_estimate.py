@@ -24,8 +24,8 @@ from eagle3_mla.console import say, show
 from eagle3_mla.model.head_files.folder import read_head_config
 from eagle3_mla.model.heads.config import derive_head_config
 from eagle3_mla.model.kernels.linear import linear
-from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.config import TargetConfig, parse_target_config
+from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.serving_eval.estimate.hardware import GPUS
 from eagle3_mla.serving_eval.estimate.round_cost import Rates, RoundCost, Stack
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
@@ -128,7 +128,7 @@ def our_h200() -> Iterator[Case]:
 
 def this_cpu(report: dict[str, Any]) -> Iterator[Case]:
     """The cost of an operation is fitted to the first plain step, so that row tests only the round."""
-    weights = ModelWeights(report["conditions"]["target"], config_only=True)
+    weights = TargetSpec(report["conditions"]["target"]).open(config_only=True)
     target = Stack.of_target(weights.config, 4)
     head = Stack.of_head(read_head_config(report["draft"], weights), target, 4)
     matrix, rows = torch.randn(1 << 16, 1024), torch.randn(256, 1024)

@@ -23,6 +23,7 @@ from eagle3_mla.model.decoding.plain import Request
 from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.target.tokenizer import load_tokenizer, stop_tokens
+from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe.loading import shipped_folder
 from eagle3_mla.train.tracking.metrics_file import read_lines
 
@@ -68,7 +69,7 @@ def second_week(model: str) -> Iterable[tuple[list[Turn], Turn]]:
     tokenizer = load_tokenizer(model)
     prompts = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=False)
     requests, stops = [Request(ids, ANSWER_TOKENS) for ids in prompts], stop_tokens(model, tokenizer)
-    for reply in run(load_target(model, "auto"), requests, stops, Sampling(), "Answers"):
+    for reply in run(load_target(TargetSpec(model).open(), "auto"), requests, stops, Sampling(), "Answers"):
         text = tokenizer.decode(reply.tokens, skip_special_tokens=True)
         reason = "stop" if reply.stopped else "length"
         yield turns[reply.index], {"role": "assistant", "content": text, "finish_reason": reason}

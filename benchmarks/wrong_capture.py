@@ -24,7 +24,7 @@ from eagle3_mla.data.capture.stage import capture
 from eagle3_mla.data.prepare.stage import prepare_tokens
 from eagle3_mla.data.run_inputs import RunInputs
 from eagle3_mla.data.stores.tokens import Sample, TokenStore, write_tokens
-from eagle3_mla.model.target.checkpoint import ModelWeights
+from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe import load_recipe
 
 Tensors = dict[str, Tensor]
@@ -72,7 +72,7 @@ def checked(
     given = [f"data.max_rows={rows}", "data.held_out=0", *settings]
     recipe = load_recipe("quickstart", [f"output_dir={folder}", *given])
     with redirect_stdout(StringIO()):
-        tokens, original = prepare_tokens(RunInputs(recipe)), ModelWeights(recipe.target.model)
+        tokens, original = prepare_tokens(RunInputs(recipe)), TargetSpec.of_recipe(recipe).open()
     if joined:
         with write_tokens(folder / "joined") as writer:
             writer.add("train", Sample(tokens["train"].tokens, tokens["train"].mask))

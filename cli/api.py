@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from eagle3_mla.acceptance import Acceptance
-from eagle3_mla.cli.pipeline.evaluation import compare, evaluate
+from eagle3_mla.cli.pipeline.eval_request import EvalRequest
+from eagle3_mla.cli.pipeline.evaluation import compare, run_evaluation
 from eagle3_mla.cli.pipeline.heads import CheckResult, ExportResult, check, export, push
 from eagle3_mla.cli.pipeline.plan import PlanResult, plan
 from eagle3_mla.cli.pipeline.report import report
@@ -20,9 +21,9 @@ from eagle3_mla.launch import Launch
 from eagle3_mla.model.decoding.plain import Request
 from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.model.head_files.folder import read_head_config
-from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.target.tokenizer import load_tokenizer, stop_tokens
+from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe import Recipe, load_recipe
 from eagle3_mla.recipe.run_record import head_in
 from eagle3_mla.serving_eval.compare.comparison import Comparison
@@ -76,6 +77,11 @@ def run_stage(recipe: Recipe, stage: Stage, overwrite: bool = False) -> None:
             report(run)
 
 
+def evaluate(*heads: str | Path, **options: Any) -> Report:
+    """Measure acceptance and speedup. `options` are those of `eval-accept`: the fields of `EvalRequest`."""
+    return run_evaluation(EvalRequest(heads, **options))
+
+
 @dataclass(frozen=True)
 class Answer:
     text: str
@@ -84,7 +90,10 @@ class Answer:
 
 
 class Speculator:
-    """A target and a head, loaded for decoding on the default device."""
+    """A target and a head, loaded for decoding on the default device.
+
+    A head that comes from a run gets the target at that run's commit, and with its settings.
+    """
 
     def __init__(
         self,
@@ -95,11 +104,12 @@ class Speculator:
         template_options: Mapping[str, Any] | None = None,
         trust_remote_code: bool = False,
     ) -> None:
-        weights, head = ModelWeights(str(target)), head_in(head)
+        head = head_in(head)
+        weights = TargetSpec.of_head(head, target).open()
         read_head_config(head, weights)  # a head that does not fit is refused before the long load
-        tokenizer = load_tokenizer(str(target), trust_remote_code)
+        tokenizer = load_tokenizer(weights.files.source, trust_remote_code)
         self._template = checked_template(tokenizer, template_options, "template_options: ")
-        self._stops = stop_tokens(str(target), tokenizer)
+        self._stops = stop_tokens(weights.files.source, tokenizer)
         require_room(weights, Execution(dtype))
         model = load_target(weights, dtype)
         self._decoders = KeptDecoders(model, load_head_beside(head, weights, model), self._stops)

@@ -30,5 +30,11 @@ def recorded_commits(folder: Path) -> dict[str, str]:
     return commits
 
 
+def at_recorded_commit(asked: str, folder: Path) -> str:
+    """Return the model at the commit that `folder` has recorded for it, or else as it was asked for."""
+    name, revision = split_revision(asked)
+    return with_revision(name, recorded_commits(folder).get(asked, revision))
+
+
 def record_commit(folder: Path, asked: str, commit: str) -> None:
     COMMITS.write(folder, {"commits": recorded_commits(folder) | {asked: commit}})

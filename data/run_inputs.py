@@ -38,7 +38,7 @@ class RunInputs:
 
     @cached_property
     def stop_tokens(self) -> tuple[int, ...]:
-        return stop_tokens(self.recipe.target_source, self.tokenizer)
+        return stop_tokens(TargetSpec.of_recipe(self.recipe).source, self.tokenizer)
 
     @cached_property
     def target(self) -> "ModelWeights":
@@ -48,7 +48,8 @@ class RunInputs:
     def keep_to_commit(self) -> None:
         """Record the commit of a target on the Hub, if this is the run's first launch with it."""
         recipe = self.recipe
-        files = self.target.files if "target" in vars(self) else ModelFiles(recipe.target_source)
+        source = TargetSpec.of_recipe(recipe).source
+        files = self.target.files if "target" in vars(self) else ModelFiles(source)
         if not files.folder and recipe.target.asked not in recorded_commits(recipe.commits_dir):
             config_json(files)  # the first file that is found settles the commit
             if files.revision:

@@ -7,7 +7,8 @@ import typer
 from typer import Argument, Option
 
 from eagle3_mla.cli.commands.application import JsonFile, RemoteCode, TargetName, new_app
-from eagle3_mla.cli.commands.eval_accept import check_files, json_object
+from eagle3_mla.cli.commands.eval_accept import json_object
+from eagle3_mla.cli.pipeline.eval_request import check_files
 from eagle3_mla.manifest import write_json
 
 app = new_app()

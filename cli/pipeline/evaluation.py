@@ -1,22 +1,21 @@
-"""Evaluating and comparing heads, for `compare` and the Python interface."""
+"""Evaluating and comparing heads, for the commands and the Python interface alike."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from eagle3_mla.cli.pipeline.eval_request import EvalRequest, Name
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.sampling import Sampling
-from eagle3_mla.model.devices import default_device, inference_dtype
+from eagle3_mla.model.devices import default_device, inference_dtype, parse_devices
 from eagle3_mla.model.head_files.folder import read_head_config
 from eagle3_mla.model.kernels.choice.chooser import use_kernels
 from eagle3_mla.model.target.checkpoint import ModelWeights
-from eagle3_mla.recipe.run_record import find_origin, head_in
-from eagle3_mla.revision import split_revision
+from eagle3_mla.model.target_spec import TargetSpec
+from eagle3_mla.recipe.run_record import find_origin
 from eagle3_mla.serving_eval.compare.comparison import Comparison, compare_heads
 from eagle3_mla.serving_eval.compare.output import print_comparison
-from eagle3_mla.serving_eval.engines.commands import target_as_trained
-from eagle3_mla.serving_eval.estimate.hardware import Parallelism
 from eagle3_mla.serving_eval.evaluate import from_decoder
 from eagle3_mla.serving_eval.evaluate.conversations import prompt_of, prompts_in
 from eagle3_mla.serving_eval.evaluate.from_features import (
@@ -25,79 +24,93 @@ from eagle3_mla.serving_eval.evaluate.from_features import (
     evaluate_text,
     stored_text,
 )
+from eagle3_mla.serving_eval.evaluate.from_server import evaluate_server
 from eagle3_mla.serving_eval.evaluate.workload import Workload, WorkloadSettings, batch_sizes_in
+from eagle3_mla.serving_eval.report.output import deliver
 from eagle3_mla.serving_eval.report.results import Report
-from eagle3_mla.serving_eval.report.terminal import print_report
 from eagle3_mla.serving_eval.speculation.drafters import shape_for
 
-Name = str | Path
 _COMPARED_AT_ONCE = 8  # prompts in a batch: a comparison times nothing
 
 
-def evaluate(
-    *heads: Name,
-    target: Name | None = None,
-    features: Sequence[Name] = (),
-    prompts: Name | None = None,
-    limit: int | None = None,
-    turns: int | None = None,
-    max_new_tokens: int = WorkloadSettings.max_new_tokens,
-    depth: int | None = None,
-    topk: int = 1,
-    tree_tokens: int | None = None,
-    verify_drafts: float | None = None,
-    temperature: float = 0.0,
-    top_p: float = 1.0,
-    seed: int = 0,
-    sample_drafts: bool = False,
-    batch_size: int | Sequence[int] | None = None,
-    tune: bool = False,
-    hardware: str | None = None,
-    parallelism: Parallelism | None = None,
-    context: int | None = None,
-    timed: int | None = None,
-    dtype: str = "auto",
-    chat_template: str | None = None,
-    template_options: Mapping[str, Any] | None = None,
-    trust_remote_code: bool = False,
-) -> Report:
-    """Acceptance and speedup. The arguments are those of `eval-accept`."""
-    names, weights = _resolve(heads, target, fewest=1)
-    _require_counts(limit=limit, turns=turns, max_new_tokens=max_new_tokens, context=context)
-    configs, device = [read_head_config(name, weights) for name in names], default_device()
-    shape = shape_for(configs, depth, topk, tree_tokens, verify_drafts)
-    shape.require_chain_if(sample_drafts)
-    sizes, sampling = batch_sizes_in(batch_size), Sampling(temperature, top_p, 0, seed, sample_drafts)
-    if features and (prompts or topk > 1 or verify_drafts):
-        raise UserError("features measure a chain on stored text, with no prompts, topk or verify_drafts.")
-    if not features and (hardware or parallelism or context):
-        raise UserError("hardware, parallelism and context are for an estimate, which needs features.")
-    if tune and shape != shape_for(configs):
-        raise UserError("tune chooses the shape, so it takes no depth, topk, tree_tokens or verify_drafts.")
-    with use_kernels("auto"):
-        if features:
-            folders, compute = [Path(folder) for folder in features], inference_dtype(dtype, device)
-            asked = None if batch_size is None else WorkloadSettings(batch_size=sizes).batch_sizes
-            estimation = Estimation.asked_for(hardware, parallelism, context, asked, tune)
-            inputs = weights, names, folders, shape.depth, limit, device, compute
-            report = evaluate_features(*inputs, sampling, estimation)
-        else:
-            settings = WorkloadSettings(
-                prompts=str(prompts or WorkloadSettings.prompts),
-                limit=limit,
-                turns=turns,
-                max_new_tokens=max_new_tokens,
-                batch_size=sizes,
-                timed=timed,
-                sampling=sampling,
-                chat_template=chat_template,
-                template_options=template_options,
-                trust_remote_code=trust_remote_code,
-            )
-            execution = from_decoder.Execution(dtype)
-            report = from_decoder.evaluate(weights, names, None if tune else shape, settings, execution)
-    print_report(report)
+def run_evaluation(request: EvalRequest) -> Report:
+    """Measure acceptance and speedup, print the report, and write the files that the request names."""
+    spec = request.target_spec()
+    if request.server:
+        report = evaluate_server(spec.source, request.server, request.baseline_server, _settings(request))
+    else:
+        report = _evaluate_here(request, spec)
+        report.notes.extend(_target_notes(spec, request.head_names))
+    json_file, html_file = (Path(file) if file else None for file in (request.json_file, request.html_file))
+    deliver(report, json_file, html_file)
     return report
+
+
+def _evaluate_here(request: EvalRequest, spec: TargetSpec) -> Report:
+    settings = _settings(request)
+    devices = parse_devices(request.devices)
+    dtype = inference_dtype(request.dtype, devices[0])
+    weights = spec.open()
+    heads = request.head_names
+    configs = [read_head_config(head, weights) for head in heads]
+    shape = shape_for(configs, request.depth, request.topk, request.tree_tokens, request.verify_drafts)
+    with use_kernels(request.kernels):
+        if not request.features:
+            execution = from_decoder.Execution(request.dtype, devices, request.eager, request.compile)
+            return from_decoder.evaluate(weights, heads, None if request.tune else shape, settings, execution)
+        sizes = None if request.batch_size is None else settings.batch_sizes
+        estimation = Estimation.asked_for(
+            request.hardware, request.parallelism, request.context, sizes, request.tune
+        )
+        folders = [Path(folder) for folder in request.features]
+        return evaluate_features(
+            weights,
+            heads,
+            folders,
+            shape.depth,
+            request.limit,
+            devices[0],
+            dtype,
+            settings.sampling,
+            estimation,
+        )
+
+
+def _settings(request: EvalRequest) -> WorkloadSettings:
+    return WorkloadSettings(
+        prompts=str(request.prompts or WorkloadSettings.prompts),
+        limit=request.limit,
+        turns=request.turns,
+        max_new_tokens=request.max_new_tokens or WorkloadSettings.max_new_tokens,
+        batch_size=batch_sizes_in(request.batch_size),
+        timed=request.timed,
+        sampling=Sampling(
+            request.temperature, request.top_p, request.target_top_k, request.seed, request.sample_drafts
+        ),
+        chat_template=request.chat_template,
+        template_options=request.template_options,
+        trust_remote_code=request.trust_remote_code,
+    )
+
+
+def _target_notes(spec: TargetSpec, heads: Sequence[str]) -> list[str]:
+    """Say which settings the target was given, and which heads were trained with others."""
+
+    def in_words(spec: TargetSpec) -> str:
+        return (
+            ", ".join(f"{key}={value}" for key, value in spec.settings.items()) or "the target's own config"
+        )
+
+    notes = [f"The target is taken with {in_words(spec)}."] if spec.settings else []
+    if spec.latent_norm_eps:
+        notes.append("The engines have no such epsilon: they always use the config's rms_norm_eps.")
+    for head in filter(find_origin, heads):
+        trained = TargetSpec.of_head(head)
+        if trained.settings != spec.settings:
+            notes.append(
+                f"{head} was trained with {in_words(trained)}, and is measured with {in_words(spec)}."
+            )
+    return notes
 
 
 def compare(
@@ -118,27 +131,35 @@ def compare(
         raise UserError("Give --features or --prompts, not both.")
     if not prompts and (max_new_tokens or batch_size or chat_template or template_options):
         raise UserError("--max-new-tokens, --batch-size and the template's options need --prompts.")
-    _require_counts(limit=limit, max_new_tokens=max_new_tokens, batch_size=batch_size)
-    names, weights = _resolve(heads, target, fewest=2)
+    if len(heads) < 2:
+        raise UserError("Name two heads or runs: the served one first.")
+    request = EvalRequest(
+        heads,
+        target,
+        prompts=prompts,
+        limit=limit,
+        depth=depth,
+        max_new_tokens=max_new_tokens,
+        batch_size=_COMPARED_AT_ONCE if batch_size is None else batch_size,
+        timed=0,
+        chat_template=chat_template,
+        template_options=template_options,
+        trust_remote_code=trust_remote_code,
+    )
+    settings = _settings(request)
+    names = request.head_names
+    spec = request.target_spec()
+    weights = spec.open()
     shape = shape_for([read_head_config(name, weights) for name in names], depth)
     with use_kernels("auto"):
         if prompts:
-            settings = WorkloadSettings(
-                prompts=str(prompts),
-                limit=limit,
-                max_new_tokens=max_new_tokens or WorkloadSettings.max_new_tokens,
-                batch_size=batch_size or _COMPARED_AT_ONCE,
-                timed=0,
-                chat_template=chat_template,
-                template_options=template_options,
-                trust_remote_code=trust_remote_code,
-            )
             workload = Workload.load(weights.files.source, weights.config.max_positions, settings)
             report = from_decoder.evaluate(weights, names, shape, workload, from_decoder.Execution())
-            asked = {n: [prompt_of(request.prompt)] for n, request in workload.first_turns.items()}
+            asked = {n: [prompt_of(turn.prompt)] for n, turn in workload.first_turns.items()}
             result = compare_heads(report, asked)
         else:
             result = _compare_on_features(weights, names, features or _last_run(names), limit, shape.depth)
+    result.notes.extend(_target_notes(spec, names))
     print_comparison(result)
     return result
 
@@ -158,31 +179,8 @@ def _compare_on_features(
     return compare_heads(report, {index: prompts_in(text.sample(index)) for index in text.indices}, seen)
 
 
-def _resolve(heads: Sequence[Name], target: Name | None, fewest: int) -> tuple[list[str], ModelWeights]:
-    """The heads' folders or names, and their target with the settings of the last head's run."""
-    names = [head_in(head) for head in heads]
-    if len(names) < fewest:
-        raise UserError("Name a head." if fewest == 1 else "Name two heads or runs: the served one first.")
-    if len({Path(name).expanduser().resolve() for name in names}) < len(names):
-        raise UserError("The same head is named twice.")
-    known = {name: origin.target for name in names if (origin := find_origin(name))}
-    if not target and len({split_revision(source)[0] for source in known.values()}) != 1:
-        listed = "; ".join(f"{name} is for {model}" for name, model in known.items())
-        raise UserError(f"Pass --target: {listed or 'no head here comes from a run that names it'}.")
-    last = next(reversed(known), names[-1])
-    weights = target_as_trained(str(target or known[last]), last)
-    weights.require_weights()
-    return names, weights
-
-
 def _last_run(names: Sequence[str]) -> list[Path]:
     for name in reversed(names):
         if (origin := find_origin(name)) and origin.run and origin.run.is_dir():
             return [origin.run]
     raise UserError("No head here has a run with held-out samples. Give --features RUN or --prompts FILE.")
-
-
-def _require_counts(**counts: int | None) -> None:
-    for name, count in counts.items():
-        if count is not None and count < 1:
-            raise UserError(f"{name} is {count}, but must be at least 1.")

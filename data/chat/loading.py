@@ -15,11 +15,12 @@ from eagle3_mla.errors import UserError, did_you_mean
 from eagle3_mla.model.storage.mistral import PARAMS
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.target.tokenizer import Tokenizer, has_chat_program, load_tokenizer
+from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe.schema import Recipe
 
 
 def load_template(recipe: Recipe) -> ChatTemplate:
-    tokenizer = load_tokenizer(recipe.target_source, recipe.target.trust_remote_code)
+    tokenizer = load_tokenizer(TargetSpec.of_recipe(recipe).source, recipe.target.trust_remote_code)
     replace_template(tokenizer, recipe.data.chat_template)
     return checked_template(tokenizer, recipe.data.template_options, "data.template_options.")
 
@@ -52,7 +53,7 @@ def checked_template(tokenizer: Tokenizer, options: Mapping[str, Any] | None, se
 
 def load_encoder(recipe: Recipe) -> RowEncoder:
     template = load_template(recipe)
-    files = ModelFiles(recipe.target_source)
+    files = ModelFiles(TargetSpec.of_recipe(recipe).source)
     config = files.optional_json("config.json") or files.optional_json(PARAMS)
     vocab_size = (config.get("text_config") or config).get("vocab_size") or len(template.tokenizer)
     encoder = RowEncoder(template, recipe.data, vocab_size)

@@ -13,6 +13,7 @@ from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.heads.kinds import kind_of, stored_shapes
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.target.checkpoint import ModelWeights
+from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.serving_eval.check.misreadings import (
     AS_CONFIGURED,
     Fit,
@@ -22,7 +23,7 @@ from eagle3_mla.serving_eval.check.misreadings import (
     measured_depth,
 )
 from eagle3_mla.serving_eval.check.sample_states import LABELS, Probe, probe_states
-from eagle3_mla.serving_eval.engines.commands import ServeOptions, target_as_trained
+from eagle3_mla.serving_eval.engines.commands import ServeOptions
 from eagle3_mla.serving_eval.engines.findings import ENGINES, Effect, Finding, misread, verdict
 from eagle3_mla.serving_eval.engines.rules import inspect_head
 
@@ -49,12 +50,13 @@ class Diagnosis:
 def check_files(head: str, target: str) -> Diagnosis:
     """Check a head's files. The target's config is enough; with its weights, embeddings are compared too."""
     head_kind(head)  # a head of no known kind is refused before the target is opened
-    target_weights = target_as_trained(target, head)
+    spec = TargetSpec.of_head(head, target)
+    target_weights = spec.open(config_only=True)
     found = inspect_head(head, target_weights)
     launch = ServeOptions.of(target_weights, found.config)
     return Diagnosis(
         head,
-        target,
+        spec.source,
         found.config,
         launch,
         found.findings,
@@ -68,7 +70,7 @@ def check_acceptance(diagnosis: Diagnosis, probe: Probe) -> None:
     has_faults = any(finding.is_fault() for finding in diagnosis.findings)
     head = None
     try:
-        target_weights = target_as_trained(diagnosis.target, diagnosis.head)
+        target_weights = TargetSpec.of_head(diagnosis.head, diagnosis.target).open(config_only=True)
         _require_quick(diagnosis.config, probe, 1)  # before the load: a head with experts is large
         head = load_head(
             diagnosis.head,

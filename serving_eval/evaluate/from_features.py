@@ -125,6 +125,10 @@ def stored_text(weights: ModelWeights, heads: Sequence[str], folders: Sequence[P
     shared = any(each.digests != selection.digests for each in known)
     if shared:
         doubts.append(f"The store holds other selections too. These are the held-out samples of {whose}.")
+    index = weights.config.index
+    for pattern in sorted({str(each.settings.index_pattern) for each in stores}):
+        if index and pattern != index.pattern:
+            doubts.append(f"The features were captured with the IndexCache {pattern}, not {index.pattern}.")
     for head in heads if split == "held_out" else ():
         if (trained := trained_on(store, head, keys)) is not None:
             seen[head] = set(np.flatnonzero(trained).tolist())

@@ -35,6 +35,7 @@ from eagle3_mla.model.storage.checksums.head import HEAD_FILES
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.tokenizer import load_tokenizer, stop_tokens
+from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe.draft import EngineName
 from eagle3_mla.recipe.run_record import ORIGIN, Origin, absolute, find_origin
 
@@ -59,7 +60,8 @@ class ExportSettings:
 def export_head(source: str, target: str, folder: Path, settings: ExportSettings) -> Head:
     _check_destination(source, folder, settings.overwrite)
     require_sound(source, quiet=True)
-    weights = ModelWeights(target)
+    spec = TargetSpec.of_head(source, target)
+    weights = spec.open()
     check_writable(read_head_config(source, weights), weights, settings.engine)
     head = load_head(source, weights, d2t=settings.d2t, experts_dtype=settings.dtype)
     correction = settings.correction
@@ -76,7 +78,7 @@ def export_head(source: str, target: str, folder: Path, settings: ExportSettings
                 f"{name} of {source} is not finite in {dtype_name(settings.dtype)}. Export another "
                 "checkpoint, or choose a wider --dtype."
             )
-    origin = replace(find_origin(source) or Origin(target), target=absolute(target))
+    origin = replace(find_origin(source) or Origin(target), target=absolute(spec.source))
     with atomic_folder(folder, HEAD_FILES) as scratch:
         write_head_files(head, scratch, settings.dtype, weights, settings.engine)
         origin.write(scratch)

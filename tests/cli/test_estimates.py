@@ -60,5 +60,5 @@ def test_python_takes_the_same_options(tmp_path_factory):
     run = finished_run(tmp_path_factory)
     report = api.evaluate(run.folder, features=[run.folder], temperature=0.5, batch_size=[1, 8], tune=True)
     assert report.estimate and [point.batch_size for point in report.heads[0].load_curve] == [1, 8]
-    with pytest.raises(api.UserError, match="needs features"):
+    with pytest.raises(api.UserError, match="needs --features"):
         api.evaluate(run.folder, hardware="H200")
