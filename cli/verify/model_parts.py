@@ -25,7 +25,7 @@ from eagle3_mla.model.storage.checksums.hub import equals_the_hubs
 from eagle3_mla.model.storage.hub_requests import ask_hub
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.storage.tensor_files import TensorFiles, config_file
-from eagle3_mla.model.target.checkpoint import ModelWeights
+from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe.run_record import find_origin
 from eagle3_mla.recipe.schema import RunFolder
 from eagle3_mla.train.checkpoints.store import Checkpoints, damage
@@ -78,7 +78,7 @@ def _export_again(run: RunFolder) -> str:
         raise UserError("The recipe's next launch writes it again.")
     source, target, dtype = (
         run.checkpoints_dir / record["checkpoint"],
-        ModelWeights(origin.target),
+        TargetSpec.of_head(run.head_dir).open(),
         DTYPES[record["dtype"]],
     )
     if not source.is_dir():
