@@ -79,7 +79,7 @@ def token_parts(run: RunFolder) -> Iterator[Part]:
 
     def check() -> bool:
         (store := TokenStore(folder)).verify()
-        return all(samples.has_checksums for samples in store.splits.values())
+        return store.is_current
 
     def delete() -> str:
         for path in token_files(folder):
@@ -87,7 +87,7 @@ def token_parts(run: RunFolder) -> Iterator[Part]:
         return f"deleted the tokens, which {_NEXT_LAUNCH} prepares again"
 
     if files := token_files(folder):
-        yield Part(folder, size_of(files), check, delete, lambda: TokenStore(folder).add_checksums())
+        yield Part(folder, size_of(files), check, delete, lambda: TokenStore(folder).upgrade())
 
 
 def answer_parts(run: RunFolder) -> Iterator[Part]:

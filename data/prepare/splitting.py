@@ -1,19 +1,19 @@
 """The held-out split and the order of the samples, which wait in a scratch file until all are known."""
 
+import itertools
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO
 
 import numpy as np
 from numpy.typing import NDArray
 
-from eagle3_mla.console import say
-from eagle3_mla.data.conversations.conversation import BadRow
+from eagle3_mla.data.conversations.conversation import BadRow, Row
 from eagle3_mla.data.conversations.fingerprints import is_held_out
-from eagle3_mla.data.prepare.earlier_split import EarlierSplit
 from eagle3_mla.data.prepare.workers import Kept
 from eagle3_mla.data.sources.finding import SourceFiles
 from eagle3_mla.data.sources.mixing import choose_replay
+from eagle3_mla.data.sources.records import Record
 from eagle3_mla.data.stores.prefixes import sharing_order
 from eagle3_mla.data.stores.tokens import Sample, Split, digest_of
 from eagle3_mla.recipe.data import DataSettings
@@ -27,7 +27,7 @@ _BYTES_A_TOKEN = 5  # an int32 and its mask
 
 
 class Splitter:
-    """Keeps 16 bytes a sample and 37 a row in memory. The evaluation set must be added first."""
+    """Keeps 16 bytes a sample and 29 a row in memory. The evaluation set must be added first."""
 
     def __init__(self, scratch: IO[bytes], sources: Sequence[SourceFiles], settings: DataSettings) -> None:
         self._scratch, self._sources, self._settings = scratch, sources, settings
@@ -35,10 +35,10 @@ class Splitter:
         self._offsets, self._row_of_sample = array("Q", [0]), array("q")
         self._source, self._held_out = array("i"), array("b")  # these four are by row
         self._openings, self._ranks = array("Q"), array("q")
-        self._earlier = EarlierSplit()
+        self._numbers = array("q")  # each row's place among all that were read
         self._evaluated_turns, self._evaluated_starts = set[int](), set[int]()
 
-    def add(self, row: Kept) -> BadRow | None:
+    def add(self, row: Kept, number: int) -> BadRow | None:
         """Take the row, or return why it belongs to neither side."""
         role, turns = self._roles[row.source], row.fingerprint.turns
         opening = row.fingerprint.opening(self._settings.split_turns)
@@ -58,22 +58,12 @@ class Splitter:
         self._held_out.append(held_out)
         self._openings.append(opening)
         self._ranks.append(row.fingerprint.rank)
-        self._earlier.add(row.earlier_groups)
+        self._numbers.append(number)
         return None
 
-    def order(self, seed: int, used: Sequence[Digests] = ()) -> Order:
-        """The seed shuffles the training samples, and decides nothing else.
-
-        If the earlier split gives the very tokens that the run has `used`, it is taken instead.
-        """
+    def order(self, seed: int) -> Order:
+        """The seed shuffles the training samples, and decides nothing else."""
         rows = np.array(self._row_of_sample)
-        if used:
-            earlier = self._earlier.order(rows, self._settings.held_out, seed)
-            if self.digests(earlier) in used:
-                say(
-                    "The rows are split as an earlier release split them, since this run has used that split."
-                )
-                return earlier
         train = np.random.default_rng(seed).permutation(np.flatnonzero(self._training_rows()[rows]))
         held_out = np.flatnonzero(np.array(self._held_out, bool)[rows])
         held_out = held_out[np.argsort(np.array(self._ranks)[rows[held_out]], kind="stable")]
@@ -89,6 +79,14 @@ class Splitter:
     def samples(self, indices: NDArray[np.int64]) -> Iterator[tuple[Sample, int]]:
         """Each with its source."""
         return ((self._sample(index), self._source[self._row_of_sample[index]]) for index in indices)
+
+    def rows(self, records: Iterable[Record]) -> Iterator[tuple[Row, list[Sample]]]:
+        """Yield each row that was taken, with its samples. `records` are all that were read, once more."""
+        taken = set(self._numbers)
+        kept = (record for number, record in enumerate(records) if number in taken)
+        samples = itertools.groupby(range(len(self._row_of_sample)), self._row_of_sample.__getitem__)
+        for record, (_, indices) in zip(kept, samples, strict=True):
+            yield record.row(), list(map(self._sample, indices))
 
     def rows_by_source(self, indices: NDArray[np.int64]) -> list[int]:
         """How many rows of each source these samples come from."""

@@ -12,6 +12,8 @@ from eagle3_mla.atomic import atomic_file
 from eagle3_mla.console import progress, say, warn
 from eagle3_mla.data.conversations.conversation import BadRow
 from eagle3_mla.data.conversations.repeated_replies import Replies
+from eagle3_mla.data.migrations.splits import split_by_seed, used_digests
+from eagle3_mla.data.migrations.tokens import OUTDATED_RULES
 from eagle3_mla.data.prepare.draft_vocabulary import (
     choose_vocabulary,
     count_tokens,
@@ -19,7 +21,6 @@ from eagle3_mla.data.prepare.draft_vocabulary import (
     draft_vocabulary_size,
     protected_tokens,
 )
-from eagle3_mla.data.prepare.earlier_split import used_digests
 from eagle3_mla.data.prepare.row_counts import RowCounts
 from eagle3_mla.data.prepare.splitting import Order, Splitter
 from eagle3_mla.data.prepare.workers import Kept, tokenize
@@ -33,7 +34,7 @@ from eagle3_mla.data.stores.tokens import Approve, TokenStore, token_files, writ
 from eagle3_mla.errors import Damaged, UserError
 from eagle3_mla.model.target.tokenizer import tokenizer_digest
 from eagle3_mla.recipe.schema import Recipe, RunPaths
-from eagle3_mla.staleness import Identity
+from eagle3_mla.staleness import Digests, Identity
 
 _MASK_RULES = 1  # increase it when the same rows would give other tokens, so that old stores are rebuilt
 _SETTINGS = {
@@ -63,6 +64,7 @@ def prepare_tokens(run: RunInputs, approve: Approve | None = None) -> TokenStore
         store = write_store(run, mix, recipe, identity, approve, answered)
     elif approve:
         approve(store.digests)
+    store.upgrade()
     store.details["tally"].update(_coverage(store, run))  # not stored: it depends on the head
     counts = row_counts_of(store)
     if problem := _too_many_dropped(counts, recipe, recipe.dropped_rows_file):
@@ -109,17 +111,19 @@ def write_store(
             with listing.open("w", encoding="utf-8") as dropped:
                 return splitter, *_read_rows(run, records, rows, splitter, dropped)
 
-        (splitter, counts, replies), used = read({}), used_digests(paths)
+        splitter, counts, replies = read({})
+        used = used_digests(paths) if counts.rows_kept else []
+        order = (
+            _used_order(splitter, mix.matched(answered) if answered else mix, recipe, used) if used else None
+        )
         # A run that has trained on every copy of its replies goes on with those tokens.
-        if (repeated := replies.repeated()) and not (
-            used and splitter.digests(splitter.order(recipe.seed, used)) in used
-        ):
+        if not order and (repeated := replies.repeated()):
             splitter, counts, _ = read(repeated)
         if not (problem := _too_many_dropped(counts, recipe, list_file)):
-            order = splitter.order(recipe.seed, used)
+            order = order or splitter.order(recipe.seed)
             _count_split(counts, splitter, order, names)
             problem = _empty_side(counts, run)
-        if not problem:
+        if order and not problem:
             with write_tokens(paths.tokens_dir, approve) as writer:
                 for split, indices in order.items():
                     for sample, source in splitter.samples(indices):
@@ -132,6 +136,20 @@ def write_store(
         raise UserError(problem)
     list_file.replace(paths.dropped_rows_file)
     return TokenStore(paths.tokens_dir)
+
+
+def _used_order(
+    splitter: Splitter, records: Iterable[Record], recipe: Recipe, used: Sequence[Digests]
+) -> Order | None:
+    """Return the order that gives the very tokens that the run has `used`, if the rules of any release do."""
+    order = splitter.order(recipe.seed)
+    if splitter.digests(order) in used:
+        return order
+    order = split_by_seed(splitter.rows(records), recipe.data.held_out, recipe.seed)
+    if splitter.digests(order) in used:
+        say("The rows are split as an earlier release split them, since this run has used that split.")
+        return order
+    return None
 
 
 def _source_names(run: RunInputs, answered: bool) -> list[str]:
@@ -232,7 +250,7 @@ def _current_store(recipe: Recipe, identity: Identity) -> TokenStore | None:
             warn(f"{fault} The tokens are prepared again.")
         return None
     changes = identity.changes_since(Identity(store.details.get("inputs", {})))
-    if not changes and store.version > 1:
+    if not changes and OUTDATED_RULES not in store.details:
         say(f"The tokens in {folder} are up to date.")
         return store
     if not changes and any(any(path.glob("*")) for path in (recipe.checkpoints_dir, recipe.features_dir)):
@@ -255,7 +273,7 @@ def _read_rows(
     ):
         for place, row in rows:
             if isinstance(row, Kept):
-                row = splitter.add(row) or row
+                row = splitter.add(row, counts.rows_read) or row
             if isinstance(row, Kept):
                 replies.add(counts.rows_read, row.source, row.replies)
             counts.add(place, row)

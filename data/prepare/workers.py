@@ -18,7 +18,6 @@ from eagle3_mla.data.chat.loading import load_encoder
 from eagle3_mla.data.conversations.conversation import BadRow, Conversation, Row, Tokenized
 from eagle3_mla.data.conversations.fingerprints import Fingerprint, of_conversation, of_tokenized, of_tokens
 from eagle3_mla.data.conversations.repeated_replies import ONLY_HISTORY, REPEATED, as_context, reply_digests
-from eagle3_mla.data.prepare.earlier_split import row_groups
 from eagle3_mla.data.sources.records import Record
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.schema import Recipe
@@ -36,7 +35,6 @@ class Kept:
     encoded: Encoded
     source: int
     fingerprint: Fingerprint
-    earlier_groups: tuple[int, int]
     replies: tuple[tuple[int, int], ...] = ()  # the items of `reply_digests`
 
 
@@ -138,8 +136,8 @@ def _kept(record: Record, encoder: RowEncoder) -> Kept:
     given = record.asked.row() if record.asked else row
     encoded.notes.update(given.notes)
     unread = () if record.self_prompted else given.unread  # that file's other columns are our own
-    fingerprint, groups = _fingerprint(given, encoded), row_groups(row, encoded.samples)
-    return Kept(row.shape, unread, encoded, record.source, fingerprint, groups, tuple(replies.items()))
+    fingerprint = _fingerprint(given, encoded)
+    return Kept(row.shape, unread, encoded, record.source, fingerprint, tuple(replies.items()))
 
 
 def _fingerprint(row: Row, encoded: Encoded) -> Fingerprint:

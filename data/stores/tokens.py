@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -13,6 +14,7 @@ from xxhash import xxh3_64_intdigest
 
 from eagle3_mla.atomic import atomic_file, atomic_folder
 from eagle3_mla.checksums import CHANGED, file_checksum, verify_files
+from eagle3_mla.data.migrations.tokens import migrate_tokens
 from eagle3_mla.errors import Damaged
 from eagle3_mla.manifest import StoredFormat
 from eagle3_mla.staleness import Digests
@@ -25,7 +27,6 @@ _SAMPLE_COLUMNS = {"tokens": "<i4", "mask": "?", "lengths": "<i8", "labels": "<i
 _COLUMNS = {**_SAMPLE_COLUMNS, "sources": "<i4", "checksums": "<u8"}
 _LONG_COLUMNS = ("tokens", "mask")  # with an entry for each token
 _AGAIN = "The recipe's next launch prepares the tokens again."
-_ONE_SOURCE = ("data",)  # version 1 recorded no sources
 
 
 @dataclass(frozen=True)
@@ -49,43 +50,36 @@ class Sample:
 class Samples:
     """The samples of one split. `lengths` and `labels` count each one's tokens and labels.
 
-    `sources` gives each one's source, as an index into the store's `source_names`.
+    `sources` gives each one's source, as an index into the store's `source_names`. `in_memory` holds the
+    columns that have no file, by file name.
     """
 
-    def __init__(self, folder: Path, split: Split, entry: Mapping[str, Any], version: int) -> None:
+    def __init__(
+        self, folder: Path, split: Split, entry: Mapping[str, Any], in_memory: Mapping[str, NDArray[Any]]
+    ) -> None:
         def column(name: str, count: int) -> NDArray[Any]:
             path, dtype = folder / f"{split}.{name}", np.dtype(_COLUMNS[name])
+            if path.name in in_memory:
+                return in_memory[path.name]
             if not path.is_file() or path.stat().st_size != count * dtype.itemsize:
                 raise Damaged(path, "is missing or cut short", _AGAIN)
             return np.memmap(path, dtype, "r") if count else np.empty(0, dtype)
 
         self.digest: str = entry["digest"]
         self._folder, self._split, self._verified = folder, split, False
-        self._files: dict[str, str] = entry.get("files", {})  # the checksum of each
+        self._files = {name: checksum for name, checksum in entry["files"].items() if name not in in_memory}
         self.tokens, self.mask = column("tokens", entry["tokens"]), column("mask", entry["tokens"])
         self.lengths, self.labels = column("lengths", entry["samples"]), column("labels", entry["samples"])
-        self.sources = column("sources", len(self)) if version > 1 else np.zeros(len(self), np.int32)
-        self._checksums = column("checksums", len(self)) if self._files else None
+        self.sources = column("sources", len(self))
+        self._checksums = column("checksums", len(self))
         self._verify_files(name for name in _COLUMNS if name not in _LONG_COLUMNS)
         self._ends = np.cumsum(self.lengths)
 
-    @property
-    def has_checksums(self) -> bool:
-        return bool(self._files)
-
     def verify(self) -> None:
-        """For a reader of whole columns. Without checksums, the samples are compared with their digest."""
-        if self._verified:
-            return
-        self._verify_files(_LONG_COLUMNS)
-        if not self._files and not self._matches_digest():
-            raise Damaged(self._folder / f"{self._split}.*", CHANGED, _AGAIN)
-        self._verified = True
-
-    def _matches_digest(self) -> bool:
-        labels = np.fromiter((len(sample.label_positions) for sample in self), np.int64)
-        is_whole = self.lengths.sum() == len(self.tokens) and np.array_equal(labels, self.labels)
-        return bool(is_whole) and digest_of(self) == self.digest
+        """Verify the tokens and the masks, for a reader of whole columns."""
+        if not self._verified:
+            self._verify_files(_LONG_COLUMNS)
+            self._verified = True
 
     def _verify_files(self, columns: Iterable[str]) -> None:
         names = (f"{self._split}.{column}" for column in columns)
@@ -97,7 +91,7 @@ class Samples:
     def __getitem__(self, index: int) -> Sample:
         span = slice(self._ends[index] - self.lengths[index], self._ends[index])
         sample = Sample(np.array(self.tokens[span]), np.array(self.mask[span]))
-        if self._checksums is not None and _checksum(sample) != self._checksums[index]:
+        if _checksum(sample) != self._checksums[index]:
             self._verify_files(_COLUMNS)  # which names the file
             raise Damaged(self._folder / f"{self._split}.tokens", CHANGED, _AGAIN)
         return sample
@@ -110,12 +104,16 @@ class TokenStore:
     """Both splits, and the `details` that the writer recorded about how they were made."""
 
     def __init__(self, folder: Path) -> None:
-        manifest = TOKENS.read(folder)
+        migrated = migrate_tokens(folder, TOKENS.read(folder))
+        manifest = migrated.manifest
         self.folder = folder
-        self.details: dict[str, Any] = manifest["details"]
-        self.version: int = manifest["version"]
-        self.source_names: list[str] = manifest.get("source_names", list(_ONE_SOURCE))
-        self.splits = {name: Samples(folder, name, manifest["splits"][name], self.version) for name in SPLITS}
+        self.details: dict[str, Any] = deepcopy(manifest["details"])
+        self.source_names: list[str] = manifest["source_names"]
+        self.splits = {
+            name: Samples(folder, name, manifest["splits"][name], migrated.added_columns) for name in SPLITS
+        }
+        self.is_current = not migrated.added_columns
+        self._migrated = migrated
 
     def __getitem__(self, split: Split) -> Samples:
         return self.splits[split]
@@ -124,15 +122,15 @@ class TokenStore:
         for samples in self.splits.values():
             samples.verify()
 
-    def add_checksums(self) -> None:
-        """To a store that has none. Its samples and its version stay as they are."""
-        self.verify()
-        manifest = TOKENS.read(self.folder)
-        for split, samples in self.splits.items():
-            with atomic_file(self.folder / f"{split}.checksums") as scratch:
-                np.fromiter(map(_checksum, samples), _COLUMNS["checksums"]).tofile(scratch)
-            manifest["splits"][split]["files"] = _file_checksums(self.folder, split)
-        TOKENS.write(self.folder, manifest)
+    def upgrade(self) -> None:
+        """Store an old store's migration. Call it with the run's lock held."""
+        if self.is_current:
+            return
+        for name, column in self._migrated.added_columns.items():
+            with atomic_file(self.folder / name) as scratch:
+                column.tofile(scratch)
+        TOKENS.write(self.folder, self._migrated.manifest)
+        self.is_current = True
 
     @property
     def digests(self) -> dict[str, str]:
@@ -145,7 +143,7 @@ class TokenWriter:
 
     def __init__(self, folder: Path, files: ExitStack) -> None:
         self.details: dict[str, Any] = {}
-        self.source_names, self._folder = list(_ONE_SOURCE), folder
+        self.source_names, self._folder = ["data"], folder
         self._files = {
             (split, name): files.enter_context((folder / f"{split}.{name}").open("wb"))
             for split in SPLITS
@@ -164,7 +162,7 @@ class TokenWriter:
         self._counts[split]["tokens"] += len(sample.tokens)
 
     def manifest(self) -> dict[str, Any]:
-        """Once the files are closed."""
+        """Return the manifest. Call it after closing the files."""
         splits = {
             split: {**self._counts[split], "digest": self._digests[split].hexdigest()[:16]}
             | {"files": _file_checksums(self._folder, split)}

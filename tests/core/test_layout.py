@@ -25,8 +25,9 @@ ORDER = {
     "model": ". kernels/choice kernels/triton kernels kernels/decoding kernels/triton/decoding kernels/k3 "
     "kernels/triton/k3 layers layers/k3 storage storage/checksums target target/streaming "
     "decoding heads head_files target_spec.py ttt blocks",
-    "data": ". conversations sources stores/tokens.py features stores/sample_keys.py stores/selections.py "
-    "migrations stores chat run_inputs.py regenerate prepare batches capture/backends capture providers",
+    "data": ". conversations sources migrations/tokens.py stores/tokens.py features stores/sample_keys.py "
+    "stores/selections.py migrations stores chat run_inputs.py regenerate prepare "
+    "batches capture/backends capture providers",
     "train": ". parallel step first_weights checkpoints tracking plan loop.py train_eagle3_mla.py",
     "serving_eval": "speculation report engines estimate evaluate compare check publish tree.py",
     "cli": "pipeline verify commands api.py main.py",

@@ -232,7 +232,7 @@ def test_a_run_with_the_earlier_split_keeps_it_for_as_long_as_it_is_in_use(tmp_p
     run = recipe_of("eagle3")
     old = TokenStore(run.tokens_dir)
     assert (old.source_names, old["train"].sources.tolist()) == (["data"], [0, 0, 0])
-    assert prepare(run).version == 1
+    assert prepare(run).digests == old.digests
     shutil.copytree(run.tokens_dir, "kept")
     shutil.rmtree(run.features_dir)
     shutil.rmtree(run.tokens_dir)
