@@ -1,8 +1,12 @@
 """The one HTTP client, for regeneration, capture and `eval-accept --server`: address, key and retries."""
 
+import json
 import random
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, contextmanager
+from email.utils import mktime_tz, parsedate_tz
+from functools import cache
 from typing import Any, Self, TypeVar
 
 import anyio
@@ -16,10 +20,14 @@ from eagle3_mla.recipe.server import ServerSettings
 from eagle3_mla.server_key import KEY_VARIABLE, key_header, quoted, read_key
 
 T = TypeVar("T")
-FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 1.0, 120.0
+FIRST_WAIT_SECONDS = 1.0
+LONGEST_WAIT_SECONDS = 120.0
 _CONNECT_SECONDS = 10  # for `eval-accept`, which has no setting; a recipe's `timeout` covers connecting too
 _TRY_AGAIN = (408, 409, 425, 429)
 _BAD_REQUEST = (400, 413, 422)
+_certificates = cache(
+    httpx.create_ssl_context
+)  # slow to load, and online capture makes clients at every step
 
 
 class Unavailable(Exception):
@@ -52,6 +60,28 @@ def server_urls(address: str) -> tuple[str, str]:
     return str(url).removesuffix("/v1"), f"{url}/v1" if url.path == "/" else str(url)
 
 
+def distinct_roots(addresses: Iterable[str]) -> list[str]:
+    """Return each server's root once, however often and in whichever spelling it is named."""
+    return list(dict.fromkeys(server_urls(address)[0] for address in addresses))
+
+
+def back_off(earlier_failures: int, retry_after: float = 0.0) -> float:
+    """Return the seconds to wait after a failure. They double with each one."""
+    seconds = FIRST_WAIT_SECONDS * 2 ** min(earlier_failures, 10) * random.uniform(0.75, 1.25)
+    return float(min(max(seconds, retry_after), LONGEST_WAIT_SECONDS))
+
+
+def _retry_after(header: str) -> float:
+    """Return the seconds that a Retry-After header asks for, as a number or as a date."""
+    if header.replace(".", "", 1).isdecimal():
+        return float(header)
+    try:
+        date = parsedate_tz(header)
+        return max(mktime_tz(date) - time.time(), 0.0) if date else 0.0
+    except (ValueError, OverflowError):
+        return 0.0
+
+
 class Client:
     """Requests to one server. `section` is the recipe's section that names it, if a recipe does."""
 
@@ -69,36 +99,18 @@ class Client:
         self._key_variable, self._key = key_variable, read_key(key_variable)
         self._http = httpx.AsyncClient(
             headers=key_header(self._key),
+            verify=_certificates(),
             timeout=httpx.Timeout(timeout, connect=None if section else _CONNECT_SECONDS),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=connections),
         )
 
     @classmethod
-    def from_settings(cls, settings: ServerSettings) -> Self:
-        variable, section = settings.api_key_env, settings.section
-        if "api_key_env" in settings.model_fields_set and not read_key(variable):
-            warn(f"The variable that {section}.api_key_env names is not set: no key is sent.")
-        address = settings.urls[0]
-        return cls(address, settings.concurrency, settings.timeout, settings.retries, variable, section)
+    def from_settings(cls, settings: ServerSettings, address: str, retries: int) -> Self:
+        variable = settings.api_key_env
+        return cls(address, settings.concurrency, settings.timeout, retries, variable, settings.section)
 
-    @contextmanager
-    def portal(self) -> Iterator[BlockingPortal]:
-        """How code that is not async makes requests: with the portal's `call` and `start_task_soon`.
-
-        The event loop has a thread of its own. So requests go on while the caller works, and the caller may
-        be inside another loop, as a notebook is. Leaving cancels what is in flight and closes the client.
-        """
-        with start_blocking_portal() as portal:
-            portal.start_task(self._stay_open)
-            try:
-                yield portal
-            finally:
-                portal.call(portal.stop, True)
-
-    async def _stay_open(self, task_status: TaskStatus[None]) -> None:
-        async with self._http:
-            task_status.started()
-            await anyio.sleep_forever()
+    def portal(self) -> AbstractContextManager[BlockingPortal]:
+        return open_portal(self)
 
     async def get(self, url: str) -> str:
         async with self._request("GET", url) as response:
@@ -120,8 +132,7 @@ class Client:
             except Unavailable as failure:
                 if attempt == self._retries:
                     raise
-                back_off = FIRST_WAIT_SECONDS * 2 ** min(attempt, 10) * random.uniform(0.75, 1.25)
-                await anyio.sleep(min(max(back_off, failure.retry_after), _LONGEST_WAIT_SECONDS))
+                await anyio.sleep(back_off(attempt, failure.retry_after))
                 attempt += 1
 
     def quoted(self, text: str) -> str:
@@ -129,18 +140,22 @@ class Client:
         return quoted(text, self._key)
 
     async def _post_once(self, url: str, body: Mapping[str, Any]) -> dict[str, Any]:
+        # Not `response.aread`: a response keeps its body until the garbage collector finds it.
+        received = bytearray()
         # httpx times each read, so a server that trickles needs a limit for the whole request too.
         with anyio.move_on_after(self._timeout) as deadline:
             async with self._request("POST", url, body) as response:
-                await response.aread()
+                async for chunk in response.aiter_bytes():
+                    received += chunk
         if deadline.cancelled_caught:
             raise self._timed_out()
         try:
-            content = response.json()
+            content = json.loads(received)
         except (ValueError, RecursionError):
             content = None
         if not isinstance(content, dict):
-            raise Unavailable(f"the response is no JSON object: {self.quoted(response.text)}")
+            text = received.decode(errors="replace")
+            raise Unavailable(f"the response is no JSON object: {self.quoted(text)}")
         return content
 
     @asynccontextmanager
@@ -167,8 +182,7 @@ class Client:
         status = response.status_code
         cause = f"HTTP {status} {self.quoted(response.text)}"
         if status in _TRY_AGAIN or status >= 500:
-            seconds = response.headers.get("Retry-After", "")
-            return Unavailable(cause, float(seconds) if seconds.replace(".", "", 1).isdecimal() else 0.0)
+            return Unavailable(cause, _retry_after(response.headers.get("Retry-After", "")))
         if status in _BAD_REQUEST:
             return Rejected(cause, response.text)
         fix = (
@@ -177,3 +191,31 @@ class Client:
         if status in (401, 402, 403):
             fix = f"Put a valid key in the environment variable {self._key_variable}."
         return UserError(f"{response.url} answered {cause}. {fix}")
+
+
+def warn_of_missing_key(settings: ServerSettings) -> None:
+    if "api_key_env" in settings.model_fields_set and not read_key(settings.api_key_env):
+        warn(f"The variable that {settings.section}.api_key_env names is not set: no key is sent.")
+
+
+@contextmanager
+def open_portal(*clients: Client) -> Iterator[BlockingPortal]:
+    """Let code that is not async make requests, with the portal's `call` and `start_task_soon`.
+
+    The event loop has a thread of its own. So requests go on while the caller works, and the caller may
+    be inside another loop, as a notebook is. Leaving cancels what is in flight and closes the clients.
+    """
+
+    async def stay_open(task_status: TaskStatus[None]) -> None:
+        async with AsyncExitStack() as held:
+            for client in clients:
+                await held.enter_async_context(client._http)
+            task_status.started()
+            await anyio.sleep_forever()
+
+    with start_blocking_portal() as portal:
+        portal.start_task(stay_open)
+        try:
+            yield portal
+        finally:
+            portal.call(portal.stop, True)

@@ -12,7 +12,7 @@ from eagle3_mla.data.chat.template import Tools
 from eagle3_mla.data.conversations.conversation import BadRow, Generated, Message
 from eagle3_mla.data.conversations.messages import openai_message, read_message
 from eagle3_mla.data.regenerate.conversation_replay import PROMPT_TOKENS, Replay
-from eagle3_mla.data.server_client import Client, Rejected, Unavailable
+from eagle3_mla.data.server_client import Client, Rejected, Unavailable, warn_of_missing_key
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.target.tokenizer import stop_tokens
 from eagle3_mla.recipe.data import RowFormat
@@ -39,7 +39,9 @@ def answer_remotely(
 class _Session:
     def __init__(self, recipe: Recipe, writer: ReplyWriter, finish: Callable[[Replay], None]) -> None:
         self._settings, self._writer, self._finish = recipe.data.regenerate, writer, finish
-        self._template, self._client = writer.template, Client.from_settings(self._settings)
+        self._template = writer.template
+        self._client = Client.from_settings(self._settings, self._settings.urls[0], self._settings.retries)
+        warn_of_missing_key(self._settings)
         self._left_out = {name for name, value in self._settings.extra_body.items() if value is None}
         self._model = self._settings.model or recipe.target.model
         self._stops = stop_tokens(recipe.target_source, self._template.tokenizer)

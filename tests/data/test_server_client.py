@@ -4,6 +4,7 @@ import asyncio
 import socket
 import threading
 import time
+from email.utils import formatdate
 
 import pytest
 
@@ -74,3 +75,15 @@ def test_a_key_that_no_header_can_hold_is_refused_and_not_repeated(server, monke
     with pytest.raises(UserError, match="EAGLE3_API_KEY has characters") as error:
         Client(server.url, 1)
     assert "made" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("ahead", "text", "seconds"), [(None, "7", 7), (60, None, 60), (-60, None, 0), (None, "soon", 0)]
+)
+def test_retry_after_may_be_seconds_or_a_date(server, ahead, text, seconds):
+    server.respond = lambda _: 429
+    server.retry_after = text or formatdate(time.time() + ahead, usegmt=True)
+    client = Client(server.url, 1)
+    with pytest.raises(Unavailable) as failure, client.portal() as portal:
+        portal.call(client.post, client.api_url, {}, dict)
+    assert failure.value.retry_after == pytest.approx(seconds, rel=0.3)

@@ -23,6 +23,7 @@ class StandIn:
         self.model, self.faults = copy.deepcopy(model), deque()
         self.requests = self.in_flight = self.most_in_flight = 0
         self.lock = threading.Lock()
+        self.lengths = []  # of the prompts that it has answered
 
     @torch.no_grad()
     def streams(self, tokens):
@@ -39,6 +40,7 @@ class StandIn:
         return seen
 
     def states(self, tokens, layers, fault):
+        self.lengths.append(len(tokens))
         states = torch.stack(self.streams(tokens), 1)[:, layers]
         if fault == "nan":
             states[2, 0, 0] = torch.nan

@@ -1,92 +1,149 @@
-"""What capture from vLLM and from SGLang share: requests in flight, and states turned into features."""
+"""What capture from vLLM and from SGLang share: the checks of a server, and states turned into features."""
 
 from abc import ABC, abstractmethod
-from collections import deque
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
 from functools import cached_property
 
-import anyio
 import torch
 from torch import Tensor
 
 from eagle3_mla.data.capture.backends.interface import Advance, Captured, Job
 from eagle3_mla.data.capture.backends.server_commands import needed_states, server_advice
-from eagle3_mla.data.server_client import Client, Rejected, Unavailable, server_urls
+from eagle3_mla.data.server_client import Client, distinct_roots, warn_of_missing_key
+from eagle3_mla.data.server_pool import Mismatch, NoServer, ServerPool
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.layers.norm import RMSNorm
 from eagle3_mla.model.target.loading import final_norm
+from eagle3_mla.recipe.capture import CaptureSettings
+
+_DEFAULT_BYTES_IN_FLIGHT = 8e9
+_MOST_DIFFERENCE = 0.1  # between two servers' states. Rounding to bfloat16 alone makes about 0.02
+# Bytes for each number of the states: while its sample is in flight, and on top for the one sample that is
+# being turned into features. vLLM's are bfloat16. SGLang's are JSON text, and then a Python float each.
+_BYTES_PER_NUMBER = {"vllm": (2, 8), "sglang": (14, 45)}
+
+
+@dataclass(frozen=True)
+class InFlight:
+    """The bound on the states that one rank has asked for and not yet used."""
+
+    settings: CaptureSettings
+    hidden_size: int
+    aux_count: int
+
+    @property
+    def tokens(self) -> int:
+        per_token = self._numbers * _BYTES_PER_NUMBER[self.settings.backend][0]
+        return self.settings.tokens_in_flight or max(int(_DEFAULT_BYTES_IN_FLIGHT / per_token), 1)
+
+    def host_bytes(self, longest: int) -> int:
+        """Return the most host memory that they take, if no sample is longer than `longest`."""
+        requests = 2 * self.settings.concurrency * len(distinct_roots(self.settings.urls))
+        tokens = max(min(self.tokens, requests * longest), longest)
+        in_flight, in_use = _BYTES_PER_NUMBER[self.settings.backend]
+        return self._numbers * (tokens * in_flight + longest * in_use)
+
+    @property
+    def _numbers(self) -> int:
+        """A token has its aux states and its last. SGLang may add one that is not wanted."""
+        return self.hidden_size * (self.aux_count + 1 + (self.settings.backend == "sglang"))
+
+
+@dataclass
+class _Party:
+    """Servers that gave the same states for the probe."""
+
+    states: Tensor
+    urls: list[str] = field(default_factory=list)
 
 
 class ServerBackend(ABC):
     tokens_per_call = 1 << 20  # requests stay in flight while the shards among these tokens are written
 
     def __init__(self, job: Job) -> None:
-        self.job, self.settings, self.config = job, job.recipe.capture, job.target.config
-        self.url, _ = server_urls(self.settings.urls[0])
+        self.job = job
+        self.settings = job.recipe.capture
+        self.config = job.target.config
         self.state_ids = needed_states(self.config, job.settings.aux_layers)
-        self.first_request_passed = False
+        in_flight = InFlight(self.settings, self.config.hidden_size, len(job.settings.aux_layers))
+        self.pool = ServerPool(self.settings, self, in_flight.tokens)
+        self.url = ", ".join(self.pool.urls)
+        self._accepted: _Party | None = None
+        warn_of_missing_key(self.settings)
 
     @cached_property
     def norm(self) -> RMSNorm:
         return final_norm(self.job.target, torch.device("cpu"), torch.float32)
 
     @abstractmethod
-    async def states(self, client: Client, tokens: list[int]) -> Tensor:
-        """The residual stream at each of `state_ids`: [tokens, states, hidden]."""
+    async def ask(self, client: Client, tokens: list[int], is_first: bool) -> Tensor:
+        """Return the residual stream at each of `state_ids`: [tokens, states, hidden]."""
 
     def run(self, samples: Sequence[Sample], advance: Advance) -> Captured:
-        for sample, states in zip(samples, self._in_order(samples), strict=True):
-            advance(len(sample.tokens))
-            final = self.norm(states[:, -1])
-            by_id = dict(zip(self.state_ids, [*states[:, :-1].unbind(1), final], strict=True))
-            aux = torch.cat([by_id[layer] for layer in self.job.settings.aux_layers], -1)
-            yield self.job.features(sample, aux, final)
+        try:
+            with closing(self.pool.results([sample.tokens for sample in samples])) as results:
+                for sample, states in zip(samples, results, strict=True):
+                    advance(len(sample.tokens))
+                    final = self.norm(states[:, -1])
+                    by_id = dict(zip(self.state_ids, [*states[:, :-1].unbind(1), final], strict=True))
+                    aux = torch.cat([by_id[layer] for layer in self.job.settings.aux_layers], -1)
+                    yield self.job.features(sample, aux, final)
+        except NoServer as error:
+            opening = "No server of capture.url gives states.\n" if len(self.pool.urls) > 1 else ""
+            raise UserError(f"{opening}{error} Finished shards are kept. {self.advice()}") from None
 
     def advice(self) -> str:
         return server_advice(self.job.recipe, self.job.target, self.job.settings.aux_layers)
 
-    def mismatch(self, problem: str) -> UserError:
-        return UserError(f"The server at {self.url} {problem}. {self.advice()}")
-
     def check_shape(self, states: Tensor, tokens: int, layers: int) -> Tensor:
         hidden = self.config.hidden_size
         if len(states) != tokens:
-            raise self.mismatch(
+            raise Mismatch(
                 f"gave states for {len(states)} of {tokens} tokens, as happens with a prefix cache"
             )
         if states.shape[1:].numel() != layers * hidden:
             given = states.shape[1:].numel() / hidden
-            raise self.mismatch(f"gave {given:g} layers of width {hidden}, and {layers} are needed")
+            raise Mismatch(f"gave {given:g} layers of width {hidden}, and {layers} are needed")
         return states.view(tokens, layers, hidden)
 
-    def _in_order(self, samples: Sequence[Sample]) -> Iterator[Tensor]:
-        """Each sample's states, while the requests for later samples are in flight."""
-        client, slots = Client.from_settings(self.settings), anyio.Semaphore(self.settings.concurrency)
-        pending: deque[Future[Tensor]] = deque()
+    def vote(self, probes: Mapping[str, Tensor]) -> dict[str, str]:
+        """Rule out the servers whose states differ from those of the majority, and stop if there is none.
 
-        async def ask(sample: Sample) -> Tensor:
-            async with slots:
-                return await self.states(client, sample.tokens.tolist())
+        Other layers or other weights give states of the right shape, and vLLM does not say what it runs.
+        A server that comes later must agree with those that are in use.
+        """
+        parties = [self._accepted] if self._accepted else []
+        for url, states in probes.items():
+            party = next((p for p in parties if _difference(states, p.states) <= _MOST_DIFFERENCE), None)
+            if party is None:
+                party = _Party(states)
+                parties.append(party)
+            party.urls = list(dict.fromkeys([*party.urls, url]))
+        leader = self._accepted or max(parties, key=lambda party: len(party.urls))
+        dissent = {
+            url: _difference(probes[url], leader.states) for p in parties if p is not leader for url in p.urls
+        }
+        if len({*dissent} - {*leader.urls}) >= len(leader.urls):
+            stored = f" The shards so far came from {leader.urls[0]}: if it is wrong, use a new capture.dir."
+            raise UserError(
+                f"The servers at {' and '.join(party.urls[0] for party in parties)} give different states "
+                f"for the same tokens (by {max(dissent.values()):.0%}), so one has other layer ids or other "
+                f"weights. Restart it, or take it out of capture.url.{stored if self._accepted else ''} "
+                f"{self.advice()}"
+            )
+        self._accepted = leader
+        return {
+            url: f"gives states that differ by {difference:.0%} from those that were accepted, so it has "
+            "other layer ids or other weights"
+            for url, difference in dissent.items()
+        }
 
-        with self._failures_as_advice(), client.portal() as portal:
-            for sample in samples:
-                pending.append(portal.start_task_soon(ask, sample))
-                # The first request goes alone, so that a server set up wrongly is asked only once.
-                if not self.first_request_passed or len(pending) > 2 * self.settings.concurrency:
-                    yield pending.popleft().result()
-                    self.first_request_passed = True
-            while pending:
-                yield pending.popleft().result()
 
-    @contextmanager
-    def _failures_as_advice(self) -> Iterator[None]:
-        try:
-            yield
-        except Rejected as error:
-            raise self.mismatch(f"refused a sample: {error}") from error
-        except Unavailable as error:
-            tries = self.settings.retries + 1
-            raise self.mismatch(f"failed {tries} time(s): {error}. Finished shards are kept") from error
+def _difference(states: Tensor, expected: Tensor) -> float:
+    """Return the relative error of the worst layer, at its median token: rounding can reroute a few."""
+    states, expected = (each.double().nan_to_num(0, 0, 0) for each in (states, expected))
+    errors = (states - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-30)
+    return float(errors.median(0).values.max())

@@ -11,6 +11,7 @@ from eagle3_mla.data.capture.backends.by_server import ServerBackend
 from eagle3_mla.data.capture.backends.interface import Job
 from eagle3_mla.data.capture.backends.server_commands import sglang_layer_ids
 from eagle3_mla.data.server_client import Client, Rejected, Unavailable
+from eagle3_mla.data.server_pool import Mismatch
 from eagle3_mla.errors import UserError
 
 _IDS_SETTING = "return_aux_hidden_state_layer_ids"
@@ -21,33 +22,38 @@ class FromSglang(ServerBackend):
         super().__init__(job)
         self.ids = sglang_layer_ids(self.config, job.settings.aux_layers)
 
-    async def states(self, client: Client, tokens: list[int]) -> Tensor:
-        if not self.first_request_passed:
-            await self._check_ids(client)
+    async def ask(self, client: Client, tokens: list[int], is_first: bool) -> Tensor:
         body = {
             "input_ids": tokens,
             "sampling_params": {"max_new_tokens": 1, "temperature": 0},
             "return_hidden_states": True,
             "return_prompt_token_ids": True,
         }
-        states = await client.post(f"{self.url}/generate", body, lambda reply: self._read(reply, tokens))
+        url = f"{client.root_url}/generate"
+        states = await client.post(url, body, lambda reply: self._read(reply, tokens))
+        if is_first:  # after an answer, so that a server that is still starting does not escape it
+            await self._check_ids(client)
         return self.check_shape(states, len(tokens), len(self.ids))[:, -len(self.state_ids) :]
 
     async def _check_ids(self, client: Client) -> None:
         """A server that captures other layers gives states of the right shape, so ask it for its setting."""
         try:
-            ids = json.loads(await client.get(f"{self.url}/server_info"))[_IDS_SETTING]
-        except (Unavailable, Rejected, UserError, ValueError, KeyError, TypeError):
+            ids = json.loads(await client.get(f"{client.root_url}/server_info"))[_IDS_SETTING]
+        except Unavailable as failure:
+            if not failure.connected:
+                raise
+            return
+        except (Rejected, UserError, ValueError, KeyError, TypeError):
             return  # a gateway may hide this endpoint
         if ids != self.ids:
-            raise self.mismatch(f"captures the layers {json.dumps(ids)}, and {self.ids} are needed")
+            raise Mismatch(f"captures the layers {json.dumps(ids)}, and {self.ids} are needed")
 
     def _read(self, reply: dict[str, Any], tokens: list[int]) -> Tensor:
         details = reply.get("meta_info")
         if not isinstance(details, dict) or not details.get("hidden_states"):
-            raise self.mismatch("returned no hidden states")
+            raise Mismatch("returned no hidden states")
         if details.get("prompt_tokens") != len(tokens) or reply.get("prompt_token_ids", tokens) != tokens:
-            raise self.mismatch("gave the states of other tokens than were sent")
+            raise Mismatch("gave the states of other tokens than were sent")
         try:  # the first entry is the prefill's. A NaN arrives as null, and becomes a NaN again
             return torch.from_numpy(np.array(details["hidden_states"][0], dtype=np.float32, ndmin=2))
         except (ValueError, TypeError, KeyError):

@@ -15,6 +15,7 @@ from eagle3_mla.data.capture.backends.by_server import ServerBackend
 from eagle3_mla.data.capture.backends.interface import Advance, Captured, Job
 from eagle3_mla.data.capture.backends.server_commands import vllm_folder
 from eagle3_mla.data.server_client import Client, Unavailable
+from eagle3_mla.data.server_pool import Mismatch
 from eagle3_mla.data.stores.tokens import Sample
 
 APPEAR_SECONDS = 30.0  # a network file system may take this long to show a new file
@@ -40,28 +41,27 @@ class FromVllm(ServerBackend):
                 if path.stat().st_mtime < oldest_in_use:
                     path.unlink()
 
-    async def states(self, client: Client, tokens: list[int]) -> Tensor:
+    async def ask(self, client: Client, tokens: list[int], is_first: bool) -> Tensor:
         body: dict[str, Any] = {"prompt": tokens, "max_tokens": 1, "temperature": 0}
         if self.settings.model:
             body["model"] = self.settings.model
-        for _ in range(self.settings.retries + 1):
-            path = await client.post(f"{self.url}/v1/completions", body, self._path_in)
-            if tensors := await self._collect(path):
-                states = self.check_shape(tensors["hidden_states"], len(tokens), len(self.state_ids))
-                if tensors["token_ids"].tolist() != tokens:
-                    raise self.mismatch("gave the states of other tokens than were sent")
-                return states
-        raise Unavailable(f"it did not write its states to {self.folder}, which may be full")
+        path = await client.post(f"{client.root_url}/v1/completions", body, self._path_in)
+        if not (tensors := await self._collect(path)):
+            raise Unavailable(f"it did not write its states to {self.folder}, which may be full")
+        states = self.check_shape(tensors["hidden_states"], len(tokens), len(self.state_ids))
+        if tensors["token_ids"].tolist() != tokens:
+            raise Mismatch("gave the states of other tokens than were sent")
+        return states
 
     def _path_in(self, response: dict[str, Any]) -> Path:
         transfer = response.get("kv_transfer_params")
         name = transfer.get("hidden_states_path") if isinstance(transfer, dict) else None
         if not isinstance(name, str):
-            raise self.mismatch("does not extract hidden states")
+            raise Mismatch("does not extract hidden states")
         path = Path(name).resolve()
         # The file is deleted after reading, so a server must not be able to name one outside the folder.
         if path.parent != self.folder or path.suffix != ".safetensors":
-            raise self.mismatch(f"writes to {name!r}, but capture.server_dir is {self.folder}")
+            raise Mismatch(f"writes to {name!r}, but capture.server_dir is {self.folder}")
         return path
 
     async def _collect(self, path: Path) -> dict[str, Tensor] | None:
@@ -82,7 +82,7 @@ class FromVllm(ServerBackend):
                     break
                 await anyio.sleep(_POLL_SECONDS)
             if not (lock.exists() or path.exists()):
-                raise self.mismatch(f"wrote {path}, which is not seen here: both need to share that folder")
+                raise Mismatch(f"wrote {path}, which is not seen here: both need to share that folder")
             return None
         finally:
             self._delete(path, lock)
@@ -92,7 +92,7 @@ class FromVllm(ServerBackend):
             for path in paths:
                 path.unlink(missing_ok=True)
         except OSError as error:
-            raise self.mismatch(f"wrote {error.filename}, which this user may not delete") from error
+            raise Mismatch(f"wrote {error.filename}, which this user may not delete") from error
 
 
 def _is_free(lock: Path) -> bool:

@@ -3,18 +3,22 @@
 import json
 import os
 import shlex
+import socket
 from contextlib import ExitStack
 
 import pytest
+import torch
 
 from eagle3_mla.data import server_client as client
 from eagle3_mla.data.capture.backends import by_vllm as from_vllm
+from eagle3_mla.data.capture.backends.by_server import InFlight
 from eagle3_mla.data.capture.backends.server_commands import server_advice
 from eagle3_mla.data.capture.stage import capture
 from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.heads.config import derive_head_config
 from eagle3_mla.model.target_spec import TargetSpec
+from eagle3_mla.recipe.run_record import public_settings
 from eagle3_mla.train.step.feed import Feed
 from tests.fixtures.small_recipes import AUX, assert_states_are_the_oracles, random_tokens, small_recipe
 from tests.fixtures.tiny_targets import load_oracle
@@ -185,3 +189,136 @@ def test_vllm_gets_room_for_the_longest_sample_and_the_token_that_it_must_genera
 def test_sglang_is_refused_for_a_state_that_it_cannot_give(served):
     with pytest.raises(UserError, match="aux layers from 2 on"):
         served(Sglang, aux=(1, 4))
+
+
+LENGTHS = (9, 70, 19, 33, 12, 41, 25, 8)
+
+
+@pytest.fixture
+def cluster(tiny_target, oracle, tmp_path, monkeypatch):
+    """`cluster(kind, 3)` gives stand-ins and what captures from them. `dead` addresses come first."""
+    monkeypatch.setattr(client, "FIRST_WAIT_SECONDS", 0.01)
+    monkeypatch.setattr(from_vllm, "APPEAR_SECONDS", 0.1)
+    with ExitStack() as held:
+
+        def start(kind, count, dead=0):
+            servers, urls = [kind(oracle) for _ in range(count)], []
+            for _ in range(dead):
+                not_listening = held.enter_context(socket.socket())
+                not_listening.bind(("127.0.0.1", 0))
+                urls.append(f"http://127.0.0.1:{not_listening.getsockname()[1]}")
+            urls += [held.enter_context(serving(server)) for server in servers]
+            given = {"capture.backend": kind.__name__.lower(), "capture.url": f"[{','.join(urls)}]"}
+            given |= {"capture.concurrency": 1, "capture.retries": 2}
+            recipe = small_recipe(tiny_target("v3-plain"), tmp_path, given)
+            tokens = random_tokens(tmp_path, LENGTHS, held_out=(14,))
+            for server, url in zip(servers, urls[dead:], strict=True):
+                server.start(printed_command(recipe))
+                server.url = url
+            return servers, lambda: capture(recipe, tokens, AUX)
+
+        yield start
+
+
+@BOTH
+def test_live_servers_share_the_samples_of_a_dead_one(cluster, oracle, kind, capsys):
+    servers, run = cluster(kind, 2, dead=1)
+    assert_states_are_the_oracles(run(), oracle)
+    after_the_probe = [server.lengths[1:] for server in servers]
+    assert all(after_the_probe)
+    assert sorted(after_the_probe[0] + after_the_probe[1]) == sorted((*LENGTHS, 14))
+    assert capsys.readouterr().err.count("It is skipped") == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "fault"),
+    [(Vllm, "layers"), (Vllm, "weights"), (Vllm, "folder"), (Sglang, "layers"), (Sglang, "weights")],
+)
+def test_a_server_with_other_states_gets_no_sample(cluster, oracle, kind, fault, capsys):
+    (wrong, *_), run = cluster(kind, 3)
+    if fault == "layers":
+        wrong.layers[2] += 1
+    elif fault == "weights":
+        with torch.no_grad():
+            wrong.model.model.embed_tokens.weight.copy_(oracle.model.embed_tokens.weight.roll(1, 0))
+    else:
+        wrong.faults.append("other machine")
+    assert_states_are_the_oracles(run(), oracle)
+    assert wrong.requests == 1
+    assert f"The server at {wrong.url} " in capsys.readouterr().err
+
+
+def test_two_servers_that_disagree_stop_the_capture_before_any_sample(cluster, tmp_path):
+    servers, run = cluster(Vllm, 2)
+    servers[0].layers[2] += 1
+    with pytest.raises(UserError, match="give different states") as error:
+        run()
+    assert all(server.url in str(error.value) and server.requests == 1 for server in servers)
+    assert not list(tmp_path.glob("features/*.safetensors"))
+
+
+def test_a_server_that_comes_up_late_with_other_states_gets_no_sample(cluster, oracle):
+    (wrong, *_), run = cluster(Vllm, 3)
+    wrong.layers[2] += 1
+    wrong.faults.extend([503] * 3)
+    assert_states_are_the_oracles(run(), oracle)
+    assert (wrong.requests, len(wrong.lengths)) == (4, 1)
+
+
+def test_rounding_is_no_disagreement(cluster):
+    servers, run = cluster(Vllm, 2)
+    exact = servers[1].states
+    servers[1].states = lambda *given: exact(*given).bfloat16()
+    run()
+    assert all(len(server.lengths) > 1 for server in servers)
+
+
+def test_when_all_servers_die_one_error_names_each_and_the_next_run_goes_on(cluster, oracle, tmp_path):
+    servers, run = cluster(Sglang, 2)
+    for server in servers:
+        server.faults.extend([None] * 3 + [503] * 50)
+    with pytest.raises(UserError, match=r"(?s)No server of capture\.url.*Finished shards are kept") as error:
+        run()
+    assert all(f"{server.url} failed" in str(error.value) for server in servers)
+    kept = int(FeatureStore(tmp_path / "features")["train"].present.sum())
+    assert kept >= 2
+    for server in servers:
+        server.faults.clear()
+        server.lengths.clear()
+    assert_states_are_the_oracles(run(), oracle)
+    assert sum(len(server.lengths) - 1 for server in servers) <= len(LENGTHS) + 1 - kept
+
+
+def capture_settings(tmp_path, **settings):
+    given = {"backend": "sglang", "url": "http://127.0.0.1:1", **settings}
+    return small_recipe("a/b", tmp_path, {f"capture.{key}": value for key, value in given.items()}).capture
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        ("[]", "needs a url"),
+        ("[http://127.0.0.1:1, 127.0.0.1:2]", "needs a url"),
+        ("[http://127.0.0.1:1, 'http://me:SECRET@127.0.0.1:2']", "only from the environment"),
+        ("[http://127.0.0.1:1, 'http://127.0.0.1:2?key=SECRET']", "only from the environment"),
+        ("http://127.0.0.1:1,http://127.0.0.1:2", "as a list"),
+    ],
+)
+def test_every_address_of_a_list_is_checked_and_no_key_is_repeated(tmp_path, url, message):
+    with pytest.raises(UserError, match=message) as error:
+        capture_settings(tmp_path, url=url)
+    assert "SECRET" not in str(error.value)
+
+
+def test_no_address_of_a_list_is_published(tmp_path):
+    settings = capture_settings(tmp_path, url="[http://127.0.0.1:1, http://127.0.0.1:2]")
+    assert len(settings.urls) == 2
+    assert "127.0.0.1" not in json.dumps(public_settings(settings))
+
+
+def test_sglangs_states_are_counted_as_json(tmp_path):
+    """One Kimi-K3 sample of 32,768 tokens is 15 GB of text, and 45 GB once parsed."""
+    in_flight = InFlight(capture_settings(tmp_path), hidden_size=7168, aux_count=5)
+    assert in_flight.tokens < 32768
+    assert 60e9 < in_flight.host_bytes(32768) < 100e9
+    assert InFlight(capture_settings(tmp_path, tokens_in_flight=99), 7168, 5).tokens == 99
