@@ -251,7 +251,7 @@ def _store_like(target: ModelWeights, tensors: dict[str, Tensor], prefix: str) -
     """
     quantization, given = target.config.quantization, target.json.get("quantization_config") or {}
     for name in list(tensors):
-        if isinstance(quantization, BlockFp8) and target.is_quantized(name):
+        if isinstance(quantization, BlockFp8) and target.format_of(name):
             packed = quantization.pack(tensors[name], given.get("scale_fmt") == "ue8m0")
             tensors.update(zip((name + suffix for suffix in quantization.suffixes), packed, strict=True))
     shared = target.shared_tensors()

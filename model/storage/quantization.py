@@ -1,8 +1,10 @@
 """The quantised formats that publishers ship, and turning them back into numbers."""
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
@@ -40,11 +42,35 @@ class BlockFp8:
 
 @dataclass(frozen=True)
 class ScaledFp8(BlockFp8):
-    """Mistral's and compressed-tensors' FP8: a `weight_scale` for each block, or for each row or tensor."""
+    """`weight` in e4m3, times a `weight_scale` for each block, or for each row or tensor."""
 
     block: tuple[int, int] = (1, 1 << 30)
     name = "FP8"
     suffixes = ("", "_scale")
+
+    def as_grid(self, scales: Tensor, rows: int) -> Tensor:
+        """Return the stored scales as a matrix with one entry for each block."""
+        if self.block == ScaledFp8.block:
+            if scales.numel() == 1:
+                return scales.reshape(1, 1).expand(rows, 1)
+            return scales[:, None] if scales.ndim == 1 else scales
+        # ModelOpt keeps the two axes along which it reduced each block.
+        return scales.squeeze((1, 3)) if scales.ndim == 4 else scales
+
+
+@dataclass(frozen=True)
+class MxFp8(ScaledFp8):
+    """`weight` in e4m3, times a power of two for 32 numbers. `weight_scale` holds the exponent, plus 127."""
+
+    block: tuple[int, int] = (1, 32)
+    name = "MXFP8"
+
+    @property
+    def bytes_per_weight(self) -> float:
+        return 1 + 1 / self.block[1]
+
+    def as_grid(self, scales: Tensor, rows: int) -> Tensor:
+        return scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales
 
 
 @dataclass(frozen=True)
@@ -95,6 +121,41 @@ class Fp4:
 
 
 Quantization = BlockFp8 | PackedInt4 | Fp4
+_ROUTED_EXPERTS = re.compile(r".*\.experts(?=\.)")
+
+
+def routed_experts_of(module: str) -> str:
+    """Return the name of the layer's routed experts if `module` is a part of them, and else `module`."""
+    found = _ROUTED_EXPERTS.match(module)
+    return found[0] if found else module
+
+
+@dataclass(frozen=True)
+class ModuleFormats:
+    """A release that gives each module its own format. None stands for a module that is not quantised."""
+
+    by_name: frozenset[tuple[str, Quantization | None]]  # a name may be that of all of a layer's experts
+    by_pattern: tuple[tuple[str, Quantization | None], ...] = ()  # for other modules; the first match counts
+
+    @cached_property
+    def name(self) -> str:
+        names = {each.name for _, each in (*self.by_name, *self.by_pattern) if each}
+        return " and ".join(sorted(names, reverse=True))
+
+    @cached_property
+    def _named(self) -> dict[str, Quantization | None]:
+        return dict(self.by_name)
+
+    def of(self, module: str) -> Quantization | None:
+        """Return the format of a module. The config may name it with a multimodal release's prefix."""
+        spellings = module, f"language_model.{module}", module.replace("model.", "model.language_model.", 1)
+        for name in (*spellings, *map(routed_experts_of, spellings)):
+            if name in self._named:
+                return self._named[name]
+        for pattern, quantization in self.by_pattern:
+            if any(re.match(pattern, name) for name in spellings):
+                return quantization
+        return None
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,34 @@
 """Which format a `quantization_config` describes, in the words of each publisher's library."""
 
 import fnmatch
+import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.storage.quantization import BlockFp8, Fp4, PackedInt4, Quantization, ScaledFp8
+from eagle3_mla.model.storage.quantization import (
+    BlockFp8,
+    Fp4,
+    ModuleFormats,
+    MxFp8,
+    PackedInt4,
+    Quantization,
+    ScaledFp8,
+    routed_experts_of,
+)
 
 MODELOPT_FILE = "hf_quant_config.json"  # some ModelOpt releases describe their format only here
 _FP4_FORMATS = ("nvfp4-pack-quantized", "mxfp4-pack-quantized")
+_COMPRESSED_FORMATS = (
+    "mixed-precision",
+    "float-quantized",
+    "mxfp8-quantized",
+    "pack-quantized",
+    *_FP4_FORMATS,
+)
+_MIXED = "MIXED_PRECISION"
 
 
 def from_modelopt_file(content: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -18,39 +37,84 @@ def from_modelopt_file(content: Mapping[str, Any]) -> dict[str, Any] | None:
     return {**section, "quant_method": "modelopt"} if section.get("quant_algo") else None
 
 
-def parse_quantization(config: Mapping[str, Any] | None) -> Quantization | None:
+def needs_modelopt_file(config: Mapping[str, Any] | None) -> bool:
+    """Whether a `quantization_config` is absent, or leaves the list of its formats to that file."""
+    return not config or (config.get("quant_algo") == _MIXED and not config.get("quantized_layers"))
+
+
+def parse_quantization(config: Mapping[str, Any] | None) -> Quantization | ModuleFormats | None:
     """`config` is the `quantization_config` of a model's config.json."""
     if not config:
         return None
+    readers = {
+        "fp8": _fp8,
+        "compressed-tensors": _compressed,
+        "quark": _quark_fp4,
+        **dict.fromkeys(
+            ("modelopt", "modelopt_fp4", "modelopt_fp8", "modelopt_mxfp8", "modelopt_mixed"), _modelopt
+        ),
+    }
     method = config.get("quant_method")
-    if method == "fp8" and config.get("weight_block_size") and config.get("fmt", "e4m3") == "e4m3":
-        rows, columns = config["weight_block_size"]
-        return BlockFp8((int(rows), int(columns)))
-    if method == "fp8" and config.get("fmt", "e4m3") == "e4m3":
-        return ScaledFp8()
-    if method == "compressed-tensors" and config.get("format") == "float-quantized":
-        schemes = {_fp8_scheme(group["weights"]) for group in config["config_groups"].values()}
-        if len(schemes) == 1 and None not in schemes and not config.get("transform_config"):
-            return schemes.pop()
-    if method == "compressed-tensors" and config.get("format") == "pack-quantized":
-        sizes = {_int4_group_size(group) for group in config["config_groups"].values()}
-        if len(sizes) == 1 and 0 not in sizes and not config.get("transform_config"):
-            return PackedInt4((1, sizes.pop()))
-    fp4_readers = {"compressed-tensors": _compressed_fp4, "modelopt": _modelopt_fp4, "quark": _quark_fp4}
-    if (reader := fp4_readers.get(str(method).removesuffix("_fp4"))) and (fp4 := reader(config)):
-        return fp4
+    reader = readers.get(str(method))
+    if reader and (quantization := reader(config)):
+        return quantization
     kind = " ".join(str(part) for part in (method, config.get("format"), config.get("quant_algo")) if part)
-    raise UserError(
-        f"its quantisation ({kind or 'unnamed'}) is none of FP8, NVFP4, MXFP4 and compressed-tensors INT4 "
-        "in symmetric groups"
+    raise _unknown(kind or "unnamed")
+
+
+def _unknown(kind: str) -> UserError:
+    return UserError(
+        f"its quantisation ({kind}) is none of FP8, MXFP8, NVFP4, MXFP4 and compressed-tensors INT4 in "
+        "symmetric groups"
     )
 
 
-def _modelopt_fp4(config: Mapping[str, Any]) -> Fp4 | None:
-    if config.get("quant_algo") not in ("NVFP4", "W4A16_NVFP4") or config.get("group_size") not in (None, 16):
+def _fp8(config: Mapping[str, Any]) -> BlockFp8 | None:
+    if config.get("fmt", "e4m3") != "e4m3":
         return None
+    if not config.get("weight_block_size"):
+        return ScaledFp8()
+    rows, columns = config["weight_block_size"]
+    return BlockFp8((int(rows), int(columns)))
+
+
+def _modelopt(config: Mapping[str, Any]) -> Fp4 | ModuleFormats | None:
+    if config.get("quant_algo") == _MIXED:
+        return _modelopt_mixed(config.get("quantized_layers") or {})
+    quantization = _modelopt_format(config)
     excluded = config.get("exclude_modules") or config.get("ignore") or ()
-    return Fp4((1, 16), ("", "_scale", "_scale_2"), _modules(map(fnmatch.translate, excluded)))
+    patterns = list(map(fnmatch.translate, excluded))
+    if isinstance(quantization, Fp4):
+        return replace(quantization, modules=_modules(patterns))
+    exclusion = "|".join(["(?!)", *patterns])
+    return quantization and ModuleFormats(frozenset(), ((exclusion, None), ("", quantization)))
+
+
+def _modelopt_mixed(layers: Mapping[str, Mapping[str, Any]]) -> ModuleFormats | None:
+    named: dict[str, Quantization] = {}
+    for module, entry in layers.items():
+        quantization = _modelopt_format(entry)
+        if quantization is None:
+            raise _unknown(f"modelopt {_MIXED}, with {json.dumps(entry)} for {module}")
+        named[module] = quantization
+        # As in the engines, an entry for any part of a layer's routed experts also stands for the others.
+        named.setdefault(routed_experts_of(module), quantization)
+    return ModuleFormats(frozenset(named.items())) if named else None
+
+
+def _modelopt_format(entry: Mapping[str, Any]) -> Quantization | None:
+    """Return the format that a whole config names, or an entry of its `quantized_layers`."""
+    algorithm = str(entry.get("quant_algo")).upper()
+    group_size = entry.get("group_size")
+    if entry.get("weight_scale_encoding"):
+        return None
+    if algorithm in ("NVFP4", "W4A16_NVFP4") and group_size in (None, 16):
+        return Fp4((1, 16), ("", "_scale", "_scale_2"))
+    if algorithm in ("FP8_PB_WO", "FP8_BLOCK_SCALES") and group_size in (None, 0, 128):
+        return ScaledFp8((128, 128))
+    if algorithm in ("FP8", "FP8_PER_CHANNEL_PER_TOKEN"):
+        return ScaledFp8()
+    return MxFp8() if algorithm == "MXFP8" and group_size in (None, 32) else None
 
 
 def _quark_fp4(config: Mapping[str, Any]) -> Fp4 | None:
@@ -65,18 +129,70 @@ def _quark_fp4(config: Mapping[str, Any]) -> Fp4 | None:
     return Fp4((1, 32), ("", "_scale"), _modules(map(fnmatch.translate, config.get("exclude") or ())))
 
 
-def _compressed_fp4(config: Mapping[str, Any]) -> Fp4 | None:
-    if config.get("format") not in _FP4_FORMATS or config.get("transform_config"):
+def _compressed(config: Mapping[str, Any]) -> Quantization | ModuleFormats | None:
+    if config.get("format") not in _COMPRESSED_FORMATS or config.get("transform_config"):
         return None
-    groups, nvidia = list(config["config_groups"].values()), config["format"] == _FP4_FORMATS[0]
-    size = 16 if nvidia else 32
-    wanted = {"num_bits": 4, "type": "float", "symmetric": True, "group_size": size}
-    for weights in (group["weights"] for group in groups):
-        if _is_reordered(weights) or any(weights.get(key, value) != value for key, value in wanted.items()):
+    groups = [group for group in config["config_groups"].values() if group.get("weights")]
+    targets: dict[str, Quantization] = {}
+    formats = set()
+    for group in groups:
+        quantization = _group_format(group, group.get("format") or config["format"])
+        if quantization is None:
             return None
-    targets = [target for group in groups for target in group.get("targets") or ["Linear"]]
-    modules = _modules(map(_as_pattern, config.get("ignore") or ()), map(_as_pattern, targets))
-    return Fp4((1, size), ("_packed", "_scale", *["_global_scale"] * nvidia), modules)
+        formats.add(quantization)
+        targets |= dict.fromkeys(group.get("targets") or ["Linear"], quantization)
+    ignored = config.get("ignore") or ()
+    # The identity of a target tells these two cases apart, so stored runs depend on this condition.
+    if len(formats) > 1 or config["format"] in ("mixed-precision", "mxfp8-quantized"):
+        return _compressed_mixed(targets, ignored) if formats else None
+    only = next(iter(formats), None)
+    if isinstance(only, Fp4):
+        return replace(only, modules=_modules(map(_as_pattern, ignored), map(_as_pattern, targets)))
+    return only
+
+
+def _compressed_mixed(targets: Mapping[str, Quantization], ignored: Sequence[str]) -> ModuleFormats:
+    """What is ignored comes first, then a full name, then a regular expression, and last the class."""
+    exclusions = [_checked(_as_pattern(entry)) for entry in ignored if entry.startswith("re:")]
+    named: dict[str, Quantization | None] = {
+        target: quantization
+        for target, quantization in targets.items()
+        if not (_is_pattern(target) or any(re.match(pattern, target) for pattern in exclusions))
+    }
+    named |= {entry: None for entry in ignored if not _is_pattern(entry)}
+    patterns = sorted(filter(_is_pattern, targets), key=lambda target: target == "Linear")
+    by_pattern: list[tuple[str, Quantization | None]] = [(pattern, None) for pattern in exclusions]
+    by_pattern += [(_checked(_as_pattern(target)), targets[target]) for target in patterns]
+    return ModuleFormats(frozenset(named.items()), tuple(by_pattern))
+
+
+def _group_format(group: Mapping[str, Any], packing: str) -> Quantization | None:
+    """Return the format of one of the `config_groups`. Without a `packing` of its own, its weights tell."""
+    weights = group["weights"]
+    size = _int4_group_size(group)
+    found = {
+        "float-quantized": _fp8_scheme(weights),
+        "mxfp8-quantized": MxFp8() if _is_float(weights, 8, 32) else None,
+        "pack-quantized": PackedInt4((1, size)) if size else None,
+        _FP4_FORMATS[0]: Fp4((1, 16), ("_packed", "_scale", "_global_scale"))
+        if _is_float(weights, 4, 16)
+        else None,
+        _FP4_FORMATS[1]: Fp4((1, 32), ("_packed", "_scale")) if _is_float(weights, 4, 32) else None,
+    }
+    if packing == "mixed-precision":
+        return next(filter(None, found.values()), None)
+    return found.get(packing)
+
+
+def _is_float(weights: Mapping[str, Any], bits: int, group_size: int) -> bool:
+    wanted = {"num_bits": bits, "type": "float", "symmetric": True, "group_size": group_size}
+    return not _is_reordered(weights) and all(
+        weights.get(key, value) == value for key, value in wanted.items()
+    )
+
+
+def _is_pattern(entry: str) -> bool:
+    return entry == "Linear" or entry.startswith("re:")
 
 
 def _as_pattern(entry: str) -> str:
@@ -90,8 +206,12 @@ def _modules(excluded: Iterable[str], included: Iterable[str] = ("",)) -> str:
         "|".join(f"(?:{pattern})" for pattern in group).replace(r"language_model\.", "")
         for group in (["(?!)", *excluded], included)
     )
+    return _checked("(?!{})(?:{})".format(*patterns))
+
+
+def _checked(pattern: str) -> str:
     try:
-        return re.compile("(?!{})(?:{})".format(*patterns)).pattern
+        return re.compile(pattern).pattern
     except re.error as error:
         raise ValueError(f"a pattern of its quantisation is no regular expression ({error})") from error
 
@@ -116,4 +236,4 @@ def _int4_group_size(group: Mapping[str, Any]) -> int:
     differs = any(weights.get(key, value) != value for key, value in wanted.items())
     if differs or _is_reordered(weights) or group.get("input_activations"):
         return 0
-    return max(int(weights["group_size"]), 0)
+    return max(int(weights.get("group_size") or 0), 0)

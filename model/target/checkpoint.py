@@ -16,8 +16,12 @@ from eagle3_mla.model.storage import kimi_k3, mistral
 from eagle3_mla.model.storage.checksums.weights import weight_file_digests
 from eagle3_mla.model.storage.config_json import config_json
 from eagle3_mla.model.storage.model_files import ModelFiles, reading_config
-from eagle3_mla.model.storage.quantization import ScaledFp8, StoredWeight
-from eagle3_mla.model.storage.quantization_config import MODELOPT_FILE, from_modelopt_file
+from eagle3_mla.model.storage.quantization import BlockFp8, Quantization, ScaledFp8, StoredWeight
+from eagle3_mla.model.storage.quantization_config import (
+    MODELOPT_FILE,
+    from_modelopt_file,
+    needs_modelopt_file,
+)
 from eagle3_mla.model.storage.safetensors_file import WeightFile
 from eagle3_mla.model.storage.tensor_files import TensorFiles
 from eagle3_mla.model.target.config import TargetConfig, parse_target_config
@@ -57,14 +61,16 @@ class ModelWeights:
     def _with_modelopt_file(self) -> dict[str, Any]:
         """The config, with the quantisation that only a file beside it names. The config's own wins."""
         nested = self.json.get("text_config")
-        if self.json.get("quantization_config") or (
-            isinstance(nested, dict) and nested.get("quantization_config")
-        ):
-            return self.json
+        nested = nested if isinstance(nested, dict) else {}
+        own = nested.get("quantization_config") or self.json.get("quantization_config")
+        with reading_config(f"config of {self.files.name}"):
+            if not needs_modelopt_file(own):
+                return self.json
         with reading_config(f"{MODELOPT_FILE} of {self.files.name}"):
-            return self.json | {
-                "quantization_config": from_modelopt_file(self.files.optional_json(MODELOPT_FILE))
+            found = {
+                "quantization_config": from_modelopt_file(self.files.optional_json(MODELOPT_FILE)) or own
             }
+        return self.json | ({"text_config": nested | found} if nested else found)
 
     def computing(self, latent_norm_eps: float | None, aux_state: AuxState | None) -> "ModelWeights":
         """The same files, with those of these settings that are given."""
@@ -120,9 +126,7 @@ class ModelWeights:
 
     def spelling(self, name: str) -> str:
         """A tensor's name in the files."""
-        if self.config.model_type == kimi_k3.TYPE:
-            return kimi_k3.native_name(name)
-        return mistral.native_name(name) if self._native else name
+        return self.config.spelling(name)
 
     def tensor(self, name: str) -> Tensor:
         """A tensor as it is stored, memory-mapped."""
@@ -135,11 +139,10 @@ class ModelWeights:
 
     def assemble(self, name: str, shape: torch.Size, read: Callable[[str], Tensor]) -> StoredWeight:
         """A weight from the tensors that `read` gives by name. A wrong shape or type is refused."""
-        quantization = self.config.quantization
-        if quantization and self.is_quantized(name):
+        if quantization := self.format_of(name):
             values, scales, *global_scale = (read(name + suffix) for suffix in quantization.suffixes)
-            if quantization == ScaledFp8() and scales.numel() == 1:
-                scales = scales.expand(shape[0], 1)
+            if isinstance(quantization, ScaledFp8):
+                scales = quantization.as_grid(scales, shape[0])
             weight = StoredWeight(values, scales, quantization, *global_scale)
         elif name.endswith(".A_log"):  # Kimi-K3 pads this number for each head to a multiple of 128
             weight = StoredWeight(self._plain(name, read(name)).flatten()[: shape[0]])
@@ -205,7 +208,7 @@ class ModelWeights:
         return sorted({file for name, file in self.file_of.items() if not name.startswith(skipped)})
 
     def _shared_tensor(self, name: str, shape: torch.Size) -> Tensor:
-        if self.is_quantized(name):
+        if self.format_of(name):
             return self.weight(name, shape).write_to(torch.empty(shape, dtype=torch.bfloat16))
         tensor = self._plain(name, self.tensor(name))
         if tensor.shape != shape:
@@ -215,9 +218,17 @@ class ModelWeights:
             )
         return tensor
 
-    def is_quantized(self, name: str) -> bool:
-        quantization = self.config.quantization
-        return quantization is not None and name + quantization.suffixes[1] in self._places
+    def format_of(self, name: str) -> Quantization | None:
+        """Return the format that the config gives a weight, or None if the files have no scales for it."""
+        quantization = self.config.format_of(name)
+        if type(quantization) is ScaledFp8 and name + BlockFp8.suffixes[1] in self._places:
+            return BlockFp8(quantization.block)  # a mixed release may keep the publisher's name for scales
+        return quantization if quantization and name + quantization.suffixes[1] in self._places else None
+
+    def stored_names(self, name: str) -> list[str]:
+        """Return the names of the tensors that `assemble` reads for a weight."""
+        quantization = self.format_of(name)
+        return [name + suffix for suffix in quantization.suffixes] if quantization else [name]
 
     def _plain(self, name: str, tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point() or tensor.element_size() < 2:

@@ -12,7 +12,7 @@ from eagle3_mla.model.layers.k3.config import K3Config
 from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.layers.rope import LongRope, RopeConfig
 from eagle3_mla.model.layers.sparse_mla import IndexConfig, layer_cache
-from eagle3_mla.model.storage import kimi_k3
+from eagle3_mla.model.storage import kimi_k3, mistral
 from eagle3_mla.model.storage.config_json import (
     DEEPSEEK_TYPES,
     RUNTIME_TYPES,
@@ -20,7 +20,7 @@ from eagle3_mla.model.storage.config_json import (
     refuse_untrainable,
 )
 from eagle3_mla.model.storage.model_files import reading_config
-from eagle3_mla.model.storage.quantization import Fp4, Quantization
+from eagle3_mla.model.storage.quantization import Fp4, ModuleFormats, Quantization
 from eagle3_mla.model.storage.quantization_config import parse_quantization
 from eagle3_mla.model.target.index_cache import parse_index_config
 from eagle3_mla.recipe.target import AuxState
@@ -44,7 +44,7 @@ class TargetConfig:
     experts: ExpertsConfig | None
     latent_norm_eps: float  # of MLA's two latent norms
     index: IndexConfig | None = None
-    quantization: Quantization | None = None
+    quantization: Quantization | ModuleFormats | None = None
     unsupported: str = ""  # why our runtime cannot run it, if so. Its sizes still serve to derive a head
     k3: K3Config | None = None  # what Kimi-K3 has beyond DeepSeek's layers
     aux_state: AuxState | None = None  # for a target whose aux states have several definitions
@@ -62,6 +62,18 @@ class TargetConfig:
     def shares_prefixes(self) -> bool:
         """Whether a token's states are known to be the same whatever follows it."""
         return not self.unsupported and not isinstance(self.rope.scaling, LongRope)
+
+    def spelling(self, name: str) -> str:
+        """Return a tensor's name in the publisher's files, without a multimodal release's prefix."""
+        if self.model_type == kimi_k3.TYPE:
+            return kimi_k3.native_name(name)
+        return mistral.native_name(name) if self.model_type == mistral.TYPE else name
+
+    def format_of(self, name: str) -> Quantization | None:
+        """Return the format that the weight `name` has if it is quantised."""
+        if isinstance(self.quantization, ModuleFormats):
+            return self.quantization.of(self.spelling(name).removesuffix(".weight"))
+        return self.quantization
 
     def has_linear_attention(self, layer: int) -> bool:
         return self.k3 is not None and layer in self.k3.delta_layers

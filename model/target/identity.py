@@ -13,16 +13,18 @@ from eagle3_mla.model.layers.grouped_attention import GroupedShape
 from eagle3_mla.model.layers.k3.config import K3Config
 from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.layers.rope import Llama3, LongRope, RopeConfig, Yarn
-from eagle3_mla.model.storage.quantization import Fp4
+from eagle3_mla.model.storage.quantization import Fp4, ModuleFormats
 from eagle3_mla.model.target.config import TargetConfig
 
 
 def identity(config: TargetConfig) -> dict[str, Any]:
     """What a recipe may replace is left out, and recorded separately.
 
-    FP4 is written as an unsupported format, which it was for the first stores that servers filled from it.
+    FP4 and formats chosen for each module are written as unsupported, which they were for the first stores
+    that servers filled from them. The digests of the weight files tell such releases apart.
     """
-    index, fp4 = config.index, isinstance(config.quantization, Fp4)
+    index = config.index
+    quantization = None if isinstance(config.quantization, Fp4 | ModuleFormats) else config.quantization
     return {
         "model_type": config.model_type,
         "vocab_size": config.vocab_size,
@@ -43,8 +45,8 @@ def identity(config: TargetConfig) -> dict[str, Any]:
             "top_k": index.top_k,
             "interleaved": index.interleaved,
         },
-        "quantization": None if fp4 else config.quantization and {"block": config.quantization.block},
-        "unsupported": bool(config.unsupported) or fp4,
+        "quantization": quantization and {"block": quantization.block},
+        "unsupported": bool(config.unsupported) or quantization is not config.quantization,
         **({"k3": _k3(config.k3)} if config.k3 else {}),
     }
 

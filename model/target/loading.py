@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import default_device, inference_dtype
-from eagle3_mla.model.kernels.widening import Quantized
+from eagle3_mla.model.kernels.widening import Quantized, storage_of
 from eagle3_mla.model.layers.experts import MixtureOfExperts, QuantizedExperts
 from eagle3_mla.model.layers.linear import QuantizedLinear
 from eagle3_mla.model.layers.norm import RMSNorm
@@ -104,7 +104,7 @@ def _quantized_experts(weights: ModelWeights, index: int, device: torch.device) 
         for number, matrix in enumerate(matrices):
             if matrix and not expert:
                 stacks.append(matrix.empty_stack(config.experts.routed, device))
-            if matrix is None or matrix.scales.dtype != stacks[number].scales.dtype:
+            if matrix is None or storage_of(matrix) != storage_of(stacks[number]):
                 return None
             for stack, part in zip(stacks[number].tensors, matrix.tensors, strict=True):
                 stack[expert] = part
@@ -112,12 +112,12 @@ def _quantized_experts(weights: ModelWeights, index: int, device: torch.device) 
 
 
 def _joined(parts: Sequence[StoredWeight], columns: int) -> Quantized | None:
-    """The `parts` one below the other, or None if one is not quantised.
+    """The `parts` one below the other, or None unless all are quantised in one format.
 
     Blocks are cut to a height that divides every part's rows, so that the result can be split and stacked.
     """
     scales = [part.scales for part in parts if part.scales is not None]
-    if parts[0].quantization is None or len(scales) < len(parts):
+    if parts[0].quantization is None or any(part.quantization != parts[0].quantization for part in parts):
         return None
     (height, width), rows = parts[0].quantization.block, [len(part.values) for part in parts]
     cut = math.gcd(height, *rows)

@@ -70,8 +70,7 @@ def check_tensors(weights: ModelWeights, whole: bool = True) -> None:
 
 
 def _unread(weights: ModelWeights, wanted: Mapping[str, torch.Size]) -> Iterator[str]:
-    suffixes = weights.config.quantization.suffixes if weights.config.quantization else ()
-    read = {name + end for name in wanted for end in (suffixes if weights.is_quantized(name) else ("",))}
+    read = {stored for name in wanted for stored in weights.stored_names(name)}
     for name in sorted(weights.file_of.keys() - read):
         layer = _LAYER.match(name)
         is_mtp = layer and int(layer[1]) >= weights.config.layers

@@ -43,7 +43,7 @@ def _weight_bytes(deployment: Deployment, target: TargetConfig) -> float:
     """On each GPU."""
     size = TargetSize.of(target)
     whole = size.loaded_bytes(torch.bfloat16)
-    experts = size.routed_experts * size.expert_bytes
+    experts = size.routed_experts * size.mean_expert_bytes
     split = whole if deployment.parallelism == "tp" else experts
     return whole - split + split / (deployment.count or 1)
 

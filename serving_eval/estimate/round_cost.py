@@ -57,7 +57,7 @@ class Stack:
         trunk_bytes = expert_bytes = float(number_bytes)
         if config.quantization:
             trunk_bytes = sum(map(size.trunk_bytes, layers)) / sum(size.trunks)
-            expert_bytes = config.quantization.bytes_per_weight
+            expert_bytes = size.mean_expert_bytes / max(size.expert, 1)
         expert_layers = sum(map(config.has_experts, layers))
         return cls(config, sum(size.trunks), trunk_bytes, expert_layers, expert_bytes, size.embedding)
 

@@ -117,6 +117,29 @@ def test_nvfp4_from_modelopt_is_widened_as_modelopt_does():
     torch.testing.assert_close(stored.write_to(torch.empty_like(weight)), expected, atol=0, rtol=3e-7)
 
 
+@pytest.mark.parametrize("algorithm", ["FP8_PB_WO", "MXFP8"])
+def test_fp8_in_modelopts_mixed_releases_is_dequantized_as_modelopt_does(algorithm):
+    from modelopt.torch.export.convert_hf_config import convert_hf_quant_config_format
+    from modelopt.torch.quantization.qtensor import FP8QTensor, MXFP8QTensor
+
+    weight = torch.randn(200, 256, generator=torch.Generator().manual_seed(0)) * torch.arange(1, 257)
+    if algorithm == "MXFP8":
+        packed, scales = MXFP8QTensor.quantize(weight)
+        expected = packed.dequantize(torch.float32, scale=scales)
+    else:
+        blocks = {-2: 128, -1: 128}
+        packed, scales = FP8QTensor.quantize(weight, block_sizes=blocks)
+        expected = packed.dequantize(torch.float32, scale=scales, block_sizes=blocks)
+        scales = scales[:, None, :, None]  # as it is exported
+    listed = {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"model.proj": {"quant_algo": algorithm}}}
+    quantization = parse_quantization(convert_hf_quant_config_format({"quantization": listed})).of(
+        "model.proj"
+    )
+    stored = StoredWeight(packed._quantized_data, quantization.as_grid(scales, len(weight)), quantization)
+    assert stored.fits(weight.shape)
+    assert torch.equal(stored.write_to(torch.empty_like(weight)), expected)
+
+
 def test_mxfp4_from_quark_is_unpacked_as_quark_does(peers, monkeypatch):
     for name in ("quark.torch", "quark.torch.quantization"):  # whose own imports need ONNX and much else
         monkeypatch.setitem(sys.modules, name, package := types.ModuleType(name))

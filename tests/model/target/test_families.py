@@ -54,7 +54,7 @@ def test_nvidias_releases_are_planned_in_nvfp4(shared, tmp_path, name, least, mo
     assert least < TargetSize.of(ModelWeights(str(folder), config_only=True).config).stored_bytes / 1e9 < most
 
 
-@pytest.mark.parametrize("algorithm", ["NVFP4_AWQ", "MIXED_PRECISION", "FP8"])
+@pytest.mark.parametrize("algorithm", ["NVFP4_AWQ", "MIXED_PRECISION", "W4A8_AWQ"])
 def test_modelopts_other_formats_are_refused_by_name(tmp_path, algorithm):
     (tmp_path / "config.json").write_text(json.dumps(REAL["deepseek-v2"][0]))
     (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": algorithm}}))

@@ -8,13 +8,26 @@ from benchmarks.generated_target import NVFP4
 from eagle3_mla.data.stores.feature_identity import config_digest
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from tests.fixtures.real_configs import REAL, config_folder
+from tests.fixtures.release_layouts import FP8_ATTENTION_GROUP, INT4
 from tests.fixtures.tiny_targets import LLAMA3, LONGROPE
 
 LITE = REAL["deepseek-v2-lite"][0]
+MIXED = {
+    "quant_method": "modelopt_mixed",
+    "quant_algo": "MIXED_PRECISION",
+    "quantized_layers": {"model.layers.1.self_attn.o_proj": {"quant_algo": "FP8_PB_WO"}},
+}
+GROUPS = INT4 | {
+    "format": "mixed-precision",
+    "config_groups": INT4["config_groups"] | {"group_1": FP8_ATTENTION_GROUP},
+}
 EDITED = {
     "llama3": LITE | {"model_type": "llama", "kv_lora_rank": None, "rope_scaling": LLAMA3},
     "longrope": LITE | {"rope_scaling": LONGROPE},
     "nvfp4": LITE | {"quantization_config": NVFP4},
+    "mixed": LITE | {"quantization_config": MIXED},
+    "modelopt-fp8": LITE | {"quantization_config": {"quant_method": "modelopt", "quant_algo": "FP8"}},
+    "groups": LITE | {"quantization_config": GROUPS},
     "unsupported": LITE | {"hidden_act": "gelu"},
 }
 STORED = {
@@ -30,6 +43,9 @@ STORED = {
     "llama3": "a6fa5e94854c8163",
     "longrope": "df8a00f609489f98",
     "nvfp4": "8b9d896515317a7c",
+    "mixed": "8b9d896515317a7c",
+    "modelopt-fp8": "8b9d896515317a7c",
+    "groups": "8b9d896515317a7c",
     "unsupported": "8b9d896515317a7c",
 }
 
