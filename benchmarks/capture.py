@@ -126,7 +126,7 @@ def sums(folder: Path | None = None, tokens: int = 2048) -> Figures:
 
 
 def layer(folder: Path | None = None) -> Figures:
-    """INT4 weights come from pinned host memory, so no disk takes part. The first layer is a warm-up."""
+    """INT4 weights come from host memory, so no disk takes part. The first layer is a warm-up."""
     device = default_device()
     on_gpu = device.type == "cuda"
     shape = (KIMI if on_gpu else SMALL) | {
@@ -134,7 +134,7 @@ def layer(folder: Path | None = None) -> Figures:
         "first_k_dense_replace": 0,
         "vocab_size": 8192,
     }
-    weights, dtype = RandomWeights(shape | FORMATS["INT4"], pinned=on_gpu), inference_dtype("auto", device)
+    weights, dtype = RandomWeights(shape | FORMATS["INT4"]), inference_dtype("auto", device)
     size, length, recipe = TargetSize.of(weights.config), 2048, load_recipe("kimi-k2.5", [])
     batch, count = [length] * (recipe.capture.batch_tokens // length if on_gpu else 2), 1
     if on_gpu:  # the largest window that the GPU holds; no features are kept, so the host is no limit

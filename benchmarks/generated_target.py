@@ -5,6 +5,7 @@ import json
 import math
 import re
 import zlib
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from eagle3_mla.model.storage.quantization import BlockFp8, Fp4, PackedInt4, Quantization, StoredWeight
+from eagle3_mla.model.storage.safetensors_file import read_tensor
 from eagle3_mla.model.target.checkpoint import ModelWeights, SharedTensors
 from eagle3_mla.model.target.config import parse_target_config
 from eagle3_mla.model.target.loading import read_expert, read_trunk
@@ -111,6 +113,28 @@ SMALL = KIMI | {
 }
 
 
+@dataclass(frozen=True, eq=False)
+class _GeneratedExtent:
+    """A tensor's bytes, which stand for those of a file."""
+
+    content: Tensor
+
+    @property
+    def size(self) -> int:
+        return len(self.content)
+
+    def read_into(self, out: Tensor, skip: int) -> None:
+        out.copy_(self.content[skip : skip + len(out)])
+
+
+def _as_if_read(weight: StoredWeight) -> StoredWeight:
+    return weight.map(
+        lambda tensor: read_tensor(
+            _GeneratedExtent(tensor.flatten().view(torch.uint8)), tensor.dtype, tensor.shape
+        )
+    )
+
+
 class RandomWeights(ModelWeights):
     """All weights of one shape are the same tensor, so a huge target takes little memory.
 
@@ -118,9 +142,8 @@ class RandomWeights(ModelWeights):
     """
 
     def __init__(self, config: dict[str, Any], pinned: bool = False) -> None:
-        """`pinned` weights are as streaming reads them from a file for a GPU."""
         self.config = parse_target_config(config, "generated")
-        self._place = functools.cache(Tensor.pin_memory) if pinned else lambda tensor: tensor
+        self._places = {}
         self.made: dict[str, StoredWeight] = {}
 
     def weight(self, name: str, shape: torch.Size) -> StoredWeight:
@@ -132,7 +155,7 @@ class RandomWeights(ModelWeights):
         else:
             weight = _random(shape, quantization)
         self.made[name] = weight
-        return weight.map(self._place)
+        return _as_if_read(weight)
 
     def share_to_download(self) -> float:
         return 0.0
@@ -153,7 +176,9 @@ class DistinctWeights(RandomWeights):
         if len(shape) == 1:
             return super().weight(name, shape)
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-        return StoredWeight(torch.randn(shape, generator=generator).div_(math.sqrt(shape[1])).bfloat16())
+        return _as_if_read(
+            StoredWeight(torch.randn(shape, generator=generator).div_(math.sqrt(shape[1])).bfloat16())
+        )
 
     def shared_tensors(self) -> SharedTensors:
         rows = self.weight("embedding", torch.Size([self.config.vocab_size, self.config.hidden_size])).values

@@ -55,7 +55,14 @@ def claiming(folder: Path, shards: int, samples: int = 50) -> None:
     """One shard at a time, as the resident back end claims them. Only their index lines are written."""
     store = FeatureStore.create(folder, FeatureSettings("", {}, "", [1], ""))
     keys = np.random.default_rng(0).integers(2**64, size=(shards * samples, 2), dtype=np.uint64)
-    claims = Claims(store, keys, np.full(len(keys), 100), np.zeros(len(keys), int), 100 * samples)
+    claims = Claims(
+        store,
+        keys,
+        np.full(len(keys), 100),
+        np.zeros(len(keys), int),
+        100 * samples,
+        np.zeros(len(keys), int),
+    )
 
     def claim_all() -> None:
         for group in claims.groups(0, 1):

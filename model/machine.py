@@ -32,12 +32,16 @@ class Memory:
         return Memory(self.device + other.device, self.host + other.host)
 
 
+NO_MEMORY = Memory()
+
+
 @dataclass(frozen=True)
 class Machine:
     """The bytes that are free for one rank. `gpu` is None if it has no GPU."""
 
     gpu: float | None
     host: float
+    ranks: int = 1  # that share the node's disk, and one copy of a streamed target's weights
 
     @classmethod
     def here(cls, device: torch.device) -> "Machine":
@@ -49,12 +53,14 @@ class Machine:
 
     def without(self, taken: Memory) -> "Machine":
         gpu = None if self.gpu is None else self.gpu - taken.device / USABLE
-        return Machine(gpu, self.host - taken.host / USABLE)
+        return Machine(gpu, self.host - taken.host / USABLE, self.ranks)
 
     def holds(self, need: Memory) -> bool:
-        if self.gpu is None:
-            return need.device + need.host <= USABLE * self.host
-        return need.device <= USABLE * self.gpu and need.host <= USABLE * self.host
+        return self.host_left(need) >= 0 and (self.gpu is None or need.device <= USABLE * self.gpu)
+
+    def host_left(self, need: Memory) -> float:
+        """Return the usable bytes of host memory that remain beside `need`."""
+        return USABLE * self.host - need.host - (need.device if self.gpu is None else 0)
 
 
 def rank_count() -> int:

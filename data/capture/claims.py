@@ -5,8 +5,9 @@ them. A claim whose lock is free belongs to a process that has died, and its sam
 """
 
 import math
+import time
 import uuid
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from eagle3_mla.data.stores.shard_file import remove_leftovers, shard_name
 from eagle3_mla.manifest import read_json, write_json
 
 Group = list[np.ndarray]  # shards to write, each as places among the missing samples
+_POLL_SECONDS = 0.05
 
 
 class Claims:
@@ -35,19 +37,22 @@ class Claims:
         lengths: np.ndarray,
         splits: np.ndarray,
         shard_tokens: int,
-        shared: np.ndarray | None = None,
+        shared: np.ndarray,
     ) -> None:
-        self._shared = np.zeros_like(lengths) if shared is None else shared
+        self._shared = shared
         self._store, self._keys, self._lengths, self._splits = store, keys, lengths - self._shared, splits
         self._shard_tokens, self._table = shard_tokens, KeyTable(keys)
         self._missing = store.index.find(keys) < 0
         self._waiting = np.flatnonzero(self._missing)  # finished samples are cleared from its front
         self._swept = False
 
-    def groups(self, tokens_per_call: int, ranks: int) -> Generator[Group, None, None]:
+    def groups(
+        self, tokens_per_call: int, ranks: int, while_waiting: Callable[[], None] = lambda: None
+    ) -> Generator[Group, None, None]:
         """Yield groups of shards to write. A group is this process's until it asks for the next.
 
-        The generator ends only when the store has every sample, whichever process wrote it.
+        The generator ends only when the store has every sample, whichever process wrote it. While others
+        hold all that is missing, it calls `while_waiting` again and again: they may need this process.
         """
         folder, share = self._store.folder, int(self._lengths.sum()) / ranks
         # Cut this rank's share into groups of equal size, as few as the back end's limit allows.
@@ -65,8 +70,12 @@ class Claims:
                     continue
             if rival is None:
                 return
-            with lock(folder, rival.stem):  # wait until its owner finishes or dies
-                rival.with_suffix(".lock").unlink(missing_ok=True)
+            while is_held(rival.with_suffix(".lock")):  # until its owner finishes or dies
+                while_waiting()
+                time.sleep(_POLL_SECONDS)
+            with lock(folder):  # a look at a lock that is just being withdrawn makes its file again
+                if not rival.exists():
+                    _withdraw(rival)
 
     def _survey(self) -> tuple[np.ndarray, Path | None]:
         """The samples that others have claimed, and a live claim on some that are still missing."""

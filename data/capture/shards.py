@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 from eagle3_mla.console import human_bytes, progress, warn
@@ -9,6 +10,7 @@ from eagle3_mla.data.capture.backends.interface import Backend, Job
 from eagle3_mla.data.capture.checks import Inspector, warn_of_skipped
 from eagle3_mla.data.capture.claims import Claims
 from eagle3_mla.data.capture.sample_set import SampleSet
+from eagle3_mla.data.capture.together import stand_by, together
 from eagle3_mla.data.capture.writing import capture_shards
 from eagle3_mla.data.features.size import FeatureSize
 from eagle3_mla.data.stores.features import FeatureStore
@@ -18,25 +20,36 @@ from eagle3_mla.model.machine import free_disk, rank_count
 
 
 def fill(store: FeatureStore, wanted: SampleSet, inspector: Inspector, start: Callable[[], Backend]) -> bool:
-    """Capture the missing samples, and return whether there were any. Only then is `start` called."""
-    job = inspector.job
-    if missing := wanted.absent_from(store):
-        missing, shard_tokens = missing.in_sharing_order(job.target.config), job.recipe.capture.shard_tokens
-        check_disk(job, store, missing)
-        backend, ranks = start(), rank_count()
-        claims = Claims(store, missing.keys, missing.lengths, missing.splits, shard_tokens, missing.shared)
-        with (
-            progress("Capture", missing.tokens, "tokens") as bar,
-            closing(claims.groups(backend.tokens_per_call, ranks)) as groups,
-        ):
-            for group in groups:  # a rank sees only its own progress, and assumes the others keep pace
-                shards = [missing.subset(places) for places in group]
-                capture_shards(store, shards, inspector, backend, lambda done: bar.advance(done * ranks))
-        store.refresh()
+    """Capture the missing samples, and return whether there were any. Only then is `start` called.
+
+    All ranks of a run call this at the same points.
+    """
+    with together(inspector.job):
+        if missing := wanted.absent_from(store):
+            _capture_claims(store, missing.in_sharing_order(inspector.job.target.config), inspector, start)
     skipped = wanted.subset(store.index.are_skipped(wanted.keys))
     for number, split in enumerate(SPLITS):
         warn_of_skipped(split, skipped.indices[skipped.splits == number].tolist())
     return bool(missing)
+
+
+def _capture_claims(
+    store: FeatureStore, missing: SampleSet, inspector: Inspector, start: Callable[[], Backend]
+) -> None:
+    job = inspector.job
+    check_disk(job, store, missing)
+    backend = start()
+    ranks = rank_count()
+    shard_tokens = job.recipe.capture.shard_tokens
+    claims = Claims(store, missing.keys, missing.lengths, missing.splits, shard_tokens, missing.shared)
+    with (
+        progress("Capture", missing.tokens, "tokens") as bar,
+        closing(claims.groups(backend.tokens_per_call, ranks, partial(stand_by, job))) as groups,
+    ):
+        for group in groups:  # a rank sees only its own progress, and assumes the others keep pace
+            shards = [missing.subset(places) for places in group]
+            capture_shards(store, shards, inspector, backend, lambda done: bar.advance(done * ranks))
+    store.refresh()
 
 
 def check_disk(job: Job, store: FeatureStore, wanted: SampleSet, besides: float = 0) -> None:
@@ -67,6 +80,6 @@ def require_disk(need: float, folder: Path, free: float) -> None:
 
 def _half_written(folder: Path) -> int:
     try:
-        return sum(path.stat().st_size for path in folder.glob(".*.safetensors.*/*"))
+        return sum(path.stat().st_size for path in folder.glob(".*.safetensors.*.partial"))
     except OSError:  # another rank has just moved its file into place
         return 0

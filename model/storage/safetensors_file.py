@@ -3,10 +3,12 @@
 import hashlib
 import json
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -28,17 +30,59 @@ STORED_TYPES = {
     "I32": torch.int32,
     "U8": torch.uint8,
 }
-_pinning = ContextVar("pinning", default=False)
+
+
+class Extent(Protocol):
+    """The stored bytes of one tensor."""
+
+    @property
+    def size(self) -> int: ...
+
+    def read_into(self, out: Tensor, skip: int) -> None:
+        """Fill `out` with the bytes that follow the first `skip`."""
+
+
+@dataclass(frozen=True, slots=True)
+class _FileExtent:
+    file: "WeightFile"
+    start: int
+    size: int
+
+    def read_into(self, out: Tensor, skip: int) -> None:
+        path = self.file.path
+        try:
+            with path.open("rb", buffering=0) as file:
+                file.seek(self.start + skip)
+                left = out.numpy().data
+                while left and (count := file.readinto(left)):  # one call reads at most 2 GB
+                    left = left[count:]
+        except OSError as error:
+            raise UserError(f"Cannot read {path}: {error.strerror}. Fetch it again.") from error
+        if left:
+            raise UserError(f"{path} is cut short. Fetch it again.")
+
+
+def _into_new_memory(extent: Extent) -> Tensor:
+    content = torch.empty(extent.size, dtype=torch.uint8, device="cpu")
+    extent.read_into(content, 0)
+    return content
+
+
+_get_bytes: ContextVar[Callable[[Extent], Tensor]] = ContextVar("get_bytes", default=_into_new_memory)
 
 
 @contextmanager
-def reading_into_pinned_memory() -> Iterator[None]:
-    """For this thread's `WeightFile.read`. A GPU copies from pinned memory about eight times as fast."""
-    before = _pinning.set(True)
+def reading_with(get_bytes: Callable[[Extent], Tensor]) -> Iterator[None]:
+    """Let this thread's `read_tensor` take its bytes from `get_bytes`, which may have them on any device."""
+    before = _get_bytes.set(get_bytes)
     try:
         yield
     finally:
-        _pinning.reset(before)
+        _get_bytes.reset(before)
+
+
+def read_tensor(extent: Extent, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+    return _get_bytes.get()(extent).view(dtype).view(shape)
 
 
 class WeightFile:
@@ -65,16 +109,8 @@ class WeightFile:
         if entry["dtype"] not in STORED_TYPES:
             raise UserError(f"{name} in {self.path} has the type {entry['dtype']}, which is not read.")
         start, end = entry["data_offsets"]
-        content = torch.empty(end - start, dtype=torch.uint8, device="cpu", pin_memory=_pinning.get())
-        try:
-            with self.path.open("rb") as file:
-                file.seek(self._start + start)
-                count = file.readinto(content.numpy().data)
-        except OSError as error:
-            raise UserError(f"Cannot read {self.path}: {error.strerror}. Fetch it again.") from error
-        if count != len(content):
-            raise UserError(f"{self.path} is cut short. Fetch it again.")
-        return content.view(STORED_TYPES[entry["dtype"]]).view(entry["shape"])
+        extent = _FileExtent(self, self._start + start, end - start)
+        return read_tensor(extent, STORED_TYPES[entry["dtype"]], entry["shape"])
 
     def checksum(self) -> str:
         """Of every tensor's name, type, shape and bytes."""

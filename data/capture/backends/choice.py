@@ -1,5 +1,6 @@
 """Choosing a capture back end, and starting it."""
 
+import math
 from pathlib import Path
 
 import torch
@@ -10,24 +11,30 @@ from eagle3_mla.data.capture.backends.by_sglang import FromSglang
 from eagle3_mla.data.capture.backends.by_transformers import ByTransformers
 from eagle3_mla.data.capture.backends.by_vllm import FromVllm
 from eagle3_mla.data.capture.backends.interface import Backend, Job
-from eagle3_mla.data.capture.backends.memory import CaptureMemory
+from eagle3_mla.data.capture.backends.memory import CaptureMemory, Streaming
 from eagle3_mla.data.capture.backends.resident import Resident
 from eagle3_mla.data.capture.backends.server_commands import server_advice
 from eagle3_mla.data.capture.backends.streamed import Streamed
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import describe_device
-from eagle3_mla.model.machine import Machine, free_disk
+from eagle3_mla.model.machine import NO_MEMORY, Memory, free_disk
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.sizes import TargetSize
+from eagle3_mla.model.target.streaming.meeting import agreed_machine
 from eagle3_mla.model.target.tensor_check import check_tensors
 from eagle3_mla.recipe import Recipe
 
 _PLAN = "`eagle3-mla plan` shows what would fit."
 
 
-def open_backend(job: Job, longest: int) -> Backend:
-    """`longest` is the length of the longest sample."""
+def open_backend(
+    job: Job, longest: int, tokens: float = math.inf, in_memory: bool = False, reserved: Memory = NO_MEMORY
+) -> Backend:
+    """Within `together`, all ranks of a node come to the same back end and the same window.
+
+    The other arguments are those of `CaptureMemory`.
+    """
     settings = job.recipe.capture
     if settings.uses_server:
         server = FromVllm(job) if settings.backend == "vllm" else FromSglang(job)
@@ -47,14 +54,49 @@ def open_backend(job: Job, longest: int) -> Backend:
         return ByTransformers(job)
     fetch_weights(job.target)
 
-    window = stream_window(
-        job.recipe, job.target.config, len(job.settings.aux_layers), job.dtype, job.device, longest
+    memory = CaptureMemory(
+        job.recipe,
+        job.target.config,
+        len(job.settings.aux_layers),
+        job.dtype,
+        longest,
+        tokens,
+        in_memory,
+        reserved,
     )
-    if window is None:
+    streaming = choose_streaming(memory, job.device)
+    if streaming is None:
         say(f"Capture: the whole target is {on_device}.")
         return Resident(job)
-    say(f"Capture: streaming the target over windows of up to {window:,} tokens, {on_device}.")
-    return Streamed(job, window)
+    window = streaming.window_tokens
+    kept = memory.kept_bytes(streaming)
+    say(
+        f"Capture: streaming the target over windows of up to {window:,} tokens, {on_device}."
+        + (f" {human_bytes(kept)} of its weights stay in host memory." if kept else "")
+    )
+    return Streamed(job, window, streaming.kept_bytes, streaming.held_tokens)
+
+
+def choose_streaming(memory: CaptureMemory, device: torch.device) -> Streaming | None:
+    """Return how the target is streamed, or None if it stays resident. What does not fit is refused."""
+    machine = agreed_machine(device)
+    free = machine.gpu or machine.host
+    if memory.choose(machine) == "resident":
+        weights = memory.size.loaded_bytes(memory.dtype, widen=True)
+        if weights > free:
+            raise UserError(
+                f"The target's weights take {human_bytes(weights)}, and {device} has {human_bytes(free)} "
+                f"free. Set capture.backend=streamed. {_PLAN}"
+            )
+        return None
+    if streaming := memory.streaming(machine):
+        return streaming
+    need = memory.streamed(memory.longest) + Memory(host=memory.reserved.host)
+    raise UserError(
+        f"Even a streamed capture needs {human_bytes(need.device)} on {device} and "
+        f"{human_bytes(need.host)} on the host. Lower capture.batch_tokens, capture.shard_tokens or "
+        f"data.max_length. {_PLAN}"
+    )
 
 
 def stream_window(
@@ -66,25 +108,8 @@ def stream_window(
     longest: int,
 ) -> int | None:
     """The tokens of a streamed window, or None if the target stays resident. Refuses what does not fit."""
-    machine, memory = Machine.here(device), CaptureMemory(recipe, config, aux_count, dtype, longest)
-    free = machine.gpu or machine.host
-    if memory.choose(machine) == "resident":
-        weights = TargetSize.of(config).loaded_bytes(dtype, widen=True)
-        if weights > free:
-            raise UserError(
-                f"The target's weights take {human_bytes(weights)}, and {device} has {human_bytes(free)} "
-                f"free. Set capture.backend=streamed, with capture.mode=stored or rolling. {_PLAN}"
-            )
-        return None
-    window = memory.stream_tokens(machine)
-    if not window:
-        need = memory.streamed(longest)
-        raise UserError(
-            f"Even a streamed capture needs {human_bytes(need.device)} on {device} and "
-            f"{human_bytes(need.host)} on the host. Lower capture.batch_tokens, capture.shard_tokens or "
-            f"data.max_length. {_PLAN}"
-        )
-    return window
+    streaming = choose_streaming(CaptureMemory(recipe, config, aux_count, dtype, longest), device)
+    return streaming.window_tokens if streaming else None
 
 
 def bytes_to_download(target: ModelWeights) -> float:

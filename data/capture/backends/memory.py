@@ -3,24 +3,40 @@
 import bisect
 import functools
 import math
+from dataclasses import dataclass
 
 import torch
 
-from eagle3_mla.data.capture.backends.streamed import COPIERS
+from eagle3_mla.data.capture.backends.by_server import InFlight
+from eagle3_mla.data.capture.backends.streamed import COPIERS, SHARDS_IN_FLIGHT
 from eagle3_mla.data.features.size import FeatureSize
 from eagle3_mla.model.devices import DTYPES
 from eagle3_mla.model.kernels.k3.delta_rule import SEGMENT
 from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.layers.sparse_mla import SCORES_AT_ONCE
-from eagle3_mla.model.machine import Machine, Memory
+from eagle3_mla.model.machine import NO_MEMORY, Machine, Memory
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.sizes import TargetSize
 from eagle3_mla.model.target.streaming.k3_pass import TAPS_IN_FLIGHT
 from eagle3_mla.model.target.streaming.layer_pass import WindowLayout
-from eagle3_mla.model.target.streaming.prefetch import READERS
+from eagle3_mla.model.target.streaming.prefetch import PIECE_BYTES, READERS
+from eagle3_mla.model.target.streaming.weight_pass import experts_per_block
 from eagle3_mla.recipe import Recipe
 
 _MOST_STREAM_TOKENS = 1 << 22  # a larger window would gain little, and an interruption would lose more
+# A CPU waits for its products and not for the disk, and the page cache keeps what the host has room for.
+_MOST_KEPT_ON_A_CPU = 1e9
+# Only to divide the host's memory between windows and weights: a modelled H100, and one NVMe disk.
+_FLOPS, _MEMORY_SPEED, _DISK_SPEED = 500e12, 2.5e12, 3e9
+_WITH_MARGIN = 1.005  # a checkpoint's small tensors and their alignment are not in its config's size
+_AS_FAST = 1.02  # a choice that reads less is taken if it is at most this much slower by that model
+
+
+@dataclass(frozen=True)
+class Streaming:
+    window_tokens: int  # that share one reading of the weights, on each rank
+    held_tokens: int  # whose features a rank holds at once: a whole number of windows
+    kept_bytes: float  # the host memory for weights, of the whole node. The checkpoint may be smaller
 
 
 class CaptureMemory:
@@ -32,8 +48,17 @@ class CaptureMemory:
         dtype: torch.dtype,
         longest: int,
         tokens: float = math.inf,
+        in_memory: bool = False,
+        reserved: Memory = NO_MEMORY,
     ) -> None:
-        """`longest` is the length of the longest sample, and `tokens` that of all samples together."""
+        """`longest` is the length of the longest sample, and `tokens` that of all that the node will capture.
+
+        With `in_memory` the caller holds all features of a call and writes no shards, as online mode does.
+        `reserved` is what the caller will yet take on each rank. Its device part counts only beside a
+        resident target, since a streamed one has the device to itself while it runs.
+        """
+        self.in_memory = in_memory
+        self.reserved = reserved
         self.shard_tokens = max(min(recipe.capture.shard_tokens, tokens), longest)
         self.settings, self.config, self.size = recipe.capture, config, TargetSize.of(config)
         self.aux_layers, self.dtype, self.longest, self.tokens = aux_layers, dtype, longest, tokens
@@ -43,8 +68,10 @@ class CaptureMemory:
 
     @property
     def writing(self) -> Memory:
-        """A shard's features, and the joined copy of them that is written. Its first prefix is extra."""
-        return Memory(host=2 * (self.shard_tokens + self.longest) * self.per_token)
+        """The output head that scores features, and the shards in flight, with prefixes and FP8 copies."""
+        tokens = min(SHARDS_IN_FLIGHT * (self.shard_tokens + self.longest), 2 * self.tokens)
+        shards = tokens * self.per_token * (1.5 if self.settings.fp8_aux else 1)
+        return Memory(host=2 * self.size.embedding + (0 if self.in_memory else shards))
 
     def resident(self) -> Memory:
         routed = 4 * self.config.experts.active * self.config.hidden_size if self.config.experts else 0
@@ -52,8 +79,8 @@ class CaptureMemory:
         weights = self.size.loaded_bytes(self.dtype, widen=True)
         return Memory(weights + self._activations(routed) + states + self._carried_prefix) + self.writing
 
-    def streamed(self, tokens: int) -> Memory:
-        """For a window of this many tokens."""
+    def streamed(self, tokens: int, held_tokens: int = 0) -> Memory:
+        """For a window of this many tokens, without the kept weights."""
         config, layout = self.config, WindowLayout.of(self.config, tokens, self.dtype)
         per_token = self._state_bytes + 8 * config.attention.rope_width  # the stream, and RoPE's cos and sin
         per_token += self._blocks * self._state_bytes
@@ -61,25 +88,81 @@ class CaptureMemory:
             per_token += 4 * config.index.top_k  # the selection that the next layer reuses
         layers = layout.total_bytes + self._streamed_weights() + self._streamed_work(layout.expert_rows)
         embedding = min(tokens, config.vocab_size) * self._state_bytes  # freed before the first layer
-        # The features of the window, and one aux layer of the next, which starts while they are written.
-        overlap = min(tokens, max(self.tokens - tokens, 0)) * config.hidden_size
-        features = tokens * self.per_token + overlap * DTYPES[self.settings.dtype].itemsize
-        host = features + 2 * self.size.embedding + self._pinned_bytes()
+        host = max(tokens, held_tokens) * self.per_token + 2 * self.size.embedding + self._pinned_bytes()
+        if not self.in_memory:
+            # One aux layer of the next window, which starts while this one is written.
+            overlap = min(tokens, max(self.tokens - tokens, 0))
+            host += overlap * config.hidden_size * DTYPES[self.settings.dtype].itemsize
+            host += self._pass_tokens * self.per_token  # a batch is freed only with the last of its samples
         return Memory(tokens * per_token + max(layers, embedding), host) + self.writing
 
     def server(self) -> Memory:
-        return self.writing + Memory(host=2 * self.settings.concurrency * self.longest * self.per_token)
+        in_flight = InFlight(self.settings, self.config.hidden_size, self.aux_layers)
+        return self.writing + Memory(host=in_flight.host_bytes(self.longest))
+
+    def streaming(self, machine: Machine) -> Streaming | None:
+        """Divide the memory between the window and kept weights. None if the longest sample does not fit.
+
+        Each pass reads what is not kept, so while the checkpoint is larger than the host's memory, a byte
+        saves more reading in the window. Otherwise a smaller window may let all weights stay.
+        """
+        machine = machine.without(Memory(host=self.reserved.host))
+        largest = self.settings.stream_tokens or self._largest_window(machine)
+        if not largest:
+            return None
+        if self.tokens <= largest * machine.ranks:  # one pass, so nothing would be read again
+            return Streaming(largest, largest, 0)
+        first = self._beside_window(machine, largest)
+        if self.settings.stream_tokens or machine.gpu is None:
+            return first
+        weights = Memory(host=_WITH_MARGIN * self.size.all_layer_bytes / machine.ranks)
+        smaller = self._largest_window(machine.without(weights))
+        if not smaller:
+            return first
+        second = self._beside_window(machine, smaller)
+        is_as_fast = self._seconds(second, machine.ranks) <= _AS_FAST * self._seconds(first, machine.ranks)
+        return second if is_as_fast else first
 
     def stream_tokens(self, machine: Machine) -> int:
-        """The window of the recipe, or else the largest that fits. 0 if not even the longest sample does."""
-        sizes = range(1, _MOST_STREAM_TOKENS + 1)
-        most = bisect.bisect(sizes, False, key=lambda tokens: not machine.holds(self.streamed(tokens)))
-        return self.settings.stream_tokens or (most if most >= self.longest else 0)
+        """Return the window of `streaming`, or 0 if there is none."""
+        streaming = self.streaming(machine)
+        return streaming.window_tokens if streaming else 0
+
+    def kept_bytes(self, streaming: Streaming) -> float:
+        """Return the bytes of the checkpoint that stay in the node's host memory."""
+        return min(streaming.kept_bytes, self.size.all_layer_bytes)
 
     def choose(self, machine: Machine) -> str:
         if self.settings.backend != "auto":
             return self.settings.backend
-        return "resident" if self.settings.mode == "online" or machine.holds(self.resident()) else "streamed"
+        return "resident" if machine.holds(self.resident() + self.reserved) else "streamed"
+
+    def _largest_window(self, machine: Machine) -> int:
+        sizes = range(1, _MOST_STREAM_TOKENS + 1)
+        most = bisect.bisect(sizes, False, key=lambda tokens: not machine.holds(self.streamed(tokens)))
+        return most if most >= self.longest else 0
+
+    def _beside_window(self, machine: Machine, tokens: int) -> Streaming:
+        left = max(machine.host_left(self.streamed(tokens)), 0) * machine.ranks
+        if machine.gpu is None:
+            return Streaming(tokens, tokens, min(left, _MOST_KEPT_ON_A_CPU))
+        further = 0  # windows, in the memory that the whole checkpoint leaves
+        window_bytes = tokens * self.per_token * machine.ranks
+        if self.in_memory and not self.settings.stream_tokens:
+            spare = left - _WITH_MARGIN * self.size.all_layer_bytes
+            further = int(max(min(spare / window_bytes, _MOST_STREAM_TOKENS / tokens - 1), 0))
+        return Streaming(tokens, (1 + further) * tokens, left - further * window_bytes)
+
+    def _seconds(self, streaming: Streaming, ranks: int) -> float:
+        """Estimate the time for one token of each rank. The disk works beside the GPUs."""
+        size = self.size
+        tokens = streaming.window_tokens
+        parts = WindowLayout.of(self.config, tokens, self.dtype).parts
+        dequantizing = parts * (size.all_layer_bytes + 2 * size.parameters * self.dtype.itemsize)
+        computing = size.flops_per_token(0) / _FLOPS + dequantizing / _MEMORY_SPEED / tokens
+        read = (size.all_layer_bytes - self.kept_bytes(streaming)) / tokens
+        written = 0 if self.in_memory else ranks * self.per_token
+        return max(computing, (read + written) / _DISK_SPEED)
 
     @property
     def _pass_tokens(self) -> int:
@@ -108,10 +191,11 @@ class CaptureMemory:
         return max(map(self.size.trunk_bytes, range(self.config.layers)))
 
     def _streamed_weights(self) -> float:
-        """A trunk and an expert, each widened and as stored, and what has been read ahead."""
+        """A trunk and an expert, each widened and in its stored block, and what has been read ahead."""
         size = self.size
         widened = (max(size.trunks) + size.expert) * self.dtype.itemsize
-        return widened + self._stored_trunk + size.expert_bytes + max(size.prefetch_bytes, self._stored_trunk)
+        block = experts_per_block(size) * size.expert_bytes
+        return widened + self._stored_trunk + block + max(size.prefetch_bytes, self._stored_trunk)
 
     def _streamed_work(self, expert_rows: int) -> float:
         """The temporaries of a trunk's pass, of an expert's, or of widening without a fused kernel."""
@@ -125,8 +209,8 @@ class CaptureMemory:
 
     def _pinned_bytes(self) -> float:
         """The buffers that copies to and from a GPU go through. PyTorch rounds them up to a power of two."""
-        weights = self._stored_trunk + READERS * self.size.expert_bytes
-        return 2 * (weights + COPIERS * self._pass_tokens * self._state_bytes)
+        weights = min((READERS + 1) * PIECE_BYTES, self.size.all_layer_bytes)
+        return weights + 2 * COPIERS * self._pass_tokens * self._state_bytes
 
     def _activations(self, routed: int = 0) -> float:
         """Of one pass through a layer. `routed` is the numbers for a token if all its experts run at once."""

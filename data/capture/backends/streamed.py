@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -21,11 +21,15 @@ from eagle3_mla.data.capture.backends.sharing import Pass, shared_under
 from eagle3_mla.data.features.sample import Features
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.model.devices import DTYPES
+from eagle3_mla.model.host_memory import HostArena
 from eagle3_mla.model.target.loading import final_norm
 from eagle3_mla.model.target.streaming.copy_threads import CopyThreads, readable_on_host, threads_on
 from eagle3_mla.model.target.streaming.k3_pass import stream_k3_layers
 from eagle3_mla.model.target.streaming.layer_pass import stream_layers
+from eagle3_mla.model.target.streaming.meeting import current_node
+from eagle3_mla.model.target.streaming.weight_pass import WeightSource
 
+SHARDS_IN_FLIGHT = 3  # that the writer holds at once
 COPIERS = 4  # threads that bring states to the host
 _SHARDS_PER_CALL = 240  # what one process claims at a time, and holds the tokens of in memory
 
@@ -36,20 +40,24 @@ def windows_per_call(shard_tokens: int, window_tokens: int) -> int:
 
 
 class _HostRoom:
-    """Counts the states on the host, so that a window that fills waits for the one that is being written."""
+    """Counts the bytes on the host, so that a window that fills waits for the one that is being written."""
 
-    def __init__(self, states: int) -> None:
-        self._free, self._closed, self._changed = states, False, threading.Condition()
+    def __init__(self, size: int) -> None:
+        self._free = size
+        self._closed = False
+        self._changed = threading.Condition()
 
-    def take(self, states: int) -> None:
+    def take(self, size: int, wait: bool) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._closed or self._free >= states)
+            self._changed.wait_for(lambda: self._closed or self._free >= size or not wait)
             self.raise_if_closed()
-            self._free -= states
+            if fits := self._free >= size:
+                self._free -= size
+            return fits
 
-    def give_back(self, states: int) -> None:
+    def give_back(self, size: int) -> None:
         with self._changed:
-            self._free += states
+            self._free += size
             self._changed.notify_all()
 
     def close(self) -> None:
@@ -64,53 +72,85 @@ class _HostRoom:
 
 @dataclass
 class _BatchStates:
-    """On the host. Each aux layer has a tensor of its own, which takes no memory before it is computed."""
+    """A batch's states on the host, in one piece of memory."""
 
     batch: Pass
-    aux: dict[int, Tensor] = field(default_factory=dict)  # by layer, [tokens, hidden]
+    size: int  # in bytes
+    aux: Tensor | None = None  # [tokens, aux layers * hidden]
     final: Tensor = field(init=False)  # [labels, hidden]
+    early: Tensor | None = None  # the first aux layer, if it came while there was no room for `aux`
+    is_finite: bool = True  # by the device, of all that it has sent
+    lock: threading.Lock = field(default_factory=threading.Lock)
 
-    @property
-    def count(self) -> int:
-        return len(self.final) + sum(map(len, self.aux.values()))
-
-    def features(self, aux_layers: Sequence[int]) -> Iterator[Features]:
-        return self.batch.features([self.aux[layer] for layer in aux_layers], self.final)
+    def features(self) -> Iterator[Features]:
+        assert self.aux is not None
+        for item in self.batch.features([self.aux], self.final):
+            yield replace(item, known_finite=self.is_finite)
 
 
 class Streamed:
-    def __init__(self, job: Job, window_tokens: int) -> None:
-        self.job, self.window_tokens = job, window_tokens
+    """Its features are views of memory that it uses again once no view of it is alive.
+
+    It holds nothing of size on the device between calls. `kept_bytes` of the weights, for the whole node,
+    stay in host memory even after it is gone.
+    """
+
+    def __init__(self, job: Job, window_tokens: int, kept_bytes: float = 0, held_tokens: int = 0) -> None:
+        """`held_tokens` is how many tokens' features a caller may hold at once, if more than a window's."""
+        self.job = job
+        self.window_tokens = window_tokens
+        self.kept_bytes = kept_bytes
+        self.held_tokens = max(held_tokens, window_tokens)
         self.tokens_per_call = (
             windows_per_call(job.recipe.capture.shard_tokens, window_tokens) * window_tokens
         )
         self.norm = final_norm(job.target, job.device, job.dtype)
+        self._stored = DTYPES[job.settings.dtype]
+        self._state_bytes = job.target.config.hidden_size * self._stored.itemsize
+        self._token_bytes = (len(job.settings.aux_layers) + 1) * self._state_bytes
+        self._arena = HostArena(0)
+        self._early_arena = HostArena(0)
 
     def run(self, samples: Sequence[Sample], advance: Advance) -> Captured:
         if not samples:
             return
         windows = even_windows(samples, self.window_tokens, shared_under(self.job.target.config, samples))
-        aux_layers = self.job.settings.aux_layers
-        # A whole window, and the first aux layer of the next one.
-        room = _HostRoom((len(aux_layers) + 2) * max(map(_tokens, windows)))
+        room = self._room_for(list(map(_tokens, windows)))
         with threads_on(self.job.device, 1) as thread, closing(room):
             batches = self._capture(windows[0], room, advance)
-            for window in windows[1:]:
-                following = thread.submit(self._capture, window, room, advance)
-                yield from self._hand_out(batches, room)
-                batches = following.result()
+            # If the caller stops, the other ranks must not wait for the rest of the next window's pass.
+            with current_node().leaving_on_error():
+                for window in windows[1:]:
+                    following = thread.submit(self._capture, window, room, advance)
+                    yield from self._hand_out(batches, room)
+                    batches = following.result()
             yield from self._hand_out(batches, room)
 
+    def _room_for(self, windows: Sequence[int]) -> _HostRoom:
+        """Make room for windows of these sizes, and for the shards that the caller is still writing."""
+        capture = self.job.recipe.capture
+        tokens = min(sum(windows), self.held_tokens) if self.held_tokens > self.window_tokens else 0
+        tokens = max(tokens, *windows)
+        writing = SHARDS_IN_FLIGHT * capture.shard_tokens + capture.batch_tokens
+        if self._early_arena.capacity < tokens * self._state_bytes:
+            most = max(min(2 * tokens, self.held_tokens), tokens)  # the next call's may be a little larger
+            self._arena = HostArena((most + min(writing, 2 * most)) * self._token_bytes)
+            self._early_arena = HostArena(most * self._state_bytes)
+        return _HostRoom(tokens * self._token_bytes)
+
     def _hand_out(self, batches: list[_BatchStates], room: _HostRoom) -> Iterator[Features]:
-        """It empties the list, so that each batch is freed once it has been written."""
+        """Empty the list, so that each batch's memory is free once the caller has dropped its features."""
         while batches:
-            yield from batches[0].features(self.job.settings.aux_layers)
-            room.give_back(batches.pop(0).count)
+            yield from batches[0].features()
+            room.give_back(batches.pop(0).size)
+
+    def _states_of(self, batch: Pass) -> _BatchStates:
+        states = len(self.job.settings.aux_layers) * _tokens(batch) + len(batch.label_rows)
+        return _BatchStates(batch, states * self._state_bytes)
 
     def _capture(self, window: Pass, room: _HostRoom, advance: Advance) -> list[_BatchStates]:
-        batches = list(
-            map(_BatchStates, Pass.over(window.samples, window.shared, self.job.recipe.capture.batch_tokens))
-        )
+        passes = Pass.over(window.samples, window.shared, self.job.recipe.capture.batch_tokens)
+        batches = list(map(self._states_of, passes))
         self._run_target(batches, room, advance)
         # The next window's tensors have other sizes, and would fragment the blocks that PyTorch has kept.
         torch.cuda.empty_cache()
@@ -133,9 +173,12 @@ class Streamed:
 
         lengths, shared = [one.lengths for one in passes], [one.shared for one in passes]
         stream = stream_k3_layers if job.target.config.k3 else stream_layers
+        source = WeightSource(current_node(), self.kept_bytes)
         with (
             closing(CopyThreads(job.device, COPIERS)) as copiers,
-            closing(stream(job.target, tokens, lengths, job.device, job.dtype, tap, shared)) as streams,
+            closing(
+                stream(job.target, tokens, lengths, job.device, job.dtype, tap, shared, source)
+            ) as streams,
         ):
             for layer, _ in enumerate(streams):
                 room.raise_if_closed()
@@ -145,14 +188,38 @@ class Streamed:
 
     def _keep(self, batch: _BatchStates, layer: int, stream: Tensor, room: _HostRoom) -> None:
         """Copy a batch's stream to the host, in the store's type. It runs in a copying thread."""
-        states, stored = readable_on_host(stream), DTYPES[self.job.settings.dtype]
-        if layer in self.job.settings.aux_layers:
-            room.take(len(states))
-            batch.aux[layer] = states.to(stored, copy=True)
-        if layer == self.job.target.config.layers:
-            rows = batch.batch.label_rows
-            room.take(len(rows))
-            batch.final = states.index_select(0, rows).to(stored)
+        # The extremes are NaN if any number is, and a large one may overflow in the store's type.
+        is_finite = bool(torch.stack(stream.aminmax()).to(self._stored).isfinite().all())
+        states = readable_on_host(stream)
+        aux_layers = self.job.settings.aux_layers
+        is_final = layer == self.job.target.config.layers
+        with batch.lock:
+            batch.is_finite &= is_finite
+            if batch.aux is None:
+                # The first aux layer comes at once, and the GPU would wait until the last window is written.
+                if not room.take(batch.size, wait=is_final or layer != min(aux_layers)):
+                    batch.early = self._early_arena.empty(states.shape, self._stored).copy_(states)
+                    return
+                self._allocate(batch)
+            self._write_columns(batch, layer, states)
+            if is_final:
+                torch.index_select(states.to(self._stored), 0, batch.batch.label_rows, out=batch.final)
+
+    def _allocate(self, batch: _BatchStates) -> None:
+        aux_layers = self.job.settings.aux_layers
+        tokens = _tokens(batch.batch)
+        rows = self._arena.take(batch.size).view(self._stored).view(-1, self.job.target.config.hidden_size)
+        batch.aux = rows[: tokens * len(aux_layers)].view(tokens, len(aux_layers) * rows.shape[1])
+        batch.final = rows[tokens * len(aux_layers) :]
+        if batch.early is not None:
+            self._write_columns(batch, min(aux_layers), batch.early)
+            batch.early = None
+
+    def _write_columns(self, batch: _BatchStates, layer: int, states: Tensor) -> None:
+        assert batch.aux is not None
+        for place, aux_layer in enumerate(self.job.settings.aux_layers):
+            if aux_layer == layer:
+                batch.aux.narrow(1, place * states.shape[1], states.shape[1]).copy_(states)
 
 
 def even_windows(samples: Sequence[Sample], most: int, shared: Sequence[int] = ()) -> list[Pass]:

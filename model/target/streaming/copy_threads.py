@@ -1,4 +1,4 @@
-"""Copying between the host and a GPU while the GPU works. All of streaming's CUDA calls are here."""
+"""Copying between the host and a GPU while the GPU works."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -37,12 +37,6 @@ class CopyThreads:
                 return task()
 
         return self._threads.submit(when_reached)
-
-    def hand_over(self, tensor: Tensor) -> Tensor:
-        """For a tensor that a task allocated: once freed, it is not reused while kernels still read it."""
-        if self._working is not None:
-            tensor.record_stream(self._working)
-        return tensor
 
     def close(self) -> None:
         """Waits for the tasks that have started, and drops the others."""

@@ -7,7 +7,6 @@ input and output. That is five times what a DeepSeek layer needs, so its windows
 from collections import deque
 from collections.abc import Generator, Sequence
 from concurrent.futures import Future
-from contextlib import closing
 
 import torch
 from torch import Tensor
@@ -23,11 +22,10 @@ from eagle3_mla.model.target.streaming.layer_pass import (
     WindowLayout,
     add_experts,
     embed,
-    layer_reads,
     streamed_trunk,
     window_batches,
 )
-from eagle3_mla.model.target.streaming.prefetch import Prefetcher
+from eagle3_mla.model.target.streaming.weight_pass import WeightSource
 
 TAPS_IN_FLIGHT = 4  # each holds a batch's state on the device until it has been copied
 
@@ -41,6 +39,7 @@ def stream_k3_layers(
     dtype: torch.dtype,
     tap: Tap = lambda layer, batch, stream: None,
     shared: Sequence[Sequence[int]] | None = None,
+    source: WeightSource | None = None,
 ) -> Generator[Tensor, None, None]:
     """As `stream_layers`, but what is yielded is the running sum. The aux states go to `tap` alone."""
     config, rows = weights.config, WindowLayout.of(weights.config, len(tokens), dtype).expert_rows
@@ -54,7 +53,7 @@ def stream_k3_layers(
         if len(copies) > TAPS_IN_FLIGHT:
             copies.popleft().result()
 
-    with closing(Prefetcher(layer_reads(weights), TargetSize.of(config).prefetch_bytes, device)) as queue:
+    with (source or WeightSource()).open(weights, TargetSize.of(config).prefetch_bytes, device) as queue:
         for index in range(config.layers):
             yield running
             layer, routes = streamed_trunk(config, index, queue.pop(), device, dtype), []

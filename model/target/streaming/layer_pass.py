@@ -8,11 +8,9 @@ in parts: only one part needs sums, and the layer's experts wait on the device, 
 
 import itertools
 import math
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
-from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -24,10 +22,10 @@ from eagle3_mla.model.layers.rope import Rope
 from eagle3_mla.model.layers.sparse_mla import Selection
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.config import TargetConfig
-from eagle3_mla.model.target.loading import Weights, build_trunk, read_expert, read_trunk, write_expert
+from eagle3_mla.model.target.loading import Weights, build_trunk, write_expert
 from eagle3_mla.model.target.model import TargetLayer
 from eagle3_mla.model.target.sizes import TargetSize
-from eagle3_mla.model.target.streaming.prefetch import Prefetcher, Read
+from eagle3_mla.model.target.streaming.weight_pass import WeightSource
 
 # More parts would save little more memory. They would widen each expert more often, and leave the disk
 # idle between the first part, which waits for the experts, and the last, which frees their room.
@@ -86,12 +84,14 @@ def stream_layers(
     dtype: torch.dtype,
     tap: Tap = lambda layer, batch, stream: None,
     shared: Sequence[Sequence[int]] | None = None,
+    source: WeightSource | None = None,
 ) -> Generator[Tensor, None, None]:
     """Yields the stream entering each layer, [tokens, hidden], and last the one entering the final norm.
 
     `batches` holds the lengths of the sequences in `tokens`, in groups of a size that one pass can take.
     `shared` has, for each, the first tokens that are those of the one before, and are left out of both.
     The same tensor is yielded every time, so copy what is to be kept.
+    Without a `source`, this rank reads all weights itself and keeps none.
     """
     config, layout = weights.config, WindowLayout.of(weights.config, len(tokens), dtype)
     x = embed(weights, tokens, device, dtype)
@@ -104,7 +104,7 @@ def stream_layers(
     sums = x.new_empty(longest if config.experts else 0, config.hidden_size)
     budget = TargetSize.of(config).prefetch_bytes + layout.kept_bytes
 
-    with closing(Prefetcher(layer_reads(weights), budget, device)) as queue:
+    with (source or WeightSource()).open(weights, budget, device) as queue:
         for batch in window:
             batch.reader = tap(0, batch.number, x[batch.span])
         for index in range(config.layers):
@@ -145,14 +145,6 @@ def window_batches(
         _Batch(number, slice(*span), scope)
         for number, (span, scope) in enumerate(zip(spans, scopes, strict=True))
     ]
-
-
-def layer_reads(weights: ModelWeights) -> Iterator[Read]:
-    size = TargetSize.of(weights.config)
-    for index in range(weights.config.layers):
-        yield partial(read_trunk, weights, index), size.trunk_bytes(index)
-        for expert in range(size.experts_in(index)):
-            yield partial(read_expert, weights, index, expert), size.expert_bytes
 
 
 def streamed_trunk(

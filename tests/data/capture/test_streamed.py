@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.generated_target import FORMATS, KIMI, RandomWeights
+from benchmarks.generated_target import FORMATS, KIMI, RandomWeights, write_target
 from eagle3_mla.data.capture.backends import streamed
 from eagle3_mla.data.capture.backends.interface import Job
 from eagle3_mla.data.capture.backends.memory import CaptureMemory
@@ -24,11 +24,13 @@ from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.kernels.choice.chooser import use_kernels
 from eagle3_mla.model.machine import Machine, Memory
+from eagle3_mla.model.storage.safetensors_file import _FileExtent
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.config import parse_target_config
 from eagle3_mla.model.target.streaming import layer_pass as streaming
 from eagle3_mla.model.target.streaming.layer_pass import WindowLayout
 from eagle3_mla.recipe import load_recipe
+from tests.fixtures.node_ranks import TINY, count_reads, layer_extents
 from tests.fixtures.release_layouts import save_release
 from tests.fixtures.small_recipes import (
     AUX,
@@ -83,21 +85,26 @@ def test_a_window_in_parts_gives_the_resident_states_and_reads_each_weight_once(
 ):
     job, samples = job_for(tiny_target(family), aux=(0, 3, 8)), samples_of(LENGTHS * 2)
     wanted = captured(Resident(job), samples)
-    names, weight, rows, run_expert = [], ModelWeights.weight, [], streaming.run_expert
-    monkeypatch.setattr(ModelWeights, "weight", lambda *call: names.append(call[1]) or weight(*call))
+    rows, run_expert = [], streaming.run_expert
+    reads = count_reads(monkeypatch.setattr)
     monkeypatch.setattr(streaming, "run_expert", lambda *call: rows.append(len(call[0])) or run_expert(*call))
     assert_same_states(captured(Streamed(job, 1000), samples), wanted)
     assert in_parts == [184, 211, 133] * 7
     assert max(rows) == 25
-    assert len(names) == len(set(names))
+    assert sorted(reads) == sorted(layer_extents(job.target))
 
 
 def test_the_next_layer_is_read_while_a_layers_experts_wait_for_the_last_part(
-    tiny_target, in_parts, monkeypatch
+    tmp_path, in_parts, monkeypatch
 ):
-    read_trunk, sort, read = streaming.read_trunk, streaming.tokens_by_expert, threading.Event()
+    sort, read = streaming.tokens_by_expert, threading.Event()
+    write_target(tmp_path / "target", TINY)
+    next_layer = tmp_path / "target" / "layer-2.safetensors"
+    read_into = _FileExtent.read_into
     monkeypatch.setattr(
-        streaming, "read_trunk", lambda *call: (call[1] == 2 and read.set()) or read_trunk(*call)
+        _FileExtent,
+        "read_into",
+        lambda *call: (call[0].file.path == next_layer and read.set()) or read_into(*call),
     )
 
     def sort_later(*call):
@@ -105,8 +112,8 @@ def test_the_next_layer_is_read_while_a_layers_experts_wait_for_the_last_part(
         return sort(*call)
 
     monkeypatch.setattr(streaming, "tokens_by_expert", sort_later)
-    captured(Streamed(job_for(tiny_target()), 1000), samples_of(LENGTHS * 2))
-    assert len(in_parts) == 3 * 7
+    captured(Streamed(job_for(tmp_path / "target", aux=(1,)), 1000), samples_of(LENGTHS * 2))
+    assert len(in_parts) == 3 * 2
 
 
 def test_the_stream_is_not_overwritten_while_a_slow_copy_reads_it(tiny_target, monkeypatch):
@@ -224,11 +231,10 @@ class TestWithTriton:
         samples = [Sample(np.zeros(32768, np.int32), np.arange(32768) > 32760)] * 81
         with modelled_gpu(Untried("auto")) as gpu:
             job = job_for(RandomWeights(KIMI | FORMATS["INT4"] | shape), (), "bfloat16", recipe, CUDA)
-            batches, room = (
-                [streamed._BatchStates(Pass([sample], [0])) for sample in samples],
-                streamed._HostRoom(tokens),
-            )
-            trace = gpu.trace(lambda: Streamed(job, tokens)._run_target(batches, room, lambda done: None))
+            backend = Streamed(job, tokens)
+            batches = [backend._states_of(Pass([sample], [0])) for sample in samples]
+            room = streamed._HostRoom(sum(batch.size for batch in batches))
+            trace = gpu.trace(lambda: backend._run_target(batches, room, lambda done: None))
         figure = CaptureMemory(recipe, job.target.config, 0, torch.bfloat16, 32768).streamed(tokens).device
         assert 0.92 < trace.peak_bytes / figure < 1
         leaving = [launch for launch in trace.launches if launch.name == "to the host" and launch.bytes > 1e6]

@@ -1,0 +1,67 @@
+"""The pieces of a checkpoint that stay in this rank's host memory from one pass to the next."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from eagle3_mla.model.host_memory import HostArena
+
+_GOLDEN = (5**0.5 - 1) / 2  # its multiples, modulo 1, fall evenly however many there are
+
+
+@dataclass
+class KeptPiece:
+    source: object  # tells which bytes these are
+    size: int
+    _memory: Tensor | None = None
+
+    def content(self, read_into: Callable[[Tensor], None], pinned: bool) -> Tensor:
+        """Return the bytes, which are read only the first time."""
+        if self._memory is None:
+            read_into(memory := HostArena(self.size, pinned).take(self.size))
+            self._memory = memory
+        return self._memory
+
+
+class KeptWeights:
+    """Pieces go by their number in a pass.
+
+    Those that are kept are spread evenly over it. The device reads only a little ahead, so the disk could
+    not use the time of a long run of kept pieces.
+    """
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._pieces: dict[int, KeptPiece] = {}
+        self._limit = 0.0
+        self._share = 0.0
+
+    def resize(self, limit: float, total: float) -> None:
+        """Keep at most `limit` of about `total` bytes. The pieces that still fit stay."""
+        self._limit = limit
+        self._share = limit / total
+        for number in sorted(self._pieces, key=_turn, reverse=True):
+            if self.size > limit:
+                self.size -= self._pieces.pop(number).size
+
+    def clear(self) -> None:
+        self._pieces.clear()
+        self.size = 0
+
+    def place_for(self, number: int, source: object, size: int) -> KeptPiece | None:
+        """Return where this piece is kept, or None if it is read anew in each pass."""
+        if number in self._pieces and self._pieces[number].source != source:
+            self.clear()  # they are of another checkpoint
+        if number not in self._pieces and _turn(number) < self._share and self.size + size <= self._limit:
+            self._pieces[number] = KeptPiece(source, size)
+            self.size += size
+        return self._pieces.get(number)
+
+
+def _turn(number: int) -> float:
+    """Return the share of the checkpoint that must fit for this piece to be kept."""
+    return number * _GOLDEN % 1
+
+
+KEPT_WEIGHTS = KeptWeights()  # the process's, so that they outlive a back end
