@@ -9,10 +9,10 @@ import typer
 from rich.console import Console
 
 from eagle3_mla.cli.commands.application import Overrides, Overwrite, RecipeName, new_app
+from eagle3_mla.cli.pipeline.run_defaults import load_recipe
 from eagle3_mla.console import say
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import write_json
-from eagle3_mla.recipe.loading import load_recipe
 
 app = new_app()
 

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 import typer
 
 from eagle3_mla.cli.commands.application import JsonFile, Overrides, RecipeName, new_app
+from eagle3_mla.cli.pipeline.run_defaults import load_recipe
 from eagle3_mla.console import say
 from eagle3_mla.manifest import write_json
-from eagle3_mla.recipe import load_recipe
 
 app = new_app()
 

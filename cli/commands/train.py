@@ -9,7 +9,7 @@ app = new_app()
 @app.command()
 def capture(recipe: RecipeName, overrides: Overrides = None, overwrite: Overwrite = False) -> None:
     """Store the target's hidden states for the recipe's data."""
-    from eagle3_mla.recipe import load_recipe
+    from eagle3_mla.cli.pipeline.run_defaults import load_recipe
 
     with one_message():
         settings = load_recipe(recipe, overrides or [])
@@ -21,7 +21,7 @@ def capture(recipe: RecipeName, overrides: Overrides = None, overwrite: Overwrit
 @app.command()
 def train(recipe: RecipeName, overrides: Overrides = None, overwrite: Overwrite = False) -> None:
     """Run every missing stage, up to head/. Run it again to resume."""
-    from eagle3_mla.recipe import load_recipe
+    from eagle3_mla.cli.pipeline.run_defaults import load_recipe
 
     with one_message():
         settings = load_recipe(recipe, overrides or [])
@@ -35,7 +35,7 @@ def train(recipe: RecipeName, overrides: Overrides = None, overwrite: Overwrite 
 @app.command()
 def run(recipe: RecipeName, overrides: Overrides = None, overwrite: Overwrite = False) -> None:
     """Run every missing stage, then report the head's acceptance and speedup."""
-    from eagle3_mla.recipe import load_recipe
+    from eagle3_mla.cli.pipeline.run_defaults import load_recipe
 
     with one_message():
         settings = load_recipe(recipe, overrides or [])

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from eagle3_mla.cli.pipeline.run_defaults import record_defaults, with_run_defaults
 from eagle3_mla.console import warn
 from eagle3_mla.data.prepare.stage import prepare_tokens
 from eagle3_mla.data.regenerate.stage import Answers
@@ -13,6 +14,7 @@ from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.storage.config_json import refuse_untrainable
 from eagle3_mla.model.storage.model_files import ModelFiles
+from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.output_lock import output_lock
 from eagle3_mla.recipe import Recipe
 
@@ -21,6 +23,9 @@ if TYPE_CHECKING:
 
 
 class ResolvedRun(RunInputs):
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(with_run_defaults(recipe))
+
     @cached_property
     def head(self) -> "HeadConfig":
         from eagle3_mla.train.first_weights.head import head_config
@@ -45,12 +50,17 @@ class ResolvedRun(RunInputs):
         with use_kernels(self.recipe.kernels, self.recipe.kernels_dir):
             yield
 
+    def record_start(self) -> None:
+        """Record what later launches keep to: the target's commit, and the defaults."""
+        self.keep_to_commit()
+        record_defaults(self.recipe)
+
     def write_answers(self, overwrite: bool = False, retry_dropped: bool = False) -> None:
         recorded = self.stored_layers if self.recipe.data.regenerate.record_features else ()
-        # The commit is recorded before long work, unless a refusal could still follow.
+        # The start is recorded before long work, unless a refusal could still follow.
         is_new = not self.recipe.tokens_dir.exists()
         if (is_new or self.answers.are_pending()) and (overwrite or not self.answers.conflict()):
-            self.keep_to_commit()
+            self.record_start()
         self.answers.write(overwrite, retry_dropped, recorded)
 
 
@@ -63,7 +73,7 @@ def run_to_tokens(run: ResolvedRun, overwrite: bool = False) -> TokenStore:
     with _locked(run), warning_of_new_tokens(run.recipe):
         run.write_answers(overwrite)
         tokens = prepare_tokens(run)
-        run.keep_to_commit()
+        run.record_start()
         return tokens
 
 
@@ -81,7 +91,7 @@ def warning_of_new_tokens(recipe: Recipe) -> Iterator[None]:
 @contextmanager
 def _locked(run: ResolvedRun) -> Iterator[None]:
     """Lock `output_dir`, and choose kernels if the target runs here, for a command that stops at tokens."""
-    files = ModelFiles(run.recipe.target_source)
+    files = ModelFiles(TargetSpec.of_recipe(run.recipe).source)
     refuse_untrainable(files.optional_json("config.json"), files.name)
     with ExitStack() as stack:
         if run.recipe.data.regenerate.backend == "local":

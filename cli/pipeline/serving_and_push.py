@@ -9,6 +9,7 @@ from eagle3_mla.model.head_files.folder import file_names
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.heads.kinds import kind_of
 from eagle3_mla.model.target.config import TargetConfig
+from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.recipe.run_record import Origin, find_origin
 from eagle3_mla.serving_eval.check.diagnosis import check_files
@@ -50,7 +51,7 @@ def after_training(recipe: Recipe) -> None:
     if not is_main_process():
         return
     head, settings = recipe.head_dir, recipe.hub
-    diagnosis = check_files(str(head), recipe.target_source)
+    diagnosis = check_files(str(head), TargetSpec.of_recipe(recipe).source)
     if diagnosis.is_served():
         print_serve_commands(diagnosis, ENGINES)
     else:

@@ -6,8 +6,10 @@ refused run changes nothing.
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 from eagle3_mla.cli.pipeline.run import ResolvedRun, warning_of_new_tokens
+from eagle3_mla.cli.pipeline.run_defaults import require_recorded_defaults
 from eagle3_mla.cli.pipeline.serving_and_push import before_training
 from eagle3_mla.console import say
 from eagle3_mla.data.capture.stage import (
@@ -19,11 +21,12 @@ from eagle3_mla.data.capture.stage import (
 from eagle3_mla.data.prepare.stage import prepare_tokens
 from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.data.stores.tokens import TokenStore
+from eagle3_mla.errors import UserError
 from eagle3_mla.launch import Launch
 from eagle3_mla.model.machine import rank_device
 from eagle3_mla.output_lock import output_lock
 from eagle3_mla.recipe import Recipe
-from eagle3_mla.recipe.run_record import ORIGIN, record_run, require_room_for_record
+from eagle3_mla.recipe.run_record import ORIGIN, head_in, record_run, require_room_for_record
 from eagle3_mla.staleness import Digests, refuse_conflicts
 from eagle3_mla.train.checkpoints.best_head import describe_export, export_best, is_exported
 from eagle3_mla.train.checkpoints.resuming import EarlierCheckpoints, run_checkpoints
@@ -44,6 +47,7 @@ _PENDING_ANSWERS = (
 def run_to_features(recipe: Recipe, overwrite: bool = False) -> FeatureStore:
     """Run every missing stage up to capture. Checkpoints are neither compared nor changed."""
     run = _resolve(recipe)
+    recipe = run.recipe
 
     def conflicts(tokens: Digests | None) -> list[str | None]:
         return [features_conflict(recipe, run.target, run.stored_layers)]
@@ -62,7 +66,7 @@ def run_to_head(recipe: Recipe, overwrite: bool = False) -> ResolvedRun:
     check_launch(Launch.from_environment())
     run = _resolve(recipe)
     with _first_rank_prepares(run, lambda: _prepare_training(run, overwrite)) as tokens:
-        if not Checkpoints(recipe.checkpoints_dir).finished():
+        if not Checkpoints(run.recipe.checkpoints_dir).finished():
             train(run, run.head, tokens, _capture(run, tokens, overwrite))
     return run
 
@@ -71,7 +75,7 @@ def _resolve(recipe: Recipe) -> ResolvedRun:
     """Open the target and derive the head's config, so that every rank meets a mistake in them at once."""
     run = ResolvedRun(recipe)
     run.target.require_weights()
-    require_capturable(recipe, run.target)
+    require_capturable(run.recipe, run.target)
     _ = run.head
     return run
 
@@ -90,6 +94,7 @@ def _first_rank_prepares(run: ResolvedRun, prepare: Callable[[], object]) -> Ite
             prepare()
 
         on_first_rank(Launch.from_environment(), run.recipe.run_dir, lock_and_prepare)
+        require_recorded_defaults(run.recipe)
         yield TokenStore(run.recipe.tokens_dir)
 
 
@@ -101,6 +106,8 @@ def _prepare_training(run: ResolvedRun, overwrite: bool) -> None:
 
     def conflicts(tokens: Digests | None) -> list[str | None]:
         conflict = earlier.conflict(tokens)
+        if conflict or not earlier.store.all():  # training starts afresh
+            _require_inputs_outside_head(recipe)
         if conflict and overwrite:
             earlier.require_deletable()
         if earlier.finished and not conflict:  # no features will be read
@@ -118,6 +125,21 @@ def _prepare_training(run: ResolvedRun, overwrite: bool) -> None:
     else:
         say("Training has finished, so only the head is written.")
         export_best(recipe, checkpoints, run.target)
+
+
+def _require_inputs_outside_head(recipe: Recipe) -> None:
+    """Refuse a run whose head or record would replace the starting head or the target."""
+    run_dir = recipe.run_dir.resolve()
+    head_dir = recipe.head_dir.resolve()
+    for key, name in (("draft.init_from", recipe.draft.init_from), ("target.model", recipe.target.model)):
+        if not (name and Path(name).expanduser().is_dir()):
+            continue
+        folder = Path(head_in(name)).expanduser().resolve()
+        is_replaced = any(path.resolve().is_relative_to(head_dir) for path in (folder, *folder.iterdir()))
+        if is_replaced or (folder == run_dir and key == "draft.init_from"):
+            raise UserError(
+                f"{key} is {name}, which a run in {recipe.run_dir} would write over. Set another output_dir."
+            )
 
 
 def _write_tokens(run: ResolvedRun, later_conflicts: Conflicts, overwrite: bool) -> TokenStore:
@@ -139,7 +161,7 @@ def _write_tokens(run: ResolvedRun, later_conflicts: Conflicts, overwrite: bool)
         refuse_conflicts([named, _PENDING_ANSWERS, *found], overwrite)
     run.write_answers(overwrite)
     tokens = prepare_tokens(run, lambda digests: refuse_conflicts(later_conflicts(digests), overwrite))
-    run.keep_to_commit()
+    run.record_start()
     return tokens
 
 

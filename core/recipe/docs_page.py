@@ -26,9 +26,10 @@ data:
 ```
 
 Any key can be replaced on the command line, as in `train.steps=100` or `'draft.aux_layers=[2, 13, 24]'`.
-`null` unsets one. An unknown key is an error that suggests the nearest. Relative paths start at the folder in
-which the command runs. A recipe may have 100,000 bytes, 32 levels of nesting and, with its aliases written
-out, 100,000 values.
+`null` unsets one, which then has the default below. Giving another `draft.kind` there also unsets the file's
+keys that this kind does not take. An unknown key is an error that suggests the nearest. Relative paths start
+at the folder in which the command runs. A recipe may have 100,000 bytes, 32 levels of nesting and, with its
+aliases written out, 100,000 values.
 
 <!-- Written by `make docs` from the docstrings in core/recipe/. -->
 """

@@ -1,5 +1,6 @@
 """The `draft` section."""
 
+from collections.abc import Mapping
 from typing import Any, Literal, get_args
 
 from pydantic import Field
@@ -11,9 +12,35 @@ KindName = Literal["eagle3", "eagle", "mtp", BlockKindName]
 EngineName = Literal["vllm", "sglang", "tensorrt-llm"]
 TARGETS_OWN = "mtp"  # given in place of a head's name, it means the MTP layer that the target ships
 
+_BLOCK_KINDS: tuple[KindName, ...] = get_args(BlockKindName)
+# The recipe keys that only some kinds of head take, and those kinds.
+KINDS_TAKING: Mapping[str, tuple[KindName, ...]] = {
+    "draft.aux_layers": ("eagle3", *_BLOCK_KINDS),
+    "draft.new_vocabulary": ("eagle3",),
+    "draft.fc_norm": ("eagle3",),
+    "draft.norm_output": ("eagle3",),
+    "draft.output_head": ("eagle3",),
+    "draft.layers": ("eagle", *_BLOCK_KINDS),
+    "draft.intermediate_size": _BLOCK_KINDS,
+    "draft.block_drafts": _BLOCK_KINDS,
+    "draft.token_rank": _BLOCK_KINDS,
+    "draft.mask_token_id": _BLOCK_KINDS,
+    "draft.experts": ("eagle",),
+    "draft.freeze_experts": ("eagle", "mtp"),
+    "train.ttt_steps": ("eagle3", "eagle", "mtp"),
+    "train.anchor_every": _BLOCK_KINDS,
+}
+
+
+def applies_to_kind(key: str, value: Any, kind: KindName) -> bool:
+    """Return whether a head of this kind can take the setting."""
+    if key == "draft.vocab_size":  # only an EAGLE-3 head has an output head of its own to prune
+        return kind == "eagle3" or value in ("auto", "full")
+    return kind in KINDS_TAKING.get(key, (kind,))
+
 
 def _default_layers(earlier_keys: dict[str, Any]) -> int:
-    return 5 if earlier_keys.get("kind") in get_args(BlockKindName) else 1
+    return 5 if earlier_keys.get("kind") in _BLOCK_KINDS else 1
 
 
 class DraftSettings(Section):

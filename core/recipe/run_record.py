@@ -18,7 +18,7 @@ from eagle3_mla.manifest import StoredFormat, read_json
 from eagle3_mla.recipe.draft import TARGETS_OWN
 from eagle3_mla.recipe.hub import HUB_NAME
 from eagle3_mla.recipe.schema import Recipe, RunFolder
-from eagle3_mla.revision import split_revision
+from eagle3_mla.revision import at_recorded_commit, split_revision
 
 ORIGIN = StoredFormat("eagle3-mla origin", 1)
 WITHHELD = "(withheld)"
@@ -49,8 +49,9 @@ class Origin:
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Origin":
-        run, features = recipe.run_dir.resolve(), recipe.features_dir.resolve()
-        return cls(absolute(recipe.target_source), public_settings(recipe), run, features, _inputs(recipe))
+        target = absolute(at_recorded_commit(recipe.target.asked, recipe.commits_dir))
+        run = recipe.run_dir.resolve()
+        return cls(target, public_settings(recipe), run, recipe.features_dir.resolve(), _inputs(recipe))
 
     def write(self, folder: Path) -> None:
         """Paths inside `folder` are stored relative to it, so that a run can be moved."""

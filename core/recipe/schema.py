@@ -2,13 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import reduce
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import ValidationError, model_validator
+from pydantic import model_validator
 
-from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.capture import CaptureSettings
 from eagle3_mla.recipe.data import DataSettings
 from eagle3_mla.recipe.draft import DraftSettings
@@ -30,6 +28,11 @@ class RunPaths:
     def commits_dir(self) -> Path:
         """The record of the target's commit on the Hub."""
         return self.run_dir / "revision"
+
+    @property
+    def defaults_dir(self) -> Path:
+        """The record of the defaults that the run began with."""
+        return self.run_dir / "defaults"
 
     @property
     def answers_file(self) -> Path:
@@ -125,6 +128,8 @@ class Recipe(Section, RunPaths):
     train: TrainSettings = TrainSettings()
     hub: HubSettings = HubSettings()
 
+    _loaded: Any = None  # see `source_of`
+
     @model_validator(mode="after")
     def _check_recording(self) -> Self:
         here = self.data.regenerate.backend == "local" and self.capture.backend in ("auto", "resident")
@@ -136,15 +141,11 @@ class Recipe(Section, RunPaths):
         return self
 
     def changed(self, changes: Mapping[str, Any]) -> "Recipe":
-        """A copy with other values for some dotted keys."""
-        settings = self.model_dump(exclude_unset=True)
-        for key, value in changes.items():
-            *sections, name = key.split(".")
-            reduce(lambda outer, section: outer.setdefault(section, {}), sections, settings)[name] = value
-        try:
-            return Recipe.model_validate(settings)
-        except ValidationError as error:
-            raise UserError(f"The recipe does not allow {dict(changes)}: {error}") from error
+        """Return a copy with other values for some dotted keys."""
+        from eagle3_mla.recipe.loading import source_of
+
+        source, defaults = source_of(self)
+        return source.with_overrides(changes).resolve(defaults)
 
     @property
     def run_dir(self) -> Path:

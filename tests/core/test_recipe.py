@@ -5,6 +5,7 @@ import pytest
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe import load_recipe
 from eagle3_mla.recipe.docs_page import reference
+from eagle3_mla.recipe.loading import flatten, schema_defaults
 
 MINIMAL = "output_dir: out\ntarget:\n  model: a/b\ndata:\n  path: rows.jsonl\n"
 
@@ -99,3 +100,30 @@ def test_a_missing_recipe_lists_the_shipped_ones():
 
 def test_the_reference_in_the_docs_is_that_of_the_schema():
     assert (Path(__file__).parents[2] / "docs/recipes.md").read_text() == reference(), "run `make docs`"
+
+
+@pytest.mark.parametrize("name", ["quickstart", "kimi-k2.5"])
+def test_null_returns_every_key_to_its_default(name):
+    rolling = {"capture.mode", "capture.disk_gb", "capture.passes"}  # these need each other
+    for key, default in schema_defaults().items():
+        if key != "data.path":
+            unset = [f"{each}=null" for each in (rolling if key in rolling else [key])]
+            assert flatten(load_recipe(name, unset).model_dump(mode="json"))[key] == default, key
+
+
+def test_null_keeps_its_meaning_inside_a_mapping_and_cannot_unset_a_required_key():
+    recipe = load_recipe("quickstart", ["data.regenerate.extra_body.seed=null"])
+    assert recipe.data.regenerate.extra_body == {"seed": None}
+    with pytest.raises(UserError, match=r"target\.model: must be given"):
+        load_recipe("quickstart", ["target.model=null"])
+
+
+def test_another_kind_unsets_the_files_keys_that_it_does_not_take_and_no_override():
+    block = load_recipe("quickstart", ["draft.kind=dspark"])
+    assert (block.draft.vocab_size, block.train.batch_labels) == ("auto", 1024)
+    assert "ttt_steps" not in block.train.model_fields_set
+    eagle = load_recipe("quickstart-dspark", ["draft.kind=eagle"])
+    assert (eagle.draft.aux_layers, eagle.draft.layers) == (None, 1)
+    assert not load_recipe("deepseek-v3-mtp", ["draft.kind=eagle3"]).draft.freeze_experts
+    assert load_recipe("quickstart", ["train.ttt_steps=2", "draft.kind=dspark"]).train.ttt_steps == 2
+    assert load_recipe("quickstart", ["draft.kind=eagle3"]).draft.vocab_size == 8192
