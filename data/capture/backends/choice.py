@@ -29,7 +29,12 @@ _PLAN = "`eagle3-mla plan` shows what would fit."
 
 
 def open_backend(
-    job: Job, longest: int, tokens: float = math.inf, in_memory: bool = False, reserved: Memory = NO_MEMORY
+    job: Job,
+    longest: int,
+    tokens: float = math.inf,
+    in_memory: bool = False,
+    reserved: Memory = NO_MEMORY,
+    held_tokens: int | None = None,
 ) -> Backend:
     """Within `together`, all ranks of a node come to the same back end and the same window.
 
@@ -63,6 +68,7 @@ def open_backend(
         tokens,
         in_memory,
         reserved,
+        held_tokens,
     )
     streaming = choose_streaming(memory, job.device)
     if streaming is None:
@@ -91,10 +97,12 @@ def choose_streaming(memory: CaptureMemory, device: torch.device) -> Streaming |
         return None
     if streaming := memory.streaming(machine):
         return streaming
-    need = memory.streamed(memory.longest) + Memory(host=memory.reserved.host)
+    need = memory.streamed(memory.longest, memory.held_tokens or 0) + Memory(host=memory.reserved.host)
+    held = f" for the features of {memory.held_tokens:,} tokens" if memory.held_tokens else ""
+    window = "capture.window_tokens" if memory.held_tokens else "capture.shard_tokens"
     raise UserError(
         f"Even a streamed capture needs {human_bytes(need.device)} on {device} and "
-        f"{human_bytes(need.host)} on the host. Lower capture.batch_tokens, capture.shard_tokens or "
+        f"{human_bytes(need.host)} on the host{held}. Lower capture.batch_tokens, {window} or "
         f"data.max_length. {_PLAN}"
     )
 

@@ -3,7 +3,7 @@
 import bisect
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -35,7 +35,7 @@ _AS_FAST = 1.02  # a choice that reads less is taken if it is at most this much 
 @dataclass(frozen=True)
 class Streaming:
     window_tokens: int  # that share one reading of the weights, on each rank
-    held_tokens: int  # whose features a rank holds at once: a whole number of windows
+    held_tokens: int  # whose features a rank holds at once: whole windows, unless it was given
     kept_bytes: float  # the host memory for weights, of the whole node. The checkpoint may be smaller
 
 
@@ -50,15 +50,18 @@ class CaptureMemory:
         tokens: float = math.inf,
         in_memory: bool = False,
         reserved: Memory = NO_MEMORY,
+        held_tokens: int | None = None,
     ) -> None:
         """`longest` is the length of the longest sample, and `tokens` that of all that the node will capture.
 
         With `in_memory` the caller holds all features of a call and writes no shards, as online mode does.
         `reserved` is what the caller will yet take on each rank. Its device part counts only beside a
         resident target, since a streamed one has the device to itself while it runs.
+        `held_tokens` are those whose features each rank will hold at once, if that is already settled.
         """
         self.in_memory = in_memory
         self.reserved = reserved
+        self.held_tokens = held_tokens
         self.shard_tokens = max(min(recipe.capture.shard_tokens, tokens), longest)
         self.settings, self.config, self.size = recipe.capture, config, TargetSize.of(config)
         self.aux_layers, self.dtype, self.longest, self.tokens = aux_layers, dtype, longest, tokens
@@ -107,13 +110,15 @@ class CaptureMemory:
         saves more reading in the window. Otherwise a smaller window may let all weights stay.
         """
         machine = machine.without(Memory(host=self.reserved.host))
-        largest = self.settings.stream_tokens or self._largest_window(machine)
+        largest = self._largest_window(machine)
+        if self.settings.stream_tokens and (largest or not self.held_tokens):
+            largest = min(self.settings.stream_tokens, self.held_tokens or self.settings.stream_tokens)
         if not largest:
             return None
-        if self.tokens <= largest * machine.ranks:  # one pass, so nothing would be read again
-            return Streaming(largest, largest, 0)
         first = self._beside_window(machine, largest)
-        if self.settings.stream_tokens or machine.gpu is None:
+        if self.tokens <= largest * machine.ranks:  # one pass, so nothing would be read again
+            return replace(first, kept_bytes=0)
+        if self.settings.stream_tokens or self.held_tokens or machine.gpu is None:
             return first
         weights = Memory(host=_WITH_MARGIN * self.size.all_layer_bytes / machine.ranks)
         smaller = self._largest_window(machine.without(weights))
@@ -138,19 +143,22 @@ class CaptureMemory:
         return "resident" if machine.holds(self.resident() + self.reserved) else "streamed"
 
     def _largest_window(self, machine: Machine) -> int:
-        sizes = range(1, _MOST_STREAM_TOKENS + 1)
-        most = bisect.bisect(sizes, False, key=lambda tokens: not machine.holds(self.streamed(tokens)))
+        held = self.held_tokens or 0
+        limit = min(max(held, self.longest), _MOST_STREAM_TOKENS) if held else _MOST_STREAM_TOKENS
+        sizes = range(1, limit + 1)
+        most = bisect.bisect(sizes, False, key=lambda tokens: not machine.holds(self.streamed(tokens, held)))
         return most if most >= self.longest else 0
 
     def _beside_window(self, machine: Machine, tokens: int) -> Streaming:
-        left = max(machine.host_left(self.streamed(tokens)), 0) * machine.ranks
+        held = self.held_tokens or tokens
+        left = max(machine.host_left(self.streamed(tokens, held)), 0) * machine.ranks
         if machine.gpu is None:
-            return Streaming(tokens, tokens, min(left, _MOST_KEPT_ON_A_CPU))
-        further = 0  # windows, in the memory that the whole checkpoint leaves
+            return Streaming(tokens, held, min(left, _MOST_KEPT_ON_A_CPU))
+        if not self.in_memory or self.held_tokens or self.settings.stream_tokens:
+            return Streaming(tokens, held, left)
         window_bytes = tokens * self.per_token * machine.ranks
-        if self.in_memory and not self.settings.stream_tokens:
-            spare = left - _WITH_MARGIN * self.size.all_layer_bytes
-            further = int(max(min(spare / window_bytes, _MOST_STREAM_TOKENS / tokens - 1), 0))
+        spare = left - _WITH_MARGIN * self.size.all_layer_bytes  # further windows cost no kept weights
+        further = int(max(min(spare / window_bytes, _MOST_STREAM_TOKENS / tokens - 1), 0))
         return Streaming(tokens, (1 + further) * tokens, left - further * window_bytes)
 
     def _seconds(self, streaming: Streaming, ranks: int) -> float:
