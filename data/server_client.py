@@ -117,6 +117,17 @@ class Client:
             await response.aread()
             return response.text
 
+    async def get_optional(self, url: str) -> Any:
+        """Return the JSON of an endpoint that a gateway may hide, or else None."""
+        try:
+            return json.loads(await self.get(url))
+        except Unavailable as failure:
+            if not failure.connected:
+                raise
+            return None
+        except (Rejected, UserError, ValueError, RecursionError):
+            return None
+
     @asynccontextmanager
     async def stream(self, url: str, body: Mapping[str, Any]) -> AsyncIterator[AsyncIterator[str]]:
         """The response's lines as they arrive. The time-out is for each read, and nothing is retried."""

@@ -15,6 +15,7 @@ from eagle3_mla.data.regenerate.conversation_replay import PROMPT_TOKENS, Replay
 from eagle3_mla.data.server_client import Client, Rejected, Unavailable, warn_of_missing_key
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.target.tokenizer import stop_tokens
+from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe.data import RowFormat
 from eagle3_mla.recipe.schema import Recipe
 
@@ -44,7 +45,7 @@ class _Session:
         warn_of_missing_key(self._settings)
         self._left_out = {name for name, value in self._settings.extra_body.items() if value is None}
         self._model = self._settings.model or recipe.target.model
-        self._stops = stop_tokens(recipe.target_source, self._template.tokenizer)
+        self._stops = stop_tokens(TargetSpec.of_recipe(recipe).source, self._template.tokenizer)
         self._unanswered, self._failures_in_a_row, self._last_failure = 0, 0, ""
         # Failed rows are stored as dropped only once another answer shows that the server was not at fault.
         self._dropped: list[Replay] = []
@@ -193,18 +194,30 @@ class _Session:
         if not (reply.content.strip() or reply.reasoning or reply.tool_calls):
             raise BadRow("empty answer")
         ids = choice.get("token_ids") or choice.get("response_token_ids")  # vLLM's name, and SGLang's
+        prompt_ids = response.get("prompt_token_ids") or choice.get("prompt_token_ids")
+        is_our_prompt = prompt_ids and prompt_ids == self._template.prompt_ids(replay.history, replay.tools)
+        if not is_our_prompt:
+            self._require_thinking_mode(reply)
         if not ids:
             return reply
         if not self._ids_match_text(ids, reply):
             replay.notes.append(OTHER_IDS)
             return reply
-        prompt_ids = response.get("prompt_token_ids") or choice.get("prompt_token_ids")
-        if prompt_ids and prompt_ids != self._template.prompt_ids(replay.history, replay.tools):
+        if prompt_ids and not is_our_prompt:
             replay.notes.append(OTHER_PROMPT)
         ending = self._writer.call_ending if reply.tool_calls else self._writer.ending
         if not (reply.cut_off or ids[-1] in self._stops or self._template.decode(ids).endswith(ending)):
             ids = [*ids, *self._template.encode_continuation(ending)]  # some servers leave the stop token out
         return replace(reply, generated=Generated(tuple(ids), self._writer.ids_digest))
+
+    def _require_thinking_mode(self, reply: Message) -> None:
+        """Stop if the server thinks although thinking is off: that reasoning is paid for, then dropped."""
+        if (reply.reasoning or "").strip() and self._writer.knows_thinking and not self._writer.thinks:
+            raise UserError(
+                f"The server at {self._client.api_url} answered with reasoning, although thinking is off. It "
+                "may not read chat_template_kwargs. Give its own switch in data.regenerate.extra_body, for "
+                "Moonshot's API {thinking: {type: disabled}}, or turn thinking on in data.template_options."
+            )
 
     def _ids_match_text(self, ids: Any, reply: Message) -> bool:
         """Whether our tokenizer decodes the ids to this reply. A vendor may serve another tokenizer."""
@@ -222,6 +235,8 @@ def _choice(response: dict[str, Any]) -> dict[str, Any]:
     match response:
         case {"choices": [{"finish_reason": "content_filter"}, *_]}:
             raise BadRow("filtered by the server")
+        case {"choices": [{"finish_reason": "repetition"} as choice, *_]}:  # vLLM ended a loop
+            return {**choice, "finish_reason": "length"}
         case {"choices": [{"finish_reason": str(reason)} as choice, *_]} if reason not in _BROKEN_OFF:
             return dict(choice)
     raise Unavailable("the response holds no finished answer")

@@ -13,8 +13,9 @@ from eagle3_mla.console import printable, say, show
 from eagle3_mla.recipe.schema import RunFolder
 from eagle3_mla.serving_eval.check.diagnosis import Diagnosis
 from eagle3_mla.serving_eval.check.misreadings import measured_depth
-from eagle3_mla.serving_eval.engines.commands import serve_commands
+from eagle3_mla.serving_eval.engines.commands import PARALLELISM, serve_commands
 from eagle3_mla.serving_eval.engines.findings import EXPORT, Effect, Finding, effects_in_words, verdict
+from eagle3_mla.serving_eval.engines.rules import RULES
 
 _SEVERITIES = ("Fault", "Limit of the target", "Limit of the format", "Note")
 
@@ -77,6 +78,8 @@ def print_serve_commands(diagnosis: Diagnosis, engines: Sequence[str]) -> None:
         elif engine in engines and (options := _export_for(diagnosis, engine)):
             export = ["eagle3-mla", "export", diagnosis.head, "--target", diagnosis.target, *options]
             say(f"\n{engine} needs a folder of its own, which this writes:\n{shlex.join(export)}")
+    if any(verdict(diagnosis.findings, engine) < Effect.MISREADS for engine in commands.keys() & engines):
+        say(f"\n{PARALLELISM}")
 
 
 def _export_for(diagnosis: Diagnosis, engine: str) -> tuple[str, ...]:
@@ -111,6 +114,8 @@ def _severity(finding: Finding, engines: Sequence[str]) -> str:
 
 def _verdict_words(diagnosis: Diagnosis, engine: str) -> str:
     effect = verdict(diagnosis.findings, engine)
+    if effect == Effect.SERVES:
+        return f"{effect} ({RULES[diagnosis.config.kind].evidence(engine)})"
     own = verdict([finding for finding in diagnosis.findings if not finding.of_target], engine)
     return f"{effect} beside this target" if effect > own else str(effect)
 

@@ -57,6 +57,10 @@ def config_findings(given: Json, head: HeadConfig, target: TargetConfig) -> Iter
             unconfirmed(SGLANG) if is_for_sglang(given) and LAYER_IDS not in reason else misread(*readers)
         )
         yield Finding(f"It cannot be run here: {reason}.", effects, RETRAIN)
+    if head.fc_norm:
+        problem = "It has fc_norm, which the block heads of vLLM and SGLang lack. SGLang skips those weights."
+        effects = misread(SGLANG) if is_for_sglang(given) else refused(VLLM) | unconfirmed(TENSORRT)
+        yield Finding(problem, effects, "Serve it with an engine that has these norms, or train a new head.")
     if target.model_type in NO_AUX_STATES_IN_VLLM and not is_for_sglang(given):
         problem = f"vLLM takes no aux states from a {target.model_type} target."
         yield Finding(problem, refused(VLLM), "Export it for SGLang.", of_target=True)
@@ -92,6 +96,10 @@ def _needs_export(problem: str, engine: str) -> Finding:
 
 def _other_engines(given: Json, head: HeadConfig) -> Iterator[Finding]:
     """For the engines whose spelling the folder does not have, or that lack some part of this head."""
+    if head.fc_norm:  # no export helps
+        engines = (VLLM, TENSORRT) if is_for_sglang(given) else (SGLANG,)
+        yield Finding("The folder is in another engine's spelling.", refused(*engines), "", of_format=True)
+        return
     if not is_for_sglang(given):
         yield _needs_export("The folder is in vLLM's spelling, which SGLang does not read.", SGLANG)
     if reason := obstacle(head, "vllm"):
@@ -99,6 +107,12 @@ def _other_engines(given: Json, head: HeadConfig) -> Iterator[Finding]:
         effects = refused(VLLM, TENSORRT) if is_for_sglang(given) else misread(VLLM) | refused(TENSORRT)
         if head.block and not is_for_sglang(given) and {*head.block.sights} == {Sight(causal=True)}:
             effects |= unconfirmed(VLLM)  # its source reads is_causal
+        if head.block and head.block.selector and is_for_sglang(given):
+            problem = (
+                "Only SGLang is known to serve this head: with MLA, vLLM has no DFlash2 head, and "
+                "TensorRT-LLM has one only in a development revision."
+            )
+            effects |= unconfirmed(TENSORRT)
         fix = "" if is_for_sglang(given) else "Export it for SGLang."
         yield Finding(problem, effects, fix, of_format=is_for_sglang(given))
     elif is_for_sglang(given):
@@ -213,9 +227,16 @@ def mask_findings(given: Json, files: ModelFiles) -> Iterator[Finding]:
         yield Finding(problem, unconfirmed(SGLANG) if is_for_sglang(given) else misread(VLLM, TENSORRT), "")
 
 
-def length_findings(trained_length: int | None, target: TargetConfig) -> Iterator[Finding]:
-    if trained_length and trained_length < min(_LONG_PROMPTS, target.max_positions):
+def length_findings(longest: int | None, limit: int | None, target: TargetConfig) -> Iterator[Finding]:
+    """`longest` is the run's longest training sample, if known, and `limit` its data.max_length."""
+    known = longest or limit
+    if known and known < min(_LONG_PROMPTS, target.max_positions):
+        length = (
+            f"Its longest training sample has {longest:,} tokens."
+            if longest
+            else f"Its recipe allowed samples of {limit:,} tokens, and they may have been much shorter."
+        )
         yield Finding(
-            f"It was trained on at most {trained_length:,} tokens. A block head falls off on longer prompts.",
-            fix="If you serve those, fine-tune it with a larger data.max_length.",
+            f"{length} A block head falls off on longer prompts.",
+            fix="If you serve those, fine-tune it on longer samples, and raise data.max_length for them.",
         )

@@ -18,8 +18,8 @@ from eagle3_mla.model.target.engine_settings import (
     with_aux_state,
 )
 from eagle3_mla.model.target.tokenizer import has_own_tokenizer_code
+from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe.draft import KindName
-from eagle3_mla.recipe.run_record import find_origin
 from eagle3_mla.recipe.target import AuxState
 from eagle3_mla.revision import split_revision
 from eagle3_mla.serving_eval.engines.drafting_flags import Drafting, writing
@@ -28,6 +28,11 @@ from eagle3_mla.serving_eval.engines.rules import RULES
 from eagle3_mla.serving_eval.engines.target_rules import target_findings
 
 _TENSORRT_OPTIONS = "eagle3-trtllm.yaml"
+SGLANG_REQUESTS = 48  # with any head SGLang runs no more at once, unless it is told to
+PARALLELISM = (
+    "Add to a command what the target itself needs, such as tensor or expert parallelism. Pipeline "
+    "parallelism is refused with a head that reads aux states."
+)
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,10 @@ class ServeOptions:
     aux_state: AuxState | None = None
     vllm_flags: tuple[str, ...] = ()  # that this target needs beside this kind of head
     not_in: tuple[str, ...] = ()  # the engines that refuse this kind of head beside this target
+    mask_token: int | None = None  # of a block head
+    markov_rank: int | None = None
+    largest_batch: int = 1  # that the server must be able to run
+    data_parallel: bool = False  # of attention
 
     @classmethod
     def of(cls, target: ModelWeights, head: HeadConfig) -> "ServeOptions":
@@ -59,21 +68,24 @@ class ServeOptions:
             aux_state=config.aux_state and (head.aux_state or "mixture"),
             vllm_flags=tuple(vllm_generic_class(config) * kind_of(head).reads_aux_states),
             not_in=tuple(e for e in ENGINES if verdict(target_findings(head, config), e) == Effect.REFUSES),
+            mask_token=head.block.mask_token if head.block else None,
+            markov_rank=head.block.markov.rank if head.block and head.block.markov else None,
         )
 
     @classmethod
     def read(cls, target: str, head: str) -> "ServeOptions":
-        weights = target_as_trained(target, head)
+        weights = TargetSpec.of_head(head, target).open(config_only=True)
         return cls.of(weights, read_head_config(head, weights))
 
+    @property
+    def takes_trees(self) -> bool:
+        """Whether SGLang can draft a tree. None of its back ends for sparse attention can."""
+        return not (self.sparse_target or self.block_drafts)
 
-def target_as_trained(target: str, head: str) -> ModelWeights:
-    """The target, with the commit and IndexCache settings of the head's run if known. No weight is opened."""
-    origin = find_origin(head)
-    settings = (origin.recipe or {}).get("target", {}) if origin else {}
-    overrides = {key: value for key, value in settings.items() if key.startswith("index_topk")}
-    is_the_runs = origin is not None and split_revision(origin.target)[0] == target
-    return ModelWeights(origin.target if origin and is_the_runs else target, overrides, config_only=True)
+    @property
+    def is_dense_beside_sparse(self) -> bool:
+        """Whether the head must not inherit the target's attention back end and cache type."""
+        return self.sparse_target and not KINDS[self.kind].part_of_target
 
 
 def serve_commands(
@@ -84,52 +96,79 @@ def serve_commands(
     tree_tokens: int | None = None,
     launch: ServeOptions | None = None,
 ) -> dict[str, str]:
-    """A shell command for each engine. Without a `launch`, the configs of `target` and `head` are read.
+    """Return a shell command for each engine. Without a `launch`, the two configs are read.
 
-    `tree_tokens` counts the root. Only SGLang drafts the tree; the others get a chain of `depth`.
+    `tree_tokens` counts the root. Only SGLang drafts the tree, if it can; the others get a chain of `depth`.
     That is 3 by default, or a block head's own. An engine with no command for this kind of head is left out.
     """
-    launch = launch or ServeOptions.read(target, head)
-    target, revision = split_revision(target)
+    if launch is None:
+        launch = ServeOptions.read(target, head)
+        target = TargetSpec.of_head(head, target).source
     depth = depth or launch.block_drafts or 3
-    rules, own = RULES[launch.kind], KINDS[launch.kind].part_of_target and is_targets_own(head)
-    chain = {"method": rules.vllm_method, **({} if own else {"model": head}), "num_speculative_tokens": depth}
-    chain |= launch.drafting.for_vllm()
-    if launch.sparse_target and launch.block_drafts:
-        # The head would inherit the cache type of a sparse target, which only sparse attention reads.
-        chain["kv_cache_dtype"] = "auto"
-    vllm = ["vllm", "serve", target, "--speculative-config", json.dumps(chain, ensure_ascii=False)]
-    renaming, name = _under_sglangs_name(head) if rules.sglang_reads_the_path else ("", head)
-    sglang = ["python", "-m", "sglang.launch_server", "--model-path", target]
-    sglang += ["--speculative-algorithm", rules.sglang_algorithm]
-    sglang += [] if own else ["--speculative-draft-model-path", name]
-    if not launch.block_drafts:
-        sglang += ["--speculative-num-steps", str(depth), "--speculative-eagle-topk", str(topk)]
-    elif rules.sglang_length_flag and depth != launch.block_drafts:
-        sglang += [rules.sglang_length_flag, str(depth)]
-    sglang += ["--speculative-num-draft-tokens", str(tree_tokens or depth * topk + 1)]
-    write_steps, drafting_flags = launch.drafting.for_sglang()
-    sglang += [] if launch.block_drafts else drafting_flags  # it samples a block's drafts by itself
-    if launch.block_drafts or (launch.sparse_target and not KINDS[launch.kind].part_of_target):
-        # A target's back end may run no dense attention, no window, or no block that sees both ways.
-        sglang += ["--speculative-draft-attention-backend", "triton"]
-    tensorrt = ["trtllm-serve", target, "--extra_llm_api_options", _TENSORRT_OPTIONS]
-    if launch.overrides:
-        vllm += ["--hf-overrides", launch.overrides]
-        sglang += ["--json-model-override-args", launch.overrides]
-    for command in (vllm, sglang, tensorrt):
-        command += ["--revision", revision] if revision else []
-    if launch.remote_code:
-        vllm.append("--trust-remote-code")
-        sglang.append("--trust-remote-code")
-        tensorrt.append("--trust_remote_code")
-    vllm += launch.vllm_flags
-    commands = {VLLM: with_aux_state(VLLM_MIXTURE, launch.aux_state, vllm)} if rules.vllm_method else {}
-    commands[SGLANG] = renaming + write_steps + shlex.join(sglang)
+    if not launch.takes_trees:
+        topk, tree_tokens = 1, None
+    rules = RULES[launch.kind]
+    separate_head = None if KINDS[launch.kind].part_of_target and is_targets_own(head) else head
+    commands = {VLLM: _vllm_command(target, separate_head, depth, launch)} if rules.vllm_method else {}
+    commands[SGLANG] = _sglang_command(
+        target, separate_head, depth, topk, tree_tokens or depth * topk + 1, launch
+    )
     if rules.tensorrt_type:
-        options = writing(_TENSORRT_OPTIONS, _tensorrt_options(head, depth, launch))
-        commands[TENSORRT] = options + with_aux_state(TENSORRT_MIXTURE, launch.aux_state, tensorrt)
+        commands[TENSORRT] = _tensorrt_command(target, head, depth, launch)
     return {engine: command for engine, command in commands.items() if engine not in launch.not_in}
+
+
+def _vllm_command(target: str, head: str | None, depth: int, launch: ServeOptions) -> str:
+    """With no `head`, the target's own MTP layer drafts."""
+    target, revision = split_revision(target)
+    chain: dict[str, object] = {"method": RULES[launch.kind].vllm_method}
+    if head:
+        chain["model"] = head
+    elif revision:  # --revision does not reach the draft, which would come from the main branch
+        chain["revision"] = revision
+    chain |= {"num_speculative_tokens": depth, **launch.drafting.for_vllm()}
+    if launch.is_dense_beside_sparse:
+        chain["kv_cache_dtype"] = "auto"
+    command = ["vllm", "serve", target, "--speculative-config", json.dumps(chain, ensure_ascii=False)]
+    command += ["--hf-overrides", launch.overrides] if launch.overrides else []
+    command += ["--revision", revision] if revision else []
+    command += ["--trust-remote-code"] if launch.remote_code else []
+    return with_aux_state(VLLM_MIXTURE, launch.aux_state, [*command, *launch.vllm_flags])
+
+
+def _sglang_command(
+    target: str, head: str | None, depth: int, topk: int, tokens: int, launch: ServeOptions
+) -> str:
+    """With no `head`, the target's own MTP layer drafts."""
+    target, revision = split_revision(target)
+    rules = RULES[launch.kind]
+    renaming = ""
+    if head and rules.sglang_reads_the_path:
+        renaming, head = _under_sglangs_name(head)
+    command = ["python", "-m", "sglang.launch_server", "--model-path", target]
+    command += ["--max-running-requests", str(max(launch.largest_batch, SGLANG_REQUESTS))]
+    if topk > 1:  # its default on Blackwell refuses a tree, and so does FlashInfer with MLA
+        command += ["--attention-backend", "triton"]
+    if launch.data_parallel and launch.block_drafts:
+        command.append("--enable-dp-lm-head")
+    command += ["--speculative-algorithm", rules.sglang_algorithm]
+    command += ["--speculative-draft-model-path", head] if head else []
+    if KINDS[launch.kind].reads_aux_states:  # or a --quantization for the target would apply to the head too
+        command += ["--speculative-draft-model-quantization", "unquant"]
+    if not launch.block_drafts:
+        command += ["--speculative-num-steps", str(depth), "--speculative-eagle-topk", str(topk)]
+    elif rules.sglang_length_flag and depth != launch.block_drafts:
+        command += [rules.sglang_length_flag, str(depth)]
+    command += ["--speculative-num-draft-tokens", str(tokens)]
+    write_steps, drafting_flags = launch.drafting.for_sglang()
+    command += [] if launch.block_drafts else drafting_flags  # it samples a block's drafts by itself
+    if launch.block_drafts or launch.is_dense_beside_sparse:
+        # A target's back end may run no dense attention, no window, or no block that sees both ways.
+        command += ["--speculative-draft-attention-backend", "triton"]
+    command += ["--json-model-override-args", launch.overrides] if launch.overrides else []
+    command += ["--revision", revision] if revision else []
+    command += ["--trust-remote-code"] if launch.remote_code else []
+    return renaming + write_steps + shlex.join(command)
 
 
 def _under_sglangs_name(head: str) -> tuple[str, str]:
@@ -147,13 +186,28 @@ def _under_sglangs_name(head: str) -> tuple[str, str]:
     return f"{shlex.join(first)} && ", name
 
 
+def _tensorrt_command(target: str, head: str, depth: int, launch: ServeOptions) -> str:
+    target, revision = split_revision(target)
+    command = ["trtllm-serve", target, "--extra_llm_api_options", _TENSORRT_OPTIONS]
+    command += ["--hf_revision", revision] if revision else []
+    command += ["--trust_remote_code"] if launch.remote_code else []
+    options = writing(_TENSORRT_OPTIONS, _tensorrt_options(head, depth, launch))
+    return options + with_aux_state(TENSORRT_MIXTURE, launch.aux_state, command)
+
+
 def _tensorrt_options(head: str, depth: int, launch: ServeOptions) -> dict[str, object]:
-    """For EAGLE-3 it reads no layer ids from config.json, and names a layer by its output."""
+    """It reads no layer ids from an EAGLE-3 head's config, and nothing from a DSpark head's on the Hub."""
     options: dict[str, object] = {
         "decoding_type": RULES[launch.kind].tensorrt_type,
         "max_draft_len": depth,
         "speculative_model": head,
     }
-    if not launch.block_drafts:
-        options["eagle3_layers_to_capture"] = [layer - 1 for layer in launch.aux_layers]
+    outputs = [layer - 1 for layer in launch.aux_layers]  # it names a layer by its output
+    if launch.block_drafts:
+        options["block_size"] = depth  # it must equal max_draft_len, and this one wins over the config's
+        options["target_layer_ids"] = outputs
+        options["mask_token_id"] = launch.mask_token
+        options["markov_rank"] = launch.markov_rank
+    else:
+        options["eagle3_layers_to_capture"] = outputs
     return {"speculative_config": options | launch.drafting.for_tensorrt()}

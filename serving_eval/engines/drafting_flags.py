@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 _SGLANG_STEPS = "eagle3-sglang-steps.json"
+# Adaptive verification needs CUDA graphs of varying query length, which no dense MLA back end has on Hopper.
+ADAPTIVE_NEEDS = "on Blackwell only"
 
 
 @dataclass(frozen=True)
@@ -17,7 +19,7 @@ class Drafting:
 
     depths: tuple[tuple[int, int], ...] = ()
     sampled: bool = False
-    adaptive: bool = False  # vLLM: verify only the drafts that the head is confident of. It sets how many
+    adaptive: bool = False  # vLLM on Blackwell: verify only the confident drafts. It sets how many
 
     @property
     def ranges(self) -> list[list[int]]:

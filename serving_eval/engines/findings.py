@@ -16,7 +16,7 @@ class Effect(IntEnum):
     REFUSES = 3
 
     def __str__(self) -> str:
-        return ("serves it", "is not known to serve it", "misreads it", "refuses it")[self]
+        return ("should serve it", "is not known to serve it", "misreads it", "refuses it")[self]
 
 
 def refused(*engines: str) -> dict[str, Effect]:

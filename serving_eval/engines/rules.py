@@ -8,6 +8,7 @@ from functools import partial
 
 import torch
 
+from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import Damaged, UserError
 from eagle3_mla.model.head_files.block import with_stored_confidence
 from eagle3_mla.model.head_files.block_config import block_to_json, default_engine, describe_block
@@ -21,11 +22,12 @@ from eagle3_mla.model.storage.tensor_files import DamagedWeights
 from eagle3_mla.model.target.checkpoint import ModelWeights, SharedTensors
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.recipe.draft import KindName
-from eagle3_mla.recipe.run_record import find_origin
+from eagle3_mla.recipe.run_record import Origin, find_origin
+from eagle3_mla.recipe.schema import RunFolder
 from eagle3_mla.serving_eval.engines import block_rules, eagle_and_mtp_rules
 from eagle3_mla.serving_eval.engines.eagle3_config_rules import config_findings
 from eagle3_mla.serving_eval.engines.eagle3_weight_rules import weight_findings
-from eagle3_mla.serving_eval.engines.findings import Finding, misread, refused
+from eagle3_mla.serving_eval.engines.findings import SGLANG, VLLM, Finding, misread, refused
 from eagle3_mla.serving_eval.engines.target_rules import target_findings
 
 
@@ -47,6 +49,15 @@ class KindRules:
     sglang_reads_the_path: bool = False  # it picks the head's class by the word "eagle" in the path
     sglang_length_flag: str | None = None  # without it, a block has the length that its config says
     tensorrt_type: str | None = None  # its `decoding_type`, if a command for TensorRT-LLM is known
+    tested: Mapping[str, str] = field(default_factory=dict)  # by engine: what of it has run such a head
+
+    def evidence(self, engine: str) -> str:
+        """Return what a verdict on this engine rests on."""
+        return self.tested.get(engine, "known from its source alone")
+
+
+_WHOLE = "it has served this kind of head on a CPU, never on a GPU"
+_IN_PARTS = "its loader and model have run this kind of head on a CPU, never its server"
 
 
 def _damage(error: DamagedWeights) -> Finding:
@@ -77,16 +88,24 @@ def _inspect_block(head: str, target: ModelWeights) -> Inspection:
     config = describe_block(given, target.config, head)
     with suppress(DamagedWeights):  # which is reported below
         config = with_stored_confidence(config, given, files)
-    length = (origin.recipe or {}).get("data", {}).get("max_length") if origin else None
+    limit = (origin.recipe or {}).get("data", {}).get("max_length") if origin else None
     findings = [
         *block_rules.config_findings(given, config, target.config),
         *block_rules.mask_findings(given, files),
-        *block_rules.length_findings(length, target.config),
+        *block_rules.length_findings(_longest_sample(origin), limit, target.config),
     ]
     found = _with_tensors(
         files, config, findings, target, partial(block_rules.weight_findings, given, config)
     )
     return replace(found, export_options=("--engine", "sglang") * block_rules.is_for_sglang(given))
+
+
+def _longest_sample(origin: Origin | None) -> int | None:
+    """Return the length of the run's longest training sample, or None if its tokens cannot be read."""
+    if origin and origin.run:
+        with suppress(UserError):
+            return int(TokenStore(RunFolder(origin.run).tokens_dir)["train"].lengths.max(initial=0))
+    return None
 
 
 def _expected_of_block(head: HeadConfig, target: TargetConfig, dtype: torch.dtype) -> Iterable[Finding]:
@@ -134,6 +153,7 @@ RULES: Mapping[KindName, KindRules] = {
         vllm_method="eagle3",
         sglang_algorithm="EAGLE3",
         tensorrt_type="Eagle3",
+        tested={VLLM: _WHOLE, SGLANG: _IN_PARTS},
     ),
     "eagle": KindRules(
         lambda head, target, _: eagle_and_mtp_rules.eagle_findings(head, target),
@@ -141,12 +161,14 @@ RULES: Mapping[KindName, KindRules] = {
         vllm_method="eagle",
         sglang_algorithm="EAGLE",
         sglang_reads_the_path=True,
+        tested={VLLM: "with one fix it has served this kind of head on a CPU, never on a GPU"},
     ),
     "mtp": KindRules(
         lambda head, target, _: eagle_and_mtp_rules.mtp_findings(head, target),
         _inspect_mtp,
         vllm_method="mtp",
         sglang_algorithm="EAGLE",
+        tested={VLLM: _WHOLE},
     ),
     "dspark": KindRules(
         _expected_of_block,
@@ -155,8 +177,15 @@ RULES: Mapping[KindName, KindRules] = {
         sglang_algorithm="DSPARK",
         sglang_length_flag="--speculative-dspark-block-size",
         tensorrt_type="DSpark",
+        tested={VLLM: _IN_PARTS, SGLANG: _IN_PARTS},
     ),
-    "dflash2": KindRules(_expected_of_block, _inspect_block, vllm_method=None, sglang_algorithm="DFLASH"),
+    "dflash2": KindRules(
+        _expected_of_block,
+        _inspect_block,
+        vllm_method=None,
+        sglang_algorithm="DFLASH",
+        tested={SGLANG: _IN_PARTS},
+    ),
 }
 
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from eagle3_mla.model.target.checkpoint import ModelWeights
-from eagle3_mla.serving_eval.engines.commands import ServeOptions, serve_commands
-from eagle3_mla.serving_eval.engines.drafting_flags import Drafting
+from eagle3_mla.serving_eval.engines.commands import PARALLELISM, ServeOptions, serve_commands
+from eagle3_mla.serving_eval.engines.drafting_flags import ADAPTIVE_NEEDS, Drafting
 from eagle3_mla.serving_eval.engines.findings import SGLANG, TENSORRT, VLLM, Effect, verdict
 from eagle3_mla.serving_eval.engines.rules import inspect_head
 from eagle3_mla.serving_eval.report.results import HeadResult, LoadPoint
@@ -24,7 +24,10 @@ def recommend(
     if not any(point.pays for point in curve):
         return
     found = inspect_head(result.name, target)
-    launch = ServeOptions.of(target, found.config)
+    largest = max(point.batch_size for point in curve)
+    launch = replace(
+        ServeOptions.of(target, found.config), largest_batch=largest, data_parallel=data_parallel
+    )
 
     def commands(shape: TreeShape, drafting: Drafting) -> dict[str, str]:
         options = replace(
@@ -36,7 +39,8 @@ def recommend(
 
     one_depth = data_parallel or found.config.block is not None  # the engines fix a block's length
     fixed = [point for point in curve if point.pays and point.shape and (one_depth or point.shape.topk > 1)]
-    offers = [*_fixed_shapes(fixed, commands), *(() if one_depth else _scheduled_chains(curve, commands))]
+    offers = list(_fixed_shapes(fixed, commands, launch.takes_trees))
+    offers += [] if one_depth else _scheduled_chains(curve, commands)
     for engine in commands(TreeShape.of(), Drafting()):
         effect, own = verdict(found.findings, engine), [offer for offer in offers if offer[0] == engine]
         if effect >= Effect.MISREADS:
@@ -47,7 +51,7 @@ def recommend(
         for _, drafts, command in own:
             result.commands[f"{engine} ({drafts}{', not known to work' * bool(effect)})"] = command
     if result.commands:
-        result.advice.append("Add to a command what the target itself needs, such as its parallelism.")
+        result.advice.append(PARALLELISM)
     if result.commands and data_parallel:
         result.advice.append(
             "Under data parallelism the engines keep one depth: take that for your usual load."
@@ -70,23 +74,32 @@ def _sizes(sizes: Sequence[int]) -> str:
     return f"batch size{'s' * (len(sizes) > 1)} {', '.join(map(str, sizes))}"
 
 
-def _fixed_shapes(points: Sequence[LoadPoint], commands: _Commands) -> Iterator[_Offer]:
-    """For a server that drafts one shape at every load, as it must with a tree."""
+def _fixed_shapes(points: Sequence[LoadPoint], commands: _Commands, takes_trees: bool) -> Iterator[_Offer]:
+    """Yield the offers for a server that drafts one shape at every load, as it must with a tree."""
     for engine in commands(TreeShape.of(), Drafting()):
-        shapes = [_shape_in(engine, point) for point in points]
-        for shape in dict.fromkeys(filter(None, shapes)):
-            sizes = _sizes(
-                [point.batch_size for point, own in zip(points, shapes, strict=True) if own == shape]
+        sizes: dict[TreeShape, list[int]] = {}
+        for point in points:
+            for shape in _shapes_in(engine, point, takes_trees):
+                sizes.setdefault(shape, []).append(point.batch_size)
+        for shape, own in sizes.items():
+            drafts = f"{shape}, {ADAPTIVE_NEEDS}" if shape.verified else str(shape)
+            yield (
+                engine,
+                f"{drafts}, for a server that stays at {_sizes(own)}",
+                commands(shape, Drafting())[engine],
             )
-            yield engine, f"{shape}, for a server that stays at {sizes}", commands(shape, Drafting())[engine]
 
 
-def _shape_in(engine: str, point: LoadPoint) -> TreeShape | None:
-    """Only SGLang drafts trees, and only vLLM verifies fewer drafts by a flag alone."""
+def _shapes_in(engine: str, point: LoadPoint, takes_trees: bool) -> Iterator[TreeShape]:
+    """Only SGLang drafts trees. Only vLLM verifies fewer drafts by a flag alone, and not on every GPU."""
     assert point.shape
-    if point.shape.verified and engine != VLLM:
-        return TreeShape.of(depth) if (depth := _best_chain(point)) else None
-    return point.shape if point.shape.topk == 1 or engine == SGLANG else None
+    if point.shape.verified:
+        if depth := _best_chain(point):
+            yield TreeShape.of(depth)
+        if engine == VLLM:
+            yield point.shape
+    elif point.shape.topk == 1 or (engine == SGLANG and takes_trees):
+        yield point.shape
 
 
 def _scheduled_chains(curve: Sequence[LoadPoint], commands: _Commands) -> Iterator[_Offer]:

@@ -10,6 +10,7 @@ from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.serving_eval.evaluate.recommendation import recommend
 from eagle3_mla.serving_eval.report.results import HeadResult, LoadPoint, Speed, Trial
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
+from tests.fixtures.block_heads import random_block_head
 from tests.fixtures.random_heads import random_head
 from tests.fixtures.servable_targets import servable_target
 
@@ -24,9 +25,9 @@ def point(size, *measured):
 
 @pytest.fixture
 def advise(tmp_path_factory, tmp_path):
-    def run(*curve, target=None, sample_drafts=False, data_parallel=False):
+    def run(*curve, target=None, sample_drafts=False, data_parallel=False, head=None):
         target = target or servable_target(tmp_path_factory, "v3")
-        save_head(random_head(target), tmp_path / "head", ModelWeights(str(target)))
+        save_head(head or random_head(target), tmp_path / "head", ModelWeights(str(target)))
         result = HeadResult(str(tmp_path / "head"), curve[0].shape, load_curve=list(curve))
         recommend(result, ModelWeights(str(target)), sample_drafts, data_parallel)
         commands = {
@@ -97,3 +98,28 @@ def test_an_engine_that_check_says_refuses_the_head_gets_no_command(advise, tiny
     result, commands = advise(point(1, (THREE, 2)), target=tiny_target("llama"))
     assert "vLLM" not in commands and "vLLM gets no command: it refuses it" in result.advice[1]
     assert all("not known to work" in name for name in result.commands) and commands
+
+
+@pytest.mark.parametrize(("size", "cap"), [(4, "48"), (128, "128")])
+def test_sglang_may_run_as_many_requests_as_were_tuned(advise, size, cap):
+    result, commands = advise(point(1, (THREE, 2)), point(size, (THREE, 1.2)))
+    assert commands["SGLang"][commands["SGLang"].index("--max-running-requests") + 1] == cap
+    assert "Pipeline parallelism is refused" in result.advice[-1]
+
+
+def test_beside_a_sparse_target_the_best_chain_takes_the_place_of_a_tree(advise, tiny_target):
+    _, commands = advise(point(1, (TREE, 2), (ONE, 1.8)), target=tiny_target("v32"))
+    assert "SGLang tree" not in commands
+    assert "--speculative-num-steps 1 --speculative-eagle-topk 1" in shlex.join(commands["SGLang"])
+
+
+def test_adaptive_verification_is_marked_for_blackwell_and_comes_beside_a_plain_chain(
+    advise, tmp_path_factory
+):
+    head = random_block_head(servable_target(tmp_path_factory, "v3"), "dspark")
+    result, _ = advise(point(8, (TreeShape.of(3, verified=1), 2), (ONE, 1.5)), head=head)
+    offers = {name: "enable_adaptive" in line for name, line in result.commands.items() if "vLLM" in name}
+    assert offers == {
+        "vLLM (chain of 1, for a server that stays at batch size 8)": False,
+        "vLLM (chain of 3, verifying 1, on Blackwell only, for a server that stays at batch size 8)": True,
+    }

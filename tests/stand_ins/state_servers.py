@@ -75,6 +75,10 @@ class Vllm(StandIn):
         )
         self.layers = speculation["draft_model_config"]["hf_config"]["eagle_aux_hidden_state_layer_ids"]
         self.folder = Path(transfer["kv_connector_extra_config"]["shared_storage_path"])
+        self.names = command[command.index("--served-model-name") + 1 :][:2]
+
+    def info(self):
+        return {"data": [{"id": name} for name in self.names]}
 
     def answer(self, body, fault):
         """The reply leaves while the lock is held and the file holds rubbish."""

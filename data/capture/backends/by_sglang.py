@@ -10,9 +10,8 @@ from torch import Tensor
 from eagle3_mla.data.capture.backends.by_server import ServerBackend
 from eagle3_mla.data.capture.backends.interface import Job
 from eagle3_mla.data.capture.backends.server_commands import sglang_layer_ids
-from eagle3_mla.data.server_client import Client, Rejected, Unavailable
+from eagle3_mla.data.server_client import Client, Unavailable
 from eagle3_mla.data.server_pool import Mismatch
-from eagle3_mla.errors import UserError
 
 _IDS_SETTING = "return_aux_hidden_state_layer_ids"
 
@@ -37,14 +36,8 @@ class FromSglang(ServerBackend):
 
     async def _check_ids(self, client: Client) -> None:
         """A server that captures other layers gives states of the right shape, so ask it for its setting."""
-        try:
-            ids = json.loads(await client.get(f"{client.root_url}/server_info"))[_IDS_SETTING]
-        except Unavailable as failure:
-            if not failure.connected:
-                raise
-            return
-        except (Rejected, UserError, ValueError, KeyError, TypeError):
-            return  # a gateway may hide this endpoint
+        info = await client.get_optional(f"{client.root_url}/server_info")
+        ids = info.get(_IDS_SETTING, self.ids) if isinstance(info, dict) else self.ids
         if ids != self.ids:
             raise Mismatch(f"captures the layers {json.dumps(ids)}, and {self.ids} are needed")
 

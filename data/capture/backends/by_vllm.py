@@ -1,5 +1,7 @@
 """States from an unpatched vLLM, whose `extract_hidden_states` method leaves a file for each request."""
 
+import json
+import re
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,7 +15,7 @@ from torch import Tensor
 
 from eagle3_mla.data.capture.backends.by_server import ServerBackend
 from eagle3_mla.data.capture.backends.interface import Advance, Captured, Job
-from eagle3_mla.data.capture.backends.server_commands import vllm_folder
+from eagle3_mla.data.capture.backends.server_commands import STATES_PREFIX, states_name, vllm_folder
 from eagle3_mla.data.server_client import Client, Unavailable
 from eagle3_mla.data.server_pool import Mismatch
 from eagle3_mla.data.stores.tokens import Sample
@@ -51,7 +53,17 @@ class FromVllm(ServerBackend):
         states = self.check_shape(tensors["hidden_states"], len(tokens), len(self.state_ids))
         if tensors["token_ids"].tolist() != tokens:
             raise Mismatch("gave the states of other tokens than were sent")
+        if is_first:
+            await self._check_ids(client)
         return states
+
+    async def _check_ids(self, client: Client) -> None:
+        """Refuse a server that was started by the command for other layers, whose states have our shape."""
+        listed = await client.get_optional(f"{client.root_url}/v1/models")
+        names = re.findall(rf"{STATES_PREFIX}\d+(?:-\d+)*", json.dumps(listed))
+        if names and states_name(self.state_ids) not in names:
+            given = names[0].removeprefix(STATES_PREFIX).replace("-", ", ")
+            raise Mismatch(f"captures the layers [{given}], and {self.state_ids} are needed")
 
     def _path_in(self, response: dict[str, Any]) -> Path:
         transfer = response.get("kv_transfer_params")

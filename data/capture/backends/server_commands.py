@@ -13,6 +13,7 @@ from eagle3_mla.model.target.engine_settings import VLLM_MIXTURE, vllm_generic_c
 from eagle3_mla.recipe import Recipe
 
 _NO_LAST_STATE_IN_SGLANG = (mistral.TYPE, "glm4_moe_lite")
+STATES_PREFIX = "eagle3-states-"
 _NOT_ON_ROCM = (
     f"vLLM on ROCm ignores {VLLM_MIXTURE}, and gives wrong states: use capture.backend=sglang there. "
 )
@@ -26,7 +27,8 @@ def server_advice(recipe: Recipe, weights: ModelWeights, aux_layers: Sequence[in
     command += ["--trust-remote-code"] * recipe.target.trust_remote_code
     aux_state = weights.config.aux_state if is_vllm else None
     return (
-        f"{_NOT_ON_ROCM if aux_state else ''}Start the server like this, with your usual flags added:\n"
+        f"{_NOT_ON_ROCM if aux_state else ''}Start the server like this, and add the flags that the target "
+        "needs. Its parallelism may be tensor or expert, not pipeline:\n"
         + with_aux_state(VLLM_MIXTURE, aux_state, command)
     )
 
@@ -34,6 +36,11 @@ def server_advice(recipe: Recipe, weights: ModelWeights, aux_layers: Sequence[in
 def needed_states(config: TargetConfig, aux_layers: Sequence[int]) -> list[int]:
     """The aux layer ids, and the id of the last layer's output, which has not had the final norm yet."""
     return sorted({*aux_layers, config.layers})
+
+
+def states_name(states: Sequence[int]) -> str:
+    """Return a second name for vLLM's model. It tells capture the layer ids, which vLLM does not report."""
+    return STATES_PREFIX + "-".join(map(str, states))
 
 
 def vllm_folder(recipe: Recipe) -> Path:
@@ -72,6 +79,7 @@ def _vllm_command(recipe: Recipe, weights: ModelWeights, aux_layers: Sequence[in
         "kv_connector_extra_config": {"shared_storage_path": str(vllm_folder(recipe))},
     }
     command = ["vllm", "serve", recipe.target.model, "--no-enable-prefix-caching"]
+    command += ["--served-model-name", recipe.capture.model or recipe.target.model, states_name(states)]
     command += ["--max-model-len", str(min(recipe.data.max_length + 1, weights.config.max_positions))]
     command += ["--speculative-config", json.dumps(speculation)]
     command += ["--kv-transfer-config", json.dumps(transfer), *vllm_generic_class(weights.config)]

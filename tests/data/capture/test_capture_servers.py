@@ -112,6 +112,23 @@ def test_a_server_with_other_layers_is_refused(served, kind, layers, message):
         server.capture()
 
 
+def test_a_vllm_that_was_started_for_as_many_other_layers_is_refused(served):
+    server = served(Vllm)
+    server.start(printed_command(server.recipe, (2, 4, 6)))
+    with pytest.raises(UserError, match=r"layers \[2, 4, 6, 8\], and \[2, 4, 5, 8\] are.*not pipeline"):
+        server.capture()
+
+
+def test_an_sglang_that_was_still_starting_has_its_layers_checked_too(served):
+    server = served(Sglang)
+    server.layers = [1, 3, 5, 7]
+    server.faults.append(503)
+    ready = server.info
+    server.info = lambda: {} if server.requests < 2 else ready()
+    with pytest.raises(UserError, match="captures the layers"):
+        server.capture()
+
+
 def test_a_folder_that_is_not_shared_is_named(served):
     server = served(Vllm)
     server.faults.append("other machine")

@@ -10,7 +10,6 @@ import time
 from collections import Counter
 
 import pytest
-from filelock import FileLock
 
 from eagle3_mla.data import server_client as client
 from eagle3_mla.data.prepare.stage import row_counts_of
@@ -248,6 +247,26 @@ def test_reasoning_is_kept_and_a_cut_off_answer_ends_its_conversation(recipe, se
     assert [request["chat_template_kwargs"] for request in server.requests] == [{"thinking": True}]
 
 
+def test_an_answer_that_vllm_ended_for_repetition_is_cut_off(recipe, server):
+    server.respond = lambda _: completion("An", "repetition")
+    rows = recipe([TWO_TURNS], "erasing", {"template_options": {"thinking": False}})
+    regenerate(rows)
+    assert samples(rows) == ["<u>Q1<e><a><think></think>«An»"]
+
+
+def test_reasoning_while_thinking_is_off_stops_at_the_first_answer(recipe, server):
+    def respond(body):
+        return echo(body) if body.get("thinking") == {"type": "disabled"} else completion("A", reasoning="R")
+
+    server.respond, off = respond, {"template_options": {"thinking": False}}
+    with pytest.raises(UserError, match=r"although thinking is off.*extra_body"):
+        regenerate(recipe(numbered(9), "erasing", off, concurrency=1))
+    assert len(server.requests) == 1
+    rows = recipe(numbered(9), "erasing", off, extra_body={"thinking": {"type": "disabled"}})
+    regenerate(rows)
+    assert contents(rows) == answered(9)
+
+
 def test_token_ids_are_kept_if_they_spell_the_answer(recipe, server):
     ids = tiny_tokenizer().encode(" Yes")  # the space shows that the ids were used, and not the text
     given = {"Q0": [*ids, END], "Q1": ids, "Q2": [1, 2, 3]}
@@ -297,15 +316,6 @@ def test_answers_made_with_other_settings_are_refused_until_overwritten(recipe, 
         regenerate(recipe(numbered(2), temperature=1))
     regenerate(recipe(numbered(3), temperature=1), overwrite=True)
     assert contents(recipe(numbered(3))) == answered(3) and len(server.requests) == 5
-
-
-def test_two_runs_never_write_the_same_answers(recipe):
-    rows = recipe(numbered(1))
-    with (
-        FileLock(rows.answers_file.with_name("answers.lock")),
-        pytest.raises(UserError, match="Another process"),
-    ):
-        regenerate(rows)
 
 
 def test_the_target_writes_its_self_prompts_and_repeats_none_when_their_number_grows(recipe, server):
