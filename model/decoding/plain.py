@@ -7,11 +7,13 @@ A round is one pass of the target for every busy row. The speculative decoder is
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from eagle3_mla.model.decoding.not_finite import NotFinite
 from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.model.layers.attention_scope import CacheScope, Ragged, causal
 from eagle3_mla.model.layers.cache import Cache
@@ -24,6 +26,8 @@ Phase = Callable[[str], AbstractContextManager[object]]
 
 # A shared prefix gets a prefill pass of its own only if that saves this many tokens, a pass's own cost.
 _WORTH_A_PASS = 32
+# A round gives this in place of a row's gain if its logits were not finite, so that no other read is needed.
+NOT_FINITE = -1
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,7 @@ class PlainDecoder:
         self.length = torch.zeros(rows, dtype=torch.long, device=self.device)
         self.last = torch.zeros_like(self.length)
         self.remaining = torch.zeros_like(self.length)
+        self._finite = torch.ones(rows, dtype=torch.bool, device=self.device)  # the latest pass's logits
         # noise[row, p] holds the random numbers for the token after position p, and `more_draws` others.
         self.noise = torch.zeros(
             rows, self.capacity, settings.sampling.draws + more_draws, device=self.device
@@ -81,7 +86,7 @@ class PlainDecoder:
     def round(self, rows: int, context: int) -> Tensor:
         """Advance the first `rows` rows, attending over the first `context` cache slots.
 
-        Row i of the result holds how many tokens it gained, then those tokens.
+        Row i of the result holds how many tokens it gained, or `NOT_FINITE`, and then those tokens.
         """
         length = self.length[:rows]
         sees = causal(rows, 1, self.device)
@@ -111,17 +116,22 @@ class PlainDecoder:
         )
         with self.phase("verify"):
             states = target(scope.packed(tokens), scope, self.cache.rows(slice(rows)), self.aux_layers)
-            return target.lm_head(states.final), scope.in_rows(states.aux), scope
+            logits = target.lm_head(states.final)
+        self._finite[:rows].copy_(scope.in_rows(_are_finite(logits)).all(1))
+        return logits, scope.in_rows(states.aux), scope
 
     def commit(self, tokens: Tensor, count: Tensor) -> Tensor:
-        """Append each row's first `count` tokens, up to a stop token or its limit. Returns how many."""
+        """Append each row's first `count` tokens, up to a stop token or its limit.
+
+        Returns how many, or `NOT_FINITE` for a row whose logits in the latest pass were not finite.
+        """
         rows = len(tokens)
         before_stop = (self.is_stop[tokens].cumsum(1) == 0).sum(1)
         gained = count.minimum(before_stop + 1).minimum(self.remaining[:rows])
         self.length[:rows].add_(gained)
         self.last[:rows].copy_(tokens.gather(1, (gained[:, None] - 1).clamp(min=0))[:, 0])
         self.remaining[:rows].sub_(gained).mul_(gained <= before_stop)
-        return gained
+        return gained.where(self._finite[:rows], NOT_FINITE)
 
     def start(self, first_row: int, requests: Sequence[Request]) -> list[int]:
         """Prefill consecutive rows, a chunk at a time. Returns the first token of each reply."""
@@ -150,6 +160,8 @@ class PlainDecoder:
             final = states.final[each, nearest_end].where(reaches_chunk, final)
 
         logits = self.target.lm_head(final)
+        if not _are_finite(logits).all():
+            self.raise_not_finite()
         first = self.settings.sampling.choose(logits, self.noise[rows][each, length - 1, 0])
         limits = torch.tensor([request.max_new_tokens for request in requests], device=self.device)
         self.last[rows], self.remaining[rows] = first, (limits - 1) * ~self.is_stop[first]
@@ -188,6 +200,13 @@ class PlainDecoder:
     def after_prefill(self, rows: slice, aux: Tensor, context: int) -> None:
         """For subclasses: gets the `aux` states of each prompt's last token, once `last` is chosen."""
 
+    def raise_not_finite(self) -> NoReturn:
+        """Clear the caches first: a NaN in a masked slot would spoil every later request."""
+        for cache in self.caches():
+            for block in cache.blocks:
+                block.zero_()
+        raise NotFinite.of(self.target, self.target.dtype)
+
     def release(self, row: int, last_row: int, slots: int) -> None:
         """Free `row`. The last busy row moves there with its `slots` cached tokens, to leave no gap."""
         if row != last_row:
@@ -200,3 +219,8 @@ class PlainDecoder:
         """Copy everything that is cached for the first `slots` tokens of one row to another row."""
         for cache in self.caches():
             cache.move_row(source, destination, slots)
+
+
+def _are_finite(logits: Tensor) -> Tensor:
+    """Return whether each token's logits [..., vocabulary] can be chosen from. A NaN shows in the maximum."""
+    return logits.amax(-1).isfinite()

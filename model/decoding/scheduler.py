@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.decoding.plain import PlainDecoder, Request
+from eagle3_mla.model.decoding.plain import NOT_FINITE, PlainDecoder, Request
 
 # Takes the number of busy rows and of cache slots that they need. Returns a function that runs one round.
 Rounds = Callable[[int, int], Callable[[], Tensor]]
@@ -65,7 +65,8 @@ def generate(
         if admitted:
             _prefill(decoder, admitted, busy, clock)
         elif busy:
-            _decode(rounds(len(busy), max(reply.length for reply in busy) + decoder.lookahead), busy, clock)
+            context = max(reply.length for reply in busy) + decoder.lookahead
+            _decode(decoder, rounds(len(busy), context), busy, clock)
         else:
             return
         for row, reply in reversed(list(enumerate(busy))):
@@ -106,10 +107,12 @@ def _prefill(
 
 
 @torch.no_grad()
-def _decode(play: Callable[[], Tensor], busy: list[Reply], clock: Clock) -> None:
+def _decode(decoder: PlainDecoder, play: Callable[[], Tensor], busy: list[Reply], clock: Clock) -> None:
     start = time.perf_counter()
     # A recorded round may cover more rows than are busy.
     for reply, (gained, *tokens) in zip(busy, play().tolist(), strict=False):
+        if gained == NOT_FINITE:
+            decoder.raise_not_finite()
         reply.tokens += tokens[:gained]
         reply.gains.append(gained)
         clock.tokens += gained

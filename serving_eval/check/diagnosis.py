@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.decoding.not_finite import NotFinite
 from eagle3_mla.model.devices import default_device, inference_dtype
 from eagle3_mla.model.head_files import eagle3_config as head_json
 from eagle3_mla.model.head_files.eagle3_layer_ids import sglang_layers, vllm_layers
@@ -79,6 +80,8 @@ def check_acceptance(diagnosis: Diagnosis, probe: Probe) -> None:
             experts_dtype=inference_dtype("auto", default_device()),
         )
         _measure(diagnosis, head, target_weights, probe)
+    except NotFinite:
+        raise  # a broken target is no reason to skip the measurement and call the head sound
     except UserError as error:
         explained = head is None and has_faults
         reason = "the head does not run here as it is" if explained else str(error).rstrip(".")

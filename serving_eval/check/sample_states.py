@@ -14,6 +14,7 @@ from eagle3_mla.data.stores.sample_keys import joined
 from eagle3_mla.data.stores.tokens import Sample, Split
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.capacity import decoding_obstacle_here
+from eagle3_mla.model.decoding.not_finite import NotFinite
 from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder
 from eagle3_mla.model.decoding.scheduler import generate_all
 from eagle3_mla.model.target.checkpoint import ModelWeights
@@ -71,9 +72,10 @@ def probe_states(weights: ModelWeights, probe: Probe, layers: Sequence[int]) -> 
         samples = list(_answers(target, workload))
         text = f"the target's answers to {len(samples)} questions of {settings.prompts}"
     captured = capture_resident(target, samples, layers, _BATCH_TOKENS)
-    return SampleStates(
-        [Features(f.sample, f.aux.cpu(), f.final.cpu()) for f in captured], tuple(layers)
-    ), text
+    features = [Features(item.sample, item.aux.cpu(), item.final.cpu()) for item in captured]
+    if not all(item.is_finite() for item in features) or not target.lm_head.weight.isfinite().all():
+        raise NotFinite.of(target, target.dtype)
+    return SampleStates(features, tuple(layers)), text
 
 
 def _stored_states(folder: Path, probe: Probe, weights: ModelWeights) -> tuple[SampleStates, int]:
