@@ -1,7 +1,7 @@
 """An evaluation of a running server, from its own counters."""
 
+import bisect
 import itertools
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, astuple, replace
@@ -40,6 +40,12 @@ def evaluate_server(target: str, url: str, baseline_url: str | None, settings: W
         for size in workload.batch_sizes if settings.timed != 0 else ():
             _time([baseline, server] if baseline else [server], workload, size, result)
         notes = _count(server, workload, result)
+    for point in result.load_curve:
+        if not all(speed.tokens for speed in (point.speed, point.baseline) if speed):
+            notes.append(
+                f"At batch size {point.batch_size} there is no speed, since a server never decoded that many "
+                "requests at once. Raise --max-new-tokens, or the server's limit on running requests."
+            )
     if not baseline:
         notes.append("For a speedup, give the same target without a head as --baseline-server.")
     conditions = Conditions(
@@ -72,11 +78,10 @@ def _time(servers: Sequence[Server], workload: Workload, size: int, result: Head
     with progress(f"Timing {size} at once", len(batches), "batches") as bar:
         for number, batch in enumerate(batches):
             for side in range(len(servers))[:: -1 if number % 2 else 1]:
-                start = time.perf_counter()
                 done = servers[side].complete_under_load(
                     batch, workload.settings.sampling, workload.stop_tokens
                 )
-                speeds[side].append(_speed(done, start))
+                speeds[side].append(decoding_speed(done))
                 replies[side] += [completions[0].tokens for completions in done]
             bar.advance()
     totals = [Speed(*map(sum, zip(*map(astuple, each), strict=True))) for each in speeds]
@@ -87,16 +92,32 @@ def _time(servers: Sequence[Server], workload: Workload, size: int, result: Head
     result.load_curve.append(LoadPoint(size, None, totals[0] if len(servers) > 1 else None, totals[-1]))
 
 
-def _speed(by_connection: Sequence[Sequence[Completion]], start: float) -> Speed:
-    """From the batch's first streamed token to its last. The wait before that counts as its prefill."""
-    first = min(completions[0].first_at for completions in by_connection)
-    last = max(completions[0].last_at for completions in by_connection)
-    tokens, waited = 0, 0.0
+def decoding_speed(by_connection: Sequence[Sequence[Completion]]) -> Speed:
+    """Time only the steps in which every connection was decoding, as our own decoder's clock does.
+
+    A prefill holds up all running requests. The side with the head finishes replies more unevenly, so it
+    starts more requests, and would be charged for more prefills. So the wait between two arrivals counts only
+    if no request was between its sending and its first token, nor a connection between two requests.
+    """
+    start = min(completions[0].sent_at for completions in by_connection)
+    all_started = max(completions[0].first_at for completions in by_connection)
+    end = max(completions[0].last_at for completions in by_connection)  # after it the load falls
+    refills = sorted(
+        (before.last_at, after.first_at)
+        for completions in by_connection
+        for before, after in itertools.pairwise(completions)
+    )
+    begins = [start, *(begin for begin, _ in refills)]
+    latest_ends = list(itertools.accumulate((stop for _, stop in refills), max, initial=all_started))
+    tokens = 0
+    waited = 0.0
     for completion in itertools.chain.from_iterable(by_connection):
-        if arrivals := [(at, count) for at, count in completion.arrivals if at <= last]:
-            tokens += sum(count for _, count in arrivals) - 1
-            waited += arrivals[-1][0] - completion.first_at
-    return Speed(len(by_connection), tokens, last - first, first - start, waited)
+        for (before, _), (after, count) in itertools.pairwise(completion.arrivals):
+            if after <= end and latest_ends[bisect.bisect_left(begins, after) - 1] <= before:
+                tokens += count
+                waited += after - before
+    size = len(by_connection)
+    return Speed(size, tokens, waited / size, all_started - start, waited)
 
 
 def _count(server: Server, workload: Workload, result: HeadResult) -> list[str]:

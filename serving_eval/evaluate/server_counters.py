@@ -25,7 +25,8 @@ _ACCEPTED = re.compile(
 @dataclass(frozen=True)
 class Completion:
     tokens: list[int]
-    arrivals: list[tuple[float, int]]  # when tokens arrived, on `time.perf_counter`'s clock, and how many
+    sent_at: float  # on `time.perf_counter`'s clock
+    arrivals: list[tuple[float, int]]  # when tokens arrived, and how many
     rounds_by_gain: tuple[int, ...]  # SGLang counts them for each request; vLLM does not
 
     @property
@@ -98,6 +99,7 @@ class Server:
 
         tokens: list[int] = []
         arrivals, histogram = [], ()
+        sent_at = time.perf_counter()
         with self._explain(path):
             for arrived_at, event in await self._events(path, body):
                 before = len(tokens)
@@ -113,7 +115,7 @@ class Server:
                     arrivals.append((arrived_at, len(tokens) - before))
         if not tokens:
             raise UserError(f"The server at {self.url} answered with no token ids. It may be too old.")
-        return Completion(tokens, arrivals, tuple(histogram))
+        return Completion(tokens, sent_at, arrivals, tuple(histogram))
 
     def counted_rounds(self) -> tuple[int, ...]:
         """How many of vLLM's rounds since it started have gained 1 token, 2 tokens and so on.

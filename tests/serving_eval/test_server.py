@@ -1,7 +1,9 @@
 """`--server` against stand-ins that speak as the two engines' sources do."""
 
 import asyncio
+import itertools
 import json
+import random
 import socket
 import threading
 from contextlib import contextmanager
@@ -13,7 +15,7 @@ import pytest
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.plain import Request
 from eagle3_mla.model.decoding.sampling import Sampling
-from eagle3_mla.serving_eval.evaluate.from_server import _speed, evaluate_server
+from eagle3_mla.serving_eval.evaluate.from_server import decoding_speed, evaluate_server
 from eagle3_mla.serving_eval.evaluate.server_counters import Completion, Server, connect
 from eagle3_mla.serving_eval.evaluate.workload import WorkloadSettings
 from tests.fixtures.chats import SMALL_TEMPLATES, TOOL_TURNS, TOOLS, write_rows
@@ -122,16 +124,48 @@ def test_each_batch_size_is_a_concurrency_and_a_point_of_the_load_curve(tiny_tar
         )
     light, heavy = report.heads[0].load_curve
     assert (light.batch_size, light.speed.tokens, heavy.batch_size, heavy.speed.prompts) == (1, 6, 4, 4)
-    assert max(most) == 4 and heavy.speed.tokens >= 24 and heavy.speedup
+    assert max(most) == 4
+    assert bool(heavy.speedup) != any("At batch size 4 there is no speed" in note for note in report.notes)
 
 
-def test_a_servers_speed_counts_what_arrives_until_the_last_timed_reply_ends():
-    def completion(*arrivals):
-        return Completion([], list(arrivals), ())
+def test_a_servers_speed_counts_the_waits_that_no_prefill_overlaps():
+    def completion(sent_at, *arrivals):
+        return Completion([], sent_at, list(arrivals), ())
 
-    quick, refill = completion((1, 1), (3, 4)), completion((4, 1), (6, 2), (11, 5))
-    speed = _speed([[quick, refill], [completion((2, 1), (9, 3))]], start=0.5)
-    assert astuple(speed) == (2, 4 + 2 + 3, 8, 0.5, 2 + 2 + 7)
+    quick = completion(0.5, (1, 1), (2, 9), (3, 4))
+    refill = completion(3.1, (5, 1), (6, 2), (11, 9))
+    slow = completion(0.5, (2, 1), (3, 3), (5, 9), (9, 5))
+    speed = decoding_speed([[quick, refill], [slow]])
+    assert astuple(speed) == (2, 4 + 2 + 3 + 5, 7 / 2, 1.5, 1 + 1 + 1 + 4)
+
+
+def simulated_engine(size, gains, step=0.01, prefill=0.2, reply=96):
+    """What the connections see of an engine whose prefills hold up every running request."""
+    now = 0.0
+    connections = [[Completion([], now, [], ())] for _ in range(size)]
+    while any(len(own) == 1 for own in connections):
+        running = [own[-1] for own in connections]
+        now += step + prefill * sum(not each.arrivals for each in running)
+        for own, each in zip(connections, running, strict=True):
+            each.arrivals.append((now, next(gains) if each.arrivals else 1))
+            if sum(count for _, count in each.arrivals) >= reply:
+                own.append(Completion([], now, [], ()))
+    return [[each for each in own if each.arrivals] for own in connections]
+
+
+@pytest.mark.parametrize("size", [1, 4, 32])
+def test_refills_do_not_count_against_the_head(size):
+    draw = random.Random(0)
+    uneven = (draw.choice([1, 5]) for _ in itertools.count())  # 3 tokens a step, in steps of the same length
+    sides = [
+        [simulated_engine(size, gains) for _ in range(32 // size)] for gains in (itertools.repeat(1), uneven)
+    ]
+    plain, drafted = (
+        sum(speed.tokens for speed in speeds) / sum(speed.decode_seconds for speed in speeds)
+        for speeds in ([decoding_speed(batch) for batch in side] for side in sides)
+    )
+    assert plain == pytest.approx(size / 0.01)
+    assert drafted / plain == pytest.approx(3, rel=0.06)
 
 
 @pytest.mark.parametrize(
