@@ -12,6 +12,7 @@ from eagle3_mla.cli.pipeline.heads import CheckResult, ExportResult, check, expo
 from eagle3_mla.cli.pipeline.plan import PlanResult, plan
 from eagle3_mla.cli.pipeline.report import report
 from eagle3_mla.cli.pipeline.run import ResolvedRun, run_to_tokens
+from eagle3_mla.cli.pipeline.run_defaults import load_recipe
 from eagle3_mla.cli.pipeline.stages import run_to_features, run_to_head
 from eagle3_mla.cli.verify.verifying import VerifyResult, verify
 from eagle3_mla.data.chat.loading import checked_template
@@ -24,7 +25,7 @@ from eagle3_mla.model.head_files.folder import read_head_config
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.target.tokenizer import load_tokenizer, stop_tokens
 from eagle3_mla.model.target_spec import TargetSpec
-from eagle3_mla.recipe import Recipe, load_recipe
+from eagle3_mla.recipe import Recipe
 from eagle3_mla.recipe.run_record import head_in
 from eagle3_mla.serving_eval.compare.comparison import Comparison
 from eagle3_mla.serving_eval.evaluate.from_decoder import Execution, require_room

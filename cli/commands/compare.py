@@ -39,7 +39,8 @@ def compare(
 ) -> None:
     """Say whether a head is better than another, on the same text.
 
-    Exits with 0 if some head is better than the first, with 1 if all are worse, and otherwise with 3.
+    Exits with 0 if every other head is better than the first, with 1 if all are worse, and otherwise with 3.
+    Among several, `best` in the JSON file is the one to serve.
     """
     check_files(prompts, [json_file] if json_file else [])
     options = json_object(template_options)

@@ -1,28 +1,25 @@
 """Evaluating and comparing heads, for the commands and the Python interface alike."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from eagle3_mla.cli.pipeline.eval_request import EvalRequest, Name
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.sampling import Sampling
-from eagle3_mla.model.devices import default_device, inference_dtype, parse_devices
+from eagle3_mla.model.devices import inference_dtype, parse_devices
 from eagle3_mla.model.head_files.folder import read_head_config
 from eagle3_mla.model.kernels.choice.chooser import use_kernels
-from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe.run_record import find_origin
 from eagle3_mla.serving_eval.compare.comparison import Comparison, compare_heads
+from eagle3_mla.serving_eval.compare.on_features import compare_on_features
 from eagle3_mla.serving_eval.compare.output import print_comparison
 from eagle3_mla.serving_eval.evaluate import from_decoder
-from eagle3_mla.serving_eval.evaluate.conversations import prompt_of, prompts_in
+from eagle3_mla.serving_eval.evaluate.conversations import prompt_of
 from eagle3_mla.serving_eval.evaluate.from_features import (
     Estimation,
     evaluate_features,
-    evaluate_text,
-    stored_text,
 )
 from eagle3_mla.serving_eval.evaluate.from_server import evaluate_server
 from eagle3_mla.serving_eval.evaluate.workload import Workload, WorkloadSettings, batch_sizes_in
@@ -158,25 +155,11 @@ def compare(
             asked = {n: [prompt_of(turn.prompt)] for n, turn in workload.first_turns.items()}
             result = compare_heads(report, asked)
         else:
-            result = _compare_on_features(weights, names, features or _last_run(names), limit, shape.depth)
+            folders = [Path(folder) for folder in features] or _last_run(names)
+            result = compare_on_features(weights, names, folders, shape.depth, limit)
     result.notes.extend(_target_notes(spec, names))
     print_comparison(result)
     return result
-
-
-def _compare_on_features(
-    weights: ModelWeights, names: Sequence[str], folders: Sequence[Name], limit: int | None, depth: int
-) -> Comparison:
-    text, device = stored_text(weights, names, [Path(folder) for folder in folders]), default_device()
-    if text.split != "held_out":
-        raise UserError(
-            f"{text.origin} holds nothing out, and training samples prove nothing. Give --prompts FILE or "
-            "the --features of another run, or train with a larger data.held_out."
-        )
-    text = replace(text, indices=text.indices[:limit])
-    report = evaluate_text(weights, text, depth, device, inference_dtype("auto", device))
-    seen = {name: samples.intersection(text.indices) for name, samples in text.seen.items()}
-    return compare_heads(report, {index: prompts_in(text.sample(index)) for index in text.indices}, seen)
 
 
 def _last_run(names: Sequence[str]) -> list[Path]:

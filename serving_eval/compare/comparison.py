@@ -1,11 +1,17 @@
 """From an evaluation of several heads to a verdict on each, against the first."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from eagle3_mla.errors import UserError
-from eagle3_mla.serving_eval.compare.history import changed_settings, trained_on
+from eagle3_mla.serving_eval.compare.history import (
+    changed_settings,
+    checkpoints_tried,
+    has_tokens,
+    runs_since,
+    trained_on,
+)
 from eagle3_mla.serving_eval.evaluate.conversations import Prompt, conversations
 from eagle3_mla.serving_eval.report.difference import (
     FEWEST_CONVERSATIONS,
@@ -17,12 +23,9 @@ from eagle3_mla.serving_eval.report.difference import (
 from eagle3_mla.serving_eval.report.results import Conditions, HeadResult, Report
 
 Verdict = Literal["better", "mixed", "unclear", "worse"]
-EXIT_STATUS: dict[Verdict, int] = {
-    "better": 0,
-    "mixed": 3,
-    "unclear": 3,
-    "worse": 1,
-}  # best first; 2 is taken
+_BEST_FIRST: tuple[Verdict, ...] = get_args(Verdict)
+# A source that fell by more than this share stands against `better`, even if its interval reaches zero.
+_LARGEST_UNPROVEN_FALL = 0.05
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,9 @@ class Candidate:
     by_source: dict[str, Difference]
     by_position: list[Difference]
     settings: dict[str, tuple[Any, Any]] | None  # the baseline's value and its own, if both recipes are known
+    tries: int  # the checkpoints and heads among which it was chosen on these samples
+    lowest_gain: float | None  # the lower end of the overall interval, allowing for those tries
+    doubts: list[str]  # why a gain on the whole is only `unclear`
 
 
 @dataclass(frozen=True)
@@ -49,16 +55,37 @@ class Comparison:
 
     @property
     def exit_status(self) -> int:
-        return EXIT_STATUS[self.verdict]
+        """0 if every candidate is better, so that a script may ship any. 1 if all are worse, and else 3."""
+        verdicts = {candidate.verdict for candidate in self.candidates}
+        return 0 if verdicts == {"better"} else 1 if verdicts == {"worse"} else 3
 
     def as_json(self) -> dict[str, Any]:
         return {"format": "eagle3-mla comparison", "version": 1, **asdict(self)}
 
 
+@dataclass(frozen=True)
+class _Evidence:
+    """What is known of the samples, for every candidate."""
+
+    prompts: Sequence[Sequence[Prompt]]
+    groups: Mapping[int, Group]
+    sources: Collection[str]  # each must have enough conversations
+    seen: Mapping[str, set[int]]  # the samples that each head trained on
+    checked: Collection[str]  # the heads whose training samples a feature store has on record
+    candidates: int
+
+
 def compare_heads(
-    report: Report, evaluated: Mapping[int, Sequence[Prompt]], known: Mapping[str, set[int]] | None = None
+    report: Report,
+    evaluated: Mapping[int, Sequence[Prompt]],
+    known: Mapping[str, set[int]] | None = None,
+    sources: Collection[str] = (),
 ) -> Comparison:
-    """`evaluated` has the prompts of each sample in the report, and `known` some that heads trained on."""
+    """Give each head of the report a verdict against the first.
+
+    `evaluated` has the prompts of each sample in the report, and `known` some that heads trained on.
+    `sources` must be judged even if no sample is from them.
+    """
     baseline, *others = report.heads
     numbers, prompts = list(evaluated), list(evaluated.values())
     seen = dict(known or {})
@@ -73,12 +100,10 @@ def compare_heads(
         for name, samples in seen.items()
         if samples
     ]
-    candidates = [_candidate(baseline, other, groups, seen, warnings) for other in others]
-    leader = min(candidates, key=lambda c: (list(EXIT_STATUS).index(c.verdict), -c.overall.difference))
-    if few := [name for name, each in leader.by_source.items() if each.interval is None]:
-        warnings.append(
-            f"Fewer than {FEWEST_CONVERSATIONS} conversations prove nothing about {' or '.join(few)}."
-        )
+    sources = {*sources, *(source for source, _ in groups.values())}
+    evidence = _Evidence(prompts, groups, sources, seen, known or (), len(others))
+    candidates = [_candidate(baseline, other, evidence, warnings) for other in others]
+    leader = min(candidates, key=lambda c: (_BEST_FIRST.index(c.verdict), -c.overall.difference))
     notes = list(report.notes)
     if unknown := [head.name for head in report.heads if head.name not in seen]:
         notes.append(f"No run is at hand to show whether {' or '.join(unknown)} has trained on this text.")
@@ -96,18 +121,68 @@ def compare_heads(
 
 
 def _candidate(
-    baseline: HeadResult,
-    result: HeadResult,
-    groups: Mapping[int, Group],
-    seen: Mapping[str, set[int]],
-    warnings: list[str],
+    baseline: HeadResult, result: HeadResult, evidence: _Evidence, warnings: list[str]
 ) -> Candidate:
-    """Samples that either head trained on are left out, unless too little of their source would remain."""
-    own, baselines = seen.get(result.name, set()), seen.get(baseline.name, set())
-    used, favoured = dict(groups), False
-    for source in sorted({source for source, _ in groups.values()}):
+    used, favoured = _fair_samples(baseline.name, result.name, evidence, warnings)
+    if (found := differences(baseline, result, used)) is None:
+        raise UserError("Every reply ended with its first token, so there is no round to compare.")
+    runs = runs_since(baseline.name, result.name)
+    tried = {run: checkpoints_tried(run, evidence.prompts) for run in runs}
+    tries = evidence.candidates * max(sum(filter(None, tried.values())), 1)
+    lowest_gain = found.overall.lowest_gain(tries)
+
+    verdict = _verdict(found)
+    too_few = list(_too_few(found, evidence.sources))
+    doubts = []
+    if verdict == "better":
+        doubts = [*too_few, *_unproven_falls(result.name, found)]
+        if favoured:
+            doubts.append(f"{result.name} is measured on samples that it trained on.")
+        if lowest_gain is None or lowest_gain <= 0:
+            doubts.append(
+                f"{result.name} was chosen among {tries} checkpoints or heads on these same samples, and the "
+                "best of so many may gain as much by chance. Other text, or more, can decide it."
+            )
+        for run in runs:
+            if result.name not in evidence.checked and not has_tokens(run):
+                doubts.append(
+                    f"The tokens of {run} are gone, so it may have trained on this text. "
+                    "`eagle3-mla prepare` on its recipe writes them again."
+                )
+            elif tried[run] is None:
+                doubts.append(
+                    f"{run} has no metrics.jsonl to say among how many checkpoints it chose on "
+                    "these samples. Compare on other text."
+                )
+    warnings += [*too_few, *doubts]
+    return Candidate(
+        head=result.name,
+        verdict="unclear" if doubts else verdict,
+        overall=found.overall,
+        by_source=found.by_source,
+        by_position=found.by_position,
+        settings=changed_settings(baseline.name, result.name),
+        tries=tries,
+        lowest_gain=lowest_gain,
+        doubts=doubts,
+    )
+
+
+def _fair_samples(
+    baseline: str, candidate: str, evidence: _Evidence, warnings: list[str]
+) -> tuple[dict[int, Group], bool]:
+    """Leave out the samples that either head trained on, unless too little of their source would remain.
+
+    Also returns whether any remain that the candidate trained on.
+    """
+    groups = evidence.groups
+    own = evidence.seen.get(candidate, set())
+    either = own | evidence.seen.get(baseline, set())
+    used = dict(groups)
+    favoured = False
+    for source in sorted(evidence.sources):
         samples = {sample for sample, group in groups.items() if group[0] == source}
-        if not (trained := samples & (own | baselines)):
+        if not (trained := samples & either):
             continue
         if len({groups[sample] for sample in samples - trained}) >= FEWEST_CONVERSATIONS:
             used = {sample: group for sample, group in used.items() if sample not in trained}
@@ -117,17 +192,25 @@ def _candidate(
             warnings.append(
                 f"Too few others remain of {source}, so they count, and favour the head that saw them."
             )
-    if (found := differences(baseline, result, used)) is None:
-        raise UserError("Every reply ended with its first token, so there is no round to compare.")
-    verdict = _verdict(found)
-    return Candidate(
-        result.name,
-        "unclear" if favoured and verdict == "better" else verdict,
-        found.overall,
-        found.by_source,
-        found.by_position,
-        changed_settings(baseline.name, result.name),
-    )
+    return used, favoured
+
+
+def _too_few(found: Differences, sources: Collection[str]) -> Iterator[str]:
+    counts = {name: found.by_source[name].conversations if name in found.by_source else 0 for name in sources}
+    if few := [f"{name} ({count})" for name, count in sorted(counts.items()) if count < FEWEST_CONVERSATIONS]:
+        yield (
+            f"Fewer than {FEWEST_CONVERSATIONS} conversations prove nothing about {' or '.join(few)}, so no "
+            "head is called better. Compare on more text of each source."
+        )
+
+
+def _unproven_falls(head: str, found: Differences) -> Iterator[str]:
+    for name, each in found.by_source.items():
+        if each.difference < -_LARGEST_UNPROVEN_FALL * each.baseline:
+            yield (
+                f"On {name}, {head} fell from {each.baseline:.3f} to {each.candidate:.3f}, and there are too "
+                "few conversations to say whether that is chance."
+            )
 
 
 def _verdict(found: Differences) -> Verdict:

@@ -36,7 +36,13 @@ def print_comparison(comparison: Comparison) -> None:
     for warning in comparison.warnings:
         warn(warning)
     for candidate in comparison.candidates:
-        say(f"{candidate.head} {_VERDICTS[candidate.verdict]} {comparison.baseline}.")
+        say(verdict_in_words(candidate, comparison.baseline))
+    if len(comparison.candidates) > 1:
+        say(f"The head to serve is {comparison.best}.")
+
+
+def verdict_in_words(candidate: Candidate, baseline: str) -> str:
+    return f"{candidate.head} {_VERDICTS[candidate.verdict]} {baseline}."
 
 
 def _figures(candidate: Candidate, estimate: bool) -> Rows:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,19 +12,21 @@ import torch
 from eagle3_mla.acceptance import Acceptance
 from eagle3_mla.console import progress
 from eagle3_mla.data.batches.offline_acceptance import StoredDrafts, stored_drafts
-from eagle3_mla.data.features.sample import AuxSubset
+from eagle3_mla.data.features.sample import AuxSubset, Features, FeatureSource
 from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.data.stores.run_samples import open_features, run_of, trained_on
 from eagle3_mla.data.stores.selections import Selection
 from eagle3_mla.data.stores.tokens import Sample, Split, TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.blocks.block_pass import drafting_pass
+from eagle3_mla.model.decoding.not_finite import NotFinite
 from eagle3_mla.model.decoding.sampling import GREEDY, Sampling
 from eagle3_mla.model.devices import describe_device, dtype_name
 from eagle3_mla.model.head_files.folder import load_head, read_head_config
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.ttt.kernel_choice import choose_kernel
 from eagle3_mla.model.ttt.teacher import Teacher
+from eagle3_mla.recipe.run_record import find_origin
 from eagle3_mla.recipe.schema import RunFolder
 from eagle3_mla.serving_eval.estimate.hardware import Deployment, Parallelism
 from eagle3_mla.serving_eval.estimate.load_curve import EstimatedServer, fitted
@@ -74,6 +77,9 @@ class StoredText:
     split: Split
     indices: Sequence[int]
     sources: Sequence[str]  # of every sample in the split
+    all_sources: (
+        Sequence[str] | None
+    )  # that the run should be judged on, with samples or not; None if unknown
     seen: dict[str, set[int]]  # the held-out samples that each head trained on, where that is known
     doubts: list[str]  # what else the reader should know of these samples
 
@@ -134,9 +140,13 @@ def stored_text(weights: ModelWeights, heads: Sequence[str], folders: Sequence[P
             seen[head] = set(np.flatnonzero(trained).tolist())
         elif shared or run_of(head):
             doubts.append(f"What {head} trained on is not known here. It may have seen these samples.")
-    sources = _held_out_sources(selection) if split == "held_out" else None
-    by_head, origin = dict(zip(heads, stores, strict=True)), " and ".join(map(str, folders))
-    return StoredText(origin, by_head, split, range(len(keys)), sources or [split] * len(keys), seen, doubts)
+    found = _held_out_sources(selection, len(keys)) if split == "held_out" else None
+    if split == "held_out" and not found:
+        doubts.append(f"The tokens of {whose} are not at hand, so its data sources are not told apart.")
+    sources, all_sources = found or ([split] * len(keys), None)
+    by_head = dict(zip(heads, stores, strict=True))
+    origin = " and ".join(map(str, folders))
+    return StoredText(origin, by_head, split, range(len(keys)), sources, all_sources, seen, doubts)
 
 
 def evaluate_text(
@@ -162,6 +172,7 @@ def evaluate_text(
             teacher = Teacher(weights.shared_tensors().lm_head, head.vocabulary, dtype).to(device)
             unroll = drafting_pass(head, choose_kernel("auto", head.config.attention, device, dtype))
             source = AuxSubset(store[text.split], store.settings.aux_layers, head.config.aux_layers)
+            _require_finite(teacher, source, text.indices, dtype)
             for shape in drafted[name]:
                 samples = drafts[name][shape.depth] = []
                 for found in stored_drafts(
@@ -194,6 +205,18 @@ def evaluate_text(
     numbers = conversations([prompts_in(text.sample(index)) for index in paired])
     is_estimate = greedy < labels or not sampling.is_greedy
     return Report(conditions, heads, None, notes, is_estimate, dict(zip(paired, numbers, strict=True)))
+
+
+def _require_finite(
+    teacher: Teacher, source: FeatureSource, indices: Sequence[int], dtype: torch.dtype
+) -> None:
+    """Refuse what is not finite in `dtype`. A store leaves out the samples that were not finite as stored."""
+    if not (teacher.inside.isfinite().all() and teacher.outside.isfinite().all()):
+        raise NotFinite(f"The target's output head holds a NaN or an infinity in {dtype_name(dtype)}.")
+    if dtype == torch.float16:
+        for item in map(source.__getitem__, indices):
+            if not Features(item.sample, item.aux.to(dtype), item.final.to(dtype)).is_finite():
+                raise NotFinite.of_stored_states()
 
 
 def _result(
@@ -245,13 +268,37 @@ def _doubts(text: StoredText, sampling: Sampling, labels: int, greedy: int) -> l
     return notes
 
 
-def _held_out_sources(selection: Selection) -> list[str] | None:
-    """The data source of each sample, if the run has several and its tokens are still these."""
+def _held_out_sources(selection: Selection, count: int) -> tuple[list[str], list[str]] | None:
+    """Return the data source of each held-out sample, and all those that the run should be judged on.
+
+    Only the run's tokens tell several sources apart. Returns None if they are needed and not at hand.
+    """
+    if selection.run is None:
+        return None
+    origin = find_origin(str(selection.run))
+    data = (origin.recipe or {}).get("data", {}) if origin else {}
+    paths, replays, eval_paths = (_count(data.get(key)) for key in ("path", "replay", "eval_path"))
+    only_one = ["held_out"] * count, ["held_out"]
     with suppress(UserError):
-        tokens = TokenStore(RunFolder(selection.run).tokens_dir) if selection.run else None
-        if tokens and tokens.digests == selection.digests and len(tokens.source_names) > 1:
-            return [tokens.source_names[number] for number in tokens["held_out"].sources]
-    return None
+        tokens = TokenStore(RunFolder(selection.run).tokens_dir)
+        if tokens.digests == selection.digests:
+            names = tokens.source_names
+            held_out = [names[number] for number in tokens["held_out"].sources]
+            # An evaluation set stands in for the sources of data.path.
+            judged = names[paths : paths + replays] if eval_paths else names
+            trained = {names[number] for number in np.unique(tokens["train"].sources)}
+            return (
+                only_one
+                if len(names) == 1
+                else (held_out, sorted({*held_out, *trained.intersection(judged)}))
+            )
+    self_prompts = bool(data.get("regenerate", {}).get("self_prompts"))
+    return only_one if replays + (eval_paths or paths + self_prompts) == 1 else None
+
+
+def _count(sources: Any) -> int:
+    """Count the sources that one key of a recorded recipe lists."""
+    return len(sources) if isinstance(sources, list) else int(sources is not None)
 
 
 def _stores_of(

@@ -15,6 +15,7 @@ Verdict = Literal["better", "worse", "unclear"]
 FEWEST_CONVERSATIONS = 8  # with fewer, resampling gives intervals that are far too narrow
 Group = tuple[str, int]  # a sample's source and conversation
 _RESAMPLES = 2000
+_ONE_SIDE = 0.025
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,19 @@ class Difference:
             low, high = map(float, np.quantile(drawn[:, 1] - drawn[:, 0], [tail, 1 - tail]))
             interval = (low, high)
         return cls(before, after, after - before, interval, len(table), _verdict(interval))
+
+    def lowest_gain(self, tries: int) -> float | None:
+        """Return the interval's lower end, for a candidate that is the best of `tries` on these samples.
+
+        The best of many equal heads looks better by chance. So each try gets an equal share of the 2.5% that
+        the lower end may miss by (Bonferroni's bound), which holds however alike the tries are.
+        """
+        if self.interval is None:
+            return None
+        freedom = self.conversations - 1
+        stretch = _student_quantile(_ONE_SIDE / tries, freedom) / _student_quantile(_ONE_SIDE, freedom)
+        low = self.interval[0]
+        return low - max(self.difference - low, 0) * (stretch - 1)
 
     def in_words(self, style: str = ".3f") -> str:
         interval = " ({:+{s}} to {:+{s}})".format(*self.interval, s=style) if self.interval else ""
@@ -110,10 +124,14 @@ def _by_group(
 
 def _tail(samples: int) -> float:
     """The share of resamples to leave out on each side: Hesterberg's expanded percentile interval."""
-    normal, freedom = NormalDist(), samples - 1
-    z = normal.inv_cdf(0.025)
-    student = z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)
-    return normal.cdf(student * math.sqrt(samples / freedom))
+    freedom = samples - 1
+    return NormalDist().cdf(_student_quantile(_ONE_SIDE, freedom) * math.sqrt(samples / freedom))
+
+
+def _student_quantile(share: float, freedom: int) -> float:
+    """Return a quantile of Student's t, by the first terms of its Cornish-Fisher expansion."""
+    z = NormalDist().inv_cdf(share)
+    return z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)
 
 
 def _verdict(interval: tuple[float, float] | None) -> Verdict:

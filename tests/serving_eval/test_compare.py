@@ -27,10 +27,10 @@ def texts(count, shift=0):
     return [[1] * (22 - n % 20 - shift) + [2] * (2 + n % 20 + shift) for n in range(count)]
 
 
-def compared(*heads, prompts=None, seen=None):
+def compared(*heads, prompts=None, seen=None, sources=()):
     samples = {part.question for part in heads[0].by_question}
     evaluated = {n: [prompt_of([prompts(n) if prompts else n])] for n in samples}
-    return compare_heads(Report(CONDITIONS, list(heads)), evaluated, seen)
+    return compare_heads(Report(CONDITIONS, list(heads)), evaluated, seen, sources)
 
 
 def differences(before, after):
@@ -73,7 +73,10 @@ def test_equal_heads_are_told_apart_about_once_in_twenty_times(monkeypatch):
         ([(3, -1)], "mixed", 3, "served"),
         ([(0, -1)], "worse", 1, "served"),
         ([(1, -2)], "worse", 1, "served"),
-        ([(-1, -1), (1, 0), (2, 0), (3, -1)], "better", 0, "2"),
+        ([(-1, -1), (1, 0), (2, 0), (3, -1)], "better", 3, "2"),  # a script could ship the first
+        ([(1, 0), (2, 0)], "better", 0, "1"),
+        ([(-1, -1), (0, 0)], "unclear", 3, "served"),
+        ([(-1, -1), (-2, 0)], "worse", 1, "served"),
     ],
 )
 def test_the_verdict_needs_a_gain_and_no_loss_on_any_source(shifts, verdict, status, best):
@@ -82,6 +85,46 @@ def test_the_verdict_needs_a_gain_and_no_loss_on_any_source(shifts, verdict, sta
     found = compared(*heads)
     assert (found.verdict, found.exit_status, found.best) == (verdict, status, best)
     assert "No run is at hand" in found.notes[0] and not found.warnings
+
+
+@pytest.mark.parametrize(("count", "shift"), [(5, -2), (7, 1), (0, 0)])
+def test_a_source_with_too_few_conversations_leaves_the_verdict_unclear(count, shift):
+    heads = (
+        result("a", new=texts(40), old=texts(count)),
+        result("b", new=texts(40, 3), old=texts(count, shift)),
+    )
+    found = compared(*heads, sources=["new", "old"])
+    assert (found.candidates[0].overall.verdict, found.verdict, found.best) == ("better", "unclear", "a")
+    assert f"prove nothing about old ({count})" in found.warnings[0]
+
+
+def test_a_large_fall_is_not_excused_by_a_wide_interval():
+    old = [[3] * 24] * 8
+    fallen = [[1] * 72, *old[1:]]
+    found = compared(result("a", new=texts(200), old=old), result("b", new=texts(200, 3), old=fallen))
+    (candidate,) = found.candidates
+    assert (candidate.overall.verdict, candidate.by_source["old"].verdict) == ("better", "unclear")
+    assert found.verdict == "unclear" and "fell from 3.000 to 2.400" in candidate.doubts[0]
+
+
+def test_the_best_of_ten_equal_heads_is_rarely_shown_to_gain(monkeypatch):
+    monkeypatch.setattr("eagle3_mla.serving_eval.report.difference._RESAMPLES", 200)
+    generator = np.random.default_rng(2)
+    best = []
+    for _ in range(300):
+        start, *tries = 30 + generator.binomial(30, generator.uniform(0.2, 0.8, 24), (11, 24))
+        best.append(Difference.of(start, max(tries, key=sum), np.full((24, 2), 30)))
+    assert np.mean([each.lowest_gain(1) > 0 for each in best]) > 0.1
+    assert np.mean([each.lowest_gain(10) > 0 for each in best]) < 0.05
+    assert all(each.lowest_gain(1) == each.interval[0] for each in best)
+
+
+def test_a_narrow_gain_does_not_stand_among_many_candidates():
+    after = [*texts(5, 1), *texts(40)[5:]]
+    heads = [result("served", x=texts(40)), result("b", x=after)]
+    assert compared(*heads).verdict == "better"
+    found = compared(*heads, *(result(str(n), x=texts(40)) for n in range(9)))
+    assert found.verdict == "unclear" and "chosen among 10" in found.candidates[0].doubts[0]
 
 
 def test_the_requests_of_one_conversation_count_as_one():

@@ -1,0 +1,47 @@
+"""A fine-tune's verdict against the head that it started from."""
+
+from dataclasses import dataclass
+
+from eagle3_mla.errors import UserError
+from eagle3_mla.model.head_files.folder import read_head_config
+from eagle3_mla.model.target_spec import TargetSpec
+from eagle3_mla.recipe.run_record import find_origin, head_in
+from eagle3_mla.serving_eval.compare.comparison import Comparison, Verdict
+from eagle3_mla.serving_eval.compare.on_features import compare_on_features
+from eagle3_mla.serving_eval.compare.output import verdict_in_words
+from eagle3_mla.serving_eval.speculation.drafters import shape_for
+
+
+@dataclass(frozen=True)
+class StartVerdict:
+    verdict: Verdict
+    reason: str  # it names local paths and data sources, so it is not for publishing
+    comparison: Comparison | None = None  # None if the heads were not measured
+
+
+def verdict_against_start(head: str) -> StartVerdict | None:
+    """Judge a head as `eagle3-mla compare START HEAD` does, on its run's held-out samples.
+
+    Returns None unless the head's run is on record as a fine-tune. Missing evidence gives `unclear`.
+    """
+    head = head_in(head)
+    origin = find_origin(head)
+    if origin is None:
+        return None
+    start = origin.inputs.get("draft.init_from")
+    if not (start or (origin.recipe or {}).get("draft", {}).get("init_from")):
+        return None
+    if origin.untrained:
+        return StartVerdict("unclear", "No checkpoint beat the starting head, so this is that head.")
+    if not (start and origin.run and origin.run.is_dir()):
+        return StartVerdict("unclear", "The run, or its record of the starting head, is not at hand.")
+    try:
+        heads = [head_in(start), head]
+        weights = TargetSpec.of_head(head).open()
+        shape = shape_for([read_head_config(name, weights) for name in heads])
+        comparison = compare_on_features(weights, heads, [origin.run], shape.depth)
+    except UserError as error:
+        return StartVerdict("unclear", f"It could not be compared with its starting head. {error}")
+    (candidate,) = comparison.candidates
+    reason = " ".join([verdict_in_words(candidate, comparison.baseline), *candidate.doubts])
+    return StartVerdict(candidate.verdict, reason, comparison)

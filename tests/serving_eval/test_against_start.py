@@ -1,0 +1,100 @@
+"""A fine-tune's verdict on real runs, and what becomes of it when records go missing."""
+
+import json
+import shutil
+
+import pytest
+
+from eagle3_mla.cli import api
+from eagle3_mla.model.head_files.folder import save_head
+from eagle3_mla.model.target_spec import TargetSpec
+from eagle3_mla.recipe.run_record import record_run
+from eagle3_mla.serving_eval.compare.against_start import verdict_against_start
+from tests.fixtures.random_heads import random_head, write_conversations
+from tests.fixtures.servable_targets import servable_target
+from tests.fixtures.small_recipes import small_recipe
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """A random head that was fine-tuned on two sources, and measured three times."""
+    root = tmp_path_factory.mktemp("tuning")
+    target = servable_target(tmp_path_factory, "v3")
+    save_head(random_head(target, 272), root / "start", TargetSpec(str(target)).open())
+    settings = {
+        "data.path": write_conversations(root / "new.jsonl", 30),
+        "data.replay": write_conversations(root / "old.jsonl", 30, seed=1),
+        "data.held_out": 0.45,
+        "draft.init_from": root / "start",
+        "train.steps": 24,
+        "train.eval_every": 8,
+        "train.ttt_steps": 1,
+        "train.batch_labels": 256,
+        "train.learning_rate": 0.01,
+        "train.dtype": "float32",
+    }
+    recipe = small_recipe(target, root / "run", settings)
+    api.run_stage(recipe, "train")
+    return recipe
+
+
+@pytest.fixture
+def run(trained, tmp_path):
+    return shutil.copytree(trained.run_dir, tmp_path / "run")
+
+
+def test_the_verdict_is_that_of_compare_and_allows_for_the_checkpoints_tried(trained):
+    found = verdict_against_start(str(trained.run_dir))
+    (candidate,) = found.comparison.candidates
+    assert (found.verdict, candidate.tries, list(candidate.by_source)) == ("better", 3, ["new", "old"])
+    assert 0 < candidate.lowest_gain < candidate.overall.interval[0]
+    assert api.compare(trained.draft.init_from, trained.run_dir).candidates == [candidate]
+    assert verdict_against_start(trained.draft.init_from) is None
+
+
+def test_without_its_tokens_a_run_of_several_sources_is_refused(trained, run):
+    shutil.rmtree(run / "tokens")
+    with pytest.raises(api.UserError, match=r"data source.*eagle3-mla prepare"):
+        api.compare(trained.draft.init_from, run)
+    found = verdict_against_start(str(run))
+    assert found.verdict == "unclear" and "tokens" in found.reason
+
+
+def test_without_its_tokens_a_run_of_one_source_keeps_its_verdict(trained, run):
+    record_run(trained.changed({"output_dir": run, "data.replay": None}))
+    shutil.rmtree(run / "tokens")
+    assert verdict_against_start(str(run)).verdict == "better"
+
+
+@pytest.mark.parametrize(
+    ("lost", "reason"), [("metrics.jsonl", "how many checkpoints"), ("features", "compared")]
+)
+def test_missing_evidence_is_unclear(run, lost, reason):
+    (run / lost).rename(run.parent / lost)
+    found = verdict_against_start(str(run))
+    assert found.verdict == "unclear" and reason in found.reason
+
+
+def test_a_head_that_is_still_the_start_is_not_better(trained, run):
+    record_run(trained.changed({"output_dir": run}), untrained=True)
+    assert verdict_against_start(str(run)).verdict == "unclear"
+
+
+def test_a_limit_cannot_hide_a_source(trained):
+    found = api.compare(trained.draft.init_from, trained.run_dir, limit=1)
+    assert found.verdict == "unclear" and "(0)" in found.warnings[0]
+
+
+def test_other_prompts_need_no_allowance_but_do_need_the_runs_tokens(trained, run, tmp_path):
+    prompts = tmp_path / "prompts.jsonl"
+    words = ["red", "fish", "blue", "bird", "one", "two", "sings", "swims"]
+    prompts.write_text("".join(json.dumps({"prompt": word + end}) + "\n" for word in words for end in "?!."))
+
+    def candidate():
+        return api.compare(trained.draft.init_from, run, prompts=prompts, max_new_tokens=12).candidates[0]
+
+    before = candidate()
+    shutil.rmtree(run / "tokens")
+    after = candidate()
+    assert (before.verdict, before.tries, after.verdict) == ("better", 1, "unclear")
+    assert "may have trained on this text" in after.doubts[-1]
