@@ -1,6 +1,7 @@
 """Choosing a capture back end, and starting it."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -17,7 +18,7 @@ from eagle3_mla.data.capture.backends.server_commands import server_advice
 from eagle3_mla.data.capture.backends.streamed import Streamed
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import describe_device
-from eagle3_mla.model.machine import NO_MEMORY, Memory, free_disk
+from eagle3_mla.model.machine import Memory, free_disk
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.sizes import TargetSize
@@ -28,17 +29,18 @@ from eagle3_mla.recipe import Recipe
 _PLAN = "`eagle3-mla plan` shows what would fit."
 
 
-def open_backend(
-    job: Job,
-    longest: int,
-    tokens: float = math.inf,
-    in_memory: bool = False,
-    reserved: Memory = NO_MEMORY,
-    held_tokens: int | None = None,
-) -> Backend:
-    """Within `together`, all ranks of a node come to the same back end and the same window.
+def open_backend(job: Job, longest: int, tokens: float = math.inf) -> Backend:
+    """Start the back end for writing shards, of `tokens` in all and with samples of up to `longest`."""
+    aux_count = len(job.settings.aux_layers)
+    return start_backend(
+        job, CaptureMemory(job.recipe, job.target.config, aux_count, job.dtype, longest, tokens)
+    )
 
-    The other arguments are those of `CaptureMemory`.
+
+def start_backend(job: Job, memory: CaptureMemory, host: float | None = None) -> Backend:
+    """Start the back end that `memory` chooses. Within `together`, all ranks of a node choose alike.
+
+    `host` is the host memory that a rank had free earlier, to count on in place of what it has free now.
     """
     settings = job.recipe.capture
     if settings.uses_server:
@@ -59,18 +61,7 @@ def open_backend(
         return ByTransformers(job)
     fetch_weights(job.target)
 
-    memory = CaptureMemory(
-        job.recipe,
-        job.target.config,
-        len(job.settings.aux_layers),
-        job.dtype,
-        longest,
-        tokens,
-        in_memory,
-        reserved,
-        held_tokens,
-    )
-    streaming = choose_streaming(memory, job.device)
+    streaming = choose_streaming(memory, job.device, host)
     if streaming is None:
         say(f"Capture: the whole target is {on_device}.")
         return Resident(job)
@@ -83,9 +74,13 @@ def open_backend(
     return Streamed(job, window, streaming.kept_bytes, streaming.held_tokens)
 
 
-def choose_streaming(memory: CaptureMemory, device: torch.device) -> Streaming | None:
+def choose_streaming(
+    memory: CaptureMemory, device: torch.device, host: float | None = None
+) -> Streaming | None:
     """Return how the target is streamed, or None if it stays resident. What does not fit is refused."""
     machine = agreed_machine(device)
+    if host is not None:
+        machine = replace(machine, host=host)
     free = machine.gpu or machine.host
     if memory.choose(machine) == "resident":
         weights = memory.size.loaded_bytes(memory.dtype, widen=True)

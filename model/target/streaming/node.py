@@ -31,7 +31,7 @@ from eagle3_mla.console import warn
 from eagle3_mla.launch import Launch
 from eagle3_mla.manifest import fingerprint
 
-_JOIN_SECONDS = 600
+_JOIN_SECONDS = 300
 _POLL_SECONDS = 0.02
 _TIMEOUT = timedelta(minutes=3)  # of a collective, which only a rank that dies within it can hold up
 

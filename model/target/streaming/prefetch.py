@@ -115,7 +115,8 @@ class Prefetcher:
         self._kept = kept
         self._numbers = itertools.count()
         self._queue: deque[_Entry] = deque()
-        self._arena = HostArena(int(budget)) if device.type == "cpu" else None
+        # A block is still in use when its room is given to the next.
+        self._arena = HostArena(2 * int(budget)) if device.type == "cpu" else None
         self._readers = CopyThreads(device, READERS)
         self._exchanger = CopyThreads(device, 1)  # one thread, so all ranks exchange in the same order
 
