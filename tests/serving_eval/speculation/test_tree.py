@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from eagle3_mla.errors import UserError
-from eagle3_mla.serving_eval.speculation.tree import Candidates, accept, build_tree, rerank, to_sglang
+from eagle3_mla.serving_eval.speculation.tree import Candidates, accept, build_tree, rerank
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
+from eagle3_mla.serving_eval.tree import to_sglang
 
 
 def test_the_worked_example_gives_sglangs_tensors():
