@@ -12,6 +12,7 @@ from typing import Literal
 from filelock import FileLock, Timeout
 
 from eagle3_mla.errors import UserError
+from eagle3_mla.output_lock import require_locks
 
 Activity = Literal["capture", "regeneration"]
 
@@ -26,6 +27,7 @@ def lock(folder: Path, name: str = "store") -> Iterator[None]:
     held = FileLock(locks_folder(folder) / f"{name}.lock")
     try:
         locks_folder(folder).mkdir(parents=True, exist_ok=True)
+        require_locks(locks_folder(folder))
         held.acquire()
     except OSError as error:
         raise UserError(f"Cannot write in {folder}: {error.strerror}. Choose another place.") from error
