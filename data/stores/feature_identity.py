@@ -13,6 +13,7 @@ from eagle3_mla.model.storage import mistral
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.config import TargetConfig, parse_target_config
 from eagle3_mla.model.target.identity import identity
+from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.recipe.target import AuxState
 from eagle3_mla.staleness import Identity
@@ -70,13 +71,18 @@ class FeatureSettings:
     def identity(self, recipe: Recipe) -> Identity:
         """What the recipe leaves open is not compared: features from a GPU are read on a CPU too."""
         asked = recipe.target
+        eps = None
+        if asked.latent_norm_eps:
+            eps = self.latent_norm_eps or _unrecorded_eps(
+                TargetSpec.of_recipe(recipe).open(config_only=True).config
+            )
         settings = {
             "draft.aux_layers (or draft.kind)": self.aux_layers,
             "capture.dtype": self.dtype,
             "capture.fp8_aux": self.fp8_aux,
             "target.index_topk_pattern": self.index_pattern,
             "target.dtype": None if asked.dtype == "auto" else self.target_dtype,
-            "target.latent_norm_eps": asked.latent_norm_eps and (self.latent_norm_eps or _TRANSFORMERS_EPS),
+            "target.latent_norm_eps": eps,
             "target.aux_state": self.aux_state,
         }
         return Identity(settings, None, self.target_config, self.target_weights)

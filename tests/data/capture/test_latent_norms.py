@@ -1,12 +1,15 @@
 """The epsilon of a target's latent norms is the engines', unless the recipe or the store has another."""
 
 import json
+import shutil
 
 import pytest
 import transformers
 
 from eagle3_mla.data.stores.features import FEATURES
 from eagle3_mla.errors import UserError
+from eagle3_mla.manifest import read_json, write_json
+from tests.fixtures.eagle_and_mtp import mistral_target
 from tests.fixtures.small_recipes import assert_states_are_the_oracles, capture_small, random_tokens
 from tests.fixtures.tiny_targets import load_oracle, save_tiny_target
 
@@ -39,6 +42,16 @@ def test_a_store_that_names_no_epsilon_grows_with_that_of_transformers(target, t
     assert_states_are_the_oracles(grown, transformers.AutoModelForCausalLM.from_pretrained(target))
     with pytest.raises(UserError, match=r"latent_norm_eps was 1e-06 and is now 0\.05"):
         capture_small(target, tmp_path, {"target.latent_norm_eps": 0.05}, more)
+
+
+def test_a_mistral_store_is_compared_by_its_configs_epsilon(tmp_path, tmp_path_factory):
+    target = shutil.copytree(mistral_target(tmp_path_factory)[0], tmp_path / "target")
+    write_json(target / "params.json", read_json(target / "params.json") | {"norm_eps": 1e-5})
+    tokens = random_tokens(tmp_path, (9,))
+    capture_small(target, tmp_path, tokens=tokens)
+    capture_small(target, tmp_path, {"target.latent_norm_eps": 1e-5}, tokens)
+    with pytest.raises(UserError, match="latent_norm_eps was 1e-05 and is now 1e-06"):
+        capture_small(target, tmp_path, TRANSFORMERS, tokens)
 
 
 def test_a_server_cannot_be_asked_for_another(target, tmp_path):
