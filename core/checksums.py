@@ -8,7 +8,7 @@ from xxhash import xxh3_64
 
 from eagle3_mla.errors import Damaged, UserError, raise_if_limit
 
-Checksum = str | int  # a number is a CRC-32, as version 1 of checkpoints and their export record has it
+Checksum = str | int  # a number is a CRC-32
 CHANGED, MISSING = "is not as it was written", "is missing"
 
 

@@ -41,16 +41,13 @@ class Identity:
         return changes
 
 
-def _weights_differ(one: Digests, other: Digests) -> bool:
-    """A machine that only trains has few of the weight files, so the ones on both sides are compared."""
-    common = one.keys() & other.keys()
-    pairs = [(one[file], other[file]) for file in common]
-    return not pairs or any(a != b and sampled_part(a) != b and a != sampled_part(b) for a, b in pairs)
+def _weights_differ(now: Digests, stored: Digests) -> bool:
+    """Compare the files that are on both sides, since a machine that only trains has few of them.
 
-
-def sampled_part(digest: str) -> str:
-    """Version 1 of every format knows a weight file by a sample of its bytes. A digest begins with that."""
-    return digest.partition("-")[0]
+    A digest is a list of hashes joined by hyphens, and a stored one may have only the first of them.
+    """
+    common = now.keys() & stored.keys()
+    return not common or any(not f"{now[file]}-".startswith(f"{stored[file]}-") for file in common)
 
 
 def refuse_conflicts(conflicts: Iterable[str | None], overwrite: bool) -> None:

@@ -10,6 +10,7 @@ from eagle3_mla.atomic import write_text
 from eagle3_mla.checksums import file_checksum, file_fault
 from eagle3_mla.console import warn
 from eagle3_mla.data.conversations.conversation import BadRow, Conversation
+from eagle3_mla.data.migrations.answers import recovered_key, take_by_beginning
 from eagle3_mla.data.regenerate.answer_store import (
     KnownAnswers,
     SharedWriter,
@@ -55,18 +56,13 @@ class Reuse:
 
     def set_aside(self, manifest: Mapping[str, Any]) -> None:
         """The run has other rows now. Its answers wait in `earlier.jsonl` for those that come again."""
-        recorded, first_self_prompt = self._recorded_keys(manifest["rows"], manifest), manifest["rows"]
-        first_self_prompt -= manifest.get("self_prompts", 0)
+        recorded = self._recorded_keys(manifest["rows"], manifest)
 
         def lines() -> Iterator[bytes]:
             for row in answered_rows(self._answers):
                 with suppress(LookupError, TypeError):  # damaged: the row is answered again
-                    if recorded:
-                        yield keyed_line(recorded[row["index"]], row)
-                    elif row["index"] >= first_self_prompt:
-                        yield keyed_line(self._keys.of_self_prompt(row["index"] - first_self_prompt), row)
-                    else:
-                        yield keyed_line(self._keys.of_answer(row), row)
+                    key = recorded[row["index"]] if recorded else recovered_key(self._keys, row, manifest)
+                    yield keyed_line(key, row)
 
         write_lines(
             self._earlier, itertools.chain(lines(), (line[0] for _, line in whole_lines(self._earlier)))
@@ -126,17 +122,12 @@ class Reuse:
         for index, (key, (place, conversation)) in enumerate(
             zip(self._row_keys, itertools.chain(rows(), self_prompts), strict=False)
         ):
-            if index not in journal and (answer := known.take(key) or self._beginning(known, conversation)):
+            if index in journal:
+                continue
+            if answer := known.take(key) or take_by_beginning(known, self._keys, conversation):
                 journal.append(row := {"index": index, "source": place, **answer})
                 self.add(row)
         return len(journal) - before
-
-    def _beginning(self, known: KnownAnswers, row: Conversation | BadRow | None) -> dict[str, Any] | None:
-        """An answer of version 1 that ended early, to a row that began as this one does."""
-        turns = reversed(self._keys.of_turns(row)) if row else ()
-        return next(
-            filter(None, (known.take(self._keys.of_beginning(key), again=False) for key in turns)), None
-        )
 
     def _recorded_keys(self, rows: int, manifest: Mapping[str, Any]) -> list[str]:
         """Empty if they have to be worked out again."""

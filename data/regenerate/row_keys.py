@@ -11,16 +11,9 @@ from typing import Any
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from eagle3_mla.data.conversations.conversation import BadRow, Conversation, Message, ToolCall
-from eagle3_mla.data.regenerate.conversation_replay import (
-    CUT_SHORT,
-    LATER_TURN_FAILED,
-    OTHER_CALLS,
-    Replay,
-    parsed_arguments,
-)
+from eagle3_mla.data.regenerate.conversation_replay import Replay, parsed_arguments
 
 NO_KEY = "0" * 32  # of a row that asks nothing
-_ENDED_EARLY = {CUT_SHORT, OTHER_CALLS, LATER_TURN_FAILED}
 
 
 class RowKeys:
@@ -34,23 +27,13 @@ class RowKeys:
         replay = Replay(0, "", conversation)
         while not replay.finished:
             replay.add_reply(Message("assistant", tool_calls=replay.recorded_calls))
-        return self._of_stored_turns(replay.stored_row()) if replay.answers else [NO_KEY]
+        return self.of_stored_turns(replay.stored_row()) if replay.answers else [NO_KEY]
 
     def of_self_prompt(self, number: int) -> str:
         return xxh3_128_hexdigest(f"{self.settings} {self._prompting} {number}".encode())
 
-    def of_answer(self, row: Mapping[str, Any]) -> str:
-        """For version 1, which recorded no keys: the key as far as a line of `answers.jsonl` tells it.
-
-        A conversation that ended early has lost its later prompts, so it gets the key of a beginning.
-        """
-        key = self._of_stored_turns(row)[-1]
-        return self.of_beginning(key) if _ENDED_EARLY.intersection(row.get("notes", ())) else key
-
-    def of_beginning(self, turn_key: str) -> str:
-        return xxh3_128_hexdigest(f"{turn_key} and more".encode())
-
-    def _of_stored_turns(self, row: Mapping[str, Any]) -> list[str]:
+    def of_stored_turns(self, row: Mapping[str, Any]) -> list[str]:
+        """Return the keys of `of_turns` for a line of `answers.jsonl`."""
         digest, keys, prompted = xxh3_128(json.dumps([self.settings, row.get("tools")]).encode()), [], False
         for message in row["messages"]:
             if message["role"] == "assistant" and prompted and message.get("weight") != 0:

@@ -6,12 +6,11 @@ from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from eagle3_mla.checksums import file_checksum
 from eagle3_mla.console import progress, say, warn
 from eagle3_mla.data.chat.encoder import RowEncoder
 from eagle3_mla.data.conversations.conversation import UNANSWERED, BadRow, Conversation
+from eagle3_mla.data.migrations.weight_digests import model_fingerprint
 from eagle3_mla.data.regenerate.conversation_replay import Replay
 from eagle3_mla.data.regenerate.journal import Journal
 from eagle3_mla.data.regenerate.line_checksums import FINISHED, AnswersCheck
@@ -29,7 +28,7 @@ from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.target.tokenizer import tokenizer_digest
 from eagle3_mla.recipe.data import Source
 from eagle3_mla.revision import recorded_commits
-from eagle3_mla.staleness import Identity, refuse_conflicts, sampled_part
+from eagle3_mla.staleness import Identity, refuse_conflicts
 
 ANSWERS = StoredFormat("eagle3-mla answers", 2, checked=True, copied=True)
 _SETTINGS = {"max_new_tokens", "temperature", "top_p", "extra_body", "prompt_openings", "prompt_tokens"}
@@ -39,7 +38,10 @@ _PROMPTING = ("data.regenerate.prompt_openings", "data.regenerate.prompt_tokens"
 
 
 class Answers:
-    """The answers in a run's folder. A recipe without regeneration has none to write."""
+    """The answers in a run's folder. A recipe without regeneration has none to write.
+
+    Whoever writes them holds the run's `output_lock`.
+    """
 
     def __init__(self, run: RunInputs) -> None:
         self.run, self.recipe, self.path = run, run.recipe, run.recipe.answers_file
@@ -85,12 +87,12 @@ class Answers:
         if not self.wanted:
             return
         path = self.path
-        refuse_conflicts([self.conflict()], overwrite)
+        conflict = self.conflict()
+        refuse_conflicts([conflict], overwrite)
         if not (self.are_pending() or retry_dropped):
             say(f"The answers in {path} are up to date.")
             if self._reuse.has_to_share(self._manifest()):
-                with self._locked(), self._sharing(self._mix(), self._manifest()):
-                    pass  # there is nothing to add to what the run has
+                self._record_finished()
             return
         # Whatever can fail at once does so before `overwrite` deletes anything.
         if self.settings.backend == "local":
@@ -98,19 +100,26 @@ class Answers:
 
             require_room(self.run, aux_layers)
         mix = self._mix()
-        with self._locked():
-            refuse_conflicts([conflict := self.conflict()], overwrite)
-            if not conflict:
-                self._mend()
-            if conflict or not self._worth_keeping():
-                if path.exists():
-                    discard_recording(self.recipe.recording_dir)
-                self._reuse.clear(earlier_too=bool(conflict))
-            elif not self._has_these_rows(self._manifest()):
-                self._reuse.set_aside(self._manifest())
-            if retry_dropped and path.exists():
-                Journal(path, self._manifest()["rows"]).put_in_order(only_answered=True)
-            self._answer_the_rest(mix, aux_layers)
+        if not conflict:
+            self._mend()
+        if conflict or not self._worth_keeping():
+            if path.exists():
+                discard_recording(self.recipe.recording_dir)
+            self._reuse.clear(earlier_too=bool(conflict))
+        elif not self._has_these_rows(self._manifest()):
+            self._reuse.set_aside(self._manifest())
+        if retry_dropped and path.exists():
+            Journal(path, self._manifest()["rows"]).put_in_order(only_answered=True)
+        self._answer_the_rest(mix, aux_layers)
+
+    def upgrade(self) -> None:
+        """Record the row keys of finished answers that have none, while their data is at hand."""
+        if self.wanted and KEYS_CHECKSUM not in self._manifest() and not self.are_pending():
+            self._record_finished()
+
+    def _record_finished(self) -> None:
+        with self._sharing(self._mix(), self._manifest()):
+            pass  # there is nothing to add to what the run has
 
     def _mend(self) -> None:
         check = AnswersCheck(self.path, manifest := self._manifest())
@@ -166,10 +175,9 @@ class Answers:
             return self.settings.model or name
         if ModelFiles(name).folder is None:
             return name
-        digests = self.run.target.digests()
-        sampled = fingerprint({file: sampled_part(digest) for file, digest in digests.items()})
-        is_of_version_1 = self._manifest().get("inputs", {}).get("the model") == sampled
-        return sampled if is_of_version_1 else fingerprint(digests)
+        return model_fingerprint(
+            self.run.target.digests(), self._manifest().get("inputs", {}).get("the model")
+        )
 
     def _manifest(self) -> dict[str, Any]:
         folder = self.path.parent
@@ -199,20 +207,6 @@ class Answers:
 
     def _mix(self) -> Mix:
         return Mix(self.run.sources, self.recipe.data.max_rows, self.recipe.seed)
-
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        """The commands lock all of output_dir. This guards the answers against any other caller."""
-        path = self.path
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise UserError(f"Cannot write {path}: {error.strerror}. Choose another output_dir.") from error
-        try:
-            with FileLock(path.with_name("answers.lock"), timeout=0):
-                yield
-        except Timeout as error:
-            raise UserError(f"Another process is writing {path}. Wait for it, or stop it.") from error
 
     @contextmanager
     def _sharing(self, mix: Mix, manifest: Mapping[str, Any]) -> Iterator[dict[str, Any]]:

@@ -22,12 +22,12 @@ from eagle3_mla.atomic import atomic_file
 from eagle3_mla.console import warn_here
 from eagle3_mla.data.features.sample import Features
 from eagle3_mla.data.features.state_file import BrokenFile, StateFile
+from eagle3_mla.data.migrations.weight_digests import known_forms
 from eagle3_mla.data.stores.feature_identity import FeatureSettings
 from eagle3_mla.data.stores.recording_folder import RECORDING
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.errors import Damaged, UserError
 from eagle3_mla.manifest import fingerprint
-from eagle3_mla.staleness import sampled_part
 
 
 def recorded_layers(aux_layers: Sequence[int], layers: int) -> tuple[int, ...]:
@@ -100,8 +100,9 @@ class Recording:
         self._hidden, self._aux_width = hidden_size, len(settings.aux_layers) * hidden_size
         # The tokens, their file, their first row, and their checksum if the file has those.
         self._sequences: list[tuple[bytes, Path, int, list[int]]] = []
-        sampled = {file: sampled_part(digest) for file, digest in settings.target_weights.items()}
-        stamps = _stamp(settings), _stamp(replace(settings, target_weights=sampled))
+        stamps = [
+            _stamp(replace(settings, target_weights=form)) for form in known_forms(settings.target_weights)
+        ]
         _refuse_later_version(folder)
         for path in folder.glob("*.safetensors"):
             with suppress(BrokenFile, OSError, KeyError, RuntimeError):

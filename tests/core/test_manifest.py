@@ -34,6 +34,14 @@ def test_an_identity_names_only_what_changed_and_passes_over_what_is_not_known()
         assert found.startswith(words)
 
 
+@pytest.mark.parametrize(
+    ("stored", "is_same"), [("ab-cd", True), ("ab", True), ("a", False), ("ab-c", False)]
+)
+def test_a_stored_digest_of_weights_may_lack_its_later_hashes(stored, is_same):
+    now = Identity({}, target_weights={"file": "ab-cd"})
+    assert (not now.changes_since(Identity({}, target_weights={"file": stored}))) == is_same
+
+
 def test_a_file_that_its_writer_made_private_gets_the_usual_permissions(tmp_path):
     (tmp_path / "plain").touch()
     with atomic_file(tmp_path / "written") as scratch:
