@@ -1,19 +1,20 @@
 """Freeing what some runs do not use of a store.
 
 A shard that they use in part is copied without its other samples, and deleted only once the copy is whole.
-So after a kill at any point, every sample that was to be kept is still there.
+So after a kill at any point, every sample that was to be kept is still there. What cannot be read is
+never taken for unused.
 """
 
 import shutil
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from xxhash import xxh3_128_digest
 
-from eagle3_mla.console import progress
+from eagle3_mla.console import progress, warn
 from eagle3_mla.data.capture.backends.interface import group_by_tokens
 from eagle3_mla.data.capture.modes import window_name
 from eagle3_mla.data.capture.store_contents import open_store, shard_bytes, windows
@@ -24,6 +25,8 @@ from eagle3_mla.data.regenerate.answer_store import (
     whole_lines,
     write_lines,
 )
+from eagle3_mla.data.regenerate.line_checksums import AnswersCheck
+from eagle3_mla.data.regenerate.stage import ANSWERS
 from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.data.stores.locks import is_held, lock, require_idle
 from eagle3_mla.data.stores.run_samples import prepared_selection, store_folder, trained_selection
@@ -38,7 +41,8 @@ from eagle3_mla.data.stores.shard_file import (
     write_shard,
 )
 from eagle3_mla.data.stores.tokens import SPLITS
-from eagle3_mla.errors import UserError
+from eagle3_mla.errors import Damaged, UserError
+from eagle3_mla.recipe.run_record import find_origin
 from eagle3_mla.recipe.schema import RunFolder
 
 Kept = Mapping[Path, Sequence[Selection]]  # by run
@@ -80,10 +84,18 @@ def prune(path: Path, keep: Sequence[Path], dry_run: bool = False) -> Freed:
         store = open_store(folder)[1]
         if not dry_run:
             require_idle(folder, "capture", "regeneration")
+        if store and (damaged := store.selections.damaged()):
+            advice = (
+                "It may list the samples of a run to keep, so nothing is pruned. "
+                f"`eagle3-mla verify {folder} --repair` deletes it, and its run's next launch restores it."
+            )
+            raise Damaged(damaged[0], "is damaged", advice)
         kept = {run: _selections_of(store, run) if store else [] for run in runs}
         answers = {run: _answers_of(run) for run in runs}
         shared = {xxh3_128_digest(line[2]) for file in shared_files(folder) for _, line in whole_lines(file)}
         for run in runs:
+            if store and not kept[run]:
+                _require_no_lost_samples(store, run)
             if not kept[run] and shared.isdisjoint(answers[run]):
                 raise UserError(
                     f"{run} uses nothing in {folder}. --keep takes the output_dir of a run that uses it."
@@ -92,7 +104,14 @@ def prune(path: Path, keep: Sequence[Path], dry_run: bool = False) -> Freed:
             if not dry_run:
                 _require_others_stopped(store, runs)
             _prune_features(store, kept, freed, dry_run)
-        _prune_answers(folder, set().union(*answers.values()), freed, dry_run)
+        if unknown := [run for run in runs if shared and not _has_all_its_answers(run)]:
+            warn(
+                f"Every shared answer is kept, because those of {unknown[0]} are missing, unfinished, "
+                "damaged or unverified. Run `eagle3-mla verify --repair` on it and then its recipe, and "
+                "prune again."
+            )
+        else:
+            _prune_answers(folder, set().union(*answers.values()), freed, dry_run)
     return freed
 
 
@@ -112,6 +131,30 @@ def _selections_of(store: FeatureStore, run: Path) -> list[Selection]:
 
 def _answers_of(run: Path) -> set[bytes]:
     return {xxh3_128_digest(answer_text(row)) for row in answered_rows(RunFolder(run).answers_file)}
+
+
+def _has_all_its_answers(run: Path) -> bool:
+    """Return whether the run's own file shows all that it needs, or its record says that it needs none."""
+    path = RunFolder(run).answers_file
+    with suppress(UserError, OSError, LookupError, TypeError):
+        if not path.parent.exists():
+            origin = find_origin(str(run))
+            return bool(origin and origin.recipe and origin.recipe["data"]["regenerate"]["backend"] == "none")
+        manifest = ANSWERS.read(path.parent)
+        check = AnswersCheck(path, manifest)
+        return manifest["finished_bytes"] == path.stat().st_size and check.is_verifiable and not check.damage
+    return False
+
+
+def _require_no_lost_samples(store: FeatureStore, run: Path) -> None:
+    """Refuse a run that has had tokens, if neither they nor the store's record of them can be read."""
+    paths = RunFolder(run)
+    had_tokens = paths.tokens_dir.exists() or paths.checkpoints_dir.exists()
+    if had_tokens and not prepared_selection(store, run):
+        raise UserError(
+            f"The tokens of {run} are missing or damaged, and {store.folder} has no record of them, so "
+            "nothing is pruned. Run `eagle3-mla prepare` on its recipe first."
+        )
 
 
 def _require_others_stopped(store: FeatureStore, runs: Sequence[Path]) -> None:

@@ -218,6 +218,21 @@ def test_a_store_that_cannot_be_written_serves_what_it_holds(run, folder, monkey
     assert files(folder) == before
 
 
+def test_prune_takes_no_sample_for_unused_while_a_kept_runs_cannot_be_read(run, folder, tmp_path):
+    run("first", [20, 21])
+    (selection,) = folder.glob("selections/*")
+    run("second", [22])
+    selection.write_bytes(selection.read_bytes()[:20])
+    (tmp_path / "first/tokens/train.lengths").unlink()
+    before = files(folder, "*.safetensors")
+    with pytest.raises(UserError, match="It may list the samples of a run to keep"):
+        pruning.prune(folder, [tmp_path / "first"])
+    selection.unlink()
+    with pytest.raises(UserError, match="first are missing or damaged"):
+        pruning.prune(folder, [tmp_path / "first"])
+    assert files(folder, "*.safetensors") == before
+
+
 def test_a_store_with_runs_of_different_splits_names_them(run, folder, tmp_path):
     run("first", [20, 21], [22])
     run("same", [20, 21], [22])

@@ -2,15 +2,19 @@
 
 import itertools
 import json
+import shutil
 
 import pytest
 
 from eagle3_mla.data.capture.pruning import prune
 from eagle3_mla.data.capture.store_contents import store_contents
+from eagle3_mla.data.stores.feature_identity import FeatureSettings
+from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import read_json, write_json
 from eagle3_mla.recipe import Recipe
 from tests.fixtures.chats import TOOL_TURNS, TOOLS, assistant, numbered, user, write_rows
+from tests.fixtures.small_recipes import random_tokens
 from tests.fixtures.stages import regenerate
 from tests.stand_ins.chat_server import chat_server, completion
 
@@ -156,6 +160,36 @@ def test_prune_keeps_the_answers_of_the_given_runs_and_waits_for_a_running_one(a
     assert prune(store, [tmp_path / "second"]).answers == 2
     answer("third", numbered(5))
     assert server.questions() == ["Q0", "Q1"]
+
+
+def edit(path, change):
+    path.write_bytes(change(path.read_bytes()))
+
+
+@pytest.mark.parametrize(
+    "harm",
+    [
+        shutil.rmtree,
+        lambda folder: (folder / "answers.jsonl").unlink(),
+        lambda folder: edit(folder / "answers.jsonl", lambda text: text.replace(b"Answer 1", b"Answer 7")),
+        lambda folder: edit(folder / "answers.jsonl", lambda text: text[: text.index(b"\n") + 1]),
+        lambda folder: edit(folder / "manifest.json", lambda text: text[1:]),
+    ],
+    ids=["folder gone", "file gone", "line changed", "cut short", "manifest damaged"],
+)
+def test_prune_takes_no_answer_for_unused_while_a_kept_runs_own_cannot_be_read(
+    answer, tmp_path, capsys, harm
+):
+    store = tmp_path / "store"
+    answer("first", numbered(3))
+    answer("other", numbered(5)[3:])
+    features = FeatureStore.create(store, FeatureSettings("", {}, "", [1], ""))
+    features.remember(tmp_path / "first", random_tokens(tmp_path / "first"))
+    assert prune(store, [tmp_path / "first"], dry_run=True).answers == 2
+    harm(tmp_path / "first/answers")
+    assert prune(store, [tmp_path / "first"]).answers == 0
+    assert store_contents(store).answers == 5
+    assert "Every shared answer is kept" in capsys.readouterr().err
 
 
 def test_a_conversation_whose_later_turn_failed_is_answered_again_by_another_run(answer, server):
