@@ -10,6 +10,7 @@ from pathlib import Path
 from eagle3_mla.errors import UserError
 
 PARTIAL_SUFFIX = ".partial"
+_REMOVED_SUFFIX = ".removed"
 _UMASK = os.umask(0o077)  # the umask can be read only by setting it
 os.umask(_UMASK)
 
@@ -65,13 +66,24 @@ def _retire(old: Path, new: Path, ours: Collection[str]) -> None:
         shutil.rmtree(old, ignore_errors=True)
 
 
-def remove_folder(path: Path) -> None:
-    """Delete a folder so that an interruption leaves no part of it under its name."""
-    scratch = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+def remove_folder(path: Path, ours: Collection[str]) -> None:
+    """Delete the files named `ours` from a folder, all at once even if interrupted. The user's files stay.
+
+    The folder goes too, unless it holds any of those.
+    """
     with _explain_write_errors(path):
-        shutil.rmtree(scratch, ignore_errors=True)
-        path.rename(scratch)
-    shutil.rmtree(scratch, ignore_errors=True)
+        finish_removals(path.parent, ours)
+        path.rename(path.with_name(f".{path.name}{_REMOVED_SUFFIX}"))
+        finish_removals(path.parent, ours)
+
+
+def finish_removals(parent: Path, ours: Collection[str]) -> None:
+    """Complete what `remove_folder` began in `parent`, before a kill perhaps."""
+    for removed in parent.glob(f".*{_REMOVED_SUFFIX}"):
+        original = removed.with_name(removed.name[1:].removesuffix(_REMOVED_SUFFIX))
+        if not removed.is_symlink() and any(entry.name not in ours for entry in removed.iterdir()):
+            original.mkdir(exist_ok=True)
+        _retire(removed, original, ours)
 
 
 def write_text(path: Path, text: str) -> None:

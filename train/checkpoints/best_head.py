@@ -2,6 +2,7 @@
 
 from eagle3_mla.checksums import file_checksum, verify_files
 from eagle3_mla.console import say, warn
+from eagle3_mla.data.migrations.checkpoints import STARTING_HEAD
 from eagle3_mla.errors import Damaged, UserError
 from eagle3_mla.model.devices import DTYPES
 from eagle3_mla.model.head_files.folder import file_names, head_kind, load_head, save_head
@@ -9,6 +10,7 @@ from eagle3_mla.model.storage.checksums.head import EXPORT_RECORD
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.recipe.run_record import record_run
+from eagle3_mla.train.checkpoints.starting_head import starting_checksum
 from eagle3_mla.train.checkpoints.store import Checkpoints, damage, lost_best, manifest_damage
 from eagle3_mla.train.first_weights.head import starting_head
 from eagle3_mla.train.step.held_out import HeldOut
@@ -21,6 +23,11 @@ def export_best(recipe: Recipe, checkpoints: Checkpoints, target: ModelWeights) 
     checkpoints.prune()
     dtype = DTYPES[recipe.train.export_dtype]
     start = starting_head(recipe.draft) if _unbeaten_start(checkpoints) else None
+    if start and checkpoints.identity["settings"].get(STARTING_HEAD) != starting_checksum(recipe.draft):
+        raise UserError(
+            f"No checkpoint beat the starting head, and {start} has been replaced since it was measured. Put "
+            "it back, or set draft.init_from to a copy of it, and run the command again."
+        )
     head = load_head(start or checkpoints.best(), target, quiet=bool(start), experts_dtype=dtype)
     EXPORT_RECORD.path(checkpoints.folder).unlink(missing_ok=True)  # it describes the head that is replaced
     save_head(head, recipe.head_dir, target, dtype)

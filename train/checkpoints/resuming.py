@@ -1,11 +1,13 @@
 """Whether the checkpoints in `output_dir` are this run's, and which one it goes on from."""
 
 from dataclasses import asdict, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from eagle3_mla.console import say
 from eagle3_mla.data.capture.stage import layers_to_store
+from eagle3_mla.data.migrations.checkpoints import STARTING_HEAD, migrate_settings
 from eagle3_mla.data.stores.feature_identity import config_digest, weight_digests
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
@@ -14,6 +16,7 @@ from eagle3_mla.recipe import Recipe
 from eagle3_mla.recipe.draft import DraftSettings
 from eagle3_mla.recipe.train import TrainSettings
 from eagle3_mla.staleness import Digests, Identity
+from eagle3_mla.train.checkpoints.starting_head import starting_checksum
 from eagle3_mla.train.checkpoints.store import CHECKPOINT, Checkpoints, damage, lost_best
 from eagle3_mla.train.first_weights.head import head_config
 from eagle3_mla.train.step.feed import feed_identity
@@ -51,17 +54,22 @@ class EarlierCheckpoints:
                 "pass --overwrite to train afresh."
             )
         stored = Identity(**CHECKPOINT.read(self._latest)["meaning"])
-        # A checkpoint that is older than a setting counts as having its default.
+        given = replace(self._identity, tokens=tokens)
         defaults = _learning_settings(DraftSettings(), TrainSettings())
-        defaults["target.latent_norm_eps"] = self.recipe.target.latent_norm_eps  # the features decide
-        stored = replace(stored, settings=defaults | dict(stored.settings))
-        if not (changes := _identity(self.recipe, tokens, self.target).changes_since(stored)):
+        settings = migrate_settings(stored.settings, defaults, given.settings)
+        if STARTING_HEAD in stored.settings and STARTING_HEAD in given.settings:  # it may have been moved
+            settings["draft.init_from"] = given.settings["draft.init_from"]
+        if not (changes := given.changes_since(replace(stored, settings=settings))):
             return None
         return (
             f"The checkpoints in {folder} belong to another run: {'; '.join(changes)}. Undo that "
             "to resume. To go on from their weights, set another output_dir and "
             f"draft.init_from={self._latest}. To delete them and train afresh, pass --overwrite."
         )
+
+    @cached_property
+    def _identity(self) -> Identity:
+        return _identity(self.recipe, None, self.target)
 
     @property
     def finished(self) -> bool:
@@ -107,6 +115,8 @@ def _identity(recipe: Recipe, tokens: Digests | None, target: ModelWeights) -> I
         "capture.fp8_aux": recipe.capture.fp8_aux,
     }
     settings |= _learning_settings(recipe.draft, recipe.train) | feed_identity(recipe)
+    if checksum := starting_checksum(recipe.draft):
+        settings[STARTING_HEAD] = checksum
     # Layers that the head does not read take room, and so shorten the windows.
     if recipe.capture.passes > 1 or recipe.capture.keeps_conversations:
         read = head_config(recipe, target).aux_layers

@@ -4,6 +4,7 @@ The learning rate, the place in the data and the random state follow from the st
 Nothing in a checkpoint depends on the back end or the number of ranks.
 """
 
+import itertools
 import shutil
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -12,19 +13,21 @@ from typing import Any
 
 import torch
 
-from eagle3_mla.atomic import PARTIAL_SUFFIX, atomic_folder, remove_folder
+from eagle3_mla.atomic import PARTIAL_SUFFIX, atomic_folder, finish_removals, remove_folder
 from eagle3_mla.checksums import Checksum, file_checksum, file_fault
 from eagle3_mla.console import warn
+from eagle3_mla.data.migrations.checkpoints import migrate_progress
 from eagle3_mla.errors import Damaged, UserError
 from eagle3_mla.manifest import StoredFormat, fingerprint, read_json
 from eagle3_mla.model.head_files.folder import write_head_files
 from eagle3_mla.model.heads.base import Head
-from eagle3_mla.model.storage.checksums.head import EXPORT_RECORD
+from eagle3_mla.model.storage.checksums.head import EXPORT_RECORD, HEAD_FILES
 from eagle3_mla.train.parallel.shared_optimizer import OptimizerState
 from eagle3_mla.train.step.held_out import HeldOut
 
 CHECKPOINT = StoredFormat("eagle3-mla checkpoint", 2)
 _OPTIMIZER = "optimizer.pt"
+_FILES = (*HEAD_FILES, _OPTIMIZER, "manifest.json")  # any other file in a checkpoint is the user's
 _SECTIONS = ("progress", "meaning", "checksums")  # "meaning" is the run's identity
 
 
@@ -39,7 +42,6 @@ class RunState:
     skipped_in_a_row: int = 0
     evaluation_due: bool = False  # a run that is told to stop leaves this step's evaluation to the next
     held_out: HeldOut | None = None  # measured at this step
-    # Version 1 has neither of these.
     start: HeldOut | None = None  # the starting head's, if the run fine-tunes one
     peak_learning_rate: float | None = None  # kept, so that a release with another default resumes alike
 
@@ -55,14 +57,14 @@ class Checkpoints:
         self.folder, self.identity, self.keep = folder, dict(identity or {}), keep
 
     def all(self) -> list[Path]:
-        return sorted(self.folder.glob("step-" + "[0-9]" * 8))
+        return sorted(filter(_holds_checkpoint, self.folder.glob("step-" + "[0-9]" * 8)))
 
     def latest(self) -> Path | None:
         return max(self.all(), default=None)
 
     def progress(self, path: Path) -> RunState:
-        stored = CHECKPOINT.read(path)["progress"]
-        measured = {key: HeldOut(**stored[key]) for key in ("held_out", "start") if stored.get(key)}
+        stored = migrate_progress(CHECKPOINT.read(path))
+        measured = {key: HeldOut(**stored[key]) for key in ("held_out", "start") if stored[key]}
         return RunState(**{**stored, **measured})
 
     def finished(self) -> bool:
@@ -85,7 +87,7 @@ class Checkpoints:
 
     def save(self, head: Head, optimizer: OptimizerState, progress: RunState) -> None:
         path = self.folder / f"step-{progress.step:08d}"
-        if path.exists():  # saved before this step's evaluation, so only the manifest changes
+        if _holds_checkpoint(path):  # saved before this step's evaluation, so only the manifest changes
             self._write_manifest(path, progress, CHECKPOINT.read(path)["checksums"])
         else:
             with atomic_folder(path) as scratch:
@@ -101,7 +103,8 @@ class Checkpoints:
         best = self.best()
         for path in self.all()[: -self.keep]:
             if path != best:
-                remove_folder(path)
+                remove_folder(path, _FILES)
+        finish_removals(self.folder, _FILES)
         for scratch in self.folder.glob(f".step-*{PARTIAL_SUFFIX}"):
             shutil.rmtree(scratch, ignore_errors=True)
 
@@ -110,13 +113,19 @@ class Checkpoints:
         return bool(manifest_damage(path)) or path == self.best()
 
     def delete_all(self) -> None:
-        """The folder itself stays, with whatever else is in it. The latest goes last."""
+        """Delete every checkpoint, the latest last. The user's files stay where they are."""
         EXPORT_RECORD.path(self.folder).unlink(missing_ok=True)
         for path in (*self.folder.glob("damaged-step-" + "[0-9]" * 8), *self.all()):
-            remove_folder(path)
+            remove_folder(path, _FILES)
 
     def free_place_aside(self, path: Path) -> Path:
-        shutil.rmtree(aside := path.with_name(f"damaged-{path.name}"), ignore_errors=True)
+        """Return the name for a damaged checkpoint, after clearing it of an earlier one."""
+        aside = path.with_name(f"damaged-{path.name}")
+        if aside.exists():
+            remove_folder(aside, _FILES)
+        if aside.exists():  # with files of the user's
+            names = (aside.with_name(f"{aside.name}-{number}") for number in itertools.count(1))
+            aside.rename(next(name for name in names if not name.exists()))
         return aside
 
     def set_aside(self, path: Path, fault: str) -> None:
@@ -155,6 +164,11 @@ def manifest_damage(path: Path) -> str | None:
     if content.get("fingerprint") != fingerprint({section: content.get(section) for section in _SECTIONS}):
         return "manifest.json is not as it was written"
     return None
+
+
+def _holds_checkpoint(path: Path) -> bool:
+    """Return False for a folder in which only the user's files are left."""
+    return any((path / name).exists() for name in _FILES)
 
 
 def _best_of(progresses: list[RunState]) -> int:

@@ -1,0 +1,69 @@
+"""A fine-tune knows its starting head by its checksum, so no head is reported with another's figure."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from eagle3_mla.data.migrations.checkpoints import STARTING_HEAD
+from eagle3_mla.errors import UserError
+from eagle3_mla.manifest import fingerprint, read_json, write_json
+from eagle3_mla.train import loop
+from eagle3_mla.train.step.held_out import HeldOut
+from tests.fixtures.small_recipes import files
+from tests.train import faults
+
+
+@pytest.fixture
+def start(unbroken, tmp_path):
+    return shutil.copytree(unbroken.folder / "head", tmp_path / "served")
+
+
+@pytest.fixture
+def tuning(job, start):
+    return job.but(f"draft.init_from={start}", "train.steps=2")
+
+
+def replace_weights(head):
+    tensors = load_file(head / "model.safetensors")
+    save_file(tensors | {"fc.weight": torch.zeros_like(tensors["fc.weight"])}, head / "new")
+    (head / "new").rename(head / "model.safetensors")
+
+
+def script_start(monkeypatch, length):
+    monkeypatch.setattr(loop, "measure_head", lambda _, samples, __: HeldOut(len(samples), length, [1, 1], 1))
+
+
+def test_a_replaced_start_is_refused_and_a_moved_one_is_not(tuning, start, capsys):
+    faults.stop_at(tuning, 1)
+    moved = shutil.copytree(start, start.with_name("moved"))
+    replace_weights(start)
+    before = files(tuning.folder / "checkpoints")
+    with pytest.raises(UserError, match="the checksum of the starting head was"):
+        tuning.run()
+    assert files(tuning.folder / "checkpoints") == before
+    tuning.but(f"draft.init_from={moved}").run()
+    assert "resuming after step 1" in capsys.readouterr().out
+
+
+def test_a_start_that_is_replaced_during_training_is_not_exported(tuning, start, monkeypatch):
+    script_start(monkeypatch, 3.0)
+    faults.before_step(lambda *_: replace_weights(start), [2], patch=monkeypatch.setattr)
+    with pytest.raises(UserError, match="has been replaced since it was measured"):
+        tuning.run()
+    assert not (tuning.folder / "head").exists()
+
+
+def test_a_checkpoint_without_the_checksum_measures_its_start_again(tuning, monkeypatch):
+    script_start(monkeypatch, 3.0)
+    faults.stop_at(tuning, 1)
+    path = tuning.checkpoint(1) / "manifest.json"
+    manifest = read_json(path)
+    del manifest["meaning"]["settings"][STARTING_HEAD]
+    sections = {key: manifest[key] for key in ("progress", "meaning", "checksums")}
+    write_json(path, manifest | {"fingerprint": fingerprint(sections)})
+    script_start(monkeypatch, 2.0)
+    latest = read_json(tuning.run().checkpoint(2) / "manifest.json")
+    assert latest["progress"]["start"]["acceptance_length"] == 2.0
+    assert STARTING_HEAD in latest["meaning"]["settings"]
