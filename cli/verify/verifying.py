@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from eagle3_mla.cli.pipeline.run_defaults import DEFAULTS
 from eagle3_mla.cli.verify.data_parts import (
     answer_parts,
     manifest_part,
@@ -92,8 +93,13 @@ def _verify_folder(path: Path, repair: bool, target: bool, result: VerifyResult)
             held.enter_context(lock(store))
             require_idle(store, "capture", "regeneration")
         # The manifests come first, because a repaired one opens the way to the files that it describes.
-        manifests = [*manifest_part(ANSWERS, run.answers_file.parent)] if is_run else []
-        _verify([*manifests, *(store_manifest_part(store) if store else ())], repair, result)
+        manifests = [
+            *manifest_part(ANSWERS, run.answers_file.parent),
+            *manifest_part(DEFAULTS, run.defaults_dir),
+        ]
+        _verify(
+            [*(manifests if is_run else ()), *(store_manifest_part(store) if store else ())], repair, result
+        )
         parts = list(download_parts(origin.target)) if origin and target else []
         parts += _run_parts(run) if is_run else []
         parts += (

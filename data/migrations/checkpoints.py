@@ -24,7 +24,7 @@ def migrate_progress(manifest: Mapping[str, Any]) -> dict[str, Any]:
     The figure of a starting head that has no checksum may be another head's by now. A run that goes on does
     without it, and so measures its start again.
     """
-    progress = {"start": None, "peak_learning_rate": None, **manifest["progress"]}
+    progress: dict[str, Any] = {"start": None, "peak_learning_rate": None, **manifest["progress"]}
     settings = manifest["meaning"].get("settings", {})
     goes_on = progress["step"] < progress["total_steps"] or progress["evaluation_due"]
     if goes_on and settings.get("draft.init_from") and STARTING_HEAD not in settings:

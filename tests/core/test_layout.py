@@ -29,7 +29,7 @@ ORDER = {
     "stores/selections.py migrations stores chat run_inputs.py regenerate/self_prompts.py "
     "regenerate/conversation_replay.py regenerate/answer_store.py regenerate/row_keys.py "
     "migrations/answers.py regenerate prepare batches capture/backends capture providers",
-    "train": ". parallel step first_weights checkpoints tracking plan loop.py train_eagle3_mla.py",
+    "train": ". parallel step first_weights checkpoints tracking plan loop.py stage.py train_eagle3_mla.py",
     "serving_eval": "speculation report engines estimate evaluate compare check publish tree.py",
     "cli": "pipeline verify commands api.py main.py",
 }

@@ -14,6 +14,7 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.recipe.draft import DraftSettings
+from eagle3_mla.recipe.loading import source_of
 from eagle3_mla.recipe.train import TrainSettings
 from eagle3_mla.staleness import Digests, Identity
 from eagle3_mla.train.checkpoints.starting_head import starting_checksum
@@ -56,6 +57,8 @@ class EarlierCheckpoints:
         stored = Identity(**CHECKPOINT.read(self._latest)["meaning"])
         given = replace(self._identity, tokens=tokens)
         defaults = _learning_settings(DraftSettings(), TrainSettings())
+        recorded = source_of(self.recipe)[1].schema  # the defaults that the run began with
+        defaults |= {key: value for key, value in recorded.items() if key in defaults}
         settings = migrate_settings(stored.settings, defaults, given.settings)
         if STARTING_HEAD in stored.settings and STARTING_HEAD in given.settings:  # it may have been moved
             settings["draft.init_from"] = given.settings["draft.init_from"]
@@ -106,7 +109,7 @@ class EarlierCheckpoints:
 
 def _identity(recipe: Recipe, tokens: Digests | None, target: ModelWeights) -> Identity:
     """The features are identified by what they are made from, so that no capture is needed to compare."""
-    settings = {
+    settings: dict[str, Any] = {
         "seed": recipe.seed,
         "target.dtype": recipe.target.dtype,
         "target.latent_norm_eps": recipe.target.latent_norm_eps,

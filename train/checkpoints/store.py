@@ -44,6 +44,7 @@ class RunState:
     held_out: HeldOut | None = None  # measured at this step
     start: HeldOut | None = None  # the starting head's, if the run fine-tunes one
     peak_learning_rate: float | None = None  # kept, so that a release with another default resumes alike
+    window_tokens: int | None = None  # of a window in host memory, for all ranks
 
     @property
     def finished(self) -> bool:
