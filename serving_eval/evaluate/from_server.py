@@ -35,10 +35,13 @@ def evaluate_server(target: str, url: str, baseline_url: str | None, settings: W
         server = stack.enter_context(connect(url, connections))
         baseline = stack.enter_context(connect(baseline_url, connections)) if baseline_url else None
         workload = Workload.load(target, server.context_limit or _NO_LIMIT, settings)
+        servers = [baseline, server] if baseline else [server]
+        for each in servers if settings.timed != 0 else ():
+            each.require_room_for(workload.batch_sizes[-1])
         result = HeadResult(server.url, None)
         # Timing comes first, while neither server has these prompts in its prefix cache.
         for size in workload.batch_sizes if settings.timed != 0 else ():
-            _time([baseline, server] if baseline else [server], workload, size, result)
+            _time(servers, workload, size, result)
         notes = _count(server, workload, result)
     for point in result.load_curve:
         if not all(speed.tokens for speed in (point.speed, point.baseline) if speed):
@@ -156,14 +159,16 @@ def _count(server: Server, workload: Workload, result: HeadResult) -> list[str]:
     )
     if generated and not found_tokens:
         raise UserError(f"The server at {server.url} counted no speculation. Start it with a draft head.")
+    if found_tokens > generated + 2 * width * len(result.outputs):
+        raise UserError(
+            f"The counters of {server.url} rose by {found_tokens:,} tokens, and these replies have "
+            f"{generated:,}. Other clients are using it, so its acceptance is not that of these prompts. "
+            "Measure a server that has no other traffic."
+        )
     notes = workload.notes(len(result.outputs))
     notes.append(
         "A server also counts drafts accepted past a reply's end, so short replies read a little high."
     )
-    if found_tokens > generated + 2 * width * len(result.outputs):
-        notes.append(
-            "The counters rose by more than these replies explain: other clients are using the server."
-        )
     return notes
 
 

@@ -49,6 +49,20 @@ class Server:
             self.engine = "SGLang" if model.get("owned_by") == "sglang" else "vLLM"
             self.context_limit: int | None = model.get("max_model_len")
 
+    def require_room_for(self, requests: int) -> None:
+        """Refuse an SGLang that would queue some of these requests. With a head it runs 48 by default."""
+        if self.engine != "SGLang":
+            return
+        with self._explain("/server_info"):
+            info = self._portal.call(self._client.get_optional, f"{self.url}/server_info")
+        most = info.get("max_running_requests") if isinstance(info, dict) else None
+        if isinstance(most, int) and most < requests:
+            raise UserError(
+                f"The server at {self.url} runs at most {most} requests at once, so a batch of {requests} "
+                f"would measure its queue. Start it with --max-running-requests {requests}, or lower "
+                "--batch-size."
+            )
+
     def complete(
         self, batch: Sequence[Request], sampling: Sampling, stop_tokens: tuple[int, ...]
     ) -> list[Completion]:

@@ -60,8 +60,13 @@ class Runtime:
         """Of plain decoding, then of each head."""
         requests, size = [request for batch in batches for request in batch], len(batches[0])
         sides = [Timing(self.rounds(draft, requests, size)) for draft in (None, *drafts)]
+        mode = sides[0].rounds.mode
         time_side_by_side(sides, batches, bar)
-        return sides
+        if all(side.rounds.mode == mode for side in sides):
+            return sides
+        # Some side lost its graphs. Eager rounds against recorded ones would give a false speedup.
+        del sides
+        return replace(self, eager=True).time(drafts, batches)
 
 
 @dataclass

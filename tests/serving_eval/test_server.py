@@ -42,7 +42,9 @@ def stand_in(engine, speculates=True, incremental=False, fault=None, bodies=None
                 return self.reply(
                     json.dumps({"data": [{"id": "m", "owned_by": engine, "max_model_len": 200}]})
                 )
-            served = 100 + len(prompts)  # counters do not start at zero
+            if self.path == "/server_info":
+                return self.reply(json.dumps({"max_running_requests": 4}))
+            served = 100 + len(prompts) * (5 if fault == "shared" else 1)  # counters do not start at zero
             lines = [f'vllm:spec_decode_num_drafts_total{{engine="0"}} {3.0 * served}']
             lines.append('vllm:spec_decode_num_drafts_created{engine="0"} 1.7e9')
             name = "vllm:spec_decode_num_accepted_tokens_per_pos_total"
@@ -174,6 +176,7 @@ def test_refills_do_not_count_against_the_head(size):
         ("vllm", {"speculates": False}, "draft head"),
         ("sglang", {"speculates": False}, "draft head"),
         ("vllm", {"fault": "refuses"}, "HTTP 400 'too long'"),
+        ("vllm", {"fault": "shared"}, "Other clients are using it"),
         ("sglang", {"fault": "breaks off"}, "broke off"),
         ("vllm", {"fault": "fails"}, "failed a request: 'out of memory'"),
     ],
@@ -181,6 +184,12 @@ def test_refills_do_not_count_against_the_head(size):
 def test_a_server_that_cannot_be_measured_says_why(tiny_target, settings, engine, options, message):
     with stand_in(engine, **options) as (url, _), pytest.raises(UserError, match=message):
         evaluate_server(str(tiny_target()), url, None, settings)
+
+
+def test_a_server_that_would_queue_a_batch_is_refused_before_any_request(tiny_target, settings):
+    with stand_in("sglang") as (url, prompts), pytest.raises(UserError, match="--max-running-requests 5"):
+        evaluate_server(str(tiny_target()), url, None, replace(settings, batch_size=(1, 5)))
+    assert not prompts
 
 
 def test_a_server_that_is_not_listening_is_named(tiny_target, settings):
