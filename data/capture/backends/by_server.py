@@ -20,10 +20,11 @@ from eagle3_mla.model.target.loading import final_norm
 from eagle3_mla.recipe.capture import CaptureSettings
 
 _DEFAULT_BYTES_IN_FLIGHT = 8e9
-_MOST_DIFFERENCE = 0.1  # between two servers' states. Rounding to bfloat16 alone makes about 0.02
+# Between two servers' states. In SmolLM2 bfloat16 makes 0.014, and a neighbouring layer at least 0.21.
+_MOST_DIFFERENCE = 0.1
 # Bytes for each number of the states: while its sample is in flight, and on top for the one sample that is
 # being turned into features. vLLM's are bfloat16. SGLang's are JSON text, and then a Python float each.
-_BYTES_PER_NUMBER = {"vllm": (2, 8), "sglang": (14, 45)}
+_BYTES_PER_NUMBER = {"vllm": (2, 8), "sglang": (16, 50)}
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ class ServerBackend(ABC):
     def vote(self, probes: Mapping[str, Tensor]) -> dict[str, str]:
         """Rule out the servers whose states differ from those of the majority, and stop if there is none.
 
-        Other layers or other weights give states of the right shape, and vLLM does not say what it runs.
+        Other layers or other weights give states of the right shape, and a server need not say what it runs.
         A server that comes later must agree with those that are in use.
         """
         parties = [self._accepted] if self._accepted else []

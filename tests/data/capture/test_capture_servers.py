@@ -337,5 +337,5 @@ def test_sglangs_states_are_counted_as_json(tmp_path):
     """One Kimi-K3 sample of 32,768 tokens is 15 GB of text, and 45 GB once parsed."""
     in_flight = InFlight(capture_settings(tmp_path), hidden_size=7168, aux_count=5)
     assert in_flight.tokens < 32768
-    assert 60e9 < in_flight.host_bytes(32768) < 100e9
+    assert 60e9 < in_flight.host_bytes(32768) < 120e9
     assert InFlight(capture_settings(tmp_path, tokens_in_flight=99), 7168, 5).tokens == 99
