@@ -14,6 +14,10 @@ from torch import Tensor
 from eagle3_mla.model.kernels.choice.chooser import choose
 from eagle3_mla.model.kernels.choice.operation import TRITON, Draw, Operation, Trial, in_triton
 
+# A sampled vocabulary's size is a multiple of this, unless it is the whole vocabulary. In rows of other
+# lengths, the loss kernel loses its 128-bit accesses, and cuBLAS its fastest products.
+SAMPLE_MULTIPLE = 64
+
 
 def divergence(
     loss: str,
@@ -33,7 +37,8 @@ def divergence(
     [labels]. `offsets` [vocabulary] are those of a sampled vocabulary, and are added to both sets of logits.
     """
     size, sampled = logits.shape[-1], offsets is not None
-    size = 1 << size.bit_length() if sampled else size  # every step's sample has another size
+    if sampled and size % SAMPLE_MULTIPLE == 0:
+        size = 1 << size.bit_length()  # every step's sample has another size
     alpha = loss == "kl" and mass is not None
     version = choose(DIVERGENCE, logits, loss=loss, vocabulary=size, sampled=sampled, alpha=alpha)
     version = _compiled() if compile and version is _plain else version
@@ -93,7 +98,9 @@ def _plain_log_sum_and_max(logits: Tensor) -> Tensor:
 
 
 def _trial(draw: Draw, loss: str, vocabulary: int, sampled: bool, alpha: bool = False) -> Trial:
-    labels, size = max(draw.rows // 16, 1), vocabulary - 3 * sampled
+    labels = max(draw.rows // 16, 1)
+    # Triton compiles another kernel for an aligned size, so the trial's is aligned if the run's is.
+    size = vocabulary - SAMPLE_MULTIPLE if sampled and vocabulary % SAMPLE_MULTIPLE == 0 else vocabulary
     target = 3 * draw(labels, size)
     logits = target + draw(2, labels, size)  # near enough to hit in some rows
     mass, mix = (draw(*count, dtype=torch.float32).sigmoid() for count in ((labels,), (2, labels)))

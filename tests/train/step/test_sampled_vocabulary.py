@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +11,7 @@ from eagle3_mla.model.ttt.teacher import Teacher
 from eagle3_mla.recipe.train import TrainSettings
 from eagle3_mla.train.step import chunked_loss as losses
 from eagle3_mla.train.step.pack_loss import PackLoss
-from eagle3_mla.train.step.sampled_vocabulary import VocabularySample, VocabularySampler
+from eagle3_mla.train.step.sampled_vocabulary import PADDING_OFFSET, VocabularySample, VocabularySampler
 from tests.fixtures.random_heads import random_features, random_head
 
 VOCABULARY = np.arange(0, 400, 2)
@@ -17,9 +19,26 @@ COUNTS = 3000 // np.arange(1, 401)
 NO_TEXT = np.empty(0, np.int32)
 
 
+def without_padding(sample):
+    drawn = sample.offsets != PADDING_OFFSET
+    return VocabularySample(sample.ids[drawn], sample.offsets[drawn])
+
+
+@pytest.mark.parametrize("size", [1, 50, 64, 130, 195])
+def test_padding_aligns_a_sample_and_leaves_the_draw_as_stored_runs_made_it(size):
+    sampler = VocabularySampler(COUNTS, VOCABULARY, size, seed=7)
+    for step in range(30):
+        sample = sampler.draw(step, NO_TEXT)
+        drawn = np.flatnonzero(np.random.default_rng([7, step]).random(200) < sampler.chances)
+        assert without_padding(sample).ids.tolist() == drawn.tolist()
+        assert len(sample.ids) == min(64 * math.ceil(len(drawn) / 64), 200)
+        assert (sample.ids.diff() > 0).all()
+
+
 def test_a_sample_has_the_size_asked_for_the_frequent_tokens_and_those_of_the_text():
     sampler = VocabularySampler(COUNTS, VOCABULARY, 50, seed=0)
-    assert np.mean([len(sampler.draw(step, NO_TEXT).ids) for step in range(400)]) == pytest.approx(50, abs=1)
+    sizes = [len(without_padding(sampler.draw(step, NO_TEXT)).ids) for step in range(400)]
+    assert np.mean(sizes) == pytest.approx(50, abs=1)
     sample = sampler.draw(0, np.array([398, 391, 300], np.int32))  # 391 cannot be drafted
     assert {0, 2, 4, 300, 398} <= set(VOCABULARY[sample.ids[sample.offsets == 0]])
     assert sample.ids.tolist() == sampler.draw(0, np.array([300, 398], np.int32)).ids.tolist()
@@ -45,8 +64,9 @@ def test_loss_and_gradients_are_those_of_kl_over_the_weighted_sample(monkeypatch
     sample = VocabularySampler(COUNTS, VOCABULARY, size, seed=0).draw(3, NO_TEXT)
     assert (len(sample.ids) == len(VOCABULARY) and not sample.offsets.any()) == (size == 1000)
 
-    p = (final @ target_rows[VOCABULARY[sample.ids]].T + sample.offsets).softmax(-1)
-    q = (outputs @ rows[sample.ids].T + sample.offsets).softmax(-1)
+    drawn = without_padding(sample)
+    p = (final @ target_rows[VOCABULARY[drawn.ids]].T + drawn.offsets).softmax(-1)
+    q = (outputs @ rows[drawn.ids].T + drawn.offsets).softmax(-1)
     expected = (p * (p / q).log()).sum()
     teacher = Teacher(target_rows, torch.from_numpy(VOCABULARY), torch.float32)
     ones = (torch.ones(2, 40), torch.ones(2), torch.ones(2))
