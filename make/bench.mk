@@ -16,6 +16,15 @@ $(VENV)/.triton-installed: $(VENV)/.installed
 	$(BIN)/python -m pip install -q -c constraints.txt triton
 	touch $@
 
-# JOBS=8 compiles the architectures and types side by side.
-compile-kernels: $(VENV)/.triton-installed
-	$(BIN)/python -m benchmarks.cost.compile_kernels --jobs $(or $(JOBS),1)
+# The Tritons of the oldest supported torch (2.11) and of the pinned one (2.13). A tile may fit under one only.
+TRITONS := 3.6.0 3.7.1
+
+build/triton-%/.installed: | $(VENV)/.installed
+	$(BIN)/python -m pip install -q --no-deps --upgrade --target $(@D) triton==$*
+	touch $@
+
+# JOBS=8 compiles the architectures and types side by side. ARGS narrows the work, as in ARGS=kimi-k2.5.
+compile-kernels: $(VENV)/.installed $(TRITONS:%=build/triton-%/.installed)
+	status=0; for version in $(TRITONS); do \
+		PYTHONPATH=build/triton-$$version $(BIN)/python -m benchmarks.cost.compile_kernels $(ARGS) --jobs $(or $(JOBS),1) || status=1; \
+	done; exit $$status

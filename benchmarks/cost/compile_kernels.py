@@ -3,8 +3,9 @@
     make compile-kernels
     python -m benchmarks.cost.compile_kernels [RECIPE ...] [--architectures 90] [--dtypes bfloat16] [--jobs N]
 
-Nothing runs. It fails if a kernel does not compile, if one needs more shared memory than the architecture
-has, or, unless recipes or kernels are named, if some kernel was never reached.
+Nothing runs. It fails if a kernel does not compile, if one needs more shared or tensor memory than the
+architecture has, or, unless recipes or kernels are named, if some kernel was never reached. It compiles with
+the Triton that it imports; the make target runs it with each version that a supported PyTorch brings.
 Triton caches what it compiles.
 """
 
@@ -12,12 +13,15 @@ import argparse
 import importlib
 import multiprocessing
 import pkgutil
+import re
+import subprocess
 import sys
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from tempfile import NamedTemporaryFile
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -36,6 +40,8 @@ from eagle3_mla.model.kernels import triton as our_kernels
 from eagle3_mla.model.kernels.triton.launch import KernelCall
 from tests.fixtures.real_configs import SHIPPED
 
+TENSOR_COLUMNS = 512  # of Blackwell's tensor memory. Kernels for earlier architectures use none
+
 
 @dataclass(frozen=True)
 class Compiled:
@@ -43,6 +49,8 @@ class Compiled:
     architecture: int
     variant: str  # its types and compile-time constants, and the first recipe that needs it
     shared_bytes: int = 0
+    tensor_columns: int = 0
+    spills: int = 0  # see `spills_in_loops`
     error: str = ""
 
     @property
@@ -50,6 +58,8 @@ class Compiled:
         most = SHARED_BYTES[self.architecture]
         if self.shared_bytes > most:
             return f"needs {self.shared_bytes:,} bytes of shared memory, and there are {most:,}"
+        if self.tensor_columns > TENSOR_COLUMNS:
+            return f"needs {self.tensor_columns} columns of tensor memory, and there are {TENSOR_COLUMNS}"
         return f"does not compile: {self.error}" if self.error else None
 
 
@@ -91,7 +101,30 @@ def compile_call(call: KernelCall, architecture: int, recipe: str) -> Compiled:
             kernel = call.kernel.run(*call.arguments, grid=call.grid, warmup=True, **call.options)
     except Exception as error:  # each stage of the compiler has errors of its own
         return result(error=f"{type(error).__name__}: {' '.join(str(error).split())[-300:]}")
-    return result(kernel.metadata.shared)
+    return result(
+        kernel.metadata.shared, kernel.metadata.tmem_size or 0, spills_in_loops(kernel.asm["cubin"])
+    )
+
+
+def spills_in_loops(cubin: bytes) -> int:
+    """Count the loads and stores of spilled registers that lie inside a loop."""
+    with NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        dump = [triton.knobs.nvidia.cuobjdump.path, file.name]
+        if " STACK:0 " in subprocess.check_output([*dump, "-res-usage"], text=True):
+            return 0
+        listing = subprocess.check_output([*dump, "-sass"], text=True)
+    code = {int(address, 16): text for address, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", listing)}
+    # Behind the last exit lie the waits for barriers, which jump back into the code and are no loops of it.
+    end = max(address for address, text in code.items() if "EXIT" in text)
+    loops = [
+        range(int(jump[1], 16), address)
+        for address, text in code.items()
+        if address < end and (jump := re.search(r"\bBRA\b.*0x([0-9a-f]+)", text))
+    ]
+    spills = (address for address, text in code.items() if re.search(r"\b(LDL|STL)\b", text))
+    return sum(any(address in loop for loop in loops) for address in spills)
 
 
 def compile_recipes(recipes: Sequence[str], only: str, architecture: int, dtype: str) -> list[Compiled]:
@@ -127,14 +160,21 @@ def unreached(compiled: Iterable[Compiled]) -> set[str]:
 def summary(compiled: Sequence[Compiled]) -> Table:
     architectures = sorted({one.architecture for one in compiled})
     table = Table(
-        "Variants, and most shared KiB", *(f"sm_{a} ({SHARED_BYTES[a] >> 10})" for a in architectures)
+        "Kernel",
+        *(f"sm_{a} ({SHARED_BYTES[a] >> 10} KiB)" for a in architectures),
+        caption="Variants; then the most shared KiB, columns of tensor memory, and spills in loops",
     )
+
+    def cell(kernel: str, architecture: int) -> str:
+        variants = [one for one in compiled if (one.kernel, one.architecture) == (kernel, architecture)]
+        if not variants:
+            return "0"
+        shared = max(one.shared_bytes for one in variants) / 1024
+        columns = max(one.tensor_columns for one in variants)
+        return f"{len(variants)}; {shared:.0f}, {columns}, {max(one.spills for one in variants)}"
+
     for kernel in sorted({one.kernel for one in compiled}):
-        sizes = [
-            [one.shared_bytes for one in compiled if (one.kernel, one.architecture) == (kernel, a)]
-            for a in architectures
-        ]
-        table.add_row(kernel, *(f"{len(each)}, {max(each, default=0) / 1024:.0f}" for each in sizes))
+        table.add_row(kernel, *(cell(kernel, architecture) for architecture in architectures))
     return table
 
 

@@ -32,10 +32,35 @@ assert compile_call(call(64, 2), 89, "").fault is None
 assert "shared memory, and there are 101,376" in compile_call(call(64, 16), 89, "").fault
 assert compile_call(call(64, 16), 80, "").fault is None
 assert "does not compile" in compile_call(call(48, 2), 89, "").fault
+assert 0 < compile_call(call(64, 2), 100, "").tensor_columns <= 512
+assert "576 columns of tensor memory" in Compiled("", 100, "", 0, 576).fault
 assert variant_key(call(64, 2)) == variant_key(call(64, 2)) != variant_key(call(64, 3))
 
 missed = unreached([Compiled("muon._symmetric_product", 90, "")])
 assert "norm._forward" in missed and not missed & {"muon._symmetric_product", "launch.dot"}
+"""
+
+BACKWARD = """
+import torch
+from dataclasses import replace
+from benchmarks.cost.compile_kernels import compile_call
+from benchmarks.cost.modelled import Untried, kernel_name, modelled_gpu
+from benchmarks.cost.fake_gpu import CUDA
+from eagle3_mla.model.kernels.choice.operation import Case
+from eagle3_mla.model.ttt.kernel_choice import TTT_ATTENTION
+
+widths = {"heads": 64, "key": 192, "value": 128, "steps": 1, "pack": "chats"}
+for architecture in (100, 90):
+    calls = []
+    with modelled_gpu(Untried("triton"), architecture, calls.append):
+        run = Case(TTT_ATTENTION, CUDA, torch.bfloat16, tuple(widths.items())).trial()
+        for name in ("triton", "triton_small_tiles"):
+            run(TTT_ATTENTION.version(name))
+    large, small = (call for call in calls if kernel_name(call.kernel) == "attention._backward")
+    for call in (large, small):
+        compiled = compile_call(call, architecture, "")
+        assert (compiled.fault, compiled.spills) == (None, 0), compiled
+assert compile_call(replace(large, options=large.options | {"STREAMED": 64}), 90, "").spills > 0
 """
 
 
@@ -48,6 +73,13 @@ def python(*arguments):
 
 def test_an_oversized_tile_a_compile_error_and_an_unreached_kernel_are_found(tmp_path):
     (script := tmp_path / "planted.py").write_text(PLANTED)
+    done = python(script)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.slow
+def test_attentions_backward_pass_fits_and_spills_in_no_loop_at_kimis_widths(tmp_path):
+    (script := tmp_path / "backward.py").write_text(BACKWARD)
     done = python(script)
     assert done.returncode == 0, done.stderr
 

@@ -31,8 +31,12 @@ from eagle3_mla.model.kernels.triton.launch import Work, dot, launch, shared_mem
 # A program holds HELD rows (or keys) and streams the others past them, STREAMED at a time, with several
 # loads in flight. Largest first: (HELD, STREAMED, warps, loads in flight).
 _TILES = ((128, 64, 8, 3), (128, 64, 8, 2), (64, 64, 4, 2), (64, 32, 4, 2), (32, 32, 4, 2), (16, 16, 4, 2))
+# The backward pass also holds two tiles of scores. With wide heads and 64 streamed, its inner loop spills
+# registers on Hopper, and on Blackwell it needs more shared and tensor memory than there is.
+_WIDE_BACKWARD_TILES = ((128, 32, 8, 3), (64, 32, 4, 2), (64, 32, 8, 2), (32, 32, 4, 2), (16, 16, 4, 2))
+_NARROW = 256  # the most columns, of a key and a value together, for which `_TILES` serve the backward pass
 _ROW_BLOCK = 16
-_MOST_SUMS = 128 * 320  # float32 numbers that a program's registers can hold
+_MOST_SUMS = 128 * 320  # float32 numbers that the registers of a program of 8 warps can hold
 
 
 class Ranges(Protocol):
@@ -81,17 +85,19 @@ def two_range_attention(
     return _RangeAttention.apply(ranges, scale, most_held, None, *tensors)
 
 
-def _options(q: Tensor, v: Tensor, most_held: int) -> dict[str, Any]:
+def _options(q: Tensor, v: Tensor, most_held: int, backward: bool = False) -> dict[str, Any]:
     widths = tile_widths(q, v.shape[2])
     numbers = widths["A"] + widths["B"] + widths["D"]
     # Float32 products use no tensor cores, and keep their operands in registers.
     most_held = min(most_held, _MOST_SUMS // numbers, 32 if q.dtype == torch.float32 and q.is_cuda else 128)
 
-    def fits(held: int, streamed: int, _: int, stages: int) -> bool:
+    def fits(held: int, streamed: int, warps: int, stages: int) -> bool:
         need = ((held + stages * streamed) * numbers + held * streamed) * q.element_size()
-        return held <= most_held and need <= shared_memory(q.device)
+        in_registers = not backward or held * numbers <= _MOST_SUMS * warps // 8
+        return held <= most_held and in_registers and need <= shared_memory(q.device)
 
-    held, streamed, warps, stages = next((tile for tile in _TILES if fits(*tile)), _TILES[-1])
+    tiles = _WIDE_BACKWARD_TILES if backward and numbers > _NARROW else _TILES
+    held, streamed, warps, stages = next((tile for tile in tiles if fits(*tile)), tiles[-1])
     return widths | {"HELD": held, "STREAMED": streamed, "num_warps": warps, "num_stages": stages}
 
 
@@ -120,7 +126,7 @@ class _RangeAttention(torch.autograd.Function):
                 KEY_HEADS=k.shape[1], OWN=len(own) // 2, GO_ON=index > 0, **options,
             )  # fmt: skip
         ctx.save_for_backward(out, lse, *tensors)
-        ctx.settings = sets, scale, mask, options, flops
+        ctx.settings = sets, scale, mask, _options(q, tensors[2], most_held, backward=True), flops
         return out
 
     @staticmethod
