@@ -90,8 +90,10 @@ def launches(widths: Widths, dtype: torch.dtype, architecture: int, chooser: Unt
         _capture(widths, dtype)
         if not widths.target.k3:
             _decode(widths, dtype)
-        # Kernels of ours also merge the libraries' attention. cuDNN stands for both, by its shapes alone.
-        with mock.patch.multiple(CudnnVarlen, forward=_attention_shapes, backward=_gradient_shapes):
+        # Kernels of ours also merge the libraries' attention. cuDNN stands for all, by its shapes alone.
+        with mock.patch.multiple(
+            CudnnVarlen, require=lambda: CudnnVarlen, forward=_attention_shapes, backward=_gradient_shapes
+        ):
             for case in itertools.islice(chooser.cases, known, None):  # a trial may add cases
                 for name in case.operation.candidates:
                     if name.startswith(TRITON) or name == "cudnn":

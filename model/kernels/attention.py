@@ -14,14 +14,15 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from eagle3_mla.model.kernels.choice.chooser import choose
-from eagle3_mla.model.kernels.choice.operation import TRITON, Draw, Operation, Trial, in_triton
+from eagle3_mla.model.kernels.choice.operation import TRIAL_ROWS, TRITON, Draw, Operation, Trial, in_triton
 from eagle3_mla.model.kernels.mergeable_attention import pad_width
-from eagle3_mla.model.kernels.varlen_attention import CudnnVarlen, FlashAttnVarlen, Varlen
+from eagle3_mla.model.kernels.varlen_attention import CudnnVarlen, FlashAttn4Varlen, FlashAttnVarlen, Varlen
 
 SCORES_AT_ONCE = 1 << 26  # under sparse attention: the most scores, or entries of a mask, at one time
 _MASKED_QUERIES = 1024  # a kernel skips no masked score, so more at a time would waste work
 # cuDNN builds a plan for every length that it meets, and samples come in all lengths.
 _NO_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_LONG_SAMPLES = (16384, 4096)  # a batch with a sample of so many tokens is a case of its own
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,8 @@ def packed_attention(
     Tensors are [tokens, heads, width]; keys and values may have fewer heads.
     """
     (_, heads, key), (_, key_heads, value) = queries.shape, values.shape
-    version = choose(PACKED_ATTENTION, queries, heads=heads, key_heads=key_heads, key=key, value=value)
+    sizes: dict[str, Any] = {"heads": heads, "key_heads": key_heads, "key": key, "value": value}
+    version = choose(PACKED_ATTENTION, queries, **sizes, **_length_class(max(lengths)))
     return version(queries, keys, values, scale, lengths, ranges)
 
 
@@ -77,7 +79,8 @@ def sparse_packed_attention(
     if not any(map(len, chosen)):
         return packed_attention(queries, keys, values, scale, lengths, ranges)
     (_, heads, key), value = queries.shape, values.shape[-1]
-    version = choose(SPARSE_PACKED_ATTENTION, queries, heads=heads, key=key, value=value)
+    sizes: dict[str, Any] = {"heads": heads, "key": key, "value": value}
+    version = choose(SPARSE_PACKED_ATTENTION, queries, **sizes, **_length_class(max(lengths)))
     return version(queries, keys, values, scale, lengths, ranges, chosen)
 
 
@@ -91,8 +94,15 @@ def attention_after_prefix(
     (_, heads, key), (_, key_heads, value) = queries.shape, values.shape
     chosen = chosen if chosen is not None and len(chosen) else None
     sizes: dict[str, Any] = {"heads": heads, "key_heads": key_heads, "key": key, "value": value}
-    version = choose(ATTENTION_AFTER_PREFIX, queries, sparse=chosen is not None, **sizes)
+    version = choose(
+        ATTENTION_AFTER_PREFIX, queries, sparse=chosen is not None, **sizes, **_length_class(len(keys))
+    )
     return version(queries, keys, values, scale, chosen)
+
+
+def _length_class(longest: int) -> dict[str, Any]:
+    """Return the width that names a case of long samples. Its trial's is no longer than the real sample."""
+    return next(({"long": length} for length in _LONG_SAMPLES if longest >= length), {})
 
 
 def selection_bias(chosen: Tensor, context: int, dtype: torch.dtype) -> Tensor:
@@ -139,16 +149,33 @@ def _without_nan(values: Tensor) -> Tensor:
     return values.nan_to_num(0.0, torch.inf, -torch.inf)
 
 
-def _trial_lengths(draw: Draw) -> list[int]:
+def _trial_lengths(draw: Draw, long: int) -> list[int]:
+    if long:
+        return [1 + draw.rows // 33, _long_length(draw, long)]
     return [1 + draw.rows * share // 33 for share in (0, 1, 3, 8, 4)]
 
 
-def _trial(draw: Draw, heads: int, key_heads: int, key: int, value: int) -> Trial:
-    lengths = _trial_lengths(draw)
+def _long_length(draw: Draw, long: int) -> int:
+    return max(long * draw.rows // TRIAL_ROWS - 3, 4)  # its last tile is partial
+
+
+def _trial_scale(key: int, long: int) -> float:
+    """Return a scale at which a few keys dominate a long row. In an even average, no tile would be missed."""
+    return key**-0.5 * (3 if long else 1)
+
+
+def _draw_chosen(draw: Draw, length: int, top_k: int) -> Tensor:
+    """Return `top_k` earlier keys for each token after the first `top_k`. A key may be named twice."""
+    seen = torch.arange(top_k, max(length, top_k), device=draw.device)[:, None]
+    return (torch.special.ndtr(draw(len(seen), top_k, dtype=torch.float32)) * seen).round().int()
+
+
+def _trial(draw: Draw, heads: int, key_heads: int, key: int, value: int, long: int = 0) -> Trial:
+    lengths = _trial_lengths(draw, long)
     sizes = ((heads, key), (key_heads, key), (key_heads, value))
     inputs = (
         *(draw(sum(lengths), *size) for size in sizes),
-        key**-0.5,
+        _trial_scale(key, long),
         lengths,
         KeyRanges.causal(lengths, draw.device),
     )
@@ -160,8 +187,9 @@ PACKED_ATTENTION: Operation[Callable[..., Tensor]] = Operation(
     _one_by_one,
     {
         TRITON: _in_triton,
-        "flash_attn": lambda: partial(_by_library, FlashAttnVarlen),
-        "cudnn": lambda: partial(_by_library, CudnnVarlen),
+        "flash_attn": lambda: partial(_by_library, FlashAttnVarlen.require()),
+        "flash_attn_4": lambda: partial(_by_library, FlashAttn4Varlen.require()),
+        "cudnn": lambda: partial(_by_library, CudnnVarlen.require()),
     },
     _trial,
 )
@@ -223,11 +251,9 @@ def _selecting(
     return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
-def _sparse_trial(draw: Draw, heads: int, key: int, value: int) -> Trial:
-    dense, top_k, chosen = _trial(draw, heads, heads, key, value), 1 + draw.rows // 16, []
-    for length in _trial_lengths(draw):
-        scores = draw(length, max(length, top_k), dtype=torch.float32).abs().add_(1).tril_()
-        chosen.append(scores[top_k:].topk(top_k).indices.int())
+def _sparse_trial(draw: Draw, heads: int, key: int, value: int, long: int = 0) -> Trial:
+    dense = _trial(draw, heads, heads, key, value, long)
+    chosen = [_draw_chosen(draw, length, 1 + draw.rows // 16) for length in _trial_lengths(draw, long)]
     return lambda version: dense(partial(version, chosen=chosen))
 
 
@@ -260,13 +286,14 @@ def _after_prefix_in_triton(q: Tensor, k: Tensor, v: Tensor, scale: float, chose
     return _selecting(q, k, v, scale, ranges, torch.cat([first, chosen]), len(k))
 
 
-def _prefix_trial(draw: Draw, heads: int, key_heads: int, key: int, value: int, sparse: bool) -> Trial:
-    new, length, chosen = 2 + draw.rows // 8, 4 + draw.rows // 2, None
-    if sparse:
-        top_k, scores = length - new + 1, draw(length, length, dtype=torch.float32).abs().add_(1).tril_()
-        chosen = scores[top_k:].topk(top_k).indices.int()
+def _prefix_trial(
+    draw: Draw, heads: int, key_heads: int, key: int, value: int, sparse: bool, long: int = 0
+) -> Trial:
+    new = 2 + draw.rows // 8
+    length = _long_length(draw, long) if long else 4 + draw.rows // 2
+    chosen = _draw_chosen(draw, length, length - new + 1) if sparse else None
     inputs = draw(new, heads, key), draw(length, key_heads, key), draw(length, key_heads, value)
-    return lambda version: [version(*inputs, key**-0.5, chosen)]
+    return lambda version: [version(*inputs, _trial_scale(key, long), chosen)]
 
 
 ATTENTION_AFTER_PREFIX: Operation[Callable[..., Tensor]] = Operation(

@@ -173,7 +173,8 @@ def _plain_add_scaled(total: Tensor, tokens: Tensor, results: Tensor, shares: Te
 
 def _add_scaled_trial(draw: Draw, width: int) -> Trial:
     total, tokens = draw(draw.rows, width), _some_rows(draw)
-    results, shares = draw(len(tokens), width), draw(len(tokens), 1, dtype=torch.float32)
+    results = draw(len(tokens), width)
+    shares = 1 + draw(len(tokens), 1, dtype=torch.float32).abs()
     return lambda version: [version(total.clone(), tokens, results, shares)]
 
 

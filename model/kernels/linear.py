@@ -157,7 +157,7 @@ def _accumulate_in_product(total: Tensor, grad: Tensor, x: Tensor) -> Tensor:
 def _trial(draw: Draw, outputs: int, inputs: int) -> Trial:
     outputs = min(outputs, (1 << 27) // inputs)  # a whole vocabulary's would not fit beside the activations
     grad, x = draw(draw.rows, outputs), draw(draw.rows, inputs)
-    total = draw(outputs, inputs, dtype=torch.float32).mul_(draw.rows**0.5)
+    total = draw(outputs, inputs, dtype=torch.float32).mul_(draw.rows**0.5 / 2)
 
     def run(add: Callable[[Tensor, Tensor, Tensor], Tensor]) -> list[Tensor]:
         add(result := total.clone(), grad, x)

@@ -241,6 +241,17 @@ class Merge:
         return [grad_q.to(q.dtype), *grad_own]
 
 
+@torch.no_grad()
+def favor_own_keys(queries: Tensor, own: Sequence[Tensor]) -> None:
+    """In a trial, raise the score of each row's `own` keys by about 5, in place.
+
+    Among thousands of keys they would count only in a sample's first rows. Beside the tiny gradients of all
+    the other rows, the rounding in those few would look like a fault.
+    """
+    for keys in own[::2]:
+        keys.add_(queries, alpha=5 * queries.shape[-1] ** -0.5)
+
+
 def _trial(draw: Draw, key: int, value: int, own: int, parts: int = 1) -> Trial:
     size = (draw.rows, 16)  # any number of heads: a kernel sees only their product with the rows
     q, grad_q, grad, outs = draw(*size, key), draw(*size, key), draw(*size, value), draw(parts, *size, value)

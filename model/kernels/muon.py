@@ -112,14 +112,17 @@ def _in_triton() -> Update:
 
 
 def _trial(draw: Draw, outputs: int, inputs: int, compute: torch.dtype) -> Trial:
-    # A gradient's singular values span orders of magnitude.
-    spread = torch.logspace(0, -1.5, outputs, device=draw.device)[:, None]
-    grad, first_momentum = (draw(outputs, inputs).mul_(spread) for _ in range(2))
+    # A gradient's singular values span orders of magnitude. The results are returned without that spread,
+    # so that an error weighs the same in every place.
+    spread = torch.logspace(0, -1.5, min(outputs, inputs), device=draw.device)
+    spread = spread if outputs > inputs else spread[:, None]
+    grad = draw(outputs, inputs).mul_(spread)
+    first_momentum = draw(outputs, inputs).mul_(spread * (1 - _MOMENTUM))
 
     def run(version: Update) -> list[Tensor]:
         weight, momentum = torch.zeros_like(grad), first_momentum.clone()
         version(weight, grad, momentum, 0.5, compute)
-        return [weight.to(compute), momentum]
+        return [weight.to(compute), momentum.div_(spread)]
 
     return run
 

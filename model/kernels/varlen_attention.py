@@ -4,7 +4,7 @@ Tensors are [tokens, heads, width], with the sequences one after another, and a 
 [queries, heads]. As in `mergeable_attention.py`, a backward pass takes the merged output and log-sum-exp.
 """
 
-import importlib.util
+import importlib.metadata
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -14,7 +14,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from eagle3_mla.errors import install_hint
 from eagle3_mla.model.kernels.choice.operation import NotApplicable
 from eagle3_mla.model.kernels.mergeable_attention import Gradients, pad_width
 
@@ -32,6 +31,11 @@ class Varlen(ABC):
         starts = [list(itertools.accumulate(counts, initial=0)) for counts in (queries, lengths)]
         self._starts = [torch.tensor(row, dtype=torch.int32).to(device, non_blocking=True) for row in starts]
         self._longest = max(queries), max(lengths)
+
+    @classmethod
+    @abstractmethod
+    def require(cls) -> type["Varlen"]:
+        """Return this class, or raise `NotApplicable` if the installed software cannot serve."""
 
     @staticmethod
     def backward_fits(lengths: Sequence[int]) -> bool:
@@ -56,9 +60,12 @@ class FlashAttnVarlen(Varlen):
 
     needs_every_query = False
 
+    @classmethod
+    def require(cls) -> type[Varlen]:
+        _require_package("flash-attn", "flash")
+        return cls
+
     def __init__(self, lengths: Sequence[int], queries: Sequence[int], device: torch.device) -> None:
-        if importlib.util.find_spec("flash_attn") is None:
-            raise NotApplicable(f"flash-attn is not installed. {install_hint('flash')}")
         from flash_attn import flash_attn_interface
 
         super().__init__(lengths, queries, device)
@@ -96,6 +103,63 @@ class FlashAttnVarlen(Varlen):
         return grad_q[..., :width], grad_k, grad_v
 
 
+class FlashAttn4Varlen(Varlen):
+    """The flash-attn-4 package, for Hopper and Blackwell. Values keep their width.
+
+    Its public function cannot be handed a merged output and log-sum-exp, so we call the two beneath it.
+    """
+
+    needs_every_query = False
+
+    @classmethod
+    def require(cls) -> type[Varlen]:
+        _require_package("flash-attn-4", "flash4")
+        return cls
+
+    def __init__(self, lengths: Sequence[int], queries: Sequence[int], device: torch.device) -> None:
+        from flash_attn.cute import interface
+
+        super().__init__(lengths, queries, device)
+        self._interface = interface
+        self._options = {
+            "cu_seqlens_q": self._starts[0],
+            "cu_seqlens_k": self._starts[1],
+            "max_seqlen_q": self._longest[0],
+            "max_seqlen_k": self._longest[1],
+            "causal": True,
+        }
+
+    @staticmethod
+    def has_kernel(generation: int, key: int, value: int) -> bool:
+        """Return whether it takes these widths on GPUs of this major compute capability."""
+        if key % 8 or value % 8:
+            return False
+        if generation == 9:
+            return max(key, value) <= 256
+        return generation in (10, 11) and (max(key, value) <= 128 or (key, value) in ((192, 128), (256, 256)))
+
+    def padded(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        _require_16_bits(keys)
+        if keys.is_cuda:
+            generation = torch.cuda.get_device_capability(keys.device)[0]
+            if not self.has_kernel(generation, keys.shape[-1], values.shape[-1]):
+                raise NotApplicable("it has no kernel for these widths on this GPU")
+        return keys.contiguous(), values.contiguous()
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+        out, lse, *_ = self._interface._flash_attn_fwd(
+            q, k, v, softmax_scale=scale, return_lse=True, **self._options
+        )
+        return out, lse.T
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float
+    ) -> Gradients:
+        return self._interface._flash_attn_bwd(
+            q, k, v, out, grad, lse.T.contiguous(), softmax_scale=scale, **self._options
+        )
+
+
 class CudnnVarlen(Varlen):
     """cuDNN's ragged batches, through PyTorch. Values keep their width.
 
@@ -104,6 +168,12 @@ class CudnnVarlen(Varlen):
     """
 
     needs_every_query = True
+
+    @classmethod
+    def require(cls) -> type[Varlen]:
+        if torch.__version__ < "2.14":  # see pytorch/pytorch#191576: a call takes 42 ms in place of 0.25
+            raise NotApplicable("before 2.14, PyTorch builds cuDNN's plan anew in every call")
+        return cls
 
     def __init__(self, lengths: Sequence[int], queries: Sequence[int], device: torch.device) -> None:
         assert list(lengths) == list(queries)
@@ -158,6 +228,14 @@ class CudnnVarlen(Varlen):
 
 def _longest_for_plan(lengths: Sequence[int]) -> int:
     return max(1 << (max(lengths) - 1).bit_length(), _TOKEN_STEP)
+
+
+def _require_package(name: str, extra: str) -> None:
+    """Ask by the distribution's name, because versions 2 and 4 both install a module `flash_attn`."""
+    try:
+        importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        raise NotApplicable(f"{name} is not installed; the extra `{extra}` brings it") from None
 
 
 def _require_16_bits(keys: Tensor) -> None:

@@ -1,24 +1,33 @@
 """Choosing the attention of a TTT step: the plain version's kernel, and its rivals on a GPU."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
-from eagle3_mla.console import warn
-from eagle3_mla.errors import UserError
+from eagle3_mla.console import warn_here
+from eagle3_mla.errors import UserError, install_hint
 from eagle3_mla.model.kernels.choice.chooser import choose
-from eagle3_mla.model.kernels.choice.comparison import relative_error
-from eagle3_mla.model.kernels.choice.operation import TRITON, Draw, Operation, Trial, with_gradients
+from eagle3_mla.model.kernels.choice.difference import describe_difference
+from eagle3_mla.model.kernels.choice.operation import (
+    TRITON,
+    Draw,
+    NotApplicable,
+    Operation,
+    Trial,
+    with_gradients,
+)
+from eagle3_mla.model.kernels.choice.stale_memory import PoisonedMemory, unused_seed
 from eagle3_mla.model.kernels.mergeable_attention import (
     CpuFlashKernel,
     CudaEfficientKernel,
     CudaFlashKernel,
     Kernel,
     MatmulKernel,
+    favor_own_keys,
 )
-from eagle3_mla.model.kernels.varlen_attention import CudnnVarlen, FlashAttnVarlen
+from eagle3_mla.model.kernels.varlen_attention import CudnnVarlen, FlashAttn4Varlen, FlashAttnVarlen
 from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.ttt.attention import FusedAttention, PackAttention, RangeByRange, VarlenAttention
 from eagle3_mla.model.ttt.pack import Pack, RowRange
@@ -32,13 +41,24 @@ _TRIALS = {
     "long prompts": ((0, 1), (60, 5, 20, 6), (100, 12)),
     "uneven": ((20, 30), *((0, 1),) * 32),
 }
+# For PyTorch's own kernels, at 76 rows. The last reply and its prompt each take more than one tile of 128.
+_KERNEL_TRIAL = ((0, 1), (2, 7, 3, 4), (120, 130))
 _LONG_FROM = 3  # tokens for each trained row
+_TOLERANCE = {4: 1e-3, 2: 3e-2}
 
 
 def choose_attention(setting: str, shape: MLAShape, pack: Pack, like: Tensor) -> Version:
     """`setting` is `train.attention`. `like` has the device and the compute type."""
     if setting in ("torch", "matmul"):
         return RangeByRange
+    if setting == "flash_attn":
+        try:
+            FlashAttnVarlen.require()
+        except NotApplicable:
+            hint = install_hint("flash")
+            raise UserError(
+                f"train.attention is flash_attn, but flash-attn is not installed. {hint}"
+            ) from None
     return choose(
         TTT_ATTENTION,
         like,
@@ -75,28 +95,39 @@ def _pytorch_kernel(key: int, value: int, device: torch.device, dtype: torch.dty
         )
     for kernel in kernels:
         try:
-            error = kernel_error(kernel, key, value, device, dtype)
-            if error < (1e-3 if dtype == torch.float32 else 3e-2):
+            difference = kernel_difference(kernel, key, value, device, dtype)
+            if difference is None:
                 return kernel
-            fault = f"differs from plain attention by {error:.1%}"
+            fault = f"differs from plain attention: {difference}"
         except (RuntimeError, TypeError) as failure:
             fault = f"failed: {str(failure).partition(chr(10))[0]}"
-        warn(f"{kernel.name} {fault}. A slower attention kernel takes over.")
+        warn_here(f"{kernel.name} {fault}. A slower attention kernel takes over.")
     return MatmulKernel()
 
 
 @torch.enable_grad()
-def kernel_error(kernel: Kernel, key: int, value: int, device: torch.device, dtype: torch.dtype) -> float:
-    """The largest relative error of the output and the gradients, against float32 matrix products."""
-    found, wanted = (
-        _trial_with(one, Draw(device, precision, 76), 2, key, value, 2, _TRIALS["chats"])(RangeByRange)
-        for one, precision in ((kernel, dtype), (MatmulKernel(), torch.float32))
+def kernel_difference(
+    kernel: Kernel, key: int, value: int, device: torch.device, dtype: torch.dtype
+) -> str | None:
+    """Return how the output or a gradient differs from that of float32 matrix products, if one does."""
+    seed = unused_seed(kernel.name)
+
+    def results(one: Kernel, precision: torch.dtype) -> Sequence[Tensor]:
+        draw = Draw(device, precision, 76, seed)
+        return _trial_with(one, draw, 2, key, value, 2, _KERNEL_TRIAL)(RangeByRange)
+
+    with PoisonedMemory():
+        found = results(kernel, dtype)
+    return describe_difference(
+        found, results(MatmulKernel(), torch.float32), _TOLERANCE[min(dtype.itemsize, 4)]
     )
-    return relative_error(found, wanted)
+
+
+_kernel_for_trials = cache(_pytorch_kernel)  # a comparison draws several trials for each candidate
 
 
 def _trial(draw: Draw, heads: int, key: int, value: int, steps: int, pack: str) -> Trial:
-    kernel = _pytorch_kernel(key, value, draw.device, draw.dtype)
+    kernel = _kernel_for_trials(key, value, draw.device, draw.dtype)
     return _trial_with(kernel, draw, heads, key, value, steps, _TRIALS[pack])
 
 
@@ -115,6 +146,7 @@ def _trial_with(
     rows = sum(part.count for part in ranges)
     sizes = [(rows, key), (tokens, key), (tokens, value), *[(rows, key), (rows, value)] * (steps - 1)]
     q, k, v, *own = inputs = [draw(count, heads, width, grad=True) for count, width in sizes]
+    favor_own_keys(q, own)
     grad = draw(rows, heads, value)
 
     def run(version: Version) -> list[Tensor]:
@@ -132,9 +164,10 @@ TTT_ATTENTION: Operation[Version] = Operation(
     {
         TRITON: lambda: partial(FusedAttention, 128),
         "triton_small_tiles": lambda: partial(FusedAttention, 64),
-        "flash_attn": lambda: partial(VarlenAttention, FlashAttnVarlen),
-        "cudnn": lambda: partial(VarlenAttention, CudnnVarlen),
+        "flash_attn": lambda: partial(VarlenAttention, FlashAttnVarlen.require()),
+        "flash_attn_4": lambda: partial(VarlenAttention, FlashAttn4Varlen.require()),
+        "cudnn": lambda: partial(VarlenAttention, CudnnVarlen.require()),
     },
     _trial,
-    {4: 1e-3, 2: 3e-2},
+    _TOLERANCE,
 )

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eagle3_mla.console import say, warn
+from eagle3_mla.console import say, warn, warn_here
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.kernels.choice.comparison import Verdict, compare
+from eagle3_mla.model.kernels.choice.comparison import Verdict, judge
 from eagle3_mla.model.kernels.choice.operation import PLAIN, TRITON, Case, Operation, Version
 from eagle3_mla.model.kernels.choice.records import cache_verdicts, cached_verdicts, settle_choice
 from eagle3_mla.recipe.section import KernelSetting
@@ -59,14 +59,18 @@ class Chooser:
         seconds = {name: verdict.seconds for name, verdict in verdicts.items() if verdict.kind == "agrees"}
         chosen = forced or min(seconds, key=seconds.__getitem__)
         if self.record and not forced:
-            chosen = settle_choice(self.record, case, chosen, seconds)
-        say(f"Kernel for {case}: {chosen} ({_timings(seconds)}).")
+            chosen, replaced = settle_choice(self.record, case, chosen, seconds)
+            if replaced:
+                warn_here(
+                    f"This run chose {replaced} for {case}, which cannot run here. {chosen} takes over."
+                )
+        say(f"Kernel for {case}: {chosen} ({_timings(seconds)}).{_not_tried(verdicts)}")
         return chosen
 
     def _verdicts(self, case: Case, names: Sequence[str]) -> dict[str, Verdict]:
         verdicts = cached_verdicts(case)
-        if missing := [name for name in names if name not in verdicts]:
-            fresh = compare(case, missing)
+        if missing := [name for name in (PLAIN, *names) if name not in verdicts]:
+            fresh = judge(case, missing)
             cache_verdicts(case, verdicts := verdicts | fresh)
             for name, verdict in fresh.items():
                 if verdict.kind == "crashes":
@@ -134,6 +138,13 @@ def _require_interpreter() -> None:
             "kernels is triton, which needs a GPU. To check the kernels on a CPU, very slowly, set "
             "TRITON_INTERPRET=1. Otherwise use auto."
         )
+
+
+def _not_tried(verdicts: Mapping[str, Verdict]) -> str:
+    reasons = (
+        f" Not {name}: {one.detail}." for name, one in verdicts.items() if one.kind == "does not apply"
+    )
+    return "".join(reasons)
 
 
 def _timings(seconds: Mapping[str, float]) -> str:

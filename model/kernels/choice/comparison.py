@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 import torch
-from torch import Tensor
 
 from eagle3_mla.model.devices import synchronize
+from eagle3_mla.model.kernels.choice.difference import describe_difference
 from eagle3_mla.model.kernels.choice.operation import PLAIN, TRIAL_ROWS, Case, NotApplicable
+from eagle3_mla.model.kernels.choice.stale_memory import PoisonedMemory, unused_seed
 
 _ROUNDS, _CALLS = 3, 3
 _HEAD_START_CYCLES = 10_000_000  # about 6 ms
-_ROW_ALLOWANCE = 10  # a single row may be this many times further off than a whole tensor
 
 
 @dataclass(frozen=True)
@@ -27,60 +27,61 @@ class Verdict:
 
     @property
     def is_lasting(self) -> bool:
-        """A failure may come from a missing compiler or a full device, so it is tried again next time."""
-        return self.kind != "fails"
+        """Whether it may be cached. A missing package or compiler, or a full device, may be mended."""
+        return self.kind not in ("fails", "does not apply")
 
 
 def compare(case: Case, names: Sequence[str], rows: int = TRIAL_ROWS) -> dict[str, Verdict]:
-    """The verdicts on the plain version and on the candidates `names`. It stops after one that crashes."""
+    """Return the verdicts on the plain version and on the candidates `names`."""
+    return judge(case, [PLAIN, *names], rows)
+
+
+def judge(case: Case, names: Sequence[str], rows: int = TRIAL_ROWS) -> dict[str, Verdict]:
+    """Return the verdicts on the versions `names`, up to the first that crashes."""
 
     def work() -> dict[str, Verdict]:
         if case.device.type == "cuda":
             torch.cuda.set_device(case.device)
+        verdicts = {}
         with torch.autograd.set_multithreading_enabled(False):
-            return _compare(case, names, rows)
+            for name in names:
+                verdicts[name] = _timed(case, name, rows) if name == PLAIN else _verdict(case, name, rows)
+                if verdicts[name].kind == "crashes":
+                    break
+        return verdicts
 
     # The caller may be inside autocast, no_grad or a recomputed block. A new thread is outside all of them.
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(work).result()
 
 
-def relative_error(found: Sequence[Tensor], wanted: Sequence[Tensor]) -> float:
-    """The largest among the tensors and, with an allowance, among their rows. NaN if any holds a NaN."""
-    errors = []
-    for one, other in zip(found, wanted, strict=True):
-        if one.shape != other.shape:
-            raise ValueError(f"a result has the shape {list(one.shape)}, not {list(other.shape)}")
-        off, size = (x.float().norm(dim=-1 if x.ndim else None) for x in (one.float() - other.float(), other))
-        errors.append(off.norm() / size.norm().clamp(min=1e-20))
-        errors.append((off / size.clamp(min=size.mean() + 1e-20)).max() / _ROW_ALLOWANCE)
-    return float(torch.stack(errors).max())
+def _verdict(case: Case, name: str, rows: int) -> Verdict:
+    try:
+        if difference := _difference(case, name, rows):
+            return Verdict("differs", detail=difference)
+        return _timed(case, name, rows)
+    except NotApplicable as reason:
+        return Verdict("does not apply", detail=str(reason))
+    except Exception as error:  # compilers and libraries each have errors of their own
+        detail = f"{type(error).__name__}: {' '.join(str(error).split())[-200:]}"
+        return Verdict("fails" if _still_works(case.device) else "crashes", detail=detail)
 
 
-def _compare(case: Case, names: Sequence[str], rows: int) -> dict[str, Verdict]:
-    run, operation = case.trial(rows), case.operation
-    wanted = run(operation.plain)
-    tolerance = operation.tolerance[max(min(case.dtype.itemsize, *(x.element_size() for x in wanted)), 2)]
-    verdicts = {PLAIN: Verdict("agrees", _seconds(lambda: run(operation.plain), case.device))}
+def _difference(case: Case, name: str, rows: int) -> str | None:
+    """Run the candidate first, on new inputs. The plain version draws a copy that it cannot have changed."""
+    version = case.operation.version(name)
+    seed = unused_seed(f"{case} {name}")
+    with PoisonedMemory():
+        found = case.trial(rows, seed)(version)
+    wanted = case.trial(rows, seed)(case.operation.plain)
+    narrowest = min(case.dtype.itemsize, *(result.element_size() for result in wanted))
+    return describe_difference(found, wanted, case.operation.tolerance[max(narrowest, 2)])
 
-    def judge(name: str) -> Verdict:
-        version = operation.version(name)
-        error = relative_error(run(version), wanted)
-        if not error <= tolerance:
-            return Verdict("differs", detail=f"its relative error against the plain version is {error:.1e}")
-        return Verdict("agrees", _seconds(lambda: run(version), case.device))
 
-    for name in names:
-        try:
-            verdicts[name] = judge(name)
-        except NotApplicable as reason:
-            verdicts[name] = Verdict("does not apply", detail=str(reason))
-        except Exception as error:  # compilers and libraries each have errors of their own
-            detail = f"{type(error).__name__}: {' '.join(str(error).split())[-200:]}"
-            verdicts[name] = Verdict("fails" if _still_works(case.device) else "crashes", detail=detail)
-            if verdicts[name].kind == "crashes":
-                break
-    return verdicts
+def _timed(case: Case, name: str, rows: int) -> Verdict:
+    run = case.trial(rows)
+    version = case.operation.version(name)
+    return Verdict("agrees", _seconds(lambda: run(version), case.device))
 
 
 def _seconds(work: Callable[[], object], device: torch.device) -> float:

@@ -24,9 +24,9 @@ class NotApplicable(Exception):
 class Draw:
     """Seeded inputs for a trial with `rows` tokens. Calling it gives standard normal numbers."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, rows: int) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, rows: int, seed: int = 0) -> None:
         self.device, self.dtype, self.rows = device, dtype, rows
-        self.generator = torch.Generator(device).manual_seed(0)
+        self.generator = torch.Generator(device).manual_seed(seed)
 
     def __call__(self, *size: int, dtype: torch.dtype | None = None, grad: bool = False) -> Tensor:
         drawn = torch.randn(size, generator=self.generator, device=self.device)
@@ -38,7 +38,9 @@ class Operation(Generic[Version]):
     name: str
     plain: Version
     candidates: Mapping[str, Callable[[], Version]]  # each is imported only when it is tried
-    trial: Callable[..., Trial]  # takes a `Draw`, and a case's widths by name
+    # Takes a `Draw`, and a case's widths by name. Where a version updates a tensor in place, the update must
+    # outweigh the first value in every row, or a skipped tile would look like rounding.
+    trial: Callable[..., Trial]
     # The relative error that is allowed, by the bytes of the narrowest type among the case and its results.
     tolerance: Mapping[int, float] = field(default_factory=lambda: {4: 1e-4, 2: 2e-2})
 
@@ -55,8 +57,8 @@ class Case:
     dtype: torch.dtype
     widths: tuple[tuple[str, Any], ...]
 
-    def trial(self, rows: int = TRIAL_ROWS) -> Trial:
-        return self.operation.trial(Draw(self.device, self.dtype, rows), **dict(self.widths))
+    def trial(self, rows: int = TRIAL_ROWS, seed: int = 0) -> Trial:
+        return self.operation.trial(Draw(self.device, self.dtype, rows, seed), **dict(self.widths))
 
     def __str__(self) -> str:
         """Also the case's key in the records. A switch is named if it is on."""

@@ -21,6 +21,7 @@ from eagle3_mla.model.kernels.choice.operation import Case
 
 VERDICTS = StoredFormat("eagle3-mla kernel verdicts", 1)
 CHOICES = StoredFormat("eagle3-mla kernel choices", 1)
+_MODEL_FOLDER = Path(__file__).parents[2]
 
 
 def cache_folder() -> Path:
@@ -41,12 +42,17 @@ def cache_verdicts(case: Case, verdicts: Mapping[str, Verdict]) -> None:
         cases[str(case)] = {name: asdict(verdict) for name, verdict in verdicts.items() if verdict.is_lasting}
 
 
-def settle_choice(folder: Path, case: Case, fastest: str, usable: Collection[str]) -> str:
-    """The run's choice on this kind of device: the first that any rank made, as long as it is `usable`."""
+def settle_choice(folder: Path, case: Case, fastest: str, usable: Collection[str]) -> tuple[str, str | None]:
+    """Return the run's choice on this kind of device, and the earlier choice that it replaces, if any.
+
+    The first choice that any rank made holds as long as it is `usable`.
+    """
     with _editing(CHOICES, folder, describe_device(case.device)) as cases:
-        if cases.get(str(case)) not in usable:
-            cases[str(case)] = fastest
-        return str(cases[str(case)])
+        earlier = cases.get(str(case))
+        if earlier in usable:
+            return str(earlier), None
+        cases[str(case)] = fastest
+        return fastest, earlier
 
 
 @contextmanager
@@ -66,11 +72,13 @@ def _setup(case: Case) -> str:
 
 @cache
 def _software() -> str:
-    versions = [f"torch {torch.__version__}", f"cuDNN {torch.backends.cudnn.version()}"]
-    for package in ("triton", "flash-attn"):
-        with suppress(importlib.metadata.PackageNotFoundError):
-            versions.append(f"{package} {importlib.metadata.version(package)}")
+    """Name all that a verdict may depend on: every installed package, and the source of our model code.
+
+    A list of the packages that matter would miss the compilers and libraries that those bring.
+    """
+    packages = sorted(f"{one.name} {one.version}" for one in importlib.metadata.distributions())
+    digest = hashlib.sha256("\n".join(packages).encode())
     # A checkout's kernels change while its version number stays.
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
-    return ", ".join([*versions, f"kernels {digest}"])
+    for path in sorted(_MODEL_FOLDER.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return f"torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}, {digest.hexdigest()[:16]}"

@@ -8,7 +8,11 @@ from eagle3_mla.model.kernels.attention import (
     PACKED_ATTENTION,
     SPARSE_PACKED_ATTENTION,
     KeyRanges,
+    attention_after_prefix,
+    packed_attention,
+    sparse_packed_attention,
 )
+from eagle3_mla.model.kernels.choice.operation import Case
 from eagle3_mla.model.kernels.mergeable_attention import MERGE
 from eagle3_mla.model.ttt.kernel_choice import TTT_ATTENTION
 from eagle3_mla.model.ttt.sparse_attention import SPARSE_TTT_ATTENTION
@@ -29,7 +33,9 @@ pytestmark = kernel_test
 )
 def test_ttt_attention(dtype, candidate, rows, key, value, steps, pack):
     widths = {"heads": 2, "key": key, "value": value, "steps": steps, "pack": pack}
-    assert_agrees(TTT_ATTENTION, dtype, rows, candidate, **widths)
+    # The interpreter cuts off an output's last bits, which shows in the gradients of the own keys.
+    within = 5e-2 if dtype == torch.bfloat16 and DEVICE.type == "cpu" else None
+    assert_agrees(TTT_ATTENTION, dtype, rows, candidate, within, **widths)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -38,6 +44,31 @@ def test_ttt_attention(dtype, candidate, rows, key, value, steps, pack):
 )
 def test_prefill_attention(dtype, heads, key_heads, key, value):
     assert_agrees(PACKED_ATTENTION, dtype, 333, heads=heads, key_heads=key_heads, key=key, value=value)
+
+
+def test_the_trials_of_long_samples():
+    sizes = {"heads": 1, "key": 24, "value": 20, "long": 16384}
+    assert_agrees(PACKED_ATTENTION, torch.float32, 70, key_heads=1, **sizes)
+    assert_agrees(SPARSE_PACKED_ATTENTION, torch.float32, 70, **sizes)
+    assert_agrees(ATTENTION_AFTER_PREFIX, torch.float32, 70, key_heads=1, sparse=True, **sizes)
+
+
+@pytest.mark.parametrize(("longest", "tried"), [(4095, None), (4096, 4093), (16383, 4093), (32768, 16381)])
+def test_a_batch_with_a_long_sample_is_judged_on_a_long_one(monkeypatch, longest, tried):
+    def longest_in_trial(operation, like, **widths):
+        run = Case(operation, like.device, like.dtype, tuple(widths.items())).trial()
+        if operation is ATTENTION_AFTER_PREFIX:
+            return lambda *_: run(lambda q, k, *_: len(k))[0]
+        return lambda *_: run(lambda q, k, v, scale, lengths, *_, **__: max(lengths))[0]
+
+    monkeypatch.setattr("eagle3_mla.model.kernels.attention.choose", longest_in_trial)
+    x, lengths = torch.empty(longest + 5, 1, 8), [5, longest]
+    found = [
+        packed_attention(x, x, x, 1.0, lengths, None),
+        sparse_packed_attention(x, x, x, 1.0, lengths, None, [x]),
+        attention_after_prefix(x[:5], x[5:], x[5:], 1.0),
+    ]
+    assert found == [tried] * 3 if tried else max(found) < 4000
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -1,7 +1,9 @@
 """The choice among kernels, made here on a CPU among versions of a toy operation."""
 
+import inspect
 import time
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,7 +11,9 @@ import torch
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.kernels.choice import comparison, records
 from eagle3_mla.model.kernels.choice.chooser import Chooser, choose, choosing_with, use_kernels
+from eagle3_mla.model.kernels.choice.difference import describe_difference
 from eagle3_mla.model.kernels.choice.operation import NotApplicable, Operation, with_gradients
+from tests.model.kernels.planted_faults import every_operation
 
 
 class AsOnAGpu(Chooser):
@@ -77,14 +81,30 @@ def test_the_fastest_that_agrees_is_taken_and_the_others_are_named(capsys):
     printed = capsys.readouterr()
     assert "Kernel for doubling (float32, width 5): fast (fast " in printed.out and "slow" in printed.out
     assert [line.split()[2] for line in printed.err.splitlines()] == faulty
-    assert "no C compiler" in printed.err
+    assert "no C compiler" in printed.err and "Not absent: not installed." in printed.out
 
 
 def test_one_wrong_row_among_thousands_is_a_difference():
     wanted = torch.randn(4093, 8)
     found = wanted.clone()
     found[-1] = wanted[-1] + 1
-    assert comparison.relative_error([found], [wanted]) > 0.03 > (found - wanted).norm() / wanted.norm()
+    assert (found - wanted).norm() / wanted.norm() < 0.03
+    assert "has a row" in describe_difference([found], [wanted], 0.03)
+
+
+def test_a_single_number_on_the_other_side_of_a_threshold_is_no_wrong_tile():
+    wanted = torch.randn(300, 4096, generator=torch.Generator().manual_seed(0))
+    found = wanted.clone()
+    wanted[5, 7], found[5, 7] = 0, 8
+    assert describe_difference([found], [wanted], 0.02) is None
+
+
+def test_a_tensor_is_judged_to_its_last_chunk(monkeypatch):
+    monkeypatch.setattr("eagle3_mla.model.kernels.choice.difference._NUMBERS_AT_ONCE", 10_000)
+    wanted = torch.ones(31, 4090)
+    found = wanted.clone()
+    found[-1, -10:] = 0
+    assert "neighbouring numbers" in describe_difference([found], [wanted], 0.02)
 
 
 def test_the_plain_version_stays_if_it_is_the_fastest():
@@ -95,7 +115,7 @@ def test_verdicts_are_cached_by_widths_device_and_software_but_a_failure_is_trie
     def is_tried(**options):
         toy = Toy(fast=0, absent=0)
         assert toy.chosen(**options) == "fast"
-        return bool(toy.calls)
+        return bool(toy.calls["torch"] or toy.calls["fast"])
 
     assert [is_tried(), is_tried(), is_tried(width=6)] == [True, False, True]
     monkeypatch.setattr(records, "describe_device", lambda _: "another GPU")
@@ -108,7 +128,33 @@ def test_verdicts_are_cached_by_widths_device_and_software_but_a_failure_is_trie
     assert toy.chosen() == "broken"
 
 
-def test_other_ranks_and_a_resumed_run_keep_the_first_choice_on_the_same_hardware(tmp_path, monkeypatch):
+def test_a_candidate_that_did_not_apply_is_asked_again():
+    toy = Toy(absent=0)
+    assert toy.chosen() == "torch"
+    del toy.bodies["absent"]
+    assert toy.chosen() == "absent"
+
+
+def test_installing_or_upgrading_any_package_ends_the_verdicts(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.path", [str(tmp_path)])
+    keys = [records._software.__wrapped__()]
+    (info := tmp_path / "fla_core-1.dist-info").mkdir()
+    for version in ("0.6.2", "0.7.0", "0.7.0"):
+        (info / "METADATA").write_text(f"Name: fla-core\nVersion: {version}\n")
+        keys.append(records._software.__wrapped__())
+    assert len(set(keys)) == 3
+
+
+def test_the_source_of_every_operation_is_part_of_a_verdicts_key(monkeypatch):
+    read = []
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read.append(path.resolve()) or b"")
+    monkeypatch.setattr("importlib.metadata.distributions", list)
+    records._software.__wrapped__()
+    parts = [part for operation in every_operation() for part in (operation.plain, operation.trial)]
+    assert {Path(inspect.getfile(part)).resolve() for part in parts} <= set(read)
+
+
+def test_ranks_and_a_resumed_run_keep_the_first_choice_on_the_same_hardware(tmp_path, monkeypatch, capsys):
     def on_another_machine(toy, name):
         monkeypatch.setenv("EAGLE3_MLA_CACHE", str(tmp_path / name))
         return toy.chosen(tmp_path / "run")
@@ -120,6 +166,7 @@ def test_other_ranks_and_a_resumed_run_keep_the_first_choice_on_the_same_hardwar
     no_longer_right = Toy(a=0, b=0)
     no_longer_right.bodies["b"] = no_longer_right.bodies["wrong"]
     assert on_another_machine(no_longer_right, "fourth") == "a"
+    assert "This run chose b for doubling" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from eagle3_mla.model.kernels.experts import (
 )
 from eagle3_mla.model.kernels.routing import ROUTER_LOGITS
 from eagle3_mla.model.kernels.widening import WIDENING, QuantizedFormat
-from tests.model.kernels.comparing import DEVICE, DTYPES, assert_agrees, kernel_test
+from tests.model.kernels.comparing import DEVICE, DTYPES, assert_agrees, kernel_test, nan_in_new_tensors
 
 pytestmark = kernel_test
 WHOLE_ROW = (1, 1 << 30)
@@ -41,7 +41,10 @@ def test_widening_gives_the_same_bits(dtype, stored, rows, columns, block, scale
     run = Case(WIDENING, DEVICE, dtype, tuple(widths.items())).trial(rows)
     # The interpreter cuts a bfloat16's last bits off, where a GPU rounds them.
     within = 2**-7 if dtype == torch.bfloat16 and DEVICE.type == "cpu" else 0
-    torch.testing.assert_close(run(WIDENING.version(TRITON)), run(WIDENING.plain), rtol=within, atol=0)
+    version = WIDENING.version(TRITON)
+    with nan_in_new_tensors():
+        found = run(version)
+    torch.testing.assert_close(found, run(WIDENING.plain), rtol=within, atol=0)
 
 
 def test_every_e4m3_code_is_decoded_under_one_scale_for_the_tensor():

@@ -4,8 +4,13 @@ For PyTorch's kernels the real operator runs on the meta device, which checks th
 schema and gives the shapes of its results.
 """
 
+import ast
+import importlib.metadata
+import inspect
 import itertools
 import sys
+from contextlib import nullcontext
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -16,6 +21,7 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.model.kernels import mergeable_attention, varlen_attention
 from eagle3_mla.model.kernels.attention import PACKED_ATTENTION
 from eagle3_mla.model.kernels.choice.chooser import use_kernels
+from eagle3_mla.model.kernels.choice.comparison import judge
 from eagle3_mla.model.kernels.choice.operation import Case, NotApplicable
 from eagle3_mla.model.kernels.mergeable_attention import (
     CpuFlashKernel,
@@ -23,9 +29,10 @@ from eagle3_mla.model.kernels.mergeable_attention import (
     CudaFlashKernel,
     MatmulKernel,
 )
+from eagle3_mla.model.kernels.varlen_attention import FlashAttn4Varlen
 from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.ttt.attention import RangeByRange
-from eagle3_mla.model.ttt.kernel_choice import TTT_ATTENTION, choose_attention, choose_kernel, kernel_error
+from eagle3_mla.model.ttt.kernel_choice import TTT_ATTENTION, choose_attention, choose_kernel
 from eagle3_mla.model.ttt.pack import RowRange
 from tests.fixtures.random_heads import random_features
 from tests.model.kernels.comparing import assert_agrees
@@ -59,6 +66,9 @@ def on_meta(name, *args, **kwargs):
 
 
 class AtenStandIn:
+    def __getattr__(self, name):
+        return getattr(torch.ops.aten, name)
+
     def _scaled_dot_product_flash_attention(self, *args, scale):
         q, k, v, _, causal = args
         assert q.shape[-1] == v.shape[-1] <= 256 and q.shape[-1] % 8 == 0
@@ -157,6 +167,59 @@ class FlashAttnStandIn:
             into.copy_(grad)
 
 
+class FlashAttn4StandIn:
+    """As 4.0.0b43: a bottom-right causal mask, values of their own width, and an lse of [heads, queries].
+
+    Its functions have the real ones' leading parameters, and of their dozens of others those that we use.
+    """
+
+    @staticmethod
+    def _flash_attn_fwd(
+        q, k, v, *, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale, causal, return_lse
+    ):
+        assert causal and return_lse and q.shape[2] == k.shape[2] and k.shape[:2] == v.shape[:2]
+        assert type(max_seqlen_q) is type(max_seqlen_k) is int  # a tensor would count as no bound
+        slices = sequences(cu_seqlens_q, cu_seqlens_k, (max_seqlen_q, max_seqlen_k))
+        return *varlen_forward(q, k, v, slices, softmax_scale, True), None, None, None
+
+    @staticmethod
+    def _flash_attn_bwd(
+        q, k, v, out, dout, lse, *, softmax_scale, causal, cu_seqlens_q, cu_seqlens_k, max_seqlen_q,
+        max_seqlen_k,
+    ):  # fmt: skip
+        assert causal and out.shape == dout.shape == (*q.shape[:2], v.shape[2])
+        assert lse.shape == (q.shape[1], len(q)) and lse.dtype == torch.float32
+        slices = sequences(cu_seqlens_q, cu_seqlens_k, (max_seqlen_q, max_seqlen_k))
+        return tuple(varlen_backward(dout, q, k, v, out, lse, slices, softmax_scale, True))
+
+
+def install(monkeypatch, *packages):
+    """Only these distributions seem installed."""
+
+    def version(name):
+        if name not in packages:
+            raise importlib.metadata.PackageNotFoundError(name)
+        return "1"
+
+    monkeypatch.setattr(importlib.metadata, "version", version)
+
+
+def pretend_torch(monkeypatch, version):
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion(version))
+
+
+def assert_kernel_agrees(kernel, dtype, device, key, value, within):
+    """One of PyTorch's kernels against matrix products, as the plain version calls them."""
+
+    def plain_with(one):
+        return lambda ranges, device, _: RangeByRange(ranges, device, one)
+
+    candidates = {"kernel": lambda: plain_with(kernel)}
+    operation = replace(TTT_ATTENTION, plain=plain_with(MatmulKernel()), candidates=candidates)
+    widths = {"heads": 2, "key": key, "value": value, "steps": 2, "pack": "chats"}
+    assert_agrees(operation, dtype, 76, "kernel", within, device, **widths)
+
+
 class CudnnStandIn:
     """Takes its arguments by the real operators' schemas. Its causal mask is aligned to the top left."""
 
@@ -187,20 +250,78 @@ class CudnnStandIn:
 @pytest.mark.parametrize("kernel", [CudaFlashKernel, CudaEfficientKernel])
 def test_each_of_pytorchs_kernels_is_called_as_its_contract_says(monkeypatch, kernel, key, value):
     monkeypatch.setattr(mergeable_attention, "aten", AtenStandIn())
-    assert kernel_error(kernel(), key, value, CPU, torch.float32) < 1e-5
+    assert_kernel_agrees(kernel(), torch.float32, CPU, key, value, 1e-5)
 
 
 @pytest.mark.parametrize(("key", "value"), WIDTHS)
 @pytest.mark.parametrize(
-    ("library", "lse_by_token"), [("flash_attn", False), ("cudnn", False), ("cudnn", True)]
+    ("library", "lse_by_token"),
+    [("flash_attn", False), ("flash_attn_4", False), ("cudnn", False), ("cudnn", True)],
 )
 def test_each_varlen_library_is_called_as_its_contract_says(monkeypatch, library, lse_by_token, key, value):
     package = SimpleNamespace(flash_attn_interface=FlashAttnStandIn(), __spec__=object())
     monkeypatch.setitem(sys.modules, "flash_attn", package)
+    monkeypatch.setitem(sys.modules, "flash_attn.cute", SimpleNamespace(interface=FlashAttn4StandIn))
+    install(monkeypatch, "flash-attn", "flash-attn-4")
+    pretend_torch(monkeypatch, "2.14.0")
     monkeypatch.setattr(varlen_attention, "aten", CudnnStandIn(lse_by_token))
     widths = {"heads": 2, "key": key, "value": value}
     assert_agrees(TTT_ATTENTION, torch.float32, 70, library, device=CPU, **widths, steps=2, pack="chats")
     assert_agrees(PACKED_ATTENTION, torch.float32, 70, library, device=CPU, **widths, key_heads=1)
+
+
+@pytest.mark.parametrize("name", ["_flash_attn_fwd", "_flash_attn_bwd"])
+def test_the_stand_in_for_flash_attn_4_has_the_real_signatures(name):
+    """It reads the package's source, so `pip install --no-deps flash-attn-4` is enough."""
+    package = next(iter(importlib.metadata.distributions(name="flash-attn-4")), None)
+    if package is None:
+        pytest.skip("needs flash-attn-4")
+    source = ast.parse(package.locate_file("flash_attn/cute/interface.py").read_text())
+    real = next(node.args for node in source.body if getattr(node, "name", "") == name)
+    names = [argument.arg for argument in real.args]
+    ours = inspect.getfullargspec(getattr(FlashAttn4StandIn, name))
+    assert ours.args == names[: len(names) - len(real.defaults)]
+    assert set(ours.kwonlyargs) <= set(names)
+
+
+@pytest.mark.parametrize(
+    ("generation", "key", "value", "takes"),
+    [
+        (9, 192, 128, True),
+        (10, 192, 128, True),
+        (10, 256, 256, True),
+        (9, 160, 96, True),
+        (10, 160, 96, False),
+        (9, 264, 128, False),
+        (9, 68, 64, False),
+        (8, 64, 64, False),
+    ],
+)
+def test_flash_attn_4_is_skipped_where_it_has_no_kernel(monkeypatch, generation, key, value, takes):
+    monkeypatch.setitem(sys.modules, "flash_attn.cute", SimpleNamespace(interface=FlashAttn4StandIn))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (generation, 0))
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    library = FlashAttn4Varlen([1], [1], CPU)
+    with nullcontext() if takes else pytest.raises(NotApplicable, match="no kernel"):
+        library.padded(*(torch.zeros(1, 1, width, dtype=torch.bfloat16) for width in (key, value)))
+
+
+@pytest.mark.parametrize(
+    ("installed", "absent"), [("flash-attn-4", "flash_attn"), ("flash-attn", "flash_attn_4")]
+)
+def test_one_version_of_flash_attn_is_not_taken_for_the_other(monkeypatch, installed, absent):
+    monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace(__spec__=object()))
+    install(monkeypatch, installed)
+    for operation in (TTT_ATTENTION, PACKED_ATTENTION):
+        assert judge(Case(operation, CPU, torch.bfloat16, ()), [absent])[absent].kind == "does not apply"
+
+
+@pytest.mark.parametrize("version", ["2.11.0+cu128", "2.13.1"])
+def test_cudnn_is_skipped_where_pytorch_keeps_none_of_its_plans(monkeypatch, version):
+    pretend_torch(monkeypatch, version)
+    for operation in (TTT_ATTENTION, PACKED_ATTENTION):
+        with pytest.raises(NotApplicable, match="plan anew"):
+            operation.version("cudnn")
 
 
 def test_cudnn_meets_few_shapes_however_the_samples_are_cut(monkeypatch):
@@ -217,6 +338,7 @@ def test_cudnn_refuses_the_trial_of_the_one_kind_of_pack_that_it_cannot_take(mon
         raise InterruptedError
 
     monkeypatch.setattr(varlen_attention.CudnnVarlen, "padded", stop)
+    pretend_torch(monkeypatch, "2.14.0")
     widths = {"heads": 1, "key": 8, "value": 8, "steps": 1, "pack": kind}
     run = Case(TTT_ATTENTION, CPU, torch.float32, tuple(widths.items())).trial()
     with pytest.raises(NotApplicable if kind == "uneven" else InterruptedError):
@@ -249,15 +371,13 @@ def test_a_kernel_that_computes_something_else_is_replaced_loudly(monkeypatch, c
 
 
 def test_train_attention_forces_flash_attn_and_says_how_to_install_it(monkeypatch):
-    monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
+    install(monkeypatch)
     pack = build_pack(random_features(["..xxxx"]), [Span(0, 0, 3)], 1)
-    monkeypatch.setattr("eagle3_mla.model.kernels.choice.operation.Case.trial", small_trial)
-    with use_kernels("auto"), pytest.raises(UserError, match="flash-attn is not installed"):
+    with (
+        use_kernels("auto"),
+        pytest.raises(UserError, match=r"flash-attn is not installed.*no-build-isolation"),
+    ):
         choose_attention("flash_attn", SHAPE, pack, torch.empty(0))
-
-
-def small_trial(case, _, real=Case.trial):
-    return real(case, 8)
 
 
 def test_flash_attn_on_a_cpu_is_refused():
@@ -270,11 +390,15 @@ def test_flash_attn_on_a_cpu_is_refused():
     ("kernel", "dtype"), [(CudaFlashKernel, torch.bfloat16), (CudaEfficientKernel, torch.float32)]
 )
 def test_pytorchs_real_kernels_at_kimis_widths(kernel, dtype):
-    assert kernel_error(kernel(), 192, 128, torch.device("cuda"), dtype) < 0.02
+    assert_kernel_agrees(kernel(), dtype, torch.device("cuda"), 192, 128, 0.02)
 
 
 @pytest.mark.gpu
-def test_the_real_flash_attn_at_kimis_widths():
-    pytest.importorskip("flash_attn")
-    widths = {"heads": 2, "key": 192, "value": 128, "steps": 2, "pack": "chats"}
-    assert_agrees(TTT_ATTENTION, torch.bfloat16, 500, "flash_attn", **widths)
+@pytest.mark.parametrize("library", ["flash_attn", "flash_attn_4"])
+def test_the_real_flash_attn_at_kimis_widths(library):
+    widths = {"heads": 2, "key": 192, "value": 128}
+    try:
+        assert_agrees(TTT_ATTENTION, torch.bfloat16, 500, library, **widths, steps=2, pack="chats")
+        assert_agrees(PACKED_ATTENTION, torch.bfloat16, 500, library, **widths, key_heads=2)
+    except NotApplicable as reason:
+        pytest.skip(str(reason))

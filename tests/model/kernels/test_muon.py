@@ -3,10 +3,9 @@
 import pytest
 import torch
 
-from eagle3_mla.model.kernels.choice.comparison import relative_error
 from eagle3_mla.model.kernels.choice.operation import Case
 from eagle3_mla.model.kernels.muon import MUON
-from tests.model.kernels.comparing import DEVICE, DTYPES, kernel_test
+from tests.model.kernels.comparing import DEVICE, DTYPES, assert_close, kernel_test, nan_in_new_tensors
 
 pytestmark = kernel_test
 
@@ -24,14 +23,15 @@ def test_each_candidate_gives_the_plain_direction_and_momentum(
     monkeypatch, candidate, compute, rows, columns
 ):
     monkeypatch.setattr("eagle3_mla.model.kernels.muon._PANEL_ROWS", 32)
-    exact, found = (
-        Case(
-            MUON, DEVICE, torch.float32, (("outputs", rows), ("inputs", columns), ("compute", dtype))
-        ).trial()(MUON.version(name))
-        for name, dtype in (("torch", torch.float32), (candidate, compute))
-    )
+    with nan_in_new_tensors():
+        exact, found = (
+            Case(
+                MUON, DEVICE, torch.float32, (("outputs", rows), ("inputs", columns), ("compute", dtype))
+            ).trial()(MUON.version(name))
+            for name, dtype in (("torch", torch.float32), (candidate, compute))
+        )
     # The plain version in bfloat16 is 4% off. So is a Gram iteration whose products are not quite symmetric.
-    assert relative_error(found, exact) < (1e-4 if compute == torch.float32 else 0.025)
+    assert_close(found, exact, 1e-4 if compute == torch.float32 else 0.025)
 
 
 @pytest.mark.parametrize("transposed", [False, True])
