@@ -15,7 +15,7 @@ from eagle3_mla.model.heads.eagle import EagleHead
 from eagle3_mla.model.heads.eagle3 import Eagle3DeepseekV2ForCausalLM
 from eagle3_mla.model.heads.mtp import MtpHead
 from eagle3_mla.model.target.config import TargetConfig
-from eagle3_mla.recipe.draft import DraftSettings, KindName
+from eagle3_mla.recipe.draft import KINDS_TAKING, DraftSettings, KindName
 
 EMBEDDING, LM_HEAD = "embed_tokens.weight", "lm_head.weight"
 
@@ -29,7 +29,6 @@ class HeadKind:
     derive_config: Callable[[TargetConfig, DraftSettings, int], HeadConfig] | None
     # The `draft` keys that fix the head's shape, and their values for a given head. Fine-tuning keeps these.
     shape_keys: Mapping[str, Callable[[HeadConfig], object]]
-    other_keys: tuple[str, ...]  # the other `draft` keys that apply to this kind and not to every kind
     reads_aux_states: bool = False  # from several layers of the target; otherwise its final state alone
     own_output_head: bool = False  # which can be pruned; otherwise the engines give it the target's
     exported_tables: int = 0  # copies of the target's embedding and output head in its export
@@ -48,7 +47,8 @@ class HeadKind:
         return f"{self.article} {self.name} head"
 
     def takes(self, key: str) -> bool:
-        return key in self.shape_keys or key in self.other_keys
+        """Return whether this is one of the kinds that a `draft` key is restricted to."""
+        return self.name in KINDS_TAKING.get(f"draft.{key}", ())
 
 
 _EAGLE3 = HeadKind(
@@ -59,7 +59,6 @@ _EAGLE3 = HeadKind(
         target, vocab_size, draft.aux_layers, draft.fc_norm, draft.norm_output
     ),
     shape_keys={key: attrgetter(key) for key in ("aux_layers", "fc_norm", "norm_output")},
-    other_keys=("new_vocabulary", "output_head"),
     reads_aux_states=True,
     own_output_head=True,
     exported_tables=1,
@@ -72,7 +71,6 @@ _EAGLE = HeadKind(
     EagleHead,
     derive_config=lambda target, draft, _: derive_eagle_config(target, draft.layers, draft.experts),
     shape_keys={"layers": attrgetter("layers"), "experts": lambda config: config.experts is not None},
-    other_keys=("freeze_experts",),
 )
 _MTP = HeadKind(
     "mtp",
@@ -80,7 +78,6 @@ _MTP = HeadKind(
     MtpHead,
     derive_config=None,
     shape_keys={},
-    other_keys=("freeze_experts",),
     exported_tables=2,
     exported_like_target=True,
     part_of_target=True,
@@ -95,7 +92,6 @@ _DSPARK = HeadKind(
     DSparkHead,
     derive_config=lambda target, draft, _: derive_dspark_config(target, draft),
     shape_keys={**_BACKBONE_KEYS, "token_rank": attrgetter("block.markov.rank")},
-    other_keys=("block_drafts",),
     reads_aux_states=True,
     exported_tables=1,
     has_fitted_start=True,
@@ -107,7 +103,6 @@ _DFLASH2 = HeadKind(
     DFlash2Head,
     derive_config=lambda target, draft, _: derive_dflash2_config(target, draft),
     shape_keys={**_BACKBONE_KEYS, "token_rank": attrgetter("block.selector.rank")},
-    other_keys=("block_drafts",),
     reads_aux_states=True,
     has_fitted_start=True,
     takes_corrections=True,

@@ -58,7 +58,8 @@ def test_no_code_compares_a_kind_with_a_name():
 def test_every_kind_has_a_record_files_and_rules():
     assert set(get_args(KindName)) == KINDS.keys() == FILES.keys() == RULES.keys()
     for kind in KINDS.values():
-        assert {*kind.shape_keys, *kind.other_keys} <= DraftSettings.model_fields.keys()
+        assert kind.shape_keys.keys() <= DraftSettings.model_fields.keys()
+        assert all(map(kind.takes, kind.shape_keys))
         assert kind.derive_config or kind.part_of_target
 
 
