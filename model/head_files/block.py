@@ -126,6 +126,8 @@ class _BlockFiles(HeadFiles):
 
     @classmethod
     def engine_obstacle(cls, config: HeadConfig, engine: EngineName) -> str | None:
+        if config.fc_norm:
+            return "it has fc_norm, which no block head in vLLM, SGLang or TensorRT-LLM is known to apply"
         lacking = obstacle(config, engine)
         return lacking and f"with MLA it has no {lacking}. Use --engine sglang"
 

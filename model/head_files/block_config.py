@@ -37,7 +37,7 @@ _ONLY = {
     "markov_head_type": "vanilla",
     "logit_scale": 1,
     "output_multiplier": 1,
-    **dict.fromkeys(("final_logit_softcapping", "projector_type", "quantization_config"), False),
+    **dict.fromkeys(("final_logit_softcapping", "quantization_config"), False),
     **dict.fromkeys(("mla_use_nope", "mla_use_output_gate", "mla_use_qk_norm", "attention_bias"), False),
     **dict.fromkeys(("use_hc", "use_gemma_norm", "has_own_lm_head", "mtp_t1_residual"), False),
 }
@@ -74,6 +74,8 @@ def block_to_json(
     placing["block_size"] = block.drafts if block.markov else block.rows(block.drafts)
     common = {VERSION_KEY: FORMAT_VERSION, "num_hidden_layers": config.layers, **common_json(config, dtype)}
     common |= {"rope_parameters": _rope_to_json(config, engine), **_markov_to_json(block)}
+    if config.fc_norm:
+        common["fc_norm"] = True
     if engine != "sglang":
         named = {"architectures": [VLLM_DSPARK], "model_type": VLLM_MODEL_TYPE}
         sizes = {"num_target_layers": len(config.aux_layers), "target_hidden_size": config.hidden_size}
@@ -156,6 +158,7 @@ def block_from_json(config: Mapping[str, Any], target: TargetConfig, name: str) 
 
 def unimplemented(config: Mapping[str, Any], head: HeadConfig) -> list[str]:
     only = _ONLY | {"draft_vocab_size": head.vocab_size, "target_hidden_size": head.hidden_size}
+    only["projector_type"] = "dspark" if is_dspark(config) else False  # SpecForge's name for the kind of head
     given = flattened(config)
     reasons = other_settings(given, head, [(key, given.get(key), value) for key, value in only.items()])
     if given[LAYER_IDS] != sorted(given[LAYER_IDS]):
@@ -177,7 +180,8 @@ def describe_block(config: Mapping[str, Any], target: TargetConfig, name: str) -
         layers = positive_integer(given, "num_hidden_layers")
         block = _read_block(given, head, layers, is_dspark(config), for_vllm)
         kind: KindName = "dspark" if block.markov else "dflash2"
-        return replace(head, kind=kind, layers=layers, block=block, draft_vocab_size=head.vocab_size)
+        head = replace(head, fc_norm=bool(given.get("fc_norm")), draft_vocab_size=head.vocab_size)
+        return replace(head, kind=kind, layers=layers, block=block)
 
 
 def _read_block(

@@ -46,6 +46,19 @@ class HeadLayer(nn.Module):
         )
 
 
+class AuxNorms(nn.ModuleList):
+    """A norm for each of the concatenated aux states. Without `fc_norm` it is empty, and changes nothing."""
+
+    def __init__(self, config: HeadConfig) -> None:
+        count = len(config.aux_layers) if config.fc_norm else 0
+        super().__init__(RMSNorm(config.hidden_size, config.rms_norm_eps) for _ in range(count))
+
+    def forward(self, aux: Tensor) -> Tensor:
+        if not self:
+            return aux
+        return torch.cat([norm(part) for norm, part in zip(self, aux.chunk(len(self), -1), strict=True)], -1)
+
+
 class Head(nn.Module):
     """A draft step is `enter`, then for each layer `attention_input`, its attention and `finish`.
 

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.heads.base import Head, HeadLayer
+from eagle3_mla.model.heads.base import AuxNorms, Head, HeadLayer
 from eagle3_mla.model.heads.block_config import BlockConfig, Sight
 from eagle3_mla.model.heads.config import HeadConfig, default_aux_layers, derive_head_config
 from eagle3_mla.model.kernels.linear import compute_dtype
@@ -108,6 +108,7 @@ class BlockHead(Head):
         layers = [BlockLayer(config, index) for index in range(config.layers)]
         super().__init__(config, embedding, vocabulary, fc, layers)
         self.hidden_norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.fc_norm = AuxNorms(config)  # only heads from TorchSpec have these
 
     @property
     def block(self) -> BlockConfig:
@@ -127,7 +128,7 @@ class BlockHead(Head):
 
     def project(self, aux: Tensor) -> Tensor:
         """The context, from which every layer makes its keys. No layer norms it again."""
-        return self.hidden_norm(self.fc(aux.to(compute_dtype(self.fc.weight))))
+        return self.hidden_norm(self.fc(self.fc_norm(aux).to(compute_dtype(self.fc.weight))))
 
     def embed_blocks(self, anchors: Tensor, drafts: int) -> Tensor:
         """The stream [blocks, rows, hidden] that enters the first layer."""

@@ -27,6 +27,9 @@ class DenseBlock:
     def outputs(self, aux, anchor, drafts):
         """[drafts, hidden], for the `aux` states before the anchor and the anchor's token."""
         rows = drafts + (not self.config.get("sample_from_anchor"))
+        if self.config.get("fc_norm"):
+            taps = aux.split(self.config["hidden_size"], -1)
+            aux = torch.cat([self.norm(tap, f"fc_norm.{index}") for index, tap in enumerate(taps)], -1)
         context = self.norm(self.times(aux, "fc"), "hidden_norm")
         stream = self.embedding[[int(anchor)] + [self.config["mask_token_id"]] * (rows - 1)]
         for index in range(self.config["num_hidden_layers"]):
