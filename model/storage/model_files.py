@@ -1,6 +1,5 @@
 """The files of a model or head, in a folder or on the Hub."""
 
-import functools
 import glob
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -8,11 +7,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
-from huggingface_hub import HfApi, hf_hub_download, snapshot_download, try_to_load_from_cache
-from huggingface_hub.errors import SafetensorsParsingError
+from huggingface_hub import (
+    HfApi,
+    get_cached_repo_tree,
+    hf_hub_download,
+    snapshot_download,
+    try_to_load_from_cache,
+)
+from huggingface_hub.errors import CachedRepoTreeNotFoundError, SafetensorsParsingError
 from huggingface_hub.utils import disable_progress_bars
 
-from eagle3_mla.console import warn
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import read_json
 from eagle3_mla.model.storage.hub_requests import HubOffline, ask_hub
@@ -20,7 +24,6 @@ from eagle3_mla.recipe.hub import HUB_NAME
 from eagle3_mla.revision import split_revision, with_revision
 
 Answer = TypeVar("Answer")
-_warn_once = functools.cache(warn)
 
 
 class ModelFiles:
@@ -57,11 +60,14 @@ class ModelFiles:
         try:
             found = self._ask(file, lambda: hf_hub_download(self.name, file, revision=self.revision))
         except HubOffline as error:
+            if self._is_known_absent(file):
+                return None
             if not (self.on_disk("config.json") or self.on_disk("params.json")):
                 raise UserError(f"{self.name} is not a folder here. {error}") from error
-            if self._cached(file) is None:  # a model that was downloaded before still works
-                _warn_once(f"The Hub is out of reach, so {self.name} is taken to have no {file}.")
-            return None
+            raise UserError(
+                f"The Hub is out of reach, and {file} of {self.name} is neither cached nor known to be "
+                "absent. Run the command once with a connection, or give a folder that holds the whole model."
+            ) from error
         if found is None:
             return None
         self.revision = Path(found).parents[len(PurePosixPath(file).parts) - 1].name  # snapshots/COMMIT/
@@ -126,6 +132,16 @@ class ModelFiles:
 
     def _cached(self, file: str) -> object:
         return try_to_load_from_cache(self.name, file, revision=self.revision)
+
+    def _is_known_absent(self, file: str) -> bool:
+        """Whether the cache holds the Hub's 404 for the file, or a list of the commit's files without it."""
+        cached = self._cached(file)
+        if cached is not None:
+            return not isinstance(cached, str)
+        try:
+            return all(each.path != file for each in get_cached_repo_tree(self.name, revision=self.revision))
+        except CachedRepoTreeNotFoundError:
+            return False
 
     def _ask(self, file: str, request: Callable[[], Answer]) -> Answer | None:
         """Once this model's files have been out of reach, each further one is tried once."""

@@ -5,7 +5,7 @@ import time
 
 import pytest
 import torch
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download, snapshot_download
 from safetensors.torch import save_file
 
 from eagle3_mla.data.capture.backends import choice
@@ -15,7 +15,8 @@ from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.storage.tensor_files import TensorFiles
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.sizes import TargetSize
-from tests.fixtures.tiny_targets import END, load_oracle
+from eagle3_mla.model.target.tokenizer import load_tokenizer, stop_tokens
+from tests.fixtures.tiny_targets import END, load_oracle, tiny_tokenizer
 from tests.stand_ins.hub import Repo, stand_in_hub
 
 NAME, INDEX, VISION = "acme/target", "model.safetensors.index.json", "vision.safetensors"
@@ -71,6 +72,43 @@ def test_offline_the_size_is_estimated_and_only_a_missing_shard_is_an_error(hub,
     target.fetch_all()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     fetch_weights(ModelWeights(NAME))
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_offline_a_file_that_is_not_cached_is_not_taken_for_absent(hub, monkeypatch, listed):
+    hub.repos[NAME].files["generation_config.json"] = b'{"eos_token_id": [256, 257]}'
+    if listed:
+        snapshot_download(NAME, allow_patterns=["config.json"])
+    else:
+        hf_hub_download(NAME, "config.json")
+    with monkeypatch.context() as offline:
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        with pytest.raises(UserError, match=r"generation_config\.json of acme/target is neither cached nor"):
+            stop_tokens(NAME, tiny_tokenizer())
+    assert stop_tokens(NAME, tiny_tokenizer()) == (256, 257)
+
+
+@pytest.mark.parametrize(
+    "online",
+    [lambda: snapshot_download(NAME), lambda: stop_tokens(NAME, tiny_tokenizer())],
+    ids=["list", "404"],
+)
+def test_offline_a_file_is_absent_if_the_cache_knows_that(hub, monkeypatch, capsys, online):
+    del hub.repos[NAME].files["generation_config.json"]
+    online()
+    capsys.readouterr()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert stop_tokens(NAME, tiny_tokenizer()) == (END,)
+    assert not capsys.readouterr().err
+
+
+def test_offline_a_tokenizer_is_not_loaded_without_its_template(hub, tiny_target, monkeypatch):
+    names = ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
+    hub.repos[NAME].files |= {name: (tiny_target() / name).read_bytes() for name in names}
+    snapshot_download(NAME, ignore_patterns=["*.jinja", "*.safetensors"])
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(UserError, match=r"chat_template\.jinja of acme/target is neither cached nor"):
+        load_tokenizer(NAME)
 
 
 def test_a_download_that_would_fill_the_disk_is_not_begun(hub, monkeypatch):
