@@ -61,7 +61,8 @@ class Eagle3Files(HeadFiles):
         if not options.quiet and stored.has_other_embedding(shared.embedding):
             warn(
                 f"The embedding in {self.name} is not that of {target.files.name}, so it may have been "
-                "trained for another model. The target's embedding is used."
+                "trained for another model. The target's embedding is used, as in SGLang. vLLM would draft "
+                "with the head's own, unless `eagle3-mla export` replaces it."
             )
         weights = dict(stored.parameters)
         if not config.pruned:

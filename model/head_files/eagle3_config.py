@@ -23,6 +23,7 @@ from eagle3_mla.model.heads.config import (
 )
 from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.layers.rope import RopeConfig, Yarn
+from eagle3_mla.model.storage.config_limits import check_limits
 from eagle3_mla.model.storage.model_files import reading_config
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.recipe.target import AuxState
@@ -153,6 +154,7 @@ def parse_common(given: Mapping[str, Any], target: TargetConfig, aux_layers: tup
     """The sizes and RoPE, which block heads spell in the same way."""
     if given.get(VERSION_KEY, 1) > FORMAT_VERSION:
         raise UserError(f"its format has version {given[VERSION_KEY]}; upgrade eagle3-mla")
+    check_limits(given)
     config = {**ENGINE_DEFAULTS, **given}
     size = partial(positive_integer, config)
     size("num_hidden_layers")

@@ -5,6 +5,7 @@ from typing import Any
 
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.storage import kimi_k3, mistral
+from eagle3_mla.model.storage.config_limits import check_limits
 from eagle3_mla.model.storage.model_files import ModelFiles
 
 SPARSE_TYPES = ("deepseek_v32", "glm_moe_dsa")
@@ -22,6 +23,11 @@ _REFUSED = {
     "kimi_k31": "Kimi-K3.1 adds sparse attention to Kimi-K3, and its states have not been compared",
     "mistral_large4": "Mistral Large 4 caps its logits after the output head",
 }
+# Settings that change the logits after the output head, each with the value that changes nothing.
+_LOGIT_SETTINGS = {
+    "final_logit_softcapping": 0,
+    **dict.fromkeys(("logit_scale", "logits_scaling", "lm_head_multiplier", "output_multiplier_scale"), 1),
+}
 
 
 def config_json(files: ModelFiles) -> dict[str, Any]:
@@ -36,7 +42,11 @@ def config_json(files: ModelFiles) -> dict[str, Any]:
 
 
 def refuse_untrainable(config: Mapping[str, Any], name: str) -> None:
-    """Refuse a family for which no back end gives the states that training needs."""
+    """Refuse a family for which no back end gives the states that training needs, and absurd sizes."""
+    try:
+        check_limits(config)
+    except UserError as error:
+        raise UserError(f"The config of {name} cannot be used: {error}.") from error
     model_type, text = str(config.get("model_type")), config.get("text_config") or config
     reason = _REFUSED.get(model_type)
     if not reason and isinstance(text, dict):
@@ -44,6 +54,8 @@ def refuse_untrainable(config: Mapping[str, Any], name: str) -> None:
             reason = f"It {_STREAMS}"
         elif text.get("attn_res_block_size") and model_type != kimi_k3.TYPE:
             reason = "It has attention residuals, whose states are known for Kimi-K3 alone"
+        elif changed := [key for key, same in _LOGIT_SETTINGS.items() if text.get(key) not in (None, same)]:
+            reason = f"Its logits are scaled or capped after the output head ({changed[0]})"
     if reason:
         raise UserError(
             f"The target {name} (model_type {model_type}) is not supported, with any capture.backend. "

@@ -87,7 +87,7 @@ def _modelopt(config: Mapping[str, Any]) -> Fp4 | ModuleFormats | None:
     if isinstance(quantization, Fp4):
         return replace(quantization, modules=_modules(patterns))
     exclusion = "|".join(["(?!)", *patterns])
-    return quantization and ModuleFormats(frozenset(), ((exclusion, None), ("", quantization)))
+    return ModuleFormats(frozenset(), ((exclusion, None), ("", quantization))) if quantization else None
 
 
 def _modelopt_mixed(layers: Mapping[str, Mapping[str, Any]]) -> ModuleFormats | None:

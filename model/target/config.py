@@ -19,6 +19,7 @@ from eagle3_mla.model.storage.config_json import (
     SPARSE_TYPES,
     refuse_untrainable,
 )
+from eagle3_mla.model.storage.config_limits import check_expert_count
 from eagle3_mla.model.storage.model_files import reading_config
 from eagle3_mla.model.storage.quantization import Fp4, ModuleFormats, Quantization
 from eagle3_mla.model.storage.quantization_config import parse_quantization
@@ -90,7 +91,9 @@ def parse_target_config(
     model_type = config.get("model_type")
     with reading_config(f"config of the target {name} (model_type {model_type})"):
         try:
-            return _parse(_language_config(config), overrides or {})
+            parsed = _parse(_language_config(config), overrides or {})
+            _check_sizes(parsed)
+            return parsed
         except UserError as error:
             raise UserError(f"The target {name} is not supported: {error}.") from error
         except KeyError as error:
@@ -151,6 +154,64 @@ def _parse(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> TargetCon
         aux_state="mixture" if is_k3 else None,
         unsupported="; ".join(lacking),
     )
+
+
+def _check_sizes(config: TargetConfig) -> None:
+    """Refuse sizes from which no model can be built."""
+    attention = config.attention
+    sizes = {
+        "vocab_size": config.vocab_size,
+        "hidden_size": config.hidden_size,
+        "intermediate_size": config.intermediate_size,
+        "num_hidden_layers": config.layers,
+        "max_position_embeddings": config.max_positions,
+        "num_attention_heads": attention.heads,
+    }
+    if isinstance(attention, GroupedShape) and not config.unsupported:
+        sizes |= {"num_key_value_heads": attention.groups, "head_dim": attention.width}
+    if isinstance(attention, MLAShape) and not config.unsupported:
+        sizes |= {
+            "q_lora_rank": 1 if attention.q_lora_rank is None else attention.q_lora_rank,
+            "kv_lora_rank": attention.kv_lora_rank,
+            "qk_nope_head_dim": attention.nope_width,
+            "qk_rope_head_dim": attention.rope_width,
+            "v_head_dim": attention.value_width,
+        }
+    if config.rope.scaling:
+        sizes["original_max_position_embeddings"] = config.rope.scaling.original_length
+    if index := config.index:
+        sizes |= {"index_n_heads": index.heads, "index_head_dim": index.width, "index_topk": index.top_k}
+    if k3 := config.k3:
+        sizes |= {
+            "num_heads": k3.delta.heads,
+            "head_dim": k3.delta.width,
+            "short_conv_kernel_size": k3.delta.taps,
+            "attn_res_block_size": k3.block_layers,
+            "routed_expert_hidden_size": k3.expert_latent,
+        }
+    if isinstance(config.quantization, Quantization):
+        sizes["the size of a quantised block"] = min(config.quantization.block)
+    for key, value in sizes.items():
+        if type(value) is not int or value < 1:
+            raise ValueError(f"{key} is {value!r}, not a positive integer")
+    if config.experts:
+        _check_experts(config.experts)
+        check_expert_count(config.layers, config.experts.routed)
+
+
+def _check_experts(experts: ExpertsConfig) -> None:
+    if min(experts.routed, experts.width) < 1 or min(experts.shared, experts.first_layer) < 0:
+        raise ValueError("a count or the width of its experts is negative or 0")
+    if not 1 <= experts.active_groups <= experts.groups or experts.routed % experts.groups:
+        raise ValueError(
+            f"{experts.routed} experts cannot form {experts.groups} groups (n_group), of which "
+            f"{experts.active_groups} are chosen (topk_group)"
+        )
+    reachable = experts.routed // experts.groups * experts.active_groups
+    if not 1 <= experts.active <= reachable:
+        raise ValueError(
+            f"num_experts_per_tok is {experts.active}, and a token can reach {reachable} experts"
+        )
 
 
 def _unsupported_settings(config: Mapping[str, Any]) -> list[str]:

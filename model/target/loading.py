@@ -18,7 +18,7 @@ from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.k3_model import K3Target, residual_query
 from eagle3_mla.model.target.model import Target, TargetLayer
-from eagle3_mla.model.target.tensor_check import check_tensors
+from eagle3_mla.model.target.tensor_check import check_tensors, check_unread
 from eagle3_mla.model.target.tensor_names import (
     empty_layer,
     expert_name,
@@ -68,6 +68,7 @@ def load_target(
         target.output_query = output_query(weights, devices[0])
     for index, device in enumerate(device for device, count in stages for _ in range(count)):
         target.layers[index] = load_layer(weights, index, device, compute, widen)
+    check_unread(weights)  # last, since a weight that cannot be read names the cause of its unread scales
     return target.eval()
 
 

@@ -25,7 +25,8 @@ _HARMLESS = re.compile(
     r"|\.(weight_shape|qscale_act|inv_freq)$|\.\w+_fake_quantizer\."
 )
 # Parts of a release that no state depends on. An unused indexer is that of a layer that shares another's.
-_OTHER_PARTS = ("vision_tower.", "mm_projector.", *mistral.VISION, "lm_head.")
+_OTHER_PARTS = ("vision_tower.", "mm_projector.", *mistral.VISION, "lm_head.weight")
+_OUTPUT_BIAS = "lm_head.bias"
 _UNUSED_INDEXER = ".self_attn.indexer."
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
 
@@ -50,23 +51,35 @@ def check_tensors(weights: ModelWeights, whole: bool = True) -> None:
         except _HeaderUnavailable:
             uncompared += 1
     faults = list(dict.fromkeys(faults))  # a missing shard is named once
-    unread = list(_unread(weights, wanted)) if whole and not faults else []
-    modules = {name.rpartition(".")[0] for name in wanted if name.endswith(".weight")}
-    faults += [
-        f"{weights.files.name} has {weights.spelling(name)}, which would change that module and is not read."
-        for name in unread
-        if name.rpartition(".")[0] in modules
-    ]
     if faults:
         more = f"\n{len(faults) - _MOST_NAMED:,} more tensors do not match." * (len(faults) > _MOST_NAMED)
         raise UserError("\n".join(faults[:_MOST_NAMED]) + more)
+    if _OUTPUT_BIAS in weights.file_of:
+        raise UserError(
+            f"{weights.files.name} has {_OUTPUT_BIAS}, and its logits would be rebuilt without it."
+        )
+    unread = check_unread(weights) if whole else []
     if uncompared:
         warn(f"The Hub is out of reach, so {uncompared:,} tensors of {weights.files.name} were not compared.")
     if unread:
         warn(
-            f"{weights.files.name} has {len(unread):,} tensor(s) that its config does not explain and that "
-            f"are not read, such as {weights.spelling(unread[0])}. If it uses them, its states are wrong."
+            f"{weights.files.name} has {len(unread):,} tensor(s) outside its layers that are not read, "
+            f"such as {weights.spelling(unread[0])}."
         )
+
+
+def check_unread(weights: ModelWeights) -> list[str]:
+    """Refuse a tensor that our runtime would skip in a module or layer that it runs. Return any others."""
+    wanted = weights.shared_shapes() | runtime_shapes(weights.config)
+    unread = list(_unread(weights, wanted))
+    modules = {name.rpartition(".")[0] for name in wanted}
+    if inside := [name for name in unread if _LAYER.match(name) or name.rpartition(".")[0] in modules]:
+        raise UserError(
+            f"{weights.files.name} has {len(inside):,} tensor(s) that its config does not explain, such as "
+            f"{weights.spelling(inside[0])}. Its states would be computed without them. Capture with "
+            "capture.backend=vllm or sglang, or remove them from a copy if the model does not use them."
+        )
+    return unread
 
 
 def _unread(weights: ModelWeights, wanted: Mapping[str, torch.Size]) -> Iterator[str]:

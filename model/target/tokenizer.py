@@ -6,10 +6,12 @@ from eagle3_mla.errors import UserError, install_hint
 from eagle3_mla.manifest import fingerprint
 from eagle3_mla.model.storage import deepseek_v32_template as deepseek_v32
 from eagle3_mla.model.storage import mistral
-from eagle3_mla.model.storage.config_json import config_json
+from eagle3_mla.model.storage.config_json import config_json, refuse_untrainable
 from eagle3_mla.model.storage.model_files import ModelFiles
 
 Tokenizer = Any  # one of transformers' tokenizer classes, or a model's own
+# Offline, transformers takes these for absent if they are not cached, and then encodes in another way.
+_OPTIONAL_FILES = ("chat_template.jinja", "tokenizer.json", "special_tokens_map.json", "added_tokens.json")
 
 
 def load_tokenizer(model: str, trust_remote_code: bool = False) -> Tokenizer:
@@ -19,6 +21,8 @@ def load_tokenizer(model: str, trust_remote_code: bool = False) -> Tokenizer:
     if files.find(mistral.TEKKEN) and config_json(files).get("model_type") == mistral.TYPE:
         return _load_tekken(files)
     files.require("tokenizer_config.json")
+    for file in _OPTIONAL_FILES:
+        files.find(file)
     if has_own_tokenizer_code(files) and not trust_remote_code:
         raise UserError(
             f"The tokenizer of {model} is Python code shipped with the model. If you trust it, set "
@@ -26,7 +30,9 @@ def load_tokenizer(model: str, trust_remote_code: bool = False) -> Tokenizer:
         )
     if trust_remote_code:
         _restore_moved_function()
-    model_type = files.optional_json("config.json").get("model_type")
+    config = files.optional_json("config.json")
+    refuse_untrainable(config, files.name)  # transformers builds lists as long as the sizes in it
+    model_type = config.get("model_type")
     # transformers fails on the RoPE settings of a model_type that it does not know, such as Kimi-K2's.
     options: dict[str, Any] = {} if str(model_type) in CONFIG_MAPPING else {"config": PreTrainedConfig()}
     try:

@@ -124,8 +124,12 @@ def test_another_architecture_is_refused_by_name_or_goes_through_transformers(tm
     assert_states_are_the_oracles(store, load_oracle(folder))
 
 
-def test_an_architecture_that_rescales_its_logits_is_refused(tmp_path):
+def test_an_architecture_that_rescales_its_logits_is_refused(tmp_path, monkeypatch):
     folder = other_architecture(tmp_path / "target", "granite", logits_scaling=8.0)
+    with pytest.raises(UserError, match=r"with any capture\.backend.*\(logits_scaling\)"):
+        capture_small(folder, tmp_path, {"capture.backend": "transformers"})
+    # Under a key that is not known, the transformers back end still finds it out.
+    monkeypatch.setattr("eagle3_mla.model.storage.config_json._LOGIT_SETTINGS", {})
     with pytest.raises(UserError, match="logits are scaled"):
         capture_small(folder, tmp_path, {"capture.backend": "transformers"})
 

@@ -57,6 +57,18 @@ def mxfp8(weight):
     return stored, (values.float() * exponents.exp2()).flatten(1)
 
 
+def compressed_mxfp8(weight):
+    """Packed and unpacked by compressed-tensors itself."""
+    from compressed_tensors.compressors.mxfp8.base import MXFP8QuantizationCompressor as Compressor
+    from compressed_tensors.quantization import preset_name_to_scheme
+
+    scheme = preset_name_to_scheme("MXFP8", ["Linear"])
+    scales = (weight.unflatten(1, (-1, 32)).abs().amax(-1) / 448).log2().ceil().exp2()
+    packed = Compressor.compress({"weight": weight, "weight_scale": scales}, scheme)
+    stored = {name.removeprefix("weight"): tensor for name, tensor in packed.items()}
+    return stored, Compressor.decompress(packed, scheme)["weight"].float()
+
+
 QUANTIZERS = {
     "NVFP4": lambda weight: fp4_groups(weight, MODELOPT),
     "FP8_PB_WO": lambda weight: fp8(weight, (128, 128), lambda scales: scales[:, None, :, None]),
@@ -65,6 +77,7 @@ QUANTIZERS = {
     "FP8_PER_CHANNEL_PER_TOKEN": lambda weight: fp8(weight, (1, weight.shape[1]), torch.squeeze),
     "MXFP8": mxfp8,
     "float-quantized": lambda weight: fp8(weight, (10, 12), torch.clone),
+    "mxfp8-quantized": compressed_mxfp8,
     "pack-quantized": lambda weight: int4_groups(weight, 8),
     "nvfp4-pack-quantized": lambda weight: fp4_groups(weight, NVFP4),
     "mxfp4-pack-quantized": lambda weight: fp4_groups(weight, MXFP4),
@@ -85,6 +98,7 @@ RULES = {
     "compressed-tensors": {
         r"q_a_proj|shared_experts": None,
         r"\.4\.self_attn\.o_proj": "mxfp4-pack-quantized",
+        r"\.3\.self_attn\.o_proj": "mxfp8-quantized",
         r"self_attn.*_proj": "float-quantized",
         r"\.[15]\.mlp\.experts.*down_proj|\.2\.mlp\.experts.*up_proj": "pack-quantized",
         r"_proj": "nvfp4-pack-quantized",
@@ -106,6 +120,10 @@ GROUPS = {
         "group_1": FP8_ATTENTION_GROUP,
         "group_2": group(INT4, r"re:.*\.[15]\.mlp\.experts.*down_proj", r"re:.*\.2\.mlp\.experts.*up_proj"),
         "group_3": group(MXFP4, "model.layers.4.self_attn.o_proj"),
+        "group_4": {
+            "targets": ["model.layers.3.self_attn.o_proj"],
+            "weights": {"num_bits": 8, "type": "float", "strategy": "group", "group_size": 32},
+        },
         "cache": {"targets": ["DeepseekV3Attention"], "weights": None},
     },
 }

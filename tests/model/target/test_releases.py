@@ -149,6 +149,14 @@ def test_fp8_values_without_their_scales_are_refused(release, tmp_path):
         load_target(str(folder))
 
 
+def test_a_folder_with_a_tensor_that_a_layer_would_skip_is_not_decoded(tiny_target, tmp_path):
+    folder = changed_copy(tiny_target(), tmp_path)
+    bias = {"model.layers.5.self_attn.o_proj.bias": torch.ones(32)}
+    save_file(load_file(folder / "model.safetensors") | bias, folder / "model.safetensors")
+    with pytest.raises(UserError, match=r"such as model\.layers\.5\.self_attn\.o_proj\.bias"):
+        load_target(ModelWeights(str(folder)))
+
+
 def test_training_from_stored_features_fetches_only_the_shard_of_three_tensors(
     release, tmp_path, monkeypatch
 ):

@@ -14,6 +14,7 @@ from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.tensor_check import check_tensors
+from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe.run_record import find_origin
 from eagle3_mla.serving_eval.engines.commands import serve_commands
 from tests.fixtures.kimi_k3 import save_k3
@@ -74,7 +75,10 @@ def assert_no_weights_were_downloaded(hub):
         ({f"{DOWN}_scale": torch.zeros(32, 2, dtype=torch.uint8)}, "config implies"),
         ({f"{DOWN}_scale_2": torch.ones(32)}, "config implies"),
         ({DOWN: torch.zeros(32, 16, dtype=torch.int8)}, "has the type I8"),
-        ({DOWN.replace("weight", "pre_quant_scale"): torch.ones(32)}, "would change that module"),
+        ({DOWN.replace("weight", "pre_quant_scale"): torch.ones(32)}, "would be computed without them"),
+        ({"language_model.model.layers.6.hc_attn.weight": torch.ones(1)}, "such as model.layers.6.hc_attn"),
+        ({"language_model.model.norm.bias": torch.ones(32)}, "such as model.norm.bias"),
+        ({"language_model.lm_head.bias": torch.ones(272)}, "logits would be rebuilt without it"),
     ],
 )
 def test_a_wrong_tensor_is_named_before_anything_is_downloaded_or_written(hub, recipe, changes, words):
@@ -109,9 +113,9 @@ def test_only_tensors_that_might_matter_are_warned_of(hub, capsys):
     change_tensors(hub.repos[NAME].files, {DOWN.replace("weight", "input_scale"): scale})
     check_tensors(ModelWeights(NAME))
     assert not capsys.readouterr().err
-    change_tensors(hub.repos[NAME].files, {"language_model.model.layers.6.hc_attn.weight": scale})
+    change_tensors(hub.repos[NAME].files, {"audio_tower.weight": scale})
     check_tensors(ModelWeights(NAME))
-    assert "layers.6.hc_attn.weight" in capsys.readouterr().err
+    assert "audio_tower.weight" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["deepseek-v3.2", "kimi-k2.5", "glm-5", "glm-5-nvfp4", "kimi-k3"])
@@ -154,7 +158,10 @@ def test_a_run_keeps_to_its_first_commit_until_it_is_given_a_revision(hub, recip
     repo.files["chat_template.jinja"] = b"!" + repo.files["chat_template.jinja"]
     run_to_head(recipe)
     assert "Nothing to do" in capsys.readouterr().out and TokenStore(recipe.tokens_dir).digests == tokens
-    assert f"--revision {first}" in serve_commands(recipe.target_source, str(recipe.head_dir))["vLLM"]
+    assert (
+        f"--revision {first}"
+        in serve_commands(TargetSpec.of_recipe(recipe).source, str(recipe.head_dir))["vLLM"]
+    )
     assert find_origin(str(recipe.head_dir)).target == f"{NAME}@{first}"
     with pytest.raises(UserError, match="the tokens differ"):
         run_to_head(recipe.changed({"target.revision": "main"}))
