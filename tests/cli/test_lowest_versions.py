@@ -1,9 +1,10 @@
 """The main job with the lowest versions that pyproject.toml allows, in an environment of its own.
 
-On Linux the lowest torch is a CUDA build, so the first run downloads about 3 GB into uv's cache.
+On Linux the lowest torch is a CUDA build, so the first run downloads several GB into uv's cache.
 """
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -18,7 +19,10 @@ from packaging.version import Version
 from tests.fixtures.random_heads import write_conversations
 from tests.fixtures.tiny_targets import save_tiny_target
 
-pytestmark = pytest.mark.slow
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not os.environ.get("INSTALL_LOWEST"), reason="`make test-lowest` runs it"),
+]
 ROOT = Path(__file__).parents[2]
 
 
