@@ -41,7 +41,7 @@ _NOT_READ = re.compile(
 )
 # Keys of the target's config that an MTP layer's own config leaves out: remote code that its folder lacks,
 # a way of drafting that it is not trained for, and the weight format, which the export states anew.
-_NOT_COPIED = ("auto_map", "index_share_for_mtp_iteration", "quantization_config", "dtype")
+_NOT_COPIED = ("_name_or_path", "auto_map", "index_share_for_mtp_iteration", "quantization_config", "dtype")
 # Other drafters may carry a copy of their target's config, MTP entry included, under their own architecture.
 _OTHER_DRAFTER = re.compile("eagle|draft|dspark|dflash", re.IGNORECASE)
 
