@@ -111,10 +111,11 @@ def spills_in_loops(cubin: bytes) -> int:
     with NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        dump = [triton.knobs.nvidia.cuobjdump.path, file.name]
-        if " STACK:0 " in subprocess.check_output([*dump, "-res-usage"], text=True):
+        command = [triton.knobs.nvidia.cuobjdump.path, file.name]
+        dump = partial(subprocess.run, capture_output=True, text=True, check=True)
+        if " STACK:0 " in dump([*command, "-res-usage"]).stdout:
             return 0
-        listing = subprocess.check_output([*dump, "-sass"], text=True)
+        listing = dump([*command, "-sass"]).stdout
     code = {int(address, 16): text for address, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", listing)}
     # Behind the last exit lie the waits for barriers, which jump back into the code and are no loops of it.
     end = max(address for address, text in code.items() if "EXIT" in text)

@@ -87,6 +87,19 @@ def test_a_run_samples_and_a_sample_of_everything_changes_nothing(job):
     assert losses_of(20) != pytest.approx(plain, rel=1e-3)
 
 
+def test_a_run_that_began_without_padding_resumes_with_the_same_losses(job, monkeypatch):
+    job = job.but(
+        "train.steps=3", "train.save_every=1", "train.keep_checkpoints=3", "train.sampled_vocabulary=20"
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr("eagle3_mla.train.step.sampled_vocabulary.SAMPLE_MULTIPLE", 1)
+        unpadded = [line["loss"] for line in job.run().metrics()]
+    for step in (2, 3):
+        job.checkpoint(step).rename(job.folder / f"aside-{step}")
+    assert [line["loss"] for line in job.run().metrics()] == pytest.approx(unpadded, rel=1e-4)
+    assert job.checkpoint(3).exists()
+
+
 def test_a_sample_of_a_pruned_vocabulary_takes_alpha_against_the_renormalised_target(tiny_target):
     head, lm_head = random_head(tiny_target()), ModelWeights(str(tiny_target())).shared_tensors().lm_head
     settings = TrainSettings(ttt_steps=1, dtype="float32", loss="lk_likelihood")
