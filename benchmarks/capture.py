@@ -1,6 +1,6 @@
-"""Streamed capture: its memory, its speed and rounding against the other back ends, and a Kimi layer.
+"""Streamed capture: its memory, its speed and rounding against the other back ends, a Kimi layer, and a node.
 
-python -m benchmarks.capture [memory] [speed] [sums] [layer]
+python -m benchmarks.capture [memory] [speed] [sums] [layer] [node]
 
 The generated checkpoints, the largest of them over 8 GB, go to the temporary folder and are deleted.
 """
@@ -8,6 +8,7 @@ The generated checkpoints, the largest of them over 8 GB, go to the temporary fo
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -46,6 +47,28 @@ recipe = Recipe.model_validate_json(sys.argv[1])
 capture(recipe, TokenStore(recipe.tokens_dir), {AUX_LAYERS})
 host = int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
 print(host + (torch.cuda.max_memory_allocated() if torch.cuda.is_available() else 0))
+"""
+# A rank prints the bytes that its system calls read in each window.
+WINDOWS = f"""
+import sys, psutil, torch
+from benchmarks.capture import SAMPLE_TOKENS, random_samples, recipe_for
+from eagle3_mla.data.capture.backends.choice import open_backend
+from eagle3_mla.data.capture.backends.interface import Job
+from eagle3_mla.data.capture.together import together
+from eagle3_mla.data.stores.feature_identity import FeatureSettings
+from eagle3_mla.model.machine import rank_device
+from eagle3_mla.model.target.checkpoint import ModelWeights
+from eagle3_mla.model.target.streaming.layer_pass import stream_layers
+settings = FeatureSettings("", {{}}, "float32", {AUX_LAYERS}, "float32")
+job = Job(recipe_for(sys.argv[1], "streamed"), ModelWeights(sys.argv[1]), settings, rank_device())
+list(stream_layers(job.target, torch.zeros(4), [[4]], job.device, job.dtype))  # so that libraries are loaded
+with together(job):
+    backend, marks = open_backend(job, SAMPLE_TOKENS), []
+    for _ in range(2):
+        before = psutil.Process().io_counters().read_chars
+        list(backend.run(random_samples(SAMPLE_TOKENS), lambda done: None))
+        marks.append(psutil.Process().io_counters().read_chars - before)
+print("read", *marks, flush=True)
 """
 
 
@@ -152,6 +175,23 @@ def layer(folder: Path | None = None) -> Figures:
         yield "61 such layers, a billion tokens", f"{61 * seconds * 1e9 / len(tokens) / 3600:.0f} GPU-hours"
 
 
+def node(folder: Path) -> Figures:
+    """What all ranks of a launch read from files in two windows, as the operating system counts it."""
+    target = folder / "target"
+    write_target(target, SMALL | FORMATS["INT4"] | {"num_hidden_layers": 2, "vocab_size": 16384})
+    layers = sum(path.stat().st_size for path in target.glob("layer-*"))
+    yield "Generated checkpoint, its 2 layers", human_bytes(layers)
+    for ranks in (1, 2):
+        launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        command = [f"--nproc-per-node={ranks}", "--no-python", sys.executable, "-c", WINDOWS, str(target)]
+        printed = subprocess.check_output([*launcher, *command], text=True)
+        first, second = np.array(re.findall(r"read (\d+) (\d+)", printed), float).sum(0) / layers
+        yield (
+            f"Read by {ranks} rank(s): first window, second",
+            f"{first:.2f} and {second:.2f} times the layers",
+        )
+
+
 def gpu_figures() -> list[tuple[str, str]]:
     return list(layer())
 
@@ -184,9 +224,12 @@ def main() -> None:
         "speed": speed,
         "sums": sums,
         "layer": layer,
+        "node": node,
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="*", metavar="PART", help="memory, speed, sums or layer; default: all")
+    parser.add_argument(
+        "parts", nargs="*", metavar="PART", help="memory, speed, sums, layer or node; default: all"
+    )
     chosen = parser.parse_args().parts or list(parts)
     if unknown := set(chosen) - set(parts):
         parser.error(f"there is no part {unknown.pop()}")

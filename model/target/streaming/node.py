@@ -17,7 +17,7 @@ import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -27,7 +27,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from eagle3_mla.console import warn
+from eagle3_mla.console import warn, warn_here
 from eagle3_mla.launch import Launch
 from eagle3_mla.manifest import fingerprint
 
@@ -85,7 +85,7 @@ class Node:
                 link.send(values)
             return values
         except (OSError, ValueError):  # a link that another thread has closed raises ValueError
-            self._go_on_alone("Another rank of this node has stopped")
+            self._go_on_alone("Another rank of this node has stopped", warn)  # which says why itself
             return [value]
 
     def exchange(self, parts: Sequence[Tensor]) -> bool:
@@ -139,9 +139,9 @@ class Node:
         except RuntimeError as error:
             self._go_on_alone(f"The ranks of this node could not connect ({error})")
 
-    def _go_on_alone(self, reason: str) -> None:
+    def _go_on_alone(self, reason: str, tell: Callable[[str], None] = warn_here) -> None:
         if self.is_shared:
-            warn(f"{reason}, so this rank goes on alone.")
+            tell(f"{reason}, so this rank goes on alone.")
         self.leave()
 
 
@@ -166,13 +166,15 @@ def join_node(launch: Launch) -> Node:
         return Node()
     names = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
     identity = [os.getuid(), launch.rank - launch.local_rank, *map(os.environ.get, names)]
-    path = Path(tempfile.gettempdir()) / f"eagle3-mla-{fingerprint(identity)}"
+    # TMPDIR may differ between ranks, and may be longer than the 100 bytes of a socket's path.
+    folder = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()
+    path = Path(folder) / f"eagle3-mla-{fingerprint(identity)}"
     try:
         links = (
             [_connect(path, launch.local_rank)] if launch.local_rank else _accept(path, launch.local_ranks)
         )
     except OSError as error:
-        warn(f"The ranks of this node did not meet at {path} ({error}), so this rank goes on alone.")
+        warn_here(f"The ranks of this node did not meet at {path} ({error}), so this rank goes on alone.")
         return Node()
     node = Node(launch.local_rank, launch.local_ranks, links)
     atexit.register(node.leave)  # a group's threads must end while Python still runs

@@ -306,3 +306,43 @@ def test_a_smaller_window_never_needs_more_memory(experts):
     layouts = [WindowLayout.of(config, tokens, torch.bfloat16) for tokens in range(1, 3_000_000, 50_000)]
     assert (layouts[10].parts, layouts[-1].parts) == (1, 3)  # half a million tokens, and three million
     assert [layout.total_bytes for layout in layouts] == sorted(layout.total_bytes for layout in layouts)
+
+
+def address_range(features):
+    tensors = [tensor for item in features for tensor in (item.aux, item.final)]
+    return min(each.data_ptr() for each in tensors), max(each.data_ptr() + each.nbytes for each in tensors)
+
+
+@pytest.mark.parametrize("windows", [1, 3])
+def test_features_are_views_of_memory_that_is_used_again_only_after_they_are_dropped(tiny_target, windows):
+    job, samples = job_for(tiny_target()), samples_of([20] * 4 * windows)
+    wanted, backend = captured(Resident(job), samples), Streamed(job, 80, held_tokens=80 * windows)
+    first = captured(backend, samples)
+    assert all(item.aux.is_contiguous() for item in first)
+    assert first[1].aux.data_ptr() == first[0].aux.data_ptr() + first[0].aux.nbytes
+    start, stop = address_range(first)
+    assert stop - start < 1.01 * sum(item.aux.nbytes + item.final.nbytes for item in first)
+    held = first[1].aux[3:]
+    del first
+    captured(backend, samples[::-1])
+    torch.testing.assert_close(held, wanted[1].aux[3:], atol=1e-4, rtol=1e-4)
+    del held
+    again = captured(backend, samples)
+    assert address_range(again) == (start, stop)
+    assert_same_states(again, wanted)
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf"), -3.4e38], ids=["NaN", "infinite", "overflow"])
+def test_only_batches_that_the_device_found_finite_are_known_to_be(tiny_target, monkeypatch, value):
+    identity, embed = FeatureSettings("", {}, "float32", (0,), "bfloat16"), streaming.embed
+    job = Job(small_recipe("unused", "unused"), ModelWeights(str(tiny_target())), identity, DEVICE)
+
+    def spoiled(*call):
+        stream = embed(*call)
+        stream[70, 5] = value
+        return stream
+
+    monkeypatch.setattr(streaming, "embed", spoiled)
+    found = captured(Streamed(job, 1000), samples_of([50] * 3))
+    assert [item.known_finite for item in found] == [True, False, True]
+    assert [bool(item.aux.isfinite().all()) for item in found] == [True, False, True]
