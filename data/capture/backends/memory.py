@@ -118,14 +118,21 @@ class CaptureMemory:
         first = self._beside_window(machine, largest)
         if self.tokens <= largest * machine.ranks:  # one pass, so nothing would be read again
             return replace(first, kept_bytes=0)
-        if self.settings.stream_tokens or self.held_tokens or machine.gpu is None:
+        if self.settings.stream_tokens or self.held_tokens:
             return first
-        weights = Memory(host=_WITH_MARGIN * self.size.all_layer_bytes / machine.ranks)
-        smaller = self._largest_window(machine.without(weights))
+        weights = _WITH_MARGIN * self.size.all_layer_bytes
+        if machine.gpu is None:
+            weights = min(weights, _MOST_KEPT_ON_A_CPU)
+        smaller = self._largest_window(machine.without(Memory(host=weights / machine.ranks)))
         if not smaller:
             return first
         second = self._beside_window(machine, smaller)
-        is_as_fast = self._seconds(second, machine.ranks) <= _AS_FAST * self._seconds(first, machine.ranks)
+        if machine.gpu is None:
+            is_as_fast = 2 * smaller >= largest
+        else:
+            is_as_fast = self._seconds(second, machine.ranks) <= _AS_FAST * self._seconds(
+                first, machine.ranks
+            )
         return second if is_as_fast else first
 
     def stream_tokens(self, machine: Machine) -> int:

@@ -81,7 +81,8 @@ def test_settled_held_tokens_are_kept_to_or_refused():
 def test_one_pass_keeps_nothing_and_a_cpu_keeps_little():
     assert kimi(tokens=8e6).streaming(node(2e12)).kept_bytes == 0
     assert kimi(tokens=8e7).streaming(node(2e12)).kept_bytes > 0
-    assert kimi().streaming(node(2e12, ranks=1, gpu=None)).kept_bytes == 1e9
+    for host in (1e11, 2e12):  # the first limits the window
+        assert kimi().streaming(node(host, ranks=1, gpu=None)).kept_bytes == pytest.approx(1e9)
 
 
 def test_a_target_is_resident_only_if_the_trainer_fits_beside_it():
