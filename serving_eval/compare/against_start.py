@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.head_files.folder import read_head_config
+from eagle3_mla.model.heads.kinds import KINDS
 from eagle3_mla.model.target_spec import TargetSpec
+from eagle3_mla.recipe.draft import TARGETS_OWN
 from eagle3_mla.recipe.run_record import find_origin, head_in
 from eagle3_mla.serving_eval.compare.comparison import Comparison, Verdict
 from eagle3_mla.serving_eval.compare.on_features import compare_on_features
@@ -22,14 +24,18 @@ class StartVerdict:
 def verdict_against_start(head: str) -> StartVerdict | None:
     """Judge a head as `eagle3-mla compare START HEAD` does, on its run's held-out samples.
 
-    Returns None unless the head's run is on record as a fine-tune. Missing evidence gives `unclear`.
+    Returns None unless the head's run is on record as a fine-tune, of a head or of the target's own MTP
+    layer. Missing evidence gives `unclear`.
     """
     head = head_in(head)
     origin = find_origin(head)
     if origin is None:
         return None
+    draft = (origin.recipe or {}).get("draft", {})
     start = origin.inputs.get("draft.init_from")
-    if not (start or (origin.recipe or {}).get("draft", {}).get("init_from")):
+    if not draft.get("init_from") and KINDS[draft.get("kind", "eagle3")].part_of_target:
+        start = TARGETS_OWN
+    if not (start or draft.get("init_from")):
         return None
     if origin.untrained:
         return StartVerdict("unclear", "No checkpoint beat the starting head, so this is that head.")

@@ -10,6 +10,7 @@ from eagle3_mla.model.head_files.folder import save_head
 from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe.run_record import record_run
 from eagle3_mla.serving_eval.compare.against_start import verdict_against_start
+from tests.fixtures.eagle_and_mtp import drafter
 from tests.fixtures.random_heads import random_head, write_conversations
 from tests.fixtures.servable_targets import servable_target
 from tests.fixtures.small_recipes import small_recipe
@@ -78,6 +79,15 @@ def test_missing_evidence_is_unclear(run, lost, reason):
 def test_a_head_that_is_still_the_start_is_not_better(trained, run):
     record_run(trained.changed({"output_dir": run}), untrained=True)
     assert verdict_against_start(str(run)).verdict == "unclear"
+
+
+def test_a_fine_tune_of_the_targets_mtp_layer_is_judged_against_that_layer(tmp_path_factory, tmp_path):
+    settings = {"data.path": write_conversations(tmp_path / "rows.jsonl", 8), "data.held_out": 0.4}
+    settings |= {"draft.kind": "mtp", "draft.vocab_size": "full", "train.steps": 1}
+    recipe = small_recipe(drafter(tmp_path_factory, "mtp-glm-5").target, tmp_path / "run", settings)
+    api.run_stage(recipe, "train")
+    (checkpoint,) = recipe.checkpoints_dir.glob("step-*")
+    assert verdict_against_start(str(checkpoint)).comparison.baseline == "mtp"
 
 
 def test_a_limit_cannot_hide_a_source(trained):
