@@ -126,6 +126,9 @@ def push(
     ] = None,
     license: Annotated[str | None, Option(help="The licence as the Hub spells it: mit, apache-2.0.")] = None,
     allow_faults: Annotated[bool, Option("--allow-faults", help="Push a head that `check` fails.")] = False,
+    any_verdict: Annotated[
+        bool, Option("--any-verdict", help="Push a fine-tune that is not shown to beat its starting head.")
+    ] = False,
 ) -> None:
     """Upload a head with its model card to the Hub, privately and in one commit."""
     heads.push(
@@ -138,6 +141,7 @@ def push(
         base_model=base_model,
         license=license,
         allow_faults=allow_faults,
+        any_verdict=any_verdict,
     )
 
 

@@ -86,7 +86,7 @@ def export(
 
     from eagle3_mla.model.devices import DTYPES
     from eagle3_mla.model.head_files.corrections import Correction
-    from eagle3_mla.serving_eval.check.diagnosis import check_files
+    from eagle3_mla.serving_eval.check.history import check_files_and_history
     from eagle3_mla.serving_eval.publish.export import ExportSettings, Pruning, export_head
 
     pruning = Pruning(vocab_size, Path(tokens), trust_remote_code) if vocab_size and tokens else None
@@ -100,7 +100,7 @@ def export(
     )
     size = human_bytes(sum(file.stat().st_size for file in folder.iterdir()))
     say(f"Exported {name} to {folder} ({dtype}, {size}).\n")
-    return ExportResult(folder, _delivered(check_files(str(folder), origin.target), engine))
+    return ExportResult(folder, _delivered(check_files_and_history(str(folder), origin.target), engine))
 
 
 def check(
@@ -122,13 +122,13 @@ def check(
     if measure is False and (features or prompts):
         raise UserError("--features and --prompts cannot be used with --no-measure.")
 
-    from eagle3_mla.serving_eval.check.diagnosis import check_acceptance, check_files
+    from eagle3_mla.serving_eval.check.diagnosis import check_acceptance
+    from eagle3_mla.serving_eval.check.history import check_files_and_history
     from eagle3_mla.serving_eval.check.sample_states import Probe
 
-    diagnosis = check_files(name, origin.target)
+    diagnosis = check_files_and_history(name, origin.target)
     if measure is not False:
-        run_has_features = not prompts and origin.features and any(origin.features.glob("*.safetensors"))
-        store = Path(features) if features else origin.features if run_has_features else None
+        store = Path(features) if features else None if prompts else origin.stored_features
         insist = bool(measure or features or prompts)
         check_acceptance(diagnosis, Probe(store, prompts, limit, trust_remote_code, insist, name))
     return _delivered(diagnosis, engine)
@@ -145,6 +145,7 @@ def push(
     base_model: str | None = None,
     license: str | None = None,
     allow_faults: bool = False,
+    any_verdict: bool = False,
 ) -> "PushResult":
     """Upload a head with its model card. The arguments are those of `eagle3-mla push`."""
     for given in (repo, base_model):
@@ -156,10 +157,16 @@ def push(
     from eagle3_mla.serving_eval.publish import push as publish
 
     settings = HubSettings(
-        repo=repo, private=not public, dry_run=dry_run, base_model=base_model, license=license
+        repo=repo,
+        private=not public,
+        dry_run=dry_run,
+        base_model=base_model,
+        license=license,
+        allow_faults=allow_faults,
+        any_verdict=any_verdict,
     )
     results = Path(report) if report else None
-    return publish.push(publish.Upload(Path(name).expanduser(), origin, settings, results, allow_faults))
+    return publish.push(publish.Upload(Path(name).expanduser(), origin, settings, results))
 
 
 def locate(head: str | Path, target: str | Path | None) -> tuple[str, Origin]:

@@ -6,10 +6,12 @@ from eagle3_mla.model.decoding.capacity import decoding_obstacle_here
 from eagle3_mla.model.devices import default_device, training_dtype
 from eagle3_mla.model.head_files.eagle_and_mtp import ships_mtp
 from eagle3_mla.model.heads.kinds import kind_of
+from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe.draft import TARGETS_OWN
 from eagle3_mla.serving_eval.evaluate.from_decoder import Execution, evaluate
 from eagle3_mla.serving_eval.evaluate.from_features import Estimation, evaluate_features
 from eagle3_mla.serving_eval.evaluate.workload import Workload, WorkloadSettings
+from eagle3_mla.serving_eval.publish.gate import decide
 from eagle3_mla.serving_eval.report.output import deliver
 from eagle3_mla.serving_eval.report.results import Report
 from eagle3_mla.serving_eval.speculation.drafters import shape_for
@@ -21,7 +23,8 @@ def report(run: ResolvedRun) -> None:
     """Evaluate on the built-in prompts, or on the held-out features where the target cannot decode."""
     if is_main_process():
         with run.kernels():
-            deliver(_evaluate(run), run.recipe.report_json, run.recipe.report_page)
+            decision = decide(run.recipe.head_dir, TargetSpec.of_recipe(run.recipe).source)
+            deliver(_evaluate(run), run.recipe.report_json, run.recipe.report_page, decision.as_json())
 
 
 def _evaluate(run: ResolvedRun) -> Report:

@@ -1,6 +1,7 @@
 """What a run does about serving and publishing, before it trains and after."""
 
 import shlex
+from collections.abc import Sequence
 
 from eagle3_mla.console import is_main_process, say, warn
 from eagle3_mla.errors import UserError
@@ -11,14 +12,14 @@ from eagle3_mla.model.heads.kinds import kind_of
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe import Recipe
-from eagle3_mla.recipe.run_record import Origin, find_origin
-from eagle3_mla.serving_eval.check.diagnosis import check_files
+from eagle3_mla.recipe.run_record import Origin, find_origin, record_run
 from eagle3_mla.serving_eval.check.output import print_serve_commands
-from eagle3_mla.serving_eval.engines.findings import ENGINES, Effect, effects_in_words
+from eagle3_mla.serving_eval.engines.findings import ENGINES, Effect, Finding, effects_in_words
 from eagle3_mla.serving_eval.engines.rules import RULES
 from eagle3_mla.serving_eval.engines.target_rules import target_findings
 from eagle3_mla.serving_eval.publish import hub
-from eagle3_mla.serving_eval.publish.push import Upload, push
+from eagle3_mla.serving_eval.publish.gate import decide, record_review
+from eagle3_mla.serving_eval.publish.push import Refused, Upload, push
 
 
 def before_training(recipe: Recipe, head_config: HeadConfig, target: TargetConfig) -> None:
@@ -37,6 +38,8 @@ def before_training(recipe: Recipe, head_config: HeadConfig, target: TargetConfi
         warn(f"{finding.problem} {effects_in_words(finding.effects)} {finding.fix}")
 
     settings = recipe.hub
+    if settings.repo and not any(recipe.checkpoints_dir.glob("step-*")):  # a run that has begun goes on
+        _require_shippable(recipe, head_config, findings)
     if settings.repo and settings.dry_run:
         hub.check_name(settings.repo)
     elif settings.repo:
@@ -46,24 +49,57 @@ def before_training(recipe: Recipe, head_config: HeadConfig, target: TargetConfi
             warn(f"{error} Training goes on; if the push fails, `eagle3-mla push` does it later.")
 
 
+def _require_shippable(recipe: Recipe, head_config: HeadConfig, findings: Sequence[Finding]) -> None:
+    """Stop before any work if the gate is certain to refuse the head."""
+    if (faults := [finding for finding in findings if finding.is_fault()]) and not recipe.hub.allow_faults:
+        raise UserError(
+            f"hub.repo would refuse this head after training: {faults[0].problem} Change that, or set "
+            "hub.allow_faults=true."
+        )
+    is_fine_tune = recipe.draft.init_from or kind_of(head_config).part_of_target
+    holds_nothing_out = recipe.data.held_out == 0 and not recipe.data.eval_path
+    if is_fine_tune and holds_nothing_out and not recipe.hub.any_verdict:
+        raise UserError(
+            "hub.repo pushes a fine-tune only if it beats its starting head, and with data.held_out=0 "
+            "nothing can show that. Hold some conversations out, or set hub.any_verdict=true."
+        )
+
+
+def review_head(recipe: Recipe) -> None:
+    """Record what the gate needs from the features of a run that has just finished. The run is locked."""
+    if not is_main_process():
+        return
+    if find_origin(str(recipe.head_dir)) is None:
+        record_run(recipe)
+    record_review(recipe.head_dir)
+
+
 def after_training(recipe: Recipe) -> None:
     """Print the serve commands, and push the head if the recipe asks for it."""
     if not is_main_process():
         return
-    head, settings = recipe.head_dir, recipe.hub
-    diagnosis = check_files(str(head), TargetSpec.of_recipe(recipe).source)
+    head = recipe.head_dir
+    settings = recipe.hub
+    decision = decide(head, TargetSpec.of_recipe(recipe).source)
+    diagnosis = decision.diagnosis
     if diagnosis.is_served():
         print_serve_commands(diagnosis, ENGINES)
     else:
         say(f"No engine is known to serve this head: see `{shlex.join(['eagle3-mla', 'check', str(head)])}`.")
     if settings.repo is None:
+        if objections := decision.objections(settings):
+            warn("\n".join([f"{head} is not fit to ship.", *objections]))
         return
     try:
         push(Upload(head, find_origin(str(head)) or Origin.of(recipe), settings))
+    except Refused:
+        raise
     except UserError as error:
         again = ["eagle3-mla", "push", str(head), settings.repo, *([] if settings.private else ["--public"])]
         again += ["--base-model", settings.base_model] if settings.base_model else []
         again += ["--license", settings.license] if settings.license else []
+        again += ["--allow-faults"] if settings.allow_faults else []
+        again += ["--any-verdict"] if settings.any_verdict else []
         raise UserError(
             f"{error} The head is safe in {head}. To push it again: {shlex.join(again)}"
         ) from error

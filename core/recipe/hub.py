@@ -30,3 +30,7 @@ class HubSettings(Section):
     """The target's Hub name for the model card, if `target.model` is a folder."""
     license: str | None = None
     """The licence in the card's metadata, as the Hub spells it: `mit`, `apache-2.0`."""
+    allow_faults: bool = False
+    """Push a head that `check` fails, as for a capture that failed its check. The card names the faults."""
+    any_verdict: bool = False
+    """Push a fine-tune even if its verdict against its starting head is not `better`."""

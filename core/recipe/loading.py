@@ -106,7 +106,7 @@ class RecipeSource:
     def _merged(self, shipped: Mapping[str, Any]) -> dict[str, Any]:
         """Apply the overrides to the user's file, or else to `shipped`, and leave out what is unset."""
         file = dict(shipped if self.shipped_name else self.settings)
-        kind = dict(self.overrides).get("draft.kind")
+        kind: Any = dict(self.overrides).get("draft.kind")
         if kind in get_args(KindName) and kind != file.get("draft.kind", DraftSettings().kind):
             file = {key: value for key, value in file.items() if applies_to_kind(key, value, kind)}
         settings = _nested(deepcopy(file))
@@ -146,7 +146,7 @@ def source_of(recipe: Recipe) -> tuple[RecipeSource, Defaults]:
 
 def value_keys(section: type[BaseModel] = Recipe, prefix: str = "") -> dict[str, FieldInfo]:
     """Return the field of each dotted key that holds a value, and not a section."""
-    fields = {}
+    fields: dict[str, FieldInfo] = {}
     for name, declared in section.model_fields.items():
         inner = _inner_section(section, name)
         fields |= value_keys(inner, f"{prefix}{name}.") if inner else {prefix + name: declared}
@@ -166,7 +166,7 @@ def flatten(
     settings: Mapping[Any, Any], section: type[BaseModel] = Recipe, prefix: str = ""
 ) -> dict[str, Any]:
     """Return nested settings by dotted key. A key's own mapping, such as `template_options`, stays whole."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in settings.items():
         if "." in str(name):
             raise UserError(f"{prefix}{name} is not a recipe key. In YAML, a key goes under its section.")

@@ -1,12 +1,12 @@
 """Where a head comes from: a record beside it, so that `export`, `check` and `push` need no more arguments.
 
-The record stays on this machine. Only its `recipe`, which holds no path and no secret, is ever published.
+The record stays on this machine. Only what `publishable` leaves of its `recipe` is ever published.
 """
 
 import re
 import typing
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -25,17 +25,24 @@ WITHHELD = "(withheld)"
 _SOURCES = ("model", "path", "eval_path", "replay", "init_from")  # published if they are Hub names
 _DATA_INPUTS = {"path", "eval_path", "replay", "chat_template", "template_options"}
 _PATHS = ("run", "features")
-_PLAIN_TEXT = (
-    "split",
-    "config",
-    "columns",
-    "speakers",
-    "index_topk_pattern",
-    "revision",
-)  # published as they are
+_USERS_TEXT = ("split", "config", "columns", "speakers")  # recorded as they are, and never published
+_PLAIN_TEXT = (*_USERS_TEXT, "index_topk_pattern", "revision")
+# Publishers' chat templates have these. A user's own template may name its variables after anything.
+_TEMPLATE_VARIABLES = ("thinking", "enable_thinking", "clear_thinking", "preserve_thinking", "drop_thinking")
+_COMMIT = re.compile(r"[0-9a-f]{7,40}")
 _NOT_PUBLISHED = ("output_dir", "hub", "extra_body")
 _CACHED_SNAPSHOT = re.compile(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/\w+/?$")
 _DATA_FILE = re.compile(r"\.(jsonl?|parquet|arrow|csv|tsv|txt|gz|zst)$")
+
+
+@dataclass(frozen=True)
+class Review:
+    """What the run's features said of its head, for the decision on whether it may ship."""
+
+    capture_problem: str | None = None
+    verdict: str | None = None  # against the starting head; None unless both were measured
+    reason: str | None = None  # for the verdict, or for its absence in a fine-tune
+    digest: str | None = None  # of the head that the verdict is about
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,19 @@ class Origin:
     features: Path | None = None
     inputs: Mapping[str, Any] = field(default_factory=dict)  # the settings that `recipe` withholds as paths
     untrained: bool = False  # no checkpoint beat the starting head, so the head is that one
+    review: Review | None = None  # None until the run has finished
+    repairs: tuple[str, ...] = ()  # the repair options of the exports that led to this head
+
+    @property
+    def has_starting_head(self) -> bool:
+        return bool(
+            self.inputs.get("draft.init_from") or (self.recipe or {}).get("draft", {}).get("init_from")
+        )
+
+    @property
+    def stored_features(self) -> Path | None:
+        """The run's feature store, if it still holds any."""
+        return self.features if self.features and any(self.features.glob("*.safetensors")) else None
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Origin":
@@ -62,7 +82,12 @@ class Origin:
             return str(path) if path else None
 
         paths = {"run": stored(self.run), "features": stored(self.features)}
-        history = {"inputs": self.inputs, "untrained": self.untrained}
+        history: dict[str, Any] = {
+            "inputs": self.inputs,
+            "untrained": self.untrained,
+            "repairs": self.repairs,
+        }
+        history["review"] = self.review and asdict(self.review)
         ORIGIN.write(folder, {"target": self.target, "recipe": self.recipe, **paths, **history})
 
 
@@ -112,8 +137,14 @@ def find_origin(head: str) -> Origin | None:
                 raise UserError(f"{ORIGIN.path(folder)} names no target. Delete it, and pass --target.")
             run_dir, features = (folder / record[key] if record.get(key) else None for key in _PATHS)
             untrained = bool(record.get("untrained")) and not is_checkpoint(path)
+            try:
+                review = Review(**record["review"]) if record.get("review") else None
+                repairs = tuple(record.get("repairs", ()))
+            except TypeError as error:
+                raise UserError(f"{ORIGIN.path(folder)} is damaged. Delete it, and pass --target.") from error
             inputs = record.get("inputs") or {}
-            return Origin(record["target"], record.get("recipe"), run_dir, features, inputs, untrained)
+            recipe = record.get("recipe")
+            return Origin(record["target"], recipe, run_dir, features, inputs, untrained, review, repairs)
     return None
 
 
@@ -155,8 +186,30 @@ def hub_name(source: str) -> str | None:
     return source if HUB_NAME.fullmatch(source) and not local else None
 
 
+def publishable(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a recorded recipe without the names that its user chose, whichever release recorded it."""
+    shown: dict[str, Any] = {}
+    for name, value in settings.items():
+        is_served_name = name == "model" and "concurrency" in settings  # a server's name for the target
+        is_branch = name == "revision" and not _COMMIT.fullmatch(str(value))
+        if name in _USERS_TEXT or is_served_name or is_branch:
+            shown[name] = WITHHELD
+        elif name == "template_options":
+            switches = {key: item if isinstance(item, bool) else WITHHELD for key, item in value.items()}
+            shown[name] = {
+                key: item for key, item in switches.items() if key in _TEMPLATE_VARIABLES
+            } or WITHHELD
+        elif isinstance(value, Mapping):
+            shown[name] = publishable(value)
+        elif isinstance(value, list):
+            shown[name] = [publishable(item) if isinstance(item, Mapping) else item for item in value]
+        else:
+            shown[name] = value
+    return shown
+
+
 def public_settings(section: BaseModel) -> dict[str, Any]:
-    """Every setting in effect. Free text is withheld, except in the keys that are known to be harmless."""
+    """Return every setting in effect, for the record. Paths, addresses and most free text are withheld."""
     settings = {}
     for name, declared in type(section).model_fields.items():
         value = getattr(section, name)

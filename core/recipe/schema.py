@@ -14,7 +14,6 @@ from eagle3_mla.recipe.hub import HubSettings
 from eagle3_mla.recipe.section import KernelSetting, Natural, Section
 from eagle3_mla.recipe.target import TargetSettings
 from eagle3_mla.recipe.train import TrainSettings
-from eagle3_mla.revision import recorded_commits, split_revision, with_revision
 
 
 class RunPaths:
@@ -150,12 +149,6 @@ class Recipe(Section, RunPaths):
     @property
     def run_dir(self) -> Path:
         return self.output_dir.expanduser()
-
-    @property
-    def target_source(self) -> str:
-        """What opens the target: at the commit that the run has recorded, or else at `target.revision`."""
-        name, revision = split_revision(self.target.asked)
-        return with_revision(name, recorded_commits(self.commits_dir).get(self.target.asked, revision))
 
     @property
     def features_dir(self) -> Path:

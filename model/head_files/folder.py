@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from eagle3_mla.atomic import atomic_folder
-from eagle3_mla.console import warn
+from eagle3_mla.console import say, warn
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import read_json, write_json
 from eagle3_mla.model.head_files.block import DFlash2Files, DSparkFiles
@@ -22,6 +22,7 @@ from eagle3_mla.model.heads.kinds import KINDS, HeadKind, kind_of
 from eagle3_mla.model.storage.checksums.head import HEAD_FILES, EditedConfig, save_checked, verify_head
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.target.checkpoint import ModelWeights
+from eagle3_mla.model.target_fingerprint import target_difference, target_fingerprint
 from eagle3_mla.recipe.draft import EngineName, KindName
 
 FILES: Mapping[KindName, type[HeadFiles]] = {
@@ -51,19 +52,20 @@ def write_head_files(
     dtype: torch.dtype,
     target: ModelWeights | None = None,
     engine: EngineName | None = None,
+    trained_for: str | None = None,
 ) -> None:
     """Write into a folder that exists. Without a `target` it is a training checkpoint, for no engine."""
     config, tensors = FILES[head.config.kind].contents(head, dtype, target, engine)
     config_path, weights_path = (folder / name for name in file_names(kind_of(head.config)))
     write_json(config_path, config)
-    save_checked(tensors, read_json(config_path), weights_path)
+    save_checked(tensors, read_json(config_path), weights_path, trained_for)
     # safetensors writes for its owner alone, and an engine often runs as another user.
     shutil.copymode(config_path, weights_path)
 
 
 def save_head(head: Head, folder: Path, target: ModelWeights, dtype: torch.dtype = torch.bfloat16) -> None:
     with atomic_folder(folder, HEAD_FILES) as scratch:
-        write_head_files(head, scratch, dtype, target)
+        write_head_files(head, scratch, dtype, target, trained_for=target_fingerprint(target))
 
 
 def head_kind(head: str | Path) -> HeadKind:
@@ -96,7 +98,10 @@ def load_head(
 ) -> Head:
     """Load a head on the CPU, with the target's embedding. A missing, odd or damaged tensor is an error."""
     require_sound(head, quiet)
-    return _open_fitting(head, target).load(LoadOptions(dtype, experts_dtype or dtype, d2t, quiet))
+    stored = _open_fitting(head, target)
+    if not (quiet or is_targets_own(head)) and (difference := target_difference(head, target)):
+        (warn if difference.is_other_model else say)(f"{head} beside {target.files.name}: {difference}")
+    return stored.load(LoadOptions(dtype, experts_dtype or dtype, d2t, quiet))
 
 
 def require_sound(head: str | Path, quiet: bool = False) -> None:

@@ -13,9 +13,10 @@ from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.heads.kinds import kind_of
 from eagle3_mla.model.layers.rope import Yarn
 from eagle3_mla.recipe.draft import TARGETS_OWN
-from eagle3_mla.recipe.run_record import WITHHELD
-from eagle3_mla.serving_eval.engines.commands import ServeOptions, serve_commands
-from eagle3_mla.serving_eval.engines.findings import Effect, Finding, effects_in_words, verdict
+from eagle3_mla.recipe.run_record import WITHHELD, publishable
+from eagle3_mla.serving_eval.engines.commands import PARALLELISM, ServeOptions, serve_commands
+from eagle3_mla.serving_eval.engines.drafting_flags import ADAPTIVE_NEEDS
+from eagle3_mla.serving_eval.engines.findings import VLLM, Effect, Finding, effects_in_words, verdict
 from eagle3_mla.serving_eval.publish.card_results import CardResults
 from eagle3_mla.serving_eval.speculation.drafters import shape_for
 
@@ -34,10 +35,24 @@ class Card:
     results: CardResults | None
     license: str | None
     untrained: bool = False  # the run kept its starting head
+    start_verdict: str | None = None  # of a fine-tune against its starting head
+    repairs: Sequence[str] = ()
 
     def text(self) -> str:
-        sections = [*self._opening(), *self._results(), *self._serving(), *self._shape(), *self._recipe()]
+        sections = [*self._opening(), *self._warnings(), *self._results(), *self._serving()]
+        sections += [*self._shape(), *self._recipe()]
         return f"---\n{self._metadata().to_yaml()}\n---\n\n" + "\n\n".join(sections) + "\n"
+
+    def _warnings(self) -> Iterator[str]:
+        """Say what the gate held against the head. The faults of one engine stand under Serving."""
+        for finding in self.findings:
+            if finding.is_fault() and not finding.effects:
+                yield f"> **Warning:** {_plain(finding.problem)}"
+        if self.start_verdict not in (None, "better"):
+            yield (
+                "> **Warning:** This fine-tune has not been shown to beat the head that it started from. "
+                f"The verdict is `{_plain(str(self.start_verdict))}`."
+            )
 
     def _metadata(self) -> ModelCardData:
         results = None
@@ -107,13 +122,18 @@ class Card:
                 export = f" {finding.fix}" if finding.of_format and finding.export_options else ""
                 yield f"{_plain(finding.problem)} {effects_in_words(finding.effects)}{export}"
         shape = (self.results and self.results.shape) or shape_for([self.head])
-        launch = replace(self.launch, drafting=replace(self.launch.drafting, adaptive=bool(shape.verified)))
         target = self.target or _UNNAMED_TARGET
-        commands = serve_commands(target, self.repo, shape.depth, shape.topk, shape.tokens, launch)
-        for engine in commands:
-            if verdict(self.findings, engine) < Effect.MISREADS:
-                yield f"{engine}:"
-                yield _code(commands[engine], "sh")
+        commands = serve_commands(target, self.repo, shape.depth, shape.topk, shape.tokens, self.launch)
+        engines = [engine for engine in commands if verdict(self.findings, engine) < Effect.MISREADS]
+        for engine in engines:
+            yield f"{engine}:"
+            yield _code(commands[engine], "sh")
+        if shape.verified and VLLM in engines:
+            adaptive = replace(self.launch, drafting=replace(self.launch.drafting, adaptive=True))
+            yield f"vLLM, verifying fewer drafts as in the results, {ADAPTIVE_NEEDS}:"
+            yield _code(serve_commands(target, self.repo, shape.depth, launch=adaptive)[VLLM], "sh")
+        if engines:
+            yield PARALLELISM
 
     def _shape(self) -> Iterator[str]:
         head, attention, yarn = self.head, self.head.attention, self.head.rope.scaling
@@ -137,15 +157,19 @@ class Card:
         }
         yield "## The head"
         yield _table("Setting", rows)
+        if self.repairs:
+            yield f"Its config was changed on export, with {_plain(' '.join(self.repairs))}."
 
     def _recipe(self) -> Iterator[str]:
         if self.recipe:
-            recipe = dict(self.recipe)
+            recipe = publishable(self.recipe)
             recipe["target"] = {**recipe.get("target", {}), "model": self.target or WITHHELD}
             yield "## Training"
             yield self._start(recipe.get("draft", {}))
             if self.untrained:
                 return
+            if self.start_verdict == "better":
+                yield "On held-out conversations, its verdict against that head is `better`."
             yield f"Its recipe follows. Paths, addresses and other free text read `{WITHHELD}`."
             yield _code(yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True).rstrip(), "yaml")
 

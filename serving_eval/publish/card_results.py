@@ -73,13 +73,14 @@ def _names(draft: str, head: Path) -> bool:
 
 def _results(report: Mapping[str, Any], entry: Mapping[str, Any]) -> CardResults:
     conditions = Conditions(**report["conditions"])
-    on_hub = report.get("prompts_on_hub", conditions.source != "features") and hub_name(conditions.prompts)
+    on_hub = report.get("prompts_on_hub") and hub_name(conditions.prompts)
     prompts = conditions.prompts if conditions.prompts.startswith("builtin:") else on_hub
     local = "captured features" if conditions.source == "features" else "a local file"
     device = conditions.device.partition(" serving ")[0]  # a server names its model, often by a path
     categories = {name: found["acceptance_length"] for name, found in entry["acceptance_by_category"].items()}
-    if conditions.source == "features":  # its categories are data sources, named after the user's files
-        categories = {f"source {number}": length for number, length in enumerate(categories.values(), 1)}
+    if not conditions.prompts.startswith("builtin:"):  # the names are the user's, or those of their files
+        word = "source" if conditions.source == "features" else "category"
+        categories = {f"{word} {number}": length for number, length in enumerate(categories.values(), 1)}
     return CardResults(
         conditions=replace(conditions, target="", prompts=prompts or local, device=device),
         shape=entry["shape"] and TreeShape(**entry["shape"]),

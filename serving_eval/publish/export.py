@@ -1,7 +1,9 @@
 """From a checkpoint or anyone's head to the folder that the engines read as it was trained."""
 
+import itertools
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import torch
@@ -16,28 +18,32 @@ from eagle3_mla.data.prepare.draft_vocabulary import (
 )
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.devices import dtype_name
+from eagle3_mla.model.devices import DTYPES, dtype_name
 from eagle3_mla.model.head_files.corrections import Correction
 from eagle3_mla.model.head_files.d2t import MapKind
 from eagle3_mla.model.head_files.eagle3_config import pairs_halves
+from eagle3_mla.model.head_files.eagle_and_mtp import is_targets_own
 from eagle3_mla.model.head_files.folder import (
+    FILES,
     check_writable,
     file_names,
     load_head,
     read_head_config,
-    require_sound,
     write_head_files,
 )
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.kinds import KINDS, kind_of
 from eagle3_mla.model.heads.vocabulary import with_vocabulary
-from eagle3_mla.model.storage.checksums.head import HEAD_FILES
+from eagle3_mla.model.storage.checksums.head import HEAD_FILES, EditedConfig, verify_head, was_written_with
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.tokenizer import load_tokenizer, stop_tokens
+from eagle3_mla.model.target_fingerprint import recorded_fingerprint
 from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe.draft import EngineName
-from eagle3_mla.recipe.run_record import ORIGIN, Origin, absolute, find_origin
+from eagle3_mla.recipe.run_record import ORIGIN, Origin, Review, absolute, find_origin
+from eagle3_mla.serving_eval.report.capture_problem import recorded_capture_problem
+from eagle3_mla.serving_eval.report.head_digest import head_digest
 
 
 @dataclass(frozen=True)
@@ -59,12 +65,19 @@ class ExportSettings:
 
 def export_head(source: str, target: str, folder: Path, settings: ExportSettings) -> Head:
     _check_destination(source, folder, settings.overwrite)
-    require_sound(source, quiet=True)
+    edited = _edited_config(source)
     spec = TargetSpec.of_head(source, target)
     weights = spec.open()
     check_writable(read_head_config(source, weights), weights, settings.engine)
     head = load_head(source, weights, d2t=settings.d2t, experts_dtype=settings.dtype)
     correction = settings.correction
+    repairs = tuple(correction.options())
+    if edited and not (repairs or _restores_config(source, head, weights)):
+        raise UserError(
+            f"{edited} was edited after the weights were written, and an export would vouch for that. Undo "
+            "the edit. If the head was trained otherwise than its config says, use the repair options, such "
+            "as --rope-theta; `eagle3-mla check` finds them."
+        )
     if kind_of(head.config).takes_corrections and correction.halves == pairs_halves(
         ModelFiles(source).json("config.json")
     ):
@@ -78,11 +91,40 @@ def export_head(source: str, target: str, folder: Path, settings: ExportSettings
                 f"{name} of {source} is not finite in {dtype_name(settings.dtype)}. Export another "
                 "checkpoint, or choose a wider --dtype."
             )
-    origin = replace(find_origin(source) or Origin(target), target=absolute(spec.source))
+    origin = find_origin(source) or Origin(target)
+    trained_for = None if is_targets_own(source) else recorded_fingerprint(source)
     with atomic_folder(folder, HEAD_FILES) as scratch:
-        write_head_files(head, scratch, settings.dtype, weights, settings.engine)
-        origin.write(scratch)
+        write_head_files(head, scratch, settings.dtype, weights, settings.engine, trained_for)
+        review = origin.review or Review(recorded_capture_problem(source))
+        is_same_head = not (repairs or settings.pruning or settings.d2t != "auto")
+        if is_same_head and review.digest and review.digest == head_digest(source):
+            review = replace(review, digest=head_digest(scratch))  # the verdict holds in another spelling too
+        all_repairs = origin.repairs + repairs
+        replace(origin, target=absolute(spec.source), review=review, repairs=all_repairs).write(scratch)
     return head
+
+
+def _edited_config(source: str) -> Path | None:
+    """Return the head's config file if it fails its checksum outside a run. Any other damage raises."""
+    try:
+        if not is_targets_own(source):
+            verify_head(source)
+    except EditedConfig as edited:
+        return edited.path
+    return None
+
+
+def _restores_config(source: str, head: Head, target: ModelWeights) -> bool:
+    """Return whether an edit changed only the spelling, so that an export has the original config again."""
+    files = FILES[head.config.kind]
+    engines: list[EngineName | None] = [*get_args(EngineName)] if head.config.block else [None]
+    for engine, dtype in itertools.product(engines, DTYPES.values()):
+        if engine and files.engine_obstacle(head.config, engine):
+            continue
+        config, _ = files.contents(head, dtype, target, engine)
+        if was_written_with(source, config):
+            return True
+    return False
 
 
 def _check_destination(source: str, folder: Path, overwrite: bool) -> None:

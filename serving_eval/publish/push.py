@@ -2,26 +2,30 @@
 
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from eagle3_mla.atomic import atomic_file
-from eagle3_mla.checksums import CHANGED
 from eagle3_mla.console import human_bytes, say, warn
-from eagle3_mla.errors import Damaged, UserError
-from eagle3_mla.model.head_files.folder import require_sound
+from eagle3_mla.errors import UserError
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.storage.tensor_files import TensorFiles, config_file
 from eagle3_mla.recipe.hub import HubSettings
 from eagle3_mla.recipe.run_record import Origin, hub_name, is_checkpoint
 from eagle3_mla.recipe.schema import RunFolder
-from eagle3_mla.serving_eval.check.diagnosis import check_files
+from eagle3_mla.serving_eval.check.diagnosis import Diagnosis
+from eagle3_mla.serving_eval.engines.findings import Finding
 from eagle3_mla.serving_eval.publish import hub
 from eagle3_mla.serving_eval.publish.card import PLOT, Card
 from eagle3_mla.serving_eval.publish.card_results import CardResults, OtherHeadsReport, read_results
 from eagle3_mla.serving_eval.publish.export import ExportSettings, export_head
+from eagle3_mla.serving_eval.publish.gate import Decision, decide
 
 _CARD = "README.md"
+
+
+class Refused(UserError):
+    """The gate objects to the head, so pushing again would not help."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,6 @@ class Upload:
     origin: Origin
     settings: HubSettings
     report: Path | None = None  # by default the run's report.json, if it describes this head
-    allow_faults: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,15 +57,13 @@ def _push(upload: Upload, folder: Path) -> PushResult:
     settings, repo = upload.settings, upload.settings.repo
     assert repo is not None
     hub.check_name(repo)
-    try:
-        require_sound(folder)
-    except Damaged as damage:  # a config may be edited on purpose: `check` calls that a fault, below
-        if damage.path.suffix != ".json" or damage.fault != CHANGED:
-            raise
+    decision = decide(folder, upload.origin.target, upload.head)
+    if objections := decision.objections(settings):
+        raise Refused("\n".join([f"{upload.head} is not pushed.", *objections]))
     stored = TensorFiles.of(ModelFiles(folder))
     weights = stored.names if stored.names == [stored.single] else [*stored.names, stored.index]
     present = [] if settings.dry_run else hub.check_access(repo, settings.private, weights)
-    card = _card(upload, folder, repo)
+    card = _card(upload, decision, repo)
     made = {_CARD: card.text().encode()}
     if card.results:
         from eagle3_mla.serving_eval.report.plots import position_plot  # matplotlib is slow to import
@@ -88,30 +89,35 @@ def _push(upload: Upload, folder: Path) -> PushResult:
     return PushResult(repo, sizes, card.text(), address)
 
 
-def _card(upload: Upload, folder: Path, repo: str) -> Card:
-    origin, settings = upload.origin, upload.settings
-    diagnosis = check_files(str(folder), origin.target)
-    faults = [finding for finding in diagnosis.findings if finding.is_fault()]
-    if faults and not upload.allow_faults:
-        raise UserError(
-            f"{upload.head} is not pushed, because an engine would refuse or misread it: {faults[0].problem} "
-            "`eagle3-mla check` gives the fix; `push --allow-faults` pushes it as it is."
-        )
+def _card(upload: Upload, decision: Decision, repo: str) -> Card:
+    origin = upload.origin
+    settings = upload.settings
+    diagnosis = decision.diagnosis
     target = settings.base_model or hub_name(origin.target)
     if target is None:
         warn("The target is a folder, so the card cannot name it. Give --base-model or hub.base_model.")
-    head, launch, findings = diagnosis.config, diagnosis.launch, diagnosis.findings
     return Card(
         repo,
         target,
-        head,
-        launch,
-        findings,
+        diagnosis.config,
+        diagnosis.launch,
+        [_without_paths(finding, diagnosis) for finding in diagnosis.findings],
         origin.recipe,
         _results(upload),
         settings.license,
         origin.untrained,
+        decision.verdict,
+        origin.repairs,
     )
+
+
+def _without_paths(finding: Finding, diagnosis: Diagnosis) -> Finding:
+    """Return the finding with the head's and the target's files named without their folders."""
+    problem = finding.problem
+    for folder in (Path(diagnosis.head), Path(diagnosis.target)):
+        for spelling in (folder.resolve(), folder) if folder.is_dir() else ():
+            problem = problem.replace(f"{spelling}/", "")
+    return replace(finding, problem=problem)
 
 
 def _results(upload: Upload) -> CardResults | None:

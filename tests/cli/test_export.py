@@ -113,7 +113,7 @@ def test_the_serve_commands_reach_a_shell_with_odd_names_intact(tmp_path):
     )
     assert (vllm[1], vllm[-1]) == (target, "--trust-remote-code")
     assert json.loads(vllm[3]) == {"method": "eagle3", "model": head, "num_speculative_tokens": 4}
-    assert sglang[3::2] == [target, "EAGLE3", head, "4", "2", "7"]
+    assert sglang[3::2] == [target, "48", "triton", "EAGLE3", head, "unquant", "4", "2", "7"]
     options = yaml.safe_load((tmp_path / tensorrt[2]).read_text())["speculative_config"]
     assert (tensorrt[0], options["speculative_model"]) == (target, head)
     assert options["eagle3_layers_to_capture"] == [2, 4, 5]  # it names a layer by its output

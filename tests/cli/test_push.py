@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,8 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.recipe import load_recipe
 from eagle3_mla.recipe.run_record import hub_name, record_run
+from eagle3_mla.serving_eval.report.head_digest import head_digest
+from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 from eagle3_mla.train.first_weights.head import head_config
 from tests.fixtures.damage import flip_a_bit
 from tests.fixtures.other_trainers_heads import edit_config, saved_head
@@ -57,6 +60,11 @@ def write_report(run, draft=None, prompts=None):
         eval_accept.app, evaluation(run, draft or run.head, file, prompts), catch_exceptions=False
     )
     return json.loads(file.read_text())
+
+
+def edit_record(run, **changes):
+    path = run.folder / "manifest.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def card_of(hub):
@@ -119,10 +127,26 @@ def test_nothing_pushed_holds_a_local_path_or_a_secret(hub, run, tmp_path, tmp_p
         "data.regenerate.extra_body={user: SECRET}",
         "capture.dir=SECRET/features",
         "draft.init_from=SECRET/rows",
+        "data.split=SECRET",
+        "data.config=SECRET",
+        "data.columns.prompt=SECRET",
+        "data.speakers={SECRET: user}",
+        "data.replay=[{path: open/more, name: SECRET, split: SECRET, speakers: {SECRET: user}}]",
+        "data.template_options.SECRET_name=true",
+        "data.regenerate.model=SECRET/served",
+        "target.revision=SECRET",
     ]
     record_run(load_recipe(run.recipe, overrides))
-    write_report(run)
-    command("push", run.head, REPO)
+    edit_record(run, target=str(run.target))  # a folder has no revisions
+    rows = [json.dumps({"prompt": "red fish", "category": f"SECRET {number}"}) for number in range(2)]
+    Path("SECRET.jsonl").write_text("\n".join(rows))
+    write_report(run, prompts=tmp_path / "SECRET.jsonl")
+    edit_config(run.head, rope_theta=777)  # a fault whose message names a file
+    report = json.loads((run.folder / "report.json").read_text())
+    report["heads"][0]["digest"] = head_digest(run.head)
+    (run.folder / "report.json").write_text(json.dumps(report))
+    command("push", run.head, REPO, "--any-verdict", "--allow-faults")
+    assert "category 2" in card_of(hub) and "config.json is not as it was written" in card_of(hub)
     assert all(words in card_of(hub) for words in ("open/data", "thinking: true", "a local file"))
     for private in ("SECRET", "127.0.0.1", WRITE_TOKEN, str(tmp_path_factory.getbasetemp()), run.target.name):
         assert not [name for name, content in hub.repos[REPO].files.items() if private.encode() in content]
@@ -149,7 +173,7 @@ def test_figures_go_with_the_files_that_they_were_measured_on_wherever_those_are
 )
 def test_the_card_says_what_the_head_started_from(hub, run, start, untrained, words):
     record_run(load_recipe(run.recipe, [f"draft.init_from={start}"]), untrained)
-    command("push", run.head, REPO)
+    command("push", run.head, REPO, "--any-verdict")
     assert words in card_of(hub) and ("ttt_steps" in card_of(hub)) != untrained
 
 
@@ -171,6 +195,16 @@ def test_figures_from_training_samples_stay_off_the_card(hub, run):
     assert "measured on training samples" in command("push", run.head, REPO).output
 
 
+def test_adaptive_verification_is_a_second_command_with_its_condition(hub, run):
+    report = write_report(run)
+    report["heads"][0]["shape"] = asdict(TreeShape.of(3, verified=1))
+    (run.folder / "report.json").write_text(json.dumps(report))
+    command("push", run.head, REPO)
+    plain, adaptive = card_of(hub).split("on Blackwell only")
+    assert "vllm serve" in plain and "enable_adaptive_verification" not in plain
+    assert adaptive.count("enable_adaptive_verification") == 1
+
+
 def test_a_snapshot_in_the_hubs_cache_goes_by_its_hub_name():
     assert hub_name("/home/me/hub/models--moonshotai--Kimi-K2.5/snapshots/0a1b") == "moonshotai/Kimi-K2.5"
     assert [hub_name(name) for name in ("org/model", "data/rows.jsonl", "/org/model")] == [
@@ -185,6 +219,9 @@ def test_a_categorys_name_stays_text_in_the_card(hub, run, tmp_path):
     rows = [json.dumps({"prompt": "red fish", "category": name}) for name in names]
     (tmp_path / "questions.jsonl").write_text("\n".join(rows))
     write_report(run, prompts=tmp_path / "questions.jsonl")
+    report = json.loads((run.folder / "report.json").read_text())
+    report["conditions"]["prompts"] = "builtin:questions"  # only those categories are named
+    (run.folder / "report.json").write_text(json.dumps(report))
     command("push", run.head, REPO)
     assert "&lt;script>alert(1)&lt;/script>" in card_of(hub)
     assert r"a \| b \[c\](d)" in card_of(hub)

@@ -1,9 +1,11 @@
 import importlib.util
 import json
 import sys
+from unittest.mock import Mock
 
 import pytest
 
+from eagle3_mla.recipe import load_recipe
 from eagle3_mla.train.tracking import trackers
 from tests.train.faults import stop_at
 from tests.train.jobs import assert_identical
@@ -58,9 +60,12 @@ def test_the_real_wandb_client_records_a_resumed_run_under_one_id(job, tmp_path,
     stop_at(job, 3)
     job.run()
     sys.modules["wandb"].teardown()
+    sent = b"".join(path.read_bytes() for path in job.folder.rglob("*.wandb"))
+    assert str(tmp_path.parent).encode() not in sent
     records = [record for path in sorted(job.folder.rglob("*.wandb")) for record in wandb_records(path)]
     runs = [record.run for record in records if record.HasField("run")]
     assert len(runs) >= 2 and len({(run.run_id, run.project) for run in runs}) == 1
+    assert {run.host for run in runs} <= {"withheld", ""} and not any(run.git.commit for run in runs)
     rows = [
         {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in record.history.item}
         for record in records
@@ -69,6 +74,18 @@ def test_the_real_wandb_client_records_a_resumed_run_under_one_id(job, tmp_path,
     expected = [(line["step"], line["loss_by_ttt_step"][1]) for line in job.metrics()]
     assert sorted((row["step"], row["loss_by_ttt_step/2"]) for row in rows if "loss" in row) == expected
     assert sorted(row["step"] for row in rows if "acceptance_by_position/1" in row) == [2, 4, 6]
+
+
+def test_wandb_gets_no_name_of_a_path_or_a_source(monkeypatch, tmp_path):
+    tracker = Mock()
+    monkeypatch.setattr(trackers, "WandBTracker", tracker)
+    monkeypatch.setattr(trackers, "_require", lambda _: None)
+    given = [f"output_dir={tmp_path}", "target.model=/SECRET/target", "draft.init_from=/SECRET/head"]
+    sink = trackers._Wandb(load_recipe("quickstart", given), Mock(run_id="1"))
+    sink.log({"step": 1, "acceptance_by_source": {"SECRET": 2.5}})
+    assert "SECRET" not in str(tracker.mock_calls)
+    assert tracker.call_args.kwargs["config"]["train"]["ttt_steps"] == 3
+    tracker.return_value.log.assert_called_with({"step": 1, "acceptance_by_source/source 1": 2.5})
 
 
 @needs("tensorboard")

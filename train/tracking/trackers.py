@@ -12,12 +12,24 @@ from accelerate.tracking import TensorBoardTracker, WandBTracker
 from eagle3_mla.console import is_main_process, warn
 from eagle3_mla.errors import install_hint
 from eagle3_mla.recipe import Recipe
+from eagle3_mla.recipe.run_record import public_settings, publishable
 from eagle3_mla.train.checkpoints.store import RunState
 from eagle3_mla.train.tracking.curves import draw_curves
 from eagle3_mla.train.tracking.metrics_file import Line, append_line, read_lines, rewind
 
 _REDRAW_SECONDS = 300
 _MOST_FAILURES = 3  # after this many in a row, a tracker gets no more lines
+_SENT_TO_WANDB = ("seed", "target", "draft", "train")
+# The console, the command line, the checkout and the host name may hold users' text, paths and addresses.
+_PRIVATE_WANDB = {
+    "console": "off",
+    "x_disable_meta": True,
+    "x_save_requirements": False,
+    "disable_git": True,
+    "disable_code": True,
+    "host": "withheld",
+    "quiet": True,
+}
 
 
 class Sink(Protocol):
@@ -102,15 +114,15 @@ class _Wandb:
         options: dict[str, Any] = {"mode": "offline"} if settings.wandb_offline else {"resume": "allow"}
         if settings.wandb_offline:
             os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        published = publishable(public_settings(recipe))
         self._tracker = WandBTracker(
             settings.wandb_project,
             id=progress.run_id,
             entity=settings.wandb_entity,
             name=settings.wandb_name or folder.resolve().name,
             dir=str(folder),
-            config=recipe.model_dump(mode="json", include={"seed", "target", "draft", "train"}),
-            # The console and the command line may hold users' text and the addresses of servers.
-            settings={"console": "off", "x_disable_meta": True, "quiet": True},
+            config={name: published[name] for name in _SENT_TO_WANDB},
+            settings=_PRIVATE_WANDB,
             **options,
         )
         self._tracker.start()
@@ -118,6 +130,9 @@ class _Wandb:
         self._tracker.tracker.define_metric("*", step_metric="step")
 
     def log(self, line: Line) -> None:
+        if by_source := line.get("acceptance_by_source"):  # sources are named after the user's files
+            numbered = {f"source {number}": value for number, value in enumerate(by_source.values(), 1)}
+            line = line | {"acceptance_by_source": numbered}
         self._tracker.log(_scalars(line))
 
     def finish(self, completed: bool) -> None:

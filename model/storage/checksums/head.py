@@ -19,7 +19,7 @@ from eagle3_mla.manifest import StoredFormat, fingerprint, read_json
 from eagle3_mla.model.storage import mistral
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.storage.safetensors_file import WeightFile
-from eagle3_mla.model.storage.tensor_files import WEIGHTS, DamagedWeights, config_file
+from eagle3_mla.model.storage.tensor_files import WEIGHTS, DamagedWeights, TensorFiles, config_file
 from eagle3_mla.recipe.run_record import is_checkpoint
 from eagle3_mla.recipe.schema import RunFolder
 
@@ -28,18 +28,35 @@ EXPORT_RECORD = StoredFormat("eagle3-mla export record", 1, checked=True)
 WEIGHTS_OF = {"config.json": WEIGHTS, mistral.PARAMS: mistral.WEIGHTS}  # by a head's config file
 HEAD_FILES = (*WEIGHTS_OF, *WEIGHTS_OF.values())
 _TENSORS, _CONFIG = "eagle3_mla_tensors_checksum", "eagle3_mla_config_checksum"
+TARGET_NOTE = "eagle3_mla_target"  # see model/target_fingerprint.py
+OUR_NOTES = ("format", _TENSORS, _CONFIG, TARGET_NOTE)
 
 
 class EditedConfig(Damaged):
     """Outside a run that may be on purpose."""
 
 
-def save_checked(tensors: dict[str, Tensor], config: Mapping[str, Any], path: Path) -> None:
-    """Write the weights of a head with this config."""
+def save_checked(
+    tensors: dict[str, Tensor], config: Mapping[str, Any], path: Path, trained_for: str | None = None
+) -> None:
+    """Write the weights of a head with this config. `trained_for` is its target's fingerprint."""
     notes = {"format": "pt", _CONFIG: fingerprint(config), _TENSORS: fingerprint(None)}
+    notes |= {TARGET_NOTE: trained_for} if trained_for else {}
     save_file(tensors, path, notes)
     written = WeightFile(path)
     written.replace_notes(notes | {_TENSORS: written.checksum()})
+
+
+def head_notes(head: str | Path) -> Mapping[str, str]:
+    """Return the metadata of a head's weights file. A head in shards has none of ours."""
+    files = ModelFiles(head)
+    name = WEIGHTS_OF[config_file(files)]
+    return TensorFiles.of(files).open(name).notes if files.find(name) else {}
+
+
+def was_written_with(head: str | Path, config: Mapping[str, Any]) -> bool:
+    """Return whether the head's weights carry the checksum of this config."""
+    return head_notes(head).get(_CONFIG) == fingerprint(config)
 
 
 def verify_head(head: str | Path) -> bool:

@@ -1,0 +1,148 @@
+"""Whether a head may ship: `push`, `hub.repo`, `check`, the report and the card give one answer."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from eagle3_mla.cli import api
+from eagle3_mla.cli.pipeline import report
+from eagle3_mla.errors import UserError
+from eagle3_mla.recipe.run_record import find_origin
+from eagle3_mla.serving_eval.publish import gate
+from tests.fixtures.other_trainers_heads import edit_config, saved_head
+from tests.fixtures.servable_targets import command, finished_run
+from tests.stand_ins.hub import stand_in_hub
+
+REPO = "acme/head"
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("eagle3_mla.train.tracking.trackers.draw_curves", lambda *_: None)
+    with stand_in_hub(monkeypatch, tmp_path / "hf") as hub:
+        yield hub
+
+
+@pytest.fixture
+def run(tmp_path_factory):
+    return finished_run(tmp_path_factory)
+
+
+def train(run, *overrides):
+    """A run in run/ that has the finished run's answers."""
+    if not Path("run").exists():
+        shutil.copytree(run.folder / "answers", "run/answers")
+    return command("train", run.recipe, "output_dir=run", *overrides)
+
+
+def card_of(hub):
+    return hub.repos[REPO].files["README.md"].decode()
+
+
+def test_a_fine_tune_that_beats_its_start_is_pushed_also_once_the_evidence_is_deleted(hub, run, monkeypatch):
+    saved_head(run.target, Path("start"))
+    train(run, "draft.init_from=start", "train.steps=30", "data.held_out=0.5", f"hub.repo={REPO}")
+    assert "its verdict against that head is `better`" in card_of(hub)
+    for folder in ("start", "run/features"):
+        shutil.rmtree(folder)
+    api.push(api.export("run", dtype="float16").folder, REPO)
+    assert hub.repos[REPO].commits == 2
+
+    # The verdict is about those weights alone, and without the record nothing says that there was one.
+    with pytest.raises(UserError, match="`unclear`"):
+        api.push(api.export("run", "pruned", vocab_size=90).folder, REPO)
+    Path("run/manifest.json").unlink()
+    with pytest.raises(UserError, match="record is gone"):
+        api.push("run/head", REPO, target=run.target)
+
+
+def test_a_fine_tune_that_does_not_beat_its_start_leaves_the_served_head_alone(hub, run):
+    api.push(run.head, REPO)
+    served = dict(hub.repos[REPO].files)
+    worse = [f"draft.init_from={run.head}", "train.steps=2", "train.learning_rate=1", f"hub.repo={REPO}"]
+    with pytest.raises(UserError, match="nothing can show that"):
+        train(run, *worse, "data.held_out=0")
+    with pytest.raises(UserError, match="is not pushed"):
+        train(run, *worse)
+    with pytest.raises(UserError, match="--any-verdict"):
+        api.push("run/checkpoints/step-00000002", REPO, allow_faults=True)
+    assert hub.repos[REPO].files == served
+    train(run, *worse, "hub.any_verdict=true")
+    assert "has not been shown to beat" in card_of(hub)
+
+
+def test_a_capture_that_failed_its_check_shows_everywhere(hub, run, monkeypatch):
+    wrong = ["train.steps=1", "capture.max_perplexity=1", "capture.implausible=warn", "train.start=random"]
+    assert "not fit to ship" in train(run, *wrong).output
+    monkeypatch.setattr(report, "decoding_obstacle_here", lambda *_: "a quick report is wanted")
+    api.run_stage(api.load_recipe(run.recipe, ["output_dir=run", *wrong]), "report")
+    assert not json.loads(Path("run/report.json").read_text())["gate"]["may_ship"]
+    assert "failed its check" in Path("run/report.html").read_text()
+    assert "failed its check" in api.evaluate("run", features=["run"], limit=2).notes[0]
+
+    shutil.rmtree("run/features")
+    assert find_origin("run").review.capture_problem
+    for head in ("run", api.export("run").folder):
+        assert not api.check(head, measure=False).sound
+        with pytest.raises(UserError, match="failed its check"):
+            api.push(head, REPO)
+    api.push("run", REPO, allow_faults=True)
+    assert "**Warning:** The head was trained on a capture that failed its check" in card_of(hub)
+
+
+def test_an_edited_config_gets_no_fresh_checksums_but_through_a_repair(hub, run):
+    head = shutil.copytree(run.head, Path("head"))
+    edit_config(head, rope_theta=777)
+    with pytest.raises(UserError, match="was edited"):
+        api.export(head, "out", target=run.target)
+    with pytest.raises(UserError, match="was edited"):
+        api.push(head, REPO, target=run.target)
+    assert not Path("out").exists()
+    api.export(head, "out", target=run.target, rope_theta=10000)
+    assert find_origin("out").repairs == ("--rope-theta", "10000")
+
+
+def test_a_run_that_could_not_push_its_head_does_not_begin(hub, run):
+    saved_head(run.target, Path("odd"))
+    edit_config(Path("odd"), kv_lora_rank=64)
+    with pytest.raises(UserError, match="would refuse this head"):
+        train(run, "draft.init_from=odd", f"hub.repo={REPO}")
+    assert not Path("run/tokens").exists()
+
+
+def test_a_wrong_repair_is_found_by_measurement(hub, run, monkeypatch):
+    api.export(run.head, "out", aux_layers=[2, 3, 4])
+    with pytest.raises(UserError, match="fit another reading"):
+        api.push("out", REPO)
+    monkeypatch.setattr(gate, "check_acceptance", lambda *_: pytest.fail("a run's own head was measured"))
+    api.push(run.head, REPO)
+
+
+def test_another_target_with_the_same_embedding_is_named_and_an_export_does_not_hide_it(hub, run):
+    other = shutil.copytree(run.target, Path("other"))
+    for path in other.glob("*.safetensors"):
+        tensors = {name: -tensor if "o_proj" in name else tensor for name, tensor in load_file(path).items()}
+        save_file({name: tensor.clone() for name, tensor in tensors.items()}, path, {"format": "pt"})
+    checkpoint = next(run.folder.glob("checkpoints/step-*"))
+    exported = api.export(checkpoint, "out", target=other)
+    assert not exported.check.sound and not api.check(run.head, target=other, measure=False).sound
+    with pytest.raises(UserError, match="not the target that the head was trained for"):
+        api.push("out", REPO)
+    assert api.check("out", target=run.target, measure=False).sound
+
+
+def test_another_programs_paths_and_metadata_are_not_published(hub, run):
+    head = shutil.copytree(run.head, Path("head"))
+    edit_config(head, _name_or_path="/home/SECRET/target")
+    tensors = {name: tensor.clone() for name, tensor in load_file(head / "model.safetensors").items()}
+    save_file(tensors, head / "model.safetensors", {"format": "pt", "data": "SECRET.jsonl"})
+    with pytest.raises(UserError, match=r"_name_or_path in config\.json, the metadata of the weights"):
+        api.push(head, REPO, target=run.target)
+    api.export(head, "out", target=run.target)
+    assert not any(
+        b"SECRET" in Path("out", name).read_bytes() for name in ("config.json", "model.safetensors")
+    )
