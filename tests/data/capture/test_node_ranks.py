@@ -34,10 +34,10 @@ pytestmark = pytest.mark.slow
 STREAMED = {"capture.backend": "streamed", "capture.stream_tokens": 100}
 
 
-def job_for(target, settings=None):
+def job_for(target, settings=None, device="cpu"):
     identity = FeatureSettings("", {}, "float32", (1, 3), "float32")
     recipe = small_recipe(target, "unused", settings)
-    return Job(recipe, ModelWeights(str(target)), identity, torch.device("cpu"))
+    return Job(recipe, ModelWeights(str(target)), identity, torch.device(device))
 
 
 def states(backend, windows, seed):
@@ -71,6 +71,23 @@ def test_the_states_are_one_ranks_bit_for_bit_and_each_byte_is_read_once_in_a_pa
         assert times_read([read for _, reads in results for read in reads], job.target) == {max(windows)}
         sizes = [sum(size for _, _, size in reads) for _, reads in results]
         assert min(sizes) > 0.6 * max(sizes)
+
+
+def twice_on_a_gpu(target, rank):
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+    job = job_for(target, device="cuda")
+    alone = states(Streamed(job, 40), 2, rank)
+    reads = count_reads()
+    with together(job):
+        return alone, states(Streamed(job, 40, kept_bytes=1e9), 2, rank), reads
+
+
+@pytest.mark.gpu
+def test_ranks_exchange_and_keep_weights_on_gpus(tiny_target, tmp_path):
+    """Through NCCL if each rank has a GPU of its own, and else through gloo."""
+    ranks = run_ranks(partial(twice_on_a_gpu, tiny_target()), tmp_path, 2)
+    assert all(alone == shared for alone, shared, _ in ranks)
+    assert times_read(ranks[0][2] + ranks[1][2], ModelWeights(str(tiny_target()))) == {1}
 
 
 def test_each_node_of_a_job_reads_the_weights_once(tiny_target, tmp_path):
