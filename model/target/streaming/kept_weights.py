@@ -1,5 +1,6 @@
 """The pieces of a checkpoint that stay in this rank's host memory from one pass to the next."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -36,27 +37,31 @@ class KeptWeights:
         self._pieces: dict[int, KeptPiece] = {}
         self._limit = 0.0
         self._share = 0.0
+        self._lock = threading.RLock()
 
     def resize(self, limit: float, total: float) -> None:
         """Keep at most `limit` of about `total` bytes. The pieces that still fit stay."""
-        self._limit = limit
-        self._share = limit / total
-        for number in sorted(self._pieces, key=_turn, reverse=True):
-            if self.size > limit:
-                self.size -= self._pieces.pop(number).size
+        with self._lock:
+            self._limit = limit
+            self._share = limit / total
+            for number in sorted(self._pieces, key=_turn, reverse=True):
+                if self.size > limit:
+                    self.size -= self._pieces.pop(number).size
 
     def clear(self) -> None:
-        self._pieces.clear()
-        self.size = 0
+        with self._lock:
+            self._pieces.clear()
+            self.size = 0
 
     def place_for(self, number: int, source: object, size: int) -> KeptPiece | None:
         """Return where this piece is kept, or None if it is read anew in each pass."""
-        if number in self._pieces and self._pieces[number].source != source:
-            self.clear()  # they are of another checkpoint
-        if number not in self._pieces and _turn(number) < self._share and self.size + size <= self._limit:
-            self._pieces[number] = KeptPiece(source, size)
-            self.size += size
-        return self._pieces.get(number)
+        with self._lock:
+            if number in self._pieces and self._pieces[number].source != source:
+                self.clear()  # they are of another checkpoint
+            if number not in self._pieces and _turn(number) < self._share and self.size + size <= self._limit:
+                self._pieces[number] = KeptPiece(source, size)
+                self.size += size
+            return self._pieces.get(number)
 
 
 def _turn(number: int) -> float:

@@ -16,8 +16,11 @@ _meetings: list[tuple[Node, Machine]] = []  # at most one
 @contextmanager
 def meeting(device: torch.device) -> Iterator[Node]:
     """Wait for the node's other ranks. A rank that fails in the block leaves the node."""
-    assert not _meetings, "meetings do not nest"
     node = join_node(Launch.from_environment())
+    if node.size == 1:  # nothing is recorded, so threads of one process may each capture
+        yield node
+        return
+    assert not _meetings, "meetings do not nest"
     with node.leaving_on_error():
         _meetings.append((node, _least_machine(node, device)))
         try:

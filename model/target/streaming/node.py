@@ -182,7 +182,7 @@ def join_node(launch: Launch) -> Node:
 
 
 def _accept(path: Path, size: int) -> list[socket.socket]:
-    links = {}
+    links: dict[bytes, socket.socket] = {}
     path.unlink(missing_ok=True)  # that of a launch that was killed
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(str(path))
