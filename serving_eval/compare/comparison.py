@@ -13,6 +13,7 @@ from eagle3_mla.serving_eval.compare.history import (
     trained_on,
 )
 from eagle3_mla.serving_eval.evaluate.conversations import Prompt, conversations
+from eagle3_mla.serving_eval.report.capture_problem import recorded_capture_problem
 from eagle3_mla.serving_eval.report.difference import (
     FEWEST_CONVERSATIONS,
     Difference,
@@ -136,6 +137,8 @@ def _candidate(
     doubts = []
     if verdict == "better":
         doubts = [*too_few, *_unproven_falls(result.name, found)]
+        if problem := recorded_capture_problem(result.name):
+            doubts.append(f"{result.name}: {problem}")
         if favoured:
             doubts.append(f"{result.name} is measured on samples that it trained on.")
         if lowest_gain is None or lowest_gain <= 0:

@@ -90,6 +90,13 @@ def test_a_fine_tune_of_the_targets_mtp_layer_is_judged_against_that_layer(tmp_p
     assert verdict_against_start(str(checkpoint)).comparison.baseline == "mtp"
 
 
+def test_a_head_from_a_capture_that_failed_its_check_is_not_better(trained, run):
+    record_run(trained.changed({"output_dir": run, "capture.max_perplexity": 2}))
+    (candidate,) = api.compare(trained.draft.init_from, run).candidates
+    assert (candidate.overall.verdict, candidate.verdict) == ("better", "unclear")
+    assert "failed its check" in candidate.doubts[0]
+
+
 def test_a_limit_cannot_hide_a_source(trained):
     found = api.compare(trained.draft.init_from, trained.run_dir, limit=1)
     assert found.verdict == "unclear" and "(0)" in found.warnings[0]
