@@ -57,10 +57,10 @@ from eagle3_mla.data.capture.backends.interface import Job
 from eagle3_mla.data.capture.together import together
 from eagle3_mla.data.stores.feature_identity import FeatureSettings
 from eagle3_mla.model.machine import rank_device
-from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.streaming.layer_pass import stream_layers
+from eagle3_mla.model.target_spec import TargetSpec
 settings = FeatureSettings("", {{}}, "float32", {AUX_LAYERS}, "float32")
-job = Job(recipe_for(sys.argv[1], "streamed"), ModelWeights(sys.argv[1]), settings, rank_device())
+job = Job(recipe_for(sys.argv[1], "streamed"), TargetSpec(sys.argv[1]).open(), settings, rank_device())
 list(stream_layers(job.target, torch.zeros(4), [[4]], job.device, job.dtype))  # so that libraries are loaded
 with together(job):
     backend, marks = open_backend(job, SAMPLE_TOKENS), []

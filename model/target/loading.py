@@ -36,7 +36,7 @@ Weights = dict[str, StoredWeight]  # of a trunk or of an expert, by name
 
 
 def load_target(
-    model: str | ModelWeights,
+    weights: ModelWeights,
     dtype: str = "auto",
     devices: Sequence[torch.device] | None = None,
     widen: bool = False,
@@ -45,7 +45,6 @@ def load_target(
 
     Quantised weights stay as they are stored. With `widen` they take `dtype`, which makes long passes faster.
     """
-    weights = model if isinstance(model, ModelWeights) else ModelWeights(model)
     require_runtime(weights)
     if weights.share_to_download():
         check_tensors(weights)

@@ -14,6 +14,7 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.capacity import cache_rows_that_fit, decoding_obstacle
 from eagle3_mla.model.decoding.graphs import RecordedRounds
 from eagle3_mla.model.machine import USABLE, Machine
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.recipe.data import RowFormat
 from tests.fixtures.chats import TOOL_TURNS, Masks, numbered, recipe_for, user, write_rows
@@ -102,7 +103,7 @@ def test_prompt_tokens_limits_what_the_target_writes_as_a_prompt(tmp_path, targe
 def test_the_batch_shrinks_to_the_memory_and_a_target_too_large_is_sent_to_a_server(
     tmp_path, target, monkeypatch
 ):
-    loaded, recipe = load_target(str(target)), local_recipe(tmp_path, target, numbered(3))
+    loaded, recipe = load_target(ModelWeights(str(target))), local_recipe(tmp_path, target, numbered(3))
     weights = sum(tensor.nbytes for tensor in loaded.parameters())
     row = loaded.new_cache(1, 409).blocks[0].nbytes
     batches, decoder = [], local.PlainDecoder
@@ -169,7 +170,7 @@ def test_generated_text_continues_a_conversation_only_with_the_recorded_call(tex
 
 
 def test_devices_share_the_weights_and_recorded_states_take_room_from_the_cache(target):
-    loaded = load_target(str(target), "float32")
+    loaded = load_target(ModelWeights(str(target)), "float32")
     weights, row = (
         sum(tensor.nbytes for tensor in loaded.parameters()),
         loaded.new_cache(1, 100).blocks[0].nbytes,

@@ -25,7 +25,10 @@ TOKENS = torch.randint(256, (1, 70), generator=torch.Generator().manual_seed(0))
 @torch.no_grad()
 def test_logits_and_states_equal_transformers_past_the_original_length(tmp_path_factory, quantization):
     folder, oracle = mistral_target(tmp_path_factory, quantization)
-    target, expected = load_target(str(folder), "float32"), oracle(TOKENS, output_hidden_states=True)
+    target, expected = (
+        load_target(ModelWeights(str(folder)), "float32"),
+        oracle(TOKENS, output_hidden_states=True),
+    )
     states = target(TOKENS, PackedScope.of([70], target.rope), aux_layers=(3, 8))
     torch.testing.assert_close(target.lm_head(states.final), expected.logits, atol=1e-4, rtol=1e-4)
     wanted = torch.cat([expected.hidden_states[3], expected.hidden_states[8]], -1)
@@ -34,7 +37,7 @@ def test_logits_and_states_equal_transformers_past_the_original_length(tmp_path_
 
 def test_decoding_equals_transformers_generate(tmp_path_factory):
     folder, oracle = mistral_target(tmp_path_factory)
-    decoder = PlainDecoder(load_target(str(folder), "float32"), DecoderSettings(1, 64))
+    decoder = PlainDecoder(load_target(ModelWeights(str(folder)), "float32"), DecoderSettings(1, 64))
     (reply,) = generate_all(decoder, [Request(TOKENS[0, :10].tolist(), 30)])
     expected = oracle.generate(TOKENS[:, :10], max_new_tokens=30, do_sample=False, eos_token_id=None)
     assert reply.tokens == expected[0, 10:].tolist()

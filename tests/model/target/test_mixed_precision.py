@@ -174,7 +174,7 @@ def mixed(tmp_path_factory):
 @torch.no_grad()
 def test_weights_that_stay_quantised_give_the_logits_of_transformers(mixed, release):
     folder, oracle = mixed(release)
-    target = load_target(str(folder), devices=CPU)
+    target = load_target(ModelWeights(str(folder)), devices=CPU)
     tokens = torch.randint(256, (1, 30), generator=torch.Generator().manual_seed(0))
     logits = target.lm_head(target(tokens, PackedScope.of([30], target.rope)).final)
     torch.testing.assert_close(logits, oracle(tokens).logits, atol=1e-4, rtol=1e-4)
@@ -252,7 +252,7 @@ def test_a_module_that_would_be_misread_is_refused(mixed, tmp_path, entry, words
         quantization["quantized_layers"]["model.layers.3.self_attn.o_proj"] = entry
     edit_config(folder, quantization_config=quantization)
     with pytest.raises(UserError, match=words):
-        load_target(str(folder), devices=CPU)
+        load_target(ModelWeights(str(folder)), devices=CPU)
 
 
 @pytest.mark.parametrize("own", [None, {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}])

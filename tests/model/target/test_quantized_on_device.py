@@ -16,6 +16,7 @@ from eagle3_mla.model.kernels.choice.chooser import use_kernels
 from eagle3_mla.model.kernels.widening import Quantized
 from eagle3_mla.model.layers.attention_scope import PackedScope
 from eagle3_mla.model.machine import Machine
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.config import parse_target_config
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.target.sizes import TargetSize
@@ -41,7 +42,9 @@ def test_a_loaded_target_takes_its_stored_size_as_the_room_checks_expect(name, t
     sizes = {"vocab_size": 256, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 2, "n_routed_experts": 16, "moe_intermediate_size": 256}
     stored = write_target(tmp_path / "target", SMALL | sizes | FORMATS[name])
-    kept, widened = (load_target(str(tmp_path / "target"), "bfloat16", CPU, widen) for widen in (False, True))
+    kept, widened = (
+        load_target(ModelWeights(str(tmp_path / "target")), "bfloat16", CPU, widen) for widen in (False, True)
+    )
     assert stored * 0.98 < bytes_held(kept) < stored * 1.15 and bytes_held(widened) > stored * 1.7
     size = TargetSize.of(kept.config)
     uncounted = 0.011 if name == "NVFP4" else 0.002  # a factor for each row, which here is short
@@ -70,7 +73,7 @@ def test_real_targets_decode_in_little_more_than_their_stored_size(recipe):
 )
 def test_decoding_from_stored_weights_equals_transformers_on_the_widened_ones(release, name, recorder):
     folder, oracle = release(name)
-    target, prompt = load_target(str(folder), devices=CPU), torch.arange(20, 50)[None]
+    target, prompt = load_target(ModelWeights(str(folder)), devices=CPU), torch.arange(20, 50)[None]
     assert isinstance(target.layers[3].mlp.experts.down_proj, Quantized)
     rounds = RecordedRounds(PlainDecoder(target, DecoderSettings(1, 64)), recorder)
     (reply,) = generate_all(rounds.decoder, [Request(prompt[0].tolist(), 6)], rounds)
@@ -84,7 +87,9 @@ def test_experts_whose_scales_differ_in_type_are_widened_and_not_rounded(release
     tensors = load_file(folder / "model-0.safetensors")
     name = "model.layers.3.mlp.experts.0.down_proj.weight_scale_inv"
     save_file(tensors | {name: tensors[name].bfloat16()}, folder / "model-0.safetensors")
-    kept, widened = (load_target(str(folder), devices=CPU, widen=widen) for widen in (False, True))
+    kept, widened = (
+        load_target(ModelWeights(str(folder)), devices=CPU, widen=widen) for widen in (False, True)
+    )
     tokens, scope = torch.arange(40)[None], PackedScope.of([40], kept.rope)
     torch.testing.assert_close(kept(tokens, scope).final, widened(tokens, scope).final)
 

@@ -49,7 +49,7 @@ def changed_copy(folder, tmp_path, **changes):
 @torch.no_grad()
 def test_the_published_layout_gives_the_logits_of_transformers(release, name):
     folder, oracle = release(name)
-    target = load_target(str(folder), devices=CPU)
+    target = load_target(ModelWeights(str(folder)), devices=CPU)
     tokens = torch.randint(256, (1, 50), generator=torch.Generator().manual_seed(0))
     logits = target.lm_head(target(tokens, PackedScope.of([50], target.rope)).final)
     torch.testing.assert_close(logits, oracle(tokens).logits, atol=1e-4, rtol=1e-4)
@@ -137,7 +137,9 @@ def _int4_with(**weights):
 )
 def test_weights_that_would_be_misread_are_refused(release, tmp_path, name, quantization, message):
     with pytest.raises(UserError, match=message):
-        load_target(str(changed_copy(release(name)[0], tmp_path, quantization_config=quantization)))
+        load_target(
+            ModelWeights(str(changed_copy(release(name)[0], tmp_path, quantization_config=quantization)))
+        )
 
 
 def test_fp8_values_without_their_scales_are_refused(release, tmp_path):
@@ -146,7 +148,7 @@ def test_fp8_values_without_their_scales_are_refused(release, tmp_path):
     del tensors["model.layers.5.self_attn.o_proj.weight_scale_inv"]
     save_file(tensors, folder / "model-1.safetensors")
     with pytest.raises(UserError, match=r"model-1\.safetensors .* no tensor .*o_proj\.weight_scale_inv"):
-        load_target(str(folder))
+        load_target(ModelWeights(str(folder)))
 
 
 def test_a_folder_with_a_tensor_that_a_layer_would_skip_is_not_decoded(tiny_target, tmp_path):

@@ -47,7 +47,11 @@ def test_index_cache_overrides_give_the_model_that_transformers_builds_from_them
     assert [layer.self_attn.indexer is None for layer in shared.layers] == [
         kind == "shared" for kind in oracle.config.indexer_types
     ]
-    change = (whole(shared, TOKENS) - whole(load_target(folder, devices=[CPU]), TOKENS))[0].abs().amax(-1)
+    change = (
+        (whole(shared, TOKENS) - whole(load_target(ModelWeights(str(folder)), devices=[CPU]), TOKENS))[0]
+        .abs()
+        .amax(-1)
+    )
     assert change[:12].max() == 0  # up to top_k tokens, all are chosen
     assert change[12:].max() > 0.05
 
@@ -67,7 +71,7 @@ def test_a_shared_layer_of_deepseek_v32_reuses_the_selection_before_it(tiny_targ
 
 
 def test_scoring_in_blocks_changes_nothing(tiny_target, monkeypatch):
-    target = load_target(tiny_target("glm-5"), devices=[CPU])
+    target = load_target(ModelWeights(str(tiny_target("glm-5"))), devices=[CPU])
     expected = whole(target, TOKENS)
     monkeypatch.setattr(sparse_attention, "SCORES_AT_ONCE", 500)
     monkeypatch.setattr("eagle3_mla.model.kernels.attention.SCORES_AT_ONCE", 500)
@@ -76,7 +80,7 @@ def test_scoring_in_blocks_changes_nothing(tiny_target, monkeypatch):
 
 @pytest.mark.parametrize("family", ["v32", "glm-5"])
 def test_each_branch_of_a_tree_equals_its_own_sequence_and_survives_compaction(tiny_target, family):
-    target = load_target(tiny_target(family), devices=[CPU])
+    target = load_target(ModelWeights(str(tiny_target(family))), devices=[CPU])
     cache, nodes = prefilled(target, 30), torch.tensor([[7, 8, 9, 10]])
     paths = [[0], [0, 1], [0, 2], [0, 2, 3]]
     sees = torch.tensor([[[node in path for node in range(4)] for path in paths]])
@@ -93,7 +97,7 @@ def test_each_branch_of_a_tree_equals_its_own_sequence_and_survives_compaction(t
 
 
 def test_a_step_recorded_below_top_k_replays_rightly_above_it(tiny_target):
-    target = load_target(tiny_target("glm-5"), devices=[CPU])
+    target = load_target(ModelWeights(str(tiny_target("glm-5"))), devices=[CPU])
     cache = prefilled(target, 5)
 
     def step(token, start):

@@ -11,6 +11,7 @@ from eagle3_mla.model.kernels.experts import gathered, grouped, one_by_one
 from eagle3_mla.model.kernels.linear import keep_compute_copy
 from eagle3_mla.model.kernels.routing import router_logits
 from eagle3_mla.model.layers.attention_scope import PackedScope
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.loading import load_target
 from tests.fixtures.tiny_targets import END, FAMILIES, load_oracle
 
@@ -25,7 +26,10 @@ def random_prompts(lengths, seed=0):
 @pytest.mark.parametrize("family", FAMILIES)
 @torch.no_grad()
 def test_packed_logits_and_aux_states_equal_transformers_on_each_sequence_alone(tiny_target, family):
-    target, oracle = load_target(tiny_target(family), devices=CPU), load_oracle(tiny_target(family))
+    target, oracle = (
+        load_target(ModelWeights(str(tiny_target(family))), devices=CPU),
+        load_oracle(tiny_target(family)),
+    )
     lengths = [5, 70, 19]  # both sides of longrope's switch
     prompts = random_prompts(lengths)
     states = target(torch.cat(prompts)[None], PackedScope.of(lengths, target.rope), aux_layers=(0, 2, 7))
@@ -44,7 +48,9 @@ def test_batched_greedy_decoding_equals_transformers_generate(tiny_target, famil
     prompts = random_prompts([1, 40, 9, 45, 150, 10])
     requests = [Request(prompt.tolist(), 4 + 2 * index) for index, prompt in enumerate(prompts)]
     settings = DecoderSettings(batch_size=4, max_length=180, stop_tokens=(END,), prefill_tokens=130)
-    replies = generate_all(PlainDecoder(load_target(tiny_target(family), devices=CPU), settings), requests)
+    replies = generate_all(
+        PlainDecoder(load_target(ModelWeights(str(tiny_target(family))), devices=CPU), settings), requests
+    )
     for prompt, reply in zip(prompts, replies, strict=True):
         expected = oracle.generate(prompt[None], max_new_tokens=reply.request.max_new_tokens, do_sample=False)
         assert reply.tokens == expected[0, len(prompt) :].tolist()
@@ -52,7 +58,7 @@ def test_batched_greedy_decoding_equals_transformers_generate(tiny_target, famil
 
 @torch.no_grad()
 def test_the_three_ways_to_run_experts_agree(tiny_target):
-    moe = load_target(tiny_target("v3"), devices=CPU).layers[3].mlp
+    moe = load_target(ModelWeights(str(tiny_target("v3"))), devices=CPU).layers[3].mlp
     x = torch.randn(3, 32, generator=torch.Generator().manual_seed(0))
     inputs = x, *moe.gate(x), moe.experts.gate_up_proj, moe.experts.down_proj
     torch.testing.assert_close(gathered(*inputs), one_by_one(*inputs))
@@ -65,7 +71,7 @@ def test_the_routers_logits_are_not_rounded_to_the_type_of_its_inputs():
 
 
 def test_trained_experts_run_on_their_compute_copies_and_get_float32_gradients(tiny_target):
-    moe = load_target(tiny_target("v3"), devices=CPU).layers[3].mlp
+    moe = load_target(ModelWeights(str(tiny_target("v3"))), devices=CPU).layers[3].mlp
     x, experts = torch.randn(20, 32, generator=torch.Generator().manual_seed(0)), moe.experts.requires_grad_()
     routing, weights = moe.gate(x), list(experts.parameters())
     expected = torch.autograd.grad(experts(x, *routing).square().sum(), weights)
@@ -82,7 +88,9 @@ def test_trained_experts_run_on_their_compute_copies_and_get_float32_gradients(t
 @pytest.mark.gpu
 @torch.no_grad()
 def test_the_grouped_kernel_equals_running_each_expert_by_itself(tiny_target):
-    moe = load_target(str(tiny_target("v3")), "bfloat16", [torch.device("cuda", 0)]).layers[3].mlp
+    moe = (
+        load_target(ModelWeights(str(tiny_target("v3"))), "bfloat16", [torch.device("cuda", 0)]).layers[3].mlp
+    )
     x = torch.randn(3, 32, dtype=torch.bfloat16, device="cuda")  # six pairs leave experts unused
     inputs = x, *moe.gate(x), moe.experts.gate_up_proj, moe.experts.down_proj
     expected = one_by_one(*inputs)
@@ -105,4 +113,4 @@ def test_a_target_that_cannot_be_run_is_refused_by_name(tiny_target, tmp_path, c
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | change))
     with pytest.raises(UserError, match=message):
-        load_target(str(folder))
+        load_target(ModelWeights(str(folder)))

@@ -15,6 +15,7 @@ from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Reque
 from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.model.decoding.scheduler import generate_all
 from eagle3_mla.model.kernels.mergeable_attention import CpuFlashKernel
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.ttt.teacher import Teacher
 from eagle3_mla.model.ttt.unroll import Unroll
@@ -168,7 +169,7 @@ def test_replaying_replies_through_the_head_gives_the_decoders_rounds(tiny_targe
 
 def test_a_target_spread_over_devices_decodes_the_same(tiny_target):
     pair = trained_pair(tiny_target("v3"))
-    spread = dataclasses.replace(pair, target=load_target(str(pair.folder), devices=[CPU] * 3))
+    spread = dataclasses.replace(pair, target=load_target(ModelWeights(str(pair.folder)), devices=[CPU] * 3))
     decoder = spread.speculative(TreeShape(3, 3, 8), 2)
     assert [len(block) for block in decoder.cache.blocks] == [2, 3, 3]
     assert [reply.tokens for reply in generate_all(decoder, pair.requests())] == pair.answers

@@ -8,6 +8,7 @@ from eagle3_mla.model.decoding.plain import DecoderSettings, Request
 from eagle3_mla.model.decoding.scheduler import generate_all
 from eagle3_mla.model.kernels.choice.chooser import has_chosen, use_kernels
 from eagle3_mla.model.kernels.decoding.products import EXPERTS
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.serving_eval.speculation.block_drafter import BlockDrafter
 from eagle3_mla.serving_eval.speculation.decoder import SpeculativeDecoder
@@ -28,7 +29,7 @@ def test_fused_rounds_fill_the_caches_and_answer_as_the_plain_ones(tiny_target, 
     if name == "kimi-k2.5":
         pytest.importorskip("compressed_tensors")  # a bare GPU image may lack it
     folder = tiny_target(name) if name == "llama" else save_release(tmp_path, name)[0]
-    target, head = load_target(str(folder), "float32", [DEVICE]), random_head(folder).to(DEVICE)
+    target, head = load_target(ModelWeights(str(folder)), "float32", [DEVICE]), random_head(folder).to(DEVICE)
     requests, found = [Request(range(30, 47), 2), Request(range(5), 2)], []
     for setting in ("torch", "triton"):
         decoder = SpeculativeDecoder(

@@ -17,6 +17,7 @@ from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Reque
 from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.model.decoding.scheduler import generate_all
 from eagle3_mla.model.kernels.mergeable_attention import CpuFlashKernel
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.ttt.teacher import Teacher
 from eagle3_mla.model.ttt.unroll import Unroll
@@ -73,7 +74,7 @@ def p_value(folder, decoder_class, shape, sampling, drafted, head=None):
 
     head = (head or random_head(folder, 3)).requires_grad_(False)  # which cannot draft two of the five tokens
     settings = DecoderSettings(1000, 10, sampling=sampling, prefill_tokens=3000)
-    decoder = decoder_class(load_target(str(folder), devices=[CPU]), head, shape, settings)
+    decoder = decoder_class(load_target(ModelWeights(str(folder)), devices=[CPU]), head, shape, settings)
     found = generate_all(decoder, [Request(PROMPT, 1 + drafted, stream) for stream in range(DRAWS)])
     assert 0.02 < sum(reply.gains[0] > 1 for reply in found) / DRAWS < 0.98, (
         "drafts must be taken and refused"
@@ -130,7 +131,10 @@ def test_drawing_from_the_target_in_place_of_the_residual_fails_the_same_test(fo
 @pytest.mark.parametrize("sample_drafts", [False, True])
 def test_features_and_replayed_replies_give_the_acceptance_that_decoding_has(folder, sample_drafts):
     """With one draft a round, the expectation from the target's own sampled text is unbiased."""
-    target, head = load_target(str(folder), devices=[CPU]), random_head(folder, 3).requires_grad_(False)
+    target, head = (
+        load_target(ModelWeights(str(folder)), devices=[CPU]),
+        random_head(folder, 3).requires_grad_(False),
+    )
     sampling, shape = Sampling(0.8, top_p=0.9, sample_drafts=sample_drafts), TreeShape.of(1)
     settings, requests = (
         DecoderSettings(100, 50, sampling=sampling),
