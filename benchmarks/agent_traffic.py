@@ -23,13 +23,13 @@ from unittest import mock
 from transformers import AutoTokenizer
 
 from eagle3_mla.cli.api import load_recipe, run_stage
+from eagle3_mla.data.batches.packing import StepLayout
 from eagle3_mla.data.capture import stage
 from eagle3_mla.data.capture.store_contents import shard_bytes
 from eagle3_mla.data.stores import prefixes
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.model.devices import default_device, describe_device
 from eagle3_mla.recipe.loading import shipped_folder
-from eagle3_mla.train.step.feed import Feed
 from eagle3_mla.train.tracking.metrics_file import read_lines
 
 START, REQUESTS = 2000, 10
@@ -70,7 +70,7 @@ def measure(folder: Path, settings: Sequence[str], share: bool) -> dict[str, flo
     recipe = load_recipe(
         "quickstart", [f"output_dir={folder}", "data.held_out=0", "train.start=random", *settings]
     )
-    fill, batch, filling, captures = stage.fill, Feed.batch, [], not recipe.features_dir.exists()
+    fill, filling, captures = stage.fill, [], not recipe.features_dir.exists()
 
     def timed_fill(*arguments: Any) -> bool:
         start, result = time.perf_counter(), fill(*arguments)
@@ -81,9 +81,7 @@ def measure(folder: Path, settings: Sequence[str], share: bool) -> dict[str, flo
         patches.enter_context(mock.patch.object(stage, "fill", timed_fill))
         if not share:
             patches.enter_context(mock.patch.object(prefixes, "FEWEST_SHARED", 1 << 30))
-            patches.enter_context(
-                mock.patch.object(Feed, "batch", lambda feed, step, _: batch(feed, step, False))
-            )
+            patches.enter_context(mock.patch.object(StepLayout, "_common", lambda *_: 0))
         run_stage(recipe, "train")
     lines, samples = list(read_lines(recipe.metrics_file)), TokenStore(recipe.tokens_dir)["train"]
     found = {"Tokens": samples.lengths.sum(), "Labels": samples.labels.sum()}

@@ -53,7 +53,7 @@ def run_case(name: str, folder: Path, changes: list[str]) -> None:
     plan = Plan(recipe, check_capture(recipe), expected_data(recipe, None, folder / "scratch"), hardware)
     disk = plan.disk_bytes  # before the run: a plan prices only what the store lacks
     stages = {"capture": plan.capture_memory, "train": plan.training_memory}
-    for stage in ["train"] if plan.mode == "online" else stages:
+    for stage in ["train"] if plan.traits.keeps_target else stages:
         planned = stages[stage].device + stages[stage].host * (not plan.on_gpu)
         compare(f"{name}: memory of {stage}", planned, peak_of(stage, "quickstart", *settings))
     written = sum(path.stat().st_size for path in recipe.output_dir.rglob("*") if path.is_file())

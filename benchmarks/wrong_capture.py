@@ -20,7 +20,7 @@ from torch import Tensor
 from benchmarks.generated_target import INT4
 from eagle3_mla.data.capture.checks import CHECK, CHECK_FOLDER
 from eagle3_mla.data.capture.perplexity import Plausibility
-from eagle3_mla.data.capture.stage import capture
+from eagle3_mla.data.capture.stage import capture, check_capture
 from eagle3_mla.data.prepare.stage import prepare_tokens
 from eagle3_mla.data.run_inputs import RunInputs
 from eagle3_mla.data.stores.tokens import Sample, TokenStore, write_tokens
@@ -88,7 +88,7 @@ def checked(
         (target / "config.json").write_text(json.dumps(config))
         broken = load_recipe("quickstart", [f"output_dir={target}", f"target.model={target}", *given])
         with redirect_stdout(StringIO()), redirect_stderr(StringIO()) as warnings:
-            store = capture(broken, tokens, (2, 15, 27))
+            store = capture(broken, tokens, (2, 15, 27), False, check_capture(broken))
         figures = Plausibility(**CHECK.read(store.folder / CHECK_FOLDER)["figures"])
         shutil.rmtree(target)
         yield name, figures, "LOOKS WRONG" in warnings.getvalue()

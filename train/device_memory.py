@@ -8,34 +8,53 @@ import torch
 from torch import Tensor
 
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.host_memory import HostArena, aligned
 from eagle3_mla.recipe import Recipe
 
 # Only CUDA's caching allocator raises `OutOfMemoryError`. The others raise a `RuntimeError` with these words.
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED", "bad_alloc")
 
 
-@contextmanager
-def parked(tensors: Iterable[Tensor]) -> Iterator[None]:
-    """Move the tensors' contents to the host for the length of the block, in which they must not be read.
+class Offloader:
+    """Moves tensors' contents to the host and back. The host's memory is pinned, and used again each time."""
 
-    Their storages are emptied and filled again in place, so the views that DDP, ZeRO or FSDP hold stay valid.
-    """
-    storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors}
-    copies = [
-        (storage, torch.UntypedStorage(storage.nbytes()).copy_(storage))
-        for storage in storages.values()
-        if storage.resizable()
-    ]
-    for storage, _ in copies:
-        storage.resize_(0)
-    _return_cached_memory()
-    # No `finally`: an error ends the run, which was saved just before. Copying back to a device that is out
-    # of memory would raise a second error and hide the first.
-    yield
-    _return_cached_memory()
-    for storage, copy in copies:
-        storage.resize_(copy.nbytes())
-        storage.copy_(copy)
+    def __init__(self) -> None:
+        self._arena = HostArena(0)
+
+    @contextmanager
+    def offloaded(self, tensors: Iterable[Tensor], scratch: Iterable[Tensor] = ()) -> Iterator[None]:
+        """Free the tensors' memory for the length of the block. `scratch` tensors come back as zeros.
+
+        Storages are emptied and filled again in place, so the views that DDP, ZeRO or FSDP hold stay valid.
+        """
+        kept = _storages(tensors)
+        dropped = [(each, each.nbytes()) for key, each in _storages(scratch).items() if key not in kept]
+        size = sum(aligned(storage.nbytes()) for storage in kept.values())
+        if size > self._arena.capacity:
+            self._arena = HostArena(size, pinned=any(each.device.type == "cuda" for each in kept.values()))
+        copies = [(each, self._arena.take(each.nbytes()).copy_(_bytes(each))) for each in kept.values()]
+        for storage, _ in (*copies, *dropped):
+            storage.resize_(0)
+        _return_cached_memory()
+        # No `finally`: an error ends the run, which was saved just before. Copying back to a device that is
+        # out of memory would raise a second error and hide the first.
+        yield
+        _return_cached_memory()
+        for storage, copy in copies:
+            storage.resize_(len(copy))
+            _bytes(storage).copy_(copy)
+        for storage, size in dropped:
+            storage.resize_(size)
+            _bytes(storage).zero_()
+
+
+def _storages(tensors: Iterable[Tensor]) -> dict[int, torch.UntypedStorage]:
+    storages = (tensor.untyped_storage() for tensor in tensors)
+    return {storage.data_ptr(): storage for storage in storages if storage.resizable() and storage.nbytes()}
+
+
+def _bytes(storage: torch.UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def _return_cached_memory() -> None:
@@ -58,9 +77,11 @@ def explain_out_of_memory(advice: str) -> Iterator[None]:
 def training_advice(recipe: Recipe) -> str:
     settings = recipe.train
     recompute = "" if settings.recompute else ", or set train.recompute=true"
-    online = " capture.mode=rolling keeps the target off the device meanwhile." * (
-        recipe.capture.mode == "online"
-    )
+    online = ""
+    if recipe.capture.mode == "online" and not (
+        recipe.capture.asks_for_windows or recipe.capture.uses_server
+    ):
+        online = " capture.backend=streamed keeps the target off the device meanwhile."
     return (
         f"Training ran out of memory. Lower train.pack_rows (now {settings.pack_rows}) and train.pack_tokens "
         f"(now {settings.pack_tokens}){recompute}: the run then resumes, and learns the same. In a new run, "

@@ -22,6 +22,7 @@ from benchmarks.cost.pricing import Cost, by_operation, price
 from benchmarks.cost.trace import Trace
 from eagle3_mla.console import say, show
 from eagle3_mla.train.plan import rates
+from eagle3_mla.train.plan.hours import Hours
 
 
 @dataclass
@@ -94,8 +95,10 @@ def capture(gpu: FakeGpu, found: Priced) -> None:
     found.figures["A billion tokens, hours: 61 such layers; a 3 GB/s disk", "35"] = "{:.1f}; {:.1f}".format(
         *hours
     )
-    found.figures["The same by `plan`, with the features written", "35"] = f"{plan.capture_hours:.1f}"
-    found.figures["With two passes of training", "50"] = f"{plan.capture_hours + plan.training_hours:.1f}"
+    found.figures["The same by `plan`, with the features written", "35"] = f"{Hours(plan).capture.total:.1f}"
+    found.figures["With two passes of training", "50"] = (
+        f"{Hours(plan).capture.total + Hours(plan).training.total:.1f}"
+    )
 
 
 def decoding(gpu: FakeGpu, found: Priced) -> None:

@@ -28,12 +28,17 @@ def plan(
     recipe_name: RecipeName,
     overrides: Overrides = None,
     tokens: Annotated[float | None, _number("N", "Tokens in the data, as in 2e8. Default: counted.")] = None,
-    gpus: Annotated[int, typer.Option(metavar="N", min=1, help="Ranks that share the work.")] = 1,
+    gpus: Annotated[
+        int, typer.Option(metavar="N", min=1, help="Ranks that share the work, 8 to a node.")
+    ] = 1,
     gpu_memory: Annotated[float | None, _number("GB", "Of each GPU. Default: this machine's.")] = None,
     host_memory: Annotated[float | None, _number("GB", "For all ranks. Default: this machine's.")] = None,
     free_disk: Annotated[float | None, _number("GB", "Default: this machine's.")] = None,
-    disk_speed: Annotated[float, _number("GB/S", "At which each rank can read.")] = 3,
+    disk_speed: Annotated[float, _number("GB/S", "Of a node's disk, for all its ranks.")] = 3,
     tflops: Annotated[float | None, _number("N", "Sustained by each GPU. Default: modelled.")] = None,
+    cores: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Of a node. Default: this one's.")
+    ] = None,
     json_file: JsonFile = None,
 ) -> None:
     """Say what a recipe needs in memory, disk and time, and what to change if it will not fit.
@@ -52,6 +57,7 @@ def plan(
         free_disk=free_disk,
         disk_speed=disk_speed,
         tflops=tflops,
+        cores=cores,
     )
     say(result.text)
     if json_file:

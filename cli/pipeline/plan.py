@@ -13,6 +13,7 @@ from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.plan.advice import Advice, Changes, advise
 from eagle3_mla.train.plan.data_size import expected_data
 from eagle3_mla.train.plan.hardware import Hardware
+from eagle3_mla.train.plan.hours import Hours
 from eagle3_mla.train.plan.needs import Plan
 from eagle3_mla.train.plan.report import notes, overrides, report
 from eagle3_mla.train.plan.shortfalls import shortfalls
@@ -32,6 +33,8 @@ class PlanResult:
     supervised_tokens: float
     steps: int
     capture_backend: str
+    window_tokens: int | None  # of a window in host memory, for all ranks
+    kept_weight_bytes: float  # that stay in a node's host memory, beside the host bytes below
     capture_device_bytes: float
     capture_host_bytes: float
     training_device_bytes: float
@@ -59,15 +62,16 @@ def plan(
     free_disk: float | None = None,
     disk_speed: float = 3,
     tflops: float | None = None,
+    cores: int | None = None,
 ) -> PlanResult:
     """What a recipe needs. The arguments are the options of `eagle3-mla plan`, in the same units."""
-    numbers = (tokens, gpus, gpu_memory, host_memory, free_disk, disk_speed, tflops)
+    numbers = (tokens, gpus, gpu_memory, host_memory, free_disk, disk_speed, tflops, cores)
     if wrong := [number for number in numbers if number is not None and not 0 < number < math.inf]:
         raise UserError(f"Every size and speed of a plan must be above 0, and {wrong[0]} is not.")
     target = check_capture(recipe, config_only=True)
     if target.has_listing:
         check_unopened_weights(recipe, target)
-    hardware = Hardware.assumed(recipe, gpus, gpu_memory, host_memory, free_disk, disk_speed, tflops)
+    hardware = Hardware.assumed(recipe, gpus, gpu_memory, host_memory, free_disk, disk_speed, tflops, cores)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         data = expected_data(recipe, tokens, Path(scratch) / "given")
         counted = {recipe.data.model_dump_json(): data}
@@ -86,6 +90,7 @@ def plan(
 
 def _result(found: Plan, advice: Advice) -> PlanResult:
     problems, data = [each.problem for each in shortfalls(found)], found.data
+    hours = Hours(found)
     return PlanResult(
         fits=not problems,
         problems=problems,
@@ -97,6 +102,8 @@ def _result(found: Plan, advice: Advice) -> PlanResult:
         supervised_tokens=data.train.labels + data.held_out.labels,
         steps=found.training.steps,
         capture_backend=found.backend,
+        window_tokens=found.window_tokens if found.traits.holds_windows else None,
+        kept_weight_bytes=found.kept_bytes,
         capture_device_bytes=found.capture_memory.device,
         capture_host_bytes=found.capture_memory.host,
         training_device_bytes=found.training_memory.device,
@@ -104,9 +111,9 @@ def _result(found: Plan, advice: Advice) -> PlanResult:
         disk_bytes=found.disk_bytes,
         feature_bytes=found.feature_bytes,
         download_bytes=found.download_bytes,
-        regeneration_hours=found.regeneration_hours,
-        capture_hours=found.capture_hours if found.size_is_known else None,
-        training_hours=found.training_hours,
+        regeneration_hours=hours.regeneration,
+        capture_hours=hours.capture.total if found.size_is_known else None,
+        training_hours=hours.training.total,
         notes=list(notes(found)),
         text="\n".join(report(found, advice)),
     )

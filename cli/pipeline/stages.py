@@ -32,9 +32,9 @@ from eagle3_mla.train.checkpoints.best_head import describe_export, export_best,
 from eagle3_mla.train.checkpoints.resuming import EarlierCheckpoints, run_checkpoints
 from eagle3_mla.train.checkpoints.store import Checkpoints
 from eagle3_mla.train.device_memory import capture_advice, explain_out_of_memory
-from eagle3_mla.train.loop import train
 from eagle3_mla.train.parallel.first_rank import on_first_rank
 from eagle3_mla.train.parallel.launcher_settings import check_launch
+from eagle3_mla.train.stage import train
 
 # The conflicts of the stages after `prepare`, given the digests of the tokens if those are known.
 Conflicts = Callable[[Digests | None], list[str | None]]

@@ -20,14 +20,20 @@ class CaptureSettings(ServerPoolSettings):
     server at `url`."""
     mode: Literal["stored", "rolling", "online"] = "stored"
     """`stored` captures everything before training. `rolling` captures a window, trains on it and deletes
-    it. `online` captures each step's samples and writes only the held-out features."""
+    it. `online` writes only the held-out features: it captures each step's samples, or with the `streamed`
+    back end or several `passes` a window at a time, which it holds in host memory."""
     disk_gb: Positive | None = None
     """`rolling`: gigabytes for the held-out features and one window together."""
+    window_tokens: Count | None = None
+    """`online`: tokens in one window, for all ranks together. Default: as many as memory holds at the run's
+    first launch."""
     passes: Count = 1
-    """`rolling`: passes over each window before it is deleted. They multiply the steps of an epoch."""
+    """`rolling` and `online`: passes over each window before it is dropped. They multiply the steps of an
+    epoch."""
     whole_conversations: bool = False
-    """`rolling`: put samples that share a prefix into one window, which then captures it once. Batches are
-    shuffled within a window, so they differ from those of `stored`. It changes nothing if none share."""
+    """Where there are windows, put samples that share a prefix into one, which then captures it once.
+    Batches are shuffled within a window, so they differ from those of `stored`. It changes nothing if no
+    samples share."""
     dir: Path | None = None
     """The feature store, which runs may share: each captures only the samples that it lacks. Setting it
     shares regenerated answers too. Default: `features/` in `output_dir`."""
@@ -63,8 +69,20 @@ class CaptureSettings(ServerPoolSettings):
         return self.backend in ("vllm", "sglang")
 
     @property
+    def asks_for_windows(self) -> bool:
+        """Whether the run has windows on any machine. `online` also has them if `auto` must stream."""
+        if self.mode == "online":
+            return self.backend == "streamed" or self.passes > 1
+        return self.mode == "rolling"
+
+    @property
     def keeps_conversations(self) -> bool:
-        return self.mode == "rolling" and self.whole_conversations
+        return self.asks_for_windows and self.whole_conversations
+
+    @property
+    def windows_shape_batches(self) -> bool:
+        """Whether the size of the windows is part of what a run learns."""
+        return self.passes > 1 or self.keeps_conversations
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
@@ -74,8 +92,6 @@ class CaptureSettings(ServerPoolSettings):
             raise ValueError("has a url, so it needs backend=vllm or backend=sglang")
         if self.mode == "rolling" and self.disk_gb is None:
             raise ValueError("needs disk_gb, the disk budget of mode=rolling")
-        if self.passes > 1 and self.mode != "rolling":
-            raise ValueError("takes passes only with mode=rolling; use train.epochs")
-        if self.mode == "online" and self.backend == "streamed":
-            raise ValueError("cannot stream the target for every step; use mode=rolling")
+        if self.passes > 1 and self.mode == "stored":
+            raise ValueError("takes passes only with mode=rolling or mode=online; use train.epochs")
         return self

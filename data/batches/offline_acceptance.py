@@ -13,8 +13,9 @@ from functools import partial
 import numpy as np
 import torch
 
-from eagle3_mla.data.batches.packing import Span, build_pack, depths
+from eagle3_mla.data.batches.packing import build_pack
 from eagle3_mla.data.batches.schedule import PackLimits, into_packs
+from eagle3_mla.data.batches.spans import Span, depths
 from eagle3_mla.data.features.sample import FeatureSource
 from eagle3_mla.model.blocks.block_pass import BlockPass
 from eagle3_mla.model.decoding.sampling import GREEDY, Sampling
@@ -74,14 +75,15 @@ def stored_drafts(
     head, device = unroll.head, teacher.inside.device
     vocabulary = head.vocabulary.cpu().numpy()
     for index in samples:
-        sample = source[index].sample
+        features = {index: source[index]}
+        sample = features[index].sample
         positions = sample.label_positions
         if not len(positions):
             continue
         whole = Span(0, 0, len(positions))
         chances, best = [], []
         for (span,) in into_packs([whole], [limits.tokens], limits):
-            pack = build_pack(source, [Span(index, span.start, span.stop)], depth)
+            pack = build_pack(features, [Span(index, span.start, span.stop)], depth)
             assert pack is not None
             found = _judge(unroll, teacher, pack.to(device), sampling)
             chances.append(found[0][:, -len(span) :])

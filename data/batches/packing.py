@@ -1,112 +1,214 @@
-"""From spans of samples to a pack of tensors."""
+"""From spans of samples to packs. The packs are laid out first, so that states can be read into place.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+A token that an earlier span of the step has is neither read nor computed again, if sharing is on.
+`model/ttt/shared_entries.py` is the other half of that.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, Protocol
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from eagle3_mla.data.features.sample import Features, FeatureSource
-from eagle3_mla.data.stores.tokens import Sample
+from eagle3_mla.data.batches.spans import Piece, Span
+from eagle3_mla.data.features.fp8 import from_fp8
+from eagle3_mla.data.features.sample import FeatureSource, select_layers
+from eagle3_mla.data.features.states import Rows, StateRows
+from eagle3_mla.data.stores.prefixes import common_length, sharing_order
+from eagle3_mla.data.stores.tokens import Sample, Samples
 from eagle3_mla.model.ttt.pack import Pack, RowRange
 
 
-@dataclass(frozen=True)
-class Span:
-    """The labels `start` to `stop` of a sample, counted among its labels."""
-
-    sample: int
-    start: int
-    stop: int
-    weight: float = 1.0
-    # Drafts start at the labels `phase`, `phase + stride` and so on: the anchors.
-    stride: int = 1
-    phase: int = 0
-    # It trains every step of the drafts that start at its labels. Otherwise, the steps that end at them.
-    whole_chains: bool = False
-
-    def __len__(self) -> int:
-        return self.stop - self.start
-
-    def reach(self, depth: np.ndarray, steps: int) -> slice:
-        """The labels whose rows it needs, which are more if it starts or ends inside a reply."""
-        if not self.whole_chains:
-            return slice(self.start - min(int(depth[self.start]), steps - 1), self.stop)
-        continuing = np.logical_and.accumulate(depth[self.stop : self.stop + steps - 1] > 0)
-        return slice(self.start, self.stop + int(continuing.sum()))
-
-    def trained(self, depth: np.ndarray, steps: int) -> np.ndarray:
-        """[steps, the labels of `reach`]: whether a label is trained at a step. `depth` is from `depths`."""
-        reach = self.reach(depth, steps)
-        step, labels = np.arange(steps)[:, None], np.arange(reach.start, reach.stop)
-        owners = labels - step if self.whole_chains else labels
-        is_owned = (self.start <= owners) & (owners < self.stop)
-        return is_owned & (step <= depth[labels]) & ((labels - step) % self.stride == self.phase)
-
-
-def depths(label_positions: np.ndarray) -> np.ndarray:
-    """How many labels precede each one in its reply. A label is trained at the steps up to its depth."""
-    index = np.arange(len(label_positions))
-    begins = np.diff(label_positions, prepend=-1) != 1
-    return index - np.maximum.accumulate(index * begins)
+class SampleSource(Protocol):
+    def __getitem__(self, index: int) -> Sample: ...
 
 
 @dataclass(frozen=True)
-class Piece:
-    """What a span takes of its sample."""
+class StoredPack(Pack):
+    """A pack whose aux states are as the store holds them. It is decoded on the device that trains."""
 
+    aux_scales: Tensor | None = None  # [tokens, stored layers], if `aux` is in FP8
+    stored_layers: Sequence[int] = ()
+    read_layers: Sequence[int] = ()  # those of the head
+
+    def decoded(self) -> Pack:
+        aux = self.aux
+        if self.aux_scales is not None:
+            aux = from_fp8(aux, self.aux_scales, self.final.dtype)
+        plain = Pack(**{field.name: getattr(self, field.name) for field in fields(Pack)})
+        return replace(plain, aux=select_layers(aux, self.stored_layers, self.read_layers))
+
+
+@dataclass(frozen=True)
+class _Part:
+    piece: Piece
+    tokens: np.ndarray  # of the whole sample
+    first: int  # the first token whose aux states this pack needs
+    sources: np.ndarray  # each token's row in the table of shared entries
+
+
+@dataclass(frozen=True)
+class PackLayout:
+    """A pack without its states. `tokens` and `labels` are its rows in the step's buffer of states."""
+
+    parts: Sequence[_Part]
+    tokens: slice
     labels: slice
-    rows: np.ndarray  # the position of each label's row
-    trained: np.ndarray  # [steps, labels]
-    weight: float
+    carried: int
+    is_continued: bool = False
 
-    @classmethod
-    def of(cls, span: Span, sample: Sample, steps: int) -> "Piece | None":
-        """None if it has nothing to train, as when the sample's capture failed."""
-        positions = sample.label_positions
-        if not len(span) or not len(positions):
-            return None
-        depth = depths(positions)
-        labels, trained = span.reach(depth, steps), span.trained(depth, steps)
-        return cls(labels, positions[labels] - 1, trained, span.weight) if trained.any() else None
+    def filled(self, states: Mapping[str, Tensor]) -> StoredPack:
+        """Return the pack. Its states are views of `states`."""
+        scales = states.get("aux_scales")
+        return StoredPack(
+            aux=states["aux"][self.tokens],
+            aux_scales=None if scales is None else scales[self.tokens],
+            final=states["final"][self.labels],
+            carried=self.carried,
+            is_continued=self.is_continued,
+            **self._indices(),
+        )
 
-    @property
-    def length(self) -> int:
-        """Tokens after the last trained row are never attended to."""
-        return int(self.rows[-1]) + 1
+    def _indices(self) -> dict[str, Any]:
+        columns: dict[str, list[np.ndarray]] = {}
+        ranges = list[RowRange]()
+        anchors = list[int]()
+        weights = []
+        start = earlier_labels = 0
+        shares = any(part.first for part in self.parts)
+        for part in self.parts:
+            piece = part.piece
+            step, label = piece.trained.nonzero()
+            anchors += (np.unique(label - step) + earlier_labels).tolist()
+            for reply in np.split(piece.rows, np.flatnonzero(np.diff(piece.rows) != 1) + 1):
+                ranges.append(RowRange(start, start + int(reply[0]), len(reply)))
+            own = {
+                "next_tokens": part.tokens[1 : piece.length + 1],
+                "positions": np.arange(piece.length),
+                "rows": piece.rows + start,
+                "label_tokens": part.tokens[piece.rows + 2],
+            }
+            if shares:
+                own |= {"own": start + np.arange(part.first, piece.length), "sources": part.sources}
+            for name, column in own.items():
+                columns.setdefault(name, []).append(column)
+            weights.append(piece.trained.astype(np.float32) * piece.weight)
+            start += piece.length
+            earlier_labels += len(piece.rows)
+        return {
+            **{
+                name: torch.from_numpy(np.concatenate(parts, dtype=np.int64))
+                for name, parts in columns.items()
+            },
+            "weights": torch.from_numpy(np.concatenate(weights, axis=1)),
+            "ranges": tuple(ranges),
+            "anchors": tuple(anchors),
+        }
+
+
+class _RowList:
+    """The rows of one tensor of a step. The packs of a long sample overlap in it, so it is read once."""
+
+    def __init__(self) -> None:
+        self.parts: list[Rows] = []
+        self.count = 0
+
+    def add(self, parts: Sequence[Rows]) -> slice:
+        """Append the rows of one pack, and return their place."""
+        first = parts[0]
+        count = sum(map(len, parts))
+        overlap = 0
+        last = self.parts[-1] if self.parts else None
+        if last and last.sample == first.sample and last.start <= first.start <= last.stop <= first.stop:
+            overlap = last.stop - first.start
+            self.parts[-1] = replace(last, stop=first.stop)
+            parts = parts[1:]
+        self.parts += parts
+        self.count += count - overlap
+        return slice(self.count - count, self.count)
+
+
+class StepLayout:
+    """The packs of one rank's step, and the rows of states that they need.
+
+    With `most_held`, packs share tokens. A chain of such packs keeps all their activations until its last
+    one, and that many tokens limit it.
+    """
+
+    def __init__(
+        self, samples: SampleSource, plans: Iterable[Sequence[Span]], steps: int, most_held: int | None = None
+    ) -> None:
+        self._samples = samples
+        self._steps = steps
+        self._most_held = most_held
+        self._latest: tuple[int, Sample] | None = None  # the last sample that was packed
+        self._path = np.empty(0, np.int64)  # its tokens so far, as rows of the chain's table
+        self._table = 0  # the table's rows
+        self._held = 0  # the tokens of the samples after the chain's first pack
+        self._tokens = _RowList()
+        self._labels = _RowList()
+        self.packs: list[PackLayout] = []
+        for plan in plans:
+            self._add_pack(plan)
+        self.rows = StateRows(self._tokens.parts, self._labels.parts)
+
+    def _add_pack(self, spans: Sequence[Span]) -> None:
+        parts = list[_Part]()
+        tokens = list[Rows]()
+        labels = list[Rows]()
+        carried = 0
+        for span in spans:
+            sample = self._samples[span.sample]
+            if not (piece := Piece.of(span, sample, self._steps)):
+                continue
+            is_same = bool(self._latest and self._latest[0] == span.sample)
+            first = min(self._common(sample, is_same), int(piece.rows[0]))  # a trained row is always computed
+            added = 0 if is_same else len(sample.tokens) - first
+            if not parts:
+                if not first or self._held + added > (self._most_held or 0):
+                    first = self._table = self._held = 0
+                carried = self._table
+            if carried:
+                self._held += added
+            self._path = np.concatenate([self._path[:first], self._table + np.arange(piece.length - first)])
+            self._table += piece.length - first
+            self._latest = span.sample, sample
+            parts.append(_Part(piece, sample.tokens, first, self._path))
+            tokens.append(Rows(span.sample, first, piece.length))
+            labels.append(Rows(span.sample, piece.labels.start, piece.labels.stop))
+        if carried:
+            self.packs[-1] = replace(self.packs[-1], is_continued=True)
+        if parts:
+            self.packs.append(PackLayout(parts, self._tokens.add(tokens), self._labels.add(labels), carried))
+
+    def _common(self, sample: Sample, is_same: bool) -> int:
+        """Count the rows that a sample has in common with the path. A row depends on the next token too."""
+        if self._most_held is None:
+            return 0
+        if is_same or not self._latest:
+            return len(self._path)
+        return min(max(common_length(self._latest[1].tokens, sample.tokens) - 1, 0), len(self._path))
+
+
+def in_sharing_order(spans: Sequence[Span], samples: Samples) -> list[Span]:
+    """Sort a step's spans so that related samples are adjacent. That does not change its gradient."""
+    indices = list(dict.fromkeys(span.sample for span in spans))
+    order, _ = sharing_order(lambda place: samples[indices[place]], len(indices))
+    places = {indices[place]: number for number, place in enumerate(order.tolist())}
+    return sorted(spans, key=lambda span: places[span.sample])
 
 
 def build_pack(source: FeatureSource, spans: Sequence[Span], steps: int) -> Pack | None:
-    """Each span with all its aux states. None if the spans hold no label to train on."""
-    items = ((span, source[span.sample]) for span in spans)
-    pieces = [(piece, item, 0) for span, item in items if (piece := Piece.of(span, item.sample, steps))]
-    return assemble(pieces) if pieces else None
-
-
-def assemble(pieces: Sequence[tuple[Piece, Features, int]]) -> Pack:
-    """Each piece comes with its sample's features, and the position from which it needs its aux states."""
-    parts, runs, anchors, start, earlier_labels = [], [], [], 0, 0
-    for piece, features, first in pieces:
-        rows, length, tokens = piece.rows, piece.length, features.sample.tokens
-        step, label = piece.trained.nonzero()
-        anchors += (np.unique(label - step) + earlier_labels).tolist()
-        for run in np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1):
-            runs.append(RowRange(start, start + int(run[0]), len(run)))
-        parts.append(
-            (
-                torch.from_numpy(tokens[1 : length + 1].astype(np.int64)),
-                features.aux[first - features.first_row : length - features.first_row],
-                torch.arange(length),
-                torch.from_numpy(rows + start),
-                features.final[piece.labels],
-                torch.from_numpy(tokens[rows + 2].astype(np.int64)),
-                torch.from_numpy(piece.trained.T.astype(np.float32) * piece.weight),
-            )
-        )
-        start, earlier_labels = start + length, earlier_labels + len(rows)
-    # Without `cat`, the packs of one long sample stay views of it.
-    next_tokens, aux, positions, all_rows, final, label_tokens, weights = (
-        torch.cat(part) if len(part) > 1 else part[0] for part in zip(*parts, strict=True)
-    )
-    weights = weights.T.contiguous()
-    return Pack(next_tokens, aux, positions, all_rows, final, label_tokens, weights, tuple(runs), (*anchors,))
+    """Make one pack that shares nothing, from whole features. None if the spans have no label to train."""
+    features = {span.sample: source[span.sample] for span in spans}
+    layout = StepLayout({index: item.sample for index, item in features.items()}, [spans], steps)
+    if not layout.packs:
+        return None
+    aux = [features[rows.sample].aux[rows.start : rows.stop] for rows in layout.rows.tokens]
+    final = [features[rows.sample].final[rows.start : rows.stop] for rows in layout.rows.labels]
+    states = {"aux": aux[0], "final": final[0]}
+    if len(aux) > 1:
+        states = {"aux": torch.cat(aux), "final": torch.cat(final)}
+    return layout.packs[0].filled(states).decoded()

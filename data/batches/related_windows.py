@@ -1,4 +1,4 @@
-"""Rolling windows that keep related samples together, so that their prefix is captured once.
+"""Windows that keep related samples together, so that their prefix is captured once.
 
 The sharing order is cut into families, such as the requests of a few conversations. Each epoch deals the
 families out to windows at random, and shuffles the samples within each.
@@ -7,7 +7,7 @@ families out to windows at random, and shuffles the samples within each.
 import numpy as np
 
 from eagle3_mla.data.batches.schedule import Schedule
-from eagle3_mla.data.features.size import TOKEN_BYTES, FeatureSize
+from eagle3_mla.data.batches.window_budget import WindowBudget
 from eagle3_mla.data.stores.prefixes import sharing_of_split
 
 _CUT_RATIO = 8  # a family ends once it has this many times the tokens that the next would share with it
@@ -15,32 +15,28 @@ _FEWEST_FAMILIES = 8  # in a window, so that its batches are mixed
 
 
 class RelatedWindows:
-    def __init__(
-        self, schedule: Schedule, size: FeatureSize, overhead: int, shard_tokens: int, room: float
-    ) -> None:
-        """`room` is the bytes of a window, and `overhead` those that each sample takes besides its states."""
-        samples, self._schedule, self._room = schedule.samples, schedule, room
+    def __init__(self, schedule: Schedule, budget: WindowBudget) -> None:
+        self._schedule = schedule
+        samples = schedule.samples
+        room = self._room = budget.room
         order, shared = sharing_of_split(samples)
         lengths = samples.lengths[order]
-        alone = lengths * size.per_token + samples.labels[order] * size.per_label + overhead
-        # A shard's first sample has its prefix again. A shard is more than half full, on average.
-        saved = (
-            shared * np.maximum(1 - 2 * (lengths - shared) / shard_tokens, 0) * (size.per_token - TOKEN_BYTES)
-        )
-        firsts, self._bytes, tokens = [], list[float](), 0
+        alone = budget.alone(lengths, samples.labels[order])
+        saved = budget.saved(lengths, shared)
+        firsts, self._sizes, tokens = [], list[float](), 0
         for place, common in enumerate(shared.tolist()):
-            is_full = place and self._bytes[-1] + alone[place] - saved[place] > room / _FEWEST_FAMILIES
+            is_full = place and self._sizes[-1] + alone[place] - saved[place] > room / _FEWEST_FAMILIES
             if is_full or tokens >= _CUT_RATIO * common:
                 firsts.append(place)
-                self._bytes.append(alone[place])
+                self._sizes.append(alone[place])
                 tokens = int(lengths[place]) - common
             else:
-                self._bytes[-1] += alone[place] - saved[place]
+                self._sizes[-1] += alone[place] - saved[place]
                 tokens += int(lengths[place]) - common
         self._families = [family[samples.labels[family] > 0] for family in np.split(order, firsts[1:])]
 
     def plan(self, epoch: int) -> tuple[list[np.ndarray], list[int], float] | None:
-        """The samples of each step, the steps at which windows start and end, and the largest window's bytes.
+        """The samples of each step, the steps at which windows start and end, and the largest window's size.
 
         None if the windows are too small to hold a step each.
         """
@@ -49,11 +45,11 @@ class RelatedWindows:
         for family in rng.permutation(len(self._families)):
             if not len(self._families[family]):
                 continue
-            if not dealt or sizes[-1] + self._bytes[family] > self._room:
+            if not dealt or sizes[-1] + self._sizes[family] > self._room:
                 dealt.append([])
                 sizes.append(0)
             dealt[-1].append(self._families[family])
-            sizes[-1] += self._bytes[family]
+            sizes[-1] += self._sizes[family]
         total = schedule.steps_per_epoch
         if len(dealt) > total or max(sizes) > self._room:
             return None

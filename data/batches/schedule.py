@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from eagle3_mla.data.batches.packing import Span, depths
+from eagle3_mla.data.batches.spans import Span, depths
 from eagle3_mla.data.stores.tokens import Samples
 from eagle3_mla.recipe import Recipe
 

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 
 from eagle3_mla.console import say, warn, warn_here
 from eagle3_mla.data.capture.backends.interface import Job
-from eagle3_mla.data.capture.perplexity import Plausibility, measure
+from eagle3_mla.data.capture.perplexity import OutputHead, Plausibility, measure
 from eagle3_mla.data.features.sample import Features
 from eagle3_mla.data.stores.locks import lock
 from eagle3_mla.data.stores.tokens import Split
@@ -33,19 +34,23 @@ class Inspector:
     The store keeps the worst perplexity and the recent share of NaNs, so that a new process knows them too.
     """
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, tokens_between: int = 0) -> None:
+        """`tokens_between` is for features that come in smaller groups than shards."""
+        self._tokens_between = tokens_between
         self.job, self.folder = job, job.recipe.features_dir / CHECK_FOLDER
         self.measured = self._warned = False
         self._unmeasured_tokens = self._uncounted = 0
+
+    @cached_property
+    def output_head(self) -> OutputHead:
+        return OutputHead(self.job.target.shared_tensors().lm_head, self.job.device)
 
     def inspect(self, features: list[Features], split: Split, indices: Sequence[int]) -> list[int]:
         """Returns the places in `features` of samples with a non-finite state, and empties their masks."""
         failed = [place for place, item in enumerate(features) if not item.is_finite()]
         self._uncounted += len(features)
         self._unmeasured_tokens += sum(len(item.aux) for item in features)
-        settings = self.job.recipe.capture
-        # Online, features come a step at a time, and are measured as often as if they came in shards.
-        is_due = settings.mode != "online" or self._unmeasured_tokens >= settings.shard_tokens
+        is_due = self._unmeasured_tokens >= self._tokens_between
         if failed or is_due or not self.measured:
             self._count(len(failed), f"sample {indices[failed[-1]]} of the {split} split" if failed else "")
         for place in failed:
@@ -115,7 +120,7 @@ class Inspector:
         return None
 
     def _measure(self, features: Sequence[Features]) -> None:
-        result = measure(features, self.job.target.shared_tensors().lm_head, self.job.device)
+        result = measure(features, self.output_head)
         if result is None:
             return
         self.measured = True
@@ -126,7 +131,7 @@ class Inspector:
         self._unmeasured_tokens = 0
         if self._warned:
             return
-        result = measure(features, self.job.target.shared_tensors().lm_head, self.job.device, _LATER_LABELS)
+        result = measure(features, self.output_head, _LATER_LABELS)
         if result and self._broken_limit(result.at_best()):
             self._judge_and_record(result)
 

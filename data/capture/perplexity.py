@@ -1,7 +1,9 @@
 """Whether features look like a working model's: how well they predict the text that they came from."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,9 +11,11 @@ import torch
 from torch import Tensor
 
 from eagle3_mla.data.features.sample import Features
-from eagle3_mla.model.kernels.linear import linear
+from eagle3_mla.model.host_memory import HostArena
+from eagle3_mla.model.kernels.linear import add_product, linear
 
-_LABELS, _VOCABULARY_CHUNK = 2048, 2048
+_LABELS = 2048
+_VOCABULARY_CHUNK = {False: 2048, True: 8192}  # by whether it runs on a GPU
 _FAR, _FEWEST_FAR = 1024, 128  # where `far_perplexity` starts, and the labels that it needs
 
 
@@ -41,33 +45,77 @@ class Plausibility:
         )
 
 
+class OutputHead:
+    """The target's output head, as `measure` reads it: in the stored type, and on a stream of its own.
+
+    On that stream the measurement does not wait for the kernels that another thread has queued.
+    """
+
+    def __init__(self, weight: Tensor, device: torch.device) -> None:
+        self.weight = weight
+        self.device = device
+        self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._parts: Sequence[tuple[Tensor, Tensor]] = ()
+
+    def use(self, parts: Sequence[tuple[Tensor, Tensor]]) -> None:
+        """Read a copy that is on the device anyway. Each part is some token ids, and their rows."""
+        self._parts = parts
+
+    def chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield token ids and their rows, on the device, until all tokens have come."""
+        if not self._parts:
+            weight = self.weight
+            if self.stream:
+                weight = HostArena(weight.nbytes, pinned=True).empty(weight.shape, weight.dtype).copy_(weight)
+            self._parts = [(torch.arange(len(weight), device=self.device), weight)]
+        size = _VOCABULARY_CHUNK[self.device.type == "cuda"]
+        for ids, rows in self._parts:
+            for start in range(0, len(ids), size):
+                chunk = slice(start, start + size)
+                yield ids[chunk], rows[chunk].to(self.device, non_blocking=True)
+
+
 @torch.no_grad()
-def measure(
-    features: Sequence[Features], lm_head: Tensor, device: torch.device, labels: int = _LABELS
-) -> Plausibility | None:
+def measure(features: Sequence[Features], head: OutputHead, labels: int = _LABELS) -> Plausibility | None:
     """Measure on about that many labels, spread evenly over the samples. None if they have no label."""
-    stride = max(math.ceil(sum(len(item.final) for item in features) / labels), 1)
-    final = torch.cat([item.final[::stride] for item in features]).to(device, torch.float32)
-    if not len(final):
+    counts = [len(item.final) for item in features]
+    if not sum(counts):
         return None
-    positions = [item.sample.label_positions[::stride] for item in features]
+    stride = math.ceil(sum(counts) / labels)
+    chosen = [slice(-before % stride, None, stride) for before in itertools.accumulate(counts, initial=0)]
+    pairs = list(zip(features, chosen, strict=False))
+    final = torch.cat([item.final[rows] for item, rows in pairs])
+    positions = [item.sample.label_positions[rows] for item, rows in pairs]
     following = [item.sample.tokens[places + 1] for item, places in zip(features, positions, strict=True)]
     text = torch.from_numpy(np.concatenate(following)).long()
-    totals, best, choices = [], [], []
-    for start in range(0, len(lm_head), _VOCABULARY_CHUNK):
-        logits = linear(final, lm_head[start : start + _VOCABULARY_CHUNK].to(device, torch.float32))
-        top = logits.max(-1)
-        totals.append(logits.logsumexp(-1))
-        best.append(top.values)
-        choices.append(top.indices + start)
-    first_choice = torch.stack(choices).gather(0, torch.stack(best).argmax(0, keepdim=True))[0].cpu()
-    loss = torch.stack(totals).logsumexp(0) - (final * lm_head[text].to(device, torch.float32)).sum(-1)
-    far = loss.cpu()[torch.from_numpy(np.concatenate(positions) >= _FAR)]
+    with torch.cuda.stream(head.stream) if head.stream else nullcontext():
+        log_total, first_choice = _over_vocabulary(final.to(head.device), head)
+    loss = log_total - (final.float() * head.weight[text].float()).sum(-1)
+    far = loss[torch.from_numpy(np.concatenate(positions) >= _FAR)]
     far_perplexity = _perplexity(far) if len(far) >= _FEWEST_FAR else None
     spread = loss.clamp(max=20).std().nan_to_num(0) if len(text) > 1 else 20  # huge losses excuse nothing
     error = float(spread) / math.sqrt(len(text))
     agreement = float((first_choice == text).float().mean())
     return Plausibility(_perplexity(loss), agreement, len(text), far_perplexity, error)
+
+
+def _over_vocabulary(final: Tensor, head: OutputHead) -> tuple[Tensor, Tensor]:
+    """Return each label's log-sum-exp and its likeliest token, on the host."""
+    totals = []
+    best = []
+    choices = []
+    for ids, rows in head.chunks():
+        if final.is_cuda:
+            logits = final.new_zeros(len(final), len(rows), dtype=torch.float32)
+            add_product(logits, final.to(rows.dtype), rows.T)
+        else:
+            logits = linear(final.float(), rows.float())
+        top = logits.max(-1)
+        totals.append(logits.logsumexp(-1))
+        best.append(top.values)
+        choices.append(ids[top.indices])
+    first_choice = torch.stack(choices).gather(0, torch.stack(best).argmax(0, keepdim=True))[0]
+    return torch.stack(totals).logsumexp(0).cpu(), first_choice.cpu()
 
 
 def _perplexity(loss: Tensor) -> float:

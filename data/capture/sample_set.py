@@ -39,6 +39,13 @@ class SampleSet:
             np.zeros(sum(map(len, parts)), np.int64),
         )
 
+    @classmethod
+    def of_indices(cls, split: Split, samples: Samples, keys: Keys, indices: np.ndarray) -> "SampleSet":
+        """Return some samples of one split. `keys` are those of all its samples."""
+        splits = np.full(len(indices), SPLITS.index(split))
+        columns = (keys[indices], samples.lengths[indices], samples.labels[indices])
+        return cls({split: samples}, splits, indices, *columns, np.zeros(len(indices), np.int64))
+
     def __len__(self) -> int:
         return len(self.keys)
 

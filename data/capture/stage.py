@@ -8,14 +8,17 @@ from functools import partial
 import torch
 
 from eagle3_mla.console import human_bytes, say, warn
-from eagle3_mla.data.batches.rolling_windows import RollingWindows
-from eagle3_mla.data.capture.backends.choice import fetch_weights, open_backend, stream_window
+from eagle3_mla.data.batches.window_budget import DiskBudget
+from eagle3_mla.data.batches.windows import WindowedSteps
+from eagle3_mla.data.capture.backends.choice import choose_streaming, fetch_weights, open_backend
 from eagle3_mla.data.capture.backends.interface import Backend, Job
+from eagle3_mla.data.capture.backends.memory import CaptureMemory
 from eagle3_mla.data.capture.backends.recorded import Recorded
 from eagle3_mla.data.capture.checks import Inspector, check_records
-from eagle3_mla.data.capture.modes import window_folder
 from eagle3_mla.data.capture.sample_set import SampleSet
 from eagle3_mla.data.capture.shards import check_disk, fill, require_disk
+from eagle3_mla.data.capture.together import release_kept_weights
+from eagle3_mla.data.capture.window_folder import window_folder
 from eagle3_mla.data.features.size import FeatureSize
 from eagle3_mla.data.stores.feature_identity import FeatureSettings, config_digest
 from eagle3_mla.data.stores.features import FEATURES, FeatureStore
@@ -139,23 +142,17 @@ def still_to_capture(
 
 
 def capture(
-    recipe: Recipe,
-    tokens: TokenStore,
-    aux_layers: Sequence[int],
-    overwrite: bool = False,
-    target: ModelWeights | None = None,
+    recipe: Recipe, tokens: TokenStore, aux_layers: Sequence[int], overwrite: bool, target: ModelWeights
 ) -> FeatureStore:
     """Capture what the store lacks. In rolling and online mode, that is only of the held-out split.
 
     The store that is returned has the splits of `tokens`.
     """
-    target, mode = target or check_capture(recipe), recipe.capture.mode
+    mode = recipe.capture.mode
     window_bytes = 0
     if mode == "rolling":
-        windows = RollingWindows(
-            recipe, tokens, target.config.hidden_size, len(aux_layers), shares=target.config.shares_prefixes
-        )
-        window_bytes = windows.largest_bytes()
+        budget = DiskBudget(recipe.capture, target.config, len(aux_layers), tokens["held_out"])
+        window_bytes = WindowedSteps(recipe, tokens["train"], budget).largest()
     store = _open_store(recipe, target, tokens, aux_layers, overwrite)
     job = Job(recipe, target, store.settings, rank_device())
     wanted = SampleSet.of(store, tokens.splits if mode == "stored" else {"held_out": tokens["held_out"]})
@@ -173,10 +170,13 @@ def capture(
             + (f"; capturing {len(missing):,} ({missing.tokens:,} tokens)." if missing else ".")
         )
         inspector = Inspector(job)
-        start: Callable[[], Backend] = partial(open_backend, job, int(missing.lengths.max(initial=0)))
+        start: Callable[[], Backend] = partial(
+            open_backend, job, int(missing.lengths.max(initial=0)), missing.tokens
+        )
         if recipe.data.regenerate.record_features:
             start = partial(Recorded, job, (missing[place] for place in range(len(missing))), start)
         fill(store, wanted, inspector, start)
+    release_kept_weights()
     discard_recording(recipe.recording_dir)
     if not inspector.measured:
         inspector.judge(inspector.recorded(), "Pass --overwrite to capture again.")
@@ -259,9 +259,8 @@ def _check_before_download(recipe: Recipe, config: TargetConfig, tokens: TokenSt
         require_disk(need, recipe.features_dir, free_disk(recipe.features_dir))
     if runs_here(recipe):
         longest = max(int(split.lengths.max(initial=0)) for split in splits)
-        stream_window(
-            recipe, config, aux_count, inference_dtype(recipe.target.dtype, device), device, longest
-        )
+        dtype = inference_dtype(recipe.target.dtype, device)
+        choose_streaming(CaptureMemory(recipe, config, aux_count, dtype, longest), device)
 
 
 def _clear(recipe: Recipe) -> None:

@@ -1,10 +1,11 @@
 """One sample's features, and what gives them out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from eagle3_mla.data.stores.tokens import Sample
@@ -28,25 +29,22 @@ class Features:
         return len(self.sample.tokens) - len(self.aux)
 
     def is_finite(self) -> bool:
-        """A NaN or an infinity shows in the extremes, which cost less than `isfinite` on every value."""
-        if self.known_finite:
-            return True
-        extremes = (end for states in (self.aux, self.final) if len(states) for end in states.aminmax())
-        return all(end.isfinite() for end in extremes)
+        return self.known_finite or all_finite(self.aux, self.final)
 
     def left_out(self) -> "Features":
         unsupervised = Sample(self.sample.tokens, np.zeros_like(self.sample.mask))
         return Features(unsupervised, self.aux.new_zeros(self.aux.shape), self.final[:0])
 
 
+def all_finite(*tensors: Tensor) -> bool:
+    """A NaN or an infinity shows in the extremes, which cost less than `isfinite` on every value."""
+    return all(end.isfinite() for tensor in tensors if tensor.numel() for end in tensor.detach().aminmax())
+
+
 class FeatureSource(Protocol):
     """The features of one split, by the samples' indices in the token store."""
 
     def __getitem__(self, index: int) -> Features: ...
-
-
-# Gives a sample's features. `aux` may lack the rows before the position that is the second argument.
-ReadFeatures = Callable[[int, int], Features]
 
 
 @dataclass(frozen=True)
@@ -58,11 +56,13 @@ class AuxSubset:
     wanted: Sequence[int]
 
     def __getitem__(self, index: int) -> Features:
-        return with_layers(self.source[index], self.stored, self.wanted)
+        item = self.source[index]
+        return replace(item, aux=select_layers(item.aux, self.stored, self.wanted))
 
 
-def with_layers(item: Features, stored: Sequence[int], wanted: Sequence[int]) -> Features:
+def select_layers(aux: Tensor, stored: Sequence[int], wanted: Sequence[int]) -> Tensor:
+    """Return the columns of the `wanted` layers. No index tensor is made, so a GPU is not waited for."""
     if list(wanted) == list(stored):
-        return item
-    slots = [stored.index(layer) for layer in wanted]
-    return replace(item, aux=item.aux.unflatten(1, (len(stored), -1))[:, slots].flatten(1))
+        return aux
+    columns = aux.chunk(len(stored), 1)
+    return torch.cat([columns[stored.index(layer)] for layer in wanted], 1)

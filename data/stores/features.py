@@ -4,9 +4,10 @@ The manifest says what decides the states, and nothing about the text. So the st
 time, and every run takes its own selection from it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor
 from eagle3_mla.console import warn, warn_here
 from eagle3_mla.data.features.fp8 import from_fp8, to_fp8
 from eagle3_mla.data.features.sample import Features
+from eagle3_mla.data.features.states import Destinations
 from eagle3_mla.data.migrations.features import migrate_store
 from eagle3_mla.data.stores.feature_identity import FeatureSettings, config_digest, weight_digests
 from eagle3_mla.data.stores.locks import lock
@@ -37,6 +39,7 @@ from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.staleness import Identity
 
 FEATURES = StoredFormat("eagle3-mla features", 2, checked=True, copied=True)
+Result = TypeVar("Result")
 
 
 class FeatureStore:
@@ -213,24 +216,23 @@ class StoredFeatures:
             raise self._absence()
         return self
 
-    def __getitem__(self, index: int) -> Features:
-        return self.read(index, 0)
+    @property
+    def skipped(self) -> np.ndarray:
+        """For each sample, whether its capture failed, so that it has no labels."""
+        return self._located[0].are_skipped(self.keys)
 
-    def read(self, index: int, first_row: int) -> Features:
+    def read_into(self, index: int, destinations: Destinations) -> None:
+        """Read states as they are stored. They are verified, but not scanned for non-finite values."""
+        self._read(index, lambda file, row, keys: file.read_into(row, keys, destinations))
+
+    def __getitem__(self, index: int) -> Features:
         if not 0 <= index < len(self):
             raise IndexError(index)
-        try:
-            tensors = self._read(index, first_row).tensors
-        except UserError:  # pruning may have moved the sample to another shard
-            self._store.refresh()
-            self._locate()
-            if not self.present[index]:
-                raise
-            tensors = self._read(index, first_row).tensors
+        tensors = self._read(index, lambda file, row, keys: file.read_from(0, row, keys)).tensors
         aux, final = tensors["aux"], tensors["final"]
         if self._store.settings.fp8_aux:
             aux = from_fp8(aux, tensors["aux_scales"], final.dtype)
-        item = Features(Sample(tensors["tokens"].numpy().copy(), tensors["mask"].numpy().copy()), aux, final)
+        item = Features(Sample(tensors["tokens"].numpy(), tensors["mask"].numpy()), aux, final)
         if item.is_finite():
             return item
         if index not in self._named:
@@ -246,15 +248,23 @@ class StoredFeatures:
         index = self._store.index
         self._located = index, index.find(self.keys)
 
-    def _read(self, sample: int, first_row: int) -> StoredSample:
+    def _read(self, sample: int, read: Callable[[ShardFile, int, Keys], Result]) -> Result:
+        try:
+            return self._read_located(sample, read)
+        except UserError:  # pruning may have moved the sample to another shard
+            self._store.refresh()
+            self._locate()
+            if not self.present[sample]:
+                raise
+            return self._read_located(sample, read)
+
+    def _read_located(self, sample: int, read: Callable[[ShardFile, int, Keys], Result]) -> Result:
         index, positions = self._located
         if positions[sample] < 0:
             raise next(iter(index.lost(self.keys[sample : sample + 1])), self._absence())
         shard, row = index.at(positions[sample])
         try:
-            return ShardFile(self._store.folder / shard.file, self._store.stamps).read_from(
-                first_row, row, shard.keys
-            )
+            return read(ShardFile(self._store.folder / shard.file, self._store.stamps), row, shard.keys)
         except UnreadableShard as damage:
             raise LostSamples(damage.path, damage.fault, shard.keys) from damage
 

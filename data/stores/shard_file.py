@@ -5,19 +5,20 @@ docs/formats.md lists its tensors.
 
 import re
 import shutil
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 from xxhash import xxh3_64, xxh3_128_hexdigest
 
 from eagle3_mla.atomic import PARTIAL_SUFFIX, atomic_file
-from eagle3_mla.data.features.state_file import BrokenFile, StateFile
+from eagle3_mla.data.features.state_file import BrokenFile, Bytes, StateFile, StateWriter
+from eagle3_mla.data.features.states import BY_TOKEN, Destinations, by_holder
 from eagle3_mla.data.migrations.shards import OLD_SHARD_NAME, added_columns, lacks_checksums, remove_checksums
 from eagle3_mla.data.stores.sample_keys import Keys, joined
 from eagle3_mla.errors import Damaged, UserError, raise_if_limit
@@ -25,7 +26,6 @@ from eagle3_mla.errors import Damaged, UserError, raise_if_limit
 SHARD_NAME = re.compile(rf"shard-[0-9a-f]{{32}}\.safetensors|{OLD_SHARD_NAME.pattern}")
 _LEFTOVER = re.compile(rf"\.({SHARD_NAME.pattern})\.(writing|\d+{re.escape(PARTIAL_SUFFIX)})")
 _REQUIRED = {"keys", "skipped", "lengths", "labels", "tokens", "mask", "aux", "final"}
-_STATES = ("aux", "aux_scales")  # tensors with a row for each token that is not shared
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,12 +45,14 @@ class StoredSample:
     tensors: dict[str, Tensor]  # its part of each tensor, in the stored type
     skipped: bool = False
 
-    def checksum(self) -> int:
-        digest = xxh3_64(self.key.tobytes() + bytes([self.skipped]))
-        for name in sorted(self.tensors):
-            if self.tensors[name].numel():
-                digest.update(self.tensors[name].contiguous().view(torch.uint8).numpy().data)
-        return digest.intdigest()
+
+def checksum(key: Keys, skipped: bool, tensors: Iterable[Iterable[Bytes]]) -> int:
+    """Hash one sample. `tensors` gives the bytes of its part of each, in the order of their names."""
+    digest = xxh3_64(key.tobytes() + bytes([skipped]))
+    for blocks in tensors:
+        for block in blocks:
+            digest.update(block.data)
+    return digest.intdigest()
 
 
 class UnreadableShard(Damaged):
@@ -105,6 +107,7 @@ class ShardFile:
         for name, sizes in self._sizes().items():
             if [sizes.sum()] != self._file.shapes[name][:1]:
                 raise UnreadableShard(path, "is damaged")
+        self._skipped = self._array("skipped")
         self._checksums = self._array("checksums").tolist() if "checksums" in self._names else None
 
     @property
@@ -114,52 +117,65 @@ class ShardFile:
     def verify(self) -> list[int]:
         """Read and verify every sample, and return their checksums."""
         keys = self.describe().keys
-        return [self.read(row, keys[row : row + 1]).checksum() for row in range(len(keys))]
+        return [self._read_verified(row, keys, {}) for row in range(len(keys))]
 
     def describe(self) -> Shard:
         keys = self._array("keys")
         if "keys" not in self._added and shard_name(keys) != self.path.name:
             raise UnreadableShard(self.path, "does not hold the samples that it is named after")
-        skipped = np.flatnonzero(self._array("skipped")).tolist()
+        skipped = np.flatnonzero(self._skipped).tolist()
         return Shard(self.path.name, self._file.size, int(self.own_lengths.sum()), keys, skipped)
 
-    def read(self, row: int, key: Keys) -> StoredSample:
-        """The sample that the index has under `key`, as stored, and verified if the shard has checksums."""
-        tensors = {name: self._tensor(name, _span(sizes, row)) for name, sizes in self._sizes().items()}
-        sample = StoredSample(key, tensors, bool(self._array("skipped")[row : row + 1].any()))
-        if self._checksums is not None and self._checksums[row : row + 1] != [sample.checksum()]:
-            raise UnreadableShard(self.path, f"is damaged: its sample {row} does not match its checksum")
-        return sample
+    def read_into(self, row: int, keys: Keys, destinations: Destinations) -> None:
+        """Read rows of one sample into place, shared ones too. `keys` are the whole shard's, by the index.
+
+        Each sample that holds some of the rows is read whole, and verified if the shard has checksums.
+        """
+        if row >= len(self.lengths):
+            raise UnreadableShard(self.path, "is damaged")
+        for name, places in destinations.items():
+            count = (self.labels if name == "final" else self.lengths)[row]
+            if name not in self._names or any(first + len(tensor) > count for first, tensor in places):
+                raise UnreadableShard(self.path, f"is damaged: its sample {row} lacks states")
+        for holder, places_there in by_holder(destinations, self.shared, row, int(self.lengths[row])):
+            self._read_verified(holder, keys, places_there)
 
     def read_from(self, position: int, row: int, keys: Keys) -> StoredSample:
-        """A sample with its aux states from `position` on, shared or not. `keys` are the whole shard's."""
-        sample, pieces = self.read(row, keys[row : row + 1]), []
-        holder, stop = sample, int(self.lengths[row])
-        while True:
-            shared = int(self.shared[row])
-            rows = slice(max(position - shared, 0), stop - shared)
-            pieces.append({name: holder.tensors[name][rows] for name in _STATES if name in self._names})
-            if shared <= position:
-                break
-            row, stop = int(np.flatnonzero(self.shared[:row] < shared)[-1]), shared
-            holder = self.read(row, keys[row : row + 1])
-        if len(pieces) > 1:
-            pieces = [{name: torch.cat([piece[name] for piece in pieces[::-1]]) for name in pieces[0]}]
-        return replace(sample, tensors=sample.tensors | pieces[0])
+        """Return a sample as it is stored, with its aux states from `position` on."""
+        tensors = {}
+        destinations = {}
+        for name, sizes in self._sizes().items():
+            first = position if name in BY_TOKEN else 0
+            rows = (self.lengths if name in BY_TOKEN else sizes)[row : row + 1].sum()
+            tensors[name] = self._file.empty(name, int(rows) - first)
+            destinations[name] = [(first, tensors[name])]
+        self.read_into(row, keys, destinations)
+        return StoredSample(keys[row : row + 1], tensors, bool(self._skipped[row]))
+
+    def _read_verified(self, row: int, keys: Keys, destinations: Destinations) -> int:
+        tensors = (
+            self._file.scatter(name, _span(sizes, row), destinations.get(name, ()))
+            for name, sizes in sorted(self._sizes().items())
+        )
+        with self._reading():
+            found = checksum(keys[row : row + 1], bool(self._skipped[row : row + 1].any()), tensors)
+        if self._checksums is not None and self._checksums[row : row + 1] != [found]:
+            raise UnreadableShard(self.path, f"is damaged: its sample {row} does not match its checksum")
+        return found
 
     def _sizes(self) -> dict[str, np.ndarray]:
         """The rows that each sample has in each tensor."""
         sizes = {"tokens": self.lengths, "mask": self.lengths, "final": self.labels}
-        return sizes | {name: self.own_lengths for name in _STATES if name in self._names}
+        return sizes | {name: self.own_lengths for name in BY_TOKEN if name in self._names}
 
     def _array(self, name: str) -> np.ndarray:
-        return self._tensor(name).numpy()
+        with self._reading():
+            return np.array(self._added[name]()) if name in self._added else self._file.read(name).numpy()
 
-    def _tensor(self, name: str, rows: slice = slice(None)) -> Tensor:
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
         try:
-            if name in self._added:
-                return torch.tensor(self._added[name]()[rows])
-            return self._file.read(name, rows)
+            yield
         except BrokenFile as error:
             raise UnreadableShard(self.path, "is cut short, or its disk has failed") from error
 
@@ -178,30 +194,32 @@ def shard_name(keys: Keys) -> str:
 
 
 def write_shard(folder: Path, samples: Sequence[StoredSample], stamp: str) -> Shard:
+    """Write each sample's bytes from where they are, and hash them on the way."""
     keys = joined(sample.key for sample in samples)
-    tensors = {name: torch.cat([sample.tensors[name] for sample in samples]) for name in samples[0].tensors}
-    tensors |= {
-        "lengths": torch.tensor([len(sample.tensors["tokens"]) for sample in samples]),
-        "labels": torch.tensor([len(sample.tensors["final"]) for sample in samples]),
+    parts = {name: [sample.tensors[name] for sample in samples] for name in samples[0].tensors}
+    lengths, labels, own = (torch.tensor(list(map(len, parts[name]))) for name in ("tokens", "final", "aux"))
+    checksums = np.empty(len(samples), np.uint64)
+    columns = {
+        "lengths": lengths,
+        "labels": labels,
         "keys": torch.from_numpy(keys),
-        "checksums": torch.from_numpy(np.array([sample.checksum() for sample in samples], np.uint64)),
+        "checksums": torch.from_numpy(checksums),
         "skipped": torch.tensor([sample.skipped for sample in samples]),
     }
-    shared = tensors["lengths"] - torch.tensor([len(sample.tensors["aux"]) for sample in samples])
-    tensors |= {"prefix_lengths": shared} if shared.any() else {}
-    # safetensors writes through a private file of a random name, so it gets a folder that can be found
-    # again after a kill, and the shard gets the permissions that other users of the store need.
+    if (own < lengths).any():
+        columns["prefix_lengths"] = lengths - own
     path = folder / shard_name(keys)
-    workspace = folder / f".{path.name}.writing"
-    with atomic_file(path) as scratch:
-        try:
-            workspace.mkdir(exist_ok=True)
-            save_file(tensors, workspace / "states", {"settings": stamp})
-            (workspace / "states").rename(scratch)
-        finally:
-            shutil.rmtree(workspace, ignore_errors=True)
+    with atomic_file(path) as scratch, scratch.open("wb") as file:
+        writer = StateWriter(
+            file, parts | {name: [each] for name, each in columns.items()}, {"settings": stamp}
+        )
+        for row, sample in enumerate(samples):
+            written = (writer.append(name, sample.tensors[name]) for name in sorted(parts))
+            checksums[row] = checksum(sample.key, sample.skipped, written)
+        for name, column in columns.items():
+            list(writer.append(name, column))
     skipped = [row for row, sample in enumerate(samples) if sample.skipped]
-    return Shard(path.name, path.stat().st_size, len(tensors["aux"]), keys, skipped)
+    return Shard(path.name, path.stat().st_size, int(own.sum()), keys, skipped)
 
 
 def shard_paths(folder: Path) -> list[Path]:

@@ -21,6 +21,7 @@ from eagle3_mla.model.kernels.choice.operation import (
     in_triton,
     with_gradients,
 )
+from eagle3_mla.model.kernels.mergeable_attention import favor_own_keys
 from eagle3_mla.model.layers.sparse_mla import SparseMLA, index_scores
 from eagle3_mla.model.ttt.attention import Keys, key_ranges
 from eagle3_mla.model.ttt.pack import RowRange
@@ -131,6 +132,7 @@ def _trial(draw: Draw, heads: int, key: int, value: int) -> Trial:
     ranges = [RowRange(0, 0, n), RowRange(0, 2 * n, n), RowRange(3 * n, 4 * n + 1, n)]
     sizes = [(3 * n, key), (5 * n + 1, key), (5 * n + 1, value), *[(3 * n, key), (3 * n, value)] * 2]
     q, k, v, *own = inputs = [draw(count, heads, width, grad=True) for count, width in sizes]
+    favor_own_keys(q, own)
     selected, grad = draw(3 * n, 3 * n + 2) > 0, draw(3 * n, heads, value)
     selected[:n, : 3 * n].tril_()
     selected[n : 2 * n, : 3 * n].tril_(2 * n)

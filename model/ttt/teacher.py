@@ -25,8 +25,15 @@ class Teacher(nn.Module):
     def __init__(self, lm_head: Tensor, vocabulary: Tensor, dtype: torch.dtype) -> None:
         super().__init__()
         is_outside = torch.ones(len(lm_head), dtype=torch.bool).index_fill(0, vocabulary.cpu(), False)
+        self._inside_ids = vocabulary.cpu()
+        self._outside_ids = is_outside.nonzero().flatten()
         self.register_buffer("inside", lm_head[vocabulary.cpu()].to(dtype), persistent=False)
         self.register_buffer("outside", lm_head[is_outside].to(dtype), persistent=False)
+
+    def parts(self) -> list[tuple[Tensor, Tensor]]:
+        """Return the whole output head as two tables, each after the token ids of its rows."""
+        device = self.inside.device
+        return [(self._inside_ids.to(device), self.inside), (self._outside_ids.to(device), self.outside)]
 
     def forward(self, final: Tensor, whole_vocabulary: bool) -> Labels:
         """`final` is [rows, hidden], after the final norm. The whole vocabulary costs several times more."""

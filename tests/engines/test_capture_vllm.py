@@ -8,10 +8,15 @@ from pathlib import Path
 import pytest
 
 from eagle3_mla.data.capture.backends.server_commands import server_advice
-from eagle3_mla.data.capture.stage import capture
 from eagle3_mla.model.target_spec import TargetSpec
 from tests.engines.vllm_server import free_url, vllm_server
-from tests.fixtures.small_recipes import AUX, assert_states_are_the_oracles, random_tokens, small_recipe
+from tests.fixtures.small_recipes import (
+    AUX,
+    assert_states_are_the_oracles,
+    capture_with,
+    random_tokens,
+    small_recipe,
+)
 from tests.fixtures.tiny_targets import load_oracle, save_tiny_target
 
 pytestmark = pytest.mark.engines
@@ -42,6 +47,6 @@ def test_states_from_vllm_are_those_of_transformers(tmp_path):
     command[place] = json.dumps(json.loads(command[place]) | connector)
     shutil.copy(Path(__file__).with_name("cpu_connector.py"), tmp_path)
     with vllm_server(command, url, tmp_path):
-        store = capture(recipe, random_tokens(tmp_path), AUX)
+        store = capture_with(recipe, random_tokens(tmp_path), AUX)
     assert_states_are_the_oracles(store, load_oracle(target), tolerance=1e-3)
     assert not list(recipe.features_dir.glob("incoming/*"))

@@ -21,7 +21,7 @@ from eagle3_mla.model.head_files import folder as head_files
 from eagle3_mla.train import loop
 from eagle3_mla.train.checkpoints import store as checkpoints
 from eagle3_mla.train.checkpoints.store import Checkpoints
-from eagle3_mla.train.device_memory import parked
+from eagle3_mla.train.device_memory import Offloader
 from eagle3_mla.train.parallel import first_rank
 from eagle3_mla.train.step.trainer import Trainer
 from eagle3_mla.train.tracking.trackers import Tracking
@@ -82,8 +82,9 @@ def nothing_supervised(_, batch):
 def park_everything(trainer, _):
     """What making room does on a GPU."""
     tensors = trainer.tensors()
-    with parked(tensors):
-        held = [tensor.untyped_storage() for tensor in tensors]
+    scratch = trainer.backend.scratch()
+    with Offloader().offloaded(tensors, scratch):
+        held = [tensor.untyped_storage() for tensor in (*tensors, *scratch)]
         assert not any(storage.nbytes() for storage in held if storage.resizable())
         state = [value for state in trainer.optimizer.optimizer.state.values() for value in state.values()]
         weights = [
@@ -94,17 +95,17 @@ def park_everything(trainer, _):
 
 
 def room_is_made_on_the_gpu():
-    real = loop.Run.make_room
+    real = loop.Run.offload_trainer
 
     @contextmanager
-    def make_room(self):
+    def offload_trainer(self):
         weights = sum(weight.nbytes for weight in self.trainer.optimizer.owned.values())
         before = torch.cuda.memory_allocated()
         with real(self):
             assert before - torch.cuda.memory_allocated() >= weights > 0
             yield
 
-    loop.Run.make_room = make_room
+    loop.Run.offload_trainer = offload_trainer
 
 
 def slow_preparation(seconds):

@@ -1,7 +1,8 @@
 import itertools
 import shutil
+import signal
+import threading
 import time
-from dataclasses import replace
 
 import pytest
 import torch
@@ -14,14 +15,15 @@ from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.output_lock import output_lock
-from eagle3_mla.train import loop
+from eagle3_mla.train import loop, stage
 from eagle3_mla.train.checkpoints.store import Checkpoints
 from eagle3_mla.train.first_weights.head import initial_head
 from eagle3_mla.train.parallel.ddp import Replicated
-from eagle3_mla.train.step.feed import Feed
 from eagle3_mla.train.step.held_out import HeldOut
 from eagle3_mla.train.step.optimizers import build_optimizer, learning_rate_factor
 from eagle3_mla.train.step.pack_loss import PackLoss, step_means
+from eagle3_mla.train.step.read_ahead import ReadAhead
+from tests.fixtures.feeds import batches_of, open_feed
 from tests.train import faults
 from tests.train.jobs import assert_identical
 
@@ -36,7 +38,7 @@ def test_the_loop_equals_a_plain_one_that_takes_each_step_in_one_pack(job):
     optimizer = build_optimizer(head, settings, torch.float32)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: learning_rate_factor(n, 6, settings))
     alpha = torch.zeros(2)
-    batches = Feed(recipe, tokens, features, head.config, 0, 1).batches(range(6))
+    batches = batches_of(open_feed(recipe, tokens, head.config, store=features))
     for batch, line in zip(batches, unbroken.metrics(), strict=True):
         (pack,) = batch.packs
         loss, sums = pack_loss(pack, batch.scales, alpha)
@@ -198,16 +200,15 @@ def test_two_runs_cannot_write_one_output_dir(job):
 
 
 def with_window_before(step, inside, monkeypatch):
-    real = Feed.batches
+    real = loop.Run._step
 
-    def batches(self, steps, make_room):
-        for number, batch in zip(steps, real(self, steps), strict=True):
-            if number + 1 == step:
-                with make_room():
-                    inside()
-            yield batch
+    def with_window(self, window):
+        if self.done.step + 1 == step:
+            with self.offload_trainer():
+                inside()
+        return real(self, window)
 
-    monkeypatch.setattr(Feed, "batches", batches)
+    monkeypatch.setattr(loop.Run, "_step", with_window)
 
 
 def test_a_run_is_saved_before_a_window_is_captured_and_a_signal_then_acts_at_once(job, monkeypatch):
@@ -216,6 +217,43 @@ def test_a_run_is_saved_before_a_window_is_captured_and_a_signal_then_acts_at_on
     with pytest.raises(KeyboardInterrupt):
         job.run()
     assert job.checkpoints() == [1]
+
+
+def test_a_checkpoint_that_is_written_beside_a_capture_is_finished_before_a_signal_acts(job, monkeypatch):
+    signalled, at_the_signal, real = threading.Event(), [], Checkpoints.save
+
+    def save(*arguments):
+        assert signalled.wait(60)
+        time.sleep(0.1)
+        real(*arguments)
+
+    def usual_handler(*_):  # the default one would end the process here
+        at_the_signal.append(job.checkpoints())
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Checkpoints, "save", save)
+    with_window_before(2, lambda: (signalled.set(), faults.sigterm()), monkeypatch)
+    before = signal.signal(signal.SIGTERM, usual_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            job.but("capture.mode=online", "capture.backend=streamed").run()
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert at_the_signal == [[1]]
+
+
+@pytest.mark.parametrize(("fault", "status"), [(faults.sigterm, 143), (faults.sigint, 130)])
+@pytest.mark.parametrize("place", [(loop, "measure_held_out"), (stage, "export_best")])
+def test_a_signal_after_the_last_step_stops_the_command_and_loses_nothing(
+    job, unbroken, monkeypatch, fault, status, place
+):
+    job, real = job.but("train.save_every=6"), getattr(*place)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit) as stopped:
+        patch.setattr(*place, lambda *arguments: fault() or real(*arguments))
+        job.run()
+    assert stopped.value.code == status
+    assert_identical(job.run().weights(), unbroken.weights())
+    assert job.head_bytes()
 
 
 def test_parking_the_head_and_optimizer_frees_them_and_changes_nothing(job, unbroken, monkeypatch):
@@ -238,8 +276,7 @@ def test_train_seconds_count_waiting_for_data_but_not_capture_evaluation_or_savi
     monkeypatch.setattr(loop, "measure_held_out", taking(1e6, loop.measure_held_out))
     monkeypatch.setattr(Checkpoints, "save", taking(1e6, Checkpoints.save))
     with_window_before(4, taking(1e6), monkeypatch)
-    real = Feed.batches
-    monkeypatch.setattr(Feed, "batches", lambda *given: (taking(1e3, replace)(x) for x in real(*given)))
+    monkeypatch.setattr(ReadAhead, "take", taking(1e3, ReadAhead.take))
     faults.stop_at(job, 3)
     lines = job.run().metrics()
     assert [round(line["train_seconds"], -3) for line in lines] == list(itertools.accumulate([1e3] * 6))

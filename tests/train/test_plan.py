@@ -23,6 +23,7 @@ from eagle3_mla.recipe.loading import shipped_folder
 from eagle3_mla.train.plan.advice import Advice
 from eagle3_mla.train.plan.data_size import expected_data
 from eagle3_mla.train.plan.hardware import Hardware
+from eagle3_mla.train.plan.hours import Hours
 from eagle3_mla.train.plan.measured_speeds import store_speed
 from eagle3_mla.train.plan.needs import Plan
 from eagle3_mla.train.plan.report import report
@@ -115,7 +116,7 @@ def test_kimi_on_one_gpu_matches_arithmetic_by_hand(tmp_path):
     assert plan.feature_bytes == pytest.approx(1e9 * 7168 * 2 * (3 + 0.7), rel=0.001)
     assert plan.backend == "streamed" and plan.stream_tokens > 2.3e6
     products = 1e9 * 2 * 30.5e9 / 700e12 / 3600  # of the weights that a token meets
-    assert 1.2 * products < plan.capture_computing_hours < 1.4 * products
+    assert 1.2 * products < Hours(plan).capture.computing < 1.4 * products
 
 
 def test_streaming_hides_the_disk_behind_the_work_and_a_resident_target_does_not(tmp_path):
@@ -126,19 +127,21 @@ def test_streaming_hides_the_disk_behind_the_work_and_a_resident_target_does_not
 
     fast, slow = plan_at("kimi-k2.5", 3e9), plan_at("kimi-k2.5", 1e9)
     per_token = 2 * (30.5e9 + 61 * 64 * (192 + 128) * 500)  # the active weights, and attention
-    assert fast.capture_computing_hours == pytest.approx(1e9 * per_token / 400e12 / 3600, rel=0.005)
+    assert Hours(fast).capture.computing == pytest.approx(1e9 * per_token / 400e12 / 3600, rel=0.005)
     writing = fast.feature_bytes / 3e9 / 3600
-    assert 0.02 * writing < fast.capture_hours - fast.capture_computing_hours < 0.5 * writing
-    assert slow.capture_hours == pytest.approx((slow.weight_bytes_read + slow.feature_bytes) / 1e9 / 3600)
+    assert 0.02 * writing < Hours(fast).capture.total - Hours(fast).capture.computing < 0.5 * writing
+    assert Hours(slow).capture.total == pytest.approx(
+        (slow.weight_bytes_read + slow.feature_bytes) / 1e9 / 3600
+    )
     lite = plan_at("deepseek-v2-lite", 3e9)
     disk = (lite.weight_bytes_read + lite.feature_bytes) / 3e9 / 3600
-    assert lite.capture_hours == pytest.approx(lite.capture_computing_hours + disk)
+    assert Hours(lite).capture.total == pytest.approx(Hours(lite).capture.computing + disk)
 
 
 def test_rates_depend_on_the_target_the_kernels_and_the_type(tmp_path):
     def rates(name, *overrides):
         plan = real_plan(name, tmp_path, *overrides)
-        return np.array([plan.capture_rate.flops, plan.training_rate.flops])
+        return np.array([Hours(plan).capture_rate.flops, Hours(plan).training_rate.flops])
 
     kimi = rates("kimi-k2.5")
     assert all(kimi > 1.2 * rates("kimi-k2.5", "kernels=torch")) and all(kimi > rates("deepseek-v2-lite"))
@@ -148,19 +151,19 @@ def test_rates_depend_on_the_target_the_kernels_and_the_type(tmp_path):
 def test_two_gpus_train_in_little_more_than_half_the_time(tmp_path):
     one, two = real_plan("kimi-k2.5", tmp_path), real_plan("kimi-k2.5", tmp_path)
     two.hardware = replace(two.hardware, ranks=2)
-    assert 0.5 < two.training_hours / one.training_hours < 0.53
+    assert 0.5 < Hours(two).training.total / Hours(one).training.total < 0.53
 
 
 def test_a_measured_speed_replaces_the_model_for_its_gpu_stage_and_kernels(tmp_path, monkeypatch):
     monkeypatch.setenv("EAGLE3_MLA_CACHE", str(tmp_path / "cache"))
     plan = real_plan("kimi-k2.5", tmp_path)
-    capture, training = plan.capture_rate, plan.training_rate
+    capture, training = Hours(plan).capture_rate, Hours(plan).training_rate
     store_speed("A100", "training", True, 0.4)
     store_speed("A100", "capture", False, 0.3)
-    assert plan.training_rate == training and "cost model" in training.source
+    assert Hours(plan).training_rate == training and "cost model" in training.source
     plan.hardware = replace(plan.hardware, name="A100")
-    assert plan.training_rate.flops == pytest.approx(0.4 * training.flops)
-    assert "gpu-check" in plan.training_rate.source and plan.capture_rate == capture
+    assert Hours(plan).training_rate.flops == pytest.approx(0.4 * training.flops)
+    assert "gpu-check" in Hours(plan).training_rate.source and Hours(plan).capture_rate == capture
 
     manifest = tmp_path / "cache" / "speeds" / "manifest.json"
     manifest.write_text(manifest.read_text().replace("0.4", "0"))

@@ -121,7 +121,7 @@ def _identity(recipe: Recipe, tokens: Digests | None, target: ModelWeights) -> I
     if checksum := starting_checksum(recipe.draft):
         settings[STARTING_HEAD] = checksum
     # Layers that the head does not read take room, and so shorten the windows.
-    if recipe.capture.passes > 1 or recipe.capture.keeps_conversations:
+    if recipe.capture.windows_shape_batches:
         read = head_config(recipe, target).aux_layers
         if len(stored := layers_to_store(recipe, target, read)) > len(read):
             settings["the count of stored aux layers"] = len(stored)

@@ -7,9 +7,8 @@ from functools import partial
 import torch
 
 from eagle3_mla.console import progress
-from eagle3_mla.data.capture.modes import MakeRoom
+from eagle3_mla.data.features.sample import all_finite
 from eagle3_mla.data.prepare.draft_vocabulary import count_tokens
-from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.block import BlockHead
 from eagle3_mla.model.heads.kinds import kind_of
@@ -20,6 +19,7 @@ from eagle3_mla.train.first_weights.copying import LatentShares, start_copying
 from eagle3_mla.train.first_weights.regression import fit_start, wanted_stream
 from eagle3_mla.train.parallel.ranks import Ranks
 from eagle3_mla.train.step.feed import Feed
+from eagle3_mla.train.step.read_ahead import Room, leave_out_non_finite, read_or_repair
 
 _LABELS_PER_INPUT = 12  # the regression reads this many labels for each of its inputs
 _KEPT_NUMBERS = 4e9  # the most numbers of states that are kept for the later fits, on all hosts together
@@ -31,28 +31,40 @@ def wants_fitted_start(recipe: Recipe) -> bool:
     return recipe.train.start == "fitted" and is_new and draft.output_head != "random"
 
 
-def start_from_fit(
-    head: Head, tokens: TokenStore, feed: Feed, ranks: Ranks, seed: int, make_room: MakeRoom
-) -> None:
+def start_from_fit(head: Head, feed: Feed, ranks: Ranks, seed: int, capturing: Room) -> None:
     """Fit on the run's first batches. Training still starts at the first batch. Every rank calls this."""
-    config, schedule = head.config, feed.schedule
+    config = head.config
+    provider = feed.provider
+    schedule = provider.steps.schedule
     labels = _LABELS_PER_INPUT * (len(config.aux_layers) * config.hidden_size + config.attention.kv_lora_rank)
     share_of_epoch = min(labels / schedule.labels_per_epoch, 1)
-    steps = min(math.ceil(share_of_epoch * schedule.steps_per_epoch), feed.total_steps)
-    counts = torch.from_numpy(count_tokens(tokens["train"], config.vocab_size))
+    steps = min(math.ceil(share_of_epoch * schedule.steps_per_epoch), provider.steps.total)
+    counts = torch.from_numpy(count_tokens(provider.samples, config.vocab_size))
     shares = LatentShares.of(config)
     kept: list[Pack] = []  # for the later fits, which should not capture again
     norm = head.norm.weight.detach().to(ranks.device, copy=True)  # the target's; `fit_start` rescales it
+    first, *later = provider.windows(range(steps))
+    with capturing():  # before the fit takes its room on the device
+        provider.acquire(first)
     with progress("Fitting the first weights", steps, "batches") as bar:
 
         def packs() -> Iterator[Pack]:
             room = _KEPT_NUMBERS
-            for batch in feed.batches(range(steps), make_room, share=False):
-                kept.extend(batch.packs if (shares or config.block) and room > 0 else ())
-                room -= batch.tokens * (len(config.aux_layers) + 1) * config.hidden_size
-                yield from batch.packs
-                bar.advance()
-                ranks.gather(None)  # a barrier: no rank may delete a rolling window that another still reads
+            for window in (first, *later):
+                if not provider.holds(window):
+                    provider.close()  # so that its back end is sized anew, for the room that the fit leaves
+                    with capturing():
+                        provider.acquire(window)
+                for step in window.steps:
+                    found = _finite_packs(feed, step, capturing)
+                    kept.extend(found if (shares or config.block) and room > 0 else ())
+                    samples = list({span.sample for span in provider.steps.spans(step)})
+                    tokens = int(provider.samples.lengths[samples].sum())
+                    room -= tokens * (len(config.aux_layers) + 1) * config.hidden_size
+                    yield from found
+                    bar.advance()
+            if later:
+                provider.close()
 
         if isinstance(head, BlockHead):
             fit_block_start(head, counts, packs(), kept, ranks.device, ranks.add_up)
@@ -60,3 +72,15 @@ def start_from_fit(
         generator, width = torch.Generator().manual_seed(seed), shares.token if shares else None
         if fit_start(head, counts, packs(), ranks.device, ranks.add_up, generator, width) and shares:
             start_copying(head, shares, kept, partial(wanted_stream, norm), ranks.device, ranks.add_up)
+
+
+def _finite_packs(feed: Feed, step: int, capturing: Room) -> list[Pack]:
+    """Return a step's packs in ordinary memory, without the samples whose states are not finite."""
+    provider = feed.provider
+    while True:
+        mine = read_or_repair(partial(feed.separate_packs, step), provider, capturing)
+        mine.receive(provider.peers.device)
+        packs = [pack.decoded() for pack in mine.packs]
+        is_finite = all(provider.peers.gather(all(all_finite(pack.aux, pack.final) for pack in packs)))
+        if is_finite or not leave_out_non_finite(mine.samples, provider, capturing):
+            return packs

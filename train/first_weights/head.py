@@ -99,7 +99,7 @@ def _check_settings(draft: DraftSettings, config: HeadConfig) -> None:
 
 def _check_training(train: TrainSettings, config: HeadConfig) -> None:
     a_head, unused = kind_of(config).a_head, "ttt_steps" if config.block else "anchor_every"
-    if getattr(train, unused) != getattr(TrainSettings(), unused):
+    if unused in train.model_fields_set and getattr(train, unused) != getattr(TrainSettings(), unused):
         instead = " Its depth is draft.block_drafts." if config.block else " It is for block heads."
         raise UserError(f"train.{unused} does not apply to {a_head}.{instead}")
     if config.block and train.attention == "flash_attn":

@@ -60,7 +60,9 @@ class Replicated:
         yield
 
     def tensors(self) -> list[Tensor]:
-        """What is held on the device between two steps."""
-        weights = list(self.module.parameters())
-        gradients = [weight.grad for weight in weights if weight.grad is not None]
-        return [*weights, *gradients, *self.module.buffers()]
+        """Return what is held on the device between two steps, and must be kept."""
+        return [*self.module.parameters(), *self.module.buffers()]
+
+    def scratch(self) -> list[Tensor]:
+        """Return what is held there too, but is zeroed by the next step."""
+        return [weight.grad for weight in self.module.parameters() if weight.grad is not None]

@@ -44,9 +44,14 @@ class FullySharded(Replicated):
     @contextmanager
     def unsharded(self) -> Iterator[None]:
         self.model.unshard()
-        yield
-        self.model.reshard()
+        try:
+            yield
+        finally:
+            self.model.reshard()
 
     def tensors(self) -> list[Tensor]:
         shards: list[Any] = list(self.module.parameters())
         return [*(shard.detach().to_local() for shard in shards), *self.module.buffers()]
+
+    def scratch(self) -> list[Tensor]:
+        return []

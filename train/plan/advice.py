@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from eagle3_mla.data.capture.backends.by_server import InFlight
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.machine import USABLE, Machine
 from eagle3_mla.train.plan.hardware import Hardware
@@ -79,7 +80,7 @@ def _enough_hardware(plan: Plan) -> tuple[Hardware, dict[str, int]]:
     on_host = max(need.host + need.device * (gpu is None) for need in needs) / USABLE
     host = at_least("--host-memory", host, on_host, hardware.ranks)
     disk = at_least("--free-disk", disk, disk_need(plan))
-    return replace(hardware, machine=Machine(gpu, host), free_disk=disk), options
+    return replace(hardware, machine=Machine(gpu, host, hardware.machine.ranks), free_disk=disk), options
 
 
 # The remedies for each shortfall. Those that leave the head as it would have been come first.
@@ -92,8 +93,8 @@ def _regeneration(plan: Plan) -> Iterator[Changes]:
 
 def _training(plan: Plan) -> Iterator[Changes]:
     settings = plan.recipe.train
-    if plan.mode == "online":  # the target and the head then take turns on the device
-        yield _rolling(plan)
+    if plan.traits.keeps_target:  # the target and the head then take turns on the device
+        yield {"capture.backend": "streamed"} if plan.backend == "resident" else _rolling(plan)
     for part in (2, 4, 8):
         yield {"train.pack_rows": max(settings.pack_rows // part, 1)}
         yield {"train.pack_tokens": max(settings.pack_tokens // part, 1)}
@@ -108,19 +109,23 @@ def _training(plan: Plan) -> Iterator[Changes]:
 def _capture(plan: Plan) -> Iterator[Changes]:
     settings = plan.recipe.capture
     if settings.uses_server:
-        yield from ({"capture.concurrency": max(settings.concurrency // part, 1)} for part in (2, 4, 8))
+        tokens = InFlight(settings, plan.head.hidden_size, len(plan.stored_layers)).tokens
+        yield from ({"capture.tokens_in_flight": max(tokens // part, 1)} for part in (2, 4, 8))
     else:
-        turns = _rolling(plan) if plan.mode == "online" else {}
-        yield {"capture.backend": "streamed", "capture.stream_tokens": None, **turns, **_NO_RECORDING}
+        yield {"capture.backend": "streamed", "capture.stream_tokens": None, **_NO_RECORDING}
+    if plan.traits.holds_windows:
+        yield {"capture.window_tokens": None}
     for part in (2, 4, 8):
         yield {"capture.shard_tokens": max(settings.shard_tokens // part, 1)}
         yield {"capture.batch_tokens": max(settings.batch_tokens // part, 1)}
+    if plan.traits.holds_windows:
+        yield _rolling(plan)
     yield from _shorter_samples(plan)
 
 
 def _disk(plan: Plan) -> Iterator[Changes]:
     yield _NO_RECORDING
-    if plan.mode != "online":
+    if plan.traits.uses_disk:
         yield _rolling(plan)
     yield {"train.keep_checkpoints": 1}
     yield {"capture.fp8_aux": True}
@@ -128,6 +133,8 @@ def _disk(plan: Plan) -> Iterator[Changes]:
 
 
 def _window(plan: Plan) -> Iterator[Changes]:
+    if plan.traits.holds_windows:
+        yield {"capture.window_tokens": None}
     yield _rolling(plan)
     yield from _fewer_held_out(plan)
     yield {"capture.disk_gb": math.ceil(2 * plan.smallest_window_bytes / 1e9)}  # it may need a larger disk

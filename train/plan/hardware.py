@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 import time
 from dataclasses import dataclass
 
@@ -13,6 +14,8 @@ from eagle3_mla.model.machine import Machine, free_disk
 from eagle3_mla.recipe import Recipe
 
 _CPU_EFFICIENCY = 0.6  # of the speed of one large matrix product
+NODE_GPUS = 8
+_CORES_FOR_A_GPU = 16  # of a machine that the user describes
 
 
 @dataclass(frozen=True)
@@ -21,8 +24,19 @@ class Hardware:
     machine: Machine  # for one rank
     ranks: int
     free_disk: float
-    disk_speed: float  # bytes a second, for each rank
+    disk_speed: float  # bytes a second, for each node
     flops: float | None  # as the user gave it. Without it a GPU follows the cost model, and a CPU is measured
+    cores: int  # of each node
+    is_here: bool  # whether the host is this machine
+
+    @property
+    def nodes(self) -> int:
+        return math.ceil(self.ranks / self.machine.ranks)
+
+    @classmethod
+    def of_run(cls, machine: Machine, ranks: int) -> "Hardware":
+        """Return the hardware of a run that is starting, which asks about memory and not about time."""
+        return cls("", machine, ranks, math.inf, math.inf, None, os.cpu_count() or 1, True)
 
     @classmethod
     def assumed(
@@ -34,15 +48,20 @@ class Hardware:
         disk_gb: float | None,
         disk_speed: float,
         tflops: float | None,
+        cores: int | None = None,
     ) -> "Hardware":
-        """This machine, except for what is given. A GPU that is given comes with 256 GB of host memory."""
+        """This machine, except for what is given. A GPU that is given comes with 256 GB and 16 cores."""
         here = Machine.here(default_device())
         elsewhere = gpu_gb is not None and here.gpu is None
         host = host_gb * 1e9 / gpus if host_gb else 256e9 if elsewhere else here.host / gpus
-        machine = Machine(gpu_gb * 1e9 if gpu_gb else here.gpu, host)
+        node_gpus = math.ceil(gpus / math.ceil(gpus / NODE_GPUS))
+        machine = Machine(gpu_gb * 1e9 if gpu_gb else here.gpu, host, node_gpus)
         disk = disk_gb * 1e9 if disk_gb else math.inf if elsewhere else free_disk(recipe.features_dir)
         name = "GPU" if gpu_gb else describe_device(default_device())
-        return cls(name, machine, gpus, disk, disk_speed * 1e9, tflops and tflops * 1e12)
+        cores = cores or (_CORES_FOR_A_GPU * node_gpus if elsewhere else os.cpu_count() or 1)
+        return cls(
+            name, machine, gpus, disk, disk_speed * 1e9, tflops and tflops * 1e12, cores, not elsewhere
+        )
 
 
 @functools.cache

@@ -1,14 +1,17 @@
-"""What `make gpu-check` measured on this user's GPUs, for `plan` to correct the cost model by."""
+"""What `make gpu-check` and `make bench-host` measured on this machine, for `plan` to use."""
 
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Literal
 
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import StoredFormat
 from eagle3_mla.model.kernels.choice.records import cache_folder
+from eagle3_mla.train.plan.rates import HostCosts
 
 Stage = Literal["capture", "training"]
 SPEEDS = StoredFormat("eagle3-mla measured speeds", 1)
+_HOST = "the host"  # stands among the devices
 
 
 def measured_speed(device: str, stage: Stage, fused: bool) -> float | None:
@@ -19,6 +22,19 @@ def measured_speed(device: str, stage: Stage, fused: bool) -> float | None:
 def store_speed(device: str, stage: Stage, fused: bool, speed: float) -> None:
     devices = _read()
     devices.setdefault(device, {})[_key(stage, fused)] = speed
+    _write(devices)
+
+
+def measured_host() -> HostCosts | None:
+    costs = _read().get(_HOST, {})
+    return HostCosts(**costs) if costs.keys() == {field.name for field in fields(HostCosts)} else None
+
+
+def store_host(costs: HostCosts) -> None:
+    _write(_read() | {_HOST: asdict(costs)})
+
+
+def _write(devices: dict[str, dict[str, float]]) -> None:
     _folder().mkdir(parents=True, exist_ok=True)
     SPEEDS.write(_folder(), {"devices": devices})
 

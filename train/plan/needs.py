@@ -2,60 +2,70 @@
 
 import functools
 import math
-from dataclasses import dataclass
 
 import torch
 
-from eagle3_mla.data.batches.rolling_windows import RollingWindows
+from eagle3_mla.data.batches.windows import RunSteps
 from eagle3_mla.data.capture.backends.choice import bytes_to_download
-from eagle3_mla.data.capture.backends.memory import CaptureMemory
-from eagle3_mla.data.capture.backends.streamed import windows_per_call
+from eagle3_mla.data.capture.backends.memory import CaptureMemory, Streaming
 from eagle3_mla.data.capture.sample_set import SampleSet
 from eagle3_mla.data.capture.stage import layers_to_store, still_to_capture
 from eagle3_mla.data.features.size import FeatureSize
+from eagle3_mla.data.providers.choice import provider_type, steps_of
+from eagle3_mla.data.providers.window_size import WindowSizer
 from eagle3_mla.data.stores.recorded_states import recorded_layers
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.capacity import decoding_obstacle
 from eagle3_mla.model.devices import DTYPES, inference_dtype, training_dtype
-from eagle3_mla.model.machine import Machine, Memory
+from eagle3_mla.model.machine import NO_MEMORY, Machine, Memory
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.sizes import TargetSize
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.first_weights.head import head_config
-from eagle3_mla.train.plan.capture_cost import CaptureCost
 from eagle3_mla.train.plan.data_size import Amount, ExpectedData
-from eagle3_mla.train.plan.hardware import Hardware, cpu_flops
-from eagle3_mla.train.plan.measured_speeds import Stage, measured_speed
-from eagle3_mla.train.plan.regeneration_cost import RegenerationCost
+from eagle3_mla.train.plan.hardware import Hardware
 from eagle3_mla.train.plan.training_cost import TrainingCost
 
 # What Python and its libraries take, by whether there is a GPU.
 _PROCESS = {False: Memory(host=0.4e9), True: Memory(1e9, 3e9)}
 
 
-@dataclass(frozen=True)
-class Rate:
-    flops: float  # that one rank sustains in a stage
-    source: str
-
-
 class Plan:
-    def __init__(self, recipe: Recipe, weights: ModelWeights, data: ExpectedData, hardware: Hardware) -> None:
-        self.recipe, self.weights, self.data, self.hardware = recipe, weights, data, hardware
-        self.mode, self.on_gpu = recipe.capture.mode, hardware.machine.gpu is not None
-        self.head, self.size = head_config(recipe, weights), TargetSize.of(weights.config)
+    """The memory, the disk space and the amounts of work of a run. `hours.py` turns those into time."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        weights: ModelWeights,
+        data: ExpectedData,
+        hardware: Hardware,
+        window_tokens: int | None = None,
+    ) -> None:
+        """`window_tokens` stands for `capture.window_tokens`, in a run that has settled its windows."""
+        self.recipe = recipe
+        self.weights = weights
+        self.data = data
+        self.hardware = hardware
+        self.on_gpu = hardware.machine.gpu is not None
+        self.head = head_config(recipe, weights)
+        self.size = TargetSize.of(weights.config)
         self.stored_layers = layers_to_store(recipe, weights, self.head.aux_layers)
-        device, layers = torch.device("cuda" if self.on_gpu else "cpu"), len(self.stored_layers)
+        device = torch.device("cuda" if self.on_gpu else "cpu")
         self.target_dtype = inference_dtype(recipe.target.dtype, device)
         self.train_dtype = training_dtype(recipe.train.dtype, device)
         self.training = TrainingCost.of(recipe, self.head, data)
-        self.capture = CaptureMemory(
-            recipe, weights.config, layers, self.target_dtype, data.longest, data.train.tokens
-        )
-        self.backend = self.capture.choose(self._free_for_capture)
         self.feature = FeatureSize.of(
-            self.head.hidden_size, layers, recipe.capture.dtype, recipe.capture.fp8_aux
+            self.head.hidden_size, len(self.stored_layers), recipe.capture.dtype, recipe.capture.fp8_aux
         )
+        self._given_window = window_tokens or recipe.capture.window_tokens
+        # A target that fits under the provider of a resident one stays resident.
+        self.traits = provider_type(recipe.capture, streams=False).traits
+        self.settled = recipe  # with the back end that `auto` stands for, once that is known
+        self.backend = self._capture_memory(None).choose(self._free_for_capture)
+        capture = recipe.capture.model_copy(update={"backend": self.backend})
+        self.settled = recipe.model_copy(update={"capture": capture})
+        self.provider_type = provider_type(recipe.capture, self.backend == "streamed")
+        self.traits = self.provider_type.traits
 
     @property
     def size_is_known(self) -> bool:
@@ -70,13 +80,13 @@ class Plan:
 
     @property
     def epochs(self) -> float:
-        """Passes over the data. Each repeated pass over a rolling window counts."""
+        """Passes over the data. Each repeated pass over a window counts."""
         return self.training.steps / self.training.steps_per_epoch
 
     @functools.cached_property
     def new_share(self) -> float:
         """The share of the tokens that the store lacks. It is looked up only in `stored` mode."""
-        if self.mode != "stored" or self.data.store is None:
+        if not self.traits.captures_ahead or self.data.store is None:
             return 1
         return self._lacking.tokens / (self.data.train.tokens + self.data.held_out.tokens)
 
@@ -88,53 +98,131 @@ class Plan:
     @functools.cached_property
     def own_share(self) -> float:
         """The share of the captured tokens that no other sample of their shard has before them."""
-        if self.data.store is None or self.mode == "online" or self.data.distinct_share == 1:
+        if self.data.store is None or self.traits.keeps_target or self.data.distinct_share == 1:
             return 1
-        if self.mode == "stored":
+        if self.traits.captures_ahead:
             wanted = self._lacking
         elif self.window_bytes < 0:
             return 1
         else:
             wanted = SampleSet.of(None, {"train": self.data.store["train"]}).subset(
-                self._windows.at(0).samples
+                self._steps.window_at(0).samples
             )
-        saved = wanted.in_sharing_order(self.weights.config).tokens_saved(self.recipe.capture.shard_tokens)
-        return 1 - saved / max(wanted.tokens, 1)
+        shard = self.recipe.capture.shard_tokens if self.traits.uses_disk else wanted.tokens
+        return 1 - wanted.in_sharing_order(self.weights.config).tokens_saved(shard) / max(wanted.tokens, 1)
 
     @property
     def computed_share(self) -> float:
         """A server is sent every sample whole, and so is transformers."""
         return self.own_share if self.backend in ("resident", "streamed") else 1
 
-    @functools.cached_property
-    def _windows(self) -> RollingWindows:
+    def run_steps(self, anchor_every: int = 1, window_tokens: int | None = None) -> RunSteps:
+        """Return the run's steps and windows. The tokens must have been counted."""
         assert self.data.store
-        sizes, shares = (self.head.hidden_size, len(self.stored_layers)), self.weights.config.shares_prefixes
-        return RollingWindows(self.recipe, self.data.store, *sizes, shares=shares)
+        window = window_tokens or (self.window_tokens if self.traits.holds_windows else 0)
+        sizes = self.weights.config, len(self.stored_layers), window
+        return steps_of(self.traits, self.recipe, self.data.store, *sizes, anchor_every)
+
+    @functools.cached_property
+    def _steps(self) -> RunSteps:
+        return self.run_steps()
+
+    @functools.cached_property
+    def window_tokens(self) -> int:
+        """The tokens of a window in host memory, for all ranks. Unless it is given, it holds any step."""
+        if self._given_window:
+            return self._given_window
+        step = self.data.train.tokens / self.training.steps_per_epoch
+        window = self._sizer.default(step * self.data.distinct_share, self.recipe.capture.passes)
+        window = min(window, math.ceil(self.data.train.tokens))
+        if self.data.store is None:
+            return max(window, math.ceil(step))
+        steps = self.run_steps(window_tokens=window)
+        try:
+            steps.require_room()
+        except UserError:
+            return steps.largest_step_tokens()
+        return window
 
     @property
-    def captured_tokens(self) -> float:
-        times = 1 if self.mode == "stored" else self.epochs / self.recipe.capture.passes
-        return (
-            (self.data.train.tokens * times + self.data.held_out.tokens)
-            * self.new_share
-            * self.computed_share
+    def window_fits(self) -> bool:
+        return self._sizer.fits(self.window_tokens)
+
+    @functools.cached_property
+    def _sizer(self) -> WindowSizer:
+        machine = self._free_for_capture
+        return WindowSizer(
+            self._capture_memory, self.backend, machine, self.hardware.ranks, self.data.mean_length
         )
 
     @functools.cached_property
+    def capture(self) -> CaptureMemory:
+        return self._capture_memory(
+            self._sizer.held_tokens(self.window_tokens) if self.traits.holds_windows else None
+        )
+
+    def _capture_memory(self, held_tokens: int | None) -> CaptureMemory:
+        data = self.data
+        longest = max(data.longest, int(data.store["held_out"].lengths.max(initial=0)) if data.store else 0)
+        return CaptureMemory(
+            self.settled,
+            self.weights.config,
+            len(self.stored_layers),
+            self.target_dtype,
+            longest,
+            data.train.tokens * self._captures,
+            self.traits.holds_windows,
+            self._beside_capture,
+            held_tokens,
+        )
+
+    @property
+    def _captures(self) -> float:
+        """How often a training sample is captured."""
+        return 1 if self.traits.captures_ahead else self.epochs / self.recipe.capture.passes
+
+    @property
+    def captured_tokens(self) -> float:
+        tokens = self.data.train.tokens * self._captures + self.data.held_out.tokens
+        return tokens * self.new_share * self.computed_share
+
+    @property
+    def captured_bytes(self) -> float:
+        """Of all features that the run makes."""
+        share = self.captured_tokens / self.computed_share / self.data.train.tokens
+        return share * self._stored_bytes(self.data.train)
+
+    @property
+    def fed_bytes(self) -> float:
+        """Of all packs that the run trains on."""
+        return self._bytes(self.data.train) * self.epochs
+
+    @functools.cached_property
     def window_bytes(self) -> float:
-        """The training features that are on the disk at one time. Negative if `disk_gb` holds no step."""
-        settings, whole = self.recipe.capture, self._bytes(self.data.train)
-        if self.mode != "rolling":
-            return self._stored_bytes(self.data.train) if self.mode == "stored" else 0
+        """The training features that are at hand at one time. Negative if a window holds no step."""
+        whole = self._bytes(self.data.train)
+        if not self.traits.takes_turns:
+            return self._stored_bytes(self.data.train) if self.traits.captures_ahead else 0
+        per_token = whole / self.data.train.tokens
         if self.data.store is not None:
             try:
-                return self._windows.largest_bytes()
+                return self._steps.largest() * (1 if self.traits.uses_disk else per_token)
             except UserError:
                 return -1
-        room = (settings.disk_gb or 0) * 1e9 - self._bytes(self.data.held_out)
-        needed = whole * min(self.epochs / settings.passes, 1)
-        return min(room, needed) if room > whole / self.training.steps_per_epoch else -1
+        if self.traits.uses_disk:
+            room = (self.recipe.capture.disk_gb or 0) * 1e9 - self._bytes(self.data.held_out)
+        else:
+            room = self.window_tokens * per_token
+        needed = whole * min(self._captures, 1)
+        return min(room, needed) if room >= whole / self.training.steps_per_epoch else -1
+
+    @property
+    def windows(self) -> int:
+        """How often the trainer leaves the device for a capture."""
+        if not self.traits.takes_turns:
+            return 0
+        tokens = self.data.train.tokens * self._captures * self.computed_share
+        return math.ceil(round(tokens / self.hardware.ranks / self.tokens_at_once, 2))
 
     @property
     def smallest_window_bytes(self) -> float:
@@ -144,11 +232,23 @@ class Plan:
     @property
     def feature_bytes(self) -> float:
         """Those that the run adds to the disk."""
-        return (self._stored_bytes(self.data.held_out) + max(self.window_bytes, 0)) * self.new_share
+        window = max(self.window_bytes, 0) if self.traits.uses_disk else 0
+        return (self._stored_bytes(self.data.held_out) + window) * self.new_share
 
     @property
     def checkpoint_bytes(self) -> int:
         return self.training.checkpoint_bytes(self.train_dtype)
+
+    @property
+    def saved_bytes(self) -> float:
+        """Of the weights and the optimizer's state from which one checkpoint is written."""
+        return self.training.weight_bytes(self.train_dtype) + self.training.optimizer_bytes
+
+    @property
+    def offloaded_bytes(self) -> float:
+        """What a rank moves to the host for a window: the head, its optimizer and the target's two tables."""
+        optimizer = self.training.optimizer_bytes / self.hardware.ranks
+        return self.training.weight_bytes(self.train_dtype) + optimizer + 4 * self.size.embedding
 
     @property
     def head_bytes(self) -> int:
@@ -167,77 +267,88 @@ class Plan:
         """The states that regeneration records beside its answers. They are deleted before training."""
         states = len(recorded_layers(self.stored_layers, self.weights.config.layers))
         per_token = 4 + states * self.head.hidden_size * DTYPES[self.recipe.capture.dtype].itemsize
-        return (self.data.train.tokens + self.data.held_out.tokens) * per_token * self._records
+        return (self.data.train.tokens + self.data.held_out.tokens) * per_token * self.records_states
 
     @property
-    def _records(self) -> bool:
+    def records_states(self) -> bool:
         return self.recipe.data.regenerate.record_features
 
     @property
     def tokens_at_once(self) -> float:
         """What one rank has to capture before training goes on."""
-        if self.mode == "rolling" and self.own_share < 1:
-            tokens = float(self._windows.schedule.samples.lengths[self._windows.at(0).samples].sum())
+        if self.traits.takes_turns and self.own_share < 1:
+            tokens = float(self._steps.schedule.samples.lengths[self._steps.window_at(0).samples].sum())
         else:
             share = max(self.window_bytes, 1) / self._stored_bytes(self.data.train)
-            tokens = self.data.train.tokens * share + self.data.held_out.tokens * (self.mode == "stored")
+            tokens = self.data.train.tokens * share
+            tokens += self.data.held_out.tokens if self.traits.captures_ahead else 0
         return max(tokens * self.new_share * self.computed_share / self.hardware.ranks, 1)
+
+    @functools.cached_property
+    def _streaming(self) -> Streaming | None:
+        return self.capture.streaming(self._free_for_capture) if self.backend == "streamed" else None
 
     @property
     def stream_tokens(self) -> int:
-        """The streaming window. Like capture itself, this cuts the tokens at hand into even ones."""
-        most = self.capture.stream_tokens(self._free_for_capture) or self.data.longest
+        """The tokens of one reading. Like capture itself, this cuts the tokens at hand into even parts."""
+        most = self._streaming.window_tokens if self._streaming else self.data.longest
         return math.ceil(self.tokens_at_once / math.ceil(self.tokens_at_once / most))
 
     @property
+    def kept_bytes(self) -> float:
+        """Of a streamed target's weights that stay in a node's host memory. They take only what is left."""
+        return self.capture.kept_bytes(self._streaming) if self._streaming else 0
+
+    @property
     def capture_memory(self) -> Memory:
-        return self._target_memory() + self._beside_capture
+        beside = self._beside_capture if self.traits.takes_turns else NO_MEMORY
+        return self._target_memory() + beside + _PROCESS[self.on_gpu]
+
+    @functools.cached_property
+    def _trainer_memory(self) -> Memory:
+        return self.training.memory(self.train_dtype, self.hardware.ranks, self.on_gpu)
 
     @property
     def _beside_capture(self) -> Memory:
-        """Between rolling windows the head, its optimizer and the target's tables wait on the host."""
-        parked = (
-            self.training.weight_bytes(self.train_dtype)
-            + self.training.optimizer_bytes
-            + 4 * self.size.embedding
-        )
-        return _PROCESS[self.on_gpu] + Memory(host=parked * (self.mode == "rolling"))
+        """What training holds while the target runs."""
+        own = self._trainer_memory
+        if not self.traits.takes_turns:
+            return own if self.traits.keeps_target else NO_MEMORY
+        if not self.on_gpu:
+            return Memory(host=own.device + own.host)
+        buffers = self.training.host_buffers(self.train_dtype, self.hardware.ranks, on_gpu=True)
+        return Memory(host=self.offloaded_bytes + buffers)
 
     @property
     def _free_for_capture(self) -> Machine:
-        return self.hardware.machine.without(self._beside_capture)
+        return self.hardware.machine.without(_PROCESS[self.on_gpu])
 
     @property
     def training_memory(self) -> Memory:
-        own = self.training.memory(self.train_dtype, self.hardware.ranks, self.on_gpu) + _PROCESS[self.on_gpu]
-        return own + self._target_memory() if self.mode == "online" else own
+        own = self._trainer_memory + _PROCESS[self.on_gpu]
+        if self.traits.holds_windows:
+            return own + Memory(host=(self.capture.held_tokens or 0) * self.capture.per_token)
+        return own + self._target_memory() if self.traits.keeps_target else own
+
+    @property
+    def readings(self) -> int:
+        """How often the target's weights go to each device."""
+        if self.traits.keeps_target:
+            return 1
+        at_once = self.stream_tokens if self.backend == "streamed" else self.tokens_at_once
+        return math.ceil(round(self.captured_tokens / self.hardware.ranks / at_once, 2))
 
     @property
     def weight_bytes_read(self) -> float:
+        """From the disks of all nodes. A node reads them once for all its ranks."""
         if self.recipe.capture.uses_server:
             return 2 * self.size.shared_parameters
-        at_once = {"streamed": self.stream_tokens}.get(self.backend, self.tokens_at_once)
-        readings = self.hardware.ranks if self.mode == "online" else self.captured_tokens / at_once
-        return math.ceil(round(readings, 2)) * self.size.all_layer_bytes
+        read = self.readings * self.size.all_layer_bytes - max(self.readings - 1, 0) * self.kept_bytes
+        return read * self.hardware.nodes
 
     @property
     def feature_bytes_read(self) -> float:
-        return 0 if self.mode == "online" else self._bytes(self.data.train) * self.epochs
-
-    @property
-    def regeneration_hours(self) -> float | None:
-        """Of one GPU's work, or of this CPU's. It is a lower bound, and None if there is none to tell."""
-        settings, data = self.recipe.data.regenerate, self.data
-        if settings.backend == "none" or not self.size_is_known:
-            return None
-        tokens, answers = data.train.tokens + data.held_out.tokens, data.train.labels + data.held_out.labels
-        batch = settings.batch_size if settings.backend == "local" else settings.concurrency
-        cost = RegenerationCost(self.size, tokens, answers, data.mean_length, batch)
-        if settings.backend == "server":
-            return cost.server_seconds() / 3600
-        if self.on_gpu:
-            return cost.local_seconds(self.target_dtype) / 3600
-        return cost.flops / cpu_flops(self.target_dtype) / 3600
+        return self.fed_bytes if self.traits.uses_disk else 0
 
     @property
     def download_bytes(self) -> float:
@@ -245,80 +356,14 @@ class Plan:
             return 2 * self.size.shared_parameters * self.weights.share_to_download()
         return bytes_to_download(self.weights)
 
-    @property
-    def capture_computing_hours(self) -> float:
-        flops = self._capture_flops * self.captured_tokens * (not self._records)
-        return flops / self.capture_rate.flops / self._rank_seconds
-
-    @property
-    def capture_hours(self) -> float:
-        """Streaming reads and writes while it computes, except for writing the last window of each call."""
-        computing, per_hour = self.capture_computing_hours, self.hardware.disk_speed * self._rank_seconds
-        reading = (self.recording_bytes if self._records else self.weight_bytes_read) / per_hour
-        written = (
-            self.captured_tokens
-            / self.computed_share
-            / self.data.train.tokens
-            * self._stored_bytes(self.data.train)
-        )
-        writing = written * (self.mode != "online") / per_hour
-        if self.backend != "streamed":
-            return computing + reading + writing
-        windows = math.ceil(self.tokens_at_once / self.stream_tokens)
-        per_call = windows_per_call(self.recipe.capture.shard_tokens, self.stream_tokens)
-        alone = math.ceil(windows / per_call) / windows
-        return max(computing, reading + writing * (1 - alone)) + writing * alone
-
-    @property
-    def training_hours(self) -> float:
-        computing = self.training.flops_per_epoch() * self.epochs / self.training_rate.flops
-        return max(computing, self.feature_bytes_read / self.hardware.disk_speed) / self._rank_seconds
-
-    @property
-    def capture_rate(self) -> Rate:
-        batch = max(self.recipe.capture.batch_tokens, round(self.data.mean_length))
-        cost = CaptureCost(self.weights.config, self.target_dtype, self.data.mean_length, batch, self._fused)
-        if self.backend == "streamed":
-            seconds = cost.streamed_seconds(self.stream_tokens)
-        else:
-            seconds = cost.resident_seconds(self.capture.per_token)
-        return self._rate("capture", self.target_dtype, self._capture_flops / seconds)
-
-    @property
-    def training_rate(self) -> Rate:
-        training, ranks = self.training, self.hardware.ranks
-        seconds = training.step_seconds(self.train_dtype, ranks, self._fused) * training.steps_per_epoch
-        return self._rate("training", self.train_dtype, training.flops_per_epoch() / ranks / seconds)
-
-    def _rate(self, stage: Stage, dtype: torch.dtype, modelled: float) -> Rate:
-        if self.hardware.flops:
-            return Rate(self.hardware.flops, "as given")
-        if not self.on_gpu:
-            return Rate(cpu_flops(dtype) / self.hardware.ranks, "from a product timed on this CPU")
-        if speed := measured_speed(self.hardware.name, stage, self._fused):
-            return Rate(modelled * speed, "scaled to what `make gpu-check` measured on this GPU")
-        return Rate(modelled, "by the cost model of an H100")
-
-    @property
-    def _fused(self) -> bool:
-        return self.recipe.kernels != "torch"
-
-    @property
-    def _capture_flops(self) -> float:
-        return self.size.flops_per_token(self.data.mean_length)
-
-    @property
-    def _rank_seconds(self) -> float:
-        return 3600 * self.hardware.ranks
-
     def _target_memory(self) -> Memory:
-        if self.recipe.capture.uses_server:
-            return self.capture.server()
-        if not self.size_is_known:
-            return self.capture.writing
+        held = self.capture.held_tokens or 0
         if self.backend == "streamed":
-            return self.capture.streamed(self.stream_tokens)
-        return self.capture.resident()
+            return self.capture.streamed(self.stream_tokens, held)
+        window = Memory(host=held * self.capture.per_token)
+        if self.recipe.capture.uses_server:
+            return self.capture.server() + window
+        return (self.capture.resident() if self.size_is_known else self.capture.writing) + window
 
     def _stored_bytes(self, amount: Amount) -> float:
         return self.feature.total(amount.tokens, amount.labels, amount.tokens * (1 - self.own_share))

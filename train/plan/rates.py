@@ -10,10 +10,26 @@ TRITON_ATTENTION_FLOPS = 290e12  # in ours: what its prototype reached, forward 
 FLOAT32_FLOPS = 50e12  # in any of these, without tensor cores: 3/4 of the data sheet's figure
 MEMORY_SPEED = 2.6e12  # bytes a second
 PINNED_COPY_SPEED, PAGEABLE_COPY_SPEED = 50e9, 6.1e9  # between the host and the GPU
+LINK_SPEED = 300e9  # from one GPU to the others of its node: two thirds of NVLink's data sheet
 
 # These two were fitted to decoding on an H200: to a step in a CUDA graph, and to an eager round.
 LAUNCH_SECONDS = 3.1e-6  # that an operation takes on the GPU beyond its arithmetic and bytes
 HOST_SECONDS = 32e-6  # that Python takes to issue an operation, outside a graph
+
+
+@dataclass(frozen=True)
+class HostCosts:
+    """The CPU seconds that one thread takes for a byte of features or weights, with no wait for a disk."""
+
+    read: float  # from a file into memory that is used again
+    feed: float  # from shards into packs, verified
+    whole: float  # from shards into new memory, verified and scanned, as an evaluation reads them
+    copy: float  # from a window in memory into packs
+    write: float  # from a back end into shards, scanned and hashed
+
+
+# As `make bench-host` measured them: see docs/gpu.md.
+HOST_COSTS = HostCosts(read=0.1e-9, feed=0.2e-9, whole=0.6e-9, copy=0.1e-9, write=0.6e-9)
 
 
 @dataclass(frozen=True)

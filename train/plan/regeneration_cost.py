@@ -30,12 +30,12 @@ class RegenerationCost:
 
     def server_seconds(self) -> float:
         """Summed over the server's GPUs, which hold the weights as they are stored."""
-        return self._seconds(self._step_seconds(self.size.stored_bytes, self.size.expert_bytes))
+        return self._seconds(self._step_seconds(self.size.stored_bytes, self.size.mean_expert_bytes))
 
     def local_seconds(self, dtype: torch.dtype) -> float:
         """On one GPU, in CUDA graphs."""
         size = self.size
-        expert = size.expert_bytes if size.config.quantization else size.expert * dtype.itemsize
+        expert = size.mean_expert_bytes if size.config.quantization else size.expert * dtype.itemsize
         launching = size.config.layers * _LAYER_OPERATIONS * LAUNCH_SECONDS
         return self._seconds(self._step_seconds(size.loaded_bytes(dtype), expert) + launching)
 

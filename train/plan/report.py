@@ -13,6 +13,7 @@ from eagle3_mla.model.devices import dtype_name
 from eagle3_mla.model.heads.config import kernels_take
 from eagle3_mla.model.heads.kinds import kind_of
 from eagle3_mla.train.plan.advice import Advice, Changes
+from eagle3_mla.train.plan.hours import Hours
 from eagle3_mla.train.plan.needs import Plan
 from eagle3_mla.train.plan.shortfalls import memory_in_words, shortfalls
 
@@ -82,7 +83,11 @@ def _rows(plan: Plan) -> Iterator[tuple[str, str]]:
     memory += ", and the target's own, which is unknown" * (
         not plan.size_is_known and plan.backend == "transformers"
     )
-    yield "Capture", f"{plan.backend}, {plan.mode}{window}: {memory}"
+    yield "Capture", f"{plan.backend}, {plan.recipe.capture.mode}{window}: {memory}"
+    if plan.traits.holds_windows:
+        yield "", f"{plan.windows:,} window(s) of up to {_count(plan.window_tokens)} tokens, in host memory"
+    if plan.kept_bytes:
+        yield "", f"{human_bytes(plan.kept_bytes)} of the weights stay in the rest of a node's host memory"
     passes = f"{training.steps:,} steps, {plan.epochs:.3g} passes over the data"
     yield "Training", f"{passes}: {memory_in_words(plan, plan.training_memory)}"
     yield (
@@ -102,19 +107,24 @@ def _rows(plan: Plan) -> Iterator[tuple[str, str]]:
     disk = plan.weights.files.folder or constants.HF_HUB_CACHE
     yield "Read", f"weights {read} from {disk}, features {human_bytes(plan.feature_bytes_read)}"
 
-    capture = _duration(plan.capture_hours)
+    hours = Hours(plan)
+    capture = _duration(hours.capture.total)
     if plan.recipe.capture.uses_server:
-        capture = (
-            f"{_duration(plan.capture_computing_hours * hardware.ranks)} of one GPU's work, on the server"
-        )
+        capture = f"{_duration(hours.capture.computing * hardware.ranks)} of one GPU's work, on the server"
     capture = capture if plan.size_is_known else "unknown"
-    yield "Time", f"capture {capture}; training {_duration(plan.training_hours)}"
-    if (hours := plan.regeneration_hours) is not None:
+    yield "Time", f"capture {capture}; training {_duration(hours.training.total)}"
+    stages = {"capture": hours.capture} if plan.backend == "streamed" else {}
+    for name, needs in (stages | {"training": hours.training}).items():
+        parts = {"computing": needs.computing, "the host": needs.host, "the disk": needs.disk}
+        beside = ", ".join(f"{part} {_duration(time)}" for part, time in parts.items() if time)
+        yield "", f"{name}, side by side: {beside or 'nothing'}; and pauses of {_duration(needs.pauses)}"
+    if (regeneration := hours.regeneration) is not None:
         settings = plan.recipe.data.regenerate
         where = f" of one GPU's work on the server, at {settings.concurrency} requests at once"
         yield (
             "",
-            f"before that, regeneration: at least {_duration(hours)}{where * (settings.backend == 'server')}",
+            f"before that, regeneration: at least {_duration(regeneration)}"
+            + (where if settings.backend == "server" else ""),
         )
     gpu = f" with {human_bytes(hardware.machine.gpu)}" if hardware.machine.gpu else ""
     yield (
@@ -122,23 +132,30 @@ def _rows(plan: Plan) -> Iterator[tuple[str, str]]:
         f"{hardware.ranks} x {hardware.name}{gpu}, {human_bytes(hardware.machine.host)} of host memory each",
     )
     disk = "any size" if math.isinf(hardware.free_disk) else f"{human_bytes(hardware.free_disk)} free"
-    yield "", f"a disk of {human_bytes(hardware.disk_speed)}/s for each, {disk}"
-    rates = [("capture", plan.capture_rate, plan.target_dtype)] * plan.size_is_known
-    for stage, rate, dtype in (*rates, ("training", plan.training_rate, plan.train_dtype)):
+    nodes = "the node has" if hardware.nodes == 1 else f"each of {hardware.nodes} nodes has"
+    yield "", f"{nodes} {hardware.cores} cores and a disk of {human_bytes(hardware.disk_speed)}/s, {disk}"
+    measured = "on this machine" if hours.measured_host_costs else "on another machine: run it here for yours"
+    yield "", f"the host's threads as `make bench-host` measured them {measured}"
+    rates = [("capture", hours.capture_rate, plan.target_dtype)] * plan.size_is_known
+    for stage, rate, dtype in (*rates, ("training", hours.training_rate, plan.train_dtype)):
         yield "", f"{stage} at {rate.flops / 1e12:.3g} TFLOP/s in {dtype_name(dtype)}, {rate.source}"
 
 
 def notes(plan: Plan) -> Iterator[str]:
-    computing = plan.capture_computing_hours
-    if plan.backend == "streamed" and plan.capture_hours > 1.2 * computing > 0:
-        yield (
-            f"capture waits for the disk; computing alone would take {_duration(computing)}. A faster disk "
-            "helps, and so do larger windows (GPU memory, host memory, capture.disk_gb)."
-        )
+    hours = Hours(plan)
+    for name, stage in (("capture", hours.capture), ("training", hours.training)):
+        if max(stage.disk, stage.host) > 1.2 * stage.computing > 0:
+            alone = f"computing alone would take {_duration(stage.computing)}"
+            if stage.host > stage.disk:
+                yield f"{name} waits for the host's threads; {alone}. More cores for each GPU help."
+            elif name == "capture":
+                yield f"capture waits for the disk; {alone}. A faster disk helps, and so does more memory."
+            else:
+                yield f"training waits for the disk; {alone}. capture.mode=online reads no features from it."
     if plan.new_share < 1:
         yield f"{1 - plan.new_share:.0%} of the tokens need no capture: the store has them, or they repeat."
     if (
-        plan.mode == "rolling"
+        plan.recipe.capture.asks_for_windows
         and not plan.recipe.capture.whole_conversations
         and plan.data.distinct_share < 0.7 * plan.own_share
     ):

@@ -33,7 +33,10 @@ def shortfalls(plan: Plan) -> Iterator[Shortfall]:
         problem = f"it writes {human_bytes(need_on_disk)}, and {human_bytes(free)} are free."
         yield Shortfall("disk", need_on_disk - free, problem)
     if plan.window_bytes < 0:
-        yield Shortfall("window", 1, "capture.disk_gb does not hold the held-out features and one step.")
+        problem = "capture.disk_gb does not hold the held-out features and one step."
+        if plan.traits.holds_windows:
+            problem = "capture.window_tokens does not hold one step."
+        yield Shortfall("window", 1, problem)
     cache = Path(HF_HUB_CACHE)
     if not _shares_the_disk(plan) and plan.download_bytes > free_disk(cache):
         problem = f"the download does not fit in {cache}. Free some space, or move HF_HUB_CACHE."

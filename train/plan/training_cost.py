@@ -18,8 +18,10 @@ from eagle3_mla.model.machine import Memory
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.first_weights.head import is_trained
 from eagle3_mla.train.plan.data_size import Amount, ExpectedData
+from eagle3_mla.train.plan.hardware import NODE_GPUS
 from eagle3_mla.train.plan.rates import PINNED_COPY_SPEED, Work, attention_rate
 from eagle3_mla.train.step.chunked_loss import CHUNK_LOGITS
+from eagle3_mla.train.step.feed import ARENA_GROWTH
 from eagle3_mla.train.step.optimizers import role
 from eagle3_mla.train.step.pack_loss import objective_of
 
@@ -168,11 +170,17 @@ class TrainingCost:
             size for name, size in self.sizes.items() if not re.search("lm_head|.experts[.]", name)
         )
         working = max(copies + self._activations(tokens, rows, width) + logits, update)
-        # The host holds the target's two tables, the features of this step and of the next with the copy that
-        # packs them, and on a GPU the copy of the weights from which a checkpoint is written.
-        features = 3 * step.tokens * (len(head.aux_layers) + 1) * head.hidden_size * 2
+        # The host also holds the target's two tables.
+        return Memory(held + working, table * 2 * (1 + on_gpu) + self.host_buffers(dtype, ranks, on_gpu))
+
+    def host_buffers(self, dtype: torch.dtype, ranks: int, on_gpu: bool) -> float:
+        """Return a rank's bytes for the packs of two steps, and its share of a checkpoint being written."""
+        step = self._step(ranks)
+        packs = (step.tokens * len(self.head.aux_layers) + step.labels) * self.head.hidden_size * 2
+        sent = packs if ranks > 1 else 0  # to other ranks, from a window in host memory
+        # The first rank's copy of the weights and of the optimizer's state is counted against its node.
         saving = 2 * self.weight_bytes(dtype) + self.optimizer_bytes if on_gpu else 0
-        return Memory(held + working, table * 2 * (1 + on_gpu) + features + saving)
+        return 2 * ARENA_GROWTH * (packs + sent) + saving / min(ranks, NODE_GPUS)
 
     def flops_per_epoch(self) -> float:
         """Of the forward and backward passes."""

@@ -1,53 +1,69 @@
-"""This rank's packs for each optimizer step, read ahead of the device."""
+"""From the number of an optimizer step to this rank's packs for it."""
 
-from collections.abc import Iterator
+import os
+from collections import deque
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from eagle3_mla.data.batches.packing import Span, build_pack
-from eagle3_mla.data.batches.rolling_windows import RollingWindows
+from eagle3_mla.data.batches.packing import StepLayout, StoredPack, in_sharing_order
 from eagle3_mla.data.batches.schedule import PackLimits, into_packs, share_out
-from eagle3_mla.data.batches.shared_packing import SharedPacking, in_sharing_order
-from eagle3_mla.data.capture.mending import Mender
-from eagle3_mla.data.capture.modes import MakeRoom, open_supply
-from eagle3_mla.data.features.sample import Features, with_layers
-from eagle3_mla.data.stores.features import FeatureStore
-from eagle3_mla.data.stores.tokens import TokenStore
+from eagle3_mla.data.batches.spans import Span
+from eagle3_mla.data.features.states import Allocate, Destinations, StateReader
+from eagle3_mla.data.providers.exchange import Exchange
+from eagle3_mla.data.providers.provider import FeatureProvider
+from eagle3_mla.launch import Launch
 from eagle3_mla.model.heads.config import HeadConfig
-from eagle3_mla.model.target.checkpoint import ModelWeights
-from eagle3_mla.model.ttt.pack import Pack
+from eagle3_mla.model.host_memory import ALIGNMENT, HostArena
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.recipe.train import LossName
 from eagle3_mla.train.step.pack_loss import scales_of, trained_steps
 from eagle3_mla.train.step.sampled_vocabulary import VocabularySample, VocabularySampler
 
+MOST_READERS = 8  # an NVMe disk needs several reads in flight
+ARENA_GROWTH = 1.25  # beyond the step that needs a larger one, so that few later steps do
+
 
 def feed_identity(recipe: Recipe) -> dict[str, Any]:
-    """The settings of `target` and `capture` that change what is learnt.
+    """Return the settings of `target` and `capture` that change what is learnt.
 
     With one pass and without `whole_conversations`, every capture mode gives the same batches.
     """
+    capture = recipe.capture
     identity: dict[str, Any] = {f"target.{k}": v for k, v in recipe.target.config_overrides.items()}
-    if recipe.capture.keeps_conversations:
-        identity |= {"capture.whole_conversations": True, "capture.shard_tokens": recipe.capture.shard_tokens}
-    if recipe.capture.passes > 1 or recipe.capture.keeps_conversations:
-        windows = recipe.capture.model_dump(include={"passes", "disk_gb", "dtype", "fp8_aux"})
-        identity |= {f"capture.{key}": value for key, value in windows.items()}
-    return identity
+    keys = set()
+    if capture.windows_shape_batches:
+        keys |= {"passes", "dtype", "fp8_aux", "disk_gb" if capture.mode == "rolling" else "window_tokens"}
+    if capture.keeps_conversations:
+        keys |= (
+            {"whole_conversations", "shard_tokens"} if capture.mode == "rolling" else {"whole_conversations"}
+        )
+    return identity | {f"capture.{key}": value for key, value in capture.model_dump(include=keys).items()}
 
 
 @dataclass(frozen=True)
-class Batch:
-    """One optimizer step. The packs are this rank's, and may be none; the counts are those of all ranks."""
+class RankPacks:
+    """This rank's packs of one step, which may be none. Call `receive` before using them."""
 
-    packs: list[Pack]
+    packs: list[StoredPack]
+    samples: list[int]  # whose states they hold
+    exchange: Exchange | None
+
+    def receive(self, device: torch.device) -> None:
+        """Fill in the states that other ranks hold. All ranks call this together."""
+        if self.exchange:
+            self.exchange.run(device)
+
+
+@dataclass(frozen=True)
+class Batch(RankPacks):
+    """One optimizer step. The counts are those of all ranks."""
+
     loss: LossName
     scales: Tensor
     tokens: int
@@ -55,105 +71,103 @@ class Batch:
     vocabulary: VocabularySample | None = None
 
 
+def reader_count(cores: int, ranks: int) -> int:
+    """Return the threads that read for one of a node's ranks. They wait for the disk much of the time."""
+    return min(max(cores // ranks, min(cores, 4)), MOST_READERS)
+
+
 class Feed:
+    """States are read straight into the packs' memory, which is pinned on a GPU and used again."""
+
     def __init__(
-        self,
-        recipe: Recipe,
-        tokens: TokenStore,
-        features: FeatureStore,
-        head: HeadConfig,
-        rank: int,
-        ranks: int,
-        sampler: VocabularySampler | None = None,
-        target: ModelWeights | None = None,
-        mender: Mender | None = None,
+        self, provider: FeatureProvider, head: HeadConfig, sampler: VocabularySampler | None = None
     ) -> None:
-        self.settings, self.head, self.rank, self.ranks = recipe.train, head, rank, ranks
-        self._sampler, self._mender = sampler, mender or Mender(recipe, tokens, features, target)
-        self._stored_layers, stride = (
-            features.settings.aux_layers,
-            recipe.train.anchor_every if head.block else 1,
-        )
-        shares = not target or target.config.shares_prefixes
-        self.windows = RollingWindows(
-            recipe, tokens, head.hidden_size, len(self._stored_layers), stride, shares
-        )
-        self.schedule, self.total_steps = self.windows.schedule, self.windows.total_steps
-        self.tokens_per_step = int(tokens["train"].lengths.sum()) / self.schedule.steps_per_epoch  # a mean
+        self.provider = provider
+        self.settings = provider.job.recipe.train
+        self._head = head
+        self._sampler = sampler
+        self._depth = trained_steps(head, self.settings)
+        self._pins = provider.peers.device.type == "cuda"
+        self._arenas = deque([HostArena(0), HostArena(0)])  # for the step in training, and for the next
+        self._readers = reader_count(os.cpu_count() or 1, Launch.from_environment().local_ranks)
         # The layers before an unrolled head's last run on every token.
-        self._can_share = (bool(head.block) or head.layers == 1) and shares
-        self.supply = open_supply(recipe, tokens["train"], features, target)
-        self._mender.running_backend = self.supply.running_backend()
+        self._shares = (bool(head.block) or head.layers == 1) and provider.job.target.config.shares_prefixes
 
-    def batches(self, steps: range, make_room: MakeRoom = nullcontext, share: bool = True) -> Iterator[Batch]:
-        """Ask for a batch only when all ranks have trained on the one before: its window may be deleted.
-
-        Without `share`, each pack stands alone and has the aux states of all its tokens.
-        """
-        first = steps.start
-        with closing(self.supply):
-            while first < steps.stop:
-                window = self.windows.at(first)
-                self.supply.ready(window.samples, make_room)
-                yield from self._read_ahead(
-                    range(first, min(window.steps.stop, steps.stop)), make_room, share
-                )
-                first = window.steps.stop
-        if steps.stop >= self.total_steps:
-            self.supply.finish()
-
-    def _read_ahead(self, steps: range, make_room: MakeRoom, share: bool) -> Iterator[Batch]:
-        """Each batch is read in a thread while the one before is trained on."""
-        device = torch.cuda.current_device() if torch.cuda.is_available() else None
-        with ThreadPoolExecutor(1) as reader:
-            if device is not None:  # a new thread starts on the first GPU
-                reader.submit(torch.cuda.set_device, device)
-            ahead = [reader.submit(self.batch, step, share) for step in steps[:1]]
-
-            def take(step: int) -> Batch:
-                return ahead.pop().result() if ahead else self.batch(step, share)
-
-            for step in steps:
-                batch = self._mender.read(partial(take, step), make_room)
-                if step + 1 in steps:
-                    ahead.append(reader.submit(self.batch, step + 1, share))
-                yield batch
-
-    def batch(self, step: int, share: bool = True) -> Batch:
-        settings, lengths, head = self.settings, self.schedule.samples.lengths, self.head
-        spans, depth = self.windows.spans(step), trained_steps(head, settings)
-        loss = settings.loss_at(step, self.total_steps)
-        if share and loss == "e2e_tv":
+    def __call__(self, step: int) -> Batch:
+        steps = self.provider.steps
+        spans = steps.spans(step)
+        loss = self.settings.loss_at(step, steps.total)
+        if loss == "e2e_tv":
             spans = [replace(span, whole_chains=True) for span in spans]
-        share = share and self._can_share
-        packs = self._packs(spans, depth, share)
-        scales = scales_of(self.schedule.label_counts(spans, depth), loss, settings.step_decay, head)
-        if torch.cuda.is_available():  # pinned memory lets the copy to the device run beside its work
-            # Unshared, a long sample's packs are views of one tensor. Pinning would copy its prefix for each.
-            packs = [
-                p.map(Tensor.pin_memory) if share or len(p.aux) <= settings.pack_tokens else p for p in packs
-            ]
+        mine = self._read(spans, self._shares, self._next_arena)
+        packs = mine.packs
+        label_counts = steps.schedule.label_counts(spans, self._depth)
+        scales = scales_of(label_counts, loss, self.settings.step_decay, self._head)
+        if self._pins:  # the states are pinned already, and `pin_memory` returns those as they are
+            packs = [pack.map(Tensor.pin_memory) for pack in packs]
             scales = scales.pin_memory()
-        samples, vocabulary = {span.sample for span in spans}, None
+        samples = {span.sample for span in spans}
+        vocabulary = None
         if self._sampler:
-            text = np.concatenate([self.schedule.samples[sample].tokens for sample in samples])
+            text = np.concatenate([self.provider.samples[sample].tokens for sample in samples])
             vocabulary = self._sampler.draw(step, text)
-        tokens = sum(int(lengths[sample]) for sample in samples)
-        return Batch(packs, loss, scales, tokens, sum(map(len, spans)), vocabulary)
+        tokens = sum(int(self.provider.samples.lengths[sample]) for sample in samples)
+        labels = sum(map(len, spans))
+        return Batch(packs, mine.samples, mine.exchange, loss, scales, tokens, labels, vocabulary)
 
-    def _packs(self, spans: list[Span], depth: int, share: bool) -> list[Pack]:
-        samples, limits = (
-            self.schedule.samples,
-            PackLimits(self.settings.pack_tokens, self.settings.pack_rows),
+    def separate_packs(self, step: int) -> RankPacks:
+        """Return packs that each stand alone, in ordinary memory, for a caller that keeps them."""
+        return self._read(self.provider.steps.spans(step), False, lambda size: _new_memory)
+
+    def _next_arena(self, size: int) -> Allocate:
+        self._arenas.rotate()
+        size += ALIGNMENT * len(self.provider.format.tensors) * self.provider.peers.count
+        if self._arenas[0].capacity < size:
+            self._arenas[0] = HostArena(0)  # the old one is freed first
+            self._arenas[0] = HostArena(round(size * ARENA_GROWTH), self._pins)
+        return self._arenas[0].empty
+
+    def _read(self, spans: Sequence[Span], shares: bool, memory: Callable[[int], Allocate]) -> RankPacks:
+        """`memory` is told the bytes that will be allocated."""
+        provider = self.provider
+        rank = provider.peers.rank
+        by_rank = share_out(in_sharing_order(spans, provider.samples), provider.peers.count)
+        reader = provider.reader(list(dict.fromkeys(span.sample for span in by_rank[rank])))
+        layout = self._layout(by_rank[rank], shares)
+        size = provider.format.bytes_of(layout.rows)
+        exchange = None
+        if provider.owners is None:
+            states = provider.format.empty(layout.rows, memory(size))
+            self._fill(reader, list(layout.rows.destinations(states).items()))
+        else:
+            wanted = [self._layout(share, shares).rows for share in by_rank]
+            exchange = Exchange(wanted, provider.owners, rank, provider.format)
+            allocate = memory(size + exchange.outgoing_bytes)
+            states = provider.format.empty(layout.rows, allocate)
+            self._fill(reader, exchange.reads(states, allocate))
+        stored_layers = provider.store.settings.aux_layers
+        packs = [
+            replace(pack.filled(states), stored_layers=stored_layers, read_layers=self._head.aux_layers)
+            for pack in layout.packs
+        ]
+        return RankPacks(packs, layout.rows.samples, exchange)
+
+    def _layout(self, spans: Sequence[Span], shares: bool) -> StepLayout:
+        samples = self.provider.samples
+        limits = PackLimits(self.settings.pack_tokens, self.settings.pack_rows)
+        plans = (
+            [span for span in plan if not self.provider.left_out[span.sample]]
+            for plan in into_packs(spans, samples.lengths, limits)
         )
-        mine = share_out(in_sharing_order(spans, samples), self.ranks)[self.rank]
-        plans, needed = into_packs(mine, samples.lengths, limits), list(dict.fromkeys(s.sample for s in mine))
-        stored = self.supply.reader(needed)
+        return StepLayout(samples, plans, self._depth, limits.tokens if shares else None)
 
-        def read(sample: int, first_row: int) -> Features:
-            return with_layers(stored(sample, first_row), self._stored_layers, self.head.aux_layers)
+    def _fill(self, reader: StateReader, reads: Sequence[tuple[int, Destinations]]) -> None:
+        """Reading, hashing and copying release the GIL, and take no thread from PyTorch's pool."""
+        with ThreadPoolExecutor(self._readers) as threads:
+            futures = [threads.submit(reader.read_into, *read) for read in reads]
+        for future in futures:
+            future.result()
 
-        if share:
-            return SharedPacking(samples, read, depth, limits.tokens).packs(plans)
-        source = {sample: read(sample, 0) for sample in needed}
-        return [pack for plan in plans if (pack := build_pack(source, plan, depth))]
+
+def _new_memory(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="cpu")

@@ -1,16 +1,23 @@
 """Acceptance on the held-out samples, with each rank taking its share of them."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+import itertools
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 from eagle3_mla.acceptance import Acceptance
 from eagle3_mla.data.batches.offline_acceptance import StoredDrafts, stored_drafts
 from eagle3_mla.data.batches.schedule import PackLimits
 from eagle3_mla.data.features.sample import AuxSubset, FeatureSource
+from eagle3_mla.data.providers.provider import FeatureProvider
 from eagle3_mla.train.parallel.ranks import Ranks
 from eagle3_mla.train.step.pack_loss import PackLoss
+from eagle3_mla.train.step.read_ahead import Room, read_or_repair
 from eagle3_mla.train.step.trainer import Trainer
+
+READ_AHEAD = 3  # samples, each in a thread
 
 
 @dataclass(frozen=True)
@@ -51,16 +58,30 @@ class HeldOutSet:
         return len(self.sources)
 
 
-def measure_held_out(trainer: Trainer, samples: HeldOutSet) -> HeldOut | None:
-    """A greedy chain as deep as training goes. None if the samples hold no label."""
-    with trainer.backend.unsharded():
-        mine = _my_rounds(trainer.pack_loss, samples, trainer.ranks)
+def measure_held_out(
+    trainer: Trainer, samples: HeldOutSet, provider: FeatureProvider, room: Room
+) -> HeldOut | None:
+    """Measure a greedy chain as deep as training goes. None if the samples hold no label."""
+
+    def my_rounds() -> list[StoredDrafts]:
+        with trainer.backend.unsharded():
+            return _my_rounds(trainer.pack_loss, samples, trainer.ranks)
+
+    mine = read_or_repair(my_rounds, provider, room)
     return _summary(trainer.ranks.gather(mine), samples, trainer.pack_loss.steps)
 
 
-def measure_head(pack_loss: PackLoss, samples: HeldOutSet, ranks: Ranks) -> HeldOut | None:
-    """The same for a head that is not being trained."""
-    return _summary(ranks.gather(_my_rounds(pack_loss, samples, ranks)), samples, pack_loss.steps)
+def measure_head(
+    load: Callable[[], PackLoss], samples: HeldOutSet, provider: FeatureProvider, ranks: Ranks
+) -> HeldOut | None:
+    """Measure a head that is not being trained. It is not on the device while a shard is captured again."""
+
+    def my_rounds() -> tuple[list[StoredDrafts], int]:
+        pack_loss = load()
+        return _my_rounds(pack_loss, samples, ranks), pack_loss.steps
+
+    mine, steps = read_or_repair(my_rounds, provider, nullcontext)
+    return _summary(ranks.gather(mine), samples, steps)
 
 
 def drafts_of(
@@ -69,7 +90,15 @@ def drafts_of(
     """`aux_layers` are those that `stored` holds. The head may read fewer."""
     limits = PackLimits(pack_loss.settings.pack_tokens, pack_loss.settings.pack_rows)
     features = AuxSubset(stored, aux_layers, pack_loss.head.config.aux_layers)
-    return list(stored_drafts(pack_loss.unroll, pack_loss.teacher, features, samples, depth, limits))
+    found: list[StoredDrafts] = []
+    with ThreadPoolExecutor(READ_AHEAD) as threads:
+        reads = (threads.submit(features.__getitem__, index) for index in samples)
+        ahead = deque(itertools.islice(reads, READ_AHEAD))
+        for index in samples:
+            one = {index: ahead.popleft().result()}
+            ahead.extend(itertools.islice(reads, 1))
+            found += stored_drafts(pack_loss.unroll, pack_loss.teacher, one, [index], depth, limits)
+    return found
 
 
 def _my_rounds(pack_loss: PackLoss, samples: HeldOutSet, ranks: Ranks) -> list[StoredDrafts]:

@@ -7,7 +7,7 @@ So weights are gathered and cast once, and gradients are exchanged once, however
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,8 @@ from eagle3_mla.model.layers.linear import Linear
 from eagle3_mla.model.ttt.pack import Pack
 from eagle3_mla.train.step.chunked_loss import STATISTICS
 from eagle3_mla.train.step.pack_loss import PackLoss
+
+AnyPack = TypeVar("AnyPack", bound=Pack)
 
 
 class StepLoss(nn.Module):
@@ -43,8 +45,8 @@ class StepLoss(nn.Module):
 
 
 def copied_to(
-    device: torch.device, packs: Iterable[Pack], stream: torch.cuda.Stream | None
-) -> Iterator[Pack]:
+    device: torch.device, packs: Iterable[AnyPack], stream: torch.cuda.Stream | None
+) -> Iterator[AnyPack]:
     """On a GPU the host runs ahead, so on a `stream` of its own each copy overlaps the work before it."""
     for pack in packs:
         if stream is None:

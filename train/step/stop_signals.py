@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -25,13 +25,27 @@ class StopSignals:
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
+        """Note signals instead of acting on them. One that nothing acted on stops the process afterwards."""
         with _handlers(dict.fromkeys(_SIGNALS, self._note)):
             yield
+        if self.received:
+            raise Stopped(self.received)
 
     @contextmanager
-    def immediate(self) -> Iterator[None]:
-        """Within `deferred`, lets a signal act at once again: for long work that follows a save."""
-        with _handlers(self._usual):
+    def immediate(self, first: Callable[[], object] | None = None) -> Iterator[None]:
+        """Within `deferred`, let a signal act at once again: for long work that follows a save.
+
+        If the save is still being written, `first` waits for it.
+        """
+
+        def after_first(number: int, _: FrameType | None) -> None:
+            with _handlers(dict.fromkeys(_SIGNALS, self._note)):
+                assert first
+                first()
+            with _handlers(self._usual):
+                signal.raise_signal(number)
+
+        with _handlers(dict.fromkeys(_SIGNALS, after_first) if first else self._usual):
             if self.received:
                 raise Stopped(self.received)
             yield

@@ -69,7 +69,8 @@ class Trainer:
         alphas, scales = (x.to(device, non_blocking=True) for x in (torch.tensor(alpha), batch.scales))
         shared = (scales, alphas, batch.vocabulary.to(device)) if batch.vocabulary else (scales, alphas)
 
-        loss, sums = self.backend.compute_gradients(copied_to(device, batch.packs, self._copies), *shared)
+        packs = (pack.decoded() for pack in copied_to(device, batch.packs, self._copies))
+        loss, sums = self.backend.compute_gradients(packs, *shared)
         squared_norm = self.optimizer.take_gradients(self.backend)
         notes = torch.zeros(2, ranks.count)
         notes[:, ranks.rank] = torch.tensor([waited, signals.received])

@@ -65,7 +65,12 @@ class LatestStates:
     def take(self, item: Features, position: int) -> Features:
         """Returns `item` with the rows from `position` on."""
         first = item.first_row
-        self._pieces = [(start, rows[: first - start]) for start, rows in self._pieces if start < first]
+        # A view would keep all the states of its batch alive, for as long as samples begin alike.
+        self._pieces = [
+            (start, rows[: first - start].clone() if start + len(rows) > first else rows)
+            for start, rows in self._pieces
+            if start < first
+        ]
         self._pieces.append((first, item.aux))
         if position >= first:
             return replace(item, aux=item.aux[position - first :])

@@ -23,9 +23,9 @@ from eagle3_mla.data.capture.backends import choice as backends
 from eagle3_mla.data.capture.backends import memory
 from eagle3_mla.data.capture.backends.resident import Resident
 from eagle3_mla.data.capture.backends.streamed import Streamed
-from eagle3_mla.data.capture.perplexity import measure
+from eagle3_mla.data.capture.perplexity import OutputHead, measure
 from eagle3_mla.data.features.sample import Features
-from eagle3_mla.data.stores import shard_file
+from eagle3_mla.data.features.state_file import StateWriter
 from eagle3_mla.data.stores.features import FeatureStore, StoredFeatures
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.errors import UserError
@@ -207,21 +207,20 @@ def test_only_absent_cut_and_foreign_shards_are_captured_again(tiny_target, tmp_
 
 KILLED_IN_THE_THIRD_WRITE = """
 import os, signal, sys
-from eagle3_mla.data.stores import shard_file
-from eagle3_mla.data.capture.stage import capture
+from eagle3_mla.data.features.state_file import StateWriter
+from eagle3_mla.data.capture.stage import capture, check_capture
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.recipe import Recipe
 
-def save(tensors, path, notes, real=shard_file.save_file, calls=[]):
-    real(tensors, path, notes)
-    calls.append(path)
+def begin(self, file, *others, real=StateWriter.__init__, calls=[]):
+    real(self, file, *others)
+    calls.append(file.flush())
     if len(calls) == 3:
-        os.truncate(path, 100)
         os.kill(os.getpid(), signal.SIGKILL)
 
-shard_file.save_file = save
+StateWriter.__init__ = begin
 recipe = Recipe.model_validate_json(sys.argv[1])
-capture(recipe, TokenStore(recipe.tokens_dir), (2, 4, 5))
+capture(recipe, TokenStore(recipe.tokens_dir), (2, 4, 5), False, check_capture(recipe))
 """
 
 
@@ -239,15 +238,16 @@ def test_a_killed_capture_resumes_and_leaves_nothing_behind(tiny_target, tmp_pat
 def test_a_disk_that_fills_up_is_named_and_finished_shards_stay(
     tiny_target, tmp_path, reference, written, monkeypatch
 ):
-    def save(tensors, path, notes):
+    real = StateWriter.append
+
+    def append(*arguments):
         if len(written) == 2:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        save_file(tensors, path, notes)
+        return real(*arguments)
 
-    monkeypatch.setattr(shard_file, "save_file", save)
-    with pytest.raises(UserError, match="disk is full"):
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="disk is full"):
+        patch.setattr(StateWriter, "append", append)
         capture_small(tiny_target(), tmp_path)
-    monkeypatch.setattr(shard_file, "save_file", save_file)
     assert_same_features(capture_small(tiny_target(), tmp_path), reference)
     assert written == [shard.file for shard in reference.shards]
 
@@ -363,7 +363,7 @@ def test_states_that_go_wrong_only_deep_in_a_sample_are_implausible():
     sample = Sample(tokens, np.ones(1200, dtype=bool))
     final = 10 * torch.eye(8)[tokens[sample.label_positions + 1]]
     final[sample.label_positions >= 1024] = 0
-    result = measure([Features(sample, final, final)], torch.eye(8), torch.device("cpu"))
+    result = measure([Features(sample, final, final)], OutputHead(torch.eye(8), torch.device("cpu")))
     assert result.perplexity < 1.4
     assert result.worst == pytest.approx(8)  # a uniform guess among eight tokens
 

@@ -13,14 +13,19 @@ from eagle3_mla.data import server_client as client
 from eagle3_mla.data.capture.backends import by_vllm as from_vllm
 from eagle3_mla.data.capture.backends.by_server import InFlight
 from eagle3_mla.data.capture.backends.server_commands import server_advice
-from eagle3_mla.data.capture.stage import capture
 from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.heads.config import derive_head_config
 from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe.run_record import public_settings
-from eagle3_mla.train.step.feed import Feed
-from tests.fixtures.small_recipes import AUX, assert_states_are_the_oracles, random_tokens, small_recipe
+from tests.fixtures.feeds import batches_of, open_feed
+from tests.fixtures.small_recipes import (
+    AUX,
+    assert_states_are_the_oracles,
+    capture_with,
+    random_tokens,
+    small_recipe,
+)
 from tests.fixtures.tiny_targets import load_oracle
 from tests.stand_ins.state_servers import Sglang, Vllm, serving
 
@@ -53,7 +58,7 @@ def served(tiny_target, oracle, tmp_path, monkeypatch):
             server.recipe = small_recipe(tiny_target("v3-plain"), tmp_path, given)
             server.tokens = random_tokens(tmp_path, (9, 70, 19, 33, 12), held_out=(14,))
             server.start(printed_command(server.recipe, aux))
-            server.capture = lambda: capture(server.recipe, server.tokens, aux)
+            server.capture = lambda: capture_with(server.recipe, server.tokens, aux)
             return server
 
         yield start
@@ -169,9 +174,9 @@ def test_training_can_take_its_features_from_a_server(served, kind, mode):
     settings = {"capture.mode": mode, "capture.disk_gb": 6e-5, "train.batch_labels": 40, "train.epochs": 1}
     server = served(kind, settings)
     head = derive_head_config(TargetSpec.of_recipe(server.recipe).open().config, aux_layers=AUX)
-    feed = Feed(server.recipe, server.tokens, server.capture(), head, 0, 1)
+    feed = open_feed(server.recipe, server.tokens, head, store=server.capture())
     assert server.requests == 1
-    packs = [pack for batch in feed.batches(range(feed.total_steps)) for pack in batch.packs]
+    packs = [pack for batch in batches_of(feed) for pack in batch.packs]
     assert sum(len(pack.final) for pack in packs) == 9 + 70 + 19 + 33 + 12 - 5 * 5
     assert server.requests == 6
 
@@ -232,7 +237,7 @@ def cluster(tiny_target, oracle, tmp_path, monkeypatch):
             for server, url in zip(servers, urls[dead:], strict=True):
                 server.start(printed_command(recipe))
                 server.url = url
-            return servers, lambda: capture(recipe, tokens, AUX)
+            return servers, lambda: capture_with(recipe, tokens, AUX)
 
         yield start
 

@@ -9,22 +9,23 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from typer.testing import CliRunner
 
 from eagle3_mla.cli.main import app
 from eagle3_mla.data.capture import pruning
 from eagle3_mla.data.capture.backends.resident import Resident
-from eagle3_mla.data.capture.modes import open_supply
 from eagle3_mla.data.capture.stage import still_to_capture
+from eagle3_mla.data.capture.window_folder import window_folder
 from eagle3_mla.data.stores import locks, shard_index
 from eagle3_mla.data.stores.features import FeatureStore, StoredFeatures
 from eagle3_mla.data.stores.run_samples import open_features
 from eagle3_mla.data.stores.sample_keys import ANY_MASK, KeyTable
 from eagle3_mla.data.stores.tokens import Sample, TokenStore, write_tokens
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.heads.config import derive_head_config
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.output_lock import output_lock
+from tests.fixtures.feeds import batches_of, open_feed
 from tests.fixtures.small_recipes import (
     AUX,
     assert_states_are_the_oracles,
@@ -133,11 +134,11 @@ def test_capturing_during_training_leaves_out_what_the_store_holds(
     run("first", [20, 22])
     settings = {"capture.mode": mode, "capture.disk_gb": 1, "capture.dir": folder}
     store, tokens = run("second", [23, 20, 21, 22], settings=settings), TokenStore(tmp_path / "second/tokens")
-    supply = open_supply(small_recipe(tiny_target(), tmp_path / "second", settings), tokens["train"], store)
-    supply.ready(np.arange(4), torch.no_grad)
-    read = supply.reader([0, 1, 2, 3])
-    assert [len(read(index, 0).aux) for index in range(4)] == [23, 20, 21, 22]
-    assert captured == [20, 22, 23, 21]
+    recipe = small_recipe(tiny_target(), tmp_path / "second", settings | {"train.epochs": 1})
+    head = derive_head_config(ModelWeights(tiny_target()).config, aux_layers=AUX)
+    (batch,) = batches_of(open_feed(recipe, tokens, head, store=store))
+    assert sum(len(pack.final) for pack in batch.packs) == 23 + 20 + 21 + 22 - 4 * 5
+    assert captured[:2] == [20, 22] and sorted(captured[2:]) == [21, 23]
 
 
 def test_two_runs_that_grow_a_store_at_once_capture_each_sample_once(run, captured, monkeypatch, tiny_target):
@@ -339,15 +340,16 @@ def test_prune_refuses_a_stranger_and_a_running_run_and_changes_nothing(three_ru
 
 
 def test_prune_deletes_the_rolling_windows_of_other_runs_only(run, folder, tmp_path, tiny_target):
-    settings, supplies = {"capture.mode": "rolling", "capture.disk_gb": 1, "capture.dir": folder}, []
+    settings, feeds = {"capture.mode": "rolling", "capture.disk_gb": 1, "capture.dir": folder}, []
     for name in ("first", "second"):
         store, recipe = (
             run(name, [20], [21], settings),
             small_recipe(tiny_target(), tmp_path / name, settings),
         )
-        supplies.append(open_supply(recipe, TokenStore(recipe.tokens_dir)["train"], store))
-        supplies[-1].ready(np.arange(1), torch.no_grad)
+        head = derive_head_config(ModelWeights(tiny_target()).config, aux_layers=AUX)
+        feeds.append(open_feed(recipe, TokenStore(recipe.tokens_dir), head, store=store))
+        next(batches_of(feeds[-1]))
     (folder / "window-of-mine").mkdir()
     pruning.prune(folder, [tmp_path / "second"])
-    assert set(folder.glob("window-*")) == {supplies[1].folder, folder / "window-of-mine"}
-    assert len(supplies[1].reader([0])(0, 0).aux) == 20
+    assert set(folder.glob("window-*")) == {window_folder(recipe), folder / "window-of-mine"}
+    assert len(feeds[1](0).packs[0].final) == 15

@@ -12,6 +12,7 @@ from eagle3_mla.data.regenerate import local
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import read_json, write_json
 from eagle3_mla.recipe import load_recipe
+from eagle3_mla.train.plan.hours import Hours
 from tests.fixtures.chats import write_rows
 from tests.fixtures.stages import prepare
 from tests.fixtures.tiny_targets import END, save_tiny_target
@@ -79,7 +80,7 @@ def test_each_conversation_is_recorded_once_and_plan_counts_that_room(recipe, tm
     prepare(recipe())
     plan = plan_of(recipe(), tmp_path / "scratch")
     assert 0.9 * plan.recording_bytes < size < plan.recording_bytes  # a sample's last tokens have no states
-    assert plan.disk_bytes > plan.feature_bytes + size and plan.capture_computing_hours == 0
+    assert plan.disk_bytes > plan.feature_bytes + size and Hours(plan).capture.computing == 0
 
 
 def test_the_target_is_run_for_just_the_samples_of_a_damaged_file(recipe, captured, capsys):

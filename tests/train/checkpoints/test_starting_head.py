@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from eagle3_mla.data.migrations.checkpoints import STARTING_HEAD
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import fingerprint, read_json, write_json
-from eagle3_mla.train import loop
+from eagle3_mla.train import stage
 from eagle3_mla.train.step.held_out import HeldOut
 from tests.fixtures.small_recipes import files
 from tests.train import faults
@@ -32,7 +32,9 @@ def replace_weights(head):
 
 
 def script_start(monkeypatch, length):
-    monkeypatch.setattr(loop, "measure_head", lambda _, samples, __: HeldOut(len(samples), length, [1, 1], 1))
+    monkeypatch.setattr(
+        stage, "measure_head", lambda _, samples, *__: HeldOut(len(samples), length, [1, 1], 1)
+    )
 
 
 def test_a_replaced_start_is_refused_and_a_moved_one_is_not(tuning, start, capsys):

@@ -60,14 +60,14 @@ def test_a_damaged_shard_is_captured_again_alone(job, capsys, split):
 
 def test_a_shard_that_is_cut_short_while_it_is_read_is_captured_again(job, unbroken, monkeypatch, capsys):
     api.run_stage(job.recipe, "capture")
-    whole, read, cut = shard_of(job, "train", 0), ShardFile.read_from, []
+    whole, read, cut = shard_of(job, "train", 0), ShardFile.read_into, []
 
     def cut_and_read(shard, *arguments):
         if shard.path == whole and not cut and threading.current_thread() != threading.main_thread():
             cut.append(whole.write_bytes(b""))
         return read(shard, *arguments)
 
-    monkeypatch.setattr(ShardFile, "read_from", cut_and_read)
+    monkeypatch.setattr(ShardFile, "read_into", cut_and_read)
     assert job.run().head_bytes() == unbroken.head_bytes()
     assert f"{whole} is cut short" in said(capsys)
 

@@ -1,16 +1,17 @@
 """Samples and packs of a step share the keys of their common tokens, and the gradient stays exact."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
-from eagle3_mla.data.capture.stage import capture
 from eagle3_mla.model.target.checkpoint import ModelWeights
-from eagle3_mla.train.step.feed import Feed
 from eagle3_mla.train.step.pack_loss import PackLoss
 from eagle3_mla.train.step.step_loss import StepLoss
 from tests.fixtures.agent_traffic import agent_samples, distinct_tokens, stored_tokens
 from tests.fixtures.block_heads import random_block_head
+from tests.fixtures.feeds import OneOf, batches_of, open_feed
 from tests.fixtures.random_heads import random_head
 from tests.fixtures.small_recipes import small_recipe
 
@@ -20,7 +21,7 @@ SETTINGS = {"train.dtype": "float32", "train.ttt_steps": 3, "capture.shard_token
 
 def feed_of(target, folder, head, settings, samples=SAMPLES, rank=0, ranks=1):
     tokens, recipe = stored_tokens(folder, samples), small_recipe(target, folder, SETTINGS | settings)
-    return Feed(recipe, tokens, capture(recipe, tokens, head.config.aux_layers), head.config, rank, ranks)
+    return open_feed(recipe, tokens, head.config, OneOf(rank, ranks))
 
 
 def gradients(target, head, feed, batch):
@@ -49,7 +50,8 @@ def test_the_gradient_is_that_of_packs_that_share_nothing(tiny_target, tmp_path,
     target = tiny_target()
     head = random_head(target) if kind == "eagle3" else random_block_head(target, kind)
     feed = feed_of(target, tmp_path, head, settings)
-    shared, separate = feed.batch(0), feed.batch(0, share=False)
+    shared = feed(0)
+    separate = replace(shared, packs=feed.separate_packs(0).packs)
     found, expected = (gradients(target, head, feed, batch) for batch in (shared, separate))
     for name, wanted in expected.items():
         assert (found[name] - wanted).norm() <= 2e-4 * wanted.norm() + 1e-7, name
@@ -61,7 +63,7 @@ def test_a_step_computes_each_distinct_token_once_however_many_packs_it_has(tiny
     head, rows = random_head(tiny_target()), []
     feed = feed_of(tiny_target(), tmp_path, head, {"train.pack_rows": 4})
     head.fc.register_forward_hook(lambda _, inputs, __: rows.append(len(inputs[0])))
-    gradients(tiny_target(), head, feed, batch := feed.batch(0))
+    gradients(tiny_target(), head, feed, batch := feed(0))
     assert len(batch.packs) > len(SAMPLES)
     # A pack that begins inside a reply computes again the two rows that reach its first labels.
     assert sum(rows) == pytest.approx(distinct_tokens(SAMPLES), abs=2 * len(batch.packs))
@@ -77,11 +79,14 @@ def test_whole_conversations_fill_windows_with_distinct_tokens_and_mixed_steps(t
             tiny_target(), folder, head, rolling | {"capture.whole_conversations": together}, samples
         )
         shards = {}
-        for _ in feed.batches(range(feed.total_steps)):
+        for _ in batches_of(feed):
             present = {path.name: path.stat().st_size for path in folder.rglob("*.safetensors")}
             assert sum(present.values()) <= budget
             shards |= present
-        steps = [[span.sample for span in feed.windows.spans(step)] for step in range(feed.total_steps)]
+        steps = [
+            [span.sample for span in feed.provider.steps.spans(step)]
+            for step in range(feed.provider.steps.total)
+        ]
         assert sorted(index for step in steps for index in step) == list(range(len(samples)))
         conversations = [len({samples[index].tokens[140:150].tobytes() for index in step}) for step in steps]
         assert np.mean(conversations) > 0.65 * np.mean(list(map(len, steps)))

@@ -1,0 +1,38 @@
+"""Features that stay in host memory, as a back end gave them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from eagle3_mla.data.features.fp8 import quantize_into
+from eagle3_mla.data.features.sample import Features
+from eagle3_mla.data.features.state_file import bytes_of
+from eagle3_mla.data.features.states import Destinations, by_holder
+
+
+class HeldFeatures:
+    """The features of the samples `indices`. The rows that one lacks are those of the one before it."""
+
+    def __init__(self, indices: Sequence[int], features: Sequence[Features]) -> None:
+        self._features = features
+        self._rows = {index: row for row, index in enumerate(indices)}
+        self._shared = np.array([item.first_row for item in features], np.int64)
+
+    def __contains__(self, index: int) -> bool:
+        return index in self._rows
+
+    def read_into(self, index: int, destinations: Destinations) -> None:
+        """Copy states in the form that a store would give, so that every mode learns the same."""
+        row = self._rows[index]
+        length = len(self._features[row].sample.tokens)
+        for holder, places in by_holder(destinations, self._shared, row, length):
+            item = self._features[holder]
+            plain = {"aux": item.aux, "final": item.final}
+            if "aux_scales" in places:
+                aux = plain.pop("aux")
+                for (first, values), (_, scales) in zip(places["aux"], places["aux_scales"], strict=True):
+                    quantize_into(aux[first : first + len(values)], values, scales)
+            for name, states in plain.items():
+                for first, tensor in places.get(name, ()):
+                    # NumPy copies in this thread alone, where PyTorch would start a team of its own.
+                    bytes_of(tensor)[:] = bytes_of(states[first : first + len(tensor)].contiguous())

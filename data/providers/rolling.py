@@ -1,0 +1,61 @@
+"""Features a window at a time, as a small store of their own inside the run's."""
+
+import shutil
+from contextlib import suppress
+from typing import ClassVar
+
+import numpy as np
+
+from eagle3_mla.console import say
+from eagle3_mla.data.batches.windows import Window
+from eagle3_mla.data.capture.sample_set import SampleSet
+from eagle3_mla.data.capture.shards import fill
+from eagle3_mla.data.capture.window_folder import window_folder
+from eagle3_mla.data.providers.provider import FeatureProvider, Traits
+from eagle3_mla.data.stores.features import FeatureStore, StoredFeatures
+from eagle3_mla.data.stores.locks import lock
+from eagle3_mla.data.stores.sample_keys import Keys, same_tokens
+from eagle3_mla.errors import UserError
+
+
+class RollingProvider(FeatureProvider):
+    """It captures the samples that no other run has left in the store."""
+
+    traits: ClassVar = Traits(captures_ahead=False, takes_turns=True, uses_disk=True)
+    _held: np.ndarray | None = None  # the samples of the window that was acquired last
+    _window: StoredFeatures  # their features, of which it lacks those that the store has
+
+    def holds(self, window: Window) -> bool:
+        return self._held is not None and np.array_equal(self._held, window.samples)
+
+    def acquire(self, window: Window) -> None:
+        keys = self._stored.keys[window.samples]
+        store = self._open(keys)
+        is_new = ~self._in_store[window.samples]
+        wanted = SampleSet.of_indices("train", self.samples, self._stored.keys, window.samples[is_new])
+        if fill(store, wanted, self._inspector, self._open_backend):
+            say(f"Captured a window of {sum(shard.tokens for shard in store.shards):,} tokens.")
+        self._leave_device()
+        self._held = window.samples
+        self._window = StoredFeatures(store, keys)
+        self.left_out[window.samples[is_new]] = self._window.skipped[is_new]
+
+    def finish(self) -> None:
+        shutil.rmtree(window_folder(self.job.recipe), ignore_errors=True)
+
+    def _on_disk(self, index: int) -> tuple[StoredFeatures, int]:
+        if self._in_store[index]:
+            return self._stored, index
+        assert self._held is not None
+        return self._window, int(np.searchsorted(self._held, index))
+
+    def _open(self, keys: Keys) -> FeatureStore:
+        """Open the store of the window with these samples. The first rank to arrive deletes any other."""
+        folder = window_folder(self.job.recipe)
+        with lock(self.store.folder, folder.name):
+            with suppress(UserError):
+                window = FeatureStore(folder)
+                if window.settings == self.job.settings and same_tokens(window.index.keys, keys).all():
+                    return window
+            shutil.rmtree(folder, ignore_errors=True)
+            return FeatureStore.create(folder, self.job.settings)

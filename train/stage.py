@@ -1,0 +1,139 @@
+"""The training stage: from features to `head/`. It sets up what `loop.py` then runs."""
+
+import uuid
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import partial
+
+from eagle3_mla.console import warn
+from eagle3_mla.data.prepare.draft_vocabulary import count_tokens
+from eagle3_mla.data.providers.provider import FeatureProvider
+from eagle3_mla.data.run_inputs import RunInputs
+from eagle3_mla.data.stores.features import FeatureStore
+from eagle3_mla.data.stores.run_samples import trained_on
+from eagle3_mla.data.stores.tokens import TokenStore
+from eagle3_mla.launch import Launch
+from eagle3_mla.model.devices import training_dtype
+from eagle3_mla.model.head_files.folder import load_head
+from eagle3_mla.model.heads.config import HeadConfig
+from eagle3_mla.recipe import Recipe
+from eagle3_mla.recipe.run_record import record_run
+from eagle3_mla.train.checkpoints.best_head import export_best
+from eagle3_mla.train.checkpoints.resuming import run_checkpoints
+from eagle3_mla.train.checkpoints.store import RunState
+from eagle3_mla.train.device_memory import capture_advice, explain_out_of_memory, training_advice
+from eagle3_mla.train.first_weights.fitting import start_from_fit, wants_fitted_start
+from eagle3_mla.train.first_weights.head import initial_head, starting_head
+from eagle3_mla.train.loop import Run
+from eagle3_mla.train.parallel.ranks import Ranks, join_ranks
+from eagle3_mla.train.provider_setup import open_provider
+from eagle3_mla.train.step.feed import Feed
+from eagle3_mla.train.step.held_out import HeldOut, HeldOutSet, measure_head
+from eagle3_mla.train.step.optimizers import peak_learning_rate
+from eagle3_mla.train.step.pack_loss import PackLoss, trained_steps
+from eagle3_mla.train.step.sampled_vocabulary import VocabularySampler
+from eagle3_mla.train.step.trainer import Trainer
+from eagle3_mla.train.stopwatch import Stopwatch
+
+
+def train(inputs: RunInputs, config: HeadConfig, tokens: TokenStore, features: FeatureStore) -> None:
+    """Train from the latest checkpoint, which must be valid and this run's. Every rank calls this."""
+    recipe = inputs.recipe
+    launch = Launch.from_environment()
+    with join_ranks(launch) as ranks, explain_out_of_memory(training_advice(recipe)):
+        run = build_run(inputs, config, tokens, features, launch, ranks)
+        run.announce()
+        with run.signals.deferred(), run.tracking:
+            with closing(run.provider):
+                run.train()
+            ranks.on_first(lambda: export_best(recipe, run.checkpoints, inputs.target))
+            run.stop_if_signalled()
+
+
+def build_run(
+    inputs: RunInputs,
+    config: HeadConfig,
+    tokens: TokenStore,
+    features: FeatureStore,
+    launch: Launch,
+    ranks: Ranks,
+) -> Run:
+    """Load the latest checkpoint, or else make the first weights."""
+    recipe = inputs.recipe
+    target = inputs.target
+    checkpoints = run_checkpoints(recipe, tokens, target)
+    latest = ranks.on_first(checkpoints.latest)
+    earlier = checkpoints.progress(latest) if latest else None
+    provider, window_tokens = open_provider(
+        recipe, target, config, tokens, features, ranks, earlier.window_tokens if earlier else None
+    )
+    names = [
+        tokens.source_names[number] for number in tokens["held_out"].sources[: recipe.train.eval_samples]
+    ]
+    held_out = HeldOutSet(features["held_out"], features.settings.aux_layers, names)
+    start = earlier.start if earlier else None
+    start_is_new = not start or start.samples != len(held_out)
+    if start_is_new:
+        start = _measure_starting_head(inputs, config, provider, held_out, ranks)
+
+    head = initial_head(inputs, config, tokens, resume_from=latest)
+    if not latest:
+        record_run(recipe)
+    sampler = None
+    if size := recipe.train.sampled_vocabulary:
+        counts = count_tokens(tokens["train"], head.config.vocab_size)
+        sampler = VocabularySampler(counts, head.vocabulary.numpy(), size, recipe.seed)
+    feed = Feed(provider, head.config, sampler)
+    fitting = Stopwatch(ranks.device, 0)
+    if wants_fitted_start(recipe) and not latest:
+        start_from_fit(head, feed, ranks, recipe.seed, partial(_capturing, recipe, fitting))
+    fitting_seconds = fitting.seconds
+
+    state = replace(earlier or _new_state(recipe, config, provider), start=start, window_tokens=window_tokens)
+    settings = recipe.train.model_copy(
+        update={"learning_rate": state.peak_learning_rate or recipe.train.learning_rate}
+    )
+    trainer = Trainer(settings, recipe.seed, head, target.shared_tensors().lm_head, launch, ranks)
+    if latest:
+        trainer.optimizer.load_state(checkpoints.optimizer_state(latest))
+    provider.use_output_head(trainer.pack_loss.teacher.parts())
+    return Run(recipe, feed, trainer, held_out, checkpoints, state, start_is_new, fitting_seconds)
+
+
+def _new_state(recipe: Recipe, config: HeadConfig, provider: FeatureProvider) -> RunState:
+    rate = peak_learning_rate(recipe.train, config.hidden_size, bool(starting_head(recipe.draft)))
+    alpha = [0.0] * trained_steps(config, recipe.train)
+    return RunState(uuid.uuid4().hex[:12], provider.steps.total, alpha, peak_learning_rate=rate)
+
+
+def _measure_starting_head(
+    inputs: RunInputs, config: HeadConfig, provider: FeatureProvider, held_out: HeldOutSet, ranks: Ranks
+) -> HeldOut | None:
+    """Measure the head as it is served, with its own vocabulary. It leaves the device before training."""
+    settings = inputs.recipe.train
+    name = starting_head(inputs.recipe.draft)
+    if not (name and held_out):
+        return None
+    seen = trained_on(provider.store, name, provider.store["held_out"].keys[: len(held_out)])
+    if seen is not None and seen.any():
+        warn(
+            f"{name} has trained on {seen.sum():,} of the {len(seen):,} held-out samples, so it scores "
+            "too well and is hard to beat. `eagle3-mla compare` can judge a checkpoint on the others."
+        )
+
+    def load() -> PackLoss:
+        dtype = training_dtype(settings.dtype, ranks.device)
+        head = load_head(name, inputs.target, quiet=True, experts_dtype=dtype)
+        pack_loss = PackLoss(head, inputs.target.shared_tensors().lm_head, settings, ranks.device)
+        pack_loss.steps = trained_steps(config, settings)  # the run may train blocks of another length
+        return pack_loss
+
+    return measure_head(load, held_out, provider, ranks)
+
+
+@contextmanager
+def _capturing(recipe: Recipe, clock: Stopwatch) -> Iterator[None]:
+    """Surround a capture for the fitted start, when no trainer is on the device and nothing needs saving."""
+    with clock.paused(), explain_out_of_memory(capture_advice(recipe)):
+        yield
