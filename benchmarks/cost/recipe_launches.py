@@ -165,7 +165,8 @@ def _decode(widths: Widths, dtype: torch.dtype) -> None:
     with torch.device(CUDA):
         head = _head(widths.head).to(CUDA, dtype).requires_grad_(False)
     decoder = SpeculativeDecoder(target, head, TreeShape.of(3), DecoderSettings(32, 4096))
-    decoder.start(0, [Request(range(128), 8)])
+    with mock.patch.object(decoder, "raise_not_finite"):  # the fake GPU answers False to every question
+        decoder.start(0, [Request(range(128), 8)])
     decoder.graph_safe = True
     for rows, context in ((1, 192), (8, 4096), (32, 4096)):
         decoder.round(rows, context)
