@@ -143,10 +143,10 @@ class DataSettings(RowFormat):
     max_length: Count = 4096
     """Tokens in a sample; a longer one is cut."""
     held_out: Share = 0.02
-    """Share of the conversations that is kept out of training, to measure acceptance. A conversation's
-    opening decides its side, whatever the seed and the other rows."""
+    """Share of the conversations that is kept out of training, to measure acceptance. Unless it is 0, at
+    least 16 conversations of every source are held out, or a quarter of a source of 32 to 63."""
     split_turns: Count = 1
-    """How many of the user's turns make up that opening. Raise it if most rows share their first turn."""
+    """How many of the user's turns make up the opening by which a conversation gets its side."""
     max_dropped: Share = 0.2
     """Stop if more than this share of the rows cannot be used."""
     chat_template: str | None = None

@@ -35,7 +35,7 @@ KINDS_TAKING: Mapping[str, tuple[KindName, ...]] = {
 def applies_to_kind(key: str, value: Any, kind: KindName) -> bool:
     """Return whether a head of this kind can take the setting."""
     if key == "draft.vocab_size":  # only an EAGLE-3 head has an output head of its own to prune
-        return kind == "eagle3" or value in ("auto", "full")
+        return kind in KINDS_TAKING["draft.output_head"] or value in ("auto", "full")
     return kind in KINDS_TAKING.get(key, (kind,))
 
 

@@ -8,6 +8,12 @@ from eagle3_mla.recipe.data import Role
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 UNANSWERED = "regeneration_failed"  # the column in which regeneration says why a row has no answer
+# The reasons whose details hold only limits, positions and the names of columns.
+QUOTE_NO_TEXT = (
+    *("unknown shape", "no request", "not a conversation", "prompt too long", "malformed tokens"),
+    *("too large", "nested too deeply", "not valid JSON", "not valid Unicode"),
+    *("too many cells", "too few cells"),
+)
 
 
 class BadRow(UserError):
@@ -19,6 +25,11 @@ class BadRow(UserError):
 
     def __str__(self) -> str:
         return f"{self.reason}: {self.detail}" if self.detail else self.reason
+
+
+def example_for_log(place: str, reason: str, detail: str) -> str:
+    """Name a dropped row for a log, which others may read. A detail that could quote the row is left out."""
+    return f"{place}: {detail}" if detail and reason in QUOTE_NO_TEXT else place
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What identifies a conversation: its prompts, and never its replies, which regeneration replaces.
+"""The digests of a row's prompts. Its replies play no part, since regeneration replaces them.
 
 Every run's held-out split follows from these digests. Changing how they are made would move conversations
 that heads have trained on into the held-out side.
@@ -31,6 +31,7 @@ class Fingerprint:
 
     turns: tuple[int, ...]
     given_id: int | None = None  # the digest of the id that a row of tokens gives its conversation
+    questions: tuple[int, ...] = ()  # as `turns`, without the system prompt. A greeting alone has none
 
     def opening(self, turns: int) -> int:
         """The digest that decides the side: of the first `turns` turns, or of all if there are fewer."""
@@ -56,9 +57,11 @@ def of_conversation(conversation: Conversation) -> Fingerprint:
         turns = [" ".join(message.content for message in run) for role, run in runs if role == "user"]
     else:  # a list of questions, each of which will get its own answer
         turns = [message.content for message in messages if message.role == "user"]
-    turns = list(itertools.dropwhile(lambda turn: _GREETING.fullmatch(turn.casefold()), turns)) or turns[:1]
-    texts = [" ".join(text.split()).encode() for text in (system, *(turns or [""]))]
-    return Fingerprint(_running_digests(texts)[1:])
+    questions = list(itertools.dropwhile(lambda turn: _GREETING.fullmatch(turn.casefold()), turns))
+    texts = [" ".join(text.split()).encode() for text in (system, *(questions or turns[:1] or [""]))]
+    return Fingerprint(
+        _running_digests(texts)[1:], questions=_running_digests(texts[1:]) if questions else ()
+    )
 
 
 def of_tokens(ids: Sequence[int], mask: Sequence[bool]) -> Fingerprint:
@@ -66,7 +69,8 @@ def of_tokens(ids: Sequence[int], mask: Sequence[bool]) -> Fingerprint:
     tokens, supervised = np.asarray(ids, "<i4"), np.asarray(mask, bool)
     runs = np.split(tokens, np.flatnonzero(np.diff(supervised)) + 1)
     prompts = runs[:-1:2] if not supervised[:2].any() else []
-    return Fingerprint(_running_digests(run.tobytes() for run in prompts or [tokens]))
+    turns = _running_digests(run.tobytes() for run in prompts or [tokens])
+    return Fingerprint(turns, questions=turns)
 
 
 def of_tokenized(row: Tokenized) -> Fingerprint:

@@ -28,7 +28,14 @@ from eagle3_mla.recipe.data import Role, RowFormat
 
 ROLE_KEYS = ("role", "from", "speaker")
 FINISH_KEYS = ("finish_reason", "stop_reason")
-_CUT_OFF = ("length", "max_tokens", "max_output_tokens", "model_context_window_exceeded", "incomplete")
+_CUT_OFF = (
+    "length",
+    "max_tokens",
+    "max_output_tokens",
+    "model_context_window_exceeded",
+    "incomplete",
+    "repetition",
+)
 _CALL_KEYS = ("tool_calls", "function_call")
 _REPLY_KEYS = (*FINISH_KEYS, "status", "weight", "token_ids", "tokenizer")
 _ITEMS = ("reasoning", "function_call", "function_call_output")  # the Responses API's, which have no role

@@ -1,6 +1,6 @@
-"""The split of version 1 of the token store, which drew the held-out rows by the seed.
+"""How earlier releases split the rows: 05b99b2 by the seed, and 219603e by each row's own opening.
 
-It serves only to make the lost tokens of such a run again, so that its checkpoints still resume.
+They serve only to make the lost tokens of such a run again, so that it resumes on the features that it has.
 """
 
 from array import array
@@ -9,26 +9,94 @@ from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64
 
 from eagle3_mla.data.conversations.conversation import Conversation, Row, Tokenized
-from eagle3_mla.data.conversations.fingerprints import digest
+from eagle3_mla.data.conversations.fingerprints import DATE_OR_TIME, Fingerprint, digest, is_held_out
+from eagle3_mla.data.sources.held_out import Use
 from eagle3_mla.data.stores.selections import Selections
 from eagle3_mla.data.stores.tokens import Sample, Split
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import read_json
-from eagle3_mla.recipe.schema import RunFolder, RunPaths
+from eagle3_mla.recipe.data import DataSettings, SourceRole
+from eagle3_mla.recipe.schema import Recipe, RunFolder
 from eagle3_mla.staleness import Digests
 
+_FEWEST_REPEATS = 0.01  # of all replies: below it, 219603e supervised every copy
 
-def used_digests(paths: RunPaths) -> list[Digests]:
-    """Return the digests of the tokens behind the run's checkpoints, and behind its old features."""
-    features = RunFolder(paths.run_dir).features_dir
-    places = [(path, "meaning") for path in paths.checkpoints_dir.glob("step-*")]
+
+def used_digests(recipe: Recipe) -> list[Digests]:
+    """Return the digests of the tokens behind the run's checkpoints and behind its features."""
+    features = RunFolder(recipe.run_dir).features_dir
+    places = [(path, "meaning") for path in recipe.checkpoints_dir.glob("step-*")]
     found = [selection.digests for selection in Selections(features).all() if not selection.run]
+    run = recipe.run_dir.resolve()
+    found += [
+        selection.digests for selection in Selections(recipe.features_dir).all() if selection.run == run
+    ]
     for folder, section in [*places, (features, "settings")]:
         with suppress(UserError, LookupError, TypeError):  # the stage that wrote it reports damage
             found.append(read_json(folder / "manifest.json")[section]["tokens"])
     return found
+
+
+def uses_by_opening(rows: Iterable[tuple[SourceRole, Fingerprint]], settings: DataSettings) -> list[Use]:
+    """Return what 219603e did with each row. The evaluation set comes first."""
+    evaluated_turns: set[int] = set()
+    evaluated_starts: set[int] = set()
+    uses = []
+    for role, fingerprint in rows:
+        turns = fingerprint.turns
+        if role == "eval_path":
+            evaluated_turns.update(turns)
+            evaluated_starts.add(turns[: settings.split_turns][-1])
+            uses.append(Use.HELD_OUT)
+        elif turns[-1] in evaluated_turns or not evaluated_starts.isdisjoint(turns):
+            uses.append(Use.IN_EVALUATION_SET)
+        elif not is_held_out(fingerprint.opening(settings.split_turns), settings.held_out):
+            uses.append(Use.TRAIN)
+        else:
+            uses.append(Use.REPLACED if role == "path" and settings.eval_path else Use.HELD_OUT)
+    return uses
+
+
+def repeated_by_prefix(rows: Iterable[tuple[int, int, Row]]) -> dict[int, list[int]]:
+    """Return the places of the replies that 219603e left to another row, by row.
+
+    Each row comes with its number and its source. Two replies were the same if all before them was.
+    """
+    numbers = array("q")
+    places = array("q")
+    found = array("Q")
+    last = array("Q")
+    for number, source, row in rows:
+        replies = _reply_digests(row.content) if isinstance(row.content, Conversation) else []
+        for place, reply in replies:
+            numbers.append(number)
+            places.append(place)
+            found.append(reply ^ source)
+            last.append(replies[-1][1] ^ source)
+    digests = np.array(found)
+    endings = np.array(last)
+    order = np.lexsort((digests != endings, digests))
+    owners = order[np.searchsorted(digests[order], digests)]
+    repeats = np.flatnonzero((digests != endings) & (endings[owners] != endings))
+    repeated: dict[int, list[int]] = {}
+    for entry in repeats.tolist() if len(repeats) >= _FEWEST_REPEATS * len(digests) else ():
+        repeated.setdefault(numbers[entry], []).append(places[entry])
+    return repeated
+
+
+def _reply_digests(conversation: Conversation) -> list[tuple[int, int]]:
+    running = xxh3_64()
+    digests = []
+    for place, message in enumerate(conversation.messages):
+        text = DATE_OR_TIME.sub("", message.content) if message.role == "system" else message.content
+        calls = [(call.name, "".join(call.arguments.split())) for call in message.tool_calls]
+        running.update(f"\0{message.role}{calls}{text.strip()}".encode(errors="surrogatepass"))
+        if message.role == "assistant" and not message.context_only:
+            digests.append((place, running.intdigest()))
+    return digests
 
 
 def split_by_seed(

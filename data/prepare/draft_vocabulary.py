@@ -10,6 +10,8 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.model.target.tokenizer import Tokenizer
 
 DEFAULT_SIZE = 32000
+# A head publishes its vocabulary. A token of fewer conversations than this may be somebody's name or secret.
+FEWEST_CONVERSATIONS = 5
 _BLOCK = 1 << 22  # tokens counted at a time
 _ALWAYS_KEPT = ("think", "tool", "function", "arg_", "observation", "dsml")
 
@@ -27,13 +29,41 @@ def count_tokens(samples: Samples, vocab_size: int) -> NDArray[np.int64]:
     counts = np.zeros(vocab_size, np.int64)
     for start in range(0, len(samples.tokens), _BLOCK):
         tokens = samples.tokens[start : start + _BLOCK]
-        if tokens.max() >= vocab_size:
-            raise UserError(
-                f"The data has the token id {tokens.max()}, but the target has only {vocab_size} tokens. "
-                "Its tokenizer does not belong to it."
-            )
+        _check_ids(tokens, vocab_size)
         counts += np.bincount(tokens[samples.mask[start : start + _BLOCK]], minlength=vocab_size)
     return counts
+
+
+def count_conversations(samples: Samples, vocab_size: int) -> NDArray[np.int64]:
+    """Return how many conversations supervise each token, to choose a vocabulary by.
+
+    A token of only a few conversations counts as unseen. So the choice is the same with it and without it,
+    and no conversation can add weight by repeating a token.
+    """
+    samples.verify()
+    tokens = np.asarray(samples.tokens)
+    mask = np.asarray(samples.mask)
+    _check_ids(tokens, vocab_size)
+    ends = np.cumsum(samples.lengths)
+    order = np.argsort(samples.conversations, kind="stable")
+    counts = np.zeros(vocab_size, np.int64)
+    counted_for = np.full(vocab_size, -1)  # the last conversation that had each token
+    columns = (samples.conversations, ends - samples.lengths, ends)
+    for conversation, start, stop in zip(*(column[order].tolist() for column in columns), strict=True):
+        supervised = tokens[start:stop][mask[start:stop]]
+        new = supervised[counted_for[supervised] != conversation]
+        counts[new] += 1  # once, however often a token is listed
+        counted_for[new] = conversation
+    counts[counts < FEWEST_CONVERSATIONS] = 0
+    return counts
+
+
+def _check_ids(tokens: NDArray[np.int32], vocab_size: int) -> None:
+    if (highest := tokens.max(initial=0)) >= vocab_size:
+        raise UserError(
+            f"The data has the token id {highest}, but the target has only {vocab_size} tokens. "
+            "Its tokenizer does not belong to it."
+        )
 
 
 def protected_tokens(tokenizer: Tokenizer, stop_tokens: Iterable[int]) -> list[int]:
@@ -46,7 +76,10 @@ def protected_tokens(tokenizer: Tokenizer, stop_tokens: Iterable[int]) -> list[i
 def choose_vocabulary(
     counts: NDArray[np.int64], size: int, protected: Iterable[int] = ()
 ) -> NDArray[np.int64]:
-    """Target ids in ascending order: the protected, the most frequent, then the lowest unseen ids."""
+    """Return target ids in ascending order: the protected, the most counted, then the lowest ids.
+
+    `counts` are those of `count_conversations`. A tokenizer's lowest ids are its most common tokens.
+    """
     kept = [token for token in protected if token < len(counts)]
     if size < len(kept):
         raise UserError(

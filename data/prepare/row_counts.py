@@ -1,16 +1,18 @@
 """The counts of rows kept, cut and dropped, and the report that `prepare` prints."""
 
+import re
 from dataclasses import dataclass, field
 
 from eagle3_mla.data.chat.notes import PAST_THE_LENGTH
 from eagle3_mla.data.conversations.columns import count_unread, listed_counts
-from eagle3_mla.data.conversations.conversation import BadRow
-from eagle3_mla.data.conversations.repeated_replies import ONLY_HISTORY
+from eagle3_mla.data.conversations.conversation import QUOTE_NO_TEXT, example_for_log
+from eagle3_mla.data.prepare.repeated_replies import ONLY_HISTORY
 from eagle3_mla.data.prepare.splitting import KEPT_OUT
-from eagle3_mla.data.prepare.workers import Kept
-from eagle3_mla.data.stores.tokens import Sample, Split
+from eagle3_mla.data.prepare.tokenized_rows import RowOutcome
+from eagle3_mla.data.stores.tokens import SPLITS, Sample, Split
 
 _EXAMPLES = 3  # rows named for each reason
+_DETAIL = re.compile(r"(, (?:line|row) \d+): .*", re.DOTALL)
 _MOST_LOST = 0.03  # of the replies, to `data.max_length`, without a warning
 
 
@@ -28,7 +30,8 @@ class RowCounts:
     unread: dict[str, int] = field(default_factory=dict)  # by column or other part: the rows that have it
     notes: dict[str, int] = field(default_factory=dict)
     sources: dict[str, dict[str, int]] = field(default_factory=dict)  # each one's rows, by split
-    largest_group: int = 0  # the most rows that share an opening, and so a side
+    conversations: dict[str, dict[str, int]] = field(default_factory=dict)  # the same for conversations
+    largest_group: int = 0  # the most rows in one conversation
     samples: int = 0
     held_out_samples: int = 0
     tokens: int = 0
@@ -42,24 +45,29 @@ class RowCounts:
         default_factory=dict
     )  # by split: supervised tokens that can be drafted
 
-    def add(self, place: str, result: Kept | BadRow) -> None:
+    def __post_init__(self) -> None:
+        for reason, examples in self.dropped_examples.items():
+            if reason not in QUOTE_NO_TEXT:  # earlier releases stored every detail
+                examples[:] = [_DETAIL.sub(r"\1", example) for example in examples]
+
+    def add(self, result: RowOutcome) -> None:
         self.rows_read += 1
-        if isinstance(result, BadRow):
+        place = result.place
+        if result.reason:
             _count(self.dropped, result.reason)
-            example = f"{place}: {result.detail}" if result.detail else place
+            example = example_for_log(place, result.reason, result.detail)
             _remember(self.dropped_examples.setdefault(result.reason, []), example)
             return
         self.rows_kept += 1
         _count(self.shapes, result.shape)
         count_unread(self.unread, result.unread)
-        for note, count in result.encoded.notes.items():
+        for note, count in result.notes.items():
             _count(self.notes, note, count)
-        if result.encoded.cut:
+        if result.cut:
             self.rows_cut += 1
             _remember(self.cut_examples, place)
-        lengths = [len(sample.tokens) for sample in result.encoded.samples]
-        self.tokens_in_longest_samples += max(lengths)
-        self.tokens_in_other_samples += sum(lengths) - max(lengths)
+        self.tokens_in_longest_samples += max(result.lengths)
+        self.tokens_in_other_samples += sum(result.lengths) - max(result.lengths)
 
     def add_stored(self, split: Split, sample: Sample) -> None:
         self.samples += 1
@@ -112,6 +120,9 @@ class RowCounts:
             lines.append(f"  Not read: {listed_counts(self.unread)}.")
         if len(self.sources) > 1:
             lines += self._source_lines()
+        if self.conversations:
+            train, held_out = (sum(each[split] for each in self.conversations.values()) for split in SPLITS)
+            lines.append(f"Conversations: {train:,} to train on, {held_out:,} held out.")
         lines.append(
             f"Samples: {self.samples - self.held_out_samples:,} to train on, {self.held_out_samples:,} held "
             f"out. Tokens: {self.tokens:,}, of which {self.supervised_tokens:,} are supervised."

@@ -1,128 +1,200 @@
-"""The held-out split and the order of the samples, which wait in a scratch file until all are known."""
+"""The held-out split and the order of the samples."""
 
-import itertools
-from array import array
-from collections.abc import Iterable, Iterator, Sequence
-from typing import IO
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from eagle3_mla.data.conversations.conversation import BadRow, Row
-from eagle3_mla.data.conversations.fingerprints import is_held_out
-from eagle3_mla.data.prepare.workers import Kept
-from eagle3_mla.data.sources.finding import SourceFiles
+from eagle3_mla.data.conversations.exchanges import keys_in, stored_replies
+from eagle3_mla.data.conversations.grouping import Conversations, Numbers
+from eagle3_mla.data.prepare.repeated_replies import Repeats, without_replies
+from eagle3_mla.data.prepare.tokenized_rows import UNDECIDED, RowOutcome, TokenizedRows
+from eagle3_mla.data.sources.held_out import Use, held_out_conversations, within_share
 from eagle3_mla.data.sources.mixing import choose_replay
-from eagle3_mla.data.sources.records import Record
 from eagle3_mla.data.stores.prefixes import sharing_order
-from eagle3_mla.data.stores.tokens import Sample, Split, digest_of
-from eagle3_mla.recipe.data import DataSettings
+from eagle3_mla.data.stores.tokens import Split, digest_of
+from eagle3_mla.recipe.data import SourceRole
 from eagle3_mla.staleness import Digests
 
-Order = dict[Split, NDArray[np.int64]]  # the samples of each split, numbered as they were added
+Order = dict[Split, Numbers]  # the samples of each split
+Uses = NDArray[np.int8]  # a `Use` for each row
 IN_EVALUATION_SET = "shares a conversation with data.eval_path"
 REPLACED_BY_EVALUATION_SET = "held out, but data.eval_path is evaluated instead"
-KEPT_OUT = (IN_EVALUATION_SET, REPLACED_BY_EVALUATION_SET)  # why rows with no fault are dropped
-_BYTES_A_TOKEN = 5  # an int32 and its mask
+TRAINED_ON = "held out, but its replies are also among those to train on"
+OVER_BUDGET = "held out, but enough of its conversation is evaluated"
+_REASONS: dict[int, tuple[str, str]] = {
+    Use.IN_EVALUATION_SET: (IN_EVALUATION_SET, ""),
+    Use.REPLACED: (REPLACED_BY_EVALUATION_SET, "data.held_out=0 trains on it"),
+    Use.TRAINED_ON: (TRAINED_ON, ""),
+    Use.EVALUATED: ("its replies are also in data.eval_path", ""),
+    Use.OVER_BUDGET: (OVER_BUDGET, "a larger data.held_out evaluates whole conversations"),
+}
+KEPT_OUT = tuple(reason for reason, _ in _REASONS.values())  # why rows with no fault are dropped
+# Of a conversation that is held out beyond `data.held_out`. An agent's may have millions, all to be captured.
+EXTRA_CONVERSATION_TOKENS = 32768
 
 
-class Splitter:
-    """Keeps 16 bytes a sample and 29 a row in memory. The evaluation set must be added first."""
+@dataclass(frozen=True)
+class RowSplit:
+    rows: TokenizedRows
+    uses: Uses
+    conversation_of_row: Numbers
+    order: Order
 
-    def __init__(self, scratch: IO[bytes], sources: Sequence[SourceFiles], settings: DataSettings) -> None:
-        self._scratch, self._sources, self._settings = scratch, sources, settings
-        self._roles = [*(source.role for source in sources), "path"]  # the last is for self-prompts
-        self._offsets, self._row_of_sample = array("Q", [0]), array("q")
-        self._source, self._held_out = array("i"), array("b")  # these four are by row
-        self._openings, self._ranks = array("Q"), array("q")
-        self._numbers = array("q")  # each row's place among all that were read
-        self._evaluated_turns, self._evaluated_starts = set[int](), set[int]()
+    def digests(self) -> Digests:
+        return {split: digest_of(map(self.rows.sample, indices)) for split, indices in self.order.items()}
 
-    def add(self, row: Kept, number: int) -> BadRow | None:
-        """Take the row, or return why it belongs to neither side."""
-        role, turns = self._roles[row.source], row.fingerprint.turns
-        opening = row.fingerprint.opening(self._settings.split_turns)
-        held_out = role == "eval_path" or is_held_out(opening, self._settings.held_out)
-        if role == "eval_path":
-            self._evaluated_turns.update(turns)
-            self._evaluated_starts.add(turns[: self._settings.split_turns][-1])
-        elif turns[-1] in self._evaluated_turns or not self._evaluated_starts.isdisjoint(turns):
-            return BadRow(IN_EVALUATION_SET)
-        elif held_out and role == "path" and "eval_path" in self._roles:
-            return BadRow(REPLACED_BY_EVALUATION_SET, "data.held_out=0 trains on it")
-        for sample in row.encoded.samples:
-            written = self._scratch.write(sample.tokens.tobytes() + sample.mask.tobytes())
-            self._offsets.append(self._offsets[-1] + written)
-            self._row_of_sample.append(len(self._source))
-        self._source.append(row.source)
-        self._held_out.append(held_out)
-        self._openings.append(opening)
-        self._ranks.append(row.fingerprint.rank)
-        self._numbers.append(number)
-        return None
+    def row_numbers(self, split: Split) -> Numbers:
+        """Return the row of each of the split's samples."""
+        return np.array(self.rows.row_of_sample)[self.order[split]]
 
-    def order(self, seed: int) -> Order:
-        """The seed shuffles the training samples, and decides nothing else."""
-        rows = np.array(self._row_of_sample)
-        train = np.random.default_rng(seed).permutation(np.flatnonzero(self._training_rows()[rows]))
-        held_out = np.flatnonzero(np.array(self._held_out, bool)[rows])
-        held_out = held_out[np.argsort(np.array(self._ranks)[rows[held_out]], kind="stable")]
-        return {"train": train, "held_out": held_out[_taking_turns(np.array(self._source)[rows[held_out]])]}
+    def sources(self, split: Split) -> Numbers:
+        return np.array(self.rows.sources)[self.row_numbers(split)]
 
-    def digests(self, order: Order) -> Digests:
-        return {split: digest_of(map(self._sample, part)) for split, part in order.items()}
+    def conversations(self, split: Split) -> Numbers:
+        return self.conversation_of_row[self.row_numbers(split)]
 
-    def shared_tokens(self, indices: NDArray[np.int64]) -> int:
-        """Those that repeat the beginning of another of these samples."""
-        return int(sharing_order(lambda place: self._sample(indices[place]), len(indices))[1].sum())
-
-    def samples(self, indices: NDArray[np.int64]) -> Iterator[tuple[Sample, int]]:
-        """Each with its source."""
-        return ((self._sample(index), self._source[self._row_of_sample[index]]) for index in indices)
-
-    def rows(self, records: Iterable[Record]) -> Iterator[tuple[Row, list[Sample]]]:
-        """Yield each row that was taken, with its samples. `records` are all that were read, once more."""
-        taken = set(self._numbers)
-        kept = (record for number, record in enumerate(records) if number in taken)
-        samples = itertools.groupby(range(len(self._row_of_sample)), self._row_of_sample.__getitem__)
-        for record, (_, indices) in zip(kept, samples, strict=True):
-            yield record.row(), list(map(self._sample, indices))
-
-    def rows_by_source(self, indices: NDArray[np.int64]) -> list[int]:
-        """How many rows of each source these samples come from."""
-        rows = np.unique(np.array(self._row_of_sample)[indices])
-        return list(map(int, np.bincount(np.array(self._source)[rows], minlength=len(self._roles))))
+    def shared_tokens(self, split: Split) -> int:
+        """Return how many of the split's tokens repeat the beginning of another of its samples."""
+        indices = self.order[split]
+        return int(sharing_order(lambda place: self.rows.sample(indices[place]), len(indices))[1].sum())
 
     @property
-    def largest_group(self) -> int:
-        """The most rows that share an opening, and so a side."""
-        return int(np.unique(np.array(self._openings), return_counts=True)[1].max(initial=0))
+    def largest_conversation(self) -> int:
+        return int(np.bincount(self.conversation_of_row).max(initial=0))
 
-    def _training_rows(self) -> NDArray[np.bool_]:
-        """All that are not held out, less the replay rows that pass its share."""
-        trains, source = ~np.array(self._held_out, bool), np.array(self._source)
-        replay = [index for index, role in enumerate(self._roles) if role == "replay"]
-        candidates = [np.flatnonzero(trains & (source == index)) for index in replay]
-        chosen = choose_replay(
-            [np.array(self._ranks)[rows] for rows in candidates],
-            [self._sources[index].source.weight for index in replay],
-            int(trains.sum()) - sum(map(len, candidates)),
-            self._settings.replay_share,
-        )
-        for rows, some in zip(candidates, chosen, strict=True):
-            trains[rows] = some
-        return trains
-
-    def _sample(self, index: int) -> Sample:
-        self._scratch.seek(self._offsets[index])
-        content = self._scratch.read(self._offsets[index + 1] - self._offsets[index])
-        length = len(content) // _BYTES_A_TOKEN
-        return Sample(np.frombuffer(content, np.int32, length), np.frombuffer(content[-length:], bool))
+    def outcomes(self) -> Iterator[RowOutcome]:
+        """Yield what became of each record."""
+        uses = np.full(self.rows.records_read, Use.UNUSABLE, np.int8)
+        uses[np.array(self.rows.record_numbers)] = self.uses
+        for record, use in enumerate(uses.tolist()):
+            outcome = self.rows.outcome(record)
+            yield RowOutcome(outcome.place, *_REASONS[use]) if use in _REASONS else outcome
 
 
-def _taking_turns(sources: NDArray[np.int32]) -> NDArray[np.int64]:
-    """An order with the first sample of each source, then the second of each: a prefix covers them all."""
-    turn = np.zeros(len(sources), np.int64)
-    for source in np.unique(sources):
-        turn[sources == source] = np.arange((sources == source).sum())
-    return np.lexsort((sources, turn))
+def split_rows(rows: TokenizedRows) -> RowSplit:
+    """Give each conversation a side, and each reply one sample that supervises it."""
+    conversations = rows.grouper.conversations()
+    of_row = conversations.of_row
+    uses = _uses(rows, conversations)
+    limit_replay(rows, uses)
+    if len(rows):
+        repeats = Repeats(rows.exchanges, of_row, uses)
+        rows.leave_out(repeats, len(repeats))
+        uses[~rows.has_samples()] = Use.UNUSABLE
+
+    train = rows.samples_of(np.flatnonzero(uses == Use.TRAIN))
+    held_out = by_rank(rows, uses)
+    row_of = np.array(rows.row_of_sample)
+    is_fixed = has_role(rows, "eval_path")
+    # Stock replies and shared openings join no conversations, so they may still be on both sides.
+    fixed_keys = _keys(rows, held_out[is_fixed[row_of[held_out]]])
+    train = _without_keys(rows, train, fixed_keys, uses, Use.EVALUATED)
+    trained_keys = _keys(rows, train, among=_keys(rows, held_out))
+    held_out = _without_keys(rows, held_out, trained_keys, uses, Use.TRAINED_ON)
+
+    is_extra = ~is_fixed & ~within_share(conversations.keys, rows.run.recipe.data.held_out)[of_row]
+    earlier_tokens = _sums_before(of_row[row_of[held_out]], np.array(rows.lengths)[held_out])
+    fits = ~is_extra[row_of[held_out]] | (earlier_tokens < EXTRA_CONVERSATION_TOKENS)
+    held_out = _kept(rows, held_out, fits, uses, Use.OVER_BUDGET)
+    held_out = held_out[np.argsort(_sums_before(of_row[row_of[held_out]]), kind="stable")]
+    return RowSplit(rows, uses, of_row, in_order(rows, train, held_out))
+
+
+def has_role(rows: TokenizedRows, role: SourceRole) -> NDArray[np.bool_]:
+    roles = [*(source.role for source in rows.run.sources), "path"]  # the last is for self prompts
+    return np.array([each == role for each in roles])[np.array(rows.sources)]
+
+
+def limit_replay(rows: TokenizedRows, uses: Uses) -> None:
+    """Mark the replay rows that pass its share of the training rows."""
+    sources = rows.run.sources
+    trains = uses == Use.TRAIN
+    replay = [index for index, source in enumerate(sources) if source.role == "replay"]
+    candidates = [np.flatnonzero(trains & (np.array(rows.sources) == index)) for index in replay]
+    chosen = choose_replay(
+        [np.array(rows.ranks)[some] for some in candidates],
+        [sources[index].source.weight for index in replay],
+        int(trains.sum()) - sum(map(len, candidates)),
+        rows.run.recipe.data.replay_share,
+    )
+    for some, is_chosen in zip(candidates, chosen, strict=True):
+        uses[some[~is_chosen]] = Use.SURPLUS
+
+
+def by_rank(rows: TokenizedRows, uses: Uses) -> Numbers:
+    """Return the held-out samples in a random order that no setting changes."""
+    held_out = np.flatnonzero(uses == Use.HELD_OUT)
+    return rows.samples_of(held_out[np.argsort(np.array(rows.ranks)[held_out], kind="stable")])
+
+
+def in_order(rows: TokenizedRows, train: Numbers, held_out: Numbers) -> Order:
+    """Shuffle the training samples by the seed. Held-out ones take turns by source: a prefix covers all."""
+    sources = np.array(rows.sources)[np.array(rows.row_of_sample)[held_out]]
+    return {
+        "train": np.random.default_rng(rows.run.recipe.seed).permutation(train),
+        "held_out": held_out[np.lexsort((sources, _sums_before(sources)))],
+    }
+
+
+def _uses(rows: TokenizedRows, conversations: Conversations) -> Uses:
+    settings = rows.run.recipe.data
+    of_row = conversations.of_row
+    sources = np.array(rows.sources)
+    decided = np.array(rows.held_out)
+    is_fixed = has_role(rows, "eval_path")
+    is_replaced = has_role(rows, "path") & is_fixed.any()
+    is_open = (decided == UNDECIDED) & ~is_fixed & ~is_replaced
+    measured = (of_row[is_open & (sources == source)] for source in np.unique(sources))
+    held_out = held_out_conversations(conversations, settings.held_out, measured)
+    held_out[of_row[decided == 1]] = True
+    held_out[of_row[decided == 0]] = False  # an earlier head may have trained on it
+
+    uses = np.where(held_out[of_row], Use.HELD_OUT, Use.TRAIN).astype(np.int8)
+    uses[held_out[of_row] & is_replaced] = Use.REPLACED
+    uses[np.isin(of_row, of_row[is_fixed])] = Use.IN_EVALUATION_SET
+    uses[is_fixed] = Use.HELD_OUT
+    return uses
+
+
+def _keys(rows: TokenizedRows, samples: Numbers, among: set[int] | None = None) -> set[int]:
+    """Return the keys of these samples' replies."""
+    found: set[int] = set()
+    for sample in map(rows.sample, samples) if among is None or among else ():
+        keys = keys_in(stored_replies(sample.tokens, sample.mask))
+        found |= keys if among is None else keys & among
+    return found
+
+
+def _without_keys(rows: TokenizedRows, samples: Numbers, keys: set[int], uses: Uses, emptied: Use) -> Numbers:
+    """Make the replies with these keys context only, and return the samples that still have a label."""
+    has_label = np.ones(len(samples), bool)
+    for place, index in enumerate(samples) if keys else ():
+        sample = rows.sample(index)
+        replies = stored_replies(sample.tokens, sample.mask)
+        if spans := [reply.span for reply in replies if not keys.isdisjoint(reply.keys)]:
+            if rest := without_replies(sample, spans):
+                rows.replace_sample(index, rest)
+            else:
+                has_label[place] = False
+    return _kept(rows, samples, has_label, uses, emptied)
+
+
+def _kept(
+    rows: TokenizedRows, samples: Numbers, stays: NDArray[np.bool_], uses: Uses, emptied: Use
+) -> Numbers:
+    """Return the samples that stay. A row that has none left gets the use `emptied`."""
+    row_of = np.array(rows.row_of_sample)
+    uses[np.setdiff1d(row_of[samples[~stays]], row_of[samples[stays]])] = emptied
+    return samples[stays]
+
+
+def _sums_before(groups: Numbers, amounts: Numbers | None = None) -> Numbers:
+    """For each item, return the sum of the earlier items of its group. Without `amounts`, their number."""
+    order = np.argsort(groups, kind="stable")
+    in_groups = np.ones(len(groups), np.int64) if amounts is None else amounts[order]
+    before = np.cumsum(in_groups) - in_groups
+    sums = np.empty(len(groups), np.int64)
+    sums[order] = before - before[np.searchsorted(groups[order], groups[order])]
+    return sums

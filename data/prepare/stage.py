@@ -2,35 +2,42 @@
 
 import json
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing
-from dataclasses import asdict, replace
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from eagle3_mla.atomic import atomic_file
-from eagle3_mla.console import progress, say, warn
-from eagle3_mla.data.conversations.conversation import BadRow
-from eagle3_mla.data.conversations.repeated_replies import Replies
-from eagle3_mla.data.migrations.splits import split_by_seed, used_digests
+from eagle3_mla.console import say, warn
+from eagle3_mla.data.conversations.grouping import Numbers, distinct
+from eagle3_mla.data.migrations.splits import used_digests
 from eagle3_mla.data.migrations.tokens import OUTDATED_RULES
 from eagle3_mla.data.prepare.draft_vocabulary import (
     choose_vocabulary,
+    count_conversations,
     count_tokens,
     coverage,
     draft_vocabulary_size,
     protected_tokens,
 )
+from eagle3_mla.data.prepare.earlier_splits import earlier_splits
 from eagle3_mla.data.prepare.row_counts import RowCounts
-from eagle3_mla.data.prepare.splitting import Order, Splitter
-from eagle3_mla.data.prepare.workers import Kept, tokenize
+from eagle3_mla.data.prepare.splitting import RowSplit, split_rows
+from eagle3_mla.data.prepare.tokenized_rows import TokenizedRows
 from eagle3_mla.data.regenerate.stage import Answers
 from eagle3_mla.data.run_inputs import RunInputs
 from eagle3_mla.data.sources.finding import SourceFiles
 from eagle3_mla.data.sources.mixing import Mix
 from eagle3_mla.data.sources.names import SELF_PROMPTS, source_names
-from eagle3_mla.data.sources.records import Record
-from eagle3_mla.data.stores.tokens import Approve, TokenStore, token_files, write_tokens
+from eagle3_mla.data.stores.tokens import (
+    SPLITS,
+    Approve,
+    Split,
+    TokenStore,
+    TokenWriter,
+    token_files,
+    write_tokens,
+)
 from eagle3_mla.errors import Damaged, UserError
 from eagle3_mla.model.target.tokenizer import tokenizer_digest
 from eagle3_mla.recipe.schema import Recipe, RunPaths
@@ -45,7 +52,7 @@ _SETTINGS = {
     "reasoning",
     "samples_per_conversation",
 }
-_LARGE_GROUP_SHARE, _LARGE_GROUP_ROWS = 0.25, 10  # from here on, rows with one opening skew the split
+_LARGE_GROUP_SHARE, _LARGE_GROUP_ROWS = 0.25, 10  # from here on, one conversation skews the split
 
 
 def prepare_tokens(run: RunInputs, approve: Approve | None = None) -> TokenStore:
@@ -58,13 +65,15 @@ def prepare_tokens(run: RunInputs, approve: Approve | None = None) -> TokenStore
     identity = _identity(run, answered)
     store = _current_store(recipe, identity)
     if store is None:
-        mix = Mix(run.sources, recipe.data.max_rows, recipe.seed)
+        mix = answers.mix()
         if not answered:
             mix.announce()
-        store = write_store(run, mix, recipe, identity, approve, answered)
+        used = [] if _has_current_rules(recipe) else used_digests(recipe)
+        store = write_store(run, mix, recipe, identity, approve, answered, used)
     elif approve:
         approve(store.digests)
     store.upgrade()
+    answers.upgrade()
     store.details["tally"].update(_coverage(store, run))  # not stored: it depends on the head
     counts = row_counts_of(store)
     if problem := _too_many_dropped(counts, recipe, recipe.dropped_rows_file):
@@ -88,68 +97,48 @@ def write_store(
     identity: Identity | None = None,
     approve: Approve | None = None,
     answered: SourceFiles | None = None,
+    used: Sequence[Digests] = (),
 ) -> TokenStore:
     """Tokenize `mix`, or the file in which it was `answered`, into the token store of `paths`.
 
-    If too many rows are dropped, only list those.
+    If too many rows are dropped, only list those. If an earlier release's rules give tokens that the run has
+    `used`, and today's do not, the store gets those.
     """
-    recipe, names = run.recipe, _source_names(run, answered is not None)
-    rows = len(mix) + (recipe.data.regenerate.self_prompts if answered else 0)
+    recipe = run.recipe
+    names = _source_names(run, answered is not None)
     list_file = paths.refused_rows_file if paths.tokens_dir.exists() else paths.dropped_rows_file
-    with atomic_file(list_file) as listing, tempfile.TemporaryFile(dir=paths.run_dir) as file:
-
-        def read(repeated: Mapping[int, Sequence[int]]) -> tuple[Splitter, RowCounts, Replies]:
-            file.seek(0)
-            splitter, records = (
-                Splitter(file, run.sources, recipe.data),
-                mix.matched(answered) if answered else mix,
-            )
-            if repeated:
-                records = (
-                    replace(each, repeated=tuple(repeated.get(n, ()))) for n, each in enumerate(records)
+    with atomic_file(list_file) as listing, tempfile.TemporaryFile(dir=paths.run_dir) as scratch:
+        rows = TokenizedRows(scratch, run, mix, answered)
+        split = split_rows(rows)
+        details: dict[str, Any] = {"inputs": identity.settings if identity else {}}
+        if used and split.digests() not in used:
+            candidates = earlier_splits(scratch, run, mix, answered)
+            if earlier := next((each for each in candidates if each.digests() in used), None):
+                say(
+                    "The rows are split as an earlier release split them, since this run has used that split."
                 )
-            with listing.open("w", encoding="utf-8") as dropped:
-                return splitter, *_read_rows(run, records, rows, splitter, dropped)
-
-        splitter, counts, replies = read({})
-        used = used_digests(paths) if counts.rows_kept else []
-        order = (
-            _used_order(splitter, mix.matched(answered) if answered else mix, recipe, used) if used else None
-        )
-        # A run that has trained on every copy of its replies goes on with those tokens.
-        if not order and (repeated := replies.repeated()):
-            splitter, counts, _ = read(repeated)
-        if not (problem := _too_many_dropped(counts, recipe, list_file)):
-            order = order or splitter.order(recipe.seed)
-            _count_split(counts, splitter, order, names)
-            problem = _empty_side(counts, run)
-        if order and not problem:
+                split = earlier
+                details[OUTDATED_RULES] = True
+        counts = _counted(split, names, listing)
+        if not (problem := _too_many_dropped(counts, recipe, list_file) or _empty_side(counts, run)):
             with write_tokens(paths.tokens_dir, approve) as writer:
-                for split, indices in order.items():
-                    for sample, source in splitter.samples(indices):
-                        writer.add(split, sample, source)
-                        counts.add_stored(split, sample)
-                counts.distinct_tokens = counts.tokens - sum(map(splitter.shared_tokens, order.values()))
+                _write_samples(split, writer, counts)
                 writer.source_names = names
-                writer.details.update(inputs=identity.settings if identity else {}, tally=asdict(counts))
+                writer.details.update(details, tally=asdict(counts))
     if problem:
         raise UserError(problem)
     list_file.replace(paths.dropped_rows_file)
     return TokenStore(paths.tokens_dir)
 
 
-def _used_order(
-    splitter: Splitter, records: Iterable[Record], recipe: Recipe, used: Sequence[Digests]
-) -> Order | None:
-    """Return the order that gives the very tokens that the run has `used`, if the rules of any release do."""
-    order = splitter.order(recipe.seed)
-    if splitter.digests(order) in used:
-        return order
-    order = split_by_seed(splitter.rows(records), recipe.data.held_out, recipe.seed)
-    if splitter.digests(order) in used:
-        say("The rows are split as an earlier release split them, since this run has used that split.")
-        return order
-    return None
+def _write_samples(split: RowSplit, writer: TokenWriter, counts: RowCounts) -> None:
+    for side, indices in split.order.items():
+        for index, source in zip(indices, split.sources(side), strict=True):
+            sample = split.rows.sample(index)
+            writer.add(side, sample, source)
+            counts.add_stored(side, sample)
+        writer.record_conversations(side, split.conversations(side))
+    counts.distinct_tokens = counts.tokens - sum(map(split.shared_tokens, SPLITS))
 
 
 def _source_names(run: RunInputs, answered: bool) -> list[str]:
@@ -157,10 +146,25 @@ def _source_names(run: RunInputs, answered: bool) -> list[str]:
     return source_names(data.sources) + ([SELF_PROMPTS] if answered and data.regenerate.self_prompts else [])
 
 
-def _count_split(counts: RowCounts, splitter: Splitter, order: Order, names: list[str]) -> None:
-    rows = {split: splitter.rows_by_source(indices) for split, indices in order.items()}
-    counts.sources = {name: {split: rows[split][i] for split in rows} for i, name in enumerate(names)}
-    counts.largest_group = splitter.largest_group
+def _counted(split: RowSplit, names: list[str], list_file: Path) -> RowCounts:
+    """Return the counts, and list the dropped rows in `list_file`."""
+    counts = RowCounts()
+    with list_file.open("w", encoding="utf-8") as dropped:
+        for row in split.outcomes():
+            counts.add(row)
+            if row.reason:
+                print(
+                    json.dumps({"row": row.place, "reason": row.reason, "detail": row.detail}), file=dropped
+                )
+
+    def by_source(numbers_of: Callable[[Split], Numbers]) -> dict[str, dict[str, int]]:
+        found = {side: distinct(split.sources(side), numbers_of(side), len(names)) for side in SPLITS}
+        return {name: {side: int(found[side][i]) for side in SPLITS} for i, name in enumerate(names)}
+
+    counts.sources = by_source(split.row_numbers)
+    counts.conversations = by_source(split.conversations)
+    counts.largest_group = split.largest_conversation
+    return counts
 
 
 def _empty_side(counts: RowCounts, run: RunInputs) -> str | None:
@@ -199,12 +203,12 @@ def _split_warnings(counts: RowCounts, run: RunInputs) -> list[str]:
 
 
 def _shared_opening(counts: RowCounts) -> str:
-    """Sentences, with a leading space, if many rows open alike."""
+    """Sentences, with a leading space, if many rows are one conversation."""
     if counts.largest_group < max(_LARGE_GROUP_ROWS, _LARGE_GROUP_SHARE * counts.rows_kept):
         return ""
     return (
-        f" {counts.largest_group:,} of the {counts.rows_kept:,} rows have the same opening, and so the same "
-        "side of the split. If they are different conversations, raise data.split_turns."
+        f" {counts.largest_group:,} of the {counts.rows_kept:,} rows share an opening or exchanges, "
+        "and so a side of the split. If only their first turns are the same, raise data.split_turns."
     )
 
 
@@ -212,7 +216,8 @@ def _coverage(store: TokenStore, run: RunInputs) -> dict[str, Any]:
     vocab_size = run.encoder.vocab_size
     counts = {name: count_tokens(split, vocab_size) for name, split in store.splits.items() if len(split)}
     size = draft_vocabulary_size(run.recipe.draft.vocab_size, vocab_size)
-    vocabulary = choose_vocabulary(counts["train"], size, protected_tokens(run.tokenizer, run.stop_tokens))
+    protected = protected_tokens(run.tokenizer, run.stop_tokens)
+    vocabulary = choose_vocabulary(count_conversations(store["train"], vocab_size), size, protected)
     return {
         "draft_vocab_size": size,
         "coverage": {name: coverage(counts[name], vocabulary) for name in counts},
@@ -239,6 +244,18 @@ def _identity(run: RunInputs, answered: SourceFiles | None) -> Identity:
     )
 
 
+def _is_outdated(store: TokenStore) -> bool:
+    return OUTDATED_RULES in store.details or not store["train"].records_conversations
+
+
+def _has_current_rules(recipe: Recipe) -> bool:
+    """Whether the run's tokens show that it has left the rules of earlier releases behind."""
+    try:
+        return not _is_outdated(TokenStore(recipe.tokens_dir))
+    except UserError:
+        return False
+
+
 def _current_store(recipe: Recipe, identity: Identity) -> TokenStore | None:
     folder = recipe.tokens_dir
     try:
@@ -250,37 +267,17 @@ def _current_store(recipe: Recipe, identity: Identity) -> TokenStore | None:
             warn(f"{fault} The tokens are prepared again.")
         return None
     changes = identity.changes_since(Identity(store.details.get("inputs", {})))
-    if not changes and OUTDATED_RULES not in store.details:
+    if not changes and not _is_outdated(store):
         say(f"The tokens in {folder} are up to date.")
         return store
     if not changes and any(any(path.glob("*")) for path in (recipe.checkpoints_dir, recipe.features_dir)):
         say(
             f"The tokens in {folder} are kept as an earlier release read and split them, since this run "
-            "has used them. A new output_dir gets a split that stays as the data grows."
+            "has used them. A new output_dir gets a split that keeps each conversation on one side."
         )
         return store
     say(f"Preparing the tokens again: {'; '.join(changes) or 'an earlier release made them'}.")
     return None
-
-
-def _read_rows(
-    run: RunInputs, records: Iterable[Record], total: int, splitter: Splitter, dropped: TextIO
-) -> tuple[RowCounts, Replies]:
-    counts, replies = RowCounts(), Replies()
-    with (
-        progress("Tokenizing", total, "rows") as bar,
-        closing(tokenize(records, run.encoder, run.recipe)) as rows,
-    ):
-        for place, row in rows:
-            if isinstance(row, Kept):
-                row = splitter.add(row, counts.rows_read) or row
-            if isinstance(row, Kept):
-                replies.add(counts.rows_read, row.source, row.replies)
-            counts.add(place, row)
-            if isinstance(row, BadRow):
-                print(json.dumps({"row": place, "reason": row.reason, "detail": row.detail}), file=dropped)
-            bar.advance()
-    return counts, replies
 
 
 def _too_many_dropped(counts: RowCounts, recipe: Recipe, list_file: Path) -> str | None:
@@ -297,4 +294,6 @@ def _too_many_dropped(counts: RowCounts, recipe: Recipe, list_file: Path) -> str
     lines = [problem, *counts.dropped_lines(), f"Every dropped row is listed in {list_file}."]
     if "no reply" in counts.dropped:
         lines.append("data.regenerate.backend=local lets the target answer rows that have only prompts.")
+    if "unknown speaker" in counts.dropped:
+        lines.append("data.speakers gives each speaker's name a role.")
     return "\n".join(lines)

@@ -9,15 +9,22 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import psutil
 
 from eagle3_mla.data.chat.encoder import Encoded, RowEncoder
 from eagle3_mla.data.chat.loading import load_encoder
-from eagle3_mla.data.conversations.conversation import BadRow, Conversation, Row, Tokenized
+from eagle3_mla.data.conversations.conversation import BadRow, Conversation, Rendered, Row, Tokenized
+from eagle3_mla.data.conversations.exchanges import (
+    NOT_SUPERVISED,
+    Exchanges,
+    exchanges_of_conversation,
+    exchanges_of_tokens,
+)
 from eagle3_mla.data.conversations.fingerprints import Fingerprint, of_conversation, of_tokenized, of_tokens
-from eagle3_mla.data.conversations.repeated_replies import ONLY_HISTORY, REPEATED, as_context, reply_digests
+from eagle3_mla.data.prepare.repeated_replies import ONLY_HISTORY, encode_without
 from eagle3_mla.data.sources.records import Record
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.schema import Recipe
@@ -35,7 +42,9 @@ class Kept:
     encoded: Encoded
     source: int
     fingerprint: Fingerprint
-    replies: tuple[tuple[int, int], ...] = ()  # the items of `reply_digests`
+    exchanges: Exchanges
+    given_exchanges: Exchanges  # those before regeneration
+    held_out: bool | None  # if that is decided already
 
 
 RowResult = tuple[str, Kept | BadRow]  # a row's place in its file, and what became of it
@@ -126,18 +135,37 @@ def _tokenize_batch(batch: list[Record], encoder: RowEncoder) -> list[RowResult]
 
 def _kept(record: Record, encoder: RowEncoder) -> Kept:
     row = record.row()
-    content, replies = row.content, {}
-    if isinstance(content, Conversation):
-        replies = reply_digests(content)
-        content = as_context(content, record.repeated) if record.repeated else content
-    encoded = encoder.encode(content)
-    encoded.notes.update([REPEATED] * len(record.repeated))
-    # Regeneration may end a conversation early, so the row that it was given identifies it.
-    given = record.asked.row() if record.asked else row
+    encoded = encode_without(row.content, record.repeated, encoder)
+    exchanges = _exchanges(row, encoded, encoder)
+    # Regeneration replaces the replies and may end a conversation early, so the given row identifies it.
+    asked = record.asked or record
+    given = asked.row() if record.asked else row
     encoded.notes.update(given.notes)
-    unread = () if record.self_prompted else given.unread  # that file's other columns are our own
     fingerprint = _fingerprint(given, encoded)
-    return Kept(row.shape, unread, encoded, record.source, fingerprint, tuple(replies.items()))
+    return Kept(
+        shape=row.shape,
+        unread=() if record.self_prompted else given.unread,  # that file's other columns are our own
+        encoded=encoded,
+        source=record.source,
+        fingerprint=replace(fingerprint, given_id=asked.side.conversation) if asked.side else fingerprint,
+        exchanges=exchanges,
+        given_exchanges=_exchanges(given, encoded, encoder) if record.asked else exchanges,
+        held_out=asked.side.held_out if asked.side else None,
+    )
+
+
+def _exchanges(row: Row, encoded: Encoded, encoder: RowEncoder) -> Exchanges:
+    content = row.content
+    if isinstance(content, Conversation) and not encoder.is_rendered_prompt(content):
+        return exchanges_of_conversation(content)
+    exchanges = exchanges_of_tokens(encoded.samples[0].tokens, encoded.samples[0].mask)
+    if isinstance(content, Conversation):
+        with suppress(BadRow):  # the prompt holds no earlier reply
+            (history,) = encoder.encode(Rendered(content.messages[0].content)).samples
+            earlier = exchanges_of_tokens(history.tokens, history.mask).items
+            items = (*(item._replace(place=NOT_SUPERVISED) for item in earlier), *exchanges.items)
+            return replace(exchanges, items=items)
+    return exchanges
 
 
 def _fingerprint(row: Row, encoded: Encoded) -> Fingerprint:

@@ -33,6 +33,7 @@ from eagle3_mla.staleness import Identity, refuse_conflicts
 ANSWERS = StoredFormat("eagle3-mla answers", 2, checked=True, copied=True)
 _SETTINGS = {"max_new_tokens", "temperature", "top_p", "extra_body", "prompt_openings", "prompt_tokens"}
 # Parts of the identity that decide which rows are answered, and those that decide only the self prompts.
+_REPLAY_BY_CONVERSATION = "replay_by_conversation"  # a manifest of release 219603e lacks this key
 _CHOICE_OF_ROWS = ("the data", "seed", "data.max_rows")
 _PROMPTING = ("data.regenerate.prompt_openings", "data.regenerate.prompt_tokens")
 
@@ -99,7 +100,7 @@ class Answers:
             from eagle3_mla.data.regenerate.local import require_room
 
             require_room(self.run, aux_layers)
-        mix = self._mix()
+        mix = self.mix()
         if not conflict:
             self._mend()
         if conflict or not self._worth_keeping():
@@ -118,7 +119,7 @@ class Answers:
             self._record_finished()
 
     def _record_finished(self) -> None:
-        with self._sharing(self._mix(), self._manifest()):
+        with self._sharing(self.mix(), self._manifest()):
             pass  # there is nothing to add to what the run has
 
     def _mend(self) -> None:
@@ -205,8 +206,12 @@ class Answers:
         answering = fingerprint(_without(settings, _CHOICE_OF_ROWS + _PROMPTING))
         return Reuse(self.recipe, RowKeys(answering, fingerprint([settings[name] for name in _PROMPTING])))
 
-    def _mix(self) -> Mix:
-        return Mix(self.run.sources, self.recipe.data.max_rows, self.recipe.seed)
+    def mix(self) -> Mix:
+        """Return the rows to answer. Answers count their rows, so they keep the draw that they had."""
+        manifest = self._manifest() if self.wanted and self.recipe.data.replay else {}
+        is_kept = bool(manifest) and not self._changes() and self._has_these_rows(manifest)
+        by_opening = is_kept and not manifest.get(_REPLAY_BY_CONVERSATION)
+        return Mix(self.run.sources, self.recipe.data.max_rows, self.recipe.seed, by_opening)
 
     @contextmanager
     def _sharing(self, mix: Mix, manifest: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
@@ -231,6 +236,8 @@ class Answers:
         settings, path = self.settings, self.path
         rows = len(mix) + settings.self_prompts
         unfinished = {"inputs": self._identity.settings, "rows": rows, "self_prompts": settings.self_prompts}
+        if self.recipe.data.replay:
+            unfinished[_REPLAY_BY_CONVERSATION] = not mix.by_opening
         with self._sharing(mix, unfinished) as manifest:
             journal = Journal(path, rows)
             mix.announce()

@@ -4,7 +4,7 @@ import random
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,9 +12,12 @@ from numpy.typing import NDArray
 from eagle3_mla.console import progress, say
 from eagle3_mla.data.conversations.columns import has_column
 from eagle3_mla.data.conversations.conversation import BadRow, Conversation
+from eagle3_mla.data.conversations.exchanges import exchanges_of_conversation
 from eagle3_mla.data.conversations.fingerprints import digest, is_held_out, of_conversation
+from eagle3_mla.data.conversations.grouping import Grouper
 from eagle3_mla.data.sources.finding import ReplayRule, SourceFiles
-from eagle3_mla.data.sources.records import Record
+from eagle3_mla.data.sources.held_out import held_out_conversations
+from eagle3_mla.data.sources.records import Record, Side
 from eagle3_mla.errors import UserError
 
 _ALWAYS = -1  # in place of a rank: this replay row is drawn whatever the share
@@ -26,11 +29,17 @@ class Mix:
     `max_rows` and `seed` apply to the sources of `data.path`. The evaluation set comes whole, and first.
     Replay is thinned here so that no row is answered or tokenized in vain. How many rows there are to train
     on is known only after tokenizing, so `prepare` takes out the few that are still too many.
+
+    `by_opening` draws replay as release 219603e did, for the runs whose answers or tokens it made.
     """
 
-    def __init__(self, sources: Sequence[SourceFiles], max_rows: int | None, seed: int) -> None:
+    def __init__(
+        self, sources: Sequence[SourceFiles], max_rows: int | None, seed: int, by_opening: bool = False
+    ) -> None:
         self._sources, self._seed = sources, seed
-        ranks = {i: _ranks(source, source.replay) for i, source in enumerate(sources) if source.replay}
+        self.by_opening = by_opening
+        self._replay = {i: _replay_rows(s, s.replay, by_opening) for i, s in enumerate(sources) if s.replay}
+        ranks = {index: rows.ranks for index, rows in self._replay.items()}
         self._sizes = [len(ranks[i]) if i in ranks else _count_rows(s) for i, s in enumerate(sources)]
         for source, size in zip(sources, self._sizes, strict=True):
             if not size:
@@ -65,8 +74,9 @@ class Mix:
         if source.role == "eval_path":
             yield from source.records()
         elif source.replay:
-            pairs = zip(source.records(), self._replayed[index], strict=False)
-            yield from (record for record, is_drawn in pairs if is_drawn)
+            pairs = enumerate(zip(source.records(), self._replayed[index], strict=False))
+            side = self._replay[index].side
+            yield from (replace(record, side=side(row)) for row, (record, is_drawn) in pairs if is_drawn)
         else:  # selection sampling: taking each row with probability wanted / left is uniform, in one pass
             for record in source.records():
                 if not wanted:
@@ -133,24 +143,47 @@ def _require_mapped_columns(sources: Sequence[SourceFiles]) -> None:
             raise UserError(f"data.columns.{key} is {name!r}, but no row of {paths} has that.{has}")
 
 
-def _ranks(source: SourceFiles, rule: ReplayRule) -> NDArray[np.int64]:
-    ranks = array("q")
+@dataclass(frozen=True)
+class _ReplayRows:
+    """What is known of each row of a replay source before it is tokenized."""
+
+    ranks: NDArray[np.int64]
+    keys: NDArray[np.uint64]  # of its conversation, or 0 if `prepare` decides its side
+
+    def side(self, row: int) -> Side | None:
+        return Side(int(self.keys[row]), bool(self.ranks[row] == _ALWAYS)) if self.keys[row] else None
+
+
+def _replay_rows(source: SourceFiles, rule: ReplayRule, by_opening: bool) -> _ReplayRows:
+    """Split the whole source, as the run that first trained on it did."""
+    grouper = Grouper(rule.split_turns)
+    found = array("q")
+    grouped = array("q")
     with progress("Choosing replay", None, "rows") as bar:
-        for record in source.records():
-            ranks.append(_rank(record, rule))
+        for number, record in enumerate(source.records()):
             bar.advance()
-    return np.array(ranks, np.int64)
-
-
-def _rank(record: Record, rule: ReplayRule) -> int:
-    try:
-        content = record.row().content
-    except BadRow:  # drawn as often as any other, so that the report shows how common such rows are
-        return digest(ascii(record.raw).encode()) % 2**32
-    if not isinstance(content, Conversation):  # only its tokens tell its side
-        return _ALWAYS
-    found = of_conversation(content)
-    return _ALWAYS if is_held_out(found.opening(rule.split_turns), rule.held_out) else found.rank
+            try:
+                content = record.row().content
+            except BadRow:  # drawn as often as any other, so that the report shows how common such rows are
+                found.append(digest(ascii(record.raw).encode()) % 2**32)
+                continue
+            if not isinstance(content, Conversation):  # only its tokens tell its side
+                found.append(_ALWAYS)
+                continue
+            fingerprint = of_conversation(content)
+            found.append(fingerprint.rank)
+            if not by_opening:
+                grouper.add(fingerprint, exchanges_of_conversation(content))
+                grouped.append(number)
+            elif is_held_out(fingerprint.opening(rule.split_turns), rule.held_out):
+                found[-1] = _ALWAYS
+    conversations = grouper.conversations()
+    held_out = held_out_conversations(conversations, rule.held_out, [conversations.of_row])
+    ranks = np.array(found, np.int64)
+    ranks[np.array(grouped, np.int64)[held_out[conversations.of_row]]] = _ALWAYS
+    keys = np.zeros(len(ranks), np.uint64)
+    keys[np.array(grouped, np.int64)] = conversations.keys[conversations.of_row]
+    return _ReplayRows(ranks, keys)
 
 
 def _count_rows(source: SourceFiles) -> int:

@@ -6,7 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from eagle3_mla.data.conversations.columns import count_unread, listed_counts
-from eagle3_mla.data.conversations.conversation import BadRow, Conversation, Message, Rendered, Row
+from eagle3_mla.data.conversations.conversation import (
+    BadRow,
+    Conversation,
+    Message,
+    Rendered,
+    Row,
+    example_for_log,
+)
 from eagle3_mla.data.conversations.values import fields, first_key, text
 from eagle3_mla.data.sources.finding import find_files
 from eagle3_mla.data.sources.records import Record, read_records
@@ -44,7 +51,7 @@ class QuestionFile:
 
     def drop(self, place: str, error: BadRow) -> None:
         self.dropped[error.reason] = self.dropped.get(error.reason, 0) + 1
-        self._examples.setdefault(error.reason, f"{place}: {error.detail}" if error.detail else place)
+        self._examples.setdefault(error.reason, example_for_log(place, error.reason, error.detail))
 
     def require_questions(self) -> None:
         if not self.questions:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from eagle3_mla.console import printable
 from eagle3_mla.data.conversations.conversation import BadRow, Row
@@ -26,6 +26,11 @@ JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 COLUMNAR_SUFFIXES = (".parquet", ".arrow", ".feather")
 
 
+class Side(NamedTuple):
+    conversation: int  # its key
+    held_out: bool
+
+
 @dataclass(frozen=True)
 class Record:
     place: str  # as in "chats.jsonl, line 7"
@@ -34,7 +39,8 @@ class Record:
     source: int = 0  # which of the recipe's sources it comes from
     asked: "Record | None" = None  # the row that this one is the regenerated form of
     self_prompted: bool = False  # it is regenerated, from a prompt that the target wrote
-    repeated: tuple[int, ...] = ()  # its messages that are replies which another row supervises
+    repeated: tuple[int, ...] = ()  # the places of its replies that another row supervises
+    side: Side | None = None  # where that was decided on its whole source, of which only a part is drawn
 
     def value(self) -> Any:
         if isinstance(self.raw, BadRow):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ from xxhash import xxh3_64_intdigest
 
 from eagle3_mla.atomic import atomic_file, atomic_folder
 from eagle3_mla.checksums import CHANGED, file_checksum, verify_files
+from eagle3_mla.data.conversations.grouping import Numbers, conversations_of_samples
 from eagle3_mla.data.migrations.tokens import migrate_tokens
 from eagle3_mla.errors import Damaged
 from eagle3_mla.manifest import StoredFormat
@@ -25,6 +27,7 @@ TOKENS = StoredFormat("eagle3-mla tokens", 2, checked=True)
 Approve = Callable[[Digests], None]  # is shown the digests of a store, and raises an error to refuse it
 _SAMPLE_COLUMNS = {"tokens": "<i4", "mask": "?", "lengths": "<i8", "labels": "<i8"}  # what a digest covers
 _COLUMNS = {**_SAMPLE_COLUMNS, "sources": "<i4", "checksums": "<u8"}
+_CONVERSATIONS = "conversations"  # a further column, of int32, in stores whose rows were grouped
 _LONG_COLUMNS = ("tokens", "mask")  # with an entry for each token
 _AGAIN = "The recipe's next launch prepares the tokens again."
 
@@ -75,10 +78,26 @@ class Samples:
         self._verify_files(name for name in _COLUMNS if name not in _LONG_COLUMNS)
         self._ends = np.cumsum(self.lengths)
 
+    @property
+    def records_conversations(self) -> bool:
+        return f"{self._split}.{_CONVERSATIONS}" in self._files
+
+    @cached_property
+    def conversations(self) -> Numbers:
+        """A number for each sample, which the samples of one conversation share.
+
+        A store that does not record them has them derived from its tokens.
+        """
+        if not self.records_conversations:
+            longest = int(self.lengths.max(initial=0))
+            return conversations_of_samples(lambda: ((each.tokens, each.mask) for each in self), longest)
+        self._verify_files([_CONVERSATIONS])
+        return np.fromfile(self._folder / f"{self._split}.{_CONVERSATIONS}", "<i4")
+
     def verify(self) -> None:
-        """Verify the tokens and the masks, for a reader of whole columns."""
+        """Verify the files that opening the store does not, for a reader of whole columns."""
         if not self._verified:
-            self._verify_files(_LONG_COLUMNS)
+            self._verify_files([*_LONG_COLUMNS, _CONVERSATIONS])
             self._verified = True
 
     def _verify_files(self, columns: Iterable[str]) -> None:
@@ -161,6 +180,10 @@ class TokenWriter:
         self._counts[split]["samples"] += 1
         self._counts[split]["tokens"] += len(sample.tokens)
 
+    def record_conversations(self, split: Split, numbers: Numbers) -> None:
+        """Store the conversation of each of the split's samples."""
+        numbers.astype("<i4").tofile(self._folder / f"{split}.{_CONVERSATIONS}")
+
     def manifest(self) -> dict[str, Any]:
         """Return the manifest. Call it after closing the files."""
         splits = {
@@ -181,7 +204,7 @@ def digest_of(samples: Iterable[Sample]) -> str:
 
 def token_files(folder: Path) -> list[Path]:
     """Those of a store's files that are there, its manifest first."""
-    columns = (folder / f"{split}.{name}" for split in SPLITS for name in _COLUMNS)
+    columns = (folder / f"{split}.{name}" for split in SPLITS for name in (*_COLUMNS, _CONVERSATIONS))
     return [path for path in (TOKENS.path(folder), *columns) if path.exists()]
 
 

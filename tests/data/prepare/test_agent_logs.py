@@ -5,7 +5,6 @@ import json
 import pytest
 
 from eagle3_mla.cli import api
-from eagle3_mla.data.conversations import repeated_replies
 from eagle3_mla.data.prepare.stage import row_counts_of
 from tests.fixtures.small_recipes import small_recipe
 from tests.fixtures.stages import prepare
@@ -67,14 +66,3 @@ def test_a_cut_that_loses_replies_warns_and_is_no_fault_of_the_rows(recipe_of, c
     counts = row_counts_of(prepare(recipe_of({"data.max_length": 290})))
     assert counts.replies + counts.replies_lost == 2 * REQUESTS and counts.replies_lost == 2
     assert f"% of the replies ({counts.replies_lost})" in " ".join(capsys.readouterr().err.split())
-
-
-def test_a_run_that_trained_on_every_copy_keeps_its_tokens(recipe_of, monkeypatch):
-    recipe = recipe_of({"train.steps": 1, "train.start": "random"})
-    with monkeypatch.context() as patch:
-        patch.setattr(repeated_replies, "_FEWEST_REPEATS", 2)
-        patch.setattr("eagle3_mla.train.tracking.trackers.draw_curves", lambda *_: None)
-        api.run_stage(recipe, "train")
-    before = prepare(recipe).digests
-    (recipe.tokens_dir / "manifest.json").unlink()
-    assert (store := prepare(recipe)).digests == before and row_counts_of(store).replies > 2 * REQUESTS

@@ -7,6 +7,7 @@ import pytest
 
 from eagle3_mla.data.chat.loading import load_template
 from eagle3_mla.data.prepare import workers as tokenizing
+from eagle3_mla.data.prepare.row_counts import RowCounts
 from eagle3_mla.data.prepare.stage import row_counts_of
 from eagle3_mla.errors import UserError
 from tests.fixtures.chats import (
@@ -43,7 +44,7 @@ def texts(store, split):
 def test_the_splits_are_disjoint_and_cover_every_row(recipe):
     store = prepare(recipe(numbered(50), held_out=0.1))
     expected = [f"<|user|>Q{i}<|end|><|assistant|>«A{i}<|end|>»" for i in range(50)]
-    assert len(store["held_out"]) == 7
+    assert len(store["held_out"]) == 50 // 4
     assert sorted(texts(store, "train") + texts(store, "held_out")) == sorted(expected)
     assert texts(store, "train") != [text for text in expected if text not in texts(store, "held_out")]
 
@@ -69,7 +70,7 @@ def test_odd_rows_are_reported_by_line_and_read_equals_kept_plus_dropped(recipe,
         (f"line {i}", r) for i, r in enumerate(reasons, 6)
     ]
     printed = capsys.readouterr().out
-    assert "line 6: TemplateError: 'The user speaks first'" in printed and "rows.jsonl, line 9" in printed
+    assert "line 6\n" in printed and "speaks first" not in printed and "rows.jsonl, line 9" in printed
 
 
 def test_the_growth_from_turns_that_cannot_merge_is_printed(recipe, capsys):
@@ -157,7 +158,18 @@ def test_worker_processes_write_the_same_store_as_one_process(recipe, monkeypatc
 
 
 def test_coverage_follows_the_draft_vocabulary_without_new_tokens(recipe):
-    full = recipe([[user("Q"), assistant("aaabbc")]], held_out=0)
+    full = recipe([[user(f"Q{i}"), assistant("aaabbc")] for i in range(5)], held_out=0)
     assert row_counts_of(prepare(full)).coverage == {"train": 1}
     pruned = full.model_copy(update={"draft": full.draft.model_copy(update={"vocab_size": 3})})
     assert row_counts_of(prepare(pruned)).coverage == {"train": 6 / 7}  # the stop token, a and b
+
+
+def test_only_the_runs_own_file_quotes_a_dropped_row(recipe, capsys):
+    secrets = [{"messages": [user({"card": "SECRET"})]}, [{"role": "SECRET", "content": "x"}], "SECRET"]
+    given = recipe([*numbered(20), *secrets])
+    counts = row_counts_of(prepare(given))
+    printed = capsys.readouterr()
+    assert counts.rows_dropped == 3 and "SECRET" not in printed.out + printed.err + str(counts)
+    assert "SECRET" in given.dropped_rows_file.read_text()
+    stored = RowCounts(dropped_examples={"wrong type": ["a.jsonl, line 2: not 'SECRET'"]})
+    assert stored.dropped_examples == {"wrong type": ["a.jsonl, line 2"]}

@@ -10,13 +10,15 @@ import pytest
 
 from eagle3_mla.data.conversations.fingerprints import of_conversation, of_tokens
 from eagle3_mla.data.conversations.row_shapes import read_row
-from eagle3_mla.data.prepare.splitting import IN_EVALUATION_SET, REPLACED_BY_EVALUATION_SET
+from eagle3_mla.data.prepare import splitting
+from eagle3_mla.data.prepare.splitting import IN_EVALUATION_SET, OVER_BUDGET, REPLACED_BY_EVALUATION_SET
 from eagle3_mla.data.prepare.stage import row_counts_of
 from eagle3_mla.data.sources.names import source_names
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.data import DataSettings, RowFormat
 from tests.fixtures.chats import assistant, marked, numbered, recipe_for, user, write_rows
+from tests.fixtures.request_logs import conversations_of, request_log, supervised_labels
 from tests.fixtures.stages import prepare, regenerate
 from tests.fixtures.tiny_targets import tiny_tokenizer
 from tests.stored.write import recipe_of
@@ -58,15 +60,8 @@ def test_the_hash_never_changes(recipe):
     assert found.turns[0].to_bytes(8) == by_hand(by_hand(bytes(8), b"Be brief."), b"What is a weir?")
     assert (*found.turns, found.rank) == (4418681520932979554, 11712614831640853290, 518830890)
     assert of_tokens([5, 6, 7, 8], [0, 0, 1, 1]).turns == (6967393961091703793,)
-    assert labels(prepare(recipe(numbered(50), held_out=0.1)), "held_out") == [
-        "Q13",
-        "Q8",
-        "Q9",
-        "Q15",
-        "Q12",
-        "Q36",
-        "Q14",
-    ]
+    held_out = labels(prepare(recipe(numbered(30), held_out=0.1)), "held_out")
+    assert held_out == ["Q13", "Q8", "Q9", "Q15", "Q12", "Q14"]
 
 
 def test_a_side_depends_on_neither_the_seed_nor_the_other_rows_nor_the_replies(recipe):
@@ -101,13 +96,70 @@ def test_the_time_in_a_system_prompt_does_not_part_two_requests():
     assert len({fingerprint(system(f"It is {time}."), user("Q")) for time in times}) == 1
 
 
-def test_a_shared_first_turn_is_reported_and_more_turns_split_it(recipe, capsys):
+def test_a_first_turn_that_many_conversations_share_is_not_their_opening(recipe):
     rows = [[user("Be my tutor."), assistant("OK."), *row["messages"]] for row in numbered(30)]
-    assert not len(prepare(recipe(rows, held_out=0.1))["held_out"])
-    assert re.search("Nothing is held out.*30 of the 30 rows.*split_turns", capsys.readouterr().err, re.S)
-    assert 3 < len(prepare(recipe(rows, held_out=0.3, split_turns=2))["held_out"]) < 15
+    train, held_out = sides(store := prepare(recipe(rows, held_out=0.3)))
+    assert 3 < len(held_out) < 15 and len(train | held_out) == 30
+    assert sum("«OK." in marked(sample, tiny_tokenizer()) for sample in store["train"]) == 1
+    assert not any("«OK." in marked(sample, tiny_tokenizer()) for sample in store["held_out"])
+
+
+def test_a_conversation_with_most_of_the_rows_is_trained_on_and_more_turns_split_it(recipe, capsys):
+    rows = [[user("Be my tutor."), assistant("OK."), *row["messages"]] for row in numbered(16)]
+    assert not len(prepare(recipe(rows, held_out=0.49))["held_out"])
+    assert re.search("Nothing is held out.*16 of the 16 rows.*split_turns", capsys.readouterr().err, re.S)
+    assert 1 < len(prepare(recipe(rows, held_out=0.3, split_turns=2))["held_out"]) < 10
     with pytest.raises(UserError, match=r"Nothing is left to train on.*data\.held_out=1.*split_turns"):
         prepare(recipe(rows, held_out=1))
+
+
+@pytest.mark.parametrize(("conversations", "expected"), [(31, 0), (32, 8), (200, 16)])
+def test_enough_of_a_source_is_held_out_however_small_the_share(recipe, conversations, expected):
+    assert len(prepare(recipe(numbered(conversations), held_out=0.0005))["held_out"]) == expected
+    assert not len(prepare(recipe(numbered(conversations), held_out=0))["held_out"])
+
+
+@pytest.mark.parametrize("replay_share", [0, 0.5])
+def test_replay_holds_out_the_conversations_that_its_first_run_held_out(recipe, replay_share):
+    old = request_log("request id", "sliding", "none", conversations=40, requests=3)
+    before = supervised_labels(prepare(recipe(old, held_out=0.0005))["held_out"])
+    store = prepare(recipe(numbered(70), old, held_out=0.0005, replay_share=replay_share))
+    assert supervised_labels(store["held_out"]) == before and len(conversations_of(before)) == 10
+    assert [each["held_out"] for each in row_counts_of(store).conversations.values()] == [16, 10]
+
+
+def test_a_conversation_that_is_held_out_beyond_the_share_has_a_budget(recipe, monkeypatch):
+    monkeypatch.setattr(splitting, "EXTRA_CONVERSATION_TOKENS", 1)
+    rows = request_log("fixed", "whole", "none", conversations=32, requests=3)
+    store = prepare(recipe(rows, held_out=0.0005))
+    train, held_out = (conversations_of(supervised_labels(store[split])) for split in store.splits)
+    assert (len(store["held_out"]), len(held_out), len(train)) == (8, 8, 24)
+    assert row_counts_of(store).dropped == {OVER_BUDGET: 16}
+    whole = prepare(recipe(rows, held_out=0.5))["held_out"]
+    count = len(set(whole.conversations))
+    assert len(whole) == 3 * count and len(set(whole.conversations[:count])) == count
+
+
+def test_a_stock_reply_joins_no_conversations_and_is_on_one_side(recipe):
+    refusal = assistant("I am sorry, but that is nothing that I can help with. Please ask something else.")
+    rows = [[*row["messages"], user(f"More of {i}?"), refusal] for i, row in enumerate(numbered(30))]
+
+    def refusals(samples):
+        return sum("«I am sorry" in marked(sample, tiny_tokenizer()) for sample in samples)
+
+    store = prepare(recipe(rows, held_out=0.3))
+    assert 3 < len(store["held_out"]) < 15
+    assert (refusals(store["train"]), refusals(store["held_out"])) == (len(store["train"]), 0)
+    store = prepare(recipe(rows[1:], eval_path=rows[:1], held_out=0))
+    assert (len(store["train"]), refusals(store["train"]), refusals(store["held_out"])) == (29, 0, 1)
+
+
+def test_one_answer_after_different_reasoning_is_two_replies(recipe):
+    rows = [
+        [user("Q1"), assistant("42", reasoning_content=f"R{i}"), user("Sure?"), assistant(f"A{i}")]
+        for i in range(3)
+    ]
+    assert row_counts_of(prepare(recipe(rows, held_out=0, reasoning="keep"))).replies == 6
 
 
 def test_rows_of_tokens_stay_with_their_continuations(recipe):
@@ -186,12 +238,18 @@ def test_a_new_name_changes_no_digest(recipe, tmp_path):
 
 def test_regenerated_rows_keep_their_side_and_their_source(recipe):
     def greeted(label):  # an answer that is cut off ends the conversation before its label
-        return [{"turns": ["Hi", f"{label}{i}"]} for i in range(8)]
+        return [{"turns": ["Hi" + "!?"[label == "Q"] * (i + 1), f"{label}{i}"]} for i in range(8)]
 
     def settings(new, old, **more):
         return recipe(new, old, numbered(2, "E"), held_out=0.4, replay_share=0.3, **more)
 
-    answered = [[[user("Hi"), assistant("Hi"), *r["messages"]] for r in numbered(8, label)] for label in "QR"]
+    answered = [
+        [
+            [user(row["turns"][0]), assistant("Hi"), user(row["turns"][1]), assistant("A")]
+            for row in greeted(label)
+        ]
+        for label in "QR"
+    ]
     expected = row_counts_of(prepare(settings(*answered))).sources
     anew = settings(greeted("Q"), greeted("R"), regenerate={"backend": "local", "max_new_tokens": 3})
     regenerate(anew)

@@ -213,7 +213,10 @@ def test_rows_without_an_answer_are_counted_by_prepare_with_their_origin(recipe,
     regenerate(rows)
     counts = row_counts_of(prepare(rows))
     assert (counts.rows_read, counts.rows_kept, len(counts.dropped)) == (6, 1, 5)
-    assert "rows.jsonl, line 1: HTTP 400 'too long'" in counts.dropped_examples[remote.REJECTED][0]
+    assert (
+        counts.dropped[remote.REJECTED]
+        and "rows.jsonl, line 1: HTTP 400 'too long'" in rows.dropped_rows_file.read_text()
+    )
     assert contents(rows)[5] == ["X", "New X"] and stored(rows)[5]["notes"] == [replay.LATER_TURN_FAILED]
 
 

@@ -1,0 +1,173 @@
+"""The tokenized rows, which wait in a scratch file until all are known and can be split."""
+
+import json
+import os
+from array import array
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from typing import IO
+
+import numpy as np
+
+from eagle3_mla.console import progress
+from eagle3_mla.data.conversations.conversation import BadRow
+from eagle3_mla.data.conversations.grouping import ExchangeTable, Grouper, Numbers
+from eagle3_mla.data.prepare.workers import Kept, RowResult, tokenize
+from eagle3_mla.data.run_inputs import RunInputs
+from eagle3_mla.data.sources.finding import SourceFiles
+from eagle3_mla.data.sources.mixing import Mix
+from eagle3_mla.data.sources.records import Record
+from eagle3_mla.data.stores.tokens import Sample
+
+UNDECIDED = -1  # in place of whether a row is held out
+_BYTES_A_TOKEN = 5  # an int32 and its mask
+
+
+@dataclass(frozen=True)
+class RowOutcome:
+    """What the report needs to know of a row. A dropped one has a `reason`."""
+
+    place: str
+    reason: str = ""
+    detail: str = ""
+    shape: str = ""
+    unread: Sequence[str] = ()
+    notes: dict[str, int] = field(default_factory=dict)
+    cut: bool = False
+    lengths: Sequence[int] = ()  # of its samples
+    turns: Sequence[int] = ()  # this and the next are its fingerprint's
+    given_id: int | None = None
+
+
+class TokenizedRows:
+    """Tokenizes all rows of `mix`, or of the file in which it was `answered`. Only numbers stay in memory.
+
+    *Records* are numbered as they were read, and *rows* are the records that could be tokenized.
+    """
+
+    def __init__(self, scratch: IO[bytes], run: RunInputs, mix: Mix, answered: SourceFiles | None) -> None:
+        self.run = run
+        self.grouper = Grouper(run.recipe.data.split_turns)
+        self.exchanges = ExchangeTable() if answered else self.grouper.exchanges  # those that are supervised
+        self.record_numbers = array("q")  # this and the following are by row
+        self.sources = array("i")
+        self.ranks = array("q")
+        self.held_out = array("b")
+        self._first_samples = array("q")
+        self._sample_counts = array("i")
+        self.row_of_sample = array("q")  # this and the following are by sample
+        self.lengths = array("i")
+        self._sample_offsets = array("q")
+        self._outcome_offsets = array("q")  # by record
+        self._scratch = scratch
+        self._mix = mix
+        self._answered = answered
+        total = len(mix) + (run.recipe.data.regenerate.self_prompts if answered else 0)
+        with closing(self._tokenized(self._records(), total)) as results:
+            for place, result in results:
+                if isinstance(result, Kept):
+                    self._add_row(result)
+                self._outcome_offsets.append(self._write_outcome(place, result))
+
+    def __len__(self) -> int:
+        return len(self.sources)
+
+    def records(self, rows: Iterable[int]) -> Iterator[Record]:
+        """Read these rows again. They must be in ascending order."""
+        records = enumerate(self._records())
+        for row in rows:
+            yield next(record for number, record in records if number == self.record_numbers[row])
+
+    def leave_out(self, repeats: Iterable[tuple[int, Sequence[int]]], count: int) -> None:
+        """Tokenize `count` rows again, each without the replies at its places. It iterates more than once."""
+        if not count:
+            return
+        pairs = zip(self.records(row for row, _ in repeats), repeats, strict=True)
+        records = (replace(record, repeated=tuple(places)) for record, (_, places) in pairs)
+        with closing(self._tokenized(records, count)) as results:
+            for (row, _), (place, result) in zip(repeats, results, strict=True):
+                samples = result.encoded.samples if isinstance(result, Kept) else []
+                self._first_samples[row] = self._write_samples(row, samples)
+                self._sample_counts[row] = len(samples)
+                self._outcome_offsets[self.record_numbers[row]] = self._write_outcome(place, result)
+
+    def samples_of(self, rows: Numbers) -> Numbers:
+        """Return the numbers of these rows' samples, row by row."""
+        counts = np.array(self._sample_counts)[rows]
+        before = np.cumsum(counts) - counts
+        return np.repeat(np.array(self._first_samples)[rows] - before, counts) + np.arange(counts.sum())
+
+    def has_samples(self) -> np.ndarray:
+        return np.array(self._sample_counts) > 0
+
+    def sample(self, index: int) -> Sample:
+        length = self.lengths[index]
+        self._scratch.seek(self._sample_offsets[index])
+        content = self._scratch.read(length * _BYTES_A_TOKEN)
+        return Sample(np.frombuffer(content, np.int32, length), np.frombuffer(content[-length:], bool))
+
+    def replace_sample(self, index: int, sample: Sample) -> None:
+        self._sample_offsets[index] = self._write(sample.tokens.tobytes() + sample.mask.tobytes())
+        self.lengths[index] = len(sample.tokens)
+
+    @property
+    def records_read(self) -> int:
+        return len(self._outcome_offsets)
+
+    def outcome(self, record: int) -> RowOutcome:
+        self._scratch.seek(self._outcome_offsets[record])
+        return RowOutcome(**json.loads(self._scratch.readline()))
+
+    def _records(self) -> Iterable[Record]:
+        return self._mix.matched(self._answered) if self._answered else self._mix
+
+    def _tokenized(self, records: Iterable[Record], total: int) -> Generator[RowResult, None, None]:
+        with (
+            progress("Tokenizing", total, "rows") as bar,
+            closing(tokenize(records, self.run.encoder, self.run.recipe)) as results,
+        ):
+            for result in results:
+                yield result
+                bar.advance()
+
+    def _add_row(self, row: Kept) -> None:
+        self._first_samples.append(self._write_samples(len(self), row.encoded.samples))
+        self._sample_counts.append(len(row.encoded.samples))
+        self.record_numbers.append(self.records_read)
+        self.sources.append(row.source)
+        self.ranks.append(row.fingerprint.rank)
+        self.held_out.append(UNDECIDED if row.held_out is None else row.held_out)
+        self.grouper.add(row.fingerprint, row.given_exchanges)
+        if self._answered:
+            self.exchanges.add(row.exchanges)
+
+    def _write_samples(self, row: int, samples: Sequence[Sample]) -> int:
+        """Return the number of the first."""
+        for sample in samples:
+            self._sample_offsets.append(self._write(sample.tokens.tobytes() + sample.mask.tobytes()))
+            self.lengths.append(len(sample.tokens))
+            self.row_of_sample.append(row)
+        return len(self.lengths) - len(samples)
+
+    def _write_outcome(self, place: str, result: Kept | BadRow) -> int:
+        if isinstance(result, BadRow):
+            outcome = RowOutcome(place, result.reason, result.detail)
+        else:
+            outcome = RowOutcome(
+                place,
+                shape=result.shape,
+                unread=result.unread,
+                notes=result.encoded.notes,
+                cut=result.encoded.cut,
+                lengths=[len(sample.tokens) for sample in result.encoded.samples],
+                turns=result.fingerprint.turns,
+                given_id=result.fingerprint.given_id,
+            )
+        return self._write(json.dumps(vars(outcome)).encode() + b"\n")
+
+    def _write(self, content: bytes) -> int:
+        """Append to the scratch file, and return where."""
+        offset = self._scratch.seek(0, os.SEEK_END)
+        self._scratch.write(content)
+        return offset
