@@ -12,6 +12,7 @@ from eagle3_mla.atomic import atomic_folder
 from eagle3_mla.console import say
 from eagle3_mla.data.prepare.draft_vocabulary import (
     choose_vocabulary,
+    count_conversations,
     count_tokens,
     coverage,
     protected_tokens,
@@ -157,8 +158,10 @@ def _pruned(head: Head, weights: ModelWeights, pruning: Pruning) -> Head:
             f"tokens and the head's {config.draft_vocab_size}. To add tokens, fine-tune with "
             "draft.new_vocabulary."
         )
-    counts = count_tokens(TokenStore(pruning.tokens)["train"], config.vocab_size)
-    kept = own[choose_vocabulary(counts[own], pruning.size, protected.tolist())]
+    samples = TokenStore(pruning.tokens)["train"]
+    conversations = count_conversations(samples, config.vocab_size)
+    kept = own[choose_vocabulary(conversations[own], pruning.size, protected.tolist())]
+    counts = count_tokens(samples, config.vocab_size)
     say(
         f"Vocabulary: {len(kept):,} of {len(own):,} tokens; coverage of the supervised training tokens "
         f"{coverage(counts, kept):.1%}, before {coverage(counts, own):.1%}."

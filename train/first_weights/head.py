@@ -9,6 +9,7 @@ import torch
 from eagle3_mla.console import say, warn
 from eagle3_mla.data.prepare.draft_vocabulary import (
     choose_vocabulary,
+    count_conversations,
     count_tokens,
     coverage,
     draft_vocabulary_size,
@@ -117,7 +118,8 @@ def initial_head(
 
     def new_vocabulary() -> torch.Tensor:
         protected = protected_tokens(run.tokenizer, run.stop_tokens)
-        return torch.from_numpy(choose_vocabulary(counts, config.draft_vocab_size, protected))
+        conversations = count_conversations(tokens["train"], config.vocab_size)
+        return torch.from_numpy(choose_vocabulary(conversations, config.draft_vocab_size, protected))
 
     experts_dtype = (
         training_dtype(recipe.train.dtype, default_device()) if draft.freeze_experts else torch.float32
