@@ -50,6 +50,18 @@ def _weights_differ(now: Digests, stored: Digests) -> bool:
     return not common or any(not f"{now[file]}-".startswith(f"{stored[file]}-") for file in common)
 
 
+@dataclass(frozen=True)
+class Status:
+    """What a stage finds of its output. Asking a stage for its status writes nothing."""
+
+    is_current: bool = False  # the output is the recipe's, and nothing of it is replaced
+    conflict: str | None = None  # why costly output cannot be used; only `--overwrite` may replace it
+
+
+CURRENT = Status(is_current=True)
+PENDING = Status()  # the stage has work to do, and loses nothing by it
+
+
 def refuse_conflicts(conflicts: Iterable[str | None], overwrite: bool) -> None:
     """A conflict says why a stage's costly output cannot be used. Only `overwrite` may replace it."""
     if (found := list(filter(None, conflicts))) and not overwrite:

@@ -87,7 +87,7 @@ class Inspector:
         """Why the store must not be trained on, if its recorded figures break a limit that stops a run."""
         problem = self._problem(self.recorded())
         if problem and self.job.recipe.capture.implausible == "stop":
-            return f"{problem} Pass --overwrite to capture again. {_EASE}"
+            return f"{problem} {_EASE}"
         return None
 
     def judge(self, result: Plausibility | None, remedy: str) -> None:

@@ -17,12 +17,13 @@ from eagle3_mla.data.capture.backends.recorded import Recorded
 from eagle3_mla.data.capture.checks import Inspector, check_records
 from eagle3_mla.data.capture.sample_set import SampleSet
 from eagle3_mla.data.capture.shards import check_disk, fill, require_disk
+from eagle3_mla.data.capture.store_status import features_status, settings_changes
 from eagle3_mla.data.capture.together import release_kept_weights
 from eagle3_mla.data.capture.window_folder import window_folder
 from eagle3_mla.data.features.size import FeatureSize
 from eagle3_mla.data.stores.feature_identity import FeatureSettings, config_digest
 from eagle3_mla.data.stores.features import FEATURES, FeatureStore
-from eagle3_mla.data.stores.locks import announce, is_held, lock, require_idle
+from eagle3_mla.data.stores.locks import announce, lock, require_idle
 from eagle3_mla.data.stores.recording_folder import discard_recording
 from eagle3_mla.data.stores.shard_file import is_unverified, remove_leftovers, remove_shard, shard_paths
 from eagle3_mla.data.stores.shard_index import IndexFile
@@ -90,41 +91,14 @@ def layers_to_store(recipe: Recipe, target: ModelWeights, read: Sequence[int]) -
     wanted = {*read, *extra}
     if FEATURES.path(recipe.features_dir).exists():
         stored = FeatureStore(recipe.features_dir).settings
-        others = _changes(stored, recipe, target, stored.aux_layers, compare_weights=False)
+        others = settings_changes(stored, recipe, target, stored.aux_layers, compare_weights=False)
         if wanted <= {*stored.aux_layers} and not others:
             return tuple(stored.aux_layers)
     return tuple(sorted(wanted))
 
 
 def features_conflict(recipe: Recipe, target: ModelWeights, aux_layers: Sequence[int]) -> str | None:
-    """Why the features that are there cannot be kept. Other text is no reason: the store grows."""
-    folder = recipe.features_dir
-    has_shards = any(folder.glob("*.safetensors"))
-    if not (FEATURES.path(folder).exists() or (has_shards and FEATURES.is_lost(folder))):
-        if has_shards:
-            raise UserError(
-                f"{folder} holds safetensors files but no feature store. Choose another capture.dir."
-            )
-        return None
-    stored = FeatureStore(folder).settings
-    if not (changes := _changes(stored, recipe, target, aux_layers)):
-        return Inspector(Job(recipe, target, stored, rank_device())).recorded_refusal()
-    if not has_shards and not any(folder.glob("window-*")):  # as after a capture that failed at once
-        return None
-    others = sorted({*FeatureStore(folder).selections.latest()} - {recipe.run_dir.resolve()})
-    if running := [run for run in others if is_held(run / ".lock")]:
-        raise UserError(
-            f"{running[0]} is running on the features in {folder}, which were made with other settings: "
-            f"{'; '.join(changes)}. Set capture.dir to another folder."
-        )
-    users = f" They are also those of {', '.join(map(str, others))}." if others else ""
-    both = sorted({*stored.aux_layers, *aux_layers})
-    if both not in (list(aux_layers), list(stored.aux_layers)) and both[-1] < target.config.layers:
-        users += f" With 'capture.aux_layers={both}', new features would serve their heads and this one."
-    return (
-        f"The features in {folder} were made with other settings: {'; '.join(changes)}.{users} Pass "
-        "--overwrite to replace them, or set output_dir or capture.dir to another folder."
-    )
+    return features_status(recipe, target, aux_layers).conflict
 
 
 def still_to_capture(
@@ -136,7 +110,7 @@ def still_to_capture(
     """
     if FEATURES.path(recipe.features_dir).exists():
         store = FeatureStore(recipe.features_dir)
-        if not _changes(store.settings, recipe, target, aux_layers, compare_weights=False):
+        if not settings_changes(store.settings, recipe, target, aux_layers, compare_weights=False):
             return SampleSet.of(store, source).absent_from(store)
     return SampleSet.of(None, source).distinct()
 
@@ -219,19 +193,13 @@ def _open_store(
 ) -> FeatureStore:
     """The store of this recipe, which may be incomplete. The first process to find none creates it."""
     folder = recipe.features_dir
-
-    def usable_store() -> FeatureStore | None:
-        refuse_conflicts([conflict := features_conflict(recipe, target, aux_layers)], overwrite)
-        if conflict or not FEATURES.path(folder).exists():
-            return None
-        store = FeatureStore(folder)
-        return None if _changes(store.settings, recipe, target, aux_layers) else store
-
-    if store := usable_store():  # without the lock: a finished store may be read-only
-        return store
+    if features_status(recipe, target, aux_layers).is_current:  # without the lock: it may be read-only
+        return FeatureStore(folder)
     with lock(folder):
-        if store := usable_store():
-            return store
+        status = features_status(recipe, target, aux_layers)
+        if status.is_current:
+            return FeatureStore(folder)
+        refuse_conflicts([status.conflict], overwrite)
         try:
             require_idle(folder, "capture")
         except UserError as error:
@@ -275,15 +243,3 @@ def _clear(recipe: Recipe) -> None:
         remove_leftovers(folder)
         store.selections.remove(lambda selection: True)
         shutil.rmtree(window_folder(recipe), ignore_errors=True)
-
-
-def _changes(
-    stored: FeatureSettings,
-    recipe: Recipe,
-    target: ModelWeights,
-    aux_layers: Sequence[int],
-    compare_weights: bool = True,
-) -> list[str]:
-    weights = None if compare_weights else stored.target_weights
-    wanted = FeatureSettings.of(recipe, target, aux_layers, rank_device(), weights)
-    return wanted.identity(recipe).changes_since(stored.identity(recipe))

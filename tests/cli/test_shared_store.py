@@ -1,6 +1,8 @@
 """Whole runs on one store, which starts as a store of format 1 that an earlier release wrote."""
 
+import shutil
 import tarfile
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -18,15 +20,16 @@ from eagle3_mla.data.stores.tokens import TokenStore, write_tokens
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import read_json
 from eagle3_mla.model.target.checkpoint import ModelWeights
-from eagle3_mla.output_lock import output_lock
 from eagle3_mla.recipe.run_record import record_run
 from eagle3_mla.serving_eval.check.sample_states import Probe, probe_states
 from eagle3_mla.serving_eval.evaluate.from_features import evaluate_features
 from tests.fixtures.chats import write_rows
+from tests.fixtures.damage import contents
 from tests.fixtures.small_recipes import files
 from tests.stored.write import RUNS, recipe_of
 
 STORE = Path("eagle3/features")
+SHORTER = "data.regenerate.max_new_tokens=5"
 
 
 @pytest.fixture(autouse=True)
@@ -149,10 +152,50 @@ def test_a_prune_that_was_killed_after_writing_its_shard_loses_nothing_when_run_
     assert FeatureStore(STORE)["train"].present.tolist() == [True, True]
 
 
-def test_overwrite_spares_a_store_that_another_run_is_using():
+@pytest.mark.parametrize("change", ["capture.fp8_aux=false", "draft.aux_layers=[3, 6]"])
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_overwrite_never_replaces_features_that_another_run_uses(change, overwrite):
+    before = contents(Path("eagle3"))
+    with pytest.raises(UserError, match=r"also the features of \S*eagle3, .* Set capture.dir to") as refusal:
+        run_to_features(next_run(change), overwrite)
+    assert "pass --overwrite" not in str(refusal.value).lower()
+    assert ("capture.aux_layers=" in str(refusal.value)) == ("aux_layers" in change)
+    assert contents(Path("eagle3")) == before
+
+
+def test_the_run_that_owns_a_store_may_replace_it_only_once_it_is_alone():
     run_to_features(next_run())
-    other = next_run("output_dir=other", "capture.fp8_aux=false")
-    with pytest.raises(UserError, match=r"They are also those of .*next"):
-        run_to_features(other)
-    with output_lock(Path("next")), pytest.raises(UserError, match="next is running on the features"):
-        run_to_features(other, overwrite=True)
+    changed = recipe_of("eagle3").changed({"capture.fp8_aux": False})
+    for _ in ("while the other run's folder is there", "and after it has moved"):
+        with pytest.raises(UserError, match=r"also the features of \S*next"):
+            run_to_features(changed, overwrite=True)
+        with suppress(FileNotFoundError):
+            Path("next").rename("elsewhere")
+    prune(STORE, [Path("eagle3")])
+    assert not run_to_features(changed, overwrite=True).settings.fp8_aux
+
+
+def test_features_that_failed_their_check_are_not_replaced_under_another_run():
+    run_to_features(next_run())
+    before = files(STORE)
+    with pytest.raises(UserError, match=r"LOOKS WRONG.* also the features of \S*eagle3"):
+        run_to_features(next_run("capture.max_perplexity=1.5", "capture.implausible=stop"), overwrite=True)
+    assert files(STORE) == before
+
+
+@pytest.mark.parametrize("transfer", [shutil.copytree, shutil.move])
+def test_the_own_store_of_a_copied_or_moved_run_is_not_shared(transfer):
+    run_to_features(next_run())
+    transfer("eagle3", "second")
+    changed = recipe_of("eagle3").changed({"output_dir": "second", "capture.fp8_aux": False})
+    assert not run_to_features(changed, overwrite=True).settings.fp8_aux
+
+
+def test_replacing_a_runs_answers_leaves_the_shared_ones_and_other_runs_recorded_states():
+    run_to_features(next_run())
+    run_stage(next_run("output_dir=other", "data.regenerate.record_features=true", SHORTER), "prepare")
+    before = contents(STORE / "shared-answers") | contents(Path("other"))
+    assert any(path.parent.name == "states" and path.suffix == ".safetensors" for path in before)
+    run_to_features(next_run("data.regenerate.max_new_tokens=4"), overwrite=True)
+    after = contents(STORE / "shared-answers") | contents(Path("other"))
+    assert before.items() < after.items()

@@ -193,3 +193,14 @@ def test_damage_in_a_prefix_fails_every_sample_that_shares_it(tiny_target, tmp_p
     for index in np.arange(len(SAMPLES)):
         with pytest.raises(LostSamples):
             store["train"][index]
+
+
+def test_a_shard_that_is_captured_again_without_its_neighbours_is_equal_within_rounding(
+    tiny_target, tmp_path
+):
+    small_shards = {"capture.shard_tokens": 100, "capture.batch_tokens": 5000}
+    reference = capture_agents(tiny_target(), tmp_path / "reference", small_shards)
+    store = capture_agents(tiny_target(), tmp_path / "run", small_shards)
+    assert len(store.shards) > 2
+    (store.folder / store.shards[1].file).unlink()
+    assert_same_features(capture_agents(tiny_target(), tmp_path / "run", small_shards), reference, 1e-5)
