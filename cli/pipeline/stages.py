@@ -10,7 +10,7 @@ from pathlib import Path
 
 from eagle3_mla.cli.pipeline.run import ResolvedRun, warning_of_new_tokens
 from eagle3_mla.cli.pipeline.run_defaults import require_recorded_defaults
-from eagle3_mla.cli.pipeline.serving_and_push import before_training
+from eagle3_mla.cli.pipeline.serving_and_push import before_training, review_head
 from eagle3_mla.console import say
 from eagle3_mla.data.capture.stage import (
     capture,
@@ -68,6 +68,7 @@ def run_to_head(recipe: Recipe, overwrite: bool = False) -> ResolvedRun:
     with _first_rank_prepares(run, lambda: _prepare_training(run, overwrite)) as tokens:
         if not Checkpoints(run.recipe.checkpoints_dir).finished():
             train(run, run.head, tokens, _capture(run, tokens, overwrite))
+        review_head(run.recipe)
     return run
 
 
