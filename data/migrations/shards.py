@@ -13,14 +13,14 @@ from pathlib import Path
 import numpy as np
 
 from eagle3_mla.atomic import atomic_file
-from eagle3_mla.data.features.state_file import StateFile
 from eagle3_mla.data.stores.sample_keys import ANY_MASK, Keys, keys_of
 from eagle3_mla.data.stores.tokens import Sample
+from eagle3_mla.model.storage.safetensors_file import SafetensorsFile
 
 OLD_SHARD_NAME = re.compile(r"(?:train|held_out)-(\d{9})\.safetensors")  # a split, and its first sample
 
 
-def added_columns(path: Path, file: StateFile) -> dict[str, Callable[[], np.ndarray]]:
+def added_columns(path: Path, file: SafetensorsFile) -> dict[str, Callable[[], np.ndarray]]:
     """Return a reader for each column that an old shard lacks. For a current shard that is none."""
     name = OLD_SHARD_NAME.fullmatch(path.name)
     if not name or "skipped" not in file.notes:
@@ -58,12 +58,12 @@ def _checksums(path: Path) -> np.ndarray:
     return np.frombuffer(listed, "<u8", len(listed) // 8)
 
 
-def _skipped(file: StateFile, first: int) -> np.ndarray:
+def _skipped(file: SafetensorsFile, first: int) -> np.ndarray:
     """Return whether each sample was skipped. The metadata numbers those through their whole split."""
-    return np.isin(first + np.arange(file.shapes["lengths"][0]), json.loads(file.notes["skipped"]))
+    return np.isin(first + np.arange(file.shape("lengths")[0]), json.loads(file.notes["skipped"]))
 
 
-def _keys(file: StateFile, skipped: np.ndarray) -> Keys:
+def _keys(file: SafetensorsFile, skipped: np.ndarray) -> Keys:
     ends = np.cumsum(file.read("lengths").numpy())[:-1]
     tokens = np.split(file.read("tokens").numpy(), ends)
     masks = np.split(file.read("mask").numpy(), ends)

@@ -1,33 +1,40 @@
 """States that the target computed while it wrote answers, kept until capture moves them into the store.
 
-They are found by their tokens alone. So whatever happens to an answer afterwards, such as a cut or a
-template that rewrites it, a sample gets either its own states or none.
+They are shards without labels, whose last aux state is the final state. A sample finds them by its tokens
+alone. So whatever happens to an answer afterwards, such as a cut or a template that rewrites it, a sample
+gets either its own states or none.
 """
 
 import bisect
-import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from safetensors.torch import save_file
 from torch import Tensor
-from xxhash import xxh3_64
 
-from eagle3_mla.atomic import atomic_file
 from eagle3_mla.console import warn_here
 from eagle3_mla.data.features.sample import Features
-from eagle3_mla.data.features.state_file import BrokenFile, StateFile
-from eagle3_mla.data.migrations.weight_digests import known_forms
+from eagle3_mla.data.migrations.recordings import old_recordings
 from eagle3_mla.data.stores.feature_identity import FeatureSettings
 from eagle3_mla.data.stores.recording_folder import RECORDING
+from eagle3_mla.data.stores.sample_keys import keys_of
+from eagle3_mla.data.stores.shard_file import (
+    ShardFile,
+    StoredSample,
+    UnreadableShard,
+    shard_paths,
+    write_shard,
+)
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.errors import Damaged, UserError
 from eagle3_mla.manifest import fingerprint
+
+Recorded = tuple[Tensor, Tensor]  # a sequence's tokens, and their `recorded_layers` side by side
 
 
 def recorded_layers(aux_layers: Sequence[int], layers: int) -> tuple[int, ...]:
@@ -43,25 +50,30 @@ def _refuse_later_version(folder: Path) -> None:
             raise
 
 
-def _stamp(settings: FeatureSettings) -> str:
-    """Recordings of version 1 are stamped with an empty `tokens` among the settings."""
-    return fingerprint(replace(settings, fp8_aux=False).as_json() | {"tokens": {}})
+def _deciding(settings: FeatureSettings) -> dict[str, Any]:
+    """Return the settings that decide recorded states, which are never quantised."""
+    return replace(settings, fp8_aux=False).as_json()
 
 
-def _checksum(tokens: Tensor, states: Tensor) -> int:
-    digest = xxh3_64(tokens.numpy().tobytes())
-    digest.update(states.contiguous().view(torch.uint8).numpy().data)
-    return digest.intdigest()
+def _write(folder: Path, settings: FeatureSettings, sequences: Sequence[Recorded]) -> None:
+    samples = []
+    for tokens, states in sequences:
+        mask = torch.zeros(len(tokens), dtype=torch.bool)
+        tensors = {"tokens": tokens, "mask": mask, "aux": states, "final": states[:0]}
+        samples.append(StoredSample(keys_of([Sample(tokens.numpy(), mask.numpy())]), tensors))
+    if samples:
+        write_shard(folder, samples, fingerprint(_deciding(settings)))
 
 
 class Recorder:
-    """Writes a file every `file_tokens` tokens. States that a kill loses are captured later as usual."""
+    """Writes a shard every `shard_tokens` tokens. States that a kill loses are captured later as usual."""
 
-    def __init__(self, folder: Path, settings: FeatureSettings, file_tokens: int) -> None:
-        self.folder, self.settings, self._file_tokens = folder, settings, file_tokens
-        self._open: dict[int, tuple[Tensor, Tensor]] = {}  # the latest turn of each unfinished conversation
-        self._tokens: list[Tensor] = []
-        self._states: list[Tensor] = []
+    def __init__(self, folder: Path, settings: FeatureSettings, shard_tokens: int) -> None:
+        self.folder = folder
+        self.settings = settings
+        self._shard_tokens = shard_tokens
+        self._open: dict[int, Recorded] = {}  # the latest turn of each unfinished conversation
+        self._finished: list[Recorded] = []
         _refuse_later_version(folder)
         RECORDING.write(folder, {})
 
@@ -77,80 +89,68 @@ class Recorder:
 
     def finish(self, conversation: int) -> None:
         if conversation in self._open:
-            tokens, states = self._open.pop(conversation)
-            self._tokens.append(tokens)
-            self._states.append(states)
-        if sum(map(len, self._tokens)) >= self._file_tokens:
+            self._finished.append(self._open.pop(conversation))
+        if sum(len(tokens) for tokens, _ in self._finished) >= self._shard_tokens:
             self.flush()
 
     def flush(self) -> None:
-        tokens, states, self._tokens, self._states = self._tokens, self._states, [], []
-        if tokens:
-            lengths = torch.tensor([len(sequence) for sequence in tokens])
-            tensors = {"lengths": lengths, "tokens": torch.cat(tokens), "states": torch.cat(states)}
-            tensors["checksums"] = torch.from_numpy(np.array(list(map(_checksum, tokens, states)), np.uint64))
-            with atomic_file(self.folder / f"{uuid.uuid4().hex}.safetensors") as scratch:
-                save_file(tensors, scratch, {"settings": _stamp(self.settings)})
+        sequences = self._finished
+        self._finished = []
+        _write(self.folder, self.settings, sequences)
 
 
 class Recording:
     """The sequences that were recorded with these `settings`. Other and damaged files are ignored."""
 
     def __init__(self, folder: Path, settings: FeatureSettings, hidden_size: int) -> None:
-        self._hidden, self._aux_width = hidden_size, len(settings.aux_layers) * hidden_size
-        # The tokens, their file, their first row, and their checksum if the file has those.
-        self._sequences: list[tuple[bytes, Path, int, list[int]]] = []
-        stamps = [
-            _stamp(replace(settings, target_weights=form)) for form in known_forms(settings.target_weights)
-        ]
         _refuse_later_version(folder)
-        for path in folder.glob("*.safetensors"):
-            with suppress(BrokenFile, OSError, KeyError, RuntimeError):
-                self._index(path, stamps)
+        for path, sequences in old_recordings(folder, _deciding(settings)):  # ranks may all do this at once
+            _write(folder, settings, sequences)
+            path.unlink(missing_ok=True)
+        self._hidden_size = hidden_size
+        self._aux_width = len(settings.aux_layers) * hidden_size
+        self._stamps = [fingerprint(_deciding(settings))]
+        self._sequences: list[tuple[bytes, Path, int]] = []  # the tokens, their shard and their row
+        for path in shard_paths(folder):
+            with suppress(UserError):
+                samples = ShardFile(path, self._stamps).samples()
+                self._sequences += [(each.tokens.tobytes(), path, row) for row, each in enumerate(samples)]
         self._sequences.sort()
 
     def __contains__(self, sample: Sample) -> bool:
         return self._find(sample) is not None
 
-    def is_sound(self, sample: Sample) -> bool:
-        """Whether it was recorded, and its states pass their checksum."""
-        if not (found := self._find(sample)):
+    def is_valid(self, sample: Sample) -> bool:
+        """Return whether the sample was recorded, and its states pass their checksum."""
+        try:
+            return sample in self and self[sample] is not None
+        except Damaged as damage:
+            warn_here(f"{damage.path} {damage.fault}. The target is run for a sample of it.")
             return False
-        tokens, path, first, checksum = found[0]
-        ids = torch.frombuffer(bytearray(tokens), dtype=torch.int32)
-        with suppress(BrokenFile, OSError, KeyError):
-            states = StateFile(path).read("states", slice(first, first + len(ids)))
-            if checksum in ([], [_checksum(ids, states)]):
-                return True
-        warn_here(f"{path} is not as it was written. The target is run for a sample of it.")
-        return False
 
     def __getitem__(self, sample: Sample) -> Features:
-        """Nothing reads the states after a sample's last label, so they are zeros."""
+        """Return a sample's features. Nothing reads the states after its last label, so they are zeros."""
         found = self._find(sample)
         assert found
-        (_, path, first, _), count = found
+        path, row = found
         try:
-            states = StateFile(path).read("states", slice(first, first + count))
-        except (BrokenFile, FileNotFoundError) as error:
-            raise Damaged(path, "has changed while it was read", "Run the command again.") from error
-        aux = F.pad(states[:, : self._aux_width], (0, 0, 0, len(sample.tokens) - len(states)))
-        return Features(sample, aux, states[sample.label_positions, -self._hidden :])
+            file = ShardFile(path, self._stamps)
+            states = file.read_from(0, row, file.describe().keys).tensors["aux"]
+        except UnreadableShard as damage:
+            raise Damaged(path, "is not as it was written", "Run the command again.") from damage
+        count = _positions_read(sample)
+        aux = F.pad(states[:count, : self._aux_width], (0, 0, 0, len(sample.tokens) - count))
+        return Features(sample, aux, states[sample.label_positions, -self._hidden_size :])
 
-    def _index(self, path: Path, stamps: Sequence[str]) -> None:
-        file = StateFile(path)
-        if file.notes.get("settings") in stamps:
-            first, checksums = 0, file.read("checksums").tolist() if "checksums" in file.shapes else []
-            for row, tokens in enumerate(file.read("tokens").split(file.read("lengths").tolist())):
-                self._sequences.append((tokens.numpy().tobytes(), path, first, checksums[row : row + 1]))
-                first += len(tokens)
-
-    def _find(self, sample: Sample) -> tuple[tuple[bytes, Path, int, list[int]], int] | None:
+    def _find(self, sample: Sample) -> tuple[Path, int] | None:
         """Attention is causal, so any sequence that begins with the sample's tokens has its states."""
-        count = int(sample.label_positions.max(initial=0)) + 1
-        wanted = sample.tokens[:count].astype(np.int32).tobytes()
+        wanted = sample.tokens[: _positions_read(sample)].astype(np.int32).tobytes()
         place = bisect.bisect_left(self._sequences, (wanted,))
-        for sequence in self._sequences[place : place + 1]:
-            if sequence[0].startswith(wanted):
-                return sequence, count
+        for tokens, path, row in self._sequences[place : place + 1]:
+            if tokens.startswith(wanted):
+                return path, row
         return None
+
+
+def _positions_read(sample: Sample) -> int:
+    return int(sample.label_positions.max(initial=0)) + 1

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from eagle3_mla.manifest import StoredFormat
 
-RECORDING = StoredFormat("eagle3-mla recorded states", 1)
-_NAME = re.compile(r"\.?[0-9a-f]{32}\.safetensors(\.\d+\.partial)?|\.tmp\w+")
+RECORDING = StoredFormat("eagle3-mla recorded states", 2)
+_NAME = re.compile(r"\.?(shard-)?[0-9a-f]{32}\.safetensors(\.\d+\.partial)?|\.tmp\w+")
 
 
 def discard_recording(folder: Path) -> None:

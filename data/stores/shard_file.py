@@ -17,11 +17,13 @@ from torch import Tensor
 from xxhash import xxh3_64, xxh3_128_hexdigest
 
 from eagle3_mla.atomic import PARTIAL_SUFFIX, atomic_file
-from eagle3_mla.data.features.state_file import BrokenFile, Bytes, StateFile, StateWriter
+from eagle3_mla.data.features.state_file import StateWriter, empty_rows, scatter
 from eagle3_mla.data.features.states import BY_TOKEN, Destinations, by_holder
 from eagle3_mla.data.migrations.shards import OLD_SHARD_NAME, added_columns, lacks_checksums, remove_checksums
 from eagle3_mla.data.stores.sample_keys import Keys, joined
-from eagle3_mla.errors import Damaged, UserError, raise_if_limit
+from eagle3_mla.data.stores.tokens import Sample
+from eagle3_mla.errors import Damaged
+from eagle3_mla.model.storage.safetensors_file import TYPES, BrokenFile, Bytes, SafetensorsFile
 
 SHARD_NAME = re.compile(rf"shard-[0-9a-f]{{32}}\.safetensors|{OLD_SHARD_NAME.pattern}")
 _LEFTOVER = re.compile(rf"\.({SHARD_NAME.pattern})\.(writing|\d+{re.escape(PARTIAL_SUFFIX)})")
@@ -85,17 +87,15 @@ class ShardFile:
     def __init__(self, path: Path, stamps: Collection[str]) -> None:
         self.path = path
         try:
-            self._file = StateFile(path)
-        except (BrokenFile, FileNotFoundError) as error:
-            raise_if_limit(error)
+            self._file = SafetensorsFile(path, keep_open=True)
+        except BrokenFile as error:
             raise UnreadableShard(path, "is missing or damaged") from error
-        except OSError as error:
-            raise_if_limit(error)
-            raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
+        if any(entry["dtype"] not in TYPES for entry in self._file.entries.values()):
+            raise UnreadableShard(path, "is damaged")
         if self._file.notes.get("settings") not in stamps:
             raise ForeignShard(path)
         self._added = added_columns(path, self._file)
-        self._names = {*self._file.shapes, *self._added}
+        self._names = {*self._file.entries, *self._added}
         if not self._names >= _REQUIRED or not ("checksums" in self._names or lacks_checksums(path)):
             raise UnreadableShard(path, "is damaged")
         self.lengths, self.labels = self._array("lengths"), self._array("labels")
@@ -105,7 +105,7 @@ class ShardFile:
             raise UnreadableShard(path, "is damaged")
         self.own_lengths = self.lengths - self.shared
         for name, sizes in self._sizes().items():
-            if [sizes.sum()] != self._file.shapes[name][:1]:
+            if [sizes.sum()] != self._file.shape(name)[:1]:
                 raise UnreadableShard(path, "is damaged")
         self._skipped = self._array("skipped")
         self._checksums = self._array("checksums").tolist() if "checksums" in self._names else None
@@ -125,6 +125,11 @@ class ShardFile:
             raise UnreadableShard(self.path, "does not hold the samples that it is named after")
         skipped = np.flatnonzero(self._skipped).tolist()
         return Shard(self.path.name, self._file.size, int(self.own_lengths.sum()), keys, skipped)
+
+    def samples(self) -> list[Sample]:
+        """Return the tokens and masks, unverified and without reading any state."""
+        ends = np.cumsum(self.lengths)[:-1]
+        return list(map(Sample, np.split(self._array("tokens"), ends), np.split(self._array("mask"), ends)))
 
     def read_into(self, row: int, keys: Keys, destinations: Destinations) -> None:
         """Read rows of one sample into place, shared ones too. `keys` are the whole shard's, by the index.
@@ -147,14 +152,14 @@ class ShardFile:
         for name, sizes in self._sizes().items():
             first = position if name in BY_TOKEN else 0
             rows = (self.lengths if name in BY_TOKEN else sizes)[row : row + 1].sum()
-            tensors[name] = self._file.empty(name, int(rows) - first)
+            tensors[name] = empty_rows(self._file, name, int(rows) - first)
             destinations[name] = [(first, tensors[name])]
         self.read_into(row, keys, destinations)
         return StoredSample(keys[row : row + 1], tensors, bool(self._skipped[row]))
 
     def _read_verified(self, row: int, keys: Keys, destinations: Destinations) -> int:
         tensors = (
-            self._file.scatter(name, _span(sizes, row), destinations.get(name, ()))
+            scatter(self._file, name, _span(sizes, row), destinations.get(name, ()))
             for name, sizes in sorted(self._sizes().items())
         )
         with self._reading():

@@ -8,7 +8,7 @@ from typing import Any
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.storage import mistral
 from eagle3_mla.model.storage.model_files import ModelFiles
-from eagle3_mla.model.storage.safetensors_file import WeightFile
+from eagle3_mla.model.storage.safetensors_file import SafetensorsFile
 
 WEIGHTS = "model.safetensors"
 
@@ -29,7 +29,7 @@ class TensorFiles:
         self.files = files
         self.single = mistral.WEIGHTS if mistral_format else WEIGHTS
         self.index = f"{self.single}.index.json"
-        self._open: dict[str, WeightFile] = {}
+        self._open: dict[str, SafetensorsFile] = {}
 
     @classmethod
     def of(cls, files: ModelFiles) -> "TensorFiles":
@@ -63,7 +63,7 @@ class TensorFiles:
     def names(self) -> list[str]:
         return sorted(set(self.file_of.values()))
 
-    def open(self, file: str) -> WeightFile:
+    def open(self, file: str) -> SafetensorsFile:
         if file not in self._open:
             path = self.files.on_disk(file) or self.files.find(file)
             if path is None:
@@ -71,7 +71,7 @@ class TensorFiles:
                     f"The weight file {file} of {self.files.name} is missing. Fetch it again."
                 )
             try:
-                self._open[file] = WeightFile(path)
+                self._open[file] = SafetensorsFile(path)
             except UserError as error:
                 raise DamagedWeights(str(error)) from error
         return self._open[file]

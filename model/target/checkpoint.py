@@ -22,7 +22,7 @@ from eagle3_mla.model.storage.quantization_config import (
     from_modelopt_file,
     needs_modelopt_file,
 )
-from eagle3_mla.model.storage.safetensors_file import WeightFile
+from eagle3_mla.model.storage.safetensors_file import SafetensorsFile
 from eagle3_mla.model.storage.tensor_files import TensorFiles
 from eagle3_mla.model.target.config import TargetConfig, parse_target_config
 from eagle3_mla.recipe.target import AuxState
@@ -250,7 +250,7 @@ class ModelWeights:
         file, stored_name = self._find(name)
         return file.read(stored_name)
 
-    def _find(self, name: str) -> tuple[WeightFile, str]:
+    def _find(self, name: str) -> tuple[SafetensorsFile, str]:
         file, stored_name = self.place(name)
         if stored_name not in self._stored.open(file).entries:
             raise UserError(f"{file} of {self.files.name} has no tensor {stored_name}.")

@@ -13,7 +13,7 @@ from eagle3_mla.console import warn
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.storage import mistral
 from eagle3_mla.model.storage.hub_requests import HubOffline
-from eagle3_mla.model.storage.safetensors_file import STORED_TYPES
+from eagle3_mla.model.storage.safetensors_file import WEIGHT_TYPES
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.tensor_names import runtime_shapes
 
@@ -122,9 +122,9 @@ class _Headers:
         if stored_name not in entries:
             raise UserError(f"{file} of {weights.files.name} has no tensor {stored_name}.")
         kind, shape = entries[stored_name]["dtype"], entries[stored_name]["shape"]
-        if kind not in STORED_TYPES:
+        if kind not in WEIGHT_TYPES:
             raise UserError(f"{stored_name} of {weights.files.name} has the type {kind}, which is not read.")
-        return _meta(STORED_TYPES[kind], tuple(shape))
+        return _meta(WEIGHT_TYPES[kind], tuple(shape))
 
 
 @functools.cache

@@ -6,7 +6,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from eagle3_mla.data.features.state_file import BrokenFile, StateFile
+from eagle3_mla.data.features.state_file import empty_rows, scatter
+from eagle3_mla.errors import UserError
+from eagle3_mla.model.storage.safetensors_file import BrokenFile, SafetensorsFile
 
 TYPES = "float32", "float16", "bfloat16", "float8_e4m3fn", "int32", "int64", "uint64", "bool"
 TENSORS = {name: torch.arange(15).view(5, 3).to(getattr(torch, name)) for name in TYPES}
@@ -21,11 +23,14 @@ def path(tmp_path):
 
 @pytest.mark.parametrize("rows", [slice(None), slice(1, 3), slice(2, 2), slice(4, 9), slice(7, 9)])
 def test_rows_are_those_that_were_written_even_once_the_file_is_deleted(path, rows):
-    file = StateFile(path)
+    file = SafetensorsFile(path, keep_open=True)
     path.unlink()
     assert file.notes == {"settings": "stamp"}
     for name, tensor in TENSORS.items():
-        found = file.read(name, rows)
+        assert file.read(name).tolist() == tensor.tolist()
+        wanted = range(len(tensor))[rows]
+        found = empty_rows(file, name, len(wanted))
+        list(scatter(file, name, slice(wanted.start, wanted.stop), [(0, found)]))
         assert (found.dtype, found.shape) == (tensor.dtype, tensor[rows].shape)
         assert found.tolist() == tensor[rows].tolist()
 
@@ -35,22 +40,22 @@ def test_a_file_of_any_other_length_is_broken(path):
     for content in (*(whole[:length] for length in range(0, len(whole), 5)), whole + b"\0"):
         path.write_bytes(content)
         with pytest.raises(BrokenFile):
-            StateFile(path)
+            SafetensorsFile(path)
 
 
 def test_a_flipped_bit_in_the_header_never_changes_a_tensor(path):
     whole = path.read_bytes()
     for place in range(8 + int.from_bytes(whole[:8], "little")):
         path.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << place % 8]) + whole[place + 1 :])
-        with suppress(BrokenFile):
-            file = StateFile(path)
-            for name in file.shapes.keys() & TENSORS.keys():
+        with suppress(UserError):
+            file = SafetensorsFile(path)
+            for name in file.entries.keys() & TENSORS.keys():
                 assert file.read(name).tolist() == TENSORS[name].tolist()
 
 
 def test_a_file_that_is_cut_short_while_open_is_broken(tmp_path):
     save_file({"states": torch.ones(1 << 20)}, path := tmp_path / "states")
-    file = StateFile(path)
+    file = SafetensorsFile(path)
     path.write_bytes(b"")
     with pytest.raises(BrokenFile):
         file.read("states")

@@ -20,7 +20,7 @@ class Recorded:
         self.tokens_per_call = self._target.tokens_per_call if self._target else 0
 
     def run(self, samples: Sequence[Sample], advance: Advance) -> Captured:
-        recorded = list(map(self.recording.is_sound, samples))
+        recorded = list(map(self.recording.is_valid, samples))
         lacking = [sample for sample, is_there in zip(samples, recorded, strict=True) if not is_there]
         with closing(self._captured(lacking, advance)) as captured:
             for sample, is_there in zip(samples, recorded, strict=True):

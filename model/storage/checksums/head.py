@@ -18,7 +18,7 @@ from eagle3_mla.errors import Damaged, UserError
 from eagle3_mla.manifest import StoredFormat, fingerprint, read_json
 from eagle3_mla.model.storage import mistral
 from eagle3_mla.model.storage.model_files import ModelFiles
-from eagle3_mla.model.storage.safetensors_file import WeightFile
+from eagle3_mla.model.storage.safetensors_file import SafetensorsFile
 from eagle3_mla.model.storage.tensor_files import WEIGHTS, DamagedWeights, TensorFiles, config_file
 from eagle3_mla.recipe.run_record import is_checkpoint
 from eagle3_mla.recipe.schema import RunFolder
@@ -43,7 +43,7 @@ def save_checked(
     notes = {"format": "pt", _CONFIG: fingerprint(config), _TENSORS: fingerprint(None)}
     notes |= {TARGET_NOTE: trained_for} if trained_for else {}
     save_file(tensors, path, notes)
-    written = WeightFile(path)
+    written = SafetensorsFile(path)
     written.replace_notes(notes | {_TENSORS: written.checksum()})
 
 
@@ -69,7 +69,7 @@ def verify_head(head: str | Path) -> bool:
     if (path := files.find(WEIGHTS_OF[config])) is None:
         return False  # shards, which we do not write
     try:
-        weights = WeightFile(path)
+        weights = SafetensorsFile(path)
     except UserError as error:
         raise DamagedWeights(str(error)) from error
     if weights.notes.get(_TENSORS) not in (None, weights.checksum() if _TENSORS in weights.notes else None):

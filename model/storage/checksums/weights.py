@@ -11,13 +11,13 @@ from eagle3_mla.console import progress
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import fingerprint
 from eagle3_mla.model.kernels.choice.records import cache_folder
-from eagle3_mla.model.storage.safetensors_file import WeightFile
+from eagle3_mla.model.storage.safetensors_file import SafetensorsFile
 
 _READERS = 8
 _REMEMBERED_FROM = 1 << 26  # bytes; a smaller file is hashed about as fast as it is looked up
 
 
-def weight_file_digests(files: Sequence[WeightFile]) -> list[str]:
+def weight_file_digests(files: Sequence[SafetensorsFile]) -> list[str]:
     """A large file is read once on each machine, and again only after it has been written to or replaced."""
     size = sum(file.path.stat().st_size for file in files)
     with progress("Hashing the target", size, "bytes") as bar, ThreadPoolExecutor(_READERS) as threads:
@@ -28,14 +28,14 @@ def weight_file_digests(files: Sequence[WeightFile]) -> list[str]:
         return digests
 
 
-def _digest(file: WeightFile) -> str:
+def _digest(file: SafetensorsFile) -> str:
     def work() -> str:
         return f"{file.sampled_digest()}-{file.checksum()}"
 
     return work() if file.path.stat().st_size < _REMEMBERED_FROM else _remembered(file, work)
 
 
-def _remembered(file: WeightFile, work: Callable[[], str]) -> str:
+def _remembered(file: SafetensorsFile, work: Callable[[], str]) -> str:
     """No program can set a file's change time, so an edit always shows in it."""
     status = file.path.stat()
     key = [str(file.path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]

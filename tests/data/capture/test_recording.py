@@ -4,13 +4,16 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
+from xxhash import xxh3_64_intdigest
 
 from eagle3_mla.cli.pipeline.run import ResolvedRun, run_to_answers
 from eagle3_mla.cli.pipeline.stages import run_to_features
 from eagle3_mla.data.capture.backends.resident import Resident
 from eagle3_mla.data.regenerate import local
+from eagle3_mla.data.stores.feature_identity import FeatureSettings
 from eagle3_mla.errors import UserError
-from eagle3_mla.manifest import read_json, write_json
+from eagle3_mla.manifest import fingerprint, read_json, write_json
 from eagle3_mla.recipe import load_recipe
 from eagle3_mla.train.plan.hours import Hours
 from tests.fixtures.chats import write_rows
@@ -94,6 +97,35 @@ def test_the_target_is_run_for_just_the_samples_of_a_damaged_file(recipe, captur
     assert_equals_a_capture(store, recipe)
 
 
+@pytest.mark.parametrize("has_checksums", [False, True])
+def test_a_recording_of_version_1_is_used(recipe, captured, has_checksums):
+    write_answers(recipe())
+    run = ResolvedRun(recipe())
+    settings = FeatureSettings.of(run.recipe, run.target, run.stored_layers, torch.device("cpu")).as_json()
+    if not has_checksums:  # the first release also knew the weights by a sample of their bytes
+        settings["target_weights"] = {
+            file: digest[:16] for file, digest in settings["target_weights"].items()
+        }
+    for path in list(recipe().recording_dir.glob("shard-*")):
+        shard = load_file(path)
+        old = {name: shard[name] for name in ("lengths", "tokens")}
+        old["states"] = shard["aux"]
+        if has_checksums:
+            parts = zip(
+                *(old[name].split(old["lengths"].tolist()) for name in ("tokens", "states")), strict=True
+            )
+            checksums = [
+                xxh3_64_intdigest(ids.numpy().tobytes() + rows.numpy().tobytes()) for ids, rows in parts
+            ]
+            old["checksums"] = torch.tensor(checksums, dtype=torch.uint64)
+        name = path.name.removeprefix("shard-")
+        save_file(old, path.with_name(name), {"settings": fingerprint(settings | {"tokens": {}})})
+        path.unlink()
+    store = run_to_features(recipe())
+    assert not captured and not recipe().recording_dir.exists()
+    assert_equals_a_capture(store, recipe)
+
+
 def test_states_of_other_layers_are_not_used(recipe, captured):
     write_answers(recipe("draft.aux_layers=[2, 3]"))
     store = run_to_features(recipe("draft.aux_layers=[2, 4]"))
@@ -127,11 +159,11 @@ def test_replacing_the_answers_deletes_their_states(recipe):
 def test_a_recording_of_a_later_release_is_refused_and_kept(recipe):
     write_answers(recipe())
     manifest = recipe().recording_dir / "manifest.json"
-    write_json(manifest, read_json(manifest) | {"version": 2})
+    write_json(manifest, read_json(manifest) | {"version": 3})
     for more_rows in (0, 1):  # capture reads it, and regeneration adds to it
-        with pytest.raises(UserError, match="recorded states of version 2"):
+        with pytest.raises(UserError, match="recorded states of version 3"):
             run_to_features(recipe(f"data.regenerate.self_prompts={more_rows}"))
-    assert read_json(manifest)["version"] == 2
+    assert read_json(manifest)["version"] == 3
 
 
 @pytest.mark.parametrize(

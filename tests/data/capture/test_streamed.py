@@ -24,7 +24,7 @@ from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.kernels.choice.chooser import use_kernels
 from eagle3_mla.model.machine import Machine, Memory
-from eagle3_mla.model.storage.safetensors_file import _FileExtent
+from eagle3_mla.model.storage.safetensors_file import FileExtent
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.config import parse_target_config
 from eagle3_mla.model.target.streaming import layer_pass as streaming
@@ -100,9 +100,9 @@ def test_the_next_layer_is_read_while_a_layers_experts_wait_for_the_last_part(
     sort, read = streaming.tokens_by_expert, threading.Event()
     write_target(tmp_path / "target", TINY)
     next_layer = tmp_path / "target" / "layer-2.safetensors"
-    read_into = _FileExtent.read_into
+    read_into = FileExtent.read_into
     monkeypatch.setattr(
-        _FileExtent,
+        FileExtent,
         "read_into",
         lambda *call: (call[0].file.path == next_layer and read.set()) or read_into(*call),
     )

@@ -12,7 +12,7 @@ import torch
 from benchmarks.generated_target import FORMATS, write_target
 from eagle3_mla.errors import UserError
 from eagle3_mla.launch import Launch
-from eagle3_mla.model.storage.safetensors_file import _FileExtent
+from eagle3_mla.model.storage.safetensors_file import FileExtent
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.streaming import node as node_module
 from eagle3_mla.model.target.streaming import weight_pass
@@ -125,7 +125,7 @@ def test_when_a_rank_leaves_within_a_pass_the_others_read_its_parts(tmp_path, le
 def test_a_read_that_fails_on_one_rank_is_its_error_and_spoils_no_others_weights(tmp_path, monkeypatch):
     folder = tmp_path / "target"
     targets = [target_in(folder), ModelWeights(str(folder))]
-    wanted, read_into = from_the_files(targets[0]), _FileExtent.read_into
+    wanted, read_into = from_the_files(targets[0]), FileExtent.read_into
     unreadable = targets[1]._stored.open("layer-2.safetensors")
 
     def failing(extent, out, skip):
@@ -133,7 +133,7 @@ def test_a_read_that_fails_on_one_rank_is_its_error_and_spoils_no_others_weights
             raise UserError("the disk is gone")
         read_into(extent, out, skip)
 
-    monkeypatch.setattr(_FileExtent, "read_into", failing)
+    monkeypatch.setattr(FileExtent, "read_into", failing)
     found, error = on_ranks(2, lambda node: through_a_queue(targets[node.rank], node))
     assert (found, str(error)) == (wanted, "the disk is gone")
 
