@@ -24,7 +24,6 @@ from eagle3_mla.data.stores.features import FeatureStore, StoredFeatures
 from eagle3_mla.model.devices import default_device
 from eagle3_mla.model.head_files.folder import load_head
 from eagle3_mla.model.target_spec import TargetSpec
-from eagle3_mla.model.ttt.kernel_choice import choose_kernel
 from eagle3_mla.model.ttt.teacher import Teacher
 from eagle3_mla.model.ttt.unroll import Unroll
 from eagle3_mla.recipe import Recipe, load_recipe
@@ -44,7 +43,7 @@ def rounds_by_sample(recipe: Recipe, store: FeatureStore) -> np.ndarray:
     target, device = TargetSpec.of_recipe(recipe).open(), default_device()
     head, source = load_head(recipe.head_dir, target).to(device), store["held_out"]
     teacher = Teacher(target.shared_tensors().lm_head, head.vocabulary, torch.float32).to(device)
-    unroll = Unroll(head, choose_kernel("auto", head.config.attention, device, torch.float32))
+    unroll = Unroll(head)
     found = stored_drafts(unroll, teacher, source, range(len(source)), 3, PackLimits(4096, 1024))
     return np.array([(sum(sample.gains), len(sample.gains)) for sample in found])
 

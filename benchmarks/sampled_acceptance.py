@@ -22,7 +22,6 @@ from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.model.decoding.scheduler import generate_all
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.target_spec import TargetSpec
-from eagle3_mla.model.ttt.kernel_choice import choose_kernel
 from eagle3_mla.model.ttt.teacher import Teacher
 from eagle3_mla.model.ttt.unroll import Unroll
 from eagle3_mla.serving_eval.evaluate.workload import BUILT_IN_PROMPTS, Workload, WorkloadSettings
@@ -59,7 +58,7 @@ def main() -> None:
         return list(capture_resident(target, samples, head.config.aux_layers, 4096))
 
     texts = stored(sampling), stored(Sampling())
-    unroll = Unroll(head, choose_kernel("auto", head.config.attention, target.device, target.dtype))
+    unroll = Unroll(head)
     teacher = Teacher(weights.shared_tensors().lm_head, head.vocabulary, target.dtype).to(target.device)
     table = Table(f"Drafts, {shape}", "Decoded", "Expected from sampled text", "From greedy text")
     for name, each in (("Likeliest", sampling), ("Sampled", replace(sampling, sample_drafts=True))):

@@ -12,6 +12,7 @@ from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.launch import Launch
+from eagle3_mla.model.draft_methods import method_of
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.machine import USABLE, Machine
 from eagle3_mla.model.target.checkpoint import ModelWeights
@@ -34,7 +35,7 @@ def open_provider(
 
     `earlier_window` is what this returned at the launch that is resumed.
     """
-    anchor_every = recipe.train.anchor_every if head.block else 1
+    anchor_every = method_of(head).anchor_stride(recipe.train)
     if provider_type(recipe.capture, streams=False).traits.captures_ahead:
         job = Job(recipe, target, store.settings, peers.device)
         longest = int(max(split.lengths.max(initial=0) for split in tokens.splits.values()))

@@ -15,6 +15,7 @@ from eagle3_mla.data.stores.run_samples import trained_on
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.launch import Launch
 from eagle3_mla.model.devices import training_dtype
+from eagle3_mla.model.draft_methods import method_of
 from eagle3_mla.model.head_files.folder import load_head
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.recipe import Recipe
@@ -31,7 +32,7 @@ from eagle3_mla.train.provider_setup import open_provider
 from eagle3_mla.train.step.feed import Feed
 from eagle3_mla.train.step.held_out import HeldOut, HeldOutSet, measure_head
 from eagle3_mla.train.step.optimizers import peak_learning_rate
-from eagle3_mla.train.step.pack_loss import PackLoss, trained_steps
+from eagle3_mla.train.step.pack_loss import PackLoss
 from eagle3_mla.train.step.sampled_vocabulary import VocabularySampler
 from eagle3_mla.train.step.trainer import Trainer
 from eagle3_mla.train.stopwatch import Stopwatch
@@ -103,7 +104,7 @@ def build_run(
 
 def _new_state(recipe: Recipe, config: HeadConfig, provider: FeatureProvider) -> RunState:
     rate = peak_learning_rate(recipe.train, config.hidden_size, bool(starting_head(recipe.draft)))
-    alpha = [0.0] * trained_steps(config, recipe.train)
+    alpha = [0.0] * method_of(config).trained_steps(recipe.train)
     return RunState(uuid.uuid4().hex[:12], provider.steps.total, alpha, peak_learning_rate=rate)
 
 
@@ -126,7 +127,9 @@ def _measure_starting_head(
         dtype = training_dtype(settings.dtype, ranks.device)
         head = load_head(name, inputs.target, quiet=True, experts_dtype=dtype)
         pack_loss = PackLoss(head, inputs.target.shared_tensors().lm_head, settings, ranks.device)
-        pack_loss.steps = trained_steps(config, settings)  # the run may train blocks of another length
+        pack_loss.steps = method_of(config).trained_steps(
+            settings
+        )  # the run may train blocks of another length
         return pack_loss
 
     return measure_head(load, held_out, provider, ranks)

@@ -43,6 +43,8 @@ class Fastest(Chooser):
     def rivals(self) -> Rows:
         """Compared afresh, since the choice may have come from the cache. One of ours that is wrong fails."""
         for case, chosen in self.chosen.items():
+            if case.operation.ranked:  # its candidates are not timed
+                continue
             rows = TRIAL_ROWS if case.device.type == "cuda" else 8
             verdicts = compare(case, list(case.operation.candidates), rows)
             words = [

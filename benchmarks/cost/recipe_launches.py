@@ -21,6 +21,7 @@ from eagle3_mla.data.features.sample import Features
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Request
 from eagle3_mla.model.devices import dtype_name
+from eagle3_mla.model.draft_methods import method_of
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.heads.kinds import build_head
@@ -39,7 +40,7 @@ from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 from eagle3_mla.train.first_weights.head import head_config, is_trained
 from eagle3_mla.train.step.chunked_loss import Objective, head_loss
 from eagle3_mla.train.step.optimizers import build_optimizer
-from eagle3_mla.train.step.pack_loss import PackLoss, loss_scales, trained_steps
+from eagle3_mla.train.step.pack_loss import PackLoss, loss_scales
 from eagle3_mla.train.step.sampled_vocabulary import VocabularySample
 from eagle3_mla.train.step.step_loss import StepLoss
 from tests.fixtures.real_configs import offline_recipe
@@ -73,7 +74,7 @@ class Widths:
         with torch.device("meta"):
             names = [name for name, _ in _head(head).named_parameters()]
         trained = frozenset(name for name in names if is_trained(name, recipe.draft))
-        return cls(target, head, trained, trained_steps(head, recipe.train))
+        return cls(target, head, trained, method_of(head).trained_steps(recipe.train))
 
 
 def _fewer(experts: ExpertsConfig | None) -> ExpertsConfig | None:

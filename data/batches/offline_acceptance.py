@@ -17,12 +17,11 @@ from eagle3_mla.data.batches.packing import build_pack
 from eagle3_mla.data.batches.schedule import PackLimits, into_packs
 from eagle3_mla.data.batches.spans import Span, depths
 from eagle3_mla.data.features.sample import FeatureSource
-from eagle3_mla.model.blocks.block_pass import BlockPass
 from eagle3_mla.model.decoding.sampling import GREEDY, Sampling
+from eagle3_mla.model.draft_methods import DraftingPass
 from eagle3_mla.model.kernels.linear import linear
 from eagle3_mla.model.ttt.pack import Pack
 from eagle3_mla.model.ttt.teacher import Teacher
-from eagle3_mla.model.ttt.unroll import Unroll
 
 _CHUNK_LOGITS = 1 << 23
 _LIMITS = PackLimits(tokens=16384, rows=4096)
@@ -64,7 +63,7 @@ class StoredDrafts:
 
 
 def stored_drafts(
-    unroll: Unroll | BlockPass,
+    unroll: DraftingPass,
     teacher: Teacher,
     source: FeatureSource,
     samples: Iterable[int],
@@ -95,7 +94,7 @@ def stored_drafts(
 
 @torch.no_grad()
 def _judge(
-    unroll: Unroll | BlockPass, teacher: Teacher, pack: Pack, sampling: Sampling
+    unroll: DraftingPass, teacher: Teacher, pack: Pack, sampling: Sampling
 ) -> tuple[np.ndarray, np.ndarray]:
     """The drafts' chances [steps, labels], and the target's best token for each label.
 

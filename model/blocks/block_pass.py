@@ -11,15 +11,12 @@ from torch.utils.checkpoint import checkpoint
 
 from eagle3_mla.model.blocks.attention import BlockAttention, KeysAndValues, choose_attention
 from eagle3_mla.model.blocks.layout import Blocks
-from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.block import BlockHead, BlockLayer
 from eagle3_mla.model.heads.block_config import Sight
 from eagle3_mla.model.kernels.linear import compute_dtype
-from eagle3_mla.model.kernels.mergeable_attention import Kernel
 from eagle3_mla.model.layers.rope import Rotation
 from eagle3_mla.model.ttt.pack import Pack
 from eagle3_mla.model.ttt.shared_entries import SharedEntries
-from eagle3_mla.model.ttt.unroll import Unroll
 
 
 @dataclass(frozen=True)
@@ -98,15 +95,6 @@ class BlockPass:
         queries, own, stream, taps = self._project_heads(layer, stream, added, shared.rotation)
         keys = layer.self_attn.expand(shared.latents[index])
         return attention(queries, own, keys, layer.self_attn.scale), stream, taps
-
-
-def drafting_pass(
-    head: Head, kernel: Kernel, recompute: bool = False, compile: bool = False, attention: str = "auto"
-) -> Unroll | BlockPass:
-    """What drafts for the labels of a pack, for any kind of head. The arguments are those of `Unroll`."""
-    if isinstance(head, BlockHead):
-        return BlockPass(head, recompute, compile, attention)
-    return Unroll(head, kernel, recompute, compile, attention)
 
 
 def _context_latents(head: BlockHead, aux: Tensor, rotation: Rotation) -> Tensor:

@@ -100,6 +100,17 @@ class Shortlist(NamedTuple):
         return scores.new_full((*scores.shape[:-1], size), -torch.inf).scatter_(-1, self.ids, scores)
 
 
+class ScoredDrafts(NamedTuple):
+    """What training knows of the drafts [slots, labels] once it has compared them with the target."""
+
+    outputs: Tensor  # [slots, labels, hidden]
+    previous: Tensor  # [labels]: the text's token before the draft
+    tokens: Tensor  # [labels]: the text's token in the draft's place
+    acceptance: Tensor  # [slots, labels]
+    top_logits: Tensor  # [slots, labels, top_k], for a head with a selector. The text's token is among them
+    top_ids: Tensor
+
+
 class BlockHead(Head):
     """The parameters have SGLang's names. A kind of block head adds how a draft depends on the one before."""
 
@@ -151,6 +162,10 @@ class BlockHead(Head):
     def confidence(self, outputs: Tensor, previous: Tensor) -> Tensor | None:
         """The logit of the chance that each row's draft is accepted, if this head estimates it."""
         return None
+
+    def auxiliary_loss(self, drafts: ScoredDrafts) -> Tensor:
+        """Return each row's loss for the head's own parts. It is added to the loss of the logits."""
+        return torch.zeros_like(drafts.acceptance)
 
     def draft_logits(self, logits: Tensor, outputs: Tensor, previous: Tensor) -> Tensor:
         candidates = self.candidates(logits, outputs)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from eagle3_mla.model.heads.block import BlockHead, Shortlist, derive_backbone, token_rank
+from eagle3_mla.model.heads.block import BlockHead, ScoredDrafts, Shortlist, derive_backbone, token_rank
 from eagle3_mla.model.heads.block_config import Convolution, Selector
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.layers.linear import Linear
@@ -60,3 +60,8 @@ class DFlash2Head(BlockHead):
         assert ids is not None and query is not None
         wanted = F.embedding(previous, selector.predecessor_codebook) * query
         return logits + (F.embedding(ids, selector.successor_codebook) * wanted[..., None, :]).sum(-1)
+
+    def auxiliary_loss(self, drafts: ScoredDrafts) -> Tensor:
+        """The selector learns to pick the text's token among the candidates."""
+        scores = self.scores(self.among(drafts.top_logits, drafts.top_ids, drafts.outputs), drafts.previous)
+        return -(scores.log_softmax(-1) * (drafts.top_ids == drafts.tokens[:, None])).sum(-1)

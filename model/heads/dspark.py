@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from eagle3_mla.model.heads.block import BlockHead, Shortlist, derive_backbone, token_rank
+from eagle3_mla.model.heads.block import BlockHead, ScoredDrafts, Shortlist, derive_backbone, token_rank
 from eagle3_mla.model.heads.block_config import Markov
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.layers.linear import Linear
@@ -62,3 +62,12 @@ class DSparkHead(BlockHead):
         if self._markov.confidence_reads_token:
             logit = logit + F.linear(self.markov_head.markov_w1(previous), proj.weight[:, hidden:])
         return logit[..., 0].float()
+
+    def auxiliary_loss(self, drafts: ScoredDrafts) -> Tensor:
+        """The confidence head learns each draft's acceptance."""
+        confidence = self.confidence(drafts.outputs, drafts.previous)
+        if confidence is None:
+            return super().auxiliary_loss(drafts)
+        return F.binary_cross_entropy_with_logits(
+            confidence, drafts.acceptance.clamp(max=1), reduction="none"
+        )

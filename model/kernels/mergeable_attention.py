@@ -19,8 +19,9 @@ Gradients = tuple[Tensor, Tensor, Tensor]
 
 
 class Kernel(Protocol):
-    name: str
     equal_widths: bool  # values must be padded to the width of the keys
+
+    def supports(self, device: torch.device, dtype: torch.dtype) -> bool: ...
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float
@@ -50,8 +51,11 @@ def _tokens_first(tensor: Tensor) -> Tensor:
 class MatmulKernel:
     """Plain products over blocks of queries: what the others are checked against, and the last resort."""
 
-    name, equal_widths = "matmul", False
+    equal_widths = False
     block = 128
+
+    def supports(self, device: torch.device, dtype: torch.dtype) -> bool:
+        return True
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
         outs, lses = [], []
@@ -99,7 +103,10 @@ class MatmulKernel:
 class CpuFlashKernel:
     """Always computes in float32: in bfloat16 PyTorch builds new code for each length, which is slower."""
 
-    name, equal_widths = "PyTorch's CPU flash attention", True
+    equal_widths = True
+
+    def supports(self, device: torch.device, dtype: torch.dtype) -> bool:
+        return device.type != "cuda"
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
         out, lse = aten._scaled_dot_product_flash_attention_for_cpu(
@@ -125,9 +132,10 @@ class CpuFlashKernel:
 
 
 class CudaFlashKernel:
-    """For 16-bit types."""
+    equal_widths = True
 
-    name, equal_widths = "PyTorch's flash attention", True
+    def supports(self, device: torch.device, dtype: torch.dtype) -> bool:
+        return device.type == "cuda" and dtype != torch.float32
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
         out, lse, *_ = aten._scaled_dot_product_flash_attention(
@@ -162,9 +170,12 @@ class CudaFlashKernel:
 
 
 class CudaEfficientKernel:
-    """For float32. Its log-sum-exp is padded to a multiple of 32 queries, in both directions."""
+    """Takes float32 too. Its log-sum-exp is padded to a multiple of 32 queries, in both directions."""
 
-    name, equal_widths = "PyTorch's memory-efficient attention", False
+    equal_widths = False
+
+    def supports(self, device: torch.device, dtype: torch.dtype) -> bool:
+        return device.type == "cuda"
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
         out, lse, *_ = aten._scaled_dot_product_efficient_attention(

@@ -7,7 +7,7 @@ attend to the step-0 keys, and merge its result with the k diagonal terms by log
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -45,7 +45,7 @@ class PackAttention(Protocol):
 class FusedAttention:
     """Our Triton kernel, which holds up to `most_held` rows or keys in a program."""
 
-    def __init__(self, most_held: int, ranges: Sequence[RowRange], device: torch.device, _: Kernel) -> None:
+    def __init__(self, most_held: int, ranges: Sequence[RowRange], device: torch.device) -> None:
         self._ranges, self._most_held = key_ranges(ranges, device), most_held
         self._attend = in_triton("attention", "range_attention")()
 
@@ -104,28 +104,34 @@ class RangeByRange(_MergedAttention):
     """The plain version: two calls of a PyTorch kernel for each range of rows.
 
     One is square and causal, over the range itself. The other is unmasked, over the keys before it.
+    `kernel_for` takes a tensor and the widths `key` and `value`, as `choose` does.
     """
 
-    def __init__(self, ranges: Sequence[RowRange], _: torch.device, kernel: Kernel) -> None:
-        self._ranges, self._kernel = ranges, kernel
+    def __init__(
+        self, kernel_for: Callable[..., Kernel], ranges: Sequence[RowRange], _: torch.device
+    ) -> None:
+        self._kernel_for = kernel_for
+        self._ranges = ranges
 
     def padded(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        if not self._kernel.equal_widths:
+        if not self._kernel_for(keys, key=keys.shape[-1], value=values.shape[-1]).equal_widths:
             return keys, values.contiguous()
         width = max(keys.shape[-1], values.shape[-1])
         return pad_width(keys, width), pad_width(values, width)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float, width: int) -> tuple[Tensor, Tensor]:
+        kernel = self._kernel_for(k, key=q.shape[-1], value=width)
         lses = q.new_full((2, *q.shape[:2]), -torch.inf, dtype=torch.promote_types(q.dtype, torch.float32))
         outs, q = q.new_zeros(2, *q.shape[:2], width), pad_width(q, k.shape[-1])
         for rows, span, causal in self._calls():
-            out, lse = self._kernel.forward(q[rows], k[span], v[span], causal, scale)
+            out, lse = kernel.forward(q[rows], k[span], v[span], causal, scale)
             outs[int(not causal), rows], lses[int(not causal), rows] = out[..., :width], lse
         return outs, lses
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Tensor, lse: Tensor, scale: float
     ) -> Gradients:
+        kernel = self._kernel_for(k, key=q.shape[-1], value=merged.shape[-1])
         grad_q, grad_k, grad_v = (
             torch.zeros_like(q, dtype=lse.dtype),
             torch.zeros_like(k),
@@ -137,7 +143,7 @@ class RangeByRange(_MergedAttention):
             pad_width(merged, v.shape[-1]),
         )
         for rows, span, causal in self._calls():
-            of_q, of_k, of_v = self._kernel.backward(
+            of_q, of_k, of_v = kernel.backward(
                 grad[rows], q[rows], k[span], v[span], merged[rows], lse[rows], causal, scale
             )
             grad_q[rows] += of_q[..., : grad_q.shape[-1]]
@@ -163,9 +169,7 @@ class VarlenAttention(_MergedAttention):
     The untrained tokens among those get queries of zeros, whose results are dropped and have no gradient.
     """
 
-    def __init__(
-        self, library: type[Varlen], ranges: Sequence[RowRange], device: torch.device, _: Kernel
-    ) -> None:
+    def __init__(self, library: type[Varlen], ranges: Sequence[RowRange], device: torch.device) -> None:
         lengths: list[int] = []
         counts: list[int] = []
         places = []

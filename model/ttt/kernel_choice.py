@@ -1,15 +1,13 @@
-"""Choosing the attention of a TTT step: the plain version's kernel, and its rivals on a GPU."""
+"""The operations that choose the attention of a TTT step, and their trials."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from eagle3_mla.console import warn_here
 from eagle3_mla.errors import UserError, install_hint
 from eagle3_mla.model.kernels.choice.chooser import choose
-from eagle3_mla.model.kernels.choice.difference import describe_difference
 from eagle3_mla.model.kernels.choice.operation import (
     TRITON,
     Draw,
@@ -18,7 +16,6 @@ from eagle3_mla.model.kernels.choice.operation import (
     Trial,
     with_gradients,
 )
-from eagle3_mla.model.kernels.choice.stale_memory import PoisonedMemory, unused_seed
 from eagle3_mla.model.kernels.mergeable_attention import (
     CpuFlashKernel,
     CudaEfficientKernel,
@@ -32,7 +29,7 @@ from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.ttt.attention import FusedAttention, PackAttention, RangeByRange, VarlenAttention
 from eagle3_mla.model.ttt.pack import Pack, RowRange
 
-Version = Callable[[Sequence[RowRange], torch.device, Kernel], PackAttention]
+Version = Callable[[Sequence[RowRange], torch.device], PackAttention]
 
 # The samples of a trial, each as its untrained and trained stretches in turns, in 64ths of the trial's rows.
 # Which version is fastest depends on the kind of pack, so each kind has a trial.
@@ -49,8 +46,10 @@ _TOLERANCE = {4: 1e-3, 2: 3e-2}
 
 def choose_attention(setting: str, shape: MLAShape, pack: Pack, like: Tensor) -> Version:
     """`setting` is `train.attention`. `like` has the device and the compute type."""
-    if setting in ("torch", "matmul"):
-        return RangeByRange
+    if setting == "matmul":
+        return using(PYTORCH_ATTENTION.plain)
+    if setting == "torch":
+        return TTT_ATTENTION.plain
     if setting == "flash_attn":
         try:
             FlashAttnVarlen.require()
@@ -78,63 +77,37 @@ def _kind_of(pack: Pack) -> str:
     return "long prompts" if len(pack.positions) > _LONG_FROM * len(pack.rows) else "chats"
 
 
-def choose_kernel(setting: str, shape: MLAShape, device: torch.device, dtype: torch.dtype) -> Kernel:
-    """For the plain version: the first of PyTorch's kernels that agrees with matrix products."""
+def check_attention_setting(setting: str, device: torch.device, dtype: torch.dtype) -> None:
     if setting == "flash_attn" and (device.type != "cuda" or dtype == torch.float32):
         raise UserError("train.attention is flash_attn, which needs a GPU and bfloat16. Set it to auto.")
-    if setting == "matmul":
-        return MatmulKernel()
-    return _pytorch_kernel(shape.key_width, shape.value_width, device, dtype)
 
 
-def _pytorch_kernel(key: int, value: int, device: torch.device, dtype: torch.dtype) -> Kernel:
-    kernels: list[Kernel] = [CpuFlashKernel()]
-    if device.type == "cuda":
-        kernels = (
-            [CudaEfficientKernel()] if dtype == torch.float32 else [CudaFlashKernel(), CudaEfficientKernel()]
-        )
-    for kernel in kernels:
-        try:
-            difference = kernel_difference(kernel, key, value, device, dtype)
-            if difference is None:
-                return kernel
-            fault = f"differs from plain attention: {difference}"
-        except (RuntimeError, TypeError) as failure:
-            fault = f"failed: {str(failure).partition(chr(10))[0]}"
-        warn_here(f"{kernel.name} {fault}. A slower attention kernel takes over.")
-    return MatmulKernel()
+def using(kernel: Kernel) -> Version:
+    """Return the plain version, fixed to one kernel."""
+    return partial(RangeByRange, lambda like, **widths: kernel)
 
 
-@torch.enable_grad()
-def kernel_difference(
-    kernel: Kernel, key: int, value: int, device: torch.device, dtype: torch.dtype
-) -> str | None:
-    """Return how the output or a gradient differs from that of float32 matrix products, if one does."""
-    seed = unused_seed(kernel.name)
+def _kernel_trial(draw: Draw, key: int, value: int) -> Trial:
+    """Run the plain version on a kernel. Matrix products, which are the reference, get float32 inputs."""
 
-    def results(one: Kernel, precision: torch.dtype) -> Sequence[Tensor]:
-        draw = Draw(device, precision, 76, seed)
-        return _trial_with(one, draw, 2, key, value, 2, _KERNEL_TRIAL)(RangeByRange)
+    def run(kernel: Kernel) -> Sequence[Tensor]:
+        if not kernel.supports(draw.device, draw.dtype):
+            raise NotApplicable("it is for another device or type")
+        dtype = torch.float32 if kernel is PYTORCH_ATTENTION.plain else draw.dtype
+        inputs = Draw(draw.device, dtype, 76, draw.generator.initial_seed())
+        return _pack_trial(inputs, 2, key, value, 2, _KERNEL_TRIAL)(using(kernel))
 
-    with PoisonedMemory():
-        found = results(kernel, dtype)
-    return describe_difference(
-        found, results(MatmulKernel(), torch.float32), _TOLERANCE[min(dtype.itemsize, 4)]
-    )
-
-
-_kernel_for_trials = cache(_pytorch_kernel)  # a comparison draws several trials for each candidate
+    return run
 
 
 def _trial(draw: Draw, heads: int, key: int, value: int, steps: int, pack: str) -> Trial:
-    kernel = _kernel_for_trials(key, value, draw.device, draw.dtype)
-    return _trial_with(kernel, draw, heads, key, value, steps, _TRIALS[pack])
+    return _pack_trial(draw, heads, key, value, steps, _TRIALS[pack])
 
 
-def _trial_with(
-    kernel: Kernel, draw: Draw, heads: int, key: int, value: int, steps: int, samples: Sequence[Sequence[int]]
+def _pack_trial(
+    draw: Draw, heads: int, key: int, value: int, steps: int, samples: Sequence[Sequence[int]]
 ) -> Trial:
-    """Every TTT step of a pack, forward and backward."""
+    """Run every TTT step of a pack, forward and backward."""
     ranges, tokens = [], 0
     for stretches in samples:
         start = tokens
@@ -150,7 +123,7 @@ def _trial_with(
     grad = draw(rows, heads, value)
 
     def run(version: Version) -> list[Tensor]:
-        attention = version(ranges, draw.device, kernel)
+        attention = version(ranges, draw.device)
         keys, values = attention.padded(k, v)
         outputs = [attention(q, keys, values, own[: 2 * step], key**-0.5, value) for step in range(steps)]
         return with_gradients(outputs, inputs, [grad] * steps)
@@ -158,9 +131,17 @@ def _trial_with(
     return run
 
 
+PYTORCH_ATTENTION: Operation[Kernel] = Operation(
+    "PyTorch's attention",
+    MatmulKernel(),
+    {"flash": CudaFlashKernel, "efficient": CudaEfficientKernel, "cpu_flash": CpuFlashKernel},
+    _kernel_trial,
+    _TOLERANCE,
+    ranked=True,
+)
 TTT_ATTENTION: Operation[Version] = Operation(
     "TTT attention",
-    RangeByRange,
+    partial(RangeByRange, partial(choose, PYTORCH_ATTENTION)),
     {
         TRITON: lambda: partial(FusedAttention, 128),
         "triton_small_tiles": lambda: partial(FusedAttention, 64),

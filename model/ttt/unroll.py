@@ -16,7 +16,6 @@ from torch.utils.checkpoint import checkpoint
 
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.kernels.linear import compute_dtype
-from eagle3_mla.model.kernels.mergeable_attention import Kernel
 from eagle3_mla.model.layers.mla import MLA
 from eagle3_mla.model.layers.rope import Rotation
 from eagle3_mla.model.layers.sparse_mla import SparseMLA
@@ -38,20 +37,15 @@ class _Rows:
 
 
 class Unroll:
-    """`kernel` serves the plain attention, and `attention` is the recipe's `train.attention`.
+    """`attention` is the recipe's `train.attention`.
 
     `recompute` keeps only the inputs of each step, and computes the rest again in the backward pass.
     """
 
     def __init__(
-        self,
-        head: Head,
-        kernel: Kernel,
-        recompute: bool = False,
-        compile: bool = False,
-        attention: str = "auto",
+        self, head: Head, recompute: bool = False, compile: bool = False, attention: str = "auto"
     ) -> None:
-        self.head, self.kernel, self.recompute, self.attention = head, kernel, recompute, attention
+        self.head, self.recompute, self.attention = head, recompute, attention
         # Attention and routed experts are not compiled, since their work differs from pack to pack.
         compiled: Callable[..., Any] = partial(torch.compile, dynamic=True) if compile else lambda part: part
         self._first_entries, self._project_heads = compiled(_first_entries), compiled(_project_heads)
@@ -67,7 +61,7 @@ class Unroll:
         version = choose_attention(self.attention, head.config.attention, pack, like)
 
         def rows_of(ranges: tuple[RowRange, ...]) -> _Rows:
-            return _Rows(ranges, version(ranges, like.device, self.kernel))
+            return _Rows(ranges, version(ranges, like.device))
 
         trained = rows_of(pack.ranges)
         stream, first = self._first_keys(pack, call, trained if len(layers) == 1 else rows_of(pack.samples))

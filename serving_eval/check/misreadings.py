@@ -14,12 +14,11 @@ from torch import Tensor
 from eagle3_mla.console import progress
 from eagle3_mla.data.batches.offline_acceptance import stored_drafts
 from eagle3_mla.data.features.sample import AuxSubset, Features
-from eagle3_mla.model.blocks.block_pass import drafting_pass
+from eagle3_mla.model.draft_methods import drafting_pass
 from eagle3_mla.model.head_files.corrections import Correction
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.config import HeadConfig, default_aux_layers, streams_exist
 from eagle3_mla.model.target.config import TargetConfig
-from eagle3_mla.model.ttt.kernel_choice import choose_kernel
 from eagle3_mla.model.ttt.teacher import Teacher
 from eagle3_mla.serving_eval.speculation.drafters import shape_for
 
@@ -124,12 +123,11 @@ def measure_fits(
     """On the head's device. `target_rows` is the target's output head."""
     device, fits = head.fc.weight.device, []
     teacher = Teacher(target_rows, head.vocabulary, dtype).to(device)
-    kernel = choose_kernel("auto", head.config.attention, device, dtype)
     with progress("Readings", len(readings), "readings") as bar:
         for reading in readings:
             read = reading.correction.apply(head, target).to(device)
             samples = states.at(read.config.aux_layers)
-            unroll, depth = drafting_pass(read, kernel), measured_depth(head.config)
+            unroll, depth = drafting_pass(read), measured_depth(head.config)
             found = list(stored_drafts(unroll, teacher, samples, range(len(samples)), depth))
             fits.append(Fit(reading, tuple(sum(f.gains) for f in found), tuple(len(f.gains) for f in found)))
             bar.advance()

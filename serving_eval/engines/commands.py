@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from eagle3_mla.manifest import fingerprint
+from eagle3_mla.model.draft_methods import method_of
 from eagle3_mla.model.head_files.eagle_and_mtp import is_targets_own
 from eagle3_mla.model.head_files.folder import read_head_config
 from eagle3_mla.model.heads.config import HeadConfig
@@ -57,6 +58,7 @@ class ServeOptions:
     @classmethod
     def of(cls, target: ModelWeights, head: HeadConfig) -> "ServeOptions":
         config, overrides = target.config, target.engine_overrides()
+        method = method_of(head)
         own_code = config.model_type.startswith("kimi") or has_own_tokenizer_code(target.files)
         return cls(
             head.aux_layers,
@@ -64,12 +66,12 @@ class ServeOptions:
             config.index is not None,
             head.kind,
             json.dumps(overrides) if overrides else "",
-            block_drafts=head.block.drafts if head.block else None,
+            block_drafts=method.depth,
             aux_state=config.aux_state and (head.aux_state or "mixture"),
             vllm_flags=tuple(vllm_generic_class(config) * kind_of(head).reads_aux_states),
             not_in=tuple(e for e in ENGINES if verdict(target_findings(head, config), e) == Effect.REFUSES),
-            mask_token=head.block.mask_token if head.block else None,
-            markov_rank=head.block.markov.rank if head.block and head.block.markov else None,
+            mask_token=method.mask_token,
+            markov_rank=method.markov_rank,
         )
 
     @classmethod

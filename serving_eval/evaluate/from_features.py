@@ -18,13 +18,12 @@ from eagle3_mla.data.stores.run_samples import open_features, run_of, trained_on
 from eagle3_mla.data.stores.selections import Selection
 from eagle3_mla.data.stores.tokens import Sample, Split, TokenStore
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.blocks.block_pass import drafting_pass
 from eagle3_mla.model.decoding.not_finite import NotFinite
 from eagle3_mla.model.decoding.sampling import GREEDY, Sampling
 from eagle3_mla.model.devices import describe_device, dtype_name
+from eagle3_mla.model.draft_methods import drafting_pass, method_of
 from eagle3_mla.model.head_files.folder import load_head, read_head_config
 from eagle3_mla.model.target.checkpoint import ModelWeights
-from eagle3_mla.model.ttt.kernel_choice import choose_kernel
 from eagle3_mla.model.ttt.teacher import Teacher
 from eagle3_mla.recipe.run_record import find_origin
 from eagle3_mla.recipe.schema import RunFolder
@@ -164,13 +163,13 @@ def evaluate_text(
         name: chains_for(config) if tuned else [TreeShape.of(depth)] for name, config in configs.items()
     }
     # A chain is the beginning of a longer one. A block is not, since its rows see the later ones.
-    drafted = {name: shapes[name] if configs[name].block else shapes[name][-1:] for name in shapes}
+    drafted = {name: shapes[name] if method_of(configs[name]).depth else shapes[name][-1:] for name in shapes}
     drafts: dict[str, dict[int, list[StoredDrafts]]] = {name: {} for name in text.stores}  # by depth
     with progress("Evaluation", sum(map(len, drafted.values())) * len(text.indices), "samples") as bar:
         for name, store in text.stores.items():
             head = load_head(name, weights, experts_dtype=dtype).to(device)
             teacher = Teacher(weights.shared_tensors().lm_head, head.vocabulary, dtype).to(device)
-            unroll = drafting_pass(head, choose_kernel("auto", head.config.attention, device, dtype))
+            unroll = drafting_pass(head)
             source = AuxSubset(store[text.split], store.settings.aux_layers, head.config.aux_layers)
             _require_finite(teacher, source, text.indices, dtype)
             for shape in drafted[name]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+from eagle3_mla.model.draft_methods import method_of
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.serving_eval.engines.commands import PARALLELISM, ServeOptions, serve_commands
 from eagle3_mla.serving_eval.engines.drafting_flags import ADAPTIVE_NEEDS, Drafting
@@ -37,7 +38,7 @@ def recommend(
             target.files.source, result.name, shape.depth, shape.topk, shape.tokens, options
         )
 
-    one_depth = data_parallel or found.config.block is not None  # the engines fix a block's length
+    one_depth = data_parallel or method_of(found.config).depth is not None  # the engines fix a block's length
     fixed = [point for point in curve if point.pays and point.shape and (one_depth or point.shape.topk > 1)]
     offers = list(_fixed_shapes(fixed, commands, launch.takes_trees))
     offers += [] if one_depth else _scheduled_chains(curve, commands)

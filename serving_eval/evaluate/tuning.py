@@ -13,6 +13,7 @@ import torch
 from eagle3_mla.console import Bar, progress, warn
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.scheduler import generate_all
+from eagle3_mla.model.draft_methods import method_of
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.serving_eval.evaluate.reply_replay import ReplyReplay
 from eagle3_mla.serving_eval.evaluate.round_time import mean_context, time_rounds
@@ -25,7 +26,6 @@ from eagle3_mla.serving_eval.evaluate.side_by_side import (
 )
 from eagle3_mla.serving_eval.evaluate.workload import Workload
 from eagle3_mla.serving_eval.report.results import LoadPoint, Trial, speedup
-from eagle3_mla.serving_eval.speculation.drafters import has_confidence
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
 _TREES = [(1, 3, 4), (2, 2, 4), (2, 3, 6), (2, 4, 8), (3, 2, 6), (3, 3, 8), (4, 3, 8), (3, 4, 12), (4, 4, 12)]
@@ -40,19 +40,17 @@ _WITHIN_REACH = 0.85  # of the best predicted speedup. A shape that is further b
 
 def chains_for(head: HeadConfig) -> list[TreeShape]:
     """A block head may have been trained for a longer one than the usual."""
-    return [
-        TreeShape.of(depth)
-        for depth in range(1, max(len(CHAINS), head.block.drafts if head.block else 0) + 1)
-    ]
+    return [TreeShape.of(depth) for depth in range(1, max(len(CHAINS), method_of(head).depth or 0) + 1)]
 
 
 def _shapes_for(head: HeadConfig, batch_size: int, sample_drafts: bool) -> list[TreeShape]:
     """Those that verify the fewest tokens come first."""
-    if head.block is None:
+    method = method_of(head)
+    if (depth := method.depth) is None:
         shapes = [shape for shape in SHAPES if shape.topk <= (1 if sample_drafts else head.draft_vocab_size)]
     else:
-        shapes, depth = chains_for(head), head.block.drafts
-        if has_confidence(head) and batch_size > 1:
+        shapes = chains_for(head)
+        if method.has_confidence and batch_size > 1:
             shapes += [TreeShape.of(depth, verified=count) for count in _VERIFIED if count < depth]
     return sorted(shapes, key=lambda shape: shape.mean_verified)
 

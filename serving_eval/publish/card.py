@@ -9,6 +9,7 @@ import yaml
 from huggingface_hub import EvalResult, ModelCardData
 
 from eagle3_mla.console import printable
+from eagle3_mla.model.draft_methods import method_of
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.heads.kinds import kind_of
 from eagle3_mla.model.layers.rope import Yarn
@@ -144,8 +145,8 @@ class Card:
             and ", ".join(map(str, head.aux_layers)),
             "Aux states (`target.aux_state`)": head.aux_state,
             "Layers": (kind.takes("layers") or kind.part_of_target) and head.layers,
-            "Drafts in a block": head.block and head.block.drafts,
-            "Mask token": head.block and str(head.block.mask_token),
+            "Drafts in a block": method_of(head).depth,
+            "Mask token": None if (mask := method_of(head).mask_token) is None else str(mask),
             "Routed experts": head.experts and f"{head.experts.active} of {head.experts.routed}",
             "Draft vocabulary": f"{head.draft_vocab_size:,} of {head.vocab_size:,} tokens",
             "Hidden size": head.hidden_size,

@@ -24,7 +24,7 @@ ORDER = {
     "core": ". recipe",
     "model": ". kernels/choice kernels/triton kernels kernels/decoding kernels/triton/decoding kernels/k3 "
     "kernels/triton/k3 layers layers/k3 storage storage/checksums target target/streaming "
-    "decoding heads target_spec.py target_fingerprint.py head_files ttt blocks",
+    "decoding heads target_spec.py target_fingerprint.py head_files ttt blocks draft_methods.py",
     "data": ". conversations sources migrations/tokens.py stores/tokens.py features stores/sample_keys.py "
     "stores/selections.py migrations stores chat run_inputs.py regenerate/self_prompts.py "
     "regenerate/conversation_replay.py regenerate/answer_store.py regenerate/row_keys.py "

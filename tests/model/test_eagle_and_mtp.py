@@ -13,7 +13,6 @@ from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.model.decoding.graphs import RecordedRounds
 from eagle3_mla.model.decoding.plain import DecoderSettings, Request
 from eagle3_mla.model.head_files.folder import load_head, save_head
-from eagle3_mla.model.kernels.mergeable_attention import CpuFlashKernel
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.ttt.unroll import Unroll
@@ -51,7 +50,7 @@ def test_ttt_logits_and_gradients_equal_the_references(tmp_path_factory, monkeyp
     samples = samples_of("xxxxx", "." * 9 + "xxxxxx" + "." * 16 + "xxxxx")
     features = list(capture_resident(target, samples, head.config.aux_layers, 100))
     pack = build_pack(features, [Span(i, 0, len(item.final)) for i, item in enumerate(features)], STEPS)
-    logits = head.lm_head(Unroll(head, CpuFlashKernel(), recompute=name.endswith(("deep", "3.2")))(pack))
+    logits = head.lm_head(Unroll(head, recompute=name.endswith(("deep", "3.2")))(pack))
 
     projection = case.weights["fc"].requires_grad_()
     expected, found, label = [], [], 0
@@ -88,7 +87,7 @@ def test_ttt_step_k_equals_the_decoders_kth_draft_step(tmp_path_factory, name, l
     )
     with head.lm_head.register_forward_hook(lambda _, __, logits: drafted.append(logits.flatten())):
         item.sample.tokens[length + 1 :] = served.propose(start + length, 40).tokens[0].numpy()
-    outputs = Unroll(head, CpuFlashKernel())(build_pack([item], [Span(0, 0, depth)], depth))
+    outputs = Unroll(head)(build_pack([item], [Span(0, 0, depth)], depth))
     torch.testing.assert_close(
         torch.stack(drafted), head.lm_head(outputs[range(depth), range(depth)]), **CLOSE
     )

@@ -18,7 +18,6 @@ from eagle3_mla.model.heads.config import derive_head_config
 from eagle3_mla.model.heads.kinds import build_head
 from eagle3_mla.model.heads.vocabulary import with_vocabulary
 from eagle3_mla.model.target.checkpoint import ModelWeights
-from eagle3_mla.model.ttt.kernel_choice import choose_kernel
 from eagle3_mla.model.ttt.unroll import Unroll
 from tests.fixtures import other_trainers_heads as published
 from tests.fixtures.other_trainers_heads import (
@@ -89,8 +88,7 @@ def test_other_trainers_layer_ids_are_read_as_they_meant_them(target, tmp_path, 
 
 def first_step_logits(head, features: Features):
     pack = build_pack([features], [Span(0, 0, len(features.final))], 1)
-    kernel = choose_kernel("matmul", head.config.attention, torch.device("cpu"), torch.float32)
-    return head.lm_head(Unroll(head, kernel)(pack))[0], pack.rows
+    return head.lm_head(Unroll(head, attention="matmul")(pack))[0], pack.rows
 
 
 def test_the_reloaded_head_pairs_neighbours_as_an_independent_head_does(target, tmp_path):

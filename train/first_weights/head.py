@@ -19,6 +19,7 @@ from eagle3_mla.data.run_inputs import RunInputs
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import default_device, training_dtype
+from eagle3_mla.model.draft_methods import method_of
 from eagle3_mla.model.head_files.folder import check_writable, load_head, read_head_config
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.config import HeadConfig
@@ -52,8 +53,7 @@ def head_config(recipe: Recipe, target: ModelWeights) -> HeadConfig:
     _check_settings(draft, config)
     check_writable(config, target)
     config = _with_aux_state(config, recipe, target)
-    if config.block and draft.block_drafts:
-        config = replace(config, block=replace(config.block, drafts=draft.block_drafts))
+    config = method_of(config).with_depth(draft.block_drafts)
     config = replace(config, draft_vocab_size=size) if draft.new_vocabulary else config
     _check_training(recipe.train, config)
     return config
@@ -99,12 +99,7 @@ def _check_settings(draft: DraftSettings, config: HeadConfig) -> None:
 
 
 def _check_training(train: TrainSettings, config: HeadConfig) -> None:
-    a_head, unused = kind_of(config).a_head, "ttt_steps" if config.block else "anchor_every"
-    if unused in train.model_fields_set and getattr(train, unused) != getattr(TrainSettings(), unused):
-        instead = " Its depth is draft.block_drafts." if config.block else " It is for block heads."
-        raise UserError(f"train.{unused} does not apply to {a_head}.{instead}")
-    if config.block and train.attention == "flash_attn":
-        raise UserError(f"train.attention is flash_attn, which has no mask for {a_head}. Set it to auto.")
+    method_of(config).check_settings(train)
     if config.pruned and "ce_l1" in train.losses:
         raise UserError("The loss ce_l1 needs draft.vocab_size=full. Or use train.loss=kl.")
 
@@ -139,8 +134,7 @@ def initial_head(
                 f"Fine-tuning keeps the {config.draft_vocab_size:,} tokens of {draft.init_from}. Set "
                 "draft.new_vocabulary=true for draft.vocab_size to take effect."
             )
-    if head.config.block and config.block:  # the length of a block changes no weight
-        head.config = replace(head.config, block=replace(head.config.block, drafts=config.block.drafts))
+    head.config = method_of(head.config).with_depth(method_of(config).depth)
     head.config = replace(head.config, aux_state=config.aux_state)
     for name, weight in head.named_parameters():
         weight.requires_grad_(is_trained(name, draft))

@@ -4,9 +4,9 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Literal
 
+from eagle3_mla.cache_folder import cache_folder
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import StoredFormat
-from eagle3_mla.model.kernels.choice.records import cache_folder
 from eagle3_mla.train.plan.rates import HostCosts
 
 Stage = Literal["capture", "training"]

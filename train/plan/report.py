@@ -10,6 +10,7 @@ from huggingface_hub import constants
 from eagle3_mla.console import human_bytes
 from eagle3_mla.data.capture.backends.server_commands import server_advice
 from eagle3_mla.model.devices import dtype_name
+from eagle3_mla.model.draft_methods import method_of
 from eagle3_mla.model.heads.config import kernels_take
 from eagle3_mla.model.heads.kinds import kind_of
 from eagle3_mla.train.plan.advice import Advice, Changes
@@ -67,8 +68,8 @@ def _rows(plan: Plan) -> Iterator[tuple[str, str]]:
     reads = (
         reads if kind_of(plan.head).reads_aux_states else f"{kind_of(plan.head).a_head} on the final state"
     )
-    if block := plan.head.block:
-        reads += f"; {kind_of(plan.head).a_head} for blocks of {block.drafts} drafts"
+    if depth := method_of(plan.head).depth:
+        reads += f"; {kind_of(plan.head).a_head} for blocks of {depth} drafts"
     yield (
         "Head",
         f"{_count(training.parameters)} parameters ({_count(training.trained)} trained), "

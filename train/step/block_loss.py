@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from eagle3_mla.model.blocks.block_pass import BlockPass
 from eagle3_mla.model.blocks.layout import DraftsByLabel
-from eagle3_mla.model.heads.block import BlockHead
-from eagle3_mla.model.heads.dflash2 import DFlash2Head
+from eagle3_mla.model.heads.block import ScoredDrafts
 from eagle3_mla.model.ttt.pack import Pack
 from eagle3_mla.model.ttt.teacher import Teacher
 from eagle3_mla.train.step.chunked_loss import Objective, Wanted, row_losses
@@ -15,16 +15,17 @@ from eagle3_mla.train.step.sampled_vocabulary import VocabularySample
 
 
 def block_loss(
+    block_pass: BlockPass,
     objective: Objective,
     teacher: Teacher,
-    head: BlockHead,
-    by_block: Tensor,
     pack: Pack,
     scales: Tensor,
     mix: Tensor,
     sample: VocabularySample | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """As `head_loss`, for the outputs of `BlockPass.by_block`. A draft is told the text's token before it."""
+    """Return the loss and the sums, as `head_loss` does. A draft is told the text's token before it."""
+    head = block_pass.head
+    by_block = block_pass.by_block(pack)
 
     def on_device(array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(by_block.device, non_blocking=True)
@@ -38,12 +39,10 @@ def block_loss(
     found = row_losses(
         objective, teacher, outputs, head.lm_head.weight, wanted, sample, head.logit_bias(previous)
     )
-    (losses, hits, alpha), others = found.values, torch.zeros_like(weights)
-    if (confidence := head.confidence(outputs, previous)) is not None:
-        others = F.binary_cross_entropy_with_logits(confidence, alpha.clamp(max=1), reduction="none")
-    if isinstance(head, DFlash2Head):
-        scores = head.scores(head.among(found.top_logits, found.top_ids, outputs), previous)
-        others = -(scores.log_softmax(-1) * (found.top_ids == tokens[:, None])).sum(-1)
-    values = torch.stack([losses + others.detach(), hits, alpha, torch.ones_like(weights)]) * weights
+    losses, hits, alpha = found.values
+    auxiliary = head.auxiliary_loss(
+        ScoredDrafts(outputs, previous, tokens, alpha, found.top_logits, found.top_ids)
+    )
+    values = torch.stack([losses + auxiliary.detach(), hits, alpha, torch.ones_like(weights)]) * weights
     at_step = steps[..., None] == torch.arange(len(scales), device=steps.device)
-    return found.total + (others * wanted.scales).sum(), (values[..., None] * at_step).sum((1, 2))
+    return found.total + (auxiliary * wanted.scales).sum(), (values[..., None] * at_step).sum((1, 2))

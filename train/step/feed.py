@@ -18,11 +18,12 @@ from eagle3_mla.data.features.states import Allocate, Destinations, StateReader
 from eagle3_mla.data.providers.exchange import Exchange
 from eagle3_mla.data.providers.provider import FeatureProvider
 from eagle3_mla.launch import Launch
+from eagle3_mla.model.draft_methods import method_of
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.host_memory import ALIGNMENT, HostArena
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.recipe.train import LossName
-from eagle3_mla.train.step.pack_loss import scales_of, trained_steps
+from eagle3_mla.train.step.pack_loss import scales_of
 from eagle3_mla.train.step.sampled_vocabulary import VocabularySample, VocabularySampler
 
 MOST_READERS = 8  # an NVMe disk needs several reads in flight
@@ -86,12 +87,11 @@ class Feed:
         self.settings = provider.job.recipe.train
         self._head = head
         self._sampler = sampler
-        self._depth = trained_steps(head, self.settings)
+        self._depth = method_of(head).trained_steps(self.settings)
         self._pins = provider.peers.device.type == "cuda"
         self._arenas = deque([HostArena(0), HostArena(0)])  # for the step in training, and for the next
         self._readers = reader_count(os.cpu_count() or 1, Launch.from_environment().local_ranks)
-        # The layers before an unrolled head's last run on every token.
-        self._shares = (bool(head.block) or head.layers == 1) and provider.job.target.config.shares_prefixes
+        self._shares = method_of(head).shares_prefixes and provider.job.target.config.shares_prefixes
 
     def __call__(self, step: int) -> Batch:
         steps = self.provider.steps

@@ -1,18 +1,20 @@
 """A pack in, its loss out."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from eagle3_mla.model.blocks.block_pass import BlockPass, drafting_pass
 from eagle3_mla.model.devices import training_dtype
+from eagle3_mla.model.draft_methods import drafting_pass, method_of
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.config import HeadConfig
-from eagle3_mla.model.ttt.kernel_choice import choose_kernel
+from eagle3_mla.model.ttt.kernel_choice import check_attention_setting
 from eagle3_mla.model.ttt.pack import Pack
 from eagle3_mla.model.ttt.teacher import Teacher
+from eagle3_mla.model.ttt.unroll import Unroll
 from eagle3_mla.recipe.train import TrainSettings
 from eagle3_mla.train.step.block_loss import block_loss
 from eagle3_mla.train.step.chunked_loss import STATISTICS, Objective, head_loss
@@ -21,15 +23,38 @@ from eagle3_mla.train.step.sampled_vocabulary import VocabularySample
 _CROSS_ENTROPY_SHARE = 0.1  # in `ce_l1`
 
 
-def trained_steps(config: HeadConfig, settings: TrainSettings) -> int:
-    """The drafts in a row that are trained: TTT steps, or those of a block."""
-    return config.block.drafts if config.block else settings.ttt_steps
-
-
 def objective_of(config: HeadConfig, settings: TrainSettings) -> Objective:
-    markov, selector = (config.block.markov, config.block.selector) if config.block else (None, None)
-    extras = bool(markov and markov.confidence), selector.top_k if selector else 0
-    return Objective(settings.loss, settings.outside_vocabulary, settings.compile, *extras)
+    method = method_of(config)
+    return Objective(
+        settings.loss,
+        settings.outside_vocabulary,
+        settings.compile,
+        method.has_confidence,
+        method.selector_top_k,
+    )
+
+
+def _unrolled_loss(
+    unroll: Unroll,
+    objective: Objective,
+    teacher: Teacher,
+    pack: Pack,
+    scales: Tensor,
+    mix: Tensor,
+    sample: VocabularySample | None,
+) -> tuple[Tensor, Tensor]:
+    outputs = unroll(pack)
+    lm_head = unroll.head.lm_head.weight
+    tokens = pack.label_tokens if objective.loss == "ce_l1" else None
+    return head_loss(
+        objective, teacher, outputs, lm_head, pack.final, pack.weights, scales, mix, sample, tokens
+    )
+
+
+_LOSSES: dict[str, Callable[..., tuple[Tensor, Tensor]]] = {
+    "autoregressive": _unrolled_loss,
+    "block": block_loss,
+}
 
 
 class PackLoss(nn.Module):
@@ -42,9 +67,12 @@ class PackLoss(nn.Module):
         self.settings, self.dtype = settings, training_dtype(settings.dtype, device)
         self.head = head.to(device)
         self.teacher = Teacher(target_lm_head, head.vocabulary, self.dtype).to(device)
-        kernel = choose_kernel(settings.attention, head.config.attention, device, self.dtype)
-        self.unroll = drafting_pass(head, kernel, settings.recompute, settings.compile, settings.attention)
-        self.objective, self.steps = objective_of(head.config, settings), trained_steps(head.config, settings)
+        check_attention_setting(settings.attention, device, self.dtype)
+        method = method_of(head.config)
+        self.unroll = drafting_pass(head, settings.recompute, settings.compile, settings.attention)
+        self.objective = objective_of(head.config, settings)
+        self.steps = method.trained_steps(settings)
+        self._loss = _LOSSES[method.name]
 
     def use(self, loss: str) -> None:
         self.objective = replace(self.objective, loss=loss)
@@ -57,22 +85,12 @@ class PackLoss(nn.Module):
         `scales` comes from `loss_scales`. `alpha` [steps] is the mean acceptance of the step before, over
         all ranks, so that the hybrid loss does not depend on how a step is shared out.
         """
-        unroll, judges, with_text = (
-            self.unroll,
-            (self.objective, self.teacher),
-            self.objective.loss == "ce_l1",
-        )
-        mix = (
-            torch.full_like(alpha, _CROSS_ENTROPY_SHARE)
-            if with_text
-            else (-self.settings.lk_eta * alpha).exp()
-        )
+        if self.objective.loss == "ce_l1":
+            mix = torch.full_like(alpha, _CROSS_ENTROPY_SHARE)
+        else:
+            mix = (-self.settings.lk_eta * alpha).exp()
         with torch.autocast(pack.aux.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            if isinstance(unroll, BlockPass):
-                return block_loss(*judges, unroll.head, unroll.by_block(pack), pack, scales, mix, sample)
-            outputs = unroll(pack)
-        lm_head, tokens = self.head.lm_head.weight, pack.label_tokens if with_text else None
-        return head_loss(*judges, outputs, lm_head, pack.final, pack.weights, scales, mix, sample, tokens)
+            return self._loss(self.unroll, self.objective, self.teacher, pack, scales, mix, sample)
 
 
 def loss_scales(label_counts: np.ndarray, step_decay: float, one_mean: bool = False) -> Tensor:
@@ -89,7 +107,7 @@ def scales_of(label_counts: np.ndarray, loss: str, step_decay: float, config: He
     """Under `e2e_tv` the steps weigh alike, since its products already favour the early ones."""
     if loss == "e2e_tv":
         return loss_scales(label_counts, 1) / len(label_counts)
-    return loss_scales(label_counts, step_decay, bool(config.block))
+    return loss_scales(label_counts, step_decay, method_of(config).averages_all_steps)
 
 
 def step_means(sums: Tensor) -> dict[str, Tensor]:

@@ -41,6 +41,8 @@ class Chooser:
 
     def decide(self, case: Case, forced: str | None) -> str:
         """The name of the version that is to run."""
+        if case.operation.ranked:
+            return _first_that_agrees(case)
         candidates = list(case.operation.candidates)
         if not forced and self.setting == "triton" and TRITON in candidates:
             forced = TRITON
@@ -92,7 +94,9 @@ def choose(
     `forced` names a candidate that a recipe asks for. Under `torch.compile` the plain version runs, which
     the compiler fuses by itself.
     """
-    if torch.compiler.is_compiling() or (_current.is_plain_on(like.device) and not forced):
+    if torch.compiler.is_compiling() or (
+        _current.is_plain_on(like.device) and not (forced or operation.ranked)
+    ):
         return operation.plain
     return _current.version(Case(operation, like.device, like.dtype, tuple(widths.items())), forced)
 
@@ -124,6 +128,18 @@ def choosing_with(chooser: Chooser) -> Iterator[None]:
         yield
     finally:
         _current = before
+
+
+def _first_that_agrees(case: Case) -> str:
+    for name in case.operation.candidates:
+        verdict = judge(case, [name])[name]
+        if verdict.kind == "agrees":
+            return name
+        if verdict.kind != "does not apply":
+            warn_here(
+                f"The {name} kernel for {case} {verdict.kind}: {verdict.detail}. A slower one takes over."
+            )
+    return PLAIN
 
 
 def _require_interpreter() -> None:

@@ -59,7 +59,7 @@ def _verdict(case: Case, name: str, rows: int) -> Verdict:
     try:
         if difference := _difference(case, name, rows):
             return Verdict("differs", detail=difference)
-        return _timed(case, name, rows)
+        return Verdict("agrees") if case.operation.ranked else _timed(case, name, rows)
     except NotApplicable as reason:
         return Verdict("does not apply", detail=str(reason))
     except Exception as error:  # compilers and libraries each have errors of their own
@@ -89,7 +89,11 @@ def _seconds(work: Callable[[], object], device: torch.device) -> float:
 
 
 def _time_of_calls(work: Callable[[], object], device: torch.device) -> float:
-    """A GPU's own time. It is kept busy while the calls are queued, as it is in a run."""
+    """Return the GPU's own time. It is kept busy while the calls are queued, as it is in a run.
+
+    `triton.testing.do_bench` would count the host's gaps between launches, which a CUDA graph does not have.
+    It also needs Triton's driver, whose failure to build must not keep the other versions from being timed.
+    """
     if device.type != "cuda":
         start = time.perf_counter()
         for _ in range(_CALLS):

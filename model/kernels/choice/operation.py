@@ -43,6 +43,9 @@ class Operation(Generic[Version]):
     trial: Callable[..., Trial]
     # The relative error that is allowed, by the bytes of the narrowest type among the case and its results.
     tolerance: Mapping[int, float] = field(default_factory=lambda: {4: 1e-4, 2: 2e-2})
+    # The candidates are PyTorch's own kernels, best first. The first that agrees runs, on every device and
+    # under every setting, since the plain version is only their reference and the last resort.
+    ranked: bool = False
 
     def version(self, name: str) -> Version:
         return self.plain if name == PLAIN else self.candidates[name]()

@@ -2,7 +2,6 @@
 
 import hashlib
 import importlib.metadata
-import os
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
@@ -13,6 +12,7 @@ from typing import Any
 import torch
 from filelock import FileLock
 
+from eagle3_mla.cache_folder import cache_folder
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import StoredFormat
 from eagle3_mla.model.devices import describe_device
@@ -22,10 +22,6 @@ from eagle3_mla.model.kernels.choice.operation import Case
 VERDICTS = StoredFormat("eagle3-mla kernel verdicts", 1)
 CHOICES = StoredFormat("eagle3-mla kernel choices", 1)
 _MODEL_FOLDER = Path(__file__).parents[2]
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("EAGLE3_MLA_CACHE") or "~/.cache/eagle3-mla").expanduser()
 
 
 def cached_verdicts(case: Case) -> dict[str, Verdict]:

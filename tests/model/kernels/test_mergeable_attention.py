@@ -24,15 +24,13 @@ from eagle3_mla.model.kernels.choice.chooser import use_kernels
 from eagle3_mla.model.kernels.choice.comparison import judge
 from eagle3_mla.model.kernels.choice.operation import Case, NotApplicable
 from eagle3_mla.model.kernels.mergeable_attention import (
-    CpuFlashKernel,
     CudaEfficientKernel,
     CudaFlashKernel,
     MatmulKernel,
 )
 from eagle3_mla.model.kernels.varlen_attention import FlashAttn4Varlen
 from eagle3_mla.model.layers.mla import MLAShape
-from eagle3_mla.model.ttt.attention import RangeByRange
-from eagle3_mla.model.ttt.kernel_choice import TTT_ATTENTION, choose_attention, choose_kernel
+from eagle3_mla.model.ttt.kernel_choice import TTT_ATTENTION, check_attention_setting, choose_attention, using
 from eagle3_mla.model.ttt.pack import RowRange
 from tests.fixtures.random_heads import random_features
 from tests.model.kernels.comparing import assert_agrees
@@ -210,12 +208,8 @@ def pretend_torch(monkeypatch, version):
 
 def assert_kernel_agrees(kernel, dtype, device, key, value, within):
     """One of PyTorch's kernels against matrix products, as the plain version calls them."""
-
-    def plain_with(one):
-        return lambda ranges, device, _: RangeByRange(ranges, device, one)
-
-    candidates = {"kernel": lambda: plain_with(kernel)}
-    operation = replace(TTT_ATTENTION, plain=plain_with(MatmulKernel()), candidates=candidates)
+    candidates = {"kernel": lambda: using(kernel)}
+    operation = replace(TTT_ATTENTION, plain=using(MatmulKernel()), candidates=candidates)
     widths = {"heads": 2, "key": key, "value": value, "steps": 2, "pack": "chats"}
     assert_agrees(operation, dtype, 76, "kernel", within, device, **widths)
 
@@ -355,19 +349,9 @@ def test_the_hand_written_backward_pass_matches_finite_differences(monkeypatch):
     inputs = [torch.randn(n, 2, width, generator=generator).double().requires_grad_() for n, width in sizes]
 
     def attend(q, k, v, *own):
-        return RangeByRange(ranges, CPU, MatmulKernel())(q, k, v, own, 0.7, 2)
+        return using(MatmulKernel())(ranges, CPU)(q, k, v, own, 0.7, 2)
 
     assert torch.autograd.gradcheck(attend, inputs, fast_mode=True)
-
-
-def test_a_kernel_that_computes_something_else_is_replaced_loudly(monkeypatch, capsys):
-    assert isinstance(choose_kernel("auto", SHAPE, CPU, torch.float32), CpuFlashKernel)
-    real = CpuFlashKernel.forward
-    monkeypatch.setattr(
-        CpuFlashKernel, "forward", lambda self, q, k, v, _, scale: real(self, q, k, v, False, scale)
-    )
-    assert isinstance(choose_kernel("auto", SHAPE, CPU, torch.float32), MatmulKernel)
-    assert "differs from plain attention" in capsys.readouterr().err
 
 
 def test_train_attention_forces_flash_attn_and_says_how_to_install_it(monkeypatch):
@@ -382,7 +366,7 @@ def test_train_attention_forces_flash_attn_and_says_how_to_install_it(monkeypatc
 
 def test_flash_attn_on_a_cpu_is_refused():
     with pytest.raises(UserError, match="needs a GPU"):
-        choose_kernel("flash_attn", SHAPE, CPU, torch.bfloat16)
+        check_attention_setting("flash_attn", CPU, torch.bfloat16)
 
 
 @pytest.mark.gpu

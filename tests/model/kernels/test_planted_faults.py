@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from eagle3_mla.model.kernels import attention
+from eagle3_mla.model.kernels.choice.chooser import choose, use_kernels
 from eagle3_mla.model.kernels.choice.comparison import compare, judge
 from eagle3_mla.model.kernels.choice.operation import TRIAL_ROWS, TRITON
 from eagle3_mla.model.kernels.mergeable_attention import CpuFlashKernel, MatmulKernel
-from eagle3_mla.model.layers.mla import MLAShape
-from eagle3_mla.model.ttt.kernel_choice import choose_kernel
+from eagle3_mla.model.ttt.kernel_choice import PYTORCH_ATTENTION
 from tests.model.kernels.comparing import DEVICE, assert_close, kernel_test
-from tests.model.kernels.planted_faults import CPU, FAULTS, every_operation, small_case, with_a_tile_of
+from tests.model.kernels.planted_faults import FAULTS, every_operation, small_case, with_a_tile_of
 
 OPERATIONS = every_operation()
 ROWS = 24
@@ -47,6 +47,11 @@ def with_spoilt_results(case):
 
 def spoiling(index, fault):
     return lambda results: [fault(one) if place == index else one for place, one in enumerate(results)]
+
+
+def pytorch_kernel(setting="auto"):
+    with use_kernels(setting):
+        return choose(PYTORCH_ATTENTION, torch.empty(0, dtype=torch.bfloat16), key=32, value=32)
 
 
 @pytest.fixture(autouse=True)
@@ -162,9 +167,26 @@ def test_one_of_pytorchs_attention_kernels_that_leaves_work_undone_is_replaced(
     real = getattr(CpuFlashKernel, method)
     spoil = spoiling(index, FAULTS[fault])
     monkeypatch.setattr(CpuFlashKernel, method, lambda *arguments: spoil(real(*arguments)))
-    kernel = choose_kernel("auto", MLAShape(2, 16, 16, 16, 16, 32), CPU, torch.bfloat16)
+    kernel = pytorch_kernel()
     assert isinstance(kernel, MatmulKernel)
-    assert "differs from plain attention" in capsys.readouterr().err
+    assert (
+        "cpu_flash kernel for PyTorch's attention (bfloat16, key 32, value 32) differs"
+        in capsys.readouterr().err
+    )
+
+
+@pytest.mark.parametrize("setting", ["auto", "torch"])
+def test_one_of_pytorchs_attention_kernels_runs_unless_it_computes_something_else(
+    monkeypatch, capsys, setting
+):
+    assert isinstance(pytorch_kernel(setting), CpuFlashKernel)
+    assert capsys.readouterr() == ("", "")
+    real = CpuFlashKernel.forward
+    monkeypatch.setattr(
+        CpuFlashKernel, "forward", lambda self, q, k, v, _, scale: real(self, q, k, v, False, scale)
+    )
+    assert isinstance(pytorch_kernel(setting), MatmulKernel)
+    assert "A slower one takes over" in capsys.readouterr().err
 
 
 def test_one_of_pytorchs_attention_kernels_cannot_pass_on_the_answers_of_an_earlier_check(monkeypatch):
@@ -176,7 +198,7 @@ def test_one_of_pytorchs_attention_kernels_cannot_pass_on_the_answers_of_an_earl
 
     def chosen(forward):
         monkeypatch.setattr(CpuFlashKernel, "forward", forward)
-        return type(choose_kernel("auto", MLAShape(2, 16, 16, 16, 16, 32), CPU, torch.bfloat16))
+        return type(pytorch_kernel())
 
     assert [chosen(remembering), chosen(lambda *_: answers.pop(0))] == [CpuFlashKernel, MatmulKernel]
 

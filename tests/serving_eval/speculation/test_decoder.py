@@ -14,7 +14,6 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Request
 from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.model.decoding.scheduler import generate_all
-from eagle3_mla.model.kernels.mergeable_attention import CpuFlashKernel
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.ttt.teacher import Teacher
@@ -110,7 +109,7 @@ def test_ttt_step_k_equals_the_decoders_kth_draft_step(tiny_target, switches):
     hook.remove()
 
     item.sample.tokens[length + 1 :] = drafts.numpy()
-    outputs = Unroll(head, CpuFlashKernel())(build_pack([item], [Span(0, 0, depth)], depth))
+    outputs = Unroll(head)(build_pack([item], [Span(0, 0, depth)], depth))
     trained_logits = head.lm_head(outputs[range(depth), range(depth)])
     torch.testing.assert_close(torch.stack(drafted_logits), trained_logits, atol=2e-5, rtol=1e-4)
 
@@ -148,9 +147,7 @@ def test_acceptance_from_features_is_the_decoders_round_for_round(tiny_target, r
     replies = generate_all(pair.speculative(TreeShape.of(3), 4, prefill_tokens=16), pair.requests())
     teacher = Teacher(pair.target.lm_head.weight, pair.head.vocabulary, torch.float32)
     stored = list(
-        stored_drafts(
-            Unroll(pair.head, CpuFlashKernel()), teacher, pair.features, range(6), 3, PackLimits(1000, rows)
-        )
+        stored_drafts(Unroll(pair.head), teacher, pair.features, range(6), 3, PackLimits(1000, rows))
     )
     assert [sample.gains for sample in stored] == [reply.gains for reply in replies]
     assert all(sample.greedy == sample.labels for sample in stored)

@@ -16,7 +16,6 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Request
 from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.model.decoding.scheduler import generate_all
-from eagle3_mla.model.kernels.mergeable_attention import CpuFlashKernel
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.ttt.teacher import Teacher
@@ -156,9 +155,7 @@ def test_features_and_replayed_replies_give_the_acceptance_that_decoding_has(fol
     samples = [Sample(np.array(PROMPT + reply.tokens, np.int32), np.arange(43) >= 3) for reply in replies]
     features = list(capture_resident(target, samples, head.config.aux_layers, 5000))
     teacher = Teacher(target.lm_head.weight, head.vocabulary, torch.float32)
-    stored = stored_drafts(
-        Unroll(head, CpuFlashKernel()), teacher, features, range(100), 1, sampling=sampling
-    )
+    stored = stored_drafts(Unroll(head), teacher, features, range(100), 1, sampling=sampling)
     expected = Acceptance(tuple(sum(one.rounds(1).sum(0) for one in stored)))
     assert 1.1 < expected.length == pytest.approx(decoded(shape), abs=0.03)
 

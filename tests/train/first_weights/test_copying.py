@@ -12,7 +12,6 @@ from eagle3_mla.data.features.sample import Features
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.model.heads.config import derive_head_config
 from eagle3_mla.model.heads.kinds import build_head
-from eagle3_mla.model.kernels.mergeable_attention import CpuFlashKernel
 from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.ttt.unroll import Unroll
@@ -63,7 +62,7 @@ def started(folder, packs, shape=SMALL, copying=True):
 def test_before_any_step_the_head_copies_what_followed_the_same_token(tiny_target, shape):
     packs, unseen = [pack_of(echoes(1))], pack_of(echoes(2, 20))
     likeness = [
-        torch.cosine_similarity(Unroll(head, CpuFlashKernel())(unseen)[0], unseen.final).mean()
+        torch.cosine_similarity(Unroll(head)(unseen)[0], unseen.final).mean()
         for head in (started(tiny_target(), packs, shape, copying) for copying in (False, True))
     ]
     assert likeness[0] < 0.2 and likeness[1] > 0.8
@@ -81,7 +80,7 @@ def test_the_state_the_own_token_and_the_copied_token_are_mixed_in_the_best_prop
     fitted = o_proj.clone()
     for scale in (0.8, 1, 1.25):
         o_proj.copy_(scale * fitted)
-        likeness[scale] = torch.cosine_similarity(Unroll(head, CpuFlashKernel())(pack)[0], pack.final).mean()
+        likeness[scale] = torch.cosine_similarity(Unroll(head)(pack)[0], pack.final).mean()
     assert max(likeness, key=likeness.get) == 1, likeness
 
 
@@ -107,7 +106,7 @@ def test_cutting_the_samples_between_packs_changes_nothing(tiny_target, monkeypa
 def test_states_that_are_not_finite_do_not_spoil_the_rest_of_their_pack(tiny_target):
     pack, unseen = pack_of(echoes(1)), pack_of(echoes(2, 20))
     pack.aux[2, 0], pack.aux[9, 0], pack.final[20] = torch.nan, torch.inf, torch.nan
-    predicted = Unroll(started(tiny_target(), [pack]), CpuFlashKernel())(unseen)[0]
+    predicted = Unroll(started(tiny_target(), [pack]))(unseen)[0]
     assert torch.cosine_similarity(predicted, unseen.final).mean() > 0.8
 
 

@@ -4,7 +4,6 @@ import torch
 from eagle3_mla.data.batches.packing import Span, build_pack
 from eagle3_mla.model.heads.config import derive_head_config
 from eagle3_mla.model.heads.kinds import build_head
-from eagle3_mla.model.kernels.mergeable_attention import CpuFlashKernel
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.ttt.unroll import Unroll
 from eagle3_mla.train.first_weights.regression import fit_start
@@ -47,7 +46,7 @@ def fitted(folder, packs, fc_norm=True, norm=1.0, embedding_mean=0.0):
 @torch.no_grad()
 def test_before_any_step_the_head_predicts_from_both_the_state_and_the_token(tiny_target, fc_norm):
     head, unseen = fitted(tiny_target(), [linear_world(1)], fc_norm), linear_world(2)
-    predicted = Unroll(head, CpuFlashKernel())(unseen)[0]
+    predicted = Unroll(head)(unseen)[0]
     assert torch.cosine_similarity(predicted, unseen.final).mean() > 0.9  # either alone gives about 0.7
 
 
@@ -59,7 +58,7 @@ def test_uneven_aux_states_an_uneven_final_norm_and_embeddings_with_a_mean_do_no
         pack.aux.mul_(torch.tensor([1, 30, 1000]).repeat_interleave(32))
         pack.final.mul_(norm)
     head = fitted(tiny_target(), [seen], fc_norm, norm, embedding_mean=2)
-    assert torch.cosine_similarity(Unroll(head, CpuFlashKernel())(unseen)[0], unseen.final).mean() > 0.9
+    assert torch.cosine_similarity(Unroll(head)(unseen)[0], unseen.final).mean() > 0.9
 
 
 @torch.no_grad()
@@ -67,7 +66,7 @@ def test_a_head_that_can_predict_little_is_no_more_confident_than_that(tiny_targ
     pack = linear_world(1)
     noise = torch.randn(pack.final.shape, generator=torch.Generator().manual_seed(0))
     pack.final[:] = 0.6 * pack.final / pack.final.std() + 0.8 * noise
-    predicted = Unroll(fitted(tiny_target(), [pack]), CpuFlashKernel())(pack)[0]
+    predicted = Unroll(fitted(tiny_target(), [pack]))(pack)[0]
     best_scale = (predicted * pack.final).sum() / predicted.square().sum()
     assert best_scale.item() == pytest.approx(1, abs=0.1)
 

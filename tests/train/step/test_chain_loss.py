@@ -7,8 +7,7 @@ import torch
 
 from eagle3_mla.data.batches.packing import Span, build_pack
 from eagle3_mla.data.batches.schedule import PackLimits, into_packs
-from eagle3_mla.model.blocks.block_pass import drafting_pass
-from eagle3_mla.model.kernels.mergeable_attention import MatmulKernel
+from eagle3_mla.model.draft_methods import drafting_pass
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.recipe.train import TrainSettings
 from eagle3_mla.train.step import chunked_loss
@@ -29,7 +28,7 @@ def by_definition(head, lm_head, features, steps):
             build_pack(features, [Span(index, 0, len(item.final))], steps),
             item.sample.label_positions,
         )
-        outputs, previous = drafting_pass(head, MatmulKernel())(pack), pack.next_tokens[pack.rows]
+        outputs, previous = drafting_pass(head, attention="matmul")(pack), pack.next_tokens[pack.rows]
         q = torch.stack([head.draft_logits(head.lm_head(step), step, previous) for step in outputs])
         q = (q if head.config.kind != "dflash2" else head.lm_head(outputs)).softmax(-1)
         alpha = torch.minimum((item.final @ lm_head.T).softmax(-1)[:, head.vocabulary], q).sum(-1)
