@@ -49,20 +49,21 @@ def test_a_checkpoint_of_a_moved_run_is_exported_with_no_other_argument(run, tmp
     assert command("check", exported, "--no-measure").exit_code == 0
 
 
-def test_pruning_keeps_the_most_frequent_tokens_with_their_rows_and_the_stop_token(run, tmp_path):
+def test_pruning_keeps_the_tokens_of_most_conversations_with_their_rows_and_the_stop_token(run, tmp_path):
     command("export", run.folder, "-o", tmp_path / "pruned", "--vocab-size", 30)
     tensors, samples = read_tensors(tmp_path / "pruned"), TokenStore(run.folder / "tokens")["train"]
     kept = (tensors["d2t"] + torch.arange(30)).tolist()
-    counts = Counter(token for sample in samples for token in sample.tokens[sample.mask].tolist())
-    assert END in kept
-    assert (
-        min(counts[t] for t in kept if t != END) >= max(counts[t] for t in range(VOCAB) if t not in kept) > 0
-    )
+    pairs = zip(samples, samples.conversations, strict=True)
+    found = {(token, conversation) for s, conversation in pairs for token in s.tokens[s.mask].tolist()}
+    seen = Counter(token for token, _ in found)
+    counts = Counter({token: count for token, count in seen.items() if count >= 5})
+    assert seen != counts
+    ranked = sorted(range(VOCAB), key=lambda token: (token != END, -counts[token], token))
+    assert kept == sorted(ranked[:30])
     assert torch.equal(tensors["lm_head.weight"], read_tensors(run.head)["lm_head.weight"][kept])
     command("export", tmp_path / "pruned", "-o", tmp_path / "smaller", "--vocab-size", 10)
     fewer = set((read_tensors(tmp_path / "smaller")["d2t"] + torch.arange(10)).tolist())
-    assert fewer < set(kept)
-    assert min(counts[t] for t in fewer - {END}) >= max(counts[t] for t in set(kept) - fewer)
+    assert fewer == set(ranked[:10])
     with pytest.raises(UserError, match="--vocab-size is 31"):
         command("export", tmp_path / "pruned", "-o", tmp_path / "larger", "--vocab-size", 31)
 
@@ -212,12 +213,18 @@ def test_fine_tuning_refuses_a_setting_that_the_head_was_not_trained_with(run, t
         head_config(load_recipe(run.recipe, [*fine_tuning, setting]), target)
 
 
-def test_a_vocabulary_larger_than_the_datas_is_filled_in_order(run, target, tmp_path, fine_tuning):
-    overrides = [*fine_tuning, "draft.init_from=null", "draft.vocab_size=64"]
+def test_a_vocabulary_larger_than_the_datas_is_filled_in_order_and_shows_no_rare_token(
+    run, target, tmp_path, fine_tuning
+):
+    with (tmp_path / "rows.jsonl").open("a") as file:
+        print(json.dumps({"prompt": "Who?", "completion": "Ж" * 20}), file=file)
+    overrides = [*fine_tuning, "draft.init_from=null", "draft.vocab_size=64", "data.held_out=0"]
     command("prepare", run.recipe, *overrides)
     tokens = TokenStore(tmp_path / "out/tokens")
-    seen = set(tokens["train"].tokens[tokens["train"].mask].tolist())
-    assert len(seen) < 30
+    replies = Counter(token for s in tokens["train"] for token in set(s.tokens[s.mask].tolist()))
+    seen = {token for token, count in replies.items() if count >= 5}
+    assert 0 < len(seen) < 30
+    assert max(replies.keys() - seen) > 100
     unseen = [token for token in range(VOCAB) if token not in seen][: 64 - len(seen)]
     resolved = ResolvedRun(load_recipe(run.recipe, overrides))
     head = initial_head(resolved, resolved.head, tokens)
