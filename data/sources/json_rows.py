@@ -17,6 +17,7 @@ from eagle3_mla.data.conversations.values import (
     too_deep,
     too_large,
 )
+from eagle3_mla.data.sources.limits import SkipBudget
 from eagle3_mla.data.sources.opening import open_text
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.data import RowFormat
@@ -38,21 +39,28 @@ def read_json_rows(path: Path) -> Iterator[tuple[int, str | BadRow]]:
         head = file.read(_CHUNK).lstrip(_BLANK)
     with open_text(path) as file:
         if _has_a_row_a_line(head):
-            yield from read_lines(file)
+            yield from read_lines(file, path)
         else:
             yield from _Scanner(file, path).rows()
 
 
-def read_lines(file: TextIO) -> Iterator[tuple[int, str | BadRow]]:
+def read_lines(file: TextIO, path: Path) -> Iterator[tuple[int, str | BadRow]]:
+    budget = SkipBudget(path)
     number = 0
     while line := file.readline(MAX_ROW_CHARACTERS + 1):
         number += 1
         if len(line) > MAX_ROW_CHARACTERS and not line.endswith("\n"):
-            while (rest := file.readline(_CHUNK)) and not rest.endswith("\n"):
-                pass
+            while line and not line.endswith("\n"):
+                budget.skip(len(line))
+                line = file.readline(_CHUNK)
             yield number, too_large()
-        elif line := line.strip(_BLANK):
-            yield number, line
+        elif row := line.strip(_BLANK):
+            budget.keep(len(row))
+            if len(line) > 2 * len(row):
+                budget.skip(len(line) - len(row))
+            yield number, row
+        else:
+            budget.skip(len(line))
 
 
 def _has_a_row_a_line(head: str) -> bool:
@@ -113,6 +121,7 @@ class _Scanner:
     def __init__(self, file: TextIO, path: Path) -> None:
         self._file, self._path = file, path
         self._buffer, self._position, self._line = "", 0, 1
+        self._budget = SkipBudget(path)
 
     def rows(self) -> Iterator[tuple[int, str | BadRow]]:
         self._next_character()
@@ -122,7 +131,9 @@ class _Scanner:
         while (character := self._next_character()) and character in "{[n":
             line = self._line
             if character != "n":
-                yield line, self._take(self._end_of_row())
+                row = self._take(self._end_of_row())
+                self._budget.keep(len(row))
+                yield line, row
             elif self._buffer.startswith("null", self._position):
                 yield line, self._take(self._position + len("null"))
             else:
@@ -141,7 +152,7 @@ class _Scanner:
     def _next_character(self) -> str:
         while True:
             gap = _BETWEEN_ROWS.match(self._buffer, self._position)
-            self._take(gap.end() if gap else self._position)
+            self._budget.skip(len(self._take(gap.end() if gap else self._position)))
             if len(self._buffer) - self._position >= len("null") or not self._read_more():
                 return self._buffer[self._position : self._position + 1]
 

@@ -6,24 +6,36 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from eagle3_mla.console import printable
-from eagle3_mla.data.conversations.conversation import BadRow, Row
+from eagle3_mla.data.conversations.conversation import BadRow, Row, example_for_log
 from eagle3_mla.data.conversations.row_shapes import HEADER_NAMES, read_row
 from eagle3_mla.data.conversations.values import parse_json, plain_name
-from eagle3_mla.data.sources.json_rows import read_json_rows, read_lines
-from eagle3_mla.data.sources.opening import format_suffix, open_bytes, open_text
-from eagle3_mla.data.sources.tables import (
+from eagle3_mla.data.sources.columnar import (
     ARROW_FILE_START,
     ARROW_STREAM_START,
     PARQUET_START,
     read_columnar,
-    read_csv,
 )
+from eagle3_mla.data.sources.json_rows import read_json_rows, read_lines
+from eagle3_mla.data.sources.limits import RowProbe
+from eagle3_mla.data.sources.opening import format_suffix, open_bytes, open_text
+from eagle3_mla.data.sources.tables import read_csv
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.data import RowFormat
 
 CSV_SUFFIXES = (".csv", ".tsv")
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 COLUMNAR_SUFFIXES = (".parquet", ".arrow", ".feather")
+# A row that is dropped for another reason, such as an image, is still the data that the user meant.
+_NO_CONVERSATION = (
+    "unknown shape",
+    "wrong type",
+    "not valid JSON",
+    "nested too deeply",
+    "no messages",
+    "no speaker",
+    "too many cells",
+    "too few cells",
+)
 
 
 class Side(NamedTuple):
@@ -72,8 +84,21 @@ def read_records(path: Path, row_format: RowFormat, expect_prompts: bool = False
     else:
         unit, rows = "line", read_json_rows(path)
     name = printable(path)
+    probe = RowProbe(path)
     for number, raw in rows:
-        yield Record(f"{name}, {unit} {number}", raw, row_format)
+        record = Record(f"{name}, {unit} {number}", raw, row_format)
+        if probe.is_due():
+            probe.add(f"{unit} {number}", _why_useless(record))
+        yield record
+
+
+def _why_useless(record: Record) -> str | None:
+    try:
+        record.row()
+    except BadRow as error:
+        if error.reason in _NO_CONVERSATION:
+            return example_for_log(error.reason, error.reason, error.detail)
+    return None
 
 
 def _is_plain_text(path: Path, expected: bool) -> bool:
@@ -86,5 +111,5 @@ def _is_plain_text(path: Path, expected: bool) -> bool:
 
 def _read_prompts(path: Path) -> Iterator[tuple[int, dict[str, str] | BadRow]]:
     with open_text(path) as file:
-        for number, line in read_lines(file):
+        for number, line in read_lines(file, path):
             yield number, {"prompt": line} if isinstance(line, str) else line

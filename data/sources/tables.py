@@ -1,29 +1,31 @@
-"""Rows from CSV, Parquet and Arrow files."""
+"""Rows from CSV and TSV files."""
 
 import csv
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TextIO
 
 from eagle3_mla.data.conversations.conversation import BadRow
-from eagle3_mla.data.conversations.values import MAX_ROW_CHARACTERS, plain_name
-from eagle3_mla.data.sources.opening import open_bytes, open_text
+from eagle3_mla.data.conversations.values import MAX_ROW_CHARACTERS, plain_name, too_large
+from eagle3_mla.data.sources.limits import SkipBudget
+from eagle3_mla.data.sources.opening import open_text
 from eagle3_mla.errors import UserError
 
-PARQUET_START, ARROW_FILE_START, ARROW_STREAM_START = b"PAR1", b"ARRO", b"\xff\xff\xff\xff"
 _DELIMITERS = ",;\t|"
-_BATCH_ROWS = 256
 _COLUMN_NAME = re.compile(r"[\w.]{0,40}")
 _MOST_COLUMNS = 1000  # that are searched for a known name
+_MOST_HEADER_CELLS = 20_000  # a spreadsheet may write all of its 16,384
 _TITLE_LINES = 10  # a spreadsheet may have a title above the header
 
 
 def read_csv(path: Path, known_columns: set[str]) -> Iterator[tuple[int, dict[str, str] | BadRow]]:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     with open_text(path) as file:
-        lines = iter(lambda: file.readline(2 * MAX_ROW_CHARACTERS), "")
+        lines = _Lines(file, path)
+        budget = SkipBudget(path)
         head = list(itertools.islice(lines, _TITLE_LINES))
         skipped, delimiter = _find_header(head, known_columns)
         spaced = f"{delimiter} " in "".join(head[skipped : skipped + 1])
@@ -33,13 +35,42 @@ def read_csv(path: Path, known_columns: set[str]) -> Iterator[tuple[int, dict[st
         line = skipped + 1
         try:
             for cells in reader:
-                if header and cells != header and any(cell.strip() for cell in cells):
+                text = "".join(cells)
+                if header and len(text) + len(cells) > MAX_ROW_CHARACTERS + len(header):
+                    budget.skip(len(text) + len(cells))
+                    yield line, too_large()
+                elif header and cells != header and text.strip():
+                    budget.keep(len(text))
                     yield line, _named_cells(header, cells)
-                elif not header and any(cells):
+                elif not header and text:
                     header = _checked_header(cells, path)
+                else:
+                    budget.skip(len(text) + len(cells))
+                lines.start_row()
                 line = skipped + reader.line_num + 1
         except csv.Error as error:
             raise UserError(f"{path}, line {line} is not valid CSV: {error}. Check its quotes.") from error
+
+
+class _Lines:
+    """A file's lines. The `csv` module limits a cell but not a row, which may go on over many lines."""
+
+    def __init__(self, file: TextIO, path: Path) -> None:
+        self._file = file
+        self._path = path
+        self._number = 0
+        self.start_row()
+
+    def start_row(self) -> None:
+        self._left = 2 * MAX_ROW_CHARACTERS  # a quote is written twice
+
+    def __iter__(self) -> Iterator[str]:
+        while line := self._file.readline(self._left + 1):
+            self._number += 1
+            self._left -= len(line)
+            if self._left < 0:
+                raise UserError(f"{self._path}, line {self._number} is {too_large()}. Check its quotes.")
+            yield line
 
 
 def _find_header(lines: list[str], known_columns: set[str]) -> tuple[int, str]:
@@ -67,9 +98,11 @@ def _find_header(lines: list[str], known_columns: set[str]) -> tuple[int, str]:
 
 
 def _checked_header(cells: list[str], path: Path) -> list[str]:
+    if len(cells) > _MOST_HEADER_CELLS:
+        raise UserError(f"{path} has more than {_MOST_HEADER_CELLS:,} columns.")
     names = [plain_name(cell) for cell in cells if cell.strip()]
     if len(set(names)) < len(names):
-        twice = max(names, key=names.count)
+        twice = Counter(names).most_common(1)[0][0]
         raise UserError(f"{path} has two columns named {twice!r}. Rename or remove one.")
     return cells
 
@@ -80,30 +113,3 @@ def _named_cells(header: list[str], cells: list[str]) -> dict[str, str] | BadRow
     if any(name.strip() for name in header[len(cells) :]):
         return BadRow("too few cells", f"{len(cells)} under {len(header)} columns")
     return {name: cell for name, cell in zip(header, cells, strict=False) if name.strip()}
-
-
-def read_columnar(path: Path, start: bytes) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Parquet or Arrow, told apart by the file's first bytes. Rows are numbered from 1."""
-    import pyarrow
-    import pyarrow.parquet
-
-    with open_bytes(path) as file:
-        try:
-            if start == PARQUET_START:
-                batches = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20).iter_batches(_BATCH_ROWS)
-            elif start == ARROW_FILE_START:
-                reader = pyarrow.ipc.open_file(file)
-                batches = map(reader.get_batch, range(reader.num_record_batches))
-            else:
-                batches = pyarrow.ipc.open_stream(file)
-            pieces = (b.slice(i, _BATCH_ROWS) for b in batches for i in range(0, len(b), _BATCH_ROWS))
-            yield from enumerate((_without_nulls(row) for piece in pieces for row in piece.to_pylist()), 1)
-        except (pyarrow.ArrowException, ValueError, OverflowError) as error:
-            raise UserError(f"Cannot read {path}: it is damaged or cut short ({error}).") from error
-
-
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives every object the keys of all the others, as nulls, which a template would print."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(entry) for key, entry in value.items() if entry is not None}
-    return [_without_nulls(entry) for entry in value] if isinstance(value, list) else value

@@ -1,0 +1,66 @@
+"""Limits on a whole file. A small compressed one may hold more blank or useless rows than can be read."""
+
+import random
+from pathlib import Path
+
+from eagle3_mla.data.conversations.values import MAX_ROW_CHARACTERS
+from eagle3_mla.errors import UserError
+
+MAX_SKIPPED_CHARACTERS = 16 * MAX_ROW_CHARACTERS
+MAX_USELESS_ROWS = 100_000
+_BLANK_LINE = 256  # characters that take as long to skip as one blank line
+_ALLOWANCE = 1000  # further characters that may be skipped for each one in a row
+_ROWS_A_PROBE = 100
+_USELESS_SHARE = 0.99
+
+
+class SkipBudget:
+    """Stops the reading of a file that holds little but blank lines and rows past the size limit."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._left = MAX_SKIPPED_CHARACTERS
+
+    def keep(self, characters: int) -> None:
+        self._left = min(self._left + _ALLOWANCE * characters, MAX_SKIPPED_CHARACTERS)
+
+    def skip(self, characters: int) -> None:
+        self._left -= max(characters, _BLANK_LINE)
+        if self._left < 0:
+            raise UserError(
+                f"{self._path} has more than {MAX_SKIPPED_CHARACTERS:,} characters of blanks and of rows "
+                f"past the limit of {MAX_ROW_CHARACTERS:,}, or {MAX_SKIPPED_CHARACTERS // _BLANK_LINE:,} "
+                "blank lines, with next to nothing between them. Take them out."
+            )
+
+
+class RowProbe:
+    """Stops the reading of a file in which nearly none of many rows is a conversation.
+
+    Parsing is the workers' job, so it asks for only one row in a hundred, at uneven gaps.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._chance = random.Random(0)
+        self._gap = _ROWS_A_PROBE
+        self._probed = 0
+        self._useless = 0
+
+    def is_due(self) -> bool:
+        self._gap -= 1
+        return not self._gap
+
+    def add(self, place: str, useless_because: str | None) -> None:
+        self._gap = self._chance.randrange(1, 2 * _ROWS_A_PROBE)
+        self._probed += 1
+        self._useless += useless_because is not None
+        if self._probed < MAX_USELESS_ROWS // _ROWS_A_PROBE:
+            return
+        if self._useless < _USELESS_SHARE * self._probed:
+            self._probed = self._useless = 0
+        elif useless_because:
+            raise UserError(
+                f"{self._path} has about {MAX_USELESS_ROWS:,} rows of which nearly none holds a "
+                f"conversation, as at {place} ({useless_because}). Take them out."
+            )
