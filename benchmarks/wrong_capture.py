@@ -1,6 +1,6 @@
 """What the capture check prints for a real small model, when it is right and when it is broken on purpose.
 
-python -m benchmarks.wrong_capture [--rows 16] [--long]
+python -m benchmarks.wrong_capture [--rows 16] [--long | --hard]
 """
 
 import argparse
@@ -64,15 +64,39 @@ FAULTS: dict[str, Fault] = {
     ),
 }
 
+# Model-written replies that a small English model finds hard, although nothing is wrong with it.
+HARD_TEXTS = {
+    "German": (
+        "Was habt ihr am Wochenende gemacht?",
+        "Am Samstag sind wir früh aufgebrochen, weil Oma ihren Schuppen ausräumen wollte. Zwischen rostigen "
+        "Gießkannen fanden wir Briefe, die niemand mehr entziffern konnte. Später zog ein Gewitter auf, also "
+        "blieben wir zum Abendbrot und stritten darüber, wem der alte Plattenspieler eigentlich gehört.",
+    ),
+    "Finnish": (
+        "Mitä teitte viikonloppuna?",
+        "Lauantaina ajoimme mökille, vaikka tie oli vielä jäässä. Naapuri lainasi meille kairan, mutta kalaa "
+        "ei tullut koko päivänä. Illalla lämmitimme saunan ja kuuntelimme radiosta vanhoja iskelmiä, kunnes "
+        "sähköt katkesivat ja kaikki menivät aikaisin nukkumaan.",
+    ),
+    "terse notes": (
+        "status?",
+        "ok so deploy borked again, prob the cert thing. pinged Marta, she's out til thurs. rolled back "
+        "eu-west only, apac still flapping. dont touch the cron pls. also who ate my dumplings?? ticket "
+        "later, gotta grab kid from judo. oh and finance wants that spreadsheet, no clue which one lol",
+    ),
+}
+
 
 def checked(
     folder: Path, names: list[str], rows: int, joined: bool = False, settings: Sequence[str] = ()
 ) -> Iterator[tuple[str, Plausibility, bool]]:
     """Each fault's figures, and whether capture warned of it. `joined` makes one long sample of all rows."""
-    given = [f"data.max_rows={rows}", "data.held_out=0", *settings]
+    given = [f"data.max_rows={rows}", "data.held_out=0", "capture.implausible=warn", *settings]
     recipe = load_recipe("quickstart", [f"output_dir={folder}", *given])
     with redirect_stdout(StringIO()):
-        tokens, original = prepare_tokens(RunInputs(recipe)), TargetSpec.of_recipe(recipe).open()
+        inputs = RunInputs(recipe)
+        tokens = prepare_tokens(inputs)
+        original = TargetSpec.of_recipe(recipe).open()
     if joined:
         with write_tokens(folder / "joined") as writer:
             writer.add("train", Sample(tokens["train"].tokens, tokens["train"].mask))
@@ -85,6 +109,7 @@ def checked(
         FAULTS[name](tensors, config)
         (target := folder / "target").mkdir()
         save_file(tensors, target / "model.safetensors")
+        inputs.tokenizer.save_pretrained(target)
         (target / "config.json").write_text(json.dumps(config))
         broken = load_recipe("quickstart", [f"output_dir={target}", f"target.model={target}", *given])
         with redirect_stdout(StringIO()), redirect_stderr(StringIO()) as warnings:
@@ -94,15 +119,29 @@ def checked(
         yield name, figures, "LOOKS WRONG" in warnings.getvalue()
 
 
+def hard_data(folder: Path, name: str) -> list[str]:
+    """Write one of `HARD_TEXTS` as a data file, and return the setting that names it."""
+    question, answer = HARD_TEXTS[name]
+    messages = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+    path = folder / "hard.jsonl"
+    path.write_text(json.dumps({"messages": messages}) + "\n")
+    return [f"data.path={path}"]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rows", type=int, default=16, help="conversations to capture")
     parser.add_argument("--long", action="store_true", help="join them into one sample, and vary RoPE only")
+    parser.add_argument("--hard", action="store_true", help="capture foreign and hard text instead")
     arguments = parser.parse_args()
     names = [name for name in FAULTS if not arguments.long or name == "right" or "RoPE" in name]
-    with tempfile.TemporaryDirectory() as folder:
-        for name, figures, warned in checked(Path(folder), names, arguments.rows, arguments.long):
-            print(f"{name:<34} {'caught' if warned else 'passes'}: {figures}", flush=True)
+    if arguments.hard:
+        names = ["right", "last layer left out", "RoPE base 1,000 for 100,000"]
+    for text in HARD_TEXTS if arguments.hard else [""]:
+        with tempfile.TemporaryDirectory() as folder:
+            data = hard_data(Path(folder), text) if text else []
+            for name, figures, warned in checked(Path(folder), names, arguments.rows, arguments.long, data):
+                print(f"{text:<12}{name:<34} {'caught' if warned else 'passes'}: {figures}", flush=True)
 
 
 if __name__ == "__main__":

@@ -52,13 +52,15 @@ class CaptureSettings(ServerPoolSettings):
     stream_tokens: Count | None = None
     """`streamed`: tokens that share one reading of the weights. Default: as many as memory holds."""
 
-    max_perplexity: Annotated[Positive, Field(ge=1)] = 10
-    """A capture is implausible if the target's perplexity on the supervised tokens is above this."""
+    max_perplexity: Annotated[Positive, Field(ge=1)] | None = None
+    """A capture is implausible if the target's perplexity on the supervised tokens is above this, unless a
+    built-in text shows that they are merely hard. Default: 10, or no limit for a toy target."""
     min_agreement: Share = 0
     """It is also implausible if the target's first choice is a smaller share of those tokens. On answers
     that an engine gave greedily from the same weights, 0.93 is a much finer check than perplexity."""
-    implausible: Literal["warn", "stop"] = "warn"
-    """What an implausible capture leads to."""
+    implausible: Literal["warn", "stop"] = "stop"
+    """What an implausible capture leads to. With `warn` the run goes on, but its head is marked as unfit to
+    ship."""
 
     server_dir: Path | None = None
     """`vllm`: where the server writes states. It must have this path on both machines.

@@ -1,24 +1,35 @@
 """The checks between a back end and the store: a wrong capture must not train."""
 
+import math
+import weakref
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 
 from eagle3_mla.console import say, warn, warn_here
-from eagle3_mla.data.capture.backends.interface import Job
-from eagle3_mla.data.capture.perplexity import OutputHead, Plausibility, measure
+from eagle3_mla.data.capture.backends.interface import Backend, Job
+from eagle3_mla.data.capture.perplexity import (
+    HARDEST_TEXT,
+    OutputHead,
+    Plausibility,
+    measure,
+    perplexity_limit,
+)
+from eagle3_mla.data.chat.loading import load_encoder
+from eagle3_mla.data.chat.reference_text import reference_sample
 from eagle3_mla.data.features.sample import Features
 from eagle3_mla.data.stores.locks import lock
-from eagle3_mla.data.stores.tokens import Split
+from eagle3_mla.data.stores.tokens import Sample, Split
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import StoredFormat
 
 CHECK = StoredFormat("eagle3-mla capture check", 1, checked=True)
 CHECK_FOLDER = "check"
 _COUNTS = StoredFormat("eagle3-mla non-finite samples", 1, checked=True)
-_EASE = "If the text is just that hard to predict, ease the limit."
+_EASE = "If the capture is right all the same, ease that limit."
+_TOY_SIZE = 4_000_000  # layers times the square of the width: about 50 million parameters
 _MOST_FAILED = 0.05  # share of the samples that may have non-finite states
 _REMEMBERED = 2000  # about this many samples count towards that share, so that a late fault shows too
 _LATER_LABELS = 256  # on which the perplexity is measured after the first time
@@ -32,6 +43,7 @@ class Inspector:
     """Checks all features for NaNs, and measures the target's perplexity on every shard.
 
     The store keeps the worst perplexity and the recent share of NaNs, so that a new process knows them too.
+    A high perplexity is excused if the same back end predicts a built-in text well.
     """
 
     def __init__(self, job: Job, tokens_between: int = 0) -> None:
@@ -40,10 +52,46 @@ class Inspector:
         self.job, self.folder = job, job.recipe.features_dir / CHECK_FOLDER
         self.measured = self._warned = False
         self._unmeasured_tokens = self._uncounted = 0
+        config = job.target.config
+        self._is_toy = config.layers * config.hidden_size**2 < _TOY_SIZE
+        self._limit = perplexity_limit(job.recipe.capture, self._is_toy)
+        self._reference: float | None = None  # the perplexity of the built-in text
+        self._wants_reference = self._limit < HARDEST_TEXT  # above that, it could excuse nothing
+        self._on_demand: weakref.ref[Backend] | None = None
 
     @cached_property
     def output_head(self) -> OutputHead:
         return OutputHead(self.job.target.shared_tensors().lm_head, self.job.device)
+
+    def begin_call(self, backend: Backend) -> list[Sample]:
+        """Return the samples to capture ahead of the caller's, whose features go to `score_reference`.
+
+        A back end that works a shard at a time is asked for the built-in text only if a check fails. Any
+        other is busy by then, and a streamed one would read all weights again, so it gets the text now.
+        """
+        self._on_demand = None if backend.tokens_per_call else weakref.ref(backend)  # it may leave the device
+        if self._on_demand or not self._wants_reference:
+            return []
+        if not self.job.recipe.capture.uses_server and (known := self._recorded_own_reference()):
+            self._reference = known
+            self._wants_reference = False
+        return self._unscored_reference()
+
+    def score_reference(self, features: Features) -> None:
+        result = measure([features], self.output_head)
+        self._reference = result.perplexity if result else None
+
+    def _unscored_reference(self) -> list[Sample]:
+        """Return the built-in text at most once."""
+        sample = reference_sample(load_encoder(self.job.recipe)) if self._wants_reference else None
+        self._wants_reference = False
+        return [sample] if sample else []
+
+    def _recorded_own_reference(self) -> float | None:
+        """Return what our own runtime scored for this store. A server may since have been started anew."""
+        with suppress(UserError, KeyError):
+            return CHECK.read(self.folder)["own_reference"]
+        return None
 
     def inspect(self, features: list[Features], split: Split, indices: Sequence[int]) -> list[int]:
         """Returns the places in `features` of samples with a non-finite state, and empties their masks."""
@@ -80,7 +128,7 @@ class Inspector:
     def recorded(self) -> Plausibility | None:
         """Without a sound record, the next capture measures again."""
         with suppress(UserError, KeyError, TypeError):
-            return Plausibility(**CHECK.read(self.folder)["figures"])
+            return replace(Plausibility(**CHECK.read(self.folder)["figures"]), toy_target=self._is_toy)
         return None
 
     def recorded_refusal(self) -> str | None:
@@ -97,34 +145,35 @@ class Inspector:
             raise UserError(f"{problem} {remedy} {_EASE}")
         if problem:
             warn_here(
-                f"{problem} A head trained on it is useless. To capture again, pass --overwrite with "
-                "capture.implausible=stop."
+                f"{problem} A head trained on it is marked as unfit to ship. To capture again, pass "
+                "--overwrite with capture.implausible=stop."
+            )
+        elif result and math.isinf(self._limit):
+            say(
+                f"Capture check: {result}. A target this small cannot be expected to predict text, so that "
+                "is not judged unless capture.max_perplexity is set."
             )
         elif result:
-            say(f"Capture check: {result}.")
+            is_hard = result.worst > self._limit
+            say(f"Capture check: {result}{', so the data is merely hard for it' if is_hard else ''}.")
 
     def _problem(self, result: Plausibility | None) -> str | None:
-        if result is None or not (limit := self._broken_limit(result)):
+        if result is None or not (limit := result.broken_limit(self.job.recipe.capture)):
             return None
-        return (
-            f"THE CAPTURE LOOKS WRONG: {result}, which is beyond {limit}. Check the weights, the config, the "
-            "chat template and, with a server, its layer ids."
-        )
-
-    def _broken_limit(self, result: Plausibility) -> str | None:
-        settings = self.job.recipe.capture
-        if result.worst > settings.max_perplexity:
-            return f"capture.max_perplexity={settings.max_perplexity:g}"
-        if result.agreement < settings.min_agreement:
-            return f"capture.min_agreement={settings.min_agreement:g}"
-        return None
+        advice = "Check the weights, the config, the chat template and, with a server, its layer ids."
+        if result.worst > self._limit and result.reads_reference(self._limit):
+            advice = (
+                "The target reads that short text well, so check its RoPE and other settings for long "
+                "contexts, and whether the data has this target's token ids."
+            )
+        return f"THE CAPTURE LOOKS WRONG: {result}. That is beyond {limit}. {advice}"
 
     def _measure(self, features: Sequence[Features]) -> None:
         result = measure(features, self.output_head)
         if result is None:
             return
         self.measured = True
-        self._judge_and_record(result)
+        self._judge_and_record(self._with_reference(result))
 
     def _measure_again(self, features: Sequence[Features]) -> None:
         """On a few labels, so only a clear fault counts."""
@@ -132,16 +181,31 @@ class Inspector:
         if self._warned:
             return
         result = measure(features, self.output_head, _LATER_LABELS)
-        if result and self._broken_limit(result.at_best()):
+        if result is None or not self._problem(replace(result.at_best(), toy_target=self._is_toy)):
+            return
+        # So few labels may have no near position, or only easy ones.
+        nears = [each.near_perplexity for each in (result, self.recorded()) if each and each.near_perplexity]
+        result = replace(self._with_reference(result), near_perplexity=max(nears, default=None))
+        if self._problem(result.at_best()):
             self._judge_and_record(result)
+
+    def _with_reference(self, result: Plausibility) -> Plausibility:
+        backend = self._on_demand() if self._on_demand else None
+        if backend and result.worst > self._limit and (samples := self._unscored_reference()):
+            (features,) = backend.run(samples, lambda tokens: None)
+            self.score_reference(features)
+        return replace(result, reference_perplexity=self._reference, toy_target=self._is_toy)
 
     def _judge_and_record(self, result: Plausibility) -> None:
         self.judge(result, "These states were not kept.")
-        self._warned, self._unmeasured_tokens = bool(self._problem(result)), 0
+        self._warned = bool(self._problem(result))
+        self._unmeasured_tokens = 0
+        is_own = not (self._on_demand or self.job.recipe.capture.uses_server)
         with lock(self.folder.parent, CHECK_FOLDER):
-            before = self.recorded()
-            if before is None or result.worst > before.worst:
-                CHECK.write(self.folder, {"figures": asdict(result)})
+            known = [figures for figures in (self.recorded(), result) if figures]
+            worst = max(known, key=lambda figures: (bool(self._problem(figures)), figures.worst))
+            own_reference = self._reference if is_own else self._recorded_own_reference()
+            CHECK.write(self.folder, {"figures": asdict(worst), "own_reference": own_reference})
 
 
 def warn_of_skipped(split: Split, indices: Sequence[int]) -> None:

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -13,10 +13,17 @@ from torch import Tensor
 from eagle3_mla.data.features.sample import Features
 from eagle3_mla.model.host_memory import HostArena
 from eagle3_mla.model.kernels.linear import add_product, linear
+from eagle3_mla.recipe.capture import CaptureSettings
 
 _LABELS = 2048
 _VOCABULARY_CHUNK = {False: 2048, True: 8192}  # by whether it runs on a GPU
-_FAR, _FEWEST_FAR = 1024, 128  # where `far_perplexity` starts, and the labels that it needs
+_FAR = 1024  # the position at which `near_perplexity` ends and `far_perplexity` starts
+_FEWEST_NEAR = 64  # labels
+_FEWEST_FAR = 128
+_MAX_PERPLEXITY = 10  # by default
+_MOST_REFERENCE = 6  # SmolLM2-135M has 3.9 on the built-in text, and 11.8 without its last layer
+_MOST_GROWTH = 3  # of the perplexity from near positions to far ones, in text that is merely hard
+HARDEST_TEXT = 1000  # a perplexity above this is no language's, as with another tokenizer's ids
 
 
 @dataclass(frozen=True)
@@ -26,23 +33,53 @@ class Plausibility:
     labels: int
     far_perplexity: float | None  # deep in long samples, where wrong positions show
     loss_error: float = 0.0  # the standard error of the perplexity's logarithm
+    near_perplexity: float | None = None  # at about the positions that the built-in text has
+    reference_perplexity: float | None = None  # of the built-in text, if that was scored
+    toy_target: bool = False  # it is too small to predict text even if it is read correctly
 
     def at_best(self) -> "Plausibility":
-        """With three standard errors in its favour, for figures from few labels."""
+        """Return the figures with three standard errors in their favour, as is fair for few labels."""
         doubt = 3 * math.sqrt(max(self.agreement * (1 - self.agreement), 1 / self.labels) / self.labels)
         perplexity = self.perplexity / math.exp(min(3 * self.loss_error, 60))
-        return Plausibility(perplexity, min(self.agreement + doubt, 1), self.labels, None)
+        return replace(
+            self, perplexity=perplexity, agreement=min(self.agreement + doubt, 1), far_perplexity=None
+        )
 
     @property
     def worst(self) -> float:
         return max(self.perplexity, self.far_perplexity or 0)
 
+    def broken_limit(self, settings: CaptureSettings) -> str | None:
+        """Return the limit by which the capture is wrong, if there is one."""
+        limit = perplexity_limit(settings, self.toy_target)
+        if self.worst > limit and not self._is_merely_hard(limit):
+            return f"capture.max_perplexity={limit:g}"
+        if self.agreement < settings.min_agreement:
+            return f"capture.min_agreement={settings.min_agreement:g}"
+        return None
+
+    def reads_reference(self, limit: float) -> bool:
+        """Return whether the built-in text was scored, and as a working model scores it."""
+        return (self.reference_perplexity or math.inf) <= min(limit, _MOST_REFERENCE)
+
+    def _is_merely_hard(self, limit: float) -> bool:
+        """The built-in text vouches for near positions only, so far ones must not be much worse."""
+        hardest = min(_MOST_GROWTH * (self.near_perplexity or 0), HARDEST_TEXT)
+        return self.reads_reference(limit) and self.worst <= hardest
+
     def __str__(self) -> str:
         far = f" ({self.far_perplexity:,.2f} past position {_FAR:,})" if self.far_perplexity else ""
-        return (
+        figures = (
             f"the target's perplexity on {self.labels:,} supervised tokens is {self.perplexity:,.2f}{far}, "
             f"and {self.agreement:.0%} of them are its first choice"
         )
+        if self.reference_perplexity is None:
+            return figures
+        return f"{figures}; on a built-in text it is {self.reference_perplexity:,.2f}"
+
+
+def perplexity_limit(settings: CaptureSettings, toy_target: bool) -> float:
+    return settings.max_perplexity or (math.inf if toy_target else _MAX_PERPLEXITY)
 
 
 class OutputHead:
@@ -91,12 +128,15 @@ def measure(features: Sequence[Features], head: OutputHead, labels: int = _LABEL
     with torch.cuda.stream(head.stream) if head.stream else nullcontext():
         log_total, first_choice = _over_vocabulary(final.to(head.device), head)
     loss = log_total - (final.float() * head.weight[text].float()).sum(-1)
-    far = loss[torch.from_numpy(np.concatenate(positions) >= _FAR)]
+    is_far = torch.from_numpy(np.concatenate(positions) >= _FAR)
+    far = loss[is_far]
+    near = loss[~is_far]
     far_perplexity = _perplexity(far) if len(far) >= _FEWEST_FAR else None
+    near_perplexity = _perplexity(near) if len(near) >= min(_FEWEST_NEAR, len(loss)) else None
     spread = loss.clamp(max=20).std().nan_to_num(0) if len(text) > 1 else 20  # huge losses excuse nothing
     error = float(spread) / math.sqrt(len(text))
     agreement = float((first_choice == text).float().mean())
-    return Plausibility(_perplexity(loss), agreement, len(text), far_perplexity, error)
+    return Plausibility(_perplexity(loss), agreement, len(text), far_perplexity, error, near_perplexity)
 
 
 def _over_vocabulary(final: Tensor, head: OutputHead) -> tuple[Tensor, Tensor]:

@@ -52,6 +52,9 @@ def checked_groups(
             features.append(latest.take(item, common))
         return features, inspector.inspect(features, SPLITS[group.splits[0]], group.indices.tolist())
 
-    with closing(backend.run(samples, advance)) as captured:
+    ahead = inspector.begin_call(backend)
+    with closing(backend.run([*ahead, *samples], advance)) as captured:
+        for _ in ahead:
+            inspector.score_reference(latest.take(next(captured), 0))
         for group in groups:
             yield take(captured, group)
