@@ -23,7 +23,8 @@ def run(tmp_path_factory):
 def run_with_much_held_out(tmp_path_factory, *settings):
     """On the data of the finished run, which has trained on most of what this one holds out."""
     folder, shared = tmp_path_factory.mktemp("other") / "run", finished_run(tmp_path_factory)
-    shutil.copytree(shared.folder / "answers", folder / "answers")
+    for part in ("answers", "defaults"):  # without the second, it would count as an earlier release's run
+        shutil.copytree(shared.folder / part, folder / part)
     command("train", shared.recipe, f"output_dir={folder}", "data.held_out=0.6", *settings)
     return folder
 

@@ -35,7 +35,8 @@ def run(tmp_path_factory):
 def train(run, *overrides):
     """A run in run/ that has the finished run's answers."""
     if not Path("run").exists():
-        shutil.copytree(run.folder / "answers", "run/answers")
+        for part in ("answers", "defaults"):  # without the second, it would count as an earlier release's run
+            shutil.copytree(run.folder / part, Path("run", part))
     return command("train", run.recipe, "output_dir=run", *overrides)
 
 
