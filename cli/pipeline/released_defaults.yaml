@@ -17,6 +17,8 @@ schema:
     eval_path: null
     replay: null
     replay_share: 0.5
+    copies: keep
+    join_results: false
     max_rows: null
     max_length: 4096
     held_out: 0.02
@@ -24,12 +26,13 @@ schema:
     max_dropped: 0.2
     chat_template: null
     template_options: {}
+    row_modes: false
     reasoning: auto
     samples_per_conversation: 4
     workers: null
     regenerate: {model: null, concurrency: 32, timeout: 600, retries: 6, backend: none, max_new_tokens: 2048,
       temperature: 0.6, top_p: 1.0, self_prompts: 0, prompt_openings: null, prompt_tokens: null,
-      record_features: false, batch_size: 32, skip_failed: false, extra_body: {}}
+      record_features: false, batch_size: 32, skip_failed: false, turns: all, extra_body: {}}
   capture: {model: null, concurrency: 16, timeout: 600, retries: 6, backend: auto, mode: stored, disk_gb: null,
     passes: 1, whole_conversations: false, dir: null, aux_layers: [], dtype: bfloat16, fp8_aux: false,
     batch_tokens: 2048, shard_tokens: 32768, stream_tokens: null, max_perplexity: 10, min_agreement: 0,

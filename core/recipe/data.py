@@ -2,6 +2,7 @@
 
 import json
 import re
+from datetime import date
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, JsonValue, model_validator
@@ -30,7 +31,16 @@ def _switch(value: Any) -> Any:
     return words.get(value.lower(), _typed(value)) if isinstance(value, str) else _typed(value)
 
 
+def _dates_as_text(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _dates_as_text(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_dates_as_text, value))
+    return value.isoformat() if isinstance(value, date) else value
+
+
 Option = Annotated[JsonValue, BeforeValidator(_typed)]
+Condition = Annotated[JsonValue, BeforeValidator(_dates_as_text)]
 TemplateOption = Annotated[JsonValue, BeforeValidator(_switch)]
 
 
@@ -73,6 +83,8 @@ class Source(RowFormat):
     """This source's part of the rows, relative to the others'. Without weights, all rows count alike."""
     name: Annotated[str, Field(min_length=1)] | None = None
     """What reports call this source. Default: the last part of its path."""
+    where: dict[str, Condition] = {}  # noqa: RUF012
+    """The rows to keep of this source, in place of `data.where`."""
 
 
 class RegenerateSettings(ServerSettings):
@@ -84,10 +96,14 @@ class RegenerateSettings(ServerSettings):
     """An OpenAI-compatible server, as in `http://127.0.0.1:8000/v1`. Giving it selects `server`."""
     max_new_tokens: Count = 2048
     """Tokens in one answer, reasoning included; a longer one is cut off."""
-    temperature: NonNegative = 0.6
-    """0 is greedy. Use what the target will be served with."""
-    top_p: Annotated[Positive, Field(le=1)] = 1.0
-    """Sample from the likeliest tokens that hold this much probability."""
+    temperature: NonNegative | None = None
+    """0 is greedy. Default: each request's own, or else 0.6."""
+    top_p: Annotated[Positive, Field(le=1)] | None = None
+    """Sample from the likeliest tokens that hold this much probability. Default: each request's own, or
+    else 1."""
+    turns: Literal["auto", "last", "all"] = "auto"
+    """The turns that get a new answer. `last` keeps the history as it is. `auto` is `last` for a logged
+    request, and `all` for any other conversation."""
     self_prompts: Natural = 0
     """Prompts that the target writes for itself, besides those in `data.path`."""
     prompt_openings: tuple[str, ...] | None = None
@@ -105,6 +121,12 @@ class RegenerateSettings(ServerSettings):
     """Count a row that still fails after its retries as dropped. Otherwise it is left for the next run."""
     extra_body: dict[str, Option] = {}  # noqa: RUF012
     """More fields for every request. A null value removes a field that the server refuses."""
+
+    @property
+    def usual_sampling(self) -> dict[str, float]:
+        """The temperature and top-p of a request that has none of its own."""
+        temperature = 0.6 if self.temperature is None else self.temperature
+        return {"temperature": temperature, "top_p": self.top_p or 1.0}
 
     @model_validator(mode="before")
     @classmethod
@@ -138,6 +160,13 @@ class DataSettings(RowFormat):
     """Earlier traffic to mix in, so that a fine-tune does not forget it, in the forms of `path`."""
     replay_share: Share = 0.5
     """The most that `replay` makes up of the training rows. Its held-out rows are all kept, even at 0."""
+    where: dict[str, Condition] = {}  # noqa: RUF012
+    """Keep only the rows of `path` whose fields have these values, as in
+    `{model: kimi-*, status: [200, 201], created: ">= 2026-03-01"}`."""
+    copies: Literal["drop", "keep"] = "drop"
+    """What becomes of a row that is an exact copy of an earlier one."""
+    join_results: bool = True
+    """Join the result files of a batch to its requests."""
     max_rows: Count | None = None
     """Use only this many rows of `path`, drawn at random from all of them."""
     max_length: Count = 4096
@@ -152,7 +181,9 @@ class DataSettings(RowFormat):
     chat_template: str | None = None
     """A Jinja file to use in place of the target's own chat template."""
     template_options: dict[str, TemplateOption] = {}  # noqa: RUF012
-    """Variables for the chat template, as they will be set when serving: `{thinking: true}`."""
+    """Variables for the chat template, as in `{thinking: true}`. They override those of every row."""
+    row_modes: bool = True
+    """Render each row in the mode in which it was served. Otherwise the template's defaults apply."""
     reasoning: Literal["auto", "keep"] = "auto"
     """`auto` leaves reasoning out where the template knows none. `keep` writes it into the answer."""
     samples_per_conversation: Count = 4
@@ -185,13 +216,16 @@ class DataSettings(RowFormat):
 
     @property
     def sources_by_role(self) -> dict[SourceRole, tuple[Source, ...]]:
-        return {role: self._sources(getattr(self, role) or ()) for role in get_args(SourceRole)}
+        return {role: self._sources(role) for role in get_args(SourceRole)}
 
-    def _sources(self, given: str | tuple[str | Source, ...]) -> tuple[Source, ...]:
+    def _sources(self, role: SourceRole) -> tuple[Source, ...]:
         """Each has this section's reading settings where it has none of its own."""
+        given = getattr(self, role) or ()
         entries = (given,) if isinstance(given, str) else given
         sources = [Source(path=entry) if isinstance(entry, str) else entry for entry in entries if entry]
         shared = {name: getattr(self, name) for name in RowFormat.model_fields}
+        if role == "path":
+            shared["where"] = self.where
         return tuple(
             source.model_copy(update={k: v for k, v in shared.items() if k not in source.model_fields_set})
             for source in sources

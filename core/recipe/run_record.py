@@ -25,7 +25,7 @@ WITHHELD = "(withheld)"
 _SOURCES = ("model", "path", "eval_path", "replay", "init_from")  # published if they are Hub names
 _DATA_INPUTS = {"path", "eval_path", "replay", "chat_template", "template_options"}
 _PATHS = ("run", "features")
-_USERS_TEXT = ("split", "config", "columns", "speakers")  # recorded as they are, and never published
+_USERS_TEXT = ("split", "config", "columns", "speakers", "where")  # recorded as they are, and never published
 _PLAIN_TEXT = (*_USERS_TEXT, "index_topk_pattern", "revision")
 # Publishers' chat templates have these. A user's own template may name its variables after anything.
 _TEMPLATE_VARIABLES = ("thinking", "enable_thinking", "clear_thinking", "preserve_thinking", "drop_thinking")

@@ -2,13 +2,15 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
 from eagle3_mla.data.chat import notes
+from eagle3_mla.data.chat.modes import MOST_MODES, Modes, mode_name, thinking_in
 from eagle3_mla.data.chat.program_replies import reply_writer
 from eagle3_mla.data.chat.rendered_text import RenderedReader
+from eagle3_mla.data.chat.replies import ReplyWriter
 from eagle3_mla.data.chat.template import REFUSED, ChatTemplate
 from eagle3_mla.data.chat.turns import PartialSample, TurnMerger
 from eagle3_mla.data.conversations.conversation import (
@@ -18,6 +20,7 @@ from eagle3_mla.data.conversations.conversation import (
     Conversation,
     Message,
     Rendered,
+    Served,
     Tokenized,
 )
 from eagle3_mla.data.stores.tokens import Sample
@@ -30,14 +33,47 @@ class Encoded:
     samples: list[Sample]
     cut: bool  # tokens or whole replies were left out because of `max_length`
     notes: Counter[str]
+    mode: str | None = None  # None if the template has no modes, or the row does not show its own
 
 
 class RowEncoder:
-    def __init__(self, template: ChatTemplate, settings: DataSettings, vocab_size: int) -> None:
+    """`encode` finds each row's mode. The other methods keep to the mode of `template`: see `in_mode`."""
+
+    def __init__(
+        self,
+        template: ChatTemplate,
+        settings: DataSettings,
+        vocab_size: int,
+        writer: ReplyWriter | None = None,
+    ) -> None:
         self.template, self._settings, self.vocab_size = template, settings, vocab_size
-        self.writer = reply_writer(template)
+        self.writer = writer or reply_writer(template)
+        self.modes = Modes(self.writer)
+        self._with_writer = lru_cache(MOST_MODES)(
+            lambda other: RowEncoder(other.template, settings, vocab_size, other)
+        )
+
+    def served(self, content: Conversation | Rendered | Tokenized) -> Served:
+        """Return what the row says of its request, with the thinking that its replies show."""
+        given = content.served if isinstance(content, Conversation) else Served()
+        if not self._settings.row_modes:
+            return replace(given, thinking=None, variables=())
+        if not self.modes.switch:
+            return given
+        if (turns := self._rendered_turns(content)) is not None:
+            return replace(given, thinking=thinking_in(turns))
+        if isinstance(content, Conversation):
+            return replace(given, thinking=self.modes.thinking_of(content))
+        return given
+
+    def in_mode(self, served: Served) -> "RowEncoder":
+        writer = self.modes.writer(served)
+        return self if writer is self.writer else self._with_writer(writer)
 
     def encode(self, content: Conversation | Rendered | Tokenized) -> Encoded:
+        return self.in_mode(self.served(content))._encode(content)
+
+    def _encode(self, content: Conversation | Rendered | Tokenized) -> Encoded:
         noted, limit = Counter[str](), self._settings.max_length
         if isinstance(content, Tokenized):
             self._check_ids(content.ids)
@@ -57,7 +93,21 @@ class RowEncoder:
             raise BadRow("prompt too long", f"no reply starts within data.max_length={limit}")
         if not samples:
             raise BadRow("nothing to supervise", "no reply has two supervised tokens")
-        return Encoded(samples, cut, +noted)
+        return Encoded(samples, cut, +noted, self._mode_of(content))
+
+    def _mode_of(self, content: Conversation | Rendered | Tokenized) -> str | None:
+        if isinstance(content, Tokenized) or not (self.writer.thinks or self.writer.knows_thinking):
+            return None
+        turns = self._rendered_turns(content)
+        return mode_name(self.writer.thinks if turns is None else thinking_in(turns))
+
+    def _rendered_turns(self, content: Conversation | Rendered | Tokenized) -> list[str] | None:
+        """Return the text after each header whose reply is supervised, if the row carries the template."""
+        if isinstance(content, Conversation) and self.is_rendered_prompt(content):
+            return [content.messages[0].content.rpartition(self._rendered.header)[2]]
+        if isinstance(content, Rendered):
+            return content.text.split(self._rendered.header or None)[1:]
+        return None
 
     def prompt(self, conversation: Conversation, limit: int | None = None) -> list[int]:
         """The tokens that a reply to the last message would follow in a sample."""

@@ -1,12 +1,11 @@
 """The chat template and row encoder that a recipe asks for."""
 
-import inspect
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from eagle3_mla.data.chat.encoder import RowEncoder
+from eagle3_mla.data.chat.modes import names_in
 from eagle3_mla.data.chat.replies import ANSWER, QUESTION
 from eagle3_mla.data.chat.template import ChatTemplate
 from eagle3_mla.data.conversations.conversation import BadRow
@@ -39,10 +38,7 @@ def replace_template(tokenizer: Tokenizer, jinja_file: str | None) -> None:
 def checked_template(tokenizer: Tokenizer, options: Mapping[str, Any] | None, setting: str) -> ChatTemplate:
     """Refuse an option that the template never reads, such as another model's name for `thinking`."""
     template = ChatTemplate(tokenizer, options)
-    code = " ".join(re.findall(r"\{[{%].*?[%}]\}", str(tokenizer.chat_template), re.DOTALL))
-    if template.is_program:
-        code = inspect.getsource(type(tokenizer).apply_chat_template)
-    names = set(re.findall(r"\w+", code))
+    names = names_in(template)
     for option in template.options:
         if option not in names:
             related = sorted(name for name in names if option in name or (name in option and len(name) > 5))

@@ -7,6 +7,7 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.data import Role
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+EXACT_COPY = "an exact copy of an earlier row"  # a reason for dropping a row
 UNANSWERED = "regeneration_failed"  # the column in which regeneration says why a row has no answer
 # The reasons whose details hold only limits, positions and the names of columns.
 QUOTE_NO_TEXT = (
@@ -62,10 +63,22 @@ class Message:
 
 
 @dataclass(frozen=True)
+class Served:
+    """What a row says of the request that it was. None stands for what it does not say."""
+
+    thinking: bool | None = None
+    variables: tuple[tuple[str, Any], ...] = ()  # the others that it gave the chat template
+    temperature: float | None = None
+    top_p: float | None = None
+    is_request: bool = False  # it asks for one reply, and its earlier replies are history
+
+
+@dataclass(frozen=True)
 class Conversation:
     messages: tuple[Message, ...]
     tools: tuple[dict[str, Any], ...] = ()  # JSON schemas, passed on to the template
     may_be_rendered: bool = False  # a prompt and a completion, whose text may already carry the template
+    served: Served = Served()
 
 
 @dataclass(frozen=True)
@@ -88,3 +101,4 @@ class Row:
     content: Conversation | Rendered | Tokenized
     unread: tuple[str, ...] = ()  # the names of the columns and other parts that were not
     notes: tuple[str, ...] = ()
+    model: str | None = None  # that the row names as the author of its replies

@@ -11,6 +11,8 @@ from eagle3_mla.data.prepare.splitting import KEPT_OUT
 from eagle3_mla.data.prepare.tokenized_rows import RowOutcome
 from eagle3_mla.data.stores.tokens import SPLITS, Sample, Split
 
+UNNAMED_MODEL = "(none named)"
+UNKNOWN_MODE = "(unknown)"
 _EXAMPLES = 3  # rows named for each reason
 _DETAIL = re.compile(r"(, (?:line|row) \d+): .*", re.DOTALL)
 _MOST_LOST = 0.03  # of the replies, to `data.max_length`, without a warning
@@ -23,6 +25,7 @@ class RowCounts:
     rows_read: int = 0
     rows_kept: int = 0
     rows_cut: int = 0
+    rows_left_out_by_where: int = 0  # they do not count as read
     dropped: dict[str, int] = field(default_factory=dict)
     dropped_examples: dict[str, list[str]] = field(default_factory=dict)
     cut_examples: list[str] = field(default_factory=list)
@@ -31,6 +34,8 @@ class RowCounts:
     notes: dict[str, int] = field(default_factory=dict)
     sources: dict[str, dict[str, int]] = field(default_factory=dict)  # each one's rows, by split
     conversations: dict[str, dict[str, int]] = field(default_factory=dict)  # the same for conversations
+    models: dict[str, int] = field(default_factory=dict)  # the stored rows, by the model that they name
+    modes: dict[str, int] = field(default_factory=dict)  # the same by mode
     largest_group: int = 0  # the most rows in one conversation
     samples: int = 0
     held_out_samples: int = 0
@@ -112,12 +117,18 @@ class RowCounts:
             f"{self.rows_dropped:,} dropped. Columns read: {listed_counts(self.shapes)}.",
             *self.dropped_lines(),
         ]
+        if self.rows_left_out_by_where:
+            lines.append(f"  data.where leaves out {self.rows_left_out_by_where:,} other rows")
         if self.rows_cut:
             lines.append(f"  {self.rows_cut:,} cut at data.max_length")
             lines += [f"      {example}" for example in self.cut_examples]
         lines += [f"  {note}: {count:,}" for note, count in self.notes.items()]
         if self.unread:
             lines.append(f"  Not read: {listed_counts(self.unread)}.")
+        if self.models:
+            lines.append(f"Rows by the model that they name: {_with_shares(self.models)}.")
+        if self.modes:
+            lines.append(f"Rows by mode: {_with_shares(self.modes)}.")
         if len(self.sources) > 1:
             lines += self._source_lines()
         if self.conversations:
@@ -156,6 +167,11 @@ class RowCounts:
         if surplus := self.rows_kept - sum(sum(rows.values()) for rows in self.sources.values()):
             lines.append(f"  Replay rows left out after all, to keep to data.replay_share: {surplus:,}")
         return ["Sources:", *lines]
+
+
+def _with_shares(counts: dict[str, int]) -> str:
+    total = sum(counts.values())
+    return "; ".join(f"{name} {count:,} ({count / total:.0%})" for name, count in counts.items())
 
 
 def _count(counts: dict[str, int], key: str, amount: int = 1) -> None:

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from eagle3_mla.data.conversations.conversation import EXACT_COPY
 from eagle3_mla.data.conversations.exchanges import keys_in, stored_replies
-from eagle3_mla.data.conversations.grouping import Conversations, Numbers
+from eagle3_mla.data.conversations.grouping import Conversations, Numbers, numbered, paired
 from eagle3_mla.data.prepare.repeated_replies import Repeats, without_replies
 from eagle3_mla.data.prepare.tokenized_rows import UNDECIDED, RowOutcome, TokenizedRows
 from eagle3_mla.data.sources.held_out import Use, held_out_conversations, within_share
@@ -24,6 +25,7 @@ REPLACED_BY_EVALUATION_SET = "held out, but data.eval_path is evaluated instead"
 TRAINED_ON = "held out, but its replies are also among those to train on"
 OVER_BUDGET = "held out, but enough of its conversation is evaluated"
 _REASONS: dict[int, tuple[str, str]] = {
+    Use.COPY: (EXACT_COPY, "data.copies=keep trains on it again"),
     Use.IN_EVALUATION_SET: (IN_EVALUATION_SET, ""),
     Use.REPLACED: (REPLACED_BY_EVALUATION_SET, "data.held_out=0 trains on it"),
     Use.TRAINED_ON: (TRAINED_ON, ""),
@@ -62,7 +64,7 @@ class RowSplit:
 
     @property
     def largest_conversation(self) -> int:
-        return int(np.bincount(self.conversation_of_row).max(initial=0))
+        return int(np.bincount(self.conversation_of_row[self.uses != Use.COPY]).max(initial=0))
 
     def outcomes(self) -> Iterator[RowOutcome]:
         """Yield what became of each record."""
@@ -78,6 +80,8 @@ def split_rows(rows: TokenizedRows) -> RowSplit:
     conversations = rows.grouper.conversations()
     of_row = conversations.of_row
     uses = _uses(rows, conversations)
+    if rows.run.recipe.data.copies == "drop":
+        _mark_copies(rows, uses)
     limit_replay(rows, uses)
     if len(rows):
         repeats = Repeats(rows.exchanges, of_row, uses)
@@ -156,6 +160,14 @@ def _uses(rows: TokenizedRows, conversations: Conversations) -> Uses:
     uses[np.isin(of_row, of_row[is_fixed])] = Use.IN_EVALUATION_SET
     uses[is_fixed] = Use.HELD_OUT
     return uses
+
+
+def _mark_copies(rows: TokenizedRows, uses: Uses) -> None:
+    """Keep the first of equal rows. Each source keeps its own held-out one, since it is measured apart."""
+    used = np.flatnonzero(uses <= Use.HELD_OUT)
+    scopes = np.where(uses == Use.HELD_OUT, np.array(rows.sources) + 1, 0)
+    _, first = np.unique(paired(scopes, numbered(np.asarray(rows.contents)))[used], return_index=True)
+    uses[np.delete(used, first)] = Use.COPY
 
 
 def _keys(rows: TokenizedRows, samples: Numbers, among: set[int] | None = None) -> set[int]:

@@ -2,10 +2,13 @@
 
 import json
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from eagle3_mla.atomic import atomic_file
 from eagle3_mla.console import say, warn
@@ -21,7 +24,7 @@ from eagle3_mla.data.prepare.draft_vocabulary import (
     protected_tokens,
 )
 from eagle3_mla.data.prepare.earlier_splits import earlier_splits
-from eagle3_mla.data.prepare.row_counts import RowCounts
+from eagle3_mla.data.prepare.row_counts import UNKNOWN_MODE, UNNAMED_MODEL, RowCounts
 from eagle3_mla.data.prepare.splitting import RowSplit, split_rows
 from eagle3_mla.data.prepare.tokenized_rows import TokenizedRows
 from eagle3_mla.data.regenerate.stage import Answers
@@ -31,6 +34,7 @@ from eagle3_mla.data.sources.mixing import Mix
 from eagle3_mla.data.sources.names import SELF_PROMPTS, source_names
 from eagle3_mla.data.stores.tokens import (
     SPLITS,
+    UNNAMED,
     Approve,
     Split,
     TokenStore,
@@ -120,9 +124,11 @@ def write_store(
                 split = earlier
                 details[OUTDATED_RULES] = True
         counts = _counted(split, names, listing)
+        counts.rows_left_out_by_where = mix.left_out
         if not (problem := _too_many_dropped(counts, recipe, list_file) or _empty_side(counts, run)):
             with write_tokens(paths.tokens_dir, approve) as writer:
                 _write_samples(split, writer, counts)
+                _write_names(split, writer, is_regenerated=answered is not None)
                 writer.source_names = names
                 writer.details.update(details, tally=asdict(counts))
     if problem:
@@ -139,6 +145,16 @@ def _write_samples(split: RowSplit, writer: TokenWriter, counts: RowCounts) -> N
             counts.add_stored(side, sample)
         writer.record_conversations(side, split.conversations(side))
     counts.distinct_tokens = counts.tokens - sum(map(split.shared_tokens, SPLITS))
+
+
+def _write_names(split: RowSplit, writer: TokenWriter, is_regenerated: bool) -> None:
+    """The model that a regenerated row names did not write its replies."""
+    rows = split.rows
+    for side in SPLITS:
+        numbers = split.row_numbers(side)
+        writer.record_names(side, "modes", rows.mode_names, np.array(rows.modes)[numbers])
+        if not is_regenerated:
+            writer.record_names(side, "models", rows.model_names, np.array(rows.models)[numbers])
 
 
 def _source_names(run: RunInputs, answered: bool) -> list[str]:
@@ -163,15 +179,26 @@ def _counted(split: RowSplit, names: list[str], list_file: Path) -> RowCounts:
 
     counts.sources = by_source(split.row_numbers)
     counts.conversations = by_source(split.conversations)
+    counts.models = _rows_by_name(split, split.rows.model_names, split.rows.models, UNNAMED_MODEL)
+    counts.modes = _rows_by_name(split, split.rows.mode_names, split.rows.modes, UNKNOWN_MODE)
     counts.largest_group = split.largest_conversation
     return counts
+
+
+def _rows_by_name(split: RowSplit, names: list[str], places: Sequence[int], unnamed: str) -> dict[str, int]:
+    """Count the stored rows, the commonest name first. Empty if none of them has a name."""
+    stored = np.unique(np.concatenate([split.row_numbers(side) for side in SPLITS]))
+    found = Counter(np.array(places)[stored].tolist())
+    if set(found) <= {UNNAMED}:
+        return {}
+    return {unnamed if place == UNNAMED else names[place]: count for place, count in found.most_common()}
 
 
 def _empty_side(counts: RowCounts, run: RunInputs) -> str | None:
     """Why no store can be written: there is nothing to train on, or nothing of an evaluation set is left."""
     data, sides = run.recipe.data, list(counts.sources.values())
     for source, rows in zip(run.sources, sides, strict=False):
-        if source.role == "eval_path" and not rows["held_out"]:
+        if source.files and source.role == "eval_path" and not rows["held_out"]:
             problem = f"No row of the evaluation set {source.source.path} can be used."
             return "\n".join([problem, *counts.dropped_lines()])
     if any(rows["train"] for rows in sides):
@@ -195,7 +222,7 @@ def _split_warnings(counts: RowCounts, run: RunInputs) -> list[str]:
         warnings += [
             f"No row of {name} is held out, so its acceptance will not be measured. Raise data.held_out."
             for source, (name, rows) in zip(run.sources, counts.sources.items(), strict=False)
-            if not rows["held_out"] and (source.role == "replay" or not data.eval_path)
+            if source.files and not rows["held_out"] and (source.role == "replay" or not data.eval_path)
         ]
     if data.held_out and not data.eval_path and (shared := _shared_opening(counts)):
         warnings.append(shared.lstrip())
@@ -229,6 +256,10 @@ def _identity(run: RunInputs, answered: SourceFiles | None) -> Identity:
     settings = data.model_dump(include=_SETTINGS)
     # These count only where they are used, so that stores that are older than they are stay current.
     settings |= data.model_dump(include={"split_turns"}, exclude_defaults=True)
+    if data.row_modes:
+        settings["row_modes"] = True
+    if data.copies == "drop":
+        settings["copies"] = data.copies
     if any(source.name for source in data.sources):
         settings["source names"] = [source.name for source in data.sources]
     sources = [answered, *(s for s in run.sources if s.role != "path")] if answered else run.sources
@@ -294,6 +325,8 @@ def _too_many_dropped(counts: RowCounts, recipe: Recipe, list_file: Path) -> str
     lines = [problem, *counts.dropped_lines(), f"Every dropped row is listed in {list_file}."]
     if "no reply" in counts.dropped:
         lines.append("data.regenerate.backend=local lets the target answer rows that have only prompts.")
+    if "no request" in counts.dropped:
+        lines.append("A batch's results are joined to its requests if data.path includes both files.")
     if "unknown speaker" in counts.dropped:
         lines.append("data.speakers gives each speaker's name a role.")
     return "\n".join(lines)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import IO
 
 import numpy as np
+from xxhash import xxh3_64
 
 from eagle3_mla.console import progress
 from eagle3_mla.data.conversations.conversation import BadRow
@@ -18,9 +19,11 @@ from eagle3_mla.data.run_inputs import RunInputs
 from eagle3_mla.data.sources.finding import SourceFiles
 from eagle3_mla.data.sources.mixing import Mix
 from eagle3_mla.data.sources.records import Record
-from eagle3_mla.data.stores.tokens import Sample
+from eagle3_mla.data.stores.tokens import UNNAMED, Sample
 
 UNDECIDED = -1  # in place of whether a row is held out
+_MOST_MODELS = 50  # some data names another in every row
+_OTHER_MODELS = "(others)"
 _BYTES_A_TOKEN = 5  # an int32 and its mask
 
 
@@ -54,6 +57,11 @@ class TokenizedRows:
         self.sources = array("i")
         self.ranks = array("q")
         self.held_out = array("b")
+        self.contents = array("Q")  # equal for exact copies
+        self.modes = array("i")  # this and the next are places in the names below, or else UNNAMED
+        self.models = array("i")
+        self.mode_names: list[str] = []
+        self.model_names: list[str] = []
         self._first_samples = array("q")
         self._sample_counts = array("i")
         self.row_of_sample = array("q")  # this and the following are by sample
@@ -138,9 +146,16 @@ class TokenizedRows:
         self.sources.append(row.source)
         self.ranks.append(row.fingerprint.rank)
         self.held_out.append(UNDECIDED if row.held_out is None else row.held_out)
+        self.contents.append(_content_digest(row))
+        self.modes.append(_place_in(self.mode_names, row.encoded.mode))
+        self.models.append(_place_in(self.model_names, self._model_name(row)))
         self.grouper.add(row.fingerprint, row.given_exchanges)
         if self._answered:
             self.exchanges.add(row.exchanges)
+
+    def _model_name(self, row: Kept) -> str | None:
+        has_room = len(self.model_names) < _MOST_MODELS or row.model in self.model_names
+        return row.model if has_room or row.model is None else _OTHER_MODELS
 
     def _write_samples(self, row: int, samples: Sequence[Sample]) -> int:
         """Return the number of the first."""
@@ -171,3 +186,21 @@ class TokenizedRows:
         offset = self._scratch.seek(0, os.SEEK_END)
         self._scratch.write(content)
         return offset
+
+
+def _content_digest(row: Kept) -> int:
+    """Rows that differ only beyond `data.max_length` have the same samples, and are no copies."""
+    digest = xxh3_64(seed=row.exchanges.whole)
+    for sample in row.encoded.samples:
+        digest.update(sample.tokens.tobytes())
+        digest.update(sample.mask.tobytes())
+    return digest.intdigest()
+
+
+def _place_in(names: list[str], name: str | None) -> int:
+    """Return the name's place in `names`, to which a new one is added."""
+    if name is None:
+        return UNNAMED
+    if name not in names:
+        names.append(name)
+    return names.index(name)

@@ -45,6 +45,7 @@ class Kept:
     exchanges: Exchanges
     given_exchanges: Exchanges  # those before regeneration
     held_out: bool | None  # if that is decided already
+    model: str | None  # that the given row names
 
 
 RowResult = tuple[str, Kept | BadRow]  # a row's place in its file, and what became of it
@@ -151,6 +152,7 @@ def _kept(record: Record, encoder: RowEncoder) -> Kept:
         exchanges=exchanges,
         given_exchanges=_exchanges(given, encoded, encoder) if record.asked else exchanges,
         held_out=asked.side.held_out if asked.side else None,
+        model=given.model,
     )
 
 

@@ -6,10 +6,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from eagle3_mla.data.conversations.conversation import UNANSWERED, BadRow, Conversation, Message, ToolCall
+from eagle3_mla.data.conversations.conversation import (
+    UNANSWERED,
+    BadRow,
+    Conversation,
+    Message,
+    Served,
+    ToolCall,
+)
 from eagle3_mla.data.conversations.messages import openai_message
 from eagle3_mla.data.regenerate.self_prompts import SelfPrompts, whole_sentences
 
+VARIABLES = "chat_template_kwargs"  # the column of an answer that has its own mode
 PROMPT_TOKENS = 256  # the most in a prompt that the target writes for itself
 PROMPT_ATTEMPTS = 6
 OTHER_CALLS = "Conversations that end early because the target's tool calls differ from the recorded ones"
@@ -30,6 +38,7 @@ class Replay:
         self.finished, self.answers = False, 0
         self._failure = BadRow("no question", "no message from a user")
         self.tools = conversation.tools if isinstance(conversation, Conversation) else ()
+        self.served = conversation.served if isinstance(conversation, Conversation) else Served()
         self._rest = deque(conversation.messages if isinstance(conversation, Conversation) else ())
         self._only_questions = all(message.role != "assistant" for message in self._rest)
         if isinstance(conversation, BadRow):
@@ -86,7 +95,19 @@ class Replay:
         last_reply = max(i for i, message in enumerate(self.history) if message.role == "assistant")
         messages = [_stored_message(message) for message in self.history[: last_reply + 1]]
         optional = {"tools": list(self.tools), "notes": self.notes}
-        return row | {"messages": messages} | {key: value for key, value in optional.items() if value}
+        row |= {"messages": messages} | {key: value for key, value in optional.items() if value}
+        return row | self.sampling | ({VARIABLES: self._variables} if self._variables else {})
+
+    @property
+    def sampling(self) -> dict[str, float]:
+        """The request's own temperature and top-p, where they apply."""
+        given = {"temperature": self.served.temperature, "top_p": self.served.top_p}
+        return {name: value for name, value in given.items() if value is not None}
+
+    @property
+    def _variables(self) -> dict[str, Any]:
+        switch = {} if self.served.thinking is None else {"thinking": self.served.thinking}
+        return dict(self.served.variables) | switch
 
     def _advance(self) -> None:
         """Copy recorded messages into `history` up to the next reply that has to be generated."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from eagle3_mla.atomic import atomic_file
-from eagle3_mla.data.conversations.conversation import UNANSWERED
+from eagle3_mla.data.conversations.conversation import EXACT_COPY, UNANSWERED
 from eagle3_mla.data.regenerate.line_checksums import add_checksum
 from eagle3_mla.errors import UserError
 
@@ -21,6 +21,7 @@ class Journal:
     def __init__(self, path: Path, rows: int) -> None:
         self.path = path
         self.answered = 0
+        self.copies = 0
         self.notes = Counter[str]()
         self._offsets = np.full(rows, -1)
         self._size = 0
@@ -89,4 +90,5 @@ class Journal:
         self.answered += UNANSWERED not in row
         self.notes.update(row.get("notes", []))
         if UNANSWERED in row:
+            self.copies += row[UNANSWERED]["reason"] == EXACT_COPY
             self.notes[f"Rows without an answer ({row[UNANSWERED]['reason']})"] += 1

@@ -3,13 +3,20 @@
 import itertools
 import json
 import re
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from eagle3_mla.console import say
 from eagle3_mla.data.chat.replies import CALL, ReplyWriter, opens_thinking
-from eagle3_mla.data.conversations.conversation import THINK_OPEN, BadRow, Generated, Message, ToolCall
+from eagle3_mla.data.conversations.conversation import (
+    THINK_OPEN,
+    BadRow,
+    Conversation,
+    Generated,
+    Message,
+    ToolCall,
+)
 from eagle3_mla.data.conversations.messages import split_inline_reasoning
 from eagle3_mla.data.regenerate.conversation_replay import PROMPT_ATTEMPTS, Replay, parsed_arguments
 from eagle3_mla.data.run_inputs import RunInputs
@@ -30,6 +37,7 @@ from eagle3_mla.recipe.schema import Recipe
 
 _PROMPT_TOP_K = 40
 _PROMPT_BATCHES = 4  # prompts are written this many batches ahead of their answers
+_WAITING_BATCHES = 32  # so many may wait for a decoder at their temperature
 
 
 def require_room(run: RunInputs, aux_layers: Sequence[int] = ()) -> int:
@@ -82,7 +90,8 @@ class _Engine:
         recipe, writer = run.recipe, run.encoder.writer
         settings = self._settings = recipe.data.regenerate
         self._writer, self._template, self._journal_row = writer, writer.template, finish
-        self._sampling = Sampling(settings.temperature, settings.top_p, seed=recipe.seed)
+        self._seed = recipe.seed
+        self._encoder = run.encoder
         self.batch_size = require_room(run, aux_layers)
         if self.batch_size < settings.batch_size:
             say(f"Memory holds {self.batch_size} conversations at once. Lower data.max_length for more.")
@@ -101,7 +110,7 @@ class _Engine:
     def write_prompts(self, replays: list[Replay]) -> None:
         """The target is started after the user's header and an opening, and writes what a user might."""
         stops = self._stops + self._tokens(self._writer.question_ending)
-        sampling = Sampling(1.0, top_k=_PROMPT_TOP_K, seed=self._sampling.seed)
+        sampling = Sampling(1.0, top_k=_PROMPT_TOP_K, seed=self._seed)
         while waiting := [replay for replay in replays if replay.needs_prompt and not replay.finished]:
             requests = [self._prompt_request(replay) for replay in waiting]
             length = max(len(request.prompt) + request.max_new_tokens for request in requests)
@@ -119,7 +128,31 @@ class _Engine:
         return Request(start, replay.prompt_tokens, _random_stream(replay, replay.prompt_attempts))
 
     def write_replies(self, replays: Iterator[Replay]) -> None:
-        decoder = self._reply_decoder()
+        """A decoder has one temperature, so the requests of the others wait for theirs."""
+        waiting: dict[Sampling, deque[Replay]] = defaultdict(deque)
+
+        def at(sampling: Sampling) -> Iterator[Replay]:
+            yield from waiting.pop(sampling)
+            for replay in replays:
+                if replay.finished or self._sampling_of(replay) == sampling:
+                    yield replay
+                    continue
+                waiting[self._sampling_of(replay)].append(replay)
+                if sum(map(len, waiting.values())) >= _WAITING_BATCHES * self.batch_size:
+                    return
+
+        for first in replays:
+            waiting[self._sampling_of(first)].append(first)
+            while waiting:
+                commonest = max(waiting, key=lambda sampling: len(waiting[sampling]))
+                self._write_replies_at(commonest, at(commonest))
+
+    def _sampling_of(self, replay: Replay) -> Sampling:
+        own = self._settings.usual_sampling | replay.sampling
+        return Sampling(own["temperature"], own["top_p"], seed=self._seed)
+
+    def _write_replies_at(self, sampling: Sampling, replays: Iterator[Replay]) -> None:
+        decoder = self._reply_decoder(sampling)
         rounds = RecordedRounds.best(decoder)
         next_turns: deque[Replay] = deque()
         while True:
@@ -141,8 +174,8 @@ class _Engine:
         if self.recorder:
             self.recorder.finish(replay.index)
 
-    def _reply_decoder(self) -> PlainDecoder:
-        settings = DecoderSettings(self.batch_size, self._length, self._stops, self._sampling)
+    def _reply_decoder(self, sampling: Sampling) -> PlainDecoder:
+        settings = DecoderSettings(self.batch_size, self._length, self._stops, sampling)
         if not self.recorder:
             return PlainDecoder(self._target, settings)
         kept = self.recorder.settings
@@ -167,19 +200,21 @@ class _Engine:
                 self._finish(replay)
 
     def _request(self, replay: Replay) -> Request:
-        prompt = self._template.prompt_ids(replay.history, replay.tools, self._length)
+        asked = Conversation(tuple(replay.history), replay.tools)
+        prompt = self._encoder.in_mode(replay.served).prompt(asked, self._length)
         if len(prompt) > self._longest_prompt:
             raise BadRow("prompt too long", f"{len(prompt)} tokens, and {self._longest_prompt} fit")
         new_tokens = min(self._settings.max_new_tokens, self._length - len(prompt))
         return Request(prompt, new_tokens, _random_stream(replay, PROMPT_ATTEMPTS + replay.answers))
 
     def _add_reply(self, replay: Replay, reply: Reply) -> None:
+        writer = self._encoder.in_mode(replay.served).writer
         opened = opens_thinking(self._template.decode(reply.request.prompt[-16:]))
         text = THINK_OPEN * opened + self._text(reply)
-        text = text.removeprefix(self._writer.lead) if self._writer.lead.isspace() else text
-        generated = Generated(tuple(reply.tokens), self._writer.ids_digest)
+        text = text.removeprefix(writer.lead) if writer.lead.isspace() else text
+        generated = Generated(tuple(reply.tokens), writer.ids_digest)
         message = Message("assistant", text, cut_off=not reply.stopped, generated=generated)
-        replay.add_reply(*lift_recorded_calls(split_inline_reasoning(message), replay, self._writer))
+        replay.add_reply(*lift_recorded_calls(split_inline_reasoning(message), replay, writer))
 
     def _text(self, reply: Reply) -> str:
         return self._template.decode(reply.tokens[:-1] if reply.stopped else reply.tokens)

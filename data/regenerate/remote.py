@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 
 import anyio
 
+from eagle3_mla.data.chat.encoder import RowEncoder
 from eagle3_mla.data.chat.replies import ReplyWriter
 from eagle3_mla.data.chat.template import Tools
-from eagle3_mla.data.conversations.conversation import BadRow, Generated, Message
+from eagle3_mla.data.conversations.conversation import BadRow, Conversation, Generated, Message, Served
 from eagle3_mla.data.conversations.messages import openai_message, read_message
 from eagle3_mla.data.regenerate.conversation_replay import PROMPT_TOKENS, Replay
 from eagle3_mla.data.server_client import Client, Rejected, Unavailable, warn_of_missing_key
@@ -32,15 +33,16 @@ _EASY_QUESTION = Message("user", "Say OK.")
 
 
 def answer_remotely(
-    recipe: Recipe, writer: ReplyWriter, replays: Iterator[Replay], finish: Callable[[Replay], None]
+    recipe: Recipe, encoder: RowEncoder, replays: Iterator[Replay], finish: Callable[[Replay], None]
 ) -> None:
-    _Session(recipe, writer, finish).run(replays)
+    _Session(recipe, encoder, finish).run(replays)
 
 
 class _Session:
-    def __init__(self, recipe: Recipe, writer: ReplyWriter, finish: Callable[[Replay], None]) -> None:
-        self._settings, self._writer, self._finish = recipe.data.regenerate, writer, finish
-        self._template = writer.template
+    def __init__(self, recipe: Recipe, encoder: RowEncoder, finish: Callable[[Replay], None]) -> None:
+        self._settings, self._writer, self._finish = recipe.data.regenerate, encoder.writer, finish
+        self._encoder = encoder
+        self._template = encoder.template
         self._client = Client.from_settings(self._settings, self._settings.urls[0], self._settings.retries)
         warn_of_missing_key(self._settings)
         self._left_out = {name for name, value in self._settings.extra_body.items() if value is None}
@@ -110,7 +112,7 @@ class _Session:
         if failed.needs_prompt:
             path, body = "completions", self._prompt_body("")
         else:
-            path, body = "chat/completions", self._chat_body([_EASY_QUESTION], failed.tools)
+            path, body = "chat/completions", self._chat_body([_EASY_QUESTION], failed.tools, Served())
         try:
             await self._post(path, body, _choice)
         except (BadRow, Unavailable):
@@ -154,7 +156,7 @@ class _Session:
         replay.add_prompt(self._writer.question_in(text) if isinstance(text, str) else None, ended)
 
     async def _write_reply(self, replay: Replay) -> None:
-        body = self._chat_body(replay.history, replay.tools)
+        body = self._chat_body(replay.history, replay.tools, replay.served) | replay.sampling
         replay.add_reply(await self._post("chat/completions", body, partial(self._reply, replay)))
 
     def _prompt_body(self, opening: str, tokens: int = PROMPT_TOKENS) -> dict[str, Any]:
@@ -167,15 +169,15 @@ class _Session:
             "skip_special_tokens": False,
         }
 
-    def _chat_body(self, messages: Sequence[Message], tools: Tools) -> dict[str, Any]:
-        history = self._template.history(messages)
-        optional = {"tools": list(tools), "chat_template_kwargs": self._template.options}
+    def _chat_body(self, messages: Sequence[Message], tools: Tools, served: Served) -> dict[str, Any]:
+        writer = self._encoder.in_mode(served).writer
+        history = writer.template.history(list(map(writer.as_history, messages)))
+        optional = {"tools": list(tools), "chat_template_kwargs": writer.template.options}
         return {
             "model": self._model,
             "messages": [openai_message(message) for message in history],
             "max_tokens": self._settings.max_new_tokens,
-            "temperature": self._settings.temperature,
-            "top_p": self._settings.top_p,
+            **self._settings.usual_sampling,
             _TOKEN_IDS_FIELD: True,
             **{name: value for name, value in optional.items() if value},
         }
@@ -195,9 +197,12 @@ class _Session:
             raise BadRow("empty answer")
         ids = choice.get("token_ids") or choice.get("response_token_ids")  # vLLM's name, and SGLang's
         prompt_ids = response.get("prompt_token_ids") or choice.get("prompt_token_ids")
-        is_our_prompt = prompt_ids and prompt_ids == self._template.prompt_ids(replay.history, replay.tools)
+        encoder = self._encoder.in_mode(replay.served)
+        writer = encoder.writer
+        asked = Conversation(tuple(replay.history), replay.tools)
+        is_our_prompt = prompt_ids and prompt_ids == encoder.prompt(asked)
         if not is_our_prompt:
-            self._require_thinking_mode(reply)
+            self._require_thinking_mode(reply, writer)
         if not ids:
             return reply
         if not self._ids_match_text(ids, reply):
@@ -205,14 +210,14 @@ class _Session:
             return reply
         if prompt_ids and not is_our_prompt:
             replay.notes.append(OTHER_PROMPT)
-        ending = self._writer.call_ending if reply.tool_calls else self._writer.ending
+        ending = writer.call_ending if reply.tool_calls else writer.ending
         if not (reply.cut_off or ids[-1] in self._stops or self._template.decode(ids).endswith(ending)):
             ids = [*ids, *self._template.encode_continuation(ending)]  # some servers leave the stop token out
-        return replace(reply, generated=Generated(tuple(ids), self._writer.ids_digest))
+        return replace(reply, generated=Generated(tuple(ids), writer.ids_digest))
 
-    def _require_thinking_mode(self, reply: Message) -> None:
+    def _require_thinking_mode(self, reply: Message, writer: ReplyWriter) -> None:
         """Stop if the server thinks although thinking is off: that reasoning is paid for, then dropped."""
-        if (reply.reasoning or "").strip() and self._writer.knows_thinking and not self._writer.thinks:
+        if (reply.reasoning or "").strip() and writer.knows_thinking and not writer.thinks:
             raise UserError(
                 f"The server at {self._client.api_url} answered with reasoning, although thinking is off. It "
                 "may not read chat_template_kwargs. Give its own switch in data.regenerate.extra_body, for "

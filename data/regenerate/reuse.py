@@ -1,7 +1,7 @@
 """Giving a run the answers that it or another run already has, and passing its new ones on."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -31,7 +31,7 @@ from eagle3_mla.recipe.schema import Recipe
 
 KEYS_CHECKSUM = "row_keys_checksum"  # in the manifest
 SELF_PROMPT_PLACE = "a prompt that the target wrote"
-Rows = Callable[[], Iterable[tuple[str, Conversation | BadRow]]]  # the place and content of each drawn row
+Rows = Iterable[tuple[str, Conversation | BadRow]]  # the place and content of each drawn row
 
 
 class Reuse:
@@ -82,7 +82,7 @@ class Reuse:
         """Returns the checksum of their file."""
         self._row_keys = self._recorded_keys(drawn + self_prompts, manifest)
         if not self._row_keys:
-            self._row_keys = [self._keys.of_turns(conversation)[-1] for _, conversation in rows()]
+            self._row_keys = [self._keys.of_turns(conversation)[-1] for _, conversation in rows]
             self._row_keys += map(self._keys.of_self_prompt, range(self_prompts))
             write_text(self._keys_file, "\n".join(self._row_keys))
         return file_checksum(self._keys_file)
@@ -120,7 +120,7 @@ class Reuse:
         before = len(journal)
         self_prompts = itertools.repeat((SELF_PROMPT_PLACE, None))
         for index, (key, (place, conversation)) in enumerate(
-            zip(self._row_keys, itertools.chain(rows(), self_prompts), strict=False)
+            zip(self._row_keys, itertools.chain(rows, self_prompts), strict=False)
         ):
             if index in journal:
                 continue

@@ -1,7 +1,7 @@
 """The key under which a row's answer is found again: a hash of all that decides the answer.
 
-That is the settings, the tools and the prompts. Of a reply that is to be replaced only its tool calls count,
-since they decide whether the recorded results can follow.
+That is the settings, the request's own settings, the tools and the prompts. Of a reply that is to be replaced
+only its tool calls count, since they decide whether the recorded results can follow.
 """
 
 import json
@@ -11,15 +11,19 @@ from typing import Any
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from eagle3_mla.data.conversations.conversation import BadRow, Conversation, Message, ToolCall
-from eagle3_mla.data.regenerate.conversation_replay import Replay, parsed_arguments
+from eagle3_mla.data.regenerate.conversation_replay import VARIABLES, Replay, parsed_arguments
 
 NO_KEY = "0" * 32  # of a row that asks nothing
 
 
 class RowKeys:
-    """`settings` is a digest of what decides any answer, and `prompting` of what decides a self prompt."""
+    """`settings` is a digest of what decides any answer, and `prompting` of what decides a self prompt.
 
-    def __init__(self, settings: str, prompting: str) -> None:
+    `thinks` is the mode of a row that has none of its own.
+    """
+
+    def __init__(self, settings: str, prompting: str, thinks: bool) -> None:
+        self._thinks = thinks
         self.settings, self._prompting = settings, prompting
 
     def of_turns(self, conversation: Conversation | BadRow) -> list[str]:
@@ -35,6 +39,8 @@ class RowKeys:
     def of_stored_turns(self, row: Mapping[str, Any]) -> list[str]:
         """Return the keys of `of_turns` for a line of `answers.jsonl`."""
         digest, keys, prompted = xxh3_128(json.dumps([self.settings, row.get("tools")]).encode()), [], False
+        if own := self._own_settings(row):
+            digest.update(json.dumps(own, sort_keys=True).encode())
         for message in row["messages"]:
             if message["role"] == "assistant" and prompted and message.get("weight") != 0:
                 keys.append(digest.hexdigest())
@@ -43,6 +49,14 @@ class RowKeys:
                 digest.update(json.dumps(message, sort_keys=True).encode())
             prompted = prompted if message["role"] == "system" else message["role"] != "assistant"
         return keys
+
+    def _own_settings(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        """A request that only spells out the usual mode has the key of one that does not."""
+        own = {name: row[name] for name in ("temperature", "top_p") if name in row}
+        variables = dict(row.get(VARIABLES, {}))
+        if variables.get("thinking") == self._thinks:
+            del variables["thinking"]
+        return own | {VARIABLES: variables} if variables else own
 
 
 def _calls(calls: Sequence[Mapping[str, Any]]) -> str:

@@ -3,14 +3,14 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from eagle3_mla.checksums import file_checksum
 from eagle3_mla.console import progress, say, warn
-from eagle3_mla.data.chat.encoder import RowEncoder
-from eagle3_mla.data.conversations.conversation import UNANSWERED, BadRow, Conversation
+from eagle3_mla.data.conversations.conversation import UNANSWERED
 from eagle3_mla.data.migrations.weight_digests import model_fingerprint
+from eagle3_mla.data.regenerate.asked_rows import AskedRows
 from eagle3_mla.data.regenerate.conversation_replay import Replay
 from eagle3_mla.data.regenerate.journal import Journal
 from eagle3_mla.data.regenerate.line_checksums import FINISHED, AnswersCheck
@@ -20,7 +20,6 @@ from eagle3_mla.data.regenerate.self_prompts import SelfPrompts
 from eagle3_mla.data.run_inputs import RunInputs
 from eagle3_mla.data.sources.finding import SourceFiles, find_files
 from eagle3_mla.data.sources.mixing import Mix
-from eagle3_mla.data.sources.records import Record
 from eagle3_mla.data.stores.recording_folder import discard_recording
 from eagle3_mla.errors import Damaged, UserError
 from eagle3_mla.manifest import StoredFormat, fingerprint
@@ -32,9 +31,12 @@ from eagle3_mla.staleness import Identity, refuse_conflicts
 
 ANSWERS = StoredFormat("eagle3-mla answers", 2, checked=True, copied=True)
 _SETTINGS = {"max_new_tokens", "temperature", "top_p", "extra_body", "prompt_openings", "prompt_tokens"}
-# Parts of the identity that decide which rows are answered, and those that decide only the self prompts.
 _REPLAY_BY_CONVERSATION = "replay_by_conversation"  # a manifest of release 219603e lacks this key
-_CHOICE_OF_ROWS = ("the data", "seed", "data.max_rows")
+# Parts of the identity that decide what is asked, and those that decide only the self prompts.
+_CHOICE_OF_ROWS = (
+    *("the data", "seed", "data.max_rows", "data.copies", "data.row_modes", "data.regenerate.turns"),
+    "the requests' own sampling",
+)
 _PROMPTING = ("data.regenerate.prompt_openings", "data.regenerate.prompt_tokens")
 
 
@@ -119,7 +121,7 @@ class Answers:
             self._record_finished()
 
     def _record_finished(self) -> None:
-        with self._sharing(self.mix(), self._manifest()):
+        with self._sharing(AskedRows(self.mix(), self.run), self._manifest()):
             pass  # there is nothing to add to what the run has
 
     def _mend(self) -> None:
@@ -144,7 +146,16 @@ class Answers:
         """What decides the answers. The server's address and the pace of the work do not."""
         recipe, data = self.recipe, self.recipe.data
         rows_are_drawn = data.max_rows or any(source.weight for source in data.sources)
-        settings = self.settings.model_dump(mode="json", include=_SETTINGS)
+        settings = self.settings.model_dump(mode="json", include=_SETTINGS) | self.settings.usual_sampling
+        # These count only where they apply, so that answers that are older than they are stay current.
+        asking = {
+            "data.copies": data.copies if data.copies == "drop" else None,
+            "data.row_modes": data.row_modes,
+            "data.regenerate.turns": self.settings.turns if self.settings.turns != "all" else None,
+            "the requests' own sampling": [
+                name for name in self.settings.usual_sampling if getattr(self.settings, name) is None
+            ],
+        }
         return Identity(
             {
                 "the data": [source.digest() for source in self.run.sources],
@@ -152,6 +163,7 @@ class Answers:
                 "the tokenizer with its template": tokenizer_digest(self.run.tokenizer),
                 "seed": recipe.seed if rows_are_drawn else None,
                 "data.max_rows": data.max_rows,
+                **{name: value for name, value in asking.items() if value},
                 "data.template_options": data.template_options,
                 **(
                     {"target.revision": revision}
@@ -196,7 +208,7 @@ class Answers:
     def _has_these_rows(self, manifest: Mapping[str, Any]) -> bool:
         """Whether each line's `index` still counts the same row. More self prompts only add rows."""
         same_draw = all(
-            manifest["inputs"].get(name) == self._identity.settings[name] for name in _CHOICE_OF_ROWS
+            manifest["inputs"].get(name) == self._identity.settings.get(name) for name in _CHOICE_OF_ROWS
         )
         return same_draw and manifest.get("self_prompts", 0) <= self.settings.self_prompts
 
@@ -204,7 +216,8 @@ class Answers:
     def _reuse(self) -> Reuse:
         settings = self._identity.settings
         answering = fingerprint(_without(settings, _CHOICE_OF_ROWS + _PROMPTING))
-        return Reuse(self.recipe, RowKeys(answering, fingerprint([settings[name] for name in _PROMPTING])))
+        prompting = fingerprint([settings[name] for name in _PROMPTING])
+        return Reuse(self.recipe, RowKeys(answering, prompting, self.run.encoder.writer.thinks))
 
     def mix(self) -> Mix:
         """Return the rows to answer. Answers count their rows, so they keep the draw that they had."""
@@ -214,11 +227,10 @@ class Answers:
         return Mix(self.run.sources, self.recipe.data.max_rows, self.recipe.seed, by_opening)
 
     @contextmanager
-    def _sharing(self, mix: Mix, manifest: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    def _sharing(self, asked: AskedRows, manifest: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         """Write `manifest`, with the name under which the answers are shared, and yield it."""
         reuse = self._reuse
-        rows = partial(_rows, mix, self.run.encoder)
-        keys = reuse.find_keys(rows, len(mix), self.settings.self_prompts, self._manifest())
+        keys = reuse.find_keys(asked, len(asked), self.settings.self_prompts, self._manifest())
         with reuse.sharing(self._manifest()):
             written = _without(manifest, ("format", "version", "shared_as")) | {KEYS_CHECKSUM: keys}
             written |= {"shared_as": reuse.shared_as} if reuse.shared_as else {}
@@ -238,17 +250,18 @@ class Answers:
         unfinished = {"inputs": self._identity.settings, "rows": rows, "self_prompts": settings.self_prompts}
         if self.recipe.data.replay:
             unfinished[_REPLAY_BY_CONVERSATION] = not mix.by_opening
-        with self._sharing(mix, unfinished) as manifest:
+        asked = AskedRows(mix, self.run)
+        with self._sharing(asked, unfinished) as manifest:
             journal = Journal(path, rows)
             mix.announce()
-            done, found = len(journal), self._reuse.fill(journal, partial(_rows, mix, self.run.encoder))
+            done, found = len(journal), self._reuse.fill(journal, asked)
             say(
                 f"Answering {rows - len(journal):,} rows"
                 + (f"; {done:,} are done" if done else "")
                 + (f"; {found:,} were answered before." if found else ".")
             )
             if len(journal) < rows:
-                self._generate(mix, journal, rows, aux_layers)
+                self._generate(asked, journal, rows, aux_layers)
 
         notes = "".join(f"\n  {note}: {count:,}" for note, count in journal.notes.items())
         if not journal.answered:
@@ -259,10 +272,10 @@ class Answers:
         finished = {"finished_bytes": path.stat().st_size, FINISHED: file_checksum(path)}
         ANSWERS.write(path.parent, manifest | finished)
         say(f"Answered {journal.answered:,} of {rows:,} rows, in {path}.{notes}")
-        if journal.answered < rows:
+        if journal.answered + journal.copies < rows:
             say("`eagle3-mla regenerate --retry-dropped` tries the rows without an answer again.")
 
-    def _generate(self, mix: Mix, journal: Journal, rows: int, aux_layers: Sequence[int]) -> None:
+    def _generate(self, asked: AskedRows, journal: Journal, rows: int, aux_layers: Sequence[int]) -> None:
         recipe, encoder, settings = self.recipe, self.run.encoder, self.settings
         with progress("Answering", rows, "rows", done=len(journal)) as bar:
 
@@ -271,13 +284,13 @@ class Answers:
                 self._reuse.add(row)
                 bar.advance()
 
-            written = journal.prompts_from(len(mix))
+            written = journal.prompts_from(len(asked))
             self_prompts = SelfPrompts(settings.prompt_openings, recipe.seed, written, settings.prompt_tokens)
-            replays = _replays(mix, rows, journal, encoder, self_prompts)
+            replays = _replays(asked, rows, journal, self_prompts)
             if settings.backend == "server":
                 from eagle3_mla.data.regenerate.remote import answer_remotely
 
-                answer_remotely(recipe, encoder.writer, replays, finish)
+                answer_remotely(recipe, encoder, replays, finish)
             else:
                 from eagle3_mla.data.regenerate.local import answer_locally
 
@@ -288,10 +301,6 @@ def _without(entries: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]
     return {name: value for name, value in entries.items() if name not in names}
 
 
-def _rows(mix: Mix, encoder: RowEncoder) -> Iterator[tuple[str, Conversation | BadRow]]:
-    return ((record.place, _conversation(record, encoder)) for record in mix)
-
-
 def _is_answer(line: bytes) -> bool:
     try:
         return UNANSWERED not in json.loads(line)
@@ -299,25 +308,10 @@ def _is_answer(line: bytes) -> bool:
         return False
 
 
-def _replays(
-    mix: Mix, rows: int, journal: Journal, encoder: RowEncoder, self_prompts: SelfPrompts
-) -> Iterator[Replay]:
-    for index, record in enumerate(mix):
+def _replays(asked: AskedRows, rows: int, journal: Journal, self_prompts: SelfPrompts) -> Iterator[Replay]:
+    for index, (place, conversation) in enumerate(asked):
         if index not in journal:
-            yield Replay(index, record.place, _conversation(record, encoder))
-    for index in range(len(mix), rows):
+            yield Replay(index, place, conversation)
+    for index in range(len(asked), rows):
         if index not in journal:
             yield Replay(index, SELF_PROMPT_PLACE, self_prompts)
-
-
-def _conversation(record: Record, encoder: RowEncoder) -> Conversation | BadRow:
-    try:
-        content = record.row().content
-    except BadRow as error:
-        return error
-    if not isinstance(content, Conversation) or encoder.is_rendered_prompt(content):
-        return BadRow(
-            "not a conversation",
-            "it is rendered text or tokens; name prompts in data.columns.prompt",
-        )
-    return content

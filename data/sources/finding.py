@@ -4,10 +4,15 @@ import glob
 import hashlib
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
+from eagle3_mla.data.conversations.conversation import BadRow
+from eagle3_mla.data.requests.batches import Batch, Results, batches_of, is_result
+from eagle3_mla.data.requests.where import Where
 from eagle3_mla.data.sources.folders import of_other_splits, without_by_products
 from eagle3_mla.data.sources.opening import COMPRESSED_SUFFIXES, format_suffix
 from eagle3_mla.data.sources.records import (
@@ -44,6 +49,7 @@ class SourceFiles:
     role: SourceRole = "path"
     replay: ReplayRule | None = None  # if that is its role
     other_splits: tuple[Path, ...] = ()  # files in its folder that are left out for their names
+    results: tuple[Path, ...] = ()  # the result files of batches whose requests are in `files`
 
     def describe_other_splits(self) -> str:
         kind = "training" if self.role == "eval_path" else "test and validation"
@@ -53,25 +59,79 @@ class SourceFiles:
             "To choose others, give the source a split, or a glob."
         )
 
-    def records(self) -> Iterator[Record]:
-        for file in self.files:
-            yield from read_records(file, self.source)
+    def records(self, where: Where | None = None) -> Iterator[Record]:
+        """Yield the rows that the source's `where` keeps. Pass that filter to read its counts afterwards."""
+        where = where or Where(self.source.where)
+        for batch in batches_of(self.files, self.results) if self.results else [Batch(self.files, ())]:
+            records = self._joined(batch) if batch.results else self._read(batch.requests)
+            yield from (record for record in records if where.keeps(record.value))
 
     def digest(self) -> str:
         """Covers the contents and how they are read, but no path: moved data is the same data."""
         row_format = self.source.model_dump(include={"columns", "speakers", "weight"})
+        row_format |= self.source.model_dump(include={"where"}, exclude_defaults=True)
+        if self.results:
+            row_format["results"] = list(map(_file_digest, self.results))
         use = [] if self.role == "path" else [self.role, self.replay and asdict(self.replay)]
         return fingerprint([row_format, *map(_file_digest, self.files), *use])
+
+    def _read(self, files: Sequence[Path]) -> Iterator[Record]:
+        for file in files:
+            yield from read_records(file, self.source)
+
+    def _joined(self, batch: Batch) -> Iterator[Record]:
+        with closing(Results()) as results:
+            for record in self._read(batch.results):
+                if is_result(value := _value_or_none(record)):
+                    results.add(record.place, value)
+                else:
+                    yield record
+            for record in self._read(batch.requests):
+                yield replace(record, raw=results.joined(record.place, _value_or_none(record)) or record.raw)
+            for place, fault in results.without_request():
+                yield Record(place, fault, self.source)
 
 
 def find_sources(data: DataSettings) -> list[SourceFiles]:
     """In the order of `data.sources`."""
     rule = ReplayRule(data.replay_share, data.held_out, data.split_turns, data.regenerate.self_prompts)
-    return [
-        replace(find_files(source, role), replay=rule if role == "replay" else None)
-        for role, sources in data.sources_by_role.items()
-        for source in sources
+    found = []
+    for role, sources in data.sources_by_role.items():
+        listed = [replace(find_files(s, role), replay=rule if role == "replay" else None) for s in sources]
+        found += _with_results_apart(listed) if data.join_results else listed
+    return found
+
+
+def _with_results_apart(sources: list[SourceFiles]) -> list[SourceFiles]:
+    """A source that has only result files gives them to the source before it, and is left with no file."""
+    if sum(len(source.files) for source in sources) < 2:
+        return sources
+    results = [tuple(file for file in each.files if _holds_results(file, each.source)) for each in sources]
+    owners = [index for index, source in enumerate(sources) if len(source.files) > len(results[index])]
+    if not owners:
+        return sources
+    apart = [
+        replace(source, files=tuple(file for file in source.files if file not in own))
+        for source, own in zip(sources, map(set, results), strict=True)
     ]
+    for index, files in enumerate(results):
+        owner = max((other for other in owners if other <= index), default=owners[0])
+        apart[owner] = replace(apart[owner], results=apart[owner].results + files)
+    return apart
+
+
+def _holds_results(file: Path, source: Source) -> bool:
+    if format_suffix(file) in JSON_SUFFIXES:
+        with suppress(UserError):  # reading the file will report it
+            for record in read_records(file, source):
+                return is_result(record.value())
+    return False
+
+
+def _value_or_none(record: Record) -> Any:
+    with suppress(BadRow):
+        return record.value()
+    return None
 
 
 def find_files(source: Source, role: SourceRole = "path") -> SourceFiles:

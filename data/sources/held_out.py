@@ -26,6 +26,7 @@ class Use(IntEnum):
     TRAINED_ON = 6  # held out, with no reply that training lacks
     EVALUATED = 7  # for training, with no reply that the evaluation set lacks
     OVER_BUDGET = 8  # held out, and more than is kept of its conversation
+    COPY = 9
 
 
 def within_share(keys: NDArray[np.uint64], share: float) -> NDArray[np.bool_]:

@@ -2,7 +2,7 @@
 
 import random
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -15,6 +15,7 @@ from eagle3_mla.data.conversations.conversation import BadRow, Conversation
 from eagle3_mla.data.conversations.exchanges import exchanges_of_conversation
 from eagle3_mla.data.conversations.fingerprints import digest, is_held_out, of_conversation
 from eagle3_mla.data.conversations.grouping import Grouper
+from eagle3_mla.data.requests.where import Where
 from eagle3_mla.data.sources.finding import ReplayRule, SourceFiles
 from eagle3_mla.data.sources.held_out import held_out_conversations
 from eagle3_mla.data.sources.records import Record, Side
@@ -38,12 +39,21 @@ class Mix:
     ) -> None:
         self._sources, self._seed = sources, seed
         self.by_opening = by_opening
-        self._replay = {i: _replay_rows(s, s.replay, by_opening) for i, s in enumerate(sources) if s.replay}
+        filters = [Where(source.source.where) for source in sources]
+        self._replay = {
+            i: _replay_rows(s.records(filters[i]), s.replay, by_opening)
+            for i, s in enumerate(sources)
+            if s.replay
+        }
         ranks = {index: rows.ranks for index, rows in self._replay.items()}
-        self._sizes = [len(ranks[i]) if i in ranks else _count_rows(s) for i, s in enumerate(sources)]
-        for source, size in zip(sources, self._sizes, strict=True):
-            if not size:
+        self._sizes = [
+            len(ranks[i]) if i in ranks else _count_rows(s.records(filters[i])) for i, s in enumerate(sources)
+        ]
+        for source, size, where in zip(sources, self._sizes, filters, strict=True):
+            where.require_rows(source.source.path)
+            if source.files and not size:
                 raise UserError(f"{source.source.path} holds no rows.")
+        self.left_out = sum(where.left_out for where in filters)  # by `data.where`
         _require_mapped_columns(sources)
         self._quotas = list(self._sizes)
         new = [i for i, source in enumerate(sources) if source.role == "path"]
@@ -90,10 +100,14 @@ class Mix:
         for source in self._sources:
             if source.other_splits:
                 say(source.describe_other_splits())
+            if count := len(source.results):
+                say(f"Joining {count:,} result file(s) to the requests in {source.source.path}.")
         if len(self._sources) > 1 or self._quotas != self._sizes:
             purposes = {"path": "", "replay": ", as replay", "eval_path": ", to evaluate on"}
             for source, size, quota in zip(self._sources, self._sizes, self._quotas, strict=True):
-                say(f"Drawing {quota:,} of the {size:,} rows in {source.source.path}{purposes[source.role]}.")
+                if size:
+                    purpose = purposes[source.role]
+                    say(f"Drawing {quota:,} of the {size:,} rows in {source.source.path}{purpose}.")
 
     def matched(self, answers: SourceFiles) -> Iterator[Record]:
         """The regenerated rows, each with the row that it answers, which its `index` counts in this mix.
@@ -154,13 +168,13 @@ class _ReplayRows:
         return Side(int(self.keys[row]), bool(self.ranks[row] == _ALWAYS)) if self.keys[row] else None
 
 
-def _replay_rows(source: SourceFiles, rule: ReplayRule, by_opening: bool) -> _ReplayRows:
+def _replay_rows(records: Iterable[Record], rule: ReplayRule, by_opening: bool) -> _ReplayRows:
     """Split the whole source, as the run that first trained on it did."""
     grouper = Grouper(rule.split_turns)
     found = array("q")
     grouped = array("q")
     with progress("Choosing replay", None, "rows") as bar:
-        for number, record in enumerate(source.records()):
+        for number, record in enumerate(records):
             bar.advance()
             try:
                 content = record.row().content
@@ -186,10 +200,10 @@ def _replay_rows(source: SourceFiles, rule: ReplayRule, by_opening: bool) -> _Re
     return _ReplayRows(ranks, keys)
 
 
-def _count_rows(source: SourceFiles) -> int:
+def _count_rows(records: Iterable[Record]) -> int:
     count = 0
     with progress("Counting", None, "rows") as bar:
-        for count, _ in enumerate(source.records(), 1):
+        for count, _ in enumerate(records, 1):
             if count % 1000 == 0:
                 bar.advance(1000)
     return count

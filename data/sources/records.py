@@ -9,6 +9,7 @@ from eagle3_mla.console import printable
 from eagle3_mla.data.conversations.conversation import BadRow, Row, example_for_log
 from eagle3_mla.data.conversations.row_shapes import HEADER_NAMES, read_row
 from eagle3_mla.data.conversations.values import parse_json, plain_name
+from eagle3_mla.data.requests.served import with_served
 from eagle3_mla.data.sources.columnar import (
     ARROW_FILE_START,
     ARROW_STREAM_START,
@@ -60,7 +61,8 @@ class Record:
         return parse_json(self.raw) if isinstance(self.raw, str) else self.raw
 
     def row(self) -> Row:
-        return read_row(self.value(), self.row_format)
+        value = self.value()
+        return with_served(read_row(value, self.row_format), value)
 
 
 def read_records(path: Path, row_format: RowFormat, expect_prompts: bool = False) -> Iterator[Record]:

@@ -1,13 +1,13 @@
 """Tokenized samples, and the memory-mapped store that `prepare` writes them to."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +28,9 @@ Approve = Callable[[Digests], None]  # is shown the digests of a store, and rais
 _SAMPLE_COLUMNS = {"tokens": "<i4", "mask": "?", "lengths": "<i8", "labels": "<i8"}  # what a digest covers
 _COLUMNS = {**_SAMPLE_COLUMNS, "sources": "<i4", "checksums": "<u8"}
 _CONVERSATIONS = "conversations"  # a further column, of int32, in stores whose rows were grouped
+Label = Literal["modes", "models"]  # two more such columns, of places in a list of names
+UNNAMED = -1  # in place of one
+_FURTHER_COLUMNS = (_CONVERSATIONS, *get_args(Label))
 _LONG_COLUMNS = ("tokens", "mask")  # with an entry for each token
 _AGAIN = "The recipe's next launch prepares the tokens again."
 
@@ -94,10 +97,17 @@ class Samples:
         self._verify_files([_CONVERSATIONS])
         return np.fromfile(self._folder / f"{self._split}.{_CONVERSATIONS}", "<i4")
 
+    def places(self, label: Label) -> Numbers:
+        """Return each sample's place among the store's names of modes or models, or else UNNAMED."""
+        if f"{self._split}.{label}" not in self._files:
+            return np.full(len(self), UNNAMED, np.int32)
+        self._verify_files([label])
+        return np.fromfile(self._folder / f"{self._split}.{label}", "<i4")
+
     def verify(self) -> None:
         """Verify the files that opening the store does not, for a reader of whole columns."""
         if not self._verified:
-            self._verify_files([*_LONG_COLUMNS, _CONVERSATIONS])
+            self._verify_files([*_LONG_COLUMNS, *_FURTHER_COLUMNS])
             self._verified = True
 
     def _verify_files(self, columns: Iterable[str]) -> None:
@@ -136,6 +146,11 @@ class TokenStore:
 
     def __getitem__(self, split: Split) -> Samples:
         return self.splits[split]
+
+    def names(self, split: Split, label: Label) -> list[str | None]:
+        """Return the mode of each sample, or the model that wrote it. None where that is not known."""
+        names = self.details.get(label, [])
+        return [None if place == UNNAMED else names[place] for place in self[split].places(label).tolist()]
 
     def verify(self) -> None:
         for samples in self.splits.values():
@@ -184,6 +199,12 @@ class TokenWriter:
         """Store the conversation of each of the split's samples."""
         numbers.astype("<i4").tofile(self._folder / f"{split}.{_CONVERSATIONS}")
 
+    def record_names(self, split: Split, label: Label, names: Sequence[str], places: Numbers) -> None:
+        """Store the mode or the model of each of the split's samples, as a place in `names`."""
+        if names:
+            self.details[label] = list(names)
+            places.astype("<i4").tofile(self._folder / f"{split}.{label}")
+
     def manifest(self) -> dict[str, Any]:
         """Return the manifest. Call it after closing the files."""
         splits = {
@@ -204,7 +225,7 @@ def digest_of(samples: Iterable[Sample]) -> str:
 
 def token_files(folder: Path) -> list[Path]:
     """Those of a store's files that are there, its manifest first."""
-    columns = (folder / f"{split}.{name}" for split in SPLITS for name in (*_COLUMNS, _CONVERSATIONS))
+    columns = (folder / f"{split}.{name}" for split in SPLITS for name in (*_COLUMNS, *_FURTHER_COLUMNS))
     return [path for path in (TOKENS.path(folder), *columns) if path.exists()]
 
 

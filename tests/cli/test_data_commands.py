@@ -34,7 +34,7 @@ def test_prepare_writes_its_counts_also_when_the_tokens_are_reused(run, tmp_path
 
 
 def test_show_marks_the_supervised_tokens_and_prints_text_as_text(run):
-    printed = run("prepare", [[user("[red]\x1b[2J⟦"), assistant("A")]] * 3, "--show", "2")
+    printed = run("prepare", [[user("[red]\x1b[2J⟦"), assistant("A")]] * 3, "data.copies=keep", "--show", "2")
     assert printed.count("<|user|>[red]\\x1b[2J\\u27e6<|end|><|assistant|>⟦A<|end|>⟧") == 2
 
 

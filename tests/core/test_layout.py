@@ -25,7 +25,8 @@ ORDER = {
     "model": ". kernels/choice kernels/triton kernels kernels/decoding kernels/triton/decoding kernels/k3 "
     "kernels/triton/k3 layers layers/k3 storage storage/checksums target target/streaming "
     "decoding heads target_spec.py target_fingerprint.py head_files ttt blocks draft_methods.py",
-    "data": ". conversations sources migrations/tokens.py stores/tokens.py features stores/sample_keys.py "
+    "data": ". conversations requests sources migrations/tokens.py stores/tokens.py features "
+    "stores/sample_keys.py "
     "stores/selections.py migrations stores chat run_inputs.py regenerate/self_prompts.py "
     "regenerate/conversation_replay.py regenerate/answer_store.py regenerate/row_keys.py "
     "migrations/answers.py regenerate prepare batches capture/backends capture providers",

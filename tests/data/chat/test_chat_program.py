@@ -73,7 +73,7 @@ def test_tokens_and_masks_are_the_programs_own(tmp_path, thinking):
     ],
 )
 def test_a_reply_ends_where_the_model_stopped(tmp_path, reply, expected):
-    assert supervised(encoder_in(tmp_path), reply) == expected
+    assert supervised(encoder_in(tmp_path, {"data.template_options.thinking": True}), reply) == expected
 
 
 def test_without_thinking_reasoning_is_left_out(tmp_path):

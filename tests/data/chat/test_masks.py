@@ -107,7 +107,9 @@ def test_calls_are_supervised_with_arguments_as_text_or_as_objects(template, exp
         for entry in message.get("tool_calls", []):
             entry["function"]["arguments"] = json.loads(entry["function"]["arguments"])
     for messages in (TOOL_TURNS, as_objects):
-        assert [reply for sample in Masks(template).supervised(messages) for reply in sample] == expected
+        assert [
+            reply for sample in Masks(template, row_modes=False).supervised(messages) for reply in sample
+        ] == expected
 
 
 def test_results_follow_their_calls_when_ids_are_rewritten():
@@ -193,7 +195,7 @@ def test_turns_that_cannot_merge_are_capped_and_counted():
 def test_reasoning_that_the_target_would_not_write_is_counted():
     assert Masks("plain").encode(TWO_THOUGHTS).notes == {notes.NO_THINKING: 2}
     assert Masks("erasing", {"thinking": False}).encode(TWO_THOUGHTS).notes == {notes.THINKING_OFF: 2}
-    assert Masks("erasing").encode(TWO_TURNS).notes == {notes.NO_REASONING: 2}
+    assert Masks("erasing", {"thinking": True}).encode(TWO_TURNS).notes == {notes.NO_REASONING: 2}
 
 
 def test_replies_without_a_prompt_empty_or_of_weight_zero_are_context_only():

@@ -116,6 +116,7 @@ TOOL_REPLIES = {
 def masks(request, tmp_path):
     def make(mode, **settings):
         name, options = MODES[mode]
+        settings = {"row_modes": False, **settings}
         if name is None:
             return Masks(deepseek_v32.chat_template(ModelFiles(tmp_path)), options, **settings)
         path = request.getfixturevalue("shared") / "data" / "chat_templates" / f"{name}.jinja"
@@ -221,3 +222,18 @@ def test_deepseek_v32_gets_a_template_without_running_its_encoder(tmp_path):
         f"<｜User｜>Q1<｜Assistant｜></think>«A1{EOS}»"
     ]
     assert Masks(load_tokenizer(str(tmp_path)).chat_template).encode(row).notes[notes.TOOLS_ORDER] == 1
+
+
+@pytest.mark.parametrize(
+    ("mode", "off", "on"),
+    [
+        ("k2.5", "k2.5 off", "k2.5"),
+        ("v3.1", "v3.1", "v3.1 on"),
+        ("v3.2", "v3.2", "v3.2 on"),
+        ("glm", "glm off", "glm"),
+    ],
+)
+def test_a_row_is_rendered_in_the_mode_that_its_replies_show(masks, mode, off, on):
+    by_row = masks(mode, row_modes=True)
+    assert by_row.supervised(TWO_TURNS) == EXPECTED[off][0]
+    assert by_row.supervised(TWO_THOUGHTS) == EXPECTED[on][1]

@@ -46,8 +46,12 @@ def test_every_reply_is_supervised_once(recipe_of, kept):
     assert counts.replies == 2 * REQUESTS and counts.rows_dropped == 0
 
 
-def test_copies_of_a_whole_row_keep_their_weight(recipe_of):
-    assert row_counts_of(prepare(recipe_of(kept=lambda request: 2 * (request == 1)))).replies == 2 * 2 * 2
+@pytest.mark.parametrize(("copies", "rows"), [("drop", 2), ("keep", 4)])
+def test_copies_of_a_whole_row_weigh_it_only_if_they_are_kept(recipe_of, copies, rows):
+    counts = row_counts_of(
+        prepare(recipe_of({"data.copies": copies}, kept=lambda request: 2 * (request == 1)))
+    )
+    assert (counts.rows_kept, counts.replies, counts.rows_unusable) == (rows, 2 * rows, 0)
 
 
 def test_prepare_and_plan_count_the_distinct_tokens(recipe_of, capsys):

@@ -412,7 +412,7 @@ def test_overwrite_deletes_no_answers_for_data_that_cannot_be_used(recipe, tmp_p
 def test_ids_generated_with_thinking_on_are_not_trained_on_with_it_off(recipe, server, tmp_path, tiny_target):
     ids = tiny_tokenizer().encode("R</think>A<e>")
     server.respond = lambda _: completion("A", token_ids=ids, reasoning="R")
-    rows = recipe(numbered(1), "erasing")
+    rows = recipe([[user("Q0")]], "erasing")
     regenerate(rows)
     assert stored(rows)[0]["messages"][1]["token_ids"] == ids
     reused = {"path": rows.answers_file, "chat_template": rows.data.chat_template, "held_out": 0}

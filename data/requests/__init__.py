@@ -1,0 +1,1 @@
+"""What a logged request says besides its messages: the model, the switches, and the fields to choose by."""

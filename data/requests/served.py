@@ -1,0 +1,147 @@
+"""How a row was served: by which model, with which switches and at which temperature."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from eagle3_mla.console import printable
+from eagle3_mla.data.conversations.conversation import Conversation, Row, Served
+from eagle3_mla.data.conversations.values import embedded, plain_name
+
+THINKING_SWITCHES = ("thinking", "enable_thinking")  # as the chat templates name it
+_REQUESTS = {"request", "request_body", "body", "params", "payload", "obj", "proxy_server_request", "agent"}
+_MAYBE_REQUESTS = {"input", "inputs"}  # or else the user's own JSON
+_OPTIONS = {
+    *("extra_body", "options", "sampling_params", "model_parameters", "modelparameters", "parameters"),
+    *("invocation_params", "generation_config", "generationconfig"),
+}
+_RESPONSES = {"response", "response_body", "result", "output", "outputs"}
+_ENVELOPE_KEYS = {"choices", "usage", "candidates", "object", "role", "done"}
+_MODEL_KEYS = ("model", "model_name", "model_id", "modelversion")
+_SETTINGS = (*THINKING_SWITCHES, "think", "reasoning", "reasoning_effort", "chat_template_kwargs")
+_READ = {*_SETTINGS, *_MODEL_KEYS, "temperature", "top_p", "model in a message"}
+_MODEL_IN_STREAM = re.compile(r'\s*(?:data|event|id)?:.{0,1000}?"model":\s*"([^"]+)"', re.DOTALL)
+_SWITCH_WORDS = {"true": True, "on": True, "enabled": True, "false": False, "off": False, "disabled": False}
+_DEEPEST = 3  # as in request.body.extra_body
+_HOTTEST = 2  # no API takes more, so a higher value is some other temperature
+_LONGEST_NAME = 100
+
+
+def with_served(row: Row, value: Any) -> Row:
+    """Add to `row` what `value`, from which it was read, says of its request."""
+    content = row.content
+    columns = row.shape.split(", ")
+    has_reply_column = len(columns) > 1 and columns[0] != "history"
+    if not (row.unread or has_reply_column or "." in row.shape):
+        return row
+    model = model_of(value)
+    if isinstance(content, Conversation):
+        is_sent = ("." in columns[0] or model is not None) and columns[0] != "turns"
+        is_request = has_reply_column or (is_sent and content.messages[-1].role != "assistant")
+        content = replace(content, served=replace(read_served(value), is_request=is_request))
+    unread = tuple(name for name in row.unread if name.rpartition(".")[2] not in _READ)
+    return replace(row, content=content, unread=unread, model=model)
+
+
+def read_served(value: Any) -> Served:
+    """Read the settings in a request's body, or in a row that holds one."""
+    settings: dict[str, Any] = {}
+    for part in _request_parts(_entries(value)):
+        settings |= {name: part[name] for name in part.keys() & _READ}
+    if not settings:
+        return Served()
+    variables = _object(settings.get("chat_template_kwargs"))
+    reasoning = _entries(settings.get("reasoning"))
+    effort = variables.get("reasoning_effort") or settings.get("reasoning_effort") or reasoning.get("effort")
+    switches = (
+        *(variables.get(name) for name in THINKING_SWITCHES),
+        *(settings.get(name) for name in (*THINKING_SWITCHES, "think", "reasoning")),
+        _entries(settings.get("thinking")).get("type"),
+        reasoning.get("enabled"),
+        plain_name(effort) != "none" if isinstance(effort, str) else None,
+    )
+    others = {
+        name: entry
+        for name, entry in {**variables, "reasoning_effort": effort}.items()
+        if name not in THINKING_SWITCHES and isinstance(entry, bool | int | float | str)
+    }
+    return Served(
+        thinking=next((switch for switch in map(_switch, switches) if switch is not None), None),
+        variables=tuple(sorted(others.items())),
+        temperature=_number(settings.get("temperature"), _HOTTEST),
+        top_p=_number(settings.get("top_p"), 1) or None,
+    )
+
+
+def model_of(value: Any) -> str | None:
+    """Return the model that a row names. The response's comes first, since a request may name an alias."""
+    row = _entries(value)
+    for part in (*_response_parts(row), *reversed(list(_request_parts(row)))):
+        if name := _model_in(part):
+            return name
+    messages = value if isinstance(value, list) else row.get("messages")
+    for message in reversed(messages) if isinstance(messages, list) else ():
+        entries = _entries(message)
+        if name := _model_in(entries) or _model_in(_entries(entries.get("message"))):
+            return name
+    return None
+
+
+def parts_of(value: Any) -> Iterator[Mapping[str, Any]]:
+    """Yield the row, then the objects that hold its request and its response."""
+    row = _entries(value)
+    yield from _request_parts(row)
+    yield from _response_parts(row)
+
+
+def _request_parts(part: Mapping[str, Any], depth: int = 0) -> Iterator[Mapping[str, Any]]:
+    """Yield `part`, and then the objects in it that hold a request or its options."""
+    yield part
+    for name, entry in part.items() if depth < _DEEPEST else ():
+        if name in _REQUESTS or name in _OPTIONS or name in _MAYBE_REQUESTS:
+            inner = _entries(entry)
+            if name not in _MAYBE_REQUESTS or "messages" in inner:
+                yield from _request_parts(inner, depth + 1)
+
+
+def _response_parts(row: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    for entry in (entry for name, entry in row.items() if name in _RESPONSES):
+        if isinstance(entry, str) and (streamed := _MODEL_IN_STREAM.match(entry)):
+            yield {"model": streamed[1]}
+            continue
+        response = embedded(entry)
+        outer = _entries(response[0] if isinstance(response, list) and response else response)
+        inner = _entries(outer.get("body") or outer.get("message"))
+        if not _ENVELOPE_KEYS.isdisjoint([*outer, *inner]) or "status_code" in outer:
+            yield outer
+            yield inner
+
+
+def _model_in(part: Mapping[str, Any]) -> str | None:
+    names = (part.get(key) for key in _MODEL_KEYS)
+    name = next((name.strip() for name in names if isinstance(name, str) and name.strip()), None)
+    return name and printable(name[:_LONGEST_NAME])
+
+
+def _object(value: Any) -> dict[Any, Any]:
+    value = embedded(value)
+    return value if isinstance(value, dict) else {}
+
+
+def _entries(value: Any) -> dict[str, Any]:
+    return {plain_name(key): entry for key, entry in _object(value).items() if entry not in (None, "")}
+
+
+def _switch(value: Any) -> bool | None:
+    if isinstance(value, str):
+        return _SWITCH_WORDS.get(plain_name(value))
+    return bool(value) if value in (True, False) else None
+
+
+def _number(value: Any, most: float) -> float | None:
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return number if 0 <= number <= most else None
