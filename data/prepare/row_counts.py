@@ -97,8 +97,12 @@ class RowCounts:
         dropped = sum(count for reason, count in self.dropped.items() if reason.startswith("prompt too long"))
         return self.notes.get(PAST_THE_LENGTH, 0) + dropped
 
+    @property
+    def share_of_replies_lost(self) -> float:
+        return self.replies_lost / (self.replies_lost + self.replies) if self.replies else 0
+
     def cut_warnings(self, max_length: int) -> list[str]:
-        share = self.replies_lost / (self.replies_lost + self.replies) if self.replies else 0
+        share = self.share_of_replies_lost
         lost = f"data.max_length={max_length} loses {share:.0%} of the replies ({self.replies_lost:,})"
         return [f"{lost}. A head drafts badly beyond the lengths that it has seen: raise it."] * (
             share > _MOST_LOST

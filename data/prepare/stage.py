@@ -129,6 +129,8 @@ def write_store(
             with write_tokens(paths.tokens_dir, approve) as writer:
                 _write_samples(split, writer, counts)
                 _write_names(split, writer, is_regenerated=answered is not None)
+                if not (answered or paths.tokens_dir.exists() or used):  # a run that has begun goes on
+                    _require_length(counts, recipe)
                 writer.source_names = names
                 writer.details.update(details, tally=asdict(counts))
     if problem:
@@ -192,6 +194,17 @@ def _rows_by_name(split: RowSplit, names: list[str], places: Sequence[int], unna
     if set(found) <= {UNNAMED}:
         return {}
     return {unnamed if place == UNNAMED else names[place]: count for place, count in found.most_common()}
+
+
+def _require_length(counts: RowCounts, recipe: Recipe) -> None:
+    """Stop if a length that nobody chose would lose much of the data."""
+    data = recipe.data
+    if "max_length" not in data.model_fields_set and counts.share_of_replies_lost > data.max_dropped:
+        raise UserError(
+            f"The default data.max_length={data.max_length} would lose {counts.share_of_replies_lost:.0%} of "
+            f"the replies ({counts.replies_lost:,}). Set it to the length that you will serve, or to "
+            f"{data.max_length} to accept that."
+        )
 
 
 def _empty_side(counts: RowCounts, run: RunInputs) -> str | None:

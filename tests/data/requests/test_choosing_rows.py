@@ -136,6 +136,13 @@ def test_a_copy_has_the_same_conversation_and_mode_whatever_its_other_fields(rec
     assert runs(modes["thinking"], tiny_tokenizer())[-1] == (True, "</think>A<e>")
 
 
+def test_a_default_length_that_loses_most_replies_stops_a_new_run(recipe):
+    rows = [[message for turn in "abc" for message in (user(turn * 3000), assistant("Yes"))]]
+    with pytest.raises(UserError, match=r"default data\.max_length=4096 would lose 67% of the replies"):
+        prepare(recipe(rows))
+    assert row_counts_of(prepare(recipe(rows, max_length=4096))).replies == 1
+
+
 def test_rows_that_differ_beyond_the_length_are_no_copies(recipe):
     rows = [[user("Q"), assistant("A" * 50 + ending)] for ending in "xy"]
     assert row_counts_of(prepare(recipe(rows, max_length=20))).rows_kept == 2
