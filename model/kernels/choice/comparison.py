@@ -42,6 +42,9 @@ def judge(case: Case, names: Sequence[str], rows: int = TRIAL_ROWS) -> dict[str,
     def work() -> dict[str, Verdict]:
         if case.device.type == "cuda":
             torch.cuda.set_device(case.device)
+        # Leaving a thread's outermost autocast block, even a disabled one, empties the cast weights of all
+        # threads. The caller would then cast again, and round its gradients differently than in later passes.
+        torch.autocast_increment_nesting()
         verdicts = {}
         with torch.autograd.set_multithreading_enabled(False):
             for name in names:

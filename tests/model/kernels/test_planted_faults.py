@@ -189,6 +189,20 @@ def test_one_of_pytorchs_attention_kernels_runs_unless_it_computes_something_els
     assert "A slower one takes over" in capsys.readouterr().err
 
 
+def test_a_comparison_in_the_middle_of_a_pass_changes_no_gradient():
+    def gradient(between):
+        generator = torch.Generator().manual_seed(0)
+        weight = torch.randn(8, 8, generator=generator, requires_grad=True)
+        first, second = torch.randn(2, 8, 8, generator=generator)
+        with torch.autocast("cpu", torch.bfloat16):
+            total = first @ weight
+            between()
+            total = total + second @ weight
+        return torch.autograd.grad(total.sum(), weight)[0]
+
+    assert torch.equal(gradient(pytorch_kernel), gradient(lambda: None))
+
+
 def test_one_of_pytorchs_attention_kernels_cannot_pass_on_the_answers_of_an_earlier_check(monkeypatch):
     real, answers = CpuFlashKernel.forward, []
 
