@@ -25,7 +25,8 @@ from eagle3_mla.model.devices import describe_device, dtype_name, synchronize
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.config import derive_head_config
 from eagle3_mla.model.heads.kinds import build_head
-from eagle3_mla.model.target.config import TargetConfig, parse_target_config
+from eagle3_mla.model.target.config import TargetConfig
+from eagle3_mla.model.target.config_parser import parse_target_config
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.target.model import Target
 from eagle3_mla.model.target.tensor_names import parameter_dtype

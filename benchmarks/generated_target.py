@@ -16,7 +16,7 @@ from torch import Tensor
 from eagle3_mla.model.storage.quantization import BlockFp8, Fp4, PackedInt4, Quantization, StoredWeight
 from eagle3_mla.model.storage.safetensors_file import read_tensor
 from eagle3_mla.model.target.checkpoint import ModelWeights, SharedTensors
-from eagle3_mla.model.target.config import parse_target_config
+from eagle3_mla.model.target.config_parser import parse_target_config
 from eagle3_mla.model.target.loading import read_expert, read_trunk
 from eagle3_mla.model.target.sizes import TargetSize
 

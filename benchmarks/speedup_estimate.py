@@ -24,7 +24,8 @@ from eagle3_mla.console import say, show
 from eagle3_mla.model.head_files.folder import read_head_config
 from eagle3_mla.model.heads.config import derive_head_config
 from eagle3_mla.model.kernels.linear import linear
-from eagle3_mla.model.target.config import TargetConfig, parse_target_config
+from eagle3_mla.model.target.config import TargetConfig
+from eagle3_mla.model.target.config_parser import parse_target_config
 from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.serving_eval.estimate.hardware import GPUS
 from eagle3_mla.serving_eval.estimate.round_cost import Rates, RoundCost, Stack

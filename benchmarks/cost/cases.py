@@ -16,7 +16,8 @@ from benchmarks.decode import V2_LITE, SimulatedDecoder, random_pair
 from benchmarks.generated_target import FORMATS, KIMI, SMALL, RandomWeights
 from benchmarks.training_case import HEADS, Case, our_step
 from eagle3_mla.model.decoding.plain import DecoderSettings, Phase, PlainDecoder
-from eagle3_mla.model.target.config import TargetConfig, parse_target_config
+from eagle3_mla.model.target.config import TargetConfig
+from eagle3_mla.model.target.config_parser import parse_target_config
 from eagle3_mla.model.target.streaming.layer_pass import stream_layers
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 from eagle3_mla.train.step.optimizers import build_optimizer

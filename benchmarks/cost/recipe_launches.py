@@ -30,8 +30,8 @@ from eagle3_mla.model.kernels.triton.launch import KernelCall
 from eagle3_mla.model.kernels.varlen_attention import CudnnVarlen
 from eagle3_mla.model.layers.experts import ExpertsConfig
 from eagle3_mla.model.target.config import TargetConfig
+from eagle3_mla.model.target.families.lookup import family_of
 from eagle3_mla.model.target.loading import load_target
-from eagle3_mla.model.target.streaming.k3_pass import stream_k3_layers
 from eagle3_mla.model.target.streaming.layer_pass import stream_layers
 from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe.train import TrainSettings
@@ -89,7 +89,7 @@ def launches(widths: Widths, dtype: torch.dtype, architecture: int, chooser: Unt
     with modelled_gpu(chooser, architecture, calls.append):
         _train(widths, dtype)
         _capture(widths, dtype)
-        if not widths.target.k3:
+        if not family_of(widths.target).decoding_obstacle:
             _decode(widths, dtype)
         # Kernels of ours also merge the libraries' attention. cuDNN stands for all, by its shapes alone.
         with mock.patch.multiple(
@@ -153,8 +153,7 @@ def _objectives() -> Iterator[tuple[str, VocabularySample | None]]:
 @torch.no_grad()
 def _capture(widths: Widths, dtype: torch.dtype) -> None:
     weights = host_weights(replace(widths.target, experts=_fewer(widths.target.experts)), CUDA)
-    stream = stream_k3_layers if widths.target.k3 else stream_layers
-    list(stream(weights, torch.zeros(16, dtype=torch.long), [[16]], CUDA, dtype))
+    list(stream_layers(weights, torch.zeros(16, dtype=torch.long), [[16]], CUDA, dtype))
     target = load_target(weights, dtype_name(dtype), [CUDA], widen=True)
     list(capture_resident(target, [_SAMPLE], widths.head.aux_layers, 8192))
 

@@ -6,6 +6,7 @@ from eagle3_mla.model.decoding.capacity import decoding_obstacle_here
 from eagle3_mla.model.devices import default_device, training_dtype
 from eagle3_mla.model.head_files.eagle_and_mtp import ships_mtp
 from eagle3_mla.model.heads.kinds import kind_of
+from eagle3_mla.model.target.families.lookup import family_of
 from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe.draft import TARGETS_OWN
 from eagle3_mla.serving_eval.evaluate.from_decoder import Execution, evaluate
@@ -36,7 +37,7 @@ def _evaluate(run: ResolvedRun) -> Report:
         device = default_device()
         dtype = training_dtype(recipe.train.dtype, device)
         inputs = target, heads, [recipe.features_dir], shape.depth, None, device, dtype
-        is_modelled = not (target.config.unsupported or target.config.k3)
+        is_modelled = not (target.config.unsupported or family_of(target.config).decoding_obstacle)
         found = evaluate_features(*inputs, estimation=Estimation() if is_modelled else None)
         found.notes.append(f"The target cannot decode here: {obstacle}.")
         return found

@@ -11,7 +11,8 @@ from eagle3_mla.model.devices import dtype_name, inference_dtype
 from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.storage import mistral
 from eagle3_mla.model.target.checkpoint import ModelWeights
-from eagle3_mla.model.target.config import TargetConfig, parse_target_config
+from eagle3_mla.model.target.config import TargetConfig
+from eagle3_mla.model.target.config_parser import parse_target_config
 from eagle3_mla.model.target.identity import identity
 from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe import Recipe

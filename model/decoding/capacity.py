@@ -9,6 +9,7 @@ from eagle3_mla.model.devices import default_device, inference_dtype
 from eagle3_mla.model.kernels.choice.chooser import kernel_setting
 from eagle3_mla.model.machine import USABLE, Machine
 from eagle3_mla.model.target.config import TargetConfig
+from eagle3_mla.model.target.families.lookup import family_of
 from eagle3_mla.model.target.sizes import TargetSize
 
 
@@ -16,8 +17,8 @@ def decoding_obstacle(config: TargetConfig, dtype: torch.dtype, machines: Sequen
     """Why the target cannot decode, as a clause for a message. Its layers are spread over `machines`."""
     if config.unsupported:
         return f"our runtime does not support it ({config.unsupported})"
-    if config.k3:
-        return "our decoder has no linear attention"
+    if obstacle := family_of(config).decoding_obstacle:
+        return obstacle
     need, free = TargetSize.of(config).loaded_bytes(dtype), sum(map(_device_bytes, machines))
     if need > USABLE * free:
         return f"its weights take {human_bytes(need)}, and {human_bytes(free)} are free"

@@ -29,7 +29,8 @@ from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.storage.quantization import BlockFp8
 from eagle3_mla.model.storage.tensor_files import config_file
 from eagle3_mla.model.target.checkpoint import ModelWeights
-from eagle3_mla.model.target.config import TargetConfig, parse_target_config
+from eagle3_mla.model.target.config import TargetConfig
+from eagle3_mla.model.target.config_parser import parse_target_config
 from eagle3_mla.model.target.tensor_names import parameter_dtype
 from eagle3_mla.recipe.draft import TARGETS_OWN, EngineName
 

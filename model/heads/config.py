@@ -11,6 +11,7 @@ from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.layers.rope import RopeConfig, Yarn
 from eagle3_mla.model.layers.sparse_mla import IndexConfig, layer_cache
 from eagle3_mla.model.target.config import TargetConfig
+from eagle3_mla.model.target.families.lookup import family_of
 from eagle3_mla.recipe.draft import KindName
 from eagle3_mla.recipe.target import AuxState
 
@@ -18,7 +19,6 @@ from eagle3_mla.recipe.target import AuxState
 KERNEL_WIDTHS = ((128, 64, 128), (192, 64, 256), (64, 64, 128))
 KERNEL_CACHE = (512, 64)  # the latent and rope widths that every decode kernel takes, vLLM's CPU one too
 _Q_LORA_RANK = 1536  # used if the target has none, since no engine loads a head without a query latent
-_K3_HEADS = 64  # what the published heads for Kimi-K3 have, where the target has 96
 
 
 @dataclass(frozen=True)
@@ -198,7 +198,7 @@ def _attention_shape(target: TargetConfig) -> MLAShape:
     """The target's own MLA sizes if the engines' kernels take them, and otherwise sizes for its width."""
     shape, hidden = target.attention, target.hidden_size
     if isinstance(shape, MLAShape) and decode_kernels_take(shape):
-        heads = min(shape.heads, _K3_HEADS) if target.k3 else shape.heads
+        heads = min(shape.heads, family_of(target).max_draft_heads or shape.heads)
         return replace(shape, heads=heads, q_lora_rank=shape.q_lora_rank or _Q_LORA_RANK)
 
     # The token reaches the head through the latent alone, so in a narrow head that must be most of the width.

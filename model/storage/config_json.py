@@ -11,7 +11,8 @@ from eagle3_mla.model.storage.model_files import ModelFiles
 SPARSE_TYPES = ("deepseek_v32", "glm_moe_dsa")
 DEEPSEEK_TYPES = ("deepseek_v2", "deepseek_v3", "kimi_k2", "glm4_moe_lite", mistral.TYPE, *SPARSE_TYPES)
 LLAMA_TYPES = ("llama",)
-RUNTIME_TYPES = (*DEEPSEEK_TYPES, kimi_k3.TYPE, *LLAMA_TYPES)
+MLA_TYPES = (*DEEPSEEK_TYPES, kimi_k3.TYPE)
+RUNTIME_TYPES = (*MLA_TYPES, *LLAMA_TYPES)
 # Training rebuilds a target's logits from its last state. For these families no back end is known to give
 # a state from which that can be done, so they are refused even with a server.
 _STREAMS = "has several residual streams, and an engine's last state is not what its output head reads"

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.layers.mla import MLAShape
-from eagle3_mla.model.storage import kimi_k3, mistral
+from eagle3_mla.model.storage import mistral
 from eagle3_mla.model.storage.checksums.weights import weight_file_digests
 from eagle3_mla.model.storage.config_json import config_json
 from eagle3_mla.model.storage.model_files import ModelFiles, reading_config
@@ -24,7 +24,10 @@ from eagle3_mla.model.storage.quantization_config import (
 )
 from eagle3_mla.model.storage.safetensors_file import SafetensorsFile
 from eagle3_mla.model.storage.tensor_files import TensorFiles
-from eagle3_mla.model.target.config import TargetConfig, parse_target_config
+from eagle3_mla.model.target.config import TargetConfig
+from eagle3_mla.model.target.config_parser import parse_target_config
+from eagle3_mla.model.target.families.lookup import family_class
+from eagle3_mla.model.target.tensor_names import configured_format
 from eagle3_mla.recipe.target import AuxState
 
 _LANGUAGE_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
@@ -104,10 +107,8 @@ class ModelWeights:
         return {self.plain_name(name): (file, name) for name, file in self._stored.file_of.items()}
 
     def plain_name(self, stored: str) -> str:
-        if self._native:
-            return mistral.plain_name(stored)
-        name = _LANGUAGE_PREFIX.sub("", stored)
-        return kimi_k3.plain_name(name) if self.config.model_type == kimi_k3.TYPE else name
+        name = stored if self._native else _LANGUAGE_PREFIX.sub("", stored)
+        return family_class(self.config.model_type).plain_name(name)
 
     def header(self, file: str) -> Mapping[str, Mapping[str, Any]] | None:
         return self._stored.header(file)
@@ -126,7 +127,7 @@ class ModelWeights:
 
     def spelling(self, name: str) -> str:
         """A tensor's name in the files."""
-        return self.config.spelling(name)
+        return family_class(self.config.model_type).native_name(name)
 
     def tensor(self, name: str) -> Tensor:
         """A tensor as it is stored, memory-mapped."""
@@ -220,7 +221,7 @@ class ModelWeights:
 
     def format_of(self, name: str) -> Quantization | None:
         """Return the format that the config gives a weight, or None if the files have no scales for it."""
-        quantization = self.config.format_of(name)
+        quantization = configured_format(self.config, name)
         if type(quantization) is ScaledFp8 and name + BlockFp8.suffixes[1] in self._places:
             return BlockFp8(quantization.block)  # a mixed release may keep the publisher's name for scales
         return quantization if quantization and name + quantization.suffixes[1] in self._places else None

@@ -10,11 +10,11 @@ from typing import Any
 
 from eagle3_mla.model.layers.experts import ExpertsConfig
 from eagle3_mla.model.layers.grouped_attention import GroupedShape
-from eagle3_mla.model.layers.k3.config import K3Config
 from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.layers.rope import Llama3, LongRope, RopeConfig, Yarn
 from eagle3_mla.model.storage.quantization import Fp4, ModuleFormats
 from eagle3_mla.model.target.config import TargetConfig
+from eagle3_mla.model.target.families.lookup import family_of
 
 
 def identity(config: TargetConfig) -> dict[str, Any]:
@@ -47,18 +47,7 @@ def identity(config: TargetConfig) -> dict[str, Any]:
         },
         "quantization": quantization and {"block": quantization.block},
         "unsupported": bool(config.unsupported) or quantization is not config.quantization,
-        **({"k3": _k3(config.k3)} if config.k3 else {}),
-    }
-
-
-def _k3(k3: K3Config) -> dict[str, Any]:
-    delta = k3.delta
-    return {
-        "delta": [delta.heads, delta.width, delta.taps, delta.lowest_gate],
-        "delta_layers": sorted(k3.delta_layers),
-        "block_layers": k3.block_layers,
-        "expert_latent": k3.expert_latent,
-        "activation": [k3.activation.gate_limit, k3.activation.up_limit],
+        **family_of(config).identity(),
     }
 
 

@@ -16,18 +16,17 @@ from eagle3_mla.model.layers.norm import RMSNorm
 from eagle3_mla.model.storage.quantization import Fp4, StoredWeight
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.config import TargetConfig
-from eagle3_mla.model.target.k3_model import K3Target, residual_query
-from eagle3_mla.model.target.model import Target, TargetLayer
+from eagle3_mla.model.target.families.lookup import family_of
+from eagle3_mla.model.target.families.standard import TargetLayer
+from eagle3_mla.model.target.model import Target
 from eagle3_mla.model.target.tensor_check import check_tensors, check_unread
 from eagle3_mla.model.target.tensor_names import (
     empty_layer,
     expert_name,
     expert_shapes,
     may_stay_quantized,
-    output_scorer_shapes,
     parameter_dtype,
     stored_parts,
-    target_class,
     trunk_parameters,
     trunk_shapes,
 )
@@ -55,7 +54,7 @@ def load_target(
     bounds = [config.layers * index // len(devices) for index in range(len(devices) + 1)]
     stages = [(device, b - a) for device, (a, b) in zip(devices, itertools.pairwise(bounds), strict=True)]
     with torch.device("meta"):
-        target = target_class(config)(config, stages)
+        target = Target(config, stages)
 
     shared = weights.shared_tensors()
     target.rope.to(devices[0])
@@ -63,8 +62,7 @@ def load_target(
     target.norm.weight = _frozen(shared.norm, devices[0], compute)
     tied = shared.lm_head is shared.embedding
     target.lm_head.weight = target.embedding if tied else _frozen(shared.lm_head, devices[0], compute)
-    if isinstance(target, K3Target):
-        target.output_query = output_query(weights, devices[0])
+    target.output_weights = output_weights(weights, devices[0])
     for index, device in enumerate(device for device, count in stages for _ in range(count)):
         target.layers[index] = load_layer(weights, index, device, compute, widen)
     check_unread(weights)  # last, since a weight that cannot be read names the cause of its unread scales
@@ -179,11 +177,9 @@ def final_norm(weights: ModelWeights, device: torch.device, dtype: torch.dtype) 
     return norm
 
 
-def output_query(weights: ModelWeights, device: torch.device) -> Tensor:
-    """What scores Kimi-K3's blocks for the mixture that the final norm reads."""
-    shapes = output_scorer_shapes(weights.config)
-    norm, projection = (weights.weight(name, shape).values for name, shape in shapes.items())
-    return residual_query(norm, projection).to(device)
+def output_weights(weights: ModelWeights, device: torch.device) -> list[Tensor]:
+    shapes = family_of(weights.config).output_shapes()
+    return [weights.weight(name, shape).values.to(device) for name, shape in shapes.items()]
 
 
 def _frozen(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> nn.Parameter:

@@ -7,17 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from eagle3_mla.model.layers.attention_scope import CacheScope, PackedScope, Scope
+from eagle3_mla.model.layers.attention_scope import Scope
 from eagle3_mla.model.layers.cache import Cache
-from eagle3_mla.model.layers.experts import MixtureOfExperts
-from eagle3_mla.model.layers.feed_forward import SwiGLU
-from eagle3_mla.model.layers.grouped_attention import GroupedAttention
 from eagle3_mla.model.layers.linear import Linear
-from eagle3_mla.model.layers.mla import MLA, MLAShape
 from eagle3_mla.model.layers.norm import RMSNorm
 from eagle3_mla.model.layers.rope import Rope
-from eagle3_mla.model.layers.sparse_mla import Selection, SparseMLA
+from eagle3_mla.model.layers.sparse_mla import Selection
 from eagle3_mla.model.target.config import TargetConfig
+from eagle3_mla.model.target.families.lookup import family_of
+from eagle3_mla.model.target.families.standard import TargetLayer
 
 
 @dataclass(frozen=True)
@@ -28,55 +26,14 @@ class States:
     final: Tensor  # [rows, tokens, hidden], after the final norm
 
 
-class TargetLayer(nn.Module):
-    def __init__(self, config: TargetConfig, index: int) -> None:
-        super().__init__()
-        hidden = config.hidden_size
-        self.input_layernorm = RMSNorm(hidden, config.rms_norm_eps)
-        self.self_attn = self.build_attention(config, index)
-        self.post_attention_layernorm = RMSNorm(hidden, config.rms_norm_eps)
-        self.mlp = self.build_feed_forward(config, index)
+def embed(table: Tensor, tokens: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Return what enters a target's first layer. Every pass starts here, resident or streamed.
 
-    @staticmethod
-    def build_attention(config: TargetConfig, layer: int) -> nn.Module:
-        shape, hidden = config.attention, config.hidden_size
-        if not isinstance(shape, MLAShape):
-            return GroupedAttention(shape, hidden)
-        if config.index:
-            return SparseMLA(shape, config.index, layer, hidden, config.rope, config.latent_norm_eps)
-        return MLA(shape, hidden, hidden, config.rope, config.latent_norm_eps)
-
-    @staticmethod
-    def build_feed_forward(config: TargetConfig, layer: int) -> MixtureOfExperts | SwiGLU:
-        if config.experts and config.has_experts(layer):
-            return MixtureOfExperts(config.experts, config.hidden_size)
-        return SwiGLU(config.hidden_size, config.intermediate_size)
-
-    def attend(
-        self, normed: Tensor, x: Tensor, scope: Scope, cache: Tensor | None, selection: Selection
-    ) -> tuple[Tensor, Tensor, Selection]:
-        """`x` is the residual stream, and `normed` its input norm.
-
-        Returns the feed-forward block's input, the stream after attention, and the keys that sparse
-        attention selected, which the next layer is given.
-        """
-        normed = scope.contained(normed) if isinstance(scope, PackedScope) else normed
-        if isinstance(self.self_attn, SparseMLA):
-            attended, selection = self.self_attn.attend_sparsely(normed, scope, cache, selection)
-        else:
-            attended = self.self_attn(normed, scope, cache)
-        return *self.post_attention_layernorm.of_sum(x, attended), selection
-
-    def feed_forward(self, normed: Tensor, scope: Scope) -> Tensor:
-        """The caller adds the result to the stream, in one kernel with the norm that follows."""
-        return (
-            self.mlp.decode(normed, scope.graph_safe) if isinstance(scope, CacheScope) else self.mlp(normed)
-        )
-
-
-def _add_and_norm(norm: RMSNorm, x: Tensor, added: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The normed stream, and the stream."""
-    return (norm(x), x) if added is None else norm.of_sum(x, added.to(x.device))
+    Whichever is smaller travels to the device: the table, or the tokens' rows of it.
+    """
+    if tokens.numel() < len(table):
+        return F.embedding(tokens.long(), table).to(device, dtype)
+    return F.embedding(tokens.to(device).long(), table.to(device, dtype))
 
 
 class Target(nn.Module):
@@ -85,14 +42,15 @@ class Target(nn.Module):
     Everything else is on the first of them. Build one with `load_target`.
     """
 
-    layer_class = TargetLayer
-
     def __init__(self, config: TargetConfig, stages: Sequence[tuple[torch.device, int]]) -> None:
         super().__init__()
-        self.config, self.stages = config, tuple(stages)
+        self.config = config
+        self.stages = tuple(stages)
+        self.family = family_of(config)
+        self.output_weights: list[Tensor] = []  # those of `Family.output_shapes`
         self.rope = Rope(config.rope, config.attention.rope_width, config.rope_interleaved)
         self.embedding = nn.Parameter(torch.empty(config.vocab_size, config.hidden_size))
-        self.layers = nn.ModuleList(self.layer_class(config, index) for index in range(config.layers))
+        self.layers = nn.ModuleList(self.family.layer_class(config, index) for index in range(config.layers))
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.lm_head = Linear(config.hidden_size, config.vocab_size)
 
@@ -111,22 +69,28 @@ class Target(nn.Module):
         self, tokens: Tensor, scope: Scope, cache: Cache | None = None, aux_layers: Sequence[int] = ()
     ) -> States:
         """`tokens` is [rows, tokens]. A `CacheScope` needs a cache; a `PackedScope` has none."""
-        x = F.embedding(tokens, self.embedding)
+        residual = self.family.residual_class.start(
+            self.config, embed(self.embedding, tokens, self.device, self.dtype)
+        )
         caches = cache.layers() if cache else [None] * len(self.layers)
-        aux = [x[..., :0]]
+        aux = [residual.stream[..., :0]]
         selection: Selection = ()
-        first, added = 0, None  # `added` is the last layer's output, which is not yet in the stream `x`
+        first = 0
         for device, count in self.stages:
-            x, scope = x.to(device), scope.to(device)
+            residual.move_to(device)
+            scope = scope.to(device)
             selection = tuple(chosen.to(device) for chosen in selection)
             for index in range(first, first + count):
                 layer = self.layers[index]
                 assert isinstance(layer, TargetLayer)
-                normed, x = _add_and_norm(layer.input_layernorm, x, added)
+                x, state = residual.before_attention(layer)
                 if index in aux_layers:
-                    aux.append(x.to(self.device))
-                normed, x, selection = layer.attend(normed, x, scope, caches[index], selection)
-                added = layer.feed_forward(normed, scope)
+                    aux.append(state.to(self.device))
+                del state
+                x, selection = layer.attend(x, scope, caches[index], selection)
+                x = residual.after_attention(layer, x)
+                residual.add(layer.feed_forward(x, scope))
             first += count
-        final, _ = _add_and_norm(self.norm, x.to(self.device), added)
+        residual.move_to(self.device)
+        final = residual.final(self.norm, self.output_weights)
         return States(torch.cat([*aux, final] if len(self.layers) in aux_layers else aux, -1), final)

@@ -10,13 +10,14 @@ import torch
 from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.storage.quantization import Fp4, MxFp8, PackedInt4, Quantization
 from eagle3_mla.model.target.config import TargetConfig
+from eagle3_mla.model.target.families.lookup import family_of
 from eagle3_mla.model.target.tensor_names import (
+    configured_format,
     empty_layer,
     expert_name,
     expert_shapes,
     is_float32,
     may_stay_quantized,
-    output_scorer_shapes,
     stored_parts,
     trunk_parameters,
 )
@@ -83,7 +84,7 @@ class TargetSize:
 
     @property
     def parameters(self) -> int:
-        norms = self.config.hidden_size * (1 + len(output_scorer_shapes(self.config)))
+        norms = self.config.hidden_size * (1 + len(family_of(self.config).output_shapes()))
         return self.shared_parameters + norms + sum(self.trunks) + self.routed_parameters
 
     def loaded_bytes(self, dtype: torch.dtype, widen: bool = False) -> float:
@@ -137,7 +138,7 @@ class TargetSize:
         widths = shape.key_width + shape.value_width if isinstance(shape, MLAShape) else 2 * shape.width
         linear = sum(map(config.has_linear_attention, range(config.layers)))
         per_pair = (config.layers - linear) * shape.heads * widths
-        active += linear * config.k3.delta.products if config.k3 else 0
+        active += family_of(config).recurrent_products()
         if config.index:
             per_pair += config.index.pattern.count("F") * config.index.heads * config.index.width
         return 2 * (active + per_pair * sample_length / 2)
@@ -192,4 +193,4 @@ def _declared_format(config: TargetConfig, name: str) -> Quantization | None:
         return None
     if isinstance(quantization, PackedInt4) and config.experts and ".experts." not in name:
         return None  # Kimi's INT4 releases quantise their routed experts alone
-    return config.format_of(name)
+    return configured_format(config, name)

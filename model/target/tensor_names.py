@@ -4,22 +4,27 @@ import torch
 from torch import Tensor
 
 from eagle3_mla.model.layers.grouped_attention import GroupedShape
+from eagle3_mla.model.storage.quantization import ModuleFormats, Quantization
 from eagle3_mla.model.target.config import TargetConfig
-from eagle3_mla.model.target.k3_model import OUTPUT_SCORER, K3Target
-from eagle3_mla.model.target.model import Target, TargetLayer
+from eagle3_mla.model.target.families.lookup import family_class, family_of
+from eagle3_mla.model.target.families.standard import TargetLayer
 
 Shapes = dict[str, torch.Size]
 # The router, because close scores decide which experts run; and the small tensors of linear attention.
 _FLOAT32 = ("mlp.gate.", ".A_log", ".dt_bias", "_conv1d.", ".o_norm.")
 
 
-def target_class(config: TargetConfig) -> type[Target]:
-    return K3Target if config.k3 else Target
+def configured_format(config: TargetConfig, name: str) -> Quantization | None:
+    """Return the format that the weight `name` has if it is quantised."""
+    if isinstance(config.quantization, ModuleFormats):
+        native = family_class(config.model_type).native_name(name)
+        return config.quantization.of(native.removesuffix(".weight"))
+    return config.quantization
 
 
 def empty_layer(config: TargetConfig, index: int) -> TargetLayer:
     with torch.device("meta"):
-        return target_class(config).layer_class(config, index).requires_grad_(False)
+        return family_of(config).layer_class(config, index).requires_grad_(False)
 
 
 def trunk_parameters(layer: TargetLayer) -> dict[str, Tensor]:
@@ -55,15 +60,9 @@ def expert_name(layer: int, expert: int, part: str) -> str:
     return f"model.layers.{layer}.mlp.experts.{expert}.{part}_proj.weight"
 
 
-def output_scorer_shapes(config: TargetConfig) -> Shapes:
-    """Kimi-K3's only tensors that are neither in a layer nor shared with a head: a norm and a projection."""
-    shapes = torch.Size([config.hidden_size]), torch.Size([1, config.hidden_size])
-    return dict(zip(OUTPUT_SCORER, shapes, strict=True)) if config.k3 else {}
-
-
 def runtime_shapes(config: TargetConfig) -> Shapes:
     """All that our runtime reads, but for the three tensors that it shares with training."""
-    shapes = output_scorer_shapes(config)
+    shapes = family_of(config).output_shapes()
     for layer in range(config.layers):
         shapes |= {
             f"model.layers.{layer}.{part}": shape for part, shape in trunk_shapes(config, layer).items()

@@ -10,6 +10,7 @@ from eagle3_mla.model.heads.config import HeadConfig, portable_scaling, streams_
 from eagle3_mla.model.layers.rope import Yarn
 from eagle3_mla.model.storage import mistral
 from eagle3_mla.model.target.config import TargetConfig
+from eagle3_mla.model.target.families.lookup import family_of
 from eagle3_mla.serving_eval.engines.findings import (
     SGLANG,
     TENSORRT,
@@ -111,7 +112,7 @@ def _rope(given: Json, head: HeadConfig, target: TargetConfig) -> Iterator[Findi
     differs = head.rope.theta != target.rope.theta or bool(scaling) != bool(
         portable_scaling(target.rope.scaling)
     )
-    if differs and not target.k3:  # which has no RoPE
+    if differs and family_of(target).uses_rope:
         ours, theirs = (
             f"{rope.theta:,.0f} {'with' if isinstance(rope.scaling, Yarn) else 'without'} YaRN"
             for rope in (head.rope, target.rope)

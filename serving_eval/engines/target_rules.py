@@ -7,6 +7,7 @@ from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.heads.kinds import kind_of
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.engine_settings import VLLM_MIXTURE, vllm_generic_class
+from eagle3_mla.model.target.families.lookup import family_of
 from eagle3_mla.serving_eval.engines.findings import (
     SGLANG,
     TENSORRT,
@@ -34,7 +35,7 @@ def target_findings(head: HeadConfig, target: TargetConfig) -> Iterator[Finding]
             f"{shlex.join(generic_class)}, at the cost of its fused kernels.",
             of_target=True,
         )
-    if target.k3 and not head.block:
+    if family_of(target).needs_block_head and not head.block:
         effects = refused(SGLANG, TENSORRT) | ({} if reads_aux_states else unconfirmed(VLLM))
         problem = "Beside Kimi-K3, SGLang and TensorRT-LLM take block heads only."
         yield Finding(problem, effects, "draft.kind=dspark serves all three.", of_target=True)

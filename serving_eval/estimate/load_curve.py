@@ -10,6 +10,7 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.machine import USABLE
 from eagle3_mla.model.target.config import TargetConfig
+from eagle3_mla.model.target.families.lookup import family_of
 from eagle3_mla.model.target.sizes import TargetSize
 from eagle3_mla.serving_eval.estimate.hardware import Deployment
 from eagle3_mla.serving_eval.estimate.round_cost import Rates, RoundCost, Stack
@@ -26,7 +27,7 @@ def fitted(deployment: Deployment, target: TargetConfig) -> Deployment:
     """With its number of GPUs filled in. Refuses a target that it cannot hold, or whose sizes are unknown."""
     if target.unsupported:
         raise UserError(f"There is no estimate of the speedup for this target: {target.unsupported}.")
-    if target.k3:
+    if family_of(target).decoding_obstacle:
         raise UserError("There is no estimate of the speedup for Kimi-K3, whose decoding is not modelled.")
     counts = [deployment.count] if deployment.count else [1 << power for power in range(11)]
     for count in counts:

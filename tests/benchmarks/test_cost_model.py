@@ -20,8 +20,7 @@ from benchmarks.decode import V2_LITE, random_target
 from benchmarks.training_case import Case, our_step
 from eagle3_mla.data.capture.backends.resident import capture_resident
 from eagle3_mla.data.stores.tokens import Sample
-from eagle3_mla.model.kernels.mergeable_attention import CudaFlashKernel
-from eagle3_mla.model.target.config import parse_target_config
+from eagle3_mla.model.target.config_parser import parse_target_config
 from eagle3_mla.model.ttt.attention import FusedAttention
 from eagle3_mla.model.ttt.pack import RowRange
 from eagle3_mla.train.plan.capture_cost import CaptureCost
@@ -100,7 +99,7 @@ def test_small_launches_wait_for_the_host_except_in_a_graph():
 def test_our_attention_is_priced_no_better_than_its_prototype_was_measured():
     with modelled_gpu(Untried("triton")) as gpu:
         q, k, v = (on_gpu(4096, 64, width).requires_grad_() for width in (192, 192, 128))
-        attention, outs = FusedAttention(128, [RowRange(0, 0, 4096)], CUDA, CudaFlashKernel()), []
+        attention, outs = FusedAttention(128, [RowRange(0, 0, 4096)], CUDA), []
         forward = gpu.trace(lambda: outs.append(attention(q, k, v, [], 0.1, 128)))
         backward = gpu.trace(lambda: outs[0].backward(outs[0]))
     first, second = (1e3 * sum(map(launch_seconds, trace.launches)) for trace in (forward, backward))

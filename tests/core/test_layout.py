@@ -23,7 +23,8 @@ MAY_IMPORT = {
 ORDER = {
     "core": ". recipe",
     "model": ". kernels/choice kernels/triton kernels kernels/decoding kernels/triton/decoding kernels/k3 "
-    "kernels/triton/k3 layers layers/k3 storage storage/checksums target target/streaming "
+    "kernels/triton/k3 layers layers/k3 storage storage/checksums "
+    "target/config.py target/families target target/streaming "
     "decoding heads target_spec.py target_fingerprint.py head_files ttt blocks draft_methods.py",
     "data": ". conversations requests sources migrations/tokens.py stores/tokens.py features "
     "stores/sample_keys.py "

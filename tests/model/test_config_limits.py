@@ -8,7 +8,7 @@ import pytest
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.head_files.folder import read_head_config, save_head
 from eagle3_mla.model.target.checkpoint import ModelWeights
-from eagle3_mla.model.target.config import parse_target_config
+from eagle3_mla.model.target.config_parser import parse_target_config
 from eagle3_mla.model.target.tokenizer import load_tokenizer
 from tests.fixtures.block_heads import exported_block_head
 from tests.fixtures.kimi_k3 import TEXT_CONFIG

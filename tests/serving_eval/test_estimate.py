@@ -7,7 +7,7 @@ import pytest
 from benchmarks import speedup_estimate
 from benchmarks.decode import V2_LITE
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.target.config import parse_target_config
+from eagle3_mla.model.target.config_parser import parse_target_config
 from eagle3_mla.serving_eval.estimate import load_curve
 from eagle3_mla.serving_eval.estimate.hardware import Deployment
 from eagle3_mla.serving_eval.estimate.round_cost import Rates, RoundCost, Stack

@@ -13,6 +13,7 @@ from eagle3_mla.model.devices import dtype_name
 from eagle3_mla.model.draft_methods import method_of
 from eagle3_mla.model.heads.config import kernels_take
 from eagle3_mla.model.heads.kinds import kind_of
+from eagle3_mla.model.target.families.lookup import family_of
 from eagle3_mla.train.plan.advice import Advice, Changes
 from eagle3_mla.train.plan.hours import Hours
 from eagle3_mla.train.plan.needs import Plan
@@ -21,7 +22,8 @@ from eagle3_mla.train.plan.shortfalls import memory_in_words, shortfalls
 
 def report(plan: Plan, advice: Advice) -> Iterator[str]:
     if not plan.can_decode:
-        where = "in our runtime" if plan.weights.config.k3 or not plan.size_is_known else "on this hardware"
+        obstacle = family_of(plan.weights.config).decoding_obstacle
+        where = "in our runtime" if obstacle or not plan.size_is_known else "on this hardware"
         yield (
             f"This target cannot decode {where}. Regenerating answers needs a server "
             "(data.regenerate.url), and `run` reports acceptance from held-out features, with no speedup.\n"

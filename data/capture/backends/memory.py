@@ -11,13 +11,12 @@ from eagle3_mla.data.capture.backends.by_server import InFlight
 from eagle3_mla.data.capture.backends.streamed import COPIERS, SHARDS_IN_FLIGHT
 from eagle3_mla.data.features.size import FeatureSize
 from eagle3_mla.model.devices import DTYPES
-from eagle3_mla.model.kernels.k3.delta_rule import SEGMENT
 from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.layers.sparse_mla import SCORES_AT_ONCE
 from eagle3_mla.model.machine import NO_MEMORY, Machine, Memory
 from eagle3_mla.model.target.config import TargetConfig
+from eagle3_mla.model.target.families.lookup import family_of
 from eagle3_mla.model.target.sizes import TargetSize
-from eagle3_mla.model.target.streaming.k3_pass import TAPS_IN_FLIGHT
 from eagle3_mla.model.target.streaming.layer_pass import WindowLayout
 from eagle3_mla.model.target.streaming.prefetch import PIECE_BYTES, READERS
 from eagle3_mla.model.target.streaming.weight_pass import experts_per_block
@@ -59,6 +58,7 @@ class CaptureMemory:
         resident target, since a streamed one has the device to itself while it runs.
         `held_tokens` are those whose features each rank will hold at once, if that is already settled.
         """
+        self.family = family_of(config)
         self.in_memory = in_memory
         self.reserved = reserved
         self.held_tokens = held_tokens
@@ -78,7 +78,9 @@ class CaptureMemory:
 
     def resident(self) -> Memory:
         routed = 4 * self.config.experts.active * self.config.hidden_size if self.config.experts else 0
-        states = (2 * (self.aux_layers + 1) + self._blocks) * self._state_bytes * self._pass_tokens
+        states = (
+            (2 * (self.aux_layers + 1) + self.family.carried_states()) * self._state_bytes * self._pass_tokens
+        )
         weights = self.size.loaded_bytes(self.dtype, widen=True)
         return Memory(weights + self._activations(routed) + states + self._carried_prefix) + self.writing
 
@@ -86,7 +88,7 @@ class CaptureMemory:
         """For a window of this many tokens, without the kept weights."""
         config, layout = self.config, WindowLayout.of(self.config, tokens, self.dtype)
         per_token = self._state_bytes + 8 * config.attention.rope_width  # the stream, and RoPE's cos and sin
-        per_token += self._blocks * self._state_bytes
+        per_token += self.family.carried_states() * self._state_bytes
         if config.index and "S" in config.index.pattern and self.longest > config.index.top_k:
             per_token += 4 * config.index.top_k  # the selection that the next layer reuses
         layers = layout.total_bytes + self._streamed_weights() + self._streamed_work(layout.expert_rows)
@@ -186,20 +188,11 @@ class CaptureMemory:
     @property
     def _carried_prefix(self) -> int:
         """What every layer of a resident target keeps of a sample for the next, which may begin alike."""
-        config, cache = self.config, self.config.cache
-        width = cache.parts * cache.groups * cache.width
-        return (
-            (config.hidden_size if config.k3 else width) * config.layers * self.longest * self.dtype.itemsize
-        )
+        return self.family.prefix_width() * self.config.layers * self.longest * self.dtype.itemsize
 
     @property
     def _state_bytes(self) -> int:
         return self.config.hidden_size * self.dtype.itemsize
-
-    @property
-    def _blocks(self) -> int:
-        """The states that attention residuals keep of a token, beside its stream."""
-        return self.config.k3.blocks_before(self.config.layers) if self.config.k3 else 0
 
     @functools.cached_property
     def _stored_trunk(self) -> float:
@@ -217,7 +210,7 @@ class CaptureMemory:
         config = self.config
         widening = 4 * config.hidden_size * config.intermediate_size * bool(config.quantization)
         width = config.experts.width if config.experts else 0
-        width *= 2 if config.k3 else 1  # the plain SiTU works in float32
+        width *= self.family.expert_activation_copies
         # An expert's input, gate, up and output. The plain scaled add makes two more copies of the output.
         per_row = 3 * self._state_bytes + max(4 * config.hidden_size, 4 * width * self.dtype.itemsize)
         return max(self._activations(), expert_rows * per_row, widening)
@@ -232,12 +225,8 @@ class CaptureMemory:
         config, shape = self.config, self.config.attention
         attention = 6 * shape.heads * (shape.key_width if isinstance(shape, MLAShape) else shape.width)
         widest = max(attention, 3 * config.intermediate_size, routed) + 4 * config.hidden_size
-        scores = 0
-        if config.k3:  # the plain activation works in float32, as does a segment of the plain delta rule
-            widest += (
-                12 * config.intermediate_size // self.dtype.itemsize + TAPS_IN_FLIGHT * config.hidden_size
-            )
-            scores = 80 * SEGMENT * config.k3.delta.heads * config.k3.delta.width
+        widest += self.family.extra_activations(self.dtype)
+        scores = self.family.scratch_bytes()
         if config.index and self.longest > config.index.top_k:
             scores = 8 * min(SCORES_AT_ONCE, config.index.heads * self.longest**2)
         return self._pass_tokens * widest * self.dtype.itemsize + scores

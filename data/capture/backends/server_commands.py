@@ -10,6 +10,7 @@ from eagle3_mla.model.storage import mistral
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.engine_settings import VLLM_MIXTURE, vllm_generic_class, with_aux_state
+from eagle3_mla.model.target.families.lookup import family_of
 from eagle3_mla.recipe import Recipe
 
 _NO_LAST_STATE_IN_SGLANG = (mistral.TYPE, "glm4_moe_lite")
@@ -55,7 +56,7 @@ def sglang_layer_ids(config: TargetConfig, aux_layers: Sequence[int]) -> list[in
     Kimi-K3's ids always name a layer's output.
     """
     states = needed_states(config, aux_layers)
-    if config.k3 and states[0] > 0:
+    if family_of(config).sglang_ids_name_outputs and states[0] > 0:
         return [state - 1 for state in states]
     is_deepseek = isinstance(config.attention, MLAShape) and config.model_type not in _NO_LAST_STATE_IN_SGLANG
     if not is_deepseek or states[0] < 2:
@@ -90,7 +91,8 @@ def _vllm_command(recipe: Recipe, weights: ModelWeights, aux_layers: Sequence[in
 
 def _sglang_command(recipe: Recipe, weights: ModelWeights, aux_layers: Sequence[int]) -> list[str]:
     command = ["python", "-m", "sglang.launch_server", "--model-path", recipe.target.model]
-    algorithm = "DSPARK" if weights.config.k3 else "EAGLE3"  # it only names the hook that takes the states
+    # The algorithm only names the hook that takes the states.
+    algorithm = "DSPARK" if family_of(weights.config).needs_block_head else "EAGLE3"
     command += ["--enable-return-aux-hidden-states", "--speculative-algorithm", algorithm]
     command += [
         "--return-aux-hidden-state-layer-ids",

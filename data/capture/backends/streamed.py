@@ -24,7 +24,6 @@ from eagle3_mla.model.devices import DTYPES
 from eagle3_mla.model.host_memory import HostArena
 from eagle3_mla.model.target.loading import final_norm
 from eagle3_mla.model.target.streaming.copy_threads import CopyThreads, readable_on_host, threads_on
-from eagle3_mla.model.target.streaming.k3_pass import stream_k3_layers
 from eagle3_mla.model.target.streaming.layer_pass import stream_layers
 from eagle3_mla.model.target.streaming.meeting import current_node
 from eagle3_mla.model.target.streaming.weight_pass import WeightSource
@@ -172,12 +171,11 @@ class Streamed:
             return copies[-1]
 
         lengths, shared = [one.lengths for one in passes], [one.shared for one in passes]
-        stream = stream_k3_layers if job.target.config.k3 else stream_layers
         source = WeightSource(current_node(), self.kept_bytes)
         with (
             closing(CopyThreads(job.device, COPIERS)) as copiers,
             closing(
-                stream(job.target, tokens, lengths, job.device, job.dtype, tap, shared, source)
+                stream_layers(job.target, tokens, lengths, job.device, job.dtype, tap, shared, source)
             ) as streams,
         ):
             for layer, _ in enumerate(streams):

@@ -36,7 +36,7 @@ class DeltaAttention(nn.Module):
         self.g_proj, self.o_norm = Linear(hidden, inner), RMSNorm(shape.width, eps)
         self.o_proj = Linear(inner, hidden)
 
-    def forward(self, x: Tensor, scope: PackedScope) -> Tensor:
+    def forward(self, x: Tensor, scope: PackedScope, cache: None = None) -> Tensor:
         (table,) = scope.with_prefix(self, x)
         parts = self.q_proj, self.k_proj, self.v_proj, lambda x: self.f_b_proj(self.f_a_proj(x)), self.b_proj
         projected = (project(table) for project in parts)

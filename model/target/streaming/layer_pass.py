@@ -8,9 +8,11 @@ in parts: only one part needs sums, and the layer's experts wait on the device, 
 
 import itertools
 import math
+from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -18,12 +20,17 @@ from torch import Tensor
 from eagle3_mla.model.kernels.experts import add_scaled, gather_norm, run_expert, tokens_by_expert
 from eagle3_mla.model.layers.attention_scope import PackedScope
 from eagle3_mla.model.layers.experts import MixtureOfExperts
+from eagle3_mla.model.layers.k3.feed_forward import LatentExperts
+from eagle3_mla.model.layers.norm import RMSNorm
 from eagle3_mla.model.layers.rope import Rope
 from eagle3_mla.model.layers.sparse_mla import Selection
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.config import TargetConfig
-from eagle3_mla.model.target.loading import Weights, build_trunk, write_expert
-from eagle3_mla.model.target.model import TargetLayer
+from eagle3_mla.model.target.families.lookup import family_of
+from eagle3_mla.model.target.families.residual import STATES_IN_FLIGHT
+from eagle3_mla.model.target.families.standard import TargetLayer
+from eagle3_mla.model.target.loading import Weights, build_trunk, output_weights, write_expert
+from eagle3_mla.model.target.model import embed
 from eagle3_mla.model.target.sizes import TargetSize
 from eagle3_mla.model.target.streaming.weight_pass import WeightSource
 
@@ -34,8 +41,9 @@ _FEWEST_TOKENS_IN_PARTS = 3 << 18  # below this, widening three times would cost
 _EXPERT_ROWS = 2048, 24576  # the limit on the rows of one expert product lies between these
 _ROUTING_BYTES = 56  # for each token and active expert, while the pairs are sorted
 
-# Is given a layer, the number of a batch, and that batch's stream entering the layer, as soon as it is
-# computed. The stream is not overwritten before the returned future is done.
+# Is given a layer, the number of a batch, and that batch's aux state there, as soon as it is computed. After
+# the last layer it is given the final norm's input. The state is not overwritten before the returned
+# future is done.
 Tap = Callable[[int, int, Tensor], Future | None]
 
 
@@ -54,7 +62,7 @@ class WindowLayout:
             return cls(1, 0, 0, 0)
         rows = min(max(tokens // 32, _EXPERT_ROWS[0]), _EXPERT_ROWS[1], tokens)
         routing = _ROUTING_BYTES * config.experts.active
-        if config.k3:  # its experts' inputs and sums are small beside the blocks, so parts would gain little
+        if family_of(config).has_latent_experts:  # their inputs and sums are narrow, so parts gain little
             return cls(1, rows, 0, (2 * config.expert_input * dtype.itemsize + routing) * tokens)
         per_token = config.hidden_size * dtype.itemsize + routing
         experts = config.experts.routed * TargetSize.of(config).expert_bytes
@@ -75,6 +83,10 @@ class _Batch:
     reader: Future | None = None  # what the tap is still doing with the stream
 
 
+_Attend = Callable[[_Batch], Tensor]
+_Fetch = Callable[[int], Weights]  # is called once for each expert, in order
+
+
 @torch.no_grad()
 def stream_layers(
     weights: ModelWeights,
@@ -86,53 +98,156 @@ def stream_layers(
     shared: Sequence[Sequence[int]] | None = None,
     source: WeightSource | None = None,
 ) -> Generator[Tensor, None, None]:
-    """Yields the stream entering each layer, [tokens, hidden], and last the one entering the final norm.
+    """Yield the residual's stream [tokens, hidden] before each layer, and after the last.
 
     `batches` holds the lengths of the sequences in `tokens`, in groups of a size that one pass can take.
     `shared` has, for each, the first tokens that are those of the one before, and are left out of both.
     The same tensor is yielded every time, so copy what is to be kept.
     Without a `source`, this rank reads all weights itself and keeps none.
     """
-    config, layout = weights.config, WindowLayout.of(weights.config, len(tokens), dtype)
-    x = embed(weights, tokens, device, dtype)
-    window = window_batches(config, batches, shared, device)
+    config = weights.config
+    layout = WindowLayout.of(config, len(tokens), dtype)
+    x = embed(weights.shared_tensors().embedding, tokens, device, dtype)
+    all_batches = _window_batches(config, batches, shared, device)
     parts = [
         list(part)
-        for _, part in itertools.groupby(window, lambda batch: batch.span.start * layout.parts // len(x))
+        for _, part in itertools.groupby(all_batches, lambda batch: batch.span.start * layout.parts // len(x))
     ]
     longest = max(part[-1].span.stop - part[0].span.start for part in parts)
-    sums = x.new_empty(longest if config.experts else 0, config.hidden_size)
+    window = _Window(config, x, tap, longest, layout.expert_rows)
+    last_weights = output_weights(weights, device)
     budget = TargetSize.of(config).prefetch_bytes + layout.kept_bytes
-
     with (source or WeightSource()).open(weights, budget, device) as queue:
-        for batch in window:
-            batch.reader = tap(0, batch.number, x[batch.span])
+        window.tap_streams(0, all_batches)
         for index in range(config.layers):
             yield x
             layer = streamed_trunk(config, index, queue.pop(), device, dtype)
-            keeps_selection = bool(config.index and config.index.is_reused(index))
             for part in parts:
-                if isinstance(layer.mlp, MixtureOfExperts):
-                    fetch = (lambda expert: queue.pop()) if part is parts[-1] else queue.peek
-                    _run_sparse_layer(layer, part, x, sums, fetch, layout.expert_rows, keeps_selection)
-                else:
-                    for batch in part:
-                        x[batch.span] += layer.mlp(_attend(layer, batch, x, keeps_selection))
-                for batch in part:
-                    batch.reader = tap(index + 1, batch.number, x[batch.span])
+                fetch = (lambda expert: queue.pop()) if part is parts[-1] else queue.peek
+                window.run_layer(layer, index, part, fetch)
+                window.tap_streams(index + 1, part)
             del layer
+    window.tap_outputs(all_batches, last_weights)
     yield x
 
 
-def embed(weights: ModelWeights, tokens: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Whichever is smaller travels to the device: the table, or the tokens' rows of it."""
-    table = weights.shared_tensors().embedding
-    if len(tokens) < len(table):
-        return table[tokens.long()].to(device, dtype)
-    return table.to(device, dtype).index_select(0, tokens.to(device).long())
+class _Window:
+    """The residual of all tokens of a window, which the layers update in place, batch by batch."""
+
+    def __init__(self, config: TargetConfig, x: Tensor, tap: Tap, part_tokens: int, expert_rows: int) -> None:
+        family = family_of(config)
+        self._config = config
+        self._x = x
+        self._residual = family.residual_class.start(config, x[None])
+        self._tap = tap
+        self._copies: deque[Future] = deque()
+        self._expert_rows = expert_rows
+        self._sums = x.new_empty(part_tokens if config.experts else 0, config.expert_input)
+        self._latents = x.new_empty(part_tokens if family.has_latent_experts else 0, config.expert_input)
+
+    def tap_streams(self, index: int, batches: Sequence[_Batch]) -> None:
+        """Where the stream is the aux state, the tap gets it early, and copies while other batches run."""
+        if self._residual.stream_is_aux_state:
+            for batch in batches:
+                batch.reader = self._tap(index, batch.number, self._x[batch.span])
+
+    def tap_outputs(self, batches: Sequence[_Batch], weights: Sequence[Tensor]) -> None:
+        for batch in batches:
+            self._tap_state(
+                self._config.layers, batch, self._residual.view(batch.span).before_final_norm(weights)
+            )
+
+    def run_layer(self, layer: TargetLayer, index: int, part: Sequence[_Batch], fetch: _Fetch) -> None:
+        attend = partial(self._attend, layer, index)
+        if isinstance(layer.mlp, LatentExperts):
+            self._run_latent_experts(layer.mlp, attend, part, fetch)
+        elif isinstance(layer.mlp, MixtureOfExperts):
+            self._run_experts(layer.mlp, layer.post_attention_layernorm, attend, part, fetch)
+        else:
+            for batch in part:
+                self._x[batch.span] += layer.mlp(attend(batch))
+
+    def _tap_state(self, index: int, batch: _Batch, state: Tensor) -> None:
+        """Hand over a state that is not the stream. It takes memory of its own until it has been copied."""
+        if not self._residual.stream_is_aux_state and (copy := self._tap(index, batch.number, state[0])):
+            self._copies.append(copy)
+            if len(self._copies) > STATES_IN_FLIGHT:
+                self._copies.popleft().result()
+
+    def _attend(self, layer: TargetLayer, index: int, batch: _Batch) -> Tensor:
+        """Run a batch's attention. Return the feed-forward block's normed input, [tokens, hidden]."""
+        residual = self._residual.view(batch.span)
+        stream = residual.stream
+        x, state = residual.before_attention(layer)
+        x, selection = layer.attend(x, batch.scope, None, batch.selection)
+        batch.selection = selection if self._config.index and self._config.index.is_reused(index) else ()
+        x = residual.after_attention(layer, x)
+        if residual.stream is not stream:
+            if batch.reader:
+                batch.reader.result()
+            stream.copy_(residual.stream)
+        self._tap_state(index, batch, state)
+        return x[0]
+
+    def _run_experts(
+        self, mlp: MixtureOfExperts, norm: RMSNorm, attend: _Attend, part: Sequence[_Batch], fetch: _Fetch
+    ) -> None:
+        first = part[0].span.start
+        routes = []
+        for batch in part:
+            normed = attend(batch)
+            shared = mlp.shared_experts(normed) if mlp.shared_experts else 0
+            self._sums[batch.span.start - first : batch.span.stop - first] = shared
+            routes.append(mlp.gate(normed))
+        del normed, shared
+        stream = self._x[first : part[-1].span.stop]
+        # Normalising the rows again costs nothing beside gathering them, and saves a copy of the part.
+        self._add_experts(mlp, routes, lambda rows: gather_norm(stream, rows, norm.weight, norm.eps), fetch)
+        stream += self._sums[: len(stream)]
+
+    def _run_latent_experts(
+        self, mlp: LatentExperts, attend: _Attend, batches: Sequence[_Batch], fetch: _Fetch
+    ) -> None:
+        """With these experts the whole window is one part."""
+        routes = []
+        for batch in batches:
+            normed = attend(batch)
+            self._x[batch.span] += mlp.shared_experts(normed) if mlp.shared_experts else 0
+            self._latents[batch.span] = mlp.routed_expert_down_proj(normed)
+            routes.append(mlp.gate(normed))
+        del normed
+        self._sums.zero_()
+        self._add_experts(mlp, routes, self._latents.__getitem__, fetch)
+        for batch in batches:
+            self._x[batch.span] += mlp.from_latent(self._sums[batch.span])
+
+    def _add_experts(
+        self,
+        mlp: MixtureOfExperts,
+        routes: Sequence[tuple[Tensor, Tensor]],
+        inputs_of: Callable[[Tensor], Tensor],
+        fetch: _Fetch,
+    ) -> None:
+        """Dequantize one routed expert after another, and add its results to the sums."""
+        experts = mlp.experts
+        gate_up = self._sums.new_empty(experts.gate_up_proj.shape[1:])
+        down = self._sums.new_empty(experts.down_proj.shape[1:])
+        chosen, all_shares = map(torch.cat, zip(*routes, strict=True))
+        for expert, (tokens, shares) in enumerate(
+            tokens_by_expert(chosen, all_shares, len(experts.down_proj))
+        ):
+            stored = fetch(expert)
+            if not len(tokens):
+                continue
+            write_expert(stored, gate_up, down)
+            pieces = math.ceil(len(tokens) / self._expert_rows)
+            for rows, share in zip(tokens.tensor_split(pieces), shares.tensor_split(pieces), strict=True):
+                add_scaled(
+                    self._sums, rows, run_expert(inputs_of(rows), gate_up, down, mlp.activation), share
+                )
 
 
-def window_batches(
+def _window_batches(
     config: TargetConfig,
     batches: Sequence[Sequence[int]],
     shared: Sequence[Sequence[int]] | None,
@@ -155,66 +270,3 @@ def streamed_trunk(
         # This rounds nothing, and lets the router's product use a GPU's tensor cores.
         layer.mlp.gate.weight.data = layer.mlp.gate.weight.to(dtype)
     return layer
-
-
-def _attend(layer: TargetLayer, batch: _Batch, x: Tensor, keeps_selection: bool) -> Tensor:
-    """Adds attention's output to the batch's stream. Returns the feed-forward block's normed input."""
-    before = x[None, batch.span]
-    normed, after, selection = layer.attend(
-        layer.input_layernorm(before), before, batch.scope, None, batch.selection
-    )
-    batch.selection = selection if keeps_selection else ()
-    if batch.reader:
-        batch.reader.result()
-    before.copy_(after)
-    return normed[0]
-
-
-def _run_sparse_layer(
-    layer: TargetLayer,
-    part: Sequence[_Batch],
-    x: Tensor,
-    sums: Tensor,
-    fetch: Callable[[int], Weights],
-    most_rows: int,
-    keeps_selection: bool,
-) -> None:
-    """`fetch` is called once for each expert, in order."""
-    mixture, norm, first = layer.mlp, layer.post_attention_layernorm, part[0].span.start
-    assert isinstance(mixture, MixtureOfExperts)
-    routes = []
-    for batch in part:
-        normed = _attend(layer, batch, x, keeps_selection)
-        shared = mixture.shared_experts(normed) if mixture.shared_experts else 0
-        sums[batch.span.start - first : batch.span.stop - first] = shared
-        routes.append(mixture.gate(normed))
-    del normed, shared
-
-    stream = x[first : part[-1].span.stop]
-    # Normalising the rows again costs nothing beside gathering them, and saves a copy of the part.
-    add_experts(
-        mixture, routes, lambda rows: gather_norm(stream, rows, norm.weight, norm.eps), sums, fetch, most_rows
-    )
-    stream += sums[: len(stream)]
-
-
-def add_experts(
-    mixture: MixtureOfExperts,
-    routes: Sequence[tuple[Tensor, Tensor]],
-    inputs_of: Callable[[Tensor], Tensor],
-    sums: Tensor,
-    fetch: Callable[[int], Weights],
-    most_rows: int,
-) -> None:
-    """Widen one routed expert after another, and add its results to `sums`. `routes` are the batches'."""
-    experts = mixture.experts
-    gate_up, down = (sums.new_empty(stack.shape[1:]) for stack in (experts.gate_up_proj, experts.down_proj))
-    chosen, all_shares = map(torch.cat, zip(*routes, strict=True))
-    for expert, (tokens, shares) in enumerate(tokens_by_expert(chosen, all_shares, len(experts.down_proj))):
-        stored = fetch(expert)
-        if not len(tokens):
-            continue
-        write_expert(stored, gate_up, down)
-        pieces = math.ceil(len(tokens) / most_rows)
-        for rows, share in zip(tokens.tensor_split(pieces), shares.tensor_split(pieces), strict=True):
-            add_scaled(sums, rows, run_expert(inputs_of(rows), gate_up, down, mixture.activation), share)

@@ -6,7 +6,7 @@ import torch
 from benchmarks.generated_target import FORMATS, KIMI
 from eagle3_mla.data.capture.backends.memory import CaptureMemory
 from eagle3_mla.model.machine import USABLE, Machine, Memory
-from eagle3_mla.model.target.config import parse_target_config
+from eagle3_mla.model.target.config_parser import parse_target_config
 from eagle3_mla.recipe import load_recipe
 
 TRAINER = Memory(30e9, 20e9)

@@ -26,7 +26,7 @@ from eagle3_mla.model.kernels.choice.chooser import use_kernels
 from eagle3_mla.model.machine import Machine, Memory
 from eagle3_mla.model.storage.safetensors_file import FileExtent
 from eagle3_mla.model.target.checkpoint import ModelWeights
-from eagle3_mla.model.target.config import parse_target_config
+from eagle3_mla.model.target.config_parser import parse_target_config
 from eagle3_mla.model.target.streaming import layer_pass as streaming
 from eagle3_mla.model.target.streaming.layer_pass import WindowLayout
 from eagle3_mla.recipe import load_recipe

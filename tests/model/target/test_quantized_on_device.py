@@ -17,7 +17,7 @@ from eagle3_mla.model.kernels.widening import Quantized
 from eagle3_mla.model.layers.attention_scope import PackedScope
 from eagle3_mla.model.machine import Machine
 from eagle3_mla.model.target.checkpoint import ModelWeights
-from eagle3_mla.model.target.config import parse_target_config
+from eagle3_mla.model.target.config_parser import parse_target_config
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.target.sizes import TargetSize
 from tests.fixtures.real_configs import REAL
