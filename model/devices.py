@@ -90,7 +90,7 @@ def describe_device(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     threads = torch.get_num_threads()
-    return f"{cpu_field('model name') or 'CPU'}, {threads} thread{'s' * (threads > 1)}"
+    return f"{cpu_field('model name') or 'CPU'}, {threads} thread{'s' if threads > 1 else ''}"
 
 
 def cpu_field(name: str) -> str:

@@ -51,11 +51,13 @@ class FusedAttention:
     """Our Triton kernel, which holds up to `most_held` rows or keys in a program."""
 
     def __init__(self, most_held: int, blocks: Blocks, sight: Sight, device: torch.device) -> None:
-        own, context = blocks.own(sight), blocks.context(sight)
+        own = blocks.own(sight)
+        context = blocks.context(sight)
         starts = blocks.rows * np.arange(len(context.first))[:, None]
         self._own = KeyRanges.of((own.first + starts).ravel(), (own.stop + starts).ravel(), device)
         self._context = KeyRanges.of(context.first.ravel(), context.stop.ravel(), device)
-        self._most_held, self._attend = most_held, in_triton("attention", "two_range_attention")()
+        self._most_held = most_held
+        self._attend = in_triton("attention", "two_range_attention")()
 
     def __call__(self, queries: Tensor, own: KeysAndValues, context: KeysAndValues, scale: float) -> Tensor:
         return self._attend((self._own, self._context), scale, queries, own, context, self._most_held)
@@ -79,7 +81,9 @@ class TileByTile:
     """The plain version: products over tiles, merged by log-sum-exp, and made again for the gradients."""
 
     def __init__(self, blocks: Blocks, sight: Sight, device: torch.device) -> None:
-        self._blocks, self._sight, self._device = blocks, sight, device
+        self._blocks = blocks
+        self._sight = sight
+        self._device = device
         context = blocks.context(sight)
         self._context = Bounds(context.first.ravel(), context.stop.ravel())
         self._ranges = KeyRanges.of(self._context.first, self._context.stop, device)
@@ -93,7 +97,8 @@ class TileByTile:
 
     def tiles(self) -> Iterator[_Tile]:
         """The blocks' own keys come first, since every row sees one of them."""
-        blocks, own = self._blocks, self._blocks.own(self._sight)
+        blocks = self._blocks
+        own = self._blocks.own(self._sight)
         row = np.arange(blocks.rows)
         unseen = (row < own.first.T) | (row >= own.stop.T)
         by_block = partial(torch.unflatten, dim=1, sizes=(-1, blocks.rows))
@@ -102,7 +107,8 @@ class TileByTile:
         samples = blocks.rows * np.flatnonzero(np.diff(blocks.sample_starts, prepend=-1, append=-1))
         for begin, end in itertools.pairwise(samples.tolist()):
             for rows in _cut(begin, end, TILE[0]):
-                first, stop = self._context.first[rows], self._context.stop[rows]
+                first = self._context.first[rows]
+                stop = self._context.stop[rows]
                 for keys in _cut(int(first.min()), int(stop.max()), TILE[1]):
                     sees_all = first.max() <= keys.start and keys.stop <= stop.min()
                     yield _Tile(
@@ -133,9 +139,11 @@ class _Attend(torch.autograd.Function):
         lse = out.new_full((*q.shape[:2], 1), -torch.inf)
         for tile in layout.tiles():
             k, v = tensors[2:] if tile.of_context else tensors[:2]
-            scores, before = tile.scores(q, k, scale), tile.rows(lse)
+            scores = tile.scores(q, k, scale)
+            before = tile.rows(lse)
             top = before.maximum(scores.amax(-1, keepdim=True))
-            weights, kept = scores.sub_(top).exp_(), (before - top).exp()
+            weights = scores.sub_(top).exp_()
+            kept = (before - top).exp()
             total = kept + weights.sum(-1, keepdim=True)
             tile.rows(out).mul_(kept).add_(weights.to(v.dtype) @ tile.keys(v)).div_(total)
             before.copy_(top + total.log())
@@ -145,12 +153,16 @@ class _Attend(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (out, lse, q, *tensors), (layout, scale) = ctx.saved_tensors, ctx.settings
+        out, lse, q, *tensors = ctx.saved_tensors
+        layout, scale = ctx.settings
         grad_q, *grads = (torch.zeros_like(x, dtype=out.dtype) for x in (q, *tensors))
-        mean, grad = (grad * out).sum(-1, keepdim=True), grad.to(q.dtype).contiguous()
+        mean = (grad * out).sum(-1, keepdim=True)
+        grad = grad.to(q.dtype).contiguous()
         for tile in layout.tiles():
             part = slice(2, 4) if tile.of_context else slice(2)
-            (k, v), (grad_k, grad_v), of_out = tensors[part], grads[part], tile.rows(grad)
+            k, v = tensors[part]
+            grad_k, grad_v = grads[part]
+            of_out = tile.rows(grad)
             weights = tile.scores(q, k, scale).sub_(tile.rows(lse)).exp_()
             of_weights = _exact(of_out @ tile.keys(v).mT)
             of_scores = of_weights.sub_(tile.rows(mean)).mul_(weights).to(q.dtype)
@@ -166,10 +178,13 @@ def _trial(draw: Draw, heads: int, key: int, value: int) -> Trial:
     starts = np.cumsum([0, *lengths[:-1]])
     stops = [start + np.arange(size // 2, size, 4) for start, size in zip(starts, lengths, strict=True)]
     blocks = Blocks(np.repeat(starts, [len(part) for part in stops]), np.concatenate(stops), 7)
-    rows, tokens = blocks.positions.size, sum(lengths)
+    rows = blocks.positions.size
+    tokens = sum(lengths)
     sizes = [(rows, key), (rows, key), (rows, value), (tokens, key), (tokens, value)]
-    q, own_k, own_v, k, v = inputs = [draw(count, heads, width, grad=True) for count, width in sizes]
-    grad, sights = draw(rows, heads, value), (Sight(), Sight(window=5 + draw.rows // 16, causal=True))
+    inputs = [draw(count, heads, width, grad=True) for count, width in sizes]
+    q, own_k, own_v, k, v = inputs
+    grad = draw(rows, heads, value)
+    sights = (Sight(), Sight(window=5 + draw.rows // 16, causal=True))
 
     def run(version: Version) -> list[Tensor]:
         attentions = (version(blocks, sight, draw.device) for sight in sights)

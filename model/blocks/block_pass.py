@@ -37,11 +37,15 @@ class BlockPass:
     def __init__(
         self, head: BlockHead, recompute: bool = False, compile: bool = False, attention: str = "auto"
     ) -> None:
-        self.head, self.recompute, self.attention = head, recompute, attention
+        self.head = head
+        self.recompute = recompute
+        self.attention = attention
         # Attention is not compiled, since its work differs from pack to pack.
         compiled: Callable[..., Any] = partial(torch.compile, dynamic=True) if compile else lambda part: part
-        self._context_latents, self._project_heads = compiled(_context_latents), compiled(_project_heads)
-        self._finish, self.shared = compiled(_finish), SharedEntries()
+        self._context_latents = compiled(_context_latents)
+        self._project_heads = compiled(_project_heads)
+        self._finish = compiled(_finish)
+        self.shared = SharedEntries()
 
     def __call__(self, pack: Pack) -> Tensor:
         """As `Unroll`: [steps, labels, hidden], for a pack in which every label is an anchor."""
@@ -52,7 +56,9 @@ class BlockPass:
 
     def by_block(self, pack: Pack) -> Tensor:
         """What `lm_head` reads for each draft of each anchor: [blocks, drafts, hidden]."""
-        head, (stream, shared), added = self.head, self._start(pack), None
+        head = self.head
+        stream, shared = self._start(pack)
+        added = None
         saving = self.recompute and torch.is_grad_enabled()
         run: Callable[..., Any] = (
             partial(checkpoint, self._layer, use_reentrant=False) if saving else self._layer
@@ -69,7 +75,9 @@ class BlockPass:
         return attended.reshape(*stream.shape[:2], -1)[:, self.head.block.rows(0) :]
 
     def _start(self, pack: Pack) -> tuple[Tensor, _Shared]:
-        head, drafts, device = self.head, len(pack.weights), pack.aux.device
+        head = self.head
+        drafts = len(pack.weights)
+        device = pack.aux.device
         blocks = Blocks.of(pack, head.block.rows(drafts))
         like = pack.aux.new_empty(0, dtype=compute_dtype(head.fc.weight))
         version = choose_attention(self.attention, head.config.attention, like)
@@ -91,7 +99,8 @@ class BlockPass:
     def _attend(
         self, index: int, shared: _Shared, stream: Tensor, added: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        layer, attention = self.head.layer(index), shared.attentions[self.head.block.sights[index]]
+        layer = self.head.layer(index)
+        attention = shared.attentions[self.head.block.sights[index]]
         queries, own, stream, taps = self._project_heads(layer, stream, added, shared.rotation)
         keys = layer.self_attn.expand(shared.latents[index])
         return attention(queries, own, keys, layer.self_attn.scale), stream, taps
@@ -99,7 +108,8 @@ class BlockPass:
 
 def _context_latents(head: BlockHead, aux: Tensor, rotation: Rotation) -> Tensor:
     """[tokens, layers, width]"""
-    context, layers = head.project(aux), map(head.layer, range(len(head.layers)))
+    context = head.project(aux)
+    layers = map(head.layer, range(len(head.layers)))
     return torch.stack([layer.self_attn.latents(context, rotation) for layer in layers], 1)
 
 
@@ -107,7 +117,8 @@ def _project_heads(
     layer: BlockLayer, stream: Tensor, added: Tensor | None, rotation: Rotation
 ) -> tuple[Tensor, KeysAndValues, Tensor, Tensor | None]:
     x, stream, taps = layer.before_attention(stream, added)
-    attention, x = layer.self_attn, x.flatten(0, 1)
+    attention = layer.self_attn
+    x = x.flatten(0, 1)
     return attention.queries(x, rotation), attention.expand(attention.latents(x, rotation)), stream, taps
 
 

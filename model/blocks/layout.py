@@ -30,7 +30,8 @@ class Blocks:
 
     @classmethod
     def of(cls, pack: Pack, rows: int) -> "Blocks":
-        anchors, counts = list(pack.anchors), [part.count for part in pack.ranges]
+        anchors = list(pack.anchors)
+        counts = [part.count for part in pack.ranges]
         starts = np.repeat([part.sample_start for part in pack.ranges], counts)
         tokens = np.concatenate([np.arange(part.start, part.start + part.count) for part in pack.ranges])
         return cls(starts[anchors], tokens[anchors] + 1, rows)
@@ -68,7 +69,8 @@ class DraftsByLabel:
 
     @classmethod
     def of(cls, pack: Pack) -> "DraftsByLabel":
-        anchors, steps = np.array(pack.anchors), len(pack.weights)
+        anchors = np.array(pack.anchors)
+        steps = len(pack.weights)
         counts = [part.count for part in pack.ranges]
         range_stops = np.repeat(np.cumsum(counts), counts)[anchors]
         wanted = anchors[:, None] + np.arange(steps)

@@ -19,7 +19,8 @@ def decoding_obstacle(config: TargetConfig, dtype: torch.dtype, machines: Sequen
         return f"our runtime does not support it ({config.unsupported})"
     if obstacle := family_of(config).decoding_obstacle:
         return obstacle
-    need, free = TargetSize.of(config).loaded_bytes(dtype), sum(map(_device_bytes, machines))
+    need = TargetSize.of(config).loaded_bytes(dtype)
+    free = sum(map(_device_bytes, machines))
     if need > USABLE * free:
         return f"its weights take {human_bytes(need)}, and {human_bytes(free)} are free"
     return None

@@ -57,7 +57,9 @@ class RecordedRounds:
     """
 
     def __init__(self, decoder: PlainDecoder, recorder: GraphCapture | None, compile: bool = False) -> None:
-        self.decoder, self.recorder, self.compile = decoder, recorder, compile
+        self.decoder = decoder
+        self.recorder = recorder
+        self.compile = compile
         self._round = torch.compile(decoder.round, dynamic=False) if compile else decoder.round
         self._plays: dict[tuple[int, int], Play] = {}
         decoder.graph_safe = compile or recorder is not None

@@ -57,7 +57,9 @@ class PlainDecoder:
     ) -> None:
         """`lookahead` is how many slots past a row's length a round may write."""
         prepack(target)
-        self.target, self.settings, self.lookahead = target, settings, lookahead
+        self.target = target
+        self.settings = settings
+        self.lookahead = lookahead
         self.device = target.device
         self.capacity = settings.max_length + lookahead
         self.graph_safe = False  # `RecordedRounds` sets it: a round must then not read from the device
@@ -110,7 +112,8 @@ class PlainDecoder:
         `sees` [rows, count, count] says which of these tokens each one attends to, besides the cached ones.
         In a `ragged` pass the logits are packed.
         """
-        rows, target = len(tokens), self.target
+        rows = len(tokens)
+        target = self.target
         scope = CacheScope.of(
             target.rope(positions), self.length[:rows], sees, context, self.graph_safe, ragged
         )
@@ -146,11 +149,13 @@ class PlainDecoder:
             noise = self.settings.sampling.noise(request.stream, request.max_new_tokens, self.noise.shape[2])
             self.noise[row, len(request.prompt) - 1 :][: len(noise)] = noise
 
-        end, chunk = prompts.shape[1] - 1, max(self.settings.prefill_tokens // len(requests), 1)
+        end = prompts.shape[1] - 1
+        chunk = max(self.settings.prefill_tokens // len(requests), 1)
         each = torch.arange(len(requests), device=self.device)
         shared = self._prefill_shared_start(first_row, requests, prompts)
         # The states of each prompt's last token, taken from the last chunk that the prompt reaches.
-        aux = final = torch.zeros((), dtype=self.target.dtype, device=self.device)
+        aux = torch.zeros((), dtype=self.target.dtype, device=self.device)
+        final = aux
         for begin in range(shared, end, chunk):
             stop = min(begin + chunk, end)
             states = self._prefill_chunk(rows, prompts, begin, stop)
@@ -164,7 +169,8 @@ class PlainDecoder:
             self.raise_not_finite()
         first = self.settings.sampling.choose(logits, self.noise[rows][each, length - 1, 0])
         limits = torch.tensor([request.max_new_tokens for request in requests], device=self.device)
-        self.last[rows], self.remaining[rows] = first, (limits - 1) * ~self.is_stop[first]
+        self.last[rows] = first
+        self.remaining[rows] = (limits - 1) * ~self.is_stop[first]
         self.after_prefill(rows, aux, end)
         return first.tolist()
 
@@ -213,7 +219,8 @@ class PlainDecoder:
             for tensor in (*self.row_state(), self.noise):
                 tensor[row] = tensor[last_row]
             self.copy_slots(last_row, row, slots)
-        self.length[last_row] = self.remaining[last_row] = 0
+        self.length[last_row] = 0
+        self.remaining[last_row] = 0
 
     def copy_slots(self, source: int, destination: int, slots: int) -> None:
         """Copy everything that is cached for the first `slots` tokens of one row to another row."""

@@ -58,7 +58,8 @@ def block_shapes(config: HeadConfig) -> Shapes:
 
 def with_stored_confidence(config: HeadConfig, json: Mapping[str, Any], files: ModelFiles) -> HeadConfig:
     """If the config is silent on the confidence head, the engines differ. The weights settle it."""
-    block, given = config.block, flattened(json)
+    block = config.block
+    given = flattened(json)
     if not (block and block.markov) or all(key in given for key in CONFIDENCE_KEYS):
         return config
     weight = HeadWeights.read(files).parameters.get(_CONFIDENCE)
@@ -87,7 +88,9 @@ class _BlockFiles(HeadFiles):
         return with_stored_confidence(config, self.json, self.files)
 
     def load(self, options: LoadOptions) -> Head:
-        config, stored, shared = self.config, HeadWeights.read(self.files), self.target.shared_tensors()
+        config = self.config
+        stored = HeadWeights.read(self.files)
+        shared = self.target.shared_tensors()
         copies = (
             ("embedding", stored.embedding, shared.embedding),
             ("output head", stored.parameters.get(LM_HEAD), shared.lm_head),
@@ -100,7 +103,9 @@ class _BlockFiles(HeadFiles):
                 )
         weights = under_our_names(stored.parameters, config)
         faults = block_shapes(config).compare(weights).phrases()
-        if faults := faults + ["it has a pruned vocabulary (d2t)"] * (stored.d2t is not None):
+        if stored.d2t is not None:
+            faults.append("it has a pruned vocabulary (d2t)")
+        if faults:
             raise UserError(
                 f"The weights of the head {self.name} do not match its config: {'; '.join(faults)}."
             )

@@ -24,12 +24,15 @@ from eagle3_mla.model.layers.rope import Yarn
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.recipe.draft import EngineName, KindName
 
-VLLM_DSPARK, VLLM_MODEL_TYPE = "K3DSparkModel", "k3_dspark"
+VLLM_DSPARK = "K3DSparkModel"
+VLLM_MODEL_TYPE = "k3_dspark"
 SGLANG_DSPARK = ("DSparkDraftModel", "Qwen3DSparkModel")
 SGLANG_DFLASH2 = ("DFlash2DraftModel", "DFlash2BeamDraftModel", "MiniMaxDFlash2DraftModel")
-SECTION, LAYER_IDS = "dflash_config", "target_layer_ids"
+SECTION = "dflash_config"
+LAYER_IDS = "target_layer_ids"
 CONFIDENCE_KEYS = ("enable_confidence_head", "confidence_head_with_markov")
-_SLIDING, _FULL = "sliding_attention", "full_attention"
+_SLIDING = "sliding_attention"
+_FULL = "full_attention"
 _VLLM_THETA = 50000.0  # what its config class assumes
 # The only value that is implemented, for settings that some heads have.
 _ONLY = {
@@ -120,10 +123,8 @@ def _markov_to_json(block: BlockConfig) -> dict[str, Any]:
 
 def _sights_to_json(block: BlockConfig) -> dict[str, Any]:
     """Without `is_causal`, the sliding layers are causal and the others are not."""
-    causal, window = (
-        {sight.causal for sight in block.sights},
-        max(sight.window or 0 for sight in block.sights),
-    )
+    causal = {sight.causal for sight in block.sights}
+    window = max(sight.window or 0 for sight in block.sights)
     return {
         "layer_types": [_SLIDING if sight.window else _FULL for sight in block.sights],
         "use_sliding_window": bool(window),
@@ -169,7 +170,8 @@ def unimplemented(config: Mapping[str, Any], head: HeadConfig) -> list[str]:
 def describe_block(config: Mapping[str, Any], target: TargetConfig, name: str) -> HeadConfig:
     """Like `block_from_json`, but settings that are not implemented here are left out, not refused."""
     with reading_head_config(name):
-        given, for_vllm = flattened(config), architecture(config) == VLLM_DSPARK
+        given = flattened(config)
+        for_vllm = architecture(config) == VLLM_DSPARK
         given = ({"rope_theta": _VLLM_THETA} if for_vllm else {"q_lora_rank": None}) | given
         if "rope_theta" not in config and "rope_theta" in (config.get("rope_parameters") or {}):
             given.pop("rope_theta", None)
@@ -199,7 +201,8 @@ def _read_block(
         if head.hidden_size % convolution.group_size:
             raise ValueError("conv_group_size does not divide hidden_size")
     # vLLM can be told the length of a block on its command line, so a config may leave it out.
-    length = size("block_size") if "block_size" in given else BlockConfig.USUAL_DRAFTS + (not dspark)
+    usual = BlockConfig.USUAL_DRAFTS if dspark else BlockConfig.USUAL_DRAFTS + 1
+    length = size("block_size") if "block_size" in given else usual
     backbone = BlockConfig(length, mask, False, _read_sights(given, layers), None, convolution)
     if not dspark:
         if backbone.drafts < 2 or size("selector_top_k") > head.vocab_size:

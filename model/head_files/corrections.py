@@ -28,7 +28,8 @@ class Correction:
     norm_output: bool | None = None
 
     def config(self, config: HeadConfig, target: TargetConfig) -> HeadConfig:
-        layers, scaling = self.aux_layers or config.aux_layers, config.rope.scaling
+        layers = self.aux_layers or config.aux_layers
+        scaling = config.rope.scaling
         ascending = list(layers) == sorted(layers)
         if len(layers) != len(config.aux_layers) or not ascending or not streams_exist(layers, target):
             raise UserError(
@@ -70,7 +71,8 @@ class Correction:
 
 def _reordered(head: Head, halves: bool) -> dict[str, Tensor]:
     """Permute the rotary rows from Llama's pairing to DeepSeek's adjacent pairs, or back if not `halves`."""
-    shape, weights = head.config.attention, dict(head.state_dict())
+    shape = head.config.attention
+    weights = dict(head.state_dict())
     order = torch.arange(shape.rope_width).view((2, -1) if halves else (-1, 2)).T.flatten()
 
     def reorder(name: str, plain_width: int) -> None:

@@ -51,7 +51,9 @@ class Eagle3Files(HeadFiles):
 
     def load(self, options: LoadOptions) -> Head:
         """Other trainers' spellings are read as they meant them."""
-        config, target, stored = self.config, self.target, HeadWeights.read(self.files)
+        config = self.config
+        target = self.target
+        stored = HeadWeights.read(self.files)
         shared = target.shared_tensors()
         if not options.quiet and layers_are_ambiguous(self.json, target.config):
             warn(

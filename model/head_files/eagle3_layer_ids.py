@@ -33,7 +33,7 @@ def vllm_layer_count(config: Mapping[str, Any]) -> int:
 def sglang_layers(config: Mapping[str, Any], target: TargetConfig) -> tuple[int, ...]:
     """The aux layers that SGLang reads. On an MLA target it guesses the numbering from the first id."""
     nested = eagle_section(config).get(IDS) or []
-    shift = not isinstance(target.attention, MLAShape) or nested[:1] == [1]
+    shift = 1 if not isinstance(target.attention, MLAShape) or nested[:1] == [1] else 0
     return tuple(layer + shift for layer in _ids(nested)) or engine_default_layers(target.layers)
 
 
@@ -45,8 +45,10 @@ def layers_are_ambiguous(config: Mapping[str, Any], target: TargetConfig) -> boo
 
 def meant_layers(config: Mapping[str, Any], target: TargetConfig) -> tuple[int, ...]:
     """The layers that the head was trained on, judged by how each trainer writes them."""
-    section, default = eagle_section(config), default_aux_layers(target.layers)
-    top, nested = _ids(config.get(IDS)) or _ids(section.get("layer_ids")), _ids(section.get(IDS))
+    section = eagle_section(config)
+    default = default_aux_layers(target.layers)
+    top = _ids(config.get(IDS)) or _ids(section.get("layer_ids"))
+    nested = _ids(section.get(IDS))
     if top and VERSION_KEY in config:
         return top
     # TorchSpec and ModelOpt name a layer by its output. Their list is sometimes copied to the top level.

@@ -89,7 +89,8 @@ def weight_shapes(config: HeadConfig, layers: int = 1, target_width: int | None 
     """Several `layers`, or another `target_width`, make a head that we can check but not run."""
     shapes = stored_shapes(config)
     first = {name.removeprefix("layers.0."): shape for name, shape in shapes.items() if "layers.0." in name}
-    hidden, width = config.hidden_size, target_width or config.hidden_size
+    hidden = config.hidden_size
+    width = target_width or config.hidden_size
     shapes["fc.weight"] = (hidden, width * len(config.aux_layers))
     shapes |= {name: (width,) for name in shapes if name.startswith("fc_norm.")}
     for name, shape in first.items():

@@ -129,7 +129,8 @@ class EagleOrMtpFiles(HeadFiles):
     @classmethod
     def _tensors(cls, head: Head, prefix: str, dtype: torch.dtype | None) -> dict[str, Tensor]:
         """Without a `dtype` each keeps its own, so that frozen experts stay narrow in a checkpoint."""
-        weights, tensors = {k: v for k, v in head.state_dict().items() if k != LM_HEAD}, {}
+        weights = {k: v for k, v in head.state_dict().items() if k != LM_HEAD}
+        tensors = {}
         for name, piece in cls._pieces(weights, prefix).items():
             kept = piece.dtype if dtype is None or "correction_bias" in name else dtype
             # Pieces of one tensor may share its memory: they do not overlap.
@@ -156,7 +157,9 @@ class EagleOrMtpFiles(HeadFiles):
 class EagleFiles(EagleOrMtpFiles):
     """An EAGLE head, in Mistral's native format."""
 
-    config_file, weights_file, prefix = mistral.PARAMS, mistral.WEIGHTS, "model."
+    config_file = mistral.PARAMS
+    weights_file = mistral.WEIGHTS
+    prefix = "model."
 
     @classmethod
     def recognises(cls, files: ModelFiles) -> bool:
@@ -185,7 +188,9 @@ class MtpFiles(EagleOrMtpFiles):
 
     @cached_property
     def config(self) -> HeadConfig:
-        source, target, name = self.source, self.target, self.source.files.name
+        source = self.source
+        target = self.target
+        name = self.source.files.name
         count = source.json.get("num_nextn_predict_layers") or 0
         if count != 1:
             raise UserError(
@@ -250,7 +255,8 @@ def _store_like(target: ModelWeights, tensors: dict[str, Tensor], prefix: str) -
 
     vLLM builds an MTP layer with the target's quantisation, whatever the layer's own config says.
     """
-    quantization, given = target.config.quantization, target.json.get("quantization_config") or {}
+    quantization = target.config.quantization
+    given = target.json.get("quantization_config") or {}
     for name in list(tensors):
         if isinstance(quantization, BlockFp8) and target.format_of(name):
             packed = quantization.pack(tensors[name], given.get("scale_fmt") == "ue8m0")

@@ -7,7 +7,9 @@ from eagle3_mla.model.layers.rope import QueryGrowth, Yarn
 
 
 def eagle_params(config: HeadConfig) -> dict[str, Any]:
-    shape, yarn, experts = config.attention, config.rope.scaling, config.experts
+    shape = config.attention
+    yarn = config.rope.scaling
+    experts = config.experts
     growth = config.rope.query_growth or QueryGrowth(0.0, config.max_positions)  # the engines demand one
     params: dict[str, Any] = {
         "dim": config.hidden_size,

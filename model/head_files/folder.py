@@ -117,7 +117,9 @@ def require_sound(head: str | Path, quiet: bool = False) -> None:
 
 def _open_fitting(name: str | Path, weights: ModelWeights) -> HeadFiles:
     stored = FILES[head_kind(name).name](str(name), weights)
-    head, target, faults = stored.config, weights.config, []
+    head = stored.config
+    target = weights.config
+    faults = []
     if head.hidden_size != target.hidden_size:
         faults.append(f"its hidden size is {head.hidden_size} and the target's is {target.hidden_size}")
     if head.vocab_size != target.vocab_size:

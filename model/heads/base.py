@@ -29,7 +29,9 @@ class HeadLayer(nn.Module):
 
     def __init__(self, config: HeadConfig, index: int, reads_token: bool = False) -> None:
         super().__init__()
-        hidden, eps, shape = config.hidden_size, config.rms_norm_eps, config.attention
+        hidden = config.hidden_size
+        eps = config.rms_norm_eps
+        shape = config.attention
         self.input_layernorm = RMSNorm(hidden, eps)
         if reads_token:
             self.hidden_norm = RMSNorm(hidden, eps)
@@ -123,7 +125,8 @@ class Head(nn.Module):
         x, stream = layer.post_attention_layernorm.of_sum(stream, attended)
         added = layer.mlp.decode(x, scope.graph_safe) if scope else layer.mlp(x)
         if index < len(self.layers) - 1:
-            return (stream := stream + added), stream
+            stream = stream + added
+            return stream, stream
         output, stream = self.norm.of_sum(stream, added)
         return output, output if self.config.norm_output else stream
 

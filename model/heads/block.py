@@ -58,7 +58,8 @@ class BlockLayer(HeadLayer):
     def __init__(self, config: HeadConfig, index: int) -> None:
         super().__init__(config, index)
         assert config.block
-        shape, hidden = config.block.convolution, config.hidden_size
+        shape = config.block.convolution
+        hidden = config.hidden_size
         self.attention_conv = BlockConvolution(hidden, shape.taps, shape.group_size) if shape else None
         self.mlp_conv = BlockConvolution(hidden, shape.taps, shape.group_size) if shape else None
 

@@ -47,4 +47,4 @@ class BlockConfig:
 
     def rows(self, drafts: int) -> int:
         """The length of a block that makes so many drafts."""
-        return drafts + (not self.anchor_drafts)
+        return drafts if self.anchor_drafts else drafts + 1

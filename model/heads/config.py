@@ -196,7 +196,8 @@ def mtp_config(model: TargetConfig, target: TargetConfig) -> HeadConfig:
 
 def _attention_shape(target: TargetConfig) -> MLAShape:
     """The target's own MLA sizes if the engines' kernels take them, and otherwise sizes for its width."""
-    shape, hidden = target.attention, target.hidden_size
+    shape = target.attention
+    hidden = target.hidden_size
     if isinstance(shape, MLAShape) and decode_kernels_take(shape):
         heads = min(shape.heads, family_of(target).max_draft_heads or shape.heads)
         return replace(shape, heads=heads, q_lora_rank=shape.q_lora_rank or _Q_LORA_RANK)

@@ -13,7 +13,10 @@ from eagle3_mla.model.layers.linear import Linear
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.recipe.draft import DraftSettings
 
-_TAPS, _GROUP_SIZE, _TOP_K = 2, 16, 16  # as in the published heads
+# These are the sizes of the published heads.
+_TAPS = 2
+_GROUP_SIZE = 16
+_TOP_K = 16
 
 
 def derive_dflash2_config(target: TargetConfig, draft: DraftSettings) -> HeadConfig:
@@ -40,7 +43,8 @@ class DFlash2Head(BlockHead):
     def __init__(self, config: HeadConfig, embedding: Tensor, vocabulary: Tensor | None = None) -> None:
         super().__init__(config, embedding, vocabulary)
         assert self.block.selector
-        self._top_k, rank = self.block.selector.top_k, self.block.selector.rank
+        self._top_k = self.block.selector.top_k
+        rank = self.block.selector.rank
         self.candidate_selector = CandidateSelector(config.vocab_size, config.hidden_size, rank)
 
     def initialize(self, generator: torch.Generator) -> None:
@@ -56,7 +60,8 @@ class DFlash2Head(BlockHead):
         return Shortlist(logits.float(), ids, self.candidate_selector.hidden_projection(outputs))
 
     def scores(self, candidates: Shortlist, previous: Tensor) -> Tensor:
-        selector, (logits, ids, query) = self.candidate_selector, candidates
+        selector = self.candidate_selector
+        logits, ids, query = candidates
         assert ids is not None and query is not None
         wanted = F.embedding(previous, selector.predecessor_codebook) * query
         return logits + (F.embedding(ids, selector.successor_codebook) * wanted[..., None, :]).sum(-1)

@@ -35,9 +35,10 @@ class DSparkHead(BlockHead):
     def __init__(self, config: HeadConfig, embedding: Tensor, vocabulary: Tensor | None = None) -> None:
         super().__init__(config, embedding, vocabulary)
         assert self.block.markov
-        markov = self._markov = self.block.markov
+        markov = self.block.markov
+        self._markov = markov
         self.markov_head = MarkovHead(config.vocab_size, markov.rank)
-        inputs = config.hidden_size + markov.rank * markov.confidence_reads_token
+        inputs = config.hidden_size + (markov.rank if markov.confidence_reads_token else 0)
         self.confidence_head = ConfidenceHead(inputs) if markov.confidence else None
 
     def initialize(self, generator: torch.Generator) -> None:
@@ -57,7 +58,8 @@ class DSparkHead(BlockHead):
         if self.confidence_head is None:
             return None
         # The weight is split, and the inputs are not joined, since several rows may share a token.
-        proj, hidden = self.confidence_head.proj, outputs.shape[-1]
+        proj = self.confidence_head.proj
+        hidden = outputs.shape[-1]
         logit = F.linear(outputs, proj.weight[:, :hidden], proj.bias)
         if self._markov.confidence_reads_token:
             logit = logit + F.linear(self.markov_head.markov_w1(previous), proj.weight[:, hidden:])

@@ -17,7 +17,8 @@ from eagle3_mla.model.heads.mtp import MtpHead
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.recipe.draft import KINDS_TAKING, DraftSettings, KindName
 
-EMBEDDING, LM_HEAD = "embed_tokens.weight", "lm_head.weight"
+EMBEDDING = "embed_tokens.weight"
+LM_HEAD = "lm_head.weight"
 
 
 @dataclass(frozen=True)

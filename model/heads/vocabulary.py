@@ -18,7 +18,8 @@ def with_vocabulary(head: Head, vocabulary: Tensor, target_rows: Tensor) -> Head
     old_index = torch.full((head.config.vocab_size,), -1)
     old_index[head.vocabulary] = torch.arange(len(rows))
     index = old_index[vocabulary]
-    moved, is_new = rows[index], index < 0
+    moved = rows[index]
+    is_new = index < 0
     if is_new.any():
         wanted = target_rows[vocabulary[is_new]].float()
         moved[is_new] = _in_heads_basis(wanted, target_rows[head.vocabulary].float(), rows.float()).to(rows)

@@ -57,7 +57,8 @@ def packed_attention(
 
     Tensors are [tokens, heads, width]; keys and values may have fewer heads.
     """
-    (_, heads, key), (_, key_heads, value) = queries.shape, values.shape
+    _, heads, key = queries.shape
+    _, key_heads, value = values.shape
     sizes: dict[str, Any] = {"heads": heads, "key_heads": key_heads, "key": key, "value": value}
     version = choose(PACKED_ATTENTION, queries, **sizes, **_length_class(max(lengths)))
     return version(queries, keys, values, scale, lengths, ranges)
@@ -78,7 +79,8 @@ def sparse_packed_attention(
     """
     if not any(map(len, chosen)):
         return packed_attention(queries, keys, values, scale, lengths, ranges)
-    (_, heads, key), value = queries.shape, values.shape[-1]
+    _, heads, key = queries.shape
+    value = values.shape[-1]
     sizes: dict[str, Any] = {"heads": heads, "key": key, "value": value}
     version = choose(SPARSE_PACKED_ATTENTION, queries, **sizes, **_length_class(max(lengths)))
     return version(queries, keys, values, scale, lengths, ranges, chosen)
@@ -91,7 +93,8 @@ def attention_after_prefix(
 
     Under sparse attention, the last of the queries see only the keys `chosen` [those queries, top_k].
     """
-    (_, heads, key), (_, key_heads, value) = queries.shape, values.shape
+    _, heads, key = queries.shape
+    _, key_heads, value = values.shape
     chosen = chosen if chosen is not None and len(chosen) else None
     sizes: dict[str, Any] = {"heads": heads, "key_heads": key_heads, "key": key, "value": value}
     version = choose(
@@ -204,7 +207,8 @@ def _sparse_one_by_one(
     _: KeyRanges,
     chosen: Sequence[Tensor],
 ) -> Tensor:
-    parts, top_k = [], chosen[0].shape[1]
+    parts = []
+    top_k = chosen[0].shape[1]
     for queries, keys, values, own in zip(
         *(x[None].split(list(lengths), 1) for x in (q, k, v)), chosen, strict=True
     ):
@@ -242,8 +246,11 @@ def _selecting(
     q: Tensor, k: Tensor, v: Tensor, scale: float, ranges: KeyRanges, every: Tensor, longest: int
 ) -> Tensor:
     """One launch, unless the mask of `every` row's keys would take more than two bytes a `SCORES_AT_ONCE`."""
-    attend, size = in_triton("attention", "range_attention")(), max(2 * SCORES_AT_ONCE // longest, 1)
-    parts, k, v = [], k.contiguous(), v.contiguous()
+    attend = in_triton("attention", "range_attention")()
+    size = max(2 * SCORES_AT_ONCE // longest, 1)
+    parts = []
+    k = k.contiguous()
+    v = v.contiguous()
     for rows in (slice(start, start + size) for start in range(0, len(q), size)):
         selected = q.new_zeros(len(q[rows]), longest, dtype=torch.uint8).scatter_(1, every[rows].long(), 1)
         some = KeyRanges(ranges.first[rows], ranges.stop[rows], ranges.pairs * len(selected) // len(q))
@@ -264,8 +271,10 @@ SPARSE_PACKED_ATTENTION: Operation[Callable[..., Tensor]] = Operation(
 
 def _after_prefix(q: Tensor, k: Tensor, v: Tensor, scale: float, chosen: Tensor | None) -> Tensor:
     """PyTorch's own causal mask fits only a square, so a few queries at a time get an explicit one."""
-    past, dense = len(k) - len(q), len(q) - (0 if chosen is None else len(chosen))
-    square, size = 0 if past else dense, min(max(SCORES_AT_ONCE // len(k), 1), _MASKED_QUERIES)
+    past = len(k) - len(q)
+    dense = len(q) - (0 if chosen is None else len(chosen))
+    square = 0 if past else dense
+    size = min(max(SCORES_AT_ONCE // len(k), 1), _MASKED_QUERIES)
     parts = [fused_attention(q[None, :square], k[None, :square], v[None, :square], scale)] if square else []
     for start, stop in itertools.pairwise([*range(square, dense, size), *range(dense, len(q), size), len(q)]):
         seen = past + stop

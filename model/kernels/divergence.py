@@ -36,7 +36,8 @@ def divergence(
     probability inside the vocabulary, which every loss but `kl` needs. `mix` is [steps, labels] and `tokens`
     [labels]. `offsets` [vocabulary] are those of a sampled vocabulary, and are added to both sets of logits.
     """
-    size, sampled = logits.shape[-1], offsets is not None
+    size = logits.shape[-1]
+    sampled = offsets is not None
     if sampled and size % SAMPLE_MULTIPLE == 0:
         size = 1 << size.bit_length()  # every step's sample has another size
     alpha = loss == "kl" and mass is not None
@@ -62,7 +63,8 @@ def _plain(
     """In float32, and in place wherever that saves a temporary."""
     best = target.max(-1, keepdim=True).indices
     log_p = (target.float() if offsets is None else target + offsets).log_softmax(-1)
-    p, log_q = log_p.exp(), logits.float()
+    p = log_p.exp()
+    log_q = logits.float()
     hit = (log_q.gather(-1, best.expand(len(log_q), -1, -1))[..., 0] >= log_q.amax(-1)).float()
     torch.log_softmax(log_q if offsets is None else log_q.add_(offsets), -1, out=log_q)
     if tokens is None:
@@ -82,7 +84,8 @@ def _plain(
         return torch.stack([-alpha.log(), hit, alpha]), grad_alpha.div_(-alpha[..., None]).to(logits.dtype)
     rest = 1 - mix
     if tokens is not None:
-        p, rest = p.zero_().scatter_(-1, tokens[:, None], 1), 2 * rest
+        p = p.zero_().scatter_(-1, tokens[:, None], 1)
+        rest = 2 * rest
     grad = q.sub_(p).mul_(mix[..., None]).addcmul_(grad_alpha, rest[..., None], value=-1)
     return torch.stack([mix * kl + rest * (1 - alpha), hit, alpha]), grad.to(logits.dtype)
 

@@ -98,13 +98,16 @@ def _natively_grouped(x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Tensor
 def _experts_trial(draw: Draw, width: int, inner: int) -> Trial:
     """Four experts, of which the second gets no token. Each gets about as many as it would among hundreds."""
     tokens = 1 + draw.rows // 16
-    x, shares = draw(tokens, width, grad=True), draw(tokens, 2, dtype=torch.float32, grad=True)
+    x = draw(tokens, width, grad=True)
+    shares = draw(tokens, 2, dtype=torch.float32, grad=True)
     gate_up, down = (
         draw(4, *size).mul_(size[1] ** -0.5).requires_grad_() for size in ((2 * inner, width), (width, inner))
     )
     merit = draw(tokens, 4, dtype=torch.float32)
     merit[:, 1] = -torch.inf
-    chosen, grad, inputs = merit.topk(2).indices, draw(tokens, width), [x, shares, gate_up, down]
+    chosen = merit.topk(2).indices
+    grad = draw(tokens, width)
+    inputs = [x, shares, gate_up, down]
     return lambda version: with_gradients([version(x, chosen, shares, gate_up, down)], inputs, [grad])
 
 
@@ -121,8 +124,10 @@ def has_grouped_kernel(weight: Tensor) -> bool:
 
 def tokens_by_expert(chosen: Tensor, shares: Tensor, experts: int) -> list[tuple[Tensor, Tensor]]:
     """For each expert, its tokens [count] in ascending order, and its share in each of them [count, 1]."""
-    order, counts = chosen.flatten().argsort(stable=True), count_tokens(chosen, experts)
-    tokens, shares = order // chosen.shape[1], shares.flatten()[order, None]
+    order = chosen.flatten().argsort(stable=True)
+    counts = count_tokens(chosen, experts)
+    tokens = order // chosen.shape[1]
+    shares = shares.flatten()[order, None]
     return list(zip(tokens.split(counts), shares.split(counts), strict=True))
 
 
@@ -158,7 +163,9 @@ def _plain_gather_norm(x: Tensor, tokens: Tensor, weight: Tensor, eps: float) ->
 
 
 def _gather_norm_trial(draw: Draw, width: int) -> Trial:
-    x, tokens, weight = draw(draw.rows, width), _some_rows(draw), draw(width)
+    x = draw(draw.rows, width)
+    tokens = _some_rows(draw)
+    weight = draw(width)
     return lambda version: [version(x, tokens, weight, 0.1)]
 
 
@@ -172,7 +179,8 @@ def _plain_add_scaled(total: Tensor, tokens: Tensor, results: Tensor, shares: Te
 
 
 def _add_scaled_trial(draw: Draw, width: int) -> Trial:
-    total, tokens = draw(draw.rows, width), _some_rows(draw)
+    total = draw(draw.rows, width)
+    tokens = _some_rows(draw)
     results = draw(len(tokens), width)
     shares = 1 + draw(len(tokens), 1, dtype=torch.float32).abs()
     return lambda version: [version(total.clone(), tokens, results, shares)]

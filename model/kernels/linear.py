@@ -55,7 +55,8 @@ class _OneDnnLinear(torch.autograd.Function):
 
 def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
     """`grad.T @ x`, summed over all leading dimensions."""
-    grad, x = grad.reshape(-1, grad.shape[-1]), x.reshape(-1, x.shape[-1])
+    grad = grad.reshape(-1, grad.shape[-1])
+    x = x.reshape(-1, x.shape[-1])
     if _is_computed_transposed(grad, outputs=grad.shape[1], inputs=x.shape[1]):
         return linear(x.T, grad.T).T
     return linear(grad.T, x.T)
@@ -112,14 +113,16 @@ def in_compute_type(weight: Tensor) -> Tensor:
 def gradient_adder(weight: Tensor, sampled: bool = False) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
     """A function of (total, grad, x) that adds `weight_gradient(grad, x)` to a float32 `total`, in place."""
     # A sampled vocabulary has other rows in every step, and a power of two stands for them.
-    outputs, inputs = 1 << len(weight).bit_length() if sampled else len(weight), weight.shape[1]
+    outputs = 1 << len(weight).bit_length() if sampled else len(weight)
+    inputs = weight.shape[1]
     return choose(WEIGHT_GRADIENT, weight, outputs=outputs, inputs=inputs)
 
 
 class _MixedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, copy: Tensor) -> Tensor:
-        ctx.copy, ctx.total = copy, weight.grad
+        ctx.copy = copy
+        ctx.total = weight.grad
         if weight.requires_grad:
             ctx.save_for_backward(x)
             ctx.add = gradient_adder(copy)
@@ -146,7 +149,8 @@ class _ComputeCopy(torch.autograd.Function):
 
 def _multiply_then_add(total: Tensor, grad: Tensor, x: Tensor) -> Tensor:
     # The product is made with the strides of `total`: adding across other strides is several times slower.
-    grad, x = grad.flatten(0, -2), x.flatten(0, -2)
+    grad = grad.flatten(0, -2)
+    x = x.flatten(0, -2)
     return total.add_(linear(grad.T, x.T) if total.is_contiguous() else linear(x.T, grad.T).T)
 
 
@@ -156,11 +160,13 @@ def _accumulate_in_product(total: Tensor, grad: Tensor, x: Tensor) -> Tensor:
 
 def _trial(draw: Draw, outputs: int, inputs: int) -> Trial:
     outputs = min(outputs, (1 << 27) // inputs)  # a whole vocabulary's would not fit beside the activations
-    grad, x = draw(draw.rows, outputs), draw(draw.rows, inputs)
+    grad = draw(draw.rows, outputs)
+    x = draw(draw.rows, inputs)
     total = draw(outputs, inputs, dtype=torch.float32).mul_(draw.rows**0.5 / 2)
 
     def run(add: Callable[[Tensor, Tensor, Tensor], Tensor]) -> list[Tensor]:
-        add(result := total.clone(), grad, x)
+        result = total.clone()
+        add(result, grad, x)
         return [result]
 
     return run

@@ -58,7 +58,8 @@ class MatmulKernel:
         return True
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
-        outs, lses = [], []
+        outs = []
+        lses = []
         for start in range(0, len(q), self.block):
             scores = self._scores(q, k, start, causal, scale)
             lses.append(scores.logsumexp(-1))
@@ -82,7 +83,8 @@ class MatmulKernel:
         for start in range(0, len(q), self.block):
             rows = slice(start, start + self.block)
             weights = (self._scores(q, k, start, causal, scale) - lse[rows].T[..., None]).exp()
-            keys, block_grad = slice(weights.shape[-1]), grad[rows].transpose(0, 1)
+            keys = slice(weights.shape[-1])
+            block_grad = grad[rows].transpose(0, 1)
             grad_scores = (weights * (block_grad @ v[keys].permute(1, 2, 0) - mean[:, rows]) * scale).to(
                 q.dtype
             )
@@ -242,7 +244,10 @@ class Merge:
         scale: float,
     ) -> list[Tensor]:
         """`grad_q` comes from the partial results. Returns the whole of it, then the gradients of `own`."""
-        grad_q, exact_q, exact_grad, grad_own = grad_q.to(lse.dtype), q.to(lse.dtype), grad.to(lse.dtype), []
+        grad_q = grad_q.to(lse.dtype)
+        exact_q = q.to(lse.dtype)
+        exact_grad = grad.to(lse.dtype)
+        grad_own = []
         delta = (exact_grad * merged).sum(-1, keepdim=True)
         for keys, values in zip(own[::2], own[1::2], strict=True):
             share = ((exact_q * keys).sum(-1) * scale - lse).exp()[..., None]
@@ -265,7 +270,10 @@ def favor_own_keys(queries: Tensor, own: Sequence[Tensor]) -> None:
 
 def _trial(draw: Draw, key: int, value: int, own: int, parts: int = 1) -> Trial:
     size = (draw.rows, 16)  # any number of heads: a kernel sees only their product with the rows
-    q, grad_q, grad, outs = draw(*size, key), draw(*size, key), draw(*size, value), draw(parts, *size, value)
+    q = draw(*size, key)
+    grad_q = draw(*size, key)
+    grad = draw(*size, value)
+    outs = draw(parts, *size, value)
     lses = draw(parts, *size, dtype=torch.float32)
     lses[1:, ::2] = -torch.inf  # rows with no key in that part
     tensors = [draw(*size, width) for width in (key, value) * own]

@@ -67,7 +67,8 @@ def _on_gram_matrix(
     x = torch.empty_like(matrix, dtype=torch.float16 if dtype.itemsize == 2 else dtype)
     torch.div(matrix, norm.clamp(min=1e-12), out=x)
     del matrix
-    tall, (first, second) = x.shape[0] > x.shape[1], _ROUNDS_BETWEEN_RESTARTS
+    tall = x.shape[0] > x.shape[1]
+    first, second = _ROUNDS_BETWEEN_RESTARTS
 
     def factors(x: Tensor, rounds: int) -> tuple[Tensor, Tensor]:
         """Two matrices whose product is `x` after these rounds."""
@@ -81,7 +82,8 @@ def _on_gram_matrix(
 def _polynomial(symmetric: Callable[..., Tensor], gram: Tensor, rounds: int) -> Tensor:
     """The product of P(gram) over two or more rounds, in each of which gram becomes P gram P."""
     a, b, c = _NEWTON_SCHULZ
-    total = rest = symmetric(gram, gram, gram, c, b)  # P(gram) is a + rest
+    rest = symmetric(gram, gram, gram, c, b)  # P(gram) is a + rest
+    total = rest
     for done in range(1, rounds):
         for _ in range(2):
             gram = symmetric(rest, gram, gram, 1.0, a)
@@ -120,7 +122,8 @@ def _trial(draw: Draw, outputs: int, inputs: int, compute: torch.dtype) -> Trial
     first_momentum = draw(outputs, inputs).mul_(spread * (1 - _MOMENTUM))
 
     def run(version: Update) -> list[Tensor]:
-        weight, momentum = torch.zeros_like(grad), first_momentum.clone()
+        weight = torch.zeros_like(grad)
+        momentum = first_momentum.clone()
         version(weight, grad, momentum, 0.5, compute)
         return [weight.to(compute), momentum.div_(spread)]
 

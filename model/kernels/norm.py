@@ -73,14 +73,13 @@ def _trial(
     draw: Draw, width: int, input: torch.dtype, result: torch.dtype, adds: bool, training: bool
 ) -> Trial:
     # Half of a wider tensor, as the latents and the aux states are.
-    x, weight = (
-        draw(draw.rows, 2 * width, dtype=input)[:, width:].requires_grad_(training),
-        draw(width, grad=training),
-    )
+    x = draw(draw.rows, 2 * width, dtype=input)[:, width:].requires_grad_(training)
+    weight = draw(width, grad=training)
     added = draw(draw.rows, width, dtype=result, grad=training) if adds else None
     inputs = [x, weight] if added is None else [x, weight, added]
-    grads = [draw(draw.rows, width, dtype=result), draw(draw.rows, width)][: 1 + adds]
-    return lambda norm: with_gradients(norm(x, added, weight, 0.1, result)[: 1 + adds], inputs, grads)
+    outputs = 2 if adds else 1
+    grads = [draw(draw.rows, width, dtype=result), draw(draw.rows, width)][:outputs]
+    return lambda norm: with_gradients(norm(x, added, weight, 0.1, result)[:outputs], inputs, grads)
 
 
 NORM = Operation("RMS norm", _plain, {TRITON: in_triton("norm", "norm")}, _trial)

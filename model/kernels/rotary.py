@@ -21,7 +21,8 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
 
     `cos` and `sin` are [..., tokens, 1, rotary width], and `sin` is negated on the first member of each pair.
     """
-    (heads, width), rotary = x.shape[-2:], cos.shape[-1]
+    heads, width = x.shape[-2:]
+    rotary = cos.shape[-1]
     version = choose(
         ROTATE, x, heads=heads, width=width, rotary=rotary, interleaved=interleaved, training=x.requires_grad
     )
@@ -45,7 +46,8 @@ def draw_angles(draw: Draw, rows: int, tokens: int, rotary: int, interleaved: bo
 
 def _trial(draw: Draw, heads: int, width: int, rotary: int, interleaved: bool, training: bool) -> Trial:
     x = draw(1, draw.rows, heads + 1, width)[:, :, 1:].requires_grad_(training)
-    angles, grad = draw_angles(draw, 1, draw.rows, rotary, interleaved), draw(*x.shape)
+    angles = draw_angles(draw, 1, draw.rows, rotary, interleaved)
+    grad = draw(*x.shape)
     return lambda version: with_gradients([version(x, *angles)], [x], [grad])
 
 

@@ -30,7 +30,7 @@ class Routing:
     scale: float
 
     def __str__(self) -> str:
-        scores = ("sigmoid" if self.sigmoid else "softmax") + " normalised" * self.normalize
+        scores = ("sigmoid" if self.sigmoid else "softmax") + (" normalised" if self.normalize else "")
         return f"top {self.active} in {self.active_groups} of {self.groups} groups, {scores} x {self.scale:g}"
 
 
@@ -58,7 +58,8 @@ def decoding_top_experts(logits: Tensor, bias: Tensor | None, routing: Routing) 
 
 
 def _top_experts_trial(draw: Draw, experts: int, biased: bool, routing: Routing) -> Trial:
-    logits, bias = draw(min(draw.rows, 16), experts), draw(experts).mul_(0.1) if biased else None
+    logits = draw(min(draw.rows, 16), experts)
+    bias = draw(experts).mul_(0.1) if biased else None
     return lambda version: version(logits, bias, routing)
 
 
@@ -81,7 +82,8 @@ def _cublas_router_logits(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _router_trial(draw: Draw, width: int, experts: int) -> Trial:
-    x, weight = draw(draw.rows, width), draw(experts, width)
+    x = draw(draw.rows, width)
+    weight = draw(experts, width)
     return lambda version: [version(x, weight)]
 
 

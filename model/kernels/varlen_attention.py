@@ -180,7 +180,8 @@ class CudnnVarlen(Varlen):
         extra = (1 << len(lengths).bit_length()) - len(lengths)
         lengths = [*lengths, *[1] * (extra - 1), 1 + -(sum(lengths) + extra) % _TOKEN_STEP]
         super().__init__(lengths, lengths, device)
-        self._tokens, self._longest = sum(lengths), (_longest_for_plan(lengths),) * 2
+        self._tokens = sum(lengths)
+        self._longest = (_longest_for_plan(lengths),) * 2
         self._lse_by_token = False
 
     @staticmethod

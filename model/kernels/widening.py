@@ -116,7 +116,8 @@ def widen(
 def _plain(
     values: Tensor, scales: Tensor, block: tuple[int, int], out: Tensor, factors: Tensor | None = None
 ) -> Tensor:
-    (rows, columns), (height, width) = out.shape, block
+    rows, columns = out.shape
+    height, width = block
     scales = scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales
     # A product of two 16-bit numbers is rounded once either way, so only other cases need float32.
     scales = scales if scales.dtype == out.dtype else scales.float()
@@ -165,7 +166,8 @@ def _draw_fp4(draw: Draw, stored: QuantizedFormat, size: tuple[int, ...]) -> Qua
     *rows, columns = size
     pairs = (*rows, columns // 2)
     values = torch.randint(256, pairs, generator=draw.generator, dtype=torch.uint8, device=draw.device)
-    exponents, typical = draw(*rows, columns // stored.block[1], dtype=torch.float32), columns**-0.5 / 4
+    exponents = draw(*rows, columns // stored.block[1], dtype=torch.float32)
+    typical = columns**-0.5 / 4
     if stored.scales == torch.uint8:
         return Quantized(values, (exponents + math.log2(typical) + 127).byte(), stored.block, columns)
     factors = draw(*rows, dtype=torch.float32).exp2() * typical

@@ -28,7 +28,8 @@ class PackedScope:
 
     @classmethod
     def of(cls, lengths: Sequence[int], rope: Rope, prefixes: Prefixes | None = None) -> "PackedScope":
-        device, starts = rope.frequency_bits.device, prefixes.shared if prefixes else [0] * len(lengths)
+        device = rope.frequency_bits.device
+        starts = prefixes.shared if prefixes else [0] * len(lengths)
         spans = [(start, start + length) for start, length in zip(starts, lengths, strict=True)]
         positions = torch.cat([torch.arange(*span) for span in spans]).to(device, non_blocking=True)
         extents = torch.cat([torch.full((stop - start,), stop) for start, stop in spans]).to(
@@ -53,7 +54,8 @@ class PackedScope:
         return self.prefixes if self.prefixes and any(self.prefixes.shared) else None
 
     def to(self, device: torch.device) -> "PackedScope":
-        rotation, ranges = self.rotation.to(device), self.ranges.to(device)
+        rotation = self.rotation.to(device)
+        ranges = self.ranges.to(device)
         return replace(self, rotation=rotation, ranges=ranges, positions=self.positions.to(device))
 
     def contained(self, x: Tensor) -> Tensor:
@@ -145,7 +147,8 @@ class CacheScope:
 
     def narrowed(self, token: Tensor, rotation: Rotation) -> "CacheScope":
         """For one `token` [rows] of each row, whose `rotation` is given."""
-        at, visible = (self.rows, token[:, None]), self.visible
+        at = (self.rows, token[:, None])
+        visible = self.visible
         narrow = Visible(visible.start, visible.sees[at], visible.context)
         return CacheScope(rotation, self.rows, self.slots[at], narrow, self.graph_safe)
 

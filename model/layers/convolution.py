@@ -49,7 +49,8 @@ def convolve(x: Tensor, base: Tensor, taps: Tensor) -> Tensor:
 
 
 def _plain(x: Tensor, base: Tensor, taps: Tensor) -> Tensor:
-    rows, (count, groups) = x.shape[1], taps.shape[-2:]
+    rows = x.shape[1]
+    count, groups = taps.shape[-2:]
     padded = F.pad(x, (0, 0, count - 1, 0)).unflatten(-1, (groups, -1))
     terms = (
         (base[back].view(groups, -1) + taps[:, :, back, :, None]) * padded[:, count - 1 - back :][:, :rows]

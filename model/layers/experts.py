@@ -63,7 +63,8 @@ class RoutedExperts(nn.Module):
         self.down_proj = nn.Parameter(torch.empty(config.routed, hidden_size, config.width))
 
     def forward(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        gate_up, down = in_compute_type(self.gate_up_proj), in_compute_type(self.down_proj)
+        gate_up = in_compute_type(self.gate_up_proj)
+        down = in_compute_type(self.down_proj)
         return (trained_experts if down.requires_grad else frozen_experts)(x, chosen, shares, gate_up, down)
 
     def freeze(self) -> None:
@@ -78,7 +79,8 @@ class QuantizedExperts(nn.Module):
 
     def __init__(self, gate_up: Quantized, down: Quantized) -> None:
         super().__init__()
-        self.gate_up_proj, self.down_proj = gate_up, down
+        self.gate_up_proj = gate_up
+        self.down_proj = down
 
     def forward(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         return frozen_experts(x, chosen, shares, self.gate_up_proj, self.down_proj)
@@ -99,6 +101,7 @@ class MixtureOfExperts(nn.Module):
 
     def decode(self, x: Tensor, graph_safe: bool) -> Tensor:
         """For a few tokens, with no gradient. If `graph_safe`, the host is not read."""
-        tokens, weights = x.flatten(0, -2), (self.experts.gate_up_proj, self.experts.down_proj)
+        tokens = x.flatten(0, -2)
+        weights = (self.experts.gate_up_proj, self.experts.down_proj)
         shared = self.shared_experts.decode(tokens, graph_safe) if self.shared_experts else None
         return few_token_experts(tokens, *self.gate.decode(tokens), *weights, shared, graph_safe).view_as(x)

@@ -36,7 +36,9 @@ class GroupedAttention(nn.Module):
         self.o_proj = Linear(shape.heads * shape.width, hidden_size)
 
     def forward(self, x: Tensor, scope: Scope, cache: Tensor | None = None) -> Tensor:
-        heads, groups, scale = self.shape.heads, self.shape.groups, self.shape.width**-0.5
+        heads = self.shape.heads
+        groups = self.shape.groups
+        scale = self.shape.width**-0.5
         flat = self.qkv_proj(x) if isinstance(scope, PackedScope) else scope.in_rows(self.qkv_proj(x))
         rotating, values = flat.unflatten(-1, (-1, self.shape.width)).split(heads + groups, -2)
         queries, keys = scope.rotation(rotating).split([heads, groups], -2)

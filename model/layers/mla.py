@@ -59,10 +59,8 @@ class MLA(nn.Module):
             assert cache is not None
             self.store(x, scope, cache)
             return self.attend_to_cache(x, scope, cache)
-        queries, (latents,) = (
-            self.queries(x, scope.rotation),
-            scope.with_prefix(self, self.latents(x, scope.rotation)),
-        )
+        queries = self.queries(x, scope.rotation)
+        (latents,) = scope.with_prefix(self, self.latents(x, scope.rotation))
         return self.output(scope.attend(queries, *self.expand(latents), self.scale))
 
     def query_latent(self, x: Tensor) -> Tensor:
@@ -99,7 +97,8 @@ class MLA(nn.Module):
 
     def store(self, x: Tensor, scope: CacheScope, cache: Tensor) -> None:
         """Write the tokens' `cache_entries` to this layer's `cache` [1, rows, 1, slots, width]."""
-        norm, latents = self.kv_a_layernorm, cache[0, :, 0, :, : self.shape.cache.width]
+        norm = self.kv_a_layernorm
+        latents = cache[0, :, 0, :, : self.shape.cache.width]
         raw = scope.in_rows(self.kv_a_proj_with_mqa(x))
         store_latents(raw, norm.weight, norm.eps, scope.rotation.angles, latents, scope.slots)
 
@@ -116,14 +115,18 @@ class MLA(nn.Module):
         selected: Tensor | None = None,
     ) -> Tensor:
         """A few queries read the latents as they are. For many, they are expanded into keys and values."""
-        shape, rotation, visible = self.shape, scope.rotation, scope.visible
+        shape = self.shape
+        rotation = scope.rotation
+        visible = scope.visible
         latents = cache[0, :, 0, : visible.context, : shape.cache.width]
         queries = scope.in_rows(self._unrotated_queries(x, query_latent))
         if queries.shape[1] >= _EXPAND_FROM_TOKENS:
-            queries, bias = rotation.grown(rotation(queries)), visible.selected_bias(selected)
+            queries = rotation.grown(rotation(queries))
+            bias = visible.selected_bias(selected)
             attended = fused_attention(queries, *self.expand(latents), self.scale, bias.to(x.dtype))
         else:
-            queries, kv_b = rotation.grown(queries), self.kv_b_proj.weight.unflatten(0, (shape.heads, -1))
+            queries = rotation.grown(queries)
+            kv_b = self.kv_b_proj.weight.unflatten(0, (shape.heads, -1))
             attended = latent_attention(
                 queries, rotation.angles, latents, kv_b, self.scale, visible, selected
             )

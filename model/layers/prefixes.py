@@ -37,17 +37,23 @@ class Prefixes:
         if len(self.lengths) == 1:
             yield slice(0, self.lengths[0]), list(tables)
             return
-        longest, before = max(map(sum, zip(self.shared, self.lengths, strict=True))), self.shared[0]
-        buffers, start = [table.new_empty(1, longest, *table.shape[2:]) for table in tables], 0
+        longest = max(map(sum, zip(self.shared, self.lengths, strict=True)))
+        before = self.shared[0]
+        buffers = [table.new_empty(1, longest, *table.shape[2:]) for table in tables]
+        start = 0
         for shared, length in zip(self.shared, self.lengths, strict=True):
-            present, end = shared if start else 0, shared + length
+            present = shared if start else 0
+            end = shared + length
             for buffer, table in zip(buffers, tables, strict=True):
                 buffer[:, present:end] = table[:, before + start + present - shared : before + start + length]
-            yield slice(start, start := start + length), [buffer[:, :end] for buffer in buffers]
+            yield slice(start, start + length), [buffer[:, :end] for buffer in buffers]
+            start += length
 
     def _last_rows(self) -> list[slice]:
         """Of the table, for the `kept` tokens."""
-        rows, wanted, stop = [], self.kept, self.shared[0] + sum(self.lengths)
+        rows = []
+        wanted = self.kept
+        stop = self.shared[0] + sum(self.lengths)
         for shared, length in zip(self.shared[::-1], self.lengths[::-1], strict=True):
             stop -= length
             if wanted > shared:

@@ -40,8 +40,10 @@ class Yarn:
             for turns in (self.beta_fast, self.beta_slow)
         )
         if self.truncate:
-            first, last = math.floor(first), math.ceil(last)
-        first, last = max(first, 0), min(last, 2 * pairs - 1)
+            first = math.floor(first)
+            last = math.ceil(last)
+        first = max(first, 0)
+        last = min(last, 2 * pairs - 1)
         slow = ((torch.arange(pairs, device="cpu") - first) / (last - first or 0.001)).clamp(0, 1)
         return frequencies / self.factor * slow + frequencies * (1 - slow)
 
@@ -133,7 +135,8 @@ def _read_scaling(given: Mapping[str, Any], config: Mapping[str, Any]) -> Yarn |
         return Llama3(factor, original, given["low_freq_factor"], given["high_freq_factor"])
     if kind == "longrope":
         implied = math.sqrt(1 + math.log(max(factor, 1)) / math.log(original))
-        short, long = tuple(given["short_factor"]), tuple(given["long_factor"])
+        short = tuple(given["short_factor"])
+        long = tuple(given["long_factor"])
         return LongRope(short, long, original, given.get("attention_factor", implied))
     optional = ("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "attention_factor", "truncate")
     return Yarn(factor, original, **{name: given[name] for name in optional if name in given})
@@ -171,7 +174,9 @@ class Rope(nn.Module):
 
     def __init__(self, config: RopeConfig, width: int, interleaved: bool) -> None:
         super().__init__()
-        self.scaling, self.growth, self.interleaved = config.scaling, config.query_growth, interleaved
+        self.scaling = config.scaling
+        self.growth = config.query_growth
+        self.interleaved = interleaved
         frequencies = 1 / config.theta ** (torch.arange(0, width, 2, device="cpu").float() / width)
         if config.scaling:
             frequencies = config.scaling.stretch(frequencies, config.theta)
@@ -186,8 +191,10 @@ class Rope(nn.Module):
             long = (positions + 1 if lengths is None else lengths) > self.scaling.original_length
             frequencies = torch.where(long[..., None], frequencies[1], frequencies[0])
         angles = (positions[..., None] * frequencies).unsqueeze(-2)
-        cos, sin = angles.cos(), angles.sin()
+        cos = angles.cos()
+        sin = angles.sin()
         if self.scaling and self.scaling.magnitude != 1:
-            cos, sin = cos * self.scaling.magnitude, sin * self.scaling.magnitude
+            cos = cos * self.scaling.magnitude
+            sin = sin * self.scaling.magnitude
         scale = self.growth.at(positions)[..., None, None] if self.growth else None
         return Rotation(cos, sin, self.interleaved, scale)

@@ -55,7 +55,8 @@ class Indexer(nn.Module):
     def __init__(self, config: IndexConfig, shape: MLAShape, hidden_size: int) -> None:
         super().__init__()
         assert shape.q_lora_rank is not None
-        self.config, self.rope_width = config, shape.rope_width
+        self.config = config
+        self.rope_width = shape.rope_width
         self.wq_b = Linear(shape.q_lora_rank, config.heads * config.width)
         self.wk = Linear(hidden_size, config.width)
         self.k_norm = nn.LayerNorm(config.width, _KEY_NORM_EPS)
@@ -75,7 +76,8 @@ class Indexer(nn.Module):
         return (self._best(queries, weights, keys, visible.bias()[:, 0]),)
 
     def select_packed(self, queries: Tensor, weights: Tensor, keys: Tensor, scope: PackedScope) -> Selection:
-        top_k, (keys,) = self.config.top_k, scope.with_prefix(self, keys)
+        top_k = self.config.top_k
+        (keys,) = scope.with_prefix(self, keys)
         if prefixes := scope.left_out:
             selection = []
             for shared, (new, (seen,)) in zip(prefixes.shared, prefixes.sequences(keys), strict=True):
@@ -88,7 +90,9 @@ class Indexer(nn.Module):
     def _best(self, queries: Tensor, weights: Tensor, keys: Tensor, bias: Tensor | None) -> Tensor:
         """Without a `bias`, the queries are the last tokens of the causal sequence that `keys` covers."""
         rows, count, heads, _ = queries.shape
-        context, top_k, device = keys.shape[1], self.config.top_k, keys.device
+        context = keys.shape[1]
+        top_k = self.config.top_k
+        device = keys.device
         chosen = torch.empty(rows, count, top_k, dtype=torch.int32, device=device)
         size = max(SCORES_AT_ONCE // (rows * heads * context), 1)
         for start in range(0, count, size):
@@ -103,7 +107,8 @@ class Indexer(nn.Module):
         return chosen
 
     def _rotate(self, x: Tensor, rotation: Rotation) -> Tensor:
-        rope, rest = x[..., : self.rope_width], x[..., self.rope_width :]
+        rope = x[..., : self.rope_width]
+        rest = x[..., self.rope_width :]
         if rotation.interleaved != self.config.interleaved:
             # Reorder the numbers to the pairing of `rotation`. Queries and keys are reordered alike, so
             # their dot products do not change.
@@ -128,7 +133,8 @@ class SparseMLA(MLA):
         rotation = scope.rotation
         if isinstance(scope, CacheScope):
             assert cache is not None
-            x, whole_rows = scope.in_rows(x), replace(scope, ragged=None)  # the indexer selects row by row
+            x = scope.in_rows(x)
+            whole_rows = replace(scope, ragged=None)  # the indexer selects row by row
             self.store(x, whole_rows, cache)
             attended, selection = self._attend_cached(x, whole_rows, cache, selection)
             return scope.packed(attended), selection
@@ -136,7 +142,8 @@ class SparseMLA(MLA):
         if self.indexer:
             index_queries = self.indexer.queries(x, query_latent, rotation)
             selection = self.indexer.select_packed(*index_queries, self.indexer.keys(x, rotation), scope)
-        q, chosen = self.queries(x, rotation, query_latent)[0], [one[0] for one in selection]
+        q = self.queries(x, rotation, query_latent)[0]
+        chosen = [one[0] for one in selection]
         keys, values = self.expand(*scope.with_prefix(self, self.latents(x, rotation)))
         if prefixes := scope.left_out:
             each = zip(prefixes.sequences(keys, values), chosen, strict=True)
@@ -167,7 +174,9 @@ class SparseMLA(MLA):
     def _attend_cached(
         self, x: Tensor, scope: CacheScope, cache: Tensor, selection: Selection
     ) -> tuple[Tensor, Selection]:
-        query_latent, context, selected = self.query_latent(x), scope.visible.context, None
+        query_latent = self.query_latent(x)
+        context = scope.visible.context
+        selected = None
         if self.indexer:
             keys = cache[0, :, 0, :context, self.shape.cache.width :]
             index_queries = self.indexer.queries(x, query_latent, scope.rotation)

@@ -48,7 +48,8 @@ def refuse_untrainable(config: Mapping[str, Any], name: str) -> None:
         check_limits(config)
     except UserError as error:
         raise UserError(f"The config of {name} cannot be used: {error}.") from error
-    model_type, text = str(config.get("model_type")), config.get("text_config") or config
+    model_type = str(config.get("model_type"))
+    text = config.get("text_config") or config
     reason = _REFUSED.get(model_type)
     if not reason and isinstance(text, dict):
         if text.get("hc_mult") not in (None, 1):

@@ -8,7 +8,9 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.model.storage.model_files import reading_config
 
 TYPE = "mistral_large_3"  # params.json has no model_type, so this one is ours
-PARAMS, WEIGHTS, TEKKEN = "params.json", "consolidated.safetensors", "tekken.json"
+PARAMS = "params.json"
+WEIGHTS = "consolidated.safetensors"
+TEKKEN = "tekken.json"
 VISION = ("vision_encoder.", "vision_language_adapter.", "patch_merger.", "pre_mm_projector_norm.")
 
 # In each table, Mistral's word comes first.

@@ -30,8 +30,10 @@ class BlockFp8:
 
     def pack(self, weight: Tensor, powers_of_two: bool) -> tuple[Tensor, Tensor]:
         """The values and the scales. `powers_of_two` is what a config calls the scale format ue8m0."""
-        (rows, columns), largest = weight.shape, torch.finfo(torch.float8_e4m3fn).max
-        height, width = min(self.block[0], rows), min(self.block[1], columns)
+        rows, columns = weight.shape
+        largest = torch.finfo(torch.float8_e4m3fn).max
+        height = min(self.block[0], rows)
+        width = min(self.block[1], columns)
         padded = F.pad(weight.float(), (0, -columns % width, 0, -rows % height))
         blocks = padded.unflatten(1, (-1, width)).unflatten(0, (-1, height))
         scales = (blocks.abs().amax((1, 3), keepdim=True) / largest).clamp(min=1e-12)

@@ -27,7 +27,8 @@ from xxhash import xxh3_64
 from eagle3_mla.errors import Damaged, UserError, raise_if_limit
 from eagle3_mla.manifest import fingerprint
 
-_SAMPLED_TENSORS, _SAMPLED_BYTES = 512, 1024
+_SAMPLED_TENSORS = 512
+_SAMPLED_BYTES = 1024
 _BLOCK = 1 << 22
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 WEIGHT_TYPES = {
@@ -193,7 +194,8 @@ class SafetensorsFile:
             file.write(header.encode().ljust(self._start - 8))
 
     def _bytes(self, place: int, size: int) -> bytes:
-        self.fill(place, memory := np.empty(size, np.uint8))
+        memory = np.empty(size, np.uint8)
+        self.fill(place, memory)
         return memory.tobytes()
 
     @contextmanager

@@ -42,7 +42,8 @@ class TensorFiles:
     @cached_property
     def file_of(self) -> dict[str, str]:
         """The file of each tensor, by its stored name. No weight is downloaded."""
-        listed, name = self.files.optional_json(self.index).get("weight_map", {}), self.files.name
+        listed = self.files.optional_json(self.index).get("weight_map", {})
+        name = self.files.name
         if not (isinstance(listed, dict) and all(isinstance(file, str) for file in listed.values())):
             raise DamagedWeights(f"The weight_map in {self.index} of {name} does not map tensors to files.")
         if any(path.is_absolute() or ".." in path.parts for path in map(PurePath, set(listed.values()))):

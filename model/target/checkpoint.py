@@ -31,7 +31,9 @@ from eagle3_mla.model.target.tensor_names import configured_format
 from eagle3_mla.recipe.target import AuxState
 
 _LANGUAGE_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
-EMBEDDING, NORM, LM_HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
+EMBEDDING = "model.embed_tokens.weight"
+NORM = "model.norm.weight"
+LM_HEAD = "lm_head.weight"
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,8 @@ class ModelWeights:
     ) -> None:
         """`overrides` are IndexCache settings that replace the config's."""
         self.files = ModelFiles(model)
-        self.json, self._overridden = config_json(self.files), bool(overrides)
+        self.json = config_json(self.files)
+        self._overridden = bool(overrides)
         self.config: TargetConfig = parse_target_config(
             self._with_modelopt_file(), self.files.name, overrides
         )
@@ -77,7 +80,9 @@ class ModelWeights:
 
     def computing(self, latent_norm_eps: float | None, aux_state: AuxState | None) -> "ModelWeights":
         """The same files, with those of these settings that are given."""
-        name, config, other = self.files.name, self.config, copy.copy(self)
+        name = self.files.name
+        config = self.config
+        other = copy.copy(self)
         if aux_state and not config.aux_state:
             raise UserError(f"target.aux_state is for Kimi-K3. The states of {name} have one definition.")
         if latent_norm_eps and not isinstance(config.attention, MLAShape):
@@ -120,7 +125,8 @@ class ModelWeights:
         """
         if not (self.config.index and self._overridden):
             return {}
-        pattern, types = self.config.index.pattern, self.config.index.types
+        pattern = self.config.index.pattern
+        types = self.config.index.types
         # GLM-5's config class fills the key in where the file lacks it.
         listed = "indexer_types" in self.json or self.config.model_type == "glm_moe_dsa"
         return {"index_topk_pattern": pattern, **({"indexer_types": types} if listed else {})}

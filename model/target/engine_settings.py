@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.recipe.target import AuxState
 
-VLLM_MIXTURE, TENSORRT_MIXTURE = "VLLM_KIMI_K3_AUX_ATTN_RES_STREAM", "KIMI_K3_AUX_ATTN_RES_STREAM"
+VLLM_MIXTURE = "VLLM_KIMI_K3_AUX_ATTN_RES_STREAM"
+TENSORRT_MIXTURE = "KIMI_K3_AUX_ATTN_RES_STREAM"
 _GENERIC = "vllm.model_executor.models.deepseek_v2"
 _GENERIC_CLASSES = {
     "deepseek_v32": {"DeepseekV32ForCausalLM": f"{_GENERIC}:DeepseekV3ForCausalLM"},

@@ -27,7 +27,8 @@ def _pattern(config: Mapping[str, Any]) -> str:
     if given := config.get("indexer_types") or config.get("index_topk_pattern"):
         pattern = "".join(_LETTERS.get(entry, "?") for entry in given)
     else:
-        every, offset = max(config.get("index_topk_freq") or 1, 1), config.get("index_skip_topk_offset", 2)
+        every = max(config.get("index_topk_freq") or 1, 1)
+        offset = config.get("index_skip_topk_offset", 2)
         pattern = "".join("S" if max(layer - offset + 1, 0) % every else "F" for layer in range(layers))
     if len(pattern) != layers or "?" in pattern or not pattern.startswith("F"):
         raise UserError(

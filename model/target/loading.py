@@ -94,7 +94,8 @@ def load_layer(
 
 def _quantized_experts(weights: ModelWeights, index: int, device: torch.device) -> QuantizedExperts | None:
     """None unless all of the layer's routed experts are quantised, and in the same way."""
-    config, stacks = weights.config, []
+    config = weights.config
+    stacks = []
     assert config.experts
     for expert in range(config.experts.routed):
         gate, up, down = read_expert(weights, index, expert).values()
@@ -117,7 +118,8 @@ def _joined(parts: Sequence[StoredWeight], columns: int) -> Quantized | None:
     scales = [part.scales for part in parts if part.scales is not None]
     if parts[0].quantization is None or any(part.quantization != parts[0].quantization for part in parts):
         return None
-    (height, width), rows = parts[0].quantization.block, [len(part.values) for part in parts]
+    height, width = parts[0].quantization.block
+    rows = [len(part.values) for part in parts]
     cut = math.gcd(height, *rows)
     values = torch.cat([part.values for part in parts])
     if isinstance(parts[0].quantization, Fp4):
@@ -147,7 +149,8 @@ def build_trunk(
     widen: bool = True,
 ) -> TargetLayer:
     """The layer with its trunk loaded. Its routed experts stay on the meta device."""
-    layer, state = empty_layer(config, index), {}
+    layer = empty_layer(config, index)
+    state = {}
     for name, wanted in trunk_parameters(layer).items():
         if not widen and may_stay_quantized(name, wanted):
             parts = [stored[part].to(device) for part in stored_parts(config, name, wanted)]

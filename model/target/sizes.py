@@ -130,7 +130,8 @@ class TargetSize:
         return max(map(self.layer_bytes, range(self.config.layers))) / 2
 
     def flops_per_token(self, sample_length: float) -> float:
-        config, shape = self.config, self.config.attention
+        config = self.config
+        shape = self.config.attention
         sparse_layers = sum(map(config.has_experts, range(config.layers)))
         active = (
             sum(self.trunks) + sparse_layers * (config.experts.active if config.experts else 0) * self.expert

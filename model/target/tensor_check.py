@@ -41,7 +41,9 @@ def check_tensors(weights: ModelWeights, whole: bool = True) -> None:
     Unless `whole`, only the three tensors that training reads are compared.
     """
     wanted = weights.shared_shapes() | (runtime_shapes(weights.config) if whole else {})
-    headers, faults, uncompared = _Headers(weights), [], 0
+    headers = _Headers(weights)
+    faults = []
+    uncompared = 0
     headers.fetch(weights.language_files() if whole else [])
     for name, shape in wanted.items():
         try:
@@ -52,8 +54,10 @@ def check_tensors(weights: ModelWeights, whole: bool = True) -> None:
             uncompared += 1
     faults = list(dict.fromkeys(faults))  # a missing shard is named once
     if faults:
-        more = f"\n{len(faults) - _MOST_NAMED:,} more tensors do not match." * (len(faults) > _MOST_NAMED)
-        raise UserError("\n".join(faults[:_MOST_NAMED]) + more)
+        lines = faults[:_MOST_NAMED]
+        if len(faults) > _MOST_NAMED:
+            lines.append(f"{len(faults) - _MOST_NAMED:,} more tensors do not match.")
+        raise UserError("\n".join(lines))
     if _OUTPUT_BIAS in weights.file_of:
         raise UserError(
             f"{weights.files.name} has {_OUTPUT_BIAS}, and its logits would be rebuilt without it."
@@ -121,7 +125,8 @@ class _Headers:
             raise _HeaderUnavailable if self._offline else missing
         if stored_name not in entries:
             raise UserError(f"{file} of {weights.files.name} has no tensor {stored_name}.")
-        kind, shape = entries[stored_name]["dtype"], entries[stored_name]["shape"]
+        kind = entries[stored_name]["dtype"]
+        shape = entries[stored_name]["shape"]
         if kind not in WEIGHT_TYPES:
             raise UserError(f"{stored_name} of {weights.files.name} has the type {kind}, which is not read.")
         return _meta(WEIGHT_TYPES[kind], tuple(shape))

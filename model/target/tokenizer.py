@@ -43,7 +43,8 @@ def load_tokenizer(model: str, trust_remote_code: bool = False) -> Tokenizer:
             **options,
         )
     except Exception as error:  # a model's own code can fail in any way
-        reason, hint = " ".join(str(error).split()), f" {install_hint('kimi')}" * ("tiktoken" in str(error))
+        reason = " ".join(str(error).split())
+        hint = f" {install_hint('kimi')}" if "tiktoken" in str(error) else ""
         raise UserError(f"Cannot load the tokenizer of {files.name}: {reason}{hint}") from error
     if not tokenizer.chat_template and model_type == "deepseek_v32":
         tokenizer.chat_template = deepseek_v32.chat_template(files)

@@ -46,7 +46,8 @@ class FusedAttention:
     """Our Triton kernel, which holds up to `most_held` rows or keys in a program."""
 
     def __init__(self, most_held: int, ranges: Sequence[RowRange], device: torch.device) -> None:
-        self._ranges, self._most_held = key_ranges(ranges, device), most_held
+        self._ranges = key_ranges(ranges, device)
+        self._most_held = most_held
         self._attend = in_triton("attention", "range_attention")()
 
     def padded(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -93,7 +94,8 @@ class _Attend(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (merged, lse, q, keys, values, *own), (first, merge, scale) = ctx.saved_tensors, ctx.settings
+        merged, lse, q, keys, values, *own = ctx.saved_tensors
+        first, merge, scale = ctx.settings
         grad = grad.contiguous()
         grad_q, grad_keys, grad_values = first.backward(grad, q, keys, values, merged, lse, scale)
         grad_q, *grad_own = merge.backward(grad, q, merged, lse, own, grad_q, scale)
@@ -122,26 +124,25 @@ class RangeByRange(_MergedAttention):
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float, width: int) -> tuple[Tensor, Tensor]:
         kernel = self._kernel_for(k, key=q.shape[-1], value=width)
         lses = q.new_full((2, *q.shape[:2]), -torch.inf, dtype=torch.promote_types(q.dtype, torch.float32))
-        outs, q = q.new_zeros(2, *q.shape[:2], width), pad_width(q, k.shape[-1])
+        outs = q.new_zeros(2, *q.shape[:2], width)
+        q = pad_width(q, k.shape[-1])
         for rows, span, causal in self._calls():
             out, lse = kernel.forward(q[rows], k[span], v[span], causal, scale)
-            outs[int(not causal), rows], lses[int(not causal), rows] = out[..., :width], lse
+            part = 0 if causal else 1
+            outs[part, rows] = out[..., :width]
+            lses[part, rows] = lse
         return outs, lses
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Tensor, lse: Tensor, scale: float
     ) -> Gradients:
         kernel = self._kernel_for(k, key=q.shape[-1], value=merged.shape[-1])
-        grad_q, grad_k, grad_v = (
-            torch.zeros_like(q, dtype=lse.dtype),
-            torch.zeros_like(k),
-            torch.zeros_like(v),
-        )
-        q, grad, merged = (
-            pad_width(q, k.shape[-1]),
-            pad_width(grad, v.shape[-1]),
-            pad_width(merged, v.shape[-1]),
-        )
+        grad_q = torch.zeros_like(q, dtype=lse.dtype)
+        grad_k = torch.zeros_like(k)
+        grad_v = torch.zeros_like(v)
+        q = pad_width(q, k.shape[-1])
+        grad = pad_width(grad, v.shape[-1])
+        merged = pad_width(merged, v.shape[-1])
         for rows, span, causal in self._calls():
             of_q, of_k, of_v = kernel.backward(
                 grad[rows], q[rows], k[span], v[span], merged[rows], lse[rows], causal, scale
@@ -181,7 +182,8 @@ class VarlenAttention(_MergedAttention):
             counts.append(lengths[-1] - skipped)
         if not library.backward_fits(lengths):
             raise NotApplicable("its backward pass would take too much memory for samples this uneven")
-        self._library, self._queries = library(lengths, counts, device), sum(counts)
+        self._library = library(lengths, counts, device)
+        self._queries = sum(counts)
         self._places = torch.from_numpy(np.concatenate(places)).to(device, non_blocking=True)
 
     def padded(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:

@@ -108,7 +108,8 @@ def _pack_trial(
     draw: Draw, heads: int, key: int, value: int, steps: int, samples: Sequence[Sequence[int]]
 ) -> Trial:
     """Run every TTT step of a pack, forward and backward."""
-    ranges, tokens = [], 0
+    ranges = []
+    tokens = 0
     for stretches in samples:
         start = tokens
         for untrained, trained in zip(stretches[::2], stretches[1::2], strict=True):
@@ -118,7 +119,8 @@ def _pack_trial(
             tokens = ranges[-1].start + ranges[-1].count
     rows = sum(part.count for part in ranges)
     sizes = [(rows, key), (tokens, key), (tokens, value), *[(rows, key), (rows, value)] * (steps - 1)]
-    q, k, v, *own = inputs = [draw(count, heads, width, grad=True) for count, width in sizes]
+    inputs = [draw(count, heads, width, grad=True) for count, width in sizes]
+    q, k, v, *own = inputs
     favor_own_keys(q, own)
     grad = draw(rows, heads, value)
 

@@ -21,7 +21,8 @@ class SharedEntries:
         `others` are whatever else was computed on the way to the entries. Use those that are returned.
         """
         if not pack.carried:
-            self._table, self._waiting = [], []
+            self._table = []
+            self._waiting = []
         if pack.sources is None and not pack.is_continued:
             return entries, *others
         wide = entries.to(torch.promote_types(entries.dtype, torch.float32))  # for the sums of gradients

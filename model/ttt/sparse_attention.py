@@ -41,14 +41,17 @@ def sparse_ttt_attention(
     setting: str,
 ) -> Tensor:
     """`index_queries` holds the indexer's queries and their weights. `setting` is `train.attention`."""
-    heads, key, value = attention.shape.heads, attention.shape.key_width, attention.shape.value_width
+    heads = attention.shape.heads
+    key = attention.shape.key_width
+    value = attention.shape.value_width
     version = SPARSE_TTT_ATTENTION.plain
     if setting == "auto":
         version = choose(SPARSE_TTT_ATTENTION, queries, heads=heads, key=key, value=value)
     later = [tensor for step in own for tensor in (step.keys, step.values)]
     with torch.autocast(queries.device.type, enabled=False):
         selected = _selected(attention.index.top_k, ranges, *index_queries, first, own)
-        keys, values = first.keys[..., :key], first.values[..., :value]  # without any padding
+        keys = first.keys[..., :key]  # without any padding
+        values = first.values[..., :value]
         return version(ranges, attention.scale, selected, queries, keys, values, later)
 
 
@@ -64,7 +67,8 @@ def _chunks(ranges: Sequence[RowRange], heads: int) -> Iterator[tuple[slice, sli
         size = max(SCORES_AT_ONCE // (heads * (end - part.sample_start)), 1)
         for start in range(part.start, end, size):
             stop = min(start + size, end)
-            yield slice(row, row := row + stop - start), slice(part.sample_start, stop)
+            yield slice(row, row + stop - start), slice(part.sample_start, stop)
+            row += stop - start
 
 
 @torch.no_grad()
@@ -74,14 +78,17 @@ def _selected(
     longest = _longest(ranges)
     selected = queries.new_zeros(len(queries), longest + len(own), dtype=torch.bool)
     for rows, seen in _chunks(ranges, queries.shape[1]):
-        q, w, count = queries[rows], weights[rows], seen.stop - seen.start
+        q = queries[rows]
+        w = weights[rows]
+        count = seen.stop - seen.start
         earlier = index_scores(q[None], w[None], first.index_keys[None, seen])[0]
         earlier += torch.full_like(earlier, -torch.inf).triu_(count - len(q) + 1)
         later = [index_scores(q[:, None], w[:, None], step.index_keys[rows, None])[:, 0] for step in own]
         scores = torch.cat([earlier, *later], 1)
         best = scores.topk(min(top_k, scores.shape[1]), sorted=False).indices
         chosen = torch.zeros_like(scores, dtype=torch.bool).scatter_(1, best, True) & ~scores.isneginf()
-        selected[rows, :count], selected[rows, longest:] = chosen[:, :count], chosen[:, count:]
+        selected[rows, :count] = chosen[:, :count]
+        selected[rows, longest:] = chosen[:, count:]
     return selected
 
 
@@ -95,7 +102,8 @@ def _in_chunks(
     own: Sequence[Tensor],
 ) -> Tensor:
     """The plain version. Each chunk's scores are computed again in the backward pass."""
-    results, longest = [], _longest(ranges)
+    results = []
+    longest = _longest(ranges)
     for rows, seen in _chunks(ranges, q.shape[1]):
         sees = torch.cat([selected[rows, : seen.stop - seen.start], selected[rows, longest:]], 1)
         inputs = scale, sees, q[rows], k[seen], v[seen], [tensor[rows] for tensor in own]
@@ -131,9 +139,11 @@ def _trial(draw: Draw, heads: int, key: int, value: int) -> Trial:
     n = 1 + draw.rows // 8
     ranges = [RowRange(0, 0, n), RowRange(0, 2 * n, n), RowRange(3 * n, 4 * n + 1, n)]
     sizes = [(3 * n, key), (5 * n + 1, key), (5 * n + 1, value), *[(3 * n, key), (3 * n, value)] * 2]
-    q, k, v, *own = inputs = [draw(count, heads, width, grad=True) for count, width in sizes]
+    inputs = [draw(count, heads, width, grad=True) for count, width in sizes]
+    q, k, v, *own = inputs
     favor_own_keys(q, own)
-    selected, grad = draw(3 * n, 3 * n + 2) > 0, draw(3 * n, heads, value)
+    selected = draw(3 * n, 3 * n + 2) > 0
+    grad = draw(3 * n, heads, value)
     selected[:n, : 3 * n].tril_()
     selected[n : 2 * n, : 3 * n].tril_(2 * n)
     selected[2 * n :, : 3 * n].tril_(n + 1)

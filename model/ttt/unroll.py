@@ -45,16 +45,20 @@ class Unroll:
     def __init__(
         self, head: Head, recompute: bool = False, compile: bool = False, attention: str = "auto"
     ) -> None:
-        self.head, self.recompute, self.attention = head, recompute, attention
+        self.head = head
+        self.recompute = recompute
+        self.attention = attention
         # Attention and routed experts are not compiled, since their work differs from pack to pack.
         compiled: Callable[..., Any] = partial(torch.compile, dynamic=True) if compile else lambda part: part
-        self._first_entries, self._project_heads = compiled(_first_entries), compiled(_project_heads)
+        self._first_entries = compiled(_first_entries)
+        self._project_heads = compiled(_project_heads)
         self.shared = SharedEntries()
         self._finish = _finish if head.config.experts else compiled(_finish)
 
     def __call__(self, pack: Pack) -> Tensor:
         """What `lm_head` reads for each label at each step: [steps, rows, hidden]."""
-        head, layers = self.head, range(len(self.head.layers))
+        head = self.head
+        layers = range(len(self.head.layers))
         saving = self.recompute and torch.is_grad_enabled()
         call: Callable[..., Any] = partial(checkpoint, use_reentrant=False) if saving else _call
         like = pack.aux.new_empty(0, dtype=compute_dtype(head.fc.weight))
@@ -65,13 +69,15 @@ class Unroll:
 
         trained = rows_of(pack.ranges)
         stream, first = self._first_keys(pack, call, trained if len(layers) == 1 else rows_of(pack.samples))
-        tokens, positions = pack.next_tokens[pack.rows], pack.positions[pack.rows]
+        tokens = pack.next_tokens[pack.rows]
+        positions = pack.positions[pack.rows]
         own: list[tuple[Keys, ...]] = [() for _ in layers]
         outputs = []
         # The last k rows of a range have no label at step k. They are computed all the same: that costs less
         # than gathering the others, and no other row can see them.
         for step in range(len(pack.weights)):
-            step_tokens, step_positions = tokens.roll(-step), positions + step
+            step_tokens = tokens.roll(-step)
+            step_positions = positions + step
             if step:
                 stream = head.enter(step_tokens, stream, step_positions)
             for index in layers if step else layers[-1:]:
@@ -94,7 +100,8 @@ class Unroll:
 
         The layers before the last run on `rows`. With such layers, a pack must share no tokens.
         """
-        head, stream = self.head, pack.aux
+        head = self.head
+        stream = pack.aux
         size = _RECOMPUTED_TOKENS if self.recompute else len(stream)
         first: list[Keys] = []
         for index in range(len(head.layers)):
@@ -126,7 +133,9 @@ class Unroll:
         adds_keys: bool,
     ) -> tuple[Tensor, Tensor, tuple[Keys, ...]]:
         """Returns what `Head.finish` does, and the rows' `own` keys, with this step's if it `adds_keys`."""
-        head, mla, rotation = self.head, self.head.layer(index).self_attn, self.head.rope(positions)
+        head = self.head
+        mla = self.head.layer(index).self_attn
+        rotation = self.head.rope(positions)
         queries, added = self._project_heads(head, index, tokens, stream, rotation, adds_keys)
         own += added
         if isinstance(mla, SparseMLA) and exceeds_top_k(mla.index.top_k, rows.ranges, own):
@@ -168,7 +177,8 @@ def _expand(attention: MLA, entries: Tensor) -> Keys:
 def _project_heads(
     head: Head, index: int, tokens: Tensor, stream: Tensor, rotation: Rotation, with_keys: bool
 ) -> tuple[Tensor, tuple[Keys, ...]]:
-    attention, x = head.layer(index).self_attn, head.attention_input(index, tokens, stream)
+    attention = head.layer(index).self_attn
+    x = head.attention_input(index, tokens, stream)
     if not with_keys:
         return attention.queries(x, rotation), ()
     keys, values, index_keys = _expand(attention, attention.cache_entries(x, rotation))

@@ -25,7 +25,8 @@ class Chooser:
     """`record` is a folder that all ranks of a run see, and that a resumed run finds again."""
 
     def __init__(self, setting: KernelSetting = "auto", record: Path | None = None) -> None:
-        self.setting, self.record = setting, record
+        self.setting = setting
+        self.record = record
         self.versions: dict[tuple[Case, str | None], Any] = {}
 
     def is_plain_on(self, device: torch.device) -> bool:
@@ -73,7 +74,8 @@ class Chooser:
         verdicts = cached_verdicts(case)
         if missing := [name for name in (PLAIN, *names) if name not in verdicts]:
             fresh = judge(case, missing)
-            cache_verdicts(case, verdicts := verdicts | fresh)
+            verdicts |= fresh
+            cache_verdicts(case, verdicts)
             for name, verdict in fresh.items():
                 if verdict.kind == "crashes":
                     raise UserError(
@@ -123,7 +125,8 @@ def use_kernels(setting: KernelSetting, record: Path | None = None) -> AbstractC
 def choosing_with(chooser: Chooser) -> Iterator[None]:
     """It holds in all threads, since backward passes and readers have threads of their own."""
     global _current
-    before, _current = _current, chooser
+    before = _current
+    _current = chooser
     try:
         yield
     finally:

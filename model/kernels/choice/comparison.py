@@ -13,7 +13,8 @@ from eagle3_mla.model.kernels.choice.difference import describe_difference
 from eagle3_mla.model.kernels.choice.operation import PLAIN, TRIAL_ROWS, Case, NotApplicable
 from eagle3_mla.model.kernels.choice.stale_memory import PoisonedMemory, unused_seed
 
-_ROUNDS, _CALLS = 3, 3
+_ROUNDS = 3
+_CALLS = 3
 _HEAD_START_CYCLES = 10_000_000  # about 6 ms
 
 
@@ -102,7 +103,8 @@ def _time_of_calls(work: Callable[[], object], device: torch.device) -> float:
         for _ in range(_CALLS):
             work()
         return time.perf_counter() - start
-    before, after = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    before = torch.cuda.Event(enable_timing=True)
+    after = torch.cuda.Event(enable_timing=True)
     torch.cuda._sleep(_HEAD_START_CYCLES)
     before.record()
     for _ in range(_CALLS):

@@ -13,7 +13,8 @@ from eagle3_mla.model.devices import dtype_name
 Version = TypeVar("Version")
 Trial = Callable[[Any], Sequence[Tensor]]  # runs a version on fixed inputs; returns its results and gradients
 
-PLAIN, TRITON = "torch", "triton"
+PLAIN = "torch"
+TRITON = "triton"
 TRIAL_ROWS = 4093  # so that the last tile is partial, as in a real pack
 
 
@@ -25,7 +26,9 @@ class Draw:
     """Seeded inputs for a trial with `rows` tokens. Calling it gives standard normal numbers."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype, rows: int, seed: int = 0) -> None:
-        self.device, self.dtype, self.rows = device, dtype, rows
+        self.device = device
+        self.dtype = dtype
+        self.rows = rows
         self.generator = torch.Generator(device).manual_seed(seed)
 
     def __call__(self, *size: int, dtype: torch.dtype | None = None, grad: bool = False) -> Tensor:

@@ -30,7 +30,8 @@ class Visible:
     def bias(self) -> Tensor:
         """For the plain versions, built once for all layers: [rows, 1, tokens, context] of 0 and -inf."""
         if not self._bias:
-            (_, tokens, recent), device = self.sees.shape, self.start.device
+            _, tokens, recent = self.sees.shape
+            device = self.start.device
             # Column 0 stands for the slots before `start`, and the last for those after the recent ones.
             table = F.pad(F.pad(self.sees, (1, 0), value=True), (0, 1), value=False)
             column = (torch.arange(self.context, device=device) - self.start[:, None] + 1).clamp(
@@ -58,7 +59,8 @@ def grouped_attention(
     queries: Tensor, keys: Tensor, values: Tensor, scale: float, visible: Visible
 ) -> Tensor:
     """`queries` [rows, tokens, heads, width] on `keys` and `values` [rows, groups, context, width]."""
-    (rows, tokens, heads, width), groups = queries.shape, keys.shape[1]
+    rows, tokens, heads, width = queries.shape
+    groups = keys.shape[1]
     size = token_class(rows * tokens)
     version = choose(GROUPED_ATTENTION, queries, tokens=size, heads=heads, groups=groups, width=width)
     return version(queries, keys, values, scale, visible)
@@ -78,7 +80,8 @@ def _attend(
         folded = queries.transpose(1, 2).reshape(rows, groups, -1, width)
         out = _attend_by_length(folded, keys, values, scale, visible, bias.repeat(1, 1, heads // groups, 1))
         return out.view(rows, heads, tokens, -1).transpose(1, 2)
-    folded, keys = queries.transpose(1, 2).reshape(rows * groups, -1, width), keys.flatten(0, 1).mT
+    folded = queries.transpose(1, 2).reshape(rows * groups, -1, width)
+    keys = keys.flatten(0, 1).mT
     if keys.is_cuda and keys.dtype != torch.float32 and not torch.compiler.is_compiling():
         scores = torch.bmm(folded, keys, out_dtype=torch.float32)  # with no float32 copy of the cache
     else:
@@ -94,7 +97,8 @@ def _attend_by_length(
     """A few rows of like length at a time. In a busy batch that leaves about half of the slots unread."""
     if keys.numel() <= _KEYS_AT_ONCE:
         return F.scaled_dot_product_attention(queries, keys, values, bias, scale=scale).contiguous()
-    (order, ends), done = visible.by_length, 0
+    order, ends = visible.by_length
+    done = 0
     out = queries.new_empty(*queries.shape[:3], values.shape[-1])
     while done < len(ends):
         slots = ends[done] + -ends[done] % _SLOT_MULTIPLE
@@ -108,7 +112,9 @@ def _attend_by_length(
 
 def _draw_visible(draw: Draw, tokens: int) -> Visible:
     """Rows of unequal lengths, each with a random tree."""
-    rows, each, context = max(tokens // 4, 1), min(tokens, 4), draw.rows // 4 + 8
+    rows = max(tokens // 4, 1)
+    each = min(tokens, 4)
+    context = draw.rows // 4 + 8
     start = (draw(rows, dtype=torch.float32).sigmoid() * (context - each - 2)).long()
     sees = draw(rows, each, each + 2, dtype=torch.float32) > 0
     sees.diagonal(2, 1, 2).fill_(True)
@@ -137,7 +143,8 @@ def latent_attention(
     `queries` are [rows, tokens, heads, nope + rope], and not yet rotated. `latents` are [rows, context,
     latent + rope], and `kv_b` is [heads, nope + value, latent]. Returns [rows, tokens, heads, value].
     """
-    (rows, tokens, heads, key), rope = queries.shape, angles[0].shape[-1]
+    rows, tokens, heads, key = queries.shape
+    rope = angles[0].shape[-1]
     version = choose(
         LATENT_ATTENTION,
         queries,
@@ -167,9 +174,11 @@ def _plain_latent(
     visible: Visible,
     selected: Tensor | None,
 ) -> Tensor:
-    nope, keys = queries.shape[-1] - angles[0].shape[-1], latents[:, None]
+    nope = queries.shape[-1] - angles[0].shape[-1]
+    keys = latents[:, None]
     parts = per_head_product(queries[..., :nope], kv_b[:, :nope]), rotate(queries[..., nope:], *angles)
-    values, bias = keys[..., : kv_b.shape[2]], visible.selected_bias(selected)
+    values = keys[..., : kv_b.shape[2]]
+    bias = visible.selected_bias(selected)
     mixed = _attend(torch.cat(parts, -1), keys, values, scale, visible, bias)
     return per_head_product(mixed, kv_b[:, nope:].mT)
 
@@ -186,10 +195,14 @@ def _latent_trial(
     sparse: bool,
 ) -> Trial:
     visible = _draw_visible(draw, tokens)
-    (rows, each, _), context = visible.sees.shape, visible.context
-    queries, angles = draw(rows, each, heads, nope + rope), draw_angles(draw, rows, each, rope, interleaved)
+    rows, each, _ = visible.sees.shape
+    context = visible.context
+    queries = draw(rows, each, heads, nope + rope)
+    angles = draw_angles(draw, rows, each, rope, interleaved)
     latents = draw(rows, context + 3, latent + rope + 16)[:, :context, : latent + rope]
-    kv_b, scale, selected = draw(heads, nope + value, latent).mul_(latent**-0.5), (nope + rope) ** -0.5, None
+    kv_b = draw(heads, nope + value, latent).mul_(latent**-0.5)
+    scale = (nope + rope) ** -0.5
+    selected = None
     if sparse:  # half of the slots before `start`, and all the others
         is_recent = torch.arange(context, device=draw.device) >= visible.start[:, None, None]
         selected = (draw(rows, each, context, dtype=torch.float32) > 0) | is_recent
@@ -208,13 +221,17 @@ def store_latents(
 
 
 def _plain_store(raw: Tensor, norm: Tensor, eps: float, angles: Angles, cache: Tensor, slots: Tensor) -> None:
-    latent, key = rms_norm(raw[..., : len(norm)], norm, eps), rotate(raw[:, :, None, len(norm) :], *angles)
+    latent = rms_norm(raw[..., : len(norm)], norm, eps)
+    key = rotate(raw[:, :, None, len(norm) :], *angles)
     cache[torch.arange(len(raw), device=raw.device)[:, None], slots] = torch.cat([latent, key[:, :, 0]], -1)
 
 
 def _store_trial(draw: Draw, latent: int, rope: int, interleaved: bool) -> Trial:
-    raw, norm, angles = draw(2, 3, latent + rope), draw(latent), draw_angles(draw, 2, 3, rope, interleaved)
-    before, slots = draw(2, 8, latent + rope + 16), draw(2, 8, dtype=torch.float32).argsort()[:, :3]
+    raw = draw(2, 3, latent + rope)
+    norm = draw(latent)
+    angles = draw_angles(draw, 2, 3, rope, interleaved)
+    before = draw(2, 8, latent + rope + 16)
+    slots = draw(2, 8, dtype=torch.float32).argsort()[:, :3]
 
     def run(version: Callable[..., None]) -> list[Tensor]:
         cache = before.clone()

@@ -33,7 +33,8 @@ def gated_product(x: Tensor, gate: Matrix, up: Matrix) -> Tensor:
 
 
 def _chosen_product(x: Tensor, weight: Matrix, up: Matrix | None, result: torch.dtype) -> Tensor:
-    (outputs, inputs), gated = weight.shape, up is not None
+    outputs, inputs = weight.shape
+    gated = up is not None
     sizes = {"tokens": token_class(x.numel() // inputs), "outputs": outputs, "inputs": inputs}
     version = choose(PRODUCT, x, forced=None, stored=storage_of(weight), result=result, gated=gated, **sizes)
     return version(x, weight, up, result)
@@ -48,7 +49,8 @@ def _plain_product(x: Tensor, weight: Matrix, up: Matrix | None, result: torch.d
 def _product_trial(
     draw: Draw, stored: Storage, result: torch.dtype, gated: bool, tokens: int, outputs: int, inputs: int
 ) -> Trial:
-    x, weight = draw(tokens, inputs), draw_matrix(draw, stored, outputs, inputs)
+    x = draw(tokens, inputs)
+    weight = draw_matrix(draw, stored, outputs, inputs)
     up = draw_matrix(draw, stored, outputs, inputs) if gated else None
     return lambda version: [version(x, weight, up, result)]
 
@@ -108,7 +110,8 @@ def _experts_trial(
     """Large experts are fewer than in the model. A token then takes fewer, so that each is as busy."""
     count = min(max(_TRIAL_NUMBERS // (2 * inner * width), 4), experts)
     active = min(max(active * count // experts, 2), active)
-    x, added = draw(tokens, width), draw(tokens, width).mul_(0.1) if shared else None
+    x = draw(tokens, width)
+    added = draw(tokens, width).mul_(0.1) if shared else None
     shares, chosen = draw(tokens, count, dtype=torch.float32).sigmoid().topk(active)
     weights = (
         draw_matrix(draw, gate_up, count, 2 * inner, width),

@@ -59,12 +59,15 @@ def _plain(
     decay: Decay,
     lengths: Sequence[int],
 ) -> Tensor:
-    out, (_, heads, width) = torch.empty_like(values), values.shape
+    out = torch.empty_like(values)
+    _, heads, width = values.shape
     for start, end in itertools.pairwise(itertools.accumulate(lengths, initial=0)):
         state = values.new_zeros(heads, width, width, dtype=torch.float32)
         for span in (slice(first, min(first + SEGMENT, end)) for first in range(start, end, SEGMENT)):
-            q, k = _in_chunks(_unit(queries[span]) * width**-0.5), _in_chunks(_unit(keys[span]))
-            v, g = _in_chunks(values[span].float()), _in_chunks(decay(gates[span]))
+            q = _in_chunks(_unit(queries[span]) * width**-0.5)
+            k = _in_chunks(_unit(keys[span]))
+            v = _in_chunks(values[span].float())
+            g = _in_chunks(decay(gates[span]))
             read, state = _by_chunks(q, k, v, g, _in_chunks(rates[span, :, None].float().sigmoid()), state)
             out[span] = read.transpose(1, 2).flatten(0, 1)[: span.stop - span.start]
     return out
@@ -83,15 +86,18 @@ def _by_chunks(q: Tensor, k: Tensor, v: Tensor, g: Tensor, b: Tensor, state: Ten
     """Within a chunk the corrections solve a triangular system, so only the chunks go one after another."""
     decayed = g.cumsum(2)
     centred = decayed - decayed[:, :, _CHUNK // 2 - 1, None]
-    later, earlier = centred.exp(), (k * centred.neg().exp()).mT
-    key_scores, query_scores = (((k * later) @ earlier) * b).tril(-1), ((q * later) @ earlier).tril()
+    later = centred.exp()
+    earlier = (k * centred.neg().exp()).mT
+    key_scores = (((k * later) @ earlier) * b).tril(-1)
+    query_scores = ((q * later) @ earlier).tril()
     from_start = decayed.exp()
     wanted = torch.cat([v, k * from_start], -1) * b
     # A token's correction is its `own` part, less its `reads` of the state before the chunk.
     own, reads = torch.linalg.solve_triangular(key_scores, wanted, upper=False, unitriangular=True).chunk(
         2, -1
     )
-    q, to_end = q * from_start, (k * (decayed[:, :, -1:] - decayed).exp()).mT
+    q = q * from_start
+    to_end = (k * (decayed[:, :, -1:] - decayed).exp()).mT
     results = []
     for chunk in range(len(q)):
         corrections = own[chunk] - reads[chunk] @ state

@@ -17,7 +17,9 @@ def _plain(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def _trial(draw: Draw, width: int) -> Trial:
-    x, gate, weight = draw(draw.rows, 32, width), draw(draw.rows, 32, width), draw(width).float()
+    x = draw(draw.rows, 32, width)
+    gate = draw(draw.rows, 32, width)
+    weight = draw(width).float()
     return lambda version: [version(x, gate, weight, 0.1)]
 
 

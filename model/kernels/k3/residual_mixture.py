@@ -28,7 +28,8 @@ def _plain(blocks: Tensor, running: Tensor, query: Tensor, eps: float) -> Tensor
 
 
 def _trial(draw: Draw, width: int) -> Trial:
-    blocks, running = draw(4, draw.rows + 1, width)[:, 1:], draw(draw.rows, width).mul_(3)
+    blocks = draw(4, draw.rows + 1, width)[:, 1:]
+    running = draw(draw.rows, width).mul_(3)
     query = draw(width, dtype=torch.float32) * 2 * width**-0.5
     return lambda version: [version(blocks, running, query, 0.1)]
 

@@ -25,7 +25,8 @@ def _plain(x: Tensor, weight: Tensor, positions: Tensor) -> Tensor:
 
 
 def _trial(draw: Draw, channels: int, taps: int) -> Trial:
-    x, weight = draw(draw.rows, channels), draw(channels, taps, dtype=torch.float32)
+    x = draw(draw.rows, channels)
+    weight = draw(channels, taps, dtype=torch.float32)
     positions = torch.arange(draw.rows, device=draw.device) % (draw.rows // 3 + 1)
     return lambda version: [version(x, weight, positions)]
 

@@ -113,9 +113,13 @@ class _RangeAttention(torch.autograd.Function):
         selected: Tensor | None,
         *tensors: Tensor,
     ) -> Tensor:
-        q, own, value = tensors[0], list(tensors[1 + 2 * len(sets) :]), tensors[2].shape[2]
-        (rows, heads, width), options = q.shape, _options(q, tensors[2], most_held)
-        out, lse = q.new_empty(rows, heads, value), q.new_empty(heads, rows, dtype=torch.float32)
+        q = tensors[0]
+        own = list(tensors[1 + 2 * len(sets) :])
+        value = tensors[2].shape[2]
+        rows, heads, width = q.shape
+        options = _options(q, tensors[2], most_held)
+        out = q.new_empty(rows, heads, value)
+        lse = q.new_empty(heads, rows, dtype=torch.float32)
         mask = selected, 0 if selected is None else selected.shape[1]
         flops = 2.0 * heads * (width + value)  # of a row and a key
         for index, (ranges, k, v) in enumerate(zip(sets, tensors[1::2], tensors[2::2], strict=False)):
@@ -131,14 +135,16 @@ class _RangeAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (out, lse, *tensors), (sets, scale, mask, options, flops) = ctx.saved_tensors, ctx.settings
+        out, lse, *tensors = ctx.saved_tensors
+        sets, scale, mask, options, flops = ctx.settings
         grads = [torch.empty_like(tensor) for tensor in tensors]
-        (q, grad_q), (own, grad_own) = (
-            (tensors[0], grads[0]),
-            (x[1 + 2 * len(sets) :] for x in (tensors, grads)),
-        )
-        (rows, heads, _), held = q.shape, options["HELD"]
-        grad, delta = grad.contiguous(), torch.empty_like(lse)
+        q = tensors[0]
+        grad_q = grads[0]
+        own, grad_own = (x[1 + 2 * len(sets) :] for x in (tensors, grads))
+        rows, heads, _ = q.shape
+        held = options["HELD"]
+        grad = grad.contiguous()
+        delta = torch.empty_like(lse)
         launch(
             _row_terms, (triton.cdiv(rows, _ROW_BLOCK), heads),
             q, as_tuple(own[::2], lse), as_tuple(own[1::2], lse), grad, out, lse, delta,
@@ -199,24 +205,30 @@ def _forward(
 ) -> None:  # fmt: skip
     head = tl.program_id(1)
     row, first, stop = _held_rows(FIRST, STOP, rows, HELD)
-    queries, valid = row.to(tl.int64) * HEADS + head, row < rows
+    queries = row.to(tl.int64) * HEADS + head
+    valid = row < rows
     qa, qb = load_halves(Q, queries, valid, WIDTH, A, B)
-    top, total = tl.full([HELD], -1e30, tl.float32), tl.zeros([HELD], tl.float32)
+    top = tl.full([HELD], -1e30, tl.float32)
+    total = tl.zeros([HELD], tl.float32)
     out = tl.zeros([HELD, D], tl.float32)
     if GO_ON:  # the result so far counts as one term, whose score is its log-sum-exp
-        top, total = tl.load(LSE + head * rows + row, valid, 0.0), total + 1
+        top = tl.load(LSE + head * rows + row, valid, 0.0)
+        total = total + 1
         out = load(OUT, queries, valid, VALUE, 0, D).to(tl.float32)
         tl.debug_barrier()  # several threads may read a number that one of them replaces below
     for start in range(tl.min(first), tl.max(stop), STREAMED):
         key = start + tl.arange(0, STREAMED)
-        keys, present = key.to(tl.int64) * KEY_HEADS + head // (HEADS // KEY_HEADS), key < tokens
+        keys = key.to(tl.int64) * KEY_HEADS + head // (HEADS // KEY_HEADS)
+        present = key < tokens
         ka, kb = load_halves(K, keys, present, WIDTH, A, B)
         sees = _sees(row[:, None], key[None, :], first[:, None], stop[:, None], rows, SELECTED, columns)
         scores = tl.where(sees, _scores(qa, qb, ka, kb, scale), -float("inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
+        weights = tl.exp2(scores - higher[:, None])
+        fade = tl.exp2(top - higher)
         out = dot(weights.to(qa.dtype), load(V, keys, present, VALUE, 0, D), out * fade[:, None])
-        top, total = higher, total * fade + tl.sum(weights, 1)
+        top = higher
+        total = total * fade + tl.sum(weights, 1)
     out, top, total = add_own_keys(
         out,
         top,
@@ -251,9 +263,12 @@ def _row_terms(
     ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """All that concerns one row alone: its `delta`, and the gradients through its own keys."""
-    row, head = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
-    queries, valid = row.to(tl.int64) * HEADS + head, row < rows
-    grad, lse = load(GRAD, queries, valid, VALUE, 0, D), tl.load(LSE + head * rows + row, valid, 0.0)
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    head = tl.program_id(1)
+    queries = row.to(tl.int64) * HEADS + head
+    valid = row < rows
+    grad = load(GRAD, queries, valid, VALUE, 0, D)
+    lse = tl.load(LSE + head * rows + row, valid, 0.0)
     delta = row_dot(grad, load(OUT, queries, valid, VALUE, 0, D))
     tl.store(DELTA + head * rows + row, delta, valid)
     qa, qb = load_halves(Q, queries, valid, WIDTH, A, B)
@@ -275,7 +290,8 @@ def _backward(
     A: tl.constexpr, B: tl.constexpr, D: tl.constexpr, HELD: tl.constexpr, STREAMED: tl.constexpr,
 ) -> None:  # fmt: skip
     """The first programs each hold a block of keys, and the others a block of rows."""
-    LSE, DELTA = LSE + tl.program_id(1) * rows, DELTA + tl.program_id(1) * rows
+    LSE = LSE + tl.program_id(1) * rows
+    DELTA = DELTA + tl.program_id(1) * rows
     if tl.program_id(0) * HELD < tokens:
         _key_gradients(
             Q, K, V, FIRST, STOP, FIRST_ROW, STOP_ROW, GRAD, LSE, DELTA, GRAD_K, GRAD_V, rows, tokens, scale,
@@ -297,25 +313,32 @@ def _key_gradients(
     columns: tl.tensor, HEADS: tl.constexpr, WIDTH: tl.constexpr, VALUE: tl.constexpr, A: tl.constexpr,
     B: tl.constexpr, D: tl.constexpr, HELD: tl.constexpr, STREAMED: tl.constexpr,
 ) -> None:  # fmt: skip
-    key, head = tl.program_id(0) * HELD + tl.arange(0, HELD), tl.program_id(1)
-    keys, present = key.to(tl.int64) * HEADS + head, key < tokens
+    key = tl.program_id(0) * HELD + tl.arange(0, HELD)
+    head = tl.program_id(1)
+    keys = key.to(tl.int64) * HEADS + head
+    present = key < tokens
     ka, kb = load_halves(K, keys, present, WIDTH, A, B)
     values = load(V, keys, present, VALUE, 0, D)
-    grad_a, grad_b = tl.zeros([HELD, A], tl.float32), tl.zeros([HELD, B], tl.float32)
+    grad_a = tl.zeros([HELD, A], tl.float32)
+    grad_b = tl.zeros([HELD, B], tl.float32)
     grad_values = tl.zeros([HELD, D], tl.float32)
     for start in range(tl.load(FIRST_ROW + tl.program_id(0)), tl.load(STOP_ROW + tl.program_id(0)), STREAMED):
         row = start + tl.arange(0, STREAMED)
-        queries, valid = row.to(tl.int64) * HEADS + head, row < rows
+        queries = row.to(tl.int64) * HEADS + head
+        valid = row < rows
         qa, qb = load_halves(Q, queries, valid, WIDTH, A, B)
         grad = load(GRAD, queries, valid, VALUE, 0, D)
-        first, stop = tl.load(FIRST + row, valid, 0), tl.load(STOP + row, valid, 0)
-        lse, delta = tl.load(LSE + row, valid, 0.0), tl.load(DELTA + row, valid, 0.0)
+        first = tl.load(FIRST + row, valid, 0)
+        stop = tl.load(STOP + row, valid, 0)
+        lse = tl.load(LSE + row, valid, 0.0)
+        delta = tl.load(DELTA + row, valid, 0.0)
         sees = _sees(row[None, :], key[:, None], first[None, :], stop[None, :], rows, SELECTED, columns)
         weights = tl.exp2(tl.where(sees, _scores(ka, kb, qa, qb, scale) - lse[None, :], -float("inf")))
         grad_values = dot(weights.to(grad.dtype), grad, grad_values)
         of_weights = dot(values, tl.trans(grad), tl.zeros([HELD, STREAMED], tl.float32))
         of_scores = (weights * (of_weights - delta[None, :])).to(grad.dtype)
-        grad_a, grad_b = dot(of_scores, qa, grad_a), dot(of_scores, qb, grad_b)
+        grad_a = dot(of_scores, qa, grad_a)
+        grad_b = dot(of_scores, qb, grad_b)
     store_halves(GRAD_K, grad_a * scale, grad_b * scale, keys, present, WIDTH, A, B)
     store(GRAD_V, grad_values, keys, present, VALUE, 0, D)
 
@@ -329,20 +352,25 @@ def _query_gradients(
 ) -> None:  # fmt: skip
     head = tl.program_id(1)
     row, first, stop = _held_rows(FIRST, STOP, rows, HELD)
-    queries, valid = row.to(tl.int64) * HEADS + head, row < rows
+    queries = row.to(tl.int64) * HEADS + head
+    valid = row < rows
     qa, qb = load_halves(Q, queries, valid, WIDTH, A, B)
     grad = load(GRAD, queries, valid, VALUE, 0, D)
-    lse, delta = tl.load(LSE + row, valid, 0.0), tl.load(DELTA + row, valid, 0.0)
-    grad_a, grad_b = tl.zeros([HELD, A], tl.float32), tl.zeros([HELD, B], tl.float32)
+    lse = tl.load(LSE + row, valid, 0.0)
+    delta = tl.load(DELTA + row, valid, 0.0)
+    grad_a = tl.zeros([HELD, A], tl.float32)
+    grad_b = tl.zeros([HELD, B], tl.float32)
     for start in range(tl.min(first), tl.max(stop), STREAMED):
         key = start + tl.arange(0, STREAMED)
-        keys, present = key.to(tl.int64) * HEADS + head, key < tokens
+        keys = key.to(tl.int64) * HEADS + head
+        present = key < tokens
         ka, kb = load_halves(K, keys, present, WIDTH, A, B)
         sees = _sees(row[:, None], key[None, :], first[:, None], stop[:, None], rows, SELECTED, columns)
         weights = tl.exp2(tl.where(sees, _scores(qa, qb, ka, kb, scale) - lse[:, None], -float("inf")))
         values = load(V, keys, present, VALUE, 0, D)
         of_weights = dot(grad, tl.trans(values), tl.zeros([HELD, STREAMED], tl.float32))
         of_scores = (weights * (of_weights - delta[:, None])).to(grad.dtype)
-        grad_a, grad_b = dot(of_scores, ka, grad_a), dot(of_scores, kb, grad_b)
+        grad_a = dot(of_scores, ka, grad_a)
+        grad_b = dot(of_scores, kb, grad_b)
     own_a, own_b = load_halves(GRAD_Q, queries, valid, WIDTH, A, B)  # from `_row_terms` and earlier sets
     store_halves(GRAD_Q, grad_a * scale + own_a, grad_b * scale + own_b, queries, valid, WIDTH, A, B)

@@ -32,7 +32,8 @@ class Merge:
         q: Tensor, outs: Tensor, lses: Tensor, own: Sequence[Tensor], scale: float
     ) -> tuple[Tensor, Tensor]:
         q, outs, lses, *own = (tensor.contiguous() for tensor in (q, outs, lses, *own))
-        merged, lse = q.new_empty(outs.shape[1:]), torch.empty_like(lses[0])
+        merged = q.new_empty(outs.shape[1:])
+        lse = torch.empty_like(lses[0])
         launch(
             _merge, (triton.cdiv(lse.numel(), _VECTORS),),
             q, outs, lses, as_tuple(own[::2], lse), as_tuple(own[1::2], lse), merged, lse, lse.numel(), scale,
@@ -75,7 +76,8 @@ def _merge(
 ) -> None:  # fmt: skip
     vectors = tl.program_id(0).to(tl.int64) * VECTORS + tl.arange(0, VECTORS)
     valid = vectors < count
-    top, total = tl.full([VECTORS], -1e30, tl.float32), tl.zeros([VECTORS], tl.float32)
+    top = tl.full([VECTORS], -1e30, tl.float32)
+    total = tl.zeros([VECTORS], tl.float32)
     out = tl.zeros([VECTORS, D], tl.float32)
     for part in tl.static_range(PARTS):  # a part acts as one key whose score is its log-sum-exp
         place = part * count + vectors
@@ -117,7 +119,8 @@ def _merge_gradients(
     valid = vectors < count
     qa, qb = load_halves(Q, vectors, valid, WIDTH, A, B)
     grad_a, grad_b = load_halves(FIRST_GRAD_Q, vectors, valid, WIDTH, A, B)
-    grad, lse = load(GRAD, vectors, valid, VALUE, 0, D), tl.load(LSE + vectors, valid, 0.0) * LOG2E
+    grad = load(GRAD, vectors, valid, VALUE, 0, D)
+    lse = tl.load(LSE + vectors, valid, 0.0) * LOG2E
     delta = row_dot(grad, load(MERGED, vectors, valid, VALUE, 0, D))
     grad_a, grad_b = own_key_gradients(
         grad_a.to(tl.float32), grad_b.to(tl.float32), qa, qb, grad, lse, delta, OWN_K, OWN_V,

@@ -75,7 +75,8 @@ def add_term(
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """One more term of a running softmax: `out` and `total` are sums relative to the largest score, `top`."""
     higher = tl.maximum(top, score)
-    share, fade = tl.exp2(score - higher), tl.exp2(top - higher)
+    share = tl.exp2(score - higher)
+    fade = tl.exp2(top - higher)
     return out * fade[:, None] + share[:, None] * value.to(tl.float32), higher, total * fade + share
 
 
@@ -122,8 +123,10 @@ def own_key_gradients(
         share = tl.exp2(_own_score(qa, qb, ka, kb, valid, scale, SELECTED, places + step) - lse)
         value = load(VALUES[step], vectors, valid, VALUE, 0, D)
         of_score = (share * (row_dot(grad, value) - delta) * scale)[:, None]
-        grad_a, grad_b = grad_a + of_score * ka.to(tl.float32), grad_b + of_score * kb.to(tl.float32)
-        of_key_a, of_key_b = of_score * qa.to(tl.float32), of_score * qb.to(tl.float32)
+        grad_a = grad_a + of_score * ka.to(tl.float32)
+        grad_b = grad_b + of_score * kb.to(tl.float32)
+        of_key_a = of_score * qa.to(tl.float32)
+        of_key_b = of_score * qb.to(tl.float32)
         store_halves(GRAD_KEYS[step], of_key_a, of_key_b, vectors, valid, WIDTH, A, B)
         store(GRAD_VALUES[step], share[:, None] * grad.to(tl.float32), vectors, valid, VALUE, 0, D)
     return grad_a, grad_b

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from eagle3_mla.model.kernels.triton.launch import launch
 
-_ROWS, _CHANNELS = 16, 256
+_ROWS = 16
+_CHANNELS = 256
 
 
 def convolve(x: Tensor, base: Tensor, taps: Tensor) -> Tensor:
@@ -38,7 +39,8 @@ def _tiling(x: Tensor, taps: Tensor) -> tuple[tuple[int, int], dict[str, Any]]:
 class _Convolve(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, base: Tensor, taps: Tensor) -> Tensor:
-        out, (grid, options) = torch.empty_like(x), _tiling(x, taps)
+        out = torch.empty_like(x)
+        grid, options = _tiling(x, taps)
         launch(_forward, grid, x, base, taps, out, x.shape[0] * x.shape[1], x.shape[1], **options)
         ctx.save_for_backward(x, base, taps)
         return out
@@ -47,7 +49,8 @@ class _Convolve(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         x, base, taps = ctx.saved_tensors
         grid, options = _tiling(x, taps)
-        grad_x, grad_taps = torch.empty_like(x), torch.empty_like(taps)
+        grad_x = torch.empty_like(x)
+        grad_taps = torch.empty_like(taps)
         base_parts = base.new_empty(grid[0], *base.shape, dtype=torch.float32)  # one for each tile of rows
         launch(
             _backward, grid, x, base, taps, grad.contiguous(), grad_x, base_parts, grad_taps,
@@ -79,7 +82,8 @@ def _forward(
     PADDED: tl.constexpr,
 ) -> None:  # fmt: skip
     row, group, channel, exists = _tile(GROUPS, SIZE, ROWS, HELD, PADDED)
-    width, out = GROUPS * SIZE, tl.zeros([ROWS, HELD, PADDED], tl.float32)
+    width = GROUPS * SIZE
+    out = tl.zeros([ROWS, HELD, PADDED], tl.float32)
     for back in tl.static_range(TAPS):
         reaches = (row < rows) & (row % block >= back)
         tap = _read(OWN + (row * TAPS + back) * GROUPS + group, reaches & (group < GROUPS))
@@ -95,7 +99,8 @@ def _backward(
     SIZE: tl.constexpr, ROWS: tl.constexpr, HELD: tl.constexpr, PADDED: tl.constexpr,
 ) -> None:  # fmt: skip
     row, group, channel, exists = _tile(GROUPS, SIZE, ROWS, HELD, PADDED)
-    width, valid = GROUPS * SIZE, row < rows
+    width = GROUPS * SIZE
+    valid = row < rows
     grad = _read(GRAD + row * width + channel, valid & exists)
     grad_x = tl.zeros([ROWS, HELD, PADDED], tl.float32)
     for back in tl.static_range(TAPS):

@@ -22,7 +22,8 @@ def divergence(
     offsets: Tensor | None,
     tokens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    logits, target = logits.contiguous(), target.contiguous()
+    logits = logits.contiguous()
+    target = target.contiguous()
     steps, labels, size = logits.shape
     values = logits.new_empty(3, steps, labels, dtype=torch.float32)
     reads = 2 if mass is None else 3
@@ -62,27 +63,43 @@ def _divergence(
     WITH_KL: tl.constexpr, WITH_ALPHA: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     # The TTT steps of a label are neighbours, so the target's row is in the cache for all but the first.
-    label, step = tl.program_id(0) // steps, tl.program_id(0) % steps
+    label = tl.program_id(0) // steps
+    step = tl.program_id(0) % steps
     row = step * labels + label
-    DRAFT, TARGET = DRAFT + row.to(tl.int64) * size, TARGET + label.to(tl.int64) * size
+    DRAFT = DRAFT + row.to(tl.int64) * size
+    TARGET = TARGET + label.to(tl.int64) * size
     block = tl.arange(0, BLOCK)
 
     # First pass: both softmax sums, each relative to its running maximum, and sum(p * (log p - log q)).
-    top_q, top_p, best_q, best_p, q_at_best_p = -1e30, -1e30, -1e30, -1e30, 0.0
-    sum_q, sum_p, gap = 0.0, 0.0, 0.0
+    top_q = -1e30
+    top_p = -1e30
+    best_q = -1e30
+    best_p = -1e30
+    q_at_best_p = 0.0
+    sum_q = 0.0
+    sum_p = 0.0
+    gap = 0.0
     for start in range(0, size, BLOCK):
         stored_q, q = _logits(DRAFT, OFFSETS, start + block, size)
         stored_p, p = _logits(TARGET, OFFSETS, start + block, size)
         best, place = tl.max(stored_p, 0, return_indices=True)
         q_at_best_p = tl.where(best > best_p, tl.sum(tl.where(block == place, stored_q, 0.0)), q_at_best_p)
-        best_q, best_p = tl.maximum(best_q, tl.max(stored_q)), tl.maximum(best_p, best)
-        new_q, new_p = tl.maximum(top_q, tl.max(q)), tl.maximum(top_p, tl.max(p))
-        weights, fade = tl.exp(p - new_p), tl.exp(top_p - new_p)
+        best_q = tl.maximum(best_q, tl.max(stored_q))
+        best_p = tl.maximum(best_p, best)
+        new_q = tl.maximum(top_q, tl.max(q))
+        new_p = tl.maximum(top_p, tl.max(p))
+        weights = tl.exp(p - new_p)
+        fade = tl.exp(top_p - new_p)
         sum_q = sum_q * tl.exp(top_q - new_q) + tl.sum(tl.exp(q - new_q))
-        sum_p, gap = sum_p * fade + tl.sum(weights), gap * fade + tl.sum(weights * (p - q))
-        top_q, top_p = new_q, new_p
-    lse_q, lse_p = top_q + tl.log(sum_q), top_p + tl.log(sum_p)
-    loss, of_kl, alpha = gap / sum_p - lse_p + lse_q, 1.0, 0.0
+        sum_p = sum_p * fade + tl.sum(weights)
+        gap = gap * fade + tl.sum(weights * (p - q))
+        top_q = new_q
+        top_p = new_p
+    lse_q = top_q + tl.log(sum_q)
+    lse_p = top_p + tl.log(sum_p)
+    loss = gap / sum_p - lse_p + lse_q
+    of_kl = 1.0
+    alpha = 0.0
 
     if TOKENS is not None:  # the cross-entropy takes the place of the KL divergence
         token = tl.load(TOKENS + label)
@@ -90,7 +107,8 @@ def _divergence(
 
     # Second pass: alpha, and the part of it that comes from tokens with q < p.
     if MASS is not None:
-        mass, below = tl.load(MASS + label), 0.0
+        mass = tl.load(MASS + label)
+        below = 0.0
         for start in range(0, size, BLOCK):
             q = tl.exp(_logits(DRAFT, OFFSETS, start + block, size)[1] - lse_q)
             p = tl.exp(_logits(TARGET, OFFSETS, start + block, size)[1] - lse_p) * mass
@@ -103,7 +121,9 @@ def _divergence(
             of_alpha = (of_kl - 1) * (1 if TOKENS is None else 2)
             loss = of_kl * loss - of_alpha * (1 - alpha)
         else:
-            loss, of_kl, of_alpha = -tl.log(alpha), 0.0, -1 / alpha
+            loss = -tl.log(alpha)
+            of_kl = 0.0
+            of_alpha = -1 / alpha
     tl.store(VALUES + row, loss)
     tl.store(VALUES + steps * labels + row, tl.where(q_at_best_p >= best_q, 1.0, 0.0))
     tl.store(VALUES + 2 * steps * labels + row, alpha)
@@ -125,10 +145,13 @@ def _divergence(
 def _log_sum_and_max(
     LOGITS: tl.tensor, OUT: tl.tensor, rows: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, top, total = tl.program_id(0), -1e30, 0.0
+    row = tl.program_id(0)
+    top = -1e30
+    total = 0.0
     for start in range(0, size, BLOCK):
         x = _logits(LOGITS + row.to(tl.int64) * size, None, start + tl.arange(0, BLOCK), size)[0]
         new = tl.maximum(top, tl.max(x))
-        top, total = new, total * tl.exp(top - new) + tl.sum(tl.exp(x - new))
+        total = total * tl.exp(top - new) + tl.sum(tl.exp(x - new))
+        top = new
     tl.store(OUT + row, top + tl.log(total))
     tl.store(OUT + rows + row, top)

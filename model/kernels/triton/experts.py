@@ -8,7 +8,8 @@ from eagle3_mla.model.kernels.triton.launch import Work, launch, row_tile
 
 
 def gather_norm(x: Tensor, tokens: Tensor, weight: Tensor, eps: float) -> Tensor:
-    out, tile = x.new_empty(len(tokens), x.shape[1]), row_tile(x.shape[1])
+    out = x.new_empty(len(tokens), x.shape[1])
+    tile = row_tile(x.shape[1])
     launch(
         _gather_norm,
         (triton.cdiv(len(tokens), tile["ROWS"]),),

@@ -57,7 +57,8 @@ def launch(
 def intercepted(handler: Callable[[KernelCall], None]) -> Iterator[None]:
     """Hand each launch to `handler`, which may run it or not."""
     global _handler
-    before, _handler = _handler, handler
+    before = _handler
+    _handler = handler
     try:
         yield
     finally:
@@ -89,5 +90,6 @@ def row_tile(width: int, numbers: int = 4096) -> dict[str, Any]:
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     """total + a @ b in float32. Float32 inputs are not rounded to TF32, as in PyTorch."""
     if INTERPRETED:  # NumPy has no bfloat16, and the interpreter would multiply the bits as integers
-        a, b = a.to(tl.float32), b.to(tl.float32)
+        a = a.to(tl.float32)
+        b = b.to(tl.float32)
     return tl.dot(a, b, total, input_precision="ieee")

@@ -12,7 +12,8 @@ _BLOCK = 8192
 
 def nesterov(grad: Tensor, momentum: Tensor, decay: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     assert momentum.is_contiguous()
-    ahead, blocks = torch.empty_like(momentum, dtype=dtype), triton.cdiv(grad.numel(), _BLOCK)
+    ahead = torch.empty_like(momentum, dtype=dtype)
+    blocks = triton.cdiv(grad.numel(), _BLOCK)
     squares = grad.new_empty(blocks, dtype=torch.float32)
     launch(
         _nesterov, (blocks,), grad.contiguous(), momentum, ahead, squares, grad.numel(), decay,
@@ -26,10 +27,15 @@ def symmetric_product(
 ) -> Tensor:
     """alpha * a @ b.T + beta * added. `a` and `b` have the same strides, and `added` is contiguous."""
     assert a.stride() == b.stride()
-    (size, inner), out = a.shape, a.new_empty(len(a), len(a))
-    m, n, k = 128, 256 if shared_memory(a.device) > 200_000 else 128, 64
+    size, inner = a.shape
+    out = a.new_empty(len(a), len(a))
+    m = 128
+    n = 256 if shared_memory(a.device) > 200_000 else 128
+    k = 64
     if a.dtype == torch.float32:
-        m, n, k = 64, 64, 32
+        m = 64
+        n = 64
+        k = 32
     grid = triton.cdiv(size, m), triton.cdiv(size, n)
     tiles = sum(min(triton.cdiv((row + 1) * m, n), grid[1]) for row in range(grid[0]))
     launch(
@@ -47,7 +53,8 @@ def _nesterov(
 ) -> None:  # fmt: skip
     place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = place < count
-    grad, momentum = tl.load(GRAD + place, inside, 0.0), tl.load(MOMENTUM + place, inside, 0.0)
+    grad = tl.load(GRAD + place, inside, 0.0)
+    momentum = tl.load(MOMENTUM + place, inside, 0.0)
     momentum += (1 - decay) * (grad - momentum)
     ahead = grad + decay * (momentum - grad)
     tl.store(MOMENTUM + place, momentum, inside)
@@ -68,7 +75,8 @@ def _symmetric_product(
     total = tl.zeros([M, N], tl.float32)
     for start in range(0, INNER, K):
         inner = (start + tl.arange(0, K)).to(tl.int64)
-        across, down = inner[None, :], inner[:, None]
+        across = inner[None, :]
+        down = inner[:, None]
         a = tl.load(A + row * row_stride + across * inner_stride, (row < size) & (across < INNER), 0.0)
         b = tl.load(B + column * row_stride + down * inner_stride, (column < size) & (down < INNER), 0.0)
         total = dot(a, b, total)

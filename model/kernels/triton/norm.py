@@ -24,7 +24,8 @@ class _Norm(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, added: Tensor | None, weight: Tensor, eps: float, result: torch.dtype
     ) -> tuple[Tensor, Tensor | None]:
-        rows, other = as_rows(x), None if added is None else as_rows(added)
+        rows = as_rows(x)
+        other = None if added is None else as_rows(added)
         normed = x.new_empty(x.shape, dtype=result)
         total = None if added is None else x.new_empty(x.shape, dtype=weight.dtype)
         tile = row_tile(len(weight))
@@ -33,14 +34,18 @@ class _Norm(torch.autograd.Function):
         launch(_forward, grid, rows, other, weight, normed, total, *strides, len(rows), eps, **tile)
         ctx.save_for_backward(rows if total is None else total, weight)
         ctx.set_materialize_grads(False)
-        ctx.eps, ctx.shape, ctx.dtypes = eps, x.shape, (x.dtype, None if added is None else added.dtype)
+        ctx.eps = eps
+        ctx.shape = x.shape
+        ctx.dtypes = (x.dtype, None if added is None else added.dtype)
         return normed, total
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, grad_total: Tensor | None) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         grad = x.new_zeros(x.shape) if grad is None else grad  # if only the residual stream was used
-        x, grad, tile = as_rows(x), as_rows(grad), row_tile(len(weight))
+        x = as_rows(x)
+        grad = as_rows(grad)
+        tile = row_tile(len(weight))
         grad_total = None if grad_total is None else grad_total.contiguous()
         grad_x, grad_added = (
             x.new_empty(ctx.shape, dtype=dtype) if wanted else None

@@ -35,9 +35,11 @@ class _Rotate(torch.autograd.Function):
 
 
 def _turn(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, direction: float) -> Tensor:
-    out, x = x.new_empty(x.shape), x.flatten(0, -3)
+    out = x.new_empty(x.shape)
+    x = x.flatten(0, -3)
     x = x if x.stride(2) == 1 else x.contiguous()
-    (tokens, heads, width), rotary = x.shape, cos.shape[-1]
+    tokens, heads, width = x.shape
+    rotary = cos.shape[-1]
     launch(
         _rotate, (triton.cdiv(tokens * heads, _ROWS),), x, cos, sin, out, *x.stride()[:2], tokens * heads,
         direction, HEADS=heads, KEPT=width - rotary, ROTARY=rotary, INTERLEAVED=interleaved, ROWS=_ROWS,
@@ -56,7 +58,8 @@ def _rotate(
 ) -> None:  # fmt: skip
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     token = row // HEADS
-    source, out = X + token * token_stride + row % HEADS * head_stride, OUT + row * (KEPT + ROTARY)
+    source = X + token * token_stride + row % HEADS * head_stride
+    out = OUT + row * (KEPT + ROTARY)
     if KEPT > 0:
         kept = tl.arange(0, KEPT_BLOCK)[None, :]
         copied = (row < rows) & (kept < KEPT)
@@ -74,7 +77,8 @@ def rotated(
     """A float32 tile [rows, BLOCK], padded with zeros. `SOURCE`, `token` and `valid` are [rows, 1]."""
     column = tl.arange(0, BLOCK)[None, :]
     partner = column ^ 1 if INTERLEAVED else (column + ROTARY // 2) % ROTARY
-    inside, angle = valid & (column < ROTARY), token * ROTARY + column
+    inside = valid & (column < ROTARY)
+    angle = token * ROTARY + column
     turned = tl.load(SOURCE + column, inside, 0.0).to(tl.float32) * tl.load(COS + angle, inside, 0.0)
     partners = tl.load(SOURCE + partner, inside, 0.0).to(tl.float32)
     return turned + partners * tl.load(SIN + angle, inside, 0.0) * direction

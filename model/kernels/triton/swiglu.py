@@ -31,7 +31,8 @@ class _SwiGLU(torch.autograd.Function):
 
 
 def _launch(gate: Tensor, up: Tensor, grad: Tensor | None, out: Tensor, grad_up: Tensor | None) -> None:
-    gate, up = as_rows(gate), as_rows(up)
+    gate = as_rows(gate)
+    up = as_rows(up)
     rows, width = gate.shape
     grid = triton.cdiv(rows, 8), triton.cdiv(width, 512)
     tensors = gate, up, grad, out, grad_up
@@ -58,7 +59,8 @@ def _swiglu(
     """With a `GRAD` it is the backward pass, and `OUT` takes the gate's gradient."""
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     column = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, :]
-    inside, place = (row < rows) & (column < WIDTH), row * WIDTH + column
+    inside = (row < rows) & (column < WIDTH)
+    place = row * WIDTH + column
     gate = tl.load(GATE + row * gate_stride + column, inside, 0.0).to(tl.float32)
     up = tl.load(UP + row * up_stride + column, inside, 0.0).to(tl.float32)
     sigmoid = tl.sigmoid(gate)

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from eagle3_mla.model.kernels.triton.launch import launch
 
-_ROWS, _OCTETS = 4, 128  # a block takes this many rows, and runs of eight columns
+_ROWS = 4  # in a block
+_OCTETS = 128  # the runs of eight columns in a block
 
 
 def as_read(values: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
@@ -69,7 +70,8 @@ def widened(
     """
     member = tl.arange(0, 8)[None, None, :]
     column = octet * 8 + member
-    inside, octet_inside = (row < rows) & (column < COLUMNS), (row < rows) & (octet * 8 < COLUMNS)
+    inside = (row < rows) & (column < COLUMNS)
+    octet_inside = (row < rows) & (octet * 8 < COLUMNS)
     if VALUES.dtype.element_ty == tl.int32:
         words = tl.load(VALUES + row * ((COLUMNS + 7) // 8) + octet, octet_inside, 0)
         nibbles = (words >> (4 * member)) & 15

@@ -27,13 +27,17 @@ class DeltaAttention(nn.Module):
 
     def __init__(self, shape: DeltaShape, hidden: int, eps: float) -> None:
         super().__init__()
-        self.shape, inner = shape, shape.heads * shape.width
+        self.shape = shape
+        inner = shape.heads * shape.width
         self.q_proj, self.k_proj, self.v_proj = (Linear(hidden, inner) for _ in range(3))
         self.q_conv1d, self.k_conv1d, self.v_conv1d = (ShortConvolution(inner, shape.taps) for _ in range(3))
-        self.f_a_proj, self.f_b_proj = Linear(hidden, shape.width), Linear(shape.width, inner)  # the decay
-        self.A_log, self.dt_bias = nn.Parameter(torch.empty(shape.heads)), nn.Parameter(torch.empty(inner))
+        self.f_a_proj = Linear(hidden, shape.width)  # these two give the decay
+        self.f_b_proj = Linear(shape.width, inner)
+        self.A_log = nn.Parameter(torch.empty(shape.heads))
+        self.dt_bias = nn.Parameter(torch.empty(inner))
         self.b_proj = Linear(hidden, shape.heads)  # how much of the correction is made
-        self.g_proj, self.o_norm = Linear(hidden, inner), RMSNorm(shape.width, eps)
+        self.g_proj = Linear(hidden, inner)
+        self.o_norm = RMSNorm(shape.width, eps)
         self.o_proj = Linear(inner, hidden)
 
     def forward(self, x: Tensor, scope: PackedScope, cache: None = None) -> Tensor:
@@ -59,7 +63,8 @@ class DeltaAttention(nn.Module):
             short_convolution(next(projected)[0], convolution.weight[:, 0], positions).unflatten(1, by_head)
             for convolution in (self.q_conv1d, self.k_conv1d, self.v_conv1d)
         )
-        (gates, rates), decay = projected, Decay(self.A_log, self.dt_bias, self.shape.lowest_gate)
+        gates, rates = projected
+        decay = Decay(self.A_log, self.dt_bias, self.shape.lowest_gate)
         return delta_rule(queries, keys, values, gates[0].unflatten(1, by_head), rates[0], decay, lengths)
 
 

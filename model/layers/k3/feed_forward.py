@@ -27,7 +27,8 @@ class LatentExperts(MixtureOfExperts):
 
     def __init__(self, config: ExpertsConfig, hidden: int, k3: K3Config, eps: float) -> None:
         super().__init__(replace(config, shared=0), hidden)
-        self.activation, self.experts = k3.activation, RoutedExperts(config, k3.expert_latent)
+        self.activation = k3.activation
+        self.experts = RoutedExperts(config, k3.expert_latent)
         if config.shared:
             self.shared_experts = SituBlock(hidden, config.shared * config.width, k3.activation)
         self.routed_expert_down_proj = Linear(hidden, k3.expert_latent)
@@ -35,8 +36,11 @@ class LatentExperts(MixtureOfExperts):
         self.routed_expert_up_proj = Linear(k3.expert_latent, hidden)
 
     def forward(self, x: Tensor) -> Tensor:
-        tokens, gate_up, down = x.flatten(0, -2), self.experts.gate_up_proj, self.experts.down_proj
-        latent, (chosen, shares) = self.routed_expert_down_proj(tokens), self.gate(tokens)
+        tokens = x.flatten(0, -2)
+        gate_up = self.experts.gate_up_proj
+        down = self.experts.down_proj
+        latent = self.routed_expert_down_proj(tokens)
+        chosen, shares = self.gate(tokens)
         sums = frozen_experts(latent, chosen, shares, gate_up, down, activation=self.activation)
         routed = self.from_latent(sums).view_as(x)
         return routed if self.shared_experts is None else routed + self.shared_experts(x)

@@ -29,7 +29,8 @@ class TargetLayer(nn.Module):
 
     @staticmethod
     def build_attention(config: TargetConfig, layer: int) -> nn.Module:
-        shape, hidden = config.attention, config.hidden_size
+        shape = config.attention
+        hidden = config.hidden_size
         if not isinstance(shape, MLAShape):
             return GroupedAttention(shape, hidden)
         if config.index:

@@ -21,7 +21,8 @@ class CopyThreads:
         self._working: torch.cuda.Stream | None = None  # where the GPU computes
         self._copying: torch.cuda.Stream | None = None
         if device.type == "cuda":
-            self._working, self._copying = torch.cuda.current_stream(device), torch.cuda.Stream(device)
+            self._working = torch.cuda.current_stream(device)
+            self._copying = torch.cuda.Stream(device)
         self._threads = threads_on(device, count if self._copying else 1)
 
     def submit(self, task: Callable[[], Result]) -> Future[Result]:

@@ -20,7 +20,8 @@ class KeptPiece:
     def content(self, read_into: Callable[[Tensor], None], pinned: bool) -> Tensor:
         """Return the bytes, which are read only the first time."""
         if self._memory is None:
-            read_into(memory := HostArena(self.size, pinned).take(self.size))
+            memory = HostArena(self.size, pinned).take(self.size)
+            read_into(memory)
             self._memory = memory
         return self._memory
 

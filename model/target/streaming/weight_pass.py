@@ -21,7 +21,9 @@ from eagle3_mla.model.target.streaming.prefetch import Prefetcher, Read
 
 _BLOCK_BYTES = 1 << 28  # at most, unless one expert is larger
 _BLOCKS_AHEAD = 8  # at least, or a large share of the room for reading ahead would wait to be freed
-_WAITING, _DONE = "waiting", "done"  # what a rank says in place of the bytes to keep, if it wants no pass
+# A rank that wants no pass says one of these, in place of the bytes to keep.
+_WAITING = "waiting"
+_DONE = "done"
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,8 @@ def latent_attention(
     selected: Tensor | None,
 ) -> Tensor:
     nope = queries.shape[-1] - angles[0].shape[-1]
-    absorbed, rotary = per_head_product(queries[..., :nope], kv_b[:, :nope]), (queries[..., nope:], angles)
+    absorbed = per_head_product(queries[..., :nope], kv_b[:, :nope])
+    rotary = (queries[..., nope:], angles)
     parts = _attend_in_parts(absorbed, latents[:, None], None, scale, visible, rotary, selected)
     if token_class(queries.shape[:2].numel()) <= 4:
         return _merge(*parts, queries.dtype, kv_b[:, nope:])
@@ -57,18 +58,24 @@ def _attend_in_parts(
 
     In MLA there are no `values`: they are the keys up to their `rotary` end, which has queries of its own.
     """
-    (rows, tokens, heads, width), (groups, context, key_width) = queries.shape, keys.shape[1:]
-    block, is_narrow = max(triton.next_power_of_2(width), 16), width * queries.itemsize <= 1024
-    tile, step = 32 if token_class(rows * tokens) > 4 and is_narrow else 16, 32 if is_narrow else 16
+    rows, tokens, heads, width = queries.shape
+    groups, context, key_width = keys.shape[1:]
+    block = max(triton.next_power_of_2(width), 16)
+    is_narrow = width * queries.itemsize <= 1024
+    tile = 32 if token_class(rows * tokens) > 4 and is_narrow else 16
+    step = 32 if is_narrow else 16
     tiles = triton.cdiv(tokens * heads // groups, tile)
     parts = min(triton.cdiv(_PROGRAMS, tiles * rows * groups), triton.cdiv(context, 2 * step), _MOST_PARTS)
     results = queries.new_empty(rows, tokens, heads, parts, width, dtype=torch.float32)
     sums = results.new_empty(results.shape[:-1])
 
-    flat, rope, interleaved = queries.flatten(0, 1), key_width - width, False
+    flat = queries.flatten(0, 1)
+    rope = key_width - width
+    interleaved = False
     rotary_inputs: list[Tensor | int | None] = [None, None, None, 0, 0]
     if rotary:
-        ends, (cos, sin, interleaved) = rotary[0].flatten(0, 1), rotary[1]
+        ends = rotary[0].flatten(0, 1)
+        cos, sin, interleaved = rotary[1]
         rotary_inputs = [ends, *tables(queries.shape[:2], cos, sin), *ends.stride()[:2]]
     read = keys.nbytes * (1 if values is None else 2) + queries.nbytes + results.nbytes
     launch(
@@ -111,11 +118,16 @@ def _attend(
 
     The arguments that are named after a tensor and an axis, such as `k_row`, are strides.
     """
-    part, parts = tl.program_id(1), tl.num_programs(1)
-    row, group = tl.program_id(2).to(tl.int64) // GROUPS, tl.program_id(2).to(tl.int64) % GROUPS
+    part = tl.program_id(1)
+    parts = tl.num_programs(1)
+    row = tl.program_id(2).to(tl.int64) // GROUPS
+    group = tl.program_id(2).to(tl.int64) % GROUPS
     pair = (tl.program_id(0) * TILE + tl.arange(0, TILE))[:, None]
-    token, head = pair // (HEADS // GROUPS), group * (HEADS // GROUPS) + pair % (HEADS // GROUPS)
-    is_query, query, column = token < tokens, row * tokens + token, tl.arange(0, BLOCK)[None, :]
+    token = pair // (HEADS // GROUPS)
+    head = group * (HEADS // GROUPS) + pair % (HEADS // GROUPS)
+    is_query = token < tokens
+    query = row * tokens + token
+    column = tl.arange(0, BLOCK)[None, :]
     q = tl.load(Q + query * q_token + head * q_head + column, is_query & (column < WIDTH), 0.0)
     if ROTARY is not None:
         ROTARY += query * rotary_token + head * rotary_head
@@ -126,18 +138,21 @@ def _attend(
     size = tl.cdiv(tl.cdiv(length, parts), STEP) * STEP
     stop = tl.minimum((part + 1) * size, length)
     # The maximum starts finite, so that a query that sees no key of this part gets no NaN.
-    top, total = tl.full([TILE], -1e30, tl.float32), tl.zeros([TILE], tl.float32)
+    top = tl.full([TILE], -1e30, tl.float32)
+    total = tl.zeros([TILE], tl.float32)
     result = tl.zeros([TILE, BLOCK], tl.float32)
     for first in range(part * size, stop, STEP):
         slot = first + tl.arange(0, STEP)
-        entry, is_key = row * k_row + group * k_group + slot[:, None].to(tl.int64) * k_slot, slot < stop
+        entry = row * k_row + group * k_group + slot[:, None].to(tl.int64) * k_slot
+        is_key = slot < stop
         k = tl.load(K + entry + column, is_key[:, None] & (column < WIDTH), 0.0)
         scores = dot(q, tl.trans(k), tl.zeros([TILE, STEP], tl.float32))
         if ROTARY is not None:
             place = tl.arange(0, ROPE_BLOCK)[None, :]
             k_rotary = tl.load(K + entry + WIDTH + place, is_key[:, None] & (place < ROPE), 0.0)
             scores = dot(q_rotary, tl.trans(k_rotary), scores)
-        seen, node = is_query & is_key[None, :], (slot - start)[None, :]
+        seen = is_query & is_key[None, :]
+        node = (slot - start)[None, :]
         in_tree = tl.load(
             SEES + row * sees_row + token * sees_token + node * sees_slot, seen & (node >= 0), 1
         )
@@ -146,12 +161,15 @@ def _attend(
             seen &= tl.load(SELECTED + query * context + slot[None, :], seen, 0) != 0
         scores = tl.where(seen, scores * (scale * LOG2E), -float("inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
-        weights, fading = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
+        weights = tl.exp2(scores - higher[:, None])
+        fading = tl.exp2(top - higher)
         v = k if V is None else tl.load(V + entry + column, is_key[:, None] & (column < WIDTH), 0.0)
         result = dot(weights.to(q.dtype), v, result * fading[:, None])
-        top, total = higher, total * fading + tl.sum(weights, 1)
+        top = higher
+        total = total * fading + tl.sum(weights, 1)
 
-    out, total = (query * HEADS + head) * parts + part, tl.maximum(total, 1e-30)[:, None]
+    out = (query * HEADS + head) * parts + part
+    total = tl.maximum(total, 1e-30)[:, None]
     tl.store(RESULTS + out * WIDTH + column, result / total, is_query & (column < WIDTH))
     tl.store(SUMS + out, top[:, None] + tl.log2(total), is_query)
 
@@ -163,9 +181,12 @@ def _merge_parts(
     VALUE_BLOCK: tl.constexpr, MOST_PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one head of one token."""
-    vector, column, every = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK), tl.arange(0, MOST_PARTS)
+    vector = tl.program_id(0).to(tl.int64)
+    column = tl.arange(0, BLOCK)
+    every = tl.arange(0, MOST_PARTS)
     sums = tl.load(SUMS + vector * parts + every, every < parts, -float("inf"))
-    top, merged = tl.max(sums), tl.zeros([BLOCK], tl.float32)
+    top = tl.max(sums)
+    merged = tl.zeros([BLOCK], tl.float32)
     for first in range(0, parts, 8):
         part = first + tl.arange(0, 8)[:, None]
         weights = tl.exp2(tl.load(SUMS + vector * parts + part, part < parts, -float("inf")) - top)

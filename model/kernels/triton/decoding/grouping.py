@@ -24,7 +24,8 @@ def group_pairs(chosen: Tensor, experts: int, size: int) -> Tensor:
 
 
 def weighted_sum(results: Tensor, shares: Tensor, added: Tensor | None) -> Tensor:
-    (tokens, active), width = shares.shape, results.shape[1]
+    tokens, active = shares.shape
+    width = results.shape[1]
     out = results.new_empty(tokens, width)
     grid = tokens, triton.cdiv(width, 512)
     launch(_weighted_sum, grid, results, shares, added, out, ACTIVE=active, WIDTH=width, BLOCK=512)
@@ -37,16 +38,20 @@ def _group(
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one expert. Its tiles follow from how many pairs it has, and the experts before it."""
-    expert, offsets = tl.program_id(0), tl.arange(0, BLOCK)
-    before, count = tl.zeros([], tl.int32), tl.zeros([], tl.int32)
+    expert = tl.program_id(0)
+    offsets = tl.arange(0, BLOCK)
+    before = tl.zeros([], tl.int32)
+    count = tl.zeros([], tl.int32)
     for start in range(0, pairs, BLOCK):
         chosen = tl.load(CHOSEN + start + offsets, start + offsets < pairs, expert + 1)
         before += tl.sum((chosen < expert).to(tl.int32))
         count += tl.sum((chosen == expert).to(tl.int32))
     if BY_PAIR:
-        first, stop = before, before + count
+        first = before
+        stop = before + count
     else:
-        first, stop = expert + before // SIZE, expert + 1 + (before + count) // SIZE
+        first = expert + before // SIZE
+        stop = expert + 1 + (before + count) // SIZE
     filled = first * SIZE
     for start in range(0, pairs, BLOCK):
         is_own = tl.load(CHOSEN + start + offsets, start + offsets < pairs, expert + 1) == expert
@@ -61,7 +66,8 @@ def _weighted_sum(
     RESULTS: tl.tensor, SHARES: tl.tensor, ADDED: tl.tensor, OUT: tl.tensor, ACTIVE: tl.constexpr,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros([BLOCK], tl.float32)
     if ADDED is not None:
         total += tl.load(ADDED + token * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)

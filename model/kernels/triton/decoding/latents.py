@@ -12,7 +12,9 @@ from eagle3_mla.model.kernels.triton.rotary import rotated, tables
 def store_latents(
     raw: Tensor, norm: Tensor, eps: float, angles: Angles, cache: Tensor, slots: Tensor
 ) -> None:
-    (cos, sin, interleaved), rows, latent = angles, as_rows(raw), len(norm)
+    cos, sin, interleaved = angles
+    rows = as_rows(raw)
+    latent = len(norm)
     rope = raw.shape[-1] - latent
     launch(
         _store, (len(rows),), rows, norm, *tables(slots.shape, cos, sin), cache, slots.contiguous(),

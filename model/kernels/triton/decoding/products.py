@@ -20,11 +20,13 @@ from eagle3_mla.model.kernels.triton.widening import as_read, widened
 from eagle3_mla.model.kernels.widening import Matrix
 
 # The rows of a tile, by token class. With no entry, rows are multiplied as vectors.
-_DENSE_TILES, _EXPERT_TILES = {4: 16, 32: 32, 256: 64}, {32: 16, 256: 32}
+_DENSE_TILES = {4: 16, 32: 32, 256: 64}
+_EXPERT_TILES = {32: 16, 256: 32}
 
 
 def product(x: Tensor, weight: Matrix, up: Matrix | None, result: torch.dtype) -> Tensor:
-    rows, weights = x.reshape(-1, x.shape[-1]).contiguous(), _Weights(weight, up)
+    rows = x.reshape(-1, x.shape[-1]).contiguous()
+    weights = _Weights(weight, up)
     out = x.new_empty(len(rows), weights.outputs, dtype=result)
     if size := _DENSE_TILES.get(token_class(len(rows))):
         weights.by_tiles(rows, out, size)
@@ -36,19 +38,22 @@ def product(x: Tensor, weight: Matrix, up: Matrix | None, result: torch.dtype) -
 def experts(
     x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Matrix, down: Matrix, shared: Tensor | None, _: bool
 ) -> Tensor:
-    x, chosen, shares = x.contiguous(), chosen.contiguous(), shares.contiguous()
-    first, second = _Weights(*gate_up.chunk(2, 1)), _Weights(down, None)
-    inner, shared = (
-        x.new_empty(chosen.numel(), first.outputs),
-        None if shared is None else shared.contiguous(),
-    )
+    x = x.contiguous()
+    chosen = chosen.contiguous()
+    shares = shares.contiguous()
+    first = _Weights(*gate_up.chunk(2, 1))
+    second = _Weights(down, None)
+    inner = x.new_empty(chosen.numel(), first.outputs)
+    shared = None if shared is None else shared.contiguous()
     if size := _EXPERT_TILES.get(token_class(len(x))):
-        members, results = group_pairs(chosen, len(down), size), x.new_empty(len(inner), second.outputs)
+        members = group_pairs(chosen, len(down), size)
+        results = x.new_empty(len(inner), second.outputs)
         first.by_tiles(x, inner, size, chosen, members)
         second.by_tiles(inner, results, size, chosen, members)
         return weighted_sum(results, shares, shared)
     first.by_vectors(x, inner, chosen)
-    second.by_vectors(inner, out := torch.empty_like(x), chosen, shares, shared)
+    out = torch.empty_like(x)
+    second.by_vectors(inner, out, chosen, shares, shared)
     return out
 
 
@@ -83,10 +88,13 @@ class _Weights:
     def by_tiles(
         self, x: Tensor, out: Tensor, size: int, chosen: Tensor | None = None, members: Tensor | None = None
     ) -> None:
-        tiles, read = triton.cdiv(len(out), size), 1.0
+        tiles = triton.cdiv(len(out), size)
+        read = 1.0
         if members is not None:  # the experts that independent choices would touch
-            tiles, read = len(members), len(self.weight) * (1 - (1 - 1 / len(self.weight)) ** len(out))
-        block, step = 32 if size < 64 else 64, 256 // out.itemsize // (1 if size < 64 else 2)
+            tiles = len(members)
+            read = len(self.weight) * (1 - (1 - 1 / len(self.weight)) ** len(out))
+        block = 32 if size < 64 else 64
+        step = 256 // out.itemsize // (1 if size < 64 else 2)
         launch(
             _tile_product, (tiles, triton.cdiv(self.outputs, block)), x, *self._arguments(), chosen, members,
             out, len(out), work=self._work(len(out), read), COPIES=len(out) // len(x), ROWS=size, BLOCK=block,
@@ -94,7 +102,8 @@ class _Weights:
         )  # fmt: skip
 
     def _arguments(self) -> tuple[Any, ...]:
-        parts, stacked = _tensors(self.weight), len(self.weight.shape) > 2
+        parts = _tensors(self.weight)
+        stacked = len(self.weight.shape) > 2
         strides = (part.stride(0) if stacked and part is not None else 0 for part in parts)
         return *parts, *((None,) * 3 if self.up is None else _tensors(self.up)), *strides
 
@@ -104,7 +113,8 @@ class _Weights:
         return {"OUTPUTS": outputs, "INPUTS": inputs, "HEIGHT": height, "WIDTH": min(width, inputs)}
 
     def _work(self, rows: int, matrices_read: float) -> Work:
-        count, stack = 1 if self.up is None else 2, self.weight.shape[:-2].numel()
+        count = 1 if self.up is None else 2
+        stack = self.weight.shape[:-2].numel()
         flops = 2 * rows * count * self.weight.shape[-2:].numel()
         return Work("product", flops, matrices_read * count * self.weight.nbytes / stack)
 
@@ -135,7 +145,8 @@ def _weight_tile(
         inside = (row[:, None] < OUTPUTS) & (column < INPUTS)
         tile = tl.load(VALUES + value_offset + row[:, None] * INPUTS + column, inside, 0.0)
     else:
-        octet, blocks = (start // 8 + tl.arange(0, STEP // 8))[None, :, None], (INPUTS + WIDTH - 1) // WIDTH
+        octet = (start // 8 + tl.arange(0, STEP // 8))[None, :, None]
+        blocks = (INPUTS + WIDTH - 1) // WIDTH
         tile = widened(
             VALUES + value_offset, SCALES + scale_offset, blocks, 1, row[:, None, None], octet, OUTPUTS,
             INPUTS, HEIGHT, WIDTH,
@@ -152,13 +163,17 @@ def _vector_product(
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """A row of `OUT` sums `TERMS` pairs, and a row of `X` serves `COPIES` of them."""
-    row, output = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    total, up = tl.zeros([BLOCK, STEP], tl.float32), tl.zeros([BLOCK, STEP], tl.float32)
+    row = tl.program_id(0).to(tl.int64)
+    output = tl.program_id(1).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros([BLOCK, STEP], tl.float32)
+    up = tl.zeros([BLOCK, STEP], tl.float32)
     for term in tl.static_range(TERMS):
         pair = row * TERMS + term
         expert = 0 if CHOSEN is None else tl.load(CHOSEN + pair)
-        values, scales = expert * value_stride, expert * scale_stride
-        factor, up_factor = 1.0, 1.0
+        values = expert * value_stride
+        scales = expert * scale_stride
+        factor = 1.0
+        up_factor = 1.0
         if FACTORS is not None:
             factor = _row_factors(FACTORS, expert * factor_stride, output, OUTPUTS)[:, None]
         if UP_FACTORS is not None:
@@ -212,15 +227,21 @@ def _tile_product(
 ) -> None:  # fmt: skip
     """A tile is consecutive rows of `OUT`, or the `MEMBERS` that share an expert."""
     kind: tl.constexpr = OUT.dtype.element_ty
-    row, expert = tl.program_id(0) * ROWS + tl.arange(0, ROWS), 0
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    expert = 0
     if MEMBERS is not None:
         first = tl.load(MEMBERS + tl.program_id(0) * ROWS)
         if first < 0:
             return
-        row, expert = tl.load(MEMBERS + row), tl.load(CHOSEN + first)
-    row, output = row.to(tl.int64)[:, None], tl.program_id(1).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    is_row, values, scales = (row >= 0) & (row < rows), expert * value_stride, expert * scale_stride
-    total, up = tl.zeros([ROWS, BLOCK], tl.float32), tl.zeros([ROWS, BLOCK], tl.float32)
+        row = tl.load(MEMBERS + row)
+        expert = tl.load(CHOSEN + first)
+    row = row.to(tl.int64)[:, None]
+    output = tl.program_id(1).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    is_row = (row >= 0) & (row < rows)
+    values = expert * value_stride
+    scales = expert * scale_stride
+    total = tl.zeros([ROWS, BLOCK], tl.float32)
+    up = tl.zeros([ROWS, BLOCK], tl.float32)
     for start in range(0, INPUTS, STEP):
         column = start + tl.arange(0, STEP)[None, :]
         x = tl.load(X + row // COPIES * INPUTS + column, is_row & (column < INPUTS), 0.0).to(kind)

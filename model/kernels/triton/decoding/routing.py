@@ -32,9 +32,12 @@ def _top_experts(
     ACTIVE_BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one token, whose scores are a tile [groups, experts of a group]."""
-    token, never = tl.program_id(0), -float("inf")
-    group, member = tl.arange(0, GROUP_BLOCK), tl.arange(0, SIZE_BLOCK)[None, :]
-    expert, exists = group[:, None] * SIZE + member, (group[:, None] < GROUPS) & (member < SIZE)
+    token = tl.program_id(0)
+    never = -float("inf")
+    group = tl.arange(0, GROUP_BLOCK)
+    member = tl.arange(0, SIZE_BLOCK)[None, :]
+    expert = group[:, None] * SIZE + member
+    exists = (group[:, None] < GROUPS) & (member < SIZE)
     logits = tl.load(LOGITS + token * (GROUPS * SIZE) + expert, exists, never)
     if SIGMOID:
         scores = tl.sigmoid(logits)
@@ -54,7 +57,8 @@ def _top_experts(
         merit = tl.where(rank[:, None] < ACTIVE_GROUPS, merit, never)
 
     slot = tl.arange(0, ACTIVE_BLOCK)
-    chosen, shares = tl.zeros([ACTIVE_BLOCK], tl.int32), tl.zeros([ACTIVE_BLOCK], tl.float32)
+    chosen = tl.zeros([ACTIVE_BLOCK], tl.int32)
+    shares = tl.zeros([ACTIVE_BLOCK], tl.float32)
     for place in tl.static_range(ACTIVE):
         # If the scores are NaN, none equals the greatest. The last expert keeps the id within the weights.
         best = tl.min(tl.where(exists & (merit == tl.max(merit)), expert, GROUPS * SIZE - 1))

@@ -16,7 +16,9 @@ def _grid(rows: int, width: int) -> tuple[int, int]:
 
 
 def situ(gate: Tensor, up: Tensor, gate_limit: float, up_limit: float) -> Tensor:
-    out, gate, up = gate.new_empty(gate.shape), as_rows(gate), as_rows(up)
+    out = gate.new_empty(gate.shape)
+    gate = as_rows(gate)
+    up = as_rows(up)
     rows, width = gate.shape
     arguments = gate, up, out, gate.stride(0), up.stride(0), rows, gate_limit, up_limit
     launch(_situ, _grid(rows, width), *arguments, WIDTH=width, **_TILE)
@@ -24,14 +26,17 @@ def situ(gate: Tensor, up: Tensor, gate_limit: float, up_limit: float) -> Tensor
 
 
 def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
-    out, tile, rows = x.new_empty(x.shape), row_tile(x.shape[-1]), x.shape[:-1].numel()
+    out = x.new_empty(x.shape)
+    tile = row_tile(x.shape[-1])
+    rows = x.shape[:-1].numel()
     arguments = x.contiguous(), gate.contiguous(), weight, out, rows, eps
     launch(_gated_norm, (triton.cdiv(rows, tile["ROWS"]),), *arguments, **tile)
     return out
 
 
 def short_convolution(x: Tensor, weight: Tensor, positions: Tensor) -> Tensor:
-    out, (rows, width) = x.new_empty(x.shape), x.shape
+    out = x.new_empty(x.shape)
+    rows, width = x.shape
     arguments = x.contiguous(), weight.contiguous(), positions, out, rows
     launch(_short_convolution, _grid(rows, width), *arguments, WIDTH=width, TAPS=weight.shape[1], **_TILE)
     return out
@@ -68,7 +73,8 @@ def _gated_norm(
 ) -> None:  # fmt: skip
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     column = tl.arange(0, BLOCK)[None, :]
-    inside, place = (row < rows) & (column < WIDTH), row * WIDTH + column
+    inside = (row < rows) & (column < WIDTH)
+    place = row * WIDTH + column
     x = tl.load(X + place, inside, 0.0).to(tl.float32)
     gate = tl.sigmoid(tl.load(GATE + place, inside, 0.0).to(tl.float32))
     scale = tl.rsqrt(tl.sum(x * x, 1) / WIDTH + eps)[:, None]
@@ -83,7 +89,8 @@ def _short_convolution(
 ) -> None:  # fmt: skip
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     column = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, :]
-    inside, position = (row < rows) & (column < WIDTH), tl.load(POSITIONS + row, row < rows, 0)
+    inside = (row < rows) & (column < WIDTH)
+    position = tl.load(POSITIONS + row, row < rows, 0)
     total = tl.zeros([ROWS, BLOCK], tl.float32)
     for back in tl.static_range(TAPS):
         x = tl.load(X + (row - back) * WIDTH + column, inside & (position >= back), 0.0).to(tl.float32)

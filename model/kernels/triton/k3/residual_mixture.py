@@ -9,7 +9,8 @@ from eagle3_mla.model.kernels.triton.launch import launch, row_tile
 
 def residual_mixture(blocks: Tensor, running: Tensor, query: Tensor, eps: float) -> Tensor:
     """Within a block, as in `running`, the tokens' rows follow each other."""
-    out, tile = running.new_empty(running.shape), row_tile(running.shape[1])
+    out = running.new_empty(running.shape)
+    tile = row_tile(running.shape[1])
     arguments = blocks, running, query, out, len(blocks), blocks.stride(0), len(running), eps
     launch(_residual_mixture, (triton.cdiv(len(running), tile["ROWS"]),), *arguments, **tile)
     return out
@@ -28,15 +29,20 @@ def _residual_mixture(
 ) -> None:  # fmt: skip
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     column = tl.arange(0, BLOCK)[None, :]
-    inside, place = (row < rows) & (column < WIDTH), row * WIDTH + column
+    inside = (row < rows) & (column < WIDTH)
+    place = row * WIDTH + column
     query = tl.load(QUERY + column, column < WIDTH, 0.0)
     total = tl.load(RUNNING + place, inside, 0.0).to(tl.float32)
-    highest, weights = _score(total, query, eps, WIDTH), tl.full([ROWS, 1], 1.0, tl.float32)
+    highest = _score(total, query, eps, WIDTH)
+    weights = tl.full([ROWS, 1], 1.0, tl.float32)
     for _ in range(count):
         x = tl.load(BLOCKS + place, inside, 0.0).to(tl.float32)
         score = _score(x, query, eps, WIDTH)
         higher = tl.maximum(highest, score)
-        kept, weight = tl.exp(highest - higher), tl.exp(score - higher)
-        total, weights, highest = total * kept + x * weight, weights * kept + weight, higher
+        kept = tl.exp(highest - higher)
+        weight = tl.exp(score - higher)
+        total = total * kept + x * weight
+        weights = weights * kept + weight
+        highest = higher
         BLOCKS += block_stride
     tl.store(OUT + place, (total / weights).to(OUT.dtype.element_ty), inside)
