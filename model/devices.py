@@ -15,7 +15,10 @@ _CUDA_13_DRIVER = 580
 
 
 def has_gpu() -> bool:
-    """Whether torch has a GPU. One that it cannot use is refused: on the CPU the work would take weeks."""
+    """Return whether torch has a GPU.
+
+    One that it cannot use is refused: on the CPU the work would take weeks.
+    """
     if torch.cuda.is_available():
         return True
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1", "NoDevFiles")
@@ -34,7 +37,7 @@ def has_gpu() -> bool:
 
 @functools.cache
 def _nvidia_gpu() -> tuple[str, str] | None:
-    """The name and driver version of the first GPU that this process is allowed to see."""
+    """Return the name and driver version of the first GPU that this process is allowed to see."""
     query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     try:
         listed = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout
@@ -49,7 +52,7 @@ def default_device() -> torch.device:
 
 
 def parse_devices(text: str | None) -> list[torch.device]:
-    """The value of `--devices`: `cpu`, `cuda:0,cuda:1` and the like, or `all` for every GPU."""
+    """Parse the value of `--devices`: `cpu`, `cuda:0,cuda:1` and the like, or `all` for every GPU."""
     if text is None:
         return [default_device()]
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
@@ -66,7 +69,10 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def inference_dtype(name: str, device: torch.device) -> torch.dtype:
-    """`auto` is bfloat16 on a GPU. On a CPU it is float32, so that outputs equal those of transformers."""
+    """Return the dtype for inference.
+
+    `auto` is bfloat16 on a GPU. On a CPU it is float32, so that outputs equal those of transformers.
+    """
     if name == "auto":
         return torch.bfloat16 if device.type == "cuda" else torch.float32
     if name not in DTYPES:
@@ -75,7 +81,10 @@ def inference_dtype(name: str, device: torch.device) -> torch.dtype:
 
 
 def training_dtype(name: str, device: torch.device) -> torch.dtype:
-    """`auto` is bfloat16 wherever the hardware has it. A CPU that emulates it is four times slower."""
+    """Return the dtype for training.
+
+    `auto` is bfloat16 wherever the hardware has it. A CPU that emulates it is four times slower.
+    """
     if name == "auto" and device.type == "cpu" and torch.cpu._is_avx512_bf16_supported():
         return torch.bfloat16
     return inference_dtype(name, device)
@@ -94,7 +103,7 @@ def describe_device(device: torch.device) -> str:
 
 
 def cpu_field(name: str) -> str:
-    """The value of a field of /proc/cpuinfo. Empty if there is none, as on other systems than Linux."""
+    """Return the value of a field of /proc/cpuinfo. It is empty if there is none, as outside Linux."""
     try:
         with open("/proc/cpuinfo") as lines:
             return next((line.partition(":")[2].strip() for line in lines if line.startswith(name)), "")

@@ -29,7 +29,10 @@ class HostArena:
     """
 
     def __init__(self, capacity: int, pinned: bool = False) -> None:
-        """PyTorch does not track `pinned` pieces, so hold on to one until a non-blocking copy has ended."""
+        """Reserve the addresses.
+
+        PyTorch does not track `pinned` pieces, so hold on to one until a non-blocking copy has ended.
+        """
         self.capacity = capacity
         self._pinned = pinned
         pages = mmap.mmap(-1, max(capacity, 1), mmap.MAP_PRIVATE)

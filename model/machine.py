@@ -23,7 +23,7 @@ USABLE = 0.9  # of the free memory; the rest is for fragmentation and the librar
 
 @dataclass(frozen=True)
 class Memory:
-    """Bytes, for one rank. Without a GPU, both come out of the host's memory."""
+    """The bytes that one rank. Without a GPU, both come out of the host's memory."""
 
     device: float = 0.0
     host: float = 0.0
@@ -68,7 +68,10 @@ def rank_count() -> int:
 
 
 def rank_device() -> torch.device:
-    """Capture runs before there is a process group, so the launcher's variables say which GPU is ours."""
+    """Return this rank's device.
+
+    Capture runs before there is a process group, so the launcher's variables say which GPU is ours.
+    """
     launch = Launch.from_environment()
     if launch.cpu_only or not has_gpu():
         return torch.device("cpu")
@@ -86,12 +89,12 @@ def same_disk(one: Path, other: Path) -> bool:
 
 
 def _existing(folder: Path) -> Path:
-    """The folder, or its nearest parent that exists."""
+    """Return the folder, or its nearest parent that exists."""
     return next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
 
 
 def free_host_memory(system: Path = Path("/")) -> float:
-    """What the system reports, or less if a container or a Slurm job has a limit of its own."""
+    """Return the system's free memory, or less if a container or a Slurm job has a limit of its own."""
     room = [float(psutil.virtual_memory().available)]
     for folder, limit_file, used_key in _memory_groups(system):
         with suppress(OSError, ValueError, KeyError):  # the limit may be "max"
@@ -101,7 +104,7 @@ def free_host_memory(system: Path = Path("/")) -> float:
 
 
 def _memory_groups(system: Path) -> Iterator[tuple[Path, str, str]]:
-    """This process's cgroups and those above them, each with where it keeps its limit and its use."""
+    """Yield this process's cgroups and those above them, each with where it keeps its limit and its use."""
     with suppress(OSError):
         for line in (system / "proc/self/cgroup").read_text().splitlines():
             _, controllers, group = line.split(":", 2)

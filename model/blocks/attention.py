@@ -34,14 +34,17 @@ TILE = (256, 2048)  # the rows and the keys whose scores the plain version holds
 
 class BlockAttention(Protocol):
     def __call__(self, queries: Tensor, own: KeysAndValues, context: KeysAndValues, scale: float) -> Tensor:
-        """`own` are the keys and values of the blocks' rows."""
+        """Attend to the context and the blocks. `own` are the keys and values of the blocks' rows."""
 
 
 Version = Callable[[Blocks, Sight, torch.device], BlockAttention]
 
 
 def choose_attention(setting: str, shape: MLAShape, like: Tensor) -> Version:
-    """`setting` is `train.attention`. `like` has the device and the compute type."""
+    """Return the version of block attention that is to run.
+
+    `setting` is `train.attention`. `like` has the device and the compute type.
+    """
     if setting != "auto":
         return TileByTile
     return choose(BLOCK_ATTENTION, like, heads=shape.heads, key=shape.key_width, value=shape.value_width)
@@ -65,7 +68,7 @@ class FusedAttention:
 
 @dataclass(frozen=True)
 class _Tile:
-    """Some rows and some keys. Both functions give views of tensors [heads, rows or keys, width]."""
+    """A tile of rows and keys. keys. Both functions give views of tensors [heads, rows or keys, width]."""
 
     rows: Callable[[Tensor], Tensor]
     keys: Callable[[Tensor], Tensor]
@@ -96,7 +99,7 @@ class TileByTile:
             return _Attend.apply(self, scale, *tensors).transpose(0, 1).to(queries.dtype)
 
     def tiles(self) -> Iterator[_Tile]:
-        """The blocks' own keys come first, since every row sees one of them."""
+        """Yield the tiles. The blocks' own keys come first, since every row sees one of them."""
         blocks = self._blocks
         own = self._blocks.own(self._sight)
         row = np.arange(blocks.rows)
@@ -173,7 +176,7 @@ class _Attend(torch.autograd.Function):
 
 
 def _trial(draw: Draw, heads: int, key: int, value: int) -> Trial:
-    """Three samples, each half of it a prompt, under full attention and under a window."""
+    """Build a trial of three samples, each half of it a prompt, under full attention and under a window."""
     lengths = [2 + draw.rows * share // 8 for share in (0, 2, 6)]
     starts = np.cumsum([0, *lengths[:-1]])
     stops = [start + np.arange(size // 2, size, 4) for start, size in zip(starts, lengths, strict=True)]

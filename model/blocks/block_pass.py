@@ -29,7 +29,7 @@ class _Shared:
 
 
 class BlockPass:
-    """`attention` is the recipe's `train.attention`.
+    """A block head's training pass. `attention` is the recipe's `train.attention`.
 
     `recompute` keeps only the inputs of each layer, and computes the rest again in the backward pass.
     """
@@ -48,14 +48,14 @@ class BlockPass:
         self.shared = SharedEntries()
 
     def __call__(self, pack: Pack) -> Tensor:
-        """As `Unroll`: [steps, labels, hidden], for a pack in which every label is an anchor."""
+        """Return outputs [steps, labels, hidden] as `Unroll` does. Every label must be an anchor."""
         assert len(pack.anchors) == len(pack.rows)
         return torch.stack(
             [drafts.roll(step, 0) for step, drafts in enumerate(self.by_block(pack).unbind(1))]
         )
 
     def by_block(self, pack: Pack) -> Tensor:
-        """What `lm_head` reads for each draft of each anchor: [blocks, drafts, hidden]."""
+        """Return what `lm_head` reads for each draft of each anchor: [blocks, drafts, hidden]."""
         head = self.head
         stream, shared = self._start(pack)
         added = None
@@ -69,7 +69,7 @@ class BlockPass:
         return head.read_out(stream, added)
 
     def first_attention(self, pack: Pack) -> Tensor:
-        """What the first layer's `o_proj` reads: [blocks, drafts, heads * value width]."""
+        """Return what the first layer's `o_proj` reads: [blocks, drafts, heads * value width]."""
         stream, shared = self._start(pack)
         attended, *_ = self._attend(0, shared, stream, None)
         return attended.reshape(*stream.shape[:2], -1)[:, self.head.block.rows(0) :]
@@ -107,7 +107,7 @@ class BlockPass:
 
 
 def _context_latents(head: BlockHead, aux: Tensor, rotation: Rotation) -> Tensor:
-    """[tokens, layers, width]"""
+    """Return the context's latents for every layer: [tokens, layers, width]."""
     context = head.project(aux)
     layers = map(head.layer, range(len(head.layers)))
     return torch.stack([layer.self_attn.latents(context, rotation) for layer in layers], 1)

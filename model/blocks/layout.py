@@ -22,7 +22,7 @@ class Bounds:
 
 @dataclass(frozen=True)
 class Blocks:
-    """Both arrays hold indices into the pack's tokens."""
+    """The places of a pack's blocks. Both arrays hold indices into the pack's tokens."""
 
     sample_starts: np.ndarray  # [blocks]
     context_stops: np.ndarray  # [blocks]: where the anchor lies
@@ -38,18 +38,18 @@ class Blocks:
 
     @property
     def positions(self) -> np.ndarray:
-        """[blocks, rows]"""
+        """The position of each row in its sample: [blocks, rows]."""
         return (self.context_stops - self.sample_starts)[:, None] + np.arange(self.rows)
 
     def context(self, sight: Sight) -> Bounds:
-        """Among the pack's tokens."""
+        """Return the context keys that each row sees, among the pack's tokens."""
         first, stop = (np.repeat(x[:, None], self.rows, 1) for x in (self.sample_starts, self.context_stops))
         if sight.window:
             first = np.clip(stop + np.arange(self.rows) - sight.window + 1, first, stop)
         return Bounds(first, stop)
 
     def own(self, sight: Sight) -> Bounds:
-        """Among the rows of a block. It is the same in each, so the arrays are [1, rows]."""
+        """Return the rows of its block that each row sees. Blocks are alike, so the arrays are [1, rows]."""
         row = np.arange(self.rows)[None]
         first = np.maximum(row - (sight.window or self.rows) + 1, 0)
         return Bounds(first, row + 1 if sight.causal else np.full_like(row, self.rows))
@@ -83,7 +83,7 @@ class DraftsByLabel:
         return cls(labels, table.clip(0), table.clip(0) % steps, table >= 0)
 
     def by_block(self, blocks: int, steps: int) -> np.ndarray:
-        """[blocks, steps]: each draft's place in the flattened table, or the table's size if it has none."""
+        """Return each draft's place [blocks, steps] in the flattened table, or its size if there is none."""
         places = np.full(blocks * steps, self.drafts.size)
         places[self.drafts[self.filled]] = np.flatnonzero(self.filled)
         return places.reshape(blocks, steps)

@@ -14,7 +14,10 @@ from eagle3_mla.model.target.sizes import TargetSize
 
 
 def decoding_obstacle(config: TargetConfig, dtype: torch.dtype, machines: Sequence[Machine]) -> str | None:
-    """Why the target cannot decode, as a clause for a message. Its layers are spread over `machines`."""
+    """Return why the target cannot decode, as a clause for a message.
+
+    Its layers are spread over `machines`.
+    """
     if config.unsupported:
         return f"our runtime does not support it ({config.unsupported})"
     if obstacle := family_of(config).decoding_obstacle:
@@ -29,7 +32,7 @@ def decoding_obstacle(config: TargetConfig, dtype: torch.dtype, machines: Sequen
 def decoding_obstacle_here(
     config: TargetConfig, dtype: str = "auto", devices: Sequence[torch.device] | None = None
 ) -> str | None:
-    """The same for this machine's `devices`, or its default one."""
+    """Return `decoding_obstacle` for this machine's `devices`, or for its default one."""
     return decoding_obstacle(config, *_here(dtype, devices))
 
 
@@ -41,8 +44,9 @@ def _here(dtype: str, devices: Sequence[torch.device] | None) -> tuple[torch.dty
 def should_widen(
     config: TargetConfig, dtype: torch.dtype, machines: Sequence[Machine], compiled: bool = False
 ) -> bool:
-    """With the fused kernels switched off, every pass would widen quantised weights again.
+    """Return whether to dequantize the weights as they are loaded.
 
+    With the fused kernels switched off, every pass would widen quantised weights again.
     They are then widened once, if that leaves half of the memory.
     """
     is_plain = compiled or kernel_setting() == "torch"
@@ -59,7 +63,7 @@ def should_widen_here(
 def cache_rows_that_fit(
     config: TargetConfig, dtype: torch.dtype, machine: Machine, tokens: int, extra_token_bytes: int = 0
 ) -> int:
-    """How many sequences of `tokens` tokens have room for their cache, once the weights are loaded."""
+    """Return how many sequences of `tokens` tokens have room for their cache, once the weights are loaded."""
     cache_bytes = config.layers * config.cache.numbers * dtype.itemsize
     weights = TargetSize.of(config).loaded_bytes(dtype, should_widen(config, dtype, [machine]))
     room = USABLE * _device_bytes(machine) - weights

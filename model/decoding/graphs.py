@@ -51,7 +51,7 @@ class CudaGraphs:
 
 
 class RecordedRounds:
-    """The `rounds` argument of `generate`: records a round when its bucket is first needed, then replays it.
+    """The `rounds` argument of `generate`. It captures a graph when a bucket is first needed, and replays it.
 
     With no recorder and no compilation there are no buckets, and each round runs eagerly at its exact size.
     """
@@ -66,7 +66,7 @@ class RecordedRounds:
 
     @classmethod
     def best(cls, decoder: PlainDecoder, eager: bool = False, compile: bool = False) -> "RecordedRounds":
-        """CUDA graphs if the whole target is on one GPU."""
+        """Use CUDA graphs if the whole target is on one GPU."""
         graphs = decoder.device.type == "cuda" and len(decoder.target.stages) == 1 and not eager
         return cls(decoder, CudaGraphs() if graphs else None, compile)
 
@@ -85,7 +85,7 @@ class RecordedRounds:
 
     @torch.no_grad()
     def _record(self, play: Play) -> Play:
-        """Falls back to eager rounds, with a warning, if recording fails or its replay gives other tokens."""
+        """Capture a round. If that fails, or its replay gives other tokens, warn and run eagerly."""
         # This first run compiles, and sets up the libraries' handles, neither of which may be recorded.
         with rewound(self.decoder), torch._dynamo.config.patch(recompile_limit=256):
             expected = play().clone()
@@ -124,6 +124,6 @@ def rewound(decoder: PlainDecoder) -> Iterator[None]:
 
 
 def _round_up(size: int) -> int:
-    """To the next of 1, 2, 3, 4, 6, 8, 12, 16, ...: never more than half as much again."""
+    """Round up to the next of 1, 2, 3, 4, 6, 8, 12, 16, ...: never more than half as much again."""
     power = 1 << (size - 1).bit_length()
     return power * 3 // 4 if size <= power * 3 // 4 else power

@@ -47,15 +47,16 @@ class DecoderSettings:
 
 
 class PlainDecoder:
-    """Each row of the batch has `length` tokens in its cache and one more, `last`, still to be fed.
+    """A batched decoder without speculation.
 
+    Each row of the batch has `length` tokens in its cache and one more, `last`, still to be fed.
     `remaining` is how many more tokens a row may generate. At 0 it is idle, and a round leaves it as it is.
     """
 
     def __init__(
         self, target: Target, settings: DecoderSettings, lookahead: int = 1, more_draws: int = 0
     ) -> None:
-        """`lookahead` is how many slots past a row's length a round may write."""
+        """Allocate the buffers. `lookahead` is how many slots past a row's length a round may write."""
         prepack(target)
         self.target = target
         self.settings = settings
@@ -79,7 +80,7 @@ class PlainDecoder:
         self.is_stop[[token for token in settings.stop_tokens if token < len(self.is_stop)]] = True
 
     def row_state(self) -> list[Tensor]:
-        """Every tensor that a round changes, apart from the cache slots past `length`."""
+        """Return every tensor that a round changes, apart from the cache slots past `length`."""
         return [self.length, self.last, self.remaining]
 
     def caches(self) -> list[Cache]:
@@ -99,7 +100,7 @@ class PlainDecoder:
     def verify(
         self, tokens: Tensor, positions: Tensor, sees: Tensor, context: int, ragged: Ragged | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The target's choice after each of `tokens`, and their aux states. See `target_pass`."""
+        """Return the target's choice after each of `tokens`, and their aux states. See `target_pass`."""
         logits, aux, scope = self.target_pass(tokens, positions, sees, context, ragged)
         noise = scope.packed(self.noise[: len(tokens), :, 0].gather(1, positions))
         return scope.in_rows(self.settings.sampling.choose(logits, noise)), aux
@@ -107,7 +108,7 @@ class PlainDecoder:
     def target_pass(
         self, tokens: Tensor, positions: Tensor, sees: Tensor, context: int, ragged: Ragged | None = None
     ) -> tuple[Tensor, Tensor, CacheScope]:
-        """The logits after each of `tokens` [rows, count], their aux states, and the pass's scope.
+        """Return the logits after each of `tokens` [rows, count], their aux states, and the pass's scope.
 
         `sees` [rows, count, count] says which of these tokens each one attends to, besides the cached ones.
         In a `ragged` pass the logits are packed.
@@ -201,10 +202,10 @@ class PlainDecoder:
         return states
 
     def after_chunk(self, rows: slice, next_tokens: Tensor, aux: Tensor, start: Tensor, context: int) -> None:
-        """For subclasses: gets the `aux` states of each prefill chunk, from `start` up to `context`."""
+        """Let a subclass read the `aux` states of each prefill chunk, from `start` up to `context`."""
 
     def after_prefill(self, rows: slice, aux: Tensor, context: int) -> None:
-        """For subclasses: gets the `aux` states of each prompt's last token, once `last` is chosen."""
+        """Let a subclass read the `aux` states of each prompt's last token, once `last` is chosen."""
 
     def raise_not_finite(self) -> NoReturn:
         """Clear the caches first: a NaN in a masked slot would spoil every later request."""

@@ -11,8 +11,9 @@ from eagle3_mla.model.target.model import Target
 
 
 class RecordingDecoder(PlainDecoder):
-    """When `generate` yields a reply, `released` holds the states of the prompt and the reply.
+    """A plain decoder that keeps the target's states.
 
+    When `generate` yields a reply, `released` holds the states of the prompt and the reply.
     The reply's last token is never fed to the target, so it has no state.
     """
 

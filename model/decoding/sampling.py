@@ -14,8 +14,9 @@ _COLDEST = 1e-5  # below this a temperature is greedy, as in vLLM: dividing by i
 
 @dataclass(frozen=True)
 class Sampling:
-    """Temperature first, then `top_k` (0 keeps all), then `top_p`. Temperature 0 is greedy.
+    """The settings of sampling.
 
+    Temperature first, then `top_k` (0 keeps all), then `top_p`. Temperature 0 is greedy.
     With `sample_drafts` a head draws its drafts at the same temperature, instead of taking its likeliest.
     """
 
@@ -45,7 +46,7 @@ class Sampling:
         return 3 if self.sample_drafts else 1
 
     def noise(self, stream: int, count: int, draws: int | None = None) -> Tensor:
-        """Uniform numbers [count, draws] for the tokens of a reply.
+        """Return uniform numbers [count, draws] for the tokens of a reply.
 
         They are drawn before decoding starts. So a CUDA graph needs no random state, and a reply is the
         same in any batch. Unless drafts are sampled, it is also the same with and without speculation.
@@ -54,7 +55,7 @@ class Sampling:
         return torch.from_numpy(generator.random((draws or self.draws, count), np.float32)).T
 
     def choose(self, logits: Tensor, noise: Tensor) -> Tensor:
-        """A token for `logits` [..., vocabulary], drawn with the uniform `noise` [...]."""
+        """Return a token for `logits` [..., vocabulary], drawn with the uniform `noise` [...]."""
         if self.is_greedy:
             return logits.max(-1).indices
         weights, tokens = self._kept(logits)
@@ -62,18 +63,21 @@ class Sampling:
         return chosen if tokens is None else tokens.gather(-1, chosen[..., None])[..., 0]
 
     def probabilities(self, logits: Tensor) -> Tensor:
-        """The distribution that `choose` draws from, at a temperature above 0."""
+        """Return the distribution that `choose` draws from, at a temperature above 0."""
         weights, tokens = self._kept(logits)
         weights = weights / weights.sum(-1, keepdim=True)
         return weights if tokens is None else weights.new_zeros(logits.shape).scatter(-1, tokens, weights)
 
     def tempered(self, logits: Tensor) -> Tensor:
-        """The softmax at this temperature. vLLM and SGLang draw drafts from it, with no top-k or top-p."""
+        """Return the softmax at this temperature.
+
+        vLLM and SGLang draw drafts from it, with no top-k or top-p.
+        """
         logits = logits.float()
         return ((logits - logits.amax(-1, keepdim=True)) / self.temperature).softmax(-1)
 
     def _kept(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The weights of the tokens that top-k and top-p keep, and their ids if those are not in order."""
+        """Return the weights of the tokens that top-k and top-p keep, and their ids if out of order."""
         tokens = None
         if 0 < self.top_k < logits.shape[-1]:
             logits, tokens = logits.float().topk(self.top_k)
@@ -90,7 +94,7 @@ GREEDY = Sampling()
 
 
 def draw(weights: Tensor, noise: Tensor) -> Tensor:
-    """Inverse transform sampling: an index [...] in proportion to `weights` [..., count]."""
+    """Sample an index [...] in proportion to `weights` [..., count], by the inverse transform."""
     cumulative = weights.cumsum(-1)
     # 1 - noise is above 0 and at most 1, so the search never lands on a token of no probability.
     chosen = torch.searchsorted(cumulative, (1 - noise[..., None]) * cumulative[..., -1:])

@@ -34,7 +34,10 @@ class Reply:
 
 @dataclass
 class Clock:
-    """Wall-clock times. Prefills and rounds end by reading their result, so the device's work is included."""
+    """The wall-clock times of a `generate` call.
+
+    Prefills and rounds end by reading their result, so the device's work is included.
+    """
 
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
@@ -84,7 +87,7 @@ def generate_all(
     rounds: Rounds | None = None,
     clock: Clock | None = None,
 ) -> list[Reply]:
-    """The replies in the order of the requests."""
+    """Return the replies in the order of the requests."""
     return sorted(generate(decoder, requests, rounds, clock), key=lambda reply: reply.index)
 
 

@@ -42,8 +42,9 @@ _CONFIDENCE = "confidence_head.proj.weight"
 
 
 def under_our_names(stored: Mapping[str, Tensor], config: HeadConfig) -> dict[str, Tensor]:
-    """Without what the engines pass over: an output head, or a confidence head that is switched off.
+    """Return the stored tensors under our names.
 
+    Without what the engines pass over: an output head, or a confidence head that is switched off.
     A tensor that is there under both its names keeps both.
     """
     markov = config.block and config.block.markov
@@ -57,7 +58,10 @@ def block_shapes(config: HeadConfig) -> Shapes:
 
 
 def with_stored_confidence(config: HeadConfig, json: Mapping[str, Any], files: ModelFiles) -> HeadConfig:
-    """If the config is silent on the confidence head, the engines differ. The weights settle it."""
+    """Return the config with the confidence head that the weights have.
+
+    If the config is silent on the confidence head, the engines differ. The weights settle it.
+    """
     block = config.block
     given = flattened(json)
     if not (block and block.markov) or all(key in given for key in CONFIDENCE_KEYS):

@@ -47,7 +47,7 @@ _ONLY = {
 
 
 def obstacle(config: HeadConfig, engine: EngineName) -> str | None:
-    """What this head has and `engine` lacks, in any spelling."""
+    """Return what this head has and `engine` lacks, in any spelling."""
     block = config.block
     assert block
     if engine == "sglang":
@@ -122,7 +122,10 @@ def _markov_to_json(block: BlockConfig) -> dict[str, Any]:
 
 
 def _sights_to_json(block: BlockConfig) -> dict[str, Any]:
-    """Without `is_causal`, the sliding layers are causal and the others are not."""
+    """Return the config keys for the layers' attention masks.
+
+    Without `is_causal`, the sliding layers are causal and the others are not.
+    """
     causal = {sight.causal for sight in block.sights}
     window = max(sight.window or 0 for sight in block.sights)
     return {
@@ -133,7 +136,10 @@ def _sights_to_json(block: BlockConfig) -> dict[str, Any]:
 
 
 def flattened(config: Mapping[str, Any]) -> dict[str, Any]:
-    """All settings on one level. As in SGLang, `dspark_x` wins over a nested `x`, and that over a top one."""
+    """Return all settings on one level.
+
+    As in SGLang, `dspark_x` wins over a nested `x`, and that over a top one.
+    """
     given = {**config, **(config.get(SECTION) or {}), **(config.get("dspark_config") or {})}
     given = _given(**given) | {key: None for key in ("q_lora_rank",) if key in given and given[key] is None}
     prefixed = {key.removeprefix("dspark_"): given[key] for key in given if key.startswith("dspark_")}
@@ -150,7 +156,7 @@ def is_dflash2(config: Mapping[str, Any]) -> bool:
 
 
 def block_from_json(config: Mapping[str, Any], target: TargetConfig, name: str) -> HeadConfig:
-    """The head as its trainer meant it."""
+    """Return the head as its trainer meant it."""
     head = describe_block(config, target, name)
     if reasons := unimplemented(config, head):
         raise UserError(f"The head {name} cannot be run or trained here: {'; '.join(reasons)}.")
@@ -168,7 +174,7 @@ def unimplemented(config: Mapping[str, Any], head: HeadConfig) -> list[str]:
 
 
 def describe_block(config: Mapping[str, Any], target: TargetConfig, name: str) -> HeadConfig:
-    """Like `block_from_json`, but settings that are not implemented here are left out, not refused."""
+    """Read the config as `block_from_json` does, but ignore the settings that are not implemented."""
     with reading_head_config(name):
         given = flattened(config)
         for_vllm = architecture(config) == VLLM_DSPARK

@@ -48,7 +48,7 @@ class Correction:
         )
 
     def apply(self, head: Head, target: TargetConfig) -> Head:
-        """The corrected head. It shares every tensor that does not change with `head`."""
+        """Return the corrected head. It shares every tensor that does not change with `head`."""
         if self == Correction():
             return head
         if not kind_of(head.config).takes_corrections:
@@ -59,7 +59,7 @@ class Correction:
         return assemble(self.config(head.config, target), weights, head.embedding, head.vocabulary)
 
     def options(self) -> list[str]:
-        """As options of `eagle3-mla export`."""
+        """Return the correction as options of `eagle3-mla export`."""
         options = ["--aux-layers", ",".join(map(str, self.aux_layers))] if self.aux_layers else []
         options += ["--rope-theta", f"{self.rope_theta:.12g}"] if self.rope_theta else []
         options += ["--yarn", self.yarn] if self.yarn else []

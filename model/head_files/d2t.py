@@ -21,7 +21,10 @@ class MapHoldsIds(UserError):
 def read_vocabulary(
     d2t: Tensor | None, t2d: Tensor | None, config: HeadConfig, kind: MapKind = "auto"
 ) -> Tensor:
-    """The target id of each draft id. `auto` takes offsets, and refuses a map that seems to hold ids."""
+    """Return the target id of each draft id.
+
+    `auto` takes offsets, and refuses a map that seems to hold ids.
+    """
     size = config.draft_vocab_size
     if size > config.vocab_size:
         raise UserError(f"draft_vocab_size is {size}, more than vocab_size.")

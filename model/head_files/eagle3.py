@@ -50,7 +50,7 @@ class Eagle3Files(HeadFiles):
         return replace(config, draft_vocab_size=HeadWeights.read(self.files).map_length or config.vocab_size)
 
     def load(self, options: LoadOptions) -> Head:
-        """Other trainers' spellings are read as they meant them."""
+        """Load the head. Other trainers' spellings are read as they meant them."""
         config = self.config
         target = self.target
         stored = HeadWeights.read(self.files)

@@ -79,7 +79,7 @@ def head_to_json(config: HeadConfig, dtype: torch.dtype) -> dict[str, Any]:
 
 
 def common_json(config: HeadConfig, dtype: torch.dtype) -> dict[str, Any]:
-    """The keys that block heads have too."""
+    """Return the keys that block heads have too."""
     shape = config.attention
     return {
         "hidden_size": config.hidden_size,
@@ -115,7 +115,7 @@ def yarn_to_json(yarn: Yarn) -> dict[str, Any]:
 
 
 def head_from_json(config: Mapping[str, Any], target: TargetConfig, name: str) -> HeadConfig:
-    """The head as its trainer meant it. The meaning of the layer ids depends on the target."""
+    """Return the head as its trainer meant it. The meaning of the layer ids depends on the target."""
     head = describe_head(config, target, name)
     if reasons := _unimplemented(config, head):
         raise UserError(f"The head {name} cannot be run or trained here: {'; '.join(reasons)}.")
@@ -123,7 +123,7 @@ def head_from_json(config: Mapping[str, Any], target: TargetConfig, name: str) -
 
 
 def describe_head(config: Mapping[str, Any], target: TargetConfig, name: str) -> HeadConfig:
-    """Like `head_from_json`, but settings that are not implemented here are left out, not refused."""
+    """Read the config as `head_from_json` does, but ignore the settings that are not implemented."""
     with reading_head_config(name):
         given = {**ENGINE_DEFAULTS, **config}
         head = parse_common(given, target, ())
@@ -151,7 +151,7 @@ def positive_integer(config: Mapping[str, Any], key: str) -> int:
 
 
 def parse_common(given: Mapping[str, Any], target: TargetConfig, aux_layers: tuple[int, ...]) -> HeadConfig:
-    """The sizes and RoPE, which block heads spell in the same way."""
+    """Parse the sizes and RoPE, which block heads spell in the same way."""
     if given.get(VERSION_KEY, 1) > FORMAT_VERSION:
         raise UserError(f"its format has version {given[VERSION_KEY]}; upgrade eagle3-mla")
     check_limits(given)
@@ -192,13 +192,16 @@ def architecture(config: Mapping[str, Any]) -> str:
 
 
 def is_eagle3_mla(config: Mapping[str, Any]) -> bool:
-    """Under the engines' names, or under another trainer's name with MLA sizes."""
+    """Return whether this is an EAGLE-3 head: by the engines' names, or another name with MLA sizes."""
     name = architecture(config)
     return name in (ARCHITECTURE, ALIAS) or ("eagle" in name.lower() and bool(config.get("kv_lora_rank")))
 
 
 def from_nemo(config: Mapping[str, Any]) -> bool:
-    """NeMo Automodel writes a copy of the target's config, with settings that its head never reads."""
+    """Return whether NeMo wrote the config.
+
+    NeMo Automodel writes a copy of the target's config, with settings that its head never reads.
+    """
     return architecture(config) in _NEMO_NAMES
 
 
@@ -207,7 +210,7 @@ def head_layers(config: Mapping[str, Any]) -> int:
 
 
 def pairs_halves(config: Mapping[str, Any]) -> bool:
-    """Whether the weights were trained with Llama's rotary pairing."""
+    """Return whether the weights were trained with Llama's rotary pairing."""
     return config.get("rope_interleave") is False and not from_nemo(config)
 
 
@@ -216,7 +219,7 @@ def rope_section(config: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def has_other_scaling(config: Mapping[str, Any]) -> bool:
-    """Whether RoPE has a scaling other than YaRN. The engines would run it as YaRN."""
+    """Return whether RoPE has a scaling other than YaRN. The engines would run it as YaRN."""
     scaling = rope_section(config).get("rope_type") or rope_section(config).get("type")
     return scaling not in (None, "default", "yarn", "deepseek_yarn")
 
@@ -239,12 +242,12 @@ def _rope(config: Mapping[str, Any]) -> RopeConfig:
 
 
 def unscaled(yarn: Yarn) -> Yarn:
-    """YaRN's frequencies without its change to the attention scale, which is how NeMo trains."""
+    """Return YaRN's frequencies without its change to the attention scale, which is how NeMo trains."""
     return replace(yarn, mscale=0.0, mscale_all_dim=0.0, attention_factor=None, truncate=True)
 
 
 def ignored_settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Settings that change ModelOpt's head in training, and that no MLA head follows in serving."""
+    """Return settings that change ModelOpt's head in training, and that no MLA head follows in serving."""
     nested = eagle_section(config)
     return {key: nested[key] for key, only in _ONLY_NESTED.items() if nested.get(key) not in (None, only)}
 
@@ -258,7 +261,7 @@ def _unimplemented(config: Mapping[str, Any], head: HeadConfig) -> list[str]:
 def other_settings(
     config: Mapping[str, Any], head: HeadConfig, settings: Iterable[tuple[str, Any, Any]]
 ) -> list[str]:
-    """What is not implemented of a head's RoPE and `settings`: (key, value, the only value that is)."""
+    """Return what is not implemented of a head's RoPE and `settings`: (key, value, implemented value)."""
     scaling = head.rope.scaling
     reasons = [
         f"its {key} is {value}, and only {only} is implemented"

@@ -16,12 +16,15 @@ def eagle_section(config: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def nested_ids(head: HeadConfig) -> list[int]:
-    """vLLM reads the top-level ids, and SGLang these, to which it adds 1 on a Llama-style target."""
+    """Return the layer ids for `eagle_config`.
+
+    vLLM reads the top-level ids, and SGLang these, to which it adds 1 on a Llama-style target.
+    """
     return [layer if head.mla_target else layer - 1 for layer in head.aux_layers]
 
 
 def vllm_layers(config: Mapping[str, Any], target: TargetConfig) -> tuple[int, ...]:
-    """The aux layers that vLLM reads. It uses the nested ids only to size `fc`."""
+    """Return the aux layers that vLLM reads. It uses the nested ids only to size `fc`."""
     ids = _ids(config.get(IDS)) or _ids(eagle_section(config).get("layer_ids"))
     return ids or engine_default_layers(target.layers)
 
@@ -31,20 +34,23 @@ def vllm_layer_count(config: Mapping[str, Any]) -> int:
 
 
 def sglang_layers(config: Mapping[str, Any], target: TargetConfig) -> tuple[int, ...]:
-    """The aux layers that SGLang reads. On an MLA target it guesses the numbering from the first id."""
+    """Return the aux layers that SGLang reads.
+
+    On an MLA target it guesses the numbering from the first id.
+    """
     nested = eagle_section(config).get(IDS) or []
     shift = 1 if not isinstance(target.attention, MLAShape) or nested[:1] == [1] else 0
     return tuple(layer + shift for layer in _ids(nested)) or engine_default_layers(target.layers)
 
 
 def layers_are_ambiguous(config: Mapping[str, Any], target: TargetConfig) -> bool:
-    """Whether another trainer's config names two different sets of layers."""
+    """Return whether another trainer's config names two different sets of layers."""
     both = config.get(IDS) and eagle_section(config).get(IDS) and VERSION_KEY not in config
     return bool(both) and vllm_layers(config, target) != sglang_layers(config, target)
 
 
 def meant_layers(config: Mapping[str, Any], target: TargetConfig) -> tuple[int, ...]:
-    """The layers that the head was trained on, judged by how each trainer writes them."""
+    """Return the layers that the head was trained on, judged by how each trainer writes them."""
     section = eagle_section(config)
     default = default_aux_layers(target.layers)
     top = _ids(config.get(IDS)) or _ids(section.get("layer_ids"))

@@ -53,7 +53,7 @@ class HeadWeights:
 
 
 def is_copy(copy: Tensor, original: Tensor) -> bool:
-    """Equal but for the rounding of the copy's dtype."""
+    """Return whether the tensors are equal but for the rounding of the copy's dtype."""
     return torch.equal(copy, original.to(copy.dtype))
 
 
@@ -86,7 +86,10 @@ class Shapes:
 
 
 def weight_shapes(config: HeadConfig, layers: int = 1, target_width: int | None = None) -> Shapes:
-    """Several `layers`, or another `target_width`, make a head that we can check but not run."""
+    """Return the shapes that the config implies.
+
+    Several `layers`, or another `target_width`, make a head that we can check but not run.
+    """
     shapes = stored_shapes(config)
     first = {name.removeprefix("layers.0."): shape for name, shape in shapes.items() if "layers.0." in name}
     hidden = config.hidden_size

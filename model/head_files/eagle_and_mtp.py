@@ -52,12 +52,18 @@ def is_targets_own(head: str | Path) -> bool:
 
 
 def ships_mtp(target: ModelWeights) -> bool:
-    """Fine-tuned and quantised copies of a model often keep the config's entry and drop the layer."""
+    """Return whether the target's files hold an MTP layer.
+
+    Fine-tuned and quantised copies of a model often keep the config's entry and drop the layer.
+    """
     return f"model.layers.{target.config.layers}.eh_proj.weight" in target.file_of
 
 
 class EagleOrMtpFiles(HeadFiles):
-    """What the two kinds share: their tensors are those of a plain language model, under a `prefix`."""
+    """The files of an EAGLE or MTP head.
+
+    Their their tensors are those of a plain language model, under a `prefix`.
+    """
 
     @classmethod
     def engine_obstacle(cls, config: HeadConfig, engine: EngineName) -> str | None:
@@ -80,15 +86,15 @@ class EagleOrMtpFiles(HeadFiles):
 
     @staticmethod
     def stored_name(name: str) -> str:
-        """The stored name of one of the head's parameters, after the prefix."""
+        """Return the stored name of one of the head's parameters, after the prefix."""
         return name
 
     def own_tensors(self) -> list[str]:
-        """The names in the files that belong to the head."""
+        """Return the names in the files that belong to the head."""
         return list(self.source.file_of)
 
     def faults(self) -> list[str]:
-        """Tensors that are missing, unknown, misshapen or unreadable. Reads them all."""
+        """Return the tensors that are missing, unknown, misshapen or unreadable. This reads them all."""
         wanted = self._pieces(_meta_weights(self.config), self.prefix)
         found = self._unknown(wanted)
         for name, piece in wanted.items():
@@ -128,7 +134,10 @@ class EagleOrMtpFiles(HeadFiles):
 
     @classmethod
     def _tensors(cls, head: Head, prefix: str, dtype: torch.dtype | None) -> dict[str, Tensor]:
-        """Without a `dtype` each keeps its own, so that frozen experts stay narrow in a checkpoint."""
+        """Return the tensors to store.
+
+        Without a `dtype` each keeps its own, so that frozen experts stay narrow in a checkpoint.
+        """
         weights = {k: v for k, v in head.state_dict().items() if k != LM_HEAD}
         tensors = {}
         for name, piece in cls._pieces(weights, prefix).items():
@@ -139,7 +148,7 @@ class EagleOrMtpFiles(HeadFiles):
 
     @classmethod
     def _pieces(cls, weights: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
-        """Views of the head's `weights` under their stored names, with stacked experts taken apart."""
+        """Return views of the head's `weights` under their stored names, with stacked experts taken apart."""
         pieces = {}
         for parameter, weight in weights.items():
             name = prefix + cls.stored_name(parameter)

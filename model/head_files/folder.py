@@ -35,7 +35,7 @@ FILES: Mapping[KindName, type[HeadFiles]] = {
 
 
 def file_names(kind: HeadKind) -> tuple[str, str]:
-    """The names of the config file and of the weights file."""
+    """Return the names of the config file and of the weights file."""
     return FILES[kind.name].config_file, FILES[kind.name].weights_file
 
 
@@ -69,7 +69,7 @@ def save_head(head: Head, folder: Path, target: ModelWeights, dtype: torch.dtype
 
 
 def head_kind(head: str | Path) -> HeadKind:
-    """The kind of a stored head. One that is of no known kind is refused."""
+    """Return the kind of a stored head. One that is of no known kind is refused."""
     if is_targets_own(head):
         return next(kind for kind in KINDS.values() if kind.part_of_target)
     files = ModelFiles(head)
@@ -84,7 +84,10 @@ def head_kind(head: str | Path) -> HeadKind:
 
 
 def read_head_config(head: str | Path, target: ModelWeights) -> HeadConfig:
-    """The config of a head that fits `target`. Weights are opened only if it omits the vocabulary's size."""
+    """Return the config of a head that fits `target`.
+
+    Weights are opened only if it omits the vocabulary's size.
+    """
     return _open_fitting(head, target).config
 
 

@@ -36,7 +36,7 @@ class HeadFiles(ABC):
     @classmethod
     @abstractmethod
     def recognises(cls, files: ModelFiles) -> bool:
-        """Whether the config in `files` is that of a head of this kind."""
+        """Return whether the config in `files` is that of a head of this kind."""
 
     @property
     @abstractmethod
@@ -50,17 +50,17 @@ class HeadFiles(ABC):
     def contents(
         cls, head: Head, dtype: torch.dtype, target: ModelWeights | None, engine: EngineName | None = None
     ) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """The config and the tensors to write: an export, or without a `target` a training checkpoint.
+        """Return the config and the tensors to write: an export, or without a `target` a training checkpoint.
 
         `engine` matters only for a kind that the engines spell differently.
         """
 
     @classmethod
     def engine_obstacle(cls, config: HeadConfig, engine: EngineName) -> str | None:
-        """Why this head cannot be written for `engine`."""
+        """Return why this head cannot be written for `engine`."""
         return None
 
     @classmethod
     def export_obstacle(cls, target: ModelWeights) -> str | None:
-        """Why no head of this kind can be exported for `target`."""
+        """Return why no head of this kind can be exported for `target`."""
         return None

@@ -62,8 +62,9 @@ class AuxNorms(nn.ModuleList):
 
 
 class Head(nn.Module):
-    """A draft step is `enter`, then for each layer `attention_input`, its attention and `finish`.
+    """The base of every draft head.
 
+    A draft step is `enter`, then for each layer `attention_input`, its attention and `finish`.
     The first step's state is `project`ed from the target's. Build a head with `build_head`.
     """
 
@@ -78,7 +79,10 @@ class Head(nn.Module):
         fc: Linear,
         layers: Iterable[HeadLayer],
     ) -> None:
-        """The order of registration below is the order in which a seed fills the weights."""
+        """Register the modules.
+
+        The order of registration below is the order in which a seed fills the weights.
+        """
         super().__init__()
         self.config = config
         hidden = config.hidden_size
@@ -103,11 +107,11 @@ class Head(nn.Module):
                 nn.init.normal_(weight, std=_INITIAL_DEVIATION, generator=generator)
 
     def project(self, aux: Tensor) -> Tensor:
-        """The state of a first draft step, from the target's concatenated aux states."""
+        """Return the state of a first draft step, from the target's concatenated aux states."""
         return aux.to(compute_dtype(self.fc.weight))
 
     def enter(self, tokens: Tensor, state: Tensor, positions: Tensor) -> Tensor:
-        """The residual stream that enters the first layer."""
+        """Return the residual stream that enters the first layer."""
         return state
 
     def attention_input(self, index: int, tokens: Tensor, stream: Tensor) -> Tensor:
@@ -116,8 +120,9 @@ class Head(nn.Module):
     def finish(
         self, index: int, stream: Tensor, attended: Tensor, scope: CacheScope | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The rest of a layer after its attention. Returns (output, next state). Decoding gives a `scope`.
+        """Run the rest of a layer after its attention, and return (output, next state).
 
+        Decoding gives a `scope`.
         After the last layer the output is what `lm_head` reads, and the state feeds the next draft step.
         Before the last layer both are the residual stream, which has the type of the norms' weights.
         """
@@ -131,9 +136,9 @@ class Head(nn.Module):
         return output, output if self.config.norm_output else stream
 
     def logit_bias(self, previous: Tensor) -> tuple[Tensor, Tensor] | None:
-        """For a head whose logits gain `codes @ table.T` after the `previous` tokens: (codes, table)."""
+        """Return (codes, table), if the logits gain `codes @ table.T` after the `previous` tokens."""
         return None
 
     def draft_logits(self, logits: Tensor, outputs: Tensor, previous: Tensor) -> Tensor:
-        """What a draft is chosen from, given the `outputs`, their `logits` and the token before each."""
+        """Return what a draft is chosen from, given the `outputs`, their `logits` and each previous token."""
         return logits

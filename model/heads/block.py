@@ -27,7 +27,10 @@ _MOST_TOKEN_RANK = 256
 
 
 def derive_backbone(target: TargetConfig, draft: DraftSettings, **parts: Any) -> HeadConfig:
-    """A new block head, with these `parts` of a `BlockConfig`. Its attention is that of an EAGLE-3 head."""
+    """Return the config of a new block head, with these `parts` of a `BlockConfig`.
+
+    Its attention is that of an EAGLE-3 head.
+    """
     if draft.mask_token_id is not None and draft.mask_token_id >= target.vocab_size:
         raise UserError(
             f"draft.mask_token_id is {draft.mask_token_id}, and the target has {target.vocab_size:,} tokens."
@@ -48,12 +51,18 @@ def derive_backbone(target: TargetConfig, draft: DraftSettings, **parts: Any) ->
 
 
 def token_rank(target: TargetConfig, draft: DraftSettings) -> int:
-    """In a narrow head, tables of the usual rank would cost more than all its layers."""
+    """Return the rank of the token tables.
+
+    In a narrow head, tables of the usual rank would cost more than all its layers.
+    """
     return draft.token_rank or min(_MOST_TOKEN_RANK, 16 * max(target.hidden_size // 128, 1))
 
 
 class BlockLayer(HeadLayer):
-    """Tensors are [blocks, rows, hidden]. A layer's output is added to the stream by the norm after it."""
+    """A layer of a block head.
+
+    Tensors are [blocks, rows, hidden]. A layer's output is added to the stream by the norm after it.
+    """
 
     def __init__(self, config: HeadConfig, index: int) -> None:
         super().__init__(config, index)
@@ -64,7 +73,7 @@ class BlockLayer(HeadLayer):
         self.mlp_conv = BlockConvolution(hidden, shape.taps, shape.group_size) if shape else None
 
     def before_attention(self, stream: Tensor, added: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Returns attention's input, the stream, and the `taps` that `after_attention` needs."""
+        """Return attention's input, the stream, and the `taps` that `after_attention` needs."""
         norm = self.input_layernorm
         x, stream = (norm(stream), stream) if added is None else norm.of_sum(stream, added)
         x, taps = self.attention_conv.before(x) if self.attention_conv else (x, None)
@@ -73,7 +82,7 @@ class BlockLayer(HeadLayer):
     def after_attention(
         self, stream: Tensor, attended: Tensor, taps: Tensor | None, decoding: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """Returns the stream, and what is still to be added to it."""
+        """Return the stream, and what is still to be added to it."""
         if self.attention_conv:
             attended = self.attention_conv.after(attended, taps)
         x, stream = self.post_attention_layernorm.of_sum(stream, attended)
@@ -90,12 +99,12 @@ class Shortlist(NamedTuple):
     query: Tensor | None = None  # what the kind of head keeps of the row's output, to score them with
 
     def of_draft(self, index: int) -> "Shortlist":
-        """From [blocks, drafts, ...] to [blocks, 1, ...]."""
+        """Select one draft: [blocks, drafts, ...] becomes [blocks, 1, ...]."""
         ids, query = (None if part is None else part[:, index, None] for part in (self.ids, self.query))
         return Shortlist(self.logits[:, index, None], ids, query)
 
     def spread(self, scores: Tensor, size: int) -> Tensor:
-        """The candidates' `scores` as logits [..., size] of the whole vocabulary."""
+        """Return the candidates' `scores` as logits [..., size] of the whole vocabulary."""
         if self.ids is None:
             return scores
         return scores.new_full((*scores.shape[:-1], size), -torch.inf).scatter_(-1, self.ids, scores)
@@ -113,7 +122,10 @@ class ScoredDrafts(NamedTuple):
 
 
 class BlockHead(Head):
-    """The parameters have SGLang's names. A kind of block head adds how a draft depends on the one before."""
+    """The backbone of a block head.
+
+    The parameters have SGLang's names. A kind of block head adds how a draft depends on the one before.
+    """
 
     def __init__(self, config: HeadConfig, embedding: Tensor, vocabulary: Tensor | None = None) -> None:
         fc = Linear(len(config.aux_layers) * config.hidden_size, config.hidden_size)
@@ -139,29 +151,29 @@ class BlockHead(Head):
                 module.start_as_identity()
 
     def project(self, aux: Tensor) -> Tensor:
-        """The context, from which every layer makes its keys. No layer norms it again."""
+        """Return the context, from which every layer makes its keys. No layer norms it again."""
         return self.hidden_norm(self.fc(self.fc_norm(aux).to(compute_dtype(self.fc.weight))))
 
     def embed_blocks(self, anchors: Tensor, drafts: int) -> Tensor:
-        """The stream [blocks, rows, hidden] that enters the first layer."""
+        """Return the stream [blocks, rows, hidden] that enters the first layer."""
         assert self.block.mask_token is not None
         tokens = F.pad(anchors[:, None], (0, self.block.rows(drafts) - 1), value=self.block.mask_token)
         return F.embedding(tokens, self.embedding).to(self.norm.weight.dtype)
 
     def read_out(self, stream: Tensor, added: Tensor) -> Tensor:
-        """What `lm_head` reads for each draft: [blocks, drafts, hidden]."""
+        """Return what `lm_head` reads for each draft: [blocks, drafts, hidden]."""
         return self.norm.of_sum(stream, added)[0][:, self.block.rows(0) :]
 
     def candidates(self, logits: Tensor, outputs: Tensor) -> Shortlist:
-        """From `read_out`'s `outputs` and their `logits`."""
+        """Return each row's candidates, from `read_out`'s `outputs` and their `logits`."""
         return Shortlist(logits)
 
     def scores(self, candidates: Shortlist, previous: Tensor) -> Tensor:
-        """The candidates' logits, given the `previous` token of each row."""
+        """Return the candidates' logits, given the `previous` token of each row."""
         raise NotImplementedError
 
     def confidence(self, outputs: Tensor, previous: Tensor) -> Tensor | None:
-        """The logit of the chance that each row's draft is accepted, if this head estimates it."""
+        """Return the logit of the chance that each row's draft is accepted, if this head estimates it."""
         return None
 
     def auxiliary_loss(self, drafts: ScoredDrafts) -> Tensor:

@@ -46,5 +46,5 @@ class BlockConfig:
     selector: Selector | None = None
 
     def rows(self, drafts: int) -> int:
-        """The length of a block that makes so many drafts."""
+        """Return the length of a block that makes so many drafts."""
         return drafts if self.anchor_drafts else drafts + 1

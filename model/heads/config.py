@@ -63,12 +63,12 @@ def prefill_kernels_take(shape: MLAShape) -> bool:
 
 
 def kernels_take(shape: MLAShape) -> bool:
-    """Whether the engines' GPU attention kernels exist for these sizes."""
+    """Return whether the engines' GPU attention kernels exist for these sizes."""
     return decode_kernels_take(shape) and prefill_kernels_take(shape)
 
 
 def portable_scaling(scaling: object) -> Yarn | None:
-    """The part of a target's RoPE scaling that every engine reads alike in a head.
+    """Return the part of a target's RoPE scaling that every engine reads alike in a head.
 
     They take any scaling for YaRN, and disagree on YaRN's `attention_factor` and `truncate`.
     """
@@ -76,12 +76,12 @@ def portable_scaling(scaling: object) -> Yarn | None:
 
 
 def engine_default_layers(layers: int) -> tuple[int, ...]:
-    """The aux layers that every engine reads if the config names none."""
+    """Return the aux layers that every engine reads if the config names none."""
     return tuple(sorted({2, layers // 2, layers - 3}))
 
 
 def default_aux_layers(layers: int) -> tuple[int, ...]:
-    """The engines' default. In a toy target, where those three coincide, the nearest distinct ids."""
+    """Return the engines' default aux layers, or distinct ids near them where a toy target has too few."""
     if layers >= 7:
         return engine_default_layers(layers)
     return tuple(range(_lowest_aux_layer(layers), layers))[:3]
@@ -129,7 +129,7 @@ def derive_head_config(
 
 
 def derive_eagle_config(target: TargetConfig, layers: int = 1, experts: bool = False) -> HeadConfig:
-    """A new EAGLE head, like the target's layers as far as Mistral's params.json can express them.
+    """Return a new EAGLE head's config: the target's layers, as far as Mistral's params.json can say.
 
     That file has only softmax routing, and YaRN's attention scale is either on or off.
     """
@@ -162,7 +162,7 @@ def derive_eagle_config(target: TargetConfig, layers: int = 1, experts: bool = F
 
 
 def eagle_config(model: TargetConfig, target: TargetConfig) -> HeadConfig:
-    """An EAGLE head with the layers of `model`."""
+    """Return the config of an EAGLE head with the layers of `model`."""
     assert isinstance(model.attention, MLAShape)
     return HeadConfig(
         hidden_size=model.hidden_size,
@@ -184,7 +184,10 @@ def eagle_config(model: TargetConfig, target: TargetConfig) -> HeadConfig:
 
 
 def mtp_config(model: TargetConfig, target: TargetConfig) -> HeadConfig:
-    """One layer like the last of `model`. It always runs its own indexer, even under IndexCache."""
+    """Return the config of one layer like the last of `model`.
+
+    It always runs its own indexer, even under IndexCache.
+    """
     return replace(
         eagle_config(model, target),
         kind="mtp",
@@ -195,7 +198,7 @@ def mtp_config(model: TargetConfig, target: TargetConfig) -> HeadConfig:
 
 
 def _attention_shape(target: TargetConfig) -> MLAShape:
-    """The target's own MLA sizes if the engines' kernels take them, and otherwise sizes for its width."""
+    """Return the target's own MLA sizes if the engines' kernels take them, else sizes for its width."""
     shape = target.attention
     hidden = target.hidden_size
     if isinstance(shape, MLAShape) and decode_kernels_take(shape):
@@ -208,5 +211,5 @@ def _attention_shape(target: TargetConfig) -> MLAShape:
 
 
 def streams_exist(aux_layers: Sequence[int], target: TargetConfig) -> bool:
-    """Whether these are distinct layers of the target."""
+    """Return whether these are distinct layers of the target."""
     return len(set(aux_layers) & set(range(target.layers))) == len(aux_layers)

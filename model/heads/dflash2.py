@@ -30,7 +30,10 @@ def derive_dflash2_config(target: TargetConfig, draft: DraftSettings) -> HeadCon
 
 
 class CandidateSelector(nn.Module):
-    """Token y after token x gains sum(predecessor[x] * projection(the row's output) * successor[y])."""
+    """DFlash2's scorer of candidates.
+
+    Token y after token x gains sum(predecessor[x] * projection(the row's output) * successor[y]).
+    """
 
     def __init__(self, vocab_size: int, hidden_size: int, rank: int) -> None:
         super().__init__()
@@ -48,7 +51,7 @@ class DFlash2Head(BlockHead):
         self.candidate_selector = CandidateSelector(config.vocab_size, config.hidden_size, rank)
 
     def initialize(self, generator: torch.Generator) -> None:
-        """The selector starts by changing nothing."""
+        """Initialize the weights. The selector starts by changing nothing."""
         super().initialize(generator)
         nn.init.zeros_(self.candidate_selector.successor_codebook)
 
@@ -56,7 +59,7 @@ class DFlash2Head(BlockHead):
         return self.among(*logits.topk(self._top_k), outputs)
 
     def among(self, logits: Tensor, ids: Tensor, outputs: Tensor) -> Shortlist:
-        """For candidates that are chosen already."""
+        """Return candidates that have been chosen already, with what scores them."""
         return Shortlist(logits.float(), ids, self.candidate_selector.hidden_projection(outputs))
 
     def scores(self, candidates: Shortlist, previous: Tensor) -> Tensor:
@@ -67,6 +70,6 @@ class DFlash2Head(BlockHead):
         return logits + (F.embedding(ids, selector.successor_codebook) * wanted[..., None, :]).sum(-1)
 
     def auxiliary_loss(self, drafts: ScoredDrafts) -> Tensor:
-        """The selector learns to pick the text's token among the candidates."""
+        """Return the cross-entropy of the selector's scores on the text's token."""
         scores = self.scores(self.among(drafts.top_logits, drafts.top_ids, drafts.outputs), drafts.previous)
         return -(scores.log_softmax(-1) * (drafts.top_ids == drafts.tokens[:, None])).sum(-1)

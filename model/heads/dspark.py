@@ -42,7 +42,10 @@ class DSparkHead(BlockHead):
         self.confidence_head = ConfidenceHead(inputs) if markov.confidence else None
 
     def initialize(self, generator: torch.Generator) -> None:
-        """The bias starts at zero, so that tokens which training never meets do not get a random one."""
+        """Initialize the weights.
+
+        The bias starts at zero, so that tokens which training never meets do not get a random one.
+        """
         super().initialize(generator)
         nn.init.zeros_(self.markov_head.markov_w2.weight)
         for weight in self.confidence_head.parameters() if self.confidence_head else ():
@@ -66,7 +69,7 @@ class DSparkHead(BlockHead):
         return logit[..., 0].float()
 
     def auxiliary_loss(self, drafts: ScoredDrafts) -> Tensor:
-        """The confidence head learns each draft's acceptance."""
+        """Return the binary cross-entropy of the confidence head on each draft's acceptance."""
         confidence = self.confidence(drafts.outputs, drafts.previous)
         if confidence is None:
             return super().auxiliary_loss(drafts)

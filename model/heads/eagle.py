@@ -10,7 +10,7 @@ from eagle3_mla.model.layers.linear import Linear
 
 
 class EagleHead(Head):
-    """EAGLE-1 style, as Mistral Large 3 is served with."""
+    """An EAGLE-1 style head, as Mistral Large 3 is served with."""
 
     def __init__(self, config: HeadConfig, embedding: Tensor, vocabulary: Tensor | None = None) -> None:
         fc = Linear(2 * config.hidden_size, config.hidden_size)  # reads the token's embedding and the state

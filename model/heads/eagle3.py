@@ -11,7 +11,10 @@ from eagle3_mla.model.layers.linear import Linear
 
 
 class Eagle3DeepseekV2ForCausalLM(Head):
-    """Its parameters have the names that the engines load. The token enters through attention alone."""
+    """The EAGLE-3 head.
+
+    Its parameters have the names that the engines load. The token enters through attention alone.
+    """
 
     def __init__(self, config: HeadConfig, embedding: Tensor, vocabulary: Tensor | None = None) -> None:
         fc = Linear(len(config.aux_layers) * config.hidden_size, config.hidden_size)

@@ -44,7 +44,7 @@ class HeadKind:
 
     @property
     def a_head(self) -> str:
-        """For a message: "a dspark head"."""
+        """The kind as a message names it: "a dspark head"."""
         return f"{self.article} {self.name} head"
 
     def takes(self, key: str) -> bool:
@@ -128,7 +128,7 @@ def stored_shapes(config: HeadConfig) -> dict[str, tuple[int, ...]]:
 def assemble(
     config: HeadConfig, weights: Mapping[str, Tensor], embedding: Tensor, vocabulary: Tensor
 ) -> Head:
-    """A head made of these very tensors."""
+    """Return a head made of these very tensors."""
     with torch.device("meta"):
         head = build_head(config, embedding, vocabulary)
     head.load_state_dict(weights, assign=True)

@@ -13,7 +13,10 @@ _RIDGE = 1e-3  # relative to the mean eigenvalue
 
 @torch.no_grad()
 def with_vocabulary(head: Head, vocabulary: Tensor, target_rows: Tensor) -> Head:
-    """A token that stays keeps its output row. A new one gets a row derived from the target's."""
+    """Return the head with another vocabulary.
+
+    A token that stays keeps its output row. A new one gets a row derived from the target's.
+    """
     rows = head.lm_head.weight
     old_index = torch.full((head.config.vocab_size,), -1)
     old_index[head.vocabulary] = torch.arange(len(rows))

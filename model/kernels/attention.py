@@ -27,7 +27,10 @@ _LONG_SAMPLES = (16384, 4096)  # a batch with a sample of so many tokens is a ca
 
 @dataclass(frozen=True)
 class KeyRanges:
-    """Row r sees the keys first[r] <= j < stop[r]. Neither bound falls from one row to the next."""
+    """The keys that each row attends to.
+
+    Row r sees the keys first[r] <= j < stop[r]. Neither bound falls from one row to the next.
+    """
 
     first: Tensor  # int32
     stop: Tensor
@@ -42,7 +45,7 @@ class KeyRanges:
 
     @classmethod
     def causal(cls, lengths: Sequence[int], device: torch.device) -> "KeyRanges":
-        """For sequences side by side."""
+        """Return causal ranges for sequences side by side."""
         first = np.repeat(np.cumsum([0, *lengths[:-1]]), lengths)
         return cls.of(first, np.arange(len(first)) + 1, device)
 
@@ -53,8 +56,9 @@ class KeyRanges:
 def packed_attention(
     queries: Tensor, keys: Tensor, values: Tensor, scale: float, lengths: Sequence[int], ranges: KeyRanges
 ) -> Tensor:
-    """Causal attention within each of several sequences, with no gradient. `ranges` follows from `lengths`.
+    """Run causal attention within each of several sequences, with no gradient.
 
+    `ranges` follows from `lengths`.
     Tensors are [tokens, heads, width]; keys and values may have fewer heads.
     """
     _, heads, key = queries.shape
@@ -73,7 +77,7 @@ def sparse_packed_attention(
     ranges: KeyRanges,
     chosen: Sequence[Tensor],
 ) -> Tensor:
-    """As `packed_attention`, but after a sequence's first top_k, a token sees only the keys `chosen` for it.
+    """Run `packed_attention`, but after a sequence's first top_k, a token sees only its `chosen` keys.
 
     `chosen` has a tensor [those tokens, top_k] for each sequence.
     """
@@ -89,7 +93,7 @@ def sparse_packed_attention(
 def attention_after_prefix(
     queries: Tensor, keys: Tensor, values: Tensor, scale: float, chosen: Tensor | None = None
 ) -> Tensor:
-    """Causal attention for the last tokens of one sequence, with no gradient.
+    """Run causal attention for the last tokens of one sequence, with no gradient.
 
     Under sparse attention, the last of the queries see only the keys `chosen` [those queries, top_k].
     """
@@ -109,7 +113,7 @@ def _length_class(longest: int) -> dict[str, Any]:
 
 
 def selection_bias(chosen: Tensor, context: int, dtype: torch.dtype) -> Tensor:
-    """[rows, 1, queries, context]: 0 on the `chosen` keys [rows, queries, top_k], and -inf elsewhere."""
+    """Return a bias [rows, 1, queries, context]: 0 on `chosen` [rows, queries, top_k], and else -inf."""
     bias = torch.full((*chosen.shape[:2], context), -torch.inf, dtype=dtype, device=chosen.device)
     return bias.scatter_(2, chosen.long(), 0.0)[:, None]
 
@@ -117,7 +121,10 @@ def selection_bias(chosen: Tensor, context: int, dtype: torch.dtype) -> Tensor:
 def fused_attention(
     queries: Tensor, keys: Tensor, values: Tensor, scale: float, bias: Tensor | None = None
 ) -> Tensor:
-    """PyTorch's kernels. Causal unless there is a `bias`. Tensors are [rows, tokens, heads, width]."""
+    """Attend with PyTorch's kernels.
+
+    It is causal unless there is a `bias`. Tensors are [rows, tokens, heads, width].
+    """
     value_width = values.shape[-1]
     width = max(keys.shape[-1], value_width)  # with unequal widths PyTorch builds the whole score matrix
     q, k, v = (pad_width(tensor, width).transpose(1, 2) for tensor in (queries, keys, values))
@@ -148,7 +155,10 @@ def _in_triton() -> Callable[..., Tensor]:
 
 
 def _without_nan(values: Tensor) -> Tensor:
-    """A tile spans several sequences, and 0 * NaN is NaN. A failed sequence still has NaN in its keys."""
+    """Replace NaN by 0.
+
+    A tile spans several sequences, and 0 * NaN is NaN. A failed sequence still has NaN in its keys.
+    """
     return values.nan_to_num(0.0, torch.inf, -torch.inf)
 
 
@@ -245,7 +255,7 @@ def _sparse_in_triton(
 def _selecting(
     q: Tensor, k: Tensor, v: Tensor, scale: float, ranges: KeyRanges, every: Tensor, longest: int
 ) -> Tensor:
-    """One launch, unless the mask of `every` row's keys would take more than two bytes a `SCORES_AT_ONCE`."""
+    """Attend to `every` row's keys: in one launch, unless their mask exceeds 2 * `SCORES_AT_ONCE` bytes."""
     attend = in_triton("attention", "range_attention")()
     size = max(2 * SCORES_AT_ONCE // longest, 1)
     parts = []
@@ -270,7 +280,10 @@ SPARSE_PACKED_ATTENTION: Operation[Callable[..., Tensor]] = Operation(
 
 
 def _after_prefix(q: Tensor, k: Tensor, v: Tensor, scale: float, chosen: Tensor | None) -> Tensor:
-    """PyTorch's own causal mask fits only a square, so a few queries at a time get an explicit one."""
+    """Attend after a prefix.
+
+    PyTorch's own causal mask fits only a square, so a few queries at a time get an explicit one.
+    """
     past = len(k) - len(q)
     dense = len(q) - (0 if chosen is None else len(chosen))
     square = 0 if past else dense

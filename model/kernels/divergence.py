@@ -29,7 +29,7 @@ def divergence(
     compile: bool = False,
     tokens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Each row's loss, hit and alpha, [3, steps, labels], and the gradient, which may overwrite `logits`.
+    """Return each row's loss, hit and alpha [3, steps, labels], and the gradient. It may overwrite `logits`.
 
     `logits` [steps, labels, vocabulary] are the draft's and `target` [labels, vocabulary] the target's. A hit
     is 1 where the draft's best token is the target's. Alpha is 0 without `mass` [labels], the target's
@@ -47,7 +47,7 @@ def divergence(
 
 
 def log_sum_and_max(logits: Tensor) -> Tensor:
-    """[2, rows] in float32: the log-sum-exp and the maximum of each row of `logits`."""
+    """Return the log-sum-exp and the maximum of each row of `logits`: [2, rows] in float32."""
     return choose(LOG_SUM_AND_MAX, logits, vocabulary=logits.shape[-1])(logits)
 
 
@@ -60,7 +60,7 @@ def _plain(
     offsets: Tensor | None,
     tokens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """In float32, and in place wherever that saves a temporary."""
+    """Compute the loss in float32, and in place wherever that saves a temporary."""
     best = target.max(-1, keepdim=True).indices
     log_p = (target.float() if offsets is None else target + offsets).log_softmax(-1)
     p = log_p.exp()

@@ -38,7 +38,10 @@ def frozen_experts(
     graph_safe: bool = False,
     activation: Activation = swiglu,
 ) -> Tensor:
-    """`graph_safe` says that the pass may be recorded as a CUDA graph, and so must not read the host."""
+    """Run experts that take no gradient.
+
+    `graph_safe` says that the pass may be recorded as a CUDA graph, and so must not read the host.
+    """
     if isinstance(gate_up, Tensor) and isinstance(down, Tensor) and has_grouped_kernel(down):
         return grouped(x.to(down.dtype), chosen, shares, gate_up, down, activation)
     return (gathered if graph_safe else one_by_one)(x, chosen, shares, gate_up, down, activation)
@@ -84,7 +87,7 @@ def one_by_one(
 
 
 def trained_experts(x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-    """For weights that take a gradient."""
+    """Run experts whose weights take a gradient."""
     version = choose(TRAINED_EXPERTS, down, width=down.shape[1], inner=down.shape[2])
     return version(x.to(down.dtype), chosen, shares, gate_up, down)
 
@@ -96,7 +99,10 @@ def _natively_grouped(x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Tensor
 
 
 def _experts_trial(draw: Draw, width: int, inner: int) -> Trial:
-    """Four experts, of which the second gets no token. Each gets about as many as it would among hundreds."""
+    """Build a trial of four experts, of which the second gets no token.
+
+    Each gets about as many as it would among hundreds.
+    """
     tokens = 1 + draw.rows // 16
     x = draw(tokens, width, grad=True)
     shares = draw(tokens, 2, dtype=torch.float32, grad=True)
@@ -112,7 +118,10 @@ def _experts_trial(draw: Draw, width: int, inner: int) -> Trial:
 
 
 def has_grouped_kernel(weight: Tensor) -> bool:
-    """Anywhere else `grouped_mm` falls back to a loop that reads the host, which would break a graph."""
+    """Return whether PyTorch has a native grouped product for this weight.
+
+    Anywhere else `grouped_mm` falls back to a loop that reads the host, which would break a graph.
+    """
     return (
         weight.is_cuda
         and weight.dtype == torch.bfloat16
@@ -123,7 +132,7 @@ def has_grouped_kernel(weight: Tensor) -> bool:
 
 
 def tokens_by_expert(chosen: Tensor, shares: Tensor, experts: int) -> list[tuple[Tensor, Tensor]]:
-    """For each expert, its tokens [count] in ascending order, and its share in each of them [count, 1]."""
+    """Return each expert's tokens [count] in ascending order, and its weight in each of them [count, 1]."""
     order = chosen.flatten().argsort(stable=True)
     counts = count_tokens(chosen, experts)
     tokens = order // chosen.shape[1]
@@ -132,7 +141,7 @@ def tokens_by_expert(chosen: Tensor, shares: Tensor, experts: int) -> list[tuple
 
 
 def count_tokens(chosen: Tensor, experts: int) -> list[int]:
-    """How many tokens each expert has. The host waits for the device here."""
+    """Return how many tokens each expert has. The host waits for the device here."""
     return torch.bincount(chosen.flatten(), minlength=experts).tolist()
 
 
@@ -154,7 +163,7 @@ def _weighted_sum(results: Tensor, shares: Tensor) -> Tensor:
 
 
 def gather_norm(x: Tensor, tokens: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """The RMS norm of the rows `tokens` of `x`. It has no gradient."""
+    """Return the RMS norm of the rows `tokens` of `x`. It has no gradient."""
     return choose(GATHER_NORM, x, width=x.shape[1])(x, tokens, weight, eps)
 
 
@@ -170,7 +179,10 @@ def _gather_norm_trial(draw: Draw, width: int) -> Trial:
 
 
 def add_scaled(total: Tensor, tokens: Tensor, results: Tensor, shares: Tensor) -> Tensor:
-    """`total[tokens] += results * shares`, in place and with no gradient. No token may occur twice."""
+    """Compute `total[tokens] += results * shares`, in place and with no gradient.
+
+    No token may occur twice.
+    """
     return choose(ADD_SCALED, total, width=total.shape[1])(total, tokens, results, shares)
 
 
@@ -187,7 +199,7 @@ def _add_scaled_trial(draw: Draw, width: int) -> Trial:
 
 
 def _some_rows(draw: Draw) -> Tensor:
-    """Three quarters of the trial's rows, in random order."""
+    """Return three quarters of the trial's rows, in random order."""
     return draw(draw.rows, dtype=torch.float32).argsort()[draw.rows // 4 :]
 
 

@@ -21,7 +21,7 @@ SMALL_WEIGHT = 1 << 16  # below this many elements, oneDNN's set-up costs more t
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
-    """`x @ weight.T`, for a weight of any strides."""
+    """Return `x @ weight.T`, for a weight of any strides."""
     if (
         MKL_IS_SLOW
         and x.is_cpu
@@ -54,7 +54,7 @@ class _OneDnnLinear(torch.autograd.Function):
 
 
 def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
-    """`grad.T @ x`, summed over all leading dimensions."""
+    """Return `grad.T @ x`, summed over all leading dimensions."""
     grad = grad.reshape(-1, grad.shape[-1])
     x = x.reshape(-1, x.shape[-1])
     if _is_computed_transposed(grad, outputs=grad.shape[1], inputs=x.shape[1]):
@@ -63,7 +63,7 @@ def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
 
 
 def zero_weight_gradient(weight: Tensor) -> Tensor:
-    """A total for `gradient_adder`, with the strides that make its products fastest."""
+    """Return a total for `gradient_adder`, with the strides that make its products fastest."""
     if _is_computed_transposed(weight, *weight.shape):
         return weight.new_zeros(weight.T.shape).T
     return torch.zeros_like(weight)
@@ -75,14 +75,17 @@ def _is_computed_transposed(like: Tensor, outputs: int, inputs: int) -> bool:
 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor, alpha: float = 1.0) -> Tensor:
-    """total += alpha * a @ b, for a float32 `total`. A GPU adds a 16-bit product before it is rounded."""
+    """Compute total += alpha * a @ b, for a float32 `total`.
+
+    A GPU adds a 16-bit product before it is rounded.
+    """
     if total.is_cuda and a.dtype != total.dtype:
         return torch.addmm(total, a, b, out_dtype=total.dtype, alpha=alpha, out=total)
     return total.addmm_(a.to(total.dtype), b.to(total.dtype), alpha=alpha)
 
 
 def compute_dtype(weight: Tensor) -> torch.dtype:
-    """What a product with `weight` is computed in: autocast's type, or else its own."""
+    """Return what a product with `weight` is computed in: autocast's type, or else its own."""
     device = weight.device.type
     mixed = device != "meta" and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if mixed else weight.dtype
@@ -94,24 +97,30 @@ def keep_compute_copy(weight: Tensor, dtype: torch.dtype) -> None:
 
 
 def compute_copy(weight: Tensor) -> Tensor | None:
-    """The weight's copy from `keep_compute_copy`. Under `torch.compile` autocast does the cast instead."""
+    """Return the weight's copy from `keep_compute_copy`.
+
+    Under `torch.compile` autocast does the cast instead.
+    """
     return None if torch.compiler.is_compiling() else getattr(weight, "compute_copy", None)
 
 
 def mixed_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """`linear` with the weight's compute copy, if it has one. The product adds into its float32 gradient."""
+    """Run `linear` with the weight's compute copy, if it has one.
+
+    The product adds into its float32 gradient.
+    """
     copy = compute_copy(weight)
     return linear(x, weight) if copy is None else _MixedLinear.apply(x.to(copy.dtype), weight, copy)
 
 
 def in_compute_type(weight: Tensor) -> Tensor:
-    """The compute copy for any other use. Each use's gradient is added to the weight's in float32."""
+    """Return the compute copy for any other use. Each use's gradient is added to the weight's in float32."""
     copy = compute_copy(weight)
     return weight if copy is None else _ComputeCopy.apply(weight, copy)
 
 
 def gradient_adder(weight: Tensor, sampled: bool = False) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-    """A function of (total, grad, x) that adds `weight_gradient(grad, x)` to a float32 `total`, in place."""
+    """Return a function of (total, grad, x) that adds `weight_gradient(grad, x)` to a float32 `total`."""
     # A sampled vocabulary has other rows in every step, and a power of two stands for them.
     outputs = 1 << len(weight).bit_length() if sampled else len(weight)
     inputs = weight.shape[1]

@@ -49,7 +49,7 @@ def _tokens_first(tensor: Tensor) -> Tensor:
 
 
 class MatmulKernel:
-    """Plain products over blocks of queries: what the others are checked against, and the last resort."""
+    """Attention by plain products over blocks of queries: the reference, and the last resort."""
 
     equal_widths = False
     block = 128
@@ -103,7 +103,7 @@ class MatmulKernel:
 
 
 class CpuFlashKernel:
-    """Always computes in float32: in bfloat16 PyTorch builds new code for each length, which is slower."""
+    """PyTorch's CPU flash attention, in float32: in bfloat16 it builds new code for each length."""
 
     equal_widths = True
 
@@ -172,7 +172,7 @@ class CudaFlashKernel:
 
 
 class CudaEfficientKernel:
-    """Takes float32 too. Its log-sum-exp is padded to a multiple of 32 queries, in both directions."""
+    """PyTorch's memory-efficient attention. Its log-sum-exp is padded to a multiple of 32 queries."""
 
     equal_widths = False
 
@@ -223,7 +223,7 @@ class Merge:
     def forward(
         q: Tensor, outs: Tensor, lses: Tensor, own: Sequence[Tensor], scale: float
     ) -> tuple[Tensor, Tensor]:
-        """`outs` and `lses` have a leading dimension of parts. Returns the merged output and log-sum-exp."""
+        """Return the merged output and log-sum-exp. `outs` and `lses` have a leading dimension of parts."""
         exact_q = q.to(lses.dtype)
         lses = torch.stack([*lses, *((exact_q * keys).sum(-1) * scale for keys in own[::2])])
         lse = lses.logsumexp(0)
@@ -243,7 +243,10 @@ class Merge:
         grad_q: Tensor,
         scale: float,
     ) -> list[Tensor]:
-        """`grad_q` comes from the partial results. Returns the whole of it, then the gradients of `own`."""
+        """Return the queries' whole gradient, then those of `own`.
+
+        `grad_q` is that of the partial results.
+        """
         grad_q = grad_q.to(lse.dtype)
         exact_q = q.to(lse.dtype)
         exact_grad = grad.to(lse.dtype)

@@ -26,7 +26,7 @@ Update = Callable[[Tensor, Tensor, Tensor, float, torch.dtype], None]
 
 
 def muon_update(weight: Tensor, grad: Tensor, momentum: Tensor, rate: float, dtype: torch.dtype) -> None:
-    """Changes `weight` and `momentum` in place. `dtype` is the compute type of the run."""
+    """Update `weight` and `momentum` in place. `dtype` is the compute type of the run."""
     outputs, inputs = weight.shape
     choose(MUON, weight, outputs=outputs, inputs=inputs, compute=dtype)(weight, grad, momentum, rate, dtype)
 
@@ -44,7 +44,7 @@ def _plain(weight: Tensor, grad: Tensor, momentum: Tensor, rate: float, dtype: t
 
 
 def _nesterov(grad: Tensor, momentum: Tensor, decay: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The look-ahead gradient, at least as precise as `dtype`, and its Frobenius norm."""
+    """Return the look-ahead gradient, at least as precise as `dtype`, and its Frobenius norm."""
     ahead = grad.lerp(momentum.lerp_(grad, 1 - decay), decay)
     return ahead, ahead.norm()
 
@@ -58,8 +58,9 @@ def _on_gram_matrix(
     rate: float,
     dtype: torch.dtype,
 ) -> None:
-    """`symmetric(a, b, added, alpha, beta)` is alpha * a @ b.T + beta * added, known to be symmetric.
+    """Update a weight by iterating on its Gram matrix.
 
+    `symmetric(a, b, added, alpha, beta)` is alpha * a @ b.T + beta * added, known to be symmetric.
     Its result must be symmetric to the last bit: the rounds amplify the antisymmetric part of an error.
     """
     matrix, norm = nesterov(grad, momentum, _MOMENTUM, dtype)
@@ -71,7 +72,7 @@ def _on_gram_matrix(
     first, second = _ROUNDS_BETWEEN_RESTARTS
 
     def factors(x: Tensor, rounds: int) -> tuple[Tensor, Tensor]:
-        """Two matrices whose product is `x` after these rounds."""
+        """Return two matrices whose product is `x` after these rounds."""
         total = _polynomial(symmetric, symmetric(x.T, x.T) if tall else symmetric(x, x), rounds)
         return (x, total) if tall else (total, x)
 
@@ -80,7 +81,7 @@ def _on_gram_matrix(
 
 
 def _polynomial(symmetric: Callable[..., Tensor], gram: Tensor, rounds: int) -> Tensor:
-    """The product of P(gram) over two or more rounds, in each of which gram becomes P gram P."""
+    """Return the product of P(gram) over two or more rounds, in each of which gram becomes P gram P."""
     a, b, c = _NEWTON_SCHULZ
     rest = symmetric(gram, gram, gram, c, b)  # P(gram) is a + rest
     total = rest
@@ -97,7 +98,7 @@ def _polynomial(symmetric: Callable[..., Tensor], gram: Tensor, rounds: int) -> 
 def _symmetric_by_panels(
     a: Tensor, b: Tensor, added: Tensor | None = None, alpha: float = 1.0, beta: float = 0.0
 ) -> Tensor:
-    """The library's products for the blocks on and below the diagonal; the upper triangle is a copy."""
+    """Use the library's products for the blocks on and below the diagonal; the upper triangle is a copy."""
     out = a.new_empty(len(a), len(a))
     for start, stop in itertools.pairwise([*range(0, len(a), _PANEL_ROWS), len(a)]):
         panel = out[start:stop, :stop]

@@ -23,12 +23,15 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def add_rms_norm(x: Tensor, added: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """The normed sum, and the sum itself in the weight's type: the residual stream."""
+    """Return the normed sum, and the sum itself in the weight's type: the residual stream."""
     return _chosen(x, added, weight, eps)
 
 
 def _chosen(x: Tensor, added: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """Under autocast the normed result has the compute type, since matrix products read it."""
+    """Run the chosen version of the norm.
+
+    Under autocast the normed result has the compute type, since matrix products read it.
+    """
     result = compute_dtype(weight)
     switches = {"adds": added is not None, "training": weight.requires_grad}
     norm = choose(NORM, weight, forced=None, width=len(weight), input=x.dtype, result=result, **switches)
@@ -49,7 +52,7 @@ def is_training_eagerly(tensor: Tensor) -> bool:
 
 
 class _CpuRMSNorm(torch.autograd.Function):
-    """Keeps only its input. On a CPU, PyTorch composes the norm of operations that each keep a result."""
+    """An RMS norm that saves only its input. On a CPU, PyTorch's own saves each step's result."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:

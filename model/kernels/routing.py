@@ -35,7 +35,10 @@ class Routing:
 
 
 def top_experts(logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
-    """The chosen experts and their weights, each [tokens, active]. `bias` counts for the choice alone."""
+    """Return the chosen experts and their weights, each [tokens, active].
+
+    `bias` counts for the choice alone.
+    """
     scores = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
     merit = scores if bias is None else scores + bias
     if routing.active_groups < routing.groups:
@@ -52,7 +55,7 @@ def top_experts(logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[
 
 
 def decoding_top_experts(logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
-    """`top_experts` with no gradient, which may then be one kernel."""
+    """Run `top_experts` with no gradient, which may then be one kernel."""
     version = choose(TOP_EXPERTS, logits, experts=logits.shape[1], biased=bias is not None, routing=routing)
     return version(logits, bias, routing)
 
@@ -64,7 +67,7 @@ def _top_experts_trial(draw: Draw, experts: int, biased: bool, routing: Routing)
 
 
 def router_logits(x: Tensor, weight: Tensor) -> Tensor:
-    """`x @ weight.T`, summed and returned in float32."""
+    """Return `x @ weight.T`, summed and returned in float32."""
     if x.dtype == weight.dtype != torch.float32 and not (x.requires_grad or weight.requires_grad):
         return choose(ROUTER_LOGITS, x, width=x.shape[-1], experts=len(weight))(x, weight)
     return _plain_router_logits(x, weight)
@@ -75,7 +78,10 @@ def _plain_router_logits(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _cublas_router_logits(x: Tensor, weight: Tensor) -> Tensor:
-    """A product of 16-bit numbers is exact in float32, so tensor cores give the same sums, much sooner."""
+    """Multiply in 16 bits.
+
+    A product of 16-bit numbers is exact in float32, so tensor cores give the same sums, much sooner.
+    """
     if not x.is_cuda:
         raise NotApplicable("it needs a GPU")
     return torch.mm(x, weight.T, out_dtype=torch.float32)

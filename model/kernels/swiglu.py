@@ -19,7 +19,7 @@ from eagle3_mla.model.kernels.norm import is_training_eagerly
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    """silu(gate) * up. The two may be halves of one tensor."""
+    """Return silu(gate) * up. The two may be halves of one tensor."""
     return choose(SWIGLU, gate, width=gate.shape[-1], training=gate.requires_grad)(gate, up)
 
 
@@ -28,7 +28,7 @@ def _plain(gate: Tensor, up: Tensor) -> Tensor:
 
 
 class _Gated(torch.autograd.Function):
-    """Computes silu(gate) again in the backward pass, since it is the widest activation of the layer."""
+    """A gate that recomputes silu(gate) in the backward pass, since that is the layer's widest activation."""
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:

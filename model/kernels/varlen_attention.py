@@ -23,7 +23,7 @@ _MOST_SLOTS = 1 << 16
 
 
 class Varlen(ABC):
-    """For sequences of these `lengths`. Of each, the last `queries` tokens ask."""
+    """A library's attention for sequences of these `lengths`. The last `queries` tokens of each attend."""
 
     needs_every_query: ClassVar[bool]  # its causal mask is right only if `queries` equals `lengths`
 
@@ -43,11 +43,11 @@ class Varlen(ABC):
 
     @abstractmethod
     def padded(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """As `forward` and `backward` take them. They pad the other tensors themselves."""
+        """Pad the keys and values as `forward` and `backward` take them. Those pad the other tensors."""
 
     @abstractmethod
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-        """The output, which has the width of `v`, and the log-sum-exp."""
+        """Return the output, which has the width of `v`, and the log-sum-exp."""
 
     @abstractmethod
     def backward(
@@ -186,7 +186,10 @@ class CudnnVarlen(Varlen):
 
     @staticmethod
     def backward_fits(lengths: Sequence[int]) -> bool:
-        """Its workspace is that of every sequence padded to the longest: 49 kB a slot for Kimi."""
+        """Return whether the backward pass has room.
+
+        Its workspace is that of every sequence padded to the longest: 49 kB a slot for Kimi.
+        """
         return (1 << len(lengths).bit_length()) * _longest_for_plan(lengths) <= _MOST_SLOTS
 
     def padded(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -232,7 +235,10 @@ def _longest_for_plan(lengths: Sequence[int]) -> int:
 
 
 def _require_package(name: str, extra: str) -> None:
-    """Ask by the distribution's name, because versions 2 and 4 both install a module `flash_attn`."""
+    """Require a package.
+
+    Ask by the distribution's name, because versions 2 and 4 both install a module `flash_attn`.
+    """
     try:
         importlib.metadata.version(name)
     except importlib.metadata.PackageNotFoundError:

@@ -60,14 +60,14 @@ class Quantized:
         return self.map(lambda part: part[matrices])
 
     def empty_stack(self, count: int, device: torch.device) -> "Quantized":
-        """Room for `count` such matrices."""
+        """Allocate a stack of `count` such matrices."""
         return self.map(lambda part: part.new_empty(count, *part.shape, device=device))
 
     def unbind(self) -> list["Quantized"]:
         return [self[index] for index in range(len(self))]
 
     def chunk(self, count: int, dim: int) -> list["Quantized"]:
-        """As a tensor's, along the rows. The cuts must fall between blocks."""
+        """Split along the rows, as `Tensor.chunk` does. The cuts must fall between blocks."""
 
         def piece(index: int) -> "Quantized":
             return self.map(lambda part: part.chunk(count, dim)[index])
@@ -102,8 +102,9 @@ def wide(matrix: Matrix, dtype: torch.dtype) -> Tensor:
 def widen(
     values: Tensor, scales: Tensor, block: tuple[int, int], out: Tensor, factors: Tensor | None = None
 ) -> Tensor:
-    """Fills and returns `out` [rows, columns]. Blocks at the lower and right edges may be partial.
+    """Dequantize into `out`, and return returns `out` [rows, columns].
 
+    Blocks at the lower and right edges may be partial.
     `values` are e4m3 numbers, bytes of two FP4 numbers, or int32 words of eight INT4 numbers: column 8j + i
     is nibble i of word j, less 8. `block` is the rows and columns that share one of the `scales`, and a
     scale in uint8 is an exponent of two, plus 127. `factors` multiply whole rows.
@@ -133,7 +134,7 @@ def _plain(
 
 
 def _from_fp4(nibbles: Tensor) -> Tensor:
-    """Moved into the fields of a float16, the bits stand for their value over 2 ** 14."""
+    """Decode FP4. Moved into the fields of a float16, the bits stand for their value over 2 ** 14."""
     bits = nibbles.short()
     return (((bits & 8) << 12) | ((bits & 7) << 9)).view(torch.float16).float().mul_(2**14)
 
@@ -144,7 +145,7 @@ def _nibbles(words: Tensor, columns: int) -> Tensor:
 
 
 def draw_matrix(draw: Draw, stored: Storage, *size: int) -> Matrix:
-    """For a trial: a matrix, or a stack, whose product with standard normal numbers is of their size."""
+    """Return a random matrix, or a stack, whose product with standard normal numbers is of their size."""
     *stack, rows, columns = size
     if isinstance(stored, torch.dtype):
         return draw(*size, dtype=stored).mul_(columns**-0.5)

@@ -42,7 +42,10 @@ class PackedScope:
     def of_passes(
         cls, lengths: Sequence[Sequence[int]], shared: Sequence[Sequence[int]], rope: Rope
     ) -> Iterator["PackedScope"]:
-        """For passes that each layer runs in this order. Both arguments are those of `Prefixes`."""
+        """Yield the scopes of passes that each layer runs in this order.
+
+        Both arguments are those of `Prefixes`.
+        """
         carried: WeakKeyDictionary[nn.Module, list[Tensor]] = WeakKeyDictionary()
         for new, old, following in zip(lengths, shared, [*shared[1:], [0]], strict=False):
             prefixes = Prefixes(tuple(old), tuple(new), following[0], carried)
@@ -59,18 +62,18 @@ class PackedScope:
         return replace(self, rotation=rotation, ranges=ranges, positions=self.positions.to(device))
 
     def contained(self, x: Tensor) -> Tensor:
-        """Attention's input, with 0 for NaN, which masked attention would spread to earlier, shared tokens.
+        """Replace NaN by 0 in attention's input. Masked attention would spread it to earlier, shared tokens.
 
         The residual stream keeps the NaN, so its own sample still fails.
         """
         return x.nan_to_num(0.0, torch.inf, -torch.inf) if self.prefixes else x
 
     def with_prefix(self, owner: nn.Module, *tensors: Tensor) -> list[Tensor]:
-        """What attention reads of the tokens goes through this, which adds those of an earlier pass."""
+        """Return what attention reads of the tokens, with that of an earlier pass's prefix before it."""
         return self.prefixes.tables(owner, *tensors) if self.prefixes else list(tensors)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        """All are [1, tokens, heads, width]; keys and values may have fewer heads."""
+        """Attend causally. All are [1, tokens, heads, width]; keys and values may have fewer heads."""
         if prefixes := self.left_out:
             each = prefixes.sequences(keys, values)
             return torch.cat(
@@ -81,8 +84,9 @@ class PackedScope:
 
 @dataclass(frozen=True)
 class Ragged:
-    """Only some of a pass's [rows, tokens] are computed. They go through the layers packed, as [1, count].
+    """The layout of a ragged pass.
 
+    Only some of a pass's [rows, tokens] are computed. They go through the layers packed, as [1, count].
     Attention alone works on whole rows. No computed token may attend to one that is left out.
     """
 
@@ -96,7 +100,7 @@ class Ragged:
 
     @property
     def computed(self) -> Tensor:
-        """[rows, tokens]"""
+        """Whether each place [rows, tokens] holds a computed token."""
         every = torch.arange(self.sources.numel(), device=self.places.device)
         return self.places[self.sources] == every.view_as(self.sources)
 
@@ -122,7 +126,7 @@ class CacheScope:
         graph_safe: bool = False,
         ragged: Ragged | None = None,
     ) -> "CacheScope":
-        """Every token sees the slots before `start` [rows].
+        """Build a scope. Every token sees the slots before `start` [rows].
 
         `sees` [rows, tokens, recent] says which it sees of the slots from `start` on. The tokens are
         written to the last of those.
@@ -138,15 +142,15 @@ class CacheScope:
         return CacheScope(*parts, self.graph_safe, ragged)
 
     def packed(self, x: Tensor) -> Tensor:
-        """From [rows, tokens, ...] to what goes through the layers."""
+        """Pack [rows, tokens, ...] into what goes through the layers."""
         return x if self.ragged is None else x.flatten(0, 1)[self.ragged.places][None]
 
     def in_rows(self, x: Tensor) -> Tensor:
-        """The other way."""
+        """Unpack what goes through the layers into [rows, tokens, ...]."""
         return x if self.ragged is None else x[0][self.ragged.sources]
 
     def narrowed(self, token: Tensor, rotation: Rotation) -> "CacheScope":
-        """For one `token` [rows] of each row, whose `rotation` is given."""
+        """Return the scope for one `token` [rows] of each row, whose `rotation` is given."""
         at = (self.rows, token[:, None])
         visible = self.visible
         narrow = Visible(visible.start, visible.sees[at], visible.context)
@@ -162,5 +166,5 @@ Scope = PackedScope | CacheScope
 
 
 def causal(rows: int, tokens: int, device: torch.device) -> Tensor:
-    """The `sees` of `CacheScope.of` for consecutive tokens: a lower triangle."""
+    """Return the `sees` of `CacheScope.of` for consecutive tokens: a lower triangle."""
     return torch.ones(tokens, tokens, dtype=torch.bool, device=device).tril().expand(rows, -1, -1)

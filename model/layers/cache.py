@@ -26,7 +26,7 @@ class CacheShape:
 
 @dataclass(frozen=True)
 class Cache:
-    """One block [layers, parts, rows, groups, slots, width] for each device.
+    """A key-value cache, with one block [layers, parts, rows, groups, slots, width] for each device.
 
     A device's layers share one tensor, so that one operation moves a slot in all of them.
     """
@@ -42,7 +42,7 @@ class Cache:
         slots: int,
         dtype: torch.dtype,
     ) -> "Cache":
-        """`stages` are the devices in order, each with its number of layers."""
+        """Allocate a cache. `stages` are the devices in order, each with its number of layers."""
         size = (shape.parts, rows, shape.groups, slots, shape.width)
         # Not uninitialised memory: attention multiplies a masked slot by 0, and 0 * NaN would be NaN.
         return cls(tuple(torch.zeros(count, *size, dtype=dtype, device=device) for device, count in stages))

@@ -17,7 +17,7 @@ from eagle3_mla.model.layers.linear import Linear
 
 
 class BlockConvolution(nn.Module):
-    """Wraps attention or a feed-forward block: one convolution goes before it, and one after it."""
+    """A pair of convolutions: one goes before attention or a feed-forward block, and one after it."""
 
     def __init__(self, width: int, taps: int, group_size: int) -> None:
         super().__init__()
@@ -30,7 +30,7 @@ class BlockConvolution(nn.Module):
         self.base_kernel.zero_()[:, 0] = 1
 
     def before(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """`x` is [blocks, rows, width]. Returns it convolved, and the taps for `after`."""
+        """Return `x` [blocks, rows, width] convolved, and the taps for `after`."""
         first, second = self.kernel_projection(x).unflatten(-1, (*self.base_kernel.shape[:2], -1)).unbind(-3)
         return convolve(x, self.base_kernel[0], first), second
 
@@ -40,8 +40,9 @@ class BlockConvolution(nn.Module):
 
 
 def convolve(x: Tensor, base: Tensor, taps: Tensor) -> Tensor:
-    """Row j becomes the sum over i of (base[i] + taps[j, i]) * x[j - i], within its block.
+    """Convolve each block.
 
+    Row j becomes the sum over i of (base[i] + taps[j, i]) * x[j - i], within its block.
     `base` is [taps, width] and `taps` [blocks, rows, taps, groups]: neighbouring channels share a number.
     """
     count, groups = taps.shape[-2:]

@@ -30,12 +30,12 @@ class ExpertsConfig:
     scale: float
 
     def touched(self, tokens: float) -> float:
-        """How many routed experts this many tokens use, if each chooses evenly and for itself."""
+        """Return how many routed experts this many tokens use, if each chooses evenly and for itself."""
         return self.routed * (1 - (1 - self.active / self.routed) ** tokens)
 
 
 class Router(nn.Module):
-    """Works in float32 whatever the model's dtype: close scores decide which experts run."""
+    """The router. It works in float32 whatever the model's dtype: close scores decide which experts run."""
 
     def __init__(self, config: ExpertsConfig, hidden_size: int) -> None:
         super().__init__()
@@ -46,7 +46,7 @@ class Router(nn.Module):
         self.e_score_correction_bias = nn.Parameter(torch.empty(config.routed)) if config.biased else None
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The chosen experts and their weights, each [tokens, active]."""
+        """Return the chosen experts and their weights, each [tokens, active]."""
         with torch.autocast(x.device.type, enabled=False) if self.weight.requires_grad else nullcontext():
             logits = router_logits(x, self.weight)
         return top_experts(logits, self.e_score_correction_bias, self.routing)
@@ -75,7 +75,7 @@ class RoutedExperts(nn.Module):
 
 
 class QuantizedExperts(nn.Module):
-    """Takes the place of frozen `RoutedExperts`."""
+    """Quantised experts, which take the place of frozen `RoutedExperts`."""
 
     def __init__(self, gate_up: Quantized, down: Quantized) -> None:
         super().__init__()
@@ -100,7 +100,7 @@ class MixtureOfExperts(nn.Module):
         return routed if self.shared_experts is None else routed + self.shared_experts(x)
 
     def decode(self, x: Tensor, graph_safe: bool) -> Tensor:
-        """For a few tokens, with no gradient. If `graph_safe`, the host is not read."""
+        """Run the experts on a few tokens, with no gradient. If `graph_safe`, the host is not read."""
         tokens = x.flatten(0, -2)
         weights = (self.experts.gate_up_proj, self.experts.down_proj)
         shared = self.shared_experts.decode(tokens, graph_safe) if self.shared_experts else None

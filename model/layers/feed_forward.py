@@ -18,7 +18,10 @@ class SwiGLU(nn.Module):
         return self.down_proj(swiglu(self.gate_proj(x), self.up_proj(x)))
 
     def decode(self, x: Tensor, graph_safe: bool) -> Tensor:
-        """For a few tokens, with no gradient. It never reads the host, whatever `graph_safe` says."""
+        """Run the block on a few tokens, with no gradient.
+
+        It never reads the host, whatever `graph_safe` says.
+        """
         if self.gate_proj.packed is not None:
             return self(x)
         return self.down_proj(gated_product(x, self.gate_proj.weight, self.up_proj.weight))

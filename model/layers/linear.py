@@ -22,7 +22,7 @@ _MKL_FEW_ROWS = 3  # on Intel processors, MKL has a fast path for up to this man
 
 
 class Linear(nn.Module):
-    """No bias, and no initialisation: the weight is loaded, or drawn by the module that owns it."""
+    """A linear layer with no bias and no initialisation: its weight is loaded, or drawn by its owner."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -37,7 +37,7 @@ class Linear(nn.Module):
 
 
 class QuantizedLinear(nn.Module):
-    """Takes the place of a frozen `Linear`. Its weight is no parameter, so that no cast can widen it."""
+    """A quantised, frozen `Linear`. Its weight is no parameter, so that no cast can dequantize it."""
 
     packed = None
 

@@ -36,10 +36,13 @@ class MLAShape:
 
 
 class MLA(nn.Module):
-    """Parameters have the checkpoints' names. Per-head tensors are [..., tokens, heads, width]."""
+    """Multi-head latent attention.
+
+    Parameters have the checkpoints' names. Per-head tensors are [..., tokens, heads, width].
+    """
 
     def __init__(self, shape: MLAShape, inputs: int, outputs: int, rope: RopeConfig, eps: float) -> None:
-        """`eps` is that of the two latent norms."""
+        """Build the projections. `eps` is that of the two latent norms."""
         super().__init__()
         self.shape = shape
         self.scale = rope.mla_softmax_factor / math.sqrt(shape.key_width)
@@ -67,7 +70,7 @@ class MLA(nn.Module):
         return self.q_a_layernorm(self.q_a_proj(x))
 
     def queries(self, x: Tensor, rotation: Rotation, latent: Tensor | None = None) -> Tensor:
-        """`latent` is `query_latent(x)`, if the caller has it already."""
+        """Return the rotated queries. `latent` is `query_latent(x)`, if the caller has it already."""
         return rotation.grown(rotation(self._unrotated_queries(x, latent)))
 
     def _unrotated_queries(self, x: Tensor, latent: Tensor | None) -> Tensor:
@@ -78,13 +81,13 @@ class MLA(nn.Module):
         return flat.unflatten(-1, (self.shape.heads, -1))
 
     def latents(self, x: Tensor, rotation: Rotation) -> Tensor:
-        """All that is kept of a token: the normed latent, then the rotary key that all heads share."""
+        """Return all that is kept of a token: the normed latent, then the rotary key that all heads share."""
         latent, rope = self.kv_a_proj_with_mqa(x).split([self.shape.kv_lora_rank, self.shape.rope_width], -1)
         rope = rotation(rope.unsqueeze(-2)).squeeze(-2)
         return torch.cat([self.kv_a_layernorm(latent).to(rope.dtype), rope], -1)
 
     def expand(self, latents: Tensor) -> tuple[Tensor, Tensor]:
-        """Each head's keys and values."""
+        """Return each head's keys and values."""
         shape = self.shape
         latent, rope = latents.split([shape.kv_lora_rank, shape.rope_width], -1)
         both = self.kv_b_proj(latent).unflatten(-1, (shape.heads, -1))
@@ -92,7 +95,7 @@ class MLA(nn.Module):
         return torch.cat([nope, rope.unsqueeze(-2).expand(*nope.shape[:-1], -1)], -1), values
 
     def cache_entries(self, x: Tensor, rotation: Rotation) -> Tensor:
-        """What a cache keeps of each token. It begins with the `latents`."""
+        """Return what a cache keeps of each token. It begins with the `latents`."""
         return self.latents(x, rotation)
 
     def store(self, x: Tensor, scope: CacheScope, cache: Tensor) -> None:
@@ -103,7 +106,7 @@ class MLA(nn.Module):
         store_latents(raw, norm.weight, norm.eps, scope.rotation.angles, latents, scope.slots)
 
     def attend_to_cache(self, x: Tensor, scope: CacheScope, cache: Tensor) -> Tensor:
-        """Attention for the tokens `x`, which `store` has written already."""
+        """Attend with the tokens `x`, which `store` has written already."""
         return self.attend_to_latents(x, scope, cache)
 
     def attend_to_latents(
@@ -114,7 +117,10 @@ class MLA(nn.Module):
         query_latent: Tensor | None = None,
         selected: Tensor | None = None,
     ) -> Tensor:
-        """A few queries read the latents as they are. For many, they are expanded into keys and values."""
+        """Attend to the cached latents.
+
+        A few queries read the latents as they are. For many, they are expanded into keys and values.
+        """
         shape = self.shape
         rotation = scope.rotation
         visible = scope.visible

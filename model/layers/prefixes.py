@@ -12,7 +12,10 @@ from torch import Tensor, nn
 
 @dataclass(frozen=True)
 class Prefixes:
-    """Tensors are [1, tokens, ...]. A *table* has the first sequence's shared tokens, then all new ones."""
+    """The shared prefixes of a pass.
+
+    Tensors are [1, tokens, ...]. A *table* has the first sequence's shared tokens, then all new ones.
+    """
 
     shared: tuple[int, ...]  # for each sequence, the tokens that it shares with the one before
     lengths: tuple[int, ...]  # and those that are new
@@ -20,7 +23,7 @@ class Prefixes:
     carried: MutableMapping[nn.Module, list[Tensor]]  # from pass to pass, for each module that needs some
 
     def tables(self, owner: nn.Module, *new: Tensor) -> list[Tensor]:
-        """Each `owner` calls this once in every pass."""
+        """Return the table of each `new` tensor. Each `owner` calls this once in every pass."""
         tables = list(new)
         if self.shared[0]:
             tables = [torch.cat(pair, 1) for pair in zip(self.carried.pop(owner), new, strict=True)]
@@ -30,7 +33,7 @@ class Prefixes:
         return tables
 
     def sequences(self, *tables: Tensor) -> Iterator[tuple[slice, list[Tensor]]]:
-        """For each sequence, its new tokens among the pass's, and all its rows of each table.
+        """Yield each sequence's new tokens among the pass's, and all its rows of each table.
 
         Those are overwritten by the next sequence's.
         """
@@ -50,7 +53,7 @@ class Prefixes:
             start += length
 
     def _last_rows(self) -> list[slice]:
-        """Of the table, for the `kept` tokens."""
+        """Return the table's rows for the `kept` tokens."""
         rows = []
         wanted = self.kept
         stop = self.shared[0] + sum(self.lengths)

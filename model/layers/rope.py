@@ -33,7 +33,10 @@ class Yarn:
         return self.attention_factor or self.growth(self.mscale) / self.growth(self.mscale_all_dim)
 
     def stretch(self, frequencies: Tensor, theta: float) -> Tensor:
-        """High frequencies stay, low ones are divided by `factor`, and a linear ramp joins the two."""
+        """Scale the frequencies.
+
+        High frequencies stay, low ones are divided by `factor`, and a linear ramp joins the two.
+        """
         pairs = len(frequencies)
         first, last = (
             pairs * math.log(self.original_length / (turns * 2 * math.pi)) / math.log(theta)
@@ -152,7 +155,7 @@ class Rotation:
     query_scale: Tensor | None = None  # [..., tokens, 1, 1]: the factor of `QueryGrowth`
 
     def __call__(self, x: Tensor) -> Tensor:
-        """Rotates the last numbers of each head; in MLA those before them carry no position."""
+        """Rotate the last numbers of each head; in MLA those before them carry no position."""
         return rotate(x, *self.angles)
 
     @property
@@ -168,7 +171,10 @@ class Rotation:
 
 
 class Rope(nn.Module):
-    """`interleaved` pairs neighbours, as MLA does; otherwise i pairs with i + width / 2, as in Llama."""
+    """Rotary embeddings.
+
+    `interleaved` pairs neighbours, as MLA does; otherwise i pairs with i + width / 2, as in Llama.
+    """
 
     frequency_bits: Tensor
 
@@ -185,7 +191,10 @@ class Rope(nn.Module):
         self.register_buffer("frequency_bits", signed.view(torch.int32), persistent=False)
 
     def forward(self, positions: Tensor, lengths: Tensor | None = None) -> Rotation:
-        """`lengths` is the length of each token's whole sequence, by which longrope picks its factors."""
+        """Return the rotation at these positions.
+
+        `lengths` is the length of each token's whole sequence, by which longrope picks its factors.
+        """
         frequencies = self.frequency_bits.view(torch.float32)
         if isinstance(self.scaling, LongRope):
             long = (positions + 1 if lengths is None else lengths) > self.scaling.original_length

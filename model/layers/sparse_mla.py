@@ -33,7 +33,7 @@ class IndexConfig:
         return ["full" if letter == "F" else "shared" for letter in self.pattern]
 
     def is_reused(self, layer: int) -> bool:
-        """Whether the next layer needs this one's selection."""
+        """Return whether the next layer needs this one's selection."""
         return self.pattern[layer + 1 : layer + 2] == "S"
 
 
@@ -46,7 +46,10 @@ Selection = tuple[Tensor, ...]
 
 
 def index_scores(queries: Tensor, weights: Tensor, keys: Tensor) -> Tensor:
-    """[rows, queries, keys]. The model's constant factors are left out: they do not change the order."""
+    """Return the indexer's scores [rows, queries, keys].
+
+    Constant factors change no order, and are left out.
+    """
     by_head = (queries.flatten(1, 2).float() @ keys.float().mT).relu_().unflatten(1, queries.shape[1:3])
     return (weights[:, :, None].float() @ by_head)[:, :, 0]
 
@@ -66,7 +69,7 @@ class Indexer(nn.Module):
         return self._rotate(self.k_norm(self.wk(x)).unsqueeze(-2), rotation).squeeze(-2)
 
     def queries(self, x: Tensor, query_latent: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
-        """Each head's query, and its weight in the score."""
+        """Return each head's query, and its weight in the score."""
         queries = self.wq_b(query_latent).unflatten(-1, (self.config.heads, -1))
         return self._rotate(queries, rotation), self.weights_proj(x)
 
@@ -88,7 +91,10 @@ class Indexer(nn.Module):
         return tuple(self._best(q[:, top_k:], w[:, top_k:], k, None) for q, w, k in zip(*pieces, strict=True))
 
     def _best(self, queries: Tensor, weights: Tensor, keys: Tensor, bias: Tensor | None) -> Tensor:
-        """Without a `bias`, the queries are the last tokens of the causal sequence that `keys` covers."""
+        """Return each query's `top_k` keys.
+
+        Without a `bias`, the queries are the last tokens of the causal sequence that `keys` covers.
+        """
         rows, count, heads, _ = queries.shape
         context = keys.shape[1]
         top_k = self.config.top_k
@@ -117,7 +123,10 @@ class Indexer(nn.Module):
 
 
 class SparseMLA(MLA):
-    """A cache entry is the latent, then the indexer's key, so that both move together."""
+    """MLA with an indexer.
+
+    A cache entry is the latent, then the indexer's key, so that both move together.
+    """
 
     def __init__(
         self, shape: MLAShape, index: IndexConfig, layer: int, hidden_size: int, rope: RopeConfig, eps: float
@@ -129,7 +138,10 @@ class SparseMLA(MLA):
     def attend_sparsely(
         self, x: Tensor, scope: Scope, cache: Tensor | None, selection: Selection
     ) -> tuple[Tensor, Selection]:
-        """A layer without an indexer uses the `selection` that it is given."""
+        """Return attention's output and the selected keys.
+
+        A layer without an indexer uses the `selection` that it is given.
+        """
         rotation = scope.rotation
         if isinstance(scope, CacheScope):
             assert cache is not None
@@ -189,6 +201,6 @@ class SparseMLA(MLA):
 
 
 def layer_cache(attention: MLAShape | GroupedShape, index: IndexConfig | None) -> CacheShape:
-    """What a layer caches of a token. Under sparse attention the indexer's key follows the latent."""
+    """Return what a layer caches of a token. Under sparse attention the indexer's key follows the latent."""
     shape = attention.cache
     return replace(shape, width=shape.width + index.width) if index else shape

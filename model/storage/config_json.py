@@ -32,7 +32,7 @@ _LOGIT_SETTINGS = {
 
 
 def config_json(files: ModelFiles) -> dict[str, Any]:
-    """config.json, or Mistral's params.json under the same keys."""
+    """Return config.json, or Mistral's params.json under the same keys."""
     config = files.optional_json("config.json")
     if config.get("model_type") in (*RUNTIME_TYPES, "kimi_k25"):
         return config

@@ -16,7 +16,10 @@ _PLACEHOLDERS = {
 
 
 def chat_template(files: ModelFiles) -> str:
-    """The instructions around a list of tools are read out of the model's encoder, which is never run."""
+    """Return the template.
+
+    The instructions around a list of tools are read out of the model's encoder, which is never run.
+    """
     template = Path(__file__).with_suffix(".jinja").read_text(encoding="utf-8")
     encoder = files.find(ENCODER)
     instructions = _string_constant(encoder, "TOOLS_SYSTEM_TEMPLATE") if encoder else ""

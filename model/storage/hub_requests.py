@@ -24,7 +24,7 @@ class HubOffline(UserError):
 
 
 def ask_hub(what: str, request: Callable[[], Answer], retry: bool = True) -> Answer | None:
-    """The answer, or None if the Hub has no such file. `what` names the file in a message."""
+    """Return the answer, or None if the Hub has no such file. `what` names the file in a message."""
     pauses = _PAUSES if retry else ()
     for pause in (*pauses, None):
         try:

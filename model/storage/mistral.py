@@ -72,7 +72,7 @@ def native_name(plain: str) -> str:
 
 
 def _translate(name: str, table: Mapping[str, str]) -> str:
-    """A name that the table lacks stays as it is."""
+    """Translate a tensor's name. A name that the table lacks stays as it is."""
     module, _, suffix = name.rpartition(".")
     found = table.get(_NUMBER.sub("#", module))
     return f"{found.replace('#', '{}').format(*_NUMBER.findall(module))}.{suffix}" if found else name

@@ -27,7 +27,10 @@ Answer = TypeVar("Answer")
 
 
 class ModelFiles:
-    """From the Hub, each file is downloaded when it is first asked for, and all from the same commit."""
+    """The files of a model.
+
+    From the Hub, each file is downloaded when it is first asked for, and all from the same commit.
+    """
 
     def __init__(self, source: str | Path) -> None:
         self.name, self.revision = split_revision(str(source))
@@ -46,13 +49,13 @@ class ModelFiles:
         return with_revision(self.name, self.revision)
 
     def on_disk(self, file: str) -> Path | None:
-        """The file's path if it can be read without a download."""
+        """Return the file's path if it can be read without a download."""
         if self.folder is not None:
             return self.folder / file if (self.folder / file).is_file() else None
         return Path(cached) if isinstance(cached := self._cached(file), str) else None
 
     def find(self, file: str) -> Path | None:
-        """The file's path, or None if the model has no such file."""
+        """Return the file's path, or None if the model has no such file."""
         if self.folder is not None:
             return self.on_disk(file)
         if self._is_commit and self._cached(file) is not None:
@@ -74,7 +77,7 @@ class ModelFiles:
         return Path(found)
 
     def remote_header(self, file: str) -> dict[str, dict[str, Any]] | None:
-        """The type and shape of each tensor in a safetensors file on the Hub, without its download.
+        """Return the type and shape of each tensor in a safetensors file on the Hub, without its download.
 
         None if there is no such file. Raises `HubOffline` if that cannot be known.
         """
@@ -112,7 +115,7 @@ class ModelFiles:
             )
 
     def download_size(self, files: Iterable[str]) -> int | None:
-        """The bytes that `fetch` would download, or None if the Hub cannot be asked."""
+        """Return the bytes that `fetch` would download, or None if the Hub cannot be asked."""
         if not (patterns := tuple(self._absent(files))):
             return 0
         if patterns not in self._download_sizes:
@@ -134,7 +137,7 @@ class ModelFiles:
         return try_to_load_from_cache(self.name, file, revision=self.revision)
 
     def _is_known_absent(self, file: str) -> bool:
-        """Whether the cache holds the Hub's 404 for the file, or a list of the commit's files without it."""
+        """Return whether the cache holds the file's 404, or a list of the commit's files without it."""
         cached = self._cached(file)
         if cached is not None:
             return not isinstance(cached, str)
@@ -144,7 +147,10 @@ class ModelFiles:
             return False
 
     def _ask(self, file: str, request: Callable[[], Answer]) -> Answer | None:
-        """Once this model's files have been out of reach, each further one is tried once."""
+        """Ask the Hub for a file.
+
+        Once this model's files have been out of reach, each further one is tried once.
+        """
         try:
             return ask_hub(f"{file} of {self.source}", request, retry=not self._was_offline)
         except HubOffline:
@@ -152,7 +158,7 @@ class ModelFiles:
             raise
 
     def _absent(self, files: Iterable[str]) -> list[str]:
-        """Patterns for the files of a Hub model that the cache does not have."""
+        """Return patterns for the files of a Hub model that the cache does not have."""
         return [] if self.folder else [glob.escape(file) for file in files if not self.on_disk(file)]
 
 

@@ -15,7 +15,10 @@ from eagle3_mla.model.kernels.widening import widen
 
 @dataclass(frozen=True)
 class BlockFp8:
-    """`weight` in e4m3, times a `weight_scale_inv` for each block. Blocks at the edges may be partial."""
+    """Block FP8: `weight` in e4m3, times a `weight_scale_inv` for each block.
+
+    Blocks at the edges may be partial.
+    """
 
     block: tuple[int, int]
     name = "block FP8"
@@ -29,7 +32,7 @@ class BlockFp8:
         return values.dtype == torch.float8_e4m3fn and values.shape == shape and scales.is_floating_point()
 
     def pack(self, weight: Tensor, powers_of_two: bool) -> tuple[Tensor, Tensor]:
-        """The values and the scales. `powers_of_two` is what a config calls the scale format ue8m0."""
+        """Return the values and the scales. `powers_of_two` is what a config calls the scale format ue8m0."""
         rows, columns = weight.shape
         largest = torch.finfo(torch.float8_e4m3fn).max
         height = min(self.block[0], rows)
@@ -44,7 +47,7 @@ class BlockFp8:
 
 @dataclass(frozen=True)
 class ScaledFp8(BlockFp8):
-    """`weight` in e4m3, times a `weight_scale` for each block, or for each row or tensor."""
+    """FP8: `weight` in e4m3, times a `weight_scale` for each block, or for each row or tensor."""
 
     block: tuple[int, int] = (1, 1 << 30)
     name = "FP8"
@@ -62,7 +65,10 @@ class ScaledFp8(BlockFp8):
 
 @dataclass(frozen=True)
 class MxFp8(ScaledFp8):
-    """`weight` in e4m3, times a power of two for 32 numbers. `weight_scale` holds the exponent, plus 127."""
+    """MXFP8: `weight` in e4m3, times a power of two for 32 numbers.
+
+    `weight_scale` holds the exponent, plus 127.
+    """
 
     block: tuple[int, int] = (1, 32)
     name = "MXFP8"
@@ -77,7 +83,7 @@ class MxFp8(ScaledFp8):
 
 @dataclass(frozen=True)
 class PackedInt4:
-    """compressed-tensors: column 8j + i is nibble i of word j, and stands for (nibble - 8) * scale."""
+    """compressed-tensors' INT4: column 8j + i is nibble i of word j, and stands for (nibble - 8) * scale."""
 
     block: tuple[int, int]  # (1, the size of a group)
     name = "INT4"
@@ -94,7 +100,7 @@ class PackedInt4:
 
 @dataclass(frozen=True)
 class Fp4:
-    """Two e2m1 numbers in a byte, the low nibble first.
+    """FP4: two e2m1 numbers in a byte, the low nibble first.
 
     NVFP4 has an e4m3 scale for 16 of them, and a third tensor with one more scale for the whole matrix.
     MXFP4 has a power of two for 32 of them.
@@ -118,7 +124,10 @@ class Fp4:
         return fits and (values.dtype, scales.dtype) == (torch.uint8, scale_type)
 
     def factor(self, stored: Tensor) -> Tensor:
-        """What NVFP4's third tensor multiplies a matrix by. compressed-tensors stores the reciprocal."""
+        """Return what NVFP4's third tensor multiplies a matrix by.
+
+        compressed-tensors stores the reciprocal.
+        """
         return 1 / stored.float() if self.suffixes[2] == "_global_scale" else stored.float()
 
 
@@ -190,7 +199,7 @@ class StoredWeight:
         return self.scales.shape == blocks and self.quantization.holds(self.values, self.scales, shape)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "StoredWeight":
-        """With `change` applied to each of its `tensors`, in their order."""
+        """Return the weight with `change` applied to each of its `tensors`, in their order."""
         names = ("values", "scales", "global_scale")
         changed: dict = dict(zip(names, map(change, self.tensors), strict=False))
         return replace(self, **changed)
@@ -199,7 +208,7 @@ class StoredWeight:
         return self.map(lambda tensor: tensor.to(device))
 
     def write_to(self, out: Tensor) -> Tensor:
-        """Fills and returns `out`, which is on the same device and may have any floating type."""
+        """Dequantize or copy into `out`, which is on the same device and may have any floating type."""
         if self.quantization is None or self.scales is None:
             return out.copy_(self.values)
         return widen(self.values, self.scales, self.quantization.block, out, self.row_factors)

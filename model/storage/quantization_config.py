@@ -32,18 +32,18 @@ _MIXED = "MIXED_PRECISION"
 
 
 def from_modelopt_file(content: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The file as a `quantization_config`. None if it quantises nothing but an engine's cache."""
+    """Return the file as a `quantization_config`, or None if it quantises only an engine's cache."""
     section = content.get("quantization", content)
     return {**section, "quant_method": "modelopt"} if section.get("quant_algo") else None
 
 
 def needs_modelopt_file(config: Mapping[str, Any] | None) -> bool:
-    """Whether a `quantization_config` is absent, or leaves the list of its formats to that file."""
+    """Return whether a `quantization_config` is absent, or leaves the list of its formats to that file."""
     return not config or (config.get("quant_algo") == _MIXED and not config.get("quantized_layers"))
 
 
 def parse_quantization(config: Mapping[str, Any] | None) -> Quantization | ModuleFormats | None:
-    """`config` is the `quantization_config` of a model's config.json."""
+    """Return the format that the `quantization_config` of a model's config.json describes."""
     if not config:
         return None
     readers = {
@@ -152,7 +152,10 @@ def _compressed(config: Mapping[str, Any]) -> Quantization | ModuleFormats | Non
 
 
 def _compressed_mixed(targets: Mapping[str, Quantization], ignored: Sequence[str]) -> ModuleFormats:
-    """What is ignored comes first, then a full name, then a regular expression, and last the class."""
+    """Return each module's format.
+
+    What is ignored comes first, then a full name, then a regular expression, and last the class.
+    """
     exclusions = [_checked(_as_pattern(entry)) for entry in ignored if entry.startswith("re:")]
     named: dict[str, Quantization | None] = {
         target: quantization
@@ -196,12 +199,18 @@ def _is_pattern(entry: str) -> bool:
 
 
 def _as_pattern(entry: str) -> str:
-    """compressed-tensors names modules by class, by a regular expression or in full."""
+    """Return a regular expression for an entry.
+
+    compressed-tensors names modules by class, by a regular expression or in full.
+    """
     return "" if entry == "Linear" else entry[3:] if entry.startswith("re:") else rf"{re.escape(entry)}\Z"
 
 
 def _modules(excluded: Iterable[str], included: Iterable[str] = ("",)) -> str:
-    """One regular expression for the modules that are quantised. A name may have Kimi's prefix or not."""
+    """Return one regular expression for the modules that are quantised.
+
+    A name may have Kimi's prefix or not.
+    """
     patterns = (
         "|".join(f"(?:{pattern})" for pattern in group).replace(r"language_model\.", "")
         for group in (["(?!)", *excluded], included)
@@ -230,7 +239,7 @@ def _fp8_scheme(weights: Mapping[str, Any]) -> ScaledFp8 | None:
 
 
 def _int4_group_size(group: Mapping[str, Any]) -> int:
-    """The size of the groups of symmetric, weight-only INT4. 0 for any other scheme."""
+    """Return the group size of symmetric, weight-only INT4, and 0 for any other scheme."""
     weights = group["weights"]
     wanted = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group"}
     differs = any(weights.get(key, value) != value for key, value in wanted.items())

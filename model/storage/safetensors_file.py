@@ -47,7 +47,7 @@ Bytes = NDArray[np.uint8]
 
 
 class BrokenFile(Damaged):
-    """Its header does not fit its bytes, or the disk does not give them."""
+    """A file's header does not fit its bytes, or the disk does not give them."""
 
     def __init__(self, path: Path, cause: object) -> None:
         super().__init__(path, f"is damaged or cut short ({cause})", "Fetch it again.")

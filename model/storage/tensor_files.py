@@ -18,12 +18,15 @@ class DamagedWeights(UserError):
 
 
 def config_file(files: ModelFiles) -> str:
-    """config.json, or params.json for a model that comes only in Mistral's native format."""
+    """Return "config.json", or "params.json" for a model that comes only in Mistral's native format."""
     return mistral.PARAMS if not files.find("config.json") and files.find(mistral.PARAMS) else "config.json"
 
 
 class TensorFiles:
-    """Where a target has an index, it decides which files count, as it does in vLLM."""
+    """A model's safetensors files.
+
+    Where a target has an index, it decides which files count, as it does in vLLM.
+    """
 
     def __init__(self, files: ModelFiles, mistral_format: bool) -> None:
         self.files = files
@@ -33,7 +36,7 @@ class TensorFiles:
 
     @classmethod
     def of(cls, files: ModelFiles) -> "TensorFiles":
-        """A head's files. Heads are written as one file, so an index beside it is from an older head."""
+        """Open a head's files. Heads are written as one file, so an index beside it is from an older head."""
         stored = cls(files, config_file(files) == mistral.PARAMS)
         if files.find(stored.single):
             stored.file_of = dict.fromkeys(stored.open(stored.single).entries, stored.single)
@@ -57,7 +60,7 @@ class TensorFiles:
         raise DamagedWeights(f"{name} has neither {self.single} nor {self.index}; pickles are not read.")
 
     def header(self, file: str) -> Mapping[str, Mapping[str, Any]] | None:
-        """Each tensor's `dtype` and `shape`, with no download. None if there is no such file."""
+        """Return each tensor's `dtype` and `shape` without a download, or None if there is no such file."""
         return self.open(file).entries if self.files.on_disk(file) else self.files.remote_header(file)
 
     @property

@@ -46,12 +46,15 @@ class SharedTensors:
 
 
 class ModelWeights:
-    """Tensors go by the names of a plain language model, whatever prefix the files give them."""
+    """A model's config and weights.
+
+    Tensors go by the names of a plain language model, whatever prefix the files give them.
+    """
 
     def __init__(
         self, model: str, overrides: Mapping[str, Any] | None = None, config_only: bool = False
     ) -> None:
-        """`overrides` are IndexCache settings that replace the config's."""
+        """Open the model. `overrides` are IndexCache settings that replace the config's."""
         self.files = ModelFiles(model)
         self.json = config_json(self.files)
         self._overridden = bool(overrides)
@@ -65,7 +68,10 @@ class ModelWeights:
             self.require_weights()
 
     def _with_modelopt_file(self) -> dict[str, Any]:
-        """The config, with the quantisation that only a file beside it names. The config's own wins."""
+        """Return the config, with the quantisation that only a file beside it names.
+
+        The config's own wins.
+        """
         nested = self.json.get("text_config")
         nested = nested if isinstance(nested, dict) else {}
         own = nested.get("quantization_config") or self.json.get("quantization_config")
@@ -79,7 +85,7 @@ class ModelWeights:
         return self.json | ({"text_config": nested | found} if nested else found)
 
     def computing(self, latent_norm_eps: float | None, aux_state: AuxState | None) -> "ModelWeights":
-        """The same files, with those of these settings that are given."""
+        """Return the same files, with those of these settings that are given."""
         name = self.files.name
         config = self.config
         other = copy.copy(self)
@@ -119,7 +125,7 @@ class ModelWeights:
         return self._stored.header(file)
 
     def engine_overrides(self) -> dict[str, Any]:
-        """The config overrides that give an engine the recipe's IndexCache pattern.
+        """Return the config overrides that give an engine the recipe's IndexCache pattern.
 
         `indexer_types` is overridden too where the config has it, because engines read that first.
         """
@@ -132,11 +138,11 @@ class ModelWeights:
         return {"index_topk_pattern": pattern, **({"indexer_types": types} if listed else {})}
 
     def spelling(self, name: str) -> str:
-        """A tensor's name in the files."""
+        """Return a tensor's name in the files."""
         return family_class(self.config.model_type).native_name(name)
 
     def tensor(self, name: str) -> Tensor:
-        """A tensor as it is stored, memory-mapped."""
+        """Return a tensor as it is stored, memory-mapped."""
         file, stored_name = self._find(name)
         return file.mapped(stored_name)
 
@@ -145,7 +151,7 @@ class ModelWeights:
         return self.assemble(name, shape, self._read)
 
     def assemble(self, name: str, shape: torch.Size, read: Callable[[str], Tensor]) -> StoredWeight:
-        """A weight from the tensors that `read` gives by name. A wrong shape or type is refused."""
+        """Return a weight from the tensors that `read` gives by name. A wrong shape or type is refused."""
         if quantization := self.format_of(name):
             values, scales, *global_scale = (read(name + suffix) for suffix in quantization.suffixes)
             if isinstance(quantization, ScaledFp8):
@@ -183,20 +189,23 @@ class ModelWeights:
         return all(map(self.files.on_disk, self.language_files()))
 
     def share_to_download(self) -> float:
-        """The share of the weight files that is not on this disk. It does not ask the Hub."""
+        """Return the share of the weight files that is not on this disk. It does not ask the Hub."""
         if self.files.folder:
             return 0.0
         files = self._known_files()
         return sum(self.files.on_disk(file) is None for file in files) / len(files)
 
     def download_size(self) -> int | None:
-        """The bytes that `fetch_all` would download, or None if the Hub cannot tell."""
+        """Return the bytes that `fetch_all` would download, or None if the Hub cannot tell."""
         if self.files.folder:
             return 0
         return self.files.download_size(self._known_files()) if self.has_listing else None
 
     def digests(self) -> dict[str, str]:
-        """A digest of each weight file that is on this disk. It tells models apart without their paths."""
+        """Return a digest of each weight file that is on this disk.
+
+        It tells models apart without their paths.
+        """
         if new := [
             file for file in self.language_files() if file not in self._digests and self.files.on_disk(file)
         ]:
@@ -206,11 +215,11 @@ class ModelWeights:
         return dict(sorted(self._digests.items()))
 
     def _known_files(self) -> list[str]:
-        """`language_files`, without downloading a single weight file just to list its tensors."""
+        """Return `language_files`, without downloading a single weight file just to list its tensors."""
         return self.language_files() if self.files.on_disk(self._stored.index) else [self._stored.single]
 
     def language_files(self) -> list[str]:
-        """The weight files, without those that hold only a vision tower or an MTP layer."""
+        """Return the weight files, without those that hold only a vision tower or an MTP layer."""
         skipped = ("vision_tower.", "mm_projector.", *mistral.VISION, f"model.layers.{self.config.layers}.")
         return sorted({file for name, file in self.file_of.items() if not name.startswith(skipped)})
 
@@ -246,7 +255,7 @@ class ModelWeights:
         return tensor
 
     def place(self, name: str) -> tuple[str, str]:
-        """A tensor's file, and its name there."""
+        """Return a tensor's file, and its name there."""
         if name not in self._places:
             raise UserError(
                 f"{self.files.name} has no tensor {self.spelling(name)}, which its config implies."

@@ -28,7 +28,7 @@ _Part = TypeVar("_Part")
 def parse_target_config(
     config: Mapping[str, Any], name: str, overrides: Mapping[str, Any] | None = None
 ) -> TargetConfig:
-    """`overrides` are IndexCache settings that replace the config's."""
+    """Parse a target's config. `overrides` are IndexCache settings that replace the config's."""
     refuse_untrainable(config, name)
     model_type = config.get("model_type")
     with reading_config(f"config of the target {name} (model_type {model_type})"):
@@ -48,7 +48,10 @@ def parse_target_config(
 
 
 def _language_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Kimi-K2.5 and K3 nest their language model's settings. The quantisation may stand on either level."""
+    """Return the language model's settings.
+
+    Kimi-K2.5 and K3 nest their language model's settings. The quantisation may stand on either level.
+    """
     nested = config.get("text_config")
     if not nested:
         return config

@@ -17,7 +17,7 @@ _GENERIC_CLASSES = {
 
 
 def vllm_generic_class(config: TargetConfig) -> list[str]:
-    """The flag with which vLLM runs a target with sparse attention in its generic DeepSeek class.
+    """Return the flag with which vLLM runs a target with sparse attention in its generic DeepSeek class.
 
     The class that it takes on a GPU never gives the last layer's state. It also takes aux states before the
     sum over tensor-parallel ranks.
@@ -27,6 +27,6 @@ def vllm_generic_class(config: TargetConfig) -> list[str]:
 
 
 def with_aux_state(variable: str, aux_state: AuxState | None, command: Sequence[str]) -> str:
-    """A shell command that sets the engine's `variable`, if the target's aux states have two definitions."""
+    """Return a shell command that sets the engine's `variable`, if the aux states have two definitions."""
     setting = [f"{variable}={int(aux_state == 'mixture')}"] if aux_state else []
     return shlex.join([*setting, *command])

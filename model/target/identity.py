@@ -18,8 +18,9 @@ from eagle3_mla.model.target.families.lookup import family_of
 
 
 def identity(config: TargetConfig) -> dict[str, Any]:
-    """What a recipe may replace is left out, and recorded separately.
+    """Return the settings that identify the architecture.
 
+    What a recipe may replace is left out, and recorded separately.
     FP4 and formats chosen for each module are written as unsupported, which they were for the first stores
     that servers filled from them. The digests of the weight files tell such releases apart.
     """

@@ -40,7 +40,7 @@ def load_target(
     devices: Sequence[torch.device] | None = None,
     widen: bool = False,
 ) -> Target:
-    """The whole target, frozen. Several `devices` share its layers equally.
+    """Load the whole target, frozen. Several `devices` share its layers equally.
 
     Quantised weights stay as they are stored. With `widen` they take `dtype`, which makes long passes faster.
     """
@@ -93,7 +93,7 @@ def load_layer(
 
 
 def _quantized_experts(weights: ModelWeights, index: int, device: torch.device) -> QuantizedExperts | None:
-    """None unless all of the layer's routed experts are quantised, and in the same way."""
+    """Load the layer's routed experts as stored, or return None unless all have one quantised format."""
     config = weights.config
     stacks = []
     assert config.experts
@@ -111,7 +111,7 @@ def _quantized_experts(weights: ModelWeights, index: int, device: torch.device) 
 
 
 def _joined(parts: Sequence[StoredWeight], columns: int) -> Quantized | None:
-    """The `parts` one below the other, or None unless all are quantised in one format.
+    """Return the `parts` one below the other, or None unless all are quantised in one format.
 
     Blocks are cut to a height that divides every part's rows, so that the result can be split and stacked.
     """
@@ -148,7 +148,7 @@ def build_trunk(
     dtype: torch.dtype,
     widen: bool = True,
 ) -> TargetLayer:
-    """The layer with its trunk loaded. Its routed experts stay on the meta device."""
+    """Build the layer with its trunk loaded. Its routed experts stay on the meta device."""
     layer = empty_layer(config, index)
     state = {}
     for name, wanted in trunk_parameters(layer).items():

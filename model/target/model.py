@@ -20,7 +20,10 @@ from eagle3_mla.model.target.families.standard import TargetLayer
 
 @dataclass(frozen=True)
 class States:
-    """Aux id s is the residual stream entering layer s. With N layers, id N is the final state."""
+    """The states of a target's pass.
+
+    Aux id s is the residual stream entering layer s. With N layers, id N is the final state.
+    """
 
     aux: Tensor  # [rows, tokens, aux layers * hidden]
     final: Tensor  # [rows, tokens, hidden], after the final norm
@@ -37,8 +40,9 @@ def embed(table: Tensor, tokens: Tensor, device: torch.device, dtype: torch.dtyp
 
 
 class Target(nn.Module):
-    """`stages` lists the devices that hold the layers, in order, each with its number of layers.
+    """A resident target.
 
+    `stages` lists the devices that hold the layers, in order, each with its number of layers.
     Everything else is on the first of them. Build one with `load_target`.
     """
 
@@ -68,7 +72,10 @@ class Target(nn.Module):
     def forward(
         self, tokens: Tensor, scope: Scope, cache: Cache | None = None, aux_layers: Sequence[int] = ()
     ) -> States:
-        """`tokens` is [rows, tokens]. A `CacheScope` needs a cache; a `PackedScope` has none."""
+        """Run all layers.
+
+        `tokens` is [rows, tokens]. A `CacheScope` needs a cache; a `PackedScope` has none.
+        """
         residual = self.family.residual_class.start(
             self.config, embed(self.embedding, tokens, self.device, self.dtype)
         )

@@ -75,7 +75,7 @@ class TargetSize:
 
     @property
     def routed_experts(self) -> int:
-        """In all layers together."""
+        """The number of routed experts in all layers together."""
         return sum(map(self.experts_in, range(self.config.layers)))
 
     @property
@@ -88,7 +88,7 @@ class TargetSize:
         return self.shared_parameters + norms + sum(self.trunks) + self.routed_parameters
 
     def loaded_bytes(self, dtype: torch.dtype, widen: bool = False) -> float:
-        """What the whole target takes on a device, after `load_target` with these arguments."""
+        """Return what the whole target takes on a device, after `load_target` with these arguments."""
         everything = self.parameters * dtype.itemsize + self.float32 * (4 - dtype.itemsize)
         if widen:
             return everything
@@ -151,7 +151,7 @@ def _stored_bytes(parameters: int, quantized: _Counts) -> float:
 
 
 def _device_bytes(quantization: Quantization) -> float:
-    """A device holds MXFP8's scales in float32."""
+    """Return the bytes of one weight on a device. A device holds MXFP8's scales in float32."""
     return 1 + 4 / quantization.block[1] if isinstance(quantization, MxFp8) else quantization.bytes_per_weight
 
 
@@ -169,7 +169,10 @@ def _parameter_formats(config: TargetConfig, layer: int, name: str, parameter: t
 
 
 def _expert_matrices(config: TargetConfig, layer: int) -> dict[str, Quantization | None]:
-    """The first expert stands for all of a layer, since the engines run them in one kernel."""
+    """Return the format of each of an expert's matrices.
+
+    The first expert stands for all of a layer, since the engines run them in one kernel.
+    """
     parts = expert_shapes(config) if config.has_experts(layer) else ()
     return {part: _declared_format(config, expert_name(layer, 0, part)) for part in parts}
 

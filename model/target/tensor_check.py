@@ -111,7 +111,7 @@ class _Headers:
             return None
 
     def fetch(self, files: list[str]) -> None:
-        """Several at a time. Any other is fetched when it is needed."""
+        """Fetch these headers, several at a time. Any other is fetched when it is needed."""
         with ThreadPoolExecutor(_REQUESTS) as threads:
             self._entries = dict(zip(files, threads.map(self._header, files), strict=True))
 

@@ -28,12 +28,12 @@ def empty_layer(config: TargetConfig, index: int) -> TargetLayer:
 
 
 def trunk_parameters(layer: TargetLayer) -> dict[str, Tensor]:
-    """A layer's trunk is everything in it except the routed experts."""
+    """Return the parameters of a layer's trunk, which is everything in it except the routed experts."""
     return {name: tensor for name, tensor in layer.named_parameters() if ".experts." not in name}
 
 
 def stored_parts(config: TargetConfig, name: str, tensor: Tensor) -> dict[str, Tensor]:
-    """The stored tensors that make up a parameter, each with its piece of `tensor`."""
+    """Return the stored tensors that make up a parameter, each with its piece of `tensor`."""
     shape = config.attention
     if isinstance(shape, GroupedShape) and ".qkv_proj." in name:
         pieces = tensor.split([heads * shape.width for heads in (shape.heads, shape.groups, shape.groups)])
@@ -42,7 +42,7 @@ def stored_parts(config: TargetConfig, name: str, tensor: Tensor) -> dict[str, T
 
 
 def trunk_shapes(config: TargetConfig, index: int) -> Shapes:
-    """By the stored names within the layer."""
+    """Return the shapes of a trunk's tensors, by their stored names within the layer."""
     return {
         part: piece.shape
         for name, wanted in trunk_parameters(empty_layer(config, index)).items()
@@ -61,7 +61,7 @@ def expert_name(layer: int, expert: int, part: str) -> str:
 
 
 def runtime_shapes(config: TargetConfig) -> Shapes:
-    """All that our runtime reads, but for the three tensors that it shares with training."""
+    """Return the shapes of all that our runtime reads, but for the three tensors shared with training."""
     shapes = family_of(config).output_shapes()
     for layer in range(config.layers):
         shapes |= {
@@ -82,6 +82,6 @@ def parameter_dtype(name: str, dtype: torch.dtype) -> torch.dtype:
 
 
 def may_stay_quantized(name: str, parameter: Tensor) -> bool:
-    """Every linear layer of a trunk but `kv_b_proj`, whose slices absorbed MLA multiplies by."""
+    """Return whether this is a trunk's linear layer other than `kv_b_proj`, which absorbed MLA slices."""
     is_matrix = parameter.ndim == 2 and len(parameter) > 1
     return is_matrix and not is_float32(name) and ".kv_b_proj." not in name

@@ -52,7 +52,10 @@ def load_tokenizer(model: str, trust_remote_code: bool = False) -> Tokenizer:
 
 
 def _restore_moved_function() -> None:
-    """Older Kimi and Moonlight tokenizers import `bytes_to_unicode` from where transformers 4 had it."""
+    """Restore a function that transformers has moved.
+
+    Older Kimi and Moonlight tokenizers import `bytes_to_unicode` from where transformers 4 had it.
+    """
     from transformers.convert_slow_tokenizer import bytes_to_unicode
     from transformers.models.gpt2 import tokenization_gpt2
 
@@ -60,7 +63,10 @@ def _restore_moved_function() -> None:
 
 
 def has_chat_program(tokenizer: Tokenizer) -> bool:
-    """Whether Python code of the tokenizer's own builds prompts, with no Jinja template. Kimi-K3's does."""
+    """Return whether Python code of the tokenizer's own builds prompts, with no Jinja template.
+
+    Kimi-K3's does.
+    """
     method = getattr(type(tokenizer), "apply_chat_template", None)
     return bool(method) and not method.__module__.startswith("transformers.") and not tokenizer.chat_template
 
@@ -70,7 +76,7 @@ def has_own_tokenizer_code(files: ModelFiles) -> bool:
 
 
 def _load_tekken(files: ModelFiles) -> Tokenizer:
-    """With the template of mistral-common, which is what the engines encode a chat with."""
+    """Load Mistral's tokenizer with the template of mistral-common, which the engines use too."""
     from transformers.integrations.mistral import convert_tekken_tokenizer
 
     try:
@@ -87,7 +93,7 @@ def _load_tekken(files: ModelFiles) -> Tokenizer:
 
 
 def stop_tokens(model: str, tokenizer: Tokenizer) -> tuple[int, ...]:
-    """Every id that ends a reply, from the generation config, the config and the tokenizer."""
+    """Return every id that ends a reply, from the generation config, the config and the tokenizer."""
     files = ModelFiles(model)
     config = files.optional_json("config.json")
     sources = (files.optional_json("generation_config.json"), config, config.get("text_config") or {})
@@ -97,12 +103,12 @@ def stop_tokens(model: str, tokenizer: Tokenizer) -> tuple[int, ...]:
 
 
 def vocabulary_digest(tokenizer: Tokenizer) -> str:
-    """Equal for two tokenizers when an id means the same to both."""
+    """Return a digest that is equal for two tokenizers when an id means the same to both."""
     return fingerprint(sorted(tokenizer.get_vocab().items()))
 
 
 def tokenizer_digest(tokenizer: Tokenizer) -> str:
-    """Covers everything that decides the tokens of a conversation, the chat template included."""
+    """Return a digest of everything that decides the tokens of a conversation, the chat template included."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     rules = backend.to_str() if backend else [getattr(tokenizer, "pat_str", ""), vocabulary_digest(tokenizer)]
     template = _program_output(tokenizer) if has_chat_program(tokenizer) else tokenizer.chat_template
@@ -110,7 +116,7 @@ def tokenizer_digest(tokenizer: Tokenizer) -> str:
 
 
 def _program_output(tokenizer: Tokenizer) -> str:
-    """A chat program is known by what it makes of every kind of message."""
+    """Return what a chat program makes of every kind of message, which identifies it."""
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": [1, "b"]}'}}
     messages = [
         {"role": "system", "content": "s"},

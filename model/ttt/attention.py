@@ -34,12 +34,18 @@ class PackAttention(Protocol):
     """Attention for the rows of one pack. Tensors are [rows or tokens, heads, width]."""
 
     def padded(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """The step-0 keys and values as this version wants them. That is done once for all TTT steps."""
+        """Return the step-0 keys and values as this version wants them.
+
+        That is done once for all TTT steps.
+        """
 
     def __call__(
         self, queries: Tensor, keys: Tensor, values: Tensor, own: Sequence[Tensor], scale: float, width: int
     ) -> Tensor:
-        """`own` is the rows' keys and values of each later step, in turns. `width` is that of a value."""
+        """Attend at one TTT step.
+
+        `own` is the rows' keys and values of each later step, in turns. `width` is that of a value.
+        """
 
 
 class FusedAttention:
@@ -60,7 +66,10 @@ class FusedAttention:
 
 
 class _MergedAttention(ABC):
-    """A subclass attends to the step-0 keys, in one part or in several."""
+    """Attention that merges partial results.
+
+    A subclass attends to the step-0 keys, in one part or in several.
+    """
 
     def __call__(
         self, queries: Tensor, keys: Tensor, values: Tensor, own: Sequence[Tensor], scale: float, width: int
@@ -73,7 +82,7 @@ class _MergedAttention(ABC):
 
     @abstractmethod
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float, width: int) -> tuple[Tensor, Tensor]:
-        """The outputs [parts, rows, heads, width], and their log-sum-exps [parts, rows, heads]."""
+        """Return the outputs [parts, rows, heads, width], and their log-sum-exps [parts, rows, heads]."""
 
     @abstractmethod
     def backward(
@@ -153,7 +162,7 @@ class RangeByRange(_MergedAttention):
         return grad_q, grad_k, grad_v
 
     def _calls(self) -> Iterator[tuple[slice, slice, bool]]:
-        """The rows, the keys, and whether it is causal, of each kernel call."""
+        """Yield the rows, the keys, and whether it is causal, of each kernel call."""
         row = 0
         for part in self._ranges:
             rows = slice(row, row + part.count)

@@ -45,7 +45,10 @@ _TOLERANCE = {4: 1e-3, 2: 3e-2}
 
 
 def choose_attention(setting: str, shape: MLAShape, pack: Pack, like: Tensor) -> Version:
-    """`setting` is `train.attention`. `like` has the device and the compute type."""
+    """Return the version of TTT attention that is to run.
+
+    `setting` is `train.attention`. `like` has the device and the compute type.
+    """
     if setting == "matmul":
         return using(PYTORCH_ATTENTION.plain)
     if setting == "torch":
@@ -71,7 +74,7 @@ def choose_attention(setting: str, shape: MLAShape, pack: Pack, like: Tensor) ->
 
 
 def _kind_of(pack: Pack) -> str:
-    """cuDNN cannot take an uneven pack, and refuses its trial too."""
+    """Return the name of the pack's trial. cuDNN cannot take an uneven pack, and refuses its trial too."""
     if not CudnnVarlen.backward_fits([sample.count for sample in pack.samples]):
         return "uneven"
     return "long prompts" if len(pack.positions) > _LONG_FROM * len(pack.rows) else "chats"

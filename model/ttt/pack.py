@@ -43,12 +43,12 @@ class Pack:
     is_continued: bool = False  # the next pack uses the table too
 
     def of_own(self, by_token: Tensor) -> Tensor:
-        """The part of a tensor that goes with `aux`."""
+        """Return the part of a tensor that goes with `aux`."""
         return by_token if self.own is None else by_token[self.own]
 
     @property
     def own_rows(self) -> Tensor:
-        """`rows`, among the own tokens."""
+        """The trained rows, as indices into the own tokens."""
         return self.rows if self.sources is None else self.sources[self.rows] - self.carried
 
     @property

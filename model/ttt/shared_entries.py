@@ -16,7 +16,7 @@ class SharedEntries:
         self._waiting: list[tuple[Tensor, Tensor]] = []  # results, and the leaves that stand in for them
 
     def join(self, pack: Pack, entries: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
-        """From the entries of the pack's own tokens to those of all.
+        """Return the entries of all the pack's tokens, given those of its own.
 
         `others` are whatever else was computed on the way to the entries. Use those that are returned.
         """

@@ -40,7 +40,10 @@ def sparse_ttt_attention(
     own: Sequence[Keys],
     setting: str,
 ) -> Tensor:
-    """`index_queries` holds the indexer's queries and their weights. `setting` is `train.attention`."""
+    """Attend to the selected keys.
+
+    `index_queries` holds the indexer's queries and their weights. `setting` is `train.attention`.
+    """
     heads = attention.shape.heads
     key = attention.shape.key_width
     value = attention.shape.value_width
@@ -60,7 +63,7 @@ def _longest(ranges: Sequence[RowRange]) -> int:
 
 
 def _chunks(ranges: Sequence[RowRange], heads: int) -> Iterator[tuple[slice, slice]]:
-    """Rows whose scores fit in memory together, and their sample's tokens up to the last of them."""
+    """Yield rows whose scores fit in memory together, and their sample's tokens up to the last of them."""
     row = 0
     for part in ranges:
         end = part.start + part.count
@@ -101,7 +104,7 @@ def _in_chunks(
     v: Tensor,
     own: Sequence[Tensor],
 ) -> Tensor:
-    """The plain version. Each chunk's scores are computed again in the backward pass."""
+    """Attend chunk by chunk. Each chunk's scores are computed again in the backward pass."""
     results = []
     longest = _longest(ranges)
     for rows, seen in _chunks(ranges, q.shape[1]):

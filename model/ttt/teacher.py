@@ -11,7 +11,10 @@ from eagle3_mla.model.kernels.linear import linear
 
 @dataclass(frozen=True)
 class Labels:
-    """The last two are known only if the logits outside the draft vocabulary were computed as well."""
+    """The target's labels.
+
+    The last two are known only if the logits outside the draft vocabulary were computed as well.
+    """
 
     logits: Tensor  # [rows, draft vocabulary], in the compute type
     mass: Tensor | None = None  # [rows]: the probability inside the draft vocabulary
@@ -36,7 +39,10 @@ class Teacher(nn.Module):
         return [(self._inside_ids.to(device), self.inside), (self._outside_ids.to(device), self.outside)]
 
     def forward(self, final: Tensor, whole_vocabulary: bool) -> Labels:
-        """`final` is [rows, hidden], after the final norm. The whole vocabulary costs several times more."""
+        """Return the labels.
+
+        `final` is [rows, hidden], after the final norm. The whole vocabulary costs several times more.
+        """
         final = final.to(self.inside.dtype)
         logits = linear(final, self.inside)
         if not len(self.outside):

@@ -37,7 +37,7 @@ class _Rows:
 
 
 class Unroll:
-    """`attention` is the recipe's `train.attention`.
+    """An autoregressive head's training pass. `attention` is the recipe's `train.attention`.
 
     `recompute` keeps only the inputs of each step, and computes the rest again in the backward pass.
     """
@@ -56,7 +56,7 @@ class Unroll:
         self._finish = _finish if head.config.experts else compiled(_finish)
 
     def __call__(self, pack: Pack) -> Tensor:
-        """What `lm_head` reads for each label at each step: [steps, rows, hidden]."""
+        """Return what `lm_head` reads for each label at each step: [steps, rows, hidden]."""
         head = self.head
         layers = range(len(self.head.layers))
         saving = self.recompute and torch.is_grad_enabled()
@@ -96,8 +96,9 @@ class Unroll:
         return torch.stack(outputs)
 
     def _first_keys(self, pack: Pack, call: Callable[..., Any], rows: _Rows) -> tuple[Tensor, list[Keys]]:
-        """Step 0: the stream of the trained rows that enters the last layer, and each layer's keys.
+        """Run step 0.
 
+        Return the stream of the trained rows that enters the last layer, and each layer's keys.
         The layers before the last run on `rows`. With such layers, a pack must share no tokens.
         """
         head = self.head
@@ -132,7 +133,7 @@ class Unroll:
         own: tuple[Keys, ...],
         adds_keys: bool,
     ) -> tuple[Tensor, Tensor, tuple[Keys, ...]]:
-        """Returns what `Head.finish` does, and the rows' `own` keys, with this step's if it `adds_keys`."""
+        """Return what `Head.finish` does, and the rows' `own` keys, with this step's if it `adds_keys`."""
         head = self.head
         mla = self.head.layer(index).self_attn
         rotation = self.head.rope(positions)
@@ -162,7 +163,10 @@ def _call(function: Callable[..., Any], *arguments: Any) -> Any:
 def _first_entries(
     head: Head, index: int, tokens: Tensor, stream: Tensor, positions: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """For the first layer, `stream` is still the target's aux states."""
+    """Return the stream and a layer's step-0 cache entries.
+
+    For the first layer, `stream` is still the target's aux states.
+    """
     if index == 0:
         stream = head.enter(tokens, head.project(stream), positions)
     x = head.attention_input(index, tokens, stream)

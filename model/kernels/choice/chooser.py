@@ -22,7 +22,10 @@ from eagle3_mla.recipe.section import KernelSetting
 
 
 class Chooser:
-    """`record` is a folder that all ranks of a run see, and that a resumed run finds again."""
+    """The chooser of kernels.
+
+    `record` is a folder that all ranks of a run see, and that a resumed run finds again.
+    """
 
     def __init__(self, setting: KernelSetting = "auto", record: Path | None = None) -> None:
         self.setting = setting
@@ -30,7 +33,10 @@ class Chooser:
         self.versions: dict[tuple[Case, str | None], Any] = {}
 
     def is_plain_on(self, device: torch.device) -> bool:
-        """The interpreter is only for machines with no GPU: beside one, a few tensors stay on the host."""
+        """Return whether the plain versions run.
+
+        The interpreter is only for machines with no GPU: beside one, a few tensors stay on the host.
+        """
         if self.setting == "torch" or device.type == "cuda":
             return self.setting == "torch"
         return self.setting == "auto" or device.type == "meta" or torch.cuda.is_available()
@@ -41,7 +47,7 @@ class Chooser:
         return self.versions[case, forced]
 
     def decide(self, case: Case, forced: str | None) -> str:
-        """The name of the version that is to run."""
+        """Return the name of the version that is to run."""
         if case.operation.ranked:
             return _first_that_agrees(case)
         candidates = list(case.operation.candidates)
@@ -91,7 +97,7 @@ _current = Chooser()
 def choose(
     operation: Operation[Version], like: Tensor, *, forced: str | None = None, **widths: object
 ) -> Version:
-    """The version of `operation` for these `widths`, on the device and in the type of `like`.
+    """Return the version of `operation` for these `widths`, on the device and in the type of `like`.
 
     `forced` names a candidate that a recipe asks for. Under `torch.compile` the plain version runs, which
     the compiler fuses by itself.
@@ -108,13 +114,13 @@ def kernel_setting() -> KernelSetting:
 
 
 def has_chosen(*operations: Operation[Any]) -> bool:
-    """Whether a candidate has taken the place of the plain version in some case of these operations."""
+    """Return whether a candidate has replaced the plain version in some case of these operations."""
     chosen = _current.versions.items()
     return any(case.operation in operations and one is not case.operation.plain for (case, _), one in chosen)
 
 
 def use_kernels(setting: KernelSetting, record: Path | None = None) -> AbstractContextManager[None]:
-    """For the length of a command. Outside one the setting is `auto`."""
+    """Apply a kernel setting for the length of a command. Outside one the setting is `auto`."""
     if setting == "triton" and not torch.cuda.is_available():
         _require_interpreter()  # before any long work
         say("Kernels: ours, in Triton's interpreter. That is for checking them, and is very slow.")
@@ -123,7 +129,10 @@ def use_kernels(setting: KernelSetting, record: Path | None = None) -> AbstractC
 
 @contextmanager
 def choosing_with(chooser: Chooser) -> Iterator[None]:
-    """It holds in all threads, since backward passes and readers have threads of their own."""
+    """Use this chooser inside the block.
+
+    It holds in all threads, since backward passes and readers have threads of their own.
+    """
     global _current
     before = _current
     _current = chooser

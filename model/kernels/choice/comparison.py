@@ -20,7 +20,7 @@ _HEAD_START_CYCLES = 10_000_000  # about 6 ms
 
 @dataclass(frozen=True)
 class Verdict:
-    """`crashes` means that the GPU takes no more work from this process."""
+    """The result of a version's trial. `crashes` means that the GPU takes no more work from this process."""
 
     kind: Literal["agrees", "differs", "fails", "crashes", "does not apply"]
     seconds: float = 0.0  # of one call, if it agrees

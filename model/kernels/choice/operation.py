@@ -67,7 +67,7 @@ class Case:
         return self.operation.trial(Draw(self.device, self.dtype, rows, seed), **dict(self.widths))
 
     def __str__(self) -> str:
-        """Also the case's key in the records. A switch is named if it is on."""
+        """Describe the case, which is also its key in the records. A switch is named if it is on."""
         words = [
             name if value is True else f"{name} {str(value).removeprefix('torch.')}"
             for name, value in self.widths
@@ -77,14 +77,14 @@ class Case:
 
 
 def in_triton(module: str, name: str) -> Callable[[], Any]:
-    """The candidate `name` of `kernels/triton/<module>.py`."""
+    """Return the candidate `name` of `kernels/triton/<module>.py`."""
     return lambda: getattr(importlib.import_module(f"eagle3_mla.model.kernels.triton.{module}"), name)
 
 
 def with_gradients(
     outputs: Sequence[Tensor], inputs: Sequence[Tensor], grads: Sequence[Tensor]
 ) -> list[Tensor]:
-    """For a trial: the `outputs`, then the gradients of those `inputs` that require one."""
+    """Return a trial's results: the `outputs`, then the gradients of those `inputs` that require one."""
     wanted = [tensor for tensor in inputs if tensor.requires_grad]
     gradients = torch.autograd.grad(outputs, wanted, grads) if wanted else ()
     return [*(output.detach() for output in outputs), *gradients]

@@ -25,7 +25,7 @@ _MODEL_FOLDER = Path(__file__).parents[2]
 
 
 def cached_verdicts(case: Case) -> dict[str, Verdict]:
-    """Those reached on this kind of device, with these versions of the software."""
+    """Return the verdicts that were reached on this kind of device, with these versions of the software."""
     with suppress(UserError, KeyError, TypeError, AttributeError):  # absent or damaged
         stored = VERDICTS.read(cache_folder() / "kernels")["devices"][_setup(case)][str(case)]
         return {name: Verdict(**verdict) for name, verdict in stored.items()}

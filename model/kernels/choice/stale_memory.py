@@ -23,7 +23,10 @@ _trials: Counter[str] = Counter()
 
 
 class PoisonedMemory(TorchDispatchMode):
-    """In this thread, every `empty` tensor has all bits set: NaN in a floating type, and -1 in an integer."""
+    """A dispatch mode that fills uninitialized memory.
+
+    In this thread, every `empty` tensor has all bits set: NaN in a floating type, and -1 in an integer.
+    """
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

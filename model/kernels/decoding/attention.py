@@ -28,7 +28,7 @@ class Visible:
     _bias: list[Tensor] = field(default_factory=list, init=False)
 
     def bias(self) -> Tensor:
-        """For the plain versions, built once for all layers: [rows, 1, tokens, context] of 0 and -inf."""
+        """Return the mask as a bias [rows, 1, tokens, context] of 0 and -inf, built once for all layers."""
         if not self._bias:
             _, tokens, recent = self.sees.shape
             device = self.start.device
@@ -42,7 +42,7 @@ class Visible:
         return self._bias[0]
 
     def selected_bias(self, selected: Tensor | None) -> Tensor:
-        """Sparse attention sees only the visible slots that are also `selected` [rows, tokens, context]."""
+        """Return the bias that hides the slots which are not `selected` [rows, tokens, context] too."""
         return self.bias() if selected is None else self.bias().where(selected[:, None], -torch.inf)
 
     @cached_property
@@ -58,7 +58,7 @@ class Visible:
 def grouped_attention(
     queries: Tensor, keys: Tensor, values: Tensor, scale: float, visible: Visible
 ) -> Tensor:
-    """`queries` [rows, tokens, heads, width] on `keys` and `values` [rows, groups, context, width]."""
+    """Attend with `queries` [rows, tokens, heads, width] to a cache [rows, groups, context, width]."""
     rows, tokens, heads, width = queries.shape
     groups = keys.shape[1]
     size = token_class(rows * tokens)
@@ -73,7 +73,7 @@ def _plain_grouped(queries: Tensor, keys: Tensor, values: Tensor, scale: float, 
 def _attend(
     queries: Tensor, keys: Tensor, values: Tensor, scale: float, visible: Visible, bias: Tensor
 ) -> Tensor:
-    """The heads of a group act as more tokens, so that each cached key is read once."""
+    """Attend to the cache. The heads of a group act as more tokens, so that each cached key is read once."""
     rows, tokens, heads, width = queries.shape
     groups, context = keys.shape[1:3]
     if keys.is_cpu and keys.dtype.itemsize == 2 and not torch.compiler.is_compiling():
@@ -94,7 +94,7 @@ def _attend(
 def _attend_by_length(
     queries: Tensor, keys: Tensor, values: Tensor, scale: float, visible: Visible, bias: Tensor
 ) -> Tensor:
-    """A few rows of like length at a time. In a busy batch that leaves about half of the slots unread."""
+    """Attend a few rows of like length at a time. In a busy batch that leaves half of the slots unread."""
     if keys.numel() <= _KEYS_AT_ONCE:
         return F.scaled_dot_product_attention(queries, keys, values, bias, scale=scale).contiguous()
     order, ends = visible.by_length
@@ -111,7 +111,7 @@ def _attend_by_length(
 
 
 def _draw_visible(draw: Draw, tokens: int) -> Visible:
-    """Rows of unequal lengths, each with a random tree."""
+    """Return rows of unequal lengths, each with a random tree."""
     rows = max(tokens // 4, 1)
     each = min(tokens, 4)
     context = draw.rows // 4 + 8
@@ -138,7 +138,7 @@ def latent_attention(
     visible: Visible,
     selected: Tensor | None = None,
 ) -> Tensor:
-    """Absorbed MLA: `kv_b` goes into the queries and the outputs, so that the cache is read as it is.
+    """Run absorbed MLA: `kv_b` goes into the queries and the outputs, so that the cache is read as it is.
 
     `queries` are [rows, tokens, heads, nope + rope], and not yet rotated. `latents` are [rows, context,
     latent + rope], and `kv_b` is [heads, nope + value, latent]. Returns [rows, tokens, heads, value].
@@ -161,7 +161,7 @@ def latent_attention(
 
 
 def per_head_product(x: Tensor, weights: Tensor) -> Tensor:
-    """[rows, tokens, heads, a] by [heads, a, b]."""
+    """Multiply [rows, tokens, heads, a] by [heads, a, b]."""
     return torch.bmm(x.flatten(0, 1).transpose(0, 1), weights).transpose(0, 1).unflatten(0, x.shape[:2])
 
 

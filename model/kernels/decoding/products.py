@@ -16,17 +16,20 @@ _TRIAL_NUMBERS = 1 << 27  # a trial's weights must fit beside a target that near
 
 
 def token_class(tokens: int) -> int:
-    """The fastest kernel depends on the number of tokens. Each class is tried at the size that names it."""
+    """Return the bucket of a token count.
+
+    The fastest kernel depends on the number of tokens. Each class is tried at the size that names it.
+    """
     return 1 if tokens == 1 else 4 if tokens <= 8 else 32 if tokens <= 64 else 256
 
 
 def product(x: Tensor, weight: Matrix, result: torch.dtype | None = None) -> Tensor:
-    """`x @ weight.T`, computed in the type `result`, or else in that of `x`."""
+    """Return `x @ weight.T`, computed in the type `result`, or else in that of `x`."""
     return _chosen_product(x, weight, None, result or x.dtype)
 
 
 def gated_product(x: Tensor, gate: Matrix, up: Matrix) -> Tensor:
-    """`silu(x @ gate.T) * (x @ up.T)`."""
+    """Return `silu(x @ gate.T) * (x @ up.T)`."""
     if storage_of(gate) != storage_of(up):
         return swiglu(product(x, gate), product(x, up))
     return _chosen_product(x, gate, up, x.dtype)
@@ -64,7 +67,7 @@ def few_token_experts(
     shared: Tensor | None,
     graph_safe: bool,
 ) -> Tensor:
-    """The routed experts' sum, plus the output of the `shared` experts. See `frozen_experts`."""
+    """Return the routed experts' sum, plus the output of the `shared` experts. See `frozen_experts`."""
     experts, width, inner = down.shape
     version = choose(
         EXPERTS,
@@ -107,7 +110,10 @@ def _experts_trial(
     shared: bool,
     graph_safe: bool,
 ) -> Trial:
-    """Large experts are fewer than in the model. A token then takes fewer, so that each is as busy."""
+    """Build a trial of routed experts.
+
+    Large experts are fewer than in the model. A token then takes fewer, so that each is as busy.
+    """
     count = min(max(_TRIAL_NUMBERS // (2 * inner * width), 4), experts)
     active = min(max(active * count // experts, 2), active)
     x = draw(tokens, width)

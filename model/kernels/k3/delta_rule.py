@@ -45,7 +45,10 @@ def delta_rule(
     decay: Decay,
     lengths: Sequence[int],
 ) -> Tensor:
-    """For packed sequences. `rates` are logits [tokens, heads]; the others are [tokens, heads, width]."""
+    """Run the delta rule on packed sequences.
+
+    `rates` are logits [tokens, heads]; the others are [tokens, heads, width].
+    """
     version = choose(DELTA_RULE, values, heads=values.shape[1], width=values.shape[2], lowest=decay.lowest)
     return version(queries, keys, values, gates, rates, decay, lengths)
 
@@ -78,12 +81,15 @@ def _unit(x: Tensor) -> Tensor:
 
 
 def _in_chunks(x: Tensor) -> Tensor:
-    """From [tokens, heads, width] to [chunks, heads, chunk, width]. A padding token changes nothing."""
+    """Reshape [tokens, heads, width] to [chunks, heads, chunk, width]. A padding token changes nothing."""
     return F.pad(x, (0, 0, 0, 0, 0, -len(x) % _CHUNK)).unflatten(0, (-1, _CHUNK)).transpose(1, 2)
 
 
 def _by_chunks(q: Tensor, k: Tensor, v: Tensor, g: Tensor, b: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-    """Within a chunk the corrections solve a triangular system, so only the chunks go one after another."""
+    """Run the delta rule chunk by chunk.
+
+    Within a chunk the corrections solve a triangular system, so only the chunks go one after another.
+    """
     decayed = g.cumsum(2)
     centred = decayed - decayed[:, :, _CHUNK // 2 - 1, None]
     later = centred.exp()
@@ -107,7 +113,7 @@ def _by_chunks(q: Tensor, k: Tensor, v: Tensor, g: Tensor, b: Tensor, state: Ten
 
 
 def _by_fla() -> Callable[..., Tensor]:
-    """The kernels of flash-linear-attention, with which Kimi's linear attention was published."""
+    """Return the kernels of flash-linear-attention, with which Kimi's linear attention was published."""
     try:
         from fla.ops.kda import chunk_kda
     except ImportError as error:

@@ -8,7 +8,7 @@ from eagle3_mla.model.kernels.choice.operation import TRITON, Draw, Operation, T
 
 
 def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """`x` and `gate` are [..., width], and `weight` is float32."""
+    """Norm `x` and gate it. `x` and `gate` are [..., width], and `weight` is float32."""
     return choose(GATED_NORM, x, width=x.shape[-1])(x, gate, weight, eps)
 
 

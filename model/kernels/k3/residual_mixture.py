@@ -8,7 +8,7 @@ from eagle3_mla.model.kernels.choice.operation import TRITON, Draw, Operation, T
 
 
 def residual_mixture(blocks: Tensor, running: Tensor, query: Tensor, eps: float) -> Tensor:
-    """A new tensor: the average of `blocks` [count, tokens, hidden] and `running` [tokens, hidden].
+    """Return a new tensor: the average of `blocks` [count, tokens, hidden] and `running` [tokens, hidden].
 
     The score of each is its product with the float32 `query`, over its root mean square.
     """
@@ -18,7 +18,7 @@ def residual_mixture(blocks: Tensor, running: Tensor, query: Tensor, eps: float)
 
 
 def _plain(blocks: Tensor, running: Tensor, query: Tensor, eps: float) -> Tensor:
-    """One at a time, since all of them in float32 would take more memory than a layer's work."""
+    """Mix the blocks one at a time: all of them in float32 would take more memory than a layer's work."""
     parts = [*blocks, running]
     scores = [(wide @ query) * (wide.square().mean(1) + eps).rsqrt() for wide in map(Tensor.float, parts)]
     total = torch.zeros_like(running, dtype=torch.float32)

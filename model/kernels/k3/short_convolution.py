@@ -9,8 +9,9 @@ from eagle3_mla.model.kernels.choice.operation import TRITON, Draw, Operation, T
 
 
 def short_convolution(x: Tensor, weight: Tensor, positions: Tensor) -> Tensor:
-    """`x` is [tokens, channels], and `weight` [channels, taps] in float32. Its last tap is the token's own.
+    """Convolve each channel causally.
 
+    `x` is [tokens, channels], and `weight` [channels, taps] in float32. Its last tap is the token's own.
     `positions` are the tokens' in their sequences, so that no sequence reads the one before it.
     """
     return choose(SHORT_CONVOLUTION, x, channels=x.shape[1], taps=weight.shape[1])(x, weight, positions)

@@ -14,7 +14,7 @@ class Situ:
     up_limit: float
 
     def __call__(self, gate: Tensor, up: Tensor) -> Tensor:
-        """The two may be halves of one tensor."""
+        """Apply the activation. `gate` and `up` may be halves of one tensor."""
         return choose(SITU, gate, width=gate.shape[-1])(gate, up, self.gate_limit, self.up_limit)
 
 

@@ -40,8 +40,9 @@ _MOST_SUMS = 128 * 320  # float32 numbers that the registers of a program of 8 w
 
 
 class Ranges(Protocol):
-    """Row r sees the keys first[r] <= j < stop[r]. Both are int32 and never fall from one row to the next.
+    """The keys that each row attends to.
 
+    Row r sees the keys first[r] <= j < stop[r]. Both are int32 and never fall from one row to the next.
     In a second set of keys, `first` may fall, and a row may see none.
     """
 
@@ -63,8 +64,9 @@ def range_attention(
     most_held: int = 128,
     selected: Tensor | None = None,
 ) -> Tensor:
-    """`own` is key, value, key, value and so on. Without gradients, keys and values may have fewer heads.
+    """Attend to a range of the keys.
 
+    `own` is key, value, key, value and so on. Without gradients, keys and values may have fewer heads.
     For sparse attention, `selected` is a contiguous mask of what each row may see. Its columns count from the
     row's first key, and the last ones stand for the `own` keys.
     """
@@ -80,7 +82,7 @@ def two_range_attention(
     second: tuple[Tensor, Tensor],
     most_held: int = 128,
 ) -> Tensor:
-    """One softmax over two sets of keys and values, each with its `ranges`."""
+    """Run one softmax over two sets of keys and values, each with its `ranges`."""
     tensors = [tensor.contiguous() for tensor in (queries, *first, *second)]
     return _RangeAttention.apply(ranges, scale, most_held, None, *tensors)
 
@@ -102,7 +104,10 @@ def _options(q: Tensor, v: Tensor, most_held: int, backward: bool = False) -> di
 
 
 class _RangeAttention(torch.autograd.Function):
-    """The tensors are the queries, the keys and values of each set, and then the rows' own."""
+    """Range attention under autograd.
+
+    The tensors are the queries, the keys and values of each set, and then the rows' own.
+    """
 
     @staticmethod
     def forward(
@@ -172,7 +177,10 @@ class _RangeAttention(torch.autograd.Function):
 def _held_rows(
     FIRST: tl.tensor, STOP: tl.tensor, rows: tl.tensor, HELD: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """The last programs take the first rows, which see the fewest keys, so that the launch ends evenly."""
+    """Return this program's rows and their ranges.
+
+    The last programs take the first rows, which see the fewest keys, so that the launch ends evenly.
+    """
     row = (tl.num_programs(0) - 1 - tl.program_id(0)) * HELD + tl.arange(0, HELD)
     nearest = tl.minimum(row, rows - 1)
     return row, tl.load(FIRST + nearest), tl.load(STOP + nearest)
@@ -262,7 +270,7 @@ def _row_terms(
     VALUE: tl.constexpr, A: tl.constexpr, B: tl.constexpr, D: tl.constexpr, OWN: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """All that concerns one row alone: its `delta`, and the gradients through its own keys."""
+    """Compute all that concerns one row alone: its `delta`, and the gradients through its own keys."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     head = tl.program_id(1)
     queries = row.to(tl.int64) * HEADS + head
@@ -289,7 +297,7 @@ def _backward(
     SELECTED: tl.tensor, columns: tl.tensor, HEADS: tl.constexpr, WIDTH: tl.constexpr, VALUE: tl.constexpr,
     A: tl.constexpr, B: tl.constexpr, D: tl.constexpr, HELD: tl.constexpr, STREAMED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The first programs each hold a block of keys, and the others a block of rows."""
+    """Compute the gradients. The first programs each hold a block of keys, and the others a block of rows."""
     LSE = LSE + tl.program_id(1) * rows
     DELTA = DELTA + tl.program_id(1) * rows
     if tl.program_id(0) * HELD < tokens:

@@ -22,7 +22,10 @@ def tile_widths(queries: Tensor, value_width: int) -> dict[str, Any]:
 
 
 def as_tuple(tensors: list[Tensor], stand_in: Tensor) -> tuple[Tensor, ...]:
-    """A kernel's argument cannot be an empty tuple. The `stand_in` is never touched."""
+    """Return the tensors as a tuple.
+
+    Triton takes no empty one, so `stand_in`, which is never read, fills it.
+    """
     return tuple(tensors) or (stand_in,)
 
 
@@ -31,7 +34,7 @@ def load(
     BASE: tl.tensor, vectors: tl.tensor, valid: tl.tensor, WIDTH: tl.constexpr, START: tl.constexpr,
     COUNT: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The columns from `START` on. `vectors` is token * heads + head for each row of the tile."""
+    """Load the columns from `START` on. `vectors` is token * heads + head for each row of the tile."""
     column = START + tl.arange(0, COUNT)[None, :]
     inside = valid[:, None] if START + COUNT <= WIDTH else valid[:, None] & (column < WIDTH)
     return tl.load(BASE + vectors[:, None] * WIDTH + column, inside, 0.0)
@@ -73,7 +76,7 @@ def row_dot(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 def add_term(
     out: tl.tensor, top: tl.tensor, total: tl.tensor, score: tl.tensor, value: tl.tensor,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """One more term of a running softmax: `out` and `total` are sums relative to the largest score, `top`."""
+    """Add a term to a running softmax: `out` and `total` are sums relative to the largest score, `top`."""
     higher = tl.maximum(top, score)
     share = tl.exp2(score - higher)
     fade = tl.exp2(top - higher)
@@ -85,7 +88,10 @@ def _own_score(
     qa: tl.tensor, qb: tl.tensor, ka: tl.tensor, kb: tl.tensor, valid: tl.tensor, scale: tl.tensor,
     SELECTED: tl.tensor, places: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
-    """Under sparse attention, the mask `SELECTED` says at `places` whether a row may see this key."""
+    """Return each row's score on its own key.
+
+    Under sparse attention, the mask `SELECTED` says at `places` whether a row may see this key.
+    """
     score = (row_dot(qa, ka) + row_dot(qb, kb)) * (scale * LOG2E)
     if SELECTED is not None:
         score = tl.where(tl.load(SELECTED + places, valid, 0) != 0, score, -float("inf"))
@@ -114,7 +120,7 @@ def own_key_gradients(
     OWN: tl.constexpr, WIDTH: tl.constexpr, VALUE: tl.constexpr, A: tl.constexpr, B: tl.constexpr,
     D: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """Writes the own keys' and values' gradients, and adds their part to the query's, which it returns.
+    """Write the own keys' and values' gradients, and return the query's with their part added.
 
     `delta` is the dot product of each row's output with its gradient `grad`.
     """

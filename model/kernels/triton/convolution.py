@@ -63,7 +63,7 @@ class _Convolve(torch.autograd.Function):
 def _tile(
     GROUPS: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, HELD: tl.constexpr, PADDED: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """The tile's rows, groups and channels, and which of the channels exist."""
+    """Return the tile's rows, groups and channels, and which of the channels exist."""
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None, None]
     group = (tl.program_id(1) * HELD + tl.arange(0, HELD))[None, :, None]
     member = tl.arange(0, PADDED)[None, None, :]

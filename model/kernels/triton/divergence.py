@@ -48,7 +48,7 @@ def _tile(size: int) -> dict[str, Any]:
 
 @triton.jit
 def _logits(ROW: tl.tensor, OFFSETS: tl.tensor, column: tl.tensor, size: tl.tensor) -> tuple[tl.tensor, ...]:
-    """A block of a row as it is stored, and with the offsets of a sampled vocabulary."""
+    """Load a block of a row as it is stored, and with the offsets of a sampled vocabulary."""
     stored = tl.where(column < size, tl.load(ROW + column, column < size, 0.0).to(tl.float32), _ABSENT)
     shifted = stored
     if OFFSETS is not None:

@@ -56,7 +56,7 @@ def _add_scaled(
     TOTAL: tl.tensor, TOKENS: tl.tensor, RESULTS: tl.tensor, SHARES: tl.tensor, row_stride: tl.tensor,
     column_stride: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """No token occurs twice, so no atomics are needed."""
+    """Add the scaled results. No token occurs twice, so no atomics are needed."""
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     column = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, :]
     inside = (row < rows) & (column < WIDTH)

@@ -66,7 +66,7 @@ def intercepted(handler: Callable[[KernelCall], None]) -> Iterator[None]:
 
 
 def shared_memory(device: torch.device) -> int:
-    """The bytes that one block may take. The interpreter is given an H100's."""
+    """Return the bytes that one block may take. The interpreter is given an H100's."""
     if device.type != "cuda":
         return 232_448
     properties: Any = torch.cuda.get_device_properties(device)  # its stub lacks this attribute
@@ -74,13 +74,16 @@ def shared_memory(device: torch.device) -> int:
 
 
 def as_rows(tensor: Tensor) -> Tensor:
-    """[rows, width] with neighbouring columns, as a view where that is possible. Rows may have any stride."""
+    """Return a matrix [rows, width] with neighbouring columns, as a view where that is possible.
+
+    Rows may have any stride.
+    """
     rows = tensor.flatten(0, -2) if tensor.ndim > 1 else tensor[None]
     return rows if rows.stride(1) == 1 else rows.contiguous()
 
 
 def row_tile(width: int, numbers: int = 4096) -> dict[str, Any]:
-    """For a kernel that holds whole rows: narrow ones go together, up to about `numbers` in a block."""
+    """Return the options of a kernel that holds whole rows. Narrow ones share a block of about `numbers`."""
     block = triton.next_power_of_2(width)
     rows = max(numbers // block, 1)
     return {"WIDTH": width, "BLOCK": block, "ROWS": rows, "num_warps": min(max(rows * block // 512, 4), 16)}
@@ -88,7 +91,7 @@ def row_tile(width: int, numbers: int = 4096) -> dict[str, Any]:
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """total + a @ b in float32. Float32 inputs are not rounded to TF32, as in PyTorch."""
+    """Return total + a @ b in float32. Float32 inputs are not rounded to TF32, as in PyTorch."""
     if INTERPRETED:  # NumPy has no bfloat16, and the interpreter would multiply the bits as integers
         a = a.to(tl.float32)
         b = b.to(tl.float32)

@@ -25,7 +25,7 @@ def nesterov(grad: Tensor, momentum: Tensor, decay: float, dtype: torch.dtype) -
 def symmetric_product(
     a: Tensor, b: Tensor, added: Tensor | None = None, alpha: float = 1.0, beta: float = 0.0
 ) -> Tensor:
-    """alpha * a @ b.T + beta * added. `a` and `b` have the same strides, and `added` is contiguous."""
+    """Return alpha * a @ b.T + beta * added. `a` and `b` have the same strides, and `added` is contiguous."""
     assert a.stride() == b.stride()
     size, inner = a.shape
     out = a.new_empty(len(a), len(a))

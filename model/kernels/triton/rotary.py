@@ -17,7 +17,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
 
 
 def tables(tokens: torch.Size, cos: Tensor, sin: Tensor) -> list[Tensor]:
-    """With a row for each token, as `rotated` reads them."""
+    """Return `cos` and `sin` with a row for each token, as `rotated` reads them."""
     return [table.expand(*tokens, 1, -1).contiguous() for table in (cos, sin)]
 
 
@@ -74,7 +74,10 @@ def rotated(
     SOURCE: tl.tensor, COS: tl.tensor, SIN: tl.tensor, token: tl.tensor, valid: tl.tensor,
     direction: tl.tensor, ROTARY: tl.constexpr, BLOCK: tl.constexpr, INTERLEAVED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """A float32 tile [rows, BLOCK], padded with zeros. `SOURCE`, `token` and `valid` are [rows, 1]."""
+    """Return a rotated float32 tile [rows, BLOCK], padded with zeros.
+
+    `SOURCE`, `token` and `valid` are [rows, 1].
+    """
     column = tl.arange(0, BLOCK)[None, :]
     partner = column ^ 1 if INTERLEAVED else (column + ROTARY // 2) % ROTARY
     inside = valid & (column < ROTARY)

@@ -56,7 +56,7 @@ def _swiglu(
     gate_stride: tl.tensor, up_stride: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With a `GRAD` it is the backward pass, and `OUT` takes the gate's gradient."""
+    """Compute silu(gate) * up. With a `GRAD` it is the backward pass, and `OUT` takes the gate's gradient."""
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     column = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, :]
     inside = (row < rows) & (column < WIDTH)

@@ -12,7 +12,10 @@ _OCTETS = 128  # the runs of eight columns in a block
 
 
 def as_read(values: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    """In the types by which `widened` knows the format. Triton has no e8m0, and before sm_89 no e4m3."""
+    """View both in the types by which `widened` knows the format.
+
+    Triton has no e8m0, and before sm_89 no e4m3.
+    """
     if values.dtype == torch.uint8:
         return values.view(torch.int32), scales.view(torch.uint8)
     scales = scales.float() if scales.element_size() == 1 else scales
@@ -63,7 +66,7 @@ def widened(
     row: tl.tensor, octet: tl.tensor, rows: tl.tensor, COLUMNS: tl.constexpr, HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """A float32 tile [rows, octets, 8], padded with zeros. A scale covers `HEIGHT` by `WIDTH` numbers.
+    """Return a float32 tile [rows, octets, 8], padded with zeros. A scale covers `HEIGHT` by `WIDTH` numbers.
 
     `VALUES` are int32 words of INT4 numbers, e4m3 numbers, or the bytes of e4m3 numbers. With `SCALES` in
     bytes the words hold FP4 numbers, and a scale is NVFP4's for a `WIDTH` of 16, and otherwise MXFP4's.
@@ -101,14 +104,17 @@ def widened(
 
 @triton.jit
 def _from_e2m1(bits: tl.tensor) -> tl.tensor:
-    """Moved into the fields of a float16, the bits stand for their value over 2 ** 14."""
+    """Decode e2m1. Moved into the fields of a float16, the bits stand for their value over 2 ** 14."""
     half = ((bits & 8) << 12) | ((bits & 7) << 9)
     return half.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
 
 
 @triton.jit
 def _from_e8m0(bits: tl.tensor) -> tl.tensor:
-    """The bits are a float32's exponent. The lowest value is a subnormal there, and the highest is NaN."""
+    """Decode e8m0.
+
+    The bits are a float32's exponent. The lowest value is a subnormal there, and the highest is NaN.
+    """
     exponent = bits.to(tl.int32)
     is_end = (exponent == 0) | (exponent == 255)
     return ((exponent << 23) | tl.where(is_end, 1 << 22, 0)).to(tl.float32, bitcast=True)
@@ -116,7 +122,10 @@ def _from_e8m0(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _from_e4m3(bits: tl.tensor) -> tl.tensor:
-    """Moved into the fields of a float16, the bits stand for a 256th of their value, subnormals included."""
+    """Decode e4m3.
+
+    Moved into the fields of a float16, the bits stand for a 256th of their value, subnormals included.
+    """
     bits = bits.to(tl.uint16)
     magnitude = bits & 0x7F
     half = ((bits & 0x80) << 8) | (magnitude << 7)

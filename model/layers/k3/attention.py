@@ -57,7 +57,10 @@ class DeltaAttention(nn.Module):
         return self.o_proj(gated.flatten(1))[None]
 
     def _read(self, projected: Iterator[Tensor], positions: Tensor, lengths: Sequence[int]) -> Tensor:
-        """`projected` gives the queries, keys, values, gates and rates of whole sequences."""
+        """Run the delta rule.
+
+        `projected` gives the queries, keys, values, gates and rates of whole sequences.
+        """
         by_head = self.shape.heads, self.shape.width
         queries, keys, values = (
             short_convolution(next(projected)[0], convolution.weight[:, 0], positions).unflatten(1, by_head)
@@ -69,7 +72,10 @@ class DeltaAttention(nn.Module):
 
 
 class GatedMLA(MLA):
-    """The part of a key that other models rotate is used as it is, and a gate multiplies the result."""
+    """Kimi-K3's MLA.
+
+    The part of a key that other models rotate is used as it is, and a gate multiplies the result.
+    """
 
     def __init__(self, shape: MLAShape, hidden: int, eps: float) -> None:
         super().__init__(shape, hidden, hidden, RopeConfig(theta=0), eps)

@@ -14,7 +14,7 @@ _FUSED_CHUNK = 64
 
 @dataclass(frozen=True)
 class DeltaShape:
-    """Of Kimi Delta Attention."""
+    """The sizes of Kimi Delta Attention."""
 
     heads: int
     width: int  # of a head's keys, and of its values
@@ -36,7 +36,7 @@ class K3Config:
     activation: Situ
 
     def blocks_before(self, layer: int) -> int:
-        """The finished blocks when `layer` is reached. The embedding is the first."""
+        """Return how many blocks are finished when `layer` is reached. The embedding is the first."""
         return -(-layer // self.block_layers)
 
     @classmethod

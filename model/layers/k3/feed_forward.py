@@ -23,7 +23,10 @@ class SituBlock(SwiGLU):
 
 
 class LatentExperts(MixtureOfExperts):
-    """The routed experts work on a narrower projection of the input. The router reads the whole of it."""
+    """Kimi-K3's mixture of experts.
+
+    The routed experts work on a narrower projection of the input. The router reads the whole of it.
+    """
 
     def __init__(self, config: ExpertsConfig, hidden: int, k3: K3Config, eps: float) -> None:
         super().__init__(replace(config, shared=0), hidden)

@@ -18,7 +18,10 @@ _REMEMBERED_FROM = 1 << 26  # bytes; a smaller file is hashed about as fast as i
 
 
 def weight_file_digests(files: Sequence[SafetensorsFile]) -> list[str]:
-    """A large file is read once on each machine, and again only after it has been written to or replaced."""
+    """Return each file's digest.
+
+    A large file is read once on each machine, and again only after it has been written to or replaced.
+    """
     size = sum(file.path.stat().st_size for file in files)
     with progress("Hashing the target", size, "bytes") as bar, ThreadPoolExecutor(_READERS) as threads:
         digests = []
@@ -36,7 +39,10 @@ def _digest(file: SafetensorsFile) -> str:
 
 
 def _remembered(file: SafetensorsFile, work: Callable[[], str]) -> str:
-    """No program can set a file's change time, so an edit always shows in it."""
+    """Return the cached digest, or compute it.
+
+    No program can set a file's change time, so an edit always shows in it.
+    """
     status = file.path.stat()
     key = [str(file.path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
     note = cache_folder() / "weights" / fingerprint(key)

@@ -105,7 +105,10 @@ class AttentionResiduals:
         return norm(self.before_final_norm(output_weights))
 
     def _mixture(self, finished: int, norm: Tensor, projection: Tensor) -> Tensor:
-        """A block's score is its product with the query, over its root mean square."""
+        """Mix the finished blocks with the running sum.
+
+        A block's score is its product with the query, over its root mean square.
+        """
         query = norm.float() * projection[0].float()
         return residual_mixture(self.blocks[:finished], self.stream[0], query, self.config.rms_norm_eps)[None]
 

@@ -22,6 +22,9 @@ def family_class(model_type: str) -> type[Family]:
 
 
 def family_of(config: TargetConfig) -> Family:
-    """A Kimi-K3 whose own settings were refused cannot run here, and is sized as a DeepSeek model."""
+    """Return the config's family.
+
+    A Kimi-K3 whose own settings were refused cannot run here, and is sized as a DeepSeek model.
+    """
     family = family_class(config.model_type)
     return Family(config) if family is KimiK3 and not config.k3 else family(config)

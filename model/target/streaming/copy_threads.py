@@ -26,7 +26,7 @@ class CopyThreads:
         self._threads = threads_on(device, count if self._copying else 1)
 
     def submit(self, task: Callable[[], Result]) -> Future[Result]:
-        """The task starts when the GPU has done all the work that it has been given so far."""
+        """Queue a task. The task starts when the GPU has done all the work that it has been given so far."""
         if self._working is None:
             return self._threads.submit(task)
         reached = torch.cuda.Event(blocking=True)  # its waiter sleeps, and leaves the core to others
@@ -40,12 +40,15 @@ class CopyThreads:
         return self._threads.submit(when_reached)
 
     def close(self) -> None:
-        """Waits for the tasks that have started, and drops the others."""
+        """Wait for the tasks that have started, and drop the others."""
         self._threads.shutdown(cancel_futures=True)
 
 
 def threads_on(device: torch.device, count: int) -> ThreadPoolExecutor:
-    """A new thread starts on the first GPU, and would open a context there."""
+    """Return a thread pool on this device.
+
+    A new thread starts on the first GPU, and would open a context there.
+    """
     if device.type != "cuda":
         return ThreadPoolExecutor(count)
     index = torch.cuda.current_device() if device.index is None else device.index
@@ -53,7 +56,10 @@ def threads_on(device: torch.device, count: int) -> ThreadPoolExecutor:
 
 
 def readable_on_host(tensor: Tensor) -> Tensor:
-    """A host tensor itself, or a pinned copy of a GPU's. Pinned memory is scarce, so do not keep it."""
+    """Return a host tensor itself, or a pinned copy of a GPU's.
+
+    Pinned memory is scarce, so do not keep it.
+    """
     if tensor.is_cpu:
         return tensor
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True).copy_(tensor)

@@ -27,7 +27,7 @@ class KeptPiece:
 
 
 class KeptWeights:
-    """Pieces go by their number in a pass.
+    """A cache of weights in host memory. Pieces go by their number in a pass.
 
     Those that are kept are spread evenly over it. The device reads only a little ahead, so the disk could
     not use the time of a long run of kept pieces.

@@ -146,7 +146,7 @@ class _Window:
         self._latents = x.new_empty(part_tokens if family.has_latent_experts else 0, config.expert_input)
 
     def tap_streams(self, index: int, batches: Sequence[_Batch]) -> None:
-        """Where the stream is the aux state, the tap gets it early, and copies while other batches run."""
+        """Hand over the streams, if they are the aux states. They are then copied while other batches run."""
         if self._residual.stream_is_aux_state:
             for batch in batches:
                 batch.reader = self._tap(index, batch.number, self._x[batch.span])
@@ -208,7 +208,7 @@ class _Window:
     def _run_latent_experts(
         self, mlp: LatentExperts, attend: _Attend, batches: Sequence[_Batch], fetch: _Fetch
     ) -> None:
-        """With these experts the whole window is one part."""
+        """Run a layer with latent experts. With these experts the whole window is one part."""
         routes = []
         for batch in batches:
             normed = attend(batch)

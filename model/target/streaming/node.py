@@ -64,7 +64,10 @@ class Node:
     """One rank's view of its node. All ranks make the same calls in the same order, one at a time."""
 
     def __init__(self, rank: int = 0, size: int = 1, links: Sequence[socket.socket] = ()) -> None:
-        """The first rank has `links` to all others, in their order. Each other rank has one to the first."""
+        """Join the node.
+
+        The first rank has `links` to all others, in their order. Each other rank has one to the first.
+        """
         self.rank = rank
         self.size = size
         self.is_shared = bool(links)

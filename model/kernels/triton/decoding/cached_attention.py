@@ -54,7 +54,7 @@ def _attend_in_parts(
     rotary: tuple[Tensor, Angles] | None = None,
     selected: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Each part's result [rows, tokens, heads, parts, width], and its log-sum-exp.
+    """Return each part's result [rows, tokens, heads, parts, width], and its log-sum-exp.
 
     In MLA there are no `values`: they are the keys up to their `rotary` end, which has queries of its own.
     """
@@ -92,7 +92,10 @@ def _attend_in_parts(
 
 
 def _merge(results: Tensor, sums: Tensor, dtype: torch.dtype, to_values: Tensor | None = None) -> Tensor:
-    """`to_values` [heads, value, width] multiplies each merged vector: one launch less for few tokens."""
+    """Merge the parts.
+
+    `to_values` [heads, value, width] multiplies each merged vector: one launch less for few tokens.
+    """
     rows, tokens, heads, parts, width = results.shape
     value = width if to_values is None else to_values.shape[1]
     out = results.new_empty(rows, tokens, heads, value, dtype=dtype)
@@ -114,8 +117,9 @@ def _attend(
     GROUPS: tl.constexpr, WIDTH: tl.constexpr, ROPE: tl.constexpr, INTERLEAVED: tl.constexpr,
     BLOCK: tl.constexpr, ROPE_BLOCK: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes a tile of the (token, head) pairs that share their keys, and one part of those keys.
+    """Attend to one part of the keys.
 
+    A program takes a tile of the (token, head) pairs that share their keys, and one part of those keys.
     The arguments that are named after a tensor and an axis, such as `k_row`, are strides.
     """
     part = tl.program_id(1)
@@ -180,7 +184,7 @@ def _merge_parts(
     parts: tl.tensor, HEADS: tl.constexpr, WIDTH: tl.constexpr, VALUE: tl.constexpr, BLOCK: tl.constexpr,
     VALUE_BLOCK: tl.constexpr, MOST_PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes one head of one token."""
+    """Merge the parts. A program takes one head of one token."""
     vector = tl.program_id(0).to(tl.int64)
     column = tl.arange(0, BLOCK)
     every = tl.arange(0, MOST_PARTS)

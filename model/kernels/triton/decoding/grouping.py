@@ -12,7 +12,7 @@ from eagle3_mla.model.kernels.triton.launch import launch
 
 
 def group_pairs(chosen: Tensor, experts: int, size: int) -> Tensor:
-    """[tiles, size]: the pairs in each tile, padded with -1. Some tiles are empty.
+    """Return the pairs in each tile [tiles, size], padded with -1. Some tiles are empty.
 
     The number of tiles is the most that any routing could need, so that a CUDA graph can hold it.
     """
@@ -37,7 +37,10 @@ def _group(
     CHOSEN: tl.tensor, MEMBERS: tl.tensor, pairs: tl.tensor, BY_PAIR: tl.constexpr, SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes one expert. Its tiles follow from how many pairs it has, and the experts before it."""
+    """Group the pairs by expert.
+
+    A program takes one expert. Its tiles follow from how many pairs it has, and the experts before it.
+    """
     expert = tl.program_id(0)
     offsets = tl.arange(0, BLOCK)
     before = tl.zeros([], tl.int32)

@@ -59,7 +59,10 @@ def experts(
 
 @dataclass(frozen=True)
 class _Weights:
-    """With `up`, a result is silu(x @ weight.T) * (x @ up.T). The two are stored alike."""
+    """The weights of a product.
+
+    With `up`, a result is silu(x @ weight.T) * (x @ up.T). The two are stored alike.
+    """
 
     weight: Matrix
     up: Matrix | None
@@ -76,7 +79,10 @@ class _Weights:
         shares: Tensor | None = None,
         added: Tensor | None = None,
     ) -> None:
-        """With `chosen`, one of `x` and `out` has a row for each token, and the other for each pair."""
+        """Multiply row by row.
+
+        With `chosen`, one of `x` and `out` has a row for each token, and the other for each pair.
+        """
         pairs = max(len(x), len(out))
         step = min(max(triton.next_power_of_2(x.shape[1]) // 2, 16), 1024)
         launch(
@@ -120,7 +126,7 @@ class _Weights:
 
 
 def _tensors(matrix: Matrix) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """Values, scales and the rows' factors. Within one matrix each is contiguous."""
+    """Return values, scales and the rows' factors. Within one matrix each is contiguous."""
     if isinstance(matrix, Tensor):
         return matrix, None, None
     values, scales = as_read(matrix.values, matrix.scales)
@@ -139,7 +145,7 @@ def _weight_tile(
     start: tl.tensor, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
     BLOCK: tl.constexpr, STEP: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """[BLOCK, STEP]: the columns from `start` on, padded with zeros. The offsets are those of the matrix."""
+    """Load [BLOCK, STEP] weights from column `start` on, padded with zeros. The offsets are the matrix's."""
     if SCALES is None:
         column = start + tl.arange(0, STEP)[None, :]
         inside = (row[:, None] < OUTPUTS) & (column < INPUTS)
@@ -162,7 +168,7 @@ def _vector_product(
     OUT: tl.tensor, TERMS: tl.constexpr, COPIES: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A row of `OUT` sums `TERMS` pairs, and a row of `X` serves `COPIES` of them."""
+    """Multiply row by row. A row of `OUT` sums `TERMS` pairs, and a row of `X` serves `COPIES` of them."""
     row = tl.program_id(0).to(tl.int64)
     output = tl.program_id(1).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros([BLOCK, STEP], tl.float32)
@@ -225,7 +231,7 @@ def _tile_product(
     rows: tl.tensor, COPIES: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A tile is consecutive rows of `OUT`, or the `MEMBERS` that share an expert."""
+    """Multiply tile by tile. A tile is consecutive rows of `OUT`, or the `MEMBERS` that share an expert."""
     kind: tl.constexpr = OUT.dtype.element_ty
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     expert = 0

@@ -31,7 +31,10 @@ def _top_experts(
     SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr, GROUP_BLOCK: tl.constexpr, SIZE_BLOCK: tl.constexpr,
     ACTIVE_BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes one token, whose scores are a tile [groups, experts of a group]."""
+    """Choose each token's experts.
+
+    A program takes one token, whose scores are a tile [groups, experts of a group].
+    """
     token = tl.program_id(0)
     never = -float("inf")
     group = tl.arange(0, GROUP_BLOCK)

@@ -44,7 +44,7 @@ def short_convolution(x: Tensor, weight: Tensor, positions: Tensor) -> Tensor:
 
 @triton.jit
 def _limited(x: tl.tensor, limit: tl.tensor) -> tl.tensor:
-    """limit * tanh(x / limit). Near 0 the difference would lose its digits, so a series takes over."""
+    """Return limit * tanh(x / limit). Near 0 the difference would lose its digits, so a series takes over."""
     t = x / limit
     square = t * t
     series = t * (1 - square * (1 / 3 - square * (2 / 15 - square * (17 / 315))))

@@ -8,7 +8,7 @@ from eagle3_mla.model.kernels.triton.launch import launch, row_tile
 
 
 def residual_mixture(blocks: Tensor, running: Tensor, query: Tensor, eps: float) -> Tensor:
-    """Within a block, as in `running`, the tokens' rows follow each other."""
+    """Return the mixture. Within a block, as in `running`, the tokens' rows follow each other."""
     out = running.new_empty(running.shape)
     tile = row_tile(running.shape[1])
     arguments = blocks, running, query, out, len(blocks), blocks.stride(0), len(running), eps
