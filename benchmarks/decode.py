@@ -94,8 +94,8 @@ def simulated_figures(
         [plain, graphed, eager], [[Request(range(start, start + prompt), reply)] for start in range(3)]
     )
     rates = [side.speed.tokens_per_second for side in (plain, graphed, eager)]
-    length, parts = graphed.speed.tokens / graphed.clock.rounds, time_round(speculative(), context)
-    ideal = length * plain.clock.decode_seconds / plain.clock.rounds / (parts.verify + parts.draft)
+    length, parts = graphed.speed.tokens / graphed.timings.rounds, time_round(speculative(), context)
+    ideal = length * plain.timings.decode_seconds / plain.timings.rounds / (parts.verify + parts.draft)
     speedup = rates[1] / rates[0]
     return [
         ("Plain decoding, random weights, batch 1", f"{rates[0]:,.0f} tokens/s ({plain.rounds.mode})"),

@@ -15,7 +15,7 @@ from eagle3_mla.data.features.sample import Features
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.model.devices import synchronize
 from eagle3_mla.model.heads.base import Head
-from eagle3_mla.model.heads.block_config import BlockConfig, Convolution, Markov, Selector, Sight
+from eagle3_mla.model.heads.block_config import AttentionMask, BlockConfig, Convolution, Markov, Selector
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.heads.kinds import build_head
 from eagle3_mla.model.kernels.linear import linear
@@ -43,7 +43,7 @@ HEADS = {
 
 def _with_blocks(like: HeadConfig, layers: int, rank: int) -> dict[str, HeadConfig]:
     """Both kinds of block head, with the default sizes, five aux layers and seven drafts."""
-    sights, inner = (Sight(),) * layers, 2 * like.hidden_size
+    attention_masks, inner = (AttentionMask(),) * layers, 2 * like.hidden_size
     backbone = replace(
         like,
         layers=layers,
@@ -51,9 +51,9 @@ def _with_blocks(like: HeadConfig, layers: int, rank: int) -> dict[str, HeadConf
         intermediate_size=inner,
         draft_vocab_size=like.vocab_size,
     )
-    dflash2 = BlockConfig(7, 0, False, sights, None, Convolution(2, 16), Selector(rank, 16))
+    dflash2 = BlockConfig(7, 0, False, attention_masks, None, Convolution(2, 16), Selector(rank, 16))
     heads = (
-        replace(backbone, kind="dspark", block=BlockConfig(7, 0, True, sights, Markov(rank))),
+        replace(backbone, kind="dspark", block=BlockConfig(7, 0, True, attention_masks, Markov(rank))),
         replace(backbone, kind="dflash2", block=dflash2),
     )
     return {head.kind: head for head in heads}

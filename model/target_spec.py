@@ -65,4 +65,4 @@ class TargetSpec:
         from eagle3_mla.model.target.checkpoint import ModelWeights
 
         weights = ModelWeights(self.source, self.index_cache, config_only)
-        return weights.computing(self.latent_norm_eps, self.aux_state)
+        return weights.with_settings(self.latent_norm_eps, self.aux_state)

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from eagle3_mla.data.capture.backends.interface import Job
-from eagle3_mla.model.target.streaming.kept_weights import KEPT_WEIGHTS
 from eagle3_mla.model.target.streaming.meeting import current_node, meeting
+from eagle3_mla.model.target.streaming.weight_cache import WEIGHT_CACHE
 from eagle3_mla.model.target.streaming.weight_pass import serve_passes
 
 
@@ -34,4 +34,4 @@ def stand_by(job: Job) -> None:
 
 def release_kept_weights() -> None:
     """Free the host memory in which this rank keeps weights from one window to the next."""
-    KEPT_WEIGHTS.clear()
+    WEIGHT_CACHE.clear()

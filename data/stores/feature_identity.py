@@ -67,7 +67,7 @@ class FeatureSettings:
     def applied_to(self, target: ModelWeights) -> ModelWeights:
         """The target as it computed these states."""
         eps = self.latent_norm_eps or _unrecorded_eps(target.config)
-        return target if eps == target.config.latent_norm_eps else target.computing(eps, None)
+        return target if eps == target.config.latent_norm_eps else target.with_settings(eps, None)
 
     def identity(self, recipe: Recipe) -> Identity:
         """What the recipe leaves open is not compared: features from a GPU are read on a CPU too."""

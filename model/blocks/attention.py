@@ -15,13 +15,13 @@ import torch
 from torch import Tensor
 
 from eagle3_mla.model.blocks.layout import Blocks, Bounds
-from eagle3_mla.model.heads.block_config import Sight
+from eagle3_mla.model.heads.block_config import AttentionMask
 from eagle3_mla.model.kernels.attention import KeyRanges
 from eagle3_mla.model.kernels.choice.chooser import choose
 from eagle3_mla.model.kernels.choice.operation import (
     TRITON,
-    Draw,
     Operation,
+    RandomInputs,
     Trial,
     in_triton,
     with_gradients,
@@ -37,7 +37,7 @@ class BlockAttention(Protocol):
         """Attend to the context and the blocks. `own` are the keys and values of the blocks' rows."""
 
 
-Version = Callable[[Blocks, Sight, torch.device], BlockAttention]
+Version = Callable[[Blocks, AttentionMask, torch.device], BlockAttention]
 
 
 def choose_attention(setting: str, shape: MLAShape, like: Tensor) -> Version:
@@ -46,24 +46,26 @@ def choose_attention(setting: str, shape: MLAShape, like: Tensor) -> Version:
     `setting` is `train.attention`. `like` has the device and the compute type.
     """
     if setting != "auto":
-        return TileByTile
+        return TiledAttention
     return choose(BLOCK_ATTENTION, like, heads=shape.heads, key=shape.key_width, value=shape.value_width)
 
 
 class FusedAttention:
-    """Our Triton kernel, which holds up to `most_held` rows or keys in a program."""
+    """Our Triton kernel, which holds up to `max_tile` rows or keys in a program."""
 
-    def __init__(self, most_held: int, blocks: Blocks, sight: Sight, device: torch.device) -> None:
-        own = blocks.own(sight)
-        context = blocks.context(sight)
+    def __init__(
+        self, max_tile: int, blocks: Blocks, attention_mask: AttentionMask, device: torch.device
+    ) -> None:
+        own = blocks.own(attention_mask)
+        context = blocks.context(attention_mask)
         starts = blocks.rows * np.arange(len(context.first))[:, None]
         self._own = KeyRanges.of((own.first + starts).ravel(), (own.stop + starts).ravel(), device)
         self._context = KeyRanges.of(context.first.ravel(), context.stop.ravel(), device)
-        self._most_held = most_held
+        self._max_tile = max_tile
         self._attend = in_triton("attention", "two_range_attention")()
 
     def __call__(self, queries: Tensor, own: KeysAndValues, context: KeysAndValues, scale: float) -> Tensor:
-        return self._attend((self._own, self._context), scale, queries, own, context, self._most_held)
+        return self._attend((self._own, self._context), scale, queries, own, context, self._max_tile)
 
 
 @dataclass(frozen=True)
@@ -73,28 +75,28 @@ class _Tile:
     rows: Callable[[Tensor], Tensor]
     keys: Callable[[Tensor], Tensor]
     of_context: bool
-    unseen: Tensor | None
+    masked: Tensor | None
 
     def scores(self, queries: Tensor, keys: Tensor, scale: float) -> Tensor:
-        scores = _exact(self.rows(queries) @ self.keys(keys).mT).mul_(scale)
-        return scores if self.unseen is None else scores.masked_fill_(self.unseen, -torch.inf)
+        scores = _upcast(self.rows(queries) @ self.keys(keys).mT).mul_(scale)
+        return scores if self.masked is None else scores.masked_fill_(self.masked, -torch.inf)
 
 
-class TileByTile:
+class TiledAttention:
     """The plain version: products over tiles, merged by log-sum-exp, and made again for the gradients."""
 
-    def __init__(self, blocks: Blocks, sight: Sight, device: torch.device) -> None:
+    def __init__(self, blocks: Blocks, attention_mask: AttentionMask, device: torch.device) -> None:
         self._blocks = blocks
-        self._sight = sight
+        self._sight = attention_mask
         self._device = device
-        context = blocks.context(sight)
+        context = blocks.context(attention_mask)
         self._context = Bounds(context.first.ravel(), context.stop.ravel())
         self._ranges = KeyRanges.of(self._context.first, self._context.stop, device)
 
     def __call__(self, queries: Tensor, own: KeysAndValues, context: KeysAndValues, scale: float) -> Tensor:
         # On a CPU, PyTorch builds new code for each size of a bfloat16 product, which is slower than float32.
         tensors = [x.transpose(0, 1) for x in (queries, *own, *context)]
-        tensors = [(_exact(x) if x.is_cpu else x).contiguous() for x in tensors]
+        tensors = [(_upcast(x) if x.is_cpu else x).contiguous() for x in tensors]
         with torch.autocast(queries.device.type, enabled=False):
             return _Attend.apply(self, scale, *tensors).transpose(0, 1).to(queries.dtype)
 
@@ -103,9 +105,9 @@ class TileByTile:
         blocks = self._blocks
         own = self._blocks.own(self._sight)
         row = np.arange(blocks.rows)
-        unseen = (row < own.first.T) | (row >= own.stop.T)
+        masked = (row < own.first.T) | (row >= own.stop.T)
         by_block = partial(torch.unflatten, dim=1, sizes=(-1, blocks.rows))
-        yield _Tile(by_block, by_block, False, torch.from_numpy(unseen).to(self._device, non_blocking=True))
+        yield _Tile(by_block, by_block, False, torch.from_numpy(masked).to(self._device, non_blocking=True))
 
         samples = blocks.rows * np.flatnonzero(np.diff(blocks.sample_starts, prepend=-1, append=-1))
         for begin, end in itertools.pairwise(samples.tolist()):
@@ -115,7 +117,7 @@ class TileByTile:
                 for keys in _cut(int(first.min()), int(stop.max()), TILE[1]):
                     sees_all = first.max() <= keys.start and keys.stop <= stop.min()
                     yield _Tile(
-                        _taker(rows), _taker(keys), True, None if sees_all else self._mask(rows, keys)
+                        _slicer(rows), _slicer(keys), True, None if sees_all else self._mask(rows, keys)
                     )
 
     def _mask(self, rows: slice, keys: slice) -> Tensor:
@@ -127,18 +129,18 @@ def _cut(start: int, stop: int, size: int) -> Iterator[slice]:
     return (slice(at, min(at + size, stop)) for at in range(start, stop, size))
 
 
-def _taker(part: slice) -> Callable[[Tensor], Tensor]:
+def _slicer(part: slice) -> Callable[[Tensor], Tensor]:
     return lambda tensor: tensor[:, part]
 
 
-def _exact(tensor: Tensor) -> Tensor:
+def _upcast(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 class _Attend(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, layout: TileByTile, scale: float, q: Tensor, *tensors: Tensor) -> Tensor:
-        out = _exact(q.new_zeros(*q.shape[:2], tensors[1].shape[-1]))
+    def forward(ctx: Any, layout: TiledAttention, scale: float, q: Tensor, *tensors: Tensor) -> Tensor:
+        out = _upcast(q.new_zeros(*q.shape[:2], tensors[1].shape[-1]))
         lse = out.new_full((*q.shape[:2], 1), -torch.inf)
         for tile in layout.tiles():
             k, v = tensors[2:] if tile.of_context else tensors[:2]
@@ -165,32 +167,32 @@ class _Attend(torch.autograd.Function):
             part = slice(2, 4) if tile.of_context else slice(2)
             k, v = tensors[part]
             grad_k, grad_v = grads[part]
-            of_out = tile.rows(grad)
+            grad_out = tile.rows(grad)
             weights = tile.scores(q, k, scale).sub_(tile.rows(lse)).exp_()
-            of_weights = _exact(of_out @ tile.keys(v).mT)
-            of_scores = of_weights.sub_(tile.rows(mean)).mul_(weights).to(q.dtype)
-            tile.rows(grad_q).add_(of_scores @ tile.keys(k), alpha=scale)
-            tile.keys(grad_k).add_(of_scores.mT @ tile.rows(q), alpha=scale)
-            tile.keys(grad_v).add_(weights.to(q.dtype).mT @ of_out)
+            grad_weights = _upcast(grad_out @ tile.keys(v).mT)
+            grad_scores = grad_weights.sub_(tile.rows(mean)).mul_(weights).to(q.dtype)
+            tile.rows(grad_q).add_(grad_scores @ tile.keys(k), alpha=scale)
+            tile.keys(grad_k).add_(grad_scores.mT @ tile.rows(q), alpha=scale)
+            tile.keys(grad_v).add_(weights.to(q.dtype).mT @ grad_out)
         return None, None, grad_q, *grads
 
 
-def _trial(draw: Draw, heads: int, key: int, value: int) -> Trial:
+def _trial(rand: RandomInputs, heads: int, key: int, value: int) -> Trial:
     """Build a trial of three samples, each half of it a prompt, under full attention and under a window."""
-    lengths = [2 + draw.rows * share // 8 for share in (0, 2, 6)]
+    lengths = [2 + rand.rows * share // 8 for share in (0, 2, 6)]
     starts = np.cumsum([0, *lengths[:-1]])
     stops = [start + np.arange(size // 2, size, 4) for start, size in zip(starts, lengths, strict=True)]
     blocks = Blocks(np.repeat(starts, [len(part) for part in stops]), np.concatenate(stops), 7)
     rows = blocks.positions.size
     tokens = sum(lengths)
     sizes = [(rows, key), (rows, key), (rows, value), (tokens, key), (tokens, value)]
-    inputs = [draw(count, heads, width, grad=True) for count, width in sizes]
+    inputs = [rand(count, heads, width, grad=True) for count, width in sizes]
     q, own_k, own_v, k, v = inputs
-    grad = draw(rows, heads, value)
-    sights = (Sight(), Sight(window=5 + draw.rows // 16, causal=True))
+    grad = rand(rows, heads, value)
+    attention_masks = (AttentionMask(), AttentionMask(window=5 + rand.rows // 16, causal=True))
 
     def run(version: Version) -> list[Tensor]:
-        attentions = (version(blocks, sight, draw.device) for sight in sights)
+        attentions = (version(blocks, attention_mask, rand.device) for attention_mask in attention_masks)
         outputs = [attend(q, (own_k, own_v), (k, v), key**-0.5) for attend in attentions]
         return with_gradients(outputs, inputs, [grad] * len(outputs))
 
@@ -199,7 +201,7 @@ def _trial(draw: Draw, heads: int, key: int, value: int) -> Trial:
 
 BLOCK_ATTENTION: Operation[Version] = Operation(
     "block attention",
-    TileByTile,
+    TiledAttention,
     {TRITON: lambda: partial(FusedAttention, 128), "triton_small_tiles": lambda: partial(FusedAttention, 64)},
     _trial,
     {4: 1e-3, 2: 3e-2},

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from eagle3_mla.model.blocks.attention import BlockAttention, KeysAndValues, choose_attention
 from eagle3_mla.model.blocks.layout import Blocks
 from eagle3_mla.model.heads.block import BlockHead, BlockLayer
-from eagle3_mla.model.heads.block_config import Sight
+from eagle3_mla.model.heads.block_config import AttentionMask
 from eagle3_mla.model.kernels.linear import compute_dtype
 from eagle3_mla.model.layers.rope import Rotation
 from eagle3_mla.model.ttt.pack import Pack
@@ -23,7 +23,7 @@ from eagle3_mla.model.ttt.shared_entries import SharedEntries
 class _Shared:
     """What all layers need of one pack."""
 
-    attentions: Mapping[Sight, BlockAttention]
+    attentions: Mapping[AttentionMask, BlockAttention]
     latents: Sequence[Tensor]  # of the context, for each layer
     rotation: Rotation  # of the blocks' rows
 
@@ -81,7 +81,10 @@ class BlockPass:
         blocks = Blocks.of(pack, head.block.rows(drafts))
         like = pack.aux.new_empty(0, dtype=compute_dtype(head.fc.weight))
         version = choose_attention(self.attention, head.config.attention, like)
-        attentions = {sight: version(blocks, sight, device) for sight in dict.fromkeys(head.block.sights)}
+        attentions = {
+            attention_mask: version(blocks, attention_mask, device)
+            for attention_mask in dict.fromkeys(head.block.attention_masks)
+        }
         positions, before_anchors = (
             torch.from_numpy(x).to(device, non_blocking=True)
             for x in (blocks.positions, blocks.context_stops - 1)
@@ -100,7 +103,7 @@ class BlockPass:
         self, index: int, shared: _Shared, stream: Tensor, added: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         layer = self.head.layer(index)
-        attention = shared.attentions[self.head.block.sights[index]]
+        attention = shared.attentions[self.head.block.attention_masks[index]]
         queries, own, stream, taps = self._project_heads(layer, stream, added, shared.rotation)
         keys = layer.self_attn.expand(shared.latents[index])
         return attention(queries, own, keys, layer.self_attn.scale), stream, taps

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from eagle3_mla.model.heads.block_config import Sight
+from eagle3_mla.model.heads.block_config import AttentionMask
 from eagle3_mla.model.ttt.pack import Pack
 
 
@@ -41,18 +41,18 @@ class Blocks:
         """The position of each row in its sample: [blocks, rows]."""
         return (self.context_stops - self.sample_starts)[:, None] + np.arange(self.rows)
 
-    def context(self, sight: Sight) -> Bounds:
+    def context(self, attention_mask: AttentionMask) -> Bounds:
         """Return the context keys that each row sees, among the pack's tokens."""
         first, stop = (np.repeat(x[:, None], self.rows, 1) for x in (self.sample_starts, self.context_stops))
-        if sight.window:
-            first = np.clip(stop + np.arange(self.rows) - sight.window + 1, first, stop)
+        if attention_mask.window:
+            first = np.clip(stop + np.arange(self.rows) - attention_mask.window + 1, first, stop)
         return Bounds(first, stop)
 
-    def own(self, sight: Sight) -> Bounds:
+    def own(self, attention_mask: AttentionMask) -> Bounds:
         """Return the rows of its block that each row sees. Blocks are alike, so the arrays are [1, rows]."""
         row = np.arange(self.rows)[None]
-        first = np.maximum(row - (sight.window or self.rows) + 1, 0)
-        return Bounds(first, row + 1 if sight.causal else np.full_like(row, self.rows))
+        first = np.maximum(row - (attention_mask.window or self.rows) + 1, 0)
+        return Bounds(first, row + 1 if attention_mask.causal else np.full_like(row, self.rows))
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ Play = Callable[[], Tensor]  # runs one round
 # Records a round and returns its replay. While recording, it may run the round any number of times.
 GraphCapture = Callable[[Play], Play]
 
-_SMALLEST_CONTEXT = 128
+_MIN_CONTEXT = 128
 _POOLED_STREAMS = 32
 _LIVE_RECORDERS: "WeakSet[CudaGraphs]" = WeakSet()
 
@@ -78,7 +78,7 @@ class RecordedRounds:
         if not self.decoder.graph_safe:
             return partial(self.decoder.round, rows, context)
         rows = min(_round_up(rows), self.decoder.settings.batch_size)
-        context = min(_round_up(max(context, _SMALLEST_CONTEXT)), self.decoder.capacity)
+        context = min(_round_up(max(context, _MIN_CONTEXT)), self.decoder.capacity)
         if (rows, context) not in self._plays:
             self._plays[rows, context] = self._record(partial(self._round, rows, context))
         return self._plays[rows, context]
@@ -87,16 +87,16 @@ class RecordedRounds:
     def _record(self, play: Play) -> Play:
         """Capture a round. If that fails, or its replay gives other tokens, warn and run eagerly."""
         # This first run compiles, and sets up the libraries' handles, neither of which may be recorded.
-        with rewound(self.decoder), torch._dynamo.config.patch(recompile_limit=256):
+        with restoring_state(self.decoder), torch._dynamo.config.patch(recompile_limit=256):
             expected = play().clone()
         if self.recorder is None:
             return play
         try:
-            with rewound(self.decoder):
+            with restoring_state(self.decoder):
                 # Make all rows idle, so that repeated runs cannot grow one past this bucket's context.
                 self.decoder.remaining.zero_()
                 replay = self.recorder(play)
-            with rewound(self.decoder):
+            with restoring_state(self.decoder):
                 if torch.equal(replay(), expected):
                     return replay
             fault = "gave other tokens than the eager one"
@@ -113,7 +113,7 @@ class RecordedRounds:
 
 
 @contextmanager
-def rewound(decoder: PlainDecoder) -> Iterator[None]:
+def restoring_state(decoder: PlainDecoder) -> Iterator[None]:
     """Undo the rounds played inside the block. They wrote only to cache slots past each row's length."""
     saved = [tensor.clone() for tensor in decoder.row_state()]
     try:

@@ -25,7 +25,7 @@ from eagle3_mla.model.target.model import States, Target
 Phase = Callable[[str], AbstractContextManager[object]]
 
 # A shared prefix gets a prefill pass of its own only if that saves this many tokens, a pass's own cost.
-_WORTH_A_PASS = 32
+_MIN_SAVED_TOKENS = 32
 # A round gives this in place of a row's gain if its logits were not finite, so that no other read is needed.
 NOT_FINITE = -1
 
@@ -92,31 +92,31 @@ class PlainDecoder:
         Row i of the result holds how many tokens it gained, or `NOT_FINITE`, and then those tokens.
         """
         length = self.length[:rows]
-        sees = causal(rows, 1, self.device)
-        tokens, _ = self.verify(self.last[:rows, None], length[:, None], sees, context)
+        mask = causal(rows, 1, self.device)
+        tokens, _ = self.verify(self.last[:rows, None], length[:, None], mask, context)
         gained = self.commit(tokens, torch.ones_like(length))
         return torch.cat([gained[:, None], tokens], 1)
 
     def verify(
-        self, tokens: Tensor, positions: Tensor, sees: Tensor, context: int, ragged: Ragged | None = None
+        self, tokens: Tensor, positions: Tensor, mask: Tensor, context: int, ragged: Ragged | None = None
     ) -> tuple[Tensor, Tensor]:
         """Return the target's choice after each of `tokens`, and their aux states. See `target_pass`."""
-        logits, aux, scope = self.target_pass(tokens, positions, sees, context, ragged)
+        logits, aux, scope = self.target_pass(tokens, positions, mask, context, ragged)
         noise = scope.packed(self.noise[: len(tokens), :, 0].gather(1, positions))
         return scope.in_rows(self.settings.sampling.choose(logits, noise)), aux
 
     def target_pass(
-        self, tokens: Tensor, positions: Tensor, sees: Tensor, context: int, ragged: Ragged | None = None
+        self, tokens: Tensor, positions: Tensor, mask: Tensor, context: int, ragged: Ragged | None = None
     ) -> tuple[Tensor, Tensor, CacheScope]:
         """Return the logits after each of `tokens` [rows, count], their aux states, and the pass's scope.
 
-        `sees` [rows, count, count] says which of these tokens each one attends to, besides the cached ones.
+        `mask` [rows, count, count] says which of these tokens each one attends to, besides the cached ones.
         In a `ragged` pass the logits are packed.
         """
         rows = len(tokens)
         target = self.target
         scope = CacheScope.of(
-            target.rope(positions), self.length[:rows], sees, context, self.graph_safe, ragged
+            target.rope(positions), self.length[:rows], mask, context, self.graph_safe, ragged
         )
         with self.phase("verify"):
             states = target(scope.packed(tokens), scope, self.cache.rows(slice(rows)), self.aux_layers)
@@ -183,7 +183,7 @@ class PlainDecoder:
         shared = int(agree.cumprod(0).sum()) - 1
         # LongRoPE's rotation depends on the prompt's length, so equal prefixes may have different keys.
         by_length = isinstance(self.target.config.rope.scaling, LongRope)
-        if by_length or shared * (len(requests) - 1) < _WORTH_A_PASS:
+        if by_length or shared * (len(requests) - 1) < _MIN_SAVED_TOKENS:
             return 0
         for begin in range(0, shared, self.settings.prefill_tokens):
             stop = min(begin + self.settings.prefill_tokens, shared)
@@ -194,9 +194,9 @@ class PlainDecoder:
 
     def _prefill_chunk(self, rows: slice, prompts: Tensor, begin: int, stop: int) -> States:
         positions = torch.arange(begin, stop, device=self.device).expand(len(prompts), -1)
-        sees = causal(len(prompts), stop - begin, self.device)
+        mask = causal(len(prompts), stop - begin, self.device)
         rotation = self.target.rope(positions, self.length[rows, None])
-        scope = CacheScope.of(rotation, positions[:, 0], sees, stop)
+        scope = CacheScope.of(rotation, positions[:, 0], mask, stop)
         states = self.target(prompts[:, begin:stop], scope, self.cache.rows(rows), self.aux_layers)
         self.after_chunk(rows, prompts[:, begin + 1 : stop + 1], states.aux, positions[:, 0], stop)
         return states

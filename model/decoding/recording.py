@@ -27,9 +27,9 @@ class RecordingDecoder(PlainDecoder):
         self.released = self._states[0, :0].cpu()  # [tokens, layers * hidden]
 
     def verify(
-        self, tokens: Tensor, positions: Tensor, sees: Tensor, context: int, ragged: Ragged | None = None
+        self, tokens: Tensor, positions: Tensor, mask: Tensor, context: int, ragged: Ragged | None = None
     ) -> tuple[Tensor, Tensor]:
-        choices, aux = super().verify(tokens, positions, sees, context, ragged)
+        choices, aux = super().verify(tokens, positions, mask, context, ragged)
         self._states[torch.arange(len(tokens), device=self.device)[:, None], positions] = aux.to(self._states)
         return choices, aux
 

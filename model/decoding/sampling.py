@@ -9,7 +9,7 @@ from torch import Tensor
 
 from eagle3_mla.errors import UserError
 
-_COLDEST = 1e-5  # below this a temperature is greedy, as in vLLM: dividing by it would overflow
+_MIN_TEMPERATURE = 1e-5  # below this a temperature is greedy, as in vLLM: dividing by it would overflow
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Sampling:
 
     @property
     def is_greedy(self) -> bool:
-        return self.temperature < _COLDEST
+        return self.temperature < _MIN_TEMPERATURE
 
     @property
     def draws(self) -> int:

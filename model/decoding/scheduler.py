@@ -15,7 +15,7 @@ from eagle3_mla.model.decoding.plain import NOT_FINITE, PlainDecoder, Request
 # Takes the number of busy rows and of cache slots that they need. Returns a function that runs one round.
 Rounds = Callable[[int, int], Callable[[], Tensor]]
 
-_MOST_PADDING = 1.25  # prompts share a prefill while the longest is at most this many times the shortest
+_MAX_PADDING = 1.25  # prompts share a prefill while the longest is at most this many times the shortest
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Reply:
 
 
 @dataclass
-class Clock:
+class Timings:
     """The wall-clock times of a `generate` call.
 
     Prefills and rounds end by reading their result, so the device's work is included.
@@ -51,11 +51,11 @@ def generate(
     decoder: PlainDecoder,
     requests: Iterable[Request],
     rounds: Rounds | None = None,
-    clock: Clock | None = None,
+    timings: Timings | None = None,
 ) -> Iterator[Reply]:
     """Yield the replies as they finish. `requests` is read only as rows come free."""
     rounds = rounds or (lambda rows, context: partial(decoder.round, rows, context))
-    clock = clock or Clock()
+    timings = timings or Timings()
     batch_size = decoder.settings.batch_size
     waiting = enumerate(requests)
     busy: list[Reply] = []
@@ -66,10 +66,10 @@ def generate(
         free = batch_size - len(busy)
         admitted = list(itertools.islice(waiting, free)) if free > batch_size // 8 else []
         if admitted:
-            _prefill(decoder, admitted, busy, clock)
+            _prefill(decoder, admitted, busy, timings)
         elif busy:
             context = max(reply.length for reply in busy) + decoder.lookahead
-            _decode(decoder, rounds(len(busy), context), busy, clock)
+            _decode(decoder, rounds(len(busy), context), busy, timings)
         else:
             return
         for row, reply in reversed(list(enumerate(busy))):
@@ -85,32 +85,32 @@ def generate_all(
     decoder: PlainDecoder,
     requests: Iterable[Request],
     rounds: Rounds | None = None,
-    clock: Clock | None = None,
+    timings: Timings | None = None,
 ) -> list[Reply]:
     """Return the replies in the order of the requests."""
-    return sorted(generate(decoder, requests, rounds, clock), key=lambda reply: reply.index)
+    return sorted(generate(decoder, requests, rounds, timings), key=lambda reply: reply.index)
 
 
 @torch.no_grad()
 def _prefill(
-    decoder: PlainDecoder, admitted: list[tuple[int, Request]], busy: list[Reply], clock: Clock
+    decoder: PlainDecoder, admitted: list[tuple[int, Request]], busy: list[Reply], timings: Timings
 ) -> None:
     start = time.perf_counter()
     groups: list[list[tuple[int, Request]]] = []
     for index, request in sorted(admitted, key=lambda item: len(item[1].prompt)):
         _check(index, request, decoder.settings.max_length)
-        if not groups or len(request.prompt) > _MOST_PADDING * len(groups[-1][0][1].prompt):
+        if not groups or len(request.prompt) > _MAX_PADDING * len(groups[-1][0][1].prompt):
             groups.append([])
         groups[-1].append((index, request))
     for group in groups:
         first_tokens = decoder.start(len(busy), [request for _, request in group])
         busy += [Reply(*item, [token]) for item, token in zip(group, first_tokens, strict=True)]
-    clock.prefill_seconds += time.perf_counter() - start
-    clock.prompts += len(admitted)
+    timings.prefill_seconds += time.perf_counter() - start
+    timings.prompts += len(admitted)
 
 
 @torch.no_grad()
-def _decode(decoder: PlainDecoder, play: Callable[[], Tensor], busy: list[Reply], clock: Clock) -> None:
+def _decode(decoder: PlainDecoder, play: Callable[[], Tensor], busy: list[Reply], timings: Timings) -> None:
     start = time.perf_counter()
     # A recorded round may cover more rows than are busy.
     for reply, (gained, *tokens) in zip(busy, play().tolist(), strict=False):
@@ -118,11 +118,11 @@ def _decode(decoder: PlainDecoder, play: Callable[[], Tensor], busy: list[Reply]
             decoder.raise_not_finite()
         reply.tokens += tokens[:gained]
         reply.gains.append(gained)
-        clock.tokens += gained
+        timings.tokens += gained
     seconds = time.perf_counter() - start
-    clock.decode_seconds += seconds
-    clock.request_seconds += seconds * len(busy)
-    clock.rounds += 1
+    timings.decode_seconds += seconds
+    timings.request_seconds += seconds * len(busy)
+    timings.rounds += 1
 
 
 def _check(index: int, request: Request, max_length: int) -> None:

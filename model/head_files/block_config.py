@@ -18,7 +18,7 @@ from eagle3_mla.model.head_files.eagle3_config import (
     yarn_to_json,
 )
 from eagle3_mla.model.head_files.eagle3_layer_ids import VERSION_KEY
-from eagle3_mla.model.heads.block_config import BlockConfig, Convolution, Markov, Selector, Sight
+from eagle3_mla.model.heads.block_config import AttentionMask, BlockConfig, Convolution, Markov, Selector
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.layers.rope import Yarn
 from eagle3_mla.model.target.config import TargetConfig
@@ -55,8 +55,11 @@ def obstacle(config: HeadConfig, engine: EngineName) -> str | None:
     lacks = [
         (block.selector, "DFlash2 head"),
         (block.convolution, "convolutions in a block head"),
-        (any(sight.window for sight in block.sights), "sliding window in a block head"),
-        (any(sight.causal for sight in block.sights), "tested causal block"),
+        (
+            any(attention_mask.window for attention_mask in block.attention_masks),
+            "sliding window in a block head",
+        ),
+        (any(attention_mask.causal for attention_mask in block.attention_masks), "tested causal block"),
         (engine == "tensorrt-llm" and not block.anchor_drafts, "anchor that drafts nothing"),
         (config.attention.q_lora_rank is None, "block head without a query latent"),
     ]
@@ -93,7 +96,7 @@ def block_to_json(
         section |= {"selector_rank": block.selector.rank, "selector_top_k": block.selector.top_k}
     named = {"architectures": [(SGLANG_DSPARK if block.markov else SGLANG_DFLASH2)[0]], "model_type": "qwen3"}
     return (
-        named | common | _sights_to_json(block) | _given(num_target_layers=target_layers) | {SECTION: section}
+        named | common | _masks_to_json(block) | _given(num_target_layers=target_layers) | {SECTION: section}
     )
 
 
@@ -121,15 +124,17 @@ def _markov_to_json(block: BlockConfig) -> dict[str, Any]:
     }
 
 
-def _sights_to_json(block: BlockConfig) -> dict[str, Any]:
+def _masks_to_json(block: BlockConfig) -> dict[str, Any]:
     """Return the config keys for the layers' attention masks.
 
     Without `is_causal`, the sliding layers are causal and the others are not.
     """
-    causal = {sight.causal for sight in block.sights}
-    window = max(sight.window or 0 for sight in block.sights)
+    causal = {attention_mask.causal for attention_mask in block.attention_masks}
+    window = max(attention_mask.window or 0 for attention_mask in block.attention_masks)
     return {
-        "layer_types": [_SLIDING if sight.window else _FULL for sight in block.sights],
+        "layer_types": [
+            _SLIDING if attention_mask.window else _FULL for attention_mask in block.attention_masks
+        ],
         "use_sliding_window": bool(window),
         **_given(sliding_window=window or None, is_causal=causal.pop() if len(causal) == 1 else None),
     }
@@ -209,7 +214,7 @@ def _read_block(
     # vLLM can be told the length of a block on its command line, so a config may leave it out.
     usual = BlockConfig.USUAL_DRAFTS if dspark else BlockConfig.USUAL_DRAFTS + 1
     length = size("block_size") if "block_size" in given else usual
-    backbone = BlockConfig(length, mask, False, _read_sights(given, layers), None, convolution)
+    backbone = BlockConfig(length, mask, False, _read_masks(given, layers), None, convolution)
     if not dspark:
         if backbone.drafts < 2 or size("selector_top_k") > head.vocab_size:
             raise ValueError("block_size must be 2 or more, and selector_top_k at most vocab_size")
@@ -222,13 +227,15 @@ def _read_block(
     )
 
 
-def _read_sights(given: Mapping[str, Any], layers: int) -> tuple[Sight, ...]:
+def _read_masks(given: Mapping[str, Any], layers: int) -> tuple[AttentionMask, ...]:
     types = given.get("layer_types", [_FULL] * layers)
     if not isinstance(types, list) or len(types) < layers or {*types} - {_SLIDING, _FULL}:
         raise ValueError(f"layer_types is {types!r}, not {_SLIDING} or {_FULL} for each of {layers} layers")
     window = positive_integer(given, "sliding_window") if _SLIDING in types[:layers] else None
     causal = given.get("is_causal", given.get("causal"))
     return tuple(
-        Sight(window if kind == _SLIDING else None, kind == _SLIDING if causal is None else bool(causal))
+        AttentionMask(
+            window if kind == _SLIDING else None, kind == _SLIDING if causal is None else bool(causal)
+        )
         for kind in types[:layers]
     )

@@ -9,7 +9,7 @@ from torch import Tensor
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.head_files.eagle3_config import unscaled
 from eagle3_mla.model.heads.base import Head
-from eagle3_mla.model.heads.config import HeadConfig, portable_scaling, streams_exist
+from eagle3_mla.model.heads.config import HeadConfig, aux_layers_exist, portable_scaling
 from eagle3_mla.model.heads.kinds import assemble, kind_of
 from eagle3_mla.model.layers.rope import RopeConfig, Yarn
 from eagle3_mla.model.target.config import TargetConfig
@@ -31,7 +31,7 @@ class Correction:
         layers = self.aux_layers or config.aux_layers
         scaling = config.rope.scaling
         ascending = list(layers) == sorted(layers)
-        if len(layers) != len(config.aux_layers) or not ascending or not streams_exist(layers, target):
+        if len(layers) != len(config.aux_layers) or not ascending or not aux_layers_exist(layers, target):
             raise UserError(
                 f"This head needs {len(config.aux_layers)} aux layers in ascending order, below "
                 f"{target.layers}, not {list(layers)}."

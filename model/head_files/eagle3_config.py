@@ -14,8 +14,8 @@ from eagle3_mla.model.head_files.eagle3_layer_ids import (
     IDS,
     VERSION_KEY,
     eagle_section,
-    meant_layers,
     nested_ids,
+    trained_layers,
 )
 from eagle3_mla.model.heads.config import (
     HeadConfig,
@@ -129,7 +129,7 @@ def describe_head(config: Mapping[str, Any], target: TargetConfig, name: str) ->
         head = parse_common(given, target, ())
         return replace(
             head,
-            aux_layers=meant_layers(given, target),
+            aux_layers=trained_layers(given, target),
             fc_norm=bool(given.get("fc_norm") or given.get("use_aux_norm")),
             norm_output=bool(given.get("norm_output") or eagle_section(given).get("return_hidden_post_norm")),
         )

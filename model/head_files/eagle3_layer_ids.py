@@ -49,7 +49,7 @@ def layers_are_ambiguous(config: Mapping[str, Any], target: TargetConfig) -> boo
     return bool(both) and vllm_layers(config, target) != sglang_layers(config, target)
 
 
-def meant_layers(config: Mapping[str, Any], target: TargetConfig) -> tuple[int, ...]:
+def trained_layers(config: Mapping[str, Any], target: TargetConfig) -> tuple[int, ...]:
     """Return the layers that the head was trained on, judged by how each trainer writes them."""
     section = eagle_section(config)
     default = default_aux_layers(target.layers)

@@ -127,7 +127,7 @@ class EagleOrMtpFiles(HeadFiles):
 
     def _unknown(self, wanted: Mapping[str, Tensor]) -> list[str]:
         return [
-            f"{self.source.spelling(name)} is not part of such a head"
+            f"{self.source.native_name(name)} is not part of such a head"
             for name in self.own_tensors()
             if name.removesuffix("_packed") not in wanted and not _NOT_READ.search(name)
         ]

@@ -3,14 +3,16 @@
 from typing import Any
 
 from eagle3_mla.model.heads.config import HeadConfig
-from eagle3_mla.model.layers.rope import QueryGrowth, Yarn
+from eagle3_mla.model.layers.rope import QueryScaling, Yarn
 
 
 def eagle_params(config: HeadConfig) -> dict[str, Any]:
     shape = config.attention
     yarn = config.rope.scaling
     experts = config.experts
-    growth = config.rope.query_growth or QueryGrowth(0.0, config.max_positions)  # the engines demand one
+    query_scaling = config.rope.query_scaling or QueryScaling(
+        0.0, config.max_positions
+    )  # the engines demand one
     params: dict[str, Any] = {
         "dim": config.hidden_size,
         "n_layers": config.layers,
@@ -29,7 +31,10 @@ def eagle_params(config: HeadConfig) -> dict[str, Any]:
         "max_position_embeddings": config.max_positions,
         "max_seq_len": config.max_positions,  # SGLang refuses a head with a shorter one than its target's
         "rope_theta": config.rope.theta,
-        "llama_4_scaling": {"beta": growth.beta, "original_max_position_embeddings": growth.length},
+        "llama_4_scaling": {
+            "beta": query_scaling.beta,
+            "original_max_position_embeddings": query_scaling.length,
+        },
     }
     if isinstance(yarn, Yarn):
         params["yarn"] = {

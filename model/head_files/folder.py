@@ -17,7 +17,7 @@ from eagle3_mla.model.head_files.eagle3_config import architecture
 from eagle3_mla.model.head_files.eagle_and_mtp import EagleFiles, MtpFiles, is_targets_own
 from eagle3_mla.model.head_files.interface import HeadFiles, LoadOptions
 from eagle3_mla.model.heads.base import Head
-from eagle3_mla.model.heads.config import HeadConfig, streams_exist
+from eagle3_mla.model.heads.config import HeadConfig, aux_layers_exist
 from eagle3_mla.model.heads.kinds import KINDS, HeadKind, kind_of
 from eagle3_mla.model.storage.checksums.head import HEAD_FILES, EditedConfig, save_checked, verify_head
 from eagle3_mla.model.storage.model_files import ModelFiles
@@ -100,14 +100,14 @@ def load_head(
     experts_dtype: torch.dtype | None = None,
 ) -> Head:
     """Load a head on the CPU, with the target's embedding. A missing, odd or damaged tensor is an error."""
-    require_sound(head, quiet)
+    require_valid_head(head, quiet)
     stored = _open_fitting(head, target)
     if not (quiet or is_targets_own(head)) and (difference := target_difference(head, target)):
         (warn if difference.is_other_model else say)(f"{head} beside {target.files.name}: {difference}")
     return stored.load(LoadOptions(dtype, experts_dtype or dtype, d2t, quiet))
 
 
-def require_sound(head: str | Path, quiet: bool = False) -> None:
+def require_valid_head(head: str | Path, quiet: bool = False) -> None:
     """Refuse a head that fails its checksums. Outside a run, an edited config only gets a warning."""
     if is_targets_own(head):
         return
@@ -127,7 +127,7 @@ def _open_fitting(name: str | Path, weights: ModelWeights) -> HeadFiles:
         faults.append(f"its hidden size is {head.hidden_size} and the target's is {target.hidden_size}")
     if head.vocab_size != target.vocab_size:
         faults.append(f"its vocabulary has {head.vocab_size} tokens and the target's has {target.vocab_size}")
-    if kind_of(head).reads_aux_states and not streams_exist(head.aux_layers, target):
+    if kind_of(head).reads_aux_states and not aux_layers_exist(head.aux_layers, target):
         faults.append(f"it reads the layers {list(head.aux_layers)} and the target has {target.layers}")
     if faults:
         raise UserError(

@@ -127,12 +127,12 @@ class Head(nn.Module):
         Before the last layer both are the residual stream, which has the type of the norms' weights.
         """
         layer = self.layer(index)
-        x, stream = layer.post_attention_layernorm.of_sum(stream, attended)
+        x, stream = layer.post_attention_layernorm.add_and_norm(stream, attended)
         added = layer.mlp.decode(x, scope.graph_safe) if scope else layer.mlp(x)
         if index < len(self.layers) - 1:
             stream = stream + added
             return stream, stream
-        output, stream = self.norm.of_sum(stream, added)
+        output, stream = self.norm.add_and_norm(stream, added)
         return output, output if self.config.norm_output else stream
 
     def logit_bias(self, previous: Tensor) -> tuple[Tensor, Tensor] | None:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.heads.base import AuxNorms, Head, HeadLayer
-from eagle3_mla.model.heads.block_config import BlockConfig, Sight
+from eagle3_mla.model.heads.block_config import AttentionMask, BlockConfig
 from eagle3_mla.model.heads.config import HeadConfig, default_aux_layers, derive_head_config
 from eagle3_mla.model.kernels.linear import compute_dtype
 from eagle3_mla.model.layers.convolution import BlockConvolution
@@ -23,7 +23,7 @@ from eagle3_mla.model.layers.norm import RMSNorm
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.recipe.draft import DraftSettings
 
-_MOST_TOKEN_RANK = 256
+_MAX_TOKEN_RANK = 256
 
 
 def derive_backbone(target: TargetConfig, draft: DraftSettings, **parts: Any) -> HeadConfig:
@@ -38,14 +38,17 @@ def derive_backbone(target: TargetConfig, draft: DraftSettings, **parts: Any) ->
     # EAGLE-3's layers and two between them, so that the same features serve an EAGLE-3 head.
     between = {target.layers // 4, 3 * target.layers // 4} & set(range(2, target.layers))
     aux_layers = draft.aux_layers or sorted({*default_aux_layers(target.layers), *between})
-    sights = (Sight(),) * draft.layers
+    attention_masks = (AttentionMask(),) * draft.layers
     return replace(
         derive_head_config(target, aux_layers=aux_layers, fc_norm=False),
         kind=draft.kind,
         layers=draft.layers,
         intermediate_size=draft.intermediate_size or 2 * target.hidden_size,
         block=BlockConfig(
-            draft.block_drafts or BlockConfig.USUAL_DRAFTS, draft.mask_token_id, sights=sights, **parts
+            draft.block_drafts or BlockConfig.USUAL_DRAFTS,
+            draft.mask_token_id,
+            attention_masks=attention_masks,
+            **parts,
         ),
     )
 
@@ -55,7 +58,7 @@ def token_rank(target: TargetConfig, draft: DraftSettings) -> int:
 
     In a narrow head, tables of the usual rank would cost more than all its layers.
     """
-    return draft.token_rank or min(_MOST_TOKEN_RANK, 16 * max(target.hidden_size // 128, 1))
+    return draft.token_rank or min(_MAX_TOKEN_RANK, 16 * max(target.hidden_size // 128, 1))
 
 
 class BlockLayer(HeadLayer):
@@ -75,7 +78,7 @@ class BlockLayer(HeadLayer):
     def before_attention(self, stream: Tensor, added: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
         """Return attention's input, the stream, and the `taps` that `after_attention` needs."""
         norm = self.input_layernorm
-        x, stream = (norm(stream), stream) if added is None else norm.of_sum(stream, added)
+        x, stream = (norm(stream), stream) if added is None else norm.add_and_norm(stream, added)
         x, taps = self.attention_conv.before(x) if self.attention_conv else (x, None)
         return x, stream, taps
 
@@ -85,25 +88,25 @@ class BlockLayer(HeadLayer):
         """Return the stream, and what is still to be added to it."""
         if self.attention_conv:
             attended = self.attention_conv.after(attended, taps)
-        x, stream = self.post_attention_layernorm.of_sum(stream, attended)
+        x, stream = self.post_attention_layernorm.add_and_norm(stream, attended)
         x, taps = self.mlp_conv.before(x) if self.mlp_conv else (x, None)
         added = self.mlp.decode(x, True) if decoding else self.mlp(x)
         return stream, self.mlp_conv.after(added, taps) if self.mlp_conv else added
 
 
-class Shortlist(NamedTuple):
+class Candidates(NamedTuple):
     """The tokens that a row may draft, before the token in front of it is known."""
 
     logits: Tensor  # [..., candidates]
     ids: Tensor | None = None  # None for the whole vocabulary
     query: Tensor | None = None  # what the kind of head keeps of the row's output, to score them with
 
-    def of_draft(self, index: int) -> "Shortlist":
+    def of_draft(self, index: int) -> "Candidates":
         """Select one draft: [blocks, drafts, ...] becomes [blocks, 1, ...]."""
         ids, query = (None if part is None else part[:, index, None] for part in (self.ids, self.query))
-        return Shortlist(self.logits[:, index, None], ids, query)
+        return Candidates(self.logits[:, index, None], ids, query)
 
-    def spread(self, scores: Tensor, size: int) -> Tensor:
+    def scatter(self, scores: Tensor, size: int) -> Tensor:
         """Return the candidates' `scores` as logits [..., size] of the whole vocabulary."""
         if self.ids is None:
             return scores
@@ -162,13 +165,13 @@ class BlockHead(Head):
 
     def read_out(self, stream: Tensor, added: Tensor) -> Tensor:
         """Return what `lm_head` reads for each draft: [blocks, drafts, hidden]."""
-        return self.norm.of_sum(stream, added)[0][:, self.block.rows(0) :]
+        return self.norm.add_and_norm(stream, added)[0][:, self.block.rows(0) :]
 
-    def candidates(self, logits: Tensor, outputs: Tensor) -> Shortlist:
+    def candidates(self, logits: Tensor, outputs: Tensor) -> Candidates:
         """Return each row's candidates, from `read_out`'s `outputs` and their `logits`."""
-        return Shortlist(logits)
+        return Candidates(logits)
 
-    def scores(self, candidates: Shortlist, previous: Tensor) -> Tensor:
+    def scores(self, candidates: Candidates, previous: Tensor) -> Tensor:
         """Return the candidates' logits, given the `previous` token of each row."""
         raise NotImplementedError
 
@@ -182,4 +185,4 @@ class BlockHead(Head):
 
     def draft_logits(self, logits: Tensor, outputs: Tensor, previous: Tensor) -> Tensor:
         candidates = self.candidates(logits, outputs)
-        return candidates.spread(self.scores(candidates, previous), logits.shape[-1])
+        return candidates.scatter(self.scores(candidates, previous), logits.shape[-1])

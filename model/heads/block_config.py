@@ -5,7 +5,7 @@ from typing import ClassVar
 
 
 @dataclass(frozen=True)
-class Sight:
+class AttentionMask:
     """What a block's row sees in one layer. By default: the whole context, and every row of its block."""
 
     window: int | None = None  # it sees nothing that lies this many positions before it, or more
@@ -40,7 +40,7 @@ class BlockConfig:
     drafts: int  # in a block of the length that was trained
     mask_token: int | None  # None in the config of a new head, until the training text is known
     anchor_drafts: bool  # the anchor's row makes the first draft; otherwise the block has one row more
-    sights: tuple[Sight, ...]  # of each layer
+    attention_masks: tuple[AttentionMask, ...]  # of each layer
     markov: Markov | None = None
     convolution: Convolution | None = None
     selector: Selector | None = None

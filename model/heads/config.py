@@ -210,6 +210,6 @@ def _attention_shape(target: TargetConfig) -> MLAShape:
     return MLAShape(max(hidden // 96, 2), rank, rank, nope_width=96, rope_width=32, value_width=128)
 
 
-def streams_exist(aux_layers: Sequence[int], target: TargetConfig) -> bool:
+def aux_layers_exist(aux_layers: Sequence[int], target: TargetConfig) -> bool:
     """Return whether these are distinct layers of the target."""
     return len(set(aux_layers) & set(range(target.layers))) == len(aux_layers)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from eagle3_mla.model.heads.block import BlockHead, ScoredDrafts, Shortlist, derive_backbone, token_rank
+from eagle3_mla.model.heads.block import BlockHead, Candidates, ScoredDrafts, derive_backbone, token_rank
 from eagle3_mla.model.heads.block_config import Convolution, Selector
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.layers.linear import Linear
@@ -55,14 +55,14 @@ class DFlash2Head(BlockHead):
         super().initialize(generator)
         nn.init.zeros_(self.candidate_selector.successor_codebook)
 
-    def candidates(self, logits: Tensor, outputs: Tensor) -> Shortlist:
+    def candidates(self, logits: Tensor, outputs: Tensor) -> Candidates:
         return self.among(*logits.topk(self._top_k), outputs)
 
-    def among(self, logits: Tensor, ids: Tensor, outputs: Tensor) -> Shortlist:
+    def among(self, logits: Tensor, ids: Tensor, outputs: Tensor) -> Candidates:
         """Return candidates that have been chosen already, with what scores them."""
-        return Shortlist(logits.float(), ids, self.candidate_selector.hidden_projection(outputs))
+        return Candidates(logits.float(), ids, self.candidate_selector.hidden_projection(outputs))
 
-    def scores(self, candidates: Shortlist, previous: Tensor) -> Tensor:
+    def scores(self, candidates: Candidates, previous: Tensor) -> Tensor:
         selector = self.candidate_selector
         logits, ids, query = candidates
         assert ids is not None and query is not None

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from eagle3_mla.model.heads.block import BlockHead, ScoredDrafts, Shortlist, derive_backbone, token_rank
+from eagle3_mla.model.heads.block import BlockHead, Candidates, ScoredDrafts, derive_backbone, token_rank
 from eagle3_mla.model.heads.block_config import Markov
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.layers.linear import Linear
@@ -54,7 +54,7 @@ class DSparkHead(BlockHead):
     def logit_bias(self, previous: Tensor) -> tuple[Tensor, Tensor]:
         return self.markov_head.markov_w1(previous), self.markov_head.markov_w2.weight
 
-    def scores(self, candidates: Shortlist, previous: Tensor) -> Tensor:
+    def scores(self, candidates: Candidates, previous: Tensor) -> Tensor:
         return candidates.logits + self.markov_head.markov_w2(self.markov_head.markov_w1(previous))
 
     def confidence(self, outputs: Tensor, previous: Tensor) -> Tensor | None:

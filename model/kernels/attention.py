@@ -14,7 +14,14 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from eagle3_mla.model.kernels.choice.chooser import choose
-from eagle3_mla.model.kernels.choice.operation import TRIAL_ROWS, TRITON, Draw, Operation, Trial, in_triton
+from eagle3_mla.model.kernels.choice.operation import (
+    TRIAL_ROWS,
+    TRITON,
+    Operation,
+    RandomInputs,
+    Trial,
+    in_triton,
+)
 from eagle3_mla.model.kernels.mergeable_attention import pad_width
 from eagle3_mla.model.kernels.varlen_attention import CudnnVarlen, FlashAttn4Varlen, FlashAttnVarlen, Varlen
 
@@ -135,9 +142,7 @@ def fused_attention(
     return out.transpose(1, 2)[..., :value_width]
 
 
-def _one_by_one(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, lengths: Sequence[int], _: KeyRanges
-) -> Tensor:
+def _looped(q: Tensor, k: Tensor, v: Tensor, scale: float, lengths: Sequence[int], _: KeyRanges) -> Tensor:
     pieces = (tensor[None].split(list(lengths), 1) for tensor in (q, k, v))
     return torch.cat([fused_attention(a, b, c, scale) for a, b, c in zip(*pieces, strict=True)], 1)[0]
 
@@ -162,14 +167,14 @@ def _without_nan(values: Tensor) -> Tensor:
     return values.nan_to_num(0.0, torch.inf, -torch.inf)
 
 
-def _trial_lengths(draw: Draw, long: int) -> list[int]:
+def _trial_lengths(rand: RandomInputs, long: int) -> list[int]:
     if long:
-        return [1 + draw.rows // 33, _long_length(draw, long)]
-    return [1 + draw.rows * share // 33 for share in (0, 1, 3, 8, 4)]
+        return [1 + rand.rows // 33, _long_length(rand, long)]
+    return [1 + rand.rows * share // 33 for share in (0, 1, 3, 8, 4)]
 
 
-def _long_length(draw: Draw, long: int) -> int:
-    return max(long * draw.rows // TRIAL_ROWS - 3, 4)  # its last tile is partial
+def _long_length(rand: RandomInputs, long: int) -> int:
+    return max(long * rand.rows // TRIAL_ROWS - 3, 4)  # its last tile is partial
 
 
 def _trial_scale(key: int, long: int) -> float:
@@ -177,27 +182,27 @@ def _trial_scale(key: int, long: int) -> float:
     return key**-0.5 * (3 if long else 1)
 
 
-def _draw_chosen(draw: Draw, length: int, top_k: int) -> Tensor:
+def _random_selection(rand: RandomInputs, length: int, top_k: int) -> Tensor:
     """Return `top_k` earlier keys for each token after the first `top_k`. A key may be named twice."""
-    seen = torch.arange(top_k, max(length, top_k), device=draw.device)[:, None]
-    return (torch.special.ndtr(draw(len(seen), top_k, dtype=torch.float32)) * seen).round().int()
+    seen = torch.arange(top_k, max(length, top_k), device=rand.device)[:, None]
+    return (torch.special.ndtr(rand(len(seen), top_k, dtype=torch.float32)) * seen).round().int()
 
 
-def _trial(draw: Draw, heads: int, key_heads: int, key: int, value: int, long: int = 0) -> Trial:
-    lengths = _trial_lengths(draw, long)
+def _trial(rand: RandomInputs, heads: int, key_heads: int, key: int, value: int, long: int = 0) -> Trial:
+    lengths = _trial_lengths(rand, long)
     sizes = ((heads, key), (key_heads, key), (key_heads, value))
     inputs = (
-        *(draw(sum(lengths), *size) for size in sizes),
+        *(rand(sum(lengths), *size) for size in sizes),
         _trial_scale(key, long),
         lengths,
-        KeyRanges.causal(lengths, draw.device),
+        KeyRanges.causal(lengths, rand.device),
     )
     return lambda version: [version(*inputs)]
 
 
 PACKED_ATTENTION: Operation[Callable[..., Tensor]] = Operation(
     "prefill attention",
-    _one_by_one,
+    _looped,
     {
         TRITON: _in_triton,
         "flash_attn": lambda: partial(_by_library, FlashAttnVarlen.require()),
@@ -208,7 +213,7 @@ PACKED_ATTENTION: Operation[Callable[..., Tensor]] = Operation(
 )
 
 
-def _sparse_one_by_one(
+def _sparse_looped(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -249,10 +254,10 @@ def _sparse_in_triton(
     every = torch.cat(
         [part for length, own in zip(lengths, chosen, strict=True) for part in (first[:length], own)]
     )
-    return _selecting(q, k, _without_nan(v), scale, ranges, every, max(lengths))
+    return _attend_selected(q, k, _without_nan(v), scale, ranges, every, max(lengths))
 
 
-def _selecting(
+def _attend_selected(
     q: Tensor, k: Tensor, v: Tensor, scale: float, ranges: KeyRanges, every: Tensor, longest: int
 ) -> Tensor:
     """Attend to `every` row's keys: in one launch, unless their mask exceeds 2 * `SCORES_AT_ONCE` bytes."""
@@ -268,14 +273,14 @@ def _selecting(
     return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
-def _sparse_trial(draw: Draw, heads: int, key: int, value: int, long: int = 0) -> Trial:
-    dense = _trial(draw, heads, heads, key, value, long)
-    chosen = [_draw_chosen(draw, length, 1 + draw.rows // 16) for length in _trial_lengths(draw, long)]
+def _sparse_trial(rand: RandomInputs, heads: int, key: int, value: int, long: int = 0) -> Trial:
+    dense = _trial(rand, heads, heads, key, value, long)
+    chosen = [_random_selection(rand, length, 1 + rand.rows // 16) for length in _trial_lengths(rand, long)]
     return lambda version: dense(partial(version, chosen=chosen))
 
 
 SPARSE_PACKED_ATTENTION: Operation[Callable[..., Tensor]] = Operation(
-    "sparse prefill attention", _sparse_one_by_one, {TRITON: lambda: _sparse_in_triton}, _sparse_trial
+    "sparse prefill attention", _sparse_looped, {TRITON: lambda: _sparse_in_triton}, _sparse_trial
 )
 
 
@@ -305,16 +310,16 @@ def _after_prefix_in_triton(q: Tensor, k: Tensor, v: Tensor, scale: float, chose
     if chosen is None:
         return in_triton("attention", "range_attention")()(ranges, scale, q, k, v)
     first = torch.arange(chosen.shape[1], dtype=torch.int32, device=q.device).expand(len(q) - len(chosen), -1)
-    return _selecting(q, k, v, scale, ranges, torch.cat([first, chosen]), len(k))
+    return _attend_selected(q, k, v, scale, ranges, torch.cat([first, chosen]), len(k))
 
 
 def _prefix_trial(
-    draw: Draw, heads: int, key_heads: int, key: int, value: int, sparse: bool, long: int = 0
+    rand: RandomInputs, heads: int, key_heads: int, key: int, value: int, sparse: bool, long: int = 0
 ) -> Trial:
-    new = 2 + draw.rows // 8
-    length = _long_length(draw, long) if long else 4 + draw.rows // 2
-    chosen = _draw_chosen(draw, length, length - new + 1) if sparse else None
-    inputs = draw(new, heads, key), draw(length, key_heads, key), draw(length, key_heads, value)
+    new = 2 + rand.rows // 8
+    length = _long_length(rand, long) if long else 4 + rand.rows // 2
+    chosen = _random_selection(rand, length, length - new + 1) if sparse else None
+    inputs = rand(new, heads, key), rand(length, key_heads, key), rand(length, key_heads, value)
     return lambda version: [version(*inputs, _trial_scale(key, long), chosen)]
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from eagle3_mla.model.kernels.choice.chooser import choose
-from eagle3_mla.model.kernels.choice.operation import TRITON, Draw, Operation, Trial, in_triton
+from eagle3_mla.model.kernels.choice.operation import TRITON, Operation, RandomInputs, Trial, in_triton
 
 # A sampled vocabulary's size is a multiple of this, unless it is the whole vocabulary. In rows of other
 # lengths, the loss kernel loses its 128-bit accesses, and cuBLAS its fastest products.
@@ -100,15 +100,15 @@ def _plain_log_sum_and_max(logits: Tensor) -> Tensor:
     return torch.stack([logits.logsumexp(-1), logits.amax(-1)])
 
 
-def _trial(draw: Draw, loss: str, vocabulary: int, sampled: bool, alpha: bool = False) -> Trial:
-    labels = max(draw.rows // 16, 1)
+def _trial(rand: RandomInputs, loss: str, vocabulary: int, sampled: bool, alpha: bool = False) -> Trial:
+    labels = max(rand.rows // 16, 1)
     # Triton compiles another kernel for an aligned size, so the trial's is aligned if the run's is.
     size = vocabulary - SAMPLE_MULTIPLE if sampled and vocabulary % SAMPLE_MULTIPLE == 0 else vocabulary
-    target = 3 * draw(labels, size)
-    logits = target + draw(2, labels, size)  # near enough to hit in some rows
-    mass, mix = (draw(*count, dtype=torch.float32).sigmoid() for count in ((labels,), (2, labels)))
-    tokens = (target + draw(labels, size)).argmax(-1) if loss == "ce_l1" else None
-    offsets = draw(size, dtype=torch.float32).abs() if sampled else None
+    target = 3 * rand(labels, size)
+    logits = target + rand(2, labels, size)  # near enough to hit in some rows
+    mass, mix = (rand(*count, dtype=torch.float32).sigmoid() for count in ((labels,), (2, labels)))
+    tokens = (target + rand(labels, size)).argmax(-1) if loss == "ce_l1" else None
+    offsets = rand(size, dtype=torch.float32).abs() if sampled else None
 
     def run(version: Callable[..., tuple[Tensor, Tensor]]) -> list[Tensor]:
         given = mass if alpha or loss != "kl" else None
@@ -118,8 +118,8 @@ def _trial(draw: Draw, loss: str, vocabulary: int, sampled: bool, alpha: bool = 
     return run
 
 
-def _trial_of_sums(draw: Draw, vocabulary: int) -> Trial:
-    logits = 3 * draw(max(draw.rows // 16, 1), vocabulary)
+def _trial_of_sums(rand: RandomInputs, vocabulary: int) -> Trial:
+    logits = 3 * rand(max(rand.rows // 16, 1), vocabulary)
     return lambda version: list(version(logits))
 
 

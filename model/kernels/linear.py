@@ -13,7 +13,7 @@ from torch import Tensor
 
 from eagle3_mla.model.devices import cpu_field
 from eagle3_mla.model.kernels.choice.chooser import choose
-from eagle3_mla.model.kernels.choice.operation import Draw, Operation, Trial
+from eagle3_mla.model.kernels.choice.operation import Operation, RandomInputs, Trial
 
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and cpu_field("vendor_id") != ""
 MKL_IS_SLOW = HAS_ONEDNN and cpu_field("vendor_id") == "AuthenticAMD"
@@ -167,11 +167,11 @@ def _accumulate_in_product(total: Tensor, grad: Tensor, x: Tensor) -> Tensor:
     return add_product(total, grad.flatten(0, -2).T, x.flatten(0, -2))
 
 
-def _trial(draw: Draw, outputs: int, inputs: int) -> Trial:
+def _trial(rand: RandomInputs, outputs: int, inputs: int) -> Trial:
     outputs = min(outputs, (1 << 27) // inputs)  # a whole vocabulary's would not fit beside the activations
-    grad = draw(draw.rows, outputs)
-    x = draw(draw.rows, inputs)
-    total = draw(outputs, inputs, dtype=torch.float32).mul_(draw.rows**0.5 / 2)
+    grad = rand(rand.rows, outputs)
+    x = rand(rand.rows, inputs)
+    total = rand(outputs, inputs, dtype=torch.float32).mul_(rand.rows**0.5 / 2)
 
     def run(add: Callable[[Tensor, Tensor, Tensor], Tensor]) -> list[Tensor]:
         result = total.clone()

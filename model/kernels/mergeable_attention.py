@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from eagle3_mla.model.kernels.choice.operation import TRITON, Draw, Operation, Trial, in_triton
+from eagle3_mla.model.kernels.choice.operation import TRITON, Operation, RandomInputs, Trial, in_triton
 
 aten = torch.ops.aten
 Gradients = tuple[Tensor, Tensor, Tensor]
@@ -271,15 +271,15 @@ def favor_own_keys(queries: Tensor, own: Sequence[Tensor]) -> None:
         keys.add_(queries, alpha=5 * queries.shape[-1] ** -0.5)
 
 
-def _trial(draw: Draw, key: int, value: int, own: int, parts: int = 1) -> Trial:
-    size = (draw.rows, 16)  # any number of heads: a kernel sees only their product with the rows
-    q = draw(*size, key)
-    grad_q = draw(*size, key)
-    grad = draw(*size, value)
-    outs = draw(parts, *size, value)
-    lses = draw(parts, *size, dtype=torch.float32)
+def _trial(rand: RandomInputs, key: int, value: int, own: int, parts: int = 1) -> Trial:
+    size = (rand.rows, 16)  # any number of heads: a kernel sees only their product with the rows
+    q = rand(*size, key)
+    grad_q = rand(*size, key)
+    grad = rand(*size, value)
+    outs = rand(parts, *size, value)
+    lses = rand(parts, *size, dtype=torch.float32)
     lses[1:, ::2] = -torch.inf  # rows with no key in that part
-    tensors = [draw(*size, width) for width in (key, value) * own]
+    tensors = [rand(*size, width) for width in (key, value) * own]
 
     def run(version: type[Merge]) -> list[Tensor]:
         merged, lse = version.forward(q, outs, lses, tensors, key**-0.5)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from eagle3_mla.model.kernels.choice.chooser import choose
-from eagle3_mla.model.kernels.choice.operation import TRITON, Draw, Operation, Trial, in_triton
+from eagle3_mla.model.kernels.choice.operation import TRITON, Operation, RandomInputs, Trial, in_triton
 from eagle3_mla.model.kernels.linear import add_product, linear
 
 _MOMENTUM = 0.9
@@ -114,13 +114,13 @@ def _in_triton() -> Update:
     return partial(_on_gram_matrix, in_triton("muon", "nesterov")(), in_triton("muon", "symmetric_product")())
 
 
-def _trial(draw: Draw, outputs: int, inputs: int, compute: torch.dtype) -> Trial:
+def _trial(rand: RandomInputs, outputs: int, inputs: int, compute: torch.dtype) -> Trial:
     # A gradient's singular values span orders of magnitude. The results are returned without that spread,
     # so that an error weighs the same in every place.
-    spread = torch.logspace(0, -1.5, min(outputs, inputs), device=draw.device)
+    spread = torch.logspace(0, -1.5, min(outputs, inputs), device=rand.device)
     spread = spread if outputs > inputs else spread[:, None]
-    grad = draw(outputs, inputs).mul_(spread)
-    first_momentum = draw(outputs, inputs).mul_(spread * (1 - _MOMENTUM))
+    grad = rand(outputs, inputs).mul_(spread)
+    first_momentum = rand(outputs, inputs).mul_(spread * (1 - _MOMENTUM))
 
     def run(version: Update) -> list[Tensor]:
         weight = torch.zeros_like(grad)

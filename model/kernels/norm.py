@@ -9,8 +9,8 @@ from torch import Tensor
 from eagle3_mla.model.kernels.choice.chooser import choose
 from eagle3_mla.model.kernels.choice.operation import (
     TRITON,
-    Draw,
     Operation,
+    RandomInputs,
     Trial,
     in_triton,
     with_gradients,
@@ -73,15 +73,15 @@ class _CpuRMSNorm(torch.autograd.Function):
 
 
 def _trial(
-    draw: Draw, width: int, input: torch.dtype, result: torch.dtype, adds: bool, training: bool
+    rand: RandomInputs, width: int, input: torch.dtype, result: torch.dtype, adds: bool, training: bool
 ) -> Trial:
     # Half of a wider tensor, as the latents and the aux states are.
-    x = draw(draw.rows, 2 * width, dtype=input)[:, width:].requires_grad_(training)
-    weight = draw(width, grad=training)
-    added = draw(draw.rows, width, dtype=result, grad=training) if adds else None
+    x = rand(rand.rows, 2 * width, dtype=input)[:, width:].requires_grad_(training)
+    weight = rand(width, grad=training)
+    added = rand(rand.rows, width, dtype=result, grad=training) if adds else None
     inputs = [x, weight] if added is None else [x, weight, added]
     outputs = 2 if adds else 1
-    grads = [draw(draw.rows, width, dtype=result), draw(draw.rows, width)][:outputs]
+    grads = [rand(rand.rows, width, dtype=result), rand(rand.rows, width)][:outputs]
     return lambda norm: with_gradients(norm(x, added, weight, 0.1, result)[:outputs], inputs, grads)
 
 

@@ -6,8 +6,8 @@ from torch import Tensor
 from eagle3_mla.model.kernels.choice.chooser import choose
 from eagle3_mla.model.kernels.choice.operation import (
     TRITON,
-    Draw,
     Operation,
+    RandomInputs,
     Trial,
     in_triton,
     with_gradients,
@@ -38,16 +38,18 @@ def _plain(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     return torch.addcmul(x * cos, partners, sin).to(x.dtype)
 
 
-def draw_angles(draw: Draw, rows: int, tokens: int, rotary: int, interleaved: bool) -> Angles:
-    angles = draw(rows, tokens, 1, rotary // 2, dtype=torch.float32)
+def random_angles(rand: RandomInputs, rows: int, tokens: int, rotary: int, interleaved: bool) -> Angles:
+    angles = rand(rows, tokens, 1, rotary // 2, dtype=torch.float32)
     angles = torch.stack([-angles, angles], -1 if interleaved else -2).flatten(-2)
     return angles.cos(), angles.sin(), interleaved
 
 
-def _trial(draw: Draw, heads: int, width: int, rotary: int, interleaved: bool, training: bool) -> Trial:
-    x = draw(1, draw.rows, heads + 1, width)[:, :, 1:].requires_grad_(training)
-    angles = draw_angles(draw, 1, draw.rows, rotary, interleaved)
-    grad = draw(*x.shape)
+def _trial(
+    rand: RandomInputs, heads: int, width: int, rotary: int, interleaved: bool, training: bool
+) -> Trial:
+    x = rand(1, rand.rows, heads + 1, width)[:, :, 1:].requires_grad_(training)
+    angles = random_angles(rand, 1, rand.rows, rotary, interleaved)
+    grad = rand(*x.shape)
     return lambda version: with_gradients([version(x, *angles)], [x], [grad])
 
 

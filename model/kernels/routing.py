@@ -10,9 +10,9 @@ from torch import Tensor
 from eagle3_mla.model.kernels.choice.chooser import choose
 from eagle3_mla.model.kernels.choice.operation import (
     TRITON,
-    Draw,
     NotApplicable,
     Operation,
+    RandomInputs,
     Trial,
     in_triton,
 )
@@ -40,14 +40,14 @@ def top_experts(logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[
     `bias` counts for the choice alone.
     """
     scores = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
-    merit = scores if bias is None else scores + bias
+    choice_scores = scores if bias is None else scores + bias
     if routing.active_groups < routing.groups:
-        by_group = merit.unflatten(-1, (routing.groups, -1))
-        group_merit = by_group.topk(1 if bias is None else 2).values.sum(-1)
-        best = group_merit.topk(routing.active_groups).indices
-        closed = torch.ones_like(group_merit, dtype=torch.bool).scatter(-1, best, False)
-        merit = by_group.masked_fill(closed[..., None], -torch.inf).flatten(-2)
-    chosen = merit.topk(routing.active).indices
+        by_group = choice_scores.unflatten(-1, (routing.groups, -1))
+        group_scores = by_group.topk(1 if bias is None else 2).values.sum(-1)
+        best = group_scores.topk(routing.active_groups).indices
+        closed = torch.ones_like(group_scores, dtype=torch.bool).scatter(-1, best, False)
+        choice_scores = by_group.masked_fill(closed[..., None], -torch.inf).flatten(-2)
+    chosen = choice_scores.topk(routing.active).indices
     weights = scores.gather(-1, chosen)
     if routing.normalize:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
@@ -60,9 +60,9 @@ def decoding_top_experts(logits: Tensor, bias: Tensor | None, routing: Routing) 
     return version(logits, bias, routing)
 
 
-def _top_experts_trial(draw: Draw, experts: int, biased: bool, routing: Routing) -> Trial:
-    logits = draw(min(draw.rows, 16), experts)
-    bias = draw(experts).mul_(0.1) if biased else None
+def _top_experts_trial(rand: RandomInputs, experts: int, biased: bool, routing: Routing) -> Trial:
+    logits = rand(min(rand.rows, 16), experts)
+    bias = rand(experts).mul_(0.1) if biased else None
     return lambda version: version(logits, bias, routing)
 
 
@@ -87,9 +87,9 @@ def _cublas_router_logits(x: Tensor, weight: Tensor) -> Tensor:
     return torch.mm(x, weight.T, out_dtype=torch.float32)
 
 
-def _router_trial(draw: Draw, width: int, experts: int) -> Trial:
-    x = draw(draw.rows, width)
-    weight = draw(experts, width)
+def _router_trial(rand: RandomInputs, width: int, experts: int) -> Trial:
+    x = rand(rand.rows, width)
+    weight = rand(experts, width)
     return lambda version: [version(x, weight)]
 
 

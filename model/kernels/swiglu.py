@@ -9,8 +9,8 @@ from torch import Tensor
 from eagle3_mla.model.kernels.choice.chooser import choose
 from eagle3_mla.model.kernels.choice.operation import (
     TRITON,
-    Draw,
     Operation,
+    RandomInputs,
     Trial,
     in_triton,
     with_gradients,
@@ -41,11 +41,11 @@ class _Gated(torch.autograd.Function):
         return torch.ops.aten.silu_backward(grad * up, gate), F.silu(gate).mul_(grad)
 
 
-def _trial(draw: Draw, width: int, training: bool) -> Trial:
+def _trial(rand: RandomInputs, width: int, training: bool) -> Trial:
     inputs = [
-        half.requires_grad_(training) for half in draw(draw.rows, 2 * width).unflatten(1, (2, -1)).unbind(1)
+        half.requires_grad_(training) for half in rand(rand.rows, 2 * width).unflatten(1, (2, -1)).unbind(1)
     ]
-    grad = draw(draw.rows, width)
+    grad = rand(rand.rows, width)
     return lambda version: with_gradients([version(*inputs)], inputs, [grad])
 
 

@@ -19,7 +19,7 @@ from eagle3_mla.model.kernels.mergeable_attention import Gradients, pad_width
 
 aten = torch.ops.aten
 _TOKEN_STEP = 1024
-_MOST_SLOTS = 1 << 16
+_MAX_SLOTS = 1 << 16
 
 
 class Varlen(ABC):
@@ -190,15 +190,15 @@ class CudnnVarlen(Varlen):
 
         Its workspace is that of every sequence padded to the longest: 49 kB a slot for Kimi.
         """
-        return (1 << len(lengths).bit_length()) * _longest_for_plan(lengths) <= _MOST_SLOTS
+        return (1 << len(lengths).bit_length()) * _longest_for_plan(lengths) <= _MAX_SLOTS
 
     def padded(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         _require_16_bits(keys)
-        return self._lengthened(keys), self._lengthened(values)
+        return self._pad_tokens(keys), self._pad_tokens(values)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         out, lse, *_ = aten._cudnn_attention_forward(
-            self._lengthened(q),
+            self._pad_tokens(q),
             k,
             v,
             None,
@@ -217,7 +217,7 @@ class CudnnVarlen(Varlen):
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float
     ) -> Gradients:
         count = len(q)
-        grad, q, out, lse = map(self._lengthened, (grad, q, out, lse[..., None]))
+        grad, q, out, lse = map(self._pad_tokens, (grad, q, out, lse[..., None]))
         lse = lse if self._lse_by_token else lse[..., 0].T.contiguous()
         unused_seed = q.new_zeros((), dtype=torch.long)  # read only under dropout
         tensors = grad, q, k, v, out, lse, unused_seed, unused_seed, None
@@ -226,7 +226,7 @@ class CudnnVarlen(Varlen):
         )
         return grad_q[:count], grad_k, grad_v
 
-    def _lengthened(self, tensor: Tensor) -> Tensor:
+    def _pad_tokens(self, tensor: Tensor) -> Tensor:
         return F.pad(tensor, (0, 0, 0, 0, 0, self._tokens - len(tensor))).contiguous()
 
 

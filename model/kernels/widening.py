@@ -9,7 +9,7 @@ from torch import Tensor
 
 from eagle3_mla.model.devices import dtype_name
 from eagle3_mla.model.kernels.choice.chooser import choose
-from eagle3_mla.model.kernels.choice.operation import TRITON, Draw, Operation, Trial, in_triton
+from eagle3_mla.model.kernels.choice.operation import TRITON, Operation, RandomInputs, Trial, in_triton
 
 _TRIAL_NUMBERS = 1 << 24
 
@@ -144,43 +144,43 @@ def _nibbles(words: Tensor, columns: int) -> Tensor:
     return torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)[:, :columns]
 
 
-def draw_matrix(draw: Draw, stored: Storage, *size: int) -> Matrix:
+def random_matrix(rand: RandomInputs, stored: Storage, *size: int) -> Matrix:
     """Return a random matrix, or a stack, whose product with standard normal numbers is of their size."""
     *stack, rows, columns = size
     if isinstance(stored, torch.dtype):
-        return draw(*size, dtype=stored).mul_(columns**-0.5)
+        return rand(*size, dtype=stored).mul_(columns**-0.5)
     if stored.name == "FP4":
-        return _draw_fp4(draw, stored, size)
+        return _random_fp4(rand, stored, size)
     if stored.name == "INT4":
         words = (*stack, rows, math.ceil(columns / 8))
         values = torch.randint(
-            -(2**31), 2**31, words, generator=draw.generator, dtype=torch.int32, device=draw.device
+            -(2**31), 2**31, words, generator=rand.generator, dtype=torch.int32, device=rand.device
         )
     else:
-        values = draw(*size, dtype=torch.float8_e4m3fn)
+        values = rand(*size, dtype=torch.float8_e4m3fn)
     blocks = math.ceil(rows / stored.block[0]), math.ceil(columns / stored.block[1])
-    scales = draw(*stack, *blocks, dtype=torch.float32).exp2() * columns**-0.5 / 4
+    scales = rand(*stack, *blocks, dtype=torch.float32).exp2() * columns**-0.5 / 4
     return Quantized(values, scales.to(stored.scales), stored.block, columns)
 
 
-def _draw_fp4(draw: Draw, stored: QuantizedFormat, size: tuple[int, ...]) -> Quantized:
+def _random_fp4(rand: RandomInputs, stored: QuantizedFormat, size: tuple[int, ...]) -> Quantized:
     *rows, columns = size
     pairs = (*rows, columns // 2)
-    values = torch.randint(256, pairs, generator=draw.generator, dtype=torch.uint8, device=draw.device)
-    exponents = draw(*rows, columns // stored.block[1], dtype=torch.float32)
+    values = torch.randint(256, pairs, generator=rand.generator, dtype=torch.uint8, device=rand.device)
+    exponents = rand(*rows, columns // stored.block[1], dtype=torch.float32)
     typical = columns**-0.5 / 4
     if stored.scales == torch.uint8:
         return Quantized(values, (exponents + math.log2(typical) + 127).byte(), stored.block, columns)
-    factors = draw(*rows, dtype=torch.float32).exp2() * typical
+    factors = rand(*rows, dtype=torch.float32).exp2() * typical
     return Quantized(values, exponents.exp2().to(stored.scales), stored.block, columns, factors)
 
 
-def _trial(draw: Draw, stored: QuantizedFormat, columns: int) -> Trial:
-    matrix = draw_matrix(draw, stored, max(min(draw.rows, _TRIAL_NUMBERS // columns), 1), columns)
+def _trial(rand: RandomInputs, stored: QuantizedFormat, columns: int) -> Trial:
+    matrix = random_matrix(rand, stored, max(min(rand.rows, _TRIAL_NUMBERS // columns), 1), columns)
     assert isinstance(matrix, Quantized)
     inputs = matrix.values, matrix.scales, matrix.block
     return lambda version: [
-        version(*inputs, matrix.values.new_empty(matrix.shape, dtype=draw.dtype), matrix.factors)
+        version(*inputs, matrix.values.new_empty(matrix.shape, dtype=rand.dtype), matrix.factors)
     ]
 
 

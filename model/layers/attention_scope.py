@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from eagle3_mla.model.kernels.attention import KeyRanges, attention_after_prefix, packed_attention
-from eagle3_mla.model.kernels.decoding.attention import Visible
+from eagle3_mla.model.kernels.decoding.attention import VisibleSlots
 from eagle3_mla.model.layers.prefixes import Prefixes
 from eagle3_mla.model.layers.rope import Rope, Rotation
 
@@ -52,7 +52,7 @@ class PackedScope:
             yield cls.of(new, rope, prefixes if any(old) or following[0] else None)
 
     @property
-    def left_out(self) -> Prefixes | None:
+    def skipped_prefixes(self) -> Prefixes | None:
         """The prefixes, if this pass leaves any out."""
         return self.prefixes if self.prefixes and any(self.prefixes.shared) else None
 
@@ -61,7 +61,7 @@ class PackedScope:
         ranges = self.ranges.to(device)
         return replace(self, rotation=rotation, ranges=ranges, positions=self.positions.to(device))
 
-    def contained(self, x: Tensor) -> Tensor:
+    def without_nan(self, x: Tensor) -> Tensor:
         """Replace NaN by 0 in attention's input. Masked attention would spread it to earlier, shared tokens.
 
         The residual stream keeps the NaN, so its own sample still fails.
@@ -74,7 +74,7 @@ class PackedScope:
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         """Attend causally. All are [1, tokens, heads, width]; keys and values may have fewer heads."""
-        if prefixes := self.left_out:
+        if prefixes := self.skipped_prefixes:
             each = prefixes.sequences(keys, values)
             return torch.cat(
                 [attention_after_prefix(queries[0, new], k[0], v[0], scale) for new, (k, v) in each]
@@ -112,7 +112,7 @@ class CacheScope:
     rotation: Rotation
     rows: Tensor  # [rows, 1]: 0, 1, 2, ...
     slots: Tensor  # [rows, tokens]: where each token is written
-    visible: Visible
+    visible: VisibleSlots
     graph_safe: bool  # the pass may be recorded, so nothing in it may read the host
     ragged: Ragged | None = None
 
@@ -121,20 +121,20 @@ class CacheScope:
         cls,
         rotation: Rotation,
         start: Tensor,
-        sees: Tensor,
+        mask: Tensor,
         context: int,
         graph_safe: bool = False,
         ragged: Ragged | None = None,
     ) -> "CacheScope":
         """Build a scope. Every token sees the slots before `start` [rows].
 
-        `sees` [rows, tokens, recent] says which it sees of the slots from `start` on. The tokens are
+        `mask` [rows, tokens, recent] says which it sees of the slots from `start` on. The tokens are
         written to the last of those.
         """
-        rows, tokens, recent = sees.shape
+        rows, tokens, recent = mask.shape
         slots = start[:, None] + torch.arange(recent - tokens, recent, device=start.device)
         each = torch.arange(rows, device=start.device)[:, None]
-        return cls(rotation, each, slots, Visible(start, sees, context), graph_safe, ragged)
+        return cls(rotation, each, slots, VisibleSlots(start, mask, context), graph_safe, ragged)
 
     def to(self, device: torch.device) -> "CacheScope":
         parts = self.rotation.to(device), self.rows.to(device), self.slots.to(device), self.visible.to(device)
@@ -153,7 +153,7 @@ class CacheScope:
         """Return the scope for one `token` [rows] of each row, whose `rotation` is given."""
         at = (self.rows, token[:, None])
         visible = self.visible
-        narrow = Visible(visible.start, visible.sees[at], visible.context)
+        narrow = VisibleSlots(visible.start, visible.mask[at], visible.context)
         return CacheScope(rotation, self.rows, self.slots[at], narrow, self.graph_safe)
 
     def store(self, cache: Tensor, entries: Tensor) -> Tensor:
@@ -166,5 +166,5 @@ Scope = PackedScope | CacheScope
 
 
 def causal(rows: int, tokens: int, device: torch.device) -> Tensor:
-    """Return the `sees` of `CacheScope.of` for consecutive tokens: a lower triangle."""
+    """Return the `mask` of `CacheScope.of` for consecutive tokens: a lower triangle."""
     return torch.ones(tokens, tokens, dtype=torch.bool, device=device).tril().expand(rows, -1, -1)

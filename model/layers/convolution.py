@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from eagle3_mla.model.kernels.choice.chooser import choose
 from eagle3_mla.model.kernels.choice.operation import (
     TRITON,
-    Draw,
     Operation,
+    RandomInputs,
     Trial,
     in_triton,
     with_gradients,
@@ -60,14 +60,14 @@ def _plain(x: Tensor, base: Tensor, taps: Tensor) -> Tensor:
     return sum(terms, start=next(terms)).flatten(-2).to(x.dtype)
 
 
-def _trial(draw: Draw, width: int, taps: int, groups: int) -> Trial:
-    size = (max(draw.rows // 7, 1), 7)
+def _trial(rand: RandomInputs, width: int, taps: int, groups: int) -> Trial:
+    size = (max(rand.rows // 7, 1), 7)
     inputs = [
-        draw(*size, width, grad=True),
-        draw(taps, width, dtype=torch.float32, grad=True),
-        draw(*size, taps, groups, grad=True),
+        rand(*size, width, grad=True),
+        rand(taps, width, dtype=torch.float32, grad=True),
+        rand(*size, taps, groups, grad=True),
     ]
-    grad = draw(*size, width)
+    grad = rand(*size, width)
     return lambda version: with_gradients([version(*inputs)], inputs, [grad])
 
 

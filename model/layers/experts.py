@@ -62,10 +62,12 @@ class RoutedExperts(nn.Module):
         self.gate_up_proj = nn.Parameter(torch.empty(config.routed, 2 * config.width, hidden_size))
         self.down_proj = nn.Parameter(torch.empty(config.routed, hidden_size, config.width))
 
-    def forward(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+    def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         gate_up = in_compute_type(self.gate_up_proj)
         down = in_compute_type(self.down_proj)
-        return (trained_experts if down.requires_grad else frozen_experts)(x, chosen, shares, gate_up, down)
+        return (trained_experts if down.requires_grad else frozen_experts)(
+            x, topk_ids, topk_weights, gate_up, down
+        )
 
     def freeze(self) -> None:
         """Turn the weights into buffers, which may stay 16-bit, and which DDP, ZeRO and FSDP leave alone."""
@@ -82,8 +84,8 @@ class QuantizedExperts(nn.Module):
         self.gate_up_proj = gate_up
         self.down_proj = down
 
-    def forward(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        return frozen_experts(x, chosen, shares, self.gate_up_proj, self.down_proj)
+    def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        return frozen_experts(x, topk_ids, topk_weights, self.gate_up_proj, self.down_proj)
 
 
 class MixtureOfExperts(nn.Module):

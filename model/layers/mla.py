@@ -71,7 +71,7 @@ class MLA(nn.Module):
 
     def queries(self, x: Tensor, rotation: Rotation, latent: Tensor | None = None) -> Tensor:
         """Return the rotated queries. `latent` is `query_latent(x)`, if the caller has it already."""
-        return rotation.grown(rotation(self._unrotated_queries(x, latent)))
+        return rotation.scale_queries(rotation(self._unrotated_queries(x, latent)))
 
     def _unrotated_queries(self, x: Tensor, latent: Tensor | None) -> Tensor:
         if self.shape.q_lora_rank is None:
@@ -127,11 +127,11 @@ class MLA(nn.Module):
         latents = cache[0, :, 0, : visible.context, : shape.cache.width]
         queries = scope.in_rows(self._unrotated_queries(x, query_latent))
         if queries.shape[1] >= _EXPAND_FROM_TOKENS:
-            queries = rotation.grown(rotation(queries))
+            queries = rotation.scale_queries(rotation(queries))
             bias = visible.selected_bias(selected)
             attended = fused_attention(queries, *self.expand(latents), self.scale, bias.to(x.dtype))
         else:
-            queries = rotation.grown(queries)
+            queries = rotation.scale_queries(queries)
             kv_b = self.kv_b_proj.weight.unflatten(0, (shape.heads, -1))
             attended = latent_attention(
                 queries, rotation.angles, latents, kv_b, self.scale, visible, selected

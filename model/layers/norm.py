@@ -15,6 +15,6 @@ class RMSNorm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return rms_norm(x, self.weight, self.eps)
 
-    def of_sum(self, stream: Tensor, added: Tensor) -> tuple[Tensor, Tensor]:
+    def add_and_norm(self, stream: Tensor, added: Tensor) -> tuple[Tensor, Tensor]:
         """Add a block's output to the residual stream. Returns the normed stream, and the stream."""
         return add_rms_norm(stream, added, self.weight, self.eps)

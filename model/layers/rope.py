@@ -32,7 +32,7 @@ class Yarn:
     def magnitude(self) -> float:
         return self.attention_factor or self.growth(self.mscale) / self.growth(self.mscale_all_dim)
 
-    def stretch(self, frequencies: Tensor, theta: float) -> Tensor:
+    def scale_frequencies(self, frequencies: Tensor, theta: float) -> Tensor:
         """Scale the frequencies.
 
         High frequencies stay, low ones are divided by `factor`, and a linear ramp joins the two.
@@ -59,7 +59,7 @@ class Llama3:
     high_freq_factor: float
     magnitude: float = 1.0
 
-    def stretch(self, frequencies: Tensor, theta: float) -> Tensor:
+    def scale_frequencies(self, frequencies: Tensor, theta: float) -> Tensor:
         turns = self.original_length * frequencies / (2 * math.pi)
         fast = ((turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor)).clamp(0, 1)
         return frequencies / self.factor * (1 - fast) + frequencies * fast
@@ -72,12 +72,12 @@ class LongRope:
     original_length: int
     magnitude: float
 
-    def stretch(self, frequencies: Tensor, theta: float) -> Tensor:
+    def scale_frequencies(self, frequencies: Tensor, theta: float) -> Tensor:
         return frequencies / torch.tensor([self.short_factor, self.long_factor], device="cpu")
 
 
 @dataclass(frozen=True)
-class QueryGrowth:
+class QueryScaling:
     """Mistral's `llama_4_scaling`: queries grow by a step after every `length` positions."""
 
     beta: float
@@ -91,7 +91,7 @@ class QueryGrowth:
 class RopeConfig:
     theta: float
     scaling: Yarn | Llama3 | LongRope | None = None
-    query_growth: QueryGrowth | None = None
+    query_scaling: QueryScaling | None = None
 
     @property
     def mla_softmax_factor(self) -> float:
@@ -107,7 +107,7 @@ class RopeConfig:
         given = {key: value for key, value in section.items() if value is not None}
         if given.get("partial_rotary_factor", config.get("partial_rotary_factor")) not in (None, 1):
             raise UserError("partial_rotary_factor other than 1 is not supported")
-        return cls(cls.theta_of(config), _read_scaling(given, config), _read_growth(config))
+        return cls(cls.theta_of(config), _read_scaling(given, config), _read_query_scaling(config))
 
     @staticmethod
     def theta_of(config: Mapping[str, Any]) -> float:
@@ -116,13 +116,13 @@ class RopeConfig:
         return float(next((place["rope_theta"] for place in places if place.get("rope_theta")), 10000))
 
 
-def _read_growth(config: Mapping[str, Any]) -> QueryGrowth | None:
+def _read_query_scaling(config: Mapping[str, Any]) -> QueryScaling | None:
     given = config.get("llama_4_scaling")
     if not given or not given["beta"]:
         return None
     if given["original_max_position_embeddings"] < 1:
         raise ValueError(f"llama_4_scaling is {dict(given)}")
-    return QueryGrowth(float(given["beta"]), int(given["original_max_position_embeddings"]))
+    return QueryScaling(float(given["beta"]), int(given["original_max_position_embeddings"]))
 
 
 def _read_scaling(given: Mapping[str, Any], config: Mapping[str, Any]) -> Yarn | Llama3 | LongRope | None:
@@ -152,7 +152,7 @@ class Rotation:
     cos: Tensor
     sin: Tensor  # negated on the first member of each pair
     interleaved: bool
-    query_scale: Tensor | None = None  # [..., tokens, 1, 1]: the factor of `QueryGrowth`
+    query_scale: Tensor | None = None  # [..., tokens, 1, 1]: the factor of `QueryScaling`
 
     def __call__(self, x: Tensor) -> Tensor:
         """Rotate the last numbers of each head; in MLA those before them carry no position."""
@@ -162,7 +162,7 @@ class Rotation:
     def angles(self) -> Angles:
         return self.cos, self.sin, self.interleaved
 
-    def grown(self, queries: Tensor) -> Tensor:
+    def scale_queries(self, queries: Tensor) -> Tensor:
         return queries if self.query_scale is None else (queries * self.query_scale).to(queries.dtype)
 
     def to(self, device: torch.device) -> "Rotation":
@@ -181,11 +181,11 @@ class Rope(nn.Module):
     def __init__(self, config: RopeConfig, width: int, interleaved: bool) -> None:
         super().__init__()
         self.scaling = config.scaling
-        self.growth = config.query_growth
+        self.query_scaling = config.query_scaling
         self.interleaved = interleaved
         frequencies = 1 / config.theta ** (torch.arange(0, width, 2, device="cpu").float() / width)
         if config.scaling:
-            frequencies = config.scaling.stretch(frequencies, config.theta)
+            frequencies = config.scaling.scale_frequencies(frequencies, config.theta)
         signed = torch.stack([-frequencies, frequencies], -1 if interleaved else -2).flatten(-2)
         # Held as integers, so that casting a model to bfloat16 cannot round the frequencies.
         self.register_buffer("frequency_bits", signed.view(torch.int32), persistent=False)
@@ -205,5 +205,5 @@ class Rope(nn.Module):
         if self.scaling and self.scaling.magnitude != 1:
             cos = cos * self.scaling.magnitude
             sin = sin * self.scaling.magnitude
-        scale = self.growth.at(positions)[..., None, None] if self.growth else None
+        scale = self.query_scaling.at(positions)[..., None, None] if self.query_scaling else None
         return Rotation(cos, sin, self.interleaved, scale)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from eagle3_mla.model.kernels.attention import SCORES_AT_ONCE, attention_after_prefix, sparse_packed_attention
-from eagle3_mla.model.kernels.decoding.attention import Visible
+from eagle3_mla.model.kernels.decoding.attention import VisibleSlots
 from eagle3_mla.model.layers.attention_scope import CacheScope, PackedScope, Scope
 from eagle3_mla.model.layers.cache import CacheShape
 from eagle3_mla.model.layers.grouped_attention import GroupedShape
@@ -73,7 +73,9 @@ class Indexer(nn.Module):
         queries = self.wq_b(query_latent).unflatten(-1, (self.config.heads, -1))
         return self._rotate(queries, rotation), self.weights_proj(x)
 
-    def select_cached(self, queries: Tensor, weights: Tensor, keys: Tensor, visible: Visible) -> Selection:
+    def select_cached(
+        self, queries: Tensor, weights: Tensor, keys: Tensor, visible: VisibleSlots
+    ) -> Selection:
         if keys.shape[1] <= self.config.top_k:
             return ()
         return (self._best(queries, weights, keys, visible.bias()[:, 0]),)
@@ -81,7 +83,7 @@ class Indexer(nn.Module):
     def select_packed(self, queries: Tensor, weights: Tensor, keys: Tensor, scope: PackedScope) -> Selection:
         top_k = self.config.top_k
         (keys,) = scope.with_prefix(self, keys)
-        if prefixes := scope.left_out:
+        if prefixes := scope.skipped_prefixes:
             selection = []
             for shared, (new, (seen,)) in zip(prefixes.shared, prefixes.sequences(keys), strict=True):
                 late = slice(new.start + max(top_k - shared, 0), new.stop)
@@ -157,7 +159,7 @@ class SparseMLA(MLA):
         q = self.queries(x, rotation, query_latent)[0]
         chosen = [one[0] for one in selection]
         keys, values = self.expand(*scope.with_prefix(self, self.latents(x, rotation)))
-        if prefixes := scope.left_out:
+        if prefixes := scope.skipped_prefixes:
             each = zip(prefixes.sequences(keys, values), chosen, strict=True)
             attended = torch.cat(
                 [attention_after_prefix(q[new], k[0], v[0], self.scale, own) for (new, (k, v)), own in each]

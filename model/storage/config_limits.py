@@ -10,7 +10,7 @@ from typing import Any
 
 from eagle3_mla.errors import UserError
 
-_MOST_EXPERTS_IN_ALL = 1 << 19
+_MAX_EXPERTS_IN_ALL = 1 << 19
 # The keys that size something, by their limit. A limit also holds for each number in a list.
 _KEYS = {
     64: "short_conv_kernel_size conv_kernel_size",
@@ -37,10 +37,10 @@ def check_limits(config: Mapping[str, Any]) -> None:
 
 
 def check_expert_count(layers: int, experts: int) -> None:
-    if layers * experts > _MOST_EXPERTS_IN_ALL:
+    if layers * experts > _MAX_EXPERTS_IN_ALL:
         raise UserError(
             f"its {layers:,} layers have {experts:,} routed experts each, and the limit is "
-            f"{_MOST_EXPERTS_IN_ALL:,} in all"
+            f"{_MAX_EXPERTS_IN_ALL:,} in all"
         )
 
 

@@ -84,7 +84,7 @@ class ModelWeights:
             }
         return self.json | ({"text_config": nested | found} if nested else found)
 
-    def computing(self, latent_norm_eps: float | None, aux_state: AuxState | None) -> "ModelWeights":
+    def with_settings(self, latent_norm_eps: float | None, aux_state: AuxState | None) -> "ModelWeights":
         """Return the same files, with those of these settings that are given."""
         name = self.files.name
         config = self.config
@@ -137,7 +137,7 @@ class ModelWeights:
         listed = "indexer_types" in self.json or self.config.model_type == "glm_moe_dsa"
         return {"index_topk_pattern": pattern, **({"indexer_types": types} if listed else {})}
 
-    def spelling(self, name: str) -> str:
+    def native_name(self, name: str) -> str:
         """Return a tensor's name in the files."""
         return family_class(self.config.model_type).native_name(name)
 
@@ -164,7 +164,7 @@ class ModelWeights:
         if not weight.fits(shape):
             stored = " and ".join(f"{list(tensor.shape)} in {tensor.dtype}" for tensor in weight.tensors)
             raise UserError(
-                f"{self.files.name} stores {self.spelling(name)} as {stored}, but its config implies "
+                f"{self.files.name} stores {self.native_name(name)} as {stored}, but its config implies "
                 f"{list(shape)}{f' in {weight.quantization.name}' if weight.quantization else ''}."
             )
         return weight
@@ -258,7 +258,7 @@ class ModelWeights:
         """Return a tensor's file, and its name there."""
         if name not in self._places:
             raise UserError(
-                f"{self.files.name} has no tensor {self.spelling(name)}, which its config implies."
+                f"{self.files.name} has no tensor {self.native_name(name)}, which its config implies."
             )
         return self._places[name]
 

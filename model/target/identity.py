@@ -66,11 +66,11 @@ def _attention(shape: MLAShape | GroupedShape) -> dict[str, Any]:
 
 
 def _rope(rope: RopeConfig) -> dict[str, Any]:
-    growth = rope.query_growth
+    query_scaling = rope.query_scaling
     return {
         "theta": rope.theta,
         "scaling": rope.scaling and _scaling(rope.scaling),
-        "query_growth": growth and {"beta": growth.beta, "length": growth.length},
+        "query_growth": query_scaling and {"beta": query_scaling.beta, "length": query_scaling.length},
     }
 
 

@@ -18,7 +18,7 @@ from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.tensor_names import runtime_shapes
 
 _REQUESTS = 16  # for headers, in flight at once
-_MOST_NAMED = 4
+_MAX_NAMED = 4
 # Scales of activations and of an engine's cache, notes of shapes, and tables that are computed anyway.
 _HARMLESS = re.compile(
     r"\.(input|input_global|[qkv]|kv|prob|output)_(scale|zero_point)$"
@@ -54,9 +54,9 @@ def check_tensors(weights: ModelWeights, whole: bool = True) -> None:
             uncompared += 1
     faults = list(dict.fromkeys(faults))  # a missing shard is named once
     if faults:
-        lines = faults[:_MOST_NAMED]
-        if len(faults) > _MOST_NAMED:
-            lines.append(f"{len(faults) - _MOST_NAMED:,} more tensors do not match.")
+        lines = faults[:_MAX_NAMED]
+        if len(faults) > _MAX_NAMED:
+            lines.append(f"{len(faults) - _MAX_NAMED:,} more tensors do not match.")
         raise UserError("\n".join(lines))
     if _OUTPUT_BIAS in weights.file_of:
         raise UserError(
@@ -68,7 +68,7 @@ def check_tensors(weights: ModelWeights, whole: bool = True) -> None:
     if unread:
         warn(
             f"{weights.files.name} has {len(unread):,} tensor(s) outside its layers that are not read, "
-            f"such as {weights.spelling(unread[0])}."
+            f"such as {weights.native_name(unread[0])}."
         )
 
 
@@ -80,7 +80,7 @@ def check_unread(weights: ModelWeights) -> list[str]:
     if inside := [name for name in unread if _LAYER.match(name) or name.rpartition(".")[0] in modules]:
         raise UserError(
             f"{weights.files.name} has {len(inside):,} tensor(s) that its config does not explain, such as "
-            f"{weights.spelling(inside[0])}. Its states would be computed without them. Capture with "
+            f"{weights.native_name(inside[0])}. Its states would be computed without them. Capture with "
             "capture.backend=vllm or sglang, or remove them from a copy if the model does not use them."
         )
     return unread

@@ -49,11 +49,11 @@ class PackAttention(Protocol):
 
 
 class FusedAttention:
-    """Our Triton kernel, which holds up to `most_held` rows or keys in a program."""
+    """Our Triton kernel, which holds up to `max_tile` rows or keys in a program."""
 
-    def __init__(self, most_held: int, ranges: Sequence[RowRange], device: torch.device) -> None:
+    def __init__(self, max_tile: int, ranges: Sequence[RowRange], device: torch.device) -> None:
         self._ranges = key_ranges(ranges, device)
-        self._most_held = most_held
+        self._max_tile = max_tile
         self._attend = in_triton("attention", "range_attention")()
 
     def padded(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -62,7 +62,7 @@ class FusedAttention:
     def __call__(
         self, queries: Tensor, keys: Tensor, values: Tensor, own: Sequence[Tensor], scale: float, width: int
     ) -> Tensor:
-        return self._attend(self._ranges, scale, queries, keys, values, own, self._most_held)
+        return self._attend(self._ranges, scale, queries, keys, values, own, self._max_tile)
 
 
 class _MergedAttention(ABC):
@@ -111,7 +111,7 @@ class _Attend(torch.autograd.Function):
         return None, None, None, grad_q, grad_keys, grad_values, *grad_own
 
 
-class RangeByRange(_MergedAttention):
+class PerRangeAttention(_MergedAttention):
     """The plain version: two calls of a PyTorch kernel for each range of rows.
 
     One is square and causal, over the range itself. The other is unmasked, over the keys before it.
@@ -202,17 +202,17 @@ class VarlenAttention(_MergedAttention):
         return choose(MERGE, q, key=q.shape[-1], value=width, own=len(own) // 2)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float, width: int) -> tuple[Tensor, Tensor]:
-        out, lse = self._library.forward(self._spread(q), k, v, scale)
+        out, lse = self._library.forward(self._scatter(q), k, v, scale)
         return self._trained(out[..., :width])[None], self._trained(lse)[None]
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Tensor, lse: Tensor, scale: float
     ) -> Gradients:
-        grad, q, merged, lse = map(self._spread, (grad, q, merged, lse))
+        grad, q, merged, lse = map(self._scatter, (grad, q, merged, lse))
         grad_q, grad_k, grad_v = self._library.backward(grad, q, k, v, merged, lse, scale)
         return self._trained(grad_q), grad_k, grad_v
 
-    def _spread(self, rows: Tensor) -> Tensor:
+    def _scatter(self, rows: Tensor) -> Tensor:
         if len(rows) == self._queries:
             return rows
         return rows.new_zeros(self._queries, *rows.shape[1:]).index_copy_(0, self._places, rows)

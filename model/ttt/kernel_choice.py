@@ -10,9 +10,9 @@ from eagle3_mla.errors import UserError, install_hint
 from eagle3_mla.model.kernels.choice.chooser import choose
 from eagle3_mla.model.kernels.choice.operation import (
     TRITON,
-    Draw,
     NotApplicable,
     Operation,
+    RandomInputs,
     Trial,
     with_gradients,
 )
@@ -26,7 +26,7 @@ from eagle3_mla.model.kernels.mergeable_attention import (
 )
 from eagle3_mla.model.kernels.varlen_attention import CudnnVarlen, FlashAttn4Varlen, FlashAttnVarlen
 from eagle3_mla.model.layers.mla import MLAShape
-from eagle3_mla.model.ttt.attention import FusedAttention, PackAttention, RangeByRange, VarlenAttention
+from eagle3_mla.model.ttt.attention import FusedAttention, PackAttention, PerRangeAttention, VarlenAttention
 from eagle3_mla.model.ttt.pack import Pack, RowRange
 
 Version = Callable[[Sequence[RowRange], torch.device], PackAttention]
@@ -87,28 +87,28 @@ def check_attention_setting(setting: str, device: torch.device, dtype: torch.dty
 
 def using(kernel: Kernel) -> Version:
     """Return the plain version, fixed to one kernel."""
-    return partial(RangeByRange, lambda like, **widths: kernel)
+    return partial(PerRangeAttention, lambda like, **widths: kernel)
 
 
-def _kernel_trial(draw: Draw, key: int, value: int) -> Trial:
+def _kernel_trial(rand: RandomInputs, key: int, value: int) -> Trial:
     """Run the plain version on a kernel. Matrix products, which are the reference, get float32 inputs."""
 
     def run(kernel: Kernel) -> Sequence[Tensor]:
-        if not kernel.supports(draw.device, draw.dtype):
+        if not kernel.supports(rand.device, rand.dtype):
             raise NotApplicable("it is for another device or type")
-        dtype = torch.float32 if kernel is PYTORCH_ATTENTION.plain else draw.dtype
-        inputs = Draw(draw.device, dtype, 76, draw.generator.initial_seed())
+        dtype = torch.float32 if kernel is PYTORCH_ATTENTION.plain else rand.dtype
+        inputs = RandomInputs(rand.device, dtype, 76, rand.generator.initial_seed())
         return _pack_trial(inputs, 2, key, value, 2, _KERNEL_TRIAL)(using(kernel))
 
     return run
 
 
-def _trial(draw: Draw, heads: int, key: int, value: int, steps: int, pack: str) -> Trial:
-    return _pack_trial(draw, heads, key, value, steps, _TRIALS[pack])
+def _trial(rand: RandomInputs, heads: int, key: int, value: int, steps: int, pack: str) -> Trial:
+    return _pack_trial(rand, heads, key, value, steps, _TRIALS[pack])
 
 
 def _pack_trial(
-    draw: Draw, heads: int, key: int, value: int, steps: int, samples: Sequence[Sequence[int]]
+    rand: RandomInputs, heads: int, key: int, value: int, steps: int, samples: Sequence[Sequence[int]]
 ) -> Trial:
     """Run every TTT step of a pack, forward and backward."""
     ranges = []
@@ -117,18 +117,18 @@ def _pack_trial(
         start = tokens
         for untrained, trained in zip(stretches[::2], stretches[1::2], strict=True):
             ranges.append(
-                RowRange(start, tokens + untrained * draw.rows // 64, 1 + trained * draw.rows // 66)
+                RowRange(start, tokens + untrained * rand.rows // 64, 1 + trained * rand.rows // 66)
             )
             tokens = ranges[-1].start + ranges[-1].count
     rows = sum(part.count for part in ranges)
     sizes = [(rows, key), (tokens, key), (tokens, value), *[(rows, key), (rows, value)] * (steps - 1)]
-    inputs = [draw(count, heads, width, grad=True) for count, width in sizes]
+    inputs = [rand(count, heads, width, grad=True) for count, width in sizes]
     q, k, v, *own = inputs
     favor_own_keys(q, own)
-    grad = draw(rows, heads, value)
+    grad = rand(rows, heads, value)
 
     def run(version: Version) -> list[Tensor]:
-        attention = version(ranges, draw.device)
+        attention = version(ranges, rand.device)
         keys, values = attention.padded(k, v)
         outputs = [attention(q, keys, values, own[: 2 * step], key**-0.5, value) for step in range(steps)]
         return with_gradients(outputs, inputs, [grad] * steps)
@@ -146,7 +146,7 @@ PYTORCH_ATTENTION: Operation[Kernel] = Operation(
 )
 TTT_ATTENTION: Operation[Version] = Operation(
     "TTT attention",
-    partial(RangeByRange, partial(choose, PYTORCH_ATTENTION)),
+    partial(PerRangeAttention, partial(choose, PYTORCH_ATTENTION)),
     {
         TRITON: lambda: partial(FusedAttention, 128),
         "triton_small_tiles": lambda: partial(FusedAttention, 64),

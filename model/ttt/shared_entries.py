@@ -25,8 +25,8 @@ class SharedEntries:
             self._waiting = []
         if pack.sources is None and not pack.is_continued:
             return entries, *others
-        wide = entries.to(torch.promote_types(entries.dtype, torch.float32))  # for the sums of gradients
-        results = [self._cut(result) if pack.is_continued else result for result in (wide, *others)]
+        upcast = entries.to(torch.promote_types(entries.dtype, torch.float32))  # for the sums of gradients
+        results = [self._cut(result) if pack.is_continued else result for result in (upcast, *others)]
         self._table.append(results[0])
         found = results[0] if pack.sources is None else torch.cat(self._table).index_select(0, pack.sources)
         return found.to(entries.dtype), *results[1:]

@@ -15,8 +15,8 @@ from eagle3_mla.model.kernels.attention import SCORES_AT_ONCE
 from eagle3_mla.model.kernels.choice.chooser import choose
 from eagle3_mla.model.kernels.choice.operation import (
     TRITON,
-    Draw,
     Operation,
+    RandomInputs,
     Trial,
     in_triton,
     with_gradients,
@@ -108,16 +108,16 @@ def _in_chunks(
     results = []
     longest = _longest(ranges)
     for rows, seen in _chunks(ranges, q.shape[1]):
-        sees = torch.cat([selected[rows, : seen.stop - seen.start], selected[rows, longest:]], 1)
-        inputs = scale, sees, q[rows], k[seen], v[seen], [tensor[rows] for tensor in own]
+        mask = torch.cat([selected[rows, : seen.stop - seen.start], selected[rows, longest:]], 1)
+        inputs = scale, mask, q[rows], k[seen], v[seen], [tensor[rows] for tensor in own]
         results.append(checkpoint(_attend, *inputs, use_reentrant=False))
     return torch.cat(results)
 
 
-def _attend(scale: float, sees: Tensor, q: Tensor, k: Tensor, v: Tensor, own: Sequence[Tensor]) -> Tensor:
+def _attend(scale: float, mask: Tensor, q: Tensor, k: Tensor, v: Tensor, own: Sequence[Tensor]) -> Tensor:
     earlier = torch.einsum("qhd,khd->qhk", q, k).float()
     later = [(q.float() * keys).sum(-1, keepdim=True) for keys in own[::2]]
-    scores = (torch.cat([earlier, *later], -1) * scale).where(sees[:, None], -torch.inf)
+    scores = (torch.cat([earlier, *later], -1) * scale).where(mask[:, None], -torch.inf)
     shares = scores.softmax(-1).to(v.dtype)
     attended = torch.einsum("qhk,khd->qhd", shares[..., : len(k)], v)
     for column, values in enumerate(own[1::2], len(k)):
@@ -138,15 +138,15 @@ def _in_triton(
     return attend(key_ranges(ranges, q.device), scale, q, k, v, own, selected=selected.view(torch.uint8))
 
 
-def _trial(draw: Draw, heads: int, key: int, value: int) -> Trial:
-    n = 1 + draw.rows // 8
+def _trial(rand: RandomInputs, heads: int, key: int, value: int) -> Trial:
+    n = 1 + rand.rows // 8
     ranges = [RowRange(0, 0, n), RowRange(0, 2 * n, n), RowRange(3 * n, 4 * n + 1, n)]
     sizes = [(3 * n, key), (5 * n + 1, key), (5 * n + 1, value), *[(3 * n, key), (3 * n, value)] * 2]
-    inputs = [draw(count, heads, width, grad=True) for count, width in sizes]
+    inputs = [rand(count, heads, width, grad=True) for count, width in sizes]
     q, k, v, *own = inputs
     favor_own_keys(q, own)
-    selected = draw(3 * n, 3 * n + 2) > 0
-    grad = draw(3 * n, heads, value)
+    selected = rand(3 * n, 3 * n + 2) > 0
+    grad = rand(3 * n, heads, value)
     selected[:n, : 3 * n].tril_()
     selected[n : 2 * n, : 3 * n].tril_(2 * n)
     selected[2 * n :, : 3 * n].tril_(n + 1)

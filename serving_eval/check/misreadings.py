@@ -17,7 +17,7 @@ from eagle3_mla.data.features.sample import AuxSubset, Features
 from eagle3_mla.model.draft_methods import drafting_pass
 from eagle3_mla.model.head_files.corrections import Correction
 from eagle3_mla.model.heads.base import Head
-from eagle3_mla.model.heads.config import HeadConfig, default_aux_layers, streams_exist
+from eagle3_mla.model.heads.config import HeadConfig, aux_layers_exist, default_aux_layers
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.ttt.teacher import Teacher
 from eagle3_mla.serving_eval.speculation.drafters import shape_for
@@ -96,7 +96,7 @@ def _candidates(
 ) -> Iterator[Reading]:
     shifted = [tuple(layer + shift for layer in head.aux_layers) for shift in (-1, 1)]
     for layers in (*shifted, *other_layers, default_aux_layers(target.layers)):
-        if len(layers) == len(head.aux_layers) and streams_exist(layers, target):
+        if len(layers) == len(head.aux_layers) and aux_layers_exist(layers, target):
             yield Reading(f"aux layers {list(layers)}", Correction(aux_layers=layers))
     for theta in (target.rope.theta, *_USUAL_BASES):
         yield Reading(f"RoPE base {theta:,.0f}", Correction(rope_theta=theta))

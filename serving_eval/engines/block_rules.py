@@ -17,7 +17,7 @@ from eagle3_mla.model.head_files.block_config import (
 from eagle3_mla.model.head_files.eagle3_config import architecture, has_other_scaling, pairs_halves
 from eagle3_mla.model.head_files.eagle3_layer_ids import IDS
 from eagle3_mla.model.head_files.eagle3_weights import HeadWeights
-from eagle3_mla.model.heads.block_config import Sight
+from eagle3_mla.model.heads.block_config import AttentionMask
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.heads.kinds import EMBEDDING
 from eagle3_mla.model.storage import mistral
@@ -105,7 +105,11 @@ def _other_engines(given: Json, head: HeadConfig) -> Iterator[Finding]:
     if reason := obstacle(head, "vllm"):
         problem = f"Only SGLang is known to serve this head: with MLA the others have no {reason}."
         effects = refused(VLLM, TENSORRT) if is_for_sglang(given) else misread(VLLM) | refused(TENSORRT)
-        if head.block and not is_for_sglang(given) and {*head.block.sights} == {Sight(causal=True)}:
+        if (
+            head.block
+            and not is_for_sglang(given)
+            and {*head.block.attention_masks} == {AttentionMask(causal=True)}
+        ):
             effects |= unconfirmed(VLLM)  # its source reads is_causal
         if head.block and head.block.selector and is_for_sglang(given):
             problem = (
@@ -180,7 +184,7 @@ def _for_sglang(given: Json, head: HeadConfig, target: TargetConfig) -> Iterator
     has_layer_types = "layer_types" in given or given.get("model_type") == "qwen3"
     if settings.get("is_causal", settings.get("causal")) and not (given.get("is_causal") and has_layer_types):
         yield Finding("A causal block needs both is_causal and layer_types.", misread(SGLANG))
-    if head.block and any(sight.window for sight in head.block.sights):
+    if head.block and any(attention_mask.window for attention_mask in head.block.attention_masks):
         if given.get("model_type") == "qwen3" and not given.get("use_sliding_window"):
             yield Finding("Without use_sliding_window, sliding_window is dropped.", refused(SGLANG))
         if "is_causal" not in given:

@@ -6,7 +6,7 @@ from typing import Any
 from eagle3_mla.model.head_files import eagle3_config as head_json
 from eagle3_mla.model.head_files.eagle3_config import ALIAS, ARCHITECTURE, ENGINE_DEFAULTS, MODEL_TYPE
 from eagle3_mla.model.head_files.eagle3_layer_ids import sglang_layers, vllm_layer_count, vllm_layers
-from eagle3_mla.model.heads.config import HeadConfig, portable_scaling, streams_exist
+from eagle3_mla.model.heads.config import HeadConfig, aux_layers_exist, portable_scaling
 from eagle3_mla.model.layers.rope import Yarn
 from eagle3_mla.model.storage import mistral
 from eagle3_mla.model.target.config import TargetConfig
@@ -75,7 +75,7 @@ def _support(head: HeadConfig, target: TargetConfig) -> Iterator[Finding]:
 
 def _layer_ids(given: Json, head: HeadConfig, target: TargetConfig) -> Iterator[Finding]:
     meant = head.aux_layers
-    if not streams_exist(meant, target):
+    if not aux_layers_exist(meant, target):
         problem = f"The aux layers {list(meant)} are not distinct layers of a target with {target.layers}."
         yield Finding(problem, refused(), "Use the target that the head was trained for, or correct the ids.")
         return

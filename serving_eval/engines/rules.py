@@ -15,7 +15,7 @@ from eagle3_mla.model.head_files.block_config import block_to_json, default_engi
 from eagle3_mla.model.head_files.eagle3_config import describe_head, head_to_json
 from eagle3_mla.model.head_files.eagle3_weights import HeadWeights
 from eagle3_mla.model.head_files.eagle_and_mtp import EagleFiles, MtpFiles
-from eagle3_mla.model.head_files.folder import head_kind, require_sound
+from eagle3_mla.model.head_files.folder import head_kind, require_valid_head
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.storage.tensor_files import DamagedWeights
@@ -197,7 +197,7 @@ def inspect_head(head: str, target: ModelWeights) -> Inspection:
 
 def _checksum_findings(head: str) -> list[Finding]:
     try:
-        require_sound(head, quiet=True)
+        require_valid_head(head, quiet=True)
     except Damaged as damage:
         return [Finding(f"{damage.path} {damage.fault}.", misread(), damage.advice)]
     except DamagedWeights:

@@ -111,7 +111,7 @@ def _time(runtime: Runtime, drafts: Sequence[HeadUnderTest], size: int, bar: Bar
     plain, *sides = runtime.time(drafts, runtime.workload.timed_requests(size), bar)
 
     def round_time(side: Timing) -> RoundTime | None:
-        if not side.clock.rounds or size != runtime.workload.batch_sizes[0]:
+        if not side.timings.rounds or size != runtime.workload.batch_sizes[0]:
             return None
         return time_round(side.rounds.decoder, mean_context(side.replies), side.rounds.recorder is None)
 

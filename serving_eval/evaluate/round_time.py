@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from eagle3_mla.model.decoding.graphs import RecordedRounds, rewound
+from eagle3_mla.model.decoding.graphs import RecordedRounds, restoring_state
 from eagle3_mla.model.decoding.plain import PlainDecoder
 from eagle3_mla.model.decoding.scheduler import Reply
 from eagle3_mla.serving_eval.report.results import RoundTime
@@ -78,7 +78,7 @@ def _timer(decoder: PlainDecoder, context: int, eager: bool) -> Iterator[Callabl
         draft, verify = stopwatch.seconds("draft", marks), stopwatch.seconds("verify", marks)
         return draft, verify, max(total - draft - verify, 0.0)
 
-    with rewound(decoder):
+    with restoring_state(decoder):
         decoder.length.fill_(context)
         decoder.remaining.zero_()  # idle rows do a round's work, and do not grow out of their cache
         # Each row gets another token, so that the rows are routed to different experts.

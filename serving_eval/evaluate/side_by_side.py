@@ -11,7 +11,7 @@ import torch
 from eagle3_mla.console import Bar, warn
 from eagle3_mla.model.decoding.graphs import RecordedRounds
 from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Request
-from eagle3_mla.model.decoding.scheduler import Clock, Reply, generate, generate_all
+from eagle3_mla.model.decoding.scheduler import Reply, Timings, generate, generate_all
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.target.model import Target
 from eagle3_mla.serving_eval.evaluate.workload import Workload
@@ -74,21 +74,21 @@ class Timing:
     """The replies and the time of one decoder, plain or speculative, in a comparison of speed."""
 
     rounds: RecordedRounds
-    clock: Clock = field(default_factory=Clock)
+    timings: Timings = field(default_factory=Timings)
     replies: list[Reply] = field(default_factory=list)
 
     @property
     def speed(self) -> Speed:
-        clock, prompts = self.clock, len(self.replies)
-        prefill = clock.prefill_seconds * prompts / clock.prompts
-        return Speed(prompts, clock.tokens, clock.decode_seconds, prefill, clock.request_seconds)
+        timings, prompts = self.timings, len(self.replies)
+        prefill = timings.prefill_seconds * prompts / timings.prompts
+        return Speed(prompts, timings.tokens, timings.decode_seconds, prefill, timings.request_seconds)
 
     def run(self, batch: Sequence[Request]) -> None:
         """Answer a batch under a steady load: until its last reply, a free row gets one of its prompts again.
 
         With a head, replies end at different rounds. A batch that ran empty would be slower than a server.
         """
-        replies = generate(self.rounds.decoder, itertools.cycle(batch), self.rounds, self.clock)
+        replies = generate(self.rounds.decoder, itertools.cycle(batch), self.rounds, self.timings)
         timed = itertools.islice((reply for reply in replies if reply.index < len(batch)), len(batch))
         self.replies += sorted(timed, key=lambda reply: reply.index)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from eagle3_mla.model.decoding.plain import Phase
 from eagle3_mla.model.heads.block import BlockHead
-from eagle3_mla.model.heads.block_config import Sight
+from eagle3_mla.model.heads.block_config import AttentionMask
 from eagle3_mla.model.layers.attention_scope import CacheScope, causal
 from eagle3_mla.model.layers.cache import Cache
 from eagle3_mla.model.layers.linear import prepack
@@ -75,7 +75,7 @@ class BlockDrafter:
                 own = candidates.of_draft(step)
                 scores = head.scores(own, tokens[-1])
                 if pick:
-                    tokens.append(pick(step, own.spread(scores, head.config.vocab_size)))
+                    tokens.append(pick(step, own.scatter(scores, head.config.vocab_size)))
                 else:
                     best = scores.max(-1, keepdim=True).indices
                     tokens.append((best if own.ids is None else own.ids.gather(-1, best))[..., 0])
@@ -87,13 +87,16 @@ class BlockDrafter:
 
     def block_outputs(self, length: Tensor, context: int, graph_safe: bool = False) -> Tensor:
         """What `lm_head` reads for each draft: [rows, depth, hidden]."""
-        head, rows, sights = self.head, len(length), self.head.block.sights
+        head, rows, attention_masks = self.head, len(length), self.head.block.attention_masks
         stream, added = head.embed_blocks(self.anchor[:rows], self.shape.depth), None
         positions = length[:, None] + torch.arange(stream.shape[1], device=self.device)
         rotation = head.rope(positions)
-        views = {sight: _view(sight, rotation, positions, context, graph_safe) for sight in set(sights)}
+        views = {
+            attention_mask: _view(attention_mask, rotation, positions, context, graph_safe)
+            for attention_mask in set(attention_masks)
+        }
         for index, cache in enumerate(self.cache.rows(slice(rows)).layers()):
-            layer, (scope, in_window) = head.layer(index), views[sights[index]]
+            layer, (scope, in_window) = head.layer(index), views[attention_masks[index]]
             x, stream, taps = layer.before_attention(stream, added)
             layer.self_attn.store(x, scope, cache)
             attended = layer.self_attn.attend_to_latents(x, scope, cache, selected=in_window)
@@ -103,12 +106,13 @@ class BlockDrafter:
 
 
 def _view(
-    sight: Sight, rotation: Rotation, positions: Tensor, context: int, graph_safe: bool
+    attention_mask: AttentionMask, rotation: Rotation, positions: Tensor, context: int, graph_safe: bool
 ) -> tuple[CacheScope, Tensor | None]:
     """A layer's scope, and the slots [rows, block, context] that its window reaches."""
     sees = causal(len(positions), positions.shape[1], positions.device)
-    sees = sees if sight.causal else torch.ones_like(sees)
+    sees = sees if attention_mask.causal else torch.ones_like(sees)
     scope = CacheScope.of(rotation, positions[:, 0].contiguous(), sees, context, graph_safe)
-    if sight.window is None or context <= sight.window:
+    if attention_mask.window is None or context <= attention_mask.window:
         return scope, None
-    return scope, torch.arange(context, device=positions.device) > positions[..., None] - sight.window
+    slots = torch.arange(context, device=positions.device)
+    return scope, slots > positions[..., None] - attention_mask.window

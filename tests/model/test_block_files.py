@@ -11,7 +11,7 @@ from eagle3_mla.model.head_files.block import block_shapes
 from eagle3_mla.model.head_files.block_config import block_from_json, obstacle
 from eagle3_mla.model.head_files.corrections import Correction
 from eagle3_mla.model.head_files.folder import load_head, write_head_files
-from eagle3_mla.model.heads.block_config import Convolution, Markov, Selector, Sight
+from eagle3_mla.model.heads.block_config import AttentionMask, Convolution, Markov, Selector
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.serving_eval.check.diagnosis import check_files
 from eagle3_mla.serving_eval.engines.commands import ServeOptions, serve_commands
@@ -65,7 +65,7 @@ def test_the_published_kimi_k3_heads_are_read_with_their_sizes(tiny_target):
         Markov(256),
     )
     assert dspark.block.rows(dspark.block.drafts) == 7 and dflash2.block.rows(dflash2.block.drafts) == 8
-    assert dflash2.block.sights == (Sight(4096),) * 4 + (Sight(),)
+    assert dflash2.block.attention_masks == (AttentionMask(4096),) * 4 + (AttentionMask(),)
     assert (dflash2.block.convolution, dflash2.block.selector) == (Convolution(2, 16), Selector(256, 16))
 
 

@@ -162,7 +162,7 @@ class Streamed:
         tokens = torch.cat([one.tokens for one in passes])
         whole = len(tokens) + sum(sum(one.shared) for one in passes)
 
-        def tap(layer: int, number: int, stream: Tensor) -> Future | None:
+        def hook(layer: int, number: int, stream: Tensor) -> Future | None:
             if layer == layers:
                 stream.copy_(self.norm(stream))  # in place, since no layer reads it any more
             elif layer not in job.settings.aux_layers:
@@ -175,7 +175,7 @@ class Streamed:
         with (
             closing(CopyThreads(job.device, COPIERS)) as copiers,
             closing(
-                stream_layers(job.target, tokens, lengths, job.device, job.dtype, tap, shared, source)
+                stream_layers(job.target, tokens, lengths, job.device, job.dtype, hook, shared, source)
             ) as streams,
         ):
             for layer, _ in enumerate(streams):

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from eagle3_mla.console import say, warn, warn_here
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.kernels.choice.comparison import Verdict, judge
+from eagle3_mla.model.kernels.choice.comparison import Verdict, run_trials
 from eagle3_mla.model.kernels.choice.operation import PLAIN, TRITON, Case, Operation, Version
-from eagle3_mla.model.kernels.choice.records import cache_verdicts, cached_verdicts, settle_choice
+from eagle3_mla.model.kernels.choice.records import cache_verdicts, cached_verdicts, record_choice
 from eagle3_mla.recipe.section import KernelSetting
 
 
@@ -68,7 +68,7 @@ class Chooser:
         seconds = {name: verdict.seconds for name, verdict in verdicts.items() if verdict.kind == "agrees"}
         chosen = forced or min(seconds, key=seconds.__getitem__)
         if self.record and not forced:
-            chosen, replaced = settle_choice(self.record, case, chosen, seconds)
+            chosen, replaced = record_choice(self.record, case, chosen, seconds)
             if replaced:
                 warn_here(
                     f"This run chose {replaced} for {case}, which cannot run here. {chosen} takes over."
@@ -79,7 +79,7 @@ class Chooser:
     def _verdicts(self, case: Case, names: Sequence[str]) -> dict[str, Verdict]:
         verdicts = cached_verdicts(case)
         if missing := [name for name in (PLAIN, *names) if name not in verdicts]:
-            fresh = judge(case, missing)
+            fresh = run_trials(case, missing)
             verdicts |= fresh
             cache_verdicts(case, verdicts)
             for name, verdict in fresh.items():
@@ -144,7 +144,7 @@ def choosing_with(chooser: Chooser) -> Iterator[None]:
 
 def _first_that_agrees(case: Case) -> str:
     for name in case.operation.candidates:
-        verdict = judge(case, [name])[name]
+        verdict = run_trials(case, [name])[name]
         if verdict.kind == "agrees":
             return name
         if verdict.kind != "does not apply":

@@ -27,17 +27,17 @@ class Verdict:
     detail: str = ""
 
     @property
-    def is_lasting(self) -> bool:
+    def is_cacheable(self) -> bool:
         """Whether it may be cached. A missing package or compiler, or a full device, may be mended."""
         return self.kind not in ("fails", "does not apply")
 
 
 def compare(case: Case, names: Sequence[str], rows: int = TRIAL_ROWS) -> dict[str, Verdict]:
     """Return the verdicts on the plain version and on the candidates `names`."""
-    return judge(case, [PLAIN, *names], rows)
+    return run_trials(case, [PLAIN, *names], rows)
 
 
-def judge(case: Case, names: Sequence[str], rows: int = TRIAL_ROWS) -> dict[str, Verdict]:
+def run_trials(case: Case, names: Sequence[str], rows: int = TRIAL_ROWS) -> dict[str, Verdict]:
     """Return the verdicts on the versions `names`, up to the first that crashes."""
 
     def work() -> dict[str, Verdict]:

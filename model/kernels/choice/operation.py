@@ -22,7 +22,7 @@ class NotApplicable(Exception):
     """A candidate does not serve this case, or its package is not installed. That is no fault."""
 
 
-class Draw:
+class RandomInputs:
     """Seeded inputs for a trial with `rows` tokens. Calling it gives standard normal numbers."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype, rows: int, seed: int = 0) -> None:
@@ -41,8 +41,8 @@ class Operation(Generic[Version]):
     name: str
     plain: Version
     candidates: Mapping[str, Callable[[], Version]]  # each is imported only when it is tried
-    # Takes a `Draw`, and a case's widths by name. Where a version updates a tensor in place, the update must
-    # outweigh the first value in every row, or a skipped tile would look like rounding.
+    # Takes `RandomInputs`, and a case's widths by name. Where a version updates a tensor in place, the update
+    # must outweigh the first value in every row, or a skipped tile would look like rounding.
     trial: Callable[..., Trial]
     # The relative error that is allowed, by the bytes of the narrowest type among the case and its results.
     tolerance: Mapping[int, float] = field(default_factory=lambda: {4: 1e-4, 2: 2e-2})
@@ -64,7 +64,7 @@ class Case:
     widths: tuple[tuple[str, Any], ...]
 
     def trial(self, rows: int = TRIAL_ROWS, seed: int = 0) -> Trial:
-        return self.operation.trial(Draw(self.device, self.dtype, rows, seed), **dict(self.widths))
+        return self.operation.trial(RandomInputs(self.device, self.dtype, rows, seed), **dict(self.widths))
 
     def __str__(self) -> str:
         """Describe the case, which is also its key in the records. A switch is named if it is on."""

@@ -35,10 +35,12 @@ def cached_verdicts(case: Case) -> dict[str, Verdict]:
 def cache_verdicts(case: Case, verdicts: Mapping[str, Verdict]) -> None:
     # A home folder that cannot be written only costs the comparison again.
     with suppress(UserError, OSError), _editing(VERDICTS, cache_folder() / "kernels", _setup(case)) as cases:
-        cases[str(case)] = {name: asdict(verdict) for name, verdict in verdicts.items() if verdict.is_lasting}
+        cases[str(case)] = {
+            name: asdict(verdict) for name, verdict in verdicts.items() if verdict.is_cacheable
+        }
 
 
-def settle_choice(folder: Path, case: Case, fastest: str, usable: Collection[str]) -> tuple[str, str | None]:
+def record_choice(folder: Path, case: Case, fastest: str, usable: Collection[str]) -> tuple[str, str | None]:
     """Return the run's choice on this kind of device, and the earlier choice that it replaces, if any.
 
     The first choice that any rank made holds as long as it is `usable`.

@@ -9,31 +9,31 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from eagle3_mla.model.kernels.choice.chooser import choose
-from eagle3_mla.model.kernels.choice.operation import TRITON, Draw, Operation, Trial, in_triton
+from eagle3_mla.model.kernels.choice.operation import TRITON, Operation, RandomInputs, Trial, in_triton
 from eagle3_mla.model.kernels.decoding.products import token_class
 from eagle3_mla.model.kernels.norm import rms_norm
-from eagle3_mla.model.kernels.rotary import Angles, draw_angles, rotate
+from eagle3_mla.model.kernels.rotary import Angles, random_angles, rotate
 
 _KEYS_AT_ONCE = 1 << 19  # elements of a 16-bit cache, on a CPU: this many stay in the processor's cache
 _SLOT_MULTIPLE = 16  # in bfloat16 PyTorch may build new code for each length
 
 
 @dataclass(frozen=True)
-class Visible:
+class VisibleSlots:
     """Which of a cache's first `context` slots each new token attends to: a length, then a tree mask."""
 
     start: Tensor  # [rows]: every token of the row sees the slots before this one
-    sees: Tensor  # [rows, tokens, recent]: which it sees of the slots from `start` on
+    mask: Tensor  # [rows, tokens, recent]: which it sees of the slots from `start` on
     context: int
     _bias: list[Tensor] = field(default_factory=list, init=False)
 
     def bias(self) -> Tensor:
         """Return the mask as a bias [rows, 1, tokens, context] of 0 and -inf, built once for all layers."""
         if not self._bias:
-            _, tokens, recent = self.sees.shape
+            _, tokens, recent = self.mask.shape
             device = self.start.device
             # Column 0 stands for the slots before `start`, and the last for those after the recent ones.
-            table = F.pad(F.pad(self.sees, (1, 0), value=True), (0, 1), value=False)
+            table = F.pad(F.pad(self.mask, (1, 0), value=True), (0, 1), value=False)
             column = (torch.arange(self.context, device=device) - self.start[:, None] + 1).clamp(
                 0, recent + 1
             )
@@ -48,15 +48,15 @@ class Visible:
     @cached_property
     def by_length(self) -> tuple[Tensor, list[int]]:
         """The rows, longest first, and how many slots each of them may see."""
-        ends, rows = (self.start + self.sees.shape[2]).sort(descending=True, stable=True)
+        ends, rows = (self.start + self.mask.shape[2]).sort(descending=True, stable=True)
         return rows, ends.tolist()
 
-    def to(self, device: torch.device) -> "Visible":
-        return Visible(self.start.to(device), self.sees.to(device), self.context)
+    def to(self, device: torch.device) -> "VisibleSlots":
+        return VisibleSlots(self.start.to(device), self.mask.to(device), self.context)
 
 
 def grouped_attention(
-    queries: Tensor, keys: Tensor, values: Tensor, scale: float, visible: Visible
+    queries: Tensor, keys: Tensor, values: Tensor, scale: float, visible: VisibleSlots
 ) -> Tensor:
     """Attend with `queries` [rows, tokens, heads, width] to a cache [rows, groups, context, width]."""
     rows, tokens, heads, width = queries.shape
@@ -66,12 +66,14 @@ def grouped_attention(
     return version(queries, keys, values, scale, visible)
 
 
-def _plain_grouped(queries: Tensor, keys: Tensor, values: Tensor, scale: float, visible: Visible) -> Tensor:
+def _plain_grouped(
+    queries: Tensor, keys: Tensor, values: Tensor, scale: float, visible: VisibleSlots
+) -> Tensor:
     return _attend(queries, keys, values, scale, visible, visible.bias())
 
 
 def _attend(
-    queries: Tensor, keys: Tensor, values: Tensor, scale: float, visible: Visible, bias: Tensor
+    queries: Tensor, keys: Tensor, values: Tensor, scale: float, visible: VisibleSlots, bias: Tensor
 ) -> Tensor:
     """Attend to the cache. The heads of a group act as more tokens, so that each cached key is read once."""
     rows, tokens, heads, width = queries.shape
@@ -92,7 +94,7 @@ def _attend(
 
 
 def _attend_by_length(
-    queries: Tensor, keys: Tensor, values: Tensor, scale: float, visible: Visible, bias: Tensor
+    queries: Tensor, keys: Tensor, values: Tensor, scale: float, visible: VisibleSlots, bias: Tensor
 ) -> Tensor:
     """Attend a few rows of like length at a time. In a busy batch that leaves half of the slots unread."""
     if keys.numel() <= _KEYS_AT_ONCE:
@@ -110,22 +112,22 @@ def _attend_by_length(
     return out
 
 
-def _draw_visible(draw: Draw, tokens: int) -> Visible:
+def _random_visible(rand: RandomInputs, tokens: int) -> VisibleSlots:
     """Return rows of unequal lengths, each with a random tree."""
     rows = max(tokens // 4, 1)
     each = min(tokens, 4)
-    context = draw.rows // 4 + 8
-    start = (draw(rows, dtype=torch.float32).sigmoid() * (context - each - 2)).long()
-    sees = draw(rows, each, each + 2, dtype=torch.float32) > 0
-    sees.diagonal(2, 1, 2).fill_(True)
-    return Visible(start, sees, context)
+    context = rand.rows // 4 + 8
+    start = (rand(rows, dtype=torch.float32).sigmoid() * (context - each - 2)).long()
+    mask = rand(rows, each, each + 2, dtype=torch.float32) > 0
+    mask.diagonal(2, 1, 2).fill_(True)
+    return VisibleSlots(start, mask, context)
 
 
-def _grouped_trial(draw: Draw, tokens: int, heads: int, groups: int, width: int) -> Trial:
-    visible = _draw_visible(draw, tokens)
-    rows, each, _ = visible.sees.shape
-    queries = draw(rows, each, heads + 1, width)[:, :, 1:]
-    keys, values = draw(2, rows, groups, visible.context + 3, width)[..., : visible.context, :]
+def _grouped_trial(rand: RandomInputs, tokens: int, heads: int, groups: int, width: int) -> Trial:
+    visible = _random_visible(rand, tokens)
+    rows, each, _ = visible.mask.shape
+    queries = rand(rows, each, heads + 1, width)[:, :, 1:]
+    keys, values = rand(2, rows, groups, visible.context + 3, width)[..., : visible.context, :]
     return lambda version: [version(queries, keys, values, width**-0.5, visible)]
 
 
@@ -135,7 +137,7 @@ def latent_attention(
     latents: Tensor,
     kv_b: Tensor,
     scale: float,
-    visible: Visible,
+    visible: VisibleSlots,
     selected: Tensor | None = None,
 ) -> Tensor:
     """Run absorbed MLA: `kv_b` goes into the queries and the outputs, so that the cache is read as it is.
@@ -171,7 +173,7 @@ def _plain_latent(
     latents: Tensor,
     kv_b: Tensor,
     scale: float,
-    visible: Visible,
+    visible: VisibleSlots,
     selected: Tensor | None,
 ) -> Tensor:
     nope = queries.shape[-1] - angles[0].shape[-1]
@@ -184,7 +186,7 @@ def _plain_latent(
 
 
 def _latent_trial(
-    draw: Draw,
+    rand: RandomInputs,
     tokens: int,
     heads: int,
     latent: int,
@@ -194,18 +196,18 @@ def _latent_trial(
     interleaved: bool,
     sparse: bool,
 ) -> Trial:
-    visible = _draw_visible(draw, tokens)
-    rows, each, _ = visible.sees.shape
+    visible = _random_visible(rand, tokens)
+    rows, each, _ = visible.mask.shape
     context = visible.context
-    queries = draw(rows, each, heads, nope + rope)
-    angles = draw_angles(draw, rows, each, rope, interleaved)
-    latents = draw(rows, context + 3, latent + rope + 16)[:, :context, : latent + rope]
-    kv_b = draw(heads, nope + value, latent).mul_(latent**-0.5)
+    queries = rand(rows, each, heads, nope + rope)
+    angles = random_angles(rand, rows, each, rope, interleaved)
+    latents = rand(rows, context + 3, latent + rope + 16)[:, :context, : latent + rope]
+    kv_b = rand(heads, nope + value, latent).mul_(latent**-0.5)
     scale = (nope + rope) ** -0.5
     selected = None
     if sparse:  # half of the slots before `start`, and all the others
-        is_recent = torch.arange(context, device=draw.device) >= visible.start[:, None, None]
-        selected = (draw(rows, each, context, dtype=torch.float32) > 0) | is_recent
+        is_recent = torch.arange(context, device=rand.device) >= visible.start[:, None, None]
+        selected = (rand(rows, each, context, dtype=torch.float32) > 0) | is_recent
     return lambda version: [version(queries, angles, latents, kv_b, scale, visible, selected)]
 
 
@@ -226,12 +228,12 @@ def _plain_store(raw: Tensor, norm: Tensor, eps: float, angles: Angles, cache: T
     cache[torch.arange(len(raw), device=raw.device)[:, None], slots] = torch.cat([latent, key[:, :, 0]], -1)
 
 
-def _store_trial(draw: Draw, latent: int, rope: int, interleaved: bool) -> Trial:
-    raw = draw(2, 3, latent + rope)
-    norm = draw(latent)
-    angles = draw_angles(draw, 2, 3, rope, interleaved)
-    before = draw(2, 8, latent + rope + 16)
-    slots = draw(2, 8, dtype=torch.float32).argsort()[:, :3]
+def _store_trial(rand: RandomInputs, latent: int, rope: int, interleaved: bool) -> Trial:
+    raw = rand(2, 3, latent + rope)
+    norm = rand(latent)
+    angles = random_angles(rand, 2, 3, rope, interleaved)
+    before = rand(2, 8, latent + rope + 16)
+    slots = rand(2, 8, dtype=torch.float32).argsort()[:, :3]
 
     def run(version: Callable[..., None]) -> list[Tensor]:
         cache = before.clone()

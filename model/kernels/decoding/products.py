@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from eagle3_mla.model.kernels.choice.chooser import choose
-from eagle3_mla.model.kernels.choice.operation import TRITON, Draw, Operation, Trial, in_triton
+from eagle3_mla.model.kernels.choice.operation import TRITON, Operation, RandomInputs, Trial, in_triton
 from eagle3_mla.model.kernels.experts import frozen_experts
 from eagle3_mla.model.kernels.linear import linear
 from eagle3_mla.model.kernels.swiglu import swiglu
-from eagle3_mla.model.kernels.widening import Matrix, Storage, draw_matrix, storage_of, wide
+from eagle3_mla.model.kernels.widening import Matrix, Storage, random_matrix, storage_of, wide
 
 _TRIAL_NUMBERS = 1 << 27  # a trial's weights must fit beside a target that nearly fills the device
 
@@ -50,18 +50,24 @@ def _plain_product(x: Tensor, weight: Matrix, up: Matrix | None, result: torch.d
 
 
 def _product_trial(
-    draw: Draw, stored: Storage, result: torch.dtype, gated: bool, tokens: int, outputs: int, inputs: int
+    rand: RandomInputs,
+    stored: Storage,
+    result: torch.dtype,
+    gated: bool,
+    tokens: int,
+    outputs: int,
+    inputs: int,
 ) -> Trial:
-    x = draw(tokens, inputs)
-    weight = draw_matrix(draw, stored, outputs, inputs)
-    up = draw_matrix(draw, stored, outputs, inputs) if gated else None
+    x = rand(tokens, inputs)
+    weight = random_matrix(rand, stored, outputs, inputs)
+    up = random_matrix(rand, stored, outputs, inputs) if gated else None
     return lambda version: [version(x, weight, up, result)]
 
 
 def few_token_experts(
     x: Tensor,
-    chosen: Tensor,
-    shares: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
     gate_up: Matrix,
     down: Matrix,
     shared: Tensor | None,
@@ -74,7 +80,7 @@ def few_token_experts(
         x,
         tokens=token_class(len(x)),
         experts=experts,
-        active=chosen.shape[1],
+        active=topk_ids.shape[1],
         width=width,
         inner=inner,
         gate_up=storage_of(gate_up),
@@ -82,24 +88,24 @@ def few_token_experts(
         shared=shared is not None,
         graph_safe=graph_safe,
     )
-    return version(x, chosen, shares, gate_up, down, shared, graph_safe)
+    return version(x, topk_ids, topk_weights, gate_up, down, shared, graph_safe)
 
 
 def _plain_experts(
     x: Tensor,
-    chosen: Tensor,
-    shares: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
     gate_up: Matrix,
     down: Matrix,
     shared: Tensor | None,
     graph_safe: bool,
 ) -> Tensor:
-    routed = frozen_experts(x, chosen, shares, gate_up, down, graph_safe)
+    routed = frozen_experts(x, topk_ids, topk_weights, gate_up, down, graph_safe)
     return routed if shared is None else routed + shared
 
 
 def _experts_trial(
-    draw: Draw,
+    rand: RandomInputs,
     tokens: int,
     experts: int,
     active: int,
@@ -116,14 +122,14 @@ def _experts_trial(
     """
     count = min(max(_TRIAL_NUMBERS // (2 * inner * width), 4), experts)
     active = min(max(active * count // experts, 2), active)
-    x = draw(tokens, width)
-    added = draw(tokens, width).mul_(0.1) if shared else None
-    shares, chosen = draw(tokens, count, dtype=torch.float32).sigmoid().topk(active)
+    x = rand(tokens, width)
+    added = rand(tokens, width).mul_(0.1) if shared else None
+    topk_weights, topk_ids = rand(tokens, count, dtype=torch.float32).sigmoid().topk(active)
     weights = (
-        draw_matrix(draw, gate_up, count, 2 * inner, width),
-        draw_matrix(draw, down, count, width, inner),
+        random_matrix(rand, gate_up, count, 2 * inner, width),
+        random_matrix(rand, down, count, width, inner),
     )
-    return lambda version: [version(x, chosen, shares, *weights, added, graph_safe)]
+    return lambda version: [version(x, topk_ids, topk_weights, *weights, added, graph_safe)]
 
 
 PRODUCT: Operation[Callable[..., Tensor]] = Operation(

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from eagle3_mla.model.kernels.choice.chooser import choose
-from eagle3_mla.model.kernels.choice.operation import Draw, NotApplicable, Operation, Trial
+from eagle3_mla.model.kernels.choice.operation import NotApplicable, Operation, RandomInputs, Trial
 
 # The plain version takes exp of sums of g over half a chunk. With g above -5, that fits into float32.
 _CHUNK = 32
@@ -145,11 +145,11 @@ def _by_fla() -> Callable[..., Tensor]:
     return run
 
 
-def _trial(draw: Draw, heads: int, width: int, lowest: float) -> Trial:
-    inputs = [*(draw(draw.rows, heads, width) for _ in range(4)), draw(draw.rows, heads)]
+def _trial(rand: RandomInputs, heads: int, width: int, lowest: float) -> Trial:
+    inputs = [*(rand(rand.rows, heads, width) for _ in range(4)), rand(rand.rows, heads)]
     # Some channels forget within a token, and others remember hundreds.
-    decay = Decay(draw(heads).float() * 0.3, draw(heads * width).float() * 3 - 3, lowest)
-    lengths = [length for length in (draw.rows // 3, draw.rows - draw.rows // 3) if length]
+    decay = Decay(rand(heads).float() * 0.3, rand(heads * width).float() * 3 - 3, lowest)
+    lengths = [length for length in (rand.rows // 3, rand.rows - rand.rows // 3) if length]
     return lambda version: [version(*inputs, decay, lengths)]
 
 

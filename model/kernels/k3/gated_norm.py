@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from eagle3_mla.model.kernels.choice.chooser import choose
-from eagle3_mla.model.kernels.choice.operation import TRITON, Draw, Operation, Trial, in_triton
+from eagle3_mla.model.kernels.choice.operation import TRITON, Operation, RandomInputs, Trial, in_triton
 
 
 def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -16,10 +16,10 @@ def _plain(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
     return F.rms_norm(x.float(), weight.shape, weight, eps).mul_(gate.float().sigmoid()).to(x.dtype)
 
 
-def _trial(draw: Draw, width: int) -> Trial:
-    x = draw(draw.rows, 32, width)
-    gate = draw(draw.rows, 32, width)
-    weight = draw(width).float()
+def _trial(rand: RandomInputs, width: int) -> Trial:
+    x = rand(rand.rows, 32, width)
+    gate = rand(rand.rows, 32, width)
+    weight = rand(width).float()
     return lambda version: [version(x, gate, weight, 0.1)]
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from eagle3_mla.model.kernels.choice.chooser import choose
-from eagle3_mla.model.kernels.choice.operation import TRITON, Draw, Operation, Trial, in_triton
+from eagle3_mla.model.kernels.choice.operation import TRITON, Operation, RandomInputs, Trial, in_triton
 
 
 def residual_mixture(blocks: Tensor, running: Tensor, query: Tensor, eps: float) -> Tensor:
@@ -20,17 +20,19 @@ def residual_mixture(blocks: Tensor, running: Tensor, query: Tensor, eps: float)
 def _plain(blocks: Tensor, running: Tensor, query: Tensor, eps: float) -> Tensor:
     """Mix the blocks one at a time: all of them in float32 would take more memory than a layer's work."""
     parts = [*blocks, running]
-    scores = [(wide @ query) * (wide.square().mean(1) + eps).rsqrt() for wide in map(Tensor.float, parts)]
+    scores = [
+        (upcast @ query) * (upcast.square().mean(1) + eps).rsqrt() for upcast in map(Tensor.float, parts)
+    ]
     total = torch.zeros_like(running, dtype=torch.float32)
     for part, share in zip(parts, torch.stack(scores).softmax(0), strict=True):
         total.addcmul_(part, share[:, None])
     return total.to(running.dtype)
 
 
-def _trial(draw: Draw, width: int) -> Trial:
-    blocks = draw(4, draw.rows + 1, width)[:, 1:]
-    running = draw(draw.rows, width).mul_(3)
-    query = draw(width, dtype=torch.float32) * 2 * width**-0.5
+def _trial(rand: RandomInputs, width: int) -> Trial:
+    blocks = rand(4, rand.rows + 1, width)[:, 1:]
+    running = rand(rand.rows, width).mul_(3)
+    query = rand(width, dtype=torch.float32) * 2 * width**-0.5
     return lambda version: [version(blocks, running, query, 0.1)]
 
 

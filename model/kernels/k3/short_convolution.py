@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from eagle3_mla.model.kernels.choice.chooser import choose
-from eagle3_mla.model.kernels.choice.operation import TRITON, Draw, Operation, Trial, in_triton
+from eagle3_mla.model.kernels.choice.operation import TRITON, Operation, RandomInputs, Trial, in_triton
 
 
 def short_convolution(x: Tensor, weight: Tensor, positions: Tensor) -> Tensor:
@@ -25,10 +25,10 @@ def _plain(x: Tensor, weight: Tensor, positions: Tensor) -> Tensor:
     return F.silu(total, inplace=True).to(x.dtype)
 
 
-def _trial(draw: Draw, channels: int, taps: int) -> Trial:
-    x = draw(draw.rows, channels)
-    weight = draw(channels, taps, dtype=torch.float32)
-    positions = torch.arange(draw.rows, device=draw.device) % (draw.rows // 3 + 1)
+def _trial(rand: RandomInputs, channels: int, taps: int) -> Trial:
+    x = rand(rand.rows, channels)
+    weight = rand(channels, taps, dtype=torch.float32)
+    positions = torch.arange(rand.rows, device=rand.device) % (rand.rows // 3 + 1)
     return lambda version: [version(x, weight, positions)]
 
 

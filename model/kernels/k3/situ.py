@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from eagle3_mla.model.kernels.choice.chooser import choose
-from eagle3_mla.model.kernels.choice.operation import TRITON, Draw, Operation, Trial, in_triton
+from eagle3_mla.model.kernels.choice.operation import TRITON, Operation, RandomInputs, Trial, in_triton
 
 
 @dataclass(frozen=True)
@@ -19,13 +19,13 @@ class Situ:
 
 
 def _plain(gate: Tensor, up: Tensor, gate_limit: float, up_limit: float) -> Tensor:
-    wide = gate.float()
-    limited = (wide / gate_limit).tanh_().mul_(wide.sigmoid()).mul_((up.float() / up_limit).tanh_())
+    upcast = gate.float()
+    limited = (upcast / gate_limit).tanh_().mul_(upcast.sigmoid()).mul_((up.float() / up_limit).tanh_())
     return limited.mul_(gate_limit * up_limit).to(gate.dtype)
 
 
-def _trial(draw: Draw, width: int) -> Trial:
-    gate, up = draw(draw.rows, 2 * width).mul_(4).chunk(2, 1)
+def _trial(rand: RandomInputs, width: int) -> Trial:
+    gate, up = rand(rand.rows, 2 * width).mul_(4).chunk(2, 1)
     return lambda version: [version(gate, up, 4.0, 25.0)]
 
 

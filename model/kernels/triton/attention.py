@@ -36,7 +36,7 @@ _TILES = ((128, 64, 8, 3), (128, 64, 8, 2), (64, 64, 4, 2), (64, 32, 4, 2), (32,
 _WIDE_BACKWARD_TILES = ((128, 32, 8, 3), (64, 32, 4, 2), (64, 32, 8, 2), (32, 32, 4, 2), (16, 16, 4, 2))
 _NARROW = 256  # the most columns, of a key and a value together, for which `_TILES` serve the backward pass
 _ROW_BLOCK = 16
-_MOST_SUMS = 128 * 320  # float32 numbers that the registers of a program of 8 warps can hold
+_MAX_SUMS = 128 * 320  # float32 numbers that the registers of a program of 8 warps can hold
 
 
 class Ranges(Protocol):
@@ -61,7 +61,7 @@ def range_attention(
     keys: Tensor,
     values: Tensor,
     own: Sequence[Tensor] = (),
-    most_held: int = 128,
+    max_tile: int = 128,
     selected: Tensor | None = None,
 ) -> Tensor:
     """Attend to a range of the keys.
@@ -71,7 +71,7 @@ def range_attention(
     row's first key, and the last ones stand for the `own` keys.
     """
     tensors = [tensor.contiguous() for tensor in (queries, keys, values, *own)]
-    return _RangeAttention.apply((ranges,), scale, most_held, selected, *tensors)
+    return _RangeAttention.apply((ranges,), scale, max_tile, selected, *tensors)
 
 
 def two_range_attention(
@@ -80,23 +80,23 @@ def two_range_attention(
     queries: Tensor,
     first: tuple[Tensor, Tensor],
     second: tuple[Tensor, Tensor],
-    most_held: int = 128,
+    max_tile: int = 128,
 ) -> Tensor:
     """Run one softmax over two sets of keys and values, each with its `ranges`."""
     tensors = [tensor.contiguous() for tensor in (queries, *first, *second)]
-    return _RangeAttention.apply(ranges, scale, most_held, None, *tensors)
+    return _RangeAttention.apply(ranges, scale, max_tile, None, *tensors)
 
 
-def _options(q: Tensor, v: Tensor, most_held: int, backward: bool = False) -> dict[str, Any]:
+def _options(q: Tensor, v: Tensor, max_tile: int, backward: bool = False) -> dict[str, Any]:
     widths = tile_widths(q, v.shape[2])
     numbers = widths["A"] + widths["B"] + widths["D"]
     # Float32 products use no tensor cores, and keep their operands in registers.
-    most_held = min(most_held, _MOST_SUMS // numbers, 32 if q.dtype == torch.float32 and q.is_cuda else 128)
+    max_tile = min(max_tile, _MAX_SUMS // numbers, 32 if q.dtype == torch.float32 and q.is_cuda else 128)
 
     def fits(held: int, streamed: int, warps: int, stages: int) -> bool:
         need = ((held + stages * streamed) * numbers + held * streamed) * q.element_size()
-        in_registers = not backward or held * numbers <= _MOST_SUMS * warps // 8
-        return held <= most_held and in_registers and need <= shared_memory(q.device)
+        in_registers = not backward or held * numbers <= _MAX_SUMS * warps // 8
+        return held <= max_tile and in_registers and need <= shared_memory(q.device)
 
     tiles = _WIDE_BACKWARD_TILES if backward and numbers > _NARROW else _TILES
     held, streamed, warps, stages = next((tile for tile in tiles if fits(*tile)), tiles[-1])
@@ -114,7 +114,7 @@ class _RangeAttention(torch.autograd.Function):
         ctx: Any,
         sets: Sequence[Ranges],
         scale: float,
-        most_held: int,
+        max_tile: int,
         selected: Tensor | None,
         *tensors: Tensor,
     ) -> Tensor:
@@ -122,7 +122,7 @@ class _RangeAttention(torch.autograd.Function):
         own = list(tensors[1 + 2 * len(sets) :])
         value = tensors[2].shape[2]
         rows, heads, width = q.shape
-        options = _options(q, tensors[2], most_held)
+        options = _options(q, tensors[2], max_tile)
         out = q.new_empty(rows, heads, value)
         lse = q.new_empty(heads, rows, dtype=torch.float32)
         mask = selected, 0 if selected is None else selected.shape[1]
@@ -132,10 +132,10 @@ class _RangeAttention(torch.autograd.Function):
                 _forward, (triton.cdiv(rows, options["HELD"]), heads),
                 q, k, v, as_tuple(own[::2], lse), as_tuple(own[1::2], lse), ranges.first, ranges.stop, out,
                 lse, rows, len(k), scale, *mask, work=Work("attention", flops * ranges.pairs),
-                KEY_HEADS=k.shape[1], OWN=len(own) // 2, GO_ON=index > 0, **options,
+                KEY_HEADS=k.shape[1], OWN=len(own) // 2, RESUME=index > 0, **options,
             )  # fmt: skip
         ctx.save_for_backward(out, lse, *tensors)
-        ctx.settings = sets, scale, mask, _options(q, tensors[2], most_held, backward=True), flops
+        ctx.settings = sets, scale, mask, _options(q, tensors[2], max_tile, backward=True), flops
         return out
 
     @staticmethod
@@ -209,7 +209,7 @@ def _forward(
     STOP: tl.tensor, OUT: tl.tensor, LSE: tl.tensor, rows: tl.tensor, tokens: tl.tensor, scale: tl.tensor,
     SELECTED: tl.tensor, columns: tl.tensor, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr,
     WIDTH: tl.constexpr, VALUE: tl.constexpr, A: tl.constexpr, B: tl.constexpr, D: tl.constexpr,
-    OWN: tl.constexpr, GO_ON: tl.constexpr, HELD: tl.constexpr, STREAMED: tl.constexpr,
+    OWN: tl.constexpr, RESUME: tl.constexpr, HELD: tl.constexpr, STREAMED: tl.constexpr,
 ) -> None:  # fmt: skip
     head = tl.program_id(1)
     row, first, stop = _held_rows(FIRST, STOP, rows, HELD)
@@ -219,7 +219,7 @@ def _forward(
     top = tl.full([HELD], -1e30, tl.float32)
     total = tl.zeros([HELD], tl.float32)
     out = tl.zeros([HELD, D], tl.float32)
-    if GO_ON:  # the result so far counts as one term, whose score is its log-sum-exp
+    if RESUME:  # the result so far counts as one term, whose score is its log-sum-exp
         top = tl.load(LSE + head * rows + row, valid, 0.0)
         total = total + 1
         out = load(OUT, queries, valid, VALUE, 0, D).to(tl.float32)
@@ -231,12 +231,12 @@ def _forward(
         ka, kb = load_halves(K, keys, present, WIDTH, A, B)
         sees = _sees(row[:, None], key[None, :], first[:, None], stop[:, None], rows, SELECTED, columns)
         scores = tl.where(sees, _scores(qa, qb, ka, kb, scale), -float("inf"))
-        higher = tl.maximum(top, tl.max(scores, 1))
-        weights = tl.exp2(scores - higher[:, None])
-        fade = tl.exp2(top - higher)
-        out = dot(weights.to(qa.dtype), load(V, keys, present, VALUE, 0, D), out * fade[:, None])
-        top = higher
-        total = total * fade + tl.sum(weights, 1)
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_top[:, None])
+        rescale = tl.exp2(top - new_top)
+        out = dot(weights.to(qa.dtype), load(V, keys, present, VALUE, 0, D), out * rescale[:, None])
+        top = new_top
+        total = total * rescale + tl.sum(weights, 1)
     out, top, total = add_own_keys(
         out,
         top,
@@ -343,10 +343,10 @@ def _key_gradients(
         sees = _sees(row[None, :], key[:, None], first[None, :], stop[None, :], rows, SELECTED, columns)
         weights = tl.exp2(tl.where(sees, _scores(ka, kb, qa, qb, scale) - lse[None, :], -float("inf")))
         grad_values = dot(weights.to(grad.dtype), grad, grad_values)
-        of_weights = dot(values, tl.trans(grad), tl.zeros([HELD, STREAMED], tl.float32))
-        of_scores = (weights * (of_weights - delta[None, :])).to(grad.dtype)
-        grad_a = dot(of_scores, qa, grad_a)
-        grad_b = dot(of_scores, qb, grad_b)
+        grad_weights = dot(values, tl.trans(grad), tl.zeros([HELD, STREAMED], tl.float32))
+        grad_scores = (weights * (grad_weights - delta[None, :])).to(grad.dtype)
+        grad_a = dot(grad_scores, qa, grad_a)
+        grad_b = dot(grad_scores, qb, grad_b)
     store_halves(GRAD_K, grad_a * scale, grad_b * scale, keys, present, WIDTH, A, B)
     store(GRAD_V, grad_values, keys, present, VALUE, 0, D)
 
@@ -376,9 +376,9 @@ def _query_gradients(
         sees = _sees(row[:, None], key[None, :], first[:, None], stop[:, None], rows, SELECTED, columns)
         weights = tl.exp2(tl.where(sees, _scores(qa, qb, ka, kb, scale) - lse[:, None], -float("inf")))
         values = load(V, keys, present, VALUE, 0, D)
-        of_weights = dot(grad, tl.trans(values), tl.zeros([HELD, STREAMED], tl.float32))
-        of_scores = (weights * (of_weights - delta[:, None])).to(grad.dtype)
-        grad_a = dot(of_scores, ka, grad_a)
-        grad_b = dot(of_scores, kb, grad_b)
+        grad_weights = dot(grad, tl.trans(values), tl.zeros([HELD, STREAMED], tl.float32))
+        grad_scores = (weights * (grad_weights - delta[:, None])).to(grad.dtype)
+        grad_a = dot(grad_scores, ka, grad_a)
+        grad_b = dot(grad_scores, kb, grad_b)
     own_a, own_b = load_halves(GRAD_Q, queries, valid, WIDTH, A, B)  # from `_row_terms` and earlier sets
     store_halves(GRAD_Q, grad_a * scale + own_a, grad_b * scale + own_b, queries, valid, WIDTH, A, B)

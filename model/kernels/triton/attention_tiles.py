@@ -77,10 +77,10 @@ def add_term(
     out: tl.tensor, top: tl.tensor, total: tl.tensor, score: tl.tensor, value: tl.tensor,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """Add a term to a running softmax: `out` and `total` are sums relative to the largest score, `top`."""
-    higher = tl.maximum(top, score)
-    share = tl.exp2(score - higher)
-    fade = tl.exp2(top - higher)
-    return out * fade[:, None] + share[:, None] * value.to(tl.float32), higher, total * fade + share
+    new_top = tl.maximum(top, score)
+    share = tl.exp2(score - new_top)
+    rescale = tl.exp2(top - new_top)
+    return out * rescale[:, None] + share[:, None] * value.to(tl.float32), new_top, total * rescale + share
 
 
 @triton.jit
@@ -128,11 +128,11 @@ def own_key_gradients(
         ka, kb = load_halves(KEYS[step], vectors, valid, WIDTH, A, B)
         share = tl.exp2(_own_score(qa, qb, ka, kb, valid, scale, SELECTED, places + step) - lse)
         value = load(VALUES[step], vectors, valid, VALUE, 0, D)
-        of_score = (share * (row_dot(grad, value) - delta) * scale)[:, None]
-        grad_a = grad_a + of_score * ka.to(tl.float32)
-        grad_b = grad_b + of_score * kb.to(tl.float32)
-        of_key_a = of_score * qa.to(tl.float32)
-        of_key_b = of_score * qb.to(tl.float32)
+        grad_score = (share * (row_dot(grad, value) - delta) * scale)[:, None]
+        grad_a = grad_a + grad_score * ka.to(tl.float32)
+        grad_b = grad_b + grad_score * kb.to(tl.float32)
+        of_key_a = grad_score * qa.to(tl.float32)
+        of_key_b = grad_score * qb.to(tl.float32)
         store_halves(GRAD_KEYS[step], of_key_a, of_key_b, vectors, valid, WIDTH, A, B)
         store(GRAD_VALUES[step], share[:, None] * grad.to(tl.float32), vectors, valid, VALUE, 0, D)
     return grad_a, grad_b

@@ -10,7 +10,7 @@ from torch import Tensor
 from eagle3_mla.model.kernels.triton.launch import Work, launch
 
 _ABSENT = tl.constexpr(-1e30)  # the logit of a column past the vocabulary: finite, so that 0 times it is 0
-_LARGEST_BLOCK = 4096
+_MAX_BLOCK = 4096
 
 
 def divergence(
@@ -43,7 +43,7 @@ def log_sum_and_max(logits: Tensor) -> Tensor:
 
 
 def _tile(size: int) -> dict[str, Any]:
-    return {"BLOCK": min(triton.next_power_of_2(size), _LARGEST_BLOCK), "num_warps": 8}
+    return {"BLOCK": min(triton.next_power_of_2(size), _MAX_BLOCK), "num_warps": 8}
 
 
 @triton.jit
@@ -89,10 +89,10 @@ def _divergence(
         new_q = tl.maximum(top_q, tl.max(q))
         new_p = tl.maximum(top_p, tl.max(p))
         weights = tl.exp(p - new_p)
-        fade = tl.exp(top_p - new_p)
+        rescale = tl.exp(top_p - new_p)
         sum_q = sum_q * tl.exp(top_q - new_q) + tl.sum(tl.exp(q - new_q))
-        sum_p = sum_p * fade + tl.sum(weights)
-        gap = gap * fade + tl.sum(weights * (p - q))
+        sum_p = sum_p * rescale + tl.sum(weights)
+        gap = gap * rescale + tl.sum(weights * (p - q))
         top_q = new_q
         top_p = new_p
     lse_q = top_q + tl.log(sum_q)

@@ -44,7 +44,9 @@ class DeltaAttention(nn.Module):
         (table,) = scope.with_prefix(self, x)
         parts = self.q_proj, self.k_proj, self.v_proj, lambda x: self.f_b_proj(self.f_a_proj(x)), self.b_proj
         projected = (project(table) for project in parts)
-        if prefixes := scope.left_out:  # the recurrence keeps no state at a branch, so it runs from the start
+        if (
+            prefixes := scope.skipped_prefixes
+        ):  # the recurrence keeps no state at a branch, so it runs from the start
             reads = []
             for new, whole in prefixes.sequences(*projected):
                 length = whole[0].shape[1]

@@ -43,8 +43,8 @@ class LatentExperts(MixtureOfExperts):
         gate_up = self.experts.gate_up_proj
         down = self.experts.down_proj
         latent = self.routed_expert_down_proj(tokens)
-        chosen, shares = self.gate(tokens)
-        sums = frozen_experts(latent, chosen, shares, gate_up, down, activation=self.activation)
+        topk_ids, topk_weights = self.gate(tokens)
+        sums = frozen_experts(latent, topk_ids, topk_weights, gate_up, down, activation=self.activation)
         routed = self.from_latent(sums).view_as(x)
         return routed if self.shared_experts is None else routed + self.shared_experts(x)
 

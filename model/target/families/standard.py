@@ -47,7 +47,7 @@ class TargetLayer(nn.Module):
         self, normed: Tensor, scope: Scope, cache: Tensor | None, selection: Selection
     ) -> tuple[Tensor, Selection]:
         """Return attention's output, and the keys that sparse attention selected, for the next layer."""
-        normed = scope.contained(normed) if isinstance(scope, PackedScope) else normed
+        normed = scope.without_nan(normed) if isinstance(scope, PackedScope) else normed
         if isinstance(self.self_attn, SparseMLA):
             return self.self_attn.attend_sparsely(normed, scope, cache, selection)
         return self.self_attn(normed, scope, cache), selection
@@ -96,7 +96,7 @@ class ResidualStream:
     def _normed(self, norm: RMSNorm) -> Tensor:
         if self.pending is None:
             return norm(self.stream)
-        normed, self.stream = norm.of_sum(self.stream, self.pending.to(self.stream.device))
+        normed, self.stream = norm.add_and_norm(self.stream, self.pending.to(self.stream.device))
         self.pending = None
         return normed
 

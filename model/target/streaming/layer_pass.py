@@ -37,14 +37,14 @@ from eagle3_mla.model.target.streaming.weight_pass import WeightSource
 # More parts would save little more memory. They would widen each expert more often, and leave the disk
 # idle between the first part, which waits for the experts, and the last, which frees their room.
 _PARTS = 3
-_FEWEST_TOKENS_IN_PARTS = 3 << 18  # below this, widening three times would cost noticeable time
+_MIN_TOKENS_IN_PARTS = 3 << 18  # below this, widening three times would cost noticeable time
 _EXPERT_ROWS = 2048, 24576  # the limit on the rows of one expert product lies between these
 _ROUTING_BYTES = 56  # for each token and active expert, while the pairs are sorted
 
 # Is given a layer, the number of a batch, and that batch's aux state there, as soon as it is computed. After
 # the last layer it is given the final norm's input. The state is not overwritten before the returned
 # future is done.
-Tap = Callable[[int, int, Tensor], Future | None]
+StateHook = Callable[[int, int, Tensor], Future | None]
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class WindowLayout:
             return cls(1, rows, 0, (2 * config.expert_input * dtype.itemsize + routing) * tokens)
         per_token = config.hidden_size * dtype.itemsize + routing
         experts = config.experts.routed * TargetSize.of(config).expert_bytes
-        in_parts = max(per_token * tokens / _PARTS + experts, per_token * _FEWEST_TOKENS_IN_PARTS)
+        in_parts = max(per_token * tokens / _PARTS + experts, per_token * _MIN_TOKENS_IN_PARTS)
         if in_parts < per_token * tokens:
             return cls(_PARTS, rows, experts, in_parts)
         return cls(1, rows, 0, per_token * tokens)
@@ -80,7 +80,7 @@ class _Batch:
     span: slice  # of the window's tokens
     scope: PackedScope
     selection: Selection = ()
-    reader: Future | None = None  # what the tap is still doing with the stream
+    reader: Future | None = None  # what the hook is still doing with the stream
 
 
 _Attend = Callable[[_Batch], Tensor]
@@ -94,7 +94,7 @@ def stream_layers(
     batches: Sequence[Sequence[int]],
     device: torch.device,
     dtype: torch.dtype,
-    tap: Tap = lambda layer, batch, stream: None,
+    hook: StateHook = lambda layer, batch, stream: None,
     shared: Sequence[Sequence[int]] | None = None,
     source: WeightSource | None = None,
 ) -> Generator[Tensor, None, None]:
@@ -114,46 +114,48 @@ def stream_layers(
         for _, part in itertools.groupby(all_batches, lambda batch: batch.span.start * layout.parts // len(x))
     ]
     longest = max(part[-1].span.stop - part[0].span.start for part in parts)
-    window = _Window(config, x, tap, longest, layout.expert_rows)
+    window = _Window(config, x, hook, longest, layout.expert_rows)
     last_weights = output_weights(weights, device)
     budget = TargetSize.of(config).prefetch_bytes + layout.kept_bytes
     with (source or WeightSource()).open(weights, budget, device) as queue:
-        window.tap_streams(0, all_batches)
+        window.hook_streams(0, all_batches)
         for index in range(config.layers):
             yield x
             layer = streamed_trunk(config, index, queue.pop(), device, dtype)
             for part in parts:
                 fetch = (lambda expert: queue.pop()) if part is parts[-1] else queue.peek
                 window.run_layer(layer, index, part, fetch)
-                window.tap_streams(index + 1, part)
+                window.hook_streams(index + 1, part)
             del layer
-    window.tap_outputs(all_batches, last_weights)
+    window.hook_outputs(all_batches, last_weights)
     yield x
 
 
 class _Window:
     """The residual of all tokens of a window, which the layers update in place, batch by batch."""
 
-    def __init__(self, config: TargetConfig, x: Tensor, tap: Tap, part_tokens: int, expert_rows: int) -> None:
+    def __init__(
+        self, config: TargetConfig, x: Tensor, hook: StateHook, part_tokens: int, expert_rows: int
+    ) -> None:
         family = family_of(config)
         self._config = config
         self._x = x
         self._residual = family.residual_class.start(config, x[None])
-        self._tap = tap
+        self._hook = hook
         self._copies: deque[Future] = deque()
         self._expert_rows = expert_rows
         self._sums = x.new_empty(part_tokens if config.experts else 0, config.expert_input)
         self._latents = x.new_empty(part_tokens if family.has_latent_experts else 0, config.expert_input)
 
-    def tap_streams(self, index: int, batches: Sequence[_Batch]) -> None:
+    def hook_streams(self, index: int, batches: Sequence[_Batch]) -> None:
         """Hand over the streams, if they are the aux states. They are then copied while other batches run."""
         if self._residual.stream_is_aux_state:
             for batch in batches:
-                batch.reader = self._tap(index, batch.number, self._x[batch.span])
+                batch.reader = self._hook(index, batch.number, self._x[batch.span])
 
-    def tap_outputs(self, batches: Sequence[_Batch], weights: Sequence[Tensor]) -> None:
+    def hook_outputs(self, batches: Sequence[_Batch], weights: Sequence[Tensor]) -> None:
         for batch in batches:
-            self._tap_state(
+            self._hook_state(
                 self._config.layers, batch, self._residual.view(batch.span).before_final_norm(weights)
             )
 
@@ -167,9 +169,9 @@ class _Window:
             for batch in part:
                 self._x[batch.span] += layer.mlp(attend(batch))
 
-    def _tap_state(self, index: int, batch: _Batch, state: Tensor) -> None:
+    def _hook_state(self, index: int, batch: _Batch, state: Tensor) -> None:
         """Hand over a state that is not the stream. It takes memory of its own until it has been copied."""
-        if not self._residual.stream_is_aux_state and (copy := self._tap(index, batch.number, state[0])):
+        if not self._residual.stream_is_aux_state and (copy := self._hook(index, batch.number, state[0])):
             self._copies.append(copy)
             if len(self._copies) > STATES_IN_FLIGHT:
                 self._copies.popleft().result()
@@ -186,7 +188,7 @@ class _Window:
             if batch.reader:
                 batch.reader.result()
             stream.copy_(residual.stream)
-        self._tap_state(index, batch, state)
+        self._hook_state(index, batch, state)
         return x[0]
 
     def _run_experts(
@@ -232,18 +234,20 @@ class _Window:
         experts = mlp.experts
         gate_up = self._sums.new_empty(experts.gate_up_proj.shape[1:])
         down = self._sums.new_empty(experts.down_proj.shape[1:])
-        chosen, all_shares = map(torch.cat, zip(*routes, strict=True))
-        for expert, (tokens, shares) in enumerate(
-            tokens_by_expert(chosen, all_shares, len(experts.down_proj))
+        topk_ids, all_weights = map(torch.cat, zip(*routes, strict=True))
+        for expert, (tokens, topk_weights) in enumerate(
+            tokens_by_expert(topk_ids, all_weights, len(experts.down_proj))
         ):
             stored = fetch(expert)
             if not len(tokens):
                 continue
             write_expert(stored, gate_up, down)
             pieces = math.ceil(len(tokens) / self._expert_rows)
-            for rows, share in zip(tokens.tensor_split(pieces), shares.tensor_split(pieces), strict=True):
+            for rows, topk_weight in zip(
+                tokens.tensor_split(pieces), topk_weights.tensor_split(pieces), strict=True
+            ):
                 add_scaled(
-                    self._sums, rows, run_expert(inputs_of(rows), gate_up, down, mlp.activation), share
+                    self._sums, rows, run_expert(inputs_of(rows), gate_up, down, mlp.activation), topk_weight
                 )
 
 

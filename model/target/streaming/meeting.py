@@ -7,8 +7,8 @@ import torch
 
 from eagle3_mla.launch import Launch
 from eagle3_mla.model.machine import Machine
-from eagle3_mla.model.target.streaming.kept_weights import KEPT_WEIGHTS
 from eagle3_mla.model.target.streaming.node import Node, join_node
+from eagle3_mla.model.target.streaming.weight_cache import WEIGHT_CACHE
 
 _meetings: list[tuple[Node, Machine]] = []  # at most one
 
@@ -41,7 +41,7 @@ def agreed_machine(device: torch.device) -> Machine:
 
 def _least_machine(node: Node, device: torch.device) -> Machine:
     """Measure between two gathers, while no rank takes or frees memory. Kept weights count as free."""
-    kept = node.gather(KEPT_WEIGHTS.size)
+    kept = node.gather(WEIGHT_CACHE.size)
     own = Machine.here(device)
     gpus, hosts = zip(*node.gather([own.gpu, own.host]), strict=True)
     host = min(hosts) + sum(kept) / len(kept)

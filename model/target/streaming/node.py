@@ -88,7 +88,7 @@ class Node:
                 link.send(values)
             return values
         except (OSError, ValueError):  # a link that another thread has closed raises ValueError
-            self._go_on_alone("Another rank of this node has stopped", warn)  # which says why itself
+            self._continue_alone("Another rank of this node has stopped", warn)  # which says why itself
             return [value]
 
     def exchange(self, parts: Sequence[Tensor]) -> bool:
@@ -97,7 +97,7 @@ class Node:
             self._open_group(parts[0].device)
         sizes = [len(part) for part in parts]
         if any(other != sizes for other in self.gather(sizes)):
-            self._go_on_alone("The ranks of this node have different weights")
+            self._continue_alone("The ranks of this node have different weights")
         try:
             with self._in_collective:
                 if not self.is_shared:
@@ -105,7 +105,7 @@ class Node:
                 for work in [self._group.broadcast(part, rank) for rank, part in enumerate(parts)]:
                     work.wait(_TIMEOUT)  # given a limit, NCCL too holds this thread until the data is there
         except RuntimeError as error:
-            self._go_on_alone(f"The ranks of this node could not exchange weights ({error})")
+            self._continue_alone(f"The ranks of this node could not exchange weights ({error})")
             return False
         return True
 
@@ -140,9 +140,9 @@ class Node:
         try:
             self._group = new_group(store, self.rank, self.size)
         except RuntimeError as error:
-            self._go_on_alone(f"The ranks of this node could not connect ({error})")
+            self._continue_alone(f"The ranks of this node could not connect ({error})")
 
-    def _go_on_alone(self, reason: str, tell: Callable[[str], None] = warn_here) -> None:
+    def _continue_alone(self, reason: str, tell: Callable[[str], None] = warn_here) -> None:
         if self.is_shared:
             tell(f"{reason}, so this rank goes on alone.")
         self.leave()

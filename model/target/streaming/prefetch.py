@@ -19,8 +19,8 @@ from eagle3_mla.model.host_memory import HostArena, aligned
 from eagle3_mla.model.storage.safetensors_file import Extent, reading_with
 from eagle3_mla.model.target.loading import Weights
 from eagle3_mla.model.target.streaming.copy_threads import CopyThreads
-from eagle3_mla.model.target.streaming.kept_weights import KeptPiece, KeptWeights
 from eagle3_mla.model.target.streaming.node import Node
+from eagle3_mla.model.target.streaming.weight_cache import CachedPiece, WeightCache
 
 READERS = 8  # an NVMe disk needs several reads in flight
 PIECE_BYTES = 1 << 25  # the most in one read. PyTorch rounds a pinned buffer up to a power of two
@@ -105,11 +105,11 @@ class Prefetcher:
         budget: float,
         device: torch.device,
         node: Node,
-        kept: KeptWeights,
+        kept: WeightCache,
     ) -> None:
         self._layouts = map(_Layout, blocks)
         self._next = next(self._layouts, None)
-        self._room = budget
+        self._free_bytes = budget
         self._device = device
         self._node = node
         self._kept = kept
@@ -139,7 +139,7 @@ class Prefetcher:
 
     def fill(self, at_least: int = 1) -> None:
         """Start the blocks that there is room for, and those of the first `at_least` reads in any case."""
-        while self._next and (len(self._queue) < at_least or self._next.size <= self._room):
+        while self._next and (len(self._queue) < at_least or self._next.size <= self._free_bytes):
             self._start(self._next)
             self._next = next(self._layouts, None)
 
@@ -149,7 +149,7 @@ class Prefetcher:
         self._queue.clear()
 
     def _drop_first(self) -> None:
-        self._room += self._queue.popleft().frees
+        self._free_bytes += self._queue.popleft().frees
         self.fill()
 
     def _start(self, layout: _Layout) -> None:
@@ -158,7 +158,7 @@ class Prefetcher:
             block = self._arena.take(layout.size)
         else:
             block = torch.empty(layout.size, dtype=torch.uint8, device=self._device)
-        self._room -= layout.size
+        self._free_bytes -= layout.size
         bounds = layout.bounds(self._node.size)
         loads = []
         for piece in layout.pieces(*bounds[self._node.rank : self._node.rank + 2]):
@@ -168,7 +168,7 @@ class Prefetcher:
         self._queue.extend(_Entry(read, block[start:], arrived, 0) for read, start in layout.reads)
         self._queue[-1].frees = layout.size
 
-    def _load(self, block: Tensor, piece: _Piece, kept: KeptPiece | None = None) -> None:
+    def _load(self, block: Tensor, piece: _Piece, kept: CachedPiece | None = None) -> None:
         place = block[piece.start : piece.stop]
         if kept:
             place.copy_(kept.content(piece.read_into, pinned=not self._arena))

@@ -15,9 +15,9 @@ import torch
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.loading import read_expert, read_trunk
 from eagle3_mla.model.target.sizes import TargetSize
-from eagle3_mla.model.target.streaming.kept_weights import KEPT_WEIGHTS
 from eagle3_mla.model.target.streaming.node import Node
 from eagle3_mla.model.target.streaming.prefetch import Prefetcher, Read
+from eagle3_mla.model.target.streaming.weight_cache import WEIGHT_CACHE
 
 _BLOCK_BYTES = 1 << 28  # at most, unless one expert is larger
 _BLOCKS_AHEAD = 8  # at least, or a large share of the room for reading ahead would wait to be freed
@@ -43,23 +43,25 @@ class WeightSource:
 def serve_passes(node: Node, weights: ModelWeights, device: torch.device, until_done: bool) -> None:
     """Read this rank's parts for the others: in their next pass, if any, or until all of them are done."""
     while True:
-        wishes = node.gather(_DONE if until_done else _WAITING)
-        if not {*wishes} <= {_WAITING, _DONE}:
-            with _queue(node, wishes, weights, TargetSize.of(weights.config).prefetch_bytes, device) as queue:
+        requests = node.gather(_DONE if until_done else _WAITING)
+        if not {*requests} <= {_WAITING, _DONE}:
+            with _queue(
+                node, requests, weights, TargetSize.of(weights.config).prefetch_bytes, device
+            ) as queue:
                 queue.drain()
             torch.cuda.empty_cache()
-        if not until_done or {*wishes} == {_DONE}:
+        if not until_done or {*requests} == {_DONE}:
             return
 
 
 @contextmanager
 def _queue(
-    node: Node, wishes: Sequence[float | str], weights: ModelWeights, budget: float, device: torch.device
+    node: Node, requests: Sequence[float | str], weights: ModelWeights, budget: float, device: torch.device
 ) -> Iterator[Prefetcher]:
     with node.leaving_on_error():
-        kept_bytes = min(wish for wish in wishes if not isinstance(wish, str))
-        KEPT_WEIGHTS.resize(kept_bytes / node.size, TargetSize.of(weights.config).all_layer_bytes / node.size)
-        queue = Prefetcher(_blocks(weights), budget, device, node, KEPT_WEIGHTS)
+        kept_bytes = min(request for request in requests if not isinstance(request, str))
+        WEIGHT_CACHE.resize(kept_bytes / node.size, TargetSize.of(weights.config).all_layer_bytes / node.size)
+        queue = Prefetcher(_blocks(weights), budget, device, node, WEIGHT_CACHE)
     # Leaving comes first, since closing waits for a thread that may be waiting for the other ranks.
     with closing(queue), node.leaving_on_error():
         queue.fill()

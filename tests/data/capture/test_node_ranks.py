@@ -18,7 +18,7 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.model.machine import Machine
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.streaming import layer_pass
-from eagle3_mla.model.target.streaming.kept_weights import KEPT_WEIGHTS
+from eagle3_mla.model.target.streaming.weight_cache import WEIGHT_CACHE
 from tests.fixtures.kimi_k3 import save_k3
 from tests.fixtures.node_ranks import count_reads, run_ranks, times_read
 from tests.fixtures.release_layouts import save_release
@@ -130,7 +130,7 @@ def test_ranks_with_unequal_memory_choose_one_back_end_and_one_window(tiny_targe
 def the_stage(target, folder, settings, rank):
     reads = count_reads()
     capture_small(target, folder, settings, TokenStore(folder / "tokens"))
-    return reads, KEPT_WEIGHTS.size
+    return reads, WEIGHT_CACHE.size
 
 
 @pytest.mark.parametrize("lengths", [(9,), (30,) * 24], ids=["waiting on a claim", "several windows"])

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from eagle3_mla.model.kernels.choice.operation import Draw
+from eagle3_mla.model.kernels.choice.operation import RandomInputs
 from eagle3_mla.model.kernels.decoding import attention
-from eagle3_mla.model.kernels.decoding.attention import Visible, grouped_attention, latent_attention
-from eagle3_mla.model.kernels.rotary import draw_angles
+from eagle3_mla.model.kernels.decoding.attention import VisibleSlots, grouped_attention, latent_attention
+from eagle3_mla.model.kernels.rotary import random_angles
 
 ROWS, CONTEXT = 9, 70
 
@@ -20,7 +20,7 @@ def trees(tokens):
     start = torch.linspace(0, CONTEXT - tokens - 1, ROWS).long()[torch.randperm(ROWS)]
     sees = torch.rand(ROWS, tokens, tokens + 1) > 0.5
     sees.diagonal(1, 1, 2).fill_(True)
-    return Visible(start, sees, CONTEXT)
+    return VisibleSlots(start, sees, CONTEXT)
 
 
 @pytest.fixture(params=[1, 5000, 1 << 19], autouse=True)
@@ -40,7 +40,10 @@ def test_grouped_attention_equals_that_in_float32(tokens):
 @pytest.mark.parametrize("sparse", [False, True])
 def test_latent_attention_equals_that_in_float32(sparse):
     queries, latents, kv_b = bfloat16(ROWS, 3, 4, 12), bfloat16(ROWS, CONTEXT, 20), bfloat16(4, 14, 16) / 4
-    visible, angles = trees(3), draw_angles(Draw(queries.device, torch.float32, ROWS), ROWS, 3, 4, True)
+    visible, angles = (
+        trees(3),
+        random_angles(RandomInputs(queries.device, torch.float32, ROWS), ROWS, 3, 4, True),
+    )
     is_recent = torch.arange(CONTEXT) >= visible.start[:, None, None]
     selected = (torch.rand(ROWS, 3, CONTEXT) > 0.5) | is_recent if sparse else None
 

@@ -8,7 +8,7 @@ from eagle3_mla.model.kernels.decoding.attention import (
     GROUPED_ATTENTION,
     LATENT_ATTENTION,
     STORE_LATENTS,
-    Visible,
+    VisibleSlots,
 )
 from eagle3_mla.model.kernels.decoding.products import EXPERTS, PRODUCT
 from eagle3_mla.model.kernels.routing import TOP_EXPERTS, Routing
@@ -128,7 +128,7 @@ def test_scores_are_not_rounded_to_the_type_of_the_cache(name):
     """The two scores are 256 and 257, which bfloat16 cannot tell apart."""
     queries, keys, values = (torch.zeros(1, 1, n, 16, dtype=BF16, device=DEVICE) for n in (1, 2, 2))
     queries[..., :2], keys[..., 0], keys[0, 0, 1, 1], values[0, 0, 1] = 1, 256, 1, 1
-    visible = Visible(
+    visible = VisibleSlots(
         torch.tensor([1], device=DEVICE), torch.ones(1, 1, 1, dtype=torch.bool, device=DEVICE), 2
     )
     found = GROUPED_ATTENTION.version(name)(queries, keys, values, 1.0, visible)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from eagle3_mla.model.kernels.choice.operation import Draw
+from eagle3_mla.model.kernels.choice.operation import RandomInputs
 from eagle3_mla.model.kernels.divergence import DIVERGENCE, LOG_SUM_AND_MAX
 from eagle3_mla.train.step.sampled_vocabulary import PADDING_OFFSET
 from tests.model.kernels.comparing import DEVICE, DTYPES, assert_agrees, kernel_test
@@ -57,10 +57,10 @@ def test_a_nan_among_the_logits_shows_in_the_loss_of_its_row_alone(version, loss
 @pytest.mark.parametrize("version", ["torch", "triton"])
 @pytest.mark.parametrize("loss", LOSSES)
 def test_the_padding_of_a_sampled_vocabulary_changes_no_loss_and_has_no_gradient(version, loss):
-    draw = Draw(DEVICE, torch.float32, 0)
-    logits, target, mass, mix = 3 * draw(2, 3, 64), 3 * draw(3, 64), draw(3).sigmoid(), draw(2, 3).sigmoid()
+    rand = RandomInputs(DEVICE, torch.float32, 0)
+    logits, target, mass, mix = 3 * rand(2, 3, 64), 3 * rand(3, 64), rand(3).sigmoid(), rand(2, 3).sigmoid()
     logits[..., 50] = target[:, 60] = 40  # far above every token that counts
-    offsets = torch.cat([draw(41).abs(), logits.new_full((23,), PADDING_OFFSET)])
+    offsets = torch.cat([rand(41).abs(), logits.new_full((23,), PADDING_OFFSET)])
     tokens = torch.arange(3, device=DEVICE) if loss == "ce_l1" else None
     wanted, wanted_grad = DIVERGENCE.plain(
         loss, logits[..., :41].clone(), target[:, :41], mass, mix, offsets[:41], tokens

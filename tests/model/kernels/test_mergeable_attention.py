@@ -21,7 +21,7 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.model.kernels import mergeable_attention, varlen_attention
 from eagle3_mla.model.kernels.attention import PACKED_ATTENTION
 from eagle3_mla.model.kernels.choice.chooser import use_kernels
-from eagle3_mla.model.kernels.choice.comparison import judge
+from eagle3_mla.model.kernels.choice.comparison import run_trials
 from eagle3_mla.model.kernels.choice.operation import Case, NotApplicable
 from eagle3_mla.model.kernels.mergeable_attention import (
     CudaEfficientKernel,
@@ -307,7 +307,7 @@ def test_one_version_of_flash_attn_is_not_taken_for_the_other(monkeypatch, insta
     monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace(__spec__=object()))
     install(monkeypatch, installed)
     for operation in (TTT_ATTENTION, PACKED_ATTENTION):
-        assert judge(Case(operation, CPU, torch.bfloat16, ()), [absent])[absent].kind == "does not apply"
+        assert run_trials(Case(operation, CPU, torch.bfloat16, ()), [absent])[absent].kind == "does not apply"
 
 
 @pytest.mark.parametrize("version", ["2.11.0+cu128", "2.13.1"])

@@ -9,7 +9,7 @@ import torch
 
 from eagle3_mla.model.kernels import attention
 from eagle3_mla.model.kernels.choice.chooser import choose, use_kernels
-from eagle3_mla.model.kernels.choice.comparison import compare, judge
+from eagle3_mla.model.kernels.choice.comparison import compare, run_trials
 from eagle3_mla.model.kernels.choice.operation import TRIAL_ROWS, TRITON
 from eagle3_mla.model.kernels.mergeable_attention import CpuFlashKernel, MatmulKernel
 from eagle3_mla.model.ttt.kernel_choice import PYTORCH_ATTENTION
@@ -32,7 +32,7 @@ def wide_case(operation):
 
 def verdict_on(case, version, rows=ROWS):
     operation = replace(case.operation, candidates={"planted": lambda: version})
-    return judge(replace(case, operation=operation), ["planted"], rows)["planted"]
+    return run_trials(replace(case, operation=operation), ["planted"], rows)["planted"]
 
 
 def with_spoilt_results(case):
@@ -246,7 +246,7 @@ def test_each_of_our_real_kernels_fails_if_it_is_not_launched_or_lacks_a_program
                 replace(call, grid=grid).run()
 
         with intercepted(launch):
-            return judge(case, [TRITON], ROWS)[TRITON]
+            return run_trials(case, [TRITON], ROWS)[TRITON]
 
     assert (found := verdict()).kind == "agrees", found
     assert kernels

@@ -16,9 +16,9 @@ from eagle3_mla.model.storage.safetensors_file import FileExtent
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.streaming import node as node_module
 from eagle3_mla.model.target.streaming import weight_pass
-from eagle3_mla.model.target.streaming.kept_weights import KeptWeights
 from eagle3_mla.model.target.streaming.node import Node, join_node
 from eagle3_mla.model.target.streaming.prefetch import Prefetcher
+from eagle3_mla.model.target.streaming.weight_cache import WeightCache
 from eagle3_mla.model.target.streaming.weight_pass import WeightSource, serve_passes
 from tests.fixtures.node_ranks import TINY, count_reads, times_read
 
@@ -54,7 +54,7 @@ def from_the_files(weights):
 
 
 def through_a_queue(weights, node, kept=None, budget=50_000, count=19):
-    queue = Prefetcher(weight_pass._blocks(weights), budget, CPU, node, kept or KeptWeights())
+    queue = Prefetcher(weight_pass._blocks(weights), budget, CPU, node, kept or WeightCache())
     with closing(queue), node.leaving_on_error():
         return [content(queue.pop()) for _ in range(count)]
 
@@ -74,7 +74,7 @@ def test_the_node_keeps_one_copy_and_reads_it_no_more(tmp_path, monkeypatch):
     wanted, reads = from_the_files(weights), count_reads(monkeypatch.setattr)
 
     def twice(node):
-        kept = KeptWeights()
+        kept = WeightCache()
         kept.resize(1e9, 1)
         assert [through_a_queue(weights, node, kept) for _ in range(2)] == [wanted] * 2
         return kept.size

@@ -14,9 +14,9 @@ from eagle3_mla.model.storage.quantization import StoredWeight
 from eagle3_mla.model.storage.safetensors_file import read_tensor
 from eagle3_mla.model.target.streaming import prefetch
 from eagle3_mla.model.target.streaming.copy_threads import CopyThreads, readable_on_host
-from eagle3_mla.model.target.streaming.kept_weights import KeptWeights
 from eagle3_mla.model.target.streaming.node import Node
 from eagle3_mla.model.target.streaming.prefetch import Prefetcher
+from eagle3_mla.model.target.streaming.weight_cache import WeightCache
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 1)
 
@@ -46,7 +46,7 @@ def numbered(sizes):
 
 
 def queue_of(blocks, units, device=CPU, kept=None):
-    return closing(Prefetcher(blocks, 256 * units, device, Node(), kept or KeptWeights()))
+    return closing(Prefetcher(blocks, 256 * units, device, Node(), kept or WeightCache()))
 
 
 def number(weights):
@@ -123,7 +123,7 @@ def pass_over(blocks, kept, units):
 
 
 def test_kept_weights_are_spread_over_the_pass_and_follow_their_limit():
-    blocks, kept = numbered([1] * 40), KeptWeights()
+    blocks, kept = numbered([1] * 40), WeightCache()
     assert len(pass_over(blocks, kept, 30)) == 40
     again = pass_over(blocks, kept, 30)
     assert len(again) == 10 and {place // 10 for place in again} == {0, 1, 2, 3}
@@ -133,7 +133,7 @@ def test_kept_weights_are_spread_over_the_pass_and_follow_their_limit():
 
 
 def test_what_is_kept_of_one_checkpoint_is_never_taken_for_another():
-    kept = KeptWeights()
+    kept = WeightCache()
     pass_over(numbered([1] * 4), kept, 4)
     other = numbered([1] * 4)[::-1]
     assert len(pass_over(other, kept, 4)) == 4
@@ -176,7 +176,7 @@ def test_a_gpus_read_waits_for_the_gpu_and_goes_straight_into_pinned_memory(monk
         monkeypatch.setattr(torch.cuda, name, stand_in)
     monkeypatch.setattr(torch, "empty", on_host)
     monkeypatch.setattr(Prefetcher, "_complete", lambda self, block, layout, loads: loads[0].result())
-    kept = KeptWeights()
+    kept = WeightCache()
     kept.resize(256 * is_kept, 256)
     with queue_of(numbered([1, 1])[1:], 1, CUDA, kept) as queue:
         queue._exchanger = CopyThreads(CPU, 1)
@@ -196,7 +196,7 @@ def test_a_gpus_read_waits_for_the_gpu_and_goes_straight_into_pinned_memory(monk
 @pytest.mark.gpu
 @pytest.mark.parametrize("kept_share", [0, 0.5])
 def test_copies_wait_for_a_gpu_that_is_far_behind_the_host(kept_share):
-    device, kept = torch.device("cuda", torch.cuda.current_device()), KeptWeights()
+    device, kept = torch.device("cuda", torch.cuda.current_device()), WeightCache()
     kept.resize(kept_share * (24 << 22), 24 << 22)
     seen, copies = torch.zeros(24, 1 << 20, device=device), []
     with (

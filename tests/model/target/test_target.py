@@ -7,7 +7,7 @@ import torch
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Request
 from eagle3_mla.model.decoding.scheduler import generate_all
-from eagle3_mla.model.kernels.experts import gathered, grouped, one_by_one
+from eagle3_mla.model.kernels.experts import gathered, grouped, looped
 from eagle3_mla.model.kernels.linear import keep_compute_copy
 from eagle3_mla.model.kernels.routing import router_logits
 from eagle3_mla.model.layers.attention_scope import PackedScope
@@ -61,8 +61,8 @@ def test_the_three_ways_to_run_experts_agree(tiny_target):
     moe = load_target(ModelWeights(str(tiny_target("v3"))), devices=CPU).layers[3].mlp
     x = torch.randn(3, 32, generator=torch.Generator().manual_seed(0))
     inputs = x, *moe.gate(x), moe.experts.gate_up_proj, moe.experts.down_proj
-    torch.testing.assert_close(gathered(*inputs), one_by_one(*inputs))
-    torch.testing.assert_close(grouped(*inputs), one_by_one(*inputs))
+    torch.testing.assert_close(gathered(*inputs), looped(*inputs))
+    torch.testing.assert_close(grouped(*inputs), looped(*inputs))
 
 
 def test_the_routers_logits_are_not_rounded_to_the_type_of_its_inputs():
@@ -93,7 +93,7 @@ def test_the_grouped_kernel_equals_running_each_expert_by_itself(tiny_target):
     )
     x = torch.randn(3, 32, dtype=torch.bfloat16, device="cuda")  # six pairs leave experts unused
     inputs = x, *moe.gate(x), moe.experts.gate_up_proj, moe.experts.down_proj
-    expected = one_by_one(*inputs)
+    expected = looped(*inputs)
     assert (grouped(*inputs) - expected).norm() < 0.03 * expected.norm()
 
 

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from eagle3_mla.model.kernels.decoding.attention import Visible, per_head_product
+from eagle3_mla.model.kernels.decoding.attention import VisibleSlots, per_head_product
 from eagle3_mla.model.kernels.decoding.products import token_class
 from eagle3_mla.model.kernels.rotary import Angles
 from eagle3_mla.model.kernels.triton.attention_tiles import LOG2E
@@ -17,11 +17,11 @@ from eagle3_mla.model.kernels.triton.launch import Work, dot, launch
 from eagle3_mla.model.kernels.triton.rotary import rotated, tables
 
 _PROGRAMS = 256  # the keys are split until there are about this many
-_MOST_PARTS = 64
+_MAX_PARTS = 64
 
 
 def grouped_attention(
-    queries: Tensor, keys: Tensor, values: Tensor, scale: float, visible: Visible
+    queries: Tensor, keys: Tensor, values: Tensor, scale: float, visible: VisibleSlots
 ) -> Tensor:
     assert keys.stride() == values.stride()
     return _merge(*_attend_in_parts(queries, keys, values, scale, visible), queries.dtype)
@@ -33,7 +33,7 @@ def latent_attention(
     latents: Tensor,
     kv_b: Tensor,
     scale: float,
-    visible: Visible,
+    visible: VisibleSlots,
     selected: Tensor | None,
 ) -> Tensor:
     nope = queries.shape[-1] - angles[0].shape[-1]
@@ -50,7 +50,7 @@ def _attend_in_parts(
     keys: Tensor,
     values: Tensor | None,
     scale: float,
-    visible: Visible,
+    visible: VisibleSlots,
     rotary: tuple[Tensor, Angles] | None = None,
     selected: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
@@ -65,7 +65,7 @@ def _attend_in_parts(
     tile = 32 if token_class(rows * tokens) > 4 and is_narrow else 16
     step = 32 if is_narrow else 16
     tiles = triton.cdiv(tokens * heads // groups, tile)
-    parts = min(triton.cdiv(_PROGRAMS, tiles * rows * groups), triton.cdiv(context, 2 * step), _MOST_PARTS)
+    parts = min(triton.cdiv(_PROGRAMS, tiles * rows * groups), triton.cdiv(context, 2 * step), _MAX_PARTS)
     results = queries.new_empty(rows, tokens, heads, parts, width, dtype=torch.float32)
     sums = results.new_empty(results.shape[:-1])
 
@@ -80,9 +80,9 @@ def _attend_in_parts(
     read = keys.nbytes * (1 if values is None else 2) + queries.nbytes + results.nbytes
     launch(
         _attend, (tiles, parts, rows * groups), flat, *flat.stride()[:2], *rotary_inputs, keys, values,
-        *keys.stride()[:3], visible.start.contiguous(), visible.sees.view(torch.uint8),
-        *visible.sees.stride(), None if selected is None else selected.contiguous().view(torch.uint8),
-        results, sums, tokens, visible.sees.shape[2], context, scale,
+        *keys.stride()[:3], visible.start.contiguous(), visible.mask.view(torch.uint8),
+        *visible.mask.stride(), None if selected is None else selected.contiguous().view(torch.uint8),
+        results, sums, tokens, visible.mask.shape[2], context, scale,
         work=Work("attention", 2 * rows * tokens * heads * context * (key_width + width), read),
         HEADS=heads, GROUPS=groups, WIDTH=width, ROPE=rope, INTERLEAVED=interleaved, BLOCK=block,
         ROPE_BLOCK=max(triton.next_power_of_2(rope), 16), TILE=tile, STEP=step,
@@ -102,7 +102,7 @@ def _merge(results: Tensor, sums: Tensor, dtype: torch.dtype, to_values: Tensor 
     launch(
         _merge_parts, (rows * tokens * heads, 1 if to_values is None else triton.cdiv(value, 16)), results,
         sums, to_values, out, 0 if to_values is None else to_values.stride(0), parts, HEADS=heads,
-        WIDTH=width, VALUE=value, BLOCK=triton.next_power_of_2(width), VALUE_BLOCK=16, MOST_PARTS=_MOST_PARTS,
+        WIDTH=width, VALUE=value, BLOCK=triton.next_power_of_2(width), VALUE_BLOCK=16, MAX_PARTS=_MAX_PARTS,
     )  # fmt: skip
     return out
 
@@ -164,13 +164,13 @@ def _attend(
         if SELECTED is not None:
             seen &= tl.load(SELECTED + query * context + slot[None, :], seen, 0) != 0
         scores = tl.where(seen, scores * (scale * LOG2E), -float("inf"))
-        higher = tl.maximum(top, tl.max(scores, 1))
-        weights = tl.exp2(scores - higher[:, None])
-        fading = tl.exp2(top - higher)
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_top[:, None])
+        rescale = tl.exp2(top - new_top)
         v = k if V is None else tl.load(V + entry + column, is_key[:, None] & (column < WIDTH), 0.0)
-        result = dot(weights.to(q.dtype), v, result * fading[:, None])
-        top = higher
-        total = total * fading + tl.sum(weights, 1)
+        result = dot(weights.to(q.dtype), v, result * rescale[:, None])
+        top = new_top
+        total = total * rescale + tl.sum(weights, 1)
 
     out = (query * HEADS + head) * parts + part
     total = tl.maximum(total, 1e-30)[:, None]
@@ -182,12 +182,12 @@ def _attend(
 def _merge_parts(
     RESULTS: tl.tensor, SUMS: tl.tensor, TO_VALUES: tl.tensor, OUT: tl.tensor, head_stride: tl.tensor,
     parts: tl.tensor, HEADS: tl.constexpr, WIDTH: tl.constexpr, VALUE: tl.constexpr, BLOCK: tl.constexpr,
-    VALUE_BLOCK: tl.constexpr, MOST_PARTS: tl.constexpr,
+    VALUE_BLOCK: tl.constexpr, MAX_PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Merge the parts. A program takes one head of one token."""
     vector = tl.program_id(0).to(tl.int64)
     column = tl.arange(0, BLOCK)
-    every = tl.arange(0, MOST_PARTS)
+    every = tl.arange(0, MAX_PARTS)
     sums = tl.load(SUMS + vector * parts + every, every < parts, -float("inf"))
     top = tl.max(sums)
     merged = tl.zeros([BLOCK], tl.float32)

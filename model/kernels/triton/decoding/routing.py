@@ -47,28 +47,30 @@ def _top_experts(
     else:
         scores = tl.exp(logits - tl.max(logits))
         scores /= tl.sum(scores)
-    merit = scores
+    choice_scores = scores
     if BIAS is not None:
-        merit += tl.load(BIAS + expert, exists, 0.0).to(tl.float32)
-    merit = tl.where(exists, merit, never)
+        choice_scores += tl.load(BIAS + expert, exists, 0.0).to(tl.float32)
+    choice_scores = tl.where(exists, choice_scores, never)
     if GROUPS > 1:
-        rating = tl.max(merit, 1)
+        rating = tl.max(choice_scores, 1)
         if BIAS is not None:
-            rating += tl.max(tl.where(member == tl.argmax(merit, 1)[:, None], never, merit), 1)
+            rating += tl.max(
+                tl.where(member == tl.argmax(choice_scores, 1)[:, None], never, choice_scores), 1
+            )
         is_level = (rating[None, :] == rating[:, None]) & (group[None, :] < group[:, None])
         rank = tl.sum(((rating[None, :] > rating[:, None]) | is_level).to(tl.int32), 1)
-        merit = tl.where(rank[:, None] < ACTIVE_GROUPS, merit, never)
+        choice_scores = tl.where(rank[:, None] < ACTIVE_GROUPS, choice_scores, never)
 
     slot = tl.arange(0, ACTIVE_BLOCK)
     chosen = tl.zeros([ACTIVE_BLOCK], tl.int32)
     shares = tl.zeros([ACTIVE_BLOCK], tl.float32)
     for place in tl.static_range(ACTIVE):
         # If the scores are NaN, none equals the greatest. The last expert keeps the id within the weights.
-        best = tl.min(tl.where(exists & (merit == tl.max(merit)), expert, GROUPS * SIZE - 1))
+        best = tl.min(tl.where(exists & (choice_scores == tl.max(choice_scores)), expert, GROUPS * SIZE - 1))
         is_best = exists & (expert == best)
         chosen = tl.where(slot == place, best, chosen)
         shares = tl.where(slot == place, tl.sum(tl.where(is_best, scores, 0.0)), shares)
-        merit = tl.where(is_best, never, merit)
+        choice_scores = tl.where(is_best, never, choice_scores)
     if NORMALIZE:
         shares /= tl.sum(shares) + 1e-20
     tl.store(CHOSEN + token * ACTIVE + slot, chosen, slot < ACTIVE)

@@ -38,11 +38,11 @@ def _residual_mixture(
     for _ in range(count):
         x = tl.load(BLOCKS + place, inside, 0.0).to(tl.float32)
         score = _score(x, query, eps, WIDTH)
-        higher = tl.maximum(highest, score)
-        kept = tl.exp(highest - higher)
-        weight = tl.exp(score - higher)
+        new_top = tl.maximum(highest, score)
+        kept = tl.exp(highest - new_top)
+        weight = tl.exp(score - new_top)
         total = total * kept + x * weight
         weights = weights * kept + weight
-        highest = higher
+        highest = new_top
         BLOCKS += block_stride
     tl.store(OUT + place, (total / weights).to(OUT.dtype.element_ty), inside)

@@ -12,7 +12,7 @@ _GOLDEN = (5**0.5 - 1) / 2  # its multiples, modulo 1, fall evenly however many 
 
 
 @dataclass
-class KeptPiece:
+class CachedPiece:
     source: object  # tells which bytes these are
     size: int
     _memory: Tensor | None = None
@@ -26,7 +26,7 @@ class KeptPiece:
         return self._memory
 
 
-class KeptWeights:
+class WeightCache:
     """A cache of weights in host memory. Pieces go by their number in a pass.
 
     Those that are kept are spread evenly over it. The device reads only a little ahead, so the disk could
@@ -35,7 +35,7 @@ class KeptWeights:
 
     def __init__(self) -> None:
         self.size = 0
-        self._pieces: dict[int, KeptPiece] = {}
+        self._pieces: dict[int, CachedPiece] = {}
         self._limit = 0.0
         self._share = 0.0
         self._lock = threading.RLock()
@@ -54,13 +54,13 @@ class KeptWeights:
             self._pieces.clear()
             self.size = 0
 
-    def place_for(self, number: int, source: object, size: int) -> KeptPiece | None:
+    def place_for(self, number: int, source: object, size: int) -> CachedPiece | None:
         """Return where this piece is kept, or None if it is read anew in each pass."""
         with self._lock:
             if number in self._pieces and self._pieces[number].source != source:
                 self.clear()  # they are of another checkpoint
             if number not in self._pieces and _turn(number) < self._share and self.size + size <= self._limit:
-                self._pieces[number] = KeptPiece(source, size)
+                self._pieces[number] = CachedPiece(source, size)
                 self.size += size
             return self._pieces.get(number)
 
@@ -70,4 +70,4 @@ def _turn(number: int) -> float:
     return number * _GOLDEN % 1
 
 
-KEPT_WEIGHTS = KeptWeights()  # the process's, so that they outlive a back end
+WEIGHT_CACHE = WeightCache()  # the process's, so that they outlive a back end
