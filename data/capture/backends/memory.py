@@ -208,7 +208,7 @@ class CaptureMemory:
     def _streamed_work(self, expert_rows: int) -> float:
         """The temporaries of a trunk's pass, of an expert's, or of widening without a fused kernel."""
         config = self.config
-        widening = 4 * config.hidden_size * config.intermediate_size * bool(config.quantization)
+        widening = 4 * config.hidden_size * config.intermediate_size if config.quantization else 0
         width = config.experts.width if config.experts else 0
         width *= self.family.expert_activation_copies
         # An expert's input, gate, up and output. The plain scaled add makes two more copies of the output.
