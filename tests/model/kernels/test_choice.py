@@ -151,7 +151,8 @@ def test_the_source_of_every_operation_is_part_of_a_verdicts_key(monkeypatch):
     monkeypatch.setattr("importlib.metadata.distributions", list)
     records._software.__wrapped__()
     parts = [part for operation in every_operation() for part in (operation.plain, operation.trial)]
-    assert {Path(inspect.getfile(part)).resolve() for part in parts} <= set(read)
+    modules = {inspect.getmodule(getattr(part, "func", part)) for part in parts}  # `func` is a partial's
+    assert {Path(module.__file__).resolve() for module in modules} <= set(read)
 
 
 def test_ranks_and_a_resumed_run_keep_the_first_choice_on_the_same_hardware(tmp_path, monkeypatch, capsys):
