@@ -10,7 +10,6 @@ data:
   max_length: 32768
   samples_per_conversation: 64  # they share their history
   held_out: 0.0005
-  template_options: {thinking: false}  # as it will be served
 capture:
   backend: vllm
   url: http://127.0.0.1:8000

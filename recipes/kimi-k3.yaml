@@ -10,7 +10,6 @@ data:
   max_length: 32768
   samples_per_conversation: 64  # they share their history
   held_out: 0.0005
-  template_options: {thinking: false}  # as it will be served
 capture:
   mode: rolling
   disk_gb: 1000
