@@ -2,6 +2,8 @@
 
 from eagle3_mla.cli.pipeline.run import ResolvedRun
 from eagle3_mla.console import is_main_process
+from eagle3_mla.data.chat.modes import NOT_THINKING, THINKING
+from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.model.decoding.capacity import decoding_obstacle_here
 from eagle3_mla.model.devices import default_device, training_dtype
 from eagle3_mla.model.head_files.eagle_and_mtp import ships_mtp
@@ -41,8 +43,16 @@ def _evaluate(run: ResolvedRun) -> Report:
         found = evaluate_features(*inputs, estimation=Estimation() if is_modelled else None)
         found.notes.append(f"The target cannot decode here: {obstacle}.")
         return found
-    settings = WorkloadSettings(timed=_TIMED_PROMPTS)
+    settings = WorkloadSettings(timed=_TIMED_PROMPTS, thinking=_trained_thinking(run))
     workload = Workload.with_template(
         run.encoder.template, run.stop_tokens, target.config.max_positions, settings
     )
     return evaluate(target, heads, shape, workload, execution)
+
+
+def _trained_thinking(run: ResolvedRun) -> bool | None:
+    """Return whether most of the training samples think, or None if their modes are not known."""
+    modes = TokenStore(run.recipe.tokens_dir).names("train", "modes")
+    thinking = modes.count(THINKING)
+    others = modes.count(NOT_THINKING)
+    return thinking > others if thinking or others else None

@@ -93,9 +93,10 @@ class RowEncoder:
             raise BadRow("prompt too long", f"no reply starts within data.max_length={limit}")
         if not samples:
             raise BadRow("nothing to supervise", "no reply has two supervised tokens")
-        return Encoded(samples, cut, +noted, self._mode_of(content))
+        return Encoded(samples, cut, +noted, self.mode_of(content))
 
-    def _mode_of(self, content: Conversation | Rendered | Tokenized) -> str | None:
+    def mode_of(self, content: Conversation | Rendered | Tokenized) -> str | None:
+        """Return the name of this encoder's mode, or of the one that a rendered row shows."""
         if isinstance(content, Tokenized) or not (self.writer.thinks or self.writer.knows_thinking):
             return None
         turns = self._rendered_turns(content)

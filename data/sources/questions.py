@@ -15,6 +15,7 @@ from eagle3_mla.data.conversations.conversation import (
     example_for_log,
 )
 from eagle3_mla.data.conversations.values import fields, first_key, text
+from eagle3_mla.data.requests.history import with_fixed_history
 from eagle3_mla.data.sources.finding import find_files
 from eagle3_mla.data.sources.records import Record, read_records
 from eagle3_mla.errors import UserError
@@ -31,6 +32,7 @@ class Question:
     tools: tuple[dict[str, Any], ...] = ()
     may_be_rendered: bool = False  # its text may already carry the chat template
     place: str = field(default="", compare=False)
+    recorded: Conversation = field(default=Conversation(()), compare=False)  # the row, which shows its mode
 
     @property
     def turns(self) -> tuple[str, ...]:
@@ -108,8 +110,10 @@ def _question(record: Record, row: Row, number: int, place: str) -> tuple[Questi
     id_key = first_key(columns, _ID_KEYS)
     question_id = text(columns[id_key] if id_key else number, "the id")
     category = text(columns.get("category", "general"), "the category")
-    prompts = _prompts(content.messages)
-    question = Question(question_id, category, prompts, content.tools, content.may_be_rendered, place)
+    prompts = _prompts((with_fixed_history(content) if content.served.is_request else content).messages)
+    question = Question(
+        question_id, category, prompts, content.tools, content.may_be_rendered, place, content
+    )
     return question, (id_key, "category")
 
 

@@ -189,7 +189,8 @@ def measure(
     paired = workload.first_turns.values() if len(drafts) > 1 else ()
     asked = [[prompt_of(request.prompt)] for request in paired]
     notes, baseline = _notes(runtime, results, modes), curve[0].points[0].baseline if curve else None
-    return Report(conditions, results, baseline, notes, conversations=dict(enumerate(conversations(asked))))
+    numbers = dict(enumerate(conversations(asked)))
+    return Report(conditions, results, baseline, notes, conversations=numbers, modes=workload.modes)
 
 
 def _notes(runtime: Runtime, results: Sequence[HeadResult], modes: set[str]) -> list[str]:

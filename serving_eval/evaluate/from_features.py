@@ -1,6 +1,6 @@
 """An evaluation on captured features. Of the target it reads only the embedding and the output head."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -81,6 +81,7 @@ class StoredText:
     )  # that the run should be judged on, with samples or not; None if unknown
     seen: dict[str, set[int]]  # the held-out samples that each head trained on, where that is known
     doubts: list[str]  # what else the reader should know of these samples
+    modes: Mapping[int, str]  # of the samples whose mode is known
 
     def sample(self, index: int) -> Sample:
         return next(iter(self.stores.values()))[self.split][index].sample
@@ -145,7 +146,9 @@ def stored_text(weights: ModelWeights, heads: Sequence[str], folders: Sequence[P
     sources, all_sources = found or ([split] * len(keys), None)
     by_head = dict(zip(heads, stores, strict=True))
     origin = " and ".join(map(str, folders))
-    return StoredText(origin, by_head, split, range(len(keys)), sources, all_sources, seen, doubts)
+    tokens = _tokens_of(selection)
+    modes = {index: mode for index, mode in enumerate(tokens.names(split, "modes") if tokens else ()) if mode}
+    return StoredText(origin, by_head, split, range(len(keys)), sources, all_sources, seen, doubts, modes)
 
 
 def evaluate_text(
@@ -203,7 +206,8 @@ def evaluate_text(
     paired = text.indices if len(heads) > 1 else ()  # one head has nothing to be paired with
     numbers = conversations([prompts_in(text.sample(index)) for index in paired])
     is_estimate = greedy < labels or not sampling.is_greedy
-    return Report(conditions, heads, None, notes, is_estimate, dict(zip(paired, numbers, strict=True)))
+    modes = {index: text.modes[index] for index in text.indices if index in text.modes}
+    return Report(conditions, heads, None, notes, is_estimate, dict(zip(paired, numbers, strict=True)), modes)
 
 
 def _require_finite(
@@ -278,21 +282,23 @@ def _held_out_sources(selection: Selection, count: int) -> tuple[list[str], list
     data = (origin.recipe or {}).get("data", {}) if origin else {}
     paths, replays, eval_paths = (_count(data.get(key)) for key in ("path", "replay", "eval_path"))
     only_one = ["held_out"] * count, ["held_out"]
-    with suppress(UserError):
-        tokens = TokenStore(RunFolder(selection.run).tokens_dir)
-        if tokens.digests == selection.digests:
-            names = tokens.source_names
-            held_out = [names[number] for number in tokens["held_out"].sources]
-            # An evaluation set stands in for the sources of data.path.
-            judged = names[paths : paths + replays] if eval_paths else names
-            trained = {names[number] for number in np.unique(tokens["train"].sources)}
-            return (
-                only_one
-                if len(names) == 1
-                else (held_out, sorted({*held_out, *trained.intersection(judged)}))
-            )
+    if tokens := _tokens_of(selection):
+        names = tokens.source_names
+        held_out = [names[number] for number in tokens["held_out"].sources]
+        # An evaluation set stands in for the sources of data.path.
+        judged = names[paths : paths + replays] if eval_paths else names
+        trained = {names[number] for number in np.unique(tokens["train"].sources)}
+        return only_one if len(names) == 1 else (held_out, sorted({*held_out, *trained.intersection(judged)}))
     self_prompts = bool(data.get("regenerate", {}).get("self_prompts"))
     return only_one if replays + (eval_paths or paths + self_prompts) == 1 else None
+
+
+def _tokens_of(selection: Selection) -> TokenStore | None:
+    """Return the token store of the selection's run, if it still holds these samples."""
+    with suppress(UserError):
+        if selection.run and (tokens := TokenStore(RunFolder(selection.run).tokens_dir)):
+            return tokens if tokens.digests == selection.digests else None
+    return None
 
 
 def _count(sources: Any) -> int:

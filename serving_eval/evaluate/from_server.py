@@ -62,7 +62,8 @@ def evaluate_server(target: str, url: str, baseline_url: str | None, settings: W
         max_new_tokens=settings.max_new_tokens,
         **asdict(settings.sampling),
     )
-    return Report(conditions, [result], result.load_curve[0].baseline if result.load_curve else None, notes)
+    baseline = result.load_curve[0].baseline if result.load_curve else None
+    return Report(conditions, [result], baseline, notes, modes=workload.modes)
 
 
 def _complete(server: Server, workload: Workload, requests: Sequence[Request]) -> list[Completion]:
@@ -173,10 +174,10 @@ def _count(server: Server, workload: Workload, result: HeadResult) -> list[str]:
 
 
 def _batches(workload: Workload, requests: Mapping[int, Request]) -> Iterator[list[int]]:
-    """Batches of one category and of similar length, since vLLM's counts are known only for a batch."""
+    """Yield batches of one category, one mode and similar length: vLLM counts only for a whole batch."""
 
-    def category(index: int) -> str:
-        return workload.questions[index].category
+    def category(index: int) -> tuple[str, str | None]:
+        return workload.questions[index].category, workload.modes.get(index)
 
     order = {name: place for place, name in enumerate(dict.fromkeys(map(category, requests)))}
     indices = sorted(requests, key=lambda index: (order[category(index)], len(requests[index].prompt)))

@@ -10,7 +10,7 @@ from eagle3_mla.console import warn
 from eagle3_mla.data.chat.encoder import RowEncoder
 from eagle3_mla.data.chat.loading import checked_template, replace_template
 from eagle3_mla.data.chat.template import ChatTemplate
-from eagle3_mla.data.conversations.conversation import BadRow, Conversation, Message
+from eagle3_mla.data.conversations.conversation import BadRow, Conversation, Message, Served
 from eagle3_mla.data.conversations.messages import split_inline_reasoning
 from eagle3_mla.data.sources.questions import Question, read_questions
 from eagle3_mla.errors import UserError
@@ -36,6 +36,7 @@ class WorkloadSettings:
     template_options: Mapping[str, Any] | None = None
     trust_remote_code: bool = False
     chat_template: str | None = None  # a Jinja file to use in place of the target's own
+    thinking: bool | None = None  # for the questions that show no mode, in place of the template's default
 
     @property
     def batch_sizes(self) -> tuple[int, ...]:
@@ -49,6 +50,7 @@ class Workload:
     encoder: RowEncoder
     stop_tokens: tuple[int, ...]
     context_limit: int
+    served: Sequence[Served]  # by question
     reading_notes: Sequence[str] = ()  # what of the prompt file is not in the prompts
 
     @classmethod
@@ -66,12 +68,15 @@ class Workload:
         found, noted = read_questions(settings.prompts), Counter[str]()
         encoder = RowEncoder(template, DataSettings(path=settings.prompts), len(template.tokenizer))
         candidates, found.questions = found.questions, []
+        modes = []
         for question in candidates:
             if len(found.questions) == settings.limit:
                 break
             first = _conversation(question, [])
             try:
-                length = len(encoder.prompt(first, context_limit))
+                served = encoder.served(question.recorded)
+                served = replace(served, thinking=settings.thinking) if served.thinking is None else served
+                length = len(encoder.in_mode(served).prompt(first, context_limit))
             except BadRow as error:
                 found.drop(question.place, error)
                 continue
@@ -84,11 +89,12 @@ class Workload:
             noted.update(note.partition(" (see")[0] for note in encoder.tool_notes(first))
             noted[_TOOLS_LEFT_OUT] += any(map(encoder.leaves_out, first.messages))
             found.questions.append(replace(question, prompts=question.prompts[: settings.turns]))
+            modes.append(served)
         found.require_questions()
         for note in found.dropped_notes():
             warn(note)
         notes = [*found.notes(), *(f"{note}: {count:,}." for note, count in noted.items() if count)]
-        return cls(settings, found.questions, encoder, stops, context_limit, notes)
+        return cls(settings, found.questions, encoder, stops, context_limit, modes, notes)
 
     @property
     def template(self) -> ChatTemplate:
@@ -103,6 +109,15 @@ class Workload:
     @property
     def turns(self) -> int:
         return max(len(question.turns) for question in self.questions)
+
+    @cached_property
+    def modes(self) -> dict[int, str]:
+        """The mode of each question that has one."""
+        names = (
+            self.encoder.in_mode(served).mode_of(question.recorded)
+            for question, served in zip(self.questions, self.served, strict=True)
+        )
+        return {index: name for index, name in enumerate(names) if name}
 
     @cached_property
     def first_turns(self) -> dict[int, Request]:
@@ -128,7 +143,8 @@ class Workload:
     def prompt(self, index: int, answers: Sequence[Sequence[int]]) -> list[int]:
         """The prompt of question `index` for the turn after the model's own `answers`."""
         texts = [self.template.decode([t for t in answer if t not in self.stop_tokens]) for answer in answers]
-        return self.encoder.prompt(_conversation(self.questions[index], texts), self.context_limit)
+        encoder = self.encoder.in_mode(self.served[index])
+        return encoder.prompt(_conversation(self.questions[index], texts), self.context_limit)
 
     def request(self, index: int, answers: Sequence[Sequence[int]]) -> Request | None:
         """The request for the next turn, or None if the context is full."""

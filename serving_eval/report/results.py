@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -235,6 +235,7 @@ class Report:
     notes: list[str] = field(default_factory=list)
     estimate: bool = False  # the acceptance is not what decoding would give exactly
     conversations: Mapping[int, int] = field(default_factory=dict)  # by question; some may share one
+    modes: Mapping[int, str] = field(default_factory=dict)  # by question, if the template has modes
 
     def __post_init__(self) -> None:
         if len({head.shape for head in self.heads}) > 1:
@@ -247,6 +248,14 @@ class Report:
     def context_labels(self) -> dict[int, str]:
         buckets = sorted({bucket for head in self.heads for bucket in head.by_context})
         return {top: f"{top // 2 + 1 if top > _FIRST_CONTEXT_BUCKET else 1}-{top}" for top in buckets}
+
+    def mode_shares(self) -> dict[str, float]:
+        """Return each mode's share of the questions, the commonest first."""
+        counts = Counter(self.modes.values()).most_common()
+        return {mode: count / self.conditions.questions for mode, count in counts}
+
+    def in_mode(self, head: HeadResult, mode: str) -> Estimate:
+        return Estimate.of(part for part in head.by_question if self.modes.get(part.question) == mode)
 
     def categories(self) -> list[str]:
         return list(dict.fromkeys(name for head in self.heads for name in head.by_category))

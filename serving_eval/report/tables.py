@@ -52,11 +52,19 @@ def summary(report: Report) -> Rows:
         [name, *(str(head.by_category.get(name, "")) for head in report.heads)]
         for name in report.categories()
     ]
+    unit = "samples" if report.conditions.source == "features" else "questions"
+    modes = [
+        [
+            f"{mode.capitalize()} ({share:.0%} of {unit})",
+            *(str(report.in_mode(h, mode)) for h in report.heads),
+        ]
+        for mode, share in report.mode_shares().items()
+    ]
     contexts = [
         [f"Context {label}", *(str(head.by_context.get(top, "")) for head in report.heads)]
         for top, label in report.context_labels().items()
     ]
-    sections = [acceptance, speed, *(rows for rows in (categories, contexts) if len(rows) > 1)]
+    sections = [acceptance, speed, modes, *(rows for rows in (categories, contexts) if len(rows) > 1)]
     return Rows(["", *(head.name for head in report.heads)], [rows for rows in sections if rows])
 
 

@@ -71,8 +71,8 @@ def test_bad_rows_are_counted_and_left_out(workload, capsys):
         "(has images or other media): 1, first at q.jsonl, line 4" in media
         and media in capsys.readouterr().err
     )
-    assert "line 1: TemplateError" in template and unread == "Not read from the prompts: score (1)."
-    with pytest.raises(UserError, match=r"holds no questions.*The user speaks first"):
+    assert template.endswith("q.jsonl, line 1.") and unread == "Not read from the prompts: score (1)."
+    with pytest.raises(UserError, match=r"holds no questions.*refused by the chat template"):
         workload([refused], "wordy")
 
 
@@ -82,3 +82,24 @@ def test_a_jinja_file_replaces_the_targets_template(tiny_target, tmp_path):
     settings = WorkloadSettings(str(prompts), chat_template=str(tmp_path / "t.jinja"))
     loaded = Workload.load(str(tiny_target()), 99, settings)
     assert loaded.template.decode(loaded.prompt(0, [])) == "[Q]"
+
+
+def test_each_question_keeps_its_mode_through_its_turns(workload):
+    turns = [user("Q1"), assistant("A1"), user("Q2"), assistant("A2")]
+    rows = [turns, {"messages": turns, "reasoning_effort": "low"}, {"turns": ["Q1", "Q2"]}]
+
+    def endings(loaded):
+        prompts = (loaded.prompt(index, [loaded.template.encode("Mine")]) for index in range(3))
+        return [loaded.template.decode(prompt[-1:]) for prompt in prompts]
+
+    loaded = workload(rows, "erasing")
+    assert endings(loaded) == ["</think>", "<think>", "<think>"]
+    assert loaded.modes == {0: "not thinking", 1: "thinking", 2: "thinking"}
+    assert endings(workload(rows, "erasing", thinking=False)) == ["</think>", "<think>", "</think>"]
+    assert endings(workload(rows, "erasing", {"thinking": True})) == ["<think>"] * 3
+
+
+def test_a_logged_request_is_one_prompt_with_its_logged_history(workload):
+    loaded = workload([{"request": {"messages": [user("Q1"), assistant("A1"), user("Q2")]}}], "wordy")
+    assert loaded.turns == 1
+    assert loaded.template.decode(loaded.prompt(0, [])) == "Human: Q1\n\nBot: A1<e>Human: Q2\n\nBot:"
