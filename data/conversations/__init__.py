@@ -1,1 +1,1 @@
-"""What a row means: its messages, tools and reasoning."""
+"""What a conversation holds: its messages, tools and reasoning."""

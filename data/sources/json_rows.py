@@ -8,7 +8,6 @@ from typing import Any, TextIO
 
 from eagle3_mla.data.conversations.conversation import BadRow
 from eagle3_mla.data.conversations.messages import ROLE_KEYS, is_message
-from eagle3_mla.data.conversations.row_shapes import KNOWN_COLUMNS
 from eagle3_mla.data.conversations.values import (
     MAX_NESTING,
     MAX_ROW_CHARACTERS,
@@ -17,6 +16,7 @@ from eagle3_mla.data.conversations.values import (
     too_deep,
     too_large,
 )
+from eagle3_mla.data.rows.row_shapes import KNOWN_COLUMNS
 from eagle3_mla.data.sources.limits import SkipBudget
 from eagle3_mla.data.sources.opening import open_text
 from eagle3_mla.errors import UserError

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from eagle3_mla.console import printable
 from eagle3_mla.data.conversations.conversation import BadRow, Row, example_for_log
-from eagle3_mla.data.conversations.row_shapes import HEADER_NAMES, read_row
 from eagle3_mla.data.conversations.values import parse_json, plain_name
 from eagle3_mla.data.requests.served import with_served
+from eagle3_mla.data.rows.row_shapes import HEADER_NAMES, read_row
 from eagle3_mla.data.sources.columnar import (
     ARROW_FILE_START,
     ARROW_STREAM_START,

@@ -26,7 +26,7 @@ ORDER = {
     "kernels/triton/k3 layers layers/k3 storage storage/checksums "
     "target/config.py target/families target target/streaming "
     "decoding heads target_spec.py target_fingerprint.py head_files ttt blocks draft_methods.py",
-    "data": ". conversations requests sources migrations/tokens.py stores/tokens.py features "
+    "data": ". conversations rows requests sources migrations/tokens.py stores/tokens.py features "
     "stores/sample_keys.py "
     "stores/selections.py migrations stores chat run_inputs.py regenerate/self_prompts.py "
     "regenerate/conversation_replay.py regenerate/answer_store.py regenerate/row_keys.py "

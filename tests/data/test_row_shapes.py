@@ -5,7 +5,7 @@ import json
 import pytest
 
 from eagle3_mla.data.conversations.conversation import BadRow, Message, Rendered, Tokenized, ToolCall
-from eagle3_mla.data.conversations.row_shapes import read_row
+from eagle3_mla.data.rows.row_shapes import read_row
 from eagle3_mla.recipe.data import RowFormat
 from tests.fixtures.chats import TOOLS, assistant, user
 

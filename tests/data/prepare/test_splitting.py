@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from eagle3_mla.data.conversations.fingerprints import of_conversation, of_tokens
-from eagle3_mla.data.conversations.row_shapes import read_row
 from eagle3_mla.data.prepare import splitting
 from eagle3_mla.data.prepare.splitting import IN_EVALUATION_SET, OVER_BUDGET, REPLACED_BY_EVALUATION_SET
 from eagle3_mla.data.prepare.stage import row_counts_of
+from eagle3_mla.data.rows.row_shapes import read_row
 from eagle3_mla.data.sources.names import source_names
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from eagle3_mla.data.conversations.conversation import Message
-from eagle3_mla.data.conversations.row_shapes import read_row
 from eagle3_mla.data.regenerate import local
 from eagle3_mla.data.regenerate.conversation_replay import Replay
 from eagle3_mla.data.regenerate.self_prompts import OPENINGS
+from eagle3_mla.data.rows.row_shapes import read_row
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.capacity import cache_rows_that_fit, decoding_obstacle
 from eagle3_mla.model.decoding.graphs import RecordedRounds

@@ -24,7 +24,6 @@ from eagle3_mla.data.conversations.messages import (
     is_message,
     read_messages,
 )
-from eagle3_mla.data.conversations.responses import read_response
 from eagle3_mla.data.conversations.tools import lift_hermes_calls, read_tools
 from eagle3_mla.data.conversations.values import (
     brief,
@@ -35,6 +34,7 @@ from eagle3_mla.data.conversations.values import (
     text,
     whole_numbers,
 )
+from eagle3_mla.data.rows.responses import read_response
 from eagle3_mla.recipe.data import RowFormat
 
 AMBIGUOUS_ANSWER = "Answers that look like a list of messages but are no reply to the prompt, and stay text"

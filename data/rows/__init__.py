@@ -1,0 +1,1 @@
+"""Finding the conversation in a row, a request log or a transcript."""
