@@ -82,6 +82,7 @@ class RowEncoder:
             uncut = [self._rendered.sample(content.text, limit)]
         elif self.is_rendered_prompt(content):
             uncut = [self._completion(*content.messages)]
+            noted[notes.CUT_OFF] += content.messages[-1].cut_off
         else:
             uncut = self._conversation(content, noted)
         cut = noted[notes.PAST_THE_LENGTH] > 0 or any(len(sample.tokens) > limit for sample in uncut)
@@ -156,13 +157,17 @@ class RowEncoder:
         ends = ending and content.endswith(ending)
         return replace(reply, content=content.removesuffix(ending)) if ends else reply
 
-    def _completion(self, prompt: Message, reply: Message) -> PartialSample:
+    def _completion(self, prompt: Message, reply: Message | None = None) -> PartialSample:
+        if reply is None:
+            raise BadRow("no reply", "the row has only a prompt")
         sample, limit = PartialSample(), self._settings.max_length
         sample.add(self.template.encode(prompt.content, limit), supervised=False)
         sample.add(self.writer.ids(self._without_stop_token(reply), prompt.content, limit), supervised=True)
         return sample
 
     def _conversation(self, conversation: Conversation, noted: Counter[str]) -> list[PartialSample]:
+        if conversation.may_be_rendered:
+            self._rendered.require_unrendered(conversation.messages[0].content)
         messages = [self._checked(message, noted) for message in conversation.messages]
         noted.update(self.tool_notes(conversation))
         merger = TurnMerger(self.writer, messages, conversation.tools, self._settings.max_length)
@@ -189,7 +194,9 @@ class RowEncoder:
         if message.reasoning and self._settings.reasoning == "keep" and not self.writer.knows_thinking:
             closer = "" if message.cut_off and not message.content else THINK_CLOSE
             inline = f"{THINK_OPEN}{message.reasoning}{closer}{message.content}"
-            message = replace(message, content=inline, reasoning=None)
+            tags = THINK_OPEN + (closer if message.prefilled > len(message.reasoning) else "")
+            prefilled = message.prefilled and message.prefilled + len(tags)
+            message = replace(message, content=inline, reasoning=None, prefilled=prefilled)
         return message
 
     def _check_ids(self, ids: tuple[int, ...]) -> None:

@@ -10,6 +10,8 @@ from eagle3_mla.data.conversations.conversation import THINK_CLOSE, THINK_OPEN, 
 
 _NAME = "zqname"  # a made-up speaker's name, to see whether the header includes it
 _THINK_TAG = re.compile(f"{THINK_OPEN}|{THINK_CLOSE}")
+_MARKER = r"(?:<[|｜][^<>\s]{1,40}>|</?s>|<(?:bos|sop|start_of_turn|end_of_turn)>|\[/?INST\]|\[gMASK\])"
+_MARKED_START = re.compile(rf"\s*+{_MARKER}.*?{_MARKER}", re.DOTALL)
 
 
 class RenderedReader:
@@ -53,9 +55,22 @@ class RenderedReader:
 
     def ends_in_header(self, prompt: str) -> bool:
         """Whether a prompt already carries the template: a user's header, and the assistant's at its end."""
-        user_header = self._writer.before_question[-6:]
+        if self._writer.before_question[-6:] not in prompt:
+            return False
         rest = prompt.rpartition(self.header)[2] if self.header.strip() else prompt
-        return user_header in prompt and rest != prompt and not _THINK_TAG.sub("", rest).strip()
+        if rest != prompt and not _THINK_TAG.sub("", rest).strip():
+            return True
+        # After a tool's result, a template may write another header.
+        starts = self._start.finditer(prompt) if _MARKED_START.match(prompt) else ()
+        return any(start.end() >= len(prompt.rstrip()) for start in starts)
+
+    def require_unrendered(self, prompt: str) -> None:
+        """Refuse a prompt that `ends_in_header` does not know, if it already carries some template."""
+        if _MARKED_START.match(prompt):
+            raise BadRow(
+                "a rendered prompt that does not end in the target's header",
+                f"it has another model's template, or goes on after {self.header!r}",
+            )
 
     def _before_answer(self, history: Sequence[Message], answer: Message) -> str:
         text = self._template.render([*history, answer], prompt=False)

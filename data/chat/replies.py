@@ -28,6 +28,11 @@ def opens_thinking(prompt: str) -> bool:
     return prompt[-64:].rstrip().endswith(THINK_OPEN)
 
 
+def _common_length(one: Sequence[object], other: Sequence[object]) -> int:
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((place for place, (a, b) in pairs if a != b), min(len(one), len(other)))
+
+
 class ReplyWriter:
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
@@ -47,12 +52,16 @@ class ReplyWriter:
         self._trims = f"{ANSWER.content} " not in padded  # the template strips white space from replies
         # What the model generates before its answer's text, such as a space or an empty think block.
         self.lead = self._after_prompt(self._head) or ""
-        self.knows_thinking = THINK_CLOSE in f"{template.tokenizer.chat_template}{finished}{thoughtful}"
-        self.thinks = self.knows_thinking and not self.first_prompt.rstrip().endswith(THINK_CLOSE)
-        self.thinks = self.thinks or opens_thinking(self.first_prompt)
         # A template that renders reasoning shows the tags and the white space that go around it.
         before, found, after = thoughtful.partition(THOUGHT)
         self._opener = self._after_prompt(before) if found else None
+        has_tags = THINK_CLOSE in f"{template.tokenizer.chat_template}{finished}{thoughtful}"
+        self.knows_thinking = has_tags or ANSWER.content in after
+        if has_tags:
+            self.thinks = not self.first_prompt.rstrip().endswith(THINK_CLOSE)
+        else:  # it has markers of its own, and thinking is on if the reasoning follows the prompt
+            self.thinks = self.knows_thinking and self._opener is not None
+        self.thinks = self.thinks or opens_thinking(self.first_prompt)
         self._closer = after.partition(ANSWER.content)[0] if found else THINK_CLOSE
 
     def write(self, reply: Message, prompt: str) -> str:
@@ -84,6 +93,15 @@ class ReplyWriter:
         """The tokens of what `write` gives."""
         return self.template.encode_continuation(self.write(reply, prompt), limit)
 
+    def prefilled_tokens(self, reply: Message, ids: Sequence[int], prompt: str, limit: int | None) -> int:
+        """Return how many of the reply's `ids` stand for the prefix that the client wrote."""
+        if not reply.prefilled:
+            return 0
+        reasoning = reply.reasoning and reply.reasoning[: reply.prefilled]
+        content = reply.content[: reply.prefilled - len(reasoning or "")]
+        prefix = self.ids(Message("assistant", content, reasoning), prompt, limit)
+        return _common_length(prefix, ids)
+
     def must_think(self, prompt: str) -> bool:
         """Whether the prompt has begun the reply's reasoning."""
         return opens_thinking(prompt)
@@ -101,10 +119,24 @@ class ReplyWriter:
 
     @cached_property
     def ending(self) -> str:
-        """The stop token's text. In a template with no end marker (GLM), it is the next speaker's marker."""
-        following = self._tail.strip() and self._tail
-        following = following or self._between([QUESTION, ANSWER], replace(QUESTION, content="zqnext"))
-        return self._through_first_marker(following) or self.template.tokenizer.eos_token or ""
+        """The text from an answer's end through the stop token, which other markers may precede.
+
+        In a template with no end marker (GLM), it is the next speaker's marker.
+        """
+        eos = self.template.tokenizer.eos_token or ""
+        history = [QUESTION, ANSWER]
+        following = replace(QUESTION, content="zqnext")
+        if not self._tail.strip():
+            return self._through_first_marker(self._between(history, following)) or eos
+        # A template may end a whole text with markers that no turn has.
+        in_history = self.template.render([*history, following], prompt=False).partition(ANSWER.content)[2]
+        tail = self._tail[: _common_length(self._tail, in_history)]
+        ending = ""
+        while marker := self._through_first_marker(tail[len(ending) :]):
+            ending += marker
+            if any(stop and ending.endswith(stop) for stop in (eos, self.question_ending.strip())):
+                break
+        return ending or self._through_first_marker(self._tail) or eos
 
     @cached_property
     def call_ending(self) -> str:

@@ -110,11 +110,12 @@ class TurnMerger:
         return self._writer.ids(reply, prompt, self._max_length)
 
     def _add(self, sample: PartialSample, turn: int, added: _Turn) -> None:
-        sample.add(added.gap, supervised=False)
-        sample.add(added.reply, supervised=True)
         reply = self._messages[self._turns[turn]]
+        given = self._writer.prefilled_tokens(reply, added.reply, added.prompt_text, self._max_length)
+        sample.add(added.gap + added.reply[:given], supervised=False)
+        sample.add(added.reply[given:], supervised=True)
         self.notes[notes.CUT_OFF] += reply.cut_off
-        if reply.generated:
+        if reply.generated or reply.prefilled:
             return
         if (reply.reasoning or "").strip() and not self._writer.thinks:
             self.notes[notes.THINKING_OFF if self._writer.knows_thinking else notes.NO_THINKING] += 1

@@ -1,12 +1,15 @@
 """A row's columns: found by plain or dotted name, with a record of which ones were read."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from eagle3_mla.console import printable
+from eagle3_mla.data.conversations.conversation import BadRow
 from eagle3_mla.data.conversations.values import embedded, fields, plain_name
 
 _MOST_NAMES = 60  # in a report; some data has other keys in every row
+_DEEPEST = 3  # as in extra.invocation_params.tools
 
 
 class RowColumns:
@@ -47,6 +50,19 @@ class RowColumns:
                 yield from self.unread(f"{name}.")
             else:
                 yield name
+
+    def nested(self, inside: str = "", depth: int = 1) -> Iterator[tuple[str, Any]]:
+        """Yield the name and the value of each column that is not read, and of those in its objects."""
+        for key, value in list(self._opened[inside].items()):
+            name = inside + key
+            if name in self._read:
+                continue
+            value = embedded(value)
+            yield name, value
+            if isinstance(value, dict) and depth < _DEEPEST:
+                with suppress(BadRow):  # an object with ambiguous keys is not searched
+                    self._opened.setdefault(f"{name}.", fields(value, name))
+                    yield from self.nested(f"{name}.", depth + 1)
 
     def _lookup(self, inside: str, name: str) -> Any:
         entries = self._opened[inside]

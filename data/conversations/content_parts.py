@@ -4,13 +4,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from eagle3_mla.data.conversations.conversation import BadRow, Message, ToolCall
-from eagle3_mla.data.conversations.tools import read_calls
+from eagle3_mla.data.conversations.tools import CALL_ID_KEYS, is_sent_call, read_calls
 from eagle3_mla.data.conversations.values import (
     brief,
     fields,
     first_value,
     json_text,
     optional_text,
+    plain_keys,
     plain_name,
     text,
 )
@@ -21,6 +22,13 @@ MEDIA_KEYS = ("image", "images", "image_url", "video", "videos", "audio", "audio
 _MEDIA_WORDS = (*MEDIA_KEYS, "file", "document", "inline_data", "inlinedata", "file_data", "filedata")
 _TEXT_KINDS = ("text", "input_text", "output_text")
 _RESULT_PARTS = (*_TEXT_KINDS, "image", "image_url", "input_image", "audio", "video")
+_MEDIA_KINDS = ("blob", "uri")
+_REASONING_KINDS = (*REASONING_KEYS, "reasoning_text", "think")
+_CALL_KINDS = ("tool_use", "tool_call", "toolcall")
+_RESULT_KINDS = ("tool_result", "tool_call_response")
+_CALL_HOLDERS = ("functioncall", "function_call", "tooluse")  # the keys of parts that have no type
+_RESULT_HOLDERS = ("functionresponse", "function_response", "toolresult")
+_RESULT_KEYS = ("content", "response", "result", "output")
 
 
 @dataclass
@@ -39,39 +47,69 @@ def read_content(value: Any) -> Content:
     for entry in value if isinstance(value, list) else [value]:
         part = {"text": entry} if isinstance(entry, str) else fields(entry, "a content part")
         kind = plain_name(part.get("type", "text"))
-        if any(word in kind or word in part for word in _MEDIA_WORDS):
+        if kind in _MEDIA_KINDS or any(word in kind or word in part for word in _MEDIA_WORDS):
             raise BadRow(MEDIA)
-        if kind in (*REASONING_KEYS, "reasoning_text") or part.get("thought") is True:
-            thoughts.append(text(part.get(kind, part.get("text", "")), "reasoning"))
+        if kind in _REASONING_KINDS or part.get("thought") is True:
+            thought = first_value(part, (kind, "text", "content", "reasoning"))
+            thoughts.append(read_content(thought).text)
         elif kind == "redacted_thinking":
             content.unread.append("encrypted reasoning")
-        elif call := (entry if kind == "tool_use" else first_value(part, ("functioncall", "function_call"))):
+        elif call := (part if kind in _CALL_KINDS else first_value(part, _CALL_HOLDERS)):
             content.calls += read_calls(call)
-        elif kind == "tool_result":
-            call_id = optional_text(part.get("tool_use_id"), "a call's id")
-            content.results.append(Message("tool", read_result(part.get("content")), tool_call_id=call_id))
+        elif result := (part if kind in _RESULT_KINDS else first_value(part, _RESULT_HOLDERS)):
+            content.results.append(read_result_part(result))
             content.unread += ["is_error in a tool's result"] if part.get("is_error") else []
-        elif result := first_value(part, ("functionresponse", "function_response")):
-            result = fields(result, "a tool's result")
-            name, call_id = (optional_text(result.get(key), f"a call's {key}") for key in ("name", "id"))
-            answer = read_result(result.get("response"))
-            content.results.append(Message("tool", answer, tool_call_id=call_id, name=name))
         elif kind == "refusal":
             texts.append(text(part.get(kind, ""), "a refusal"))
-        elif kind in _TEXT_KINDS and ("text" in part or set(part) <= {"type"}):
-            texts.append(text(part.get("text", ""), "a content part"))
-            content.unread += [f"{key} in a content part" for key in part if key not in ("type", "text")]
+        elif kind in _TEXT_KINDS and (key := _text_key(part)):
+            texts.append(text(part.get(key, ""), "a content part"))
+            content.unread += [f"{other} in a content part" for other in part if other not in ("type", key)]
         else:
             raise BadRow("unknown content part", brief(entry))
     content.text, content.reasoning = "".join(texts), "".join(thoughts)
     return content
 
 
+def read_result_part(value: Any) -> Message:
+    result = fields(value, "a tool's result")
+    return Message(
+        "tool",
+        read_result(first_value(result, _RESULT_KEYS)),
+        tool_call_id=optional_text(first_value(result, CALL_ID_KEYS), "a call's id"),
+        name=None if "type" in result else optional_text(result.get("name"), "a call's name"),
+    )
+
+
 def read_result(value: Any) -> str:
-    """A tool's result is text, content parts, or any other JSON, which is written out."""
+    """Return a tool's result as text. It may be text, content parts, or any other JSON."""
+    if isinstance(value, dict) and value.keys() == {"type", "value"} and value["type"] in ("text", "json"):
+        value = value["value"]
     is_parts = isinstance(value, list) and all(
         type(part) is dict and part.get("type") in _RESULT_PARTS for part in value
     )
     if is_parts or isinstance(value, str | None):
         return read_content(value).text
     return json_text(value, "a tool's result")
+
+
+def holds_results(value: Any) -> bool:
+    """Return whether a tool's message has a part for each result, and so is no result itself."""
+    parts = list(map(plain_keys, value)) if isinstance(value, list) else []
+    return bool(parts) and all(
+        plain_name(part.get("type")) in _RESULT_KINDS or first_value(part, _RESULT_HOLDERS) for part in parts
+    )
+
+
+def is_typed_part(value: Any) -> bool:
+    """Return whether this has just the shape that an API gives a part of a reply."""
+    part = plain_keys(value)
+    kind = plain_name(part.get("type"))
+    if kind in _TEXT_KINDS:
+        return "text" in part and part.keys() <= {"type", "text", "citations", "annotations"}
+    return is_sent_call(part) or (kind in _REASONING_KINDS and bool(part.keys() & {kind, "text"}))
+
+
+def _text_key(part: dict[str, Any]) -> str | None:
+    if "text" in part or part.keys() <= {"type"}:
+        return "text"
+    return "content" if part.keys() >= {"type", "content"} else None

@@ -56,8 +56,9 @@ class Message:
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
     name: str | None = None
-    cut_off: bool = False  # the reply hit a length limit, so the model never wrote a stop token
+    cut_off: bool = False  # the reply was stopped, as by a length limit, before the model's stop token
     context_only: bool = False  # a reply that the data marks as not to be trained on
+    prefilled: int = 0  # the characters of its reasoning and then its content that the client wrote
     generated: Generated | None = None
     unread: tuple[str, ...] = field(default=(), compare=False)  # what else the data had here, for the report
 

@@ -9,68 +9,136 @@ from eagle3_mla.data.conversations.content_parts import (
     MEDIA_KEYS,
     REASONING_KEYS,
     Content,
+    holds_results,
     read_content,
     read_result,
+    read_result_part,
 )
 from eagle3_mla.data.conversations.conversation import THINK_CLOSE, THINK_OPEN, BadRow, Generated, Message
+from eagle3_mla.data.conversations.finish_reasons import FINISH_KEYS, finish_reason_in, is_cut_off
+from eagle3_mla.data.conversations.message_forms import (
+    CALL_KEYS,
+    CALLING_SPEAKERS,
+    CONTENT_KEYS,
+    REPLY_ID,
+    ROLE_KEYS,
+    is_bookkeeping,
+    is_turn,
+    item_kind,
+    role_of,
+    unwrapped,
+)
 from eagle3_mla.data.conversations.tools import read_calls
 from eagle3_mla.data.conversations.values import (
     brief,
+    embedded,
     fields,
     first_key,
     first_value,
+    is_true,
     optional_text,
+    plain_keys,
     plain_name,
     structure,
+    text,
     whole_numbers,
 )
 from eagle3_mla.recipe.data import Role, RowFormat
 
-ROLE_KEYS = ("role", "from", "speaker")
-FINISH_KEYS = ("finish_reason", "stop_reason")
-_CUT_OFF = (
-    "length",
-    "max_tokens",
-    "max_output_tokens",
-    "model_context_window_exceeded",
-    "incomplete",
-    "repetition",
+_WEIGHT_KEYS = ("weight", "loss_mask", "step_loss_mask", "loss", "loss_scale", "train", "training")
+_PREFIX_KEYS = ("partial", "prefix")
+_CALL_ID_KEYS = ("tool_call_id", "toolcallid")
+_REPLY_KEYS = (
+    *(*FINISH_KEYS, *_WEIGHT_KEYS, *_PREFIX_KEYS),
+    *("status", "token_ids", "tokenizer", "observation", "is_copied_context"),
 )
-_CALL_KEYS = ("tool_calls", "function_call")
-_REPLY_KEYS = (*FINISH_KEYS, "status", "weight", "token_ids", "tokenizer")
-_ITEMS = ("reasoning", "function_call", "function_call_output")  # the Responses API's, which have no role
-_CONTENT_KEYS = ("content", "value", "text", "parts")
-_OTHER_KEYS = ("name", "id", "type", "model", "tool_call_id", *_REPLY_KEYS, *ROLE_KEYS)
-_CALLING_SPEAKERS = ("function_call", "tool_call")
-_SPEAKERS: dict[Role, tuple[str, ...]] = {
-    "system": ("system", "developer"),
-    "user": ("user", "human", "prompter"),
-    "assistant": ("assistant", "gpt", "chatgpt", "bing", "bard", "model", "bot", "ai", *_CALLING_SPEAKERS),
-    "tool": ("tool", "function", "observation", "ipython", "tool_response", "function_response"),
-}
-_ROLES = {speaker: role for role, speakers in _SPEAKERS.items() for speaker in speakers}
+_OTHER_KEYS = (
+    *("name", "id", "type", "model", "model_name", "timestamp", REPLY_ID),
+    *(*_CALL_ID_KEYS, *_REPLY_KEYS, *ROLE_KEYS),
+)
+_CLIENTS_OWN = "<synthetic>"  # in place of a model's name, where an agent wrote the reply itself
+_SHORTEST_ECHO = 8  # characters. A continuation may begin with a shorter prefix by chance
 # An answer that talks about the closing tag has it in the middle of a sentence, or in quotes.
 _MENTIONED_CLOSER = re.compile(rf"[\w,:] {THINK_CLOSE}( [a-z(]|[.,;:?!)]|$)|[`'\"]{THINK_CLOSE}[`'\"]")
 
 
 def read_messages(value: Any, row_format: RowFormat) -> list[Message]:
-    """Plain strings are the user's and the assistant's turns in alternation."""
+    """Read a list of messages. Plain strings are the user's and the assistant's turns in alternation."""
     entries = structure(value)
     if not isinstance(entries, (list, tuple)):
         raise BadRow("wrong type", f"the messages must be a list, not {brief(value)}")
     if all(isinstance(entry, str) for entry in entries) and not any(e.startswith("{") for e in entries[:1]):
         entries = [{"role": ("user", "assistant")[i % 2], "content": e} for i, e in enumerate(entries)]
+    is_mapped = row_format.speakers or row_format.columns.role or row_format.columns.content
+    if not is_mapped and all(map(_is_plain, entries)):
+        return list(map(_read_plain, entries))
     messages: list[Message] = []
+    reply = None  # the place of the last one, until a user speaks
+    reply_id = None
     after_reasoning = False
-    for entry in entries:
+    for entry in _turns(entries, row_format):
+        entry_id = entry.get(REPLY_ID) if isinstance(entry, dict) else None
         for message in [entry] if isinstance(entry, Message) else _read_entry(entry, row_format):
-            continues = after_reasoning or (message.tool_calls and not message.content)
-            if continues and messages and messages[-1].role == message.role == "assistant":
-                messages[-1] = _joined(messages[-1], message)
-            else:
+            is_next = reply == len(messages) - 1
+            is_piece = is_next and (after_reasoning or (message.tool_calls and not message.content))
+            if message.role != "assistant":
                 messages.append(message)
-        after_reasoning = _item_kind(entry) == "reasoning"
+                reply = reply if message.role == "tool" else None
+            elif is_next and messages[-1].prefilled and messages[-1].context_only:
+                messages[-1] = continued(messages[-1], message)
+            elif reply is not None and (is_piece or (entry_id and entry_id == reply_id)):
+                messages[reply] = _joined(messages[reply], message)
+            else:
+                reply = len(messages)
+                reply_id = entry_id
+                messages.append(message)
+        after_reasoning = item_kind(entry) == "reasoning"
     return messages
+
+
+def as_prefix(message: Message) -> Message:
+    """Return a message that the client wrote for the model to go on with. Alone, it is only context."""
+    length = len(message.reasoning or "") + len(message.content)
+    return replace(message, prefilled=length, context_only=True)
+
+
+def continued(prefix: Message, rest: Message) -> Message:
+    """Return the one reply that a client's prefix and the model's continuation make up."""
+    is_echoed = len(prefix.content) >= _SHORTEST_ECHO and rest.content.startswith(prefix.content)
+    reasoning = (prefix.reasoning or "") + (rest.reasoning or "")
+    return replace(
+        rest,
+        content=rest.content if is_echoed else prefix.content + rest.content,
+        # A cut reply with no reasoning at all would be taken for reasoning that never ended.
+        reasoning=reasoning or ("" if rest.cut_off and prefix.content else None),
+        prefilled=len(reasoning) + len(prefix.content) if prefix.content else len(prefix.reasoning or ""),
+        generated=None,
+        unread=prefix.unread + rest.unread,
+    )
+
+
+def _is_plain(entry: Any) -> bool:
+    """Return whether a message has the commonest form, which is read without looking for other keys."""
+    is_pair = type(entry) is dict and len(entry) == 2 and type(entry.get("content")) is str
+    return is_pair and entry.get("role") in ("user", "assistant", "system")
+
+
+def _read_plain(entry: dict[str, Any]) -> Message:
+    message = Message(entry["role"], text(entry["content"], "a message's content"))
+    return split_inline_reasoning(message) if message.role == "assistant" else message
+
+
+def _turns(entries: Any, row_format: RowFormat) -> list[Any]:
+    """Return the entries unwrapped, without those that the model never saw."""
+    if len(entries) == 1 and isinstance(entries[0], list):  # saved as a batch of one
+        entries = entries[0]
+    given = [structure(e) if isinstance(e, str) and e.startswith("{") else e for e in entries]
+    turns = [unwrapped(entry, row_format) for entry in given]
+    if any(turn is not entry for turn, entry in zip(turns, given, strict=True)):  # a list of events
+        ids = (plain_keys(entry).get("uuid") or place for place, entry in enumerate(given))
+        unique = dict(zip(map(repr, ids), turns, strict=True))  # an event may be logged twice
+        return [turn for turn in unique.values() if isinstance(turn, Message) or is_turn(turn, row_format)]
+    return [turn for turn in turns if not is_bookkeeping(turn, row_format)]
 
 
 def _joined(first: Message, second: Message) -> Message:
@@ -91,86 +159,86 @@ def read_message(value: Any, row_format: RowFormat) -> Message:
     return _read_entry(value, row_format)[-1]
 
 
-def has_speaker(value: Any, row_format: RowFormat) -> bool:
-    return bool(_item_kind(value) or first_key(_keys(value), (row_format.columns.role, *ROLE_KEYS)))
-
-
-def is_message(value: Any, row_format: RowFormat) -> bool:
-    """Whether it also has something to say. `{"name": "Ann", "role": "chef"}` is no message."""
-    said = first_key(_keys(value), (row_format.columns.content, *_CONTENT_KEYS, *_CALL_KEYS))
-    return bool(_item_kind(value) or (said and has_speaker(value, row_format)))
-
-
-def has_known_speaker(value: Any, row_format: RowFormat) -> bool:
-    speaker = plain_name(first_value(_keys(value), (row_format.columns.role, *ROLE_KEYS)))
-    return bool(_item_kind(value)) or speaker in (*_ROLES, *map(plain_name, row_format.speakers))
-
-
-def is_cut_off(finish_reason: Any) -> bool:
-    return plain_name(finish_reason) in _CUT_OFF
-
-
-def _keys(value: Any) -> dict[str, Any]:
-    return {plain_name(key): entry for key, entry in value.items()} if isinstance(value, dict) else {}
-
-
-def _item_kind(value: Any) -> str | None:
-    is_item = isinstance(value, dict) and value.get("type") in _ITEMS and not value.get("role")
-    return value["type"] if is_item and not value.get("from") else None
-
-
 def _read_entry(value: Any, row_format: RowFormat) -> list[Message]:
-    """One message, after the tools' results that its content holds."""
-    if isinstance(value, str) and value.startswith("{"):
-        value = structure(value)
-    entries, columns = fields(value, "a message"), row_format.columns
-    if kind := _item_kind(value):
+    """Read one message, and the tools' results that it holds."""
+    entries = fields(value, "a message")
+    columns = row_format.columns
+    if kind := item_kind(value):
         return [_read_item(kind, entries)]
+    if "additional_kwargs" in entries:
+        entries = fields(embedded(entries.pop("additional_kwargs")), "additional_kwargs") | entries
     speaker_key = first_key(entries, (columns.role, *ROLE_KEYS))
     speaker = entries.get(speaker_key or "")
     role = _role(speaker, entries, row_format)
     if any(key in entries for key in MEDIA_KEYS):
         raise BadRow(MEDIA)
-    names = ((columns.content, *_CONTENT_KEYS, "refusal"), _CALL_KEYS, (columns.reasoning, *REASONING_KEYS))
+    names = ((columns.content, *CONTENT_KEYS, "refusal"), CALL_KEYS, (columns.reasoning, *REASONING_KEYS))
     keys = [first_key(entries, group) for group in names]
     given, calls, reasoning = (entries.get(key or "") for key in keys)
     if not any(keys):
         _check_nothing_unread(entries, row_format)
-    if calls is None and plain_name(speaker) in _CALLING_SPEAKERS:
+    if calls is None and plain_name(speaker) in CALLING_SPEAKERS:
         given, calls = None, given
-    content = Content(read_result(given)) if role == "tool" else read_content(given)
+    is_result = role == "tool" and not holds_results(given)
+    content = Content(read_result(given)) if is_result else read_content(given)
     name = optional_text(entries.get("name"), "a name")
-    read = (*keys, *_REPLY_KEYS) if role == "assistant" else (keys[0], "tool_call_id")
-    others = (key for key in entries if key not in (speaker_key, "name", "type", *read))
+    read = (*keys, *_REPLY_KEYS) if role == "assistant" else (keys[0], *_CALL_ID_KEYS)
+    others = (key for key in entries if key not in (speaker_key, "name", "type", REPLY_ID, *read))
     unread = (*content.unread, *(f"{key} in a message" for key in others))
-    if (content.results and role != "user") or (content.calls and role != "assistant"):
+    if (content.results and role not in ("user", "tool")) or (content.calls and role != "assistant"):
         raise BadRow("malformed tool", f"a call or a result is in a message of the {role}")
     if role != "assistant":
-        call_id = optional_text(entries.get("tool_call_id"), "a call's id")
+        call_id = optional_text(first_value(entries, _CALL_ID_KEYS), "a call's id")
         if content.results and not content.text.strip():
             return [replace(result, unread=unread) for result in content.results]
         return [*content.results, Message(role, content.text, tool_call_id=call_id, name=name, unread=unread)]
-    ids, tokenizer = entries.get("token_ids"), optional_text(entries.get("tokenizer"), "tokenizer")
+    ids = entries.get("token_ids")
+    tokenizer = optional_text(entries.get("tokenizer"), "tokenizer")
     reply = Message(
         role,
         content.text,
         reasoning=optional_text(reasoning, "reasoning") or content.reasoning or None,
         tool_calls=read_calls(calls) or content.calls,
         name=name,
-        cut_off=any(is_cut_off(entries.get(key)) for key in (*FINISH_KEYS, "status")),
-        context_only=entries.get("weight") in (0, "0", "0.0"),
+        cut_off=is_cut_off(finish_reason_in(entries)),
+        context_only=_is_masked(entries),
         generated=Generated(whole_numbers(ids, "token_ids"), tokenizer) if ids else None,
         unread=unread,
     )
-    return [split_inline_reasoning(reply)]
+    reply = split_inline_reasoning(reply)
+    if any(is_true(entries[key]) for key in _PREFIX_KEYS if key in entries):
+        reply = as_prefix(reply)
+    return [reply, *_observed(entries.get("observation"), reply)]
+
+
+def _is_masked(entries: dict[str, Any]) -> bool:
+    """Return whether the data marks a reply as one not to train on, or as not the model's."""
+    weights = (entries[key] for key in _WEIGHT_KEYS if key in entries)
+    lists = (weight if isinstance(weight, list) else [weight] for weight in weights)
+    if any(all(plain_name(number) in ("0", "0.0", "false") for number in numbers) for numbers in lists):
+        return True
+    return entries.get("model") == _CLIENTS_OWN or entries.get("is_copied_context") is True
+
+
+def _observed(observation: Any, reply: Message) -> list[Message]:
+    """Return the results that a step holds beside its reply. Without a call, they came from the user."""
+    if observation is None:
+        return []
+    given = plain_keys(observation).get("results", [{"content": observation}])
+    results = [read_result_part(result) for result in (given if isinstance(given, list) else [given])]
+    if reply.tool_calls:
+        return results
+    return [Message("user", result.content) for result in results if result.content.strip()]
 
 
 def _read_item(kind: str, item: dict[str, Any]) -> Message:
     call_id = optional_text(item.get("call_id"), "a call's id")
-    if kind == "function_call_output":
+    if kind.endswith("_output"):
         return Message("tool", read_result(item.get("output")), tool_call_id=call_id)
-    cut_off = is_cut_off(item.get("status"))
-    if kind == "function_call":
+    cut_off = is_cut_off(finish_reason_in(item))
+    if kind == "custom_tool_call":  # its input is free text
+        item = item | {"arguments": {"input": item.get("input", "")}}
+    if kind.endswith("_call"):
         return Message("assistant", tool_calls=read_calls({**item, "id": call_id}), cut_off=cut_off)
     content = read_content(item.get("content"))
     # A summary is not what the model wrote as it reasoned.
@@ -183,9 +251,7 @@ def _role(speaker: Any, entries: dict[str, Any], row_format: RowFormat) -> Role:
         raise BadRow("unknown item", f"a message has no speaker, and the type {brief(entries['type'])}")
     if speaker is None:
         raise BadRow("no speaker", f"a message has the keys {brief(list(entries))}; set data.columns.role")
-    mapped = {plain_name(name): role for name, role in row_format.speakers.items()}
-    role = mapped.get(plain_name(speaker)) or _ROLES.get(plain_name(speaker))
-    if role is None:
+    if not (role := role_of(speaker, row_format)):
         raise BadRow("unknown speaker", f"give {brief(speaker)} a role in data.speakers")
     return role
 

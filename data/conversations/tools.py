@@ -7,16 +7,25 @@ from typing import Any
 from eagle3_mla.data.conversations.conversation import BadRow, Message, ToolCall
 from eagle3_mla.data.conversations.values import (
     brief,
+    embedded,
     fields,
+    first_key,
     first_value,
     json_text,
     optional_text,
+    plain_keys,
     structure,
     text,
 )
 
 _HERMES_CALL, _HERMES_RESULT = "tool_call", "tool_response"
 _SCHEMA_KEYS = ("input_schema", "inputSchema")  # Anthropic's and MCP's names for `parameters`
+_NAME_KEYS = ("name", "function_name", "toolname", "tool_name")
+_ARGUMENT_KEYS = ("arguments", "parameters", "input", "args")
+CALL_ID_KEYS = (
+    *("tool_call_id", "toolcallid", "tool_use_id", "tooluseid"),
+    *("source_call_id", "call_id", "id"),
+)
 
 
 def read_tools(value: Any, unread: list[str]) -> tuple[dict[str, Any], ...]:
@@ -54,13 +63,38 @@ def read_calls(value: Any) -> tuple[ToolCall, ...]:
     for entry in _entries(value):
         call = fields(entry, "a tool call")
         function = fields(structure(call["function"]), "a tool call") if "function" in call else call
-        if "name" not in function:
+        if not first_key(function, _NAME_KEYS):
             raise BadRow("malformed tool", "a call has no name")
-        arguments = first_value(function, ("arguments", "parameters", "input", "args")) or {}
+        arguments = first_value(function, _ARGUMENT_KEYS) or {}
         written = text if isinstance(arguments, str) else json_text
-        name, call_id = text(function["name"], "a tool's name"), optional_text(call.get("id"), "a call's id")
+        name = text(first_value(function, _NAME_KEYS), "a tool's name")
+        call_id = optional_text(first_value(call, CALL_ID_KEYS), "a call's id")
         calls.append(ToolCall(name, written(arguments, "a call's arguments"), call_id))
     return tuple(calls)
+
+
+def is_sent_call(value: Any) -> bool:
+    """Return whether an API made this call. A model that writes one as JSON gives it no id and no type."""
+    call = plain_keys(value)
+    function = plain_keys(call.get("function")) or call
+    is_typed = call.get("type") in ("function", "tool_use", "tool_call", "tool-call")
+    has_id = first_key(call, CALL_ID_KEYS[:-1]) or ("id" in call and (is_typed or function is not call))
+    has_arguments = function.keys() & {"arguments", "input", "args"}
+    is_sent = has_id or (is_typed and function is not call)
+    return bool(is_sent and has_arguments and first_key(function, _NAME_KEYS))
+
+
+def definition_in(message: Any) -> dict[str, Any] | None:
+    """Return the tool that a message defines. Some tracers list the tools as messages of the role `tool`."""
+    if not (isinstance(message, dict) and message.get("role") == "tool"):
+        return None
+    if first_key(plain_keys(message), CALL_ID_KEYS[:-1]):
+        return None
+    definition = embedded(message.get("content"))
+    function = plain_keys(plain_keys(definition).get("function", definition))
+    has_schema = first_key(function, ("parameters", *_SCHEMA_KEYS))
+    is_described = "description" in function or plain_keys(definition).get("type") == "function"
+    return definition if "name" in function and has_schema and is_described else None
 
 
 def _entries(value: Any) -> list[Any]:

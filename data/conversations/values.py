@@ -95,6 +95,17 @@ def fields(value: Any, what: str) -> dict[str, Any]:
     return found
 
 
+def plain_keys(value: Any) -> dict[str, Any]:
+    """Return an object's entries under lower-case keys, without nulls. Anything else has none."""
+    if not isinstance(value, dict):
+        return {}
+    return {plain_name(key): entry for key, entry in value.items() if entry is not None}
+
+
+def is_true(value: Any) -> bool:
+    return plain_name(value) in ("true", "1", "1.0")
+
+
 def first_key(entries: Mapping[str, Any], keys: Iterable[str | None]) -> str | None:
     return next((name for key in keys if key and (name := plain_name(key)) in entries), None)
 

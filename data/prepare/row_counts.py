@@ -9,6 +9,7 @@ from eagle3_mla.data.conversations.conversation import QUOTE_NO_TEXT, example_fo
 from eagle3_mla.data.prepare.repeated_replies import ONLY_HISTORY
 from eagle3_mla.data.prepare.splitting import KEPT_OUT
 from eagle3_mla.data.prepare.tokenized_rows import RowOutcome
+from eagle3_mla.data.rows.row_shapes import ONLY_ANNOUNCED
 from eagle3_mla.data.stores.tokens import SPLITS, Sample, Split
 
 UNNAMED_MODEL = "(none named)"
@@ -87,8 +88,9 @@ class RowCounts:
 
     @property
     def rows_unusable(self) -> int:
-        """The dropped rows, less those that are only kept out of training."""
-        faults = (reason for reason in self.dropped if reason not in KEPT_OUT and ONLY_HISTORY not in reason)
+        """Return how many rows were dropped for a fault of their own."""
+        harmless = (*KEPT_OUT, ONLY_ANNOUNCED)
+        faults = (reason for reason in self.dropped if reason not in harmless and ONLY_HISTORY not in reason)
         return sum(self.dropped[reason] for reason in faults)
 
     @property

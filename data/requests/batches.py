@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from eagle3_mla.data.conversations.conversation import BadRow
-from eagle3_mla.data.rows.responses import FAILED
+from eagle3_mla.data.rows.streams import FAILED
 from eagle3_mla.errors import UserError
 
 _ID_KEYS = ("custom_id", "key")

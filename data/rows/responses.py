@@ -1,23 +1,35 @@
-"""The reply inside an API's response, as a gateway or a request log records it."""
+"""The reply inside an API's response, as a gateway, a tracer or a request log records it."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from eagle3_mla.data.conversations.content_parts import REASONING_KEYS
+from eagle3_mla.data.conversations.content_parts import is_typed_part
 from eagle3_mla.data.conversations.conversation import BadRow
-from eagle3_mla.data.conversations.values import brief, embedded, fields, first_value, parse_json, text
+from eagle3_mla.data.conversations.finish_reasons import FINISH_HOLDERS, FINISH_KEYS, finish_reason_in
+from eagle3_mla.data.conversations.message_forms import CALL_KEYS, is_message, item_kind, role_in
+from eagle3_mla.data.conversations.tools import is_sent_call
+from eagle3_mla.data.conversations.values import brief, embedded, first_key, first_value, plain_keys
+from eagle3_mla.data.rows.placeholders import require_real_text
+from eagle3_mla.data.rows.streams import FAILED, UNKNOWN_RESPONSE, chunks_in, first_of, is_chunk, joined
+from eagle3_mla.recipe.data import RowFormat
 
-FAILED = "failed request"
 # A reply may itself be JSON, so text is taken for a response only if it has such keys as an API writes.
 _RESPONSE_TEXT = re.compile(
-    r"""\s*(?:data:\s*|\[\s*)?\{.{0,400}?(?:
+    r"""\s*+(?:\[\s*+)?\{.{0,400}?(?:
     ["']object["']:\s*["'](?:chat\.completion|text_completion|response)
     | ["']choices["']:\s*\[\s*\{\s*["'](?:index|message|delta|finish_reason)["']
+    | ["']candidates["']:\s*\[\s*\{\s*["']content["']
+    | ["'](?:toolCallId|tool_calls)["']:
+    | ["']id["']:\s*["'][\w.:-]*["'],\s*["']type["']:\s*["']function["']
+    | (?<=\{)\s*["']role["']:\s*["']assistant["']
     | ["']type["']:\s*["']message(?:_start)?["'] )""",
     re.VERBOSE | re.DOTALL,
 )
-_EVENT_STREAM = re.compile(r"\s*(?:event:.*\s+)?data:\s*\{")
+_WRAPPERS = ("body", "response", "output", "result", "data", "message")
+_TEXT_KEYS = ("text", "generated_text", "content", "completion", "response")
+_USAGE_KEYS = ("usage", "usage_metadata", "usagemetadata", "token_usage")
+_ANY_SPEAKERS = RowFormat()
 
 
 @dataclass(frozen=True)
@@ -25,85 +37,119 @@ class Response:
     messages: list[Any]  # for `read_messages`
     finish_reason: Any = None
     unread: tuple[str, ...] = ()  # keys of the response
+    continues: bool = False  # its API takes a last message of the assistant for the start of the reply
 
 
 def read_response(given: Any) -> Response | None:
-    """None if this is no API's response, but an answer or its messages."""
+    """Return None if this is no API's response, but an answer or its messages."""
     value = embedded(given)
-    if isinstance(value, str) and _EVENT_STREAM.match(value) and '"delta"' in value:
-        events = (line[5:].strip() for line in value.split("\n") if line.startswith("data:"))
-        return _streamed([parse_json(event) for event in events if event != "[DONE]"])
+    if (chunks := chunks_in(value)) is not None:
+        return _whole(joined(chunks))
     if isinstance(value, str) and _RESPONSE_TEXT.match(value):
+        require_real_text(value)
         raise BadRow("not valid JSON", f"the response is cut short or damaged: {brief(value)}")
-    if isinstance(value, list) and any("delta" in _first_of(chunk, "choices") for chunk in value[:2]):
-        return _streamed(value)
+    if isinstance(value, list):
+        return _listed(value)
     return _whole(value) if isinstance(value, dict) else None
 
 
-def _whole(value: dict[str, Any]) -> Response | None:
-    def others(*read: str) -> tuple[str, ...]:
-        return tuple(key for key in fields(value, "a response") if key not in read)
+def require_success(status: Any) -> None:
+    if re.fullmatch(r"[45]\d\d(\.0)?", str(status)):
+        raise BadRow(FAILED, f"status {brief(status)}")
 
-    error = value.get("error")
-    if isinstance(error, dict) and "message" in error and error.keys() & {"type", "code"}:
-        raise BadRow(FAILED, brief(error["message"]))
-    if "body" in value and value.keys() & {"status_code", "status", "headers"}:  # a batch's result, or HTTP
-        if inner := read_response(value["body"]):
-            unread = (*others("body"), *(f"body.{key}" for key in inner.unread))
-            return Response(inner.messages, inner.finish_reason, unread)
-        if str(value.get("status_code")).startswith(("4", "5")):
-            raise BadRow(FAILED, f"status {brief(value['status_code'])}")
-    if "delta" in (choice := _first_of(value, "choices")):
-        raise BadRow("unknown response", "it is one chunk of a stream; log all of them, as a list")
-    if isinstance(choice.get("message"), dict) or {"text", "finish_reason"} <= choice.keys():
-        message = choice.get("message") or {"content": choice.get("text")}
-        later = ("choices after the first",) if len(value["choices"]) > 1 else ()
-        return Response([_reply(message)], choice.get("finish_reason"), others("choices") + later)
-    if isinstance((candidate := _first_of(value, "candidates")).get("content"), dict):  # Gemini
-        later = ("candidates after the first",) if len(value["candidates"]) > 1 else ()
+
+def _listed(entries: list[Any]) -> Response | None:
+    """Read a list of calls or of content parts, or the first of several choices, but no list of turns."""
+    if all(map(item_kind, entries)):
+        return None
+    if all(map(is_sent_call, entries)):
+        return Response([{"role": "assistant", "tool_calls": entries}])
+    if all(map(is_typed_part, entries)):
+        return Response([{"role": "assistant", "content": entries}])
+    if is_message(entries[0], _ANY_SPEAKERS) and not first_key(plain_keys(entries[0]), FINISH_KEYS):
+        return None
+    if any(role_in(entry, _ANY_SPEAKERS) in ("user", "tool") for entry in entries):
+        return None
+    first = _whole(entries[0]) if isinstance(entries[0], dict) else None
+    if first and len(entries) > 1:
+        return replace(first, unread=(*first.unread, "choices after the first"))
+    return first
+
+
+def _whole(value: dict[str, Any]) -> Response | None:
+    entries = plain_keys(value)
+
+    def others(*read: str) -> tuple[str, ...]:
+        return tuple(key for key in entries if key not in (*read, *FINISH_KEYS) and entries[key] != [])
+
+    _require_no_error(entries)
+    reason = finish_reason_in(entries)
+    for key in ("choices", "candidates", "generations"):
+        if choice := _first_choice(entries, key):
+            later = (f"{key} after the first",) if len(entries[key]) > 1 else ()
+            return replace(choice, unread=others(key) + later)
+    if first_of(entries, "output").get("type") == "message" or item_kind(first_of(entries, "output")):
+        return Response(entries["output"], entries.get("status"), others("output", "status"))
+    for key in _WRAPPERS:
+        is_http = key == "body" and entries.keys() & {"status_code", "status", "headers"}
+        if (is_http or isinstance(entries.get(key), dict)) and (inner := read_response(entries.get(key))):
+            unread = (*others(key), *(f"{key}.{name}" for name in inner.unread))
+            own_reason = inner.finish_reason if reason is None else reason
+            return replace(inner, finish_reason=own_reason, unread=unread)
+    if entries.keys() & {"body", "headers"}:
+        require_success(first_value(entries, ("status_code", "status")))
+    if role_in(value, _ANY_SPEAKERS) == "assistant" and (reason or is_message(value, _ANY_SPEAKERS)):
         return Response(
-            [_reply(candidate["content"])], candidate.get("finishReason"), others("candidates") + later
+            [value], reason, continues=entries.get("type") == "message" and "stop_reason" in value
         )
-    if _first_of(value, "output").get("type") in ("message", "reasoning", "function_call"):  # Responses
-        return Response(value["output"], value.get("status"), others("output", "status"))
-    if isinstance(message := value.get("message"), dict) and message.get("role") == "assistant":
-        reason = first_value(value, ("finish_reason", "done_reason"))  # a choice on its own, or Ollama
-        return Response([message], reason, others("message", "finish_reason", "done_reason"))
-    if value.get("role") == "assistant" and ("content" in value or "tool_calls" in value):
-        return Response([value])
-    if isinstance(value.get("usage"), dict) and value.keys() & {"model", "object", "choices"}:
-        raise BadRow("unknown response", f"it has {brief(list(value))}; name its text in data.columns.answer")
+    if "parts" in plain_keys(content := entries.get("content")):  # a candidate on its own
+        return Response([_reply(content)], reason, others("content"))
+    calls = first_value(entries, CALL_KEYS)
+    if isinstance(calls, list) and calls and all(map(is_sent_call, calls)):
+        return Response([_reply(value)], reason)
+    is_generated = "meta_info" in entries or "generated_text" in entries or is_chunk(value)
+    has_reason = first_key(entries, (*FINISH_KEYS, *FINISH_HOLDERS)) and reason not in (None, "incomplete")
+    if (is_generated or has_reason) and isinstance(answer := first_value(entries, _TEXT_KEYS), str):
+        require_real_text(answer)
+        return Response([_reply({"content": answer})], reason, others(*_TEXT_KEYS, *FINISH_HOLDERS))
+    if is_generated or has_reason or _has_usage(entries):
+        raise BadRow(UNKNOWN_RESPONSE, f"it has {brief(list(value))}; name its text in data.columns.answer")
     return None
 
 
-def _streamed(chunks: list[Any]) -> Response:
-    """The chunks of a chat completion, joined. A stream that breaks off before its end is a cut reply."""
-    texts: dict[str, list[str]] = {key: [] for key in ("content", *REASONING_KEYS)}
-    calls: dict[str, dict[str, str]] = {}
-    choices = [choice for chunk in chunks if "delta" in (choice := _first_of(chunk, "choices"))]
-    if not choices:
-        raise BadRow("unknown response", "it is a stream, but not of chat completions")
-    first = [choice for choice in choices if not choice.get("index")]
-    for choice in first:
-        delta = fields(choice["delta"] or {}, "a chunk")
-        for key, pieces in texts.items():
-            pieces.append(text(delta.get(key, ""), "a chunk's text"))
-        for entry in delta["tool_calls"] if isinstance(delta.get("tool_calls"), list) else []:
-            piece = fields(entry, "a tool call")
-            piece |= fields(piece.get("function", {}), "a tool call")
-            call = calls.setdefault(str(piece.get("index")), {"arguments": ""})
-            call["arguments"] += text(piece.get("arguments", ""), "a call's arguments")
-            call |= {key: piece[key] for key in ("id", "name") if key in piece}
-    message = {key: "".join(pieces) for key, pieces in texts.items()} | {"tool_calls": list(calls.values())}
-    reason = next((choice["finish_reason"] for choice in first if choice.get("finish_reason")), "incomplete")
-    return Response([_reply(message)], reason, ("choices after the first",) * (len(first) < len(choices)))
+def _first_choice(entries: dict[str, Any], key: str) -> Response | None:
+    choices = entries.get(key)
+    if key == "generations" and isinstance(choices, list) and choices and isinstance(choices[0], list):
+        choices = choices[0]  # there is a list for each prompt
+    given = first_of({key: choices}, key)
+    choice = plain_keys(given)
+    reason = finish_reason_in(choice)
+    message = choice.get("message") or choice.get("content")
+    if isinstance(message, dict):
+        is_wrapped = role_in(message, _ANY_SPEAKERS) == "assistant"
+        return Response([message if is_wrapped else _reply(message)], reason)
+    if "delta" in given:
+        raise BadRow(UNKNOWN_RESPONSE, "it is one chunk of a stream; log all of them, as a list")
+    if "text" in given and (reason or given.keys() & {"finish_reason", "generation_info"}):
+        require_real_text(str(given["text"]))
+        return Response([_reply({"content": given["text"]})], reason)
+    if reason is not None and first_key(choice, FINISH_KEYS):
+        raise BadRow(FAILED, f"it has no reply, and the finish reason {brief(reason)}")
+    return None
+
+
+def _require_no_error(entries: dict[str, Any]) -> None:
+    error = entries if entries.get("object") == "error" else entries.get("error")
+    if isinstance(error, dict) and "message" in error and error.keys() & {"type", "code"}:
+        raise BadRow(FAILED, brief(error["message"]))
+
+
+def _has_usage(entries: dict[str, Any]) -> bool:
+    usage = first_value(entries, _USAGE_KEYS)
+    if not isinstance(usage, dict):
+        return str(entries.get("object")).startswith(("chat.completion", "text_completion"))
+    return bool(entries.keys() & {"model", "object", "choices"}) or "token" in str(list(usage)).lower()
 
 
 def _reply(message: Any) -> dict[str, Any]:
-    return {**fields(message, "a reply"), "role": "assistant"}
-
-
-def _first_of(value: Any, key: str) -> dict[str, Any]:
-    """The first object in the list under `key`; empty if there is none."""
-    entries = value.get(key) if isinstance(value, dict) else None
-    return entries[0] if isinstance(entries, list) and entries and isinstance(entries[0], dict) else {}
+    return {**plain_keys(message), "role": "assistant"}

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from eagle3_mla.data.conversations.conversation import BadRow
-from eagle3_mla.data.conversations.messages import ROLE_KEYS, is_message
+from eagle3_mla.data.conversations.message_forms import ROLE_KEYS, is_message
 from eagle3_mla.data.conversations.values import (
     MAX_NESTING,
     MAX_ROW_CHARACTERS,

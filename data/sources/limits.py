@@ -8,6 +8,8 @@ from eagle3_mla.errors import UserError
 
 MAX_SKIPPED_CHARACTERS = 16 * MAX_ROW_CHARACTERS
 MAX_USELESS_ROWS = 100_000
+MAX_TRANSCRIPT_CHARACTERS = 16 * MAX_ROW_CHARACTERS
+_SMALLEST_RECORD = 512  # characters that take as much memory as a parsed record
 _BLANK_LINE = 256  # characters that take as long to skip as one blank line
 _ALLOWANCE = 1000  # further characters that may be skipped for each one in a row
 _ROWS_A_PROBE = 100
@@ -31,6 +33,23 @@ class SkipBudget:
                 f"{self._path} has more than {MAX_SKIPPED_CHARACTERS:,} characters of blanks and of rows "
                 f"past the limit of {MAX_ROW_CHARACTERS:,}, or {MAX_SKIPPED_CHARACTERS // _BLANK_LINE:,} "
                 "blank lines, with next to nothing between them. Take them out."
+            )
+
+
+class TranscriptBudget:
+    """Stops the reading of a transcript that is too large, since its records are joined in memory."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._left = MAX_TRANSCRIPT_CHARACTERS
+
+    def spend(self, characters: int) -> None:
+        self._left -= max(characters, _SMALLEST_RECORD)
+        if self._left < 0:
+            raise UserError(
+                f"{self._path} has a message or an event in each record. Such a file may hold "
+                f"{MAX_TRANSCRIPT_CHARACTERS:,} characters, and a record counts as {_SMALLEST_RECORD} at the "
+                "least. Split it between conversations, or save one conversation a row."
             )
 
 

@@ -1,15 +1,18 @@
 """The rows of one file, each with its line or row number, still unparsed."""
 
+import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from eagle3_mla.console import printable
 from eagle3_mla.data.conversations.conversation import BadRow, Row, example_for_log
-from eagle3_mla.data.conversations.values import parse_json, plain_name
+from eagle3_mla.data.conversations.values import MAX_ROW_CHARACTERS, parse_json, plain_name, too_large
 from eagle3_mla.data.requests.served import with_served
 from eagle3_mla.data.rows.row_shapes import HEADER_NAMES, read_row
+from eagle3_mla.data.rows.transcripts import Transcript, is_transcript
 from eagle3_mla.data.sources.columnar import (
     ARROW_FILE_START,
     ARROW_STREAM_START,
@@ -17,7 +20,7 @@ from eagle3_mla.data.sources.columnar import (
     read_columnar,
 )
 from eagle3_mla.data.sources.json_rows import read_json_rows, read_lines
-from eagle3_mla.data.sources.limits import RowProbe
+from eagle3_mla.data.sources.limits import RowProbe, TranscriptBudget
 from eagle3_mla.data.sources.opening import format_suffix, open_bytes, open_text
 from eagle3_mla.data.sources.tables import read_csv
 from eagle3_mla.errors import UserError
@@ -26,6 +29,7 @@ from eagle3_mla.recipe.data import RowFormat
 CSV_SUFFIXES = (".csv", ".tsv")
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 COLUMNAR_SUFFIXES = (".parquet", ".arrow", ".feather")
+_FIRST_RECORDS = 100  # of bookkeeping, that may precede a transcript's first message
 # A row that is dropped for another reason, such as an image, is still the data that the user meant.
 _NO_CONVERSATION = (
     "unknown shape",
@@ -54,6 +58,7 @@ class Record:
     self_prompted: bool = False  # it is regenerated, from a prompt that the target wrote
     repeated: tuple[int, ...] = ()  # the places of its replies that another row supervises
     side: Side | None = None  # where that was decided on its whole source, of which only a part is drawn
+    notes: tuple[str, ...] = ()  # on how it was joined from the records of a transcript
 
     def value(self) -> Any:
         if isinstance(self.raw, BadRow):
@@ -62,7 +67,8 @@ class Record:
 
     def row(self) -> Row:
         value = self.value()
-        return with_served(read_row(value, self.row_format), value)
+        row = with_served(read_row(value, self.row_format), value)
+        return replace(row, notes=row.notes + self.notes) if self.notes else row
 
 
 def read_records(path: Path, row_format: RowFormat, expect_prompts: bool = False) -> Iterator[Record]:
@@ -85,13 +91,49 @@ def read_records(path: Path, row_format: RowFormat, expect_prompts: bool = False
         unit, rows = "line", _read_prompts(path)
     else:
         unit, rows = "line", read_json_rows(path)
-    name = printable(path)
+    place = f"{printable(path)}, {unit}"
+    rows, ahead = itertools.tee(rows)
+    has_messages = is_transcript(_values(itertools.islice(ahead, _FIRST_RECORDS)), row_format)
+    del ahead  # or else it would keep every row
+    if has_messages:
+        yield from _conversations(rows, path, place, row_format)
+        return
     probe = RowProbe(path)
     for number, raw in rows:
-        record = Record(f"{name}, {unit} {number}", raw, row_format)
+        record = Record(f"{place} {number}", raw, row_format)
         if probe.is_due():
             probe.add(f"{unit} {number}", _why_useless(record))
         yield record
+
+
+def _values(rows: Iterator[tuple[int, Any]]) -> Iterator[Any]:
+    """Parse the first rows, as far as they hold no more than one row may."""
+    size = 0
+    for _, raw in rows:
+        with suppress(BadRow):
+            yield parse_json(raw) if isinstance(raw, str) else raw
+        if (size := size + len(str(raw))) > MAX_ROW_CHARACTERS:
+            return
+
+
+def _conversations(
+    rows: Iterator[tuple[int, Any]], path: Path, place: str, row_format: RowFormat
+) -> Iterator[Record]:
+    """Join a transcript's records. One that is broken, or is a whole row, stays a record of its own."""
+    transcript = Transcript(row_format)
+    budget = TranscriptBudget(path)
+    for number, raw in rows:
+        record = Record(f"{place} {number}", raw, row_format)
+        budget.spend(size := len(str(raw)))
+        try:
+            is_joined = transcript.add(number, record.value(), size)
+        except BadRow:
+            is_joined = False
+        if not is_joined:
+            yield record
+    for joined in transcript.conversations():
+        raw = joined.row if joined.size <= MAX_ROW_CHARACTERS else too_large()
+        yield Record(f"{place} {joined.number}", raw, row_format, notes=joined.notes)
 
 
 def _why_useless(record: Record) -> str | None:

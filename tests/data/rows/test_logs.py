@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from eagle3_mla.data.conversations.conversation import BadRow, Message, ToolCall
 from eagle3_mla.data.conversations.values import structure
-from eagle3_mla.data.rows.row_shapes import AMBIGUOUS_ANSWER, MISSING_HISTORY, read_row
+from eagle3_mla.data.rows.answers import AMBIGUOUS_ANSWER
+from eagle3_mla.data.rows.row_shapes import MISSING_HISTORY, read_row
 from eagle3_mla.recipe.data import RowFormat
 from tests.fixtures.chats import assistant, user
 
