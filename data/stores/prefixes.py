@@ -34,8 +34,8 @@ def shared_lengths(samples: Iterable[Sample]) -> list[int]:
     """
     shared, before = [], np.empty(0, np.int32)
     for sample in samples:
-        shared.append(common_length(before, sample.tokens[: sample.mask.argmax()]))
-        before = sample.tokens[: sample.label_positions.max(initial=0) + 1]
+        shared.append(common_length(before, sample.content_ids[: sample.mask.argmax()]))
+        before = sample.content_ids[: sample.label_positions.max(initial=0) + 1]
     return shared
 
 
@@ -43,7 +43,9 @@ def sharing_order(
     sample_at: Callable[[int], Sample], count: int
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The places up to `count` in sharing order, and their `shared_lengths`. Others keep their order."""
-    starts = (xxh3_64_intdigest(sample_at(place).tokens[:FEWEST_SHARED].tobytes()) for place in range(count))
+    starts = (
+        xxh3_64_intdigest(sample_at(place).content_ids[:FEWEST_SHARED].tobytes()) for place in range(count)
+    )
     _, firsts, group, sizes = np.unique(
         np.fromiter(starts, np.uint64, count), return_index=True, return_inverse=True, return_counts=True
     )
@@ -58,7 +60,7 @@ def sharing_order(
 
 def _sort_key(sample: Sample) -> bytes:
     """A 64th of the size of the tokens, so that those of a whole data set fit in memory."""
-    blocks = sample.tokens[: len(sample.tokens) // _BLOCK * _BLOCK].reshape(-1, _BLOCK)
+    blocks = sample.content_ids[: len(sample.tokens) // _BLOCK * _BLOCK].reshape(-1, _BLOCK)
     return (blocks.astype(np.uint32) @ _HASH_FACTORS).tobytes()
 
 

@@ -114,7 +114,9 @@ class Recording:
         for path in shard_paths(folder):
             with suppress(UserError):
                 samples = ShardFile(path, self._stamps).samples()
-                self._sequences += [(each.tokens.tobytes(), path, row) for row, each in enumerate(samples)]
+                self._sequences += [
+                    (each.content_ids.tobytes(), path, row) for row, each in enumerate(samples)
+                ]
         self._sequences.sort()
 
     def __contains__(self, sample: Sample) -> bool:
@@ -144,7 +146,7 @@ class Recording:
 
     def _find(self, sample: Sample) -> tuple[Path, int] | None:
         """Attention is causal, so any sequence that begins with the sample's tokens has its states."""
-        wanted = sample.tokens[: _positions_read(sample)].astype(np.int32).tobytes()
+        wanted = sample.content_ids[: _positions_read(sample)].astype(np.int32).tobytes()
         place = bisect.bisect_left(self._sequences, (wanted,))
         for tokens, path, row in self._sequences[place : place + 1]:
             if tokens.startswith(wanted):

@@ -43,6 +43,15 @@ class Sample:
     mask: NDArray[np.bool_]
 
     @property
+    def content_ids(self) -> NDArray[np.int32]:
+        """What stands at each position, as far as it decides the target's states. For text, the token id.
+
+        Sample keys, shared prefixes, recorded states and digests go by these ids. Two images have the same
+        placeholder tokens, so an image would need its hash here.
+        """
+        return self.tokens
+
+    @property
     def label_positions(self) -> NDArray[np.int64]:
         """Positions whose next-token distribution is a training label.
 
@@ -189,7 +198,7 @@ class TokenWriter:
     def add(self, split: Split, sample: Sample, source: int = 0) -> None:
         for name, content in _columns(sample).items():
             self._files[split, name].write(content)
-            self._digests[split].update(content)
+        self._digests[split].update(_digested(sample))
         self._files[split, "sources"].write(np.asarray(source, _COLUMNS["sources"]).tobytes())
         self._files[split, "checksums"].write(np.asarray(_checksum(sample), _COLUMNS["checksums"]).tobytes())
         self._counts[split]["samples"] += 1
@@ -219,7 +228,7 @@ def digest_of(samples: Iterable[Sample]) -> str:
     """The digest that a split of these samples would have."""
     digest = hashlib.sha256()
     for sample in samples:
-        digest.update(b"".join(_columns(sample).values()))
+        digest.update(_digested(sample))
     return digest.hexdigest()[:16]
 
 
@@ -237,6 +246,10 @@ def _checksum(sample: Sample) -> int:
     return xxh3_64_intdigest(
         np.asarray(sample.tokens, "<i4").tobytes() + np.asarray(sample.mask, "?").tobytes()
     )
+
+
+def _digested(sample: Sample) -> bytes:
+    return b"".join(_columns(Sample(sample.content_ids, sample.mask)).values())
 
 
 def _columns(sample: Sample) -> dict[str, bytes]:
