@@ -95,7 +95,8 @@ def test_attention_after_a_prefix(monkeypatch, dtype, sparse, key_heads):
 
 @pytest.mark.parametrize(("dtype", "rows"), [(torch.float32, 400), (torch.bfloat16, 30)])
 def test_sparse_ttt_attention(dtype, rows):
-    assert_agrees(SPARSE_TTT_ATTENTION, dtype, rows, heads=2, key=24, value=20)
+    within = 5e-2 if dtype == torch.bfloat16 and DEVICE.type == "cpu" else None  # as in `test_ttt_attention`
+    assert_agrees(SPARSE_TTT_ATTENTION, dtype, rows, within=within, heads=2, key=24, value=20)
 
 
 @pytest.mark.filterwarnings("ignore:.*(invalid value|All-NaN)")
