@@ -17,7 +17,7 @@ from torch import Tensor
 
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import fingerprint
-from eagle3_mla.model.storage.checksums.head import TARGET_NOTE, head_notes
+from eagle3_mla.model.storage.checksums.head import TARGET_KEY, head_metadata
 from eagle3_mla.model.target.checkpoint import LM_HEAD, NORM, ModelWeights
 from eagle3_mla.model.target.identity import identity
 from eagle3_mla.model.target_spec import TargetSpec
@@ -52,7 +52,7 @@ def target_fingerprint(target: ModelWeights) -> str:
 
 def recorded_fingerprint(head: str | Path) -> str | None:
     """Return the fingerprint in a head's weights, or else that of its run's target, if that is at hand."""
-    if recorded := head_notes(head).get(TARGET_NOTE):
+    if recorded := head_metadata(head).get(TARGET_KEY):
         return recorded
     if find_origin(str(head)):  # a checkpoint, or a head of an earlier release
         with suppress(UserError):

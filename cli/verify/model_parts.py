@@ -21,7 +21,7 @@ from eagle3_mla.model.storage.checksums.head import (
     save_checked,
     verify_head,
 )
-from eagle3_mla.model.storage.checksums.hub import equals_the_hubs
+from eagle3_mla.model.storage.checksums.hub import matches_hub_hash
 from eagle3_mla.model.storage.hub_requests import ask_hub
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.storage.tensor_files import TensorFiles, config_file
@@ -108,7 +108,7 @@ def download_parts(source: str) -> Iterator[Part]:
 
     def check(name: str) -> bool:
         try:
-            is_equal = equals_the_hubs(snapshot / name, files.name, name, commit)
+            is_equal = matches_hub_hash(snapshot / name, files.name, name, commit)
         except UserError:  # the Hub cannot be asked
             return False
         if not is_equal:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from eagle3_mla.data.capture.backends.interface import Job
-from eagle3_mla.model.target.streaming.meeting import current_node, meeting
+from eagle3_mla.model.target.streaming.rendezvous import current_node, rendezvous
 from eagle3_mla.model.target.streaming.weight_cache import WEIGHT_CACHE
 from eagle3_mla.model.target.streaming.weight_pass import serve_passes
 
@@ -20,7 +20,7 @@ def together(job: Job) -> Iterator[None]:
     if job.recipe.capture.backend not in ("auto", "streamed"):
         yield
         return
-    with meeting(job.device) as node:
+    with rendezvous(job.device) as node:
         yield
         serve_passes(node, job.target, job.device, until_done=True)
     if job.recipe.capture.mode == "stored":  # no further window follows

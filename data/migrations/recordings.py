@@ -27,7 +27,7 @@ def old_recordings(
     for path in folder.glob("[0-9a-f]" * 32 + ".safetensors"):
         try:
             file = SafetensorsFile(path, keep_open=True)
-            if file.notes.get("settings") not in stamps:
+            if file.metadata.get("settings") not in stamps:
                 continue
             lengths = file.read("lengths").tolist()
             sequences = list(

@@ -23,7 +23,7 @@ OLD_SHARD_NAME = re.compile(r"(?:train|held_out)-(\d{9})\.safetensors")  # a spl
 def added_columns(path: Path, file: SafetensorsFile) -> dict[str, Callable[[], np.ndarray]]:
     """Return a reader for each column that an old shard lacks. For a current shard that is none."""
     name = OLD_SHARD_NAME.fullmatch(path.name)
-    if not name or "skipped" not in file.notes:
+    if not name or "skipped" not in file.metadata:
         return {}
     skipped = partial(_skipped, file, int(name[1]))
     columns: dict[str, Callable[[], np.ndarray]] = {
@@ -60,7 +60,7 @@ def _checksums(path: Path) -> np.ndarray:
 
 def _skipped(file: SafetensorsFile, first: int) -> np.ndarray:
     """Return whether each sample was skipped. The metadata numbers those through their whole split."""
-    return np.isin(first + np.arange(file.shape("lengths")[0]), json.loads(file.notes["skipped"]))
+    return np.isin(first + np.arange(file.shape("lengths")[0]), json.loads(file.metadata["skipped"]))
 
 
 def _keys(file: SafetensorsFile, skipped: np.ndarray) -> Keys:

@@ -92,7 +92,7 @@ class ShardFile:
             raise UnreadableShard(path, "is missing or damaged") from error
         if any(entry["dtype"] not in TYPES for entry in self._file.entries.values()):
             raise UnreadableShard(path, "is damaged")
-        if self._file.notes.get("settings") not in stamps:
+        if self._file.metadata.get("settings") not in stamps:
             raise ForeignShard(path)
         self._added = added_columns(path, self._file)
         self._names = {*self._file.entries, *self._added}

@@ -21,7 +21,7 @@ from eagle3_mla.model.head_files.block_config import (
     obstacle,
 )
 from eagle3_mla.model.head_files.corrections import Correction
-from eagle3_mla.model.head_files.eagle3_config import pairs_halves
+from eagle3_mla.model.head_files.eagle3_config import uses_neox_rope
 from eagle3_mla.model.head_files.eagle3_weights import HeadWeights, Shapes, is_copy
 from eagle3_mla.model.head_files.interface import HeadFiles, LoadOptions
 from eagle3_mla.model.heads.base import Head
@@ -44,7 +44,7 @@ _CONFIDENCE = "confidence_head.proj.weight"
 def under_our_names(stored: Mapping[str, Tensor], config: HeadConfig) -> dict[str, Tensor]:
     """Return the stored tensors under our names.
 
-    Without what the engines pass over: an output head, or a confidence head that is switched off.
+    Without what the engines ignore: an output head, or a confidence head that is switched off.
     A tensor that is there under both its names keeps both.
     """
     markov = config.block and config.block.markov
@@ -116,7 +116,7 @@ class _BlockFiles(HeadFiles):
         weights[LM_HEAD] = shared.lm_head
         weights = {name: weight.to(options.dtype, copy=True) for name, weight in weights.items()}
         head = assemble(config, weights, shared.embedding, torch.arange(config.vocab_size))
-        return Correction(halves=True).apply(head, self.target.config) if pairs_halves(self.json) else head
+        return Correction(halves=True).apply(head, self.target.config) if uses_neox_rope(self.json) else head
 
     @classmethod
     def contents(

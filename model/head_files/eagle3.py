@@ -15,7 +15,7 @@ from eagle3_mla.model.head_files.eagle3_config import (
     head_from_json,
     head_to_json,
     is_eagle3_mla,
-    pairs_halves,
+    uses_neox_rope,
 )
 from eagle3_mla.model.head_files.eagle3_layer_ids import layers_are_ambiguous
 from eagle3_mla.model.head_files.eagle3_weights import HeadWeights, weight_shapes
@@ -82,7 +82,7 @@ class Eagle3Files(HeadFiles):
         weights[LM_HEAD] = weights[LM_HEAD][order]  # a full vocabulary is written without a map, so in order
         weights = {name: weight.to(options.dtype, copy=True) for name, weight in weights.items()}
         head = assemble(config, weights, shared.embedding, vocabulary)
-        return Correction(halves=True).apply(head, target.config) if pairs_halves(self.json) else head
+        return Correction(halves=True).apply(head, target.config) if uses_neox_rope(self.json) else head
 
     @classmethod
     def contents(

@@ -209,7 +209,7 @@ def head_layers(config: Mapping[str, Any]) -> int:
     return 1 if from_nemo(config) else config.get("num_hidden_layers", 1)
 
 
-def pairs_halves(config: Mapping[str, Any]) -> bool:
+def uses_neox_rope(config: Mapping[str, Any]) -> bool:
     """Return whether the weights were trained with Llama's rotary pairing."""
     return config.get("rope_interleave") is False and not from_nemo(config)
 

@@ -122,7 +122,7 @@ class SafetensorsFile:
             raise BrokenFile(path, "its header is too long")
         try:
             self.entries: dict[str, Any] = json.loads(self._bytes(8, self._start - 8))
-            self.notes: dict[str, str] = dict(self.entries.pop("__metadata__", None) or {})
+            self.metadata: dict[str, str] = dict(self.entries.pop("__metadata__", None) or {})
             self._check_entries()
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise BrokenFile(path, "its header is not valid") from error
@@ -183,10 +183,10 @@ class SafetensorsFile:
             digest.update(name.encode() + self._bytes(extent.start, min(extent.size, _SAMPLED_BYTES)))
         return digest.hexdigest()[:16]
 
-    def replace_notes(self, notes: Mapping[str, str]) -> None:
+    def replace_metadata(self, metadata: Mapping[str, str]) -> None:
         """Replace the metadata in place, by values of the same lengths and with its keys sorted."""
         header = json.dumps(
-            {"__metadata__": dict(sorted(notes.items())), **self.entries}, separators=(",", ":")
+            {"__metadata__": dict(sorted(metadata.items())), **self.entries}, separators=(",", ":")
         )
         assert len(header) <= self._start - 8
         with self.path.open("rb+") as file:

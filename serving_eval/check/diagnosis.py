@@ -96,7 +96,7 @@ def _measure(diagnosis: Diagnosis, head: Head, target_weights: ModelWeights, pro
     if kind_of(head.config).takes_corrections:
         given = ModelFiles(diagnosis.head).json("config.json")
         engines_read = [] if head.config.block else [vllm_layers(given, target), sglang_layers(given, target)]
-        readings = likely_readings(head.config, target, engines_read, head_json.pairs_halves(given))
+        readings = likely_readings(head.config, target, engines_read, head_json.uses_neox_rope(given))
     _require_quick(head.config, probe, len(readings))
 
     def layers_of(reading: Reading) -> tuple[int, ...]:

@@ -14,7 +14,7 @@ from eagle3_mla.model.head_files.block_config import (
     obstacle,
     unimplemented,
 )
-from eagle3_mla.model.head_files.eagle3_config import architecture, has_other_scaling, pairs_halves
+from eagle3_mla.model.head_files.eagle3_config import architecture, has_other_scaling, uses_neox_rope
 from eagle3_mla.model.head_files.eagle3_layer_ids import IDS
 from eagle3_mla.model.head_files.eagle3_weights import HeadWeights
 from eagle3_mla.model.heads.block_config import AttentionMask
@@ -153,7 +153,7 @@ def _for_vllm(given: Json, head: HeadConfig) -> Iterator[Finding]:
         and not given.get(CONFIDENCE_KEYS[1])
     ):
         yield Finding(f"{CONFIDENCE_KEYS[1]} is absent, and the confidence head needs it.", refused(VLLM))
-    if pairs_halves(given):
+    if uses_neox_rope(given):
         yield Finding("rope_interleave is false, which is not read.", misread(VLLM, TENSORRT))
     section = scaling or rope
     if (section.get("rope_type") or section.get("type")) != "yarn":

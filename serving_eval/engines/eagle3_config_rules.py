@@ -97,7 +97,7 @@ def _layer_ids(given: Json, head: HeadConfig, target: TargetConfig) -> Iterator[
 def _rope(given: Json, head: HeadConfig, target: TargetConfig) -> Iterator[Finding]:
     scaling, written = head.rope.scaling, head_json.rope_section(given)
     if given.get("rope_interleave") is False:
-        effects = misread(VLLM, TENSORRT) if head_json.pairs_halves(given) else misread(SGLANG)
+        effects = misread(VLLM, TENSORRT) if head_json.uses_neox_rope(given) else misread(SGLANG)
         yield Finding("rope_interleave is false, which only SGLang reads.", effects)
     if head_json.has_other_scaling(given):
         yield Finding("The engines take any RoPE scaling of a head for YaRN.", misread(), RETRAIN)

@@ -22,7 +22,7 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import DTYPES, dtype_name
 from eagle3_mla.model.head_files.corrections import Correction
 from eagle3_mla.model.head_files.d2t import MapKind
-from eagle3_mla.model.head_files.eagle3_config import pairs_halves
+from eagle3_mla.model.head_files.eagle3_config import uses_neox_rope
 from eagle3_mla.model.head_files.eagle_and_mtp import is_targets_own
 from eagle3_mla.model.head_files.folder import (
     FILES,
@@ -79,7 +79,7 @@ def export_head(source: str, target: str, folder: Path, settings: ExportSettings
             "the edit. If the head was trained otherwise than its config says, use the repair options, such "
             "as --rope-theta; `eagle3-mla check` finds them."
         )
-    if kind_of(head.config).takes_corrections and correction.halves == pairs_halves(
+    if kind_of(head.config).takes_corrections and correction.halves == uses_neox_rope(
         ModelFiles(source).json("config.json")
     ):
         correction = replace(correction, halves=None)  # the config says so already, and loading applied it

@@ -10,7 +10,7 @@ from eagle3_mla.checksums import CHANGED
 from eagle3_mla.console import say
 from eagle3_mla.errors import Damaged
 from eagle3_mla.model.head_files.folder import head_kind
-from eagle3_mla.model.storage.checksums.head import OUR_NOTES, EditedConfig, verify_head
+from eagle3_mla.model.storage.checksums.head import OUR_METADATA_KEYS, EditedConfig, verify_head
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.storage.tensor_files import TensorFiles, config_file
 from eagle3_mla.recipe.hub import HubSettings
@@ -129,7 +129,7 @@ def _private_text(head: Path) -> Iterator[Finding]:
     weights = TensorFiles.of(files)
     name = config_file(files)
     places = [f"{key} in {name}" for key in _path_keys(files.json(name))]
-    if any(key not in OUR_NOTES for file in weights.names for key in weights.open(file).notes):
+    if any(key not in OUR_METADATA_KEYS for file in weights.names for key in weights.open(file).metadata):
         places.append("the metadata of the weights")
     if places:
         yield HistoryFault(f"Text that may be private would be published: {', '.join(places)}.")

@@ -9,7 +9,7 @@ from huggingface_hub.utils import validate_repo_id
 
 from eagle3_mla.console import warn
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.storage.checksums.hub import equals_the_hubs
+from eagle3_mla.model.storage.checksums.hub import matches_hub_hash
 
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN to a token that can write."
 _WEIGHT_SUFFIXES = (".safetensors", ".safetensors.index.json", ".bin", ".gguf")
@@ -83,7 +83,7 @@ def commit(repo: str, private: bool, files: Mapping[str, Path | bytes], outdated
         raise UserError(f"The push to {repo} failed ({_reason(error)}).") from error
     try:
         wrong = [
-            name for name, content in files.items() if not equals_the_hubs(content, repo, name, made.oid)
+            name for name, content in files.items() if not matches_hub_hash(content, repo, name, made.oid)
         ]
     except UserError as error:
         raise UserError(

@@ -25,7 +25,7 @@ def path(tmp_path):
 def test_rows_are_those_that_were_written_even_once_the_file_is_deleted(path, rows):
     file = SafetensorsFile(path, keep_open=True)
     path.unlink()
-    assert file.notes == {"settings": "stamp"}
+    assert file.metadata == {"settings": "stamp"}
     for name, tensor in TENSORS.items():
         assert file.read(name).tolist() == tensor.tolist()
         wanted = range(len(tensor))[rows]

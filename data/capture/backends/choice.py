@@ -22,7 +22,7 @@ from eagle3_mla.model.machine import Memory, free_disk
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.sizes import TargetSize
-from eagle3_mla.model.target.streaming.meeting import agreed_machine
+from eagle3_mla.model.target.streaming.rendezvous import agreed_machine
 from eagle3_mla.model.target.tensor_check import check_tensors
 from eagle3_mla.recipe import Recipe
 

@@ -25,7 +25,7 @@ from eagle3_mla.model.host_memory import HostArena
 from eagle3_mla.model.target.loading import final_norm
 from eagle3_mla.model.target.streaming.copy_threads import CopyThreads, readable_on_host, threads_on
 from eagle3_mla.model.target.streaming.layer_pass import stream_layers
-from eagle3_mla.model.target.streaming.meeting import current_node
+from eagle3_mla.model.target.streaming.rendezvous import current_node
 from eagle3_mla.model.target.streaming.weight_pass import WeightSource
 
 SHARDS_IN_FLIGHT = 3  # that the writer holds at once

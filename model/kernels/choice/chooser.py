@@ -60,11 +60,11 @@ class Chooser:
         if forced and verdicts[forced].kind != "agrees":
             raise UserError(
                 f"The {forced} kernel for {case} was asked for, but it {verdicts[forced].kind}: "
-                f"{verdicts[forced].detail}. Set kernels and train.attention to auto, which passes over it."
+                f"{verdicts[forced].detail}. Set kernels and train.attention to auto, which skips it."
             )
         for name, verdict in verdicts.items():
             if verdict.kind not in ("agrees", "does not apply"):
-                warn(f"The {name} kernel for {case} {verdict.kind}, and is passed over: {verdict.detail}.")
+                warn(f"The {name} kernel for {case} {verdict.kind}, and is skipped: {verdict.detail}.")
         seconds = {name: verdict.seconds for name, verdict in verdicts.items() if verdict.kind == "agrees"}
         chosen = forced or min(seconds, key=seconds.__getitem__)
         if self.record and not forced:
@@ -86,7 +86,7 @@ class Chooser:
                 if verdict.kind == "crashes":
                     raise UserError(
                         f"The {name} kernel for {case} crashed in its trial ({verdict.detail}). Run the same "
-                        "command again, which passes over it, or set kernels to torch."
+                        "command again, which skips it, or set kernels to torch."
                     )
         return {name: verdicts[name] for name in (PLAIN, *names)}
 

@@ -28,7 +28,7 @@ class Verdict:
 
     @property
     def is_cacheable(self) -> bool:
-        """Whether it may be cached. A missing package or compiler, or a full device, may be mended."""
+        """Whether it may be cached. A missing package or compiler, or a full device, may be fixed."""
         return self.kind not in ("fails", "does not apply")
 
 

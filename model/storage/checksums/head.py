@@ -1,6 +1,6 @@
 """The checksums of a head.
 
-Its weights file carries those of its tensors and of its config in its metadata, which engines pass over. So
+Its weights file carries those of its tensors and of its config in its metadata, which engines ignore. So
 they travel with it, to the Hub too. A run also records the checksums of the files of `head/` and of each
 checkpoint.
 """
@@ -28,8 +28,8 @@ EXPORT_RECORD = StoredFormat("eagle3-mla export record", 1, checked=True)
 WEIGHTS_OF = {"config.json": WEIGHTS, mistral.PARAMS: mistral.WEIGHTS}  # by a head's config file
 HEAD_FILES = (*WEIGHTS_OF, *WEIGHTS_OF.values())
 _TENSORS, _CONFIG = "eagle3_mla_tensors_checksum", "eagle3_mla_config_checksum"
-TARGET_NOTE = "eagle3_mla_target"  # see model/target_fingerprint.py
-OUR_NOTES = ("format", _TENSORS, _CONFIG, TARGET_NOTE)
+TARGET_KEY = "eagle3_mla_target"  # see model/target_fingerprint.py
+OUR_METADATA_KEYS = ("format", _TENSORS, _CONFIG, TARGET_KEY)
 
 
 class EditedConfig(Damaged):
@@ -40,23 +40,23 @@ def save_checked(
     tensors: dict[str, Tensor], config: Mapping[str, Any], path: Path, trained_for: str | None = None
 ) -> None:
     """Write the weights of a head with this config. `trained_for` is its target's fingerprint."""
-    notes = {"format": "pt", _CONFIG: fingerprint(config), _TENSORS: fingerprint(None)}
-    notes |= {TARGET_NOTE: trained_for} if trained_for else {}
-    save_file(tensors, path, notes)
+    metadata = {"format": "pt", _CONFIG: fingerprint(config), _TENSORS: fingerprint(None)}
+    metadata |= {TARGET_KEY: trained_for} if trained_for else {}
+    save_file(tensors, path, metadata)
     written = SafetensorsFile(path)
-    written.replace_notes(notes | {_TENSORS: written.checksum()})
+    written.replace_metadata(metadata | {_TENSORS: written.checksum()})
 
 
-def head_notes(head: str | Path) -> Mapping[str, str]:
+def head_metadata(head: str | Path) -> Mapping[str, str]:
     """Return the metadata of a head's weights file. A head in shards has none of ours."""
     files = ModelFiles(head)
     name = WEIGHTS_OF[config_file(files)]
-    return TensorFiles.of(files).open(name).notes if files.find(name) else {}
+    return TensorFiles.of(files).open(name).metadata if files.find(name) else {}
 
 
 def was_written_with(head: str | Path, config: Mapping[str, Any]) -> bool:
     """Return whether the head's weights carry the checksum of this config."""
-    return head_notes(head).get(_CONFIG) == fingerprint(config)
+    return head_metadata(head).get(_CONFIG) == fingerprint(config)
 
 
 def verify_head(head: str | Path) -> bool:
@@ -72,13 +72,16 @@ def verify_head(head: str | Path) -> bool:
         weights = SafetensorsFile(path)
     except UserError as error:
         raise DamagedWeights(str(error)) from error
-    if weights.notes.get(_TENSORS) not in (None, weights.checksum() if _TENSORS in weights.notes else None):
+    if weights.metadata.get(_TENSORS) not in (
+        None,
+        weights.checksum() if _TENSORS in weights.metadata else None,
+    ):
         raise Damaged(path, CHANGED, "Fetch or export the head again.")
-    if weights.notes.get(_CONFIG) not in (None, fingerprint(files.json(config))):
+    if weights.metadata.get(_CONFIG) not in (None, fingerprint(files.json(config))):
         raise EditedConfig(
             files.require(config), CHANGED, "Unless you edited it, fetch or export the head again."
         )
-    return _TENSORS in weights.notes
+    return _TENSORS in weights.metadata
 
 
 def _run_record(folder: Path) -> tuple[Mapping[str, Checksum], str] | None:

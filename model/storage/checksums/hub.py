@@ -12,7 +12,7 @@ from eagle3_mla.model.storage.hub_requests import ask_hub
 _SHA256_DIGITS = 64
 
 
-def equals_the_hubs(content: Path | bytes, repo: str, file: str, revision: str | None) -> bool:
+def matches_hub_hash(content: Path | bytes, repo: str, file: str, revision: str | None) -> bool:
     """False also if the Hub has no such file. A large file goes by its SHA-256, others by their git id."""
     address = hf_hub_url(repo, file, revision=revision)
     found = ask_hub(f"The hash of {file} of {repo}", lambda: get_hf_file_metadata(address))

@@ -7,10 +7,10 @@ from contextlib import ExitStack, suppress
 from filelock import FileLock
 
 from eagle3_mla.atomic import write_text
+from eagle3_mla.cache_folder import cache_folder
 from eagle3_mla.console import progress
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import fingerprint
-from eagle3_mla.model.kernels.choice.records import cache_folder
 from eagle3_mla.model.storage.safetensors_file import SafetensorsFile
 
 _READERS = 8

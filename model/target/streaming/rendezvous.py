@@ -10,33 +10,33 @@ from eagle3_mla.model.machine import Machine
 from eagle3_mla.model.target.streaming.node import Node, join_node
 from eagle3_mla.model.target.streaming.weight_cache import WEIGHT_CACHE
 
-_meetings: list[tuple[Node, Machine]] = []  # at most one
+_active: list[tuple[Node, Machine]] = []  # at most one
 
 
 @contextmanager
-def meeting(device: torch.device) -> Iterator[Node]:
+def rendezvous(device: torch.device) -> Iterator[Node]:
     """Wait for the node's other ranks. A rank that fails in the block leaves the node."""
     node = join_node(Launch.from_environment())
     if node.size == 1:  # nothing is recorded, so threads of one process may each capture
         yield node
         return
-    assert not _meetings, "meetings do not nest"
+    assert not _active, "a rendezvous does not nest"
     with node.leaving_on_error():
-        _meetings.append((node, _least_machine(node, device)))
+        _active.append((node, _least_machine(node, device)))
         try:
             yield node
         finally:
-            _meetings.pop()
+            _active.pop()
 
 
 def current_node() -> Node:
-    """Return the node of the meeting. Outside one, a rank is alone."""
-    return _meetings[0][0] if _meetings else Node()
+    """Return the node of the rendezvous. Outside one, a rank is alone."""
+    return _active[0][0] if _active else Node()
 
 
 def agreed_machine(device: torch.device) -> Machine:
     """Return the memory that every rank had free when they met, so that all come to the same choices."""
-    return _meetings[0][1] if _meetings else _least_machine(Node(), device)
+    return _active[0][1] if _active else _least_machine(Node(), device)
 
 
 def _least_machine(node: Node, device: torch.device) -> Machine:
