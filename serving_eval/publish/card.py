@@ -100,6 +100,7 @@ class Card:
             "Accepted by position": " ".join(f"{share:.0%}" for share in results.by_position),
             "Speedup": results.speedup and f"{results.speedup:.2f}x",
         }
+        rows |= {f"Acceptance length, {mode}": f"{found:.2f}" for mode, found in results.by_mode.items()}
         if len(results.by_category) > 1:
             rows |= {
                 f"Acceptance length, {name}": f"{found:.2f}" for name, found in results.by_category.items()

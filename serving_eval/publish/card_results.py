@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from eagle3_mla.data.chat.modes import NOT_THINKING, THINKING
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import read_json
 from eagle3_mla.recipe.run_record import hub_name
@@ -26,6 +27,7 @@ class CardResults:
     interval: tuple[float, float] | None
     by_position: list[float]
     by_category: Mapping[str, float]
+    by_mode: Mapping[str, float]
     speedup: float | None
     estimate: bool
 
@@ -81,6 +83,7 @@ def _results(report: Mapping[str, Any], entry: Mapping[str, Any]) -> CardResults
     if not conditions.prompts.startswith("builtin:"):  # the names are the user's, or those of their files
         word = "source" if conditions.source == "features" else "category"
         categories = {f"{word} {number}": length for number, length in enumerate(categories.values(), 1)}
+    modes = {name: found["acceptance_length"] for name, found in entry.get("acceptance_by_mode", {}).items()}
     return CardResults(
         conditions=replace(conditions, target="", prompts=prompts or local, device=device),
         shape=entry["shape"] and TreeShape(**entry["shape"]),
@@ -88,6 +91,7 @@ def _results(report: Mapping[str, Any], entry: Mapping[str, Any]) -> CardResults
         interval=entry["acceptance_interval"] and tuple(entry["acceptance_interval"]),
         by_position=[float(share) for share in entry["acceptance_by_position"]],
         by_category={name: float(length) for name, length in categories.items() if length},
+        by_mode={name: float(modes[name]) for name in (THINKING, NOT_THINKING) if modes.get(name)},
         speedup=entry["speedup"] and float(entry["speedup"]),
         estimate=bool(report["estimate"]),
     )

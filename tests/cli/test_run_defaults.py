@@ -171,6 +171,14 @@ def test_a_run_without_a_record_gets_the_recipe_of_its_release(ship, archive, st
     assert (capture.mode, capture.disk_gb, recipe.data.path) == ("rolling", 1000, "mine.jsonl")
 
 
+def test_a_released_run_goes_on_reading_and_answering_its_rows_as_it_did():
+    stored_run("4.tar.xz", ["tokens"], **LONG)
+    data = load_recipe("kimi-k2.5", ["output_dir=run"]).data
+    assert (data.template_options, data.row_modes) == ({"thinking": False}, False)
+    assert (data.copies, data.join_results) == ("keep", False)
+    assert (data.regenerate.turns, data.regenerate.temperature, data.regenerate.top_p) == ("all", 0.6, 1)
+
+
 def test_an_edit_of_the_shipped_file_from_before_such_a_run_stays(ship):
     stored_run("4.tar.xz", ["tokens"], **LONG | {"template_options": {"thinking": True}})
     ship("kimi-k2.5", data={"path": "a/c", "template_options": {"thinking": True}})
