@@ -141,7 +141,7 @@ class RandomWeights(ModelWeights):
     `made` records the weights that were asked for.
     """
 
-    def __init__(self, config: dict[str, Any], pinned: bool = False) -> None:
+    def __init__(self, config: dict[str, Any]) -> None:
         self.config = parse_target_config(config, "generated")
         self._places = {}
         self.made: dict[str, StoredWeight] = {}

@@ -1,10 +1,11 @@
-"""The GPU tests, and the cases of `make bench-model` measured, as one table, within eight minutes.
+"""The kernel comparison, a short whole job, the cases of `make bench-model` and the GPU tests, as a table.
 
     make gpu-check
     python -m benchmarks.gpu_check [PART ...] [--dry-run]
 
-It installs nothing and needs no network. Each part runs in processes of its own, so a failure or a time-out
-costs only the rows that it had not reached. The measured speeds are kept for `eagle3-mla plan`.
+It installs nothing, needs no network and stops after eight minutes. Each part runs in processes of its own,
+so a failure or a time-out costs only the rows that it had not reached. The measured speeds are kept for
+`eagle3-mla plan`.
 """
 
 import argparse
@@ -27,9 +28,13 @@ from rich.text import Text
 
 ROOT = Path(__file__).parents[1]
 FAILED = "FAILED"  # begins the value of a row that fails the check
+NO_TIME = "not checked: the time was spent"
+_LATE = f"{FAILED}: not finished"
 TOTAL_SECONDS = 460
 # In the order of their worth, each with the most seconds that it may take. Triton's compiling is included.
 PARTS = {
+    "kernels": 240,
+    "job": 200,
     "training": 160,
     "capture": 90,
     "gpu_tests": 100,
@@ -115,7 +120,14 @@ def check(parts: list[str], dry_run: bool, seconds: float = TOTAL_SECONDS) -> li
             # A part that is asked for alone may take all the time.
             deadline = min(end, time.monotonic() + PARTS[part]) if len(parts) > 1 else end
             run = runner.test if part.endswith("_tests") else runner.measure
-            rows += run(part.removesuffix("_tests"), deadline)
+            found = (
+                run(part.removesuffix("_tests"), deadline) if deadline > time.monotonic() else [(part, _LATE)]
+            )
+            if deadline == end and len(parts) > 1:  # it had less than its own time, so being late is no fault
+                found = [
+                    (part, NO_TIME) if value.startswith(_LATE) else (name, value) for name, value in found
+                ]
+            rows += dict.fromkeys(found)
     return rows
 
 
@@ -136,6 +148,8 @@ def main() -> None:
     for row in rows:
         table.add_row(*map(Text, row))
     Console().print(table)
+    if left := [name for name, value in rows if value == NO_TIME]:
+        print(f"For the rest, run: python -m benchmarks.gpu_check {' '.join(left)}")
     sys.exit(1 if any(value.startswith(FAILED) for _, value in rows) else 0)
 
 

@@ -21,14 +21,16 @@ from rich.table import Table
 from benchmarks.decode import V2_LITE
 from benchmarks.generated_target import FP8, INT4
 from eagle3_mla.console import say, show
+from eagle3_mla.model.cost.decoding import Stack
+from eagle3_mla.model.cost.gpus import GPUS
+from eagle3_mla.model.cost.rates import Rates
 from eagle3_mla.model.head_files.folder import read_head_config
 from eagle3_mla.model.heads.config import derive_head_config
 from eagle3_mla.model.kernels.linear import linear
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.config_parser import parse_target_config
 from eagle3_mla.model.target_spec import TargetSpec
-from eagle3_mla.serving_eval.estimate.hardware import GPUS
-from eagle3_mla.serving_eval.estimate.round_cost import Rates, RoundCost, Stack
+from eagle3_mla.serving_eval.estimate.round_cost import RoundCost
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 from tests.fixtures.real_configs import REAL
 

@@ -1,4 +1,4 @@
-.PHONY: bench-train bench-model compile-kernels
+.PHONY: bench-train bench-model bench-host compile-kernels
 
 NEMO := build/nemo
 
@@ -9,7 +9,11 @@ bench-train: $(VENV)/.installed
 
 # The fused kernels are priced through their own launch code, which imports Triton.
 bench-model: $(VENV)/.triton-installed
+	$(BIN)/python -m benchmarks.cost.efficiencies
 	$(BIN)/python -m benchmarks.cost.model
+
+bench-host: $(VENV)/.installed
+	$(BIN)/python -m benchmarks.host
 
 # CUDA builds of torch bring a Triton of their own, which pip then leaves as it is.
 $(VENV)/.triton-installed: $(VENV)/.installed

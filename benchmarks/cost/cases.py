@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from benchmarks.decode import V2_LITE, SimulatedDecoder, random_pair
 from benchmarks.generated_target import FORMATS, KIMI, SMALL, RandomWeights
 from benchmarks.training_case import HEADS, Case, our_step
+from benchmarks.whole_job import JobSize
 from eagle3_mla.model.decoding.plain import DecoderSettings, Phase, PlainDecoder
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.config_parser import parse_target_config
@@ -34,6 +35,7 @@ class Sizes:
     sample_tokens: int  # of the samples that are captured
     batch_samples: int
     decoded: dict[str, Any]  # the target that decodes
+    job: JobSize
 
     @property
     def batch_tokens(self) -> int:
@@ -61,6 +63,8 @@ FULL = Sizes(
     sample_tokens=2048,
     batch_samples=4,
     decoded=V2_LITE,
+    # Kimi's width and vocabulary, which the host's work depends on, in 9 GB of weights.
+    job=JobSize(KIMI | FORMATS["INT4"] | {"num_hidden_layers": 7, "n_routed_experts": 8}, 512, 53),
 )
 _TINY_TARGET = SMALL | {
     "vocab_size": 256, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 8,
@@ -78,6 +82,12 @@ TINY = Sizes(
     sample_tokens=16,
     batch_samples=2,
     decoded=_TINY_TARGET,
+    job=JobSize(
+        _TINY_TARGET | FORMATS["INT4"] | {"vocab_size": 320},
+        20,
+        2,
+        ("draft.vocab_size=128", "train.dtype=float32"),
+    ),
 )
 
 
@@ -109,9 +119,9 @@ def optimizer_step(sizes: Sizes) -> tuple[Work, Work]:
     return gradients, optimizer.step
 
 
-def host_weights(config: TargetConfig, device: torch.device) -> RandomWeights:
+def host_weights(config: TargetConfig) -> RandomWeights:
     """With a small vocabulary, which no layer depends on."""
-    weights = RandomWeights(SMALL, pinned=device.type == "cuda")
+    weights = RandomWeights(SMALL)
     weights.config = replace(config, vocab_size=256)
     return weights
 
@@ -122,10 +132,13 @@ def expert_layers(config: TargetConfig, layers: int) -> TargetConfig:
 
 
 def streamed_layers(sizes: Sizes, layers: int, window: int) -> Iterator[Tensor]:
-    """`stream_layers` over the whole batches that `window` tokens hold. No disk takes part."""
-    weights = host_weights(expert_layers(sizes.streamed, layers), sizes.device)
+    """`stream_layers` over the whole batches that `window` tokens hold, which all have the same tokens.
+
+    No disk takes part.
+    """
+    weights = host_weights(expert_layers(sizes.streamed, layers))
     batches = [[sizes.sample_tokens] * sizes.batch_samples] * (window // sizes.batch_tokens)
-    tokens = torch.randint(256, (sizes.batch_tokens * len(batches),))
+    tokens = torch.randint(256, (sizes.batch_tokens,)).repeat(len(batches))
     return stream_layers(weights, tokens, batches, sizes.device, sizes.dtype)
 
 

@@ -8,17 +8,22 @@ A dry run takes tiny sizes on the CPU, with our kernels in Triton's interpreter.
 import argparse
 import importlib.util
 import json
+import math
+import shutil
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
-from benchmarks import decode, long_context, train_step
+from benchmarks import decode, long_context, train_step, whole_job
 from benchmarks.cost import cases, planned
 from benchmarks.cost.cases import FULL, TINY, Sizes, Work
 from benchmarks.gpu_check import FAILED
 from benchmarks.training_case import matmul_rate, our_step, seconds
+from eagle3_mla.model.cost.rates import H100_RATES
 from eagle3_mla.model.devices import describe_device, synchronize
 from eagle3_mla.model.kernels.choice.chooser import Chooser, choosing_with
 from eagle3_mla.model.kernels.choice.comparison import compare
@@ -27,6 +32,7 @@ from eagle3_mla.model.machine import Machine
 from eagle3_mla.train.plan.measured_speeds import store_speed
 
 Rows = Iterator[tuple[str, str]]
+_TOLERANCE = 0.02  # between two results in bfloat16 that were summed in different orders
 
 
 class Fastest(Chooser):
@@ -35,16 +41,21 @@ class Fastest(Chooser):
     def __init__(self, sizes: Sizes) -> None:
         super().__init__("auto" if sizes.device.type == "cuda" else "triton")
         self.chosen: dict[Case, str] = {}
+        self._reported: set[Case] = set()
 
     def decide(self, case: Case, forced: str | None) -> str:
         self.chosen[case] = super().decide(case, forced)
         return self.chosen[case]
 
     def rivals(self) -> Rows:
-        """Compared afresh, since the choice may have come from the cache. One of ours that is wrong fails."""
+        """Compare the cases that were met since the last call. One of our kernels that is wrong fails.
+
+        They are compared afresh, since the choice may have come from the cache.
+        """
         for case, chosen in self.chosen.items():
-            if case.operation.ranked:  # its candidates are not timed
+            if case in self._reported or case.operation.ranked:  # ranked candidates are not timed
                 continue
+            self._reported.add(case)
             rows = TRIAL_ROWS if case.device.type == "cuda" else 8
             verdicts = compare(case, list(case.operation.candidates), rows)
             words = [
@@ -53,14 +64,51 @@ class Fastest(Chooser):
                 for name, one in verdicts.items()
             ]
             ours = (one.kind for name, one in verdicts.items() if name.startswith("triton"))
-            is_sound = all(kind in ("agrees", "does not apply") for kind in ours)
-            yield str(case), f"{FAILED}: " * (not is_sound) + "; ".join(words)
+            is_valid = all(kind in ("agrees", "does not apply") for kind in ours)
+            yield str(case), _judged("; ".join(words), is_valid)
 
 
 def least_seconds(sizes: Sizes, *works: Work) -> list[float]:
     """The works run in turns. Their first run chooses and compiles kernels, and does not count."""
     rounds = [[seconds(work, sizes.device.type) for work in works] for _ in range(4 if sizes is FULL else 2)]
     return [min(times[1:]) for times in zip(*rounds, strict=True)]
+
+
+def kernels(sizes: Sizes) -> Rows:
+    """Compare every kernel of training and of capture with its rivals, at Kimi's widths."""
+    fastest = Fastest(sizes)
+    one_pack = replace(sizes, chat_step=sizes.packs[0])
+    with choosing_with(fastest):
+        for work in cases.optimizer_step(one_pack):
+            work()
+    del work
+    yield from fastest.rivals()
+    with choosing_with(fastest):
+        list(cases.streamed_layers(sizes, 1, sizes.batch_tokens))
+    yield from fastest.rivals()
+
+
+def job(sizes: Sizes) -> Rows:
+    """Run the real pipeline twice. Both runs have the same batches, so their losses must agree."""
+    losses = {}
+    with tempfile.TemporaryDirectory() as folder:
+        whole_job.write_inputs(Path(folder), sizes.job)
+        for mode in ("stored", "online"):
+            outcome = whole_job.run_job(Path(folder), sizes.job, mode)
+            shutil.rmtree(Path(folder, mode))
+            losses[mode] = torch.tensor(outcome.losses)
+            step = f"{1e3 * outcome.step_seconds:,.0f} ms a step"
+            step += f", {1e3 * outcome.waiting_seconds:,.0f} of them waiting for data"
+            if mode == "stored":
+                step += f"; capture at {outcome.capture_tokens_per_second:,.0f} tokens/s"
+            yield f"A whole job, {mode}", f"{outcome.seconds:,.0f} s; {step}"
+    is_whole = len(losses["stored"]) == len(losses["online"]) == whole_job.STEPS
+    apart = float((losses["online"] / losses["stored"] - 1).abs().max()) if is_whole else math.inf
+    yield "Its losses, online against stored", _judged(f"{apart:.2%} apart at most", apart <= _TOLERANCE)
+
+
+def _judged(value: str, passes: bool) -> str:
+    return value if passes else f"{FAILED}: {value}"
 
 
 def training(sizes: Sizes) -> Rows:
@@ -71,7 +119,9 @@ def training(sizes: Sizes) -> Rows:
         setting, fused = f"kernels={chooser.setting}", chooser is fastest
         with choosing_with(chooser):
             gradients, muon = least_seconds(sizes, *cases.optimizer_step(sizes))
-            speed = planned.step_seconds(sizes, fused) / (gradients + muon)
+            speed = planned.step_work(sizes, fused).seconds(H100_RATES, sizes.dtype, fused) / (
+                gradients + muon
+            )
             store_speed(device, "training", fused, speed)
             share = step.our_operations / (gradients + muon) / rate
             figures = f"{share:.0%} of the matmul rate, {speed:.2f}x the model's speed"
@@ -81,7 +131,6 @@ def training(sizes: Sizes) -> Rows:
                 (time,) = least_seconds(sizes, cases.pack(case, sizes))
                 figures = f"{1e3 * time:,.0f} ms, {case.our_operations / time / rate:.0%} of the matmul rate"
                 yield f"Pack {cases.pack_name(case)}, {setting}", figures
-    yield from fastest.rivals()
 
 
 def blocks(sizes: Sizes) -> Rows:
@@ -103,20 +152,28 @@ def capture(sizes: Sizes) -> Rows:
         with choosing_with(chooser):
             list(cases.streamed_layers(sizes, 1, sizes.batch_tokens))  # trials need room beside the window
             torch.cuda.empty_cache()
-            for _ in cases.streamed_layers(sizes, 2, window):
+            for stream in cases.streamed_layers(sizes, 2, window):  # noqa: B007
                 synchronize(sizes.device)
                 marks.append(time.perf_counter())
-            del _
+            first = stream[: sizes.batch_tokens].float()
+            last = stream[-sizes.batch_tokens :].float()
+            del stream
         torch.cuda.empty_cache()
         layer = marks[2] - marks[1]
-        speed = planned.layer_seconds(sizes, window, fused) / layer
+        batch = planned.layer_work(sizes).seconds(H100_RATES, sizes.dtype, fused)
+        speed = window / sizes.batch_tokens * batch / layer
         store_speed(describe_device(sizes.device), "capture", fused, speed)
         hours = sizes.streamed.layers * layer * 1e9 / window / 3600
         yield (
             f"Streamed layer, {window:,} tokens, kernels={chooser.setting}",
             f"{layer:.2f} s, {speed:.2f}x the model's speed; a billion tokens in {hours:,.0f} hours",
         )
-    yield from fastest.rivals()
+        # Both have the same tokens, and the last lies beyond what a 32-bit offset reaches.
+        apart = float((last - first).norm() / first.norm())
+        yield (
+            f"Its last batch against its first, kernels={chooser.setting}",
+            _judged(f"{apart:.2%} apart", apart <= _TOLERANCE),
+        )
 
 
 def decoding(sizes: Sizes) -> Rows:
@@ -153,7 +210,7 @@ def long_sample(sizes: Sizes) -> Rows:
 
 
 PARTS: dict[str, Callable[[Sizes], Rows]] = {
-    part.__name__: part for part in (training, capture, decoding, blocks, nemo, long_sample)
+    part.__name__: part for part in (kernels, job, training, capture, decoding, blocks, nemo, long_sample)
 }
 
 if __name__ == "__main__":

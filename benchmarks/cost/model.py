@@ -9,19 +9,19 @@ the method.
 """
 
 import argparse
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from rich.table import Table
 
 from benchmarks.cost import cases, planned, released
-from benchmarks.cost.cases import FULL, Work
+from benchmarks.cost.cases import FULL
 from benchmarks.cost.fake_gpu import FakeGpu
-from benchmarks.cost.modelled import Untried, modelled_gpu
+from benchmarks.cost.modelled import Untried, modelled_gpu, warm_trace
 from benchmarks.cost.pricing import Cost, by_operation, price
 from benchmarks.cost.trace import Trace
 from eagle3_mla.console import say, show
-from eagle3_mla.train.plan import rates
+from eagle3_mla.model.cost.rates import H100_RATES
 from eagle3_mla.train.plan.hours import Hours
 
 
@@ -37,13 +37,6 @@ class Priced:
     def add(self, name: str, trace: Trace, in_graph: bool = False) -> Cost:
         self.traces[name], self.costs[name] = trace, price(trace, in_graph)
         return self.costs[name]
-
-
-def warm_trace(gpu: FakeGpu, *works: Work) -> Iterator[Trace]:
-    """Of their second run."""
-    for work in works:
-        work()
-    return map(gpu.trace, works)
 
 
 def training(gpu: FakeGpu, found: Priced) -> None:
@@ -65,7 +58,7 @@ def training(gpu: FakeGpu, found: Priced) -> None:
     muon = found.add("Muon", update).seconds
     found.figures["Muon, of the release's measured time", "50%"] = f"{1e3 * muon / released.MUON_MS:.1%}"
     found.add("Gradients of a step on chats", gradients)
-    share = FULL.chat_step.our_operations / (price(gradients).seconds + muon) / rates.PRODUCT_FLOPS
+    share = FULL.chat_step.our_operations / (price(gradients).seconds + muon) / H100_RATES.flops
     found.figures["Optimizer step on chats, of the matmul rate", "65%"] = f"{share:.1%}"
     peak = max(gradients.peak_bytes, update.peak_bytes)
     found.figures["Its peak memory", ""] = f"{peak / 1e9:.1f} GB"
@@ -95,8 +88,8 @@ def capture(gpu: FakeGpu, found: Priced) -> None:
     found.figures["A billion tokens, hours: 61 such layers; a 3 GB/s disk", "35"] = "{:.1f}; {:.1f}".format(
         *hours
     )
-    found.figures["The same by `plan`, with the features written", "35"] = f"{Hours(plan).capture.total:.1f}"
-    found.figures["With two passes of training", "50"] = (
+    found.figures["The same by `plan`, with the host and the disk", "35"] = f"{Hours(plan).capture.total:.1f}"
+    found.figures["With two passes of training", "47"] = (
         f"{Hours(plan).capture.total + Hours(plan).training.total:.1f}"
     )
 

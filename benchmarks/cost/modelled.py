@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.cost.fake_cuda import fake_cuda
 from benchmarks.cost.fake_gpu import FakeGpu
-from benchmarks.cost.trace import Launch, bytes_of
+from benchmarks.cost.trace import Launch, Trace, bytes_of
 from eagle3_mla.model.kernels.choice.chooser import Chooser, choosing_with
 from eagle3_mla.model.kernels.choice.operation import PLAIN, TRITON, Case
 from eagle3_mla.model.kernels.triton.launch import KernelCall, intercepted
@@ -45,3 +45,10 @@ def modelled_gpu(
 
     with fake_cuda(architecture) as gpu, choosing_with(chooser), intercepted(record):
         yield gpu
+
+
+def warm_trace(gpu: FakeGpu, *works: Callable[[], object]) -> Iterator[Trace]:
+    """Trace the second run of each work."""
+    for work in works:
+        work()
+    return map(gpu.trace, works)

@@ -1,4 +1,4 @@
-"""What `plan`'s closed forms give for the shared cases, to set beside the traced and the measured figures."""
+"""What `plan` counts for the shared cases, to set beside the traced and the measured figures."""
 
 import math
 from pathlib import Path
@@ -7,10 +7,10 @@ from tempfile import TemporaryDirectory
 from benchmarks.cost.cases import Sizes, expert_layers
 from benchmarks.training_case import Case
 from eagle3_mla.data.capture.backends.memory import CaptureMemory
+from eagle3_mla.model.cost.stages import StageWork
 from eagle3_mla.model.machine import Machine
 from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe import load_recipe
-from eagle3_mla.train.plan.capture_cost import CaptureCost
 from eagle3_mla.train.plan.data_size import Amount, ExpectedData
 from eagle3_mla.train.plan.hardware import Hardware
 from eagle3_mla.train.plan.needs import Plan
@@ -33,15 +33,14 @@ def training_cost(case: Case, *settings: str) -> TrainingCost:
     return TrainingCost.of(load_recipe(RECIPE, [*given, *settings]), case.config, data)
 
 
-def step_seconds(sizes: Sizes, fused: bool) -> float:
-    cost = training_cost(sizes.chat_step, f"train.pack_rows={sizes.pack_rows}")
-    return cost.step_seconds(sizes.dtype, 1, fused)
+def step_work(sizes: Sizes, fused: bool) -> StageWork:
+    return training_cost(sizes.chat_step, f"train.pack_rows={sizes.pack_rows}").step_work(1, fused)
 
 
-def layer_seconds(sizes: Sizes, window: int, fused: bool) -> float:
+def layer_work(sizes: Sizes) -> StageWork:
+    """Return one batch's work in one streamed layer."""
     layer = expert_layers(sizes.streamed, 1)
-    cost = CaptureCost(layer, sizes.dtype, sizes.sample_tokens, sizes.batch_tokens, fused)
-    return window * cost.streamed_seconds(window)
+    return StageWork.of_capture(layer, sizes.batch_tokens, sizes.sample_tokens, streamed=True)
 
 
 def stream_tokens(sizes: Sizes, gpu_bytes: float) -> int:
@@ -51,7 +50,7 @@ def stream_tokens(sizes: Sizes, gpu_bytes: float) -> int:
 
 
 def billion_tokens(kernels: str) -> Plan:
-    """`eagle3-mla plan kimi-k2.5 --gpu-memory 80 --tokens 1e9`."""
+    """`eagle3-mla plan kimi-k2.5 --hardware H100 --tokens 1e9`."""
     with TemporaryDirectory() as folder:
         recipe = offline_recipe(RECIPE, Path(folder), f"kernels={kernels}")
         hardware = Hardware.assumed(recipe, 1, 80, 256, None, 3, None)

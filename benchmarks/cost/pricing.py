@@ -1,13 +1,13 @@
-"""From a trace to seconds, at the rates of `train/plan/rates.py`."""
+"""From a trace to seconds, at an H100's rates."""
 
 from collections import Counter
 from dataclasses import astuple, dataclass
 
 from benchmarks.cost.trace import Launch, Trace
-from eagle3_mla.train.plan import rates
+from eagle3_mla.model.cost.rates import H100_RATES, ISSUE_SECONDS, PAGEABLE_COPY_SPEED, PINNED_COPY_SPEED
 
 _PARTS = {"product": "products", "attention": "attention", "other": "other"}  # the rest are copies
-_SPEEDS = {"pinned copy": rates.PINNED_COPY_SPEED, "pageable copy": rates.PAGEABLE_COPY_SPEED}
+_SPEEDS = {"pinned copy": PINNED_COPY_SPEED, "pageable copy": PAGEABLE_COPY_SPEED}
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,15 @@ class Cost:
 
 def launch_seconds(launch: Launch) -> float:
     """Its arithmetic or its bytes, whichever takes longer."""
-    rate = rates.PRODUCT_FLOPS
+    rate = H100_RATES.flops
     if launch.kind == "attention":
-        rate = rates.TRITON_ATTENTION_FLOPS if launch.name.startswith("Triton") else rates.ATTENTION_FLOPS
-    computing = launch.flops / (rates.FLOAT32_FLOPS if launch.float32 else rate)
-    return max(computing, launch.bytes / _SPEEDS.get(launch.kind, rates.MEMORY_SPEED))
+        rate = (
+            H100_RATES.triton_attention_flops
+            if launch.name.startswith("Triton")
+            else H100_RATES.flash_attention_flops
+        )
+    computing = launch.flops / (H100_RATES.float32_flops if launch.float32 else rate)
+    return max(computing, launch.bytes / _SPEEDS.get(launch.kind, H100_RATES.memory_speed))
 
 
 def price(trace: Trace, in_graph: bool = False, fitted: bool = True) -> Cost:
@@ -52,7 +56,8 @@ def price(trace: Trace, in_graph: bool = False, fitted: bool = True) -> Cost:
     outlast the rest. Those from pageable memory keep the host from issuing anything else. Without `fitted`,
     launches and the host cost nothing.
     """
-    gap, issuing = rates.LAUNCH_SECONDS * fitted, rates.HOST_SECONDS * (fitted and not in_graph)
+    gap = H100_RATES.operation_seconds if fitted else 0
+    issuing = ISSUE_SECONDS if fitted and not in_graph else 0
     parts: Counter[str] = Counter()
     clocks, ends, background = {"host": 0.0, "main": 0.0, "side": 0.0}, {}, 0.0
     for place, launch in enumerate(trace.launches):

@@ -152,7 +152,7 @@ def _objectives() -> Iterator[tuple[str, VocabularySample | None]]:
 
 @torch.no_grad()
 def _capture(widths: Widths, dtype: torch.dtype) -> None:
-    weights = host_weights(replace(widths.target, experts=_fewer(widths.target.experts)), CUDA)
+    weights = host_weights(replace(widths.target, experts=_fewer(widths.target.experts)))
     list(stream_layers(weights, torch.zeros(16, dtype=torch.long), [[16]], CUDA, dtype))
     target = load_target(weights, dtype_name(dtype), [CUDA], widen=True)
     list(capture_resident(target, [_SAMPLE], widths.head.aux_layers, 8192))
@@ -161,7 +161,7 @@ def _capture(widths: Widths, dtype: torch.dtype) -> None:
 @torch.no_grad()
 def _decode(widths: Widths, dtype: torch.dtype) -> None:
     """With every class of token count, and a context in which sparse attention selects."""
-    target = load_target(host_weights(widths.target, CUDA), dtype_name(dtype), [CUDA])
+    target = load_target(host_weights(widths.target), dtype_name(dtype), [CUDA])
     with torch.device(CUDA):
         head = _head(widths.head).to(CUDA, dtype).requires_grad_(False)
     decoder = SpeculativeDecoder(target, head, TreeShape.of(3), DecoderSettings(32, 4096))

@@ -9,8 +9,8 @@ from typer import Option
 from eagle3_mla.cli.commands.application import Version, new_app, run_app
 from eagle3_mla.cli.pipeline.eval_request import EvalRequest
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.cost.gpus import Parallelism
 from eagle3_mla.recipe.section import KernelSetting
-from eagle3_mla.serving_eval.estimate.hardware import Parallelism
 
 app = new_app()
 

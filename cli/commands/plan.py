@@ -9,6 +9,7 @@ from eagle3_mla.cli.commands.application import JsonFile, Overrides, RecipeName,
 from eagle3_mla.cli.pipeline.run_defaults import load_recipe
 from eagle3_mla.console import say
 from eagle3_mla.manifest import write_json
+from eagle3_mla.model.cost.gpus import GPUS
 
 app = new_app()
 
@@ -28,9 +29,13 @@ def plan(
     recipe_name: RecipeName,
     overrides: Overrides = None,
     tokens: Annotated[float | None, _number("N", "Tokens in the data, as in 2e8. Default: counted.")] = None,
+    hardware: Annotated[
+        str | None, typer.Option(metavar="[Nx]GPU", help=f"The GPUs, as in 8xH100: {', '.join(GPUS)}.")
+    ] = None,
     gpus: Annotated[
-        int, typer.Option(metavar="N", min=1, help="Ranks that share the work, 8 to a node.")
-    ] = 1,
+        int | None,
+        typer.Option(metavar="N", min=1, help="Ranks that share the work, 8 to a node. Default: 1."),
+    ] = None,
     gpu_memory: Annotated[float | None, _number("GB", "Of each GPU. Default: this machine's.")] = None,
     host_memory: Annotated[float | None, _number("GB", "For all ranks. Default: this machine's.")] = None,
     free_disk: Annotated[float | None, _number("GB", "Default: this machine's.")] = None,
@@ -43,7 +48,7 @@ def plan(
 ) -> None:
     """Say what a recipe needs in memory, disk and time, and what to change if it will not fit.
 
-    Of the target it reads only the config. It writes nothing but the --json file.
+    It downloads no weights, and writes nothing but the --json file.
     """
     recipe = load_recipe(recipe_name, overrides or ())
     from eagle3_mla.cli.pipeline import plan as planning
@@ -51,6 +56,7 @@ def plan(
     result = planning.plan(
         recipe,
         tokens=tokens,
+        hardware=hardware,
         gpus=gpus,
         gpu_memory=gpu_memory,
         host_memory=host_memory,

@@ -10,11 +10,11 @@ from typing import Any, get_args
 
 from eagle3_mla.atomic import write_text
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.cost.gpus import Parallelism
 from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe.run_record import find_origin, head_in
 from eagle3_mla.recipe.section import KernelSetting
 from eagle3_mla.revision import split_revision
-from eagle3_mla.serving_eval.estimate.hardware import Parallelism
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
 Name = str | Path

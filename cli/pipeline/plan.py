@@ -56,7 +56,8 @@ def plan(
     recipe: Recipe,
     *,
     tokens: float | None = None,
-    gpus: int = 1,
+    hardware: str | None = None,
+    gpus: int | None = None,
     gpu_memory: float | None = None,
     host_memory: float | None = None,
     free_disk: float | None = None,
@@ -68,10 +69,12 @@ def plan(
     numbers = (tokens, gpus, gpu_memory, host_memory, free_disk, disk_speed, tflops, cores)
     if wrong := [number for number in numbers if number is not None and not 0 < number < math.inf]:
         raise UserError(f"Every size and speed of a plan must be above 0, and {wrong[0]} is not.")
+    machine = Hardware.assumed(
+        recipe, gpus, gpu_memory, host_memory, free_disk, disk_speed, tflops, cores, hardware
+    )
     target = check_capture(recipe, config_only=True)
     if target.has_listing:
         check_unopened_weights(recipe, target)
-    hardware = Hardware.assumed(recipe, gpus, gpu_memory, host_memory, free_disk, disk_speed, tflops, cores)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         data = expected_data(recipe, tokens, Path(scratch) / "given")
         counted = {recipe.data.model_dump_json(): data}
@@ -84,7 +87,7 @@ def plan(
                 counted[key] = data.under(changed) if data.store and not again.store else again
             return Plan(changed, target, counted[key], hardware)
 
-        found = replan({}, hardware)
+        found = replan({}, machine)
         return _result(found, advise(found, replan))
 
 

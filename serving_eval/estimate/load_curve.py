@@ -7,13 +7,15 @@ import torch
 
 from eagle3_mla.console import human_bytes
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.cost.decoding import Stack
+from eagle3_mla.model.cost.rates import Rates
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.machine import USABLE
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.families.lookup import family_of
 from eagle3_mla.model.target.sizes import TargetSize
-from eagle3_mla.serving_eval.estimate.hardware import Deployment
-from eagle3_mla.serving_eval.estimate.round_cost import Rates, RoundCost, Stack
+from eagle3_mla.serving_eval.estimate.deployment import Deployment
+from eagle3_mla.serving_eval.estimate.round_cost import RoundCost
 from eagle3_mla.serving_eval.report.results import LoadPoint, Speed, Trial
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 

@@ -18,6 +18,7 @@ from eagle3_mla.data.stores.run_samples import open_features, run_of, trained_on
 from eagle3_mla.data.stores.selections import Selection
 from eagle3_mla.data.stores.tokens import Sample, Split, TokenStore
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.cost.gpus import Parallelism
 from eagle3_mla.model.decoding.not_finite import NotFinite
 from eagle3_mla.model.decoding.sampling import GREEDY, Sampling
 from eagle3_mla.model.devices import describe_device, dtype_name
@@ -27,7 +28,7 @@ from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.ttt.teacher import Teacher
 from eagle3_mla.recipe.run_record import find_origin
 from eagle3_mla.recipe.schema import RunFolder
-from eagle3_mla.serving_eval.estimate.hardware import Deployment, Parallelism
+from eagle3_mla.serving_eval.estimate.deployment import Deployment
 from eagle3_mla.serving_eval.estimate.load_curve import EstimatedServer, fitted
 from eagle3_mla.serving_eval.evaluate.conversations import conversations, prompts_in
 from eagle3_mla.serving_eval.evaluate.recommendation import recommend

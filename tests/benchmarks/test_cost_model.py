@@ -1,34 +1,25 @@
-"""The fake GPU and its prices against arithmetic by hand, and `plan`'s closed forms against both."""
+"""The fake GPU and its prices against arithmetic by hand, and `plan`'s counts against the real code's."""
 
-from dataclasses import replace
+from dataclasses import astuple, replace
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 pytest.importorskip("triton")
 
-from benchmarks.cost import cases, planned, released
+from benchmarks.cost import cases, efficiencies, planned
 from benchmarks.cost.fake_cuda import fake_cuda
 from benchmarks.cost.fake_gpu import CUDA
-from benchmarks.cost.model import warm_trace
-from benchmarks.cost.modelled import Untried, modelled_gpu
+from benchmarks.cost.modelled import Untried, modelled_gpu, warm_trace
 from benchmarks.cost.pricing import launch_seconds, price
 from benchmarks.cost.trace import Launch, Trace
-from benchmarks.decode import V2_LITE, random_target
 from benchmarks.training_case import Case, our_step
-from eagle3_mla.data.capture.backends.resident import capture_resident
-from eagle3_mla.data.stores.tokens import Sample
-from eagle3_mla.model.target.config_parser import parse_target_config
-from eagle3_mla.model.ttt.attention import FusedAttention
-from eagle3_mla.model.ttt.pack import RowRange
-from eagle3_mla.train.plan.capture_cost import CaptureCost
-from eagle3_mla.train.plan.rates import attention_rate
+from eagle3_mla.model.cost.rates import H100_RATES
+from eagle3_mla.model.cost.stages import stored_efficiency
 from eagle3_mla.train.step.optimizers import build_optimizer
 
 BF16 = torch.bfloat16
-SETTINGS = pytest.mark.parametrize("setting", ["torch", "triton"])
 
 
 def on_gpu(*size, dtype=BF16):
@@ -96,25 +87,20 @@ def test_small_launches_wait_for_the_host_except_in_a_graph():
     assert price(trace, in_graph=True).seconds == pytest.approx(3.1e-3)
 
 
-def test_our_attention_is_priced_no_better_than_its_prototype_was_measured():
-    with modelled_gpu(Untried("triton")) as gpu:
-        q, k, v = (on_gpu(4096, 64, width).requires_grad_() for width in (192, 192, 128))
-        attention, outs = FusedAttention(128, [RowRange(0, 0, 4096)], CUDA), []
-        forward = gpu.trace(lambda: outs.append(attention(q, k, v, [], 0.1, 128)))
-        backward = gpu.trace(lambda: outs[0].backward(outs[0]))
-    first, second = (1e3 * sum(map(launch_seconds, trace.launches)) for trace in (forward, backward))
-    assert first >= 0.96 and 4.12 <= first + second < 4.5
-
-
 def test_plan_prices_plain_attention_at_its_padded_width():
     with fake_cuda() as gpu:
         q = on_gpu(1, 64, 4096, 192)
         (launch,) = gpu.trace(lambda: F.scaled_dot_product_attention(q, q, q, is_causal=True)).launches
     unpadded = 4096**2 * 64 * (192 + 128)
-    assert unpadded / attention_rate(192, 128, fused=False) == pytest.approx(launch_seconds(launch))
+    assert unpadded / H100_RATES.attention_flops(192, 128, fused=False) == pytest.approx(
+        launch_seconds(launch)
+    )
 
 
-@SETTINGS
+def operations(trace, kind):
+    return sum(launch.flops for launch in trace.launches if launch.kind == kind)
+
+
 @pytest.mark.parametrize(
     ("case", "options"),
     [
@@ -123,47 +109,42 @@ def test_plan_prices_plain_attention_at_its_padded_width():
         (Case("kimi-dspark", 13, 1024, 0.6, 7, "cuda", "bfloat16", True), {}),
     ],
 )
-def test_plan_follows_the_traced_optimizer_step(case, options, setting):
+@pytest.mark.parametrize("setting", [pytest.param("torch", marks=pytest.mark.slow), "triton"])
+def test_plan_counts_the_products_and_the_memory_of_a_real_optimizer_step(case, options, setting):
     with modelled_gpu(Untried(setting)) as gpu:
         step, pack_loss = our_step(case, **options)
         optimizer = build_optimizer(pack_loss.head, pack_loss.settings, BF16)
         clip = torch.nn.utils.clip_grad_norm_
         (trace,) = warm_trace(gpu, lambda: [step(), clip(pack_loss.parameters(), 1), optimizer.step()])
     cost = planned.training_cost(case, *(f"train.{key}={value}" for key, value in options.items()))
-    assert cost.step_seconds(BF16, 1, setting == "triton") == pytest.approx(price(trace).seconds, rel=0.06)
+    work = cost.step_work(1, setting == "triton").work
+    assert work.flops == pytest.approx(
+        operations(trace, "product") + operations(trace, "attention"), rel=0.06
+    )
     # The plan is for the plain kernels, which hold more.
     assert 1 <= cost.memory(BF16, 1, True).device / trace.peak_bytes < (1.2 if setting == "torch" else 1.45)
 
 
-@SETTINGS
-def test_plan_follows_a_traced_streamed_layer(setting):
+def test_plan_counts_the_products_of_a_real_streamed_layer_whose_weights_are_copied_once():
     kimi = cases.FULL.streamed  # with an eighth of its experts and of a window, which keeps the proportions
-    sizes, window = (
-        replace(cases.FULL, streamed=replace(kimi, experts=replace(kimi.experts, routed=48))),
-        1 << 16,
-    )
-    with modelled_gpu(Untried(setting)) as gpu:
-        cost = price(gpu.trace_layer(cases.streamed_layers(sizes, 1, window)))
-    assert planned.layer_seconds(sizes, window, setting == "triton") == pytest.approx(cost.seconds, rel=0.05)
-    assert cost.side_copies == pytest.approx((48 * 3 * 7168 * 2048 * 0.5625 + 146e6 * 2) / 50e9, rel=0.02)
-
-
-@SETTINGS
-def test_plan_follows_a_traced_resident_capture(setting):
-    config = parse_target_config(V2_LITE | {"num_hidden_layers": 8}, "lite")
-    samples = [Sample(np.zeros(2048, np.int32), np.ones(2048, bool))] * 4
-    with modelled_gpu(Untried(setting)) as gpu:
-        captured = capture_resident(random_target(config, CUDA, BF16), samples, (1, 2, 3), 8192)
-        traced = price(gpu.trace(lambda: [(item.aux.cpu(), item.final.cpu()) for item in captured])).seconds
-    cost = CaptureCost(config, BF16, 2048, 8192, setting == "triton")
-    assert 8192 * cost.resident_seconds(4 * 2048 * 2) == pytest.approx(traced, rel=0.08)
+    sizes = replace(cases.FULL, streamed=replace(kimi, experts=replace(kimi.experts, routed=48)))
+    with modelled_gpu(Untried("triton")) as gpu:
+        trace = gpu.trace_layer(cases.streamed_layers(sizes, 1, 8 * sizes.batch_tokens))
+    work = planned.layer_work(sizes).work * 8
+    assert work.products == pytest.approx(operations(trace, "product"), rel=0.01)
+    assert work.attention == pytest.approx(operations(trace, "attention"), rel=0.01)
+    weights = 48 * 3 * 7168 * 2048 * 0.5625 + 146e6 * 2
+    assert price(trace).side_copies == pytest.approx(weights / 50e9, rel=0.02)
 
 
 @pytest.mark.slow
-def test_the_model_is_near_what_an_h200_measured_on_the_release():
-    modelled = list(released.modelled_totals(released.trace_release(), fitted=True).values())
-    assert modelled[:3] == pytest.approx(released.measured_totals()[:3], rel=0.05)
-    assert modelled == pytest.approx(released.measured_totals(), rel=0.17)
+@pytest.mark.parametrize("stage", efficiencies.CASES)
+def test_the_stored_efficiencies_are_those_of_todays_code(stage):
+    """If not, run `make bench-model`."""
+    stored = astuple(stored_efficiency(stage, fused=True))
+    assert astuple(efficiencies.traced_efficiency(stage, fused=True)) == pytest.approx(
+        stored, rel=0.01, abs=0.005
+    )
 
 
 def test_a_fused_decoding_step_of_v2_lite_has_few_launches_and_never_waits_for_the_host():

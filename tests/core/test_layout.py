@@ -25,13 +25,14 @@ ORDER = {
     "model": ". kernels/choice kernels/triton kernels kernels/decoding kernels/triton/decoding kernels/k3 "
     "kernels/triton/k3 layers layers/k3 storage storage/checksums "
     "target/config.py target/families target target/streaming "
-    "decoding heads target_spec.py target_fingerprint.py head_files ttt blocks draft_methods.py",
+    "decoding heads target_spec.py target_fingerprint.py head_files ttt blocks draft_methods.py cost",
     "data": ". conversations rows requests sources migrations/tokens.py stores/tokens.py features "
     "stores/sample_keys.py "
     "stores/selections.py migrations stores chat run_inputs.py regenerate/self_prompts.py "
     "regenerate/conversation_replay.py regenerate/answer_store.py regenerate/row_keys.py "
     "migrations/answers.py regenerate prepare batches capture/backends capture providers",
-    "train": ". parallel step first_weights checkpoints tracking plan loop.py stage.py train_eagle3_mla.py",
+    "train": ". parallel step first_weights checkpoints tracking plan provider_setup.py loop.py stage.py "
+    "train_eagle3_mla.py",
     "serving_eval": "speculation report engines estimate evaluate compare check publish tree.py",
     "cli": "pipeline verify commands api.py main.py",
 }

@@ -7,10 +7,12 @@ import pytest
 from benchmarks import speedup_estimate
 from benchmarks.decode import V2_LITE
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.cost.decoding import Stack
+from eagle3_mla.model.cost.rates import Rates
 from eagle3_mla.model.target.config_parser import parse_target_config
 from eagle3_mla.serving_eval.estimate import load_curve
-from eagle3_mla.serving_eval.estimate.hardware import Deployment
-from eagle3_mla.serving_eval.estimate.round_cost import Rates, RoundCost, Stack
+from eagle3_mla.serving_eval.estimate.deployment import Deployment
+from eagle3_mla.serving_eval.estimate.round_cost import RoundCost
 from tests.fixtures.real_configs import REAL
 
 ONLY_READING = Rates(1.0, 1e30, operation_seconds=0, exchange_seconds=0)  # so seconds are bytes

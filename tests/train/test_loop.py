@@ -76,7 +76,9 @@ def test_a_packs_forward_and_backward_read_nothing_back_to_the_host(job, monkeyp
 def scripted_acceptance(monkeypatch, *lengths):
     script = iter(lengths)
     monkeypatch.setattr(
-        loop, "measure_held_out", lambda _, samples: HeldOut(len(samples), next(script), [0.5, 0.1], 1.0)
+        loop,
+        "measure_held_out",
+        lambda _, samples, *others: HeldOut(len(samples), next(script), [0.5, 0.1], 1.0),
     )
 
 

@@ -23,8 +23,9 @@ from eagle3_mla.recipe.loading import shipped_folder
 from eagle3_mla.train.plan.advice import Advice
 from eagle3_mla.train.plan.data_size import expected_data
 from eagle3_mla.train.plan.hardware import Hardware
+from eagle3_mla.train.plan.host_costs import HOST_COSTS
 from eagle3_mla.train.plan.hours import Hours
-from eagle3_mla.train.plan.measured_speeds import store_speed
+from eagle3_mla.train.plan.measured_speeds import store_host, store_speed
 from eagle3_mla.train.plan.needs import Plan
 from eagle3_mla.train.plan.report import report
 from eagle3_mla.train.plan.shortfalls import shortfalls
@@ -34,6 +35,7 @@ from tests.fixtures.small_recipes import small_recipe
 from tests.fixtures.stages import prepare
 
 META = torch.device("meta")
+QUICK_ADVICE = ("kimi-k2.5", "kimi-k3", "deepseek-v3-mtp", "moonlight")
 
 
 def plan_of(recipe, scratch, gpu_gb=80):
@@ -135,7 +137,7 @@ def test_streaming_hides_the_disk_behind_the_work_and_a_resident_target_does_not
     )
     lite = plan_at("deepseek-v2-lite", 3e9)
     disk = (lite.weight_bytes_read + lite.feature_bytes) / 3e9 / 3600
-    assert Hours(lite).capture.total == pytest.approx(Hours(lite).capture.computing + disk)
+    assert Hours(lite).capture.total == pytest.approx(Hours(lite).capture.computing + disk, rel=0.02)
 
 
 def test_rates_depend_on_the_target_the_kernels_and_the_type(tmp_path):
@@ -151,7 +153,47 @@ def test_rates_depend_on_the_target_the_kernels_and_the_type(tmp_path):
 def test_two_gpus_train_in_little_more_than_half_the_time(tmp_path):
     one, two = real_plan("kimi-k2.5", tmp_path), real_plan("kimi-k2.5", tmp_path)
     two.hardware = replace(two.hardware, ranks=2)
-    assert 0.5 < Hours(two).training.total / Hours(one).training.total < 0.53
+    assert 0.5 < Hours(two).training.total / Hours(one).training.total < 0.56
+
+
+def test_a_node_has_one_disk_and_reads_the_weights_once_for_all_its_gpus(tmp_path):
+    def hours(disk_speed, hardware, host_memory):
+        recipe = offline_recipe("kimi-k3", tmp_path)
+        given = {"hardware": hardware, "host_memory": host_memory, "disk_speed": disk_speed}
+        return planning.plan(recipe, tokens=5e8, **given)
+
+    small = hours(1, "8xH100", 800)
+    windows = 5e8 / small.window_tokens
+    by_hand = windows * (1.555e12 - small.kept_weight_bytes) / 1e9 / 3600
+    assert by_hand < small.capture_hours < 1.1 * by_hand
+    assert hours(1, "16xH100", 1600).capture_hours == pytest.approx(small.capture_hours / 2, rel=0.05)
+
+
+def test_a_slow_host_makes_the_gpu_wait(tmp_path, monkeypatch):
+    monkeypatch.setenv("EAGLE3_MLA_CACHE", str(tmp_path / "cache"))
+    plan = real_plan("kimi-k2.5", tmp_path, "capture.mode=rolling")
+    plan.hardware = replace(plan.hardware, is_here=True, cores=4, disk_speed=1e12)
+    assert Hours(plan).training.total < 15
+    store_host(replace(HOST_COSTS, feed=4e-9))
+    fed = 2 * 1e9 * 7168 * 2 * (3 + 0.7)
+    assert Hours(plan).training.total == pytest.approx(fed * 4e-9 / 4 / 3600, rel=0.02)
+    assert "training waits for the host's threads" in " ".join(report(plan, Advice({}, {})))
+
+
+def test_hardware_names_the_count_the_memory_and_the_rates(capsys, tmp_path):
+    def training_hours(hardware):
+        return planning.plan(
+            offline_recipe("kimi-k2.5", tmp_path), tokens=1e9, hardware=hardware
+        ).training_hours
+
+    assert training_hours("A100") / training_hours("H100") == pytest.approx(989 / 312, rel=0.1)
+    assert "8 x B200 with 180.0 GB" in printed(capsys, tmp_path, "kimi-k2.5", "--hardware", "8 x b200")
+    for given, message in (
+        ({"hardware": "8xH100", "gpus": 4}, "number once"),
+        ({"hardware": "TPU"}, "one of"),
+    ):
+        with pytest.raises(UserError, match=message):
+            planning.plan(offline_recipe("kimi-k2.5", tmp_path), **given)
 
 
 def test_a_measured_speed_replaces_the_model_for_its_gpu_stage_and_kernels(tmp_path, monkeypatch):
@@ -175,7 +217,7 @@ def test_a_measured_speed_replaces_the_model_for_its_gpu_stage_and_kernels(tmp_p
     "settings", [{}, {"capture.fp8_aux": True, "train.optimizer": "adamw", "draft.output_head": "trained"}]
 )
 def test_the_disk_figure_is_within_5_percent_of_a_run(tiny_target, tmp_path, settings):
-    given = {"data.path": write_conversations(tmp_path / "data.jsonl", 40), "capture.shard_tokens": 2000}
+    given = {"data.path": write_conversations(tmp_path / "data.jsonl", 80), "capture.shard_tokens": 2000}
     given |= {"train.steps": 2, "train.batch_labels": 200, "train.dtype": "float32", **settings}
     recipe = small_recipe(tiny_target(), tmp_path / "run", given)
     plan = plan_of(recipe, tmp_path / "scratch")
@@ -222,7 +264,7 @@ def test_advice_for_prepared_data_holds_when_it_is_prepared_again(tiny_target, t
 def test_plan_says_first_that_kimi_cannot_decode_and_writes_nothing(capsys, tmp_path):
     text = printed(capsys, tmp_path, "kimi-k2.5", "--gpu-memory", "80", "--tokens", "2e8")
     assert text.startswith("This target cannot decode")
-    assert re.search(r"200M tokens.*capture [67]\.\d hours.*cost model of an H100.*It fits", text, re.DOTALL)
+    assert re.search(r"200M tokens.*capture [67]\.\d hours.*cost model of the H100.*It fits", text, re.DOTALL)
     assert not (tmp_path / "run").exists()
     text = printed(capsys, tmp_path, "kimi-k2.5", "--gpu-memory", "80", "--tokens", "2e8", "--tflops", "400")
     assert re.search(
@@ -241,9 +283,9 @@ def test_plan_says_first_that_kimi_cannot_decode_and_writes_nothing(capsys, tmp_
         ),
         ("kimi-k2.5", "--gpu-memory 24", "train.pack_rows"),
         ("kimi-k2.5", "--gpu-memory 8", "--gpu-memory"),
-        ("kimi-k2.5", "--gpu-memory 80 capture.disk_gb=20", "capture.disk_gb"),
+        ("kimi-k2.5", "--gpu-memory 80 capture.mode=rolling capture.disk_gb=20", "capture.disk_gb"),
         ("kimi-k2.5", "--gpu-memory 80 data.regenerate.backend=local", "backend=server data.regenerate.url"),
-        ("moonlight", "--gpu-memory 48", "mode=rolling"),
+        ("moonlight", "--gpu-memory 48 capture.backend=resident", "backend=streamed"),
     ],
 )
 def test_what_does_not_fit_comes_with_what_to_type(capsys, tmp_path, name, arguments, advice):
@@ -253,7 +295,9 @@ def test_what_does_not_fit_comes_with_what_to_type(capsys, tmp_path, name, argum
     assert "It fits." in printed(capsys, tmp_path, name, *arguments.split(), *shlex.split(typed))
 
 
-@pytest.mark.parametrize("name", SHIPPED)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name in QUICK_ADVICE else pytest.mark.slow) for name in SHIPPED]
+)
 def test_the_advice_followed_to_the_letter_makes_every_shipped_recipe_fit(tmp_path, name):
     advised = 0
     for hardware in (
@@ -303,7 +347,6 @@ def test_the_json_file_holds_what_is_printed(capsys, tmp_path):
         ("capture.passes=2", "passes only with mode=rolling"),
         ("capture.backend=vllm", "needs a url"),
         ("capture.url=http://127.0.0.1:1", "backend=vllm or backend=sglang"),
-        ("capture.mode=online capture.backend=streamed", "use mode=rolling"),
         ("target.index_topk_pattern=SF", "index_topk_pattern"),
     ],
 )

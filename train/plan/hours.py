@@ -6,18 +6,13 @@ from dataclasses import dataclass
 import torch
 
 from eagle3_mla.data.capture.backends.streamed import COPIERS, SHARDS_IN_FLIGHT, windows_per_call
+from eagle3_mla.model.cost.rates import H100_RATES, PAGEABLE_COPY_SPEED, PINNED_COPY_SPEED, Rates
+from eagle3_mla.model.cost.stages import StageWork
 from eagle3_mla.model.target.streaming.prefetch import READERS
-from eagle3_mla.train.plan.capture_cost import CaptureCost
 from eagle3_mla.train.plan.hardware import cpu_flops
+from eagle3_mla.train.plan.host_costs import HOST_COSTS, HostCosts
 from eagle3_mla.train.plan.measured_speeds import Stage, measured_host, measured_speed
 from eagle3_mla.train.plan.needs import Plan
-from eagle3_mla.train.plan.rates import (
-    HOST_COSTS,
-    LINK_SPEED,
-    PAGEABLE_COPY_SPEED,
-    PINNED_COPY_SPEED,
-    HostCosts,
-)
 from eagle3_mla.train.plan.regeneration_cost import RegenerationCost
 from eagle3_mla.train.step.feed import reader_count
 from eagle3_mla.train.step.held_out import READ_AHEAD
@@ -61,9 +56,9 @@ class Hours:
         batch = settings.batch_size if settings.backend == "local" else settings.concurrency
         cost = RegenerationCost(plan.size, tokens, answers, plan.data.mean_length, batch)
         if settings.backend == "server":
-            return cost.server_seconds() / 3600
+            return cost.server_seconds(self._rates) / 3600
         if plan.on_gpu:
-            return cost.local_seconds(plan.target_dtype) / 3600
+            return cost.local_seconds(self._rates, plan.target_dtype) / 3600
         return cost.flops / cpu_flops(plan.target_dtype) / 3600
 
     @property
@@ -93,7 +88,9 @@ class Hours:
         )
         if plan.on_gpu:  # every rank gets the whole checkpoint, its part from the host and the rest by link
             share = 1 / plan.hardware.machine.ranks
-            seconds = plan.size.all_layer_bytes * max(share / PINNED_COPY_SPEED, (1 - share) / LINK_SPEED)
+            seconds = plan.size.all_layer_bytes * max(
+                share / PINNED_COPY_SPEED, (1 - share) / self._rates.link_speed
+            )
             host = max(host, plan.readings * seconds / 3600)
         saved = plan.windows * plan.saved_bytes if plan.traits.holds_windows else 0
         disk = self._disk(read + written - last) + saved / plan.hardware.disk_speed / 3600
@@ -118,29 +115,29 @@ class Hours:
         if plan.on_gpu and hardware.ranks > 1:
             # Gradients are summed and weights sent back after each step, and no work hides either.
             others = 1 - 1 / hardware.ranks
-            computing += plan.training.steps * 12 * plan.training.trained * others / LINK_SPEED / 3600
+            computing += (
+                plan.training.steps * 12 * plan.training.trained * others / self._rates.link_speed / 3600
+            )
             if plan.traits.holds_windows:  # states go up to a GPU, across, and down again
-                computing += self._on_each_rank(fed * others * (2 / PINNED_COPY_SPEED + 1 / LINK_SPEED))
+                computing += self._on_each_rank(
+                    fed * others * (2 / PINNED_COPY_SPEED + 1 / self._rates.link_speed)
+                )
         return StageHours(computing, host, self._disk(plan.feature_bytes_read), pauses)
 
     @property
     def capture_rate(self) -> Rate:
         plan = self.plan
         length = plan.data.mean_length
-        batch = max(plan.recipe.capture.batch_tokens, round(length))
-        cost = CaptureCost(plan.weights.config, plan.target_dtype, length, batch, self._fused)
-        if plan.backend == "streamed":
-            seconds = cost.streamed_seconds(plan.stream_tokens)
-        else:
-            seconds = cost.resident_seconds(plan.capture.per_token)
-        return self._rate("capture", plan.target_dtype, self._capture_flops / seconds)
+        tokens = max(plan.recipe.capture.batch_tokens, length)
+        batch = StageWork.of_capture(plan.weights.config, tokens, length, plan.backend == "streamed")
+        return self._rate("capture", plan.target_dtype, batch, batch.work.flops)
 
     @property
     def training_rate(self) -> Rate:
         training = self.plan.training
         ranks = self.plan.hardware.ranks
-        seconds = training.step_seconds(self.plan.train_dtype, ranks, self._fused) * training.steps_per_epoch
-        return self._rate("training", self.plan.train_dtype, training.flops_per_epoch() / ranks / seconds)
+        flops = training.flops_per_epoch() / training.steps_per_epoch / ranks
+        return self._rate("training", self.plan.train_dtype, training.step_work(ranks, self._fused), flops)
 
     @property
     def measured_host_costs(self) -> HostCosts | None:
@@ -193,15 +190,22 @@ class Hours:
     def _on_each_rank(self, seconds: float) -> float:
         return seconds / self.plan.hardware.ranks / 3600
 
-    def _rate(self, stage: Stage, dtype: torch.dtype, modelled: float) -> Rate:
+    def _rate(self, stage: Stage, dtype: torch.dtype, work: StageWork, flops: float) -> Rate:
+        """Return the rate at which the `flops` of some `work` go by."""
         hardware = self.plan.hardware
         if hardware.flops:
             return Rate(hardware.flops, "as given")
         if not self.plan.on_gpu:
             return Rate(cpu_flops(dtype) / hardware.ranks, "from a product timed on this CPU")
         if speed := measured_speed(hardware.name, stage, self._fused):
+            modelled = flops / work.seconds(H100_RATES, dtype, self._fused)
             return Rate(modelled * speed, "scaled to what `make gpu-check` measured on this GPU")
-        return Rate(modelled, "by the cost model of an H100")
+        modelled = flops / work.seconds(self._rates, dtype, self._fused)
+        return Rate(modelled, f"by the cost model of the {hardware.gpu.name}")
+
+    @property
+    def _rates(self) -> Rates:
+        return Rates.of(self.plan.hardware.gpu)
 
     @property
     def _fused(self) -> bool:

@@ -7,7 +7,7 @@ from typing import Literal
 from eagle3_mla.cache_folder import cache_folder
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import StoredFormat
-from eagle3_mla.train.plan.rates import HostCosts
+from eagle3_mla.train.plan.host_costs import HostCosts
 
 Stage = Literal["capture", "training"]
 SPEEDS = StoredFormat("eagle3-mla measured speeds", 1)
@@ -15,7 +15,7 @@ _HOST = "the host"  # stands among the devices
 
 
 def measured_speed(device: str, stage: Stage, fused: bool) -> float | None:
-    """How fast this kind of device ran the stage at Kimi's size, as a multiple of the model's speed."""
+    """Return how fast this kind of device ran the stage, as a multiple of an H100's modelled speed."""
     return _read().get(device, {}).get(_key(stage, fused))
 
 

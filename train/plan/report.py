@@ -168,7 +168,7 @@ def notes(plan: Plan) -> Iterator[str]:
     if not kernels_take(plan.head.attention):
         yield "no engine has GPU kernels for this head's sizes, so it is for eval-accept only."
     if not plan.on_gpu:
-        yield "this machine has no GPU. To plan for one, pass --gpu-memory 80."
+        yield "this machine has no GPU. To plan for one, pass --hardware H100."
 
 
 def _count(count: float) -> str:

@@ -20,11 +20,9 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import describe_device
 from eagle3_mla.model.machine import Memory, free_disk
 from eagle3_mla.model.target.checkpoint import ModelWeights
-from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.sizes import TargetSize
 from eagle3_mla.model.target.streaming.rendezvous import agreed_machine
 from eagle3_mla.model.target.tensor_check import check_tensors
-from eagle3_mla.recipe import Recipe
 
 _PLAN = "`eagle3-mla plan` shows what would fit."
 
@@ -100,19 +98,6 @@ def choose_streaming(
         f"{human_bytes(need.host)} on the host{held}. Lower capture.batch_tokens, {window} or "
         f"data.max_length. {_PLAN}"
     )
-
-
-def stream_window(
-    recipe: Recipe,
-    config: TargetConfig,
-    aux_count: int,
-    dtype: torch.dtype,
-    device: torch.device,
-    longest: int,
-) -> int | None:
-    """The tokens of a streamed window, or None if the target stays resident. Refuses what does not fit."""
-    streaming = choose_streaming(CaptureMemory(recipe, config, aux_count, dtype, longest), device)
-    return streaming.window_tokens if streaming else None
 
 
 def bytes_to_download(target: ModelWeights) -> float:

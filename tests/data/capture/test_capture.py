@@ -30,6 +30,7 @@ from eagle3_mla.data.stores.features import FeatureStore, StoredFeatures
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.target.checkpoint import ModelWeights
+from tests.fixtures.node_ranks import count_reads, times_read
 from tests.fixtures.small_recipes import (
     AUX,
     assert_same_features,
@@ -84,11 +85,10 @@ def test_streamed_and_resident_capture_agree(tiny_target, tmp_path, reference, w
 
 
 def test_a_window_reads_each_weight_once(tiny_target, tmp_path, monkeypatch):
-    names, weight = [], ModelWeights.weight
-    monkeypatch.setattr(ModelWeights, "weight", lambda *call: names.append(call[1]) or weight(*call))
+    reads = count_reads(monkeypatch.setattr)
     store = capture_small(tiny_target(), tmp_path, {"capture.backend": "streamed"})
     assert len(store.shards) > 3
-    assert sorted(names) == sorted(name for name in ModelWeights(tiny_target()).file_of if ".layers." in name)
+    assert times_read(reads, ModelWeights(tiny_target())) == {1}
 
 
 @pytest.mark.gpu

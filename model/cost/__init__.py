@@ -1,0 +1,1 @@
+"""The cost model: what a GPU sustains, and how long work takes at those rates."""
