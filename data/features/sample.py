@@ -37,8 +37,11 @@ class Features:
 
 
 def all_finite(*tensors: Tensor) -> bool:
-    """A NaN or an infinity shows in the extremes, which cost less than `isfinite` on every value."""
-    return all(end.isfinite() for tensor in tensors if tensor.numel() for end in tensor.detach().aminmax())
+    """Scan by the sum, which is the cheapest. It can also overflow, and then the extremes decide."""
+    return all(
+        tensor.sum().isfinite() or all(end.isfinite() for end in tensor.aminmax())
+        for tensor in map(Tensor.detach, tensors)
+    )
 
 
 class FeatureSource(Protocol):
