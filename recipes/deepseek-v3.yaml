@@ -1,4 +1,4 @@
-# DeepSeek-V3 on one 80 GB GPU: the target is streamed, and features roll through 1 TB of disk.
+# DeepSeek-V3 on one 80 GB GPU: the target is streamed, and features stay in memory.
 output_dir: runs/deepseek-v3
 target:
   model: deepseek-ai/DeepSeek-V3-0324
@@ -8,8 +8,8 @@ data:
   samples_per_conversation: 64  # they share their history
   held_out: 0.0005
 capture:
-  mode: rolling
-  disk_gb: 1000
+  mode: online
+  disk_gb: 1000  # counts only with mode=rolling
   passes: 2
   whole_conversations: true
   batch_tokens: 8192

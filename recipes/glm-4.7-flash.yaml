@@ -9,8 +9,8 @@ data:
   samples_per_conversation: 64  # they share their history
   held_out: 0.0005
 capture:
-  mode: rolling
-  disk_gb: 1000
+  mode: online
+  disk_gb: 1000  # counts only with mode=rolling
   passes: 2
   whole_conversations: true
   batch_tokens: 8192

@@ -1,4 +1,4 @@
-# GLM-5.2 on one 80 GB GPU: the target is streamed, and features roll through 1 TB of disk.
+# GLM-5.2 on one 80 GB GPU: the target is streamed, and features stay in memory.
 # zai-org/GLM-5.2, in BF16, and nvidia/GLM-5.2-NVFP4 work too. Take the one that will be served.
 output_dir: runs/glm-5.2
 target:
@@ -9,8 +9,8 @@ data:
   samples_per_conversation: 64  # they share their history
   held_out: 0.0005
 capture:
-  mode: rolling
-  disk_gb: 1000
+  mode: online
+  disk_gb: 1000  # counts only with mode=rolling
   passes: 2
   whole_conversations: true
   batch_tokens: 8192

@@ -1,4 +1,4 @@
-# Kimi-K2.7-Code on one 80 GB GPU: the target is streamed, and features roll through 1 TB of disk.
+# Kimi-K2.7-Code on one 80 GB GPU: the target is streamed, and features stay in memory.
 # nvidia/Kimi-K2.7-Code-NVFP4 works too. Take the one that will be served.
 output_dir: runs/kimi-k2.7-code
 target:
@@ -10,8 +10,8 @@ data:
   samples_per_conversation: 64  # they share their history
   held_out: 0.0005
 capture:
-  mode: rolling
-  disk_gb: 1000
+  mode: online
+  disk_gb: 1000  # counts only with mode=rolling
   passes: 2
   whole_conversations: true
   batch_tokens: 8192
