@@ -13,6 +13,8 @@ from pathlib import Path
 import pytest
 
 from eagle3_mla.cli.api import Speculator
+from eagle3_mla.data.stores.features import FeatureStore
+from eagle3_mla.data.stores.tokens import TokenStore
 from tests.fixtures.eagle_and_mtp import drafter
 from tests.fixtures.other_trainers_heads import as_torchspec, saved_head
 from tests.fixtures.random_heads import write_conversations
@@ -64,6 +66,23 @@ def test_a_kimi_head_on_one_gpu(follow, kimi, tmp_path):
     printed = follow(blocks("guide-one-gpu.md")[1:], SETTINGS=settings)
     assert "It fits." in printed and "streaming the target" in printed and "The head is sound." in printed
     assert (tmp_path / "runs/kimi-k2.5/curves.png").is_file()
+
+
+@pytest.mark.slow
+def test_a_kimi_head_on_a_node(follow, kimi, tmp_path):
+    """accelerate starts several ranks on a CPU only under DeepSpeed, so its config stands in for DDP's."""
+    settings = f"data.path=conversations.jsonl target.model={kimi} capture.backend=streamed {SMALL}"
+    here = f"accelerate launch --main_process_ip 127.0.0.1 --main_process_port {free_port()}"
+    steps = [
+        block.replace("accelerate launch", here).replace("ddp.yaml", "zero1.yaml")
+        for block in blocks("guide-node.md")[1:]
+    ]
+    printed = follow(steps, SETTINGS=settings, GPUS=2)
+    assert "It fits." in printed and "2 ranks" in printed and "The head is sound." in printed
+    assert "tokens into host memory" in printed and "of its weights stay in host memory" in printed
+    store = FeatureStore(tmp_path / "runs/kimi-k2.6/features")
+    held_out = TokenStore(tmp_path / "runs/kimi-k2.6/tokens")["held_out"]
+    assert sum(len(shard.keys) for shard in store.shards) == len(held_out)
 
 
 @pytest.mark.slow

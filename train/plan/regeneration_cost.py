@@ -11,7 +11,7 @@ from eagle3_mla.model.cost.decoding import DecodingCost, Stack
 from eagle3_mla.model.cost.rates import Rates
 from eagle3_mla.model.target.sizes import TargetSize
 
-_OWN_LAYER_OPERATIONS = 15  # in a step of our decoder: it has 431 for DeepSeek-V2-Lite's 27 layers
+_OWN_LAYER_OPERATIONS = 15  # in a step of our decoder: it has 440 for DeepSeek-V2-Lite's 27 layers
 
 
 @dataclass(frozen=True)
