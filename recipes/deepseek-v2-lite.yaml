@@ -10,6 +10,5 @@ data:
 capture:
   mode: online
   batch_tokens: 8192
-  implausible: stop
 train:
   epochs: 2

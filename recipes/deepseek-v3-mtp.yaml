@@ -13,7 +13,6 @@ capture:
   disk_gb: 1000
   batch_tokens: 8192
   shard_tokens: 98304  # few enough files for a rolling window to be captured without a pause
-  implausible: stop
 draft:
   kind: mtp
   freeze_experts: true  # with them, the weights, gradients and optimizer state take over 130 GB

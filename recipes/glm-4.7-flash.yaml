@@ -14,6 +14,5 @@ capture:
   passes: 2
   whole_conversations: true
   batch_tokens: 8192
-  implausible: stop
 train:
   epochs: 1

@@ -15,7 +15,6 @@ capture:
   url: http://127.0.0.1:8000
   mode: online
   concurrency: 8
-  implausible: stop
 train:
   epochs: 2
   batch_labels: 65536

@@ -16,6 +16,5 @@ capture:
   whole_conversations: true
   batch_tokens: 8192
   shard_tokens: 98304  # few enough files for a rolling window to be captured without a pause
-  implausible: stop
 train:
   epochs: 1

@@ -17,7 +17,6 @@ capture:
   whole_conversations: true
   batch_tokens: 8192
   shard_tokens: 98304  # few enough files for a rolling window to be captured without a pause
-  implausible: stop
 draft:
   kind: dspark
   aux_layers: [3, 24, 48, 72, 90]  # as the published heads read them

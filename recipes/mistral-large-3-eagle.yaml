@@ -13,7 +13,6 @@ capture:
   disk_gb: 1000
   batch_tokens: 8192
   shard_tokens: 98304  # few enough files for a rolling window to be captured without a pause
-  implausible: stop
 draft:
   kind: eagle
   init_from: mistralai/Mistral-Large-3-675B-Instruct-2512-Eagle
