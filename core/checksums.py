@@ -1,40 +1,57 @@
 """Checksums of whole files. They are XXH3, which is faster than any disk."""
 
+import hashlib
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from xxhash import xxh3_64
 
 from eagle3_mla.errors import Damaged, UserError, raise_if_limit
 
-Checksum = str | int  # a number is a CRC-32
+Checksum = str | int  # a number is a CRC-32, which checkpoints of version 1 list
 CHANGED, MISSING = "is not as it was written", "is missing"
 
 
-def blocks_of(path: Path) -> Iterator[bytes]:
+@dataclass(frozen=True)
+class Part:
+    """One thing that `eagle3-mla verify` verifies. Each format lists its parts beside its writer."""
+
+    path: Path
+    size: int  # the bytes that `check` reads
+    check: Callable[[], bool]  # raises an error for damage, and returns whether there were checksums
+    repair: Callable[[], str] | None = None  # returns what it did
+    add_checksums: Callable[[], None] | None = None
+
+    @classmethod
+    def known_damage(cls, damage: Damaged, repair: Callable[[], str]) -> "Part":
+        def fail() -> bool:
+            raise damage
+
+        return cls(damage.path, 0, fail, repair)
+
+
+def size_of(paths: Iterable[Path]) -> int:
+    return sum(path.stat().st_size for path in paths if path.is_file())
+
+
+def file_checksum(path: Path, new_digest: Callable[[], Any] = xxh3_64) -> str:
     try:
         with path.open("rb") as file:
-            while block := file.read(1 << 22):
-                yield block
+            return hashlib.file_digest(file, new_digest).hexdigest()
     except OSError as error:
         raise_if_limit(error)
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-
-
-def file_checksum(path: Path) -> str:
-    digest = xxh3_64()
-    for block in blocks_of(path):
-        digest.update(block)
-    return digest.hexdigest()
 
 
 def file_fault(path: Path, expected: Checksum) -> str | None:
     """What is wrong with a file, as the end of a sentence that begins with its name."""
     if not path.is_file():
         return MISSING
-    found: Callable[[Path], Checksum] = _crc32 if isinstance(expected, int) else file_checksum
-    return None if found(path) == expected else CHANGED
+    found = int(file_checksum(path, _Crc32), 16) if isinstance(expected, int) else file_checksum(path)
+    return None if found == expected else CHANGED
 
 
 def verify_files(folder: Path, checksums: Mapping[str, Checksum], advice: str) -> None:
@@ -43,8 +60,11 @@ def verify_files(folder: Path, checksums: Mapping[str, Checksum], advice: str) -
             raise Damaged(folder / name, fault, advice)
 
 
-def _crc32(path: Path) -> int:
+class _Crc32:
     value = 0
-    for block in blocks_of(path):
-        value = zlib.crc32(block, value)
-    return value
+
+    def update(self, block: bytes) -> None:
+        self.value = zlib.crc32(block, self.value)
+
+    def hexdigest(self) -> str:
+        return f"{self.value:08x}"

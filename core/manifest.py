@@ -2,12 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from eagle3_mla.atomic import write_text
+from eagle3_mla.checksums import Part
 from eagle3_mla.errors import Damaged, UserError, raise_if_limit
 
 _CHECKSUM = "checksum"
@@ -58,9 +60,18 @@ class StoredFormat:
     def copy_path(self, folder: Path) -> Path:
         return folder / ".manifest-copy.json"
 
-    def restore(self, folder: Path) -> None:
-        """Put the spare copy in the place of a manifest that is damaged or gone."""
+    def restore(self, folder: Path) -> str:
+        """Put the spare copy in the place of a manifest that is damaged or gone, and say so."""
         write_json(self.path(folder), self._read(self.copy_path(folder)))
+        return "restored from its copy"
+
+    def parts(self, folder: Path) -> Iterator[Part]:
+        def write_again() -> None:
+            self.write(folder, self.read(folder))
+
+        if self.path(folder).exists() or self.is_lost(folder):
+            check = partial(self.is_verified, folder)
+            yield Part(self.path(folder), 0, check, partial(self.restore, folder), write_again)
 
     def is_lost(self, folder: Path) -> bool:
         return self.copied and not self.path(folder).exists() and self.copy_path(folder).exists()

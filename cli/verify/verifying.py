@@ -6,18 +6,12 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from eagle3_mla.checksums import Part
 from eagle3_mla.cli.pipeline.run_defaults import DEFAULTS
-from eagle3_mla.cli.verify.data_parts import (
-    answer_parts,
-    manifest_part,
-    store_manifest_part,
-    store_parts,
-    token_parts,
-)
-from eagle3_mla.cli.verify.model_parts import checkpoint_part, download_parts, head_part
-from eagle3_mla.cli.verify.part import Part
+from eagle3_mla.cli.verify.data_parts import answer_parts, keyed_answers, token_parts
 from eagle3_mla.console import human_bytes, progress, say
-from eagle3_mla.data.regenerate.answer_store import shared_folder
+from eagle3_mla.data.capture.store_parts import store_manifest_part, store_parts
+from eagle3_mla.data.regenerate.answer_store import shared_files, shared_folder
 from eagle3_mla.data.regenerate.stage import ANSWERS
 from eagle3_mla.data.stores.features import FEATURES
 from eagle3_mla.data.stores.locks import lock, require_idle
@@ -25,10 +19,12 @@ from eagle3_mla.data.stores.run_samples import store_folder
 from eagle3_mla.errors import Damaged, UserError
 from eagle3_mla.manifest import LaterVersion
 from eagle3_mla.model.storage.checksums.head import EXPORT_RECORD, HEAD_FILES
+from eagle3_mla.model.storage.checksums.hub import download_parts
 from eagle3_mla.output_lock import output_lock
 from eagle3_mla.recipe.run_record import find_origin, is_checkpoint
 from eagle3_mla.recipe.schema import RunFolder
-from eagle3_mla.train.checkpoints.store import Checkpoints
+from eagle3_mla.train.checkpoints.head_part import head_part
+from eagle3_mla.train.checkpoints.store import Checkpoints, checkpoint_part
 
 
 @dataclass(frozen=True)
@@ -80,32 +76,28 @@ def _verify_folder(path: Path, repair: bool, target: bool, result: VerifyResult)
     if not (is_run or is_head or store):
         raise UserError(f"{path} holds no run, no store and no head.")
     with ExitStack() as held:
-        owner = (
-            path
-            if is_run
-            else origin.run
-            if origin and origin.run and path.resolve().is_relative_to(origin.run.resolve())
-            else None
-        )
+        owner = path if is_run else None
+        if not owner and origin and origin.run and path.resolve().is_relative_to(origin.run.resolve()):
+            owner = origin.run
         if repair and owner:
             held.enter_context(output_lock(owner))
         if repair and store:
             held.enter_context(lock(store))
             require_idle(store, "capture", "regeneration")
         # The manifests come first, because a repaired one opens the way to the files that it describes.
-        manifests = [
-            *manifest_part(ANSWERS, run.answers_file.parent),
-            *manifest_part(DEFAULTS, run.defaults_dir),
-        ]
-        _verify(
-            [*(manifests if is_run else ()), *(store_manifest_part(store) if store else ())], repair, result
+        manifests = (
+            [*ANSWERS.parts(run.answers_file.parent), *DEFAULTS.parts(run.defaults_dir)] if is_run else []
         )
+        manifests += store_manifest_part(store) if store else []
+        _verify(manifests, repair, result)
         parts = list(download_parts(origin.target)) if origin and target else []
-        parts += _run_parts(run) if is_run else []
-        parts += (
-            [checkpoint_part(path) if is_checkpoint(path.resolve()) else head_part(path)] if is_head else []
-        )
-        _verify([*parts, *(store_parts(store) if store else ())], repair, result)
+        if is_run:
+            parts += _run_parts(run)
+        if is_head:
+            parts.append(checkpoint_part(path) if is_checkpoint(path.resolve()) else head_part(path))
+        if store:
+            parts += [*map(keyed_answers, shared_files(store)), *store_parts(store)]
+        _verify(parts, repair, result)
 
 
 def _store_of(path: Path, is_run: bool) -> Path | None:

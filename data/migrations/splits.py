@@ -18,6 +18,7 @@ from eagle3_mla.data.stores.selections import Selections
 from eagle3_mla.data.stores.tokens import Sample, Split
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import read_json
+from eagle3_mla.model.storage.checksums.checkpoint import trained_tokens
 from eagle3_mla.recipe.data import DataSettings, SourceRole
 from eagle3_mla.recipe.schema import Recipe, RunFolder
 from eagle3_mla.staleness import Digests
@@ -28,15 +29,14 @@ _FEWEST_REPEATS = 0.01  # of all replies: below it, 219603e supervised every cop
 def used_digests(recipe: Recipe) -> list[Digests]:
     """Return the digests of the tokens behind the run's checkpoints and behind its features."""
     features = RunFolder(recipe.run_dir).features_dir
-    places = [(path, "meaning") for path in recipe.checkpoints_dir.glob("step-*")]
-    found = [selection.digests for selection in Selections(features).all() if not selection.run]
+    found = trained_tokens(recipe.checkpoints_dir)
+    found += [selection.digests for selection in Selections(features).all() if not selection.run]
     run = recipe.run_dir.resolve()
     found += [
         selection.digests for selection in Selections(recipe.features_dir).all() if selection.run == run
     ]
-    for folder, section in [*places, (features, "settings")]:
-        with suppress(UserError, LookupError, TypeError):  # the stage that wrote it reports damage
-            found.append(read_json(folder / "manifest.json")[section]["tokens"])
+    with suppress(UserError, LookupError, TypeError):  # only a store of version 1 names its tokens
+        found.append(read_json(features / "manifest.json")["settings"]["tokens"])
     return found
 
 

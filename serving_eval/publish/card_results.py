@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from eagle3_mla.data.chat.modes import NOT_THINKING, THINKING
+from eagle3_mla.data.migrations.reports import digest_in_report
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import read_json
+from eagle3_mla.model.storage.checksums.head import head_checksum
 from eagle3_mla.recipe.run_record import hub_name
 from eagle3_mla.serving_eval.report.as_json import FORMAT, VERSION
-from eagle3_mla.serving_eval.report.head_digest import head_digest
 from eagle3_mla.serving_eval.report.results import Conditions
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
@@ -42,7 +43,7 @@ def read_results(path: Path, head: Path, weights: list[Path]) -> CardResults:
         raise UserError(f"{path} is not a report of this release. Write one with `eval-accept --json`.")
     try:
         served = report["conditions"]["source"] == "server"  # a server does not tell which head it has
-        digest = head_digest(head)
+        digest = digest_in_report(head, head_checksum(head), [each.get("digest") for each in report["heads"]])
         entries = [each for each in report["heads"] if each.get("digest") == digest]
         entries += [each for each in report["heads"] if served or _names(each["draft"], head)]
         if not entries:

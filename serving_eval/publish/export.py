@@ -35,7 +35,13 @@ from eagle3_mla.model.head_files.folder import (
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.kinds import KINDS, kind_of
 from eagle3_mla.model.heads.vocabulary import with_vocabulary
-from eagle3_mla.model.storage.checksums.head import HEAD_FILES, EditedConfig, verify_head, was_written_with
+from eagle3_mla.model.storage.checksums.head import (
+    HEAD_FILES,
+    EditedConfig,
+    head_checksum,
+    verify_head,
+    was_written_with,
+)
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.tokenizer import load_tokenizer, stop_tokens
@@ -44,7 +50,6 @@ from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe.draft import EngineName
 from eagle3_mla.recipe.run_record import ORIGIN, Origin, Review, absolute, find_origin
 from eagle3_mla.serving_eval.report.capture_problem import recorded_capture_problem
-from eagle3_mla.serving_eval.report.head_digest import head_digest
 
 
 @dataclass(frozen=True)
@@ -98,8 +103,10 @@ def export_head(source: str, target: str, folder: Path, settings: ExportSettings
         write_head_files(head, scratch, settings.dtype, weights, settings.engine, trained_for)
         review = origin.review or Review(recorded_capture_problem(source))
         is_same_head = not (repairs or settings.pruning or settings.d2t != "auto")
-        if is_same_head and review.digest and review.digest == head_digest(source):
-            review = replace(review, digest=head_digest(scratch))  # the verdict holds in another spelling too
+        if is_same_head and review.digest and review.digest == head_checksum(source):
+            review = replace(
+                review, digest=head_checksum(scratch)
+            )  # the verdict holds in another spelling too
         all_repairs = origin.repairs + repairs
         replace(origin, target=absolute(spec.source), review=review, repairs=all_repairs).write(scratch)
     return head

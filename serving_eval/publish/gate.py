@@ -10,7 +10,12 @@ from eagle3_mla.checksums import CHANGED
 from eagle3_mla.console import say
 from eagle3_mla.errors import Damaged
 from eagle3_mla.model.head_files.folder import head_kind
-from eagle3_mla.model.storage.checksums.head import OUR_METADATA_KEYS, EditedConfig, verify_head
+from eagle3_mla.model.storage.checksums.head import (
+    OUR_METADATA_KEYS,
+    EditedConfig,
+    head_checksum,
+    verify_head,
+)
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.storage.tensor_files import TensorFiles, config_file
 from eagle3_mla.recipe.hub import HubSettings
@@ -22,7 +27,6 @@ from eagle3_mla.serving_eval.check.sample_states import Probe
 from eagle3_mla.serving_eval.compare.against_start import verdict_against_start
 from eagle3_mla.serving_eval.engines.findings import Finding
 from eagle3_mla.serving_eval.report.capture_problem import recorded_capture_problem
-from eagle3_mla.serving_eval.report.head_digest import head_digest
 
 _LOCAL_PATH = re.compile(r"[/~]|\.\.?/|[A-Za-z]:\\")
 
@@ -93,7 +97,7 @@ def _review(head: Path, origin: Origin) -> Review:
     is_fine_tune = origin.has_starting_head or (origin.recipe and head_kind(head).part_of_target)
     if not is_fine_tune:
         return Review(problem)
-    digest = head_digest(head)
+    digest = head_checksum(head)
     if origin.review and origin.review.verdict and origin.review.digest == digest:
         return origin.review
     found = verdict_against_start(str(head))

@@ -1,11 +1,12 @@
 """The report as JSON. The first head's results are repeated at the top level."""
 
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
+from eagle3_mla.model.storage.checksums.head import head_checksum
 from eagle3_mla.recipe.run_record import hub_name
 from eagle3_mla.serving_eval.report.difference import against_first
-from eagle3_mla.serving_eval.report.head_digest import head_digest
 from eagle3_mla.serving_eval.report.results import Conditions, Estimate, HeadResult, LoadPoint, Report, Speed
 
 FORMAT, VERSION = "eagle3-mla report", 1
@@ -33,9 +34,10 @@ def _on_hub(conditions: Conditions) -> bool:
 
 def _head(report: Report, head: HeadResult) -> dict[str, Any]:
     labels, paired = report.context_labels(), against_first(report, head)
+    is_at_hand = report.conditions.source != "server" and Path(head.name).expanduser().is_dir()
     return {
         "draft": head.name,
-        "digest": None if report.conditions.source == "server" else head_digest(head.name),
+        "digest": head_checksum(head.name) if is_at_hand else None,
         "shape": head.shape and asdict(head.shape),
         **_estimate(head.overall),
         "acceptance_by_category": {name: _estimate(found) for name, found in head.by_category.items()},

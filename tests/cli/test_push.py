@@ -1,5 +1,6 @@
 """The real Hub client pushes to a stand-in Hub; and what a run does about serving and publishing."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -18,10 +19,10 @@ from eagle3_mla.cli import api
 from eagle3_mla.cli.commands import eval_accept
 from eagle3_mla.cli.pipeline.serving_and_push import after_training, before_training
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.storage.checksums.head import head_checksum
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.recipe import load_recipe
 from eagle3_mla.recipe.run_record import hub_name, record_run
-from eagle3_mla.serving_eval.report.head_digest import head_digest
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 from eagle3_mla.train.first_weights.head import head_config
 from tests.fixtures.damage import flip_a_bit
@@ -143,7 +144,7 @@ def test_nothing_pushed_holds_a_local_path_or_a_secret(hub, run, tmp_path, tmp_p
     write_report(run, prompts=tmp_path / "SECRET.jsonl")
     edit_config(run.head, rope_theta=777)  # a fault whose message names a file
     report = json.loads((run.folder / "report.json").read_text())
-    report["heads"][0]["digest"] = head_digest(run.head)
+    report["heads"][0]["digest"] = head_checksum(run.head)
     (run.folder / "report.json").write_text(json.dumps(report))
     command("push", run.head, REPO, "--any-verdict", "--allow-faults")
     assert "category 2" in card_of(hub) and "config.json is not as it was written" in card_of(hub)
@@ -152,8 +153,16 @@ def test_nothing_pushed_holds_a_local_path_or_a_secret(hub, run, tmp_path, tmp_p
         assert not [name for name, content in hub.repos[REPO].files.items() if private.encode() in content]
 
 
-def test_figures_go_with_the_files_that_they_were_measured_on_wherever_those_are(hub, run, tmp_path):
+@pytest.mark.parametrize("release", ["this", "219603e"])
+def test_figures_go_with_the_files_that_they_were_measured_on_wherever_those_are(hub, run, tmp_path, release):
     write_report(run)
+    if release == "219603e":
+        content = json.loads((run.folder / "report.json").read_text())
+        files = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in run.head.iterdir()}
+        content["heads"][0]["digest"] = hashlib.sha256(
+            json.dumps(files, sort_keys=True).encode()
+        ).hexdigest()[:16]
+        (run.folder / "report.json").write_text(json.dumps(content))
     report, copy = run.folder / "report.json", shutil.copytree(run.head, tmp_path / "copy")
     command("push", copy, REPO, "--target", run.target, "--report", report)
     assert "Acceptance length" in card_of(hub)

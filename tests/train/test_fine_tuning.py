@@ -100,7 +100,7 @@ def test_fine_tuning_has_a_lower_default_rate_but_a_run_of_the_first_release_kee
     assert rates(tuning) == pytest.approx([rate / 4 for rate in anew[:2]])
     path = tuning.checkpoint(2) / "manifest.json"
     manifest = read_json(path) | {"version": 1}
-    del manifest["progress"]["start"], manifest["progress"]["peak_learning_rate"]
+    del manifest["checksum"], manifest["progress"]["start"], manifest["progress"]["peak_learning_rate"]
     manifest["fingerprint"] = fingerprint(
         {key: manifest[key] for key in ("progress", "meaning", "checksums")}
     )

@@ -8,9 +8,8 @@ import pytest
 from eagle3_mla.cli.api import run_stage
 from eagle3_mla.data.chat import loading
 from eagle3_mla.errors import UserError
-from eagle3_mla.manifest import fingerprint
+from eagle3_mla.model.storage.checksums.checkpoint import CHECKPOINT
 from eagle3_mla.model.target import checkpoint
-from eagle3_mla.train.checkpoints.store import CHECKPOINT
 from tests.fixtures.random_heads import write_conversations
 from tests.train import faults
 from tests.train.jobs import Job
@@ -160,7 +159,6 @@ def test_tokens_that_prepare_replaced_are_refused_by_training(finished, other_da
 def test_a_checkpoint_that_is_older_than_a_setting_counts_as_having_its_default(finished):
     manifest = CHECKPOINT.read(finished.checkpoint(6))
     del manifest["meaning"]["settings"]["train.warmup"]
-    content = {section: manifest[section] for section in ("progress", "meaning", "checksums")}
-    CHECKPOINT.write(finished.checkpoint(6), {**content, "fingerprint": fingerprint(content)})
+    CHECKPOINT.write(finished.checkpoint(6), manifest)
     assert finished.run().checkpoints()[-1] == 6
     assert_refused(finished.but("train.warmup=0.5"), "train.warmup was 0.02")

@@ -7,7 +7,7 @@ from typing import Any
 
 from eagle3_mla.console import say
 from eagle3_mla.data.capture.stage import layers_to_store
-from eagle3_mla.data.migrations.checkpoints import STARTING_HEAD, migrate_settings
+from eagle3_mla.data.migrations.checkpoints import STARTING_HEAD, migrate_settings, upgrade_checkpoint
 from eagle3_mla.data.stores.feature_identity import config_digest, weight_digests
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
@@ -18,7 +18,7 @@ from eagle3_mla.recipe.loading import source_of
 from eagle3_mla.recipe.train import TrainSettings
 from eagle3_mla.staleness import Digests, Identity
 from eagle3_mla.train.checkpoints.starting_head import starting_checksum
-from eagle3_mla.train.checkpoints.store import CHECKPOINT, Checkpoints, damage, lost_best
+from eagle3_mla.train.checkpoints.store import Checkpoints, damage, lost_best, read_manifest
 from eagle3_mla.train.first_weights.head import head_config
 from eagle3_mla.train.step.feed import feed_identity
 
@@ -54,7 +54,7 @@ class EarlierCheckpoints:
                 f"Every checkpoint in {folder} is damaged ({listed}). Restore one from a copy, or "
                 "pass --overwrite to train afresh."
             )
-        stored = Identity(**CHECKPOINT.read(self._latest)["meaning"])
+        stored = Identity(**read_manifest(self._latest)["meaning"])
         given = replace(self._identity, tokens=tokens)
         defaults = _learning_settings(DraftSettings(), TrainSettings())
         recorded = source_of(self.recipe)[1].schema  # the defaults that the run began with
@@ -105,6 +105,9 @@ class EarlierCheckpoints:
                 self.store.set_aside(path, fault)
         if lost:
             raise lost
+        if not self.finished:
+            for path in self.store.all():
+                upgrade_checkpoint(path)
 
 
 def _identity(recipe: Recipe, tokens: Digests | None, target: ModelWeights) -> Identity:

@@ -1,9 +1,7 @@
 """The checksum by which a fine-tune knows the head that it started from, wherever that lies."""
 
-from eagle3_mla.manifest import fingerprint
 from eagle3_mla.model.head_files.eagle_and_mtp import is_targets_own
-from eagle3_mla.model.storage.model_files import ModelFiles
-from eagle3_mla.model.storage.tensor_files import TensorFiles, config_file
+from eagle3_mla.model.storage.checksums.head import head_checksum
 from eagle3_mla.recipe.draft import DraftSettings
 from eagle3_mla.recipe.run_record import head_in
 
@@ -12,7 +10,4 @@ def starting_checksum(draft: DraftSettings) -> str | None:
     """Return a checksum of the config and tensors at `draft.init_from`, or None if it names no files."""
     if not draft.init_from or is_targets_own(draft.init_from):
         return None
-    files = ModelFiles(head_in(draft.init_from))
-    weights = TensorFiles.of(files)
-    tensors = [weights.open(name).checksum() for name in weights.names]
-    return fingerprint([files.json(config_file(files)), tensors])
+    return head_checksum(head_in(draft.init_from))

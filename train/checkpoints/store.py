@@ -6,29 +6,29 @@ Nothing in a checkpoint depends on the back end or the number of ranks.
 
 import itertools
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from eagle3_mla.atomic import PARTIAL_SUFFIX, atomic_folder, finish_removals, remove_folder
-from eagle3_mla.checksums import Checksum, file_checksum, file_fault
+from eagle3_mla.checksums import Checksum, Part, file_checksum, size_of, verify_files
 from eagle3_mla.console import warn
-from eagle3_mla.data.migrations.checkpoints import migrate_progress
+from eagle3_mla.data.migrations.checkpoints import migrate_manifest
 from eagle3_mla.errors import Damaged, UserError
-from eagle3_mla.manifest import StoredFormat, fingerprint, read_json
+from eagle3_mla.manifest import LaterVersion
 from eagle3_mla.model.head_files.folder import write_head_files
 from eagle3_mla.model.heads.base import Head
+from eagle3_mla.model.storage.checksums.checkpoint import CHECKPOINT
 from eagle3_mla.model.storage.checksums.head import EXPORT_RECORD, HEAD_FILES
 from eagle3_mla.train.parallel.shared_optimizer import OptimizerState
 from eagle3_mla.train.step.held_out import HeldOut
 
-CHECKPOINT = StoredFormat("eagle3-mla checkpoint", 2)
 _OPTIMIZER = "optimizer.pt"
 _FILES = (*HEAD_FILES, _OPTIMIZER, "manifest.json")  # any other file in a checkpoint is the user's
-_SECTIONS = ("progress", "meaning", "checksums")  # "meaning" is the run's identity
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Checkpoints:
         return max(self.all(), default=None)
 
     def progress(self, path: Path) -> RunState:
-        stored = migrate_progress(CHECKPOINT.read(path))
+        stored = read_manifest(path)["progress"]
         measured = {key: HeldOut(**stored[key]) for key in ("held_out", "start") if stored[key]}
         return RunState(**{**stored, **measured})
 
@@ -89,7 +89,7 @@ class Checkpoints:
     def save(self, head: Head, optimizer: OptimizerState, progress: RunState) -> None:
         path = self.folder / f"step-{progress.step:08d}"
         if _holds_checkpoint(path):  # saved before this step's evaluation, so only the manifest changes
-            self._write_manifest(path, progress, CHECKPOINT.read(path)["checksums"])
+            self._write_manifest(path, progress, read_manifest(path)["checksums"])
         else:
             with atomic_folder(path) as scratch:
                 write_head_files(head, scratch, torch.float32)
@@ -134,8 +134,9 @@ class Checkpoints:
         warn(f"The checkpoint {path} is damaged: {fault}. It is now {aside.name}, and is not used.")
 
     def _write_manifest(self, folder: Path, progress: RunState, checksums: Mapping[str, Checksum]) -> None:
-        content = dict(zip(_SECTIONS, (asdict(progress), self.identity, checksums), strict=True))
-        CHECKPOINT.write(folder, {**content, "fingerprint": fingerprint(content)})
+        CHECKPOINT.write(
+            folder, {"progress": asdict(progress), "meaning": self.identity, "checksums": checksums}
+        )
 
 
 def lost_best(path: Path, fault: str) -> Damaged:
@@ -144,27 +145,50 @@ def lost_best(path: Path, fault: str) -> Damaged:
     return Damaged(path.with_name(f"damaged-{path.name}"), f"is damaged: {fault}", advice)
 
 
+def read_manifest(path: Path) -> dict[str, Any]:
+    """Return a checkpoint's manifest, or raise `Damaged`. One of a later release is refused instead."""
+    try:
+        return migrate_manifest(path, CHECKPOINT.read(path))
+    except (Damaged, LaterVersion):
+        raise
+    except UserError as error:
+        raise Damaged(CHECKPOINT.path(path), "cannot be read") from error
+
+
+def _verify(path: Path) -> bool:
+    verify_files(path, read_manifest(path)["checksums"], "")
+    return True
+
+
 def damage(path: Path) -> str | None:
-    """What is wrong with a checkpoint, if anything. Reads all of it."""
-    if fault := manifest_damage(path):
-        return fault
-    for name, expected in CHECKPOINT.read(path)["checksums"].items():
-        if fault := file_fault(path / name, expected):
-            return f"{name} {fault}"
-    return None
+    """Read all of a checkpoint, and return what is wrong with it."""
+    return _fault_found_by(_verify, path)
 
 
 def manifest_damage(path: Path) -> str | None:
+    return _fault_found_by(read_manifest, path)
+
+
+def _fault_found_by(check: Callable[[Path], object], path: Path) -> str | None:
     try:
-        content = read_json(CHECKPOINT.path(path))
-    except UserError:
-        return "manifest.json cannot be read"
-    if content.get("format") != CHECKPOINT.name or not isinstance(content.get("version"), int):
-        return "manifest.json describes no checkpoint"
-    CHECKPOINT.read(path)  # one from a later release is refused: it is not damaged
-    if content.get("fingerprint") != fingerprint({section: content.get(section) for section in _SECTIONS}):
-        return "manifest.json is not as it was written"
+        check(path)
+    except Damaged as damaged:
+        return f"{damaged.path.name} {damaged.fault}"
     return None
+
+
+def checkpoint_part(path: Path) -> Part:
+    def set_aside() -> str:
+        checkpoints = Checkpoints(path.parent)
+        if all(map(damage, checkpoints.all())):
+            raise UserError(
+                "The run has no sound checkpoint to go on from. Restore one from a copy, or launch it with "
+                "--overwrite to train afresh."
+            )
+        path.rename(aside := checkpoints.free_place_aside(path))
+        return f"its checkpoint is now {aside.name}, and the run does without it"
+
+    return Part(path, size_of(path.iterdir()), partial(_verify, path), set_aside)
 
 
 def _holds_checkpoint(path: Path) -> bool:

@@ -15,8 +15,9 @@ from torch import Tensor
 
 from eagle3_mla.checksums import CHANGED, Checksum, verify_files
 from eagle3_mla.errors import Damaged, UserError
-from eagle3_mla.manifest import StoredFormat, fingerprint, read_json
+from eagle3_mla.manifest import StoredFormat, fingerprint
 from eagle3_mla.model.storage import mistral
+from eagle3_mla.model.storage.checksums.checkpoint import CHECKPOINT
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.storage.safetensors_file import SafetensorsFile
 from eagle3_mla.model.storage.tensor_files import WEIGHTS, DamagedWeights, TensorFiles, config_file
@@ -45,6 +46,14 @@ def save_checked(
     save_file(tensors, path, metadata)
     written = SafetensorsFile(path)
     written.replace_metadata(metadata | {_TENSORS: written.checksum()})
+
+
+def head_checksum(head: str | Path) -> str:
+    """Return the checksum of a head's config and tensors, by which reports and fine-tunes name it."""
+    files = ModelFiles(head)
+    weights = TensorFiles.of(files)
+    tensors = [weights.open(name).checksum() for name in weights.names if files.find(name)]
+    return fingerprint([files.json(config_file(files)), tensors])
 
 
 def head_metadata(head: str | Path) -> Mapping[str, str]:
@@ -89,7 +98,7 @@ def _run_record(folder: Path) -> tuple[Mapping[str, Checksum], str] | None:
     run = RunFolder(folder.parent)
     with suppress(UserError, LookupError, TypeError, AttributeError):  # the head's own checksums remain
         if is_checkpoint(folder):
-            listed = read_json(folder / "manifest.json")["checksums"]
+            listed = CHECKPOINT.read(folder)["checksums"]
             return {name: listed[name] for name in HEAD_FILES if name in listed}, "Use another checkpoint."
         if folder == run.head_dir:
             advice = (

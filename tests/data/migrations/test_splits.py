@@ -1,11 +1,11 @@
 """A run that release 219603e split keeps its tokens, and gets them back if they are lost."""
 
-import json
 import shutil
 
 import pytest
 
 from eagle3_mla.data.stores.tokens import TokenStore
+from eagle3_mla.model.storage.checksums.checkpoint import CHECKPOINT
 from tests.fixtures.chats import SMALL_TEMPLATES, recipe_for, write_rows
 from tests.fixtures.request_logs import request_log
 from tests.fixtures.stages import prepare
@@ -47,7 +47,7 @@ def test_lost_tokens_are_made_again_as_the_checkpoints_know_them(tmp_path, tiny_
     recipe = recipe_of_case(case, tmp_path, tiny_target())
     digests = CASES[case][2]
     (checkpoint := recipe.checkpoints_dir / "step-1").mkdir(parents=True)
-    (checkpoint / "manifest.json").write_text(json.dumps({"meaning": {"tokens": digests}}))
+    CHECKPOINT.write(checkpoint, {"meaning": {"tokens": digests}})
     assert prepare(recipe).digests == digests
     assert prepare(recipe).digests == digests
     shutil.rmtree(recipe.checkpoints_dir)

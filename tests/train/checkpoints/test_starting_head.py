@@ -64,7 +64,9 @@ def test_a_checkpoint_without_the_checksum_measures_its_start_again(tuning, monk
     manifest = read_json(path)
     del manifest["meaning"]["settings"][STARTING_HEAD]
     sections = {key: manifest[key] for key in ("progress", "meaning", "checksums")}
-    write_json(path, manifest | {"fingerprint": fingerprint(sections)})
+    write_json(
+        path, {"format": manifest["format"], "version": 2, **sections, "fingerprint": fingerprint(sections)}
+    )
     script_start(monkeypatch, 2.0)
     latest = read_json(tuning.run().checkpoint(2) / "manifest.json")
     assert latest["progress"]["start"]["acceptance_length"] == 2.0

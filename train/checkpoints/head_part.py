@@ -1,16 +1,13 @@
-"""Verifying checkpoints, heads, and a download from the Hub."""
+"""Verifying a head, and writing a run's own again from its checkpoint."""
 
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 
 from eagle3_mla.atomic import atomic_file
-from eagle3_mla.checksums import file_checksum
-from eagle3_mla.cli.verify.part import Part, size_of
-from eagle3_mla.errors import Damaged, UserError
+from eagle3_mla.checksums import Part, file_checksum, size_of
+from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import DTYPES
 from eagle3_mla.model.head_files.eagle3_layer_ids import VERSION_KEY
 from eagle3_mla.model.head_files.folder import load_head, save_head
@@ -21,33 +18,11 @@ from eagle3_mla.model.storage.checksums.head import (
     save_checked,
     verify_head,
 )
-from eagle3_mla.model.storage.checksums.hub import matches_hub_hash
-from eagle3_mla.model.storage.hub_requests import ask_hub
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.storage.tensor_files import TensorFiles, config_file
 from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe.run_record import find_origin
 from eagle3_mla.recipe.schema import RunFolder
-from eagle3_mla.train.checkpoints.store import Checkpoints, damage
-
-
-def checkpoint_part(path: Path) -> Part:
-    def check() -> bool:
-        if fault := damage(path):
-            name, _, rest = fault.partition(" ")
-            raise Damaged(path / name, rest)
-        return True
-
-    def set_aside() -> str:
-        if all(map(damage, Checkpoints(path.parent).all())):
-            raise UserError(
-                "The run has no sound checkpoint to go on from. Restore one from a copy, or launch it with "
-                "--overwrite to train afresh."
-            )
-        path.rename(aside := Checkpoints(path.parent).free_place_aside(path))
-        return f"its checkpoint is now {aside.name}, and the run does without it"
-
-    return Part(path, size_of(path.iterdir()), check, set_aside)
 
 
 def head_part(folder: Path) -> Part:
@@ -97,31 +72,3 @@ def _add_checksums(folder: Path) -> None:
         raise UserError("Another program wrote it, so it is left as it is. An export of it has checksums.")
     with atomic_file(folder / WEIGHTS_OF[name]) as scratch:
         save_checked(load_file(folder / WEIGHTS_OF[name]), config, scratch)
-
-
-def download_parts(source: str) -> Iterator[Part]:
-    """Whatever has been downloaded of a model on the Hub."""
-    files = ModelFiles(source)
-    if files.folder or not (config := files.on_disk("config.json") or files.on_disk("params.json")):
-        return
-    snapshot, commit = config.parent, config.parent.name
-
-    def check(name: str) -> bool:
-        try:
-            is_equal = matches_hub_hash(snapshot / name, files.name, name, commit)
-        except UserError:  # the Hub cannot be asked
-            return False
-        if not is_equal:
-            raise Damaged(snapshot / name, "does not have the hash that the Hub has for it")
-        return True
-
-    def download(name: str) -> str:
-        ask_hub(
-            f"{name} of {files.name}",
-            lambda: hf_hub_download(files.name, name, revision=commit, force_download=True),
-        )
-        return "downloaded again"
-
-    for path in sorted(path for path in snapshot.rglob("*") if path.is_file()):
-        name = path.relative_to(snapshot).as_posix()
-        yield Part(path, size_of([path]), partial(check, name), partial(download, name))

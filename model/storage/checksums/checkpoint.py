@@ -1,0 +1,20 @@
+"""The manifest of a checkpoint, as far as the code below `train/` needs it."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from eagle3_mla.errors import UserError
+from eagle3_mla.manifest import StoredFormat
+from eagle3_mla.staleness import Digests
+
+# It holds the run's `progress`, its identity under `meaning`, and the `checksums` of the other files.
+CHECKPOINT = StoredFormat("eagle3-mla checkpoint", 3, checked=True)
+
+
+def trained_tokens(checkpoints: Path) -> list[Digests]:
+    """Return the digests of the tokens behind each readable checkpoint in a folder, the latest first."""
+    found = []
+    for folder in sorted(checkpoints.glob("step-*"), reverse=True):
+        with suppress(UserError, LookupError, TypeError):  # training reports the damage
+            found.append(CHECKPOINT.read(folder)["meaning"]["tokens"])
+    return found
