@@ -25,7 +25,7 @@ from transformers import AutoTokenizer
 from eagle3_mla.cli.api import load_recipe, run_stage
 from eagle3_mla.data.batches.packing import StepLayout
 from eagle3_mla.data.capture import stage
-from eagle3_mla.data.capture.store_contents import shard_bytes
+from eagle3_mla.data.maintenance.store_contents import shard_bytes
 from eagle3_mla.data.stores import prefixes
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.model.devices import default_device, describe_device

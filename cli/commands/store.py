@@ -11,7 +11,7 @@ from eagle3_mla.console import human_bytes, say, warn
 from eagle3_mla.manifest import write_json
 
 if TYPE_CHECKING:
-    from eagle3_mla.data.capture.store_contents import FeatureContents
+    from eagle3_mla.data.maintenance.store_contents import FeatureContents
 
 app = new_app("List or prune a store of features and answers.")
 
@@ -28,7 +28,7 @@ def list_store(
     ] = None,
 ) -> None:
     """Say what a store holds, and which runs use it."""
-    from eagle3_mla.data.capture.store_contents import store_contents
+    from eagle3_mla.data.maintenance.store_contents import store_contents
 
     contents = store_contents(folder)
     say(f"Store: {contents.folder}")
@@ -50,7 +50,7 @@ def prune(
     dry_run: Annotated[bool, Option("--dry-run", help="Only say what would be freed.")] = False,
 ) -> None:
     """Delete the features and answers that the given runs do not use."""
-    from eagle3_mla.data.capture import pruning
+    from eagle3_mla.data.maintenance import pruning
 
     freed = pruning.prune(folder, [*keep, *(more or [])], dry_run)
     say(

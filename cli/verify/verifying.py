@@ -10,7 +10,7 @@ from eagle3_mla.checksums import Part
 from eagle3_mla.cli.pipeline.run_defaults import DEFAULTS
 from eagle3_mla.cli.verify.data_parts import answer_parts, keyed_answers, token_parts
 from eagle3_mla.console import human_bytes, progress, say
-from eagle3_mla.data.capture.store_parts import store_manifest_part, store_parts
+from eagle3_mla.data.maintenance.store_parts import store_manifest_part, store_parts
 from eagle3_mla.data.regenerate.answer_store import shared_files, shared_folder
 from eagle3_mla.data.regenerate.stage import ANSWERS
 from eagle3_mla.data.stores.features import FEATURES

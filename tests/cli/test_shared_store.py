@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from eagle3_mla.cli.api import load_recipe, run_stage
 from eagle3_mla.cli.pipeline.stages import run_to_features
-from eagle3_mla.data.capture.pruning import prune
+from eagle3_mla.data.maintenance.pruning import prune
 from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.data.stores.run_samples import open_features
 from eagle3_mla.data.stores.shard_index import IndexFile

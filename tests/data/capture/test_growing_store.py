@@ -12,10 +12,10 @@ import pytest
 from typer.testing import CliRunner
 
 from eagle3_mla.cli.main import app
-from eagle3_mla.data.capture import pruning
 from eagle3_mla.data.capture.backends.resident import Resident
 from eagle3_mla.data.capture.stage import still_to_capture
 from eagle3_mla.data.capture.window_folder import window_folder
+from eagle3_mla.data.maintenance import pruning
 from eagle3_mla.data.stores import locks, shard_index
 from eagle3_mla.data.stores.features import FeatureStore, StoredFeatures
 from eagle3_mla.data.stores.run_samples import open_features

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from eagle3_mla.cli.api import verify
-from eagle3_mla.data.capture import pruning
 from eagle3_mla.data.capture.backends.resident import Resident
 from eagle3_mla.data.capture.backends.sharing import made_whole
 from eagle3_mla.data.capture.claims import Claims
+from eagle3_mla.data.maintenance import pruning
 from eagle3_mla.data.stores import prefixes
 from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.data.stores.shard_file import LostSamples

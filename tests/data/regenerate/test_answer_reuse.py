@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
-from eagle3_mla.data.capture.pruning import prune
-from eagle3_mla.data.capture.store_contents import store_contents
+from eagle3_mla.data.maintenance.pruning import prune
+from eagle3_mla.data.maintenance.store_contents import store_contents
 from eagle3_mla.data.stores.feature_identity import FeatureSettings
 from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.errors import UserError

@@ -16,8 +16,8 @@ from xxhash import xxh3_128_digest
 
 from eagle3_mla.console import progress, warn
 from eagle3_mla.data.capture.backends.interface import group_by_tokens
-from eagle3_mla.data.capture.store_contents import open_store, shard_bytes, windows
 from eagle3_mla.data.capture.window_folder import window_name
+from eagle3_mla.data.maintenance.store_contents import open_store, shard_bytes, windows
 from eagle3_mla.data.regenerate.answer_store import (
     answer_text,
     answered_rows,

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from eagle3_mla.checksums import CHANGED, Part, size_of
-from eagle3_mla.data.capture.store_contents import windows
+from eagle3_mla.data.maintenance.store_contents import windows
 from eagle3_mla.data.migrations.shards import write_checksums
 from eagle3_mla.data.stores.features import FEATURES, FeatureStore
 from eagle3_mla.data.stores.sample_keys import Keys, joined
