@@ -67,9 +67,7 @@ def run_stage(recipe: Recipe, stage: Stage, overwrite: bool = False) -> None:
     if stage not in get_args(Stage):
         raise UserError(f"There is no stage {stage}. The stages are {', '.join(get_args(Stage))}.")
     if stage == "prepare":
-        on_first_rank(
-            Launch.from_environment(), recipe.run_dir, lambda: run_to_tokens(ResolvedRun(recipe), overwrite)
-        )
+        on_first_rank(Launch.from_environment(), lambda: run_to_tokens(ResolvedRun(recipe), overwrite))
     elif stage == "capture":
         run_to_features(recipe, overwrite)
     else:

@@ -13,6 +13,7 @@ import anyio
 import httpx
 from anyio.abc import TaskStatus
 from anyio.from_thread import BlockingPortal, start_blocking_portal
+from httpx_sse import EventSource, ServerSentEvent
 
 from eagle3_mla.console import warn
 from eagle3_mla.errors import UserError
@@ -129,10 +130,12 @@ class Client:
             return None
 
     @asynccontextmanager
-    async def stream(self, url: str, body: Mapping[str, Any]) -> AsyncIterator[AsyncIterator[str]]:
-        """The response's lines as they arrive. The time-out is for each read, and nothing is retried."""
+    async def stream(
+        self, url: str, body: Mapping[str, Any]
+    ) -> AsyncIterator[AsyncIterator[ServerSentEvent]]:
+        """Yield server-sent events as they arrive. The time-out is for each read, and nothing is retried."""
         async with self._request("POST", url, body) as response:
-            yield response.aiter_lines()
+            yield EventSource(response).aiter_sse()
 
     async def post(self, url: str, body: Mapping[str, Any], read: Callable[[dict[str, Any]], T]) -> T:
         """With retries. `read` makes the result from the JSON, and raises `Unavailable` if that is broken."""

@@ -94,7 +94,7 @@ def _first_rank_prepares(run: ResolvedRun, prepare: Callable[[], object]) -> Ite
             held.enter_context(output_lock(run.recipe.run_dir))
             prepare()
 
-        on_first_rank(Launch.from_environment(), run.recipe.run_dir, lock_and_prepare)
+        on_first_rank(Launch.from_environment(), lock_and_prepare)
         require_recorded_defaults(run.recipe)
         yield TokenStore(run.recipe.tokens_dir)
 

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, TextIO
 
+from xopen import xopen
+
 from eagle3_mla.errors import UserError
 
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".zip")
@@ -28,7 +30,7 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
         # Opened by its descriptor, the file has no name, so xopen goes by the contents and not the suffix.
         with open(os.open(path, os.O_RDONLY), "rb") as file, _decompressed(file, path) as contents:
             yield contents
-    except (UserError, ImportError):
+    except UserError:
         raise
     except UnicodeError as error:
         raise UserError(f"{path} is not valid text ({error}). Save it as UTF-8.") from error
@@ -47,12 +49,8 @@ def open_text(path: Path) -> Iterator[TextIO]:
 
 
 def _decompressed(file: io.BufferedReader, path: Path) -> IO[bytes]:
-    if file.peek().startswith((b"{", b"[")):  # plain JSON is read even where xopen is not installed
-        return file
     if file.peek().startswith(_ZIP_START):
         return _only_member(zipfile.ZipFile(file), path)
-    from xopen import xopen
-
     return xopen(file, "rb", threads=0)
 
 

@@ -1,7 +1,6 @@
 """Asking a vLLM or SGLang server for completions and for its speculation counters."""
 
 import json
-import re
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -10,16 +9,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from anyio.from_thread import BlockingPortal
+from prometheus_client.parser import text_string_to_metric_families
 
 from eagle3_mla.data.server_client import Client, Rejected, Unavailable
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.plain import Request
 from eagle3_mla.model.decoding.sampling import Sampling
 
-_DRAFTS = re.compile(r"^vllm:spec_decode_num_drafts(?:_total)?(?:\{.*\})? (\S+)", re.MULTILINE)
-_ACCEPTED = re.compile(
-    r'^vllm:spec_decode_num_accepted_tokens_per_pos(?:_total)?\{.*\bposition="(\d+)".*\} (\S+)', re.MULTILINE
-)
+_DRAFTS = "vllm:spec_decode_num_drafts"
+_ACCEPTED = "vllm:spec_decode_num_accepted_tokens_per_pos"
 
 
 @dataclass(frozen=True)
@@ -139,10 +137,7 @@ class Server:
         previous = None
         for _ in range(20):
             with self._explain("/metrics"):
-                text = self._get("/metrics")
-                reaching = Counter({0: sum(round(float(count)) for count in _DRAFTS.findall(text))})
-                for position, count in _ACCEPTED.findall(text):
-                    reaching[int(position) + 1] += round(float(count))
+                reaching = _rounds_reaching(self._get("/metrics"))
             if len(reaching) == 1:
                 raise UserError(
                     f"The server at {self.url} has no speculation counters. Start it with a draft head, and "
@@ -161,13 +156,12 @@ class Server:
         """A streamed reply's server-sent events, each with the time at which it arrived."""
         events: list[tuple[float, dict[str, Any]]] = []
         is_whole = False
-        async with self._client.stream(self.url + path, body | {"stream": True}) as lines:
-            async for line in lines:
-                data = line.removeprefix("data:").strip()
-                if data == "[DONE]":
+        async with self._client.stream(self.url + path, body | {"stream": True}) as arriving:
+            async for sent in arriving:
+                if sent.data == "[DONE]":
                     is_whole = True
-                elif line.startswith("data:"):
-                    events.append((time.perf_counter(), json.loads(data)))
+                elif sent.data:
+                    events.append((time.perf_counter(), sent.json()))
         for _, event in events:
             if event.get("error"):
                 words = self._client.quoted(str(event["error"]))
@@ -188,6 +182,19 @@ class Server:
             raise UserError(
                 f"{self.url}{path} does not answer as vLLM or SGLang would ({error!r})."
             ) from error
+
+
+def _rounds_reaching(metrics: str) -> Counter[int]:
+    """Return how many rounds have accepted at least each number of drafts, summed over vLLM's engines."""
+    reaching = Counter({0: 0})
+    for family in text_string_to_metric_families(metrics):
+        for sample in family.samples:
+            name = sample.name.removesuffix("_total")
+            if name == _DRAFTS:
+                reaching[0] += round(sample.value)
+            elif name == _ACCEPTED:
+                reaching[int(sample.labels["position"]) + 1] += round(sample.value)
+    return reaching
 
 
 @contextmanager

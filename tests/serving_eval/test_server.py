@@ -34,6 +34,9 @@ def stand_in(engine, speculates=True, incremental=False, fault=None, bodies=None
 
         def reply(self, text, status=200):
             self.send_response(status)
+            self.send_header(
+                "Content-Type", "text/event-stream" if text.startswith("data:") else "text/plain"
+            )
             self.end_headers()
             self.wfile.write(text.encode())
 

@@ -1,87 +1,86 @@
 """What only the first rank does: long work such as preparing the data, and reporting a user's mistake.
 
-During long work the other ranks wait by polling files, since a collective would time out. Each writes a
-`.question` file with a random name. When the work ends, the first rank writes an `.answer` file for each
-question, and the waiting rank reads and deletes it. The first rank counts only the answers that get deleted.
-So files that a killed launch left behind are never taken for an answer, nor counted as a rank.
+During long work the other ranks wait on the launcher's key-value store, since a collective would time out.
 """
 
 import itertools
-import math
 import os
-import shutil
 import signal
 import sys
 import time
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from datetime import timedelta
+from functools import cache
 
-from eagle3_mla.atomic import write_text
-from eagle3_mla.console import warn
+import torch.distributed as dist
+
 from eagle3_mla.errors import UserError
 from eagle3_mla.launch import Launch
-from eagle3_mla.manifest import fingerprint, read_json, write_json
 
 _POLL_SECONDS = 0.1
-_LATE_SECONDS = 60  # warn if a rank has still not asked this long after the work ended
+_READING_TIME = timedelta(
+    seconds=60
+)  # the first rank may host the store, so it stays until the others have read
 _TURN_SECONDS = 5  # how long each further rank of a node waits before it reports an error
 _calls = itertools.count()
 
 
-def on_first_rank(launch: Launch, folder: Path, work: Callable[[], object]) -> None:
-    """Returns on every rank when the work is done. If it fails, every rank raises with its message."""
+def on_first_rank(launch: Launch, work: Callable[[], object]) -> None:
+    """Return on every rank when the work is done. If it fails, every rank raises with its message."""
     if launch.ranks == 1:
         work()
         return
-    # A second launch on the same folder has another address, so it cannot answer the ranks of this one.
-    address = [os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT"), next(_calls)]
-    box = folder / f".waiting-{fingerprint(address)}"
+    with _explain_lost_contact():
+        store = dist.PrefixStore(
+            f"eagle3-mla/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_calls)}", _store()
+        )
     if launch.rank:
-        _wait(box)
+        _wait(store, launch)
         return
     try:
         work()
     except Exception as error:
-        message = str(error) if isinstance(error, UserError) else f"The first rank failed with {error!r}."
-        with suppress(UserError):  # if the folder cannot be written, the other ranks fail on it themselves
-            _answer(box, launch.ranks - 1, message, patience=_LATE_SECONDS)
+        _tell(
+            store,
+            launch,
+            str(error) if isinstance(error, UserError) else f"The first rank failed with {error!r}.",
+        )
         raise
-    _answer(box, launch.ranks - 1, None, patience=math.inf)
+    _tell(store, launch, "")
 
 
-def _wait(box: Path) -> None:
-    question = box / f"{uuid.uuid4().hex}.question"
-    answer = question.with_suffix(".answer")
-    write_text(question, "")
-    while answer.name not in os.listdir(box):  # not `exists`: NFS caches that a file was absent
-        time.sleep(_POLL_SECONDS)
-    failure = read_json(answer)["failure"]
-    answer.unlink()
-    if failure is not None:
+@cache
+def _store() -> dist.Store:
+    """Connect as `init_process_group` does. The connection is kept, since the process group may share it."""
+    return next(dist.rendezvous("env://"))[0]
+
+
+def _wait(store: dist.Store, launch: Launch) -> None:
+    with _explain_lost_contact():
+        while not store.check(["failure"]):  # not `wait`, during which Python handles no signal
+            time.sleep(_POLL_SECONDS)
+        failure = store.get("failure").decode()
+        store.set(f"read by {launch.rank}", "")
+    if failure:
         raise UserError(failure)
 
 
-def _answer(box: Path, others: int, failure: str | None, patience: float) -> None:
-    """Answer questions until `others` ranks have read their answers, or `patience` seconds have passed."""
-    answers: set[Path] = set()
-    start, warned = time.monotonic(), False
-    while len(answers - set(box.glob("*.answer"))) < others:
-        for answer in {question.with_suffix(".answer") for question in box.glob("*.question")} - answers:
-            write_json(answer, {"failure": failure})
-            answers.add(answer)
-        waited = time.monotonic() - start
-        if waited > patience:
-            return
-        if waited > _LATE_SECONDS and not warned:
-            warned = True
-            warn(
-                f"Still waiting for other ranks to appear in {box.parent}. Every node must see that folder "
-                "and be given the same address for the main process."
-            )
-        time.sleep(_POLL_SECONDS)
-    shutil.rmtree(box, ignore_errors=True)
+def _tell(store: dist.Store, launch: Launch, failure: str) -> None:
+    store.set("failure", failure.encode(errors="backslashreplace").decode())
+    with suppress(dist.DistError):
+        store.wait([f"read by {rank}" for rank in range(1, launch.ranks)], _READING_TIME)
+
+
+@contextmanager
+def _explain_lost_contact() -> Iterator[None]:
+    try:
+        yield
+    except (dist.DistError, ValueError) as error:
+        raise UserError(
+            f"The ranks cannot reach each other ({str(error).splitlines()[0]}). The first rank must be "
+            "running, and every node must be given the same address and port for the main process."
+        ) from error
 
 
 @contextmanager

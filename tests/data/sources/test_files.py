@@ -6,7 +6,6 @@ import gzip
 import io
 import json
 import lzma
-import sys
 import zipfile
 
 import pyarrow
@@ -159,12 +158,6 @@ def test_a_row_may_be_cut_by_a_read_at_any_character(tmp_path, monkeypatch):
     for chunk in range(1, len(text)):
         monkeypatch.setattr(json_rows, "_CHUNK", chunk)
         assert read(tmp_path, "a.json", text) == [("line 1", ("Q",))]
-
-
-def test_plain_json_is_read_where_xopen_is_not_installed(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "xopen", None)
-    for name in ("clean.jsonl", "array.json"):
-        assert [outcome for _, outcome in read(tmp_path, name, FILES[name])] == PAIRS
 
 
 def test_rows_past_the_size_or_nesting_limit_are_refused(tmp_path):

@@ -137,14 +137,13 @@ def test_ranks_wait_for_preparation_without_a_process_group_and_a_killed_launch_
     port = free_port()
     monkeypatch.setattr("tests.train.jobs.free_port", lambda: port)
     killed = job.start(2, fault=partial(faults.slow_preparation, 200))
-    while not any(job.folder.glob(".waiting-*/*.question")):
+    while not (job.folder / ".lock-holder").exists():
         assert killed.processes[1].is_alive()
         time.sleep(0.05)
-    for process in killed.processes:
-        process.kill()
-    killed.wait(-signal.SIGKILL, -signal.SIGKILL)
+    killed.processes[0].kill()
+    assert "The first rank must be running" in " ".join(killed.wait(-signal.SIGKILL, 2)[1].split())
     job.but("train.steps=1").start(2, fault=partial(faults.slow_preparation, 1)).wait()
-    assert job.checkpoints() == [1] and not any(job.folder.glob(".waiting-*"))
+    assert job.checkpoints() == [1]
 
 
 def test_only_the_first_rank_prepares_for_a_program_that_uses_the_api(job):
