@@ -20,7 +20,7 @@ from eagle3_mla.cli.pipeline.stages import run_to_features, run_to_head
 from eagle3_mla.console import human_bytes
 from eagle3_mla.data.batches.offline_acceptance import stored_drafts
 from eagle3_mla.data.batches.schedule import PackLimits
-from eagle3_mla.data.stores.features import FeatureStore, StoredFeatures
+from eagle3_mla.data.stores.features import FeatureStore, RunFeatures, StoredFeatures
 from eagle3_mla.model.devices import default_device
 from eagle3_mla.model.head_files.folder import load_head
 from eagle3_mla.model.target_spec import TargetSpec
@@ -38,10 +38,10 @@ def in_fp8(store: FeatureStore, folder: Path) -> FeatureStore:
     return copy
 
 
-def rounds_by_sample(recipe: Recipe, store: FeatureStore) -> np.ndarray:
+def rounds_by_sample(recipe: Recipe, features: RunFeatures) -> np.ndarray:
     """[samples, 2]: the tokens gained and the rounds played."""
     target, device = TargetSpec.of_recipe(recipe).open(), default_device()
-    head, source = load_head(recipe.head_dir, target).to(device), store["held_out"]
+    head, source = load_head(recipe.head_dir, target).to(device), features["held_out"]
     teacher = Teacher(target.shared_tensors().lm_head, head.vocabulary, torch.float32).to(device)
     unroll = Unroll(head)
     found = stored_drafts(unroll, teacher, source, range(len(source)), 3, PackLimits(4096, 1024))
@@ -60,12 +60,12 @@ def main() -> None:
         plain = load_recipe("quickstart", [f"output_dir={scratch}/plain", *settings])
         changes = [f"output_dir={scratch}/fp8", "capture.dir=null", "capture.fp8_aux=true"]
         fp8 = load_recipe("quickstart", [*settings, *changes])
-        store = run_to_features(plain)
-        in_fp8(store, fp8.features_dir)
+        features = run_to_features(plain)
+        in_fp8(features.store, fp8.features_dir)
         for name, recipe in (("bfloat16", plain), ("FP8", fp8)):
             with redirect_stdout(StringIO()):
                 run_to_head(recipe)
-            counts.append(rounds_by_sample(recipe, store))
+            counts.append(rounds_by_sample(recipe, features))
             size = human_bytes(sum(path.stat().st_size for path in recipe.features_dir.glob("*.safetensors")))
             print(
                 f"Trained on {name} aux states ({size}): acceptance length {length(counts[-1]):.3f}",

@@ -38,9 +38,9 @@ def judge(base: Recipe, recipe: Recipe, average: bool) -> list[list[int]]:
     for weights in zip(*(head.parameters() for head in heads), strict=True):
         weights[0].data = torch.stack(weights).mean(0).detach()
     model = PackLoss(heads[0], target.shared_tensors().lm_head, recipe.train, default_device())
-    store, _ = open_features(base.run_dir, [])
-    samples = range(len(store["held_out"]))
-    drafts = drafts_of(model, store["held_out"], store.settings.aux_layers, samples, DEPTH)
+    features = open_features(base.run_dir, [])
+    samples = range(len(features["held_out"]))
+    drafts = drafts_of(model, features["held_out"], features.settings.aux_layers, samples, DEPTH)
     return [[sum(sample.gains), len(sample.gains)] for sample in drafts]
 
 

@@ -7,11 +7,11 @@ from dataclasses import replace
 from functools import partial
 
 from eagle3_mla.console import warn
+from eagle3_mla.data.lineage import Lineage
 from eagle3_mla.data.prepare.draft_vocabulary import count_tokens
 from eagle3_mla.data.providers.provider import FeatureProvider
 from eagle3_mla.data.run_inputs import RunInputs
-from eagle3_mla.data.stores.features import FeatureStore
-from eagle3_mla.data.stores.run_samples import trained_on
+from eagle3_mla.data.stores.features import FeatureStore, StoredFeatures
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.launch import Launch
 from eagle3_mla.model.devices import training_dtype
@@ -72,7 +72,9 @@ def build_run(
     names = [
         tokens.source_names[number] for number in tokens["held_out"].sources[: recipe.train.eval_samples]
     ]
-    held_out = HeldOutSet(features["held_out"], features.settings.aux_layers, names)
+    held_out = HeldOutSet(
+        StoredFeatures(features, features.keys_of(tokens["held_out"])), features.settings.aux_layers, names
+    )
     start = earlier.start if earlier else None
     start_is_new = not start or start.samples != len(held_out)
     if start_is_new:
@@ -116,7 +118,8 @@ def _measure_starting_head(
     name = starting_head(inputs.recipe.draft)
     if not (name and held_out):
         return None
-    seen = trained_on(provider.store, name, provider.store["held_out"].keys[: len(held_out)])
+    keys = provider.store.keys_of(provider.tokens["held_out"])[: len(held_out)]
+    seen = Lineage(name).trained_on(provider.store, keys)
     if seen is not None and seen.any():
         warn(
             f"{name} has trained on {seen.sum():,} of the {len(seen):,} held-out samples, so it scores "

@@ -19,7 +19,7 @@ from eagle3_mla.data.capture.stage import (
     require_capturable,
 )
 from eagle3_mla.data.prepare.stage import prepare_tokens
-from eagle3_mla.data.stores.features import FeatureStore
+from eagle3_mla.data.stores.features import FeatureStore, RunFeatures
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.launch import Launch
@@ -44,7 +44,7 @@ _PENDING_ANSWERS = (
 )
 
 
-def run_to_features(recipe: Recipe, overwrite: bool = False) -> FeatureStore:
+def run_to_features(recipe: Recipe, overwrite: bool = False) -> RunFeatures:
     """Run every missing stage up to capture. Checkpoints are neither compared nor changed."""
     run = _resolve(recipe)
     recipe = run.recipe
@@ -59,7 +59,8 @@ def run_to_features(recipe: Recipe, overwrite: bool = False) -> FeatureStore:
             record_run(recipe)
 
     with _first_rank_prepares(run, prepare) as tokens:
-        return _capture(run, tokens, overwrite)
+        store = _capture(run, tokens, overwrite)
+        return store.view(store.selection_of(recipe.run_dir, tokens))
 
 
 def run_to_head(recipe: Recipe, overwrite: bool = False) -> ResolvedRun:

@@ -118,10 +118,7 @@ def still_to_capture(
 def capture(
     recipe: Recipe, tokens: TokenStore, aux_layers: Sequence[int], overwrite: bool, target: ModelWeights
 ) -> FeatureStore:
-    """Capture what the store lacks. In rolling and online mode, that is only of the held-out split.
-
-    The store that is returned has the splits of `tokens`.
-    """
+    """Capture what the store lacks. In rolling and online mode, that is only of the held-out split."""
     mode = recipe.capture.mode
     window_bytes = 0
     if mode == "rolling":
@@ -158,7 +155,6 @@ def capture(
 
     size, verb = human_bytes(sum(shard.size for shard in store.shards)), "written to" if missing else "are in"
     say(f"Features: {wanted.tokens:,} {which}tokens {verb} {store.folder}, which holds {size}.")
-    store.select(store.selection_of(recipe.run_dir, tokens))
     return store
 
 

@@ -49,9 +49,9 @@ def features_status(recipe: Recipe, target: ModelWeights, aux_layers: Sequence[i
             conflict=f"{problem} Set output_dir or capture.dir to another folder, or pass --overwrite to "
             f"replace them.{advice}"
         )
-    if problem := Inspector(Job(recipe, target, store.settings, rank_device())).recorded_refusal():
-        _require_unshared(store, recipe, problem)
-        return Status(conflict=f"{problem} Otherwise pass --overwrite to capture again.")
+    if refusal := Inspector(Job(recipe, target, store.settings, rank_device())).recorded_refusal():
+        _require_unshared(store, recipe, refusal)
+        return Status(conflict=f"{refusal} Otherwise pass --overwrite to capture again.")
     return CURRENT
 
 

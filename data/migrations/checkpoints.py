@@ -38,7 +38,7 @@ def migrate_manifest(folder: Path, stored: dict[str, Any]) -> dict[str, Any]:
     }
     if stored.get("fingerprint") != fingerprint(manifest):
         raise Damaged(CHECKPOINT.path(folder), CHANGED)
-    progress = {"start": None, "peak_learning_rate": None, **manifest["progress"]}
+    progress: dict[str, Any] = {"start": None, "peak_learning_rate": None, **manifest["progress"]}
     settings = manifest["meaning"].get("settings", {})
     goes_on = progress["step"] < progress["total_steps"] or progress["evaluation_due"]
     if goes_on and settings.get("draft.init_from") and STARTING_HEAD not in settings:

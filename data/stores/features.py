@@ -5,6 +5,7 @@ time, and every run takes its own selection from it.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
@@ -59,8 +60,6 @@ class FeatureStore:
         self.stamps = [fingerprint(migrated.manifest["settings"]), *migrated.earlier_stamps]
         self.selections = Selections(folder, migrated.selection)
         self._is_current = migrated.manifest == stored
-        self._selected: Selection | None = None
-        self._splits: dict[Split, StoredFeatures] = {}
         self._keys: dict[str, Keys] = {}  # by the digest of a split
 
     @classmethod
@@ -90,14 +89,8 @@ class FeatureStore:
                 "Use the target that they came from, or capture them again."
             )
 
-    def __getitem__(self, split: Split) -> "StoredFeatures":
-        """A split of the run that was selected, or else of the only one that the store knows."""
-        if split not in self._splits:
-            self._splits[split] = StoredFeatures(self, (self._selected or self.only_selection()).keys(split))
-        return self._splits[split]
-
-    def select(self, selection: Selection) -> None:
-        self._selected, self._splits = selection, {}
+    def view(self, selection: Selection) -> "RunFeatures":
+        return RunFeatures(self, selection)
 
     def keys_of(self, samples: Samples) -> Keys:
         """Hashing reads every token, so keys are taken from a recorded selection where there is one."""
@@ -193,6 +186,24 @@ class FeatureStore:
         else:
             tensors["aux"] = item.aux.to("cpu", dtype)
         return tensors
+
+
+@dataclass(frozen=True, eq=False)
+class RunFeatures:
+    """One run's samples in a store, by split. A split's keys are read at its first use."""
+
+    store: FeatureStore
+    selection: Selection
+    _splits: dict[Split, "StoredFeatures"] = field(default_factory=dict, init=False, repr=False)
+
+    @property
+    def settings(self) -> FeatureSettings:
+        return self.store.settings
+
+    def __getitem__(self, split: Split) -> "StoredFeatures":
+        if split not in self._splits:
+            self._splits[split] = StoredFeatures(self.store, self.selection.keys(split))
+        return self._splits[split]
 
 
 class StoredFeatures:

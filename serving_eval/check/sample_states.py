@@ -9,7 +9,8 @@ import numpy as np
 
 from eagle3_mla.data.capture.backends.resident import capture_resident
 from eagle3_mla.data.features.sample import Features
-from eagle3_mla.data.stores.run_samples import open_features, trained_on
+from eagle3_mla.data.lineage import Lineage
+from eagle3_mla.data.stores.run_samples import open_features
 from eagle3_mla.data.stores.sample_keys import joined
 from eagle3_mla.data.stores.tokens import Sample, Split
 from eagle3_mla.errors import UserError
@@ -83,18 +84,21 @@ def _stored_states(folder: Path, probe: Probe, weights: ModelWeights) -> tuple[S
 
     Also returns how many of them were trained on.
     """
-    store, _ = open_features(folder, [probe.head] if probe.head else [])
+    features = open_features(folder, [probe.head] if probe.head else [])
+    store = features.store
     store.check_target(weights)
     splits: tuple[Split, ...] = ("held_out", "train")
     every = (
-        (split, store[split].keys[index : index + 1], store[split][index])
+        (split, features[split].keys[index : index + 1], features[split][index])
         for split in splits
-        for index in np.flatnonzero(store[split].present).tolist()
+        for index in np.flatnonzero(features[split].present).tolist()
     )
     labelled = ((split, key, _shortened(item)) for split, key, item in every if len(item.final))
     if not (chosen := list(itertools.islice(labelled, probe.limit))):
         raise UserError(f"{folder} holds no captured sample")
-    trained = trained_on(store, probe.head, joined(key for _, key, _ in chosen)) if probe.head else None
+    trained = (
+        Lineage(probe.head).trained_on(store, joined(key for _, key, _ in chosen)) if probe.head else None
+    )
     count = sum(split == "train" for split, _, _ in chosen) if trained is None else int(trained.sum())
     items, settings = [item for _, _, item in chosen], store.settings
     return SampleStates(items, tuple(settings.aux_layers), settings.aux_state), count

@@ -1,16 +1,15 @@
 """From an evaluation of several heads to a verdict on each, against the first."""
 
+import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, get_args
 
+from eagle3_mla.data.lineage import Lineage, tokens_of
 from eagle3_mla.errors import UserError
 from eagle3_mla.serving_eval.compare.history import (
     changed_settings,
     checkpoints_tried,
-    has_tokens,
-    runs_since,
-    trained_on,
 )
 from eagle3_mla.serving_eval.evaluate.conversations import Prompt, conversations
 from eagle3_mla.serving_eval.report.capture_problem import recorded_capture_problem
@@ -89,10 +88,12 @@ def compare_heads(
     """
     baseline, *others = report.heads
     numbers, prompts = list(evaluated), list(evaluated.values())
+    numbered = [(number, prompt) for number in numbers for prompt in evaluated[number]]
     seen = dict(known or {})
     for head in report.heads:
-        if (found := trained_on(head.name, prompts)) is not None:
-            seen[head.name] = seen.get(head.name, set()) | {numbers[index] for index in found}
+        if (found := Lineage(head.name).trained_on_prompts([prompt for _, prompt in numbered])) is not None:
+            trained = {number for number, _ in itertools.compress(numbered, found)}
+            seen[head.name] = seen.get(head.name, set()) | trained
     conversation = dict(zip(numbers, conversations(prompts), strict=True))
     groups = {part.question: (part.category, conversation[part.question]) for part in baseline.by_question}
 
@@ -127,7 +128,7 @@ def _candidate(
     used, favoured = _fair_samples(baseline.name, result.name, evidence, warnings)
     if (found := differences(baseline, result, used)) is None:
         raise UserError("Every reply ended with its first token, so there is no round to compare.")
-    runs = runs_since(baseline.name, result.name)
+    runs = Lineage(result.name).runs_since(Lineage(baseline.name))
     tried = {run: checkpoints_tried(run, evidence.prompts) for run in runs}
     tries = evidence.candidates * max(sum(filter(None, tried.values())), 1)
     lowest_gain = found.overall.lowest_gain(tries)
@@ -147,7 +148,7 @@ def _candidate(
                 "best of so many may gain as much by chance. Other text, or more, can decide it."
             )
         for run in runs:
-            if result.name not in evidence.checked and not has_tokens(run):
+            if result.name not in evidence.checked and not tokens_of(run):
                 doubts.append(
                     f"The tokens of {run} are gone, so it may have trained on this text. "
                     "`eagle3-mla prepare` on its recipe writes them again."

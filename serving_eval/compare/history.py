@@ -1,4 +1,4 @@
-"""What the records of a head's run say: the text that it was trained and chosen on, and its settings."""
+"""What the records of a head's run say: the text that it was chosen on, and its settings."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,42 +6,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from eagle3_mla.data.stores.tokens import TokenStore
-from eagle3_mla.errors import UserError
-from eagle3_mla.recipe.run_record import find_origin, runs_behind
+from eagle3_mla.data.lineage import tokens_of
+from eagle3_mla.recipe.run_record import find_origin
 from eagle3_mla.recipe.schema import RunFolder
 from eagle3_mla.serving_eval.evaluate.conversations import Prompt, prompts_in
 
 
-def trained_on(head: str, evaluated: Sequence[Sequence[Prompt]]) -> set[int] | None:
-    """The evaluation samples with a prompt that the head, or one that it started from, was trained on.
-
-    None if the tokens of no such run are at hand.
-    """
-    stores = [store for run in runs_behind(head) if (store := _tokens_of(run))]
-    wanted, seen = {prompt for prompts in evaluated for prompt in prompts}, set()
-    for store in stores:
-        for sample in store["train"]:
-            seen |= wanted.intersection(prompts_in(sample))
-    return (
-        {index for index, prompts in enumerate(evaluated) if not seen.isdisjoint(prompts)} if stores else None
-    )
-
-
-def runs_since(baseline: str, candidate: str) -> list[Path]:
-    """Return the candidate's own run and those before it that are not behind the baseline, if at hand."""
-    common = {run.resolve() for run in runs_behind(baseline)}
-    runs = list(runs_behind(candidate))
-    return [run for run in runs if run.is_dir() and (run is runs[0] or run.resolve() not in common)]
-
-
-def has_tokens(run: Path) -> bool:
-    return _tokens_of(run) is not None
-
-
 def checkpoints_tried(run: Path, evaluated: Sequence[Sequence[Prompt]]) -> int | None:
     """Count the checkpoints among which the run chose its best on any of these samples. None if unknown."""
-    if tokens := _tokens_of(run):
+    if tokens := tokens_of(run):
         wanted = {prompt for prompts in evaluated for prompt in prompts}
         if all(wanted.isdisjoint(prompts_in(sample)) for sample in tokens["held_out"]):
             return 0
@@ -53,12 +26,6 @@ def checkpoints_tried(run: Path, evaluated: Sequence[Sequence[Prompt]]) -> int |
             if "acceptance_length" in line:
                 steps.add(line["step"])
     return len(steps - {0}) or None  # step 0 is the starting head
-
-
-def _tokens_of(run: Path) -> TokenStore | None:
-    with suppress(UserError):  # they may have been deleted
-        return TokenStore(RunFolder(run).tokens_dir)
-    return None
 
 
 def changed_settings(baseline: str, candidate: str) -> dict[str, tuple[Any, Any]] | None:

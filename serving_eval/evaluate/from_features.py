@@ -13,8 +13,9 @@ from eagle3_mla.acceptance import Acceptance
 from eagle3_mla.console import progress
 from eagle3_mla.data.batches.offline_acceptance import StoredDrafts, stored_drafts
 from eagle3_mla.data.features.sample import AuxSubset, Features, FeatureSource
-from eagle3_mla.data.stores.features import FeatureStore
-from eagle3_mla.data.stores.run_samples import open_features, run_of, trained_on
+from eagle3_mla.data.lineage import Lineage
+from eagle3_mla.data.stores.features import RunFeatures
+from eagle3_mla.data.stores.run_samples import open_features, run_of
 from eagle3_mla.data.stores.selections import Selection
 from eagle3_mla.data.stores.tokens import Sample, Split, TokenStore
 from eagle3_mla.errors import UserError
@@ -73,7 +74,7 @@ class StoredText:
     """The samples that some heads are measured on."""
 
     origin: str  # the folders that were named
-    stores: dict[str, FeatureStore]  # by head: the one with the states that it reads
+    features: dict[str, RunFeatures]  # by head: those with the states that it reads
     split: Split
     indices: Sequence[int]
     sources: Sequence[str]  # of every sample in the split
@@ -85,7 +86,7 @@ class StoredText:
     modes: Mapping[int, str]  # of the samples whose mode is known
 
     def sample(self, index: int) -> Sample:
-        return next(iter(self.stores.values()))[self.split][index].sample
+        return next(iter(self.features.values()))[self.split][index].sample
 
 
 def evaluate_features(
@@ -124,20 +125,22 @@ def evaluate_features(
 
 def stored_text(weights: ModelWeights, heads: Sequence[str], folders: Sequence[Path]) -> StoredText:
     """A run's held-out samples, or its others if it has none. Each of `folders` is a store or a run."""
-    stores, selection = _stores_of(heads, folders, weights)
-    store, whose = stores[0], selection.run or stores[0].folder
-    split: Split = "held_out" if len(store["held_out"]) else "train"
-    keys, seen, doubts = store[split].keys, {}, []
+    chosen = _features_of(heads, folders, weights)
+    store = chosen[0].store
+    selection = chosen[0].selection
+    whose = selection.run or store.folder
+    split: Split = "held_out" if len(chosen[0]["held_out"]) else "train"
+    keys, seen, doubts = chosen[0][split].keys, {}, []
     known = (*store.current_selections(), *store.selections.all())
     shared = any(each.digests != selection.digests for each in known)
     if shared:
         doubts.append(f"The store holds other selections too. These are the held-out samples of {whose}.")
     index = weights.config.index
-    for pattern in sorted({str(each.settings.index_pattern) for each in stores}):
+    for pattern in sorted({str(each.settings.index_pattern) for each in chosen}):
         if index and pattern != index.pattern:
             doubts.append(f"The features were captured with the IndexCache {pattern}, not {index.pattern}.")
     for head in heads if split == "held_out" else ():
-        if (trained := trained_on(store, head, keys)) is not None:
+        if (trained := Lineage(head).trained_on(store, keys)) is not None:
             seen[head] = set(np.flatnonzero(trained).tolist())
         elif shared or run_of(head):
             doubts.append(f"What {head} trained on is not known here. It may have seen these samples.")
@@ -145,7 +148,7 @@ def stored_text(weights: ModelWeights, heads: Sequence[str], folders: Sequence[P
     if split == "held_out" and not found:
         doubts.append(f"The tokens of {whose} are not at hand, so its data sources are not told apart.")
     sources, all_sources = found or ([split] * len(keys), None)
-    by_head = dict(zip(heads, stores, strict=True))
+    by_head = dict(zip(heads, chosen, strict=True))
     origin = " and ".join(map(str, folders))
     tokens = _tokens_of(selection)
     modes = {index: mode for index, mode in enumerate(tokens.names(split, "modes") if tokens else ()) if mode}
@@ -161,20 +164,20 @@ def evaluate_text(
     sampling: Sampling = GREEDY,
     estimation: Estimation | None = None,
 ) -> Report:
-    configs = {name: read_head_config(name, weights) for name in text.stores}
+    configs = {name: read_head_config(name, weights) for name in text.features}
     tuned = bool(estimation and estimation.tune)
     shapes = {
         name: chains_for(config) if tuned else [TreeShape.of(depth)] for name, config in configs.items()
     }
     # A chain is the beginning of a longer one. A block is not, since its rows see the later ones.
     drafted = {name: shapes[name] if method_of(configs[name]).depth else shapes[name][-1:] for name in shapes}
-    drafts: dict[str, dict[int, list[StoredDrafts]]] = {name: {} for name in text.stores}  # by depth
+    drafts: dict[str, dict[int, list[StoredDrafts]]] = {name: {} for name in text.features}  # by depth
     with progress("Evaluation", sum(map(len, drafted.values())) * len(text.indices), "samples") as bar:
-        for name, store in text.stores.items():
+        for name, features in text.features.items():
             head = load_head(name, weights, experts_dtype=dtype).to(device)
             teacher = Teacher(weights.shared_tensors().lm_head, head.vocabulary, dtype).to(device)
             unroll = drafting_pass(head)
-            source = AuxSubset(store[text.split], store.settings.aux_layers, head.config.aux_layers)
+            source = AuxSubset(features[text.split], features.settings.aux_layers, head.config.aux_layers)
             _require_finite(teacher, source, text.indices, dtype)
             for shape in drafted[name]:
                 samples = drafts[name][shape.depth] = []
@@ -307,16 +310,14 @@ def _count(sources: Any) -> int:
     return len(sources) if isinstance(sources, list) else int(sources is not None)
 
 
-def _stores_of(
-    heads: Sequence[str], folders: Sequence[Path], weights: ModelWeights
-) -> tuple[list[FeatureStore], Selection]:
-    """For each head, the smallest store with the states that it reads. All must have the same text."""
+def _features_of(heads: Sequence[str], folders: Sequence[Path], weights: ModelWeights) -> list[RunFeatures]:
+    """Return for each head the smallest features that hold its layers. All must be of the same samples."""
     opened = [open_features(folder, heads) for folder in folders]
-    stores, text, chosen = [store for store, _ in opened], opened[0][1], []
+    chosen = []
     for name in heads:
         head = read_head_config(name, weights)
         wanted = list(head.aux_layers)
-        holding = [store for store in stores if {*wanted} <= {*store.settings.aux_layers}]
+        holding = [each for each in opened if {*wanted} <= {*each.settings.aux_layers}]
         if holding and not (
             holding := [s for s in holding if head.aux_state in (None, s.settings.aux_state)]
         ):
@@ -324,23 +325,24 @@ def _stores_of(
                 f"The head {name} was trained with target.aux_state={head.aux_state}, and the features were "
                 "captured with the other definition."
             )
-        match = min(holding, key=lambda store: len(store.settings.aux_layers), default=None)
+        match = min(holding, key=lambda each: len(each.settings.aux_layers), default=None)
         if match is None:
             held = " and ".join(
-                f"in {store.folder} hold {list(store.settings.aux_layers)}" for store in stores
+                f"in {each.store.folder} hold {list(each.settings.aux_layers)}" for each in opened
             )
             raise UserError(
                 f"The head {name} reads the layers {wanted}, but the features {held}. Add the --features "
                 "of a run with such a head, or with these layers in its capture.aux_layers."
             )
         chosen.append(match)
-    for store, selection in opened:
+    for features in opened:
+        store = features.store
         store.check_target(weights)
-        if store not in chosen:
+        if features not in chosen:
             raise UserError(f"No head needs the features in {store.folder}. Leave them out.")
-        if selection.digests != text.digests:
+        if features.selection.digests != opened[0].selection.digests:
             raise UserError(
-                f"{stores[0].folder} and {store.folder} hold different text, on which heads cannot be "
+                f"{opened[0].store.folder} and {store.folder} hold different text, on which heads cannot be "
                 "compared. Capture both with the same data settings and seed."
             )
-    return chosen, text
+    return chosen

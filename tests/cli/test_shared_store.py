@@ -25,7 +25,7 @@ from eagle3_mla.serving_eval.check.sample_states import Probe, probe_states
 from eagle3_mla.serving_eval.evaluate.from_features import evaluate_features
 from tests.fixtures.chats import write_rows
 from tests.fixtures.damage import contents
-from tests.fixtures.small_recipes import files
+from tests.fixtures.small_recipes import files, only_features
 from tests.stored.write import RUNS, recipe_of
 
 STORE = Path("eagle3/features")
@@ -53,12 +53,12 @@ def evaluate(heads, features):
 
 
 def test_a_store_of_format_1_grows_without_a_shard_being_rewritten(capsys):
-    before, old = files(STORE, "*.safetensors"), FeatureStore(STORE)["train"][0]
+    before, old = files(STORE, "*.safetensors"), only_features(STORE)["train"][0]
     run_to_features(next_run())
     assert "found 4 of 6 samples in the store; capturing 2" in capsys.readouterr().out
     assert before.items() < files(STORE, "*.safetensors").items()
     assert read_json(STORE / "manifest.json")["version"] == 2
-    assert open_features(Path("eagle3"))[0]["train"][0].aux.equal(old.aux)
+    assert open_features(Path("eagle3"))["train"][0].aux.equal(old.aux)
 
 
 def test_a_half_captured_store_of_format_1_goes_on(capsys):
@@ -68,7 +68,7 @@ def test_a_half_captured_store_of_format_1_goes_on(capsys):
         evaluate(["eagle3/head"], STORE)
     run_to_features(recipe_of("eagle3"))
     assert "found 3 of 4 samples in the store; capturing 1" in capsys.readouterr().out
-    assert len(FeatureStore(STORE)["held_out"][0].final) and not list(STORE.glob(".held_out*"))
+    assert len(only_features(STORE)["held_out"][0].final) and not list(STORE.glob(".held_out*"))
 
 
 def test_a_sample_that_format_1_skipped_stays_skipped(capsys):
@@ -126,12 +126,12 @@ def test_a_head_on_a_shared_store_is_measured_on_its_own_runs_samples(tmp_path):
 
 
 def test_prune_moves_what_is_kept_of_format_1_into_shards_with_checksums():
-    kept, expected = TokenStore(Path("eagle3/tokens"))["train"][1], FeatureStore(STORE)["train"][1]
+    kept, expected = TokenStore(Path("eagle3/tokens"))["train"][1], only_features(STORE)["train"][1]
     with write_tokens(Path("next/tokens")) as writer:
         writer.add("train", kept)
     assert prune(STORE, [Path("next")]).samples == 3
     (shard,) = STORE.glob("*.safetensors")
-    found = FeatureStore(STORE)["train"][0]
+    found = only_features(STORE)["train"][0]
     assert found.aux.equal(expected.aux) and found.final.equal(expected.final)
     assert len(load_file(shard)["checksums"]) == 1
 
@@ -149,7 +149,7 @@ def test_a_prune_that_was_killed_after_writing_its_shard_loses_nothing_when_run_
         patch.setattr(IndexFile, "append", killed)
         prune(STORE, [Path("next")])
     prune(STORE, [Path("next")])
-    assert FeatureStore(STORE)["train"].present.tolist() == [True, True]
+    assert only_features(STORE)["train"].present.tolist() == [True, True]
 
 
 @pytest.mark.parametrize("change", ["capture.fp8_aux=false", "draft.aux_layers=[3, 6]"])

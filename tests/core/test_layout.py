@@ -28,7 +28,7 @@ ORDER = {
     "decoding heads target_spec.py target_fingerprint.py head_files ttt blocks draft_methods.py cost",
     "data": ". conversations rows requests sources migrations/tokens.py stores/tokens.py features "
     "stores/sample_keys.py "
-    "stores/selections.py migrations stores chat run_inputs.py regenerate/self_prompts.py "
+    "stores/selections.py migrations stores lineage.py chat run_inputs.py regenerate/self_prompts.py "
     "regenerate/conversation_replay.py regenerate/answer_store.py regenerate/row_keys.py "
     "migrations/answers.py regenerate prepare batches capture/backends capture maintenance providers",
     "train": ". parallel step first_weights checkpoints tracking plan provider_setup.py loop.py stage.py "

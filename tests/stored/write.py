@@ -13,12 +13,12 @@ import torch
 
 from eagle3_mla.cli.api import load_recipe, run_stage
 from eagle3_mla.data.batches.packing import Span, build_pack
-from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.model.draft_methods import drafting_pass
 from eagle3_mla.model.head_files.folder import load_head
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from tests.fixtures.eagle_and_mtp import add_mtp
 from tests.fixtures.other_trainers_heads import edit_config
+from tests.fixtures.small_recipes import only_features
 from tests.fixtures.tiny_targets import tiny_model, tiny_tokenizer
 
 SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_key_value_heads": 1}
@@ -51,7 +51,7 @@ def recipe_of(run):
 @torch.no_grad()
 def some_logits(run, head):
     """They depend on every tensor of the head, and on the stored features."""
-    model, source = load_head(head, ModelWeights("target")), FeatureStore(Path(run) / "features")["train"]
+    model, source = load_head(head, ModelWeights("target")), only_features(Path(run) / "features")["train"]
     pack = build_pack(source, [Span(0, 0, len(source[0].final))], 2)
     outputs = drafting_pass(model, attention="matmul")(pack)[:, -1]
     logits = model.draft_logits(model.lm_head(outputs), outputs, pack.next_tokens[-1])

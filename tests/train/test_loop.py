@@ -38,7 +38,7 @@ def test_the_loop_equals_a_plain_one_that_takes_each_step_in_one_pack(job):
     optimizer = build_optimizer(head, settings, torch.float32)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: learning_rate_factor(n, 6, settings))
     alpha = torch.zeros(2)
-    batches = batches_of(open_feed(recipe, tokens, head.config, store=features))
+    batches = batches_of(open_feed(recipe, tokens, head.config, store=features.store))
     for batch, line in zip(batches, unbroken.metrics(), strict=True):
         (pack,) = batch.packs
         loss, sums = pack_loss(pack, batch.scales, alpha)

@@ -36,6 +36,7 @@ from tests.fixtures.small_recipes import (
     assert_same_features,
     assert_states_are_the_oracles,
     capture_small,
+    only_features,
     random_tokens,
     small_recipe,
 )
@@ -173,7 +174,7 @@ def test_features_made_with_other_settings_are_never_reused(
     call = {"target": tiny_target(), "folder": tmp_path, **change(tmp_path)}
     with pytest.raises(UserError, match=f"{message}.*--overwrite"):
         capture_small(**call)
-    assert_same_features(FeatureStore(tmp_path / "features"), reference)
+    assert_same_features(only_features(tmp_path / "features"), reference)
     assert len(capture_small(**call, overwrite=True).shards) == len(written)
 
 
@@ -334,7 +335,7 @@ def test_ranks_share_the_shards_and_each_returns_a_whole_store(
         held = ranks.map(lambda rank: len(capture_small(target, tmp_path, settings, tokens).index), range(2))
         assert list(held) == [12, 12]
     assert sorted(written) == sorted(shard.file for shard in reference.shards)
-    assert_same_features(FeatureStore(tmp_path / "features"), reference, 1e-4)
+    assert_same_features(only_features(tmp_path / "features"), reference, 1e-4)
 
 
 @torch.no_grad()

@@ -13,7 +13,6 @@ from eagle3_mla.data import server_client as client
 from eagle3_mla.data.capture.backends import by_vllm as from_vllm
 from eagle3_mla.data.capture.backends.by_server import InFlight
 from eagle3_mla.data.capture.backends.server_commands import server_advice
-from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.heads.config import derive_head_config
 from eagle3_mla.model.target_spec import TargetSpec
@@ -23,6 +22,7 @@ from tests.fixtures.small_recipes import (
     AUX,
     assert_states_are_the_oracles,
     capture_with,
+    only_features,
     random_tokens,
     small_recipe,
 )
@@ -154,7 +154,7 @@ def test_a_server_that_goes_down_loses_no_finished_shard(served, oracle):
     server.faults.extend([None, None, *[503] * 50])
     with pytest.raises(UserError, match=r"failed 4 time\(s\): HTTP 503"):
         server.capture()
-    store = FeatureStore(server.recipe.features_dir)
+    store = only_features(server.recipe.features_dir)
     assert store["train"].present.tolist() == [True, True, False, False, False]
     server.faults.clear()
     assert_states_are_the_oracles(server.capture(), oracle)
@@ -302,7 +302,7 @@ def test_when_all_servers_die_one_error_names_each_and_the_next_run_goes_on(clus
     with pytest.raises(UserError, match=r"(?s)No server of capture\.url.*Finished shards are kept") as error:
         run()
     assert all(f"{server.url} failed" in str(error.value) for server in servers)
-    kept = int(FeatureStore(tmp_path / "features")["train"].present.sum())
+    kept = int(only_features(tmp_path / "features")["train"].present.sum())
     assert kept >= 2
     for server in servers:
         server.faults.clear()

@@ -237,7 +237,7 @@ def test_prune_takes_no_sample_for_unused_while_a_kept_runs_cannot_be_read(run, 
 def test_a_store_with_runs_of_different_splits_names_them(run, folder, tmp_path):
     run("first", [20, 21], [22])
     run("same", [20, 21], [22])
-    assert lengths(open_features(folder)[0]["held_out"]) == [22]
+    assert lengths(open_features(folder)["held_out"]) == [22]
     run("second", [22, 21], [20])
     with pytest.raises(UserError, match=r"shared by runs .*first, .*same, .*second\.$"):
         open_features(folder)
@@ -246,8 +246,8 @@ def test_a_store_with_runs_of_different_splits_names_them(run, folder, tmp_path)
 def test_a_store_that_is_moved_out_of_its_run_still_has_its_splits(run, folder, tmp_path):
     run("first", [20, 21], [22], {"capture.dir": "null"})
     (tmp_path / "first/features").rename(folder)
-    store, selection = open_features(folder)
-    assert lengths(store["held_out"]) == [22] and selection.run is None
+    features = open_features(folder)
+    assert lengths(features["held_out"]) == [22] and features.selection.run is None
 
 
 def test_overwrite_deletes_no_file_of_the_users(run, folder):

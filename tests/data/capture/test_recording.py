@@ -57,7 +57,7 @@ def captured(monkeypatch):
 
 
 def assert_equals_a_capture(store, recipe, *overrides):
-    plain = ("data.regenerate.record_features=false", f"capture.dir={store.folder}-plain")
+    plain = ("data.regenerate.record_features=false", f"capture.dir={recipe().features_dir}-plain")
     expected = run_to_features(recipe(*overrides, *plain))["train"]
     assert len(store["train"]) == len(expected) > 5
     for index in range(len(expected)):

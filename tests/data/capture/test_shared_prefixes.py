@@ -13,14 +13,18 @@ from eagle3_mla.data.capture.backends.sharing import made_whole
 from eagle3_mla.data.capture.claims import Claims
 from eagle3_mla.data.maintenance import pruning
 from eagle3_mla.data.stores import prefixes
-from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.data.stores.shard_file import LostSamples
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.model.layers.attention_scope import PackedScope
 from tests.fixtures.agent_traffic import agent_samples, distinct_tokens, stored_tokens
 from tests.fixtures.damage import flip_a_bit, middle_of
 from tests.fixtures.kimi_k3 import save_k3
-from tests.fixtures.small_recipes import assert_same_features, assert_states_are_the_oracles, capture_small
+from tests.fixtures.small_recipes import (
+    assert_same_features,
+    assert_states_are_the_oracles,
+    capture_small,
+    only_features,
+)
 from tests.fixtures.tiny_targets import load_oracle
 
 SAMPLES = agent_samples()
@@ -178,7 +182,7 @@ def test_a_store_grows_and_is_pruned_to_samples_whose_prefixes_others_held(tiny_
     store = capture_agents(tiny_target(), tmp_path / "second", settings, kept)
     before = [store["train"][index] for index in range(len(kept))]
     assert pruning.prune(tmp_path / "store", [tmp_path / "second"]).samples == 4
-    after = FeatureStore(tmp_path / "store")["train"]
+    after = only_features(tmp_path / "store")["train"]
     for index, item in enumerate(before):
         assert torch.equal(after[index].aux, item.aux) and torch.equal(after[index].final, item.final)
         assert torch.equal(after.read(index, 150).aux, item.aux[150:])

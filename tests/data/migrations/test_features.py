@@ -26,7 +26,7 @@ def assert_holds_the_runs_samples(run):
     assert selection.digests == tokens.digests
     for split in SPLITS:
         assert selection.keys(split).tolist() == keys_of(tokens[split]).tolist()
-        assert store[split][0].sample.tokens.tolist() == tokens[split][0].tokens.tolist()
+        assert store.view(selection)[split][0].sample.tokens.tolist() == tokens[split][0].tokens.tolist()
 
 
 def test_reading_an_old_store_writes_nothing(run):

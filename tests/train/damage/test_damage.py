@@ -32,7 +32,7 @@ def finished(unbroken, tmp_path):
 
 def shard_of(job, split, sample):
     store = FeatureStore(job.folder / "features")
-    return store.folder / store.index.at(store.index.find(store[split].keys)[sample])[0].file
+    return store.folder / store.index.at(store.index.find(store.only_selection().keys(split))[sample])[0].file
 
 
 def damage_every_sample(shard):

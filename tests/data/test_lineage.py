@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from eagle3_mla.data.conversations.exchanges import is_trained, keys_in, stored_replies
+from eagle3_mla.data.lineage import Lineage
 from eagle3_mla.data.stores.features import FeatureStore
-from eagle3_mla.data.stores.run_samples import trained_on, trained_on_prompts
 from eagle3_mla.data.stores.sample_keys import keys_of
 from eagle3_mla.data.stores.tokens import Sample, TokenStore, write_tokens
 from tests.fixtures.stored_runs import unpack
@@ -35,14 +35,14 @@ def test_a_run_is_asked_through_its_tokens_or_else_its_features(tmp_path, monkey
     old = TokenStore(Path("eagle3/tokens"))
     seen, unseen = old["train"][0], old["held_out"][0]
     prompts = [sample.tokens[: sample.mask.argmax()].tobytes() for sample in (seen, unseen)]
-    assert trained_on_prompts("eagle3/head", prompts).tolist() == [True, False]
+    assert Lineage("eagle3/head").trained_on_prompts(prompts).tolist() == [True, False]
     samples = [Sample(np.where(each.mask, 9, each.tokens), each.mask) for each in (seen, unseen)]
     with write_tokens(Path("next/tokens")) as writer:
         for sample in samples:
             writer.add("held_out", sample)
     store = FeatureStore(Path("eagle3/features"))
     store.remember(Path("next"), TokenStore(Path("next/tokens")))
-    assert trained_on(store, "eagle3/head", keys_of(samples)).tolist() == [True, False]
+    assert Lineage("eagle3/head").trained_on(store, keys_of(samples)).tolist() == [True, False]
     shutil.rmtree("eagle3/tokens")
-    assert trained_on(store, "eagle3/head", keys_of(samples)).tolist() == [True, False]
-    assert trained_on_prompts("eagle3/head", prompts) is None
+    assert Lineage("eagle3/head").trained_on(store, keys_of(samples)).tolist() == [True, False]
+    assert Lineage("eagle3/head").trained_on_prompts(prompts) is None
