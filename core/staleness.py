@@ -62,7 +62,6 @@ CURRENT = Status(is_current=True)
 PENDING = Status()  # the stage has work to do, and loses nothing by it
 
 
-def refuse_conflicts(conflicts: Iterable[str | None], overwrite: bool) -> None:
-    """A conflict says why a stage's costly output cannot be used. Only `overwrite` may replace it."""
-    if (found := list(filter(None, conflicts))) and not overwrite:
-        raise UserError("\n".join(found))
+def refuse_conflicts(statuses: Iterable[Status], overwrite: bool) -> None:
+    if (conflicts := [status.conflict for status in statuses if status.conflict]) and not overwrite:
+        raise UserError("\n".join(conflicts))

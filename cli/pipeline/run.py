@@ -1,7 +1,7 @@
 """A recipe resolved once for all stages, and the stages that need torch only if the target runs here."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -11,12 +11,13 @@ from eagle3_mla.data.prepare.stage import prepare_tokens
 from eagle3_mla.data.regenerate.stage import Answers
 from eagle3_mla.data.run_inputs import RunInputs
 from eagle3_mla.data.stores.tokens import TokenStore
-from eagle3_mla.errors import UserError
+from eagle3_mla.model.storage.checksums.checkpoint import trained_tokens
 from eagle3_mla.model.storage.config_json import refuse_untrainable
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.output_lock import output_lock
 from eagle3_mla.recipe import Recipe
+from eagle3_mla.staleness import Status, refuse_conflicts
 
 if TYPE_CHECKING:
     from eagle3_mla.model.heads.config import HeadConfig
@@ -39,6 +40,13 @@ class ResolvedRun(RunInputs):
         return layers_to_store(self.recipe, self.target, self.head.aux_layers)
 
     @cached_property
+    def features_status(self) -> Status:
+        """The store's status when it is first asked for. Capture asks again under the store's lock."""
+        from eagle3_mla.data.capture.store_status import features_status
+
+        return features_status(self.recipe, self.target, self.stored_layers)
+
+    @cached_property
     def answers(self) -> Answers:
         return Answers(self)
 
@@ -59,7 +67,9 @@ class ResolvedRun(RunInputs):
         recorded = self.stored_layers if self.recipe.data.regenerate.record_features else ()
         # The start is recorded before long work, unless a refusal could still follow.
         is_new = not self.recipe.tokens_dir.exists()
-        if (is_new or self.answers.are_pending()) and (overwrite or not self.answers.conflict()):
+        status = self.answers.status()
+        refuse_conflicts([status], overwrite)
+        if is_new or not status.is_current:
             self.record_start()
         self.answers.write(overwrite, retry_dropped, recorded)
 
@@ -70,21 +80,17 @@ def run_to_answers(run: ResolvedRun, overwrite: bool = False, retry_dropped: boo
 
 
 def run_to_tokens(run: ResolvedRun, overwrite: bool = False) -> TokenStore:
-    with _locked(run), warning_of_new_tokens(run.recipe):
+    with _locked(run):
         run.write_answers(overwrite)
         tokens = prepare_tokens(run)
         run.record_start()
+        warn_of_outdated_checkpoints(run.recipe, tokens)
         return tokens
 
 
-@contextmanager
-def warning_of_new_tokens(recipe: Recipe) -> Iterator[None]:
-    """For a command that stops before training: checkpoints of other tokens get a warning, and stay."""
-    before = None
-    with suppress(UserError):
-        before = TokenStore(recipe.tokens_dir).digests
-    yield
-    if before and any(recipe.checkpoints_dir.glob("*")) and before != TokenStore(recipe.tokens_dir).digests:
+def warn_of_outdated_checkpoints(recipe: Recipe, tokens: TokenStore) -> None:
+    """Warn of checkpoints of other tokens, which a command that stops before training leaves alone."""
+    if any(digests != tokens.digests for digests in trained_tokens(recipe.checkpoints_dir)):
         warn(f"The tokens have changed, so what is in {recipe.checkpoints_dir} may no longer fit them.")
 
 

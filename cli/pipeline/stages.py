@@ -8,17 +8,16 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from eagle3_mla.cli.pipeline.run import ResolvedRun, warning_of_new_tokens
+from eagle3_mla.cli.pipeline.run import ResolvedRun, warn_of_outdated_checkpoints
 from eagle3_mla.cli.pipeline.run_defaults import require_recorded_defaults
 from eagle3_mla.cli.pipeline.serving_and_push import before_training, review_head
 from eagle3_mla.console import say
 from eagle3_mla.data.capture.stage import (
     capture,
     check_unopened_weights,
-    features_conflict,
     require_capturable,
 )
-from eagle3_mla.data.prepare.stage import prepare_tokens
+from eagle3_mla.data.prepare.stage import stage_tokens
 from eagle3_mla.data.stores.features import FeatureStore, RunFeatures
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
@@ -27,7 +26,7 @@ from eagle3_mla.model.machine import rank_device
 from eagle3_mla.output_lock import output_lock
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.recipe.run_record import ORIGIN, head_in, record_run, require_room_for_record
-from eagle3_mla.staleness import Digests, refuse_conflicts
+from eagle3_mla.staleness import Digests, Status, refuse_conflicts
 from eagle3_mla.train.checkpoints.best_head import describe_export, export_best, is_exported
 from eagle3_mla.train.checkpoints.resuming import EarlierCheckpoints, run_checkpoints
 from eagle3_mla.train.checkpoints.store import Checkpoints
@@ -36,8 +35,7 @@ from eagle3_mla.train.parallel.first_rank import on_first_rank
 from eagle3_mla.train.parallel.launcher_settings import check_launch
 from eagle3_mla.train.stage import train
 
-# The conflicts of the stages after `prepare`, given the digests of the tokens if those are known.
-Conflicts = Callable[[Digests | None], list[str | None]]
+_OTHER_TOKENS: Digests = {}  # differ from any that are stored
 _PENDING_ANSWERS = (
     "The tokens are taken to differ because this recipe has answers still to write. If those will come out "
     "as before, run `eagle3-mla regenerate` first."
@@ -49,12 +47,8 @@ def run_to_features(recipe: Recipe, overwrite: bool = False) -> RunFeatures:
     run = _resolve(recipe)
     recipe = run.recipe
 
-    def conflicts(tokens: Digests | None) -> list[str | None]:
-        return [features_conflict(recipe, run.target, run.stored_layers)]
-
     def prepare() -> None:
-        with warning_of_new_tokens(recipe):
-            _write_tokens(run, conflicts, overwrite)
+        warn_of_outdated_checkpoints(recipe, _write_tokens(run, None, overwrite))
         if not ORIGIN.path(recipe.run_dir).exists():  # the run's folder then leads to its store
             record_run(recipe)
 
@@ -105,18 +99,7 @@ def _prepare_training(run: ResolvedRun, overwrite: bool) -> None:
     recipe = run.recipe
     before_training(recipe, run.head, run.target.config)
     earlier = EarlierCheckpoints(recipe, run.target)
-
-    def conflicts(tokens: Digests | None) -> list[str | None]:
-        conflict = earlier.conflict(tokens)
-        if conflict or not earlier.store.all():  # training starts afresh
-            _require_inputs_outside_head(recipe)
-        if conflict and overwrite:
-            earlier.require_deletable()
-        if earlier.finished and not conflict:  # no features will be read
-            return []
-        return [conflict, features_conflict(recipe, run.target, run.stored_layers)]
-
-    tokens = _write_tokens(run, conflicts, overwrite)
+    tokens = _write_tokens(run, earlier, overwrite)
     has_head = earlier.finished and is_exported(recipe, earlier.store)
     earlier.settle(tokens.digests, has_head)
     if not earlier.store.finished():
@@ -144,27 +127,46 @@ def _require_inputs_outside_head(recipe: Recipe) -> None:
             )
 
 
-def _write_tokens(run: ResolvedRun, later_conflicts: Conflicts, overwrite: bool) -> TokenStore:
+def _write_tokens(run: ResolvedRun, checkpoints: EarlierCheckpoints | None, overwrite: bool) -> TokenStore:
     """Write the answers and the tokens, unless a stage has a conflict.
 
     The tokens are known only once they are made. So all else is compared first, and new tokens wait in a
-    scratch folder until the later stages have been compared with them too.
+    scratch folder until the later stages have been compared with them too. A command that does not train
+    gives no `checkpoints`.
     """
     require_room_for_record(run.recipe)
     _ = run.encoder  # which tries the tokenizer, before a comparison downloads any weight
     check_unopened_weights(run.recipe, run.target)
-    refuse_conflicts([run.answers.conflict(), *later_conflicts(None)], overwrite)
+    answers = run.answers.status()
+    refuse_conflicts([answers, *_later_statuses(run, checkpoints, None, overwrite)], overwrite)
     # Answers are written in place, before their tokens can be compared. So if this folder has tokens already,
     # new answers are assumed to change them.
-    tokens_will_change = run.recipe.tokens_dir.exists() and run.answers.are_pending()
-    if tokens_will_change and any(found := later_conflicts({})):
-        damage = run.answers.damage()
-        named = f"{damage.path} {damage.fault}." if damage else None
-        refuse_conflicts([named, _PENDING_ANSWERS, *found], overwrite)
+    if run.recipe.tokens_dir.exists() and not answers.is_current:
+        later = _later_statuses(run, checkpoints, _OTHER_TOKENS, overwrite)
+        if any(status.conflict for status in later):
+            damage = run.answers.damage()
+            cause = f"{damage.path} {damage.fault}.\n" if damage else ""
+            refuse_conflicts([Status(conflict=cause + _PENDING_ANSWERS), *later], overwrite)
     run.write_answers(overwrite)
-    tokens = prepare_tokens(run, lambda digests: refuse_conflicts(later_conflicts(digests), overwrite))
+    with stage_tokens(run) as staged:
+        refuse_conflicts(_later_statuses(run, checkpoints, staged.digests, overwrite), overwrite)
+        tokens = staged.commit()
     run.record_start()
     return tokens
+
+
+def _later_statuses(
+    run: ResolvedRun, checkpoints: EarlierCheckpoints | None, tokens: Digests | None, overwrite: bool
+) -> list[Status]:
+    """Return the statuses of the stages after `prepare`, and refuse what not even `overwrite` may replace."""
+    if checkpoints is None:
+        return [run.features_status]
+    status = checkpoints.status(tokens)
+    if status.conflict or not checkpoints.store.all():  # training starts afresh
+        _require_inputs_outside_head(run.recipe)
+    if status.conflict and overwrite:
+        checkpoints.require_deletable()
+    return [status] if status.is_current else [status, run.features_status]  # a finished run reads none
 
 
 def _capture(run: ResolvedRun, tokens: TokenStore, overwrite: bool) -> FeatureStore:

@@ -13,27 +13,10 @@ from eagle3_mla.data.regenerate.answer_store import (
 from eagle3_mla.data.regenerate.line_checksums import FINISHED, AnswersCheck
 from eagle3_mla.data.regenerate.reuse import KEYS_CHECKSUM
 from eagle3_mla.data.regenerate.stage import ANSWERS
-from eagle3_mla.data.stores.tokens import TokenStore, token_files
 from eagle3_mla.errors import Damaged, UserError
 from eagle3_mla.recipe.schema import RunFolder
 
 _NEXT_LAUNCH = "the recipe's next launch"
-
-
-def token_parts(run: RunFolder) -> Iterator[Part]:
-    folder = run.tokens_dir
-
-    def check() -> bool:
-        (store := TokenStore(folder)).verify()
-        return store.is_current
-
-    def delete() -> str:
-        for path in token_files(folder):
-            path.unlink()
-        return f"deleted the tokens, which {_NEXT_LAUNCH} prepares again"
-
-    if files := token_files(folder):
-        yield Part(folder, size_of(files), check, delete, lambda: TokenStore(folder).upgrade())
 
 
 def answer_parts(run: RunFolder) -> Iterator[Part]:

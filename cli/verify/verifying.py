@@ -8,7 +8,7 @@ from typing import Any
 
 from eagle3_mla.checksums import Part
 from eagle3_mla.cli.pipeline.run_defaults import DEFAULTS
-from eagle3_mla.cli.verify.data_parts import answer_parts, keyed_answers, token_parts
+from eagle3_mla.cli.verify.data_parts import answer_parts, keyed_answers
 from eagle3_mla.console import human_bytes, progress, say
 from eagle3_mla.data.maintenance.store_parts import store_manifest_part, store_parts
 from eagle3_mla.data.regenerate.answer_store import shared_files, shared_folder
@@ -16,6 +16,7 @@ from eagle3_mla.data.regenerate.stage import ANSWERS
 from eagle3_mla.data.stores.features import FEATURES
 from eagle3_mla.data.stores.locks import lock, require_idle
 from eagle3_mla.data.stores.run_samples import store_folder
+from eagle3_mla.data.stores.tokens import token_parts
 from eagle3_mla.errors import Damaged, UserError
 from eagle3_mla.manifest import LaterVersion
 from eagle3_mla.model.storage.checksums.head import EXPORT_RECORD, HEAD_FILES
@@ -110,7 +111,7 @@ def _store_of(path: Path, is_run: bool) -> Path | None:
 
 def _run_parts(run: RunFolder) -> Iterator[Part]:
     yield from answer_parts(run)
-    yield from token_parts(run)
+    yield from token_parts(run.tokens_dir)
     yield from map(checkpoint_part, Checkpoints(run.checkpoints_dir).all())
     if run.head_dir.is_dir() or EXPORT_RECORD.path(run.checkpoints_dir).exists():
         yield head_part(run.head_dir)

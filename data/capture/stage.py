@@ -97,10 +97,6 @@ def layers_to_store(recipe: Recipe, target: ModelWeights, read: Sequence[int]) -
     return tuple(sorted(wanted))
 
 
-def features_conflict(recipe: Recipe, target: ModelWeights, aux_layers: Sequence[int]) -> str | None:
-    return features_status(recipe, target, aux_layers).conflict
-
-
 def still_to_capture(
     recipe: Recipe, target: ModelWeights, source: Mapping[Split, Samples], aux_layers: Sequence[int]
 ) -> SampleSet:
@@ -195,7 +191,7 @@ def _open_store(
         status = features_status(recipe, target, aux_layers)
         if status.is_current:
             return FeatureStore(folder)
-        refuse_conflicts([status.conflict], overwrite)
+        refuse_conflicts([status], overwrite)
         try:
             require_idle(folder, "capture")
         except UserError as error:

@@ -3,8 +3,9 @@
 import json
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,6 @@ from eagle3_mla.data.sources.names import SELF_PROMPTS, source_names
 from eagle3_mla.data.stores.tokens import (
     SPLITS,
     UNNAMED,
-    Approve,
     Split,
     TokenStore,
     TokenWriter,
@@ -59,25 +59,48 @@ _SETTINGS = {
 _LARGE_GROUP_SHARE, _LARGE_GROUP_ROWS = 0.25, 10  # from here on, one conversation skews the split
 
 
-def prepare_tokens(run: RunInputs, approve: Approve | None = None) -> TokenStore:
-    """Write `tokens/`, unless it already holds these rows prepared in this way.
+@dataclass(frozen=True)
+class StagedTokens:
+    """A recipe's tokens, which wait in a scratch folder if they are new."""
 
-    `approve` sees the tokens in either case. New ones replace the old only after it has.
-    """
+    digests: Digests
+    commit: Callable[[], TokenStore]  # makes them the run's, and prints what they hold
+
+
+def prepare_tokens(run: RunInputs) -> TokenStore:
+    """Write `tokens/`, unless it already holds these rows prepared in this way."""
+    with stage_tokens(run) as staged:
+        return staged.commit()
+
+
+@contextmanager
+def stage_tokens(run: RunInputs) -> Iterator[StagedTokens]:
+    """Yield the recipe's tokens. The block commits them, or raises an error and so leaves the old ones."""
     recipe, answers = run.recipe, Answers(run)
     answered = answers.as_source() if answers.wanted else None
     identity = _identity(run, answered)
-    store = _current_store(recipe, identity)
-    if store is None:
-        mix = answers.mix()
-        if not answered:
-            mix.announce()
-        used = [] if _has_current_rules(recipe) else used_digests(recipe)
-        store = write_store(run, mix, recipe, identity, approve, answered, used)
-    elif approve:
-        approve(store.digests)
-    store.upgrade()
-    answers.upgrade()
+    current = _current_store(recipe, identity)
+    with ExitStack() as staging:
+
+        def commit() -> TokenStore:
+            staging.close()
+            store = current or TokenStore(recipe.tokens_dir)
+            store.upgrade()
+            answers.upgrade()
+            return _reported(store, run)
+
+        staged = current
+        if staged is None:
+            mix = answers.mix()
+            if not answered:
+                mix.announce()
+            used = [] if _has_current_rules(recipe) else used_digests(recipe)
+            staged = staging.enter_context(_staged_store(run, mix, recipe, identity, answered, used))
+        yield StagedTokens(staged.digests, commit)
+
+
+def _reported(store: TokenStore, run: RunInputs) -> TokenStore:
+    recipe = run.recipe
     store.details["tally"].update(_coverage(store, run))  # not stored: it depends on the head
     counts = row_counts_of(store)
     if problem := _too_many_dropped(counts, recipe, recipe.dropped_rows_file):
@@ -94,16 +117,23 @@ def row_counts_of(store: TokenStore) -> RowCounts:
     return RowCounts(**store.details["tally"])
 
 
-def write_store(
+def write_store(run: RunInputs, mix: Mix, paths: RunPaths) -> TokenStore:
+    """Tokenize `mix` into the token store of `paths`, which need not be the run's."""
+    with _staged_store(run, mix, paths):
+        pass
+    return TokenStore(paths.tokens_dir)
+
+
+@contextmanager
+def _staged_store(
     run: RunInputs,
     mix: Mix,
     paths: RunPaths,
     identity: Identity | None = None,
-    approve: Approve | None = None,
     answered: SourceFiles | None = None,
     used: Sequence[Digests] = (),
-) -> TokenStore:
-    """Tokenize `mix`, or the file in which it was `answered`, into the token store of `paths`.
+) -> Iterator[TokenStore]:
+    """Tokenize `mix`, or the file in which it was `answered`. After the block it is the store of `paths`.
 
     If too many rows are dropped, only list those. If an earlier release's rules give tokens that the run has
     `used`, and today's do not, the store gets those.
@@ -126,17 +156,17 @@ def write_store(
         counts = _counted(split, names, listing)
         counts.rows_left_out_by_where = mix.left_out
         if not (problem := _too_many_dropped(counts, recipe, list_file) or _empty_side(counts, run)):
-            with write_tokens(paths.tokens_dir, approve) as writer:
+            with write_tokens(paths.tokens_dir) as writer:
                 _write_samples(split, writer, counts)
                 _write_names(split, writer, is_regenerated=answered is not None)
                 if not (answered or paths.tokens_dir.exists() or used):  # a run that has begun goes on
                     _require_length(counts, recipe)
                 writer.source_names = names
                 writer.details.update(details, tally=asdict(counts))
+                yield writer.finish()
     if problem:
         raise UserError(problem)
     list_file.replace(paths.dropped_rows_file)
-    return TokenStore(paths.tokens_dir)
 
 
 def _write_samples(split: RowSplit, writer: TokenWriter, counts: RowCounts) -> None:

@@ -27,7 +27,7 @@ from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.target.tokenizer import tokenizer_digest
 from eagle3_mla.recipe.data import Source
 from eagle3_mla.revision import recorded_commits
-from eagle3_mla.staleness import Identity, refuse_conflicts
+from eagle3_mla.staleness import CURRENT, PENDING, Identity, Status, refuse_conflicts
 
 ANSWERS = StoredFormat("eagle3-mla answers", 2, checked=True, copied=True)
 _SETTINGS = {"max_new_tokens", "temperature", "top_p", "extra_body", "prompt_openings", "prompt_tokens"}
@@ -51,37 +51,31 @@ class Answers:
         self.settings = run.recipe.data.regenerate
         self.wanted = self.settings.backend != "none"
 
-    def are_pending(self) -> bool:
-        """Whether `write` has rows to answer."""
+    def status(self) -> Status:
+        """Compare the answers with the recipe. Other rows are no conflict, since their answers are reused."""
         if not self.wanted:
-            return False
-        manifest = self._manifest()
-        return not (
-            self.path.is_file()
-            and manifest.get("finished_bytes") == self.path.stat().st_size
-            and manifest.get("self_prompts") == self.settings.self_prompts
-            and not self._changes()
-            and self._has_these_rows(manifest)
-            and not self.damage()
-        )
-
-    def damage(self) -> Damaged | None:
-        return AnswersCheck(self.path, self._manifest()).damage if self.wanted else None
-
-    def conflict(self) -> str | None:
-        """Why the answers that are there cannot be kept. Other rows are no reason. Nothing is written."""
-        if not self.wanted:
-            return None
+            return CURRENT
         if any(file.resolve() == self.path.resolve() for source in self.run.sources for file in source.files):
             raise UserError(
                 f"data.path includes {self.path}, which this run writes. Choose another output_dir."
             )
-        if not self._worth_keeping() or not (changes := self._changes()):
-            return None
-        return (
-            f"The answers in {self.path} were made with other settings: {'; '.join(changes)}. Pass "
-            "--overwrite to replace them, or choose another output_dir."
+        if not self._worth_keeping():
+            return PENDING
+        if changes := self._changes():
+            return Status(
+                conflict=f"The answers in {self.path} were made with other settings: {'; '.join(changes)}. "
+                "Pass --overwrite to replace them, or choose another output_dir."
+            )
+        manifest = self._manifest()
+        is_finished = (
+            manifest.get("finished_bytes") == self.path.stat().st_size
+            and manifest.get("self_prompts") == self.settings.self_prompts
+            and self._has_these_rows(manifest)
         )
+        return CURRENT if is_finished and not self.damage() else PENDING
+
+    def damage(self) -> Damaged | None:
+        return AnswersCheck(self.path, self._manifest()).damage if self.wanted else None
 
     def write(
         self, overwrite: bool = False, retry_dropped: bool = False, aux_layers: Sequence[int] = ()
@@ -90,9 +84,10 @@ class Answers:
         if not self.wanted:
             return
         path = self.path
-        conflict = self.conflict()
-        refuse_conflicts([conflict], overwrite)
-        if not (self.are_pending() or retry_dropped):
+        status = self.status()
+        refuse_conflicts([status], overwrite)
+        conflict = status.conflict
+        if status.is_current and not retry_dropped:
             say(f"The answers in {path} are up to date.")
             if self._reuse.has_to_share(self._manifest()):
                 self._record_finished()
@@ -117,7 +112,7 @@ class Answers:
 
     def upgrade(self) -> None:
         """Record the row keys of finished answers that have none, while their data is at hand."""
-        if self.wanted and KEYS_CHECKSUM not in self._manifest() and not self.are_pending():
+        if self.wanted and KEYS_CHECKSUM not in self._manifest() and self.status().is_current:
             self._record_finished()
 
     def _record_finished(self) -> None:
@@ -134,7 +129,7 @@ class Answers:
 
     def as_source(self) -> SourceFiles:
         """The finished answers, which take the place of the recipe's data."""
-        if self.are_pending():
+        if not self.status().is_current:
             raise UserError(
                 f"The answers in {self.path.parent} are missing, unfinished or made with other "
                 "settings. Run `eagle3-mla regenerate` on this recipe first."

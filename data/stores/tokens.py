@@ -1,7 +1,7 @@
 """Tokenized samples, and the memory-mapped store that `prepare` writes them to."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
@@ -14,17 +14,15 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from eagle3_mla.atomic import atomic_file, atomic_folder
-from eagle3_mla.checksums import CHANGED, file_checksum, verify_files
+from eagle3_mla.checksums import CHANGED, Part, file_checksum, size_of, verify_files
 from eagle3_mla.data.conversations.grouping import Numbers, conversations_of_samples
 from eagle3_mla.data.migrations.tokens import migrate_tokens
 from eagle3_mla.errors import Damaged
 from eagle3_mla.manifest import StoredFormat
-from eagle3_mla.staleness import Digests
 
 Split = Literal["train", "held_out"]
 SPLITS: tuple[Split, ...] = ("train", "held_out")
 TOKENS = StoredFormat("eagle3-mla tokens", 2, checked=True)
-Approve = Callable[[Digests], None]  # is shown the digests of a store, and raises an error to refuse it
 _SAMPLE_COLUMNS = {"tokens": "<i4", "mask": "?", "lengths": "<i8", "labels": "<i8"}  # what a digest covers
 _COLUMNS = {**_SAMPLE_COLUMNS, "sources": "<i4", "checksums": "<u8"}
 _CONVERSATIONS = "conversations"  # a further column, of int32, in stores whose rows were grouped
@@ -187,6 +185,7 @@ class TokenWriter:
     def __init__(self, folder: Path, files: ExitStack) -> None:
         self.details: dict[str, Any] = {}
         self.source_names, self._folder = ["data"], folder
+        self._open_files = files
         self._files = {
             (split, name): files.enter_context((folder / f"{split}.{name}").open("wb"))
             for split in SPLITS
@@ -214,14 +213,18 @@ class TokenWriter:
             self.details[label] = list(names)
             places.astype("<i4").tofile(self._folder / f"{split}.{label}")
 
-    def manifest(self) -> dict[str, Any]:
-        """Return the manifest. Call it after closing the files."""
+    def finish(self) -> TokenStore:
+        """Close the files, and return the store while it still is in its scratch folder."""
+        self._open_files.close()
         splits = {
             split: {**self._counts[split], "digest": self._digests[split].hexdigest()[:16]}
             | {"files": _file_checksums(self._folder, split)}
             for split in SPLITS
         }
-        return {"splits": splits, "source_names": self.source_names, "details": self.details}
+        TOKENS.write(
+            self._folder, {"splits": splits, "source_names": self.source_names, "details": self.details}
+        )
+        return TokenStore(self._folder)
 
 
 def digest_of(samples: Iterable[Sample]) -> str:
@@ -259,12 +262,23 @@ def _columns(sample: Sample) -> dict[str, bytes]:
 
 
 @contextmanager
-def write_tokens(folder: Path, approve: Approve | None = None) -> Iterator[TokenWriter]:
-    """The store replaces `folder` if neither the block nor `approve` raises an error."""
-    with atomic_folder(folder) as scratch:
-        with ExitStack() as files:
-            writer = TokenWriter(scratch, files)
-            yield writer
-        TOKENS.write(scratch, writer.manifest())
-        if approve:
-            approve(TokenStore(scratch).digests)
+def write_tokens(folder: Path) -> Iterator[TokenWriter]:
+    """Yield a writer whose store replaces `folder` if the block ends without an error."""
+    with atomic_folder(folder) as scratch, ExitStack() as files:
+        yield (writer := TokenWriter(scratch, files))
+        if not TOKENS.path(scratch).exists():
+            writer.finish()
+
+
+def token_parts(folder: Path) -> Iterator[Part]:
+    def check() -> bool:
+        (store := TokenStore(folder)).verify()
+        return store.is_current
+
+    def delete() -> str:
+        for path in token_files(folder):
+            path.unlink()
+        return "deleted the tokens, which the recipe's next launch prepares again"
+
+    if files := token_files(folder):
+        yield Part(folder, size_of(files), check, delete, lambda: TokenStore(folder).upgrade())

@@ -109,14 +109,14 @@ def room_is_made_on_the_gpu():
 
 
 def slow_preparation(seconds):
-    real = pipeline.prepare_tokens
+    real = pipeline.stage_tokens
 
     def prepare(*arguments):
         assert os.environ["RANK"] == "0" and not dist.is_initialized()
         time.sleep(seconds)
         return real(*arguments)
 
-    pipeline.prepare_tokens = prepare
+    pipeline.stage_tokens = prepare
 
 
 def only_prepare_through_the_api():

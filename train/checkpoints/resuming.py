@@ -16,7 +16,7 @@ from eagle3_mla.recipe import Recipe
 from eagle3_mla.recipe.draft import DraftSettings
 from eagle3_mla.recipe.loading import source_of
 from eagle3_mla.recipe.train import TrainSettings
-from eagle3_mla.staleness import Digests, Identity
+from eagle3_mla.staleness import CURRENT, PENDING, Digests, Identity, Status
 from eagle3_mla.train.checkpoints.starting_head import starting_checksum
 from eagle3_mla.train.checkpoints.store import Checkpoints, damage, lost_best, read_manifest
 from eagle3_mla.train.first_weights.head import head_config
@@ -43,15 +43,15 @@ class EarlierCheckpoints:
         self._damage = {path: damage(path) for path in self.store.all()}
         self._latest = max((path for path, fault in self._damage.items() if not fault), default=None)
 
-    def conflict(self, tokens: Digests | None) -> str | None:
-        """Why the run cannot resume from them. Without `tokens`, all else is compared."""
+    def status(self, tokens: Digests | None) -> Status:
+        """Compare the checkpoints with the recipe, and with `tokens` if known. A finished run is current."""
         folder = self.store.folder
         if not self._damage:
-            return None
+            return PENDING
         if self._latest is None:
             listed = "; ".join(f"{path.name}: {fault}" for path, fault in self._damage.items())
-            return (
-                f"Every checkpoint in {folder} is damaged ({listed}). Restore one from a copy, or "
+            return Status(
+                conflict=f"Every checkpoint in {folder} is damaged ({listed}). Restore one from a copy, or "
                 "pass --overwrite to train afresh."
             )
         stored = Identity(**read_manifest(self._latest)["meaning"])
@@ -63,9 +63,9 @@ class EarlierCheckpoints:
         if STARTING_HEAD in stored.settings and STARTING_HEAD in given.settings:  # it may have been moved
             settings["draft.init_from"] = given.settings["draft.init_from"]
         if not (changes := given.changes_since(replace(stored, settings=settings))):
-            return None
-        return (
-            f"The checkpoints in {folder} belong to another run: {'; '.join(changes)}. Undo that "
+            return CURRENT if self.finished else PENDING
+        return Status(
+            conflict=f"The checkpoints in {folder} belong to another run: {'; '.join(changes)}. Undo that "
             "to resume. To go on from their weights, set another output_dir and "
             f"draft.init_from={self._latest}. To delete them and train afresh, pass --overwrite."
         )
@@ -92,7 +92,7 @@ class EarlierCheckpoints:
         Steps after the latest sound one are trained again. An earlier one is lost, which matters if it was
         the best and the run does not yet have its head.
         """
-        if self.conflict(tokens):
+        if self.status(tokens).conflict:
             self.store.delete_all()
             say(f"Deleted the checkpoints in {self.store.folder}.")
             return

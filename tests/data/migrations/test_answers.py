@@ -25,7 +25,7 @@ def test_the_keys_are_written_once_wherever_that_was_killed(tmp_path, monkeypatc
     answers.upgrade()
     assert (folder / "row_keys.txt").read_text() == expected
     assert recipe.answers_file.read_bytes() == lines
-    assert not answers.are_pending()
+    assert answers.status().is_current
     before = files(folder)
     answers.upgrade()
     assert files(folder) == before
