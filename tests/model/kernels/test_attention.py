@@ -93,7 +93,7 @@ def test_attention_after_a_prefix(monkeypatch, dtype, sparse, key_heads):
     )
 
 
-@pytest.mark.parametrize(("dtype", "rows"), [(torch.float32, 400), (torch.bfloat16, 30)])
+@pytest.mark.parametrize(("dtype", "rows"), [(torch.float32, 400), (torch.bfloat16, 200)])
 def test_sparse_ttt_attention(dtype, rows):
     within = 5e-2 if dtype == torch.bfloat16 and DEVICE.type == "cpu" else None  # as in `test_ttt_attention`
     assert_agrees(SPARSE_TTT_ATTENTION, dtype, rows, within=within, heads=2, key=24, value=20)
