@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
@@ -76,6 +76,8 @@ def with_stored_confidence(config: HeadConfig, json: Mapping[str, Any], files: M
 
 
 class _BlockFiles(HeadFiles):
+    spellings = get_args(EngineName)
+
     @cached_property
     def files(self) -> ModelFiles:
         return ModelFiles(self.name)

@@ -53,7 +53,7 @@ class Correction:
             return head
         if not kind_of(head.config).takes_corrections:
             raise UserError(f"{self.options()[0]} does not repair {kind_of(head.config).a_head}.")
-        if head.config.block and self.norm_output is not None:
+        if self.norm_output is not None and not kind_of(head.config).takes("norm_output"):
             raise UserError("--norm-output does not repair a block head, which is not fed its own output.")
         weights = head.state_dict() if self.halves is None else _reordered(head, self.halves)
         return assemble(self.config(head.config, target), weights, head.embedding, head.vocabulary)

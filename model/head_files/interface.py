@@ -32,6 +32,7 @@ class HeadFiles(ABC):
     target: ModelWeights
     config_file: ClassVar[str] = "config.json"
     weights_file: ClassVar[str] = WEIGHTS
+    spellings: ClassVar[tuple[EngineName | None, ...]] = (None,)  # the engines whose files may differ
 
     @classmethod
     @abstractmethod

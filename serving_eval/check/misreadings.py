@@ -18,6 +18,7 @@ from eagle3_mla.model.draft_methods import drafting_pass
 from eagle3_mla.model.head_files.corrections import Correction
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.config import HeadConfig, aux_layers_exist, default_aux_layers
+from eagle3_mla.model.heads.kinds import kind_of
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.ttt.teacher import Teacher
 from eagle3_mla.serving_eval.speculation.drafters import shape_for
@@ -103,7 +104,7 @@ def _candidates(
     yield Reading("no YaRN", Correction(yarn="off"))
     yield Reading("the target's YaRN", Correction(yarn="target"))
     yield Reading("YaRN without its attention scale", Correction(yarn="unscaled"))
-    if not head.block:
+    if kind_of(head).takes("norm_output"):
         other = not head.norm_output
         yield Reading(f"norm_output {str(other).lower()}", Correction(norm_output=other))
 

@@ -3,7 +3,6 @@
 import itertools
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import get_args
 
 import numpy as np
 import torch
@@ -125,8 +124,7 @@ def _edited_config(source: str) -> Path | None:
 def _restores_config(source: str, head: Head, target: ModelWeights) -> bool:
     """Return whether an edit changed only the spelling, so that an export has the original config again."""
     files = FILES[head.config.kind]
-    engines: list[EngineName | None] = [*get_args(EngineName)] if head.config.block else [None]
-    for engine, dtype in itertools.product(engines, DTYPES.values()):
+    for engine, dtype in itertools.product(files.spellings, DTYPES.values()):
         if engine and files.engine_obstacle(head.config, engine):
             continue
         config, _ = files.contents(head, dtype, target, engine)
