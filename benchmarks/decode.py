@@ -18,7 +18,7 @@ from rich.table import Table
 from torch import Tensor
 
 from eagle3_mla.console import say, show
-from eagle3_mla.model.decoding.graphs import RecordedRounds
+from eagle3_mla.model.decoding.graphs import CudaGraphRounds
 from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Request
 from eagle3_mla.model.decoding.scheduler import generate_all
 from eagle3_mla.model.devices import describe_device, dtype_name, synchronize
@@ -85,10 +85,10 @@ def simulated_figures(
     def speculative() -> SimulatedDecoder:
         return SimulatedDecoder(target, head, TreeShape.of(3), settings)
 
-    plain = Timing(RecordedRounds.best(PlainDecoder(target, settings)))
+    plain = Timing(CudaGraphRounds.best(PlainDecoder(target, settings)))
     graphed, eager = (
-        Timing(RecordedRounds.best(speculative())),
-        Timing(RecordedRounds.best(speculative(), eager=True)),
+        Timing(CudaGraphRounds.best(speculative())),
+        Timing(CudaGraphRounds.best(speculative(), eager=True)),
     )
     time_side_by_side(
         [plain, graphed, eager], [[Request(range(start, start + prompt), reply)] for start in range(3)]
@@ -119,7 +119,7 @@ def compare(args: argparse.Namespace) -> None:
     draft = HeadUnderTest(args.draft, load_head_beside(args.draft, weights, target), shape)
     model = AutoModelForCausalLM.from_pretrained(args.target, dtype=target.dtype).to(target.device)
 
-    def ours(rounds: RecordedRounds, request: Request) -> list[int]:
+    def ours(rounds: CudaGraphRounds, request: Request) -> list[int]:
         return generate_all(rounds.decoder, [request], rounds)[0].tokens
 
     def theirs(request: Request, **options: int) -> list[int]:

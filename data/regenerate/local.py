@@ -24,7 +24,7 @@ from eagle3_mla.data.stores.feature_identity import FeatureSettings
 from eagle3_mla.data.stores.recorded_states import Recorder, recorded_layers
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.capacity import cache_rows_that_fit, decoding_obstacle, should_widen_here
-from eagle3_mla.model.decoding.graphs import RecordedRounds
+from eagle3_mla.model.decoding.graphs import CudaGraphRounds
 from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Request
 from eagle3_mla.model.decoding.recording import RecordingDecoder
 from eagle3_mla.model.decoding.sampling import Sampling
@@ -115,7 +115,7 @@ class _Engine:
             requests = [self._prompt_request(replay) for replay in waiting]
             length = max(len(request.prompt) + request.max_new_tokens for request in requests)
             settings = DecoderSettings(min(self.batch_size, len(waiting)), length, stops, sampling)
-            rounds = RecordedRounds.best(PlainDecoder(self._target, settings))
+            rounds = CudaGraphRounds.best(PlainDecoder(self._target, settings))
             # In order, so that the batch does not decide which of two equal prompts is the repeat.
             for reply in generate_all(rounds.decoder, requests, rounds):
                 text, ending = self._continuation(reply), self._writer.question_ending
@@ -153,7 +153,7 @@ class _Engine:
 
     def _write_replies_at(self, sampling: Sampling, replays: Iterator[Replay]) -> None:
         decoder = self._reply_decoder(sampling)
-        rounds = RecordedRounds.best(decoder)
+        rounds = CudaGraphRounds.best(decoder)
         next_turns: deque[Replay] = deque()
         while True:
             running: dict[int, Replay] = {}

@@ -63,7 +63,7 @@ class PlainDecoder:
         self.lookahead = lookahead
         self.device = target.device
         self.capacity = settings.max_length + lookahead
-        self.graph_safe = False  # `RecordedRounds` sets it: a round must then not read from the device
+        self.graph_safe = False  # `CudaGraphRounds` sets it: a round must then not read from the device
         self.phase: Phase = nullcontext
         self.aux_layers: tuple[int, ...] = ()
         rows = settings.batch_size

@@ -110,10 +110,12 @@ def _prefill(
 
 
 @torch.no_grad()
-def _decode(decoder: PlainDecoder, play: Callable[[], Tensor], busy: list[Reply], timings: Timings) -> None:
+def _decode(
+    decoder: PlainDecoder, run_round: Callable[[], Tensor], busy: list[Reply], timings: Timings
+) -> None:
     start = time.perf_counter()
     # A recorded round may cover more rows than are busy.
-    for reply, (gained, *tokens) in zip(busy, play().tolist(), strict=False):
+    for reply, (gained, *tokens) in zip(busy, run_round().tolist(), strict=False):
         if gained == NOT_FINITE:
             decoder.raise_not_finite()
         reply.tokens += tokens[:gained]

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from eagle3_mla.model.decoding.graphs import RecordedRounds, restoring_state
+from eagle3_mla.model.decoding.graphs import CudaGraphRounds, restoring_state
 from eagle3_mla.model.decoding.plain import PlainDecoder
 from eagle3_mla.model.decoding.scheduler import Reply
 from eagle3_mla.serving_eval.report.results import RoundTime
@@ -85,6 +85,6 @@ def _timer(decoder: PlainDecoder, context: int, eager: bool) -> Iterator[Callabl
         decoder.last.copy_(torch.arange(rows) * 7919 % decoder.target.config.vocab_size)
         decoder.round(rows, needed)
         marks = len(stopwatch.marks)
-        play = RecordedRounds.best(decoder, eager)(rows, needed)
+        play = CudaGraphRounds.best(decoder, eager)(rows, needed)
         yield timed
     decoder.graph_safe, decoder.phase = was_graph_safe, nullcontext

@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 
 from eagle3_mla.console import Bar, warn
-from eagle3_mla.model.decoding.graphs import RecordedRounds
+from eagle3_mla.model.decoding.graphs import CudaGraphRounds
 from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Request
 from eagle3_mla.model.decoding.scheduler import Reply, Timings, generate, generate_all
 from eagle3_mla.model.heads.base import Head
@@ -50,9 +50,9 @@ class Runtime:
 
     def rounds(
         self, draft: HeadUnderTest | None, requests: Sequence[Request], batch_size: int
-    ) -> RecordedRounds:
+    ) -> CudaGraphRounds:
         longest = max(len(request.prompt) + request.max_new_tokens for request in requests)
-        return RecordedRounds.best(self.decoder(draft, longest, batch_size), self.eager, self.compile)
+        return CudaGraphRounds.best(self.decoder(draft, longest, batch_size), self.eager, self.compile)
 
     def time(
         self, drafts: Sequence[HeadUnderTest], batches: Sequence[Sequence[Request]], bar: Bar | None = None
@@ -73,7 +73,7 @@ class Runtime:
 class Timing:
     """The replies and the time of one decoder, plain or speculative, in a comparison of speed."""
 
-    rounds: RecordedRounds
+    rounds: CudaGraphRounds
     timings: Timings = field(default_factory=Timings)
     replies: list[Reply] = field(default_factory=list)
 

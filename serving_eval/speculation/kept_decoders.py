@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from eagle3_mla.model.decoding.graphs import RecordedRounds
+from eagle3_mla.model.decoding.graphs import CudaGraphRounds
 from eagle3_mla.model.decoding.plain import DecoderSettings, Request
 from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.model.decoding.scheduler import Reply, generate_all
@@ -23,7 +23,7 @@ class KeptDecoders:
 
     def __init__(self, target: Target, head: Head, stop_tokens: tuple[int, ...]) -> None:
         self.target, self.head, self.stop_tokens = target, head, stop_tokens
-        self._kept: dict[tuple[TreeShape, Sampling], RecordedRounds] = {}  # the least recently used first
+        self._kept: dict[tuple[TreeShape, Sampling], CudaGraphRounds] = {}  # the least recently used first
         self._lock = threading.Lock()
 
     def answer(self, request: Request, shape: TreeShape, sampling: Sampling) -> Reply:
@@ -32,14 +32,14 @@ class KeptDecoders:
             rounds = self._rounds(len(request.prompt) + max(request.max_new_tokens, 1), shape, sampling)
             return generate_all(rounds.decoder, [request], rounds)[0]
 
-    def _rounds(self, length: int, shape: TreeShape, sampling: Sampling) -> RecordedRounds:
+    def _rounds(self, length: int, shape: TreeShape, sampling: Sampling) -> CudaGraphRounds:
         key = shape, replace(sampling, seed=0)  # the seed acts before the first round
         room = min(max(1 << (length - 1).bit_length(), _SHORTEST), self.target.config.max_positions)
         rounds = self._kept.pop(key, None)
         if rounds is None or rounds.decoder.settings.max_length < room:
             rounds, self._kept = None, dict(list(self._kept.items())[1 - _KEPT :])  # free the memory first
             settings = DecoderSettings(1, room, self.stop_tokens, sampling)
-            rounds = RecordedRounds.best(SpeculativeDecoder(self.target, self.head, shape, settings))
+            rounds = CudaGraphRounds.best(SpeculativeDecoder(self.target, self.head, shape, settings))
         rounds.decoder.settings = replace(rounds.decoder.settings, sampling=sampling)
         self._kept[key] = rounds
         return rounds

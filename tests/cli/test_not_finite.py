@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from eagle3_mla.cli import api
-from eagle3_mla.model.decoding.graphs import RecordedRounds
+from eagle3_mla.model.decoding.graphs import CudaGraphRounds
 from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Request
 from eagle3_mla.model.decoding.scheduler import generate_all
 from eagle3_mla.model.head_files.folder import save_head
@@ -88,7 +88,7 @@ def test_a_round_after_a_finite_prefill_is_caught(changed, heads, tiny_target, o
 def test_a_failed_request_spoils_no_later_one_in_recorded_rounds(changed):
     folder = changed(lambda tensors: tensors[EMBEDDING][7].fill_(torch.nan))
     decoder = PlainDecoder(load_target(TargetSpec(str(folder)).open()), DecoderSettings(1, 32))
-    rounds = RecordedRounds(decoder, lambda play: play)  # these attend over unused slots too
+    rounds = CudaGraphRounds(decoder, lambda play: play)  # these attend over unused slots too
     (expected,) = generate_all(decoder, [Request([1, 2], 3)], rounds)
     with pytest.raises(api.UserError, match="not finite"):
         generate_all(decoder, [Request([7] * 20, 3)], rounds)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from eagle3_mla.data.batches.packing import Span, build_pack
 from eagle3_mla.data.capture.backends.resident import capture_resident
 from eagle3_mla.data.stores.tokens import Sample
-from eagle3_mla.model.decoding.graphs import RecordedRounds
+from eagle3_mla.model.decoding.graphs import CudaGraphRounds
 from eagle3_mla.model.decoding.plain import DecoderSettings, Request
 from eagle3_mla.model.head_files.folder import load_head, save_head
 from eagle3_mla.model.target.checkpoint import ModelWeights
@@ -97,7 +97,7 @@ def test_ttt_step_k_equals_the_decoders_kth_draft_step(tmp_path_factory, name, l
 def test_a_recorded_round_with_experts_and_an_indexer_gives_transformers_output(tmp_path_factory, name):
     case, checkpoint, target = opened(tmp_path_factory, name)
     head, prompt = load_head_beside(case.name, checkpoint, target), list(range(20, 34))
-    rounds = RecordedRounds(
+    rounds = CudaGraphRounds(
         SpeculativeDecoder(target, head, TreeShape(2, 2, 5), DecoderSettings(1, 32)), trace
     )
     ((tokens, _),) = outcome(rounds.decoder, [Request(prompt, 12)], rounds)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from eagle3_mla.model.decoding.graphs import RecordedRounds
+from eagle3_mla.model.decoding.graphs import CudaGraphRounds
 from eagle3_mla.model.decoding.plain import Request
 from eagle3_mla.serving_eval.evaluate import round_time, tuning
 from eagle3_mla.serving_eval.evaluate.side_by_side import HeadUnderTest, Runtime, Timing, first_that_fits
@@ -87,7 +87,7 @@ def test_a_batch_size_that_runs_out_of_memory_ends_the_curve_and_keeps_the_rest(
 
 
 def test_the_load_stays_steady_until_the_last_timed_reply(pair):
-    rounds, busy = RecordedRounds.best(pair.plain(2)), []
+    rounds, busy = CudaGraphRounds.best(pair.plain(2)), []
     side = Timing(rounds)
     with pair.target.register_forward_hook(lambda _, inputs, __: busy.append(inputs[0].shape)):
         side.run([Request([1, 2], 3), Request([3, 4, 5], 12)])
@@ -99,7 +99,7 @@ def test_the_load_stays_steady_until_the_last_timed_reply(pair):
 
 def test_timing_a_round_does_not_advance_the_rows_that_a_steady_load_left_busy(pair):
     decoder = pair.speculative(TreeShape.of(2), 2)
-    Timing(RecordedRounds.best(decoder)).run([Request([1, 2], 20), Request([3, 4, 5], 24)])
+    Timing(CudaGraphRounds.best(decoder)).run([Request([1, 2], 20), Request([3, 4, 5], 24)])
     decoder.remaining.fill_(50)
     assert round_time.time_round(decoder, decoder.settings.max_length - 1).verify == 5
 

@@ -12,7 +12,7 @@ from eagle3_mla.data.regenerate.self_prompts import OPENINGS
 from eagle3_mla.data.rows.row_shapes import read_row
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.capacity import cache_rows_that_fit, decoding_obstacle
-from eagle3_mla.model.decoding.graphs import RecordedRounds
+from eagle3_mla.model.decoding.graphs import CudaGraphRounds
 from eagle3_mla.model.machine import USABLE, Machine
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.loading import load_target
@@ -129,9 +129,9 @@ def test_answers_come_from_recorded_rounds_and_equal_the_eager_ones(tmp_path, ta
     regenerate(recipes[0])
 
     def best(decoder):
-        return RecordedRounds(decoder, lambda play: lambda: replays.append(play) or play())
+        return CudaGraphRounds(decoder, lambda play: lambda: replays.append(play) or play())
 
-    monkeypatch.setattr(RecordedRounds, "best", best)
+    monkeypatch.setattr(CudaGraphRounds, "best", best)
     regenerate(recipes[1])
     eager, recorded = ([row["messages"] for row in stored(recipe)] for recipe in recipes)
     assert len(replays) > len(set(replays)) and eager == recorded

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks.generated_target import FORMATS, SMALL, write_target
 from eagle3_mla.model.decoding.capacity import decoding_obstacle, should_widen
-from eagle3_mla.model.decoding.graphs import RecordedRounds
+from eagle3_mla.model.decoding.graphs import CudaGraphRounds
 from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Request
 from eagle3_mla.model.decoding.scheduler import generate_all
 from eagle3_mla.model.kernels.choice.chooser import use_kernels
@@ -75,7 +75,7 @@ def test_decoding_from_stored_weights_equals_transformers_on_the_widened_ones(re
     folder, oracle = release(name)
     target, prompt = load_target(ModelWeights(str(folder)), devices=CPU), torch.arange(20, 50)[None]
     assert isinstance(target.layers[3].mlp.experts.down_proj, Quantized)
-    rounds = RecordedRounds(PlainDecoder(target, DecoderSettings(1, 64)), recorder)
+    rounds = CudaGraphRounds(PlainDecoder(target, DecoderSettings(1, 64)), recorder)
     (reply,) = generate_all(rounds.decoder, [Request(prompt[0].tolist(), 6)], rounds)
     assert reply.tokens == oracle.generate(prompt, max_new_tokens=6, do_sample=False)[0, 30:].tolist()
     assert rounds.recorder is recorder

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from eagle3_mla.model.decoding.graphs import RecordedRounds
+from eagle3_mla.model.decoding.graphs import CudaGraphRounds
 from eagle3_mla.model.decoding.plain import DecoderSettings, Request
 from eagle3_mla.model.decoding.scheduler import generate_all
 from eagle3_mla.model.kernels.choice.chooser import has_chosen, use_kernels
@@ -36,7 +36,7 @@ def test_fused_rounds_fill_the_caches_and_answer_as_the_plain_ones(tiny_target, 
             target, head.requires_grad_(False), TreeShape(2, 2, 4), DecoderSettings(2, 24)
         )
         with use_kernels(setting):
-            replies = generate_all(decoder, requests, RecordedRounds.best(decoder))
+            replies = generate_all(decoder, requests, CudaGraphRounds.best(decoder))
             assert has_chosen(EXPERTS) == (setting == "triton" and name != "llama")
         found.append(([reply.tokens for reply in replies], [cache.blocks for cache in decoder.caches()]))
     assert found[0][0] == found[1][0]

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from eagle3_mla.model.decoding import graphs
-from eagle3_mla.model.decoding.graphs import RecordedRounds
+from eagle3_mla.model.decoding.graphs import CudaGraphRounds
 from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.model.decoding.scheduler import generate_all
 from eagle3_mla.model.target.checkpoint import ModelWeights
@@ -80,7 +80,7 @@ def test_a_round_recorded_once_and_replayed_equals_the_eager_one(tiny_target, fa
         recordings.append(trace(play))
         return recordings[-1]
 
-    rounds = RecordedRounds(decoder(), recorder)
+    rounds = CudaGraphRounds(decoder(), recorder)
     assert outcome(rounds.decoder, pair.requests(), rounds) == outcome(decoder(), pair.requests())
     assert rounds.recorder is recorder
     assert 1 <= len(recordings) <= 2  # one for each number of rows
@@ -95,7 +95,7 @@ BLOCK_ROUNDS = [
 @pytest.mark.parametrize(("variant", "shape", "sampling"), BLOCK_ROUNDS)
 def test_so_does_a_block_heads(tiny_target, variant, shape, sampling):
     pair = trained_block_pair(tiny_target(), variant)
-    rounds, requests = RecordedRounds(pair.speculative(shape, sampling=sampling), trace), pair.requests()[:2]
+    rounds, requests = CudaGraphRounds(pair.speculative(shape, sampling=sampling), trace), pair.requests()[:2]
     assert outcome(rounds.decoder, requests, rounds) == outcome(
         pair.speculative(shape, sampling=sampling), requests
     )
@@ -111,8 +111,8 @@ def test_cuda_graphs_replay_a_block_heads_round(tiny_target, variant, shape, sam
     pair = dataclasses.replace(
         pair, target=target, head=load_head_beside(pair.head_folder, checkpoint, target)
     )
-    rounds = RecordedRounds.best(pair.speculative(shape, 4, sampling=sampling))
-    unrecorded = RecordedRounds(pair.speculative(shape, 4, sampling=sampling), lambda play: play)
+    rounds = CudaGraphRounds.best(pair.speculative(shape, 4, sampling=sampling))
+    unrecorded = CudaGraphRounds(pair.speculative(shape, 4, sampling=sampling), lambda play: play)
     found = outcome(rounds.decoder, pair.requests(), rounds)
     assert rounds.mode == "CUDA graphs" and found == outcome(unrecorded.decoder, pair.requests(), unrecorded)
 
@@ -129,7 +129,7 @@ def test_the_rules_catch_a_round_that_reads_the_host(tiny_target):
 def test_rounds_are_recorded_for_each_bucket_of_rows_and_context(tiny_target, monkeypatch):
     monkeypatch.setattr(graphs, "_MIN_CONTEXT", 16)
     pair, sizes = trained_pair(tiny_target("v3")), []
-    rounds = RecordedRounds(
+    rounds = CudaGraphRounds(
         pair.speculative(TreeShape(3, 2, 6), 6), lambda play: sizes.append(play.args) or play
     )
     requests = [dataclasses.replace(r, max_new_tokens=24 - 4 * i) for i, r in enumerate(pair.requests())]
@@ -150,7 +150,7 @@ def test_rounds_are_recorded_for_each_bucket_of_rows_and_context(tiny_target, mo
 
 def test_a_wrong_recording_is_noticed_and_not_used(tiny_target, capsys):
     pair = trained_pair(tiny_target("llama"))
-    rounds = RecordedRounds(pair.speculative(TreeShape.of(3)), lambda play: lambda: play() + 1)
+    rounds = CudaGraphRounds(pair.speculative(TreeShape.of(3)), lambda play: lambda: play() + 1)
     assert generate_all(rounds.decoder, pair.requests()[:1], rounds)[0].tokens == pair.answers[0]
     assert "run eagerly" in capsys.readouterr().err
     assert rounds.mode == "eager"
@@ -166,7 +166,7 @@ def test_a_recorder_may_run_the_round_any_number_of_times(tiny_target, monkeypat
         assert rounds.decoder.length.max() < play.args[1], "the row has left its bucket"
         return play
 
-    rounds = RecordedRounds(pair.plain(), recorder)
+    rounds = CudaGraphRounds(pair.plain(), recorder)
     assert generate_all(rounds.decoder, pair.requests()[:1], rounds)[0].tokens == pair.answers[0]
     assert rounds.recorder is recorder
 
@@ -178,7 +178,7 @@ def test_after_a_failed_recording_the_earlier_ones_are_not_replayed(tiny_target)
         return lambda: play()
 
     decoder = trained_pair(tiny_target("llama")).plain(2)
-    rounds = RecordedRounds(decoder, recorder)
+    rounds = CudaGraphRounds(decoder, recorder)
     rounds.compile = True  # only compiled rounds still use buckets after a failure
     replay = rounds(1, 8)
     assert rounds(1, 8) is replay
@@ -197,7 +197,7 @@ def test_a_recorder_never_gets_the_stream_of_one_that_is_still_alive(monkeypatch
 @pytest.mark.slow
 def test_a_compiled_round_equals_the_eager_one(tiny_target):
     pair, shape = trained_pair(tiny_target("v3")), TreeShape(3, 2, 6)
-    rounds = RecordedRounds.best(pair.speculative(shape), compile=True)
+    rounds = CudaGraphRounds.best(pair.speculative(shape), compile=True)
     assert outcome(rounds.decoder, pair.requests(), rounds) == outcome(
         pair.speculative(shape), pair.requests()
     )
@@ -213,8 +213,10 @@ def test_cuda_graphs_replay_what_the_eager_round_computes(tiny_target, family, s
     pair = dataclasses.replace(
         pair, target=target, head=load_head_beside(pair.head_folder, checkpoint, target)
     )
-    rounds = RecordedRounds.best(pair.speculative(TreeShape(3, 3, 8), 4, sampling=sampling))
-    unrecorded = RecordedRounds(pair.speculative(TreeShape(3, 3, 8), 4, sampling=sampling), lambda play: play)
+    rounds = CudaGraphRounds.best(pair.speculative(TreeShape(3, 3, 8), 4, sampling=sampling))
+    unrecorded = CudaGraphRounds(
+        pair.speculative(TreeShape(3, 3, 8), 4, sampling=sampling), lambda play: play
+    )
     found = outcome(rounds.decoder, pair.requests(), rounds)
     assert rounds.mode == "CUDA graphs"
     assert found == outcome(unrecorded.decoder, pair.requests(), unrecorded)

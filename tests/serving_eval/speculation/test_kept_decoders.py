@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from eagle3_mla.model.decoding.graphs import RecordedRounds
+from eagle3_mla.model.decoding.graphs import CudaGraphRounds
 from eagle3_mla.model.decoding.plain import Request
 from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.model.decoding.scheduler import generate_all
@@ -17,9 +17,9 @@ def recordings(monkeypatch):
     recorded = []
 
     def best(decoder):
-        return RecordedRounds(decoder, lambda play: recorded.append(play) or play)
+        return CudaGraphRounds(decoder, lambda play: recorded.append(play) or play)
 
-    monkeypatch.setattr(RecordedRounds, "best", best)
+    monkeypatch.setattr(CudaGraphRounds, "best", best)
     return recorded
 
 
