@@ -73,7 +73,10 @@ def build_run(
         tokens.source_names[number] for number in tokens["held_out"].sources[: recipe.train.eval_samples]
     ]
     held_out = HeldOutSet(
-        StoredFeatures(features, features.keys_of(tokens["held_out"])), features.settings.aux_layers, names
+        StoredFeatures(features, features.keys_of(tokens["held_out"])),
+        features.settings.aux_layers,
+        names,
+        tokens.names("held_out", "modes"),
     )
     start = earlier.start if earlier else None
     start_is_new = not start or start.samples != len(held_out)

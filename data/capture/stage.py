@@ -7,9 +7,10 @@ from functools import partial
 
 import torch
 
-from eagle3_mla.console import human_bytes, say, warn
+from eagle3_mla.console import human_bytes, is_main_process, say, warn
 from eagle3_mla.data.batches.window_budget import DiskBudget
 from eagle3_mla.data.batches.windows import WindowedSteps
+from eagle3_mla.data.capture.agreement import report_agreement
 from eagle3_mla.data.capture.backends.choice import choose_streaming, fetch_weights, open_backend
 from eagle3_mla.data.capture.backends.interface import Backend, Job
 from eagle3_mla.data.capture.backends.memory import CaptureMemory
@@ -151,6 +152,8 @@ def capture(
 
     size, verb = human_bytes(sum(shard.size for shard in store.shards)), "written to" if missing else "are in"
     say(f"Features: {wanted.tokens:,} {which}tokens {verb} {store.folder}, which holds {size}.")
+    if is_main_process() and (missing or not any(recipe.checkpoints_dir.glob("step-*"))):
+        report_agreement(store, tokens, inspector)
     return store
 
 

@@ -62,8 +62,8 @@ def evaluate_server(target: str, url: str, baseline_url: str | None, settings: W
         max_new_tokens=settings.max_new_tokens,
         **asdict(settings.sampling),
     )
-    baseline = result.load_curve[0].baseline if result.load_curve else None
-    return Report(conditions, [result], baseline, notes, modes=workload.modes)
+    without_head = result.load_curve[0].baseline if result.load_curve else None
+    return Report(conditions, [result], without_head, notes, modes=workload.modes)
 
 
 def _complete(server: Server, workload: Workload, requests: Sequence[Request]) -> list[Completion]:

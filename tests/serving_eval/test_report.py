@@ -1,7 +1,10 @@
 """The report's figures, on results made by hand."""
 
+from dataclasses import replace
+
 import pytest
 
+from eagle3_mla.serving_eval.report.as_json import report_json
 from eagle3_mla.serving_eval.report.results import (
     Conditions,
     Estimate,
@@ -45,3 +48,17 @@ def test_speeds_leave_the_prefill_out_and_each_side_has_its_own_row():
 def test_a_name_cannot_drive_the_terminal(capsys):
     print_report(Report(CONDITIONS, [HeadResult("[red]\x1b[2J", None)]))
     assert r"[red]\x1b[2J" in capsys.readouterr().out
+
+
+def test_each_mode_has_its_share_and_its_acceptance():
+    gains = {0: [1, 2], 1: [4], 2: [3], 3: [1]}
+    rounds = [part for i, each in gains.items() for part in question_rounds(i, "a", each, [1, 1], 3)]
+    conditions = replace(CONDITIONS, source="server", questions=4)
+    modes = {0: "thinking", 1: "not thinking", 2: "thinking"}
+    report = Report(conditions, [HeadResult("head", None, rounds)], modes=modes)
+    assert [(label, cell[:4]) for label, cell in summary(report).sections[-1]] == [
+        ("Thinking (50% of questions)", "2.00"),
+        ("Not thinking (25% of questions)", "4.00"),
+    ]
+    found = report_json(report)["acceptance_by_mode"]["thinking"]
+    assert (found["share"], found["acceptance_length"]) == (0.5, 2)

@@ -27,6 +27,7 @@ class HeldOut:
     acceptance_by_position: list[float]
     greedy_share: float  # the share of the labels at which the text follows the target's best token
     by_source: dict[str, float] = field(default_factory=dict)  # acceptance lengths, if there are several
+    by_mode: dict[str, float] = field(default_factory=dict)  # the same
 
     @property
     def is_estimate(self) -> bool:
@@ -36,8 +37,12 @@ class HeldOut:
     def describe(self) -> str:
         positions = " ".join(f"{share:.0%}" for share in self.acceptance_by_position)
         length = f"{'estimated ' * self.is_estimate}held-out acceptance length {self.acceptance_length:.3f}"
-        sources = ", ".join(f"{name} {found:.3f}" for name, found in self.by_source.items())
-        return f"{length}, by position {positions}" + f"; {sources}" * bool(sources)
+        parts = [
+            ", ".join(f"{name} {found:.3f}" for name, found in lengths.items())
+            for lengths in (self.by_source, self.by_mode)
+            if lengths
+        ]
+        return "; ".join([f"{length}, by position {positions}", *parts])
 
     def caveat(self) -> str:
         return (
@@ -53,6 +58,7 @@ class HeldOutSet:
     features: FeatureSource
     aux_layers: Sequence[int]  # that the features hold
     sources: Sequence[str]  # the data source of each
+    modes: Sequence[str | None]  # the same for modes, where they are known
 
     def __len__(self) -> int:
         return len(self.sources)
@@ -111,11 +117,16 @@ def _summary(by_rank: Sequence[list[StoredDrafts]], samples: HeldOutSet, depth: 
     acceptance = Acceptance.of((gain for sample in rounds for gain in sample.gains), depth)
     if acceptance.length is None:
         return None
+    greedy_share = sum(sample.greedy for sample in rounds) / sum(sample.labels for sample in rounds)
+    by_source = _lengths_by(samples.sources, rounds)
+    by_mode = _lengths_by(samples.modes, rounds)
+    return HeldOut(len(samples), acceptance.length, acceptance.by_position, greedy_share, by_source, by_mode)
+
+
+def _lengths_by(names: Sequence[str | None], rounds: Sequence[StoredDrafts]) -> dict[str, float]:
+    """Return the acceptance length under each of the samples' names, if they have several."""
     gains: dict[str, list[int]] = defaultdict(list)
     for sample in rounds:
-        gains[samples.sources[sample.sample]] += sample.gains
-    by_source = (
-        {name: sum(gains[name]) / len(gains[name]) for name in sorted(gains)} if len(gains) > 1 else {}
-    )
-    greedy_share = sum(sample.greedy for sample in rounds) / sum(sample.labels for sample in rounds)
-    return HeldOut(len(samples), acceptance.length, acceptance.by_position, greedy_share, by_source)
+        if (name := names[sample.sample]) and sample.gains:
+            gains[name] += sample.gains
+    return {name: sum(gains[name]) / len(gains[name]) for name in sorted(gains)} if len(gains) > 1 else {}

@@ -44,12 +44,14 @@ def start_line(held_out: HeldOut) -> Line:
 
 def _acceptance(held_out: HeldOut) -> Line:
     by_source = {"acceptance_by_source": held_out.by_source} if held_out.by_source else {}
+    by_mode = {"acceptance_by_mode": held_out.by_mode} if held_out.by_mode else {}
     return {
         "acceptance_length": held_out.acceptance_length,
         "acceptance_by_position": held_out.acceptance_by_position,
         "acceptance_is_estimate": held_out.is_estimate,
         "held_out_samples": held_out.samples,
         **by_source,
+        **by_mode,
     }
 
 
