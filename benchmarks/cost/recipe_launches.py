@@ -154,7 +154,7 @@ def _objectives() -> Iterator[tuple[str, VocabularySample | None]]:
 def _capture(widths: Widths, dtype: torch.dtype) -> None:
     weights = host_weights(replace(widths.target, experts=_fewer(widths.target.experts)))
     list(stream_layers(weights, torch.zeros(16, dtype=torch.long), [[16]], CUDA, dtype))
-    target = load_target(weights, dtype_name(dtype), [CUDA], widen=True)
+    target = load_target(weights, dtype_name(dtype), [CUDA], dequantize=True)
     list(capture_resident(target, [_SAMPLE], widths.head.aux_layers, 8192))
 
 

@@ -23,7 +23,7 @@ from eagle3_mla.data.run_inputs import RunInputs
 from eagle3_mla.data.stores.feature_identity import FeatureSettings
 from eagle3_mla.data.stores.recorded_states import Recorder, recorded_layers
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.decoding.capacity import cache_rows_that_fit, decoding_obstacle, should_widen_here
+from eagle3_mla.model.decoding.capacity import cache_rows_that_fit, decoding_obstacle, should_dequantize_here
 from eagle3_mla.model.decoding.graphs import CudaGraphRounds
 from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Request
 from eagle3_mla.model.decoding.recording import RecordingDecoder
@@ -96,8 +96,8 @@ class _Engine:
         if self.batch_size < settings.batch_size:
             say(f"Memory holds {self.batch_size} conversations at once. Lower data.max_length for more.")
         say(f"Regeneration: the target answers on {describe_device(default_device())}.")
-        widen = should_widen_here(run.target.config, recipe.target.dtype)
-        self._target = load_target(run.target, recipe.target.dtype, widen=widen)
+        dequantize = should_dequantize_here(run.target.config, recipe.target.dtype)
+        self._target = load_target(run.target, recipe.target.dtype, dequantize=dequantize)
         self.recorder = None
         if aux_layers:
             made_with = FeatureSettings.of(recipe, run.target, aux_layers, self._target.device)

@@ -31,8 +31,10 @@ class Stack:
 
     @classmethod
     def of_target(cls, config: TargetConfig, number_bytes: int = 2) -> "Stack":
-        size, layers = TargetSize.of(config), range(config.layers)
-        trunk_bytes = expert_bytes = float(number_bytes)
+        size = TargetSize.of(config)
+        layers = range(config.layers)
+        trunk_bytes = float(number_bytes)
+        expert_bytes = float(number_bytes)
         if config.quantization:
             trunk_bytes = sum(map(size.trunk_bytes, layers)) / sum(size.trunks)
             expert_bytes = size.mean_expert_bytes / max(size.expert, 1)
@@ -64,7 +66,8 @@ class DecodingCost:
 
     def cache_bytes(self, target: Stack, batch_size: int) -> float:
         """On the GPU that holds the most."""
-        cache, (requests, split) = target.config.cache, self._share(batch_size)
+        cache = target.config.cache
+        requests, split = self._share(batch_size)
         numbers = replace(cache, groups=math.ceil(cache.groups / split)).numbers
         return target.config.layers * requests * self.context * numbers * self.rates.number_bytes
 
@@ -74,7 +77,9 @@ class DecodingCost:
 
     def _pass(self, stack: Stack, batch_size: int, tokens: int, logits: int) -> float:
         """`tokens` go through the layers for each request, and `logits` of them through the output head."""
-        rates, config, (requests, split) = self.rates, stack.config, self._share(batch_size)
+        rates = self.rates
+        config = stack.config
+        requests, split = self._share(batch_size)
         trunk = self._product(stack.trunk / split, stack.trunk_bytes, requests * tokens)
         output = self._product(stack.output_head / split, rates.number_bytes, requests * logits)
         fixed = (config.layers * rates.layer_operations + _PASS_OPERATIONS) * rates.operation_seconds
@@ -102,12 +107,15 @@ class DecodingCost:
 
     def _attention(self, stack: Stack, batch_size: int, tokens: int) -> float:
         """The tokens of a request share one reading of its cache. Sparse attention selects for each apart."""
-        config, shape, (requests, split) = stack.config, stack.config.attention, self._share(batch_size)
+        config = stack.config
+        shape = stack.config.attention
+        requests, split = self._share(batch_size)
         read = self.cache_bytes(stack, batch_size)
         widths = shape.cache.width + shape.kv_lora_rank if isinstance(shape, MLAShape) else 2 * shape.width
         products = config.layers * shape.heads / split * widths * self.context
         if (index := config.index) and self.context > index.top_k:
-            indexers, kept = index.pattern.count("F"), index.top_k / self.context
+            indexers = index.pattern.count("F")
+            kept = index.top_k / self.context
             numbers = min(tokens * kept, 1) * shape.cache.width + indexers / config.layers * index.width
             read *= numbers / config.cache.width
             products = products * kept + indexers * index.heads * index.width * self.context

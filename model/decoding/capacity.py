@@ -41,23 +41,23 @@ def _here(dtype: str, devices: Sequence[torch.device] | None) -> tuple[torch.dty
     return inference_dtype(dtype, distinct[0]), list(map(Machine.here, distinct))
 
 
-def should_widen(
+def should_dequantize(
     config: TargetConfig, dtype: torch.dtype, machines: Sequence[Machine], compiled: bool = False
 ) -> bool:
     """Return whether to dequantize the weights as they are loaded.
 
-    With the fused kernels switched off, every pass would widen quantised weights again.
-    They are then widened once, if that leaves half of the memory.
+    With the fused kernels switched off, every pass would dequantize quantised weights again.
+    They are then dequantized once, if that leaves half of the memory.
     """
     is_plain = compiled or kernel_setting() == "torch"
-    need = TargetSize.of(config).loaded_bytes(dtype, widen=True)
+    need = TargetSize.of(config).loaded_bytes(dtype, dequantize=True)
     return is_plain and need <= USABLE / 2 * sum(map(_device_bytes, machines))
 
 
-def should_widen_here(
+def should_dequantize_here(
     config: TargetConfig, dtype: str, devices: Sequence[torch.device] | None = None, compiled: bool = False
 ) -> bool:
-    return should_widen(config, *_here(dtype, devices), compiled)
+    return should_dequantize(config, *_here(dtype, devices), compiled)
 
 
 def cache_rows_that_fit(
@@ -65,7 +65,7 @@ def cache_rows_that_fit(
 ) -> int:
     """Return how many sequences of `tokens` tokens have room for their cache, once the weights are loaded."""
     cache_bytes = config.layers * config.cache.numbers * dtype.itemsize
-    weights = TargetSize.of(config).loaded_bytes(dtype, should_widen(config, dtype, [machine]))
+    weights = TargetSize.of(config).loaded_bytes(dtype, should_dequantize(config, dtype, [machine]))
     room = USABLE * _device_bytes(machine) - weights
     return max(int(room // (tokens * (cache_bytes + extra_token_bytes))), 0)
 

@@ -20,9 +20,9 @@ from eagle3_mla.model.kernels.choice.operation import (
     in_triton,
     with_gradients,
 )
+from eagle3_mla.model.kernels.dequantization import Matrix, dequantized
 from eagle3_mla.model.kernels.linear import linear
 from eagle3_mla.model.kernels.swiglu import swiglu
-from eagle3_mla.model.kernels.widening import Matrix, wide
 
 _GATHERED_WEIGHTS = 1 << 28  # the most numbers that `gathered` copies at one time
 
@@ -76,7 +76,8 @@ def gathered(
     inputs = x[:, None].expand(-1, topk_ids.shape[1], -1).flatten(0, 1)[:, None]
     size = max(_GATHERED_WEIGHTS // gate_up.shape[1:].numel(), 1)
     results = [
-        _gated(rows @ wide(gate_up[experts], x.dtype).mT, activation) @ wide(down[experts], x.dtype).mT
+        _gated(rows @ dequantized(gate_up[experts], x.dtype).mT, activation)
+        @ dequantized(down[experts], x.dtype).mT
         for rows, experts in zip(inputs.split(size), topk_ids.flatten().split(size), strict=True)
     ]
     return _weighted_sum(torch.cat(results)[:, 0], topk_weights)
@@ -98,7 +99,7 @@ def looped(
         tokens_by_expert(topk_ids, topk_weights, len(down)), experts, strict=True
     ):
         if len(tokens):
-            first, second = (one if isinstance(one, Tensor) else wide(one, x.dtype) for one in weights)
+            first, second = (one if isinstance(one, Tensor) else dequantized(one, x.dtype) for one in weights)
             total.index_add_(0, tokens, run_expert(x[tokens], first, second, activation) * topk_weight)
     return total.to(x.dtype)
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from eagle3_mla.model.kernels.decoding.products import few_token_experts, product
+from eagle3_mla.model.kernels.dequantization import Quantized
 from eagle3_mla.model.kernels.experts import Activation, frozen_experts, trained_experts
 from eagle3_mla.model.kernels.linear import in_compute_type
 from eagle3_mla.model.kernels.routing import Routing, decoding_top_experts, router_logits, top_experts
 from eagle3_mla.model.kernels.swiglu import swiglu
-from eagle3_mla.model.kernels.widening import Quantized
 from eagle3_mla.model.layers.feed_forward import SwiGLU
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from eagle3_mla.model.kernels.decoding.products import product
+from eagle3_mla.model.kernels.dequantization import Quantized
 from eagle3_mla.model.kernels.linear import (
     HAS_ONEDNN,
     MKL_IS_SLOW,
@@ -16,7 +17,6 @@ from eagle3_mla.model.kernels.linear import (
     mixed_linear,
     onednn_linear,
 )
-from eagle3_mla.model.kernels.widening import Quantized
 
 _MKL_FEW_ROWS = 3  # on Intel processors, MKL has a fast path for up to this many rows
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from eagle3_mla.model.kernels.widening import widen
+from eagle3_mla.model.kernels.dequantization import dequantize
 
 
 @dataclass(frozen=True)
@@ -171,7 +171,7 @@ class ModuleFormats:
 
 @dataclass(frozen=True)
 class StoredWeight:
-    """A weight as its file holds it. It travels to the device in this form, and is widened there."""
+    """A weight as its file holds it. It travels to the device in this form, and is dequantized there."""
 
     values: Tensor
     scales: Tensor | None = None
@@ -211,4 +211,4 @@ class StoredWeight:
         """Dequantize or copy into `out`, which is on the same device and may have any floating type."""
         if self.quantization is None or self.scales is None:
             return out.copy_(self.values)
-        return widen(self.values, self.scales, self.quantization.block, out, self.row_factors)
+        return dequantize(self.values, self.scales, self.quantization.block, out, self.row_factors)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import default_device, inference_dtype
-from eagle3_mla.model.kernels.widening import Quantized, storage_of
+from eagle3_mla.model.kernels.dequantization import Quantized, storage_of
 from eagle3_mla.model.layers.experts import MixtureOfExperts, QuantizedExperts
 from eagle3_mla.model.layers.linear import QuantizedLinear
 from eagle3_mla.model.layers.norm import RMSNorm
@@ -38,11 +38,12 @@ def load_target(
     weights: ModelWeights,
     dtype: str = "auto",
     devices: Sequence[torch.device] | None = None,
-    widen: bool = False,
+    dequantize: bool = False,
 ) -> Target:
     """Load the whole target, frozen. Several `devices` share its layers equally.
 
-    Quantised weights stay as they are stored. With `widen` they take `dtype`, which makes long passes faster.
+    Quantised weights stay as they are stored. With `dequantize` they take `dtype`, which speeds up long
+    passes.
     """
     require_runtime(weights)
     if weights.share_to_download():
@@ -64,7 +65,7 @@ def load_target(
     target.lm_head.weight = target.embedding if tied else _frozen(shared.lm_head, devices[0], compute)
     target.output_weights = output_weights(weights, devices[0])
     for index, device in enumerate(device for device, count in stages for _ in range(count)):
-        target.layers[index] = load_layer(weights, index, device, compute, widen)
+        target.layers[index] = load_layer(weights, index, device, compute, dequantize)
     check_unread(weights)  # last, since a weight that cannot be read names the cause of its unread scales
     return target.eval()
 
@@ -78,12 +79,12 @@ def require_runtime(weights: ModelWeights) -> None:
 
 
 def load_layer(
-    weights: ModelWeights, index: int, device: torch.device, dtype: torch.dtype, widen: bool
+    weights: ModelWeights, index: int, device: torch.device, dtype: torch.dtype, dequantize: bool
 ) -> TargetLayer:
-    layer = build_trunk(weights.config, index, read_trunk(weights, index), device, dtype, widen)
+    layer = build_trunk(weights.config, index, read_trunk(weights, index), device, dtype, dequantize)
     if not isinstance(layer.mlp, MixtureOfExperts):
         return layer
-    if not widen and (quantized := _quantized_experts(weights, index, device)):
+    if not dequantize and (quantized := _quantized_experts(weights, index, device)):
         layer.mlp.set_submodule("experts", quantized)
         return layer
     experts = layer.mlp.experts.to(dtype).to_empty(device=device)
@@ -146,13 +147,13 @@ def build_trunk(
     stored: Weights,
     device: torch.device,
     dtype: torch.dtype,
-    widen: bool = True,
+    dequantize: bool = True,
 ) -> TargetLayer:
     """Build the layer with its trunk loaded. Its routed experts stay on the meta device."""
     layer = empty_layer(config, index)
     state = {}
     for name, wanted in trunk_parameters(layer).items():
-        if not widen and may_stay_quantized(name, wanted):
+        if not dequantize and may_stay_quantized(name, wanted):
             parts = [stored[part].to(device) for part in stored_parts(config, name, wanted)]
             if matrix := _joined(parts, wanted.shape[1]):
                 layer.set_submodule(name.removesuffix(".weight"), QuantizedLinear(matrix))

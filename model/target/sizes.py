@@ -87,10 +87,10 @@ class TargetSize:
         norms = self.config.hidden_size * (1 + len(family_of(self.config).output_shapes()))
         return self.shared_parameters + norms + sum(self.trunks) + self.routed_parameters
 
-    def loaded_bytes(self, dtype: torch.dtype, widen: bool = False) -> float:
+    def loaded_bytes(self, dtype: torch.dtype, dequantize: bool = False) -> float:
         """Return what the whole target takes on a device, after `load_target` with these arguments."""
         everything = self.parameters * dtype.itemsize + self.float32 * (4 - dtype.itemsize)
-        if widen:
+        if dequantize:
             return everything
         return everything - sum(n * (dtype.itemsize - _device_bytes(each)) for each, n in self.kept.items())
 

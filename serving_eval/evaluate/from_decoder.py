@@ -8,7 +8,7 @@ import torch
 
 from eagle3_mla.console import Bar, progress
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.decoding.capacity import decoding_obstacle_here, should_widen_here
+from eagle3_mla.model.decoding.capacity import decoding_obstacle_here, should_dequantize_here
 from eagle3_mla.model.decoding.scheduler import Reply
 from eagle3_mla.model.devices import describe_device, dtype_name
 from eagle3_mla.model.head_files.folder import read_head_config
@@ -71,8 +71,10 @@ def evaluate(
         raise UserError(NO_CURVE_UNTIMED)
     choose_on, workload = (None, questions) if shape else split_workload(questions)
     try:
-        widen = should_widen_here(weights.config, execution.dtype, execution.devices, execution.compile)
-        target = load_target(weights, execution.dtype, execution.devices, widen)
+        dequantize = should_dequantize_here(
+            weights.config, execution.dtype, execution.devices, execution.compile
+        )
+        target = load_target(weights, execution.dtype, execution.devices, dequantize)
         if target.device.type == "cuda":
             torch.cuda.set_device(target.device)  # graphs and events belong to the current device
         runtime = Runtime(target, workload, execution.eager, execution.compile)
@@ -207,8 +209,8 @@ def _notes(runtime: Runtime, results: Sequence[HeadResult], modes: set[str]) -> 
     is_quantized = any(isinstance(module, (QuantizedLinear, QuantizedExperts)) for module in target.modules())
     if is_quantized and (runtime.compile or not has_chosen(PRODUCT, EXPERTS)):
         notes.append(
-            "No fused kernel ran, so every pass widens the quantised weights, which flatters the speedup. "
-            "--kernels torch widens them once, if they then take under half of the memory."
+            "No fused kernel ran, so every pass dequantizes the quantised weights, which flatters the "
+            "speedup. --kernels torch dequantizes them once, if they then take under half of the memory."
         )
     experts = [module for module in target.modules() if isinstance(module, RoutedExperts)]
     if (

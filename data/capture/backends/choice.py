@@ -81,7 +81,7 @@ def choose_streaming(
         machine = replace(machine, host=host)
     free = machine.gpu or machine.host
     if memory.choose(machine) == "resident":
-        weights = memory.size.loaded_bytes(memory.dtype, widen=True)
+        weights = memory.size.loaded_bytes(memory.dtype, dequantize=True)
         if weights > free:
             raise UserError(
                 f"The target's weights take {human_bytes(weights)}, and {device} has {human_bytes(free)} "

@@ -81,7 +81,7 @@ class CaptureMemory:
         states = (
             (2 * (self.aux_layers + 1) + self.family.carried_states()) * self._state_bytes * self._pass_tokens
         )
-        weights = self.size.loaded_bytes(self.dtype, widen=True)
+        weights = self.size.loaded_bytes(self.dtype, dequantize=True)
         return Memory(weights + self._activations(routed) + states + self._carried_prefix) + self.writing
 
     def streamed(self, tokens: int, held_tokens: int = 0) -> Memory:
@@ -199,21 +199,21 @@ class CaptureMemory:
         return max(map(self.size.trunk_bytes, range(self.config.layers)))
 
     def _streamed_weights(self) -> float:
-        """A trunk and an expert, each widened and in its stored block, and what has been read ahead."""
+        """A trunk and an expert, each dequantized and in its stored block, and what has been read ahead."""
         size = self.size
-        widened = (max(size.trunks) + size.expert) * self.dtype.itemsize
+        dequantized = (max(size.trunks) + size.expert) * self.dtype.itemsize
         block = experts_per_block(size) * size.expert_bytes
-        return widened + self._stored_trunk + block + max(size.prefetch_bytes, self._stored_trunk)
+        return dequantized + self._stored_trunk + block + max(size.prefetch_bytes, self._stored_trunk)
 
     def _streamed_work(self, expert_rows: int) -> float:
-        """The temporaries of a trunk's pass, of an expert's, or of widening without a fused kernel."""
+        """The temporaries of a trunk's pass, of an expert's, or of dequantizing without a fused kernel."""
         config = self.config
-        widening = 4 * config.hidden_size * config.intermediate_size if config.quantization else 0
+        dequantizing = 4 * config.hidden_size * config.intermediate_size if config.quantization else 0
         width = config.experts.width if config.experts else 0
         width *= self.family.expert_activation_copies
         # An expert's input, gate, up and output. The plain scaled add makes two more copies of the output.
         per_row = 3 * self._state_bytes + max(4 * config.hidden_size, 4 * width * self.dtype.itemsize)
-        return max(self._activations(), expert_rows * per_row, widening)
+        return max(self._activations(), expert_rows * per_row, dequantizing)
 
     def _pinned_bytes(self) -> float:
         """The buffers that copies to and from a GPU go through. PyTorch rounds them up to a power of two."""

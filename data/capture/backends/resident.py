@@ -18,7 +18,7 @@ class Resident:
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.target = load_target(job.target, job.settings.target_dtype, [job.device], widen=True)
+        self.target = load_target(job.target, job.settings.target_dtype, [job.device], dequantize=True)
         del self.target.lm_head  # no logits are computed here
 
     def run(self, samples: Sequence[Sample], advance: Advance) -> Captured:

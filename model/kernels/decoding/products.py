@@ -7,10 +7,10 @@ from torch import Tensor
 
 from eagle3_mla.model.kernels.choice.chooser import choose
 from eagle3_mla.model.kernels.choice.operation import TRITON, Operation, RandomInputs, Trial, in_triton
+from eagle3_mla.model.kernels.dequantization import Matrix, Storage, dequantized, random_matrix, storage_of
 from eagle3_mla.model.kernels.experts import frozen_experts
 from eagle3_mla.model.kernels.linear import linear
 from eagle3_mla.model.kernels.swiglu import swiglu
-from eagle3_mla.model.kernels.widening import Matrix, Storage, random_matrix, storage_of, wide
 
 _TRIAL_NUMBERS = 1 << 27  # a trial's weights must fit beside a target that nearly fills the device
 
@@ -45,8 +45,8 @@ def _chosen_product(x: Tensor, weight: Matrix, up: Matrix | None, result: torch.
 
 def _plain_product(x: Tensor, weight: Matrix, up: Matrix | None, result: torch.dtype) -> Tensor:
     x = x.to(result)
-    out = linear(x, wide(weight, result))
-    return out if up is None else swiglu(out, linear(x, wide(up, result)))
+    out = linear(x, dequantized(weight, result))
+    return out if up is None else swiglu(out, linear(x, dequantized(up, result)))
 
 
 def _product_trial(

@@ -28,13 +28,14 @@ from eagle3_mla.recipe.schema import RunFolder
 EXPORT_RECORD = StoredFormat("eagle3-mla export record", 1, checked=True)
 WEIGHTS_OF = {"config.json": WEIGHTS, mistral.PARAMS: mistral.WEIGHTS}  # by a head's config file
 HEAD_FILES = (*WEIGHTS_OF, *WEIGHTS_OF.values())
-_TENSORS, _CONFIG = "eagle3_mla_tensors_checksum", "eagle3_mla_config_checksum"
+_TENSORS = "eagle3_mla_tensors_checksum"
+_CONFIG = "eagle3_mla_config_checksum"
 TARGET_KEY = "eagle3_mla_target"  # see model/target_fingerprint.py
 OUR_METADATA_KEYS = ("format", _TENSORS, _CONFIG, TARGET_KEY)
 
 
 class EditedConfig(Damaged):
-    """Outside a run that may be on purpose."""
+    """A head's config has changed since it was written. Outside a run that may be on purpose."""
 
 
 def save_checked(
@@ -69,7 +70,7 @@ def was_written_with(head: str | Path, config: Mapping[str, Any]) -> bool:
 
 
 def verify_head(head: str | Path) -> bool:
-    """Raises `Damaged`, or returns whether the head has checksums."""
+    """Verify a head, and return whether it has checksums. A failure raises `Damaged`."""
     files = ModelFiles(head)
     if files.folder and (record := _run_record(files.folder.resolve())):
         verify_files(files.folder, *record)
@@ -94,7 +95,7 @@ def verify_head(head: str | Path) -> bool:
 
 
 def _run_record(folder: Path) -> tuple[Mapping[str, Checksum], str] | None:
-    """For a run's checkpoint or `head/`: the checksums of its two files, and what to do if they fail."""
+    """Return a run's checksums of its checkpoint or `head/`, and what to do if they fail."""
     run = RunFolder(folder.parent)
     with suppress(UserError, LookupError, TypeError, AttributeError):  # the head's own checksums remain
         if is_checkpoint(folder):

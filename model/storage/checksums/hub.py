@@ -16,7 +16,7 @@ _SHA256_DIGITS = 64
 
 
 def matches_hub_hash(content: Path | bytes, repo: str, file: str, revision: str | None) -> bool:
-    """False also if the Hub has no such file. A large file goes by its SHA-256, others by their git id."""
+    """Return whether the Hub has this content. A large file goes by its SHA-256, others by their git id."""
     address = hf_hub_url(repo, file, revision=revision)
     found = ask_hub(f"The hash of {file} of {repo}", lambda: get_hf_file_metadata(address))
     if found is None or not found.etag:
@@ -34,7 +34,8 @@ def download_parts(source: str) -> Iterator[Part]:
     files = ModelFiles(source)
     if files.folder or not (config := files.on_disk("config.json") or files.on_disk("params.json")):
         return
-    snapshot, commit = config.parent, config.parent.name
+    snapshot = config.parent
+    commit = config.parent.name
 
     def check(name: str) -> bool:
         try:

@@ -1,6 +1,6 @@
 """A pass of a target that does not fit: each weight is read once, and meets every token of a large window.
 
-The device holds the window's residual stream, one layer's trunk (all but its routed experts), one widened
+The device holds the window's residual stream, one layer's trunk (all but its routed experts), one dequantized
 expert, and the weights read ahead. The experts of a layer all read the same stream, so their results are
 summed beside it, which would double the window's memory. A large window therefore goes through each layer
 in parts: only one part needs sums, and the layer's experts wait on the device, as stored, for the last part.
@@ -34,10 +34,10 @@ from eagle3_mla.model.target.model import embed
 from eagle3_mla.model.target.sizes import TargetSize
 from eagle3_mla.model.target.streaming.weight_pass import WeightSource
 
-# More parts would save little more memory. They would widen each expert more often, and leave the disk
+# More parts would save little more memory. They would dequantize each expert more often, and leave the disk
 # idle between the first part, which waits for the experts, and the last, which frees their room.
 _PARTS = 3
-_MIN_TOKENS_IN_PARTS = 3 << 18  # below this, widening three times would cost noticeable time
+_MIN_TOKENS_IN_PARTS = 3 << 18  # below this, dequantizing three times would cost noticeable time
 _EXPERT_ROWS = 2048, 24576  # the limit on the rows of one expert product lies between these
 _ROUTING_BYTES = 56  # for each token and active expert, while the pairs are sorted
 

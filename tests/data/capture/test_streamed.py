@@ -206,7 +206,7 @@ class TestWithTriton:
             ("_ROWS", 128),
             ("_OCTETS", 8),
         ):  # the interpreter takes its time for each block
-            monkeypatch.setattr(f"eagle3_mla.model.kernels.triton.widening.{constant}", size)
+            monkeypatch.setattr(f"eagle3_mla.model.kernels.triton.dequantization.{constant}", size)
         folder, oracle = save_release(tmp_path, name)
         tokens, launched = random_tokens(tmp_path, (15,), held_out=(7,)), set()
         settings = {"capture.backend": "streamed", "kernels": "triton"}
@@ -215,7 +215,7 @@ class TestWithTriton:
             intercepted(lambda call: launched.add(call.kernel.__name__) or call.run()),
         ):
             store = capture_small(folder, tmp_path, settings, tokens)
-        assert launched >= {"_widen", "_gather_norm", "_swiglu", "_add_scaled"}
+        assert launched >= {"_dequantize", "_gather_norm", "_swiglu", "_add_scaled"}
         assert_states_are_the_oracles(store, oracle, tolerance=1e-4 if DEVICE.type == "cpu" else 2e-3)
         written = {path: path.stat().st_mtime_ns for path in store.folder.glob("*.safetensors")}
         capture_small(folder, tmp_path, settings | {"kernels": "torch"}, tokens)

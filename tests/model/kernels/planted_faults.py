@@ -9,8 +9,8 @@ import torch
 
 import eagle3_mla.model
 from eagle3_mla.model.kernels.choice.operation import Case, Operation
+from eagle3_mla.model.kernels.dequantization import QuantizedFormat
 from eagle3_mla.model.kernels.routing import Routing
-from eagle3_mla.model.kernels.widening import QuantizedFormat
 
 CPU = torch.device("cpu")
 TILE = 16

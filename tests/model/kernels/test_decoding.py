@@ -11,8 +11,8 @@ from eagle3_mla.model.kernels.decoding.attention import (
     VisibleSlots,
 )
 from eagle3_mla.model.kernels.decoding.products import EXPERTS, PRODUCT
+from eagle3_mla.model.kernels.dequantization import QuantizedFormat
 from eagle3_mla.model.kernels.routing import TOP_EXPERTS, Routing
-from eagle3_mla.model.kernels.widening import QuantizedFormat
 from tests.model.kernels.comparing import DEVICE, DTYPES, assert_agrees, kernel_test
 
 pytestmark = kernel_test

@@ -1,9 +1,10 @@
-"""Widening, and the kernels around an expert, on sizes that fill no block."""
+"""Dequantizing, and the kernels around an expert, on sizes that fill no block."""
 
 import pytest
 import torch
 
 from eagle3_mla.model.kernels.choice.operation import TRITON, Case
+from eagle3_mla.model.kernels.dequantization import DEQUANTIZATION, QuantizedFormat
 from eagle3_mla.model.kernels.experts import (
     ADD_SCALED,
     GATHER_NORM,
@@ -11,7 +12,6 @@ from eagle3_mla.model.kernels.experts import (
     has_grouped_kernel,
 )
 from eagle3_mla.model.kernels.routing import ROUTER_LOGITS
-from eagle3_mla.model.kernels.widening import WIDENING, QuantizedFormat
 from tests.model.kernels.comparing import DEVICE, DTYPES, assert_agrees, kernel_test, nan_in_new_tensors
 
 pytestmark = kernel_test
@@ -20,7 +20,7 @@ WHOLE_ROW = (1, 1 << 30)
 
 def both_widenings(values, scales, block, out):
     given = values.to(DEVICE), scales.to(DEVICE), block
-    return [WIDENING.version(name)(*given, out.to(DEVICE).clone()) for name in (TRITON, "torch")]
+    return [DEQUANTIZATION.version(name)(*given, out.to(DEVICE).clone()) for name in (TRITON, "torch")]
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float16])
@@ -38,13 +38,13 @@ def both_widenings(values, scales, block, out):
 )
 def test_widening_gives_the_same_bits(dtype, stored, rows, columns, block, scales):
     widths = {"stored": QuantizedFormat(stored, block, scales), "columns": columns}
-    run = Case(WIDENING, DEVICE, dtype, tuple(widths.items())).trial(rows)
+    run = Case(DEQUANTIZATION, DEVICE, dtype, tuple(widths.items())).trial(rows)
     # The interpreter cuts a bfloat16's last bits off, where a GPU rounds them.
     within = 2**-7 if dtype == torch.bfloat16 and DEVICE.type == "cpu" else 0
-    version = WIDENING.version(TRITON)
+    version = DEQUANTIZATION.version(TRITON)
     with nan_in_new_tensors():
         found = run(version)
-    torch.testing.assert_close(found, run(WIDENING.plain), rtol=within, atol=0)
+    torch.testing.assert_close(found, run(DEQUANTIZATION.plain), rtol=within, atol=0)
 
 
 def test_every_e4m3_code_is_decoded_under_one_scale_for_the_tensor():
@@ -67,7 +67,7 @@ def test_every_fp4_code_and_every_power_of_two_is_decoded():
 def test_widening_into_a_piece_of_a_tensor_leaves_the_rest_alone():
     values = torch.randn(5, 11, device=DEVICE).to(torch.float8_e4m3fn)
     whole = torch.zeros(14, 9, device=DEVICE)
-    WIDENING.version(TRITON)(values, torch.ones(5, 1, device=DEVICE), WHOLE_ROW, whole.T[2:7, 1:12])
+    DEQUANTIZATION.version(TRITON)(values, torch.ones(5, 1, device=DEVICE), WHOLE_ROW, whole.T[2:7, 1:12])
     assert torch.equal(whole.T, torch.nn.functional.pad(values.float(), (1, 2, 2, 2)))
 
 

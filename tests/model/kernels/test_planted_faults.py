@@ -62,7 +62,7 @@ def untimed(monkeypatch):
 def test_operations_are_found_in_every_folder():
     names = {operation.name for operation in OPERATIONS}
     assert {
-        "widening",
+        "dequantization",
         "decoding MLA",
         "SiTU",
         "block convolution",
@@ -234,7 +234,9 @@ def test_each_of_our_real_kernels_fails_if_it_is_not_launched_or_lacks_a_program
     from eagle3_mla.model.kernels.triton.launch import intercepted
 
     case = replace(small_case(operation, steps=1), device=DEVICE)
-    if DEVICE.type == "cpu" and operation.name == "widening":  # the interpreter cannot round to bfloat16
+    if (
+        DEVICE.type == "cpu" and operation.name == "dequantization"
+    ):  # the interpreter cannot round to bfloat16
         case = replace(case, dtype=torch.float32)
     kernels = {}
 

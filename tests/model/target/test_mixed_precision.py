@@ -13,7 +13,7 @@ from eagle3_mla.cli.pipeline.plan import plan
 from eagle3_mla.data.stores.tokens import SPLITS
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.kernels.choice.operation import TRITON
-from eagle3_mla.model.kernels.widening import WIDENING, Quantized, storage_of
+from eagle3_mla.model.kernels.dequantization import DEQUANTIZATION, Quantized, storage_of
 from eagle3_mla.model.layers.attention_scope import PackedScope
 from eagle3_mla.model.layers.experts import QuantizedExperts
 from eagle3_mla.model.layers.linear import QuantizedLinear
@@ -219,9 +219,11 @@ def test_the_fused_kernel_reads_each_of_modelopts_layouts_and_passes_its_trial(m
     meant = oracle.get_parameter(name).to(DEVICE)
     stored = ModelWeights(str(folder)).weight(name, meant.shape).to(DEVICE)
     parts = stored.values, stored.scales, stored.quantization.block
-    assert torch.equal(WIDENING.version(TRITON)(*parts, torch.empty_like(meant)), meant)
+    assert torch.equal(DEQUANTIZATION.version(TRITON)(*parts, torch.empty_like(meant)), meant)
     columns = meant.shape[1]
-    assert_agrees(WIDENING, torch.float32, 8, stored=storage_of(Quantized(*parts, columns)), columns=columns)
+    assert_agrees(
+        DEQUANTIZATION, torch.float32, 8, stored=storage_of(Quantized(*parts, columns)), columns=columns
+    )
 
 
 def test_a_budget_has_room_for_the_largest_expert(mixed):

@@ -8,12 +8,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from benchmarks.generated_target import FORMATS, SMALL, write_target
-from eagle3_mla.model.decoding.capacity import decoding_obstacle, should_widen
+from eagle3_mla.model.decoding.capacity import decoding_obstacle, should_dequantize
 from eagle3_mla.model.decoding.graphs import CudaGraphRounds
 from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Request
 from eagle3_mla.model.decoding.scheduler import generate_all
 from eagle3_mla.model.kernels.choice.chooser import use_kernels
-from eagle3_mla.model.kernels.widening import Quantized
+from eagle3_mla.model.kernels.dequantization import Quantized
 from eagle3_mla.model.layers.attention_scope import PackedScope
 from eagle3_mla.model.machine import Machine
 from eagle3_mla.model.target.checkpoint import ModelWeights
@@ -42,14 +42,15 @@ def test_a_loaded_target_takes_its_stored_size_as_the_room_checks_expect(name, t
     sizes = {"vocab_size": 256, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 2, "n_routed_experts": 16, "moe_intermediate_size": 256}
     stored = write_target(tmp_path / "target", SMALL | sizes | FORMATS[name])
-    kept, widened = (
-        load_target(ModelWeights(str(tmp_path / "target")), "bfloat16", CPU, widen) for widen in (False, True)
+    kept, dequantized = (
+        load_target(ModelWeights(str(tmp_path / "target")), "bfloat16", CPU, dequantize)
+        for dequantize in (False, True)
     )
-    assert stored * 0.98 < bytes_held(kept) < stored * 1.15 and bytes_held(widened) > stored * 1.7
+    assert stored * 0.98 < bytes_held(kept) < stored * 1.15 and bytes_held(dequantized) > stored * 1.7
     size = TargetSize.of(kept.config)
     uncounted = 0.011 if name == "NVFP4" else 0.002  # a factor for each row, which here is short
     assert size.loaded_bytes(torch.bfloat16) == pytest.approx(bytes_held(kept), rel=uncounted)
-    assert size.loaded_bytes(torch.bfloat16, widen=True) == bytes_held(widened)
+    assert size.loaded_bytes(torch.bfloat16, dequantize=True) == bytes_held(dequantized)
 
 
 @pytest.mark.parametrize("recipe", ["deepseek-v3", "deepseek-v3.2", "kimi-k2", "kimi-k2.5", "glm-5"])
@@ -87,17 +88,20 @@ def test_experts_whose_scales_differ_in_type_are_widened_and_not_rounded(release
     tensors = load_file(folder / "model-0.safetensors")
     name = "model.layers.3.mlp.experts.0.down_proj.weight_scale_inv"
     save_file(tensors | {name: tensors[name].bfloat16()}, folder / "model-0.safetensors")
-    kept, widened = (
-        load_target(ModelWeights(str(folder)), devices=CPU, widen=widen) for widen in (False, True)
+    kept, dequantized = (
+        load_target(ModelWeights(str(folder)), devices=CPU, dequantize=dequantize)
+        for dequantize in (False, True)
     )
     tokens, scope = torch.arange(40)[None], PackedScope.of([40], kept.rope)
-    torch.testing.assert_close(kept(tokens, scope).final, widened(tokens, scope).final)
+    torch.testing.assert_close(kept(tokens, scope).final, dequantized(tokens, scope).final)
 
 
 def test_weights_are_widened_once_only_if_the_fused_kernels_are_off_and_there_is_room():
     config = parse_target_config(REAL["deepseek-v3"][0], "v3")
     large, small = ([Machine(size, 0)] for size in (4e12, 1e12))
-    assert not should_widen(config, torch.bfloat16, large)
-    assert should_widen(config, torch.bfloat16, large, compiled=True)
+    assert not should_dequantize(config, torch.bfloat16, large)
+    assert should_dequantize(config, torch.bfloat16, large, compiled=True)
     with use_kernels("torch"):
-        assert should_widen(config, torch.bfloat16, large) and not should_widen(config, torch.bfloat16, small)
+        assert should_dequantize(config, torch.bfloat16, large) and not should_dequantize(
+            config, torch.bfloat16, small
+        )

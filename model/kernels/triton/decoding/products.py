@@ -1,4 +1,4 @@
-"""A few tokens times weights that are read in place, and widened in registers if they are quantised.
+"""A few tokens times weights that are read in place, and dequantized in registers if they are quantised.
 
 A very few rows are each multiplied as a vector, by many small programs that keep the memory busy. More
 rows go through the tensor cores in tiles, which read each weight once. Both kernels serve a single matrix
@@ -14,10 +14,10 @@ import triton.language as tl
 from torch import Tensor
 
 from eagle3_mla.model.kernels.decoding.products import token_class
+from eagle3_mla.model.kernels.dequantization import Matrix
 from eagle3_mla.model.kernels.triton.decoding.grouping import group_pairs, weighted_sum
+from eagle3_mla.model.kernels.triton.dequantization import as_read, dequantized_tile
 from eagle3_mla.model.kernels.triton.launch import Work, dot, launch
-from eagle3_mla.model.kernels.triton.widening import as_read, widened
-from eagle3_mla.model.kernels.widening import Matrix
 
 # The rows of a tile, by token class. With no entry, rows are multiplied as vectors.
 _DENSE_TILES = {4: 16, 32: 32, 256: 64}
@@ -153,7 +153,7 @@ def _weight_tile(
     else:
         octet = (start // 8 + tl.arange(0, STEP // 8))[None, :, None]
         blocks = (INPUTS + WIDTH - 1) // WIDTH
-        tile = widened(
+        tile = dequantized_tile(
             VALUES + value_offset, SCALES + scale_offset, blocks, 1, row[:, None, None], octet, OUTPUTS,
             INPUTS, HEIGHT, WIDTH,
         ).reshape(BLOCK, STEP)  # fmt: skip

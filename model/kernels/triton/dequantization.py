@@ -12,7 +12,7 @@ _OCTETS = 128  # the runs of eight columns in a block
 
 
 def as_read(values: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    """View both in the types by which `widened` knows the format.
+    """View both in the types by which `dequantized_tile` knows the format.
 
     Triton has no e8m0, and before sm_89 no e4m3.
     """
@@ -22,13 +22,13 @@ def as_read(values: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
     return values if values.dtype == torch.int32 else values.view(torch.uint8), scales
 
 
-def widen(
+def dequantize(
     values: Tensor, scales: Tensor, block: tuple[int, int], out: Tensor, factors: Tensor | None = None
 ) -> Tensor:
     rows, columns = out.shape
     values, scales = as_read(values.contiguous(), scales)
     launch(
-        _widen,
+        _dequantize,
         (triton.cdiv(rows, _ROWS), triton.cdiv(columns, 8 * _OCTETS)),
         *(values, scales, factors, out, *scales.stride(), *out.stride(), rows),
         0 if factors is None else factors.stride(0),
@@ -42,7 +42,7 @@ def widen(
 
 
 @triton.jit
-def _widen(
+def _dequantize(
     VALUES: tl.tensor, SCALES: tl.tensor, FACTORS: tl.tensor, OUT: tl.tensor, scale_row_stride: tl.tensor,
     scale_column_stride: tl.tensor, out_row_stride: tl.tensor, out_column_stride: tl.tensor, rows: tl.tensor,
     factor_stride: tl.tensor, COLUMNS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
@@ -51,7 +51,7 @@ def _widen(
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None, None]
     octet = (tl.program_id(1) * OCTETS + tl.arange(0, OCTETS))[None, :, None]
     column = octet * 8 + tl.arange(0, 8)[None, None, :]
-    tile = widened(
+    tile = dequantized_tile(
         VALUES, SCALES, scale_row_stride, scale_column_stride, row, octet, rows, COLUMNS, HEIGHT, WIDTH
     )
     if FACTORS is not None:
@@ -61,7 +61,7 @@ def _widen(
 
 
 @triton.jit
-def widened(
+def dequantized_tile(
     VALUES: tl.tensor, SCALES: tl.tensor, scale_row_stride: tl.tensor, scale_column_stride: tl.tensor,
     row: tl.tensor, octet: tl.tensor, rows: tl.tensor, COLUMNS: tl.constexpr, HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,

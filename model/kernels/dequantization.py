@@ -26,7 +26,7 @@ class QuantizedFormat:
 
 @dataclass(frozen=True)
 class Quantized:
-    """A matrix that stays on the device as `widen` takes it, or a stack of them.
+    """A matrix that stays on the device as `dequantize` takes it, or a stack of them.
 
     In a stack, the height of a block divides the rows of each matrix.
     """
@@ -90,16 +90,16 @@ def _format(values: Tensor, scales: Tensor, block: tuple[int, int], columns: int
     return QuantizedFormat(name, (block[0], min(block[1], columns)), scales.dtype)
 
 
-def wide(matrix: Matrix, dtype: torch.dtype) -> Tensor:
+def dequantized(matrix: Matrix, dtype: torch.dtype) -> Tensor:
     if isinstance(matrix, Tensor):
         return matrix.to(dtype)
     out = matrix.values.new_empty(matrix.shape, dtype=dtype)
     rows = matrix.map(lambda part: part.flatten(0, out.ndim - 2))
-    widen(rows.values, rows.scales, rows.block, out.flatten(0, -2), rows.factors)
+    dequantize(rows.values, rows.scales, rows.block, out.flatten(0, -2), rows.factors)
     return out
 
 
-def widen(
+def dequantize(
     values: Tensor, scales: Tensor, block: tuple[int, int], out: Tensor, factors: Tensor | None = None
 ) -> Tensor:
     """Dequantize into `out`, and return returns `out` [rows, columns].
@@ -110,7 +110,7 @@ def widen(
     scale in uint8 is an exponent of two, plus 127. `factors` multiply whole rows.
     """
     columns = out.shape[1]
-    version = choose(WIDENING, out, stored=_format(values, scales, block, columns), columns=columns)
+    version = choose(DEQUANTIZATION, out, stored=_format(values, scales, block, columns), columns=columns)
     return version(values, scales, block, out, factors)
 
 
@@ -185,4 +185,6 @@ def _trial(rand: RandomInputs, stored: QuantizedFormat, columns: int) -> Trial:
 
 
 # Every version rounds the same product once, so they must agree exactly.
-WIDENING = Operation("widening", _plain, {TRITON: in_triton("widening", "widen")}, _trial, {4: 0.0, 2: 0.0})
+DEQUANTIZATION = Operation(
+    "dequantization", _plain, {TRITON: in_triton("dequantization", "dequantize")}, _trial, {4: 0.0, 2: 0.0}
+)
