@@ -8,11 +8,10 @@ from typing import Any
 
 from eagle3_mla.checksums import Part
 from eagle3_mla.cli.pipeline.run_defaults import DEFAULTS
-from eagle3_mla.cli.verify.data_parts import answer_parts, keyed_answers
 from eagle3_mla.console import human_bytes, progress, say
 from eagle3_mla.data.maintenance.store_parts import store_manifest_part, store_parts
-from eagle3_mla.data.regenerate.answer_store import shared_files, shared_folder
-from eagle3_mla.data.regenerate.stage import ANSWERS
+from eagle3_mla.data.regenerate.answer_store import keyed_answers_part, shared_files, shared_folder
+from eagle3_mla.data.regenerate.answers_check import ANSWERS, answer_parts
 from eagle3_mla.data.stores.features import FEATURES
 from eagle3_mla.data.stores.locks import lock, require_idle
 from eagle3_mla.data.stores.run_samples import store_folder
@@ -97,7 +96,7 @@ def _verify_folder(path: Path, repair: bool, target: bool, result: VerifyResult)
         if is_head:
             parts.append(checkpoint_part(path) if is_checkpoint(path.resolve()) else head_part(path))
         if store:
-            parts += [*map(keyed_answers, shared_files(store)), *store_parts(store)]
+            parts += [*map(keyed_answers_part, shared_files(store)), *store_parts(store)]
         _verify(parts, repair, result)
 
 
@@ -110,7 +109,7 @@ def _store_of(path: Path, is_run: bool) -> Path | None:
 
 
 def _run_parts(run: RunFolder) -> Iterator[Part]:
-    yield from answer_parts(run)
+    yield from answer_parts(run.answers_file)
     yield from token_parts(run.tokens_dir)
     yield from map(checkpoint_part, Checkpoints(run.checkpoints_dir).all())
     if run.head_dir.is_dir() or EXPORT_RECORD.path(run.checkpoints_dir).exists():

@@ -5,7 +5,7 @@ The record stays on this machine. Only what `publishable` leaves of its `recipe`
 
 import re
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -146,16 +146,6 @@ def find_origin(head: str) -> Origin | None:
             recipe = record.get("recipe")
             return Origin(record["target"], recipe, run_dir, features, inputs, untrained, review, repairs)
     return None
-
-
-def runs_behind(head: str | None) -> Iterator[Path]:
-    """The runs that trained this head and the heads that it started from, as far as they are on record."""
-    visited: set[Path] = set()
-    while head and (origin := find_origin(head)) and origin.run and origin.run.resolve() not in visited:
-        visited.add(origin.run.resolve())
-        if not origin.untrained:
-            yield origin.run
-        head = origin.inputs.get("draft.init_from")
 
 
 def _has_record(folder: Path) -> bool:

@@ -93,7 +93,9 @@ class Claims:
             store.refresh()
             store.index.file.append(store.index.unlisted)
             self._missing &= store.index.find(self._keys) < 0
-        self._missing[self._places(joined(shard.keys for shard in store.index.file.read_on()))] = False
+        self._missing[self._places(joined(shard.keys for shard in store.index.file.read_new_entries()))] = (
+            False
+        )
 
         claimed, rival = [np.empty(0, int)], None
         for path, shards in claims.items():

@@ -17,16 +17,10 @@ from xxhash import xxh3_128_digest
 from eagle3_mla.console import progress, warn
 from eagle3_mla.data.capture.backends.interface import group_by_tokens
 from eagle3_mla.data.capture.window_folder import window_name
+from eagle3_mla.data.checked_lines import Line, body_of
 from eagle3_mla.data.maintenance.store_contents import open_store, shard_bytes, windows
-from eagle3_mla.data.regenerate.answer_store import (
-    answer_text,
-    answered_rows,
-    shared_files,
-    whole_lines,
-    write_lines,
-)
-from eagle3_mla.data.regenerate.line_checksums import AnswersCheck
-from eagle3_mla.data.regenerate.stage import ANSWERS
+from eagle3_mla.data.regenerate.answer_store import answer_of, answered_rows, keyed_answers, shared_files
+from eagle3_mla.data.regenerate.answers_check import ANSWERS, AnswersCheck
 from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.data.stores.locks import is_held, lock, require_idle
 from eagle3_mla.data.stores.run_samples import prepared_selection, store_folder, trained_selection
@@ -92,7 +86,9 @@ def prune(path: Path, keep: Sequence[Path], dry_run: bool = False) -> Freed:
             raise Damaged(damaged[0], "is damaged", advice)
         kept = {run: _selections_of(store, run) if store else [] for run in runs}
         answers = {run: _answers_of(run) for run in runs}
-        shared = {xxh3_128_digest(line[2]) for file in shared_files(folder) for _, line in whole_lines(file)}
+        shared = {
+            _answer_in(line) for file in shared_files(folder) for line in keyed_answers(file).valid_lines()
+        }
         for run in runs:
             if store and not kept[run]:
                 _require_no_lost_samples(store, run)
@@ -130,7 +126,12 @@ def _selections_of(store: FeatureStore, run: Path) -> list[Selection]:
 
 
 def _answers_of(run: Path) -> set[bytes]:
-    return {xxh3_128_digest(answer_text(row)) for row in answered_rows(RunFolder(run).answers_file)}
+    return {xxh3_128_digest(body_of(answer_of(row))) for row in answered_rows(RunFolder(run).answers_file)}
+
+
+def _answer_in(line: Line) -> bytes:
+    """Return the digest of a shared line's answer, as `_answers_of` has it."""
+    return xxh3_128_digest(line.body.partition(b'"answer": ')[2][:-1])
 
 
 def _has_all_its_answers(run: Path) -> bool:
@@ -231,10 +232,11 @@ def _compact(store: FeatureStore, remains: Sequence[_Remains]) -> None:
 
 def _prune_answers(folder: Path, kept: set[bytes], freed: Freed, dry_run: bool) -> None:
     for file in shared_files(folder):
-        unused = [len(line[0]) for _, line in whole_lines(file) if xxh3_128_digest(line[2]) not in kept]
+        log = keyed_answers(file)
+        unused = [len(line.text) for line in log.valid_lines() if _answer_in(line) not in kept]
         freed.answers += len(unused)
         freed.bytes += sum(unused)
         if unused and not dry_run:
-            write_lines(file, (line[0] for _, line in whole_lines(file) if xxh3_128_digest(line[2]) in kept))
+            log.replace(line.body for line in log.valid_lines() if _answer_in(line) in kept)
             if not file.stat().st_size:
                 file.unlink()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from eagle3_mla.data.regenerate.answer_store import SHARED_ANSWERS, shared_files, shared_folder, whole_lines
+from eagle3_mla.data.regenerate.answer_store import SHARED_ANSWERS, keyed_answers, shared_files, shared_folder
 from eagle3_mla.data.stores.feature_identity import FeatureSettings
 from eagle3_mla.data.stores.features import FEATURES, FeatureStore
 from eagle3_mla.data.stores.run_samples import store_folder
@@ -74,7 +74,7 @@ def store_contents(path: Path) -> StoreContents:
     return StoreContents(
         str(folder),
         _features(store) if store else None,
-        sum(1 for file in files for _ in whole_lines(file)),
+        sum(1 for file in files for _ in keyed_answers(file).valid_lines()),
         sum(file.stat().st_size for file in files),
     )
 

@@ -9,22 +9,22 @@ import re
 import time
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from xxhash import xxh3_64_hexdigest, xxh3_128_digest
+from xxhash import xxh3_128_digest
 
-from eagle3_mla.atomic import atomic_file
+from eagle3_mla.checksums import Part, size_of
+from eagle3_mla.data.checked_lines import CheckedLines, body_of
 from eagle3_mla.data.conversations.conversation import UNANSWERED
+from eagle3_mla.data.migrations.lines import old_keyed_answer
 from eagle3_mla.data.regenerate.conversation_replay import LATER_TURN_FAILED
-from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import StoredFormat
 
-SHARED_ANSWERS = StoredFormat("eagle3-mla shared answers", 1)
+SHARED_ANSWERS = StoredFormat("eagle3-mla shared answers", 2)
 _FILE_NAME = re.compile(r"[0-9a-f]{16}-\d+-[0-9a-f]{8}\.jsonl")
-_LINE = re.compile(rb'\{"key": "([0-9a-f]{32})", "answer": (.*\})(?:, "checksum": "([0-9a-f]{16})")?\}\n')
 
 
 def shared_folder(store: Path) -> Path:
@@ -40,49 +40,32 @@ def shared_files(store: Path, settings: str = "") -> list[Path]:
     return sorted(path for path in folder.glob(f"{settings}*.jsonl") if _FILE_NAME.fullmatch(path.name))
 
 
-def new_shared_file(store: Path, settings: str) -> Path:
-    """Call it with the store's lock held."""
+def shared_file_to_write(store: Path, settings: str, earlier: Path | None) -> Path:
+    """Return the run's `earlier` file, or else a new one. Call it with the store's lock held."""
     folder = shared_folder(store)
-    if not SHARED_ANSWERS.path(folder).exists():
-        SHARED_ANSWERS.write(folder, {})
+    SHARED_ANSWERS.write(folder, {})
+    if earlier:
+        return earlier
     path = folder / f"{settings}-{time.time_ns()}-{uuid.uuid4().hex[:8]}.jsonl"
-    write_lines(path, [])
+    keyed_answers(path).replace([])
     return path
 
 
-def answer_text(row: Mapping[str, Any]) -> bytes:
-    """What a line of `answers.jsonl` holds besides the row's place in its run."""
-    answer = {name: value for name, value in row.items() if name not in ("index", "source")}
-    return json.dumps(answer, ensure_ascii=False).encode(errors="backslashreplace")
+def keyed_answers(path: Path) -> CheckedLines:
+    return CheckedLines(path, old_keyed_answer)
 
 
-def keyed_line(key: str, row: Mapping[str, Any]) -> bytes:
-    return checked_line(key.encode(), answer_text(row))
+def answer_of(row: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what a line of `answers.jsonl` holds besides its checksum and the row's place in its run."""
+    return {name: value for name, value in row.items() if name not in ("index", "source", "checksum")}
 
 
-def checked_line(key: bytes, answer: bytes) -> bytes:
-    checksum = xxh3_64_hexdigest(key + answer).encode()
-    return b'{"key": "%s", "answer": %s, "checksum": "%s"}\n' % (key, answer, checksum)
-
-
-def sound_line(line: bytes) -> re.Match[bytes] | None:
-    """A match of its key, its answer and its checksum if it has one. None for a damaged line."""
-    found = _LINE.fullmatch(line)
-    return found if found and (found[3] is None or line == checked_line(found[1], found[2])) else None
-
-
-def whole_lines(path: Path) -> Iterator[tuple[int, re.Match[bytes]]]:
-    """The offset of each line, and a match of its key and its answer. Damaged lines are left out."""
-    offset = 0
-    with suppress(FileNotFoundError), path.open("rb") as lines:
-        for line in lines:
-            if found := sound_line(line):
-                yield offset, found
-            offset += len(line)
+def keyed_body(key: str, row: Mapping[str, Any]) -> bytes:
+    return body_of({"key": key, "answer": answer_of(row)})
 
 
 def answered_rows(answers_file: Path) -> Iterator[dict[str, Any]]:
-    """The sound lines of a run's `answers.jsonl` that hold an answer."""
+    """Yield the rows of a run's `answers.jsonl` that hold an answer, without verifying them."""
     with suppress(FileNotFoundError), answers_file.open("rb") as lines:
         for line in lines:
             with suppress(ValueError):
@@ -91,14 +74,34 @@ def answered_rows(answers_file: Path) -> Iterator[dict[str, Any]]:
                     yield row
 
 
-def write_lines(path: Path, lines: Iterable[bytes]) -> None:
-    """Replace the file with these lines, each once. They may be read from the file itself."""
-    seen = set()
-    with atomic_file(path) as scratch, scratch.open("wb") as file:
-        for line in lines:
-            if (digest := xxh3_128_digest(line)) not in seen:
-                seen.add(digest)
-                file.write(line)
+def keyed_answers_part(path: Path) -> Part:
+    log = keyed_answers(path)
+
+    def check() -> bool:
+        if damage := log.damage():
+            raise damage
+        return all(line.is_verified for line in log.lines())
+
+    def write_again() -> None:
+        log.replace(line.body for line in log.valid_lines())
+
+    def drop_damaged() -> str:
+        write_again()
+        return "kept its sound lines; the other rows are answered again when a run needs them"
+
+    return Part(path, size_of([path]), check, drop_damaged, write_again)
+
+
+class SeenBodies:
+    """Remembers lines by a digest, so that each is used once."""
+
+    def __init__(self) -> None:
+        self._digests: set[bytes] = set()
+
+    def is_new(self, body: bytes) -> bool:
+        before = len(self._digests)
+        self._digests.add(xxh3_128_digest(body))
+        return len(self._digests) > before
 
 
 class KnownAnswers:
@@ -107,12 +110,12 @@ class KnownAnswers:
     def __init__(self, files: Sequence[Path]) -> None:
         self._places: defaultdict[str, list[tuple[Path, int]]] = defaultdict(list)
         self._given = Counter[str]()
-        seen = set()
+        seen = SeenBodies()
         for path in files:
-            for offset, line in whole_lines(path):
-                if (digest := xxh3_128_digest(line[0])) not in seen:
-                    seen.add(digest)
-                    self._places[line[1].decode()].append((path, offset))
+            for line in keyed_answers(path).valid_lines():
+                if seen.is_new(line.body):
+                    with suppress(ValueError):  # a line without a checksum may be damaged
+                        self._places[line.entry["key"]].append((path, line.offset))
 
     def __bool__(self) -> bool:
         return bool(self._places)
@@ -137,23 +140,13 @@ class SharedWriter:
 
     def __init__(self, path: Path, files: Sequence[Path]) -> None:
         self.path = path
-        self._held = {xxh3_128_digest(line[0]) for file in files for _, line in whole_lines(file)}
-        if path.stat().st_size:
-            self._append(b"\n")  # ends a line that a kill may have cut
+        self._held = SeenBodies()
+        for file in files:
+            for line in keyed_answers(file).valid_lines():
+                self._held.is_new(line.body)
 
     def add(self, key: str, row: Mapping[str, Any]) -> None:
         """A failure is not shared: another run may have a higher limit, or a server that is up."""
-        line, failed = keyed_line(key, row), UNANSWERED in row or LATER_TURN_FAILED in row.get("notes", ())
-        if not failed and (digest := xxh3_128_digest(line)) not in self._held:
-            self._held.add(digest)
-            self._append(line)
-
-    def _append(self, line: bytes) -> None:
-        try:
-            with self.path.open("ab") as file:
-                file.write(line)
-        except OSError as error:
-            raise UserError(
-                f"Cannot write {self.path}: {error.strerror}. Finished answers are kept, and the same "
-                "command resumes."
-            ) from error
+        has_failed = UNANSWERED in row or LATER_TURN_FAILED in row.get("notes", ())
+        if not has_failed and self._held.is_new(body := keyed_body(key, row)):
+            keyed_answers(self.path).append([body])

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from eagle3_mla.atomic import atomic_file
+from eagle3_mla.data.checked_lines import CheckedLines, body_of
 from eagle3_mla.data.conversations.conversation import EXACT_COPY, UNANSWERED
-from eagle3_mla.data.regenerate.line_checksums import add_checksum
-from eagle3_mla.errors import UserError
 
 
 class Journal:
@@ -24,9 +23,10 @@ class Journal:
         self.copies = 0
         self.notes = Counter[str]()
         self._offsets = np.full(rows, -1)
-        self._size = 0
-        if path.exists():
-            self._recover()
+        self._log = CheckedLines(path)
+        for line in self._log.valid_lines():
+            with suppress(ValueError, LookupError, TypeError):  # damaged before it had a checksum
+                self._count(line.entry, line.offset)
 
     def __contains__(self, index: int) -> bool:
         return bool(self._offsets[index] >= 0)
@@ -35,18 +35,7 @@ class Journal:
         return int((self._offsets >= 0).sum())
 
     def append(self, row: dict[str, Any]) -> None:
-        line = json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
-        try:
-            add_checksum(self.path, line)
-            with self.path.open("ab") as file:
-                file.write(line)
-        except OSError as error:
-            raise UserError(
-                f"Cannot write {self.path}: {error.strerror}. Finished answers are kept, and the same "
-                "command resumes."
-            ) from error
-        self._count(row)
-        self._size += len(line)
+        self._count(row, self._log.append([body_of(row)]))
 
     def prompts_from(self, first: int) -> Iterator[str]:
         """The first message of each answered row from that index on."""
@@ -64,7 +53,7 @@ class Journal:
                     ordered.write(line)
 
     def _lines(self, first: int) -> Iterator[bytes]:
-        if not self._size:
+        if not len(self):
             return
         with self.path.open("rb") as file:
             for offset in self._offsets[first:]:
@@ -72,21 +61,10 @@ class Journal:
                     file.seek(offset)
                     yield file.readline()
 
-    def _recover(self) -> None:
-        """Read the lines of earlier runs, and cut off a last line that a kill left unfinished."""
-        with self.path.open("rb+") as file:
-            for line in file:
-                if not line.endswith(b"\n"):
-                    break
-                with suppress(ValueError, LookupError, TypeError):  # damaged: the row is answered again
-                    self._count(json.loads(line))
-                self._size += len(line)
-            file.truncate(self._size)
-
-    def _count(self, row: dict[str, Any]) -> None:
+    def _count(self, row: dict[str, Any], offset: int) -> None:
         if row["index"] in self:
             return
-        self._offsets[row["index"]] = self._size
+        self._offsets[row["index"]] = offset
         self.answered += UNANSWERED not in row
         self.notes.update(row.get("notes", []))
         if UNANSWERED in row:

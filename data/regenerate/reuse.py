@@ -11,25 +11,25 @@ from eagle3_mla.checksums import file_checksum, file_fault
 from eagle3_mla.console import warn
 from eagle3_mla.data.conversations.conversation import BadRow, Conversation
 from eagle3_mla.data.migrations.answers import recovered_key, take_by_beginning
+from eagle3_mla.data.migrations.lines import line_checksums_file
 from eagle3_mla.data.regenerate.answer_store import (
     KnownAnswers,
+    SeenBodies,
     SharedWriter,
     answered_rows,
-    keyed_line,
-    new_shared_file,
+    keyed_answers,
+    keyed_body,
+    shared_file_to_write,
     shared_files,
     shared_folder,
-    whole_lines,
-    write_lines,
 )
+from eagle3_mla.data.regenerate.answers_check import KEYS_CHECKSUM
 from eagle3_mla.data.regenerate.journal import Journal
-from eagle3_mla.data.regenerate.line_checksums import checksums_file
 from eagle3_mla.data.regenerate.row_keys import RowKeys
 from eagle3_mla.data.stores.locks import announce, lock
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.schema import Recipe
 
-KEYS_CHECKSUM = "row_keys_checksum"  # in the manifest
 SELF_PROMPT_PLACE = "a prompt that the target wrote"
 Rows = Iterable[tuple[str, Conversation | BadRow]]  # the place and content of each drawn row
 
@@ -58,25 +58,22 @@ class Reuse:
         """The run has other rows now. Its answers wait in `earlier.jsonl` for those that come again."""
         recorded = self._recorded_keys(manifest["rows"], manifest)
 
-        def lines() -> Iterator[bytes]:
+        def bodies() -> Iterator[bytes]:
             for row in answered_rows(self._answers):
                 with suppress(LookupError, TypeError):  # damaged: the row is answered again
                     key = recorded[row["index"]] if recorded else recovered_key(self._keys, row, manifest)
-                    yield keyed_line(key, row)
+                    yield keyed_body(key, row)
 
-        write_lines(
-            self._earlier, itertools.chain(lines(), (line[0] for _, line in whole_lines(self._earlier)))
-        )
+        earlier = keyed_answers(self._earlier)
+        every = itertools.chain(bodies(), (line.body for line in earlier.valid_lines()))
+        earlier.replace(filter(SeenBodies().is_new, every))
         self.clear()
 
     def clear(self, earlier_too: bool = False) -> None:
-        for path in (
-            self._answers,
-            checksums_file(self._answers),
-            self._keys_file,
-            *[self._earlier] * earlier_too,
-        ):
+        for path in (self._answers, line_checksums_file(self._answers), self._keys_file):
             path.unlink(missing_ok=True)
+        if earlier_too:
+            self._earlier.unlink(missing_ok=True)
 
     def find_keys(self, rows: Rows, drawn: int, self_prompts: int, manifest: Mapping[str, Any]) -> str:
         """Returns the checksum of their file."""
@@ -96,7 +93,7 @@ class Reuse:
                 try:
                     held.enter_context(announce(store, "regeneration"))
                     with lock(store):
-                        path = self._own_file(manifest) or new_shared_file(store, self._keys.settings)
+                        path = shared_file_to_write(store, self._keys.settings, self._own_file(manifest))
                     self._writer = SharedWriter(path, files)
                 except UserError as error:
                     warn(f"Other runs will not get this one's answers. {error}")

@@ -10,11 +10,11 @@ from eagle3_mla.checksums import file_checksum
 from eagle3_mla.console import progress, say, warn
 from eagle3_mla.data.conversations.conversation import UNANSWERED
 from eagle3_mla.data.migrations.weight_digests import model_fingerprint
+from eagle3_mla.data.regenerate.answers_check import ANSWERS, FINISHED, KEYS_CHECKSUM, AnswersCheck
 from eagle3_mla.data.regenerate.asked_rows import AskedRows
 from eagle3_mla.data.regenerate.conversation_replay import Replay
 from eagle3_mla.data.regenerate.journal import Journal
-from eagle3_mla.data.regenerate.line_checksums import FINISHED, AnswersCheck
-from eagle3_mla.data.regenerate.reuse import KEYS_CHECKSUM, SELF_PROMPT_PLACE, Reuse
+from eagle3_mla.data.regenerate.reuse import SELF_PROMPT_PLACE, Reuse
 from eagle3_mla.data.regenerate.row_keys import RowKeys
 from eagle3_mla.data.regenerate.self_prompts import SelfPrompts
 from eagle3_mla.data.run_inputs import RunInputs
@@ -22,14 +22,13 @@ from eagle3_mla.data.sources.finding import SourceFiles, find_files
 from eagle3_mla.data.sources.mixing import Mix
 from eagle3_mla.data.stores.recording_folder import discard_recording
 from eagle3_mla.errors import Damaged, UserError
-from eagle3_mla.manifest import StoredFormat, fingerprint
+from eagle3_mla.manifest import fingerprint
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.target.tokenizer import tokenizer_digest
 from eagle3_mla.recipe.data import Source
 from eagle3_mla.revision import recorded_commits
 from eagle3_mla.staleness import CURRENT, PENDING, Identity, Status, refuse_conflicts
 
-ANSWERS = StoredFormat("eagle3-mla answers", 2, checked=True, copied=True)
 _SETTINGS = {"max_new_tokens", "temperature", "top_p", "extra_body", "prompt_openings", "prompt_tokens"}
 _REPLAY_BY_CONVERSATION = "replay_by_conversation"  # a manifest of release 219603e lacks this key
 # Parts of the identity that decide what is asked, and those that decide only the self prompts.
@@ -120,12 +119,10 @@ class Answers:
             pass  # there is nothing to add to what the run has
 
     def _mend(self) -> None:
-        check = AnswersCheck(self.path, manifest := self._manifest())
+        check = AnswersCheck(self.path, self._manifest())
         check.mend()
         if check.damage:
             warn(str(check.damage))
-        if FINISHED in manifest:  # from here on the file changes
-            ANSWERS.write(self.path.parent, _without(manifest, (FINISHED, "finished_bytes")))
 
     def as_source(self) -> SourceFiles:
         """The finished answers, which take the place of the recipe's data."""
@@ -227,7 +224,7 @@ class Answers:
         reuse = self._reuse
         keys = reuse.find_keys(asked, len(asked), self.settings.self_prompts, self._manifest())
         with reuse.sharing(self._manifest()):
-            written = _without(manifest, ("format", "version", "shared_as")) | {KEYS_CHECKSUM: keys}
+            written = _without(manifest, ("shared_as",)) | {KEYS_CHECKSUM: keys}
             written |= {"shared_as": reuse.shared_as} if reuse.shared_as else {}
             ANSWERS.write(self.path.parent, written)
             yield written

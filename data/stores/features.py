@@ -141,7 +141,10 @@ class FeatureStore:
             self.upgrade()
             self.selections.add(run, tokens.digests, keys)
             if unlisted:
-                listed = {(shard.file, shard.size) for shard in IndexFile(self.folder, self.stamps).read_on()}
+                listed = {
+                    (shard.file, shard.size)
+                    for shard in IndexFile(self.folder, self.stamps).read_new_entries()
+                }
                 self.index.file.append(shard for shard in unlisted if (shard.file, shard.size) not in listed)
 
     def upgrade(self) -> None:

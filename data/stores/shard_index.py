@@ -6,66 +6,48 @@ and a shard without a sound line is read instead. So no kill, copy or deletion c
 """
 
 import base64
-import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from xxhash import xxh3_64_hexdigest
 
-from eagle3_mla.atomic import atomic_file
+from eagle3_mla.data.checked_lines import CheckedLines, body_of
+from eagle3_mla.data.migrations.lines import old_index_entry
 from eagle3_mla.data.stores.sample_keys import Keys, KeyTable, joined
 from eagle3_mla.data.stores.shard_file import SHARD_NAME, LostSamples, Shard, ShardFile, UnreadableShard
-from eagle3_mla.errors import UserError
 
 
 class IndexFile:
     """Whoever writes to it holds the store's lock. `stamps` are the store's."""
 
     def __init__(self, folder: Path, stamps: Sequence[str]) -> None:
-        self.path, self._stamp, self._position = folder / "shards.jsonl", stamps[0], 0
+        self.path = folder / "shards.jsonl"
+        # The stamp is the salt, so that the lines of another store do not count.
+        self._log = CheckedLines(self.path, partial(old_index_entry, stamps[0]), stamps[0])
+        self._offset = 0
 
-    def read_on(self) -> Iterator[Shard]:
-        """The shards whose lines were added since the last call."""
-        with suppress(FileNotFoundError), self.path.open("rb") as lines:
-            lines.seek(self._position)
-            for line in lines:
-                if not line.endswith(b"\n"):  # still being written, or cut by a kill
-                    return
-                self._position += len(line)
-                with suppress(ValueError, LookupError, TypeError):
-                    entry = json.loads(line)
-                    keys = np.frombuffer(base64.b64decode(entry["keys"]), "<u8").reshape(-1, 2)
-                    shard = Shard(entry["file"], entry["bytes"], entry["tokens"], keys, entry["skipped"])
-                    if entry["checksum"] == self._checksum(shard):
-                        yield shard
+    def read_new_entries(self) -> Iterator[Shard]:
+        """Yield the shards whose lines were added since the last call."""
+        for line in self._log.lines(self._offset):
+            self._offset = line.offset + len(line.text)
+            if line.body:
+                entry = line.entry
+                keys = np.frombuffer(base64.b64decode(entry["keys"]), "<u8").reshape(-1, 2)
+                yield Shard(entry["file"], entry["bytes"], entry["tokens"], keys, entry["skipped"])
 
     def append(self, shards: Iterable[Shard]) -> None:
-        try:
-            with self.path.open("ab+") as file:
-                if file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n":
-                    file.write(b"\n")
-                file.writelines(map(self._line, shards))
-        except OSError as error:
-            raise UserError(f"Cannot write {self.path}: {error.strerror}. Finished shards stay.") from error
+        self._log.append(map(_body, shards))
 
     def replace(self, shards: Iterable[Shard]) -> None:
-        with atomic_file(self.path) as scratch, scratch.open("wb") as file:
-            file.writelines(map(self._line, shards))
+        self._log.replace(map(_body, shards))
 
-    def _line(self, shard: Shard) -> bytes:
-        entry = {"file": shard.file, "bytes": shard.size, "tokens": shard.tokens, "skipped": shard.skipped}
-        keys = base64.b64encode(shard.keys.tobytes()).decode()
-        return json.dumps(entry | {"keys": keys, "checksum": self._checksum(shard)}).encode() + b"\n"
 
-    def _checksum(self, shard: Shard) -> str:
-        """It covers the store's stamp, so that the lines of another store do not count."""
-        described = json.dumps([self._stamp, shard.file, shard.size, shard.tokens, shard.skipped])
-        return xxh3_64_hexdigest(described.encode() + shard.keys.tobytes())
+def _body(shard: Shard) -> bytes:
+    entry = {"file": shard.file, "bytes": shard.size, "tokens": shard.tokens, "skipped": shard.skipped}
+    return body_of(entry | {"keys": base64.b64encode(shard.keys.tobytes()).decode()})
 
 
 class ShardIndex:
@@ -74,7 +56,7 @@ class ShardIndex:
     def __init__(self, folder: Path, stamps: Sequence[str]) -> None:
         self.file = IndexFile(folder, stamps)
         self._folder, self._gone, self._broken = folder, list[Shard](), list[Shard]()
-        listed = {shard.file: shard for shard in self.file.read_on()}
+        listed = {shard.file: shard for shard in self.file.read_new_entries()}
         self.shards: list[Shard] = []
         self.unlisted: list[Shard] = []  # those that had to be read
         self.damaged: list[UnreadableShard] = []  # and those that could not be

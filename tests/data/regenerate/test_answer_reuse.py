@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import shutil
 
 import pytest
@@ -62,7 +63,8 @@ def messages(rows):
 
 
 def as_version_1(folder):
-    for name in ("row_keys.txt", "line_checksums.txt", ".manifest-copy.json"):
+    edit(folder / "answers.jsonl", lambda text: re.sub(rb', "checksum": "\w+"', b"", text))
+    for name in ("row_keys.txt", ".manifest-copy.json"):
         (folder / name).unlink()
     content = {
         key: value for key, value in read_json(folder / "manifest.json").items() if "checksum" not in key
@@ -76,7 +78,7 @@ def test_only_new_rows_are_sent_and_each_line_names_its_row_in_this_data(answer,
     other_recorded_answer = [user("Q0"), assistant("Something else")]
     new = answer(second, [[user("New")], numbered(3)[2], other_recorded_answer], shared)
     assert server.questions() == ["New"] and messages(new[1:]) == messages([old[2], old[0]])
-    assert [set(row) for row in new] == [{"index", "source", "messages"}] * 3
+    assert [set(row) for row in new] == [{"index", "source", "messages", "checksum"}] * 3
     assert all(row["source"].endswith(f"{second}.jsonl, line {row['index'] + 1}") for row in new)
     assert answer(second, numbered(3), shared)[1]["messages"] == old[1]["messages"] and not server.requests
 
@@ -128,7 +130,7 @@ def test_answers_of_version_1_are_reused(answer, server, tmp_path, same_data_fir
     old = answer("first", rows, False, self_prompts=1)
     as_version_1(tmp_path / "first/answers")
     if same_data_first:  # which puts them in the store
-        assert answer("first", rows, self_prompts=1) == old and not server.requests
+        assert messages(answer("first", rows, self_prompts=1)) == messages(old) and not server.requests
     new = answer(
         "second" if same_data_first else "first", [[user("New")], *rows], same_data_first, self_prompts=1
     )
