@@ -121,7 +121,7 @@ class _RowReader:
         if key := find_messages(row, self._reading.format):
             return self._listed_messages(key)
         if "custom_id" in row.top and row.find(("response", "result")):
-            raise BadRow("no request", "this is a batch's result; give its requests, and regenerate")
+            raise BadRow("no request", "this is a batch's result; give its requests too")
         if row.find(_MESSAGES):
             raise BadRow("no messages")
         raise BadRow("unknown shape", f"the row has {self._listed()}; name its parts in data.columns")

@@ -121,7 +121,7 @@ def _with_results_apart(sources: list[SourceFiles]) -> list[SourceFiles]:
 
 
 def _holds_results(file: Path, source: Source) -> bool:
-    if format_suffix(file) in JSON_SUFFIXES:
+    if format_suffix(file) not in (*CSV_SUFFIXES, *COLUMNAR_SUFFIXES):
         with suppress(UserError):  # reading the file will report it
             for record in read_records(file, source):
                 return is_result(record.value())

@@ -65,12 +65,12 @@ def test_anthropics_layout_is_joined(joined):
     reply = {"type": "message", "role": "assistant", "content": [{"type": "text", "text": "A0"}]}
     files = {
         "in.jsonl": [{"custom_id": n, "params": {"messages": [user(f"Q{n}")]}} for n in range(2)],
-        "out.jsonl": [
+        "downloaded-without-a-suffix": [
             {"custom_id": 1, "result": {"type": "expired"}},
             {"custom_id": 0, "result": {"type": "succeeded", "message": reply | {"stop_reason": "end_turn"}}},
         ],
     }
-    samples, counts = joined(files)
+    samples, counts = joined(files, listed=True)
     assert samples == chats(0) and counts.dropped == {"failed request": 1}
 
 
