@@ -1,7 +1,7 @@
 """`capture`, `train` and `run`."""
 
 from eagle3_mla.cli.commands.application import Overrides, Overwrite, RecipeName, new_app, run_app
-from eagle3_mla.train.parallel.first_rank import one_message
+from eagle3_mla.train.parallel.one_message import one_message
 
 app = new_app()
 

@@ -22,7 +22,7 @@ from eagle3_mla.train import loop
 from eagle3_mla.train.checkpoints import store as checkpoints
 from eagle3_mla.train.checkpoints.store import Checkpoints
 from eagle3_mla.train.device_memory import Offloader
-from eagle3_mla.train.parallel import first_rank
+from eagle3_mla.train.parallel import one_message
 from eagle3_mla.train.step.trainer import Trainer
 from eagle3_mla.train.tracking.trackers import Tracking
 from tests.train import jobs  # noqa: F401 (so that the fork server has it)
@@ -125,7 +125,7 @@ def only_prepare_through_the_api():
 
 
 def quick_turns():
-    first_rank._TURN_SECONDS = 0
+    one_message._TURN_SECONDS = 0
 
 
 def full_disk():

@@ -1,12 +1,10 @@
-"""What only the first rank does: long work such as preparing the data, and reporting a user's mistake.
+"""Long work that only the first rank does, such as preparing the data.
 
-During long work the other ranks wait on the launcher's key-value store, since a collective would time out.
+The other ranks wait on the launcher's key-value store, since a collective would time out.
 """
 
 import itertools
 import os
-import signal
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -22,7 +20,6 @@ _POLL_SECONDS = 0.1
 _READING_TIME = timedelta(
     seconds=60
 )  # the first rank may host the store, so it stays until the others have read
-_TURN_SECONDS = 5  # how long each further rank of a node waits before it reports an error
 _calls = itertools.count()
 
 
@@ -81,22 +78,3 @@ def _explain_lost_contact() -> Iterator[None]:
             f"The ranks cannot reach each other ({str(error).splitlines()[0]}). The first rank must be "
             "running, and every node must be given the same address and port for the main process."
         ) from error
-
-
-@contextmanager
-def one_message() -> Iterator[None]:
-    """Print a `UserError` once, and not once for each rank.
-
-    The first rank raises it at once. The others sleep, each longer than the one before, and the launcher
-    normally ends them meanwhile. A rank that wakes up has met the error alone, or is on another node, so it
-    reports the error itself.
-    """
-    try:
-        yield
-    except UserError as error:
-        launch = Launch.from_environment()
-        if launch.rank == 0:
-            raise
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(2))
-        time.sleep(_TURN_SECONDS * (1 + (launch.local_rank or 0)))
-        raise UserError(f"(rank {launch.rank}) {error}") from error
