@@ -19,7 +19,7 @@ from benchmarks.training_case import Case, our_step
 from eagle3_mla.model.attention_kernels import CudaFlashKernel
 from eagle3_mla.model.head import build_head
 from eagle3_mla.model.head_config import derive_head_config
-from eagle3_mla.model.target.config_parser import parse_target_config
+from eagle3_mla.model.target.config import parse_target_config
 from eagle3_mla.model.target.decoder import DecoderSettings, PlainDecoder
 from eagle3_mla.model.target.streaming import stream_layers
 from eagle3_mla.serving_eval.tree_shape import TreeShape
