@@ -17,7 +17,7 @@ from eagle3_mla.recipe.draft import TARGETS_OWN
 from eagle3_mla.recipe.run_record import WITHHELD, publishable
 from eagle3_mla.serving_eval.engines.commands import PARALLELISM, ServeOptions, serve_commands
 from eagle3_mla.serving_eval.engines.drafting_flags import ADAPTIVE_NEEDS
-from eagle3_mla.serving_eval.engines.findings import VLLM, Effect, Finding, effects_in_words, verdict
+from eagle3_mla.serving_eval.engines.findings import SGLANG, VLLM, Effect, Finding, effects_in_words, verdict
 from eagle3_mla.serving_eval.publish.card_results import CardResults
 from eagle3_mla.serving_eval.speculation.drafters import shape_for
 
@@ -125,7 +125,11 @@ class Card:
                 yield f"{_plain(finding.problem)} {effects_in_words(finding.effects)}{export}"
         shape = (self.results and self.results.shape) or shape_for([self.head])
         target = self.target or _UNNAMED_TARGET
-        commands = serve_commands(target, self.repo, shape.depth, shape.topk, shape.tokens, self.launch)
+        best_chain = self.results and self.results.best_chain
+        commands = serve_commands(target, self.repo, best_chain or shape.depth, launch=self.launch)
+        if shape.topk > 1 and self.launch.takes_trees and SGLANG in commands:
+            tree = serve_commands(target, self.repo, shape.depth, shape.topk, shape.tokens, self.launch)
+            commands[SGLANG] = tree[SGLANG]
         engines = [engine for engine in commands if verdict(self.findings, engine) < Effect.MISREADS]
         for engine in engines:
             yield f"{engine}:"

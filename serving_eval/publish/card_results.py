@@ -31,6 +31,7 @@ class CardResults:
     by_mode: Mapping[str, float]
     speedup: float | None
     estimate: bool
+    best_chain: int | None = None  # the depth of the fastest plain chain that `--tune` tried
 
 
 def read_results(path: Path, head: Path, weights: list[Path]) -> CardResults:
@@ -85,6 +86,7 @@ def _results(report: Mapping[str, Any], entry: Mapping[str, Any]) -> CardResults
         word = "source" if conditions.source == "features" else "category"
         categories = {f"{word} {number}": length for number, length in enumerate(categories.values(), 1)}
     modes = {name: found["acceptance_length"] for name, found in entry.get("acceptance_by_mode", {}).items()}
+    tried = (TreeShape(**trial["shape"]) for trial in entry.get("tuning", ()))  # the best come first
     return CardResults(
         conditions=replace(conditions, target="", prompts=prompts or local, device=device),
         shape=entry["shape"] and TreeShape(**entry["shape"]),
@@ -95,4 +97,5 @@ def _results(report: Mapping[str, Any], entry: Mapping[str, Any]) -> CardResults
         by_mode={name: float(modes[name]) for name in (THINKING, NOT_THINKING) if modes.get(name)},
         speedup=entry["speedup"] and float(entry["speedup"]),
         estimate=bool(report["estimate"]),
+        best_chain=next((shape.depth for shape in tried if shape.is_plain_chain), None),
     )

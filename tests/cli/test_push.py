@@ -214,6 +214,18 @@ def test_adaptive_verification_is_a_second_command_with_its_condition(hub, run):
     assert adaptive.count("enable_adaptive_verification") == 1
 
 
+@pytest.mark.parametrize("shape", [TreeShape.of(5, verified=1), TreeShape.of(5, 2, 8)])
+def test_an_engine_that_cannot_draft_the_tuned_shape_gets_the_best_plain_chain(hub, run, shape):
+    report = write_report(run)
+    tried = [{"shape": asdict(each)} for each in (shape, TreeShape.of(2), TreeShape.of(5))]
+    report["heads"][0] |= {"shape": asdict(shape), "tuning": tried}
+    (run.folder / "report.json").write_text(json.dumps(report))
+    command("push", run.head, REPO)
+    plain = card_of(hub).partition("on Blackwell only")[0]
+    assert '"num_speculative_tokens": 2}' in plain and '"max_draft_len": 2' in plain
+    assert f"--speculative-num-steps {5 if shape.topk > 1 else 2} " in plain
+
+
 def test_a_snapshot_in_the_hubs_cache_goes_by_its_hub_name():
     assert hub_name("/home/me/hub/models--moonshotai--Kimi-K2.5/snapshots/0a1b") == "moonshotai/Kimi-K2.5"
     assert [hub_name(name) for name in ("org/model", "data/rows.jsonl", "/org/model")] == [
