@@ -67,9 +67,9 @@ def logged_requests(target: str, conversations: int) -> Iterator[dict[str, Any]]
 
 def measure(folder: Path, settings: Sequence[str], share: bool) -> dict[str, float]:
     """Trains anew. It captures only if `folder` has no features yet."""
-    recipe = load_recipe(
-        "quickstart", [f"output_dir={folder}", "data.held_out=0", "train.start=random", *settings]
-    )
+    # The logs are stitched together from unrelated answers, so they need not be plausible.
+    fixed = ["data.held_out=0", "train.start=random", "capture.implausible=warn"]
+    recipe = load_recipe("quickstart", [f"output_dir={folder}", *fixed, *settings])
     fill, filling, captures = stage.fill, [], not recipe.features_dir.exists()
 
     def timed_fill(*arguments: Any) -> bool:
