@@ -15,6 +15,7 @@ from eagle3_mla.data.stores.sample_keys import Keys, KeyTable, keys_of, same_tok
 from eagle3_mla.data.stores.shard_file import ShardFile
 from eagle3_mla.data.stores.tokens import Sample, TokenStore
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.storage.checksums.checkpoint import trained_tokens
 from eagle3_mla.recipe.run_record import find_origin
 from eagle3_mla.recipe.schema import RunFolder
 
@@ -77,7 +78,13 @@ class Lineage:
 
 
 def tokens_of(run: Path) -> TokenStore | None:
-    """Return a run's tokens, unless they are deleted or damaged."""
+    """Return the tokens that a run trained on, unless they are deleted, damaged or replaced by `prepare`."""
+    tokens = _present_tokens(run)
+    trained = trained_tokens(RunFolder(run).checkpoints_dir)
+    return None if tokens and trained and trained[0] != tokens.digests else tokens
+
+
+def _present_tokens(run: Path) -> TokenStore | None:
     with suppress(UserError):
         tokens = TokenStore(RunFolder(run).tokens_dir)
         tokens.verify()
@@ -98,7 +105,7 @@ def _samples(store: FeatureStore, keys: Keys, *runs: Path) -> Iterator[tuple[tup
     Without `runs`, it looks in those that use the store.
     """
     missing = np.unique(keys, axis=0)
-    for tokens in filter(None, map(tokens_of, runs or store.selections.latest())):
+    for tokens in filter(None, map(_present_tokens, runs or store.selections.latest())):
         for samples in tokens.splits.values():
             places = KeyTable(store.keys_of(samples)).find(missing)
             for key, place in zip(missing[places >= 0].tolist(), places[places >= 0], strict=True):

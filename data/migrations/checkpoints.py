@@ -11,9 +11,8 @@ from typing import Any
 from eagle3_mla.checksums import CHANGED, file_checksum
 from eagle3_mla.errors import Damaged
 from eagle3_mla.manifest import fingerprint
-from eagle3_mla.model.storage.checksums.checkpoint import CHECKPOINT
+from eagle3_mla.model.storage.checksums.checkpoint import CHECKPOINT, STARTING_HEAD
 
-STARTING_HEAD = "the checksum of the starting head"  # among a checkpoint's settings
 # An old checkpoint has no default for these. Its features decide the first, and the second is not known.
 _TAKEN_AS_GIVEN = ("target.latent_norm_eps", STARTING_HEAD)
 
@@ -41,7 +40,7 @@ def migrate_manifest(folder: Path, stored: dict[str, Any]) -> dict[str, Any]:
     progress: dict[str, Any] = {"start": None, "peak_learning_rate": None, **manifest["progress"]}
     settings = manifest["meaning"].get("settings", {})
     goes_on = progress["step"] < progress["total_steps"] or progress["evaluation_due"]
-    if goes_on and settings.get("draft.init_from") and STARTING_HEAD not in settings:
+    if goes_on and STARTING_HEAD not in settings:
         progress["start"] = None
     return manifest | {"progress": progress}
 

@@ -9,7 +9,7 @@ import torch
 from eagle3_mla.atomic import atomic_folder
 from eagle3_mla.console import say, warn
 from eagle3_mla.errors import UserError
-from eagle3_mla.manifest import read_json, write_json
+from eagle3_mla.manifest import fingerprint, read_json, write_json
 from eagle3_mla.model.head_files.block import DFlash2Files, DSparkFiles
 from eagle3_mla.model.head_files.d2t import MapKind
 from eagle3_mla.model.head_files.eagle3 import Eagle3Files
@@ -19,8 +19,16 @@ from eagle3_mla.model.head_files.interface import HeadFiles, LoadOptions
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.config import HeadConfig, aux_layers_exist
 from eagle3_mla.model.heads.kinds import KINDS, HeadKind, kind_of
-from eagle3_mla.model.storage.checksums.head import HEAD_FILES, EditedConfig, save_checked, verify_head
+from eagle3_mla.model.storage.checksums.head import (
+    HEAD_FILES,
+    EditedConfig,
+    head_checksum,
+    save_checked,
+    verify_head,
+)
+from eagle3_mla.model.storage.checksums.weights import weight_file_digests
 from eagle3_mla.model.storage.model_files import ModelFiles
+from eagle3_mla.model.storage.tensor_files import TensorFiles
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target_fingerprint import target_difference, target_fingerprint
 from eagle3_mla.recipe.draft import EngineName, KindName
@@ -37,6 +45,21 @@ FILES: Mapping[KindName, type[HeadFiles]] = {
 def file_names(kind: HeadKind) -> tuple[str, str]:
     """Return the names of the config file and of the weights file."""
     return FILES[kind.name].config_file, FILES[kind.name].weights_file
+
+
+def starting_checksum(start: str | None, target: ModelWeights) -> str | None:
+    """Return the checksum by which a fine-tune knows the head that it started from, wherever that lies.
+
+    The MTP layer of a target on the Hub needs none, because a run keeps to one commit.
+    """
+    if start is None:
+        return None
+    if not is_targets_own(start):
+        return head_checksum(start)
+    if not target.files.folder:
+        return None
+    files = sorted({target.file_of[name] for name in MtpFiles(start, target).own_tensors()})
+    return fingerprint(weight_file_digests(list(map(TensorFiles.of(target.files).open, files))))
 
 
 def check_writable(config: HeadConfig, target: ModelWeights, engine: EngineName | None = None) -> None:

@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.head_files.folder import read_head_config
+from eagle3_mla.model.head_files.folder import read_head_config, starting_checksum
 from eagle3_mla.model.heads.kinds import KINDS
+from eagle3_mla.model.storage.checksums.checkpoint import recorded_start
 from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe.draft import TARGETS_OWN
 from eagle3_mla.recipe.run_record import find_origin, head_in
+from eagle3_mla.recipe.schema import RunFolder
 from eagle3_mla.serving_eval.compare.comparison import Comparison, Verdict
 from eagle3_mla.serving_eval.compare.on_features import compare_on_features
 from eagle3_mla.serving_eval.compare.output import verdict_in_words
@@ -44,6 +46,9 @@ def verdict_against_start(head: str) -> StartVerdict | None:
     try:
         heads = [head_in(start), head]
         weights = TargetSpec.of_head(head).open()
+        recorded = recorded_start(RunFolder(origin.run).checkpoints_dir)
+        if recorded and recorded != starting_checksum(heads[0], weights):
+            return StartVerdict("unclear", f"Its starting head, {start}, has been replaced. Put it back.")
         shape = shape_for([read_head_config(name, weights) for name in heads])
         comparison = compare_on_features(weights, heads, [origin.run], shape.depth)
     except UserError as error:

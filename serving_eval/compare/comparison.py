@@ -150,8 +150,8 @@ def _candidate(
         for run in runs:
             if result.name not in evidence.checked and not tokens_of(run):
                 doubts.append(
-                    f"The tokens of {run} are gone, so it may have trained on this text. "
-                    "`eagle3-mla prepare` on its recipe writes them again."
+                    f"The tokens of {run} are gone or replaced, so it may have trained on this text. "
+                    "`eagle3-mla prepare` on the recipe that trained it writes them again."
                 )
             elif tried[run] is None:
                 doubts.append(

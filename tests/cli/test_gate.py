@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,11 +11,14 @@ from safetensors.torch import load_file, save_file
 from eagle3_mla.cli import api
 from eagle3_mla.cli.pipeline import report
 from eagle3_mla.errors import UserError
+from eagle3_mla.recipe.hub import HubSettings
 from eagle3_mla.recipe.run_record import find_origin
 from eagle3_mla.serving_eval.publish import gate
+from eagle3_mla.train import loop
 from tests.fixtures.other_trainers_heads import edit_config, saved_head
 from tests.fixtures.servable_targets import command, finished_run
 from tests.stand_ins.hub import stand_in_hub
+from tests.train import faults
 
 REPO = "acme/head"
 
@@ -76,6 +80,13 @@ def test_a_fine_tune_that_does_not_beat_its_start_leaves_the_served_head_alone(h
     assert "has not been shown to beat" in card_of(hub)
 
 
+@pytest.mark.parametrize("verdict", ["mixed", "worse", "unclear"])
+def test_only_better_ships_so_a_gain_with_a_fall_on_one_source_does_not(run, verdict):
+    decision = gate.decide(run.head, str(run.target))
+    assert not replace(decision, verdict="better").objections(HubSettings())
+    assert f"`{verdict}`" in replace(decision, verdict=verdict).objections(HubSettings())[0]
+
+
 def test_a_capture_that_failed_its_check_shows_everywhere(hub, run, monkeypatch):
     wrong = ["train.steps=1", "capture.max_perplexity=1", "capture.implausible=warn", "train.start=random"]
     assert "not fit to ship" in train(run, *wrong).output
@@ -105,6 +116,16 @@ def test_an_edited_config_gets_no_fresh_checksums_but_through_a_repair(hub, run)
     assert not Path("out").exists()
     api.export(head, "out", target=run.target, rope_theta=10000)
     assert find_origin("out").repairs == ("--rope-theta", "10000")
+
+
+def test_no_push_follows_a_signal_in_the_last_evaluation(hub, run, monkeypatch):
+    measure = loop.measure_held_out
+    monkeypatch.setattr(loop, "measure_held_out", lambda *given: faults.sigterm() or measure(*given))
+    try:
+        status = train(run, "train.steps=1", "train.start=random", f"hub.repo={REPO}").exit_code
+    except SystemExit as stopped:
+        status = stopped.code
+    assert status == 143 and REPO not in hub.repos
 
 
 def test_a_run_that_could_not_push_its_head_does_not_begin(hub, run):

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from eagle3_mla.cli import api
+from eagle3_mla.data.lineage import Lineage, tokens_of
 from eagle3_mla.model.head_files.folder import save_head
 from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe.run_record import record_run
@@ -74,6 +75,21 @@ def test_missing_evidence_is_unclear(run, lost, reason):
     (run / lost).rename(run.parent / lost)
     found = verdict_against_start(str(run))
     assert found.verdict == "unclear" and reason in found.reason
+
+
+def test_a_start_that_has_been_replaced_gives_no_verdict(trained, run, tmp_path):
+    target = trained.target.model
+    save_head(random_head(target, 272, 1), tmp_path / "other", TargetSpec(target).open())
+    record_run(trained.changed({"output_dir": run, "draft.init_from": str(tmp_path / "other")}))
+    found = verdict_against_start(str(run))
+    assert found.verdict == "unclear" and "has been replaced" in found.reason
+
+
+def test_tokens_that_prepare_has_replaced_do_not_say_what_a_head_trained_on(trained, run, tmp_path):
+    assert tokens_of(run)
+    rows = str(write_conversations(tmp_path / "later.jsonl", 4, seed=2))
+    api.run_stage(trained.changed({"output_dir": run, "data.path": rows, "data.replay": None}), "prepare")
+    assert tokens_of(run) is None and Lineage(str(run)).trained_on_prompts([b""]) is None
 
 
 def test_a_head_that_is_still_the_start_is_not_better(trained, run):

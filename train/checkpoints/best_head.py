@@ -2,15 +2,14 @@
 
 from eagle3_mla.checksums import file_checksum, verify_files
 from eagle3_mla.console import say, warn
-from eagle3_mla.data.migrations.checkpoints import STARTING_HEAD
 from eagle3_mla.errors import Damaged, UserError
 from eagle3_mla.model.devices import DTYPES
-from eagle3_mla.model.head_files.folder import file_names, head_kind, load_head, save_head
+from eagle3_mla.model.head_files.folder import file_names, head_kind, load_head, save_head, starting_checksum
+from eagle3_mla.model.storage.checksums.checkpoint import recorded_start
 from eagle3_mla.model.storage.checksums.head import EXPORT_RECORD
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.recipe.run_record import record_run
-from eagle3_mla.train.checkpoints.starting_head import starting_checksum
 from eagle3_mla.train.checkpoints.store import Checkpoints, damage, lost_best, manifest_damage
 from eagle3_mla.train.first_weights.head import starting_head
 from eagle3_mla.train.step.held_out import HeldOut
@@ -23,11 +22,8 @@ def export_best(recipe: Recipe, checkpoints: Checkpoints, target: ModelWeights) 
     checkpoints.prune()
     dtype = DTYPES[recipe.train.export_dtype]
     start = starting_head(recipe.draft) if _unbeaten_start(checkpoints) else None
-    if start and checkpoints.identity["settings"].get(STARTING_HEAD) != starting_checksum(recipe.draft):
-        raise UserError(
-            f"No checkpoint beat the starting head, and {start} has been replaced since it was measured. Put "
-            "it back, or set draft.init_from to a copy of it, and run the command again."
-        )
+    if start:
+        _require_same_start(start, checkpoints, target)
     head = load_head(start or checkpoints.best(), target, quiet=bool(start), experts_dtype=dtype)
     EXPORT_RECORD.path(checkpoints.folder).unlink(missing_ok=True)  # it describes the head that is replaced
     save_head(head, recipe.head_dir, target, dtype)
@@ -35,6 +31,22 @@ def export_best(recipe: Recipe, checkpoints: Checkpoints, target: ModelWeights) 
     EXPORT_RECORD.write(checkpoints.folder, {"head": _record(recipe, checkpoints)})
     say(f"Head: {recipe.head_dir} holds {describe_best(checkpoints)}.")
     _warn_of_losses(checkpoints)
+
+
+def _require_same_start(start: str, checkpoints: Checkpoints, target: ModelWeights) -> None:
+    """Refuse to export a starting head that may not be the one whose figure is on record."""
+    recorded = recorded_start(checkpoints.folder)
+    if recorded == starting_checksum(start, target):
+        return
+    if recorded is None:
+        raise UserError(
+            "No checkpoint beat the starting head, and the release that trained this run did not record "
+            f"which head that was. If it is still {start}, use that, or copy it with `eagle3-mla export`."
+        )
+    raise UserError(
+        f"No checkpoint beat the starting head, and {start} has been replaced since it was measured. Put "
+        "it back, or set draft.init_from to a copy of it, and run the command again."
+    )
 
 
 def is_exported(recipe: Recipe, checkpoints: Checkpoints) -> bool:

@@ -7,19 +7,20 @@ from typing import Any
 
 from eagle3_mla.console import say
 from eagle3_mla.data.capture.stage import layers_to_store
-from eagle3_mla.data.migrations.checkpoints import STARTING_HEAD, migrate_settings, upgrade_checkpoint
+from eagle3_mla.data.migrations.checkpoints import migrate_settings, upgrade_checkpoint
 from eagle3_mla.data.stores.feature_identity import config_digest, weight_digests
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.head_files.folder import starting_checksum
+from eagle3_mla.model.storage.checksums.checkpoint import STARTING_HEAD
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.recipe.draft import DraftSettings
 from eagle3_mla.recipe.loading import source_of
 from eagle3_mla.recipe.train import TrainSettings
 from eagle3_mla.staleness import CURRENT, PENDING, Digests, Identity, Status
-from eagle3_mla.train.checkpoints.starting_head import starting_checksum
 from eagle3_mla.train.checkpoints.store import Checkpoints, damage, lost_best, read_manifest
-from eagle3_mla.train.first_weights.head import head_config
+from eagle3_mla.train.first_weights.head import head_config, starting_head
 from eagle3_mla.train.step.feed import feed_identity
 
 # Settings of `train` that change how a run is computed or watched. All others change what it learns.
@@ -121,7 +122,7 @@ def _identity(recipe: Recipe, tokens: Digests | None, target: ModelWeights) -> I
         "capture.fp8_aux": recipe.capture.fp8_aux,
     }
     settings |= _learning_settings(recipe.draft, recipe.train) | feed_identity(recipe)
-    if checksum := starting_checksum(recipe.draft):
+    if checksum := starting_checksum(starting_head(recipe.draft), target):
         settings[STARTING_HEAD] = checksum
     # Layers that the head does not read take room, and so shorten the windows.
     if recipe.capture.windows_shape_batches:

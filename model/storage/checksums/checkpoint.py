@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import StoredFormat
@@ -9,12 +10,22 @@ from eagle3_mla.staleness import Digests
 
 # It holds the run's `progress`, its identity under `meaning`, and the `checksums` of the other files.
 CHECKPOINT = StoredFormat("eagle3-mla checkpoint", 3, checked=True)
+STARTING_HEAD = "the checksum of the starting head"  # among the settings of its identity
 
 
 def trained_tokens(checkpoints: Path) -> list[Digests]:
     """Return the digests of the tokens behind each readable checkpoint in a folder, the latest first."""
+    return _recorded(checkpoints, "tokens")
+
+
+def recorded_start(checkpoints: Path) -> str | None:
+    """Return the checksum of the run's starting head, if its latest readable checkpoint has one."""
+    return next((settings.get(STARTING_HEAD) for settings in _recorded(checkpoints, "settings")), None)
+
+
+def _recorded(checkpoints: Path, part: str) -> list[Any]:
     found = []
     for folder in sorted(checkpoints.glob("step-*"), reverse=True):
         with suppress(UserError, LookupError, TypeError):  # training reports the damage
-            found.append(CHECKPOINT.read(folder)["meaning"]["tokens"])
+            found.append(CHECKPOINT.read(folder)["meaning"][part])
     return found
