@@ -344,3 +344,9 @@ def test_sglangs_states_are_counted_as_json(tmp_path):
     assert in_flight.tokens < 32768
     assert 60e9 < in_flight.host_bytes(32768) < 120e9
     assert InFlight(capture_settings(tmp_path, tokens_in_flight=99), 7168, 5).tokens == 99
+
+
+def test_a_server_scores_the_built_in_text_too(served, oracle, capsys):
+    server = served(Vllm, {"capture.max_perplexity": 10, "capture.implausible": "warn"})
+    assert_states_are_the_oracles(server.capture(), oracle)
+    assert "on a built-in text it is" in capsys.readouterr().err

@@ -11,6 +11,7 @@ import torch
 from eagle3_mla.data.capture.backends.choice import open_backend
 from eagle3_mla.data.capture.backends.interface import Job
 from eagle3_mla.data.capture.backends.streamed import Streamed
+from eagle3_mla.data.capture.checks import CHECK, CHECK_FOLDER
 from eagle3_mla.data.capture.together import together
 from eagle3_mla.data.stores.feature_identity import FeatureSettings
 from eagle3_mla.data.stores.tokens import Sample, TokenStore
@@ -189,3 +190,16 @@ def test_a_rank_that_stops_hangs_nobody_and_nothing_finished_is_lost(
     store = capture_small(tiny_target(), tmp_path, STREAMED, tokens)
     assert files(tmp_path / "features", "*.safetensors") == written
     assert_same_features(store, capture_small(tiny_target(), tmp_path / "alone", STREAMED, tokens), 1e-5)
+
+
+def judged_capture(target, folder, rank):
+    settings = STREAMED | {"capture.max_perplexity": 10, "capture.implausible": "warn"}
+    capture_small(target, folder, settings, TokenStore(folder / "tokens"))
+
+
+def test_ranks_that_also_read_the_built_in_text_give_the_same_features(tiny_target, tmp_path):
+    random_tokens(tmp_path)
+    run_ranks(partial(judged_capture, tiny_target(), tmp_path), tmp_path, 2)
+    assert CHECK.read(tmp_path / "features" / CHECK_FOLDER)["own_reference"] > 10
+    alone = capture_small(tiny_target(), tmp_path / "alone")
+    assert_same_features(capture_small(tiny_target(), tmp_path), alone, 1e-4)

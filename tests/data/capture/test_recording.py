@@ -172,3 +172,9 @@ def test_a_recording_of_a_later_release_is_refused_and_kept(recipe):
 def test_recording_is_refused_where_nothing_would_read_it(recipe, setting):
     with pytest.raises(UserError, match="record_features, which needs"):
         recipe(setting)
+
+
+def test_recorded_states_that_fail_the_check_start_the_target_for_the_built_in_text_alone(recipe, captured):
+    with pytest.raises(UserError, match=r"LOOKS WRONG.*on a built-in text"):
+        run_to_features(recipe("capture.max_perplexity=1.01"))
+    assert len(captured) == 1
