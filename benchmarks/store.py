@@ -16,19 +16,32 @@ from unittest import mock
 
 import numpy as np
 import torch
+from xxhash import xxh3_64
 
 from eagle3_mla.cli.api import load_recipe, run_stage
 from eagle3_mla.data.capture.claims import Claims
 from eagle3_mla.data.stores.feature_identity import FeatureSettings
 from eagle3_mla.data.stores.features import FeatureStore, StoredFeatures
-from eagle3_mla.data.stores.shard_file import Shard, StoredSample, shard_name
+from eagle3_mla.data.stores.shard_file import Shard, checksum, shard_name
+from eagle3_mla.model.storage.safetensors_file import bytes_of
 
 # Whatever hashes or scans data as it is written or read, once for each sample.
 _CHECKS = (
-    "eagle3_mla.data.stores.shard_file.StoredSample.checksum",
+    f"{__name__}.Digest.update",
     "eagle3_mla.data.features.sample.Features.is_finite",
     "eagle3_mla.data.stores.tokens._checksum",
 )
+
+
+class Digest:
+    """The shards' hash in a class that can be timed, apart from the reading and writing that feed it."""
+
+    def __init__(self, start: bytes) -> None:
+        self._digest = xxh3_64(start)
+        self.intdigest = self._digest.intdigest
+
+    def update(self, block: memoryview) -> None:
+        self._digest.update(block)
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -91,12 +104,13 @@ def timing(*names: str) -> Iterator[list[float]]:
         yield times
 
 
+@mock.patch("eagle3_mla.data.stores.shard_file.xxh3_64", Digest)
 def shares(folder: Path) -> None:
     """Of the quickstart, on one thread."""
     torch.set_num_threads(1)
     recipe = load_recipe("quickstart", [f"output_dir={folder}", "data.max_rows=60", "train.start=random"])
     for stage, work in (
-        ("capture", "data.capture.shards._capture"),
+        ("capture", "data.capture.shards._capture_claims"),
         ("train", "train.step.trainer.Trainer.step"),
     ):
         with timing(*_CHECKS) as checks, timing(f"eagle3_mla.{work}") as whole, redirect_stdout(StringIO()):
@@ -110,11 +124,9 @@ def checksums(tokens: int = 4096, hidden: int = 7168) -> None:
     tensors = {
         name: torch.randn(tokens, width * hidden).bfloat16() for name, width in (("aux", 3), ("final", 1))
     }
-    sample = StoredSample(np.zeros((1, 2), np.uint64), tensors)
-    best, size = (
-        min(seconds(sample.checksum) for _ in range(5)),
-        sum(part.nbytes for part in tensors.values()),
-    )
+    blocks = [[bytes_of(tensor)] for tensor in tensors.values()]
+    best = min(seconds(lambda: checksum(np.zeros((1, 2), np.uint64), False, blocks)) for _ in range(5))
+    size = sum(part.nbytes for part in tensors.values())
     print(f"Checksums: {size / best / 1e9:.1f} GB/s, or {tokens / best:,.0f} of Kimi's tokens a second")
 
 
