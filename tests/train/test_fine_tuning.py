@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from eagle3_mla.manifest import fingerprint, read_json, write_json
 from eagle3_mla.recipe.run_record import find_origin
-from eagle3_mla.train import loop
+from eagle3_mla.train import loop, stage
 from eagle3_mla.train.step.held_out import HeldOut
 from tests.fixtures.random_heads import write_conversations
 from tests.train import faults
@@ -26,8 +26,8 @@ def script(monkeypatch, start, *later):
         return HeldOut(len(samples), length, [0.5, 0.1], 1.0, by_source)
 
     steps = iter(later)
-    monkeypatch.setattr(loop, "measure_head", lambda _, samples, __: held_out(samples, start))
-    monkeypatch.setattr(loop, "measure_held_out", lambda _, samples: held_out(samples, next(steps)))
+    monkeypatch.setattr(stage, "measure_head", lambda _, samples, *__: held_out(samples, start))
+    monkeypatch.setattr(loop, "measure_held_out", lambda _, samples, *__: held_out(samples, next(steps)))
 
 
 def test_step_0_is_the_starting_head_as_its_own_run_measured_it(tuning, unbroken, capsys):
