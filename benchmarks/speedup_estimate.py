@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
 from rich.table import Table
 
 from benchmarks.decode import V2_LITE
@@ -30,6 +31,7 @@ from eagle3_mla.model.kernels.linear import linear
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.config_parser import parse_target_config
 from eagle3_mla.model.target_spec import TargetSpec
+from eagle3_mla.serving_eval.estimate import load_curve
 from eagle3_mla.serving_eval.estimate.round_cost import RoundCost
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 from tests.fixtures.real_configs import REAL
@@ -155,10 +157,27 @@ def errors(cases: Iterable[Case]) -> list[float]:
     return [case.estimates()[1] / case.speedup - 1 for case in cases]
 
 
+def published_errors() -> dict[str, Any]:
+    """Return the figures that every estimate quotes."""
+    cases = list(published())
+    found: dict[str, Any] = {}
+    for name, is_heavy in (("light load", False), ("heavy load", True)):
+        side = [case for case in cases if (case.batch_size > 8) == is_heavy]
+        found[name] = {
+            "batch_size": max(case.batch_size for case in side),
+            "least": round(min(errors(side)), 2),
+            "most": round(max(errors(side)), 2),
+        }
+    found["plain step"] = round(max(abs(case.estimates()[0] / case.step_seconds - 1) for case in cases), 2)
+    return found
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--report", type=Path, help="a load curve in float32 on this CPU, as JSON")
     args = parser.parse_args()
+    text = f"# Written by `python -m benchmarks.speedup_estimate`.\n{yaml.safe_dump(published_errors())}"
+    Path(load_curve.__file__).with_name(load_curve.PUBLISHED_ERRORS).write_text(text)
     groups = {"Published": list(published()), "Ours, on an H200": list(our_h200())}
     if args.report:
         groups["Ours, on this CPU"] = list(this_cpu(json.loads(args.report.read_bytes())))

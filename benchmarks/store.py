@@ -1,29 +1,21 @@
-"""How long a large feature store takes to open and to divide, and what checksums cost.
+"""How long a large feature store takes to open and to divide.
 
 python -m benchmarks.store [--shards 4000] [--samples 500]
 """
 
 import argparse
-import pkgutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
-from io import StringIO
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
-from unittest import mock
 
 import numpy as np
-import torch
 from xxhash import xxh3_64
 
-from eagle3_mla.cli.api import load_recipe, run_stage
 from eagle3_mla.data.capture.claims import Claims
 from eagle3_mla.data.stores.feature_identity import FeatureSettings
 from eagle3_mla.data.stores.features import FeatureStore, StoredFeatures
-from eagle3_mla.data.stores.shard_file import Shard, checksum, shard_name
-from eagle3_mla.model.storage.safetensors_file import bytes_of
+from eagle3_mla.data.stores.shard_file import Shard, shard_name
 
 # Whatever hashes or scans data as it is written or read, once for each sample.
 _CHECKS = (
@@ -84,52 +76,6 @@ def claiming(folder: Path, shards: int, samples: int = 50) -> None:
     print(f"Claiming {shards:,} shards: {seconds(claim_all) / shards * 1e3:.1f} ms each")
 
 
-@contextmanager
-def timing(*names: str) -> Iterator[list[float]]:
-    """The list gets the processor time of each call of these functions, in whichever thread."""
-    times: list[float] = []
-
-    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*arguments: Any) -> Any:
-            start = time.thread_time()
-            result = function(*arguments)
-            times.append(time.thread_time() - start)
-            return result
-
-        return call
-
-    with ExitStack() as patches:
-        for name in names:
-            patches.enter_context(mock.patch(name, timed(pkgutil.resolve_name(name))))
-        yield times
-
-
-@mock.patch("eagle3_mla.data.stores.shard_file.xxh3_64", Digest)
-def shares(folder: Path) -> None:
-    """Of the quickstart, on one thread."""
-    torch.set_num_threads(1)
-    recipe = load_recipe("quickstart", [f"output_dir={folder}", "data.max_rows=60", "train.start=random"])
-    for stage, work in (
-        ("capture", "data.capture.shards._capture_claims"),
-        ("train", "train.step.trainer.Trainer.step"),
-    ):
-        with timing(*_CHECKS) as checks, timing(f"eagle3_mla.{work}") as whole, redirect_stdout(StringIO()):
-            run_stage(recipe, stage)
-        spent, total = sum(checks), sum(whole)
-        print(f"Checks during `{stage}`: {spent:.2f} s of {total:.1f} s, {spent / total:.2%}")
-
-
-def checksums(tokens: int = 4096, hidden: int = 7168) -> None:
-    """A sample of Kimi's size."""
-    tensors = {
-        name: torch.randn(tokens, width * hidden).bfloat16() for name, width in (("aux", 3), ("final", 1))
-    }
-    blocks = [[bytes_of(tensor)] for tensor in tensors.values()]
-    best = min(seconds(lambda: checksum(np.zeros((1, 2), np.uint64), False, blocks)) for _ in range(5))
-    size = sum(part.nbytes for part in tensors.values())
-    print(f"Checksums: {size / best / 1e9:.1f} GB/s, or {tokens / best:,.0f} of Kimi's tokens a second")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--shards", type=int, default=4000)
@@ -139,8 +85,6 @@ def main() -> None:
         opening(Path(scratch, "opening"), options.shards, options.samples)
         for shards in (options.shards // 8, options.shards):
             claiming(Path(scratch, f"claiming-{shards}"), shards)
-        shares(Path(scratch, "run"))
-    checksums()
 
 
 if __name__ == "__main__":

@@ -26,7 +26,8 @@ from rich.table import Table
 
 from benchmarks.training_case import Case, PeakMemory, matmul_rate, our_step, seconds
 from eagle3_mla.console import say, show
-from eagle3_mla.data.batches.packing import Span, build_pack
+from eagle3_mla.data.batches.packing import build_pack
+from eagle3_mla.data.batches.spans import Span
 from eagle3_mla.manifest import write_json
 from eagle3_mla.model.devices import describe_device
 from eagle3_mla.model.head_files.eagle3_config import head_to_json

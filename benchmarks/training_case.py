@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eagle3_mla.data.batches.packing import Span, build_pack
+from eagle3_mla.data.batches.packing import build_pack
 from eagle3_mla.data.batches.schedule import PackLimits, into_packs
+from eagle3_mla.data.batches.spans import Span
 from eagle3_mla.data.features.sample import Features
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.model.devices import synchronize

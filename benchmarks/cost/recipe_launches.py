@@ -15,7 +15,8 @@ from torch import Tensor
 from benchmarks.cost.cases import host_weights
 from benchmarks.cost.fake_gpu import CUDA
 from benchmarks.cost.modelled import Untried, modelled_gpu
-from eagle3_mla.data.batches.packing import Span, build_pack
+from eagle3_mla.data.batches.packing import build_pack
+from eagle3_mla.data.batches.spans import Span
 from eagle3_mla.data.capture.backends.resident import capture_resident
 from eagle3_mla.data.features.sample import Features
 from eagle3_mla.data.stores.tokens import Sample

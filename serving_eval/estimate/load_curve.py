@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from importlib.resources import files
 
 import torch
+import yaml
 
 from eagle3_mla.console import human_bytes
 from eagle3_mla.errors import UserError
@@ -19,10 +21,20 @@ from eagle3_mla.serving_eval.estimate.round_cost import RoundCost
 from eagle3_mla.serving_eval.report.results import LoadPoint, Speed, Trial
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
-_ERROR = (
-    "On published results, this model's speedups are off by -11% to +18% up to batch size 8, and by -5% to "
-    "+63% at 32, the largest. Its time for a plain step is off by up to 35%."
-)
+PUBLISHED_ERRORS = "published_errors.yaml"  # written by benchmarks/speedup_estimate.py
+
+
+def describe_errors() -> str:
+    """Say how far the estimates are from published results."""
+    errors = yaml.safe_load(files(__package__).joinpath(PUBLISHED_ERRORS).read_bytes())
+    light, heavy = (
+        "{least:+.0%} to {most:+.0%}".format(**errors[load]) for load in ("light load", "heavy load")
+    )
+    return (
+        f"On published results, this model's speedups are off by {light} up to batch size "
+        f"{errors['light load']['batch_size']}, and by {heavy} at {errors['heavy load']['batch_size']}, the "
+        f"largest. Its time for a plain step is off by up to {errors['plain step']:.0%}."
+    )
 
 
 def fitted(deployment: Deployment, target: TargetConfig) -> Deployment:
@@ -77,7 +89,7 @@ class EstimatedServer:
     def notes(self, batch_sizes: Sequence[int]) -> list[str]:
         notes = [
             f"No target was run. Speeds are estimates for {self.deployment}, with {self.cost.context:,.0f} "
-            f"tokens in each request's cache. {_ERROR}"
+            f"tokens in each request's cache. {describe_errors()}"
         ]
         if crowded := [n for n in batch_sizes if self.cost.cache_bytes(self.target, n) > self.free_bytes]:
             notes.append(f"A 16-bit cache for {crowded[0]} such requests does not fit beside the weights.")

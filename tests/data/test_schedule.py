@@ -3,8 +3,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from eagle3_mla.data.batches.packing import Span, build_pack
+from eagle3_mla.data.batches.packing import build_pack
 from eagle3_mla.data.batches.schedule import PackLimits, Schedule, into_packs, share_out
+from eagle3_mla.data.batches.spans import Span
 from eagle3_mla.data.stores.tokens import TokenStore, write_tokens
 from tests.fixtures.random_heads import random_features
 

@@ -11,7 +11,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from eagle3_mla.data.batches.packing import Span, build_pack
+from eagle3_mla.data.batches.packing import build_pack
+from eagle3_mla.data.batches.spans import Span
 from eagle3_mla.recipe.train import TrainSettings
 from eagle3_mla.train.step.pack_loss import PackLoss, loss_scales
 from tests.fixtures.block_heads import DRAFTS, random_block_head

@@ -7,7 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from eagle3_mla.data.batches.packing import Span, build_pack
+from eagle3_mla.data.batches.packing import build_pack
+from eagle3_mla.data.batches.spans import Span
 from eagle3_mla.data.capture.backends.resident import capture_resident
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.model.decoding.graphs import CudaGraphRounds

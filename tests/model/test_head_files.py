@@ -9,7 +9,8 @@ import torch
 from transformers import DeepseekV3Config
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3RotaryEmbedding
 
-from eagle3_mla.data.batches.packing import Span, build_pack
+from eagle3_mla.data.batches.packing import build_pack
+from eagle3_mla.data.batches.spans import Span
 from eagle3_mla.data.features.sample import Features
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.head_files.eagle3_config import ENGINE_DEFAULTS

@@ -1,8 +1,10 @@
 """The cost model of an engine, against arithmetic by hand and against measured speedups."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
+import yaml
 
 from benchmarks import speedup_estimate
 from benchmarks.decode import V2_LITE
@@ -44,13 +46,9 @@ def test_sparse_attention_reads_only_the_index_keys_of_a_longer_context():
 
 
 def test_the_error_that_reports_state_is_the_one_on_the_published_pairs():
-    cases = list(speedup_estimate.published())
-    light, heavy = (
-        speedup_estimate.errors(c for c in cases if (c.batch_size > 8) == side) for side in (0, 1)
-    )
-    assert f"{min(light):+.0%} to {max(light):+.0%} up to batch size 8" in load_curve._ERROR
-    assert f"{min(heavy):+.0%} to {max(heavy):+.0%} at 32" in load_curve._ERROR
-    assert f"up to {max(abs(c.estimates()[0] / c.step_seconds - 1) for c in cases):.0%}" in load_curve._ERROR
+    """If not, run `python -m benchmarks.speedup_estimate`."""
+    stored = Path(load_curve.__file__).with_name(load_curve.PUBLISHED_ERRORS)
+    assert yaml.safe_load(stored.read_bytes()) == speedup_estimate.published_errors()
     assert abs(speedup_estimate.errors(speedup_estimate.our_h200())[0]) < 0.1
 
 

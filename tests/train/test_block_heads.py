@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from eagle3_mla.data.batches.packing import Span, build_pack
+from eagle3_mla.data.batches.packing import build_pack
 from eagle3_mla.data.batches.schedule import Schedule
+from eagle3_mla.data.batches.spans import Span
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.blocks.block_pass import BlockPass
 from eagle3_mla.model.heads.kinds import build_head

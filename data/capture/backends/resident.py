@@ -45,4 +45,4 @@ def capture_resident(
     )
     for one, scope in zip(passes, scopes, strict=True):
         states = target(one.tokens.to(target.device)[None], scope, aux_layers=aux_layers)
-        yield from one.features([states.aux[0]], states.final[0, one.label_rows])
+        yield from one.features(states.aux[0], states.final[0, one.label_rows])

@@ -48,12 +48,10 @@ class Pass:
             np.concatenate([start - shared + s.label_positions for start, s, shared in each])
         )
 
-    def features(self, aux: Sequence[Tensor], final: Tensor) -> Iterator[Features]:
-        """`aux` has rows for `tokens`, and may come in columns. `final` has the `label_rows`."""
+    def features(self, aux: Tensor, final: Tensor) -> Iterator[Features]:
+        """Yield each sample's part of the states. `aux` has rows for `tokens`, `final` for `label_rows`."""
         finals = final.split([len(sample.label_positions) for sample in self.samples])
-        columns = [column.split(self.lengths) for column in aux]
-        for sample, own, *parts in zip(self.samples, finals, *columns, strict=True):
-            yield Features(sample, torch.cat(parts, -1) if len(parts) > 1 else parts[0], own)
+        yield from map(Features, self.samples, aux.split(self.lengths), finals)
 
 
 class LatestStates:

@@ -83,7 +83,7 @@ class _BatchStates:
 
     def features(self) -> Iterator[Features]:
         assert self.aux is not None
-        for item in self.batch.features([self.aux], self.final):
+        for item in self.batch.features(self.aux, self.final):
             yield replace(item, known_finite=self.is_finite)
 
 

@@ -16,7 +16,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from eagle3_mla.data.batches.packing import Span, build_pack
+from eagle3_mla.data.batches.packing import build_pack
+from eagle3_mla.data.batches.spans import Span
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.kernels import mergeable_attention, varlen_attention
 from eagle3_mla.model.kernels.attention import PACKED_ATTENTION

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 from eagle3_mla.acceptance import Acceptance
 from eagle3_mla.data.batches.offline_acceptance import stored_drafts
-from eagle3_mla.data.batches.packing import Span, build_pack
+from eagle3_mla.data.batches.packing import build_pack
 from eagle3_mla.data.batches.schedule import PackLimits
+from eagle3_mla.data.batches.spans import Span
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Request
 from eagle3_mla.model.decoding.sampling import Sampling

@@ -72,10 +72,11 @@ def test_a_shard_that_is_cut_short_while_it_is_read_is_captured_again(job, unbro
     assert f"{whole} is cut short" in said(capsys)
 
 
-def test_ranks_mend_a_shard_together(job, unbroken):
+@pytest.mark.parametrize("backend", ["resident", "streamed"])
+def test_ranks_mend_a_shard_together(job, unbroken, backend):
     api.run_stage(job.recipe, "capture")
     damage_every_sample(shard := shard_of(job, "train", 0))
-    assert "captured again" in " ".join(job.start(2).wait()[0].split())
+    assert "captured again" in " ".join(job.but(f"capture.backend={backend}").start(2).wait()[0].split())
     assert api.verify(job.folder).sound and shard.exists()
     torch.testing.assert_close(job.weights(), unbroken.weights(), atol=5e-5, rtol=0)
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from eagle3_mla.data.batches.packing import Span, build_pack
+from eagle3_mla.data.batches.packing import build_pack
+from eagle3_mla.data.batches.spans import Span
 from eagle3_mla.data.features.sample import Features
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.model.heads.config import derive_head_config

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from eagle3_mla.data.batches.packing import Span, build_pack
+from eagle3_mla.data.batches.packing import build_pack
+from eagle3_mla.data.batches.spans import Span
 from eagle3_mla.model.heads.config import derive_head_config
 from eagle3_mla.model.heads.kinds import build_head
 from eagle3_mla.model.target.checkpoint import ModelWeights

@@ -7,8 +7,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from eagle3_mla.data.batches.packing import Span, build_pack
+from eagle3_mla.data.batches.packing import build_pack
 from eagle3_mla.data.batches.schedule import PackLimits, into_packs, share_out
+from eagle3_mla.data.batches.spans import Span
 from eagle3_mla.model.blocks import attention
 from eagle3_mla.model.kernels.choice.chooser import use_kernels
 from eagle3_mla.model.target.checkpoint import ModelWeights

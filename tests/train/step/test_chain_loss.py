@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from eagle3_mla.data.batches.packing import Span, build_pack
+from eagle3_mla.data.batches.packing import build_pack
 from eagle3_mla.data.batches.schedule import PackLimits, into_packs
+from eagle3_mla.data.batches.spans import Span
 from eagle3_mla.model.draft_methods import drafting_pass
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.recipe.train import TrainSettings

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from eagle3_mla.data.batches.packing import Span, build_pack
+from eagle3_mla.data.batches.packing import build_pack
 from eagle3_mla.data.batches.schedule import PackLimits, into_packs, share_out
+from eagle3_mla.data.batches.spans import Span
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.recipe.train import TrainSettings
 from eagle3_mla.train.step import chunked_loss as losses

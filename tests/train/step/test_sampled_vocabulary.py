@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from eagle3_mla.data.batches.packing import Span, build_pack
+from eagle3_mla.data.batches.packing import build_pack
+from eagle3_mla.data.batches.spans import Span
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.ttt.teacher import Teacher

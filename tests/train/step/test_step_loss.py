@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from eagle3_mla.data.batches.packing import Span, build_pack
+from eagle3_mla.data.batches.packing import build_pack
+from eagle3_mla.data.batches.spans import Span
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.recipe.train import TrainSettings
 from eagle3_mla.train.step.pack_loss import PackLoss
