@@ -185,7 +185,9 @@ def test_a_store_grows_and_is_pruned_to_samples_whose_prefixes_others_held(tiny_
     after = only_features(tmp_path / "store")["train"]
     for index, item in enumerate(before):
         assert torch.equal(after[index].aux, item.aux) and torch.equal(after[index].final, item.final)
-        assert torch.equal(after.read(index, 150).aux, item.aux[150:])
+        if not fp8:  # `read_into` gives states as they are stored
+            after.read_into(index, {"aux": [(150, rows := torch.empty_like(item.aux[150:]))]})
+            assert torch.equal(rows, item.aux[150:])
     assert verify(tmp_path / "store").sound
 
 
