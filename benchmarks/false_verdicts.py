@@ -147,7 +147,7 @@ def main() -> None:
                 if seed > 1:
                     fresh.append(judged(root / f"start-{seed - 1}", root / f"run-{seed - 1}", run))
             found = chosen_on[-1]
-            figures = f"{found.overall.baseline:.3f} {found.overall.in_words()}"
+            figures = f"{found.overall.baseline:.3f} {found.overall.describe()}"
             print(f"Seed {seed}: {figures}, best of {found.tries}: {found.verdict}", flush=True)
 
     above_zero = sum(candidate.overall.verdict == "better" for candidate in chosen_on)

@@ -82,7 +82,7 @@ def main() -> None:
                 baseline[:, 0], counts[:, 0], np.column_stack([baseline[:, 1], counts[:, 1]])
             )
             print(
-                f"{found.candidate:.3f}  {found.in_words()}  {seconds:4.0f} s  {variant or 'as given'}",
+                f"{found.candidate:.3f}  {found.describe()}  {seconds:4.0f} s  {variant or 'as given'}",
                 flush=True,
             )
 

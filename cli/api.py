@@ -28,12 +28,12 @@ from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.recipe.run_record import head_in
 from eagle3_mla.serving_eval.compare.comparison import Comparison
-from eagle3_mla.serving_eval.evaluate.from_decoder import Execution, require_room
+from eagle3_mla.serving_eval.evaluate.from_decoder import Execution, require_decodable
 from eagle3_mla.serving_eval.publish.push import PushResult
 from eagle3_mla.serving_eval.report.results import Report
 from eagle3_mla.serving_eval.speculation.decoder import load_head_beside
+from eagle3_mla.serving_eval.speculation.decoder_cache import DecoderCache
 from eagle3_mla.serving_eval.speculation.drafters import shape_for
-from eagle3_mla.serving_eval.speculation.kept_decoders import KeptDecoders
 from eagle3_mla.train.parallel.first_rank import on_first_rank
 
 __all__ = [
@@ -109,9 +109,9 @@ class Speculator:
         tokenizer = load_tokenizer(weights.files.source, trust_remote_code)
         self._template = checked_template(tokenizer, template_options, "template_options: ")
         self._stops = stop_tokens(weights.files.source, tokenizer)
-        require_room(weights, Execution(dtype))
+        require_decodable(weights, Execution(dtype))
         model = load_target(weights, dtype)
-        self._decoders = KeptDecoders(model, load_head_beside(head, weights, model), self._stops)
+        self._decoders = DecoderCache(model, load_head_beside(head, weights, model), self._stops)
 
     def generate(
         self,

@@ -24,7 +24,7 @@ _INDEX_CACHE = ("index_topk_freq", "index_topk_pattern")
 _DECODER = ("eager", "compile", *_INDEX_CACHE)
 _NOT_FOR_A_SERVER = ("heads", "features", "dtype", "devices", "kernels", "tune", "sample_drafts")
 _QUESTIONS = ("prompts", "turns", "max_new_tokens", "timed", "template_options", "chat_template")
-_LOWEST = {"limit": 1, "turns": 1, "max_new_tokens": 1, "context": 1, "index_topk_freq": 1, "timed": 0}
+_MINIMUMS = {"limit": 1, "turns": 1, "max_new_tokens": 1, "context": 1, "index_topk_freq": 1, "timed": 0}
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class EvalRequest:
         return replace(spec, index_cache=index_cache or spec.index_cache)
 
     def _check_values(self) -> None:
-        for option, lowest in _LOWEST.items():
+        for option, lowest in _MINIMUMS.items():
             count = getattr(self, option)
             if count is not None and count < lowest:
                 raise UserError(f"{_flag(option)} is {count}, but must be at least {lowest}.")

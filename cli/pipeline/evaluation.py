@@ -18,16 +18,16 @@ from eagle3_mla.serving_eval.compare.output import print_comparison
 from eagle3_mla.serving_eval.evaluate import from_decoder
 from eagle3_mla.serving_eval.evaluate.conversations import prompt_of
 from eagle3_mla.serving_eval.evaluate.from_features import (
-    Estimation,
+    EstimateSettings,
     evaluate_features,
 )
 from eagle3_mla.serving_eval.evaluate.from_server import evaluate_server
 from eagle3_mla.serving_eval.evaluate.workload import Workload, WorkloadSettings, batch_sizes_in
-from eagle3_mla.serving_eval.report.output import deliver
+from eagle3_mla.serving_eval.report.output import output_report
 from eagle3_mla.serving_eval.report.results import Report
 from eagle3_mla.serving_eval.speculation.drafters import shape_for
 
-_COMPARED_AT_ONCE = 8  # prompts in a batch: a comparison times nothing
+_COMPARISON_BATCH_SIZE = 8  # prompts in a batch: a comparison times nothing
 
 
 def run_evaluation(request: EvalRequest) -> Report:
@@ -39,7 +39,7 @@ def run_evaluation(request: EvalRequest) -> Report:
         report = _evaluate_here(request, spec)
         report.notes.extend(_target_notes(spec, request.head_names))
     json_file, html_file = (Path(file) if file else None for file in (request.json_file, request.html_file))
-    deliver(report, json_file, html_file)
+    output_report(report, json_file, html_file)
     return report
 
 
@@ -56,7 +56,7 @@ def _evaluate_here(request: EvalRequest, spec: TargetSpec) -> Report:
             execution = from_decoder.Execution(request.dtype, devices, request.eager, request.compile)
             return from_decoder.evaluate(weights, heads, None if request.tune else shape, settings, execution)
         sizes = None if request.batch_size is None else settings.batch_sizes
-        estimation = Estimation.asked_for(
+        estimation = EstimateSettings.from_options(
             request.hardware, request.parallelism, request.context, sizes, request.tune
         )
         folders = [Path(folder) for folder in request.features]
@@ -93,19 +93,19 @@ def _settings(request: EvalRequest) -> WorkloadSettings:
 def _target_notes(spec: TargetSpec, heads: Sequence[str]) -> list[str]:
     """Say which settings the target was given, and which heads were trained with others."""
 
-    def in_words(spec: TargetSpec) -> str:
+    def describe(spec: TargetSpec) -> str:
         return (
             ", ".join(f"{key}={value}" for key, value in spec.settings.items()) or "the target's own config"
         )
 
-    notes = [f"The target is taken with {in_words(spec)}."] if spec.settings else []
+    notes = [f"The target is taken with {describe(spec)}."] if spec.settings else []
     if spec.latent_norm_eps:
         notes.append("The engines have no such epsilon: they always use the config's rms_norm_eps.")
     for head in filter(find_origin, heads):
         trained = TargetSpec.of_head(head)
         if trained.settings != spec.settings:
             notes.append(
-                f"{head} was trained with {in_words(trained)}, and is measured with {in_words(spec)}."
+                f"{head} was trained with {describe(trained)}, and is measured with {describe(spec)}."
             )
     return notes
 
@@ -137,7 +137,7 @@ def compare(
         limit=limit,
         depth=depth,
         max_new_tokens=max_new_tokens,
-        batch_size=_COMPARED_AT_ONCE if batch_size is None else batch_size,
+        batch_size=_COMPARISON_BATCH_SIZE if batch_size is None else batch_size,
         timed=0,
         chat_template=chat_template,
         template_options=template_options,

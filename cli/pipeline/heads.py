@@ -73,7 +73,7 @@ def export(
         yarn=(yarn, YarnReading),
         d2t=(d2t, D2tReading),
     )
-    name, origin = locate(head, target)
+    name, origin = resolve_head(head, target)
     if tokens and not vocab_size:
         raise UserError("--tokens is for pruning, and needs --vocab-size.")
     tokens = tokens or (RunFolder(origin.run).tokens_dir if origin.run else None)
@@ -100,7 +100,9 @@ def export(
     )
     size = human_bytes(sum(file.stat().st_size for file in folder.iterdir()))
     say(f"Exported {name} to {folder} ({dtype}, {size}).\n")
-    return ExportResult(folder, _delivered(check_files_and_history(str(folder), origin.target), engine))
+    return ExportResult(
+        folder, _output_diagnosis(check_files_and_history(str(folder), origin.target), engine)
+    )
 
 
 def check(
@@ -116,7 +118,7 @@ def check(
 ) -> CheckResult:
     """What each engine makes of a head. The arguments are those of `eagle3-mla check`."""
     _require_choices(engine=(engine, EngineName))
-    name, origin = locate(head, target)
+    name, origin = resolve_head(head, target)
     if features and prompts:
         raise UserError("Give --features or --prompts, not both.")
     if measure is False and (features or prompts):
@@ -129,9 +131,9 @@ def check(
     diagnosis = check_files_and_history(name, origin.target)
     if measure is not False:
         store = Path(features) if features else None if prompts else origin.stored_features
-        insist = bool(measure or features or prompts)
-        check_acceptance(diagnosis, Probe(store, prompts, limit, trust_remote_code, insist, name))
-    return _delivered(diagnosis, engine)
+        force = bool(measure or features or prompts)
+        check_acceptance(diagnosis, Probe(store, prompts, limit, trust_remote_code, force, name))
+    return _output_diagnosis(diagnosis, engine)
 
 
 def push(
@@ -153,7 +155,7 @@ def push(
             raise UserError(f"{given} is not a Hub name of the form ORG/NAME.")
     if not Path(head).expanduser().is_dir():
         raise UserError(f"There is no folder {head}.")
-    name, origin = locate(head, target)
+    name, origin = resolve_head(head, target)
     from eagle3_mla.serving_eval.publish import push as publish
 
     settings = HubSettings(
@@ -169,7 +171,7 @@ def push(
     return publish.push(publish.Upload(Path(name).expanduser(), origin, settings, results))
 
 
-def locate(head: str | Path, target: str | Path | None) -> tuple[str, Origin]:
+def resolve_head(head: str | Path, target: str | Path | None) -> tuple[str, Origin]:
     """The head that an argument names, and where it comes from."""
     name = head_in(head)
     origin = find_origin(name)
@@ -182,7 +184,7 @@ def locate(head: str | Path, target: str | Path | None) -> tuple[str, Origin]:
     return name, origin
 
 
-def _delivered(diagnosis: "Diagnosis", engine: EngineName | None) -> CheckResult:
+def _output_diagnosis(diagnosis: "Diagnosis", engine: EngineName | None) -> CheckResult:
     from eagle3_mla.serving_eval.check.output import diagnosis_json, print_diagnosis
     from eagle3_mla.serving_eval.engines.findings import ENGINES
 

@@ -61,9 +61,9 @@ def inferred_defaults(source: RecipeSource, run: RunFolder) -> Defaults:
     ]
     if not _has_first_formats(run):  # the first of equally good candidates is taken
         candidates.reverse()
-    best = min(candidates, key=lambda each: len(_disagreeing(each, stored)))
+    best = min(candidates, key=lambda each: len(_mismatched_keys(each, stored)))
     # A stored value that only today's file explains was written into that file before the run began.
-    edited = _disagreeing(best, stored) - _disagreeing(current, stored)
+    edited = _mismatched_keys(best, stored) - _mismatched_keys(current, stored)
     edited_in_file = edited | {key for key in current.shipped if key.startswith(_TAKEN_FROM_THE_FILE)}
     return Defaults(
         _with_keys_of(current.schema, edited, best.schema),
@@ -71,7 +71,7 @@ def inferred_defaults(source: RecipeSource, run: RunFolder) -> Defaults:
     )
 
 
-def _disagreeing(defaults: Defaults, stored: Mapping[str, Any]) -> set[str]:
+def _mismatched_keys(defaults: Defaults, stored: Mapping[str, Any]) -> set[str]:
     values = defaults.values
     return {key for key, value in stored.items() if values.get(key) != value}
 

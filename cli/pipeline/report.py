@@ -12,10 +12,10 @@ from eagle3_mla.model.target.families.lookup import family_of
 from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe.draft import TARGETS_OWN
 from eagle3_mla.serving_eval.evaluate.from_decoder import Execution, evaluate
-from eagle3_mla.serving_eval.evaluate.from_features import Estimation, evaluate_features
+from eagle3_mla.serving_eval.evaluate.from_features import EstimateSettings, evaluate_features
 from eagle3_mla.serving_eval.evaluate.workload import Workload, WorkloadSettings
 from eagle3_mla.serving_eval.publish.gate import decide
-from eagle3_mla.serving_eval.report.output import deliver
+from eagle3_mla.serving_eval.report.output import output_report
 from eagle3_mla.serving_eval.report.results import Report
 from eagle3_mla.serving_eval.speculation.drafters import shape_for
 
@@ -27,7 +27,7 @@ def report(run: ResolvedRun) -> None:
     if is_main_process():
         with run.kernels():
             decision = decide(run.recipe.head_dir, TargetSpec.of_recipe(run.recipe).source)
-            deliver(_evaluate(run), run.recipe.report_json, run.recipe.report_page, decision.as_json())
+            output_report(_evaluate(run), run.recipe.report_json, run.recipe.report_page, decision.as_json())
 
 
 def _evaluate(run: ResolvedRun) -> Report:
@@ -40,7 +40,7 @@ def _evaluate(run: ResolvedRun) -> Report:
         dtype = training_dtype(recipe.train.dtype, device)
         inputs = target, heads, [recipe.features_dir], shape.depth, None, device, dtype
         is_modelled = not (target.config.unsupported or family_of(target.config).decoding_obstacle)
-        found = evaluate_features(*inputs, estimation=Estimation() if is_modelled else None)
+        found = evaluate_features(*inputs, estimation=EstimateSettings() if is_modelled else None)
         found.notes.append(f"The target cannot decode here: {obstacle}.")
         return found
     settings = WorkloadSettings(timed=_TIMED_PROMPTS, thinking=_trained_thinking(run))

@@ -20,7 +20,7 @@ from eagle3_mla.recipe.schema import Recipe, RunFolder
 
 DEFAULTS = StoredFormat("eagle3-mla run defaults", 1, checked=True, copied=True)
 # A folder that came from someone else must not be able to run code, or to send anything anywhere.
-_NEVER_KEPT = (
+_NEVER_RECORDED = (
     "output_dir",
     "target.trust_remote_code",
     "hub.",
@@ -54,8 +54,8 @@ def record_defaults(recipe: Recipe) -> None:
     stored = _read_record(RunFolder(recipe.run_dir))
     recipes = dict(stored["recipes"]) if stored else {}
     if source.shipped_name:
-        recipes[source.shipped_name] = _keepable(defaults.shipped)
-    record = {"schema": _keepable(defaults.schema), "recipes": recipes}
+        recipes[source.shipped_name] = _recordable(defaults.shipped)
+    record = {"schema": _recordable(defaults.schema), "recipes": recipes}
     if record != stored:
         DEFAULTS.write(recipe.defaults_dir, record)
 
@@ -73,7 +73,9 @@ def _resolve(source: RecipeSource, defaults: Defaults) -> Recipe:
     kept = defaults.values
     current = source.current_defaults.values
     keys = sorted({*kept, *current} - {*source.given})
-    if earlier := [f"{key}={_spelled(kept.get(key))}" for key in keys if kept.get(key) != current.get(key)]:
+    if earlier := [
+        f"{key}={_format_value(kept.get(key))}" for key in keys if kept.get(key) != current.get(key)
+    ]:
         say(
             f"The run in {source.run_dir} keeps the defaults that it began with: {' '.join(earlier)}. "
             "Give a key to change it, or set another output_dir for today's."
@@ -81,7 +83,7 @@ def _resolve(source: RecipeSource, defaults: Defaults) -> Recipe:
     return source.resolve(defaults)
 
 
-def _spelled(value: Any) -> str:
+def _format_value(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, default=str)
 
 
@@ -94,16 +96,16 @@ def _run_defaults(source: RecipeSource) -> Defaults:
         found = Defaults(released_schema() | record["schema"], record["recipes"].get(source.shipped_name, {}))
     else:
         found = inferred_defaults(source, run)
-    schema = {**current.schema, **_keepable(found.schema)}
+    schema = {**current.schema, **_recordable(found.schema)}
     if not found.shipped or found.shipped == current.shipped:
         return Defaults(schema, current.shipped)
-    never_kept = {key: value for key, value in current.shipped.items() if key.startswith(_NEVER_KEPT)}
-    return Defaults(schema, _keepable(found.shipped) | never_kept)
+    never_recorded = {key: value for key, value in current.shipped.items() if key.startswith(_NEVER_RECORDED)}
+    return Defaults(schema, _recordable(found.shipped) | never_recorded)
 
 
-def _keepable(settings: Mapping[str, Any]) -> dict[str, Any]:
+def _recordable(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings that a record may hold. Keys that this release does not have are skipped."""
-    keys = {key for key in value_keys() if not key.startswith(_NEVER_KEPT)}
+    keys = {key for key in value_keys() if not key.startswith(_NEVER_RECORDED)}
     return {key: value for key, value in settings.items() if key in keys}
 
 

@@ -14,12 +14,12 @@ from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.recipe.run_record import Origin, find_origin, record_run
 from eagle3_mla.serving_eval.check.output import print_serve_commands
-from eagle3_mla.serving_eval.engines.findings import ENGINES, Effect, Finding, effects_in_words
+from eagle3_mla.serving_eval.engines.findings import ENGINES, Effect, Finding, describe_effects
 from eagle3_mla.serving_eval.engines.rules import RULES
 from eagle3_mla.serving_eval.engines.target_rules import target_findings
 from eagle3_mla.serving_eval.publish import hub
 from eagle3_mla.serving_eval.publish.gate import decide, record_review
-from eagle3_mla.serving_eval.publish.push import Refused, Upload, push
+from eagle3_mla.serving_eval.publish.push import PushRefused, Upload, push
 
 
 def before_training(recipe: Recipe, head_config: HeadConfig, target: TargetConfig) -> None:
@@ -31,11 +31,11 @@ def before_training(recipe: Recipe, head_config: HeadConfig, target: TargetConfi
     serious = [
         one
         for one in findings
-        if one.effect() >= Effect.MISREADS and not (one.of_format and one.export_options)
+        if one.effect() >= Effect.MISREADS and not (one.is_format_limit and one.export_options)
     ]
-    limits = [finding for finding in serious if finding.of_target]
-    for finding in [*limits[:1], *(finding for finding in serious if not finding.of_target)]:
-        warn(f"{finding.problem} {effects_in_words(finding.effects)} {finding.fix}")
+    limits = [finding for finding in serious if finding.is_target_limit]
+    for finding in [*limits[:1], *(finding for finding in serious if not finding.is_target_limit)]:
+        warn(f"{finding.problem} {describe_effects(finding.effects)} {finding.fix}")
 
     settings = recipe.hub
     if settings.repo and not any(recipe.checkpoints_dir.glob("step-*")):  # a run that has begun goes on
@@ -92,7 +92,7 @@ def after_training(recipe: Recipe) -> None:
         return
     try:
         push(Upload(head, find_origin(str(head)) or Origin.of(recipe), settings))
-    except Refused:
+    except PushRefused:
         raise
     except UserError as error:
         again = ["eagle3-mla", "push", str(head), settings.repo, *([] if settings.private else ["--public"])]

@@ -29,7 +29,7 @@ from eagle3_mla.serving_eval.engines.findings import ENGINES, Effect, Finding, m
 from eagle3_mla.serving_eval.engines.rules import inspect_head
 
 _CPU_FLOPS = 2e13  # a few minutes of a CPU; a longer measurement needs --measure
-_HARDLY_ACCEPTED = 1.05
+_MIN_ACCEPTANCE_LENGTH = 1.05
 
 
 @dataclass
@@ -67,7 +67,7 @@ def check_files(head: str, target: str) -> Diagnosis:
 
 
 def check_acceptance(diagnosis: Diagnosis, probe: Probe) -> None:
-    """Measure acceptance under each reading. If that fails: an error with `probe.insist`, else a note."""
+    """Measure acceptance under each reading. If that fails: an error with `probe.force`, else a note."""
     has_faults = any(finding.is_fault() for finding in diagnosis.findings)
     head = None
     try:
@@ -85,7 +85,7 @@ def check_acceptance(diagnosis: Diagnosis, probe: Probe) -> None:
     except UserError as error:
         explained = head is None and has_faults
         reason = "the head does not run here as it is" if explained else str(error).rstrip(".")
-        if probe.insist and not explained:
+        if probe.force and not explained:
             raise UserError(f"Acceptance was not measured: {reason}.") from error
         diagnosis.skipped.append(f"Acceptance was not measured: {reason}.")
 
@@ -127,7 +127,7 @@ def _require_quick(config: HeadConfig, probe: Probe, readings: int) -> None:
     )
     if (
         default_device().type == "cpu"
-        and not probe.insist
+        and not probe.force
         and 2 * weights * LABELS * probe.limit * readings > _CPU_FLOPS
     ):
         raise UserError("it would take long on a CPU. Pass --measure, perhaps with a smaller --limit")
@@ -146,7 +146,7 @@ def _fit_findings(fits: list[Fit]) -> list[Finding]:
     if leader.leads(own):
         problem = f"The reading with {leader.reading.name} is ahead, but on these samples that may be chance."
         return [Finding(problem, fix="Measure on more, with --limit and --prompts or --features.")]
-    if own.length < _HARDLY_ACCEPTED:
+    if own.length < _MIN_ACCEPTANCE_LENGTH:
         problem = "Hardly any draft is accepted, under any of these readings."
         return [
             Finding(

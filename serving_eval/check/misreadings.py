@@ -25,7 +25,7 @@ from eagle3_mla.serving_eval.speculation.drafters import shape_for
 
 _USUAL_BASES = (10000.0, 50000.0)  # the default of most code, and Kimi's
 # A reading fits better if it gains this share of acceptance length, and chance rarely gains as much.
-_LEAST_GAIN, _MOST_CHANCE, _SHUFFLES = 0.03, 0.01, 4000
+_MIN_GAIN, _MAX_P_VALUE, _PERMUTATIONS = 0.03, 0.01, 4000
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Fit:
         return sum(self.tokens) / sum(self.rounds)
 
     def leads(self, other: "Fit") -> bool:
-        return self.length >= other.length * (1 + _LEAST_GAIN)
+        return self.length >= other.length * (1 + _MIN_GAIN)
 
     def beats(self, other: "Fit") -> bool:
         """Whether the lead is significant. The test is paired, as samples differ more than readings."""
@@ -74,8 +74,8 @@ class Fit:
             return False
         saved = np.array(other.rounds) - np.array(self.rounds)
         saved = np.sign(saved) * np.sqrt(np.abs(saved))  # so that one looping reply does not drown the rest
-        swaps = np.random.default_rng(0).choice([-1, 1], (_SHUFFLES, len(saved)))
-        return bool((swaps @ saved >= saved.sum()).mean() < _MOST_CHANCE)
+        swaps = np.random.default_rng(0).choice([-1, 1], (_PERMUTATIONS, len(saved)))
+        return bool((swaps @ saved >= saved.sum()).mean() < _MAX_P_VALUE)
 
 
 def likely_readings(

@@ -14,7 +14,7 @@ from eagle3_mla.recipe.schema import RunFolder
 from eagle3_mla.serving_eval.check.diagnosis import Diagnosis
 from eagle3_mla.serving_eval.check.misreadings import measured_depth
 from eagle3_mla.serving_eval.engines.commands import PARALLELISM, serve_commands
-from eagle3_mla.serving_eval.engines.findings import EXPORT, Effect, Finding, effects_in_words, verdict
+from eagle3_mla.serving_eval.engines.findings import EXPORT, Effect, Finding, describe_effects, verdict
 from eagle3_mla.serving_eval.engines.rules import RULES
 
 _SEVERITIES = ("Fault", "Limit of the target", "Limit of the format", "Note")
@@ -43,7 +43,7 @@ def print_diagnosis(diagnosis: Diagnosis, engines: Sequence[str]) -> None:
     for finding in sorted(
         diagnosis.findings, key=lambda finding: _SEVERITIES.index(_severity(finding, engines))
     ):
-        severity, effects = _severity(finding, engines), effects_in_words(finding.effects)
+        severity, effects = _severity(finding, engines), describe_effects(finding.effects)
         say("")
         say(f"{severity}: {printable(finding.problem)}")
         for line in filter(None, (effects, finding.fix)):
@@ -57,7 +57,7 @@ def print_diagnosis(diagnosis: Diagnosis, engines: Sequence[str]) -> None:
     say("")
     found = faults(diagnosis, engines)
     for engine in engines:
-        say(f"{engine + ':':<14}{_verdict_words(diagnosis, engine)}")
+        say(f"{engine + ':':<14}{_describe_verdict(diagnosis, engine)}")
     if found:
         say(f"\n{len(found)} fault{'s' * (len(found) > 1)}.")
         if command := repair_command(diagnosis, engines):
@@ -85,7 +85,11 @@ def print_serve_commands(diagnosis: Diagnosis, engines: Sequence[str]) -> None:
 def _export_for(diagnosis: Diagnosis, engine: str) -> tuple[str, ...]:
     """The options of an export that `engine` reads, if the spelling is all that stops it."""
     against = [finding for finding in diagnosis.findings if finding.effect([engine]) >= Effect.MISREADS]
-    return against[0].export_options if all(one.of_format and one.export_options for one in against) else ()
+    return (
+        against[0].export_options
+        if all(one.is_format_limit and one.export_options for one in against)
+        else ()
+    )
 
 
 def diagnosis_json(diagnosis: Diagnosis, engines: Sequence[str]) -> dict[str, Any]:
@@ -108,15 +112,15 @@ def diagnosis_json(diagnosis: Diagnosis, engines: Sequence[str]) -> dict[str, An
 
 
 def _severity(finding: Finding, engines: Sequence[str]) -> str:
-    reasons = finding.is_fault(engines), finding.of_target, finding.of_format, True
+    reasons = finding.is_fault(engines), finding.is_target_limit, finding.is_format_limit, True
     return _SEVERITIES[reasons.index(True)]
 
 
-def _verdict_words(diagnosis: Diagnosis, engine: str) -> str:
+def _describe_verdict(diagnosis: Diagnosis, engine: str) -> str:
     effect = verdict(diagnosis.findings, engine)
     if effect == Effect.SERVES:
         return f"{effect} ({RULES[diagnosis.config.kind].evidence(engine)})"
-    own = verdict([finding for finding in diagnosis.findings if not finding.of_target], engine)
+    own = verdict([finding for finding in diagnosis.findings if not finding.is_target_limit], engine)
     return f"{effect} beside this target" if effect > own else str(effect)
 
 

@@ -40,11 +40,11 @@ class Probe:
     prompts: str | None = None
     limit: int = 24
     trust_remote_code: bool = False
-    insist: bool = False  # measure even if that takes long or needs a download
+    force: bool = False  # measure even if that takes long or needs a download
     head: str | None = None  # its run says which samples of a shared store are held out
 
 
-def why_target_cannot_run(weights: ModelWeights, download: bool) -> str | None:
+def target_obstacle(weights: ModelWeights, download: bool) -> str | None:
     if obstacle := decoding_obstacle_here(weights.config):
         return f"the target cannot run here ({obstacle})"
     return "the target is not downloaded" if weights.share_to_download() and not download else None
@@ -55,7 +55,7 @@ def probe_states(weights: ModelWeights, probe: Probe, layers: Sequence[int]) -> 
 
     The states are those at `layers` if the target runs here, and otherwise those in the store.
     """
-    obstacle = why_target_cannot_run(weights, probe.insist)
+    obstacle = target_obstacle(weights, probe.force)
     if probe.features and (obstacle or not probe.prompts):
         stored, trained = _stored_states(probe.features, probe, weights)
         text = f"{len(stored.samples)} samples of {probe.features}"
@@ -93,7 +93,7 @@ def _stored_states(folder: Path, probe: Probe, weights: ModelWeights) -> tuple[S
         for split in splits
         for index in np.flatnonzero(features[split].present).tolist()
     )
-    labelled = ((split, key, _shortened(item)) for split, key, item in every if len(item.final))
+    labelled = ((split, key, _truncate(item)) for split, key, item in every if len(item.final))
     if not (chosen := list(itertools.islice(labelled, probe.limit))):
         raise UserError(f"{folder} holds no captured sample")
     trained = (
@@ -104,7 +104,7 @@ def _stored_states(folder: Path, probe: Probe, weights: ModelWeights) -> tuple[S
     return SampleStates(items, tuple(settings.aux_layers), settings.aux_state), count
 
 
-def _shortened(item: Features) -> Features:
+def _truncate(item: Features) -> Features:
     end = item.sample.label_positions[:LABELS][-1] + 2
     return Features(
         Sample(item.sample.tokens[:end], item.sample.mask[:end]), item.aux[:end], item.final[:LABELS]

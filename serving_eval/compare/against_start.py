@@ -12,7 +12,7 @@ from eagle3_mla.recipe.run_record import find_origin, head_in
 from eagle3_mla.recipe.schema import RunFolder
 from eagle3_mla.serving_eval.compare.comparison import Comparison, Verdict
 from eagle3_mla.serving_eval.compare.on_features import compare_on_features
-from eagle3_mla.serving_eval.compare.output import verdict_in_words
+from eagle3_mla.serving_eval.compare.output import describe_verdict
 from eagle3_mla.serving_eval.speculation.drafters import shape_for
 
 
@@ -54,5 +54,5 @@ def verdict_against_start(head: str) -> StartVerdict | None:
     except UserError as error:
         return StartVerdict("unclear", f"It could not be compared with its starting head. {error}")
     (candidate,) = comparison.candidates
-    reason = " ".join([verdict_in_words(candidate, comparison.baseline), *candidate.doubts])
+    reason = " ".join([describe_verdict(candidate, comparison.baseline), *candidate.doubts])
     return StartVerdict(candidate.verdict, reason, comparison)

@@ -14,7 +14,7 @@ from eagle3_mla.serving_eval.compare.history import (
 from eagle3_mla.serving_eval.evaluate.conversations import Prompt, conversations
 from eagle3_mla.serving_eval.report.capture_problem import recorded_capture_problem
 from eagle3_mla.serving_eval.report.difference import (
-    FEWEST_CONVERSATIONS,
+    MIN_CONVERSATIONS,
     Difference,
     Differences,
     Group,
@@ -25,7 +25,7 @@ from eagle3_mla.serving_eval.report.results import Conditions, HeadResult, Repor
 Verdict = Literal["better", "mixed", "unclear", "worse"]
 _BEST_FIRST: tuple[Verdict, ...] = get_args(Verdict)
 # A source that fell by more than this share stands against `better`, even if its interval reaches zero.
-_LARGEST_UNPROVEN_FALL = 0.05
+_MAX_UNPROVEN_DROP = 0.05
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ def _candidate(
     too_few = list(_too_few(found, evidence.sources))
     doubts = []
     if verdict == "better":
-        doubts = [*too_few, *_unproven_falls(result.name, found)]
+        doubts = [*too_few, *_unproven_drops(result.name, found)]
         if problem := recorded_capture_problem(result.name):
             doubts.append(f"{result.name}: {problem}")
         if favoured:
@@ -188,7 +188,7 @@ def _fair_samples(
         samples = {sample for sample, group in groups.items() if group[0] == source}
         if not (trained := samples & either):
             continue
-        if len({groups[sample] for sample in samples - trained}) >= FEWEST_CONVERSATIONS:
+        if len({groups[sample] for sample in samples - trained}) >= MIN_CONVERSATIONS:
             used = {sample: group for sample, group in used.items() if sample not in trained}
             warnings.append(f"{len(trained):,} samples of {source} are left out for that reason.")
         else:
@@ -201,16 +201,16 @@ def _fair_samples(
 
 def _too_few(found: Differences, sources: Collection[str]) -> Iterator[str]:
     counts = {name: found.by_source[name].conversations if name in found.by_source else 0 for name in sources}
-    if few := [f"{name} ({count})" for name, count in sorted(counts.items()) if count < FEWEST_CONVERSATIONS]:
+    if few := [f"{name} ({count})" for name, count in sorted(counts.items()) if count < MIN_CONVERSATIONS]:
         yield (
-            f"Fewer than {FEWEST_CONVERSATIONS} conversations prove nothing about {' or '.join(few)}, so no "
+            f"Fewer than {MIN_CONVERSATIONS} conversations prove nothing about {' or '.join(few)}, so no "
             "head is called better. Compare on more text of each source."
         )
 
 
-def _unproven_falls(head: str, found: Differences) -> Iterator[str]:
+def _unproven_drops(head: str, found: Differences) -> Iterator[str]:
     for name, each in found.by_source.items():
-        if each.difference < -_LARGEST_UNPROVEN_FALL * each.baseline:
+        if each.difference < -_MAX_UNPROVEN_DROP * each.baseline:
             yield (
                 f"On {name}, {head} fell from {each.baseline:.3f} to {each.candidate:.3f}, and there are too "
                 "few conversations to say whether that is chance."

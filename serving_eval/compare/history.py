@@ -33,16 +33,16 @@ def changed_settings(baseline: str, candidate: str) -> dict[str, tuple[Any, Any]
     one, other = find_origin(baseline), find_origin(candidate)
     if not (one and one.recipe and other and other.recipe):
         return None
-    before, after = dict(_flat(one.recipe)), dict(_flat(other.recipe))
+    before, after = dict(_flatten(one.recipe)), dict(_flatten(other.recipe))
     if one.inputs and other.inputs:  # a run of the first release has recorded no paths
-        before, after = before | dict(_flat(one.inputs)), after | dict(_flat(other.inputs))
+        before, after = before | dict(_flatten(one.inputs)), after | dict(_flatten(other.inputs))
     keys = sorted(before.keys() | after.keys())
     return {key: (before.get(key), after.get(key)) for key in keys if before.get(key) != after.get(key)}
 
 
-def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in settings.items():
         if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{key}.")
+            yield from _flatten(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value

@@ -36,12 +36,12 @@ def print_comparison(comparison: Comparison) -> None:
     for warning in comparison.warnings:
         warn(warning)
     for candidate in comparison.candidates:
-        say(verdict_in_words(candidate, comparison.baseline))
+        say(describe_verdict(candidate, comparison.baseline))
     if len(comparison.candidates) > 1:
         say(f"The head to serve is {comparison.best}.")
 
 
-def verdict_in_words(candidate: Candidate, baseline: str) -> str:
+def describe_verdict(candidate: Candidate, baseline: str) -> str:
     return f"{candidate.head} {_VERDICTS[candidate.verdict]} {baseline}."
 
 
@@ -60,7 +60,7 @@ def _row(label: str, found: Difference, style: str = ".3f") -> list[str]:
         label,
         f"{found.baseline:{style}}",
         f"{found.candidate:{style}}",
-        found.in_words(style),
+        found.describe(style),
         found.verdict,
     ]
 

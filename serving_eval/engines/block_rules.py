@@ -25,7 +25,7 @@ from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.target.checkpoint import SharedTensors
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.serving_eval.engines.eagle3_config_rules import NO_AUX_STATES_IN_VLLM
-from eagle3_mla.serving_eval.engines.eagle3_weight_rules import FROM_SOURCE, broken_tensors, listed
+from eagle3_mla.serving_eval.engines.eagle3_weight_rules import FROM_SOURCE, join_phrases, non_finite_tensors
 from eagle3_mla.serving_eval.engines.findings import (
     SGLANG,
     TENSORRT,
@@ -63,10 +63,10 @@ def config_findings(given: Json, head: HeadConfig, target: TargetConfig) -> Iter
         yield Finding(problem, effects, "Serve it with an engine that has these norms, or train a new head.")
     if target.model_type in NO_AUX_STATES_IN_VLLM and not is_for_sglang(given):
         problem = f"vLLM takes no aux states from a {target.model_type} target."
-        yield Finding(problem, refused(VLLM), "Export it for SGLang.", of_target=True)
+        yield Finding(problem, refused(VLLM), "Export it for SGLang.", is_target_limit=True)
     if target.model_type == mistral.TYPE:
         problem = "No block head has been tried beside Mistral Large 3."
-        yield Finding(problem, unconfirmed(), "draft.kind=eagle trains the usual kind.", of_target=True)
+        yield Finding(problem, unconfirmed(), "draft.kind=eagle trains the usual kind.", is_target_limit=True)
     for key in filter(given.get, ("index_topk", "text_config")):
         yield Finding(f"{key} comes from a target's config, and changes what is built.", refused(*readers))
     if head.block and head.block.markov and head.block.anchor_drafts != given.get("sample_from_anchor", True):
@@ -91,14 +91,16 @@ def _readers(given: Json) -> tuple[str, ...]:
 def _needs_export(problem: str, engine: str) -> Finding:
     options = ("--engine", engine.lower())
     fix = f"`eagle3-mla export {' '.join(options)}` writes one that it loads."
-    return Finding(problem, refused(engine), fix, options, of_format=True)
+    return Finding(problem, refused(engine), fix, options, is_format_limit=True)
 
 
 def _other_engines(given: Json, head: HeadConfig) -> Iterator[Finding]:
     """For the engines whose spelling the folder does not have, or that lack some part of this head."""
     if head.fc_norm:  # no export helps
         engines = (VLLM, TENSORRT) if is_for_sglang(given) else (SGLANG,)
-        yield Finding("The folder is in another engine's spelling.", refused(*engines), "", of_format=True)
+        yield Finding(
+            "The folder is in another engine's spelling.", refused(*engines), "", is_format_limit=True
+        )
         return
     if not is_for_sglang(given):
         yield _needs_export("The folder is in vLLM's spelling, which SGLang does not read.", SGLANG)
@@ -118,7 +120,7 @@ def _other_engines(given: Json, head: HeadConfig) -> Iterator[Finding]:
             )
             effects |= unconfirmed(TENSORRT)
         fix = "" if is_for_sglang(given) else "Export it for SGLang."
-        yield Finding(problem, effects, fix, of_format=is_for_sglang(given))
+        yield Finding(problem, effects, fix, is_format_limit=is_for_sglang(given))
     elif is_for_sglang(given):
         for engine in (VLLM, TENSORRT):
             yield _needs_export(f"The folder is in SGLang's spelling, which {engine} does not read.", engine)
@@ -143,7 +145,7 @@ def _for_vllm(given: Json, head: HeadConfig) -> Iterator[Finding]:
     if given.get("dspark_bonus_anchor"):
         yield Finding("dspark_bonus_anchor is set, where vLLM wants sample_from_anchor.", refused(VLLM))
     if head.block and not head.block.anchor_drafts:
-        yield Finding("Its anchor's row drafts nothing.", misread(TENSORRT), "", of_format=True)
+        yield Finding("Its anchor's row drafts nothing.", misread(TENSORRT), "", is_format_limit=True)
     markov = head.block and head.block.markov
     if (
         markov
@@ -214,10 +216,10 @@ def weight_findings(
         (mismatch.missing, misread(*readers)),
         (mismatch.misshapen, refused(*readers)),
         (unknown, misread(SGLANG) if for_sglang else refused(VLLM) | misread(TENSORRT)),
-        (broken_tensors(weights), misread(*readers)),
+        (non_finite_tensors(weights), misread(*readers)),
     ):
         if phrases:
-            yield Finding(listed(phrases), effects, FROM_SOURCE)
+            yield Finding(join_phrases(phrases), effects, FROM_SOURCE)
     if weights.embedding is None and not for_sglang:
         yield _needs_export(f"{EMBEDDING} is absent, and TensorRT-LLM does not take the target's.", TENSORRT)
     if shared and weights.has_other_embedding(shared.embedding):

@@ -23,7 +23,7 @@ from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe.draft import KindName
 from eagle3_mla.recipe.target import AuxState
 from eagle3_mla.revision import split_revision
-from eagle3_mla.serving_eval.engines.drafting_flags import Drafting, writing
+from eagle3_mla.serving_eval.engines.drafting_flags import DraftingOptions, write_json_command
 from eagle3_mla.serving_eval.engines.findings import ENGINES, SGLANG, TENSORRT, VLLM, Effect, verdict
 from eagle3_mla.serving_eval.engines.rules import RULES
 from eagle3_mla.serving_eval.engines.target_rules import target_findings
@@ -45,11 +45,11 @@ class ServeOptions:
     sparse_target: bool = False
     kind: KindName = "eagle3"
     overrides: str = ""  # JSON for the target's config: the IndexCache that the head was trained with
-    drafting: Drafting = Drafting()  # noqa: RUF009 (frozen)
+    drafting: DraftingOptions = DraftingOptions()  # noqa: RUF009 (frozen)
     block_drafts: int | None = None  # of a block head
     aux_state: AuxState | None = None
     vllm_flags: tuple[str, ...] = ()  # that this target needs beside this kind of head
-    not_in: tuple[str, ...] = ()  # the engines that refuse this kind of head beside this target
+    excluded_engines: tuple[str, ...] = ()  # the engines that refuse this kind of head beside this target
     mask_token: int | None = None  # of a block head
     markov_rank: int | None = None
     largest_batch: int = 1  # that the server must be able to run
@@ -69,7 +69,9 @@ class ServeOptions:
             block_drafts=method.depth,
             aux_state=config.aux_state and (head.aux_state or "mixture"),
             vllm_flags=tuple(vllm_generic_class(config) * kind_of(head).reads_aux_states),
-            not_in=tuple(e for e in ENGINES if verdict(target_findings(head, config), e) == Effect.REFUSES),
+            excluded_engines=tuple(
+                e for e in ENGINES if verdict(target_findings(head, config), e) == Effect.REFUSES
+            ),
             mask_token=method.mask_token,
             markov_rank=method.markov_rank,
         )
@@ -117,7 +119,7 @@ def serve_commands(
     )
     if rules.tensorrt_type:
         commands[TENSORRT] = _tensorrt_command(target, head, depth, launch)
-    return {engine: command for engine, command in commands.items() if engine not in launch.not_in}
+    return {engine: command for engine, command in commands.items() if engine not in launch.excluded_engines}
 
 
 def _vllm_command(target: str, head: str | None, depth: int, launch: ServeOptions) -> str:
@@ -146,7 +148,7 @@ def _sglang_command(
     rules = RULES[launch.kind]
     renaming = ""
     if head and rules.sglang_reads_the_path:
-        renaming, head = _under_sglangs_name(head)
+        renaming, head = _sglang_alias(head)
     command = ["python", "-m", "sglang.launch_server", "--model-path", target]
     command += ["--max-running-requests", str(max(launch.largest_batch, SGLANG_REQUESTS))]
     if topk > 1:  # its default on Blackwell refuses a tree, and so does FlashInfer with MLA
@@ -173,7 +175,7 @@ def _sglang_command(
     return renaming + write_steps + shlex.join(command)
 
 
-def _under_sglangs_name(head: str) -> tuple[str, str]:
+def _sglang_alias(head: str) -> tuple[str, str]:
     """SGLang knows Mistral's EAGLE head by the word in its path. Returns a first command and the path."""
     if "eagle" in head.lower():
         return "", head
@@ -193,7 +195,7 @@ def _tensorrt_command(target: str, head: str, depth: int, launch: ServeOptions) 
     command = ["trtllm-serve", target, "--extra_llm_api_options", _TENSORRT_OPTIONS]
     command += ["--hf_revision", revision] if revision else []
     command += ["--trust_remote_code"] if launch.remote_code else []
-    options = writing(_TENSORRT_OPTIONS, _tensorrt_options(head, depth, launch))
+    options = write_json_command(_TENSORRT_OPTIONS, _tensorrt_options(head, depth, launch))
     return options + with_aux_state(TENSORRT_MIXTURE, launch.aux_state, command)
 
 

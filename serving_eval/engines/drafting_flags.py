@@ -11,7 +11,7 @@ ADAPTIVE_NEEDS = "on Blackwell only"
 
 
 @dataclass(frozen=True)
-class Drafting:
+class DraftingOptions:
     """`depths` holds (batch size, a chain's depth), in ascending order. Depth 0 turns the head off.
 
     A depth holds from above the batch size before it up to its own, and the last one for all above.
@@ -45,7 +45,7 @@ class Drafting:
             return "", flags
         steps = {first: {"candidate_steps": [depth]} for first, _, depth in self.ranges}
         flags += ["--speculative-adaptive", "--speculative-adaptive-config", _SGLANG_STEPS]
-        return writing(_SGLANG_STEPS, steps), flags
+        return write_json_command(_SGLANG_STEPS, steps), flags
 
     def for_tensorrt(self) -> dict[str, Any]:
         """Keys of speculative_config. It gets one depth: its releases disagree on how a schedule is read."""
@@ -54,7 +54,7 @@ class Drafting:
         return keys | ({"use_rejection_sampling": True} if self.sampled else {})
 
 
-def writing(file: str, content: object) -> str:
+def write_json_command(file: str, content: object) -> str:
     """The start of a shell command, which writes `content` as JSON. That is YAML too."""
     write = shlex.join(["printf", r"%s\n", json.dumps(content, ensure_ascii=False)])
     return f"{write} > {file} && "

@@ -67,10 +67,10 @@ def _support(head: HeadConfig, target: TargetConfig) -> Iterator[Finding]:
         yield Finding("q_lora_rank is null, and no engine loads such a head.", refused(), RETRAIN)
     if target.model_type == mistral.TYPE:
         problem = "Mistral Large 3 is served with EAGLE heads, and no EAGLE-3 head has been tried beside it."
-        yield Finding(problem, unconfirmed(), "draft.kind=eagle trains the usual kind.", of_target=True)
+        yield Finding(problem, unconfirmed(), "draft.kind=eagle trains the usual kind.", is_target_limit=True)
     if target.model_type in NO_AUX_STATES_IN_VLLM:
         problem = f"vLLM takes no EAGLE-3 head for a {target.model_type} target."
-        yield Finding(problem, refused(VLLM), "Serve it with SGLang.", of_target=True)
+        yield Finding(problem, refused(VLLM), "Serve it with SGLang.", is_target_limit=True)
 
 
 def _layer_ids(given: Json, head: HeadConfig, target: TargetConfig) -> Iterator[Finding]:
@@ -89,7 +89,7 @@ def _layer_ids(given: Json, head: HeadConfig, target: TargetConfig) -> Iterator[
     if meant[0] < 2:
         effects = misread(SGLANG) if meant[0] == 1 else refused()
         problem = f"The first aux layer is {meant[0]}; the engines agree only from 2 on."
-        yield Finding(problem, effects, RETRAIN, of_target=target.layers < 4)
+        yield Finding(problem, effects, RETRAIN, is_target_limit=target.layers < 4)
     if len(meant) == 1:
         yield Finding("With a single aux layer, fc is skipped.", misread(SGLANG, TENSORRT), RETRAIN)
 

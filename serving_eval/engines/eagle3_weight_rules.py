@@ -23,7 +23,7 @@ from eagle3_mla.serving_eval.engines.findings import (
 )
 
 FROM_SOURCE = "Export it from its training checkpoint, or correct config.json if that is what is wrong."
-_MOST_LISTED = 6
+_MAX_LISTED = 6
 
 
 def weight_findings(
@@ -74,13 +74,13 @@ def _tensors(
         (mismatch.misshapen, refused()),
         (biases, misread()),  # vLLM passes over these, and no other unknown tensor
         ([phrase for phrase in mismatch.unknown if phrase not in biases], misread() | refused(VLLM)),
-        (broken_tensors(weights), misread()),
+        (non_finite_tensors(weights), misread()),
     ):
         if phrases:
-            yield Finding(listed(phrases), effects, FROM_SOURCE)
+            yield Finding(join_phrases(phrases), effects, FROM_SOURCE)
 
 
-def broken_tensors(weights: HeadWeights) -> list[str]:
+def non_finite_tensors(weights: HeadWeights) -> list[str]:
     broken = [name for name, weight in weights.parameters.items() if not weight.isfinite().all()]
     return [f"{name} holds NaN or infinite values" for name in broken]
 
@@ -97,6 +97,6 @@ def _vocabulary(head: HeadConfig, weights: HeadWeights) -> Iterator[Finding]:
         yield Finding("The head has a d2t, for which there is no place with a full vocabulary.", effects)
 
 
-def listed(phrases: Sequence[str]) -> str:
-    more = f"; and {len(phrases) - _MOST_LISTED} more" if len(phrases) > _MOST_LISTED else ""
-    return f"{'; '.join(phrases[:_MOST_LISTED])}{more}."
+def join_phrases(phrases: Sequence[str]) -> str:
+    more = f"; and {len(phrases) - _MAX_LISTED} more" if len(phrases) > _MAX_LISTED else ""
+    return f"{'; '.join(phrases[:_MAX_LISTED])}{more}."

@@ -18,7 +18,7 @@ from eagle3_mla.serving_eval.engines.findings import (
 )
 from eagle3_mla.serving_eval.engines.shape_rules import RETRAIN, shape_findings
 
-_LISTED_FAULTS = 8
+_MAX_LISTED_FAULTS = 8
 _SGLANG_LENGTH = 128_000  # what SGLang assumes if params.json has no max_seq_len
 _FETCH = "Fetch the head again, or export it from its training checkpoint."
 
@@ -28,7 +28,7 @@ def eagle_findings(head: HeadConfig, target: TargetConfig) -> Iterator[Finding]:
     yield Finding("vLLM 0.32 fails to load any head of this kind.", fix="Use vLLM 0.35 or later.")
     if target.model_type != mistral.TYPE:
         problem = "The engines' class for this head is meant for Mistral Large 3."
-        yield Finding(problem, unconfirmed(), "draft.kind=eagle3 suits this target.", of_target=True)
+        yield Finding(problem, unconfirmed(), "draft.kind=eagle3 suits this target.", is_target_limit=True)
     if head.experts and not head.experts.shared:
         yield Finding("Without a shared expert, the engines take the head for a Mixtral.", refused(), RETRAIN)
 
@@ -38,7 +38,7 @@ def mtp_findings(head: HeadConfig, target: TargetConfig) -> Iterator[Finding]:
     if target.model_type == "glm4_moe_lite":
         problem = "For this target, vLLM feeds later draft steps the state before the final norm, not after."
         fix = "Its first draft is the trained one. SGLang drafts as it was trained throughout."
-        yield Finding(problem, misread(VLLM), fix, of_target=True)
+        yield Finding(problem, misread(VLLM), fix, is_target_limit=True)
 
 
 def _either_kind(head: HeadConfig, target: TargetConfig) -> Iterator[Finding]:
@@ -48,9 +48,9 @@ def _either_kind(head: HeadConfig, target: TargetConfig) -> Iterator[Finding]:
 
 def _tensors(head: EagleOrMtpFiles) -> Iterator[Finding]:
     faults = head.faults()
-    yield from (Finding(f"{fault}.", misread(), _FETCH) for fault in faults[:_LISTED_FAULTS])
-    if len(faults) > _LISTED_FAULTS:
-        yield Finding(f"{len(faults) - _LISTED_FAULTS} more tensors are wrong.", misread(), _FETCH)
+    yield from (Finding(f"{fault}.", misread(), _FETCH) for fault in faults[:_MAX_LISTED_FAULTS])
+    if len(faults) > _MAX_LISTED_FAULTS:
+        yield Finding(f"{len(faults) - _MAX_LISTED_FAULTS} more tensors are wrong.", misread(), _FETCH)
 
 
 def stored_eagle_findings(head: EagleOrMtpFiles, target: ModelWeights) -> Iterator[Finding]:

@@ -41,23 +41,23 @@ class Finding:
     effects: Mapping[str, Effect] = field(default_factory=dict)  # an engine that is left out is not affected
     fix: str = EXPORT
     export_options: tuple[str, ...] = ()  # what an export needs to put it right
-    of_target: bool = False  # a limit of the target: no head for it would do better
-    of_format: bool = False  # written for other engines: a fault only if all that are asked about fail
+    is_target_limit: bool = False  # a limit of the target: no head for it would do better
+    is_format_limit: bool = False  # written for other engines: a fault only if all that are asked about fail
 
     def effect(self, engines: Iterable[str] = ENGINES) -> Effect:
         return max(self.effects.get(engine, Effect.SERVES) for engine in engines)
 
     def is_fault(self, engines: Iterable[str] = ENGINES) -> bool:
-        if self.of_format:
+        if self.is_format_limit:
             return all(self.effect([engine]) >= Effect.MISREADS for engine in engines)
-        return not self.of_target and self.effect(engines) >= Effect.MISREADS
+        return not self.is_target_limit and self.effect(engines) >= Effect.MISREADS
 
 
 def verdict(findings: Iterable[Finding], engine: str) -> Effect:
     return max((finding.effect([engine]) for finding in findings), default=Effect.SERVES)
 
 
-def effects_in_words(effects: Mapping[str, Effect]) -> str:
+def describe_effects(effects: Mapping[str, Effect]) -> str:
     """As in: Refused by vLLM. Misread by SGLang and TensorRT-LLM."""
     openings = {
         Effect.REFUSES: "Refused by",

@@ -56,8 +56,8 @@ class KindRules:
         return self.tested.get(engine, "known from its source alone")
 
 
-_WHOLE = "it has served this kind of head on a CPU, never on a GPU"
-_IN_PARTS = "its loader and model have run this kind of head on a CPU, never its server"
+_SERVED_ON_CPU = "it has served this kind of head on a CPU, never on a GPU"
+_LOADED_ON_CPU = "its loader and model have run this kind of head on a CPU, never its server"
 
 
 def _damage(error: DamagedWeights) -> Finding:
@@ -153,7 +153,7 @@ RULES: Mapping[KindName, KindRules] = {
         vllm_method="eagle3",
         sglang_algorithm="EAGLE3",
         tensorrt_type="Eagle3",
-        tested={VLLM: _WHOLE, SGLANG: _IN_PARTS},
+        tested={VLLM: _SERVED_ON_CPU, SGLANG: _LOADED_ON_CPU},
     ),
     "eagle": KindRules(
         lambda head, target, _: eagle_and_mtp_rules.eagle_findings(head, target),
@@ -168,7 +168,7 @@ RULES: Mapping[KindName, KindRules] = {
         _inspect_mtp,
         vllm_method="mtp",
         sglang_algorithm="EAGLE",
-        tested={VLLM: _WHOLE},
+        tested={VLLM: _SERVED_ON_CPU},
     ),
     "dspark": KindRules(
         _expected_of_block,
@@ -177,14 +177,14 @@ RULES: Mapping[KindName, KindRules] = {
         sglang_algorithm="DSPARK",
         sglang_length_flag="--speculative-dspark-block-size",
         tensorrt_type="DSpark",
-        tested={VLLM: _IN_PARTS, SGLANG: _IN_PARTS},
+        tested={VLLM: _LOADED_ON_CPU, SGLANG: _LOADED_ON_CPU},
     ),
     "dflash2": KindRules(
         _expected_of_block,
         _inspect_block,
         vllm_method=None,
         sglang_algorithm="DFLASH",
-        tested={SGLANG: _IN_PARTS},
+        tested={SGLANG: _LOADED_ON_CPU},
     ),
 }
 

@@ -37,7 +37,7 @@ def shape_findings(
         yield from _kernels(head.attention, target.attention)
     else:
         problem = "The target has no MLA, and stock vLLM serves an MLA head only beside an MLA target."
-        yield Finding(problem, refused(VLLM) | unconfirmed(SGLANG, TENSORRT), _USE_HERE, of_target=True)
+        yield Finding(problem, refused(VLLM) | unconfirmed(SGLANG, TENSORRT), _USE_HERE, is_target_limit=True)
 
 
 def _kernels(head: MLAShape, target: MLAShape) -> Iterator[Finding]:
@@ -45,7 +45,9 @@ def _kernels(head: MLAShape, target: MLAShape) -> Iterator[Finding]:
         effects = refused(VLLM) | unconfirmed(SGLANG, TENSORRT)
         if takes_target:
             return Finding(problem, effects, f"{RETRAIN} The target's own sizes are taken.")
-        return Finding(f"{problem} The target's own are refused too.", effects, _USE_HERE, of_target=True)
+        return Finding(
+            f"{problem} The target's own are refused too.", effects, _USE_HERE, is_target_limit=True
+        )
 
     if not decode_kernels_take(head):
         cache, wanted = f"{head.kv_lora_rank}/{head.rope_width}", "/".join(map(str, KERNEL_CACHE))

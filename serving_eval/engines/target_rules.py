@@ -25,7 +25,7 @@ def target_findings(head: HeadConfig, target: TargetConfig) -> Iterator[Finding]
     reads_aux_states = kind_of(head).reads_aux_states
     if target.model_type in _NOT_IN_TENSORRT:
         problem = f"TensorRT-LLM has no class for a {target.model_type} target."
-        yield Finding(problem, refused(TENSORRT), "Use another engine.", of_target=True)
+        yield Finding(problem, refused(TENSORRT), "Use another engine.", is_target_limit=True)
     if reads_aux_states and (generic_class := vllm_generic_class(target)):
         yield Finding(
             "With a tensor-parallel size above 1, vLLM's own class for this target takes aux states before "
@@ -33,12 +33,12 @@ def target_findings(head: HeadConfig, target: TargetConfig) -> Iterator[Finding]
             misread(VLLM),
             "Serve it with SGLang, which takes them after the sum. By its source, vLLM does too with "
             f"{shlex.join(generic_class)}, at the cost of its fused kernels.",
-            of_target=True,
+            is_target_limit=True,
         )
     if family_of(target).needs_block_head and not head.block:
         effects = refused(SGLANG, TENSORRT) | ({} if reads_aux_states else unconfirmed(VLLM))
         problem = "Beside Kimi-K3, SGLang and TensorRT-LLM take block heads only."
-        yield Finding(problem, effects, "draft.kind=dspark serves all three.", of_target=True)
+        yield Finding(problem, effects, "draft.kind=dspark serves all three.", is_target_limit=True)
     if target.aux_state and reads_aux_states:
         yield from _aux_state(head)
 
@@ -47,7 +47,7 @@ def _aux_state(head: HeadConfig) -> Iterator[Finding]:
     if head.aux_state == "block_sum":
         problem = "It was trained on Kimi-K3's block sums, and SGLang always gives the mixture."
         yield Finding(
-            problem, misread(SGLANG), "For SGLang, train with target.aux_state=mixture.", of_format=True
+            problem, misread(SGLANG), "For SGLang, train with target.aux_state=mixture.", is_format_limit=True
         )
     elif head.aux_state == "mixture":
         problem = f"It was trained on Kimi-K3's mixtures, which vLLM gives only with {VLLM_MIXTURE}=1."

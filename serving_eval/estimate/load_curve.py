@@ -37,7 +37,7 @@ def describe_errors() -> str:
     )
 
 
-def fitted(deployment: Deployment, target: TargetConfig) -> Deployment:
+def resolve_deployment(deployment: Deployment, target: TargetConfig) -> Deployment:
     """With its number of GPUs filled in. Refuses a target that it cannot hold, or whose sizes are unknown."""
     if target.unsupported:
         raise UserError(f"There is no estimate of the speedup for this target: {target.unsupported}.")
@@ -65,7 +65,7 @@ def _weight_bytes(deployment: Deployment, target: TargetConfig) -> float:
 
 class EstimatedServer:
     def __init__(self, deployment: Deployment, target: TargetConfig, stored_context: float) -> None:
-        self.deployment, self.target = fitted(deployment, target), Stack.of_target(target)
+        self.deployment, self.target = resolve_deployment(deployment, target), Stack.of_target(target)
         self.free_bytes = USABLE * deployment.gpu.memory - _weight_bytes(self.deployment, target)
         context, gpus = deployment.context or stored_context, self.deployment.count or 1
         self.cost = RoundCost(Rates.of(deployment.gpu), gpus, deployment.parallelism, context)

@@ -46,7 +46,7 @@ class Execution:
     compile: bool = False
 
 
-def require_room(weights: ModelWeights, execution: Execution) -> None:
+def require_decodable(weights: ModelWeights, execution: Execution) -> None:
     if obstacle := decoding_obstacle_here(weights.config, execution.dtype, execution.devices):
         raise UserError(
             f"The target {weights.files.name} cannot decode here: {obstacle}. Measure it with --features "
@@ -64,7 +64,7 @@ def evaluate(
     """With no `shape`, each head gets the one that is fastest here."""
     for head in heads:
         read_head_config(head, weights)
-    require_room(weights, execution)
+    require_decodable(weights, execution)
     if isinstance(questions, WorkloadSettings):
         questions = Workload.load(weights.files.source, weights.config.max_positions, questions)
     if shape and questions.settings.timed == 0 and len(questions.batch_sizes) > 1:
@@ -99,7 +99,7 @@ def evaluate(
 
 
 @dataclass(frozen=True)
-class _Timed:
+class _BatchTiming:
     """What is kept of one batch size's timing, so that its decoders' memory is free for the next."""
 
     points: list[LoadPoint]  # one for each head, as below
@@ -109,7 +109,7 @@ class _Timed:
     modes: set[str]
 
 
-def _time(runtime: Runtime, drafts: Sequence[HeadUnderTest], size: int, bar: Bar) -> _Timed:
+def _time(runtime: Runtime, drafts: Sequence[HeadUnderTest], size: int, bar: Bar) -> _BatchTiming:
     plain, *sides = runtime.time(drafts, runtime.workload.timed_requests(size), bar)
 
     def round_time(side: Timing) -> RoundTime | None:
@@ -117,7 +117,7 @@ def _time(runtime: Runtime, drafts: Sequence[HeadUnderTest], size: int, bar: Bar
             return None
         return time_round(side.rounds.decoder, mean_context(side.replies), side.rounds.recorder is None)
 
-    return _Timed(
+    return _BatchTiming(
         [
             LoadPoint(size, draft.shape, plain.speed, side.speed)
             for draft, side in zip(drafts, sides, strict=True)

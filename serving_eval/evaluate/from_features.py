@@ -30,7 +30,7 @@ from eagle3_mla.model.ttt.teacher import Teacher
 from eagle3_mla.recipe.run_record import find_origin
 from eagle3_mla.recipe.schema import RunFolder
 from eagle3_mla.serving_eval.estimate.deployment import Deployment
-from eagle3_mla.serving_eval.estimate.load_curve import EstimatedServer, fitted
+from eagle3_mla.serving_eval.estimate.load_curve import EstimatedServer, resolve_deployment
 from eagle3_mla.serving_eval.evaluate.conversations import conversations, prompts_in
 from eagle3_mla.serving_eval.evaluate.recommendation import recommend
 from eagle3_mla.serving_eval.evaluate.tuning import chains_for
@@ -47,7 +47,7 @@ _LOAD_CURVE = (1, 4, 16, 64)
 
 
 @dataclass(frozen=True)
-class Estimation:
+class EstimateSettings:
     """What a speedup is to be estimated for."""
 
     deployment: Deployment = Deployment()  # noqa: RUF009 (frozen)
@@ -55,14 +55,14 @@ class Estimation:
     tune: bool = False  # choose each batch size's depth
 
     @classmethod
-    def asked_for(
+    def from_options(
         cls,
         hardware: str | None,
         parallelism: Parallelism | None,
         context: int | None,
         batch_sizes: tuple[int, ...] | None,
         tune: bool,
-    ) -> "Estimation | None":
+    ) -> "EstimateSettings | None":
         """From the options of `eval-accept`, of which any one asks for an estimate."""
         if hardware is None and not (parallelism or context or batch_sizes or tune):
             return None
@@ -98,11 +98,11 @@ def evaluate_features(
     device: torch.device,
     dtype: torch.dtype,
     sampling: Sampling = GREEDY,
-    estimation: Estimation | None = None,
+    estimation: EstimateSettings | None = None,
 ) -> Report:
     """A chain of `depth` on the held-out samples that no head trained on."""
     if estimation:
-        fitted(estimation.deployment, weights.config)  # refused before the long work
+        resolve_deployment(estimation.deployment, weights.config)  # refused before the long work
     text = stored_text(weights, heads, folders)
     count, seen = len(text.indices), set().union(*text.seen.values())
     if len(seen) == count:
@@ -162,7 +162,7 @@ def evaluate_text(
     device: torch.device,
     dtype: torch.dtype,
     sampling: Sampling = GREEDY,
-    estimation: Estimation | None = None,
+    estimation: EstimateSettings | None = None,
 ) -> Report:
     configs = {name: read_head_config(name, weights) for name in text.features}
     tuned = bool(estimation and estimation.tune)
@@ -201,7 +201,7 @@ def evaluate_text(
     if estimation and labels:
         context = sum(int(one.positions.sum()) for one in samples) / labels
         server = EstimatedServer(estimation.deployment, weights.config, context)
-        heads = [_estimated(by_shape, server, estimation, weights, sampling) for by_shape in results]
+        heads = [_with_load_curve(by_shape, server, estimation, weights, sampling) for by_shape in results]
         notes += server.notes(estimation.batch_sizes)
     hardware = describe_device(device), dtype_name(dtype)
     conditions = Conditions(
@@ -241,10 +241,10 @@ def _result(
     return HeadResult(name, shape, parts, outside_vocabulary=outside)
 
 
-def _estimated(
+def _with_load_curve(
     by_shape: Sequence[HeadResult],
     server: EstimatedServer,
-    estimation: Estimation,
+    estimation: EstimateSettings,
     weights: ModelWeights,
     sampling: Sampling,
 ) -> HeadResult:

@@ -37,7 +37,7 @@ def evaluate_server(target: str, url: str, baseline_url: str | None, settings: W
         workload = Workload.load(target, server.context_limit or _NO_LIMIT, settings)
         servers = [baseline, server] if baseline else [server]
         for each in servers if settings.timed != 0 else ():
-            each.require_room_for(workload.batch_sizes[-1])
+            each.require_concurrency(workload.batch_sizes[-1])
         result = HeadResult(server.url, None)
         # Timing comes first, while neither server has these prompts in its prefix cache.
         for size in workload.batch_sizes if settings.timed != 0 else ():

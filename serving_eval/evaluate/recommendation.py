@@ -6,13 +6,13 @@ from dataclasses import replace
 from eagle3_mla.model.draft_methods import method_of
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.serving_eval.engines.commands import PARALLELISM, ServeOptions, serve_commands
-from eagle3_mla.serving_eval.engines.drafting_flags import ADAPTIVE_NEEDS, Drafting
+from eagle3_mla.serving_eval.engines.drafting_flags import ADAPTIVE_NEEDS, DraftingOptions
 from eagle3_mla.serving_eval.engines.findings import SGLANG, TENSORRT, VLLM, Effect, verdict
 from eagle3_mla.serving_eval.engines.rules import inspect_head
 from eagle3_mla.serving_eval.report.results import HeadResult, LoadPoint
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
-_Commands = Callable[[TreeShape, Drafting], dict[str, str]]  # by engine
+_Commands = Callable[[TreeShape, DraftingOptions], dict[str, str]]  # by engine
 _Offer = tuple[str, str, str]  # an engine, what it is to draft, and its command
 
 
@@ -30,7 +30,7 @@ def recommend(
         ServeOptions.of(target, found.config), largest_batch=largest, data_parallel=data_parallel
     )
 
-    def commands(shape: TreeShape, drafting: Drafting) -> dict[str, str]:
+    def commands(shape: TreeShape, drafting: DraftingOptions) -> dict[str, str]:
         options = replace(
             launch, drafting=replace(drafting, sampled=sample_drafts, adaptive=bool(shape.verified))
         )
@@ -42,7 +42,7 @@ def recommend(
     fixed = [point for point in curve if point.pays and point.shape and (one_depth or point.shape.topk > 1)]
     offers = list(_fixed_shapes(fixed, commands, launch.takes_trees))
     offers += [] if one_depth else _scheduled_chains(curve, commands)
-    for engine in commands(TreeShape.of(), Drafting()):
+    for engine in commands(TreeShape.of(), DraftingOptions()):
         effect, own = verdict(found.findings, engine), [offer for offer in offers if offer[0] == engine]
         if effect >= Effect.MISREADS:
             result.advice.append(f"{engine} gets no command: it {effect}. `eagle3-mla check` says why.")
@@ -77,7 +77,7 @@ def _sizes(sizes: Sequence[int]) -> str:
 
 def _fixed_shapes(points: Sequence[LoadPoint], commands: _Commands, takes_trees: bool) -> Iterator[_Offer]:
     """Yield the offers for a server that drafts one shape at every load, as it must with a tree."""
-    for engine in commands(TreeShape.of(), Drafting()):
+    for engine in commands(TreeShape.of(), DraftingOptions()):
         sizes: dict[TreeShape, list[int]] = {}
         for point in points:
             for shape in _shapes_in(engine, point, takes_trees):
@@ -87,7 +87,7 @@ def _fixed_shapes(points: Sequence[LoadPoint], commands: _Commands, takes_trees:
             yield (
                 engine,
                 f"{drafts}, for a server that stays at {_sizes(own)}",
-                commands(shape, Drafting())[engine],
+                commands(shape, DraftingOptions())[engine],
             )
 
 
@@ -107,7 +107,9 @@ def _scheduled_chains(curve: Sequence[LoadPoint], commands: _Commands) -> Iterat
     depths = [_best_chain(point) for point in curve]
     if not (used := [depth for depth in depths if depth]):
         return
-    drafting = Drafting(tuple((point.batch_size, depth) for point, depth in zip(curve, depths, strict=True)))
+    drafting = DraftingOptions(
+        tuple((point.batch_size, depth) for point, depth in zip(curve, depths, strict=True))
+    )
     deepest = TreeShape.of(max(used))
     for engine, command in commands(deepest, drafting).items():
         if engine != TENSORRT:

@@ -32,21 +32,21 @@ class ReplyReplay:
         texts = [
             torch.tensor([*reply.request.prompt, *reply.tokens], device=target.device) for reply in replies
         ]
-        self.head, self.sampling, aux, bars = head, sampling, [], []
+        self.head, self.sampling, aux, thresholds = head, sampling, [], []
         generator = torch.Generator().manual_seed(sampling.seed)
         for text, reply in zip(texts, replies, strict=True):
             scope = PackedScope.of([len(text)], target.rope)
             states = target(text[None], scope, aux_layers=head.config.aux_layers)
             aux.append(states.aux[0])
-            bars.append(torch.rand(len(text), generator=generator).to(target.device))
+            thresholds.append(torch.rand(len(text), generator=generator).to(target.device))
             first = len(reply.request.prompt) if sampling.sample_drafts else len(text)
             for begin in range(first, len(text), _LOGIT_ROWS):
                 part = slice(begin, begin + _LOGIT_ROWS)
                 logits = target.lm_head(states.final[0, begin - 1 :][: len(text[part])])
-                bars[-1][part] *= sampling.probabilities(logits).gather(1, text[part, None])[:, 0]
+                thresholds[-1][part] *= sampling.probabilities(logits).gather(1, text[part, None])[:, 0]
         # A token that the target gave with chance p was a sampled draft with the chance min(1, q / p): that
         # is, if the head's q for it reaches its bar, which is p times a uniform number.
-        self.bars = pad_sequence(bars, batch_first=True)
+        self.thresholds = pad_sequence(thresholds, batch_first=True)
         self.tokens, self.aux = pad_sequence(texts, batch_first=True), pad_sequence(aux, batch_first=True)
         self.starts = torch.tensor([len(reply.request.prompt) for reply in replies], device=target.device)
         self.ends = torch.tensor([reply.length for reply in replies], device=target.device)
@@ -76,8 +76,8 @@ class ReplyReplay:
             # it is not, but `accept` ignores those nodes.
             _, count = accept(tree, self._token_at(length[:, None] + tree.depths + 1), shape.depth)
             if shape.verified:  # the replies compete as one batch
-                busy = length < self.ends
-                kept = most_confident(candidates.scores, busy, shape.drafts_verified(int(busy.sum())))
+                active = length < self.ends
+                kept = most_confident(candidates.scores, active, shape.drafts_verified(int(active.sum())))
                 count = count.minimum(kept.computed.sum(1))
             read(length, shape.depth + 1, count - 1)
             gains.append(count.minimum(self.ends - length))
@@ -89,7 +89,7 @@ class ReplyReplay:
         position = (length[:, None] + step + 1).clamp(max=self.tokens.shape[1] - 1)
         token = self._token_at(position)
         offered = (self.sampling.tempered(logits) * (self.head.vocabulary == token[..., None])).sum(-1)
-        return token.where(offered > self.bars.gather(1, position), (token == 0).long())
+        return token.where(offered > self.thresholds.gather(1, position), (token == 0).long())
 
     def _token_at(self, positions: Tensor) -> Tensor:
         return self.tokens.gather(1, positions.clamp(max=self.tokens.shape[1] - 1))

@@ -73,7 +73,7 @@ def _timer(decoder: PlainDecoder, context: int, eager: bool) -> Iterator[Callabl
 
     def timed() -> tuple[float, ...]:
         start = time.perf_counter()
-        play().tolist()
+        run_round().tolist()
         total = time.perf_counter() - start
         draft, verify = stopwatch.seconds("draft", marks), stopwatch.seconds("verify", marks)
         return draft, verify, max(total - draft - verify, 0.0)
@@ -85,6 +85,6 @@ def _timer(decoder: PlainDecoder, context: int, eager: bool) -> Iterator[Callabl
         decoder.last.copy_(torch.arange(rows) * 7919 % decoder.target.config.vocab_size)
         decoder.round(rows, needed)
         marks = len(stopwatch.marks)
-        play = CudaGraphRounds.best(decoder, eager)(rows, needed)
+        run_round = CudaGraphRounds.best(decoder, eager)(rows, needed)
         yield timed
     decoder.graph_safe, decoder.phase = was_graph_safe, nullcontext

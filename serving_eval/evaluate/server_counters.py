@@ -47,7 +47,7 @@ class Server:
             self.engine = "SGLang" if model.get("owned_by") == "sglang" else "vLLM"
             self.context_limit: int | None = model.get("max_model_len")
 
-    def require_room_for(self, requests: int) -> None:
+    def require_concurrency(self, requests: int) -> None:
         """Refuse an SGLang that would queue some of these requests. With a head it runs 48 by default."""
         if self.engine != "SGLang":
             return

@@ -33,9 +33,9 @@ _TREES += [(3, 4, 16), (4, 4, 16), (5, 4, 16), (4, 6, 24), (5, 6, 32), (6, 8, 48
 CHAINS = [TreeShape.of(depth) for depth in range(1, 8)]
 SHAPES = CHAINS + [TreeShape(*tree) for tree in _TREES]
 _VERIFIED = (0.5, 1, 1.5, 2, 3, 4)  # drafts for each request, of a head with confidence
-_MOST_TUNING_QUESTIONS = 16  # unless a batch takes more
-_MEASURED = 3  # shapes at each batch size, besides the best chain
-_WITHIN_REACH = 0.85  # of the best predicted speedup. A shape that is further behind is not measured
+_MAX_TUNING_QUESTIONS = 16  # unless a batch takes more
+_MEASURED_SHAPES = 3  # shapes at each batch size, besides the best chain
+_MIN_SHARE_OF_BEST = 0.85  # of the best predicted speedup. A shape that is further behind is not measured
 
 
 def chains_for(head: HeadConfig) -> list[TreeShape]:
@@ -60,7 +60,7 @@ def split_workload(workload: Workload) -> tuple[Workload, Workload]:
     total = len(workload.questions)
     if total < 2:
         raise UserError("--tune chooses on some questions and reports on others, so it needs at least two.")
-    count = min(-(-total // 3), max(_MOST_TUNING_QUESTIONS, *workload.batch_sizes))
+    count = min(-(-total // 3), max(_MAX_TUNING_QUESTIONS, *workload.batch_sizes))
     chosen = {index * total // count for index in range(count)}
     choose_on = [workload.questions[index] for index in sorted(chosen)]
     report_on = [question for index, question in enumerate(workload.questions) if index not in chosen]
@@ -75,7 +75,7 @@ def tune(runtime: Runtime, choose_on: Workload, drafts: Sequence[HeadUnderTest])
     )
     runtime = replace(runtime, workload=choose_on, compile=False)
     requests = list(choose_on.first_turns.values())
-    requests = requests[:: -(-len(requests) // _MOST_TUNING_QUESTIONS)]
+    requests = requests[:: -(-len(requests) // _MAX_TUNING_QUESTIONS)]
     rounds = runtime.rounds(None, requests, len(requests))
     replies = [reply for reply in generate_all(rounds.decoder, requests, rounds) if len(reply.tokens) > 1]
     if not replies:
@@ -119,7 +119,7 @@ def _predict(
             t for t in timed if t.shape.depth <= shape.depth and t.shape.mean_verified <= shape.mean_verified
         ]
         bounds = [length(shape) * trial.speedup / trial.acceptance_length for trial in smaller]
-        if bounds and min(bounds) < _WITHIN_REACH * max(1, *(trial.speedup for trial in timed)):
+        if bounds and min(bounds) < _MIN_SHARE_OF_BEST * max(1, *(trial.speedup for trial in timed)):
             continue
         try:
             plain, seconds = _round_seconds(runtime, replace(draft, shape=shape), size, context)
@@ -141,8 +141,8 @@ def _round_seconds(runtime: Runtime, draft: HeadUnderTest, size: int, context: i
 def _measure(runtime: Runtime, draft: HeadUnderTest, trials: Sequence[Trial], size: int) -> LoadPoint:
     """The measured trials come first, best first, and then the others by their prediction."""
     trials = sorted(trials, key=lambda trial: -trial.speedup)
-    reach = _WITHIN_REACH * max(trials[0].speedup, 1)
-    likely = [trials[0], *(trial for trial in trials[1:_MEASURED] if trial.speedup >= reach)]
+    reach = _MIN_SHARE_OF_BEST * max(trials[0].speedup, 1)
+    likely = [trials[0], *(trial for trial in trials[1:_MEASURED_SHAPES] if trial.speedup >= reach)]
     chain = [trial for trial in trials if trial.shape.is_plain_chain][:1]  # which every engine can draft
 
     def time(some: list[Trial]) -> tuple[list[Trial], list[Timing]]:

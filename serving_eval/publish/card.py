@@ -17,7 +17,7 @@ from eagle3_mla.recipe.draft import TARGETS_OWN
 from eagle3_mla.recipe.run_record import WITHHELD, publishable
 from eagle3_mla.serving_eval.engines.commands import PARALLELISM, ServeOptions, serve_commands
 from eagle3_mla.serving_eval.engines.drafting_flags import ADAPTIVE_NEEDS
-from eagle3_mla.serving_eval.engines.findings import SGLANG, VLLM, Effect, Finding, effects_in_words, verdict
+from eagle3_mla.serving_eval.engines.findings import SGLANG, VLLM, Effect, Finding, describe_effects, verdict
 from eagle3_mla.serving_eval.publish.card_results import CardResults
 from eagle3_mla.serving_eval.speculation.drafters import shape_for
 
@@ -48,11 +48,11 @@ class Card:
         """Say what the gate held against the head. The faults of one engine stand under Serving."""
         for finding in self.findings:
             if finding.is_fault() and not finding.effects:
-                yield f"> **Warning:** {_plain(finding.problem)}"
+                yield f"> **Warning:** {_escape(finding.problem)}"
         if self.start_verdict not in (None, "better"):
             yield (
                 "> **Warning:** This fine-tune has not been shown to beat the head that it started from. "
-                f"The verdict is `{_plain(str(self.start_verdict))}`."
+                f"The verdict is `{_escape(str(self.start_verdict))}`."
             )
 
     def _metadata(self) -> ModelCardData:
@@ -78,8 +78,8 @@ class Card:
         )
 
     def _opening(self) -> Iterator[str]:
-        yield f"# {_plain(self.repo.partition('/')[2])}"
-        named = f"[{_plain(self.target)}](https://huggingface.co/{self.target})" if self.target else None
+        yield f"# {_escape(self.repo.partition('/')[2])}"
+        named = f"[{_escape(self.target)}](https://huggingface.co/{self.target})" if self.target else None
         kind = kind_of(self.head)
         yield (
             f"{kind.article.title()} {kind.title} with MLA for {named or 'a target that is not on the Hub'}. "
@@ -109,7 +109,7 @@ class Card:
         where = {"decoder": "in its own decoder", "features": "on stored features", "server": "on a server"}
         yield (
             f"Measured by `eval-accept` {where.get(results.conditions.source, '')}: "
-            f"{_plain(str(results.conditions))}. Acceptance length counts the target's own token."
+            f"{_escape(str(results.conditions))}. Acceptance length counts the target's own token."
         )
         if results.conditions.source == "server":
             yield "A server does not say which head it runs, so nothing ties these figures to these weights."
@@ -121,8 +121,8 @@ class Card:
             yield f"Replace `{_UNNAMED_TARGET}` with the target's folder."
         for finding in self.findings:
             if finding.effect() > Effect.SERVES:
-                export = f" {finding.fix}" if finding.of_format and finding.export_options else ""
-                yield f"{_plain(finding.problem)} {effects_in_words(finding.effects)}{export}"
+                export = f" {finding.fix}" if finding.is_format_limit and finding.export_options else ""
+                yield f"{_escape(finding.problem)} {describe_effects(finding.effects)}{export}"
         shape = (self.results and self.results.shape) or shape_for([self.head])
         target = self.target or _UNNAMED_TARGET
         best_chain = self.results and self.results.best_chain
@@ -164,7 +164,7 @@ class Card:
         yield "## The head"
         yield _table("Setting", rows)
         if self.repairs:
-            yield f"Its config was changed on export, with {_plain(' '.join(self.repairs))}."
+            yield f"Its config was changed on export, with {_escape(' '.join(self.repairs))}."
 
     def _recipe(self) -> Iterator[str]:
         if self.recipe:
@@ -185,13 +185,13 @@ class Card:
             return "Trained with eagle3-mla, as a new head."
         start = "a head that is not on the Hub" if name else "the target's own MTP layer"
         if name and name != WITHHELD:
-            start = f"[{_plain(name)}](https://huggingface.co/{name})"
+            start = f"[{_escape(name)}](https://huggingface.co/{name})"
         if self.untrained:
             return f"These are the weights of {start}. Fine-tuning with eagle3-mla did not improve on them."
         return f"Fine-tuned with eagle3-mla, starting from {start}."
 
 
-def _plain(text: str) -> str:
+def _escape(text: str) -> str:
     """Text that Markdown and HTML leave as it is."""
     text = printable(" ".join(text.split())).replace("&", "&amp;").replace("<", "&lt;")
     return re.sub(r"([\\`*_\[\]|$~])", r"\\\1", text)
@@ -203,5 +203,5 @@ def _code(text: str, language: str) -> str:
 
 
 def _table(title: str, rows: Mapping[str, object]) -> str:
-    lines = [f"| {_plain(name)} | {_plain(str(value))} |" for name, value in rows.items() if value]
+    lines = [f"| {_escape(name)} | {_escape(str(value))} |" for name, value in rows.items() if value]
     return "\n".join([f"| {title} | Value |", "|---|---|", *lines])

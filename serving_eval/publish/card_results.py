@@ -16,7 +16,7 @@ from eagle3_mla.serving_eval.report.results import Conditions
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
 
-class OtherHeadsReport(UserError):
+class MismatchedReport(UserError):
     """The report is sound, but does not describe these weights."""
 
 
@@ -46,20 +46,20 @@ def read_results(path: Path, head: Path, weights: list[Path]) -> CardResults:
         served = report["conditions"]["source"] == "server"  # a server does not tell which head it has
         digest = digest_in_report(head, head_checksum(head), [each.get("digest") for each in report["heads"]])
         entries = [each for each in report["heads"] if each.get("digest") == digest]
-        entries += [each for each in report["heads"] if served or _names(each["draft"], head)]
+        entries += [each for each in report["heads"] if served or _refers_to(each["draft"], head)]
         if not entries:
-            raise OtherHeadsReport(f"{path} has no results for {head}.")
+            raise MismatchedReport(f"{path} has no results for {head}.")
         entry = entries[0]
         if entry.get("digest") not in (None, digest):
-            raise OtherHeadsReport(f"{path} was measured on other weights than those now in {head}.")
+            raise MismatchedReport(f"{path} was measured on other weights than those now in {head}.")
         if not entry.get("digest") and any(file.stat().st_mtime > path.stat().st_mtime for file in weights):
-            raise OtherHeadsReport(f"{path} is older than the weights in {head}.")
+            raise MismatchedReport(f"{path} is older than the weights in {head}.")
         if entry["acceptance_length"] is None:
-            raise OtherHeadsReport(f"{path} counts no round of {head}.")
+            raise MismatchedReport(f"{path} counts no round of {head}.")
         if report["conditions"]["source"] == "features" and list(entry["acceptance_by_category"]) == [
             "train"
         ]:
-            raise OtherHeadsReport(f"{path} was measured on training samples, since none were held out.")
+            raise MismatchedReport(f"{path} was measured on training samples, since none were held out.")
         return _results(report, entry)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise UserError(
@@ -67,7 +67,7 @@ def read_results(path: Path, head: Path, weights: list[Path]) -> CardResults:
         ) from error
 
 
-def _names(draft: str, head: Path) -> bool:
+def _refers_to(draft: str, head: Path) -> bool:
     """Whether `draft` names `head`. A relative path may be from another folder, so its end is compared."""
     named, parts = Path(draft).expanduser(), head.resolve().parts
     return named.resolve() == head.resolve() or (

@@ -89,7 +89,7 @@ def export_head(source: str, target: str, folder: Path, settings: ExportSettings
         correction = replace(correction, halves=None)  # the config says so already, and loading applied it
     head = correction.apply(head, weights.config)
     if settings.pruning:
-        head = _pruned(head, weights, settings.pruning)
+        head = _prune(head, weights, settings.pruning)
     for name, weight in head.state_dict().items():
         if not weight.to(settings.dtype).isfinite().all():
             raise UserError(
@@ -149,7 +149,7 @@ def _check_destination(source: str, folder: Path, overwrite: bool) -> None:
         raise UserError(f"{folder} holds an earlier export. Pass --overwrite, or choose another --out.")
 
 
-def _pruned(head: Head, weights: ModelWeights, pruning: Pruning) -> Head:
+def _prune(head: Head, weights: ModelWeights, pruning: Pruning) -> Head:
     if not kind_of(head.config).own_output_head:
         raise UserError(
             f"Engines give {kind_of(head.config).a_head} the target's output head, so it has none to prune."

@@ -17,14 +17,14 @@ from eagle3_mla.serving_eval.check.diagnosis import Diagnosis
 from eagle3_mla.serving_eval.engines.findings import Finding
 from eagle3_mla.serving_eval.publish import hub
 from eagle3_mla.serving_eval.publish.card import PLOT, Card
-from eagle3_mla.serving_eval.publish.card_results import CardResults, OtherHeadsReport, read_results
+from eagle3_mla.serving_eval.publish.card_results import CardResults, MismatchedReport, read_results
 from eagle3_mla.serving_eval.publish.export import ExportSettings, export_head
 from eagle3_mla.serving_eval.publish.gate import Decision, decide
 
 _CARD = "README.md"
 
 
-class Refused(UserError):
+class PushRefused(UserError):
     """The gate objects to the head, so pushing again would not help."""
 
 
@@ -59,7 +59,7 @@ def _push(upload: Upload, folder: Path) -> PushResult:
     hub.check_name(repo)
     decision = decide(folder, upload.origin.target, upload.head)
     if objections := decision.objections(settings):
-        raise Refused("\n".join([f"{upload.head} is not pushed.", *objections]))
+        raise PushRefused("\n".join([f"{upload.head} is not pushed.", *objections]))
     stored = TensorFiles.of(ModelFiles(folder))
     weights = stored.names if stored.names == [stored.single] else [*stored.names, stored.index]
     present = [] if settings.dry_run else hub.check_access(repo, settings.private, weights)
@@ -128,7 +128,7 @@ def _results(upload: Upload) -> CardResults | None:
     if upload.origin.run and (report := RunFolder(upload.origin.run).report_json).is_file():
         try:
             return read_results(report, upload.head, weights)
-        except OtherHeadsReport as error:
+        except MismatchedReport as error:
             reason = str(error)
     warn(f"The card has no results: {reason} Give `push --report` the file of `eval-accept --json`.")
     return None

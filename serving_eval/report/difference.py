@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from eagle3_mla.serving_eval.report.results import HeadResult, QuestionRounds, Report
 
 Verdict = Literal["better", "worse", "unclear"]
-FEWEST_CONVERSATIONS = 8  # with fewer, resampling gives intervals that are far too narrow
+MIN_CONVERSATIONS = 8  # with fewer, resampling gives intervals that are far too narrow
 Group = tuple[str, int]  # a sample's source and conversation
 _RESAMPLES = 2000
 _ONE_SIDE = 0.025
@@ -44,7 +44,7 @@ class Difference:
 
         before, after = map(float, rates(table))
         interval = None
-        if len(table) >= FEWEST_CONVERSATIONS:
+        if len(table) >= MIN_CONVERSATIONS:
             generator = np.random.default_rng(0)
             drawn = np.array([rates(generator.choice(table, len(table))) for _ in range(_RESAMPLES)])
             # Resampling understates the spread of few samples. These wider quantiles make up for that.
@@ -66,7 +66,7 @@ class Difference:
         low = self.interval[0]
         return low - max(self.difference - low, 0) * (stretch - 1)
 
-    def in_words(self, style: str = ".3f") -> str:
+    def describe(self, style: str = ".3f") -> str:
         interval = " ({:+{s}} to {:+{s}})".format(*self.interval, s=style) if self.interval else ""
         return f"{self.difference:+{style}}{interval}"
 

@@ -12,7 +12,7 @@ from eagle3_mla.serving_eval.report.results import Report
 from eagle3_mla.serving_eval.report.terminal import print_report
 
 
-def deliver(
+def output_report(
     report: Report, json_file: Path | None, html_file: Path | None, gate: Mapping[str, Any] | None = None
 ) -> None:
     """Print the report and write its files. `gate` is the decision on whether a run's head may ship."""

@@ -56,7 +56,7 @@ def interval_plot(title: str, groups: Sequence[str], heads: Mapping[str, Sequenc
             )
             axes.hlines(places, lows, highs, color=f"C{index}", alpha=0.5, linewidth=2)
             points += axes.plot(lengths, places, "o", color=f"C{index}")
-        axes.set_yticks(range(len(groups)), [_short(group) for group in groups])
+        axes.set_yticks(range(len(groups)), [_truncate_label(group) for group in groups])
         axes.set(ylim=(len(groups) - 0.5, -0.5), xlabel="Acceptance length, with its 95% interval")
         axes.set_xlim(left=1)
         axes.grid(axis="x", alpha=0.3)
@@ -73,7 +73,7 @@ def round_time_plot(heads: Sequence[HeadResult]) -> bytes:
             values = [1000 * getattr(time, part) for time in times.values()]
             axes.barh(range(len(times)), values, 0.5, left=left, color=colour, label=part)
             left += values
-        axes.set_yticks(range(len(times)), [_short(name) for name in times])
+        axes.set_yticks(range(len(times)), [_truncate_label(name) for name in times])
         axes.set(xlabel="Milliseconds", ylim=(len(times) - 0.25, -1))
         axes.legend(ncols=3, loc="upper left")
     return image.getvalue()
@@ -125,9 +125,11 @@ def _axes(image: io.BytesIO, image_format: str, title: str, height: float = 3.2)
 
 def _legend(axes: Axes, handles: Sequence[Any], names: Sequence[str]) -> None:
     if len(names) > 1:
-        axes.figure.legend(handles, [_short(name) for name in names], loc="outside lower center", ncols=2)
+        axes.figure.legend(
+            handles, [_truncate_label(name) for name in names], loc="outside lower center", ncols=2
+        )
 
 
-def _short(label: str) -> str:
+def _truncate_label(label: str) -> str:
     label = printable(label)
     return label if len(label) <= _LABEL_LENGTH else f"…{label[1 - _LABEL_LENGTH :]}"

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from eagle3_mla.serving_eval.report.difference import FEWEST_CONVERSATIONS, Difference, against_first
+from eagle3_mla.serving_eval.report.difference import MIN_CONVERSATIONS, Difference, against_first
 from eagle3_mla.serving_eval.report.results import HeadResult, LoadPoint, Report, Speed
 
 _SHOWN_TRIALS = 6
@@ -74,8 +74,8 @@ def paired(report: Report, head: HeadResult) -> Rows | None:
         return None
 
     def row(label: str, each: Difference, style: str = ".3f") -> list[str]:
-        too_few = f"needs {FEWEST_CONVERSATIONS} conversations"
-        return [label, each.in_words(style), each.verdict if each.interval else too_few]
+        too_few = f"needs {MIN_CONVERSATIONS} conversations"
+        return [label, each.describe(style), each.verdict if each.interval else too_few]
 
     categories = [row(name, each) for name, each in found.by_source.items()]
     positions = [row(f"Position {n}", each, ".1%") for n, each in enumerate(found.by_position, 1)]

@@ -49,8 +49,8 @@ class BlockDrafter:
         """Cache the target's `aux` from position `start` on. Next token number `last` is the new anchor."""
         head, count = self.head, next_tokens.shape[1]
         positions = start[:, None] + torch.arange(count, device=self.device)
-        sees = causal(len(start), count, self.device)
-        scope = CacheScope.of(head.rope(positions), start, sees, context, graph_safe)
+        mask = causal(len(start), count, self.device)
+        scope = CacheScope.of(head.rope(positions), start, mask, context, graph_safe)
         with phase("draft"):
             states = head.project(aux)
             for index, cache in enumerate(self.cache.rows(rows).layers()):
@@ -92,7 +92,7 @@ class BlockDrafter:
         positions = length[:, None] + torch.arange(stream.shape[1], device=self.device)
         rotation = head.rope(positions)
         views = {
-            attention_mask: _view(attention_mask, rotation, positions, context, graph_safe)
+            attention_mask: _layer_scope(attention_mask, rotation, positions, context, graph_safe)
             for attention_mask in set(attention_masks)
         }
         for index, cache in enumerate(self.cache.rows(slice(rows)).layers()):
@@ -105,13 +105,13 @@ class BlockDrafter:
         return head.read_out(stream, added)
 
 
-def _view(
+def _layer_scope(
     attention_mask: AttentionMask, rotation: Rotation, positions: Tensor, context: int, graph_safe: bool
 ) -> tuple[CacheScope, Tensor | None]:
     """A layer's scope, and the slots [rows, block, context] that its window reaches."""
-    sees = causal(len(positions), positions.shape[1], positions.device)
-    sees = sees if attention_mask.causal else torch.ones_like(sees)
-    scope = CacheScope.of(rotation, positions[:, 0].contiguous(), sees, context, graph_safe)
+    mask = causal(len(positions), positions.shape[1], positions.device)
+    mask = mask if attention_mask.causal else torch.ones_like(mask)
+    scope = CacheScope.of(rotation, positions[:, 0].contiguous(), mask, context, graph_safe)
     if attention_mask.window is None or context <= attention_mask.window:
         return scope, None
     slots = torch.arange(context, device=positions.device)

@@ -60,8 +60,8 @@ class Drafter:
         """
         head, count, final = self.head, next_tokens.shape[1], len(self.head.layers) - 1
         positions = start[:, None] + torch.arange(count, device=self.device)
-        sees = causal(len(start), count, self.device)
-        scope = CacheScope.of(head.rope(positions), start, sees, context, graph_safe)
+        mask = causal(len(start), count, self.device)
+        scope = CacheScope.of(head.rope(positions), start, mask, context, graph_safe)
         with phase("draft"):
             stream, x, cache = self._store(rows, next_tokens, head.project(aux), positions, scope)
             if last is not None:
@@ -85,7 +85,7 @@ class Drafter:
         head, k, rows, final = self.head, self.shape.topk, len(length), len(self.head.layers) - 1
         each = torch.arange(rows, device=self.device)[:, None]
         themselves = torch.eye(k, dtype=torch.bool, device=self.device).expand(rows, -1, -1)
-        state, sees = self.state[:rows, None], themselves[:, :1, :0]
+        state, mask = self.state[:rows, None], themselves[:, :1, :0]
 
         def children(step: int, output: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
             with phase("draft"):
@@ -99,9 +99,9 @@ class Drafter:
             best_scores, best = scores.topk(k)
             parent_list.append(first_id + best)
             first_id += tokens.shape[1]
-            state, sees = state[each, best // k], torch.cat([sees[each, best // k], themselves], -1)
+            state, mask = state[each, best // k], torch.cat([mask[each, best // k], themselves], -1)
             positions = (length[:, None] - 1 + step).expand(-1, k)
-            scope = CacheScope.of(head.rope(positions), length, sees, context, graph_safe)
+            scope = CacheScope.of(head.rope(positions), length, mask, context, graph_safe)
             with phase("draft"):
                 stream, x, cache = self._store(slice(rows), tokens[each, best], state, positions, scope)
                 output, state = self._attend(final, stream, x, cache, scope)

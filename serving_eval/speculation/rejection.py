@@ -32,8 +32,8 @@ class SampledChain:
         q = torch.zeros_like(p)  # after the last draft it stays 0, so the target draws from p itself
         q[:, :-1].index_copy_(2, self.vocabulary, torch.cat(self.drawn_from, 1))
         wanted, offered = (each[:, :-1].gather(2, drafts[..., None])[..., 0] for each in (p, q))
-        is_kept = self.for_test[:, :-1] * offered < wanted
+        is_accepted = self.for_test[:, :-1] * offered < wanted
         residual = (p - q).clamp(min=0)
         # If p and q differ only by rounding, a draft may be rejected though nothing is left over.
         others = draw(residual.where(residual.sum(-1, keepdim=True) > 0, p), self.for_target)
-        return torch.cat([drafts.where(is_kept, others[:, :-1]), others[:, -1:]], 1)
+        return torch.cat([drafts.where(is_accepted, others[:, :-1]), others[:, -1:]], 1)

@@ -51,14 +51,14 @@ def build_tree(root: Tensor, candidates: Candidates, shape: TreeShape) -> Tree:
     return Tree(tokens, parents, ancestors, ancestors.sum(-1) - 1)
 
 
-def most_confident(scores: Tensor, busy: Tensor, drafts: int) -> Ragged:
-    """Every chain's root, and the `drafts` best drafts of the `busy` rows' chains together.
+def most_confident(scores: Tensor, active: Tensor, drafts: int) -> Ragged:
+    """Every chain's root, and the `drafts` best drafts of the `active` rows' chains together.
 
     `scores` [rows, depth] never rise along a chain, so the stable sort keeps a beginning of each. Whether a
     draft is kept then does not depend on the tokens after it, which keeps sampling exact.
     """
     ranks = F.pad(
-        scores.nan_to_num(-torch.inf).cummin(1).values.where(busy[:, None], -torch.inf), (1, 0), value=1
+        scores.nan_to_num(-torch.inf).cummin(1).values.where(active[:, None], -torch.inf), (1, 0), value=1
     )
     places = ranks.flatten().sort(descending=True, stable=True).indices[: len(scores) + drafts]
     return Ragged.of(places, *ranks.shape)

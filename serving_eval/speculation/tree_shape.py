@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from eagle3_mla.errors import UserError
 
-_MOST_TOKENS = 1024  # the limit on the nodes verified, and on the nodes expanded while drafting
+_MAX_TOKENS = 1024  # the limit on the nodes verified, and on the nodes expanded while drafting
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class TreeShape:
     def __post_init__(self) -> None:
         if self.depth < 1 or self.topk < 1:
             raise UserError(f"--depth and --topk must be at least 1, not {self.depth} and {self.topk}.")
-        if self.lookahead > _MOST_TOKENS:
-            raise UserError(f"--tree-tokens, and --depth times --topk, may be at most {_MOST_TOKENS}.")
+        if self.lookahead > _MAX_TOKENS:
+            raise UserError(f"--tree-tokens, and --depth times --topk, may be at most {_MAX_TOKENS}.")
         fewest, most = self.depth + 1, 1 + self.topk + (self.depth - 1) * self.topk**2
         if not fewest <= self.tokens <= most:
             allowed = f"from {fewest} to {most}" if most > fewest else f"exactly {most}"

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from eagle3_mla.serving_eval.engines.commands import ServeOptions, serve_commands
-from eagle3_mla.serving_eval.engines.drafting_flags import Drafting
+from eagle3_mla.serving_eval.engines.drafting_flags import DraftingOptions
 from eagle3_mla.serving_eval.engines.findings import SGLANG, VLLM
 from tests.engines.processes import case_runner
 from tests.engines.trained import DEFAULT, train
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.engines
 def test_both_engines_draft_the_tuned_depth_at_each_batch_size(tmp_path_factory, tmp_path):
     case, drafting = (
         train(tmp_path_factory, DEFAULT),
-        Drafting(((1, 3), (4, 3), (16, 1), (64, 0)), sampled=True),
+        DraftingOptions(((1, 3), (4, 3), (16, 1), (64, 0)), sampled=True),
     )
     names = str(case.target), str(case.head)
     commands = serve_commands(*names, 3, launch=replace(ServeOptions.read(*names), drafting=drafting))

@@ -15,7 +15,7 @@ from eagle3_mla.model.heads.block_config import AttentionMask, Convolution, Mark
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.serving_eval.check.diagnosis import check_files
 from eagle3_mla.serving_eval.engines.commands import ServeOptions, serve_commands
-from eagle3_mla.serving_eval.engines.drafting_flags import Drafting
+from eagle3_mla.serving_eval.engines.drafting_flags import DraftingOptions
 from eagle3_mla.serving_eval.engines.findings import SGLANG, TENSORRT, VLLM, verdict
 from tests.fixtures.block_heads import (
     SGLANG_TRAPS,
@@ -184,7 +184,7 @@ def test_tensorrt_llm_gets_plain_rope_as_yarn_and_needs_the_embedding(tmp_path_f
 
 def test_the_commands_for_a_sparse_target_and_for_adaptive_verification():
     launch = ServeOptions(
-        (2, 4), False, True, "dspark", drafting=Drafting(sampled=True, adaptive=True), block_drafts=7
+        (2, 4), False, True, "dspark", drafting=DraftingOptions(sampled=True, adaptive=True), block_drafts=7
     )
     commands = serve_commands("target", "head", launch=launch)
     assert json.loads(commands[VLLM].split("'")[1]) == {

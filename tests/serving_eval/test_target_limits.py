@@ -32,7 +32,7 @@ def test_vllms_own_class_for_sparse_attention_is_named_and_avoided(tiny_target, 
     target, head = tiny_target(family), tmp_path / "head"
     saved_head(target, head)
     (limit,) = findings_about("summed over the GPUs", head, target)
-    assert limit.of_target and limit.effects == {VLLM: Effect.MISREADS} and "SGLang" in limit.fix
+    assert limit.is_target_limit and limit.effects == {VLLM: Effect.MISREADS} and "SGLang" in limit.fix
     recipe = small_recipe(target, tmp_path, {"capture.backend": "vllm", "capture.url": "http://127.0.0.1:1"})
     capturing = server_advice(recipe, ModelWeights(str(target)), (2, 4)).splitlines()[-1]
     for command in (capturing, serve_commands(str(target), str(head))[VLLM]):

@@ -14,16 +14,16 @@ from eagle3_mla.model.target.model import Target
 from eagle3_mla.serving_eval.speculation.decoder import SpeculativeDecoder
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
-_KEPT = 4  # each has a cache of its own
-_SHORTEST = 1024
+MAX_DECODERS = 4  # each has a cache of its own
+MIN_CACHE_TOKENS = 1024
 
 
-class KeptDecoders:
+class DecoderCache:
     """A graph fixes the shape, the sampling and the cache's size. The latest few settings keep theirs."""
 
     def __init__(self, target: Target, head: Head, stop_tokens: tuple[int, ...]) -> None:
         self.target, self.head, self.stop_tokens = target, head, stop_tokens
-        self._kept: dict[tuple[TreeShape, Sampling], CudaGraphRounds] = {}  # the least recently used first
+        self._cached: dict[tuple[TreeShape, Sampling], CudaGraphRounds] = {}  # the least recently used first
         self._lock = threading.Lock()
 
     def answer(self, request: Request, shape: TreeShape, sampling: Sampling) -> Reply:
@@ -34,12 +34,17 @@ class KeptDecoders:
 
     def _rounds(self, length: int, shape: TreeShape, sampling: Sampling) -> CudaGraphRounds:
         key = shape, replace(sampling, seed=0)  # the seed acts before the first round
-        room = min(max(1 << (length - 1).bit_length(), _SHORTEST), self.target.config.max_positions)
-        rounds = self._kept.pop(key, None)
-        if rounds is None or rounds.decoder.settings.max_length < room:
-            rounds, self._kept = None, dict(list(self._kept.items())[1 - _KEPT :])  # free the memory first
-            settings = DecoderSettings(1, room, self.stop_tokens, sampling)
+        capacity = min(
+            max(1 << (length - 1).bit_length(), MIN_CACHE_TOKENS), self.target.config.max_positions
+        )
+        rounds = self._cached.pop(key, None)
+        if rounds is None or rounds.decoder.settings.max_length < capacity:
+            rounds, self._cached = (
+                None,
+                dict(list(self._cached.items())[1 - MAX_DECODERS :]),
+            )  # free the memory first
+            settings = DecoderSettings(1, capacity, self.stop_tokens, sampling)
             rounds = CudaGraphRounds.best(SpeculativeDecoder(self.target, self.head, shape, settings))
         rounds.decoder.settings = replace(rounds.decoder.settings, sampling=sampling)
-        self._kept[key] = rounds
+        self._cached[key] = rounds
         return rounds

@@ -5,7 +5,7 @@ from eagle3_mla.model.decoding.graphs import CudaGraphRounds
 from eagle3_mla.model.decoding.plain import Request
 from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.model.decoding.scheduler import generate_all
-from eagle3_mla.serving_eval.speculation import kept_decoders
+from eagle3_mla.serving_eval.speculation import decoder_cache
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 from tests.fixtures.trained_pair import trained_pair
 
@@ -25,7 +25,7 @@ def recordings(monkeypatch):
 
 def test_other_prompts_and_seeds_replay_the_same_graph_and_answer_as_a_new_decoder(tiny_target, recordings):
     pair = trained_pair(tiny_target("llama"))
-    decoders = kept_decoders.KeptDecoders(pair.target, pair.head, ())
+    decoders = decoder_cache.DecoderCache(pair.target, pair.head, ())
     for seed, request in enumerate(pair.requests()[::-2]):
         sampling = Sampling(0.5, seed=seed)
         (fresh,) = generate_all(pair.speculative(CHAIN, sampling=sampling), [request])
@@ -37,10 +37,10 @@ def test_other_prompts_and_seeds_replay_the_same_graph_and_answer_as_a_new_decod
 def test_only_the_latest_settings_are_kept_and_a_longer_request_gets_a_longer_cache(
     tiny_target, recordings, monkeypatch
 ):
-    monkeypatch.setattr(kept_decoders, "_KEPT", 2)
-    monkeypatch.setattr(kept_decoders, "_SHORTEST", 8)
+    monkeypatch.setattr(decoder_cache, "MAX_DECODERS", 2)
+    monkeypatch.setattr(decoder_cache, "MIN_CACHE_TOKENS", 8)
     pair = trained_pair(tiny_target("llama"))
-    decoders, counts = kept_decoders.KeptDecoders(pair.target, pair.head, ()), []
+    decoders, counts = decoder_cache.DecoderCache(pair.target, pair.head, ()), []
     for depth, length in ((1, 3), (2, 3), (1, 3), (3, 3), (1, 3), (2, 3), (2, 20), (2, 3), (1, 3)):
         decoders.answer(Request(range(length), 2), TreeShape.of(depth), Sampling())
         counts.append(len(recordings))
