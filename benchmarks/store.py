@@ -10,30 +10,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from xxhash import xxh3_64
 
 from eagle3_mla.data.capture.claims import Claims
 from eagle3_mla.data.stores.feature_identity import FeatureSettings
 from eagle3_mla.data.stores.features import FeatureStore, StoredFeatures
 from eagle3_mla.data.stores.shard_file import Shard, shard_name
-
-# Whatever hashes or scans data as it is written or read, once for each sample.
-_CHECKS = (
-    f"{__name__}.Digest.update",
-    "eagle3_mla.data.features.sample.Features.is_finite",
-    "eagle3_mla.data.stores.tokens._checksum",
-)
-
-
-class Digest:
-    """The shards' hash in a class that can be timed, apart from the reading and writing that feed it."""
-
-    def __init__(self, start: bytes) -> None:
-        self._digest = xxh3_64(start)
-        self.intdigest = self._digest.intdigest
-
-    def update(self, block: memoryview) -> None:
-        self._digest.update(block)
 
 
 def seconds(work: Callable[[], object]) -> float:
