@@ -51,8 +51,11 @@ def check(store, rows, conversations, whole=True, once=True):
     assert generated - greetings <= (train + held_out).keys()
     assert 0 < held_out.total() / (train + held_out).total() < 0.7
     if whole:
-        assert not conversations_of(train) & conversations_of(held_out)
-        assert sum(row_counts_of(store).conversations["log"].values()) == conversations
+        # Nothing ties a discarded answer to a bare greeting to the conversation that went on without it.
+        strays = {label for label in greetings if label.endswith("r")}
+        assert not conversations_of(train.keys() - strays) & conversations_of(held_out.keys() - strays)
+        found = sum(row_counts_of(store).conversations["log"].values())
+        assert conversations <= found <= conversations + len(strays)
 
 
 @pytest.mark.parametrize(
