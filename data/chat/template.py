@@ -1,10 +1,13 @@
 """The target's chat template and tokenizer, as a server applies them."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
+
+from jinja2 import UndefinedError
 
 from eagle3_mla.data.chat.tool_calls import CallForm, learn_call_form, with_call_ids
 from eagle3_mla.data.conversations.conversation import BadRow, Message
@@ -15,6 +18,7 @@ from eagle3_mla.recipe.data import RowFormat
 
 Tools = Sequence[dict[str, Any]]
 REFUSED = "refused by the chat template"
+_WORD = re.compile(r"\w+")
 _CHARACTERS_A_TOKEN = 16  # several times the usual number
 
 
@@ -115,7 +119,17 @@ class ChatTemplate:
                 messages, tools=list(tools) or None, add_generation_prompt=prompt, **output, **self.options
             )
         except Exception as error:  # a template is a program, and can fail in any way
-            raise BadRow(REFUSED, f"{type(error).__name__}: {str(error)[:200]!r}") from error
+            cause = self._without_quotes(error, f"{messages} {tools}")
+            raise BadRow(REFUSED, f"{type(error).__name__}: {cause!r}") from error
+
+    def _without_quotes(self, error: Exception, given: str) -> str:
+        """Return the error's text without the words that it took from the row, since logs show it."""
+        if isinstance(error, TypeError | AttributeError | UndefinedError):  # these name types and attributes
+            return str(error)[:200]
+        own_words = set(_WORD.findall(str(self.tokenizer.chat_template)))
+        return _WORD.sub(
+            lambda word: "…" if word[0] not in own_words and word[0] in given else word[0], str(error)[:200]
+        )
 
 
 def _arguments(text: str) -> Any:

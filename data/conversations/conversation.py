@@ -9,11 +9,11 @@ from eagle3_mla.recipe.data import Role
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 EXACT_COPY = "an exact copy of an earlier row"  # a reason for dropping a row
 UNANSWERED = "regeneration_failed"  # the column in which regeneration says why a row has no answer
-# The reasons whose details hold only limits, positions and the names of columns.
+# The reasons whose details hold only limits, positions, the names of columns and a template's own words.
 QUOTE_NO_TEXT = (
     *("unknown shape", "no request", "not a conversation", "prompt too long", "malformed tokens"),
     *("too large", "nested too deeply", "not valid JSON", "not valid Unicode"),
-    *("too many cells", "too few cells"),
+    *("too many cells", "too few cells", "no speaker", "no content", "refused by the chat template"),
 )
 
 

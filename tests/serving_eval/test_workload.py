@@ -71,8 +71,8 @@ def test_bad_rows_are_counted_and_left_out(workload, capsys):
         "(has images or other media): 1, first at q.jsonl, line 4" in media
         and media in capsys.readouterr().err
     )
-    assert template.endswith("q.jsonl, line 1.") and unread == "Not read from the prompts: score (1)."
-    with pytest.raises(UserError, match=r"holds no questions.*refused by the chat template"):
+    assert "line 1: TemplateError" in template and unread == "Not read from the prompts: score (1)."
+    with pytest.raises(UserError, match=r"holds no questions.*The user speaks first"):
         workload([refused], "wordy")
 
 

@@ -83,3 +83,12 @@ def test_channels_are_supervised_through_the_stop_token():
     assert Masks(CHANNELS).marked(row) == ["<u>Q<e>\n<a><o>mind<m>«R</o><o>say<m>A</o><m><e>»"]
     assert not Masks(CHANNELS).encode(row).notes
     assert Masks(CHANNELS, {"off": True}).marked(row) == ["<u>Q<e>\n<a><o>say<m>«A</o><m><e>»"]
+
+
+def test_a_templates_error_keeps_its_own_words_and_quotes_no_row():
+    picky = (
+        "{{ raise_exception('No system prompt: ' + messages[0].content) if messages[0].role == 'system' }}"
+    )
+    with pytest.raises(BadRow) as refused:
+        Masks(picky + CHAT_ML).encode([{"role": "system", "content": "Ann 4711"}, user("Q"), assistant("A")])
+    assert refused.value.detail == "TemplateError: 'No system prompt: … …'"
