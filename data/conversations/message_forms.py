@@ -21,7 +21,6 @@ _SPEAKERS: dict[Role, tuple[str, ...]] = {
 }
 _ROLES = {speaker: role for role, speakers in _SPEAKERS.items() for speaker in speakers}
 _SPEAKER_TYPES = ("system", "human", "user", "ai", "assistant", "tool")
-_SOURCES = {"system": "system", "user": "user", "agent": "assistant"}
 _WRAPPERS = ("message", "payload", "item", "data", "kwargs")
 # The Responses API's items have no role.
 _CALL_ITEMS = ("function_call", "custom_tool_call")
@@ -106,8 +105,8 @@ def _speaker(entries: dict[str, Any], row_format: RowFormat) -> Any:
 
 def _implied_speaker(entries: dict[str, Any]) -> str | None:
     """Return the speaker that a type, a class's path or a step's source names."""
-    if "message" in entries and (source := _SOURCES.get(plain_name(entries.get("source")))):
-        return source
+    if entries.keys() >= {"source", "message"} and "type" not in entries:
+        return "assistant" if plain_name(entries["source"]) == "agent" else str(entries["source"])
     if "subtype" in entries or "level" in entries:  # a notice that an agent shows its user
         return None
     path = entries.get("id")

@@ -1,6 +1,7 @@
 """One message: its speaker, text, reasoning and tool calls, read from and written to OpenAI's form."""
 
 import re
+from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
@@ -73,6 +74,7 @@ def read_messages(value: Any, row_format: RowFormat) -> list[Message]:
     if not is_mapped and all(map(_is_plain, entries)):
         return list(map(_read_plain, entries))
     messages: list[Message] = []
+    pieces: dict[int, list[Message]] = defaultdict(list)  # that follow the first of a reply, by its place
     reply = None  # the place of the last one, until a user speaks
     reply_id = None
     after_reasoning = False
@@ -87,12 +89,14 @@ def read_messages(value: Any, row_format: RowFormat) -> list[Message]:
             elif is_next and messages[-1].prefilled and messages[-1].context_only:
                 messages[-1] = continued(messages[-1], message)
             elif reply is not None and (is_piece or (entry_id and entry_id == reply_id)):
-                messages[reply] = _joined(messages[reply], message)
+                pieces[reply].append(message)
             else:
                 reply = len(messages)
                 reply_id = entry_id
                 messages.append(message)
         after_reasoning = item_kind(entry) == "reasoning"
+    for place, later in pieces.items():
+        messages[place] = _joined([messages[place], *later])
     return messages
 
 
@@ -141,17 +145,18 @@ def _turns(entries: Any, row_format: RowFormat) -> list[Any]:
     return [turn for turn in turns if not is_bookkeeping(turn, row_format)]
 
 
-def _joined(first: Message, second: Message) -> Message:
+def _joined(pieces: list[Message]) -> Message:
     """Some formats give the reasoning, the text and each call of one reply a message of its own."""
-    lost = ("later reasoning of a reply",) if first.reasoning and second.reasoning else ()
+    thoughts = [piece.reasoning for piece in pieces if piece.reasoning]
+    lost = ("later reasoning of a reply",) if len(thoughts) > 1 else ()
     return replace(
-        first,
-        content=first.content + second.content,
-        reasoning=first.reasoning or second.reasoning,
-        tool_calls=first.tool_calls + second.tool_calls,
-        cut_off=first.cut_off or second.cut_off,
+        pieces[0],
+        content="".join(piece.content for piece in pieces),
+        reasoning=thoughts[0] if thoughts else pieces[-1].reasoning,
+        tool_calls=tuple(call for piece in pieces for call in piece.tool_calls),
+        cut_off=any(piece.cut_off for piece in pieces),
         generated=None,
-        unread=first.unread + second.unread + lost,
+        unread=(*(name for piece in pieces for name in piece.unread), *lost),
     )
 
 

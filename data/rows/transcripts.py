@@ -87,6 +87,7 @@ class Transcript:
     """A file's conversations: one, unless its records name several sessions or start a context anew."""
 
     def __init__(self, row_format: RowFormat) -> None:
+        self.records_since_a_turn = 0
         self._format = row_format
         self._threads: list[_Thread] = []
         self._last: dict[str, _Step | None] = {}  # by session
@@ -98,6 +99,7 @@ class Transcript:
         entries = plain_keys(record)
         if _is_row(record) and "type" not in entries and not is_message(record, self._format):
             return False
+        self.records_since_a_turn += 1
         session = str(first_value(entries, _SESSION_KEYS))
         given = {plain_name(key): value for key, value in record.items()} if entries else {}
         has_parent = first_key(given, _PARENT_KEYS) is not None
@@ -119,6 +121,7 @@ class Transcript:
                 step.messages.append(message)
                 step.size += size
                 size = 0
+                self.records_since_a_turn = 0
             else:
                 self._read_settings(entries | inner, step)
         self._steps[name] = step

@@ -43,7 +43,11 @@ class TranscriptBudget:
         self._path = path
         self._left = MAX_TRANSCRIPT_CHARACTERS
 
-    def spend(self, characters: int) -> None:
+    def spend(self, characters: int, records_since_a_turn: int) -> None:
+        if records_since_a_turn > MAX_USELESS_ROWS:
+            raise UserError(
+                f"{self._path} has {MAX_USELESS_ROWS:,} records on end without a message. Take them out."
+            )
         self._left -= max(characters, _SMALLEST_RECORD)
         if self._left < 0:
             raise UserError(

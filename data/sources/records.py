@@ -124,7 +124,8 @@ def _conversations(
     budget = TranscriptBudget(path)
     for number, raw in rows:
         record = Record(f"{place} {number}", raw, row_format)
-        budget.spend(size := len(str(raw)))
+        size = len(str(raw))
+        budget.spend(size, transcript.records_since_a_turn)
         try:
             is_joined = transcript.add(number, record.value(), size)
         except BadRow:
