@@ -35,7 +35,7 @@ SHAPES = CHAINS + [TreeShape(*tree) for tree in _TREES]
 _VERIFIED = (0.5, 1, 1.5, 2, 3, 4)  # drafts for each request, of a head with confidence
 _MAX_TUNING_QUESTIONS = 16  # unless a batch takes more
 _MEASURED_SHAPES = 3  # shapes at each batch size, besides the best chain
-_MIN_SHARE_OF_BEST = 0.85  # of the best predicted speedup. A shape that is further behind is not measured
+MIN_SHARE_OF_BEST = 0.85  # of the best predicted speedup. A shape that is further behind is not measured
 
 
 def chains_for(head: HeadConfig) -> list[TreeShape]:
@@ -119,7 +119,7 @@ def _predict(
             t for t in timed if t.shape.depth <= shape.depth and t.shape.mean_verified <= shape.mean_verified
         ]
         bounds = [length(shape) * trial.speedup / trial.acceptance_length for trial in smaller]
-        if bounds and min(bounds) < _MIN_SHARE_OF_BEST * max(1, *(trial.speedup for trial in timed)):
+        if bounds and min(bounds) < MIN_SHARE_OF_BEST * max(1, *(trial.speedup for trial in timed)):
             continue
         try:
             plain, seconds = _round_seconds(runtime, replace(draft, shape=shape), size, context)
@@ -141,7 +141,7 @@ def _round_seconds(runtime: Runtime, draft: HeadUnderTest, size: int, context: i
 def _measure(runtime: Runtime, draft: HeadUnderTest, trials: Sequence[Trial], size: int) -> LoadPoint:
     """The measured trials come first, best first, and then the others by their prediction."""
     trials = sorted(trials, key=lambda trial: -trial.speedup)
-    reach = _MIN_SHARE_OF_BEST * max(trials[0].speedup, 1)
+    reach = MIN_SHARE_OF_BEST * max(trials[0].speedup, 1)
     likely = [trials[0], *(trial for trial in trials[1:_MEASURED_SHAPES] if trial.speedup >= reach)]
     chain = [trial for trial in trials if trial.shape.is_plain_chain][:1]  # which every engine can draft
 

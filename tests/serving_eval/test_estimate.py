@@ -57,7 +57,7 @@ def test_the_error_that_reports_state_is_the_one_on_the_published_pairs():
     [(None, 8, "H200"), ("h100", 16, "H100"), (" 16 x h200", 16, "H200"), ("4×GB300", 4, "GB300")],
 )
 def test_hardware_is_read_as_people_write_it_and_gets_the_fewest_gpus_that_hold_kimi(text, count, name):
-    found = load_curve.fitted(Deployment.parse(text, None, None), real("kimi-k2.5"))
+    found = load_curve.resolve_deployment(Deployment.parse(text, None, None), real("kimi-k2.5"))
     assert (found.count, found.gpu.name) == (count, name)
 
 
@@ -67,12 +67,12 @@ def test_hardware_is_read_as_people_write_it_and_gets_the_fewest_gpus_that_hold_
 )
 def test_hardware_that_cannot_serve_is_refused(text, message):
     with pytest.raises(UserError, match=message):
-        load_curve.fitted(Deployment.parse(text, None, None), real("kimi-k2.5"))
+        load_curve.resolve_deployment(Deployment.parse(text, None, None), real("kimi-k2.5"))
 
 
 def test_a_target_of_unknown_sizes_gets_no_estimate():
     with pytest.raises(UserError, match=r"no estimate.*FP3"):
-        load_curve.fitted(Deployment(), replace(real("kimi-k2"), unsupported="it is in FP3"))
+        load_curve.resolve_deployment(Deployment(), replace(real("kimi-k2"), unsupported="it is in FP3"))
 
 
 def test_a_cache_that_outgrows_the_gpus_is_noted():

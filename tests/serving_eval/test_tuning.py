@@ -68,7 +68,7 @@ def test_a_slower_round_loses_to_a_shape_that_gains_less_and_larger_shapes_are_n
 
 
 def test_the_measurement_decides_at_each_batch_size_and_may_find_no_shape_worth_it(tuned, monkeypatch):
-    monkeypatch.setattr(tuning, "_WITHIN_REACH", 0)
+    monkeypatch.setattr(tuning, "MIN_SHARE_OF_BEST", 0)
     measured = {1: {1: 1.1, 2: 0.9, 3: 1.3}, 4: {1: 0.4, 2: 0.49, 3: 0.3}}
     (light, heavy), _ = tuned({1: 0.1, 2: 1, 3: 1.5}, lambda depth, size: measured[size][depth], (1, 4))
     assert max(light.trials, key=lambda trial: trial.speedup).shape.depth == 1
