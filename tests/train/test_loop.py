@@ -23,6 +23,7 @@ from eagle3_mla.train.step.held_out import HeldOut
 from eagle3_mla.train.step.optimizers import build_optimizer, learning_rate_factor
 from eagle3_mla.train.step.pack_loss import PackLoss, step_means
 from eagle3_mla.train.step.read_ahead import ReadAhead
+from eagle3_mla.train.step.trainer import Trainer
 from tests.fixtures.feeds import batches_of, open_feed
 from tests.train import faults
 from tests.train.jobs import assert_identical
@@ -219,6 +220,21 @@ def test_a_run_is_saved_before_a_window_is_captured_and_a_signal_then_acts_at_on
     with pytest.raises(KeyboardInterrupt):
         job.run()
     assert job.checkpoints() == [1]
+
+
+def test_a_head_that_is_being_saved_reads_no_buffer_that_a_capture_offloads(job, monkeypatch):
+    real = Trainer.gather_head
+    shared = []
+
+    def gather_head(self):
+        head = real(self)
+        offloaded = {buffer.data_ptr() for buffer in self.pack_loss.buffers()}
+        shared.append([name for name, buffer in head.named_buffers() if buffer.data_ptr() in offloaded])
+        return head
+
+    monkeypatch.setattr(Trainer, "gather_head", gather_head)
+    job.but("train.steps=1").run()
+    assert shared == [[]]
 
 
 def test_a_checkpoint_that_is_written_beside_a_capture_is_finished_before_a_signal_acts(job, monkeypatch):

@@ -101,7 +101,11 @@ class Trainer:
         return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 
     def gather_head(self) -> Head | None:
-        """A plain head with its weights on the CPU, on the first rank. All ranks must call this."""
+        """Return a head for a checkpoint, on the first rank's CPU. All ranks must call this.
+
+        It holds nothing on the device, so it can be written while the trainer is offloaded. A checkpoint
+        has no embedding.
+        """
         weights = {}
         for name, weight in self.head.named_parameters():
             whole = self.backend.whole_weight(weight)
@@ -110,7 +114,8 @@ class Trainer:
         if not weights:
             return None
         weights |= {name: frozen.cpu() for name, frozen in self.head.named_buffers() if ".experts." in name}
-        return assemble(self.head.config, weights, self.head.embedding, self.head.vocabulary)
+        vocabulary = self.head.vocabulary.to("cpu", copy=True)
+        return assemble(self.head.config, weights, self.head.embedding.to("meta"), vocabulary)
 
     def tensors(self) -> list[Tensor]:
         """All that training holds on the device between two steps."""
