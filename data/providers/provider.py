@@ -82,6 +82,9 @@ class FeatureProvider:
         )
         self._stored = StoredFeatures(store, store.keys_of(self.samples))
         self._in_store = self._stored.present
+        if self.traits.takes_turns:
+            # Another run may be filling the store, and the ranks must agree on what a window has to capture.
+            self._in_store = np.logical_and.reduce(peers.gather(self._in_store))
         self.left_out = self._stored.skipped  # for each sample, whether it has states that are not finite
         # For each sample, the only rank that can read it, or `ANY_RANK`. None if all ranks can read all.
         self.owners: np.ndarray | None = None

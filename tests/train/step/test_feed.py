@@ -245,6 +245,26 @@ def test_ranks_capture_a_window_once_and_send_each_other_its_rows(
         assert_same_batches(batches, wanted, 0.13 if fp8 else 1e-4)
 
 
+def test_ranks_agree_on_a_window_though_another_run_filled_the_store_between_them(
+    tiny_target, tmp_path, monkeypatch
+):
+    target = tiny_target()
+    tokens = random_tokens(tmp_path)
+    head = derive_head_config(ModelWeights(target).config, aux_layers=AUX)
+    settings = {"train.batch_labels": 40, "train.epochs": 1, "capture.dir": str(tmp_path / "store")}
+    online = small_recipe(target, tmp_path / "run", settings | STREAMED)
+    stored = small_recipe(target, tmp_path / "other", settings)
+    early = capture_with(online, tokens)
+    assert (early.index.find(early.keys_of(tokens["train"])) < 0).all()
+    stores = [early, capture_with(stored, tokens)]
+    ranks = ThreadRanks(2)
+    monkeypatch.setattr(torch.distributed, "all_to_all_single", ranks.all_to_all_single)
+
+    found = ranks.run(lambda peers: everything(open_feed(online, tokens, head, peers, stores[peers.rank])))
+    for rank, batches in enumerate(found):
+        assert_same_batches(batches, everything(open_feed(stored, tokens, head, OneOf(rank, 2))))
+
+
 def test_a_sample_that_is_not_finite_is_left_out_of_a_window_in_memory(new_feed, monkeypatch, capsys):
     real = Streamed.run
 
