@@ -126,7 +126,10 @@ class Speculator:
         seed: int = 0,
         sample_drafts: bool = False,
     ) -> Answer:
-        """`prompt` is a user's message, or a conversation as a list of OpenAI-style messages."""
+        """Answer a prompt.
+
+        `prompt` is a user's message, or a conversation as a list of OpenAI-style messages.
+        """
         try:
             ids = self._template.prompt_ids(
                 [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

@@ -21,7 +21,7 @@ app.add_typer(store_commands.app, name="store")
 
 @app.callback()
 def _options(version: Version = False) -> None:
-    """Options that come before a command."""
+    """Declare the options that come before a command."""
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ def new_app(help: str | None = None) -> typer.Typer:
 
 
 def run_app(app: typer.Typer) -> None:
-    """A user's mistake, or a limit of the process, ends in one message and status 2."""
+    """Run a command. A user's mistake, or a limit of the process, ends in one message and status 2."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # users' text may not fit the terminal's encoding
             stream.reconfigure(errors="backslashreplace")

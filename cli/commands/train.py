@@ -48,7 +48,7 @@ def run(recipe: RecipeName, overrides: Overrides = None, overwrite: Overwrite = 
 
 
 def launch() -> None:
-    """`train` as a program of its own, for `accelerate launch`."""
+    """Run `train` as a program of its own, for `accelerate launch`."""
     program = new_app()
     program.command()(train)
     run_app(program)

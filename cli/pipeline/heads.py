@@ -37,7 +37,7 @@ class CheckResult:
     sound: bool
     verdicts: Mapping[str, str]  # by engine
     findings: list[CheckFinding]
-    repair: str | None  # the command that mends the faults
+    repair: str | None  # the command that repairs the faults
     acceptance_by_reading: Mapping[str, float]
     skipped: list[str]
 
@@ -116,7 +116,7 @@ def check(
     limit: int = 24,
     trust_remote_code: bool = False,
 ) -> CheckResult:
-    """What each engine makes of a head. The arguments are those of `eagle3-mla check`."""
+    """Return what each engine makes of a head. The arguments are those of `eagle3-mla check`."""
     _require_choices(engine=(engine, EngineName))
     name, origin = resolve_head(head, target)
     if features and prompts:
@@ -172,7 +172,7 @@ def push(
 
 
 def resolve_head(head: str | Path, target: str | Path | None) -> tuple[str, Origin]:
-    """The head that an argument names, and where it comes from."""
+    """Return the head that an argument names, and its origin."""
     name = head_in(head)
     origin = find_origin(name)
     if target:

@@ -21,7 +21,7 @@ from eagle3_mla.train.plan.shortfalls import shortfalls
 
 @dataclass(frozen=True)
 class PlanResult:
-    """Sizes are in bytes. Memory is that of each rank, and all hours are modelled."""
+    """What a recipe needs. Sizes are in bytes. Memory is that of each rank, and all hours are modelled."""
 
     fits: bool
     problems: list[str]
@@ -65,7 +65,7 @@ def plan(
     tflops: float | None = None,
     cores: int | None = None,
 ) -> PlanResult:
-    """What a recipe needs. The arguments are the options of `eagle3-mla plan`, in the same units."""
+    """Return what a recipe needs. The arguments are the options of `eagle3-mla plan`, in the same units."""
     numbers = (tokens, gpus, gpu_memory, host_memory, free_disk, disk_speed, tflops, cores)
     if wrong := [number for number in numbers if number is not None and not 0 < number < math.inf]:
         raise UserError(f"Every size and speed of a plan must be above 0, and {wrong[0]} is not.")

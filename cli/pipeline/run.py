@@ -52,7 +52,7 @@ class ResolvedRun(RunInputs):
 
     @contextmanager
     def kernels(self) -> Iterator[None]:
-        """The recipe's choice of kernels. It surrounds whatever runs a model."""
+        """Apply the recipe's choice of kernels. Use it around whatever runs a model."""
         from eagle3_mla.model.kernels.choice.chooser import use_kernels
 
         with use_kernels(self.recipe.kernels, self.recipe.kernels_dir):

@@ -78,7 +78,7 @@ def _resolve(recipe: Recipe) -> ResolvedRun:
 
 @contextmanager
 def _first_rank_prepares(run: ResolvedRun, prepare: Callable[[], object]) -> Iterator[TokenStore]:
-    """The first rank locks `output_dir` for the block, and calls `prepare` to write the tokens.
+    """Lock `output_dir` for the block and call `prepare` to write the tokens, both on the first rank.
 
     The others wait, and stop with the same message if it fails.
     """
@@ -95,7 +95,7 @@ def _first_rank_prepares(run: ResolvedRun, prepare: Callable[[], object]) -> Ite
 
 
 def _prepare_training(run: ResolvedRun, overwrite: bool) -> None:
-    """Afterwards the checkpoints are sound and this run's, and a finished run has its head."""
+    """Write the tokens, leave only valid checkpoints of this run, and export a finished run's head."""
     recipe = run.recipe
     before_training(recipe, run.head, run.target.config)
     earlier = EarlierCheckpoints(recipe, run.target)

@@ -81,7 +81,7 @@ def check_acceptance(diagnosis: Diagnosis, probe: Probe) -> None:
         )
         _measure(diagnosis, head, target_weights, probe)
     except NotFinite:
-        raise  # a broken target is no reason to skip the measurement and call the head sound
+        raise  # a broken target is no reason to skip the measurement and call the head valid
     except UserError as error:
         explained = head is None and has_faults
         reason = "the head does not run here as it is" if explained else str(error).rstrip(".")

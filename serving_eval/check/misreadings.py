@@ -69,7 +69,10 @@ class Fit:
         return self.length >= other.length * (1 + _MIN_GAIN)
 
     def beats(self, other: "Fit") -> bool:
-        """Whether the lead is significant. The test is paired, as samples differ more than readings."""
+        """Return whether the lead is significant.
+
+        The test is paired, as samples differ more than readings.
+        """
         if not self.leads(other):
             return False
         saved = np.array(other.rounds) - np.array(self.rounds)
@@ -81,7 +84,7 @@ class Fit:
 def likely_readings(
     head: HeadConfig, target: TargetConfig, other_layers: Iterable[tuple[int, ...]], halves: bool
 ) -> list[Reading]:
-    """The config's own reading, then the ways in which trainers have differed from their configs.
+    """Return the config's own reading, then the ways in which trainers have differed from their configs.
 
     `halves` is the config's rotary pairing.
     """
@@ -121,7 +124,7 @@ def measure_fits(
     target_rows: Tensor,
     dtype: torch.dtype,
 ) -> list[Fit]:
-    """On the head's device. `target_rows` is the target's output head."""
+    """Measure each reading on the head's device. `target_rows` is the target's output head."""
     device, fits = head.fc.weight.device, []
     teacher = Teacher(target_rows, head.vocabulary, dtype).to(device)
     with progress("Readings", len(readings), "readings") as bar:

@@ -25,7 +25,7 @@ def faults(diagnosis: Diagnosis, engines: Sequence[str]) -> list[Finding]:
 
 
 def repair_command(diagnosis: Diagnosis, engines: Sequence[str]) -> str | None:
-    """The `export` command that fixes the faults that an export can fix, or None if there are none."""
+    """Return the `export` command that repairs the faults, or None if an export can repair none."""
     repairable = [
         one for one in faults(diagnosis, engines) if one.fix.startswith(EXPORT) or one.export_options
     ]
@@ -83,7 +83,7 @@ def print_serve_commands(diagnosis: Diagnosis, engines: Sequence[str]) -> None:
 
 
 def _export_for(diagnosis: Diagnosis, engine: str) -> tuple[str, ...]:
-    """The options of an export that `engine` reads, if the spelling is all that stops it."""
+    """Return the options of an export that `engine` reads, if the spelling is all that stops it."""
     against = [finding for finding in diagnosis.findings if finding.effect([engine]) >= Effect.MISREADS]
     return (
         against[0].export_options

@@ -30,7 +30,7 @@ _BATCH_TOKENS = 2048
 
 @dataclass(frozen=True)
 class Probe:
-    """What `check` measures on.
+    """The text that `check` measures on.
 
     `features`, a store or a run's folder, gives the text if there are no `prompts`, and the states too if
     the target cannot run.
@@ -51,7 +51,7 @@ def target_obstacle(weights: ModelWeights, download: bool) -> str | None:
 
 
 def probe_states(weights: ModelWeights, probe: Probe, layers: Sequence[int]) -> tuple[SampleStates, str]:
-    """The samples with their states, and a description of them for the report.
+    """Return the samples with their states, and a description of them for the report.
 
     The states are those at `layers` if the target runs here, and otherwise those in the store.
     """
@@ -80,7 +80,7 @@ def probe_states(weights: ModelWeights, probe: Probe, layers: Sequence[int]) -> 
 
 
 def _stored_states(folder: Path, probe: Probe, weights: ModelWeights) -> tuple[SampleStates, int]:
-    """Held-out samples first, then training samples, which show just as well how a head was trained.
+    """Return held-out samples first, then training samples, which also show how a head was trained.
 
     Also returns how many of them were trained on.
     """

@@ -55,7 +55,7 @@ class Comparison:
 
     @property
     def exit_status(self) -> int:
-        """0 if every candidate is better, so that a script may ship any. 1 if all are worse, and else 3."""
+        """The exit status: 0 if every candidate is better, 1 if all are worse, and otherwise 3."""
         verdicts = {candidate.verdict for candidate in self.candidates}
         return 0 if verdicts == {"better"} else 1 if verdicts == {"worse"} else 3
 
@@ -218,7 +218,7 @@ def _unproven_drops(head: str, found: Differences) -> Iterator[str]:
 
 
 def _verdict(found: Differences) -> Verdict:
-    """A gain on the whole does not make up for a loss on some source."""
+    """Return the verdict. A gain on the whole does not make up for a loss on some source."""
     verdicts = {each.verdict for each in (found.overall, *found.by_source.values())}
     if "worse" in verdicts:
         return "mixed" if "better" in verdicts and found.overall.verdict != "worse" else "worse"

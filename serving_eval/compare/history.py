@@ -29,7 +29,7 @@ def checkpoints_tried(run: Path, evaluated: Sequence[Sequence[Prompt]]) -> int |
 
 
 def changed_settings(baseline: str, candidate: str) -> dict[str, tuple[Any, Any]] | None:
-    """Each recipe key with another value, and the two values. None unless both recipes are known."""
+    """Return the two values of each recipe key that differs, or None unless both recipes are known."""
     one, other = find_origin(baseline), find_origin(candidate)
     if not (one and one.recipe and other and other.recipe):
         return None

@@ -95,7 +95,7 @@ def _needs_export(problem: str, engine: str) -> Finding:
 
 
 def _other_engines(given: Json, head: HeadConfig) -> Iterator[Finding]:
-    """For the engines whose spelling the folder does not have, or that lack some part of this head."""
+    """Yield findings for the engines that use another spelling, or lack some part of this head."""
     if head.fc_norm:  # no export helps
         engines = (VLLM, TENSORRT) if is_for_sglang(given) else (SGLANG,)
         yield Finding(
@@ -234,7 +234,10 @@ def mask_findings(given: Json, files: ModelFiles) -> Iterator[Finding]:
 
 
 def length_findings(longest: int | None, limit: int | None, target: TargetConfig) -> Iterator[Finding]:
-    """`longest` is the run's longest training sample, if known, and `limit` its data.max_length."""
+    """Note a short training length.
+
+    `longest` is the run's longest training sample, if known, and `limit` its data.max_length.
+    """
     known = longest or limit
     if known and known < min(_LONG_PROMPTS, target.max_positions):
         length = (

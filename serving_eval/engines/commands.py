@@ -123,7 +123,7 @@ def serve_commands(
 
 
 def _vllm_command(target: str, head: str | None, depth: int, launch: ServeOptions) -> str:
-    """With no `head`, the target's own MTP layer drafts."""
+    """Return vLLM's command. With no `head`, the target's own MTP layer drafts."""
     target, revision = split_revision(target)
     chain: dict[str, object] = {"method": RULES[launch.kind].vllm_method}
     if head:
@@ -143,7 +143,7 @@ def _vllm_command(target: str, head: str | None, depth: int, launch: ServeOption
 def _sglang_command(
     target: str, head: str | None, depth: int, topk: int, tokens: int, launch: ServeOptions
 ) -> str:
-    """With no `head`, the target's own MTP layer drafts."""
+    """Return SGLang's command. With no `head`, the target's own MTP layer drafts."""
     target, revision = split_revision(target)
     rules = RULES[launch.kind]
     renaming = ""
@@ -176,7 +176,10 @@ def _sglang_command(
 
 
 def _sglang_alias(head: str) -> tuple[str, str]:
-    """SGLang knows Mistral's EAGLE head by the word in its path. Returns a first command and the path."""
+    """Return a command that gives the head a path with "eagle" in it, and that path.
+
+    SGLang recognises Mistral's EAGLE head by that word.
+    """
     if "eagle" in head.lower():
         return "", head
     folder = Path(head).expanduser().absolute()
@@ -200,7 +203,10 @@ def _tensorrt_command(target: str, head: str, depth: int, launch: ServeOptions) 
 
 
 def _tensorrt_options(head: str, depth: int, launch: ServeOptions) -> dict[str, object]:
-    """It reads no layer ids from an EAGLE-3 head's config, and nothing from a DSpark head's on the Hub."""
+    """Return TensorRT-LLM's options.
+
+    It reads no layer ids from an EAGLE-3 head's config, and nothing from a DSpark head's on the Hub.
+    """
     options: dict[str, object] = {
         "decoding_type": RULES[launch.kind].tensorrt_type,
         "max_draft_len": depth,

@@ -37,7 +37,7 @@ _LEFTOVERS = {
 
 
 def config_findings(given: Json, head: HeadConfig, target: TargetConfig) -> list[Finding]:
-    """`head` is what `given` describes."""
+    """Return the findings in a config. `head` is parsed from `given`."""
     return [
         *_names(given),
         *_support(head, target),

@@ -29,7 +29,10 @@ _MAX_LISTED = 6
 def weight_findings(
     given: Mapping[str, Any], head: HeadConfig, weights: HeadWeights, shared: SharedTensors | None
 ) -> Iterator[Finding]:
-    """Without `shared`, the embedding and the output head are not compared with the target's."""
+    """Yield the findings in a head's tensors.
+
+    Without `shared`, the embedding and the output head are not compared with the target's.
+    """
     has_size = given.get("draft_vocab_size") is not None
     if not has_size:
         head = replace(head, draft_vocab_size=weights.map_length or head.vocab_size)
@@ -72,7 +75,7 @@ def _tensors(
     for phrases, effects in (
         (missing, misread(VLLM, SGLANG) | refused(TENSORRT)),  # vLLM and SGLang give no error
         (mismatch.misshapen, refused()),
-        (biases, misread()),  # vLLM passes over these, and no other unknown tensor
+        (biases, misread()),  # vLLM skips these, and no other unknown tensor
         ([phrase for phrase in mismatch.unknown if phrase not in biases], misread() | refused(VLLM)),
         (non_finite_tensors(weights), misread()),
     ):

@@ -20,7 +20,7 @@ class Effect(IntEnum):
 
 
 def refused(*engines: str) -> dict[str, Effect]:
-    """The effects of a finding for which these engines refuse a head. With none named, all do."""
+    """Return the effects of a finding for which these engines refuse a head. With none named, all do."""
     return dict.fromkeys(engines or ENGINES, Effect.REFUSES)
 
 
@@ -58,7 +58,7 @@ def verdict(findings: Iterable[Finding], engine: str) -> Effect:
 
 
 def describe_effects(effects: Mapping[str, Effect]) -> str:
-    """As in: Refused by vLLM. Misread by SGLang and TensorRT-LLM."""
+    """Describe the effects, as in: Refused by vLLM. Misread by SGLang and TensorRT-LLM."""
     openings = {
         Effect.REFUSES: "Refused by",
         Effect.MISREADS: "Misread by",

@@ -49,7 +49,7 @@ class KindRules:
     sglang_reads_the_path: bool = False  # it picks the head's class by the word "eagle" in the path
     sglang_length_flag: str | None = None  # without it, a block has the length that its config says
     tensorrt_type: str | None = None  # its `decoding_type`, if a command for TensorRT-LLM is known
-    tested: Mapping[str, str] = field(default_factory=dict)  # by engine: what of it has run such a head
+    tested: Mapping[str, str] = field(default_factory=dict)  # by engine: which parts have run such a head
 
     def evidence(self, engine: str) -> str:
         """Return what a verdict on this engine rests on."""
@@ -65,7 +65,7 @@ def _damage(error: DamagedWeights) -> Finding:
 
 
 def _until_damage(findings: Iterable[Finding]) -> list[Finding]:
-    """The findings up to a weight file that cannot be read, which is the last of them."""
+    """Return the findings up to a weight file that cannot be read, which is the last of them."""
     found: list[Finding] = []
     try:
         found.extend(findings)

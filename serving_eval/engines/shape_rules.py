@@ -24,7 +24,10 @@ _PARALLEL_SIZES = (2, 4, 8, 16)
 def shape_findings(
     head: HeadConfig, target: TargetConfig, target_width: int | None = None
 ) -> Iterator[Finding]:
-    """`target_width` is the width of the states that the head reads, if not its own."""
+    """Yield the findings in a head's sizes.
+
+    `target_width` is the width of the states that the head reads, if not its own.
+    """
     sizes = {
         "hidden size": (target_width or head.hidden_size, target.hidden_size),
         "vocabulary size": (head.vocab_size, target.vocab_size),

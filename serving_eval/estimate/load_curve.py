@@ -38,7 +38,10 @@ def describe_errors() -> str:
 
 
 def resolve_deployment(deployment: Deployment, target: TargetConfig) -> Deployment:
-    """With its number of GPUs filled in. Refuses a target that it cannot hold, or whose sizes are unknown."""
+    """Return the deployment with its number of GPUs filled in.
+
+    A target that does not fit, or whose sizes are unknown, is refused.
+    """
     if target.unsupported:
         raise UserError(f"There is no estimate of the speedup for this target: {target.unsupported}.")
     if family_of(target).decoding_obstacle:
@@ -55,7 +58,7 @@ def resolve_deployment(deployment: Deployment, target: TargetConfig) -> Deployme
 
 
 def _weight_bytes(deployment: Deployment, target: TargetConfig) -> float:
-    """On each GPU."""
+    """Return the bytes of weights on each GPU."""
     size = TargetSize.of(target)
     whole = size.loaded_bytes(torch.bfloat16)
     experts = size.routed_experts * size.mean_expert_bytes
@@ -73,7 +76,7 @@ class EstimatedServer:
     def load_curve(
         self, config: HeadConfig, lengths: Mapping[TreeShape, float], batch_sizes: Sequence[int], tuned: bool
     ) -> list[LoadPoint]:
-        """At each batch size, the fastest of the shapes whose acceptance `lengths` are given."""
+        """Return, for each batch size, the fastest of the shapes whose acceptance `lengths` are given."""
         head, points = Stack.of_head(config, self.target), []
         for size in batch_sizes:
             step, trials = self.cost.step_seconds(self.target, size), []
@@ -97,5 +100,5 @@ class EstimatedServer:
 
 
 def _speed(batch_size: int, length: float, seconds: float) -> Speed:
-    """Of one round."""
+    """Return the speed of one round."""
     return Speed(batch_size, batch_size * length, seconds, 0.0, batch_size * seconds)

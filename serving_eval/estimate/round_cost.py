@@ -12,7 +12,10 @@ _CONTEXT_OPERATIONS = 2  # caching the verified tokens in one layer of a block h
 
 class RoundCost(DecodingCost):
     def round_seconds(self, target: Stack, head: Stack, shape: TreeShape, batch_size: int) -> float:
-        """The head's first pass reads the verified tokens, and each later one the nodes that it expands."""
+        """Return the time of one round.
+
+        The head's first pass reads the verified tokens, and each later one the nodes that it expands.
+        """
         if isinstance(head.config, HeadConfig) and head.config.block:
             drafting = self._block(head, head.config.block, shape.depth, batch_size)
         else:
@@ -22,7 +25,10 @@ class RoundCost(DecodingCost):
         return drafting + verifying + _ROUND_OPERATIONS * self.rates.operation_seconds
 
     def _block(self, head: Stack, block: BlockConfig, drafts: int, batch_size: int) -> float:
-        """One pass, and then a few operations for each draft. A Markov head reads a whole table in them."""
+        """Return a block head's drafting time: one pass, then a few operations for each draft.
+
+        A Markov head reads a whole table in those operations.
+        """
         requests, split = self._share(batch_size)
         table = head.config.vocab_size * block.markov.rank / split if block.markov else 0
         each = self._product(table, self.rates.number_bytes, requests)

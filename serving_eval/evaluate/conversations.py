@@ -20,7 +20,7 @@ def prompts_in(sample: Sample) -> list[Prompt]:
 
 
 def conversations(evaluated: Sequence[Sequence[Prompt]]) -> list[int]:
-    """A number for each sample. Samples share it if one's first prompt begins with the other's."""
+    """Number the conversations. Two samples share one if one's first prompt begins with the other's."""
     numbers, opening, number = list(range(len(evaluated))), None, 0
     for prompt, index in sorted((prompts[0], index) for index, prompts in enumerate(evaluated) if prompts):
         if opening is None or not prompt.startswith(opening):

@@ -61,7 +61,7 @@ def evaluate(
     questions: Workload | WorkloadSettings,
     execution: Execution,
 ) -> Report:
-    """With no `shape`, each head gets the one that is fastest here."""
+    """Evaluate the heads. With no `shape`, each head gets the one that is fastest here."""
     for head in heads:
         read_head_config(head, weights)
     require_decodable(weights, execution)
@@ -138,7 +138,10 @@ def measure(
     drafts: Sequence[HeadUnderTest],
     tuned: Sequence[Sequence[LoadPoint]] | None = None,
 ) -> Report:
-    """`tuned` has each head's shape at each batch size. Acceptance is that of the smallest one's shape."""
+    """Measure the loaded heads.
+
+    `tuned` has each head's shape at each batch size. Acceptance is that of the smallest one's shape.
+    """
     workload, target = runtime.workload, runtime.target
     sizes = workload.batch_sizes[: min(map(len, tuned))] if tuned else workload.batch_sizes
 

@@ -63,7 +63,7 @@ class EstimateSettings:
         batch_sizes: tuple[int, ...] | None,
         tune: bool,
     ) -> "EstimateSettings | None":
-        """From the options of `eval-accept`, of which any one asks for an estimate."""
+        """Parse the options of `eval-accept`. Return None if none of them asks for an estimate."""
         if hardware is None and not (parallelism or context or batch_sizes or tune):
             return None
         return cls(Deployment.parse(hardware, parallelism, context), batch_sizes or _LOAD_CURVE, tune)
@@ -100,7 +100,7 @@ def evaluate_features(
     sampling: Sampling = GREEDY,
     estimation: EstimateSettings | None = None,
 ) -> Report:
-    """A chain of `depth` on the held-out samples that no head trained on."""
+    """Evaluate a chain of `depth` on the held-out samples that no head trained on."""
     if estimation:
         resolve_deployment(estimation.deployment, weights.config)  # refused before the long work
     text = stored_text(weights, heads, folders)
@@ -124,7 +124,10 @@ def evaluate_features(
 
 
 def stored_text(weights: ModelWeights, heads: Sequence[str], folders: Sequence[Path]) -> StoredText:
-    """A run's held-out samples, or its others if it has none. Each of `folders` is a store or a run."""
+    """Return a run's held-out samples, or its training samples if it holds none out.
+
+    Each of `folders` is a store or a run.
+    """
     chosen = _features_of(heads, folders, weights)
     store = chosen[0].store
     selection = chosen[0].selection
@@ -248,7 +251,7 @@ def _with_load_curve(
     weights: ModelWeights,
     sampling: Sampling,
 ) -> HeadResult:
-    """The result of the shape that is best at the smallest batch size, with the whole load curve."""
+    """Return the result of the shape that is best at the smallest batch size, with the whole load curve."""
     lengths = {one.shape: one.overall.acceptance.length or 1 for one in by_shape if one.shape}
     config = read_head_config(by_shape[0].name, weights)
     curve = server.load_curve(config, lengths, estimation.batch_sizes, estimation.tune)

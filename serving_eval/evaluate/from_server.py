@@ -27,7 +27,7 @@ _NO_LIMIT = 1 << 62
 
 
 def evaluate_server(target: str, url: str, baseline_url: str | None, settings: WorkloadSettings) -> Report:
-    """`target` is needed for its tokenizer and chat template. No weight is read."""
+    """Evaluate a server. Of `target`, only the tokenizer and the chat template are read."""
     if settings.timed == 0 and len(settings.batch_sizes) > 1:
         raise UserError(NO_CURVE_UNTIMED)
     with ExitStack() as stack:

@@ -92,7 +92,10 @@ def _fixed_shapes(points: Sequence[LoadPoint], commands: _Commands, takes_trees:
 
 
 def _shapes_in(engine: str, point: LoadPoint, takes_trees: bool) -> Iterator[TreeShape]:
-    """Only SGLang drafts trees. Only vLLM verifies fewer drafts by a flag alone, and not on every GPU."""
+    """Yield the shapes that this engine can draft at this load.
+
+    Only SGLang drafts trees. Only vLLM verifies fewer drafts by a flag alone, and not on every GPU.
+    """
     assert point.shape
     if point.shape.verified:
         if depth := _best_chain(point):
@@ -120,7 +123,7 @@ def _scheduled_chains(curve: Sequence[LoadPoint], commands: _Commands) -> Iterat
 
 
 def _best_chain(point: LoadPoint) -> int:
-    """Its depth, or 0 if no chain is known to pay at this batch size."""
+    """Return the best chain's depth, or 0 if no chain is known to be faster at this batch size."""
     chain = next((trial for trial in point.trials if trial.shape.is_plain_chain), None)
     if not (point.pays and chain):
         return 0

@@ -53,7 +53,7 @@ class ReplyReplay:
 
     @torch.no_grad()
     def gains(self, shape: TreeShape) -> list[list[int]]:
-        """For each reply, the tokens that each round would gain with this shape."""
+        """Return, for each reply, the tokens that each round would gain with this shape."""
         rows, width = self.tokens.shape
         slots, device = width + shape.lookahead, self.tokens.device
         drafter = drafter_for(self.head, shape, rows, slots)
@@ -85,7 +85,7 @@ class ReplyReplay:
         return [[gain for gain in row if gain] for row in torch.stack(gains, 1).tolist()]
 
     def _sampled_draft(self, length: Tensor, step: int, logits: Tensor) -> Tensor:
-        """The reply's own token if the draft was that, and otherwise some other token."""
+        """Return the reply's own token if the draft was that, and otherwise some other token."""
         position = (length[:, None] + step + 1).clamp(max=self.tokens.shape[1] - 1)
         token = self._token_at(position)
         offered = (self.sampling.tempered(logits) * (self.head.vocabulary == token[..., None])).sum(-1)

@@ -15,7 +15,7 @@ from eagle3_mla.serving_eval.report.results import RoundTime
 
 
 class _Stopwatch:
-    """Times the phases of a round. On a GPU it uses CUDA events, which each replay of a graph sets anew."""
+    """A timer of a round's phases. On a GPU it uses CUDA events, which each graph replay records again."""
 
     def __init__(self, device: torch.device) -> None:
         self._cuda = device.type == "cuda"
@@ -28,7 +28,7 @@ class _Stopwatch:
         self.marks.append((name, start, self._now()))
 
     def seconds(self, name: str, marks_in_a_round: int) -> float:
-        """The time that the latest round spent in the phase `name`."""
+        """Return the time that the latest round spent in the phase `name`."""
         marks = [(start, end) for mark, start, end in self.marks[-marks_in_a_round:] if mark == name]
         return sum(start.elapsed_time(end) / 1000 if self._cuda else end - start for start, end in marks)
 
@@ -41,7 +41,7 @@ class _Stopwatch:
 
 
 def mean_context(replies: Sequence[Reply]) -> int:
-    """The tokens in the cache halfway through a reply, which is where a round is timed."""
+    """Return the tokens in the cache halfway through a reply, which is where a round is timed."""
     return sum(len(reply.request.prompt) + len(reply.tokens) // 2 for reply in replies) // len(replies)
 
 
@@ -53,7 +53,7 @@ def time_round(decoder: PlainDecoder, context: int, eager: bool = False, repeats
 def time_rounds(
     decoders: Sequence[PlainDecoder], context: int, eager: bool = False, repeats: int = 7
 ) -> list[RoundTime]:
-    """Median times for a full batch of dummy rows at `context` tokens, the copy to the host included.
+    """Return median times for a full batch of dummy rows at `context` tokens, with the copy to the host.
 
     The decoders take turns round by round, so that a change in the machine's speed affects all alike.
     """
@@ -66,7 +66,7 @@ def time_rounds(
 
 @contextmanager
 def _timer(decoder: PlainDecoder, context: int, eager: bool) -> Iterator[Callable[[], tuple[float, ...]]]:
-    """Yields a function that runs one round and returns its seconds in draft, verify and the rest."""
+    """Yield a function that runs one round and returns its seconds in draft, verify and the rest."""
     rows, needed = decoder.settings.batch_size, context + decoder.lookahead
     stopwatch = _Stopwatch(decoder.device)
     was_graph_safe, decoder.phase = decoder.graph_safe, stopwatch

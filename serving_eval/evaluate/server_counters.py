@@ -37,7 +37,10 @@ class Completion:
 
 
 class Server:
-    """Prompts go as token ids, so that the server sees exactly what our decoder would."""
+    """A client of one server.
+
+    Prompts go as token ids, so that the server sees exactly what our decoder would.
+    """
 
     def __init__(self, client: Client, portal: BlockingPortal) -> None:
         self.url, self._client, self._portal = client.root_url, client, portal
@@ -64,15 +67,17 @@ class Server:
     def complete(
         self, batch: Sequence[Request], sampling: Sampling, stop_tokens: tuple[int, ...]
     ) -> list[Completion]:
-        """The requests are sent at once, so that the server decodes them as a batch."""
+        """Send the requests at once, so that the server decodes them as a batch."""
         replies = [self._portal.start_task_soon(self._complete, one, sampling, stop_tokens) for one in batch]
         return [reply.result() for reply in replies]
 
     def complete_under_load(
         self, batch: Sequence[Request], sampling: Sampling, stop_tokens: tuple[int, ...]
     ) -> list[list[Completion]]:
-        """A connection for each request, which sends the batch's others until the whole batch is answered.
+        """Answer a batch under a steady load.
 
+        Each request has a connection, which goes on to send the batch's other requests until the whole batch
+        is answered.
         Returns the completions of each connection; the first is that of its own request.
         """
         unanswered = set(range(len(batch)))
@@ -130,7 +135,7 @@ class Server:
         return Completion(tokens, sent_at, arrivals, tuple(histogram))
 
     def counted_rounds(self) -> tuple[int, ...]:
-        """How many of vLLM's rounds since it started have gained 1 token, 2 tokens and so on.
+        """Return how many of vLLM's rounds since it started have gained 1 token, 2 tokens and so on.
 
         Its counters may lag behind its replies, so they are read until two readings agree.
         """
@@ -199,7 +204,10 @@ def _rounds_reaching(metrics: str) -> Counter[int]:
 
 @contextmanager
 def connect(address: str, connections: int) -> Iterator[Server]:
-    """A failed request is not sent again, since that would spoil the times and the counts."""
+    """Connect to a server.
+
+    A failed request is not sent again, since that would spoil the times and the counts.
+    """
     client = Client(address, connections, retries=0)
     with client.portal() as portal:
         yield Server(client, portal)

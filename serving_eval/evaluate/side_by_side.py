@@ -34,7 +34,7 @@ class HeadUnderTest:
 
 @dataclass(frozen=True)
 class Runtime:
-    """Plain and speculative decoding get the same treatment, or the speedup would mean nothing."""
+    """The settings that plain and speculative decoding must share, or the speedup would mean nothing."""
 
     target: Target
     workload: Workload
@@ -57,7 +57,7 @@ class Runtime:
     def time(
         self, drafts: Sequence[HeadUnderTest], batches: Sequence[Sequence[Request]], bar: Bar | None = None
     ) -> list["Timing"]:
-        """Of plain decoding, then of each head."""
+        """Time plain decoding, then each head."""
         requests, size = [request for batch in batches for request in batch], len(batches[0])
         sides = [Timing(self.rounds(draft, requests, size)) for draft in (None, *drafts)]
         mode = sides[0].rounds.mode
@@ -96,7 +96,7 @@ class Timing:
 def time_side_by_side(
     sides: Sequence[Timing], batches: Sequence[Sequence[Request]], bar: Bar | None = None
 ) -> None:
-    """Each batch runs on every side in turn, in alternating order, so that drift falls on all alike."""
+    """Run each batch on every side in turn, in alternating order, so that drift affects all alike."""
     warm_up = [
         replace(request, max_new_tokens=min(request.max_new_tokens, WARM_UP_TOKENS)) for request in batches[0]
     ]
@@ -110,7 +110,10 @@ def time_side_by_side(
 
 
 def at_each_size(work: Callable[[int], _Found], batch_sizes: Sequence[int]) -> list[_Found]:
-    """If a batch size after the first runs out of memory, the results of the smaller ones are kept."""
+    """Call `work` at each batch size.
+
+    If a batch size after the first runs out of memory, the results of the smaller ones are kept.
+    """
     found: list[_Found] = []
     for size in batch_sizes:
         try:
@@ -124,7 +127,7 @@ def at_each_size(work: Callable[[int], _Found], batch_sizes: Sequence[int]) -> l
 
 
 def first_that_fits(work: Callable[[_Option], _Found], options: Sequence[_Option]) -> _Found:
-    """The result for the first of the `options` that does not run out of memory."""
+    """Return the result for the first of the `options` that does not run out of memory."""
     for option in options[:-1]:
         with suppress(torch.OutOfMemoryError):
             return work(option)
@@ -134,7 +137,7 @@ def first_that_fits(work: Callable[[_Option], _Found], options: Sequence[_Option
 def answer_all(
     runtime: Runtime, draft: HeadUnderTest, known: Mapping[int, Reply], bar: Bar, batch_size: int
 ) -> tuple[list[list[Reply]], set[str]]:
-    """Returns each question's replies, turn by turn, and the modes in which rounds ran, such as eager.
+    """Return each question's replies, turn by turn, and the modes in which rounds ran, such as eager.
 
     `known` holds the first turns that the timing has answered already.
     """
@@ -172,7 +175,7 @@ def head_result(workload: Workload, draft: HeadUnderTest, replies: Sequence[Sequ
 
 
 def _pieces(workload: Workload, reply: Reply) -> Iterator[tuple[str, str]]:
-    """A reply's text in runs, each with how its tokens came about."""
+    """Yield a reply's text in runs, each with its kind: prefill, accepted or corrected."""
     kinds = ["prefill", *(kind for gain in reply.gains for kind in ["accepted"] * (gain - 1) + ["corrected"])]
     shown = end = 0
     for kind, run in itertools.groupby(kinds):

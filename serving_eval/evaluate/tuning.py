@@ -39,12 +39,12 @@ MIN_SHARE_OF_BEST = 0.85  # of the best predicted speedup. A shape that is furth
 
 
 def chains_for(head: HeadConfig) -> list[TreeShape]:
-    """A block head may have been trained for a longer one than the usual."""
+    """Return the chains to try. A block head's go up to its trained depth, if that is longer."""
     return [TreeShape.of(depth) for depth in range(1, max(len(CHAINS), method_of(head).depth or 0) + 1)]
 
 
 def _shapes_for(head: HeadConfig, batch_size: int, sample_drafts: bool) -> list[TreeShape]:
-    """Those that verify the fewest tokens come first."""
+    """Return the shapes to try, beginning with those that verify the fewest tokens."""
     method = method_of(head)
     if (depth := method.depth) is None:
         shapes = [shape for shape in SHAPES if shape.topk <= (1 if sample_drafts else head.draft_vocab_size)]
@@ -56,7 +56,7 @@ def _shapes_for(head: HeadConfig, batch_size: int, sample_drafts: bool) -> list[
 
 
 def split_workload(workload: Workload) -> tuple[Workload, Workload]:
-    """The questions that choose the shape (a third, spread over the file), and the rest for the report."""
+    """Split the questions into a third that chooses the shape, and the rest for the report."""
     total = len(workload.questions)
     if total < 2:
         raise UserError("--tune chooses on some questions and reports on others, so it needs at least two.")
@@ -68,7 +68,7 @@ def split_workload(workload: Workload) -> tuple[Workload, Workload]:
 
 
 def tune(runtime: Runtime, choose_on: Workload, drafts: Sequence[HeadUnderTest]) -> list[list[LoadPoint]]:
-    """For each head and each of the runtime's batch sizes: the best shape, and its speed on `choose_on`."""
+    """Return the best shape and its speed on `choose_on`, for each head and each batch size."""
     sizes, sampling = runtime.workload.batch_sizes, choose_on.settings.sampling
     choose_on = replace(
         choose_on, settings=replace(choose_on.settings, timed=choose_on.settings.timed or None)
@@ -112,7 +112,10 @@ def _predict(
     size: int,
     context: int,
 ) -> list[Trial]:
-    """A shape is passed over if it would be out of reach even with the round time of a smaller one."""
+    """Predict each shape's speedup.
+
+    A shape is skipped if it would be far behind the best even with the round time of a smaller one.
+    """
     timed: list[Trial] = []
     for shape in shapes:
         smaller = [
@@ -133,13 +136,16 @@ def _predict(
 
 
 def _round_seconds(runtime: Runtime, draft: HeadUnderTest, size: int, context: int) -> list[float]:
-    """Of a plain step, and of a round."""
+    """Return the time of a plain step, and that of a round."""
     decoders = [runtime.decoder(side, context, size) for side in (None, draft)]
     return [found.total for found in time_rounds(decoders, context, runtime.eager)]
 
 
 def _measure(runtime: Runtime, draft: HeadUnderTest, trials: Sequence[Trial], size: int) -> LoadPoint:
-    """The measured trials come first, best first, and then the others by their prediction."""
+    """Time the likeliest shapes.
+
+    The measured trials come first, best first, and then the others by their prediction.
+    """
     trials = sorted(trials, key=lambda trial: -trial.speedup)
     reach = MIN_SHARE_OF_BEST * max(trials[0].speedup, 1)
     likely = [trials[0], *(trial for trial in trials[1:_MEASURED_SHAPES] if trial.speedup >= reach)]

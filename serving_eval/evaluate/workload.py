@@ -64,7 +64,7 @@ class Workload:
     def with_template(
         cls, template: ChatTemplate, stops: tuple[int, ...], context_limit: int, settings: WorkloadSettings
     ) -> "Workload":
-        """Leaves out the rows that cannot be used. Refuses a first turn that leaves no room to answer."""
+        """Read the questions, and skip unusable rows. A first turn that fills the context is refused."""
         found, noted = read_questions(settings.prompts), Counter[str]()
         encoder = RowEncoder(template, DataSettings(path=settings.prompts), len(template.tokenizer))
         candidates, found.questions = found.questions, []
@@ -102,7 +102,10 @@ class Workload:
 
     @property
     def batch_sizes(self) -> tuple[int, ...]:
-        """Those that are timed. A single one is cut to the number of questions; several repeat questions."""
+        """The batch sizes that are timed.
+
+        A single one is cut to the number of questions; several repeat questions.
+        """
         asked = self.settings.batch_size
         return (min(asked, len(self.questions)),) if isinstance(asked, int) else asked
 
@@ -121,18 +124,18 @@ class Workload:
 
     @cached_property
     def first_turns(self) -> dict[int, Request]:
-        """By question."""
+        """The request for the first turn of each question."""
         return self.next_requests(0, [[] for _ in self.questions])
 
     def timed_batches(self, size: int) -> list[list[int]]:
-        """Whole batches of questions, spread evenly over the file."""
+        """Return whole batches of questions, spread evenly over the file."""
         total, wanted = len(self.questions), 8 if self.settings.timed is None else self.settings.timed
         count = size * min(-(-wanted // size), max(total // size, 1))
         chosen = [index * total // count for index in range(count)]
         return [chosen[start : start + size] for start in range(0, count, size)]
 
     def timed_requests(self, size: int) -> list[list[Request]]:
-        """The first turns of `timed_batches`. A repeated question draws other random numbers."""
+        """Return the first turns of `timed_batches`. A repeated question draws other random numbers."""
         batches = []
         for batch in self.timed_batches(size):
             copies = (batch[:place].count(index) for place, index in enumerate(batch))
@@ -141,19 +144,19 @@ class Workload:
         return batches
 
     def prompt(self, index: int, answers: Sequence[Sequence[int]]) -> list[int]:
-        """The prompt of question `index` for the turn after the model's own `answers`."""
+        """Return the prompt of question `index` for the turn after the model's own `answers`."""
         texts = [self.template.decode([t for t in answer if t not in self.stop_tokens]) for answer in answers]
         encoder = self.encoder.in_mode(self.served[index])
         return encoder.prompt(_conversation(self.questions[index], texts), self.context_limit)
 
     def request(self, index: int, answers: Sequence[Sequence[int]]) -> Request | None:
-        """The request for the next turn, or None if the context is full."""
+        """Return the request for the next turn, or None if the context is full."""
         prompt = self.prompt(index, answers)
         room = min(self.settings.max_new_tokens, self.context_limit - len(prompt))
         return Request(prompt, room, len(answers) * len(self.questions) + index) if room > 0 else None
 
     def next_requests(self, turn: int, answers: Sequence[Sequence[Sequence[int]]]) -> dict[int, Request]:
-        """The requests for `turn`, by question. `answers` holds each question's answers so far."""
+        """Return the requests for `turn`, by question. `answers` holds each question's answers so far."""
         due = [
             i for i, question in enumerate(self.questions) if len(answers[i]) == turn < len(question.turns)
         ]
@@ -176,7 +179,7 @@ class Workload:
 
 
 def _conversation(question: Question, answers: Sequence[str]) -> Conversation:
-    """Up to the turn after these answers."""
+    """Return the conversation up to the turn after these answers."""
     messages = list(question.prompts[0])
     for answer, following in zip(answers, question.prompts[1:], strict=False):
         messages += [split_inline_reasoning(Message("assistant", answer)), *following]
@@ -184,7 +187,7 @@ def _conversation(question: Question, answers: Sequence[str]) -> Conversation:
 
 
 def batch_sizes_in(given: int | str | Sequence[int] | None) -> int | tuple[int, ...]:
-    """For `WorkloadSettings.batch_size`, from a number, several, or a text such as 1,4,16."""
+    """Parse `WorkloadSettings.batch_size` from a number, several, or a text such as 1,4,16."""
     if given is None:
         return 1
     parts = given.replace(",", " ").split() if isinstance(given, str) else given

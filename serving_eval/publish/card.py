@@ -192,7 +192,7 @@ class Card:
 
 
 def _escape(text: str) -> str:
-    """Text that Markdown and HTML leave as it is."""
+    """Escape text, so that Markdown and HTML show it as it is."""
     text = printable(" ".join(text.split())).replace("&", "&amp;").replace("<", "&lt;")
     return re.sub(r"([\\`*_\[\]|$~])", r"\\\1", text)
 

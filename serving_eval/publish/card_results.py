@@ -17,7 +17,7 @@ from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
 
 class MismatchedReport(UserError):
-    """The report is sound, but does not describe these weights."""
+    """The report is valid, but does not describe these weights."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class CardResults:
 
 
 def read_results(path: Path, head: Path, weights: list[Path]) -> CardResults:
-    """Figures belong to the head whose digest they carry.
+    """Return the head's figures in a report. Figures belong to the head whose digest they carry.
 
     Those without one belong to it if they name it and are no older than its `weights`.
     """
@@ -68,7 +68,10 @@ def read_results(path: Path, head: Path, weights: list[Path]) -> CardResults:
 
 
 def _refers_to(draft: str, head: Path) -> bool:
-    """Whether `draft` names `head`. A relative path may be from another folder, so its end is compared."""
+    """Return whether `draft` names `head`.
+
+    A relative path may be from another folder, so its end is compared.
+    """
     named, parts = Path(draft).expanduser(), head.resolve().parts
     return named.resolve() == head.resolve() or (
         len(named.parts) > 1 and parts[-len(named.parts) :] == named.parts

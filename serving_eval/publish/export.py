@@ -134,7 +134,7 @@ def _restores_config(source: str, head: Head, target: ModelWeights) -> bool:
 
 
 def _check_destination(source: str, folder: Path, overwrite: bool) -> None:
-    """An export replaces its folder, so that must hold nothing but an earlier export."""
+    """Refuse a folder that holds anything but an earlier export, since an export replaces it."""
     if folder.resolve() == Path(source).expanduser().resolve():
         raise UserError(f"{folder} is the head that is being exported. Choose another --out.")
     if folder.exists() and not folder.is_dir():

@@ -33,7 +33,7 @@ _LOCAL_PATH = re.compile(r"[/~]|\.\.?/|[A-Za-z]:\\")
 
 @dataclass(frozen=True)
 class Decision:
-    """What speaks against shipping a head. The texts may hold local paths."""
+    """The evidence against shipping a head. The texts may hold local paths."""
 
     diagnosis: Diagnosis
     verdict: str | None  # against the starting head; None for a head that is no fine-tune

@@ -97,7 +97,7 @@ def commit(repo: str, private: bool, files: Mapping[str, Path | bytes], outdated
 
 
 def _reason(error: Exception) -> str:
-    """A short cause. The whole message is not shown, since it may hold a signed address."""
+    """Return a short cause. The whole message is not shown, since it may hold a signed address."""
     if isinstance(error, HfHubHTTPError):
         return " ".join(f"HTTP {error.response.status_code} {error.server_message or ''}".split())
     return str(error).splitlines()[0] if isinstance(error, ValueError) else type(error).__name__

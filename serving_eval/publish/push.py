@@ -45,7 +45,10 @@ class PushResult:
 
 
 def push(upload: Upload) -> PushResult:
-    """A training checkpoint is exported on the way: as it is, it has twice the size and no embedding."""
+    """Push a head that the gate lets through.
+
+    A training checkpoint is exported on the way: as it is, it has twice the size and no embedding.
+    """
     if not is_checkpoint(upload.head.resolve()):
         return _push(upload, upload.head)
     with tempfile.TemporaryDirectory(prefix="eagle3-mla-") as scratch:

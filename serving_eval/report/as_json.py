@@ -28,7 +28,10 @@ def report_json(report: Report) -> dict[str, Any]:
 
 
 def _on_hub(conditions: Conditions) -> bool:
-    """A relative path can look like a Hub name. Only here, in its working folder, can they be told apart."""
+    """Return whether the prompts are a data set on the Hub.
+
+    A relative path can look like a Hub name, and only in the working folder can the two be told apart.
+    """
     return conditions.source != "features" and hub_name(conditions.prompts) is not None
 
 

@@ -31,7 +31,7 @@ class Difference:
     def of(
         cls, baseline: NDArray[np.float64], candidate: NDArray[np.float64], rounds: NDArray[np.float64]
     ) -> "Difference":
-        """Of two counts for each round. `rounds` is [conversations, 2], and the counts are [conversations].
+        """Compare two counts per round. `rounds` is [conversations, 2], and the counts are [conversations].
 
         Whole conversations are drawn again, the same ones for both heads. How easy a text is then cancels,
         so the interval is much narrower than that of either head's own figure.
@@ -79,7 +79,7 @@ class Differences:
 
 
 def against_first(report: Report, head: HeadResult) -> Differences | None:
-    """The paired differences between a head and the report's first.
+    """Return the paired differences between a head and the report's first.
 
     None for the first itself, and for a head that was tuned to another shape: deeper drafts gain more anyway.
     """
@@ -94,7 +94,7 @@ def against_first(report: Report, head: HeadResult) -> Differences | None:
 def differences(
     baseline: HeadResult, candidate: HeadResult, groups: Mapping[int, Group]
 ) -> Differences | None:
-    """On the samples in `groups`. None if both heads drafted a round on none of them."""
+    """Return the differences on the samples in `groups`, or None if the heads have no round in common."""
     before, after = _by_group(baseline.by_question, groups), _by_group(candidate.by_question, groups)
     common = sorted(before.keys() & after.keys())
     if not common:
@@ -114,7 +114,7 @@ def differences(
 def _by_group(
     parts: Iterable[QuestionRounds], groups: Mapping[int, Group]
 ) -> dict[Group, NDArray[np.float64]]:
-    """Each conversation's rounds, by the tokens that they gained."""
+    """Return each conversation's rounds, by the tokens that they gained."""
     found: dict[Group, NDArray[np.float64]] = {}
     for part in parts:
         if part.acceptance.rounds and (group := groups.get(part.question)):
@@ -123,7 +123,7 @@ def _by_group(
 
 
 def _tail(samples: int) -> float:
-    """The share of resamples to leave out on each side: Hesterberg's expanded percentile interval."""
+    """Return the share of resamples to leave out on each side: Hesterberg's expanded percentile interval."""
     freedom = samples - 1
     return NormalDist().cdf(_student_quantile(_ONE_SIDE, freedom) * math.sqrt(samples / freedom))
 

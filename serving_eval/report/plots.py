@@ -30,7 +30,7 @@ _PLAIN = "#7a8394"  # the colour of decoding without a head
 
 
 def position_plot(shares: Mapping[str, Sequence[float]], image_format: str = "svg") -> bytes:
-    """`shares` holds each head's acceptance by position."""
+    """Plot acceptance by position. `shares` holds each head's."""
     image = io.BytesIO()
     with _axes(image, image_format, "Rounds that accept each draft position") as axes:
         width = 0.8 / len(shares)
@@ -44,7 +44,7 @@ def position_plot(shares: Mapping[str, Sequence[float]], image_format: str = "sv
 
 
 def interval_plot(title: str, groups: Sequence[str], heads: Mapping[str, Sequence[Estimate | None]]) -> bytes:
-    """A line for each group, with each head's acceptance length and its interval."""
+    """Plot a line for each group, with each head's acceptance length and its interval."""
     image = io.BytesIO()
     with _axes(image, "svg", title, max(3.2, 1.2 + 0.16 * len(groups) * (1 + len(heads)))) as axes:
         points = []
@@ -95,7 +95,7 @@ def speedup_plot(curves: Mapping[str, Sequence[LoadPoint]]) -> bytes:
 
 
 def throughput_plot(curves: Mapping[str, Sequence[LoadPoint]]) -> bytes:
-    """What the server gives against what each user waits. Each point is labelled with its batch size."""
+    """Plot throughput against each request's time per token. Each point is labelled with its batch size."""
     image, first = io.BytesIO(), next(iter(curves.values()))
     series = [(name, [(point.batch_size, point.speed) for point in curve]) for name, curve in curves.items()]
     if plain := [(point.batch_size, point.baseline) for point in first if point.baseline]:

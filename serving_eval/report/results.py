@@ -26,7 +26,7 @@ class QuestionRounds:
 
 
 def context_bucket(context: int) -> int:
-    """The smallest power of two, from 64 on, that is at least `context`."""
+    """Return the smallest power of two, from 64 on, that is at least `context`."""
     return max(_FIRST_CONTEXT_BUCKET, 1 << (context - 1).bit_length())
 
 
@@ -49,7 +49,10 @@ class Estimate:
 
     @classmethod
     def of(cls, parts: Iterable[QuestionRounds]) -> "Estimate":
-        """Whole questions are resampled, since the rounds of one answer are far from independent."""
+        """Estimate the acceptance.
+
+        Whole questions are resampled, since the rounds of one answer are far from independent.
+        """
         by_question: dict[int, list[Acceptance]] = defaultdict(list)
         for part in parts:
             if part.acceptance.rounds:
@@ -168,7 +171,7 @@ class HeadResult:
 
     @property
     def trials(self) -> list[Trial]:
-        """Those at the smallest batch size."""
+        """The shapes that were tried at the smallest batch size."""
         return self.load_curve[0].trials if self.load_curve else []
 
     @property
@@ -242,7 +245,7 @@ class Report:
             self.notes.append("Heads of different shapes are not paired. Run without --tune for that.")
 
     def speedup(self, head: HeadResult) -> float | None:
-        """The measured one, at the smallest batch size."""
+        """Return the measured speedup at the smallest batch size."""
         return speedup(head.speed, self.baseline)
 
     def context_labels(self) -> dict[int, str]:

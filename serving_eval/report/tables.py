@@ -16,7 +16,7 @@ class Rows:
 
 
 def summary(report: Report) -> Rows:
-    """A column for each head. A row that no head has a value for is left out."""
+    """Return the summary, with a column for each head. A row that no head has a value for is omitted."""
 
     def section(cells: dict[str, Callable[[HeadResult], object]]) -> list[list[str]]:
         rows = [[label, *(str(cell(head) or "") for head in report.heads)] for label, cell in cells.items()]
@@ -69,7 +69,7 @@ def summary(report: Report) -> Rows:
 
 
 def paired(report: Report, head: HeadResult) -> Rows | None:
-    """The head's acceptance against that of the report's first head, on the same text."""
+    """Return the head's acceptance against that of the report's first head, on the same text."""
     if (found := against_first(report, head)) is None:
         return None
 
@@ -84,7 +84,7 @@ def paired(report: Report, head: HeadResult) -> Rows | None:
 
 
 def load_curve(head: HeadResult) -> Rows | None:
-    """None if the summary says it all."""
+    """Return the table of the load curve, or None if it would add nothing to the summary."""
     curve = head.load_curve
     if not (len(curve) > 1 or any(point.trials or point.estimate for point in curve)):
         return None
@@ -101,7 +101,7 @@ def load_curve(head: HeadResult) -> Rows | None:
 
 
 def trials(point: LoadPoint) -> Rows:
-    """The best shapes, and plain decoding in its place among them."""
+    """Return the best shapes, and plain decoding in its place among them."""
     shown = point.trials[:_SHOWN_TRIALS]
     rows = [
         [

@@ -19,8 +19,9 @@ from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
 
 class BlockDrafter:
-    """It has the methods of `Drafter`. The cache holds the context of a row's `length` verified tokens.
+    """A block head's drafter, with the methods of `Drafter`.
 
+    The cache holds the context of a row's `length` verified tokens.
     `propose` writes its block to the slots past `length`, and `read` overwrites those with context.
     As in the engines, a block has as many rows as `shape.depth` needs, whatever length it was trained with.
     """
@@ -66,7 +67,7 @@ class BlockDrafter:
         graph_safe: bool = False,
         pick: Pick | None = None,
     ) -> Candidates:
-        """A chain. Where the shape verifies only some drafts, its scores are the head's confidence."""
+        """Draft a chain. Where the shape verifies only some drafts, its scores are the head's confidence."""
         head, rows, depth = self.head, len(length), self.shape.depth
         with phase("draft"):
             outputs = self.block_outputs(length, context, graph_safe)
@@ -86,7 +87,7 @@ class BlockDrafter:
         return Candidates(chain[:, 1:], scores, parents)
 
     def block_outputs(self, length: Tensor, context: int, graph_safe: bool = False) -> Tensor:
-        """What `lm_head` reads for each draft: [rows, depth, hidden]."""
+        """Return what `lm_head` reads for each draft: [rows, depth, hidden]."""
         head, rows, attention_masks = self.head, len(length), self.head.block.attention_masks
         stream, added = head.embed_blocks(self.anchor[:rows], self.shape.depth), None
         positions = length[:, None] + torch.arange(stream.shape[1], device=self.device)
@@ -108,7 +109,7 @@ class BlockDrafter:
 def _layer_scope(
     attention_mask: AttentionMask, rotation: Rotation, positions: Tensor, context: int, graph_safe: bool
 ) -> tuple[CacheScope, Tensor | None]:
-    """A layer's scope, and the slots [rows, block, context] that its window reaches."""
+    """Return a layer's scope, and the slots [rows, block, context] within its attention window."""
     mask = causal(len(positions), positions.shape[1], positions.device)
     mask = mask if attention_mask.causal else torch.ones_like(mask)
     scope = CacheScope.of(rotation, positions[:, 0].contiguous(), mask, context, graph_safe)

@@ -19,7 +19,7 @@ MIN_CACHE_TOKENS = 1024
 
 
 class DecoderCache:
-    """A graph fixes the shape, the sampling and the cache's size. The latest few settings keep theirs."""
+    """An LRU cache of decoders. A CUDA graph fixes the shape, the sampling and the cache's size."""
 
     def __init__(self, target: Target, head: Head, stop_tokens: tuple[int, ...]) -> None:
         self.target, self.head, self.stop_tokens = target, head, stop_tokens

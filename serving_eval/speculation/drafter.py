@@ -20,8 +20,9 @@ Pick = Callable[[int, Tensor], Tensor]
 
 
 class Drafter:
-    """The head's cache has one entry for each of a row's `length` verified tokens.
+    """An autoregressive head's drafter.
 
+    The head's cache has one entry for each of a row's `length` verified tokens.
     `output` and `state` are the head's results at the last of them, from which the next tree grows.
     `propose` writes its drafted tokens to the slots past `length`. After verification, `read` overwrites
     those slots from the target's true states. So unlike the target's cache, this one is never compacted.
@@ -130,7 +131,10 @@ class Drafter:
         return self.head.finish(index, stream, attended, scope)
 
     def _likeliest(self, logits: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
-        """The k likeliest target ids after each node, and their paths' scores, each [rows, nodes * k]."""
+        """Return the k likeliest target ids after each node, and their paths' scores.
+
+        Each is [rows, nodes * k].
+        """
         if self.shape.topk == 1:  # a chain keeps every candidate, so its scores decide nothing
             return self.head.vocabulary[logits.max(-1).indices], scores
         best = logits.float().log_softmax(-1).topk(self.shape.topk)

@@ -29,7 +29,10 @@ def shape_for(
     tokens: int | None = None,
     verified: float | None = None,
 ) -> TreeShape:
-    """One shape for all of the `heads`. Its default depth is that of their longest block, if any has one."""
+    """Return one shape for all of the `heads`.
+
+    Its default depth is that of their longest block, if any has one.
+    """
     if depth is None:
         depth = max(filter(None, (method_of(head).depth for head in heads)), default=TreeShape.of().depth)
     shape = TreeShape.of(depth, topk, tokens, verified)

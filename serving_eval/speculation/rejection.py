@@ -11,10 +11,13 @@ from eagle3_mla.model.decoding.sampling import Sampling, draw
 
 
 class SampledChain:
-    """One round of one batch. It is the drafter's `pick`, and then judges what it has picked."""
+    """The sampled drafts of one round. It is the drafter's `pick`, and then verifies what it picked."""
 
     def __init__(self, sampling: Sampling, vocabulary: Tensor, noise: Tensor) -> None:
-        """`noise` [rows, depth + 1, 3] holds `Sampling.draws` for the token after each node of the chain."""
+        """Start a round.
+
+        `noise` [rows, depth + 1, 3] holds `Sampling.draws` for the token after each node of the chain.
+        """
         self.sampling, self.vocabulary = sampling, vocabulary
         self.for_target, self.for_draft, self.for_test = noise.unbind(-1)
         self.drawn_from: list[Tensor] = []
@@ -24,7 +27,7 @@ class SampledChain:
         return self.vocabulary[draw(self.drawn_from[-1], self.for_draft[:, step, None])]
 
     def choices(self, logits: Tensor, drafts: Tensor) -> Tensor:
-        """The token after each node [rows, depth + 1]: the next draft if that is kept, or else another.
+        """Return the token after each node [rows, depth + 1]: the next draft if accepted, or else another.
 
         `logits` are the target's at these nodes, and `drafts` [rows, depth] are the picked tokens.
         """

@@ -21,7 +21,10 @@ class Candidates:
 
 @dataclass(frozen=True)
 class Tree:
-    """Node 0 is the root, the last verified token. A parent always comes before its children."""
+    """A draft tree.
+
+    Node 0 is the root, the last verified token. A parent always comes before its children.
+    """
 
     tokens: Tensor  # [rows, nodes]
     parents: Tensor  # [rows, nodes]; the root is its own parent
@@ -30,7 +33,7 @@ class Tree:
 
 
 def rerank(candidates: Candidates, count: int) -> Tensor:
-    """The best `count` candidates in flat order: SGLang's `selected_index`.
+    """Return the best `count` candidates in flat order: SGLang's `selected_index`.
 
     A child of probability 1 has its parent's score. The stable sort then keeps the parent first.
     """
@@ -52,7 +55,7 @@ def build_tree(root: Tensor, candidates: Candidates, shape: TreeShape) -> Tree:
 
 
 def most_confident(scores: Tensor, active: Tensor, drafts: int) -> Ragged:
-    """Every chain's root, and the `drafts` best drafts of the `active` rows' chains together.
+    """Select every chain's root, and the `drafts` best drafts of the `active` rows' chains together.
 
     `scores` [rows, depth] never rise along a chain, so the stable sort keeps a beginning of each. Whether a
     draft is kept then does not depend on the tokens after it, which keeps sampling exact.

@@ -49,7 +49,7 @@ class TreeShape:
         return self.tokens if self.verified is None else 1 + self.verified
 
     def drafts_verified(self, requests: int) -> int:
-        """In a batch of so many."""
+        """Return the number of drafts that are verified in a batch of `requests`."""
         return math.ceil(round((self.mean_verified - 1) * requests, 6))
 
     def require_chain_if(self, sample_drafts: bool) -> None:
