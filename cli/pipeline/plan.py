@@ -92,7 +92,8 @@ def plan(
 
 
 def _result(found: Plan, advice: Advice) -> PlanResult:
-    problems, data = [each.problem for each in shortfalls(found)], found.data
+    problems = [each.problem for each in shortfalls(found)]
+    data = found.data
     hours = Hours(found)
     return PlanResult(
         fits=not problems,

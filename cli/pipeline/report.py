@@ -31,7 +31,10 @@ def report(run: ResolvedRun) -> None:
 
 
 def _evaluate(run: ResolvedRun) -> Report:
-    recipe, target, heads, shape = run.recipe, run.target, [str(run.recipe.head_dir)], shape_for([run.head])
+    recipe = run.recipe
+    target = run.target
+    heads = [str(run.recipe.head_dir)]
+    shape = shape_for([run.head])
     if kind_of(run.head).part_of_target and ships_mtp(target):
         heads.append(TARGETS_OWN)  # the target's own MTP layer is the baseline
     execution = Execution(recipe.target.dtype)

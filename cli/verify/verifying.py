@@ -53,7 +53,8 @@ class VerifyResult:
 
 def verify(what: str | Path, *, repair: bool = False, target: bool = True) -> VerifyResult:
     """Verify a run, a store, a head or a download. The arguments are those of `eagle3-mla verify`."""
-    path, result = Path(what).expanduser(), VerifyResult()
+    path = Path(what).expanduser()
+    result = VerifyResult()
     if not path.is_dir():
         if not (parts := list(download_parts(str(what)))):
             raise UserError(f"{what} is not a folder, and nothing of it has been downloaded.")
@@ -65,7 +66,8 @@ def verify(what: str | Path, *, repair: bool = False, target: bool = True) -> Ve
 
 
 def _verify_folder(path: Path, repair: bool, target: bool, result: VerifyResult) -> None:
-    run, origin = RunFolder(path), None
+    run = RunFolder(path)
+    origin = None
     with suppress(UserError):
         origin = find_origin(str(path))
     is_run = any(folder.is_dir() for folder in (run.tokens_dir, run.checkpoints_dir, run.answers_file.parent))
@@ -173,7 +175,8 @@ def _print(result: VerifyResult, repair: bool) -> None:
             say(f"  Repaired: {damage.outcome}." if damage.repaired else f"  Not repaired. {damage.outcome}")
     for words, paths in (("Given checksums", result.given_checksums), ("Unverified", result.unverified)):
         if paths:
-            say(f"{words}: {', '.join(paths[:3])}{f' and {len(paths) - 3:,} more' * (len(paths) > 3)}.")
+            more = f" and {len(paths) - 3:,} more" if len(paths) > 3 else ""
+            say(f"{words}: {', '.join(paths[:3])}{more}.")
     left = sum(not damage.repaired for damage in result.damaged)
     verdict = f"{left:,} damaged" if left else "no damage is left" if result.damaged else "no damage"
     say(f"Verified {human_bytes(result.verified_bytes)}: {verdict}.")

@@ -91,7 +91,8 @@ def check_acceptance(diagnosis: Diagnosis, probe: Probe) -> None:
 
 
 def _measure(diagnosis: Diagnosis, head: Head, target_weights: ModelWeights, probe: Probe) -> None:
-    target, device = target_weights.config, default_device()
+    target = target_weights.config
+    device = default_device()
     readings = [AS_CONFIGURED]
     if kind_of(head.config).takes_corrections:
         given = ModelFiles(diagnosis.head).json("config.json")

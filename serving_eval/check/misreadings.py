@@ -25,7 +25,9 @@ from eagle3_mla.serving_eval.speculation.drafters import shape_for
 
 _USUAL_BASES = (10000.0, 50000.0)  # the default of most code, and Kimi's
 # A reading fits better if it gains this share of acceptance length, and chance rarely gains as much.
-_MIN_GAIN, _MAX_P_VALUE, _PERMUTATIONS = 0.03, 0.01, 4000
+_MIN_GAIN = 0.03
+_MAX_P_VALUE = 0.01
+_PERMUTATIONS = 4000
 
 
 @dataclass(frozen=True)
@@ -125,13 +127,15 @@ def measure_fits(
     dtype: torch.dtype,
 ) -> list[Fit]:
     """Measure each reading on the head's device. `target_rows` is the target's output head."""
-    device, fits = head.fc.weight.device, []
+    device = head.fc.weight.device
+    fits = []
     teacher = Teacher(target_rows, head.vocabulary, dtype).to(device)
     with progress("Readings", len(readings), "readings") as bar:
         for reading in readings:
             read = reading.correction.apply(head, target).to(device)
             samples = states.at(read.config.aux_layers)
-            unroll, depth = drafting_pass(read), measured_depth(head.config)
+            unroll = drafting_pass(read)
+            depth = measured_depth(head.config)
             found = list(stored_drafts(unroll, teacher, samples, range(len(samples)), depth))
             fits.append(Fit(reading, tuple(sum(f.gains) for f in found), tuple(len(f.gains) for f in found)))
             bar.advance()

@@ -43,7 +43,8 @@ def print_diagnosis(diagnosis: Diagnosis, engines: Sequence[str]) -> None:
     for finding in sorted(
         diagnosis.findings, key=lambda finding: _SEVERITIES.index(_severity(finding, engines))
     ):
-        severity, effects = _severity(finding, engines), describe_effects(finding.effects)
+        severity = _severity(finding, engines)
+        effects = describe_effects(finding.effects)
         say("")
         say(f"{severity}: {printable(finding.problem)}")
         for line in filter(None, (effects, finding.fix)):
@@ -59,7 +60,7 @@ def print_diagnosis(diagnosis: Diagnosis, engines: Sequence[str]) -> None:
     for engine in engines:
         say(f"{engine + ':':<14}{_describe_verdict(diagnosis, engine)}")
     if found:
-        say(f"\n{len(found)} fault{'s' * (len(found) > 1)}.")
+        say(f"\n{len(found)} fault{'s' if len(found) > 1 else ''}.")
         if command := repair_command(diagnosis, engines):
             say(f"To export it again, run this, and check the result:\n{command}")
         return
@@ -125,7 +126,8 @@ def _describe_verdict(diagnosis: Diagnosis, engine: str) -> str:
 
 
 def _fit_table(diagnosis: Diagnosis) -> Table:
-    table, own = Table("Reading", "Acceptance length", box=box.ROUNDED), diagnosis.fits[0]
+    table = Table("Reading", "Acceptance length", box=box.ROUNDED)
+    own = diagnosis.fits[0]
     for fit in diagnosis.fits:
         remark = "  fits better" if fit.beats(own) else "  may be chance" if fit.leads(own) else ""
         table.add_row(Text(fit.reading.name), f"{fit.length:.2f}{remark}")

@@ -62,7 +62,8 @@ def probe_states(weights: ModelWeights, probe: Probe, layers: Sequence[int]) -> 
         text += f" ({trained} of them from training, where a head scores too well)" if trained else ""
         if obstacle:
             return stored, f"{text}, with its layers only, because {obstacle}"
-        target, samples = load_target(weights), [item.sample for item in stored.samples]
+        target = load_target(weights)
+        samples = [item.sample for item in stored.samples]
     elif obstacle:
         raise UserError(f"{obstacle}, and there are no --features")
     else:
@@ -100,7 +101,8 @@ def _stored_states(folder: Path, probe: Probe, weights: ModelWeights) -> tuple[S
         Lineage(probe.head).trained_on(store, joined(key for _, key, _ in chosen)) if probe.head else None
     )
     count = sum(split == "train" for split, _, _ in chosen) if trained is None else int(trained.sum())
-    items, settings = [item for _, _, item in chosen], store.settings
+    items = [item for _, _, item in chosen]
+    settings = store.settings
     return SampleStates(items, tuple(settings.aux_layers), settings.aux_state), count
 
 

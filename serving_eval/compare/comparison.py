@@ -87,7 +87,8 @@ def compare_heads(
     `sources` must be judged even if no sample is from them.
     """
     baseline, *others = report.heads
-    numbers, prompts = list(evaluated), list(evaluated.values())
+    numbers = list(evaluated)
+    prompts = list(evaluated.values())
     numbered = [(number, prompt) for number in numbers for prompt in evaluated[number]]
     seen = dict(known or {})
     for head in report.heads:

@@ -30,12 +30,15 @@ def checkpoints_tried(run: Path, evaluated: Sequence[Sequence[Prompt]]) -> int |
 
 def changed_settings(baseline: str, candidate: str) -> dict[str, tuple[Any, Any]] | None:
     """Return the two values of each recipe key that differs, or None unless both recipes are known."""
-    one, other = find_origin(baseline), find_origin(candidate)
+    one = find_origin(baseline)
+    other = find_origin(candidate)
     if not (one and one.recipe and other and other.recipe):
         return None
-    before, after = dict(_flatten(one.recipe)), dict(_flatten(other.recipe))
+    before = dict(_flatten(one.recipe))
+    after = dict(_flatten(other.recipe))
     if one.inputs and other.inputs:  # a run of the first release has recorded no paths
-        before, after = before | dict(_flatten(one.inputs)), after | dict(_flatten(other.inputs))
+        before = before | dict(_flatten(one.inputs))
+        after = after | dict(_flatten(other.inputs))
     keys = sorted(before.keys() | after.keys())
     return {key: (before.get(key), after.get(key)) for key in keys if before.get(key) != after.get(key)}
 

@@ -51,7 +51,7 @@ def _figures(candidate: Candidate, estimate: bool) -> Rows:
         _row(f"{name} ({found.conversations:,})", found) for name, found in candidate.by_source.items()
     ]
     positions = [_row(f"Position {n}", found, ".1%") for n, found in enumerate(candidate.by_position, 1)]
-    sections = [overall, *[sources] * (len(sources) > 1), positions]
+    sections = [overall, sources, positions] if len(sources) > 1 else [overall, positions]
     return Rows(["(Conversations)", "A", "B", "B - A (95% interval)", "B is"], sections)
 
 

@@ -127,7 +127,8 @@ def _other_engines(given: Json, head: HeadConfig) -> Iterator[Finding]:
 
 
 def _for_vllm(given: Json, head: HeadConfig) -> Iterator[Finding]:
-    count, rope = len(head.aux_layers), given.get("rope_parameters") or {}
+    count = len(head.aux_layers)
+    rope = given.get("rope_parameters") or {}
     if given.get("model_type") != VLLM_MODEL_TYPE:
         yield Finding(f"Its model_type is not {VLLM_MODEL_TYPE}.", refused(VLLM))
     if given.get("num_target_layers") != count:
@@ -165,7 +166,8 @@ def _for_vllm(given: Json, head: HeadConfig) -> Iterator[Finding]:
 
 
 def _for_sglang(given: Json, head: HeadConfig, target: TargetConfig) -> Iterator[Finding]:
-    section, settings = given.get(SECTION) or {}, flattened(given)
+    section = given.get(SECTION) or {}
+    settings = flattened(given)
     modes = section.get("attention_modes", [section.get("attention_mode")])
     if {"attention_mode", "attention_modes"} <= {*section} or not isinstance(modes, list):
         yield Finding("attention_modes must be a list, with no attention_mode beside it.", refused(SGLANG))
@@ -197,7 +199,8 @@ def _for_sglang(given: Json, head: HeadConfig, target: TargetConfig) -> Iterator
 def weight_findings(
     given: Json, head: HeadConfig, weights: HeadWeights, shared: SharedTensors | None
 ) -> Iterator[Finding]:
-    readers, for_sglang = _readers(given), is_for_sglang(given)
+    readers = _readers(given)
+    for_sglang = is_for_sglang(given)
     foreign = [
         name for name in (VLLM_NAMES.values() if for_sglang else VLLM_NAMES) if name in weights.parameters
     ]
@@ -211,7 +214,9 @@ def weight_findings(
         if not for_sglang or (head.block and head.block.markov):
             yield Finding("The tensors' names begin with `model.`.", effects)
     mismatch = block_shapes(head).compare(under_our_names(weights.parameters, head))
-    unknown = mismatch.unknown + ["d2t is not part of such a head"] * (weights.d2t is not None)
+    unknown = list(mismatch.unknown)
+    if weights.d2t is not None:
+        unknown.append("d2t is not part of such a head")
     for phrases, effects in (
         (mismatch.missing, misread(*readers)),
         (mismatch.misshapen, refused(*readers)),

@@ -57,7 +57,8 @@ class ServeOptions:
 
     @classmethod
     def of(cls, target: ModelWeights, head: HeadConfig) -> "ServeOptions":
-        config, overrides = target.config, target.engine_overrides()
+        config = target.config
+        overrides = target.engine_overrides()
         method = method_of(head)
         own_code = config.model_type.startswith("kimi") or has_own_tokenizer_code(target.files)
         return cls(
@@ -68,7 +69,7 @@ class ServeOptions:
             json.dumps(overrides) if overrides else "",
             block_drafts=method.depth,
             aux_state=config.aux_state and (head.aux_state or "mixture"),
-            vllm_flags=tuple(vllm_generic_class(config) * kind_of(head).reads_aux_states),
+            vllm_flags=tuple(vllm_generic_class(config)) if kind_of(head).reads_aux_states else (),
             excluded_engines=tuple(
                 e for e in ENGINES if verdict(target_findings(head, config), e) == Effect.REFUSES
             ),
@@ -110,7 +111,8 @@ def serve_commands(
         target = TargetSpec.of_head(head, target).source
     depth = depth or launch.block_drafts or 3
     if not launch.takes_trees:
-        topk, tree_tokens = 1, None
+        topk = 1
+        tree_tokens = None
     rules = RULES[launch.kind]
     separate_head = None if KINDS[launch.kind].part_of_target and is_targets_own(head) else head
     commands = {VLLM: _vllm_command(target, separate_head, depth, launch)} if rules.vllm_method else {}

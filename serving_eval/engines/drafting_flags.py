@@ -41,7 +41,7 @@ class DraftingOptions:
 
     def for_sglang(self) -> tuple[str, list[str]]:
         """Return a command to run first, and flags. With one candidate for each range, nothing adapts."""
-        flags = ["--speculative-use-rejection-sampling"] * self.sampled
+        flags = ["--speculative-use-rejection-sampling"] if self.sampled else []
         if not self.ranges:
             return "", flags
         steps = {first: {"candidate_steps": [depth]} for first, _, depth in self.ranges}

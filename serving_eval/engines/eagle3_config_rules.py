@@ -50,7 +50,8 @@ def config_findings(given: Json, head: HeadConfig, target: TargetConfig) -> list
 
 
 def _names(given: Json) -> Iterator[Finding]:
-    name, model_type = head_json.architecture(given), given.get("model_type")
+    name = head_json.architecture(given)
+    model_type = given.get("model_type")
     if name != ARCHITECTURE:
         effects = refused(SGLANG) if name == ALIAS else refused(VLLM, SGLANG)
         yield Finding(f"The architecture is {name}; only {ARCHITECTURE} is known to every engine.", effects)
@@ -95,7 +96,8 @@ def _layer_ids(given: Json, head: HeadConfig, target: TargetConfig) -> Iterator[
 
 
 def _rope(given: Json, head: HeadConfig, target: TargetConfig) -> Iterator[Finding]:
-    scaling, written = head.rope.scaling, head_json.rope_section(given)
+    scaling = head.rope.scaling
+    written = head_json.rope_section(given)
     if given.get("rope_interleave") is False:
         effects = misread(VLLM, TENSORRT) if head_json.uses_neox_rope(given) else misread(SGLANG)
         yield Finding("rope_interleave is false, which only SGLang reads.", effects)
@@ -123,7 +125,8 @@ def _rope(given: Json, head: HeadConfig, target: TargetConfig) -> Iterator[Findi
 
 def _sizes(given: Json, head: HeadConfig, target: TargetConfig) -> Iterator[Finding]:
     config = {**ENGINE_DEFAULTS, **given}
-    layers, positions = config["num_hidden_layers"], config["max_position_embeddings"]
+    layers = config["num_hidden_layers"]
+    positions = config["max_position_embeddings"]
     if layers != head_json.head_layers(given):
         yield Finding(f"The engines read num_hidden_layers as {layers}; the head has one layer.", refused())
     elif layers != 1:

@@ -70,7 +70,8 @@ def stored_eagle_findings(head: EagleOrMtpFiles, target: ModelWeights) -> Iterat
 def stored_mtp_findings(head: EagleOrMtpFiles, target: ModelWeights) -> Iterator[Finding]:
     yield from _tensors(head)
     yield from mtp_findings(head.config, target.config)
-    ours, theirs = head.source.config.quantization, target.config.quantization
+    ours = head.source.config.quantization
+    theirs = target.config.quantization
     if ours != theirs:
         stored, wanted = (each.name if each else "16 or 32 bits" for each in (ours, theirs))
         problem = f"The layer is stored in {stored}, and vLLM builds it in the target's {wanted}."

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 
-VLLM, SGLANG, TENSORRT = ENGINES = ("vLLM", "SGLang", "TensorRT-LLM")
+ENGINES = ("vLLM", "SGLang", "TensorRT-LLM")
+VLLM, SGLANG, TENSORRT = ENGINES
 
 
 class Effect(IntEnum):

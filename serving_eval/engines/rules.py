@@ -83,7 +83,8 @@ def _inspect_eagle3(head: str, target: ModelWeights) -> Inspection:
 
 
 def _inspect_block(head: str, target: ModelWeights) -> Inspection:
-    files, origin = ModelFiles(head), find_origin(head)
+    files = ModelFiles(head)
+    origin = find_origin(head)
     given = files.json("config.json")
     config = describe_block(given, target.config, head)
     with suppress(DamagedWeights):  # which is reported below
@@ -97,7 +98,7 @@ def _inspect_block(head: str, target: ModelWeights) -> Inspection:
     found = _with_tensors(
         files, config, findings, target, partial(block_rules.weight_findings, given, config)
     )
-    return replace(found, export_options=("--engine", "sglang") * block_rules.is_for_sglang(given))
+    return replace(found, export_options=("--engine", "sglang") if block_rules.is_for_sglang(given) else ())
 
 
 def _longest_sample(origin: Origin | None) -> int | None:

@@ -53,7 +53,8 @@ def _kernels(head: MLAShape, target: MLAShape) -> Iterator[Finding]:
         )
 
     if not decode_kernels_take(head):
-        cache, wanted = f"{head.kv_lora_rank}/{head.rope_width}", "/".join(map(str, KERNEL_CACHE))
+        cache = f"{head.kv_lora_rank}/{head.rope_width}"
+        wanted = "/".join(map(str, KERNEL_CACHE))
         problem = f"The latent/rope sizes are {cache}, and the MLA decode kernels want {wanted}."
         yield finding(problem, decode_kernels_take(target))
     if not prefill_kernels_take(head):

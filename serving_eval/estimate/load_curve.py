@@ -50,7 +50,8 @@ def resolve_deployment(deployment: Deployment, target: TargetConfig) -> Deployme
     for count in counts:
         if _weight_bytes(found := replace(deployment, count=count), target) <= USABLE * found.gpu.memory:
             return found
-    need, memory = human_bytes(_weight_bytes(found, target)), human_bytes(found.gpu.memory)
+    need = human_bytes(_weight_bytes(found, target))
+    memory = human_bytes(found.gpu.memory)
     raise UserError(
         f"The target does not fit on {found}: each GPU would hold {need} of weights, and has {memory}. "
         "Name more GPUs, or only their kind."
@@ -68,25 +69,29 @@ def _weight_bytes(deployment: Deployment, target: TargetConfig) -> float:
 
 class EstimatedServer:
     def __init__(self, deployment: Deployment, target: TargetConfig, stored_context: float) -> None:
-        self.deployment, self.target = resolve_deployment(deployment, target), Stack.of_target(target)
+        self.deployment = resolve_deployment(deployment, target)
+        self.target = Stack.of_target(target)
         self.free_bytes = USABLE * deployment.gpu.memory - _weight_bytes(self.deployment, target)
-        context, gpus = deployment.context or stored_context, self.deployment.count or 1
+        context = deployment.context or stored_context
+        gpus = self.deployment.count or 1
         self.cost = RoundCost(Rates.of(deployment.gpu), gpus, deployment.parallelism, context)
 
     def load_curve(
         self, config: HeadConfig, lengths: Mapping[TreeShape, float], batch_sizes: Sequence[int], tuned: bool
     ) -> list[LoadPoint]:
         """Return, for each batch size, the fastest of the shapes whose acceptance `lengths` are given."""
-        head, points = Stack.of_head(config, self.target), []
+        head = Stack.of_head(config, self.target)
+        points = []
         for size in batch_sizes:
-            step, trials = self.cost.step_seconds(self.target, size), []
+            step = self.cost.step_seconds(self.target, size)
+            trials = []
             for shape, length in lengths.items():
                 seconds = self.cost.round_seconds(self.target, head, shape, size)
                 trials.append(Trial(shape, length, seconds, length * step / seconds))
             trials.sort(key=lambda trial: -trial.speedup)
             best = trials[0]
             speeds = _speed(size, 1, step), _speed(size, best.acceptance_length, best.round_seconds)
-            points.append(LoadPoint(size, best.shape, *speeds, trials * tuned, estimate=True))
+            points.append(LoadPoint(size, best.shape, *speeds, trials if tuned else [], estimate=True))
         return points
 
     def notes(self, batch_sizes: Sequence[int]) -> list[str]:

@@ -21,9 +21,12 @@ def prompts_in(sample: Sample) -> list[Prompt]:
 
 def conversations(evaluated: Sequence[Sequence[Prompt]]) -> list[int]:
     """Number the conversations. Two samples share one if one's first prompt begins with the other's."""
-    numbers, opening, number = list(range(len(evaluated))), None, 0
+    numbers = list(range(len(evaluated)))
+    opening = None
+    number = 0
     for prompt, index in sorted((prompts[0], index) for index, prompts in enumerate(evaluated) if prompts):
         if opening is None or not prompt.startswith(opening):
-            opening, number = prompt, index
+            opening = prompt
+            number = index
         numbers[index] = number
     return numbers

@@ -92,8 +92,9 @@ def evaluate(
     if choose_on:
         for result in report.heads:
             recommend(result, weights, workload.settings.sampling.sample_drafts)
-        count, largest = len(choose_on.questions), workload.batch_sizes[-1]
-        repeated = f", repeated to fill a batch of {largest}" * (count < largest)
+        count = len(choose_on.questions)
+        largest = workload.batch_sizes[-1]
+        repeated = f", repeated to fill a batch of {largest}" if count < largest else ""
         report.notes.append(f"Shapes were chosen on {count} other questions of the same file{repeated}.")
     return report
 
@@ -142,7 +143,8 @@ def measure(
 
     `tuned` has each head's shape at each batch size. Acceptance is that of the smallest one's shape.
     """
-    workload, target = runtime.workload, runtime.target
+    workload = runtime.workload
+    target = runtime.target
     sizes = workload.batch_sizes[: min(map(len, tuned))] if tuned else workload.batch_sizes
 
     def drafts_at(size: int) -> Sequence[HeadUnderTest]:
@@ -175,7 +177,8 @@ def measure(
             pairs = zip(result.load_curve or tuned[number], tuned[number], strict=False)
             result.load_curve = [replace(point, trials=chosen.trials) for point, chosen in pairs]
         if curve:
-            result.speed, result.round_time = curve[0].points[number].speed, curve[0].round_times[number]
+            result.speed = curve[0].points[number].speed
+            result.round_time = curve[0].round_times[number]
             result.diverged = None if workload.settings.sampling.sample_drafts else curve[0].diverged[number]
 
     devices = f"{len(target.stages)} x " if len(target.stages) > 1 else ""
@@ -193,13 +196,15 @@ def measure(
     )
     paired = workload.first_turns.values() if len(drafts) > 1 else ()
     asked = [[prompt_of(request.prompt)] for request in paired]
-    notes, baseline = _notes(runtime, results, modes), curve[0].points[0].baseline if curve else None
+    notes = _notes(runtime, results, modes)
+    baseline = curve[0].points[0].baseline if curve else None
     numbers = dict(enumerate(conversations(asked)))
     return Report(conditions, results, baseline, notes, conversations=numbers, modes=workload.modes)
 
 
 def _notes(runtime: Runtime, results: Sequence[HeadResult], modes: set[str]) -> list[str]:
-    target, notes = runtime.target, runtime.workload.notes(len(results[0].outputs))
+    target = runtime.target
+    notes = runtime.workload.notes(len(results[0].outputs))
     if not any(result.by_question for result in results):
         notes.append("Every reply ended with its first token, so there was no round to measure.")
     if any(result.diverged for result in results):

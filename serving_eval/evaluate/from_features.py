@@ -104,7 +104,8 @@ def evaluate_features(
     if estimation:
         resolve_deployment(estimation.deployment, weights.config)  # refused before the long work
     text = stored_text(weights, heads, folders)
-    count, seen = len(text.indices), set().union(*text.seen.values())
+    count = len(text.indices)
+    seen = set().union(*text.seen.values())
     if len(seen) == count:
         raise UserError(
             f"The heads trained on all {count:,} samples that {text.origin} holds out, so those would prove "
@@ -133,7 +134,9 @@ def stored_text(weights: ModelWeights, heads: Sequence[str], folders: Sequence[P
     selection = chosen[0].selection
     whose = selection.run or store.folder
     split: Split = "held_out" if len(chosen[0]["held_out"]) else "train"
-    keys, seen, doubts = chosen[0][split].keys, {}, []
+    keys = chosen[0][split].keys
+    seen = {}
+    doubts = []
     known = (*store.current_selections(), *store.selections.all())
     shared = any(each.digests != selection.digests for each in known)
     if shared:
@@ -183,15 +186,17 @@ def evaluate_text(
             source = AuxSubset(features[text.split], features.settings.aux_layers, head.config.aux_layers)
             _require_finite(teacher, source, text.indices, dtype)
             for shape in drafted[name]:
-                samples = drafts[name][shape.depth] = []
+                samples = []
                 for found in stored_drafts(
                     unroll, teacher, source, text.indices, shape.depth, sampling=sampling
                 ):
                     samples.append(found)
                     bar.advance()
+                drafts[name][shape.depth] = samples
             del head, teacher, unroll  # the device may not hold two heads
 
-    labels, greedy = sum(one.labels for one in samples), sum(one.greedy for one in samples)
+    labels = sum(one.labels for one in samples)
+    greedy = sum(one.greedy for one in samples)
     notes = _doubts(text, sampling, labels, greedy)
     results = [
         [
@@ -239,7 +244,8 @@ def _result(
             acceptance = Acceptance(tuple(rounds[buckets == bucket].sum(0).tolist()))
             yield QuestionRounds(found.sample, text.sources[found.sample], bucket, acceptance)
 
-    labels, parts = sum(one.labels for one in drafts), [part for one in drafts for part in by_context(one)]
+    labels = sum(one.labels for one in drafts)
+    parts = [part for one in drafts for part in by_context(one)]
     outside = sum(one.outside for one in drafts) / labels if labels else None
     return HeadResult(name, shape, parts, outside_vocabulary=outside)
 

@@ -137,7 +137,8 @@ def _count(server: Server, workload: Workload, result: HeadResult) -> list[str]:
                 completions = _complete(server, workload, [requests[index] for index in batch])
                 rounds = [completion.rounds_by_gain for completion in completions]
                 if counted is not None:  # vLLM counts for the whole server, so the batch is one unit
-                    before, counted = counted, server.counted_rounds()
+                    before = counted
+                    counted = server.counted_rounds()
                     rounds = [tuple(now - then for now, then in zip(counted, before, strict=True))]
                 for index, completion in zip(batch, completions, strict=True):
                     answers[index].append(completion.tokens)
@@ -154,10 +155,8 @@ def _count(server: Server, workload: Workload, result: HeadResult) -> list[str]:
         replace(part, acceptance=Acceptance((*part.acceptance.rounds_by_gain, *[0] * width)[:width]))
         for part in result.by_question
     ]
-    generated, found_tokens = (
-        sum(len(output) - 1 for output in result.outputs),
-        result.overall.acceptance.tokens,
-    )
+    generated = sum(len(output) - 1 for output in result.outputs)
+    found_tokens = result.overall.acceptance.tokens
     if generated and not found_tokens:
         raise UserError(f"The server at {server.url} counted no speculation. Start it with a draft head.")
     if found_tokens > generated + 2 * width * len(result.outputs):

@@ -43,14 +43,16 @@ def recommend(
     offers = list(_fixed_shapes(fixed, commands, launch.takes_trees))
     offers += [] if one_depth else _scheduled_chains(curve, commands)
     for engine in commands(TreeShape.of(), DraftingOptions()):
-        effect, own = verdict(found.findings, engine), [offer for offer in offers if offer[0] == engine]
+        effect = verdict(found.findings, engine)
+        own = [offer for offer in offers if offer[0] == engine]
         if effect >= Effect.MISREADS:
             result.advice.append(f"{engine} gets no command: it {effect}. `eagle3-mla check` says why.")
             continue
         if not own:
             result.advice.append(f"{engine} gets no command: its flags cannot draft only what pays.")
+        caveat = ", not known to work" if effect else ""
         for _, drafts, command in own:
-            result.commands[f"{engine} ({drafts}{', not known to work' * bool(effect)})"] = command
+            result.commands[f"{engine} ({drafts}{caveat})"] = command
     if result.commands:
         result.advice.append(PARALLELISM)
     if result.commands and data_parallel:
@@ -61,7 +63,8 @@ def recommend(
 
 def _when_it_pays(result: HeadResult) -> str:
     sizes = [point.batch_size for point in result.load_curve]
-    losing, limit = [point.batch_size for point in result.load_curve if not point.pays], result.turn_off_above
+    losing = [point.batch_size for point in result.load_curve if not point.pays]
+    limit = result.turn_off_above
     if losing == sizes:
         return f"Do not speculate: the head does not pay at {_sizes(sizes)}."
     if not losing:
@@ -72,7 +75,7 @@ def _when_it_pays(result: HeadResult) -> str:
 
 
 def _sizes(sizes: Sequence[int]) -> str:
-    return f"batch size{'s' * (len(sizes) > 1)} {', '.join(map(str, sizes))}"
+    return f"batch size{'s' if len(sizes) > 1 else ''} {', '.join(map(str, sizes))}"
 
 
 def _fixed_shapes(points: Sequence[LoadPoint], commands: _Commands, takes_trees: bool) -> Iterator[_Offer]:

@@ -32,7 +32,10 @@ class ReplyReplay:
         texts = [
             torch.tensor([*reply.request.prompt, *reply.tokens], device=target.device) for reply in replies
         ]
-        self.head, self.sampling, aux, thresholds = head, sampling, [], []
+        self.head = head
+        self.sampling = sampling
+        aux = []
+        thresholds = []
         generator = torch.Generator().manual_seed(sampling.seed)
         for text, reply in zip(texts, replies, strict=True):
             scope = PackedScope.of([len(text)], target.rope)
@@ -47,7 +50,8 @@ class ReplyReplay:
         # A token that the target gave with chance p was a sampled draft with the chance min(1, q / p): that
         # is, if the head's q for it reaches its bar, which is p times a uniform number.
         self.thresholds = pad_sequence(thresholds, batch_first=True)
-        self.tokens, self.aux = pad_sequence(texts, batch_first=True), pad_sequence(aux, batch_first=True)
+        self.tokens = pad_sequence(texts, batch_first=True)
+        self.aux = pad_sequence(aux, batch_first=True)
         self.starts = torch.tensor([len(reply.request.prompt) for reply in replies], device=target.device)
         self.ends = torch.tensor([reply.length for reply in replies], device=target.device)
 
@@ -55,7 +59,8 @@ class ReplyReplay:
     def gains(self, shape: TreeShape) -> list[list[int]]:
         """Return, for each reply, the tokens that each round would gain with this shape."""
         rows, width = self.tokens.shape
-        slots, device = width + shape.lookahead, self.tokens.device
+        slots = width + shape.lookahead
+        device = self.tokens.device
         drafter = drafter_for(self.head, shape, rows, slots)
 
         def read(start: Tensor, count: int, last: Tensor | None) -> None:
@@ -63,7 +68,8 @@ class ReplyReplay:
             aux = self.aux.take_along_dim(positions.clamp(max=width - 1)[..., None], 1)
             drafter.read(slice(rows), self._token_at(positions + 1), aux, start, slots, last)
 
-        length, longest = self.starts, int(self.starts.max())
+        length = self.starts
+        longest = int(self.starts.max())
         for begin in range(0, longest, _PREFILL_TOKENS):
             read(torch.full_like(length, begin), min(_PREFILL_TOKENS, longest - begin), None)
         read(length - 1, 1, torch.zeros_like(length))

@@ -67,15 +67,18 @@ def time_rounds(
 @contextmanager
 def _timer(decoder: PlainDecoder, context: int, eager: bool) -> Iterator[Callable[[], tuple[float, ...]]]:
     """Yield a function that runs one round and returns its seconds in draft, verify and the rest."""
-    rows, needed = decoder.settings.batch_size, context + decoder.lookahead
+    rows = decoder.settings.batch_size
+    needed = context + decoder.lookahead
     stopwatch = _Stopwatch(decoder.device)
-    was_graph_safe, decoder.phase = decoder.graph_safe, stopwatch
+    was_graph_safe = decoder.graph_safe
+    decoder.phase = stopwatch
 
     def timed() -> tuple[float, ...]:
         start = time.perf_counter()
         run_round().tolist()
         total = time.perf_counter() - start
-        draft, verify = stopwatch.seconds("draft", marks), stopwatch.seconds("verify", marks)
+        draft = stopwatch.seconds("draft", marks)
+        verify = stopwatch.seconds("verify", marks)
         return draft, verify, max(total - draft - verify, 0.0)
 
     with restoring_state(decoder):
@@ -87,4 +90,5 @@ def _timer(decoder: PlainDecoder, context: int, eager: bool) -> Iterator[Callabl
         marks = len(stopwatch.marks)
         run_round = CudaGraphRounds.best(decoder, eager)(rows, needed)
         yield timed
-    decoder.graph_safe, decoder.phase = was_graph_safe, nullcontext
+    decoder.graph_safe = was_graph_safe
+    decoder.phase = nullcontext

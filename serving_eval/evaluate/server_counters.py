@@ -43,7 +43,9 @@ class Server:
     """
 
     def __init__(self, client: Client, portal: BlockingPortal) -> None:
-        self.url, self._client, self._portal = client.root_url, client, portal
+        self.url = client.root_url
+        self._client = client
+        self._portal = portal
         with self._explain("/v1/models"):
             model = json.loads(self._get("/v1/models"))["data"][0]
             self.model: str = model["id"]
@@ -106,22 +108,26 @@ class Server:
             "stop_token_ids": list(stop_tokens),
         }
         if self.engine == "SGLang":
-            path, parameters = "/generate", {**settings, "max_new_tokens": request.max_new_tokens}
+            path = "/generate"
+            parameters = {**settings, "max_new_tokens": request.max_new_tokens}
             body: dict[str, Any] = {"input_ids": list(request.prompt), "sampling_params": parameters}
         else:
-            path, body = "/v1/completions", {**settings, "model": self.model, "prompt": list(request.prompt)}
+            path = "/v1/completions"
+            body = {**settings, "model": self.model, "prompt": list(request.prompt)}
             body |= {"max_tokens": request.max_new_tokens, "return_token_ids": True}
             if sampling.temperature:
                 body["seed"] = (sampling.seed * 1_000_003 + request.stream) % 2**63
 
         tokens: list[int] = []
-        arrivals, histogram = [], ()
+        arrivals = []
+        histogram = ()
         sent_at = time.perf_counter()
         with self._explain(path):
             for arrived_at, event in await self._events(path, body):
                 before = len(tokens)
                 if self.engine == "SGLang":  # a server flag decides if it sends all ids or only the new
-                    ids, meta = event["output_ids"], event["meta_info"]
+                    ids = event["output_ids"]
+                    meta = event["meta_info"]
                     tokens = ids if len(ids) == meta["completion_tokens"] else tokens + ids
                     histogram = (
                         meta.get("spec_correct_drafts_histogram") or meta.get("spec_accept_histogram") or ()

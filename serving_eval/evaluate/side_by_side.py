@@ -58,7 +58,8 @@ class Runtime:
         self, drafts: Sequence[HeadUnderTest], batches: Sequence[Sequence[Request]], bar: Bar | None = None
     ) -> list["Timing"]:
         """Time plain decoding, then each head."""
-        requests, size = [request for batch in batches for request in batch], len(batches[0])
+        requests = [request for batch in batches for request in batch]
+        size = len(batches[0])
         sides = [Timing(self.rounds(draft, requests, size)) for draft in (None, *drafts)]
         mode = sides[0].rounds.mode
         time_side_by_side(sides, batches, bar)
@@ -79,7 +80,8 @@ class Timing:
 
     @property
     def speed(self) -> Speed:
-        timings, prompts = self.timings, len(self.replies)
+        timings = self.timings
+        prompts = len(self.replies)
         prefill = timings.prefill_seconds * prompts / timings.prompts
         return Speed(prompts, timings.tokens, timings.decode_seconds, prefill, timings.request_seconds)
 
@@ -177,7 +179,8 @@ def head_result(workload: Workload, draft: HeadUnderTest, replies: Sequence[Sequ
 def _pieces(workload: Workload, reply: Reply) -> Iterator[tuple[str, str]]:
     """Yield a reply's text in runs, each with its kind: prefill, accepted or corrected."""
     kinds = ["prefill", *(kind for gain in reply.gains for kind in ["accepted"] * (gain - 1) + ["corrected"])]
-    shown = end = 0
+    shown = 0
+    end = 0
     for kind, run in itertools.groupby(kinds):
         end += len(list(run))
         # A character may be spread over tokens. It is shown with the token that completes it.

@@ -69,7 +69,8 @@ def split_workload(workload: Workload) -> tuple[Workload, Workload]:
 
 def tune(runtime: Runtime, choose_on: Workload, drafts: Sequence[HeadUnderTest]) -> list[list[LoadPoint]]:
     """Return the best shape and its speed on `choose_on`, for each head and each batch size."""
-    sizes, sampling = runtime.workload.batch_sizes, choose_on.settings.sampling
+    sizes = runtime.workload.batch_sizes
+    sampling = choose_on.settings.sampling
     choose_on = replace(
         choose_on, settings=replace(choose_on.settings, timed=choose_on.settings.timed or None)
     )
@@ -163,5 +164,6 @@ def _measure(runtime: Runtime, draft: HeadUnderTest, trials: Sequence[Trial], si
         replace(trial, measured_speedup=speedup(speeds[trial.shape], plain.speed)) for trial in likely
     ]
     measured.sort(key=lambda trial: -(trial.measured_speedup or 0))
-    best, others = measured[0].shape, [trial for trial in trials if trial not in likely]
+    best = measured[0].shape
+    others = [trial for trial in trials if trial not in likely]
     return LoadPoint(size, best, plain.speed, speeds[best], measured + others)

@@ -65,9 +65,11 @@ class Workload:
         cls, template: ChatTemplate, stops: tuple[int, ...], context_limit: int, settings: WorkloadSettings
     ) -> "Workload":
         """Read the questions, and skip unusable rows. A first turn that fills the context is refused."""
-        found, noted = read_questions(settings.prompts), Counter[str]()
+        found = read_questions(settings.prompts)
+        noted = Counter[str]()
         encoder = RowEncoder(template, DataSettings(path=settings.prompts), len(template.tokenizer))
-        candidates, found.questions = found.questions, []
+        candidates = found.questions
+        found.questions = []
         modes = []
         for question in candidates:
             if len(found.questions) == settings.limit:
@@ -129,7 +131,8 @@ class Workload:
 
     def timed_batches(self, size: int) -> list[list[int]]:
         """Return whole batches of questions, spread evenly over the file."""
-        total, wanted = len(self.questions), 8 if self.settings.timed is None else self.settings.timed
+        total = len(self.questions)
+        wanted = 8 if self.settings.timed is None else self.settings.timed
         count = size * min(-(-wanted // size), max(total // size, 1))
         chosen = [index * total // count for index in range(count)]
         return [chosen[start : start + size] for start in range(0, count, size)]
@@ -167,7 +170,8 @@ class Workload:
         notes = list(self.reading_notes)
         if missing := sum(len(question.turns) for question in self.questions) - answered:
             notes.append(f"{missing} later turns were left out: they pass the target's context limit.")
-        asked, largest = self.settings.batch_size, self.batch_sizes[-1]
+        asked = self.settings.batch_size
+        largest = self.batch_sizes[-1]
         if isinstance(asked, int) and largest < asked:
             notes.append(f"The batch size was {largest}, not {asked}: give more questions.")
         if largest > len(self.questions) and self.settings.timed != 0:

@@ -94,9 +94,10 @@ class Card:
             yield _code(f"eval-accept --target {self.target or _UNNAMED_TARGET} --draft {self.repo}", "sh")
             return
         interval = " (95% interval {:.2f} to {:.2f})".format(*results.interval) if results.interval else ""
+        estimated = " (estimate)" if results.estimate else ""
         rows = {
             "Draft": results.shape,
-            f"Acceptance length{' (estimate)' * results.estimate}": f"{results.length:.2f}{interval}",
+            f"Acceptance length{estimated}": f"{results.length:.2f}{interval}",
             "Accepted by position": " ".join(f"{share:.0%}" for share in results.by_position),
             "Speedup": results.speedup and f"{results.speedup:.2f}x",
         }
@@ -142,7 +143,9 @@ class Card:
             yield PARALLELISM
 
     def _shape(self) -> Iterator[str]:
-        head, attention, yarn = self.head, self.head.attention, self.head.rope.scaling
+        head = self.head
+        attention = self.head.attention
+        yarn = self.head.rope.scaling
         widths = (attention.kv_lora_rank, attention.nope_width, attention.rope_width, attention.value_width)
         kind = kind_of(head)
         rows = {

@@ -72,7 +72,8 @@ def _refers_to(draft: str, head: Path) -> bool:
 
     A relative path may be from another folder, so its end is compared.
     """
-    named, parts = Path(draft).expanduser(), head.resolve().parts
+    named = Path(draft).expanduser()
+    parts = head.resolve().parts
     return named.resolve() == head.resolve() or (
         len(named.parts) > 1 and parts[-len(named.parts) :] == named.parts
     )

@@ -154,7 +154,9 @@ def _prune(head: Head, weights: ModelWeights, pruning: Pruning) -> Head:
         raise UserError(
             f"Engines give {kind_of(head.config).a_head} the target's output head, so it has none to prune."
         )
-    config, name, own = head.config, weights.files.source, head.vocabulary.numpy()
+    config = head.config
+    name = weights.files.source
+    own = head.vocabulary.numpy()
     tokenizer = load_tokenizer(name, pruning.trust_remote_code)
     protected = np.flatnonzero(np.isin(own, protected_tokens(tokenizer, stop_tokens(name, tokenizer))))
     if not len(protected) <= pruning.size <= config.draft_vocab_size:

@@ -31,7 +31,8 @@ def check_access(repo: str, private: bool, weight_files: Sequence[str]) -> list[
     check_name(repo)
     if not get_token():
         raise UserError(f"There is no Hub token to push to {repo} with. {_LOG_IN}")
-    api, owner = HfApi(), repo.partition("/")[0]
+    api = HfApi()
+    owner = repo.partition("/")[0]
     try:
         user = api.whoami()
         info = api.model_info(repo)

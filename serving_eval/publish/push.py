@@ -57,7 +57,8 @@ def push(upload: Upload) -> PushResult:
 
 
 def _push(upload: Upload, folder: Path) -> PushResult:
-    settings, repo = upload.settings, upload.settings.repo
+    settings = upload.settings
+    repo = upload.settings.repo
     assert repo is not None
     hub.check_name(repo)
     decision = decide(folder, upload.origin.target, upload.head)

@@ -9,7 +9,8 @@ from eagle3_mla.recipe.run_record import hub_name
 from eagle3_mla.serving_eval.report.difference import against_first
 from eagle3_mla.serving_eval.report.results import Conditions, Estimate, HeadResult, LoadPoint, Report, Speed
 
-FORMAT, VERSION = "eagle3-mla report", 1
+FORMAT = "eagle3-mla report"
+VERSION = 1
 
 
 def report_json(report: Report) -> dict[str, Any]:
@@ -36,7 +37,8 @@ def _on_hub(conditions: Conditions) -> bool:
 
 
 def _head(report: Report, head: HeadResult) -> dict[str, Any]:
-    labels, paired = report.context_labels(), against_first(report, head)
+    labels = report.context_labels()
+    paired = against_first(report, head)
     is_at_hand = report.conditions.source != "server" and Path(head.name).expanduser().is_dir()
     return {
         "draft": head.name,

@@ -95,12 +95,14 @@ def differences(
     baseline: HeadResult, candidate: HeadResult, groups: Mapping[int, Group]
 ) -> Differences | None:
     """Return the differences on the samples in `groups`, or None if the heads have no round in common."""
-    before, after = _by_group(baseline.by_question, groups), _by_group(candidate.by_question, groups)
+    before = _by_group(baseline.by_question, groups)
+    after = _by_group(candidate.by_question, groups)
     common = sorted(before.keys() & after.keys())
     if not common:
         return None
     counts = np.array([(before[group], after[group]) for group in common])  # [conversations, 2, gains]
-    rounds, tokens = counts.sum(-1), counts @ np.arange(1, counts.shape[-1] + 1)
+    rounds = counts.sum(-1)
+    tokens = counts @ np.arange(1, counts.shape[-1] + 1)
     sources = np.array([source for source, _ in common], object)
 
     def of(counted: NDArray[np.float64], chosen: NDArray[np.bool_] | slice = slice(None)) -> Difference:

@@ -28,7 +28,8 @@ def _plots(report: Report) -> dict[str, bytes]:
     heads = [head for head in report.heads if head.overall.acceptance.by_position]
     if not heads:
         return {}
-    plots, curves = {}, {head.name: head.load_curve for head in heads if len(head.load_curve) > 1}
+    plots = {}
+    curves = {head.name: head.load_curve for head in heads if len(head.load_curve) > 1}
     if any(point.speedup for curve in curves.values() for point in curve):
         plots["Speedup by batch size"] = speedup_plot(curves)
     if curves:
@@ -37,7 +38,8 @@ def _plots(report: Report) -> dict[str, bytes]:
     plots["Acceptance by position"] = position_plot(shares)
     if any(head.round_time for head in heads):
         plots["Time in one round"] = round_time_plot(heads)
-    categories, contexts = report.categories(), report.context_labels()
+    categories = report.categories()
+    contexts = report.context_labels()
     by_category = {head.name: [head.by_category.get(name) for name in categories] for head in heads}
     plots["Acceptance by category"] = interval_plot("By category", categories, by_category)
     by_context = {head.name: [head.by_context.get(top) for top in contexts] for head in heads}

@@ -80,8 +80,10 @@ def round_time_plot(heads: Sequence[HeadResult]) -> bytes:
 
 
 def speedup_plot(curves: Mapping[str, Sequence[LoadPoint]]) -> bytes:
-    image, first = io.BytesIO(), next(iter(curves.values()))
-    with _axes(image, "svg", "Speedup under load" + " (estimate)" * first[0].estimate) as axes:
+    image = io.BytesIO()
+    first = next(iter(curves.values()))
+    estimated = " (estimate)" if first[0].estimate else ""
+    with _axes(image, "svg", f"Speedup under load{estimated}") as axes:
         lines = []
         for curve in curves.values():
             speedups = [point.speedup or np.nan for point in curve]
@@ -96,11 +98,13 @@ def speedup_plot(curves: Mapping[str, Sequence[LoadPoint]]) -> bytes:
 
 def throughput_plot(curves: Mapping[str, Sequence[LoadPoint]]) -> bytes:
     """Plot throughput against each request's time per token. Each point is labelled with its batch size."""
-    image, first = io.BytesIO(), next(iter(curves.values()))
+    image = io.BytesIO()
+    first = next(iter(curves.values()))
     series = [(name, [(point.batch_size, point.speed) for point in curve]) for name, curve in curves.items()]
     if plain := [(point.batch_size, point.baseline) for point in first if point.baseline]:
         series.append(("without a head", plain))
-    with _axes(image, "svg", "Throughput and time per token" + " (estimate)" * first[0].estimate) as axes:
+    estimated = " (estimate)" if first[0].estimate else ""
+    with _axes(image, "svg", f"Throughput and time per token{estimated}") as axes:
         lines = []
         for index, (_, points) in enumerate(series):
             waits = [1000 * (speed.seconds_per_token or np.nan) for _, speed in points]

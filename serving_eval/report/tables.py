@@ -79,7 +79,8 @@ def paired(report: Report, head: HeadResult) -> Rows | None:
 
     categories = [row(name, each) for name, each in found.by_source.items()]
     positions = [row(f"Position {n}", each, ".1%") for n, each in enumerate(found.by_position, 1)]
-    sections = [[row("Acceptance length", found.overall)], *[categories] * (len(categories) > 1), positions]
+    overall = [row("Acceptance length", found.overall)]
+    sections = [overall, categories, positions] if len(categories) > 1 else [overall, positions]
     return Rows([f"{head.name} less {report.heads[0].name}", "Paired (95% interval)", "Verdict"], sections)
 
 
@@ -89,7 +90,9 @@ def load_curve(head: HeadResult) -> Rows | None:
     if not (len(curve) > 1 or any(point.trials or point.estimate for point in curve)):
         return None
     header = ["Batch size", "Tokens/s without, with the head", "ms a token without, with"]
-    header += ["Speedup" + " (estimate)" * curve[0].estimate, *["Best"] * bool(head.trials)]
+    header.append("Speedup (estimate)" if curve[0].estimate else "Speedup")
+    if head.trials:
+        header.append("Best")
 
     def row(point: LoadPoint) -> list[str]:
         speeds = point.baseline, point.speed

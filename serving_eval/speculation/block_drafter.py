@@ -28,8 +28,10 @@ class BlockDrafter:
 
     def __init__(self, head: BlockHead, shape: TreeShape, rows: int, slots: int) -> None:
         prepack(head)
-        self.head, self.shape = head, shape
-        self.device, dtype = head.fc.weight.device, head.fc.weight.dtype
+        self.head = head
+        self.shape = shape
+        self.device = head.fc.weight.device
+        dtype = head.fc.weight.dtype
         self.cache = Cache.empty(head.config.cache, [(self.device, len(head.layers))], rows, slots, dtype)
         self.anchor = torch.zeros(rows, dtype=torch.long, device=self.device)
 
@@ -48,7 +50,8 @@ class BlockDrafter:
         graph_safe: bool = False,
     ) -> None:
         """Cache the target's `aux` from position `start` on. Next token number `last` is the new anchor."""
-        head, count = self.head, next_tokens.shape[1]
+        head = self.head
+        count = next_tokens.shape[1]
         positions = start[:, None] + torch.arange(count, device=self.device)
         mask = causal(len(start), count, self.device)
         scope = CacheScope.of(head.rope(positions), start, mask, context, graph_safe)
@@ -68,10 +71,13 @@ class BlockDrafter:
         pick: Pick | None = None,
     ) -> Candidates:
         """Draft a chain. Where the shape verifies only some drafts, its scores are the head's confidence."""
-        head, rows, depth = self.head, len(length), self.shape.depth
+        head = self.head
+        rows = len(length)
+        depth = self.shape.depth
         with phase("draft"):
             outputs = self.block_outputs(length, context, graph_safe)
-            candidates, tokens = head.candidates(head.lm_head(outputs), outputs), [self.anchor[:rows, None]]
+            candidates = head.candidates(head.lm_head(outputs), outputs)
+            tokens = [self.anchor[:rows, None]]
             for step in range(depth):
                 own = candidates.of_draft(step)
                 scores = head.scores(own, tokens[-1])
@@ -88,8 +94,11 @@ class BlockDrafter:
 
     def block_outputs(self, length: Tensor, context: int, graph_safe: bool = False) -> Tensor:
         """Return what `lm_head` reads for each draft: [rows, depth, hidden]."""
-        head, rows, attention_masks = self.head, len(length), self.head.block.attention_masks
-        stream, added = head.embed_blocks(self.anchor[:rows], self.shape.depth), None
+        head = self.head
+        rows = len(length)
+        attention_masks = self.head.block.attention_masks
+        stream = head.embed_blocks(self.anchor[:rows], self.shape.depth)
+        added = None
         positions = length[:, None] + torch.arange(stream.shape[1], device=self.device)
         rotation = head.rope(positions)
         views = {
@@ -97,7 +106,8 @@ class BlockDrafter:
             for attention_mask in set(attention_masks)
         }
         for index, cache in enumerate(self.cache.rows(slice(rows)).layers()):
-            layer, (scope, in_window) = head.layer(index), views[attention_masks[index]]
+            layer = head.layer(index)
+            scope, in_window = views[attention_masks[index]]
             x, stream, taps = layer.before_attention(stream, added)
             layer.self_attn.store(x, scope, cache)
             attended = layer.self_attn.attend_to_latents(x, scope, cache, selected=in_window)

@@ -34,11 +34,14 @@ class SpeculativeDecoder(PlainDecoder):
         # a round then draws its drafts with numbers of its own, which no later round uses again.
         self._own_draws = shape.depth if shape.verified and settings.sampling.sample_drafts else 0
         super().__init__(target, settings, shape.lookahead, self._own_draws)
-        self.shape, self.aux_layers = shape, head.config.aux_layers
+        self.shape = shape
+        self.aux_layers = head.config.aux_layers
         self.drafter = drafter_for(head, shape, settings.batch_size, self.capacity)
 
     def round(self, rows: int, context: int) -> Tensor:
-        length, sampling, chain = self.length[:rows].clone(), self.settings.sampling, None
+        length = self.length[:rows].clone()
+        sampling = self.settings.sampling
+        chain = None
         if sampling.sample_drafts:
             places = length[:, None] + torch.arange(self.shape.tokens, device=self.device)
             noise, own = (

@@ -22,7 +22,9 @@ class DecoderCache:
     """An LRU cache of decoders. A CUDA graph fixes the shape, the sampling and the cache's size."""
 
     def __init__(self, target: Target, head: Head, stop_tokens: tuple[int, ...]) -> None:
-        self.target, self.head, self.stop_tokens = target, head, stop_tokens
+        self.target = target
+        self.head = head
+        self.stop_tokens = stop_tokens
         self._cached: dict[tuple[TreeShape, Sampling], CudaGraphRounds] = {}  # the least recently used first
         self._lock = threading.Lock()
 
@@ -39,10 +41,8 @@ class DecoderCache:
         )
         rounds = self._cached.pop(key, None)
         if rounds is None or rounds.decoder.settings.max_length < capacity:
-            rounds, self._cached = (
-                None,
-                dict(list(self._cached.items())[1 - MAX_DECODERS :]),
-            )  # free the memory first
+            rounds = None  # free the memory first
+            self._cached = dict(list(self._cached.items())[1 - MAX_DECODERS :])
             settings = DecoderSettings(1, capacity, self.stop_tokens, sampling)
             rounds = CudaGraphRounds.best(SpeculativeDecoder(self.target, self.head, shape, settings))
         rounds.decoder.settings = replace(rounds.decoder.settings, sampling=sampling)

@@ -34,8 +34,10 @@ class Drafter:
                 f"--topk is {shape.topk}, but the head has {head.config.draft_vocab_size} tokens."
             )
         prepack(head)
-        self.head, self.shape = head, shape
-        self.device, dtype = head.fc.weight.device, head.fc.weight.dtype
+        self.head = head
+        self.shape = shape
+        self.device = head.fc.weight.device
+        dtype = head.fc.weight.dtype
         self.cache = Cache.empty(head.config.cache, [(self.device, len(head.layers))], rows, slots, dtype)
         self.output = head.fc.weight.new_zeros(rows, head.config.hidden_size)
         self.state = torch.zeros_like(self.output)
@@ -59,7 +61,9 @@ class Drafter:
         `last` [rows] is the index, among these, of the token that drafting goes on from. Only that token
         runs through the whole of the last layer; the others need only their cache entries there.
         """
-        head, count, final = self.head, next_tokens.shape[1], len(self.head.layers) - 1
+        head = self.head
+        count = next_tokens.shape[1]
+        final = len(self.head.layers) - 1
         positions = start[:, None] + torch.arange(count, device=self.device)
         mask = causal(len(start), count, self.device)
         scope = CacheScope.of(head.rope(positions), start, mask, context, graph_safe)
@@ -69,7 +73,8 @@ class Drafter:
                 at = scope.rows, last[:, None]
                 narrow = scope.narrowed(last, head.rope(positions[at]))
                 output, state = self._attend(final, stream[at], x[at], cache, narrow)
-                self.output[rows], self.state[rows] = output[:, 0], state[:, 0]
+                self.output[rows] = output[:, 0]
+                self.state[rows] = state[:, 0]
 
     def propose(
         self,
@@ -83,10 +88,14 @@ class Drafter:
 
         A chain's drafts are the head's likeliest tokens, unless there is a `pick`.
         """
-        head, k, rows, final = self.head, self.shape.topk, len(length), len(self.head.layers) - 1
+        head = self.head
+        k = self.shape.topk
+        rows = len(length)
+        final = len(self.head.layers) - 1
         each = torch.arange(rows, device=self.device)[:, None]
         themselves = torch.eye(k, dtype=torch.bool, device=self.device).expand(rows, -1, -1)
-        state, mask = self.state[:rows, None], themselves[:, :1, :0]
+        state = self.state[:rows, None]
+        mask = themselves[:, :1, :0]
 
         def children(step: int, output: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
             with phase("draft"):
@@ -94,13 +103,16 @@ class Drafter:
             return (pick(step, logits), scores) if pick else self._likeliest(logits, scores)
 
         tokens, scores = children(0, self.output[:rows, None], state.new_zeros(rows, 1))
-        all_tokens, all_scores, parent_list = [tokens], [scores], [torch.full_like(each, -1)]
+        all_tokens = [tokens]
+        all_scores = [scores]
+        parent_list = [torch.full_like(each, -1)]
         first_id = 0  # the index of `tokens[:, 0]` among all candidates so far
         for step in range(1, self.shape.depth):
             best_scores, best = scores.topk(k)
             parent_list.append(first_id + best)
             first_id += tokens.shape[1]
-            state, mask = state[each, best // k], torch.cat([mask[each, best // k], themselves], -1)
+            state = state[each, best // k]
+            mask = torch.cat([mask[each, best // k], themselves], -1)
             positions = (length[:, None] - 1 + step).expand(-1, k)
             scope = CacheScope.of(head.rope(positions), length, mask, context, graph_safe)
             with phase("draft"):
@@ -115,7 +127,8 @@ class Drafter:
         self, rows: slice, tokens: Tensor, state: Tensor, positions: Tensor, scope: CacheScope
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Fill every layer's cache. Returns the last layer's stream, attention input and cache."""
-        head, caches = self.head, self.cache.rows(rows).layers()
+        head = self.head
+        caches = self.cache.rows(rows).layers()
         stream = head.enter(tokens, state, positions)
         for index, cache in enumerate(caches):
             x = head.attention_input(index, tokens, stream)

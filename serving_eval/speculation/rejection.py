@@ -18,7 +18,8 @@ class SampledChain:
 
         `noise` [rows, depth + 1, 3] holds `Sampling.draws` for the token after each node of the chain.
         """
-        self.sampling, self.vocabulary = sampling, vocabulary
+        self.sampling = sampling
+        self.vocabulary = vocabulary
         self.for_target, self.for_draft, self.for_test = noise.unbind(-1)
         self.drawn_from: list[Tensor] = []
 

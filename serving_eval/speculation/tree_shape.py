@@ -27,7 +27,8 @@ class TreeShape:
             raise UserError(f"--depth and --topk must be at least 1, not {self.depth} and {self.topk}.")
         if self.lookahead > _MAX_TOKENS:
             raise UserError(f"--tree-tokens, and --depth times --topk, may be at most {_MAX_TOKENS}.")
-        fewest, most = self.depth + 1, 1 + self.topk + (self.depth - 1) * self.topk**2
+        fewest = self.depth + 1
+        most = 1 + self.topk + (self.depth - 1) * self.topk**2
         if not fewest <= self.tokens <= most:
             allowed = f"from {fewest} to {most}" if most > fewest else f"exactly {most}"
             raise UserError(
