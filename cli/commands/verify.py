@@ -17,7 +17,7 @@ def verify(
     ],
     repair: Annotated[
         bool,
-        Option("--repair", help="Mend or remove what is damaged, and add checksums where there are none."),
+        Option("--repair", help="Repair or remove what is damaged, and add checksums where there are none."),
     ] = False,
     target: Annotated[
         bool, Option(help="Also compare the run's downloaded target with the Hub's hashes.")

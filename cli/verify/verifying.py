@@ -154,7 +154,7 @@ def _damage(part: Part, error: UserError, repair: bool) -> FileDamage:
     )
     if isinstance(error.__cause__, OSError) and not isinstance(error, Damaged):
         return FileDamage(
-            str(file), problem, False, "A file that cannot be read may be sound, so it is left."
+            str(file), problem, False, "A file that cannot be read may be intact, so it is left."
         )
     if not repair:
         return FileDamage(str(file), problem, False, None)
@@ -181,4 +181,4 @@ def _print(result: VerifyResult, repair: bool) -> None:
     verdict = f"{left:,} damaged" if left else "no damage is left" if result.damaged else "no damage"
     say(f"Verified {human_bytes(result.verified_bytes)}: {verdict}.")
     if not repair and (left or result.unverified):
-        say("--repair mends what can be made again, and gives checksums to what we stored without them.")
+        say("--repair rebuilds what can be made again, and adds checksums to files that have none.")

@@ -25,7 +25,7 @@ def check_files_and_history(head: str, target: str) -> Diagnosis:
     if is_targets_own(head):
         return diagnosis
     if problem := recorded_capture_problem(head):
-        diagnosis.findings.append(HistoryFault(problem, fix="Mend the capture, and train again."))
+        diagnosis.findings.append(HistoryFault(problem, fix="Fix the capture, and train again."))
     with suppress(DamagedWeights):  # the check of the files has reported it
         difference = target_difference(head, TargetSpec.of_head(head, target).open(config_only=True))
         if difference and difference.is_other_model:

@@ -64,7 +64,7 @@ def print_diagnosis(diagnosis: Diagnosis, engines: Sequence[str]) -> None:
         if command := repair_command(diagnosis, engines):
             say(f"To export it again, run this, and check the result:\n{command}")
         return
-    say("\nThe head is sound.")
+    say("\nThe head is valid.")
     print_serve_commands(diagnosis, engines)
 
 

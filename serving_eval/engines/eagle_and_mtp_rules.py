@@ -64,7 +64,7 @@ def stored_eagle_findings(head: EagleOrMtpFiles, target: ModelWeights) -> Iterat
         yield Finding(f"Its max_seq_len is {own:,}, and the target's is {targets:,}.", refused(SGLANG))
     if not head.source.json["llama_4_scaling"]:
         effects = refused(VLLM, SGLANG) if head.config.experts else refused(VLLM)
-        yield Finding(f"{mistral.PARAMS} has no llama_4_scaling, which is demanded.", effects)
+        yield Finding(f"{mistral.PARAMS} has no llama_4_scaling, which is required.", effects)
 
 
 def stored_mtp_findings(head: EagleOrMtpFiles, target: ModelWeights) -> Iterator[Finding]:
