@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.not_finite import NotFinite
 from eagle3_mla.model.devices import default_device, inference_dtype
+from eagle3_mla.model.draft_methods import method_of
 from eagle3_mla.model.head_files import eagle3_config as head_json
 from eagle3_mla.model.head_files.eagle3_layer_ids import sglang_layers, vllm_layers
 from eagle3_mla.model.head_files.folder import head_kind, load_head
@@ -96,7 +97,9 @@ def _measure(diagnosis: Diagnosis, head: Head, target_weights: ModelWeights, pro
     readings = [AS_CONFIGURED]
     if kind_of(head.config).takes_corrections:
         given = ModelFiles(diagnosis.head).json("config.json")
-        engines_read = [] if head.config.block else [vllm_layers(given, target), sglang_layers(given, target)]
+        engines_read = []
+        if method_of(head.config).name == "autoregressive":  # the engines differ on EAGLE-3's layer ids alone
+            engines_read = [vllm_layers(given, target), sglang_layers(given, target)]
         readings = likely_readings(head.config, target, engines_read, head_json.uses_neox_rope(given))
     _require_quick(head.config, probe, len(readings))
 

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Iterator
 
+from eagle3_mla.model.draft_methods import method_of
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.heads.kinds import kind_of
 from eagle3_mla.model.target.config import TargetConfig
@@ -35,7 +36,7 @@ def target_findings(head: HeadConfig, target: TargetConfig) -> Iterator[Finding]
             f"{shlex.join(generic_class)}, at the cost of its fused kernels.",
             is_target_limit=True,
         )
-    if family_of(target).needs_block_head and not head.block:
+    if family_of(target).needs_block_head and method_of(head).name != "block":
         effects = refused(SGLANG, TENSORRT) | ({} if reads_aux_states else unconfirmed(VLLM))
         problem = "Beside Kimi-K3, SGLang and TensorRT-LLM take block heads only."
         yield Finding(problem, effects, "draft.kind=dspark serves all three.", is_target_limit=True)
