@@ -50,20 +50,20 @@ def show(renderable: RenderableType) -> None:
 
 def warn(message: str) -> None:
     if is_main_process():
-        _complain("Warning: ", "bold yellow", message)
+        _print_to_stderr("Warning: ", "bold yellow", message)
 
 
 def warn_here(message: str) -> None:
     """Warn on whichever rank met it."""
-    _complain("Warning: ", "bold yellow", message)
+    _print_to_stderr("Warning: ", "bold yellow", message)
 
 
 def print_error(message: str) -> None:
     """Print an error on whichever rank met it."""
-    _complain("Error: ", "bold red", message)
+    _print_to_stderr("Error: ", "bold red", message)
 
 
-def _complain(label: str, style: str, message: str) -> None:
+def _print_to_stderr(label: str, style: str, message: str) -> None:
     _errors.print(Text.assemble((label, style), printable(message, multiline=True)), soft_wrap=True)
 
 

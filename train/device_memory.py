@@ -35,11 +35,11 @@ class Offloader:
         copies = [(each, self._arena.take(each.nbytes()).copy_(_bytes(each))) for each in kept.values()]
         for storage, _ in (*copies, *dropped):
             storage.resize_(0)
-        _return_cached_memory()
+        _empty_cache()
         # No `finally`: an error ends the run, which was saved just before. Copying back to a device that is
         # out of memory would raise a second error and hide the first.
         yield
-        _return_cached_memory()
+        _empty_cache()
         for storage, copy in copies:
             storage.resize_(len(copy))
             _bytes(storage).copy_(copy)
@@ -57,7 +57,7 @@ def _bytes(storage: torch.UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-def _return_cached_memory() -> None:
+def _empty_cache() -> None:
     gc.collect()
     torch.cuda.empty_cache()
 

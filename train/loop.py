@@ -19,8 +19,8 @@ from eagle3_mla.train.checkpoints.store import Checkpoints, RunState
 from eagle3_mla.train.device_memory import Offloader, capture_advice, explain_out_of_memory
 from eagle3_mla.train.step.feed import Batch, Feed
 from eagle3_mla.train.step.held_out import HeldOutSet, measure_held_out
-from eagle3_mla.train.step.read_ahead import ReadAhead, leave_out_non_finite, read_or_repair
-from eagle3_mla.train.step.stop_signals import Stopped, StopSignals
+from eagle3_mla.train.step.read_ahead import ReadAhead, read_or_repair, skip_non_finite
+from eagle3_mla.train.step.stop_signals import StoppedBySignal, StopSignals
 from eagle3_mla.train.step.trainer import StepResult, Trainer
 from eagle3_mla.train.stopwatch import Stopwatch
 from eagle3_mla.train.tracking.metrics_file import evaluation_line, start_line, step_line
@@ -46,7 +46,7 @@ class Run:
         self.trainer = trainer
         self.ranks = trainer.ranks
         self.checkpoints = checkpoints
-        self.done = state
+        self.state = state
         self.signals = StopSignals()
         self.tracking = Tracking(recipe, replace(state, start=None) if start_is_new else state)
         self.clock = Stopwatch(self.ranks.device, state.train_seconds + fitting_seconds)
@@ -58,11 +58,11 @@ class Run:
         self._explained_estimate = False
 
     def announce(self) -> None:
-        done, trainer = self.done, self.trainer
+        state, trainer = self.state, self.trainer
         steps = (
-            f"resuming after step {done.step} of {done.total_steps}"
-            if done.step
-            else f"{done.total_steps} steps"
+            f"resuming after step {state.step} of {state.total_steps}"
+            if state.step
+            else f"{state.total_steps} steps"
         )
         say(
             f"Training: {steps}, in {dtype_name(trainer.pack_loss.dtype)}; {trainer.backend.describe()} on "
@@ -70,20 +70,20 @@ class Run:
         )
         if not self._held_out:
             say("Nothing is held out, so acceptance is not measured and the last step becomes the head.")
-        if done.start:
-            say(f"The starting head: {done.start.describe()}.")
+        if state.start:
+            say(f"The starting head: {state.start.describe()}.")
 
     def train(self) -> None:
-        total = self.done.total_steps
+        total = self.state.total_steps
         per_step = int(self.provider.samples.lengths.sum()) / self.provider.steps.schedule.steps_per_epoch
-        if self.done.start and self._start_is_new:
-            self.tracking.log(start_line(self.done.start))
+        if self.state.start and self._start_is_new:
+            self.tracking.log(start_line(self.state.start))
         with closing(self._batches):
             self._evaluate_and_save()  # a run that a signal stopped may have left its evaluation undone
             with progress(
-                "Training", round(total * per_step), "tokens", round(self.done.step * per_step)
+                "Training", round(total * per_step), "tokens", round(self.state.step * per_step)
             ) as bar:
-                for window in self.provider.windows(range(self.done.step, total)):
+                for window in self.provider.windows(range(self.state.step, total)):
                     self._acquire(window)
                     for step in window.steps:
                         tokens, result = self._step(window)
@@ -94,8 +94,8 @@ class Run:
                         self._evaluate_and_save()
         self.provider.finish()
         self.stop_if_signalled()
-        if self.done.skipped_steps:
-            warn(f"{self.done.skipped_steps} of {total} steps were skipped as not finite.")
+        if self.state.skipped_steps:
+            warn(f"{self.state.skipped_steps} of {total} steps were skipped as not finite.")
 
     def stop_if_signalled(self) -> None:
         if number := max(self.ranks.gather(self.signals.received)):
@@ -127,7 +127,7 @@ class Run:
 
     def _acquire(self, window: Window) -> None:
         if not self.provider.holds(window):
-            with self.offload_trainer() if self.provider.traits.takes_turns else nullcontext():
+            with self.offload_trainer() if self.provider.traits.offloads_trainer else nullcontext():
                 self.provider.acquire(window)
 
     def _step(self, window: Window) -> tuple[int, StepResult]:
@@ -136,7 +136,7 @@ class Run:
         The step's loss and gradient are the scan of its states. Only if they are not finite does the host
         look for a sample to blame, and the step is then made again without it.
         """
-        before = self.done
+        before = self.state
         while True:
             asked = self.clock.seconds
             batch = self._next_batch(window)
@@ -147,14 +147,16 @@ class Run:
             if result.skipped != "non-finite":
                 break
             self._batches.drop()
-            if not leave_out_non_finite(batch.samples, self.provider, self.offload_trainer):
+            if not skip_non_finite(batch.samples, self.provider, self.offload_trainer):
                 break
-        self.done = self._state_after(result)
-        self.tracking.log(step_line(self.done, result, batch, self.done.train_seconds - before.train_seconds))
+        self.state = self._state_after(result)
+        self.tracking.log(
+            step_line(self.state, result, batch, self.state.train_seconds - before.train_seconds)
+        )
         return batch.tokens, result
 
     def _next_batch(self, window: Window) -> Batch:
-        step = self.done.step
+        step = self.state.step
         batch = read_or_repair(partial(self._batches.take, step), self.provider, self.offload_trainer)
         batch.receive(self.ranks.device)
         if step + 1 in window.steps:
@@ -162,50 +164,52 @@ class Run:
         return batch
 
     def _state_after(self, result: StepResult) -> RunState:
-        done, step, failed = self.done, self.done.step + 1, result.skipped == "non-finite"
+        state, step, failed = self.state, self.state.step + 1, result.skipped == "non-finite"
         every = self.settings.eval_every or self.settings.save_every
         return replace(
-            done,
+            state,
             step=step,
-            alpha=done.alpha if result.skipped else result.by_ttt_step["alpha"],
+            alpha=state.alpha if result.skipped else result.by_ttt_step["alpha"],
             train_seconds=self.clock.seconds,
-            skipped_steps=done.skipped_steps + failed,
-            skipped_in_a_row=done.skipped_in_a_row + failed if result.skipped else 0,
-            evaluation_due=step % every == 0 or step == done.total_steps,
+            skipped_steps=state.skipped_steps + failed,
+            skipped_in_a_row=state.skipped_in_a_row + failed if result.skipped else 0,
+            evaluation_due=step % every == 0 or step == state.total_steps,
             held_out=None,
         )
 
     def _report_skipped_step(self, result: StepResult) -> None:
-        done = self.done
+        state = self.state
         if result.skipped == "nothing supervised":
-            warn(f"Step {done.step} has no supervised token and leaves the weights alone.")
+            warn(f"Step {state.step} has no supervised token and leaves the weights alone.")
         elif result.skipped:
-            warn(f"Step {done.step} has a non-finite loss or gradient: {done.skipped_steps} skipped so far.")
-            if done.skipped_in_a_row >= min(self.settings.max_skipped_steps, done.total_steps):
+            warn(
+                f"Step {state.step} has a non-finite loss or gradient: {state.skipped_steps} skipped so far."
+            )
+            if state.skipped_in_a_row >= min(self.settings.max_skipped_steps, state.total_steps):
                 raise self._diverged(
-                    f"The loss or gradient was not finite in {done.skipped_in_a_row} steps in a row"
+                    f"The loss or gradient was not finite in {state.skipped_in_a_row} steps in a row"
                 )
 
     def _evaluate_and_save(self) -> None:
-        due = self.done.step % self.settings.save_every == 0 or self.done.step == self.done.total_steps
-        if not (due or self.done.evaluation_due):
+        due = self.state.step % self.settings.save_every == 0 or self.state.step == self.state.total_steps
+        if not (due or self.state.evaluation_due):
             return
         with self.clock.paused():
-            if self.done.evaluation_due:
+            if self.state.evaluation_due:
                 self._evaluate()
-            unrecorded = self._saved.step == self.done.step  # saved already, but without this evaluation
-            if due or unrecorded or self.ranks.on_first(lambda: self.checkpoints.would_be_best(self.done)):
+            unrecorded = self._saved.step == self.state.step  # saved already, but without this evaluation
+            if due or unrecorded or self.ranks.on_first(lambda: self.checkpoints.would_be_best(self.state)):
                 self._save()
 
     def _evaluate(self) -> None:
         held_out = measure_held_out(self.trainer, self._held_out, self.provider, self.offload_trainer)
-        self.done = replace(self.done, evaluation_due=False, held_out=held_out)
+        self.state = replace(self.state, evaluation_due=False, held_out=held_out)
         if held_out:
-            self.tracking.log(evaluation_line(self.done, held_out))
+            self.tracking.log(evaluation_line(self.state, held_out))
             if held_out.is_estimate and not self._explained_estimate:
                 self._explained_estimate = True
                 say(held_out.caveat())
-            say(f"Step {self.done.step}/{self.done.total_steps}: {held_out.describe()}.")
+            say(f"Step {self.state.step}/{self.state.total_steps}: {held_out.describe()}.")
 
     def _save(self) -> None:
         with self._saving():
@@ -214,39 +218,39 @@ class Run:
     @contextmanager
     def _saving(self) -> Iterator[Callable[[], object] | None]:
         """Write a checkpoint while the block runs, which must not train. Yield what waits for the write."""
-        done = self.done
-        if done == self._saved:
+        state = self.state
+        if state == self._saved:
             yield None
             return
         head = self.trainer.gather_head()
-        state = self.trainer.optimizer.gather_state()
+        optimizer_state = self.trainer.optimizer.gather_state()
 
         def write() -> None:
             if head is None:  # only the first rank has it
                 return
             if not all_finite(*head.parameters()):
                 raise self._diverged("The weights are no longer finite")
-            self.checkpoints.save(head, state, done)
+            self.checkpoints.save(head, optimizer_state, state)
 
         with ThreadPoolExecutor(1) as thread:
             written = thread.submit(write)
             yield None if head is None else partial(wait, [written])
         self.ranks.on_first(written.result)
-        self._saved = done
+        self._saved = state
 
     def _stop(self, number: int) -> None:
         self._save()
         say(
-            f"Stopped by {signal.Signals(number).name} and saved after step {self.done.step} of "
-            f"{self.done.total_steps}. Run the same command to resume."
+            f"Stopped by {signal.Signals(number).name} and saved after step {self.state.step} of "
+            f"{self.state.total_steps}. Run the same command to resume."
         )
-        raise Stopped(number)
+        raise StoppedBySignal(number)
 
     def _diverged(self, symptom: str) -> UserError:
         latest = self.checkpoints.latest()
         start = f" and draft.init_from={latest}" if latest else ""
         return UserError(
-            f"{symptom} (step {self.done.step}). Try train.dtype=float32, or a lower train.learning_rate "
+            f"{symptom} (step {self.state.step}). Try train.dtype=float32, or a lower train.learning_rate "
             f"with another output_dir{start}."
         )
 

@@ -44,9 +44,9 @@ def open_provider(
         return FeatureProvider(job, tokens, store, steps, peers, for_repairs), None
 
     plan = _plan(recipe, target, ExpectedData.counted(tokens, ""), peers, earlier_window)
-    job = Job(plan.settled, target, store.settings, peers.device)
+    job = Job(plan.resolved_recipe, target, store.settings, peers.device)
     steps = plan.run_steps(anchor_every)
-    steps.require_room()
+    steps.require_capacity()
     start = partial(start_backend, job, plan.capture, plan.hardware.machine.host)
     provider = plan.provider_type(job, tokens, store, steps, peers, start)
     if not plan.traits.holds_windows:
@@ -76,8 +76,8 @@ def _plan(
         plan = Plan(recipe, target, data, hardware)
         asked = plan.window_tokens
     # Free memory differs a little between launches, and the share that a plan leaves unused covers that.
-    roomier = Hardware.of_run(Machine(gpu, machine.host / USABLE**0.5, node_ranks), peers.count)
-    for candidate in (plan, Plan(recipe, target, data, roomier, asked)):
+    with_margin = Hardware.of_run(Machine(gpu, machine.host / USABLE**0.5, node_ranks), peers.count)
+    for candidate in (plan, Plan(recipe, target, data, with_margin, asked)):
         if candidate.window_fits:
             return candidate
     if asked == earlier_window and recipe.capture.windows_shape_batches:

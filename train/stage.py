@@ -30,7 +30,7 @@ from eagle3_mla.train.loop import Run
 from eagle3_mla.train.parallel.ranks import Ranks, join_ranks
 from eagle3_mla.train.provider_setup import open_provider
 from eagle3_mla.train.step.feed import Feed
-from eagle3_mla.train.step.held_out import HeldOut, HeldOutSet, measure_head
+from eagle3_mla.train.step.held_out import HeldOutResult, HeldOutSet, measure_head
 from eagle3_mla.train.step.optimizers import peak_learning_rate
 from eagle3_mla.train.step.pack_loss import PackLoss
 from eagle3_mla.train.step.sampled_vocabulary import VocabularySampler
@@ -115,7 +115,7 @@ def _new_state(recipe: Recipe, config: HeadConfig, provider: FeatureProvider) ->
 
 def _measure_starting_head(
     inputs: RunInputs, config: HeadConfig, provider: FeatureProvider, held_out: HeldOutSet, ranks: Ranks
-) -> HeldOut | None:
+) -> HeldOutResult | None:
     """Measure the head as it is served, with its own vocabulary. It leaves the device before training."""
     settings = inputs.recipe.train
     name = starting_head(inputs.recipe.draft)

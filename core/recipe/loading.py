@@ -19,8 +19,8 @@ from eagle3_mla.errors import UserError, did_you_mean
 from eagle3_mla.recipe.draft import DraftSettings, KindName, applies_to_kind
 from eagle3_mla.recipe.schema import Recipe
 
-MOST_BYTES, MOST_NESTING = 100_000, 32
-MOST_VALUES = 100_000  # in a recipe, with its aliases written out
+MAX_BYTES, MAX_NESTING = 100_000, 32
+MAX_VALUES = 100_000  # in a recipe, with its aliases written out
 
 
 def shipped_folder() -> Path:
@@ -54,7 +54,7 @@ class RecipeSource:
         path = _find(str(recipe))
         try:
             with path.open("rb") as file:
-                content = file.read(MOST_BYTES + 1)
+                content = file.read(MAX_BYTES + 1)
         except OSError as error:
             raise UserError(f"Cannot read the recipe {path}: {error.strerror}.") from error
         settings = _parse(content, str(path))
@@ -100,7 +100,7 @@ class RecipeSource:
         for key in earlier:  # a default of any release does not count as set
             *sections, name = key.split(".")
             reduce(getattr, sections, recipe).model_fields_set.discard(name)
-        recipe._loaded = _Loaded(self, defaults)
+        recipe._loaded = _Provenance(self, defaults)
         return recipe
 
     def _merged(self, shipped: Mapping[str, Any]) -> dict[str, Any]:
@@ -116,7 +116,7 @@ class RecipeSource:
 
 
 @dataclass(frozen=True)
-class _Loaded:
+class _Provenance:
     """What a recipe was resolved from. It takes no part in comparing two recipes."""
 
     source: RecipeSource = field(compare=False)
@@ -236,8 +236,8 @@ class _Loader(yaml.SafeLoader):
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self.depth += 1
-        if self.depth > MOST_NESTING:
-            raise yaml.YAMLError(f"it is nested more than {MOST_NESTING} deep")
+        if self.depth > MAX_NESTING:
+            raise yaml.YAMLError(f"it is nested more than {MAX_NESTING} deep")
         node = super().compose_node(parent, index)
         self.depth -= 1
         return node
@@ -249,8 +249,8 @@ class _Loader(yaml.SafeLoader):
                 is_mapping = isinstance(inner, yaml.MappingNode)
                 waiting += [part for pair in inner.value for part in pair] if is_mapping else inner.value
                 count += len(inner.value)
-            if count > MOST_VALUES:
-                raise yaml.YAMLError(f"with its aliases written out, it has over {MOST_VALUES:,} values")
+            if count > MAX_VALUES:
+                raise yaml.YAMLError(f"with its aliases written out, it has over {MAX_VALUES:,} values")
         return super().construct_document(node)
 
     def construct_whole_number(self, node: yaml.ScalarNode) -> int | str:
@@ -271,8 +271,8 @@ _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_whole_number)
 
 
 def _parse(text: str | bytes, where: str) -> Any:
-    if len(text) > MOST_BYTES:
-        raise UserError(f"{where[:200]} is longer than the {MOST_BYTES:,} bytes that a recipe may have.")
+    if len(text) > MAX_BYTES:
+        raise UserError(f"{where[:200]} is longer than the {MAX_BYTES:,} bytes that a recipe may have.")
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:

@@ -84,7 +84,7 @@ def stored_drafts(
         for (span,) in into_packs([whole], [limits.tokens], limits):
             pack = build_pack(features, [Span(index, span.start, span.stop)], depth)
             assert pack is not None
-            found = _judge(unroll, teacher, pack.to(device), sampling)
+            found = _draft_chances(unroll, teacher, pack.to(device), sampling)
             chances.append(found[0][:, -len(span) :])
             best.append(found[1][-len(span) :])
         wanted, text = np.concatenate(best), sample.tokens[positions + 1]
@@ -93,7 +93,7 @@ def stored_drafts(
 
 
 @torch.no_grad()
-def _judge(
+def _draft_chances(
     unroll: DraftingPass, teacher: Teacher, pack: Pack, sampling: Sampling
 ) -> tuple[np.ndarray, np.ndarray]:
     """The drafts' chances [steps, labels], and the target's best token for each label.

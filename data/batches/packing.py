@@ -133,20 +133,24 @@ class _RowList:
 class StepLayout:
     """The packs of one rank's step, and the rows of states that they need.
 
-    With `most_held`, packs share tokens. A chain of such packs keeps all their activations until its last
-    one, and that many tokens limit it.
+    With `max_chain_tokens`, packs share tokens. A chain of such packs keeps all their activations until its
+    last one, so its tokens are limited.
     """
 
     def __init__(
-        self, samples: SampleSource, plans: Iterable[Sequence[Span]], steps: int, most_held: int | None = None
+        self,
+        samples: SampleSource,
+        plans: Iterable[Sequence[Span]],
+        steps: int,
+        max_chain_tokens: int | None = None,
     ) -> None:
         self._samples = samples
         self._steps = steps
-        self._most_held = most_held
+        self._max_chain_tokens = max_chain_tokens
         self._latest: tuple[int, Sample] | None = None  # the last sample that was packed
         self._path = np.empty(0, np.int64)  # its tokens so far, as rows of the chain's table
         self._table = 0  # the table's rows
-        self._held = 0  # the tokens of the samples after the chain's first pack
+        self._chain_tokens = 0  # the tokens of the samples after the chain's first pack
         self._tokens = _RowList()
         self._labels = _RowList()
         self.packs: list[PackLayout] = []
@@ -167,11 +171,11 @@ class StepLayout:
             first = min(self._common(sample, is_same), int(piece.rows[0]))  # a trained row is always computed
             added = 0 if is_same else len(sample.tokens) - first
             if not parts:
-                if not first or self._held + added > (self._most_held or 0):
-                    first = self._table = self._held = 0
+                if not first or self._chain_tokens + added > (self._max_chain_tokens or 0):
+                    first = self._table = self._chain_tokens = 0
                 carried = self._table
             if carried:
-                self._held += added
+                self._chain_tokens += added
             self._path = np.concatenate([self._path[:first], self._table + np.arange(piece.length - first)])
             self._table += piece.length - first
             self._latest = span.sample, sample
@@ -185,7 +189,7 @@ class StepLayout:
 
     def _common(self, sample: Sample, is_same: bool) -> int:
         """Count the rows that a sample has in common with the path. A row depends on the next token too."""
-        if self._most_held is None:
+        if self._max_chain_tokens is None:
             return 0
         if is_same or not self._latest:
             return len(self._path)

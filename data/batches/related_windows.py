@@ -11,27 +11,30 @@ from eagle3_mla.data.batches.window_budget import WindowBudget
 from eagle3_mla.data.stores.prefixes import sharing_of_split
 
 _CUT_RATIO = 8  # a family ends once it has this many times the tokens that the next would share with it
-_FEWEST_FAMILIES = 8  # in a window, so that its batches are mixed
+_MIN_FAMILIES = 8  # in a window, so that its batches are mixed
 
 
 class RelatedWindows:
     def __init__(self, schedule: Schedule, budget: WindowBudget) -> None:
         self._schedule = schedule
         samples = schedule.samples
-        room = self._room = budget.room
+        capacity = self._capacity = budget.capacity
         order, shared = sharing_of_split(samples)
         lengths = samples.lengths[order]
-        alone = budget.alone(lengths, samples.labels[order])
-        saved = budget.saved(lengths, shared)
+        unshared_size = budget.unshared_size(lengths, samples.labels[order])
+        sharing_savings = budget.sharing_savings(lengths, shared)
         firsts, self._sizes, tokens = [], list[float](), 0
         for place, common in enumerate(shared.tolist()):
-            is_full = place and self._sizes[-1] + alone[place] - saved[place] > room / _FEWEST_FAMILIES
+            is_full = (
+                place
+                and self._sizes[-1] + unshared_size[place] - sharing_savings[place] > capacity / _MIN_FAMILIES
+            )
             if is_full or tokens >= _CUT_RATIO * common:
                 firsts.append(place)
-                self._sizes.append(alone[place])
+                self._sizes.append(unshared_size[place])
                 tokens = int(lengths[place]) - common
             else:
-                self._sizes[-1] += alone[place] - saved[place]
+                self._sizes[-1] += unshared_size[place] - sharing_savings[place]
                 tokens += int(lengths[place]) - common
         self._families = [family[samples.labels[family] > 0] for family in np.split(order, firsts[1:])]
 
@@ -45,13 +48,13 @@ class RelatedWindows:
         for family in rng.permutation(len(self._families)):
             if not len(self._families[family]):
                 continue
-            if not dealt or sizes[-1] + self._sizes[family] > self._room:
+            if not dealt or sizes[-1] + self._sizes[family] > self._capacity:
                 dealt.append([])
                 sizes.append(0)
             dealt[-1].append(self._families[family])
             sizes[-1] += self._sizes[family]
         total = schedule.steps_per_epoch
-        if len(dealt) > total or max(sizes) > self._room:
+        if len(dealt) > total or max(sizes) > self._capacity:
             return None
         windows = [rng.permutation(np.concatenate(families)) for families in dealt]
         steps, bounds, labels, left = list[np.ndarray](), [0], 0, sum(map(len, windows))

@@ -107,7 +107,7 @@ class Schedule:
         return [Span(sample, first, last, labels / size) for first, last in windows if last > first]
 
 
-def share_out(spans: Sequence[Span], ranks: int) -> list[list[Span]]:
+def split_among_ranks(spans: Sequence[Span], ranks: int) -> list[list[Span]]:
     """Give every rank the same number of labels, give or take one, cutting spans where needed."""
     total = sum(map(len, spans))
     bounds = [total * rank // ranks for rank in range(ranks + 1)]

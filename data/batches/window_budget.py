@@ -15,15 +15,15 @@ _HEADER_BYTES = 700  # a shard's header, counted for every sample, since one may
 
 
 class WindowBudget(ABC):
-    room: float  # of one window
+    capacity: float  # of one window
     shares: bool  # whether the target's states of a common prefix are the same for all samples
 
     @abstractmethod
-    def alone(self, lengths: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    def unshared_size(self, lengths: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """Return the room that each sample takes if it shares nothing."""
 
     @abstractmethod
-    def saved(self, lengths: np.ndarray, shared: np.ndarray) -> np.ndarray:
+    def sharing_savings(self, lengths: np.ndarray, shared: np.ndarray) -> np.ndarray:
         """Return the room that each sample saves by sharing that many tokens with the one before."""
 
     @abstractmethod
@@ -40,14 +40,14 @@ class DiskBudget(WindowBudget):
         assert settings.disk_gb is not None
         self._settings = settings
         self._size = FeatureSize.of(target.hidden_size, aux_count, settings.dtype, settings.fp8_aux)
-        self._held_out = int(self.alone(held_out.lengths, held_out.labels).sum())
-        self.room = settings.disk_gb * 1e9 - self._held_out
+        self._held_out = int(self.unshared_size(held_out.lengths, held_out.labels).sum())
+        self.capacity = settings.disk_gb * 1e9 - self._held_out
         self.shares = target.shares_prefixes
 
-    def alone(self, lengths: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    def unshared_size(self, lengths: np.ndarray, labels: np.ndarray) -> np.ndarray:
         return lengths * self._size.per_token + labels * self._size.per_label + _HEADER_BYTES
 
-    def saved(self, lengths: np.ndarray, shared: np.ndarray) -> np.ndarray:
+    def sharing_savings(self, lengths: np.ndarray, shared: np.ndarray) -> np.ndarray:
         # A shard's first sample has its prefix again. A shard is more than half full, on average.
         not_first = np.maximum(1 - 2 * (lengths - shared) / self._settings.shard_tokens, 0)
         return shared * not_first * (self._size.per_token - TOKEN_BYTES)
@@ -64,18 +64,18 @@ class TokenBudget(WindowBudget):
     """Tokens whose states are in the host memory of all ranks together."""
 
     def __init__(self, tokens: int, target: TargetConfig) -> None:
-        self.room = tokens
+        self.capacity = tokens
         self.shares = target.shares_prefixes
 
-    def alone(self, lengths: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    def unshared_size(self, lengths: np.ndarray, labels: np.ndarray) -> np.ndarray:
         return lengths
 
-    def saved(self, lengths: np.ndarray, shared: np.ndarray) -> np.ndarray:
+    def sharing_savings(self, lengths: np.ndarray, shared: np.ndarray) -> np.ndarray:
         return shared
 
     def too_small(self, step: int) -> UserError:
         return UserError(
-            f"A window in host memory holds {self.room:,} tokens, and one step has up to {step:,}. Lower "
+            f"A window in host memory holds {self.capacity:,} tokens, and one step has up to {step:,}. Lower "
             "train.batch_labels, raise capture.window_tokens if there is memory for it, or set "
             "capture.mode=rolling with a capture.disk_gb."
         )

@@ -54,7 +54,7 @@ class RunSteps:
         """Return the size of the first epoch's largest window, in the unit of its budget."""
         return int(self.schedule.samples.lengths.sum())
 
-    def require_room(self) -> None:
+    def require_capacity(self) -> None:
         """Refuse a budget that does not hold each of the run's steps."""
 
     def largest_step_tokens(self) -> int:
@@ -105,7 +105,7 @@ class WindowedSteps(RunSteps):
     def largest(self) -> int:
         return self._plan(0).largest
 
-    def require_room(self) -> None:
+    def require_capacity(self) -> None:
         for epoch in self._epochs():
             self._plan(epoch)
 
@@ -122,15 +122,15 @@ class WindowedSteps(RunSteps):
         if self._related and (found := self._related.plan(epoch)):
             count = min(count, found[1][-1])
             return _Epoch(found[0], [*(bound for bound in found[1] if bound < count), count], round(found[2]))
-        room = self._budget.room
-        sizes = self._budget.alone(self.schedule.samples.lengths, self.schedule.samples.labels)
+        capacity = self._budget.capacity
+        sizes = self._budget.unshared_size(self.schedule.samples.lengths, self.schedule.samples.labels)
         steps = [int(sizes[samples].sum()) for samples in self.schedule.epoch(epoch)[:count]]
-        if max(steps) > room:
+        if max(steps) > capacity:
             raise self._budget.too_small(max(steps))
         bounds = [0]
         used = 0
         for index, size in enumerate(steps):
-            if used + size > room:
+            if used + size > capacity:
                 bounds.append(index)
                 used = 0
             used += size

@@ -102,7 +102,7 @@ class Inspector:
         if failed or is_due or not self.measured:
             self._count(len(failed), f"sample {indices[failed[-1]]} of the {split} split" if failed else "")
         for place in failed:
-            features[place] = features[place].left_out()
+            features[place] = features[place].as_skipped()
         if not self.measured:
             self._measure(features)
         elif is_due:

@@ -31,7 +31,7 @@ class Features:
     def is_finite(self) -> bool:
         return self.known_finite or all_finite(self.aux, self.final)
 
-    def left_out(self) -> "Features":
+    def as_skipped(self) -> "Features":
         unsupervised = Sample(self.sample.tokens, np.zeros_like(self.sample.mask))
         return Features(unsupervised, self.aux.new_zeros(self.aux.shape), self.final[:0])
 
@@ -52,20 +52,20 @@ class FeatureSource(Protocol):
 
 @dataclass(frozen=True)
 class AuxSubset:
-    """The features of a `source` that holds the `stored` aux layers, with only the `wanted` ones."""
+    """The features of a `source` that holds the `stored` aux layers, with only the `selected` ones."""
 
     source: FeatureSource
     stored: Sequence[int]
-    wanted: Sequence[int]
+    selected: Sequence[int]
 
     def __getitem__(self, index: int) -> Features:
         item = self.source[index]
-        return replace(item, aux=select_layers(item.aux, self.stored, self.wanted))
+        return replace(item, aux=select_layers(item.aux, self.stored, self.selected))
 
 
-def select_layers(aux: Tensor, stored: Sequence[int], wanted: Sequence[int]) -> Tensor:
-    """Return the columns of the `wanted` layers. No index tensor is made, so a GPU is not waited for."""
-    if list(wanted) == list(stored):
+def select_layers(aux: Tensor, stored: Sequence[int], selected: Sequence[int]) -> Tensor:
+    """Return the columns of the `selected` layers. No index tensor is made, so a GPU is not waited for."""
+    if list(selected) == list(stored):
         return aux
     columns = aux.chunk(len(stored), 1)
-    return torch.cat([columns[stored.index(layer)] for layer in wanted], 1)
+    return torch.cat([columns[stored.index(layer)] for layer in selected], 1)

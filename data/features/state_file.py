@@ -38,10 +38,10 @@ def scatter(
     if any(tensor.nbytes != len(tensor) * row_bytes for _, tensor in destinations):
         raise BrokenFile(file.path, f"its {name} has rows of another size")
     edges = {edge for start, view in views for edge in (start, start + len(view))}
-    unwanted = np.empty(min(_BLOCK, size), np.uint8)
+    discarded = np.empty(min(_BLOCK, size), np.uint8)
     for low, high in itertools.pairwise(sorted({*range(0, size, _BLOCK), *edges, size})):
         covering = [view[low - at : high - at] for at, view in views if at <= low < at + len(view)]
-        block, *copies = covering or [unwanted[: high - low]]
+        block, *copies = covering or [discarded[: high - low]]
         file.fill(origin + low, block)
         for copy in copies:
             copy[:] = block

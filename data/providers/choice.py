@@ -3,7 +3,7 @@
 from eagle3_mla.data.batches.window_budget import DiskBudget, TokenBudget, WindowBudget
 from eagle3_mla.data.batches.windows import RunSteps, WindowedSteps
 from eagle3_mla.data.providers.online import OnlineStepProvider, OnlineWindowProvider
-from eagle3_mla.data.providers.provider import FeatureProvider, Traits
+from eagle3_mla.data.providers.provider import FeatureProvider, ProviderTraits
 from eagle3_mla.data.providers.rolling import RollingProvider
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.model.target.config import TargetConfig
@@ -19,7 +19,7 @@ def provider_type(settings: CaptureSettings, streams: bool) -> type[FeatureProvi
 
 
 def steps_of(
-    traits: Traits,
+    traits: ProviderTraits,
     recipe: Recipe,
     tokens: TokenStore,
     target: TargetConfig,
@@ -28,7 +28,7 @@ def steps_of(
     anchor_every: int = 1,
 ) -> RunSteps:
     """Return a run's steps. `window_tokens` counts only where windows stay in host memory."""
-    if not traits.takes_turns:
+    if not traits.offloads_trainer:
         return RunSteps(recipe, tokens["train"], anchor_every)
     budget: WindowBudget = TokenBudget(window_tokens, target)
     if traits.uses_disk:

@@ -23,20 +23,20 @@ class Exchange:
     """One step's exchange. Carry out its `reads` first, in any thread. Then all ranks call `run` together."""
 
     def __init__(
-        self, wanted: Sequence[StateRows], owners: np.ndarray, rank: int, stored: StateFormat
+        self, needed: Sequence[StateRows], owners: np.ndarray, rank: int, stored: StateFormat
     ) -> None:
-        """`wanted` has the rows that each rank trains on, and `owners` the rank that holds each sample."""
-        ranks = range(len(wanted))
+        """`needed` has the rows that each rank trains on, and `owners` the rank that holds each sample."""
+        ranks = range(len(needed))
 
         def sent(source: int, destination: int) -> StateRows:
-            return wanted[destination].only(lambda sample: owners[sample] == source != destination)
+            return needed[destination].only(lambda sample: owners[sample] == source != destination)
 
         largest = max(stored.bytes_of(sent(source, destination)) for source in ranks for destination in ranks)
         self._share = ROUND_BYTES // len(ranks)  # of a round, for each pair of ranks
         self._rounds = math.ceil(largest / self._share)
         self._stored = stored
-        self._wanted = wanted[rank]
-        self._sources = {index: int(owners[index]) for index in self._wanted.samples}
+        self._needed = needed[rank]
+        self._sources = {index: int(owners[index]) for index in self._needed.samples}
         self._local = rank, ANY_RANK
         self._sent = [sent(rank, destination) for destination in ranks]
         self.outgoing_bytes = sum(map(stored.bytes_of, self._sent))
@@ -45,13 +45,13 @@ class Exchange:
 
     def reads(self, states: Mapping[str, Tensor], allocate: Allocate) -> list[tuple[int, Destinations]]:
         """Return what this rank must read: its own part of `states`, and what it sends to the others."""
-        own = self._wanted.destinations(states)
+        own = self._needed.destinations(states)
         reads = [(index, places) for index, places in own.items() if self._sources[index] in self._local]
         for rows in self._sent:
             buffers = self._stored.empty(rows, allocate)
             reads += rows.destinations(buffers).items()
             self._outgoing.append(list(buffers.values()))
-        for _, part, view in self._wanted.views(states):
+        for _, part, view in self._needed.views(states):
             if self._sources[part.sample] not in self._local:
                 self._incoming[self._sources[part.sample]].append(view)
         return reads

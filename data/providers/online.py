@@ -17,47 +17,47 @@ from eagle3_mla.data.capture.together import together
 from eagle3_mla.data.capture.writing import checked_groups
 from eagle3_mla.data.features.states import Destinations, StateReader
 from eagle3_mla.data.providers.exchange import ANY_RANK
-from eagle3_mla.data.providers.held_features import HeldFeatures
-from eagle3_mla.data.providers.provider import FeatureProvider, Traits
+from eagle3_mla.data.providers.host_features import HostFeatures
+from eagle3_mla.data.providers.provider import FeatureProvider, ProviderTraits
 
 
 @dataclass(frozen=True)
-class _HeldOrStored:
-    held: HeldFeatures
+class _HostOrStored:
+    in_memory: HostFeatures
     stored: StateReader
 
     def read_into(self, index: int, destinations: Destinations) -> None:
-        (self.held if index in self.held else self.stored).read_into(index, destinations)
+        (self.in_memory if index in self.in_memory else self.stored).read_into(index, destinations)
 
 
-class _Online(FeatureProvider):
-    def _lacking(self, samples: np.ndarray) -> SampleSet:
+class _OnlineProvider(FeatureProvider):
+    def _missing(self, samples: np.ndarray) -> SampleSet:
         """Return those of these samples that the store does not hold."""
         new = samples[~self._in_store[samples]]
         return SampleSet.of_indices("train", self.samples, self._stored.keys, new)
 
-    def _capture(self, wanted: SampleSet, advance: Advance) -> tuple[HeldFeatures, list[int]]:
+    def _capture(self, missing: SampleSet, advance: Advance) -> tuple[HostFeatures, list[int]]:
         """Return the features, and the samples that are not finite."""
-        if not wanted:
-            return HeldFeatures([], []), []
-        ((features, failed),) = checked_groups([wanted], self._inspector, self._open_backend(), advance)
-        return HeldFeatures(wanted.indices.tolist(), features), wanted.indices[failed].tolist()
+        if not missing:
+            return HostFeatures([], []), []
+        ((features, failed),) = checked_groups([missing], self._inspector, self._open_backend(), advance)
+        return HostFeatures(missing.indices.tolist(), features), missing.indices[failed].tolist()
 
-    def _note_failures(self, captured: SampleSet, failed: Sequence[int]) -> None:
+    def _record_failures(self, captured: SampleSet, failed: Sequence[int]) -> None:
         warn_of_skipped("train", failed)
-        self.left_out[captured.indices] = np.isin(captured.indices, failed)
+        self.skipped[captured.indices] = np.isin(captured.indices, failed)
 
 
-class OnlineStepProvider(_Online):
+class OnlineStepProvider(_OnlineProvider):
     """The target stays beside the head, or behind its server, and each rank captures what it trains on."""
 
-    traits: ClassVar = Traits(captures_ahead=False, takes_turns=False, uses_disk=False)
+    traits: ClassVar = ProviderTraits(captures_ahead=False, offloads_trainer=False, uses_disk=False)
 
     def reader(self, samples: Sequence[int]) -> StateReader:
-        wanted = self._lacking(np.array(samples, np.int64))
-        held, failed = self._capture(wanted, lambda tokens: None)
-        self._note_failures(wanted, failed)
-        return _HeldOrStored(held, self._stored)
+        missing = self._missing(np.array(samples, np.int64))
+        in_memory, failed = self._capture(missing, lambda tokens: None)
+        self._record_failures(missing, failed)
+        return _HostOrStored(in_memory, self._stored)
 
     def holds(self, window: Window) -> bool:
         return self._backend is not None or bool(self._in_store.all())
@@ -71,47 +71,47 @@ class OnlineStepProvider(_Online):
     def _new_inspector(self) -> Inspector:
         return Inspector(self.job, tokens_between=self.job.recipe.capture.shard_tokens)
 
-    def _leave_device(self) -> None:
+    def _release_device(self) -> None:
         torch.cuda.empty_cache()
 
 
-class OnlineWindowProvider(_Online):
+class OnlineWindowProvider(_OnlineProvider):
     """A window stays in host memory while it is trained on. Each rank captures and holds a part of it."""
 
-    traits: ClassVar = Traits(captures_ahead=False, takes_turns=True, uses_disk=False)
-    _held: np.ndarray | None = None  # the samples of the window that was acquired last
-    _features = HeldFeatures([], [])  # those that this rank captured
+    traits: ClassVar = ProviderTraits(captures_ahead=False, offloads_trainer=True, uses_disk=False)
+    _window_samples: np.ndarray | None = None  # the samples of the window that was acquired last
+    _features = HostFeatures([], [])  # those that this rank captured
 
     def holds(self, window: Window) -> bool:
-        return self._held is not None and np.array_equal(self._held, window.samples)
+        return self._window_samples is not None and np.array_equal(self._window_samples, window.samples)
 
     def acquire(self, window: Window) -> None:
         self._drop_window()
         peers = self.peers
-        wanted = self._lacking(window.samples).in_sharing_order(self.job.target.config)
-        owners = _even_parts(wanted.lengths - wanted.shared, peers.count)
-        mine = wanted.subset(owners == peers.rank)
-        with together(self.job), progress("Capture", wanted.tokens, "tokens") as bar:
-            self._features, failed = self._capture(mine, lambda tokens: bar.advance(tokens * peers.count))
-        self._leave_device()
-        self._note_failures(wanted, [index for part in peers.gather(failed) for index in part])
-        self._held = window.samples
+        missing = self._missing(window.samples).in_sharing_order(self.job.target.config)
+        owners = _even_parts(missing.lengths - missing.shared, peers.count)
+        local = missing.subset(owners == peers.rank)
+        with together(self.job), progress("Capture", missing.tokens, "tokens") as bar:
+            self._features, failed = self._capture(local, lambda tokens: bar.advance(tokens * peers.count))
+        self._release_device()
+        self._record_failures(missing, [index for part in peers.gather(failed) for index in part])
+        self._window_samples = window.samples
         if peers.count > 1:
             self.owners = np.full(len(self.samples), ANY_RANK, np.int32)
-            self.owners[wanted.indices] = owners
-        if wanted:
-            say(f"Captured a window of {wanted.tokens:,} tokens into host memory.")
+            self.owners[missing.indices] = owners
+        if missing:
+            say(f"Captured a window of {missing.tokens:,} tokens into host memory.")
 
     def reader(self, samples: Sequence[int]) -> StateReader:
-        return _HeldOrStored(self._features, self._stored)
+        return _HostOrStored(self._features, self._stored)
 
     def close(self) -> None:
         self._drop_window()
         super().close()
 
     def _drop_window(self) -> None:
-        self._held = None
-        self._features = HeldFeatures([], [])
+        self._window_samples = None
+        self._features = HostFeatures([], [])
 
 
 def _even_parts(sizes: np.ndarray, count: int) -> np.ndarray:

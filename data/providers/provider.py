@@ -34,22 +34,22 @@ class Peers(Protocol):
 
 
 @dataclass(frozen=True)
-class Traits:
+class ProviderTraits:
     """What a kind of provider asks of the machine. `plan` prices a run by these."""
 
     captures_ahead: bool  # all samples are captured once, before training
-    takes_turns: bool  # the trainer leaves the device while a window is captured
+    offloads_trainer: bool  # the trainer leaves the device while a window is captured
     uses_disk: bool  # the features that are trained on are written and read back
 
     @property
     def keeps_target(self) -> bool:
         """Whether the target, unless it is behind a server, stays on the device beside the head."""
-        return not (self.captures_ahead or self.takes_turns)
+        return not (self.captures_ahead or self.offloads_trainer)
 
     @property
     def holds_windows(self) -> bool:
         """Whether a whole window of features stays in host memory."""
-        return self.takes_turns and not self.uses_disk
+        return self.offloads_trainer and not self.uses_disk
 
 
 class FeatureProvider:
@@ -58,7 +58,7 @@ class FeatureProvider:
     Every rank calls `acquire` and `repair` at the same points.
     """
 
-    traits: ClassVar = Traits(captures_ahead=True, takes_turns=False, uses_disk=True)
+    traits: ClassVar = ProviderTraits(captures_ahead=True, offloads_trainer=False, uses_disk=True)
 
     def __init__(
         self,
@@ -82,10 +82,10 @@ class FeatureProvider:
         )
         self._stored = StoredFeatures(store, store.keys_of(self.samples))
         self._in_store = self._stored.present
-        if self.traits.takes_turns:
+        if self.traits.offloads_trainer:
             # Another run may be filling the store, and the ranks must agree on what a window has to capture.
             self._in_store = np.logical_and.reduce(peers.gather(self._in_store))
-        self.left_out = self._stored.skipped  # for each sample, whether it has states that are not finite
+        self.skipped = self._stored.skipped  # for each sample, whether it has states that are not finite
         # For each sample, the only rank that can read it, or `ANY_RANK`. None if all ranks can read all.
         self.owners: np.ndarray | None = None
         self._inspector = self._new_inspector()
@@ -104,7 +104,7 @@ class FeatureProvider:
         """Capture a window in place of the one before, which no rank may still be reading."""
 
     def reader(self, samples: Sequence[int]) -> StateReader:
-        """Return what reads these samples of one step. Afterwards `left_out` is known for them."""
+        """Return what reads these samples of one step. Afterwards `skipped` is known for them."""
         return self
 
     def read_into(self, index: int, destinations: Destinations) -> None:
@@ -115,7 +115,7 @@ class FeatureProvider:
         """Capture damaged shards again. The trainer must have left the device, as for `acquire`."""
         self._repair.run(lost, SampleSet.of(self.store, self.tokens.splits), self._open_backend)
         self.store.refresh()
-        self._leave_device()
+        self._release_device()
 
     def non_finite(self, samples: Iterable[int]) -> list[int]:
         """Scan these samples, and name those that are not finite and not yet left out.
@@ -124,7 +124,7 @@ class FeatureProvider:
         """
         found = []
         for index in samples:
-            if self._is_on_disk(index) and not self.left_out[index]:
+            if self._is_on_disk(index) and not self.skipped[index]:
                 features, place = self._on_disk(index)
                 if not len(features[place].final):
                     found.append(index)
@@ -155,10 +155,10 @@ class FeatureProvider:
         self._backend = self._backend or self._start()
         return self._backend
 
-    def _leave_device(self) -> None:
+    def _release_device(self) -> None:
         """Make room for the trainer's return."""
         # A streamed target has left already, and has host memory that the next window will use again.
-        comes_back = isinstance(self._backend, Streamed) and self.traits.takes_turns
+        comes_back = isinstance(self._backend, Streamed) and self.traits.offloads_trainer
         if not (comes_back or self.job.recipe.capture.uses_server):
             self._backend = None
         torch.cuda.empty_cache()

@@ -16,7 +16,7 @@ from eagle3_mla.data.stores.sample_keys import joined, same_tokens
 from eagle3_mla.data.stores.shard_file import LostSamples, remove_shard
 from eagle3_mla.errors import Damaged
 
-_MOST_REPAIRS = 2  # of one shard in one launch
+_MAX_REPAIRS = 2  # of one shard in one launch
 
 
 class ShardRepair:
@@ -44,7 +44,7 @@ class ShardRepair:
     def _require_repairable(self, shard: LostSamples) -> None:
         job = self._inspector.job
         self._repaired.append(shard.path)
-        if self._repaired.count(shard.path) > _MOST_REPAIRS:
+        if self._repaired.count(shard.path) > _MAX_REPAIRS:
             advice = "It was captured again in vain, so the disk may be failing. The run is saved."
             raise Damaged(shard.path, shard.fault, advice)
         if not job.recipe.capture.uses_server and not job.target.is_on_disk():

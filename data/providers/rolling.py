@@ -11,7 +11,7 @@ from eagle3_mla.data.batches.windows import Window
 from eagle3_mla.data.capture.sample_set import SampleSet
 from eagle3_mla.data.capture.shards import fill
 from eagle3_mla.data.capture.window_folder import window_folder
-from eagle3_mla.data.providers.provider import FeatureProvider, Traits
+from eagle3_mla.data.providers.provider import FeatureProvider, ProviderTraits
 from eagle3_mla.data.stores.features import FeatureStore, StoredFeatures
 from eagle3_mla.data.stores.locks import lock
 from eagle3_mla.data.stores.sample_keys import Keys, same_tokens
@@ -21,24 +21,24 @@ from eagle3_mla.errors import UserError
 class RollingProvider(FeatureProvider):
     """It captures the samples that no other run has left in the store."""
 
-    traits: ClassVar = Traits(captures_ahead=False, takes_turns=True, uses_disk=True)
-    _held: np.ndarray | None = None  # the samples of the window that was acquired last
+    traits: ClassVar = ProviderTraits(captures_ahead=False, offloads_trainer=True, uses_disk=True)
+    _window_samples: np.ndarray | None = None  # the samples of the window that was acquired last
     _window: StoredFeatures  # their features, of which it lacks those that the store has
 
     def holds(self, window: Window) -> bool:
-        return self._held is not None and np.array_equal(self._held, window.samples)
+        return self._window_samples is not None and np.array_equal(self._window_samples, window.samples)
 
     def acquire(self, window: Window) -> None:
         keys = self._stored.keys[window.samples]
         store = self._open(keys)
         is_new = ~self._in_store[window.samples]
-        wanted = SampleSet.of_indices("train", self.samples, self._stored.keys, window.samples[is_new])
-        if fill(store, wanted, self._inspector, self._open_backend):
+        missing = SampleSet.of_indices("train", self.samples, self._stored.keys, window.samples[is_new])
+        if fill(store, missing, self._inspector, self._open_backend):
             say(f"Captured a window of {sum(shard.tokens for shard in store.shards):,} tokens.")
-        self._leave_device()
-        self._held = window.samples
+        self._release_device()
+        self._window_samples = window.samples
         self._window = StoredFeatures(store, keys)
-        self.left_out[window.samples[is_new]] = self._window.skipped[is_new]
+        self.skipped[window.samples[is_new]] = self._window.skipped[is_new]
 
     def finish(self) -> None:
         shutil.rmtree(window_folder(self.job.recipe), ignore_errors=True)
@@ -46,8 +46,8 @@ class RollingProvider(FeatureProvider):
     def _on_disk(self, index: int) -> tuple[StoredFeatures, int]:
         if self._in_store[index]:
             return self._stored, index
-        assert self._held is not None
-        return self._window, int(np.searchsorted(self._held, index))
+        assert self._window_samples is not None
+        return self._window, int(np.searchsorted(self._window_samples, index))
 
     def _open(self, keys: Keys) -> FeatureStore:
         """Open the store of the window with these samples. The first rank to arrive deletes any other."""

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from eagle3_mla.data.capture.backends.memory import CaptureMemory
 from eagle3_mla.model.machine import Machine, Memory
 
-_MOST_HELD = 1 << 22  # tokens on a rank. More would mix little better, and an interruption would lose more
+_MAX_RANK_TOKENS = (
+    1 << 22
+)  # tokens on a rank. More would mix little better, and an interruption would lose more
 _MIXED_STEPS = 32  # that a window should have if it gets several passes, so that a sample returns late
 
 
@@ -38,7 +40,7 @@ class WindowSizer:
 
     def default(self, step_tokens: float, passes: int) -> int:
         """Return the window that fills whole readings of a streamed target, or else the largest that fits."""
-        sizes = range(1, _MOST_HELD * self.ranks + 1)
+        sizes = range(1, _MAX_RANK_TOKENS * self.ranks + 1)
         largest = bisect.bisect(sizes, False, key=lambda window: not self.fits(window))
         streaming = self.memory(None).streaming(self.machine) if self.backend == "streamed" else None
         if streaming is None:

@@ -256,7 +256,7 @@ class StoredFeatures:
             warn_here(
                 f"Sample {index:,}, row {row} of {path}, has a state that is not finite, and is left out."
             )
-        return item.left_out()
+        return item.as_skipped()
 
     def _locate(self) -> None:
         index = self._store.index

@@ -10,7 +10,7 @@ pytest.importorskip("triton")
 from benchmarks import gpu_check
 from benchmarks.cost import cases, measured
 from benchmarks.cost.cases import TINY
-from eagle3_mla.data.providers.held_features import HeldFeatures
+from eagle3_mla.data.providers.host_features import HostFeatures
 from eagle3_mla.model.devices import describe_device
 from eagle3_mla.model.kernels.choice.chooser import choosing_with
 from eagle3_mla.model.kernels.norm import NORM, rms_norm
@@ -56,14 +56,14 @@ def test_a_window_whose_end_is_computed_wrongly_fails_the_check(monkeypatch):
 
 
 def test_a_job_whose_windows_hold_other_states_than_the_store_fails_the_check(monkeypatch):
-    read_into = HeldFeatures.read_into
+    read_into = HostFeatures.read_into
 
     def negated(self, index, destinations):
         read_into(self, index, destinations)
         for _, states in destinations["final"]:
             states.mul_(-3)
 
-    monkeypatch.setattr(HeldFeatures, "read_into", negated)
+    monkeypatch.setattr(HostFeatures, "read_into", negated)
     assert failures(measured.job(TINY)) == ["Its losses, online against stored"]
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from eagle3_mla.data.batches.packing import build_pack
-from eagle3_mla.data.batches.schedule import PackLimits, Schedule, into_packs, share_out
+from eagle3_mla.data.batches.schedule import PackLimits, Schedule, into_packs, split_among_ranks
 from eagle3_mla.data.batches.spans import Span
 from eagle3_mla.data.stores.tokens import TokenStore, write_tokens
 from tests.fixtures.random_heads import random_features
@@ -39,7 +39,7 @@ def test_an_epoch_trains_every_label_once_and_no_step_is_empty(samples, batch_la
 
 def test_ranks_get_equal_work_and_packs_keep_their_limits(samples):
     spans = Schedule(samples, 1000, seed=0).spans(0)
-    shares = share_out(spans, 3)
+    shares = split_among_ranks(spans, 3)
     assert sorted(len(labels_of(share)) for share in shares) == [22, 23, 23]
     packs = [pack for share in shares for pack in into_packs(share, samples.lengths, PackLimits(20, 10))]
     assert [label for pack in packs for label in labels_of(pack)] == labels_of(spans)

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from eagle3_mla.manifest import fingerprint, read_json, write_json
 from eagle3_mla.recipe.run_record import find_origin
 from eagle3_mla.train import loop, stage
-from eagle3_mla.train.step.held_out import HeldOut
+from eagle3_mla.train.step.held_out import HeldOutResult
 from tests.fixtures.random_heads import write_conversations
 from tests.train import faults
 from tests.train.jobs import assert_identical
@@ -23,7 +23,7 @@ def tuning(job, unbroken):
 def script(monkeypatch, start, *later):
     def held_out(samples, figures):
         length, by_source = figures if isinstance(figures, tuple) else (figures, {})
-        return HeldOut(len(samples), length, [0.5, 0.1], 1.0, by_source)
+        return HeldOutResult(len(samples), length, [0.5, 0.1], 1.0, by_source)
 
     steps = iter(later)
     monkeypatch.setattr(stage, "measure_head", lambda _, samples, *__: held_out(samples, start))

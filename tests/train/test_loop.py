@@ -18,8 +18,8 @@ from eagle3_mla.output_lock import output_lock
 from eagle3_mla.train import loop, stage
 from eagle3_mla.train.checkpoints.store import Checkpoints
 from eagle3_mla.train.first_weights.head import initial_head
-from eagle3_mla.train.parallel.ddp import Replicated
-from eagle3_mla.train.step.held_out import HeldOut
+from eagle3_mla.train.parallel.ddp import DdpBackend
+from eagle3_mla.train.step.held_out import HeldOutResult
 from eagle3_mla.train.step.optimizers import build_optimizer, learning_rate_factor
 from eagle3_mla.train.step.pack_loss import PackLoss, step_means
 from eagle3_mla.train.step.read_ahead import ReadAhead
@@ -63,13 +63,13 @@ def test_a_packs_forward_and_backward_read_nothing_back_to_the_host(job, monkeyp
             seen.add(function.overloadpacket.__name__)
             return function(*args, **(kwargs or {}))
 
-    real = Replicated.compute_gradients
+    real = DdpBackend.compute_gradients
 
     def accumulate(*arguments, **options):
         with Recorder():
             return real(*arguments, **options)
 
-    monkeypatch.setattr(Replicated, "compute_gradients", accumulate)
+    monkeypatch.setattr(DdpBackend, "compute_gradients", accumulate)
     job.but("train.steps=1").run()
     assert "mm" in seen and not seen & {"_local_scalar_dense", "nonzero", "masked_select", "equal"}
 
@@ -79,7 +79,7 @@ def scripted_acceptance(monkeypatch, *lengths):
     monkeypatch.setattr(
         loop,
         "measure_held_out",
-        lambda _, samples, *others: HeldOut(len(samples), next(script), [0.5, 0.1], 1.0),
+        lambda _, samples, *others: HeldOutResult(len(samples), next(script), [0.5, 0.1], 1.0),
     )
 
 
@@ -206,7 +206,7 @@ def with_window_before(step, inside, monkeypatch):
     real = loop.Run._step
 
     def with_window(self, window):
-        if self.done.step + 1 == step:
+        if self.state.step + 1 == step:
             with self.offload_trainer():
                 inside()
         return real(self, window)

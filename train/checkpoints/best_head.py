@@ -12,12 +12,12 @@ from eagle3_mla.recipe import Recipe
 from eagle3_mla.recipe.run_record import record_run
 from eagle3_mla.train.checkpoints.store import Checkpoints, damage, lost_best, manifest_damage
 from eagle3_mla.train.first_weights.head import starting_head
-from eagle3_mla.train.step.held_out import HeldOut
+from eagle3_mla.train.step.held_out import HeldOutResult
 
 
 def export_best(recipe: Recipe, checkpoints: Checkpoints, target: ModelWeights) -> None:
     if fault := damage(best := checkpoints.best()):
-        checkpoints.set_aside(best, fault)
+        checkpoints.quarantine(best, fault)
         raise lost_best(best, fault)
     checkpoints.prune()
     dtype = DTYPES[recipe.train.export_dtype]
@@ -83,7 +83,7 @@ def describe_best(checkpoints: Checkpoints) -> str:
     return f"step {best.step}, the best: {best.held_out.describe()}"
 
 
-def _start_and_best(checkpoints: Checkpoints) -> tuple[HeldOut, HeldOut] | None:
+def _start_and_best(checkpoints: Checkpoints) -> tuple[HeldOutResult, HeldOutResult] | None:
     """Their figures, if both were measured on the same samples."""
     latest = checkpoints.latest()
     start = checkpoints.progress(latest).start if latest else None
@@ -91,7 +91,7 @@ def _start_and_best(checkpoints: Checkpoints) -> tuple[HeldOut, HeldOut] | None:
     return (start, best) if start and best and start.samples == best.samples else None
 
 
-def _unbeaten_start(checkpoints: Checkpoints) -> HeldOut | None:
+def _unbeaten_start(checkpoints: Checkpoints) -> HeldOutResult | None:
     both = _start_and_best(checkpoints)
     return both[0] if both and both[0].acceptance_length >= both[1].acceptance_length else None
 

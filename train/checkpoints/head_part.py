@@ -36,13 +36,13 @@ def head_part(folder: Path) -> Part:
             stored.open(name)
         return verified
 
-    is_a_runs = folder.resolve() == run.head_dir and EXPORT_RECORD.path(run.checkpoints_dir).exists()
+    belongs_to_run = folder.resolve() == run.head_dir and EXPORT_RECORD.path(run.checkpoints_dir).exists()
     size = size_of(folder / name for name in HEAD_FILES)
     return Part(
         folder,
         size,
         check,
-        partial(_export_again, run) if is_a_runs else None,
+        partial(_export_again, run) if belongs_to_run else None,
         partial(_add_checksums, folder),
     )
 

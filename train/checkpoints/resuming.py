@@ -103,7 +103,7 @@ class EarlierCheckpoints:
                 is_earlier = self._latest is not None and path < self._latest
                 if is_earlier and not has_head and self.store.may_be_best(path):
                     lost = lost_best(path, fault)
-                self.store.set_aside(path, fault)
+                self.store.quarantine(path, fault)
         if lost:
             raise lost
         if not self.finished:

@@ -24,8 +24,8 @@ from eagle3_mla.model.head_files.folder import write_head_files
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.storage.checksums.checkpoint import CHECKPOINT
 from eagle3_mla.model.storage.checksums.head import EXPORT_RECORD, HEAD_FILES
-from eagle3_mla.train.parallel.shared_optimizer import OptimizerState
-from eagle3_mla.train.step.held_out import HeldOut
+from eagle3_mla.train.parallel.sharded_optimizer import OptimizerState
+from eagle3_mla.train.step.held_out import HeldOutResult
 
 _OPTIMIZER = "optimizer.pt"
 _FILES = (*HEAD_FILES, _OPTIMIZER, "manifest.json")  # any other file in a checkpoint is the user's
@@ -41,8 +41,8 @@ class RunState:
     skipped_steps: int = 0
     skipped_in_a_row: int = 0
     evaluation_due: bool = False  # a run that is told to stop leaves this step's evaluation to the next
-    held_out: HeldOut | None = None  # measured at this step
-    start: HeldOut | None = None  # the starting head's, if the run fine-tunes one
+    held_out: HeldOutResult | None = None  # measured at this step
+    start: HeldOutResult | None = None  # the starting head's, if the run fine-tunes one
     peak_learning_rate: float | None = None  # kept, so that a release with another default resumes alike
     window_tokens: int | None = None  # of a window in host memory, for all ranks
 
@@ -65,7 +65,7 @@ class Checkpoints:
 
     def progress(self, path: Path) -> RunState:
         stored = read_manifest(path)["progress"]
-        measured = {key: HeldOut(**stored[key]) for key in ("held_out", "start") if stored[key]}
+        measured = {key: HeldOutResult(**stored[key]) for key in ("held_out", "start") if stored[key]}
         return RunState(**{**stored, **measured})
 
     def finished(self) -> bool:
@@ -119,19 +119,19 @@ class Checkpoints:
         for path in (*self.folder.glob("damaged-step-" + "[0-9]" * 8), *self.all()):
             remove_folder(path, _FILES)
 
-    def free_place_aside(self, path: Path) -> Path:
+    def quarantine_path(self, path: Path) -> Path:
         """Return the name for a damaged checkpoint, after clearing it of an earlier one."""
-        aside = path.with_name(f"damaged-{path.name}")
-        if aside.exists():
-            remove_folder(aside, _FILES)
-        if aside.exists():  # with files of the user's
-            names = (aside.with_name(f"{aside.name}-{number}") for number in itertools.count(1))
-            aside.rename(next(name for name in names if not name.exists()))
-        return aside
+        quarantined = path.with_name(f"damaged-{path.name}")
+        if quarantined.exists():
+            remove_folder(quarantined, _FILES)
+        if quarantined.exists():  # with files of the user's
+            names = (quarantined.with_name(f"{quarantined.name}-{number}") for number in itertools.count(1))
+            quarantined.rename(next(name for name in names if not name.exists()))
+        return quarantined
 
-    def set_aside(self, path: Path, fault: str) -> None:
-        path.rename(aside := self.free_place_aside(path))
-        warn(f"The checkpoint {path} is damaged: {fault}. It is now {aside.name}, and is not used.")
+    def quarantine(self, path: Path, fault: str) -> None:
+        path.rename(quarantined := self.quarantine_path(path))
+        warn(f"The checkpoint {path} is damaged: {fault}. It is now {quarantined.name}, and is not used.")
 
     def _write_manifest(self, folder: Path, progress: RunState, checksums: Mapping[str, Checksum]) -> None:
         CHECKPOINT.write(
@@ -178,17 +178,17 @@ def _fault_found_by(check: Callable[[Path], object], path: Path) -> str | None:
 
 
 def checkpoint_part(path: Path) -> Part:
-    def set_aside() -> str:
+    def quarantine() -> str:
         checkpoints = Checkpoints(path.parent)
         if all(map(damage, checkpoints.all())):
             raise UserError(
                 "The run has no sound checkpoint to go on from. Restore one from a copy, or launch it with "
                 "--overwrite to train afresh."
             )
-        path.rename(aside := checkpoints.free_place_aside(path))
-        return f"its checkpoint is now {aside.name}, and the run does without it"
+        path.rename(quarantined := checkpoints.quarantine_path(path))
+        return f"its checkpoint is now {quarantined.name}, and the run does without it"
 
-    return Part(path, size_of(path.iterdir()), partial(_verify, path), set_aside)
+    return Part(path, size_of(path.iterdir()), partial(_verify, path), quarantine)
 
 
 def _holds_checkpoint(path: Path) -> bool:

@@ -19,10 +19,10 @@ from torch import Tensor
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.ttt.pack import Pack
 
-AddUp = Callable[[Tensor], Tensor]  # sums a tensor over the ranks
+AllReduce = Callable[[Tensor], Tensor]  # sums a tensor over the ranks
 _CHUNK = 1024  # rows that are on the device at one time
-_LEAST_RIDGE = 1e-4  # relative to a dimension's variance
-_LEAST_EIGENVALUE = 1e-5  # relative to the largest one, or to 1 if that is more
+_MIN_RIDGE = 1e-4  # relative to a dimension's variance
+_MIN_EIGENVALUE = 1e-5  # relative to the largest one, or to 1 if that is more
 
 
 @contextmanager
@@ -90,14 +90,14 @@ class Moments:
         self.mean += share * shift
         self.weight += weight
 
-    def finish(self, add_up: AddUp = lambda sums: sums) -> "Moments":
+    def finish(self, all_reduce: AllReduce = lambda sums: sums) -> "Moments":
         """Merge the rows of all ranks. Every rank calls this, even one that had no rows."""
-        weight = float(add_up(self.mean.new_tensor([self.weight])))
+        weight = float(all_reduce(self.mean.new_tensor([self.weight])))
         if weight:
-            mean = add_up(self.mean * (self.weight / weight))
+            mean = all_reduce(self.mean * (self.weight / weight))
             shift = self.mean - mean
             self.covariance.addr_(shift[: self.inputs], shift, alpha=self.weight)
-            self.weight, self.mean, self.covariance = weight, mean, add_up(self.covariance).div_(weight)
+            self.weight, self.mean, self.covariance = weight, mean, all_reduce(self.covariance).div_(weight)
         return self
 
     def mean_squares(self) -> Tensor:
@@ -141,7 +141,7 @@ def leading_subspace(matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
     are zero in place of eigenvectors whose eigenvalue is mere rounding.
     """
     values, vectors = torch.linalg.eigh(matrix)
-    kept = min(count, int((values > _LEAST_EIGENVALUE * values[-1].clamp(min=1)).sum()))
+    kept = min(count, int((values > _MIN_EIGENVALUE * values[-1].clamp(min=1)).sum()))
     values, vectors = values[len(values) - kept :], vectors[:, len(values) - kept :]
     # Of all orthonormal bases of the span, take the nearest to fixed random vectors (orthogonal Procrustes).
     # It does not depend on the signs or the mixtures of eigenvectors that `eigh` happened to return.
@@ -153,7 +153,7 @@ def leading_subspace(matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 def _safe_ridge(covariance: Tensor, ridge: Tensor | float) -> Tensor:
     """Raised for massive activations, whose rounding errors could otherwise make the matrix indefinite."""
-    return (_LEAST_RIDGE * covariance.diagonal()).clamp(min=ridge)
+    return (_MIN_RIDGE * covariance.diagonal()).clamp(min=ridge)
 
 
 def _cholesky(covariance: Tensor, ridge: Tensor) -> Tensor:

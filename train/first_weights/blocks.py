@@ -26,7 +26,7 @@ from eagle3_mla.model.heads.block import BlockHead
 from eagle3_mla.model.heads.dspark import DSparkHead
 from eagle3_mla.model.ttt.pack import Pack
 from eagle3_mla.train.first_weights.algebra import (
-    AddUp,
+    AllReduce,
     Moments,
     NormedInputs,
     chunks,
@@ -41,7 +41,7 @@ from eagle3_mla.train.first_weights.regression import (
     common_tokens,
     input_ridge,
     principal_components,
-    wanted_stream,
+    target_residual,
 )
 
 _PRIOR_LABELS = 4.0  # a token's correction is its mean error, shrunk as if it had this many more of zero
@@ -71,14 +71,14 @@ def fit_block_start(
     head: BlockHead,
     token_counts: Tensor,
     packs: Iterable[Pack],
-    kept: Sequence[Pack],
+    cached: Sequence[Pack],
     device: torch.device,
-    add_up: AddUp,
+    all_reduce: AllReduce,
 ) -> None:
     """Overwrite a new head, which is on the CPU and has the target's final norm and output rows.
 
-    `kept` holds some of the `packs` once those have been read. If there is nothing to fit on, or the head is
-    too small, it stays as it is. Every rank calls this.
+    `cached` holds some of the `packs` once those have been read. If there is nothing to fit on, or the head
+    is too small, it stays as it is. Every rank calls this.
     """
     inputs, hidden, widths = NormedInputs(head, device), head.config.hidden_size, CodeWidths.of(head.config)
     to_logits = _logit_metric(inputs, head.lm_head.weight, token_counts)
@@ -90,15 +90,15 @@ def fit_block_start(
         # The constant must hold for a prompt's states too, so each label brings one from its sample's start.
         for some in (rows, rows - pack.positions[rows] // _FIRST_POSITIONS * _FIRST_POSITIONS):
             last_states.add(F.pad(_states(inputs, pack, some)[:, -hidden:], (0, 1), value=1), weights)
-    moments, last_states = moments.finish(add_up), last_states.finish(add_up)
+    moments, last_states = moments.finish(all_reduce), last_states.finish(all_reduce)
     if not (moments.weight and widths):
         return
     prediction = _Prediction(to_logits, moments, ridge_regression(moments, input_ridge(moments, hidden))[0])
     from_codes = None
     if isinstance(head, DSparkHead):
-        from_codes = _fit_markov_head(head, inputs, prediction, kept, add_up)
+        from_codes = _fit_markov_head(head, inputs, prediction, cached, all_reduce)
     _wire_first_layer(head, inputs, token_counts, prediction, _constant_of(last_states), widths)
-    _fit_output(head, kept, look_back(head, widths), from_codes, device, add_up)
+    _fit_output(head, cached, look_back(head, widths), from_codes, device, all_reduce)
 
 
 def _labels(packs: Iterable[Pack]) -> Iterator[tuple[Pack, Tensor, Tensor]]:
@@ -131,7 +131,11 @@ def _constant_of(moments: Moments) -> Tensor:
 
 
 def _fit_markov_head(
-    head: DSparkHead, inputs: NormedInputs, prediction: _Prediction, packs: Sequence[Pack], add_up: AddUp
+    head: DSparkHead,
+    inputs: NormedInputs,
+    prediction: _Prediction,
+    packs: Sequence[Pack],
+    all_reduce: AllReduce,
 ) -> Tensor:
     """Returns the matrix [rank, hidden] that turns a token's code into the final state of the same logits."""
     codes, table = head.markov_head.markov_w1.weight, head.markov_head.markov_w2.weight
@@ -145,7 +149,7 @@ def _fit_markov_head(
         errors = F.pad(wanted @ basis - given @ coefficients.T, (0, 1), value=1).nan_to_num(0, 0, 0)
         tokens = pack.next_tokens[pack.rows[labels]].to(inputs.device)
         sums.index_put_((tokens,), errors * inputs.to_device(weights)[:, None], accumulate=True)
-    sums = add_up(sums)
+    sums = all_reduce(sums)
     from_codes = torch.linalg.solve_triangular(prediction.to_logits, basis.T, upper=False, left=False)
     for tokens in chunks(len(codes)):
         linear = (inputs.embedded(tokens) - prediction.moments.mean[of_token]) @ coefficients[:, of_token].T
@@ -210,7 +214,7 @@ def _fit_output(
     used: int,
     from_codes: Tensor | None,
     device: torch.device,
-    add_up: AddUp,
+    all_reduce: AllReduce,
 ) -> None:
     """Fit the first `used` inputs of the first layer's `o_proj`."""
     moments, output = Moments(device, used, head.config.hidden_size), head.layer().self_attn.o_proj
@@ -224,10 +228,10 @@ def _fit_output(
             final, steps = pack.final[labels].float(), drafts % len(pack.weights)
             if from_codes is not None and (bias := head.logit_bias(pack.next_tokens[pack.rows[labels]])):
                 final -= bias[0] @ from_codes
-            rows = torch.cat([attended[drafts, :used], wanted_stream(head.norm.weight, final)], 1)
+            rows = torch.cat([attended[drafts, :used], target_residual(head.norm.weight, final)], 1)
             moments.add(rows, pack.weights[steps, labels] * _STEP_DECAY**steps)
     head.cpu()
-    moments.finish(add_up)
+    moments.finish(all_reduce)
     fitted, explained = ridge_regression(moments, 1e-3 * moments.mean_squares().mean() + 1e-12)
     for name, weight in head.named_parameters():
         if name.endswith(("o_proj.weight", "down_proj.weight")):

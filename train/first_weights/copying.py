@@ -25,7 +25,7 @@ from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.ttt.pack import Pack
 from eagle3_mla.train.first_weights.algebra import (
-    AddUp,
+    AllReduce,
     Moments,
     NormedInputs,
     chunks,
@@ -55,8 +55,8 @@ class LatentShares:
         """None if the head is too small to copy."""
         shape = config.attention
         key = min(shape.nope_width, shape.kv_lora_rank // 4, config.hidden_size)
-        room = min(shape.kv_lora_rank, shape.q_lora_rank or 0) - key
-        token = min(room, shape.heads // 2 * shape.value_width, config.hidden_size)
+        available = min(shape.kv_lora_rank, shape.q_lora_rank or 0) - key
+        token = min(available, shape.heads // 2 * shape.value_width, config.hidden_size)
         return cls(token, key) if min(token, key) > 0 else None
 
 
@@ -68,7 +68,7 @@ def start_copying(
     packs: Sequence[Pack],
     wanted: Callable[[Tensor], Tensor],
     device: torch.device,
-    add_up: AddUp,
+    all_reduce: AllReduce,
 ) -> None:
     """Change a head that `fit_start` has fitted with a width of `shares.token`. Every rank calls this.
 
@@ -76,13 +76,13 @@ def start_copying(
     to fit on, the head stays as it is.
     """
     reader, hidden = _Reader(head, device), head.config.hidden_size
-    reader.fc[:, :hidden] += _token_carrier(reader, packs, shares.key, add_up)
+    reader.fc[:, :hidden] += _token_carrier(reader, packs, shares.key, all_reduce)
 
     moments = Moments(device, 3 * hidden)
     for pack, rows, weights in _rows_with_a_predecessor(packs):
         asking, found = reader.attention_input(pack, rows - 1), reader.normed(reader.stream(pack, rows))
         moments.add(torch.cat([asking, found], 1), weights)
-    moments.finish(add_up)
+    moments.finish(all_reduce)
     # The projection that `fit_start` made for the token, and the RMS of its results.
     code = F.pad(head.layer().self_attn.kv_a_proj_with_mqa.weight[: shares.token], (0, hidden)).to(device)
     size = math.sqrt(((code @ moments.covariance * code).sum(1) + (code @ moments.mean) ** 2).mean())
@@ -93,7 +93,7 @@ def start_copying(
     to_token = code[:, : 2 * hidden] / size
     queries, latents = (torch.cat([to_token, part]) for part in (to_query, F.pad(to_key, (hidden, 0))))
 
-    moments = _value_moments(reader, packs, queries, latents, shares, wanted).finish(add_up)
+    moments = _value_moments(reader, packs, queries, latents, shares, wanted).finish(all_reduce)
     outputs, _ = ridge_regression(moments, _VALUE_RIDGE * moments.mean_squares().mean() + 1e-12)
     head.fc.weight.copy_(reader.fc)
     _rewire(head, shares, queries.cpu(), latents.cpu(), outputs.cpu(), size)
@@ -121,7 +121,7 @@ def _rows_with_a_predecessor(packs: Sequence[Pack]) -> Iterator[tuple[Pack, Tens
             yield pack, pack.rows[labels], pack.weights[0, labels]
 
 
-def _token_carrier(reader: _Reader, packs: Sequence[Pack], count: int, add_up: AddUp) -> Tensor:
+def _token_carrier(reader: _Reader, packs: Sequence[Pack], count: int, all_reduce: AllReduce) -> Tensor:
     """[hidden, hidden]: reads `count` numbers about a state's own token from the first aux state, and writes
     them to the directions in which the stream is smallest."""
     device, hidden = reader.device, reader.config.hidden_size
@@ -130,12 +130,12 @@ def _token_carrier(reader: _Reader, packs: Sequence[Pack], count: int, add_up: A
         stream.add(reader.stream(pack, rows), weights)
         own_token = reader.embedded(pack.next_tokens[rows - 1])
         token_and_state.add(torch.cat([own_token, reader.aux(pack, rows)[:, :hidden]], 1), weights)
-    _, to_code = _canonical_pairs(token_and_state.finish(add_up), hidden, count)
+    _, to_code = _canonical_pairs(token_and_state.finish(all_reduce), hidden, count)
 
     # The smallest directions are the leading ones of the inverse, where float32 resolves them well. The ridge
     # rises with the dimension, so that it, and not rounding, decides among directions that are equally small.
     ridge = _TIE_BREAK * torch.linspace(1, 2, hidden, device=device)
-    stream.finish(add_up)
+    stream.finish(all_reduce)
     whiten = whitening(stream.covariance, stream.mean, ridge)
     unused, _ = leading_subspace(whiten.T @ whiten, count)
     return _CARRIED_SIZE * unused @ to_code
@@ -186,9 +186,9 @@ def _value_moments(
         for labels in chunks(len(pack.rows)):
             rows = pack.rows[labels]
             own, sample_start = rows.to(device), (rows - pack.positions[rows]).to(device)
-            unseen = (slots < sample_start[:, None]) | (slots > own[:, None])
+            masked = (slots < sample_start[:, None]) | (slots > own[:, None])
             scores = query[own] @ keys.T * (_MATCH_SCORE / shares.key)
-            fetched = scores.masked_fill_(unseen, -torch.inf).softmax(-1) @ tokens
+            fetched = scores.masked_fill_(masked, -torch.inf).softmax(-1) @ tokens
             lacking = wanted(reader.to_device(pack.final[labels])) - reader.stream(pack, rows)
             moments.add(torch.cat([tokens[own], fetched, lacking], 1), pack.weights[0, labels])
     return moments

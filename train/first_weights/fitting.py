@@ -16,13 +16,15 @@ from eagle3_mla.model.ttt.pack import Pack
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.first_weights.blocks import fit_block_start
 from eagle3_mla.train.first_weights.copying import LatentShares, start_copying
-from eagle3_mla.train.first_weights.regression import fit_start, wanted_stream
+from eagle3_mla.train.first_weights.regression import fit_start, target_residual
 from eagle3_mla.train.parallel.ranks import Ranks
 from eagle3_mla.train.step.feed import Feed
-from eagle3_mla.train.step.read_ahead import Room, leave_out_non_finite, read_or_repair
+from eagle3_mla.train.step.read_ahead import FreeDevice, read_or_repair, skip_non_finite
 
 _LABELS_PER_INPUT = 12  # the regression reads this many labels for each of its inputs
-_KEPT_NUMBERS = 4e9  # the most numbers of states that are kept for the later fits, on all hosts together
+_MAX_CACHED_NUMBERS = (
+    4e9  # the most numbers of states that are kept for the later fits, on all hosts together
+)
 
 
 def wants_fitted_start(recipe: Recipe) -> bool:
@@ -31,7 +33,7 @@ def wants_fitted_start(recipe: Recipe) -> bool:
     return recipe.train.start == "fitted" and is_new and draft.output_head != "random"
 
 
-def start_from_fit(head: Head, feed: Feed, ranks: Ranks, seed: int, capturing: Room) -> None:
+def start_from_fit(head: Head, feed: Feed, ranks: Ranks, seed: int, free_device: FreeDevice) -> None:
     """Fit on the run's first batches. Training still starts at the first batch. Every rank calls this."""
     config = head.config
     provider = feed.provider
@@ -41,46 +43,48 @@ def start_from_fit(head: Head, feed: Feed, ranks: Ranks, seed: int, capturing: R
     steps = min(math.ceil(share_of_epoch * schedule.steps_per_epoch), provider.steps.total)
     counts = torch.from_numpy(count_tokens(provider.samples, config.vocab_size))
     shares = LatentShares.of(config)
-    kept: list[Pack] = []  # for the later fits, which should not capture again
+    cached: list[Pack] = []  # for the later fits, which should not capture again
     norm = head.norm.weight.detach().to(ranks.device, copy=True)  # the target's; `fit_start` rescales it
     first, *later = provider.windows(range(steps))
-    with capturing():  # before the fit takes its room on the device
+    with free_device():  # before the fit takes its room on the device
         provider.acquire(first)
     with progress("Fitting the first weights", steps, "batches") as bar:
 
         def packs() -> Iterator[Pack]:
-            room = _KEPT_NUMBERS
+            budget = _MAX_CACHED_NUMBERS
             for window in (first, *later):
                 if not provider.holds(window):
                     provider.close()  # so that its back end is sized anew, for the room that the fit leaves
-                    with capturing():
+                    with free_device():
                         provider.acquire(window)
                 for step in window.steps:
-                    found = _finite_packs(feed, step, capturing)
-                    kept.extend(found if (shares or config.block) and room > 0 else ())
+                    found = _finite_packs(feed, step, free_device)
+                    cached.extend(found if (shares or config.block) and budget > 0 else ())
                     samples = list({span.sample for span in provider.steps.spans(step)})
                     tokens = int(provider.samples.lengths[samples].sum())
-                    room -= tokens * (len(config.aux_layers) + 1) * config.hidden_size
+                    budget -= tokens * (len(config.aux_layers) + 1) * config.hidden_size
                     yield from found
                     bar.advance()
             if later:
                 provider.close()
 
         if isinstance(head, BlockHead):
-            fit_block_start(head, counts, packs(), kept, ranks.device, ranks.add_up)
+            fit_block_start(head, counts, packs(), cached, ranks.device, ranks.all_reduce)
             return
         generator, width = torch.Generator().manual_seed(seed), shares.token if shares else None
-        if fit_start(head, counts, packs(), ranks.device, ranks.add_up, generator, width) and shares:
-            start_copying(head, shares, kept, partial(wanted_stream, norm), ranks.device, ranks.add_up)
+        if fit_start(head, counts, packs(), ranks.device, ranks.all_reduce, generator, width) and shares:
+            start_copying(
+                head, shares, cached, partial(target_residual, norm), ranks.device, ranks.all_reduce
+            )
 
 
-def _finite_packs(feed: Feed, step: int, capturing: Room) -> list[Pack]:
+def _finite_packs(feed: Feed, step: int, free_device: FreeDevice) -> list[Pack]:
     """Return a step's packs in ordinary memory, without the samples whose states are not finite."""
     provider = feed.provider
     while True:
-        mine = read_or_repair(partial(feed.separate_packs, step), provider, capturing)
-        mine.receive(provider.peers.device)
-        packs = [pack.decoded() for pack in mine.packs]
+        local = read_or_repair(partial(feed.separate_packs, step), provider, free_device)
+        local.receive(provider.peers.device)
+        packs = [pack.decoded() for pack in local.packs]
         is_finite = all(provider.peers.gather(all(all_finite(pack.aux, pack.final) for pack in packs)))
-        if is_finite or not leave_out_non_finite(mine.samples, provider, capturing):
+        if is_finite or not skip_non_finite(local.samples, provider, free_device):
             return packs

@@ -29,9 +29,9 @@ class CodeWidths:
     def of(cls, config: HeadConfig) -> "CodeWidths | None":
         """None if the head is too small."""
         shape = config.attention
-        room = min(shape.kv_lora_rank, config.hidden_size)
-        token = min(shape.value_width, room // 3)
-        context = min(room - token, (shape.heads - 1) * shape.value_width) - 1
+        available = min(shape.kv_lora_rank, config.hidden_size)
+        token = min(shape.value_width, available // 3)
+        context = min(available - token, (shape.heads - 1) * shape.value_width) - 1
         return cls(context, token) if min(context, token) > 0 and shape.rope_width > 2 else None
 
 

@@ -23,7 +23,7 @@ from torch import Tensor
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.ttt.pack import Pack
 from eagle3_mla.train.first_weights.algebra import (
-    AddUp,
+    AllReduce,
     Moments,
     NormedInputs,
     chunks,
@@ -41,7 +41,7 @@ _VALUE_GAIN = 10.0
 STATE_SIZE = 4.0  # RMS of the wanted stream: large enough that the first updates do not drown the fit
 
 
-def wanted_stream(norm: Tensor, final: Tensor) -> Tensor:
+def target_residual(norm: Tensor, final: Tensor) -> Tensor:
     """The residual stream from which the target's final `norm` would make `final`."""
     return torch.where(norm != 0, STATE_SIZE * final / norm, 0)
 
@@ -53,7 +53,7 @@ def fit_start(
     token_counts: Tensor,
     packs: Iterable[Pack],
     device: torch.device,
-    add_up: AddUp,
+    all_reduce: AllReduce,
     generator: torch.Generator,
     width: int | None = None,
 ) -> bool:
@@ -71,7 +71,7 @@ def fit_start(
     components = principal_components(inputs, token_counts, width)
     # They become rows of two projections, so they get the size of the head's random weights.
     components *= head.fc.weight.std().item() / components.std().clamp(min=1e-12)
-    moments = _moments(inputs, components, inputs.to_device(head.norm.weight), packs).finish(add_up)
+    moments = _moments(inputs, components, inputs.to_device(head.norm.weight), packs).finish(all_reduce)
     if not (moments.weight and components.any()):
         return False
     coefficients, explained = ridge_regression(moments, input_ridge(moments, head.config.hidden_size))
@@ -123,7 +123,7 @@ def _moments(inputs: NormedInputs, components: Tensor, norm: Tensor, packs: Iter
             rows = pack.rows[labels]
             code = inputs.embedded(pack.next_tokens[rows]) @ components.T
             latent = inputs.normed(F.pad(code, (0, config.attention.kv_lora_rank - width)))
-            wanted = wanted_stream(norm, inputs.to_device(pack.final[labels]))
+            wanted = target_residual(norm, inputs.to_device(pack.final[labels]))
             columns = [inputs.aux(pack, rows), latent[:, :width], wanted]
             moments.add(torch.cat(columns, 1), pack.weights[0, labels])
     return moments

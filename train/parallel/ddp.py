@@ -1,6 +1,6 @@
 """How ranks exchange gradients and weights: DDP here, and its two subclasses beside this file.
 
-No back end updates a weight. Each hands whole gradients to `SharedOptimizer` and takes whole weights
+No back end updates a weight. Each hands whole gradients to `ShardedOptimizer` and takes whole weights
 back, so all of them learn the same and write the same checkpoints.
 """
 
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from eagle3_mla.train.parallel.ranks import Ranks
 
 
-class Replicated:
+class DdpBackend:
     """One process, or DDP: every rank holds all weights and gradients."""
 
     def __init__(self, module: nn.Module, ranks: Ranks) -> None:
@@ -40,13 +40,13 @@ class Replicated:
     def _backward(self, loss: Tensor) -> None:
         loss.backward()
 
-    def whole_weight(self, weight: Tensor) -> Tensor:
+    def full_weight(self, weight: Tensor) -> Tensor:
         return weight.detach()
 
-    def whole_gradient(self, weight: Tensor) -> Tensor | None:
+    def full_gradient(self, weight: Tensor) -> Tensor | None:
         return weight.grad
 
-    def publish(self, weight: Tensor, updated: Tensor | None, owner: int) -> None:
+    def broadcast_weight(self, weight: Tensor, updated: Tensor | None, owner: int) -> None:
         """Send the weight that the rank `owner` has `updated` to all ranks. The others pass None."""
         self.ranks.broadcast(weight.detach(), owner)
 

@@ -2,7 +2,7 @@
 
 ZeRO hands an optimizer flat slices that cut across matrices, on which Muon is wrong. So DeepSpeed reduces
 and partitions the gradients and gathers the weights, while the optimizer's state is partitioned by whole
-tensors, in `SharedOptimizer`.
+tensors, in `ShardedOptimizer`.
 """
 
 from typing import Any
@@ -11,27 +11,27 @@ import torch
 from torch import Tensor, nn
 
 from eagle3_mla.console import warn
-from eagle3_mla.train.parallel.ddp import Replicated
+from eagle3_mla.train.parallel.ddp import DdpBackend
 
 # Sections of a DeepSpeed config that are dropped, because the recipe has settings of its own for them.
 _PRECISION = ("fp16", "bf16", "bfloat16", "amp", "torch_autocast")
 _MONITORS = ("wandb", "tensorboard", "comet", "csv_monitor")
 
 
-class _AlreadyStepped(torch.optim.Optimizer):
-    """Holds DeepSpeed's slices, into which `Zero.publish` has put the new weights by the time it steps."""
+class _NoOpOptimizer(torch.optim.Optimizer):
+    """An optimizer for DeepSpeed's slices that does nothing: `broadcast_weight` has updated them already."""
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         return None
 
 
-class Zero(Replicated):
+class ZeroBackend(DdpBackend):
     def _wrap(self) -> nn.Module:
         config = self.ranks.accelerator.state.deepspeed_plugin.deepspeed_config
-        _leave_to_recipe(config)
+        _override_config(config)
         self.stage = config["zero_optimization"]["stage"]
         trained = [weight for weight in self.module.parameters() if weight.requires_grad]
-        self.slices = _AlreadyStepped(trained, {"lr": 0.0})
+        self.slices = _NoOpOptimizer(trained, {"lr": 0.0})
         engine, _ = self.ranks.accelerator.prepare(self.module, self.slices)
         return engine
 
@@ -41,18 +41,18 @@ class Zero(Replicated):
     def compute_gradients(self, *inputs: Any) -> tuple[Tensor, Tensor]:
         # DeepSpeed reduces on a group of its own, which gives up after ten minutes. A rank may be later than
         # that, when it captures for this step, so the ranks first meet where they wait for an hour.
-        self.ranks.wait()
+        self.ranks.barrier()
         return super().compute_gradients(*inputs)
 
     def _backward(self, loss: Tensor) -> None:
         self.model.backward(loss)
 
-    def whole_gradient(self, weight: Tensor) -> Tensor | None:
+    def full_gradient(self, weight: Tensor) -> Tensor | None:
         from deepspeed.utils import safe_get_full_grad
 
         return safe_get_full_grad(weight)
 
-    def publish(self, weight: Tensor, updated: Tensor | None, owner: int) -> None:
+    def broadcast_weight(self, weight: Tensor, updated: Tensor | None, owner: int) -> None:
         from deepspeed.utils import safe_set_full_fp32_param
 
         safe_set_full_fp32_param(weight, self.ranks.broadcast(weight.detach(), owner))
@@ -64,13 +64,13 @@ class Zero(Replicated):
         return [*super().tensors(), *self.slices.param_groups[0]["params"]]
 
 
-def _leave_to_recipe(config: dict[str, Any]) -> None:
+def _override_config(config: dict[str, Any]) -> None:
     from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
-    overruled = [key for key in ("optimizer", "scheduler") if config.pop(key, None)]
-    overruled += [key for key in (*_PRECISION, *_MONITORS) if config.pop(key, {}).get("enabled") is True]
-    if overruled:
-        warn(f"The recipe's train section replaces these of the DeepSpeed config: {', '.join(overruled)}.")
+    overridden = [key for key in ("optimizer", "scheduler") if config.pop(key, None)]
+    overridden += [key for key in (*_PRECISION, *_MONITORS) if config.pop(key, {}).get("enabled") is True]
+    if overridden:
+        warn(f"The recipe's train section replaces these of the DeepSpeed config: {', '.join(overridden)}.")
     config.update(train_batch_size="auto", train_micro_batch_size_per_gpu=1)
     config.update(gradient_accumulation_steps=1, gradient_clipping=0.0)
     zero = config["zero_optimization"]

@@ -38,13 +38,13 @@ def on_first_rank(launch: Launch, work: Callable[[], object]) -> None:
     try:
         work()
     except Exception as error:
-        _tell(
+        _report_outcome(
             store,
             launch,
             str(error) if isinstance(error, UserError) else f"The first rank failed with {error!r}.",
         )
         raise
-    _tell(store, launch, "")
+    _report_outcome(store, launch, "")
 
 
 @cache
@@ -63,7 +63,7 @@ def _wait(store: dist.Store, launch: Launch) -> None:
         raise UserError(failure)
 
 
-def _tell(store: dist.Store, launch: Launch, failure: str) -> None:
+def _report_outcome(store: dist.Store, launch: Launch, failure: str) -> None:
     store.set("failure", failure.encode(errors="backslashreplace").decode())
     with suppress(dist.DistError):
         store.wait([f"read by {rank}" for rank in range(1, launch.ranks)], _READING_TIME)

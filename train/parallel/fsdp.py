@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from eagle3_mla.train.parallel.ddp import Replicated
+from eagle3_mla.train.parallel.ddp import DdpBackend
 
 
-class FullySharded(Replicated):
+class FsdpBackend(DdpBackend):
     """FSDP2. The module is one unit, since every TTT step of a pack reads all of the head's weights."""
 
     def _wrap(self) -> nn.Module:
@@ -24,13 +24,13 @@ class FullySharded(Replicated):
     def describe(self) -> str:
         return f"{self.ranks.count} ranks under FSDP2"
 
-    def whole_weight(self, weight: Any) -> Tensor:
+    def full_weight(self, weight: Any) -> Tensor:
         return weight.detach().full_tensor()
 
-    def whole_gradient(self, weight: Any) -> Tensor | None:
+    def full_gradient(self, weight: Any) -> Tensor | None:
         return None if weight.grad is None else weight.grad.full_tensor()
 
-    def publish(self, weight: Any, updated: Tensor | None, owner: int) -> None:
+    def broadcast_weight(self, weight: Any, updated: Tensor | None, owner: int) -> None:
         from torch.distributed.tensor import distribute_tensor
 
         whole = torch.empty(weight.shape, device=self.ranks.device) if updated is None else updated

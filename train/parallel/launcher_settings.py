@@ -44,7 +44,7 @@ def unsupported(what_is: str, reason: str) -> UserError:
     return UserError(f"{what_is} not supported: {reason}. {_ALTERNATIVE}")
 
 
-def overruled_settings() -> list[str]:
+def overridden_settings() -> list[str]:
     """A warning for each launcher setting that has no effect, because a recipe key decides the same thing."""
     decided = (
         ("mixed_precision", "ACCELERATE_MIXED_PRECISION", ("no",), "train.dtype"),

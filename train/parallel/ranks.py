@@ -19,13 +19,13 @@ from torch import Tensor
 from eagle3_mla.console import warn
 from eagle3_mla.errors import UserError
 from eagle3_mla.launch import Launch
-from eagle3_mla.train.parallel.launcher_settings import overruled_settings, zero_plugin
+from eagle3_mla.train.parallel.launcher_settings import overridden_settings, zero_plugin
 
 Result = TypeVar("Result")
 _TIMEOUT = timedelta(hours=1)  # the longest wait in a collective is for a checkpoint to be written
 # Groups are kept to the end of the process. If DDP dropped the last reference to one, it would join gloo's
 # threads while holding the GIL, which they need in order to finish: a deadlock after the last step.
-_kept: list[object] = []
+_keep_alive: list[object] = []
 
 
 class Ranks:
@@ -35,13 +35,13 @@ class Ranks:
         self.count: int = accelerator.num_processes
         self.device: torch.device = accelerator.device
 
-    def add_up(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         """Sum the tensor over all ranks, in place."""
         if self.count > 1:
             dist.all_reduce(tensor)
         return tensor
 
-    def wait(self) -> None:
+    def barrier(self) -> None:
         """Until every rank is here, for up to an hour."""
         if self.count > 1:
             dist.barrier()
@@ -77,7 +77,7 @@ class Ranks:
 
 @contextmanager
 def join_ranks(launch: Launch) -> Iterator[Ranks]:
-    for sentence in overruled_settings():
+    for sentence in overridden_settings():
         warn(sentence)
     on_cpu = not torch.cuda.is_available() or launch.cpu_only
     options: dict[str, Any] = {"cpu": on_cpu}
@@ -88,11 +88,11 @@ def join_ranks(launch: Launch) -> Iterator[Ranks]:
         group.backend = None if launch.local_rank is None else "gloo"
     # The buffers are the target's frozen tensors, which every rank has read for itself.
     replicas = DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True)
-    # The launcher's FSDP switch is hidden, because `FullySharded` shards the head without accelerate. If
+    # The launcher's FSDP switch is hidden, because `FsdpBackend` shards the head without accelerate. If
     # transformers saw the switch, it would load the target of a later capture on the first rank only.
     with patch_environment(ACCELERATE_USE_FSDP="false", ACCELERATE_DYNAMO_BACKEND="no"):
         accelerator = Accelerator(mixed_precision="no", kwargs_handlers=[group, replicas], **options)
-        _kept.append(dist.group.WORLD)
+        _keep_alive.append(dist.group.WORLD)
         try:
             yield Ranks(accelerator)
         except BaseException:
@@ -100,15 +100,15 @@ def join_ranks(launch: Launch) -> Iterator[Ranks]:
                 accelerator.end_training()
             raise
         if on_cpu and accelerator.num_processes > 1:
-            _let_gloo_finish()
+            _drain_gloo()
         accelerator.end_training()
 
 
-def _let_gloo_finish() -> None:
+def _drain_gloo() -> None:
     """A thread of gloo takes the GIL to free a collective, and aborts the process if Python is exiting.
 
     So the last collective is a barrier that is never freed. The wait for it lets the earlier ones go.
     """
     barrier = dist.barrier(async_op=True)
     barrier.wait()
-    _kept.append(barrier)
+    _keep_alive.append(barrier)

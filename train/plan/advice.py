@@ -17,7 +17,7 @@ Replan = Callable[[Changes, Hardware], Plan]  # raises a UserError for settings 
 
 LOCAL_SERVER = "http://127.0.0.1:8000/v1"  # where `vllm serve` listens
 _ROUNDS = 4  # mending one shortfall can cause another
-_LARGEST_WINDOW = 1e12  # bytes
+_MAX_ROLLING_WINDOW = 1e12  # bytes
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,11 @@ class Advice:
 
 def advise(plan: Plan, replan: Replan) -> Advice:
     """No change in the advice can be left out. It is empty if the plan fits."""
-    changes, best = _mend(plan, replan)
+    changes, best = _apply_remedies(plan, replan)
     hardware, options = plan.hardware, dict[str, int]()
     if _excess(best):
         hardware, options = _enough_hardware(best)
-        changes, _ = _mend(replan(changes, hardware), replan, changes)
+        changes, _ = _apply_remedies(replan(changes, hardware), replan, changes)
     for key in reversed(list(changes)):
         fewer = {name: value for name, value in changes.items() if name != key}
         if (tried := _try(replan, fewer, hardware)) and not _excess(tried):
@@ -40,7 +40,7 @@ def advise(plan: Plan, replan: Replan) -> Advice:
     return Advice(changes, options)
 
 
-def _mend(plan: Plan, replan: Replan, changes: Changes | None = None) -> tuple[Changes, Plan]:
+def _apply_remedies(plan: Plan, replan: Replan, changes: Changes | None = None) -> tuple[Changes, Plan]:
     changes = changes or {}
     for _ in range(_ROUNDS):
         for resource, remedies in _REMEDIES.items():
@@ -142,8 +142,10 @@ def _window(plan: Plan) -> Iterator[Changes]:
 
 def _rolling(plan: Plan) -> Changes:
     """With as much of the disk as the rest of the run leaves."""
-    room = min(0.95 * (plan.hardware.free_disk - disk_need(plan) + plan.feature_bytes), _LARGEST_WINDOW)
-    gigabytes = math.floor(room / 1e9) if room > 1e10 else max(math.floor(room / 1e6), 1) / 1e3
+    capacity = min(
+        0.95 * (plan.hardware.free_disk - disk_need(plan) + plan.feature_bytes), _MAX_ROLLING_WINDOW
+    )
+    gigabytes = math.floor(capacity / 1e9) if capacity > 1e10 else max(math.floor(capacity / 1e6), 1) / 1e3
     return {"capture.mode": "rolling", "capture.disk_gb": gigabytes, **_NO_RECORDING}
 
 

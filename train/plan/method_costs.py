@@ -69,7 +69,7 @@ class MethodCost(ABC):
         """Return a pack's bytes. `held_tokens` includes those of earlier packs that it shares tokens with."""
 
 
-class _Autoregressive(MethodCost):
+class _AutoregressiveCost(MethodCost):
     """The layers before the last run step 0 on every token."""
 
     stage = "autoregressive training"
@@ -105,7 +105,7 @@ class _Autoregressive(MethodCost):
         return keys + kept + max(min(held_tokens, _RECOMPUTED_TOKENS) * per_token, labels * per_row)
 
 
-class _Block(MethodCost):
+class _BlockCost(MethodCost):
     """Each layer runs once, and a token of the context only makes keys in it."""
 
     stage = "block training"
@@ -142,4 +142,4 @@ class _Block(MethodCost):
 
 
 def method_cost(head: HeadConfig, settings: TrainSettings) -> MethodCost:
-    return {"autoregressive": _Autoregressive, "block": _Block}[method_of(head).name](head, settings)
+    return {"autoregressive": _AutoregressiveCost, "block": _BlockCost}[method_of(head).name](head, settings)

@@ -60,10 +60,10 @@ class Plan:
         self._given_window = window_tokens or recipe.capture.window_tokens
         # A target that fits under the provider of a resident one stays resident.
         self.traits = provider_type(recipe.capture, streams=False).traits
-        self.settled = recipe  # with the back end that `auto` stands for, once that is known
+        self.resolved_recipe = recipe  # with the back end that `auto` stands for, once that is known
         self.backend = self._capture_memory(None).choose(self._free_for_capture)
         capture = recipe.capture.model_copy(update={"backend": self.backend})
-        self.settled = recipe.model_copy(update={"capture": capture})
+        self.resolved_recipe = recipe.model_copy(update={"capture": capture})
         self.provider_type = provider_type(recipe.capture, self.backend == "streamed")
         self.traits = self.provider_type.traits
 
@@ -88,10 +88,10 @@ class Plan:
         """The share of the tokens that the store lacks. It is looked up only in `stored` mode."""
         if not self.traits.captures_ahead or self.data.store is None:
             return 1
-        return self._lacking.tokens / (self.data.train.tokens + self.data.held_out.tokens)
+        return self._missing.tokens / (self.data.train.tokens + self.data.held_out.tokens)
 
     @functools.cached_property
-    def _lacking(self) -> SampleSet:
+    def _missing(self) -> SampleSet:
         assert self.data.store
         return still_to_capture(self.recipe, self.weights, self.data.store.splits, self.stored_layers)
 
@@ -101,7 +101,7 @@ class Plan:
         if self.data.store is None or self.traits.keeps_target or self.data.distinct_share == 1:
             return 1
         if self.traits.captures_ahead:
-            wanted = self._lacking
+            wanted = self._missing
         elif self.window_bytes < 0:
             return 1
         else:
@@ -139,7 +139,7 @@ class Plan:
             return max(window, math.ceil(step))
         steps = self.run_steps(window_tokens=window)
         try:
-            steps.require_room()
+            steps.require_capacity()
         except UserError:
             return steps.largest_step_tokens()
         return window
@@ -165,7 +165,7 @@ class Plan:
         data = self.data
         longest = max(data.longest, int(data.store["held_out"].lengths.max(initial=0)) if data.store else 0)
         return CaptureMemory(
-            self.settled,
+            self.resolved_recipe,
             self.weights.config,
             len(self.stored_layers),
             self.target_dtype,
@@ -201,7 +201,7 @@ class Plan:
     def window_bytes(self) -> float:
         """The training features that are at hand at one time. Negative if a window holds no step."""
         whole = self._bytes(self.data.train)
-        if not self.traits.takes_turns:
+        if not self.traits.offloads_trainer:
             return self._stored_bytes(self.data.train) if self.traits.captures_ahead else 0
         per_token = whole / self.data.train.tokens
         if self.data.store is not None:
@@ -210,16 +210,16 @@ class Plan:
             except UserError:
                 return -1
         if self.traits.uses_disk:
-            room = (self.recipe.capture.disk_gb or 0) * 1e9 - self._bytes(self.data.held_out)
+            capacity = (self.recipe.capture.disk_gb or 0) * 1e9 - self._bytes(self.data.held_out)
         else:
-            room = self.window_tokens * per_token
+            capacity = self.window_tokens * per_token
         needed = whole * min(self._captures, 1)
-        return min(room, needed) if room >= whole / self.training.steps_per_epoch else -1
+        return min(capacity, needed) if capacity >= whole / self.training.steps_per_epoch else -1
 
     @property
     def windows(self) -> int:
         """How often the trainer leaves the device for a capture."""
-        if not self.traits.takes_turns:
+        if not self.traits.offloads_trainer:
             return 0
         tokens = self.data.train.tokens * self._captures * self.computed_share
         return math.ceil(round(tokens / self.hardware.ranks / self.tokens_at_once, 2))
@@ -276,7 +276,7 @@ class Plan:
     @property
     def tokens_at_once(self) -> float:
         """What one rank has to capture before training goes on."""
-        if self.traits.takes_turns and self.own_share < 1:
+        if self.traits.offloads_trainer and self.own_share < 1:
             tokens = float(self._steps.schedule.samples.lengths[self._steps.window_at(0).samples].sum())
         else:
             share = max(self.window_bytes, 1) / self._stored_bytes(self.data.train)
@@ -301,7 +301,7 @@ class Plan:
 
     @property
     def capture_memory(self) -> Memory:
-        beside = self._beside_capture if self.traits.takes_turns else NO_MEMORY
+        beside = self._beside_capture if self.traits.offloads_trainer else NO_MEMORY
         return self._target_memory() + beside + _PROCESS[self.on_gpu]
 
     @functools.cached_property
@@ -312,7 +312,7 @@ class Plan:
     def _beside_capture(self) -> Memory:
         """What training holds while the target runs."""
         own = self._trainer_memory
-        if not self.traits.takes_turns:
+        if not self.traits.offloads_trainer:
             return own if self.traits.keeps_target else NO_MEMORY
         if not self.on_gpu:
             return Memory(host=own.device + own.host)

@@ -10,7 +10,7 @@ from eagle3_mla.model.blocks.layout import DraftsByLabel
 from eagle3_mla.model.heads.block import ScoredDrafts
 from eagle3_mla.model.ttt.pack import Pack
 from eagle3_mla.model.ttt.teacher import Teacher
-from eagle3_mla.train.step.chunked_loss import Objective, Wanted, row_losses
+from eagle3_mla.train.step.chunked_loss import LossTargets, Objective, row_losses
 from eagle3_mla.train.step.sampled_vocabulary import VocabularySample
 
 
@@ -35,9 +35,9 @@ def block_loss(
     outputs, weights = F.embedding(drafts, by_block.flatten(0, 1)), pack.weights[steps, labels] * filled
     previous, tokens = pack.next_tokens[pack.rows[labels]], pack.label_tokens[labels]
     chains = on_device(table.by_block(*by_block.shape[:2])) if objective.loss == "e2e_tv" else None
-    wanted = Wanted(pack.final[labels], weights * scales[steps], mix[steps], tokens, chains)
+    targets = LossTargets(pack.final[labels], weights * scales[steps], mix[steps], tokens, chains)
     found = row_losses(
-        objective, teacher, outputs, head.lm_head.weight, wanted, sample, head.logit_bias(previous)
+        objective, teacher, outputs, head.lm_head.weight, targets, sample, head.logit_bias(previous)
     )
     losses, hits, alpha = found.values
     auxiliary = head.auxiliary_loss(
@@ -45,4 +45,4 @@ def block_loss(
     )
     values = torch.stack([losses + auxiliary.detach(), hits, alpha, torch.ones_like(weights)]) * weights
     at_step = steps[..., None] == torch.arange(len(scales), device=steps.device)
-    return found.total + (auxiliary * wanted.scales).sum(), (values[..., None] * at_step).sum((1, 2))
+    return found.total + (auxiliary * targets.scales).sum(), (values[..., None] * at_step).sum((1, 2))

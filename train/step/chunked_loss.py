@@ -36,7 +36,7 @@ class Objective:
 
 
 @dataclass(frozen=True)
-class Wanted:
+class LossTargets:
     """What the rows [steps, labels] are trained on."""
 
     final: Tensor  # [labels, hidden]
@@ -73,8 +73,8 @@ def head_loss(
     objective needs it.
     """
     chains = unrolled_chains(len(weights), len(final), final.device) if objective.loss == "e2e_tv" else None
-    wanted = Wanted(final, weights * scales[:, None], mix, tokens, chains)
-    found = row_losses(objective, teacher, outputs, lm_head, wanted, sample)
+    targets = LossTargets(final, weights * scales[:, None], mix, tokens, chains)
+    found = row_losses(objective, teacher, outputs, lm_head, targets, sample)
     return found.total, torch.cat([found.values * weights, weights[None]]).sum(-1)
 
 
@@ -83,7 +83,7 @@ def row_losses(
     teacher: Teacher,
     outputs: Tensor,
     lm_head: Tensor,
-    wanted: Wanted,
+    targets: LossTargets,
     sample: VocabularySample | None = None,
     bias: tuple[Tensor, Tensor] | None = None,
 ) -> RowLosses:
@@ -96,11 +96,11 @@ def row_losses(
             copy, weight = copy[sample.ids], weight[sample.ids] if weight.requires_grad else weight
         return weight, copy.to(teacher.inside.dtype)
 
-    if sample and wanted.tokens is not None:
-        wanted = replace(wanted, tokens=torch.searchsorted(sample.ids, wanted.tokens))
+    if sample and targets.tokens is not None:
+        targets = replace(targets, tokens=torch.searchsorted(sample.ids, targets.tokens))
     markov = (bias[0], *with_copy(bias[1])) if bias else (None,) * 3
     with torch.autocast(outputs.device.type, enabled=False):
-        inputs = outputs, *with_copy(lm_head), *markov, objective, teacher, wanted, sample
+        inputs = outputs, *with_copy(lm_head), *markov, objective, teacher, targets, sample
         found = RowLosses(*_HeadLoss.apply(*inputs))
     return found._replace(top_ids=sample.ids[found.top_ids]) if sample else found
 
@@ -123,7 +123,7 @@ class _HeadLoss(torch.autograd.Function):
         table: Tensor,
         objective: Objective,
         teacher: Teacher,
-        wanted: Wanted,
+        targets: LossTargets,
         sample: VocabularySample | None,
     ) -> tuple[Tensor, ...]:
         dtype, (steps, count, _), sampled = matrix.dtype, outputs.shape, sample is not None
@@ -134,19 +134,25 @@ class _HeadLoss(torch.autograd.Function):
         grad_matrix = zero_weight_gradient(lm_head) if ctx.needs_input_grad[1] else None
         grad_table = zero_weight_gradient(table_weight) if ctx.needs_input_grad[4] else None
         values, top_logits = (
-            wanted.scales.new_zeros(3, steps, count),
+            targets.scales.new_zeros(3, steps, count),
             matrix.new_empty(steps, count, objective.top_k),
         )
         top_ids = torch.empty_like(top_logits, dtype=torch.long)
-        loss, mix, chains = objective.loss, wanted.mix.view(steps, -1).expand(steps, count), wanted.chains
+        loss, mix, chains = objective.loss, targets.mix.view(steps, -1).expand(steps, count), targets.chains
         size = max(CHUNK_LOGITS.get(outputs.device.type, 1 << 24) // (steps * len(matrix)), 16)
         if chains is not None:  # the hybrid loss without its KL is 1 - alpha
             loss, mix, size = "lk_hybrid", torch.zeros_like(mix), max(size, chains.shape[1])
 
-        def pass_back(chunk: slice, inputs: Tensor, grad_logits: Tensor, kept: Tensor | None) -> None:
+        def backward_chunk(
+            chunk: slice, inputs: Tensor, grad_logits: Tensor, outside_weight: Tensor | None
+        ) -> None:
             """Each row's weight multiplies a hidden state, which is much narrower than its logits."""
-            scales = wanted.scales if chains is None else chain_factors(values[2], wanted.scales, chains)
-            row_scales = scales[:, chunk, None] if kept is None else scales[:, chunk, None] * kept[:, None]
+            scales = targets.scales if chains is None else chain_factors(values[2], targets.scales, chains)
+            row_scales = (
+                scales[:, chunk, None]
+                if outside_weight is None
+                else scales[:, chunk, None] * outside_weight[:, None]
+            )
             torch.mul(linear(grad_logits, matrix.T), row_scales, out=grad_outputs[:, chunk])
             if grad_matrix is not None:
                 scaled = torch.mul(inputs, row_scales, out=torch.empty_like(inputs))
@@ -157,11 +163,11 @@ class _HeadLoss(torch.autograd.Function):
                     scaled = (codes[chunk] * row_scales).to(dtype)
                     gradient_adder(table, sampled)(grad_table, grad_logits, scaled)
 
-        waiting: list[tuple[slice, Tensor, Tensor, Tensor | None]] = []  # a chain may end in the next chunk
+        pending: list[tuple[slice, Tensor, Tensor, Tensor | None]] = []  # a chain may end in the next chunk
         sampled_rows, offsets = (teacher.inside[sample.ids], sample.offsets) if sample else (None, None)
         for start in range(0, count, size):
             chunk = slice(start, start + size)
-            final, tokens = wanted.final[chunk], None if wanted.tokens is None else wanted.tokens[chunk]
+            final, tokens = targets.final[chunk], None if targets.tokens is None else targets.tokens[chunk]
             if sampled_rows is None:
                 labels = teacher(final, objective.needs_whole_vocabulary)
             else:
@@ -172,20 +178,20 @@ class _HeadLoss(torch.autograd.Function):
                 logits += linear(codes[chunk].to(dtype), table)
             if objective.top_k:
                 assert tokens is not None
-                top_logits[:, chunk], top_ids[:, chunk] = _best_with(tokens, logits, objective.top_k)
+                top_logits[:, chunk], top_ids[:, chunk] = _topk_including(tokens, logits, objective.top_k)
             mass = labels.mass if objective.needs_alpha else None
             values[:, :, chunk], grad_logits = divergence(
                 loss, logits, labels.logits, mass, mix[:, chunk], offsets, objective.compile, tokens
             )
-            if (kept := _outside_weight(objective, labels)) is not None:
-                values[0, :, chunk] *= kept
-            waiting.append((chunk, inputs, grad_logits, kept))
+            if (outside_weight := _outside_weight(objective, labels)) is not None:
+                values[0, :, chunk] *= outside_weight
+            pending.append((chunk, inputs, grad_logits, outside_weight))
             if chains is None or start:
-                pass_back(*waiting.pop(0))
+                backward_chunk(*pending.pop(0))
         if chains is not None:
-            pass_back(*waiting.pop())
+            backward_chunk(*pending.pop())
             values[0] = chain_losses(values[2], chains)
-        total = (values[0] * wanted.scales).sum()
+        total = (values[0] * targets.scales).sum()
         ctx.save_for_backward(grad_outputs, grad_matrix, grad_codes, grad_table, matrix, top_ids)
         ctx.mark_non_differentiable(values, top_ids)
         return total, values, top_logits, top_ids
@@ -205,7 +211,7 @@ class _HeadLoss(torch.autograd.Function):
         return grad_outputs, grad_matrix, None, grad_codes, grad_table, *[None] * 5
 
 
-def _best_with(tokens: Tensor, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def _topk_including(tokens: Tensor, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
     ids = logits.topk(count).indices
     ids[..., -1] = torch.where((ids == tokens[:, None]).any(-1), ids[..., -1], tokens)
     return logits.gather(-1, ids), ids

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from eagle3_mla.data.batches.packing import StepLayout, StoredPack, in_sharing_order
-from eagle3_mla.data.batches.schedule import PackLimits, into_packs, share_out
+from eagle3_mla.data.batches.schedule import PackLimits, into_packs, split_among_ranks
 from eagle3_mla.data.batches.spans import Span
 from eagle3_mla.data.features.states import Allocate, Destinations, StateReader
 from eagle3_mla.data.providers.exchange import Exchange
@@ -26,7 +26,7 @@ from eagle3_mla.recipe.train import LossName
 from eagle3_mla.train.step.pack_loss import scales_of
 from eagle3_mla.train.step.sampled_vocabulary import VocabularySample, VocabularySampler
 
-MOST_READERS = 8  # an NVMe disk needs several reads in flight
+MAX_READERS = 8  # an NVMe disk needs several reads in flight
 ARENA_GROWTH = 1.25  # beyond the step that needs a larger one, so that few later steps do
 
 
@@ -74,7 +74,7 @@ class Batch(RankPacks):
 
 def reader_count(cores: int, ranks: int) -> int:
     """Return the threads that read for one of a node's ranks. They wait for the disk much of the time."""
-    return min(max(cores // ranks, min(cores, 4)), MOST_READERS)
+    return min(max(cores // ranks, min(cores, 4)), MAX_READERS)
 
 
 class Feed:
@@ -99,8 +99,8 @@ class Feed:
         loss = self.settings.loss_at(step, steps.total)
         if loss == "e2e_tv":
             spans = [replace(span, whole_chains=True) for span in spans]
-        mine = self._read(spans, self._shares, self._next_arena)
-        packs = mine.packs
+        local = self._read(spans, self._shares, self._next_arena)
+        packs = local.packs
         label_counts = steps.schedule.label_counts(spans, self._depth)
         scales = scales_of(label_counts, loss, self.settings.step_decay, self._head)
         if self._pins:  # the states are pinned already, and `pin_memory` returns those as they are
@@ -113,7 +113,7 @@ class Feed:
             vocabulary = self._sampler.draw(step, text)
         tokens = sum(int(self.provider.samples.lengths[sample]) for sample in samples)
         labels = sum(map(len, spans))
-        return Batch(packs, mine.samples, mine.exchange, loss, scales, tokens, labels, vocabulary)
+        return Batch(packs, local.samples, local.exchange, loss, scales, tokens, labels, vocabulary)
 
     def separate_packs(self, step: int) -> RankPacks:
         """Return packs that each stand alone, in ordinary memory, for a caller that keeps them."""
@@ -131,7 +131,7 @@ class Feed:
         """`memory` is told the bytes that will be allocated."""
         provider = self.provider
         rank = provider.peers.rank
-        by_rank = share_out(in_sharing_order(spans, provider.samples), provider.peers.count)
+        by_rank = split_among_ranks(in_sharing_order(spans, provider.samples), provider.peers.count)
         reader = provider.reader(list(dict.fromkeys(span.sample for span in by_rank[rank])))
         layout = self._layout(by_rank[rank], shares)
         size = provider.format.bytes_of(layout.rows)
@@ -140,8 +140,8 @@ class Feed:
             states = provider.format.empty(layout.rows, memory(size))
             self._fill(reader, list(layout.rows.destinations(states).items()))
         else:
-            wanted = [self._layout(share, shares).rows for share in by_rank]
-            exchange = Exchange(wanted, provider.owners, rank, provider.format)
+            needed = [self._layout(share, shares).rows for share in by_rank]
+            exchange = Exchange(needed, provider.owners, rank, provider.format)
             allocate = memory(size + exchange.outgoing_bytes)
             states = provider.format.empty(layout.rows, allocate)
             self._fill(reader, exchange.reads(states, allocate))
@@ -156,7 +156,7 @@ class Feed:
         samples = self.provider.samples
         limits = PackLimits(self.settings.pack_tokens, self.settings.pack_rows)
         plans = (
-            [span for span in plan if not self.provider.left_out[span.sample]]
+            [span for span in plan if not self.provider.skipped[span.sample]]
             for plan in into_packs(spans, samples.lengths, limits)
         )
         return StepLayout(samples, plans, self._depth, limits.tokens if shares else None)

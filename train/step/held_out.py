@@ -14,14 +14,14 @@ from eagle3_mla.data.features.sample import AuxSubset, FeatureSource
 from eagle3_mla.data.providers.provider import FeatureProvider
 from eagle3_mla.train.parallel.ranks import Ranks
 from eagle3_mla.train.step.pack_loss import PackLoss
-from eagle3_mla.train.step.read_ahead import Room, read_or_repair
+from eagle3_mla.train.step.read_ahead import FreeDevice, read_or_repair
 from eagle3_mla.train.step.trainer import Trainer
 
 READ_AHEAD = 3  # samples, each in a thread
 
 
 @dataclass(frozen=True)
-class HeldOut:
+class HeldOutResult:
     samples: int
     acceptance_length: float
     acceptance_by_position: list[float]
@@ -65,29 +65,29 @@ class HeldOutSet:
 
 
 def measure_held_out(
-    trainer: Trainer, samples: HeldOutSet, provider: FeatureProvider, room: Room
-) -> HeldOut | None:
+    trainer: Trainer, samples: HeldOutSet, provider: FeatureProvider, free_device: FreeDevice
+) -> HeldOutResult | None:
     """Measure a greedy chain as deep as training goes. None if the samples hold no label."""
 
-    def my_rounds() -> list[StoredDrafts]:
+    def local_rounds() -> list[StoredDrafts]:
         with trainer.backend.unsharded():
-            return _my_rounds(trainer.pack_loss, samples, trainer.ranks)
+            return _local_rounds(trainer.pack_loss, samples, trainer.ranks)
 
-    mine = read_or_repair(my_rounds, provider, room)
-    return _summary(trainer.ranks.gather(mine), samples, trainer.pack_loss.steps)
+    local = read_or_repair(local_rounds, provider, free_device)
+    return _summary(trainer.ranks.gather(local), samples, trainer.pack_loss.steps)
 
 
 def measure_head(
     load: Callable[[], PackLoss], samples: HeldOutSet, provider: FeatureProvider, ranks: Ranks
-) -> HeldOut | None:
+) -> HeldOutResult | None:
     """Measure a head that is not being trained. It is not on the device while a shard is captured again."""
 
-    def my_rounds() -> tuple[list[StoredDrafts], int]:
+    def local_rounds() -> tuple[list[StoredDrafts], int]:
         pack_loss = load()
-        return _my_rounds(pack_loss, samples, ranks), pack_loss.steps
+        return _local_rounds(pack_loss, samples, ranks), pack_loss.steps
 
-    mine, steps = read_or_repair(my_rounds, provider, nullcontext)
-    return _summary(ranks.gather(mine), samples, steps)
+    local, steps = read_or_repair(local_rounds, provider, nullcontext)
+    return _summary(ranks.gather(local), samples, steps)
 
 
 def drafts_of(
@@ -107,12 +107,12 @@ def drafts_of(
     return found
 
 
-def _my_rounds(pack_loss: PackLoss, samples: HeldOutSet, ranks: Ranks) -> list[StoredDrafts]:
+def _local_rounds(pack_loss: PackLoss, samples: HeldOutSet, ranks: Ranks) -> list[StoredDrafts]:
     share = range(ranks.rank, len(samples), ranks.count)
     return drafts_of(pack_loss, samples.features, samples.aux_layers, share, pack_loss.steps)
 
 
-def _summary(by_rank: Sequence[list[StoredDrafts]], samples: HeldOutSet, depth: int) -> HeldOut | None:
+def _summary(by_rank: Sequence[list[StoredDrafts]], samples: HeldOutSet, depth: int) -> HeldOutResult | None:
     rounds = [sample for part in by_rank for sample in part]
     acceptance = Acceptance.of((gain for sample in rounds for gain in sample.gains), depth)
     if acceptance.length is None:
@@ -120,7 +120,9 @@ def _summary(by_rank: Sequence[list[StoredDrafts]], samples: HeldOutSet, depth: 
     greedy_share = sum(sample.greedy for sample in rounds) / sum(sample.labels for sample in rounds)
     by_source = _lengths_by(samples.sources, rounds)
     by_mode = _lengths_by(samples.modes, rounds)
-    return HeldOut(len(samples), acceptance.length, acceptance.by_position, greedy_share, by_source, by_mode)
+    return HeldOutResult(
+        len(samples), acceptance.length, acceptance.by_position, greedy_share, by_source, by_mode
+    )
 
 
 def _lengths_by(names: Sequence[str | None], rounds: Sequence[StoredDrafts]) -> dict[str, float]:

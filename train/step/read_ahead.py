@@ -13,7 +13,9 @@ from eagle3_mla.model.target.streaming.copy_threads import threads_on
 from eagle3_mla.train.step.feed import Batch
 
 Result = TypeVar("Result")
-Room = Callable[[], AbstractContextManager[object]]  # frees the device for a capture. All ranks enter it
+FreeDevice = Callable[
+    [], AbstractContextManager[object]
+]  # frees the device for a capture. All ranks enter it
 
 
 class ReadAhead:
@@ -42,8 +44,8 @@ class ReadAhead:
         self._thread.shutdown()
 
 
-def read_or_repair(read: Callable[[], Result], provider: FeatureProvider, room: Room) -> Result:
-    """Call `read` until it meets no damage on any rank. Damaged shards are captured again within `room`."""
+def read_or_repair(read: Callable[[], Result], provider: FeatureProvider, free_device: FreeDevice) -> Result:
+    """Call `read` until no rank meets damage. Damaged shards are captured again within `free_device`."""
     while True:
         damage = None
         try:
@@ -52,13 +54,13 @@ def read_or_repair(read: Callable[[], Result], provider: FeatureProvider, room: 
             damage = LostSamples(error.path, error.fault, error.keys)
         if not any(lost := provider.peers.gather(damage)):
             return result
-        with room():
+        with free_device():
             provider.repair(list({each.path: each for each in lost if each}.values()))
 
 
-def leave_out_non_finite(samples: list[int], provider: FeatureProvider, room: Room) -> bool:
+def skip_non_finite(samples: list[int], provider: FeatureProvider, free_device: FreeDevice) -> bool:
     """Scan each rank's samples, and return whether any is newly left out. Every rank calls this."""
-    mine = read_or_repair(lambda: provider.non_finite(samples), provider, room)
-    found = [index for part in provider.peers.gather(mine) for index in part]
-    provider.left_out[found] = True
+    local = read_or_repair(lambda: provider.non_finite(samples), provider, free_device)
+    found = [index for part in provider.peers.gather(local) for index in part]
+    provider.skipped[found] = True
     return bool(found)

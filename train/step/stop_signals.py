@@ -10,7 +10,7 @@ from typing import Any
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
-class Stopped(SystemExit):
+class StoppedBySignal(SystemExit):
     """Ends the process with the status that a shell gives one ended by this signal."""
 
     def __init__(self, number: int) -> None:
@@ -21,15 +21,15 @@ class StopSignals:
     def __init__(self) -> None:
         self.received = 0
         self._ctrl_c = False
-        self._usual = {number: signal.getsignal(number) for number in _SIGNALS}
+        self._original_handlers = {number: signal.getsignal(number) for number in _SIGNALS}
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
         """Note signals instead of acting on them. One that nothing acted on stops the process afterwards."""
-        with _handlers(dict.fromkeys(_SIGNALS, self._note)):
+        with _handlers(dict.fromkeys(_SIGNALS, self._record)):
             yield
         if self.received:
-            raise Stopped(self.received)
+            raise StoppedBySignal(self.received)
 
     @contextmanager
     def immediate(self, first: Callable[[], object] | None = None) -> Iterator[None]:
@@ -39,18 +39,18 @@ class StopSignals:
         """
 
         def after_first(number: int, _: FrameType | None) -> None:
-            with _handlers(dict.fromkeys(_SIGNALS, self._note)):
+            with _handlers(dict.fromkeys(_SIGNALS, self._record)):
                 assert first
                 first()
-            with _handlers(self._usual):
+            with _handlers(self._original_handlers):
                 signal.raise_signal(number)
 
-        with _handlers(dict.fromkeys(_SIGNALS, after_first) if first else self._usual):
+        with _handlers(dict.fromkeys(_SIGNALS, after_first) if first else self._original_handlers):
             if self.received:
-                raise Stopped(self.received)
+                raise StoppedBySignal(self.received)
             yield
 
-    def _note(self, number: int, _: FrameType | None) -> None:
+    def _record(self, number: int, _: FrameType | None) -> None:
         # Launchers and schedulers repeat a SIGTERM, and add one to a Ctrl-C. Only a person repeats Ctrl-C.
         if number == signal.SIGINT and self._ctrl_c:
             raise KeyboardInterrupt

@@ -12,18 +12,18 @@ from eagle3_mla.launch import Launch
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.kinds import assemble
 from eagle3_mla.recipe.train import TrainSettings
-from eagle3_mla.train.parallel.ddp import Replicated
-from eagle3_mla.train.parallel.deepspeed_zero import Zero
-from eagle3_mla.train.parallel.fsdp import FullySharded
+from eagle3_mla.train.parallel.ddp import DdpBackend
+from eagle3_mla.train.parallel.deepspeed_zero import ZeroBackend
+from eagle3_mla.train.parallel.fsdp import FsdpBackend
 from eagle3_mla.train.parallel.ranks import Ranks
-from eagle3_mla.train.parallel.shared_optimizer import SharedOptimizer
+from eagle3_mla.train.parallel.sharded_optimizer import ShardedOptimizer
 from eagle3_mla.train.step.feed import Batch
 from eagle3_mla.train.step.optimizers import build_optimizer, learning_rate_factor
 from eagle3_mla.train.step.pack_loss import PackLoss, step_means
 from eagle3_mla.train.step.step_loss import StepLoss, copied_to
 from eagle3_mla.train.step.stop_signals import StopSignals
 
-_BACKENDS = {"ddp": Replicated, "fsdp": FullySharded, "deepspeed": Zero}
+_BACKENDS = {"ddp": DdpBackend, "fsdp": FsdpBackend, "deepspeed": ZeroBackend}
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Trainer:
     ) -> None:
         self.settings, self.seed, self.head, self.ranks = settings, seed, head, ranks
         self.pack_loss = PackLoss(head, target_lm_head, self.settings, ranks.device)
-        self.optimizer = SharedOptimizer(
+        self.optimizer = ShardedOptimizer(
             build_optimizer(head, self.settings, self.pack_loss.dtype), head, ranks
         )
         self.backend = _BACKENDS[launch.backend](StepLoss(self.pack_loss, ranks.count), ranks)
@@ -96,7 +96,7 @@ class Trainer:
 
     def _totals(self, *tensors: Tensor) -> list[Tensor]:
         """Summed over the ranks, on the CPU: the step's one exchange of figures and its one host read."""
-        flat = self.ranks.add_up(torch.cat([tensor.flatten() for tensor in tensors])).cpu()
+        flat = self.ranks.all_reduce(torch.cat([tensor.flatten() for tensor in tensors])).cpu()
         parts = flat.split([tensor.numel() for tensor in tensors])
         return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 
@@ -108,7 +108,7 @@ class Trainer:
         """
         weights = {}
         for name, weight in self.head.named_parameters():
-            whole = self.backend.whole_weight(weight)
+            whole = self.backend.full_weight(weight)
             if self.ranks.rank == 0:
                 weights[name] = whole.cpu()
         if not weights:

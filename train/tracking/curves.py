@@ -10,7 +10,7 @@ from eagle3_mla.atomic import atomic_file
 from eagle3_mla.console import printable
 from eagle3_mla.train.tracking.metrics_file import Line
 
-_MOST_POINTS = 400  # a longer curve shows the means of runs of steps
+_MAX_POINTS = 400  # a longer curve shows the means of runs of steps
 # The key of each panel, its title, and what its curves are called if it has several.
 _PANELS = (
     ("loss_by_ttt_step", "Loss", "TTT step"),
@@ -47,7 +47,7 @@ def _draw_panel(axes: Any, lines: Sequence[Line], key: str, member: str) -> None
         axes.text(0.5, 0.5, "not measured", ha="center", color="grey", transform=axes.transAxes)
         return
     table = np.column_stack([[line["step"] for line in lines], [line[key] for line in lines]])
-    points = np.stack([part.mean(0) for part in np.array_split(table, min(len(table), _MOST_POINTS))])
+    points = np.stack([part.mean(0) for part in np.array_split(table, min(len(table), _MAX_POINTS))])
     for number, values in enumerate(points.T[1:], 1):
         axes.plot(points[:, 0], values, marker="o" * (len(points) <= 30), ms=4, label=f"{member} {number}")
     if key == "acceptance_length":

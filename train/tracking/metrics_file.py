@@ -9,7 +9,7 @@ from typing import Any
 from eagle3_mla.atomic import write_text
 from eagle3_mla.train.checkpoints.store import RunState
 from eagle3_mla.train.step.feed import Batch
-from eagle3_mla.train.step.held_out import HeldOut
+from eagle3_mla.train.step.held_out import HeldOutResult
 from eagle3_mla.train.step.trainer import StepResult
 
 Line = dict[str, Any]
@@ -33,16 +33,16 @@ def step_line(progress: RunState, result: StepResult, batch: Batch, seconds: flo
     return line | {"loss": result.loss, "grad_norm": result.grad_norm, **by_step}
 
 
-def evaluation_line(progress: RunState, held_out: HeldOut) -> Line:
+def evaluation_line(progress: RunState, held_out: HeldOutResult) -> Line:
     return _line(progress) | _acceptance(held_out)
 
 
-def start_line(held_out: HeldOut) -> Line:
+def start_line(held_out: HeldOutResult) -> Line:
     """The evaluation of the head that a run fine-tunes."""
     return {"version": _VERSION, "step": 0, "train_seconds": 0.0} | _acceptance(held_out)
 
 
-def _acceptance(held_out: HeldOut) -> Line:
+def _acceptance(held_out: HeldOutResult) -> Line:
     by_source = {"acceptance_by_source": held_out.by_source} if held_out.by_source else {}
     by_mode = {"acceptance_by_mode": held_out.by_mode} if held_out.by_mode else {}
     return {

@@ -18,7 +18,7 @@ from eagle3_mla.train.tracking.curves import draw_curves
 from eagle3_mla.train.tracking.metrics_file import Line, append_line, read_lines, rewind
 
 _REDRAW_SECONDS = 300
-_MOST_FAILURES = 3  # after this many in a row, a tracker gets no more lines
+_MAX_FAILURES = 3  # after this many in a row, a tracker gets no more lines
 _SENT_TO_WANDB = ("seed", "target", "draft", "train")
 # The console, the command line, the checkout and the host name may hold users' text, paths and addresses.
 _PRIVATE_WANDB = {
@@ -57,7 +57,7 @@ class Tracking:
 
     def log(self, line: Line) -> None:
         for name, sink in self._sinks.items():
-            if self._failures[name] < _MOST_FAILURES or isinstance(sink, _File):
+            if self._failures[name] < _MAX_FAILURES or isinstance(sink, _File):
                 with self._guard(name):
                     sink.log(line)
 

@@ -10,7 +10,7 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import fingerprint, read_json, write_json
 from eagle3_mla.model.storage.checksums.checkpoint import STARTING_HEAD
 from eagle3_mla.train import stage
-from eagle3_mla.train.step.held_out import HeldOut
+from eagle3_mla.train.step.held_out import HeldOutResult
 from tests.fixtures.eagle_and_mtp import drafter
 from tests.fixtures.small_recipes import files
 from tests.train import faults
@@ -34,7 +34,7 @@ def replace_weights(head):
 
 def script_start(monkeypatch, length):
     monkeypatch.setattr(
-        stage, "measure_head", lambda _, samples, *__: HeldOut(len(samples), length, [1, 1], 1)
+        stage, "measure_head", lambda _, samples, *__: HeldOutResult(len(samples), length, [1, 1], 1)
     )
 
 

@@ -53,7 +53,7 @@ def test_setting_a_step_aside_twice_keeps_those_of_both(checkpoints, tmp_path):
     path = checkpoints.latest()
     count = len(notes(checkpoints))
     shutil.copytree(path, tmp_path / "copy")
-    checkpoints.set_aside(path, "a fault")
+    checkpoints.quarantine(path, "a fault")
     shutil.copytree(tmp_path / "copy", path)
-    checkpoints.set_aside(path, "a fault")
+    checkpoints.quarantine(path, "a fault")
     assert len(notes(checkpoints)) == count + 1

@@ -32,18 +32,18 @@ def moments_of(rows, weights, outputs=0):
 
 
 def on_ranks(count, work):
-    """Each thread's result of `work(rank, add_up)`."""
+    """Each thread's result of `work(rank, all_reduce)`."""
     barrier, given = Barrier(count, timeout=30), {}
 
     def run(rank):
-        def add_up(tensor):
+        def all_reduce(tensor):
             given[rank] = tensor
             barrier.wait()
             total = sum(given.values())
             barrier.wait()
             return total
 
-        return work(rank, add_up)
+        return work(rank, all_reduce)
 
     with ThreadPoolExecutor(count) as pool:
         return list(pool.map(run, range(count)))
@@ -55,7 +55,9 @@ def test_a_large_mean_does_not_cost_the_covariance_its_digits(cuts):
     shares = list(zip(rows.tensor_split(cuts), weights.tensor_split(cuts), strict=True))
     exact = torch.cov(rows.double().T, correction=0, aweights=weights.double())
     scale = exact.diagonal().sqrt().outer(exact.diagonal().sqrt())
-    for moments in on_ranks(len(shares), lambda rank, add_up: moments_of(*shares[rank]).finish(add_up)):
+    for moments in on_ranks(
+        len(shares), lambda rank, all_reduce: moments_of(*shares[rank]).finish(all_reduce)
+    ):
         assert moments.weight == pytest.approx(weights.sum().item())
         assert_close(moments.mean, weights @ rows / weights.sum())
         assert_close(moments.mean_squares(), weights @ rows**2 / weights.sum())

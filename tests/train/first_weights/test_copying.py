@@ -17,7 +17,7 @@ from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.ttt.unroll import Unroll
 from eagle3_mla.train.first_weights.copying import LatentShares, start_copying
-from eagle3_mla.train.first_weights.regression import fit_start, wanted_stream
+from eagle3_mla.train.first_weights.regression import fit_start, target_residual
 from tests.train.first_weights.comparing import assert_same_fit
 
 TOKENS, PROMPT, CPU = 16, 8, torch.device("cpu")
@@ -54,7 +54,7 @@ def started(folder, packs, shape=SMALL, copying=True):
     counts = (torch.arange(head.config.vocab_size) < TOKENS).long()
     fit_start(head, counts, packs, CPU, lambda sums: sums, generator, shares.token)
     if copying:
-        start_copying(head, shares, packs, partial(wanted_stream, torch.ones(32)), CPU, lambda x: x)
+        start_copying(head, shares, packs, partial(target_residual, torch.ones(32)), CPU, lambda x: x)
     return head
 
 

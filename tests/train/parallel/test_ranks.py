@@ -13,8 +13,8 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.model.head_files.folder import load_head
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.output_lock import output_lock
-from eagle3_mla.train.parallel.launcher_settings import overruled_settings
-from eagle3_mla.train.parallel.shared_optimizer import assign_owners
+from eagle3_mla.train.parallel.launcher_settings import overridden_settings
+from eagle3_mla.train.parallel.sharded_optimizer import assign_owners
 from tests.train import faults
 from tests.train.jobs import BACKENDS, assert_identical, assert_same_learning, free_port
 
@@ -215,7 +215,7 @@ def test_a_deepspeed_config_made_for_another_trainer_changes_nothing_that_is_lea
 def test_launcher_settings_that_the_recipe_overrules_are_named(monkeypatch):
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "fp16")
     monkeypatch.setenv("ACCELERATE_DYNAMO_BACKEND", "NO")
-    assert overruled_settings() == [
+    assert overridden_settings() == [
         "The launcher's mixed_precision=fp16 has no effect: train.dtype decides that."
     ]
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from eagle3_mla.data.batches.packing import build_pack
-from eagle3_mla.data.batches.schedule import PackLimits, into_packs, share_out
+from eagle3_mla.data.batches.schedule import PackLimits, into_packs, split_among_ranks
 from eagle3_mla.data.batches.spans import Span
 from eagle3_mla.model.blocks import attention
 from eagle3_mla.model.kernels.choice.chooser import use_kernels
@@ -117,7 +117,7 @@ def test_cutting_a_step_among_ranks_and_packs_changes_nothing(tiny_target, strid
         lengths = [len(item.aux) for item in FEATURES]
         return [
             plan
-            for share in share_out(spans, ranks)
+            for share in split_among_ranks(spans, ranks)
             for plan in into_packs(share, lengths, PackLimits(30, rows))
         ]
 
@@ -146,7 +146,7 @@ def test_in_a_sampled_vocabulary_the_texts_token_and_the_candidates_keep_their_i
         VocabularySample(torch.arange(1, 50, 2), torch.zeros(25)),
         torch.tensor([1, 49, 7, 7, 3, 21]),
     )
-    wanted = chunked_loss.Wanted(final, torch.ones(2, 6), torch.ones(2), tokens)  # cross-entropy alone
+    wanted = chunked_loss.LossTargets(final, torch.ones(2, 6), torch.ones(2), tokens)  # cross-entropy alone
     objective, teacher = (
         chunked_loss.Objective("ce_l1", top_k=4),
         Teacher(rows, torch.arange(50), torch.float32),

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from eagle3_mla.data.batches.packing import build_pack
-from eagle3_mla.data.batches.schedule import PackLimits, into_packs, share_out
+from eagle3_mla.data.batches.schedule import PackLimits, into_packs, split_among_ranks
 from eagle3_mla.data.batches.spans import Span
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.recipe.train import TrainSettings
@@ -92,7 +92,7 @@ def test_cutting_a_step_among_ranks_and_packs_changes_nothing(tiny_target, ranks
         lengths, limits = list(map(len, MASKS)), PackLimits(30, rows)
         return [
             plan
-            for share in share_out(spans, ranks)
+            for share in split_among_ranks(spans, ranks)
             for plan in list(into_packs(share, lengths, limits)) or [[]]
         ]
 

@@ -10,7 +10,7 @@ from eagle3_mla.data.features.state_file import bytes_of
 from eagle3_mla.data.features.states import Destinations, by_holder
 
 
-class HeldFeatures:
+class HostFeatures:
     """The features of the samples `indices`. The rows that one lacks are those of the one before it."""
 
     def __init__(self, indices: Sequence[int], features: Sequence[Features]) -> None:

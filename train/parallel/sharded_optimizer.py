@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from eagle3_mla.train.parallel.ddp import Replicated
+from eagle3_mla.train.parallel.ddp import DdpBackend
 from eagle3_mla.train.parallel.ranks import Ranks
 
 OptimizerState = dict[str, dict[str, Any]]  # by the weight's name
@@ -24,7 +24,7 @@ def assign_owners(sizes: dict[str, int], ranks: int) -> dict[str, int]:
     return owners
 
 
-class SharedOptimizer:
+class ShardedOptimizer:
     def __init__(self, optimizer: torch.optim.Optimizer, head: nn.Module, ranks: Ranks) -> None:
         """`optimizer` was built on `head`, which no back end has wrapped yet."""
         self.optimizer, self.head, self.ranks = optimizer, head, ranks
@@ -35,18 +35,18 @@ class SharedOptimizer:
         self.owners = assign_owners(sizes, ranks.count)
         self.owned: dict[str, Tensor] = {}  # in the order of the optimizer's groups
 
-    def take_weights(self, backend: Replicated) -> None:
+    def take_weights(self, backend: DdpBackend) -> None:
         for group, names in zip(self.optimizer.param_groups, self._groups, strict=True):
             for name in names:
-                whole = backend.whole_weight(self.head.get_parameter(name))
+                whole = backend.full_weight(self.head.get_parameter(name))
                 if self.owners[name] == self.ranks.rank:
                     self.owned[name] = whole
             group["params"] = [self.owned[name] for name in names if name in self.owned]
 
-    def take_gradients(self, backend: Replicated) -> Tensor:
+    def take_gradients(self, backend: DdpBackend) -> Tensor:
         """Returns this rank's part of the gradient's squared norm."""
         for name in self.owners:
-            gradient = backend.whole_gradient(self.head.get_parameter(name))
+            gradient = backend.full_gradient(self.head.get_parameter(name))
             if name in self.owned:
                 self.owned[name].grad = gradient
         gradients = [weight.grad for weight in self.owned.values() if weight.grad is not None]
@@ -58,11 +58,11 @@ class SharedOptimizer:
             group["lr"] = peak * factor
         return self._peaks[0] * factor
 
-    def step(self, backend: Replicated, norm: Tensor, max_norm: float) -> None:
+    def step(self, backend: DdpBackend, norm: Tensor, max_norm: float) -> None:
         nn.utils.clip_grads_with_norm_(self.owned.values(), max_norm, norm)
         self.optimizer.step()
         for name, owner in self.owners.items():
-            backend.publish(self.head.get_parameter(name), self.owned.get(name), owner)
+            backend.broadcast_weight(self.head.get_parameter(name), self.owned.get(name), owner)
 
     def drop_gradients(self) -> None:
         self.optimizer.zero_grad()
@@ -73,12 +73,12 @@ class SharedOptimizer:
 
     def gather_state(self) -> OptimizerState:
         """The state of all ranks, on the CPU of the first. All ranks must call this."""
-        mine = {name: self.optimizer.state.get(weight, {}) for name, weight in self.owned.items()}
+        local = {name: self.optimizer.state.get(weight, {}) for name, weight in self.owned.items()}
         outline = {
             name: {
                 key: value.to("meta") if isinstance(value, Tensor) else value for key, value in state.items()
             }
-            for name, state in mine.items()
+            for name, state in local.items()
         }
         whole: OptimizerState = {}
         device = self.ranks.device
@@ -86,7 +86,7 @@ class SharedOptimizer:
             for name, state in states.items():
                 for key, value in state.items():
                     if isinstance(value, Tensor):  # one at a time, so that no device has to hold them all
-                        value = mine[name][key] if name in mine else torch.empty_like(value, device=device)
+                        value = local[name][key] if name in local else torch.empty_like(value, device=device)
                         value = self.ranks.broadcast(value.to(device).contiguous(), owner)
                     if self.ranks.rank == 0:
                         whole.setdefault(name, {})[key] = value.cpu() if isinstance(value, Tensor) else value
