@@ -42,7 +42,7 @@ TEMPLATE = (
 
 
 def logged_requests(target: str, conversations: int) -> Iterator[dict[str, Any]]:
-    """Their texts are stretches of the quickstart's conversations."""
+    """Yield logged requests whose texts are stretches of the quickstart's conversations."""
     tokenizer, rng = AutoTokenizer.from_pretrained(target), random.Random(0)
     lines = (shipped_folder() / "samples/quickstart.jsonl").read_text().splitlines()
     ids = [token for line in lines for token in tokenizer.encode(json.loads(line)["messages"][-1]["content"])]
@@ -66,7 +66,7 @@ def logged_requests(target: str, conversations: int) -> Iterator[dict[str, Any]]
 
 
 def measure(folder: Path, settings: Sequence[str], share: bool) -> dict[str, float]:
-    """Trains anew. It captures only if `folder` has no features yet."""
+    """Train anew and measure the run. Capture runs only if `folder` has no features yet."""
     # The logs are stitched together from unrelated answers, so they need not be plausible.
     fixed = ["data.held_out=0", "train.start=random", "capture.implausible=warn"]
     recipe = load_recipe("quickstart", [f"output_dir={folder}", *fixed, *settings])
@@ -93,7 +93,10 @@ def measure(folder: Path, settings: Sequence[str], share: bool) -> dict[str, flo
 
 
 def compare(scratch: Path, settings: Sequence[str], turns: int, captures: int) -> list[dict[str, float]]:
-    """The medians without sharing and with it. The sides take turns, because a machine's speed drifts."""
+    """Return the medians without sharing and with it.
+
+    The sides take turns, because a machine's speed drifts.
+    """
     sides: list[list[dict[str, float]]] = [[], []]
     for turn in range(turns):
         for share, runs in enumerate(sides):

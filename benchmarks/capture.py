@@ -85,7 +85,7 @@ def recipe_for(target: Path, backend: str, *settings: str) -> Recipe:
 
 
 def memory(folder: Path, tokens: int = 2048) -> Figures:
-    """The peak of the whole stage, in a process of its own, for the first 5, 10 and 21 layers of a target."""
+    """Measure the stage's peak memory, in a process of its own, for a target's first 5, 10 and 21 layers."""
     target, config = folder / "large", SMALL | {"num_hidden_layers": 21}
     yield "Generated checkpoint, 21 layers", human_bytes(size := write_target(target, config))
     for layers in (5, 10, 21):
@@ -101,8 +101,9 @@ def memory(folder: Path, tokens: int = 2048) -> Figures:
 
 
 def speed(folder: Path, tokens: int = 16384, rounds: int = 2) -> Figures:
-    """Streaming is timed with its weights dropped from the page cache; loading a resident target is not.
+    """Time both back ends.
 
+    Streaming is timed with its weights dropped from the page cache; loading a resident target is not.
     Processor time includes the thread that reads, and other jobs on the machine disturb it less.
     """
     samples, config = random_samples(tokens), SMALL | {"num_hidden_layers": 2, "first_k_dense_replace": 0}
@@ -128,8 +129,9 @@ def speed(folder: Path, tokens: int = 16384, rounds: int = 2) -> Figures:
 
 
 def sums(folder: Path | None = None, tokens: int = 2048) -> Figures:
-    """In bfloat16, streaming sums a token's experts in bfloat16, and a resident target sums them in float32.
+    """Compare how the two back ends round.
 
+    In bfloat16, streaming sums a token's experts in bfloat16, and a resident target sums them in float32.
     The error is the median over tokens, since in both a few tokens go to other experts than in float32.
     """
     shape = {"num_hidden_layers": 4, "first_k_dense_replace": 0, "n_routed_experts": 16}
@@ -149,7 +151,10 @@ def sums(folder: Path | None = None, tokens: int = 2048) -> Figures:
 
 
 def layer(folder: Path | None = None) -> Figures:
-    """INT4 weights come from host memory, so no disk takes part. The first layer is a warm-up."""
+    """Time one streamed layer.
+
+    INT4 weights come from host memory, so no disk takes part. The first layer is a warm-up.
+    """
     device = default_device()
     on_gpu = device.type == "cuda"
     shape = (KIMI if on_gpu else SMALL) | {
@@ -176,7 +181,7 @@ def layer(folder: Path | None = None) -> Figures:
 
 
 def node(folder: Path) -> Figures:
-    """What all ranks of a launch read from files in two windows, as the operating system counts it."""
+    """Measure what a launch's ranks read from files in two windows, as the operating system counts it."""
     target = folder / "target"
     write_target(target, SMALL | FORMATS["INT4"] | {"num_hidden_layers": 2, "vocab_size": 16384})
     layers = sum(path.stat().st_size for path in target.glob("layer-*"))

@@ -47,7 +47,7 @@ V2_LITE = {
 
 
 class SimulatedDecoder(SpeculativeDecoder):
-    """Does all of a chain's work, then overrules the target so that exactly two drafts are accepted."""
+    """A decoder that does all of a chain's work, and then accepts exactly two drafts."""
 
     def verify(self, tokens: Tensor, positions: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
         choices, aux = super().verify(tokens, positions, *others)
@@ -56,7 +56,7 @@ class SimulatedDecoder(SpeculativeDecoder):
 
 
 def random_target(config: TargetConfig, device: torch.device, dtype: torch.dtype) -> Target:
-    """For timing a model whose weights are not at hand."""
+    """Return a target with random weights, for timing a model whose own are not at hand."""
     with torch.device("meta"):
         target = Target(config, [(device, config.layers)])
     weights = {}

@@ -30,7 +30,7 @@ from eagle3_mla.recipe import Recipe, load_recipe
 
 
 def in_fp8(store: FeatureStore, folder: Path) -> FeatureStore:
-    """What capture would write with `capture.fp8_aux`, without running the target a second time."""
+    """Write what capture would write with `capture.fp8_aux`, without running the target a second time."""
     copy = FeatureStore.create(folder, replace(store.settings, fp8_aux=True))
     for shard in store.shards:
         source = StoredFeatures(store, shard.keys)
@@ -39,7 +39,7 @@ def in_fp8(store: FeatureStore, folder: Path) -> FeatureStore:
 
 
 def rounds_by_sample(recipe: Recipe, features: RunFeatures) -> np.ndarray:
-    """[samples, 2]: the tokens gained and the rounds played."""
+    """Return the tokens gained and the rounds played, as [samples, 2]."""
     target, device = TargetSpec.of_recipe(recipe).open(), default_device()
     head, source = load_head(recipe.head_dir, target).to(device), features["held_out"]
     teacher = Teacher(target.shared_tensors().lm_head, head.vocabulary, torch.float32).to(device)

@@ -136,7 +136,7 @@ def _as_if_read(weight: StoredWeight) -> StoredWeight:
 
 
 class RandomWeights(ModelWeights):
-    """All weights of one shape are the same tensor, so a huge target takes little memory.
+    """Random weights. All of one shape are the same tensor, so a huge target takes little memory.
 
     `made` records the weights that were asked for.
     """
@@ -161,7 +161,7 @@ class RandomWeights(ModelWeights):
         return 0.0
 
     def fetch_all(self) -> None:
-        """There are no files."""
+        """Fetch nothing, since there are no files."""
 
     def shared_tensors(self) -> SharedTensors:
         # An embedding that outweighs the layers keeps tokens apart, so that all experts get their share.
@@ -212,7 +212,7 @@ def _random(shape: torch.Size, quantization: Quantization | None) -> StoredWeigh
 
 
 def write_target(folder: Path, config: dict[str, Any]) -> int:
-    """Writes a file for each layer. Returns the bytes written."""
+    """Write a file for each layer, and return the bytes written."""
     folder.mkdir(parents=True)
     weights, places = RandomWeights(config), {}
 

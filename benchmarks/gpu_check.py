@@ -63,7 +63,7 @@ class Runner:
     dry_run: bool
 
     def python(self, arguments: list[str], deadline: float) -> tuple[list[str], str | None]:
-        """The lines that it printed, and why it failed, if it did."""
+        """Run Python, and return the lines that it printed and why it failed, if it did."""
         # `make bench-train` leaves NeMo in build/nemo.
         path = [self.site, os.environ.get("PYTHONPATH"), ROOT / "build" / "nemo"]
         environment = {"PYTHONPATH": os.pathsep.join(map(str, filter(None, path))), "HF_HUB_OFFLINE": "1"}
@@ -93,7 +93,10 @@ class Runner:
         return [*rows, (part, f"{FAILED}: {fault}")] if fault else rows
 
     def test(self, mark: str, deadline: float) -> list[Row]:
-        """Only the files with the mark are imported: others need packages that a bare GPU image may lack."""
+        """Run the marked tests.
+
+        Only the files with the mark are imported: others need packages that a bare GPU image may lack.
+        """
         everything = sorted(ROOT.glob("tests/**/test_*.py"))
         files = [path for path in everything if any(word in path.read_text() for word in _MARKS[mark])]
 

@@ -16,7 +16,7 @@ from eagle3_mla.model.devices import describe_device, dtype_name, training_dtype
 
 
 def measure(case: Case, pack_rows: int, recompute: bool) -> tuple[float, int, int]:
-    """Seconds, the bytes held before the step, and the peak above those."""
+    """Return the seconds, the bytes held before the step, and the peak above those."""
     step = our_step(case, pack_rows=pack_rows, recompute=recompute)[0]
     memory = PeakMemory(case.device)
     return seconds(step, case.device), memory.idle, memory()

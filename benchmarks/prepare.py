@@ -28,7 +28,7 @@ COMMAND = [sys.executable, "-c", "from eagle3_mla.cli.main import main; main()",
 
 
 def write_conversations(path: Path, rows: int, turns: tuple[int, int]) -> None:
-    """Made-up words: 12 in a question and 40 in an answer."""
+    """Write conversations of made-up words: 12 in a question and 40 in an answer."""
     chance = random.Random(0)
     words = ["".join(chance.choices(string.ascii_lowercase, k=chance.randint(2, 5))) for _ in range(5000)]
     with path.open("w") as file:
@@ -41,7 +41,7 @@ def write_conversations(path: Path, rows: int, turns: tuple[int, int]) -> None:
 
 
 def run_prepare(recipe: Path, overrides: list[str]) -> tuple[float, float, float]:
-    """Wall seconds, processor seconds, and the peak resident megabytes of all its processes together."""
+    """Return wall seconds, CPU seconds, and the peak resident megabytes of all its processes together."""
     start, before, peak = time.perf_counter(), psutil.Process().cpu_times(), 0
     process = psutil.Popen([*COMMAND, str(recipe), *overrides], stdout=subprocess.DEVNULL)
     while process.poll() is None:

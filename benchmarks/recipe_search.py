@@ -32,7 +32,7 @@ DEPTH = 3
 
 
 def judge(base: Recipe, recipe: Recipe, average: bool) -> list[list[int]]:
-    """The tokens and the rounds of each held-out sample of `base`."""
+    """Return the tokens and the rounds of each held-out sample of `base`."""
     target, checkpoints = TargetSpec.of_recipe(recipe).open(), Checkpoints(recipe.checkpoints_dir).all()
     heads = [load_head(path, target) for path in (checkpoints if average else checkpoints[-1:])]
     for weights in zip(*(head.parameters() for head in heads), strict=True):
@@ -45,7 +45,10 @@ def judge(base: Recipe, recipe: Recipe, average: bool) -> list[list[int]]:
 
 
 def measure(options: argparse.Namespace, variant: str) -> tuple[float, np.ndarray]:
-    """The seconds of training, and what `judge` gives. Both are kept, so a search can be continued."""
+    """Return the seconds of training, and what `judge` gives.
+
+    Both are cached, so a search can be continued.
+    """
     base, settings = load_recipe(options.recipe, options.overrides), variant.split()
     folder = base.run_dir / "search" / fingerprint([base.model_dump(mode="json"), settings])
     if not (result := folder.with_suffix(".json")).exists():

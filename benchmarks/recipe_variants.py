@@ -9,7 +9,7 @@ from eagle3_mla.recipe import Recipe, load_recipe
 
 
 def train_variant(name: str, overrides: Sequence[str], folder: Path, settings: Sequence[str]) -> Recipe:
-    """`name` and `overrides` give the run, whose features must have been captured."""
+    """Train the run that `name` and `overrides` describe. Its features must have been captured."""
     base = load_recipe(name, overrides)
     recipe = load_recipe(
         name, [*overrides, f"output_dir={folder}", f"capture.dir={base.features_dir}", *settings]

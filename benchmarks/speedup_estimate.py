@@ -52,7 +52,7 @@ class Case:
     step_seconds: float  # of plain decoding, as measured
 
     def estimates(self) -> tuple[float, float]:
-        """Of a plain step's time, and of the speedup."""
+        """Return the estimates of a plain step's time, and of the speedup."""
         step = self.cost.step_seconds(self.target, self.batch_size)
         return step, self.length * step / self.cost.round_seconds(
             self.target, self.head, self.shape, self.batch_size
@@ -69,7 +69,7 @@ def _with_eagle3(config: TargetConfig) -> tuple[Stack, Stack]:
 
 
 def _with_mtp(config: TargetConfig, quantized: bool = True) -> tuple[Stack, Stack]:
-    """An MTP layer has the sizes of one of the target's layers with experts."""
+    """Return the target and its MTP layer, which has the sizes of one of its layers with experts."""
     assert config.experts
     layer = replace(config, layers=1, experts=replace(config.experts, first_layer=0))
     layer = replace(layer, index=config.index and replace(config.index, pattern="F"))
@@ -125,14 +125,20 @@ def published() -> Iterator[Case]:
 
 
 def our_h200() -> Iterator[Case]:
-    """Release 05b99b2, whose step has 1,400 operations, with random weights and a simulated acceptance."""
+    """Yield the measurements of release 05b99b2, with random weights and a simulated acceptance.
+
+    Its step has 1,400 operations.
+    """
     cost = _cost("H200", 1, 176)
     cost = replace(cost, rates=replace(cost.rates, layer_operations=51))
     yield Case("V2-Lite", cost, *_with_eagle3(_target(V2_LITE)), TreeShape.of(3), 1, 3.0, 2.07, 6.25e-3)
 
 
 def this_cpu(report: dict[str, Any]) -> Iterator[Case]:
-    """The cost of an operation is fitted to the first plain step, so that row tests only the round."""
+    """Measure this CPU.
+
+    The cost of an operation is fitted to the first plain step, so that row tests only the round.
+    """
     weights = TargetSpec(report["conditions"]["target"]).open(config_only=True)
     target = Stack.of_target(weights.config, 4)
     head = Stack.of_head(read_head_config(report["draft"], weights), target, 4)

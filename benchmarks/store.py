@@ -24,7 +24,7 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def opening(folder: Path, shards: int, samples: int) -> None:
-    """Opening reads no shard, so empty files stand in for them."""
+    """Time the opening of a store. Opening reads no shard, so empty files stand in for them."""
     store, rng = FeatureStore.create(folder, FeatureSettings("", {}, "", [1], "")), np.random.default_rng(0)
     keys = rng.integers(2**64, size=(shards, samples, 2), dtype=np.uint64)
     listed = [Shard(shard_name(part), 0, samples, part, []) for part in keys]
@@ -38,7 +38,10 @@ def opening(folder: Path, shards: int, samples: int) -> None:
 
 
 def claiming(folder: Path, shards: int, samples: int = 50) -> None:
-    """One shard at a time, as the resident back end claims them. Only their index lines are written."""
+    """Time claiming one shard at a time, as the resident back end does.
+
+    Only their index lines are written.
+    """
     store = FeatureStore.create(folder, FeatureSettings("", {}, "", [1], ""))
     keys = np.random.default_rng(0).integers(2**64, size=(shards * samples, 2), dtype=np.uint64)
     claims = Claims(

@@ -86,7 +86,7 @@ def _nemo_name(name: str) -> str:
 
 
 def agreement(case: Case) -> dict[str, float]:
-    """Relative errors in float32, once two conventions are undone.
+    """Return the relative errors in float32, once two conventions are undone.
 
     NeMo divides by the labels that it keeps, and its cross-entropy is our KL plus the target's entropy.
     """

@@ -43,7 +43,7 @@ HEADS = {
 
 
 def _with_blocks(like: HeadConfig, layers: int, rank: int) -> dict[str, HeadConfig]:
-    """Both kinds of block head, with the default sizes, five aux layers and seven drafts."""
+    """Return both kinds of block head, with the default sizes, five aux layers and seven drafts."""
     attention_masks, inner = (AttentionMask(),) * layers, 2 * like.hidden_size
     backbone = replace(
         like,
@@ -69,7 +69,7 @@ HEADS |= {
 
 @dataclass(frozen=True)
 class Case:
-    """The same case gives the same numbers in every process."""
+    """One benchmark case. The same case gives the same numbers in every process."""
 
     head: str
     sequences: int
@@ -85,7 +85,7 @@ class Case:
         return HEADS[self.head]
 
     def build(self) -> tuple[Head, Tensor, list[Features], Tensor]:
-        """The head, the target's output rows, the samples, and their final states at every position."""
+        """Return the head, the target's output rows, the samples, and all their final states."""
         config, generator = self.config, torch.Generator(self.device).manual_seed(0)
         stored = getattr(torch, self.dtype)
 
@@ -113,7 +113,7 @@ class Case:
         return head, target_rows, features, final
 
     def operations(self, rows: float, teacher_tokens: int) -> float:
-        """Floating-point operations in the products of a step that runs `rows` rows of each sequence."""
+        """Count the FLOPs in the products of a step that runs `rows` rows of each sequence."""
         config, mla = self.config, self.config.attention
         hidden = config.hidden_size
         keys = 2 * hidden * mla.cache.width + mla.kv_lora_rank * mla.heads * (
@@ -131,12 +131,12 @@ class Case:
 
     @property
     def our_operations(self) -> float:
-        """With the default loss. Only the supervised rows run."""
+        """The operations of our step with the default loss. Only the supervised rows run."""
         return self.operations(self.length * self.supervised, self.config.draft_vocab_size)
 
 
 def our_step(case: Case, **settings: object) -> tuple[Callable[[], None], PackLoss]:
-    """Teacher, forward and backward for the whole case, the packing included."""
+    """Return a function that packs the whole case and runs the teacher, forward and backward."""
     head, target_rows, features, _ = case.build()
     train = TrainSettings.model_validate({"ttt_steps": case.steps, "dtype": case.dtype, **settings})
     device = torch.device(case.device)
@@ -173,7 +173,7 @@ def seconds(work: Callable[[], object], device: str) -> float:
 
 
 def matmul_rate(device: str, dtype: str) -> float:
-    """Operations a second in a large square product, through the fastest library here."""
+    """Return the operations a second in a large square product, through the fastest library here."""
     size = 8192 if device == "cuda" else 1536
     x = torch.randn(size, size, device=device, dtype=getattr(torch, dtype))
     ways = (lambda: x @ x.T, lambda: linear(x, x))
@@ -181,7 +181,10 @@ def matmul_rate(device: str, dtype: str) -> float:
 
 
 class PeakMemory:
-    """Bytes above what the process held when this was made. On a CPU it needs Linux."""
+    """The peak of memory, in bytes above what the process held when this was made.
+
+    On a CPU it needs Linux.
+    """
 
     def __init__(self, device: str) -> None:
         self._cuda = device == "cuda"

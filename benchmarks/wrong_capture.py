@@ -32,7 +32,7 @@ Fault = Callable[[Tensors, dict[str, Any]], None]
 
 
 def _int4(tensors: Tensors, config: dict[str, Any], order: tuple[int, ...] = tuple(range(8))) -> None:
-    """The feed-forward weights, as Kimi has them. `order` is the place of each column in its word."""
+    """Quantize the feed-forward weights as Kimi has them. `order` is the place of each column in its word."""
     config["quantization_config"] = INT4
     for name in [name for name in tensors if ".mlp." in name]:
         groups = tensors.pop(name).float().unflatten(1, (-1, 32))
@@ -90,7 +90,10 @@ HARD_TEXTS = {
 def checked(
     folder: Path, names: list[str], rows: int, joined: bool = False, settings: Sequence[str] = ()
 ) -> Iterator[tuple[str, Plausibility, bool]]:
-    """Each fault's figures, and whether capture warned of it. `joined` makes one long sample of all rows."""
+    """Return each fault's figures, and whether capture warned of it.
+
+    `joined` makes one long sample of all rows.
+    """
     given = [f"data.max_rows={rows}", "data.held_out=0", "capture.implausible=warn", *settings]
     recipe = load_recipe("quickstart", [f"output_dir={folder}", *given])
     with redirect_stdout(StringIO()):

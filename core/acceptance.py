@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Acceptance:
-    """`rounds_by_gain[n]` rounds gained n + 1 tokens: n accepted drafts and the target's own token.
+    """A count of verification rounds by the tokens that they gained.
 
+    `rounds_by_gain[n]` rounds gained n + 1 tokens: n accepted drafts and the target's own token.
     A reply's first token comes from the prefill and belongs to no round. The counts are whole
     numbers, except for an expected acceptance at a temperature.
     """
@@ -35,7 +36,7 @@ class Acceptance:
 
     @property
     def length(self) -> float | None:
-        """Tokens gained over rounds, or None if there was no round."""
+        """The tokens gained divided by the rounds, or None if there was no round."""
         return self.tokens / self.rounds if self.rounds else None
 
     @property

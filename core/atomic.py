@@ -47,7 +47,7 @@ def atomic_folder(path: Path, ours: Collection[str] = ()) -> Iterator[Path]:
                     _flush(file)
             written = {*ours, *(file.name for file in scratch.iterdir())}
             if path.exists():
-                _retire(replaced, path, written)  # which a kill left
+                _retire(replaced, path, written)  # left by a killed process
                 path.rename(replaced)
             scratch.rename(path)
             _flush_names(path.parent)
@@ -78,7 +78,7 @@ def remove_folder(path: Path, ours: Collection[str]) -> None:
 
 
 def finish_removals(parent: Path, ours: Collection[str]) -> None:
-    """Complete what `remove_folder` began in `parent`, before a kill perhaps."""
+    """Complete the removals that `remove_folder` began in `parent`, even in a process that was killed."""
     for removed in parent.glob(f".*{_REMOVED_SUFFIX}"):
         original = removed.with_name(removed.name[1:].removesuffix(_REMOVED_SUFFIX))
         if not removed.is_symlink() and any(entry.name not in ours for entry in removed.iterdir()):

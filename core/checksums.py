@@ -47,7 +47,7 @@ def file_checksum(path: Path, new_digest: Callable[[], Any] = xxh3_64) -> str:
 
 
 def file_fault(path: Path, expected: Checksum) -> str | None:
-    """What is wrong with a file, as the end of a sentence that begins with its name."""
+    """Return what is wrong with a file, as the end of a sentence that begins with its name."""
     if not path.is_file():
         return MISSING
     found = int(file_checksum(path, _Crc32), 16) if isinstance(expected, int) else file_checksum(path)

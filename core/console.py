@@ -21,7 +21,7 @@ _errors = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
 
 def printable(value: object, *, multiline: bool = False) -> str:
-    """Text with its control characters written as escapes, so that it cannot drive a terminal.
+    """Return the text with its control characters escaped, so that it cannot drive a terminal.
 
     Everything else, such as joined emoji and wide spaces, stays. `multiline` also keeps line breaks and tabs.
     """
@@ -68,7 +68,7 @@ def _print_to_stderr(label: str, style: str, message: str) -> None:
 
 
 class _RateColumn(ProgressColumn):
-    """In the task's own unit. rich's speed columns know only bytes and iterations."""
+    """A column with the rate in the task's own unit. rich's speed columns know only bytes and iterations."""
 
     def render(self, task: Task) -> Text:
         rate, unit = task.speed or 0, task.fields["unit"]
@@ -77,7 +77,7 @@ class _RateColumn(ProgressColumn):
 
 
 class Bar:
-    """Work done, its rate and the time left."""
+    """A progress bar that shows the work done, its rate and the time left."""
 
     def __init__(self, display: Progress) -> None:
         self._display, (self._task,) = display, display.tasks
@@ -97,7 +97,7 @@ class Bar:
 
 @contextmanager
 def progress(title: str, total: int | None, unit: str, done: int = 0) -> Iterator[Bar]:
-    """A bar on a terminal, and a line now and then in a log. `done` is what earlier runs finished."""
+    """Show a bar on a terminal, or a line now and then in a log. `done` is what earlier runs finished."""
     display = Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(bar_width=20),

@@ -18,14 +18,14 @@ _NO_MEMORY = (
 
 
 class UserError(Exception):
-    """Something the user can put right. The message names the file, row or key, and the fix.
+    """A mistake that the user can correct. The message names the file, row or key, and the fix.
 
     Commands print it without a traceback and exit with status 2.
     """
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence, with a leading space, that suggests the nearest choice; empty if none is near."""
+    """Return a sentence that suggests the nearest choice, with a leading space, or "" if none is near."""
     nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=0.6)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
@@ -44,12 +44,15 @@ class Damaged(UserError):
         self.path, self.fault, self.advice = path, fault, advice
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """So that one rank can send it to the others."""
+        """Support pickling, so that one rank can send the error to the others."""
         return Damaged, (self.path, self.fault, self.advice)
 
 
 def limit_reached(error: BaseException) -> str | None:
-    """A message if `error`, or what caused it, is a limit of this process. Such an error is never damage."""
+    """Return a message if `error`, or its cause, is a limit of this process.
+
+    Such an error is never damage.
+    """
     cause: BaseException | None = error
     while cause is not None:
         text = "" if isinstance(cause, UserError) else str(cause)
@@ -65,10 +68,13 @@ def limit_reached(error: BaseException) -> str | None:
 
 
 def raise_if_limit(error: BaseException) -> None:
-    """For code that is about to take a failed read for damage."""
+    """Raise `LimitReached` if the error is one. Call it before treating a failed read as damage."""
     if message := limit_reached(error):
         raise LimitReached(message) from error
 
 
 class LimitReached(Exception):
-    """Not a `UserError`, which code that passes over a bad file would catch. Commands print it as one."""
+    """A limit of the process, which commands print like a `UserError`.
+
+    It is not a subclass, since code that skips a bad file would catch it.
+    """

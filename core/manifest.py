@@ -16,7 +16,7 @@ _CHECKSUM = "checksum"
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """The JSON object in a file."""
+    """Return the JSON object in a file."""
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:
@@ -34,7 +34,7 @@ def write_json(path: Path, content: Any) -> None:
 
 
 class LaterVersion(UserError):
-    """A later release wrote it. That is no damage, and nothing may repair it."""
+    """A file was written by a later release. That is no damage, and nothing may repair it."""
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,13 @@ class StoredFormat:
     name: str
     version: int
     checked: bool = False  # the manifest carries a checksum of itself
-    copied: bool = False  # and has a spare copy, because days of work cannot be read without it
+    copied: bool = False  # it has a spare copy, because days of work cannot be read without it
 
     def path(self, folder: Path) -> Path:
         return folder / "manifest.json"
 
     def write(self, folder: Path, content: Mapping[str, Any]) -> None:
-        """`content` may be that of `read`, and then keeps its version."""
+        """Write the manifest. If `content` came from `read`, it keeps its version."""
         whole = _without_checksum({"format": self.name, "version": self.version, **content})
         whole |= {_CHECKSUM: fingerprint(json.loads(json.dumps(whole)))} if self.checked else {}
         if self.copied:
@@ -110,5 +110,5 @@ def _without_checksum(content: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def fingerprint(value: Any) -> str:
-    """A short digest of anything that JSON can hold."""
+    """Return a short digest of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

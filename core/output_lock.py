@@ -35,7 +35,10 @@ def require_locks(folder: Path) -> None:
 
 @contextmanager
 def output_lock(folder: Path) -> Iterator[None]:
-    """The system frees the lock when its process ends, even by a kill, so no stale lock is left."""
+    """Hold the folder's lock during the block.
+
+    The system frees the lock when its process ends, even by a kill, so no stale lock is left.
+    """
     lock, holder = FileLock(folder / ".lock", timeout=0), folder / ".lock-holder"
     try:
         folder.mkdir(parents=True, exist_ok=True)

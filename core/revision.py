@@ -13,7 +13,7 @@ COMMITS = StoredFormat("eagle3-mla target commits", 1, checked=True)
 
 
 def split_revision(source: str) -> tuple[str, str | None]:
-    """The model and its revision. A folder has none, whatever its name."""
+    """Return the model and its revision. A folder has none, whatever its name."""
     name, at, revision = source.partition("@")
     return (name, revision) if at and revision and not Path(source).expanduser().exists() else (source, None)
 
@@ -23,7 +23,7 @@ def with_revision(name: str, revision: str | None) -> str:
 
 
 def recorded_commits(folder: Path) -> dict[str, str]:
-    """The commit that each name, with the revision that was asked for, stood for at its first use."""
+    """Return the commit that each name, with the revision that was asked for, stood for at its first use."""
     commits = COMMITS.read(folder).get("commits") if COMMITS.path(folder).exists() else {}
     if not (isinstance(commits, dict) and all(isinstance(commit, str) for commit in commits.values())):
         raise UserError(f"{COMMITS.path(folder)} is damaged. Delete it, and set target.revision.")

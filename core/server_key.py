@@ -20,7 +20,7 @@ def key_header(key: str) -> dict[str, str]:
 
 
 def quoted(text: str, key: str) -> str:
-    """A server's words, fit for a log: some servers repeat the key in their errors."""
+    """Quote a server's text for a log, without the key, which some servers repeat in their errors."""
     escaped = json.dumps(key)[1:-1]
     for spelling in filter(None, (escaped.replace("/", "\\/"), escaped, key)):
         text = text.replace(spelling, "[key]")

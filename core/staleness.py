@@ -23,7 +23,7 @@ class Identity:
     target_weights: Digests | None = None  # of each weight file that is on this machine
 
     def changes_since(self, stored: "Identity") -> list[str]:
-        """One phrase for each difference. Without any, the stored output can be used."""
+        """Return one phrase for each difference. Without any, the stored output can be used."""
         before, now = stored.settings, json.loads(json.dumps(self.settings))  # tuples are stored as lists
         changes = [
             f"{key} was {json.dumps(before.get(key))} and is now {json.dumps(now.get(key))}"

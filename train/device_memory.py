@@ -1,4 +1,4 @@
-"""Making room on the device, and saying what to lower when there is none."""
+"""Offloading the trainer from the device, and the advice for a device that runs out of memory."""
 
 import gc
 from collections.abc import Iterable, Iterator
@@ -16,7 +16,7 @@ _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory",
 
 
 class Offloader:
-    """Moves tensors' contents to the host and back. The host's memory is pinned, and used again each time."""
+    """An offloader of tensors' contents to the host. The host's memory is pinned, and reused each time."""
 
     def __init__(self) -> None:
         self._arena = HostArena(0)

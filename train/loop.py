@@ -39,7 +39,10 @@ class Run:
         start_is_new: bool,
         fitting_seconds: float,
     ) -> None:
-        """`start_is_new` says that the starting head's figures in `state` have not been logged yet."""
+        """Set up the loop.
+
+        `start_is_new` says that the starting head's figures in `state` have not been logged yet.
+        """
         self.recipe = recipe
         self.settings = recipe.train
         self.provider = feed.provider
@@ -114,7 +117,7 @@ class Run:
             self.stop_if_signalled()
             if not traits.holds_windows:
                 self._save()
-            # A target that stays on the device has its room, and its checks read the trainer's output head.
+            # A target that stays on the device fits beside the trainer, and its checks read the output head.
             tensors = [] if traits.keeps_target else self.trainer.tensors()
             scratch = [] if traits.keeps_target else self.trainer.backend.scratch()
             with (

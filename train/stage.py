@@ -133,9 +133,8 @@ def _measure_starting_head(
         dtype = training_dtype(settings.dtype, ranks.device)
         head = load_head(name, inputs.target, quiet=True, experts_dtype=dtype)
         pack_loss = PackLoss(head, inputs.target.shared_tensors().lm_head, settings, ranks.device)
-        pack_loss.steps = method_of(config).trained_steps(
-            settings
-        )  # the run may train blocks of another length
+        # The run may train blocks of another length.
+        pack_loss.steps = method_of(config).trained_steps(settings)
         return pack_loss
 
     return measure_head(load, held_out, provider, ranks)

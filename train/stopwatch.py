@@ -11,7 +11,7 @@ from eagle3_mla.model.devices import synchronize
 
 class Stopwatch:
     def __init__(self, device: torch.device, seconds: float) -> None:
-        """The watch runs from now, and starts with `seconds` already on it."""
+        """Start the watch, with `seconds` already on it."""
         self._device, self._zero = device, time.perf_counter() - seconds
 
     @property

@@ -92,7 +92,7 @@ TINY = Sizes(
 
 
 def block_steps(sizes: Sizes) -> Iterator[Sizes]:
-    """The step on chats for each kind of block head."""
+    """Yield the step on chats for each kind of block head."""
     for name in HEADS:
         if name.startswith(f"{sizes.chat_step.head}-"):
             yield replace(sizes, chat_step=replace(sizes.chat_step, head=name, steps=7))
@@ -103,12 +103,12 @@ def pack_name(case: Case) -> str:
 
 
 def pack(case: Case, sizes: Sizes, **settings: object) -> Work:
-    """Forward and backward, as a step of its own: the weights' cast and the first copy are included."""
+    """Return a pack's forward and backward as a step of its own, with the weights' cast and first copy."""
     return our_step(case, pack_tokens=max(case.length, 16384), pack_rows=sizes.pack_rows, **settings)[0]
 
 
 def optimizer_step(sizes: Sizes) -> tuple[Work, Work]:
-    """The two halves of a step on chat data: the gradients with their clipping, then Muon's update."""
+    """Return the two halves of a step on chat data: the gradients with their clipping, then Muon's update."""
     step, pack_loss = our_step(sizes.chat_step, pack_rows=sizes.pack_rows)
     optimizer = build_optimizer(pack_loss.head, pack_loss.settings, pack_loss.dtype)
 
@@ -120,19 +120,19 @@ def optimizer_step(sizes: Sizes) -> tuple[Work, Work]:
 
 
 def host_weights(config: TargetConfig) -> RandomWeights:
-    """With a small vocabulary, which no layer depends on."""
+    """Return the target's weights on the host, with a small vocabulary, which no layer depends on."""
     weights = RandomWeights(SMALL)
     weights.config = replace(config, vocab_size=256)
     return weights
 
 
 def expert_layers(config: TargetConfig, layers: int) -> TargetConfig:
-    """The same target with this many layers, none of them dense if it has experts."""
+    """Return the same target with this many layers, none of them dense if it has experts."""
     return replace(config, layers=layers, experts=config.experts and replace(config.experts, first_layer=0))
 
 
 def streamed_layers(sizes: Sizes, layers: int, window: int) -> Iterator[Tensor]:
-    """`stream_layers` over the whole batches that `window` tokens hold, which all have the same tokens.
+    """Run `stream_layers` over the whole batches that `window` tokens hold. All have the same tokens.
 
     No disk takes part.
     """
@@ -143,7 +143,7 @@ def streamed_layers(sizes: Sizes, layers: int, window: int) -> Iterator[Tensor]:
 
 
 def decoding_rounds(sizes: Sizes, phase: Phase = nullcontext) -> tuple[Work, Work]:
-    """A plain step and the round of a chain of three, at batch size 1, as a CUDA graph records them."""
+    """Return a plain step and a round with three drafts, at batch size 1, as a CUDA graph records them."""
     target, head = random_pair(sizes.decoded, sizes.device, sizes.dtype)
     settings = DecoderSettings(1, 128 + 97)
     plain, chain = PlainDecoder(target, settings), SimulatedDecoder(target, head, TreeShape.of(3), settings)

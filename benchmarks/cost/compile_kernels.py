@@ -64,7 +64,7 @@ class Compiled:
 
 
 def variant_key(call: KernelCall) -> Hashable:
-    """Launches with one key are compiled once.
+    """Return the key of a launch's variant. Launches with one key are compiled once.
 
     Triton makes a constant of an integer that is 1, which can break a kernel. It also specialises on
     divisibility by 16, which is left out here: that would multiply the variants by the ways to count rows.
@@ -80,7 +80,10 @@ def variant_key(call: KernelCall) -> Hashable:
 
 @contextmanager
 def _compiling_for(architecture: int) -> Iterator[None]:
-    """Triton keeps a compiler for each device, so the architecture stands in as the device's number."""
+    """Make Triton compile for this architecture.
+
+    Triton keeps a compiler for each device, so the architecture stands in as the device's number.
+    """
     driver = SimpleNamespace(
         get_current_device=lambda: architecture,
         get_current_stream=lambda device: 0,
@@ -129,7 +132,7 @@ def spills_in_loops(cubin: bytes) -> int:
 
 
 def compile_recipes(recipes: Sequence[str], only: str, architecture: int, dtype: str) -> list[Compiled]:
-    """`only` is a part of the names of the kernels that are wanted."""
+    """Compile the kernels of the recipes. `only` is a part of the names of the kernels that are wanted."""
     done: dict[Hashable, Compiled] = {}
     chooser = Untried("triton")
     for widths, recipe in {Widths.of(recipe): recipe for recipe in recipes}.items():
@@ -143,7 +146,7 @@ def compile_recipes(recipes: Sequence[str], only: str, architecture: int, dtype:
 
 
 def unreached(compiled: Iterable[Compiled]) -> set[str]:
-    """The `@triton.jit` functions that were not compiled, neither as a kernel nor as a part of one."""
+    """Return the `@triton.jit` functions that were not compiled, neither as a kernel nor as a part of one."""
     functions = {}
     for module in pkgutil.walk_packages(our_kernels.__path__, f"{our_kernels.__name__}."):
         members = vars(importlib.import_module(module.name)).values()

@@ -52,7 +52,7 @@ class _Kernels(TorchDispatchMode):
 
 
 class _Functions(TorchFunctionMode):
-    """Sends what is meant for CUDA to the meta device, and stands in for CUDA's side of PyTorch's C++."""
+    """A mode that sends CUDA's work to the meta device, and stands in for CUDA's side of PyTorch's C++."""
 
     def __init__(self, gpu: FakeGpu) -> None:
         super().__init__()
@@ -110,7 +110,10 @@ def _to_meta(value: Any) -> Any:
 
 
 class _FusedNorm(torch.autograd.Function):
-    """CUDA has one kernel forward, and two backward: for the input and for the weight."""
+    """The fused norm, as CUDA launches it.
+
+    CUDA has one kernel forward, and two backward: for the input and for the weight.
+    """
 
     @staticmethod
     def forward(ctx: Any, gpu: FakeGpu, x: Tensor, weight: Tensor) -> Tensor:
@@ -153,7 +156,7 @@ def _pretending(name: str, on_gpu: Any) -> property:
 
 @contextmanager
 def fake_cuda(architecture: int = 90, memory: float = 80e9) -> Iterator[FakeGpu]:
-    """Inside this block, and in the threads that it starts, there seems to be one GPU."""
+    """Simulate one GPU inside this block, and in the threads that it starts."""
     gpu, (major, minor) = FakeGpu(), divmod(architecture, 10)
     properties = SimpleNamespace(
         name=f"modelled sm_{architecture}",

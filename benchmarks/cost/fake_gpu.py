@@ -52,13 +52,13 @@ class FakeGpu:
 
     @contextmanager
     def copying_into(self, part: Trace) -> Iterator[None]:
-        """The launches inside the block go into `part` as well."""
+        """Record the launches inside the block in `part` as well."""
         first = len(self._trace.launches)
         yield
         part.launches += self._trace.launches[first:]
 
     def trace_layer(self, streams: Iterator[Tensor]) -> Trace:
-        """The one layer of a streamed pass: without the embedding, but with what was read ahead meanwhile."""
+        """Trace the one layer of a streamed pass, without the embedding but with what was read ahead."""
         before, layer = self.trace(lambda: next(streams)), self.trace(lambda: list(streams))
         layer.launches += [launch for launch in before.launches if launch.stream == "background"]
         return layer
@@ -83,7 +83,7 @@ class FakeGpu:
         return tensor.untyped_storage() in self._pinned
 
     def run(self, operation: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        """An ATen operation."""
+        """Run an ATen operation."""
         inputs = list(tensors_in(args, list(kwargs.values())))
         if kwargs.get("device") != META and not any(map(is_meta, inputs)):
             return _on_host(operation, args, kwargs)
@@ -154,7 +154,10 @@ class FakeGpu:
 
 
 def _on_host(operation: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    """Large copies and random fills are left out, so that gigabytes of features are never touched."""
+    """Run an operation on the host.
+
+    Large copies and random fills are left out, so that gigabytes of features are never touched.
+    """
     name = operation.overloadpacket.__name__
     if name in ("copy_", "mul_") and args[0].numel() > _LARGE:
         return args[0]
@@ -172,7 +175,10 @@ def _signature(value: Any) -> Any:
 
 
 class Stream:
-    """It knows its latest launch, and the one that its next must wait for, each as (trace, place)."""
+    """A simulated CUDA stream.
+
+    It knows its latest launch, and the one that its next must wait for, each as (trace, place).
+    """
 
     device = CUDA
 

@@ -36,7 +36,10 @@ _TOLERANCE = 0.02  # between two results in bfloat16 that were summed in differe
 
 
 class Fastest(Chooser):
-    """`kernels=auto`, which also lists the cases that it has met. On a CPU it takes the Triton kernels."""
+    """The chooser of `kernels=auto`, which also lists the cases that it has met.
+
+    On a CPU it takes Triton's.
+    """
 
     def __init__(self, sizes: Sizes) -> None:
         super().__init__("auto" if sizes.device.type == "cuda" else "triton")
@@ -69,7 +72,10 @@ class Fastest(Chooser):
 
 
 def least_seconds(sizes: Sizes, *works: Work) -> list[float]:
-    """The works run in turns. Their first run chooses and compiles kernels, and does not count."""
+    """Return the shortest time of each work.
+
+    The works run in turns. Their first run chooses and compiles kernels, and does not count.
+    """
     rounds = [[seconds(work, sizes.device.type) for work in works] for _ in range(4 if sizes is FULL else 2)]
     return [min(times[1:]) for times in zip(*rounds, strict=True)]
 
@@ -144,7 +150,7 @@ def blocks(sizes: Sizes) -> Rows:
 
 
 def capture(sizes: Sizes) -> Rows:
-    """The second layer of two, in the largest window that this GPU holds."""
+    """Time the second layer of two, in the largest window that this GPU holds."""
     window = planned.stream_tokens(sizes, Machine.here(sizes.device).gpu) if sizes is FULL else 64
     window, fastest = window - window % sizes.batch_tokens, Fastest(sizes)
     for chooser in (fastest, Chooser("torch")):
@@ -187,7 +193,7 @@ def decoding(sizes: Sizes) -> Rows:
 
 
 def nemo(sizes: Sizes) -> Rows:
-    """As `make bench-train`, in one process."""
+    """Compare with NeMo as `make bench-train` does, in one process."""
     label = "Forward and backward beside NeMo's, 60% supervised"
     if importlib.util.find_spec("nemo_automodel") is None:
         yield label, "not measured: nemo-automodel is not installed (make bench-train installs it)"

@@ -65,7 +65,7 @@ def training(gpu: FakeGpu, found: Priced) -> None:
 
 
 def blocks(gpu: FakeGpu, found: Priced) -> None:
-    """The step of `training` for block heads of the published size."""
+    """Price the step of `training` for block heads of the published size."""
     for sizes in cases.block_steps(FULL):
         kind = sizes.chat_step.config.kind
         gradients, update = warm_trace(gpu, *cases.optimizer_step(sizes))
@@ -77,7 +77,7 @@ def blocks(gpu: FakeGpu, found: Priced) -> None:
 
 
 def capture(gpu: FakeGpu, found: Priced) -> None:
-    """In the window that `plan` gives the recipe kimi-k2.5 on one 80 GB GPU."""
+    """Price capture in the streaming window that `plan` gives the recipe kimi-k2.5 on one 80 GB GPU."""
     plan = planned.billion_tokens(found.setting)
     window = plan.stream_tokens - plan.stream_tokens % FULL.batch_tokens
     trace = gpu.trace_layer(cases.streamed_layers(FULL, 1, window))

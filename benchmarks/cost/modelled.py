@@ -16,7 +16,10 @@ from eagle3_mla.recipe.section import KernelSetting
 
 
 class Untried(Chooser):
-    """Takes ours in Triton where an operation has it, else its first candidate. `cases` lists those met."""
+    """A chooser that takes our Triton kernel if there is one, or else the first candidate.
+
+    `cases` lists the cases that it has met.
+    """
 
     def __init__(self, setting: KernelSetting) -> None:
         super().__init__(setting)

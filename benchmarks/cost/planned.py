@@ -21,7 +21,7 @@ RECIPE = "kimi-k2.5"
 
 
 def training_cost(case: Case, *settings: str) -> TrainingCost:
-    """Of a run whose one step is the `case`."""
+    """Return the cost of a run whose one step is the `case`."""
     tokens = case.sequences * case.length
     data = ExpectedData(Amount(tokens, tokens * case.supervised), Amount(0, 0), case.length, case.length, "")
     output_head = "frozen" if case.frozen_output_head else "trained"
@@ -44,13 +44,13 @@ def layer_work(sizes: Sizes) -> StageWork:
 
 
 def stream_tokens(sizes: Sizes, gpu_bytes: float) -> int:
-    """The largest window that the GPU holds, if the host has room for the features."""
+    """Return the largest streaming window that the GPU holds, if the host has room for the features."""
     memory = CaptureMemory(load_recipe(RECIPE), sizes.streamed, 3, sizes.dtype, sizes.sample_tokens)
     return memory.stream_tokens(Machine(gpu_bytes, math.inf))
 
 
 def billion_tokens(kernels: str) -> Plan:
-    """`eagle3-mla plan kimi-k2.5 --hardware H100 --tokens 1e9`."""
+    """Return what `eagle3-mla plan kimi-k2.5 --hardware H100 --tokens 1e9` finds."""
     with TemporaryDirectory() as folder:
         recipe = offline_recipe(RECIPE, Path(folder), f"kernels={kernels}")
         hardware = Hardware.assumed(recipe, 1, 80, 256, None, 3, None)

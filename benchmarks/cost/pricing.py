@@ -12,7 +12,7 @@ _SPEEDS = {"pinned copy": PINNED_COPY_SPEED, "pageable copy": PAGEABLE_COPY_SPEE
 
 @dataclass(frozen=True)
 class Cost:
-    """The first five are seconds, and add up to the whole."""
+    """The cost of a trace. The first five fields are seconds, and add up to the whole."""
 
     products: float = 0.0
     attention: float = 0.0
@@ -37,7 +37,7 @@ class Cost:
 
 
 def launch_seconds(launch: Launch) -> float:
-    """Its arithmetic or its bytes, whichever takes longer."""
+    """Return the time of a launch's arithmetic or of its bytes, whichever is longer."""
     rate = H100_RATES.flops
     if launch.kind == "attention":
         rate = (
@@ -82,7 +82,7 @@ def price(trace: Trace, in_graph: bool = False, fitted: bool = True) -> Cost:
 
 
 def by_operation(trace: Trace) -> list[tuple[str, int, float]]:
-    """Each operation's name, launches and seconds, the dearest first."""
+    """Return each operation's name, launches and seconds, the slowest first."""
     launches, seconds = Counter[str](), Counter[str]()
     for launch in trace.launches:
         name = launch.name + ", on another stream" * (launch.stream != "main")

@@ -79,12 +79,15 @@ class Widths:
 
 
 def _fewer(experts: ExpertsConfig | None) -> ExpertsConfig | None:
-    """Training and capture run experts one by one, and none of their kernels depends on their number."""
+    """Reduce the number of experts.
+
+    Training and capture run experts one by one, and none of their kernels depends on their number.
+    """
     return experts and replace(experts, routed=2, active=2, groups=1, active_groups=1)
 
 
 def launches(widths: Widths, dtype: torch.dtype, architecture: int, chooser: Untried) -> list[KernelCall]:
-    """With the launches of `kernels=auto`'s trials, for the cases that are new to `chooser`."""
+    """Return the launches, with those of `kernels=auto`'s trials for the cases that are new to `chooser`."""
     calls: list[KernelCall] = []
     known = len(chooser.cases)
     with modelled_gpu(chooser, architecture, calls.append):
@@ -161,7 +164,7 @@ def _capture(widths: Widths, dtype: torch.dtype) -> None:
 
 @torch.no_grad()
 def _decode(widths: Widths, dtype: torch.dtype) -> None:
-    """With every class of token count, and a context in which sparse attention selects."""
+    """Decode with every class of token count, and in a context in which sparse attention selects."""
     target = load_target(host_weights(widths.target), dtype_name(dtype), [CUDA])
     with torch.device(CUDA):
         head = _head(widths.head).to(CUDA, dtype).requires_grad_(False)

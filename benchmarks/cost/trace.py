@@ -55,7 +55,7 @@ def tensors_in(*values: Any) -> Iterator[Tensor]:
 
 
 def bytes_of(*values: Any) -> int:
-    """A broadcast dimension is read once."""
+    """Return the bytes that reading a tensor moves. A broadcast dimension is read once."""
     return sum(
         tensor.itemsize * math.prod(n for n, step in zip(tensor.shape, tensor.stride(), strict=True) if step)
         for tensor in tensors_in(*values)
@@ -63,7 +63,10 @@ def bytes_of(*values: Any) -> int:
 
 
 def count(operation: Any, arguments: dict[str, Any], result: Any) -> Launch | None:
-    """The work of an ATen operation whose `arguments` are given by name. None if it starts no kernel."""
+    """Return the work of an ATen operation whose `arguments` are given by name.
+
+    It is None if the operation starts no kernel.
+    """
     name, values = operation.overloadpacket.__name__, list(arguments.values())
     if operation.is_view or name in _NO_KERNEL or torch.Tag.inplace_view in operation.tags:
         return None
@@ -96,14 +99,20 @@ def count(operation: Any, arguments: dict[str, Any], result: Any) -> Launch | No
 
 
 def _grouped_product(left: Tensor, right: Tensor, result: Tensor) -> Launch:
-    """With fewer rows than experts, each row is taken to read an expert of its own."""
+    """Return the work of a grouped product.
+
+    With fewer rows than experts, each row is taken to read an expert of its own.
+    """
     share = min(len(left) / len(right), 1) if right.ndim == 3 else 1
     moved = bytes_of(left, result) + share * bytes_of(right)
     return Launch("_grouped_mm", "product", moved, 2 * left.numel() * right.shape[-1])
 
 
 def _attention(name: str, arguments: dict[str, Any]) -> float:
-    """At the widths that the kernel is given, padding included. A backward pass has five products."""
+    """Return the work of attention at the kernel's widths, padding included.
+
+    A backward pass has five products.
+    """
     query, key, value = (arguments[part] for part in ("query", "key", "value"))
     if not name.startswith("_scaled_dot_product"):
         raise NotImplementedError(f"The cost model does not know the sequence lengths of {name}.")

@@ -26,7 +26,7 @@ def _typed(value: Any) -> Any:
 
 
 def _switch(value: Any) -> Any:
-    """`thinking=off` on the command line means what it means in YAML."""
+    """Parse a switch, so that `thinking=off` on the command line means what it means in YAML."""
     words = {"on": True, "yes": True, "off": False, "no": False}
     return words.get(value.lower(), _typed(value)) if isinstance(value, str) else _typed(value)
 
@@ -211,7 +211,7 @@ class DataSettings(RowFormat):
 
     @property
     def sources(self) -> tuple[Source, ...]:
-        """Those of `path`, then of `replay`, then of `eval_path`."""
+        """The sources of `path`, then of `replay`, then of `eval_path`."""
         return tuple(source for sources in self.sources_by_role.values() for source in sources)
 
     @property
@@ -219,7 +219,10 @@ class DataSettings(RowFormat):
         return {role: self._sources(role) for role in get_args(SourceRole)}
 
     def _sources(self, role: SourceRole) -> tuple[Source, ...]:
-        """Each has this section's reading settings where it has none of its own."""
+        """Return a role's sources.
+
+        Each inherits this section's reading settings where it has none of its own.
+        """
         given = getattr(self, role) or ()
         entries = (given,) if isinstance(given, str) else given
         sources = [Source(path=entry) if isinstance(entry, str) else entry for entry in entries if entry]

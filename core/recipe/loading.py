@@ -24,7 +24,7 @@ MAX_VALUES = 100_000  # in a recipe, with its aliases written out
 
 
 def shipped_folder() -> Path:
-    """The folder of the recipes and samples that come with the package."""
+    """Return the folder of the recipes and samples that come with the package."""
     return Path(str(files("eagle3_mla.recipes")))
 
 
@@ -190,7 +190,7 @@ def _inner_section(section: type[BaseModel], name: str) -> type[BaseModel] | Non
 
 
 def recipe_keys(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[str]:
-    """Every dotted key, sections included."""
+    """Yield every dotted key, sections included."""
     for name, declared in section.model_fields.items():
         yield prefix + name
         for inner in sections_in(declared.annotation):
@@ -230,7 +230,7 @@ def _find(recipe: str) -> Path:
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a key given twice, where plain YAML keeps the last in silence, and aliases that explode."""
+    """A YAML loader that refuses a repeated key, which plain YAML overwrites, and aliases that explode."""
 
     depth = 0
 
@@ -254,7 +254,10 @@ class _Loader(yaml.SafeLoader):
         return super().construct_document(node)
 
     def construct_whole_number(self, node: yaml.ScalarNode) -> int | str:
-        """YAML 1.1 reads 010 as 8 and 1:30 as 90. They stay text until the schema gives them a type."""
+        """Parse an integer, but leave 010 and 1:30 as text until the schema gives them a type.
+
+        YAML 1.1 would read them as 8 and 90.
+        """
         return node.value if re.match(r"[-+]?0\d|.*:", node.value) else self.construct_yaml_int(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:

@@ -74,7 +74,7 @@ class Origin:
         return cls(target, public_settings(recipe), run, recipe.features_dir.resolve(), _inputs(recipe))
 
     def write(self, folder: Path) -> None:
-        """Paths inside `folder` are stored relative to it, so that a run can be moved."""
+        """Write the record. Paths inside `folder` are stored relative to it, so that a run can be moved."""
 
         def stored(path: Path | None) -> str | None:
             if path and path.is_relative_to(folder.resolve()):
@@ -110,7 +110,7 @@ def require_room_for_record(recipe: Recipe) -> None:
 
 
 def head_in(name: str | Path) -> str:
-    """The head that a name stands for: a run's output_dir means its head/, and any other name itself."""
+    """Return the head that a name stands for: the head/ of a run's output_dir, or else the name itself."""
     run = RunFolder(Path(name).expanduser())
     is_head = any((run.path / file).exists() for file in ("config.json", "params.json"))
     if is_head or not (run.checkpoints_dir.is_dir() or run.tokens_dir.is_dir() or _has_record(run.path)):
@@ -121,7 +121,7 @@ def head_in(name: str | Path) -> str:
 
 
 def find_origin(head: str) -> Origin | None:
-    """The record of an exported head, or of the run that holds this head or checkpoint."""
+    """Return the record of an exported head, or of the run that holds this head or checkpoint."""
     path = Path(head).expanduser().resolve()
     run = (
         path.parent.parent
@@ -149,7 +149,10 @@ def find_origin(head: str) -> Origin | None:
 
 
 def _has_record(folder: Path) -> bool:
-    """A checkpoint, or somebody else's head, may have a manifest of another format."""
+    """Return whether the folder has a run's record.
+
+    A checkpoint, or somebody else's head, may have a manifest of another format.
+    """
     try:
         return read_json(ORIGIN.path(folder)).get("format") == ORIGIN.name
     except UserError:
@@ -168,7 +171,7 @@ def absolute(model: str) -> str:
 
 
 def hub_name(source: str) -> str | None:
-    """The name on the Hub of a model or data set, or None if it is known only as a path."""
+    """Return the name on the Hub of a model or data set, or None if it is known only as a path."""
     if snapshot := _CACHED_SNAPSHOT.search(source):
         return f"{snapshot[1]}/{snapshot[2]}"
     source, _ = split_revision(source)

@@ -97,7 +97,7 @@ class RunPaths:
 
     @property
     def card_dir(self) -> Path:
-        """Where a dry run of `push` leaves the model card."""
+        """The folder in which a dry run of `push` leaves the model card."""
         return self.run_dir / "card"
 
 

@@ -21,7 +21,7 @@ ComputeType = Literal["auto", "float32", "bfloat16"]
 
 
 class Section(BaseModel):
-    """The docstring under each field is its entry in the recipe reference."""
+    """A section of a recipe. The docstring under each field is its entry in the recipe reference."""
 
     model_config = ConfigDict(
         extra="forbid",

@@ -107,7 +107,7 @@ class TrainSettings(Section):
         return [self.loss, self.final_loss] if self.final_loss else [self.loss]
 
     def loss_at(self, step: int, total: int) -> LossName:
-        """`step` counts from 0."""
+        """Return the loss that a step trains on. `step` counts from 0."""
         return self.losses[-1] if step >= total - round(self.final_share * total) else self.loss
 
     @model_validator(mode="after")

@@ -43,11 +43,11 @@ class StoredDrafts:
 
     @property
     def gains(self) -> list[int]:
-        """Of each round of a greedy chain: the tokens gained, the target's own included."""
+        """The tokens gained in each round of a greedy chain, the target's own included."""
         return (self.rounds(len(self.chances)).nonzero()[1] + 1).tolist()
 
     def rounds(self, depth: int) -> np.ndarray:
-        """[labels, depth + 1]: the chance that a round starts at a label and gains 1, 2, ... tokens.
+        """Return the chance [labels, depth + 1] that a round starts at a label and gains 1, 2, ... tokens.
 
         A round starts at the label where the one before ended.
         """
@@ -96,7 +96,7 @@ def stored_drafts(
 def _draft_chances(
     unroll: DraftingPass, teacher: Teacher, pack: Pack, sampling: Sampling
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The drafts' chances [steps, labels], and the target's best token for each label.
+    """Return the drafts' chances [steps, labels], and the target's best token for each label.
 
     That token is a draft id, or -1 if it is outside the draft vocabulary.
     """

@@ -1,4 +1,4 @@
-"""Windows that keep related samples together, so that their prefix is captured once.
+"""Training windows that keep related samples together, so that their prefix is captured once.
 
 The sharing order is cut into families, such as the requests of a few conversations. Each epoch deals the
 families out to windows at random, and shuffles the samples within each.
@@ -39,7 +39,7 @@ class RelatedWindows:
         self._families = [family[samples.labels[family] > 0] for family in np.split(order, firsts[1:])]
 
     def plan(self, epoch: int) -> tuple[list[np.ndarray], list[int], float] | None:
-        """The samples of each step, the steps at which windows start and end, and the largest window's size.
+        """Return each step's samples, the windows' bounds among the steps, and the largest window's size.
 
         None if the windows are too small to hold a step each.
         """

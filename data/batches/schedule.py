@@ -1,4 +1,4 @@
-"""Which labels each optimizer step trains on, and how a step is shared out among ranks and packs.
+"""Which labels each optimizer step trains on, and how a step is split among ranks and packs.
 
 The steps depend on the seed and the data alone. So every rank works them out for itself, a resumed run
 needs only its step number, and the number of ranks does not change what is learnt.
@@ -33,7 +33,7 @@ def steps_in_run(recipe: Recipe, steps_per_epoch: int) -> int:
 
 
 class Schedule:
-    """Each epoch shuffles the samples and cuts them into the same number of steps, of near-equal size.
+    """The samples of each step. Each epoch shuffles them, and cuts them into steps of near-equal size.
 
     A step takes whole samples. With `span_labels`, it takes only that many labels of a longer one. Drafts
     start at one label in `anchor_every`.
@@ -60,7 +60,10 @@ class Schedule:
         return self.spans_of(self.epoch(epoch)[index], epoch)
 
     def spans_of(self, samples: np.ndarray, visit: int) -> list[Span]:
-        """`visit` counts the passes over the data: each draws other anchors, and other spans."""
+        """Return the spans of these samples.
+
+        `visit` counts the passes over the data: each draws other anchors, and other spans.
+        """
         return [
             replace(span, stride=self.anchor_every, phase=self._phase(sample, visit))
             for sample in samples.tolist()
@@ -80,7 +83,7 @@ class Schedule:
         return np.split(order, bounds[1:])
 
     def label_counts(self, spans: Iterable[Span], steps: int) -> np.ndarray:
-        """The summed weight of the labels at each TTT step: what that step's loss is divided by."""
+        """Return the summed weight of the labels at each TTT step: what that step's loss is divided by."""
         counts = np.zeros(steps)
         for span in spans:
             depth = depths(self.samples[span.sample].label_positions)
@@ -92,7 +95,10 @@ class Schedule:
         return self.cut(order, self.steps_per_epoch)
 
     def _phase(self, sample: int, visit: int) -> int:
-        """Within `anchor_every` visits, every label of a sample is an anchor once."""
+        """Return the first anchor of a sample at this visit.
+
+        Within `anchor_every` visits, every label of a sample is an anchor once.
+        """
         rounds, turn = divmod(visit, self.anchor_every)
         return int(np.random.default_rng([self.seed, rounds, sample, 1]).permutation(self.anchor_every)[turn])
 

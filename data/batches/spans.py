@@ -25,14 +25,17 @@ class Span:
         return self.stop - self.start
 
     def reach(self, depth: np.ndarray, steps: int) -> slice:
-        """The labels whose rows it needs, which are more if it starts or ends inside a reply."""
+        """Return the labels whose rows the span needs, which are more if it starts or ends inside a reply."""
         if not self.whole_chains:
             return slice(self.start - min(int(depth[self.start]), steps - 1), self.stop)
         continuing = np.logical_and.accumulate(depth[self.stop : self.stop + steps - 1] > 0)
         return slice(self.start, self.stop + int(continuing.sum()))
 
     def trained(self, depth: np.ndarray, steps: int) -> np.ndarray:
-        """[steps, the labels of `reach`]: whether a label is trained at a step. `depth` is from `depths`."""
+        """Return whether each label is trained at each step, as [steps, the labels of `reach`].
+
+        `depth` is from `depths`.
+        """
         reach = self.reach(depth, steps)
         step, labels = np.arange(steps)[:, None], np.arange(reach.start, reach.stop)
         owners = labels - step if self.whole_chains else labels
@@ -41,7 +44,10 @@ class Span:
 
 
 def depths(label_positions: np.ndarray) -> np.ndarray:
-    """How many labels precede each one in its reply. A label is trained at the steps up to its depth."""
+    """Return how many labels precede each one in its reply.
+
+    A label is trained at the steps up to its depth.
+    """
     index = np.arange(len(label_positions))
     begins = np.diff(label_positions, prepend=-1) != 1
     return index - np.maximum.accumulate(index * begins)
@@ -49,7 +55,7 @@ def depths(label_positions: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Piece:
-    """What a span takes of its sample."""
+    """The labels and rows that a span takes of its sample."""
 
     labels: slice
     rows: np.ndarray  # the position of each label's row
@@ -58,7 +64,7 @@ class Piece:
 
     @classmethod
     def of(cls, span: Span, sample: Sample, steps: int) -> "Piece | None":
-        """None if it has nothing to train, as when the sample's capture failed."""
+        """Return the piece, or None if it has nothing to train, as when the sample's capture failed."""
         positions = sample.label_positions
         if not len(span) or not len(positions):
             return None
@@ -68,5 +74,5 @@ class Piece:
 
     @property
     def length(self) -> int:
-        """Tokens after the last trained row are never attended to."""
+        """The number of tokens up to the last trained row. Later ones are never attended to."""
         return int(self.rows[-1]) + 1

@@ -1,4 +1,4 @@
-"""What limits a window of steps: bytes on the disk, or tokens in host memory."""
+"""What limits a training window: bytes on the disk, or tokens in host memory."""
 
 from abc import ABC, abstractmethod
 
@@ -20,19 +20,19 @@ class WindowBudget(ABC):
 
     @abstractmethod
     def unshared_size(self, lengths: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        """Return the room that each sample takes if it shares nothing."""
+        """Return the size of each sample if it shares nothing."""
 
     @abstractmethod
     def sharing_savings(self, lengths: np.ndarray, shared: np.ndarray) -> np.ndarray:
-        """Return the room that each sample saves by sharing that many tokens with the one before."""
+        """Return what each sample saves by sharing that many tokens with the one before."""
 
     @abstractmethod
     def too_small(self, step: int) -> UserError:
-        """Return the refusal of a step that takes more than the room."""
+        """Return the refusal of a step that exceeds the capacity."""
 
 
 class DiskBudget(WindowBudget):
-    """Bytes of shards: `capture.disk_gb`, less the held-out features."""
+    """The budget of a rolling window, in bytes of shards: `capture.disk_gb`, less the held-out features."""
 
     def __init__(
         self, settings: CaptureSettings, target: TargetConfig, aux_count: int, held_out: Samples
@@ -61,7 +61,7 @@ class DiskBudget(WindowBudget):
 
 
 class TokenBudget(WindowBudget):
-    """Tokens whose states are in the host memory of all ranks together."""
+    """The budget of an online window, in tokens whose states are in the host memory of all ranks together."""
 
     def __init__(self, tokens: int, target: TargetConfig) -> None:
         self.capacity = tokens

@@ -1,6 +1,6 @@
-"""The steps of a run, and the windows of them whose features are at hand together.
+"""The steps of a run, and its training windows: the steps whose features are available together.
 
-A window is a range of the schedule's steps, so with one pass over it training has exactly the
+A training window is a range of the schedule's steps, so with one pass over it training has exactly the
 batches of stored training. Each further pass shuffles the window's samples and cuts them anew.
 With `capture.whole_conversations` it is the other way round: see `related_windows.py`.
 """
@@ -24,6 +24,8 @@ from eagle3_mla.recipe import Recipe
 
 @dataclass(frozen=True)
 class Window:
+    """A training window: steps whose features a rolling or online run captures together."""
+
     steps: range  # the run's optimizer steps, over all passes of this window
     samples: np.ndarray  # ascending
 
@@ -36,7 +38,7 @@ class _Epoch:
 
 
 class RunSteps:
-    """The spans of each step of a run whose features are all at hand: it is one window."""
+    """The spans of each step of a run whose features are all available, so that it is one training window."""
 
     def __init__(self, recipe: Recipe, samples: Samples, anchor_every: int = 1) -> None:
         train = recipe.train

@@ -1,4 +1,4 @@
-"""One sample's features, and what gives them out."""
+"""One sample's features, and the sources that return them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -37,7 +37,10 @@ class Features:
 
 
 def all_finite(*tensors: Tensor) -> bool:
-    """Scan by the sum, which is the cheapest. It can also overflow, and then the extremes decide."""
+    """Return whether all values are finite.
+
+    The sum is the cheapest scan. It can also overflow, and then the extremes decide.
+    """
     return all(
         tensor.sum().isfinite() or all(end.isfinite() for end in tensor.aminmax())
         for tensor in map(Tensor.detach, tensors)

@@ -20,5 +20,8 @@ class FeatureSize:
         return cls(TOKEN_BYTES + aux_layers * (hidden_size + 4 if fp8_aux else state), state)
 
     def total(self, tokens: float, labels: float, shared: float = 0) -> float:
-        """`shared` of the `tokens` have no aux states of their own."""
+        """Return the bytes of these tokens and labels.
+
+        `shared` of the tokens have no aux states of their own.
+        """
         return (tokens - shared) * self.per_token + shared * TOKEN_BYTES + labels * self.per_label

@@ -49,7 +49,7 @@ def scatter(
 
 
 class StateWriter:
-    """Writes a file whose tensors come in parts, which are never joined in memory."""
+    """A writer of a file whose tensors come in parts, which are never joined in memory."""
 
     def __init__(
         self, file: BinaryIO, parts: Mapping[str, Sequence[Tensor]], notes: Mapping[str, str]

@@ -16,7 +16,7 @@ from eagle3_mla.data.features.states import Allocate, Destinations, StateFormat,
 from eagle3_mla.model.devices import synchronize
 
 ANY_RANK = -1  # the owner of a sample that every rank can read
-ROUND_BYTES = 1 << 29  # that a rank sends in one round at the most, and receives
+ROUND_BYTES = 1 << 29  # the most that a rank sends, and receives, in one round
 
 
 class Exchange:
@@ -25,7 +25,10 @@ class Exchange:
     def __init__(
         self, needed: Sequence[StateRows], owners: np.ndarray, rank: int, stored: StateFormat
     ) -> None:
-        """`needed` has the rows that each rank trains on, and `owners` the rank that holds each sample."""
+        """Plan the exchange.
+
+        `needed` has the rows that each rank trains on, and `owners` the rank that holds each sample.
+        """
         ranks = range(len(needed))
 
         def sent(source: int, destination: int) -> StateRows:

@@ -11,7 +11,7 @@ from eagle3_mla.data.features.states import Destinations, by_holder
 
 
 class HostFeatures:
-    """The features of the samples `indices`. The rows that one lacks are those of the one before it."""
+    """The features of the samples `indices`. The rows that one lacks are those of the sample before it."""
 
     def __init__(self, indices: Sequence[int], features: Sequence[Features]) -> None:
         self._features = features

@@ -49,7 +49,10 @@ class _OnlineProvider(FeatureProvider):
 
 
 class OnlineStepProvider(_OnlineProvider):
-    """The target stays beside the head, or behind its server, and each rank captures what it trains on."""
+    """A provider with which each rank captures a step's samples when it trains on them.
+
+    The target stays beside the head, or behind its server.
+    """
 
     traits: ClassVar = ProviderTraits(captures_ahead=False, offloads_trainer=False, uses_disk=False)
 
@@ -76,7 +79,7 @@ class OnlineStepProvider(_OnlineProvider):
 
 
 class OnlineWindowProvider(_OnlineProvider):
-    """A window stays in host memory while it is trained on. Each rank captures and holds a part of it."""
+    """A provider that keeps a training window in host memory. Each rank captures and holds a part of it."""
 
     traits: ClassVar = ProviderTraits(captures_ahead=False, offloads_trainer=True, uses_disk=False)
     _window_samples: np.ndarray | None = None  # the samples of the window that was acquired last

@@ -1,4 +1,4 @@
-"""What the training loop asks for features. This one reads a store that was filled before training."""
+"""The interface through which the training loop gets features, and the provider of stored features."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -53,7 +53,7 @@ class ProviderTraits:
 
 
 class FeatureProvider:
-    """The loop acquires each of `windows()` in turn, and then reads its steps.
+    """A provider of stored features. The loop acquires each of `windows()` in turn, and reads its steps.
 
     Every rank calls `acquire` and `repair` at the same points.
     """
@@ -69,7 +69,7 @@ class FeatureProvider:
         peers: Peers,
         start: Callable[[], Backend],
     ) -> None:
-        """`start` opens the back end, if one turns out to be needed."""
+        """Locate the samples in the store. `start` opens the back end, if one turns out to be needed."""
         self.job = job
         self.tokens = tokens
         self.store = store
@@ -97,7 +97,7 @@ class FeatureProvider:
         return self.steps.windows(steps)
 
     def holds(self, window: Window) -> bool:
-        """Whether the window's steps can be read without `acquire`. It is the same on every rank."""
+        """Return whether the window's steps can be read without `acquire`. It is the same on every rank."""
         return True
 
     def acquire(self, window: Window) -> None:
@@ -118,7 +118,7 @@ class FeatureProvider:
         self._release_device()
 
     def non_finite(self, samples: Iterable[int]) -> list[int]:
-        """Scan these samples, and name those that are not finite and not yet left out.
+        """Scan these samples, and return those that are not finite and not yet skipped.
 
         Capture scans what it gives, so they can only have come from a store of an early release.
         """
@@ -134,7 +134,7 @@ class FeatureProvider:
         """Offer the trainer's copy of the target's output head, for the checks that run beside it."""
 
     def close(self) -> None:
-        """Let go of what is held in memory. What is on the disk stays, for a resumed run."""
+        """Release what is held in memory. What is on the disk stays, for a resumed run."""
         self._backend = None
         release_kept_weights()
         torch.cuda.empty_cache()
@@ -156,7 +156,7 @@ class FeatureProvider:
         return self._backend
 
     def _release_device(self) -> None:
-        """Make room for the trainer's return."""
+        """Free the device for the trainer's return."""
         # A streamed target has left already, and has host memory that the next window will use again.
         comes_back = isinstance(self._backend, Streamed) and self.traits.offloads_trainer
         if not (comes_back or self.job.recipe.capture.uses_server):

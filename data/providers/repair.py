@@ -34,7 +34,7 @@ class ShardRepair:
         for shard in lost:
             with lock(shard.path.parent):
                 remove_shard(shard.path)
-        self._barrier()  # or to delete what another has captured
+        self._barrier()  # no rank is still about to delete what another captures
         for folder in sorted({shard.path.parent for shard in lost}):  # the store, or a rolling window
             keys = joined(shard.keys for shard in lost if shard.path.parent == folder)
             needed = wanted.subset(np.flatnonzero(same_tokens(wanted.keys, keys)))

@@ -1,4 +1,4 @@
-"""Features a window at a time, as a small store of their own inside the run's."""
+"""Rolling features: one training window at a time, in a small store of its own inside the run's."""
 
 import shutil
 from contextlib import suppress
@@ -19,11 +19,11 @@ from eagle3_mla.errors import UserError
 
 
 class RollingProvider(FeatureProvider):
-    """It captures the samples that no other run has left in the store."""
+    """A provider that captures each window to the disk, except for samples that the store already has."""
 
     traits: ClassVar = ProviderTraits(captures_ahead=False, offloads_trainer=True, uses_disk=True)
     _window_samples: np.ndarray | None = None  # the samples of the window that was acquired last
-    _window: StoredFeatures  # their features, of which it lacks those that the store has
+    _window: StoredFeatures  # the window's features, except those that the store has
 
     def holds(self, window: Window) -> bool:
         return self._window_samples is not None and np.array_equal(self._window_samples, window.samples)

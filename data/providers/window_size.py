@@ -1,4 +1,4 @@
-"""How many tokens a window in host memory has. A run and `plan` both ask here."""
+"""The size of an online training window, which stays in host memory. A run and `plan` both use it."""
 
 import bisect
 import math
@@ -8,10 +8,8 @@ from dataclasses import dataclass
 from eagle3_mla.data.capture.backends.memory import CaptureMemory
 from eagle3_mla.model.machine import Machine, Memory
 
-_MAX_RANK_TOKENS = (
-    1 << 22
-)  # tokens on a rank. More would mix little better, and an interruption would lose more
-_MIXED_STEPS = 32  # that a window should have if it gets several passes, so that a sample returns late
+_MAX_RANK_TOKENS = 1 << 22  # more would mix little better, and an interruption would lose more
+_MIXED_STEPS = 32  # the steps of a window that gets several passes, so that a sample repeats late
 
 
 @dataclass(frozen=True)
@@ -27,7 +25,7 @@ class WindowSizer:
         return math.ceil(window / self.ranks) + self._margin
 
     def fits(self, window: int) -> bool:
-        """Whether the host has room for such a window, and the device for streaming, if that is how."""
+        """Return whether such a window fits on the host, and a streamed target on the device."""
         held = self.held_tokens(window)
         memory = self.memory(held)
         if self.backend == "streamed":

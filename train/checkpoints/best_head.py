@@ -50,7 +50,7 @@ def _require_same_start(start: str, checkpoints: Checkpoints, target: ModelWeigh
 
 
 def is_exported(recipe: Recipe, checkpoints: Checkpoints) -> bool:
-    """Whether `head/` is sound, and is the best checkpoint or one that has been found damaged since."""
+    """Return whether `head/` is valid, and holds the best checkpoint or one that has been damaged since."""
     try:
         record = EXPORT_RECORD.read(checkpoints.folder)["head"]
         verify_files(recipe.head_dir, record["checksums"], "It is written again.")
@@ -84,7 +84,7 @@ def describe_best(checkpoints: Checkpoints) -> str:
 
 
 def _start_and_best(checkpoints: Checkpoints) -> tuple[HeldOutResult, HeldOutResult] | None:
-    """Their figures, if both were measured on the same samples."""
+    """Return the results of the starting head and the best one, if both were measured on the same samples."""
     latest = checkpoints.latest()
     start = checkpoints.progress(latest).start if latest else None
     best = checkpoints.progress(checkpoints.best()).held_out

@@ -88,9 +88,9 @@ class EarlierCheckpoints:
             )
 
     def settle(self, tokens: Digests, has_head: bool) -> None:
-        """Delete them if they conflict, or else set the damaged ones aside. The rest are this run's.
+        """Delete them if they conflict, or else quarantine the damaged ones. The rest are this run's.
 
-        Steps after the latest sound one are trained again. An earlier one is lost, which matters if it was
+        Steps after the latest valid one are trained again. An earlier one is lost, which matters if it was
         the best and the run does not yet have its head.
         """
         if self.status(tokens).conflict:
@@ -112,7 +112,10 @@ class EarlierCheckpoints:
 
 
 def _identity(recipe: Recipe, tokens: Digests | None, target: ModelWeights) -> Identity:
-    """The features are identified by what they are made from, so that no capture is needed to compare."""
+    """Return what the run's checkpoints are made from.
+
+    The features are identified by what they are made from, so that no capture is needed to compare.
+    """
     settings: dict[str, Any] = {
         "seed": recipe.seed,
         "target.dtype": recipe.target.dtype,

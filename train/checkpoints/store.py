@@ -44,7 +44,7 @@ class RunState:
     held_out: HeldOutResult | None = None  # measured at this step
     start: HeldOutResult | None = None  # the starting head's, if the run fine-tunes one
     peak_learning_rate: float | None = None  # kept, so that a release with another default resumes alike
-    window_tokens: int | None = None  # of a window in host memory, for all ranks
+    window_tokens: int | None = None  # the size of an online window, for all ranks
 
     @property
     def finished(self) -> bool:
@@ -73,7 +73,10 @@ class Checkpoints:
         return latest is not None and self.progress(latest).finished
 
     def best(self) -> Path:
-        """The one with the best held-out acceptance. Ties, and runs with no evaluation, take the latest."""
+        """Return the checkpoint with the best held-out acceptance.
+
+        Ties, and runs with no evaluation, take the latest.
+        """
         paths = [path for path in self.all() if not manifest_damage(path)]
         if not paths:
             raise UserError(f"{self.folder} holds no checkpoint.")
@@ -110,7 +113,7 @@ class Checkpoints:
             shutil.rmtree(scratch, ignore_errors=True)
 
     def may_be_best(self, path: Path) -> bool:
-        """Whether a damaged checkpoint was the best, or cannot say."""
+        """Return whether a damaged checkpoint was the best, or is too damaged to tell."""
         return bool(manifest_damage(path)) or path == self.best()
 
     def delete_all(self) -> None:
@@ -140,7 +143,10 @@ class Checkpoints:
 
 
 def lost_best(path: Path, fault: str) -> Damaged:
-    """Going on gives another head than the run would have had, so the user has to ask for it."""
+    """Return the error for a damaged checkpoint that may have been the best.
+
+    Going on gives another head than the run would have had, so the user has to ask for it.
+    """
     advice = "It may have been the run's best. Restore it, or run the same command to go on without it."
     return Damaged(path.with_name(f"damaged-{path.name}"), f"is damaged: {fault}", advice)
 
@@ -197,7 +203,7 @@ def _holds_checkpoint(path: Path) -> bool:
 
 
 def _best_of(progresses: list[RunState]) -> int:
-    """The index of the best. Only figures measured on as many samples as the latest are compared."""
+    """Return the best one's index. Only figures measured on as many samples as the latest are compared."""
     measured = [(index, progress.held_out) for index, progress in enumerate(progresses) if progress.held_out]
     comparable = [
         (held_out.acceptance_length, index)

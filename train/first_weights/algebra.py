@@ -40,12 +40,12 @@ def true_float32() -> Iterator[None]:
 
 
 def chunks(count: int) -> tuple[Tensor, ...]:
-    """The indices below `count`, in pieces that are small enough for the device."""
+    """Return the indices below `count`, in pieces that are small enough for the device."""
     return torch.arange(count).split(_CHUNK)
 
 
 class NormedInputs:
-    """Reads a pack's rows onto the device as a new head norms them. Such a head's norm weights are all 1."""
+    """A reader of a pack's rows, normed as a new head norms them. Such a head's norm weights are all 1."""
 
     def __init__(self, head: Head, device: torch.device) -> None:
         self.embedding, self.config, self.device = head.embedding, head.config, device
@@ -60,7 +60,7 @@ class NormedInputs:
         return self.normed(self.to_device(self.embedding[tokens]))
 
     def aux(self, pack: Pack, rows: Tensor) -> Tensor:
-        """What `fc` multiplies: the aux states side by side, each normed if the head has `fc_norm`."""
+        """Return what `fc` multiplies: the aux states side by side, each normed if the head has `fc_norm`."""
         states = self.to_device(pack.aux[rows]).unflatten(1, (-1, self.config.hidden_size))
         return (self.normed(states) if self.config.fc_norm else states).flatten(1)
 
@@ -77,7 +77,10 @@ class Moments:
         self.covariance = torch.zeros(inputs, inputs + outputs, device=device)  # a plain sum until `finish`
 
     def add(self, rows: Tensor, weights: Tensor) -> None:
-        """Chan's pairwise update. Rows that are not finite, or whose squares would not be, are left out."""
+        """Add rows by Chan's pairwise update.
+
+        Rows that are not finite, or whose squares would not be, are skipped.
+        """
         usable = rows.norm(dim=1).isfinite()
         rows, weights = rows[usable], weights.to(rows.device)[usable]
         if not (weight := float(weights.sum())):
@@ -101,14 +104,14 @@ class Moments:
         return self
 
     def mean_squares(self) -> Tensor:
-        """Of each input."""
+        """Return the mean square of each input."""
         return self.covariance.diagonal() + self.mean[: self.inputs] ** 2
 
 
 def ridge_regression(moments: Moments, ridge: Tensor) -> tuple[Tensor, float]:
     """Predict the outputs from the inputs, with no bias, and with a penalty of `ridge` for each input.
 
-    Returns the coefficients [outputs, inputs], and the root mean square of the part of the outputs that lies
+    It returns the coefficients [outputs, inputs], and the root mean square of the part of the outputs that lies
     along the predictions.
     """
     covariance, cross = moments.covariance.tensor_split([moments.inputs], 1)
@@ -125,7 +128,7 @@ def ridge_regression(moments: Moments, ridge: Tensor) -> tuple[Tensor, float]:
 
 
 def whitening(covariance: Tensor, mean: Tensor, ridge: Tensor | float) -> Tensor:
-    """A matrix W such that W @ (covariance + outer(mean, mean) + diag(ridge)) @ W.T is the identity."""
+    """Return W such that W @ (covariance + outer(mean, mean) + diag(ridge)) @ W.T is the identity."""
     root = _cholesky(covariance, _safe_ridge(covariance, ridge))
     matrix = torch.linalg.solve_triangular(root, torch.eye(len(root), device=root.device), upper=False)
     # This leaves the identity plus outer(v, v). Shrinking the direction of v by `stretch` removes the rest.
@@ -135,7 +138,7 @@ def whitening(covariance: Tensor, mean: Tensor, ridge: Tensor | float) -> Tensor
 
 
 def leading_subspace(matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The span of a positive semidefinite matrix's first `count` eigenvectors, as two bases [size, count].
+    """Return two bases [size, count] for the first `count` eigenvectors of a positive semidefinite matrix.
 
     The first basis is orthonormal. The second is the first times the matrix's inverse square root. Columns
     are zero in place of eigenvectors whose eigenvalue is mere rounding.
@@ -152,7 +155,7 @@ def leading_subspace(matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def _safe_ridge(covariance: Tensor, ridge: Tensor | float) -> Tensor:
-    """Raised for massive activations, whose rounding errors could otherwise make the matrix indefinite."""
+    """Raise the ridge for massive activations, whose rounding errors could make the matrix indefinite."""
     return (_MIN_RIDGE * covariance.diagonal()).clamp(min=ridge)
 
 

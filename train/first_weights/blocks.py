@@ -60,7 +60,7 @@ class _Prediction:
     coefficients: Tensor  # [hidden, aux layers * hidden + hidden]
 
     def part(self, inputs: slice, count: int) -> tuple[Tensor, Tensor]:
-        """`leading_subspace` of what these inputs predict."""
+        """Return the `leading_subspace` of what these inputs predict."""
         weights = self.coefficients[:, inputs]
         return leading_subspace(weights @ self.moments.covariance[inputs, inputs] @ weights.T, count)
 
@@ -102,14 +102,17 @@ def fit_block_start(
 
 
 def _labels(packs: Iterable[Pack]) -> Iterator[tuple[Pack, Tensor, Tensor]]:
-    """Chunks of labels with their weights. A label counts once, at whichever steps it is trained."""
+    """Yield chunks of labels with their weights. A label counts once, at whichever steps it is trained."""
     for pack in packs:
         for labels in chunks(len(pack.rows)):
             yield pack, labels, pack.weights[:, labels].amax(0)
 
 
 def _states(inputs: NormedInputs, pack: Pack, rows: Tensor) -> Tensor:
-    """The norm after `fc` hides the size of the aux states, so the fit must not rely on it."""
+    """Return the rows' aux states, normed together.
+
+    The norm after `fc` hides the size of the aux states, so the fit must not rely on it.
+    """
     return inputs.normed(inputs.aux(pack, rows))
 
 
@@ -119,14 +122,14 @@ def _columns(inputs: NormedInputs, pack: Pack, labels: Tensor, to_logits: Tensor
 
 
 def _logit_metric(inputs: NormedInputs, lm_head: Tensor, counts: Tensor) -> Tensor:
-    """A square root of the covariance of the common tokens' output rows."""
+    """Return a square root of the covariance of the common tokens' output rows."""
     covariance = common_tokens(inputs, counts, lambda tokens: inputs.to_device(lm_head[tokens])).covariance
     covariance /= covariance.diagonal().mean().clamp(min=1e-12)
     return torch.linalg.cholesky(covariance + _LOGIT_RIDGE * torch.eye(len(covariance), device=inputs.device))
 
 
 def _constant_of(moments: Moments) -> Tensor:
-    """No projection has a bias. This is the one that comes nearest to giving 1 for every input."""
+    """Return the projection that comes nearest to giving 1 for every input. It stands in for a bias."""
     return ridge_regression(moments, 1e-3 * moments.mean_squares().mean() + 1e-12)[0][0]
 
 
@@ -137,7 +140,10 @@ def _fit_markov_head(
     packs: Sequence[Pack],
     all_reduce: AllReduce,
 ) -> Tensor:
-    """Returns the matrix [rank, hidden] that turns a token's code into the final state of the same logits."""
+    """Fit the Markov head.
+
+    Return the matrix [rank, hidden] that turns a token's code into the final state of the same logits.
+    """
     codes, table = head.markov_head.markov_w1.weight, head.markov_head.markov_w2.weight
     count, hidden, rank = prediction.moments.inputs, head.config.hidden_size, codes.shape[1]
     of_token = slice(count - hidden, count)
@@ -170,8 +176,11 @@ def _wire_first_layer(
     constant_of_state: Tensor,
     widths: CodeWidths,
 ) -> None:
-    """Make the latent [a constant, the context's code, the token's code], and begin the query's with the same
-    constant. The context and the tokens pass the same projection, so they must use different directions."""
+    """Make the latent hold a constant, the context's code and the token's code.
+
+    The query's latent begins with the same constant. The context and the tokens pass the same projection, so
+    they must use different directions.
+    """
     hidden, attention, device = head.config.hidden_size, head.layer().self_attn, inputs.device
     assert head.block.mask_token is not None
     # Most rows of a block are the mask token, so the constant must hold for it, though no text has it.

@@ -52,7 +52,7 @@ class LatentShares:
 
     @classmethod
     def of(cls, config: HeadConfig) -> "LatentShares | None":
-        """None if the head is too small to copy."""
+        """Return the shares, or None if the head is too small to copy."""
         shape = config.attention
         key = min(shape.nope_width, shape.kv_lora_rank // 4, config.hidden_size)
         available = min(shape.kv_lora_rank, shape.q_lora_rank or 0) - key
@@ -114,7 +114,7 @@ class _Reader(NormedInputs):
 
 
 def _rows_with_a_predecessor(packs: Sequence[Pack]) -> Iterator[tuple[Pack, Tensor, Tensor]]:
-    """Chunks of the trained rows that are not the first of their sample: (pack, rows, their weights)."""
+    """Yield chunks of the trained rows that are not the first of their sample: (pack, rows, weights)."""
     for pack in packs:
         for labels in chunks(len(pack.rows)):
             labels = labels[pack.positions[pack.rows[labels]] > 0]
@@ -122,8 +122,11 @@ def _rows_with_a_predecessor(packs: Sequence[Pack]) -> Iterator[tuple[Pack, Tens
 
 
 def _token_carrier(reader: _Reader, packs: Sequence[Pack], count: int, all_reduce: AllReduce) -> Tensor:
-    """[hidden, hidden]: reads `count` numbers about a state's own token from the first aux state, and writes
-    them to the directions in which the stream is smallest."""
+    """Return the matrix [hidden, hidden] that carries a state's own token into the stream.
+
+    It reads `count` numbers about the token from the first aux state, and writes them to the directions in
+    which the stream is smallest.
+    """
     device, hidden = reader.device, reader.config.hidden_size
     stream, token_and_state = Moments(device, hidden), Moments(device, 2 * hidden)
     for pack, rows, weights in _rows_with_a_predecessor(packs):
@@ -142,7 +145,7 @@ def _token_carrier(reader: _Reader, packs: Sequence[Pack], count: int, all_reduc
 
 
 def _canonical_pairs(moments: Moments, split: int, count: int) -> tuple[Tensor, Tensor]:
-    """CCA between the columns before `split` and those after it.
+    """Run cCA between the columns before `split` and those after it.
 
     Returns a projection of each side to `count` numbers, such that the two results correlate as much as
     they can. Each result is white: its numbers are uncorrelated and have a variance of about 1.

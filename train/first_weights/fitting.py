@@ -46,7 +46,7 @@ def start_from_fit(head: Head, feed: Feed, ranks: Ranks, seed: int, free_device:
     cached: list[Pack] = []  # for the later fits, which should not capture again
     norm = head.norm.weight.detach().to(ranks.device, copy=True)  # the target's; `fit_start` rescales it
     first, *later = provider.windows(range(steps))
-    with free_device():  # before the fit takes its room on the device
+    with free_device():  # before the fit allocates on the device
         provider.acquire(first)
     with progress("Fitting the first weights", steps, "batches") as bar:
 
@@ -54,7 +54,7 @@ def start_from_fit(head: Head, feed: Feed, ranks: Ranks, seed: int, free_device:
             budget = _MAX_CACHED_NUMBERS
             for window in (first, *later):
                 if not provider.holds(window):
-                    provider.close()  # so that its back end is sized anew, for the room that the fit leaves
+                    provider.close()  # so that its back end is sized anew, for the memory that the fit leaves
                     with free_device():
                         provider.acquire(window)
                 for step in window.steps:

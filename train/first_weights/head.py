@@ -34,14 +34,17 @@ from eagle3_mla.recipe.train import TrainSettings
 
 
 def starting_head(draft: DraftSettings) -> str | None:
-    """The name of the head that is fine-tuned, or None for a new head."""
+    """Return the name of the head that is fine-tuned, or None for a new head."""
     if draft.init_from:
         return head_in(draft.init_from)
     return TARGETS_OWN if kind_of(draft).part_of_target else None
 
 
 def head_config(recipe: Recipe, target: ModelWeights) -> HeadConfig:
-    """The config of the recipe's head. No weight is needed, so a mistake shows before any long work."""
+    """Return the config of the recipe's head.
+
+    No weight is needed, so a mistake shows before any long work.
+    """
     draft, start = recipe.draft, starting_head(recipe.draft)
     size = draft_vocabulary_size(draft.vocab_size, target.config.vocab_size)
     if start:
@@ -60,7 +63,10 @@ def head_config(recipe: Recipe, target: ModelWeights) -> HeadConfig:
 
 
 def _with_aux_state(config: HeadConfig, recipe: Recipe, target: ModelWeights) -> HeadConfig:
-    """Fine-tuning moves a head to the other definition only if the recipe names it."""
+    """Set the head's kind of aux state.
+
+    Fine-tuning moves a head to the other definition only if the recipe names it.
+    """
     wanted = target.config.aux_state if kind_of(config).reads_aux_states else None
     if wanted and config.aux_state not in (None, wanted) and not recipe.target.aux_state:
         raise UserError(
@@ -107,7 +113,7 @@ def _check_training(train: TrainSettings, config: HeadConfig) -> None:
 def initial_head(
     run: RunInputs, config: HeadConfig, tokens: TokenStore, resume_from: Path | None = None
 ) -> Head:
-    """The head to train, in float32 on the CPU. Frozen parameters do not require a gradient."""
+    """Return the head to train, in float32 on the CPU. Frozen parameters do not require a gradient."""
     recipe, draft, target = run.recipe, run.recipe.draft, run.target
     counts = count_tokens(tokens["train"], config.vocab_size)
 
@@ -152,7 +158,10 @@ def initial_head(
 
 
 def is_trained(name: str, draft: DraftSettings) -> bool:
-    """The indexer and the router's bias only feed top-k selections, so no gradient reaches them."""
+    """Return whether a parameter is trained.
+
+    The indexer and the router's bias only feed top-k selections, so no gradient reaches them.
+    """
     if name == LM_HEAD:
         return draft.output_head != "frozen"
     if ".experts." in name:
@@ -161,7 +170,10 @@ def is_trained(name: str, draft: DraftSettings) -> bool:
 
 
 def _with_mask_token(config: HeadConfig, target: ModelWeights, tokens: TokenStore) -> HeadConfig:
-    """The last of the rarest tokens, so that no anchor looks like it. Padding rows of zeros do not count."""
+    """Choose the mask token: the last of the rarest, so that no anchor looks like it.
+
+    Padding rows of zeros do not count.
+    """
     if not config.block or config.block.mask_token is not None:
         return config
     counts = torch.from_numpy(count_tokens(tokens["train"], config.vocab_size)).double()

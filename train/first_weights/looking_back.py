@@ -13,21 +13,21 @@ import torch
 from eagle3_mla.model.heads.block import BlockHead
 from eagle3_mla.model.heads.config import HeadConfig
 
-_MARGIN = 6.0  # by which the score of the next distance is lower
+_MARGIN = 6.0  # how much lower the score of the next distance is
 _SLOWEST_USED = 0.02  # radians for a position
 _VALUE_GAIN = 2.0  # gives the values and `o_proj` similar sizes, so that they learn equally fast
 
 
 @dataclass(frozen=True)
 class CodeWidths:
-    """The latent begins with a constant, `context` numbers of the context's code and `token` of a token's."""
+    """The latent's layout: a constant, `context` numbers of the context's code, `token` of a token's."""
 
     context: int
     token: int
 
     @classmethod
     def of(cls, config: HeadConfig) -> "CodeWidths | None":
-        """None if the head is too small."""
+        """Return the widths, or None if the head is too small."""
         shape = config.attention
         available = min(shape.kv_lora_rank, config.hidden_size)
         token = min(shape.value_width, available // 3)

@@ -42,7 +42,7 @@ STATE_SIZE = 4.0  # RMS of the wanted stream: large enough that the first update
 
 
 def target_residual(norm: Tensor, final: Tensor) -> Tensor:
-    """The residual stream from which the target's final `norm` would make `final`."""
+    """Return the residual stream from which the target's final `norm` would make `final`."""
     return torch.where(norm != 0, STATE_SIZE * final / norm, 0)
 
 
@@ -59,7 +59,7 @@ def fit_start(
 ) -> bool:
     """Overwrite a new head, which is on the CPU and has the target's final norm and output rows.
 
-    Each rank brings its own `packs`. Beyond rounding, the result does not depend on how they are shared out.
+    Each rank brings its own `packs`. Beyond rounding, the result does not depend on how they are split.
     `width` is how many numbers of the latent the token's code may take. Returns whether there was anything
     to fit on.
     """
@@ -98,7 +98,7 @@ def fit_start(
 def common_tokens(
     inputs: NormedInputs, counts: Tensor, rows_of: Callable[[Tensor], Tensor], outputs: int = 0
 ) -> Moments:
-    """The moments of the most frequent tokens' rows, each of the hidden size and `outputs` numbers more."""
+    """Return the moments of the most frequent tokens' rows. A row has hidden size + `outputs` numbers."""
     tokens = counts.sort(descending=True, stable=True).indices[:_COMMON_TOKENS]
     moments = Moments(inputs.device, inputs.config.hidden_size, outputs)
     for part in chunks(len(tokens)):
@@ -107,7 +107,7 @@ def common_tokens(
 
 
 def principal_components(inputs: NormedInputs, counts: Tensor, width: int) -> Tensor:
-    """[width, hidden]: maps a normed embedding to uncorrelated numbers of equal variance and zero mean."""
+    """Return the matrix [width, hidden] that maps a normed embedding to white numbers of zero mean."""
     moments = common_tokens(inputs, counts, inputs.embedded)
     components, mean = leading_subspace(moments.covariance, width)[1].T, moments.mean
     # The projection has no bias that could cancel the mean, so it is made blind to the mean's direction.
@@ -115,7 +115,7 @@ def principal_components(inputs: NormedInputs, counts: Tensor, width: int) -> Te
 
 
 def _moments(inputs: NormedInputs, components: Tensor, norm: Tensor, packs: Iterable[Pack]) -> Moments:
-    """The inputs are a row's aux states and its token's code. The outputs are the stream that is wanted."""
+    """Return the moments of a row's aux states and token code, with its target residual as the output."""
     config, (width, hidden) = inputs.config, components.shape
     moments = Moments(inputs.device, len(config.aux_layers) * hidden + width, hidden)
     for pack in packs:
@@ -130,7 +130,7 @@ def _moments(inputs: NormedInputs, components: Tensor, norm: Tensor, packs: Iter
 
 
 def input_ridge(moments: Moments, hidden: int) -> Tensor:
-    """The penalty of each input. It grows when there are few labels for so many inputs."""
+    """Return the penalty of each input. It grows when there are few labels for so many inputs."""
     # Without `fc_norm` the aux states differ in size by orders of magnitude, so each has its own penalty.
     sizes = torch.cat([state.mean().expand(len(state)) for state in moments.mean_squares().split(hidden)])
     return max(_RIDGE, 0.1 * moments.inputs / max(moments.weight, 1)) * sizes + 1e-12

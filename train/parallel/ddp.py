@@ -15,7 +15,7 @@ from eagle3_mla.train.parallel.ranks import Ranks
 
 
 class DdpBackend:
-    """One process, or DDP: every rank holds all weights and gradients."""
+    """The back end of one process, or of DDP: every rank holds all weights and gradients."""
 
     def __init__(self, module: nn.Module, ranks: Ranks) -> None:
         self.module, self.ranks = module, ranks
@@ -32,7 +32,7 @@ class DdpBackend:
         return f"{self.ranks.count} ranks under DDP" if self.ranks.count > 1 else "one process"
 
     def compute_gradients(self, *inputs: Any) -> tuple[Tensor, Tensor]:
-        """The step's forward and backward pass, which exchanges the gradients."""
+        """Run the step's forward and backward pass, which exchanges the gradients."""
         loss, sums = self.model(*inputs)
         self._backward(loss)
         return loss.detach(), sums
@@ -56,7 +56,7 @@ class DdpBackend:
 
     @contextmanager
     def unsharded(self) -> Iterator[None]:
-        """Within this, the head can be run outside the wrapped forward."""
+        """Gather the weights during the block, so that the head can be run outside the wrapped forward."""
         yield
 
     def tensors(self) -> list[Tensor]:

@@ -17,9 +17,8 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.launch import Launch
 
 _POLL_SECONDS = 0.1
-_READING_TIME = timedelta(
-    seconds=60
-)  # the first rank may host the store, so it stays until the others have read
+# The first rank may host the store, so it stays until the others have read.
+_READING_TIME = timedelta(seconds=60)
 _calls = itertools.count()
 
 

@@ -11,7 +11,7 @@ from eagle3_mla.train.parallel.ddp import DdpBackend
 
 
 class FsdpBackend(DdpBackend):
-    """FSDP2. The module is one unit, since every TTT step of a pack reads all of the head's weights."""
+    """The FSDP2 back end. The module is one unit, since every TTT step reads all of the head's weights."""
 
     def _wrap(self) -> nn.Module:
         from torch.distributed.device_mesh import init_device_mesh

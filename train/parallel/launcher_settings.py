@@ -1,4 +1,4 @@
-"""Checks the settings of `accelerate launch`: some are refused, and some are overruled by the recipe."""
+"""Checks the settings of `accelerate launch`: some are refused, and the recipe overrides some."""
 
 import importlib.util
 import os
@@ -24,7 +24,7 @@ def check_launch(launch: Launch) -> None:
 
 
 def zero_plugin() -> DeepSpeedPlugin:
-    """The launcher's DeepSpeed settings, if a head can be trained with them."""
+    """Return the launcher's DeepSpeed settings, if a head can be trained with them."""
     if importlib.util.find_spec("deepspeed") is None:
         raise UserError(f"DeepSpeed is not installed. {install_hint('deepspeed')}")
     try:
@@ -45,7 +45,7 @@ def unsupported(what_is: str, reason: str) -> UserError:
 
 
 def overridden_settings() -> list[str]:
-    """A warning for each launcher setting that has no effect, because a recipe key decides the same thing."""
+    """Return a warning for each launcher setting that a recipe key overrides."""
     decided = (
         ("mixed_precision", "ACCELERATE_MIXED_PRECISION", ("no",), "train.dtype"),
         ("dynamo_backend", "ACCELERATE_DYNAMO_BACKEND", ("no",), "train.compile"),

@@ -42,7 +42,7 @@ class Ranks:
         return tensor
 
     def barrier(self) -> None:
-        """Until every rank is here, for up to an hour."""
+        """Wait until every rank is here, for up to an hour."""
         if self.count > 1:
             dist.barrier()
 
@@ -53,7 +53,7 @@ class Ranks:
         return tensor
 
     def gather(self, value: Result) -> list[Result]:
-        """All ranks' values, in rank order, on every rank. They are pickled, so keep them small."""
+        """Return all ranks' values, in rank order, on every rank. They are pickled, so keep them small."""
         return gather_object([value]) if self.count > 1 else [value]
 
     def on_first(self, work: Callable[[], Result]) -> Result:
@@ -105,8 +105,9 @@ def join_ranks(launch: Launch) -> Iterator[Ranks]:
 
 
 def _drain_gloo() -> None:
-    """A thread of gloo takes the GIL to free a collective, and aborts the process if Python is exiting.
+    """Wait until gloo's threads have freed their collectives.
 
+    A thread of gloo takes the GIL to free a collective, and aborts the process if Python is exiting.
     So the last collective is a barrier that is never freed. The wait for it lets the earlier ones go.
     """
     barrier = dist.barrier(async_op=True)

@@ -1,4 +1,4 @@
-"""The optimizer, shared out among the ranks by whole tensors.
+"""The optimizer, sharded among the ranks by whole tensors.
 
 Each trained tensor has one owner, which holds its state and updates it. So Muon sees whole matrices under
 every back end, no matrix is orthogonalised twice, and the state can be read by any number of ranks.
@@ -16,7 +16,7 @@ OptimizerState = dict[str, dict[str, Any]]  # by the weight's name
 
 
 def assign_owners(sizes: dict[str, int], ranks: int) -> dict[str, int]:
-    """The largest tensor first, each to the rank that has least so far."""
+    """Give each tensor an owner: the largest tensor first, each to the rank that has least so far."""
     loads, owners = [0] * ranks, {}
     for name in sorted(sizes, key=lambda name: -sizes[name]):
         owners[name] = loads.index(min(loads))
@@ -26,7 +26,7 @@ def assign_owners(sizes: dict[str, int], ranks: int) -> dict[str, int]:
 
 class ShardedOptimizer:
     def __init__(self, optimizer: torch.optim.Optimizer, head: nn.Module, ranks: Ranks) -> None:
-        """`optimizer` was built on `head`, which no back end has wrapped yet."""
+        """Assign the owners. `optimizer` was built on `head`, which no back end has wrapped yet."""
         self.optimizer, self.head, self.ranks = optimizer, head, ranks
         names = {weight: name for name, weight in head.named_parameters()}
         self._groups = [[names[weight] for weight in group["params"]] for group in optimizer.param_groups]
@@ -44,7 +44,7 @@ class ShardedOptimizer:
             group["params"] = [self.owned[name] for name in names if name in self.owned]
 
     def take_gradients(self, backend: DdpBackend) -> Tensor:
-        """Returns this rank's part of the gradient's squared norm."""
+        """Give the owned weights their gradients, and return this rank's part of the squared norm."""
         for name in self.owners:
             gradient = backend.full_gradient(self.head.get_parameter(name))
             if name in self.owned:
@@ -53,7 +53,7 @@ class ShardedOptimizer:
         return nn.utils.get_total_norm(gradients).square().to(self.ranks.device)
 
     def set_learning_rate(self, factor: float) -> float:
-        """Returns the rate of the first group."""
+        """Set the rates to this multiple of their peaks, and return that of the first group."""
         for group, peak in zip(self.optimizer.param_groups, self._peaks, strict=True):
             group["lr"] = peak * factor
         return self._peaks[0] * factor
@@ -72,7 +72,7 @@ class ShardedOptimizer:
         return [*self.owned.values(), *(value for value in values if isinstance(value, Tensor))]
 
     def gather_state(self) -> OptimizerState:
-        """The state of all ranks, on the CPU of the first. All ranks must call this."""
+        """Return the state of all ranks, on the CPU of the first. All ranks must call this."""
         local = {name: self.optimizer.state.get(weight, {}) for name, weight in self.owned.items()}
         outline = {
             name: {
@@ -93,7 +93,7 @@ class ShardedOptimizer:
         return whole
 
     def load_state(self, whole: OptimizerState) -> None:
-        """Copies this rank's part, so `whole` may be mapped from a file that is later deleted."""
+        """Copy this rank's part of the state, so `whole` may be mapped from a file that is later deleted."""
         state = {
             index: {
                 key: value.clone() if isinstance(value, Tensor) else value

@@ -16,7 +16,7 @@ Changes = Mapping[str, Any]  # recipe keys and their new values
 Replan = Callable[[Changes, Hardware], Plan]  # raises a UserError for settings that contradict each other
 
 LOCAL_SERVER = "http://127.0.0.1:8000/v1"  # where `vllm serve` listens
-_ROUNDS = 4  # mending one shortfall can cause another
+_ROUNDS = 4  # fixing one shortfall can cause another
 _MAX_ROLLING_WINDOW = 1e12  # bytes
 
 
@@ -27,7 +27,7 @@ class Advice:
 
 
 def advise(plan: Plan, replan: Replan) -> Advice:
-    """No change in the advice can be left out. It is empty if the plan fits."""
+    """Return changes that make the plan fit, of which none can be left out. There are none if it fits."""
     changes, best = _apply_remedies(plan, replan)
     hardware, options = plan.hardware, dict[str, int]()
     if _excess(best):
@@ -141,7 +141,7 @@ def _window(plan: Plan) -> Iterator[Changes]:
 
 
 def _rolling(plan: Plan) -> Changes:
-    """With as much of the disk as the rest of the run leaves."""
+    """Return the settings of a rolling window that takes the disk space that the rest of the run leaves."""
     capacity = min(
         0.95 * (plan.hardware.free_disk - disk_need(plan) + plan.feature_bytes), _MAX_ROLLING_WINDOW
     )
@@ -150,7 +150,7 @@ def _rolling(plan: Plan) -> Changes:
 
 
 def _fewer_held_out(plan: Plan) -> Iterator[Changes]:
-    """Down to the samples that an evaluation uses."""
+    """Yield ever smaller held-out shares, down to the samples that an evaluation uses."""
     wanted = plan.recipe.train.eval_samples * plan.data.mean_length
     share = plan.recipe.data.held_out
     while share * (plan.data.train.tokens + plan.data.held_out.tokens) > 2 * wanted:

@@ -39,7 +39,10 @@ class ExpectedData:
 
     @property
     def distinct_share(self) -> float:
-        """Of the tokens, with each shared prefix counted once. Only counted tokens are known to share."""
+        """The share of tokens left if each shared prefix counts once.
+
+        Only counted tokens are known to share.
+        """
         tally = self.store.details.get("tally", {}) if self.store else {}
         return tally["distinct_tokens"] / tally["tokens"] if tally.get("distinct_tokens") else 1
 
@@ -57,7 +60,10 @@ class ExpectedData:
         return cls(train, held_out, min(_ASSUMED_LENGTH, longest), longest, origin)
 
     def under(self, recipe: Recipe) -> "ExpectedData":
-        """The same totals, split as `recipe` says. What a lower `max_length` would cut is not known."""
+        """Return the same totals, split as `recipe` says.
+
+        What a lower `max_length` would cut is not known.
+        """
         tokens, labels = self.train.tokens + self.held_out.tokens, self.train.labels + self.held_out.labels
         shares, longest = (
             (1 - recipe.data.held_out, recipe.data.held_out),
@@ -68,7 +74,10 @@ class ExpectedData:
 
 
 def expected_data(recipe: Recipe, tokens: float | None, scratch: Path) -> ExpectedData:
-    """Downloads no data and writes only to `scratch`. `tokens` replaces whatever could be counted."""
+    """Count or estimate the recipe's data.
+
+    Downloads no data and writes only to `scratch`. `tokens` replaces whatever could be counted.
+    """
     if tokens:
         return ExpectedData.assumed(recipe, tokens, "the total is yours, the rest assumed")
     size, regenerated = _local_bytes(recipe), recipe.data.regenerate.backend != "none"
@@ -89,7 +98,7 @@ def expected_data(recipe: Recipe, tokens: float | None, scratch: Path) -> Expect
 
 
 def _local_bytes(recipe: Recipe) -> int | None:
-    """The size of the data's files, or None if some source is on the Hub or does not exist yet."""
+    """Return the size of the data's files, or None if some source is on the Hub or does not exist yet."""
     sources = recipe.data.sources
     if sources and all(map(_is_local, sources)):
         with suppress(UserError):
@@ -103,7 +112,7 @@ def _is_local(source: Source) -> bool:
 
 
 def _prepared(recipe: Recipe) -> TokenStore | None:
-    """The run's tokens, if they were cut and split as the recipe says. Their data is not compared."""
+    """Return the run's tokens, if they were cut and split as the recipe says. Their data is not compared."""
     with suppress(UserError):
         store = TokenStore(recipe.tokens_dir)
         inputs = store.details.get("inputs", {})
@@ -116,6 +125,6 @@ def _prepared(recipe: Recipe) -> TokenStore | None:
 
 
 def _tokenized(recipe: Recipe, scratch: Path) -> TokenStore:
-    """The recipe's own rows, even where regeneration will replace their answers."""
+    """Tokenize the recipe's own rows, even where regeneration will replace their answers."""
     run = RunInputs(recipe)
     return write_store(run, Mix(run.sources, recipe.data.max_rows, recipe.seed), RunFolder(scratch))

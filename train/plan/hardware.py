@@ -30,7 +30,7 @@ class Hardware:
     flops: float | None  # as the user gave it. Without it a GPU follows the cost model, and a CPU is measured
     cores: int  # of each node
     is_here: bool  # whether the host is this machine
-    gpu: Gpu = H100  # whose rates the cost model takes
+    gpu: Gpu = H100  # the GPU whose rates the cost model takes
 
     @property
     def nodes(self) -> int:

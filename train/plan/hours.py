@@ -22,13 +22,13 @@ _FORWARD_SHARE = 0.4  # of a training step, for an evaluation, whose teacher has
 
 @dataclass(frozen=True)
 class Rate:
-    flops: float  # that one rank sustains in a stage
+    flops: float  # what one rank sustains in a stage
     source: str
 
 
 @dataclass(frozen=True)
 class StageHours:
-    """What three parts of the machine each need for a stage, side by side, and what all then wait for."""
+    """The hours that the GPU, the host and the disk need in parallel, and the pauses that stop them all."""
 
     computing: float
     host: float
@@ -63,7 +63,11 @@ class Hours:
 
     @property
     def capture(self) -> StageHours:
-        """Streaming reads and writes while it computes, except for writing the last window of each call."""
+        """The hours of capture.
+
+        Streaming reads and writes while it computes, except for writing the last streaming window of each
+        call.
+        """
         plan = self.plan
         costs = self.host_costs
         computing = 0.0

@@ -12,7 +12,7 @@ from eagle3_mla.model.heads.kinds import kind_of
 from eagle3_mla.recipe.train import TrainSettings
 
 _CONVOLUTION_BYTES = 44  # what the four plain convolutions of a layer keep, for each number of a row
-_RECOMPUTED_TOKENS = 4096  # whose activations are made again at one time
+_RECOMPUTED_TOKENS = 4096  # the tokens whose activations are recomputed at one time
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class MethodCost(ABC):
 
 
 class _AutoregressiveCost(MethodCost):
-    """The layers before the last run step 0 on every token."""
+    """The cost of an autoregressive head. The layers before the last run step 0 on every token."""
 
     stage = "autoregressive training"
 
@@ -106,13 +106,13 @@ class _AutoregressiveCost(MethodCost):
 
 
 class _BlockCost(MethodCost):
-    """Each layer runs once, and a token of the context only makes keys in it."""
+    """The cost of a block head. Each layer runs once, and a token of the context only makes keys in it."""
 
     stage = "block training"
 
     @property
     def loss_rows(self) -> float:
-        """These are the slots of `DraftsByLabel`."""
+        """The slots of `DraftsByLabel` for each supervised token."""
         per_label = method_of(self.head).trained_steps(self.settings) / self.settings.anchor_every
         return math.ceil(per_label) * min(per_label, 1)
 

@@ -41,7 +41,10 @@ class Plan:
         hardware: Hardware,
         window_tokens: int | None = None,
     ) -> None:
-        """`window_tokens` stands for `capture.window_tokens`, in a run that has settled its windows."""
+        """Make the plan.
+
+        `window_tokens` replaces `capture.window_tokens` in a run whose windows are fixed.
+        """
         self.recipe = recipe
         self.weights = weights
         self.data = data
@@ -69,18 +72,21 @@ class Plan:
 
     @property
     def size_is_known(self) -> bool:
-        """If not, `size` is that of a dense model of the target's widths, and no figure may come from it."""
+        """Whether the target's architecture is known.
+
+        If not, `size` is that of a dense model of the target's widths, and no figure may come from it.
+        """
         return not self.weights.config.unsupported
 
     @property
     def can_decode(self) -> bool:
-        """Decoding may spread the layers over all GPUs."""
+        """Whether the target can decode here. Decoding may spread the layers over all GPUs."""
         machines = [self.hardware.machine] * self.hardware.ranks
         return decoding_obstacle(self.weights.config, self.target_dtype, machines) is None
 
     @property
     def epochs(self) -> float:
-        """Passes over the data. Each repeated pass over a window counts."""
+        """The number of passes over the data. Each repeated pass over a training window counts."""
         return self.training.steps / self.training.steps_per_epoch
 
     @functools.cached_property
@@ -188,13 +194,13 @@ class Plan:
 
     @property
     def captured_bytes(self) -> float:
-        """Of all features that the run makes."""
+        """The bytes of all features that the run makes."""
         share = self.captured_tokens / self.computed_share / self.data.train.tokens
         return share * self._stored_bytes(self.data.train)
 
     @property
     def fed_bytes(self) -> float:
-        """Of all packs that the run trains on."""
+        """The bytes of all packs that the run trains on."""
         return self._bytes(self.data.train) * self.epochs
 
     @functools.cached_property
@@ -231,7 +237,7 @@ class Plan:
 
     @property
     def feature_bytes(self) -> float:
-        """Those that the run adds to the disk."""
+        """The bytes of features that the run adds to the disk."""
         window = max(self.window_bytes, 0) if self.traits.uses_disk else 0
         return (self._stored_bytes(self.data.held_out) + window) * self.new_share
 
@@ -241,7 +247,7 @@ class Plan:
 
     @property
     def saved_bytes(self) -> float:
-        """Of the weights and the optimizer's state from which one checkpoint is written."""
+        """The bytes of the weights and the optimizer's state from which one checkpoint is written."""
         return self.training.weight_bytes(self.train_dtype) + self.training.optimizer_bytes
 
     @property
@@ -256,7 +262,7 @@ class Plan:
 
     @property
     def disk_bytes(self) -> float:
-        """Under `output_dir` and `capture.dir`. A token and its mask take 5 bytes."""
+        """The bytes under `output_dir` and `capture.dir`. A token and its mask take 5 bytes."""
         tokens = 5 * (self.data.train.tokens + self.data.held_out.tokens)
         return (
             tokens + self.feature_bytes + max(self.recording_bytes, self.checkpoint_bytes + self.head_bytes)
@@ -296,7 +302,7 @@ class Plan:
 
     @property
     def kept_bytes(self) -> float:
-        """Of a streamed target's weights that stay in a node's host memory. They take only what is left."""
+        """The bytes of a streamed target's weights that a node caches in its spare host memory."""
         return self.capture.kept_bytes(self._streaming) if self._streaming else 0
 
     @property
@@ -340,7 +346,7 @@ class Plan:
 
     @property
     def weight_bytes_read(self) -> float:
-        """From the disks of all nodes. A node reads them once for all its ranks."""
+        """The bytes of weights read from the disks of all nodes. A node reads them once for all its ranks."""
         if self.recipe.capture.uses_server:
             return 2 * self.size.shared_parameters
         read = self.readings * self.size.all_layer_bytes - max(self.readings - 1, 0) * self.kept_bytes

@@ -42,7 +42,7 @@ def report(plan: Plan, advice: Advice) -> Iterator[str]:
 
 
 def overrides(changes: Changes) -> list[str]:
-    """As they are typed after a recipe's name."""
+    """Return the changes as they are typed after a recipe's name."""
     return [
         f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in changes.items()
     ]

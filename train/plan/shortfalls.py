@@ -44,7 +44,7 @@ def shortfalls(plan: Plan) -> Iterator[Shortfall]:
 
 
 def disk_need(plan: Plan) -> float:
-    """On the disk that holds the features."""
+    """Return the bytes needed on the disk that holds the features."""
     return plan.disk_bytes + plan.download_bytes * _shares_the_disk(plan)
 
 

@@ -64,7 +64,10 @@ class TrainingCost:
         return self.parameters - self.sizes["lm_head.weight"] * (not kind_of(self.head).own_output_head)
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
-        """Frozen experts are held in the compute `dtype`, and all else in float32."""
+        """Return the bytes of the head's weights.
+
+        Frozen experts are held in the compute `dtype`, and all else in float32.
+        """
         return 4 * self.parameters - (4 - dtype.itemsize) * self.experts * self.recipe.draft.freeze_experts
 
     @property
@@ -88,7 +91,7 @@ class TrainingCost:
 
     @property
     def optimizer_bytes(self) -> int:
-        """Muon keeps one moment, and AdamW two."""
+        """The bytes of the optimizer's state. Muon keeps one moment, and AdamW two."""
         trained = (name for name in self.shapes if is_trained(name, self.recipe.draft))
         return sum(self.shapes[name].numel() * (4 if self._has_muon(name) else 8) for name in trained)
 
@@ -100,19 +103,28 @@ class TrainingCost:
         return method_cost(self.head, self.recipe.train)
 
     def checkpoint_bytes(self, dtype: torch.dtype) -> int:
-        """Those that are kept at the end. The best one is one more, if it is not among them."""
+        """Return the bytes of the checkpoints that are kept at the end.
+
+        The best one is one more, if it is not among them.
+        """
         settings = self.recipe.train
         kept = min(math.ceil(self.steps / settings.save_every), settings.keep_checkpoints)
         return kept * (self.weight_bytes(dtype) - 4 * (self.parameters - self.stored) + self.optimizer_bytes)
 
     def head_bytes(self, table_bytes: int, quantized: bool) -> int:
-        """`table_bytes` is the size of the target's embedding. An MTP layer is `quantized` as it is."""
+        """Return the bytes of `head/`.
+
+        `table_bytes` is the size of the target's embedding. An MTP layer is `quantized` as it is.
+        """
         kind, export_dtype = kind_of(self.head), DTYPES[self.recipe.train.export_dtype]
         width = 1 if quantized and kind.exported_like_target else export_dtype.itemsize
         return self.stored * width + table_bytes * kind.exported_tables
 
     def memory(self, dtype: torch.dtype, ranks: int, on_gpu: bool) -> Memory:
-        """Under DDP, which takes the most, and with the plain kernels, to which `auto` may fall back."""
+        """Return a rank's peak memory.
+
+        It assumes DDP, which takes the most, and the plain kernels, to which `auto` may fall back.
+        """
         head, settings, width = self.head, self.recipe.train, dtype.itemsize
         table = head.vocab_size * head.hidden_size
         # The target's two tables are the head's embedding, as stored, and the teacher's output head.
@@ -148,7 +160,7 @@ class TrainingCost:
         return 2 * ARENA_GROWTH * (packs + sent) + saving / min(ranks, NODE_GPUS)
 
     def flops_per_epoch(self) -> float:
-        """Of the forward and backward passes."""
+        """Return the operations of the forward and backward passes."""
         return self._arithmetic(Amount(self.data.train.tokens, self.labels_per_epoch)).flops
 
     def step_work(self, ranks: int, fused: bool) -> StageWork:
@@ -164,12 +176,12 @@ class TrainingCost:
         )
 
     def _step(self, ranks: int) -> Amount:
-        """One rank's share of an optimizer step."""
+        """Return one rank's share of an optimizer step."""
         steps = self.steps_per_epoch * ranks
         return Amount(self.data.train.tokens / steps, self.labels_per_epoch / steps)
 
     def _packs(self, ranks: int) -> float:
-        """In a rank's step. A pack ends at whichever of its two limits it meets first."""
+        """Return the packs in a rank's step. A pack ends at whichever of its two limits it meets first."""
         settings, step = self.recipe.train, self._step(ranks)
         return max(1, step.labels / settings.pack_rows, step.tokens / settings.pack_tokens)
 
@@ -184,7 +196,10 @@ class TrainingCost:
         return min((self.recipe.train.sampled_vocabulary or math.inf) + distinct, self.head.draft_vocab_size)
 
     def _arithmetic(self, amount: Amount) -> Work:
-        """For each row a weight costs 2 forward, 2 for the row's gradient, and 2 for its own if trained."""
+        """Return the arithmetic of training on this much data.
+
+        For each row a weight costs 2 forward, 2 for the row's gradient, and 2 for its own if trained.
+        """
         head, settings, shape = self.head, self.recipe.train, self.head.attention
         again = 2 * settings.recompute
 
@@ -214,7 +229,10 @@ class TrainingCost:
         return Work(products, (7 + again) * pairs * shape.heads * (shape.key_width + shape.value_width))
 
     def _seen(self, amount: Amount) -> float:
-        """Replies end their samples, so a trained row sees more than half of one."""
+        """Return the mean number of keys that a trained row attends to.
+
+        Replies end their samples, so a trained row sees more than half of one.
+        """
         return self.data.mean_length * (1 - amount.labels / amount.tokens / 2)
 
     def _update(self, fused: bool) -> Work:
@@ -229,7 +247,7 @@ class TrainingCost:
         return work
 
     def _activations(self, tokens: float, rows: float, width: int) -> float:
-        """What the backward pass needs of every token once, and of every trained row at each TTT step."""
+        """Return what the backward pass needs of each token once, and of each trained row at each TTT step."""
         head = self.head
         hidden = head.hidden_size
         keys = head.attention.heads * max(head.attention.key_width, head.attention.value_width)

@@ -12,7 +12,10 @@ from torch import Tensor
 
 
 def unrolled_chains(steps: int, labels: int, device: torch.device) -> Tensor:
-    """For rows [steps, labels], in which the chain that starts at label i has label i + k at step k."""
+    """Return the chains of rows [steps, labels].
+
+    The chain that starts at label i has label i + k at step k.
+    """
     step = torch.arange(steps, device=device)
     label = torch.arange(labels, device=device)[:, None] + step
     return (step * labels + label).masked_fill(label >= labels, steps * labels)
@@ -23,7 +26,7 @@ def chain_losses(alpha: Tensor, chains: Tensor) -> Tensor:
 
 
 def chain_factors(alpha: Tensor, scales: Tensor, chains: Tensor) -> Tensor:
-    """The derivative of the sum of `scales` x `chain_losses` by each row's 1 - alpha."""
+    """Return the derivative of the sum of `scales` x `chain_losses` by each row's 1 - alpha."""
     accepted, onward = _by_chain(alpha, chains), _by_chain(scales, chains)
     for step in reversed(range(chains.shape[1] - 1)):
         onward[:, step].addcmul_(accepted[:, step + 1], onward[:, step + 1])

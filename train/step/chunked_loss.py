@@ -66,7 +66,7 @@ def head_loss(
     sample: VocabularySample | None = None,
     tokens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The sum over labels of `weights` [steps, labels] x `scales` [steps] x loss, and sums to report.
+    """Return the sum over labels of `weights` [steps, labels] x `scales` [steps] x loss, and sums to report.
 
     `outputs` is [steps, labels, hidden] and `mix` [steps]. The sums are [STATISTICS, steps], weighted by
     `weights` alone. Accuracy is judged on the draft vocabulary, or its `sample`; alpha is 0 unless the
@@ -87,7 +87,10 @@ def row_losses(
     sample: VocabularySample | None = None,
     bias: tuple[Tensor, Tensor] | None = None,
 ) -> RowLosses:
-    """`bias` is `Head.logit_bias`, with a code for each label."""
+    """Return the total loss and each row's values.
+
+    `bias` is `Head.logit_bias`, with a code for each label.
+    """
 
     def with_copy(weight: Tensor) -> tuple[Tensor, Tensor]:
         copy = compute_copy(weight)
@@ -106,7 +109,7 @@ def row_losses(
 
 
 class _HeadLoss(torch.autograd.Function):
-    """The gradients are computed with the loss, while each chunk's logits are at hand.
+    """The fused output head and loss. Gradients are computed in the forward pass, from each chunk's logits.
 
     `matrix` is `lm_head` in the compute type, and `table` is `table_weight`. The weights themselves are there
     only to take the gradients.
@@ -146,7 +149,10 @@ class _HeadLoss(torch.autograd.Function):
         def backward_chunk(
             chunk: slice, inputs: Tensor, grad_logits: Tensor, outside_weight: Tensor | None
         ) -> None:
-            """Each row's weight multiplies a hidden state, which is much narrower than its logits."""
+            """Compute a chunk's gradients.
+
+            Each row's weight multiplies a hidden state, which is much narrower than its logits.
+            """
             scales = targets.scales if chains is None else chain_factors(values[2], targets.scales, chains)
             row_scales = (
                 scales[:, chunk, None]

@@ -27,7 +27,7 @@ from eagle3_mla.train.step.pack_loss import scales_of
 from eagle3_mla.train.step.sampled_vocabulary import VocabularySample, VocabularySampler
 
 MAX_READERS = 8  # an NVMe disk needs several reads in flight
-ARENA_GROWTH = 1.25  # beyond the step that needs a larger one, so that few later steps do
+ARENA_GROWTH = 1.25  # a new arena has this multiple of its step's size, so that it seldom grows again
 
 
 def feed_identity(recipe: Recipe) -> dict[str, Any]:
@@ -52,7 +52,7 @@ class RankPacks:
     """This rank's packs of one step, which may be none. Call `receive` before using them."""
 
     packs: list[StoredPack]
-    samples: list[int]  # whose states they hold
+    samples: list[int]  # the samples whose states the packs hold
     exchange: Exchange | None
 
     def receive(self, device: torch.device) -> None:
@@ -78,7 +78,7 @@ def reader_count(cores: int, ranks: int) -> int:
 
 
 class Feed:
-    """States are read straight into the packs' memory, which is pinned on a GPU and used again."""
+    """A reader of steps. States go straight into the packs' memory, which is pinned on a GPU and reused."""
 
     def __init__(
         self, provider: FeatureProvider, head: HeadConfig, sampler: VocabularySampler | None = None
@@ -128,7 +128,7 @@ class Feed:
         return self._arenas[0].empty
 
     def _read(self, spans: Sequence[Span], shares: bool, memory: Callable[[int], Allocate]) -> RankPacks:
-        """`memory` is told the bytes that will be allocated."""
+        """Read this rank's part of the spans. `memory` is told the bytes that will be allocated."""
         provider = self.provider
         rank = provider.peers.rank
         by_rank = split_among_ranks(in_sharing_order(spans, provider.samples), provider.peers.count)
@@ -162,7 +162,10 @@ class Feed:
         return StepLayout(samples, plans, self._depth, limits.tokens if shares else None)
 
     def _fill(self, reader: StateReader, reads: Sequence[tuple[int, Destinations]]) -> None:
-        """Reading, hashing and copying release the GIL, and take no thread from PyTorch's pool."""
+        """Carry out the reads in threads.
+
+        Reading, hashing and copying release the GIL, and take no thread from PyTorch's pool.
+        """
         with ThreadPoolExecutor(self._readers) as threads:
             futures = [threads.submit(reader.read_into, *read) for read in reads]
         for future in futures:

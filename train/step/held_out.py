@@ -27,7 +27,7 @@ class HeldOutResult:
     acceptance_by_position: list[float]
     greedy_share: float  # the share of the labels at which the text follows the target's best token
     by_source: dict[str, float] = field(default_factory=dict)  # acceptance lengths, if there are several
-    by_mode: dict[str, float] = field(default_factory=dict)  # the same
+    by_mode: dict[str, float] = field(default_factory=dict)  # the same for each mode
 
     @property
     def is_estimate(self) -> bool:
@@ -56,9 +56,9 @@ class HeldOutSet:
     """The held-out samples that a run is measured on. They are the first of the split."""
 
     features: FeatureSource
-    aux_layers: Sequence[int]  # that the features hold
+    aux_layers: Sequence[int]  # the layers that the features hold
     sources: Sequence[str]  # the data source of each
-    modes: Sequence[str | None]  # the same for modes, where they are known
+    modes: Sequence[str | None]  # the mode of each, where it is known
 
     def __len__(self) -> int:
         return len(self.sources)
@@ -93,7 +93,10 @@ def measure_head(
 def drafts_of(
     pack_loss: PackLoss, stored: FeatureSource, aux_layers: Sequence[int], samples: range, depth: int
 ) -> list[StoredDrafts]:
-    """`aux_layers` are those that `stored` holds. The head may read fewer."""
+    """Return the head's drafts for these samples.
+
+    `aux_layers` are those that `stored` holds. The head may read fewer.
+    """
     limits = PackLimits(pack_loss.settings.pack_tokens, pack_loss.settings.pack_rows)
     features = AuxSubset(stored, aux_layers, pack_loss.head.config.aux_layers)
     found: list[StoredDrafts] = []

@@ -34,7 +34,7 @@ class MuonAdamW(torch.optim.AdamW):
             for weight in group["params"] if group["muon"] else ():
                 if weight.grad is not None:
                     self._muon_update(weight, group)
-                    weight.grad = None  # so that AdamW passes over it
+                    weight.grad = None  # so that AdamW skips it
         super().step()
 
     def _muon_update(self, weight: Tensor, group: dict[str, Any]) -> None:
@@ -58,7 +58,10 @@ def peak_learning_rate(settings: TrainSettings, hidden_size: int, fine_tuning: b
 
 
 def role(name: str, shape: Sequence[int]) -> Role:
-    """A matrix maps states to states, and suits Muon. A table has a row for each token. Gains never decay."""
+    """Return a parameter's role.
+
+    A matrix maps states to states, and suits Muon. A table has a row for each token. Gains never decay.
+    """
     if len(shape) == 1 or any(part in name for part in ("base_kernel", "confidence_head")):
         return "gain"
     return "table" if any(part in name for part in ("lm_head", "markov_head", "codebook")) else "matrix"
@@ -85,7 +88,10 @@ def build_optimizer(head: Head, settings: TrainSettings, dtype: torch.dtype) -> 
 
 
 def learning_rate_factor(step: int, total: int, settings: TrainSettings) -> float:
-    """Linear warm-up, a constant stretch, then linear decay. `step` counts from 0."""
+    """Return a step's share of the peak rate: linear warm-up, a constant stretch, then linear decay.
+
+    `step` counts from 0.
+    """
     rising = (step + 1) / (settings.warmup * total + 1)
     falling = (total - step) / (settings.cooldown * total + 1)
     return min(rising, 1.0, falling)

@@ -1,4 +1,4 @@
-"""A pack in, its loss out."""
+"""The loss of one pack."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -80,10 +80,10 @@ class PackLoss(nn.Module):
     def forward(
         self, pack: Pack, scales: Tensor, alpha: Tensor, sample: VocabularySample | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The pack's part of the step's loss, and its sums for `head_loss`'s statistics.
+        """Return the pack's part of the step's loss, and its sums for `head_loss`'s statistics.
 
         `scales` comes from `loss_scales`. `alpha` [steps] is the mean acceptance of the step before, over
-        all ranks, so that the hybrid loss does not depend on how a step is shared out.
+        all ranks, so that the hybrid loss does not depend on how a step is split.
         """
         if self.objective.loss == "ce_l1":
             mix = torch.full_like(alpha, _CROSS_ENTROPY_SHARE)
@@ -94,7 +94,7 @@ class PackLoss(nn.Module):
 
 
 def loss_scales(label_counts: np.ndarray, step_decay: float, one_mean: bool = False) -> Tensor:
-    """Each TTT step's weight in the loss, divided by its number of labels in the whole optimizer step.
+    """Return each TTT step's weight in the loss, divided by its number of labels in the whole optimizer step.
 
     With `one_mean`, as for a block head, the loss is the weighted mean over the drafts of all steps.
     """
@@ -104,12 +104,15 @@ def loss_scales(label_counts: np.ndarray, step_decay: float, one_mean: bool = Fa
 
 
 def scales_of(label_counts: np.ndarray, loss: str, step_decay: float, config: HeadConfig) -> Tensor:
-    """Under `e2e_tv` the steps weigh alike, since its products already favour the early ones."""
+    """Return the scales of a step's loss.
+
+    Under `e2e_tv` the steps weigh alike, since its products already favour the early ones.
+    """
     if loss == "e2e_tv":
         return loss_scales(label_counts, 1) / len(label_counts)
     return loss_scales(label_counts, step_decay, method_of(config).averages_all_steps)
 
 
 def step_means(sums: Tensor) -> dict[str, Tensor]:
-    """Each statistic by TTT step, from the sums of a whole optimizer step."""
+    """Return each statistic by TTT step, from the sums of a whole optimizer step."""
     return dict(zip(STATISTICS[:-1], sums[:-1] / sums[-1].clamp(min=1), strict=True))

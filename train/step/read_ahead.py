@@ -59,7 +59,7 @@ def read_or_repair(read: Callable[[], Result], provider: FeatureProvider, free_d
 
 
 def skip_non_finite(samples: list[int], provider: FeatureProvider, free_device: FreeDevice) -> bool:
-    """Scan each rank's samples, and return whether any is newly left out. Every rank calls this."""
+    """Scan each rank's samples, and return whether any is newly skipped. Every rank calls this."""
     local = read_or_repair(lambda: provider.non_finite(samples), provider, free_device)
     found = [index for part in provider.peers.gather(local) for index in part]
     provider.skipped[found] = True

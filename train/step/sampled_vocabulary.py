@@ -28,7 +28,10 @@ class VocabularySample:
 
 
 class VocabularySampler:
-    """Draws about `size` draft tokens in proportion to their `counts`, so frequent ones are always drawn."""
+    """A sampler of about `size` draft tokens, in proportion to their `counts`.
+
+    Frequent ones are always drawn.
+    """
 
     def __init__(
         self, counts: NDArray[np.int64], vocabulary: NDArray[np.int64], size: int, seed: int
@@ -38,7 +41,10 @@ class VocabularySampler:
         self._rarest_first = np.argsort(self.chances, kind="stable")
 
     def draw(self, step: int, text: NDArray[np.int32]) -> VocabularySample:
-        """The tokens of the step's `text` are always included, since its labels mostly lie among them."""
+        """Draw a step's sample.
+
+        The tokens of the step's `text` are always included, since its labels mostly lie among them.
+        """
         chances = np.where(np.isin(self._vocabulary, text), 1, self.chances)
         drawn = np.random.default_rng([self._seed, step]).random(len(chances)) < chances
         spare = self._rarest_first[~drawn[self._rarest_first]]
@@ -50,7 +56,7 @@ class VocabularySampler:
 
 
 def _chances(weights: NDArray[np.float64], total: int) -> NDArray[np.float64]:
-    """Probabilities in proportion to the weights, capped at 1, that add up to `total` if they can."""
+    """Return probabilities in proportion to the weights, capped at 1, that add up to `total` if they can."""
     if total >= len(weights):
         return np.ones(len(weights))
     rest = np.cumsum(np.sort(weights))[::-1][:total]  # what remains without the heaviest 0, 1, 2, ...

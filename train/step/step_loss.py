@@ -23,14 +23,17 @@ AnyPack = TypeVar("AnyPack", bound=Pack)
 
 
 class StepLoss(nn.Module):
-    """The gradients are multiplied by `ranks`: every back end averages them, and the step's loss is a sum."""
+    """The loss of a whole step.
+
+    The gradients are multiplied by `ranks`: every back end averages them, and the step's loss is a sum.
+    """
 
     def __init__(self, pack_loss: PackLoss, ranks: int = 1) -> None:
         super().__init__()
         self.pack_loss, self.ranks = pack_loss, ranks
 
     def forward(self, packs: Iterable[Pack], scales: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-        """`PackLoss` summed over the `packs`, if there are any. Earlier gradients are replaced."""
+        """Return `PackLoss` summed over the `packs`, if there are any. Earlier gradients are replaced."""
         loss, sums = scales.new_zeros(()), scales.new_zeros(len(STATISTICS), len(scales))
         with _working_weights(self.pack_loss, self.pack_loss.dtype) as trained:
             for pack in packs:
@@ -47,7 +50,10 @@ class StepLoss(nn.Module):
 def copied_to(
     device: torch.device, packs: Iterable[AnyPack], stream: torch.cuda.Stream | None
 ) -> Iterator[AnyPack]:
-    """On a GPU the host runs ahead, so on a `stream` of its own each copy overlaps the work before it."""
+    """Yield the packs on the device.
+
+    On a GPU the host runs ahead, so on a `stream` of its own each copy overlaps the work before it.
+    """
     for pack in packs:
         if stream is None:
             yield pack.to(device)
@@ -63,7 +69,7 @@ def copied_to(
 
 @contextmanager
 def _working_weights(model: nn.Module, dtype: torch.dtype) -> Iterator[dict[Tensor, Tensor]]:
-    """Yields the working weight of each trained one. Matrices that products read get a copy in `dtype`."""
+    """Yield the working weight of each trained one. Matrices that products read get a copy in `dtype`."""
     places = [
         (module, *item) for module in model.modules() for item in module.named_parameters(recurse=False)
     ]
@@ -85,7 +91,7 @@ def _working_weights(model: nn.Module, dtype: torch.dtype) -> Iterator[dict[Tens
 
 
 class _WithGradients(torch.autograd.Function):
-    """Makes a `loss` depend on `weights` whose `gradients` are already known.
+    """A function that makes a `loss` depend on `weights` whose `gradients` are already known.
 
     Call `backward` on that loss itself. A factor on it would be ignored, which saves a pass over all weights.
     """

@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C, put off until the step is done and saved."""
+"""SIGTERM and Ctrl-C, deferred until the step is done and saved."""
 
 import signal
 import threading
@@ -11,7 +11,7 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 class StoppedBySignal(SystemExit):
-    """Ends the process with the status that a shell gives one ended by this signal."""
+    """An exit with the status that a shell gives a process that this signal ended."""
 
     def __init__(self, number: int) -> None:
         super().__init__(128 + number)
@@ -25,7 +25,7 @@ class StopSignals:
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        """Note signals instead of acting on them. One that nothing acted on stops the process afterwards."""
+        """Record signals instead of acting on them. One that nothing acted on stops the process afterwards."""
         with _handlers(dict.fromkeys(_SIGNALS, self._record)):
             yield
         if self.received:
@@ -33,7 +33,7 @@ class StopSignals:
 
     @contextmanager
     def immediate(self, first: Callable[[], object] | None = None) -> Iterator[None]:
-        """Within `deferred`, let a signal act at once again: for long work that follows a save.
+        """Let a signal act at once again within `deferred`. Use it for long work that follows a save.
 
         If the save is still being written, `first` waits for it.
         """

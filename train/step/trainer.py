@@ -28,7 +28,7 @@ _BACKENDS = {"ddp": DdpBackend, "fsdp": FsdpBackend, "deepspeed": ZeroBackend}
 
 @dataclass(frozen=True)
 class StepResult:
-    """What came of a step. It is the same on every rank."""
+    """The result of a step. It is the same on every rank."""
 
     skipped: Literal["non-finite", "nothing supervised"] | None
     loss: float
@@ -61,7 +61,10 @@ class Trainer:
     def step(
         self, batch: Batch, step: int, total: int, alpha: list[float], waited: float, signals: StopSignals
     ) -> StepResult:
-        """`step` counts from 0. All ranks learn how long this one `waited`, and of its `signals`."""
+        """Train on one batch.
+
+        `step` counts from 0. All ranks learn how long this one `waited`, and of its `signals`.
+        """
         ranks, device = self.ranks, self.ranks.device
         # The random state follows from the step, like the order of the data, so a checkpoint need hold none.
         torch.manual_seed(int(np.random.default_rng([self.seed, step, ranks.rank]).integers(1 << 62)))
@@ -95,7 +98,10 @@ class Trainer:
         )
 
     def _totals(self, *tensors: Tensor) -> list[Tensor]:
-        """Summed over the ranks, on the CPU: the step's one exchange of figures and its one host read."""
+        """Sum the tensors over the ranks, onto the CPU.
+
+        It is the step's one exchange of figures and its one host read.
+        """
         flat = self.ranks.all_reduce(torch.cat([tensor.flatten() for tensor in tensors])).cpu()
         parts = flat.split([tensor.numel() for tensor in tensors])
         return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
@@ -118,5 +124,5 @@ class Trainer:
         return assemble(self.head.config, weights, self.head.embedding.to("meta"), vocabulary)
 
     def tensors(self) -> list[Tensor]:
-        """All that training holds on the device between two steps."""
+        """Return all that training holds on the device between two steps."""
         return [*self.backend.tensors(), *self.optimizer.tensors()]

@@ -38,7 +38,7 @@ def evaluation_line(progress: RunState, held_out: HeldOutResult) -> Line:
 
 
 def start_line(held_out: HeldOutResult) -> Line:
-    """The evaluation of the head that a run fine-tunes."""
+    """Return the line with the evaluation of the head that a run fine-tunes."""
     return {"version": _VERSION, "step": 0, "train_seconds": 0.0} | _acceptance(held_out)
 
 
@@ -60,7 +60,7 @@ def _line(progress: RunState) -> Line:
 
 
 def read_lines(path: Path) -> Iterator[Line]:
-    """The lines of the file, without one that a kill cut short."""
+    """Yield the lines of the file, without one that a kill cut short."""
     for text in path.read_bytes().splitlines() if path.exists() else ():
         with suppress(ValueError):
             line = json.loads(text)

@@ -39,7 +39,7 @@ class Sink(Protocol):
 
 
 class Tracking:
-    """The first rank records. Whatever goes wrong in a tracker is a warning, and training goes on."""
+    """The trackers of a run, on the first rank. A tracker's failure is a warning, and training goes on."""
 
     def __init__(self, recipe: Recipe, progress: RunState) -> None:
         settings = recipe.train.tracking
@@ -161,7 +161,7 @@ def _require(extra: str) -> None:
 
 
 def _scalars(line: Line) -> dict[str, float]:
-    """A list becomes `name/1`, `name/2` and so on, and a mapping `name/key`."""
+    """Flatten a line: a list becomes `name/1`, `name/2` and so on, and a mapping `name/key`."""
     scalars: dict[str, float] = {}
     for name, value in line.items():
         if isinstance(value, list):
