@@ -32,8 +32,12 @@ from eagle3_mla.model.devices import default_device, describe_device
 from eagle3_mla.recipe.loading import shipped_folder
 from eagle3_mla.train.tracking.metrics_file import read_lines
 
-START, REQUESTS = 2000, 10
-PROMPT, REASONING, ANSWER = 150, 80, 40  # mean tokens
+START = 2000
+REQUESTS = 10
+# Mean tokens.
+PROMPT = 150
+REASONING = 80
+ANSWER = 40
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"
     "{% if m.reasoning_content and loop.last %}<think>{{ m.reasoning_content }}</think>{% endif %}"
@@ -43,7 +47,8 @@ TEMPLATE = (
 
 def logged_requests(target: str, conversations: int) -> Iterator[dict[str, Any]]:
     """Yield logged requests whose texts are stretches of the quickstart's conversations."""
-    tokenizer, rng = AutoTokenizer.from_pretrained(target), random.Random(0)
+    tokenizer = AutoTokenizer.from_pretrained(target)
+    rng = random.Random(0)
     lines = (shipped_folder() / "samples/quickstart.jsonl").read_text().splitlines()
     ids = [token for line in lines for token in tokenizer.encode(json.loads(line)["messages"][-1]["content"])]
 
@@ -70,10 +75,13 @@ def measure(folder: Path, settings: Sequence[str], share: bool) -> dict[str, flo
     # The logs are stitched together from unrelated answers, so they need not be plausible.
     fixed = ["data.held_out=0", "train.start=random", "capture.implausible=warn"]
     recipe = load_recipe("quickstart", [f"output_dir={folder}", *fixed, *settings])
-    fill, filling, captures = stage.fill, [], not recipe.features_dir.exists()
+    fill = stage.fill
+    filling = []
+    captures = not recipe.features_dir.exists()
 
     def timed_fill(*arguments: Any) -> bool:
-        start, result = time.perf_counter(), fill(*arguments)
+        start = time.perf_counter()
+        result = fill(*arguments)
         filling.append(time.perf_counter() - start)
         return result
 
@@ -83,7 +91,8 @@ def measure(folder: Path, settings: Sequence[str], share: bool) -> dict[str, flo
             patches.enter_context(mock.patch.object(prefixes, "FEWEST_SHARED", 1 << 30))
             patches.enter_context(mock.patch.object(StepLayout, "_common", lambda *_: 0))
         run_stage(recipe, "train")
-    lines, samples = list(read_lines(recipe.metrics_file)), TokenStore(recipe.tokens_dir)["train"]
+    lines = list(read_lines(recipe.metrics_file))
+    samples = TokenStore(recipe.tokens_dir)["train"]
     found = {"Tokens": samples.lengths.sum(), "Labels": samples.labels.sum()}
     found |= {"Capture, s": sum(filling)} if captures else {}
     found |= {"Disk, MB": shard_bytes(recipe.features_dir) / 1e6, "Training, s": lines[-1]["train_seconds"]}
@@ -113,7 +122,8 @@ def main() -> None:
     options = parser.parse_args()
     print(describe_device(default_device()))
     with tempfile.TemporaryDirectory() as scratch:
-        logs, template = Path(scratch, "logs.jsonl"), Path(scratch, "template.jinja")
+        logs = Path(scratch, "logs.jsonl")
+        template = Path(scratch, "template.jinja")
         rows = logged_requests(
             load_recipe("quickstart", options.overrides).target.model, options.conversations
         )

@@ -36,7 +36,8 @@ from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe import Recipe, load_recipe
 
 Figures = Iterator[tuple[str, str]]
-AUX_LAYERS, SAMPLE_TOKENS = (0, 1), 512
+AUX_LAYERS = (0, 1)
+SAMPLE_TOKENS = 512
 # The peak is the operating system's high-water mark, which misses no short spike.
 STAGE = f"""
 import re, sys, torch
@@ -86,7 +87,8 @@ def recipe_for(target: Path, backend: str, *settings: str) -> Recipe:
 
 def memory(folder: Path, tokens: int = 2048) -> Figures:
     """Measure the stage's peak memory, in a process of its own, for a target's first 5, 10 and 21 layers."""
-    target, config = folder / "large", SMALL | {"num_hidden_layers": 21}
+    target = folder / "large"
+    config = SMALL | {"num_hidden_layers": 21}
     yield "Generated checkpoint, 21 layers", human_bytes(size := write_target(target, config))
     for layers in (5, 10, 21):
         (target / "config.json").write_text(json.dumps(config | {"num_hidden_layers": layers}))
@@ -106,12 +108,14 @@ def speed(folder: Path, tokens: int = 16384, rounds: int = 2) -> Figures:
     Streaming is timed with its weights dropped from the page cache; loading a resident target is not.
     Processor time includes the thread that reads, and other jobs on the machine disturb it less.
     """
-    samples, config = random_samples(tokens), SMALL | {"num_hidden_layers": 2, "first_k_dense_replace": 0}
+    samples = random_samples(tokens)
+    config = SMALL | {"num_hidden_layers": 2, "first_k_dense_replace": 0}
     for name, quantization in FORMATS.items():
         write_target(target := folder / name, config | quantization)
         names = ["resident", "streamed", *(["transformers"] if name == "BF16" else [])]
         runs = {backend: _runner(recipe_for(target, backend), samples) for backend in names}
-        seconds, states = {backend: np.full(2, np.inf) for backend in names}, {}
+        seconds = {backend: np.full(2, np.inf) for backend in names}
+        states = {}
         for backend in names * rounds:
             _drop_from_page_cache(target)
             start = _clocks()
@@ -136,7 +140,8 @@ def sums(folder: Path | None = None, tokens: int = 2048) -> Figures:
     """
     shape = {"num_hidden_layers": 4, "first_k_dense_replace": 0, "n_routed_experts": 16}
     weights = DistinctWeights(SMALL | shape | {"num_experts_per_tok": 8, "moe_intermediate_size": 256})
-    recipe, samples = recipe_for(Path("generated"), "auto"), random_samples(tokens)
+    recipe = recipe_for(Path("generated"), "auto")
+    samples = random_samples(tokens)
 
     def job(dtype: str) -> Job:
         return Job(recipe, weights, FeatureSettings("", {}, dtype, AUX_LAYERS, "float32"), default_device())
@@ -162,18 +167,24 @@ def layer(folder: Path | None = None) -> Figures:
         "first_k_dense_replace": 0,
         "vocab_size": 8192,
     }
-    weights, dtype = RandomWeights(shape | FORMATS["INT4"]), inference_dtype("auto", device)
-    size, length, recipe = TargetSize.of(weights.config), 2048, load_recipe("kimi-k2.5", [])
-    batch, count = [length] * (recipe.capture.batch_tokens // length if on_gpu else 2), 1
+    weights = RandomWeights(shape | FORMATS["INT4"])
+    dtype = inference_dtype("auto", device)
+    size = TargetSize.of(weights.config)
+    length = 2048
+    recipe = load_recipe("kimi-k2.5", [])
+    batch = [length] * (recipe.capture.batch_tokens // length if on_gpu else 2)
+    count = 1
     if on_gpu:  # the largest window that the GPU holds; no features are kept, so the host is no limit
         machine = Machine(Machine.here(device).gpu, host=1e15)
         window = CaptureMemory(recipe, weights.config, 0, dtype, length).stream_tokens(machine)
         count = max(window // sum(batch), 1)
-    tokens, marks = torch.randint(8192, (count * sum(batch),)), []
+    tokens = torch.randint(8192, (count * sum(batch),))
+    marks = []
     for _ in stream_layers(weights, tokens, [batch] * count, device, dtype):
         synchronize(device)
         marks.append(time.perf_counter())
-    seconds, name = marks[2] - marks[1], "Kimi-K2.5" if on_gpu else "a small model (no GPU)"
+    seconds = marks[2] - marks[1]
+    name = "Kimi-K2.5" if on_gpu else "a small model (no GPU)"
     flops = size.flops_per_token(length) / 2 * len(tokens) / seconds
     yield f"Streamed layer of {name}, {len(tokens):,} tokens", f"{seconds:.2f} s, {flops / 1e12:.3g} TFLOP/s"
     if on_gpu:

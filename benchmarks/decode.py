@@ -80,21 +80,21 @@ def simulated_figures(
     config: dict[str, object], device: torch.device, dtype: torch.dtype, prompt: int = 128, reply: int = 97
 ) -> list[tuple[str, str]]:
     target, head = random_pair(config, device, dtype)
-    settings, context = DecoderSettings(1, prompt + reply), prompt + reply // 2
+    settings = DecoderSettings(1, prompt + reply)
+    context = prompt + reply // 2
 
     def speculative() -> SimulatedDecoder:
         return SimulatedDecoder(target, head, TreeShape.of(3), settings)
 
     plain = Timing(CudaGraphRounds.best(PlainDecoder(target, settings)))
-    graphed, eager = (
-        Timing(CudaGraphRounds.best(speculative())),
-        Timing(CudaGraphRounds.best(speculative(), eager=True)),
-    )
+    graphed = Timing(CudaGraphRounds.best(speculative()))
+    eager = Timing(CudaGraphRounds.best(speculative(), eager=True))
     time_side_by_side(
         [plain, graphed, eager], [[Request(range(start, start + prompt), reply)] for start in range(3)]
     )
     rates = [side.speed.tokens_per_second for side in (plain, graphed, eager)]
-    length, parts = graphed.speed.tokens / graphed.timings.rounds, time_round(speculative(), context)
+    length = graphed.speed.tokens / graphed.timings.rounds
+    parts = time_round(speculative(), context)
     ideal = length * plain.timings.decode_seconds / plain.timings.rounds / (parts.verify + parts.draft)
     speedup = rates[1] / rates[0]
     return [
@@ -111,7 +111,8 @@ def compare(args: argparse.Namespace) -> None:
     from transformers import AutoModelForCausalLM
 
     weights = TargetSpec(args.target).open()
-    target, shape = load_target(weights, args.dtype), TreeShape.of(args.depth, args.topk, args.tree_tokens)
+    target = load_target(weights, args.dtype)
+    shape = TreeShape.of(args.depth, args.topk, args.tree_tokens)
     settings = WorkloadSettings(args.prompts, max_new_tokens=args.max_new_tokens, timed=args.timed)
     workload = Workload.load(args.target, weights.config.max_positions, settings)
     requests = [request for (request,) in workload.timed_requests(1)]
@@ -143,7 +144,8 @@ def compare(args: argparse.Namespace) -> None:
             else [Request(requests[0].prompt, min(8, args.max_new_tokens))]
         ):
             way(request)  # rounds are recorded or compiled for each context bucket when it is first met
-    elapsed, outputs = dict.fromkeys(ways, 0.0), {name: [] for name in ways}
+    elapsed = dict.fromkeys(ways, 0.0)
+    outputs = {name: [] for name in ways}
     for request, order in zip(requests, itertools.cycle([1, -1])):
         for name in list(ways)[::order]:
             start = time.perf_counter()

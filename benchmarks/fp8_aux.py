@@ -40,8 +40,10 @@ def in_fp8(store: FeatureStore, folder: Path) -> FeatureStore:
 
 def rounds_by_sample(recipe: Recipe, features: RunFeatures) -> np.ndarray:
     """Return the tokens gained and the rounds played, as [samples, 2]."""
-    target, device = TargetSpec.of_recipe(recipe).open(), default_device()
-    head, source = load_head(recipe.head_dir, target).to(device), features["held_out"]
+    target = TargetSpec.of_recipe(recipe).open()
+    device = default_device()
+    head = load_head(recipe.head_dir, target).to(device)
+    source = features["held_out"]
     teacher = Teacher(target.shared_tensors().lm_head, head.vocabulary, torch.float32).to(device)
     unroll = Unroll(head)
     found = stored_drafts(unroll, teacher, source, range(len(source)), 3, PackLimits(4096, 1024))
@@ -55,7 +57,8 @@ def length(counts: np.ndarray) -> np.ndarray:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="changes to the quickstart recipe")
-    settings, counts = parser.parse_args().settings, []
+    settings = parser.parse_args().settings
+    counts = []
     with tempfile.TemporaryDirectory() as scratch:
         plain = load_recipe("quickstart", [f"output_dir={scratch}/plain", *settings])
         changes = [f"output_dir={scratch}/fp8", "capture.dir=null", "capture.fp8_aux=true"]

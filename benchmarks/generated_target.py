@@ -214,7 +214,8 @@ def _random(shape: torch.Size, quantization: Quantization | None) -> StoredWeigh
 def write_target(folder: Path, config: dict[str, Any]) -> int:
     """Write a file for each layer, and return the bytes written."""
     folder.mkdir(parents=True)
-    weights, places = RandomWeights(config), {}
+    weights = RandomWeights(config)
+    places = {}
 
     def save(file: str, tensors: dict[str, Tensor]) -> None:
         save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / file, {"format": "pt"})

@@ -87,7 +87,7 @@ class Runner:
         return _lines(done.stdout), last[-1] if last else f"exit status {done.returncode}"
 
     def measure(self, part: str, deadline: float) -> list[Row]:
-        command = ["-m", "benchmarks.cost.measured", part, *["--dry-run"] * self.dry_run]
+        command = ["-m", "benchmarks.cost.measured", part, *(["--dry-run"] if self.dry_run else [])]
         lines, fault = self.python(command, deadline)
         rows = [tuple(json.loads(line)["row"]) for line in lines if line.startswith('{"row":')]
         return [*rows, (part, f"{FAILED}: {fault}")] if fault else rows
@@ -101,7 +101,7 @@ class Runner:
         files = [path for path in everything if any(word in path.read_text() for word in _MARKS[mark])]
 
         def run(file: Path) -> Row:
-            options = ["-q", "--tb=short", "-m", mark, *["--collect-only"] * self.dry_run]
+            options = ["-q", "--tb=short", "-m", mark, *(["--collect-only"] if self.dry_run else [])]
             lines, fault = self.python(["-m", "pytest", *options, str(file)], deadline)
             return f"Tests marked {mark}: {file.name}", f"{FAILED}: {fault}" if fault else lines[-1]
 
@@ -114,7 +114,8 @@ def _lines(printed: bytes | None) -> list[str]:
 
 
 def check(parts: list[str], dry_run: bool, seconds: float = TOTAL_SECONDS) -> list[Row]:
-    end, rows = time.monotonic() + seconds, []
+    end = time.monotonic() + seconds
+    rows = []
     with tempfile.TemporaryDirectory() as folder:
         lay_out_package(Path(folder))
         runner = Runner(Path(folder), dry_run)

@@ -54,7 +54,7 @@ def run_case(name: str, folder: Path, changes: list[str]) -> None:
     disk = plan.disk_bytes  # before the run: a plan prices only what the store lacks
     stages = {"capture": plan.capture_memory, "train": plan.training_memory}
     for stage in ["train"] if plan.traits.keeps_target else stages:
-        planned = stages[stage].device + stages[stage].host * (not plan.on_gpu)
+        planned = stages[stage].device + (0 if plan.on_gpu else stages[stage].host)
         compare(f"{name}: memory of {stage}", planned, peak_of(stage, "quickstart", *settings))
     written = sum(path.stat().st_size for path in recipe.output_dir.rglob("*") if path.is_file())
     compare(f"{name}: disk", disk, written)

@@ -42,7 +42,9 @@ def write_conversations(path: Path, rows: int, turns: tuple[int, int]) -> None:
 
 def run_prepare(recipe: Path, overrides: list[str]) -> tuple[float, float, float]:
     """Return wall seconds, CPU seconds, and the peak resident megabytes of all its processes together."""
-    start, before, peak = time.perf_counter(), psutil.Process().cpu_times(), 0
+    start = time.perf_counter()
+    before = psutil.Process().cpu_times()
+    peak = 0
     process = psutil.Popen([*COMMAND, str(recipe), *overrides], stdout=subprocess.DEVNULL)
     while process.poll() is None:
         with suppress(psutil.Error):
@@ -56,14 +58,16 @@ def run_prepare(recipe: Path, overrides: list[str]) -> tuple[float, float, float
 
 
 def timed(work: Callable[[], object]) -> tuple[str, object]:
-    wall, processor = time.perf_counter(), time.process_time()
+    wall = time.perf_counter()
+    processor = time.process_time()
     result = work()
     return f"{time.perf_counter() - wall:.2f} s ({time.process_time() - processor:.2f} s of CPU)", result
 
 
 def time_one_row(label: str, recipe_path: Path, overrides: list[str]) -> None:
     recipe = load_recipe(recipe_path, ["data.max_length=1000000", *overrides])
-    encoder, [source] = load_encoder(recipe), recipe.data.sources
+    encoder = load_encoder(recipe)
+    [source] = recipe.data.sources
     if recipe.data.chat_template:  # another model's markers become tokens, as they are for that model
         tokenizer = encoder.template.tokenizer
         tokenizer.add_tokens(
@@ -89,7 +93,8 @@ def main() -> None:
     parser.add_argument("--workers", help="data.workers. Default: one for each core.")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        recipe, data = Path(folder, "recipe.yaml"), Path(folder, "rows.jsonl")
+        recipe = Path(folder, "recipe.yaml")
+        data = Path(folder, "rows.jsonl")
         settings = {"output_dir": folder, "target": {"model": arguments.model}, "data": {"path": str(data)}}
         recipe.write_text(json.dumps(settings))
         for rows in arguments.rows:

@@ -66,7 +66,8 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
 
-    target, tokenizer = load_target(TargetSpec(args.model).open(), args.dtype), load_tokenizer(args.model)
+    target = load_target(TargetSpec(args.model).open(), args.dtype)
+    tokenizer = load_tokenizer(args.model)
     stops = stop_tokens(args.model, tokenizer)
     prompts = write_prompts(target, tokenizer, stops, args.count, args.seed)
     turns = [[{"role": "user", "content": prompt}] for prompt in prompts]

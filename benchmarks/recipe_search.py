@@ -33,7 +33,8 @@ DEPTH = 3
 
 def judge(base: Recipe, recipe: Recipe, average: bool) -> list[list[int]]:
     """Return the tokens and the rounds of each held-out sample of `base`."""
-    target, checkpoints = TargetSpec.of_recipe(recipe).open(), Checkpoints(recipe.checkpoints_dir).all()
+    target = TargetSpec.of_recipe(recipe).open()
+    checkpoints = Checkpoints(recipe.checkpoints_dir).all()
     heads = [load_head(path, target) for path in (checkpoints if average else checkpoints[-1:])]
     for weights in zip(*(head.parameters() for head in heads), strict=True):
         weights[0].data = torch.stack(weights).mean(0).detach()
@@ -49,7 +50,8 @@ def measure(options: argparse.Namespace, variant: str) -> tuple[float, np.ndarra
 
     Both are cached, so a search can be continued.
     """
-    base, settings = load_recipe(options.recipe, options.overrides), variant.split()
+    base = load_recipe(options.recipe, options.overrides)
+    settings = variant.split()
     folder = base.run_dir / "search" / fingerprint([base.model_dump(mode="json"), settings])
     if not (result := folder.with_suffix(".json")).exists():
         folder.parent.mkdir(exist_ok=True)
@@ -75,7 +77,8 @@ def main() -> None:
     options = parser.parse_args()
     options.threads = max(torch.get_num_threads() // options.jobs, 1)
     run_stage(load_recipe(options.recipe, options.overrides), "capture")
-    variants, baseline = ["", *options.variants], None
+    variants = ["", *options.variants]
+    baseline = None
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
         for variant, (seconds, counts) in zip(
             variants, pool.map(partial(measure, options), variants), strict=True

@@ -82,7 +82,8 @@ def _cost(gpu: str, count: int, context: int = _UNSTATED_CONTEXT) -> RoundCost:
 
 def published() -> Iterator[Case]:
     # TensorRT-LLM's first tech blog: 8 B200, one request, 1K in and 2K out. NVFP4 takes INT4's bytes.
-    pair, cost = _with_mtp(_target(REAL["deepseek-v3"][0], INT4), quantized=False), _cost("B200", 8, 2000)
+    pair = _with_mtp(_target(REAL["deepseek-v3"][0], INT4), quantized=False)
+    cost = _cost("B200", 8, 2000)
     for depth, length, rate in (
         (1, 1.92, 198),
         (2, 2.58, 250),
@@ -94,15 +95,14 @@ def published() -> Iterator[Case]:
 
     # LMSYS's blog of 2025-07-17: 16 H200 with 2 requests each, 64K in and 4K out. FP8, data-parallel
     # attention, and that its windows of 3 and 4 tokens count the root, are assumed.
-    pair, cost = (
-        _with_mtp(_target(REAL["deepseek-v3"][0], FP8)),
-        replace(_cost("H200", 16, 67584), parallelism="dp"),
-    )
+    pair = _with_mtp(_target(REAL["deepseek-v3"][0], FP8))
+    cost = replace(_cost("H200", 16, 67584), parallelism="dp")
     for depth, length, rate in ((2, 2.18, 81.5), (3, 2.44, 82.0)):
         yield Case("DeepSeek-V3, MTP", cost, *pair, TreeShape.of(depth), 32, length, rate / 51, 2 / 51)
 
     # The card of incoai/GLM-5.3-DFlash2: SGLang on 4 GB300. GLM-5's sizes and FP8 are assumed.
-    pair, cost = _with_mtp(_target(REAL["glm-5"][0], FP8)), _cost("GB300", 4)
+    pair = _with_mtp(_target(REAL["glm-5"][0], FP8))
+    cost = _cost("GB300", 4)
     for task, length, points in (
         ("GSM8K", 5.12, ((1, 2.58, 113.4), (8, 2.04, 535.3), (32, 2.00, 1142.7))),
         ("MT-Bench", 3.81, ((1, 1.83, 113.2), (8, 1.48, 544.5), (32, 1.68, 1262.7))),
@@ -113,7 +113,8 @@ def published() -> Iterator[Case]:
             )
 
     # SpecForge's SpecBundle results: 8 requests. FP8 and 8 H200 are assumed, and our head for its own.
-    pair, cost = _with_eagle3(_target(REAL["kimi-k2"][0], FP8)), _cost("H200", 8)
+    pair = _with_eagle3(_target(REAL["kimi-k2"][0], FP8))
+    cost = _cost("H200", 8)
     for task, plain, chains in (
         ("MT-Bench", 430.9, ((3, 2.39, 533.8), (5, 2.74, 526.1), (7, 2.78, 488.5))),
         ("MATH500", 492.1, ((3, 3.47, 877.2), (5, 4.61, 995.9), (7, 5.38, 1022.7))),
@@ -142,7 +143,8 @@ def this_cpu(report: dict[str, Any]) -> Iterator[Case]:
     weights = TargetSpec(report["conditions"]["target"]).open(config_only=True)
     target = Stack.of_target(weights.config, 4)
     head = Stack.of_head(read_head_config(report["draft"], weights), target, 4)
-    matrix, rows = torch.randn(1 << 16, 1024), torch.randn(256, 1024)
+    matrix = torch.randn(1 << 16, 1024)
+    rows = torch.randn(256, 1024)
     read, multiply = (min(timeit.repeat(lambda x=x: linear(x, matrix), number=1)) for x in (rows[:1], rows))
     rates = Rates(matrix.nbytes / read, 2 * 256 * matrix.numel() / multiply, number_bytes=4)
     context = statistics.mean(map(len, report["outputs"]))  # half a reply, and about as long a prompt
@@ -155,7 +157,8 @@ def this_cpu(report: dict[str, Any]) -> Iterator[Case]:
     fitted = cost(max(first["baseline"]["seconds_per_token"] - free, 0) / (dear - free))
     for point in report["by_batch_size"]:
         figures = point["batch_size"], report["acceptance_length"], point["speedup"]
-        shape, step = TreeShape(**point["shape"]), point["baseline"]["seconds_per_token"]
+        shape = TreeShape(**point["shape"])
+        step = point["baseline"]["seconds_per_token"]
         yield Case(weights.files.name.rpartition("/")[2], fitted, target, head, shape, *figures, step)
 
 

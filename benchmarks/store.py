@@ -25,14 +25,17 @@ def seconds(work: Callable[[], object]) -> float:
 
 def opening(folder: Path, shards: int, samples: int) -> None:
     """Time the opening of a store. Opening reads no shard, so empty files stand in for them."""
-    store, rng = FeatureStore.create(folder, FeatureSettings("", {}, "", [1], "")), np.random.default_rng(0)
+    store = FeatureStore.create(folder, FeatureSettings("", {}, "", [1], ""))
+    rng = np.random.default_rng(0)
     keys = rng.integers(2**64, size=(shards, samples, 2), dtype=np.uint64)
     listed = [Shard(shard_name(part), 0, samples, part, []) for part in keys]
     store.index.file.replace(listed)
     for shard in listed:
         (folder / shard.file).touch()
-    store, wanted = FeatureStore(folder), rng.permutation(keys.reshape(-1, 2))
-    reading, finding = seconds(lambda: store.index), seconds(lambda: StoredFeatures(store, wanted).complete())
+    store = FeatureStore(folder)
+    wanted = rng.permutation(keys.reshape(-1, 2))
+    reading = seconds(lambda: store.index)
+    finding = seconds(lambda: StoredFeatures(store, wanted).complete())
     print(f"Reading the index of {len(wanted):,} samples in {shards:,} shards: {reading:.2f} s")
     print(f"Finding all of them in another order: {finding:.2f} s")
 

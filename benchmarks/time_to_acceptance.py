@@ -100,7 +100,8 @@ def main() -> None:
     steps = max(int((0.9 * SHARE * usual.seconds[-1] - fitting) / per_step), 1)
     ours = train(args, "ours", [f"train.steps={steps}", f"train.eval_every={steps // 4 + 1}"])
 
-    level, device = usual.acceptance[-1], describe_device(default_device())
+    level = usual.acceptance[-1]
+    device = describe_device(default_device())
     reached = ours.reaches(level)
     share = reached and reached / usual.seconds[-1]
     plot(

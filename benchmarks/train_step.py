@@ -66,10 +66,8 @@ def nemo_step(case: Case) -> tuple[Callable[[], float], torch.nn.Module]:
     trained = torch.zeros_like(tokens).index_fill(
         1, torch.from_numpy(features[0].sample.label_positions - 1).to(case.device), 1
     )
-    aux, final = (
-        torch.stack([item.aux for item in features]).to(case.device),
-        final.roll(-1, 1).to(case.device),
-    )
+    aux = torch.stack([item.aux for item in features]).to(case.device)
+    final = final.roll(-1, 1).to(case.device)
     weight_sum = sum(0.8**step for step in range(case.steps))
 
     def step() -> float:
@@ -130,7 +128,9 @@ def worker(side: str, case: Case, threads: int, compile: bool, pipe: Connection)
 
 
 def run_case(case: Case, rate: float, args: argparse.Namespace) -> dict[str, Any]:
-    context, pipes, processes = multiprocessing.get_context("spawn"), {}, []
+    context = multiprocessing.get_context("spawn")
+    pipes = {}
+    processes = []
     for side in SIDES:
         pipes[side], theirs = context.Pipe()
         processes.append(
@@ -176,7 +176,8 @@ def main() -> None:
     checks = [agreement(replace(case, supervised=1.0)), agreement(replace(case, steps=1))]
     errors = {key: max(check[key] for check in checks) for key in checks[0]}
     say(f"Agreement with NeMo: loss within {errors['loss']:.0e}, gradients within {errors['gradient']:.0e}.")
-    rate, device = matmul_rate(case.device, case.dtype), describe_device(torch.device(case.device))
+    rate = matmul_rate(case.device, case.dtype)
+    device = describe_device(torch.device(case.device))
     cases = [run_case(replace(case, supervised=share), rate, args) for share in (0.6, 0.1)]
     content = {
         "device": device,
@@ -190,7 +191,8 @@ def main() -> None:
     table = Table("Labels", "Trainer", "Seconds", "MiB", "Of matmul", "Speedup", "Memory")
     for result in cases:
         for side in SIDES:
-            found, nemo = result[side], result["nemo"]
+            found = result[side]
+            nemo = result["nemo"]
             table.add_row(
                 f"{result['supervised']:.0%}",
                 side,

@@ -44,7 +44,8 @@ HEADS = {
 
 def _with_blocks(like: HeadConfig, layers: int, rank: int) -> dict[str, HeadConfig]:
     """Return both kinds of block head, with the default sizes, five aux layers and seven drafts."""
-    attention_masks, inner = (AttentionMask(),) * layers, 2 * like.hidden_size
+    attention_masks = (AttentionMask(),) * layers
+    inner = 2 * like.hidden_size
     backbone = replace(
         like,
         layers=layers,
@@ -86,7 +87,8 @@ class Case:
 
     def build(self) -> tuple[Head, Tensor, list[Features], Tensor]:
         """Return the head, the target's output rows, the samples, and all their final states."""
-        config, generator = self.config, torch.Generator(self.device).manual_seed(0)
+        config = self.config
+        generator = torch.Generator(self.device).manual_seed(0)
         stored = getattr(torch, self.dtype)
 
         def normal(*size: int) -> Tensor:
@@ -105,7 +107,8 @@ class Case:
         target_rows = normal(config.vocab_size, config.hidden_size).mul_(2 / config.hidden_size**0.5)
         target_rows[vocabulary] *= 1.33
         mask = np.arange(self.length) >= round(self.length * (1 - self.supervised))
-        final, features = normal(self.sequences, self.length, config.hidden_size).cpu(), []
+        final = normal(self.sequences, self.length, config.hidden_size).cpu()
+        features = []
         for index in range(self.sequences):
             sample = Sample(np.random.default_rng(index).integers(config.vocab_size, size=self.length), mask)
             aux = normal(self.length, len(config.aux_layers) * config.hidden_size).cpu()
@@ -114,7 +117,8 @@ class Case:
 
     def operations(self, rows: float, teacher_tokens: int) -> float:
         """Count the FLOPs in the products of a step that runs `rows` rows of each sequence."""
-        config, mla = self.config, self.config.attention
+        config = self.config
+        mla = self.config.attention
         hidden = config.hidden_size
         keys = 2 * hidden * mla.cache.width + mla.kv_lora_rank * mla.heads * (
             mla.nope_width + mla.value_width
@@ -152,7 +156,9 @@ def our_step(case: Case, **settings: object) -> tuple[Callable[[], None], PackLo
         return [build_pack(features, plan, case.steps) for plan in plans]
 
     # In training, a thread packs the next batch while the GPU works. On a CPU the packing is timed.
-    step_loss, ahead, copies = StepLoss(pack_loss), None, None
+    step_loss = StepLoss(pack_loss)
+    ahead = None
+    copies = None
     if device.type == "cuda":
         ahead = [pack.map(Tensor.pin_memory) for pack in packs()]
         copies = torch.cuda.Stream(device)

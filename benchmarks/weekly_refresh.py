@@ -27,7 +27,9 @@ from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe.loading import shipped_folder
 from eagle3_mla.train.tracking.metrics_file import read_lines
 
-FIRST_WEEK, SECOND_WEEK, ANSWER_TOKENS = 800, 400, 96
+FIRST_WEEK = 800
+SECOND_WEEK = 400
+ANSWER_TOKENS = 96
 TASKS = (
     "Write a SQL query that lists the {table} with the highest {column}.",
     "How do I add an index on {column} to my {table} table in {system}?",
@@ -68,7 +70,8 @@ def second_week(model: str) -> Iterable[tuple[list[Turn], Turn]]:
     turns = [[{"role": "user", "content": text}] for text in random.Random(0).sample(questions, SECOND_WEEK)]
     tokenizer = load_tokenizer(model)
     prompts = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=False)
-    requests, stops = [Request(ids, ANSWER_TOKENS) for ids in prompts], stop_tokens(model, tokenizer)
+    requests = [Request(ids, ANSWER_TOKENS) for ids in prompts]
+    stops = stop_tokens(model, tokenizer)
     for reply in run(load_target(TargetSpec(model).open(), "auto"), requests, stops, Sampling(), "Answers"):
         text = tokenizer.decode(reply.tokens, skip_special_tokens=True)
         reason = "stop" if reply.stopped else "length"
@@ -81,7 +84,8 @@ def main() -> None:
     parser.add_argument("--shares", type=float, nargs="+", default=[0, 0.25, 0.5])
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks/weekly_refresh"))
     args = parser.parse_args()
-    old, new = args.out / "week1.jsonl", args.out / "week2.jsonl"
+    old = args.out / "week1.jsonl"
+    new = args.out / "week2.jsonl"
     if not new.exists():
         write_log(old, first_week())
         write_log(new, second_week(api.load_recipe("quickstart").target.model))
@@ -102,13 +106,12 @@ def main() -> None:
         api.compare(served, refreshed, spoilt, features=[refreshed])
     rows = []
     for rate, share in itertools.product(args.rates, args.shares):
-        name, tried = (
-            f"rate-{rate:g}-replay-{share:g}",
-            (f"train.learning_rate={rate}", f"data.replay_share={share}"),
-        )
+        name = f"rate-{rate:g}-replay-{share:g}"
+        tried = (f"train.learning_rate={rate}", f"data.replay_share={share}")
         recipe = train(name, *refresh, *tried, "train.save_every=1000")
         start, *_, end = (line for line in read_lines(recipe.metrics_file) if "acceptance_by_source" in line)
-        before, after = start["acceptance_by_source"], end["acceptance_by_source"]
+        before = start["acceptance_by_source"]
+        after = end["acceptance_by_source"]
         rows.append(f"{name}: {', '.join(f'{key} {after[key] - before[key]:+.3f}' for key in after)}")
     say("\n".join(rows))
 

@@ -105,10 +105,8 @@ def checked(
             writer.add("train", Sample(tokens["train"].tokens, tokens["train"].mask))
         tokens = TokenStore(folder / "joined")
     for name in names:
-        tensors, config = (
-            {key: original.tensor(key) for key in original.file_of},
-            original.files.json("config.json"),
-        )
+        tensors = {key: original.tensor(key) for key in original.file_of}
+        config = original.files.json("config.json")
         FAULTS[name](tensors, config)
         (target := folder / "target").mkdir()
         save_file(tensors, target / "model.safetensors")

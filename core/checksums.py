@@ -12,7 +12,8 @@ from xxhash import xxh3_64
 from eagle3_mla.errors import Damaged, UserError, raise_if_limit
 
 Checksum = str | int  # a number is a CRC-32, which checkpoints of version 1 list
-CHANGED, MISSING = "is not as it was written", "is missing"
+CHANGED = "is not as it was written"
+MISSING = "is missing"
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,8 @@ class _RateColumn(ProgressColumn):
     """A column with the rate in the task's own unit. rich's speed columns know only bytes and iterations."""
 
     def render(self, task: Task) -> Text:
-        rate, unit = task.speed or 0, task.fields["unit"]
+        rate = task.speed or 0
+        unit = task.fields["unit"]
         done = f"{task.percentage:.0f}%" if task.total else f"{task.completed:,} {unit}"
         return Text(f"{done}, {rate:,.{0 if rate >= 10 else 2}f} {unit}/s")
 
@@ -80,12 +81,14 @@ class Bar:
     """A progress bar that shows the work done, its rate and the time left."""
 
     def __init__(self, display: Progress) -> None:
-        self._display, (self._task,) = display, display.tasks
+        self._display = display
+        (self._task,) = display.tasks
         self._last_line = display.get_time()
         display.advance(self._task.id, 0)  # rich measures the rate from the first advance on
 
     def advance(self, amount: int = 1, note: str = "") -> None:
-        task, now = self._task, self._display.get_time()
+        task = self._task
+        now = self._display.get_time()
         self._display.advance(task.id, amount)
         self._display.update(task.id, note=note)
         if not _output.is_terminal and now - self._last_line >= _LOG_LINE_SECONDS:

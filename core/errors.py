@@ -32,7 +32,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 def install_hint(extra: str) -> str:
     # flash-attn compiles against the torch that is installed, which an isolated build would not see.
-    build = "setuptools ninja && pip install --no-build-isolation " * (extra == "flash")
+    build = "setuptools ninja && pip install --no-build-isolation " if extra == "flash" else ""
     return f"Install the extra `{extra}`: in a checkout, pip install {build}-e '.[{extra}]'"
 
 
@@ -41,7 +41,9 @@ class Damaged(UserError):
 
     def __init__(self, path: Path, fault: str, advice: str = "") -> None:
         super().__init__(f"{path} {fault}. {advice}".rstrip())
-        self.path, self.fault, self.advice = path, fault, advice
+        self.path = path
+        self.fault = fault
+        self.advice = advice
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Support pickling, so that one rank can send the error to the others."""

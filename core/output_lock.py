@@ -39,7 +39,8 @@ def output_lock(folder: Path) -> Iterator[None]:
 
     The system frees the lock when its process ends, even by a kill, so no stale lock is left.
     """
-    lock, holder = FileLock(folder / ".lock", timeout=0), folder / ".lock-holder"
+    lock = FileLock(folder / ".lock", timeout=0)
+    holder = folder / ".lock-holder"
     try:
         folder.mkdir(parents=True, exist_ok=True)
         require_locks(folder)

@@ -24,7 +24,8 @@ class Identity:
 
     def changes_since(self, stored: "Identity") -> list[str]:
         """Return one phrase for each difference. Without any, the stored output can be used."""
-        before, now = stored.settings, json.loads(json.dumps(self.settings))  # tuples are stored as lists
+        before = stored.settings
+        now = json.loads(json.dumps(self.settings))  # tuples are stored as lists
         changes = [
             f"{key} was {json.dumps(before.get(key))} and is now {json.dumps(now.get(key))}"
             for key in sorted({*before, *now})

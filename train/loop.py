@@ -61,7 +61,8 @@ class Run:
         self._explained_estimate = False
 
     def announce(self) -> None:
-        state, trainer = self.state, self.trainer
+        state = self.state
+        trainer = self.trainer
         steps = (
             f"resuming after step {state.step} of {state.total_steps}"
             if state.step
@@ -167,7 +168,9 @@ class Run:
         return batch
 
     def _state_after(self, result: StepResult) -> RunState:
-        state, step, failed = self.state, self.state.step + 1, result.skipped == "non-finite"
+        state = self.state
+        step = self.state.step + 1
+        failed = result.skipped == "non-finite"
         every = self.settings.eval_every or self.settings.save_every
         return replace(
             state,

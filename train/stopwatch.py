@@ -12,7 +12,8 @@ from eagle3_mla.model.devices import synchronize
 class Stopwatch:
     def __init__(self, device: torch.device, seconds: float) -> None:
         """Start the watch, with `seconds` already on it."""
-        self._device, self._zero = device, time.perf_counter() - seconds
+        self._device = device
+        self._zero = time.perf_counter() - seconds
 
     @property
     def seconds(self) -> float:

@@ -146,7 +146,9 @@ def decoding_rounds(sizes: Sizes, phase: Phase = nullcontext) -> tuple[Work, Wor
     """Return a plain step and a round with three drafts, at batch size 1, as a CUDA graph records them."""
     target, head = random_pair(sizes.decoded, sizes.device, sizes.dtype)
     settings = DecoderSettings(1, 128 + 97)
-    plain, chain = PlainDecoder(target, settings), SimulatedDecoder(target, head, TreeShape.of(3), settings)
-    plain.graph_safe = chain.graph_safe = True
+    plain = PlainDecoder(target, settings)
+    chain = SimulatedDecoder(target, head, TreeShape.of(3), settings)
+    plain.graph_safe = True
+    chain.graph_safe = True
     chain.phase = phase
     return torch.no_grad()(lambda: plain.round(1, 192)), torch.no_grad()(lambda: chain.round(1, 192))

@@ -138,7 +138,8 @@ def compile_recipes(recipes: Sequence[str], only: str, architecture: int, dtype:
     for widths, recipe in {Widths.of(recipe): recipe for recipe in recipes}.items():
         for call in launches(widths, getattr(torch, dtype), architecture, chooser):
             if only in kernel_name(call.kernel) and (key := variant_key(call)) not in done:
-                done[key] = compiled = compile_call(call, architecture, recipe)
+                compiled = compile_call(call, architecture, recipe)
+                done[key] = compiled
                 if compiled.fault:
                     say(f"FAULT, sm_{architecture}: {compiled.kernel} ({compiled.variant}) {compiled.fault}")
         say(f"sm_{architecture}, {dtype}, {recipe}: {len(done)} variants so far")

@@ -59,7 +59,8 @@ class _Functions(TorchFunctionMode):
         self.gpu = gpu
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        name, gpu = getattr(func, "__name__", ""), self.gpu
+        name = getattr(func, "__name__", "")
+        gpu = self.gpu
         if name == "__get__" or func is torch.device:
             return func(*args, **(kwargs or {}))
         if str((kwargs or {}).get("device")) == "meta":  # an outline of a module, which takes no memory
@@ -125,7 +126,8 @@ class _FusedNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grad, grads = grad.contiguous(), []
+        grad = grad.contiguous()
+        grads = []
         for tensor, wanted in zip(ctx.saved_tensors, ctx.needs_input_grad[1:], strict=True):
             grads.append(torch.empty_like(tensor) if wanted else None)
             if wanted:
@@ -136,7 +138,8 @@ class _FusedNorm(torch.autograd.Function):
 def _fused_attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, **options: Any
 ) -> Tensor:
-    causal, scale = options.get("is_causal", False), options.get("scale")
+    causal = options.get("is_causal", False)
+    scale = options.get("scale")
     if attn_mask is None and query.itemsize == 2:
         return aten._scaled_dot_product_flash_attention(query, key, value, 0.0, causal, scale=scale)[0]
     return aten._scaled_dot_product_efficient_attention(
@@ -157,7 +160,8 @@ def _pretending(name: str, on_gpu: Any) -> property:
 @contextmanager
 def fake_cuda(architecture: int = 90, memory: float = 80e9) -> Iterator[FakeGpu]:
     """Simulate one GPU inside this block, and in the threads that it starts."""
-    gpu, (major, minor) = FakeGpu(), divmod(architecture, 10)
+    gpu = FakeGpu()
+    major, minor = divmod(architecture, 10)
     properties = SimpleNamespace(
         name=f"modelled sm_{architecture}",
         major=major,
@@ -182,7 +186,8 @@ def fake_cuda(architecture: int = 90, memory: float = 80e9) -> Iterator[FakeGpu]
     }
     cuda = {name: lambda *args, answer=answer, **kwargs: answer for name, answer in answers.items()}
     cuda |= {"Stream": Stream, "Event": Event, "stream": on_stream, "current_stream": gpu.current_stream}
-    run_thread, run_backward = threading.Thread.run, torch.autograd._engine_run_backward
+    run_thread = threading.Thread.run
+    run_backward = torch.autograd._engine_run_backward
     generator = torch.Generator
 
     def thread(self: threading.Thread) -> None:

@@ -17,7 +17,8 @@ from torch import Tensor
 from benchmarks.cost.trace import Launch, Trace, bytes_of, count, tensors_in
 
 aten = torch.ops.aten
-CUDA, META = torch.device("cuda", 0), torch.device("meta")
+CUDA = torch.device("cuda", 0)
+META = torch.device("meta")
 _LARGE = 1 << 20  # elements of a host tensor whose values are not worth computing
 _NOTHING: tuple[Trace | None, int] = (None, 0)
 is_meta = torch._C.TensorBase.is_meta.__get__
@@ -36,16 +37,19 @@ class FakeGpu:
     """The state of the device. `fake_cuda` makes one."""
 
     def __init__(self) -> None:
-        self.live_bytes, self._trace = 0, Trace()
+        self.live_bytes = 0
+        self._trace = Trace()
         self._storages: weakref.WeakSet[Any] = weakref.WeakSet()
         self._pinned: weakref.WeakSet[Any] = weakref.WeakSet()
         self._counts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._shapes: dict[Any, Any] = {}
-        self._lock, self.main_stream = threading.Lock(), Stream()
+        self._lock = threading.Lock()
+        self.main_stream = Stream()
         self.autocast_weights: dict[int, tuple[Tensor, Tensor]] = {}
 
     def trace(self, work: Callable[[], object]) -> Trace:
-        self._trace = trace = Trace(peak_bytes=self.live_bytes)
+        trace = Trace(peak_bytes=self.live_bytes)
+        self._trace = trace
         work()
         self._trace = Trace()
         return trace
@@ -59,7 +63,8 @@ class FakeGpu:
 
     def trace_layer(self, streams: Iterator[Tensor]) -> Trace:
         """Trace the one layer of a streamed pass, without the embedding but with what was read ahead."""
-        before, layer = self.trace(lambda: next(streams)), self.trace(lambda: list(streams))
+        before = self.trace(lambda: next(streams))
+        layer = self.trace(lambda: list(streams))
         layer.launches += [launch for launch in before.launches if launch.stream == "background"]
         return layer
 
@@ -68,8 +73,10 @@ class FakeGpu:
         if stream is not self.main_stream:
             launch = replace(launch, stream="background" if this_thread.is_background else "side")
         with self._lock:
-            trace, (awaited_in, awaited) = self._trace, stream.awaited
-            stream.latest, stream.awaited = (trace, len(trace.launches)), _NOTHING
+            trace = self._trace
+            awaited_in, awaited = stream.awaited
+            stream.latest = (trace, len(trace.launches))
+            stream.awaited = _NOTHING
             trace.launches.append(replace(launch, after=awaited) if awaited_in is trace else launch)
 
     def current_stream(self, device: object = None) -> "Stream":
@@ -91,7 +98,8 @@ class FakeGpu:
             self._transfer(value := self._read(args[0]), args[0], non_blocking=False)
             return value.item()
         if operation is aten._to_copy.default and kwargs.get("device", args[0].device) != args[0].device:
-            source, dtype = args[0], kwargs.get("dtype") or args[0].dtype
+            source = args[0]
+            dtype = kwargs.get("dtype") or args[0].dtype
             result = torch.empty_like(source, device=META, dtype=dtype)
             result = self._read(source, dtype) if is_meta(source) else result
             self._transfer(result, source, kwargs.get("non_blocking", False))
@@ -108,7 +116,8 @@ class FakeGpu:
         return result
 
     def _result(self, operation: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        name, schema = operation.overloadpacket.__name__, operation._schema
+        name = operation.overloadpacket.__name__
+        schema = operation._schema
         if name == "bincount":
             counts = args[0].new_empty(kwargs.get("minlength") or args[2], dtype=torch.long)
             self._counts[counts.untyped_storage()] = args[0].numel()
@@ -183,7 +192,8 @@ class Stream:
     device = CUDA
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.latest = self.awaited = _NOTHING
+        self.latest = _NOTHING
+        self.awaited = _NOTHING
 
     def wait_stream(self, other: "Stream | Event") -> None:
         if other.latest[0] is not self.awaited[0] or other.latest[1] > self.awaited[1]:
@@ -219,7 +229,8 @@ class Event:
 
 @contextmanager
 def on_stream(stream: Stream | None) -> Iterator[None]:
-    before, this_thread.stream = this_thread.stream, stream or this_thread.stream
+    before = this_thread.stream
+    this_thread.stream = stream or this_thread.stream
     try:
         yield
     finally:

@@ -62,7 +62,7 @@ class Fastest(Chooser):
             rows = TRIAL_ROWS if case.device.type == "cuda" else 8
             verdicts = compare(case, list(case.operation.candidates), rows)
             words = [
-                f"{name}{'*' * (name == chosen)} "
+                f"{name}{'*' if name == chosen else ''} "
                 + (f"{1e3 * one.seconds:.3g} ms" if one.kind == "agrees" else f"{one.kind} ({one.detail})")
                 for name, one in verdicts.items()
             ]
@@ -118,11 +118,14 @@ def _judged(value: str, passes: bool) -> str:
 
 
 def training(sizes: Sizes) -> Rows:
-    step, device = sizes.chat_step, describe_device(sizes.device)
-    rate, fastest = matmul_rate(step.device, step.dtype), Fastest(sizes)
+    step = sizes.chat_step
+    device = describe_device(sizes.device)
+    rate = matmul_rate(step.device, step.dtype)
+    fastest = Fastest(sizes)
     yield "A large matrix product", f"{rate / 1e12:.3g} TFLOP/s"
     for chooser in (fastest, Chooser("torch")):
-        setting, fused = f"kernels={chooser.setting}", chooser is fastest
+        setting = f"kernels={chooser.setting}"
+        fused = chooser is fastest
         with choosing_with(chooser):
             gradients, muon = least_seconds(sizes, *cases.optimizer_step(sizes))
             speed = planned.step_work(sizes, fused).seconds(H100_RATES, sizes.dtype, fused) / (
@@ -152,9 +155,11 @@ def blocks(sizes: Sizes) -> Rows:
 def capture(sizes: Sizes) -> Rows:
     """Time the second layer of two, in the largest window that this GPU holds."""
     window = planned.stream_tokens(sizes, Machine.here(sizes.device).gpu) if sizes is FULL else 64
-    window, fastest = window - window % sizes.batch_tokens, Fastest(sizes)
+    window = window - window % sizes.batch_tokens
+    fastest = Fastest(sizes)
     for chooser in (fastest, Chooser("torch")):
-        marks, fused = [], chooser is fastest
+        marks = []
+        fused = chooser is fastest
         with choosing_with(chooser):
             list(cases.streamed_layers(sizes, 1, sizes.batch_tokens))  # trials need room beside the window
             torch.cuda.empty_cache()

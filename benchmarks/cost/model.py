@@ -35,7 +35,8 @@ class Priced:
     figures: dict[tuple[str, str], str] = field(default_factory=dict)  # by their name and goal
 
     def add(self, name: str, trace: Trace, in_graph: bool = False) -> Cost:
-        self.traces[name], self.costs[name] = trace, price(trace, in_graph)
+        self.traces[name] = trace
+        self.costs[name] = price(trace, in_graph)
         return self.costs[name]
 
 
@@ -45,7 +46,8 @@ def training(gpu: FakeGpu, found: Priced) -> None:
         cost = found.add(f"Pack {name}", *warm_trace(gpu, cases.pack(case, FULL)))
         # A step casts the weights once, and copies each later pack in beside the one before.
         (two,) = warm_trace(gpu, cases.pack(replace(case, sequences=2 * case.sequences), FULL))
-        further = found.costs[f"Further pack {name}"] = price(two) - cost
+        further = price(two) - cost
+        found.costs[f"Further pack {name}"] = further
         shares = f"{cost.overhead:.1%}; {further.overhead:.1%}"
         found.figures[f"Not products or attention, {name}: alone; in a step", "15%"] = shares
 
@@ -69,7 +71,8 @@ def blocks(gpu: FakeGpu, found: Priced) -> None:
     for sizes in cases.block_steps(FULL):
         kind = sizes.chat_step.config.kind
         gradients, update = warm_trace(gpu, *cases.optimizer_step(sizes))
-        cost, muon = found.add(f"Gradients of a step, {kind}", gradients), found.add(f"Muon, {kind}", update)
+        cost = found.add(f"Gradients of a step, {kind}", gradients)
+        muon = found.add(f"Muon, {kind}", update)
         found.figures[f"Not products or attention in a step, {kind}", "15%"] = f"{cost.overhead:.1%}"
         found.figures[f"Seconds of an optimizer step, {kind}", ""] = f"{cost.seconds + muon.seconds:.2f}"
         peak = max(gradients.peak_bytes, update.peak_bytes)

@@ -42,7 +42,8 @@ def modelled_gpu(
 ) -> Iterator[FakeGpu]:
     def record(call: KernelCall) -> None:
         observe(call)
-        work, name = call.work, f"Triton {kernel_name(call.kernel)}"
+        work = call.work
+        name = f"Triton {kernel_name(call.kernel)}"
         moved = bytes_of(call.tensors) if work.bytes is None else work.bytes
         gpu.record(Launch(name, work.kind, moved, work.flops, call.tensors[0].dtype == torch.float32))
 

@@ -59,13 +59,17 @@ def price(trace: Trace, in_graph: bool = False, fitted: bool = True) -> Cost:
     gap = H100_RATES.operation_seconds if fitted else 0
     issuing = ISSUE_SECONDS if fitted and not in_graph else 0
     parts: Counter[str] = Counter()
-    clocks, ends, background = {"host": 0.0, "main": 0.0, "side": 0.0}, {}, 0.0
+    clocks = {"host": 0.0, "main": 0.0, "side": 0.0}
+    ends = {}
+    background = 0.0
     for place, launch in enumerate(trace.launches):
         seconds = launch_seconds(launch)
-        parts["side_copies"] += seconds * (launch.stream != "main" and launch.kind in _SPEEDS)
+        if launch.stream != "main" and launch.kind in _SPEEDS:
+            parts["side_copies"] += seconds
         if launch.stream == "background":
             background += seconds
-            parts["host"] += seconds * (fitted and launch.kind == "pageable copy")
+            if fitted and launch.kind == "pageable copy":
+                parts["host"] += seconds
             continue
         clocks["host"] += issuing
         parts.update(host=issuing, launches=1)
@@ -74,7 +78,8 @@ def price(trace: Trace, in_graph: bool = False, fitted: bool = True) -> Cost:
         if launch.stream == "main":
             parts.update(copies=ready - clocks["main"], gaps=start - ready + gap)
             parts[_PARTS.get(launch.kind, "copies")] += seconds
-        ends[place] = clocks[launch.stream] = start + gap + seconds
+        ends[place] = start + gap + seconds
+        clocks[launch.stream] = ends[place]
         if launch.blocks_host:
             clocks["host"] = ends[place]
     parts["copies"] += max(clocks["main"], clocks["side"], background, parts["host"]) - clocks["main"]
@@ -83,9 +88,10 @@ def price(trace: Trace, in_graph: bool = False, fitted: bool = True) -> Cost:
 
 def by_operation(trace: Trace) -> list[tuple[str, int, float]]:
     """Return each operation's name, launches and seconds, the slowest first."""
-    launches, seconds = Counter[str](), Counter[str]()
+    launches = Counter[str]()
+    seconds = Counter[str]()
     for launch in trace.launches:
-        name = launch.name + ", on another stream" * (launch.stream != "main")
+        name = launch.name + ("" if launch.stream == "main" else ", on another stream")
         launches[name] += 1
         seconds[name] += launch_seconds(launch)
     return [(name, launches[name], time) for name, time in seconds.most_common()]

@@ -65,10 +65,12 @@ class Widths:
         with TemporaryDirectory() as folder:
             recipe = offline_recipe(name, Path(folder))
             weights = TargetSpec.of_recipe(recipe).open(config_only=True)
-            head, target = head_config(recipe, weights), weights.config
+            head = head_config(recipe, weights)
+            target = weights.config
         layers = len(head.aux_layers) + 1
         experts = target.experts and replace(target.experts, first_layer=layers - 1)
-        target, head_experts = replace(target, layers=layers, experts=experts), _fewer(head.experts)
+        target = replace(target, layers=layers, experts=experts)
+        head_experts = _fewer(head.experts)
         head_experts = head_experts and replace(head_experts, first_layer=0)
         block = head.block and replace(head.block, mask_token=0)
         head = replace(head, aux_layers=tuple(range(2, layers + 1)), experts=head_experts, block=block)
@@ -121,7 +123,8 @@ def _head(config: HeadConfig) -> Head:
 
 
 def _train(widths: Widths, dtype: torch.dtype) -> None:
-    config, steps = widths.head, widths.ttt_steps
+    config = widths.head
+    steps = widths.ttt_steps
     with torch.device(CUDA):
         head = _head(config)
     for name, weight in head.named_parameters():

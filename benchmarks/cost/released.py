@@ -23,7 +23,10 @@ PACKS = {
     "1 x 4,096": (122, 55, 22, 4, 38),
     "1 x 32,768": (546, 114, 323, 28, 80),
 }
-MUON_MS, LAYER_MS, STEP_MS, SPEEDUP = 169, 2640, 6.25, 2.07
+MUON_MS = 169
+LAYER_MS = 2640
+STEP_MS = 6.25
+SPEEDUP = 2.07
 EAGER_ROUND_MS = 55  # 6.1 times the recorded round, which the step and the speedup give
 
 
@@ -32,7 +35,8 @@ def trace_release() -> dict[str, Trace]:
     if archive.returncode:
         sys.exit(f"The check needs a git clone that holds the commit {COMMIT}.")
     with tempfile.TemporaryDirectory() as folder, tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
-        source, site = Path(folder, "source"), Path(folder, "site")
+        source = Path(folder, "source")
+        site = Path(folder, "site")
         tar.extractall(source, filter="data")
         lay_out_package(site, source)
         # `benchmarks` is a namespace package: the release's modules come first, and `cost` is today's.
@@ -47,7 +51,8 @@ def modelled_totals(traces: dict[str, Trace], fitted: bool) -> dict[str, float]:
     def ms(name: str, in_graph: bool = False) -> float:
         return 1e3 * price(traces[name], in_graph, fitted).seconds
 
-    step, round_ = ms("decoding step", in_graph=True), ms("speculative round", in_graph=True)
+    step = ms("decoding step", in_graph=True)
+    round_ = ms("speculative round", in_graph=True)
     return {
         **{f"Pack of {name}, ms": ms(name) for name in PACKS},
         "Muon, ms": ms("Muon"),

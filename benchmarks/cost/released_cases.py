@@ -56,11 +56,10 @@ def decoding(gpu: FakeGpu) -> Iterator[tuple[str, Trace]]:
     target = random_target(parse_target_config(V2_LITE, "random"), CUDA, torch.bfloat16)
     head = build_head(derive_head_config(target.config, 32000), target.embedding).to(CUDA, torch.bfloat16)
     settings = DecoderSettings(1, 128 + 97)
-    plain, speculative = (
-        PlainDecoder(target, settings),
-        SimulatedDecoder(target, head, TreeShape.of(3), settings),
-    )
-    plain.graph_safe = speculative.graph_safe = True
+    plain = PlainDecoder(target, settings)
+    speculative = SimulatedDecoder(target, head, TreeShape.of(3), settings)
+    plain.graph_safe = True
+    speculative.graph_safe = True
     yield "decoding step", gpu.trace(lambda: plain.round(1, 192))
     yield "speculative round", gpu.trace(lambda: speculative.round(1, 192))
 

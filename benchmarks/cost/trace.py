@@ -67,7 +67,8 @@ def count(operation: Any, arguments: dict[str, Any], result: Any) -> Launch | No
 
     It is None if the operation starts no kernel.
     """
-    name, values = operation.overloadpacket.__name__, list(arguments.values())
+    name = operation.overloadpacket.__name__
+    values = list(arguments.values())
     if operation.is_view or name in _NO_KERNEL or torch.Tag.inplace_view in operation.tags:
         return None
     if not any(tensor.numel() for tensor in tensors_in(values if result is None else result)):
@@ -117,5 +118,6 @@ def _attention(name: str, arguments: dict[str, Any]) -> float:
     if not name.startswith("_scaled_dot_product"):
         raise NotImplementedError(f"The cost model does not know the sequence lengths of {name}.")
     pairs = query.shape[:-1].numel() * key.shape[-2] / (2 if arguments.get("is_causal") else 1)
-    keys, values = key.shape[-1], value.shape[-1]
+    keys = key.shape[-1]
+    values = value.shape[-1]
     return 2 * pairs * (3 * keys + 2 * values if "backward" in name else keys + values)

@@ -19,7 +19,8 @@ from eagle3_mla.errors import UserError, did_you_mean
 from eagle3_mla.recipe.draft import DraftSettings, KindName, applies_to_kind
 from eagle3_mla.recipe.schema import Recipe
 
-MAX_BYTES, MAX_NESTING = 100_000, 32
+MAX_BYTES = 100_000
+MAX_NESTING = 32
 MAX_VALUES = 100_000  # in a recipe, with its aliases written out
 
 
@@ -243,7 +244,8 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def construct_document(self, node: yaml.Node) -> Any:
-        waiting, count = [node], 0
+        waiting = [node]
+        count = 0
         while waiting:
             if isinstance(inner := waiting.pop(), yaml.CollectionNode):
                 is_mapping = isinstance(inner, yaml.MappingNode)
@@ -307,7 +309,8 @@ def _assign(settings: dict[str, Any], key: str, value: Any) -> None:
 
 def _explain(error: ValidationError) -> list[str]:
     keys = set(recipe_keys())
-    unknown, faults = [], dict[str, list[str]]()
+    unknown = []
+    faults = dict[str, list[str]]()
     values = {}
     for fault in error.errors():
         names = [str(part) for part in fault["loc"]]

@@ -55,7 +55,8 @@ class StoredDrafts:
         chances = np.pad(self.chances[:depth] * same_reply, ((0, 0), (0, depth)))
         onward = [np.ones(self.labels), *(chances[k, k : k + self.labels] for k in range(depth))]
         reaching = np.cumprod([*onward, np.zeros(self.labels)], 0)
-        gaining, starts = (reaching[:-1] - reaching[1:]).T, np.eye(1, self.labels + depth + 1)[0]
+        gaining = (reaching[:-1] - reaching[1:]).T
+        starts = np.eye(1, self.labels + depth + 1)[0]
         for label, shares in enumerate(gaining):
             if starts[label]:
                 starts[label + 1 : label + depth + 2] += starts[label] * shares
@@ -71,7 +72,8 @@ def stored_drafts(
     limits: PackLimits = _LIMITS,
     sampling: Sampling = GREEDY,
 ) -> Iterator[StoredDrafts]:
-    head, device = unroll.head, teacher.inside.device
+    head = unroll.head
+    device = teacher.inside.device
     vocabulary = head.vocabulary.cpu().numpy()
     for index in samples:
         features = {index: source[index]}
@@ -80,14 +82,16 @@ def stored_drafts(
         if not len(positions):
             continue
         whole = Span(0, 0, len(positions))
-        chances, best = [], []
+        chances = []
+        best = []
         for (span,) in into_packs([whole], [limits.tokens], limits):
             pack = build_pack(features, [Span(index, span.start, span.stop)], depth)
             assert pack is not None
             found = _draft_chances(unroll, teacher, pack.to(device), sampling)
             chances.append(found[0][:, -len(span) :])
             best.append(found[1][-len(span) :])
-        wanted, text = np.concatenate(best), sample.tokens[positions + 1]
+        wanted = np.concatenate(best)
+        text = sample.tokens[positions + 1]
         greedy = np.where(wanted >= 0, vocabulary[wanted] == text, ~np.isin(text, vocabulary))
         yield StoredDrafts(index, positions, np.hstack(chances), int(greedy.sum()), int((wanted < 0).sum()))
 
@@ -100,16 +104,19 @@ def _draft_chances(
 
     That token is a draft id, or -1 if it is outside the draft vocabulary.
     """
-    dtype, head = teacher.inside.dtype, unroll.head
+    dtype = teacher.inside.dtype
+    head = unroll.head
     mixed = partial(torch.autocast, pack.aux.device.type, dtype, enabled=dtype != torch.float32)
     with mixed():
         outputs = unroll(pack).to(dtype)
     lm_head = head.lm_head.weight.to(dtype)
     size = max(_CHUNK_LOGITS // head.config.vocab_size, 1)
-    chances, best = [], []
+    chances = []
+    best = []
     pieces = outputs.split(size, 1), pack.final.split(size), pack.next_tokens[pack.rows].split(size)
     for output, final, previous in zip(*pieces, strict=True):
-        labels, logits = teacher(final, whole_vocabulary=sampling.is_greedy), linear(output, lm_head)
+        labels = teacher(final, whole_vocabulary=sampling.is_greedy)
+        logits = linear(output, lm_head)
         with mixed():
             drafts = head.draft_logits(logits, output, previous)
         if sampling.is_greedy:

@@ -76,7 +76,8 @@ class PackLayout:
         ranges = list[RowRange]()
         anchors = list[int]()
         weights = []
-        start = earlier_labels = 0
+        start = 0
+        earlier_labels = 0
         shares = any(part.first for part in self.parts)
         for part in self.parts:
             piece = part.piece
@@ -172,7 +173,9 @@ class StepLayout:
             added = 0 if is_same else len(sample.tokens) - first
             if not parts:
                 if not first or self._chain_tokens + added > (self._max_chain_tokens or 0):
-                    first = self._table = self._chain_tokens = 0
+                    first = 0
+                    self._table = 0
+                    self._chain_tokens = 0
                 carried = self._table
             if carried:
                 self._chain_tokens += added

@@ -18,12 +18,15 @@ class RelatedWindows:
     def __init__(self, schedule: Schedule, budget: WindowBudget) -> None:
         self._schedule = schedule
         samples = schedule.samples
-        capacity = self._capacity = budget.capacity
+        capacity = budget.capacity
+        self._capacity = capacity
         order, shared = sharing_of_split(samples)
         lengths = samples.lengths[order]
         unshared_size = budget.unshared_size(lengths, samples.labels[order])
         sharing_savings = budget.sharing_savings(lengths, shared)
-        firsts, self._sizes, tokens = [], list[float](), 0
+        firsts = []
+        self._sizes = list[float]()
+        tokens = 0
         for place, common in enumerate(shared.tolist()):
             is_full = (
                 place
@@ -43,8 +46,10 @@ class RelatedWindows:
 
         None if the windows are too small to hold a step each.
         """
-        schedule, rng = self._schedule, np.random.default_rng([self._schedule.seed, epoch, 2])
-        dealt, sizes = list[list[np.ndarray]](), list[float]()
+        schedule = self._schedule
+        rng = np.random.default_rng([self._schedule.seed, epoch, 2])
+        dealt = list[list[np.ndarray]]()
+        sizes = list[float]()
         for family in rng.permutation(len(self._families)):
             if not len(self._families[family]):
                 continue
@@ -57,9 +62,13 @@ class RelatedWindows:
         if len(dealt) > total or max(sizes) > self._capacity:
             return None
         windows = [rng.permutation(np.concatenate(families)) for families in dealt]
-        steps, bounds, labels, left = list[np.ndarray](), [0], 0, sum(map(len, windows))
+        steps = list[np.ndarray]()
+        bounds = [0]
+        labels = 0
+        left = sum(map(len, windows))
         for number, window in enumerate(windows, 1):
-            labels, left = labels + schedule.labels_of(window), left - len(window)
+            labels = labels + schedule.labels_of(window)
+            left = left - len(window)
             # Every window gets a step or more, and every step a sample or more.
             least = max(bounds[-1] + 1, total - left)
             most = min(bounds[-1] + len(window), total - (len(windows) - number))

@@ -47,7 +47,9 @@ class Schedule:
         span_labels: int | None = None,
         anchor_every: int = 1,
     ) -> None:
-        self.samples, self.seed, self.span_labels = samples, seed, span_labels
+        self.samples = samples
+        self.seed = seed
+        self.span_labels = span_labels
         self.anchor_every = anchor_every
         self._usable = np.flatnonzero(samples.labels)
         self._costs = np.minimum(samples.labels, span_labels or np.iinfo(np.int64).max)
@@ -103,7 +105,8 @@ class Schedule:
         return int(np.random.default_rng([self.seed, rounds, sample, 1]).permutation(self.anchor_every)[turn])
 
     def _sample_spans(self, sample: int, visit: int) -> list[Span]:
-        labels, size = int(self.samples.labels[sample]), int(self._costs[sample])
+        labels = int(self.samples.labels[sample])
+        size = int(self._costs[sample])
         if size == labels:
             return [Span(sample, 0, labels)]
         # The span wraps round the sample's end, so that every label is drawn equally often.
@@ -135,15 +138,19 @@ def into_packs(
 ) -> Iterator[list[Span]]:
     """Group the spans, in order, into packs within `limits`. `lengths` is each sample's token count."""
     pack: list[Span] = []
-    tokens = rows = 0
+    tokens = 0
+    rows = 0
     for span in spans:
         for start in range(span.start, span.stop, limits.rows):
             piece = replace(span, start=start, stop=min(start + limits.rows, span.stop))
             length = int(lengths[span.sample])
             if pack and (tokens + length > limits.tokens or rows + len(piece) > limits.rows):
                 yield pack
-                pack, tokens, rows = [], 0, 0
+                pack = []
+                tokens = 0
+                rows = 0
             pack.append(piece)
-            tokens, rows = tokens + length, rows + len(piece)
+            tokens = tokens + length
+            rows = rows + len(piece)
     if pack:
         yield pack

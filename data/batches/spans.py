@@ -37,7 +37,8 @@ class Span:
         `depth` is from `depths`.
         """
         reach = self.reach(depth, steps)
-        step, labels = np.arange(steps)[:, None], np.arange(reach.start, reach.stop)
+        step = np.arange(steps)[:, None]
+        labels = np.arange(reach.start, reach.stop)
         owners = labels - step if self.whole_chains else labels
         is_owned = (self.start <= owners) & (owners < self.stop)
         return is_owned & (step <= depth[labels]) & ((labels - step) % self.stride == self.phase)
@@ -69,7 +70,8 @@ class Piece:
         if not len(span) or not len(positions):
             return None
         depth = depths(positions)
-        labels, trained = span.reach(depth, steps), span.trained(depth, steps)
+        labels = span.reach(depth, steps)
+        trained = span.trained(depth, steps)
         return cls(labels, positions[labels] - 1, trained, span.weight) if trained.any() else None
 
     @property

@@ -48,14 +48,13 @@ def head_part(folder: Path) -> Part:
 
 
 def _export_again(run: RunFolder) -> str:
-    record, origin = EXPORT_RECORD.read(run.checkpoints_dir)["head"], find_origin(str(run.path))
+    record = EXPORT_RECORD.read(run.checkpoints_dir)["head"]
+    origin = find_origin(str(run.path))
     if not origin or origin.untrained:
         raise UserError("The recipe's next launch writes it again.")
-    source, target, dtype = (
-        run.checkpoints_dir / record["checkpoint"],
-        TargetSpec.of_head(run.head_dir).open(),
-        DTYPES[record["dtype"]],
-    )
+    source = run.checkpoints_dir / record["checkpoint"]
+    target = TargetSpec.of_head(run.head_dir).open()
+    dtype = DTYPES[record["dtype"]]
     if not source.is_dir():
         raise UserError(
             f"Its checkpoint, {source}, is gone. The recipe's next launch exports the best that is left."

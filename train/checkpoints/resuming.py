@@ -40,7 +40,9 @@ class EarlierCheckpoints:
     """The checkpoints that a launch finds. Only `settle` changes any."""
 
     def __init__(self, recipe: Recipe, target: ModelWeights) -> None:
-        self.recipe, self.target, self.store = recipe, target, Checkpoints(recipe.checkpoints_dir)
+        self.recipe = recipe
+        self.target = target
+        self.store = Checkpoints(recipe.checkpoints_dir)
         self._damage = {path: damage(path) for path in self.store.all()}
         self._latest = max((path for path, fault in self._damage.items() if not fault), default=None)
 

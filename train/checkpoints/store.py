@@ -55,7 +55,9 @@ class Checkpoints:
     """The checkpoints of one run. `identity` holds the settings that decide what the run learns."""
 
     def __init__(self, folder: Path, identity: Mapping[str, Any] | None = None, keep: int = 1) -> None:
-        self.folder, self.identity, self.keep = folder, dict(identity or {}), keep
+        self.folder = folder
+        self.identity = dict(identity or {})
+        self.keep = keep
 
     def all(self) -> list[Path]:
         return sorted(filter(_holds_checkpoint, self.folder.glob("step-" + "[0-9]" * 8)))
@@ -188,7 +190,7 @@ def checkpoint_part(path: Path) -> Part:
         checkpoints = Checkpoints(path.parent)
         if all(map(damage, checkpoints.all())):
             raise UserError(
-                "The run has no sound checkpoint to go on from. Restore one from a copy, or launch it with "
+                "The run has no valid checkpoint to resume from. Restore one from a copy, or launch it with "
                 "--overwrite to train afresh."
             )
         path.rename(quarantined := checkpoints.quarantine_path(path))

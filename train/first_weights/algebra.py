@@ -48,7 +48,9 @@ class NormedInputs:
     """A reader of a pack's rows, normed as a new head norms them. Such a head's norm weights are all 1."""
 
     def __init__(self, head: Head, device: torch.device) -> None:
-        self.embedding, self.config, self.device = head.embedding, head.config, device
+        self.embedding = head.embedding
+        self.config = head.config
+        self.device = device
 
     def to_device(self, x: Tensor) -> Tensor:
         return x.to(self.device).float()
@@ -72,7 +74,8 @@ class Moments:
     """
 
     def __init__(self, device: torch.device, inputs: int, outputs: int = 0) -> None:
-        self.inputs, self.weight = inputs, 0.0
+        self.inputs = inputs
+        self.weight = 0.0
         self.mean = torch.zeros(inputs + outputs, device=device)
         self.covariance = torch.zeros(inputs, inputs + outputs, device=device)  # a plain sum until `finish`
 
@@ -82,13 +85,15 @@ class Moments:
         Rows that are not finite, or whose squares would not be, are skipped.
         """
         usable = rows.norm(dim=1).isfinite()
-        rows, weights = rows[usable], weights.to(rows.device)[usable]
+        rows = rows[usable]
+        weights = weights.to(rows.device)[usable]
         if not (weight := float(weights.sum())):
             return
         mean = weights @ rows / weight
         centred = rows.sub_(mean).mul_(weights.sqrt()[:, None])
         self.covariance.addmm_(centred[:, : self.inputs].T, centred)
-        shift, share = mean - self.mean, weight / (self.weight + weight)
+        shift = mean - self.mean
+        share = weight / (self.weight + weight)
         self.covariance.addr_(shift[: self.inputs], shift, alpha=self.weight * share)
         self.mean += share * shift
         self.weight += weight
@@ -100,7 +105,9 @@ class Moments:
             mean = all_reduce(self.mean * (self.weight / weight))
             shift = self.mean - mean
             self.covariance.addr_(shift[: self.inputs], shift, alpha=self.weight)
-            self.weight, self.mean, self.covariance = weight, mean, all_reduce(self.covariance).div_(weight)
+            self.weight = weight
+            self.mean = mean
+            self.covariance = all_reduce(self.covariance).div_(weight)
         return self
 
     def mean_squares(self) -> Tensor:
@@ -111,14 +118,15 @@ class Moments:
 def ridge_regression(moments: Moments, ridge: Tensor) -> tuple[Tensor, float]:
     """Predict the outputs from the inputs, with no bias, and with a penalty of `ridge` for each input.
 
-    It returns the coefficients [outputs, inputs], and the root mean square of the part of the outputs that lies
+    Return the coefficients [outputs, inputs], and the root mean square of the part of the outputs that lies
     along the predictions.
     """
     covariance, cross = moments.covariance.tensor_split([moments.inputs], 1)
     mean, output_mean = moments.mean.tensor_split([moments.inputs])
     ridge = _safe_ridge(covariance, ridge)
     root = _cholesky(covariance, ridge)
-    solution, along_mean = torch.cholesky_solve(cross, root), torch.cholesky_solve(mean[:, None], root)[:, 0]
+    solution = torch.cholesky_solve(cross, root)
+    along_mean = torch.cholesky_solve(mean[:, None], root)[:, 0]
     # So far this is a regression with a bias. The Sherman-Morrison formula gives the one without.
     solution.addr_(along_mean / (1 + mean @ along_mean), output_mean - mean @ solution)
 
@@ -145,7 +153,9 @@ def leading_subspace(matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """
     values, vectors = torch.linalg.eigh(matrix)
     kept = min(count, int((values > _MIN_EIGENVALUE * values[-1].clamp(min=1)).sum()))
-    values, vectors = values[len(values) - kept :], vectors[:, len(values) - kept :]
+    first = len(values) - kept
+    values = values[first:]
+    vectors = vectors[:, first:]
     # Of all orthonormal bases of the span, take the nearest to fixed random vectors (orthogonal Procrustes).
     # It does not depend on the signs or the mixtures of eigenvectors that `eigh` happened to return.
     reference = torch.randn(kept, len(matrix), generator=torch.Generator().manual_seed(0)).to(matrix.device)

@@ -80,7 +80,9 @@ def fit_block_start(
     `cached` holds some of the `packs` once those have been read. If there is nothing to fit on, or the head
     is too small, it stays as it is. Every rank calls this.
     """
-    inputs, hidden, widths = NormedInputs(head, device), head.config.hidden_size, CodeWidths.of(head.config)
+    inputs = NormedInputs(head, device)
+    hidden = head.config.hidden_size
+    widths = CodeWidths.of(head.config)
     to_logits = _logit_metric(inputs, head.lm_head.weight, token_counts)
     moments = Moments(device, head.fc.weight.shape[1] + hidden, hidden)
     last_states = Moments(device, hidden, 1)
@@ -90,7 +92,8 @@ def fit_block_start(
         # The constant must hold for a prompt's states too, so each label brings one from its sample's start.
         for some in (rows, rows - pack.positions[rows] // _FIRST_POSITIONS * _FIRST_POSITIONS):
             last_states.add(F.pad(_states(inputs, pack, some)[:, -hidden:], (0, 1), value=1), weights)
-    moments, last_states = moments.finish(all_reduce), last_states.finish(all_reduce)
+    moments = moments.finish(all_reduce)
+    last_states = last_states.finish(all_reduce)
     if not (moments.weight and widths):
         return
     prediction = _Prediction(to_logits, moments, ridge_regression(moments, input_ridge(moments, hidden))[0])
@@ -117,7 +120,8 @@ def _states(inputs: NormedInputs, pack: Pack, rows: Tensor) -> Tensor:
 
 
 def _columns(inputs: NormedInputs, pack: Pack, labels: Tensor, to_logits: Tensor) -> Tensor:
-    rows, wanted = pack.rows[labels], inputs.to_device(pack.final[labels]) @ to_logits
+    rows = pack.rows[labels]
+    wanted = inputs.to_device(pack.final[labels]) @ to_logits
     return torch.cat([_states(inputs, pack, rows), inputs.embedded(pack.next_tokens[rows]), wanted], 1)
 
 
@@ -144,8 +148,11 @@ def _fit_markov_head(
 
     Return the matrix [rank, hidden] that turns a token's code into the final state of the same logits.
     """
-    codes, table = head.markov_head.markov_w1.weight, head.markov_head.markov_w2.weight
-    count, hidden, rank = prediction.moments.inputs, head.config.hidden_size, codes.shape[1]
+    codes = head.markov_head.markov_w1.weight
+    table = head.markov_head.markov_w2.weight
+    count = prediction.moments.inputs
+    hidden = head.config.hidden_size
+    rank = codes.shape[1]
     of_token = slice(count - hidden, count)
     basis, _ = prediction.part(of_token, rank)
     coefficients = basis.T @ prediction.coefficients
@@ -181,14 +188,17 @@ def _wire_first_layer(
     The query's latent begins with the same constant. The context and the tokens pass the same projection, so
     they must use different directions.
     """
-    hidden, attention, device = head.config.hidden_size, head.layer().self_attn, inputs.device
+    hidden = head.config.hidden_size
+    attention = head.layer().self_attn
+    device = inputs.device
     assert head.block.mask_token is not None
     # Most rows of a block are the mask token, so the constant must hold for it, though no text has it.
     counts = counts.index_fill(0, torch.tensor(head.block.mask_token), max(int(counts.sum()) // 10, 1))
     tokens = common_tokens(
         inputs, counts, lambda some: F.pad(inputs.embedded(some), (0, 1), value=1), outputs=1
     )
-    constant, token_code = _constant_of(tokens), principal_components(inputs, counts, widths.token)
+    constant = _constant_of(tokens)
+    token_code = principal_components(inputs, counts, widths.token)
 
     # The context goes where the embeddings vary least, and where neither of those two projections looks.
     ridge = 1e-2 * torch.linspace(1, 2, hidden, device=device)
@@ -226,15 +236,18 @@ def _fit_output(
     all_reduce: AllReduce,
 ) -> None:
     """Fit the first `used` inputs of the first layer's `o_proj`."""
-    moments, output = Moments(device, used, head.config.hidden_size), head.layer().self_attn.o_proj
+    moments = Moments(device, used, head.config.hidden_size)
+    output = head.layer().self_attn.o_proj
     head.to(device)
     for pack in (pack.to(device) for pack in packs):
-        table, attended = DraftsByLabel.of(pack), BlockPass(head).first_attention(pack).flatten(0, 1)
+        table = DraftsByLabel.of(pack)
+        attended = BlockPass(head).first_attention(pack).flatten(0, 1)
         columns = table.labels[table.filled.nonzero()[1]]
         every = torch.from_numpy(table.drafts[table.filled]), torch.from_numpy(columns)
         for part in chunks(len(columns)):
             drafts, labels = (each[part].to(device) for each in every)
-            final, steps = pack.final[labels].float(), drafts % len(pack.weights)
+            final = pack.final[labels].float()
+            steps = drafts % len(pack.weights)
             if from_codes is not None and (bias := head.logit_bias(pack.next_tokens[pack.rows[labels]])):
                 final -= bias[0] @ from_codes
             rows = torch.cat([attended[drafts, :used], target_residual(head.norm.weight, final)], 1)

@@ -75,12 +75,14 @@ def start_copying(
     `wanted` maps the target's final states to the residual stream that would give them. If there is nothing
     to fit on, the head stays as it is.
     """
-    reader, hidden = _Reader(head, device), head.config.hidden_size
+    reader = _Reader(head, device)
+    hidden = head.config.hidden_size
     reader.fc[:, :hidden] += _token_carrier(reader, packs, shares.key, all_reduce)
 
     moments = Moments(device, 3 * hidden)
     for pack, rows, weights in _rows_with_a_predecessor(packs):
-        asking, found = reader.attention_input(pack, rows - 1), reader.normed(reader.stream(pack, rows))
+        asking = reader.attention_input(pack, rows - 1)
+        found = reader.normed(reader.stream(pack, rows))
         moments.add(torch.cat([asking, found], 1), weights)
     moments.finish(all_reduce)
     # The projection that `fit_start` made for the token, and the RMS of its results.
@@ -127,8 +129,10 @@ def _token_carrier(reader: _Reader, packs: Sequence[Pack], count: int, all_reduc
     It reads `count` numbers about the token from the first aux state, and writes them to the directions in
     which the stream is smallest.
     """
-    device, hidden = reader.device, reader.config.hidden_size
-    stream, token_and_state = Moments(device, hidden), Moments(device, 2 * hidden)
+    device = reader.device
+    hidden = reader.config.hidden_size
+    stream = Moments(device, hidden)
+    token_and_state = Moments(device, 2 * hidden)
     for pack, rows, weights in _rows_with_a_predecessor(packs):
         stream.add(reader.stream(pack, rows), weights)
         own_token = reader.embedded(pack.next_tokens[rows - 1])
@@ -176,19 +180,19 @@ def _value_moments(
     device = reader.device
     moments = Moments(device, 2 * shares.token, reader.config.hidden_size)
     for pack in packs:
-        query_chunks, latent_chunks = [], []
+        query_chunks = []
+        latent_chunks = []
         for rows in chunks(len(pack.aux)):
             x = reader.attention_input(pack, rows).nan_to_num(0, 0, 0)  # or one row would spoil all others
             query_chunks.append(reader.normed(x @ queries.T)[:, shares.token :])
             latent_chunks.append(reader.normed(x @ latents.T))
-        query, (tokens, keys) = (
-            torch.cat(query_chunks),
-            torch.cat(latent_chunks).split([shares.token, shares.key], 1),
-        )
+        query = torch.cat(query_chunks)
+        tokens, keys = torch.cat(latent_chunks).split([shares.token, shares.key], 1)
         slots = torch.arange(len(keys), device=device)
         for labels in chunks(len(pack.rows)):
             rows = pack.rows[labels]
-            own, sample_start = rows.to(device), (rows - pack.positions[rows]).to(device)
+            own = rows.to(device)
+            sample_start = (rows - pack.positions[rows]).to(device)
             masked = (slots < sample_start[:, None]) | (slots > own[:, None])
             scores = query[own] @ keys.T * (_MATCH_SCORE / shares.key)
             fetched = scores.masked_fill_(masked, -torch.inf).softmax(-1) @ tokens
@@ -205,8 +209,10 @@ def _rewire(
     The first few attention heads go on carrying a row's own token to `o_proj`. An equal number after them
     become the copying heads, and carry the token of the rows that they find.
     """
-    attention, shape = head.layer().self_attn, head.config.attention
-    token, used = shares.token, shares.token + shares.key
+    attention = head.layer().self_attn
+    shape = head.config.attention
+    token = shares.token
+    used = shares.token + shares.key
     attention.q_a_proj.weight[:used] = size * queries
     attention.kv_a_proj_with_mqa.weight[:used] = size * latents
     # The other rows of `q_a_proj` are random. They are scaled to match, or they would dominate the norm.
@@ -218,10 +224,12 @@ def _rewire(
     to_keys, to_values = expanding.split([shape.nope_width, shape.value_width], 1)
     spread = math.sqrt(shape.kv_lora_rank / used)  # the RMS of the used numbers after the latent's norm
     carriers = math.ceil(token / shape.value_width)  # attention heads that one token's code needs
-    own, copying = slice(carriers), slice(carriers, 2 * carriers)
+    own = slice(carriers)
+    copying = slice(carriers, 2 * carriers)
     # The key now shares the latent's norm, which shrinks the token's code. Make up for that.
     expanding[:, :, :token] *= math.sqrt(used / token)
-    to_keys[:, :, token:used] = to_values[own, :, token:used] = 0
+    to_keys[:, :, token:used] = 0
+    to_values[own, :, token:used] = 0
 
     # The copying heads match the query's guess against the key, and nothing else.
     gain = math.sqrt(_MATCH_SCORE / (shares.key * attention.scale * spread))

@@ -71,7 +71,8 @@ def start_from_fit(head: Head, feed: Feed, ranks: Ranks, seed: int, free_device:
         if isinstance(head, BlockHead):
             fit_block_start(head, counts, packs(), cached, ranks.device, ranks.all_reduce)
             return
-        generator, width = torch.Generator().manual_seed(seed), shares.token if shares else None
+        generator = torch.Generator().manual_seed(seed)
+        width = shares.token if shares else None
         if fit_start(head, counts, packs(), ranks.device, ranks.all_reduce, generator, width) and shares:
             start_copying(
                 head, shares, cached, partial(target_residual, norm), ranks.device, ranks.all_reduce

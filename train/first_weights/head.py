@@ -45,7 +45,8 @@ def head_config(recipe: Recipe, target: ModelWeights) -> HeadConfig:
 
     No weight is needed, so a mistake shows before any long work.
     """
-    draft, start = recipe.draft, starting_head(recipe.draft)
+    draft = recipe.draft
+    start = starting_head(recipe.draft)
     size = draft_vocabulary_size(draft.vocab_size, target.config.vocab_size)
     if start:
         config = read_head_config(start, target)
@@ -114,7 +115,9 @@ def initial_head(
     run: RunInputs, config: HeadConfig, tokens: TokenStore, resume_from: Path | None = None
 ) -> Head:
     """Return the head to train, in float32 on the CPU. Frozen parameters do not require a gradient."""
-    recipe, draft, target = run.recipe, run.recipe.draft, run.target
+    recipe = run.recipe
+    draft = run.recipe.draft
+    target = run.target
     counts = count_tokens(tokens["train"], config.vocab_size)
 
     def new_vocabulary() -> torch.Tensor:
@@ -148,7 +151,8 @@ def initial_head(
         if isinstance(module, RoutedExperts) and draft.freeze_experts:
             module.to(experts_dtype).freeze()
 
-    kept, held_out = head.vocabulary.numpy(), count_tokens(tokens["held_out"], config.vocab_size)
+    kept = head.vocabulary.numpy()
+    held_out = count_tokens(tokens["held_out"], config.vocab_size)
     unseen = f" and {coverage(held_out, kept):.1%} of the held-out ones" if held_out.any() else ""
     say(
         f"Vocabulary: {len(kept):,} of {config.vocab_size:,} tokens; coverage {coverage(counts, kept):.1%} "

@@ -40,8 +40,10 @@ def look_back(head: BlockHead, widths: CodeWidths) -> int:
 
     The query's latent must begin with a constant of half its energy, and each number of the rotary key be 1.
     """
-    attention, shape = head.layer().self_attn, head.config.attention
-    split, first = 1 + widths.context, head.block.rows(0)
+    attention = head.layer().self_attn
+    shape = head.config.attention
+    split = 1 + widths.context
+    first = head.block.rows(0)
     context = [slice(at, min(at + shape.value_width, split)) for at in range(0, split, shape.value_width)]
     token = slice(split, split + widths.token)
     # The row of draft k is `first + k` positions after the anchor, and one more after the newest context.

@@ -109,14 +109,16 @@ def common_tokens(
 def principal_components(inputs: NormedInputs, counts: Tensor, width: int) -> Tensor:
     """Return the matrix [width, hidden] that maps a normed embedding to white numbers of zero mean."""
     moments = common_tokens(inputs, counts, inputs.embedded)
-    components, mean = leading_subspace(moments.covariance, width)[1].T, moments.mean
+    components = leading_subspace(moments.covariance, width)[1].T
+    mean = moments.mean
     # The projection has no bias that could cancel the mean, so it is made blind to the mean's direction.
     return components - (components @ mean)[:, None] * mean / (mean @ mean).clamp(min=1e-12)
 
 
 def _moments(inputs: NormedInputs, components: Tensor, norm: Tensor, packs: Iterable[Pack]) -> Moments:
     """Return the moments of a row's aux states and token code, with its target residual as the output."""
-    config, (width, hidden) = inputs.config, components.shape
+    config = inputs.config
+    width, hidden = components.shape
     moments = Moments(inputs.device, len(config.aux_layers) * hidden + width, hidden)
     for pack in packs:
         for labels in chunks(len(pack.rows)):
@@ -138,7 +140,9 @@ def input_ridge(moments: Moments, hidden: int) -> Tensor:
 
 def _attend_to_own_token(head: Head, components: Tensor, generator: torch.Generator) -> None:
     """Make queries and keys the same random projection of the token's code, so that a row matches itself."""
-    attention, shape, (width, hidden) = head.layer().self_attn, head.config.attention, components.shape
+    attention = head.layer().self_attn
+    shape = head.config.attention
+    width, hidden = components.shape
     for projection, rank in ((attention.q_a_proj, width), (attention.kv_a_proj_with_mqa, shape.kv_lora_rank)):
         projection.weight[:rank] = 0
         projection.weight[:width, :hidden] = components

@@ -18,7 +18,8 @@ class DdpBackend:
     """The back end of one process, or of DDP: every rank holds all weights and gradients."""
 
     def __init__(self, module: nn.Module, ranks: Ranks) -> None:
-        self.module, self.ranks = module, ranks
+        self.module = module
+        self.ranks = ranks
         self.model: Any = self._wrap()
 
     def _wrap(self) -> nn.Module:

@@ -36,7 +36,8 @@ class ZeroBackend(DdpBackend):
         return engine
 
     def describe(self) -> str:
-        return f"{self.ranks.count} rank{'s' * (self.ranks.count > 1)} under DeepSpeed ZeRO-{self.stage}"
+        ranks = f"{self.ranks.count} ranks" if self.ranks.count > 1 else "1 rank"
+        return f"{ranks} under DeepSpeed ZeRO-{self.stage}"
 
     def compute_gradients(self, *inputs: Any) -> tuple[Tensor, Tensor]:
         # DeepSpeed reduces on a group of its own, which gives up after ten minutes. A rank may be later than

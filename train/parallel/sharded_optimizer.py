@@ -17,7 +17,8 @@ OptimizerState = dict[str, dict[str, Any]]  # by the weight's name
 
 def assign_owners(sizes: dict[str, int], ranks: int) -> dict[str, int]:
     """Give each tensor an owner: the largest tensor first, each to the rank that has least so far."""
-    loads, owners = [0] * ranks, {}
+    loads = [0] * ranks
+    owners = {}
     for name in sorted(sizes, key=lambda name: -sizes[name]):
         owners[name] = loads.index(min(loads))
         loads[owners[name]] += sizes[name]
@@ -27,7 +28,9 @@ def assign_owners(sizes: dict[str, int], ranks: int) -> dict[str, int]:
 class ShardedOptimizer:
     def __init__(self, optimizer: torch.optim.Optimizer, head: nn.Module, ranks: Ranks) -> None:
         """Assign the owners. `optimizer` was built on `head`, which no back end has wrapped yet."""
-        self.optimizer, self.head, self.ranks = optimizer, head, ranks
+        self.optimizer = optimizer
+        self.head = head
+        self.ranks = ranks
         names = {weight: name for name, weight in head.named_parameters()}
         self._groups = [[names[weight] for weight in group["params"]] for group in optimizer.param_groups]
         self._peaks = [group["lr"] for group in optimizer.param_groups]

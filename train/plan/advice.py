@@ -29,7 +29,8 @@ class Advice:
 def advise(plan: Plan, replan: Replan) -> Advice:
     """Return changes that make the plan fit, of which none can be left out. There are none if it fits."""
     changes, best = _apply_remedies(plan, replan)
-    hardware, options = plan.hardware, dict[str, int]()
+    hardware = plan.hardware
+    options = dict[str, int]()
     if _excess(best):
         hardware, options = _enough_hardware(best)
         changes, _ = _apply_remedies(replan(changes, hardware), replan, changes)
@@ -49,7 +50,8 @@ def _apply_remedies(plan: Plan, replan: Replan, changes: Changes | None = None) 
                     break
                 tried = _try(replan, {**changes, **remedy}, plan.hardware)
                 if tried and _excess(tried, resource) < before:
-                    changes, plan = {**changes, **remedy}, tried
+                    changes = {**changes, **remedy}
+                    plan = tried
     return changes, plan
 
 
@@ -66,8 +68,12 @@ def _excess(plan: Plan, resource: Resource | None = None) -> float:
 
 
 def _enough_hardware(plan: Plan) -> tuple[Hardware, dict[str, int]]:
-    hardware, needs = plan.hardware, (plan.capture_memory, plan.training_memory)
-    gpu, host, disk, options = hardware.machine.gpu, hardware.machine.host, hardware.free_disk, {}
+    hardware = plan.hardware
+    needs = (plan.capture_memory, plan.training_memory)
+    gpu = hardware.machine.gpu
+    host = hardware.machine.host
+    disk = hardware.free_disk
+    options = {}
 
     def at_least(option: str, given: float, needed: float, ranks: int = 1) -> float:
         if needed <= given:
@@ -77,7 +83,7 @@ def _enough_hardware(plan: Plan) -> tuple[Hardware, dict[str, int]]:
 
     if gpu is not None:
         gpu = at_least("--gpu-memory", gpu, max(need.device for need in needs) / USABLE)
-    on_host = max(need.host + need.device * (gpu is None) for need in needs) / USABLE
+    on_host = max(need.host + (need.device if gpu is None else 0) for need in needs) / USABLE
     host = at_least("--host-memory", host, on_host, hardware.ranks)
     disk = at_least("--free-disk", disk, disk_need(plan))
     return replace(hardware, machine=Machine(gpu, host, hardware.machine.ranks), free_disk=disk), options

@@ -15,7 +15,10 @@ from eagle3_mla.recipe.data import Source
 from eagle3_mla.recipe.schema import RunFolder
 
 _QUICK_BYTES = 8_000_000  # tokenized in a few seconds
-_ASSUMED_TOKENS, _ASSUMED_LENGTH, _ASSUMED_SUPERVISED, _BYTES_PER_TOKEN = 1e9, 1000, 0.7, 4
+_ASSUMED_TOKENS = 1e9
+_ASSUMED_LENGTH = 1000
+_ASSUMED_SUPERVISED = 0.7
+_BYTES_PER_TOKEN = 4
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,8 @@ class ExpectedData:
     @classmethod
     def counted(cls, store: TokenStore, origin: str) -> "ExpectedData":
         lengths = store["train"].lengths
-        train, held_out = Amount.of(store["train"]), Amount.of(store["held_out"])
+        train = Amount.of(store["train"])
+        held_out = Amount.of(store["held_out"])
         return cls(train, held_out, float(lengths.mean()), int(lengths.max()), origin, store)
 
     @classmethod
@@ -64,11 +68,10 @@ class ExpectedData:
 
         What a lower `max_length` would cut is not known.
         """
-        tokens, labels = self.train.tokens + self.held_out.tokens, self.train.labels + self.held_out.labels
-        shares, longest = (
-            (1 - recipe.data.held_out, recipe.data.held_out),
-            min(self.longest, recipe.data.max_length),
-        )
+        tokens = self.train.tokens + self.held_out.tokens
+        labels = self.train.labels + self.held_out.labels
+        shares = (1 - recipe.data.held_out, recipe.data.held_out)
+        longest = min(self.longest, recipe.data.max_length)
         train, held_out = (Amount(tokens * share, labels * share) for share in shares)
         return ExpectedData(train, held_out, min(self.mean_length, longest), longest, self.origin)
 
@@ -80,8 +83,10 @@ def expected_data(recipe: Recipe, tokens: float | None, scratch: Path) -> Expect
     """
     if tokens:
         return ExpectedData.assumed(recipe, tokens, "the total is yours, the rest assumed")
-    size, regenerated = _local_bytes(recipe), recipe.data.regenerate.backend != "none"
-    quick, trouble = size is not None and size <= _QUICK_BYTES, ""
+    size = _local_bytes(recipe)
+    regenerated = recipe.data.regenerate.backend != "none"
+    quick = size is not None and size <= _QUICK_BYTES
+    trouble = ""
     if (regenerated or not quick) and (store := _prepared(recipe)):
         return ExpectedData.counted(store, f"counted in {recipe.tokens_dir}")
     if quick:

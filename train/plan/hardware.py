@@ -81,7 +81,8 @@ class Hardware:
 
 @functools.cache
 def cpu_flops(dtype: torch.dtype, size: int = 1024) -> float:
-    matrix, seconds = torch.ones(size, size, dtype=dtype), []
+    matrix = torch.ones(size, size, dtype=dtype)
+    seconds = []
     for _ in range(4):
         start = time.perf_counter()
         linear(matrix, matrix)

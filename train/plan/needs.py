@@ -271,9 +271,11 @@ class Plan:
     @property
     def recording_bytes(self) -> float:
         """The states that regeneration records beside its answers. They are deleted before training."""
+        if not self.records_states:
+            return 0
         states = len(recorded_layers(self.stored_layers, self.weights.config.layers))
         per_token = 4 + states * self.head.hidden_size * DTYPES[self.recipe.capture.dtype].itemsize
-        return (self.data.train.tokens + self.data.held_out.tokens) * per_token * self.records_states
+        return (self.data.train.tokens + self.data.held_out.tokens) * per_token
 
     @property
     def records_states(self) -> bool:

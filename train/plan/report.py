@@ -61,7 +61,10 @@ def _advice(advice: Advice) -> Iterator[str]:
 
 
 def _rows(plan: Plan) -> Iterator[tuple[str, str]]:
-    config, training, data, hardware = plan.weights.config, plan.training, plan.data, plan.hardware
+    config = plan.weights.config
+    training = plan.training
+    data = plan.data
+    hardware = plan.hardware
     weights = config.quantization.name if config.quantization else "16 bits"
     sizes = f"{_count(plan.size.parameters)} parameters, {human_bytes(plan.size.stored_bytes)} in {weights}"
     sizes = sizes if plan.size_is_known else "size unknown"
@@ -77,29 +80,29 @@ def _rows(plan: Plan) -> Iterator[tuple[str, str]]:
         f"{_count(training.parameters)} parameters ({_count(training.trained)} trained), "
         f"{plan.head.draft_vocab_size:,} draft tokens, {reads}",
     )
-    tokens, labels = data.train.tokens + data.held_out.tokens, data.train.labels + data.held_out.labels
-    distinct = f"{_count(tokens * data.distinct_share)} distinct, " * (data.distinct_share < 1)
+    tokens = data.train.tokens + data.held_out.tokens
+    labels = data.train.labels + data.held_out.labels
+    distinct = f"{_count(tokens * data.distinct_share)} distinct, " if data.distinct_share < 1 else ""
     yield "Data", f"{_count(tokens)} tokens, {distinct}{labels / tokens:.0%} supervised ({data.origin})"
 
-    window = f", {_count(plan.stream_tokens)} tokens for each reading" * (plan.backend == "streamed")
+    reading = f", {_count(plan.stream_tokens)} tokens for each reading" if plan.backend == "streamed" else ""
     memory = memory_in_words(plan, plan.capture_memory)
-    memory += ", and the target's own, which is unknown" * (
-        not plan.size_is_known and plan.backend == "transformers"
-    )
-    yield "Capture", f"{plan.backend}, {plan.recipe.capture.mode}{window}: {memory}"
+    if not plan.size_is_known and plan.backend == "transformers":
+        memory += ", and the target's own, which is unknown"
+    yield "Capture", f"{plan.backend}, {plan.recipe.capture.mode}{reading}: {memory}"
     if plan.traits.holds_windows:
         yield "", f"{plan.windows:,} window(s) of up to {_count(plan.window_tokens)} tokens, in host memory"
     if plan.kept_bytes:
         yield "", f"{human_bytes(plan.kept_bytes)} of the weights stay in the rest of a node's host memory"
     passes = f"{training.steps:,} steps, {plan.epochs:.3g} passes over the data"
     yield "Training", f"{passes}: {memory_in_words(plan, plan.training_memory)}"
-    yield (
-        "Disk",
+    written = (
         f"{human_bytes(plan.disk_bytes)}: features {human_bytes(plan.feature_bytes)}, checkpoints "
         f"{human_bytes(plan.checkpoint_bytes)}, head {human_bytes(plan.head_bytes)}"
-        + f", and until training {human_bytes(plan.recording_bytes)} of recorded states"
-        * bool(plan.recording_bytes),
     )
+    if plan.recording_bytes:
+        written += f", and until training {human_bytes(plan.recording_bytes)} of recorded states"
+    yield "Disk", written
     if plan.download_bytes:
         yield (
             "",
@@ -139,7 +142,7 @@ def _rows(plan: Plan) -> Iterator[tuple[str, str]]:
     yield "", f"{nodes} {hardware.cores} cores and a disk of {human_bytes(hardware.disk_speed)}/s, {disk}"
     measured = "on this machine" if hours.measured_host_costs else "on another machine: run it here for yours"
     yield "", f"the host's threads as `make bench-host` measured them {measured}"
-    rates = [("capture", hours.capture_rate, plan.target_dtype)] * plan.size_is_known
+    rates = [("capture", hours.capture_rate, plan.target_dtype)] if plan.size_is_known else []
     for stage, rate, dtype in (*rates, ("training", hours.training_rate, plan.train_dtype)):
         yield "", f"{stage} at {rate.flops / 1e12:.3g} TFLOP/s in {dtype_name(dtype)}, {rate.source}"
 

@@ -28,7 +28,8 @@ def shortfalls(plan: Plan) -> Iterator[Shortfall]:
     for stage, need in stages.items():
         if not plan.hardware.machine.holds(need):
             yield Shortfall(stage, _excess(plan, need), f"{stage} needs {memory_in_words(plan, need)}.")
-    need_on_disk, free = disk_need(plan), plan.hardware.free_disk
+    need_on_disk = disk_need(plan)
+    free = plan.hardware.free_disk
     if need_on_disk > free:
         problem = f"it writes {human_bytes(need_on_disk)}, and {human_bytes(free)} are free."
         yield Shortfall("disk", need_on_disk - free, problem)
@@ -45,7 +46,7 @@ def shortfalls(plan: Plan) -> Iterator[Shortfall]:
 
 def disk_need(plan: Plan) -> float:
     """Return the bytes needed on the disk that holds the features."""
-    return plan.disk_bytes + plan.download_bytes * _shares_the_disk(plan)
+    return plan.disk_bytes + (plan.download_bytes if _shares_the_disk(plan) else 0)
 
 
 def memory_in_words(plan: Plan, need: Memory) -> str:

@@ -59,16 +59,20 @@ class TrainingCost:
         return sum(size for name, size in self.sizes.items() if ".experts." in name)
 
     @property
+    def _frozen_experts(self) -> int:
+        return self.experts if self.recipe.draft.freeze_experts else 0
+
+    @property
     def stored(self) -> int:
         """The parameters in the head's files. The other kinds share the target's output head."""
-        return self.parameters - self.sizes["lm_head.weight"] * (not kind_of(self.head).own_output_head)
+        return self.parameters - (0 if kind_of(self.head).own_output_head else self.sizes["lm_head.weight"])
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
         """Return the bytes of the head's weights.
 
         Frozen experts are held in the compute `dtype`, and all else in float32.
         """
-        return 4 * self.parameters - (4 - dtype.itemsize) * self.experts * self.recipe.draft.freeze_experts
+        return 4 * self.parameters - (4 - dtype.itemsize) * self._frozen_experts
 
     @property
     def steps(self) -> int:
@@ -80,7 +84,8 @@ class TrainingCost:
 
     @property
     def labels_per_epoch(self) -> float:
-        span, data = self.recipe.train.span_labels, self.data
+        span = self.recipe.train.span_labels
+        data = self.data
         if span and data.store is not None:
             return int(data.store["train"].labels.clip(max=span).sum())
         return min(data.train.labels, (span or math.inf) * self._samples)
@@ -116,7 +121,8 @@ class TrainingCost:
 
         `table_bytes` is the size of the target's embedding. An MTP layer is `quantized` as it is.
         """
-        kind, export_dtype = kind_of(self.head), DTYPES[self.recipe.train.export_dtype]
+        kind = kind_of(self.head)
+        export_dtype = DTYPES[self.recipe.train.export_dtype]
         width = 1 if quantized and kind.exported_like_target else export_dtype.itemsize
         return self.stored * width + table_bytes * kind.exported_tables
 
@@ -125,30 +131,33 @@ class TrainingCost:
 
         It assumes DDP, which takes the most, and the plain kernels, to which `auto` may fall back.
         """
-        head, settings, width = self.head, self.recipe.train, dtype.itemsize
+        head = self.head
+        settings = self.recipe.train
+        width = dtype.itemsize
         table = head.vocab_size * head.hidden_size
         # The target's two tables are the head's embedding, as stored, and the teacher's output head.
         held = (
             self.weight_bytes(dtype) + 4 * self.trained + self.optimizer_bytes / ranks + table * (2 + width)
         )
-        step, packs = self._step(ranks), self._packs(ranks)
+        step = self._step(ranks)
+        packs = self._packs(ranks)
         rows = max(step.labels / packs, min(self.data.longest, settings.pack_rows, step.labels))
         tokens = max(step.tokens / packs, self.data.longest)
         chunk = min(
             CHUNK_LOGITS["cuda" if on_gpu else "cpu"], rows * self._method.loss_rows * head.draft_vocab_size
         )
         logits = chunk * max(_LOGIT_BYTES[loss] for loss in settings.losses)
-        frozen = self.experts * self.recipe.draft.freeze_experts
+        frozen = self._frozen_experts
         # Copies in the compute type live for the whole step. Trained experts and a trained output head get a
         # gradient of their own before it is added to the step's sum.
-        copies = (self.parameters - frozen) * width * (dtype != torch.float32)
+        copies = 0 if dtype == torch.float32 else (self.parameters - frozen) * width
         copies += 4 * (self.experts - frozen) + 8 * self._trained_output_head
         update = 16 * max(
             size for name, size in self.sizes.items() if not re.search("lm_head|.experts[.]", name)
         )
         working = max(copies + self._activations(tokens, rows, width) + logits, update)
         # The host also holds the target's two tables.
-        return Memory(held + working, table * 2 * (1 + on_gpu) + self.host_buffers(dtype, ranks, on_gpu))
+        return Memory(held + working, table * (4 if on_gpu else 2) + self.host_buffers(dtype, ranks, on_gpu))
 
     def host_buffers(self, dtype: torch.dtype, ranks: int, on_gpu: bool) -> float:
         """Return a rank's bytes for the packs of two steps, and its share of a checkpoint being written."""
@@ -182,12 +191,13 @@ class TrainingCost:
 
     def _packs(self, ranks: int) -> float:
         """Return the packs in a rank's step. A pack ends at whichever of its two limits it meets first."""
-        settings, step = self.recipe.train, self._step(ranks)
+        settings = self.recipe.train
+        step = self._step(ranks)
         return max(1, step.labels / settings.pack_rows, step.tokens / settings.pack_tokens)
 
     @property
     def _trained_output_head(self) -> int:
-        return self.sizes["lm_head.weight"] * is_trained("lm_head.weight", self.recipe.draft)
+        return self.sizes["lm_head.weight"] if is_trained("lm_head.weight", self.recipe.draft) else 0
 
     @property
     def _loss_vocabulary(self) -> float:
@@ -200,12 +210,14 @@ class TrainingCost:
 
         For each row a weight costs 2 forward, 2 for the row's gradient, and 2 for its own if trained.
         """
-        head, settings, shape = self.head, self.recipe.train, self.head.attention
-        again = 2 * settings.recompute
+        head = self.head
+        settings = self.recipe.train
+        shape = self.head.attention
+        again = 2 if settings.recompute else 0
 
         def cost(name: str) -> float:
             active = head.experts.active / head.experts.routed if head.experts and ".experts." in name else 1
-            return self.sizes[name] * active * (4 + again + 2 * is_trained(name, self.recipe.draft))
+            return self.sizes[name] * active * ((6 if is_trained(name, self.recipe.draft) else 4) + again)
 
         layers = sum(
             cost(name)
@@ -247,7 +259,7 @@ class TrainingCost:
         return work
 
     def _activations(self, tokens: float, rows: float, width: int) -> float:
-        """Return what the backward pass needs of each token once, and of each trained row at each TTT step."""
+        """Return what the backward pass needs of each token, and of each trained row at each TTT step."""
         head = self.head
         hidden = head.hidden_size
         keys = head.attention.heads * max(head.attention.key_width, head.attention.value_width)

@@ -32,8 +32,10 @@ def block_loss(
 
     table = DraftsByLabel.of(pack)
     labels, drafts, steps, filled = map(on_device, (table.labels, table.drafts, table.steps, table.filled))
-    outputs, weights = F.embedding(drafts, by_block.flatten(0, 1)), pack.weights[steps, labels] * filled
-    previous, tokens = pack.next_tokens[pack.rows[labels]], pack.label_tokens[labels]
+    outputs = F.embedding(drafts, by_block.flatten(0, 1))
+    weights = pack.weights[steps, labels] * filled
+    previous = pack.next_tokens[pack.rows[labels]]
+    tokens = pack.label_tokens[labels]
     chains = on_device(table.by_block(*by_block.shape[:2])) if objective.loss == "e2e_tv" else None
     targets = LossTargets(pack.final[labels], weights * scales[steps], mix[steps], tokens, chains)
     found = row_losses(

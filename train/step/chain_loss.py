@@ -27,7 +27,8 @@ def chain_losses(alpha: Tensor, chains: Tensor) -> Tensor:
 
 def chain_factors(alpha: Tensor, scales: Tensor, chains: Tensor) -> Tensor:
     """Return the derivative of the sum of `scales` x `chain_losses` by each row's 1 - alpha."""
-    accepted, onward = _by_chain(alpha, chains), _by_chain(scales, chains)
+    accepted = _by_chain(alpha, chains)
+    onward = _by_chain(scales, chains)
     for step in reversed(range(chains.shape[1] - 1)):
         onward[:, step].addcmul_(accepted[:, step + 1], onward[:, step + 1])
     return _by_row(F.pad(accepted[:, :-1].cumprod(1), (1, 0), value=1) * onward, chains, alpha)

@@ -96,7 +96,8 @@ def row_losses(
         copy = compute_copy(weight)
         copy = weight.detach() if copy is None else copy
         if sample:
-            copy, weight = copy[sample.ids], weight[sample.ids] if weight.requires_grad else weight
+            copy = copy[sample.ids]
+            weight = weight[sample.ids] if weight.requires_grad else weight
         return weight, copy.to(teacher.inside.dtype)
 
     if sample and targets.tokens is not None:
@@ -129,22 +130,24 @@ class _HeadLoss(torch.autograd.Function):
         targets: LossTargets,
         sample: VocabularySample | None,
     ) -> tuple[Tensor, ...]:
-        dtype, (steps, count, _), sampled = matrix.dtype, outputs.shape, sample is not None
-        grad_outputs, grad_codes = (
-            torch.empty_like(outputs),
-            None if codes is None else torch.empty_like(codes),
-        )
+        dtype = matrix.dtype
+        steps, count, _ = outputs.shape
+        sampled = sample is not None
+        grad_outputs = torch.empty_like(outputs)
+        grad_codes = None if codes is None else torch.empty_like(codes)
         grad_matrix = zero_weight_gradient(lm_head) if ctx.needs_input_grad[1] else None
         grad_table = zero_weight_gradient(table_weight) if ctx.needs_input_grad[4] else None
-        values, top_logits = (
-            targets.scales.new_zeros(3, steps, count),
-            matrix.new_empty(steps, count, objective.top_k),
-        )
+        values = targets.scales.new_zeros(3, steps, count)
+        top_logits = matrix.new_empty(steps, count, objective.top_k)
         top_ids = torch.empty_like(top_logits, dtype=torch.long)
-        loss, mix, chains = objective.loss, targets.mix.view(steps, -1).expand(steps, count), targets.chains
+        loss = objective.loss
+        mix = targets.mix.view(steps, -1).expand(steps, count)
+        chains = targets.chains
         size = max(CHUNK_LOGITS.get(outputs.device.type, 1 << 24) // (steps * len(matrix)), 16)
         if chains is not None:  # the hybrid loss without its KL is 1 - alpha
-            loss, mix, size = "lk_hybrid", torch.zeros_like(mix), max(size, chains.shape[1])
+            loss = "lk_hybrid"
+            mix = torch.zeros_like(mix)
+            size = max(size, chains.shape[1])
 
         def backward_chunk(
             chunk: slice, inputs: Tensor, grad_logits: Tensor, outside_weight: Tensor | None
@@ -173,7 +176,8 @@ class _HeadLoss(torch.autograd.Function):
         sampled_rows, offsets = (teacher.inside[sample.ids], sample.offsets) if sample else (None, None)
         for start in range(0, count, size):
             chunk = slice(start, start + size)
-            final, tokens = targets.final[chunk], None if targets.tokens is None else targets.tokens[chunk]
+            final = targets.final[chunk]
+            tokens = None if targets.tokens is None else targets.tokens[chunk]
             if sampled_rows is None:
                 labels = teacher(final, objective.needs_whole_vocabulary)
             else:
@@ -209,7 +213,9 @@ class _HeadLoss(torch.autograd.Function):
         *known, matrix, top_ids = ctx.saved_tensors
         grad_outputs, grad_matrix, grad_codes, grad_table = (None if x is None else x * grad for x in known)
         if top_ids.numel():  # only heads with a frozen output head and no bias ask for their best logits
-            ids, weights, top_k = top_ids.flatten(), grad_top.flatten(), top_ids.shape[-1]
+            ids = top_ids.flatten()
+            weights = grad_top.flatten()
+            top_k = top_ids.shape[-1]
             starts = ids.new_full((len(ids) // top_k,), top_k).cumsum(0) - top_k
             through_top = F.embedding_bag(ids, matrix, starts, per_sample_weights=weights, mode="sum")
             assert grad_outputs is not None

@@ -36,7 +36,9 @@ class HeldOutResult:
 
     def describe(self) -> str:
         positions = " ".join(f"{share:.0%}" for share in self.acceptance_by_position)
-        length = f"{'estimated ' * self.is_estimate}held-out acceptance length {self.acceptance_length:.3f}"
+        length = f"held-out acceptance length {self.acceptance_length:.3f}"
+        if self.is_estimate:
+            length = f"estimated {length}"
         parts = [
             ", ".join(f"{name} {found:.3f}" for name, found in lengths.items())
             for lengths in (self.by_source, self.by_mode)

@@ -38,7 +38,8 @@ class MuonAdamW(torch.optim.AdamW):
         super().step()
 
     def _muon_update(self, weight: Tensor, group: dict[str, Any]) -> None:
-        state, grad = self.state[weight], weight.grad
+        state = self.state[weight]
+        grad = weight.grad
         assert grad is not None
         if not state:
             state.update(step=torch.zeros((), device=weight.device), momentum=torch.zeros_like(weight))

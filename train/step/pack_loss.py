@@ -64,7 +64,8 @@ class PackLoss(nn.Module):
         self, head: Head, target_lm_head: Tensor, settings: TrainSettings, device: torch.device
     ) -> None:
         super().__init__()
-        self.settings, self.dtype = settings, training_dtype(settings.dtype, device)
+        self.settings = settings
+        self.dtype = training_dtype(settings.dtype, device)
         self.head = head.to(device)
         self.teacher = Teacher(target_lm_head, head.vocabulary, self.dtype).to(device)
         check_attention_setting(settings.attention, device, self.dtype)

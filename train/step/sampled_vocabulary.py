@@ -36,7 +36,8 @@ class VocabularySampler:
     def __init__(
         self, counts: NDArray[np.int64], vocabulary: NDArray[np.int64], size: int, seed: int
     ) -> None:
-        self._vocabulary, self._seed = vocabulary, seed
+        self._vocabulary = vocabulary
+        self._seed = seed
         self.chances = _chances(counts[vocabulary].astype(np.float64) + 1, size)
         self._rarest_first = np.argsort(self.chances, kind="stable")
 

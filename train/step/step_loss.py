@@ -30,17 +30,20 @@ class StepLoss(nn.Module):
 
     def __init__(self, pack_loss: PackLoss, ranks: int = 1) -> None:
         super().__init__()
-        self.pack_loss, self.ranks = pack_loss, ranks
+        self.pack_loss = pack_loss
+        self.ranks = ranks
 
     def forward(self, packs: Iterable[Pack], scales: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
         """Return `PackLoss` summed over the `packs`, if there are any. Earlier gradients are replaced."""
-        loss, sums = scales.new_zeros(()), scales.new_zeros(len(STATISTICS), len(scales))
+        loss = scales.new_zeros(())
+        sums = scales.new_zeros(len(STATISTICS), len(scales))
         with _working_weights(self.pack_loss, self.pack_loss.dtype) as trained:
             for pack in packs:
                 pack_loss, pack_sums = self.pack_loss(pack, scales, *others)
                 (pack_loss * self.ranks).backward()
                 self.pack_loss.unroll.shared.after_backward(pack)
-                loss, sums = loss + pack_loss.detach(), sums + pack_sums
+                loss = loss + pack_loss.detach()
+                sums = sums + pack_sums
         gradients = [working.grad for working in trained.values()]
         for working in trained.values():  # autograd copies a gradient that anything else still holds
             working.grad = None
@@ -80,7 +83,8 @@ def _working_weights(model: nn.Module, dtype: torch.dtype) -> Iterator[dict[Tens
             if weight.requires_grad:
                 # Under DDP a weight keeps its gradient between steps, as a view of a bucket.
                 working.grad = torch.zeros_like(working) if weight.grad is None else weight.grad.zero_()
-                weight.grad, trained[weight] = None, working
+                weight.grad = None
+                trained[weight] = working
             if dtype != weight.dtype and isinstance(module, Linear | RoutedExperts):
                 keep_compute_copy(working, dtype)
             setattr(module, name, working)
@@ -103,5 +107,6 @@ class _WithGradients(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, ctx.gradients = ctx.gradients, None
+        gradients = ctx.gradients
+        ctx.gradients = None
         return None, None, *gradients

@@ -25,7 +25,7 @@ class StopSignals:
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        """Record signals instead of acting on them. One that nothing acted on stops the process afterwards."""
+        """Record signals instead of acting on them. An unhandled one stops the process afterwards."""
         with _handlers(dict.fromkeys(_SIGNALS, self._record)):
             yield
         if self.received:

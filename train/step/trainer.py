@@ -49,7 +49,10 @@ class Trainer:
         launch: Launch,
         ranks: Ranks,
     ) -> None:
-        self.settings, self.seed, self.head, self.ranks = settings, seed, head, ranks
+        self.settings = settings
+        self.seed = seed
+        self.head = head
+        self.ranks = ranks
         self.pack_loss = PackLoss(head, target_lm_head, self.settings, ranks.device)
         self.optimizer = ShardedOptimizer(
             build_optimizer(head, self.settings, self.pack_loss.dtype), head, ranks
@@ -65,7 +68,8 @@ class Trainer:
 
         `step` counts from 0. All ranks learn how long this one `waited`, and of its `signals`.
         """
-        ranks, device = self.ranks, self.ranks.device
+        ranks = self.ranks
+        device = self.ranks.device
         # The random state follows from the step, like the order of the data, so a checkpoint need hold none.
         torch.manual_seed(int(np.random.default_rng([self.seed, step, ranks.rank]).integers(1 << 62)))
         self.pack_loss.use(batch.loss)

@@ -33,7 +33,8 @@ def draw_curves(lines: Sequence[Line], path: Path) -> None:
     lines = sorted(lines, key=lambda line: line["step"])
     estimated = any(line.get("acceptance_is_estimate") for line in lines)
     for axes, (key, title, member) in zip(figure.subplots(2, 4, sharex=True).flat, _PANELS, strict=True):
-        axes.set_title(title + " (estimate)" * (estimated and key.startswith("acceptance")), fontsize=11)
+        note = " (estimate)" if estimated and key.startswith("acceptance") else ""
+        axes.set_title(title + note, fontsize=11)
         axes.set_xlabel("optimizer step")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         axes.tick_params(labelbottom=True)
@@ -48,8 +49,9 @@ def _draw_panel(axes: Any, lines: Sequence[Line], key: str, member: str) -> None
         return
     table = np.column_stack([[line["step"] for line in lines], [line[key] for line in lines]])
     points = np.stack([part.mean(0) for part in np.array_split(table, min(len(table), _MAX_POINTS))])
+    marker = "o" if len(points) <= 30 else ""
     for number, values in enumerate(points.T[1:], 1):
-        axes.plot(points[:, 0], values, marker="o" * (len(points) <= 30), ms=4, label=f"{member} {number}")
+        axes.plot(points[:, 0], values, marker=marker, ms=4, label=f"{member} {number}")
     if key == "acceptance_length":
         _draw_sources_and_start(axes, lines)
     else:

@@ -95,7 +95,8 @@ class _File:
 
 class _Curves:
     def __init__(self, recipe: Recipe, progress: RunState) -> None:
-        self._recipe, self._drawn = recipe, time.monotonic()
+        self._recipe = recipe
+        self._drawn = time.monotonic()
 
     def log(self, line: Line) -> None:
         if time.monotonic() - self._drawn > _REDRAW_SECONDS:
@@ -109,7 +110,8 @@ class _Curves:
 class _Wandb:
     def __init__(self, recipe: Recipe, progress: RunState) -> None:
         _require("wandb")
-        settings, folder = recipe.train.tracking, recipe.run_dir
+        settings = recipe.train.tracking
+        folder = recipe.run_dir
         # An offline run cannot ask the server where it was. `wandb sync` joins its parts by their id.
         options: dict[str, Any] = {"mode": "offline"} if settings.wandb_offline else {"resume": "allow"}
         if settings.wandb_offline:
