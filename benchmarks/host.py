@@ -27,7 +27,7 @@ import torch
 from xxhash import xxh3_64
 
 from benchmarks.generated_target import SMALL, write_target
-from eagle3_mla.data.capture.backends.interface import Advance, Captured, Job
+from eagle3_mla.data.capture.backends.interface import Advance, FeatureStream, Job
 from eagle3_mla.data.capture.checks import Inspector
 from eagle3_mla.data.capture.sample_set import SampleSet
 from eagle3_mla.data.capture.shards import fill
@@ -85,7 +85,7 @@ class ReadyStates:
     def __init__(self, features: Sequence[Features]) -> None:
         self._by_tokens = {item.sample.tokens.tobytes(): item for item in features}
 
-    def run(self, samples: Sequence[Sample], advance: Advance) -> Captured:
+    def run(self, samples: Sequence[Sample], advance: Advance) -> FeatureStream:
         for sample in samples:
             yield self._by_tokens[sample.tokens.tobytes()]
 

@@ -107,10 +107,10 @@ def _samples(store: FeatureStore, keys: Keys, *runs: Path) -> Iterator[tuple[tup
     missing = np.unique(keys, axis=0)
     for tokens in filter(None, map(_present_tokens, runs or store.selections.latest())):
         for samples in tokens.splits.values():
-            places = KeyTable(store.keys_of(samples)).find(missing)
-            for key, place in zip(missing[places >= 0].tolist(), places[places >= 0], strict=True):
+            indices = KeyTable(store.keys_of(samples)).find(missing)
+            for key, place in zip(missing[indices >= 0].tolist(), indices[indices >= 0], strict=True):
                 yield tuple(key), samples[place]
-            if not len(missing := missing[places < 0]):
+            if not len(missing := missing[indices < 0]):
                 return
     table = KeyTable(missing)
     for shard in store.shards:

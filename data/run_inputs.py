@@ -45,7 +45,7 @@ class RunInputs:
         """Opening it reads only its config."""
         return TargetSpec.of_recipe(self.recipe).open(config_only=True)
 
-    def keep_to_commit(self) -> None:
+    def pin_commit(self) -> None:
         """Record the commit of a target on the Hub, if this is the run's first launch with it."""
         recipe = self.recipe
         source = TargetSpec.of_recipe(recipe).source

@@ -22,16 +22,16 @@ from eagle3_mla.server_key import KEY_VARIABLE, key_header, quoted, read_key
 
 T = TypeVar("T")
 FIRST_WAIT_SECONDS = 1.0
-LONGEST_WAIT_SECONDS = 120.0
+MAX_BACKOFF_SECONDS = 120.0
 _CONNECT_SECONDS = 10  # for `eval-accept`, which has no setting; a recipe's `timeout` covers connecting too
-_TRY_AGAIN = (408, 409, 425, 429)
-_BAD_REQUEST = (400, 413, 422)
+_RETRY_STATUSES = (408, 409, 425, 429)
+_REJECT_STATUSES = (400, 413, 422)
 _certificates = cache(
     httpx.create_ssl_context
 )  # slow to load, and online capture makes clients at every step
 
 
-class Unavailable(Exception):
+class ServerUnavailable(Exception):
     """A request failed, and sending it again may work. `connected` is false if it reached no server."""
 
     def __init__(self, cause: str, retry_after: float = 0.0, connected: bool = True) -> None:
@@ -39,7 +39,7 @@ class Unavailable(Exception):
         self.retry_after, self.connected = retry_after, connected
 
 
-class Rejected(Exception):
+class RequestRejected(Exception):
     """The server refused this request, say for its length, and may still take others."""
 
     def __init__(self, cause: str, full_text: str) -> None:
@@ -69,7 +69,7 @@ def distinct_roots(addresses: Iterable[str]) -> list[str]:
 def back_off(earlier_failures: int, retry_after: float = 0.0) -> float:
     """Return the seconds to wait after a failure. They double with each one."""
     seconds = FIRST_WAIT_SECONDS * 2 ** min(earlier_failures, 10) * random.uniform(0.75, 1.25)
-    return float(min(max(seconds, retry_after), LONGEST_WAIT_SECONDS))
+    return float(min(max(seconds, retry_after), MAX_BACKOFF_SECONDS))
 
 
 def _retry_after(header: str) -> float:
@@ -122,11 +122,11 @@ class Client:
         """Return the JSON of an endpoint that a gateway may hide, or else None."""
         try:
             return json.loads(await self.get(url))
-        except Unavailable as failure:
+        except ServerUnavailable as failure:
             if not failure.connected:
                 raise
             return None
-        except (Rejected, UserError, ValueError, RecursionError):
+        except (RequestRejected, UserError, ValueError, RecursionError):
             return None
 
     @asynccontextmanager
@@ -138,12 +138,12 @@ class Client:
             yield EventSource(response).aiter_sse()
 
     async def post(self, url: str, body: Mapping[str, Any], read: Callable[[dict[str, Any]], T]) -> T:
-        """With retries. `read` makes the result from the JSON, and raises `Unavailable` if that is broken."""
+        """Post with retries. `read` parses the JSON, and raises `ServerUnavailable` if it is invalid."""
         attempt = 0
         while True:
             try:
                 return read(await self._post_once(url, body))
-            except Unavailable as failure:
+            except ServerUnavailable as failure:
                 if attempt == self._retries:
                     raise
                 await anyio.sleep(back_off(attempt, failure.retry_after))
@@ -169,7 +169,7 @@ class Client:
             content = None
         if not isinstance(content, dict):
             text = received.decode(errors="replace")
-            raise Unavailable(f"the response is no JSON object: {self.quoted(text)}")
+            raise ServerUnavailable(f"the response is no JSON object: {self.quoted(text)}")
         return content
 
     @asynccontextmanager
@@ -186,19 +186,19 @@ class Client:
         except httpx.HTTPError as error:
             connected = not isinstance(error, (httpx.ConnectError, httpx.ConnectTimeout))
             cause = f"{type(error).__name__} {self.quoted(str(error))}"
-            raise Unavailable(cause, connected=connected) from None
+            raise ServerUnavailable(cause, connected=connected) from None
 
-    def _timed_out(self) -> Unavailable:
+    def _timed_out(self) -> ServerUnavailable:
         setting = f" ({self._section}.timeout)" if self._section else ""
-        return Unavailable(f"no answer in {self._timeout:g} s{setting}")
+        return ServerUnavailable(f"no answer in {self._timeout:g} s{setting}")
 
     def _failure(self, response: httpx.Response) -> Exception:
         status = response.status_code
         cause = f"HTTP {status} {self.quoted(response.text)}"
-        if status in _TRY_AGAIN or status >= 500:
-            return Unavailable(cause, _retry_after(response.headers.get("Retry-After", "")))
-        if status in _BAD_REQUEST:
-            return Rejected(cause, response.text)
+        if status in _RETRY_STATUSES or status >= 500:
+            return ServerUnavailable(cause, _retry_after(response.headers.get("Retry-After", "")))
+        if status in _REJECT_STATUSES:
+            return RequestRejected(cause, response.text)
         fix = (
             f"Check {self._section}.url and {self._section}.model." if self._section else "Check the address."
         )

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from eagle3_mla.console import warn_here
 from eagle3_mla.data.server_client import (
-    LONGEST_WAIT_SECONDS,
+    MAX_BACKOFF_SECONDS,
     Client,
-    Rejected,
-    Unavailable,
+    RequestRejected,
+    ServerUnavailable,
     back_off,
     distinct_roots,
     open_portal,
@@ -30,13 +30,13 @@ from eagle3_mla.recipe.server import ServerSettings
 PROBE_TOKENS = 64
 START_SECONDS = 10.0  # after the first answer to a probe, the other servers have this long to join the vote
 IDLE_SECONDS = 30.0  # a server that was silent for this long may have been restarted
-PATIENCE_SECONDS = 1.0  # no request is overdue sooner
-_SLOW = 4  # a request is overdue after this many times what the other servers would take
+MIN_OVERDUE_SECONDS = 1.0  # no request is overdue sooner
+_SLOW_FACTOR = 4  # a request is overdue after this many times what the other servers would take
 _HISTORY = 16  # answers by which a server's speed is judged
 _TICK_SECONDS = 0.05
 
 
-class Mismatch(Exception):
+class ServerMismatch(Exception):
     """A server answers, but not as it must. The text continues "The server at URL ..."."""
 
 
@@ -53,7 +53,7 @@ class Service(Protocol):
 
 
 class _State(Enum):
-    RESTING = auto()
+    COOLING_DOWN = auto()
     PROBING = auto()
     PROBED = auto()  # it waits for the vote
     ON_TRIAL = auto()  # it gets one request, so that a server set up wrongly is asked only once
@@ -63,35 +63,35 @@ class _State(Enum):
 @dataclass(eq=False)
 class _Server:
     url: str
-    state: _State = _State.RESTING
-    rest_until: float = 0.0
-    rests: int = 0  # the requests that were sent between two rests count as one failure
+    state: _State = _State.COOLING_DOWN
+    cooldown_until: float = 0.0
+    cooldowns: int = 0  # the requests that were sent between two rests count as one failure
     failures: int = 0  # in a row
     delays: int = 0  # how often it was too slow lately
     answers: int = 0  # since its last rest
     problem: str = ""
-    is_unfit: bool = False  # its last problem was one of its setup
-    is_spare: bool = False  # it is tried before its rest ends, if no other server works
+    is_misconfigured: bool = False  # its last problem was one of its setup
+    is_fallback: bool = False  # it is tried before its rest ends, if no other server works
     last_asked: float = 0.0
-    last_heard: float = 0.0
+    last_answered: float = 0.0
     history: deque[tuple[float, int]] = field(default_factory=lambda: deque(maxlen=_HISTORY))
 
     @property
-    def works(self) -> bool:
+    def is_healthy(self) -> bool:
         return self.state in (_State.ON_TRIAL, _State.SERVING)
 
     def expected_seconds(self, load: int) -> float:
         """Return how long an answer should take while the server has `load` tokens in flight."""
         return statistics.median(seconds * max(1, load / tokens) for seconds, tokens in self.history)
 
-    def heard(self, started: float, load: int) -> None:
-        self.last_heard = time.monotonic()
-        self.history.append((self.last_heard - started, load))
+    def record_answer(self, started: float, load: int) -> None:
+        self.last_answered = time.monotonic()
+        self.history.append((self.last_answered - started, load))
 
-    def rest(self, seconds: float) -> None:
-        self.state = _State.RESTING
-        self.rest_until = time.monotonic() + seconds
-        self.rests += 1
+    def cool_down(self, seconds: float) -> None:
+        self.state = _State.COOLING_DOWN
+        self.cooldown_until = time.monotonic() + seconds
+        self.cooldowns += 1
         self.answers = 0
 
 
@@ -114,10 +114,10 @@ class _Request:
 class ServerPool:
     """The servers of `settings.url`. What is known of their health lasts from one call to the next."""
 
-    def __init__(self, settings: ServerSettings, service: Service, most_tokens: int) -> None:
+    def __init__(self, settings: ServerSettings, service: Service, max_tokens: int) -> None:
         self.settings = settings
         self.service = service
-        self.most_tokens = most_tokens
+        self.max_tokens = max_tokens
         self.urls = distinct_roots(settings.urls)
         first = Launch.from_environment().rank % len(self.urls)  # each rank begins at another server
         self.servers = [_Server(url) for url in self.urls[first:] + self.urls[:first]]
@@ -127,7 +127,7 @@ class ServerPool:
     def results(self, prompts: Sequence[np.ndarray]) -> Generator[Tensor, None, None]:
         """Yield each prompt's result while later ones are in flight. Raise `NoServer` if all servers fail.
 
-        A prompt counts towards `most_tokens` from its first request until its result is yielded.
+        A prompt counts towards `max_tokens` from its first request until its result is yielded.
         """
         if not prompts:
             return
@@ -141,40 +141,40 @@ class ServerPool:
 
     def has_given_up(self) -> bool:
         return all(
-            server.is_unfit or (server.failures > self.settings.retries and not server.is_spare)
+            server.is_misconfigured or (server.failures > self.settings.retries and not server.is_fallback)
             for server in self.servers
         )
 
-    def succeeded(self, server: _Server) -> None:
+    def record_success(self, server: _Server) -> None:
         server.failures = 0
-        server.is_unfit = False
+        server.is_misconfigured = False
         server.answers += 1
         if server.answers >= _HISTORY:
             server.delays = 0
         for other in self.servers:  # one that failed before this answer may be back by the time it is needed
-            other.is_spare = not (other is server or other.works or other.is_unfit)
+            other.is_fallback = not (other is server or other.is_healthy or other.is_misconfigured)
 
-    def failed(self, server: _Server, failure: Unavailable) -> None:
-        server.rest(back_off(server.failures, failure.retry_after))
+    def record_failure(self, server: _Server, failure: ServerUnavailable) -> None:
+        server.cool_down(back_off(server.failures, failure.retry_after))
         server.failures += 1
-        server.is_spare = False
-        server.is_unfit = False
+        server.is_fallback = False
+        server.is_misconfigured = False
         server.problem = f"failed {server.failures} time(s): {failure}"
         if server.failures == 1:
             self._report(server)
 
-    def ruled_out(self, server: _Server, problem: str) -> None:
-        server.rest(LONGEST_WAIT_SECONDS)
-        server.is_spare = False
+    def exclude(self, server: _Server, problem: str) -> None:
+        server.cool_down(MAX_BACKOFF_SECONDS)
+        server.is_fallback = False
         server.problem = problem
-        if not server.is_unfit:
-            server.is_unfit = True
+        if not server.is_misconfigured:
+            server.is_misconfigured = True
             self._report(server)
 
-    def was_slow(self, server: _Server) -> None:
-        server.rest(back_off(server.delays))
+    def record_slow(self, server: _Server) -> None:
+        server.cool_down(back_off(server.delays))
         server.delays += 1
-        server.is_spare = True
+        server.is_fallback = True
         server.problem = "is much slower than the others"
         if server.delays == 1:
             self._report(server)
@@ -192,23 +192,23 @@ class _Dispatcher:
     ) -> None:
         self._pool = pool
         self._clients = clients
-        self._later = deque(prompts)
-        self._window: deque[_Request] = deque()
+        self._backlog = deque(prompts)
+        self._queue: deque[_Request] = deque()
         self._probes: dict[str, Tensor] = {}
         self._vote_by: float | None = None
         self._error: Exception | None = None
         self._changed = anyio.Event()
         for server in pool.servers:
-            if not server.works:  # the call before may have ended in its probe
-                server.state = _State.RESTING
+            if not server.is_healthy:  # the call before may have ended in its probe
+                server.state = _State.COOLING_DOWN
 
     async def take(self) -> Tensor:
         """Return the next result. Those that are finished come before any error."""
-        while not self._window or (result := self._window[0].result) is None:
+        while not self._queue or (result := self._queue[0].result) is None:
             if self._error:
                 raise self._error
             await self._changed.wait()
-        self._window.popleft().result = None
+        self._queue.popleft().result = None
         self._notify()
         return result
 
@@ -228,32 +228,32 @@ class _Dispatcher:
         self._changed = anyio.Event()
 
     def _step(self, tasks: TaskGroup) -> None:
-        self._fill_window()
-        if all(request.result is not None for request in self._window):
+        self._fill_queue()
+        if all(request.result is not None for request in self._queue):
             return
         if self._pool.has_given_up():
-            if any(request.attempt for request in self._window):
+            if any(request.attempt for request in self._queue):
                 return  # an answer may still come
             raise NoServer("\n".join(f"The server at {s.url} {s.problem}." for s in self._pool.servers))
         self._move_overdue()
-        self._wake(tasks)
+        self._start_probes(tasks)
         self._vote()
         self._send(tasks)
 
-    def _fill_window(self) -> None:
+    def _fill_queue(self) -> None:
         pool = self._pool
-        most_requests = 2 * pool.settings.concurrency * len(pool.servers)
-        held = sum(len(request.tokens) for request in self._window)
-        while self._later and len(self._window) < most_requests:
-            held += len(self._later[0])
-            if self._window and held > pool.most_tokens:
+        max_requests = 2 * pool.settings.concurrency * len(pool.servers)
+        held = sum(len(request.tokens) for request in self._queue)
+        while self._backlog and len(self._queue) < max_requests:
+            held += len(self._backlog[0])
+            if self._queue and held > pool.max_tokens:
                 break
-            self._window.append(_Request(self._later.popleft()))
+            self._queue.append(_Request(self._backlog.popleft()))
 
     def _sent_to(self, server: _Server) -> list[_Request]:
-        return [request for request in self._window if request.attempt and request.attempt.server is server]
+        return [request for request in self._queue if request.attempt and request.attempt.server is server]
 
-    def _take_back(self, server: _Server) -> None:
+    def _cancel_requests(self, server: _Server) -> None:
         for request in self._sent_to(server):
             assert request.attempt
             request.attempt.scope.cancel()
@@ -261,29 +261,35 @@ class _Dispatcher:
 
     def _move_overdue(self) -> None:
         """Cancel the requests of a server that is far behind the others. Each move doubles the patience."""
-        for request in self._window:
+        for request in self._queue:
             if not (attempt := request.attempt):
                 continue
             waited = (time.monotonic() - attempt.started) / 2**request.moves
-            others = [s for s in self._pool.servers if s.works and s is not attempt.server]
-            if waited < PATIENCE_SECONDS or not others:
+            others = [s for s in self._pool.servers if s.is_healthy and s is not attempt.server]
+            if waited < MIN_OVERDUE_SECONDS or not others:
                 continue
-            if waited > _SLOW * statistics.median(other.expected_seconds(attempt.load) for other in others):
+            if waited > _SLOW_FACTOR * statistics.median(
+                other.expected_seconds(attempt.load) for other in others
+            ):
                 request.moves += 1
-                self._take_back(attempt.server)
-                if attempt.server.works:
-                    self._pool.was_slow(attempt.server)
+                self._cancel_requests(attempt.server)
+                if attempt.server.is_healthy:
+                    self._pool.record_slow(attempt.server)
 
-    def _wake(self, tasks: TaskGroup) -> None:
+    def _start_probes(self, tasks: TaskGroup) -> None:
         """Begin to check the servers whose rest is over, and those that were idle for long."""
         servers = self._pool.servers
         now = time.monotonic()
-        none_works = not any(server.works for server in servers)
+        none_healthy = not any(server.is_healthy for server in servers)
         for server in servers:
-            if server.state == _State.RESTING:
-                is_due = now >= server.rest_until or (server.is_spare and none_works)
+            if server.state == _State.COOLING_DOWN:
+                is_due = now >= server.cooldown_until or (server.is_fallback and none_healthy)
             else:
-                is_due = server.works and now - server.last_heard > IDLE_SECONDS and not self._sent_to(server)
+                is_due = (
+                    server.is_healthy
+                    and now - server.last_answered > IDLE_SECONDS
+                    and not self._sent_to(server)
+                )
             if is_due and len(servers) == 1:
                 server.state = _State.ON_TRIAL
             elif is_due:
@@ -293,16 +299,16 @@ class _Dispatcher:
     async def _probe(self, server: _Server) -> None:
         pool = self._pool
         started = time.monotonic()
-        result = await self._ask(server, pool.probe, server.rests, is_first=True)
+        result = await self._ask(server, pool.probe, server.cooldowns, is_first=True)
         if result is not None:
-            server.heard(started, len(pool.probe))
+            server.record_answer(started, len(pool.probe))
             server.state = _State.PROBED
             self._probes[server.url] = result
             if not pool.has_voted and self._vote_by is None:
                 self._vote_by = time.monotonic() + START_SECONDS
                 for other in pool.servers:  # they may all have come up since they failed
-                    if not other.is_unfit:
-                        other.rest_until = 0.0
+                    if not other.is_misconfigured:
+                        other.cooldown_until = 0.0
         self._notify()
 
     def _vote(self) -> None:
@@ -317,61 +323,63 @@ class _Dispatcher:
         pool.has_voted = True
         for server in probed:
             if server.url in problems:
-                pool.ruled_out(server, problems[server.url])
+                pool.exclude(server, problems[server.url])
             else:
                 server.state = _State.ON_TRIAL
 
     def _send(self, tasks: TaskGroup) -> None:
         """Give each waiting request, earliest first, to the server with the fewest tokens in flight."""
-        sent = {server: self._sent_to(server) for server in self._pool.servers if server.works}
+        sent = {server: self._sent_to(server) for server in self._pool.servers if server.is_healthy}
 
         def load(server: _Server) -> int:
             return sum(len(request.tokens) for request in sent[server])
 
-        def has_room(server: _Server) -> bool:
-            most = self._pool.settings.concurrency if server.state == _State.SERVING else 1
-            return len(sent[server]) < most
+        def has_capacity(server: _Server) -> bool:
+            limit = self._pool.settings.concurrency if server.state == _State.SERVING else 1
+            return len(sent[server]) < limit
 
-        for request in self._window:
+        for request in self._queue:
             if request.attempt or request.result is not None:
                 continue
-            if not (free := list(filter(has_room, sent))):
+            if not (free := list(filter(has_capacity, sent))):
                 return
             server = min(free, key=lambda server: (load(server), server.last_asked))
             sent[server].append(request)
             request.attempt = _Attempt(server, load(server))
             server.last_asked = request.attempt.started
-            tasks.start_soon(self._fetch, request, request.attempt, server.rests)
+            tasks.start_soon(self._fetch, request, request.attempt, server.cooldowns)
 
-    async def _fetch(self, request: _Request, attempt: _Attempt, rests: int) -> None:
+    async def _fetch(self, request: _Request, attempt: _Attempt, cooldowns: int) -> None:
         server = attempt.server
         result = None
         with attempt.scope:
-            result = await self._ask(server, request.tokens.tolist(), rests, server.state != _State.SERVING)
+            result = await self._ask(
+                server, request.tokens.tolist(), cooldowns, server.state != _State.SERVING
+            )
         if request.attempt is attempt:  # it was not taken back
             request.attempt = None
             request.result = result
             if result is not None:
-                server.heard(attempt.started, attempt.load)
-                if server.rests == rests and server.works:
+                server.record_answer(attempt.started, attempt.load)
+                if server.cooldowns == cooldowns and server.is_healthy:
                     server.state = _State.SERVING
-                self._pool.succeeded(server)
+                self._pool.record_success(server)
         self._notify()
 
-    async def _ask(self, server: _Server, tokens: list[int], rests: int, is_first: bool) -> Tensor | None:
+    async def _ask(self, server: _Server, tokens: list[int], cooldowns: int, is_first: bool) -> Tensor | None:
         """Return the server's result, or record why there is none."""
         try:
             return await self._pool.service.ask(self._clients[server.url], tokens, is_first)
-        except Unavailable as failure:
-            if server.rests == rests:
-                self._pool.failed(server, failure)
+        except ServerUnavailable as failure:
+            if server.cooldowns == cooldowns:
+                self._pool.record_failure(server, failure)
             return None
-        except Mismatch as error:
+        except ServerMismatch as error:
             problem = str(error)
-        except Rejected as error:
+        except RequestRejected as error:
             problem = f"refused a sample: {error}"
         except UserError as error:
             problem = f"cannot be used: {str(error).removesuffix('.')}"
-        self._take_back(server)
-        self._pool.ruled_out(server, problem)
+        self._cancel_requests(server)
+        self._pool.exclude(server, problem)
         return None

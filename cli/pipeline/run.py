@@ -60,7 +60,7 @@ class ResolvedRun(RunInputs):
 
     def record_start(self) -> None:
         """Record what later launches keep to: the target's commit, and the defaults."""
-        self.keep_to_commit()
+        self.pin_commit()
         record_defaults(self.recipe)
 
     def write_answers(self, overwrite: bool = False, retry_dropped: bool = False) -> None:

@@ -15,11 +15,11 @@ from eagle3_mla.data.stores.features import FeatureStore, StoredFeatures
 from eagle3_mla.data.stores.tokens import SPLITS, Split, TokenStore
 from eagle3_mla.errors import UserError
 
-_MOST_GROUPS = 16
-_MOST_SAMPLES = 32  # this and the next limit what is read of each group
-_MOST_TOKENS = 65536
+_MAX_GROUPS = 16
+_MAX_SAMPLES = 32  # this and the next limit what is read of each group
+_MAX_TOKENS = 65536
 _LABELS = 1024
-Place = tuple[Split, int]
+SampleRef = tuple[Split, int]
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Agreement:
 
 def report_agreement(store: FeatureStore, tokens: TokenStore, inspector: Inspector) -> None:
     """Print the figures of the largest groups. The capture check covers a single one."""
-    groups: dict[tuple[str, str | None], list[Place]] = defaultdict(list)
+    groups: dict[tuple[str, str | None], list[SampleRef]] = defaultdict(list)
     if len(tokens.source_names) > 1 or tokens.details.get("models"):
         for split in SPLITS:
             named = zip(tokens[split].sources.tolist(), tokens.names(split, "models"), strict=True)
@@ -52,9 +52,9 @@ def report_agreement(store: FeatureStore, tokens: TokenStore, inspector: Inspect
     splits = {split: StoredFeatures(store, store.keys_of(tokens[split])) for split in SPLITS}
     present = {split: features.present for split, features in splits.items()}
     found = []
-    for source, model in sorted(groups, key=lambda group: -len(groups[group]))[:_MOST_GROUPS]:
+    for source, model in sorted(groups, key=lambda group: -len(groups[group]))[:_MAX_GROUPS]:
         stored = [(split, index) for split, index in groups[source, model] if present[split][index]]
-        features = list(_some_features(splits, stored))
+        features = list(_sample_features(splits, stored))
         figures = measure(features, inspector.output_head, _LABELS)
         found.append(Agreement(source, model, len(features), figures))
     lines = [f"  {agreement}" for agreement in found]
@@ -67,14 +67,14 @@ def report_agreement(store: FeatureStore, tokens: TokenStore, inspector: Inspect
     say("\n".join(["Supervised tokens that are the target's first choice:", *lines, advice]))
 
 
-def _some_features(splits: Mapping[Split, StoredFeatures], places: Sequence[Place]) -> Iterator[Features]:
+def _sample_features(splits: Mapping[Split, StoredFeatures], refs: Sequence[SampleRef]) -> Iterator[Features]:
     """Yield samples drawn at random, without their aux states."""
     read = 0
-    for number in np.random.default_rng(0).permutation(len(places))[:_MOST_SAMPLES]:
-        split, index = places[number]
+    for number in np.random.default_rng(0).permutation(len(refs))[:_MAX_SAMPLES]:
+        split, index = refs[number]
         with suppress(UserError):  # training captures a damaged shard again
             item = splits[split][index]
             read += len(item.aux)
             yield replace(item, aux=item.aux.new_empty(0))
-        if read >= _MOST_TOKENS:
+        if read >= _MAX_TOKENS:
             return

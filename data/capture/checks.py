@@ -11,7 +11,7 @@ from pathlib import Path
 from eagle3_mla.console import say, warn, warn_here
 from eagle3_mla.data.capture.backends.interface import Backend, Job
 from eagle3_mla.data.capture.perplexity import (
-    HARDEST_TEXT,
+    MAX_TEXT_PERPLEXITY,
     OutputHead,
     Plausibility,
     measure,
@@ -28,10 +28,10 @@ from eagle3_mla.manifest import StoredFormat
 CHECK = StoredFormat("eagle3-mla capture check", 1, checked=True)
 CHECK_FOLDER = "check"
 _COUNTS = StoredFormat("eagle3-mla non-finite samples", 1, checked=True)
-_EASE = "If the capture is right all the same, ease that limit."
+_RELAX_ADVICE = "If the capture is right all the same, ease that limit."
 _TOY_SIZE = 4_000_000  # layers times the square of the width: about 50 million parameters
-_MOST_FAILED = 0.05  # share of the samples that may have non-finite states
-_REMEMBERED = 2000  # about this many samples count towards that share, so that a late fault shows too
+_MAX_FAILED = 0.05  # share of the samples that may have non-finite states
+_RECENT_SAMPLES = 2000  # about this many samples count towards that share, so that a late fault shows too
 _LATER_LABELS = 256  # on which the perplexity is measured after the first time
 
 
@@ -56,7 +56,7 @@ class Inspector:
         self._is_toy = config.layers * config.hidden_size**2 < _TOY_SIZE
         self._limit = perplexity_limit(job.recipe.capture, self._is_toy)
         self._reference: float | None = None  # the perplexity of the built-in text
-        self._wants_reference = self._limit < HARDEST_TEXT  # above that, it could excuse nothing
+        self._wants_reference = self._limit < MAX_TEXT_PERPLEXITY  # above that, it could excuse nothing
         self._on_demand: weakref.ref[Backend] | None = None
 
     @cached_property
@@ -95,14 +95,14 @@ class Inspector:
 
     def inspect(self, features: list[Features], split: Split, indices: Sequence[int]) -> list[int]:
         """Returns the places in `features` of samples with a non-finite state, and empties their masks."""
-        failed = [place for place, item in enumerate(features) if not item.is_finite()]
+        failed = [index for index, item in enumerate(features) if not item.is_finite()]
         self._uncounted += len(features)
         self._unmeasured_tokens += sum(len(item.aux) for item in features)
         is_due = self._unmeasured_tokens >= self._tokens_between
         if failed or is_due or not self.measured:
             self._count(len(failed), f"sample {indices[failed[-1]]} of the {split} split" if failed else "")
-        for place in failed:
-            features[place] = features[place].as_skipped()
+        for index in failed:
+            features[index] = features[index].as_skipped()
         if not self.measured:
             self._measure(features)
         elif is_due:
@@ -116,9 +116,9 @@ class Inspector:
             with suppress(UserError, KeyError):  # without a sound record, the count starts again
                 record = _COUNTS.read(folder)
                 seen, failed = record["seen"], record["failed"]
-            kept = min(max(_REMEMBERED - self._uncounted, 0) / max(seen, 1), 1)
+            kept = min(max(_RECENT_SAMPLES - self._uncounted, 0) / max(seen, 1), 1)
             seen, failed, self._uncounted = seen * kept + self._uncounted, failed * kept + failures, 0
-            if failures and failed > max(1, _MOST_FAILED * seen):
+            if failures and failed > max(1, _MAX_FAILED * seen):
                 raise UserError(
                     f"The target gave NaN or infinite states for {failed:.0f} of {seen:.0f} samples, last "
                     f"for {last}. Check its weights, or set target.dtype=float32."
@@ -135,14 +135,14 @@ class Inspector:
         """Why the store must not be trained on, if its recorded figures break a limit that stops a run."""
         problem = self._problem(self.recorded())
         if problem and self.job.recipe.capture.implausible == "stop":
-            return f"{problem} {_EASE}"
+            return f"{problem} {_RELAX_ADVICE}"
         return None
 
-    def judge(self, result: Plausibility | None, remedy: str) -> None:
+    def enforce_limits(self, result: Plausibility | None, remedy: str) -> None:
         """Print the figures. If they break a limit, stop or warn, as `capture.implausible` says."""
         problem = self._problem(result)
         if problem and self.job.recipe.capture.implausible == "stop":
-            raise UserError(f"{problem} {remedy} {_EASE}")
+            raise UserError(f"{problem} {remedy} {_RELAX_ADVICE}")
         if problem:
             warn_here(
                 f"{problem} A head trained on it is marked as unfit to ship. To capture again, pass "
@@ -161,7 +161,7 @@ class Inspector:
         if result is None or not (limit := result.broken_limit(self.job.recipe.capture)):
             return None
         advice = "Check the weights, the config, the chat template and, with a server, its layer ids."
-        if result.worst > self._limit and result.reads_reference(self._limit):
+        if result.worst > self._limit and result.passes_reference(self._limit):
             advice = (
                 "The target reads that short text well, so check its RoPE and other settings for long "
                 "contexts, and whether the data has this target's token ids."
@@ -173,7 +173,7 @@ class Inspector:
         if result is None:
             return
         self.measured = True
-        self._judge_and_record(self._with_reference(result))
+        self._enforce_and_record(self._with_reference(result))
 
     def _measure_again(self, features: Sequence[Features]) -> None:
         """On a few labels, so only a clear fault counts."""
@@ -181,13 +181,13 @@ class Inspector:
         if self._warned:
             return
         result = measure(features, self.output_head, _LATER_LABELS)
-        if result is None or not self._problem(replace(result.at_best(), toy_target=self._is_toy)):
+        if result is None or not self._problem(replace(result.optimistic(), toy_target=self._is_toy)):
             return
         # So few labels may have no near position, or only easy ones.
         nears = [each.near_perplexity for each in (result, self.recorded()) if each and each.near_perplexity]
         result = replace(self._with_reference(result), near_perplexity=max(nears, default=None))
-        if self._problem(result.at_best()):
-            self._judge_and_record(result)
+        if self._problem(result.optimistic()):
+            self._enforce_and_record(result)
 
     def _with_reference(self, result: Plausibility) -> Plausibility:
         backend = self._on_demand() if self._on_demand else None
@@ -196,8 +196,8 @@ class Inspector:
             self.score_reference(features)
         return replace(result, reference_perplexity=self._reference, toy_target=self._is_toy)
 
-    def _judge_and_record(self, result: Plausibility) -> None:
-        self.judge(result, "These states were not kept.")
+    def _enforce_and_record(self, result: Plausibility) -> None:
+        self.enforce_limits(result, "These states were not kept.")
         self._warned = bool(self._problem(result))
         self._unmeasured_tokens = 0
         is_own = not (self._on_demand or self.job.recipe.capture.uses_server)

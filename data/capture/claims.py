@@ -15,9 +15,9 @@ import numpy as np
 
 from eagle3_mla.data.capture.backends.interface import group_by_tokens
 from eagle3_mla.data.stores.features import FeatureStore
-from eagle3_mla.data.stores.locks import is_held, lock, locks_folder
+from eagle3_mla.data.stores.locks import is_locked, lock, locks_folder
 from eagle3_mla.data.stores.sample_keys import Keys, KeyTable, joined
-from eagle3_mla.data.stores.shard_file import remove_leftovers, shard_name
+from eagle3_mla.data.stores.shard_file import remove_partial_files, shard_name
 from eagle3_mla.manifest import read_json, write_json
 
 Group = list[np.ndarray]  # shards to write, each as places among the missing samples
@@ -44,7 +44,7 @@ class Claims:
         self._shard_tokens, self._table = shard_tokens, KeyTable(keys)
         self._missing = store.index.find(keys) < 0
         self._waiting = np.flatnonzero(self._missing)  # finished samples are cleared from its front
-        self._swept = False
+        self._cleaned_up = False
 
     def groups(
         self, tokens_per_call: int, ranks: int, while_waiting: Callable[[], None] = lambda: None
@@ -61,48 +61,48 @@ class Claims:
             with ExitStack() as held:
                 with lock(folder):
                     self._store.upgrade()
-                    claimed, rival = self._survey()
+                    claimed, other_claim = self._scan_claims()
                     free = self._first_free(claimed, tokens_per_call + self._shard_tokens)
-                    if group := self._cut(free, goal, tokens_per_call):
+                    if group := self._take_group(free, goal, tokens_per_call):
                         self._claim(group, held)
                 if group:
                     yield group
                     continue
-            if rival is None:
+            if other_claim is None:
                 return
-            while is_held(rival.with_suffix(".lock")):  # until its owner finishes or dies
+            while is_locked(other_claim.with_suffix(".lock")):  # until its owner finishes or dies
                 while_waiting()
                 time.sleep(_POLL_SECONDS)
             with lock(folder):  # a look at a lock that is just being withdrawn makes its file again
-                if not rival.exists():
-                    _withdraw(rival)
+                if not other_claim.exists():
+                    _remove_claim(other_claim)
 
-    def _survey(self) -> tuple[np.ndarray, Path | None]:
+    def _scan_claims(self) -> tuple[np.ndarray, Path | None]:
         """The samples that others have claimed, and a live claim on some that are still missing."""
         store, claims, has_dead = self._store, {}, False
         for path in locks_folder(store.folder).glob("claim-*.json"):
-            if is_held(path.with_suffix(".lock")):
+            if is_locked(path.with_suffix(".lock")):
                 claims[path] = read_json(path)
             else:
-                _withdraw(path)
+                _remove_claim(path)
                 has_dead = True
-        if has_dead or not self._swept:
-            remove_leftovers(store.folder, {name for shards in claims.values() for name in shards})
-            self._swept = True
+        if has_dead or not self._cleaned_up:
+            remove_partial_files(store.folder, {name for shards in claims.values() for name in shards})
+            self._cleaned_up = True
         if has_dead:  # it may have finished a shard and not listed it
             store.refresh()
             store.index.file.append(store.index.unlisted)
             self._missing &= store.index.find(self._keys) < 0
-        self._missing[self._places(joined(shard.keys for shard in store.index.file.read_new_entries()))] = (
-            False
-        )
+        self._missing[
+            self._indices_of(joined(shard.keys for shard in store.index.file.read_new_entries()))
+        ] = False
 
-        claimed, rival = [np.empty(0, int)], None
+        claimed, other_claim = [np.empty(0, int)], None
         for path, shards in claims.items():
-            claimed.append(self._places(joined(np.array(keys, np.uint64) for keys in shards.values())))
+            claimed.append(self._indices_of(joined(np.array(keys, np.uint64) for keys in shards.values())))
             if self._missing[claimed[-1]].any():
-                rival = path
-        return np.concatenate(claimed), rival
+                other_claim = path
+        return np.concatenate(claimed), other_claim
 
     def _first_free(self, claimed: np.ndarray, tokens: int) -> np.ndarray:
         """The first missing samples that nobody has claimed, with more than `tokens` if there are so many.
@@ -120,25 +120,28 @@ class Claims:
                 return free
             count *= 2
 
-    def _places(self, keys: Keys) -> np.ndarray:
-        places = self._table.find(keys)
-        return places[places >= 0]
+    def _indices_of(self, keys: Keys) -> np.ndarray:
+        indices = self._table.find(keys)
+        return indices[indices >= 0]
 
-    def _cut(self, free: np.ndarray, goal: float, most: int) -> Group:
+    def _take_group(self, free: np.ndarray, goal: float, max_tokens: int) -> Group:
         """The first shards of the free samples: about `goal` tokens, and one shard at the least."""
         group: Group = []
-        tokens, most = 0, most - int(self._shared[free[:1]].sum())  # the first sample is run whole
+        tokens, max_tokens = (
+            0,
+            max_tokens - int(self._shared[free[:1]].sum()),
+        )  # the first sample is run whole
         for shard in self._shards(free):
             size = int(self._lengths[shard].sum())
-            if group and (tokens >= goal or tokens + size > most):
+            if group and (tokens >= goal or tokens + size > max_tokens):
                 break
             group.append(shard)
             tokens += size
         return group
 
-    def _shards(self, places: np.ndarray) -> Iterator[np.ndarray]:
+    def _shards(self, indices: np.ndarray) -> Iterator[np.ndarray]:
         """No shard mixes the splits, so that evaluation reads few files."""
-        for part in np.split(places, np.flatnonzero(np.diff(self._splits[places])) + 1):
+        for part in np.split(indices, np.flatnonzero(np.diff(self._splits[indices])) + 1):
             for rows in group_by_tokens(self._lengths[part].tolist(), self._shard_tokens):
                 yield part[rows.start : rows.stop]
 
@@ -150,11 +153,11 @@ class Claims:
 
         def release() -> None:
             with lock(folder):  # so that a survey never meets half a claim
-                _withdraw(path)
+                _remove_claim(path)
 
         held.callback(release)
 
 
-def _withdraw(claim: Path) -> None:
+def _remove_claim(claim: Path) -> None:
     claim.unlink(missing_ok=True)
     claim.with_suffix(".lock").unlink(missing_ok=True)

@@ -18,12 +18,12 @@ from eagle3_mla.recipe.capture import CaptureSettings
 _LABELS = 2048
 _VOCABULARY_CHUNK = {False: 2048, True: 8192}  # by whether it runs on a GPU
 _FAR = 1024  # the position at which `near_perplexity` ends and `far_perplexity` starts
-_FEWEST_NEAR = 64  # labels
-_FEWEST_FAR = 128
+_MIN_NEAR = 64  # labels
+_MIN_FAR = 128
 _MAX_PERPLEXITY = 10  # by default
-_MOST_REFERENCE = 6  # SmolLM2-135M has 3.9 on the built-in text, and 11.8 without its last layer
-_MOST_GROWTH = 3  # of the perplexity from near positions to far ones, in text that is merely hard
-HARDEST_TEXT = 1000  # a perplexity above this is no language's, as with another tokenizer's ids
+_MAX_REFERENCE = 6  # SmolLM2-135M has 3.9 on the built-in text, and 11.8 without its last layer
+_MAX_GROWTH = 3  # of the perplexity from near positions to far ones, in text that is merely hard
+MAX_TEXT_PERPLEXITY = 1000  # a perplexity above this is no language's, as with another tokenizer's ids
 
 
 @dataclass(frozen=True)
@@ -37,12 +37,12 @@ class Plausibility:
     reference_perplexity: float | None = None  # of the built-in text, if that was scored
     toy_target: bool = False  # it is too small to predict text even if it is read correctly
 
-    def at_best(self) -> "Plausibility":
+    def optimistic(self) -> "Plausibility":
         """Return the figures with three standard errors in their favour, as is fair for few labels."""
-        doubt = 3 * math.sqrt(max(self.agreement * (1 - self.agreement), 1 / self.labels) / self.labels)
+        margin = 3 * math.sqrt(max(self.agreement * (1 - self.agreement), 1 / self.labels) / self.labels)
         perplexity = self.perplexity / math.exp(min(3 * self.loss_error, 60))
         return replace(
-            self, perplexity=perplexity, agreement=min(self.agreement + doubt, 1), far_perplexity=None
+            self, perplexity=perplexity, agreement=min(self.agreement + margin, 1), far_perplexity=None
         )
 
     @property
@@ -52,20 +52,20 @@ class Plausibility:
     def broken_limit(self, settings: CaptureSettings) -> str | None:
         """Return the limit by which the capture is wrong, if there is one."""
         limit = perplexity_limit(settings, self.toy_target)
-        if self.worst > limit and not self._is_merely_hard(limit):
+        if self.worst > limit and not self._is_hard_text(limit):
             return f"capture.max_perplexity={limit:g}"
         if self.agreement < settings.min_agreement:
             return f"capture.min_agreement={settings.min_agreement:g}"
         return None
 
-    def reads_reference(self, limit: float) -> bool:
+    def passes_reference(self, limit: float) -> bool:
         """Return whether the built-in text was scored, and as a working model scores it."""
-        return (self.reference_perplexity or math.inf) <= min(limit, _MOST_REFERENCE)
+        return (self.reference_perplexity or math.inf) <= min(limit, _MAX_REFERENCE)
 
-    def _is_merely_hard(self, limit: float) -> bool:
+    def _is_hard_text(self, limit: float) -> bool:
         """The built-in text vouches for near positions only, so far ones must not be much worse."""
-        hardest = min(_MOST_GROWTH * (self.near_perplexity or 0), HARDEST_TEXT)
-        return self.reads_reference(limit) and self.worst <= hardest
+        ceiling = min(_MAX_GROWTH * (self.near_perplexity or 0), MAX_TEXT_PERPLEXITY)
+        return self.passes_reference(limit) and self.worst <= ceiling
 
     def __str__(self) -> str:
         far = f" ({self.far_perplexity:,.2f} past position {_FAR:,})" if self.far_perplexity else ""
@@ -131,8 +131,8 @@ def measure(features: Sequence[Features], head: OutputHead, labels: int = _LABEL
     is_far = torch.from_numpy(np.concatenate(positions) >= _FAR)
     far = loss[is_far]
     near = loss[~is_far]
-    far_perplexity = _perplexity(far) if len(far) >= _FEWEST_FAR else None
-    near_perplexity = _perplexity(near) if len(near) >= min(_FEWEST_NEAR, len(loss)) else None
+    far_perplexity = _perplexity(far) if len(far) >= _MIN_FAR else None
+    near_perplexity = _perplexity(near) if len(near) >= min(_MIN_NEAR, len(loss)) else None
     spread = loss.clamp(max=20).std().nan_to_num(0) if len(text) > 1 else 20  # huge losses excuse nothing
     error = float(spread) / math.sqrt(len(text))
     agreement = float((first_choice == text).float().mean())

@@ -49,8 +49,8 @@ class SampleSet:
     def __len__(self) -> int:
         return len(self.keys)
 
-    def __getitem__(self, place: int) -> Sample:
-        return self.source[SPLITS[self.splits[place]]][self.indices[place]]
+    def __getitem__(self, index: int) -> Sample:
+        return self.source[SPLITS[self.splits[index]]][self.indices[index]]
 
     @property
     def tokens(self) -> int:
@@ -85,6 +85,6 @@ class SampleSet:
     def distinct(self) -> "SampleSet":
         return self.subset(KeyTable(self.keys).find(self.keys) == np.arange(len(self)))
 
-    def absent_from(self, store: FeatureStore) -> "SampleSet":
+    def missing_from(self, store: FeatureStore) -> "SampleSet":
         """What capture has to do: a sample that comes twice is stored once."""
         return self.subset(store.index.find(self.keys) < 0).distinct()

@@ -10,7 +10,7 @@ from eagle3_mla.data.capture.backends.interface import Backend, Job
 from eagle3_mla.data.capture.checks import Inspector, warn_of_skipped
 from eagle3_mla.data.capture.claims import Claims
 from eagle3_mla.data.capture.sample_set import SampleSet
-from eagle3_mla.data.capture.together import stand_by, together
+from eagle3_mla.data.capture.together import serve_other_ranks, together
 from eagle3_mla.data.capture.writing import capture_shards
 from eagle3_mla.data.features.size import FeatureSize
 from eagle3_mla.data.stores.features import FeatureStore
@@ -19,15 +19,17 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.model.machine import free_disk, rank_count
 
 
-def fill(store: FeatureStore, wanted: SampleSet, inspector: Inspector, start: Callable[[], Backend]) -> bool:
+def fill(
+    store: FeatureStore, requested: SampleSet, inspector: Inspector, start: Callable[[], Backend]
+) -> bool:
     """Capture the missing samples, and return whether there were any. Only then is `start` called.
 
     All ranks of a run call this at the same points.
     """
     with together(inspector.job):
-        if missing := wanted.absent_from(store):
+        if missing := requested.missing_from(store):
             _capture_claims(store, missing.in_sharing_order(inspector.job.target.config), inspector, start)
-    skipped = wanted.subset(store.index.are_skipped(wanted.keys))
+    skipped = requested.subset(store.index.are_skipped(requested.keys))
     for number, split in enumerate(SPLITS):
         warn_of_skipped(split, skipped.indices[skipped.splits == number].tolist())
     return bool(missing)
@@ -44,24 +46,24 @@ def _capture_claims(
     claims = Claims(store, missing.keys, missing.lengths, missing.splits, shard_tokens, missing.shared)
     with (
         progress("Capture", missing.tokens, "tokens") as bar,
-        closing(claims.groups(backend.tokens_per_call, ranks, partial(stand_by, job))) as groups,
+        closing(claims.groups(backend.tokens_per_call, ranks, partial(serve_other_ranks, job))) as groups,
     ):
         for group in groups:  # a rank sees only its own progress, and assumes the others keep pace
-            shards = [missing.subset(places) for places in group]
+            shards = [missing.subset(indices) for indices in group]
             capture_shards(store, shards, inspector, backend, lambda done: bar.advance(done * ranks))
     store.refresh()
 
 
-def check_disk(job: Job, store: FeatureStore, wanted: SampleSet, besides: float = 0) -> None:
-    """Refuse if the missing samples, and `besides` more bytes, do not fit on the disk."""
+def check_disk(job: Job, store: FeatureStore, requested: SampleSet, extra_bytes: float = 0) -> None:
+    """Refuse if the missing samples, and `extra_bytes` more bytes, do not fit on the disk."""
     settings, hidden = job.settings, job.target.config.hidden_size
     size = FeatureSize.of(hidden, len(settings.aux_layers), settings.dtype, settings.fp8_aux)
     # Free space is read first, so a shard that another rank finishes in between is not counted twice.
-    free = free_disk(store.folder) + _half_written(store.folder)
+    free = free_disk(store.folder) + _partial_bytes(store.folder)
     store.refresh()
-    missing = wanted.absent_from(store)
+    missing = requested.missing_from(store)
     need, recording = (
-        missing.stored_bytes(size, job.recipe.capture.shard_tokens) + besides,
+        missing.stored_bytes(size, job.recipe.capture.shard_tokens) + extra_bytes,
         job.recipe.recording_dir,
     )
     if need > free and recording.exists():
@@ -78,7 +80,7 @@ def require_disk(need: float, folder: Path, free: float) -> None:
         )
 
 
-def _half_written(folder: Path) -> int:
+def _partial_bytes(folder: Path) -> int:
     try:
         return sum(path.stat().st_size for path in folder.glob(".*.safetensors.*.partial"))
     except OSError:  # another rank has just moved its file into place

@@ -14,7 +14,7 @@ from eagle3_mla.data.capture.agreement import report_agreement
 from eagle3_mla.data.capture.backends.choice import choose_streaming, fetch_weights, open_backend
 from eagle3_mla.data.capture.backends.interface import Backend, Job
 from eagle3_mla.data.capture.backends.memory import CaptureMemory
-from eagle3_mla.data.capture.backends.recorded import Recorded
+from eagle3_mla.data.capture.backends.recorded import RecordedBackend
 from eagle3_mla.data.capture.checks import Inspector, check_records
 from eagle3_mla.data.capture.sample_set import SampleSet
 from eagle3_mla.data.capture.shards import check_disk, fill, require_disk
@@ -26,7 +26,7 @@ from eagle3_mla.data.stores.feature_identity import FeatureSettings, config_dige
 from eagle3_mla.data.stores.features import FEATURES, FeatureStore
 from eagle3_mla.data.stores.locks import announce, lock, require_idle
 from eagle3_mla.data.stores.recording_folder import discard_recording
-from eagle3_mla.data.stores.shard_file import is_unverified, remove_leftovers, remove_shard, shard_paths
+from eagle3_mla.data.stores.shard_file import is_unverified, remove_partial_files, remove_shard, shard_paths
 from eagle3_mla.data.stores.shard_index import IndexFile
 from eagle3_mla.data.stores.tokens import Samples, Split, TokenStore
 from eagle3_mla.errors import UserError
@@ -48,7 +48,7 @@ def check_capture(recipe: Recipe, config_only: bool = False) -> ModelWeights:
 
 def require_capturable(recipe: Recipe, target: ModelWeights) -> ModelWeights:
     config, backend = target.config, recipe.capture.backend
-    if runs_here(recipe):
+    if uses_own_runtime(recipe):
         require_runtime(target)
     elif config.aux_state and backend == "transformers":
         raise UserError(
@@ -67,7 +67,7 @@ def require_capturable(recipe: Recipe, target: ModelWeights) -> ModelWeights:
     return target
 
 
-def runs_here(recipe: Recipe) -> bool:
+def uses_own_runtime(recipe: Recipe) -> bool:
     """Whether capture is by our own runtime."""
     return recipe.capture.backend in ("auto", "resident", "streamed")
 
@@ -78,7 +78,7 @@ def check_unopened_weights(recipe: Recipe, target: ModelWeights) -> None:
     if not FEATURES.path(folder).exists() or FeatureStore(folder).settings.target_config != config_digest(
         target
     ):
-        check_tensors(target, whole=runs_here(recipe))
+        check_tensors(target, whole=uses_own_runtime(recipe))
 
 
 def layers_to_store(recipe: Recipe, target: ModelWeights, read: Sequence[int]) -> tuple[int, ...]:
@@ -89,13 +89,13 @@ def layers_to_store(recipe: Recipe, target: ModelWeights, read: Sequence[int]) -
     extra, last = recipe.capture.aux_layers, target.config.layers - 1
     if any(not 1 <= layer <= last for layer in extra):
         raise UserError(f"capture.aux_layers is {list(extra)}, but this target has the ids 1 to {last}.")
-    wanted = {*read, *extra}
+    requested = {*read, *extra}
     if FEATURES.path(recipe.features_dir).exists():
         stored = FeatureStore(recipe.features_dir).settings
         others = settings_changes(stored, recipe, target, stored.aux_layers, compare_weights=False)
-        if wanted <= {*stored.aux_layers} and not others:
+        if requested <= {*stored.aux_layers} and not others:
             return tuple(stored.aux_layers)
-    return tuple(sorted(wanted))
+    return tuple(sorted(requested))
 
 
 def still_to_capture(
@@ -108,7 +108,7 @@ def still_to_capture(
     if FEATURES.path(recipe.features_dir).exists():
         store = FeatureStore(recipe.features_dir)
         if not settings_changes(store.settings, recipe, target, aux_layers, compare_weights=False):
-            return SampleSet.of(store, source).absent_from(store)
+            return SampleSet.of(store, source).missing_from(store)
     return SampleSet.of(None, source).distinct()
 
 
@@ -123,18 +123,18 @@ def capture(
         window_bytes = WindowedSteps(recipe, tokens["train"], budget).largest()
     store = _open_store(recipe, target, tokens, aux_layers, overwrite)
     job = Job(recipe, target, store.settings, rank_device())
-    wanted = SampleSet.of(store, tokens.splits if mode == "stored" else {"held_out": tokens["held_out"]})
+    requested = SampleSet.of(store, tokens.splits if mode == "stored" else {"held_out": tokens["held_out"]})
     with ExitStack() as held:
-        missing = _join(store, recipe, tokens, wanted, held)
-        _name_damage(store, wanted)
+        missing = _register_run(store, recipe, tokens, requested, held)
+        _report_damage(store, requested)
         if window_bytes and not window_folder(recipe).exists():
             check_disk(job, store, missing, window_bytes)
         which, found = (
             "" if mode == "stored" else "held-out ",
-            int((store.index.find(wanted.keys) >= 0).sum()),
+            int((store.index.find(requested.keys) >= 0).sum()),
         )
         say(
-            f"Capture: found {found:,} of {len(wanted):,} {which}samples in the store"
+            f"Capture: found {found:,} of {len(requested):,} {which}samples in the store"
             + (f"; capturing {len(missing):,} ({missing.tokens:,} tokens)." if missing else ".")
         )
         inspector = Inspector(job)
@@ -142,45 +142,45 @@ def capture(
             open_backend, job, int(missing.lengths.max(initial=0)), missing.tokens
         )
         if recipe.data.regenerate.record_features:
-            start = partial(Recorded, job, (missing[place] for place in range(len(missing))), start)
-        fill(store, wanted, inspector, start)
+            start = partial(RecordedBackend, job, (missing[index] for index in range(len(missing))), start)
+        fill(store, requested, inspector, start)
     release_kept_weights()
     discard_recording(recipe.recording_dir)
     if not inspector.measured:
-        inspector.judge(inspector.recorded(), "Pass --overwrite to capture again.")
+        inspector.enforce_limits(inspector.recorded(), "Pass --overwrite to capture again.")
     torch.cuda.empty_cache()
 
     size, verb = human_bytes(sum(shard.size for shard in store.shards)), "written to" if missing else "are in"
-    say(f"Features: {wanted.tokens:,} {which}tokens {verb} {store.folder}, which holds {size}.")
+    say(f"Features: {requested.tokens:,} {which}tokens {verb} {store.folder}, which holds {size}.")
     if is_main_process() and (missing or not any(recipe.checkpoints_dir.glob("step-*"))):
         report_agreement(store, tokens, inspector)
     return store
 
 
-def _name_damage(store: FeatureStore, wanted: SampleSet) -> None:
-    for damage in (*store.index.damaged, *store.index.missing(wanted.keys)):
+def _report_damage(store: FeatureStore, requested: SampleSet) -> None:
+    for damage in (*store.index.damaged, *store.index.missing(requested.keys)):
         warn(f"{damage.path} {damage.fault}. What this run needs of it is captured again.")
     if count := sum(is_unverified(store.folder, shard) for shard in store.shards):
         command = f"eagle3-mla verify {store.folder} --repair"
         say(f"{count:,} shard(s) are unverified. `{command}` gives them checksums.")
 
 
-def _join(
-    store: FeatureStore, recipe: Recipe, tokens: TokenStore, wanted: SampleSet, held: ExitStack
+def _register_run(
+    store: FeatureStore, recipe: Recipe, tokens: TokenStore, requested: SampleSet, held: ExitStack
 ) -> SampleSet:
     """Make the run known to the store, and return what is missing. If nothing is, it may be read-only."""
     try:
         held.enter_context(announce(store.folder, "capture"))
         store.remember(recipe.run_dir, tokens)
     except UserError as error:
-        if wanted.absent_from(store):
+        if requested.missing_from(store):
             raise
         warn(f"The store cannot be written to, so it will not know that this run uses it. {error}")
     if FeatureStore(store.folder).settings != store.settings:
         raise UserError(
             f"A run with other settings has just taken {store.folder}. Choose another capture.dir."
         )
-    return wanted.absent_from(store)
+    return requested.missing_from(store)
 
 
 def _open_store(
@@ -220,7 +220,7 @@ def _check_before_download(recipe: Recipe, config: TargetConfig, tokens: TokenSt
             .stored_bytes(size, settings.shard_tokens)
         )
         require_disk(need, recipe.features_dir, free_disk(recipe.features_dir))
-    if runs_here(recipe):
+    if uses_own_runtime(recipe):
         longest = max(int(split.lengths.max(initial=0)) for split in splits)
         dtype = inference_dtype(recipe.target.dtype, device)
         choose_streaming(CaptureMemory(recipe, config, aux_count, dtype, longest), device)
@@ -235,6 +235,6 @@ def _clear(recipe: Recipe) -> None:
             remove_shard(path)
         for path in (IndexFile(folder, store.stamps).path, *check_records(folder)):
             path.unlink(missing_ok=True)
-        remove_leftovers(folder)
+        remove_partial_files(folder)
         store.selections.remove(lambda selection: True)
         shutil.rmtree(window_folder(recipe), ignore_errors=True)

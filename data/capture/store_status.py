@@ -64,8 +64,8 @@ def settings_changes(
 ) -> list[str]:
     """Return a phrase for each setting in which the recipe differs from a store."""
     weights = None if compare_weights else stored.target_weights
-    wanted = FeatureSettings.of(recipe, target, aux_layers, rank_device(), weights)
-    return wanted.identity(recipe).changes_since(stored.identity(recipe))
+    requested = FeatureSettings.of(recipe, target, aux_layers, rank_device(), weights)
+    return requested.identity(recipe).changes_since(stored.identity(recipe))
 
 
 def _require_unshared(store: FeatureStore, recipe: Recipe, problem: str, advice: str = "") -> None:

@@ -14,8 +14,8 @@ def together(job: Job) -> Iterator[None]:
     """Let the ranks of a node share the reading of a streamed target. All ranks enter at the same point.
 
     In the block each may open a back end, and call its `run` any number of times or never. It must not wait
-    for another rank there, except through `stand_by`. At the end of the block a rank serves the others with
-    its parts of the weights, until all are done.
+    for another rank there, except through `serve_other_ranks`. At the end of the block a rank serves the
+    others with its parts of the weights, until all are done.
     """
     if job.recipe.capture.backend not in ("auto", "streamed"):
         yield
@@ -27,7 +27,7 @@ def together(job: Job) -> Iterator[None]:
         release_kept_weights()
 
 
-def stand_by(job: Job) -> None:
+def serve_other_ranks(job: Job) -> None:
     """Let the other ranks make their next pass over the weights, for which this one has no samples."""
     serve_passes(current_node(), job.target, job.device, until_done=False)
 

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 
 from eagle3_mla.data.capture.backends.interface import Advance, Backend
-from eagle3_mla.data.capture.backends.sharing import LatestStates, shared_under
+from eagle3_mla.data.capture.backends.sharing import LatestStates, shared_prefix_lengths
 from eagle3_mla.data.capture.backends.streamed import SHARDS_IN_FLIGHT
 from eagle3_mla.data.capture.checks import Inspector
 from eagle3_mla.data.capture.sample_set import SampleSet
@@ -40,8 +40,8 @@ def checked_groups(
 
     A group needs no other: the rows that a sample lacks are those of the sample before it in the group.
     """
-    samples = [group[place] for group in groups for place in range(len(group))]
-    shared = iter(shared_under(inspector.job.target.config, samples))
+    samples = [group[index] for group in groups for index in range(len(group))]
+    shared = iter(shared_prefix_lengths(inspector.job.target.config, samples))
     latest = LatestStates()
 
     def take(captured: Iterator[Features], group: SampleSet) -> tuple[list[Features], list[int]]:

@@ -18,18 +18,18 @@ from eagle3_mla.console import progress, warn
 from eagle3_mla.data.capture.backends.interface import group_by_tokens
 from eagle3_mla.data.capture.window_folder import window_name
 from eagle3_mla.data.checked_lines import Line, body_of
-from eagle3_mla.data.maintenance.store_contents import open_store, shard_bytes, windows
+from eagle3_mla.data.maintenance.store_contents import open_store, rolling_windows, shard_bytes
 from eagle3_mla.data.regenerate.answer_store import answer_of, answered_rows, keyed_answers, shared_files
 from eagle3_mla.data.regenerate.answers_check import ANSWERS, AnswersCheck
 from eagle3_mla.data.stores.features import FeatureStore
-from eagle3_mla.data.stores.locks import is_held, lock, require_idle
+from eagle3_mla.data.stores.locks import is_locked, lock, require_idle
 from eagle3_mla.data.stores.run_samples import prepared_selection, store_folder, trained_selection
 from eagle3_mla.data.stores.sample_keys import Keys, joined
 from eagle3_mla.data.stores.selections import Selection
 from eagle3_mla.data.stores.shard_file import (
     Shard,
     ShardFile,
-    remove_leftovers,
+    remove_partial_files,
     remove_shard,
     shard_paths,
     write_shard,
@@ -39,11 +39,11 @@ from eagle3_mla.errors import Damaged, UserError
 from eagle3_mla.recipe.run_record import find_origin
 from eagle3_mla.recipe.schema import RunFolder
 
-Kept = Mapping[Path, Sequence[Selection]]  # by run
+SelectionsByRun = Mapping[Path, Sequence[Selection]]  # by run
 
 
 @dataclass(frozen=True)
-class _Remains:
+class _KeptRows:
     """What is kept of a shard."""
 
     shard: Shard
@@ -52,7 +52,7 @@ class _Remains:
     tokens: int  # the others
 
     @classmethod
-    def of(cls, store: FeatureStore, shard: Shard, rows: np.ndarray) -> "_Remains":
+    def of(cls, store: FeatureStore, shard: Shard, rows: np.ndarray) -> "_KeptRows":
         if not len(rows):
             return cls(shard, rows, rows, 0)
         file = ShardFile(store.folder / shard.file, store.stamps)
@@ -65,15 +65,15 @@ class _Remains:
 
 
 @dataclass
-class Freed:
+class PruneResult:
     samples: int = 0
     answers: int = 0
     bytes: int = 0  # of a shard that is used in part, estimated from its share of the tokens
 
 
-def prune(path: Path, keep: Sequence[Path], dry_run: bool = False) -> Freed:
+def prune(path: Path, keep: Sequence[Path], dry_run: bool = False) -> PruneResult:
     """Keep the samples and answers of the runs in these folders. A dry run only counts the others."""
-    folder, runs, freed = open_store(path)[0], [run.expanduser().resolve() for run in keep], Freed()
+    folder, runs, freed = open_store(path)[0], [run.expanduser().resolve() for run in keep], PruneResult()
     with nullcontext() if dry_run else lock(folder):
         store = open_store(folder)[1]
         if not dry_run:
@@ -160,22 +160,22 @@ def _require_no_lost_samples(store: FeatureStore, run: Path) -> None:
 
 def _require_others_stopped(store: FeatureStore, runs: Sequence[Path]) -> None:
     for run in {*store.selections.latest(), store.selections.owner} - set(runs):
-        if run and is_held(run / ".lock"):
+        if run and is_locked(run / ".lock"):
             raise UserError(f"{run} is running on {store.folder}. Wait for it, stop it, or --keep it too.")
 
 
-def _prune_features(store: FeatureStore, kept: Kept, freed: Freed, dry_run: bool) -> None:
+def _prune_features(store: FeatureStore, kept: SelectionsByRun, freed: PruneResult, dry_run: bool) -> None:
     folder, index = store.folder, store.index
     used = np.zeros(len(index), bool)
     positions = index.find(_keys([each for selections in kept.values() for each in selections]))
     used[positions[positions >= 0]] = True
     parts = zip(index.shards, np.split(used, index.starts[1:-1]), strict=False)
-    remains = [_Remains.of(store, shard, np.flatnonzero(rows)) for shard, rows in parts]
-    changing = [each for each in remains if len(each.rows) < len(each.shard.keys)]
-    spared = {window_name(run) for run in kept}
+    kept_rows = [_KeptRows.of(store, shard, np.flatnonzero(rows)) for shard, rows in parts]
+    changing = [each for each in kept_rows if len(each.rows) < len(each.shard.keys)]
+    kept_windows = {window_name(run) for run in kept}
     if store.selections.owner in kept:
-        spared.add(window_name(None))
-    old_windows = [window for window in windows(folder) if window.name not in spared]
+        kept_windows.add(window_name(None))
+    old_windows = [window for window in rolling_windows(folder) if window.name not in kept_windows]
     freed.samples += int((~used).sum())
     freed.bytes += sum(each.freed_bytes for each in changing) + sum(map(shard_bytes, old_windows))
     if dry_run:
@@ -183,7 +183,7 @@ def _prune_features(store: FeatureStore, kept: Kept, freed: Freed, dry_run: bool
 
     store.upgrade()
     _record_only(store, kept)
-    remove_leftovers(folder)
+    remove_partial_files(folder)
     unused = [folder / each.shard.file for each in changing if not each.tokens]
     for path in (*unused, *(path for window in old_windows for path in shard_paths(window))):
         remove_shard(path)
@@ -198,7 +198,7 @@ def _keys(selections: Sequence[Selection]) -> Keys:
     return joined(each.keys(split) for each in selections for split in SPLITS)
 
 
-def _record_only(store: FeatureStore, kept: Kept) -> None:
+def _record_only(store: FeatureStore, kept: SelectionsByRun) -> None:
     """Make the store know these selections and no others. A run's latest stays its latest."""
     known, latest = store.selections.all(), store.selections.latest()
     for run, selections in kept.items():
@@ -210,12 +210,12 @@ def _record_only(store: FeatureStore, kept: Kept) -> None:
     store.selections.remove(lambda each: (each.run, each.digests) not in wanted)
 
 
-def _compact(store: FeatureStore, remains: Sequence[_Remains]) -> None:
+def _compact(store: FeatureStore, kept_rows: Sequence[_KeptRows]) -> None:
     """The remains of several shards make one, no larger than the store's largest."""
-    most_tokens = max((shard.tokens for shard in store.shards), default=0)
-    with progress("Pruning", len(remains), "shards") as bar:
-        for places in group_by_tokens([each.tokens for each in remains], most_tokens):
-            group, samples = remains[places.start : places.stop], []
+    max_tokens = max((shard.tokens for shard in store.shards), default=0)
+    with progress("Pruning", len(kept_rows), "shards") as bar:
+        for indices in group_by_tokens([each.tokens for each in kept_rows], max_tokens):
+            group, samples = kept_rows[indices.start : indices.stop], []
             for each in group:
                 file = ShardFile(store.folder / each.shard.file, store.stamps)
                 samples += [
@@ -230,7 +230,7 @@ def _compact(store: FeatureStore, remains: Sequence[_Remains]) -> None:
             bar.advance(len(group))
 
 
-def _prune_answers(folder: Path, kept: set[bytes], freed: Freed, dry_run: bool) -> None:
+def _prune_answers(folder: Path, kept: set[bytes], freed: PruneResult, dry_run: bool) -> None:
     for file in shared_files(folder):
         log = keyed_answers(file)
         unused = [len(line.text) for line in log.valid_lines() if _answer_in(line) not in kept]

@@ -17,7 +17,7 @@ from eagle3_mla.errors import UserError
 
 
 @dataclass(frozen=True)
-class RunUse:
+class RunUsage:
     run: str | None  # None for the run that made the store, where its folder is not known
     exists: bool
     train_samples: int
@@ -36,7 +36,7 @@ class FeatureContents:
     unused_samples: int  # in no run's latest selection
     unreadable_shards: list[str]
     window_bytes: int
-    runs: list[RunUse]
+    runs: list[RunUsage]
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def open_store(path: Path) -> tuple[Path, FeatureStore | None]:
     return folder, None
 
 
-def windows(folder: Path) -> list[Path]:
+def rolling_windows(folder: Path) -> list[Path]:
     """The rolling windows in a store."""
     return [
         path for path in folder.glob("window-*") if FEATURES.path(path).exists() and not path.is_symlink()
@@ -82,12 +82,12 @@ def store_contents(path: Path) -> StoreContents:
 def _features(store: FeatureStore) -> FeatureContents:
     shards, used = store.shards, np.zeros(len(store.index), bool)
 
-    def use(selection: Selection) -> RunUse:
+    def use(selection: Selection) -> RunUsage:
         train, held_out = map(selection.keys, SPLITS)
         positions = store.index.find(joined([train, held_out]))
         used[positions[positions >= 0]] = True
         run, stored = selection.run, int((positions >= 0).sum())
-        return RunUse(str(run) if run else None, not run or run.exists(), len(train), len(held_out), stored)
+        return RunUsage(str(run) if run else None, not run or run.exists(), len(train), len(held_out), stored)
 
     runs = [use(selection) for selection in store.current_selections()]
     return FeatureContents(
@@ -99,6 +99,6 @@ def _features(store: FeatureStore) -> FeatureContents:
         sum(len(shard.skipped) for shard in shards),
         int((~used).sum()),
         sorted({path.name for path in shard_paths(store.folder)} - {shard.file for shard in shards}),
-        sum(map(shard_bytes, windows(store.folder))),
+        sum(map(shard_bytes, rolling_windows(store.folder))),
         runs,
     )

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from eagle3_mla.checksums import CHANGED, Part, size_of
-from eagle3_mla.data.maintenance.store_contents import windows
+from eagle3_mla.data.maintenance.store_contents import rolling_windows
 from eagle3_mla.data.migrations.shards import write_checksums
 from eagle3_mla.data.stores.features import FEATURES, FeatureStore
 from eagle3_mla.data.stores.sample_keys import Keys, joined
@@ -23,21 +23,21 @@ def store_manifest_part(folder: Path) -> Iterator[Part]:
 
     def check() -> bool:
         verified = FEATURES.is_verified(folder)
-        if _disowns_its_shards(FeatureStore(folder)):
+        if _matches_no_shard(FeatureStore(folder)):
             raise Damaged(FEATURES.path(folder), "describes other settings than those of all the shards")
         return verified
 
     def restore() -> str:
         if FEATURES.copy_path(folder).exists():
             outcome = FEATURES.restore(folder)
-            if not _disowns_its_shards(FeatureStore(folder)):
+            if not _matches_no_shard(FeatureStore(folder)):
                 return outcome
         raise UserError("Restore the manifest that belongs to these shards, or choose another capture.dir.")
 
     return (replace(part, check=check, repair=restore) for part in FEATURES.parts(folder))
 
 
-def _disowns_its_shards(store: FeatureStore) -> bool:
+def _matches_no_shard(store: FeatureStore) -> bool:
     has_foreign = False
     for path in shard_paths(store.folder):
         try:
@@ -50,14 +50,14 @@ def _disowns_its_shards(store: FeatureStore) -> bool:
 
 
 def store_parts(folder: Path) -> Iterator[Part]:
-    for place in (folder, *windows(folder)):
+    for directory in (folder, *rolling_windows(folder)):
         try:
-            store = FeatureStore(place)
+            store = FeatureStore(directory)
         except UserError:  # there are no features, or the manifest has been reported
             continue
-        if place == folder and _disowns_its_shards(store):
+        if directory == folder and _matches_no_shard(store):
             continue
-        yield from (_shard(store, path) for path in sorted(shard_paths(place)))
+        yield from (_shard(store, path) for path in sorted(shard_paths(directory)))
         yield from _selections(store)
 
 
@@ -68,7 +68,7 @@ def _shard(store: FeatureStore, path: Path) -> Part:
 
     def delete() -> str:
         remove_shard(path)
-        return _forget(store)
+        return _rewrite_index(store)
 
     def add_checksums() -> None:
         write_checksums(path, ShardFile(path, store.stamps).verify())
@@ -76,7 +76,7 @@ def _shard(store: FeatureStore, path: Path) -> Part:
     return Part(path, size_of([path]), check, delete, add_checksums)
 
 
-def _forget(store: FeatureStore) -> str:
+def _rewrite_index(store: FeatureStore) -> str:
     store.refresh()
     store.index.file.replace(store.shards)
     return f"taken out of the store; {_NEXT_LAUNCH} captures its samples again"
@@ -96,4 +96,4 @@ def _selections(store: FeatureStore) -> Iterator[Part]:
         with suppress(UserError):
             used += map(selection.keys, SPLITS)
     for damage in store.index.missing(joined(used)):
-        yield Part.known_damage(damage, partial(_forget, store))
+        yield Part.known_damage(damage, partial(_rewrite_index, store))

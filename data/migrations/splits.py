@@ -23,7 +23,7 @@ from eagle3_mla.recipe.data import DataSettings, SourceRole
 from eagle3_mla.recipe.schema import Recipe, RunFolder
 from eagle3_mla.staleness import Digests
 
-_FEWEST_REPEATS = 0.01  # of all replies: below it, 219603e supervised every copy
+_MIN_REPEATS = 0.01  # of all replies: below it, 219603e supervised every copy
 
 
 def used_digests(recipe: Recipe) -> list[Digests]:
@@ -66,14 +66,14 @@ def repeated_by_prefix(rows: Iterable[tuple[int, int, Row]]) -> dict[int, list[i
     Each row comes with its number and its source. Two replies were the same if all before them was.
     """
     numbers = array("q")
-    places = array("q")
+    indices = array("q")
     found = array("Q")
     last = array("Q")
     for number, source, row in rows:
         replies = _reply_digests(row.content) if isinstance(row.content, Conversation) else []
-        for place, reply in replies:
+        for index, reply in replies:
             numbers.append(number)
-            places.append(place)
+            indices.append(index)
             found.append(reply ^ source)
             last.append(replies[-1][1] ^ source)
     digests = np.array(found)
@@ -82,20 +82,20 @@ def repeated_by_prefix(rows: Iterable[tuple[int, int, Row]]) -> dict[int, list[i
     owners = order[np.searchsorted(digests[order], digests)]
     repeats = np.flatnonzero((digests != endings) & (endings[owners] != endings))
     repeated: dict[int, list[int]] = {}
-    for entry in repeats.tolist() if len(repeats) >= _FEWEST_REPEATS * len(digests) else ():
-        repeated.setdefault(numbers[entry], []).append(places[entry])
+    for entry in repeats.tolist() if len(repeats) >= _MIN_REPEATS * len(digests) else ():
+        repeated.setdefault(numbers[entry], []).append(indices[entry])
     return repeated
 
 
 def _reply_digests(conversation: Conversation) -> list[tuple[int, int]]:
     running = xxh3_64()
     digests = []
-    for place, message in enumerate(conversation.messages):
+    for index, message in enumerate(conversation.messages):
         text = DATE_OR_TIME.sub("", message.content) if message.role == "system" else message.content
         calls = [(call.name, "".join(call.arguments.split())) for call in message.tool_calls]
         running.update(f"\0{message.role}{calls}{text.strip()}".encode(errors="surrogatepass"))
         if message.role == "assistant" and not message.context_only:
-            digests.append((place, running.intdigest()))
+            digests.append((index, running.intdigest()))
     return digests
 
 

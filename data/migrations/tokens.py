@@ -18,7 +18,7 @@ from eagle3_mla.errors import Damaged
 
 # A store's `details` have this key if its rows were read and split by rules that have changed since.
 OUTDATED_RULES = "outdated_rules"
-_AGAIN = "The recipe's next launch prepares the tokens again."
+_ADVICE = "The recipe's next launch prepares the tokens again."
 
 
 @dataclass(frozen=True)
@@ -60,11 +60,11 @@ def _verified_checksums(folder: Path, split: str, entry: Mapping[str, Any]) -> N
     paths = {name: folder / f"{split}.{name}" for name in sizes}
     for name, path in paths.items():
         if not path.is_file() or path.stat().st_size != sizes[name]:
-            raise Damaged(path, "is missing or cut short", _AGAIN)
+            raise Damaged(path, "is missing or cut short", _ADVICE)
     lengths = np.fromfile(paths["lengths"], "<i8")
     labels = np.fromfile(paths["labels"], "<i8")
     if ((lengths < 0) | (lengths > entry["tokens"])).any():
-        raise Damaged(paths["lengths"], CHANGED, _AGAIN)
+        raise Damaged(paths["lengths"], CHANGED, _ADVICE)
     digest = hashlib.sha256()
     checksums = np.empty(len(lengths), "<u8")
     with paths["tokens"].open("rb") as tokens, paths["mask"].open("rb") as mask:
@@ -73,5 +73,5 @@ def _verified_checksums(folder: Path, split: str, entry: Mapping[str, Any]) -> N
             digest.update(sample + length.tobytes() + labels[row].tobytes())
             checksums[row] = xxh3_64_intdigest(sample)
     if digest.hexdigest()[:16] != entry["digest"]:
-        raise Damaged(folder / f"{split}.*", CHANGED, _AGAIN)
+        raise Damaged(folder / f"{split}.*", CHANGED, _ADVICE)
     return checksums

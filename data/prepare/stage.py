@@ -77,7 +77,7 @@ def prepare_tokens(run: RunInputs) -> TokenStore:
 def stage_tokens(run: RunInputs) -> Iterator[StagedTokens]:
     """Yield the recipe's tokens. The block commits them, or raises an error and so leaves the old ones."""
     recipe, answers = run.recipe, Answers(run)
-    answered = answers.as_source() if answers.wanted else None
+    answered = answers.as_source() if answers.enabled else None
     identity = _identity(run, answered)
     current = _current_store(recipe, identity)
     with ExitStack() as staging:

@@ -108,21 +108,21 @@ class KnownAnswers:
     """The answers in some files. Where a row has several, those of the earlier files are given out first."""
 
     def __init__(self, files: Sequence[Path]) -> None:
-        self._places: defaultdict[str, list[tuple[Path, int]]] = defaultdict(list)
+        self._offsets: defaultdict[str, list[tuple[Path, int]]] = defaultdict(list)
         self._given = Counter[str]()
         seen = SeenBodies()
         for path in files:
             for line in keyed_answers(path).valid_lines():
                 if seen.is_new(line.body):
                     with suppress(ValueError):  # a line without a checksum may be damaged
-                        self._places[line.entry["key"]].append((path, line.offset))
+                        self._offsets[line.entry["key"]].append((path, line.offset))
 
     def __bool__(self) -> bool:
-        return bool(self._places)
+        return bool(self._offsets)
 
     def take(self, key: str, again: bool = True) -> dict[str, Any] | None:
         """Equal rows get the answers to their key in turn. With `again`, one may be given out twice."""
-        places = self._places.get(key, [])
+        places = self._offsets.get(key, [])
         while places and (again or self._given[key] < len(places)):
             number = self._given[key] % len(places)
             path, offset = places[number]

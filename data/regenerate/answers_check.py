@@ -15,7 +15,7 @@ from eagle3_mla.manifest import StoredFormat
 ANSWERS = StoredFormat("eagle3-mla answers", 3, checked=True, copied=True)
 FINISHED = "finished_checksum"  # the manifest's key for the checksum of the whole finished file
 KEYS_CHECKSUM = "row_keys_checksum"  # and for that of `row_keys.txt`
-_AGAIN = "Those rows are answered again."
+_ADVICE = "Those rows are answered again."
 
 
 class AnswersCheck:
@@ -35,10 +35,10 @@ class AnswersCheck:
     def damage(self) -> Damaged | None:
         if self._is_finished and not self._file_fault:
             return None
-        of_lines = self._log.damage(_AGAIN)
-        return of_lines or (Damaged(self._log.path, self._file_fault, _AGAIN) if self._file_fault else None)
+        of_lines = self._log.damage(_ADVICE)
+        return of_lines or (Damaged(self._log.path, self._file_fault, _ADVICE) if self._file_fault else None)
 
-    def mend(self) -> None:
+    def repair(self) -> None:
         """Prepare the file for more lines: move damaged ones to `damaged.jsonl`, and rewrite old ones."""
         path = self._log.path
         if self.damage and self._file_fault != MISSING:
@@ -74,7 +74,7 @@ def answer_parts(path: Path) -> Iterator[Part]:
         return found.is_verifiable
 
     def drop_damaged() -> str:
-        AnswersCheck(path, manifest).mend()
+        AnswersCheck(path, manifest).repair()
         return "kept its sound lines; the recipe's next launch answers the other rows again"
 
     def check_keys() -> bool:

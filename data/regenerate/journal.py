@@ -42,7 +42,7 @@ class Journal:
         rows = map(json.loads, self._lines(first))
         return (row["messages"][0]["content"] for row in rows if "messages" in row)
 
-    def put_in_order(self, only_answered: bool = False) -> None:
+    def sort_by_index(self, only_answered: bool = False) -> None:
         """Sort the file by row index, so that the tokens do not depend on which row finished first.
 
         The stored offsets are wrong afterwards: do not use this object again.

@@ -40,7 +40,7 @@ _PROMPT_BATCHES = 4  # prompts are written this many batches ahead of their answ
 _WAITING_BATCHES = 32  # so many may wait for a decoder at their temperature
 
 
-def require_room(run: RunInputs, aux_layers: Sequence[int] = ()) -> int:
+def batch_size_that_fits(run: RunInputs, aux_layers: Sequence[int] = ()) -> int:
     """The batch size that fits beside the target. Only its config is read."""
     recipe, config, device = run.recipe, run.target.config, default_device()
     dtype, machine = inference_dtype(recipe.target.dtype, device), Machine.here(device)
@@ -92,7 +92,7 @@ class _Engine:
         self._writer, self._template, self._journal_row = writer, writer.template, finish
         self._seed = recipe.seed
         self._encoder = run.encoder
-        self.batch_size = require_room(run, aux_layers)
+        self.batch_size = batch_size_that_fits(run, aux_layers)
         if self.batch_size < settings.batch_size:
             say(f"Memory holds {self.batch_size} conversations at once. Lower data.max_length for more.")
         say(f"Regeneration: the target answers on {describe_device(default_device())}.")
@@ -100,8 +100,8 @@ class _Engine:
         self._target = load_target(run.target, recipe.target.dtype, dequantize=dequantize)
         self.recorder = None
         if aux_layers:
-            made_with = FeatureSettings.of(recipe, run.target, aux_layers, self._target.device)
-            self.recorder = Recorder(recipe.recording_dir, made_with, recipe.capture.shard_tokens)
+            feature_settings = FeatureSettings.of(recipe, run.target, aux_layers, self._target.device)
+            self.recorder = Recorder(recipe.recording_dir, feature_settings, recipe.capture.shard_tokens)
         self._stops = run.stop_tokens + self._tokens(writer.ending)
         if self._template.call_form.writes_calls:
             self._stops += self._tokens(writer.call_ending)

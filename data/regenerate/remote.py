@@ -13,7 +13,7 @@ from eagle3_mla.data.chat.template import Tools
 from eagle3_mla.data.conversations.conversation import BadRow, Conversation, Generated, Message, Served
 from eagle3_mla.data.conversations.messages import openai_message, read_message
 from eagle3_mla.data.regenerate.conversation_replay import PROMPT_TOKENS, Replay
-from eagle3_mla.data.server_client import Client, Rejected, Unavailable, warn_of_missing_key
+from eagle3_mla.data.server_client import Client, RequestRejected, ServerUnavailable, warn_of_missing_key
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.target.tokenizer import stop_tokens
 from eagle3_mla.model.target_spec import TargetSpec
@@ -26,10 +26,10 @@ OTHER_IDS = "Answers kept only as text because their token ids are another token
 OTHER_PROMPT = "Answers to a prompt that the server built differently (compare the chat templates)"
 _TOKEN_IDS_FIELD = "return_token_ids"  # vLLM's and SGLang's; other servers ignore it or refuse it
 _TOOL_PARSER = "--tool-call-parser"  # vLLM names this flag when it refuses a request with tools
-_BROKEN_OFF = ("abort", "error", "insufficient_system_resource")  # finish reasons of a failing server
-_MOST_FAILURES_IN_A_ROW = 16  # by then the cause may be the server or the settings, not the rows
-_SKIPPING = " data.regenerate.skip_failed=true drops such rows."
-_EASY_QUESTION = Message("user", "Say OK.")
+_ABORT_REASONS = ("abort", "error", "insufficient_system_resource")  # finish reasons of a failing server
+_MAX_FAILURES_IN_A_ROW = 16  # by then the cause may be the server or the settings, not the rows
+_SKIP_ADVICE = " data.regenerate.skip_failed=true drops such rows."
+_PROBE_QUESTION = Message("user", "Say OK.")
 
 
 def answer_remotely(
@@ -45,7 +45,7 @@ class _Session:
         self._template = encoder.template
         self._client = Client.from_settings(self._settings, self._settings.urls[0], self._settings.retries)
         warn_of_missing_key(self._settings)
-        self._left_out = {name for name, value in self._settings.extra_body.items() if value is None}
+        self._omitted_fields = {name for name, value in self._settings.extra_body.items() if value is None}
         self._model = self._settings.model or recipe.target.model
         self._stops = stop_tokens(TargetSpec.of_recipe(recipe).source, self._template.tokenizer)
         self._unanswered, self._failures_in_a_row, self._last_failure = 0, 0, ""
@@ -57,7 +57,7 @@ class _Session:
         with self._client.portal() as portal:
             portal.call(self._answer_all, replays)
         if self._unanswered:
-            raise self._gave_up(f"{self._unanswered:,} rows are left without an answer", _SKIPPING)
+            raise self._abort_error(f"{self._unanswered:,} rows are left without an answer", _SKIP_ADVICE)
 
     async def _answer_all(self, replays: Iterator[Replay]) -> None:
         try:
@@ -67,21 +67,21 @@ class _Session:
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
         if self._dropped:
-            await self._check_the_server(self._dropped[-1])
+            await self._probe_server(self._dropped[-1])
 
     async def _work(self, replays: Iterator[Replay]) -> None:
         for replay in replays:
             try:
                 while not replay.finished:
                     await (self._write_prompt(replay) if replay.needs_prompt else self._write_reply(replay))
-                    self._server_works()
+                    self._record_success()
             except BadRow as error:
                 replay.fail(error)
                 if error.reason == REJECTED:
                     self._dropped.append(replay)
                     await self._count_failure(replay, error.detail)
                     continue
-            except Unavailable as failure:
+            except ServerUnavailable as failure:
                 if self._settings.skip_failed and failure.connected:
                     replay.fail(BadRow("the server kept failing", str(failure)))
                     self._dropped.append(replay)
@@ -91,20 +91,20 @@ class _Session:
                 continue
             self._finish(replay)
 
-    def _server_works(self) -> None:
+    def _record_success(self) -> None:
         self._failures_in_a_row = 0
         while self._dropped:
             self._finish(self._dropped.pop())
 
     async def _count_failure(self, replay: Replay, cause: str) -> None:
         self._failures_in_a_row, self._last_failure = self._failures_in_a_row + 1, cause
-        if self._failures_in_a_row >= _MOST_FAILURES_IN_A_ROW and not replay.finished:
-            raise self._gave_up(f"{self._failures_in_a_row} rows failed one after another", _SKIPPING)
+        if self._failures_in_a_row >= _MAX_FAILURES_IN_A_ROW and not replay.finished:
+            raise self._abort_error(f"{self._failures_in_a_row} rows failed one after another", _SKIP_ADVICE)
         async with self._checking:
-            if self._failures_in_a_row >= _MOST_FAILURES_IN_A_ROW:
-                await self._check_the_server(replay)
+            if self._failures_in_a_row >= _MAX_FAILURES_IN_A_ROW:
+                await self._probe_server(replay)
 
-    async def _check_the_server(self, failed: Replay) -> None:
+    async def _probe_server(self, failed: Replay) -> None:
         """Stop the run unless the server answers an easy request.
 
         Refusals come back sooner than answers, so a working server too can give many in a row.
@@ -112,14 +112,14 @@ class _Session:
         if failed.needs_prompt:
             path, body = "completions", self._prompt_body("")
         else:
-            path, body = "chat/completions", self._chat_body([_EASY_QUESTION], failed.tools, Served())
+            path, body = "chat/completions", self._chat_body([_PROBE_QUESTION], failed.tools, Served())
         try:
             await self._post(path, body, _choice)
-        except (BadRow, Unavailable):
-            raise self._gave_up("Rows failed one after another, and so did an easy request") from None
-        self._server_works()
+        except (BadRow, ServerUnavailable):
+            raise self._abort_error("Rows failed one after another, and so did an easy request") from None
+        self._record_success()
 
-    def _gave_up(self, what: str, advice: str = "") -> UserError:
+    def _abort_error(self, what: str, advice: str = "") -> UserError:
         return UserError(
             f"{what} at {self._client.api_url}. The last failure: {self._last_failure}. Finished answers are "
             f"kept, and the same command resumes.{advice}"
@@ -127,17 +127,17 @@ class _Session:
 
     async def _post(self, path: str, body: dict[str, Any], read: Callable[[dict[str, Any]], T]) -> T:
         """A server that refuses to return token ids is asked again without that field."""
-        body = {k: v for k, v in (body | self._settings.extra_body).items() if k not in self._left_out}
+        body = {k: v for k, v in (body | self._settings.extra_body).items() if k not in self._omitted_fields}
         url = f"{self._client.api_url}/{path}"
         try:
             try:
                 return await self._client.post(url, body, read)
-            except Rejected as refusal:
+            except RequestRejected as refusal:
                 if _TOKEN_IDS_FIELD not in body or _TOKEN_IDS_FIELD not in refusal.full_text:
                     raise
             del body[_TOKEN_IDS_FIELD]
             result = await self._client.post(url, body, read)
-        except Rejected as refusal:
+        except RequestRejected as refusal:
             if _TOOL_PARSER in refusal.full_text:
                 raise UserError(
                     f"The server at {self._client.api_url} takes no tools. Start vLLM with "
@@ -145,7 +145,7 @@ class _Session:
                 ) from None
             raise BadRow(REJECTED, str(refusal)) from None
         # Only this success shows that the field was the cause: an error may just quote the whole request.
-        self._left_out.add(_TOKEN_IDS_FIELD)
+        self._omitted_fields.add(_TOKEN_IDS_FIELD)
         return result
 
     async def _write_prompt(self, replay: Replay) -> None:
@@ -185,7 +185,7 @@ class _Session:
     def _reply(self, replay: Replay, response: dict[str, Any]) -> Message:
         choice = _choice(response)
         if not isinstance(choice.get("message"), dict):
-            raise Unavailable("the response has no message")
+            raise ServerUnavailable("the response has no message")
         if choice["message"].get("refusal"):
             raise BadRow("filtered by the server")
         keys = ("content", "reasoning_content", "reasoning", "tool_calls")
@@ -242,6 +242,6 @@ def _choice(response: dict[str, Any]) -> dict[str, Any]:
             raise BadRow("filtered by the server")
         case {"choices": [{"finish_reason": "repetition"} as choice, *_]}:  # vLLM ended a loop
             return {**choice, "finish_reason": "length"}
-        case {"choices": [{"finish_reason": str(reason)} as choice, *_]} if reason not in _BROKEN_OFF:
+        case {"choices": [{"finish_reason": str(reason)} as choice, *_]} if reason not in _ABORT_REASONS:
             return dict(choice)
-    raise Unavailable("the response holds no finished answer")
+    raise ServerUnavailable("the response holds no finished answer")

@@ -34,7 +34,7 @@ SELF_PROMPT_PLACE = "a prompt that the target wrote"
 Rows = Iterable[tuple[str, Conversation | BadRow]]  # the place and content of each drawn row
 
 
-class Reuse:
+class AnswerReuse:
     """Beside `answers.jsonl`, `row_keys.txt` has each row's key, and `earlier.jsonl` the answers to the data
     that the run had before."""
 
@@ -51,10 +51,10 @@ class Reuse:
         """The name of this run's file in `capture.dir`."""
         return self._writer.path.name if self._writer else None
 
-    def has_to_share(self, manifest: Mapping[str, Any]) -> bool:
+    def needs_sharing(self, manifest: Mapping[str, Any]) -> bool:
         return self._store is not None and self._own_file(manifest) is None
 
-    def set_aside(self, manifest: Mapping[str, Any]) -> None:
+    def archive(self, manifest: Mapping[str, Any]) -> None:
         """The run has other rows now. Its answers wait in `earlier.jsonl` for those that come again."""
         recorded = self._recorded_keys(manifest["rows"], manifest)
 

@@ -14,7 +14,7 @@ from eagle3_mla.data.regenerate.answers_check import ANSWERS, FINISHED, KEYS_CHE
 from eagle3_mla.data.regenerate.asked_rows import AskedRows
 from eagle3_mla.data.regenerate.conversation_replay import Replay
 from eagle3_mla.data.regenerate.journal import Journal
-from eagle3_mla.data.regenerate.reuse import SELF_PROMPT_PLACE, Reuse
+from eagle3_mla.data.regenerate.reuse import SELF_PROMPT_PLACE, AnswerReuse
 from eagle3_mla.data.regenerate.row_keys import RowKeys
 from eagle3_mla.data.regenerate.self_prompts import SelfPrompts
 from eagle3_mla.data.run_inputs import RunInputs
@@ -48,17 +48,17 @@ class Answers:
     def __init__(self, run: RunInputs) -> None:
         self.run, self.recipe, self.path = run, run.recipe, run.recipe.answers_file
         self.settings = run.recipe.data.regenerate
-        self.wanted = self.settings.backend != "none"
+        self.enabled = self.settings.backend != "none"
 
     def status(self) -> Status:
         """Compare the answers with the recipe. Other rows are no conflict, since their answers are reused."""
-        if not self.wanted:
+        if not self.enabled:
             return CURRENT
         if any(file.resolve() == self.path.resolve() for source in self.run.sources for file in source.files):
             raise UserError(
                 f"data.path includes {self.path}, which this run writes. Choose another output_dir."
             )
-        if not self._worth_keeping():
+        if not self._has_answers():
             return PENDING
         if changes := self._changes():
             return Status(
@@ -74,13 +74,13 @@ class Answers:
         return CURRENT if is_finished and not self.damage() else PENDING
 
     def damage(self) -> Damaged | None:
-        return AnswersCheck(self.path, self._manifest()).damage if self.wanted else None
+        return AnswersCheck(self.path, self._manifest()).damage if self.enabled else None
 
     def write(
         self, overwrite: bool = False, retry_dropped: bool = False, aux_layers: Sequence[int] = ()
     ) -> None:
         """Answer the rows that are not finished yet. The states at `aux_layers` are recorded meanwhile."""
-        if not self.wanted:
+        if not self.enabled:
             return
         path = self.path
         status = self.status()
@@ -88,39 +88,39 @@ class Answers:
         conflict = status.conflict
         if status.is_current and not retry_dropped:
             say(f"The answers in {path} are up to date.")
-            if self._reuse.has_to_share(self._manifest()):
+            if self._reuse.needs_sharing(self._manifest()):
                 self._record_finished()
             return
         # Whatever can fail at once does so before `overwrite` deletes anything.
         if self.settings.backend == "local":
-            from eagle3_mla.data.regenerate.local import require_room
+            from eagle3_mla.data.regenerate.local import batch_size_that_fits
 
-            require_room(self.run, aux_layers)
+            batch_size_that_fits(self.run, aux_layers)
         mix = self.mix()
         if not conflict:
-            self._mend()
-        if conflict or not self._worth_keeping():
+            self._repair()
+        if conflict or not self._has_answers():
             if path.exists():
                 discard_recording(self.recipe.recording_dir)
             self._reuse.clear(earlier_too=bool(conflict))
         elif not self._has_these_rows(self._manifest()):
-            self._reuse.set_aside(self._manifest())
+            self._reuse.archive(self._manifest())
         if retry_dropped and path.exists():
-            Journal(path, self._manifest()["rows"]).put_in_order(only_answered=True)
-        self._answer_the_rest(mix, aux_layers)
+            Journal(path, self._manifest()["rows"]).sort_by_index(only_answered=True)
+        self._answer_remaining(mix, aux_layers)
 
     def upgrade(self) -> None:
         """Record the row keys of finished answers that have none, while their data is at hand."""
-        if self.wanted and KEYS_CHECKSUM not in self._manifest() and self.status().is_current:
+        if self.enabled and KEYS_CHECKSUM not in self._manifest() and self.status().is_current:
             self._record_finished()
 
     def _record_finished(self) -> None:
         with self._sharing(AskedRows(self.mix(), self.run), self._manifest()):
             pass  # there is nothing to add to what the run has
 
-    def _mend(self) -> None:
+    def _repair(self) -> None:
         check = AnswersCheck(self.path, self._manifest())
-        check.mend()
+        check.repair()
         if check.damage:
             warn(str(check.damage))
 
@@ -205,15 +205,15 @@ class Answers:
         return same_draw and manifest.get("self_prompts", 0) <= self.settings.self_prompts
 
     @cached_property
-    def _reuse(self) -> Reuse:
+    def _reuse(self) -> AnswerReuse:
         settings = self._identity.settings
         answering = fingerprint(_without(settings, _CHOICE_OF_ROWS + _PROMPTING))
         prompting = fingerprint([settings[name] for name in _PROMPTING])
-        return Reuse(self.recipe, RowKeys(answering, prompting, self.run.encoder.writer.thinks))
+        return AnswerReuse(self.recipe, RowKeys(answering, prompting, self.run.encoder.writer.thinks))
 
     def mix(self) -> Mix:
         """Return the rows to answer. Answers count their rows, so they keep the draw that they had."""
-        manifest = self._manifest() if self.wanted and self.recipe.data.replay else {}
+        manifest = self._manifest() if self.enabled and self.recipe.data.replay else {}
         is_kept = bool(manifest) and not self._changes() and self._has_these_rows(manifest)
         by_opening = is_kept and not manifest.get(_REPLAY_BY_CONVERSATION)
         return Mix(self.run.sources, self.recipe.data.max_rows, self.recipe.seed, by_opening)
@@ -229,14 +229,14 @@ class Answers:
             ANSWERS.write(self.path.parent, written)
             yield written
 
-    def _worth_keeping(self) -> bool:
+    def _has_answers(self) -> bool:
         """False if there is no file, or ours holds only failures, as after a wrong address or model."""
         if not self.path.exists():
             return False
         with self.path.open("rb") as lines:
             return not self._manifest() or any(map(_is_answer, lines))
 
-    def _answer_the_rest(self, mix: Mix, aux_layers: Sequence[int]) -> None:
+    def _answer_remaining(self, mix: Mix, aux_layers: Sequence[int]) -> None:
         settings, path = self.settings, self.path
         rows = len(mix) + settings.self_prompts
         unfinished = {"inputs": self._identity.settings, "rows": rows, "self_prompts": settings.self_prompts}
@@ -260,7 +260,7 @@ class Answers:
             raise UserError(
                 f"None of the {rows:,} rows got an answer. {path} gives each one's reason.{notes}"
             )
-        journal.put_in_order()
+        journal.sort_by_index()
         finished = {"finished_bytes": path.stat().st_size, FINISHED: file_checksum(path)}
         ANSWERS.write(path.parent, manifest | finished)
         say(f"Answered {journal.answered:,} of {rows:,} rows, in {path}.{notes}")

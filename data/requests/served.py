@@ -23,9 +23,9 @@ _SETTINGS = (*THINKING_SWITCHES, "think", "reasoning", "reasoning_effort", "chat
 _READ = {*_SETTINGS, *_MODEL_KEYS, "temperature", "top_p", "model in a message"}
 _MODEL_IN_STREAM = re.compile(r'\s*(?:data|event|id)?:.{0,1000}?"model":\s*"([^"]+)"', re.DOTALL)
 _SWITCH_WORDS = {"true": True, "on": True, "enabled": True, "false": False, "off": False, "disabled": False}
-_DEEPEST = 3  # as in request.body.extra_body
-_HOTTEST = 2  # no API takes more, so a higher value is some other temperature
-_LONGEST_NAME = 100
+_MAX_DEPTH = 3  # as in request.body.extra_body
+_MAX_TEMPERATURE = 2  # no API takes more, so a higher value is some other temperature
+_MAX_NAME_LENGTH = 100
 
 
 def with_served(row: Row, value: Any) -> Row:
@@ -69,7 +69,7 @@ def read_served(value: Any) -> Served:
     return Served(
         thinking=next((switch for switch in map(_switch, switches) if switch is not None), None),
         variables=tuple(sorted(others.items())),
-        temperature=_number(settings.get("temperature"), _HOTTEST),
+        temperature=_number(settings.get("temperature"), _MAX_TEMPERATURE),
         top_p=_number(settings.get("top_p"), 1) or None,
     )
 
@@ -98,7 +98,7 @@ def parts_of(value: Any) -> Iterator[Mapping[str, Any]]:
 def _request_parts(part: Mapping[str, Any], depth: int = 0) -> Iterator[Mapping[str, Any]]:
     """Yield `part`, and then the objects in it that hold a request or its options."""
     yield part
-    for name, entry in part.items() if depth < _DEEPEST else ():
+    for name, entry in part.items() if depth < _MAX_DEPTH else ():
         if name in _REQUESTS or name in _OPTIONS or name in _MAYBE_REQUESTS:
             inner = _entries(entry)
             if name not in _MAYBE_REQUESTS or "messages" in inner:
@@ -121,7 +121,7 @@ def _response_parts(row: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
 def _model_in(part: Mapping[str, Any]) -> str | None:
     names = (part.get(key) for key in _MODEL_KEYS)
     name = next((name.strip() for name in names if isinstance(name, str) and name.strip()), None)
-    return name and printable(name[:_LONGEST_NAME])
+    return name and printable(name[:_MAX_NAME_LENGTH])
 
 
 def _object(value: Any) -> dict[Any, Any]:
@@ -139,9 +139,9 @@ def _switch(value: Any) -> bool | None:
     return bool(value) if value in (True, False) else None
 
 
-def _number(value: Any, most: float) -> float | None:
+def _number(value: Any, maximum: float) -> float | None:
     try:
         number = float(value)
     except (TypeError, ValueError, OverflowError):
         return None
-    return number if 0 <= number <= most else None
+    return number if 0 <= number <= maximum else None

@@ -214,7 +214,7 @@ class StoredFeatures:
 
     def __init__(self, store: FeatureStore, keys: Keys) -> None:
         self._store, self.keys = store, keys
-        self._named: set[int] = set()
+        self._warned: set[int] = set()
         self._locate()
 
     def __len__(self) -> int:
@@ -227,7 +227,7 @@ class StoredFeatures:
 
     def complete(self) -> "StoredFeatures":
         if not self.present.all():
-            raise self._absence()
+            raise self._missing_samples_error()
         return self
 
     @property
@@ -249,8 +249,8 @@ class StoredFeatures:
         item = Features(Sample(tensors["tokens"].numpy(), tensors["mask"].numpy()), aux, final)
         if item.is_finite():
             return item
-        if index not in self._named:
-            self._named.add(index)
+        if index not in self._warned:
+            self._warned.add(index)
             shard, row = self._located[0].at(self._located[1][index])
             path = self._store.folder / shard.file
             warn_here(
@@ -275,14 +275,14 @@ class StoredFeatures:
     def _read_located(self, sample: int, read: Callable[[ShardFile, int, Keys], Result]) -> Result:
         index, positions = self._located
         if positions[sample] < 0:
-            raise next(iter(index.lost(self.keys[sample : sample + 1])), self._absence())
+            raise next(iter(index.lost(self.keys[sample : sample + 1])), self._missing_samples_error())
         shard, row = index.at(positions[sample])
         try:
             return read(ShardFile(self._store.folder / shard.file, self._store.stamps), row, shard.keys)
         except UnreadableShard as damage:
             raise LostSamples(damage.path, damage.fault, shard.keys) from damage
 
-    def _absence(self) -> UserError:
+    def _missing_samples_error(self) -> UserError:
         return UserError(
             f"{self._store.folder} lacks {(~self.present).sum():,} of the {len(self):,} samples that are "
             "needed. Run `eagle3-mla capture` on their recipe."

@@ -37,7 +37,7 @@ def lock(folder: Path, name: str = "store") -> Iterator[None]:
         held.release()
 
 
-def is_held(path: Path) -> bool:
+def is_locked(path: Path) -> bool:
     if not path.exists():
         return False
     try:
@@ -56,7 +56,7 @@ def announce(folder: Path, activity: Activity) -> Iterator[None]:
     with ExitStack() as held:
         with lock(folder):
             for path in locks_folder(folder).glob(f"{activity}-*.lock"):
-                if not is_held(path):  # its process was killed
+                if not is_locked(path):  # its process was killed
                     path.unlink(missing_ok=True)
             held.enter_context(lock(folder, name))
         held.callback((locks_folder(folder) / f"{name}.lock").unlink, missing_ok=True)
@@ -66,5 +66,5 @@ def announce(folder: Path, activity: Activity) -> Iterator[None]:
 def require_idle(folder: Path, *activities: Activity) -> None:
     """Call it with the store's lock held, which keeps others from starting."""
     for activity in activities:
-        if any(map(is_held, locks_folder(folder).glob(f"{activity}-*.lock"))):
+        if any(map(is_locked, locks_folder(folder).glob(f"{activity}-*.lock"))):
             raise UserError(f"A {activity} is running in {folder}. Wait for it, or stop it.")

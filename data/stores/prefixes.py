@@ -14,7 +14,7 @@ from xxhash import xxh3_64_intdigest
 
 from eagle3_mla.data.stores.tokens import Sample, Samples
 
-FEWEST_SHARED = 128  # tokens. A shorter prefix, such as a template's header, is not worth its bookkeeping
+MIN_SHARED = 128  # tokens. A shorter prefix, such as a template's header, is not worth its bookkeeping
 _BLOCK = 64  # samples are sorted by a hash of each block of this many tokens
 _HASH_FACTORS = np.random.default_rng(0).integers(1 << 32, size=_BLOCK, dtype=np.uint32) | 1
 
@@ -24,7 +24,7 @@ def common_length(one: NDArray[np.int32], other: NDArray[np.int32]) -> int:
     length = min(len(one), len(other))
     differ = one[:length] != other[:length]
     length = int(differ.argmax()) if differ.any() else length
-    return length if length >= FEWEST_SHARED else 0
+    return length if length >= MIN_SHARED else 0
 
 
 def shared_lengths(samples: Iterable[Sample]) -> list[int]:
@@ -44,7 +44,7 @@ def sharing_order(
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The places up to `count` in sharing order, and their `shared_lengths`. Others keep their order."""
     starts = (
-        xxh3_64_intdigest(sample_at(place).content_ids[:FEWEST_SHARED].tobytes()) for place in range(count)
+        xxh3_64_intdigest(sample_at(index).content_ids[:MIN_SHARED].tobytes()) for index in range(count)
     )
     _, firsts, group, sizes = np.unique(
         np.fromiter(starts, np.uint64, count), return_index=True, return_inverse=True, return_counts=True
@@ -53,7 +53,7 @@ def sharing_order(
     bounds = np.cumsum([0, *sizes[np.argsort(firsts)]]).tolist()
     for start, stop in itertools.pairwise(bounds):
         if stop - start > 1:
-            related = sorted(order[start:stop].tolist(), key=lambda place: _sort_key(sample_at(place)))
+            related = sorted(order[start:stop].tolist(), key=lambda index: _sort_key(sample_at(index)))
             order[start:stop], shared[start:stop] = related, shared_lengths(map(sample_at, related))
     return (order, shared) if shared.any() else (np.arange(count), shared)
 

@@ -34,7 +34,7 @@ from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.errors import Damaged, UserError
 from eagle3_mla.manifest import fingerprint
 
-Recorded = tuple[Tensor, Tensor]  # a sequence's tokens, and their `recorded_layers` side by side
+RecordedSequence = tuple[Tensor, Tensor]  # a sequence's tokens, and their `recorded_layers` side by side
 
 
 def recorded_layers(aux_layers: Sequence[int], layers: int) -> tuple[int, ...]:
@@ -50,19 +50,19 @@ def _refuse_later_version(folder: Path) -> None:
             raise
 
 
-def _deciding(settings: FeatureSettings) -> dict[str, Any]:
+def _recording_settings(settings: FeatureSettings) -> dict[str, Any]:
     """Return the settings that decide recorded states, which are never quantised."""
     return replace(settings, fp8_aux=False).as_json()
 
 
-def _write(folder: Path, settings: FeatureSettings, sequences: Sequence[Recorded]) -> None:
+def _write(folder: Path, settings: FeatureSettings, sequences: Sequence[RecordedSequence]) -> None:
     samples = []
     for tokens, states in sequences:
         mask = torch.zeros(len(tokens), dtype=torch.bool)
         tensors = {"tokens": tokens, "mask": mask, "aux": states, "final": states[:0]}
         samples.append(StoredSample(keys_of([Sample(tokens.numpy(), mask.numpy())]), tensors))
     if samples:
-        write_shard(folder, samples, fingerprint(_deciding(settings)))
+        write_shard(folder, samples, fingerprint(_recording_settings(settings)))
 
 
 class Recorder:
@@ -72,8 +72,8 @@ class Recorder:
         self.folder = folder
         self.settings = settings
         self._shard_tokens = shard_tokens
-        self._open: dict[int, Recorded] = {}  # the latest turn of each unfinished conversation
-        self._finished: list[Recorded] = []
+        self._open: dict[int, RecordedSequence] = {}  # the latest turn of each unfinished conversation
+        self._finished: list[RecordedSequence] = []
         _refuse_later_version(folder)
         RECORDING.write(folder, {})
 
@@ -104,12 +104,14 @@ class Recording:
 
     def __init__(self, folder: Path, settings: FeatureSettings, hidden_size: int) -> None:
         _refuse_later_version(folder)
-        for path, sequences in old_recordings(folder, _deciding(settings)):  # ranks may all do this at once
+        for path, sequences in old_recordings(
+            folder, _recording_settings(settings)
+        ):  # ranks may all do this at once
             _write(folder, settings, sequences)
             path.unlink(missing_ok=True)
         self._hidden_size = hidden_size
         self._aux_width = len(settings.aux_layers) * hidden_size
-        self._stamps = [fingerprint(_deciding(settings))]
+        self._stamps = [fingerprint(_recording_settings(settings))]
         self._sequences: list[tuple[bytes, Path, int]] = []  # the tokens, their shard and their row
         for path in shard_paths(folder):
             with suppress(UserError):
@@ -146,10 +148,10 @@ class Recording:
 
     def _find(self, sample: Sample) -> tuple[Path, int] | None:
         """Attention is causal, so any sequence that begins with the sample's tokens has its states."""
-        wanted = sample.content_ids[: _positions_read(sample)].astype(np.int32).tobytes()
-        place = bisect.bisect_left(self._sequences, (wanted,))
-        for tokens, path, row in self._sequences[place : place + 1]:
-            if tokens.startswith(wanted):
+        prefix = sample.content_ids[: _positions_read(sample)].astype(np.int32).tobytes()
+        index = bisect.bisect_left(self._sequences, (prefix,))
+        for tokens, path, row in self._sequences[index : index + 1]:
+            if tokens.startswith(prefix):
                 return path, row
         return None
 

@@ -42,14 +42,14 @@ class KeyTable:
     def find(self, keys: Keys) -> NDArray[np.int64]:
         """Where each key first stands among the table's, or -1."""
         found = np.full(len(keys), -1)
-        asking = np.argsort(keys[:, 0])  # searching in order is several times faster
-        at = np.searchsorted(self._tokens, keys[asking, 0])
-        while len(asking):  # a further round for samples whose tokens are there with another mask
+        pending = np.argsort(keys[:, 0])  # searching in order is several times faster
+        at = np.searchsorted(self._tokens, keys[pending, 0])
+        while len(pending):  # a further round for samples whose tokens are there with another mask
             inside = at < len(self._tokens)
-            asking, at = asking[inside], at[inside]
-            same = self._tokens[at] == keys[asking, 0]
-            asking, at = asking[same], at[same]
-            hit = (self._masks[at] == keys[asking, 1]) | (self._masks[at] == ANY_MASK)
-            found[asking[hit]] = self._order[at[hit]]
-            asking, at = asking[~hit], at[~hit] + 1
+            pending, at = pending[inside], at[inside]
+            same = self._tokens[at] == keys[pending, 0]
+            pending, at = pending[same], at[same]
+            hit = (self._masks[at] == keys[pending, 1]) | (self._masks[at] == ANY_MASK)
+            found[pending[hit]] = self._order[at[hit]]
+            pending, at = pending[~hit], at[~hit] + 1
         return found

@@ -84,19 +84,19 @@ class Selections:
         with atomic_file(self._folder / f"{fingerprint([name, notes['digests']])}.selection") as scratch:
             scratch.write_bytes(save({split: keys[split] for split in SPLITS}, {"notes": json.dumps(notes)}))
 
-    def remove(self, unwanted: Callable[[Selection], bool]) -> None:
+    def remove(self, predicate: Callable[[Selection], bool]) -> None:
         for record in self._records():
-            if unwanted(record.selection):
+            if predicate(record.selection):
                 record.path.unlink()
 
     def damaged(self) -> list[Path]:
-        sound = set()
+        valid = set()
         for record in self._records():
             with suppress(UserError):
                 _ = list(map(record.selection.keys, SPLITS))
-                sound.add(record.path)
+                valid.add(record.path)
         return sorted(
-            path for path in self._folder.glob("*") if _NAME.fullmatch(path.name) and path not in sound
+            path for path in self._folder.glob("*") if _NAME.fullmatch(path.name) and path not in valid
         )
 
     def _records(self) -> list[_Record]:

@@ -232,7 +232,7 @@ def shard_paths(folder: Path) -> list[Path]:
     return [path for path in folder.glob("*.safetensors") if SHARD_NAME.fullmatch(path.name)]
 
 
-def remove_leftovers(folder: Path, in_progress: Collection[str] = ()) -> None:
+def remove_partial_files(folder: Path, in_progress: Collection[str] = ()) -> None:
     """Delete what killed processes left half written. The shards named `in_progress` are spared."""
     for path in folder.glob(".*.safetensors.*"):
         if (found := _LEFTOVER.fullmatch(path.name)) and found[1] not in in_progress:

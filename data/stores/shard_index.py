@@ -55,7 +55,7 @@ class ShardIndex:
 
     def __init__(self, folder: Path, stamps: Sequence[str]) -> None:
         self.file = IndexFile(folder, stamps)
-        self._folder, self._gone, self._broken = folder, list[Shard](), list[Shard]()
+        self._folder, self._missing, self._unreadable = folder, list[Shard](), list[Shard]()
         listed = {shard.file: shard for shard in self.file.read_new_entries()}
         self.shards: list[Shard] = []
         self.unlisted: list[Shard] = []  # those that had to be read
@@ -69,21 +69,21 @@ class ShardIndex:
                     self.unlisted.append(self.shards[-1])
             except UnreadableShard as damage:
                 self.damaged.append(damage)
-                self._broken += [listed[name]] if name in listed else []
+                self._unreadable += [listed[name]] if name in listed else []
             except FileNotFoundError:
-                self._gone.append(listed[name])
+                self._missing.append(listed[name])
         self.starts = np.cumsum([0, *(len(shard.keys) for shard in self.shards)])
 
-    def missing(self, wanted: Keys) -> list[LostSamples]:
-        """The shards that are listed and gone, and whose `wanted` samples no other shard holds."""
-        return self._lost(self._gone, wanted, "is missing")
+    def missing(self, keys: Keys) -> list[LostSamples]:
+        """The shards that are listed and gone, and whose `keys` samples no other shard holds."""
+        return self._lost(self._missing, keys, "is missing")
 
-    def lost(self, wanted: Keys) -> list[LostSamples]:
+    def lost(self, keys: Keys) -> list[LostSamples]:
         """Those, and the listed shards that can no longer be opened."""
-        return self.missing(wanted) + self._lost(self._broken, wanted, "is damaged")
+        return self.missing(keys) + self._lost(self._unreadable, keys, "is damaged")
 
-    def _lost(self, shards: Iterable[Shard], wanted: Keys, fault: str) -> list[LostSamples]:
-        table = KeyTable(wanted[self.find(wanted) < 0])
+    def _lost(self, shards: Iterable[Shard], keys: Keys, fault: str) -> list[LostSamples]:
+        table = KeyTable(keys[self.find(keys) < 0])
         needed = (shard for shard in shards if (table.find(shard.keys) >= 0).any())
         return [LostSamples(self._folder / shard.file, fault, shard.keys) for shard in needed]
 

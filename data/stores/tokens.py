@@ -28,9 +28,9 @@ _COLUMNS = {**_SAMPLE_COLUMNS, "sources": "<i4", "checksums": "<u8"}
 _CONVERSATIONS = "conversations"  # a further column, of int32, in stores whose rows were grouped
 Label = Literal["modes", "models"]  # two more such columns, of places in a list of names
 UNNAMED = -1  # in place of one
-_FURTHER_COLUMNS = (_CONVERSATIONS, *get_args(Label))
-_LONG_COLUMNS = ("tokens", "mask")  # with an entry for each token
-_AGAIN = "The recipe's next launch prepares the tokens again."
+_OPTIONAL_COLUMNS = (_CONVERSATIONS, *get_args(Label))
+_PER_TOKEN_COLUMNS = ("tokens", "mask")  # with an entry for each token
+_ADVICE = "The recipe's next launch prepares the tokens again."
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Samples:
             if path.name in in_memory:
                 return in_memory[path.name]
             if not path.is_file() or path.stat().st_size != count * dtype.itemsize:
-                raise Damaged(path, "is missing or cut short", _AGAIN)
+                raise Damaged(path, "is missing or cut short", _ADVICE)
             return np.memmap(path, dtype, "r") if count else np.empty(0, dtype)
 
         self.digest: str = entry["digest"]
@@ -85,7 +85,7 @@ class Samples:
         self.lengths, self.labels = column("lengths", entry["samples"]), column("labels", entry["samples"])
         self.sources = column("sources", len(self))
         self._checksums = column("checksums", len(self))
-        self._verify_files(name for name in _COLUMNS if name not in _LONG_COLUMNS)
+        self._verify_files(name for name in _COLUMNS if name not in _PER_TOKEN_COLUMNS)
         self._ends = np.cumsum(self.lengths)
 
     @property
@@ -104,7 +104,7 @@ class Samples:
         self._verify_files([_CONVERSATIONS])
         return np.fromfile(self._folder / f"{self._split}.{_CONVERSATIONS}", "<i4")
 
-    def places(self, label: Label) -> Numbers:
+    def name_ids(self, label: Label) -> Numbers:
         """Return each sample's place among the store's names of modes or models, or else UNNAMED."""
         if f"{self._split}.{label}" not in self._files:
             return np.full(len(self), UNNAMED, np.int32)
@@ -114,12 +114,14 @@ class Samples:
     def verify(self) -> None:
         """Verify the files that opening the store does not, for a reader of whole columns."""
         if not self._verified:
-            self._verify_files([*_LONG_COLUMNS, *_FURTHER_COLUMNS])
+            self._verify_files([*_PER_TOKEN_COLUMNS, *_OPTIONAL_COLUMNS])
             self._verified = True
 
     def _verify_files(self, columns: Iterable[str]) -> None:
         names = (f"{self._split}.{column}" for column in columns)
-        verify_files(self._folder, {name: self._files[name] for name in names if name in self._files}, _AGAIN)
+        verify_files(
+            self._folder, {name: self._files[name] for name in names if name in self._files}, _ADVICE
+        )
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -129,7 +131,7 @@ class Samples:
         sample = Sample(np.array(self.tokens[span]), np.array(self.mask[span]))
         if _checksum(sample) != self._checksums[index]:
             self._verify_files(_COLUMNS)  # which names the file
-            raise Damaged(self._folder / f"{self._split}.tokens", CHANGED, _AGAIN)
+            raise Damaged(self._folder / f"{self._split}.tokens", CHANGED, _ADVICE)
         return sample
 
     def __iter__(self) -> Iterator[Sample]:
@@ -157,7 +159,9 @@ class TokenStore:
     def names(self, split: Split, label: Label) -> list[str | None]:
         """Return the mode of each sample, or the model that wrote it. None where that is not known."""
         names = self.details.get(label, [])
-        return [None if place == UNNAMED else names[place] for place in self[split].places(label).tolist()]
+        return [
+            None if name_id == UNNAMED else names[name_id] for name_id in self[split].name_ids(label).tolist()
+        ]
 
     def verify(self) -> None:
         for samples in self.splits.values():
@@ -197,7 +201,7 @@ class TokenWriter:
     def add(self, split: Split, sample: Sample, source: int = 0) -> None:
         for name, content in _columns(sample).items():
             self._files[split, name].write(content)
-        self._digests[split].update(_digested(sample))
+        self._digests[split].update(_digest_input(sample))
         self._files[split, "sources"].write(np.asarray(source, _COLUMNS["sources"]).tobytes())
         self._files[split, "checksums"].write(np.asarray(_checksum(sample), _COLUMNS["checksums"]).tobytes())
         self._counts[split]["samples"] += 1
@@ -207,11 +211,11 @@ class TokenWriter:
         """Store the conversation of each of the split's samples."""
         numbers.astype("<i4").tofile(self._folder / f"{split}.{_CONVERSATIONS}")
 
-    def record_names(self, split: Split, label: Label, names: Sequence[str], places: Numbers) -> None:
+    def record_names(self, split: Split, label: Label, names: Sequence[str], name_ids: Numbers) -> None:
         """Store the mode or the model of each of the split's samples, as a place in `names`."""
         if names:
             self.details[label] = list(names)
-            places.astype("<i4").tofile(self._folder / f"{split}.{label}")
+            name_ids.astype("<i4").tofile(self._folder / f"{split}.{label}")
 
     def finish(self) -> TokenStore:
         """Close the files, and return the store while it still is in its scratch folder."""
@@ -231,13 +235,13 @@ def digest_of(samples: Iterable[Sample]) -> str:
     """The digest that a split of these samples would have."""
     digest = hashlib.sha256()
     for sample in samples:
-        digest.update(_digested(sample))
+        digest.update(_digest_input(sample))
     return digest.hexdigest()[:16]
 
 
 def token_files(folder: Path) -> list[Path]:
     """Those of a store's files that are there, its manifest first."""
-    columns = (folder / f"{split}.{name}" for split in SPLITS for name in (*_COLUMNS, *_FURTHER_COLUMNS))
+    columns = (folder / f"{split}.{name}" for split in SPLITS for name in (*_COLUMNS, *_OPTIONAL_COLUMNS))
     return [path for path in (TOKENS.path(folder), *columns) if path.exists()]
 
 
@@ -251,7 +255,7 @@ def _checksum(sample: Sample) -> int:
     )
 
 
-def _digested(sample: Sample) -> bytes:
+def _digest_input(sample: Sample) -> bytes:
     return b"".join(_columns(Sample(sample.content_ids, sample.mask)).values())
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from anyio.from_thread import BlockingPortal
 from prometheus_client.parser import text_string_to_metric_families
 
-from eagle3_mla.data.server_client import Client, Rejected, Unavailable
+from eagle3_mla.data.server_client import Client, RequestRejected, ServerUnavailable
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.plain import Request
 from eagle3_mla.model.decoding.sampling import Sampling
@@ -185,8 +185,8 @@ class Server:
     def _explain(self, path: str) -> Iterator[None]:
         try:
             yield
-        except (Unavailable, Rejected) as error:
-            if isinstance(error, Unavailable) and not error.connected:
+        except (ServerUnavailable, RequestRejected) as error:
+            if isinstance(error, ServerUnavailable) and not error.connected:
                 raise UserError(f"Cannot reach the server at {self.url}: {error}") from error
             raise UserError(f"A request to {self.url}{path} failed: {error}") from error
         except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:

@@ -8,7 +8,7 @@ from email.utils import formatdate
 
 import pytest
 
-from eagle3_mla.data.server_client import Client, Unavailable, server_urls
+from eagle3_mla.data.server_client import Client, ServerUnavailable, server_urls
 from eagle3_mla.errors import UserError
 from tests.stand_ins.chat_server import chat_server
 
@@ -65,7 +65,7 @@ def test_a_failure_says_whether_a_server_was_reached(server):
         not_listening.bind(("127.0.0.1", 0))
         for port, connected in ((server.server_port, True), (not_listening.getsockname()[1], False)):
             client = Client(f"http://127.0.0.1:{port}", 1)
-            with pytest.raises(Unavailable) as failure, client.portal() as portal:
+            with pytest.raises(ServerUnavailable) as failure, client.portal() as portal:
                 portal.call(client.post, client.api_url, {}, dict)
             assert failure.value.connected is connected
 
@@ -84,6 +84,6 @@ def test_retry_after_may_be_seconds_or_a_date(server, ahead, text, seconds):
     server.respond = lambda _: 429
     server.retry_after = text or formatdate(time.time() + ahead, usegmt=True)
     client = Client(server.url, 1)
-    with pytest.raises(Unavailable) as failure, client.portal() as portal:
+    with pytest.raises(ServerUnavailable) as failure, client.portal() as portal:
         portal.call(client.post, client.api_url, {}, dict)
     assert failure.value.retry_after == pytest.approx(seconds, rel=0.3)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from eagle3_mla.data import server_client, server_pool
-from eagle3_mla.data.server_client import Rejected, Unavailable
+from eagle3_mla.data.server_client import RequestRejected, ServerUnavailable
 from eagle3_mla.data.server_pool import NoServer, ServerPool
 from eagle3_mla.recipe.capture import CaptureSettings
 
@@ -26,11 +26,11 @@ def short_waits(monkeypatch):
 class Servers:
     """`behave(server, prompt)` gives the seconds that an answer takes, or an exception."""
 
-    def __init__(self, count, behave=lambda server, prompt: 0.001, most_tokens=1000, **settings):
+    def __init__(self, count, behave=lambda server, prompt: 0.001, max_tokens=1000, **settings):
         self.behave, self.asked, self.answered = behave, [], []
         urls = [f"http://127.0.0.1:{server + 1}" for server in range(count)]
         given = CaptureSettings(backend="vllm", url=urls, **{"concurrency": 2, "retries": 2, **settings})
-        self.pool = ServerPool(given, self, most_tokens)
+        self.pool = ServerPool(given, self, max_tokens)
         self.pool.probe = [PROBE]
 
     async def ask(self, client, tokens, is_first):
@@ -60,9 +60,9 @@ def test_results_are_in_order_and_what_is_held_is_bounded_whatever_fails(seed):
     lengths = [rng.choice((1, 5, 30, 30, 150)) for _ in range(40)]
 
     def behave(server, prompt):
-        return Unavailable("down") if rng.random() < 0.2 else rng.random() * 0.004
+        return ServerUnavailable("down") if rng.random() < 0.2 else rng.random() * 0.004
 
-    servers = Servers(1 + seed % 3, behave, most_tokens=100, retries=20)
+    servers = Servers(1 + seed % 3, behave, max_tokens=100, retries=20)
     most = 0
     for place, result in enumerate(servers.results(lengths)):
         assert result.tolist() == [place] * lengths[place]
@@ -74,7 +74,7 @@ def test_results_are_in_order_and_what_is_held_is_bounded_whatever_fails(seed):
 
 
 def test_a_stalled_servers_samples_go_to_the_others_long_before_the_time_out(monkeypatch, capsys):
-    monkeypatch.setattr(server_pool, "PATIENCE_SECONDS", 0.02)
+    monkeypatch.setattr(server_pool, "MIN_OVERDUE_SECONDS", 0.02)
     servers = Servers(2, lambda server, prompt: 30 if server == 0 and prompt != PROBE else 0.001)
     assert servers.run(20) == {1: 20}
     assert (0, 0) in servers.asked
@@ -88,7 +88,7 @@ def test_a_server_that_never_answers_its_probe_holds_up_nobody(monkeypatch):
 
 
 def test_samples_that_are_slow_on_every_server_still_finish(monkeypatch):
-    monkeypatch.setattr(server_pool, "PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(server_pool, "MIN_OVERDUE_SECONDS", 0.01)
     assert Servers(2, lambda server, prompt: 0.1 if prompt == 3 else 0.001).run(8).total() == 8
 
 
@@ -97,7 +97,7 @@ def test_a_server_that_comes_back_is_probed_again_and_takes_over():
 
     def behave(server, prompt):
         has_switched = (0, 29) in servers.answered
-        return 0.005 if server == has_switched else Unavailable("down")
+        return 0.005 if server == has_switched else ServerUnavailable("down")
 
     servers = Servers(2, behave, retries=0, concurrency=1)
     assert servers.run(40) == {0: 30, 1: 10}
@@ -116,11 +116,13 @@ def test_an_idle_server_is_probed_again_since_it_may_have_been_restarted(monkeyp
 
 
 def test_a_sample_that_one_server_refuses_goes_to_another():
-    servers = Servers(2, lambda server, prompt: Rejected("too long", "") if server == 0 <= prompt else 0)
+    servers = Servers(
+        2, lambda server, prompt: RequestRejected("too long", "") if server == 0 <= prompt else 0
+    )
     assert servers.run(6) == {1: 6}
 
 
-@pytest.mark.parametrize("failure", [Unavailable("HTTP 500"), Rejected("HTTP 400", "")])
+@pytest.mark.parametrize("failure", [ServerUnavailable("HTTP 500"), RequestRejected("HTTP 400", "")])
 def test_a_sample_that_fails_everywhere_ends_the_run_after_those_before_it(failure):
     results = Servers(3, lambda server, prompt: failure if prompt == 4 else 0.001).results([5] * 30)
     assert [int(next(results)[0]) for _ in range(4)] == [0, 1, 2, 3]

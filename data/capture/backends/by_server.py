@@ -9,10 +9,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from eagle3_mla.data.capture.backends.interface import Advance, Captured, Job
+from eagle3_mla.data.capture.backends.interface import Advance, FeatureStream, Job
 from eagle3_mla.data.capture.backends.server_commands import needed_states, server_advice
 from eagle3_mla.data.server_client import Client, distinct_roots, warn_of_missing_key
-from eagle3_mla.data.server_pool import Mismatch, NoServer, ServerPool
+from eagle3_mla.data.server_pool import NoServer, ServerMismatch, ServerPool
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.layers.norm import RMSNorm
@@ -21,7 +21,7 @@ from eagle3_mla.recipe.capture import CaptureSettings
 
 _DEFAULT_BYTES_IN_FLIGHT = 8e9
 # Between two servers' states. In SmolLM2 bfloat16 makes 0.014, and a neighbouring layer at least 0.21.
-_MOST_DIFFERENCE = 0.1
+_MAX_DIFFERENCE = 0.1
 # Bytes for each number of the states: while its sample is in flight, and on top for the one sample that is
 # being turned into features. vLLM's are bfloat16. SGLang's are JSON text, and then a Python float each.
 _BYTES_PER_NUMBER = {"vllm": (2, 8), "sglang": (16, 50)}
@@ -54,7 +54,7 @@ class InFlight:
 
 
 @dataclass
-class _Party:
+class _ServerGroup:
     """Servers that gave the same states for the probe."""
 
     states: Tensor
@@ -72,7 +72,7 @@ class ServerBackend(ABC):
         in_flight = InFlight(self.settings, self.config.hidden_size, len(job.settings.aux_layers))
         self.pool = ServerPool(self.settings, self, in_flight.tokens)
         self.url = ", ".join(self.pool.urls)
-        self._accepted: _Party | None = None
+        self._accepted: _ServerGroup | None = None
         warn_of_missing_key(self.settings)
 
     @cached_property
@@ -83,7 +83,7 @@ class ServerBackend(ABC):
     async def ask(self, client: Client, tokens: list[int], is_first: bool) -> Tensor:
         """Return the residual stream at each of `state_ids`: [tokens, states, hidden]."""
 
-    def run(self, samples: Sequence[Sample], advance: Advance) -> Captured:
+    def run(self, samples: Sequence[Sample], advance: Advance) -> FeatureStream:
         try:
             with closing(self.pool.results([sample.tokens for sample in samples])) as results:
                 for sample, states in zip(samples, results, strict=True):
@@ -102,12 +102,12 @@ class ServerBackend(ABC):
     def check_shape(self, states: Tensor, tokens: int, layers: int) -> Tensor:
         hidden = self.config.hidden_size
         if len(states) != tokens:
-            raise Mismatch(
+            raise ServerMismatch(
                 f"gave states for {len(states)} of {tokens} tokens, as happens with a prefix cache"
             )
         if states.shape[1:].numel() != layers * hidden:
             given = states.shape[1:].numel() / hidden
-            raise Mismatch(f"gave {given:g} layers of width {hidden}, and {layers} are needed")
+            raise ServerMismatch(f"gave {given:g} layers of width {hidden}, and {layers} are needed")
         return states.view(tokens, layers, hidden)
 
     def vote(self, probes: Mapping[str, Tensor]) -> dict[str, str]:
@@ -116,30 +116,35 @@ class ServerBackend(ABC):
         Other layers or other weights give states of the right shape, and a server need not say what it runs.
         A server that comes later must agree with those that are in use.
         """
-        parties = [self._accepted] if self._accepted else []
+        groups = [self._accepted] if self._accepted else []
         for url, states in probes.items():
-            party = next((p for p in parties if _difference(states, p.states) <= _MOST_DIFFERENCE), None)
-            if party is None:
-                party = _Party(states)
-                parties.append(party)
-            party.urls = list(dict.fromkeys([*party.urls, url]))
-        leader = self._accepted or max(parties, key=lambda party: len(party.urls))
-        dissent = {
-            url: _difference(probes[url], leader.states) for p in parties if p is not leader for url in p.urls
+            group = next((p for p in groups if _difference(states, p.states) <= _MAX_DIFFERENCE), None)
+            if group is None:
+                group = _ServerGroup(states)
+                groups.append(group)
+            group.urls = list(dict.fromkeys([*group.urls, url]))
+        majority = self._accepted or max(groups, key=lambda group: len(group.urls))
+        outliers = {
+            url: _difference(probes[url], majority.states)
+            for p in groups
+            if p is not majority
+            for url in p.urls
         }
-        if len({*dissent} - {*leader.urls}) >= len(leader.urls):
-            stored = f" The shards so far came from {leader.urls[0]}: if it is wrong, use a new capture.dir."
+        if len({*outliers} - {*majority.urls}) >= len(majority.urls):
+            stored = (
+                f" The shards so far came from {majority.urls[0]}: if it is wrong, use a new capture.dir."
+            )
             raise UserError(
-                f"The servers at {' and '.join(party.urls[0] for party in parties)} give different states "
-                f"for the same tokens (by {max(dissent.values()):.0%}), so one has other layer ids or other "
+                f"The servers at {' and '.join(group.urls[0] for group in groups)} give different states "
+                f"for the same tokens (by {max(outliers.values()):.0%}), so one has other layer ids or other "
                 f"weights. Restart it, or take it out of capture.url.{stored if self._accepted else ''} "
                 f"{self.advice()}"
             )
-        self._accepted = leader
+        self._accepted = majority
         return {
             url: f"gives states that differ by {difference:.0%} from those that were accepted, so it has "
             "other layer ids or other weights"
-            for url, difference in dissent.items()
+            for url, difference in outliers.items()
         }
 
 

@@ -10,13 +10,13 @@ from torch import Tensor
 from eagle3_mla.data.capture.backends.by_server import ServerBackend
 from eagle3_mla.data.capture.backends.interface import Job
 from eagle3_mla.data.capture.backends.server_commands import sglang_layer_ids
-from eagle3_mla.data.server_client import Client, Unavailable
-from eagle3_mla.data.server_pool import Mismatch
+from eagle3_mla.data.server_client import Client, ServerUnavailable
+from eagle3_mla.data.server_pool import ServerMismatch
 
 _IDS_SETTING = "return_aux_hidden_state_layer_ids"
 
 
-class FromSglang(ServerBackend):
+class SglangBackend(ServerBackend):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self.ids = sglang_layer_ids(self.config, job.settings.aux_layers)
@@ -39,15 +39,15 @@ class FromSglang(ServerBackend):
         info = await client.get_optional(f"{client.root_url}/server_info")
         ids = info.get(_IDS_SETTING, self.ids) if isinstance(info, dict) else self.ids
         if ids != self.ids:
-            raise Mismatch(f"captures the layers {json.dumps(ids)}, and {self.ids} are needed")
+            raise ServerMismatch(f"captures the layers {json.dumps(ids)}, and {self.ids} are needed")
 
     def _read(self, reply: dict[str, Any], tokens: list[int]) -> Tensor:
         details = reply.get("meta_info")
         if not isinstance(details, dict) or not details.get("hidden_states"):
-            raise Mismatch("returned no hidden states")
+            raise ServerMismatch("returned no hidden states")
         if details.get("prompt_tokens") != len(tokens) or reply.get("prompt_token_ids", tokens) != tokens:
-            raise Mismatch("gave the states of other tokens than were sent")
+            raise ServerMismatch("gave the states of other tokens than were sent")
         try:  # the first entry is the prefill's. A NaN arrives as null, and becomes a NaN again
             return torch.from_numpy(np.array(details["hidden_states"][0], dtype=np.float32, ndmin=2))
         except (ValueError, TypeError, KeyError):
-            raise Unavailable("its hidden states are no table of numbers") from None
+            raise ServerUnavailable("its hidden states are no table of numbers") from None

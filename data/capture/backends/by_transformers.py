@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eagle3_mla.data.capture.backends.interface import Advance, Captured, Job
+from eagle3_mla.data.capture.backends.interface import Advance, FeatureStream, Job
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.machine import rank_count
@@ -15,7 +15,7 @@ _COMPARED_LOGITS, _TOLERANCE = 4096, 0.05
 _LATENT_NORMS = ("q_a_layernorm", "kv_a_layernorm")  # transformers gives them 1e-6, whatever the config says
 
 
-class ByTransformers:
+class TransformersBackend:
     """One sample a pass, so that nothing depends on how an architecture treats padding."""
 
     tokens_per_call = 0
@@ -24,13 +24,13 @@ class ByTransformers:
         from transformers import AutoModelForCausalLM
 
         self.job, self.name, self.checked = job, job.target.files.name, False
-        spread = job.device.type == "cuda" and rank_count() == 1
+        use_device_map = job.device.type == "cuda" and rank_count() == 1
         try:
             self.model, report = AutoModelForCausalLM.from_pretrained(
                 job.target.files.folder or self.name,
                 revision=job.target.files.revision,
                 dtype=job.dtype,
-                device_map="auto" if spread else job.device,
+                device_map="auto" if use_device_map else job.device,
                 use_safetensors=True,
                 trust_remote_code=job.recipe.target.trust_remote_code,
                 output_loading_info=True,
@@ -47,7 +47,7 @@ class ByTransformers:
                 module.variance_epsilon = job.target.config.latent_norm_eps
 
     @torch.no_grad()
-    def run(self, samples: Sequence[Sample], advance: Advance) -> Captured:
+    def run(self, samples: Sequence[Sample], advance: Advance) -> FeatureStream:
         for sample in samples:
             tokens = torch.from_numpy(sample.tokens)[None].to(self.model.device, torch.long)
             result = self.model(tokens, output_hidden_states=True, use_cache=False, logits_to_keep=1)

@@ -14,10 +14,10 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from eagle3_mla.data.capture.backends.by_server import ServerBackend
-from eagle3_mla.data.capture.backends.interface import Advance, Captured, Job
+from eagle3_mla.data.capture.backends.interface import Advance, FeatureStream, Job
 from eagle3_mla.data.capture.backends.server_commands import STATES_PREFIX, states_name, vllm_folder
-from eagle3_mla.data.server_client import Client, Unavailable
-from eagle3_mla.data.server_pool import Mismatch
+from eagle3_mla.data.server_client import Client, ServerUnavailable
+from eagle3_mla.data.server_pool import ServerMismatch
 from eagle3_mla.data.stores.tokens import Sample
 
 APPEAR_SECONDS = 30.0  # a network file system may take this long to show a new file
@@ -25,12 +25,12 @@ _POLL_SECONDS = 0.02
 _STALE_TIMEOUTS = 3  # a file older than this many time-outs belongs to no request in flight
 
 
-class FromVllm(ServerBackend):
+class VllmBackend(ServerBackend):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self.folder = vllm_folder(job.recipe)
 
-    def run(self, samples: Sequence[Sample], advance: Advance) -> Captured:
+    def run(self, samples: Sequence[Sample], advance: Advance) -> FeatureStream:
         if self.settings.server_dir is None:  # a folder that the user named may hold other runs' files
             self._delete_stale_files()
         return super().run(samples, advance)
@@ -49,10 +49,10 @@ class FromVllm(ServerBackend):
             body["model"] = self.settings.model
         path = await client.post(f"{client.root_url}/v1/completions", body, self._path_in)
         if not (tensors := await self._collect(path)):
-            raise Unavailable(f"it did not write its states to {self.folder}, which may be full")
+            raise ServerUnavailable(f"it did not write its states to {self.folder}, which may be full")
         states = self.check_shape(tensors["hidden_states"], len(tokens), len(self.state_ids))
         if tensors["token_ids"].tolist() != tokens:
-            raise Mismatch("gave the states of other tokens than were sent")
+            raise ServerMismatch("gave the states of other tokens than were sent")
         if is_first:
             await self._check_ids(client)
         return states
@@ -63,17 +63,17 @@ class FromVllm(ServerBackend):
         names = re.findall(rf"{STATES_PREFIX}\d+(?:-\d+)*", json.dumps(listed))
         if names and states_name(self.state_ids) not in names:
             given = names[0].removeprefix(STATES_PREFIX).replace("-", ", ")
-            raise Mismatch(f"captures the layers [{given}], and {self.state_ids} are needed")
+            raise ServerMismatch(f"captures the layers [{given}], and {self.state_ids} are needed")
 
     def _path_in(self, response: dict[str, Any]) -> Path:
         transfer = response.get("kv_transfer_params")
         name = transfer.get("hidden_states_path") if isinstance(transfer, dict) else None
         if not isinstance(name, str):
-            raise Mismatch("does not extract hidden states")
+            raise ServerMismatch("does not extract hidden states")
         path = Path(name).resolve()
         # The file is deleted after reading, so a server must not be able to name one outside the folder.
         if path.parent != self.folder or path.suffix != ".safetensors":
-            raise Mismatch(f"writes to {name!r}, but capture.server_dir is {self.folder}")
+            raise ServerMismatch(f"writes to {name!r}, but capture.server_dir is {self.folder}")
         return path
 
     async def _collect(self, path: Path) -> dict[str, Tensor] | None:
@@ -94,7 +94,7 @@ class FromVllm(ServerBackend):
                     break
                 await anyio.sleep(_POLL_SECONDS)
             if not (lock.exists() or path.exists()):
-                raise Mismatch(f"wrote {path}, which is not seen here: both need to share that folder")
+                raise ServerMismatch(f"wrote {path}, which is not seen here: both need to share that folder")
             return None
         finally:
             self._delete(path, lock)
@@ -104,7 +104,7 @@ class FromVllm(ServerBackend):
             for path in paths:
                 path.unlink(missing_ok=True)
         except OSError as error:
-            raise Mismatch(f"wrote {error.filename}, which this user may not delete") from error
+            raise ServerMismatch(f"wrote {error.filename}, which this user may not delete") from error
 
 
 def _is_free(lock: Path) -> bool:

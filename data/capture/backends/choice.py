@@ -8,9 +8,9 @@ import torch
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from eagle3_mla.console import human_bytes, say, warn
-from eagle3_mla.data.capture.backends.by_sglang import FromSglang
-from eagle3_mla.data.capture.backends.by_transformers import ByTransformers
-from eagle3_mla.data.capture.backends.by_vllm import FromVllm
+from eagle3_mla.data.capture.backends.by_sglang import SglangBackend
+from eagle3_mla.data.capture.backends.by_transformers import TransformersBackend
+from eagle3_mla.data.capture.backends.by_vllm import VllmBackend
 from eagle3_mla.data.capture.backends.interface import Backend, Job
 from eagle3_mla.data.capture.backends.memory import CaptureMemory, Streaming
 from eagle3_mla.data.capture.backends.resident import Resident
@@ -42,7 +42,7 @@ def start_backend(job: Job, memory: CaptureMemory, host: float | None = None) ->
     """
     settings = job.recipe.capture
     if settings.uses_server:
-        server = FromVllm(job) if settings.backend == "vllm" else FromSglang(job)
+        server = VllmBackend(job) if settings.backend == "vllm" else SglangBackend(job)
         advice = server_advice(job.recipe, job.target, job.settings.aux_layers)
         say(f"Capture: from {settings.backend} at {server.url}. {advice}")
         config = job.target.config
@@ -56,7 +56,7 @@ def start_backend(job: Job, memory: CaptureMemory, host: float | None = None) ->
     if settings.backend == "transformers":
         fetch_weights(job.target)
         say(f"Capture: transformers runs the target {on_device}.")
-        return ByTransformers(job)
+        return TransformersBackend(job)
     fetch_weights(job.target)
 
     streaming = choose_streaming(memory, job.device, host)

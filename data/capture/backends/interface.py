@@ -15,7 +15,7 @@ from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.recipe import Recipe
 
 Advance = Callable[[int], None]  # called with the number of tokens just finished
-Captured = Generator[Features, None, None]
+FeatureStream = Generator[Features, None, None]
 
 
 @dataclass(frozen=True)
@@ -36,19 +36,19 @@ class Job:
         """What the target computes in."""
         return DTYPES[self.settings.target_dtype]
 
-    def kept(self, states: Tensor) -> Tensor:
+    def to_host(self, states: Tensor) -> Tensor:
         """A copy on the host, in the store's type."""
         return states.to("cpu", DTYPES[self.settings.dtype], copy=True)
 
     def features(self, sample: Sample, aux: Tensor, final: Tensor) -> Features:
         """`final` is after the final norm, and has a row for every token."""
-        return Features(sample, self.kept(aux), self.kept(final[sample.label_positions]))
+        return Features(sample, self.to_host(aux), self.to_host(final[sample.label_positions]))
 
 
 class Backend(Protocol):
     tokens_per_call: int  # how many tokens `run` should get at once; 0 means one shard at a time
 
-    def run(self, samples: Sequence[Sample], advance: Advance) -> Captured:
+    def run(self, samples: Sequence[Sample], advance: Advance) -> FeatureStream:
         """The features of the samples, in their order. Each may lack what it shares with the one before."""
 
 

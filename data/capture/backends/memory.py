@@ -22,13 +22,13 @@ from eagle3_mla.model.target.streaming.prefetch import PIECE_BYTES, READERS
 from eagle3_mla.model.target.streaming.weight_pass import experts_per_block
 from eagle3_mla.recipe import Recipe
 
-_MOST_STREAM_TOKENS = 1 << 22  # a larger window would gain little, and an interruption would lose more
+_MAX_STREAM_TOKENS = 1 << 22  # a larger window would gain little, and an interruption would lose more
 # A CPU waits for its products and not for the disk, and the page cache keeps what the host has room for.
-_MOST_KEPT_ON_A_CPU = 1e9
+_MAX_KEPT_ON_A_CPU = 1e9
 # Only to divide the host's memory between windows and weights: a modelled H100, and one NVMe disk.
 _FLOPS, _MEMORY_SPEED, _DISK_SPEED = 500e12, 2.5e12, 3e9
-_WITH_MARGIN = 1.005  # a checkpoint's small tensors and their alignment are not in its config's size
-_AS_FAST = 1.02  # a choice that reads less is taken if it is at most this much slower by that model
+_SIZE_MARGIN = 1.005  # a checkpoint's small tensors and their alignment are not in its config's size
+_SPEED_TOLERANCE = 1.02  # a choice that reads less is taken if it is at most this much slower by that model
 
 
 @dataclass(frozen=True)
@@ -122,9 +122,9 @@ class CaptureMemory:
             return replace(first, kept_bytes=0)
         if self.settings.stream_tokens or self.held_tokens:
             return first
-        weights = _WITH_MARGIN * self.size.all_layer_bytes
+        weights = _SIZE_MARGIN * self.size.all_layer_bytes
         if machine.gpu is None:
-            weights = min(weights, _MOST_KEPT_ON_A_CPU)
+            weights = min(weights, _MAX_KEPT_ON_A_CPU)
         smaller = self._largest_window(machine.without(Memory(host=weights / machine.ranks)))
         if not smaller:
             return first
@@ -132,7 +132,7 @@ class CaptureMemory:
         if machine.gpu is None:
             is_as_fast = 2 * smaller >= largest
         else:
-            is_as_fast = self._seconds(second, machine.ranks) <= _AS_FAST * self._seconds(
+            is_as_fast = self._seconds(second, machine.ranks) <= _SPEED_TOLERANCE * self._seconds(
                 first, machine.ranks
             )
         return second if is_as_fast else first
@@ -153,21 +153,23 @@ class CaptureMemory:
 
     def _largest_window(self, machine: Machine) -> int:
         held = self.held_tokens or 0
-        limit = min(max(held, self.longest), _MOST_STREAM_TOKENS) if held else _MOST_STREAM_TOKENS
+        limit = min(max(held, self.longest), _MAX_STREAM_TOKENS) if held else _MAX_STREAM_TOKENS
         sizes = range(1, limit + 1)
-        most = bisect.bisect(sizes, False, key=lambda tokens: not machine.holds(self.streamed(tokens, held)))
-        return most if most >= self.longest else 0
+        largest = bisect.bisect(
+            sizes, False, key=lambda tokens: not machine.holds(self.streamed(tokens, held))
+        )
+        return largest if largest >= self.longest else 0
 
     def _beside_window(self, machine: Machine, tokens: int) -> Streaming:
         held = self.held_tokens or tokens
         left = max(machine.host_left(self.streamed(tokens, held)), 0) * machine.ranks
         if machine.gpu is None:
-            return Streaming(tokens, held, min(left, _MOST_KEPT_ON_A_CPU))
+            return Streaming(tokens, held, min(left, _MAX_KEPT_ON_A_CPU))
         if not self.in_memory or self.held_tokens or self.settings.stream_tokens:
             return Streaming(tokens, held, left)
         window_bytes = tokens * self.per_token * machine.ranks
-        spare = left - _WITH_MARGIN * self.size.all_layer_bytes  # further windows cost no kept weights
-        further = int(max(min(spare / window_bytes, _MOST_STREAM_TOKENS / tokens - 1), 0))
+        spare = left - _SIZE_MARGIN * self.size.all_layer_bytes  # further windows cost no kept weights
+        further = int(max(min(spare / window_bytes, _MAX_STREAM_TOKENS / tokens - 1), 0))
         return Streaming(tokens, (1 + further) * tokens, left - further * window_bytes)
 
     def _seconds(self, streaming: Streaming, ranks: int) -> float:

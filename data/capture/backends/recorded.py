@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 
 from eagle3_mla.console import say
-from eagle3_mla.data.capture.backends.interface import Advance, Backend, Captured, Job
+from eagle3_mla.data.capture.backends.interface import Advance, Backend, FeatureStream, Job
 from eagle3_mla.data.capture.backends.sharing import made_whole
 from eagle3_mla.data.stores.recorded_states import Recording
 from eagle3_mla.data.stores.tokens import Sample
 
 
-class Recorded:
+class RecordedBackend:
     def __init__(self, job: Job, samples: Iterable[Sample], start_target: Callable[[], Backend]) -> None:
         self.recording = Recording(job.recipe.recording_dir, job.settings, job.target.config.hidden_size)
         found = [sample in self.recording for sample in samples]
@@ -19,18 +19,18 @@ class Recorded:
         self._start_target, self._target = start_target, None if all(found) else start_target()
         self.tokens_per_call = self._target.tokens_per_call if self._target else 0
 
-    def run(self, samples: Sequence[Sample], advance: Advance) -> Captured:
+    def run(self, samples: Sequence[Sample], advance: Advance) -> FeatureStream:
         recorded = list(map(self.recording.is_valid, samples))
-        lacking = [sample for sample, is_there in zip(samples, recorded, strict=True) if not is_there]
-        with closing(self._captured(lacking, advance)) as captured:
-            for sample, is_there in zip(samples, recorded, strict=True):
-                if is_there:
+        missing = [sample for sample, is_recorded in zip(samples, recorded, strict=True) if not is_recorded]
+        with closing(self._captured(missing, advance)) as captured:
+            for sample, is_recorded in zip(samples, recorded, strict=True):
+                if is_recorded:
                     advance(len(sample.tokens))
                     yield self.recording[sample]
                 else:
                     yield next(captured)
 
-    def _captured(self, samples: Sequence[Sample], advance: Advance) -> Captured:
+    def _captured(self, samples: Sequence[Sample], advance: Advance) -> FeatureStream:
         if samples:
             self._target = self._target or self._start_target()
             with closing(self._target.run(samples, advance)) as captured:

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from eagle3_mla.data.capture.backends.interface import Advance, Captured, Job
-from eagle3_mla.data.capture.backends.sharing import Pass, shared_under
+from eagle3_mla.data.capture.backends.interface import Advance, FeatureStream, Job
+from eagle3_mla.data.capture.backends.sharing import Pass, shared_prefix_lengths
 from eagle3_mla.data.features.sample import Features
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.model.layers.attention_scope import PackedScope
@@ -21,13 +21,13 @@ class Resident:
         self.target = load_target(job.target, job.settings.target_dtype, [job.device], dequantize=True)
         del self.target.lm_head  # no logits are computed here
 
-    def run(self, samples: Sequence[Sample], advance: Advance) -> Captured:
-        job, shared = self.job, shared_under(self.target.config, samples)
+    def run(self, samples: Sequence[Sample], advance: Advance) -> FeatureStream:
+        job, shared = self.job, shared_prefix_lengths(self.target.config, samples)
         for item in capture_resident(
             self.target, samples, job.settings.aux_layers, job.recipe.capture.batch_tokens, shared
         ):
             advance(len(item.sample.tokens))
-            yield Features(item.sample, job.kept(item.aux), job.kept(item.final))
+            yield Features(item.sample, job.to_host(item.aux), job.to_host(item.final))
 
 
 @torch.no_grad()

@@ -15,7 +15,7 @@ from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.model.target.config import TargetConfig
 
 
-def shared_under(config: TargetConfig, samples: Sequence[Sample]) -> list[int]:
+def shared_prefix_lengths(config: TargetConfig, samples: Sequence[Sample]) -> list[int]:
     return shared_lengths(samples) if config.shares_prefixes else [0] * len(samples)
 
 

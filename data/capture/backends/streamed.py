@@ -16,8 +16,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from eagle3_mla.data.capture.backends.interface import Advance, Captured, Job
-from eagle3_mla.data.capture.backends.sharing import Pass, shared_under
+from eagle3_mla.data.capture.backends.interface import Advance, FeatureStream, Job
+from eagle3_mla.data.capture.backends.sharing import Pass, shared_prefix_lengths
 from eagle3_mla.data.features.sample import Features
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.model.devices import DTYPES
@@ -38,7 +38,7 @@ def windows_per_call(shard_tokens: int, window_tokens: int) -> int:
     return max(_SHARDS_PER_CALL * shard_tokens // window_tokens, 1)
 
 
-class _HostRoom:
+class _HostBudget:
     """Counts the bytes on the host, so that a window that fills waits for the one that is being written."""
 
     def __init__(self, size: int) -> None:
@@ -46,7 +46,7 @@ class _HostRoom:
         self._closed = False
         self._changed = threading.Condition()
 
-    def take(self, size: int, wait: bool) -> bool:
+    def acquire(self, size: int, wait: bool) -> bool:
         with self._changed:
             self._changed.wait_for(lambda: self._closed or self._free >= size or not wait)
             self.raise_if_closed()
@@ -54,7 +54,7 @@ class _HostRoom:
                 self._free -= size
             return fits
 
-    def give_back(self, size: int) -> None:
+    def release(self, size: int) -> None:
         with self._changed:
             self._free += size
             self._changed.notify_all()
@@ -62,7 +62,7 @@ class _HostRoom:
     def close(self) -> None:
         """The caller wants no more features."""
         self._closed = True
-        self.give_back(0)
+        self.release(0)
 
     def raise_if_closed(self) -> None:
         if self._closed:
@@ -110,53 +110,57 @@ class Streamed:
         self._arena = HostArena(0)
         self._early_arena = HostArena(0)
 
-    def run(self, samples: Sequence[Sample], advance: Advance) -> Captured:
+    def run(self, samples: Sequence[Sample], advance: Advance) -> FeatureStream:
         if not samples:
             return
-        windows = even_windows(samples, self.window_tokens, shared_under(self.job.target.config, samples))
-        room = self._room_for(list(map(_tokens, windows)))
-        with threads_on(self.job.device, 1) as thread, closing(room):
-            batches = self._capture(windows[0], room, advance)
+        windows = even_windows(
+            samples, self.window_tokens, shared_prefix_lengths(self.job.target.config, samples)
+        )
+        budget = self._budget_for(list(map(_tokens, windows)))
+        with threads_on(self.job.device, 1) as thread, closing(budget):
+            batches = self._capture(windows[0], budget, advance)
             # If the caller stops, the other ranks must not wait for the rest of the next window's pass.
             with current_node().leaving_on_error():
                 for window in windows[1:]:
-                    following = thread.submit(self._capture, window, room, advance)
-                    yield from self._hand_out(batches, room)
+                    following = thread.submit(self._capture, window, budget, advance)
+                    yield from self._yield_features(batches, budget)
                     batches = following.result()
-            yield from self._hand_out(batches, room)
+            yield from self._yield_features(batches, budget)
 
-    def _room_for(self, windows: Sequence[int]) -> _HostRoom:
+    def _budget_for(self, windows: Sequence[int]) -> _HostBudget:
         """Make room for windows of these sizes, and for the shards that the caller is still writing."""
         capture = self.job.recipe.capture
         tokens = min(sum(windows), self.held_tokens) if self.held_tokens > self.window_tokens else 0
         tokens = max(tokens, *windows)
         writing = SHARDS_IN_FLIGHT * capture.shard_tokens + capture.batch_tokens
         if self._early_arena.capacity < tokens * self._state_bytes:
-            most = max(min(2 * tokens, self.held_tokens), tokens)  # the next call's may be a little larger
-            self._arena = HostArena((most + min(writing, 2 * most)) * self._token_bytes)
-            self._early_arena = HostArena(most * self._state_bytes)
-        return _HostRoom(tokens * self._token_bytes)
+            max_tokens = max(
+                min(2 * tokens, self.held_tokens), tokens
+            )  # the next call's may be a little larger
+            self._arena = HostArena((max_tokens + min(writing, 2 * max_tokens)) * self._token_bytes)
+            self._early_arena = HostArena(max_tokens * self._state_bytes)
+        return _HostBudget(tokens * self._token_bytes)
 
-    def _hand_out(self, batches: list[_BatchStates], room: _HostRoom) -> Iterator[Features]:
+    def _yield_features(self, batches: list[_BatchStates], budget: _HostBudget) -> Iterator[Features]:
         """Empty the list, so that each batch's memory is free once the caller has dropped its features."""
         while batches:
             yield from batches[0].features()
-            room.give_back(batches.pop(0).size)
+            budget.release(batches.pop(0).size)
 
     def _states_of(self, batch: Pass) -> _BatchStates:
         states = len(self.job.settings.aux_layers) * _tokens(batch) + len(batch.label_rows)
         return _BatchStates(batch, states * self._state_bytes)
 
-    def _capture(self, window: Pass, room: _HostRoom, advance: Advance) -> list[_BatchStates]:
+    def _capture(self, window: Pass, budget: _HostBudget, advance: Advance) -> list[_BatchStates]:
         passes = Pass.over(window.samples, window.shared, self.job.recipe.capture.batch_tokens)
         batches = list(map(self._states_of, passes))
-        self._run_target(batches, room, advance)
+        self._run_target(batches, budget, advance)
         # The next window's tensors have other sizes, and would fragment the blocks that PyTorch has kept.
         torch.cuda.empty_cache()
         return batches
 
     @torch.no_grad()
-    def _run_target(self, batches: Sequence[_BatchStates], room: _HostRoom, advance: Advance) -> None:
+    def _run_target(self, batches: Sequence[_BatchStates], budget: _HostBudget, advance: Advance) -> None:
         job, layers, copies = self.job, self.job.target.config.layers, []
         passes = [each.batch for each in batches]
         tokens = torch.cat([one.tokens for one in passes])
@@ -167,7 +171,7 @@ class Streamed:
                 stream.copy_(self.norm(stream))  # in place, since no layer reads it any more
             elif layer not in job.settings.aux_layers:
                 return None
-            copies.append(copiers.submit(partial(self._keep, batches[number], layer, stream, room)))
+            copies.append(copiers.submit(partial(self._copy_to_host, batches[number], layer, stream, budget)))
             return copies[-1]
 
         lengths, shared = [one.lengths for one in passes], [one.shared for one in passes]
@@ -179,12 +183,12 @@ class Streamed:
             ) as streams,
         ):
             for layer, _ in enumerate(streams):
-                room.raise_if_closed()
+                budget.raise_if_closed()
                 advance(whole * layer // layers - whole * max(layer - 1, 0) // layers)
             for copy in copies:
                 copy.result()
 
-    def _keep(self, batch: _BatchStates, layer: int, stream: Tensor, room: _HostRoom) -> None:
+    def _copy_to_host(self, batch: _BatchStates, layer: int, stream: Tensor, budget: _HostBudget) -> None:
         """Copy a batch's stream to the host, in the store's type. It runs in a copying thread."""
         # The extremes are NaN if any number is, and a large one may overflow in the store's type.
         is_finite = bool(torch.stack(stream.aminmax()).to(self._stored).isfinite().all())
@@ -195,7 +199,7 @@ class Streamed:
             batch.is_finite &= is_finite
             if batch.aux is None:
                 # The first aux layer comes at once, and the GPU would wait until the last window is written.
-                if not room.take(batch.size, wait=is_final or layer != min(aux_layers)):
+                if not budget.acquire(batch.size, wait=is_final or layer != min(aux_layers)):
                     batch.early = self._early_arena.empty(states.shape, self._stored).copy_(states)
                     return
                 self._allocate(batch)
@@ -215,12 +219,12 @@ class Streamed:
 
     def _write_columns(self, batch: _BatchStates, layer: int, states: Tensor) -> None:
         assert batch.aux is not None
-        for place, aux_layer in enumerate(self.job.settings.aux_layers):
+        for index, aux_layer in enumerate(self.job.settings.aux_layers):
             if aux_layer == layer:
-                batch.aux.narrow(1, place * states.shape[1], states.shape[1]).copy_(states)
+                batch.aux.narrow(1, index * states.shape[1], states.shape[1]).copy_(states)
 
 
-def even_windows(samples: Sequence[Sample], most: int, shared: Sequence[int] = ()) -> list[Pass]:
+def even_windows(samples: Sequence[Sample], max_tokens: int, shared: Sequence[int] = ()) -> list[Pass]:
     """As few as possible, and of about one size: a small last window would mostly wait for the disk."""
     shared = shared or [0] * len(samples)
 
@@ -235,8 +239,8 @@ def even_windows(samples: Sequence[Sample], most: int, shared: Sequence[int] = (
         bounds = itertools.pairwise([*firsts, len(samples)])
         return [Pass(samples[first:stop], [0, *shared[first + 1 : stop]]) for first, stop in bounds]
 
-    windows, longest = cut(most), max(len(sample.tokens) for sample in samples)
-    even = cut(min(math.ceil(sum(map(_tokens, windows)) / len(windows)) + longest, most))
+    windows, longest = cut(max_tokens), max(len(sample.tokens) for sample in samples)
+    even = cut(min(math.ceil(sum(map(_tokens, windows)) / len(windows)) + longest, max_tokens))
     return even if len(even) <= len(windows) else windows
 
 
