@@ -15,25 +15,26 @@ class CaptureSettings(ServerPoolSettings):
     section = "capture"
 
     backend: BackendName = "auto"
-    """What runs the target. `resident` holds all of it on one device and `streamed` a part of one layer;
-    `auto` takes the first that fits. `transformers` runs other architectures. `vllm` and `sglang` ask the
-    server at `url`."""
+    """What runs the target. `resident` holds all of it on one device. `streamed` holds a part of one layer at
+    a time. `auto` takes the first of those that fits. `transformers` runs other architectures. `vllm` and
+    `sglang` ask the server at `url`."""
     mode: Literal["stored", "rolling", "online"] = "stored"
-    """`stored` captures everything before training. `rolling` captures a window, trains on it and deletes
-    it. `online` writes only the held-out features: it captures each step's samples, or with the `streamed`
-    back end or several `passes` a window at a time, which it holds in host memory."""
+    """When features are captured, and where they are kept. `stored` captures everything before training.
+    `rolling` captures one training window of steps to the disk, trains on it and deletes it. `online` writes
+    only the held-out features: it captures each step's samples as it needs them. With the `streamed` back end
+    or several `passes`, it captures a training window at a time into host memory."""
     disk_gb: Positive | None = None
-    """`rolling`: gigabytes for the held-out features and one window together."""
+    """`rolling`: gigabytes for the held-out features and one training window together."""
     window_tokens: Count | None = None
-    """`online`: tokens in one window, for all ranks together. Default: as many as memory holds at the run's
-    first launch."""
+    """`online`: tokens in one training window, for all ranks together. Default: as many as memory holds at
+    the run's first launch."""
     passes: Count = 1
-    """`rolling` and `online`: passes over each window before it is dropped. They multiply the steps of an
-    epoch."""
+    """`rolling` and `online`: passes over each training window before it is dropped. They multiply the steps
+    of an epoch."""
     whole_conversations: bool = False
-    """Where there are windows, put samples that share a prefix into one, which then captures it once.
-    Batches are shuffled within a window, so they differ from those of `stored`. It changes nothing if no
-    samples share."""
+    """Put samples that share a prefix into the same training window, so that the prefix is captured once.
+    Batches are then shuffled within a window, and differ from those of `stored`. It has no effect in a run
+    without windows, or if no samples share a prefix."""
     dir: Path | None = None
     """The feature store, which runs may share: each captures only the samples that it lacks. Setting it
     shares regenerated answers too. Default: `features/` in `output_dir`."""
@@ -41,26 +42,28 @@ class CaptureSettings(ServerPoolSettings):
     """Layers to store besides those that this head reads. A store serves every head that reads some of its
     layers."""
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
-    """What hidden states are stored in."""
+    """The type in which hidden states are stored."""
     fp8_aux: bool = False
     """Store the aux states in FP8, with a scale for each token and layer. The final state keeps `dtype`."""
     batch_tokens: Count = 2048
-    """Tokens in one pass of the target. A longer sample goes alone."""
+    """Tokens in one forward pass of the target. A longer sample gets a pass to itself."""
     shard_tokens: Count = 32768
-    """Tokens in one file of the store, shared ones aside: the most work that an interruption loses,
-    unless `streamed`."""
+    """Tokens in one file of the store, not counting shared prefixes. An interruption loses at most this much
+    work, except with the `streamed` back end."""
     stream_tokens: Count | None = None
-    """`streamed`: tokens that share one reading of the weights. Default: as many as memory holds."""
+    """`streamed`: tokens in one streaming window, for which the weights are read once. Default: as many as
+    memory holds."""
 
     max_perplexity: Annotated[Positive, Field(ge=1)] | None = None
-    """A capture is implausible if the target's perplexity on the supervised tokens is above this, unless a
-    built-in text shows that they are merely hard. Default: 10, or no limit for a toy target."""
+    """A capture is implausible if the target's perplexity on the supervised tokens is above this. The
+    exception is text that is merely hard, which a built-in reference text shows. Default: 10, or no limit for
+    a toy target."""
     min_agreement: Share = 0
-    """It is also implausible if the target's first choice is a smaller share of those tokens. On answers
-    that an engine gave greedily from the same weights, 0.93 is a much finer check than perplexity."""
+    """A capture is implausible if a smaller share of the supervised tokens is the target's first choice. On
+    answers that an engine gave greedily from the same weights, 0.93 is a much finer check than perplexity."""
     implausible: Literal["warn", "stop"] = "stop"
-    """What an implausible capture leads to. With `warn` the run goes on, but its head is marked as unfit to
-    ship."""
+    """What to do about an implausible capture: `stop`, or `warn` and continue. The head is then marked as
+    unfit to ship."""
 
     server_dir: Path | None = None
     """`vllm`: where the server writes states. It must have this path on both machines.

@@ -80,11 +80,12 @@ class Source(RowFormat):
     path: str
     """A file, a folder, a glob, a Hub data set or `builtin:NAME`."""
     weight: Positive | None = None
-    """This source's part of the rows, relative to the others'. Without weights, all rows count alike."""
+    """This source's share of the rows, relative to the other weights. Without weights, all rows count
+    alike."""
     name: Annotated[str, Field(min_length=1)] | None = None
     """What reports call this source. Default: the last part of its path."""
     where: dict[str, Condition] = {}  # noqa: RUF012
-    """The rows to keep of this source, in place of `data.where`."""
+    """The filter for this source's rows. It replaces `data.where`."""
 
 
 class RegenerateSettings(ServerSettings):
@@ -107,10 +108,11 @@ class RegenerateSettings(ServerSettings):
     self_prompts: Natural = 0
     """Prompts that the target writes for itself, besides those in `data.path`."""
     prompt_openings: tuple[str, ...] | None = None
-    """First words for those prompts, drawn at random. Default: a list of English ones. `[]` gives none."""
+    """First words for the `self_prompts`, drawn at random. Default: a list of English ones. `[]` gives
+    none."""
     prompt_tokens: Count | None = None
-    """Stop those prompts after this many tokens and keep their whole sentences. By default, one that
-    passes 256 tokens is drawn again."""
+    """Stop each of the `self_prompts` after this many tokens, and keep its whole sentences. By default, one
+    that exceeds 256 tokens is drawn again."""
     record_features: bool = False
     """`local`: keep the target's states as it writes, so that capture need not run it again."""
     batch_size: Count = 32
@@ -159,23 +161,25 @@ class DataSettings(RowFormat):
     replay: str | tuple[str | Source, ...] | None = None
     """Earlier traffic to mix in, so that a fine-tune does not forget it, in the forms of `path`."""
     replay_share: Share = 0.5
-    """The most that `replay` makes up of the training rows. Its held-out rows are all kept, even at 0."""
+    """The largest share of the training rows that may come from `replay`. Its held-out rows are all kept,
+    even at 0."""
     where: dict[str, Condition] = {}  # noqa: RUF012
     """Keep only the rows of `path` whose fields have these values, as in
     `{model: kimi-*, status: [200, 201], created: ">= 2026-03-01"}`."""
     copies: Literal["drop", "keep"] = "drop"
-    """What becomes of a row that is an exact copy of an earlier one."""
+    """Whether to `drop` or `keep` a row that is an exact copy of an earlier one."""
     join_results: bool = True
     """Join the result files of a batch to its requests."""
     max_rows: Count | None = None
     """Use only this many rows of `path`, drawn at random from all of them."""
     max_length: Count = 4096
-    """Tokens in a sample; a longer one is cut."""
+    """The most tokens in a sample. A longer one is truncated."""
     held_out: Share = 0.02
     """Share of the conversations that is kept out of training, to measure acceptance. Unless it is 0, at
     least 16 conversations of every source are held out, or a quarter of a source of 32 to 63."""
     split_turns: Count = 1
-    """How many of the user's turns make up the opening by which a conversation gets its side."""
+    """A hash of a conversation's opening decides whether it is held out. This is the number of the user's
+    turns in that opening."""
     max_dropped: Share = 0.2
     """Stop if more than this share of the rows cannot be used."""
     chat_template: str | None = None
@@ -187,7 +191,8 @@ class DataSettings(RowFormat):
     reasoning: Literal["auto", "keep"] = "auto"
     """`auto` leaves reasoning out where the template knows none. `keep` writes it into the answer."""
     samples_per_conversation: Count = 4
-    """Where the template rewrites earlier turns, each turn needs its own sample: the most to take."""
+    """The most samples to take from one conversation. It matters where the template rewrites earlier turns,
+    so that each turn needs its own sample."""
     workers: Count | None = None
     """Processes that tokenize. Default: one for each core, and none for a small input."""
     regenerate: RegenerateSettings = RegenerateSettings()

@@ -45,18 +45,20 @@ def _default_layers(earlier_keys: dict[str, Any]) -> int:
 
 class DraftSettings(Section):
     kind: KindName = "eagle3"
-    """`eagle3`; the block heads `dspark` and `dflash2`; `eagle`, the EAGLE-1 style head of Mistral Large 3;
-    or `mtp`, the target's own MTP layer. All but the first share the target's output head."""
+    """The kind of head: `eagle3`; the block heads `dspark` and `dflash2`; `eagle`, the EAGLE-1 style head of
+    Mistral Large 3; or `mtp`, the target's own MTP layer. All but the first share the target's output
+    head."""
     vocab_size: Count | Literal["auto", "full"] = "auto"
     """Tokens that the head can draft. `auto` is 32,000, or all of a smaller vocabulary."""
     aux_layers: tuple[Natural, ...] | None = None
-    """Where the head reads the target. Id `s` is the stream entering layer `s`. Default: 2, N/2, N-3,
-    and for a block head N/4 and 3N/4 too."""
+    """The target's layers whose states the head reads. Id `s` is the residual stream entering layer `s`.
+    Default for a target of N layers: 2, N/2 and N-3, and for a block head N/4 and 3N/4 too."""
     init_from: str | None = None
     """A head to fine-tune: a folder, a run's `output_dir` or a Hub name. It keeps its kind, shape, aux layers
     and vocabulary."""
     new_vocabulary: bool = False
-    """With `init_from`: choose `vocab_size` tokens from this data. Tokens that stay keep their rows."""
+    """With `init_from`: choose `vocab_size` tokens from this data. Tokens that the head had before keep their
+    rows of its output head."""
     fc_norm: bool = True
     """Normalise each aux state before `fc` (EAGLE-3.1)."""
     norm_output: bool = True
@@ -77,4 +79,5 @@ class DraftSettings(Section):
     experts: bool = False
     """`eagle`: give a new head routed experts of the target's sizes, in place of a dense block."""
     freeze_experts: bool = False
-    """`eagle` and `mtp`: leave the routed experts as they are, in the compute type. The router learns."""
+    """`eagle` and `mtp`: do not train the routed experts, and hold them in the compute type. The router is
+    still trained."""

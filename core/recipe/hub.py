@@ -31,6 +31,7 @@ class HubSettings(Section):
     license: str | None = None
     """The licence in the card's metadata, as the Hub spells it: `mit`, `apache-2.0`."""
     allow_faults: bool = False
-    """Push a head that `check` fails, as for a capture that failed its check. The card names the faults."""
+    """Push a head even if it fails `check`, as it does after an implausible capture. The card names the
+    faults."""
     any_verdict: bool = False
     """Push a fine-tune even if its verdict against its starting head is not `better`."""

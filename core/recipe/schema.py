@@ -118,8 +118,8 @@ class Recipe(Section, RunPaths):
     seed: Natural = 0
     """Seeds the order of the data and the head's first weights."""
     kernels: KernelSetting = "auto"
-    """`auto` takes, on a GPU, the fastest kernel that agrees with plain PyTorch. `triton` forces ours, and
-    `torch` the plain ones. It may change between two launches of a run."""
+    """Which kernels run. On a GPU, `auto` takes the fastest one that agrees with plain PyTorch. `triton`
+    forces ours, and `torch` the plain ones. It may change between two launches of a run."""
     target: TargetSettings
     data: DataSettings
     capture: CaptureSettings = CaptureSettings()

@@ -19,7 +19,8 @@ class ServerSettings(Section):
     model: str | None = None
     """The server's name for the target, if it has another."""
     api_key_env: str = KEY_VARIABLE
-    """The name, in capitals, of the environment variable that holds the server's key. Never the key."""
+    """The name, in capitals, of the environment variable that holds the server's key. Never give the key
+    itself."""
     concurrency: Count = 16
     """Requests in flight to each server, from each rank."""
     timeout: Positive = 600
@@ -48,8 +49,8 @@ class ServerPoolSettings(ServerSettings):
     """The settings of a section whose results are large, and may come from several servers."""
 
     tokens_in_flight: Count | None = None
-    """Tokens whose states one rank has asked the servers for and not yet used. A longer sample goes alone.
-    Default: as many as take 8 GB."""
+    """The most tokens whose states one rank has requested from the servers and not yet used. A longer sample
+    is requested by itself. Default: as many as take 8 GB."""
 
     @model_validator(mode="after")
     def _check_list(self) -> Self:

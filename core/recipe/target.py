@@ -17,7 +17,7 @@ class TargetSettings(Section):
     """A branch, tag or commit on the Hub. Default: `main`. A run records the commit that this stands for at
     its first launch, and keeps to it."""
     dtype: ComputeType = "auto"
-    """What the target computes in. `auto` is bfloat16 on a GPU and float32 on a CPU."""
+    """The type in which the target computes. `auto` is bfloat16 on a GPU and float32 on a CPU."""
     trust_remote_code: bool = False
     """Allow Python code shipped with the target, such as Kimi's tokenizer, to run."""
     index_topk_freq: Count | None = None
@@ -25,8 +25,8 @@ class TargetSettings(Section):
     index_topk_pattern: Annotated[str, Field(pattern="^F[FS]*$")] | None = None
     """IndexCache, a letter for each layer: `F` runs its indexer, `S` reuses the selection before it."""
     latent_norm_eps: Positive | None = None
-    """The epsilon of MLA's two latent norms. Default: that of the features which the run has already, or else
-    the config's `rms_norm_eps`, as in the engines. transformers uses 1e-6."""
+    """The epsilon of MLA's two latent norms. Default: the value with which the run's existing features were
+    captured, or else the config's `rms_norm_eps`, as in the engines. transformers uses 1e-6."""
     aux_state: AuxState | None = None
     """Kimi-K3: what an aux state is. The default, `mixture`, is what a layer's attention reads, and every
     engine can give it. `block_sum` is the running sum inside a block of layers, which SGLang cannot give."""

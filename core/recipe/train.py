@@ -32,18 +32,19 @@ class TrainSettings(Section):
     batch_labels: Count = 16384
     """Supervised tokens in one optimizer step, over all ranks."""
     span_labels: Count | None = None
-    """Train on a random contiguous span of this many supervised tokens of a longer sample, without bias."""
+    """If a sample has more supervised tokens than this, train on a random contiguous span of this many. The
+    loss is weighted so that it stays unbiased."""
 
     ttt_steps: Count = 4
     """Draft steps that are unrolled and trained. A block head has `draft.block_drafts` in their place."""
     anchor_every: Count = 4
-    """Block heads: a block starts at one in this many supervised tokens, and at others in each epoch."""
+    """Block heads: a block starts at one in this many supervised tokens. Each epoch picks different ones."""
     step_decay: Positive = 0.8
     """The loss of TTT step k, or of a block's draft k, has the weight `step_decay` to the power k."""
     loss: LossName = "kl"
-    """KL divergence from the target; one of the two LK losses, which aim at acceptance itself; `ce_l1`,
-    without a pruned vocabulary, the DSpark paper's 0.1 x cross-entropy + 0.9 x L1 distance; or `e2e_tv`,
-    which aims at the acceptance of the whole chain and ignores `step_decay`."""
+    """`kl` is the KL divergence from the target. `lk_likelihood` and `lk_hybrid` aim at acceptance itself.
+    `ce_l1` is the DSpark paper's 0.1 x cross-entropy + 0.9 x L1 distance, and needs the full vocabulary.
+    `e2e_tv` aims at the acceptance of the whole chain, and ignores `step_decay`."""
     final_loss: LossName | None = None
     """Change to this loss for the last `final_share` of the steps."""
     final_share: Share = 0.3
@@ -51,35 +52,37 @@ class TrainSettings(Section):
     lk_eta: Positive = 3
     """`lk_hybrid` gives KL the weight exp(-`lk_eta` x acceptance)."""
     outside_vocabulary: Literal["renormalize", "drop", "weight"] = "renormalize"
-    """Target mass that the head cannot draft: ignore it, `drop` a label whose best token lies there, or
-    `weight` each label by its mass inside. The last two need the target's logits over all tokens."""
+    """What to do with the target's probability on tokens that the head cannot draft. `renormalize` ignores
+    it. `drop` skips a label whose best token is one of those. `weight` weights each label by the probability
+    of the tokens that the head can draft. The last two need the target's logits over all tokens."""
     sampled_vocabulary: Count | None = None
     """Compute each step's loss over about this many draft tokens, drawn by frequency, and those of the
     step's own text. A large vocabulary then trains at the price of a small one."""
 
     start: Literal["fitted", "random"] = "fitted"
-    """A new EAGLE-3 or block head's first weights: `fitted` by least squares on the first batches, or
-    `random`. A `random` output head always starts from `random`."""
+    """The first weights of a new EAGLE-3 or block head: `fitted` by least squares on the first batches, or
+    `random`. With `draft.output_head=random` they are always random."""
     optimizer: Literal["muon", "adamw"] = "muon"
     """`muon` updates the layer's matrices with Muon, and the rest with AdamW."""
     learning_rate: Positive | None = None
-    """The peak. Default: 4e-3 for Muon and 1e-3 for AdamW, times the square root of 576 / hidden size.
-    A run that fine-tunes a head takes a quarter of that."""
+    """The peak learning rate. Default: 4e-3 for Muon and 1e-3 for AdamW, times the square root of 576 /
+    hidden size. A run that fine-tunes a head takes a quarter of that."""
     weight_decay: NonNegative = 0
     """Decoupled decay of the matrices."""
     warmup: Share = 0.02
     """Share of the steps over which the learning rate rises."""
     cooldown: Share = 0.6
-    """Share of the steps, at the end, over which it falls to zero."""
+    """Share of the steps, at the end, over which the learning rate falls to zero."""
     max_grad_norm: Positive = 1
     """Gradients are clipped to this norm."""
 
     dtype: ComputeType = "auto"
-    """What matrix products are computed in; weights stay float32. `auto`: bfloat16 where it is native."""
+    """The type in which matrix products are computed. Weights stay float32. `auto` is bfloat16 where the
+    device supports it natively."""
     pack_tokens: Count = 16384
-    """Tokens in one forward pass. A longer sample goes alone."""
+    """Tokens in one forward pass. A longer sample gets a pass to itself."""
     pack_rows: Count = 4096
-    """Supervised tokens in one forward pass: the main lever on memory."""
+    """Supervised tokens in one forward pass. Lower this first to save memory."""
     recompute: bool = False
     """Compute each TTT step again in the backward pass, to save memory on long samples."""
     attention: Literal["auto", "torch", "flash_attn", "matmul"] = "auto"
@@ -96,7 +99,7 @@ class TrainSettings(Section):
     eval_samples: Count = 256
     """Held-out samples that acceptance is measured on."""
     export_dtype: Literal["bfloat16", "float32"] = "bfloat16"
-    """What `head/` is written in."""
+    """The type in which `head/` is written."""
     max_skipped_steps: Count = 10
     """A step whose loss or gradient is not finite is skipped. This many in a row stop the run."""
     tracking: TrackingSettings = TrackingSettings()
