@@ -38,7 +38,10 @@ def body_of(entry: Mapping[str, Any]) -> bytes:
 
 
 class CheckedLines:
-    """One process at a time writes the log. The checksums cover `salt`, so other logs' lines fail."""
+    """A log of checksummed lines.
+
+    One process at a time writes the log. The checksums cover `salt`, so other logs' lines fail.
+    """
 
     def __init__(self, path: Path, old_format: OldFormat | None = None, salt: str = "") -> None:
         self.path = path

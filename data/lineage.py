@@ -34,7 +34,7 @@ class Lineage:
             name = origin.inputs.get("draft.init_from")
 
     def runs_since(self, baseline: "Lineage") -> list[Path]:
-        """Return the head's own run and those before it that are not behind the baseline, if at hand."""
+        """Return the head's own run and the earlier ones that the baseline lacks, if their folders exist."""
         common = {run.resolve() for run in baseline.runs}
         return [
             run for run in self.runs if run.is_dir() and (run is self.runs[0] or run.resolve() not in common)
@@ -68,7 +68,7 @@ class Lineage:
     def trained_on_prompts(self, prompts: Sequence[bytes]) -> NDArray[np.bool_] | None:
         """For each prompt of int32 tokens, return whether a run trained on a reply to it.
 
-        The result is None if no run's tokens are at hand.
+        The result is None if no run's tokens are available.
         """
         keys = list(map(prompt_key, prompts))
         if not (stores := list(filter(None, map(tokens_of, self.runs)))):

@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 
 
 class RunInputs:
-    """Each is opened at its first use, so that a stage that does not run the target needs no torch."""
+    """A run's target, tokenizer and data.
+
+    Each is opened at its first use, so that a stage that does not run the target needs no torch.
+    """
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
@@ -33,7 +36,7 @@ class RunInputs:
 
     @property
     def tokenizer(self) -> Tokenizer:
-        """With the recipe's chat template."""
+        """The target's tokenizer, with the recipe's chat template."""
         return self.encoder.template.tokenizer
 
     @cached_property
@@ -42,7 +45,7 @@ class RunInputs:
 
     @cached_property
     def target(self) -> "ModelWeights":
-        """Opening it reads only its config."""
+        """The target. Opening it reads only its config."""
         return TargetSpec.of_recipe(self.recipe).open(config_only=True)
 
     def pin_commit(self) -> None:

@@ -26,9 +26,8 @@ MAX_BACKOFF_SECONDS = 120.0
 _CONNECT_SECONDS = 10  # for `eval-accept`, which has no setting; a recipe's `timeout` covers connecting too
 _RETRY_STATUSES = (408, 409, 425, 429)
 _REJECT_STATUSES = (400, 413, 422)
-_certificates = cache(
-    httpx.create_ssl_context
-)  # slow to load, and online capture makes clients at every step
+# The certificates are slow to load, and online capture makes clients at every step.
+_certificates = cache(httpx.create_ssl_context)
 
 
 class ServerUnavailable(Exception):
@@ -36,7 +35,8 @@ class ServerUnavailable(Exception):
 
     def __init__(self, cause: str, retry_after: float = 0.0, connected: bool = True) -> None:
         super().__init__(cause)
-        self.retry_after, self.connected = retry_after, connected
+        self.retry_after = retry_after
+        self.connected = connected
 
 
 class RequestRejected(Exception):
@@ -48,7 +48,7 @@ class RequestRejected(Exception):
 
 
 def server_urls(address: str) -> tuple[str, str]:
-    """The server's root, under which `/generate` and `/metrics` lie, and the base of its OpenAI API.
+    """Return the server's root, under which `/generate` and `/metrics` lie, and the base of its OpenAI API.
 
     `address` may be either, or the chat endpoint. A path other than `/v1` is a vendor's or a gateway's own.
     """
@@ -96,8 +96,11 @@ class Client:
         section: str | None = None,
     ) -> None:
         self.root_url, self.api_url = server_urls(address)
-        self._timeout, self._retries, self._section = timeout, retries, section
-        self._key_variable, self._key = key_variable, read_key(key_variable)
+        self._timeout = timeout
+        self._retries = retries
+        self._section = section
+        self._key_variable = key_variable
+        self._key = read_key(key_variable)
         self._http = httpx.AsyncClient(
             headers=key_header(self._key),
             verify=_certificates(),
@@ -150,7 +153,7 @@ class Client:
                 attempt += 1
 
     def quoted(self, text: str) -> str:
-        """The server's words, short and without the key, for a message."""
+        """Return the server's words, short and without the key, for a message."""
         return quoted(text, self._key)
 
     async def _post_once(self, url: str, body: Mapping[str, Any]) -> dict[str, Any]:
@@ -174,7 +177,7 @@ class Client:
 
     @asynccontextmanager
     async def _request(self, method: str, url: str, body: Any = None) -> AsyncIterator[httpx.Response]:
-        """A successful response whose body is still to be read."""
+        """Yield a successful response whose body is still to be read."""
         try:
             async with self._http.stream(method, url, json=body) as response:
                 if not response.is_success:

@@ -65,13 +65,13 @@ class _Server:
     url: str
     state: _State = _State.COOLING_DOWN
     cooldown_until: float = 0.0
-    cooldowns: int = 0  # the requests that were sent between two rests count as one failure
+    cooldowns: int = 0  # the requests that were sent between two cooldowns count as one failure
     failures: int = 0  # in a row
     delays: int = 0  # how often it was too slow lately
-    answers: int = 0  # since its last rest
+    answers: int = 0  # since its last cooldown
     problem: str = ""
     is_misconfigured: bool = False  # its last problem was one of its setup
-    is_fallback: bool = False  # it is tried before its rest ends, if no other server works
+    is_fallback: bool = False  # it is tried before its cooldown ends, if no other server works
     last_asked: float = 0.0
     last_answered: float = 0.0
     history: deque[tuple[float, int]] = field(default_factory=lambda: deque(maxlen=_HISTORY))
@@ -277,7 +277,7 @@ class _Dispatcher:
                     self._pool.record_slow(attempt.server)
 
     def _start_probes(self, tasks: TaskGroup) -> None:
-        """Begin to check the servers whose rest is over, and those that were idle for long."""
+        """Begin to check the servers whose cooldown is over, and those that were idle for long."""
         servers = self._pool.servers
         now = time.monotonic()
         none_healthy = not any(server.is_healthy for server in servers)
@@ -356,7 +356,7 @@ class _Dispatcher:
             result = await self._ask(
                 server, request.tokens.tolist(), cooldowns, server.state != _State.SERVING
             )
-        if request.attempt is attempt:  # it was not taken back
+        if request.attempt is attempt:  # it was not cancelled
             request.attempt = None
             request.result = result
             if result is not None:

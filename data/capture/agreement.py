@@ -1,4 +1,4 @@
-"""How well the target predicts the replies of each model and source, so that another model's show."""
+"""How well the target predicts the replies of each model and source, which exposes other models' replies."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,7 +26,7 @@ SampleRef = tuple[Split, int]
 class Agreement:
     source: str
     model: str | None
-    samples: int  # that the figures are from
+    samples: int  # how many samples the figures are from
     figures: Plausibility | None  # None if none of the group's samples has been captured
 
     def __str__(self) -> str:

@@ -32,7 +32,7 @@ _RELAX_ADVICE = "If the capture is right all the same, ease that limit."
 _TOY_SIZE = 4_000_000  # layers times the square of the width: about 50 million parameters
 _MAX_FAILED = 0.05  # share of the samples that may have non-finite states
 _RECENT_SAMPLES = 2000  # about this many samples count towards that share, so that a late fault shows too
-_LATER_LABELS = 256  # on which the perplexity is measured after the first time
+_LATER_LABELS = 256  # after the first time, the perplexity is measured on this many labels
 
 
 def check_records(store: Path) -> tuple[Path, Path]:
@@ -40,18 +40,21 @@ def check_records(store: Path) -> tuple[Path, Path]:
 
 
 class Inspector:
-    """Checks all features for NaNs, and measures the target's perplexity on every shard.
+    """The capture check, which scans all features for NaNs and measures the perplexity on every shard.
 
     The store keeps the worst perplexity and the recent share of NaNs, so that a new process knows them too.
     A high perplexity is excused if the same back end predicts a built-in text well.
     """
 
     def __init__(self, job: Job, tokens_between: int = 0) -> None:
-        """`tokens_between` is for features that come in smaller groups than shards."""
+        """Measure at most every `tokens_between` tokens, for groups that are smaller than shards."""
         self._tokens_between = tokens_between
-        self.job, self.folder = job, job.recipe.features_dir / CHECK_FOLDER
-        self.measured = self._warned = False
-        self._unmeasured_tokens = self._uncounted = 0
+        self.job = job
+        self.folder = job.recipe.features_dir / CHECK_FOLDER
+        self.measured = False
+        self._warned = False
+        self._unmeasured_tokens = 0
+        self._uncounted = 0
         config = job.target.config
         self._is_toy = config.layers * config.hidden_size**2 < _TOY_SIZE
         self._limit = perplexity_limit(job.recipe.capture, self._is_toy)
@@ -94,7 +97,7 @@ class Inspector:
         return None
 
     def inspect(self, features: list[Features], split: Split, indices: Sequence[int]) -> list[int]:
-        """Returns the places in `features` of samples with a non-finite state, and empties their masks."""
+        """Return the indices in `features` of samples with a non-finite state, and empty their masks."""
         failed = [index for index, item in enumerate(features) if not item.is_finite()]
         self._uncounted += len(features)
         self._unmeasured_tokens += sum(len(item.aux) for item in features)
@@ -112,12 +115,16 @@ class Inspector:
     def _count(self, failures: int, last: str) -> None:
         folder = check_records(self.folder.parent)[1].parent
         with lock(self.folder.parent, CHECK_FOLDER):
-            seen, failed = 0.0, 0.0
-            with suppress(UserError, KeyError):  # without a sound record, the count starts again
+            seen = 0.0
+            failed = 0.0
+            with suppress(UserError, KeyError):  # without a valid record, the count starts again
                 record = _COUNTS.read(folder)
-                seen, failed = record["seen"], record["failed"]
+                seen = record["seen"]
+                failed = record["failed"]
             kept = min(max(_RECENT_SAMPLES - self._uncounted, 0) / max(seen, 1), 1)
-            seen, failed, self._uncounted = seen * kept + self._uncounted, failed * kept + failures, 0
+            seen = seen * kept + self._uncounted
+            failed = failed * kept + failures
+            self._uncounted = 0
             if failures and failed > max(1, _MAX_FAILED * seen):
                 raise UserError(
                     f"The target gave NaN or infinite states for {failed:.0f} of {seen:.0f} samples, last "
@@ -126,13 +133,13 @@ class Inspector:
             _COUNTS.write(folder, {"seen": seen, "failed": failed})
 
     def recorded(self) -> Plausibility | None:
-        """Without a sound record, the next capture measures again."""
+        """Return the store's recorded figures. Without a valid record, the next capture measures again."""
         with suppress(UserError, KeyError, TypeError):
             return replace(Plausibility(**CHECK.read(self.folder)["figures"]), toy_target=self._is_toy)
         return None
 
     def recorded_refusal(self) -> str | None:
-        """Why the store must not be trained on, if its recorded figures break a limit that stops a run."""
+        """Return why the store must not be trained on, if its recorded figures exceed a fatal limit."""
         problem = self._problem(self.recorded())
         if problem and self.job.recipe.capture.implausible == "stop":
             return f"{problem} {_RELAX_ADVICE}"
@@ -176,7 +183,7 @@ class Inspector:
         self._enforce_and_record(self._with_reference(result))
 
     def _measure_again(self, features: Sequence[Features]) -> None:
-        """On a few labels, so only a clear fault counts."""
+        """Measure a later group on a few labels, so that only a clear fault counts."""
         self._unmeasured_tokens = 0
         if self._warned:
             return
@@ -210,7 +217,7 @@ class Inspector:
 
 def warn_of_skipped(split: Split, indices: Sequence[int]) -> None:
     if indices:
-        listed = ", ".join(map(str, indices[:20])) + ", ..." * (len(indices) > 20)
+        listed = ", ".join(map(str, indices[:20])) + (", ..." if len(indices) > 20 else "")
         warn(
             f"{len(indices)} sample(s) of the {split} split had non-finite states and are skipped: {listed}."
         )

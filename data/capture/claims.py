@@ -20,13 +20,14 @@ from eagle3_mla.data.stores.sample_keys import Keys, KeyTable, joined
 from eagle3_mla.data.stores.shard_file import remove_partial_files, shard_name
 from eagle3_mla.manifest import read_json, write_json
 
-Group = list[np.ndarray]  # shards to write, each as places among the missing samples
+Group = list[np.ndarray]  # shards to write, each as indices among the missing samples
 _POLL_SECONDS = 0.05
 
 
 class Claims:
-    """`keys`, `lengths` and `splits` describe the distinct samples that `store.index` lacks.
+    """One process's claims on the missing samples.
 
+    `keys`, `lengths` and `splits` describe the distinct samples that `store.index` lacks.
     Each has its `shared` tokens in common with the one before.
     """
 
@@ -40,8 +41,12 @@ class Claims:
         shared: np.ndarray,
     ) -> None:
         self._shared = shared
-        self._store, self._keys, self._lengths, self._splits = store, keys, lengths - self._shared, splits
-        self._shard_tokens, self._table = shard_tokens, KeyTable(keys)
+        self._store = store
+        self._keys = keys
+        self._lengths = lengths - self._shared
+        self._splits = splits
+        self._shard_tokens = shard_tokens
+        self._table = KeyTable(keys)
         self._missing = store.index.find(keys) < 0
         self._waiting = np.flatnonzero(self._missing)  # finished samples are cleared from its front
         self._cleaned_up = False
@@ -54,7 +59,8 @@ class Claims:
         The generator ends only when the store has every sample, whichever process wrote it. While others
         hold all that is missing, it calls `while_waiting` again and again: they may need this process.
         """
-        folder, share = self._store.folder, int(self._lengths.sum()) / ranks
+        folder = self._store.folder
+        share = int(self._lengths.sum()) / ranks
         # Cut this rank's share into groups of equal size, as few as the back end's limit allows.
         goal = share / math.ceil(share / tokens_per_call) if tokens_per_call and share else 0
         while True:
@@ -73,13 +79,15 @@ class Claims:
             while is_locked(other_claim.with_suffix(".lock")):  # until its owner finishes or dies
                 while_waiting()
                 time.sleep(_POLL_SECONDS)
-            with lock(folder):  # a look at a lock that is just being withdrawn makes its file again
+            with lock(folder):  # probing a lock that is just being removed creates its file again
                 if not other_claim.exists():
                     _remove_claim(other_claim)
 
     def _scan_claims(self) -> tuple[np.ndarray, Path | None]:
-        """The samples that others have claimed, and a live claim on some that are still missing."""
-        store, claims, has_dead = self._store, {}, False
+        """Return the samples that others have claimed, and a live claim on some that are still missing."""
+        store = self._store
+        claims = {}
+        has_dead = False
         for path in locks_folder(store.folder).glob("claim-*.json"):
             if is_locked(path.with_suffix(".lock")):
                 claims[path] = read_json(path)
@@ -93,11 +101,11 @@ class Claims:
             store.refresh()
             store.index.file.append(store.index.unlisted)
             self._missing &= store.index.find(self._keys) < 0
-        self._missing[
-            self._indices_of(joined(shard.keys for shard in store.index.file.read_new_entries()))
-        ] = False
+        written = joined(shard.keys for shard in store.index.file.read_new_entries())
+        self._missing[self._indices_of(written)] = False
 
-        claimed, other_claim = [np.empty(0, int)], None
+        claimed = [np.empty(0, int)]
+        other_claim = None
         for path, shards in claims.items():
             claimed.append(self._indices_of(joined(np.array(keys, np.uint64) for keys in shards.values())))
             if self._missing[claimed[-1]].any():
@@ -105,7 +113,7 @@ class Claims:
         return np.concatenate(claimed), other_claim
 
     def _first_free(self, claimed: np.ndarray, tokens: int) -> np.ndarray:
-        """The first missing samples that nobody has claimed, with more than `tokens` if there are so many.
+        """Return the first unclaimed missing samples, with more than `tokens` if there are so many.
 
         It looks only as far as it must, so a claim takes no longer in a large capture than in a small one.
         """
@@ -125,12 +133,10 @@ class Claims:
         return indices[indices >= 0]
 
     def _take_group(self, free: np.ndarray, goal: float, max_tokens: int) -> Group:
-        """The first shards of the free samples: about `goal` tokens, and one shard at the least."""
+        """Return the first shards of the free samples: about `goal` tokens, and at least one shard."""
         group: Group = []
-        tokens, max_tokens = (
-            0,
-            max_tokens - int(self._shared[free[:1]].sum()),
-        )  # the first sample is run whole
+        tokens = 0
+        max_tokens -= int(self._shared[free[:1]].sum())  # the first sample is run whole
         for shard in self._shards(free):
             size = int(self._lengths[shard].sum())
             if group and (tokens >= goal or tokens + size > max_tokens):
@@ -140,7 +146,7 @@ class Claims:
         return group
 
     def _shards(self, indices: np.ndarray) -> Iterator[np.ndarray]:
-        """No shard mixes the splits, so that evaluation reads few files."""
+        """Yield the samples of each shard. No shard mixes the splits, so that evaluation reads few files."""
         for part in np.split(indices, np.flatnonzero(np.diff(self._splits[indices])) + 1):
             for rows in group_by_tokens(self._lengths[part].tolist(), self._shard_tokens):
                 yield part[rows.start : rows.stop]
@@ -152,7 +158,7 @@ class Claims:
         write_json(path, {shard_name(self._keys[shard]): self._keys[shard].tolist() for shard in group})
 
         def release() -> None:
-            with lock(folder):  # so that a survey never meets half a claim
+            with lock(folder):  # so that a scan never finds half a claim
                 _remove_claim(path)
 
         held.callback(release)

@@ -20,9 +20,9 @@ _VOCABULARY_CHUNK = {False: 2048, True: 8192}  # by whether it runs on a GPU
 _FAR = 1024  # the position at which `near_perplexity` ends and `far_perplexity` starts
 _MIN_NEAR = 64  # labels
 _MIN_FAR = 128
-_MAX_PERPLEXITY = 10  # by default
+_MAX_PERPLEXITY = 10  # the default of capture.max_perplexity
 _MAX_REFERENCE = 6  # SmolLM2-135M has 3.9 on the built-in text, and 11.8 without its last layer
-_MAX_GROWTH = 3  # of the perplexity from near positions to far ones, in text that is merely hard
+_MAX_GROWTH = 3  # in text that is merely hard, far positions have at most this times the near perplexity
 MAX_TEXT_PERPLEXITY = 1000  # a perplexity above this is no language's, as with another tokenizer's ids
 
 
@@ -31,10 +31,10 @@ class Plausibility:
     perplexity: float
     agreement: float  # the share of tokens that were the target's first choice
     labels: int
-    far_perplexity: float | None  # deep in long samples, where wrong positions show
+    far_perplexity: float | None  # measured deep in long samples, where wrong positions show
     loss_error: float = 0.0  # the standard error of the perplexity's logarithm
-    near_perplexity: float | None = None  # at about the positions that the built-in text has
-    reference_perplexity: float | None = None  # of the built-in text, if that was scored
+    near_perplexity: float | None = None  # measured at about the positions of the built-in text
+    reference_perplexity: float | None = None  # the built-in text's, if that was scored
     toy_target: bool = False  # it is too small to predict text even if it is read correctly
 
     def optimistic(self) -> "Plausibility":
@@ -63,7 +63,10 @@ class Plausibility:
         return (self.reference_perplexity or math.inf) <= min(limit, _MAX_REFERENCE)
 
     def _is_hard_text(self, limit: float) -> bool:
-        """The built-in text vouches for near positions only, so far ones must not be much worse."""
+        """Return whether hard text explains the high perplexity.
+
+        The built-in text vouches for near positions only, so far ones must not be much worse.
+        """
         ceiling = min(_MAX_GROWTH * (self.near_perplexity or 0), MAX_TEXT_PERPLEXITY)
         return self.passes_reference(limit) and self.worst <= ceiling
 

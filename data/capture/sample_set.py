@@ -19,7 +19,7 @@ class SampleSet:
     """Some samples of a token store. Each array has an entry for each of them."""
 
     source: Mapping[Split, Samples]
-    splits: np.ndarray  # places in `SPLITS`
+    splits: np.ndarray  # indices into `SPLITS`
     indices: np.ndarray  # within the split
     keys: Keys
     lengths: np.ndarray
@@ -61,10 +61,11 @@ class SampleSet:
         return SampleSet(self.source, *(column[chosen] for column in columns))
 
     def in_sharing_order(self, config: TargetConfig) -> "SampleSet":
-        """Within each split, since no shard mixes them."""
+        """Return the samples in sharing order within each split, since no shard mixes the splits."""
         if not config.shares_prefixes:
             return self
-        places, shared = [], []
+        places = []
+        shared = []
         for split in range(len(SPLITS)):
             part = self.subset(members := np.flatnonzero(self.splits == split))
             order, lengths = sharing_order(part.__getitem__, len(part))
@@ -73,7 +74,10 @@ class SampleSet:
         return replace(self.subset(np.concatenate(places)), shared=np.concatenate(shared))
 
     def tokens_saved(self, shard_tokens: int) -> int:
-        """The shared ones, less those of each shard's first sample: a shard needs no other to be read."""
+        """Return the tokens that sharing saves.
+
+        A shard's first sample saves none, since a shard must be readable alone.
+        """
         shards = (
             group_by_tokens((self.lengths - self.shared).tolist(), shard_tokens) if self.shared.any() else ()
         )
@@ -86,5 +90,5 @@ class SampleSet:
         return self.subset(KeyTable(self.keys).find(self.keys) == np.arange(len(self)))
 
     def missing_from(self, store: FeatureStore) -> "SampleSet":
-        """What capture has to do: a sample that comes twice is stored once."""
+        """Return the samples that the store lacks. A sample that comes twice is listed once."""
         return self.subset(store.index.find(self.keys) < 0).distinct()

@@ -56,18 +56,19 @@ def _capture_claims(
 
 def check_disk(job: Job, store: FeatureStore, requested: SampleSet, extra_bytes: float = 0) -> None:
     """Refuse if the missing samples, and `extra_bytes` more bytes, do not fit on the disk."""
-    settings, hidden = job.settings, job.target.config.hidden_size
+    settings = job.settings
+    hidden = job.target.config.hidden_size
     size = FeatureSize.of(hidden, len(settings.aux_layers), settings.dtype, settings.fp8_aux)
     # Free space is read first, so a shard that another rank finishes in between is not counted twice.
     free = free_disk(store.folder) + _partial_bytes(store.folder)
     store.refresh()
     missing = requested.missing_from(store)
-    need, recording = (
-        missing.stored_bytes(size, job.recipe.capture.shard_tokens) + extra_bytes,
-        job.recipe.recording_dir,
-    )
+    need = missing.stored_bytes(size, job.recipe.capture.shard_tokens) + extra_bytes
+    recording = job.recipe.recording_dir
     if need > free and recording.exists():
-        warn(f"The states in {recording} take room until capture ends. Without them it runs the target.")
+        warn(
+            f"The states in {recording} take disk space until capture ends. Without them it runs the target."
+        )
     require_disk(need, store.folder, free)
 
 

@@ -47,7 +47,8 @@ def check_capture(recipe: Recipe, config_only: bool = False) -> ModelWeights:
 
 
 def require_capturable(recipe: Recipe, target: ModelWeights) -> ModelWeights:
-    config, backend = target.config, recipe.capture.backend
+    config = target.config
+    backend = recipe.capture.backend
     if uses_own_runtime(recipe):
         require_runtime(target)
     elif config.aux_state and backend == "transformers":
@@ -68,7 +69,7 @@ def require_capturable(recipe: Recipe, target: ModelWeights) -> ModelWeights:
 
 
 def uses_own_runtime(recipe: Recipe) -> bool:
-    """Whether capture is by our own runtime."""
+    """Return whether capture uses our own target runtime."""
     return recipe.capture.backend in ("auto", "resident", "streamed")
 
 
@@ -82,11 +83,12 @@ def check_unopened_weights(recipe: Recipe, target: ModelWeights) -> None:
 
 
 def layers_to_store(recipe: Recipe, target: ModelWeights, read: Sequence[int]) -> tuple[int, ...]:
-    """The aux layers of the run's features: those that its head will `read`, and perhaps more.
+    """Return the aux layers of the run's features: those that its head will `read`, and perhaps more.
 
     A store that has them all, and is otherwise the recipe's, keeps its layers.
     """
-    extra, last = recipe.capture.aux_layers, target.config.layers - 1
+    extra = recipe.capture.aux_layers
+    last = target.config.layers - 1
     if any(not 1 <= layer <= last for layer in extra):
         raise UserError(f"capture.aux_layers is {list(extra)}, but this target has the ids 1 to {last}.")
     requested = {*read, *extra}
@@ -101,7 +103,7 @@ def layers_to_store(recipe: Recipe, target: ModelWeights, read: Sequence[int]) -
 def still_to_capture(
     recipe: Recipe, target: ModelWeights, source: Mapping[Split, Samples], aux_layers: Sequence[int]
 ) -> SampleSet:
-    """Those of the samples that the recipe's store lacks. Nothing is written or downloaded.
+    """Return the samples that the recipe's store lacks. Nothing is written or downloaded.
 
     They are all lacking if there is no store, or its settings or target's config are not the recipe's.
     """
@@ -129,10 +131,8 @@ def capture(
         _report_damage(store, requested)
         if window_bytes and not window_folder(recipe).exists():
             check_disk(job, store, missing, window_bytes)
-        which, found = (
-            "" if mode == "stored" else "held-out ",
-            int((store.index.find(requested.keys) >= 0).sum()),
-        )
+        which = "" if mode == "stored" else "held-out "
+        found = int((store.index.find(requested.keys) >= 0).sum())
         say(
             f"Capture: found {found:,} of {len(requested):,} {which}samples in the store"
             + (f"; capturing {len(missing):,} ({missing.tokens:,} tokens)." if missing else ".")
@@ -150,7 +150,8 @@ def capture(
         inspector.enforce_limits(inspector.recorded(), "Pass --overwrite to capture again.")
     torch.cuda.empty_cache()
 
-    size, verb = human_bytes(sum(shard.size for shard in store.shards)), "written to" if missing else "are in"
+    size = human_bytes(sum(shard.size for shard in store.shards))
+    verb = "written to" if missing else "are in"
     say(f"Features: {requested.tokens:,} {which}tokens {verb} {store.folder}, which holds {size}.")
     if is_main_process() and (missing or not any(recipe.checkpoints_dir.glob("step-*"))):
         report_agreement(store, tokens, inspector)
@@ -186,7 +187,7 @@ def _register_run(
 def _open_store(
     recipe: Recipe, target: ModelWeights, tokens: TokenStore, aux_layers: Sequence[int], overwrite: bool
 ) -> FeatureStore:
-    """The store of this recipe, which may be incomplete. The first process to find none creates it."""
+    """Return the store of this recipe, which may be incomplete. The first process to find none creates it."""
     folder = recipe.features_dir
     if features_status(recipe, target, aux_layers).is_current:  # without the lock: it may be read-only
         return FeatureStore(folder)
@@ -211,7 +212,9 @@ def _open_store(
 
 def _check_before_download(recipe: Recipe, config: TargetConfig, tokens: TokenStore, aux_count: int) -> None:
     """Refuse too little disk or memory now. Capture checks both again, but for Kimi 600 GB later."""
-    settings, splits, device = recipe.capture, tokens.splits.values(), rank_device()
+    settings = recipe.capture
+    splits = tokens.splits.values()
+    device = rank_device()
     if settings.mode == "stored" and not FEATURES.path(recipe.features_dir).exists():
         size = FeatureSize.of(config.hidden_size, aux_count, settings.dtype, settings.fp8_aux)
         need = (

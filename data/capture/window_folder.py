@@ -1,4 +1,4 @@
-"""Where in a store a run keeps its rolling window."""
+"""The folder in a store where a run keeps its rolling training window."""
 
 from pathlib import Path
 
@@ -7,7 +7,10 @@ from eagle3_mla.recipe import Recipe
 
 
 def window_folder(recipe: Recipe) -> Path:
-    """Runs that share a `capture.dir` each get a folder, named after a digest of their `output_dir`."""
+    """Return the folder of the run's rolling window.
+
+    Runs that share a `capture.dir` each get a folder, named after a digest of their `output_dir`.
+    """
     return recipe.features_dir / window_name(recipe.run_dir if recipe.capture.dir else None)
 
 

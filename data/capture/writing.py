@@ -36,7 +36,7 @@ def capture_shards(
 def checked_groups(
     groups: Sequence[SampleSet], inspector: Inspector, backend: Backend, advance: Advance
 ) -> Generator[tuple[list[Features], list[int]], None, None]:
-    """Yield each group's features, and the places of the samples that failed.
+    """Yield each group's features, and the indices of the samples that failed.
 
     A group needs no other: the rows that a sample lacks are those of the sample before it in the group.
     """

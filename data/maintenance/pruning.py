@@ -44,12 +44,12 @@ SelectionsByRun = Mapping[Path, Sequence[Selection]]  # by run
 
 @dataclass(frozen=True)
 class _KeptRows:
-    """What is kept of a shard."""
+    """The rows of a shard that pruning keeps."""
 
     shard: Shard
     rows: np.ndarray
     shared: np.ndarray  # the first tokens that each of them has in common with the one before
-    tokens: int  # the others
+    tokens: int  # their tokens that are not shared
 
     @classmethod
     def of(cls, store: FeatureStore, shard: Shard, rows: np.ndarray) -> "_KeptRows":
@@ -68,12 +68,14 @@ class _KeptRows:
 class PruneResult:
     samples: int = 0
     answers: int = 0
-    bytes: int = 0  # of a shard that is used in part, estimated from its share of the tokens
+    bytes: int = 0  # for a shard that is used in part, this is estimated from its share of the tokens
 
 
 def prune(path: Path, keep: Sequence[Path], dry_run: bool = False) -> PruneResult:
     """Keep the samples and answers of the runs in these folders. A dry run only counts the others."""
-    folder, runs, freed = open_store(path)[0], [run.expanduser().resolve() for run in keep], PruneResult()
+    folder = open_store(path)[0]
+    runs = [run.expanduser().resolve() for run in keep]
+    freed = PruneResult()
     with nullcontext() if dry_run else lock(folder):
         store = open_store(folder)[1]
         if not dry_run:
@@ -112,7 +114,7 @@ def prune(path: Path, keep: Sequence[Path], dry_run: bool = False) -> PruneResul
 
 
 def _selections_of(store: FeatureStore, run: Path) -> list[Selection]:
-    """What its checkpoints were trained on, what it last captured and what it has prepared, in that order.
+    """Return the selections that a run last trained on, last captured and has prepared, in that order.
 
     Empty for a run that has nothing to do with this store.
     """
@@ -165,7 +167,8 @@ def _require_others_stopped(store: FeatureStore, runs: Sequence[Path]) -> None:
 
 
 def _prune_features(store: FeatureStore, kept: SelectionsByRun, freed: PruneResult, dry_run: bool) -> None:
-    folder, index = store.folder, store.index
+    folder = store.folder
+    index = store.index
     used = np.zeros(len(index), bool)
     positions = index.find(_keys([each for selections in kept.values() for each in selections]))
     used[positions[positions >= 0]] = True
@@ -200,7 +203,8 @@ def _keys(selections: Sequence[Selection]) -> Keys:
 
 def _record_only(store: FeatureStore, kept: SelectionsByRun) -> None:
     """Make the store know these selections and no others. A run's latest stays its latest."""
-    known, latest = store.selections.all(), store.selections.latest()
+    known = store.selections.all()
+    latest = store.selections.latest()
     for run, selections in kept.items():
         recorded = [each.digests for each in known if each.run == run]
         new = [each for each in selections if each.digests not in recorded]
@@ -211,11 +215,12 @@ def _record_only(store: FeatureStore, kept: SelectionsByRun) -> None:
 
 
 def _compact(store: FeatureStore, kept_rows: Sequence[_KeptRows]) -> None:
-    """The remains of several shards make one, no larger than the store's largest."""
+    """Merge the kept rows into new shards, none of which is larger than the store's largest."""
     max_tokens = max((shard.tokens for shard in store.shards), default=0)
     with progress("Pruning", len(kept_rows), "shards") as bar:
         for indices in group_by_tokens([each.tokens for each in kept_rows], max_tokens):
-            group, samples = kept_rows[indices.start : indices.stop], []
+            group = kept_rows[indices.start : indices.stop]
+            samples = []
             for each in group:
                 file = ShardFile(store.folder / each.shard.file, store.stamps)
                 samples += [

@@ -48,7 +48,7 @@ class StoreContents:
 
 
 def open_store(path: Path) -> tuple[Path, FeatureStore | None]:
-    """The folder of the store at `path`, or of the run there, and its features if it has any."""
+    """Return the folder of the store at `path`, or of the run there, and its features if it has any."""
     folder = store_folder(path.expanduser())
     if FEATURES.path(folder).exists():
         return folder, FeatureStore(folder)
@@ -58,7 +58,7 @@ def open_store(path: Path) -> tuple[Path, FeatureStore | None]:
 
 
 def rolling_windows(folder: Path) -> list[Path]:
-    """The rolling windows in a store."""
+    """Return the rolling windows in a store."""
     return [
         path for path in folder.glob("window-*") if FEATURES.path(path).exists() and not path.is_symlink()
     ]
@@ -80,13 +80,15 @@ def store_contents(path: Path) -> StoreContents:
 
 
 def _features(store: FeatureStore) -> FeatureContents:
-    shards, used = store.shards, np.zeros(len(store.index), bool)
+    shards = store.shards
+    used = np.zeros(len(store.index), bool)
 
     def use(selection: Selection) -> RunUsage:
         train, held_out = map(selection.keys, SPLITS)
         positions = store.index.find(joined([train, held_out]))
         used[positions[positions >= 0]] = True
-        run, stored = selection.run, int((positions >= 0).sum())
+        run = selection.run
+        stored = int((positions >= 0).sum())
         return RunUsage(str(run) if run else None, not run or run.exists(), len(train), len(held_out), stored)
 
     runs = [use(selection) for selection in store.current_selections()]

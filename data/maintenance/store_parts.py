@@ -19,7 +19,10 @@ _NEXT_LAUNCH = "the recipe's next launch"
 
 
 def store_manifest_part(folder: Path) -> Iterator[Part]:
-    """A manifest that none of the shards agrees with is blamed in their place, so that none is deleted."""
+    """Yield the manifest's part.
+
+    A manifest that none of the shards agrees with is blamed in their place, so that none is deleted.
+    """
 
     def check() -> bool:
         verified = FEATURES.is_verified(folder)

@@ -59,7 +59,7 @@ def old_answers(answers: Path, manifest: Mapping[str, Any], file_fault: str | No
             return text.rstrip(), True
         if file_fault == CHANGED and not has_listing:
             raise Damaged(
-                answers, CHANGED, f"Without {listing.name} its sound lines cannot be told. Restore either."
+                answers, CHANGED, f"Without {listing.name} the valid lines cannot be found. Restore either."
             )
         return None if has_listing else (text.rstrip(), False)
 

@@ -61,7 +61,7 @@ def uses_by_opening(rows: Iterable[tuple[SourceRole, Fingerprint]], settings: Da
 
 
 def repeated_by_prefix(rows: Iterable[tuple[int, int, Row]]) -> dict[int, list[int]]:
-    """Return the places of the replies that 219603e left to another row, by row.
+    """Return the indices of the replies that 219603e left to another row, by row.
 
     Each row comes with its number and its source. Two replies were the same if all before them was.
     """
@@ -133,7 +133,7 @@ def _first_question(row: Row, tokens: bytes) -> bytes:
 
 
 def _choose_groups(digests: NDArray[np.uint64], wanted: int, rng: np.random.Generator) -> NDArray[np.bool_]:
-    """About `wanted` rows, in whole groups of equal digests, and never every group."""
+    """Choose about `wanted` rows, in whole groups of equal digests, and never every group."""
     groups, sizes = np.unique(digests, return_counts=True)
     small_enough = np.flatnonzero(sizes <= max(wanted, sizes.min()))
     order = rng.permutation(small_enough)[: len(groups) - 1]

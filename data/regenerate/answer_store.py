@@ -32,7 +32,7 @@ def shared_folder(store: Path) -> Path:
 
 
 def shared_files(store: Path, settings: str = "") -> list[Path]:
-    """Those made with the settings of this digest, from the oldest on."""
+    """Return the shared answer files that were made with the settings of this digest, oldest first."""
     folder = shared_folder(store)
     if not SHARED_ANSWERS.path(folder).exists():
         return []
@@ -87,13 +87,13 @@ def keyed_answers_part(path: Path) -> Part:
 
     def drop_damaged() -> str:
         write_again()
-        return "kept its sound lines; the other rows are answered again when a run needs them"
+        return "kept its valid lines; the other rows are answered again when a run needs them"
 
     return Part(path, size_of([path]), check, drop_damaged, write_again)
 
 
 class SeenBodies:
-    """Remembers lines by a digest, so that each is used once."""
+    """A set of line digests, so that each line is used once."""
 
     def __init__(self) -> None:
         self._digests: set[bytes] = set()
@@ -121,7 +121,10 @@ class KnownAnswers:
         return bool(self._offsets)
 
     def take(self, key: str, again: bool = True) -> dict[str, Any] | None:
-        """Equal rows get the answers to their key in turn. With `again`, one may be given out twice."""
+        """Return an answer to `key`, or None.
+
+        Equal rows get the answers to their key in turn. With `again`, one may be given out twice.
+        """
         places = self._offsets.get(key, [])
         while places and (again or self._given[key] < len(places)):
             number = self._given[key] % len(places)
@@ -136,7 +139,7 @@ class KnownAnswers:
 
 
 class SharedWriter:
-    """Appends to `path` the answers that none of `files` holds."""
+    """A writer that appends to `path` the answers that none of `files` holds."""
 
     def __init__(self, path: Path, files: Sequence[Path]) -> None:
         self.path = path
@@ -146,7 +149,10 @@ class SharedWriter:
                 self._held.is_new(line.body)
 
     def add(self, key: str, row: Mapping[str, Any]) -> None:
-        """A failure is not shared: another run may have a higher limit, or a server that is up."""
+        """Share a row's answer.
+
+        A failure is not shared: another run may have a higher limit, or a server that is up.
+        """
         has_failed = UNANSWERED in row or LATER_TURN_FAILED in row.get("notes", ())
         if not has_failed and self._held.is_new(body := keyed_body(key, row)):
             keyed_answers(self.path).append([body])

@@ -1,4 +1,4 @@
-"""Finding and mending damage in a run's answers."""
+"""Finding and repairing damage in a run's answers."""
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -19,7 +19,7 @@ _ADVICE = "Those rows are answered again."
 
 
 class AnswersCheck:
-    """What is wrong with the answers at this moment."""
+    """The result of verifying a run's answers at this moment."""
 
     def __init__(self, answers: Path, manifest: Mapping[str, Any]) -> None:
         self._manifest = manifest
@@ -75,7 +75,7 @@ def answer_parts(path: Path) -> Iterator[Part]:
 
     def drop_damaged() -> str:
         AnswersCheck(path, manifest).repair()
-        return "kept its sound lines; the recipe's next launch answers the other rows again"
+        return "kept its valid lines; the recipe's next launch answers the other rows again"
 
     def check_keys() -> bool:
         verify_files(folder, {keys_file.name: manifest[KEYS_CHECKSUM]}, "")

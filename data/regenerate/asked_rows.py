@@ -80,7 +80,10 @@ class AskedRows:
         )
 
     def _is_request(self, conversation: Conversation) -> bool:
-        """A log may hold each reply among the messages. Then only other rows show a row to be a request."""
+        """Return whether the row is a logged request.
+
+        A log may hold each reply among the messages. Then only other rows show a row to be a request.
+        """
         if conversation.served.is_request:
             return True
         *history, _ = exchanges_of_conversation(conversation).items

@@ -26,16 +26,22 @@ LATER_TURN_FAILED = "Conversations that end early, at a turn that could not be a
 
 
 class Replay:
-    """Until it is `finished`, it awaits a reply to `history`, or first a prompt if `needs_prompt`."""
+    """A conversation that is being answered.
+
+    Until it is `finished`, it awaits a reply to `history`, or first a prompt if `needs_prompt`.
+    """
 
     def __init__(self, index: int, place: str, conversation: Conversation | BadRow | SelfPrompts) -> None:
-        self.index, self.place = index, place
+        self.index = index
+        self.place = place
         self.history: list[Message] = []
         self.notes: list[str] = []
-        self.recorded_calls: tuple[ToolCall, ...] = ()  # of the reply that is being replaced
+        self.recorded_calls: tuple[ToolCall, ...] = ()  # the calls of the reply that is being replaced
         self._self_prompts = conversation if isinstance(conversation, SelfPrompts) else None
-        self.needs_prompt, self.prompt_attempts = self._self_prompts is not None, 0
-        self.finished, self.answers = False, 0
+        self.needs_prompt = self._self_prompts is not None
+        self.prompt_attempts = 0
+        self.finished = False
+        self.answers = 0
         self._failure = BadRow("no question", "no message from a user")
         self.tools = conversation.tools if isinstance(conversation, Conversation) else ()
         self.served = conversation.served if isinstance(conversation, Conversation) else Served()
@@ -56,7 +62,10 @@ class Replay:
         return (self._self_prompts and self._self_prompts.cut_at) or PROMPT_TOKENS
 
     def add_prompt(self, rest: str | None, ended: bool = True) -> None:
-        """`rest` is what the target wrote after the opening. `ended` is false if it hit `prompt_tokens`."""
+        """Record an attempt at a prompt.
+
+        `rest` is what the target wrote after the opening. `ended` is false if it hit `prompt_tokens`.
+        """
         if rest and not ended:
             rest = whole_sentences(rest) if self._self_prompts and self._self_prompts.cut_at else None
         prompt = (self.opening + rest).strip() if rest and rest.strip() else ""
@@ -68,7 +77,10 @@ class Replay:
             self.fail(BadRow("no prompt", f"{PROMPT_ATTEMPTS} attempts were empty, too long or repeats"))
 
     def add_reply(self, reply: Message, calls_unknown_tool: bool = False) -> None:
-        """The recorded tool results answer the recorded calls, so other calls end the conversation."""
+        """Add the target's reply.
+
+        The recorded tool results answer the recorded calls, so other calls end the conversation.
+        """
         same_calls = not calls_unknown_tool and _names_and_arguments(
             reply.tool_calls
         ) == _names_and_arguments(self.recorded_calls)
@@ -85,7 +97,8 @@ class Replay:
 
     def fail(self, failure: BadRow) -> None:
         """End the conversation here. Turns that are already answered are kept."""
-        self.finished, self._failure = True, failure
+        self.finished = True
+        self._failure = failure
         self.notes += [LATER_TURN_FAILED] if self.answers else []
 
     def stored_row(self) -> dict[str, Any]:
@@ -111,7 +124,8 @@ class Replay:
 
     def _advance(self) -> None:
         """Copy recorded messages into `history` up to the next reply that has to be generated."""
-        self.recorded_calls, prompted = (), False
+        self.recorded_calls = ()
+        prompted = False
         while self._rest:
             message = self._rest.popleft()
             if message.role == "assistant" and prompted and not message.context_only:

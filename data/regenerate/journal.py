@@ -15,7 +15,10 @@ from eagle3_mla.data.conversations.conversation import EXACT_COPY, UNANSWERED
 
 
 class Journal:
-    """A row is finished exactly when a whole line holds it, so a kill loses only the rows in flight."""
+    """The log of finished rows.
+
+    A row is finished exactly when a whole line holds it, so a kill loses only the rows in flight.
+    """
 
     def __init__(self, path: Path, rows: int) -> None:
         self.path = path
@@ -38,7 +41,7 @@ class Journal:
         self._count(row, self._log.append([body_of(row)]))
 
     def prompts_from(self, first: int) -> Iterator[str]:
-        """The first message of each answered row from that index on."""
+        """Yield the first message of each answered row from that index on."""
         rows = map(json.loads, self._lines(first))
         return (row["messages"][0]["content"] for row in rows if "messages" in row)
 

@@ -37,13 +37,16 @@ from eagle3_mla.recipe.schema import Recipe
 
 _PROMPT_TOP_K = 40
 _PROMPT_BATCHES = 4  # prompts are written this many batches ahead of their answers
-_WAITING_BATCHES = 32  # so many may wait for a decoder at their temperature
+_WAITING_BATCHES = 32  # this many batches may wait for a decoder at their temperature
 
 
 def batch_size_that_fits(run: RunInputs, aux_layers: Sequence[int] = ()) -> int:
-    """The batch size that fits beside the target. Only its config is read."""
-    recipe, config, device = run.recipe, run.target.config, default_device()
-    dtype, machine = inference_dtype(recipe.target.dtype, device), Machine.here(device)
+    """Return the batch size that fits beside the target. Only its config is read."""
+    recipe = run.recipe
+    config = run.target.config
+    device = default_device()
+    dtype = inference_dtype(recipe.target.dtype, device)
+    machine = Machine.here(device)
     obstacle = decoding_obstacle(config, dtype, [machine])
     if not obstacle:
         length = _lengths(recipe, config)[1]
@@ -59,7 +62,7 @@ def batch_size_that_fits(run: RunInputs, aux_layers: Sequence[int] = ()) -> int:
 
 
 def _lengths(recipe: Recipe, config: TargetConfig) -> tuple[int, int]:
-    """The longest prompt that could be trained on, and its length with the longest answer."""
+    """Return the longest prompt that could be trained on, and its length with the longest answer."""
     prompt = min(recipe.data.max_length, config.max_positions) - 1
     return prompt, min(prompt + recipe.data.regenerate.max_new_tokens, config.max_positions)
 
@@ -70,7 +73,10 @@ def answer_locally(
     finish: Callable[[Replay], None],
     aux_layers: Sequence[int] = (),
 ) -> None:
-    """With `aux_layers`, the states of every answer are recorded."""
+    """Answer the conversations with the local target.
+
+    With `aux_layers`, the states of every answer are recorded.
+    """
     engine = _Engine(run, finish, aux_layers)
     try:
         for needs_prompt, group in itertools.groupby(replays, lambda replay: replay.needs_prompt):
@@ -87,9 +93,13 @@ def answer_locally(
 
 class _Engine:
     def __init__(self, run: RunInputs, finish: Callable[[Replay], None], aux_layers: Sequence[int]) -> None:
-        recipe, writer = run.recipe, run.encoder.writer
-        settings = self._settings = recipe.data.regenerate
-        self._writer, self._template, self._journal_row = writer, writer.template, finish
+        recipe = run.recipe
+        writer = run.encoder.writer
+        settings = recipe.data.regenerate
+        self._settings = settings
+        self._writer = writer
+        self._template = writer.template
+        self._journal_row = finish
         self._seed = recipe.seed
         self._encoder = run.encoder
         self.batch_size = batch_size_that_fits(run, aux_layers)
@@ -108,7 +118,10 @@ class _Engine:
         self._longest_prompt, self._length = _lengths(recipe, self._target.config)
 
     def write_prompts(self, replays: list[Replay]) -> None:
-        """The target is started after the user's header and an opening, and writes what a user might."""
+        """Generate the self prompts.
+
+        The target is started after the user's header and an opening, and writes what a user might.
+        """
         stops = self._stops + self._tokens(self._writer.question_ending)
         sampling = Sampling(1.0, top_k=_PROMPT_TOP_K, seed=self._seed)
         while waiting := [replay for replay in replays if replay.needs_prompt and not replay.finished]:
@@ -118,7 +131,8 @@ class _Engine:
             rounds = CudaGraphRounds.best(PlainDecoder(self._target, settings))
             # In order, so that the batch does not decide which of two equal prompts is the repeat.
             for reply in generate_all(rounds.decoder, requests, rounds):
-                text, ending = self._continuation(reply), self._writer.question_ending
+                text = self._continuation(reply)
+                ending = self._writer.question_ending
                 ended = reply.stopped or ending in text
                 waiting[reply.index].add_prompt(self._writer.question_in(text), ended)
             del rounds  # before the next decoder takes its memory
@@ -128,7 +142,10 @@ class _Engine:
         return Request(start, replay.prompt_tokens, _random_stream(replay, replay.prompt_attempts))
 
     def write_replies(self, replays: Iterator[Replay]) -> None:
-        """A decoder has one temperature, so the requests of the others wait for theirs."""
+        """Generate the replies.
+
+        A decoder has one temperature, so the requests of the others wait for theirs.
+        """
         waiting: dict[Sampling, deque[Replay]] = defaultdict(deque)
 
         def at(sampling: Sampling) -> Iterator[Replay]:
@@ -185,7 +202,10 @@ class _Engine:
     def _requests(
         self, next_turns: deque[Replay], fresh: Iterator[Replay], running: dict[int, Replay]
     ) -> Iterator[Request]:
-        """Conversations that have begun go first, so that few are unfinished when a run is stopped."""
+        """Yield the decoder's requests.
+
+        Conversations that have begun go first, so that few are unfinished when a run is stopped.
+        """
         numbers = itertools.count()
         while replay := next_turns.popleft() if next_turns else next(fresh, None):
             try:
@@ -210,7 +230,7 @@ class _Engine:
     def _add_reply(self, replay: Replay, reply: Reply) -> None:
         writer = self._encoder.in_mode(replay.served).writer
         opened = opens_thinking(self._template.decode(reply.request.prompt[-16:]))
-        text = THINK_OPEN * opened + self._text(reply)
+        text = (THINK_OPEN if opened else "") + self._text(reply)
         text = text.removeprefix(writer.lead) if writer.lead.isspace() else text
         generated = Generated(tuple(reply.tokens), writer.ids_digest)
         message = Message("assistant", text, cut_off=not reply.stopped, generated=generated)
@@ -220,19 +240,25 @@ class _Engine:
         return self._template.decode(reply.tokens[:-1] if reply.stopped else reply.tokens)
 
     def _continuation(self, reply: Reply) -> str:
-        """Decoded alone, a reply would lose its first space under some tokenizers."""
+        """Return the reply's text, decoded after its prompt.
+
+        Decoded alone, a reply would lose its first space under some tokenizers.
+        """
         start = list(reply.request.prompt)
         whole = self._text(replace(reply, tokens=[*start, *reply.tokens]))
         return whole[len(self._template.decode(start)) :]
 
     def _tokens(self, marker: str) -> tuple[int, ...]:
-        """The id of `marker` if it is a single special token, and otherwise nothing."""
+        """Return the id of `marker` if it is a single special token, and otherwise nothing."""
         ids = self._template.encode_continuation(marker.strip())
         return tuple(ids) if len(ids) == 1 and marker.strip() in self._template.markers else ()
 
 
 def _random_stream(replay: Replay, step: int) -> int:
-    """Each draw has random numbers of its own, so an answer is the same in any batch and after a resume."""
+    """Return the id of a draw's random stream.
+
+    Each draw has random numbers of its own, so an answer is the same in any batch and after a resume.
+    """
     return replay.index << 20 | step
 
 

@@ -40,7 +40,9 @@ def answer_remotely(
 
 class _Session:
     def __init__(self, recipe: Recipe, encoder: RowEncoder, finish: Callable[[Replay], None]) -> None:
-        self._settings, self._writer, self._finish = recipe.data.regenerate, encoder.writer, finish
+        self._settings = recipe.data.regenerate
+        self._writer = encoder.writer
+        self._finish = finish
         self._encoder = encoder
         self._template = encoder.template
         self._client = Client.from_settings(self._settings, self._settings.urls[0], self._settings.retries)
@@ -48,7 +50,9 @@ class _Session:
         self._omitted_fields = {name for name, value in self._settings.extra_body.items() if value is None}
         self._model = self._settings.model or recipe.target.model
         self._stops = stop_tokens(TargetSpec.of_recipe(recipe).source, self._template.tokenizer)
-        self._unanswered, self._failures_in_a_row, self._last_failure = 0, 0, ""
+        self._unanswered = 0
+        self._failures_in_a_row = 0
+        self._last_failure = ""
         # Failed rows are stored as dropped only once another answer shows that the server was not at fault.
         self._dropped: list[Replay] = []
         self._checking = anyio.Lock()
@@ -97,7 +101,8 @@ class _Session:
             self._finish(self._dropped.pop())
 
     async def _count_failure(self, replay: Replay, cause: str) -> None:
-        self._failures_in_a_row, self._last_failure = self._failures_in_a_row + 1, cause
+        self._failures_in_a_row = self._failures_in_a_row + 1
+        self._last_failure = cause
         if self._failures_in_a_row >= _MAX_FAILURES_IN_A_ROW and not replay.finished:
             raise self._abort_error(f"{self._failures_in_a_row} rows failed one after another", _SKIP_ADVICE)
         async with self._checking:
@@ -110,9 +115,11 @@ class _Session:
         Refusals come back sooner than answers, so a working server too can give many in a row.
         """
         if failed.needs_prompt:
-            path, body = "completions", self._prompt_body("")
+            path = "completions"
+            body = self._prompt_body("")
         else:
-            path, body = "chat/completions", self._chat_body([_PROBE_QUESTION], failed.tools, Served())
+            path = "chat/completions"
+            body = self._chat_body([_PROBE_QUESTION], failed.tools, Served())
         try:
             await self._post(path, body, _choice)
         except (BadRow, ServerUnavailable):
@@ -126,7 +133,7 @@ class _Session:
         )
 
     async def _post(self, path: str, body: dict[str, Any], read: Callable[[dict[str, Any]], T]) -> T:
-        """A server that refuses to return token ids is asked again without that field."""
+        """Post a request. A server that refuses to return token ids is asked again without that field."""
         body = {k: v for k, v in (body | self._settings.extra_body).items() if k not in self._omitted_fields}
         url = f"{self._client.api_url}/{path}"
         try:
@@ -152,7 +159,8 @@ class _Session:
         choice = await self._post(
             "completions", self._prompt_body(replay.opening, replay.prompt_tokens), _choice
         )
-        text, ended = choice.get("text"), choice["finish_reason"] != "length"
+        text = choice.get("text")
+        ended = choice["finish_reason"] != "length"
         replay.add_prompt(self._writer.question_in(text) if isinstance(text, str) else None, ended)
 
     async def _write_reply(self, replay: Replay) -> None:
@@ -225,7 +233,10 @@ class _Session:
             )
 
     def _ids_match_text(self, ids: Any, reply: Message) -> bool:
-        """Whether our tokenizer decodes the ids to this reply. A vendor may serve another tokenizer."""
+        """Return whether our tokenizer decodes the ids to this reply.
+
+        A vendor may serve another tokenizer.
+        """
         size = len(self._template.tokenizer)
         if not isinstance(ids, list) or not all(
             isinstance(token, int) and 0 <= token < size for token in ids

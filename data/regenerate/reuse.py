@@ -35,11 +35,15 @@ Rows = Iterable[tuple[str, Conversation | BadRow]]  # the place and content of e
 
 
 class AnswerReuse:
-    """Beside `answers.jsonl`, `row_keys.txt` has each row's key, and `earlier.jsonl` the answers to the data
-    that the run had before."""
+    """The reuse of answers within a run and between runs.
+
+    Beside `answers.jsonl`, `row_keys.txt` has each row's key, and `earlier.jsonl` the answers to the data
+    that the run had before.
+    """
 
     def __init__(self, recipe: Recipe, keys: RowKeys) -> None:
-        self._answers, self._keys = recipe.answers_file, keys
+        self._answers = recipe.answers_file
+        self._keys = keys
         self._keys_file = self._answers.with_name("row_keys.txt")
         self._earlier = self._answers.with_name("earlier.jsonl")
         self._store = recipe.features_dir if recipe.capture.dir else None
@@ -55,7 +59,10 @@ class AnswerReuse:
         return self._store is not None and self._own_file(manifest) is None
 
     def archive(self, manifest: Mapping[str, Any]) -> None:
-        """The run has other rows now. Its answers wait in `earlier.jsonl` for those that come again."""
+        """Move the answers to `earlier.jsonl` because the run's rows have changed.
+
+        Rows that come again reuse them.
+        """
         recorded = self._recorded_keys(manifest["rows"], manifest)
 
         def bodies() -> Iterator[bytes]:
@@ -76,7 +83,7 @@ class AnswerReuse:
             self._earlier.unlink(missing_ok=True)
 
     def find_keys(self, rows: Rows, drawn: int, self_prompts: int, manifest: Mapping[str, Any]) -> str:
-        """Returns the checksum of their file."""
+        """Load or compute the row keys, and return the checksum of their file."""
         self._row_keys = self._recorded_keys(drawn + self_prompts, manifest)
         if not self._row_keys:
             self._row_keys = [self._keys.of_turns(conversation)[-1] for _, conversation in rows]
@@ -134,7 +141,7 @@ class AnswerReuse:
         return keys if len(keys) == rows else []
 
     def _own_file(self, manifest: Mapping[str, Any]) -> Path | None:
-        """The file that an earlier launch shared the present `answers.jsonl` in."""
+        """Return the file that an earlier launch shared the present `answers.jsonl` in."""
         if not (self._store and manifest.get("shared_as") and self._answers.exists()):
             return None
         path = shared_folder(self._store) / Path(manifest["shared_as"]).name

@@ -13,21 +13,26 @@ from xxhash import xxh3_128, xxh3_128_hexdigest
 from eagle3_mla.data.conversations.conversation import BadRow, Conversation, Message, ToolCall
 from eagle3_mla.data.regenerate.conversation_replay import VARIABLES, Replay, parsed_arguments
 
-NO_KEY = "0" * 32  # of a row that asks nothing
+NO_KEY = "0" * 32  # the key of a row that asks nothing
 
 
 class RowKeys:
-    """`settings` is a digest of what decides any answer, and `prompting` of what decides a self prompt.
+    """The keys of rows under one recipe.
 
+    `settings` is a digest of what decides any answer, and `prompting` of what decides a self prompt.
     `thinks` is the mode of a row that has none of its own.
     """
 
     def __init__(self, settings: str, prompting: str, thinks: bool) -> None:
         self._thinks = thinks
-        self.settings, self._prompting = settings, prompting
+        self.settings = settings
+        self._prompting = prompting
 
     def of_turns(self, conversation: Conversation | BadRow) -> list[str]:
-        """A key for the conversation up to each reply that will be generated. The last is the row's."""
+        """Return a key for the conversation up to each reply that will be generated.
+
+        The last is the row's.
+        """
         replay = Replay(0, "", conversation)
         while not replay.finished:
             replay.add_reply(Message("assistant", tool_calls=replay.recorded_calls))
@@ -38,7 +43,9 @@ class RowKeys:
 
     def of_stored_turns(self, row: Mapping[str, Any]) -> list[str]:
         """Return the keys of `of_turns` for a line of `answers.jsonl`."""
-        digest, keys, prompted = xxh3_128(json.dumps([self.settings, row.get("tools")]).encode()), [], False
+        digest = xxh3_128(json.dumps([self.settings, row.get("tools")]).encode())
+        keys = []
+        prompted = False
         if own := self._own_settings(row):
             digest.update(json.dumps(own, sort_keys=True).encode())
         for message in row["messages"]:
@@ -51,7 +58,10 @@ class RowKeys:
         return keys
 
     def _own_settings(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        """A request that only spells out the usual mode has the key of one that does not."""
+        """Return the row's own request settings.
+
+        A request that only spells out the usual mode has the key of one that does not.
+        """
         own = {name: row[name] for name in ("temperature", "top_p") if name in row}
         variables = dict(row.get(VARIABLES, {}))
         if variables.get("thinking") == self._thinks:
@@ -60,6 +70,6 @@ class RowKeys:
 
 
 def _calls(calls: Sequence[Mapping[str, Any]]) -> str:
-    """Whatever the spelling of their arguments."""
+    """Return the tool calls as text that does not depend on the formatting of their arguments."""
     parsed = [ToolCall(call["function"]["name"], call["function"]["arguments"], call["id"]) for call in calls]
     return json.dumps([(call.id, call.name, parsed_arguments(call)) for call in parsed], sort_keys=True)

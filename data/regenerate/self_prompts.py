@@ -16,7 +16,10 @@ _UNGUIDED_SHARE = 0.25  # prompts with no opening, which show the model's own la
 
 
 class SelfPrompts:
-    """Left to itself, a small model starts most prompts alike. So most get their first words from a list."""
+    """The source of self prompts.
+
+    Left to itself, a small model starts most prompts alike. So most get their first words from a list.
+    """
 
     def __init__(
         self,
@@ -25,7 +28,9 @@ class SelfPrompts:
         written: Iterable[str] = (),
         cut_at: int | None = None,
     ) -> None:
-        self._openings, self._seed, self.cut_at = openings, seed, cut_at
+        self._openings = openings
+        self._seed = seed
+        self.cut_at = cut_at
         self._seen = set(map(_words, written))
 
     def opening(self, index: int, attempt: int) -> str:
@@ -44,7 +49,7 @@ class SelfPrompts:
 
 
 def whole_sentences(text: str) -> str:
-    """`text` up to the end of its last whole sentence.
+    """Return `text` up to the end of its last whole sentence.
 
     A full stop ends none after a digit, where it may number a list, or with no space after it, as in a.txt.
     """

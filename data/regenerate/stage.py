@@ -46,7 +46,9 @@ class Answers:
     """
 
     def __init__(self, run: RunInputs) -> None:
-        self.run, self.recipe, self.path = run, run.recipe, run.recipe.answers_file
+        self.run = run
+        self.recipe = run.recipe
+        self.path = run.recipe.answers_file
         self.settings = run.recipe.data.regenerate
         self.enabled = self.settings.backend != "none"
 
@@ -110,7 +112,7 @@ class Answers:
         self._answer_remaining(mix, aux_layers)
 
     def upgrade(self) -> None:
-        """Record the row keys of finished answers that have none, while their data is at hand."""
+        """Record the row keys of finished answers that have none, while their data is available."""
         if self.enabled and KEYS_CHECKSUM not in self._manifest() and self.status().is_current:
             self._record_finished()
 
@@ -125,7 +127,7 @@ class Answers:
             warn(str(check.damage))
 
     def as_source(self) -> SourceFiles:
-        """The finished answers, which take the place of the recipe's data."""
+        """Return the finished answers, which take the place of the recipe's data."""
         if not self.status().is_current:
             raise UserError(
                 f"The answers in {self.path.parent} are missing, unfinished or made with other "
@@ -135,8 +137,12 @@ class Answers:
 
     @cached_property
     def _identity(self) -> Identity:
-        """What decides the answers. The server's address and the pace of the work do not."""
-        recipe, data = self.recipe, self.recipe.data
+        """The inputs that decide the answers.
+
+        The server's address and the pace of the work are not among them.
+        """
+        recipe = self.recipe
+        data = self.recipe.data
         rows_are_drawn = data.max_rows or any(source.weight for source in data.sources)
         settings = self.settings.model_dump(mode="json", include=_SETTINGS) | self.settings.usual_sampling
         # These count only where they apply, so that answers that are older than they are stay current.
@@ -174,7 +180,10 @@ class Answers:
         return recorded_commits(self.recipe.commits_dir).get(target.model) == target.revision
 
     def _model(self) -> str:
-        """A served model or one from the Hub goes by its name, and a folder by a digest of its weights."""
+        """Return the model's identity.
+
+        A served model or one from the Hub goes by its name, and a folder by a digest of its weights.
+        """
         name = self.recipe.target.model
         if self.settings.backend == "server":
             return self.settings.model or name
@@ -189,7 +198,7 @@ class Answers:
         return ANSWERS.read(folder) if ANSWERS.path(folder).exists() or ANSWERS.is_lost(folder) else {}
 
     def _changes(self) -> list[str]:
-        """The changes of setting under which the same row would get another answer."""
+        """Return the changes of setting under which the same row would get another answer."""
         if not (manifest := self._manifest()):
             return ["their manifest.json is gone"]
         now, before = (
@@ -198,7 +207,7 @@ class Answers:
         return Identity(now).changes_since(Identity(before))
 
     def _has_these_rows(self, manifest: Mapping[str, Any]) -> bool:
-        """Whether each line's `index` still counts the same row. More self prompts only add rows."""
+        """Return whether each line's `index` still counts the same row. More self prompts only add rows."""
         same_draw = all(
             manifest["inputs"].get(name) == self._identity.settings.get(name) for name in _CHOICE_OF_ROWS
         )
@@ -230,14 +239,18 @@ class Answers:
             yield written
 
     def _has_answers(self) -> bool:
-        """False if there is no file, or ours holds only failures, as after a wrong address or model."""
+        """Return whether the file is worth keeping.
+
+        It is not if it is absent, or is ours and holds only failures, as after a wrong address or model.
+        """
         if not self.path.exists():
             return False
         with self.path.open("rb") as lines:
             return not self._manifest() or any(map(_is_answer, lines))
 
     def _answer_remaining(self, mix: Mix, aux_layers: Sequence[int]) -> None:
-        settings, path = self.settings, self.path
+        settings = self.settings
+        path = self.path
         rows = len(mix) + settings.self_prompts
         unfinished = {"inputs": self._identity.settings, "rows": rows, "self_prompts": settings.self_prompts}
         if self.recipe.data.replay:
@@ -246,7 +259,8 @@ class Answers:
         with self._sharing(asked, unfinished) as manifest:
             journal = Journal(path, rows)
             mix.announce()
-            done, found = len(journal), self._reuse.fill(journal, asked)
+            done = len(journal)
+            found = self._reuse.fill(journal, asked)
             say(
                 f"Answering {rows - len(journal):,} rows"
                 + (f"; {done:,} are done" if done else "")
@@ -268,7 +282,9 @@ class Answers:
             say("`eagle3-mla regenerate --retry-dropped` tries the rows without an answer again.")
 
     def _generate(self, asked: AskedRows, journal: Journal, rows: int, aux_layers: Sequence[int]) -> None:
-        recipe, encoder, settings = self.recipe, self.run.encoder, self.settings
+        recipe = self.recipe
+        encoder = self.run.encoder
+        settings = self.settings
         with progress("Answering", rows, "rows", done=len(journal)) as bar:
 
             def finish(replay: Replay) -> None:

@@ -62,7 +62,7 @@ class Results:
         self._table.close()
 
     def add(self, place: str, value: dict[str, Any]) -> None:
-        """A result that succeeded replaces one that failed, as after a retry."""
+        """Store a result. A result that succeeded replaces one that failed, as after a retry."""
         result = json.dumps({key: value[key] for key in _RESULT_KEYS if value.get(key)}, default=str)
         failed = _has_failed(value)
         if earlier := self._find(value):

@@ -26,7 +26,10 @@ _LATEST_SECONDS = 1e11  # a larger Unix time counts milliseconds, or less
 
 
 class Where:
-    """A row is kept if each field equals one of its plain values, and passes all of its comparisons."""
+    """The filter of `data.where`.
+
+    A row is kept if each field equals one of its plain values, and passes all of its comparisons.
+    """
 
     def __init__(self, given: Mapping[str, Any]) -> None:
         self._conditions = dict(_by_dotted_name(given))
@@ -35,7 +38,10 @@ class Where:
         self.left_out = 0
 
     def keeps(self, read_value: Callable[[], Any]) -> bool:
-        """A row that cannot be read is kept, so that it is counted with its fault."""
+        """Return whether the row passes the filter.
+
+        A row that cannot be read is kept, so that it is counted with its fault.
+        """
         if not self._conditions:
             return True
         try:
@@ -96,7 +102,10 @@ class _Condition:
 
 
 def _by_dotted_name(given: Mapping[str, Any], inside: str = "") -> Iterator[tuple[str, list[_Condition]]]:
-    """The override `data.where.request.user=x` gives nested mappings."""
+    """Yield each field's dotted name and its conditions.
+
+    The override `data.where.request.user=x` gives nested mappings.
+    """
     for key, value in given.items():
         name = inside + key
         if isinstance(value, dict):
@@ -116,7 +125,10 @@ def _field(value: Any, name: str) -> Any:
 
 
 def _passes(field: Any, conditions: list[_Condition]) -> bool:
-    """A field that is a list, such as tags, equals each of its entries."""
+    """Return whether a field meets its conditions.
+
+    A field that is a list, such as tags, equals each of its entries.
+    """
     listed = embedded(field)
     entries = listed if isinstance(listed, list) and listed else [field]
 
@@ -133,7 +145,7 @@ def _as_text(value: Any) -> str:
 
 
 def _number(value: Any) -> int | float | None:
-    """Whole numbers stay exact, since an id may have more digits than a float."""
+    """Parse a number. Whole numbers stay exact, since an id may have more digits than a float."""
     for kind in (int, float):
         with suppress(ValueError):
             return number if (number := kind(str(value))) == number else None

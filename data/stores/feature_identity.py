@@ -24,7 +24,10 @@ _TRANSFORMERS_EPS = 1e-6
 
 @dataclass(frozen=True)
 class FeatureSettings:
-    """All that decides the states. It holds no path, text or training setting, so a store can be shared."""
+    """The settings that decide the states.
+
+    They hold no path, text or training setting, so a store can be shared.
+    """
 
     target_config: str  # see `config_digest`
     target_weights: Mapping[str, str]  # a digest of each weight file that was on the disk
@@ -45,7 +48,10 @@ class FeatureSettings:
         device: torch.device,
         weights: Mapping[str, str] | None = None,
     ) -> "FeatureSettings":
-        """`weights` stands in for the digests of the target's files, which take a download."""
+        """Return a recipe's settings.
+
+        `weights` stands in for the digests of the target's files, which take a download.
+        """
         eps = target.config.latent_norm_eps
         return cls(
             target_config=config_digest(target),
@@ -60,17 +66,23 @@ class FeatureSettings:
         )
 
     def as_json(self) -> dict[str, Any]:
-        """Shards are stamped with a digest of this, so a later setting is left out where it has no value."""
+        """Return the settings as the manifest stores them.
+
+        Shards are stamped with a digest of this, so a later setting is left out where it has no value.
+        """
         later = ("latent_norm_eps", "aux_state")
         return {key: value for key, value in asdict(self).items() if value is not None or key not in later}
 
     def applied_to(self, target: ModelWeights) -> ModelWeights:
-        """The target as it computed these states."""
+        """Return the target as it computed these states."""
         eps = self.latent_norm_eps or _unrecorded_eps(target.config)
         return target if eps == target.config.latent_norm_eps else target.with_settings(eps, None)
 
     def identity(self, recipe: Recipe) -> Identity:
-        """What the recipe leaves open is not compared: features from a GPU are read on a CPU too."""
+        """Return the settings to compare with a recipe's.
+
+        What the recipe leaves open is not compared: features from a GPU are read on a CPU too.
+        """
         asked = recipe.target
         eps = None
         if asked.latent_norm_eps:
@@ -90,12 +102,15 @@ class FeatureSettings:
 
 
 def config_digest(target: ModelWeights) -> str:
-    """Identifies the target's architecture in stores and checkpoints. It follows from config.json alone."""
+    """Return the digest that identifies the target's architecture in stores and checkpoints.
+
+    It follows from config.json alone.
+    """
     return fingerprint(identity(parse_target_config(target.json, target.files.name)))
 
 
 def _unrecorded_eps(config: TargetConfig) -> float:
-    """The latent norms' epsilon in a store that names none."""
+    """Return the latent norms' epsilon in a store that names none."""
     if not isinstance(config.attention, MLAShape) or config.model_type == mistral.TYPE:
         return config.rms_norm_eps
     return _TRANSFORMERS_EPS

@@ -44,7 +44,7 @@ Result = TypeVar("Result")
 
 
 class FeatureStore:
-    """Opening it reads only the manifest, and nothing that reads it writes."""
+    """A folder of feature shards. Opening it reads only the manifest, and reading it writes nothing."""
 
     def __init__(self, folder: Path) -> None:
         stored = FEATURES.read(folder)
@@ -77,7 +77,7 @@ class FeatureStore:
         return self.index.shards
 
     def refresh(self) -> None:
-        """See the shards that have been written or deleted since the index was read."""
+        """Drop the cached index, to see the shards that have been written or deleted since it was read."""
         vars(self).pop("index", None)
 
     def check_target(self, target: ModelWeights) -> None:
@@ -93,7 +93,10 @@ class FeatureStore:
         return RunFeatures(self, selection)
 
     def keys_of(self, samples: Samples) -> Keys:
-        """Hashing reads every token, so keys are taken from a recorded selection where there is one."""
+        """Return the keys of a split.
+
+        Hashing reads every token, so keys are taken from a recorded selection where there is one.
+        """
         if samples.digest not in self._keys:
             recorded = (
                 selection.keys(split)
@@ -104,7 +107,7 @@ class FeatureStore:
             try:
                 known = next(recorded, None)
             except Damaged as damage:
-                warn(f"{damage.path} {damage.fault}, and is passed over.")
+                warn(f"{damage.path} {damage.fault}, and is skipped.")
                 known = None
             if known is None or not known.all():  # 0 stands for a hash that is not known
                 known = keys_of(samples)
@@ -115,8 +118,12 @@ class FeatureStore:
         return Selection(run.resolve(), tokens.digests, lambda split: self.keys_of(tokens[split]))
 
     def current_selections(self) -> list[Selection]:
-        """The latest of each run. That of a run with no name counts unless a named one has had it too."""
-        recorded, latest = self.selections.all(), list(self.selections.latest().values())
+        """Return each run's latest selection.
+
+        One without a run counts too, unless a named run has had the same.
+        """
+        recorded = self.selections.all()
+        latest = list(self.selections.latest().values())
         nameless = next((each for each in reversed(recorded) if not each.run), None)
         if nameless and all(each.digests != nameless.digests for each in recorded if each.run):
             return [nameless, *latest]
@@ -136,7 +143,8 @@ class FeatureStore:
 
     def remember(self, run: Path, tokens: TokenStore) -> None:
         """Record the run's selection, and list the shards that the index lacked."""
-        keys, unlisted = {split: self.keys_of(tokens[split]) for split in SPLITS}, self.index.unlisted
+        keys = {split: self.keys_of(tokens[split]) for split in SPLITS}
+        unlisted = self.index.unlisted
         with lock(self.folder):
             self.upgrade()
             self.selections.add(run, tokens.digests, keys)
@@ -161,7 +169,7 @@ class FeatureStore:
         self._is_current = True
 
     def write(self, keys: Keys, features: Sequence[Features], skipped: Sequence[int] = ()) -> Shard:
-        """Add a shard. `skipped` are the places in `features` of the samples whose capture failed.
+        """Add a shard. `skipped` are the indices in `features` of the samples whose capture failed.
 
         The rows that a sample's `aux` lacks are those of the sample before it.
         """
@@ -213,7 +221,8 @@ class StoredFeatures:
     """The samples with these keys. A shard is open only while a sample of it is read."""
 
     def __init__(self, store: FeatureStore, keys: Keys) -> None:
-        self._store, self.keys = store, keys
+        self._store = store
+        self.keys = keys
         self._warned: set[int] = set()
         self._locate()
 
@@ -243,7 +252,8 @@ class StoredFeatures:
         if not 0 <= index < len(self):
             raise IndexError(index)
         tensors = self._read(index, lambda file, row, keys: file.read_from(0, row, keys)).tensors
-        aux, final = tensors["aux"], tensors["final"]
+        aux = tensors["aux"]
+        final = tensors["final"]
         if self._store.settings.fp8_aux:
             aux = from_fp8(aux, tensors["aux_scales"], final.dtype)
         item = Features(Sample(tensors["tokens"].numpy(), tensors["mask"].numpy()), aux, final)

@@ -1,6 +1,6 @@
-"""How the processes that share a store's folder keep out of each other's way.
+"""The locks between the processes that share a store's folder.
 
-All of it is file locks, which the system frees when their process ends, even by a kill.
+They are all file locks, which the system frees when their process ends, even by a kill.
 """
 
 import uuid
@@ -51,7 +51,7 @@ def is_locked(path: Path) -> bool:
 
 @contextmanager
 def announce(folder: Path, activity: Activity) -> Iterator[None]:
-    """For the length of the block, nothing prunes or replaces the store. A running prune is waited for."""
+    """Keep the store from being pruned or replaced during the block. It first waits for a running prune."""
     name = f"{activity}-{uuid.uuid4().hex}"
     with ExitStack() as held:
         with lock(folder):

@@ -14,13 +14,13 @@ from xxhash import xxh3_64_intdigest
 
 from eagle3_mla.data.stores.tokens import Sample, Samples
 
-MIN_SHARED = 128  # tokens. A shorter prefix, such as a template's header, is not worth its bookkeeping
+MIN_SHARED = 128  # a shorter prefix, such as a template's header, is not worth its bookkeeping
 _BLOCK = 64  # samples are sorted by a hash of each block of this many tokens
 _HASH_FACTORS = np.random.default_rng(0).integers(1 << 32, size=_BLOCK, dtype=np.uint32) | 1
 
 
 def common_length(one: NDArray[np.int32], other: NDArray[np.int32]) -> int:
-    """Of the prefix of two texts, or 0 if it is too short to share."""
+    """Return the length of two sequences' common prefix, or 0 if it is too short to share."""
     length = min(len(one), len(other))
     differ = one[:length] != other[:length]
     length = int(differ.argmax()) if differ.any() else length
@@ -28,11 +28,13 @@ def common_length(one: NDArray[np.int32], other: NDArray[np.int32]) -> int:
 
 
 def shared_lengths(samples: Iterable[Sample]) -> list[int]:
-    """How many first tokens each sample shares with the one before. Supervised tokens are always its own.
+    """Return how many first tokens each sample shares with the one before.
 
+    Supervised tokens are always its own.
     A sample lends nothing after its last label, where recorded states are zeros.
     """
-    shared, before = [], np.empty(0, np.int32)
+    shared = []
+    before = np.empty(0, np.int32)
     for sample in samples:
         shared.append(common_length(before, sample.content_ids[: sample.mask.argmax()]))
         before = sample.content_ids[: sample.label_positions.max(initial=0) + 1]
@@ -42,24 +44,29 @@ def shared_lengths(samples: Iterable[Sample]) -> list[int]:
 def sharing_order(
     sample_at: Callable[[int], Sample], count: int
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """The places up to `count` in sharing order, and their `shared_lengths`. Others keep their order."""
+    """Return the indices up to `count` in sharing order, and their `shared_lengths`.
+
+    Samples that share nothing keep their order.
+    """
     starts = (
         xxh3_64_intdigest(sample_at(index).content_ids[:MIN_SHARED].tobytes()) for index in range(count)
     )
     _, firsts, group, sizes = np.unique(
         np.fromiter(starts, np.uint64, count), return_index=True, return_inverse=True, return_counts=True
     )
-    order, shared = np.argsort(firsts[group], kind="stable"), np.zeros(count, np.int64)
+    order = np.argsort(firsts[group], kind="stable")
+    shared = np.zeros(count, np.int64)
     bounds = np.cumsum([0, *sizes[np.argsort(firsts)]]).tolist()
     for start, stop in itertools.pairwise(bounds):
         if stop - start > 1:
             related = sorted(order[start:stop].tolist(), key=lambda index: _sort_key(sample_at(index)))
-            order[start:stop], shared[start:stop] = related, shared_lengths(map(sample_at, related))
+            order[start:stop] = related
+            shared[start:stop] = shared_lengths(map(sample_at, related))
     return (order, shared) if shared.any() else (np.arange(count), shared)
 
 
 def _sort_key(sample: Sample) -> bytes:
-    """A 64th of the size of the tokens, so that those of a whole data set fit in memory."""
+    """Return a sort key of a 64th of the tokens' size, so that the keys of a whole data set fit in memory."""
     blocks = sample.content_ids[: len(sample.tokens) // _BLOCK * _BLOCK].reshape(-1, _BLOCK)
     return (blocks.astype(np.uint32) @ _HASH_FACTORS).tobytes()
 

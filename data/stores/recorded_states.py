@@ -38,7 +38,7 @@ RecordedSequence = tuple[Tensor, Tensor]  # a sequence's tokens, and their `reco
 
 
 def recorded_layers(aux_layers: Sequence[int], layers: int) -> tuple[int, ...]:
-    """The aux states, and the final state last."""
+    """Return the ids of the states to record: the aux layers, and the final state last."""
     return tuple(sorted({*aux_layers, layers}))
 
 
@@ -66,7 +66,10 @@ def _write(folder: Path, settings: FeatureSettings, sequences: Sequence[Recorded
 
 
 class Recorder:
-    """Writes a shard every `shard_tokens` tokens. States that a kill loses are captured later as usual."""
+    """A writer of recorded states, which flushes a shard every `shard_tokens` tokens.
+
+    States that a kill loses are captured later as usual.
+    """
 
     def __init__(self, folder: Path, settings: FeatureSettings, shard_tokens: int) -> None:
         self.folder = folder
@@ -147,7 +150,10 @@ class Recording:
         return Features(sample, aux, states[sample.label_positions, -self._hidden_size :])
 
     def _find(self, sample: Sample) -> tuple[Path, int] | None:
-        """Attention is causal, so any sequence that begins with the sample's tokens has its states."""
+        """Return the shard and row that hold the sample's states.
+
+        Attention is causal, so any sequence that begins with the sample's tokens has its states.
+        """
         prefix = sample.content_ids[: _positions_read(sample)].astype(np.int32).tobytes()
         index = bisect.bisect_left(self._sequences, (prefix,))
         for tokens, path, row in self._sequences[index : index + 1]:

@@ -11,7 +11,7 @@ _NAME = re.compile(r"\.?(shard-)?[0-9a-f]{32}\.safetensors(\.\d+\.partial)?|\.tm
 
 
 def discard_recording(folder: Path) -> None:
-    """Several ranks may do this at once."""
+    """Delete the recorded states. Several ranks may do this at once."""
     with suppress(OSError):
         for path in (
             *(path for path in folder.iterdir() if _NAME.fullmatch(path.name)),

@@ -14,8 +14,9 @@ from eagle3_mla.recipe.schema import RunFolder
 
 
 def store_folder(path: Path) -> Path:
-    """The store of the run at `path`, or else `path` itself."""
-    origin, own = find_origin(str(path)), RunFolder(path).features_dir
+    """Return the store of the run at `path`, or else `path` itself."""
+    origin = find_origin(str(path))
+    own = RunFolder(path).features_dir
     if origin and origin.features and (origin.features.exists() or not own.exists()):
         return path if origin.features == path.resolve() else origin.features
     return own if FEATURES.path(own).exists() else path
@@ -47,7 +48,8 @@ def run_of(head: str) -> Path | None:
 
 def run_selection(store: FeatureStore, run: Path) -> Selection | None:
     """Return the run's samples: from its tokens if those are captured, and else from the store's record."""
-    recorded, prepared = store.selections.latest().get(run.resolve()), prepared_selection(store, run)
+    recorded = store.selections.latest().get(run.resolve())
+    prepared = prepared_selection(store, run)
     if prepared and (not recorded or StoredFeatures(store, prepared.keys("held_out")).present.all()):
         return prepared
     return recorded
@@ -68,7 +70,7 @@ def trained_selection(store: FeatureStore, run: Path) -> Selection | None:
 
 
 def _selection_of_heads(store: FeatureStore, heads: Sequence[str]) -> Selection | None:
-    """That of the heads' runs which use this store, if they agree."""
+    """Return the selection of the heads' runs that use this store, if they agree."""
     runs = [run for run in map(run_of, heads) if run]
     known = store.selections.latest()
     users = [

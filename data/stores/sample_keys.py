@@ -23,7 +23,7 @@ def joined(keys: Iterable[Keys]) -> Keys:
 
 
 def same_tokens(keys: Keys, others: Keys) -> NDArray[np.bool_]:
-    """For each of `keys`, whether one of `others` has its tokens."""
+    """Return, for each of `keys`, whether one of `others` has its tokens."""
     return np.isin(keys[:, 0], others[:, 0])
 
 
@@ -33,23 +33,27 @@ def _key(sample: Sample) -> tuple[int, int]:
 
 
 class KeyTable:
-    """Looks up many keys at once, by binary search on the hash of the tokens."""
+    """A table that looks up many keys at once, by binary search on the hash of the tokens."""
 
     def __init__(self, keys: Keys) -> None:
         self._order = np.argsort(keys[:, 0], kind="stable")
-        self._tokens, self._masks = keys[self._order, 0], keys[self._order, 1]
+        self._tokens = keys[self._order, 0]
+        self._masks = keys[self._order, 1]
 
     def find(self, keys: Keys) -> NDArray[np.int64]:
-        """Where each key first stands among the table's, or -1."""
+        """Return the index of each key's first occurrence in the table, or -1."""
         found = np.full(len(keys), -1)
         pending = np.argsort(keys[:, 0])  # searching in order is several times faster
         at = np.searchsorted(self._tokens, keys[pending, 0])
         while len(pending):  # a further round for samples whose tokens are there with another mask
             inside = at < len(self._tokens)
-            pending, at = pending[inside], at[inside]
+            pending = pending[inside]
+            at = at[inside]
             same = self._tokens[at] == keys[pending, 0]
-            pending, at = pending[same], at[same]
+            pending = pending[same]
+            at = at[same]
             hit = (self._masks[at] == keys[pending, 1]) | (self._masks[at] == ANY_MASK)
             found[pending[hit]] = self._order[at[hit]]
-            pending, at = pending[~hit], at[~hit] + 1
+            pending = pending[~hit]
+            at = at[~hit] + 1
         return found

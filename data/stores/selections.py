@@ -39,14 +39,16 @@ class _Record:
 
 
 class Selections:
-    """A file for each token store that a run has had. Whoever writes one holds the store's lock.
+    """A store's selections, with a file for each token store that a run has had.
 
+    A writer holds the store's lock.
     `unrecorded` is a selection that has no file yet. It counts as the oldest.
     """
 
     def __init__(self, store: Path, unrecorded: Selection | None = None) -> None:
         self._unrecorded = [unrecorded] if unrecorded else []
-        self._store, self._folder = store.resolve(), store / "selections"
+        self._store = store.resolve()
+        self._folder = store / "selections"
 
     @property
     def owner(self) -> Path | None:
@@ -55,7 +57,7 @@ class Selections:
         return run if RunFolder(run).features_dir == self._store else None
 
     def all(self) -> list[Selection]:
-        """From the oldest to the newest."""
+        """Return all selections, oldest first."""
         return [*self._unrecorded, *(record.selection for record in self._records())]
 
     def latest(self) -> dict[Path, Selection]:

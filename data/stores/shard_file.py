@@ -32,11 +32,11 @@ _REQUIRED = {"keys", "skipped", "lengths", "labels", "tokens", "mask", "aux", "f
 
 @dataclass(frozen=True, eq=False)
 class Shard:
-    """What the index knows of a shard."""
+    """The index's entry for a shard."""
 
     file: str
     size: int  # in bytes
-    tokens: int  # that have aux states of their own
+    tokens: int  # the tokens that have aux states of their own
     keys: Keys
     skipped: Sequence[int]  # the rows of samples whose states were not finite
 
@@ -64,7 +64,10 @@ class UnreadableShard(Damaged):
 
 
 class ForeignShard(UnreadableShard):
-    """It lacks the stamp of the manifest's settings. Either of the two files may be the wrong one."""
+    """A shard that lacks the stamp of the manifest's settings.
+
+    Either of the two files may be the wrong one.
+    """
 
     def __init__(self, path: Path) -> None:
         super().__init__(path, "was made with other settings")
@@ -98,7 +101,8 @@ class ShardFile:
         self._names = {*self._file.entries, *self._added}
         if not self._names >= _REQUIRED or not ("checksums" in self._names or lacks_checksums(path)):
             raise UnreadableShard(path, "is damaged")
-        self.lengths, self.labels = self._array("lengths"), self._array("labels")
+        self.lengths = self._array("lengths")
+        self.labels = self._array("labels")
         shares = "prefix_lengths" in self._names
         self.shared = self._array("prefix_lengths") if shares else np.zeros_like(self.lengths)
         if self.shared.shape != self.lengths.shape or self.shared[:1].any():
@@ -169,7 +173,7 @@ class ShardFile:
         return found
 
     def _sizes(self) -> dict[str, np.ndarray]:
-        """The rows that each sample has in each tensor."""
+        """Return the rows that each sample has in each tensor."""
         sizes = {"tokens": self.lengths, "mask": self.lengths, "final": self.labels}
         return sizes | {name: self.own_lengths for name in BY_TOKEN if name in self._names}
 
@@ -228,12 +232,12 @@ def write_shard(folder: Path, samples: Sequence[StoredSample], stamp: str) -> Sh
 
 
 def shard_paths(folder: Path) -> list[Path]:
-    """Every file that is named as a shard is, sound or not."""
+    """Return every file that has a shard's name, whether it is valid or not."""
     return [path for path in folder.glob("*.safetensors") if SHARD_NAME.fullmatch(path.name)]
 
 
 def remove_partial_files(folder: Path, in_progress: Collection[str] = ()) -> None:
-    """Delete what killed processes left half written. The shards named `in_progress` are spared."""
+    """Delete what killed processes left half written. The shards named `in_progress` are kept."""
     for path in folder.glob(".*.safetensors.*"):
         if (found := _LEFTOVER.fullmatch(path.name)) and found[1] not in in_progress:
             if path.is_dir():

@@ -2,7 +2,7 @@
 
 The shards themselves are the truth. `shards.jsonl` repeats their keys, a line for each shard, so that
 opening a store reads one file and no shard. A line counts only while its shard is there at its full size,
-and a shard without a sound line is read instead. So no kill, copy or deletion can make the index wrong.
+and a shard without a valid line is read instead. So no kill, copy or deletion can make the index wrong.
 """
 
 import base64
@@ -21,7 +21,7 @@ from eagle3_mla.data.stores.shard_file import SHARD_NAME, LostSamples, Shard, Sh
 
 
 class IndexFile:
-    """Whoever writes to it holds the store's lock. `stamps` are the store's."""
+    """The file `shards.jsonl`. A writer holds the store's lock. `stamps` are the store's."""
 
     def __init__(self, folder: Path, stamps: Sequence[str]) -> None:
         self.path = folder / "shards.jsonl"
@@ -51,15 +51,17 @@ def _body(shard: Shard) -> bytes:
 
 
 class ShardIndex:
-    """The sound shards at one moment. A sample's position counts through all of them in their order."""
+    """The valid shards at one moment. A sample's position counts through all of them in their order."""
 
     def __init__(self, folder: Path, stamps: Sequence[str]) -> None:
         self.file = IndexFile(folder, stamps)
-        self._folder, self._missing, self._unreadable = folder, list[Shard](), list[Shard]()
+        self._folder = folder
+        self._missing = list[Shard]()
+        self._unreadable = list[Shard]()
         listed = {shard.file: shard for shard in self.file.read_new_entries()}
         self.shards: list[Shard] = []
-        self.unlisted: list[Shard] = []  # those that had to be read
-        self.damaged: list[UnreadableShard] = []  # and those that could not be
+        self.unlisted: list[Shard] = []  # the shards that had no line, and had to be read
+        self.damaged: list[UnreadableShard] = []  # the shards that could not be read
         for name in filter(SHARD_NAME.fullmatch, dict.fromkeys([*listed, *sorted(os.listdir(folder))])):
             try:
                 if name in listed and listed[name].size == (folder / name).stat().st_size:
@@ -75,11 +77,11 @@ class ShardIndex:
         self.starts = np.cumsum([0, *(len(shard.keys) for shard in self.shards)])
 
     def missing(self, keys: Keys) -> list[LostSamples]:
-        """The shards that are listed and gone, and whose `keys` samples no other shard holds."""
+        """Return the listed shards that are gone, and held samples of `keys` that no other shard holds."""
         return self._lost(self._missing, keys, "is missing")
 
     def lost(self, keys: Keys) -> list[LostSamples]:
-        """Those, and the listed shards that can no longer be opened."""
+        """Return the `missing` shards, and the listed shards that can no longer be opened."""
         return self.missing(keys) + self._lost(self._unreadable, keys, "is damaged")
 
     def _lost(self, shards: Iterable[Shard], keys: Keys, fault: str) -> list[LostSamples]:
@@ -99,11 +101,11 @@ class ShardIndex:
         return KeyTable(self.keys)
 
     def find(self, keys: Keys) -> NDArray[np.int64]:
-        """The position of each sample, or -1."""
+        """Return the position of each sample, or -1."""
         return self._table.find(keys)
 
     def at(self, position: int) -> tuple[Shard, int]:
-        """The shard, and the sample's row in it."""
+        """Return the shard, and the sample's row in it."""
         number = int(np.searchsorted(self.starts, position, "right")) - 1
         return self.shards[number], int(position - self.starts[number])
 

@@ -25,11 +25,11 @@ SPLITS: tuple[Split, ...] = ("train", "held_out")
 TOKENS = StoredFormat("eagle3-mla tokens", 2, checked=True)
 _SAMPLE_COLUMNS = {"tokens": "<i4", "mask": "?", "lengths": "<i8", "labels": "<i8"}  # what a digest covers
 _COLUMNS = {**_SAMPLE_COLUMNS, "sources": "<i4", "checksums": "<u8"}
-_CONVERSATIONS = "conversations"  # a further column, of int32, in stores whose rows were grouped
-Label = Literal["modes", "models"]  # two more such columns, of places in a list of names
-UNNAMED = -1  # in place of one
+_CONVERSATIONS = "conversations"  # an optional int32 column, in stores whose rows were grouped
+Label = Literal["modes", "models"]  # two more such columns, which hold indices into a list of names
+UNNAMED = -1  # the index of a sample that has no name
 _OPTIONAL_COLUMNS = (_CONVERSATIONS, *get_args(Label))
-_PER_TOKEN_COLUMNS = ("tokens", "mask")  # with an entry for each token
+_PER_TOKEN_COLUMNS = ("tokens", "mask")  # the others have an entry for each sample
 _ADVICE = "The recipe's next launch prepares the tokens again."
 
 
@@ -42,8 +42,9 @@ class Sample:
 
     @property
     def content_ids(self) -> NDArray[np.int32]:
-        """What stands at each position, as far as it decides the target's states. For text, the token id.
+        """The id of each position's content, as far as it decides the target's states.
 
+        For text it is the token id.
         Sample keys, shared prefixes, recorded states and digests go by these ids. Two images have the same
         placeholder tokens, so an image would need its hash here.
         """
@@ -71,7 +72,8 @@ class Samples:
         self, folder: Path, split: Split, entry: Mapping[str, Any], in_memory: Mapping[str, NDArray[Any]]
     ) -> None:
         def column(name: str, count: int) -> NDArray[Any]:
-            path, dtype = folder / f"{split}.{name}", np.dtype(_COLUMNS[name])
+            path = folder / f"{split}.{name}"
+            dtype = np.dtype(_COLUMNS[name])
             if path.name in in_memory:
                 return in_memory[path.name]
             if not path.is_file() or path.stat().st_size != count * dtype.itemsize:
@@ -79,10 +81,14 @@ class Samples:
             return np.memmap(path, dtype, "r") if count else np.empty(0, dtype)
 
         self.digest: str = entry["digest"]
-        self._folder, self._split, self._verified = folder, split, False
+        self._folder = folder
+        self._split = split
+        self._verified = False
         self._files = {name: checksum for name, checksum in entry["files"].items() if name not in in_memory}
-        self.tokens, self.mask = column("tokens", entry["tokens"]), column("mask", entry["tokens"])
-        self.lengths, self.labels = column("lengths", entry["samples"]), column("labels", entry["samples"])
+        self.tokens = column("tokens", entry["tokens"])
+        self.mask = column("mask", entry["tokens"])
+        self.lengths = column("lengths", entry["samples"])
+        self.labels = column("labels", entry["samples"])
         self.sources = column("sources", len(self))
         self._checksums = column("checksums", len(self))
         self._verify_files(name for name in _COLUMNS if name not in _PER_TOKEN_COLUMNS)
@@ -105,7 +111,7 @@ class Samples:
         return np.fromfile(self._folder / f"{self._split}.{_CONVERSATIONS}", "<i4")
 
     def name_ids(self, label: Label) -> Numbers:
-        """Return each sample's place among the store's names of modes or models, or else UNNAMED."""
+        """Return each sample's index into the store's names of modes or models, or else UNNAMED."""
         if f"{self._split}.{label}" not in self._files:
             return np.full(len(self), UNNAMED, np.int32)
         self._verify_files([label])
@@ -179,16 +185,20 @@ class TokenStore:
 
     @property
     def digests(self) -> dict[str, str]:
-        """Equal for two stores exactly when they hold the same samples in the same order."""
+        """The digest of each split.
+
+        Two stores' digests are equal exactly when they hold the same samples in the same order.
+        """
         return {split: samples.digest for split, samples in self.splits.items()}
 
 
 class TokenWriter:
-    """Appends samples in constant memory. `details` and `source_names` go into the manifest."""
+    """A writer that appends samples in constant memory. `details` and `source_names` go into the manifest."""
 
     def __init__(self, folder: Path, files: ExitStack) -> None:
         self.details: dict[str, Any] = {}
-        self.source_names, self._folder = ["data"], folder
+        self.source_names = ["data"]
+        self._folder = folder
         self._open_files = files
         self._files = {
             (split, name): files.enter_context((folder / f"{split}.{name}").open("wb"))
@@ -212,7 +222,7 @@ class TokenWriter:
         numbers.astype("<i4").tofile(self._folder / f"{split}.{_CONVERSATIONS}")
 
     def record_names(self, split: Split, label: Label, names: Sequence[str], name_ids: Numbers) -> None:
-        """Store the mode or the model of each of the split's samples, as a place in `names`."""
+        """Store the mode or the model of each of the split's samples, as an index into `names`."""
         if names:
             self.details[label] = list(names)
             name_ids.astype("<i4").tofile(self._folder / f"{split}.{label}")
@@ -232,7 +242,7 @@ class TokenWriter:
 
 
 def digest_of(samples: Iterable[Sample]) -> str:
-    """The digest that a split of these samples would have."""
+    """Return the digest that a split of these samples would have."""
     digest = hashlib.sha256()
     for sample in samples:
         digest.update(_digest_input(sample))
@@ -240,7 +250,7 @@ def digest_of(samples: Iterable[Sample]) -> str:
 
 
 def token_files(folder: Path) -> list[Path]:
-    """Those of a store's files that are there, its manifest first."""
+    """Return the store's files that exist, with its manifest first."""
     columns = (folder / f"{split}.{name}" for split in SPLITS for name in (*_COLUMNS, *_OPTIONAL_COLUMNS))
     return [path for path in (TOKENS.path(folder), *columns) if path.exists()]
 

@@ -20,7 +20,8 @@ from eagle3_mla.model.target.loading import final_norm
 from eagle3_mla.recipe.capture import CaptureSettings
 
 _DEFAULT_BYTES_IN_FLIGHT = 8e9
-# Between two servers' states. In SmolLM2 bfloat16 makes 0.014, and a neighbouring layer at least 0.21.
+# The relative error allowed between two servers' states. In SmolLM2, bfloat16 rounding gives 0.014, and a
+# neighbouring layer at least 0.21.
 _MAX_DIFFERENCE = 0.1
 # Bytes for each number of the states: while its sample is in flight, and on top for the one sample that is
 # being turned into features. vLLM's are bfloat16. SGLang's are JSON text, and then a Python float each.
@@ -49,7 +50,10 @@ class InFlight:
 
     @property
     def _numbers(self) -> int:
-        """A token has its aux states and its last. SGLang may add one that is not wanted."""
+        """The numbers that a server sends for each token.
+
+        A token has its aux states and its last. SGLang may add one that is not wanted.
+        """
         return self.hidden_size * (self.aux_count + 1 + (self.settings.backend == "sglang"))
 
 

@@ -35,7 +35,10 @@ class SglangBackend(ServerBackend):
         return self.check_shape(states, len(tokens), len(self.ids))[:, -len(self.state_ids) :]
 
     async def _check_ids(self, client: Client) -> None:
-        """A server that captures other layers gives states of the right shape, so ask it for its setting."""
+        """Verify the server's layer ids.
+
+        A server that captures other layers gives states of the right shape, so ask it for its setting.
+        """
         info = await client.get_optional(f"{client.root_url}/server_info")
         ids = info.get(_IDS_SETTING, self.ids) if isinstance(info, dict) else self.ids
         if ids != self.ids:

@@ -11,19 +11,22 @@ from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.machine import rank_count
 
-_COMPARED_LOGITS, _TOLERANCE = 4096, 0.05
+_COMPARED_LOGITS = 4096
+_TOLERANCE = 0.05
 _LATENT_NORMS = ("q_a_layernorm", "kv_a_layernorm")  # transformers gives them 1e-6, whatever the config says
 
 
 class TransformersBackend:
-    """One sample a pass, so that nothing depends on how an architecture treats padding."""
+    """A back end that runs one sample a pass, so that an architecture's padding cannot matter."""
 
     tokens_per_call = 0
 
     def __init__(self, job: Job) -> None:
         from transformers import AutoModelForCausalLM
 
-        self.job, self.name, self.checked = job, job.target.files.name, False
+        self.job = job
+        self.name = job.target.files.name
+        self.checked = False
         use_device_map = job.device.type == "cuda" and rank_count() == 1
         try:
             self.model, report = AutoModelForCausalLM.from_pretrained(
@@ -70,7 +73,7 @@ class TransformersBackend:
         return {}
 
     def _check(self, states: Sequence[Tensor], logits: Tensor) -> None:
-        """Training rebuilds the logits as `lm_head` times the final state, so they must be just that."""
+        """Verify that the logits are `lm_head` times the final state, which is how training rebuilds them."""
         weights = self.job.target
         if len(states) != weights.config.layers + 1 or states[1].shape[-1] != weights.config.hidden_size:
             raise UserError(f"The target {self.name} is not supported: it has no single residual stream.")

@@ -36,7 +36,7 @@ class VllmBackend(ServerBackend):
         return super().run(samples, advance)
 
     def _delete_stale_files(self) -> None:
-        """A request that timed out, or whose run was killed, leaves its file behind."""
+        """Delete the files that timed-out requests and killed runs left behind."""
         oldest_in_use = time.time() - _STALE_TIMEOUTS * self.settings.timeout - APPEAR_SECONDS
         for path in self.folder.glob("*.safetensors*"):
             with suppress(OSError):
@@ -82,7 +82,8 @@ class VllmBackend(ServerBackend):
         The reply can come before the file is whole. vLLM holds a lock while it writes, and frees it even if
         the write has failed.
         """
-        lock, start = Path(f"{path}.lock"), time.monotonic()
+        lock = Path(f"{path}.lock")
+        start = time.monotonic()
         try:
             while (waited := time.monotonic() - start) < self.settings.timeout:
                 if lock.exists():
@@ -119,7 +120,10 @@ def _is_free(lock: Path) -> bool:
 
 
 def _read(path: Path) -> dict[str, Tensor] | None:
-    """The tensors are copied: on a network file system a memory map does not survive the file's deletion."""
+    """Return the file's tensors, or None if it cannot be read.
+
+    The tensors are copied: on a network file system a memory map does not survive the file's deletion.
+    """
     try:
         tensors = load_file(path)
         return {name: tensors[name].clone() for name in ("hidden_states", "token_ids")}

@@ -101,7 +101,10 @@ def choose_streaming(
 
 
 def bytes_to_download(target: ModelWeights) -> float:
-    """As the Hub counts them. Where it cannot be reached, an estimate from the config."""
+    """Return the bytes to download as the Hub counts them.
+
+    If it cannot be reached, estimate them from the config.
+    """
     if (size := target.download_size()) is not None:
         return size
     return (

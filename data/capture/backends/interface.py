@@ -20,7 +20,7 @@ FeatureStream = Generator[Features, None, None]
 
 @dataclass(frozen=True)
 class Job:
-    """What to capture, from which target, and on which device."""
+    """A capture job: what to capture, from which target, and on which device."""
 
     recipe: Recipe
     target: ModelWeights
@@ -28,20 +28,23 @@ class Job:
     device: torch.device
 
     def __post_init__(self) -> None:
-        """A store grows with the states of the target that it began with."""
+        """Give the target the store's settings, so that new states match those that the store began with."""
         object.__setattr__(self, "target", self.settings.applied_to(self.target))
 
     @property
     def dtype(self) -> torch.dtype:
-        """What the target computes in."""
+        """The dtype that the target computes in."""
         return DTYPES[self.settings.target_dtype]
 
     def to_host(self, states: Tensor) -> Tensor:
-        """A copy on the host, in the store's type."""
+        """Return a copy on the host, in the store's dtype."""
         return states.to("cpu", DTYPES[self.settings.dtype], copy=True)
 
     def features(self, sample: Sample, aux: Tensor, final: Tensor) -> Features:
-        """`final` is after the final norm, and has a row for every token."""
+        """Return a sample's features on the host.
+
+        `final` is after the final norm, and has a row for every token.
+        """
         return Features(sample, self.to_host(aux), self.to_host(final[sample.label_positions]))
 
 
@@ -49,16 +52,21 @@ class Backend(Protocol):
     tokens_per_call: int  # how many tokens `run` should get at once; 0 means one shard at a time
 
     def run(self, samples: Sequence[Sample], advance: Advance) -> FeatureStream:
-        """The features of the samples, in their order. Each may lack what it shares with the one before."""
+        """Yield the features of the samples, in their order.
+
+        Each may lack what it shares with the one before.
+        """
 
 
 def group_by_tokens(lengths: Sequence[int], limit: int) -> Iterator[range]:
-    """Consecutive samples that together stay within `limit` tokens; a longer one stands alone."""
-    first, tokens = 0, 0
+    """Yield ranges of consecutive samples of up to `limit` tokens in all. A longer sample stands alone."""
+    first = 0
+    tokens = 0
     for index, length in enumerate(lengths):
         if tokens and tokens + length > limit:
             yield range(first, index)
-            first, tokens = index, 0
+            first = index
+            tokens = 0
         tokens += length
     if tokens:
         yield range(first, len(lengths))

@@ -23,18 +23,20 @@ from eagle3_mla.model.target.streaming.weight_pass import experts_per_block
 from eagle3_mla.recipe import Recipe
 
 _MAX_STREAM_TOKENS = 1 << 22  # a larger window would gain little, and an interruption would lose more
-# A CPU waits for its products and not for the disk, and the page cache keeps what the host has room for.
+# A CPU is bound by its matmuls and not by the disk, and the page cache keeps the weights that fit.
 _MAX_KEPT_ON_A_CPU = 1e9
-# Only to divide the host's memory between windows and weights: a modelled H100, and one NVMe disk.
-_FLOPS, _MEMORY_SPEED, _DISK_SPEED = 500e12, 2.5e12, 3e9
+# A modelled H100 and one NVMe disk. They serve only to divide host memory between windows and weights.
+_FLOPS = 500e12
+_MEMORY_SPEED = 2.5e12
+_DISK_SPEED = 3e9
 _SIZE_MARGIN = 1.005  # a checkpoint's small tensors and their alignment are not in its config's size
 _SPEED_TOLERANCE = 1.02  # a choice that reads less is taken if it is at most this much slower by that model
 
 
 @dataclass(frozen=True)
 class Streaming:
-    window_tokens: int  # that share one reading of the weights, on each rank
-    held_tokens: int  # whose features a rank holds at once: whole windows, unless it was given
+    window_tokens: int  # the streaming window: a rank's tokens that share one reading of the weights
+    held_tokens: int  # the tokens whose features a rank holds at once: whole windows, unless it was given
     kept_bytes: float  # the host memory for weights, of the whole node. The checkpoint may be smaller
 
 
@@ -51,8 +53,9 @@ class CaptureMemory:
         reserved: Memory = NO_MEMORY,
         held_tokens: int | None = None,
     ) -> None:
-        """`longest` is the length of the longest sample, and `tokens` that of all that the node will capture.
+        """Size one capture.
 
+        `longest` is the length of the longest sample, and `tokens` that of all that the node will capture.
         With `in_memory` the caller holds all features of a call and writes no shards, as online mode does.
         `reserved` is what the caller will yet take on each rank. Its device part counts only beside a
         resident target, since a streamed one has the device to itself while it runs.
@@ -63,15 +66,20 @@ class CaptureMemory:
         self.reserved = reserved
         self.held_tokens = held_tokens
         self.shard_tokens = max(min(recipe.capture.shard_tokens, tokens), longest)
-        self.settings, self.config, self.size = recipe.capture, config, TargetSize.of(config)
-        self.aux_layers, self.dtype, self.longest, self.tokens = aux_layers, dtype, longest, tokens
+        self.settings = recipe.capture
+        self.config = config
+        self.size = TargetSize.of(config)
+        self.aux_layers = aux_layers
+        self.dtype = dtype
+        self.longest = longest
+        self.tokens = tokens
         # A token's features on the host. They become FP8 only when written, and any token may be a label.
         features = FeatureSize.of(config.hidden_size, aux_layers, self.settings.dtype, fp8_aux=False)
         self.per_token = features.total(tokens=1, labels=1)
 
     @property
     def writing(self) -> Memory:
-        """The output head that scores features, and the shards in flight, with prefixes and FP8 copies."""
+        """The host memory for the check's output head and the shards in flight, with their FP8 copies."""
         tokens = min(SHARDS_IN_FLIGHT * (self.shard_tokens + self.longest), 2 * self.tokens)
         shards = tokens * self.per_token * (1.5 if self.settings.fp8_aux else 1)
         return Memory(host=2 * self.size.embedding + (0 if self.in_memory else shards))
@@ -85,8 +93,9 @@ class CaptureMemory:
         return Memory(weights + self._activations(routed) + states + self._carried_prefix) + self.writing
 
     def streamed(self, tokens: int, held_tokens: int = 0) -> Memory:
-        """For a window of this many tokens, without the kept weights."""
-        config, layout = self.config, WindowLayout.of(self.config, tokens, self.dtype)
+        """Return the memory for a streaming window of this many tokens, without the cached weights."""
+        config = self.config
+        layout = WindowLayout.of(self.config, tokens, self.dtype)
         per_token = self._state_bytes + 8 * config.attention.rope_width  # the stream, and RoPE's cos and sin
         per_token += self.family.carried_states() * self._state_bytes
         if config.index and "S" in config.index.pattern and self.longest > config.index.top_k:
@@ -189,7 +198,7 @@ class CaptureMemory:
 
     @property
     def _carried_prefix(self) -> int:
-        """What every layer of a resident target keeps of a sample for the next, which may begin alike."""
+        """The bytes that a resident target keeps of a sample for the next, which may share its prefix."""
         return self.family.prefix_width() * self.config.layers * self.longest * self.dtype.itemsize
 
     @property
@@ -201,14 +210,14 @@ class CaptureMemory:
         return max(map(self.size.trunk_bytes, range(self.config.layers)))
 
     def _streamed_weights(self) -> float:
-        """A trunk and an expert, each dequantized and in its stored block, and what has been read ahead."""
+        """Return the bytes of a trunk and an expert, dequantized and as stored, and of the prefetch."""
         size = self.size
         dequantized = (max(size.trunks) + size.expert) * self.dtype.itemsize
         block = experts_per_block(size) * size.expert_bytes
         return dequantized + self._stored_trunk + block + max(size.prefetch_bytes, self._stored_trunk)
 
     def _streamed_work(self, expert_rows: int) -> float:
-        """The temporaries of a trunk's pass, of an expert's, or of dequantizing without a fused kernel."""
+        """Return the scratch bytes of a trunk's pass, an expert's pass, or unfused dequantization."""
         config = self.config
         dequantizing = 4 * config.hidden_size * config.intermediate_size if config.quantization else 0
         width = config.experts.width if config.experts else 0
@@ -218,13 +227,20 @@ class CaptureMemory:
         return max(self._activations(), expert_rows * per_row, dequantizing)
 
     def _pinned_bytes(self) -> float:
-        """The buffers that copies to and from a GPU go through. PyTorch rounds them up to a power of two."""
+        """Return the bytes of the buffers that copies to and from a GPU go through.
+
+        PyTorch rounds them up to a power of two.
+        """
         weights = min((READERS + 1) * PIECE_BYTES, self.size.all_layer_bytes)
         return weights + 2 * COPIERS * self._pass_tokens * self._state_bytes
 
     def _activations(self, routed: int = 0) -> float:
-        """Of one pass through a layer. `routed` is the numbers for a token if all its experts run at once."""
-        config, shape = self.config, self.config.attention
+        """Return the activation bytes of one pass through a layer.
+
+        `routed` is the numbers for a token if all its experts run at once.
+        """
+        config = self.config
+        shape = self.config.attention
         attention = 6 * shape.heads * (shape.key_width if isinstance(shape, MLAShape) else shape.width)
         widest = max(attention, 3 * config.intermediate_size, routed) + 4 * config.hidden_size
         widest += self.family.extra_activations(self.dtype)

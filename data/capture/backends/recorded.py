@@ -16,7 +16,8 @@ class RecordedBackend:
         found = [sample in self.recording for sample in samples]
         rest = "" if all(found) else " The target is run for the others."
         say(f"Capture: {sum(found):,} of {len(found):,} samples were recorded with their answers.{rest}")
-        self._start_target, self._target = start_target, None if all(found) else start_target()
+        self._start_target = start_target
+        self._target = None if all(found) else start_target()
         self.tokens_per_call = self._target.tokens_per_call if self._target else 0
 
     def run(self, samples: Sequence[Sample], advance: Advance) -> FeatureStream:

@@ -22,7 +22,8 @@ class Resident:
         del self.target.lm_head  # no logits are computed here
 
     def run(self, samples: Sequence[Sample], advance: Advance) -> FeatureStream:
-        job, shared = self.job, shared_prefix_lengths(self.target.config, samples)
+        job = self.job
+        shared = shared_prefix_lengths(self.target.config, samples)
         for item in capture_resident(
             self.target, samples, job.settings.aux_layers, job.recipe.capture.batch_tokens, shared
         ):
@@ -38,7 +39,10 @@ def capture_resident(
     batch_tokens: int,
     shared: Sequence[int] = (),
 ) -> Iterator[Features]:
-    """Each sample's features, left on the target's device and in its dtype. They lack the `shared` rows."""
+    """Yield each sample's features, left on the target's device and in its dtype.
+
+    They lack the `shared` rows.
+    """
     passes = Pass.over(samples, shared or [0] * len(samples), batch_tokens)
     scopes = PackedScope.of_passes(
         [one.lengths for one in passes], [one.shared for one in passes], target.rope

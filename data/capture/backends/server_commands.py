@@ -21,11 +21,12 @@ _NOT_ON_ROCM = (
 
 
 def server_advice(recipe: Recipe, weights: ModelWeights, aux_layers: Sequence[int]) -> str:
-    """How to start the recipe's server. The last line is the command. No tensor is read."""
-    is_vllm, revision = recipe.capture.backend == "vllm", weights.files.revision
+    """Return how to start the recipe's server. The last line is the command. No tensor is read."""
+    is_vllm = recipe.capture.backend == "vllm"
+    revision = weights.files.revision
     command = (_vllm_command if is_vllm else _sglang_command)(recipe, weights, aux_layers)
     command += ["--revision", revision] if revision else []
-    command += ["--trust-remote-code"] * recipe.target.trust_remote_code
+    command += ["--trust-remote-code"] if recipe.target.trust_remote_code else []
     aux_state = weights.config.aux_state if is_vllm else None
     return (
         f"{_NOT_ON_ROCM if aux_state else ''}Start the server like this, and add the flags that the target "
@@ -35,7 +36,7 @@ def server_advice(recipe: Recipe, weights: ModelWeights, aux_layers: Sequence[in
 
 
 def needed_states(config: TargetConfig, aux_layers: Sequence[int]) -> list[int]:
-    """The aux layer ids, and the id of the last layer's output, which has not had the final norm yet."""
+    """Return the aux layer ids, and the id of the last layer's output before the final norm."""
     return sorted({*aux_layers, config.layers})
 
 
@@ -45,13 +46,14 @@ def states_name(states: Sequence[int]) -> str:
 
 
 def vllm_folder(recipe: Recipe) -> Path:
-    """Where vLLM leaves a file of states for each request."""
+    """Return where vLLM leaves a file of states for each request."""
     return (recipe.capture.server_dir or recipe.features_dir / "incoming").expanduser().resolve()
 
 
 def sglang_layer_ids(config: TargetConfig, aux_layers: Sequence[int]) -> list[int]:
-    """For N layers SGLang takes no id above N - 1, and it adds 1 to all ids only if the first is 1.
+    """Return the layer ids to give SGLang.
 
+    For N layers SGLang takes no id above N - 1, and it adds 1 to all ids only if the first is 1.
     So state N, the last layer's output, can be had only together with state 2, wanted or not.
     Kimi-K3's ids always name a layer's output.
     """

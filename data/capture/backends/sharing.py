@@ -42,7 +42,7 @@ class Pass:
 
     @property
     def label_rows(self) -> Tensor:
-        """Among `tokens`."""
+        """The rows of `tokens` that have a label."""
         each = zip(itertools.accumulate(self.lengths, initial=0), self.samples, self.shared, strict=False)
         return torch.from_numpy(
             np.concatenate([start - shared + s.label_positions for start, s, shared in each])
@@ -61,7 +61,7 @@ class LatestStates:
         self._pieces: list[tuple[int, Tensor]] = []  # each with the position of its first row
 
     def take(self, item: Features, position: int) -> Features:
-        """Returns `item` with the rows from `position` on."""
+        """Return `item` with the rows from `position` on."""
         first = item.first_row
         # A view would keep all the states of its batch alive, for as long as samples begin alike.
         self._pieces = [

@@ -28,18 +28,21 @@ from eagle3_mla.model.target.streaming.layer_pass import stream_layers
 from eagle3_mla.model.target.streaming.rendezvous import current_node
 from eagle3_mla.model.target.streaming.weight_pass import WeightSource
 
-SHARDS_IN_FLIGHT = 3  # that the writer holds at once
+SHARDS_IN_FLIGHT = 3  # the most shards that the writer holds at once
 COPIERS = 4  # threads that bring states to the host
-_SHARDS_PER_CALL = 240  # what one process claims at a time, and holds the tokens of in memory
+_SHARDS_PER_CALL = 240  # one process claims this many at a time, and holds their tokens in memory
 
 
 def windows_per_call(shard_tokens: int, window_tokens: int) -> int:
-    """As many as possible, because only the last one is written while the device has nothing to do."""
+    """Return how many streaming windows one call gets.
+
+    It is as many as possible, because only the last one is written while the device is idle.
+    """
     return max(_SHARDS_PER_CALL * shard_tokens // window_tokens, 1)
 
 
 class _HostBudget:
-    """Counts the bytes on the host, so that a window that fills waits for the one that is being written."""
+    """A count of free host bytes, so that a streaming window waits for the one that is being written."""
 
     def __init__(self, size: int) -> None:
         self._free = size
@@ -60,7 +63,7 @@ class _HostBudget:
             self._changed.notify_all()
 
     def close(self) -> None:
-        """The caller wants no more features."""
+        """Cancel all waiting, because the caller wants no more features."""
         self._closed = True
         self.release(0)
 
@@ -77,8 +80,8 @@ class _BatchStates:
     size: int  # in bytes
     aux: Tensor | None = None  # [tokens, aux layers * hidden]
     final: Tensor = field(init=False)  # [labels, hidden]
-    early: Tensor | None = None  # the first aux layer, if it came while there was no room for `aux`
-    is_finite: bool = True  # by the device, of all that it has sent
+    early: Tensor | None = None  # the first aux layer, if it came before `aux` could be allocated
+    is_finite: bool = True  # whether the device found all of the batch's states finite
     lock: threading.Lock = field(default_factory=threading.Lock)
 
     def features(self) -> Iterator[Features]:
@@ -88,14 +91,18 @@ class _BatchStates:
 
 
 class Streamed:
-    """Its features are views of memory that it uses again once no view of it is alive.
+    """A back end that runs the target one layer at a time over streaming windows.
 
+    Its features are views of memory that it uses again once no view of it is alive.
     It holds nothing of size on the device between calls. `kept_bytes` of the weights, for the whole node,
     stay in host memory even after it is gone.
     """
 
     def __init__(self, job: Job, window_tokens: int, kept_bytes: float = 0, held_tokens: int = 0) -> None:
-        """`held_tokens` is how many tokens' features a caller may hold at once, if more than a window's."""
+        """Set up the back end.
+
+        `held_tokens` is how many tokens' features a caller may hold at once, if more than a window's.
+        """
         self.job = job
         self.window_tokens = window_tokens
         self.kept_bytes = kept_bytes
@@ -128,7 +135,7 @@ class Streamed:
             yield from self._yield_features(batches, budget)
 
     def _budget_for(self, windows: Sequence[int]) -> _HostBudget:
-        """Make room for windows of these sizes, and for the shards that the caller is still writing."""
+        """Reserve host memory for windows of these sizes, and for the shards still being written."""
         capture = self.job.recipe.capture
         tokens = min(sum(windows), self.held_tokens) if self.held_tokens > self.window_tokens else 0
         tokens = max(tokens, *windows)
@@ -161,7 +168,9 @@ class Streamed:
 
     @torch.no_grad()
     def _run_target(self, batches: Sequence[_BatchStates], budget: _HostBudget, advance: Advance) -> None:
-        job, layers, copies = self.job, self.job.target.config.layers, []
+        job = self.job
+        layers = self.job.target.config.layers
+        copies = []
         passes = [each.batch for each in batches]
         tokens = torch.cat([one.tokens for one in passes])
         whole = len(tokens) + sum(sum(one.shared) for one in passes)
@@ -174,7 +183,8 @@ class Streamed:
             copies.append(copiers.submit(partial(self._copy_to_host, batches[number], layer, stream, budget)))
             return copies[-1]
 
-        lengths, shared = [one.lengths for one in passes], [one.shared for one in passes]
+        lengths = [one.lengths for one in passes]
+        shared = [one.shared for one in passes]
         source = WeightSource(current_node(), self.kept_bytes)
         with (
             closing(CopyThreads(job.device, COPIERS)) as copiers,
@@ -225,12 +235,16 @@ class Streamed:
 
 
 def even_windows(samples: Sequence[Sample], max_tokens: int, shared: Sequence[int] = ()) -> list[Pass]:
-    """As few as possible, and of about one size: a small last window would mostly wait for the disk."""
+    """Cut the samples into as few streaming windows as possible, of about one size.
+
+    A small last window would mostly wait for the disk.
+    """
     shared = shared or [0] * len(samples)
 
     def cut(limit: int) -> list[Pass]:
-        """A window's first sample shares nothing."""
-        firsts, tokens = [0], 0
+        """Cut windows of up to `limit` tokens. A window's first sample shares nothing."""
+        firsts = [0]
+        tokens = 0
         for index, sample in enumerate(samples):
             tokens += len(sample.tokens) - shared[index]
             if index and tokens > limit:
@@ -239,7 +253,8 @@ def even_windows(samples: Sequence[Sample], max_tokens: int, shared: Sequence[in
         bounds = itertools.pairwise([*firsts, len(samples)])
         return [Pass(samples[first:stop], [0, *shared[first + 1 : stop]]) for first, stop in bounds]
 
-    windows, longest = cut(max_tokens), max(len(sample.tokens) for sample in samples)
+    windows = cut(max_tokens)
+    longest = max(len(sample.tokens) for sample in samples)
     even = cut(min(math.ceil(sum(map(_tokens, windows)) / len(windows)) + longest, max_tokens))
     return even if len(even) <= len(windows) else windows
 
