@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from eagle3_mla.data.batches.schedule import steps_in_epoch, steps_in_run
+from eagle3_mla.data.features.size import TOKEN_BYTES, FeatureSize
 from eagle3_mla.model.cost.rates import Work
 from eagle3_mla.model.cost.stages import StageWork
 from eagle3_mla.model.devices import DTYPES
@@ -162,7 +163,11 @@ class TrainingCost:
     def host_buffers(self, dtype: torch.dtype, ranks: int, on_gpu: bool) -> float:
         """Return a rank's bytes for the packs of two steps, and its share of a checkpoint being written."""
         step = self._step(ranks)
-        packs = (step.tokens * len(self.head.aux_layers) + step.labels) * self.head.hidden_size * 2
+        capture = self.recipe.capture
+        # Packs hold the states as the store does, with the layers that only other heads read.
+        layers = len({*self.head.aux_layers, *capture.aux_layers})
+        size = FeatureSize.of(self.head.hidden_size, layers, capture.dtype, capture.fp8_aux)
+        packs = step.tokens * (size.per_token - TOKEN_BYTES) + step.labels * size.per_label
         sent = packs if ranks > 1 else 0  # to other ranks, from a window in host memory
         # The first rank's copy of the weights and of the optimizer's state is counted against its node.
         saving = 2 * self.weight_bytes(dtype) + self.optimizer_bytes if on_gpu else 0
