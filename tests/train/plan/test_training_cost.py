@@ -10,7 +10,7 @@ from eagle3_mla.train.plan.training_cost import TrainingCost
 
 def test_the_feeds_buffers_are_counted_as_the_store_holds_the_states(tiny_target, tmp_path):
     target = tiny_target()
-    head = derive_head_config(ModelWeights(target).config, aux_layers=(1, 2))
+    head = derive_head_config(ModelWeights(target).config, aux_layers=(2, 4))
 
     def buffers(**capture):
         settings = {"output_dir": tmp_path, "target": {"model": str(target)}, "data": {"path": "rows.jsonl"}}
