@@ -27,10 +27,10 @@ import torch
 from xxhash import xxh3_64
 
 from benchmarks.generated_target import SMALL, write_target
-from eagle3_mla.data.capture.backends.interface import Advance, FeatureStream, Job
+from eagle3_mla.data.capture.backends.interface import FeatureStream, Job, ProgressCallback
 from eagle3_mla.data.capture.checks import Inspector
 from eagle3_mla.data.capture.sample_set import SampleSet
-from eagle3_mla.data.capture.shards import fill
+from eagle3_mla.data.capture.shards import capture_missing
 from eagle3_mla.data.features.sample import Features
 from eagle3_mla.data.features.state_file import Bytes, bytes_of
 from eagle3_mla.data.providers.choice import provider_type, steps_of
@@ -85,7 +85,7 @@ class ReadyStates:
     def __init__(self, features: Sequence[Features]) -> None:
         self._by_tokens = {item.sample.tokens.tobytes(): item for item in features}
 
-    def run(self, samples: Sequence[Sample], advance: Advance) -> FeatureStream:
+    def run(self, samples: Sequence[Sample], advance: ProgressCallback) -> FeatureStream:
         for sample in samples:
             yield self._by_tokens[sample.tokens.tobytes()]
 
@@ -120,7 +120,7 @@ class Bench:
 
     def write(self, store: FeatureStore, inspector: Inspector) -> None:
         wanted = SampleSet.of(store, self.tokens.splits)
-        fill(store, wanted, inspector, lambda: ReadyStates(self.features))
+        capture_missing(store, wanted, inspector, lambda: ReadyStates(self.features))
 
     def feed(self, job: Job, store: FeatureStore) -> Work:
         """Return what reads the step into packs, as the training loop's thread does."""

@@ -15,7 +15,7 @@ from eagle3_mla.cli.pipeline.run import ResolvedRun, run_to_tokens
 from eagle3_mla.cli.pipeline.run_defaults import load_recipe
 from eagle3_mla.cli.pipeline.stages import run_to_features, run_to_head
 from eagle3_mla.cli.verify.verifying import VerifyResult, verify
-from eagle3_mla.data.chat.loading import checked_template
+from eagle3_mla.data.chat.loading import validated_template
 from eagle3_mla.data.conversations.conversation import BadRow
 from eagle3_mla.errors import UserError
 from eagle3_mla.launch import Launch
@@ -107,7 +107,7 @@ class Speculator:
         weights = TargetSpec.of_head(head, target).open()
         read_head_config(head, weights)  # a head that does not fit is refused before the long load
         tokenizer = load_tokenizer(weights.files.source, trust_remote_code)
-        self._template = checked_template(tokenizer, template_options, "template_options: ")
+        self._template = validated_template(tokenizer, template_options, "template_options: ")
         self._stops = stop_tokens(weights.files.source, tokenizer)
         require_decodable(weights, Execution(dtype))
         model = load_target(weights, dtype)

@@ -16,7 +16,7 @@ import numpy as np
 from eagle3_mla.data.capture.backends.interface import group_by_tokens
 from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.data.stores.locks import is_locked, lock, locks_folder
-from eagle3_mla.data.stores.sample_keys import Keys, KeyTable, joined
+from eagle3_mla.data.stores.sample_keys import Keys, KeyTable, concat_keys
 from eagle3_mla.data.stores.shard_file import remove_partial_files, shard_name
 from eagle3_mla.manifest import read_json, write_json
 
@@ -101,13 +101,15 @@ class Claims:
             store.refresh()
             store.index.file.append(store.index.unlisted)
             self._missing &= store.index.find(self._keys) < 0
-        written = joined(shard.keys for shard in store.index.file.read_new_entries())
+        written = concat_keys(shard.keys for shard in store.index.file.read_new_entries())
         self._missing[self._indices_of(written)] = False
 
         claimed = [np.empty(0, int)]
         other_claim = None
         for path, shards in claims.items():
-            claimed.append(self._indices_of(joined(np.array(keys, np.uint64) for keys in shards.values())))
+            claimed.append(
+                self._indices_of(concat_keys(np.array(keys, np.uint64) for keys in shards.values()))
+            )
             if self._missing[claimed[-1]].any():
                 other_claim = path
         return np.concatenate(claimed), other_claim

@@ -9,7 +9,7 @@ from eagle3_mla.data.capture.backends.interface import group_by_tokens
 from eagle3_mla.data.features.size import FeatureSize
 from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.data.stores.prefixes import sharing_order
-from eagle3_mla.data.stores.sample_keys import Keys, KeyTable, joined, keys_of
+from eagle3_mla.data.stores.sample_keys import Keys, KeyTable, concat_keys, keys_of
 from eagle3_mla.data.stores.tokens import SPLITS, Sample, Samples, Split
 from eagle3_mla.model.target.config import TargetConfig
 
@@ -33,7 +33,7 @@ class SampleSet:
             source,
             np.repeat([SPLITS.index(split) for split in source], [len(part) for part in parts]),
             np.concatenate([np.arange(len(part)) for part in parts]),
-            joined(store.keys_of(part) if store else keys_of(part) for part in parts),
+            concat_keys(store.keys_of(part) if store else keys_of(part) for part in parts),
             np.concatenate([part.lengths for part in parts]),
             np.concatenate([part.labels for part in parts]),
             np.zeros(sum(map(len, parts)), np.int64),

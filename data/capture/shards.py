@@ -19,7 +19,7 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.model.machine import free_disk, rank_count
 
 
-def fill(
+def capture_missing(
     store: FeatureStore, requested: SampleSet, inspector: Inspector, start: Callable[[], Backend]
 ) -> bool:
     """Capture the missing samples, and return whether there were any. Only then is `start` called.

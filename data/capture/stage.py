@@ -17,14 +17,14 @@ from eagle3_mla.data.capture.backends.memory import CaptureMemory
 from eagle3_mla.data.capture.backends.recorded import RecordedBackend
 from eagle3_mla.data.capture.checks import Inspector, check_records
 from eagle3_mla.data.capture.sample_set import SampleSet
-from eagle3_mla.data.capture.shards import check_disk, fill, require_disk
+from eagle3_mla.data.capture.shards import capture_missing, check_disk, require_disk
 from eagle3_mla.data.capture.store_status import features_status, settings_changes
-from eagle3_mla.data.capture.together import release_kept_weights
+from eagle3_mla.data.capture.together import release_weight_cache
 from eagle3_mla.data.capture.window_folder import window_folder
 from eagle3_mla.data.features.size import FeatureSize
 from eagle3_mla.data.stores.feature_identity import FeatureSettings, config_digest
 from eagle3_mla.data.stores.features import FEATURES, FeatureStore
-from eagle3_mla.data.stores.locks import announce, lock, require_idle
+from eagle3_mla.data.stores.locks import activity_lock, lock, require_idle
 from eagle3_mla.data.stores.recording_folder import discard_recording
 from eagle3_mla.data.stores.shard_file import is_unverified, remove_partial_files, remove_shard, shard_paths
 from eagle3_mla.data.stores.shard_index import IndexFile
@@ -143,8 +143,8 @@ def capture(
         )
         if recipe.data.regenerate.record_features:
             start = partial(RecordedBackend, job, (missing[index] for index in range(len(missing))), start)
-        fill(store, requested, inspector, start)
-    release_kept_weights()
+        capture_missing(store, requested, inspector, start)
+    release_weight_cache()
     discard_recording(recipe.recording_dir)
     if not inspector.measured:
         inspector.enforce_limits(inspector.recorded(), "Pass --overwrite to capture again.")
@@ -171,7 +171,7 @@ def _register_run(
 ) -> SampleSet:
     """Make the run known to the store, and return what is missing. If nothing is, it may be read-only."""
     try:
-        held.enter_context(announce(store.folder, "capture"))
+        held.enter_context(activity_lock(store.folder, "capture"))
         store.remember(recipe.run_dir, tokens)
     except UserError as error:
         if requested.missing_from(store):

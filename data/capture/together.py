@@ -24,7 +24,7 @@ def together(job: Job) -> Iterator[None]:
         yield
         serve_passes(node, job.target, job.device, until_done=True)
     if job.recipe.capture.mode == "stored":  # no further window follows
-        release_kept_weights()
+        release_weight_cache()
 
 
 def serve_other_ranks(job: Job) -> None:
@@ -32,6 +32,6 @@ def serve_other_ranks(job: Job) -> None:
     serve_passes(current_node(), job.target, job.device, until_done=False)
 
 
-def release_kept_weights() -> None:
+def release_weight_cache() -> None:
     """Free the host memory in which this rank keeps weights from one window to the next."""
     WEIGHT_CACHE.clear()

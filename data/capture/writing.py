@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 
-from eagle3_mla.data.capture.backends.interface import Advance, Backend
+from eagle3_mla.data.capture.backends.interface import Backend, ProgressCallback
 from eagle3_mla.data.capture.backends.sharing import LatestStates, shared_prefix_lengths
 from eagle3_mla.data.capture.backends.streamed import SHARDS_IN_FLIGHT
 from eagle3_mla.data.capture.checks import Inspector
@@ -17,7 +17,11 @@ from eagle3_mla.data.stores.tokens import SPLITS
 
 
 def capture_shards(
-    store: FeatureStore, shards: Sequence[SampleSet], inspector: Inspector, backend: Backend, advance: Advance
+    store: FeatureStore,
+    shards: Sequence[SampleSet],
+    inspector: Inspector,
+    backend: Backend,
+    advance: ProgressCallback,
 ) -> None:
     """Capture and write these shards. After an error, those that had passed their check are finished."""
     writing = deque[Future]()
@@ -34,7 +38,7 @@ def capture_shards(
 
 
 def checked_groups(
-    groups: Sequence[SampleSet], inspector: Inspector, backend: Backend, advance: Advance
+    groups: Sequence[SampleSet], inspector: Inspector, backend: Backend, advance: ProgressCallback
 ) -> Generator[tuple[list[Features], list[int]], None, None]:
     """Yield each group's features, and the indices of the samples that failed.
 

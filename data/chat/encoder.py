@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from eagle3_mla.data.chat import notes
-from eagle3_mla.data.chat.modes import MOST_MODES, Modes, mode_name, thinking_in
+from eagle3_mla.data.chat.modes import MAX_MODES, Modes, mode_name, thinking_in
 from eagle3_mla.data.chat.program_replies import reply_writer
 from eagle3_mla.data.chat.rendered_text import RenderedReader
 from eagle3_mla.data.chat.replies import ReplyWriter
@@ -19,9 +19,9 @@ from eagle3_mla.data.conversations.conversation import (
     BadRow,
     Conversation,
     Message,
-    Rendered,
-    Served,
-    Tokenized,
+    Pretokenized,
+    RenderedText,
+    RequestSettings,
 )
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.model.storage.deepseek_v32_template import is_v32_template
@@ -29,7 +29,7 @@ from eagle3_mla.recipe.data import DataSettings
 
 
 @dataclass(frozen=True)
-class Encoded:
+class EncodedRow:
     samples: list[Sample]
     cut: bool  # tokens or whole replies were left out because of `max_length`
     notes: Counter[str]
@@ -49,13 +49,13 @@ class RowEncoder:
         self.template, self._settings, self.vocab_size = template, settings, vocab_size
         self.writer = writer or reply_writer(template)
         self.modes = Modes(self.writer)
-        self._with_writer = lru_cache(MOST_MODES)(
+        self._with_writer = lru_cache(MAX_MODES)(
             lambda other: RowEncoder(other.template, settings, vocab_size, other)
         )
 
-    def served(self, content: Conversation | Rendered | Tokenized) -> Served:
+    def served(self, content: Conversation | RenderedText | Pretokenized) -> RequestSettings:
         """Return what the row says of its request, with the thinking that its replies show."""
-        given = content.served if isinstance(content, Conversation) else Served()
+        given = content.served if isinstance(content, Conversation) else RequestSettings()
         if not self._settings.row_modes:
             return replace(given, thinking=None, variables=())
         if not self.modes.switch:
@@ -66,26 +66,26 @@ class RowEncoder:
             return replace(given, thinking=self.modes.thinking_of(content))
         return given
 
-    def in_mode(self, served: Served) -> "RowEncoder":
+    def in_mode(self, served: RequestSettings) -> "RowEncoder":
         writer = self.modes.writer(served)
         return self if writer is self.writer else self._with_writer(writer)
 
-    def encode(self, content: Conversation | Rendered | Tokenized) -> Encoded:
+    def encode(self, content: Conversation | RenderedText | Pretokenized) -> EncodedRow:
         return self.in_mode(self.served(content))._encode(content)
 
-    def _encode(self, content: Conversation | Rendered | Tokenized) -> Encoded:
-        noted, limit = Counter[str](), self._settings.max_length
-        if isinstance(content, Tokenized):
+    def _encode(self, content: Conversation | RenderedText | Pretokenized) -> EncodedRow:
+        note_counts, limit = Counter[str](), self._settings.max_length
+        if isinstance(content, Pretokenized):
             self._check_ids(content.ids)
             uncut = [PartialSample(list(content.ids), list(content.mask))]
-        elif isinstance(content, Rendered):
+        elif isinstance(content, RenderedText):
             uncut = [self._rendered.sample(content.text, limit)]
         elif self.is_rendered_prompt(content):
             uncut = [self._completion(*content.messages)]
-            noted[notes.CUT_OFF] += content.messages[-1].cut_off
+            note_counts[notes.CUT_OFF] += content.messages[-1].cut_off
         else:
-            uncut = self._conversation(content, noted)
-        cut = noted[notes.PAST_THE_LENGTH] > 0 or any(len(sample.tokens) > limit for sample in uncut)
+            uncut = self._conversation(content, note_counts)
+        cut = note_counts[notes.PAST_MAX_LENGTH] > 0 or any(len(sample.tokens) > limit for sample in uncut)
         samples = [
             Sample(np.array(s.tokens[:limit], np.int32), np.array(s.mask[:limit], bool)) for s in uncut
         ]
@@ -94,20 +94,20 @@ class RowEncoder:
             raise BadRow("prompt too long", f"no reply starts within data.max_length={limit}")
         if not samples:
             raise BadRow("nothing to supervise", "no reply has two supervised tokens")
-        return Encoded(samples, cut, +noted, self.mode_of(content))
+        return EncodedRow(samples, cut, +note_counts, self.mode_of(content))
 
-    def mode_of(self, content: Conversation | Rendered | Tokenized) -> str | None:
+    def mode_of(self, content: Conversation | RenderedText | Pretokenized) -> str | None:
         """Return the name of this encoder's mode, or of the one that a rendered row shows."""
-        if isinstance(content, Tokenized) or not (self.writer.thinks or self.writer.knows_thinking):
+        if isinstance(content, Pretokenized) or not (self.writer.thinks or self.writer.knows_thinking):
             return None
         turns = self._rendered_turns(content)
         return mode_name(self.writer.thinks if turns is None else thinking_in(turns))
 
-    def _rendered_turns(self, content: Conversation | Rendered | Tokenized) -> list[str] | None:
+    def _rendered_turns(self, content: Conversation | RenderedText | Pretokenized) -> list[str] | None:
         """Return the text after each header whose reply is supervised, if the row carries the template."""
         if isinstance(content, Conversation) and self.is_rendered_prompt(content):
             return [content.messages[0].content.rpartition(self._rendered.header)[2]]
-        if isinstance(content, Rendered):
+        if isinstance(content, RenderedText):
             return content.text.split(self._rendered.header or None)[1:]
         return None
 
@@ -165,24 +165,24 @@ class RowEncoder:
         sample.add(self.writer.ids(self._without_stop_token(reply), prompt.content, limit), supervised=True)
         return sample
 
-    def _conversation(self, conversation: Conversation, noted: Counter[str]) -> list[PartialSample]:
+    def _conversation(self, conversation: Conversation, note_counts: Counter[str]) -> list[PartialSample]:
         if conversation.may_be_rendered:
             self._rendered.require_unrendered(conversation.messages[0].content)
-        messages = [self._checked(message, noted) for message in conversation.messages]
-        noted.update(self.tool_notes(conversation))
+        messages = [self._validate_message(message, note_counts) for message in conversation.messages]
+        note_counts.update(self.tool_notes(conversation))
         merger = TurnMerger(self.writer, messages, conversation.tools, self._settings.max_length)
         uncut = merger.samples(self._settings.samples_per_conversation)
-        noted += merger.notes
+        note_counts += merger.notes
         return uncut
 
-    def _checked(self, message: Message, noted: Counter[str]) -> Message:
+    def _validate_message(self, message: Message, note_counts: Counter[str]) -> Message:
         """Refuse what the template cannot render, and drop token ids that are another tokenizer's."""
         if self.leaves_out(message):
             if failure := self.template.call_form.failure:
                 raise BadRow(REFUSED, f"on a tool call, {failure}")
             raise BadRow("tools unknown to the template", "it would leave out the calls or their results")
         if message.generated and message.generated.tokenizer not in (None, self.writer.ids_digest):
-            noted[notes.OTHER_TOKENIZER] += 1
+            note_counts[notes.OTHER_TOKENIZER] += 1
             message = replace(message, generated=None)
         if message.generated:
             self._check_ids(message.generated.ids)

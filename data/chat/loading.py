@@ -21,7 +21,7 @@ from eagle3_mla.recipe.schema import Recipe
 def load_template(recipe: Recipe) -> ChatTemplate:
     tokenizer = load_tokenizer(TargetSpec.of_recipe(recipe).source, recipe.target.trust_remote_code)
     replace_template(tokenizer, recipe.data.chat_template)
-    return checked_template(tokenizer, recipe.data.template_options, "data.template_options.")
+    return validated_template(tokenizer, recipe.data.template_options, "data.template_options.")
 
 
 def replace_template(tokenizer: Tokenizer, jinja_file: str | None) -> None:
@@ -35,7 +35,7 @@ def replace_template(tokenizer: Tokenizer, jinja_file: str | None) -> None:
             tokenizer.chat_template = file.read()
 
 
-def checked_template(tokenizer: Tokenizer, options: Mapping[str, Any] | None, setting: str) -> ChatTemplate:
+def validated_template(tokenizer: Tokenizer, options: Mapping[str, Any] | None, setting: str) -> ChatTemplate:
     """Refuse an option that the template never reads, such as another model's name for `thinking`."""
     template = ChatTemplate(tokenizer, options)
     names = names_in(template)

@@ -15,7 +15,7 @@ from eagle3_mla.data.conversations.conversation import (
     BadRow,
     Conversation,
     Message,
-    Served,
+    RequestSettings,
 )
 from eagle3_mla.data.requests.served import THINKING_SWITCHES
 from eagle3_mla.errors import UserError
@@ -29,7 +29,7 @@ _ARGUMENTS = re.compile(
     r"|tokenize\w*|padding|truncation|max_length|return_\w+|\w+_tokens?"
 )
 _PROGRAM_SWITCH = re.compile("thinking|effort")  # a program's source names much that is no variable
-MOST_MODES = 64  # that are kept at hand
+MAX_MODES = 64  # that are kept at hand
 
 
 class Modes:
@@ -37,7 +37,7 @@ class Modes:
 
     def __init__(self, usual: ReplyWriter) -> None:
         self._usual = usual
-        self._writer_with = lru_cache(MOST_MODES)(self._new_writer)
+        self._writer_with = lru_cache(MAX_MODES)(self._new_writer)
 
     @cached_property
     def switch(self) -> str | None:
@@ -49,12 +49,12 @@ class Modes:
                     return name
         return None
 
-    def variables(self, served: Served) -> Variables:
+    def variables(self, served: RequestSettings) -> Variables:
         """Return those of a request's variables that take effect."""
         own = tuple(entry for entry in served.variables if self._is_open(entry[0]))
         return (*own, (self.switch, served.thinking)) if self.switch and served.thinking is not None else own
 
-    def writer(self, served: Served) -> ReplyWriter:
+    def writer(self, served: RequestSettings) -> ReplyWriter:
         variables = self.variables(served)
         found = self._writer_with(variables) if variables else self._usual
         if isinstance(found, str):
@@ -80,7 +80,7 @@ class Modes:
         """Regenerated token ids name the mode that they were made in."""
         if reply.generated and reply.generated.tokenizer:
             for thinking in (True, False):
-                if self.writer(Served(thinking)).ids_digest == reply.generated.tokenizer:
+                if self.writer(RequestSettings(thinking)).ids_digest == reply.generated.tokenizer:
                     return thinking
         return None
 

@@ -18,12 +18,12 @@ class ProgramReplyWriter(ReplyWriter):
         super().__init__(template)
         try:
             self._prompt = template.program_ids([QUESTION])
-            thoughtful = self._finished(replace(ANSWER, reasoning=THOUGHT))
+            with_reasoning = self._finished(replace(ANSWER, reasoning=THOUGHT))
         except BadRow as error:
             raise UserError(
                 f"The tokenizer's chat program fails on a plain answer: {error.detail}."
             ) from error
-        self.knows_thinking, self.thinks = True, THOUGHT in template.decode(thoughtful)
+        self.knows_thinking, self.thinks = True, THOUGHT in template.decode(with_reasoning)
         # How many tokens follow a reply's text, and how many its reasoning if it has no text.
         self._after_text = self._tokens_after(ANSWER, replace(ANSWER, content="1"))
         self._after_reasoning = self._tokens_after(

@@ -39,7 +39,7 @@ class ReplyWriter:
         try:
             self.first_prompt = template.render([QUESTION])
             finished = template.render([QUESTION, ANSWER], prompt=False)
-            thoughtful = template.render([QUESTION, replace(ANSWER, reasoning=THOUGHT)], prompt=False)
+            with_reasoning = template.render([QUESTION, replace(ANSWER, reasoning=THOUGHT)], prompt=False)
             padded = template.render([QUESTION, replace(ANSWER, content=f" {ANSWER.content} ")], prompt=False)
         except BadRow as error:
             raise UserError(
@@ -53,9 +53,9 @@ class ReplyWriter:
         # What the model generates before its answer's text, such as a space or an empty think block.
         self.lead = self._after_prompt(self._head) or ""
         # A template that renders reasoning shows the tags and the white space that go around it.
-        before, found, after = thoughtful.partition(THOUGHT)
+        before, found, after = with_reasoning.partition(THOUGHT)
         self._opener = self._after_prompt(before) if found else None
-        has_tags = THINK_CLOSE in f"{template.tokenizer.chat_template}{finished}{thoughtful}"
+        has_tags = THINK_CLOSE in f"{template.tokenizer.chat_template}{finished}{with_reasoning}"
         self.knows_thinking = has_tags or ANSWER.content in after
         if has_tags:
             self.thinks = not self.first_prompt.rstrip().endswith(THINK_CLOSE)

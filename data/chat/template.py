@@ -9,7 +9,7 @@ from typing import Any
 
 from jinja2 import UndefinedError
 
-from eagle3_mla.data.chat.tool_calls import CallForm, learn_call_form, with_call_ids
+from eagle3_mla.data.chat.tool_calls import CallForm, probe_call_form, with_call_ids
 from eagle3_mla.data.conversations.conversation import BadRow, Message
 from eagle3_mla.data.conversations.messages import openai_message, read_messages
 from eagle3_mla.errors import UserError
@@ -19,7 +19,7 @@ from eagle3_mla.recipe.data import RowFormat
 Tools = Sequence[dict[str, Any]]
 REFUSED = "refused by the chat template"
 _WORD = re.compile(r"\w+")
-_CHARACTERS_A_TOKEN = 16  # several times the usual number
+_CHARACTERS_PER_TOKEN = 16  # several times the usual number
 
 
 class ChatTemplate:
@@ -69,7 +69,7 @@ class ChatTemplate:
         as gives over twice that many tokens. The first `limit` of them are those of the whole text.
         """
         options = {} if self._takes_no_options else {"add_special_tokens": False, "verbose": False}
-        size = len(text) if limit is None else _CHARACTERS_A_TOKEN * max(limit, 1024)
+        size = len(text) if limit is None else _CHARACTERS_PER_TOKEN * max(limit, 1024)
         while True:
             ids = list(self.tokenizer.encode(text[:size], **options))
             if limit is None or size >= len(text) or len(ids) > 2 * limit + 1:
@@ -96,7 +96,7 @@ class ChatTemplate:
 
     @cached_property
     def call_form(self) -> CallForm:
-        return learn_call_form(lambda messages, tools: self._apply(messages, tools, prompt=False))
+        return probe_call_form(lambda messages, tools: self._apply(messages, tools, prompt=False))
 
     @cached_property
     def _anchor(self) -> str:

@@ -23,7 +23,7 @@ class CallForm:
     failure: str = ""  # the template's own error, if it fails on a call and its result in every form
 
 
-def learn_call_form(apply: Callable[[list[dict[str, Any]], list[dict[str, Any]]], str]) -> CallForm:
+def probe_call_form(apply: Callable[[list[dict[str, Any]], list[dict[str, Any]]], str]) -> CallForm:
     """`apply(messages, tools)` renders without a generation prompt."""
     question = {"role": "user", "content": "?"}
     errors: list[str] = []

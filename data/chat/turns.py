@@ -9,7 +9,7 @@ from eagle3_mla.data.chat.replies import QUESTION, ReplyWriter
 from eagle3_mla.data.chat.template import Tools
 from eagle3_mla.data.conversations.conversation import BadRow, Message
 
-_SHORTEST_RUN = 3  # fewer turns than this are as quickly rendered one by one
+_MIN_RUN_TURNS = 3  # fewer turns than this are as quickly rendered one by one
 
 
 @dataclass
@@ -60,7 +60,7 @@ class TurnMerger:
             merges = bool(samples) and prompt[: len(samples[-1].tokens)] == samples[-1].tokens
             if not merges:
                 if len(samples) == max_samples:
-                    self.notes[notes.OVER_THE_CAP] += len(self._turns) - turn
+                    self.notes[notes.OVER_SAMPLE_LIMIT] += len(self._turns) - turn
                     taken += len(self._turns) - turn
                     break
                 samples.append(PartialSample())
@@ -69,7 +69,7 @@ class TurnMerger:
             )
             count = 1 + (self._add_many_turns(samples[-1], turn + 1) if merges else 0)
             turn, taken = turn + count, taken + count
-        self.notes[notes.PAST_THE_LENGTH] += len(self._turns) - taken
+        self.notes[notes.PAST_MAX_LENGTH] += len(self._turns) - taken
         return samples
 
     def _is_supervised(self, index: int) -> bool:
@@ -128,7 +128,7 @@ class TurnMerger:
         Rendering every prompt takes time quadratic in the turns. So the text between two replies is guessed
         from those messages alone, and a run of guesses is kept if it adds up to its last turn's real prompt.
         """
-        if len(self._turns) - first < _SHORTEST_RUN:
+        if len(self._turns) - first < _MIN_RUN_TURNS:
             return 0
         run: list[_Turn] = []
         length = len(sample.tokens)
@@ -140,7 +140,7 @@ class TurnMerger:
                 break
             run.append(added)
             length += len(added.gap) + len(added.reply)
-        while len(run) >= _SHORTEST_RUN:
+        while len(run) >= _MIN_RUN_TURNS:
             earlier = [token for added in run[:-1] for token in (*added.gap, *added.reply)]
             if sample.tokens + earlier + run[-1].gap == self._prompt(first + len(run) - 1)[1]:
                 for turn, added in enumerate(run, first):

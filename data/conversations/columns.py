@@ -6,10 +6,10 @@ from typing import Any
 
 from eagle3_mla.console import printable
 from eagle3_mla.data.conversations.conversation import BadRow
-from eagle3_mla.data.conversations.values import embedded, fields, plain_name
+from eagle3_mla.data.conversations.values import fields, parse_embedded, plain_name
 
-_MOST_NAMES = 60  # in a report; some data has other keys in every row
-_DEEPEST = 3  # as in extra.invocation_params.tools
+_MAX_NAMES = 60  # in a report; some data has other keys in every row
+_MAX_DEPTH = 3  # as in extra.invocation_params.tools
 
 
 class RowColumns:
@@ -57,9 +57,9 @@ class RowColumns:
             name = inside + key
             if name in self._read:
                 continue
-            value = embedded(value)
+            value = parse_embedded(value)
             yield name, value
-            if isinstance(value, dict) and depth < _DEEPEST:
+            if isinstance(value, dict) and depth < _MAX_DEPTH:
                 with suppress(BadRow):  # an object with ambiguous keys is not searched
                     self._opened.setdefault(f"{name}.", fields(value, name))
                     yield from self.nested(f"{name}.", depth + 1)
@@ -77,14 +77,14 @@ class RowColumns:
 
 
 def _entries(value: Any, name: str) -> dict[str, Any]:
-    value = embedded(value)
+    value = parse_embedded(value)
     if isinstance(value, list):
         value = {str(index): entry for index, entry in enumerate(value)}
     return fields(value, name) if isinstance(value, dict) else {}
 
 
 def count_unread(counts: dict[str, int], names: Iterable[str]) -> None:
-    for name in {name if name in counts or len(counts) < _MOST_NAMES else "others": 1 for name in names}:
+    for name in {name if name in counts or len(counts) < _MAX_NAMES else "others": 1 for name in names}:
         counts[name] = counts.get(name, 0) + 1
 
 
@@ -102,7 +102,7 @@ def has_column(value: Any, name: str, in_messages: bool) -> bool:
 
 
 def _has_key(value: Any, name: str) -> bool:
-    value = embedded(value)
+    value = parse_embedded(value)
     if isinstance(value, dict):
         return any(plain_name(key) == name or _has_key(entry, name) for key, entry in value.items())
     return isinstance(value, list) and any(_has_key(entry, name) for entry in value)

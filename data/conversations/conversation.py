@@ -10,7 +10,7 @@ THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 EXACT_COPY = "an exact copy of an earlier row"  # a reason for dropping a row
 UNANSWERED = "regeneration_failed"  # the column in which regeneration says why a row has no answer
 # The reasons whose details hold only limits, positions, the names of columns and a template's own words.
-QUOTE_NO_TEXT = (
+LOGGABLE_REASONS = (
     *("unknown shape", "no request", "not a conversation", "prompt too long", "malformed tokens"),
     *("too large", "nested too deeply", "not valid JSON", "not valid Unicode"),
     *("too many cells", "too few cells", "no speaker", "no content", "refused by the chat template"),
@@ -30,7 +30,7 @@ class BadRow(UserError):
 
 def example_for_log(place: str, reason: str, detail: str) -> str:
     """Name a dropped row for a log, which others may read. A detail that could quote the row is left out."""
-    return f"{place}: {detail}" if detail and reason in QUOTE_NO_TEXT else place
+    return f"{place}: {detail}" if detail and reason in LOGGABLE_REASONS else place
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
-class Generated:
+class GeneratedTokens:
     """The ids of a reply as a model generated them, and a digest of its tokenizer and thinking mode."""
 
     ids: tuple[int, ...]
@@ -59,12 +59,12 @@ class Message:
     cut_off: bool = False  # the reply was stopped, as by a length limit, before the model's stop token
     context_only: bool = False  # a reply that the data marks as not to be trained on
     prefilled: int = 0  # the characters of its reasoning and then its content that the client wrote
-    generated: Generated | None = None
+    generated: GeneratedTokens | None = None
     unread: tuple[str, ...] = field(default=(), compare=False)  # what else the data had here, for the report
 
 
 @dataclass(frozen=True)
-class Served:
+class RequestSettings:
     """What a row says of the request that it was. None stands for what it does not say."""
 
     thinking: bool | None = None
@@ -79,18 +79,18 @@ class Conversation:
     messages: tuple[Message, ...]
     tools: tuple[dict[str, Any], ...] = ()  # JSON schemas, passed on to the template
     may_be_rendered: bool = False  # a prompt and a completion, whose text may already carry the template
-    served: Served = Served()
+    served: RequestSettings = RequestSettings()
 
 
 @dataclass(frozen=True)
-class Rendered:
+class RenderedText:
     """A conversation with the chat template already applied."""
 
     text: str
 
 
 @dataclass(frozen=True)
-class Tokenized:
+class Pretokenized:
     ids: tuple[int, ...]
     mask: tuple[bool, ...]
     conversation_id: str | None = None
@@ -99,7 +99,7 @@ class Tokenized:
 @dataclass(frozen=True)
 class Row:
     shape: str  # the columns that were read, for the report
-    content: Conversation | Rendered | Tokenized
+    content: Conversation | RenderedText | Pretokenized
     unread: tuple[str, ...] = ()  # the names of the columns and other parts that were not
     notes: tuple[str, ...] = ()
     model: str | None = None  # that the row names as the author of its replies

@@ -19,7 +19,7 @@ _LONG_CHARACTERS = 32  # without whitespace
 # Tokens are judged without the frequencies that tell a stock phrase, so a reply needs more to stand alone.
 _LONG_TOKENS = 64
 _PROMPT_TOKENS = 16  # before a shorter reply
-_FEWEST_TOKENS = 8  # a reply below this is known only by its whole prompt
+_MIN_TOKENS = 8  # a reply below this is known only by its whole prompt
 _NEGLIGIBLE = 0.05  # of a sample's supervised tokens
 
 
@@ -48,19 +48,19 @@ def exchanges_of_conversation(conversation: Conversation) -> Exchanges:
     is_long = False
     for place, message in enumerate(conversation.messages):
         if message.role == "system":
-            system.update(_encoded(message.content))
+            system.update(_utf8(message.content))
         elif message.role != "assistant":
             prompt = message.content
-            body.update(_encoded(f"\0{message.role}{prompt}"))
+            body.update(_utf8(f"\0{message.role}{prompt}"))
         else:
             reply = _reply_text(message)
             is_long = len(reply) >= _LONG_CHARACTERS
             if prompt is None and not is_long:  # a window may begin with it, and it alone tells nothing
                 continue
             known_by = reply if is_long else f"{_without_whitespace(prompt or '')}\0{reply}"
-            key = xxh3_64_intdigest(_encoded(known_by))
+            key = xxh3_64_intdigest(_utf8(known_by))
             is_supervised = prompt is not None and not message.context_only
-            asked = _short_digest(_encoded(prompt or ""))
+            asked = _short_digest(_utf8(prompt or ""))
             items.append(
                 Exchange(key, place if is_supervised else NOT_SUPERVISED, asked, _reasoning(message))
             )
@@ -68,7 +68,7 @@ def exchanges_of_conversation(conversation: Conversation) -> Exchanges:
             prompt = None
     if prompt is not None or not items:
         key = xxh3_64_intdigest(system.digest() + body.digest())
-        items.append(Exchange(key, NOT_SUPERVISED, _short_digest(_encoded(prompt or ""))))
+        items.append(Exchange(key, NOT_SUPERVISED, _short_digest(_utf8(prompt or ""))))
         is_long = False
     body.update(items[-1].reasoning.to_bytes(4))
     system.update(body.digest())
@@ -104,7 +104,7 @@ def stored_replies(tokens: NDArray[np.int32], mask: NDArray[np.bool_]) -> list[S
         hashed = span.start
         # A text that is supervised from its start has no prompt to be known by.
         keys = [prompt.intdigest() if span.start > 1 else xxh3_64_intdigest(tokens[: span.stop].tobytes())]
-        if span.stop - span.start >= _FEWEST_TOKENS:
+        if span.stop - span.start >= _MIN_TOKENS:
             keys.append(_reply_key(tokens, span))
         replies.append(StoredReply(span, tuple(keys)))
     return replies
@@ -161,7 +161,7 @@ def _reasoning(message: Message) -> int:
     text = _without_whitespace(message.reasoning or "")
     if not (text or message.content or message.tool_calls) and message.generated:
         text = str(message.generated.ids)
-    return _short_digest(_encoded(text)) if text else 0
+    return _short_digest(_utf8(text)) if text else 0
 
 
 def _short_digest(content: bytes) -> int:
@@ -173,5 +173,5 @@ def _without_whitespace(text: str) -> str:
     return "".join(text.split())
 
 
-def _encoded(text: str) -> bytes:
+def _utf8(text: str) -> bytes:
     return text.encode(errors="surrogatepass")

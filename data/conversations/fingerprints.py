@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from eagle3_mla.data.conversations.conversation import Conversation, Tokenized
+from eagle3_mla.data.conversations.conversation import Conversation, Pretokenized
 
 _GREETING = re.compile(
     r"(?:\W|hi|hello|hey|there|good (?:morning|afternoon|evening)|start|hola|bonjour|salut|hallo|ciao|olá"
@@ -73,7 +73,7 @@ def of_tokens(ids: Sequence[int], mask: Sequence[bool]) -> Fingerprint:
     return Fingerprint(turns, questions=turns)
 
 
-def of_tokenized(row: Tokenized) -> Fingerprint:
+def of_pretokenized(row: Pretokenized) -> Fingerprint:
     given_id = digest(row.conversation_id.encode()) if row.conversation_id else None
     return replace(of_tokens(row.ids, row.mask), given_id=given_id)
 

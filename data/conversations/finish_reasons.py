@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from eagle3_mla.data.conversations.values import embedded, first_value, plain_keys, plain_name
+from eagle3_mla.data.conversations.values import first_value, parse_embedded, plain_keys, plain_name
 
 FINISH_KEYS = ("finish_reason", "finishreason", "stop_reason", "stopreason", "done_reason")
 FINISH_HOLDERS = ("meta_info", "details", "response_metadata", "generation_info")
@@ -22,7 +22,7 @@ def is_cut_off(finish_reason: Any) -> bool:
     """Return whether a reason is given, and is not one of those for a reply that the model ended."""
     if finish_reason is None:
         return False
-    if isinstance(given := embedded(finish_reason), dict):
+    if isinstance(given := parse_embedded(finish_reason), dict):
         return is_cut_off(first_value(plain_keys(given), ("type", "reason", "unified")))
     name = plain_name(finish_reason).removeprefix("finishreason.")
     return not (name in _ENDED or name in _NOT_GIVEN or _STOP_TOKEN.fullmatch(name))

@@ -18,10 +18,10 @@ from eagle3_mla.data.conversations.exchanges import Exchanges, exchanges_of_toke
 from eagle3_mla.data.conversations.fingerprints import Fingerprint
 
 Numbers = NDArray[np.integer[Any]]
-_MOST_BRANCHES = 16  # an opening that goes on in more ways than retries and edits explain is a shared one
-_MOST_CONTEXTS = 4  # compaction and retries give one exchange a few contexts. A stock exchange has more
-_MOST_ROLLOUTS = 256  # of one prompt. Beyond this, the prompt only starts tasks that are given elsewhere
-_MOST_ROUNDS = 64  # each finds the next exchange of a stock sequence
+_MAX_BRANCHES = 16  # an opening that goes on in more ways than retries and edits explain is a shared one
+_MAX_CONTEXTS = 4  # compaction and retries give one exchange a few contexts. A stock exchange has more
+_MAX_ROLLOUTS = 256  # of one prompt. Beyond this, the prompt only starts tasks that are given elsewhere
+_MAX_ROUNDS = 64  # each finds the next exchange of a stock sequence
 
 
 class ExchangeTable:
@@ -58,7 +58,7 @@ class ExchangeTable:
     @cached_property
     def ids(self) -> Numbers:
         """For each entry, a number that it shares with the entries of the same exchange."""
-        return numbered(np.asarray(self._keys))
+        return factorize(np.asarray(self._keys))
 
     @cached_property
     def rows(self) -> Numbers:
@@ -72,7 +72,7 @@ class ExchangeTable:
     @cached_property
     def in_shared_opening(self) -> NDArray[np.bool_]:
         # Retries go on with the same prompt, so a few different prompts say as much as many replies.
-        limits = [(self.ids, _MOST_BRANCHES), (np.asarray(self.prompts), _MOST_CONTEXTS)]
+        limits = [(self.ids, _MAX_BRANCHES), (np.asarray(self.prompts), _MAX_CONTEXTS)]
         ends = np.cumsum(self.lengths) - self.lengths + _shared_depths(self.ids, self.lengths, limits)
         return np.arange(len(self.ids)) < ends[self.rows]
 
@@ -112,15 +112,15 @@ class Grouper:
         wholes = np.asarray(table.wholes)
         labels: Numbers = np.arange(len(wholes), dtype=np.int32)
         own = _own_entries(table)
-        labels = _joined(labels, table.rows[own], table.ids[own])
-        labels = _joined(labels, np.arange(len(wholes)), numbered(wholes))
-        labels = _joined(labels, np.flatnonzero(given), numbered(given[given > 0]))
+        labels = _union(labels, table.rows[own], table.ids[own])
+        labels = _union(labels, np.arange(len(wholes)), factorize(wholes))
+        labels = _union(labels, np.flatnonzero(given), factorize(given[given > 0]))
 
         questions = np.asarray(self._questions)
         counts = np.asarray(self._turn_counts)
         starts = np.cumsum(counts) - counts
-        ids = numbered(questions)
-        shared = _shared_depths(ids, counts, [(ids, _MOST_BRANCHES)])
+        ids = factorize(questions)
+        shared = _shared_depths(ids, counts, [(ids, _MAX_BRANCHES)])
         opening = starts + np.minimum(np.maximum(shared + 1, self._split_turns), counts) - 1
         keys = np.where(given > 0, given, np.asarray(self._turns)[opening])
         has_own_turn = (counts > shared) & (questions[starts] > 0)
@@ -134,24 +134,24 @@ class Grouper:
         # A pinned first exchange looks like a shared opening, but only one conversation has it.
         rows = table.rows[table.in_shared_opening]
         exchanges = table.ids[table.in_shared_opening]
-        is_rare = distinct(exchanges, labels[rows])[exchanges] <= _MOST_CONTEXTS
-        labels = _joined(labels, rows[is_rare], exchanges[is_rare])
+        is_rare = count_distinct(exchanges, labels[rows])[exchanges] <= _MAX_CONTEXTS
+        labels = _union(labels, rows[is_rare], exchanges[is_rare])
 
         # Only first requests are compared by their turns. A later one may begin with any "continue".
         first = first_requests()
-        alike = numbered(keys[first])
+        alike = factorize(keys[first])
         says_nothing = questions[starts] == 0
-        says_nothing[first] |= np.bincount(alike)[alike] > _MOST_ROLLOUTS
+        says_nothing[first] |= np.bincount(alike)[alike] > _MAX_ROLLOUTS
         keys = np.where(says_nothing & (given == 0), wholes, keys)
-        labels = _joined(labels, first, numbered(keys[first]))
+        labels = _union(labels, first, factorize(keys[first]))
 
         # A first request that was sent again under another system prompt shares only its question.
         first = first_requests()
         first = first[(given[first] == 0) & ~says_nothing[first]]
         asked = ids[opening[first]]
-        is_rare = np.bincount(asked)[asked] <= _MOST_CONTEXTS
-        labels = _joined(labels, first[is_rare], asked[is_rare])
-        return Conversations(numbered(labels), keys[first_requests()])
+        is_rare = np.bincount(asked)[asked] <= _MAX_CONTEXTS
+        labels = _union(labels, first[is_rare], asked[is_rare])
+        return Conversations(factorize(labels), keys[first_requests()])
 
 
 def conversations_of_samples(
@@ -177,7 +177,7 @@ def conversations_of_samples(
     return grouper.conversations().of_row
 
 
-def numbered(values: Numbers) -> Numbers:
+def factorize(values: Numbers) -> Numbers:
     """Return numbers from 0 that are equal where the values are."""
     order = np.argsort(values)
     is_new = np.zeros(len(values), bool)
@@ -189,7 +189,7 @@ def numbered(values: Numbers) -> Numbers:
     return numbers
 
 
-def paired(one: Numbers, other: Numbers) -> NDArray[np.int64]:
+def pack_pairs(one: Numbers, other: Numbers) -> NDArray[np.int64]:
     """Return one value for each pair of numbers below 2**31 and 2**32."""
     pairs = one.astype(np.int64)
     pairs <<= 32
@@ -197,9 +197,9 @@ def paired(one: Numbers, other: Numbers) -> NDArray[np.int64]:
     return pairs
 
 
-def distinct(groups: Numbers, numbers: Numbers, count: int = 0) -> Numbers:
+def count_distinct(groups: Numbers, numbers: Numbers, count: int = 0) -> Numbers:
     """Return how many different numbers each group has, for `count` groups at the least."""
-    pairs = paired(groups, numbers)
+    pairs = pack_pairs(groups, numbers)
     pairs.sort()
     is_new = np.ones(len(pairs), bool)
     is_new[1:] = pairs[1:] != pairs[:-1]
@@ -217,13 +217,13 @@ def _shared_depths(ids: Numbers, lengths: Numbers, limits: Sequence[tuple[Number
     prefixes: Numbers = np.zeros(len(lengths), np.int32)
     depth = 0
     while len(rows):
-        prefixes = numbered(paired(prefixes, ids[starts[rows] + depth]))
+        prefixes = factorize(pack_pairs(prefixes, ids[starts[rows] + depth]))
         depth += 1
         goes_on = lengths[rows] > depth
-        for column, most in limits:
-            branches = distinct(prefixes[goes_on], column[starts[rows[goes_on]] + depth], len(rows))
-            depths[rows[branches[prefixes] > most]] = depth
-        may_branch = goes_on & (np.bincount(prefixes)[prefixes] > _MOST_CONTEXTS)
+        for column, limit in limits:
+            branches = count_distinct(prefixes[goes_on], column[starts[rows[goes_on]] + depth], len(rows))
+            depths[rows[branches[prefixes] > limit]] = depth
+        may_branch = goes_on & (np.bincount(prefixes)[prefixes] > _MAX_CONTEXTS)
         rows = rows[may_branch]
         prefixes = prefixes[may_branch]
     return depths
@@ -245,26 +245,28 @@ def _starts_a_conversation(table: ExchangeTable) -> NDArray[np.bool_]:
 def _own_entries(table: ExchangeTable) -> NDArray[np.bool_]:
     """For each entry, whether its exchange belongs to one conversation."""
     count = int(table.ids.max()) + 1
-    is_stock = distinct(table.ids[table.is_last], numbered(np.asarray(table.wholes)), count) > _MOST_CONTEXTS
-    for _ in range(_MOST_ROUNDS):
+    is_stock = (
+        count_distinct(table.ids[table.is_last], factorize(np.asarray(table.wholes)), count) > _MAX_CONTEXTS
+    )
+    for _ in range(_MAX_ROUNDS):
         own = ~table.in_shared_opening & ~is_stock[table.ids]
         ids = table.ids[own]
         follows = np.diff(table.rows[own]) == 0
         before = ids[:-1][follows]
         after = ids[1:][follows]
         is_last = table.is_last[own][1:][follows]
-        predecessors = distinct(after, before, count)
-        found = predecessors > _MOST_CONTEXTS
-        found |= distinct(after[is_last], before[is_last], count) > 1  # generated in two contexts
+        predecessors = count_distinct(after, before, count)
+        found = predecessors > _MAX_CONTEXTS
+        found |= count_distinct(after[is_last], before[is_last], count) > 1  # generated in two contexts
         # Two histories cross here. A successor that ends its row may be a retry, and does not count.
-        found |= (predecessors > 1) & (distinct(before[~is_last], after[~is_last], count) > 1)
+        found |= (predecessors > 1) & (count_distinct(before[~is_last], after[~is_last], count) > 1)
         if not found.any():
             break
         is_stock |= found
     return own
 
 
-def _joined(labels: Numbers, rows: Numbers, numbers: Numbers) -> Numbers:
+def _union(labels: Numbers, rows: Numbers, numbers: Numbers) -> Numbers:
     """Join the groups of the `rows` that have equal `numbers`. A label is the lowest row of its group."""
     some_row = np.zeros(numbers.max(initial=0) + 1, np.int32)
     some_row[numbers] = rows

@@ -9,7 +9,7 @@ ROLE_KEYS = ("role", "from", "speaker")
 CONTENT_KEYS = ("content", "value", "text", "parts", "message")
 CALL_KEYS = ("tool_calls", "function_call", "toolcalls")
 CALLING_SPEAKERS = ("function_call", "tool_call")
-REPLY_ID = "reply_id"  # the key under which `unwrapped` gives what the pieces of one reply share
+REPLY_ID = "reply_id"  # the key under which `unwrap_message` gives what the pieces of one reply share
 _SPEAKERS: dict[Role, tuple[str, ...]] = {
     "system": ("system", "developer", "_system_prompt"),
     "user": ("user", "human", "prompter"),
@@ -27,7 +27,7 @@ _CALL_ITEMS = ("function_call", "custom_tool_call")
 _ITEMS = ("reasoning", *_CALL_ITEMS, *(f"{call}_output" for call in _CALL_ITEMS))
 
 
-def unwrapped(value: Any, row_format: RowFormat) -> Any:
+def unwrap_message(value: Any, row_format: RowFormat) -> Any:
     """Return the message in `value` with its speaker under a role's key, or `value` if it holds none."""
     outer = plain_keys(value)
     if item_kind(value):
@@ -55,20 +55,20 @@ def role_of(speaker: Any, row_format: RowFormat) -> Role | None:
 
 def role_in(value: Any, row_format: RowFormat) -> Role | None:
     """Return the role of a message with a known speaker, or else None."""
-    message = unwrapped(value, row_format)
+    message = unwrap_message(value, row_format)
     if kind := item_kind(message):
         return "tool" if kind.endswith("_output") else "assistant"
     return role_of(_speaker(plain_keys(message), row_format), row_format)
 
 
 def has_speaker(value: Any, row_format: RowFormat) -> bool:
-    message = unwrapped(value, row_format)
+    message = unwrap_message(value, row_format)
     return bool(item_kind(message)) or _speaker(plain_keys(message), row_format) is not None
 
 
 def is_message(value: Any, row_format: RowFormat) -> bool:
     """Return whether `value` has a speaker and something to say, unlike `{"name": "Ann", "role": "chef"}`."""
-    message = unwrapped(value, row_format)
+    message = unwrap_message(value, row_format)
     said = first_key(plain_keys(message), (row_format.columns.content, *CONTENT_KEYS, *CALL_KEYS))
     return bool(item_kind(message) or (said and has_speaker(message, row_format)))
 

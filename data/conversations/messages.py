@@ -15,7 +15,13 @@ from eagle3_mla.data.conversations.content_parts import (
     read_result,
     read_result_part,
 )
-from eagle3_mla.data.conversations.conversation import THINK_CLOSE, THINK_OPEN, BadRow, Generated, Message
+from eagle3_mla.data.conversations.conversation import (
+    THINK_CLOSE,
+    THINK_OPEN,
+    BadRow,
+    GeneratedTokens,
+    Message,
+)
 from eagle3_mla.data.conversations.finish_reasons import FINISH_KEYS, finish_reason_in, is_cut_off
 from eagle3_mla.data.conversations.message_forms import (
     CALL_KEYS,
@@ -27,22 +33,22 @@ from eagle3_mla.data.conversations.message_forms import (
     is_turn,
     item_kind,
     role_of,
-    unwrapped,
+    unwrap_message,
 )
 from eagle3_mla.data.conversations.tools import read_calls
 from eagle3_mla.data.conversations.values import (
     brief,
-    embedded,
     fields,
     first_key,
     first_value,
     is_true,
     optional_text,
+    parse_embedded,
+    parse_integers,
     plain_keys,
     plain_name,
     structure,
     text,
-    whole_numbers,
 )
 from eagle3_mla.recipe.data import Role, RowFormat
 
@@ -57,8 +63,8 @@ _OTHER_KEYS = (
     *("name", "id", "type", "model", "model_name", "timestamp", REPLY_ID),
     *(*_CALL_ID_KEYS, *_REPLY_KEYS, *ROLE_KEYS),
 )
-_CLIENTS_OWN = "<synthetic>"  # in place of a model's name, where an agent wrote the reply itself
-_SHORTEST_ECHO = 8  # characters. A continuation may begin with a shorter prefix by chance
+_SYNTHETIC_MODEL = "<synthetic>"  # in place of a model's name, where an agent wrote the reply itself
+_MIN_ECHO_CHARACTERS = 8  # characters. A continuation may begin with a shorter prefix by chance
 # An answer that talks about the closing tag has it in the middle of a sentence, or in quotes.
 _MENTIONED_CLOSER = re.compile(rf"[\w,:] {THINK_CLOSE}( [a-z(]|[.,;:?!)]|$)|[`'\"]{THINK_CLOSE}[`'\"]")
 
@@ -87,7 +93,7 @@ def read_messages(value: Any, row_format: RowFormat) -> list[Message]:
                 messages.append(message)
                 reply = reply if message.role == "tool" else None
             elif is_next and messages[-1].prefilled and messages[-1].context_only:
-                messages[-1] = continued(messages[-1], message)
+                messages[-1] = join_continuation(messages[-1], message)
             elif reply is not None and (is_piece or (entry_id and entry_id == reply_id)):
                 pieces[reply].append(message)
             else:
@@ -96,7 +102,7 @@ def read_messages(value: Any, row_format: RowFormat) -> list[Message]:
                 messages.append(message)
         after_reasoning = item_kind(entry) == "reasoning"
     for place, later in pieces.items():
-        messages[place] = _joined([messages[place], *later])
+        messages[place] = _join_pieces([messages[place], *later])
     return messages
 
 
@@ -106,9 +112,9 @@ def as_prefix(message: Message) -> Message:
     return replace(message, prefilled=length, context_only=True)
 
 
-def continued(prefix: Message, rest: Message) -> Message:
+def join_continuation(prefix: Message, rest: Message) -> Message:
     """Return the one reply that a client's prefix and the model's continuation make up."""
-    is_echoed = len(prefix.content) >= _SHORTEST_ECHO and rest.content.startswith(prefix.content)
+    is_echoed = len(prefix.content) >= _MIN_ECHO_CHARACTERS and rest.content.startswith(prefix.content)
     reasoning = (prefix.reasoning or "") + (rest.reasoning or "")
     return replace(
         rest,
@@ -137,7 +143,7 @@ def _turns(entries: Any, row_format: RowFormat) -> list[Any]:
     if len(entries) == 1 and isinstance(entries[0], list):  # saved as a batch of one
         entries = entries[0]
     given = [structure(e) if isinstance(e, str) and e.startswith("{") else e for e in entries]
-    turns = [unwrapped(entry, row_format) for entry in given]
+    turns = [unwrap_message(entry, row_format) for entry in given]
     if any(turn is not entry for turn, entry in zip(turns, given, strict=True)):  # a list of events
         ids = (plain_keys(entry).get("uuid") or place for place, entry in enumerate(given))
         unique = dict(zip(map(repr, ids), turns, strict=True))  # an event may be logged twice
@@ -145,7 +151,7 @@ def _turns(entries: Any, row_format: RowFormat) -> list[Any]:
     return [turn for turn in turns if not is_bookkeeping(turn, row_format)]
 
 
-def _joined(pieces: list[Message]) -> Message:
+def _join_pieces(pieces: list[Message]) -> Message:
     """Some formats give the reasoning, the text and each call of one reply a message of its own."""
     thoughts = [piece.reasoning for piece in pieces if piece.reasoning]
     lost = ("later reasoning of a reply",) if len(thoughts) > 1 else ()
@@ -171,7 +177,7 @@ def _read_entry(value: Any, row_format: RowFormat) -> list[Message]:
     if kind := item_kind(value):
         return [_read_item(kind, entries)]
     if "additional_kwargs" in entries:
-        entries = fields(embedded(entries.pop("additional_kwargs")), "additional_kwargs") | entries
+        entries = fields(parse_embedded(entries.pop("additional_kwargs")), "additional_kwargs") | entries
     speaker_key = first_key(entries, (columns.role, *ROLE_KEYS))
     speaker = entries.get(speaker_key or "")
     role = _role(speaker, entries, row_format)
@@ -207,13 +213,13 @@ def _read_entry(value: Any, row_format: RowFormat) -> list[Message]:
         name=name,
         cut_off=is_cut_off(finish_reason_in(entries)),
         context_only=_is_masked(entries),
-        generated=Generated(whole_numbers(ids, "token_ids"), tokenizer) if ids else None,
+        generated=GeneratedTokens(parse_integers(ids, "token_ids"), tokenizer) if ids else None,
         unread=unread,
     )
     reply = split_inline_reasoning(reply)
     if any(is_true(entries[key]) for key in _PREFIX_KEYS if key in entries):
         reply = as_prefix(reply)
-    return [reply, *_observed(entries.get("observation"), reply)]
+    return [reply, *_read_observation(entries.get("observation"), reply)]
 
 
 def _is_masked(entries: dict[str, Any]) -> bool:
@@ -222,10 +228,10 @@ def _is_masked(entries: dict[str, Any]) -> bool:
     lists = (weight if isinstance(weight, list) else [weight] for weight in weights)
     if any(all(plain_name(number) in ("0", "0.0", "false") for number in numbers) for numbers in lists):
         return True
-    return entries.get("model") == _CLIENTS_OWN or entries.get("is_copied_context") is True
+    return entries.get("model") == _SYNTHETIC_MODEL or entries.get("is_copied_context") is True
 
 
-def _observed(observation: Any, reply: Message) -> list[Message]:
+def _read_observation(observation: Any, reply: Message) -> list[Message]:
     """Return the results that a step holds beside its reply. Without a call, they came from the user."""
     if observation is None:
         return []

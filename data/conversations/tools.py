@@ -7,12 +7,12 @@ from typing import Any
 from eagle3_mla.data.conversations.conversation import BadRow, Message, ToolCall
 from eagle3_mla.data.conversations.values import (
     brief,
-    embedded,
     fields,
     first_key,
     first_value,
     json_text,
     optional_text,
+    parse_embedded,
     plain_keys,
     structure,
     text,
@@ -90,7 +90,7 @@ def definition_in(message: Any) -> dict[str, Any] | None:
         return None
     if first_key(plain_keys(message), CALL_ID_KEYS[:-1]):
         return None
-    definition = embedded(message.get("content"))
+    definition = parse_embedded(message.get("content"))
     function = plain_keys(plain_keys(definition).get("function", definition))
     has_schema = first_key(function, ("parameters", *_SCHEMA_KEYS))
     is_described = "description" in function or plain_keys(definition).get("type") == "function"

@@ -63,7 +63,7 @@ def structure(value: Any) -> Any:
             raise not_json from None
 
 
-def embedded(value: Any) -> Any:
+def parse_embedded(value: Any) -> Any:
     """As `structure`, for a value that may just as well be ordinary text, which is returned as it is."""
     if not (isinstance(value, str) and _STRUCTURE_START.match(value)):
         return value
@@ -141,7 +141,7 @@ def json_text(value: Any, what: str) -> str:
         raise BadRow("wrong type", f"{what} must be JSON, not {brief(value)}") from None
 
 
-def whole_numbers(value: Any, what: str) -> tuple[int, ...]:
+def parse_integers(value: Any, what: str) -> tuple[int, ...]:
     numbers = structure(value)
     if isinstance(numbers, list) and len(numbers) == 1 and isinstance(numbers[0], list):
         numbers = numbers[0]  # saved with its batch dimension

@@ -24,7 +24,7 @@ from eagle3_mla.data.regenerate.answers_check import ANSWERS, AnswersCheck
 from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.data.stores.locks import is_locked, lock, require_idle
 from eagle3_mla.data.stores.run_samples import prepared_selection, store_folder, trained_selection
-from eagle3_mla.data.stores.sample_keys import Keys, joined
+from eagle3_mla.data.stores.sample_keys import Keys, concat_keys
 from eagle3_mla.data.stores.selections import Selection
 from eagle3_mla.data.stores.shard_file import (
     Shard,
@@ -198,7 +198,7 @@ def _prune_features(store: FeatureStore, kept: SelectionsByRun, freed: PruneResu
 
 
 def _keys(selections: Sequence[Selection]) -> Keys:
-    return joined(each.keys(split) for each in selections for split in SPLITS)
+    return concat_keys(each.keys(split) for each in selections for split in SPLITS)
 
 
 def _record_only(store: FeatureStore, kept: SelectionsByRun) -> None:

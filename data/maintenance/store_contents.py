@@ -9,7 +9,7 @@ from eagle3_mla.data.regenerate.answer_store import SHARED_ANSWERS, keyed_answer
 from eagle3_mla.data.stores.feature_identity import FeatureSettings
 from eagle3_mla.data.stores.features import FEATURES, FeatureStore
 from eagle3_mla.data.stores.run_samples import store_folder
-from eagle3_mla.data.stores.sample_keys import joined
+from eagle3_mla.data.stores.sample_keys import concat_keys
 from eagle3_mla.data.stores.selections import Selection
 from eagle3_mla.data.stores.shard_file import shard_paths
 from eagle3_mla.data.stores.tokens import SPLITS
@@ -85,7 +85,7 @@ def _features(store: FeatureStore) -> FeatureContents:
 
     def use(selection: Selection) -> RunUsage:
         train, held_out = map(selection.keys, SPLITS)
-        positions = store.index.find(joined([train, held_out]))
+        positions = store.index.find(concat_keys([train, held_out]))
         used[positions[positions >= 0]] = True
         run = selection.run
         stored = int((positions >= 0).sum())

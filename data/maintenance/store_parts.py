@@ -10,7 +10,7 @@ from eagle3_mla.checksums import CHANGED, Part, size_of
 from eagle3_mla.data.maintenance.store_contents import rolling_windows
 from eagle3_mla.data.migrations.shards import write_checksums
 from eagle3_mla.data.stores.features import FEATURES, FeatureStore
-from eagle3_mla.data.stores.sample_keys import Keys, joined
+from eagle3_mla.data.stores.sample_keys import Keys, concat_keys
 from eagle3_mla.data.stores.shard_file import ForeignShard, ShardFile, remove_shard, shard_paths
 from eagle3_mla.data.stores.tokens import SPLITS
 from eagle3_mla.errors import Damaged, UserError
@@ -98,5 +98,5 @@ def _selections(store: FeatureStore) -> Iterator[Part]:
     for selection in store.current_selections():
         with suppress(UserError):
             used += map(selection.keys, SPLITS)
-    for damage in store.index.missing(joined(used)):
+    for damage in store.index.missing(concat_keys(used)):
         yield Part.known_damage(damage, partial(_rewrite_index, store))

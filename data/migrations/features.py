@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from eagle3_mla.data.stores.sample_keys import Keys, joined
+from eagle3_mla.data.stores.sample_keys import Keys, concat_keys
 from eagle3_mla.data.stores.selections import Selection
 from eagle3_mla.data.stores.tokens import Split
 from eagle3_mla.manifest import fingerprint
@@ -46,7 +46,7 @@ def migrate_store(stored: Mapping[str, Any], shard_keys: ShardKeys) -> MigratedS
 def _split_keys(shards: Sequence[Mapping[str, Any]], shard_keys: ShardKeys, split: Split) -> Keys:
     """Return a split's keys. Zeros, which find nothing, stand for the samples of a shard that is absent."""
     present = shard_keys()
-    return joined(
+    return concat_keys(
         present.get(f"{split}-{shard['first']:09d}.safetensors", np.zeros((shard["count"], 2), np.uint64))
         for shard in shards
         if shard["split"] == split

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64
 
-from eagle3_mla.data.conversations.conversation import Conversation, Row, Tokenized
+from eagle3_mla.data.conversations.conversation import Conversation, Pretokenized, Row
 from eagle3_mla.data.conversations.fingerprints import DATE_OR_TIME, Fingerprint, digest, is_held_out
 from eagle3_mla.data.sources.held_out import Use
 from eagle3_mla.data.stores.selections import Selections
@@ -127,7 +127,7 @@ def split_by_seed(
 def _first_question(row: Row, tokens: bytes) -> bytes:
     if isinstance(row.content, Conversation):
         return next((m.content for m in row.content.messages if m.role == "user"), "").encode()
-    if isinstance(row.content, Tokenized) and row.content.conversation_id:
+    if isinstance(row.content, Pretokenized) and row.content.conversation_id:
         return row.content.conversation_id.encode()
     return tokens
 

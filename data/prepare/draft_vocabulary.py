@@ -11,7 +11,7 @@ from eagle3_mla.model.target.tokenizer import Tokenizer
 
 DEFAULT_SIZE = 32000
 # A head publishes its vocabulary. A token of fewer conversations than this may be somebody's name or secret.
-FEWEST_CONVERSATIONS = 5
+MIN_CONVERSATIONS = 5
 _BLOCK = 1 << 22  # tokens counted at a time
 _ALWAYS_KEPT = ("think", "tool", "function", "arg_", "observation", "dsml")
 
@@ -54,7 +54,7 @@ def count_conversations(samples: Samples, vocab_size: int) -> NDArray[np.int64]:
         new = supervised[counted_for[supervised] != conversation]
         counts[new] += 1  # once, however often a token is listed
         counted_for[new] = conversation
-    counts[counts < FEWEST_CONVERSATIONS] = 0
+    counts[counts < MIN_CONVERSATIONS] = 0
     return counts
 
 

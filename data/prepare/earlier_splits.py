@@ -8,7 +8,7 @@ import numpy as np
 from eagle3_mla.data.conversations.fingerprints import Fingerprint
 from eagle3_mla.data.conversations.grouping import Numbers
 from eagle3_mla.data.migrations.splits import repeated_by_prefix, split_by_seed, uses_by_opening
-from eagle3_mla.data.prepare.splitting import RowSplit, by_rank, in_order, limit_replay
+from eagle3_mla.data.prepare.splitting import RowSplit, held_out_by_rank, limit_replay, order_samples
 from eagle3_mla.data.prepare.tokenized_rows import TokenizedRows
 from eagle3_mla.data.run_inputs import RunInputs
 from eagle3_mla.data.sources.finding import SourceFiles
@@ -34,7 +34,7 @@ def earlier_splits(
     taken = np.flatnonzero(np.isin(with_every_copy.uses, (Use.TRAIN, Use.HELD_OUT, Use.SURPLUS))).tolist()
     records = zip(taken, rows.records(taken), strict=True)
     if repeated := repeated_by_prefix((row, record.source, record.row()) for row, record in records):
-        rows.leave_out(repeated.items(), len(repeated))
+        rows.exclude_replies(repeated.items(), len(repeated))
         yield _by_opening(rows, conversations)
 
 
@@ -51,7 +51,7 @@ def _by_opening(rows: TokenizedRows, conversations: Numbers) -> RowSplit:
     uses[usable] = uses_by_opening(described, rows.run.recipe.data)
     limit_replay(rows, uses)
     train = rows.samples_of(np.flatnonzero(uses == Use.TRAIN))
-    return RowSplit(rows, uses, conversations, in_order(rows, train, by_rank(rows, uses)))
+    return RowSplit(rows, uses, conversations, order_samples(rows, train, held_out_by_rank(rows, uses)))
 
 
 def _by_seed(rows: TokenizedRows, conversations: Numbers) -> RowSplit:

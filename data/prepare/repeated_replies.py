@@ -9,10 +9,10 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from eagle3_mla.data.chat.encoder import Encoded, RowEncoder
-from eagle3_mla.data.conversations.conversation import BadRow, Conversation, Rendered, Tokenized
+from eagle3_mla.data.chat.encoder import EncodedRow, RowEncoder
+from eagle3_mla.data.conversations.conversation import BadRow, Conversation, Pretokenized, RenderedText
 from eagle3_mla.data.conversations.exchanges import NOT_SUPERVISED, reply_spans
-from eagle3_mla.data.conversations.grouping import ExchangeTable, Numbers, numbered, paired
+from eagle3_mla.data.conversations.grouping import ExchangeTable, Numbers, factorize, pack_pairs
 from eagle3_mla.data.stores.tokens import Sample
 
 REPEATED = "Replies that another row supervises, and that are context only here"
@@ -39,8 +39,8 @@ class Repeats:
 
 
 def encode_without(
-    content: Conversation | Rendered | Tokenized, places: Collection[int], encoder: RowEncoder
-) -> Encoded:
+    content: Conversation | RenderedText | Pretokenized, places: Collection[int], encoder: RowEncoder
+) -> EncodedRow:
     """Encode a row whose replies at `places` are context only."""
     if not places:
         return encoder.encode(content)
@@ -76,13 +76,13 @@ def _repeated_entries(table: ExchangeTable, conversations: Numbers, sides: Numbe
     is_last = table.is_last[is_used]
     # A reply is compared within its conversation, and one in a shared opening within its side.
     scopes = np.where(table.in_shared_opening[is_used], sides[rows], conversations[rows] + 2)
-    replies = numbered(paired(scopes, table.ids[is_used]))
+    replies = factorize(pack_pairs(scopes, table.ids[is_used]))
     del scopes
     reasoning = np.asarray(table.reasoning)[is_used]
     priority = np.where(is_last, 0, np.where(reasoning > 0, 1, 2).astype(np.int8))
     owners = _owners(replies, rows, priority)
     if (reasons := reasoning > 0).any():  # the same answer after other reasoning is another reply
-        thoughts = numbered(paired(replies[reasons], reasoning[reasons]))
+        thoughts = factorize(pack_pairs(replies[reasons], reasoning[reasons]))
         owners[reasons] = _owners(thoughts, rows[reasons], priority[reasons])
 
     wholes = np.asarray(table.wholes)
@@ -95,11 +95,13 @@ def _repeated_entries(table: ExchangeTable, conversations: Numbers, sides: Numbe
     ending = rows[is_last]
     is_long = np.asarray(table.ends_long, bool)[ending]
     # In a log, a retry may have another history too, but only a long reply can be known without it.
-    answers = numbered(paired(replies[is_last], reasoning[is_last]))
-    exchanges = numbered(paired(answers, np.asarray(table.prompts)[is_used][is_last]))
-    bodies = numbered(np.asarray(table.bodies)[ending])
+    answers = factorize(pack_pairs(replies[is_last], reasoning[is_last]))
+    exchanges = factorize(pack_pairs(answers, np.asarray(table.prompts)[is_used][is_last]))
+    bodies = factorize(np.asarray(table.bodies)[ending])
     by_exchange = is_long & is_log[conversations[ending]]
-    requests = numbered(paired(conversations[ending], np.where(by_exchange, exchanges + len(ending), bodies)))
+    requests = factorize(
+        pack_pairs(conversations[ending], np.where(by_exchange, exchanges + len(ending), bodies))
+    )
     first = _owners(requests, ending, priority[is_last])
     is_retry = is_long & (wholes[first] != wholes[ending])
     repeated[is_last] = (first != ending) & (is_retry | is_log[conversations[ending]])
@@ -109,5 +111,5 @@ def _repeated_entries(table: ExchangeTable, conversations: Numbers, sides: Numbe
 def _owners(replies: Numbers, rows: Numbers, priority: NDArray[np.int8]) -> Numbers:
     """For each entry, return the first row of those that have its reply with the lowest `priority`."""
     best = np.full(replies.max(initial=0) + 1, np.iinfo(np.int64).max)
-    np.minimum.at(best, replies, paired(priority, rows))
+    np.minimum.at(best, replies, pack_pairs(priority, rows))
     return (best % 2**32).astype(np.int32)[replies]

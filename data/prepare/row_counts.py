@@ -3,11 +3,11 @@
 import re
 from dataclasses import dataclass, field
 
-from eagle3_mla.data.chat.notes import PAST_THE_LENGTH
+from eagle3_mla.data.chat.notes import PAST_MAX_LENGTH
 from eagle3_mla.data.conversations.columns import count_unread, listed_counts
-from eagle3_mla.data.conversations.conversation import QUOTE_NO_TEXT, example_for_log
+from eagle3_mla.data.conversations.conversation import LOGGABLE_REASONS, example_for_log
 from eagle3_mla.data.prepare.repeated_replies import ONLY_HISTORY
-from eagle3_mla.data.prepare.splitting import KEPT_OUT
+from eagle3_mla.data.prepare.splitting import SPLIT_REASONS
 from eagle3_mla.data.prepare.tokenized_rows import RowOutcome
 from eagle3_mla.data.rows.row_shapes import ONLY_ANNOUNCED
 from eagle3_mla.data.stores.tokens import SPLITS, Sample, Split
@@ -16,7 +16,7 @@ UNNAMED_MODEL = "(none named)"
 UNKNOWN_MODE = "(unknown)"
 _EXAMPLES = 3  # rows named for each reason
 _DETAIL = re.compile(r"(, (?:line|row) \d+): .*", re.DOTALL)
-_MOST_LOST = 0.03  # of the replies, to `data.max_length`, without a warning
+_MAX_LOST = 0.03  # of the replies, to `data.max_length`, without a warning
 
 
 @dataclass
@@ -53,7 +53,7 @@ class RowCounts:
 
     def __post_init__(self) -> None:
         for reason, examples in self.dropped_examples.items():
-            if reason not in QUOTE_NO_TEXT:  # earlier releases stored every detail
+            if reason not in LOGGABLE_REASONS:  # earlier releases stored every detail
                 examples[:] = [_DETAIL.sub(r"\1", example) for example in examples]
 
     def add(self, result: RowOutcome) -> None:
@@ -62,7 +62,7 @@ class RowCounts:
         if result.reason:
             _count(self.dropped, result.reason)
             example = example_for_log(place, result.reason, result.detail)
-            _remember(self.dropped_examples.setdefault(result.reason, []), example)
+            _add_example(self.dropped_examples.setdefault(result.reason, []), example)
             return
         self.rows_kept += 1
         _count(self.shapes, result.shape)
@@ -71,7 +71,7 @@ class RowCounts:
             _count(self.notes, note, count)
         if result.cut:
             self.rows_cut += 1
-            _remember(self.cut_examples, place)
+            _add_example(self.cut_examples, place)
         self.tokens_in_longest_samples += max(result.lengths)
         self.tokens_in_other_samples += sum(result.lengths) - max(result.lengths)
 
@@ -89,7 +89,7 @@ class RowCounts:
     @property
     def rows_unusable(self) -> int:
         """Return how many rows were dropped for a fault of their own."""
-        harmless = (*KEPT_OUT, ONLY_ANNOUNCED)
+        harmless = (*SPLIT_REASONS, ONLY_ANNOUNCED)
         faults = (reason for reason in self.dropped if reason not in harmless and ONLY_HISTORY not in reason)
         return sum(self.dropped[reason] for reason in faults)
 
@@ -97,7 +97,7 @@ class RowCounts:
     def replies_lost(self) -> int:
         """Those that start beyond `data.max_length`. A row that was dropped for that counts as one."""
         dropped = sum(count for reason, count in self.dropped.items() if reason.startswith("prompt too long"))
-        return self.notes.get(PAST_THE_LENGTH, 0) + dropped
+        return self.notes.get(PAST_MAX_LENGTH, 0) + dropped
 
     @property
     def share_of_replies_lost(self) -> float:
@@ -107,7 +107,7 @@ class RowCounts:
         share = self.share_of_replies_lost
         lost = f"data.max_length={max_length} loses {share:.0%} of the replies ({self.replies_lost:,})"
         return [f"{lost}. A head drafts badly beyond the lengths that it has seen: raise it."] * (
-            share > _MOST_LOST
+            share > _MAX_LOST
         )
 
     def dropped_lines(self) -> list[str]:
@@ -184,6 +184,6 @@ def _count(counts: dict[str, int], key: str, amount: int = 1) -> None:
     counts[key] = counts.get(key, 0) + amount
 
 
-def _remember(examples: list[str], example: str) -> None:
+def _add_example(examples: list[str], example: str) -> None:
     if len(examples) < _EXAMPLES:
         examples.append(example)

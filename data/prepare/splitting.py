@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from eagle3_mla.data.conversations.conversation import EXACT_COPY
 from eagle3_mla.data.conversations.exchanges import keys_in, stored_replies
-from eagle3_mla.data.conversations.grouping import Conversations, Numbers, numbered, paired
+from eagle3_mla.data.conversations.grouping import Conversations, Numbers, factorize, pack_pairs
 from eagle3_mla.data.prepare.repeated_replies import Repeats, without_replies
 from eagle3_mla.data.prepare.tokenized_rows import UNDECIDED, RowOutcome, TokenizedRows
 from eagle3_mla.data.sources.held_out import Use, held_out_conversations, within_share
@@ -32,7 +32,7 @@ _REASONS: dict[int, tuple[str, str]] = {
     Use.EVALUATED: ("its replies are also in data.eval_path", ""),
     Use.OVER_BUDGET: (OVER_BUDGET, "a larger data.held_out evaluates whole conversations"),
 }
-KEPT_OUT = tuple(reason for reason, _ in _REASONS.values())  # why rows with no fault are dropped
+SPLIT_REASONS = tuple(reason for reason, _ in _REASONS.values())  # why rows with no fault are dropped
 # Of a conversation that is held out beyond `data.held_out`. An agent's may have millions, all to be captured.
 EXTRA_CONVERSATION_TOKENS = 32768
 
@@ -85,11 +85,11 @@ def split_rows(rows: TokenizedRows) -> RowSplit:
     limit_replay(rows, uses)
     if len(rows):
         repeats = Repeats(rows.exchanges, of_row, uses)
-        rows.leave_out(repeats, len(repeats))
+        rows.exclude_replies(repeats, len(repeats))
         uses[~rows.has_samples()] = Use.UNUSABLE
 
     train = rows.samples_of(np.flatnonzero(uses == Use.TRAIN))
-    held_out = by_rank(rows, uses)
+    held_out = held_out_by_rank(rows, uses)
     row_of = np.array(rows.row_of_sample)
     is_fixed = has_role(rows, "eval_path")
     # Stock replies and shared openings join no conversations, so they may still be on both sides.
@@ -101,9 +101,9 @@ def split_rows(rows: TokenizedRows) -> RowSplit:
     is_extra = ~is_fixed & ~within_share(conversations.keys, rows.run.recipe.data.held_out)[of_row]
     earlier_tokens = _sums_before(of_row[row_of[held_out]], np.array(rows.lengths)[held_out])
     fits = ~is_extra[row_of[held_out]] | (earlier_tokens < EXTRA_CONVERSATION_TOKENS)
-    held_out = _kept(rows, held_out, fits, uses, Use.OVER_BUDGET)
+    held_out = _filter_samples(rows, held_out, fits, uses, Use.OVER_BUDGET)
     held_out = held_out[np.argsort(_sums_before(of_row[row_of[held_out]]), kind="stable")]
-    return RowSplit(rows, uses, of_row, in_order(rows, train, held_out))
+    return RowSplit(rows, uses, of_row, order_samples(rows, train, held_out))
 
 
 def has_role(rows: TokenizedRows, role: SourceRole) -> NDArray[np.bool_]:
@@ -127,13 +127,13 @@ def limit_replay(rows: TokenizedRows, uses: Uses) -> None:
         uses[some[~is_chosen]] = Use.SURPLUS
 
 
-def by_rank(rows: TokenizedRows, uses: Uses) -> Numbers:
+def held_out_by_rank(rows: TokenizedRows, uses: Uses) -> Numbers:
     """Return the held-out samples in a random order that no setting changes."""
     held_out = np.flatnonzero(uses == Use.HELD_OUT)
     return rows.samples_of(held_out[np.argsort(np.array(rows.ranks)[held_out], kind="stable")])
 
 
-def in_order(rows: TokenizedRows, train: Numbers, held_out: Numbers) -> Order:
+def order_samples(rows: TokenizedRows, train: Numbers, held_out: Numbers) -> Order:
     """Shuffle the training samples by the seed. Held-out ones take turns by source: a prefix covers all."""
     sources = np.array(rows.sources)[np.array(rows.row_of_sample)[held_out]]
     return {
@@ -166,7 +166,7 @@ def _mark_copies(rows: TokenizedRows, uses: Uses) -> None:
     """Keep the first of equal rows. Each source keeps its own held-out one, since it is measured apart."""
     used = np.flatnonzero(uses <= Use.HELD_OUT)
     scopes = np.where(uses == Use.HELD_OUT, np.array(rows.sources) + 1, 0)
-    _, first = np.unique(paired(scopes, numbered(np.asarray(rows.contents)))[used], return_index=True)
+    _, first = np.unique(pack_pairs(scopes, factorize(np.asarray(rows.contents)))[used], return_index=True)
     uses[np.delete(used, first)] = Use.COPY
 
 
@@ -190,10 +190,10 @@ def _without_keys(rows: TokenizedRows, samples: Numbers, keys: set[int], uses: U
                 rows.replace_sample(index, rest)
             else:
                 has_label[place] = False
-    return _kept(rows, samples, has_label, uses, emptied)
+    return _filter_samples(rows, samples, has_label, uses, emptied)
 
 
-def _kept(
+def _filter_samples(
     rows: TokenizedRows, samples: Numbers, stays: NDArray[np.bool_], uses: Uses, emptied: Use
 ) -> Numbers:
     """Return the samples that stay. A row that has none left gets the use `emptied`."""

@@ -13,7 +13,7 @@ import numpy as np
 
 from eagle3_mla.atomic import atomic_file
 from eagle3_mla.console import say, warn
-from eagle3_mla.data.conversations.grouping import Numbers, distinct
+from eagle3_mla.data.conversations.grouping import Numbers, count_distinct
 from eagle3_mla.data.migrations.splits import used_digests
 from eagle3_mla.data.migrations.tokens import OUTDATED_RULES
 from eagle3_mla.data.prepare.draft_vocabulary import (
@@ -87,19 +87,19 @@ def stage_tokens(run: RunInputs) -> Iterator[StagedTokens]:
             store = current or TokenStore(recipe.tokens_dir)
             store.upgrade()
             answers.upgrade()
-            return _reported(store, run)
+            return _report(store, run)
 
         staged = current
         if staged is None:
             mix = answers.mix()
             if not answered:
-                mix.announce()
+                mix.print_summary()
             used = [] if _has_current_rules(recipe) else used_digests(recipe)
             staged = staging.enter_context(_staged_store(run, mix, recipe, identity, answered, used))
         yield StagedTokens(staged.digests, commit)
 
 
-def _reported(store: TokenStore, run: RunInputs) -> TokenStore:
+def _report(store: TokenStore, run: RunInputs) -> TokenStore:
     recipe = run.recipe
     store.details["tally"].update(_coverage(store, run))  # not stored: it depends on the head
     counts = row_counts_of(store)
@@ -153,7 +153,7 @@ def _staged_store(
                 )
                 split = earlier
                 details[OUTDATED_RULES] = True
-        counts = _counted(split, names, listing)
+        counts = _count_rows(split, names, listing)
         counts.rows_left_out_by_where = mix.left_out
         if not (problem := _too_many_dropped(counts, recipe, list_file) or _empty_side(counts, run)):
             with write_tokens(paths.tokens_dir) as writer:
@@ -194,7 +194,7 @@ def _source_names(run: RunInputs, answered: bool) -> list[str]:
     return source_names(data.sources) + ([SELF_PROMPTS] if answered and data.regenerate.self_prompts else [])
 
 
-def _counted(split: RowSplit, names: list[str], list_file: Path) -> RowCounts:
+def _count_rows(split: RowSplit, names: list[str], list_file: Path) -> RowCounts:
     """Return the counts, and list the dropped rows in `list_file`."""
     counts = RowCounts()
     with list_file.open("w", encoding="utf-8") as dropped:
@@ -206,7 +206,7 @@ def _counted(split: RowSplit, names: list[str], list_file: Path) -> RowCounts:
                 )
 
     def by_source(numbers_of: Callable[[Split], Numbers]) -> dict[str, dict[str, int]]:
-        found = {side: distinct(split.sources(side), numbers_of(side), len(names)) for side in SPLITS}
+        found = {side: count_distinct(split.sources(side), numbers_of(side), len(names)) for side in SPLITS}
         return {name: {side: int(found[side][i]) for side in SPLITS} for i, name in enumerate(names)}
 
     counts.sources = by_source(split.row_numbers)

@@ -14,7 +14,7 @@ from xxhash import xxh3_64
 from eagle3_mla.console import progress
 from eagle3_mla.data.conversations.conversation import BadRow
 from eagle3_mla.data.conversations.grouping import ExchangeTable, Grouper, Numbers
-from eagle3_mla.data.prepare.workers import Kept, RowResult, tokenize
+from eagle3_mla.data.prepare.workers import RowResult, TokenizedRow, tokenize
 from eagle3_mla.data.run_inputs import RunInputs
 from eagle3_mla.data.sources.finding import SourceFiles
 from eagle3_mla.data.sources.mixing import Mix
@@ -22,9 +22,9 @@ from eagle3_mla.data.sources.records import Record
 from eagle3_mla.data.stores.tokens import UNNAMED, Sample
 
 UNDECIDED = -1  # in place of whether a row is held out
-_MOST_MODELS = 50  # some data names another in every row
+_MAX_MODELS = 50  # some data names another in every row
 _OTHER_MODELS = "(others)"
-_BYTES_A_TOKEN = 5  # an int32 and its mask
+_BYTES_PER_TOKEN = 5  # an int32 and its mask
 
 
 @dataclass(frozen=True)
@@ -72,9 +72,9 @@ class TokenizedRows:
         self._mix = mix
         self._answered = answered
         total = len(mix) + (run.recipe.data.regenerate.self_prompts if answered else 0)
-        with closing(self._tokenized(self._records(), total)) as results:
+        with closing(self._tokenize(self._records(), total)) as results:
             for place, result in results:
-                if isinstance(result, Kept):
+                if isinstance(result, TokenizedRow):
                     self._add_row(result)
                 self._outcome_offsets.append(self._write_outcome(place, result))
 
@@ -87,15 +87,15 @@ class TokenizedRows:
         for row in rows:
             yield next(record for number, record in records if number == self.record_numbers[row])
 
-    def leave_out(self, repeats: Iterable[tuple[int, Sequence[int]]], count: int) -> None:
+    def exclude_replies(self, repeats: Iterable[tuple[int, Sequence[int]]], count: int) -> None:
         """Tokenize `count` rows again, each without the replies at its places. It iterates more than once."""
         if not count:
             return
         pairs = zip(self.records(row for row, _ in repeats), repeats, strict=True)
         records = (replace(record, repeated=tuple(places)) for record, (_, places) in pairs)
-        with closing(self._tokenized(records, count)) as results:
+        with closing(self._tokenize(records, count)) as results:
             for (row, _), (place, result) in zip(repeats, results, strict=True):
-                samples = result.encoded.samples if isinstance(result, Kept) else []
+                samples = result.encoded.samples if isinstance(result, TokenizedRow) else []
                 self._first_samples[row] = self._write_samples(row, samples)
                 self._sample_counts[row] = len(samples)
                 self._outcome_offsets[self.record_numbers[row]] = self._write_outcome(place, result)
@@ -112,7 +112,7 @@ class TokenizedRows:
     def sample(self, index: int) -> Sample:
         length = self.lengths[index]
         self._scratch.seek(self._sample_offsets[index])
-        content = self._scratch.read(length * _BYTES_A_TOKEN)
+        content = self._scratch.read(length * _BYTES_PER_TOKEN)
         return Sample(np.frombuffer(content, np.int32, length), np.frombuffer(content[-length:], bool))
 
     def replace_sample(self, index: int, sample: Sample) -> None:
@@ -128,9 +128,9 @@ class TokenizedRows:
         return RowOutcome(**json.loads(self._scratch.readline()))
 
     def _records(self) -> Iterable[Record]:
-        return self._mix.matched(self._answered) if self._answered else self._mix
+        return self._mix.match_answers(self._answered) if self._answered else self._mix
 
-    def _tokenized(self, records: Iterable[Record], total: int) -> Generator[RowResult, None, None]:
+    def _tokenize(self, records: Iterable[Record], total: int) -> Generator[RowResult, None, None]:
         with (
             progress("Tokenizing", total, "rows") as bar,
             closing(tokenize(records, self.run.encoder, self.run.recipe)) as results,
@@ -139,7 +139,7 @@ class TokenizedRows:
                 yield result
                 bar.advance()
 
-    def _add_row(self, row: Kept) -> None:
+    def _add_row(self, row: TokenizedRow) -> None:
         self._first_samples.append(self._write_samples(len(self), row.encoded.samples))
         self._sample_counts.append(len(row.encoded.samples))
         self.record_numbers.append(self.records_read)
@@ -147,15 +147,15 @@ class TokenizedRows:
         self.ranks.append(row.fingerprint.rank)
         self.held_out.append(UNDECIDED if row.held_out is None else row.held_out)
         self.contents.append(_content_digest(row))
-        self.modes.append(_place_in(self.mode_names, row.encoded.mode))
-        self.models.append(_place_in(self.model_names, self._model_name(row)))
+        self.modes.append(_index_in(self.mode_names, row.encoded.mode))
+        self.models.append(_index_in(self.model_names, self._model_name(row)))
         self.grouper.add(row.fingerprint, row.given_exchanges)
         if self._answered:
             self.exchanges.add(row.exchanges)
 
-    def _model_name(self, row: Kept) -> str | None:
-        has_room = len(self.model_names) < _MOST_MODELS or row.model in self.model_names
-        return row.model if has_room or row.model is None else _OTHER_MODELS
+    def _model_name(self, row: TokenizedRow) -> str | None:
+        fits = len(self.model_names) < _MAX_MODELS or row.model in self.model_names
+        return row.model if fits or row.model is None else _OTHER_MODELS
 
     def _write_samples(self, row: int, samples: Sequence[Sample]) -> int:
         """Return the number of the first."""
@@ -165,7 +165,7 @@ class TokenizedRows:
             self.row_of_sample.append(row)
         return len(self.lengths) - len(samples)
 
-    def _write_outcome(self, place: str, result: Kept | BadRow) -> int:
+    def _write_outcome(self, place: str, result: TokenizedRow | BadRow) -> int:
         if isinstance(result, BadRow):
             outcome = RowOutcome(place, result.reason, result.detail)
         else:
@@ -188,7 +188,7 @@ class TokenizedRows:
         return offset
 
 
-def _content_digest(row: Kept) -> int:
+def _content_digest(row: TokenizedRow) -> int:
     """Rows that differ only beyond `data.max_length` have the same samples, and are no copies."""
     digest = xxh3_64(seed=row.exchanges.whole)
     for sample in row.encoded.samples:
@@ -197,7 +197,7 @@ def _content_digest(row: Kept) -> int:
     return digest.intdigest()
 
 
-def _place_in(names: list[str], name: str | None) -> int:
+def _index_in(names: list[str], name: str | None) -> int:
     """Return the name's place in `names`, to which a new one is added."""
     if name is None:
         return UNNAMED

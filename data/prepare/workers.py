@@ -14,16 +14,21 @@ from dataclasses import dataclass, replace
 
 import psutil
 
-from eagle3_mla.data.chat.encoder import Encoded, RowEncoder
+from eagle3_mla.data.chat.encoder import EncodedRow, RowEncoder
 from eagle3_mla.data.chat.loading import load_encoder
-from eagle3_mla.data.conversations.conversation import BadRow, Conversation, Rendered, Row, Tokenized
+from eagle3_mla.data.conversations.conversation import BadRow, Conversation, Pretokenized, RenderedText, Row
 from eagle3_mla.data.conversations.exchanges import (
     NOT_SUPERVISED,
     Exchanges,
     exchanges_of_conversation,
     exchanges_of_tokens,
 )
-from eagle3_mla.data.conversations.fingerprints import Fingerprint, of_conversation, of_tokenized, of_tokens
+from eagle3_mla.data.conversations.fingerprints import (
+    Fingerprint,
+    of_conversation,
+    of_pretokenized,
+    of_tokens,
+)
 from eagle3_mla.data.prepare.repeated_replies import ONLY_HISTORY, encode_without
 from eagle3_mla.data.sources.records import Record
 from eagle3_mla.errors import UserError
@@ -36,10 +41,10 @@ _worker_encoder: RowEncoder | None = None  # loaded once in each worker process
 
 
 @dataclass(frozen=True)
-class Kept:
+class TokenizedRow:
     shape: str
     unread: tuple[str, ...]
-    encoded: Encoded
+    encoded: EncodedRow
     source: int
     fingerprint: Fingerprint
     exchanges: Exchanges
@@ -48,7 +53,7 @@ class Kept:
     model: str | None  # that the given row names
 
 
-RowResult = tuple[str, Kept | BadRow]  # a row's place in its file, and what became of it
+RowResult = tuple[str, TokenizedRow | BadRow]  # a row's place in its file, and what became of it
 
 
 def tokenize(
@@ -91,7 +96,7 @@ def _tokenize_in_workers(
     pending: deque[Future[list[RowResult]]] = deque()
     try:
         for batch in batches:
-            pending.append(pool.submit(_work, batch, recipe))
+            pending.append(pool.submit(_tokenize_in_worker, batch, recipe))
             if len(pending) > 2 * workers:
                 yield from pending.popleft().result()
         while pending:
@@ -117,7 +122,7 @@ def _end_with_parent() -> None:
         os._exit(1)
 
 
-def _work(batch: list[Record], recipe: Recipe) -> list[RowResult]:
+def _tokenize_in_worker(batch: list[Record], recipe: Recipe) -> list[RowResult]:
     global _worker_encoder
     _worker_encoder = _worker_encoder or load_encoder(recipe)
     return _tokenize_batch(batch, _worker_encoder)
@@ -127,14 +132,14 @@ def _tokenize_batch(batch: list[Record], encoder: RowEncoder) -> list[RowResult]
     results: list[RowResult] = []
     for record in batch:
         try:
-            results.append((record.place, _kept(record, encoder)))
+            results.append((record.place, _tokenize_row(record, encoder)))
         except BadRow as error:
             reason = error.reason + ONLY_HISTORY * bool(record.repeated)
             results.append((record.place, BadRow(reason, error.detail)))
     return results
 
 
-def _kept(record: Record, encoder: RowEncoder) -> Kept:
+def _tokenize_row(record: Record, encoder: RowEncoder) -> TokenizedRow:
     row = record.row()
     encoded = encode_without(row.content, record.repeated, encoder)
     exchanges = _exchanges(row, encoded, encoder)
@@ -143,7 +148,7 @@ def _kept(record: Record, encoder: RowEncoder) -> Kept:
     given = asked.row() if record.asked else row
     encoded.notes.update(given.notes)
     fingerprint = _fingerprint(given, encoded)
-    return Kept(
+    return TokenizedRow(
         shape=row.shape,
         unread=() if record.self_prompted else given.unread,  # that file's other columns are our own
         encoded=encoded,
@@ -156,23 +161,23 @@ def _kept(record: Record, encoder: RowEncoder) -> Kept:
     )
 
 
-def _exchanges(row: Row, encoded: Encoded, encoder: RowEncoder) -> Exchanges:
+def _exchanges(row: Row, encoded: EncodedRow, encoder: RowEncoder) -> Exchanges:
     content = row.content
     if isinstance(content, Conversation) and not encoder.is_rendered_prompt(content):
         return exchanges_of_conversation(content)
     exchanges = exchanges_of_tokens(encoded.samples[0].tokens, encoded.samples[0].mask)
     if isinstance(content, Conversation):
         with suppress(BadRow):  # the prompt holds no earlier reply
-            (history,) = encoder.encode(Rendered(content.messages[0].content)).samples
+            (history,) = encoder.encode(RenderedText(content.messages[0].content)).samples
             earlier = exchanges_of_tokens(history.tokens, history.mask).items
             items = (*(item._replace(place=NOT_SUPERVISED) for item in earlier), *exchanges.items)
             return replace(exchanges, items=items)
     return exchanges
 
 
-def _fingerprint(row: Row, encoded: Encoded) -> Fingerprint:
+def _fingerprint(row: Row, encoded: EncodedRow) -> Fingerprint:
     if isinstance(row.content, Conversation):
         return of_conversation(row.content)
-    if isinstance(row.content, Tokenized):
-        return of_tokenized(row.content)
+    if isinstance(row.content, Pretokenized):
+        return of_pretokenized(row.content)
     return of_tokens(encoded.samples[0].tokens.tolist(), encoded.samples[0].mask.tolist())

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from eagle3_mla.console import progress, say
 from eagle3_mla.data.batches.windows import Window
-from eagle3_mla.data.capture.backends.interface import Advance
+from eagle3_mla.data.capture.backends.interface import ProgressCallback
 from eagle3_mla.data.capture.checks import Inspector, warn_of_skipped
 from eagle3_mla.data.capture.sample_set import SampleSet
 from eagle3_mla.data.capture.together import together
@@ -36,7 +36,7 @@ class _OnlineProvider(FeatureProvider):
         new = samples[~self._in_store[samples]]
         return SampleSet.of_indices("train", self.samples, self._stored.keys, new)
 
-    def _capture(self, missing: SampleSet, advance: Advance) -> tuple[HostFeatures, list[int]]:
+    def _capture(self, missing: SampleSet, advance: ProgressCallback) -> tuple[HostFeatures, list[int]]:
         """Return the features, and the samples that are not finite."""
         if not missing:
             return HostFeatures([], []), []

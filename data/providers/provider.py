@@ -13,7 +13,7 @@ from eagle3_mla.data.capture.backends.interface import Backend, Job
 from eagle3_mla.data.capture.backends.streamed import Streamed
 from eagle3_mla.data.capture.checks import Inspector
 from eagle3_mla.data.capture.sample_set import SampleSet
-from eagle3_mla.data.capture.together import release_kept_weights
+from eagle3_mla.data.capture.together import release_weight_cache
 from eagle3_mla.data.features.states import Destinations, StateFormat, StateReader
 from eagle3_mla.data.providers.repair import ShardRepair
 from eagle3_mla.data.stores.features import FeatureStore, StoredFeatures
@@ -136,7 +136,7 @@ class FeatureProvider:
     def close(self) -> None:
         """Release what is held in memory. What is on the disk stays, for a resumed run."""
         self._backend = None
-        release_kept_weights()
+        release_weight_cache()
         torch.cuda.empty_cache()
 
     def finish(self) -> None:

@@ -9,10 +9,10 @@ from eagle3_mla.console import warn
 from eagle3_mla.data.capture.backends.interface import Backend
 from eagle3_mla.data.capture.checks import Inspector
 from eagle3_mla.data.capture.sample_set import SampleSet
-from eagle3_mla.data.capture.shards import fill
+from eagle3_mla.data.capture.shards import capture_missing
 from eagle3_mla.data.stores.features import FeatureStore
-from eagle3_mla.data.stores.locks import announce, lock
-from eagle3_mla.data.stores.sample_keys import joined, same_tokens
+from eagle3_mla.data.stores.locks import activity_lock, lock
+from eagle3_mla.data.stores.sample_keys import concat_keys, same_tokens
 from eagle3_mla.data.stores.shard_file import LostSamples, remove_shard
 from eagle3_mla.errors import Damaged
 
@@ -36,10 +36,10 @@ class ShardRepair:
                 remove_shard(shard.path)
         self._barrier()  # no rank is still about to delete what another captures
         for folder in sorted({shard.path.parent for shard in lost}):  # the store, or a rolling window
-            keys = joined(shard.keys for shard in lost if shard.path.parent == folder)
+            keys = concat_keys(shard.keys for shard in lost if shard.path.parent == folder)
             needed = wanted.subset(np.flatnonzero(same_tokens(wanted.keys, keys)))
-            with announce(folder, "capture"):
-                fill(FeatureStore(folder), needed, self._inspector, start)
+            with activity_lock(folder, "capture"):
+                capture_missing(FeatureStore(folder), needed, self._inspector, start)
 
     def _require_repairable(self, shard: LostSamples) -> None:
         job = self._inspector.job

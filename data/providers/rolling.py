@@ -9,7 +9,7 @@ import numpy as np
 from eagle3_mla.console import say
 from eagle3_mla.data.batches.windows import Window
 from eagle3_mla.data.capture.sample_set import SampleSet
-from eagle3_mla.data.capture.shards import fill
+from eagle3_mla.data.capture.shards import capture_missing
 from eagle3_mla.data.capture.window_folder import window_folder
 from eagle3_mla.data.providers.provider import FeatureProvider, ProviderTraits
 from eagle3_mla.data.stores.features import FeatureStore, StoredFeatures
@@ -33,7 +33,7 @@ class RollingProvider(FeatureProvider):
         store = self._open(keys)
         is_new = ~self._in_store[window.samples]
         missing = SampleSet.of_indices("train", self.samples, self._stored.keys, window.samples[is_new])
-        if fill(store, missing, self._inspector, self._open_backend):
+        if capture_missing(store, missing, self._inspector, self._open_backend):
             say(f"Captured a window of {sum(shard.tokens for shard in store.shards):,} tokens.")
         self._release_device()
         self._window_samples = window.samples

@@ -7,10 +7,10 @@ from functools import cached_property
 
 from xxhash import xxh3_128_digest
 
-from eagle3_mla.data.conversations.conversation import EXACT_COPY, BadRow, Conversation, Served
+from eagle3_mla.data.conversations.conversation import EXACT_COPY, BadRow, Conversation, RequestSettings
 from eagle3_mla.data.conversations.exchanges import exchanges_of_conversation
 from eagle3_mla.data.requests.history import with_fixed_history
-from eagle3_mla.data.requests.served import read_served
+from eagle3_mla.data.requests.served import read_request_settings
 from eagle3_mla.data.run_inputs import RunInputs
 from eagle3_mla.data.sources.mixing import Mix
 from eagle3_mla.data.sources.records import Record
@@ -24,7 +24,7 @@ class AskedRows:
         self._encoder = run.encoder
         self._data = run.recipe.data
         self._settings = run.recipe.data.regenerate
-        self._forced_thinking = read_served(self._settings.extra_body).thinking
+        self._forced_thinking = read_request_settings(self._settings.extra_body).thinking
 
     def __len__(self) -> int:
         return len(self._mix)
@@ -63,7 +63,7 @@ class AskedRows:
         messages = tuple(replace(message, unread=()) for message in conversation.messages)
         return replace(conversation, messages=messages, served=served)
 
-    def _own_settings(self, conversation: Conversation) -> Served:
+    def _own_settings(self, conversation: Conversation) -> RequestSettings:
         served = self._encoder.served(conversation)
         if self._forced_thinking is not None and self._data.row_modes:
             served = replace(served, thinking=self._forced_thinking)
@@ -73,7 +73,7 @@ class AskedRows:
             for name, usual in self._settings.usual_sampling.items()
             if getattr(self._settings, name) is None and getattr(served, name) != usual
         }
-        return Served(
+        return RequestSettings(
             thinking=served.thinking if self._encoder.modes.switch else None,
             variables=self._encoder.modes.variables(replace(served, thinking=None)),
             **own_sampling,

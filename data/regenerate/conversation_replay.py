@@ -11,7 +11,7 @@ from eagle3_mla.data.conversations.conversation import (
     BadRow,
     Conversation,
     Message,
-    Served,
+    RequestSettings,
     ToolCall,
 )
 from eagle3_mla.data.conversations.messages import openai_message
@@ -44,7 +44,7 @@ class Replay:
         self.answers = 0
         self._failure = BadRow("no question", "no message from a user")
         self.tools = conversation.tools if isinstance(conversation, Conversation) else ()
-        self.served = conversation.served if isinstance(conversation, Conversation) else Served()
+        self.served = conversation.served if isinstance(conversation, Conversation) else RequestSettings()
         self._rest = deque(conversation.messages if isinstance(conversation, Conversation) else ())
         self._only_questions = all(message.role != "assistant" for message in self._rest)
         if isinstance(conversation, BadRow):

@@ -13,7 +13,7 @@ from eagle3_mla.data.conversations.conversation import (
     THINK_OPEN,
     BadRow,
     Conversation,
-    Generated,
+    GeneratedTokens,
     Message,
     ToolCall,
 )
@@ -232,7 +232,7 @@ class _Engine:
         opened = opens_thinking(self._template.decode(reply.request.prompt[-16:]))
         text = (THINK_OPEN if opened else "") + self._text(reply)
         text = text.removeprefix(writer.lead) if writer.lead.isspace() else text
-        generated = Generated(tuple(reply.tokens), writer.ids_digest)
+        generated = GeneratedTokens(tuple(reply.tokens), writer.ids_digest)
         message = Message("assistant", text, cut_off=not reply.stopped, generated=generated)
         replay.add_reply(*lift_recorded_calls(split_inline_reasoning(message), replay, writer))
 

@@ -10,7 +10,13 @@ import anyio
 from eagle3_mla.data.chat.encoder import RowEncoder
 from eagle3_mla.data.chat.replies import ReplyWriter
 from eagle3_mla.data.chat.template import Tools
-from eagle3_mla.data.conversations.conversation import BadRow, Conversation, Generated, Message, Served
+from eagle3_mla.data.conversations.conversation import (
+    BadRow,
+    Conversation,
+    GeneratedTokens,
+    Message,
+    RequestSettings,
+)
 from eagle3_mla.data.conversations.messages import openai_message, read_message
 from eagle3_mla.data.regenerate.conversation_replay import PROMPT_TOKENS, Replay
 from eagle3_mla.data.server_client import Client, RequestRejected, ServerUnavailable, warn_of_missing_key
@@ -119,7 +125,7 @@ class _Session:
             body = self._prompt_body("")
         else:
             path = "chat/completions"
-            body = self._chat_body([_PROBE_QUESTION], failed.tools, Served())
+            body = self._chat_body([_PROBE_QUESTION], failed.tools, RequestSettings())
         try:
             await self._post(path, body, _choice)
         except (BadRow, ServerUnavailable):
@@ -177,7 +183,9 @@ class _Session:
             "skip_special_tokens": False,
         }
 
-    def _chat_body(self, messages: Sequence[Message], tools: Tools, served: Served) -> dict[str, Any]:
+    def _chat_body(
+        self, messages: Sequence[Message], tools: Tools, served: RequestSettings
+    ) -> dict[str, Any]:
         writer = self._encoder.in_mode(served).writer
         history = writer.template.history(list(map(writer.as_history, messages)))
         optional = {"tools": list(tools), "chat_template_kwargs": writer.template.options}
@@ -221,7 +229,7 @@ class _Session:
         ending = writer.call_ending if reply.tool_calls else writer.ending
         if not (reply.cut_off or ids[-1] in self._stops or self._template.decode(ids).endswith(ending)):
             ids = [*ids, *self._template.encode_continuation(ending)]  # some servers leave the stop token out
-        return replace(reply, generated=Generated(tuple(ids), writer.ids_digest))
+        return replace(reply, generated=GeneratedTokens(tuple(ids), writer.ids_digest))
 
     def _require_thinking_mode(self, reply: Message, writer: ReplyWriter) -> None:
         """Stop if the server thinks although thinking is off: that reasoning is paid for, then dropped."""

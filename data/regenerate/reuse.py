@@ -26,7 +26,7 @@ from eagle3_mla.data.regenerate.answer_store import (
 from eagle3_mla.data.regenerate.answers_check import KEYS_CHECKSUM
 from eagle3_mla.data.regenerate.journal import Journal
 from eagle3_mla.data.regenerate.row_keys import RowKeys
-from eagle3_mla.data.stores.locks import announce, lock
+from eagle3_mla.data.stores.locks import activity_lock, lock
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.schema import Recipe
 
@@ -98,7 +98,7 @@ class AnswerReuse:
             if store := self._store:
                 files = shared_files(store, self._keys.settings)
                 try:
-                    held.enter_context(announce(store, "regeneration"))
+                    held.enter_context(activity_lock(store, "regeneration"))
                     with lock(store):
                         path = shared_file_to_write(store, self._keys.settings, self._own_file(manifest))
                     self._writer = SharedWriter(path, files)

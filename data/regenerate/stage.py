@@ -258,7 +258,7 @@ class Answers:
         asked = AskedRows(mix, self.run)
         with self._sharing(asked, unfinished) as manifest:
             journal = Journal(path, rows)
-            mix.announce()
+            mix.print_summary()
             done = len(journal)
             found = self._reuse.fill(journal, asked)
             say(

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from eagle3_mla.console import printable
-from eagle3_mla.data.conversations.conversation import Conversation, Row, Served
-from eagle3_mla.data.conversations.values import embedded, plain_name
+from eagle3_mla.data.conversations.conversation import Conversation, RequestSettings, Row
+from eagle3_mla.data.conversations.values import parse_embedded, plain_name
 
 THINKING_SWITCHES = ("thinking", "enable_thinking")  # as the chat templates name it
 _REQUESTS = {"request", "request_body", "body", "params", "payload", "obj", "proxy_server_request", "agent"}
@@ -28,7 +28,7 @@ _MAX_TEMPERATURE = 2  # no API takes more, so a higher value is some other tempe
 _MAX_NAME_LENGTH = 100
 
 
-def with_served(row: Row, value: Any) -> Row:
+def with_request_settings(row: Row, value: Any) -> Row:
     """Add to `row` what `value`, from which it was read, says of its request."""
     content = row.content
     columns = row.shape.split(", ")
@@ -39,18 +39,18 @@ def with_served(row: Row, value: Any) -> Row:
     if isinstance(content, Conversation):
         is_sent = ("." in columns[0] or model is not None) and columns[0] != "turns"
         is_request = has_reply_column or (is_sent and content.messages[-1].role != "assistant")
-        content = replace(content, served=replace(read_served(value), is_request=is_request))
+        content = replace(content, served=replace(read_request_settings(value), is_request=is_request))
     unread = tuple(name for name in row.unread if name.rpartition(".")[2] not in _READ)
     return replace(row, content=content, unread=unread, model=model)
 
 
-def read_served(value: Any) -> Served:
+def read_request_settings(value: Any) -> RequestSettings:
     """Read the settings in a request's body, or in a row that holds one."""
     settings: dict[str, Any] = {}
     for part in _request_parts(_entries(value)):
         settings |= {name: part[name] for name in part.keys() & _READ}
     if not settings:
-        return Served()
+        return RequestSettings()
     variables = _object(settings.get("chat_template_kwargs"))
     reasoning = _entries(settings.get("reasoning"))
     effort = variables.get("reasoning_effort") or settings.get("reasoning_effort") or reasoning.get("effort")
@@ -66,7 +66,7 @@ def read_served(value: Any) -> Served:
         for name, entry in {**variables, "reasoning_effort": effort}.items()
         if name not in THINKING_SWITCHES and isinstance(entry, bool | int | float | str)
     }
-    return Served(
+    return RequestSettings(
         thinking=next((switch for switch in map(_switch, switches) if switch is not None), None),
         variables=tuple(sorted(others.items())),
         temperature=_number(settings.get("temperature"), _MAX_TEMPERATURE),
@@ -110,7 +110,7 @@ def _response_parts(row: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
         if isinstance(entry, str) and (streamed := _MODEL_IN_STREAM.match(entry)):
             yield {"model": streamed[1]}
             continue
-        response = embedded(entry)
+        response = parse_embedded(entry)
         outer = _entries(response[0] if isinstance(response, list) and response else response)
         inner = _entries(outer.get("body") or outer.get("message"))
         if not _ENVELOPE_KEYS.isdisjoint([*outer, *inner]) or "status_code" in outer:
@@ -125,7 +125,7 @@ def _model_in(part: Mapping[str, Any]) -> str | None:
 
 
 def _object(value: Any) -> dict[Any, Any]:
-    value = embedded(value)
+    value = parse_embedded(value)
     return value if isinstance(value, dict) else {}
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from eagle3_mla.data.conversations.columns import RowColumns
 from eagle3_mla.data.conversations.conversation import BadRow
-from eagle3_mla.data.conversations.values import embedded
+from eagle3_mla.data.conversations.values import parse_embedded
 from eagle3_mla.data.requests.served import model_of, parts_of
 from eagle3_mla.errors import UserError
 
@@ -129,7 +129,7 @@ def _passes(field: Any, conditions: list[_Condition]) -> bool:
 
     A field that is a list, such as tags, equals each of its entries.
     """
-    listed = embedded(field)
+    listed = parse_embedded(field)
     entries = listed if isinstance(listed, list) and listed else [field]
 
     def holds(condition: _Condition) -> bool:

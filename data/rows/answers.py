@@ -7,15 +7,15 @@ from eagle3_mla.data.conversations.conversation import (
     BadRow,
     Message,
 )
-from eagle3_mla.data.conversations.messages import as_prefix, continued, read_messages
+from eagle3_mla.data.conversations.messages import as_prefix, join_continuation, read_messages
 from eagle3_mla.data.conversations.values import (
-    embedded,
     is_true,
+    parse_embedded,
     plain_keys,
 )
 from eagle3_mla.data.rows.placeholders import REDACTED, require_real_text
-from eagle3_mla.data.rows.reading import Reading
 from eagle3_mla.data.rows.responses import read_response, require_success
+from eagle3_mla.data.rows.row_context import RowContext
 from eagle3_mla.data.rows.search import find_response
 
 AMBIGUOUS_ANSWER = "Answers that look like a list of messages but are no reply to the prompt, and stay text"
@@ -26,76 +26,76 @@ _HTTP_STATUS = ("status_code", "http_status", "response_status")
 _CONTINUES = ("continue_final_message", "extra_body.continue_final_message")
 
 
-def with_answer(reading: Reading, messages: list[Message], names: tuple[str, ...]) -> list[Message]:
+def with_answer(context: RowContext, messages: list[Message], names: tuple[str, ...]) -> list[Message]:
     """Append the answer column. If it holds the whole conversation, prompt included, use it alone."""
-    row = reading.row
-    key = row.find([reading.mapped.answer] if reading.mapped.answer else names)
-    if key is None and not reading.mapped.answer:
-        return messages + _other_response(reading)
+    row = context.row
+    key = row.find([context.mapped.answer] if context.mapped.answer else names)
+    if key is None and not context.mapped.answer:
+        return messages + _other_response(context)
     if key is None:
         return messages
-    value = reading.main(key)
-    if logged := reading.response(key, value):
+    value = context.main(key)
+    if logged := context.response(key, value):
         return messages + logged
     require_success(row.peek(row.find(_HTTP_STATUS) or ""))
     if value == "{}" and row.find(("call_type", "proxy_server_request")):
         raise BadRow(REDACTED, "the gateway stored no response")
     if isinstance(value, str):
         require_real_text(value)
-    answers = reading.message_list(plain_keys(embedded(value)).get("messages", value))
+    answers = context.message_list(plain_keys(parse_embedded(value)).get("messages", value))
     asked = (m.content.strip() for m in answers[:-1] if m.role == "user")
     if answers[: len(messages)] == messages or (len(messages) == 1 and messages[0].content.strip() in asked):
         return answers
     if answers and (answers[0].role == "assistant" or not isinstance(value, str)):
         return messages + answers
-    if answers or reading.is_message_list(embedded(value)):
-        reading.notes.append(AMBIGUOUS_ANSWER)
-    reply = {"role": "assistant", "content": value, "finish_reason": reading.finish_reason(key)}
-    name = row.find((reading.mapped.reasoning, *REASONING_KEYS))
+    if answers or context.is_message_list(parse_embedded(value)):
+        context.notes.append(AMBIGUOUS_ANSWER)
+    reply = {"role": "assistant", "content": value, "finish_reason": context.finish_reason(key)}
+    name = row.find((context.mapped.reasoning, *REASONING_KEYS))
     # Nemotron's `reasoning` column holds "on" or "off", not the reasoning.
     if name and isinstance(row.peek(name), str) and row.peek(name) not in ("on", "off"):
         reply["reasoning"] = row.take(name)
-    return messages + read_messages([reply], reading.format)
+    return messages + read_messages([reply], context.format)
 
 
 def after_assistant(
-    reading: Reading, key: str, messages: list[Message], names: tuple[str, ...]
+    context: RowContext, key: str, messages: list[Message], names: tuple[str, ...]
 ) -> list[Message]:
     """Add the reply to a request that ends with the assistant's message, which may be a prefix."""
     *earlier, last = messages
-    switch = reading.beside(key, None, _CONTINUES)
-    is_prefix = last.prefilled > 0 or is_true(reading.row.take(switch))
-    answer_key = reading.row.find([reading.mapped.answer] if reading.mapped.answer else (*names, *RESPONSES))
-    response = read_response(reading.row.peek(answer_key)) if answer_key else None
+    switch = context.find_near(key, None, _CONTINUES)
+    is_prefix = last.prefilled > 0 or is_true(context.row.take(switch))
+    answer_key = context.row.find([context.mapped.answer] if context.mapped.answer else (*names, *RESPONSES))
+    response = read_response(context.row.peek(answer_key)) if answer_key else None
     is_pair = names == ANSWERS
     if not (is_prefix or is_pair or response):
         return messages
-    whole = with_answer(reading, messages, names)
+    whole = with_answer(context, messages, names)
     reply = whole[len(messages) :]
     if not reply or reply[0].role != "assistant" or whole[: len(messages)] != messages:
         return [*earlier, as_prefix(last)] if is_prefix and not reply else whole
     if not is_prefix and _has_same_words(reply[0], last):  # the log has the reply twice
         return [*earlier, replace(reply[0], reasoning=reply[0].reasoning or last.reasoning), *reply[1:]]
     if is_prefix or not response or response.continues or not last.content:
-        return [*earlier, continued(last, reply[0]), *reply[1:]]
+        return [*earlier, join_continuation(last, reply[0]), *reply[1:]]
     raise BadRow(
         "a response follows the assistant's own message",
         "the request does not say that the response continues it, as continue_final_message would",
     )
 
 
-def _other_response(reading: Reading) -> list[Message]:
+def _other_response(context: RowContext) -> list[Message]:
     """These columns count only if they do hold an API's response."""
     for key in RESPONSES:
-        value = reading.row.peek(key)
-        value = {"choices": embedded(value)} if key.endswith("choices") else value
-        if logged := reading.response(key, value):
-            reading.main(key)
+        value = context.row.peek(key)
+        value = {"choices": parse_embedded(value)} if key.endswith("choices") else value
+        if logged := context.response(key, value):
+            context.main(key)
             return logged
-    if not (found := find_response(reading.row, reading.format)):
+    if not (found := find_response(context.row, context.format)):
         return []
-    value = reading.main(found)
-    return reading.response(found, value) or reading.message_list(value)
+    value = context.main(found)
+    return context.response(found, value) or context.message_list(value)
 
 
 def _has_same_words(one: Message, other: Message) -> bool:

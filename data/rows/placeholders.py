@@ -8,7 +8,7 @@ REDACTED = "redacted by the logger"
 TRUNCATED = "truncated by the logger"
 WITHHELD = "a placeholder for text that must be fetched from its source"
 PRINTED_OBJECT = "a program's object in place of the reply"
-_LONGEST_PLACEHOLDER = 200
+_MAX_PLACEHOLDER_CHARACTERS = 200
 _REDACTION = re.compile(r"redacted.by.litell?m|^(?:__redacted__|[\[<(]redacted[\]>)])$", re.IGNORECASE)
 _WITHHOLDING = "FULL BENCHMARK DATA SHOULD BE FETCHED FROM THE SOURCE"  # SPEED-Bench's
 _TRUNCATION = re.compile(r"\(litellm_truncated\b|<truncated due to size")
@@ -36,7 +36,7 @@ def require_real_message(message: Message) -> None:
 
 def require_real_text(text: str, may_be_redacted: bool = True) -> None:
     """`may_be_redacted` is false for a tool's result, since a tool may itself withhold it from the model."""
-    if len(text) <= _LONGEST_PLACEHOLDER and may_be_redacted:
+    if len(text) <= _MAX_PLACEHOLDER_CHARACTERS and may_be_redacted:
         if "redacted" in text.lower() and _REDACTION.search(text.strip()):
             raise BadRow(REDACTED, "let the gateway log messages")
         if _WITHHOLDING in text:

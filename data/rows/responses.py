@@ -9,9 +9,9 @@ from eagle3_mla.data.conversations.conversation import BadRow
 from eagle3_mla.data.conversations.finish_reasons import FINISH_HOLDERS, FINISH_KEYS, finish_reason_in
 from eagle3_mla.data.conversations.message_forms import CALL_KEYS, is_message, item_kind, role_in
 from eagle3_mla.data.conversations.tools import is_sent_call
-from eagle3_mla.data.conversations.values import brief, embedded, first_key, first_value, plain_keys
+from eagle3_mla.data.conversations.values import brief, first_key, first_value, parse_embedded, plain_keys
 from eagle3_mla.data.rows.placeholders import require_real_text
-from eagle3_mla.data.rows.streams import FAILED, UNKNOWN_RESPONSE, chunks_in, first_of, is_chunk, joined
+from eagle3_mla.data.rows.streams import FAILED, UNKNOWN_RESPONSE, chunks_in, first_of, is_chunk, join_chunks
 from eagle3_mla.recipe.data import RowFormat
 
 # A reply may itself be JSON, so text is taken for a response only if it has such keys as an API writes.
@@ -42,15 +42,15 @@ class Response:
 
 def read_response(given: Any) -> Response | None:
     """Return None if this is no API's response, but an answer or its messages."""
-    value = embedded(given)
+    value = parse_embedded(given)
     if (chunks := chunks_in(value)) is not None:
-        return _whole(joined(chunks))
+        return _parse_object(join_chunks(chunks))
     if isinstance(value, str) and _RESPONSE_TEXT.match(value):
         require_real_text(value)
         raise BadRow("not valid JSON", f"the response is cut short or damaged: {brief(value)}")
     if isinstance(value, list):
-        return _listed(value)
-    return _whole(value) if isinstance(value, dict) else None
+        return _parse_list(value)
+    return _parse_object(value) if isinstance(value, dict) else None
 
 
 def require_success(status: Any) -> None:
@@ -58,7 +58,7 @@ def require_success(status: Any) -> None:
         raise BadRow(FAILED, f"status {brief(status)}")
 
 
-def _listed(entries: list[Any]) -> Response | None:
+def _parse_list(entries: list[Any]) -> Response | None:
     """Read a list of calls or of content parts, or the first of several choices, but no list of turns."""
     if all(map(item_kind, entries)):
         return None
@@ -70,13 +70,13 @@ def _listed(entries: list[Any]) -> Response | None:
         return None
     if any(role_in(entry, _ANY_SPEAKERS) in ("user", "tool") for entry in entries):
         return None
-    first = _whole(entries[0]) if isinstance(entries[0], dict) else None
+    first = _parse_object(entries[0]) if isinstance(entries[0], dict) else None
     if first and len(entries) > 1:
         return replace(first, unread=(*first.unread, "choices after the first"))
     return first
 
 
-def _whole(value: dict[str, Any]) -> Response | None:
+def _parse_object(value: dict[str, Any]) -> Response | None:
     entries = plain_keys(value)
 
     def others(*read: str) -> tuple[str, ...]:

@@ -12,24 +12,24 @@ from eagle3_mla.data.conversations.conversation import (
     BadRow,
     Conversation,
     Message,
-    Rendered,
+    Pretokenized,
+    RenderedText,
     Row,
-    Tokenized,
 )
 from eagle3_mla.data.conversations.finish_reasons import FINISH_KEYS, is_cut_off
 from eagle3_mla.data.conversations.tools import lift_hermes_calls, read_tools
 from eagle3_mla.data.conversations.values import (
     brief,
-    embedded,
     fields,
     optional_text,
+    parse_embedded,
+    parse_integers,
     structure,
     text,
-    whole_numbers,
 )
 from eagle3_mla.data.rows.answers import ANSWERS, FINAL_REPLIES, RESPONSES, after_assistant, with_answer
 from eagle3_mla.data.rows.placeholders import require_real_message, require_real_text
-from eagle3_mla.data.rows.reading import Reading
+from eagle3_mla.data.rows.row_context import RowContext
 from eagle3_mla.data.rows.search import find_messages, find_tools
 from eagle3_mla.recipe.data import RowFormat
 
@@ -57,23 +57,23 @@ HEADER_NAMES = (*KNOWN_COLUMNS, *ANSWERS, "request", "request_body", "request.me
 
 
 def read_row(value: Any, row_format: RowFormat) -> Row:
-    reading = Reading(RowColumns({"messages": value} if isinstance(value, list) else value), row_format)
-    content = _RowReader(reading).content()
+    context = RowContext(RowColumns({"messages": value} if isinstance(value, list) else value), row_format)
+    content = _RowReader(context).content()
     in_messages = (
         [part for m in content.messages for part in m.unread] if isinstance(content, Conversation) else []
     )
-    unread = dict.fromkeys([*reading.row.unread(), *reading.unread, *in_messages])
-    return Row(", ".join(reading.shape), content, tuple(unread), tuple(reading.notes))
+    unread = dict.fromkeys([*context.row.unread(), *context.unread, *in_messages])
+    return Row(", ".join(context.shape), content, tuple(unread), tuple(context.notes))
 
 
 class _RowReader:
-    def __init__(self, reading: Reading) -> None:
-        self._reading = reading
-        self._row = reading.row
-        self._mapped = reading.mapped
+    def __init__(self, context: RowContext) -> None:
+        self._context = context
+        self._row = context.row
+        self._mapped = context.mapped
         self._is_text_prompt = False
 
-    def content(self) -> Conversation | Rendered | Tokenized:
+    def content(self) -> Conversation | RenderedText | Pretokenized:
         row, mapped = self._row, self._mapped
         if any(row.top.get(key) for key in MEDIA_KEYS):
             raise BadRow(MEDIA)
@@ -85,7 +85,7 @@ class _RowReader:
         if str(row.top.get("event")).startswith(("request.received", "request.started")):
             raise BadRow(ONLY_ANNOUNCED)
         if key := row.find([mapped.messages]):
-            return self._listed_messages(key)
+            return self._message_column(key)
         if key := row.find([mapped.prompt]):
             return self._pair(key)
         if key := row.find([mapped.text]):
@@ -94,14 +94,14 @@ class _RowReader:
             raise BadRow("unknown shape", f"data.columns names {name!r}, but the row has {self._listed()}")
         return self._unmapped()
 
-    def _unmapped(self) -> Conversation | Rendered | Tokenized:
+    def _unmapped(self) -> Conversation | RenderedText | Pretokenized:
         row = self._row
         if "input_ids" in row.top and (key := row.find(_MASKS)):
             return self._tokenized(key)
-        if key := self._filled(_MESSAGES):
-            return self._request(f"{key}.") or self._listed_messages(key)
+        if key := self._first_non_empty(_MESSAGES):
+            return self._request(f"{key}.") or self._message_column(key)
         if "turns" in row.top and not isinstance(row.top["turns"], int):
-            return self._conversation("turns", self._turns(self._reading.main("turns")))
+            return self._conversation("turns", self._turns(self._context.main("turns")))
         has_answer = row.find((self._mapped.answer, *ANSWERS))
         if (key := row.find(_PROMPTS)) and (has_answer or "text" not in row.top):
             return self._pair(key)
@@ -110,117 +110,119 @@ class _RowReader:
         if "input_ids" in row.top:
             raise BadRow("unknown shape", "input_ids needs a loss_mask beside it")
         for inside in ("", *(f"{request}." for request in _REQUESTS)):
-            if key := self._filled(("messages", "contents"), inside):
-                return self._listed_messages(key)
+            if key := self._first_non_empty(("messages", "contents"), inside):
+                return self._message_column(key)
             if key := row.find(("input", "prompt"), inside):
                 return self._pair(key)
             if isinstance(row.peek(key := f"{inside}text"), str):
                 return self._pair(key)
             if (key := row.find(["input_ids"], inside)) and (tokens := self._generated(key)):
                 return tokens
-        if key := find_messages(row, self._reading.format):
-            return self._listed_messages(key)
+        if key := find_messages(row, self._context.format):
+            return self._message_column(key)
         if "custom_id" in row.top and row.find(("response", "result")):
             raise BadRow("no request", "this is a batch's result; give its requests too")
         if row.find(_MESSAGES):
             raise BadRow("no messages")
         raise BadRow("unknown shape", f"the row has {self._listed()}; name its parts in data.columns")
 
-    def _filled(self, names: tuple[str, ...], inside: str = "") -> str | None:
+    def _first_non_empty(self, names: tuple[str, ...], inside: str = "") -> str | None:
         """Return the first of these columns that holds something. A gateway may write `{}` for nothing."""
         keys = (self._row.find([name], inside) for name in names)
         return next((key for key in keys if key and self._row.peek(key) not in ("{}", "[]", {})), None)
 
     def _request(self, inside: str) -> Conversation | None:
         """Read a column that holds a whole request, as a trace's `input` may."""
-        if not isinstance(embedded(self._row.peek(inside[:-1])), dict):
+        if not isinstance(parse_embedded(self._row.peek(inside[:-1])), dict):
             return None
         for name in ("messages", "contents", "input", "prompt"):
-            value = embedded(self._row.peek(inside + name))
+            value = parse_embedded(self._row.peek(inside + name))
             is_batch = isinstance(value, list) and len(value) == 1 and isinstance(value[0], list)
-            if self._reading.is_message_list(value[0] if is_batch else value):
-                return self._listed_messages(inside + name)
+            if self._context.is_message_list(value[0] if is_batch else value):
+                return self._message_column(inside + name)
         key = self._row.find(("input", "prompt", "contents"), inside)
         return self._pair(key) if key and self._row.find(["model"], inside) else None
 
-    def _rendered(self, key: str) -> Rendered:
-        require_real_text(given := text(self._reading.main(key), key))
-        return Rendered(given)
+    def _rendered(self, key: str) -> RenderedText:
+        require_real_text(given := text(self._context.main(key), key))
+        return RenderedText(given)
 
-    def _generated(self, key: str) -> Tokenized | None:
+    def _generated(self, key: str) -> Pretokenized | None:
         """Read a server's log of a prompt's ids and the ids that it generated."""
         reply_key = self._row.find(f"{name}.output_ids" for name in ("response", *RESPONSES))
         if not reply_key:
             return None
-        prompt, reply = (whole_numbers(self._reading.main(name), name) for name in (key, reply_key))
-        return Tokenized(prompt + reply, (False,) * len(prompt) + (True,) * len(reply))
+        prompt, reply = (parse_integers(self._context.main(name), name) for name in (key, reply_key))
+        return Pretokenized(prompt + reply, (False,) * len(prompt) + (True,) * len(reply))
 
     def _listed(self) -> str:
         return f"the columns {brief(list(self._row.top))}" if self._row.top else "no values"
 
-    def _listed_messages(self, key: str) -> Conversation:
+    def _message_column(self, key: str) -> Conversation:
         """Read a list of messages. The last reply, or the rest of it, may be in a column of its own."""
-        messages = self._reading.read_messages(self._reading.main(key))
+        messages = self._context.read_messages(self._context.main(key))
         if messages and messages[-1].role in ("user", "tool"):
-            messages = with_answer(self._reading, messages, FINAL_REPLIES)
+            messages = with_answer(self._context, messages, FINAL_REPLIES)
         elif messages and messages[-1].role == "assistant" and ("." in key or len(self._row.top) > 1):
-            messages = after_assistant(self._reading, key, messages, FINAL_REPLIES)
+            messages = after_assistant(self._context, key, messages, FINAL_REPLIES)
         return self._conversation(key, messages)
 
     def _pair(self, key: str) -> Conversation:
         if request := self._request(f"{key}."):
             return request
-        prompt = self._reading.main(key)
+        prompt = self._context.main(key)
         if key == "instruction" and (context_key := self._row.find(("input", "context"))):
-            prompt = f"{text(prompt, key)}\n\n{text(self._reading.main(context_key), context_key)}"
-        messages = self._reading.message_list(prompt)
-        if not messages and key == "input" and isinstance(embedded(prompt), dict):
+            prompt = f"{text(prompt, key)}\n\n{text(self._context.main(context_key), context_key)}"
+        messages = self._context.message_list(prompt)
+        if not messages and key == "input" and isinstance(parse_embedded(prompt), dict):
             if self._row.find(_TRACE_KEYS):
                 raise BadRow("a trace's input is no request to a model", brief(prompt))
-            self._reading.notes.append(JSON_INPUT)
+            self._context.notes.append(JSON_INPUT)
         if not messages and isinstance(prompt, str) and _REQUEST_START.match(prompt) and key == "input":
             require_real_text(prompt)
             structure(prompt)  # it raises the cause if the text is cut short
         self._is_text_prompt = not messages
-        messages = messages or self._reading.spoken([("user", prompt)])
+        messages = messages or self._context.messages_from_turns([("user", prompt)])
         if messages and messages[-1].role == "assistant":
-            messages = after_assistant(self._reading, key, messages, ANSWERS)
+            messages = after_assistant(self._context, key, messages, ANSWERS)
         else:
-            messages = with_answer(self._reading, messages, ANSWERS)
+            messages = with_answer(self._context, messages, ANSWERS)
         if earlier := self._history(self._row.peek("history")):
             self._row.take("history")
-            self._reading.shape.insert(0, "history")
-        if key.rpartition(".")[2] == "input" and (name := self._reading.beside(key, None, ("instructions",))):
+            self._context.shape.insert(0, "history")
+        if key.rpartition(".")[2] == "input" and (
+            name := self._context.find_near(key, None, ("instructions",))
+        ):
             earlier = (
-                self._reading.spoken([("system", self._row.take(name))]) + earlier
+                self._context.messages_from_turns([("system", self._row.take(name))]) + earlier
             )  # the Responses API's
         return self._conversation(key, earlier + messages)
 
     def _conversation(self, key: str, messages: list[Message]) -> Conversation:
-        name = self._reading.beside(key, self._mapped.system, _SYSTEM)
+        name = self._context.find_near(key, self._mapped.system, _SYSTEM)
         if name and not any(message.role == "system" for message in messages):
             system = self._row.take(name)
             system = system["parts"] if isinstance(system, dict) and "parts" in system else system
-            messages = self._reading.spoken([("system", system)]) + messages
+            messages = self._context.messages_from_turns([("system", system)]) + messages
         if not messages:
             raise BadRow("no messages")
         for message in messages:
             if message.role == "user" and not message.content.strip():
                 raise BadRow("empty question", "a user's message has no text")
             require_real_message(message)
-        tools: tuple[dict[str, Any], ...] = read_tools(self._reading.listed_tools, self._reading.unread)
+        tools: tuple[dict[str, Any], ...] = read_tools(self._context.listed_tools, self._context.unread)
         if "." in key or len(self._row.top) > 1:
             messages = self._with_row_finish_reason(messages)
-            if self._reading.beside(key, None, ("previous_response_id",)):
-                self._reading.notes.append(MISSING_HISTORY)
+            if self._context.find_near(key, None, ("previous_response_id",)):
+                self._context.notes.append(MISSING_HISTORY)
             tools = self._tools(key) or tools
         if tools or any(message.role == "tool" for message in messages):
             messages = lift_hermes_calls(messages)
         if key in (TRANSCRIPT, "steps"):
             if all(message.role != "system" for message in messages):
-                self._reading.notes.append(NO_SYSTEM_PROMPT)
+                self._context.notes.append(NO_SYSTEM_PROMPT)
             if not tools and any(message.tool_calls for message in messages):
-                self._reading.notes.append(NO_TOOLS)
+                self._context.notes.append(NO_TOOLS)
         is_one_turn = len(messages) <= 2 and messages[0].role == "user"
         return Conversation(tuple(messages), tools, self._is_text_prompt and is_one_turn)
 
@@ -230,31 +232,37 @@ class _RowReader:
         return messages
 
     def _tools(self, key: str) -> tuple[dict[str, Any], ...]:
-        name = self._reading.beside(key, self._mapped.tools, ("tools", "functions")) or find_tools(self._row)
-        return read_tools(self._row.take(name), self._reading.unread) if name else ()
+        name = self._context.find_near(key, self._mapped.tools, ("tools", "functions")) or find_tools(
+            self._row
+        )
+        return read_tools(self._row.take(name), self._context.unread) if name else ()
 
     def _history(self, value: Any) -> list[Message]:
         """The turns before an Alpaca row's: messages, or pairs of a question and its answer."""
-        turns = structure(value) if isinstance(value, str) and value.startswith("[[") else embedded(value)
-        if messages := self._reading.message_list(turns):
+        turns = (
+            structure(value) if isinstance(value, str) and value.startswith("[[") else parse_embedded(value)
+        )
+        if messages := self._context.message_list(turns):
             return messages
         if not (isinstance(turns, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in turns)):
             return []  # a column of that name may hold anything
-        return self._reading.spoken(
+        return self._context.messages_from_turns(
             [turn for pair in turns for turn in zip(("user", "assistant"), pair, strict=True)]
         )
 
     def _turns(self, value: Any) -> list[Message]:
         turns = structure(value) if isinstance(value, str) and value.startswith("[") else value
         turns = turns if isinstance(turns, list) else [turns]
-        return self._reading.message_list(turns) or self._reading.spoken([("user", turn) for turn in turns])
+        return self._context.message_list(turns) or self._context.messages_from_turns(
+            [("user", turn) for turn in turns]
+        )
 
-    def _tokenized(self, mask_key: str) -> Tokenized:
-        ids, values = (whole_numbers(self._reading.main(key), key) for key in ("input_ids", mask_key))
+    def _tokenized(self, mask_key: str) -> Pretokenized:
+        ids, values = (parse_integers(self._context.main(key), key) for key in ("input_ids", mask_key))
         if len(ids) != len(values):
             raise BadRow("malformed tokens", f"{len(ids)} input_ids, but {len(values)} values in {mask_key}")
         if mask_key != "labels" and not set(values) <= {0, 1}:
             raise BadRow("malformed tokens", f"{mask_key} may hold only 0 and 1")
         unsupervised = _IGNORED_LABEL if mask_key == "labels" else 0
         given_id = optional_text(self._row.take(self._row.find(("conversation_id", "primary_id"))), "an id")
-        return Tokenized(ids, tuple(value != unsupervised for value in values), given_id)
+        return Pretokenized(ids, tuple(value != unsupervised for value in values), given_id)

@@ -10,7 +10,7 @@ from httpx_sse import EventSource
 from eagle3_mla.data.conversations.content_parts import REASONING_KEYS
 from eagle3_mla.data.conversations.conversation import BadRow
 from eagle3_mla.data.conversations.finish_reasons import finish_reason_in
-from eagle3_mla.data.conversations.values import brief, embedded, fields, parse_json, plain_keys, text
+from eagle3_mla.data.conversations.values import brief, fields, parse_embedded, parse_json, plain_keys, text
 
 FAILED = "failed request"
 UNKNOWN_RESPONSE = "unknown response"
@@ -44,7 +44,7 @@ def chunks_in(value: Any) -> list[Any] | None:
         return [chunk for data in _event_data(value) for chunk in _values(data)]
     if isinstance(value, str) and value.startswith("{"):
         first_lines = value.split("\n", _FIRST_CHUNKS)[:_FIRST_CHUNKS]
-        return _values(value) if any(is_chunk(embedded(line)) for line in first_lines) else None
+        return _values(value) if any(is_chunk(parse_embedded(line)) for line in first_lines) else None
     return value if isinstance(value, list) and any(map(is_chunk, value[:_FIRST_CHUNKS])) else None
 
 
@@ -60,7 +60,7 @@ def is_chunk(value: Any) -> bool:
     )
 
 
-def joined(chunks: list[Any]) -> dict[str, Any]:
+def join_chunks(chunks: list[Any]) -> dict[str, Any]:
     """Return the response that the server would have sent whole."""
     objects = [chunk for chunk in chunks if isinstance(chunk, dict)]
     if error := next((chunk["error"] for chunk in objects if chunk.get("error")), None):
@@ -72,7 +72,7 @@ def joined(chunks: list[Any]) -> dict[str, Any]:
             return dict(response)
         raise BadRow(FAILED, "its stream breaks off before the event that holds the output")
     if "content_block_start" in kinds:
-        return _joined_blocks(objects)
+        return _join_blocks(objects)
     if candidates := [candidate for chunk in objects if (candidate := first_of(chunk, "candidates"))]:
         lists = (plain_keys(candidate.get("content")).get("parts") for candidate in candidates)
         parts = [part for some in lists if isinstance(some, list) for part in some]
@@ -81,7 +81,7 @@ def joined(chunks: list[Any]) -> dict[str, Any]:
     if not choices:
         raise BadRow(UNKNOWN_RESPONSE, "it is a stream, but holds no chunk of a known API")
     first = [choice for choice in choices if not choice.get("index")]
-    whole_choice = {"message": _joined_deltas(first), "finish_reason": _last_reason(first)}
+    whole_choice = {"message": _join_deltas(first), "finish_reason": _last_reason(first)}
     return {"choices": [whole_choice] + [{}] * (len(first) < len(choices))}
 
 
@@ -99,7 +99,7 @@ def _event_data(stream: str) -> list[str]:
 
 def _values(data: str) -> list[Any]:
     """Parse one JSON value, or one a line: a logger may leave out the blank lines between events."""
-    if not isinstance(value := embedded(data), str):
+    if not isinstance(value := parse_embedded(data), str):
         return [value]
     return [parse_json(line) for line in data.split("\n") if line.strip() not in ("", "[DONE]")]
 
@@ -118,7 +118,7 @@ def _choices(chunk: dict[str, Any]) -> list[dict[str, Any]]:
     return [choice for choice in choices if isinstance(choice, dict)]
 
 
-def _joined_deltas(choices: list[dict[str, Any]]) -> dict[str, Any]:
+def _join_deltas(choices: list[dict[str, Any]]) -> dict[str, Any]:
     texts: dict[str, list[str]] = {key: [] for key in ("content", "refusal", *REASONING_KEYS)}
     calls: dict[str, dict[str, Any]] = {}
     arguments: dict[str, list[str]] = defaultdict(list)
@@ -141,7 +141,7 @@ def _joined_deltas(choices: list[dict[str, Any]]) -> dict[str, Any]:
     return {key: "".join(pieces) for key, pieces in texts.items()} | {"tool_calls": whole_calls}
 
 
-def _joined_blocks(events: list[dict[str, Any]]) -> dict[str, Any]:
+def _join_blocks(events: list[dict[str, Any]]) -> dict[str, Any]:
     blocks: dict[str, dict[str, Any]] = defaultdict(dict)
     pieces: dict[tuple[str, str], list[str]] = defaultdict(list)
     for event in events:

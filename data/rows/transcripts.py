@@ -12,7 +12,7 @@ from eagle3_mla.data.conversations.message_forms import (
     is_message,
     is_turn,
     role_in,
-    unwrapped,
+    unwrap_message,
 )
 from eagle3_mla.data.conversations.values import first_key, first_value, plain_keys, plain_name
 from eagle3_mla.data.rows.row_shapes import HEADER_NAMES, TRANSCRIPT
@@ -76,7 +76,7 @@ class _Step:
 
 
 @dataclass(frozen=True)
-class Joined:
+class JoinedConversation:
     number: int  # of its first record
     row: dict[str, Any]
     size: int  # of the records that hold its messages
@@ -87,7 +87,7 @@ class Transcript:
     """A file's conversations: one, unless its records name several sessions or start a context anew."""
 
     def __init__(self, row_format: RowFormat) -> None:
-        self.records_since_a_turn = 0
+        self.records_since_turn = 0
         self._format = row_format
         self._threads: list[_Thread] = []
         self._last: dict[str, _Step | None] = {}  # by session
@@ -99,7 +99,7 @@ class Transcript:
         entries = plain_keys(record)
         if _is_row(record) and "type" not in entries and not is_message(record, self._format):
             return False
-        self.records_since_a_turn += 1
+        self.records_since_turn += 1
         session = str(first_value(entries, _SESSION_KEYS))
         given = {plain_name(key): value for key, value in record.items()} if entries else {}
         has_parent = first_key(given, _PARENT_KEYS) is not None
@@ -115,20 +115,20 @@ class Transcript:
         inner = plain_keys(entries.get("payload"))
         history = inner.get("replacement_history")
         for entry in history if isinstance(history, list) else [record]:
-            message = unwrapped(entry, self._format)
+            message = unwrap_message(entry, self._format)
             if is_turn(message, self._format):
                 step = self._step_for(message, step, number)
                 step.messages.append(message)
                 step.size += size
                 size = 0
-                self.records_since_a_turn = 0
+                self.records_since_turn = 0
             else:
                 self._read_settings(entries | inner, step)
         self._steps[name] = step
         self._last[session] = step
         return True
 
-    def conversations(self) -> Iterator[Joined]:
+    def conversations(self) -> Iterator[JoinedConversation]:
         for thread in self._threads:
             steps = []
             step = thread.last
@@ -140,7 +140,7 @@ class Transcript:
             model = next((name for name in models if name and not str(name).startswith("<")), None)
             row = {TRANSCRIPT: messages, "model": model} | thread.settings
             notes = (ABANDONED,) if len(steps) < thread.steps else ()
-            yield Joined(thread.number, row, sum(step.size for step in steps), notes)
+            yield JoinedConversation(thread.number, row, sum(step.size for step in steps), notes)
 
     def _step_for(self, message: Any, before: _Step | None, number: int) -> _Step:
         entries = plain_keys(message)

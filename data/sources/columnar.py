@@ -17,8 +17,8 @@ ARROW_FILE_START = b"ARRO"
 ARROW_STREAM_START = b"\xff\xff\xff\xff"
 # A group of rows is decompressed before any row can be measured. A large one may expand only so many times.
 _LARGE_GROUP_BYTES = 256_000_000
-_MOST_EXPANSION = 1000
-_BYTES_A_VALUE = 8  # in memory, however few a run of equal values takes in the file
+_MAX_EXPANSION = 1000
+_BYTES_PER_VALUE = 8  # in memory, however few a run of equal values takes in the file
 _BATCH_ROWS = 256
 _ARROW_FILE_HEADER = 8  # bytes before its stream
 _CODEC_STARTS = (0xFD2FB528, 0x184D2204)  # of a zstd and of an LZ4 frame
@@ -48,7 +48,7 @@ def _parquet_batches(file: IO[bytes], path: Path) -> Iterator[Any]:
         group = metadata.row_group(number)
         columns = [group.column(index) for index in range(group.num_columns)]
         listed = sum(max(column.num_values - group.num_rows, 0) for column in columns)
-        size = sum(column.total_uncompressed_size for column in columns) + _BYTES_A_VALUE * listed
+        size = sum(column.total_uncompressed_size for column in columns) + _BYTES_PER_VALUE * listed
         _check_expansion(size, sum(column.total_compressed_size for column in columns), path)
         # A text that many rows have is stored once. It stays so until the rows are known to fit.
         texts = [
@@ -96,10 +96,10 @@ def _check_compressed_batches(stream: IO[bytes], path: Path) -> None:
 
 
 def _check_expansion(size: int, stored: int, path: Path) -> None:
-    if size > max(_LARGE_GROUP_BYTES, _MOST_EXPANSION * stored):
+    if size > max(_LARGE_GROUP_BYTES, _MAX_EXPANSION * stored):
         raise UserError(
             f"{path} has a group of rows that expands from {stored:,} to {size:,} bytes. One of more than "
-            f"{_LARGE_GROUP_BYTES:,} bytes may expand {_MOST_EXPANSION:,} times, and a row may hold "
+            f"{_LARGE_GROUP_BYTES:,} bytes may expand {_MAX_EXPANSION:,} times, and a row may hold "
             f"{MAX_ROW_CHARACTERS:,} characters. Take out the oversized rows, or write smaller groups."
         )
 

@@ -13,7 +13,7 @@ from typing import Any
 from eagle3_mla.data.conversations.conversation import BadRow
 from eagle3_mla.data.requests.batches import Batch, Results, batches_of, is_result
 from eagle3_mla.data.requests.where import Where
-from eagle3_mla.data.sources.folders import of_other_splits, without_by_products
+from eagle3_mla.data.sources.folders import only_data_files, other_split_files
 from eagle3_mla.data.sources.opening import COMPRESSED_SUFFIXES, format_suffix
 from eagle3_mla.data.sources.records import (
     COLUMNAR_SUFFIXES,
@@ -63,7 +63,7 @@ class SourceFiles:
         """Yield the rows that the source's `where` keeps. Pass that filter to read its counts afterwards."""
         where = where or Where(self.source.where)
         for batch in batches_of(self.files, self.results) if self.results else [Batch(self.files, ())]:
-            records = self._joined(batch) if batch.results else self._read(batch.requests)
+            records = self._join_results(batch) if batch.results else self._read(batch.requests)
             yield from (record for record in records if where.keeps(record.value))
 
     def digest(self) -> str:
@@ -79,7 +79,7 @@ class SourceFiles:
         for file in files:
             yield from read_records(file, self.source)
 
-    def _joined(self, batch: Batch) -> Iterator[Record]:
+    def _join_results(self, batch: Batch) -> Iterator[Record]:
         with closing(Results()) as results:
             for record in self._read(batch.results):
                 if is_result(value := _value_or_none(record)):
@@ -98,11 +98,11 @@ def find_sources(data: DataSettings) -> list[SourceFiles]:
     found = []
     for role, sources in data.sources_by_role.items():
         listed = [replace(find_files(s, role), replay=rule if role == "replay" else None) for s in sources]
-        found += _with_results_apart(listed) if data.join_results else listed
+        found += _separate_results(listed) if data.join_results else listed
     return found
 
 
-def _with_results_apart(sources: list[SourceFiles]) -> list[SourceFiles]:
+def _separate_results(sources: list[SourceFiles]) -> list[SourceFiles]:
     """A source that has only result files gives them to the source before it, and is left with no file."""
     if sum(len(source.files) for source in sources) < 2:
         return sources
@@ -143,13 +143,13 @@ def find_files(source: Source, role: SourceRole = "path") -> SourceFiles:
         files = [path]
     elif path.is_dir():
         files = _folder_files(path, source.split)
-        others = [] if source.split else of_other_splits(files, path, role == "eval_path")
+        others = [] if source.split else other_split_files(files, path, role == "eval_path")
     elif path.exists():
         raise UserError(f"{source.path} is a pipe or a device, and data is read twice. Save it to a file.")
     elif any(character in source.path for character in "*?["):
         matches = sorted(map(Path, glob.glob(str(path), recursive=True)))
         root = Path(*itertools.takewhile(lambda part: not set(part) & set("*?["), path.parts))
-        files = without_by_products((match for match in matches if match.is_file()), root)
+        files = only_data_files((match for match in matches if match.is_file()), root)
         if not files:
             raise UserError(f"No file matches {source.path}.")
     elif _HUB_NAME.fullmatch(source.path) and not _names_a_file(path):
@@ -182,7 +182,7 @@ def _folder_files(folder: Path, split: str | None) -> list[Path]:
         in_split = split is None or any(split in re.split(r"[-.]", part) for part in parts)
         if is_data and in_split and not any(part.startswith(".") for part in parts):
             files.append(file)
-    if not (files := without_by_products(files, folder)):
+    if not (files := only_data_files(files, folder)):
         of_split = f" of the split {split!r}" if split else ""
         raise UserError(f"{folder} holds no data files{of_split} ({', '.join(_DATA_SUFFIXES)}).")
     return files

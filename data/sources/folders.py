@@ -15,16 +15,16 @@ _TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
 _EVALUATION = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])")
 
 
-def without_by_products(files: Iterable[Path], root: Path) -> list[Path]:
+def only_data_files(files: Iterable[Path], root: Path) -> list[Path]:
     """Leave out metadata, what `datasets` caches beside a saved data set, and what our own runs write."""
-    saved_files, is_ours = functools.cache(_saved_files), functools.cache(_is_ours)
+    saved_files, is_run_output = functools.cache(_saved_files), functools.cache(_is_run_output)
     # The root itself may be an output_dir, and hold data besides.
     names = [name for name, entry in vars(RunPaths).items() if isinstance(entry, property)]
-    own = {getattr(RunFolder(root), name) for name in names} - {root} if is_ours(root) else set()
+    own = {getattr(RunFolder(root), name) for name in names} - {root} if is_run_output(root) else set()
 
     def is_data(file: Path) -> bool:
         folders = [folder for folder in file.parents if root in folder.parents]
-        if file.name in _METADATA or any(map(is_ours, folders)) or own.intersection((file, *folders)):
+        if file.name in _METADATA or any(map(is_run_output, folders)) or own.intersection((file, *folders)):
             return False
         saved = saved_files(file.parent) if file.suffix == ".arrow" else None
         return saved is None or file.name in saved
@@ -32,7 +32,7 @@ def without_by_products(files: Iterable[Path], root: Path) -> list[Path]:
     return list(filter(is_data, files))
 
 
-def of_other_splits(files: list[Path], root: Path, to_evaluate: bool) -> list[Path]:
+def other_split_files(files: list[Path], root: Path, to_evaluate: bool) -> list[Path]:
     """Where the paths name both training and evaluation files, those of the kind that is not wanted."""
     names = {file: file.relative_to(root).as_posix().lower() for file in files}
     training = [file for file, name in names.items() if _TRAINING.search(name)]
@@ -55,7 +55,7 @@ def _saved_files(folder: Path) -> list[str] | None:
     return names
 
 
-def _is_ours(folder: Path) -> bool:
+def _is_run_output(folder: Path) -> bool:
     """Whether it is a run's output_dir, or a store of one."""
     run = RunFolder(folder)
     places = (folder, run.answers_file.parent, run.kernels_dir)

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from eagle3_mla.data.conversations.grouping import Conversations, Numbers
 
 # Twice what a verdict on a source needs, since an earlier head may have trained on some of them.
-ENOUGH_CONVERSATIONS = 16
-_SMALLEST_SOURCE = 32  # conversations. A quarter of a smaller source would prove nothing
+MIN_HELD_OUT_CONVERSATIONS = 16
+_MIN_SOURCE_CONVERSATIONS = 32  # conversations. A quarter of a smaller source would prove nothing
 _LARGE_ROWS = 10
 
 
@@ -48,7 +48,7 @@ def held_out_conversations(
     held_out = within_share(keys, share) & may_be_held_out
     for listed in sources if share else ():
         candidates = np.unique(listed[may_be_held_out[listed]])
-        if len(candidates) >= _SMALLEST_SOURCE:
-            wanted = min(ENOUGH_CONVERSATIONS, len(candidates) // 4)
+        if len(candidates) >= _MIN_SOURCE_CONVERSATIONS:
+            wanted = min(MIN_HELD_OUT_CONVERSATIONS, len(candidates) // 4)
             held_out[candidates[np.argsort(keys[candidates], kind="stable")[:wanted]]] = True
     return held_out

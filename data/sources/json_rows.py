@@ -11,7 +11,7 @@ from eagle3_mla.data.conversations.message_forms import ROLE_KEYS, is_message
 from eagle3_mla.data.conversations.values import (
     MAX_NESTING,
     MAX_ROW_CHARACTERS,
-    embedded,
+    parse_embedded,
     plain_name,
     too_deep,
     too_large,
@@ -38,7 +38,7 @@ def read_json_rows(path: Path) -> Iterator[tuple[int, str | BadRow]]:
     with open_text(path) as file:
         head = file.read(_CHUNK).lstrip(_BLANK)
     with open_text(path) as file:
-        if _has_a_row_a_line(head):
+        if _is_json_lines(head):
             yield from read_lines(file, path)
         else:
             yield from _Scanner(file, path).rows()
@@ -63,7 +63,7 @@ def read_lines(file: TextIO, path: Path) -> Iterator[tuple[int, str | BadRow]]:
             budget.skip(len(line))
 
 
-def _has_a_row_a_line(head: str) -> bool:
+def _is_json_lines(head: str) -> bool:
     first, _, rest = head.partition("\n")
     if head.startswith("["):
         return _starts_with_message(first)
@@ -160,7 +160,7 @@ class _Scanner:
         """What follows the rows may describe them. It may not be more rows, or the rest of one row."""
         if self._next_character() not in ('"', "}"):
             raise self._unexpected()
-        line, rest = self._line, embedded("{" + self._take(self._end_of_row(depth=1)))
+        line, rest = self._line, parse_embedded("{" + self._take(self._end_of_row(depth=1)))
         if not isinstance(rest, dict):
             raise UserError(f"{self._path}, line {line}: what follows the rows is not valid JSON.")
         if more := [key for key, value in rest.items() if _is_row_column(key) or _holds_rows(value)]:

@@ -7,13 +7,13 @@ from eagle3_mla.data.conversations.values import MAX_ROW_CHARACTERS
 from eagle3_mla.errors import UserError
 
 MAX_SKIPPED_CHARACTERS = 16 * MAX_ROW_CHARACTERS
-MAX_USELESS_ROWS = 100_000
+MAX_UNUSABLE_ROWS = 100_000
 MAX_TRANSCRIPT_CHARACTERS = 16 * MAX_ROW_CHARACTERS
-_SMALLEST_RECORD = 512  # characters that take as much memory as a parsed record
+_MIN_RECORD_CHARACTERS = 512  # characters that take as much memory as a parsed record
 _BLANK_LINE = 256  # characters that take as long to skip as one blank line
 _ALLOWANCE = 1000  # further characters that may be skipped for each one in a row
-_ROWS_A_PROBE = 100
-_USELESS_SHARE = 0.99
+_ROWS_PER_PROBE = 100
+_UNUSABLE_SHARE = 0.99
 
 
 class SkipBudget:
@@ -43,17 +43,17 @@ class TranscriptBudget:
         self._path = path
         self._left = MAX_TRANSCRIPT_CHARACTERS
 
-    def spend(self, characters: int, records_since_a_turn: int) -> None:
-        if records_since_a_turn > MAX_USELESS_ROWS:
+    def spend(self, characters: int, records_since_turn: int) -> None:
+        if records_since_turn > MAX_UNUSABLE_ROWS:
             raise UserError(
-                f"{self._path} has {MAX_USELESS_ROWS:,} records on end without a message. Take them out."
+                f"{self._path} has {MAX_UNUSABLE_ROWS:,} records in a row without a message. Take them out."
             )
-        self._left -= max(characters, _SMALLEST_RECORD)
+        self._left -= max(characters, _MIN_RECORD_CHARACTERS)
         if self._left < 0:
             raise UserError(
                 f"{self._path} has a message or an event in each record. Such a file may hold "
-                f"{MAX_TRANSCRIPT_CHARACTERS:,} characters, and a record counts as {_SMALLEST_RECORD} at the "
-                "least. Split it between conversations, or save one conversation a row."
+                f"{MAX_TRANSCRIPT_CHARACTERS:,} characters, and a record counts as at least "
+                f"{_MIN_RECORD_CHARACTERS}. Split it between conversations, or save one conversation a row."
             )
 
 
@@ -65,25 +65,25 @@ class RowProbe:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._chance = random.Random(0)
-        self._gap = _ROWS_A_PROBE
+        self._rng = random.Random(0)
+        self._gap = _ROWS_PER_PROBE
         self._probed = 0
-        self._useless = 0
+        self._unusable = 0
 
     def is_due(self) -> bool:
         self._gap -= 1
         return not self._gap
 
-    def add(self, place: str, useless_because: str | None) -> None:
-        self._gap = self._chance.randrange(1, 2 * _ROWS_A_PROBE)
+    def add(self, place: str, fault: str | None) -> None:
+        self._gap = self._rng.randrange(1, 2 * _ROWS_PER_PROBE)
         self._probed += 1
-        self._useless += useless_because is not None
-        if self._probed < MAX_USELESS_ROWS // _ROWS_A_PROBE:
+        self._unusable += fault is not None
+        if self._probed < MAX_UNUSABLE_ROWS // _ROWS_PER_PROBE:
             return
-        if self._useless < _USELESS_SHARE * self._probed:
-            self._probed = self._useless = 0
-        elif useless_because:
+        if self._unusable < _UNUSABLE_SHARE * self._probed:
+            self._probed = self._unusable = 0
+        elif fault:
             raise UserError(
-                f"{self._path} has about {MAX_USELESS_ROWS:,} rows of which nearly none holds a "
-                f"conversation, as at {place} ({useless_because}). Take them out."
+                f"{self._path} has about {MAX_UNUSABLE_ROWS:,} rows of which nearly none holds a "
+                f"conversation, as at {place} ({fault}). Take them out."
             )

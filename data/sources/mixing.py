@@ -76,10 +76,10 @@ class Mix:
     def __iter__(self) -> Iterator[Record]:
         rng = random.Random(self._seed)
         for index in sorted(range(len(self._sources)), key=lambda i: self._sources[i].role != "eval_path"):
-            for record in self._drawn(index, rng):
+            for record in self._draw(index, rng):
                 yield replace(record, source=index)
 
-    def _drawn(self, index: int, rng: random.Random) -> Iterator[Record]:
+    def _draw(self, index: int, rng: random.Random) -> Iterator[Record]:
         source, left, wanted = self._sources[index], self._sizes[index], self._quotas[index]
         if source.role == "eval_path":
             yield from source.records()
@@ -96,7 +96,7 @@ class Mix:
                     yield record
                 left -= 1
 
-    def announce(self) -> None:
+    def print_summary(self) -> None:
         for source in self._sources:
             if source.other_splits:
                 say(source.describe_other_splits())
@@ -109,7 +109,7 @@ class Mix:
                     purpose = purposes[source.role]
                     say(f"Drawing {quota:,} of the {size:,} rows in {source.source.path}{purpose}.")
 
-    def matched(self, answers: SourceFiles) -> Iterator[Record]:
+    def match_answers(self, answers: SourceFiles) -> Iterator[Record]:
         """The regenerated rows, each with the row that it answers, which its `index` counts in this mix.
 
         Prompts that the target wrote come after the mix, and are one more source.
@@ -133,8 +133,8 @@ def choose_replay(
 
     Those of the lowest rank are taken, so a larger share or more new rows only add to the choice.
     """
-    room = int(new_rows * share / (1 - share) + 1e-6) if share < 1 else None
-    quotas = _quotas([len(found) for found in ranks], weights, room)
+    max_rows = int(new_rows * share / (1 - share) + 1e-6) if share < 1 else None
+    quotas = _quotas([len(found) for found in ranks], weights, max_rows)
     places = (np.argsort(np.argsort(found, kind="stable")) for found in ranks)
     return [place < quota for place, quota in zip(places, quotas, strict=True)]
 

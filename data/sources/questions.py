@@ -10,7 +10,7 @@ from eagle3_mla.data.conversations.conversation import (
     BadRow,
     Conversation,
     Message,
-    Rendered,
+    RenderedText,
     Row,
     example_for_log,
 )
@@ -101,7 +101,7 @@ def _without_folder(record: Record, file: Path) -> str:
 def _question(record: Record, row: Row, number: int, place: str) -> tuple[Question, tuple[str | None, ...]]:
     """Also returns the columns that it read besides the conversation."""
     content = row.content
-    if isinstance(content, Rendered) and content.text.strip():
+    if isinstance(content, RenderedText) and content.text.strip():
         content = Conversation((Message("user", content.text),), may_be_rendered=True)
     if not isinstance(content, Conversation) or not any(m.role == "user" for m in content.messages):
         raise BadRow("no question", "no message from a user")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from eagle3_mla.console import printable
 from eagle3_mla.data.conversations.conversation import BadRow, Row, example_for_log
 from eagle3_mla.data.conversations.values import MAX_ROW_CHARACTERS, parse_json, plain_name, too_large
-from eagle3_mla.data.requests.served import with_served
+from eagle3_mla.data.requests.served import with_request_settings
 from eagle3_mla.data.rows.row_shapes import HEADER_NAMES, read_row
 from eagle3_mla.data.rows.transcripts import Transcript, is_transcript
 from eagle3_mla.data.sources.columnar import (
@@ -67,7 +67,7 @@ class Record:
 
     def row(self) -> Row:
         value = self.value()
-        row = with_served(read_row(value, self.row_format), value)
+        row = with_request_settings(read_row(value, self.row_format), value)
         return replace(row, notes=row.notes + self.notes) if self.notes else row
 
 
@@ -102,7 +102,7 @@ def read_records(path: Path, row_format: RowFormat, expect_prompts: bool = False
     for number, raw in rows:
         record = Record(f"{place} {number}", raw, row_format)
         if probe.is_due():
-            probe.add(f"{unit} {number}", _why_useless(record))
+            probe.add(f"{unit} {number}", _fault_of(record))
         yield record
 
 
@@ -125,7 +125,7 @@ def _conversations(
     for number, raw in rows:
         record = Record(f"{place} {number}", raw, row_format)
         size = len(str(raw))
-        budget.spend(size, transcript.records_since_a_turn)
+        budget.spend(size, transcript.records_since_turn)
         try:
             is_joined = transcript.add(number, record.value(), size)
         except BadRow:
@@ -137,7 +137,7 @@ def _conversations(
         yield Record(f"{place} {joined.number}", raw, row_format, notes=joined.notes)
 
 
-def _why_useless(record: Record) -> str | None:
+def _fault_of(record: Record) -> str | None:
     try:
         record.row()
     except BadRow as error:

@@ -16,8 +16,8 @@ from eagle3_mla.errors import UserError
 
 _DELIMITERS = ",;\t|"
 _COLUMN_NAME = re.compile(r"[\w.]{0,40}")
-_MOST_COLUMNS = 1000  # that are searched for a known name
-_MOST_HEADER_CELLS = 20_000  # a spreadsheet may write all of its 16,384
+_MAX_COLUMNS = 1000  # that are searched for a known name
+_MAX_HEADER_CELLS = 20_000  # a spreadsheet may write all of its 16,384
 _TITLE_LINES = 10  # a spreadsheet may have a title above the header
 
 
@@ -82,7 +82,7 @@ def _find_header(lines: list[str], known_columns: set[str]) -> tuple[int, str]:
     best, found = (0, 0, False), (0, max(_DELIMITERS, key="".join(lines[:1]).count))
     for index, line in enumerate(lines):
         delimiter = max(_DELIMITERS, key=line.count)
-        cells = [cell.strip().strip('"') for cell in line.split(delimiter, _MOST_COLUMNS)]
+        cells = [cell.strip().strip('"') for cell in line.split(delimiter, _MAX_COLUMNS)]
         names = [plain_name(cell) for cell in cells if cell]
         likeness = (
             len(known_columns.intersection(names)),
@@ -98,8 +98,8 @@ def _find_header(lines: list[str], known_columns: set[str]) -> tuple[int, str]:
 
 
 def _checked_header(cells: list[str], path: Path) -> list[str]:
-    if len(cells) > _MOST_HEADER_CELLS:
-        raise UserError(f"{path} has more than {_MOST_HEADER_CELLS:,} columns.")
+    if len(cells) > _MAX_HEADER_CELLS:
+        raise UserError(f"{path} has more than {_MAX_HEADER_CELLS:,} columns.")
     names = [plain_name(cell) for cell in cells if cell.strip()]
     if len(set(names)) < len(names):
         twice = Counter(names).most_common(1)[0][0]

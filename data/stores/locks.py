@@ -50,7 +50,7 @@ def is_locked(path: Path) -> bool:
 
 
 @contextmanager
-def announce(folder: Path, activity: Activity) -> Iterator[None]:
+def activity_lock(folder: Path, activity: Activity) -> Iterator[None]:
     """Keep the store from being pruned or replaced during the block. It first waits for a running prune."""
     name = f"{activity}-{uuid.uuid4().hex}"
     with ExitStack() as held:

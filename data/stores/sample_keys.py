@@ -18,7 +18,7 @@ def keys_of(samples: Iterable[Sample]) -> Keys:
     return np.fromiter(itertools.chain.from_iterable(map(_key, samples)), np.uint64).reshape(-1, 2)
 
 
-def joined(keys: Iterable[Keys]) -> Keys:
+def concat_keys(keys: Iterable[Keys]) -> Keys:
     return np.concatenate([np.empty((0, 2), np.uint64), *keys])
 
 

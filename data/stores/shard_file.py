@@ -20,7 +20,7 @@ from eagle3_mla.atomic import PARTIAL_SUFFIX, atomic_file
 from eagle3_mla.data.features.state_file import StateWriter, empty_rows, scatter
 from eagle3_mla.data.features.states import BY_TOKEN, Destinations, by_holder
 from eagle3_mla.data.migrations.shards import OLD_SHARD_NAME, added_columns, lacks_checksums, remove_checksums
-from eagle3_mla.data.stores.sample_keys import Keys, joined
+from eagle3_mla.data.stores.sample_keys import Keys, concat_keys
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.errors import Damaged
 from eagle3_mla.model.storage.safetensors_file import TYPES, BrokenFile, Bytes, SafetensorsFile
@@ -204,7 +204,7 @@ def shard_name(keys: Keys) -> str:
 
 def write_shard(folder: Path, samples: Sequence[StoredSample], stamp: str) -> Shard:
     """Write each sample's bytes from where they are, and hash them on the way."""
-    keys = joined(sample.key for sample in samples)
+    keys = concat_keys(sample.key for sample in samples)
     parts = {name: [sample.tensors[name] for sample in samples] for name in samples[0].tensors}
     lengths, labels, own = (torch.tensor(list(map(len, parts[name]))) for name in ("tokens", "final", "aux"))
     checksums = np.empty(len(samples), np.uint64)

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from eagle3_mla.data.checked_lines import CheckedLines, body_of
 from eagle3_mla.data.migrations.lines import old_index_entry
-from eagle3_mla.data.stores.sample_keys import Keys, KeyTable, joined
+from eagle3_mla.data.stores.sample_keys import Keys, KeyTable, concat_keys
 from eagle3_mla.data.stores.shard_file import SHARD_NAME, LostSamples, Shard, ShardFile, UnreadableShard
 
 
@@ -94,7 +94,7 @@ class ShardIndex:
 
     @cached_property
     def keys(self) -> Keys:
-        return joined(shard.keys for shard in self.shards)
+        return concat_keys(shard.keys for shard in self.shards)
 
     @cached_property
     def _table(self) -> KeyTable:

@@ -11,7 +11,7 @@ from eagle3_mla.data.capture.backends.resident import capture_resident
 from eagle3_mla.data.features.sample import Features
 from eagle3_mla.data.lineage import Lineage
 from eagle3_mla.data.stores.run_samples import open_features
-from eagle3_mla.data.stores.sample_keys import joined
+from eagle3_mla.data.stores.sample_keys import concat_keys
 from eagle3_mla.data.stores.tokens import Sample, Split
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.capacity import decoding_obstacle_here
@@ -98,7 +98,9 @@ def _stored_states(folder: Path, probe: Probe, weights: ModelWeights) -> tuple[S
     if not (chosen := list(itertools.islice(labelled, probe.limit))):
         raise UserError(f"{folder} holds no captured sample")
     trained = (
-        Lineage(probe.head).trained_on(store, joined(key for _, key, _ in chosen)) if probe.head else None
+        Lineage(probe.head).trained_on(store, concat_keys(key for _, key, _ in chosen))
+        if probe.head
+        else None
     )
     count = sum(split == "train" for split, _, _ in chosen) if trained is None else int(trained.sum())
     items = [item for _, _, item in chosen]

@@ -8,9 +8,9 @@ from typing import Any
 
 from eagle3_mla.console import warn
 from eagle3_mla.data.chat.encoder import RowEncoder
-from eagle3_mla.data.chat.loading import checked_template, replace_template
+from eagle3_mla.data.chat.loading import replace_template, validated_template
 from eagle3_mla.data.chat.template import ChatTemplate
-from eagle3_mla.data.conversations.conversation import BadRow, Conversation, Message, Served
+from eagle3_mla.data.conversations.conversation import BadRow, Conversation, Message, RequestSettings
 from eagle3_mla.data.conversations.messages import split_inline_reasoning
 from eagle3_mla.data.sources.questions import Question, read_questions
 from eagle3_mla.errors import UserError
@@ -50,14 +50,14 @@ class Workload:
     encoder: RowEncoder
     stop_tokens: tuple[int, ...]
     context_limit: int
-    served: Sequence[Served]  # by question
+    served: Sequence[RequestSettings]  # by question
     reading_notes: Sequence[str] = ()  # what of the prompt file is not in the prompts
 
     @classmethod
     def load(cls, target: str, context_limit: int, settings: WorkloadSettings) -> "Workload":
         tokenizer = load_tokenizer(target, settings.trust_remote_code)
         replace_template(tokenizer, settings.chat_template)
-        template = checked_template(tokenizer, settings.template_options, "--template-options: ")
+        template = validated_template(tokenizer, settings.template_options, "--template-options: ")
         return cls.with_template(template, stop_tokens(target, tokenizer), context_limit, settings)
 
     @classmethod

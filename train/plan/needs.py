@@ -7,7 +7,7 @@ import torch
 
 from eagle3_mla.data.batches.windows import RunSteps
 from eagle3_mla.data.capture.backends.choice import bytes_to_download
-from eagle3_mla.data.capture.backends.memory import CaptureMemory, Streaming
+from eagle3_mla.data.capture.backends.memory import CaptureMemory, StreamingPlan
 from eagle3_mla.data.capture.sample_set import SampleSet
 from eagle3_mla.data.capture.stage import layers_to_store, still_to_capture
 from eagle3_mla.data.features.size import FeatureSize
@@ -293,7 +293,7 @@ class Plan:
         return max(tokens * self.new_share * self.computed_share / self.hardware.ranks, 1)
 
     @functools.cached_property
-    def _streaming(self) -> Streaming | None:
+    def _streaming(self) -> StreamingPlan | None:
         return self.capture.streaming(self._free_for_capture) if self.backend == "streamed" else None
 
     @property

@@ -9,7 +9,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from eagle3_mla.data.capture.backends.interface import Advance, FeatureStream, Job
+from eagle3_mla.data.capture.backends.interface import FeatureStream, Job, ProgressCallback
 from eagle3_mla.data.capture.backends.server_commands import needed_states, server_advice
 from eagle3_mla.data.server_client import Client, distinct_roots, warn_of_missing_key
 from eagle3_mla.data.server_pool import NoServer, ServerMismatch, ServerPool
@@ -87,7 +87,7 @@ class ServerBackend(ABC):
     async def ask(self, client: Client, tokens: list[int], is_first: bool) -> Tensor:
         """Return the residual stream at each of `state_ids`: [tokens, states, hidden]."""
 
-    def run(self, samples: Sequence[Sample], advance: Advance) -> FeatureStream:
+    def run(self, samples: Sequence[Sample], advance: ProgressCallback) -> FeatureStream:
         try:
             with closing(self.pool.results([sample.tokens for sample in samples])) as results:
                 for sample, states in zip(samples, results, strict=True):

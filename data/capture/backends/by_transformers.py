@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eagle3_mla.data.capture.backends.interface import Advance, FeatureStream, Job
+from eagle3_mla.data.capture.backends.interface import FeatureStream, Job, ProgressCallback
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.machine import rank_count
@@ -50,7 +50,7 @@ class TransformersBackend:
                 module.variance_epsilon = job.target.config.latent_norm_eps
 
     @torch.no_grad()
-    def run(self, samples: Sequence[Sample], advance: Advance) -> FeatureStream:
+    def run(self, samples: Sequence[Sample], advance: ProgressCallback) -> FeatureStream:
         for sample in samples:
             tokens = torch.from_numpy(sample.tokens)[None].to(self.model.device, torch.long)
             result = self.model(tokens, output_hidden_states=True, use_cache=False, logits_to_keep=1)

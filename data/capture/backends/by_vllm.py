@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from eagle3_mla.data.capture.backends.by_server import ServerBackend
-from eagle3_mla.data.capture.backends.interface import Advance, FeatureStream, Job
+from eagle3_mla.data.capture.backends.interface import FeatureStream, Job, ProgressCallback
 from eagle3_mla.data.capture.backends.server_commands import STATES_PREFIX, states_name, vllm_folder
 from eagle3_mla.data.server_client import Client, ServerUnavailable
 from eagle3_mla.data.server_pool import ServerMismatch
@@ -30,7 +30,7 @@ class VllmBackend(ServerBackend):
         super().__init__(job)
         self.folder = vllm_folder(job.recipe)
 
-    def run(self, samples: Sequence[Sample], advance: Advance) -> FeatureStream:
+    def run(self, samples: Sequence[Sample], advance: ProgressCallback) -> FeatureStream:
         if self.settings.server_dir is None:  # a folder that the user named may hold other runs' files
             self._delete_stale_files()
         return super().run(samples, advance)

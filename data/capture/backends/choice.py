@@ -12,7 +12,7 @@ from eagle3_mla.data.capture.backends.by_sglang import SglangBackend
 from eagle3_mla.data.capture.backends.by_transformers import TransformersBackend
 from eagle3_mla.data.capture.backends.by_vllm import VllmBackend
 from eagle3_mla.data.capture.backends.interface import Backend, Job
-from eagle3_mla.data.capture.backends.memory import CaptureMemory, Streaming
+from eagle3_mla.data.capture.backends.memory import CaptureMemory, StreamingPlan
 from eagle3_mla.data.capture.backends.resident import Resident
 from eagle3_mla.data.capture.backends.server_commands import server_advice
 from eagle3_mla.data.capture.backends.streamed import Streamed
@@ -74,7 +74,7 @@ def start_backend(job: Job, memory: CaptureMemory, host: float | None = None) ->
 
 def choose_streaming(
     memory: CaptureMemory, device: torch.device, host: float | None = None
-) -> Streaming | None:
+) -> StreamingPlan | None:
     """Return how the target is streamed, or None if it stays resident. What does not fit is refused."""
     machine = agreed_machine(device)
     if host is not None:

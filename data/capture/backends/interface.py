@@ -14,7 +14,7 @@ from eagle3_mla.model.devices import DTYPES
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.recipe import Recipe
 
-Advance = Callable[[int], None]  # called with the number of tokens just finished
+ProgressCallback = Callable[[int], None]  # called with the number of tokens just finished
 FeatureStream = Generator[Features, None, None]
 
 
@@ -51,7 +51,7 @@ class Job:
 class Backend(Protocol):
     tokens_per_call: int  # how many tokens `run` should get at once; 0 means one shard at a time
 
-    def run(self, samples: Sequence[Sample], advance: Advance) -> FeatureStream:
+    def run(self, samples: Sequence[Sample], advance: ProgressCallback) -> FeatureStream:
         """Yield the features of the samples, in their order.
 
         Each may lack what it shares with the one before.

@@ -34,7 +34,7 @@ _SPEED_TOLERANCE = 1.02  # a choice that reads less is taken if it is at most th
 
 
 @dataclass(frozen=True)
-class Streaming:
+class StreamingPlan:
     window_tokens: int  # the streaming window: a rank's tokens that share one reading of the weights
     held_tokens: int  # the tokens whose features a rank holds at once: whole windows, unless it was given
     kept_bytes: float  # the host memory for weights, of the whole node. The checkpoint may be smaller
@@ -114,7 +114,7 @@ class CaptureMemory:
         in_flight = InFlight(self.settings, self.config.hidden_size, self.aux_layers)
         return self.writing + Memory(host=in_flight.host_bytes(self.longest))
 
-    def streaming(self, machine: Machine) -> Streaming | None:
+    def streaming(self, machine: Machine) -> StreamingPlan | None:
         """Divide the memory between the window and kept weights. None if the longest sample does not fit.
 
         Each pass reads what is not kept, so while the checkpoint is larger than the host's memory, a byte
@@ -151,7 +151,7 @@ class CaptureMemory:
         streaming = self.streaming(machine)
         return streaming.window_tokens if streaming else 0
 
-    def kept_bytes(self, streaming: Streaming) -> float:
+    def kept_bytes(self, streaming: StreamingPlan) -> float:
         """Return the bytes of the checkpoint that stay in the node's host memory."""
         return min(streaming.kept_bytes, self.size.all_layer_bytes)
 
@@ -169,19 +169,19 @@ class CaptureMemory:
         )
         return largest if largest >= self.longest else 0
 
-    def _beside_window(self, machine: Machine, tokens: int) -> Streaming:
+    def _beside_window(self, machine: Machine, tokens: int) -> StreamingPlan:
         held = self.held_tokens or tokens
         left = max(machine.host_left(self.streamed(tokens, held)), 0) * machine.ranks
         if machine.gpu is None:
-            return Streaming(tokens, held, min(left, _MAX_KEPT_ON_A_CPU))
+            return StreamingPlan(tokens, held, min(left, _MAX_KEPT_ON_A_CPU))
         if not self.in_memory or self.held_tokens or self.settings.stream_tokens:
-            return Streaming(tokens, held, left)
+            return StreamingPlan(tokens, held, left)
         window_bytes = tokens * self.per_token * machine.ranks
         spare = left - _SIZE_MARGIN * self.size.all_layer_bytes  # further windows cost no kept weights
         further = int(max(min(spare / window_bytes, _MAX_STREAM_TOKENS / tokens - 1), 0))
-        return Streaming(tokens, (1 + further) * tokens, left - further * window_bytes)
+        return StreamingPlan(tokens, (1 + further) * tokens, left - further * window_bytes)
 
-    def _seconds(self, streaming: Streaming, ranks: int) -> float:
+    def _seconds(self, streaming: StreamingPlan, ranks: int) -> float:
         """Estimate the time for one token of each rank. The disk works beside the GPUs."""
         size = self.size
         tokens = streaming.window_tokens

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 
 from eagle3_mla.console import say
-from eagle3_mla.data.capture.backends.interface import Advance, Backend, FeatureStream, Job
+from eagle3_mla.data.capture.backends.interface import Backend, FeatureStream, Job, ProgressCallback
 from eagle3_mla.data.capture.backends.sharing import made_whole
 from eagle3_mla.data.stores.recorded_states import Recording
 from eagle3_mla.data.stores.tokens import Sample
@@ -20,7 +20,7 @@ class RecordedBackend:
         self._target = None if all(found) else start_target()
         self.tokens_per_call = self._target.tokens_per_call if self._target else 0
 
-    def run(self, samples: Sequence[Sample], advance: Advance) -> FeatureStream:
+    def run(self, samples: Sequence[Sample], advance: ProgressCallback) -> FeatureStream:
         recorded = list(map(self.recording.is_valid, samples))
         missing = [sample for sample, is_recorded in zip(samples, recorded, strict=True) if not is_recorded]
         with closing(self._captured(missing, advance)) as captured:
@@ -31,7 +31,7 @@ class RecordedBackend:
                 else:
                     yield next(captured)
 
-    def _captured(self, samples: Sequence[Sample], advance: Advance) -> FeatureStream:
+    def _captured(self, samples: Sequence[Sample], advance: ProgressCallback) -> FeatureStream:
         if samples:
             self._target = self._target or self._start_target()
             with closing(self._target.run(samples, advance)) as captured:

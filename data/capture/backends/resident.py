@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from eagle3_mla.data.capture.backends.interface import Advance, FeatureStream, Job
+from eagle3_mla.data.capture.backends.interface import FeatureStream, Job, ProgressCallback
 from eagle3_mla.data.capture.backends.sharing import Pass, shared_prefix_lengths
 from eagle3_mla.data.features.sample import Features
 from eagle3_mla.data.stores.tokens import Sample
@@ -21,7 +21,7 @@ class Resident:
         self.target = load_target(job.target, job.settings.target_dtype, [job.device], dequantize=True)
         del self.target.lm_head  # no logits are computed here
 
-    def run(self, samples: Sequence[Sample], advance: Advance) -> FeatureStream:
+    def run(self, samples: Sequence[Sample], advance: ProgressCallback) -> FeatureStream:
         job = self.job
         shared = shared_prefix_lengths(self.target.config, samples)
         for item in capture_resident(

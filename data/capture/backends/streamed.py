@@ -16,7 +16,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from eagle3_mla.data.capture.backends.interface import Advance, FeatureStream, Job
+from eagle3_mla.data.capture.backends.interface import FeatureStream, Job, ProgressCallback
 from eagle3_mla.data.capture.backends.sharing import Pass, shared_prefix_lengths
 from eagle3_mla.data.features.sample import Features
 from eagle3_mla.data.stores.tokens import Sample
@@ -117,7 +117,7 @@ class Streamed:
         self._arena = HostArena(0)
         self._early_arena = HostArena(0)
 
-    def run(self, samples: Sequence[Sample], advance: Advance) -> FeatureStream:
+    def run(self, samples: Sequence[Sample], advance: ProgressCallback) -> FeatureStream:
         if not samples:
             return
         windows = even_windows(
@@ -158,7 +158,7 @@ class Streamed:
         states = len(self.job.settings.aux_layers) * _tokens(batch) + len(batch.label_rows)
         return _BatchStates(batch, states * self._state_bytes)
 
-    def _capture(self, window: Pass, budget: _HostBudget, advance: Advance) -> list[_BatchStates]:
+    def _capture(self, window: Pass, budget: _HostBudget, advance: ProgressCallback) -> list[_BatchStates]:
         passes = Pass.over(window.samples, window.shared, self.job.recipe.capture.batch_tokens)
         batches = list(map(self._states_of, passes))
         self._run_target(batches, budget, advance)
@@ -167,7 +167,9 @@ class Streamed:
         return batches
 
     @torch.no_grad()
-    def _run_target(self, batches: Sequence[_BatchStates], budget: _HostBudget, advance: Advance) -> None:
+    def _run_target(
+        self, batches: Sequence[_BatchStates], budget: _HostBudget, advance: ProgressCallback
+    ) -> None:
         job = self.job
         layers = self.job.target.config.layers
         copies = []

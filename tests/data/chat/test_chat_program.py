@@ -5,7 +5,7 @@ import json
 import pytest
 
 from eagle3_mla.data.chat.loading import load_encoder
-from eagle3_mla.data.conversations.conversation import Conversation, Message, Rendered, ToolCall
+from eagle3_mla.data.conversations.conversation import Conversation, Message, RenderedText, ToolCall
 from eagle3_mla.data.conversations.messages import openai_message
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.target.tokenizer import load_tokenizer, tokenizer_digest
@@ -84,7 +84,7 @@ def test_without_thinking_reasoning_is_left_out(tmp_path):
 
 def test_text_that_is_already_rendered_gets_the_same_mask(tmp_path):
     encoder, messages = encoder_in(tmp_path), (ASK, Message("assistant", "A", reasoning="R")) * 2
-    (rendered,) = encoder.encode(Rendered(encoder.template.render(messages, prompt=False))).samples
+    (rendered,) = encoder.encode(RenderedText(encoder.template.render(messages, prompt=False))).samples
     (structured,) = encoder.encode(Conversation(messages)).samples
     assert (rendered.tokens.tolist(), rendered.mask.tolist()) == (
         structured.tokens.tolist(),

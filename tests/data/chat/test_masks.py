@@ -178,7 +178,7 @@ def test_a_cut_off_reply_gets_no_stop_token_and_no_closing_tag_that_it_never_wro
 def test_a_sample_is_cut_at_the_length_limit_and_later_replies_are_counted():
     encoded = Masks("wordy", max_length=20).encode([user("Q1"), assistant("abcdefgh"), *TWO_TURNS])
     assert Masks("wordy").template.decode(encoded.samples[0].tokens) == "Human: Q1\n\nBot: abcd"
-    assert encoded.cut and encoded.notes == {notes.PAST_THE_LENGTH: 2}
+    assert encoded.cut and encoded.notes == {notes.PAST_MAX_LENGTH: 2}
 
 
 def test_a_turn_is_taken_again_once_erased_reasoning_makes_it_fit():
@@ -189,7 +189,7 @@ def test_a_turn_is_taken_again_once_erased_reasoning_makes_it_fit():
 
 def test_turns_that_cannot_merge_are_capped_and_counted():
     encoded = Masks("erasing", samples_per_conversation=3).encode(TWO_THOUGHTS * 4)
-    assert len(encoded.samples) == 3 and encoded.notes == {notes.OVER_THE_CAP: 5} and not encoded.cut
+    assert len(encoded.samples) == 3 and encoded.notes == {notes.OVER_SAMPLE_LIMIT: 5} and not encoded.cut
 
 
 def test_reasoning_that_the_target_would_not_write_is_counted():

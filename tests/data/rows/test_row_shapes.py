@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from eagle3_mla.data.conversations.conversation import BadRow, Message, Rendered, Tokenized, ToolCall
+from eagle3_mla.data.conversations.conversation import BadRow, Message, Pretokenized, RenderedText, ToolCall
 from eagle3_mla.data.rows.row_shapes import read_row
 from eagle3_mla.recipe.data import RowFormat
 from tests.fixtures.chats import TOOLS, assistant, user
@@ -80,10 +80,10 @@ def test_benchmark_questions_have_no_answers():
 
 
 def test_tokens_pass_untouched_even_beside_a_conversation():
-    expected = Tokenized((7, 8, 9), (False, True, True))
+    expected = Pretokenized((7, 8, 9), (False, True, True))
     assert read({"input_ids": [7, 8, 9], "loss_mask": [0, 1, 1], "conversations": QA}) == expected
     assert read({"input_ids": [[7, 8, 9]], "labels": [[-100, 8, 9]]}) == expected
-    assert read({"text": "T"}) == Rendered("T")
+    assert read({"text": "T"}) == RenderedText("T")
 
 
 def test_columns_and_speakers_can_be_mapped():

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from eagle3_mla.data.conversations.conversation import BadRow, Message, Tokenized
+from eagle3_mla.data.conversations.conversation import BadRow, Message, Pretokenized
 from eagle3_mla.data.rows import placeholders
 from eagle3_mla.data.rows.row_shapes import JSON_INPUT, ONLY_ANNOUNCED, read_row
 from eagle3_mla.data.sources.questions import read_questions
@@ -176,7 +176,7 @@ def test_a_tools_result_that_is_a_definition_stays_a_result():
 
 def test_a_log_of_ids_supervises_the_generated_ones():
     row = {"obj": {"input_ids": [1, 2]}, "out": {"output_ids": [3, 4], "meta_info": {}}}
-    assert read(row).content == Tokenized((1, 2, 3, 4), (False, False, True, True))
+    assert read(row).content == Pretokenized((1, 2, 3, 4), (False, False, True, True))
 
 
 @pytest.mark.parametrize(

@@ -119,7 +119,7 @@ def test_a_transcript_past_the_limit_is_refused(rows_of, monkeypatch):
     monkeypatch.setattr(limits, "MAX_TRANSCRIPT_CHARACTERS", 10_000)
     with pytest.raises(UserError, match="Split it between conversations"):
         rows_of([user("Q"), *[{}] * 100])
-    monkeypatch.setattr(limits, "MAX_USELESS_ROWS", 5)
+    monkeypatch.setattr(limits, "MAX_UNUSABLE_ROWS", 5)
     assert texts(rows_of([user("Q"), *[{}] * 4, assistant("A"), *[{}] * 4])) == ["Q A"]
     with pytest.raises(UserError, match="without a message"):
         rows_of([user("Q"), *[{}] * 7])

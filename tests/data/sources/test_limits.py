@@ -42,7 +42,7 @@ def rows(path):
 )
 def test_a_gigabyte_of_nothing_is_refused(tmp_path, monkeypatch, name, start, filler, message):
     monkeypatch.setattr(limits, "MAX_SKIPPED_CHARACTERS", 2_000_000)
-    monkeypatch.setattr(limits, "MAX_USELESS_ROWS", 2_000)
+    monkeypatch.setattr(limits, "MAX_UNUSABLE_ROWS", 2_000)
     megabyte = gzip.compress(filler * (10**6 // len(filler)))
     (path := tmp_path / f"{name}.gz").write_bytes(gzip.compress(start) + megabyte * 1000)
     with pytest.raises(UserError, match=message):
@@ -52,7 +52,7 @@ def test_a_gigabyte_of_nothing_is_refused(tmp_path, monkeypatch, name, start, fi
 
 def test_blank_lines_and_bad_rows_among_good_ones_stop_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "MAX_SKIPPED_CHARACTERS", 10_000)
-    monkeypatch.setattr(limits, "MAX_USELESS_ROWS", 2_000)
+    monkeypatch.setattr(limits, "MAX_UNUSABLE_ROWS", 2_000)
     (path := tmp_path / "a.jsonl").write_bytes((ROW + b"\n\n\n{}\n") * 4000)
     assert len(rows(path)) == 8000
 

@@ -12,7 +12,7 @@ from eagle3_mla.data.conversations.message_forms import has_speaker, is_message,
 from eagle3_mla.data.conversations.messages import read_messages
 from eagle3_mla.data.conversations.tools import definition_in
 from eagle3_mla.data.conversations.values import (
-    embedded,
+    parse_embedded,
     structure,
 )
 from eagle3_mla.data.rows.responses import read_response
@@ -20,7 +20,7 @@ from eagle3_mla.data.rows.streams import is_event_stream
 from eagle3_mla.recipe.data import RowFormat
 
 
-class Reading:
+class RowContext:
     def __init__(self, row: RowColumns, row_format: RowFormat) -> None:
         self.row = row
         self.format = row_format
@@ -35,7 +35,7 @@ class Reading:
         self.shape.append(key)
         return self.row.take(key)
 
-    def beside(self, key: str, mapped: str | None, names: tuple[str, ...]) -> str | None:
+    def find_near(self, key: str, mapped: str | None, names: tuple[str, ...]) -> str | None:
         """The mapped column, or else one of `names`: in the request that holds `key`, or in the row."""
         inside = key[: key.rfind(".") + 1]
         return self.row.find([mapped]) or self.row.find(names, inside) or self.row.find(names)
@@ -46,12 +46,12 @@ class Reading:
             definitions = list(map(definition_in, entries))
             self.listed_tools += filter(None, definitions)
             value = [entry for entry, found in zip(entries, definitions, strict=True) if not found]
-        return [each for message in read_messages(value, self.format) for each in self._streamed(message)]
+        return [each for message in read_messages(value, self.format) for each in self._parse_stream(message)]
 
     def message_list(self, value: Any) -> list[Message]:
         """The messages in a column that may hold either text or messages; none if it holds text."""
         if isinstance(value, str):
-            entries = embedded(value)
+            entries = parse_embedded(value)
             entries = [entries] if isinstance(entries, dict) else entries
             found = self.is_message_list(entries) and any(role_in(e, self.format) for e in entries)
         else:
@@ -62,7 +62,7 @@ class Reading:
     def is_message_list(self, value: Any) -> bool:
         return isinstance(value, list) and any(is_message(entry, self.format) for entry in value[:1])
 
-    def spoken(self, turns: list[tuple[str, Any]]) -> list[Message]:
+    def messages_from_turns(self, turns: list[tuple[str, Any]]) -> list[Message]:
         return read_messages([{"role": role, "content": content} for role, content in turns], self.format)
 
     def response(self, key: str, value: Any) -> list[Message]:
@@ -83,7 +83,7 @@ class Reading:
         )
         return self.row.take(next(filter(None, names), None))
 
-    def _streamed(self, message: Message) -> list[Message]:
+    def _parse_stream(self, message: Message) -> list[Message]:
         """Return the reply in an event stream that a logger has stored as a message's text."""
         if message.role == "assistant" and is_event_stream(message.content):
             return self.response("a message", message.content)
