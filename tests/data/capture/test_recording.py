@@ -19,7 +19,7 @@ from eagle3_mla.train.plan.hours import Hours
 from tests.fixtures.chats import write_rows
 from tests.fixtures.stages import prepare
 from tests.fixtures.tiny_targets import END, save_tiny_target
-from tests.train.test_plan import plan_of
+from tests.train.plan.test_plan import plan_of
 
 ROWS = [{"turns": [f"The same long opening, then {'?' * i}", "And?"]} for i in range(9)]
 

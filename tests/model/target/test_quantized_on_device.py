@@ -22,7 +22,7 @@ from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.target.sizes import TargetSize
 from tests.fixtures.real_configs import REAL
 from tests.fixtures.release_layouts import save_release
-from tests.serving_eval.speculation.test_graphs import trace
+from tests.model.decoding.test_graphs import trace
 
 CPU = [torch.device("cpu")]
 

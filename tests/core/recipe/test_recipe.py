@@ -99,7 +99,7 @@ def test_a_missing_recipe_lists_the_shipped_ones():
 
 
 def test_the_reference_in_the_docs_is_that_of_the_schema():
-    assert (Path(__file__).parents[2] / "docs/recipes.md").read_text() == reference(), "run `make docs`"
+    assert (Path(__file__).parents[3] / "docs/recipes.md").read_text() == reference(), "run `make docs`"
 
 
 @pytest.mark.parametrize("name", ["quickstart", "kimi-k2.5"])

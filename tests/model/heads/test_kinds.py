@@ -13,7 +13,7 @@ from eagle3_mla.model.heads.kinds import KINDS
 from eagle3_mla.recipe.draft import DraftSettings, KindName
 from eagle3_mla.serving_eval.engines.rules import RULES
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 FOLDERS = ("core", "model", "data", "train", "serving_eval", "cli", "benchmarks")
 
 

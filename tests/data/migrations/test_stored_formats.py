@@ -15,7 +15,7 @@ from tests.fixtures.damage import flip_a_bit, middle_of
 from tests.stored.write import RUNS, recipe_of, some_logits
 
 
-@pytest.fixture(params=sorted(Path(__file__).parents[1].glob("stored/*.tar.xz")), ids=lambda path: path.name)
+@pytest.fixture(params=sorted(Path(__file__).parents[2].glob("stored/*.tar.xz")), ids=lambda path: path.name)
 def stored(request, tmp_path, monkeypatch):
     with tarfile.open(request.param) as archive:
         archive.extractall(tmp_path, filter="data")

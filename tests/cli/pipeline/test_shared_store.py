@@ -34,7 +34,7 @@ SHORTER = "data.regenerate.max_new_tokens=5"
 
 @pytest.fixture(autouse=True)
 def released(tmp_path, monkeypatch):
-    with tarfile.open(Path(__file__).parents[1] / "stored/1.tar.xz") as archive:
+    with tarfile.open(Path(__file__).parents[2] / "stored/1.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("eagle3_mla.train.tracking.trackers.draw_curves", lambda *_: None)

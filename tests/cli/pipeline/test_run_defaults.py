@@ -135,7 +135,7 @@ def test_a_launch_that_stored_nothing_keeps_nothing(ship, command):
 
 def stored_run(archive, parts, **stored):
     """Parts of an earlier release's run, as it would have stored them with other `data` settings."""
-    with tarfile.open(Path(__file__).parents[1] / "stored" / archive) as file:
+    with tarfile.open(Path(__file__).parents[2] / "stored" / archive) as file:
         file.extractall("stored", filter="data")
     Path("run").mkdir()
     for part in parts:
