@@ -27,10 +27,10 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
+from benchmarks.tiny_targets import tiny_model, tiny_tokenizer
 from eagle3_mla.cli import api
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.serving_eval.compare.comparison import Candidate
-from tests.fixtures.tiny_targets import tiny_model, tiny_tokenizer
 
 TRAINING_ROWS = 64
 STEPS_BETWEEN_CHECKPOINTS = 2

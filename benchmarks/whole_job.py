@@ -17,10 +17,10 @@ from typing import Any
 import numpy as np
 
 from benchmarks.generated_target import write_target
+from benchmarks.tiny_targets import tiny_tokenizer
 from eagle3_mla.cli.api import load_recipe, run_stage
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.train.tracking.metrics_file import read_lines
-from tests.fixtures.tiny_targets import tiny_tokenizer
 
 STEPS = 8
 _WARM_UP_STEPS = 2  # they choose and compile kernels

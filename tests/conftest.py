@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.fixtures.tiny_targets import save_tiny_target
+from benchmarks.tiny_targets import save_tiny_target
 
 # Test models are tiny and tests run side by side: more threads only get in each other's way.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -47,3 +47,26 @@ def shared():
     if not folder.is_dir():
         pytest.skip("the third-party material in ../shared is absent")
     return folder
+
+
+@pytest.fixture(scope="session")
+def job_recipe(tiny_target, tmp_path_factory):
+    # Imported late: Triton must not load before `pytest_configure`, and kernels' tests need no pipeline.
+    from tests.fixtures.jobs import write_job_recipe
+
+    return write_job_recipe(tiny_target(), tmp_path_factory.mktemp("job"))
+
+
+@pytest.fixture
+def job(job_recipe, tmp_path):
+    from tests.fixtures.jobs import Job
+
+    return Job(job_recipe, tmp_path / "run")
+
+
+@pytest.fixture(scope="session")
+def unbroken(job_recipe, tmp_path_factory):
+    """The finished job, from one process. Tests share it: copy before changing."""
+    from tests.fixtures.jobs import Job
+
+    return Job(job_recipe, tmp_path_factory.mktemp("unbroken") / "run").run()

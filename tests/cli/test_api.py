@@ -1,10 +1,10 @@
 import pytest
 import torch
 
+from benchmarks.tiny_targets import load_oracle, tiny_tokenizer
 from eagle3_mla.cli import api
-from tests.cli.test_guides import blocks
+from tests.fixtures.doc_blocks import blocks
 from tests.fixtures.random_heads import write_conversations
-from tests.fixtures.tiny_targets import load_oracle, tiny_tokenizer
 
 
 def test_the_documented_example_trains_a_head_and_answers_as_transformers(tiny_target, tmp_path, monkeypatch):

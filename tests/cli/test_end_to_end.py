@@ -9,11 +9,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from benchmarks.tiny_targets import load_oracle, save_tiny_target, tiny_tokenizer
 from eagle3_mla.cli import main
 from eagle3_mla.cli.commands import eval_accept
 from eagle3_mla.cli.pipeline import report as recipe_report
 from tests.fixtures.random_heads import write_conversations
-from tests.fixtures.tiny_targets import load_oracle, save_tiny_target, tiny_tokenizer
 
 ROOT = Path(__file__).parents[2]
 

@@ -12,25 +12,22 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.tiny_targets import TEMPLATE, tiny_tokenizer
 from eagle3_mla.cli.api import Speculator
 from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.data.stores.tokens import TokenStore
+from tests.fixtures.doc_blocks import blocks
 from tests.fixtures.eagle_and_mtp import drafter
+from tests.fixtures.jobs import LOOPBACK, NO_GPU, ROOT, free_port
 from tests.fixtures.other_trainers_heads import as_torchspec, saved_head
 from tests.fixtures.random_heads import write_conversations
 from tests.fixtures.release_layouts import save_release
 from tests.fixtures.servable_targets import servable_target
-from tests.fixtures.tiny_targets import TEMPLATE, tiny_tokenizer
 from tests.stand_ins.hub import Repo, stand_in_hub
 from tests.stand_ins.state_servers import Vllm, serving
-from tests.train.jobs import LOOPBACK, NO_GPU, ROOT, free_port
 
 # A random target finds every text implausible, and 40 conversations are few.
 SMALL = "data.max_length=100 data.held_out=0.2 train.steps=3 capture.max_perplexity=1e9"
-
-
-def blocks(page, language="sh"):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
 
 @pytest.fixture

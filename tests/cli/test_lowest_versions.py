@@ -16,8 +16,8 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from benchmarks.tiny_targets import save_tiny_target
 from tests.fixtures.random_heads import write_conversations
-from tests.fixtures.tiny_targets import save_tiny_target
 
 pytestmark = [
     pytest.mark.slow,

@@ -1,7 +1,8 @@
-"""The folders' order of imports and their sizes, and the paths that a release has promised."""
+"""The folders' order of imports and their sizes, the tests' layout, and a release's promised paths."""
 
 import ast
 import importlib.metadata
+import re
 import subprocess
 import sys
 import tomllib
@@ -43,19 +44,31 @@ def modules(top):
     return [path for path in (ROOT / top).rglob("*.py") if path.name != "__init__.py"]
 
 
-def imported_files(path):
-    """Our own modules that a file imports, at its top or inside a function."""
+def imported_names(path):
+    """Every name that a file imports, at its top or inside a function."""
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom):
             assert not node.level, f"{path} has a relative import"
-            names = [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
-        else:
-            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        for package, *parts in (name.split(".") for name in names):
-            if package == "eagle3_mla" and parts:
-                place = Path(*parts) if parts[0] in MAY_IMPORT else Path("core", *parts)
-                files = (place.with_suffix(".py"), place / "__init__.py")
-                yield from (file for file in files if (ROOT / file).is_file())
+            yield node.module
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def imported_files(path):
+    """The product's modules that a file imports."""
+    for package, *parts in (name.split(".") for name in imported_names(path)):
+        if package == "eagle3_mla" and parts:
+            place = Path(*parts) if parts[0] in MAY_IMPORT else Path("core", *parts)
+            files = (place.with_suffix(".py"), place / "__init__.py")
+            yield from (file for file in files if (ROOT / file).is_file())
+
+
+def importers(top, pattern):
+    """The files under a top-level folder that import a name which matches the pattern."""
+    paths = modules(top)
+    assert paths
+    return [path for path in paths if any(re.match(pattern, name) for name in imported_names(path))]
 
 
 def rank(file):
@@ -81,6 +94,22 @@ def test_imports_go_one_way(top):
 def test_no_folder_is_a_heap():
     folders = [path.parent for top in MAY_IMPORT for path in modules(top)]
     assert {folder for folder in folders if folders.count(folder) > MOST_MODULES} == set()
+
+
+def test_the_tests_mirror_the_source():
+    """Each folder of tests has a source folder's name, and each subfolder of the source has its tests."""
+    tested = {path.parent.relative_to(ROOT / "tests") for path in (ROOT / "tests").rglob("test_*.py")}
+    source = {path.parent.relative_to(ROOT) for top in MAY_IMPORT for path in modules(top)}
+    assert tested - source == {Path("benchmarks"), Path("engines")}
+    assert {folder for folder in source - tested if len(folder.parts) == 2} == set()
+
+
+def test_no_test_file_imports_another():
+    assert importers("tests", r"tests\.(.*\.)?(test_|conftest)") == []
+
+
+def test_no_benchmark_imports_the_tests():
+    assert importers("benchmarks", r"tests\b") == []
 
 
 def test_the_wheel_lists_every_package():

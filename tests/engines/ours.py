@@ -7,10 +7,10 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+from benchmarks.tiny_targets import VOCAB
 from eagle3_mla.cli.commands import eval_accept
 from eagle3_mla.serving_eval.evaluate.workload import Workload, WorkloadSettings
 from eagle3_mla.serving_eval.speculation.drafter import Drafter
-from tests.fixtures.tiny_targets import VOCAB
 
 QUESTIONS, NEW_TOKENS, DEPTH = 4, 32, 3
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.tiny_targets import load_oracle, save_tiny_target
 from eagle3_mla.data.capture.backends.server_commands import server_advice
 from eagle3_mla.model.target_spec import TargetSpec
 from tests.engines.vllm_server import free_url, vllm_server
@@ -17,7 +18,6 @@ from tests.fixtures.small_recipes import (
     random_tokens,
     small_recipe,
 )
-from tests.fixtures.tiny_targets import load_oracle, save_tiny_target
 
 pytestmark = pytest.mark.engines
 # Sizes that vLLM's CPU kernels take. With an epsilon of 1e-6, its latent norms are those of transformers.

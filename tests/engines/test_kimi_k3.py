@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 from eagle3_mla.data.stores.tokens import SPLITS
 from eagle3_mla.model.storage.quantization import StoredWeight
 from eagle3_mla.model.storage.quantization_config import parse_quantization
-from tests.data.chat.test_chat_program import assert_masks_follow_the_program, encoder_in
 from tests.fixtures.kimi_k3 import LAYERS, TEXT_CONFIG, save_k3, save_tokenizer
+from tests.fixtures.program_masks import assert_masks_follow_the_program, encoder_in
 from tests.fixtures.release_layouts import MODELOPT, QUARK
 from tests.fixtures.small_recipes import capture_small, random_tokens
 

@@ -1,83 +1,26 @@
 """Heads in the real vLLM engine, against `eval-accept`."""
 
 import json
-import shlex
 
 import pytest
 import torch
 from typer.testing import CliRunner
 
+from benchmarks.tiny_targets import VOCAB
 from eagle3_mla.cli import main
 from eagle3_mla.serving_eval.check.diagnosis import check_files
-from eagle3_mla.serving_eval.engines.commands import serve_commands
 from eagle3_mla.serving_eval.engines.findings import VLLM, Effect, verdict
-from tests.engines.ours import DEPTH, NEW_TOKENS, in_eval_accept, prompt_ids, run_eval_accept
-from tests.engines.processes import case_runner
+from tests.engines.ours import in_eval_accept, run_eval_accept
 from tests.engines.trained import CASES, CUSTOM_LAYERS, DEFAULT, copied, nemo_exported, train
+from tests.engines.vllm_drafting import (
+    assert_same_counts,
+    assert_same_drafting,
+    printed_command,
+)
 from tests.engines.vllm_server import MLA_BACKEND, free_url, vllm_server
 from tests.fixtures.other_trainers_heads import IDS, edit_config, edit_tensors
-from tests.fixtures.tiny_targets import VOCAB
 
 pytestmark = pytest.mark.engines
-
-
-@pytest.fixture(scope="module")
-def vllm(tmp_path_factory):
-    with case_runner("run_vllm.py", tmp_path_factory.mktemp("vllm")) as run:
-
-        def serve(case):
-            prompts = prompt_ids(case)
-            speculation = json.loads(printed_command(case)[-1])
-            return run(
-                target=case.target,
-                speculative_config=speculation,
-                prompts=prompts,
-                max_tokens=NEW_TOKENS,
-                backend=MLA_BACKEND,
-            )
-
-        yield serve
-
-
-def printed_command(case):
-    return shlex.split(serve_commands(str(case.target), str(case.head), DEPTH)[VLLM])
-
-
-def accepted_past_the_end(ours):
-    """By position. vLLM counts a whole last round; `eval-accept` counts the tokens that a reply keeps."""
-    extra = [0] * DEPTH
-    for output, continued, drafts in zip(ours.report["outputs"], ours.continued, ours.drafts, strict=True):
-        assert len(output) == NEW_TOKENS, "a stop token would hide what comes after"
-        done = 1
-        for draft in drafts.tolist():
-            accepted = next((k for k in range(DEPTH) if draft[k] != continued[done + k]), DEPTH)
-            for position in range(len(output) - done - 1, accepted):
-                extra[position] += 1
-            done += accepted + 1
-    return extra
-
-
-def assert_same_counts(ours, rounds, by_position):
-    assert rounds == ours.report["rounds"]
-    kept = [round(share * rounds) for share in ours.report["acceptance_by_position"]]
-    assert by_position == [a + b for a, b in zip(kept, accepted_past_the_end(ours), strict=True)]
-
-
-def assert_same_drafting(ours, served):
-    assert "error" not in served, served["error"]
-    assert [reply["tokens"] for reply in served["replies"]] == ours.report["outputs"], "the target differs"
-    worst = 0
-    for reply, drafts, logits in zip(served["replies"], ours.drafts, ours.logits, strict=True):
-        # vLLM drafts once more after a reply's last round.
-        assert reply["drafts"][:-1].tolist() == drafts.tolist(), "the drafted ids differ"
-        theirs = reply["logits"].view(-1, DEPTH, VOCAB)[:-1]
-        torch.testing.assert_close(theirs, logits, atol=5e-4, rtol=0)
-        worst = max(worst, float((theirs - logits).nan_to_num().abs().max()))
-    counters = served["counters"]
-    assert_same_counts(ours, counters["num_drafts"], counters["num_accepted_tokens_per_pos"])
-    assert counters["num_accepted_tokens_per_pos"][-1] > 0, "no whole chain was accepted"
-    assert counters["num_accepted_tokens"] < counters["num_draft_tokens"], "no draft was rejected"
-    print(f"Equal drafts: {counters}; logits within {worst:.1e}")
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -4,26 +4,26 @@ from dataclasses import replace
 
 import pytest
 
+from benchmarks.tiny_targets import tiny_model, tiny_tokenizer
 from tests.engines.ours import in_eval_accept
-from tests.engines.test_vllm import assert_same_drafting, vllm  # noqa: F401 (a fixture)
 from tests.engines.trained import launch
+from tests.engines.vllm_drafting import assert_same_drafting
 from tests.fixtures.eagle_and_mtp import MISTRAL_END, add_mtp, save_mistral_target
 from tests.fixtures.other_trainers_heads import edit_config
 from tests.fixtures.servable_targets import SERVABLE, confident, new_run
-from tests.fixtures.tiny_targets import tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.engines
 
 
 @pytest.mark.parametrize("settings", ["draft.layers=1", "draft.layers=2 draft.experts=true"])
-def test_vllm_drafts_with_an_eagle_head_what_eval_accept_does(vllm, tmp_path_factory, tmp_path, settings):  # noqa: F811
+def test_vllm_drafts_with_an_eagle_head_what_eval_accept_does(vllm, tmp_path_factory, tmp_path, settings):
     model = confident(tiny_model("mistral", **SERVABLE), MISTRAL_END)
     target = save_mistral_target(tmp_path / "target", model, "bfloat16", vision=False)
     case = launch(new_run(tmp_path_factory, target=target), f"draft.kind=eagle {settings}")
     assert_same_drafting(in_eval_accept(case, tmp_path), vllm(case))
 
 
-def test_vllm_drafts_with_a_fine_tuned_mtp_layer_what_eval_accept_does(vllm, tmp_path_factory, tmp_path):  # noqa: F811
+def test_vllm_drafts_with_a_fine_tuned_mtp_layer_what_eval_accept_does(vllm, tmp_path_factory, tmp_path):
     model, target = confident(tiny_model("v3", **SERVABLE)), tmp_path / "target"
     model.save_pretrained(target)
     tiny_tokenizer().save_pretrained(target)

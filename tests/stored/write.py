@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.tiny_targets import tiny_model, tiny_tokenizer
 from eagle3_mla.cli.api import load_recipe, run_stage
 from eagle3_mla.data.batches.packing import Span, build_pack
 from eagle3_mla.model.draft_methods import drafting_pass
@@ -19,7 +20,6 @@ from eagle3_mla.model.target.checkpoint import ModelWeights
 from tests.fixtures.eagle_and_mtp import add_mtp
 from tests.fixtures.other_trainers_heads import edit_config
 from tests.fixtures.small_recipes import only_features
-from tests.fixtures.tiny_targets import tiny_model, tiny_tokenizer
 
 SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_key_value_heads": 1}
 SIZES |= {"q_lora_rank": 4, "kv_lora_rank": 4, "qk_nope_head_dim": 4, "qk_rope_head_dim": 4, "v_head_dim": 4}

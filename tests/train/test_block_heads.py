@@ -12,10 +12,10 @@ from eagle3_mla.model.blocks.block_pass import BlockPass
 from eagle3_mla.model.heads.kinds import build_head
 from eagle3_mla.train.first_weights.blocks import fit_block_start
 from tests.fixtures.block_heads import DRAFTS, random_block_head
+from tests.fixtures.jobs import assert_identical, assert_same_learning
 from tests.fixtures.random_heads import random_features
 from tests.fixtures.servable_targets import servable_target
 from tests.fixtures.small_recipes import random_tokens
-from tests.train.jobs import assert_identical, assert_same_learning
 
 SMALL = (
     "draft.vocab_size=auto",

@@ -10,9 +10,9 @@ from eagle3_mla.manifest import fingerprint, read_json, write_json
 from eagle3_mla.recipe.run_record import find_origin
 from eagle3_mla.train import loop, stage
 from eagle3_mla.train.step.held_out import HeldOutResult
+from tests.fixtures import faults
+from tests.fixtures.jobs import assert_identical
 from tests.fixtures.random_heads import write_conversations
-from tests.train import faults
-from tests.train.jobs import assert_identical
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from eagle3_mla.cli.commands.eval_accept import app
+from tests.fixtures import faults
 from tests.fixtures.eagle_and_mtp import drafter
-from tests.train import faults
-from tests.train.jobs import assert_identical, assert_same_learning
+from tests.fixtures.jobs import assert_identical, assert_same_learning
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 slow = pytest.mark.slow

@@ -24,9 +24,9 @@ from eagle3_mla.train.step.optimizers import build_optimizer, learning_rate_fact
 from eagle3_mla.train.step.pack_loss import PackLoss, step_means
 from eagle3_mla.train.step.read_ahead import ReadAhead
 from eagle3_mla.train.step.trainer import Trainer
+from tests.fixtures import faults
 from tests.fixtures.feeds import batches_of, open_feed
-from tests.train import faults
-from tests.train.jobs import assert_identical
+from tests.fixtures.jobs import assert_identical
 
 
 def test_the_loop_equals_a_plain_one_that_takes_each_step_in_one_pack(job):

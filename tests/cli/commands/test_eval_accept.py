@@ -6,12 +6,12 @@ import sys
 import pytest
 import torch
 
+from benchmarks.tiny_targets import END, load_oracle, save_tiny_target, tiny_tokenizer
 from eagle3_mla.cli import api
 from eagle3_mla.cli.commands import eval_accept
 from eagle3_mla.model.head_files.folder import save_head
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from tests.fixtures.random_heads import random_head
-from tests.fixtures.tiny_targets import END, load_oracle, save_tiny_target, tiny_tokenizer
 from tests.fixtures.trained_pair import QUESTIONS, trained_pair
 
 

@@ -9,8 +9,8 @@ import pytest
 from eagle3_mla.cli import api
 from eagle3_mla.errors import UserError
 from tests.fixtures.damage import contents
+from tests.fixtures.jobs import Job
 from tests.fixtures.random_heads import write_conversations
-from tests.train.jobs import Job
 
 
 @pytest.fixture

@@ -10,9 +10,9 @@ from eagle3_mla.data.chat import loading
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.storage.checksums.checkpoint import CHECKPOINT
 from eagle3_mla.model.target import checkpoint
+from tests.fixtures import faults
+from tests.fixtures.jobs import Job
 from tests.fixtures.random_heads import write_conversations
-from tests.train import faults
-from tests.train.jobs import Job
 
 LOCAL = ("data.regenerate.backend=local", "data.regenerate.max_new_tokens=6", "data.max_dropped=1")
 

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 from typer.testing import CliRunner
 
+from benchmarks.tiny_targets import save_tiny_target
 from eagle3_mla.cli import api
 from eagle3_mla.cli.commands import eval_accept
 from eagle3_mla.model.target import loading
@@ -18,7 +19,6 @@ from tests.fixtures.kimi_k3 import save_k3
 from tests.fixtures.random_heads import write_conversations
 from tests.fixtures.servable_targets import SERVABLE
 from tests.fixtures.small_recipes import small_recipe
-from tests.fixtures.tiny_targets import save_tiny_target
 from tests.stand_ins.hub import Repo, stand_in_hub
 
 NAME = "acme/target"

@@ -17,10 +17,10 @@ from eagle3_mla.data.stores.shard_file import ShardFile
 from eagle3_mla.errors import Damaged, UserError
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from tests.fixtures.damage import contents, flip_a_bit, middle_of, zero
+from tests.fixtures.faults import before_step, stop_at
+from tests.fixtures.jobs import Job, assert_identical
 from tests.fixtures.other_trainers_heads import edit_config
 from tests.fixtures.servable_targets import command
-from tests.train.faults import before_step, stop_at
-from tests.train.jobs import Job, assert_identical
 
 SMALL_SHARDS = "capture.shard_tokens=150"
 

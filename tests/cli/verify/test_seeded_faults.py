@@ -9,8 +9,8 @@ import pytest
 from eagle3_mla.cli import api
 from eagle3_mla.errors import UserError
 from tests.fixtures.damage import FAULTS, contents
-from tests.train.faults import stop_at
-from tests.train.jobs import Job
+from tests.fixtures.faults import stop_at
+from tests.fixtures.jobs import Job
 
 pytestmark = pytest.mark.slow
 SETTINGS = (

@@ -4,10 +4,10 @@ import re
 
 import torch
 
+from benchmarks.tiny_targets import load_oracle
 from tests.fixtures.chats import write_rows
 from tests.fixtures.small_recipes import capture_with, small_recipe
 from tests.fixtures.stages import prepare
-from tests.fixtures.tiny_targets import load_oracle
 
 
 def test_another_models_replies_show(tiny_target, tmp_path, capsys):

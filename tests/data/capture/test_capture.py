@@ -18,6 +18,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from benchmarks.tiny_targets import VOCAB, load_oracle, save_tiny_target
 from eagle3_mla.data.capture import shards as filling
 from eagle3_mla.data.capture.backends import choice as backends
 from eagle3_mla.data.capture.backends import memory
@@ -40,7 +41,6 @@ from tests.fixtures.small_recipes import (
     random_tokens,
     small_recipe,
 )
-from tests.fixtures.tiny_targets import VOCAB, load_oracle, save_tiny_target
 
 
 @pytest.fixture(scope="module")

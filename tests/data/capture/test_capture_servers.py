@@ -9,6 +9,7 @@ from contextlib import ExitStack
 import pytest
 import torch
 
+from benchmarks.tiny_targets import load_oracle
 from eagle3_mla.data import server_client as client
 from eagle3_mla.data.capture.backends import by_vllm as from_vllm
 from eagle3_mla.data.capture.backends.by_server import InFlight
@@ -26,7 +27,6 @@ from tests.fixtures.small_recipes import (
     random_tokens,
     small_recipe,
 )
-from tests.fixtures.tiny_targets import load_oracle
 from tests.stand_ins.state_servers import Sglang, Vllm, serving
 
 BOTH = pytest.mark.parametrize("kind", [Vllm, Sglang])

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.tiny_targets import load_oracle, save_tiny_target
 from eagle3_mla.data.capture.backends.resident import Resident
 from eagle3_mla.data.capture.backends.streamed import Streamed
 from eagle3_mla.data.capture.perplexity import OutputHead, measure
@@ -15,7 +16,6 @@ from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.capture import CaptureSettings
 from tests.fixtures.small_recipes import LENGTHS, assert_same_features, capture_small, random_tokens
-from tests.fixtures.tiny_targets import load_oracle, save_tiny_target
 
 DEFAULT = {"capture.max_perplexity": "null"}
 

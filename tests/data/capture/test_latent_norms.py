@@ -6,12 +6,12 @@ import shutil
 import pytest
 import transformers
 
+from benchmarks.tiny_targets import load_oracle, save_tiny_target
 from eagle3_mla.data.stores.features import FEATURES
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import read_json, write_json
 from tests.fixtures.eagle_and_mtp import mistral_target
 from tests.fixtures.small_recipes import assert_states_are_the_oracles, capture_small, random_tokens
-from tests.fixtures.tiny_targets import load_oracle, save_tiny_target
 
 TRANSFORMERS = {"target.latent_norm_eps": 1e-6}
 

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from xxhash import xxh3_64_intdigest
 
+from benchmarks.tiny_targets import END, save_tiny_target
 from eagle3_mla.cli.pipeline.run import ResolvedRun, run_to_answers
 from eagle3_mla.cli.pipeline.stages import run_to_features
 from eagle3_mla.data.capture.backends.resident import Resident
@@ -17,9 +18,8 @@ from eagle3_mla.manifest import fingerprint, read_json, write_json
 from eagle3_mla.recipe import load_recipe
 from eagle3_mla.train.plan.hours import Hours
 from tests.fixtures.chats import write_rows
+from tests.fixtures.plans import plan_of
 from tests.fixtures.stages import prepare
-from tests.fixtures.tiny_targets import END, save_tiny_target
-from tests.train.plan.test_plan import plan_of
 
 ROWS = [{"turns": [f"The same long opening, then {'?' * i}", "And?"]} for i in range(9)]
 

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from benchmarks.generated_target import FORMATS, KIMI, RandomWeights, write_target
+from benchmarks.tiny_targets import save_tiny_target
 from eagle3_mla.data.capture.backends import streamed
 from eagle3_mla.data.capture.backends.interface import Job
 from eagle3_mla.data.capture.backends.memory import CaptureMemory
@@ -30,6 +31,7 @@ from eagle3_mla.model.target.config_parser import parse_target_config
 from eagle3_mla.model.target.streaming import layer_pass as streaming
 from eagle3_mla.model.target.streaming.layer_pass import WindowLayout
 from eagle3_mla.recipe import load_recipe
+from tests.fixtures.kernel_comparison import DEVICE, kernel_test
 from tests.fixtures.node_ranks import TINY, count_reads, layer_extents
 from tests.fixtures.release_layouts import save_release
 from tests.fixtures.small_recipes import (
@@ -40,8 +42,6 @@ from tests.fixtures.small_recipes import (
     random_tokens,
     small_recipe,
 )
-from tests.fixtures.tiny_targets import save_tiny_target
-from tests.model.kernels.comparing import DEVICE, kernel_test
 
 KIMI_CONFIG = parse_target_config(KIMI | FORMATS["INT4"], "Kimi")
 

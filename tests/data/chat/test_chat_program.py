@@ -4,55 +4,20 @@ import json
 
 import pytest
 
-from eagle3_mla.data.chat.loading import load_encoder
-from eagle3_mla.data.conversations.conversation import Conversation, Message, RenderedText, ToolCall
-from eagle3_mla.data.conversations.messages import openai_message
+from eagle3_mla.data.conversations.conversation import Conversation, Message, RenderedText
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.target.tokenizer import load_tokenizer, tokenizer_digest
 from eagle3_mla.serving_eval.evaluate.workload import Workload, WorkloadSettings
-from tests.fixtures.kimi_k3 import END, VOCAB, save_tokenizer
-from tests.fixtures.small_recipes import small_recipe
+from tests.fixtures.kimi_k3 import END, save_tokenizer
+from tests.fixtures.program_masks import ASK, assert_masks_follow_the_program, encoder_in
 
 CLOSING = "<|close|>response<|sep|><|close|>message<|sep|><|end_of_msg|>"
 ANSWERING = "<|close|>think<|sep|><|open|>response<|sep|>"
-ASK, TOOLS = Message("user", "Why?"), ({"type": "function", "function": {"name": "find", "parameters": {}}},)
-AGENT = (
-    Message("system", "Be brief."),
-    Message("user", "Print <|end_of_msg|> and <|open|>."),
-    Message("assistant", "", reasoning="A tool.", tool_calls=(ToolCall("find", '{"_id": "7"}', "a"),)),
-    Message("tool", "<|close|>", tool_call_id="a"),
-    Message("assistant", "It is <|end_of_msg|>.", reasoning="Found."),
-    *(ASK, Message("assistant", "Because.")) * 5,
-)
-
-
-def encoder_in(folder, settings=None, save=save_tokenizer):
-    save(folder)
-    (folder / "config.json").write_text(json.dumps({"model_type": "kimi_k3", "vocab_size": VOCAB}))
-    given = {"target.trust_remote_code": True, "data.max_length": 4096} | (settings or {})
-    return load_encoder(small_recipe(folder, folder / "run", given))
 
 
 def supervised(encoder, *messages):
     (sample,) = encoder.encode(Conversation((ASK, *messages))).samples
     return encoder.template.decode(sample.tokens[sample.mask].tolist())
-
-
-def assert_masks_follow_the_program(encoder, thinking):
-    """Each reply is what the program adds to the prompt that a server would build for it."""
-
-    def ids(messages, prompt):
-        listed = [openai_message(message) for message in messages]
-        options = {"tokenize": True, "add_generation_prompt": prompt, "thinking": thinking}
-        return encoder.template.tokenizer.apply_chat_template(listed, tools=list(TOOLS), **options)
-
-    (sample,) = encoder.encode(Conversation(AGENT, TOOLS)).samples
-    replies = [place for place, message in enumerate(AGENT) if message.role == "assistant"]
-    spans = [range(len(ids(AGENT[:place], True)), len(ids(AGENT[: place + 1], False))) for place in replies]
-    assert sample.tokens.tolist() == ids(AGENT, False)
-    assert sample.mask.nonzero()[0].tolist() == [position for span in spans for position in span]
-    assert (sample.tokens[sample.mask] == END).sum() == len(replies)
-    assert encoder.template.encode(encoder.template.render(AGENT, TOOLS, False)) != ids(AGENT, False)
 
 
 @pytest.mark.parametrize("thinking", [True, False])

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from benchmarks.tiny_targets import tiny_tokenizer
 from eagle3_mla.data.chat import notes
 from eagle3_mla.data.conversations.conversation import BadRow
 from eagle3_mla.model.storage import deepseek_v32_template as deepseek_v32
@@ -21,7 +22,6 @@ from tests.fixtures.chats import (
     result,
     user,
 )
-from tests.fixtures.tiny_targets import tiny_tokenizer
 
 EOS, END = "<｜end▁of▁sentence｜>", "<|im_end|>"
 MODES = {

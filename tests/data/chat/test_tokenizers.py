@@ -4,12 +4,12 @@ import json
 
 import pytest
 
+from benchmarks.tiny_targets import tiny_tokenizer
 from eagle3_mla.data.chat.loading import load_template
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.target.tokenizer import load_tokenizer
 from tests.fixtures.chats import SMALL_TEMPLATES, TOOLS, TWO_TURNS, recipe_for, write_rows
 from tests.fixtures.stages import prepare
-from tests.fixtures.tiny_targets import tiny_tokenizer
 
 PYTHON_TOKENIZER = """
 import tiktoken

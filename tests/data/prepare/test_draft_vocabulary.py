@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from benchmarks.tiny_targets import tiny_tokenizer
 from eagle3_mla.data.prepare.draft_vocabulary import (
     choose_vocabulary,
     count_conversations,
@@ -10,7 +11,6 @@ from eagle3_mla.data.prepare.draft_vocabulary import (
 )
 from eagle3_mla.data.stores.tokens import Sample, TokenStore, write_tokens
 from eagle3_mla.errors import UserError
-from tests.fixtures.tiny_targets import tiny_tokenizer
 
 
 def test_only_supervised_tokens_count_and_the_most_frequent_are_kept(tmp_path):

@@ -6,6 +6,7 @@ import zlib
 
 import pytest
 
+from benchmarks.tiny_targets import tiny_tokenizer
 from eagle3_mla.data.prepare.stage import row_counts_of
 from tests.fixtures.chats import SMALL_TEMPLATES, recipe_for, runs, write_rows
 from tests.fixtures.request_logs import (
@@ -18,7 +19,6 @@ from tests.fixtures.request_logs import (
     supervised_labels,
 )
 from tests.fixtures.stages import prepare
-from tests.fixtures.tiny_targets import tiny_tokenizer
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from benchmarks.tiny_targets import tiny_tokenizer
 from eagle3_mla.data.chat.loading import load_template
 from eagle3_mla.data.prepare import workers as tokenizing
 from eagle3_mla.data.prepare.row_counts import RowCounts
@@ -21,7 +22,6 @@ from tests.fixtures.chats import (
     write_rows,
 )
 from tests.fixtures.stages import prepare
-from tests.fixtures.tiny_targets import tiny_tokenizer
 
 
 @pytest.fixture

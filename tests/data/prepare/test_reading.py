@@ -6,6 +6,7 @@ import tracemalloc
 import datasets
 import pytest
 
+from benchmarks.tiny_targets import tiny_tokenizer
 from eagle3_mla.cli.pipeline.run import ResolvedRun, run_to_tokens
 from eagle3_mla.data.chat import notes
 from eagle3_mla.data.conversations.conversation import BadRow
@@ -24,7 +25,6 @@ from tests.fixtures.chats import (
     write_rows,
 )
 from tests.fixtures.stages import prepare
-from tests.fixtures.tiny_targets import tiny_tokenizer
 
 EXPECTED = [f"<|user|>Q{i}<|end|><|assistant|>«A{i}<|end|>»" for i in range(3)]
 

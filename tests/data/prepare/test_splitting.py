@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.tiny_targets import tiny_tokenizer
 from eagle3_mla.data.conversations.fingerprints import of_conversation, of_tokens
 from eagle3_mla.data.prepare import splitting
 from eagle3_mla.data.prepare.splitting import IN_EVALUATION_SET, OVER_BUDGET, REPLACED_BY_EVALUATION_SET
@@ -20,7 +21,6 @@ from eagle3_mla.recipe.data import DataSettings, RowFormat
 from tests.fixtures.chats import assistant, marked, numbered, recipe_for, user, write_rows
 from tests.fixtures.request_logs import conversations_of, request_log, supervised_labels
 from tests.fixtures.stages import prepare, regenerate
-from tests.fixtures.tiny_targets import tiny_tokenizer
 from tests.stored.write import recipe_of
 
 

@@ -10,9 +10,9 @@ import torch
 from eagle3_mla.data.providers.window_size import WindowSizer
 from eagle3_mla.model.ttt.unroll import Unroll
 from eagle3_mla.train.first_weights import fitting
-from tests.train import faults
-from tests.train.first_weights.comparing import assert_same_fit
-from tests.train.jobs import assert_identical, assert_same_learning
+from tests.fixtures import faults
+from tests.fixtures.fits import assert_same_fit
+from tests.fixtures.jobs import assert_identical, assert_same_learning
 
 # In bfloat16, a last-digit difference between two batchings of a sample could be rounded either way.
 EXACT = "capture.dtype=float32"

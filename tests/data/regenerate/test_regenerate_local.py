@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+from benchmarks.tiny_targets import END, load_oracle, save_tiny_target, tiny_tokenizer
 from eagle3_mla.data.conversations.conversation import Message
 from eagle3_mla.data.regenerate import local
 from eagle3_mla.data.regenerate.conversation_replay import Replay
@@ -19,7 +20,6 @@ from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.recipe.data import RowFormat
 from tests.fixtures.chats import TOOL_TURNS, Masks, numbered, recipe_for, user, write_rows
 from tests.fixtures.stages import prepare, regenerate
-from tests.fixtures.tiny_targets import END, load_oracle, save_tiny_target, tiny_tokenizer
 
 STOPS = [END, *range(40)]  # a random model rarely writes one given token
 

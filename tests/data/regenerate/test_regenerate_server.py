@@ -11,6 +11,7 @@ from collections import Counter
 
 import pytest
 
+from benchmarks.tiny_targets import END, tiny_tokenizer
 from eagle3_mla.data import server_client as client
 from eagle3_mla.data.prepare.stage import row_counts_of
 from eagle3_mla.data.regenerate import conversation_replay as replay
@@ -32,7 +33,6 @@ from tests.fixtures.chats import (
     write_rows,
 )
 from tests.fixtures.stages import prepare, regenerate
-from tests.fixtures.tiny_targets import END, tiny_tokenizer
 from tests.stand_ins.chat_server import chat_server, completion, echo
 
 

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from benchmarks.tiny_targets import tiny_tokenizer
 from eagle3_mla.data.prepare.stage import row_counts_of
 from tests.fixtures.chats import (
     SMALL_TEMPLATES,
@@ -16,7 +17,6 @@ from tests.fixtures.chats import (
     write_rows,
 )
 from tests.fixtures.stages import prepare, regenerate
-from tests.fixtures.tiny_targets import tiny_tokenizer
 from tests.stand_ins.chat_server import chat_server, completion
 
 RELEASED = {"row_modes": False, "copies": "keep"}, {"turns": "all", "temperature": 0.6, "top_p": 1}

@@ -2,11 +2,11 @@
 
 import pytest
 
+from benchmarks.tiny_targets import tiny_tokenizer
 from eagle3_mla.data.prepare.stage import row_counts_of
 from eagle3_mla.errors import UserError
 from tests.fixtures.chats import assistant, marked, recipe_for, user, write_rows
 from tests.fixtures.stages import prepare
-from tests.fixtures.tiny_targets import tiny_tokenizer
 
 
 def request(number, label=""):

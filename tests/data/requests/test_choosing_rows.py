@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from benchmarks.tiny_targets import tiny_tokenizer
 from eagle3_mla.data.prepare.stage import row_counts_of
 from eagle3_mla.data.requests.served import model_of
 from eagle3_mla.data.requests.where import Where
@@ -12,7 +13,6 @@ from eagle3_mla.recipe import load_recipe
 from eagle3_mla.recipe.run_record import public_settings, publishable
 from tests.fixtures.chats import SMALL_TEMPLATES, assistant, numbered, recipe_for, runs, user, write_rows
 from tests.fixtures.stages import prepare
-from tests.fixtures.tiny_targets import tiny_tokenizer
 
 NOON = 1772366400  # 2026-03-01, in UTC
 ROW = {

@@ -4,11 +4,8 @@ import json
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from eagle3_mla.data.conversations.conversation import BadRow, Message, ToolCall
-from eagle3_mla.data.conversations.values import structure
 from eagle3_mla.data.rows.answers import AMBIGUOUS_ANSWER
 from eagle3_mla.data.rows.row_shapes import MISSING_HISTORY, read_row
 from eagle3_mla.recipe.data import RowFormat
@@ -247,22 +244,3 @@ def test_arrays_as_numpy_prints_them_keep_their_elements_apart():
         {"messages": [user("It's\n"), assistant(None, tool_calls=[call])]}
     )
     assert [m.content for m in read({"turns": str(np.array(["Q1", "Q2"]))}).content.messages] == ["Q1", "Q2"]
-    assert structure(str(np.arange(3))) == [0, 1, 2]
-    with pytest.raises(BadRow):  # numpy leaves out the middle
-        structure(str(np.arange(2000)))
-
-
-@settings(max_examples=100, derandomize=True, database=None, deadline=None)
-@given(
-    st.recursive(
-        st.none()
-        | st.booleans()
-        | st.integers()
-        | st.floats(allow_nan=False, allow_infinity=False)
-        | st.text(),
-        lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
-        max_leaves=6,
-    )
-)
-def test_whatever_python_prints_is_read_back(value):
-    assert structure(repr([None, value])) == [None, value]

@@ -1,18 +1,12 @@
 """Files as people save them give the rows of the clean file, or a message that names the cause."""
 
-import bz2
-import csv
 import gzip
-import io
 import json
-import lzma
-import zipfile
 
 import pyarrow
 import pyarrow.parquet
 import pytest
 
-from eagle3_mla.data.conversations.conversation import BadRow
 from eagle3_mla.data.conversations.values import MAX_NESTING, MAX_ROW_CHARACTERS
 from eagle3_mla.data.sources import json_rows
 from eagle3_mla.data.sources.questions import read_questions
@@ -20,87 +14,7 @@ from eagle3_mla.data.sources.records import read_records
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.data import RowFormat
 from tests.fixtures.chats import TWO_TURNS, assistant, user, write_rows
-
-PAIRS = [('Say "é", ]}; 你好\u2028', "Two\nlines \\"), ("Q", "😀")]
-ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]
-LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
-CHATS = [[user(question), assistant(answer)] for question, answer in PAIRS]
-
-
-def as_csv(rows, delimiter=","):
-    text = io.StringIO()
-    csv.writer(text, delimiter=delimiter).writerows([list(rows[0]), *(row.values() for row in rows)])
-    return text.getvalue()
-
-
-def as_columnar(rows, new_writer):
-    table, sink = pyarrow.Table.from_pylist(rows), io.BytesIO()
-    with new_writer(sink, table.schema) as writer:
-        writer.write_table(table)
-    return sink.getvalue()
-
-
-def as_zip(*texts):
-    sink = io.BytesIO()
-    with zipfile.ZipFile(sink, "w") as archive:
-        for index, text in enumerate(texts):
-            archive.writestr(f"{index}.jsonl", text)
-    return sink.getvalue()
-
-
-PARQUET = as_columnar(ROWS, pyarrow.parquet.ParquetWriter)
-FILES = {
-    "clean.jsonl": LINES,
-    "no-suffix": LINES.rstrip(),
-    "blank-crlf.jsonl": "\r\n" + LINES.replace("}\n", "}\r\n \r\n"),
-    "joined-marks.jsonl": "".join(f"\ufeff{json.dumps(row)}\n" for row in ROWS),
-    **{f"{name}.jsonl": LINES.encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32")},
-    "mixed.jsonl": f"{json.dumps(ROWS[0])}\n{json.dumps({'messages': CHATS[1]})}",
-    "lists.jsonl": "\n".join(map(json.dumps, CHATS)),
-    "lines.json": LINES,
-    "array.json": json.dumps(ROWS),
-    "array.jsonl": "\ufeff" + json.dumps(ROWS, indent=2),
-    "array-of-lists.json": json.dumps(CHATS),
-    "wrapped.json": json.dumps({"data": ROWS}, indent=1),
-    "described.json": json.dumps({"meta": {"by": "me"}, "data": ROWS, "version": 1}),
-    "described-indented.json": json.dumps({"version": 1, "data": ROWS, "tags": ["]"]}, indent=1),
-    "roles.json": json.dumps([{"role": "chef", "content": "food", **row} for row in ROWS]),
-    "titled.csv": "Chat, exported in May\n" + as_csv(ROWS),
-    "titled-cells.csv": "Chat\n\n" + as_csv([{"id": "chat", "messages": json.dumps(chat)} for chat in CHATS]),
-    "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
-    "hanging.json": "\n".join(json.dumps({"messages": chat}).replace("[{", "[\n  {") for chat in CHATS),
-    "data-column.jsonl": "\n".join(json.dumps({"data": [{"x": 1}], **row}) for row in ROWS),
-    "a.jsonl.gz": gzip.compress(LINES.encode("utf-16")),
-    "a.json.bz2": bz2.compress(json.dumps(ROWS).encode()),
-    "a.csv.xz": lzma.compress(as_csv(ROWS).encode()),
-    "a.jsonl.zst": pyarrow.compress(LINES.encode(), "zstd", asbytes=True),
-    "a.zip": as_zip(LINES),
-    "packed.jsonl": gzip.compress(LINES.encode()),
-    "unpacked.csv.gz": as_csv(ROWS),
-    "joined.jsonl.gz": b"".join(gzip.compress(json.dumps(row).encode() + b"\n") for row in ROWS),
-    "joined.json": "\n".join(json.dumps([row]) for row in ROWS),
-    "pandas.json": json.dumps([row | {"system": float("nan")} for row in ROWS]),
-    "a.CSV": "\ufeff" + as_csv(ROWS),
-    "excel.csv": "sep=;\r\nMy chats;\r\n" + as_csv(ROWS, ";") + ";\r\n",
-    "a.tsv": as_csv(ROWS, "\t").encode("utf-16"),
-    "cells.csv": as_csv([{"messages": json.dumps(chat)} for chat in CHATS]),
-    "a.parquet": PARQUET,
-    "stream.arrow": as_columnar([{"messages": chat} for chat in CHATS], pyarrow.ipc.new_stream),
-    "file.arrow": as_columnar(ROWS, pyarrow.ipc.new_file),
-}
-
-
-def read(folder, name, content):
-    """Each row's place, and its texts or the reason why it is dropped."""
-    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    outcomes = []
-    for record in read_records(folder / name, RowFormat()):
-        try:
-            outcome = tuple(message.content for message in record.row().content.messages)
-        except BadRow as error:
-            outcome = error.reason
-        outcomes.append((record.place.rpartition(", ")[2], outcome))
-    return outcomes
+from tests.fixtures.row_files import FILES, LINES, PAIRS, PARQUET, ROWS, as_columnar, as_zip, read
 
 
 @pytest.mark.parametrize("name", FILES)

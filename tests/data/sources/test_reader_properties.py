@@ -12,8 +12,8 @@ from eagle3_mla.data.sources.questions import read_questions
 from eagle3_mla.data.sources.records import read_records
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.data import RowFormat
-from tests.data.sources.test_files import FILES, as_csv, read
 from tests.fixtures.chats import SMALL_TEMPLATES, Masks
+from tests.fixtures.row_files import FILES, as_csv, read
 
 seeded = settings(
     max_examples=200, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

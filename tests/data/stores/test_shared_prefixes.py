@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.tiny_targets import load_oracle
 from eagle3_mla.cli.api import verify
 from eagle3_mla.data.capture.backends.resident import Resident
 from eagle3_mla.data.capture.backends.sharing import made_whole
@@ -25,7 +26,6 @@ from tests.fixtures.small_recipes import (
     capture_small,
     only_features,
 )
-from tests.fixtures.tiny_targets import load_oracle
 
 SAMPLES = agent_samples()
 ONE_SHARD = {"capture.shard_tokens": 5000, "capture.batch_tokens": 200}

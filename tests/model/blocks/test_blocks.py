@@ -4,7 +4,7 @@ import pytest
 
 from eagle3_mla.model.blocks.attention import BLOCK_ATTENTION
 from eagle3_mla.model.layers.convolution import CONVOLUTION
-from tests.model.kernels.comparing import DTYPES, assert_agrees, kernel_test
+from tests.fixtures.kernel_comparison import DTYPES, assert_agrees, kernel_test
 
 pytestmark = kernel_test
 

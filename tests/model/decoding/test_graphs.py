@@ -5,9 +5,6 @@ import itertools
 
 import pytest
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from eagle3_mla.model.decoding import graphs
 from eagle3_mla.model.decoding.graphs import CudaGraphRounds
@@ -19,46 +16,8 @@ from eagle3_mla.serving_eval.evaluate.round_time import time_round
 from eagle3_mla.serving_eval.speculation.decoder import load_head_beside
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 from tests.fixtures.block_heads import trained_block_pair
+from tests.fixtures.traced_rounds import outcome, trace
 from tests.fixtures.trained_pair import trained_pair
-
-aten = torch.ops.aten
-
-
-class NoHostCalls(TorchFunctionMode):
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function.__name__ in (
-            "tolist",
-            "item",
-            "numpy",
-            "cpu",
-            "tensor",
-            "__bool__",
-            "__int__",
-            "__index__",
-        ):
-            raise AssertionError(f"{function.__name__} involves the host")
-        return function(*args, **(kwargs or {}))
-
-
-class StaticShapes(TorchDispatchMode):
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op in (aten.index.Tensor, aten.index_put_.default):
-            dynamic = any(index is not None and index.dtype == torch.bool for index in args[1])
-        else:
-            dynamic = bool({torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(op.tags))
-        if dynamic or op in (aten._grouped_mm.default, aten.lift_fresh.default):
-            raise AssertionError(f"{op} involves the host")
-        return op(*args, **(kwargs or {}))
-
-
-def trace(play):
-    with NoHostCalls(), StaticShapes():
-        play()
-    return make_fx(lambda: play())()
-
-
-def outcome(decoder, requests, rounds=None):
-    return [(reply.tokens, reply.gains) for reply in generate_all(decoder, requests, rounds)]
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import torch
 from transformers import DeepseekV3Config
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3RotaryEmbedding
 
+from benchmarks.tiny_targets import VOCAB
 from eagle3_mla.data.batches.packing import build_pack
 from eagle3_mla.data.batches.spans import Span
 from eagle3_mla.data.features.sample import Features
@@ -30,7 +31,6 @@ from tests.fixtures.other_trainers_heads import (
     saved_head,
 )
 from tests.fixtures.random_heads import random_features, random_head
-from tests.fixtures.tiny_targets import VOCAB
 from tests.references.dense_head import dense_logits
 
 

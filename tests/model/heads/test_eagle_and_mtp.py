@@ -21,7 +21,7 @@ from eagle3_mla.serving_eval.speculation.decoder import SpeculativeDecoder, load
 from eagle3_mla.serving_eval.speculation.drafter import Drafter
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 from tests.fixtures.eagle_and_mtp import DRAFTERS, drafter
-from tests.model.decoding.test_graphs import outcome, trace
+from tests.fixtures.traced_rounds import outcome, trace
 
 STEPS = 3
 CLOSE = {"atol": 2e-4, "rtol": 1e-4}

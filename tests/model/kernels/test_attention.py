@@ -16,7 +16,7 @@ from eagle3_mla.model.kernels.choice.operation import Case
 from eagle3_mla.model.kernels.mergeable_attention import MERGE
 from eagle3_mla.model.ttt.kernel_choice import TTT_ATTENTION
 from eagle3_mla.model.ttt.sparse_attention import SPARSE_TTT_ATTENTION
-from tests.model.kernels.comparing import DEVICE, DTYPES, assert_agrees, kernel_test
+from tests.fixtures.kernel_comparison import DEVICE, DTYPES, assert_agrees, kernel_test
 
 pytestmark = kernel_test
 

@@ -13,7 +13,7 @@ from eagle3_mla.model.kernels.decoding.attention import (
 from eagle3_mla.model.kernels.decoding.products import EXPERTS, PRODUCT
 from eagle3_mla.model.kernels.dequantization import QuantizedFormat
 from eagle3_mla.model.kernels.routing import TOP_EXPERTS, Routing
-from tests.model.kernels.comparing import DEVICE, DTYPES, assert_agrees, kernel_test
+from tests.fixtures.kernel_comparison import DEVICE, DTYPES, assert_agrees, kernel_test
 
 pytestmark = kernel_test
 FP8 = QuantizedFormat("FP8", (4, 12), torch.float32)

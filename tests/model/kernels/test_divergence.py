@@ -6,7 +6,7 @@ import torch
 from eagle3_mla.model.kernels.choice.operation import RandomInputs
 from eagle3_mla.model.kernels.divergence import DIVERGENCE, LOG_SUM_AND_MAX
 from eagle3_mla.train.step.sampled_vocabulary import PADDING_OFFSET
-from tests.model.kernels.comparing import DEVICE, DTYPES, assert_agrees, kernel_test
+from tests.fixtures.kernel_comparison import DEVICE, DTYPES, assert_agrees, kernel_test
 
 pytestmark = kernel_test
 LOSSES = ["kl", "lk_likelihood", "lk_hybrid", "ce_l1"]

@@ -6,7 +6,7 @@ import torch
 from eagle3_mla.model.kernels.norm import NORM
 from eagle3_mla.model.kernels.rotary import ROTATE
 from eagle3_mla.model.kernels.swiglu import SWIGLU
-from tests.model.kernels.comparing import DTYPES, assert_agrees, kernel_test
+from tests.fixtures.kernel_comparison import DTYPES, assert_agrees, kernel_test
 
 pytestmark = kernel_test
 

@@ -12,7 +12,7 @@ from eagle3_mla.model.kernels.experts import (
     has_grouped_kernel,
 )
 from eagle3_mla.model.kernels.routing import ROUTER_LOGITS
-from tests.model.kernels.comparing import DEVICE, DTYPES, assert_agrees, kernel_test, nan_in_new_tensors
+from tests.fixtures.kernel_comparison import DEVICE, DTYPES, assert_agrees, kernel_test, nan_in_new_tensors
 
 pytestmark = kernel_test
 WHOLE_ROW = (1, 1 << 30)

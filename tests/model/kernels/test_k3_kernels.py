@@ -9,7 +9,7 @@ from eagle3_mla.model.kernels.k3.gated_norm import GATED_NORM
 from eagle3_mla.model.kernels.k3.residual_mixture import RESIDUAL_MIXTURE
 from eagle3_mla.model.kernels.k3.short_convolution import SHORT_CONVOLUTION
 from eagle3_mla.model.kernels.k3.situ import SITU
-from tests.model.kernels.comparing import DTYPES, assert_agrees, kernel_test
+from tests.fixtures.kernel_comparison import DTYPES, assert_agrees, kernel_test
 
 pytestmark = kernel_test
 

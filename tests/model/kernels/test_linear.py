@@ -4,7 +4,7 @@ import torch
 from eagle3_mla.model.kernels import linear as module
 from eagle3_mla.model.kernels.linear import linear
 from eagle3_mla.model.layers.linear import Linear, prepack
-from tests.model.kernels.comparing import DTYPES, assert_agrees
+from tests.fixtures.kernel_comparison import DTYPES, assert_agrees
 
 needs_onednn = pytest.mark.skipif(not module.HAS_ONEDNN, reason="needs oneDNN on an x86 processor")
 

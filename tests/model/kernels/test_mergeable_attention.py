@@ -33,8 +33,8 @@ from eagle3_mla.model.kernels.varlen_attention import FlashAttn4Varlen
 from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.ttt.kernel_choice import TTT_ATTENTION, check_attention_setting, choose_attention, using
 from eagle3_mla.model.ttt.pack import RowRange
+from tests.fixtures.kernel_comparison import assert_agrees
 from tests.fixtures.random_heads import random_features
-from tests.model.kernels.comparing import assert_agrees
 
 CPU = torch.device("cpu")
 SHAPE, WIDTHS = MLAShape(2, 16, 16, 128, 64, 128), [(192, 128), (24, 32)]

@@ -5,7 +5,7 @@ import torch
 
 from eagle3_mla.model.kernels.choice.operation import Case
 from eagle3_mla.model.kernels.muon import MUON
-from tests.model.kernels.comparing import DEVICE, DTYPES, assert_close, kernel_test, nan_in_new_tensors
+from tests.fixtures.kernel_comparison import DEVICE, DTYPES, assert_close, kernel_test, nan_in_new_tensors
 
 pytestmark = kernel_test
 

@@ -4,12 +4,12 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from benchmarks.tiny_targets import save_tiny_target, tiny_model
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.layers import sparse_mla as sparse_attention
 from eagle3_mla.model.layers.attention_scope import CacheScope, PackedScope, causal
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.loading import load_target
-from tests.fixtures.tiny_targets import save_tiny_target, tiny_model
 
 CPU = torch.device("cpu")
 TOKENS = torch.randint(256, (1, 48), generator=torch.Generator().manual_seed(0))

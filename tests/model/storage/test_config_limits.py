@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from benchmarks.real_configs import REAL
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.head_files.folder import read_head_config, save_head
 from eagle3_mla.model.target.checkpoint import ModelWeights
@@ -13,7 +14,6 @@ from eagle3_mla.model.target.tokenizer import load_tokenizer
 from tests.fixtures.block_heads import exported_block_head
 from tests.fixtures.kimi_k3 import TEXT_CONFIG
 from tests.fixtures.random_heads import random_head
-from tests.fixtures.real_configs import REAL
 
 TARGETS = {name: REAL[name][0] for name in ("deepseek-v3.2", "kimi-k2.5", "glm-5")}
 TARGETS["kimi-k3"] = {"model_type": "kimi_k3", "text_config": TEXT_CONFIG}

@@ -8,6 +8,7 @@ import torch
 from huggingface_hub import constants, hf_hub_download, snapshot_download
 from safetensors.torch import save_file
 
+from benchmarks.tiny_targets import END, load_oracle, tiny_tokenizer
 from eagle3_mla.data.capture.backends import choice
 from eagle3_mla.data.capture.backends.choice import bytes_to_download, fetch_weights
 from eagle3_mla.errors import UserError
@@ -16,7 +17,6 @@ from eagle3_mla.model.storage.tensor_files import TensorFiles
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.sizes import TargetSize
 from eagle3_mla.model.target.tokenizer import load_tokenizer, stop_tokens
-from tests.fixtures.tiny_targets import END, load_oracle, tiny_tokenizer
 from tests.stand_ins.hub import Repo, stand_in_hub
 
 NAME, INDEX, VISION = "acme/target", "model.safetensors.index.json", "vision.safetensors"

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from benchmarks.real_configs import REAL
 from eagle3_mla.cli import api
 from eagle3_mla.cli.pipeline.plan import plan
 from eagle3_mla.cli.pipeline.run import ResolvedRun, run_to_answers
@@ -13,7 +14,6 @@ from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.sizes import TargetSize
 from eagle3_mla.recipe import load_recipe
 from tests.fixtures.random_heads import write_conversations
-from tests.fixtures.real_configs import REAL
 from tests.fixtures.small_recipes import small_recipe
 
 SERVER = {"capture.url": "http://127.0.0.1:1"}

@@ -5,11 +5,11 @@ import json
 import pytest
 
 from benchmarks.generated_target import NVFP4
+from benchmarks.real_configs import REAL, config_folder
+from benchmarks.tiny_targets import LLAMA3, LONGROPE
 from eagle3_mla.data.stores.feature_identity import config_digest
 from eagle3_mla.model.target.checkpoint import ModelWeights
-from tests.fixtures.real_configs import REAL, config_folder
 from tests.fixtures.release_layouts import FP8_ATTENTION_GROUP, INT4
-from tests.fixtures.tiny_targets import LLAMA3, LONGROPE
 
 LITE = REAL["deepseek-v2-lite"][0]
 MIXED = {

@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 
+from benchmarks.real_configs import offline_recipe
 from eagle3_mla.cli import api
 from eagle3_mla.cli.pipeline.plan import plan
 from eagle3_mla.cli.pipeline.stages import run_to_head
@@ -24,7 +25,6 @@ from eagle3_mla.serving_eval.engines.target_rules import target_findings
 from eagle3_mla.train.first_weights.head import head_config
 from tests.fixtures.kimi_k3 import TEXT_CONFIG, save_k3
 from tests.fixtures.random_heads import write_conversations
-from tests.fixtures.real_configs import offline_recipe
 from tests.fixtures.small_recipes import capture_small, random_tokens, small_recipe
 
 AS_FOR_BLOCKS = {"draft.vocab_size": "auto", "train.ttt_steps": TrainSettings().ttt_steps}

@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from benchmarks.tiny_targets import load_oracle, save_tiny_target
 from eagle3_mla.cli.pipeline.plan import plan
 from eagle3_mla.data.stores.tokens import SPLITS
 from eagle3_mla.errors import UserError
@@ -23,6 +24,7 @@ from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.target.sizes import TargetSize
 from eagle3_mla.model.target.tensor_check import check_tensors
 from eagle3_mla.recipe import load_recipe
+from tests.fixtures.kernel_comparison import DEVICE, assert_agrees
 from tests.fixtures.kimi_k3 import TEXT_CONFIG, save_k3
 from tests.fixtures.release_layouts import (
     FP8_ATTENTION_GROUP,
@@ -35,8 +37,6 @@ from tests.fixtures.release_layouts import (
     int4_groups,
 )
 from tests.fixtures.small_recipes import assert_states_are_the_oracles, capture_small, random_tokens
-from tests.fixtures.tiny_targets import load_oracle, save_tiny_target
-from tests.model.kernels.comparing import DEVICE, assert_agrees
 from tests.references.dense_k3 import k3_states
 
 CPU = [torch.device("cpu")]

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from benchmarks.generated_target import FORMATS, SMALL, write_target
+from benchmarks.real_configs import REAL
 from eagle3_mla.model.decoding.capacity import decoding_obstacle, should_dequantize
 from eagle3_mla.model.decoding.graphs import CudaGraphRounds
 from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Request
@@ -20,9 +21,8 @@ from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.config_parser import parse_target_config
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.target.sizes import TargetSize
-from tests.fixtures.real_configs import REAL
 from tests.fixtures.release_layouts import save_release
-from tests.model.decoding.test_graphs import trace
+from tests.fixtures.traced_rounds import trace
 
 CPU = [torch.device("cpu")]
 

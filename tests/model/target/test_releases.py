@@ -11,6 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from benchmarks.tiny_targets import END
 from eagle3_mla.cli.pipeline.stages import run_to_head
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.head_files.folder import load_head
@@ -29,7 +30,6 @@ from tests.fixtures.small_recipes import (
     random_tokens,
     small_recipe,
 )
-from tests.fixtures.tiny_targets import END
 
 CPU = [torch.device("cpu")]
 

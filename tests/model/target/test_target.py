@@ -4,6 +4,7 @@ import shutil
 import pytest
 import torch
 
+from benchmarks.tiny_targets import END, FAMILIES, load_oracle
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Request
 from eagle3_mla.model.decoding.scheduler import generate_all
@@ -13,7 +14,6 @@ from eagle3_mla.model.kernels.routing import router_logits
 from eagle3_mla.model.layers.attention_scope import PackedScope
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.loading import load_target
-from tests.fixtures.tiny_targets import END, FAMILIES, load_oracle
 
 CPU = [torch.device("cpu")]
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from benchmarks.tiny_targets import FAMILIES, VOCAB, save_tiny_target
 from eagle3_mla.data.stores.features import FeatureStore, StoredFeatures
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.head_files.folder import load_head, save_head
@@ -28,7 +29,6 @@ from tests.fixtures.other_trainers_heads import (
 )
 from tests.fixtures.random_heads import random_head
 from tests.fixtures.servable_targets import command, finished_run, servable_target
-from tests.fixtures.tiny_targets import FAMILIES, VOCAB, save_tiny_target
 from tests.references.dense_head import dense_logits
 
 ENGINES = ("vLLM", "SGLang", "TensorRT-LLM")

@@ -6,6 +6,7 @@ import shlex
 import pytest
 import torch
 
+from benchmarks.tiny_targets import VOCAB
 from eagle3_mla.cli import api
 from eagle3_mla.data.capture.backends.server_commands import server_advice
 from eagle3_mla.model.head_files.folder import load_head
@@ -15,7 +16,6 @@ from eagle3_mla.serving_eval.engines.commands import serve_commands
 from eagle3_mla.serving_eval.engines.findings import ENGINES, SGLANG, TENSORRT, VLLM, Effect, verdict
 from tests.fixtures.other_trainers_heads import edit_tensors, read_tensors, saved_head
 from tests.fixtures.small_recipes import small_recipe
-from tests.fixtures.tiny_targets import VOCAB
 
 
 def findings_about(words, head, target):

@@ -12,6 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from benchmarks.tiny_targets import tiny_tokenizer
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.plain import Request
 from eagle3_mla.model.decoding.sampling import Sampling
@@ -19,7 +20,6 @@ from eagle3_mla.serving_eval.evaluate.from_server import decoding_speed, evaluat
 from eagle3_mla.serving_eval.evaluate.server_counters import Completion, Server, connect
 from eagle3_mla.serving_eval.evaluate.workload import WorkloadSettings
 from tests.fixtures.chats import SMALL_TEMPLATES, TOOL_TURNS, TOOLS, write_rows
-from tests.fixtures.tiny_targets import tiny_tokenizer
 
 ROUNDS = [[65], [66, 67, 68], [69], [70, 71]]  # the prefill's token, then rounds that gain 3, 1 and 2
 

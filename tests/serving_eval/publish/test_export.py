@@ -10,6 +10,7 @@ import torch
 import yaml
 from typer.testing import CliRunner
 
+from benchmarks.tiny_targets import END, VOCAB
 from eagle3_mla.cli.commands import eval_accept
 from eagle3_mla.cli.pipeline.run import ResolvedRun
 from eagle3_mla.data.stores.tokens import TokenStore
@@ -23,7 +24,6 @@ from tests.fixtures import other_trainers_heads as published
 from tests.fixtures.other_trainers_heads import edit_tensors, read_config, read_tensors, saved_head
 from tests.fixtures.random_heads import write_conversations
 from tests.fixtures.servable_targets import command, finished_run
-from tests.fixtures.tiny_targets import END, VOCAB
 
 
 @pytest.fixture

@@ -15,10 +15,10 @@ from eagle3_mla.recipe.hub import HubSettings
 from eagle3_mla.recipe.run_record import find_origin
 from eagle3_mla.serving_eval.publish import gate
 from eagle3_mla.train import loop
+from tests.fixtures import faults
 from tests.fixtures.other_trainers_heads import edit_config, saved_head
 from tests.fixtures.servable_targets import command, finished_run
 from tests.stand_ins.hub import stand_in_hub
-from tests.train import faults
 
 REPO = "acme/head"
 

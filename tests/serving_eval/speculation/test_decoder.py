@@ -6,6 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from benchmarks.tiny_targets import load_oracle
 from eagle3_mla.acceptance import Acceptance
 from eagle3_mla.data.batches.offline_acceptance import stored_drafts
 from eagle3_mla.data.batches.packing import build_pack
@@ -23,7 +24,6 @@ from eagle3_mla.serving_eval.evaluate.reply_replay import ReplyReplay
 from eagle3_mla.serving_eval.speculation.drafter import Drafter
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 from tests.fixtures.random_heads import random_features, random_head
-from tests.fixtures.tiny_targets import load_oracle
 from tests.fixtures.trained_pair import CPU, NEW_TOKENS, trained_pair
 from tests.references.dense_head import dense_logits
 

@@ -14,9 +14,9 @@ from eagle3_mla.serving_eval.speculation.block_drafter import BlockDrafter
 from eagle3_mla.serving_eval.speculation.decoder import SpeculativeDecoder
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 from tests.fixtures.block_heads import random_block_head
+from tests.fixtures.kernel_comparison import DEVICE, kernel_test
 from tests.fixtures.random_heads import random_head
 from tests.fixtures.release_layouts import save_release
-from tests.model.kernels.comparing import DEVICE, kernel_test
 
 pytestmark = kernel_test
 

@@ -8,6 +8,7 @@ import torch
 from scipy.stats import chisquare
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from benchmarks.tiny_targets import load_oracle, tiny_model
 from eagle3_mla.acceptance import Acceptance
 from eagle3_mla.data.batches.offline_acceptance import stored_drafts
 from eagle3_mla.data.capture.backends.resident import capture_resident
@@ -26,7 +27,6 @@ from eagle3_mla.serving_eval.speculation.rejection import SampledChain
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 from tests.fixtures.block_heads import random_block_head
 from tests.fixtures.random_heads import random_head
-from tests.fixtures.tiny_targets import load_oracle, tiny_model
 from tests.fixtures.trained_pair import CPU, trained_pair
 
 VOCABULARY, PROMPT, DRAWS = 5, [1, 4, 2], 3000

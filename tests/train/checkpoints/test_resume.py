@@ -7,16 +7,16 @@ from functools import partial
 import pytest
 import torch
 
+from benchmarks.tiny_targets import save_tiny_target
 from eagle3_mla.cli.pipeline import stages as pipeline
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.train import TrainSettings
 from eagle3_mla.train.checkpoints.resuming import FREE_SETTINGS
 from eagle3_mla.train.step.pack_loss import PackLoss
+from tests.fixtures import faults
+from tests.fixtures.faults import stop_at
+from tests.fixtures.jobs import assert_identical
 from tests.fixtures.random_heads import write_conversations
-from tests.fixtures.tiny_targets import save_tiny_target
-from tests.train import faults
-from tests.train.faults import stop_at
-from tests.train.jobs import assert_identical
 
 
 def assert_same_run(job, reference):

@@ -11,9 +11,9 @@ from eagle3_mla.manifest import fingerprint, read_json, write_json
 from eagle3_mla.model.storage.checksums.checkpoint import STARTING_HEAD
 from eagle3_mla.train import stage
 from eagle3_mla.train.step.held_out import HeldOutResult
+from tests.fixtures import faults
 from tests.fixtures.eagle_and_mtp import drafter
 from tests.fixtures.small_recipes import files
-from tests.train import faults
 
 
 @pytest.fixture

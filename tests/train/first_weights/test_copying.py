@@ -18,7 +18,7 @@ from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.ttt.unroll import Unroll
 from eagle3_mla.train.first_weights.copying import LatentShares, start_copying
 from eagle3_mla.train.first_weights.regression import fit_start, target_residual
-from tests.train.first_weights.comparing import assert_same_fit
+from tests.fixtures.fits import assert_same_fit
 
 TOKENS, PROMPT, CPU = 16, 8, torch.device("cpu")
 KIMI = MLAShape(64, 1536, 512, 128, 64, 128)

@@ -8,8 +8,8 @@ from eagle3_mla.model.heads.kinds import build_head
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.ttt.unroll import Unroll
 from eagle3_mla.train.first_weights.regression import fit_start
+from tests.fixtures.fits import assert_same_fit
 from tests.fixtures.random_heads import random_features
-from tests.train.first_weights.comparing import assert_same_fit
 
 TOKENS = 12  # few enough for the latent to tell them apart
 

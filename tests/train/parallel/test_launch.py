@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.train.jobs import LOOPBACK, NO_GPU, ROOT, assert_same_learning, free_port
+from tests.fixtures.jobs import LOOPBACK, NO_GPU, ROOT, assert_same_learning, free_port
 
 pytestmark = pytest.mark.slow
 PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

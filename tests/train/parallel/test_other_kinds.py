@@ -10,7 +10,7 @@ from eagle3_mla.model.layers import experts
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.serving_eval.engines.commands import serve_commands
 from tests.fixtures.eagle_and_mtp import drafter
-from tests.train.jobs import assert_identical, assert_same_learning
+from tests.fixtures.jobs import assert_identical, assert_same_learning
 
 
 @pytest.fixture

@@ -15,8 +15,8 @@ from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.output_lock import output_lock
 from eagle3_mla.train.parallel.launcher_settings import overridden_settings
 from eagle3_mla.train.parallel.sharded_optimizer import assign_owners
-from tests.train import faults
-from tests.train.jobs import BACKENDS, assert_identical, assert_same_learning, free_port
+from tests.fixtures import faults
+from tests.fixtures.jobs import BACKENDS, assert_identical, assert_same_learning, free_port
 
 needs_deepspeed = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")
 slow = pytest.mark.slow
@@ -135,7 +135,7 @@ def test_ranks_wait_for_preparation_without_a_process_group_and_a_killed_launch_
     job, monkeypatch
 ):
     port = free_port()
-    monkeypatch.setattr("tests.train.jobs.free_port", lambda: port)
+    monkeypatch.setattr("tests.fixtures.jobs.free_port", lambda: port)
     killed = job.start(2, fault=partial(faults.slow_preparation, 200))
     while not (job.folder / ".lock-holder").exists():
         assert killed.processes[1].is_alive()

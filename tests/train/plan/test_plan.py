@@ -10,10 +10,10 @@ import pytest
 import torch
 import transformers
 
+from benchmarks.real_configs import BLOCK_HEADS, OTHER_KINDS, REAL, SHIPPED, config_folder, offline_recipe
 from eagle3_mla.cli.main import app
 from eagle3_mla.cli.pipeline import plan as planning
 from eagle3_mla.cli.pipeline.stages import run_to_features, run_to_head
-from eagle3_mla.data.capture.stage import check_capture
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.heads.config import kernels_take
 from eagle3_mla.model.heads.kinds import build_head
@@ -21,28 +21,18 @@ from eagle3_mla.model.target.model import Target
 from eagle3_mla.recipe import load_recipe
 from eagle3_mla.recipe.loading import shipped_folder
 from eagle3_mla.train.plan.advice import Advice
-from eagle3_mla.train.plan.data_size import expected_data
-from eagle3_mla.train.plan.hardware import Hardware
 from eagle3_mla.train.plan.host_costs import HOST_COSTS
 from eagle3_mla.train.plan.hours import Hours
 from eagle3_mla.train.plan.measured_speeds import store_host, store_speed
-from eagle3_mla.train.plan.needs import Plan
 from eagle3_mla.train.plan.report import report
 from eagle3_mla.train.plan.shortfalls import shortfalls
+from tests.fixtures.plans import plan_of
 from tests.fixtures.random_heads import write_conversations
-from tests.fixtures.real_configs import BLOCK_HEADS, OTHER_KINDS, REAL, SHIPPED, config_folder, offline_recipe
 from tests.fixtures.small_recipes import small_recipe
 from tests.fixtures.stages import prepare
 
 META = torch.device("meta")
 QUICK_ADVICE = ("kimi-k2.5", "kimi-k3", "deepseek-v3-mtp", "moonlight")
-
-
-def plan_of(recipe, scratch, gpu_gb=80):
-    hardware = Hardware.assumed(recipe, 1, gpu_gb, 256, 2000, 3, None)
-    return Plan(
-        recipe, check_capture(recipe, config_only=True), expected_data(recipe, None, scratch), hardware
-    )
 
 
 def problems(plan):

@@ -20,8 +20,8 @@ from eagle3_mla.train.step.pack_loss import PackLoss, loss_scales
 from eagle3_mla.train.step.sampled_vocabulary import VocabularySample
 from eagle3_mla.train.step.step_loss import StepLoss, copied_to
 from tests.fixtures.block_heads import DRAFTS, VARIANTS, random_block_head
+from tests.fixtures.kernel_comparison import DEVICE
 from tests.fixtures.random_heads import random_features
-from tests.model.kernels.comparing import DEVICE
 from tests.references.dense_block import DenseBlock
 
 ALPHA = torch.tensor([0.5, 0.3, 0.2, 0.1])

@@ -3,7 +3,7 @@
 import pytest
 
 from eagle3_mla.train.tracking.metrics_file import read_lines
-from tests.train.faults import stop_at
+from tests.fixtures.faults import stop_at
 
 
 def losses_of(job):

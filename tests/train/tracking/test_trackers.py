@@ -7,8 +7,8 @@ import pytest
 
 from eagle3_mla.recipe import load_recipe
 from eagle3_mla.train.tracking import trackers
-from tests.train.faults import stop_at
-from tests.train.jobs import assert_identical
+from tests.fixtures.faults import stop_at
+from tests.fixtures.jobs import assert_identical
 
 
 def needs(package):

@@ -13,7 +13,7 @@ from eagle3_mla.model.kernels.choice import comparison, records
 from eagle3_mla.model.kernels.choice.chooser import Chooser, choose, choosing_with, use_kernels
 from eagle3_mla.model.kernels.choice.difference import describe_difference
 from eagle3_mla.model.kernels.choice.operation import NotApplicable, Operation, with_gradients
-from tests.model.kernels.planted_faults import every_operation
+from tests.fixtures.kernel_faults import every_operation
 
 
 class AsOnAGpu(Chooser):

@@ -13,8 +13,8 @@ from eagle3_mla.model.kernels.choice.comparison import compare, run_trials
 from eagle3_mla.model.kernels.choice.operation import TRIAL_ROWS, TRITON
 from eagle3_mla.model.kernels.mergeable_attention import CpuFlashKernel, MatmulKernel
 from eagle3_mla.model.ttt.kernel_choice import PYTORCH_ATTENTION
-from tests.model.kernels.comparing import DEVICE, assert_close, kernel_test
-from tests.model.kernels.planted_faults import FAULTS, every_operation, small_case, with_a_tile_of
+from tests.fixtures.kernel_comparison import DEVICE, assert_close, kernel_test
+from tests.fixtures.kernel_faults import FAULTS, every_operation, small_case, with_a_tile_of
 
 OPERATIONS = every_operation()
 ROWS = 24
