@@ -21,6 +21,7 @@ from rich.table import Table
 
 from benchmarks.decode import V2_LITE
 from benchmarks.generated_target import FP8, INT4
+from benchmarks.real_configs import REAL
 from eagle3_mla.console import say, show
 from eagle3_mla.model.cost.decoding import Stack
 from eagle3_mla.model.cost.gpus import GPUS
@@ -34,7 +35,6 @@ from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.serving_eval.estimate import load_curve
 from eagle3_mla.serving_eval.estimate.round_cost import RoundCost
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
-from tests.fixtures.real_configs import REAL
 
 _UNSTATED_CONTEXT = 1000
 

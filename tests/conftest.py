@@ -1,7 +1,10 @@
 import functools
+import gc
 import os
+import re
 import signal
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -17,11 +20,20 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_configure(config):
-    """Most tests expect a CPU's exact results, so a GPU is visible only if `-m` names `gpu` or `kernels`."""
-    if not any(mark in config.option.markexpr for mark in ("gpu", "kernels")):
+    """Most tests expect a CPU's results, so a GPU is visible only if `-m` selects `gpu` or `kernels`."""
+    if not re.search(r"(?<!not )(gpu|kernels)", config.option.markexpr):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_collection_finish():
+    """A garbage collection would walk everything that was imported, for a third of a second each time."""
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton reports its frozen objects as leaked
 
 
 def pytest_runtest_setup(item):
@@ -33,6 +45,13 @@ def pytest_runtest_setup(item):
 def own_cache(tmp_path_factory):
     """Neither the user's kernel verdicts nor their measured rates take part, and tests leave none there."""
     os.environ["EAGLE3_MLA_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_curves():
+    """Drawing `curves.png` takes half as long as a tiny run. `Job.run(curves=True)` still draws it."""
+    with mock.patch("eagle3_mla.train.tracking.trackers.draw_curves", lambda *_: None):
+        yield
 
 
 @pytest.fixture(scope="session")

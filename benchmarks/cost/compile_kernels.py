@@ -35,10 +35,10 @@ from triton.backends.compiler import GPUTarget
 from benchmarks.cost.fake_cuda import SHARED_BYTES
 from benchmarks.cost.modelled import Untried, kernel_name
 from benchmarks.cost.recipe_launches import Widths, launches
+from benchmarks.real_configs import SHIPPED
 from eagle3_mla.console import say, show
 from eagle3_mla.model.kernels import triton as our_kernels
 from eagle3_mla.model.kernels.triton.launch import KernelCall
-from tests.fixtures.real_configs import SHIPPED
 
 TENSOR_COLUMNS = 512  # of Blackwell's tensor memory. Kernels for earlier architectures use none
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.cost.cases import Sizes, expert_layers
+from benchmarks.real_configs import offline_recipe
 from benchmarks.training_case import Case
 from eagle3_mla.data.capture.backends.memory import CaptureMemory
 from eagle3_mla.model.cost.stages import StageWork
@@ -15,7 +16,6 @@ from eagle3_mla.train.plan.data_size import Amount, ExpectedData
 from eagle3_mla.train.plan.hardware import Hardware
 from eagle3_mla.train.plan.needs import Plan
 from eagle3_mla.train.plan.training_cost import TrainingCost
-from tests.fixtures.real_configs import offline_recipe
 
 RECIPE = "kimi-k2.5"
 

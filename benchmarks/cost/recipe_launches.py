@@ -15,6 +15,7 @@ from torch import Tensor
 from benchmarks.cost.cases import host_weights
 from benchmarks.cost.fake_gpu import CUDA
 from benchmarks.cost.modelled import Untried, modelled_gpu
+from benchmarks.real_configs import offline_recipe
 from eagle3_mla.data.batches.packing import build_pack
 from eagle3_mla.data.batches.spans import Span
 from eagle3_mla.data.capture.backends.resident import capture_resident
@@ -44,7 +45,6 @@ from eagle3_mla.train.step.optimizers import build_optimizer
 from eagle3_mla.train.step.pack_loss import PackLoss, loss_scales
 from eagle3_mla.train.step.sampled_vocabulary import VocabularySample
 from eagle3_mla.train.step.step_loss import StepLoss
-from tests.fixtures.real_configs import offline_recipe
 
 _LOSSES = ("kl", "lk_likelihood", "lk_hybrid", "ce_l1")
 # Its pack has 64 tokens and 32 rows. Aligned sizes let Triton pipeline most, which takes most shared memory.

@@ -4,10 +4,10 @@ import shlex
 
 import torch
 
+from benchmarks.tiny_targets import VOCAB
 from eagle3_mla.serving_eval.engines.commands import serve_commands
 from eagle3_mla.serving_eval.engines.findings import VLLM
 from tests.engines.ours import DEPTH, NEW_TOKENS
-from tests.fixtures.tiny_targets import VOCAB
 
 
 def printed_command(case):

@@ -29,7 +29,6 @@ def test_local_answers_and_the_report_run_under_the_recipes_kernels(tiny_target,
 
     monkeypatch.setattr(local, "load_target", stop)
     monkeypatch.setattr(report, "evaluate", stop)
-    monkeypatch.setattr("eagle3_mla.train.tracking.trackers.draw_curves", lambda *_: None)
     for stage, backend in (("prepare", "local"), ("report", "none")):
         with pytest.raises(InterruptedError, match=r"^torch$"):
             run_stage(

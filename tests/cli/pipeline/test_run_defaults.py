@@ -20,7 +20,6 @@ from tests.fixtures.small_recipes import files
 @pytest.fixture(autouse=True)
 def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("eagle3_mla.train.tracking.trackers.draw_curves", lambda *_: None)
 
 
 @pytest.fixture

@@ -37,7 +37,6 @@ def released(tmp_path, monkeypatch):
     with tarfile.open(Path(__file__).parents[2] / "stored/1.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("eagle3_mla.train.tracking.trackers.draw_curves", lambda *_: None)
 
 
 def next_run(*overrides):

@@ -134,14 +134,14 @@ def test_states_of_other_layers_are_not_used(recipe, captured):
 
 
 def test_an_interrupt_keeps_the_states_of_the_finished_answers(recipe, captured, monkeypatch):
-    add_reply, calls = local._Engine._add_reply, iter(range(100))
+    read_reply, calls = local.lift_recorded_calls, iter(range(100))
 
     def interrupted(*arguments):
         if next(calls) == 6:
             raise KeyboardInterrupt
-        add_reply(*arguments)
+        return read_reply(*arguments)
 
-    monkeypatch.setattr(local._Engine, "_add_reply", interrupted)
+    monkeypatch.setattr(local, "lift_recorded_calls", interrupted)
     with pytest.raises(KeyboardInterrupt):
         write_answers(recipe("capture.shard_tokens=100000"))
     assert recipe().answers_file.read_text()

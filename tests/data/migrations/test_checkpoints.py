@@ -18,7 +18,6 @@ FIRST = Path("eagle3/checkpoints/step-00000001")
 @pytest.fixture(autouse=True, params=[1, 4])
 def archive(request, tmp_path, monkeypatch):
     monkeypatch.chdir(unpack(request.param, tmp_path))
-    monkeypatch.setattr("eagle3_mla.train.tracking.trackers.draw_curves", lambda *_: None)
 
 
 def test_a_run_that_resumes_rewrites_its_manifests():

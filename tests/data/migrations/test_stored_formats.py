@@ -22,7 +22,6 @@ def stored(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(Resident, "run", lambda *_: pytest.fail("the features were captured again"))
     monkeypatch.setattr(local, "answer_locally", lambda *_: pytest.fail("the answers were written again"))
-    monkeypatch.setattr("eagle3_mla.train.tracking.trackers.draw_curves", lambda *_: None)
     return json.loads(Path("logits.json").read_text())
 
 

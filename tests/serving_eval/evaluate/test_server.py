@@ -6,10 +6,11 @@ import json
 import random
 import socket
 import threading
-from contextlib import contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import astuple, replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import httpx
 import pytest
 
 from benchmarks.tiny_targets import tiny_tokenizer
@@ -17,7 +18,7 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.plain import Request
 from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.serving_eval.evaluate.from_server import decoding_speed, evaluate_server
-from eagle3_mla.serving_eval.evaluate.server_counters import Completion, Server, connect
+from eagle3_mla.serving_eval.evaluate.server_counters import Completion, connect
 from eagle3_mla.serving_eval.evaluate.workload import WorkloadSettings
 from tests.fixtures.chats import SMALL_TEMPLATES, TOOL_TURNS, TOOLS, write_rows
 
@@ -112,17 +113,19 @@ def test_acceptance_comes_from_the_servers_counters(tiny_target, settings, engin
 
 
 def test_each_batch_size_is_a_concurrency_and_a_point_of_the_load_curve(tiny_target, settings, monkeypatch):
-    complete, running, most = Server._complete, [], []
+    stream, running, most = httpx.AsyncClient.stream, [], []
 
-    async def counted(*arguments):
+    @asynccontextmanager
+    async def counted(*arguments, **options):
         running.append(None)
         most.append(len(running))
         try:
-            return await complete(*arguments)
+            async with stream(*arguments, **options) as response:
+                yield response
         finally:
             running.pop()
 
-    monkeypatch.setattr(Server, "_complete", counted)
+    monkeypatch.setattr(httpx.AsyncClient, "stream", counted)
     with stand_in("sglang") as (url, _), stand_in("sglang", False) as (plain, _):
         report = evaluate_server(
             str(tiny_target()), url, plain, replace(settings, batch_size=(1, 4), timed=1)

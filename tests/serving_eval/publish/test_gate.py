@@ -26,7 +26,6 @@ REPO = "acme/head"
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("eagle3_mla.train.tracking.trackers.draw_curves", lambda *_: None)
     with stand_in_hub(monkeypatch, tmp_path / "hf") as hub:
         yield hub
 

@@ -1,10 +1,10 @@
 """Deleting a checkpoint leaves what the user put in its folder."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
-from eagle3_mla import atomic
 from eagle3_mla.train.checkpoints.store import Checkpoints
 
 
@@ -35,13 +35,16 @@ def test_overwrite_trains_afresh_around_them(job, checkpoints, capsys):
 
 
 def test_a_kill_while_deleting_leaves_no_half_checkpoint_and_loses_none_of_them(checkpoints, monkeypatch):
-    def kill(*_):
+    rename = Path.rename
+
+    def kill(*arguments):
+        rename(*arguments)
         raise KeyboardInterrupt
 
     before = notes(checkpoints)
     _, *later = checkpoints.all()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(atomic, "_retire", kill)
+        patch.setattr(Path, "rename", kill)
         checkpoints.delete_all()
     assert checkpoints.all() == later
     checkpoints.prune()

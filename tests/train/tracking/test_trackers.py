@@ -79,7 +79,7 @@ def test_the_real_wandb_client_records_a_resumed_run_under_one_id(job, tmp_path,
 def test_wandb_gets_no_name_of_a_path_or_a_source(monkeypatch, tmp_path):
     tracker = Mock()
     monkeypatch.setattr(trackers, "WandBTracker", tracker)
-    monkeypatch.setattr(trackers, "_require", lambda _: None)
+    monkeypatch.setitem(sys.modules, "wandb", Mock(__spec__=Mock()))
     given = [f"output_dir={tmp_path}", "target.model=/SECRET/target", "draft.init_from=/SECRET/head"]
     sink = trackers._Wandb(load_recipe("quickstart", given), Mock(run_id="1"))
     sink.log({"step": 1, "acceptance_by_source": {"SECRET": 2.5}})
@@ -112,7 +112,7 @@ def test_a_trackers_failure_is_one_warning_and_training_goes_on(job, unbroken, f
             return lambda *_, **__: None
 
     monkeypatch.setattr(trackers, "TensorBoardTracker", Broken)
-    monkeypatch.setattr(trackers, "_require", lambda _: None)
+    monkeypatch.setitem(sys.modules, "tensorboard", Mock(__spec__=Mock()))
     job.but("train.tracking.tensorboard=true").run()
     assert capsys.readouterr().err.count("tensorboard failed, and training goes on: no route") == 1
     assert_identical(job.weights(), unbroken.weights())
