@@ -37,7 +37,10 @@ class EncodedRow:
 
 
 class RowEncoder:
-    """`encode` finds each row's mode. The other methods keep to the mode of `template`: see `in_mode`."""
+    """The encoder from rows to samples.
+
+    `encode` finds each row's mode. The other methods keep to the mode of `template`: see `in_mode`.
+    """
 
     def __init__(
         self,
@@ -46,7 +49,9 @@ class RowEncoder:
         vocab_size: int,
         writer: ReplyWriter | None = None,
     ) -> None:
-        self.template, self._settings, self.vocab_size = template, settings, vocab_size
+        self.template = template
+        self._settings = settings
+        self.vocab_size = vocab_size
         self.writer = writer or reply_writer(template)
         self.modes = Modes(self.writer)
         self._with_writer = lru_cache(MAX_MODES)(
@@ -74,7 +79,8 @@ class RowEncoder:
         return self.in_mode(self.served(content))._encode(content)
 
     def _encode(self, content: Conversation | RenderedText | Pretokenized) -> EncodedRow:
-        note_counts, limit = Counter[str](), self._settings.max_length
+        note_counts = Counter[str]()
+        limit = self._settings.max_length
         if isinstance(content, Pretokenized):
             self._check_ids(content.ids)
             uncut = [PartialSample(list(content.ids), list(content.mask))]
@@ -112,7 +118,7 @@ class RowEncoder:
         return None
 
     def prompt(self, conversation: Conversation, limit: int | None = None) -> list[int]:
-        """The tokens that a reply to the last message would follow in a sample."""
+        """Return the tokens that a reply to the last message would follow in a sample."""
         first = conversation.messages[0].content
         if conversation.may_be_rendered and len(conversation.messages) == 1:
             rendered = first if self._rendered.ends_in_header(first) else self._rendered.first_prompt(first)
@@ -137,7 +143,7 @@ class RowEncoder:
         return found
 
     def leaves_out(self, message: Message) -> bool:
-        """Whether this is a tool's call or result that the template does not write."""
+        """Return whether this is a tool's call or result that the template does not write."""
         if message.tool_calls:
             return not self.template.call_form.writes_calls
         return message.role == "tool" and not self.template.call_form.writes_results
@@ -152,15 +158,20 @@ class RowEncoder:
         return RenderedReader(self.writer)
 
     def _without_stop_token(self, reply: Message) -> Message:
-        """A reply decoded with its special tokens ends in the stop token, which would be added twice."""
-        ending, content = self.writer.ending, reply.content.rstrip()
+        """Strip a trailing stop token.
+
+        A reply decoded with its special tokens ends in the stop token, which would be added twice.
+        """
+        ending = self.writer.ending
+        content = reply.content.rstrip()
         ends = ending and content.endswith(ending)
         return replace(reply, content=content.removesuffix(ending)) if ends else reply
 
     def _completion(self, prompt: Message, reply: Message | None = None) -> PartialSample:
         if reply is None:
             raise BadRow("no reply", "the row has only a prompt")
-        sample, limit = PartialSample(), self._settings.max_length
+        sample = PartialSample()
+        limit = self._settings.max_length
         sample.add(self.template.encode(prompt.content, limit), supervised=False)
         sample.add(self.writer.ids(self._without_stop_token(reply), prompt.content, limit), supervised=True)
         return sample

@@ -58,8 +58,9 @@ def load_encoder(recipe: Recipe) -> RowEncoder:
 
 
 def _try_conversation(encoder: RowEncoder, target: str) -> None:
-    """So that a tokenizer that does not fit its model is found before any weight is downloaded."""
-    template, writer = encoder.template, encoder.writer
+    """Encode a test conversation, to find a tokenizer that does not fit its model before any download."""
+    template = encoder.template
+    writer = encoder.writer
     try:
         text, prompt = template.prompt([QUESTION], (), None)
         reply = writer.ids(ANSWER, text, None)

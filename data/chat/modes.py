@@ -29,11 +29,11 @@ _ARGUMENTS = re.compile(
     r"|tokenize\w*|padding|truncation|max_length|return_\w+|\w+_tokens?"
 )
 _PROGRAM_SWITCH = re.compile("thinking|effort")  # a program's source names much that is no variable
-MAX_MODES = 64  # that are kept at hand
+MAX_MODES = 64  # the writers of this many are cached
 
 
 class Modes:
-    """Gives each row the writer of its mode. The options of the `usual` writer override a row's own."""
+    """The reply writers of a template's modes. The options of the `usual` writer override a row's own."""
 
     def __init__(self, usual: ReplyWriter) -> None:
         self._usual = usual
@@ -77,7 +77,7 @@ class Modes:
         return False if is_answered else None
 
     def _thinking_of_ids(self, reply: Message) -> bool | None:
-        """Regenerated token ids name the mode that they were made in."""
+        """Return the thinking mode that a reply's regenerated token ids were made in, if it has any."""
         if reply.generated and reply.generated.tokenizer:
             for thinking in (True, False):
                 if self.writer(RequestSettings(thinking)).ids_digest == reply.generated.tokenizer:

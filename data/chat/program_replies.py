@@ -23,7 +23,8 @@ class ProgramReplyWriter(ReplyWriter):
             raise UserError(
                 f"The tokenizer's chat program fails on a plain answer: {error.detail}."
             ) from error
-        self.knows_thinking, self.thinks = True, THOUGHT in template.decode(with_reasoning)
+        self.knows_thinking = True
+        self.thinks = THOUGHT in template.decode(with_reasoning)
         # How many tokens follow a reply's text, and how many its reasoning if it has no text.
         self._after_text = self._tokens_after(ANSWER, replace(ANSWER, content="1"))
         self._after_reasoning = self._tokens_after(
@@ -58,7 +59,7 @@ class ProgramReplyWriter(ReplyWriter):
         return ids[len(self._prompt) :]
 
     def _tokens_after(self, one: Message, other: Message) -> int:
-        """The length of the end that the two replies have in common."""
+        """Return the length of the end that the two replies have in common."""
         pairs = list(zip(reversed(self._finished(one)), reversed(self._finished(other)), strict=False))
         return next((count for count, (a, b) in enumerate(pairs) if a != b), len(pairs))
 

@@ -16,10 +16,12 @@ _MARKED_START = re.compile(rf"\s*+{_MARKER}.*?{_MARKER}", re.DOTALL)
 
 class RenderedReader:
     def __init__(self, writer: ReplyWriter) -> None:
-        self._writer, self._template = writer, writer.template
+        self._writer = writer
+        self._template = writer.template
         prompt_end = writer.after_question
         self.header = _THINK_TAG.split(prompt_end)[0]
-        headers, endings = [re.escape(self.header)], [writer.ending]
+        headers = [re.escape(self.header)]
+        endings = [writer.ending]
         named = self._before_answer([QUESTION], replace(ANSWER, name=_NAME))
         if _NAME in named:
             headers.append(re.escape(named).replace(_NAME, "[^<\n]{1,64}"))
@@ -32,7 +34,8 @@ class RenderedReader:
         self._end = re.compile(_any_of([re.escape(ending) for ending in endings]))
 
     def sample(self, text: str, max_length: int) -> PartialSample:
-        sample, position = PartialSample(), 0
+        sample = PartialSample()
+        position = 0
         while (start := self._start.search(text, position)) and start.end() < len(text):
             if len(sample.tokens) > max_length:
                 break
@@ -49,12 +52,12 @@ class RenderedReader:
         return sample
 
     def first_prompt(self, text: str) -> str | None:
-        """The text before its first reply, or None if it does not carry the template."""
+        """Return the text before its first reply, or None if it does not carry the template."""
         start = self._start.search(text) if self.header.strip() else None
         return text[: start.end()] if start and self._writer.before_question[-6:] in text else None
 
     def ends_in_header(self, prompt: str) -> bool:
-        """Whether a prompt already carries the template: a user's header, and the assistant's at its end."""
+        """Return whether a prompt is already rendered: it has a user's header, and ends in the reply's."""
         if self._writer.before_question[-6:] not in prompt:
             return False
         rest = prompt.rpartition(self.header)[2] if self.header.strip() else prompt
@@ -78,7 +81,7 @@ class RenderedReader:
         return _THINK_TAG.split(between)[0]
 
     def _header_after_results(self) -> str:
-        """A regular expression for the text between the last tool result and the reply to it."""
+        """Return a regular expression for the text between the last tool result and the reply to it."""
         header = self._before_answer([QUESTION, CALL, RESULT], ANSWER)
         two_calls = replace(CALL, tool_calls=CALL.tool_calls * 2)
         text = self._template.render([QUESTION, two_calls, RESULT, RESULT], prompt=False)

@@ -65,13 +65,16 @@ class ReplyWriter:
         self._closer = after.partition(ANSWER.content)[0] if found else THINK_CLOSE
 
     def write(self, reply: Message, prompt: str) -> str:
-        """What the model generates after `prompt`, up to and including its stop token."""
+        """Return what the model generates after `prompt`, up to and including its stop token."""
         opened = opens_thinking(prompt)
-        reasoning, answer = reply.reasoning if self.thinks else None, reply.content
+        reasoning = reply.reasoning if self.thinks else None
+        answer = reply.content
         if opened and reply.cut_off and reply.reasoning is None and not reply.tool_calls:
-            reasoning, answer = answer, ""  # the prompt had the opening tag, and the closing one never came
+            reasoning = answer  # the prompt had the opening tag, and the closing one never came
+            answer = ""
         if self._trims:
-            reasoning, answer = reasoning and reasoning.strip(), answer.strip()
+            reasoning = reasoning and reasoning.strip()
+            answer = answer.strip()
         if reasoning:
             text = self._opening(opened)
             text += reasoning.lstrip("\n") if (prompt[-1:] + text).endswith("\n") else reasoning
@@ -90,7 +93,7 @@ class ReplyWriter:
         return text if reply.cut_off else text + (self.call_ending if reply.tool_calls else self.ending)
 
     def ids(self, reply: Message, prompt: str, limit: int | None) -> list[int]:
-        """The tokens of what `write` gives."""
+        """Return the tokens of what `write` gives."""
         return self.template.encode_continuation(self.write(reply, prompt), limit)
 
     def prefilled_tokens(self, reply: Message, ids: Sequence[int], prompt: str, limit: int | None) -> int:
@@ -103,18 +106,21 @@ class ReplyWriter:
         return _common_length(prefix, ids)
 
     def must_think(self, prompt: str) -> bool:
-        """Whether the prompt has begun the reply's reasoning."""
+        """Return whether the prompt has begun the reply's reasoning."""
         return opens_thinking(prompt)
 
     def as_history(self, reply: Message) -> Message:
-        """With thinking off the model writes no reasoning, so a later prompt shows none either."""
+        """Return a reply as later prompts show it.
+
+        With thinking off the model writes no reasoning, so a later prompt shows none either.
+        """
         return (
             reply if self.thinks or reply.generated or not reply.reasoning else replace(reply, reasoning=None)
         )
 
     @cached_property
     def ids_digest(self) -> str:
-        """Identifies what stored token ids are valid for: the vocabulary, and thinking on or off."""
+        """A digest of what stored token ids are valid for: the vocabulary, and thinking on or off."""
         return fingerprint([vocabulary_digest(self.template.tokenizer), self.after_question])
 
     @cached_property
@@ -152,19 +158,19 @@ class ReplyWriter:
         return self._through_first_marker(self.after_question) or self.after_question
 
     def question_in(self, text: str) -> str:
-        """The user's message in text that a model wrote after the user's header."""
+        """Return the user's message in text that a model wrote after the user's header."""
         for ending in filter(None, (self.question_ending, self.ending)):
             text = text.partition(ending)[0]
         return text
 
     def _opening(self, opened: bool) -> str:
-        """The text before the reasoning. `opened` says that the prompt already ends in `<think>`."""
+        """Return the text before the reasoning. `opened` says that the prompt already ends in `<think>`."""
         if opened == opens_thinking(self.first_prompt) and self._opener is not None:
             return self._opener
         return "" if opened else THINK_OPEN
 
     def calls(self, reply: Message) -> str:
-        """The text of a reply's tool calls, without the stop token."""
+        """Return the text of a reply's tool calls, without the stop token."""
         stand_in = Message("assistant", reply.content.strip() and ANSWER.content, tool_calls=reply.tool_calls)
         text = self.template.render([QUESTION, stand_in], prompt=False)
         for head in (self._head + ANSWER.content, self._head, self.first_prompt):
@@ -176,13 +182,13 @@ class ReplyWriter:
         return text[len(self.first_prompt) :] if text.startswith(self.first_prompt) else None
 
     def _between(self, history: Sequence[Message], following: Message) -> str:
-        """What the template writes after a finished history and before the next message's text."""
+        """Return what the template writes after a finished history and before the next message's text."""
         last_line = self.template.render(history, prompt=False).rpartition(ANSWER.content)[2].rstrip()
         longer = self.template.render([*history, following], prompt=False).rpartition(ANSWER.content)[2]
         return longer.removeprefix(last_line).partition(following.content)[0]
 
     def _through_first_marker(self, text: str) -> str:
-        """`text` up to the end of its first special token or `<tag>`; empty if it has none."""
+        """Return `text` up to the end of its first special token or `<tag>`; empty if it has none."""
         spans = [(text.find(m), -len(m)) for m in self.template.markers if m.strip() and m in text]
         spans += [(tag.start(), -len(tag[0])) for tag in re.finditer(r"<[^<>\s]+>", text)]
         if not spans:

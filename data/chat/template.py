@@ -23,7 +23,7 @@ _CHARACTERS_PER_TOKEN = 16  # several times the usual number
 
 
 class ChatTemplate:
-    """`options` are the template's own variables, such as `thinking`."""
+    """A tokenizer with its chat template. `options` are the template's own variables, such as `thinking`."""
 
     def __init__(self, tokenizer: Tokenizer, options: Mapping[str, Any] | None = None) -> None:
         self.is_program = has_chat_program(tokenizer)
@@ -32,38 +32,45 @@ class ChatTemplate:
                 f"The tokenizer of {tokenizer.name_or_path} has no chat template. Use the chat version of "
                 "the model, or give a Jinja file as data.chat_template."
             )
-        self.tokenizer, self.options = tokenizer, dict(options or {})
+        self.tokenizer = tokenizer
+        self.options = dict(options or {})
         # Given any option, Kimi's Python tokenizer logs a warning and takes a slow path that adds spaces.
         self._takes_no_options = not getattr(tokenizer, "is_fast", False) and not tokenizer.encode("")
 
     def prompt_ids(
         self, messages: Sequence[Message | Mapping[str, Any]], tools: Tools = (), limit: int | None = None
     ) -> list[int]:
-        """The history and the generation prompt. Reasoning in earlier answers may be in any spelling."""
+        """Return the ids of the history and the generation prompt.
+
+        Reasoning in earlier answers may be in any spelling.
+        """
         history = self.history(read_messages(list(messages), RowFormat()))
         return self.prompt(history, tools, limit)[1]
 
     def prompt(self, history: Sequence[Message], tools: Tools, limit: int | None) -> tuple[str, list[int]]:
-        """The text and the tokens that a reply to `history` follows."""
+        """Return the text and the tokens that a reply to `history` follows."""
         text = self.render(history, tools)
         return text, self.program_ids(history, tools) if self.is_program else self.encode(text, limit)
 
     def program_ids(self, messages: Sequence[Message], tools: Tools = (), prompt: bool = True) -> list[int]:
-        """A chat program encodes each piece apart, so a user's text never becomes a special token."""
+        """Return a chat program's ids.
+
+        A chat program encodes each piece apart, so a user's text never becomes a special token.
+        """
         given = [self._as_read_by_template(message) for message in messages]
         return list(self._call(given, tools, prompt, tokenize=True, return_dict=False))
 
     def history(self, messages: Sequence[Message]) -> list[Message]:
-        """The messages with the call ids that the target would have given them."""
+        """Return the messages with the call ids that the target would have given them."""
         uses_tools = any(message.tool_calls or message.role == "tool" for message in messages)
         return with_call_ids(messages, self.call_form.numbering) if uses_tools else list(messages)
 
     def render(self, messages: Sequence[Message], tools: Tools = (), prompt: bool = True) -> str:
-        """`prompt` adds the generation prompt."""
+        """Render the messages as text. `prompt` adds the generation prompt."""
         return self._apply([self._as_read_by_template(message) for message in messages], tools, prompt)
 
     def encode(self, text: str, limit: int | None = None) -> list[int]:
-        """The template writes the start token itself, so none is added.
+        """Tokenize text. The template writes the start token itself, so none is added.
 
         A tokenizer needs some 200 bytes a character. So given a `limit`, it sees only as much of a long text
         as gives over twice that many tokens. The first `limit` of them are those of the whole text.
@@ -81,7 +88,10 @@ class ChatTemplate:
         return self.encode(self._anchor + text, limit)[1 if self._anchor else 0 :]
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Ids past the tokenizer are dropped. A model whose output head is padded can draw them."""
+        """Decode ids to text.
+
+        Ids past the tokenizer are dropped. A model whose output head is padded can draw them.
+        """
         options = {} if self._takes_no_options else {"clean_up_tokenization_spaces": False}
         return str(self.tokenizer.decode([token for token in ids if token < self._size], **options))
 

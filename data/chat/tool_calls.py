@@ -10,7 +10,11 @@ from eagle3_mla.data.conversations.conversation import BadRow, Message
 
 # Kimi's ids, `functions.NAME:INDEX`, are generated text, and the only place where a call names its function.
 Numbering = Literal["as_given", "by_conversation", "by_reply"]
-_NAME, _ID, _VALUE, _RESULT, _DESCRIPTION = "zqname", "zqcallid0", "zqvalue", "zqresult", "zqdescription"
+_NAME = "zqname"
+_ID = "zqcallid0"
+_VALUE = "zqvalue"
+_RESULT = "zqresult"
+_DESCRIPTION = "zqdescription"
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,7 @@ class CallForm:
 
 
 def probe_call_form(apply: Callable[[list[dict[str, Any]], list[dict[str, Any]]], str]) -> CallForm:
-    """`apply(messages, tools)` renders without a generation prompt."""
+    """Find out how a template writes tools. `apply(messages, tools)` renders without a generation prompt."""
     question = {"role": "user", "content": "?"}
     errors: list[str] = []
 
@@ -63,7 +67,8 @@ def with_call_ids(messages: Sequence[Message], numbering: Numbering) -> list[Mes
     for message in messages:
         if message.tool_calls:
             count = 0 if numbering == "by_reply" else count
-            calls, unanswered = [], []
+            calls = []
+            unanswered = []
             for call in message.tool_calls:
                 is_native = re.fullmatch(rf"functions\.{re.escape(call.name)}:\d+", call.id or "")
                 keep = numbering == "as_given" or (numbering == "by_conversation" and is_native)

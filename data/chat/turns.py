@@ -34,24 +34,31 @@ class _Turn:
 
 
 class TurnMerger:
-    """Works through one conversation. Turns share a sample while each is an exact prefix of the next."""
+    """The builder of one conversation's samples.
+
+    Turns share a sample while each is an exact prefix of the next.
+    """
 
     def __init__(
         self, writer: ReplyWriter, messages: Sequence[Message], tools: Tools, max_length: int
     ) -> None:
-        self._writer, self._template, self._tools = writer, writer.template, tools
-        self._messages, self._max_length = self._template.history(messages), max_length
+        self._writer = writer
+        self._template = writer.template
+        self._tools = tools
+        self._messages = self._template.history(messages)
+        self._max_length = max_length
         self._history = list(map(writer.as_history, self._messages))
         self._guesses: dict[int, _Turn | None] = {}
         self.notes = Counter[str]()
         self._turns = [index for index in range(len(messages)) if self._is_supervised(index)]
 
     def samples(self, max_samples: int) -> list[PartialSample]:
-        """The last reply of a sample may run past `max_length`."""
+        """Return the samples. The last reply of a sample may run past `max_length`."""
         if not self._turns:
             raise BadRow("no reply", "nothing from the assistant follows a user's message")
         samples: list[PartialSample] = []
-        turn = taken = 0
+        turn = 0
+        taken = 0
         while turn < len(self._turns):
             text, prompt = self._prompt(turn)
             if len(prompt) >= self._max_length:
@@ -68,7 +75,8 @@ class TurnMerger:
                 samples[-1], turn, _Turn(text, prompt[len(samples[-1].tokens) :], self._reply(turn, text))
             )
             count = 1 + (self._add_many_turns(samples[-1], turn + 1) if merges else 0)
-            turn, taken = turn + count, taken + count
+            turn = turn + count
+            taken = taken + count
         self.notes[notes.PAST_MAX_LENGTH] += len(self._turns) - taken
         return samples
 
@@ -87,7 +95,7 @@ class TurnMerger:
         return True
 
     def _next_after_user(self, turn: int) -> int:
-        """The next turn to try after one whose prompt is too long, or the end.
+        """Return the next turn to try after one whose prompt is too long, or the end.
 
         Prompts only grow, except that a user's message may make the template erase the reasoning in the
         tool calls before it. So only a turn that follows a user's message can fit again.
@@ -150,7 +158,7 @@ class TurnMerger:
         return 0
 
     def _guess(self, turn: int) -> _Turn | None:
-        """What this turn adds, from rendering only the previous reply and the messages after it."""
+        """Return what this turn adds, from rendering only the previous reply and the messages after it."""
         previous, *between = self._history[self._turns[turn - 1] : self._turns[turn]]
         start = self._writer.first_prompt
         start += self._writer.write(replace(previous, generated=None), start)

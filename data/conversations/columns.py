@@ -13,9 +13,10 @@ _MAX_DEPTH = 3  # as in extra.invocation_params.tools
 
 
 class RowColumns:
-    """`request.messages` is a column of that name, or `messages` in `request`, which may be JSON text.
+    """A row's columns, by plain or dotted name.
 
-    A number in a name is a place in a list. Null and empty values count as absent.
+    `request.messages` is a column of that name, or `messages` in `request`, which may be JSON text.
+    A number in a name is an index into a list. Null and empty values count as absent.
     """
 
     def __init__(self, value: Any) -> None:
@@ -24,14 +25,14 @@ class RowColumns:
         self._read: set[str] = set()
 
     def find(self, names: Iterable[str | None], inside: str = "") -> str | None:
-        """The first of these names that the row has. `inside` is a column's name and a dot."""
+        """Return the first of these names that the row has. `inside` is a column's name and a dot."""
         for name in names:
             if name and self.peek(full := inside + plain_name(name)) is not None:
                 return full
         return None
 
     def peek(self, name: str) -> Any:
-        """The value, or None. It does not count as read."""
+        """Return the value, or None. It does not count as read."""
         return self.top.get(name) if "." not in name else self._lookup("", name)
 
     def take(self, name: str | None) -> Any:
@@ -41,7 +42,10 @@ class RowColumns:
         return self.peek(name)
 
     def unread(self, inside: str = "") -> Iterator[str]:
-        """Where only a part of a column was read, its other parts are named."""
+        """Yield the names of the unread columns.
+
+        Where only a part of a column was read, its other parts are named.
+        """
         for key in self._opened[inside]:
             name = inside + key
             if name in self._read:
@@ -93,7 +97,10 @@ def listed_counts(counts: Mapping[str, int]) -> str:
 
 
 def has_column(value: Any, name: str, in_messages: bool) -> bool:
-    """Whether a row has that column, be it empty. `in_messages` also looks for a key at any depth."""
+    """Return whether a row has that column, even if it is empty.
+
+    `in_messages` also looks for a key at any depth.
+    """
     if in_messages and _has_key(value, plain_name(name)):
         return True
     if not isinstance(value, dict):

@@ -43,7 +43,9 @@ class Content:
 def read_content(value: Any) -> Content:
     if not isinstance(value, (list, dict)):
         return Content(optional_text(value, "a message's content") or "")
-    content, texts, thoughts = Content(), [], []
+    content = Content()
+    texts = []
+    thoughts = []
     for entry in value if isinstance(value, list) else [value]:
         part = {"text": entry} if isinstance(entry, str) else fields(entry, "a content part")
         kind = plain_name(part.get("type", "text"))
@@ -66,7 +68,8 @@ def read_content(value: Any) -> Content:
             content.unread += [f"{other} in a content part" for other in part if other not in ("type", key)]
         else:
             raise BadRow("unknown content part", brief(entry))
-    content.text, content.reasoning = "".join(texts), "".join(thoughts)
+    content.text = "".join(texts)
+    content.reasoning = "".join(thoughts)
     return content
 
 

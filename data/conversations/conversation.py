@@ -6,7 +6,8 @@ from typing import Any
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.data import Role
 
-THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+THINK_OPEN = "<think>"
+THINK_CLOSE = "</think>"
 EXACT_COPY = "an exact copy of an earlier row"  # a reason for dropping a row
 UNANSWERED = "regeneration_failed"  # the column in which regeneration says why a row has no answer
 # The reasons whose details hold only limits, positions, the names of columns and a template's own words.
@@ -22,7 +23,8 @@ class BadRow(UserError):
 
     def __init__(self, reason: str, detail: str = "") -> None:
         super().__init__(reason, detail)
-        self.reason, self.detail = reason, detail
+        self.reason = reason
+        self.detail = detail
 
     def __str__(self) -> str:
         return f"{self.reason}: {self.detail}" if self.detail else self.reason
@@ -102,4 +104,4 @@ class Row:
     content: Conversation | RenderedText | Pretokenized
     unread: tuple[str, ...] = ()  # the names of the columns and other parts that were not
     notes: tuple[str, ...] = ()
-    model: str | None = None  # that the row names as the author of its replies
+    model: str | None = None  # the model that the row names as the author of its replies

@@ -14,7 +14,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from eagle3_mla.data.conversations.conversation import Conversation, Message
 
-NOT_SUPERVISED = -1  # in place of a reply's place
+NOT_SUPERVISED = -1  # the index of a reply that is not supervised
 _LONG_CHARACTERS = 32  # without whitespace
 # Tokens are judged without the frequencies that tell a stock phrase, so a reply needs more to stand alone.
 _LONG_TOKENS = 64
@@ -55,7 +55,9 @@ def exchanges_of_conversation(conversation: Conversation) -> Exchanges:
         else:
             reply = _reply_text(message)
             is_long = len(reply) >= _LONG_CHARACTERS
-            if prompt is None and not is_long:  # a window may begin with it, and it alone tells nothing
+            if (
+                prompt is None and not is_long
+            ):  # a sliced history may begin with it, and it alone tells nothing
                 continue
             known_by = reply if is_long else f"{_without_whitespace(prompt or '')}\0{reply}"
             key = xxh3_64_intdigest(_utf8(known_by))

@@ -24,8 +24,9 @@ DATE_OR_TIME = re.compile(r"(?<!\d)\d++(?:(?:[-:/.T]\d++){2,}|:\d\d)")
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """`turns` has a 64-bit digest for each of the user's turns, which covers the turns before it too.
+    """The digests of a row's prompts.
 
+    `turns` has a 64-bit digest for each of the user's turns, which covers the turns before it too.
     So a conversation continues another exactly when it has the other's last digest.
     """
 
@@ -34,12 +35,12 @@ class Fingerprint:
     questions: tuple[int, ...] = ()  # as `turns`, without the system prompt. A greeting alone has none
 
     def opening(self, turns: int) -> int:
-        """The digest that decides the side: of the first `turns` turns, or of all if there are fewer."""
+        """Return the digest that decides the side. It covers up to `turns` first turns."""
         return self.given_id or self.turns[:turns][-1]
 
     @property
     def rank(self) -> int:
-        """A fixed place in a random order. It takes the low bits, since the high ones decide the side."""
+        """A fixed position in a random order. It takes the low bits, since the high ones decide the side."""
         return self.turns[-1] % 2**32
 
 
@@ -48,7 +49,10 @@ def is_held_out(opening: int, share: float) -> bool:
 
 
 def of_conversation(conversation: Conversation) -> Fingerprint:
-    """A greeting is no turn of its own: countless conversations open with one."""
+    """Return a conversation's fingerprint.
+
+    A greeting is no turn of its own: countless conversations open with one.
+    """
     messages = conversation.messages
     before_user = itertools.takewhile(lambda message: message.role != "user", messages)
     system = DATE_OR_TIME.sub("", " ".join(m.content for m in before_user if m.role == "system"))
@@ -65,8 +69,12 @@ def of_conversation(conversation: Conversation) -> Fingerprint:
 
 
 def of_tokens(ids: Sequence[int], mask: Sequence[bool]) -> Fingerprint:
-    """The turns are the unsupervised runs before the replies. With no prompt at all, the text is one turn."""
-    tokens, supervised = np.asarray(ids, "<i4"), np.asarray(mask, bool)
+    """Return the fingerprint of a row of tokens.
+
+    The turns are the unsupervised runs before the replies. With no prompt at all, the text is one turn.
+    """
+    tokens = np.asarray(ids, "<i4")
+    supervised = np.asarray(mask, bool)
     runs = np.split(tokens, np.flatnonzero(np.diff(supervised)) + 1)
     prompts = runs[:-1:2] if not supervised[:2].any() else []
     turns = _running_digests(run.tobytes() for run in prompts or [tokens])

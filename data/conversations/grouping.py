@@ -20,7 +20,7 @@ from eagle3_mla.data.conversations.fingerprints import Fingerprint
 Numbers = NDArray[np.integer[Any]]
 _MAX_BRANCHES = 16  # an opening that goes on in more ways than retries and edits explain is a shared one
 _MAX_CONTEXTS = 4  # compaction and retries give one exchange a few contexts. A stock exchange has more
-_MAX_ROLLOUTS = 256  # of one prompt. Beyond this, the prompt only starts tasks that are given elsewhere
+_MAX_ROLLOUTS = 256  # a prompt with more rollouts only starts tasks that are given elsewhere
 _MAX_ROUNDS = 64  # each finds the next exchange of a stock sequence
 
 
@@ -84,7 +84,7 @@ class Conversations:
 
 
 class Grouper:
-    """Takes rows in any order, and finds the same conversations and keys."""
+    """The grouping of rows into conversations. The order of the rows changes neither those nor their keys."""
 
     def __init__(self, split_turns: int = 1) -> None:
         self.exchanges = ExchangeTable()
@@ -230,7 +230,7 @@ def _shared_depths(ids: Numbers, lengths: Numbers, limits: Sequence[tuple[Number
 
 
 def _starts_a_conversation(table: ExchangeTable) -> NDArray[np.bool_]:
-    """For each row, whether it is more than a window on a history that other rows show to begin earlier."""
+    """Return whether each row begins its conversation, and is not a later slice of another row's history."""
     own = ~table.in_shared_opening
     rows = table.rows[own]
     ids = table.ids[own]
@@ -243,7 +243,7 @@ def _starts_a_conversation(table: ExchangeTable) -> NDArray[np.bool_]:
 
 
 def _own_entries(table: ExchangeTable) -> NDArray[np.bool_]:
-    """For each entry, whether its exchange belongs to one conversation."""
+    """Return, for each entry, whether its exchange belongs to only one conversation."""
     count = int(table.ids.max()) + 1
     is_stock = (
         count_distinct(table.ids[table.is_last], factorize(np.asarray(table.wholes)), count) > _MAX_CONTEXTS

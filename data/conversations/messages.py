@@ -64,7 +64,7 @@ _OTHER_KEYS = (
     *(*_CALL_ID_KEYS, *_REPLY_KEYS, *ROLE_KEYS),
 )
 _SYNTHETIC_MODEL = "<synthetic>"  # in place of a model's name, where an agent wrote the reply itself
-_MIN_ECHO_CHARACTERS = 8  # characters. A continuation may begin with a shorter prefix by chance
+_MIN_ECHO_CHARACTERS = 8  # a continuation may begin with a shorter prefix by chance
 # An answer that talks about the closing tag has it in the middle of a sentence, or in quotes.
 _MENTIONED_CLOSER = re.compile(rf"[\w,:] {THINK_CLOSE}( [a-z(]|[.,;:?!)]|$)|[`'\"]{THINK_CLOSE}[`'\"]")
 
@@ -80,8 +80,8 @@ def read_messages(value: Any, row_format: RowFormat) -> list[Message]:
     if not is_mapped and all(map(_is_plain, entries)):
         return list(map(_read_plain, entries))
     messages: list[Message] = []
-    pieces: dict[int, list[Message]] = defaultdict(list)  # that follow the first of a reply, by its place
-    reply = None  # the place of the last one, until a user speaks
+    pieces: dict[int, list[Message]] = defaultdict(list)  # a reply's later pieces, by its index
+    reply = None  # the index of the last reply, until a user speaks
     reply_id = None
     after_reasoning = False
     for entry in _turns(entries, row_format):
@@ -152,7 +152,10 @@ def _turns(entries: Any, row_format: RowFormat) -> list[Any]:
 
 
 def _join_pieces(pieces: list[Message]) -> Message:
-    """Some formats give the reasoning, the text and each call of one reply a message of its own."""
+    """Join the pieces of one reply.
+
+    Some formats give the reasoning, the text and each call of one reply a message of its own.
+    """
     thoughts = [piece.reasoning for piece in pieces if piece.reasoning]
     lost = ("later reasoning of a reply",) if len(thoughts) > 1 else ()
     return replace(
@@ -189,7 +192,8 @@ def _read_entry(value: Any, row_format: RowFormat) -> list[Message]:
     if not any(keys):
         _check_nothing_unread(entries, row_format)
     if calls is None and plain_name(speaker) in CALLING_SPEAKERS:
-        given, calls = None, given
+        calls = given
+        given = None
     is_result = role == "tool" and not holds_results(given)
     content = Content(read_result(given)) if is_result else read_content(given)
     name = optional_text(entries.get("name"), "a name")
@@ -268,7 +272,7 @@ def _role(speaker: Any, entries: dict[str, Any], row_format: RowFormat) -> Role:
 
 
 def _check_nothing_unread(entries: dict[str, Any], row_format: RowFormat) -> None:
-    """An empty message with text under an unknown key is misread, not empty."""
+    """Refuse an empty message that has text under an unknown key, since it would be misread."""
     known = (*_OTHER_KEYS, plain_name(row_format.columns.role))
     if unread := [key for key, value in entries.items() if isinstance(value, str) and key not in known]:
         raise BadRow("no content", f"a message has only {brief(unread)}; set data.columns.content")

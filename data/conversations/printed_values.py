@@ -20,7 +20,7 @@ _CLOSERS = {"[": "]", "(": ")", "array(": ")"}
 
 
 def parse_printed(text: str, max_nesting: int) -> Any:
-    """Raises ValueError at the first thing that is no such value, such as numpy's `...` in a long array."""
+    """Parse a printed value. It raises ValueError at anything else, such as numpy's `...` in a long array."""
     reader = _Reader(text)
     value = reader.value(max_nesting)
     reader.expect("")
@@ -70,7 +70,8 @@ class _Reader:
         return found
 
     def _take(self) -> str:
-        token, self._next = self._next, next(self._tokens, "")
+        token = self._next
+        self._next = next(self._tokens, "")
         return token
 
 

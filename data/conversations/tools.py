@@ -18,7 +18,8 @@ from eagle3_mla.data.conversations.values import (
     text,
 )
 
-_HERMES_CALL, _HERMES_RESULT = "tool_call", "tool_response"
+_HERMES_CALL = "tool_call"
+_HERMES_RESULT = "tool_response"
 _SCHEMA_KEYS = ("input_schema", "inputSchema")  # Anthropic's and MCP's names for `parameters`
 _NAME_KEYS = ("name", "function_name", "toolname", "tool_name")
 _ARGUMENT_KEYS = ("arguments", "parameters", "input", "args")
@@ -29,7 +30,7 @@ CALL_ID_KEYS = (
 
 
 def read_tools(value: Any, unread: list[str]) -> tuple[dict[str, Any], ...]:
-    """Definitions in the form of OpenAI's chat API, whichever API's they came in.
+    """Return tool definitions in the form of OpenAI's chat API, whichever API's form they came in.
 
     A tool that the provider hosts has no definition to put in the prompt, and is named in `unread`.
     """
@@ -128,7 +129,7 @@ def lift_hermes_calls(messages: list[Message]) -> list[Message]:
 
 
 def _closing_blocks(content: str, tag: str) -> tuple[str, list[str]]:
-    """The text before the `<tag>` blocks that end `content`, and what each block holds."""
+    """Return the text before the `<tag>` blocks that end `content`, and what each block holds."""
     before, *rest = re.split(f"<{tag}>", content)
     blocks = [block.strip() for block in rest]
     if not all(block.endswith(f"</{tag}>") for block in blocks):

@@ -64,7 +64,7 @@ def structure(value: Any) -> Any:
 
 
 def parse_embedded(value: Any) -> Any:
-    """As `structure`, for a value that may just as well be ordinary text, which is returned as it is."""
+    """Parse a list or an object that was saved as text. Ordinary text is returned as it is."""
     if not (isinstance(value, str) and _STRUCTURE_START.match(value)):
         return value
     try:
@@ -74,7 +74,7 @@ def parse_embedded(value: Any) -> Any:
 
 
 def plain_name(name: object) -> str:
-    """A key or a speaker as it is compared: " Tool-Calls" becomes "tool_calls"."""
+    """Return a key or a speaker as it is compared: " Tool-Calls" becomes "tool_calls"."""
     return _plain_name(str(name)[:200])
 
 
@@ -84,7 +84,7 @@ def _plain_name(name: str) -> str:
 
 
 def fields(value: Any, what: str) -> dict[str, Any]:
-    """An object's entries under lower-case keys, without those that are null or empty."""
+    """Return an object's entries under lower-case keys, without those that are null or empty."""
     if not isinstance(value, dict):
         raise BadRow("wrong type", f"{what} must be an object, not {brief(value)}")
     found: dict[str, Any] = {}
@@ -116,7 +116,7 @@ def first_value(entries: Mapping[str, Any], keys: Iterable[str | None]) -> Any:
 
 
 def text(value: Any, what: str) -> str:
-    """Text that a tokenizer can take. A number stands for its digits."""
+    """Return text that a tokenizer can take. A number stands for its digits."""
     if isinstance(value, (int, float)) and not isinstance(value, bool) and value == value:
         return str(value)
     if not isinstance(value, str):
@@ -151,5 +151,5 @@ def parse_integers(value: Any, what: str) -> tuple[int, ...]:
 
 
 def brief(value: Any) -> str:
-    """A user's value, short and with its control characters escaped, for a message."""
+    """Return a user's value, short and with its control characters escaped, for a message."""
     return reprlib.repr(value)

@@ -17,14 +17,14 @@ _ALWAYS_KEPT = ("think", "tool", "function", "arg_", "observation", "dsml")
 
 
 def draft_vocabulary_size(setting: int | str, vocab_size: int) -> int:
-    """`draft.vocab_size` as a number, at most the size of the target's vocabulary."""
+    """Return `draft.vocab_size` as a number, at most the size of the target's vocabulary."""
     if isinstance(setting, int):
         return min(setting, vocab_size)
     return vocab_size if setting == "full" else min(DEFAULT_SIZE, vocab_size)
 
 
 def count_tokens(samples: Samples, vocab_size: int) -> NDArray[np.int64]:
-    """How often each token is supervised."""
+    """Return how often each token is supervised."""
     samples.verify()
     counts = np.zeros(vocab_size, np.int64)
     for start in range(0, len(samples.tokens), _BLOCK):
@@ -92,5 +92,5 @@ def choose_vocabulary(
 
 
 def coverage(counts: NDArray[np.int64], vocabulary: NDArray[np.int64]) -> float:
-    """The share of the counted tokens that lie in the vocabulary."""
+    """Return the share of the counted tokens that lie in the vocabulary."""
     return float(counts[vocabulary].sum() / max(counts.sum(), 1))

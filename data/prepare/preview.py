@@ -13,7 +13,10 @@ _OWN_BRACKETS = str.maketrans({"⟦": r"\u27e6", "⟧": r"\u27e7"})
 
 
 def marked_text(sample: Sample, template: ChatTemplate) -> Text:
-    """Brackets mark the tokens too, for logs without colour. Those in the sample itself are escaped."""
+    """Return the sample as styled text.
+
+    Brackets mark the tokens too, for logs without colour. Those in the sample itself are escaped.
+    """
     text = Text()
     pairs = zip(sample.tokens.tolist(), sample.mask.tolist(), strict=True)
     for supervised, run in itertools.groupby(pairs, key=lambda pair: pair[1]):

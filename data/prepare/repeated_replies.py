@@ -23,7 +23,7 @@ class Repeats:
     """The replies that another row supervises. Rows are numbered as in their `ExchangeTable`."""
 
     def __init__(self, table: ExchangeTable, conversations: Numbers, sides: Numbers) -> None:
-        """`sides` has 0 or 1 for each row, or a higher number for one that is not used."""
+        """Find the repeats. `sides` has 0 or 1 for each row, or a higher number for one that is not used."""
         entries = _repeated_entries(table, conversations, sides)
         self._places = np.asarray(table.places)[entries]
         self._counts = np.bincount(table.rows[entries], minlength=len(sides))
@@ -32,7 +32,7 @@ class Repeats:
         return int(np.count_nonzero(self._counts))
 
     def __iter__(self) -> Iterator[tuple[int, tuple[int, ...]]]:
-        """Yield each row that has such replies, with their places."""
+        """Yield each row that has such replies, with their indices."""
         ends = np.cumsum(self._counts)
         for row in np.flatnonzero(self._counts):
             yield int(row), tuple(self._places[ends[row] - self._counts[row] : ends[row]].tolist())

@@ -16,12 +16,12 @@ UNNAMED_MODEL = "(none named)"
 UNKNOWN_MODE = "(unknown)"
 _EXAMPLES = 3  # rows named for each reason
 _DETAIL = re.compile(r"(, (?:line|row) \d+): .*", re.DOTALL)
-_MAX_LOST = 0.03  # of the replies, to `data.max_length`, without a warning
+_MAX_LOST = 0.03  # the share of the replies that `data.max_length` may lose without a warning
 
 
 @dataclass
 class RowCounts:
-    """Its fields are the keys that `prepare --json` writes."""
+    """The counts of `prepare`. The fields are the keys that `prepare --json` writes."""
 
     rows_read: int = 0
     rows_kept: int = 0
@@ -43,13 +43,12 @@ class RowCounts:
     tokens: int = 0
     distinct_tokens: int = 0  # with each shared prefix counted once
     supervised_tokens: int = 0
-    replies: int = 0  # that are supervised, wholly or in part
+    replies: int = 0  # the replies that are supervised, wholly or in part
     tokens_in_longest_samples: int = 0  # summed over each kept row's longest sample
     tokens_in_other_samples: int = 0
     draft_vocab_size: int = 0
-    coverage: dict[str, float] = field(
-        default_factory=dict
-    )  # by split: supervised tokens that can be drafted
+    # By split: the share of the supervised tokens that can be drafted.
+    coverage: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for reason, examples in self.dropped_examples.items():
@@ -95,7 +94,7 @@ class RowCounts:
 
     @property
     def replies_lost(self) -> int:
-        """Those that start beyond `data.max_length`. A row that was dropped for that counts as one."""
+        """The replies that start beyond `data.max_length`. A row that was dropped for that counts as one."""
         dropped = sum(count for reason, count in self.dropped.items() if reason.startswith("prompt too long"))
         return self.notes.get(PAST_MAX_LENGTH, 0) + dropped
 
@@ -106,9 +105,9 @@ class RowCounts:
     def cut_warnings(self, max_length: int) -> list[str]:
         share = self.share_of_replies_lost
         lost = f"data.max_length={max_length} loses {share:.0%} of the replies ({self.replies_lost:,})"
-        return [f"{lost}. A head drafts badly beyond the lengths that it has seen: raise it."] * (
-            share > _MAX_LOST
-        )
+        if share <= _MAX_LOST:
+            return []
+        return [f"{lost}. A head drafts badly beyond the lengths that it has seen: raise it."]
 
     def dropped_lines(self) -> list[str]:
         lines = []

@@ -33,7 +33,8 @@ _REASONS: dict[int, tuple[str, str]] = {
     Use.OVER_BUDGET: (OVER_BUDGET, "a larger data.held_out evaluates whole conversations"),
 }
 SPLIT_REASONS = tuple(reason for reason, _ in _REASONS.values())  # why rows with no fault are dropped
-# Of a conversation that is held out beyond `data.held_out`. An agent's may have millions, all to be captured.
+# The tokens kept of a conversation that is held out beyond `data.held_out`. An agent's may have millions,
+# which would all have to be captured.
 EXTRA_CONVERSATION_TOKENS = 32768
 
 

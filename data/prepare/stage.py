@@ -56,7 +56,9 @@ _SETTINGS = {
     "reasoning",
     "samples_per_conversation",
 }
-_LARGE_GROUP_SHARE, _LARGE_GROUP_ROWS = 0.25, 10  # from here on, one conversation skews the split
+# A conversation that has this share of the rows, and at least this many, skews the split.
+_LARGE_GROUP_SHARE = 0.25
+_LARGE_GROUP_ROWS = 10
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,8 @@ def prepare_tokens(run: RunInputs) -> TokenStore:
 @contextmanager
 def stage_tokens(run: RunInputs) -> Iterator[StagedTokens]:
     """Yield the recipe's tokens. The block commits them, or raises an error and so leaves the old ones."""
-    recipe, answers = run.recipe, Answers(run)
+    recipe = run.recipe
+    answers = Answers(run)
     answered = answers.as_source() if answers.enabled else None
     identity = _identity(run, answered)
     current = _current_store(recipe, identity)
@@ -180,7 +183,10 @@ def _write_samples(split: RowSplit, writer: TokenWriter, counts: RowCounts) -> N
 
 
 def _write_names(split: RowSplit, writer: TokenWriter, is_regenerated: bool) -> None:
-    """The model that a regenerated row names did not write its replies."""
+    """Record each sample's mode and model.
+
+    The model that a regenerated row names did not write its replies.
+    """
     rows = split.rows
     for side in SPLITS:
         numbers = split.row_numbers(side)
@@ -238,8 +244,9 @@ def _require_length(counts: RowCounts, recipe: Recipe) -> None:
 
 
 def _empty_side(counts: RowCounts, run: RunInputs) -> str | None:
-    """Why no store can be written: there is nothing to train on, or nothing of an evaluation set is left."""
-    data, sides = run.recipe.data, list(counts.sources.values())
+    """Return why no store can be written: the training split or an evaluation set is empty."""
+    data = run.recipe.data
+    sides = list(counts.sources.values())
     for source, rows in zip(run.sources, sides, strict=False):
         if source.files and source.role == "eval_path" and not rows["held_out"]:
             problem = f"No row of the evaluation set {source.source.path} can be used."
@@ -255,7 +262,8 @@ def _empty_side(counts: RowCounts, run: RunInputs) -> str | None:
 
 
 def _split_warnings(counts: RowCounts, run: RunInputs) -> list[str]:
-    data, warnings = run.recipe.data, []
+    data = run.recipe.data
+    warnings = []
     if data.held_out and not counts.held_out_samples:
         warnings.append(
             f"Nothing is held out, so no acceptance will be measured: with data.held_out={data.held_out:g}, "
@@ -273,7 +281,7 @@ def _split_warnings(counts: RowCounts, run: RunInputs) -> list[str]:
 
 
 def _shared_opening(counts: RowCounts) -> str:
-    """Sentences, with a leading space, if many rows are one conversation."""
+    """Return a warning, with a leading space, if many rows are one conversation."""
     if counts.largest_group < max(_LARGE_GROUP_ROWS, _LARGE_GROUP_SHARE * counts.rows_kept):
         return ""
     return (
@@ -323,7 +331,7 @@ def _is_outdated(store: TokenStore) -> bool:
 
 
 def _has_current_rules(recipe: Recipe) -> bool:
-    """Whether the run's tokens show that it has left the rules of earlier releases behind."""
+    """Return whether the run's tokens show that it has left the rules of earlier releases behind."""
     try:
         return not _is_outdated(TokenStore(recipe.tokens_dir))
     except UserError:

@@ -44,7 +44,7 @@ class RowOutcome:
 
 
 class TokenizedRows:
-    """Tokenizes all rows of `mix`, or of the file in which it was `answered`. Only numbers stay in memory.
+    """All rows of `mix`, or of the file in which it was `answered`, as tokens. Only numbers stay in memory.
 
     *Records* are numbered as they were read, and *rows* are the records that could be tokenized.
     """
@@ -52,13 +52,13 @@ class TokenizedRows:
     def __init__(self, scratch: IO[bytes], run: RunInputs, mix: Mix, answered: SourceFiles | None) -> None:
         self.run = run
         self.grouper = Grouper(run.recipe.data.split_turns)
-        self.exchanges = ExchangeTable() if answered else self.grouper.exchanges  # those that are supervised
+        self.exchanges = ExchangeTable() if answered else self.grouper.exchanges  # the supervised ones
         self.record_numbers = array("q")  # this and the following are by row
         self.sources = array("i")
         self.ranks = array("q")
         self.held_out = array("b")
         self.contents = array("Q")  # equal for exact copies
-        self.modes = array("i")  # this and the next are places in the names below, or else UNNAMED
+        self.modes = array("i")  # this and the next are indices into the names below, or else UNNAMED
         self.models = array("i")
         self.mode_names: list[str] = []
         self.model_names: list[str] = []
@@ -88,7 +88,7 @@ class TokenizedRows:
             yield next(record for number, record in records if number == self.record_numbers[row])
 
     def exclude_replies(self, repeats: Iterable[tuple[int, Sequence[int]]], count: int) -> None:
-        """Tokenize `count` rows again, each without the replies at its places. It iterates more than once."""
+        """Tokenize `count` rows again, each without the given replies. It iterates more than once."""
         if not count:
             return
         pairs = zip(self.records(row for row, _ in repeats), repeats, strict=True)
@@ -189,7 +189,10 @@ class TokenizedRows:
 
 
 def _content_digest(row: TokenizedRow) -> int:
-    """Rows that differ only beyond `data.max_length` have the same samples, and are no copies."""
+    """Return a digest for finding copies.
+
+    Rows that differ only beyond `data.max_length` have the same samples, and are no copies.
+    """
     digest = xxh3_64(seed=row.exchanges.whole)
     for sample in row.encoded.samples:
         digest.update(sample.tokens.tobytes())
@@ -198,7 +201,7 @@ def _content_digest(row: TokenizedRow) -> int:
 
 
 def _index_in(names: list[str], name: str | None) -> int:
-    """Return the name's place in `names`, to which a new one is added."""
+    """Return the name's index in `names`, to which a new one is added."""
     if name is None:
         return UNNAMED
     if name not in names:

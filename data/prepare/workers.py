@@ -34,7 +34,8 @@ from eagle3_mla.data.sources.records import Record
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.schema import Recipe
 
-_BATCH_ROWS, _BATCH_CHARACTERS = 256, 500_000
+_BATCH_ROWS = 256
+_BATCH_CHARACTERS = 500_000
 _SMALL_INPUT_BATCHES = 24  # this many take about as long as a worker needs to import transformers
 _WORKER_BYTES = 1 << 30
 _worker_encoder: RowEncoder | None = None  # loaded once in each worker process
@@ -48,12 +49,12 @@ class TokenizedRow:
     source: int
     fingerprint: Fingerprint
     exchanges: Exchanges
-    given_exchanges: Exchanges  # those before regeneration
+    given_exchanges: Exchanges  # the exchanges before regeneration
     held_out: bool | None  # if that is decided already
-    model: str | None  # that the given row names
+    model: str | None  # the model that the given row names
 
 
-RowResult = tuple[str, TokenizedRow | BadRow]  # a row's place in its file, and what became of it
+RowResult = tuple[str, TokenizedRow | BadRow]  # a row's location in its file, and what became of it
 
 
 def tokenize(
@@ -77,13 +78,15 @@ def _default_workers() -> int:
 
 
 def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
-    batch, size = [], 0
+    batch = []
+    size = 0
     for record in records:
         batch.append(record)
         size += len(str(record.raw))
         if len(batch) == _BATCH_ROWS or size >= _BATCH_CHARACTERS:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield batch
 
@@ -134,7 +137,7 @@ def _tokenize_batch(batch: list[Record], encoder: RowEncoder) -> list[RowResult]
         try:
             results.append((record.place, _tokenize_row(record, encoder)))
         except BadRow as error:
-            reason = error.reason + ONLY_HISTORY * bool(record.repeated)
+            reason = error.reason + ONLY_HISTORY if record.repeated else error.reason
             results.append((record.place, BadRow(reason, error.detail)))
     return results
 

@@ -30,7 +30,7 @@ class AskedRows:
         return len(self._mix)
 
     def __iter__(self) -> Iterator[tuple[str, Conversation | BadRow]]:
-        """Yield each row's place, and its conversation or why it gets no answer."""
+        """Yield each row's location, and its conversation or why it gets no answer."""
         seen = set()
         for record in self._mix:
             try:

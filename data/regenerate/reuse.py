@@ -31,7 +31,7 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.schema import Recipe
 
 SELF_PROMPT_PLACE = "a prompt that the target wrote"
-Rows = Iterable[tuple[str, Conversation | BadRow]]  # the place and content of each drawn row
+Rows = Iterable[tuple[str, Conversation | BadRow]]  # the location and content of each drawn row
 
 
 class AnswerReuse:

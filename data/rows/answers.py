@@ -85,7 +85,7 @@ def after_assistant(
 
 
 def _other_response(context: RowContext) -> list[Message]:
-    """These columns count only if they do hold an API's response."""
+    """Return the reply from the other columns, which count only if they hold an API's response."""
     for key in RESPONSES:
         value = context.row.peek(key)
         value = {"choices": parse_embedded(value)} if key.endswith("choices") else value

@@ -35,7 +35,10 @@ def require_real_message(message: Message) -> None:
 
 
 def require_real_text(text: str, may_be_redacted: bool = True) -> None:
-    """`may_be_redacted` is false for a tool's result, since a tool may itself withhold it from the model."""
+    """Refuse a logger's placeholder.
+
+    `may_be_redacted` is false for a tool's result, since a tool may itself withhold it from the model.
+    """
     if len(text) <= _MAX_PLACEHOLDER_CHARACTERS and may_be_redacted:
         if "redacted" in text.lower() and _REDACTION.search(text.strip()):
             raise BadRow(REDACTED, "let the gateway log messages")

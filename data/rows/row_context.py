@@ -36,7 +36,7 @@ class RowContext:
         return self.row.take(key)
 
     def find_near(self, key: str, mapped: str | None, names: tuple[str, ...]) -> str | None:
-        """The mapped column, or else one of `names`: in the request that holds `key`, or in the row."""
+        """Return the mapped column, or else one of `names` in the request that holds `key` or the row."""
         inside = key[: key.rfind(".") + 1]
         return self.row.find([mapped]) or self.row.find(names, inside) or self.row.find(names)
 
@@ -49,7 +49,7 @@ class RowContext:
         return [each for message in read_messages(value, self.format) for each in self._parse_stream(message)]
 
     def message_list(self, value: Any) -> list[Message]:
-        """The messages in a column that may hold either text or messages; none if it holds text."""
+        """Return the messages in a column that may hold either text or messages; none if it holds text."""
         if isinstance(value, str):
             entries = parse_embedded(value)
             entries = [entries] if isinstance(entries, dict) else entries
@@ -75,7 +75,7 @@ class RowContext:
         return messages
 
     def finish_reason(self, key: str) -> Any:
-        """From the nearest object around the answer, as for `response.choices.0.message.content`."""
+        """Return the finish reason of the nearest object around the answer's column `key`."""
         around = (key[: index + 1] for index in reversed(range(len(key))) if key[index] == ".")
         holders = ("", *(f"{holder}." for holder in FINISH_HOLDERS))
         names = (

@@ -74,7 +74,8 @@ class _RowReader:
         self._is_text_prompt = False
 
     def content(self) -> Conversation | RenderedText | Pretokenized:
-        row, mapped = self._row, self._mapped
+        row = self._row
+        mapped = self._mapped
         if any(row.top.get(key) for key in MEDIA_KEYS):
             raise BadRow(MEDIA)
         if UNANSWERED in row.top:
@@ -190,12 +191,9 @@ class _RowReader:
         if earlier := self._history(self._row.peek("history")):
             self._row.take("history")
             self._context.shape.insert(0, "history")
-        if key.rpartition(".")[2] == "input" and (
-            name := self._context.find_near(key, None, ("instructions",))
-        ):
-            earlier = (
-                self._context.messages_from_turns([("system", self._row.take(name))]) + earlier
-            )  # the Responses API's
+        is_input = key.rpartition(".")[2] == "input"
+        if is_input and (name := self._context.find_near(key, None, ("instructions",))):  # the Responses API
+            earlier = self._context.messages_from_turns([("system", self._row.take(name))]) + earlier
         return self._conversation(key, earlier + messages)
 
     def _conversation(self, key: str, messages: list[Message]) -> Conversation:
@@ -238,7 +236,7 @@ class _RowReader:
         return read_tools(self._row.take(name), self._context.unread) if name else ()
 
     def _history(self, value: Any) -> list[Message]:
-        """The turns before an Alpaca row's: messages, or pairs of a question and its answer."""
+        """Return the turns before an Alpaca row's: messages, or pairs of a question and its answer."""
         turns = (
             structure(value) if isinstance(value, str) and value.startswith("[[") else parse_embedded(value)
         )

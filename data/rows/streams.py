@@ -20,7 +20,7 @@ _ONLY_FIELDS = re.compile(rf"[\s\ufeff]*+(?:(?:data:[^\r\n]*+|{_OTHER_FIELD})\s*
 _ONLY_COMMENTS = re.compile(r"\s*+(?:: ?\w[^\r\n]*+\r?\n\s*+)++")
 _CHUNK_KEY = re.compile(r'data: ?\{.{0,1000}?"(?:delta|choices|candidates)"')
 _EVENT_TYPES = ("message_start", "message_delta", "content_block_", "response.")
-_FIRST_CHUNKS = 3  # that are looked at. A stream may open with a ping or a filter's verdict
+_FIRST_CHUNKS = 3  # this many are examined, since a stream may open with a ping or a filter's verdict
 _BLOCK_TEXTS = {"text": "text", "thinking": "thinking", "partial_json": "input"}  # in a delta, and its block
 
 
@@ -82,7 +82,7 @@ def join_chunks(chunks: list[Any]) -> dict[str, Any]:
         raise BadRow(UNKNOWN_RESPONSE, "it is a stream, but holds no chunk of a known API")
     first = [choice for choice in choices if not choice.get("index")]
     whole_choice = {"message": _join_deltas(first), "finish_reason": _last_reason(first)}
-    return {"choices": [whole_choice] + [{}] * (len(first) < len(choices))}
+    return {"choices": [whole_choice, {}] if len(first) < len(choices) else [whole_choice]}
 
 
 def first_of(value: Any, key: str) -> dict[str, Any]:

@@ -59,7 +59,7 @@ def _is_row(record: Any) -> bool:
 class _Thread:
     """The turns since the model's context began. They branch where the user went back."""
 
-    number: int  # of its first record
+    number: int  # the number of its first record
     settings: dict[str, Any]
     last: "_Step | None" = None
     steps: int = 0
@@ -77,9 +77,9 @@ class _Step:
 
 @dataclass(frozen=True)
 class JoinedConversation:
-    number: int  # of its first record
+    number: int  # the number of its first record
     row: dict[str, Any]
-    size: int  # of the records that hold its messages
+    size: int  # the characters of the records that hold its messages
     notes: tuple[str, ...]
 
 

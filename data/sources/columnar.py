@@ -68,7 +68,7 @@ def _arrow_batches(file: IO[bytes], path: Path, has_footer: bool) -> Iterator[An
     import pyarrow
 
     with open_bytes(path) as again:
-        again.read(_ARROW_FILE_HEADER * has_footer)
+        again.read(_ARROW_FILE_HEADER if has_footer else 0)
         _check_compressed_batches(again, path)
     if not has_footer:
         return iter(pyarrow.ipc.open_stream(file))
@@ -77,7 +77,10 @@ def _arrow_batches(file: IO[bytes], path: Path, has_footer: bool) -> Iterator[An
 
 
 def _check_compressed_batches(stream: IO[bytes], path: Path) -> None:
-    """A compressed buffer begins with its full size and then its codec's mark, at a multiple of 8 bytes."""
+    """Refuse compressed batches that expand too far.
+
+    A compressed buffer begins with its full size and then its codec's mark, at a multiple of 8 bytes.
+    """
     import pyarrow
 
     messages = pyarrow.ipc.MessageReader.open_stream(stream)
@@ -161,7 +164,10 @@ def _lengths(array: Any) -> Any:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives every object the keys of all the others, as nulls, which a template would print."""
+    """Drop null entries.
+
+    Arrow gives every object the keys of all the others, as nulls, which a template would print.
+    """
     if isinstance(value, dict):
         return {key: _without_nulls(entry) for key, entry in value.items() if entry is not None}
     return [_without_nulls(entry) for entry in value] if isinstance(value, list) else value

@@ -67,7 +67,7 @@ class SourceFiles:
             yield from (record for record in records if where.keeps(record.value))
 
     def digest(self) -> str:
-        """Covers the contents and how they are read, but no path: moved data is the same data."""
+        """Return a digest of the contents and of how they are read. It covers no path, so data may move."""
         row_format = self.source.model_dump(include={"columns", "speakers", "weight"})
         row_format |= self.source.model_dump(include={"where"}, exclude_defaults=True)
         if self.results:
@@ -93,7 +93,7 @@ class SourceFiles:
 
 
 def find_sources(data: DataSettings) -> list[SourceFiles]:
-    """In the order of `data.sources`."""
+    """Return the files of each source, in the order of `data.sources`."""
     rule = ReplayRule(data.replay_share, data.held_out, data.split_turns, data.regenerate.self_prompts)
     found = []
     for role, sources in data.sources_by_role.items():
@@ -103,7 +103,10 @@ def find_sources(data: DataSettings) -> list[SourceFiles]:
 
 
 def _separate_results(sources: list[SourceFiles]) -> list[SourceFiles]:
-    """A source that has only result files gives them to the source before it, and is left with no file."""
+    """Separate result files from requests.
+
+    A source that has only result files gives them to the source before it, and is left with no file.
+    """
     if sum(len(source.files) for source in sources) < 2:
         return sources
     results = [tuple(file for file in each.files if _holds_results(file, each.source)) for each in sources]
@@ -189,7 +192,10 @@ def _folder_files(folder: Path, split: str | None) -> list[Path]:
 
 
 def _hub_files(source: Source) -> list[Path]:
-    """`datasets` downloads the split and keeps it as Arrow files, which are then read like any others."""
+    """Return the files of a Hub data set.
+
+    `datasets` downloads the split and keeps it as Arrow files, which are then read like any others.
+    """
     import datasets
 
     split = source.split or "train"

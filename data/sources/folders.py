@@ -17,7 +17,8 @@ _EVALUATION = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z
 
 def only_data_files(files: Iterable[Path], root: Path) -> list[Path]:
     """Leave out metadata, what `datasets` caches beside a saved data set, and what our own runs write."""
-    saved_files, is_run_output = functools.cache(_saved_files), functools.cache(_is_run_output)
+    saved_files = functools.cache(_saved_files)
+    is_run_output = functools.cache(_is_run_output)
     # The root itself may be an output_dir, and hold data besides.
     names = [name for name, entry in vars(RunPaths).items() if isinstance(entry, property)]
     own = {getattr(RunFolder(root), name) for name in names} - {root} if is_run_output(root) else set()
@@ -33,7 +34,7 @@ def only_data_files(files: Iterable[Path], root: Path) -> list[Path]:
 
 
 def other_split_files(files: list[Path], root: Path, to_evaluate: bool) -> list[Path]:
-    """Where the paths name both training and evaluation files, those of the kind that is not wanted."""
+    """Return the files of the unwanted kind, if the paths name both training and evaluation files."""
     names = {file: file.relative_to(root).as_posix().lower() for file in files}
     training = [file for file, name in names.items() if _TRAINING.search(name)]
     evaluation = [
@@ -43,7 +44,7 @@ def other_split_files(files: list[Path], root: Path, to_evaluate: bool) -> list[
 
 
 def _saved_files(folder: Path) -> list[str] | None:
-    """The files of a data set that `save_to_disk` wrote here, or None if there is none."""
+    """Return the files of a data set that `save_to_disk` wrote here, or None if there is none."""
     listed = _optional_json(folder / "state.json").get("_data_files")
     if not isinstance(listed, list):
         return None
@@ -56,7 +57,7 @@ def _saved_files(folder: Path) -> list[str] | None:
 
 
 def _is_run_output(folder: Path) -> bool:
-    """Whether it is a run's output_dir, or a store of one."""
+    """Return whether the folder is a run's output_dir, or a store of one."""
     run = RunFolder(folder)
     places = (folder, run.answers_file.parent, run.kernels_dir)
     formats = (_optional_json(place / "manifest.json").get("format") for place in places)

@@ -10,7 +10,7 @@ from eagle3_mla.data.conversations.grouping import Conversations, Numbers
 
 # Twice what a verdict on a source needs, since an earlier head may have trained on some of them.
 MIN_HELD_OUT_CONVERSATIONS = 16
-_MIN_SOURCE_CONVERSATIONS = 32  # conversations. A quarter of a smaller source would prove nothing
+_MIN_SOURCE_CONVERSATIONS = 32  # a quarter of a smaller source would prove nothing
 _LARGE_ROWS = 10
 
 

@@ -34,7 +34,7 @@ _MESSAGE_LIST = re.compile(rf'\[\s*\{{\s*"(?:{"|".join(ROLE_KEYS)}|content)"', r
 
 
 def read_json_rows(path: Path) -> Iterator[tuple[int, str | BadRow]]:
-    """Each row's first line and its text: from JSON Lines, an array, or objects one after another."""
+    """Yield each row's first line and its text: from JSON Lines, an array, or objects one after another."""
     with open_text(path) as file:
         head = file.read(_CHUNK).lstrip(_BLANK)
     with open_text(path) as file:
@@ -74,15 +74,18 @@ def _is_json_lines(head: str) -> bool:
 
 
 def _starts_with_message(array: str) -> bool:
-    """Whether an array is one conversation. A row too may have a `role`, but it has a row's columns."""
+    """Return whether an array is one conversation.
+
+    A row too may have a `role`, but it has a row's columns.
+    """
     first, end = _value_at(array, len(array) - len(array[1:].lstrip()))
-    if not end:  # damaged, or longer than the text at hand
+    if not end:  # damaged, or longer than the text that was read
         return bool(_MESSAGE_LIST.match(array))
     return is_message(first, RowFormat()) and not any(_is_row_column(key) for key in first)
 
 
 def _wrapped_rows(text: str, position: int) -> int | None:
-    """Where the rows start, if the object at `position` wraps them, as `{"version": 1, "data": [...]}`."""
+    """Return where the rows start, if the object at `position` wraps them as `{"data": [...]}` does."""
     while (key := _KEY.match(text, position)) and not _is_row_column(key[1]):
         if key[1].lower() in _WRAPPER_KEYS and _ROWS_START.match(text, key.end()):
             return None if _starts_with_message(text[key.end() :]) else key.end() + 1
@@ -93,7 +96,7 @@ def _wrapped_rows(text: str, position: int) -> int | None:
 
 
 def _value_at(text: str, position: int) -> tuple[Any, int]:
-    """The JSON value that starts there, and its end, which is 0 if there is none."""
+    """Return the JSON value that starts there, and its end, which is 0 if there is none."""
     try:
         return json.JSONDecoder(strict=False).raw_decode(text, position)
     except (ValueError, RecursionError):
@@ -112,15 +115,18 @@ def _holds_rows(value: Any) -> bool:
 
 
 class _Scanner:
-    """Finds where each row ends by its brackets alone, so that a row with a syntax error spoils no other.
+    """A scanner that finds the end of each row by its brackets alone, so that a syntax error spoils one row.
 
     A streaming parser cannot go on after such a row. ijson also refuses the NaN that Python writes, and its C
     back end silently changes text that holds half a surrogate pair.
     """
 
     def __init__(self, file: TextIO, path: Path) -> None:
-        self._file, self._path = file, path
-        self._buffer, self._position, self._line = "", 0, 1
+        self._file = file
+        self._path = path
+        self._buffer = ""
+        self._position = 0
+        self._line = 1
         self._budget = SkipBudget(path)
 
     def rows(self) -> Iterator[tuple[int, str | BadRow]]:
@@ -157,10 +163,14 @@ class _Scanner:
                 return self._buffer[self._position : self._position + 1]
 
     def _skip_rest_of_wrapper(self) -> None:
-        """What follows the rows may describe them. It may not be more rows, or the rest of one row."""
+        """Skip the rest of the wrapping object.
+
+        What follows the rows may describe them. It may not be more rows, or the rest of one row.
+        """
         if self._next_character() not in ('"', "}"):
             raise self._unexpected()
-        line, rest = self._line, parse_embedded("{" + self._take(self._end_of_row(depth=1)))
+        line = self._line
+        rest = parse_embedded("{" + self._take(self._end_of_row(depth=1)))
         if not isinstance(rest, dict):
             raise UserError(f"{self._path}, line {line}: what follows the rows is not valid JSON.")
         if more := [key for key, value in rest.items() if _is_row_column(key) or _holds_rows(value)]:
@@ -190,13 +200,15 @@ class _Scanner:
 
     def _take(self, end: int) -> str:
         taken = self._buffer[self._position : end]
-        self._position, self._line = end, self._line + taken.count("\n")
+        self._position = end
+        self._line += taken.count("\n")
         return taken
 
     def _read_more(self) -> bool:
         kept = self._buffer[self._position :]
         more = self._file.read(max(_CHUNK, len(kept)))
-        self._buffer, self._position = kept + more, 0
+        self._buffer = kept + more
+        self._position = 0
         return bool(more)
 
     def _unexpected(self) -> UserError:

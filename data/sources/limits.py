@@ -1,4 +1,4 @@
-"""Limits on a whole file. A small compressed one may hold more blank or useless rows than can be read."""
+"""Limits on a whole file. A small compressed one may hold more blank or unusable rows than can be read."""
 
 import random
 from pathlib import Path
@@ -17,7 +17,7 @@ _UNUSABLE_SHARE = 0.99
 
 
 class SkipBudget:
-    """Stops the reading of a file that holds little but blank lines and rows past the size limit."""
+    """A limit on the blank lines and oversized rows that may be skipped in one file."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -37,7 +37,7 @@ class SkipBudget:
 
 
 class TranscriptBudget:
-    """Stops the reading of a transcript that is too large, since its records are joined in memory."""
+    """A limit on the size of a transcript, since its records are joined in memory."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -58,7 +58,7 @@ class TranscriptBudget:
 
 
 class RowProbe:
-    """Stops the reading of a file in which nearly none of many rows is a conversation.
+    """A check that stops the reading of a file in which nearly none of many rows is a conversation.
 
     Parsing is the workers' job, so it asks for only one row in a hundred, at uneven gaps.
     """
@@ -81,7 +81,8 @@ class RowProbe:
         if self._probed < MAX_UNUSABLE_ROWS // _ROWS_PER_PROBE:
             return
         if self._unusable < _UNUSABLE_SHARE * self._probed:
-            self._probed = self._unusable = 0
+            self._probed = 0
+            self._unusable = 0
         elif fault:
             raise UserError(
                 f"{self._path} has about {MAX_UNUSABLE_ROWS:,} rows of which nearly none holds a "

@@ -37,7 +37,8 @@ class Mix:
     def __init__(
         self, sources: Sequence[SourceFiles], max_rows: int | None, seed: int, by_opening: bool = False
     ) -> None:
-        self._sources, self._seed = sources, seed
+        self._sources = sources
+        self._seed = seed
         self.by_opening = by_opening
         filters = [Where(source.source.where) for source in sources]
         self._replay = {
@@ -66,7 +67,8 @@ class Mix:
             weights = [sources[i].source.weight for i in ranks]
             chosen = choose_replay(candidates, weights, sum(quotas) + rule.self_prompts, rule.share)
             for (index, found), some in zip(ranks.items(), chosen, strict=True):
-                self._replayed[index] = drawn = found == _ALWAYS
+                drawn = found == _ALWAYS
+                self._replayed[index] = drawn
                 drawn[found != _ALWAYS] = some
                 self._quotas[index] = int(drawn.sum())
 
@@ -80,7 +82,9 @@ class Mix:
                 yield replace(record, source=index)
 
     def _draw(self, index: int, rng: random.Random) -> Iterator[Record]:
-        source, left, wanted = self._sources[index], self._sizes[index], self._quotas[index]
+        source = self._sources[index]
+        left = self._sizes[index]
+        wanted = self._quotas[index]
         if source.role == "eval_path":
             yield from source.records()
         elif source.replay:
@@ -110,7 +114,7 @@ class Mix:
                     say(f"Drawing {quota:,} of the {size:,} rows in {source.source.path}{purpose}.")
 
     def match_answers(self, answers: SourceFiles) -> Iterator[Record]:
-        """The regenerated rows, each with the row that it answers, which its `index` counts in this mix.
+        """Yield the regenerated rows, each with the row of this mix that its `index` names.
 
         Prompts that the target wrote come after the mix, and are one more source.
         """
@@ -129,7 +133,7 @@ class Mix:
 def choose_replay(
     ranks: Sequence[NDArray[np.int64]], weights: Sequence[float | None], new_rows: int, share: float
 ) -> list[NDArray[np.bool_]]:
-    """For each replay source, which of its training rows to take beside `new_rows` others.
+    """Return, for each replay source, which of its training rows to take beside `new_rows` others.
 
     Those of the lowest rank are taken, so a larger share or more new rows only add to the choice.
     """
@@ -140,7 +144,10 @@ def choose_replay(
 
 
 def _require_mapped_columns(sources: Sequence[SourceFiles]) -> None:
-    """Sources share `data.columns`, so a column has to be in only one of them."""
+    """Refuse a mapped column that no row has.
+
+    Sources share `data.columns`, so a column has to be in only one of them.
+    """
     mapped = [source.source.columns.model_dump(exclude_none=True).items() for source in sources]
     for key, name in dict.fromkeys(entry for entries in mapped for entry in entries if entry[1]):
         using = [source for source, entries in zip(sources, mapped, strict=True) if (key, name) in entries]
@@ -210,7 +217,7 @@ def _count_rows(records: Iterable[Record]) -> int:
 
 
 def _quotas(sizes: Sequence[int], given: Sequence[float | None], max_rows: int | None) -> list[int]:
-    """Each source's rows in the largest mix of these weights that repeats no row and fits the cap."""
+    """Return each source's rows in the largest mix of these weights that repeats no row and fits the cap."""
     if not any(sizes):
         return list(sizes)
     weights = [(weight or size) if size else 0 for weight, size in zip(given, sizes, strict=True)]

@@ -11,7 +11,7 @@ _SUFFIXES = re.compile(r"(\.(jsonl?|ndjson|[ct]sv|txt|parquet|arrow|feather|gz|b
 
 
 def source_names(sources: Sequence[Source]) -> list[str]:
-    """The given name, or else the last part of the path.
+    """Return each source's given name, or else the last part of its path.
 
     Names that collide get their data set's configuration and split, or else their folder, or else a number.
     """
@@ -20,8 +20,10 @@ def source_names(sources: Sequence[Source]) -> list[str]:
     for index, own in enumerate(choices):
         others = [*choices[:index], *choices[index + 1 :]]
         distinct = (name for level, name in enumerate(own) if all(name != other[level] for other in others))
-        name = stem = sources[index].name or next(distinct, own[0])
-        taken, number = {SELF_PROMPTS, *names, *(source.name for source in sources)}, 1
+        stem = sources[index].name or next(distinct, own[0])
+        name = stem
+        taken = {SELF_PROMPTS, *names, *(source.name for source in sources)}
+        number = 1
         while not sources[index].name and name in taken:
             number += 1
             name = f"{stem}-{number}"
@@ -30,7 +32,10 @@ def source_names(sources: Sequence[Source]) -> list[str]:
 
 
 def _choices(source: Source) -> list[str]:
-    """From the shortest name to the most telling. A part of a glob that is only a pattern names nothing."""
+    """Return candidate names, from the shortest name to the most telling.
+
+    A part of a glob that is only a pattern names nothing.
+    """
     path = PurePath(_SUFFIXES.sub("", source.path.removeprefix("builtin:")))
     parts = [re.sub(r"\[.*?\]|[*?]", "", part).strip("-_.~/ ") for part in path.parts]
     parts = [part for part in parts if part] or ["data"]

@@ -18,14 +18,14 @@ _ZIP_START = b"PK\x03\x04"
 
 
 def format_suffix(path: Path) -> str:
-    """`.jsonl` for both `a.jsonl` and `a.JSONL.gz`."""
+    """Return the suffix without compression, as in `.jsonl` for both `a.jsonl` and `a.JSONL.gz`."""
     name = Path(path.name.lower())
     return Path(name.stem).suffix if name.suffix in COMPRESSED_SUFFIXES else name.suffix
 
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
-    """The decompressed bytes. Errors while reading them become a message that names the file."""
+    """Yield the decompressed bytes. Errors while reading them become a message that names the file."""
     try:
         # Opened by its descriptor, the file has no name, so xopen goes by the contents and not the suffix.
         with open(os.open(path, os.O_RDONLY), "rb") as file, _decompressed(file, path) as contents:
@@ -41,7 +41,10 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
-    """In UTF-8, invalid bytes become lone surrogates, so that they spoil their own row and no other."""
+    """Open the file as text.
+
+    In UTF-8, invalid bytes become lone surrogates, so that they spoil their own row and no other.
+    """
     with open_bytes(path) as file:
         encoding = json.detect_encoding(file.read(4))
     with open_bytes(path) as file:

@@ -72,7 +72,10 @@ class QuestionFile:
 
 
 def read_questions(path: str) -> QuestionFile:
-    """From any source of conversations, or from text with one prompt a line. Bad rows are counted."""
+    """Read questions from any source of conversations, or from text with one prompt a line.
+
+    Bad rows are counted.
+    """
     source = find_files(Source(path=path), "eval_path")
     found = QuestionFile(path, remarks=[source.describe_other_splits()] if source.other_splits else [])
     records = ((f, r) for f in source.files for r in read_records(f, source.source, expect_prompts=True))
@@ -94,12 +97,15 @@ def read_questions(path: str) -> QuestionFile:
 
 
 def _without_folder(record: Record, file: Path) -> str:
-    """A report may be published, so its notes name no folder."""
+    """Return the row's location without its folder.
+
+    A report may be published, so its notes name no folder.
+    """
     return f"{file.name}, {record.place.rpartition(', ')[2]}"
 
 
 def _question(record: Record, row: Row, number: int, place: str) -> tuple[Question, tuple[str | None, ...]]:
-    """Also returns the columns that it read besides the conversation."""
+    """Return the row's question, and the columns that were read besides the conversation."""
     content = row.content
     if isinstance(content, RenderedText) and content.text.strip():
         content = Conversation((Message("user", content.text),), may_be_rendered=True)
@@ -118,8 +124,9 @@ def _question(record: Record, row: Row, number: int, place: str) -> tuple[Questi
 
 
 def _prompts(messages: Sequence[Message]) -> tuple[tuple[Message, ...], ...]:
-    """The model's own answers take the place of the recorded ones, turn by turn.
+    """Return the messages before each answer.
 
+    The model's own answers take the place of the recorded ones, turn by turn.
     A tool's result fits only the recorded call. So a conversation with any is one prompt: all of it, up to
     its last result or user's message.
     """

@@ -29,7 +29,7 @@ from eagle3_mla.recipe.data import RowFormat
 CSV_SUFFIXES = (".csv", ".tsv")
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 COLUMNAR_SUFFIXES = (".parquet", ".arrow", ".feather")
-_FIRST_RECORDS = 100  # of bookkeeping, that may precede a transcript's first message
+_FIRST_RECORDS = 100  # this many bookkeeping records may precede a transcript's first message
 # A row that is dropped for another reason, such as an image, is still the data that the user meant.
 _NO_CONVERSATION = (
     "unknown shape",
@@ -56,9 +56,9 @@ class Record:
     source: int = 0  # which of the recipe's sources it comes from
     asked: "Record | None" = None  # the row that this one is the regenerated form of
     self_prompted: bool = False  # it is regenerated, from a prompt that the target wrote
-    repeated: tuple[int, ...] = ()  # the places of its replies that another row supervises
-    side: Side | None = None  # where that was decided on its whole source, of which only a part is drawn
-    notes: tuple[str, ...] = ()  # on how it was joined from the records of a transcript
+    repeated: tuple[int, ...] = ()  # the indices of its replies that another row supervises
+    side: Side | None = None  # set if the side was decided on the whole source, of which a part is drawn
+    notes: tuple[str, ...] = ()  # notes on how it was joined from the records of a transcript
 
     def value(self) -> Any:
         if isinstance(self.raw, BadRow):
@@ -72,7 +72,7 @@ class Record:
 
 
 def read_records(path: Path, row_format: RowFormat, expect_prompts: bool = False) -> Iterator[Record]:
-    """The format is told from the contents, except that CSV needs its suffix.
+    """Yield a file's records. The format is told from the contents, except that CSV needs its suffix.
 
     Plain text, one prompt a line, needs the suffix `.txt` or `expect_prompts`.
     """
@@ -80,17 +80,21 @@ def read_records(path: Path, row_format: RowFormat, expect_prompts: bool = False
         start = file.read(4)
     rows: Iterator[tuple[int, Any]]
     if start in (PARQUET_START, ARROW_FILE_START, ARROW_STREAM_START):
-        unit, rows = "row", read_columnar(path, start)
+        unit = "row"
+        rows = read_columnar(path, start)
     elif format_suffix(path) in COLUMNAR_SUFFIXES:
         raise UserError(f"{path} is neither Parquet nor Arrow. Was it downloaded whole (git lfs pull)?")
     elif format_suffix(path) in CSV_SUFFIXES:
         names = [plain_name(name) for name in row_format.columns.model_dump().values() if name]
         mapped = [*names, *(name.partition(".")[0] for name in names)]
-        unit, rows = "line", read_csv(path, {*HEADER_NAMES, *mapped})
+        unit = "line"
+        rows = read_csv(path, {*HEADER_NAMES, *mapped})
     elif _is_plain_text(path, expect_prompts):
-        unit, rows = "line", _read_prompts(path)
+        unit = "line"
+        rows = _read_prompts(path)
     else:
-        unit, rows = "line", read_json_rows(path)
+        unit = "line"
+        rows = read_json_rows(path)
     place = f"{printable(path)}, {unit}"
     rows, ahead = itertools.tee(rows)
     has_messages = is_transcript(_values(itertools.islice(ahead, _FIRST_RECORDS)), row_format)

@@ -16,7 +16,7 @@ from eagle3_mla.errors import UserError
 
 _DELIMITERS = ",;\t|"
 _COLUMN_NAME = re.compile(r"[\w.]{0,40}")
-_MAX_COLUMNS = 1000  # that are searched for a known name
+_MAX_COLUMNS = 1000  # only this many are searched for a known name
 _MAX_HEADER_CELLS = 20_000  # a spreadsheet may write all of its 16,384
 _TITLE_LINES = 10  # a spreadsheet may have a title above the header
 
@@ -74,12 +74,13 @@ class _Lines:
 
 
 def _find_header(lines: list[str], known_columns: set[str]) -> tuple[int, str]:
-    """The number of lines above the header, and the delimiter.
+    """Return the number of lines above the header, and the delimiter.
 
     The header is the first line with a known name. But a title may have one too, such as "Chat, May 2026",
     so a later line of nothing but names is taken if it is more like a header.
     """
-    best, found = (0, 0, False), (0, max(_DELIMITERS, key="".join(lines[:1]).count))
+    best = (0, 0, False)
+    found = (0, max(_DELIMITERS, key="".join(lines[:1]).count))
     for index, line in enumerate(lines):
         delimiter = max(_DELIMITERS, key=line.count)
         cells = [cell.strip().strip('"') for cell in line.split(delimiter, _MAX_COLUMNS)]
@@ -91,7 +92,8 @@ def _find_header(lines: list[str], known_columns: set[str]) -> tuple[int, str]:
         )
         only_names = all(map(_COLUMN_NAME.fullmatch, names)) and not any(map(str.isdigit, names))
         if likeness[0] and (not best[0] or (only_names and likeness > best)):
-            best, found = likeness, (index, delimiter)
+            best = likeness
+            found = (index, delimiter)
         elif best[0] and len(names) > 1:  # the rows have begun
             break
     return found
