@@ -75,7 +75,7 @@ def measure(folder: Path, settings: Sequence[str], share: bool) -> dict[str, flo
     # The logs are stitched together from unrelated answers, so they need not be plausible.
     fixed = ["data.held_out=0", "train.start=random", "capture.implausible=warn"]
     recipe = load_recipe("quickstart", [f"output_dir={folder}", *fixed, *settings])
-    fill = stage.fill
+    fill = stage.capture_missing
     filling = []
     captures = not recipe.features_dir.exists()
 
@@ -86,9 +86,9 @@ def measure(folder: Path, settings: Sequence[str], share: bool) -> dict[str, flo
         return result
 
     with ExitStack() as patches, redirect_stdout(StringIO()), redirect_stderr(StringIO()):
-        patches.enter_context(mock.patch.object(stage, "fill", timed_fill))
+        patches.enter_context(mock.patch.object(stage, "capture_missing", timed_fill))
         if not share:
-            patches.enter_context(mock.patch.object(prefixes, "FEWEST_SHARED", 1 << 30))
+            patches.enter_context(mock.patch.object(prefixes, "MIN_SHARED_TOKENS", 1 << 30))
             patches.enter_context(mock.patch.object(StepLayout, "_common", lambda *_: 0))
         run_stage(recipe, "train")
     lines = list(read_lines(recipe.metrics_file))

@@ -24,8 +24,8 @@ from eagle3_mla.console import human_bytes
 from eagle3_mla.data.capture.backends.choice import open_backend
 from eagle3_mla.data.capture.backends.interface import Backend, Job
 from eagle3_mla.data.capture.backends.memory import CaptureMemory
-from eagle3_mla.data.capture.backends.resident import Resident
-from eagle3_mla.data.capture.backends.streamed import Streamed
+from eagle3_mla.data.capture.backends.resident import ResidentBackend
+from eagle3_mla.data.capture.backends.streamed import StreamedBackend
 from eagle3_mla.data.stores.feature_identity import FeatureSettings
 from eagle3_mla.data.stores.tokens import Sample, write_tokens
 from eagle3_mla.model.devices import default_device, describe_device, dtype_name, inference_dtype, synchronize
@@ -55,7 +55,7 @@ import sys, psutil, torch
 from benchmarks.capture import SAMPLE_TOKENS, random_samples, recipe_for
 from eagle3_mla.data.capture.backends.choice import open_backend
 from eagle3_mla.data.capture.backends.interface import Job
-from eagle3_mla.data.capture.together import together
+from eagle3_mla.data.capture.together import node_capture
 from eagle3_mla.data.stores.feature_identity import FeatureSettings
 from eagle3_mla.model.machine import rank_device
 from eagle3_mla.model.target.streaming.layer_pass import stream_layers
@@ -63,7 +63,7 @@ from eagle3_mla.model.target_spec import TargetSpec
 settings = FeatureSettings("", {{}}, "float32", {AUX_LAYERS}, "float32")
 job = Job(recipe_for(sys.argv[1], "streamed"), TargetSpec(sys.argv[1]).open(), settings, rank_device())
 list(stream_layers(job.target, torch.zeros(4), [[4]], job.device, job.dtype))  # so that libraries are loaded
-with together(job):
+with node_capture(job):
     backend, marks = open_backend(job, SAMPLE_TOKENS), []
     for _ in range(2):
         before = psutil.Process().io_counters().read_chars
@@ -146,10 +146,10 @@ def sums(folder: Path | None = None, tokens: int = 2048) -> Figures:
     def job(dtype: str) -> Job:
         return Job(recipe, weights, FeatureSettings("", {}, dtype, AUX_LAYERS, "float32"), default_device())
 
-    exact = _final_states(Resident(job("float32")), samples)
+    exact = _final_states(ResidentBackend(job("float32")), samples)
     for name, backend in (
-        ("resident", Resident(job("bfloat16"))),
-        ("streamed", Streamed(job("bfloat16"), tokens)),
+        ("resident", ResidentBackend(job("bfloat16"))),
+        ("streamed", StreamedBackend(job("bfloat16"), tokens)),
     ):
         errors = (_final_states(backend, samples) - exact).norm(dim=1) / exact.norm(dim=1)
         yield f"Final states in bfloat16 against float32: {name}", f"differ by {errors.median():.2e}"

@@ -21,7 +21,7 @@ from eagle3_mla.recipe.server import ServerSettings
 from eagle3_mla.server_key import KEY_VARIABLE, key_header, quoted, read_key
 
 T = TypeVar("T")
-FIRST_WAIT_SECONDS = 1.0
+FIRST_BACKOFF_SECONDS = 1.0
 MAX_BACKOFF_SECONDS = 120.0
 _CONNECT_SECONDS = 10  # for `eval-accept`, which has no setting; a recipe's `timeout` covers connecting too
 _RETRY_STATUSES = (408, 409, 425, 429)
@@ -68,7 +68,7 @@ def distinct_roots(addresses: Iterable[str]) -> list[str]:
 
 def back_off(earlier_failures: int, retry_after: float = 0.0) -> float:
     """Return the seconds to wait after a failure. They double with each one."""
-    seconds = FIRST_WAIT_SECONDS * 2 ** min(earlier_failures, 10) * random.uniform(0.75, 1.25)
+    seconds = FIRST_BACKOFF_SECONDS * 2 ** min(earlier_failures, 10) * random.uniform(0.75, 1.25)
     return float(min(max(seconds, retry_after), MAX_BACKOFF_SECONDS))
 
 

@@ -165,7 +165,7 @@ class Inspector:
             say(f"Capture check: {result}{', so the data is merely hard for it' if is_hard else ''}.")
 
     def _problem(self, result: Plausibility | None) -> str | None:
-        if result is None or not (limit := result.broken_limit(self.job.recipe.capture)):
+        if result is None or not (limit := result.exceeded_limit(self.job.recipe.capture)):
             return None
         advice = "Check the weights, the config, the chat template and, with a server, its layer ids."
         if result.worst > self._limit and result.passes_reference(self._limit):

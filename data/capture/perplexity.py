@@ -49,7 +49,7 @@ class Plausibility:
     def worst(self) -> float:
         return max(self.perplexity, self.far_perplexity or 0)
 
-    def broken_limit(self, settings: CaptureSettings) -> str | None:
+    def exceeded_limit(self, settings: CaptureSettings) -> str | None:
         """Return the limit by which the capture is wrong, if there is one."""
         limit = perplexity_limit(settings, self.toy_target)
         if self.worst > limit and not self._is_hard_text(limit):

@@ -10,7 +10,7 @@ from eagle3_mla.data.capture.backends.interface import Backend, Job
 from eagle3_mla.data.capture.checks import Inspector, warn_of_skipped
 from eagle3_mla.data.capture.claims import Claims
 from eagle3_mla.data.capture.sample_set import SampleSet
-from eagle3_mla.data.capture.together import serve_other_ranks, together
+from eagle3_mla.data.capture.together import node_capture, serve_other_ranks
 from eagle3_mla.data.capture.writing import capture_shards
 from eagle3_mla.data.features.size import FeatureSize
 from eagle3_mla.data.stores.features import FeatureStore
@@ -26,7 +26,7 @@ def capture_missing(
 
     All ranks of a run call this at the same points.
     """
-    with together(inspector.job):
+    with node_capture(inspector.job):
         if missing := requested.missing_from(store):
             _capture_claims(store, missing.in_sharing_order(inspector.job.target.config), inspector, start)
     skipped = requested.subset(store.index.are_skipped(requested.keys))

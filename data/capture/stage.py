@@ -100,7 +100,7 @@ def layers_to_store(recipe: Recipe, target: ModelWeights, read: Sequence[int]) -
     return tuple(sorted(requested))
 
 
-def still_to_capture(
+def missing_samples(
     recipe: Recipe, target: ModelWeights, source: Mapping[Split, Samples], aux_layers: Sequence[int]
 ) -> SampleSet:
     """Return the samples that the recipe's store lacks. Nothing is written or downloaded.
@@ -172,7 +172,7 @@ def _register_run(
     """Make the run known to the store, and return what is missing. If nothing is, it may be read-only."""
     try:
         held.enter_context(activity_lock(store.folder, "capture"))
-        store.remember(recipe.run_dir, tokens)
+        store.register_run(recipe.run_dir, tokens)
     except UserError as error:
         if requested.missing_from(store):
             raise

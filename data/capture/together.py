@@ -10,7 +10,7 @@ from eagle3_mla.model.target.streaming.weight_pass import serve_passes
 
 
 @contextmanager
-def together(job: Job) -> Iterator[None]:
+def node_capture(job: Job) -> Iterator[None]:
     """Let the ranks of a node share the reading of a streamed target. All ranks enter at the same point.
 
     In the block each may open a back end, and call its `run` any number of times or never. It must not wait

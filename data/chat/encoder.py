@@ -142,7 +142,7 @@ class RowEncoder:
             found.append(notes.TOOLS_ORDER)
         return found
 
-    def leaves_out(self, message: Message) -> bool:
+    def template_omits(self, message: Message) -> bool:
         """Return whether this is a tool's call or result that the template does not write."""
         if message.tool_calls:
             return not self.template.call_form.writes_calls
@@ -188,7 +188,7 @@ class RowEncoder:
 
     def _validate_message(self, message: Message, note_counts: Counter[str]) -> Message:
         """Refuse what the template cannot render, and drop token ids that are another tokenizer's."""
-        if self.leaves_out(message):
+        if self.template_omits(message):
             if failure := self.template.call_form.failure:
                 raise BadRow(REFUSED, f"on a tool call, {failure}")
             raise BadRow("tools unknown to the template", "it would leave out the calls or their results")

@@ -30,9 +30,9 @@ class BadRow(UserError):
         return f"{self.reason}: {self.detail}" if self.detail else self.reason
 
 
-def example_for_log(place: str, reason: str, detail: str) -> str:
+def example_for_log(location: str, reason: str, detail: str) -> str:
     """Name a dropped row for a log, which others may read. A detail that could quote the row is left out."""
-    return f"{place}: {detail}" if detail and reason in LOGGABLE_REASONS else place
+    return f"{location}: {detail}" if detail and reason in LOGGABLE_REASONS else location
 
 
 @dataclass(frozen=True)

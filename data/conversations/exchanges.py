@@ -25,7 +25,7 @@ _NEGLIGIBLE = 0.05  # of a sample's supervised tokens
 
 class Exchange(NamedTuple):
     key: int
-    place: int  # among the row's messages, or among the replies of its tokens
+    position: int  # among the row's messages, or among the replies of its tokens
     prompt: int = 0  # a 32-bit digest of what it answers
     reasoning: int = 0  # a 32-bit digest, or 0 for none. The key leaves it out, since a history often does
 
@@ -46,7 +46,7 @@ def exchanges_of_conversation(conversation: Conversation) -> Exchanges:
     items = []
     prompt = None
     is_long = False
-    for place, message in enumerate(conversation.messages):
+    for index, message in enumerate(conversation.messages):
         if message.role == "system":
             system.update(_utf8(message.content))
         elif message.role != "assistant":
@@ -64,7 +64,7 @@ def exchanges_of_conversation(conversation: Conversation) -> Exchanges:
             is_supervised = prompt is not None and not message.context_only
             asked = _short_digest(_utf8(prompt or ""))
             items.append(
-                Exchange(key, place if is_supervised else NOT_SUPERVISED, asked, _reasoning(message))
+                Exchange(key, index if is_supervised else NOT_SUPERVISED, asked, _reasoning(message))
             )
             body.update(key.to_bytes(8))
             prompt = None
@@ -81,9 +81,9 @@ def exchanges_of_tokens(tokens: NDArray[np.int32], mask: NDArray[np.bool_]) -> E
     whole = xxh3_64_intdigest(tokens.tobytes() + mask.tobytes())
     items = []
     end = 0
-    for place, span in enumerate(reply_spans(mask)):
+    for index, span in enumerate(reply_spans(mask)):
         items.append(
-            Exchange(_reply_key(tokens, span), place, _short_digest(tokens[end : span.start].tobytes()))
+            Exchange(_reply_key(tokens, span), index, _short_digest(tokens[end : span.start].tobytes()))
         )
         end = span.stop
     body = xxh3_64_intdigest(b"".join(item.key.to_bytes(8) for item in items))

@@ -31,7 +31,7 @@ class ExchangeTable:
     """
 
     def __init__(self) -> None:
-        self.places = array("i")
+        self.indices = array("i")
         self.reasoning = array("I")
         self.wholes = array("Q")  # this and the following are by row
         self.bodies = array("Q")
@@ -41,10 +41,10 @@ class ExchangeTable:
         self.prompts = array("I")
 
     def add(self, exchanges: Exchanges) -> None:
-        keys, places, prompts, reasoning = zip(*exchanges.items, strict=True)
+        keys, indices, prompts, reasoning = zip(*exchanges.items, strict=True)
         self._keys.extend(keys)
         self.prompts.extend(prompts)
-        self.places.extend(places)
+        self.indices.extend(indices)
         self.reasoning.extend(reasoning)
         self._lengths.append(len(keys))
         self.wholes.append(exchanges.whole)

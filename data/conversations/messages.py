@@ -45,9 +45,9 @@ from eagle3_mla.data.conversations.values import (
     optional_text,
     parse_embedded,
     parse_integers,
+    parse_structure,
     plain_keys,
     plain_name,
-    structure,
     text,
 )
 from eagle3_mla.recipe.data import Role, RowFormat
@@ -71,7 +71,7 @@ _MENTIONED_CLOSER = re.compile(rf"[\w,:] {THINK_CLOSE}( [a-z(]|[.,;:?!)]|$)|[`'\
 
 def read_messages(value: Any, row_format: RowFormat) -> list[Message]:
     """Read a list of messages. Plain strings are the user's and the assistant's turns in alternation."""
-    entries = structure(value)
+    entries = parse_structure(value)
     if not isinstance(entries, (list, tuple)):
         raise BadRow("wrong type", f"the messages must be a list, not {brief(value)}")
     if all(isinstance(entry, str) for entry in entries) and not any(e.startswith("{") for e in entries[:1]):
@@ -101,8 +101,8 @@ def read_messages(value: Any, row_format: RowFormat) -> list[Message]:
                 reply_id = entry_id
                 messages.append(message)
         after_reasoning = item_kind(entry) == "reasoning"
-    for place, later in pieces.items():
-        messages[place] = _join_pieces([messages[place], *later])
+    for index, later in pieces.items():
+        messages[index] = _join_pieces([messages[index], *later])
     return messages
 
 
@@ -142,10 +142,10 @@ def _turns(entries: Any, row_format: RowFormat) -> list[Any]:
     """Return the entries unwrapped, without those that the model never saw."""
     if len(entries) == 1 and isinstance(entries[0], list):  # saved as a batch of one
         entries = entries[0]
-    given = [structure(e) if isinstance(e, str) and e.startswith("{") else e for e in entries]
+    given = [parse_structure(e) if isinstance(e, str) and e.startswith("{") else e for e in entries]
     turns = [unwrap_message(entry, row_format) for entry in given]
     if any(turn is not entry for turn, entry in zip(turns, given, strict=True)):  # a list of events
-        ids = (plain_keys(entry).get("uuid") or place for place, entry in enumerate(given))
+        ids = (plain_keys(entry).get("uuid") or index for index, entry in enumerate(given))
         unique = dict(zip(map(repr, ids), turns, strict=True))  # an event may be logged twice
         return [turn for turn in unique.values() if isinstance(turn, Message) or is_turn(turn, row_format)]
     return [turn for turn in turns if not is_bookkeeping(turn, row_format)]

@@ -13,8 +13,8 @@ from eagle3_mla.data.conversations.values import (
     json_text,
     optional_text,
     parse_embedded,
+    parse_structure,
     plain_keys,
-    structure,
     text,
 )
 
@@ -49,13 +49,13 @@ def read_tools(value: Any, unread: list[str]) -> tuple[dict[str, Any], ...]:
 
 def _function(entry: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     unwrapped = {key: value for key, value in entry.items() if key not in ("type", "cache_control")}
-    function = structure(given.get("function", unwrapped))
+    function = parse_structure(given.get("function", unwrapped))
     if "name" not in fields(function, "a tool"):
         raise BadRow("malformed tool", "a definition has no name")
     if "parameters" not in function:
         function = {"parameters" if key in _SCHEMA_KEYS else key: value for key, value in function.items()}
     if isinstance(function.get("parameters"), str):
-        function = {**function, "parameters": structure(function["parameters"] or "{}")}
+        function = {**function, "parameters": parse_structure(function["parameters"] or "{}")}
     return dict(function)
 
 
@@ -63,7 +63,7 @@ def read_calls(value: Any) -> tuple[ToolCall, ...]:
     calls = []
     for entry in _entries(value):
         call = fields(entry, "a tool call")
-        function = fields(structure(call["function"]), "a tool call") if "function" in call else call
+        function = fields(parse_structure(call["function"]), "a tool call") if "function" in call else call
         if not first_key(function, _NAME_KEYS):
             raise BadRow("malformed tool", "a call has no name")
         arguments = first_value(function, _ARGUMENT_KEYS) or {}
@@ -99,8 +99,8 @@ def definition_in(message: Any) -> dict[str, Any] | None:
 
 
 def _entries(value: Any) -> list[Any]:
-    entries = structure(value) or []
-    return [structure(entry) for entry in (entries if isinstance(entries, list) else [entries])]
+    entries = parse_structure(value) or []
+    return [parse_structure(entry) for entry in (entries if isinstance(entries, list) else [entries])]
 
 
 def lift_hermes_calls(messages: list[Message]) -> list[Message]:

@@ -47,7 +47,7 @@ def _check_nesting(value: Any) -> None:
     raise too_deep()
 
 
-def structure(value: Any) -> Any:
+def parse_structure(value: Any) -> Any:
     """Parse a list or an object that was saved as text: as JSON, or as pandas prints it.
 
     Anything that is not text is returned as it is.
@@ -68,7 +68,7 @@ def parse_embedded(value: Any) -> Any:
     if not (isinstance(value, str) and _STRUCTURE_START.match(value)):
         return value
     try:
-        return structure(value)
+        return parse_structure(value)
     except BadRow:
         return value
 
@@ -142,7 +142,7 @@ def json_text(value: Any, what: str) -> str:
 
 
 def parse_integers(value: Any, what: str) -> tuple[int, ...]:
-    numbers = structure(value)
+    numbers = parse_structure(value)
     if isinstance(numbers, list) and len(numbers) == 1 and isinstance(numbers[0], list):
         numbers = numbers[0]  # saved with its batch dimension
     if isinstance(numbers, list) and all(isinstance(n, (int, float)) and n % 1 == 0 for n in numbers):

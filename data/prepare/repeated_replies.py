@@ -25,7 +25,7 @@ class Repeats:
     def __init__(self, table: ExchangeTable, conversations: Numbers, sides: Numbers) -> None:
         """Find the repeats. `sides` has 0 or 1 for each row, or a higher number for one that is not used."""
         entries = _repeated_entries(table, conversations, sides)
-        self._places = np.asarray(table.places)[entries]
+        self._indices = np.asarray(table.indices)[entries]
         self._counts = np.bincount(table.rows[entries], minlength=len(sides))
 
     def __len__(self) -> int:
@@ -35,27 +35,27 @@ class Repeats:
         """Yield each row that has such replies, with their indices."""
         ends = np.cumsum(self._counts)
         for row in np.flatnonzero(self._counts):
-            yield int(row), tuple(self._places[ends[row] - self._counts[row] : ends[row]].tolist())
+            yield int(row), tuple(self._indices[ends[row] - self._counts[row] : ends[row]].tolist())
 
 
 def encode_without(
-    content: Conversation | RenderedText | Pretokenized, places: Collection[int], encoder: RowEncoder
+    content: Conversation | RenderedText | Pretokenized, indices: Collection[int], encoder: RowEncoder
 ) -> EncodedRow:
-    """Encode a row whose replies at `places` are context only."""
-    if not places:
+    """Encode a row whose replies at `indices` are context only."""
+    if not indices:
         return encoder.encode(content)
     if isinstance(content, Conversation) and not encoder.is_rendered_prompt(content):
         messages = list(content.messages)
-        for place in places:
-            messages[place] = replace(messages[place], context_only=True)
+        for index in indices:
+            messages[index] = replace(messages[index], context_only=True)
         encoded = encoder.encode(replace(content, messages=tuple(messages)))
     else:
         encoded = encoder.encode(content)
         spans = reply_spans(encoded.samples[0].mask)
-        if not (sample := without_replies(encoded.samples[0], (spans[place] for place in places))):
+        if not (sample := without_replies(encoded.samples[0], (spans[index] for index in indices))):
             raise BadRow("no reply")
         encoded = replace(encoded, samples=[sample])
-    encoded.notes[REPEATED] += len(places)
+    encoded.notes[REPEATED] += len(indices)
     return encoded
 
 
@@ -70,7 +70,7 @@ def without_replies(sample: Sample, spans: Iterable[slice]) -> Sample | None:
 
 
 def _repeated_entries(table: ExchangeTable, conversations: Numbers, sides: Numbers) -> Numbers:
-    is_used = (np.asarray(table.places) != NOT_SUPERVISED) & (sides <= 1)[table.rows]
+    is_used = (np.asarray(table.indices) != NOT_SUPERVISED) & (sides <= 1)[table.rows]
     is_used &= (np.bincount(table.ids) > 1)[table.ids]
     rows = table.rows[is_used]
     is_last = table.is_last[is_used]

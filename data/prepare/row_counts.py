@@ -57,10 +57,10 @@ class RowCounts:
 
     def add(self, result: RowOutcome) -> None:
         self.rows_read += 1
-        place = result.place
+        location = result.location
         if result.reason:
             _count(self.dropped, result.reason)
-            example = example_for_log(place, result.reason, result.detail)
+            example = example_for_log(location, result.reason, result.detail)
             _add_example(self.dropped_examples.setdefault(result.reason, []), example)
             return
         self.rows_kept += 1
@@ -70,7 +70,7 @@ class RowCounts:
             _count(self.notes, note, count)
         if result.cut:
             self.rows_cut += 1
-            _add_example(self.cut_examples, place)
+            _add_example(self.cut_examples, location)
         self.tokens_in_longest_samples += max(result.lengths)
         self.tokens_in_other_samples += sum(result.lengths) - max(result.lengths)
 

@@ -61,7 +61,7 @@ class RowSplit:
     def shared_tokens(self, split: Split) -> int:
         """Return how many of the split's tokens repeat the beginning of another of its samples."""
         indices = self.order[split]
-        return int(sharing_order(lambda place: self.rows.sample(indices[place]), len(indices))[1].sum())
+        return int(sharing_order(lambda at: self.rows.sample(indices[at]), len(indices))[1].sum())
 
     @property
     def largest_conversation(self) -> int:
@@ -73,7 +73,7 @@ class RowSplit:
         uses[np.array(self.rows.record_numbers)] = self.uses
         for record, use in enumerate(uses.tolist()):
             outcome = self.rows.outcome(record)
-            yield RowOutcome(outcome.place, *_REASONS[use]) if use in _REASONS else outcome
+            yield RowOutcome(outcome.location, *_REASONS[use]) if use in _REASONS else outcome
 
 
 def split_rows(rows: TokenizedRows) -> RowSplit:
@@ -183,14 +183,14 @@ def _keys(rows: TokenizedRows, samples: Numbers, among: set[int] | None = None) 
 def _without_keys(rows: TokenizedRows, samples: Numbers, keys: set[int], uses: Uses, emptied: Use) -> Numbers:
     """Make the replies with these keys context only, and return the samples that still have a label."""
     has_label = np.ones(len(samples), bool)
-    for place, index in enumerate(samples) if keys else ():
+    for position, index in enumerate(samples) if keys else ():
         sample = rows.sample(index)
         replies = stored_replies(sample.tokens, sample.mask)
         if spans := [reply.span for reply in replies if not keys.isdisjoint(reply.keys)]:
             if rest := without_replies(sample, spans):
                 rows.replace_sample(index, rest)
             else:
-                has_label[place] = False
+                has_label[position] = False
     return _filter_samples(rows, samples, has_label, uses, emptied)
 
 

@@ -208,7 +208,8 @@ def _count_rows(split: RowSplit, names: list[str], list_file: Path) -> RowCounts
             counts.add(row)
             if row.reason:
                 print(
-                    json.dumps({"row": row.place, "reason": row.reason, "detail": row.detail}), file=dropped
+                    json.dumps({"row": row.location, "reason": row.reason, "detail": row.detail}),
+                    file=dropped,
                 )
 
     def by_source(numbers_of: Callable[[Split], Numbers]) -> dict[str, dict[str, int]]:
@@ -223,13 +224,13 @@ def _count_rows(split: RowSplit, names: list[str], list_file: Path) -> RowCounts
     return counts
 
 
-def _rows_by_name(split: RowSplit, names: list[str], places: Sequence[int], unnamed: str) -> dict[str, int]:
+def _rows_by_name(split: RowSplit, names: list[str], indices: Sequence[int], unnamed: str) -> dict[str, int]:
     """Count the stored rows, the commonest name first. Empty if none of them has a name."""
     stored = np.unique(np.concatenate([split.row_numbers(side) for side in SPLITS]))
-    found = Counter(np.array(places)[stored].tolist())
+    found = Counter(np.array(indices)[stored].tolist())
     if set(found) <= {UNNAMED}:
         return {}
-    return {unnamed if place == UNNAMED else names[place]: count for place, count in found.most_common()}
+    return {unnamed if index == UNNAMED else names[index]: count for index, count in found.most_common()}
 
 
 def _require_length(counts: RowCounts, recipe: Recipe) -> None:

@@ -31,7 +31,7 @@ _BYTES_PER_TOKEN = 5  # an int32 and its mask
 class RowOutcome:
     """What the report needs to know of a row. A dropped one has a `reason`."""
 
-    place: str
+    location: str
     reason: str = ""
     detail: str = ""
     shape: str = ""
@@ -73,10 +73,10 @@ class TokenizedRows:
         self._answered = answered
         total = len(mix) + (run.recipe.data.regenerate.self_prompts if answered else 0)
         with closing(self._tokenize(self._records(), total)) as results:
-            for place, result in results:
+            for location, result in results:
                 if isinstance(result, TokenizedRow):
                     self._add_row(result)
-                self._outcome_offsets.append(self._write_outcome(place, result))
+                self._outcome_offsets.append(self._write_outcome(location, result))
 
     def __len__(self) -> int:
         return len(self.sources)
@@ -92,13 +92,13 @@ class TokenizedRows:
         if not count:
             return
         pairs = zip(self.records(row for row, _ in repeats), repeats, strict=True)
-        records = (replace(record, repeated=tuple(places)) for record, (_, places) in pairs)
+        records = (replace(record, repeated=tuple(indices)) for record, (_, indices) in pairs)
         with closing(self._tokenize(records, count)) as results:
-            for (row, _), (place, result) in zip(repeats, results, strict=True):
+            for (row, _), (location, result) in zip(repeats, results, strict=True):
                 samples = result.encoded.samples if isinstance(result, TokenizedRow) else []
                 self._first_samples[row] = self._write_samples(row, samples)
                 self._sample_counts[row] = len(samples)
-                self._outcome_offsets[self.record_numbers[row]] = self._write_outcome(place, result)
+                self._outcome_offsets[self.record_numbers[row]] = self._write_outcome(location, result)
 
     def samples_of(self, rows: Numbers) -> Numbers:
         """Return the numbers of these rows' samples, row by row."""
@@ -165,12 +165,12 @@ class TokenizedRows:
             self.row_of_sample.append(row)
         return len(self.lengths) - len(samples)
 
-    def _write_outcome(self, place: str, result: TokenizedRow | BadRow) -> int:
+    def _write_outcome(self, location: str, result: TokenizedRow | BadRow) -> int:
         if isinstance(result, BadRow):
-            outcome = RowOutcome(place, result.reason, result.detail)
+            outcome = RowOutcome(location, result.reason, result.detail)
         else:
             outcome = RowOutcome(
-                place,
+                location,
                 shape=result.shape,
                 unread=result.unread,
                 notes=result.encoded.notes,

@@ -135,10 +135,10 @@ def _tokenize_batch(batch: list[Record], encoder: RowEncoder) -> list[RowResult]
     results: list[RowResult] = []
     for record in batch:
         try:
-            results.append((record.place, _tokenize_row(record, encoder)))
+            results.append((record.location, _tokenize_row(record, encoder)))
         except BadRow as error:
             reason = error.reason + ONLY_HISTORY if record.repeated else error.reason
-            results.append((record.place, BadRow(reason, error.detail)))
+            results.append((record.location, BadRow(reason, error.detail)))
     return results
 
 
@@ -173,7 +173,7 @@ def _exchanges(row: Row, encoded: EncodedRow, encoder: RowEncoder) -> Exchanges:
         with suppress(BadRow):  # the prompt holds no earlier reply
             (history,) = encoder.encode(RenderedText(content.messages[0].content)).samples
             earlier = exchanges_of_tokens(history.tokens, history.mask).items
-            items = (*(item._replace(place=NOT_SUPERVISED) for item in earlier), *exchanges.items)
+            items = (*(item._replace(position=NOT_SUPERVISED) for item in earlier), *exchanges.items)
             return replace(exchanges, items=items)
     return exchanges
 

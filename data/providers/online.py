@@ -13,7 +13,7 @@ from eagle3_mla.data.batches.windows import Window
 from eagle3_mla.data.capture.backends.interface import ProgressCallback
 from eagle3_mla.data.capture.checks import Inspector, warn_of_skipped
 from eagle3_mla.data.capture.sample_set import SampleSet
-from eagle3_mla.data.capture.together import together
+from eagle3_mla.data.capture.together import node_capture
 from eagle3_mla.data.capture.writing import checked_groups
 from eagle3_mla.data.features.states import Destinations, StateReader
 from eagle3_mla.data.providers.exchange import ANY_RANK
@@ -94,7 +94,7 @@ class OnlineWindowProvider(_OnlineProvider):
         missing = self._missing(window.samples).in_sharing_order(self.job.target.config)
         owners = _even_parts(missing.lengths - missing.shared, peers.count)
         local = missing.subset(owners == peers.rank)
-        with together(self.job), progress("Capture", missing.tokens, "tokens") as bar:
+        with node_capture(self.job), progress("Capture", missing.tokens, "tokens") as bar:
             self._features, failed = self._capture(local, lambda tokens: bar.advance(tokens * peers.count))
         self._release_device()
         self._record_failures(missing, [index for part in peers.gather(failed) for index in part])

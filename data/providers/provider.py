@@ -10,7 +10,7 @@ from torch import Tensor
 
 from eagle3_mla.data.batches.windows import RunSteps, Window
 from eagle3_mla.data.capture.backends.interface import Backend, Job
-from eagle3_mla.data.capture.backends.streamed import Streamed
+from eagle3_mla.data.capture.backends.streamed import StreamedBackend
 from eagle3_mla.data.capture.checks import Inspector
 from eagle3_mla.data.capture.sample_set import SampleSet
 from eagle3_mla.data.capture.together import release_weight_cache
@@ -158,7 +158,7 @@ class FeatureProvider:
     def _release_device(self) -> None:
         """Free the device for the trainer's return."""
         # A streamed target has left already, and has host memory that the next window will use again.
-        comes_back = isinstance(self._backend, Streamed) and self.traits.offloads_trainer
+        comes_back = isinstance(self._backend, StreamedBackend) and self.traits.offloads_trainer
         if not (comes_back or self.job.recipe.capture.uses_server):
             self._backend = None
         torch.cuda.empty_cache()

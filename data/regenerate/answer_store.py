@@ -125,16 +125,16 @@ class KnownAnswers:
 
         Equal rows get the answers to their key in turn. With `again`, one may be given out twice.
         """
-        places = self._offsets.get(key, [])
-        while places and (again or self._given[key] < len(places)):
-            number = self._given[key] % len(places)
-            path, offset = places[number]
+        indices = self._offsets.get(key, [])
+        while indices and (again or self._given[key] < len(indices)):
+            number = self._given[key] % len(indices)
+            path, offset = indices[number]
             with suppress(ValueError, OSError), path.open("rb") as file:
                 file.seek(offset)
                 answer: dict[str, Any] = json.loads(file.readline())["answer"]
                 self._given[key] += 1
                 return answer
-            del places[number]  # damaged
+            del indices[number]  # damaged
         return None
 
 

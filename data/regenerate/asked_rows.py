@@ -43,9 +43,9 @@ class AskedRows:
                     if digest in seen:
                         raise BadRow(EXACT_COPY, "data.copies=keep answers it again")
                     seen.add(digest)
-                yield record.place, conversation
+                yield record.location, conversation
             except BadRow as error:
-                yield record.place, error
+                yield record.location, error
 
     def _conversation(self, record: Record) -> Conversation:
         content = record.row().content

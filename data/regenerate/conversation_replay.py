@@ -31,9 +31,9 @@ class Replay:
     Until it is `finished`, it awaits a reply to `history`, or first a prompt if `needs_prompt`.
     """
 
-    def __init__(self, index: int, place: str, conversation: Conversation | BadRow | SelfPrompts) -> None:
+    def __init__(self, index: int, location: str, conversation: Conversation | BadRow | SelfPrompts) -> None:
         self.index = index
-        self.place = place
+        self.location = location
         self.history: list[Message] = []
         self.notes: list[str] = []
         self.recorded_calls: tuple[ToolCall, ...] = ()  # the calls of the reply that is being replaced
@@ -102,7 +102,7 @@ class Replay:
         self.notes += [LATER_TURN_FAILED] if self.answers else []
 
     def stored_row(self) -> dict[str, Any]:
-        row: dict[str, Any] = {"index": self.index, "source": self.place}
+        row: dict[str, Any] = {"index": self.index, "source": self.location}
         if not self.answers:
             return row | {UNANSWERED: {"reason": self._failure.reason, "detail": self._failure.detail}}
         last_reply = max(i for i, message in enumerate(self.history) if message.role == "assistant")

@@ -30,7 +30,7 @@ from eagle3_mla.data.stores.locks import activity_lock, lock
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.schema import Recipe
 
-SELF_PROMPT_PLACE = "a prompt that the target wrote"
+SELF_PROMPT_LOCATION = "a prompt that the target wrote"
 Rows = Iterable[tuple[str, Conversation | BadRow]]  # the location and content of each drawn row
 
 
@@ -122,14 +122,14 @@ class AnswerReuse:
         if not known:
             return 0
         before = len(journal)
-        self_prompts = itertools.repeat((SELF_PROMPT_PLACE, None))
-        for index, (key, (place, conversation)) in enumerate(
+        self_prompts = itertools.repeat((SELF_PROMPT_LOCATION, None))
+        for index, (key, (location, conversation)) in enumerate(
             zip(self._row_keys, itertools.chain(rows, self_prompts), strict=False)
         ):
             if index in journal:
                 continue
             if answer := known.take(key) or take_by_beginning(known, self._keys, conversation):
-                journal.append(row := {"index": index, "source": place, **answer})
+                journal.append(row := {"index": index, "source": location, **answer})
                 self.add(row)
         return len(journal) - before
 

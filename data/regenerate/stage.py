@@ -14,7 +14,7 @@ from eagle3_mla.data.regenerate.answers_check import ANSWERS, FINISHED, KEYS_CHE
 from eagle3_mla.data.regenerate.asked_rows import AskedRows
 from eagle3_mla.data.regenerate.conversation_replay import Replay
 from eagle3_mla.data.regenerate.journal import Journal
-from eagle3_mla.data.regenerate.reuse import SELF_PROMPT_PLACE, AnswerReuse
+from eagle3_mla.data.regenerate.reuse import SELF_PROMPT_LOCATION, AnswerReuse
 from eagle3_mla.data.regenerate.row_keys import RowKeys
 from eagle3_mla.data.regenerate.self_prompts import SelfPrompts
 from eagle3_mla.data.run_inputs import RunInputs
@@ -317,9 +317,9 @@ def _is_answer(line: bytes) -> bool:
 
 
 def _replays(asked: AskedRows, rows: int, journal: Journal, self_prompts: SelfPrompts) -> Iterator[Replay]:
-    for index, (place, conversation) in enumerate(asked):
+    for index, (location, conversation) in enumerate(asked):
         if index not in journal:
-            yield Replay(index, place, conversation)
+            yield Replay(index, location, conversation)
     for index in range(len(asked), rows):
         if index not in journal:
-            yield Replay(index, SELF_PROMPT_PLACE, self_prompts)
+            yield Replay(index, SELF_PROMPT_LOCATION, self_prompts)

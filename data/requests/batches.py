@@ -61,33 +61,33 @@ class Results:
     def close(self) -> None:
         self._table.close()
 
-    def add(self, place: str, value: dict[str, Any]) -> None:
+    def add(self, location: str, value: dict[str, Any]) -> None:
         """Store a result. A result that succeeded replaces one that failed, as after a retry."""
         result = json.dumps({key: value[key] for key in _RESULT_KEYS if value.get(key)}, default=str)
         failed = _has_failed(value)
         if earlier := self._find(value):
-            earlier_place, earlier_result, earlier_failed, _ = earlier
+            earlier_location, earlier_result, earlier_failed, _ = earlier
             if failed or result == earlier_result:
                 return
             if not earlier_failed:
-                raise UserError(f"{earlier_place} and {place} are two results with one id. {_ADVICE}")
+                raise UserError(f"{earlier_location} and {location} are two results with one id. {_ADVICE}")
         self._table.execute(
-            "REPLACE INTO results VALUES (?, ?, ?, ?, NULL)", (_id_of(value), place, result, failed)
+            "REPLACE INTO results VALUES (?, ?, ?, ?, NULL)", (_id_of(value), location, result, failed)
         )
 
-    def joined(self, place: str, request: Any) -> dict[str, Any] | BadRow | None:
+    def joined(self, location: str, request: Any) -> dict[str, Any] | BadRow | None:
         """Return the request with its result, or None if it has none."""
         if not (found := self._find(request)) or request.keys().isdisjoint(_REQUEST_KEYS):
             return None
         _, result, failed, earlier_request = found
         if earlier_request:
-            raise UserError(f"{earlier_request} and {place} are two requests with one id. {_ADVICE}")
-        self._table.execute("UPDATE results SET request = ? WHERE id = ?", (place, _id_of(request)))
+            raise UserError(f"{earlier_request} and {location} are two requests with one id. {_ADVICE}")
+        self._table.execute("UPDATE results SET request = ? WHERE id = ?", (location, _id_of(request)))
         return BadRow(FAILED, "its result is an error") if failed else request | json.loads(result)
 
     def without_request(self) -> Iterator[tuple[str, BadRow]]:
-        for (place,) in self._table.execute("SELECT place FROM results WHERE request IS NULL"):
-            yield place, BadRow("no request", "no request in the data has the id of this result")
+        for (location,) in self._table.execute("SELECT place FROM results WHERE request IS NULL"):
+            yield location, BadRow("no request", "no request in the data has the id of this result")
 
     def _find(self, value: Any) -> Any:
         query = "SELECT place, result, failed, request FROM results WHERE id = ?"

@@ -8,7 +8,7 @@ from eagle3_mla.data.conversations.conversation import Conversation, Message
 def with_fixed_history(conversation: Conversation) -> Conversation:
     """Return the conversation with only its last turn open to a new answer."""
     messages = conversation.messages
-    asked = max((place for place, each in enumerate(messages) if each.role in ("user", "tool")), default=0)
+    asked = max((index for index, each in enumerate(messages) if each.role in ("user", "tool")), default=0)
     history = [replace(m, context_only=True) if m.role == "assistant" else m for m in messages[: asked + 1]]
     last_turn = list(messages[asked + 1 :])
     if all(message.role != "assistant" for message in last_turn):

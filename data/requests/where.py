@@ -25,7 +25,7 @@ _DAY = re.compile(r"\d{4}-\d\d-\d\d")
 _LATEST_SECONDS = 1e11  # a larger Unix time counts milliseconds, or less
 
 
-class Where:
+class RowFilter:
     """The filter of `data.where`.
 
     A row is kept if each field equals one of its plain values, and passes all of its comparisons.

@@ -13,7 +13,7 @@ from eagle3_mla.data.conversations.messages import read_messages
 from eagle3_mla.data.conversations.tools import definition_in
 from eagle3_mla.data.conversations.values import (
     parse_embedded,
-    structure,
+    parse_structure,
 )
 from eagle3_mla.data.rows.responses import read_response
 from eagle3_mla.data.rows.streams import is_event_stream
@@ -41,7 +41,7 @@ class RowContext:
         return self.row.find([mapped]) or self.row.find(names, inside) or self.row.find(names)
 
     def read_messages(self, value: Any) -> list[Message]:
-        entries = structure(value)
+        entries = parse_structure(value)
         if isinstance(entries, list):
             definitions = list(map(definition_in, entries))
             self.listed_tools += filter(None, definitions)

@@ -24,7 +24,7 @@ from eagle3_mla.data.conversations.values import (
     optional_text,
     parse_embedded,
     parse_integers,
-    structure,
+    parse_structure,
     text,
 )
 from eagle3_mla.data.rows.answers import ANSWERS, FINAL_REPLIES, RESPONSES, after_assistant, with_answer
@@ -181,7 +181,7 @@ class _RowReader:
             self._context.notes.append(JSON_INPUT)
         if not messages and isinstance(prompt, str) and _REQUEST_START.match(prompt) and key == "input":
             require_real_text(prompt)
-            structure(prompt)  # it raises the cause if the text is cut short
+            parse_structure(prompt)  # it raises the cause if the text is cut short
         self._is_text_prompt = not messages
         messages = messages or self._context.messages_from_turns([("user", prompt)])
         if messages and messages[-1].role == "assistant":
@@ -238,7 +238,9 @@ class _RowReader:
     def _history(self, value: Any) -> list[Message]:
         """Return the turns before an Alpaca row's: messages, or pairs of a question and its answer."""
         turns = (
-            structure(value) if isinstance(value, str) and value.startswith("[[") else parse_embedded(value)
+            parse_structure(value)
+            if isinstance(value, str) and value.startswith("[[")
+            else parse_embedded(value)
         )
         if messages := self._context.message_list(turns):
             return messages
@@ -249,7 +251,7 @@ class _RowReader:
         )
 
     def _turns(self, value: Any) -> list[Message]:
-        turns = structure(value) if isinstance(value, str) and value.startswith("[") else value
+        turns = parse_structure(value) if isinstance(value, str) and value.startswith("[") else value
         turns = turns if isinstance(turns, list) else [turns]
         return self._context.message_list(turns) or self._context.messages_from_turns(
             [("user", turn) for turn in turns]

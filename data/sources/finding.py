@@ -12,7 +12,7 @@ from typing import Any
 
 from eagle3_mla.data.conversations.conversation import BadRow
 from eagle3_mla.data.requests.batches import Batch, Results, batches_of, is_result
-from eagle3_mla.data.requests.where import Where
+from eagle3_mla.data.requests.where import RowFilter
 from eagle3_mla.data.sources.folders import only_data_files, other_split_files
 from eagle3_mla.data.sources.opening import COMPRESSED_SUFFIXES, format_suffix
 from eagle3_mla.data.sources.records import (
@@ -59,9 +59,9 @@ class SourceFiles:
             "To choose others, give the source a split, or a glob."
         )
 
-    def records(self, where: Where | None = None) -> Iterator[Record]:
+    def records(self, where: RowFilter | None = None) -> Iterator[Record]:
         """Yield the rows that the source's `where` keeps. Pass that filter to read its counts afterwards."""
-        where = where or Where(self.source.where)
+        where = where or RowFilter(self.source.where)
         for batch in batches_of(self.files, self.results) if self.results else [Batch(self.files, ())]:
             records = self._join_results(batch) if batch.results else self._read(batch.requests)
             yield from (record for record in records if where.keeps(record.value))
@@ -83,13 +83,15 @@ class SourceFiles:
         with closing(Results()) as results:
             for record in self._read(batch.results):
                 if is_result(value := _value_or_none(record)):
-                    results.add(record.place, value)
+                    results.add(record.location, value)
                 else:
                     yield record
             for record in self._read(batch.requests):
-                yield replace(record, raw=results.joined(record.place, _value_or_none(record)) or record.raw)
-            for place, fault in results.without_request():
-                yield Record(place, fault, self.source)
+                yield replace(
+                    record, raw=results.joined(record.location, _value_or_none(record)) or record.raw
+                )
+            for location, fault in results.without_request():
+                yield Record(location, fault, self.source)
 
 
 def find_sources(data: DataSettings) -> list[SourceFiles]:

@@ -59,8 +59,8 @@ def _saved_files(folder: Path) -> list[str] | None:
 def _is_run_output(folder: Path) -> bool:
     """Return whether the folder is a run's output_dir, or a store of one."""
     run = RunFolder(folder)
-    places = (folder, run.answers_file.parent, run.kernels_dir)
-    formats = (_optional_json(place / "manifest.json").get("format") for place in places)
+    folders = (folder, run.answers_file.parent, run.kernels_dir)
+    formats = (_optional_json(each / "manifest.json").get("format") for each in folders)
     return run.dropped_rows_file.is_file() or any(str(name).startswith("eagle3-mla ") for name in formats)
 
 

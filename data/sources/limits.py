@@ -74,7 +74,7 @@ class RowProbe:
         self._gap -= 1
         return not self._gap
 
-    def add(self, place: str, fault: str | None) -> None:
+    def add(self, location: str, fault: str | None) -> None:
         self._gap = self._rng.randrange(1, 2 * _ROWS_PER_PROBE)
         self._probed += 1
         self._unusable += fault is not None
@@ -86,5 +86,5 @@ class RowProbe:
         elif fault:
             raise UserError(
                 f"{self._path} has about {MAX_UNUSABLE_ROWS:,} rows of which nearly none holds a "
-                f"conversation, as at {place} ({fault}). Take them out."
+                f"conversation, as at {location} ({fault}). Take them out."
             )

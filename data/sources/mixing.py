@@ -15,7 +15,7 @@ from eagle3_mla.data.conversations.conversation import BadRow, Conversation
 from eagle3_mla.data.conversations.exchanges import exchanges_of_conversation
 from eagle3_mla.data.conversations.fingerprints import digest, is_held_out, of_conversation
 from eagle3_mla.data.conversations.grouping import Grouper
-from eagle3_mla.data.requests.where import Where
+from eagle3_mla.data.requests.where import RowFilter
 from eagle3_mla.data.sources.finding import ReplayRule, SourceFiles
 from eagle3_mla.data.sources.held_out import held_out_conversations
 from eagle3_mla.data.sources.records import Record, Side
@@ -40,7 +40,7 @@ class Mix:
         self._sources = sources
         self._seed = seed
         self.by_opening = by_opening
-        filters = [Where(source.source.where) for source in sources]
+        filters = [RowFilter(source.source.where) for source in sources]
         self._replay = {
             i: _replay_rows(s.records(filters[i]), s.replay, by_opening)
             for i, s in enumerate(sources)
@@ -139,8 +139,8 @@ def choose_replay(
     """
     max_rows = int(new_rows * share / (1 - share) + 1e-6) if share < 1 else None
     quotas = _quotas([len(found) for found in ranks], weights, max_rows)
-    places = (np.argsort(np.argsort(found, kind="stable")) for found in ranks)
-    return [place < quota for place, quota in zip(places, quotas, strict=True)]
+    positions = (np.argsort(np.argsort(found, kind="stable")) for found in ranks)
+    return [position < quota for position, quota in zip(positions, quotas, strict=True)]
 
 
 def _require_mapped_columns(sources: Sequence[SourceFiles]) -> None:

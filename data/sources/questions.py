@@ -31,7 +31,7 @@ class Question:
     prompts: tuple[tuple[Message, ...], ...]  # for each of the model's answers, the messages since its last
     tools: tuple[dict[str, Any], ...] = ()
     may_be_rendered: bool = False  # its text may already carry the chat template
-    place: str = field(default="", compare=False)
+    location: str = field(default="", compare=False)
     recorded: Conversation = field(default=Conversation(()), compare=False)  # the row, which shows its mode
 
     @property
@@ -51,9 +51,9 @@ class QuestionFile:
     dropped: dict[str, int] = field(default_factory=dict)
     _examples: dict[str, str] = field(default_factory=dict)
 
-    def drop(self, place: str, error: BadRow) -> None:
+    def drop(self, location: str, error: BadRow) -> None:
         self.dropped[error.reason] = self.dropped.get(error.reason, 0) + 1
-        self._examples.setdefault(error.reason, example_for_log(place, error.reason, error.detail))
+        self._examples.setdefault(error.reason, example_for_log(location, error.reason, error.detail))
 
     def require_questions(self) -> None:
         if not self.questions:
@@ -81,12 +81,12 @@ def read_questions(path: str) -> QuestionFile:
     records = ((f, r) for f in source.files for r in read_records(f, source.source, expect_prompts=True))
     noted: dict[str, int] = {}
     for number, (file, record) in enumerate(records, 1):
-        place = _without_folder(record, file)
+        location = _without_folder(record, file)
         try:
             row = record.row()
-            question, read = _question(record, row, number, place)
+            question, read = _question(record, row, number, location)
         except BadRow as error:
-            found.drop(place, error)
+            found.drop(location, error)
             continue
         found.questions.append(question)
         count_unread(found.unread, (name for name in row.unread if name not in read))
@@ -101,10 +101,12 @@ def _without_folder(record: Record, file: Path) -> str:
 
     A report may be published, so its notes name no folder.
     """
-    return f"{file.name}, {record.place.rpartition(', ')[2]}"
+    return f"{file.name}, {record.location.rpartition(', ')[2]}"
 
 
-def _question(record: Record, row: Row, number: int, place: str) -> tuple[Question, tuple[str | None, ...]]:
+def _question(
+    record: Record, row: Row, number: int, location: str
+) -> tuple[Question, tuple[str | None, ...]]:
     """Return the row's question, and the columns that were read besides the conversation."""
     content = row.content
     if isinstance(content, RenderedText) and content.text.strip():
@@ -118,7 +120,7 @@ def _question(record: Record, row: Row, number: int, place: str) -> tuple[Questi
     category = text(columns.get("category", "general"), "the category")
     prompts = _prompts((with_fixed_history(content) if content.served.is_request else content).messages)
     question = Question(
-        question_id, category, prompts, content.tools, content.may_be_rendered, place, content
+        question_id, category, prompts, content.tools, content.may_be_rendered, location, content
     )
     return question, (id_key, "category")
 

@@ -50,7 +50,7 @@ class Side(NamedTuple):
 
 @dataclass(frozen=True)
 class Record:
-    place: str  # as in "chats.jsonl, line 7"
+    location: str  # as in "chats.jsonl, line 7"
     raw: str | dict[str, Any] | BadRow  # JSON text, a table's row, or why the row could not be cut out
     row_format: RowFormat
     source: int = 0  # which of the recipe's sources it comes from
@@ -95,16 +95,16 @@ def read_records(path: Path, row_format: RowFormat, expect_prompts: bool = False
     else:
         unit = "line"
         rows = read_json_rows(path)
-    place = f"{printable(path)}, {unit}"
+    location = f"{printable(path)}, {unit}"
     rows, ahead = itertools.tee(rows)
     has_messages = is_transcript(_values(itertools.islice(ahead, _FIRST_RECORDS)), row_format)
     del ahead  # or else it would keep every row
     if has_messages:
-        yield from _conversations(rows, path, place, row_format)
+        yield from _conversations(rows, path, location, row_format)
         return
     probe = RowProbe(path)
     for number, raw in rows:
-        record = Record(f"{place} {number}", raw, row_format)
+        record = Record(f"{location} {number}", raw, row_format)
         if probe.is_due():
             probe.add(f"{unit} {number}", _fault_of(record))
         yield record
@@ -121,13 +121,13 @@ def _values(rows: Iterator[tuple[int, Any]]) -> Iterator[Any]:
 
 
 def _conversations(
-    rows: Iterator[tuple[int, Any]], path: Path, place: str, row_format: RowFormat
+    rows: Iterator[tuple[int, Any]], path: Path, location: str, row_format: RowFormat
 ) -> Iterator[Record]:
     """Join a transcript's records. One that is broken, or is a whole row, stays a record of its own."""
     transcript = Transcript(row_format)
     budget = TranscriptBudget(path)
     for number, raw in rows:
-        record = Record(f"{place} {number}", raw, row_format)
+        record = Record(f"{location} {number}", raw, row_format)
         size = len(str(raw))
         budget.spend(size, transcript.records_since_turn)
         try:
@@ -138,7 +138,7 @@ def _conversations(
             yield record
     for joined in transcript.conversations():
         raw = joined.row if joined.size <= MAX_ROW_CHARACTERS else too_large()
-        yield Record(f"{place} {joined.number}", raw, row_format, notes=joined.notes)
+        yield Record(f"{location} {joined.number}", raw, row_format, notes=joined.notes)
 
 
 def _fault_of(record: Record) -> str | None:

@@ -141,7 +141,7 @@ class FeatureStore:
             )
         return choices[-1]
 
-    def remember(self, run: Path, tokens: TokenStore) -> None:
+    def register_run(self, run: Path, tokens: TokenStore) -> None:
         """Record the run's selection, and list the shards that the index lacked."""
         keys = {split: self.keys_of(tokens[split]) for split in SPLITS}
         unlisted = self.index.unlisted
@@ -234,7 +234,7 @@ class StoredFeatures:
         """For each sample, whether the store holds it."""
         return self._located[1] >= 0
 
-    def complete(self) -> "StoredFeatures":
+    def require_complete(self) -> "StoredFeatures":
         if not self.present.all():
             raise self._missing_samples_error()
         return self

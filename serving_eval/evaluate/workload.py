@@ -80,7 +80,7 @@ class Workload:
                 served = replace(served, thinking=settings.thinking) if served.thinking is None else served
                 length = len(encoder.in_mode(served).prompt(first, context_limit))
             except BadRow as error:
-                found.drop(question.place, error)
+                found.drop(question.location, error)
                 continue
             if length >= context_limit:
                 count = length if length <= 2 * context_limit else f"over {2 * context_limit}"
@@ -89,7 +89,7 @@ class Workload:
                     f"context ends at {context_limit}. Shorten it or leave it out."
                 )
             noted.update(note.partition(" (see")[0] for note in encoder.tool_notes(first))
-            noted[_TOOLS_LEFT_OUT] += any(map(encoder.leaves_out, first.messages))
+            noted[_TOOLS_LEFT_OUT] += any(map(encoder.template_omits, first.messages))
             found.questions.append(replace(question, prompts=question.prompts[: settings.turns]))
             modes.append(served)
         found.require_questions()

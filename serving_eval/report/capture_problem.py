@@ -31,6 +31,6 @@ def recorded_capture_problem(head: str | Path) -> str | None:
 def _stored_problem(store: Path, limits: CaptureSettings) -> str | None:
     with suppress(UserError, KeyError, TypeError):
         figures = Plausibility(**CHECK.read(store / CHECK_FOLDER)["figures"])
-        if figures.broken_limit(limits):
+        if figures.exceeded_limit(limits):
             return f"THE CAPTURE LOOKS WRONG: {figures}."
     return None

@@ -41,7 +41,7 @@ def test_a_run_is_asked_through_its_tokens_or_else_its_features(tmp_path, monkey
         for sample in samples:
             writer.add("held_out", sample)
     store = FeatureStore(Path("eagle3/features"))
-    store.remember(Path("next"), TokenStore(Path("next/tokens")))
+    store.register_run(Path("next"), TokenStore(Path("next/tokens")))
     assert Lineage("eagle3/head").trained_on(store, keys_of(samples)).tolist() == [True, False]
     shutil.rmtree("eagle3/tokens")
     assert Lineage("eagle3/head").trained_on(store, keys_of(samples)).tolist() == [True, False]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from eagle3_mla.data.capture.backends.by_server import InFlight
+from eagle3_mla.data.capture.backends.by_server import InFlightLimit
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.machine import USABLE, Machine
 from eagle3_mla.train.plan.hardware import Hardware
@@ -115,7 +115,7 @@ def _training(plan: Plan) -> Iterator[Changes]:
 def _capture(plan: Plan) -> Iterator[Changes]:
     settings = plan.recipe.capture
     if settings.uses_server:
-        tokens = InFlight(settings, plan.head.hidden_size, len(plan.stored_layers)).tokens
+        tokens = InFlightLimit(settings, plan.head.hidden_size, len(plan.stored_layers)).tokens
         yield from ({"capture.tokens_in_flight": max(tokens // part, 1)} for part in (2, 4, 8))
     else:
         yield {"capture.backend": "streamed", "capture.stream_tokens": None, **_NO_RECORDING}

@@ -9,7 +9,7 @@ from eagle3_mla.data.batches.windows import RunSteps
 from eagle3_mla.data.capture.backends.choice import bytes_to_download
 from eagle3_mla.data.capture.backends.memory import CaptureMemory, StreamingPlan
 from eagle3_mla.data.capture.sample_set import SampleSet
-from eagle3_mla.data.capture.stage import layers_to_store, still_to_capture
+from eagle3_mla.data.capture.stage import layers_to_store, missing_samples
 from eagle3_mla.data.features.size import FeatureSize
 from eagle3_mla.data.providers.choice import provider_type, steps_of
 from eagle3_mla.data.providers.window_size import WindowSizer
@@ -99,7 +99,7 @@ class Plan:
     @functools.cached_property
     def _missing(self) -> SampleSet:
         assert self.data.store
-        return still_to_capture(self.recipe, self.weights, self.data.store.splits, self.stored_layers)
+        return missing_samples(self.recipe, self.weights, self.data.store.splits, self.stored_layers)
 
     @functools.cached_property
     def own_share(self) -> float:

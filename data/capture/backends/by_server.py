@@ -29,7 +29,7 @@ _BYTES_PER_NUMBER = {"vllm": (2, 8), "sglang": (16, 50)}
 
 
 @dataclass(frozen=True)
-class InFlight:
+class InFlightLimit:
     """The bound on the states that one rank has asked for and not yet used."""
 
     settings: CaptureSettings
@@ -73,7 +73,7 @@ class ServerBackend(ABC):
         self.settings = job.recipe.capture
         self.config = job.target.config
         self.state_ids = needed_states(self.config, job.settings.aux_layers)
-        in_flight = InFlight(self.settings, self.config.hidden_size, len(job.settings.aux_layers))
+        in_flight = InFlightLimit(self.settings, self.config.hidden_size, len(job.settings.aux_layers))
         self.pool = ServerPool(self.settings, self, in_flight.tokens)
         self.url = ", ".join(self.pool.urls)
         self._accepted: _ServerGroup | None = None

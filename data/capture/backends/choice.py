@@ -13,9 +13,9 @@ from eagle3_mla.data.capture.backends.by_transformers import TransformersBackend
 from eagle3_mla.data.capture.backends.by_vllm import VllmBackend
 from eagle3_mla.data.capture.backends.interface import Backend, Job
 from eagle3_mla.data.capture.backends.memory import CaptureMemory, StreamingPlan
-from eagle3_mla.data.capture.backends.resident import Resident
+from eagle3_mla.data.capture.backends.resident import ResidentBackend
 from eagle3_mla.data.capture.backends.server_commands import server_advice
-from eagle3_mla.data.capture.backends.streamed import Streamed
+from eagle3_mla.data.capture.backends.streamed import StreamedBackend
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import describe_device
 from eagle3_mla.model.machine import Memory, free_disk
@@ -36,7 +36,7 @@ def open_backend(job: Job, longest: int, tokens: float = math.inf) -> Backend:
 
 
 def start_backend(job: Job, memory: CaptureMemory, host: float | None = None) -> Backend:
-    """Start the back end that `memory` chooses. Within `together`, all ranks of a node choose alike.
+    """Start the back end that `memory` chooses. Within `node_capture`, all ranks of a node choose alike.
 
     `host` is the host memory that a rank had free earlier, to count on in place of what it has free now.
     """
@@ -62,14 +62,14 @@ def start_backend(job: Job, memory: CaptureMemory, host: float | None = None) ->
     streaming = choose_streaming(memory, job.device, host)
     if streaming is None:
         say(f"Capture: the whole target is {on_device}.")
-        return Resident(job)
+        return ResidentBackend(job)
     window = streaming.window_tokens
     kept = memory.kept_bytes(streaming)
     say(
         f"Capture: streaming the target over windows of up to {window:,} tokens, {on_device}."
         + (f" {human_bytes(kept)} of its weights stay in host memory." if kept else "")
     )
-    return Streamed(job, window, streaming.kept_bytes, streaming.held_tokens)
+    return StreamedBackend(job, window, streaming.kept_bytes, streaming.held_tokens)
 
 
 def choose_streaming(

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from eagle3_mla.data.capture.backends.by_server import InFlight
+from eagle3_mla.data.capture.backends.by_server import InFlightLimit
 from eagle3_mla.data.capture.backends.streamed import COPIERS, SHARDS_IN_FLIGHT
 from eagle3_mla.data.features.size import FeatureSize
 from eagle3_mla.model.devices import DTYPES
@@ -111,7 +111,7 @@ class CaptureMemory:
         return Memory(tokens * per_token + max(layers, embedding), host) + self.writing
 
     def server(self) -> Memory:
-        in_flight = InFlight(self.settings, self.config.hidden_size, self.aux_layers)
+        in_flight = InFlightLimit(self.settings, self.config.hidden_size, self.aux_layers)
         return self.writing + Memory(host=in_flight.host_bytes(self.longest))
 
     def streaming(self, machine: Machine) -> StreamingPlan | None:

@@ -5,7 +5,7 @@ from contextlib import closing
 
 from eagle3_mla.console import say
 from eagle3_mla.data.capture.backends.interface import Backend, FeatureStream, Job, ProgressCallback
-from eagle3_mla.data.capture.backends.sharing import made_whole
+from eagle3_mla.data.capture.backends.sharing import with_shared_rows
 from eagle3_mla.data.stores.recorded_states import Recording
 from eagle3_mla.data.stores.tokens import Sample
 
@@ -35,4 +35,4 @@ class RecordedBackend:
         if samples:
             self._target = self._target or self._start_target()
             with closing(self._target.run(samples, advance)) as captured:
-                yield from made_whole(captured)
+                yield from with_shared_rows(captured)

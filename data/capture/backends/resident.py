@@ -13,7 +13,7 @@ from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.target.model import Target
 
 
-class Resident:
+class ResidentBackend:
     tokens_per_call = 0
 
     def __init__(self, job: Job) -> None:

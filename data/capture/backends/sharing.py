@@ -76,6 +76,6 @@ class LatestStates:
         return replace(item, aux=aux, known_finite=False)
 
 
-def made_whole(captured: Iterable[Features]) -> Iterator[Features]:
+def with_shared_rows(captured: Iterable[Features]) -> Iterator[Features]:
     latest = LatestStates()
     return (latest.take(item, 0) for item in captured)

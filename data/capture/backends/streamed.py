@@ -90,7 +90,7 @@ class _BatchStates:
             yield replace(item, known_finite=self.is_finite)
 
 
-class Streamed:
+class StreamedBackend:
     """A back end that runs the target one layer at a time over streaming windows.
 
     Its features are views of memory that it uses again once no view of it is alive.

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from eagle3_mla.cli import api
 from eagle3_mla.cli.commands import eval_accept
-from eagle3_mla.data.capture.backends.resident import Resident
+from eagle3_mla.data.capture.backends.resident import ResidentBackend
 from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.head_files.folder import load_head
@@ -34,7 +34,7 @@ def three_kinds(tmp_path_factory):
     run, blocks = new_run(tmp_path_factory), ("draft.layers=1", "draft.block_drafts=5")
     printed = {"dspark": train(run, "dspark", "draft.kind=dspark", *blocks, "capture.aux_layers=[3]")}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Resident, "run", lambda *_: pytest.fail("the features were captured again"))
+        patch.setattr(ResidentBackend, "run", lambda *_: pytest.fail("the features were captured again"))
         printed["dflash2"] = train(run, "dflash2", "draft.kind=dflash2", *blocks)
         printed["eagle3"] = train(run, "eagle3", "draft.aux_layers=[3,6]")
     return run, printed

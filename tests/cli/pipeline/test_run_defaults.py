@@ -10,7 +10,7 @@ import yaml
 
 from eagle3_mla.cli.api import Recipe, UserError, run_stage
 from eagle3_mla.cli.pipeline.run_defaults import DEFAULTS, load_recipe, require_recorded_defaults
-from eagle3_mla.data.capture.backends.resident import Resident
+from eagle3_mla.data.capture.backends.resident import ResidentBackend
 from eagle3_mla.recipe import loading
 from eagle3_mla.recipe.train import TrainSettings
 from tests.fixtures.random_heads import write_conversations
@@ -89,7 +89,7 @@ def test_a_run_resumes_after_its_recipe_and_a_default_have_changed(
 
     # An override that only the run's own recipe allows, and recipes that a program made without the record.
     assert load_recipe("big", [*command, "capture.passes=3"]).capture.passes == 3
-    monkeypatch.setattr(Resident, "run", lambda *_: pytest.fail("the features were captured again"))
+    monkeypatch.setattr(ResidentBackend, "run", lambda *_: pytest.fail("the features were captured again"))
     built = Recipe.model_validate(begun.model_dump(exclude_unset=True))
     for recipe in (new.model_copy(update={"output_dir": Path("run")}), built):
         with pytest.raises(UserError, match="other defaults"):

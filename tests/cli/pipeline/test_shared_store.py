@@ -103,7 +103,7 @@ def test_evaluation_finds_the_run_and_leaves_out_what_a_head_trained_on(tmp_path
             for split, samples in splits.items():
                 for sample in samples:
                     writer.add(split, sample)
-        store.remember(Path(name), TokenStore(Path(name, "tokens")))
+        store.register_run(Path(name), TokenStore(Path(name, "tokens")))
         record_run(next_run(f"output_dir={name}"))
 
     report = evaluate(["eagle3/head"], STORE)

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from eagle3_mla.cli import api
-from eagle3_mla.data.capture.backends.resident import Resident
+from eagle3_mla.data.capture.backends.resident import ResidentBackend
 from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.data.stores.shard_file import ShardFile
 from eagle3_mla.errors import Damaged, UserError
@@ -181,8 +181,8 @@ def test_one_bit_deep_inside_a_target_makes_it_another(job, tiny_target, tmp_pat
 
 
 def spoiling(monkeypatch, spoil):
-    real = Resident.run
-    monkeypatch.setattr(Resident, "run", lambda *arguments: (spoil(item) for item in real(*arguments)))
+    real = ResidentBackend.run
+    monkeypatch.setattr(ResidentBackend, "run", lambda *arguments: (spoil(item) for item in real(*arguments)))
 
 
 def test_a_non_finite_sample_in_a_store_is_named_and_left_out_alone(job, capsys, monkeypatch):
@@ -253,10 +253,10 @@ def test_shards_that_vanish_together_during_a_run_are_all_captured_again(job, mo
 
 
 def test_online_training_mends_with_the_target_that_it_has(job, monkeypatch, capsys):
-    job, opened, real = job.but("capture.mode=online"), [], Resident.__init__
+    job, opened, real = job.but("capture.mode=online"), [], ResidentBackend.__init__
     api.run_stage(job.recipe, "capture")
     damage_every_sample(shard_of(job, "held_out", 0))
-    monkeypatch.setattr(Resident, "__init__", lambda *given: opened.append(real(*given)))
+    monkeypatch.setattr(ResidentBackend, "__init__", lambda *given: opened.append(real(*given)))
     job.run()
     assert "captured again" in said(capsys) and len(opened) == 1
 

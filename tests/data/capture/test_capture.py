@@ -22,8 +22,8 @@ from benchmarks.tiny_targets import VOCAB, load_oracle, save_tiny_target
 from eagle3_mla.data.capture import shards as filling
 from eagle3_mla.data.capture.backends import choice as backends
 from eagle3_mla.data.capture.backends import memory
-from eagle3_mla.data.capture.backends.resident import Resident
-from eagle3_mla.data.capture.backends.streamed import Streamed
+from eagle3_mla.data.capture.backends.resident import ResidentBackend
+from eagle3_mla.data.capture.backends.streamed import StreamedBackend
 from eagle3_mla.data.capture.perplexity import OutputHead, measure
 from eagle3_mla.data.features.sample import Features
 from eagle3_mla.data.features.state_file import StateWriter
@@ -61,7 +61,7 @@ def written(monkeypatch):
 
 
 def poison(monkeypatch, lengths):
-    run = Resident.run
+    run = ResidentBackend.run
 
     def poisoned(self, *arguments):
         for item in run(self, *arguments):
@@ -69,7 +69,7 @@ def poison(monkeypatch, lengths):
                 item.aux[3, 5] = torch.nan
             yield item
 
-    monkeypatch.setattr(Resident, "run", poisoned)
+    monkeypatch.setattr(ResidentBackend, "run", poisoned)
 
 
 @pytest.mark.parametrize("family", ["glm-5", "llama"])
@@ -99,7 +99,7 @@ def test_streaming_on_a_gpu_gives_the_states_of_transformers(tiny_target, tmp_pa
     assert_states_are_the_oracles(store, load_oracle(tiny_target(family)), tolerance=2e-3)
 
 
-@pytest.mark.parametrize(("free", "expected"), [(1e9, Resident), (7e5, Streamed)])
+@pytest.mark.parametrize(("free", "expected"), [(1e9, ResidentBackend), (7e5, StreamedBackend)])
 def test_the_default_back_end_is_the_first_that_fits(tiny_target, tmp_path, monkeypatch, free, expected):
     monkeypatch.setattr(memory.Machine, "here", lambda device: memory.Machine(free, 1e9))
     used, run = [], expected.run
@@ -255,7 +255,7 @@ def test_a_disk_that_fills_up_is_named_and_finished_shards_stay(
 
 def test_free_disk_is_checked_before_the_target_is_loaded(tiny_target, tmp_path, monkeypatch):
     monkeypatch.setattr(filling, "free_disk", lambda folder: 50_000)
-    monkeypatch.setattr(backends, "Resident", None)
+    monkeypatch.setattr(backends, "ResidentBackend", None)
     with pytest.raises(UserError, match=r"need 14\d\.\d kB more.* has 50\.0 kB free.*rolling"):
         capture_small(tiny_target(), tmp_path)
 
@@ -298,13 +298,13 @@ def test_nans_are_counted_across_launches(tiny_target, tmp_path, monkeypatch):
 
 
 def test_a_target_that_goes_wrong_late_is_stopped(tiny_target, tmp_path, monkeypatch):
-    real, seen = Resident.run, itertools.count()
+    real, seen = ResidentBackend.run, itertools.count()
 
     def run(*arguments):
         for item in real(*arguments):
             yield Features(item.sample, item.aux, item.final * (1e3 if next(seen) >= 5 else 0))
 
-    monkeypatch.setattr(Resident, "run", run)
+    monkeypatch.setattr(ResidentBackend, "run", run)
     with pytest.raises(UserError, match=r"LOOKS WRONG.*not kept"):
         capture_small(
             tiny_target(), tmp_path, {"capture.max_perplexity": 1000, "capture.implausible": "stop"}
@@ -312,7 +312,7 @@ def test_a_target_that_goes_wrong_late_is_stopped(tiny_target, tmp_path, monkeyp
     assert len(FeatureStore(tmp_path / "features").index) == 5
 
 
-@pytest.mark.parametrize("backend", [Resident, Streamed])
+@pytest.mark.parametrize("backend", [ResidentBackend, StreamedBackend])
 def test_ranks_share_the_shards_and_each_returns_a_whole_store(
     tiny_target, tmp_path, reference, written, monkeypatch, backend
 ):
@@ -329,7 +329,7 @@ def test_ranks_share_the_shards_and_each_returns_a_whole_store(
     tokens, target, settings = (
         random_tokens(tmp_path),
         tiny_target(),
-        {"capture.backend": backend.__name__.lower()},
+        {"capture.backend": backend.__name__.removesuffix("Backend").lower()},
     )
     with ThreadPoolExecutor(2) as ranks:
         held = ranks.map(lambda rank: len(capture_small(target, tmp_path, settings, tokens).index), range(2))

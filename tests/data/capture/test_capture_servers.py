@@ -12,7 +12,7 @@ import torch
 from benchmarks.tiny_targets import load_oracle
 from eagle3_mla.data import server_client as client
 from eagle3_mla.data.capture.backends import by_vllm as from_vllm
-from eagle3_mla.data.capture.backends.by_server import InFlight
+from eagle3_mla.data.capture.backends.by_server import InFlightLimit
 from eagle3_mla.data.capture.backends.server_commands import server_advice
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.heads.config import derive_head_config
@@ -44,7 +44,7 @@ def oracle(tiny_target):
 @pytest.fixture
 def served(tiny_target, oracle, tmp_path, monkeypatch):
     """`served(kind)` is a stand-in, started by the printed command. Its `capture()` uses it."""
-    monkeypatch.setattr(client, "FIRST_WAIT_SECONDS", 0.01)
+    monkeypatch.setattr(client, "FIRST_BACKOFF_SECONDS", 0.01)
     monkeypatch.setattr(from_vllm, "APPEAR_SECONDS", 0.1)
     with ExitStack() as servers:
 
@@ -219,7 +219,7 @@ LENGTHS = (9, 70, 19, 33, 12, 41, 25, 8)
 @pytest.fixture
 def cluster(tiny_target, oracle, tmp_path, monkeypatch):
     """`cluster(kind, 3)` gives stand-ins and what captures from them. `dead` addresses come first."""
-    monkeypatch.setattr(client, "FIRST_WAIT_SECONDS", 0.01)
+    monkeypatch.setattr(client, "FIRST_BACKOFF_SECONDS", 0.01)
     monkeypatch.setattr(from_vllm, "APPEAR_SECONDS", 0.1)
     with ExitStack() as held:
 
@@ -340,10 +340,10 @@ def test_no_address_of_a_list_is_published(tmp_path):
 
 def test_sglangs_states_are_counted_as_json(tmp_path):
     """One Kimi-K3 sample of 32,768 tokens is 15 GB of text, and 45 GB once parsed."""
-    in_flight = InFlight(capture_settings(tmp_path), hidden_size=7168, aux_count=5)
+    in_flight = InFlightLimit(capture_settings(tmp_path), hidden_size=7168, aux_count=5)
     assert in_flight.tokens < 32768
     assert 60e9 < in_flight.host_bytes(32768) < 120e9
-    assert InFlight(capture_settings(tmp_path, tokens_in_flight=99), 7168, 5).tokens == 99
+    assert InFlightLimit(capture_settings(tmp_path, tokens_in_flight=99), 7168, 5).tokens == 99
 
 
 def test_a_server_scores_the_built_in_text_too(served, oracle, capsys):

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from benchmarks.tiny_targets import load_oracle, save_tiny_target
-from eagle3_mla.data.capture.backends.resident import Resident
-from eagle3_mla.data.capture.backends.streamed import Streamed
+from eagle3_mla.data.capture.backends.resident import ResidentBackend
+from eagle3_mla.data.capture.backends.streamed import StreamedBackend
 from eagle3_mla.data.capture.perplexity import OutputHead, measure
 from eagle3_mla.data.features.sample import Features
 from eagle3_mla.data.stores.features import FeatureStore
@@ -46,11 +46,11 @@ def test_a_target_that_predicts_nothing_stops_by_default_unless_it_is_a_toy(tiny
     assert not FeatureStore(tmp_path / "features").shards
 
 
-@pytest.mark.parametrize("backend", [Resident, Streamed])
+@pytest.mark.parametrize("backend", [ResidentBackend, StreamedBackend])
 def test_hard_text_goes_on_if_the_built_in_text_is_predicted(
     tiny_target, tmp_path, monkeypatch, capsys, backend
 ):
-    settings = {"capture.backend": backend.__name__.lower()}
+    settings = {"capture.backend": backend.__name__.removesuffix("Backend").lower()}
     calls = knowing_the_built_in_text(monkeypatch, backend, tiny_target())
     unjudged = capture_small(tiny_target(), tmp_path / "unjudged", settings)
     plain_calls = len(calls)
@@ -63,17 +63,17 @@ def test_hard_text_goes_on_if_the_built_in_text_is_predicted(
         assert "merely hard" in capsys.readouterr().out
     assert_same_features(store, unjudged, 1e-4)
     assert sum(calls) == 1
-    assert len(calls) == plain_calls + (backend is Resident)  # a streamed target is not read once more
+    assert len(calls) == plain_calls + (backend is ResidentBackend)  # a streamed target is not read once more
 
     calls.clear()
     capture_small(tiny_target(), tmp_path, settings, random_tokens(tmp_path, seed=1))
-    assert any(calls) == (backend is Resident)
+    assert any(calls) == (backend is ResidentBackend)
     with pytest.raises(UserError, match="min_agreement"):
         capture_small(tiny_target(), tmp_path, settings | {"capture.min_agreement": 0.9})
 
 
 def test_a_resident_target_gets_the_built_in_text_only_if_the_data_fails(tiny_target, tmp_path, monkeypatch):
-    calls = knowing_the_built_in_text(monkeypatch, Resident, tiny_target())
+    calls = knowing_the_built_in_text(monkeypatch, ResidentBackend, tiny_target())
     capture_small(tiny_target(), tmp_path, {"capture.max_perplexity": 900})
     assert calls and not any(calls)
 
@@ -95,4 +95,4 @@ def test_what_the_built_in_text_excuses(near, far, first_label, reference, is_wr
     final = torch.stack([torch.zeros_like(odds), odds.log()], 1)
     result = measure([Features(sample, final, final)], OutputHead(torch.eye(2), torch.device("cpu")))
     assert result.worst == pytest.approx(far, rel=1e-3)
-    assert bool(replace(result, reference_perplexity=reference).broken_limit(CaptureSettings())) == is_wrong
+    assert bool(replace(result, reference_perplexity=reference).exceeded_limit(CaptureSettings())) == is_wrong

@@ -10,9 +10,9 @@ import torch
 
 from eagle3_mla.data.capture.backends.choice import open_backend
 from eagle3_mla.data.capture.backends.interface import Job
-from eagle3_mla.data.capture.backends.streamed import Streamed
+from eagle3_mla.data.capture.backends.streamed import StreamedBackend
 from eagle3_mla.data.capture.checks import CHECK, CHECK_FOLDER
-from eagle3_mla.data.capture.together import together
+from eagle3_mla.data.capture.together import node_capture
 from eagle3_mla.data.stores.feature_identity import FeatureSettings
 from eagle3_mla.data.stores.tokens import Sample, TokenStore
 from eagle3_mla.errors import UserError
@@ -51,8 +51,8 @@ def uneven_windows(targets, windows, rank):
     """Return the states and the reads, for each target. A rank without windows opens no back end."""
     results, reads = [], count_reads()
     for target in targets:
-        with together(job := job_for(target)):
-            found = states(Streamed(job, 40), windows[rank], rank) if windows[rank] else []
+        with node_capture(job := job_for(target)):
+            found = states(StreamedBackend(job, 40), windows[rank], rank) if windows[rank] else []
         results.append((found, reads.copy()))
         reads.clear()
     return results
@@ -67,7 +67,7 @@ def test_the_states_are_one_ranks_bit_for_bit_and_each_byte_is_read_once_in_a_pa
     ranks = run_ranks(partial(uneven_windows, targets, windows), tmp_path, len(windows))
     for target, results in zip(targets, zip(*ranks, strict=True), strict=True):
         job = job_for(target)
-        alone = [states(Streamed(job, 40), count, rank) for rank, count in enumerate(windows)]
+        alone = [states(StreamedBackend(job, 40), count, rank) for rank, count in enumerate(windows)]
         assert [found for found, _ in results] == alone
         assert times_read([read for _, reads in results for read in reads], job.target) == {max(windows)}
         sizes = [sum(size for _, _, size in reads) for _, reads in results]
@@ -77,10 +77,10 @@ def test_the_states_are_one_ranks_bit_for_bit_and_each_byte_is_read_once_in_a_pa
 def twice_on_a_gpu(target, rank):
     torch.cuda.set_device(rank % torch.cuda.device_count())
     job = job_for(target, device="cuda")
-    alone = states(Streamed(job, 40), 2, rank)
+    alone = states(StreamedBackend(job, 40), 2, rank)
     reads = count_reads()
-    with together(job):
-        return alone, states(Streamed(job, 40, kept_bytes=1e9), 2, rank), reads
+    with node_capture(job):
+        return alone, states(StreamedBackend(job, 40, kept_bytes=1e9), 2, rank), reads
 
 
 @pytest.mark.gpu
@@ -102,7 +102,7 @@ def with_a_new_back_end_for_each_window(target, rank):
     job, reads = job_for(target, STREAMED | {"capture.mode": "rolling", "capture.disk_gb": 1}), count_reads()
     found = []
     for window in range(3):
-        with together(job):
+        with node_capture(job):
             if window or not rank:  # the second rank keeps its part though it has no samples yet
                 found.append(states(open_backend(job, 20), 1, window))
     return found, reads
@@ -112,14 +112,14 @@ def with_a_new_back_end_for_each_window(target, rank):
 def test_kept_weights_outlive_a_back_end_and_are_not_read_again(tiny_target, tmp_path, size):
     ranks = run_ranks(partial(with_a_new_back_end_for_each_window, tiny_target()), tmp_path, size)
     job = job_for(tiny_target())
-    alone = [states(Streamed(job, 100), 1, window) for window in range(3)]
+    alone = [states(StreamedBackend(job, 100), 1, window) for window in range(3)]
     assert [found for found, _ in ranks] == [alone, alone[1:]][:size]
     assert times_read([read for _, reads in ranks for read in reads], job.target) == {1}
 
 
 def with_unequal_memory(target, rank):
     Machine.here = lambda device: Machine([1e9, 7e5][rank], 1e9)
-    with together(job := job_for(target)):
+    with node_capture(job := job_for(target)):
         return open_backend(job, 20).window_tokens
 
 

@@ -10,7 +10,7 @@ from xxhash import xxh3_64_intdigest
 from benchmarks.tiny_targets import END, save_tiny_target
 from eagle3_mla.cli.pipeline.run import ResolvedRun, run_to_answers
 from eagle3_mla.cli.pipeline.stages import run_to_features
-from eagle3_mla.data.capture.backends.resident import Resident
+from eagle3_mla.data.capture.backends.resident import ResidentBackend
 from eagle3_mla.data.regenerate import local
 from eagle3_mla.data.stores.feature_identity import FeatureSettings
 from eagle3_mla.errors import UserError
@@ -49,9 +49,11 @@ def recipe(tmp_path, target):
 @pytest.fixture
 def captured(monkeypatch):
     """The samples that the target was run on."""
-    seen, run = [], Resident.run
+    seen, run = [], ResidentBackend.run
     monkeypatch.setattr(
-        Resident, "run", lambda self, samples, advance: seen.extend(samples) or run(self, samples, advance)
+        ResidentBackend,
+        "run",
+        lambda self, samples, advance: seen.extend(samples) or run(self, samples, advance),
     )
     return seen
 

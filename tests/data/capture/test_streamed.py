@@ -17,9 +17,9 @@ from benchmarks.tiny_targets import save_tiny_target
 from eagle3_mla.data.capture.backends import streamed
 from eagle3_mla.data.capture.backends.interface import Job
 from eagle3_mla.data.capture.backends.memory import CaptureMemory
-from eagle3_mla.data.capture.backends.resident import Resident
+from eagle3_mla.data.capture.backends.resident import ResidentBackend
 from eagle3_mla.data.capture.backends.sharing import Pass
-from eagle3_mla.data.capture.backends.streamed import Streamed, even_windows
+from eagle3_mla.data.capture.backends.streamed import StreamedBackend, even_windows
 from eagle3_mla.data.stores.feature_identity import FeatureSettings
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.errors import UserError
@@ -84,11 +84,11 @@ def test_a_window_in_parts_gives_the_resident_states_and_reads_each_weight_once(
     tiny_target, in_parts, monkeypatch, family
 ):
     job, samples = job_for(tiny_target(family), aux=(0, 3, 8)), samples_of(LENGTHS * 2)
-    wanted = captured(Resident(job), samples)
+    wanted = captured(ResidentBackend(job), samples)
     rows, run_expert = [], streaming.run_expert
     reads = count_reads(monkeypatch.setattr)
     monkeypatch.setattr(streaming, "run_expert", lambda *call: rows.append(len(call[0])) or run_expert(*call))
-    assert_same_states(captured(Streamed(job, 1000), samples), wanted)
+    assert_same_states(captured(StreamedBackend(job, 1000), samples), wanted)
     assert in_parts == [184, 211, 133] * 7
     assert max(rows) == 25
     assert sorted(reads) == sorted(layer_extents(job.target))
@@ -112,14 +112,14 @@ def test_the_next_layer_is_read_while_a_layers_experts_wait_for_the_last_part(
         return sort(*call)
 
     monkeypatch.setattr(streaming, "tokens_by_expert", sort_later)
-    captured(Streamed(job_for(tmp_path / "target", aux=(1,)), 1000), samples_of(LENGTHS * 2))
+    captured(StreamedBackend(job_for(tmp_path / "target", aux=(1,)), 1000), samples_of(LENGTHS * 2))
     assert len(in_parts) == 3 * 2
 
 
 def test_the_stream_is_not_overwritten_while_a_slow_copy_reads_it(tiny_target, monkeypatch):
     job, samples = job_for(tiny_target(), aux=(0, 4)), samples_of(LENGTHS[:3])
     monkeypatch.setattr(streamed, "readable_on_host", lambda stream: time.sleep(0.15) or stream.cpu())
-    assert_same_states(captured(Streamed(job, 1000), samples), captured(Resident(job), samples))
+    assert_same_states(captured(StreamedBackend(job, 1000), samples), captured(ResidentBackend(job), samples))
 
 
 def test_the_next_window_starts_during_a_write_and_waits_for_room_on_the_host(tiny_target):
@@ -131,12 +131,12 @@ def test_the_next_window_starts_during_a_write_and_waits_for_room_on_the_host(ti
         if sum(done) == 100 + 100 * AUX[1] // 8:
             reached.set()
 
-    with closing(Streamed(job, 100).run(samples, advance)) as features:
+    with closing(StreamedBackend(job, 100).run(samples, advance)) as features:
         first = next(features)
         assert reached.wait(60)
         time.sleep(0.5)
         assert sum(done) == 100 + 100 * AUX[1] // 8  # there is room for one aux layer, and not for two
-        assert_same_states([first, *features], captured(Resident(job), samples))
+        assert_same_states([first, *features], captured(ResidentBackend(job), samples))
     assert sum(done) == 300
 
 
@@ -150,7 +150,9 @@ def test_a_caller_that_stops_leaves_no_thread_and_no_further_work(tiny_target, a
             stopped.set()
             time.sleep(0.5)
 
-    with closing(Streamed(job_for(tiny_target(), aux), 100).run(samples_of([50] * 6), advance)) as features:
+    with closing(
+        StreamedBackend(job_for(tiny_target(), aux), 100).run(samples_of([50] * 6), advance)
+    ) as features:
         next(features)
         assert stopped.wait(60)
     assert sum(done) == 100 + 100 * AUX[1] // 8
@@ -158,7 +160,7 @@ def test_a_caller_that_stops_leaves_no_thread_and_no_further_work(tiny_target, a
 
 
 def test_a_failure_in_the_next_window_comes_after_the_features_of_this_one(tiny_target, monkeypatch):
-    features = Streamed(job_for(tiny_target()), 100).run(samples_of([50] * 4), lambda tokens: None)
+    features = StreamedBackend(job_for(tiny_target()), 100).run(samples_of([50] * 4), lambda tokens: None)
     stream_layers, calls = streamed.stream_layers, []
 
     def failing(*call):
@@ -185,10 +187,11 @@ def test_summing_experts_in_bfloat16_is_as_close_to_float32_as_the_resident_path
     def final(backend):
         return torch.cat([item.final for item in captured(backend, samples)]).float()
 
-    exact, narrow = final(Resident(job_for(folder))), job_for(folder, dtype="bfloat16")
+    exact, narrow = final(ResidentBackend(job_for(folder))), job_for(folder, dtype="bfloat16")
     # The median, since in either a few tokens go to other experts than in float32.
     ours, resident = (
-        (final(b) - exact).norm(dim=1).median() for b in (Streamed(narrow, 1000), Resident(narrow))
+        (final(b) - exact).norm(dim=1).median()
+        for b in (StreamedBackend(narrow, 1000), ResidentBackend(narrow))
     )
     assert ours < 1.2 * resident
 
@@ -231,7 +234,7 @@ class TestWithTriton:
         samples = [Sample(np.zeros(32768, np.int32), np.arange(32768) > 32760)] * 81
         with modelled_gpu(Untried("auto")) as gpu:
             job = job_for(RandomWeights(KIMI | FORMATS["INT4"] | shape), (), "bfloat16", recipe, CUDA)
-            backend = Streamed(job, tokens)
+            backend = StreamedBackend(job, tokens)
             batches = [backend._states_of(Pass([sample], [0])) for sample in samples]
             room = streamed._HostRoom(sum(batch.size for batch in batches))
             trace = gpu.trace(lambda: backend._run_target(batches, room, lambda done: None))
@@ -295,7 +298,7 @@ def test_kimi_gets_windows_of_two_and_a_half_million_tokens_and_one_call_for_its
     assert machine.holds(memory.streamed(window)) and not machine.holds(memory.streamed(window + 1))
     on_disk = (memory.settings.disk_gb * 1e9 - 27e9) / (7168 * 2 * (3 + 0.7))  # less the held-out features
     assert on_disk / np.ceil(on_disk / window) > 2.5e6
-    backend = Streamed(job_for(tiny_target(), recipe=load_recipe("kimi-k2.5", [])), window)
+    backend = StreamedBackend(job_for(tiny_target(), recipe=load_recipe("kimi-k2.5", [])), window)
     assert on_disk < backend.tokens_per_call
 
 
@@ -316,7 +319,10 @@ def address_range(features):
 @pytest.mark.parametrize("windows", [1, 3])
 def test_features_are_views_of_memory_that_is_used_again_only_after_they_are_dropped(tiny_target, windows):
     job, samples = job_for(tiny_target()), samples_of([20] * 4 * windows)
-    wanted, backend = captured(Resident(job), samples), Streamed(job, 80, held_tokens=80 * windows)
+    wanted, backend = (
+        captured(ResidentBackend(job), samples),
+        StreamedBackend(job, 80, held_tokens=80 * windows),
+    )
     first = captured(backend, samples)
     assert all(item.aux.is_contiguous() for item in first)
     assert first[1].aux.data_ptr() == first[0].aux.data_ptr() + first[0].aux.nbytes
@@ -343,6 +349,6 @@ def test_only_batches_that_the_device_found_finite_are_known_to_be(tiny_target, 
         return stream
 
     monkeypatch.setattr(streaming, "embed", spoiled)
-    found = captured(Streamed(job, 1000), samples_of([50] * 3))
+    found = captured(StreamedBackend(job, 1000), samples_of([50] * 3))
     assert [item.known_finite for item in found] == [True, False, True]
     assert [bool(item.aux.isfinite().all()) for item in found] == [True, False, True]

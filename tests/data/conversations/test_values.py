@@ -6,13 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from eagle3_mla.data.conversations.conversation import BadRow
-from eagle3_mla.data.conversations.values import structure
+from eagle3_mla.data.conversations.values import parse_structure
 
 
 def test_a_printed_array_is_read_unless_it_is_abridged():
-    assert structure(str(np.arange(3))) == [0, 1, 2]
+    assert parse_structure(str(np.arange(3))) == [0, 1, 2]
     with pytest.raises(BadRow):  # numpy leaves out the middle
-        structure(str(np.arange(2000)))
+        parse_structure(str(np.arange(2000)))
 
 
 @settings(max_examples=100, derandomize=True, database=None, deadline=None)
@@ -28,4 +28,4 @@ def test_a_printed_array_is_read_unless_it_is_abridged():
     )
 )
 def test_whatever_python_prints_is_read_back(value):
-    assert structure(repr([None, value])) == [None, value]
+    assert parse_structure(repr([None, value])) == [None, value]

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from benchmarks.tiny_targets import load_oracle
 from eagle3_mla.cli.main import app
-from eagle3_mla.data.capture.backends.resident import Resident
+from eagle3_mla.data.capture.backends.resident import ResidentBackend
 from eagle3_mla.data.capture.window_folder import window_folder
 from eagle3_mla.data.maintenance import pruning
 from eagle3_mla.data.stores.features import FeatureStore
@@ -45,7 +45,7 @@ def store_command(*arguments):
 
 
 def test_a_running_capture_is_neither_pruned_nor_replaced(run, folder, tmp_path, monkeypatch):
-    real, refusals = Resident.run, []
+    real, refusals = ResidentBackend.run, []
 
     def meanwhile(*arguments):
         for intruder in (
@@ -57,7 +57,7 @@ def test_a_running_capture_is_neither_pruned_nor_replaced(run, folder, tmp_path,
             refusals.append(refusal)
         return real(*arguments)
 
-    monkeypatch.setattr(Resident, "run", meanwhile)
+    monkeypatch.setattr(ResidentBackend, "run", meanwhile)
     assert lengths(run("first", [20, 21])["train"]) == [20, 21] and len(refusals) == 2
 
 

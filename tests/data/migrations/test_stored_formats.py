@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from eagle3_mla.cli.api import run_stage, verify
-from eagle3_mla.data.capture.backends.resident import Resident
+from eagle3_mla.data.capture.backends.resident import ResidentBackend
 from eagle3_mla.data.regenerate import local
 from tests.fixtures.damage import flip_a_bit, middle_of
 from tests.stored.write import RUNS, recipe_of, some_logits
@@ -20,7 +20,7 @@ def stored(request, tmp_path, monkeypatch):
     with tarfile.open(request.param) as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(Resident, "run", lambda *_: pytest.fail("the features were captured again"))
+    monkeypatch.setattr(ResidentBackend, "run", lambda *_: pytest.fail("the features were captured again"))
     monkeypatch.setattr(local, "answer_locally", lambda *_: pytest.fail("the answers were written again"))
     return json.loads(Path("logits.json").read_text())
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from eagle3_mla.data.capture.backends.resident import Resident
-from eagle3_mla.data.capture.backends.streamed import Streamed
+from eagle3_mla.data.capture.backends.resident import ResidentBackend
+from eagle3_mla.data.capture.backends.streamed import StreamedBackend
 from eagle3_mla.data.providers import exchange
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.heads.config import derive_head_config
@@ -45,7 +45,7 @@ def new_feed(tiny_target, tmp_path):
 def captured(monkeypatch):
     """The length of every sample that the target runs on, which tells the samples apart."""
     lengths = []
-    for backend in (Resident, Streamed):
+    for backend in (ResidentBackend, StreamedBackend):
 
         def run(self, samples, advance, real=backend.run):
             lengths.extend(len(sample.tokens) for sample in samples)
@@ -204,7 +204,7 @@ def test_the_target_runs_only_while_a_window_is_acquired_and_then_leaves(new_fee
         before = len(captured)
         provider.acquire(window)
         inside += len(captured) - before
-        assert not [each for each in vars(provider).values() if isinstance(each, Resident)]
+        assert not [each for each in vars(provider).values() if isinstance(each, ResidentBackend)]
         list(map(feed, window.steps))
     assert inside == len(captured) == 2 * len(LENGTHS) - 1  # both epochs share a window
 
@@ -266,14 +266,14 @@ def test_ranks_agree_on_a_window_though_another_run_filled_the_store_between_the
 
 
 def test_a_sample_that_is_not_finite_is_left_out_of_a_window_in_memory(new_feed, monkeypatch, capsys):
-    real = Streamed.run
+    real = StreamedBackend.run
 
     def run(*arguments):
         for item in real(*arguments):
             is_spoilt = len(item.sample.tokens) == 33
             yield replace(item, aux=item.aux * torch.nan, known_finite=False) if is_spoilt else item
 
-    monkeypatch.setattr(Streamed, "run", run)
+    monkeypatch.setattr(StreamedBackend, "run", run)
     once = {"train.epochs": 1}
     batches = everything(new_feed(STREAMED | once))
     assert "are skipped: 3." in capsys.readouterr().err

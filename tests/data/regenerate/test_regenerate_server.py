@@ -38,7 +38,7 @@ from tests.stand_ins.chat_server import chat_server, completion, echo
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr(client, "FIRST_WAIT_SECONDS", 0.001)
+    monkeypatch.setattr(client, "FIRST_BACKOFF_SECONDS", 0.001)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.delenv("EAGLE3_API_KEY", raising=False)
     with chat_server() as running:
@@ -131,7 +131,7 @@ def test_requests_overlap_up_to_the_concurrency(recipe, server):
 
 def test_waits_double_and_respect_retry_after(recipe, server, monkeypatch):
     waits, sleep = [], client.anyio.sleep
-    monkeypatch.setattr(client, "FIRST_WAIT_SECONDS", 1)
+    monkeypatch.setattr(client, "FIRST_BACKOFF_SECONDS", 1)
     monkeypatch.setattr(client.anyio, "sleep", lambda seconds: waits.append(seconds) or sleep(0))
     outcomes = iter([500, 500, 500, 429, completion("A")])
     server.respond, server.retry_after = lambda _: next(outcomes), "50"

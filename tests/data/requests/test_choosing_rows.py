@@ -7,7 +7,7 @@ import pytest
 from benchmarks.tiny_targets import tiny_tokenizer
 from eagle3_mla.data.prepare.stage import row_counts_of
 from eagle3_mla.data.requests.served import model_of
-from eagle3_mla.data.requests.where import Where
+from eagle3_mla.data.requests.where import RowFilter
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe import load_recipe
 from eagle3_mla.recipe.run_record import public_settings, publishable
@@ -45,8 +45,8 @@ ROW = {
     ],
 )
 def test_a_condition_keeps_the_rows_that_meet_it(keeps, leaves_out):
-    assert Where(keeps).keeps(lambda: ROW)
-    assert not Where(leaves_out).keeps(lambda: ROW)
+    assert RowFilter(keeps).keeps(lambda: ROW)
+    assert not RowFilter(leaves_out).keeps(lambda: ROW)
 
 
 @pytest.mark.parametrize(

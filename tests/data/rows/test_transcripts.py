@@ -97,7 +97,7 @@ def test_a_broken_line_is_counted_and_spoils_no_other(tmp_path):
     path = write_rows(tmp_path / "session.jsonl", MESSAGES)
     path.write_text(path.read_text() + '{"role": "us')
     broken, whole = read_records(path, RowFormat())
-    assert (whole.row().content.messages, broken.place[-6:]) == (ERRAND, "line 5")
+    assert (whole.row().content.messages, broken.location[-6:]) == (ERRAND, "line 5")
     with pytest.raises(BadRow, match="not valid JSON"):
         broken.row()
 

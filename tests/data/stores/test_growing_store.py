@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from benchmarks.tiny_targets import load_oracle
-from eagle3_mla.data.capture.backends.resident import Resident
-from eagle3_mla.data.capture.stage import still_to_capture
+from eagle3_mla.data.capture.backends.resident import ResidentBackend
+from eagle3_mla.data.capture.stage import missing_samples
 from eagle3_mla.data.stores import locks, shard_index
 from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.data.stores.run_samples import open_features
@@ -41,9 +41,9 @@ def run(tiny_target, tmp_path, folder):
 
 @pytest.fixture
 def captured(monkeypatch):
-    lengths, real = [], Resident.run
+    lengths, real = [], ResidentBackend.run
     monkeypatch.setattr(
-        Resident, "run", lambda *call: lengths.extend(len(s.tokens) for s in call[1]) or real(*call)
+        ResidentBackend, "run", lambda *call: lengths.extend(len(s.tokens) for s in call[1]) or real(*call)
     )
     return lengths
 
@@ -76,7 +76,7 @@ def test_a_store_says_what_it_lacks_of_any_samples(run, tmp_path, folder, tiny_t
 
     def lacking(settings):
         recipe = small_recipe(tiny_target(), tmp_path / "other", {"capture.dir": folder, **settings})
-        return still_to_capture(recipe, target, other.splits, AUX).tokens
+        return missing_samples(recipe, target, other.splits, AUX).tokens
 
     assert lacking({}) == 91
     run("first", [20, 21])
@@ -101,7 +101,7 @@ def test_capturing_during_training_leaves_out_what_the_store_holds(
 
 
 def test_two_runs_that_grow_a_store_at_once_capture_each_sample_once(run, captured, monkeypatch, tiny_target):
-    both_have_work, started, real = threading.Barrier(2, timeout=60), set(), Resident.run
+    both_have_work, started, real = threading.Barrier(2, timeout=60), set(), ResidentBackend.run
 
     def together(self, *arguments):
         if self not in started:
@@ -109,7 +109,7 @@ def test_two_runs_that_grow_a_store_at_once_capture_each_sample_once(run, captur
             both_have_work.wait()
         return real(self, *arguments)
 
-    monkeypatch.setattr(Resident, "run", together)
+    monkeypatch.setattr(ResidentBackend, "run", together)
     with ThreadPoolExecutor(2) as runs:
         stores = list(runs.map(run, ["first", "second"], [range(20, 32), range(35, 23, -1)], [[40], [20]]))
     assert sorted(captured) == [*range(20, 36), 40]

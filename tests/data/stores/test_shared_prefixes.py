@@ -9,8 +9,8 @@ import torch
 
 from benchmarks.tiny_targets import load_oracle
 from eagle3_mla.cli.api import verify
-from eagle3_mla.data.capture.backends.resident import Resident
-from eagle3_mla.data.capture.backends.sharing import made_whole
+from eagle3_mla.data.capture.backends.resident import ResidentBackend
+from eagle3_mla.data.capture.backends.sharing import with_shared_rows
 from eagle3_mla.data.capture.claims import Claims
 from eagle3_mla.data.maintenance import pruning
 from eagle3_mla.data.stores import prefixes
@@ -92,7 +92,7 @@ def test_kimi_k3_shares_through_its_linear_attention(tmp_path, monkeypatch, sett
     samples = [type(each)(each.tokens % 64, each.mask) for each in SAMPLES[:5]]
     tokens = stored_tokens(tmp_path, samples, samples[:1])
     shared = capture_small(target, tmp_path / "shared", ONE_SHARD | settings, tokens)
-    monkeypatch.setattr(prefixes, "FEWEST_SHARED", 10_000)
+    monkeypatch.setattr(prefixes, "MIN_SHARED_TOKENS", 10_000)
     separate = capture_small(target, tmp_path / "separate", ONE_SHARD | settings, tokens)
     assert shared.shards[0].tokens < 0.7 * separate.shards[0].tokens
     assert_same_features(shared, separate, 2e-4)
@@ -104,7 +104,7 @@ def test_a_target_whose_rope_follows_a_samples_length_shares_nothing(tiny_target
 
 
 def test_a_failed_sample_takes_no_prefix_with_it(tiny_target, tmp_path, monkeypatch):
-    real, failed = Resident.run, []
+    real, failed = ResidentBackend.run, []
 
     def run(*arguments):
         for item in real(*arguments):
@@ -114,7 +114,7 @@ def test_a_failed_sample_takes_no_prefix_with_it(tiny_target, tmp_path, monkeypa
             yield item
 
     expected = capture_agents(tiny_target(), tmp_path / "sound")["train"]
-    monkeypatch.setattr(Resident, "run", run)
+    monkeypatch.setattr(ResidentBackend, "run", run)
     found = capture_agents(tiny_target(), tmp_path / "run")["train"]
     for index, sample in enumerate(SAMPLES):
         assert bool(len(found[index].final)) == ([sample.tokens.tolist()] != failed)
@@ -127,14 +127,14 @@ def test_a_nan_in_one_reply_reaches_no_sample_that_shares_its_start(
 ):
     samples = [type(each)(each.tokens.copy(), each.mask) for each in agent_samples(3, 1)]
     first = int(prefixes.sharing_order(samples.__getitem__, 3)[0][0])
-    samples[first].tokens[-2], real = 255, Resident.__init__
+    samples[first].tokens[-2], real = 255, ResidentBackend.__init__
 
     def with_a_bad_token(self, job):
         real(self, job)
         self.target.embedding.data[255] = torch.nan
 
     expected = capture_agents(tiny_target(family), tmp_path / "sound", samples=samples)["train"]
-    monkeypatch.setattr(Resident, "__init__", with_a_bad_token)
+    monkeypatch.setattr(ResidentBackend, "__init__", with_a_bad_token)
     found = capture_agents(tiny_target(family), tmp_path / "run", samples=samples)["train"]
     assert not len(found[first].final)
     for index in {0, 1, 2} - {first}:
@@ -147,15 +147,15 @@ def test_the_zeros_after_a_recorded_samples_last_label_are_not_shared(tiny_targe
         Sample(tokens[:300], (places[:300] >= 140) & (places[:300] < 150)),
         Sample(tokens, places >= 320),
     ]
-    real = Resident.run
+    real = ResidentBackend.run
 
     def as_recorded(*arguments):
-        for item in made_whole(real(*arguments)):
+        for item in with_shared_rows(real(*arguments)):
             (aux := item.aux.clone())[item.sample.label_positions.max() + 1 :] = 0
             yield replace(item, aux=aux)
 
     expected = capture_agents(tiny_target(), tmp_path / "plain", samples=samples)["train"]
-    monkeypatch.setattr(Resident, "run", as_recorded)
+    monkeypatch.setattr(ResidentBackend, "run", as_recorded)
     found = capture_agents(tiny_target(), tmp_path / "run", samples=samples)
     assert found.shards[0].tokens == 630 - 149
     assert torch.equal(found["train"][1].aux[:329], expected[1].aux[:329])
