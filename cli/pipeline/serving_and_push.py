@@ -96,6 +96,7 @@ def after_training(recipe: Recipe) -> None:
         raise
     except UserError as error:
         again = ["eagle3-mla", "push", str(head), settings.repo, *([] if settings.private else ["--public"])]
+        again += ["--dry-run"] if settings.dry_run else []
         again += ["--base-model", settings.base_model] if settings.base_model else []
         again += ["--license", settings.license] if settings.license else []
         again += ["--allow-faults"] if settings.allow_faults else []

@@ -55,6 +55,7 @@ class Origin:
     untrained: bool = False  # no checkpoint beat the starting head, so the head is that one
     review: Review | None = None  # None until the run has finished
     repairs: tuple[str, ...] = ()  # the repair options of the exports that led to this head
+    tokens: Mapping[str, str] | None = None  # in an export: the digests of the tokens that its run trained on
 
     @property
     def has_starting_head(self) -> bool:
@@ -87,6 +88,8 @@ class Origin:
             "untrained": self.untrained,
             "repairs": self.repairs,
         }
+        if self.tokens:
+            history["tokens"] = self.tokens
         history["review"] = self.review and asdict(self.review)
         ORIGIN.write(folder, {"target": self.target, "recipe": self.recipe, **paths, **history})
 
@@ -97,9 +100,9 @@ def _inputs(recipe: Recipe) -> dict[str, Any]:
     return {f"data.{key}": value for key, value in data.items()} | start
 
 
-def record_run(recipe: Recipe, untrained: bool = False) -> None:
+def record_run(recipe: Recipe, untrained: bool = False, review: Review | None = None) -> None:
     if is_main_process():
-        replace(Origin.of(recipe), untrained=untrained).write(recipe.run_dir)
+        replace(Origin.of(recipe), untrained=untrained, review=review).write(recipe.run_dir)
 
 
 def require_room_for_record(recipe: Recipe) -> None:
@@ -144,8 +147,17 @@ def find_origin(head: str) -> Origin | None:
                 raise UserError(f"{ORIGIN.path(folder)} is damaged. Delete it, and pass --target.") from error
             inputs = record.get("inputs") or {}
             recipe = record.get("recipe")
-            return Origin(record["target"], recipe, run_dir, features, inputs, untrained, review, repairs)
+            history = untrained, review, repairs, record.get("tokens")
+            return Origin(record["target"], recipe, run_dir, features, inputs, *history)
     return None
+
+
+def has_lost_record(head: Path) -> bool:
+    """Return whether the head lies in a run that no longer says if it is a fine-tune."""
+    folder = head.expanduser().resolve()
+    run = RunFolder(folder.parent)
+    is_in_run = is_checkpoint(folder) or (folder == run.head_dir and run.checkpoints_dir.is_dir())
+    return is_in_run and find_origin(str(head)) is None
 
 
 def _has_record(folder: Path) -> bool:

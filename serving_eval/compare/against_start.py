@@ -43,10 +43,13 @@ def verdict_against_start(head: str) -> StartVerdict | None:
         return StartVerdict("unclear", "No checkpoint beat the starting head, so this is that head.")
     if not (start and origin.run and origin.run.is_dir()):
         return StartVerdict("unclear", "The run, or its record of the starting head, is not at hand.")
+    checkpoints = RunFolder(origin.run).checkpoints_dir
+    if not any(checkpoints.glob("step-*")):
+        return StartVerdict("unclear", "The run has no checkpoint left to say which head it started from.")
     try:
         heads = [head_in(start), head]
         weights = TargetSpec.of_head(head).open()
-        recorded = recorded_start(RunFolder(origin.run).checkpoints_dir)
+        recorded = recorded_start(checkpoints)
         if recorded and recorded != starting_checksum(heads[0], weights):
             return StartVerdict("unclear", f"Its starting head, {start}, has been replaced. Put it back.")
         shape = shape_for([read_head_config(name, weights) for name in heads])

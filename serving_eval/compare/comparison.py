@@ -10,6 +10,7 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.serving_eval.compare.history import (
     changed_settings,
     checkpoints_tried,
+    has_replaced_run,
 )
 from eagle3_mla.serving_eval.evaluate.conversations import Prompt, conversations
 from eagle3_mla.serving_eval.report.capture_problem import recorded_capture_problem
@@ -141,6 +142,11 @@ def _candidate(
         doubts = [*too_few, *_unproven_drops(result.name, found)]
         if problem := recorded_capture_problem(result.name):
             doubts.append(f"{result.name}: {problem}")
+        if has_replaced_run(result.name):
+            doubts.append(
+                f"The folder of the run behind {result.name} now holds a run on other tokens, so nothing "
+                "shows whether the head trained on this text."
+            )
         if favoured:
             doubts.append(f"{result.name} is measured on samples that it trained on.")
         if lowest_gain is None or lowest_gain <= 0:

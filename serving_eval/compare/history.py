@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from eagle3_mla.data.lineage import tokens_of
+from eagle3_mla.model.storage.checksums.checkpoint import trained_tokens
 from eagle3_mla.recipe.run_record import find_origin
 from eagle3_mla.recipe.schema import RunFolder
 from eagle3_mla.serving_eval.evaluate.conversations import Prompt, prompts_in
@@ -26,6 +27,15 @@ def checkpoints_tried(run: Path, evaluated: Sequence[Sequence[Prompt]]) -> int |
             if "acceptance_length" in line:
                 steps.add(line["step"])
     return len(steps - {0}) or None  # step 0 is the starting head
+
+
+def has_replaced_run(head: str) -> bool:
+    """Return whether the head is an export, and its run's folder now holds a run on other tokens."""
+    origin = find_origin(head)
+    if not (origin and origin.run and origin.tokens):
+        return False
+    trained = trained_tokens(RunFolder(origin.run).checkpoints_dir)
+    return bool(trained) and trained[0] != origin.tokens
 
 
 def changed_settings(baseline: str, candidate: str) -> dict[str, tuple[Any, Any]] | None:

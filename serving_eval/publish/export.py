@@ -34,6 +34,7 @@ from eagle3_mla.model.head_files.folder import (
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.kinds import KINDS, kind_of
 from eagle3_mla.model.heads.vocabulary import with_vocabulary
+from eagle3_mla.model.storage.checksums.checkpoint import trained_tokens
 from eagle3_mla.model.storage.checksums.head import (
     HEAD_FILES,
     EditedConfig,
@@ -47,7 +48,8 @@ from eagle3_mla.model.target.tokenizer import load_tokenizer, stop_tokens
 from eagle3_mla.model.target_fingerprint import recorded_fingerprint
 from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe.draft import EngineName
-from eagle3_mla.recipe.run_record import ORIGIN, Origin, Review, absolute, find_origin
+from eagle3_mla.recipe.run_record import ORIGIN, Origin, Review, absolute, find_origin, has_lost_record
+from eagle3_mla.recipe.schema import RunFolder
 from eagle3_mla.serving_eval.report.capture_problem import recorded_capture_problem
 
 
@@ -96,19 +98,32 @@ def export_head(source: str, target: str, folder: Path, settings: ExportSettings
                 f"{name} of {source} is not finite in {dtype_name(settings.dtype)}. Export another "
                 "checkpoint, or choose a wider --dtype."
             )
-    origin = find_origin(source) or Origin(target)
+    origin = _origin_of_export(source, target)
     trained_for = None if is_targets_own(source) else recorded_fingerprint(source)
     with atomic_folder(folder, HEAD_FILES) as scratch:
         write_head_files(head, scratch, settings.dtype, weights, settings.engine, trained_for)
         review = origin.review or Review(recorded_capture_problem(source))
         is_same_head = not (repairs or settings.pruning or settings.d2t != "auto")
         if is_same_head and review.digest and review.digest == head_checksum(source):
-            review = replace(
-                review, digest=head_checksum(scratch)
-            )  # the verdict holds in another spelling too
+            # The verdict holds in another spelling too.
+            review = replace(review, digest=head_checksum(scratch))
         all_repairs = origin.repairs + repairs
         replace(origin, target=absolute(spec.source), review=review, repairs=all_repairs).write(scratch)
     return head
+
+
+def _origin_of_export(source: str, target: str) -> Origin:
+    """Return the source's origin, with what its run's folder says now and may not say later."""
+    folder = Path(source).expanduser().resolve()
+    if has_lost_record(folder):
+        reason = "Its run's record is gone. The run's command writes it again; then export the head again."
+        return Origin(target, review=Review(reason=reason))
+    origin = find_origin(source) or Origin(target)
+    if origin.run:
+        run = RunFolder(origin.run.resolve())
+        if folder == run.head_dir or folder.parent == run.checkpoints_dir:
+            return replace(origin, tokens=next(iter(trained_tokens(run.checkpoints_dir)), None))
+    return origin
 
 
 def _edited_config(source: str) -> Path | None:

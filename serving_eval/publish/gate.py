@@ -19,8 +19,7 @@ from eagle3_mla.model.storage.checksums.head import (
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.storage.tensor_files import TensorFiles, config_file
 from eagle3_mla.recipe.hub import HubSettings
-from eagle3_mla.recipe.run_record import Origin, Review, find_origin, hub_name, is_checkpoint
-from eagle3_mla.recipe.schema import RunFolder
+from eagle3_mla.recipe.run_record import Origin, Review, find_origin, has_lost_record, hub_name
 from eagle3_mla.serving_eval.check.diagnosis import Diagnosis, check_acceptance
 from eagle3_mla.serving_eval.check.history import HistoryFault, check_files_and_history
 from eagle3_mla.serving_eval.check.sample_states import Probe
@@ -74,7 +73,7 @@ def decide(head: Path, target: str, exported_from: Path | None = None) -> Decisi
     is_as_trained = origin is not None and origin.run is not None and not origin.repairs
     if not (is_as_trained or any(finding.is_fault() for finding in diagnosis.findings)):
         check_acceptance(diagnosis, Probe(origin.stored_features if origin else None, head=str(head)))
-    if _has_lost_record(exported_from or head):
+    if has_lost_record(exported_from or head):
         return Decision(diagnosis, "unclear", "Its run's record is gone. The run's command writes it again.")
     review = _review(head, origin) if origin else Review()
     if review.verdict is None and review.reason:
@@ -95,8 +94,8 @@ def _review(head: Path, origin: Origin) -> Review:
     """Return the recorded review. A fine-tune is measured if no verdict on these very files is on record."""
     problem = recorded_capture_problem(head)
     is_fine_tune = origin.has_starting_head or (origin.recipe and head_kind(head).part_of_target)
-    if not is_fine_tune:
-        return Review(problem)
+    if not is_fine_tune:  # a reason on record then says that the head was exported without its run's record
+        return Review(problem, reason=origin.review.reason if origin.review else None)
     digest = head_checksum(head)
     if origin.review and origin.review.verdict and origin.review.digest == digest:
         return origin.review
@@ -104,15 +103,6 @@ def _review(head: Path, origin: Origin) -> Review:
     if found is None or found.comparison is None:  # missing evidence is no verdict, and is asked for again
         return Review(problem, reason=found.reason if found else "It was not compared with that head.")
     return Review(problem, found.verdict, found.reason, digest)
-
-
-def _has_lost_record(head: Path) -> bool:
-    """Return whether the head lies in a run that no longer says if it is a fine-tune."""
-    run = RunFolder(head.resolve().parent)
-    is_a_runs = is_checkpoint(head.resolve()) or (
-        head.resolve() == run.head_dir and run.checkpoints_dir.is_dir()
-    )
-    return is_a_runs and find_origin(str(head)) is None
 
 
 def _edited_config(head: Path) -> Iterator[Finding]:
@@ -131,8 +121,10 @@ def _private_text(head: Path) -> Iterator[Finding]:
     """Find what another program may have left in the files that `push` sends as they are."""
     files = ModelFiles(head)
     weights = TensorFiles.of(files)
-    name = config_file(files)
-    places = [f"{key} in {name}" for key in _path_keys(files.json(name))]
+    names = [config_file(files)]
+    if weights.names != [weights.single]:
+        names.append(weights.index)
+    places = [f"{key} in {name}" for name in names for key in _path_keys(files.optional_json(name))]
     if any(key not in OUR_METADATA_KEYS for file in weights.names for key in weights.open(file).metadata):
         places.append("the metadata of the weights")
     if places:

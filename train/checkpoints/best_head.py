@@ -1,5 +1,7 @@
 """The best checkpoint becomes `head/`, or the starting head if no checkpoint beats it."""
 
+from contextlib import suppress
+
 from eagle3_mla.checksums import file_checksum, verify_files
 from eagle3_mla.console import say, warn
 from eagle3_mla.errors import Damaged, UserError
@@ -9,7 +11,7 @@ from eagle3_mla.model.storage.checksums.checkpoint import recorded_start
 from eagle3_mla.model.storage.checksums.head import EXPORT_RECORD
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.recipe import Recipe
-from eagle3_mla.recipe.run_record import record_run
+from eagle3_mla.recipe.run_record import Review, find_origin, record_run
 from eagle3_mla.train.checkpoints.store import Checkpoints, damage, lost_best, manifest_damage
 from eagle3_mla.train.first_weights.head import starting_head
 from eagle3_mla.train.step.held_out import HeldOutResult
@@ -27,10 +29,19 @@ def export_best(recipe: Recipe, checkpoints: Checkpoints, target: ModelWeights) 
     head = load_head(start or checkpoints.best(), target, quiet=bool(start), experts_dtype=dtype)
     EXPORT_RECORD.path(checkpoints.folder).unlink(missing_ok=True)  # it describes the head that is replaced
     save_head(head, recipe.head_dir, target, dtype)
-    record_run(recipe, untrained=bool(start))
+    record_run(recipe, untrained=bool(start), review=_failed_capture(recipe))
     EXPORT_RECORD.write(checkpoints.folder, {"head": _record(recipe, checkpoints)})
     say(f"Head: {recipe.head_dir} holds {describe_best(checkpoints)}.")
     _warn_of_losses(checkpoints)
+
+
+def _failed_capture(recipe: Recipe) -> Review | None:
+    """Return the run's review if it holds a capture problem, since the features may be gone by now."""
+    with suppress(UserError):  # a damaged record is replaced
+        origin = find_origin(str(recipe.run_dir))
+        if origin and origin.review and origin.review.capture_problem:
+            return Review(origin.review.capture_problem)
+    return None
 
 
 def _require_same_start(start: str, checkpoints: Checkpoints, target: ModelWeights) -> None:

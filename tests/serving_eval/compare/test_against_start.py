@@ -69,7 +69,8 @@ def test_without_its_tokens_a_run_of_one_source_keeps_its_verdict(trained, run):
 
 
 @pytest.mark.parametrize(
-    ("lost", "reason"), [("metrics.jsonl", "how many checkpoints"), ("features", "compared")]
+    ("lost", "reason"),
+    [("metrics.jsonl", "how many checkpoints"), ("features", "compared"), ("checkpoints", "which head")],
 )
 def test_missing_evidence_is_unclear(run, lost, reason):
     (run / lost).rename(run.parent / lost)
@@ -90,6 +91,16 @@ def test_tokens_that_prepare_has_replaced_do_not_say_what_a_head_trained_on(trai
     rows = str(write_conversations(tmp_path / "later.jsonl", 4, seed=2))
     api.run_stage(trained.changed({"output_dir": run, "data.path": rows, "data.replay": None}), "prepare")
     assert tokens_of(run) is None and Lineage(str(run)).trained_on_prompts([b""]) is None
+
+
+@pytest.mark.slow
+def test_an_export_is_not_judged_by_a_later_run_in_the_same_folder(trained, run, tmp_path):
+    exported = api.export(run, tmp_path / "exported").folder
+    assert verdict_against_start(str(exported)).verdict == "better"
+    later = trained.changed({"output_dir": run, "data.held_out": 0.8, "train.steps": 1})
+    api.run_stage(later, "train", overwrite=True)  # it holds out samples that the export trained on
+    found = verdict_against_start(str(api.export(exported, tmp_path / "again").folder))
+    assert found.verdict == "unclear" and "on other tokens" in found.reason
 
 
 def test_a_head_that_is_still_the_start_is_not_better(trained, run):

@@ -60,8 +60,9 @@ def test_a_fine_tune_that_beats_its_start_is_pushed_also_once_the_evidence_is_de
     with pytest.raises(UserError, match="`unclear`"):
         api.push(api.export("run", "pruned", vocab_size=90).folder, REPO)
     Path("run/manifest.json").unlink()
-    with pytest.raises(UserError, match="record is gone"):
-        api.push("run/head", REPO, target=run.target)
+    for head in ("run/head", api.export("run/head", "unrecorded", target=run.target).folder):
+        with pytest.raises(UserError, match="record is gone"):
+            api.push(head, REPO, target=run.target)
 
 
 def test_a_fine_tune_that_does_not_beat_its_start_leaves_the_served_head_alone(hub, run):
@@ -96,6 +97,7 @@ def test_a_capture_that_failed_its_check_shows_everywhere(hub, run, monkeypatch)
     assert "failed its check" in api.evaluate("run", features=["run"], limit=2).notes[0]
 
     shutil.rmtree("run/features")
+    assert "only the head is written" in train(run, *wrong, "train.export_dtype=float32").output
     assert find_origin("run").review.capture_problem
     for head in ("run", api.export("run").folder):
         assert not api.check(head, measure=False).sound
@@ -167,3 +169,14 @@ def test_another_programs_paths_and_metadata_are_not_published(hub, run):
     assert not any(
         b"SECRET" in Path("out", name).read_bytes() for name in ("config.json", "model.safetensors")
     )
+
+
+def test_a_path_in_the_index_of_a_sharded_head_is_not_published(hub, run, monkeypatch):
+    monkeypatch.setattr(gate, "check_acceptance", lambda *_: pytest.fail("no fault was found"))
+    head = shutil.copytree(run.head, Path("head"))
+    shard = (head / "model.safetensors").rename(head / "model-00001-of-00001.safetensors")
+    weight_map = dict.fromkeys(load_file(shard), shard.name)
+    index = {"metadata": {"data": "/home/SECRET/rows"}, "weight_map": weight_map}
+    (head / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(UserError, match=r"data in model\.safetensors\.index\.json"):
+        api.push(head, REPO, target=run.target)

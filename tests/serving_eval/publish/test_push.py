@@ -204,6 +204,22 @@ def test_figures_from_training_samples_stay_off_the_card(hub, run):
     assert "measured on training samples" in command("push", run.head, REPO).output
 
 
+def test_the_card_gives_the_acceptance_of_each_mode_and_no_other_name(hub, run):
+    report = write_report(run)
+    modes = {"not thinking": 2.25, "thinking": 1.5, "SECRET": 3}
+    by_mode = {mode: {"share": 1 / 3, "acceptance_length": length} for mode, length in modes.items()}
+    report["heads"][0]["acceptance_by_mode"] = by_mode
+    (run.folder / "report.json").write_text(json.dumps(report))
+    card = api.push(run.head, REPO, dry_run=True).card
+    rows = [line for line in card.splitlines() if line.startswith("| Acceptance length, ")]
+    assert rows == ["| Acceptance length, thinking | 1.50 |", "| Acceptance length, not thinking | 2.25 |"]
+
+    by_mode["thinking"]["acceptance_length"] = None  # no reply of that mode had a round
+    (run.folder / "report.json").write_text(json.dumps(report))
+    card = api.push(run.head, REPO, dry_run=True).card
+    assert "length, not thinking" in card and "length, thinking" not in card
+
+
 def test_adaptive_verification_is_a_second_command_with_its_condition(hub, run):
     report = write_report(run)
     report["heads"][0]["shape"] = asdict(TreeShape.of(3, verified=1))
@@ -316,6 +332,15 @@ def test_a_failed_push_loses_nothing_and_its_advice_finishes_it(hub, run, step):
     hub.refuse.clear()
     command(*str(failure.value).split("again: eagle3-mla ")[1].split())
     assert (hub.repos[REPO].commits, ModelCard(card_of(hub)).data.license) == (1, "mit")
+
+
+def test_the_advice_after_a_failed_dry_run_sends_nothing_either(hub, run):
+    (run.folder / "report.json").write_text("{}")
+    with pytest.raises(UserError, match="not a report") as failure:
+        after_training(load_recipe(run.recipe, [f"hub.repo={REPO}", "hub.dry_run=true"]))
+    (run.folder / "report.json").unlink()
+    command(*str(failure.value).split("again: eagle3-mla ")[1].split())
+    assert hub.requests == []
 
 
 def check_recipe(run, *overrides):
