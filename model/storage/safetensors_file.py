@@ -2,7 +2,7 @@
 
 A mapped file that is cut short, or whose disk fails, kills its reader with a bus error, where a plain read
 raises an error. The safetensors library maps every file that it opens, and its `pread` back end reads a whole
-tensor for each slice. So only `mapped` goes through it.
+tensor for each slice. It also parses the header at each opening, which `mapped` would pay for every tensor.
 """
 
 import hashlib
@@ -20,7 +20,6 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from xxhash import xxh3_64
 
@@ -141,11 +140,20 @@ class SafetensorsFile:
 
     def mapped(self, name: str) -> Tensor:
         """Return the tensor memory-mapped, so that only the parts that are used are read from the disk."""
+        dtype = self.dtype(name)
+        extent = self.extent(name)
+        if not extent.size:
+            return self.read(name)
         try:
-            return safe_open(self.path, "pt").get_tensor(name)
-        except SafetensorError as error:
+            whole = torch.UntypedStorage.from_file(str(self.path), shared=False, nbytes=self.size)
+        except RuntimeError as error:
             raise_if_limit(error)
             raise BrokenFile(self.path, error) from error
+        storage = whole[extent.start : extent.start + extent.size]
+        content = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+        if extent.start % dtype.itemsize:  # the format does not require tensors to be aligned
+            content = content.clone()
+        return content.view(dtype).view(self.shape(name))
 
     def read(self, name: str) -> Tensor:
         """Return a copy of the tensor. This waits for the disk, and other threads run meanwhile."""

@@ -35,6 +35,20 @@ def test_rows_are_those_that_were_written_even_once_the_file_is_deleted(path, ro
         assert found.tolist() == tensor[rows].tolist()
 
 
+@pytest.mark.parametrize("padding", [0, 1, 4])
+def test_mapped_tensors_are_those_that_were_written_at_any_alignment_and_leave_the_file_alone(path, padding):
+    whole = path.read_bytes()
+    size = int.from_bytes(whole[:8], "little")
+    header = whole[8 : 8 + size] + b" " * padding
+    path.write_bytes(len(header).to_bytes(8, "little") + header + whole[8 + size :])
+    file = SafetensorsFile(path)
+    for name, tensor in TENSORS.items():
+        file.mapped(name).zero_()
+        found = file.mapped(name)
+        assert (found.dtype, found.shape, found.tolist()) == (tensor.dtype, tensor.shape, tensor.tolist())
+        assert found.untyped_storage().nbytes() == tensor.nbytes
+
+
 def test_a_file_of_any_other_length_is_broken(path):
     whole = path.read_bytes()
     for content in (*(whole[:length] for length in range(0, len(whole), 5)), whole + b"\0"):
@@ -59,3 +73,5 @@ def test_a_file_that_is_cut_short_while_open_is_broken(tmp_path):
     path.write_bytes(b"")
     with pytest.raises(BrokenFile):
         file.read("states")
+    with pytest.raises(BrokenFile):
+        file.mapped("states")
