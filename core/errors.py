@@ -12,6 +12,7 @@ _NO_MEMORY = (
     os.strerror(errno.ENOMEM),
     "failed to map segment",
     "can't allocate memory",
+    "ThreadPoolBuildError",
     "bad_alloc",
     "can't start new thread",
 )

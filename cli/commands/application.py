@@ -23,7 +23,9 @@ def run_app(app: typer.Typer) -> None:
             stream.reconfigure(errors="backslashreplace")
     try:
         app()
-    except Exception as error:
+    except (SystemExit, KeyboardInterrupt):
+        raise
+    except BaseException as error:  # a panic of the tokenizer's Rust code is no `Exception`
         if not (isinstance(error, UserError | LimitReached) or limit_reached(error)):
             raise
         is_explained = isinstance(error, UserError) and "ran out of memory" in str(error)

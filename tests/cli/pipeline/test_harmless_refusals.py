@@ -2,8 +2,8 @@
 
 import resource
 import shutil
-from functools import partial
 
+import psutil
 import pytest
 
 from eagle3_mla.cli import api
@@ -58,17 +58,20 @@ def test_of_two_runs_that_start_on_one_new_store_one_is_refused_before_it_captur
     assert api.verify(tmp_path / "store").sound
 
 
-def limit(kind, value):
-    resource.setrlimit(kind, (value, value))
+def few_files():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (8, 8))
 
 
-@pytest.mark.parametrize(
-    ("kind", "value", "advice"),
-    [(resource.RLIMIT_NOFILE, 8, "ulimit -n"), (resource.RLIMIT_AS, 1 << 28, "ulimit -v")],
-)
-def test_a_low_limit_gives_a_message_and_is_not_taken_for_damage(finished, kind, value, advice):
+def little_memory():
+    """Leave room to print a message, and none for a thread's stack."""
+    limit = psutil.Process().memory_info().vms + (4 << 20)
+    resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+
+
+@pytest.mark.parametrize(("limit", "advice"), [(few_files, "ulimit -n"), (little_memory, "ulimit -v")])
+def test_a_low_limit_gives_a_message_and_is_not_taken_for_damage(finished, limit, advice):
     shutil.rmtree(finished.checkpoint(6))
     before = contents(finished.folder)
-    (printed,) = finished.start(fault=partial(limit, kind, value)).wait(2)
+    (printed,) = finished.start(fault=limit).wait(2)
     assert advice in " ".join(printed.split()) and "Traceback" not in printed
     assert contents(finished.folder) == before
