@@ -14,8 +14,19 @@ from eagle3_mla.data.features.sample import Features
 from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.heads.config import derive_head_config
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.recipe.capture import CaptureSettings
-from tests.fixtures.small_recipes import LENGTHS, assert_same_features, capture_small, random_tokens
+from tests.fixtures.feeds import batches_of, open_feed
+from tests.fixtures.small_recipes import (
+    AUX,
+    LENGTHS,
+    assert_same_features,
+    capture_small,
+    capture_with,
+    random_tokens,
+    small_recipe,
+)
 
 DEFAULT = {"capture.max_perplexity": "null"}
 
@@ -70,6 +81,36 @@ def test_hard_text_goes_on_if_the_built_in_text_is_predicted(
     assert any(calls) == (backend is ResidentBackend)
     with pytest.raises(UserError, match="min_agreement"):
         capture_small(tiny_target(), tmp_path, settings | {"capture.min_agreement": 0.9})
+
+
+@pytest.mark.parametrize(
+    ("backend", "settings"),
+    [
+        (ResidentBackend, {"capture.backend": "resident"}),
+        (StreamedBackend, {"capture.backend": "streamed", "capture.window_tokens": 150}),
+    ],
+)
+def test_online_training_goes_on_only_if_the_built_in_text_is_predicted(
+    tiny_target, tmp_path, monkeypatch, capsys, backend, settings
+):
+    """Nothing is held out, so the first check is of the features that are captured during training."""
+    tokens = random_tokens(tmp_path, held_out=())
+    head = derive_head_config(ModelWeights(tiny_target()).config, aux_layers=AUX)
+
+    def packs(name, limit):
+        given = {"capture.mode": "online", "capture.max_perplexity": limit, "train.batch_labels": 40}
+        recipe = small_recipe(tiny_target(), tmp_path / name, settings | given)
+        feed = open_feed(recipe, tokens, head, None, capture_with(recipe, tokens))
+        return [pack.tensors for batch in batches_of(feed) for pack in batch.packs]
+
+    expected = packs("unjudged", 1e9)
+    with pytest.raises(UserError, match=r"LOOKS WRONG.*built-in text.*max_perplexity=10\b"):
+        packs("wrong", 10)
+
+    calls = knowing_the_built_in_text(monkeypatch, backend, tiny_target())
+    torch.testing.assert_close(packs("hard", 10), expected, atol=1e-4, rtol=1e-4)
+    assert "merely hard" in capsys.readouterr().out
+    assert sum(calls) == 1 and len(calls) > 1
 
 
 def test_a_resident_target_gets_the_built_in_text_only_if_the_data_fails(tiny_target, tmp_path, monkeypatch):
