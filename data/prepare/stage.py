@@ -43,6 +43,7 @@ from eagle3_mla.data.stores.tokens import (
     write_tokens,
 )
 from eagle3_mla.errors import Damaged, UserError
+from eagle3_mla.manifest import LaterVersion
 from eagle3_mla.model.target.tokenizer import tokenizer_digest
 from eagle3_mla.recipe.schema import Recipe, RunPaths
 from eagle3_mla.staleness import Digests, Identity
@@ -344,6 +345,8 @@ def _current_store(recipe: Recipe, identity: Identity) -> TokenStore | None:
     try:
         store = TokenStore(folder)
         store.verify()
+    except LaterVersion:
+        raise
     except UserError as error:  # tokens are cheap to make again
         if token_files(folder):
             fault = f"{error.path} {error.fault}." if isinstance(error, Damaged) else error

@@ -10,6 +10,7 @@ from eagle3_mla.data.chat.loading import load_template
 from eagle3_mla.data.prepare import workers as tokenizing
 from eagle3_mla.data.prepare.row_counts import RowCounts
 from eagle3_mla.data.prepare.stage import row_counts_of
+from eagle3_mla.data.stores.tokens import TOKENS
 from eagle3_mla.errors import UserError
 from tests.fixtures.chats import (
     SMALL_TEMPLATES,
@@ -21,6 +22,7 @@ from tests.fixtures.chats import (
     user,
     write_rows,
 )
+from tests.fixtures.damage import contents
 from tests.fixtures.stages import prepare
 
 
@@ -173,3 +175,13 @@ def test_only_the_runs_own_file_quotes_a_dropped_row(recipe, capsys):
     assert "SECRET" in given.dropped_rows_file.read_text()
     stored = RowCounts(dropped_examples={"wrong type": ["a.jsonl, line 2: not 'SECRET'"]})
     assert stored.dropped_examples == {"wrong type": ["a.jsonl, line 2"]}
+
+
+def test_tokens_of_a_later_version_are_refused_and_kept(recipe):
+    given = recipe(numbered(10))
+    folder = prepare(given).folder
+    TOKENS.write(folder, TOKENS.read(folder) | {"version": TOKENS.version + 1})
+    before = contents(folder)
+    with pytest.raises(UserError, match="Upgrade eagle3-mla"):
+        prepare(given)
+    assert contents(folder) == before
