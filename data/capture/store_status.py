@@ -69,6 +69,12 @@ def settings_changes(
 
 
 def _require_unshared(store: FeatureStore, recipe: Recipe, problem: str, advice: str = "") -> None:
+    if damaged := store.selections.damaged():
+        raise UserError(
+            f"{problem} {damaged[0]} is damaged, and may name another run that uses them, so --overwrite "
+            f"does not replace them. Set capture.dir to another folder.{advice} If no other run uses them, "
+            f"`eagle3-mla verify {store.folder} --repair` deletes that file."
+        )
     runs = (_other_run(store, selection, recipe) for selection in store.current_selections())
     if others := sorted(set(filter(None, runs))):
         raise UserError(

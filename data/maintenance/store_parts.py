@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from eagle3_mla.checksums import CHANGED, Part, size_of
+from eagle3_mla.checksums import CHANGED, Part, file_checksum, size_of
 from eagle3_mla.data.maintenance.store_contents import rolling_windows
 from eagle3_mla.data.migrations.shards import write_checksums
 from eagle3_mla.data.stores.features import FEATURES, FeatureStore
@@ -88,12 +88,16 @@ def _rewrite_index(store: FeatureStore) -> str:
 def _selections(store: FeatureStore) -> Iterator[Part]:
     """Yield the records of the runs' samples, and the shards of those samples that are gone."""
 
+    def fail(path: Path) -> bool:
+        file_checksum(path)  # raises another error for a file that cannot be read, which may be intact
+        raise Damaged(path, CHANGED)
+
     def delete(path: Path) -> str:
         path.unlink()
         return f"deleted; {_NEXT_LAUNCH} writes it again"
 
     for path in store.selections.damaged():
-        yield Part.known_damage(Damaged(path, CHANGED), partial(delete, path))
+        yield Part(path, 0, partial(fail, path), partial(delete, path))
     used: list[Keys] = []
     for selection in store.current_selections():
         with suppress(UserError):

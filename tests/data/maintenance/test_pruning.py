@@ -10,6 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 from benchmarks.tiny_targets import load_oracle
+from eagle3_mla.cli.api import verify
 from eagle3_mla.cli.main import app
 from eagle3_mla.data.capture.backends.resident import ResidentBackend
 from eagle3_mla.data.capture.window_folder import window_folder
@@ -74,6 +75,26 @@ def test_prune_takes_no_sample_for_unused_while_a_kept_runs_cannot_be_read(run, 
     with pytest.raises(UserError, match="first are missing or damaged"):
         pruning.prune(folder, [tmp_path / "first"])
     assert files(folder, "*.safetensors") == before
+
+
+def test_overwrite_keeps_features_while_a_selection_that_may_be_another_runs_is_damaged(run, folder):
+    run("first", [20, 21])
+    (selection,) = folder.glob("selections/*")
+    run("second", [22])
+    selection.write_bytes(selection.read_bytes()[:20])
+    before = files(folder)
+    with pytest.raises(UserError, match=rf"{selection.name} is damaged.* may name another run"):
+        run("second", [22], settings={"capture.fp8_aux": True}, overwrite=True)
+    assert files(folder) == before
+
+
+def test_repair_leaves_a_selection_that_cannot_be_opened(run, folder):
+    run("first", [20, 21])
+    (selection,) = folder.glob("selections/*")
+    selection.unlink()
+    selection.symlink_to(selection)  # it fails to open as another user's private file does, but for root too
+    (damage,) = verify(folder, repair=True, target=False).damaged
+    assert "Cannot read" in damage.problem and not damage.repaired and selection.is_symlink()
 
 
 @pytest.fixture
