@@ -35,7 +35,7 @@ def opening(folder: Path, shards: int, samples: int) -> None:
     store = FeatureStore(folder)
     wanted = rng.permutation(keys.reshape(-1, 2))
     reading = seconds(lambda: store.index)
-    finding = seconds(lambda: StoredFeatures(store, wanted).require_complete())
+    finding = seconds(lambda: StoredFeatures(store, wanted).present.all())
     print(f"Reading the index of {len(wanted):,} samples in {shards:,} shards: {reading:.2f} s")
     print(f"Finding all of them in another order: {finding:.2f} s")
 

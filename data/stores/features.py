@@ -234,11 +234,6 @@ class StoredFeatures:
         """For each sample, whether the store holds it."""
         return self._located[1] >= 0
 
-    def require_complete(self) -> "StoredFeatures":
-        if not self.present.all():
-            raise self._missing_samples_error()
-        return self
-
     @property
     def skipped(self) -> np.ndarray:
         """For each sample, whether its capture failed, so that it has no labels."""

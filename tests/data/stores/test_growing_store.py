@@ -83,7 +83,7 @@ def test_a_store_says_what_it_lacks_of_any_samples(run, tmp_path, folder, tiny_t
     assert (lacking({}), lacking({"capture.fp8_aux": True})) == (50, 91)
     assert lengths(stored(FeatureStore(folder), other["held_out"])) == [20]
     with pytest.raises(UserError, match=r"lacks 2 of the 3 samples.*eagle3-mla capture"):
-        stored(FeatureStore(folder), other["train"])
+        lengths(stored(FeatureStore(folder), other["train"]))
 
 
 @pytest.mark.parametrize("mode", ["online", "rolling"])
