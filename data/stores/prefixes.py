@@ -14,7 +14,7 @@ from xxhash import xxh3_64_intdigest
 
 from eagle3_mla.data.stores.tokens import Sample, Samples
 
-MIN_SHARED = 128  # a shorter prefix, such as a template's header, is not worth its bookkeeping
+MIN_SHARED_TOKENS = 128  # a shorter prefix, such as a template's header, is not worth its bookkeeping
 _BLOCK = 64  # samples are sorted by a hash of each block of this many tokens
 _HASH_FACTORS = np.random.default_rng(0).integers(1 << 32, size=_BLOCK, dtype=np.uint32) | 1
 
@@ -24,7 +24,7 @@ def common_length(one: NDArray[np.int32], other: NDArray[np.int32]) -> int:
     length = min(len(one), len(other))
     differ = one[:length] != other[:length]
     length = int(differ.argmax()) if differ.any() else length
-    return length if length >= MIN_SHARED else 0
+    return length if length >= MIN_SHARED_TOKENS else 0
 
 
 def shared_lengths(samples: Iterable[Sample]) -> list[int]:
@@ -49,7 +49,8 @@ def sharing_order(
     Samples that share nothing keep their order.
     """
     starts = (
-        xxh3_64_intdigest(sample_at(index).content_ids[:MIN_SHARED].tobytes()) for index in range(count)
+        xxh3_64_intdigest(sample_at(index).content_ids[:MIN_SHARED_TOKENS].tobytes())
+        for index in range(count)
     )
     _, firsts, group, sizes = np.unique(
         np.fromiter(starts, np.uint64, count), return_index=True, return_inverse=True, return_counts=True
