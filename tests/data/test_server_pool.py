@@ -110,7 +110,7 @@ def test_an_idle_server_is_probed_again_since_it_may_have_been_restarted(monkeyp
     servers.run(4)
     assert servers.asked.count((0, PROBE)) == 1
     for server in servers.pool.servers:
-        server.last_heard -= 2 * server_pool.IDLE_SECONDS
+        server.last_answered -= 2 * server_pool.IDLE_SECONDS
     servers.run(20)
     assert servers.asked.count((0, PROBE)) == 2
 

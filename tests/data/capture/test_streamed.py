@@ -236,7 +236,7 @@ class TestWithTriton:
             job = job_for(RandomWeights(KIMI | FORMATS["INT4"] | shape), (), "bfloat16", recipe, CUDA)
             backend = StreamedBackend(job, tokens)
             batches = [backend._states_of(Pass([sample], [0])) for sample in samples]
-            room = streamed._HostRoom(sum(batch.size for batch in batches))
+            room = streamed._HostBudget(sum(batch.size for batch in batches))
             trace = gpu.trace(lambda: backend._run_target(batches, room, lambda done: None))
         figure = CaptureMemory(recipe, job.target.config, 0, torch.bfloat16, 32768).streamed(tokens).device
         assert 0.92 < trace.peak_bytes / figure < 1
@@ -252,7 +252,7 @@ import numpy as np, torch
 from benchmarks.generated_target import SMALL, RandomWeights
 from eagle3_mla.data.capture.backends.interface import Job
 from eagle3_mla.data.capture.backends.memory import CaptureMemory
-from eagle3_mla.data.capture.backends.streamed import Streamed
+from eagle3_mla.data.capture.backends.streamed import StreamedBackend
 from eagle3_mla.data.stores.feature_identity import FeatureSettings
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.recipe import load_recipe
@@ -267,10 +267,10 @@ settings = ["capture.batch_tokens=128", "capture.shard_tokens=128", "capture.dty
 recipe = load_recipe("quickstart", settings)
 job = Job(recipe, weights, FeatureSettings("", {}, "float32", (1, 2), "float32"), torch.device("cpu"))
 samples = [Sample(np.arange(128, dtype=np.int32) % 64, np.ones(128, bool))] * 192
-list(Streamed(job, 128).run(samples[:2], lambda done: None))  # so that the libraries are loaded
+list(StreamedBackend(job, 128).run(samples[:2], lambda done: None))  # so that the libraries are loaded
 Path("/proc/self/clear_refs").write_text("5")
 before = status("VmRSS")
-for number, item in enumerate(Streamed(job, 8192).run(samples, lambda done: None)):
+for number, item in enumerate(StreamedBackend(job, 8192).run(samples, lambda done: None)):
     time.sleep(3 * (number == 0))  # a slow disk
 need = CaptureMemory(recipe, weights.config, 2, torch.float32, 128).streamed(8192)
 print((status("VmHWM") - before) / (need.device + need.host))

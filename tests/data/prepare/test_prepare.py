@@ -72,7 +72,8 @@ def test_odd_rows_are_reported_by_line_and_read_equals_kept_plus_dropped(recipe,
         (f"line {i}", r) for i, r in enumerate(reasons, 6)
     ]
     printed = capsys.readouterr().out
-    assert "line 6\n" in printed and "speaks first" not in printed and "rows.jsonl, line 9" in printed
+    assert "The user speaks first" in printed  # the template's own words
+    assert "line 7\n" in printed and "vicuna" not in printed and "rows.jsonl, line 9" in printed
 
 
 def test_the_growth_from_turns_that_cannot_merge_is_printed(recipe, capsys):

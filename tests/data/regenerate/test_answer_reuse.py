@@ -186,7 +186,7 @@ def test_prune_takes_no_answer_for_unused_while_a_kept_runs_own_cannot_be_read(
     answer("first", numbered(3))
     answer("other", numbered(5)[3:])
     features = FeatureStore.create(store, FeatureSettings("", {}, "", [1], ""))
-    features.remember(tmp_path / "first", random_tokens(tmp_path / "first"))
+    features.register_run(tmp_path / "first", random_tokens(tmp_path / "first"))
     assert prune(store, [tmp_path / "first"], dry_run=True).answers == 2
     harm(tmp_path / "first/answers")
     assert prune(store, [tmp_path / "first"]).answers == 0
