@@ -73,7 +73,8 @@ class Modes:
         # A history often lacks its reasoning, and a reply that was cut off may be nothing but reasoning.
         if conversation.served.is_request:
             replies = replies[-1:] if conversation.messages[-1].role == "assistant" else []
-        is_answered = any((reply.content or reply.tool_calls) and not reply.cut_off for reply in replies)
+        answers = (reply for reply in replies if not reply.cut_off or reply.reasoning == "")
+        is_answered = any(reply.content or reply.tool_calls for reply in answers)
         return False if is_answered else None
 
     def _thinking_of_ids(self, reply: Message) -> bool | None:

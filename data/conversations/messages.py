@@ -22,7 +22,13 @@ from eagle3_mla.data.conversations.conversation import (
     GeneratedTokens,
     Message,
 )
-from eagle3_mla.data.conversations.finish_reasons import FINISH_KEYS, finish_reason_in, is_cut_off
+from eagle3_mla.data.conversations.finish_reasons import (
+    FINISH_KEYS,
+    NOT_REPORTED,
+    STOP_SEQUENCE,
+    finish_reason_in,
+    is_cut_off,
+)
 from eagle3_mla.data.conversations.message_forms import (
     CALL_KEYS,
     CALLING_SPEAKERS,
@@ -104,6 +110,15 @@ def read_messages(value: Any, row_format: RowFormat) -> list[Message]:
     for index, later in pieces.items():
         messages[index] = _join_pieces([messages[index], *later])
     return messages
+
+
+def with_finish_reason(reply: Message, reason: Any) -> Message:
+    """Return the reply, marked as cut off unless `reason` says that the model ended it or nothing at all."""
+    if not is_cut_off(reason):
+        return reply
+    # With no reasoning at all, its text would be taken for reasoning that never ended.
+    is_answer = reason in (NOT_REPORTED, STOP_SEQUENCE) and reply.reasoning is None
+    return replace(reply, cut_off=True, reasoning="" if is_answer else reply.reasoning)
 
 
 def as_prefix(message: Message) -> Message:
@@ -215,12 +230,11 @@ def _read_entry(value: Any, row_format: RowFormat) -> list[Message]:
         reasoning=optional_text(reasoning, "reasoning") or content.reasoning or None,
         tool_calls=read_calls(calls) or content.calls,
         name=name,
-        cut_off=is_cut_off(finish_reason_in(entries)),
         context_only=_is_masked(entries),
         generated=GeneratedTokens(parse_integers(ids, "token_ids"), tokenizer) if ids else None,
         unread=unread,
     )
-    reply = split_inline_reasoning(reply)
+    reply = with_finish_reason(split_inline_reasoning(reply), finish_reason_in(entries))
     if any(is_true(entries[key]) for key in _PREFIX_KEYS if key in entries):
         reply = as_prefix(reply)
     return [reply, *_read_observation(entries.get("observation"), reply)]

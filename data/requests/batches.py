@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from eagle3_mla.data.conversations.conversation import BadRow
+from eagle3_mla.data.conversations.values import parse_embedded, plain_keys
+from eagle3_mla.data.rows.row_shapes import KNOWN_COLUMNS
 from eagle3_mla.data.rows.streams import FAILED
 from eagle3_mla.errors import UserError
 
@@ -48,7 +50,15 @@ def is_result(value: Any) -> bool:
     """Return whether this is a line of a result file, which names its request and does not hold it."""
     if _id_of(value) is None or value.keys().isdisjoint(_RESULT_KEYS):
         return False
-    return value.keys() <= {*_ID_KEYS, *_RESULT_KEYS, *_OTHER_RESULT_KEYS}
+    others = value.keys() - {*_ID_KEYS, *_RESULT_KEYS, *_OTHER_RESULT_KEYS}
+    if "custom_id" not in value or not others:
+        return not others
+    # A provider or a script may add a time or a cost. Then the result is known by its envelope.
+    envelope = plain_keys(value.get("response") or value.get("result"))
+    if envelope.keys().isdisjoint(("body", "type")) and not value.get("error"):
+        return False
+    holds_more = any(isinstance(parse_embedded(value[key]), list | dict) for key in others - {"usage"})
+    return not holds_more and others.isdisjoint(KNOWN_COLUMNS)
 
 
 class Results:

@@ -12,18 +12,19 @@ from eagle3_mla.data.conversations.values import parse_embedded, plain_name
 THINKING_SWITCHES = ("thinking", "enable_thinking")  # as the chat templates name it
 _REQUESTS = {"request", "request_body", "body", "params", "payload", "obj", "proxy_server_request", "agent"}
 _MAYBE_REQUESTS = {"input", "inputs"}  # or else the user's own JSON
+_HISTORIES = {"messages", "contents"}  # an object with one of these is a request, under any name
 _OPTIONS = {
     *("extra_body", "options", "sampling_params", "model_parameters", "modelparameters", "parameters"),
     *("invocation_params", "generation_config", "generationconfig"),
 }
-_RESPONSES = {"response", "response_body", "result", "output", "outputs"}
+_RESPONSES = re.compile(r"resp.*|.*response|res|result|outputs?")
 _ENVELOPE_KEYS = {"choices", "usage", "candidates", "object", "role", "done"}
 _MODEL_KEYS = ("model", "model_name", "model_id", "modelversion")
 _SETTINGS = (*THINKING_SWITCHES, "think", "reasoning", "reasoning_effort", "chat_template_kwargs")
 _READ = {*_SETTINGS, *_MODEL_KEYS, "temperature", "top_p", "model in a message"}
 _MODEL_IN_STREAM = re.compile(r'\s*(?:data|event|id)?:.{0,1000}?"model":\s*"([^"]+)"', re.DOTALL)
 _SWITCH_WORDS = {"true": True, "on": True, "enabled": True, "false": False, "off": False, "disabled": False}
-_MAX_DEPTH = 3  # as in request.body.extra_body
+_MAX_DEPTH = 5  # as in attributes.llm.request.body.extra_body
 _MAX_TEMPERATURE = 2  # no API takes more, so a higher value is some other temperature
 _MAX_NAME_LENGTH = 100
 
@@ -98,15 +99,25 @@ def parts_of(value: Any) -> Iterator[Mapping[str, Any]]:
 def _request_parts(part: Mapping[str, Any], depth: int = 0) -> Iterator[Mapping[str, Any]]:
     """Yield `part`, and then the objects in it that hold a request or its options."""
     yield part
+    yield from _requests_in(part, depth, is_request=True)
+
+
+def _requests_in(part: Mapping[str, Any], depth: int, is_request: bool) -> Iterator[Mapping[str, Any]]:
+    """Yield the requests and options in `part`. Outside a request, a name such as `options` says nothing."""
     for name, entry in part.items() if depth < _MAX_DEPTH else ():
-        if name in _REQUESTS or name in _OPTIONS or name in _MAYBE_REQUESTS:
-            inner = _entries(entry)
-            if name not in _MAYBE_REQUESTS or "messages" in inner:
-                yield from _request_parts(inner, depth + 1)
+        is_named = name == "request" or (is_request and (name in _REQUESTS or name in _OPTIONS))
+        may_hold = isinstance(entry, dict) or (isinstance(entry, str) and any(k in entry for k in _HISTORIES))
+        if not (is_named or may_hold) or _RESPONSES.fullmatch(name):
+            continue
+        inner = _entries(entry)
+        if is_named or not _HISTORIES.isdisjoint(inner):
+            yield from _request_parts(inner, depth + 1)
+        elif name not in _MAYBE_REQUESTS:
+            yield from _requests_in(inner, depth + 1, is_request=False)
 
 
 def _response_parts(row: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
-    for entry in (entry for name, entry in row.items() if name in _RESPONSES):
+    for entry in (entry for name, entry in row.items() if _RESPONSES.fullmatch(name)):
         if isinstance(entry, str) and (streamed := _MODEL_IN_STREAM.match(entry)):
             yield {"model": streamed[1]}
             continue
@@ -130,7 +141,14 @@ def _object(value: Any) -> dict[Any, Any]:
 
 
 def _entries(value: Any) -> dict[str, Any]:
-    return {plain_name(key): entry for key, entry in _object(value).items() if entry not in (None, "")}
+    """Return an object's entries. Flattened ones, such as `request.model`, are also grouped again."""
+    entries = {plain_name(key): entry for key, entry in _object(value).items() if entry not in (None, "")}
+    groups: dict[str, Any] = {}
+    for name, entry in entries.items():
+        outer, dot, inner = name.partition(".")
+        if dot:
+            groups.setdefault(outer, {})[inner] = entry
+    return groups | entries
 
 
 def _switch(value: Any) -> bool | None:

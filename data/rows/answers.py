@@ -1,6 +1,7 @@
 """Adding the reply that a row keeps in a column of its own to the messages that it answers."""
 
 from dataclasses import replace
+from typing import Any
 
 from eagle3_mla.data.conversations.content_parts import REASONING_KEYS
 from eagle3_mla.data.conversations.conversation import (
@@ -9,20 +10,25 @@ from eagle3_mla.data.conversations.conversation import (
 )
 from eagle3_mla.data.conversations.messages import as_prefix, join_continuation, read_messages
 from eagle3_mla.data.conversations.values import (
+    brief,
     is_true,
     parse_embedded,
     plain_keys,
+    plain_name,
 )
 from eagle3_mla.data.rows.placeholders import REDACTED, require_real_text
+from eagle3_mla.data.rows.protocol_text import is_error_body
 from eagle3_mla.data.rows.responses import read_response, require_success
 from eagle3_mla.data.rows.row_context import RowContext
 from eagle3_mla.data.rows.search import find_response
+from eagle3_mla.data.rows.streams import FAILED
 
 AMBIGUOUS_ANSWER = "Answers that look like a list of messages but are no reply to the prompt, and stay text"
 ANSWERS = ("completion", "response", "output", "solution", "answer", "message_2", "chosen")
 FINAL_REPLIES = ("completion", "response", "output", "chosen")  # beside messages, `answer` is for grading
 RESPONSES = ("response_body", "outputs", "result", "out", "response.choices", "choices")
 _HTTP_STATUS = ("status_code", "http_status", "response_status")
+_FAILED_STATUS = ("failed", "failure", "error", "timeout", "cancelled", "canceled", "aborted")
 _CONTINUES = ("continue_final_message", "extra_body.continue_final_message")
 
 
@@ -38,6 +44,8 @@ def with_answer(context: RowContext, messages: list[Message], names: tuple[str, 
     if logged := context.response(key, value):
         return messages + logged
     require_success(row.peek(row.find(_HTTP_STATUS) or ""))
+    if "." in context.shape[0]:
+        _require_answered(context, value)
     if value == "{}" and row.find(("call_type", "proxy_server_request")):
         raise BadRow(REDACTED, "the gateway stored no response")
     if isinstance(value, str):
@@ -82,6 +90,19 @@ def after_assistant(
         "a response follows the assistant's own message",
         "the request does not say that the response continues it, as continue_final_message would",
     )
+
+
+def _require_answered(context: RowContext, body: Any) -> None:
+    """Refuse a logged request that failed. In a data set, such columns and answers may mean anything."""
+    status = context.row.peek("status")
+    require_success(status)
+    if plain_name(status) in _FAILED_STATUS:
+        raise BadRow(FAILED, f"status {brief(status)}")
+    error = context.row.peek("error")
+    if error and plain_name(error) not in ("false", "0", "none", "null", "{}"):
+        raise BadRow(FAILED, brief(error))
+    if isinstance(body, str) and is_error_body(body):
+        raise BadRow(FAILED, brief(body))
 
 
 def _other_response(context: RowContext) -> list[Message]:

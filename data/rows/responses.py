@@ -9,8 +9,17 @@ from eagle3_mla.data.conversations.conversation import BadRow
 from eagle3_mla.data.conversations.finish_reasons import FINISH_HOLDERS, FINISH_KEYS, finish_reason_in
 from eagle3_mla.data.conversations.message_forms import CALL_KEYS, is_message, item_kind, role_in
 from eagle3_mla.data.conversations.tools import is_sent_call
-from eagle3_mla.data.conversations.values import brief, first_key, first_value, parse_embedded, plain_keys
+from eagle3_mla.data.conversations.values import (
+    brief,
+    first_key,
+    first_value,
+    parse_embedded,
+    parse_json,
+    plain_keys,
+    plain_name,
+)
 from eagle3_mla.data.rows.placeholders import require_real_text
+from eagle3_mla.data.rows.protocol_text import is_protocol_text
 from eagle3_mla.data.rows.streams import FAILED, UNKNOWN_RESPONSE, chunks_in, first_of, is_chunk, join_chunks
 from eagle3_mla.recipe.data import RowFormat
 
@@ -38,11 +47,20 @@ class Response:
     finish_reason: Any = None
     unread: tuple[str, ...] = ()  # keys of the response
     continues: bool = False  # its API takes a last message of the assistant for the start of the reply
+    reports_end: bool = False  # its API gives a finish reason to every reply that has ended
 
 
 def read_response(given: Any) -> Response | None:
     """Return None if this is no API's response, but an answer or its messages."""
-    value = parse_embedded(given)
+    response = _parse(parse_embedded(given))
+    if response or not (isinstance(given, str) and is_protocol_text(given)):
+        return response
+    if given.startswith('"') and given.endswith('"'):  # it was saved as JSON twice
+        return read_response(parse_json(given))
+    raise BadRow(UNKNOWN_RESPONSE, f"it is an API's traffic, in a form that is not read: {brief(given)}")
+
+
+def _parse(value: Any) -> Response | None:
     if (chunks := chunks_in(value)) is not None:
         return _parse_object(join_chunks(chunks))
     if isinstance(value, str) and _RESPONSE_TEXT.match(value):
@@ -87,7 +105,12 @@ def _parse_object(value: dict[str, Any]) -> Response | None:
     for key in ("choices", "candidates", "generations"):
         if choice := _first_choice(entries, key):
             later = (f"{key} after the first",) if len(entries[key]) > 1 else ()
-            return replace(choice, unread=others(key) + later)
+            return replace(
+                choice,
+                finish_reason=choice.finish_reason or reason,
+                unread=others(key) + later,
+                reports_end=key != "generations",
+            )
     if first_of(entries, "output").get("type") == "message" or item_kind(first_of(entries, "output")):
         return Response(entries["output"], entries.get("status"), others("output", "status"))
     for key in _WRAPPERS:
@@ -99,19 +122,20 @@ def _parse_object(value: dict[str, Any]) -> Response | None:
     if entries.keys() & {"body", "headers"}:
         require_success(first_value(entries, ("status_code", "status")))
     if role_in(value, _ANY_SPEAKERS) == "assistant" and (reason or is_message(value, _ANY_SPEAKERS)):
-        return Response(
-            [value], reason, continues=entries.get("type") == "message" and "stop_reason" in value
-        )
+        is_messages_api = entries.get("type") == "message" and "stop_reason" in value
+        return Response([value], reason, continues=is_messages_api, reports_end=is_messages_api)
     if "parts" in plain_keys(content := entries.get("content")):  # a candidate on its own
         return Response([_reply(content)], reason, others("content"))
     calls = first_value(entries, CALL_KEYS)
     if isinstance(calls, list) and calls and all(map(is_sent_call, calls)):
         return Response([_reply(value)], reason)
     is_generated = "meta_info" in entries or "generated_text" in entries or is_chunk(value)
-    has_reason = first_key(entries, (*FINISH_KEYS, *FINISH_HOLDERS)) and reason not in (None, "incomplete")
+    reports_end = "meta_info" in entries or not set(FINISH_KEYS).isdisjoint(map(plain_name, value))
+    has_reason = reports_end or (first_key(entries, FINISH_HOLDERS) and reason not in (None, "incomplete"))
     if (is_generated or has_reason) and isinstance(answer := first_value(entries, _TEXT_KEYS), str):
         require_real_text(answer)
-        return Response([_reply({"content": answer})], reason, others(*_TEXT_KEYS, *FINISH_HOLDERS))
+        unread = others(*_TEXT_KEYS, *FINISH_HOLDERS)
+        return Response([_reply({"content": answer})], reason, unread, reports_end=reports_end)
     if is_generated or has_reason or _has_usage(entries):
         raise BadRow(UNKNOWN_RESPONSE, f"it has {brief(list(value))}; name its text in data.columns.answer")
     return None
@@ -126,6 +150,7 @@ def _first_choice(entries: dict[str, Any], key: str) -> Response | None:
     reason = finish_reason_in(choice)
     message = choice.get("message") or choice.get("content")
     if isinstance(message, dict):
+        reason = reason or finish_reason_in(plain_keys(message))
         is_wrapped = role_in(message, _ANY_SPEAKERS) == "assistant"
         return Response([message if is_wrapped else _reply(message)], reason)
     if "delta" in given:

@@ -1,23 +1,30 @@
 """One row while it is read: its columns, the messages in them, and what the report will say of it."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from eagle3_mla.data.conversations.columns import RowColumns
-from eagle3_mla.data.conversations.conversation import (
-    Message,
+from eagle3_mla.data.conversations.conversation import THINK_CLOSE, BadRow, Message
+from eagle3_mla.data.conversations.finish_reasons import (
+    FINISH_HOLDERS,
+    FINISH_KEYS,
+    NOT_REPORTED,
 )
-from eagle3_mla.data.conversations.finish_reasons import FINISH_HOLDERS, FINISH_KEYS, is_cut_off
 from eagle3_mla.data.conversations.message_forms import has_speaker, is_message, role_in
-from eagle3_mla.data.conversations.messages import read_messages
+from eagle3_mla.data.conversations.messages import read_messages, with_finish_reason
 from eagle3_mla.data.conversations.tools import definition_in
 from eagle3_mla.data.conversations.values import (
     parse_embedded,
     parse_structure,
 )
+from eagle3_mla.data.rows.protocol_text import is_list_of_parts, is_protocol_text
 from eagle3_mla.data.rows.responses import read_response
 from eagle3_mla.data.rows.streams import is_event_stream
 from eagle3_mla.recipe.data import RowFormat
+
+_FINISH_HOLDERS = ("", *(f"{holder}." for holder in (*FINISH_HOLDERS, "metadata")))
+_FINISH_COLUMNS = (*FINISH_KEYS, "finish_reasons", "response.finish_reasons")  # the last two in traces
 
 
 class RowContext:
@@ -46,7 +53,7 @@ class RowContext:
             definitions = list(map(definition_in, entries))
             self.listed_tools += filter(None, definitions)
             value = [entry for entry, found in zip(entries, definitions, strict=True) if not found]
-        return [each for message in read_messages(value, self.format) for each in self._parse_stream(message)]
+        return [each for message in read_messages(value, self.format) for each in self._unwrapped(message)]
 
     def message_list(self, value: Any) -> list[Message]:
         """Return the messages in a column that may hold either text or messages; none if it holds text."""
@@ -70,21 +77,31 @@ class RowContext:
             return []
         self.unread += [f"{key}.{name}" for name in response.unread]
         messages = read_messages(response.messages, self.format)
-        if messages and is_cut_off(response.finish_reason or self.finish_reason(key)):
-            messages[-1] = replace(messages[-1], cut_off=True)
-        return messages
+        reason = response.finish_reason or self.finish_reason(key)
+        if not reason and response.reports_end:
+            reason = NOT_REPORTED
+        return [*messages[:-1], with_finish_reason(messages[-1], reason)] if messages else []
 
     def finish_reason(self, key: str) -> Any:
         """Return the finish reason of the nearest object around the answer's column `key`."""
         around = (key[: index + 1] for index in reversed(range(len(key))) if key[index] == ".")
-        holders = ("", *(f"{holder}." for holder in FINISH_HOLDERS))
-        names = (
-            self.row.find(FINISH_KEYS, inside + holder) for inside in (*around, "") for holder in holders
-        )
-        return self.row.take(next(filter(None, names), None))
+        for inside in (*around, ""):
+            for holder in _FINISH_HOLDERS:
+                with suppress(BadRow):  # an object with ambiguous keys is not searched
+                    if name := self.row.find(_FINISH_COLUMNS, inside + holder):
+                        return self.row.take(name)
+        return None
 
-    def _parse_stream(self, message: Message) -> list[Message]:
-        """Return the reply in an event stream that a logger has stored as a message's text."""
-        if message.role == "assistant" and is_event_stream(message.content):
-            return self.response("a message", message.content)
-        return [message]
+    def _unwrapped(self, message: Message) -> list[Message]:
+        """Return the reply in a response or a stream that a logger has stored as a message's text."""
+        if message.role != "assistant":
+            return [message]
+        stored = message.content
+        if message.reasoning and _is_response(message.reasoning):  # it was split at the reply's think tag
+            stored = message.reasoning + THINK_CLOSE + message.content
+        replies = self.response("a message", stored) if _is_response(stored) else []
+        return [replace(reply, context_only=message.context_only) for reply in replies] or [message]
+
+
+def _is_response(text: str) -> bool:
+    return is_event_stream(text) or is_protocol_text(text) or is_list_of_parts(text)

@@ -1,7 +1,6 @@
 """Recognising a row by its columns."""
 
 import re
-from dataclasses import replace
 from typing import Any
 
 from eagle3_mla.console import printable
@@ -16,7 +15,7 @@ from eagle3_mla.data.conversations.conversation import (
     RenderedText,
     Row,
 )
-from eagle3_mla.data.conversations.finish_reasons import FINISH_KEYS, is_cut_off
+from eagle3_mla.data.conversations.messages import with_finish_reason
 from eagle3_mla.data.conversations.tools import lift_hermes_calls, read_tools
 from eagle3_mla.data.conversations.values import (
     brief,
@@ -210,7 +209,7 @@ class _RowReader:
             require_real_message(message)
         tools: tuple[dict[str, Any], ...] = read_tools(self._context.listed_tools, self._context.unread)
         if "." in key or len(self._row.top) > 1:
-            messages = self._with_row_finish_reason(messages)
+            messages = self._with_row_finish_reason(key, messages)
             if self._context.find_near(key, None, ("previous_response_id",)):
                 self._context.notes.append(MISSING_HISTORY)
             tools = self._tools(key) or tools
@@ -224,10 +223,10 @@ class _RowReader:
         is_one_turn = len(messages) <= 2 and messages[0].role == "user"
         return Conversation(tuple(messages), tools, self._is_text_prompt and is_one_turn)
 
-    def _with_row_finish_reason(self, messages: list[Message]) -> list[Message]:
-        if messages[-1].role == "assistant" and is_cut_off(self._row.take(self._row.find(FINISH_KEYS))):
-            return [*messages[:-1], replace(messages[-1], cut_off=True)]
-        return messages
+    def _with_row_finish_reason(self, key: str, messages: list[Message]) -> list[Message]:
+        if messages[-1].role != "assistant":
+            return messages
+        return [*messages[:-1], with_finish_reason(messages[-1], self._context.finish_reason(key))]
 
     def _tools(self, key: str) -> tuple[dict[str, Any], ...]:
         name = self._context.find_near(key, self._mapped.tools, ("tools", "functions")) or find_tools(

@@ -120,8 +120,9 @@ def _choices(chunk: dict[str, Any]) -> list[dict[str, Any]]:
 
 def _join_deltas(choices: list[dict[str, Any]]) -> dict[str, Any]:
     texts: dict[str, list[str]] = {key: [] for key in ("content", "refusal", *REASONING_KEYS)}
-    calls: dict[str, dict[str, Any]] = {}
-    arguments: dict[str, list[str]] = defaultdict(list)
+    calls: dict[int, dict[str, Any]] = {}
+    arguments: dict[int, list[str]] = defaultdict(list)
+    latest: dict[str, int] = {}  # the call that each of the stream's indices stands for
     for choice in choices:
         delta = fields(choice.get("delta") or {"content": choice.get("text")}, "a chunk")
         for key in texts.keys() & delta.keys():
@@ -130,8 +131,13 @@ def _join_deltas(choices: list[dict[str, Any]]) -> dict[str, Any]:
         for entry in entries if isinstance(entries, list) else [entries]:
             piece = fields(entry, "a tool call")
             piece |= fields(piece.get("function", {}), "a tool call")
-            # Without an index, a name starts a call.
-            index = str(piece.get("index", len(calls) - ("name" not in piece)))
+            given_index = str(piece.get("index"))
+            index = latest.get(given_index)
+            has_other_id = index is not None and piece.get("id") not in (None, calls[index].get("id"))
+            # Some servers give no index, and some give every call the same one.
+            if index is None or ("name" in piece and ("index" not in piece or has_other_id)):
+                index = len(calls)
+                latest[given_index] = index
             calls.setdefault(index, {}).update({key: piece[key] for key in ("id", "name") if key in piece})
             if isinstance(given := piece.get("arguments", ""), dict):
                 calls[index]["arguments"] = given

@@ -94,3 +94,12 @@ def test_an_id_that_could_belong_to_either_batch_is_refused(joined, third):
 def test_results_alone_say_what_they_lack(joined):
     with pytest.raises(UserError, match=r"if data\.path includes both files"):
         joined({"a.jsonl": [result(0)], "b.jsonl": [result(1)]})
+
+
+def test_a_result_may_have_more_columns_unless_they_hold_its_request(joined):
+    files = {
+        "in.jsonl": [request(0), request(1)],
+        "out.jsonl": [result(1) | {"seconds": 3}, result(0) | {"finished_at": "2026-03-01"}],
+        "whole.jsonl": [result(2) | {"prompt": "Q2"}, result(3) | {"asked": [user("Q3")]}],
+    }
+    assert joined(files)[0] == chats(0, 1, 2, 3)

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from eagle3_mla.data.conversations.conversation import BadRow, Message, Pretokenized
+from eagle3_mla.data.requests.served import with_request_settings
 from eagle3_mla.data.rows import placeholders
 from eagle3_mla.data.rows.row_shapes import JSON_INPUT, ONLY_ANNOUNCED, read_row
 from eagle3_mla.data.sources.questions import read_questions
@@ -182,10 +183,11 @@ def test_a_log_of_ids_supervises_the_generated_ones():
 @pytest.mark.parametrize(
     ("reason", "ended"),
     [
-        *((reason, True) for reason in (None, "", "stop", "END_TURN", "tool_calls", "FinishReason.STOP")),
+        *((reason, True) for reason in ("stop", "END_TURN", "tool_calls", "FinishReason.STOP")),
         *((reason, True) for reason in ({"type": "stop", "matched": 2}, "<|im_end|>", 151645)),
         *((reason, False) for reason in ("abort", "content_filter", "repetition", "error", "SAFETY", "new")),
-        *((reason, False) for reason in ({"type": "abort"}, '{"type": "length"}', 2)),
+        *((reason, False) for reason in ({"type": "abort"}, '{"type": "length"}', 2, ["length"])),
+        *((reason, False) for reason in ("stop_sequence", {"type": "stop", "matched": "\n"})),
     ],
 )
 def test_only_a_reply_that_is_known_to_have_ended_is_not_cut_off(reason, ended):
@@ -194,8 +196,110 @@ def test_only_a_reply_that_is_known_to_have_ended_is_not_cut_off(reason, ended):
         {"messages": [*ASKED, assistant("A", finish_reason=reason)]},
         {"messages": [*ASKED, assistant("A")], "finish_reason": reason},
         {"prompt": "Q", "completion": "A", "meta_info": {"finish_reason": reason}},
+        {"messages": [*ASKED, assistant("A")], "metadata": {"finish_reason": reason}},
+        {"span": {"in": ASKED, "output": [assistant("A")], "response.finish_reasons": [reason]}},
     ):
         assert read(row).content.messages[1].cut_off != ended, row
+
+
+@saved_either_way
+@pytest.mark.parametrize("nothing", [None, "", "null"])
+def test_a_response_that_reports_no_end_is_an_answer_without_a_stop_token(nothing, saved):
+    for response in (
+        completion(reason=nothing),
+        {"choices": [{"message": assistant("A")}]},
+        {"choices": [{"text": "A", "finish_reason": nothing}]},
+        {"candidates": [{"content": {"role": "model", "parts": [{"text": "A"}]}}]},
+        assistant("A", type="message", stop_reason=nothing),
+        {"text": "A", "meta_info": {"finish_reason": nothing}},
+        {"text": "A", "finish_reason": nothing},
+    ):
+        row = {"messages": ASKED, "response": saved(response)}
+        assert read(row).content.messages[1] == Message("assistant", "A", "", cut_off=True), response
+        assert read(row | {"finish_reason": "stop"}).content.messages == EXPECTED, response
+    # A table has such a column for every row, whether or not its source gave a reason.
+    assert read({"prompt": "Q", "response": "A", "finish_reason": nothing}).content.messages == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("match", "ended"), [("\nResult:", False), ("</answer>", False), ("<|im_end|>", True), (163586, True)]
+)
+@pytest.mark.parametrize("key", ["stop_reason", "matched_stop"])
+def test_a_clients_stop_sequence_is_not_the_models_stop_token(key, match, ended):
+    response = {"choices": [completion()["choices"][0] | {key: match}]}
+    assert read({"messages": ASKED, "response": response}).content.messages[1].cut_off != ended
+
+
+@pytest.mark.parametrize(
+    ("stored", "reply"),
+    [
+        (completion(), EXPECTED[1]),
+        (completion("R</think>A"), Message("assistant", "A", "R")),
+        (json.dumps(completion()), EXPECTED[1]),
+        ([{"type": "text", "text": "A"}], EXPECTED[1]),
+        ([call("Oslo", "c")], replace(ERRAND[1], reasoning=None)),
+    ],
+)
+def test_a_response_that_is_stored_as_text_is_read_in_a_message_too(stored, reply):
+    text = json.dumps(stored)
+    assert read({"messages": ASKED, "response": text}).content.messages[1] == reply
+    assert read([*ASKED, assistant(text)]).content.messages[1] == reply
+    assert read([*ASKED, assistant(text, weight=0)]).content.messages[1].context_only
+
+
+EVENT = f"data: {json.dumps({'choices': [{'delta': {'content': 'A'}}]})}\n\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"HTTP/1.1 200 OK\r\n\r\n{json.dumps(completion())}",
+        f"3c\r\n{EVENT}\r\n0\r\n",
+        (EVENT * 3)[20:],
+        json.dumps({"chunks": [completion()]}),
+        json.dumps([{"contentBlockDelta": {"delta": {"text": "A"}}}]),
+        json.dumps({"content": "A", "stop_type": "limit"}),
+        '0:"A"\nd:{"finishReason":"stop"}\n',
+    ],
+)
+def test_traffic_in_a_form_that_is_not_read_is_dropped_but_not_an_answer_that_quotes_it(text):
+    for row in ({"messages": ASKED, "response": text}, [*ASKED, assistant(text)]):
+        with pytest.raises(BadRow, match="unknown response"):
+            read(row)
+    quoted = f"It looks like this:\n```\n{text}\n```"
+    assert read([*ASKED, assistant(quoted)]).content.messages[1].content == quoted
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"response": '{"error": "Timed out"}'},
+        {"response": '{"detail": "Not found"}'},
+        {"response": "<html>\n<head><title>502 Bad Gateway</title></head></html>"},
+        {"response": "Error code: 429 - too many"},
+        {"response": "No upstream", "status": 503},
+        {"response": "Half a", "status": "cancelled"},
+        {"response": "Half a", "error": "The client has gone"},
+    ],
+)
+def test_a_logged_request_that_failed_is_dropped_but_not_a_data_sets_row(more):
+    with pytest.raises(BadRow, match="failed request"):
+        read({"request": {"messages": ASKED}, **more})
+    assert read({"prompt": "Q", **more}).content.messages[1].content == more["response"]
+
+
+def test_a_requests_settings_are_found_wherever_its_messages_are():
+    request = {"model": "m", "messages": ASKED, "chat_template_kwargs": {"thinking": True}, "temperature": 1}
+    flattened = {f"req.{key}": value for key, value in request.items() if key != "chat_template_kwargs"}
+    for row in (
+        {"kwargs": request},
+        {"attributes": {"llm.call": json.dumps(request)}},
+        flattened | {"req.chat_template_kwargs.thinking": "True"},
+    ):
+        row |= {"response": "A", "weather": {"temperature": 0, "options": {"thinking": False}}}
+        found = with_request_settings(read(row), row)
+        served = found.content.served
+        assert (found.model, served.thinking, served.temperature) == ("m", True, 1), row
 
 
 @pytest.mark.parametrize("key", ["weight", "loss_mask", "step_loss_mask", "train"])

@@ -111,6 +111,14 @@ def test_streams_of_text_and_of_a_whole_response():
     assert reply_in(events(pieces)) == reply_in(events(whole)) == replace(ERRAND[3], content="AB")
 
 
+def test_calls_that_share_an_index_are_told_apart_by_their_ids():
+    starts = [{"index": 0, "id": name, "function": {"name": "sky", "arguments": HALVES[0]}} for name in "ab"]
+    rest = {"index": 0, "function": {"arguments": HALVES[1]}}
+    chunks = [chunk(tool_calls=[piece]) for start in starts for piece in (start, rest)]
+    calls = reply_in([*chunks, chunk("tool_calls")]).tool_calls
+    assert [(call.id, json.loads(call.arguments)) for call in calls] == [("a", ARGUMENTS), ("b", ARGUMENTS)]
+
+
 def test_a_stream_that_is_stored_as_a_messages_text():
     row = [user("Q"), assistant(events(STREAMS["blocks"]))]
     assert read_row(row, RowFormat()).content.messages[1] == REPLY
