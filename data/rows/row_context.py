@@ -23,7 +23,7 @@ from eagle3_mla.data.rows.responses import read_response
 from eagle3_mla.data.rows.streams import is_event_stream
 from eagle3_mla.recipe.data import RowFormat
 
-_FINISH_HOLDERS = ("", *(f"{holder}." for holder in (*FINISH_HOLDERS, "metadata")))
+_FINISH_HOLDERS = (*FINISH_HOLDERS, "metadata")
 _FINISH_COLUMNS = (*FINISH_KEYS, "finish_reasons", "response.finish_reasons")  # the last two in traces
 
 
@@ -85,8 +85,10 @@ class RowContext:
     def finish_reason(self, key: str) -> Any:
         """Return the finish reason of the nearest object around the answer's column `key`."""
         around = (key[: index + 1] for index in reversed(range(len(key))) if key[index] == ".")
+        is_flattened = any("." in name for name in self.row.top)
         for inside in (*around, ""):
-            for holder in _FINISH_HOLDERS:
+            holders = (f"{name}." for name in _FINISH_HOLDERS if is_flattened or self.row.peek(inside + name))
+            for holder in ("", *holders):
                 with suppress(BadRow):  # an object with ambiguous keys is not searched
                     if name := self.row.find(_FINISH_COLUMNS, inside + holder):
                         return self.row.take(name)
