@@ -65,7 +65,7 @@ def logged_requests(target: str, conversations: int) -> Iterator[dict[str, Any]]
             )
             messages = [*messages, {"role": "user", "content": prompt}]
             reply = {"role": "assistant", "content": answer}
-            choices = [{"message": reply | {"reasoning_content": reasoning}}]
+            choices = [{"message": reply | {"reasoning_content": reasoning}, "finish_reason": "stop"}]
             yield {"request": {"messages": messages}, "response": {"choices": choices}}
             messages = [*messages, reply]
 

@@ -46,16 +46,16 @@ def _evaluate(run: ResolvedRun) -> Report:
         found = evaluate_features(*inputs, estimation=EstimateSettings() if is_modelled else None)
         found.notes.append(f"The target cannot decode here: {obstacle}.")
         return found
-    settings = WorkloadSettings(timed=_TIMED_PROMPTS, thinking=_trained_thinking(run))
+    settings = WorkloadSettings(timed=_TIMED_PROMPTS, thinking_share=_thinking_share(run))
     workload = Workload.with_template(
         run.encoder.template, run.stop_tokens, target.config.max_positions, settings
     )
     return evaluate(target, heads, shape, workload, execution)
 
 
-def _trained_thinking(run: ResolvedRun) -> bool | None:
-    """Return whether most of the training samples think, or None if their modes are not known."""
+def _thinking_share(run: ResolvedRun) -> float | None:
+    """Return the share of the training samples that think, or None if their modes are not known."""
     modes = TokenStore(run.recipe.tokens_dir).names("train", "modes")
     thinking = modes.count(THINKING)
     others = modes.count(NOT_THINKING)
-    return thinking > others if thinking or others else None
+    return thinking / (thinking + others) if thinking or others else None

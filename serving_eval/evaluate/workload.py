@@ -36,7 +36,7 @@ class WorkloadSettings:
     template_options: Mapping[str, Any] | None = None
     trust_remote_code: bool = False
     chat_template: str | None = None  # a Jinja file to use in place of the target's own
-    thinking: bool | None = None  # for the questions that show no mode, in place of the template's default
+    thinking_share: float | None = None  # of the questions that show no mode; default: the template's mode
 
     @property
     def batch_sizes(self) -> tuple[int, ...]:
@@ -71,13 +71,14 @@ class Workload:
         candidates = found.questions
         found.questions = []
         modes = []
-        for question in candidates:
+        default_modes = _spread(settings.thinking_share, len(candidates))
+        for question, thinking in zip(candidates, default_modes, strict=True):
             if len(found.questions) == settings.limit:
                 break
             first = _conversation(question, [])
             try:
                 served = encoder.served(question.recorded)
-                served = replace(served, thinking=settings.thinking) if served.thinking is None else served
+                served = replace(served, thinking=thinking) if served.thinking is None else served
                 length = len(encoder.in_mode(served).prompt(first, context_limit))
             except BadRow as error:
                 found.drop(question.location, error)
@@ -180,6 +181,16 @@ class Workload:
                 f"so a mixture of experts runs faster than under real load: give {largest} questions."
             )
         return notes
+
+
+def _spread(thinking_share: float | None, total: int) -> list[bool | None]:
+    """Return whether each of `total` questions thinks. A mode with any share gets at least one."""
+    if thinking_share is None:
+        return [None] * total
+    count = round(thinking_share * total)
+    if 0 < thinking_share < 1:
+        count = min(max(count, 1), total - 1)
+    return [(index + 1) * count // total > index * count // total for index in range(total)]
 
 
 def _conversation(question: Question, answers: Sequence[str]) -> Conversation:

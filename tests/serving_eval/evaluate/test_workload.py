@@ -89,13 +89,16 @@ def test_each_question_keeps_its_mode_through_its_turns(workload):
     rows = [turns, {"messages": turns, "reasoning_effort": "low"}, {"turns": ["Q1", "Q2"]}]
 
     def endings(loaded):
-        prompts = (loaded.prompt(index, [loaded.template.encode("Mine")]) for index in range(3))
+        prompts = (loaded.prompt(index, [loaded.template.encode("Mine")]) for index in loaded.modes)
         return [loaded.template.decode(prompt[-1:]) for prompt in prompts]
 
     loaded = workload(rows, "erasing")
     assert endings(loaded) == ["</think>", "<think>", "<think>"]
     assert loaded.modes == {0: "not thinking", 1: "thinking", 2: "thinking"}
-    assert endings(workload(rows, "erasing", thinking=False)) == ["</think>", "<think>", "</think>"]
+    assert endings(workload(rows, "erasing", thinking_share=0)) == ["</think>", "<think>", "</think>"]
+    bare = [{"turns": [f"Q{number}", "Q"]} for number in range(8)]
+    for share, thinking in ((0.001, 1), (0.5, 4), (0.999, 7), (1, 8)):
+        assert endings(workload(bare, "erasing", thinking_share=share)).count("<think>") == thinking
     assert endings(workload(rows, "erasing", {"thinking": True})) == ["<think>"] * 3
 
 
