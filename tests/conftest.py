@@ -27,11 +27,6 @@ def pytest_configure(config):
         os.environ["TRITON_INTERPRET"] = "1"
 
 
-def pytest_collection_finish():
-    """A garbage collection would walk everything that was imported, for a third of a second each time."""
-    gc.freeze()
-
-
 def pytest_sessionfinish():
     gc.unfreeze()  # or Triton reports its frozen objects as leaked
 
@@ -45,6 +40,13 @@ def pytest_runtest_setup(item):
 def own_cache(tmp_path_factory):
     """Neither the user's kernel verdicts nor their measured rates take part, and tests leave none there."""
     os.environ["EAGLE3_MLA_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_imports():
+    """Otherwise each garbage collection walks all that is imported and cached, for a third of a second."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
