@@ -62,9 +62,8 @@ def split_workload(workload: Workload) -> tuple[Workload, Workload]:
         raise UserError("--tune chooses on some questions and reports on others, so it needs at least two.")
     count = min(-(-total // 3), max(_MAX_TUNING_QUESTIONS, *workload.batch_sizes))
     chosen = {index * total // count for index in range(count)}
-    choose_on = [workload.questions[index] for index in sorted(chosen)]
-    report_on = [question for index, question in enumerate(workload.questions) if index not in chosen]
-    return replace(workload, questions=choose_on), replace(workload, questions=report_on)
+    others = [index for index in range(total) if index not in chosen]
+    return workload.subset(sorted(chosen)), workload.subset(others)
 
 
 def tune(runtime: Runtime, choose_on: Workload, drafts: Sequence[HeadUnderTest]) -> list[list[LoadPoint]]:

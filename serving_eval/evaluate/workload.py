@@ -99,6 +99,11 @@ class Workload:
         notes = [*found.notes(), *(f"{note}: {count:,}." for note, count in noted.items() if count)]
         return cls(settings, found.questions, encoder, stops, context_limit, modes, notes)
 
+    def subset(self, indices: Sequence[int]) -> "Workload":
+        """Return the workload with only these questions."""
+        questions = [self.questions[index] for index in indices]
+        return replace(self, questions=questions, served=[self.served[index] for index in indices])
+
     @property
     def template(self) -> ChatTemplate:
         return self.encoder.template

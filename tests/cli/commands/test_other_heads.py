@@ -100,7 +100,7 @@ def test_a_pushed_head_comes_back_from_the_hub(tmp_path_factory, tmp_path, monke
     _, run = trained(tmp_path_factory, name)
     target = ModelWeights(str(run.target))
     with stand_in_hub(monkeypatch, tmp_path / "hf") as hub:
-        assert command("push", run.head, "acme/drafter").exit_code == 0
+        assert command("push", run.head, "acme/drafter", "--any-verdict").exit_code == 0
         fetched, pushed = load_head("acme/drafter", target), hub.repos["acme/drafter"].files
     torch.testing.assert_close(fetched.state_dict(), load_head(run.head, target).state_dict(), atol=0, rtol=0)
     assert files < set(pushed)

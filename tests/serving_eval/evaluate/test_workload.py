@@ -4,6 +4,7 @@ import pytest
 
 from eagle3_mla.data.chat.template import ChatTemplate
 from eagle3_mla.errors import UserError
+from eagle3_mla.serving_eval.evaluate.tuning import split_workload
 from eagle3_mla.serving_eval.evaluate.workload import Workload, WorkloadSettings
 from tests.fixtures.chats import TOOL_TURNS, TOOLS, Masks, assistant, tokenizer_with, user, write_rows
 
@@ -95,6 +96,10 @@ def test_each_question_keeps_its_mode_through_its_turns(workload):
     loaded = workload(rows, "erasing")
     assert endings(loaded) == ["</think>", "<think>", "<think>"]
     assert loaded.modes == {0: "not thinking", 1: "thinking", 2: "thinking"}
+    assert [part.modes for part in split_workload(loaded)] == [
+        {0: "not thinking"},
+        {0: "thinking", 1: "thinking"},
+    ]
     assert endings(workload(rows, "erasing", thinking_share=0)) == ["</think>", "<think>", "</think>"]
     bare = [{"turns": [f"Q{number}", "Q"]} for number in range(8)]
     for share, thinking in ((0.001, 1), (0.5, 4), (0.999, 7), (1, 8)):
