@@ -14,6 +14,7 @@ _MATCH_KEYS = ("stop_sequence", "stop_reason", "matched_stop", "matched")  # the
 _ENDED = {
     *("stop", "stopped", "end", "end_turn", "end_of_turn", "eos", "eos_token", "stop_token"),
     *("complete", "completed", "finished", "done", "tool_calls", "tool_call", "tool_use", "function_call"),
+    *("endturn", "toolcalls", "tooluse", "functioncall"),  # in camel case
     "1",  # Gemini's STOP
 }
 _NOT_GIVEN = {"", "none", "null", "nan"}

@@ -70,6 +70,7 @@ _OTHER_KEYS = (
     *(*_CALL_ID_KEYS, *_REPLY_KEYS, *ROLE_KEYS),
 )
 _SYNTHETIC_MODEL = "<synthetic>"  # in place of a model's name, where an agent wrote the reply itself
+_INTERRUPTION = "[Request interrupted by user"  # an agent writes this after a reply that its user cut off
 _MIN_ECHO_CHARACTERS = 8  # a continuation may begin with a shorter prefix by chance
 # An answer that talks about the closing tag has it in the middle of a sentence, or in quotes.
 _MENTIONED_CLOSER = re.compile(rf"[\w,:] {THINK_CLOSE}( [a-z(]|[.,;:?!)]|$)|[`'\"]{THINK_CLOSE}[`'\"]")
@@ -96,6 +97,8 @@ def read_messages(value: Any, row_format: RowFormat) -> list[Message]:
             is_next = reply == len(messages) - 1
             is_piece = is_next and (after_reasoning or (message.tool_calls and not message.content))
             if message.role != "assistant":
+                if is_next and message.role == "user" and message.content.startswith(_INTERRUPTION):
+                    messages[-1] = with_finish_reason(messages[-1], NOT_REPORTED)
                 messages.append(message)
                 reply = reply if message.role == "tool" else None
             elif is_next and messages[-1].prefilled and messages[-1].context_only:

@@ -14,7 +14,13 @@ from eagle3_mla.data.conversations.message_forms import (
     role_in,
     unwrap_message,
 )
-from eagle3_mla.data.conversations.values import first_key, first_value, plain_keys, plain_name
+from eagle3_mla.data.conversations.values import (
+    first_key,
+    first_value,
+    parse_embedded,
+    plain_keys,
+    plain_name,
+)
 from eagle3_mla.data.rows.row_shapes import HEADER_NAMES, TRANSCRIPT
 from eagle3_mla.data.rows.search import find_messages
 from eagle3_mla.recipe.data import RowFormat
@@ -35,12 +41,25 @@ def is_transcript(first_records: Iterator[Any], row_format: RowFormat) -> bool:
     columns = row_format.columns
     if columns.messages or columns.prompt or columns.text:
         return False
-    for record in first_records:
+    for record in (_with_usual_wrapper(given, row_format) for given in first_records):
         if _is_row(record):
             return False
         if role_in(record, row_format) and is_message(record, row_format):
             return not _has_a_request(record, row_format)
     return False
+
+
+def _with_usual_wrapper(record: Any, row_format: RowFormat) -> Any:
+    """Put a record's only object under `message`, if it is a message: under any key, and also as text."""
+    if not isinstance(record, dict) or _is_row(record) or is_message(record, row_format):
+        return record
+    values = {key: parse_embedded(value) for key, value in record.items()}
+    keys = [key for key, value in values.items() if isinstance(value, dict | list)]
+    if len(keys) != 1 or not is_message(message := values.pop(keys[0]), row_format):
+        return record
+    # An event of another type, such as a summary, may quote a message.
+    is_turn_event = record.get("type") in (None, "message", role_in(message, row_format))
+    return values | {"message": message} if is_turn_event else record
 
 
 def _has_a_request(record: Any, row_format: RowFormat) -> bool:
@@ -96,6 +115,7 @@ class Transcript:
 
     def add(self, number: int, record: Any, size: int) -> bool:
         """Return whether the record belongs to the transcript, and is not a whole conversation itself."""
+        record = _with_usual_wrapper(record, self._format)
         entries = plain_keys(record)
         if _is_row(record) and "type" not in entries and not is_message(record, self._format):
             return False

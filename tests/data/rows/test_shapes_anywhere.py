@@ -183,7 +183,7 @@ def test_a_log_of_ids_supervises_the_generated_ones():
 @pytest.mark.parametrize(
     ("reason", "ended"),
     [
-        *((reason, True) for reason in ("stop", "END_TURN", "tool_calls", "FinishReason.STOP")),
+        *((reason, True) for reason in ("stop", "END_TURN", "toolUse", "tool_calls", "FinishReason.STOP")),
         *((reason, True) for reason in ({"type": "stop", "matched": 2}, "<|im_end|>", 151645)),
         *((reason, False) for reason in ("abort", "content_filter", "repetition", "error", "SAFETY", "new")),
         *((reason, False) for reason in ({"type": "abort"}, '{"type": "length"}', 2, ["length"])),
@@ -245,6 +245,11 @@ def test_a_response_that_is_stored_as_text_is_read_in_a_message_too(stored, repl
     assert read({"messages": ASKED, "response": text}).content.messages[1] == reply
     assert read([*ASKED, assistant(text)]).content.messages[1] == reply
     assert read([*ASKED, assistant(text, weight=0)]).content.messages[1].context_only
+
+
+def test_a_reply_that_its_user_interrupted_is_cut_off():
+    events = [{"message": each} for each in (*ASKED, assistant("A"), user("[Request interrupted by user]"))]
+    assert read(events).content.messages[1].cut_off
 
 
 EVENT = f"data: {json.dumps({'choices': [{'delta': {'content': 'A'}}]})}\n\n"

@@ -49,6 +49,13 @@ def test_the_system_prompt_and_the_tools_are_read_where_it_has_them(rows_of, sta
     assert (texts([first]), list(first.content.tools), first.notes) == (["S Q  rain A"], TOOLS, ())
 
 
+@pytest.mark.parametrize(("key", "saved"), [("msg", dict), ("msg", json.dumps), ("message", json.dumps)])
+def test_a_message_may_be_wrapped_in_any_key_and_saved_as_text(rows_of, key, saved):
+    quoting = {"type": "summary", "last": MESSAGES[-1]}
+    (row,) = rows_of([*({"at": 1, key: saved(message)} for message in MESSAGES), quoting])
+    assert row.content.messages == ERRAND
+
+
 def test_the_pieces_of_a_reply_are_joined_across_the_results_of_its_calls(rows_of):
     pieces = [assistant([use("c")], id="m"), outcome("c"), assistant([use("d")], id="m"), outcome("d")]
     later = [assistant([use("e")], id="n"), outcome("e")]
