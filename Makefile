@@ -2,7 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint types test-slow gpu-check docs
+# Balances the two workers at the end, and keeps most of a file's tests, and so its fixtures, in one of them.
+PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
+# Every process that a test starts would otherwise compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: run test lint types test-fast test-slow gpu-check docs
 
 # Creates the environment, installs, trains the quickstart head and prints its report.
 run: $(VENV)/.installed
@@ -10,7 +15,7 @@ run: $(VENV)/.installed
 
 # Most tests expect a CPU's results and hide the GPU, so those for a GPU run apart, where there is one.
 test: lint types
-	$(BIN)/pytest -q -n 2
+	$(PYTEST)
 	if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then \
 		$(BIN)/pytest -q -m '(gpu or kernels) and not slow'; fi
 
@@ -25,8 +30,11 @@ types: $(VENV)/.dev-installed
 	cp -Rp model data train serving_eval cli recipes build/types/eagle3_mla/
 	cd build/types && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p eagle3_mla
 
+test-fast: $(VENV)/.dev-installed
+	$(PYTEST) -m 'not integration and not kernels and not slow and not engines'
+
 test-slow: $(VENV)/.dev-installed
-	$(BIN)/pytest -q -m slow
+	$(PYTEST) -m slow
 
 docs: $(VENV)/.installed
 	$(BIN)/python -m eagle3_mla.recipe.docs_page > docs/recipes.md

@@ -27,6 +27,14 @@ def pytest_configure(config):
         os.environ["TRITON_INTERPRET"] = "1"
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    """A test that uses the tiny training job is an integration test."""
+    for item in items:
+        if "job_recipe" in item.fixturenames:
+            item.add_marker(pytest.mark.integration)
+
+
 def pytest_sessionfinish():
     gc.unfreeze()  # or Triton reports its frozen objects as leaked
 

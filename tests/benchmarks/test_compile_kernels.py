@@ -8,6 +8,8 @@ import pytest
 
 from benchmarks.gpu_check import ROOT
 
+pytestmark = pytest.mark.integration
+
 pytest.importorskip("triton")
 
 PLANTED = """
@@ -71,6 +73,7 @@ def python(*arguments):
     return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_an_oversized_tile_a_compile_error_and_an_unreached_kernel_are_found(tmp_path):
     (script := tmp_path / "planted.py").write_text(PLANTED)
     done = python(script)

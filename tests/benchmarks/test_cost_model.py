@@ -19,6 +19,8 @@ from eagle3_mla.model.cost.rates import H100_RATES
 from eagle3_mla.model.cost.stages import stored_efficiency
 from eagle3_mla.train.step.optimizers import build_optimizer
 
+pytestmark = pytest.mark.integration
+
 BF16 = torch.bfloat16
 
 
@@ -106,7 +108,9 @@ def operations(trace, kind):
     [
         (Case("kimi", 13, 1024, 0.6, 4, "cuda", "bfloat16", True), {}),
         (Case("kimi", 1, 8192, 0.5, 3, "cuda", "bfloat16"), {"recompute": True, "loss": "lk_hybrid"}),
-        (Case("kimi-dspark", 13, 1024, 0.6, 7, "cuda", "bfloat16", True), {}),
+        pytest.param(
+            Case("kimi-dspark", 13, 1024, 0.6, 7, "cuda", "bfloat16", True), {}, marks=pytest.mark.slow
+        ),
     ],
 )
 @pytest.mark.parametrize("setting", [pytest.param("torch", marks=pytest.mark.slow), "triton"])

@@ -16,6 +16,8 @@ from eagle3_mla.model.kernels.choice.chooser import choosing_with
 from eagle3_mla.model.kernels.norm import NORM, rms_norm
 from eagle3_mla.train.plan.measured_speeds import measured_speed
 
+pytestmark = pytest.mark.integration
+
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU the interpreter is off")
 
 
@@ -55,6 +57,7 @@ def test_a_window_whose_end_is_computed_wrongly_fails_the_check(monkeypatch):
     ] * 2
 
 
+@pytest.mark.slow
 def test_a_job_whose_windows_hold_other_states_than_the_store_fails_the_check(monkeypatch):
     read_into = HostFeatures.read_into
 

@@ -4,6 +4,8 @@ import pytest
 
 from benchmarks import host
 
+pytestmark = pytest.mark.integration
+
 
 def test_the_real_code_and_the_bare_code_move_the_steps_bytes(tmp_path):
     """The benchmark itself asserts that each of them moved all the bytes."""

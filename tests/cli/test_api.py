@@ -6,6 +6,8 @@ from eagle3_mla.cli import api
 from tests.fixtures.doc_blocks import blocks
 from tests.fixtures.random_heads import write_conversations
 
+pytestmark = pytest.mark.integration
+
 
 def test_the_documented_example_trains_a_head_and_answers_as_transformers(tiny_target, tmp_path, monkeypatch):
     small = [f"target.model={tiny_target()}", f"data.path={write_conversations(tmp_path / 'rows.jsonl')}"]

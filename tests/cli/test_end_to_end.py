@@ -15,6 +15,8 @@ from eagle3_mla.cli.commands import eval_accept
 from eagle3_mla.cli.pipeline import report as recipe_report
 from tests.fixtures.random_heads import write_conversations
 
+pytestmark = pytest.mark.integration
+
 ROOT = Path(__file__).parents[2]
 
 

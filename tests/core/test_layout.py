@@ -137,6 +137,7 @@ def test_the_released_imports_keep_their_paths():
         assert callable(getattr(api, name))
 
 
+@pytest.mark.integration
 def test_help_and_recipe_checks_do_not_wait_for_torch():
     imports = "eagle3_mla.cli.main, eagle3_mla.cli.commands.eval_accept, eagle3_mla.recipe"
     subprocess.run(

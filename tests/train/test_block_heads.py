@@ -17,6 +17,8 @@ from tests.fixtures.random_heads import random_features
 from tests.fixtures.servable_targets import servable_target
 from tests.fixtures.small_recipes import random_tokens
 
+pytestmark = pytest.mark.integration
+
 SMALL = (
     "draft.vocab_size=auto",
     "train.ttt_steps=4",

@@ -68,7 +68,8 @@ def test_a_run_resumes_bit_for_bit_in_bfloat16_with_recomputation_and_a_sampled_
     torch.testing.assert_close(*losses, rtol=0.03, atol=0)
 
 
-@pytest.mark.parametrize("kind", ["eagle", pytest.param("mtp", marks=slow)])
+@pytest.mark.parametrize("kind", ["eagle", "mtp"])
+@slow
 def test_the_other_kinds_of_head_learn_the_same(plain, tmp_path_factory, kind):
     plain = plain.but(
         f"draft.kind={kind}", "draft.vocab_size=auto", "train.steps=1", "train.learning_rate=1e-4"

@@ -18,6 +18,8 @@ from tests.fixtures.block_heads import exported_block_head
 from tests.fixtures.other_trainers_heads import edit_config, edit_tensors, read_config, read_tensors
 from tests.fixtures.servable_targets import command, new_run, once, servable_target
 
+pytestmark = pytest.mark.integration
+
 SHORT = ["train.steps=6", "train.ttt_steps=4", "data.regenerate.max_new_tokens=24", "data.held_out=0.2"]
 
 
@@ -75,6 +77,7 @@ def test_they_stand_in_one_report_at_the_blocks_depth_and_leave_the_output_as_it
     assert f"{stored[1]['acceptance_length']}" in json.dumps(comparison)
 
 
+@pytest.mark.slow
 def test_tuning_tries_verifying_fewer_drafts_under_load(tmp_path_factory, tmp_path):
     run, _ = three_kinds(tmp_path_factory)
     options = *drafts_of(run, "dspark"), "--batch-size", "1,2", "--tune"

@@ -13,6 +13,8 @@ from eagle3_mla.errors import UserError
 from tests.fixtures.other_trainers_heads import saved_head
 from tests.fixtures.servable_targets import command, finished_run, once
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture
 def run(tmp_path_factory):
@@ -61,6 +63,7 @@ def test_samples_that_a_head_trained_on_are_counted_and_the_recipes_are_set_side
     assert found.candidates[0].settings == {"data.held_out": (0.1, 0.6), "train.steps": (70, 20)}
 
 
+@pytest.mark.slow
 def test_decoded_prompts_that_a_head_or_its_ancestor_trained_on_are_counted(run, untrained, tmp_path):
     child, data = tmp_path / "child", tmp_path / "other.jsonl"
     data.write_text("".join(json.dumps({"prompt": f"say {letter}"}) + "\n" for letter in "abc"))

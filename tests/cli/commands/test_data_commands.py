@@ -8,6 +8,8 @@ from eagle3_mla.errors import UserError
 from tests.fixtures.chats import assistant, numbered, user, write_rows
 from tests.stand_ins.chat_server import chat_server
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture
 def run(tmp_path, tiny_target):

@@ -9,6 +9,8 @@ from eagle3_mla.cli import api
 from eagle3_mla.cli.commands import eval_accept
 from tests.fixtures.servable_targets import finished_run
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture
 def command(tmp_path_factory, tmp_path):

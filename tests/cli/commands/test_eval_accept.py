@@ -14,6 +14,8 @@ from eagle3_mla.model.target.checkpoint import ModelWeights
 from tests.fixtures.random_heads import random_head
 from tests.fixtures.trained_pair import QUESTIONS, trained_pair
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture
 def pair(tiny_target):

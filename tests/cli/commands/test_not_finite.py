@@ -18,6 +18,8 @@ from tests.fixtures.random_heads import random_head
 from tests.fixtures.small_recipes import capture_small, small_recipe
 from tests.fixtures.stages import regenerate
 
+pytestmark = pytest.mark.integration
+
 DOWN = "model.layers.0.mlp.down_proj.weight"
 EMBEDDING = "model.embed_tokens.weight"
 SHORT = {"limit": 1, "max_new_tokens": 6}

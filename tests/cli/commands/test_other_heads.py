@@ -21,6 +21,8 @@ from tests.fixtures.other_trainers_heads import edit_config, saved_head
 from tests.fixtures.servable_targets import command, new_run, once
 from tests.stand_ins.hub import stand_in_hub
 
+pytestmark = pytest.mark.integration
+
 RUNS = {
     "new-eagle": ("eagle-dense", "draft.kind=eagle draft.layers=2 draft.experts=true"),
     "published-eagle": (
@@ -50,7 +52,9 @@ def evaluated(run, file, *options):
     return json.loads(file.read_text())
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name == "mtp" else pytest.mark.slow) for name in RUNS]
+)
 def test_training_raises_acceptance_and_leaves_greedy_output_as_it_is(tmp_path_factory, tmp_path, name):
     case, run = trained(tmp_path_factory, name)
     lines = [line for line in read_lines(run.folder / "metrics.jsonl") if "acceptance_length" in line]
@@ -72,6 +76,7 @@ def test_frozen_experts_and_the_indexer_stay_as_they_were_and_the_rest_learns(tm
         assert torch.equal(weight, after[name]) == frozen, name
 
 
+@pytest.mark.slow
 def test_mtp_and_eagle3_stand_in_one_report_by_decoding_and_from_features(tmp_path_factory, tmp_path):
     _, run = trained(tmp_path_factory, "mtp")
     saved_head(run.target, tmp_path / "eagle3")
@@ -92,7 +97,9 @@ def test_mtp_and_eagle3_stand_in_one_report_by_decoding_and_from_features(tmp_pa
 @pytest.mark.parametrize(
     ("name", "files", "method"),
     [
-        ("new-eagle", {"params.json", "consolidated.safetensors"}, "eagle"),
+        pytest.param(
+            "new-eagle", {"params.json", "consolidated.safetensors"}, "eagle", marks=pytest.mark.slow
+        ),
         ("mtp", {"config.json", "model.safetensors"}, "mtp"),
     ],
 )

@@ -15,6 +15,8 @@ from tests.fixtures.random_heads import write_conversations
 from tests.fixtures.small_recipes import small_recipe
 from tests.stand_ins.chat_server import chat_server
 
+pytestmark = pytest.mark.integration
+
 
 def test_local_answers_and_the_report_run_under_the_recipes_kernels(tiny_target, tmp_path, monkeypatch):
     settings = {

@@ -14,6 +14,8 @@ from tests.fixtures import faults
 from tests.fixtures.jobs import Job
 from tests.fixtures.random_heads import write_conversations
 
+pytestmark = pytest.mark.integration
+
 LOCAL = ("data.regenerate.backend=local", "data.regenerate.max_new_tokens=6", "data.max_dropped=1")
 
 

@@ -16,6 +16,8 @@ from eagle3_mla.recipe.train import TrainSettings
 from tests.fixtures.random_heads import write_conversations
 from tests.fixtures.small_recipes import files
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture(autouse=True)
 def here(tmp_path, monkeypatch):

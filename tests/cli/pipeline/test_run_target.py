@@ -21,6 +21,8 @@ from tests.fixtures.servable_targets import SERVABLE
 from tests.fixtures.small_recipes import small_recipe
 from tests.stand_ins.hub import Repo, stand_in_hub
 
+pytestmark = pytest.mark.integration
+
 NAME = "acme/target"
 QUESTION = "Why is the sky blue, and why is the grass green?"  # longer than the indexer's selection
 EPS = 0.5

@@ -28,6 +28,8 @@ from tests.fixtures.damage import contents
 from tests.fixtures.small_recipes import files, only_features
 from tests.stored.write import RUNS, recipe_of
 
+pytestmark = pytest.mark.integration
+
 STORE = Path("eagle3/features")
 SHORTER = "data.regenerate.max_new_tokens=5"
 

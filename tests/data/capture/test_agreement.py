@@ -2,12 +2,15 @@
 
 import re
 
+import pytest
 import torch
 
 from benchmarks.tiny_targets import load_oracle
 from tests.fixtures.chats import write_rows
 from tests.fixtures.small_recipes import capture_with, small_recipe
 from tests.fixtures.stages import prepare
+
+pytestmark = pytest.mark.integration
 
 
 def test_another_models_replies_show(tiny_target, tmp_path, capsys):

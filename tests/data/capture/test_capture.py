@@ -42,6 +42,8 @@ from tests.fixtures.small_recipes import (
     small_recipe,
 )
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture(scope="module")
 def reference(tiny_target, tmp_path_factory):

@@ -29,6 +29,8 @@ from tests.fixtures.small_recipes import (
 )
 from tests.stand_ins.state_servers import Sglang, Vllm, serving
 
+pytestmark = pytest.mark.integration
+
 BOTH = pytest.mark.parametrize("kind", [Vllm, Sglang])
 
 

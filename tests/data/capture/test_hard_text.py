@@ -28,6 +28,8 @@ from tests.fixtures.small_recipes import (
     small_recipe,
 )
 
+pytestmark = pytest.mark.integration
+
 DEFAULT = {"capture.max_perplexity": "null"}
 
 

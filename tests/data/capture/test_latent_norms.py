@@ -13,6 +13,8 @@ from eagle3_mla.manifest import read_json, write_json
 from tests.fixtures.eagle_and_mtp import mistral_target
 from tests.fixtures.small_recipes import assert_states_are_the_oracles, capture_small, random_tokens
 
+pytestmark = pytest.mark.integration
+
 TRANSFORMERS = {"target.latent_norm_eps": 1e-6}
 
 

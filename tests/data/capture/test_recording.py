@@ -21,6 +21,8 @@ from tests.fixtures.chats import write_rows
 from tests.fixtures.plans import plan_of
 from tests.fixtures.stages import prepare
 
+pytestmark = pytest.mark.integration
+
 ROWS = [{"turns": [f"The same long opening, then {'?' * i}", "And?"]} for i in range(9)]
 
 

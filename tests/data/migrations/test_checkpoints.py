@@ -12,6 +12,8 @@ from tests.fixtures.damage import flip_a_bit
 from tests.fixtures.stored_runs import unpack
 from tests.stored.write import recipe_of
 
+pytestmark = pytest.mark.integration
+
 FIRST = Path("eagle3/checkpoints/step-00000001")
 
 

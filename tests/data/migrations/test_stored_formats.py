@@ -14,6 +14,8 @@ from eagle3_mla.data.regenerate import local
 from tests.fixtures.damage import flip_a_bit, middle_of
 from tests.stored.write import RUNS, recipe_of, some_logits
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture(params=sorted(Path(__file__).parents[2].glob("stored/*.tar.xz")), ids=lambda path: path.name)
 def stored(request, tmp_path, monkeypatch):

@@ -148,6 +148,7 @@ def test_a_small_input_starts_no_process(recipe, monkeypatch):
     assert row_counts_of(prepare(recipe(numbered(600)))).rows_kept == 600
 
 
+@pytest.mark.integration
 def test_worker_processes_write_the_same_store_as_one_process(recipe, monkeypatch):
     monkeypatch.setattr(tokenizing, "_BATCH_ROWS", 4)
     rows = [*numbered(20), {"x": 1}, *numbered(20, "X")]

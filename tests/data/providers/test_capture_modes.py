@@ -37,6 +37,7 @@ def test_two_ranks_learn_what_one_does_from_stored_features(job, backend, settin
     assert not list(job.folder.rglob("window-*/*.safetensors"))
 
 
+@pytest.mark.slow
 def test_two_ranks_fit_the_start_on_windows_that_one_does_on_stored_features(job):
     """Nothing is learnt after the fit, since steps from a toy's fitted start would amplify rounding."""
     job = job.but(EXACT, "train.start=fitted", "train.loss=kl", "train.learning_rate=1e-12")
@@ -104,6 +105,7 @@ def test_an_online_run_captures_its_lost_window_again_and_resumes_bit_for_bit(jo
     assert len(list(job.folder.glob("features/**/*.safetensors"))) == 1  # the held-out features
 
 
+@pytest.mark.slow
 def test_a_resumed_run_has_the_windows_that_its_first_launch_had_room_for(job, monkeypatch):
     job = job.but(*IN_MEMORY[:2], "capture.passes=2", "train.steps=16")
     with monkeypatch.context() as patch:

@@ -20,6 +20,8 @@ from tests.fixtures.agent_traffic import agent_samples, stored_tokens
 from tests.fixtures.feeds import OneOf, ThreadRanks, batches_of, open_feed
 from tests.fixtures.small_recipes import AUX, LENGTHS, capture_with, random_tokens, small_recipe
 
+pytestmark = pytest.mark.integration
+
 BUDGET = 90_000  # all the features take about 145,000 bytes
 ROLLING = {"capture.mode": "rolling", "capture.disk_gb": BUDGET / 1e9}
 ONLINE = {"capture.mode": "online"}

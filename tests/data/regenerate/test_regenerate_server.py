@@ -35,6 +35,8 @@ from tests.fixtures.chats import (
 from tests.fixtures.stages import prepare, regenerate
 from tests.stand_ins.chat_server import chat_server, completion, echo
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture
 def server(monkeypatch):

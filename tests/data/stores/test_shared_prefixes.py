@@ -27,6 +27,8 @@ from tests.fixtures.small_recipes import (
     only_features,
 )
 
+pytestmark = pytest.mark.integration
+
 SAMPLES = agent_samples()
 ONE_SHARD = {"capture.shard_tokens": 5000, "capture.batch_tokens": 200}
 

@@ -24,7 +24,7 @@ pytestmark = kernel_test
 @pytest.mark.parametrize(
     ("dtype", "candidate", "rows", "key", "value", "steps", "pack"),
     [
-        (torch.float32, "triton", 300, 192, 128, 3, "chats"),
+        pytest.param(torch.float32, "triton", 300, 192, 128, 3, "chats", marks=pytest.mark.slow),
         (torch.bfloat16, "triton", 150, 192, 128, 2, "chats"),
         (torch.float32, "triton_small_tiles", 130, 24, 20, 2, "long prompts"),
         (torch.float32, "triton", 70, 256, 256, 1, "chats"),

@@ -27,6 +27,8 @@ from tests.fixtures.kimi_k3 import TEXT_CONFIG, save_k3
 from tests.fixtures.random_heads import write_conversations
 from tests.fixtures.small_recipes import capture_small, random_tokens, small_recipe
 
+pytestmark = pytest.mark.integration
+
 AS_FOR_BLOCKS = {"draft.vocab_size": "auto", "train.ttt_steps": TrainSettings().ttt_steps}
 AUX = (2, 3, 4, 7)  # within a block, at its start, after its start, and the last layer
 TRAINING = {"target.trust_remote_code": True, "draft.kind": "dspark", "draft.layers": 1, "train.steps": 2}

@@ -31,6 +31,8 @@ from tests.fixtures.small_recipes import (
     small_recipe,
 )
 
+pytestmark = pytest.mark.integration
+
 CPU = [torch.device("cpu")]
 
 

@@ -23,6 +23,8 @@ from tests.fixtures.release_layouts import RELEASES, save_release
 from tests.fixtures.small_recipes import small_recipe
 from tests.stand_ins.hub import Repo, stand_in_hub
 
+pytestmark = pytest.mark.integration
+
 NAME, INDEX, SHARD = "acme/target", "model.safetensors.index.json", "model-1.safetensors"
 DOWN = "language_model.model.layers.6.mlp.experts.3.down_proj.weight"
 

@@ -31,6 +31,8 @@ from tests.fixtures.random_heads import random_head
 from tests.fixtures.servable_targets import command, finished_run, servable_target
 from tests.references.dense_head import dense_logits
 
+pytestmark = pytest.mark.integration
+
 ENGINES = ("vLLM", "SGLang", "TensorRT-LLM")
 HIDDEN_NORM = "layers.0.hidden_norm.weight"
 
@@ -260,7 +262,7 @@ def assert_repair_restores(found, original, target, tmp_path):
     torch.testing.assert_close(fixed.state_dict(), original.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("text", ["--features", "--prompts"])
+@pytest.mark.parametrize("text", ["--features", pytest.param("--prompts", marks=pytest.mark.slow)])
 def test_layer_ids_off_by_one_are_found_by_measurement_and_repaired(check, run, tmp_path, text):
     head = shutil.copytree(run.head, tmp_path / "head")
     shifted(head, 1)

@@ -25,6 +25,8 @@ from tests.fixtures.other_trainers_heads import edit_tensors, read_config, read_
 from tests.fixtures.random_heads import write_conversations
 from tests.fixtures.servable_targets import command, finished_run
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture
 def run(tmp_path_factory):

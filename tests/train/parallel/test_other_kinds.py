@@ -12,6 +12,8 @@ from eagle3_mla.serving_eval.engines.commands import serve_commands
 from tests.fixtures.eagle_and_mtp import drafter
 from tests.fixtures.jobs import assert_identical, assert_same_learning
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture
 def mtp(job, tmp_path_factory):

@@ -31,8 +31,10 @@ from tests.fixtures.random_heads import write_conversations
 from tests.fixtures.small_recipes import small_recipe
 from tests.fixtures.stages import prepare
 
+pytestmark = pytest.mark.integration
+
 META = torch.device("meta")
-QUICK_ADVICE = ("kimi-k2.5", "kimi-k3", "deepseek-v3-mtp", "moonlight")
+QUICK_ADVICE = ("kimi-k2.5", "deepseek-v3-mtp", "moonlight")
 
 
 def problems(plan):

@@ -15,6 +15,8 @@ from tests.fixtures.feeds import OneOf, batches_of, open_feed
 from tests.fixtures.random_heads import random_head
 from tests.fixtures.small_recipes import small_recipe
 
+pytestmark = pytest.mark.integration
+
 SAMPLES = agent_samples()
 SETTINGS = {"train.dtype": "float32", "train.ttt_steps": 3, "capture.shard_tokens": 5000, "train.epochs": 1}
 
@@ -69,6 +71,7 @@ def test_a_step_computes_each_distinct_token_once_however_many_packs_it_has(tiny
     assert sum(rows) == pytest.approx(distinct_tokens(SAMPLES), abs=2 * len(batch.packs))
 
 
+@pytest.mark.slow
 def test_whole_conversations_fill_windows_with_distinct_tokens_and_mixed_steps(tiny_target, tmp_path):
     samples, head, budget = agent_samples(40, 5), random_head(tiny_target()), 4e6
     rolling = {"capture.mode": "rolling", "capture.disk_gb": budget / 1e9, "train.batch_labels": 80}
