@@ -18,6 +18,7 @@ _ENDED = {
     "1",  # Gemini's STOP
 }
 _NOT_GIVEN = {"", "none", "null", "nan"}
+_OUT_OF_TOKENS = {"length", "max_tokens", "max_output_tokens"}
 _UNFINISHED_STATUS = {"incomplete", "in_progress", "failed", "cancelled", "canceled", "aborted"}
 _STOP_TOKEN = re.compile(r"<\S+>|\d{2,}")  # some servers give its text or its id
 _SPECIAL_TOKEN = re.compile(r"<[|\uff5c]\S+>|</s>|\[EOS\]|\d{2,}")  # unlike a client's `</answer>`
@@ -40,6 +41,10 @@ def finish_reason_in(entries: Mapping[str, Any]) -> Any:
     """Return the reason that a message or a response gives, or None."""
     if str(entries.get("status")).lower() in _UNFINISHED_STATUS or entries.get("done") is False:
         return "incomplete"
+    if entries.get("truncated") is True:
+        return "length"
+    if plain_name(entries.get("native_finish_reason")) in _OUT_OF_TOKENS:  # a gateway may call that a stop
+        return "length"
     holders = (plain_keys(entries[key]) for key in FINISH_HOLDERS if key in entries)
     reasons = (_with_match(first_value(holder, FINISH_KEYS), holder) for holder in (entries, *holders))
     return next((reason for reason in reasons if plain_name(reason) not in _NOT_GIVEN), None)

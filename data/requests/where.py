@@ -2,12 +2,14 @@
 
 import operator
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, date, datetime
 from fnmatch import fnmatchcase
 from typing import Any
 
+from eagle3_mla.console import warn
 from eagle3_mla.data.conversations.columns import RowColumns
 from eagle3_mla.data.conversations.conversation import BadRow
 from eagle3_mla.data.conversations.values import parse_embedded
@@ -22,6 +24,7 @@ _ORDERS: dict[str, Callable[[Any, Any], bool]] = {
     "<": operator.lt,
 }
 _DAY = re.compile(r"\d{4}-\d\d-\d\d")
+_MAX_INCOMPARABLE = 0.01  # share of the rows. More are not stray values but another format
 _LATEST_SECONDS = 1e11  # a larger Unix time counts milliseconds, or less
 
 
@@ -34,6 +37,8 @@ class RowFilter:
     def __init__(self, given: Mapping[str, Any]) -> None:
         self._conditions = dict(_by_dotted_name(given))
         self._absent = list(self._conditions)  # the fields that no row has had so far
+        self._incomparable = Counter[str]()  # by field: rows whose value is not the number or date asked for
+        self._examples: dict[str, str] = {}
         self.kept = 0
         self.left_out = 0
 
@@ -50,6 +55,12 @@ class RowFilter:
         except BadRow:
             return True
         self._absent = [name for name in self._absent if fields[name] is None]
+        for name, conditions in self._conditions.items():
+            if not all(condition.can_judge(fields[name]) for condition in conditions):
+                self._incomparable[name] += 1
+                self._examples.setdefault(
+                    name, re.sub(r"[^\W\d]", "a", re.sub(r"\d", "9", str(fields[name])[:40]))
+                )
         is_kept = all(_passes(fields[name], conditions) for name, conditions in self._conditions.items())
         self.kept += is_kept
         self.left_out += not is_kept
@@ -62,6 +73,15 @@ class RowFilter:
                 f"data.where names the field {self._absent[0]!r}, but no row of {path} has that. To take a "
                 "source whole, give it `where: {}`."
             )
+        for name, count in self._incomparable.items():
+            problem = (
+                f"data.where cannot compare the field {name!r} in {count:,} rows of {path}, where it looks "
+                f"like {self._examples[name]!r}. It reads numbers, Unix times and ISO dates such as "
+                "2026-03-01T09:30:00Z."
+            )
+            if count > _MAX_INCOMPARABLE * (self.kept + self.left_out):
+                raise UserError(problem)
+            warn(f"{problem} Those rows are left out.")
         if self.left_out and not self.kept:
             raise UserError(
                 f"data.where keeps none of the {self.left_out:,} rows of {path}. Without it, `prepare` lists "
@@ -83,6 +103,12 @@ class _Condition:
                 f"data.where.{name} is {given!r}, but {self.operator} needs a number, or a date such as "
                 "2026-03-01 or 2026-03-01T09:30:00Z."
             )
+
+    def can_judge(self, field: Any) -> bool:
+        """Return false for a value that is given, and that an order such as >= cannot be applied to."""
+        if self.operator not in _ORDERS or field in (None, ""):
+            return True
+        return isinstance(parse_embedded(field), list) or self._comparable(field) is not None
 
     def holds_for(self, field: Any) -> bool:
         pair = self._comparable(field)

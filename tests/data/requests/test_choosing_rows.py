@@ -114,6 +114,12 @@ def test_a_condition_that_cannot_be_meant_is_refused(recipe, where, message):
         prepare(recipe(traffic(3), where=where))
 
 
+def test_dates_in_another_format_are_refused_and_not_left_out_in_silence(recipe):
+    rows = [row | {"day": "2026-03-02" if place else "2 March 2026"} for place, row in enumerate(traffic(3))]
+    with pytest.raises(UserError, match=r"'day' in 1 rows .* looks like '9 aaaaa 9999'"):
+        prepare(recipe(rows, where={"day": ">= 2026-03-01"}))
+
+
 def test_conditions_are_read_as_they_are_typed_and_never_published():
     given = ["data.where={at: 2026-03-01}", "data.where.SECRET.team=>= 3"]
     recipe = load_recipe("quickstart", [*given, "data.replay=[{path: a.jsonl, where: {SECRET: 1}}]"])

@@ -231,6 +231,20 @@ def test_a_clients_stop_sequence_is_not_the_models_stop_token(key, match, ended)
 
 
 @pytest.mark.parametrize(
+    ("more", "ended"),
+    [
+        ({"truncated": True}, False),
+        ({"truncated": False}, True),
+        ({"native_finish_reason": "MAX_TOKENS"}, False),
+        ({"native_finish_reason": "STOP"}, True),
+    ],
+)
+def test_a_stop_that_another_field_contradicts_is_no_end(more, ended):
+    response = {"choices": [completion()["choices"][0] | more]}
+    assert read({"messages": ASKED, "response": response}).content.messages[1].cut_off != ended
+
+
+@pytest.mark.parametrize(
     ("stored", "reply"),
     [
         (completion(), EXPECTED[1]),
