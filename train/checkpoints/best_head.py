@@ -26,7 +26,7 @@ def export_best(recipe: Recipe, checkpoints: Checkpoints, target: ModelWeights) 
     start = starting_head(recipe.draft) if _unbeaten_start(checkpoints) else None
     if start:
         _require_same_start(start, checkpoints, target)
-    head = load_head(start or checkpoints.best(), target, quiet=bool(start), experts_dtype=dtype)
+    head = load_head(start or checkpoints.best(), target, quiet=True, experts_dtype=dtype)
     EXPORT_RECORD.path(checkpoints.folder).unlink(missing_ok=True)  # it describes the head that is replaced
     save_head(head, recipe.head_dir, target, dtype)
     record_run(recipe, untrained=bool(start), review=_failed_capture(recipe))
