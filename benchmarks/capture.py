@@ -176,8 +176,8 @@ def layer(folder: Path | None = None) -> Figures:
     count = 1
     if on_gpu:  # the largest window that the GPU holds; no features are kept, so the host is no limit
         machine = Machine(Machine.here(device).gpu, host=1e15)
-        window = CaptureMemory(recipe, weights.config, 0, dtype, length).stream_tokens(machine)
-        count = max(window // sum(batch), 1)
+        if streaming := CaptureMemory(recipe, weights.config, 0, dtype, length).streaming(machine):
+            count = max(streaming.window_tokens // sum(batch), 1)
     tokens = torch.randint(8192, (count * sum(batch),))
     marks = []
     for _ in stream_layers(weights, tokens, [batch] * count, device, dtype):

@@ -46,7 +46,8 @@ def layer_work(sizes: Sizes) -> StageWork:
 def stream_tokens(sizes: Sizes, gpu_bytes: float) -> int:
     """Return the largest streaming window that the GPU holds, if the host has room for the features."""
     memory = CaptureMemory(load_recipe(RECIPE), sizes.streamed, 3, sizes.dtype, sizes.sample_tokens)
-    return memory.stream_tokens(Machine(gpu_bytes, math.inf))
+    streaming = memory.streaming(Machine(gpu_bytes, math.inf))
+    return streaming.window_tokens if streaming else 0
 
 
 def billion_tokens(kernels: str) -> Plan:

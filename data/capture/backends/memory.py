@@ -146,11 +146,6 @@ class CaptureMemory:
             )
         return second if is_as_fast else first
 
-    def stream_tokens(self, machine: Machine) -> int:
-        """Return the window of `streaming`, or 0 if there is none."""
-        streaming = self.streaming(machine)
-        return streaming.window_tokens if streaming else 0
-
     def kept_bytes(self, streaming: StreamingPlan) -> float:
         """Return the bytes of the checkpoint that stay in the node's host memory."""
         return min(streaming.kept_bytes, self.size.all_layer_bytes)

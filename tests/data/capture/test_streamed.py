@@ -294,7 +294,7 @@ def test_kimi_gets_windows_of_two_and_a_half_million_tokens_and_one_call_for_its
         kimi_memory(),
         Machine(80e9, 256e9).without(Memory(1e9, 14e9)),
     )  # the process and the head
-    window = memory.stream_tokens(machine)
+    window = memory.streaming(machine).window_tokens
     assert machine.holds(memory.streamed(window)) and not machine.holds(memory.streamed(window + 1))
     on_disk = (memory.settings.disk_gb * 1e9 - 27e9) / (7168 * 2 * (3 + 0.7))  # less the held-out features
     assert on_disk / np.ceil(on_disk / window) > 2.5e6
