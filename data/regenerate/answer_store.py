@@ -129,12 +129,14 @@ class KnownAnswers:
         while indices and (again or self._given[key] < len(indices)):
             number = self._given[key] % len(indices)
             path, offset = indices[number]
-            with suppress(ValueError, OSError), path.open("rb") as file:
+            with suppress(ValueError, OSError, LookupError, TypeError), path.open("rb") as file:
                 file.seek(offset)
-                answer: dict[str, Any] = json.loads(file.readline())["answer"]
-                self._given[key] += 1
-                return answer
-            del indices[number]  # damaged
+                entry = json.loads(file.readline())
+                if entry["key"] == key:
+                    answer: dict[str, Any] = entry["answer"]
+                    self._given[key] += 1
+                    return answer
+            del indices[number]  # damaged, or the file has been pruned since it was read
         return None
 
 

@@ -9,6 +9,7 @@ import pytest
 
 from eagle3_mla.data.maintenance.pruning import prune
 from eagle3_mla.data.maintenance.store_contents import store_contents
+from eagle3_mla.data.regenerate.answer_store import KnownAnswers, keyed_answers, keyed_body
 from eagle3_mla.data.stores.feature_identity import FeatureSettings
 from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.errors import UserError
@@ -200,3 +201,13 @@ def test_a_conversation_whose_later_turn_failed_is_answered_again_by_another_run
     assert len(answer("first", rows)[0]["messages"]) == 2
     server.respond = working
     assert len(answer("second", rows)[0]["messages"]) == 4
+
+
+@pytest.mark.parametrize("kept", ["b", "bb", "b" * 9])
+def test_a_file_that_is_pruned_meanwhile_gives_no_other_rows_answer(tmp_path, kept):
+    log = keyed_answers(tmp_path / "answers.jsonl")
+    log.replace(keyed_body(key, {"messages": key}) for key in ("a", "c", kept))
+    known = KnownAnswers([tmp_path / "answers.jsonl"])
+    assert known.take("a") == {"messages": "a"}
+    log.replace([keyed_body(kept, {"messages": kept})])
+    assert [known.take(key) for key in "ac"] == [None, None]
