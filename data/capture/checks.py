@@ -2,13 +2,13 @@
 
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
-from eagle3_mla.console import say, warn, warn_here
+from eagle3_mla.console import progress, say, warn, warn_here
 from eagle3_mla.data.capture.backends.interface import Backend, Job
 from eagle3_mla.data.capture.perplexity import (
     MAX_TEXT_PERPLEXITY,
@@ -20,6 +20,7 @@ from eagle3_mla.data.capture.perplexity import (
 from eagle3_mla.data.chat.loading import load_encoder
 from eagle3_mla.data.chat.reference_text import reference_sample
 from eagle3_mla.data.features.sample import Features
+from eagle3_mla.data.stores.features import FeatureStore, StoredFeatures
 from eagle3_mla.data.stores.locks import lock
 from eagle3_mla.data.stores.tokens import Sample, Split
 from eagle3_mla.errors import UserError
@@ -37,6 +38,13 @@ _LATER_LABELS = 256  # after the first time, the perplexity is measured on this 
 
 def check_records(store: Path) -> tuple[Path, Path]:
     return CHECK.path(store / CHECK_FOLDER), _COUNTS.path(store / CHECK_FOLDER / "non-finite")
+
+
+def recorded_figures(store: Path) -> Plausibility | None:
+    """Return the worst figures that a capture has measured, or None if their record is damaged or absent."""
+    with suppress(UserError, KeyError, TypeError):
+        return Plausibility(**CHECK.read(store / CHECK_FOLDER)["figures"])
+    return None
 
 
 class Inspector:
@@ -133,10 +141,36 @@ class Inspector:
             _COUNTS.write(folder, {"seen": seen, "failed": failed})
 
     def recorded(self) -> Plausibility | None:
-        """Return the store's recorded figures. Without a valid record, the next capture measures again."""
-        with suppress(UserError, KeyError, TypeError):
-            return replace(Plausibility(**CHECK.read(self.folder)["figures"]), toy_target=self._is_toy)
-        return None
+        figures = recorded_figures(self.folder.parent)
+        return figures and replace(figures, toy_target=self._is_toy)
+
+    def restore_record(self, store: FeatureStore) -> None:
+        """Measure the stored shards again if their record is lost, and refuse them if they are wrong.
+
+        The back end that gave them is gone, so the built-in text excuses nothing here.
+        """
+        if self.recorded() or not store.shards:
+            return
+        with lock(store.folder, CHECK_FOLDER):
+            if not self.recorded() and (found := list(self._stored_figures(store))):
+                first, *later = found
+                self._record([first, *(each for each in later if self._problem(each.optimistic()))], None)
+        if refusal := self.recorded_refusal():
+            raise UserError(f"{refusal} Otherwise pass --overwrite to capture again.")
+
+    def _stored_figures(self, store: FeatureStore) -> Iterator[Plausibility]:
+        say(f"The record in {self.folder} is damaged or gone, so the stored features are checked again.")
+        measure_shard = measure
+        with progress("Capture check", len(store.shards), "shards") as bar:
+            for shard in store.shards:
+                stored = StoredFeatures(store, shard.keys)
+                features = []
+                with suppress(UserError):  # a damaged shard is captured, and so checked, again
+                    features = [stored[index] for index in range(len(stored))]
+                if result := measure_shard(features, self.output_head):
+                    yield replace(result, toy_target=self._is_toy)
+                    measure_shard = partial(measure, labels=_LATER_LABELS)
+                bar.advance()
 
     def recorded_refusal(self) -> str | None:
         """Return why the store must not be trained on, if its recorded figures exceed a fatal limit."""
@@ -210,9 +244,12 @@ class Inspector:
         is_own = not (self._on_demand or self.job.recipe.capture.uses_server)
         with lock(self.folder.parent, CHECK_FOLDER):
             known = [figures for figures in (self.recorded(), result) if figures]
-            worst = max(known, key=lambda figures: (bool(self._problem(figures)), figures.worst))
-            own_reference = self._reference if is_own else self._recorded_own_reference()
-            CHECK.write(self.folder, {"figures": asdict(worst), "own_reference": own_reference})
+            self._record(known, self._reference if is_own else self._recorded_own_reference())
+
+    def _record(self, known: Sequence[Plausibility], own_reference: float | None) -> None:
+        """Write the worst of these figures. Call it with the check's lock held."""
+        worst = max(known, key=lambda figures: (bool(self._problem(figures)), figures.worst))
+        CHECK.write(self.folder, {"figures": asdict(worst), "own_reference": own_reference})
 
 
 def warn_of_skipped(split: Split, indices: Sequence[int]) -> None:

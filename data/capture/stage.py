@@ -138,6 +138,7 @@ def capture(
             + (f"; capturing {len(missing):,} ({missing.tokens:,} tokens)." if missing else ".")
         )
         inspector = Inspector(job)
+        inspector.restore_record(store)
         start: Callable[[], Backend] = partial(
             open_backend, job, int(missing.lengths.max(initial=0)), missing.tokens
         )

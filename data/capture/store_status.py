@@ -34,8 +34,6 @@ def features_status(recipe: Recipe, target: ModelWeights, aux_layers: Sequence[i
         return PENDING
     store = FeatureStore(folder)
     if changes := settings_changes(store.settings, recipe, target, aux_layers):
-        if not has_shards and not any(folder.glob("window-*")):  # as after a capture that failed at once
-            return PENDING
         problem = f"The features in {folder} were made with other settings: {'; '.join(changes)}."
         both = sorted({*store.settings.aux_layers, *aux_layers})
         advice = ""
@@ -45,6 +43,8 @@ def features_status(recipe: Recipe, target: ModelWeights, aux_layers: Sequence[i
         ):
             advice = f" With 'capture.aux_layers={both}', new features would serve heads of both kinds."
         _require_unshared(store, recipe, problem, advice)
+        if not has_shards and not any(folder.glob("window-*")):  # as after a capture that failed at once
+            return PENDING
         return Status(
             conflict=f"{problem} Set output_dir or capture.dir to another folder, or pass --overwrite to "
             f"replace them.{advice}"

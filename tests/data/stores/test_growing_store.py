@@ -4,6 +4,7 @@ import functools
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -184,3 +185,26 @@ def test_overwrite_deletes_no_file_of_the_users(run, folder):
     store = run("first", [22], settings={"capture.fp8_aux": True}, overwrite=True)
     assert sum(content == b"mine" for content, _ in files(folder).values()) == 3
     assert len(list(folder.glob("shard-*"))) == len(store.shards) == 1
+
+
+def test_a_store_without_shards_is_not_taken_from_the_runs_that_use_it(run, folder, tmp_path):
+    run("first", [20, 21], settings={"capture.mode": "online"})  # it holds nothing out, and stores nothing
+    before = files(folder)
+    with pytest.raises(UserError, match=r"other settings.*features of .*first"):
+        run("second", [22], settings={"capture.fp8_aux": True})
+    assert files(folder) == before and not FeatureStore(folder).shards
+    assert run("first", [22], settings={"capture.fp8_aux": True}).settings.fp8_aux
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_text("{")])
+def test_a_lost_capture_check_is_measured_again_on_the_stored_features(run, folder, captured, damage):
+    run("first", range(20, 32))
+    record = folder / "check/manifest.json"
+    before = json.loads(record.read_text())["figures"]
+    damage(record)
+    run("first", range(20, 32))
+    assert json.loads(record.read_text())["figures"]["perplexity"] == pytest.approx(before["perplexity"])
+    damage(record)
+    with pytest.raises(UserError, match=r"LOOKS WRONG.*--overwrite"):
+        run("first", range(20, 33), settings={"capture.max_perplexity": 10, "capture.implausible": "stop"})
+    assert len(captured) == 12
