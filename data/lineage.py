@@ -12,11 +12,12 @@ from eagle3_mla.data.conversations.exchanges import is_trained, keys_in, prompt_
 from eagle3_mla.data.stores.features import FEATURES, FeatureStore
 from eagle3_mla.data.stores.run_samples import store_folder, trained_selection
 from eagle3_mla.data.stores.sample_keys import Keys, KeyTable, keys_of, same_tokens
+from eagle3_mla.data.stores.selections import Selection
 from eagle3_mla.data.stores.shard_file import ShardFile
 from eagle3_mla.data.stores.tokens import Sample, TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.storage.checksums.checkpoint import trained_tokens
-from eagle3_mla.recipe.run_record import find_origin
+from eagle3_mla.recipe.run_record import Origin, find_origin
 from eagle3_mla.recipe.schema import RunFolder
 
 
@@ -24,21 +25,37 @@ class Lineage:
     """The `runs` that trained a head and the heads that it started from, as far as they are on record."""
 
     def __init__(self, head: str) -> None:
-        self.runs: list[Path] = []
+        self.runs: dict[Path, Origin] = {}  # the latest first, each with the record that names it
         visited: set[Path] = set()
         name: str | None = head
         while name and (origin := find_origin(name)) and origin.run and origin.run.resolve() not in visited:
             visited.add(origin.run.resolve())
             if not origin.untrained:
-                self.runs.append(origin.run)
+                self.runs[origin.run] = origin
             name = origin.inputs.get("draft.init_from")
 
-    def runs_since(self, baseline: "Lineage") -> list[Path]:
-        """Return the head's own run and the earlier ones that the baseline lacks, if their folders exist."""
+    def runs_since(self, baseline: "Lineage") -> dict[Path, Origin]:
+        """Return the head's own run and the earlier ones that the baseline lacks, even if they are gone."""
         common = {run.resolve() for run in baseline.runs}
-        return [
-            run for run in self.runs if run.is_dir() and (run is self.runs[0] or run.resolve() not in common)
-        ]
+        own = next(iter(self.runs), None)
+        return {run: origin for run, origin in self.runs.items() if run == own or run.resolve() not in common}
+
+    def selections(self, store: FeatureStore) -> dict[Path, tuple[FeatureStore, Selection]]:
+        """Return the samples of each run that this store, or else the run's own, has on record."""
+        found = {}
+        for run, origin in self.runs.items():
+            holder = store
+            if origin.tokens and not run.is_dir():  # an export, whose run may have moved
+                known = store.selections.all()
+                selection = next((each for each in known if each.digests == origin.tokens), None)
+            else:
+                selection = trained_selection(store, run)
+            if not selection and (own := store_folder(run)) != run and FEATURES.path(own).exists():
+                holder = FeatureStore(own)
+                selection = trained_selection(holder, run)
+            if selection:
+                found[run] = holder, selection
+        return found
 
     def trained_on(self, store: FeatureStore, keys: Keys) -> NDArray[np.bool_] | None:
         """For each of a store's samples, return whether a run trained on its replies. None if unknown."""
@@ -48,16 +65,10 @@ class Lineage:
         wanted = keys_in(itertools.chain.from_iterable(replies.values()))
         trained_keys: set[int] = set()
         found = []
-        for run in self.runs:
-            holder = store
-            selection = trained_selection(store, run)
-            if not selection and (own := store_folder(run)) != run and FEATURES.path(own).exists():
-                holder = FeatureStore(own)
-                selection = trained_selection(holder, run)
-            if selection:
-                found.append(same_tokens(keys, selection.keys("train")))
-                samples = _samples(holder, selection.keys("train"), run)
-                trained_keys |= _keys_among((sample for _, sample in samples), wanted)
+        for run, (holder, selection) in self.selections(store).items():
+            found.append(same_tokens(keys, selection.keys("train")))
+            samples = _samples(holder, selection.keys("train"), run, selection.run or run)
+            trained_keys |= _keys_among((sample for _, sample in samples), wanted)
         if not found:
             return None
         found.append(
@@ -105,7 +116,7 @@ def _samples(store: FeatureStore, keys: Keys, *runs: Path) -> Iterator[tuple[tup
     Without `runs`, it looks in those that use the store.
     """
     missing = np.unique(keys, axis=0)
-    for tokens in filter(None, map(_present_tokens, runs or store.selections.latest())):
+    for tokens in filter(None, map(_present_tokens, dict.fromkeys(runs) or store.selections.latest())):
         for samples in tokens.splits.values():
             indices = KeyTable(store.keys_of(samples)).find(missing)
             for key, place in zip(missing[indices >= 0].tolist(), indices[indices >= 0], strict=True):

@@ -9,7 +9,6 @@ import json
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -65,12 +64,14 @@ def target_difference(head: str | Path, target: ModelWeights) -> TargetDifferenc
     if (text := recorded_fingerprint(head)) is None:
         return None
     try:
-        return _difference(json.loads(text), target)
+        return fingerprint_difference(text, target)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise UserError(f"The record of its target in the head {head} is damaged. Fetch it again.") from error
 
 
-def _difference(recorded: dict[str, Any], target: ModelWeights) -> TargetDifference | None:
+def fingerprint_difference(text: str, target: ModelWeights) -> TargetDifference | None:
+    """Return how `target` differs from the one with this fingerprint."""
+    recorded = json.loads(text)
     digests = _config_digests(target)
     same_format = recorded["quantization"] == digests["quantization"]
     on_disk = _names_on_disk(target)

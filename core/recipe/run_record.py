@@ -22,8 +22,9 @@ from eagle3_mla.revision import at_recorded_commit, split_revision
 
 ORIGIN = StoredFormat("eagle3-mla origin", 1)
 WITHHELD = "(withheld)"
-_SOURCES = ("model", "path", "eval_path", "replay", "init_from")  # published if they are Hub names
-_DATA_INPUTS = {"path", "eval_path", "replay", "chat_template", "template_options"}
+DATA_SOURCES = ("path", "eval_path", "replay")
+_SOURCES = ("model", "init_from", *DATA_SOURCES)  # recorded if they are Hub names
+_DATA_INPUTS = {*DATA_SOURCES, "chat_template", "template_options"}
 _PATHS = ("run", "features")
 _USERS_TEXT = ("split", "config", "columns", "speakers", "where")  # recorded as they are, and never published
 _PLAIN_TEXT = (*_USERS_TEXT, "index_topk_pattern", "revision")
@@ -56,6 +57,7 @@ class Origin:
     review: Review | None = None  # None until the run has finished
     repairs: tuple[str, ...] = ()  # the repair options of the exports that led to this head
     tokens: Mapping[str, str] | None = None  # in an export: the digests of the tokens that its run trained on
+    held_out_lengths: Mapping[str, float] | None = None  # in an export: what its run measured, by step
 
     @property
     def has_starting_head(self) -> bool:
@@ -90,6 +92,8 @@ class Origin:
         }
         if self.tokens:
             history["tokens"] = self.tokens
+        if self.held_out_lengths:
+            history["held_out_lengths"] = self.held_out_lengths
         history["review"] = self.review and asdict(self.review)
         ORIGIN.write(folder, {"target": self.target, "recipe": self.recipe, **paths, **history})
 
@@ -147,7 +151,7 @@ def find_origin(head: str) -> Origin | None:
                 raise UserError(f"{ORIGIN.path(folder)} is damaged. Delete it, and pass --target.") from error
             inputs = record.get("inputs") or {}
             recipe = record.get("recipe")
-            history = untrained, review, repairs, record.get("tokens")
+            history = untrained, review, repairs, record.get("tokens"), record.get("held_out_lengths")
             return Origin(record["target"], recipe, run_dir, features, inputs, *history)
     return None
 

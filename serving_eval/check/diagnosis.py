@@ -1,6 +1,7 @@
 """Checking any MLA head against its target: first its files, then how well its weights fit its config."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from eagle3_mla.errors import UserError
@@ -30,7 +31,14 @@ from eagle3_mla.serving_eval.engines.findings import ENGINES, Effect, Finding, m
 from eagle3_mla.serving_eval.engines.rules import inspect_head
 
 _CPU_FLOPS = 2e13  # a few minutes of a CPU; a longer measurement needs --measure
-_MIN_ACCEPTANCE_LENGTH = 1.05
+MIN_ACCEPTANCE_LENGTH = 1.05  # below it, a head only slows its target down
+
+
+class HeadFault(Finding):
+    """A fault in how the head was made. Every engine loads such a head, so it is a fault for all of them."""
+
+    def is_fault(self, engines: Iterable[str] = ENGINES) -> bool:
+        return True
 
 
 @dataclass
@@ -146,15 +154,13 @@ def _fit_findings(fits: list[Fit]) -> list[Finding]:
             f"acceptance length of {best.length:.2f}, against {own.length:.2f}."
         )
         return [Finding(problem, misread(), export_options=tuple(best.reading.correction.options()))]
+    findings: list[Finding] = []
+    if own.length < MIN_ACCEPTANCE_LENGTH:
+        problem = f"Hardly any draft is accepted: the acceptance length is {own.length:.2f}."
+        fix = "Check that this is the head's target, and that it was trained on such text."
+        findings.append(HeadFault(problem, fix=fix))
     leader = max(fits, key=lambda fit: fit.length)
     if leader.leads(own):
         problem = f"The reading with {leader.reading.name} is ahead, but on these samples that may be chance."
-        return [Finding(problem, fix="Measure on more, with --limit and --prompts or --features.")]
-    if own.length < _MIN_ACCEPTANCE_LENGTH:
-        problem = "Hardly any draft is accepted, under any of these readings."
-        return [
-            Finding(
-                problem, fix="Check that this is the head's target, and that it was trained on such text."
-            )
-        ]
-    return []
+        findings.append(Finding(problem, fix="Measure on more, with --limit and --prompts or --features."))
+    return findings

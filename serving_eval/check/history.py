@@ -1,22 +1,14 @@
 """What a head's records add to a check of its files: its target, and its run's capture."""
 
-from collections.abc import Iterable
 from contextlib import suppress
 
 from eagle3_mla.model.head_files.eagle_and_mtp import is_targets_own
 from eagle3_mla.model.storage.tensor_files import DamagedWeights
 from eagle3_mla.model.target_fingerprint import target_difference
 from eagle3_mla.model.target_spec import TargetSpec
-from eagle3_mla.serving_eval.check.diagnosis import Diagnosis, check_files
-from eagle3_mla.serving_eval.engines.findings import ENGINES, Finding
-from eagle3_mla.serving_eval.report.capture_problem import recorded_capture_problem
-
-
-class HistoryFault(Finding):
-    """A fault in how the head was made. Every engine loads such a head, and it drafts badly in all."""
-
-    def is_fault(self, engines: Iterable[str] = ENGINES) -> bool:
-        return True
+from eagle3_mla.serving_eval.check.diagnosis import Diagnosis, HeadFault, check_files
+from eagle3_mla.serving_eval.engines.findings import Finding
+from eagle3_mla.serving_eval.report.capture_problem import LOST_CHECK, recorded_capture_problem
 
 
 def check_files_and_history(head: str, target: str) -> Diagnosis:
@@ -25,12 +17,15 @@ def check_files_and_history(head: str, target: str) -> Diagnosis:
     if is_targets_own(head):
         return diagnosis
     if problem := recorded_capture_problem(head):
-        diagnosis.findings.append(HistoryFault(problem, fix="Fix the capture, and train again."))
+        fix = "Fix the capture, and train again."
+        if problem == LOST_CHECK:
+            fix = "`eagle3-mla capture` on the run's recipe checks the features again."
+        diagnosis.findings.append(HeadFault(problem, fix=fix))
     with suppress(DamagedWeights):  # the check of the files has reported it
         difference = target_difference(head, TargetSpec.of_head(head, target).open(config_only=True))
         if difference and difference.is_other_model:
             fix = "Use its own target, or fine-tune it for this one with draft.init_from."
-            diagnosis.findings.append(HistoryFault(str(difference), fix=fix))
+            diagnosis.findings.append(HeadFault(str(difference), fix=fix))
         elif difference:
             diagnosis.findings.append(Finding(str(difference), fix="`eval-accept` measures what that costs."))
     return diagnosis

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any, Literal, get_args
 
 from eagle3_mla.data.lineage import Lineage, tokens_of
@@ -72,7 +73,7 @@ class _Evidence:
     groups: Mapping[int, Group]
     sources: Collection[str]  # each must have enough conversations
     seen: Mapping[str, set[int]]  # the samples that each head trained on
-    checked: Collection[str]  # the heads whose training samples a feature store has on record
+    checked: Collection[Path]  # the runs whose training samples a feature store has on record
     candidates: int
 
 
@@ -81,11 +82,12 @@ def compare_heads(
     evaluated: Mapping[int, Sequence[Prompt]],
     known: Mapping[str, set[int]] | None = None,
     sources: Collection[str] = (),
+    checked: Collection[Path] = (),
 ) -> Comparison:
     """Give each head of the report a verdict against the first.
 
     `evaluated` has the prompts of each sample in the report, and `known` some that heads trained on.
-    `sources` must be judged even if no sample is from them.
+    `known` is complete for the `checked` runs. `sources` must be judged even if no sample is from them.
     """
     baseline, *others = report.heads
     numbers = list(evaluated)
@@ -105,7 +107,7 @@ def compare_heads(
         if samples
     ]
     sources = {*sources, *(source for source, _ in groups.values())}
-    evidence = _Evidence(prompts, groups, sources, seen, known or (), len(others))
+    evidence = _Evidence(prompts, groups, sources, seen, checked, len(others))
     candidates = [_candidate(baseline, other, evidence, warnings) for other in others]
     leader = min(candidates, key=lambda c: (_BEST_FIRST.index(c.verdict), -c.overall.difference))
     notes = list(report.notes)
@@ -131,7 +133,7 @@ def _candidate(
     if (found := differences(baseline, result, used)) is None:
         raise UserError("Every reply ended with its first token, so there is no round to compare.")
     runs = Lineage(result.name).runs_since(Lineage(baseline.name))
-    tried = {run: checkpoints_tried(run, evidence.prompts) for run in runs}
+    tried = {run: checkpoints_tried(run, origin, evidence.prompts) for run, origin in runs.items()}
     tries = evidence.candidates * max(sum(filter(None, tried.values())), 1)
     lowest_gain = found.overall.lowest_gain(tries)
 
@@ -155,7 +157,12 @@ def _candidate(
                 "best of so many may gain as much by chance. Other text, or more, can decide it."
             )
         for run in runs:
-            if result.name not in evidence.checked and not tokens_of(run):
+            if run not in evidence.checked and not run.is_dir():
+                doubts.append(
+                    f"The run {run}, which trained {result.name}, is not at hand, so it may have trained on "
+                    "this text. Compare with that run's folder, or on its own held-out --features."
+                )
+            elif run not in evidence.checked and not tokens_of(run):
                 doubts.append(
                     f"The tokens of {run} are gone or replaced, so it may have trained on this text. "
                     "`eagle3-mla prepare` on the recipe that trained it writes them again."

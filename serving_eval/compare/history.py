@@ -8,25 +8,30 @@ from typing import Any
 
 from eagle3_mla.data.lineage import tokens_of
 from eagle3_mla.model.storage.checksums.checkpoint import trained_tokens
-from eagle3_mla.recipe.run_record import find_origin
+from eagle3_mla.recipe.run_record import Origin, find_origin
 from eagle3_mla.recipe.schema import RunFolder
 from eagle3_mla.serving_eval.evaluate.conversations import Prompt, prompts_in
 
 
-def checkpoints_tried(run: Path, evaluated: Sequence[Sequence[Prompt]]) -> int | None:
+def checkpoints_tried(run: Path, origin: Origin, evaluated: Sequence[Sequence[Prompt]]) -> int | None:
     """Count the checkpoints among which the run chose its best on any of these samples. None if unknown."""
     if tokens := tokens_of(run):
         wanted = {prompt for prompts in evaluated for prompt in prompts}
         if all(wanted.isdisjoint(prompts_in(sample)) for sample in tokens["held_out"]):
             return 0
+    lengths = held_out_lengths(run) or origin.held_out_lengths or {}
+    return len(lengths.keys() - {"0"}) or None  # step 0 is the starting head
+
+
+def held_out_lengths(run: Path) -> dict[str, float]:
+    """Return the acceptance length that the run measured at each step, as far as its metrics are at hand."""
     metrics = RunFolder(run).metrics_file
-    steps = set()
+    lengths = {}
     for text in metrics.read_bytes().splitlines() if metrics.is_file() else ():
-        with suppress(ValueError, KeyError, TypeError):  # a line that a kill cut short
+        with suppress(ValueError, KeyError, TypeError):  # a line of training, or one that a kill cut short
             line = json.loads(text)
-            if "acceptance_length" in line:
-                steps.add(line["step"])
-    return len(steps - {0}) or None  # step 0 is the starting head
+            lengths[str(line["step"])] = float(line["acceptance_length"])
+    return lengths
 
 
 def has_replaced_run(head: str) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from eagle3_mla.data.lineage import Lineage
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import default_device, inference_dtype
 from eagle3_mla.model.target.checkpoint import ModelWeights
@@ -34,4 +35,6 @@ def compare_on_features(
     report.notes.extend(text.doubts)
     seen = {name: samples.intersection(text.indices) for name, samples in text.seen.items()}
     prompts = {index: prompts_in(text.sample(index)) for index in text.indices}
-    return compare_heads(report, prompts, seen, text.all_sources or ())
+    store = text.features[heads[0]].store
+    checked = {run for head in heads for run in Lineage(head).selections(store)}
+    return compare_heads(report, prompts, seen, text.all_sources or (), checked)

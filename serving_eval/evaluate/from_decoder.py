@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from eagle3_mla.console import Bar, progress
+from eagle3_mla.data.lineage import Lineage, tokens_of
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.capacity import decoding_obstacle_here, should_dequantize_here
 from eagle3_mla.model.decoding.scheduler import Reply
@@ -19,7 +20,8 @@ from eagle3_mla.model.layers.experts import QuantizedExperts, RoutedExperts
 from eagle3_mla.model.layers.linear import QuantizedLinear
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.loading import load_target
-from eagle3_mla.serving_eval.evaluate.conversations import conversations, prompt_of
+from eagle3_mla.model.target_fingerprint import target_fingerprint
+from eagle3_mla.serving_eval.evaluate.conversations import Prompt, conversations, prompt_of
 from eagle3_mla.serving_eval.evaluate.recommendation import recommend
 from eagle3_mla.serving_eval.evaluate.round_time import mean_context, time_round
 from eagle3_mla.serving_eval.evaluate.side_by_side import (
@@ -96,7 +98,18 @@ def evaluate(
         largest = workload.batch_sizes[-1]
         repeated = f", repeated to fill a batch of {largest}" if count < largest else ""
         report.notes.append(f"Shapes were chosen on {count} other questions of the same file{repeated}.")
-    return report
+    prompts = [prompt_of(turn.prompt) for turn in workload.first_turns.values()]
+    counts = {head: _count_trained(head, prompts) for head in heads}
+    return replace(report, trained_on=counts, target_fingerprint=target_fingerprint(weights))
+
+
+def _count_trained(head: str, prompts: Sequence[Prompt]) -> int | None:
+    """Count the prompts that the head trained on. None if its runs cannot show that there are none."""
+    lineage = Lineage(head)
+    found = lineage.trained_on_prompts(prompts)
+    if found is None or not (found.any() or all(map(tokens_of, lineage.runs))):
+        return None
+    return int(found.sum())
 
 
 @dataclass(frozen=True)

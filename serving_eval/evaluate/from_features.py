@@ -26,6 +26,7 @@ from eagle3_mla.model.devices import describe_device, dtype_name
 from eagle3_mla.model.draft_methods import drafting_pass, method_of
 from eagle3_mla.model.head_files.folder import load_head, read_head_config
 from eagle3_mla.model.target.checkpoint import ModelWeights
+from eagle3_mla.model.target_fingerprint import target_fingerprint
 from eagle3_mla.model.ttt.teacher import Teacher
 from eagle3_mla.recipe.run_record import find_origin
 from eagle3_mla.recipe.schema import RunFolder
@@ -121,7 +122,10 @@ def evaluate_features(
     if not estimation:
         report.notes.append("No target was run, so there is no speedup. --hardware gives an estimate.")
     report.notes.extend([*left_out, *text.doubts])
-    return report
+    lineages = {head: Lineage(head) for head in text.seen}
+    store = text.features[heads[0]].store
+    known = [head for head, each in lineages.items() if each.selections(store).keys() == each.runs.keys()]
+    return replace(report, trained_on=dict.fromkeys(known, 0), target_fingerprint=target_fingerprint(weights))
 
 
 def stored_text(weights: ModelWeights, heads: Sequence[str], folders: Sequence[Path]) -> StoredText:

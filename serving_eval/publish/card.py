@@ -38,6 +38,7 @@ class Card:
     untrained: bool = False  # the run kept its starting head
     start_verdict: str | None = None  # of a fine-tune against its starting head
     repairs: Sequence[str] = ()
+    is_unmeasured: bool = False  # nothing has tested whether its weights fit its config
 
     def text(self) -> str:
         sections = [*self._opening(), *self._warnings(), *self._results(), *self._serving()]
@@ -49,6 +50,8 @@ class Card:
         for finding in self.findings:
             if finding.is_fault() and not finding.effects:
                 yield f"> **Warning:** {_escape(finding.problem)}"
+        if self.is_unmeasured:
+            yield "> **Warning:** Whether these weights fit their config was not measured before the push."
         if self.start_verdict not in (None, "better"):
             yield (
                 "> **Warning:** This fine-tune has not been shown to beat the head that it started from. "
@@ -57,7 +60,7 @@ class Card:
 
     def _metadata(self) -> ModelCardData:
         results = None
-        if self.results:
+        if self.results and not self.results.trained_on:
             prompts = printable(self.results.conditions.prompts)
             result = EvalResult(
                 task_type="text-generation",
@@ -114,6 +117,15 @@ class Card:
         )
         if results.conditions.source == "server":
             yield "A server does not say which head it runs, so nothing ties these figures to these weights."
+        if results.is_other_quantization:
+            yield "They were measured beside another quantization of the target."
+        if results.trained_on is None:
+            yield "Whether the head was trained on this text is not known."
+        elif results.trained_on:
+            yield (
+                f"> **Warning:** The head was trained on {results.trained_on:,} of these "
+                f"{results.conditions.questions:,} questions, so these figures are too good."
+            )
         yield f"![Share of rounds that accept each draft position]({PLOT})"
 
     def _serving(self) -> Iterator[str]:

@@ -10,14 +10,17 @@ from eagle3_mla.data.migrations.reports import digest_in_report
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import read_json
 from eagle3_mla.model.storage.checksums.head import head_checksum
+from eagle3_mla.model.target.checkpoint import ModelWeights
+from eagle3_mla.model.target_fingerprint import fingerprint_difference
 from eagle3_mla.recipe.run_record import hub_name
+from eagle3_mla.serving_eval.publish.hub import is_public_data_set
 from eagle3_mla.serving_eval.report.as_json import FORMAT, VERSION
 from eagle3_mla.serving_eval.report.results import Conditions
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
 
 class MismatchedReport(UserError):
-    """The report is valid, but does not describe these weights."""
+    """The report is valid, but does not describe these weights beside this target."""
 
 
 @dataclass(frozen=True)
@@ -32,9 +35,11 @@ class CardResults:
     speedup: float | None
     estimate: bool
     best_chain: int | None = None  # the depth of the fastest plain chain that `--tune` tried
+    trained_on: int | None = None  # how many of the questions, if that is known
+    is_other_quantization: bool = False  # of the target that they were measured beside
 
 
-def read_results(path: Path, head: Path, weights: list[Path]) -> CardResults:
+def read_results(path: Path, head: Path, weights: list[Path], target: ModelWeights) -> CardResults:
     """Return the head's figures in a report. Figures belong to the head whose digest they carry.
 
     Those without one belong to it if they name it and are no older than its `weights`.
@@ -60,30 +65,42 @@ def read_results(path: Path, head: Path, weights: list[Path]) -> CardResults:
             "train"
         ]:
             raise MismatchedReport(f"{path} was measured on training samples, since none were held out.")
-        return _results(report, entry)
+        difference = None
+        if fingerprint := report.get("target_fingerprint"):
+            difference = fingerprint_difference(fingerprint, target)
+            is_same_model = not (difference and difference.is_other_model)
+        else:  # an earlier release's report only names its target
+            named = report["conditions"]["target"]
+            folder = target.files.folder
+            is_same_model = served or named == target.files.name or bool(folder and _refers_to(named, folder))
+        if not is_same_model:
+            raise MismatchedReport(f"{path} was measured beside another target than {target.files.name}.")
+        return replace(_results(report, entry), is_other_quantization=bool(difference))
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise UserError(
             f"{path} is damaged ({error!r}). Write it again with `eval-accept --json`."
         ) from error
 
 
-def _refers_to(draft: str, head: Path) -> bool:
-    """Return whether `draft` names `head`.
+def _refers_to(name: str, folder: Path) -> bool:
+    """Return whether `name` names `folder`.
 
     A relative path may be from another folder, so its end is compared.
     """
-    named = Path(draft).expanduser()
-    parts = head.resolve().parts
-    return named.resolve() == head.resolve() or (
+    named = Path(name).expanduser()
+    parts = folder.resolve().parts
+    return named.resolve() == folder.resolve() or (
         len(named.parts) > 1 and parts[-len(named.parts) :] == named.parts
     )
 
 
 def _results(report: Mapping[str, Any], entry: Mapping[str, Any]) -> CardResults:
     conditions = Conditions(**report["conditions"])
-    on_hub = report.get("prompts_on_hub") and hub_name(conditions.prompts)
-    prompts = conditions.prompts if conditions.prompts.startswith("builtin:") else on_hub
-    local = "captured features" if conditions.source == "features" else "a local file"
+    prompts = "captured features" if conditions.source == "features" else "a local file"
+    if conditions.prompts.startswith("builtin:"):
+        prompts = conditions.prompts
+    elif report.get("prompts_on_hub") and (name := hub_name(conditions.prompts)):
+        prompts = name if is_public_data_set(name) else "a data set that is not known to be public"
     device = conditions.device.partition(" serving ")[0]  # a server names its model, often by a path
     categories = {name: found["acceptance_length"] for name, found in entry["acceptance_by_category"].items()}
     if not conditions.prompts.startswith("builtin:"):  # the names are the user's, or those of their files
@@ -92,7 +109,7 @@ def _results(report: Mapping[str, Any], entry: Mapping[str, Any]) -> CardResults
     modes = {name: found["acceptance_length"] for name, found in entry.get("acceptance_by_mode", {}).items()}
     tried = (TreeShape(**trial["shape"]) for trial in entry.get("tuning", ()))  # the best come first
     return CardResults(
-        conditions=replace(conditions, target="", prompts=prompts or local, device=device),
+        conditions=replace(conditions, target="", prompts=prompts, device=device),
         shape=entry["shape"] and TreeShape(**entry["shape"]),
         length=float(entry["acceptance_length"]),
         interval=entry["acceptance_interval"] and tuple(entry["acceptance_interval"]),
@@ -102,4 +119,5 @@ def _results(report: Mapping[str, Any], entry: Mapping[str, Any]) -> CardResults
         speedup=entry["speedup"] and float(entry["speedup"]),
         estimate=bool(report["estimate"]),
         best_chain=next((shape.depth for shape in tried if shape.is_plain_chain), None),
+        trained_on=None if entry.get("trained_on") is None else int(entry["trained_on"]),
     )

@@ -50,6 +50,7 @@ from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe.draft import EngineName
 from eagle3_mla.recipe.run_record import ORIGIN, Origin, Review, absolute, find_origin, has_lost_record
 from eagle3_mla.recipe.schema import RunFolder
+from eagle3_mla.serving_eval.compare.history import held_out_lengths
 from eagle3_mla.serving_eval.report.capture_problem import recorded_capture_problem
 
 
@@ -122,7 +123,8 @@ def _origin_of_export(source: str, target: str) -> Origin:
     if origin.run:
         run = RunFolder(origin.run.resolve())
         if folder == run.head_dir or folder.parent == run.checkpoints_dir:
-            return replace(origin, tokens=next(iter(trained_tokens(run.checkpoints_dir)), None))
+            tokens = next(iter(trained_tokens(run.checkpoints_dir)), None)
+            return replace(origin, tokens=tokens, held_out_lengths=held_out_lengths(run.path))
     return origin
 
 

@@ -20,10 +20,16 @@ from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.storage.tensor_files import TensorFiles, config_file
 from eagle3_mla.recipe.hub import HubSettings
 from eagle3_mla.recipe.run_record import Origin, Review, find_origin, has_lost_record, hub_name
-from eagle3_mla.serving_eval.check.diagnosis import Diagnosis, check_acceptance
-from eagle3_mla.serving_eval.check.history import HistoryFault, check_files_and_history
+from eagle3_mla.serving_eval.check.diagnosis import (
+    MIN_ACCEPTANCE_LENGTH,
+    Diagnosis,
+    HeadFault,
+    check_acceptance,
+)
+from eagle3_mla.serving_eval.check.history import check_files_and_history
 from eagle3_mla.serving_eval.check.sample_states import Probe
 from eagle3_mla.serving_eval.compare.against_start import verdict_against_start
+from eagle3_mla.serving_eval.compare.history import held_out_lengths
 from eagle3_mla.serving_eval.engines.findings import Finding
 from eagle3_mla.serving_eval.report.capture_problem import recorded_capture_problem
 
@@ -37,6 +43,7 @@ class Decision:
     diagnosis: Diagnosis
     verdict: str | None  # against the starting head; None for a head that is no fine-tune
     reason: str | None  # for the verdict
+    is_unmeasured: bool  # it is repaired or not our run's, and `check` has not measured it
 
     @property
     def faults(self) -> list[Finding]:
@@ -71,14 +78,16 @@ def decide(head: Path, target: str, exported_from: Path | None = None) -> Decisi
     diagnosis.findings += [*edits, *_private_text(head)]
     # A head as its run wrote it is read as it was trained. Any other may fit another reading of its config.
     is_as_trained = origin is not None and origin.run is not None and not origin.repairs
-    if not (is_as_trained or any(finding.is_fault() for finding in diagnosis.findings)):
+    if origin and is_as_trained:
+        diagnosis.findings += _useless_in_training(origin)
+    elif not any(finding.is_fault() for finding in diagnosis.findings):
         check_acceptance(diagnosis, Probe(origin.stored_features if origin else None, head=str(head)))
     if has_lost_record(exported_from or head):
-        return Decision(diagnosis, "unclear", "Its run's record is gone. The run's command writes it again.")
-    review = _review(head, origin) if origin else Review()
-    if review.verdict is None and review.reason:
-        return Decision(diagnosis, "unclear", review.reason)
-    return Decision(diagnosis, review.verdict, review.reason)
+        review = Review(reason="Its run's record is gone. The run's command writes it again.")
+    else:
+        review = _review(head, origin) if origin else Review()
+    verdict = review.verdict or ("unclear" if review.reason else None)
+    return Decision(diagnosis, verdict, review.reason, not (is_as_trained or diagnosis.fits))
 
 
 def record_review(head: Path) -> None:
@@ -97,12 +106,20 @@ def _review(head: Path, origin: Origin) -> Review:
     if not is_fine_tune:  # a reason on record then says that the head was exported without its run's record
         return Review(problem, reason=origin.review.reason if origin.review else None)
     digest = head_checksum(head)
-    if origin.review and origin.review.verdict and origin.review.digest == digest:
-        return origin.review
+    known = origin.review
+    if known and known.verdict and (known.digest, known.capture_problem) == (digest, problem):
+        return known
     found = verdict_against_start(str(head))
     if found is None or found.comparison is None:  # missing evidence is no verdict, and is asked for again
         return Review(problem, reason=found.reason if found else "It was not compared with that head.")
     return Review(problem, found.verdict, found.reason, digest)
+
+
+def _useless_in_training(origin: Origin) -> Iterator[Finding]:
+    lengths = origin.held_out_lengths or (held_out_lengths(origin.run) if origin.run else {})
+    if lengths and (best := max(lengths.values())) < MIN_ACCEPTANCE_LENGTH:
+        problem = f"Hardly any draft is accepted: its run's best held-out acceptance length is {best:.2f}."
+        yield HeadFault(problem, fix="Train longer, or on more data.")
 
 
 def _edited_config(head: Path) -> Iterator[Finding]:
@@ -110,7 +127,7 @@ def _edited_config(head: Path) -> Iterator[Finding]:
         verify_head(head)
     except EditedConfig as edited:
         fix = "Undo that, and use the repair options of `export`."
-        yield HistoryFault(f"{edited.path.name} was edited after the weights were written.", fix=fix)
+        yield HeadFault(f"{edited.path.name} was edited after the weights were written.", fix=fix)
     except Damaged as damage:
         is_edit_in_a_run = damage.path.suffix == ".json" and damage.fault == CHANGED  # a fault to `check`
         if not is_edit_in_a_run:
@@ -128,7 +145,7 @@ def _private_text(head: Path) -> Iterator[Finding]:
     if any(key not in OUR_METADATA_KEYS for file in weights.names for key in weights.open(file).metadata):
         places.append("the metadata of the weights")
     if places:
-        yield HistoryFault(f"Text that may be private would be published: {', '.join(places)}.")
+        yield HeadFault(f"Text that may be private would be published: {', '.join(places)}.")
 
 
 def _path_keys(value: Any, key: str = "") -> Iterator[str]:

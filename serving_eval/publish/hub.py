@@ -70,6 +70,14 @@ def check_access(repo: str, private: bool, weight_files: Sequence[str]) -> list[
     return present
 
 
+def is_public_data_set(name: str) -> bool:
+    """Return whether the Hub shows this data set to a visitor who has no token."""
+    try:
+        return HfApi().dataset_info(name, token=False, timeout=10).private is False
+    except Exception:  # the client's network errors have no common class
+        return False
+
+
 def commit(repo: str, private: bool, files: Mapping[str, Path | bytes], outdated: list[str]) -> str:
     """Upload the files in one commit, so that all arrive or none, and compare them. Returns its address."""
     api = HfApi()

@@ -4,14 +4,16 @@ import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from eagle3_mla.atomic import atomic_file
 from eagle3_mla.console import human_bytes, say, warn
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.storage.tensor_files import TensorFiles, config_file
-from eagle3_mla.recipe.hub import HubSettings
-from eagle3_mla.recipe.run_record import Origin, hub_name, is_checkpoint
+from eagle3_mla.model.target_spec import TargetSpec
+from eagle3_mla.recipe.hub import HUB_NAME, HubSettings
+from eagle3_mla.recipe.run_record import DATA_SOURCES, WITHHELD, Origin, hub_name, is_checkpoint
 from eagle3_mla.recipe.schema import RunFolder
 from eagle3_mla.serving_eval.check.diagnosis import Diagnosis
 from eagle3_mla.serving_eval.engines.findings import Finding
@@ -64,6 +66,9 @@ def _push(upload: Upload, folder: Path) -> PushResult:
     decision = decide(folder, upload.origin.target, upload.head)
     if objections := decision.objections(settings):
         raise PushRefused("\n".join([f"{upload.head} is not pushed.", *objections]))
+    if decision.is_unmeasured:
+        unmeasured = "Whether the weights fit their config was not measured, and the card says so."
+        warn(" ".join([unmeasured, *decision.diagnosis.skipped, "`eagle3-mla check --measure` tests that."]))
     stored = TensorFiles.of(ModelFiles(folder))
     weights = stored.names if stored.names == [stored.single] else [*stored.names, stored.index]
     present = [] if settings.dry_run else hub.check_access(repo, settings.private, weights)
@@ -106,13 +111,24 @@ def _card(upload: Upload, decision: Decision, repo: str) -> Card:
         diagnosis.config,
         diagnosis.launch,
         [_without_paths(finding, diagnosis) for finding in diagnosis.findings],
-        origin.recipe,
+        _without_private_data_sets(origin.recipe),
         _results(upload),
         settings.license,
         origin.untrained,
         decision.verdict,
         origin.repairs,
+        decision.is_unmeasured,
     )
+
+
+def _without_private_data_sets(value: Any, key: str = "") -> Any:
+    """Return a recorded recipe that names only the data sets that are known to be public."""
+    if isinstance(value, Mapping):
+        return {name: _without_private_data_sets(item, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_without_private_data_sets(item, key) for item in value]
+    is_on_hub = key in DATA_SOURCES and isinstance(value, str) and HUB_NAME.fullmatch(value)
+    return WITHHELD if is_on_hub and not hub.is_public_data_set(value) else value
 
 
 def _without_paths(finding: Finding, diagnosis: Diagnosis) -> Finding:
@@ -126,12 +142,13 @@ def _without_paths(finding: Finding, diagnosis: Diagnosis) -> Finding:
 
 def _results(upload: Upload) -> CardResults | None:
     weights = [upload.head / name for name in TensorFiles.of(ModelFiles(upload.head)).names]
+    target = TargetSpec.of_head(upload.head, upload.origin.target).open(config_only=True)
     if upload.report:
-        return read_results(upload.report, upload.head, weights)
+        return read_results(upload.report, upload.head, weights, target)
     reason = "there is no report of this head."
     if upload.origin.run and (report := RunFolder(upload.origin.run).report_json).is_file():
         try:
-            return read_results(report, upload.head, weights)
+            return read_results(report, upload.head, weights, target)
         except MismatchedReport as error:
             reason = str(error)
     warn(f"The card has no results: {reason} Give `push --report` the file of `eval-accept --json`.")

@@ -20,6 +20,7 @@ def report_json(report: Report) -> dict[str, Any]:
         "version": VERSION,
         "conditions": asdict(report.conditions),
         "prompts_on_hub": _on_hub(report.conditions),
+        "target_fingerprint": report.target_fingerprint,
         "estimate": report.estimate,
         "notes": report.notes,
         "baseline": _speed(report.baseline),
@@ -43,6 +44,7 @@ def _head(report: Report, head: HeadResult) -> dict[str, Any]:
     return {
         "draft": head.name,
         "digest": head_checksum(head.name) if is_at_hand else None,
+        "trained_on": report.trained_on.get(head.name),
         "shape": head.shape and asdict(head.shape),
         **_estimate(head.overall),
         "acceptance_by_category": {name: _estimate(found) for name, found in head.by_category.items()},

@@ -16,6 +16,11 @@ def output_report(
     report: Report, json_file: Path | None, html_file: Path | None, gate: Mapping[str, Any] | None = None
 ) -> None:
     """Print the report and write its files. `gate` is the decision on whether a run's head may ship."""
+    report.notes[:0] = [
+        f"{head} has trained on {count:,} of these questions, so it scores too well."
+        for head, count in report.trained_on.items()
+        if count
+    ]
     report.notes[:0] = _gate_notes(gate) if gate else _history_notes(report)
     print_report(report)
     if json_file:

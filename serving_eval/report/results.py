@@ -239,6 +239,8 @@ class Report:
     estimate: bool = False  # the acceptance is not what decoding would give exactly
     conversations: Mapping[int, int] = field(default_factory=dict)  # by question; some may share one
     modes: Mapping[int, str] = field(default_factory=dict)  # by question, if the template has modes
+    trained_on: Mapping[str, int | None] = field(default_factory=dict)  # how many questions, by head
+    target_fingerprint: str | None = None  # a server's is not known
 
     def __post_init__(self) -> None:
         if len({head.shape for head in self.heads}) > 1:

@@ -34,6 +34,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.blobs, self.requests = {}, {}, []
+        self.data_sets = {}  # as `repos`, but they have no files
         self.refuse = {}  # the name of a handler, and the status to answer with in its place
         self.dropped = set()  # the files whose download breaks off
 
@@ -70,8 +71,8 @@ class _Handler(BaseHTTPRequestHandler):
         if self.command != "HEAD":
             self.wfile.write(body)
 
-    def visible(self, name):
-        repo = self.server.repos.get(name)
+    def visible(self, name, is_data_set=False):
+        repo = (self.server.data_sets if is_data_set else self.server.repos).get(name)
         if repo and (not repo.private or self.token in (WRITE_TOKEN, READ_TOKEN)):
             return repo
         return self.reply({"error": "Repository not found"}, 404, X_Error_Code="RepoNotFound")
@@ -100,6 +101,10 @@ class _Handler(BaseHTTPRequestHandler):
         if repo := self.visible(name):
             siblings = [{"rfilename": file} for file in repo.files]
             self.reply({"id": name, "private": repo.private, "sha": repo.sha, "siblings": siblings})
+
+    def data_set_info(self, name):
+        if repo := self.visible(name, is_data_set=True):
+            self.reply({"id": name, "private": repo.private})
 
     def tree(self, name):
         if repo := self.visible(name):
@@ -171,6 +176,7 @@ _ROUTES = {
     "/api/repos/create": "create",
     "/api/validate-yaml": "validate",
     f"/api/models/{_NAME}(?:/revision/[^/]+)?": "info",
+    f"/api/datasets/{_NAME}": "data_set_info",
     f"/api/models/{_NAME}/tree/[^/]+": "tree",
     "/api/models/.+/tree/[^/]+/.+": "subtree",
     f"/api/models/{_NAME}/preupload/main": "preupload",

@@ -9,8 +9,10 @@ from eagle3_mla.cli import api
 from eagle3_mla.data.lineage import Lineage, tokens_of
 from eagle3_mla.model.head_files.folder import save_head
 from eagle3_mla.model.target_spec import TargetSpec
+from eagle3_mla.recipe.hub import HubSettings
 from eagle3_mla.recipe.run_record import record_run
 from eagle3_mla.serving_eval.compare.against_start import verdict_against_start
+from eagle3_mla.serving_eval.publish.gate import decide, record_review
 from tests.fixtures.eagle_and_mtp import drafter
 from tests.fixtures.random_heads import random_head, write_conversations
 from tests.fixtures.servable_targets import servable_target
@@ -142,3 +144,31 @@ def test_other_prompts_need_no_allowance_but_do_need_the_runs_tokens(trained, ru
     after = candidate()
     assert (before.verdict, before.tries, after.verdict) == ("better", 1, "unclear")
     assert "may have trained on this text" in after.doubts[-1]
+
+    exported = api.export(run, tmp_path / "exported").folder
+    shutil.rmtree(run)
+    found = api.compare(trained.draft.init_from, exported, prompts=prompts, max_new_tokens=12)
+    assert found.verdict == "unclear" and "may have trained on this text" in found.warnings[-1]
+
+
+def test_an_export_without_its_run_is_judged_only_where_a_store_has_its_samples(trained, run, tmp_path):
+    exported = api.export(run, tmp_path / "exported").folder
+    moved = run.rename(tmp_path / "moved")
+    (candidate,) = api.compare(trained.draft.init_from, exported, features=[moved]).candidates
+    assert (candidate.verdict, candidate.tries) == ("better", 3)
+
+    other = trained.changed({"output_dir": tmp_path / "other", "data.held_out": 0.8})
+    api.run_stage(other, "capture")  # it holds out samples that the export trained on
+    (candidate,) = api.compare(trained.draft.init_from, exported, features=[other.run_dir]).candidates
+    assert (candidate.overall.verdict, candidate.verdict) == ("better", "unclear")
+
+
+def test_a_damaged_capture_check_is_missing_evidence_until_it_is_measured_again(trained, run):
+    recipe = trained.changed({"output_dir": run})
+    record_run(recipe)
+    (run / "features/check/manifest.json").write_text("{")
+    record_review(run / "head")
+    decision = decide(run / "head", trained.target.model)
+    assert decision.verdict == "unclear" and "eagle3-mla capture" in decision.objections(HubSettings())[0]
+    api.run_stage(recipe, "capture")
+    assert not decide(run / "head", trained.target.model).objections(HubSettings())

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from eagle3_mla.cli import api
 from eagle3_mla.cli.pipeline import report
+from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.hub import HubSettings
 from eagle3_mla.recipe.run_record import find_origin
@@ -145,11 +146,17 @@ def test_a_wrong_repair_is_found_by_measurement(hub, run, monkeypatch):
     api.push(run.head, REPO)
 
 
-def test_another_target_with_the_same_embedding_is_named_and_an_export_does_not_hide_it(hub, run):
+def another_target(run):
+    """With the embedding of the run's."""
     other = shutil.copytree(run.target, Path("other"))
     for path in other.glob("*.safetensors"):
         tensors = {name: -tensor if "o_proj" in name else tensor for name, tensor in load_file(path).items()}
         save_file({name: tensor.clone() for name, tensor in tensors.items()}, path, {"format": "pt"})
+    return other
+
+
+def test_another_target_with_the_same_embedding_is_named_and_an_export_does_not_hide_it(hub, run):
+    other = another_target(run)
     checkpoint = next(run.folder.glob("checkpoints/step-*"))
     exported = api.export(checkpoint, "out", target=other)
     assert not exported.check.sound and not api.check(run.head, target=other, measure=False).sound
@@ -180,3 +187,63 @@ def test_a_path_in_the_index_of_a_sharded_head_is_not_published(hub, run, monkey
     (head / "model.safetensors.index.json").write_text(json.dumps(index))
     with pytest.raises(UserError, match=r"data in model\.safetensors\.index\.json"):
         api.push(head, REPO, target=run.target)
+
+
+def test_a_head_that_could_not_be_measured_is_pushed_with_a_warning_on_its_card(hub, run):
+    head = shutil.copytree(run.head, Path("head"))
+    api.push(head, REPO, target=run.target)
+    assert "not measured" not in card_of(hub)
+    Path("bare").mkdir()
+    shutil.copy(run.target / "config.json", "bare")
+    assert "Acceptance was not measured" in command("push", head, REPO, "--target", "bare").output
+    assert "**Warning:** Whether these weights fit their config was not measured" in card_of(hub)
+
+
+def test_a_head_that_drafts_nothing_is_not_pushed(hub, run):
+    saved_head(run.target, Path("untrained"))
+    assert not api.check("untrained", target=run.target, limit=4).sound
+    with pytest.raises(UserError, match="Hardly any draft"):
+        api.push("untrained", REPO, target=run.target)
+
+    train(run, "train.steps=1", "train.start=random", "train.learning_rate=1e-6")
+    with pytest.raises(UserError, match="Hardly any draft"):
+        api.push("run", REPO)
+    api.export("run", "out")
+    shutil.rmtree("run")
+    with pytest.raises(UserError, match="Hardly any draft"):
+        api.push("out", REPO)
+    assert not hub.repos
+
+
+def test_the_card_takes_no_figures_that_were_measured_beside_another_target(hub, run):
+    other = another_target(run)
+    settings = {"limit": 2, "max_new_tokens": 8, "timed": 0}
+    api.evaluate(run.head, target=other, json_file="report.json", **settings)
+    with pytest.raises(UserError, match="beside another target"):
+        api.push(run.head, REPO, report="report.json")
+
+    earlier = json.loads(Path("report.json").read_text())
+    del earlier["target_fingerprint"]  # as the releases wrote it
+    Path("report.json").write_text(json.dumps(earlier))
+    with pytest.raises(UserError, match="beside another target"):
+        api.push(run.head, REPO, report="report.json")
+    earlier["conditions"]["target"] = str(run.target)
+    Path("report.json").write_text(json.dumps(earlier))
+    assert "Acceptance length" in api.push(run.head, REPO, report="report.json").card
+
+    api.evaluate(run.head, target=shutil.copytree(run.target, "same"), json_file="report.json", **settings)
+    assert "Acceptance length" in api.push(run.head, REPO, report="report.json").card
+
+
+def test_the_card_says_whether_the_head_trained_on_the_questions(hub, run):
+    def card(head, **settings):
+        settings |= {"target": run.target, "max_new_tokens": 8, "timed": 0}
+        api.evaluate(head, json_file="report.json", **settings)
+        return api.push(run.head, REPO, report="report.json").card
+
+    seen = card(run.head, prompts=run.prompts)
+    count = len(TokenStore(run.folder / "tokens")["train"])
+    assert f"**Warning:** The head was trained on {count} of these 24" in seen and "model-index" not in seen
+    unseen = card(run.head, limit=2)
+    assert "trained on" not in unseen and "model-index" in unseen
+    assert "trained on this text is not known" in card(shutil.copytree(run.head, "copy"), limit=2)

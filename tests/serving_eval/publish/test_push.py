@@ -23,6 +23,7 @@ from eagle3_mla.model.storage.checksums.head import head_checksum
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.recipe import load_recipe
 from eagle3_mla.recipe.run_record import hub_name, record_run
+from eagle3_mla.serving_eval.evaluate.workload import BUILT_IN_PROMPTS
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 from eagle3_mla.train.first_weights.head import head_config
 from tests.fixtures.damage import flip_a_bit
@@ -94,7 +95,7 @@ def test_a_push_is_one_private_commit_from_which_eval_accept_gets_the_same_head(
 
 
 def test_the_card_has_metadata_target_results_commands_and_recipe(hub, run):
-    report = write_report(run)
+    report = write_report(run, prompts=BUILT_IN_PROMPTS)
     command("push", run.folder, REPO, "--base-model", "acme/tiny", "--license", "mit")
     card = ModelCard(card_of(hub))
     assert (card.data.base_model, card.data.license, "eagle3" in card.data.tags) == ("acme/tiny", "mit", True)
@@ -137,6 +138,7 @@ def test_nothing_pushed_holds_a_local_path_or_a_secret(hub, run, tmp_path, tmp_p
         "data.regenerate.model=SECRET/served",
         "target.revision=SECRET",
     ]
+    hub.data_sets["open/data"] = Repo(False)
     record_run(load_recipe(run.recipe, overrides))
     edit_record(run, target=str(run.target))  # a folder has no revisions
     rows = [json.dumps({"prompt": "red fish", "category": f"SECRET {number}"}) for number in range(2)]
@@ -194,6 +196,24 @@ def test_a_relative_path_is_not_taken_for_a_hub_name_in_another_folder(hub, run,
     monkeypatch.chdir(run.folder)
     command("push", run.head, REPO)
     assert "a local file" in card_of(hub) and "SECRET" not in card_of(hub)
+
+
+def test_a_data_set_is_named_only_if_it_is_known_to_be_public(hub, run):
+    hub.data_sets = {"acme/SECRET": Repo(True), "open/data": Repo(False)}
+    sources = ["data.path=[acme/SECRET, open/data]", "data.replay=[{path: acme/SECRET}]"]
+    record_run(load_recipe(run.recipe, [*sources, "data.eval_path=SECRET/deleted"]))
+    report = write_report(run) | {"prompts_on_hub": True}
+
+    def card(prompts):
+        report["conditions"]["prompts"] = prompts
+        (run.folder / "report.json").write_text(json.dumps(report))
+        return api.push(run.head, REPO).card
+
+    private = card("acme/SECRET")
+    assert "SECRET" not in private and "open/data" in private
+    assert "questions from open/data" in card("open/data")
+    hub.refuse["data_set_info"] = 500
+    assert "open/data" not in card("open/data")
 
 
 def test_figures_from_training_samples_stay_off_the_card(hub, run):
