@@ -33,7 +33,7 @@ IDLE_SECONDS = 30.0  # a server that was silent for this long may have been rest
 MIN_OVERDUE_SECONDS = 1.0  # no request is overdue sooner
 _SLOW_FACTOR = 4  # a request is overdue after this many times what the other servers would take
 _HISTORY = 16  # answers by which a server's speed is judged
-_TICK_SECONDS = 0.05
+TICK_SECONDS = 0.05
 
 
 class ServerMismatch(Exception):
@@ -217,7 +217,7 @@ class _Dispatcher:
             async with anyio.create_task_group() as tasks:
                 while True:
                     self._step(tasks)
-                    with anyio.move_on_after(_TICK_SECONDS):
+                    with anyio.move_on_after(TICK_SECONDS):
                         await self._changed.wait()
         except ExceptionGroup as group:
             self._error = group.exceptions[0]

@@ -9,7 +9,7 @@ from eagle3_mla.data.chat.replies import QUESTION, ReplyWriter
 from eagle3_mla.data.chat.template import Tools
 from eagle3_mla.data.conversations.conversation import BadRow, Message
 
-_MIN_RUN_TURNS = 3  # fewer turns than this are as quickly rendered one by one
+MIN_RUN_TURNS = 3  # fewer turns than this are as quickly rendered one by one
 
 
 @dataclass
@@ -136,7 +136,7 @@ class TurnMerger:
         Rendering every prompt takes time quadratic in the turns. So the text between two replies is guessed
         from those messages alone, and a run of guesses is kept if it adds up to its last turn's real prompt.
         """
-        if len(self._turns) - first < _MIN_RUN_TURNS:
+        if len(self._turns) - first < MIN_RUN_TURNS:
             return 0
         run: list[_Turn] = []
         length = len(sample.tokens)
@@ -148,7 +148,7 @@ class TurnMerger:
                 break
             run.append(added)
             length += len(added.gap) + len(added.reply)
-        while len(run) >= _MIN_RUN_TURNS:
+        while len(run) >= MIN_RUN_TURNS:
             earlier = [token for added in run[:-1] for token in (*added.gap, *added.reply)]
             if sample.tokens + earlier + run[-1].gap == self._prompt(first + len(run) - 1)[1]:
                 for turn, added in enumerate(run, first):

@@ -34,7 +34,7 @@ from eagle3_mla.data.sources.records import Record
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.schema import Recipe
 
-_BATCH_ROWS = 256
+BATCH_ROWS = 256
 _BATCH_CHARACTERS = 500_000
 _SMALL_INPUT_BATCHES = 24  # this many take about as long as a worker needs to import transformers
 _WORKER_BYTES = 1 << 30
@@ -83,7 +83,7 @@ def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
     for record in records:
         batch.append(record)
         size += len(str(record.raw))
-        if len(batch) == _BATCH_ROWS or size >= _BATCH_CHARACTERS:
+        if len(batch) == BATCH_ROWS or size >= _BATCH_CHARACTERS:
             yield batch
             batch = []
             size = 0

@@ -16,7 +16,7 @@ PARQUET_START = b"PAR1"
 ARROW_FILE_START = b"ARRO"
 ARROW_STREAM_START = b"\xff\xff\xff\xff"
 # A group of rows is decompressed before any row can be measured. A large one may expand only so many times.
-_LARGE_GROUP_BYTES = 256_000_000
+LARGE_GROUP_BYTES = 256_000_000
 _MAX_EXPANSION = 1000
 _BYTES_PER_VALUE = 8  # in memory, however few a run of equal values takes in the file
 _BATCH_ROWS = 256
@@ -99,10 +99,10 @@ def _check_compressed_batches(stream: IO[bytes], path: Path) -> None:
 
 
 def _check_expansion(size: int, stored: int, path: Path) -> None:
-    if size > max(_LARGE_GROUP_BYTES, _MAX_EXPANSION * stored):
+    if size > max(LARGE_GROUP_BYTES, _MAX_EXPANSION * stored):
         raise UserError(
             f"{path} has a group of rows that expands from {stored:,} to {size:,} bytes. One of more than "
-            f"{_LARGE_GROUP_BYTES:,} bytes may expand {_MAX_EXPANSION:,} times, and a row may hold "
+            f"{LARGE_GROUP_BYTES:,} bytes may expand {_MAX_EXPANSION:,} times, and a row may hold "
             f"{MAX_ROW_CHARACTERS:,} characters. Take out the oversized rows, or write smaller groups."
         )
 

@@ -22,7 +22,7 @@ from eagle3_mla.data.sources.opening import open_text
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.data import RowFormat
 
-_CHUNK = 1 << 20
+CHUNK = 1 << 20
 _BLANK = " \t\r\n\ufeff\x1a\x00"  # files joined with `cat` have byte-order marks in the middle
 # A whole string, a bracket, or the quote of a string that does not end in the buffer.
 _TOKEN = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"|[][{}"]', re.DOTALL)
@@ -36,7 +36,7 @@ _MESSAGE_LIST = re.compile(rf'\[\s*\{{\s*"(?:{"|".join(ROLE_KEYS)}|content)"', r
 def read_json_rows(path: Path) -> Iterator[tuple[int, str | BadRow]]:
     """Yield each row's first line and its text: from JSON Lines, an array, or objects one after another."""
     with open_text(path) as file:
-        head = file.read(_CHUNK).lstrip(_BLANK)
+        head = file.read(CHUNK).lstrip(_BLANK)
     with open_text(path) as file:
         if _is_json_lines(head):
             yield from read_lines(file, path)
@@ -52,7 +52,7 @@ def read_lines(file: TextIO, path: Path) -> Iterator[tuple[int, str | BadRow]]:
         if len(line) > MAX_ROW_CHARACTERS and not line.endswith("\n"):
             while line and not line.endswith("\n"):
                 budget.skip(len(line))
-                line = file.readline(_CHUNK)
+                line = file.readline(CHUNK)
             yield number, too_large()
         elif row := line.strip(_BLANK):
             budget.keep(len(row))
@@ -206,7 +206,7 @@ class _Scanner:
 
     def _read_more(self) -> bool:
         kept = self._buffer[self._position :]
-        more = self._file.read(max(_CHUNK, len(kept)))
+        more = self._file.read(max(CHUNK, len(kept)))
         self._buffer = kept + more
         self._position = 0
         return bool(more)

@@ -15,7 +15,7 @@ RunRound = Callable[[], Tensor]  # runs one round
 # Records a round and returns its replay. While recording, it may run the round any number of times.
 GraphCapture = Callable[[RunRound], RunRound]
 
-_MIN_CONTEXT = 128
+MIN_CONTEXT = 128
 _POOLED_STREAMS = 32
 _LIVE_CAPTURES: "WeakSet[CudaGraphs]" = WeakSet()
 
@@ -78,7 +78,7 @@ class CudaGraphRounds:
         if not self.decoder.graph_safe:
             return partial(self.decoder.round, rows, context)
         rows = min(_round_up(rows), self.decoder.settings.batch_size)
-        context = min(_round_up(max(context, _MIN_CONTEXT)), self.decoder.capacity)
+        context = min(_round_up(max(context, MIN_CONTEXT)), self.decoder.capacity)
         if (rows, context) not in self._rounds:
             self._rounds[rows, context] = self._capture(partial(self._round, rows, context))
         return self._rounds[rows, context]

@@ -25,7 +25,7 @@ from eagle3_mla.model.target.model import States, Target
 Phase = Callable[[str], AbstractContextManager[object]]
 
 # A shared prefix gets a prefill pass of its own only if that saves this many tokens, a pass's own cost.
-_MIN_SAVED_TOKENS = 32
+MIN_SAVED_TOKENS = 32
 # A round gives this in place of a row's gain if its logits were not finite, so that no other read is needed.
 NOT_FINITE = -1
 
@@ -183,7 +183,7 @@ class PlainDecoder:
         shared = int(agree.cumprod(0).sum()) - 1
         # LongRoPE's rotation depends on the prompt's length, so equal prefixes may have different keys.
         by_length = isinstance(self.target.config.rope.scaling, LongRope)
-        if by_length or shared * (len(requests) - 1) < _MIN_SAVED_TOKENS:
+        if by_length or shared * (len(requests) - 1) < MIN_SAVED_TOKENS:
             return 0
         for begin in range(0, shared, self.settings.prefill_tokens):
             stop = min(begin + self.settings.prefill_tokens, shared)

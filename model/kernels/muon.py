@@ -20,7 +20,7 @@ _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Keller Jordan's quintic
 # Rounding gives the Gram matrix small negative eigenvalues, which grow twelvefold in each round. So after
 # two rounds it is computed afresh.
 _ROUNDS_BETWEEN_RESTARTS = (2, 3)
-_PANEL_ROWS = 896
+PANEL_ROWS = 896
 
 Update = Callable[[Tensor, Tensor, Tensor, float, torch.dtype], None]
 
@@ -100,7 +100,7 @@ def _symmetric_by_panels(
 ) -> Tensor:
     """Use the library's products for the blocks on and below the diagonal; the upper triangle is a copy."""
     out = a.new_empty(len(a), len(a))
-    for start, stop in itertools.pairwise([*range(0, len(a), _PANEL_ROWS), len(a)]):
+    for start, stop in itertools.pairwise([*range(0, len(a), PANEL_ROWS), len(a)]):
         panel = out[start:stop, :stop]
         start_from = panel if added is None else added[start:stop, :stop]  # not read if beta is 0
         torch.addmm(start_from, a[start:stop], b[:stop].T, beta=beta, alpha=alpha, out=panel)

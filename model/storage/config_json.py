@@ -25,7 +25,7 @@ _REFUSED = {
     "mistral_large4": "Mistral Large 4 caps its logits after the output head",
 }
 # Settings that change the logits after the output head, each with the value that changes nothing.
-_LOGIT_SETTINGS = {
+LOGIT_SETTINGS = {
     "final_logit_softcapping": 0,
     **dict.fromkeys(("logit_scale", "logits_scaling", "lm_head_multiplier", "output_multiplier_scale"), 1),
 }
@@ -56,7 +56,7 @@ def refuse_untrainable(config: Mapping[str, Any], name: str) -> None:
             reason = f"It {_STREAMS}"
         elif text.get("attn_res_block_size") and model_type != kimi_k3.TYPE:
             reason = "It has attention residuals, whose states are known for Kimi-K3 alone"
-        elif changed := [key for key, same in _LOGIT_SETTINGS.items() if text.get(key) not in (None, same)]:
+        elif changed := [key for key, same in LOGIT_SETTINGS.items() if text.get(key) not in (None, same)]:
             reason = f"Its logits are scaled or capped after the output head ({changed[0]})"
     if reason:
         raise UserError(

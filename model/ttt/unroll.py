@@ -25,7 +25,7 @@ from eagle3_mla.model.ttt.pack import Pack, RowRange
 from eagle3_mla.model.ttt.shared_entries import SharedEntries
 from eagle3_mla.model.ttt.sparse_attention import exceeds_top_k, sparse_ttt_attention
 
-_RECOMPUTED_TOKENS = 4096  # tokens whose step-0 activations exist at one time under recomputation
+RECOMPUTED_TOKENS = 4096  # tokens whose step-0 activations exist at one time under recomputation
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class Unroll:
         """
         head = self.head
         stream = pack.aux
-        size = _RECOMPUTED_TOKENS if self.recompute else len(stream)
+        size = RECOMPUTED_TOKENS if self.recompute else len(stream)
         first: list[Keys] = []
         for index in range(len(head.layers)):
             if index:

@@ -14,7 +14,7 @@ from eagle3_mla.serving_eval.report.results import HeadResult, QuestionRounds, R
 Verdict = Literal["better", "worse", "unclear"]
 MIN_CONVERSATIONS = 8  # with fewer, resampling gives intervals that are far too narrow
 Group = tuple[str, int]  # a sample's source and conversation
-_RESAMPLES = 2000
+RESAMPLES = 2000
 _ONE_SIDE = 0.025
 
 
@@ -46,7 +46,7 @@ class Difference:
         interval = None
         if len(table) >= MIN_CONVERSATIONS:
             generator = np.random.default_rng(0)
-            drawn = np.array([rates(generator.choice(table, len(table))) for _ in range(_RESAMPLES)])
+            drawn = np.array([rates(generator.choice(table, len(table))) for _ in range(RESAMPLES)])
             # Resampling understates the spread of few samples. These wider quantiles make up for that.
             tail = _tail(len(table))
             low, high = map(float, np.quantile(drawn[:, 1] - drawn[:, 0], [tail, 1 - tail]))

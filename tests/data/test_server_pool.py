@@ -20,7 +20,7 @@ PROBE = -1
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
     monkeypatch.setattr(server_client, "FIRST_BACKOFF_SECONDS", 0.002)
-    monkeypatch.setattr(server_pool, "_TICK_SECONDS", 0.002)
+    monkeypatch.setattr(server_pool, "TICK_SECONDS", 0.002)
 
 
 class Servers:

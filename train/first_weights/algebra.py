@@ -20,7 +20,7 @@ from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.ttt.pack import Pack
 
 AllReduce = Callable[[Tensor], Tensor]  # sums a tensor over the ranks
-_CHUNK = 1024  # rows that are on the device at one time
+CHUNK = 1024  # rows that are on the device at one time
 _MIN_RIDGE = 1e-4  # relative to a dimension's variance
 _MIN_EIGENVALUE = 1e-5  # relative to the largest one, or to 1 if that is more
 
@@ -41,7 +41,7 @@ def true_float32() -> Iterator[None]:
 
 def chunks(count: int) -> tuple[Tensor, ...]:
     """Return the indices below `count`, in pieces that are small enough for the device."""
-    return torch.arange(count).split(_CHUNK)
+    return torch.arange(count).split(CHUNK)
 
 
 class NormedInputs:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from eagle3_mla.errors import UserError
 from eagle3_mla.launch import Launch
 
-_TURN_SECONDS = 5  # how long each further rank of a node waits before it reports an error
+TURN_SECONDS = 5  # how long each further rank of a node waits before it reports an error
 
 
 @contextmanager
@@ -27,5 +27,5 @@ def one_message() -> Iterator[None]:
         if launch.rank == 0:
             raise
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(2))
-        time.sleep(_TURN_SECONDS * (1 + (launch.local_rank or 0)))
+        time.sleep(TURN_SECONDS * (1 + (launch.local_rank or 0)))
         raise UserError(f"(rank {launch.rank}) {error}") from error

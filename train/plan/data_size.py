@@ -14,11 +14,11 @@ from eagle3_mla.recipe import Recipe
 from eagle3_mla.recipe.data import Source
 from eagle3_mla.recipe.schema import RunFolder
 
-_QUICK_BYTES = 8_000_000  # tokenized in a few seconds
+QUICK_BYTES = 8_000_000  # tokenized in a few seconds
 _ASSUMED_TOKENS = 1e9
 _ASSUMED_LENGTH = 1000
 _ASSUMED_SUPERVISED = 0.7
-_BYTES_PER_TOKEN = 4
+BYTES_PER_TOKEN = 4
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def expected_data(recipe: Recipe, tokens: float | None, scratch: Path) -> Expect
         return ExpectedData.assumed(recipe, tokens, "the total is yours, the rest assumed")
     size = _local_bytes(recipe)
     regenerated = recipe.data.regenerate.backend != "none"
-    quick = size is not None and size <= _QUICK_BYTES
+    quick = size is not None and size <= QUICK_BYTES
     trouble = ""
     if (regenerated or not quick) and (store := _prepared(recipe)):
         return ExpectedData.counted(store, f"counted in {recipe.tokens_dir}")
@@ -95,7 +95,7 @@ def expected_data(recipe: Recipe, tokens: float | None, scratch: Path) -> Expect
             return ExpectedData.counted(_tokenized(recipe, scratch), origin)
         except UserError as error:
             trouble = f". Counting failed: {str(error).splitlines()[0].rstrip('.')}"
-    guesses = [size / _BYTES_PER_TOKEN] if size and not regenerated else []
+    guesses = [size / BYTES_PER_TOKEN] if size and not regenerated else []
     if rows := recipe.data.max_rows or (not recipe.data.sources and recipe.data.regenerate.self_prompts):
         guesses.append(rows * min(_ASSUMED_LENGTH, recipe.data.max_length))
     origin = f"assumed: pass --tokens, or run `eagle3-mla prepare` first{trouble}"

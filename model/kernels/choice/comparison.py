@@ -14,7 +14,7 @@ from eagle3_mla.model.kernels.choice.operation import PLAIN, TRIAL_ROWS, Case, N
 from eagle3_mla.model.kernels.choice.stale_memory import PoisonedMemory, unused_seed
 
 _ROUNDS = 3
-_CALLS = 3
+CALLS = 3
 _HEAD_START_CYCLES = 10_000_000  # about 6 ms
 
 
@@ -89,7 +89,7 @@ def _timed(case: Case, name: str, rows: int) -> Verdict:
 
 
 def _seconds(work: Callable[[], object], device: torch.device) -> float:
-    return min(_time_of_calls(work, device) for _ in range(_ROUNDS)) / _CALLS
+    return min(_time_of_calls(work, device) for _ in range(_ROUNDS)) / CALLS
 
 
 def _time_of_calls(work: Callable[[], object], device: torch.device) -> float:
@@ -100,14 +100,14 @@ def _time_of_calls(work: Callable[[], object], device: torch.device) -> float:
     """
     if device.type != "cuda":
         start = time.perf_counter()
-        for _ in range(_CALLS):
+        for _ in range(CALLS):
             work()
         return time.perf_counter() - start
     before = torch.cuda.Event(enable_timing=True)
     after = torch.cuda.Event(enable_timing=True)
     torch.cuda._sleep(_HEAD_START_CYCLES)
     before.record()
-    for _ in range(_CALLS):
+    for _ in range(CALLS):
         work()
     after.record()
     after.synchronize()

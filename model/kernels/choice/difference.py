@@ -10,7 +10,7 @@ _ROW_ALLOWANCE = 10  # a single row may be this many times further off than a wh
 _TILE = 16  # neighbouring numbers of a row: no kernel has a narrower tile
 # Rounding stays far below this, and a tile of normal numbers that is left at zero scores about 0.7.
 _TILE_TOLERANCE = 1 / 3
-_NUMBERS_AT_ONCE = 1 << 24  # a trial runs beside a target that may nearly fill the device
+NUMBERS_AT_ONCE = 1 << 24  # a trial runs beside a target that may nearly fill the device
 
 
 def describe_difference(found: Sequence[Tensor], wanted: Sequence[Tensor], tolerance: float) -> str | None:
@@ -46,7 +46,7 @@ def _difference(found: Tensor, wanted: Tensor, tolerance: float) -> str | None:
 
 def _in_chunks(tensor: Tensor) -> tuple[Tensor, ...]:
     rows = torch.atleast_2d(tensor).flatten(0, -2)
-    return rows.split(max(_NUMBERS_AT_ONCE // rows.shape[1], 1))
+    return rows.split(max(NUMBERS_AT_ONCE // rows.shape[1], 1))
 
 
 def _worst_tile(found: Tensor, wanted: Tensor, typical: float) -> float:

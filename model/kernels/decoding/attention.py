@@ -14,7 +14,7 @@ from eagle3_mla.model.kernels.decoding.products import token_class
 from eagle3_mla.model.kernels.norm import rms_norm
 from eagle3_mla.model.kernels.rotary import Angles, random_angles, rotate
 
-_KEYS_AT_ONCE = 1 << 19  # elements of a 16-bit cache, on a CPU: this many stay in the processor's cache
+KEYS_AT_ONCE = 1 << 19  # elements of a 16-bit cache, on a CPU: this many stay in the processor's cache
 _SLOT_MULTIPLE = 16  # in bfloat16 PyTorch may build new code for each length
 
 
@@ -97,14 +97,14 @@ def _attend_by_length(
     queries: Tensor, keys: Tensor, values: Tensor, scale: float, visible: VisibleSlots, bias: Tensor
 ) -> Tensor:
     """Attend a few rows of like length at a time. In a busy batch that leaves half of the slots unread."""
-    if keys.numel() <= _KEYS_AT_ONCE:
+    if keys.numel() <= KEYS_AT_ONCE:
         return F.scaled_dot_product_attention(queries, keys, values, bias, scale=scale).contiguous()
     order, ends = visible.by_length
     done = 0
     out = queries.new_empty(*queries.shape[:3], values.shape[-1])
     while done < len(ends):
         slots = ends[done] + -ends[done] % _SLOT_MULTIPLE
-        rows = order[done : done + max(_KEYS_AT_ONCE // keys[0, :, :slots].numel(), 1)]
+        rows = order[done : done + max(KEYS_AT_ONCE // keys[0, :, :slots].numel(), 1)]
         pieces = queries, keys[:, :, :slots], values[:, :, :slots], bias[..., :slots]
         q, k, v, mask = (piece.index_select(0, rows) for piece in pieces)
         out[rows] = F.scaled_dot_product_attention(q, k, v, mask, scale=scale)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from eagle3_mla.model.kernels.triton.launch import as_rows, launch, row_tile
 
-_BACKWARD_PROGRAMS = 256  # each sums the weight's gradient over its rows, so no atomics are needed
+BACKWARD_PROGRAMS = 256  # each sums the weight's gradient over its rows, so no atomics are needed
 
 
 def norm(
@@ -51,7 +51,7 @@ class _Norm(torch.autograd.Function):
             x.new_empty(ctx.shape, dtype=dtype) if wanted else None
             for dtype, wanted in zip(ctx.dtypes, ctx.needs_input_grad, strict=False)
         )
-        programs = min(triton.cdiv(len(x), tile["ROWS"]), _BACKWARD_PROGRAMS)
+        programs = min(triton.cdiv(len(x), tile["ROWS"]), BACKWARD_PROGRAMS)
         sums = x.new_empty(programs, len(weight), dtype=torch.float32)
         tensors = x, weight, grad, grad_total, grad_x, grad_added, sums
         launch(_backward, (programs,), *tensors, x.stride(0), grad.stride(0), len(x), ctx.eps, **tile)

@@ -37,8 +37,8 @@ from eagle3_mla.model.target.streaming.weight_pass import WeightSource
 # More parts would save little more memory. They would dequantize each expert more often, and leave the disk
 # idle between the first part, which waits for the experts, and the last, which frees their room.
 _PARTS = 3
-_MIN_TOKENS_IN_PARTS = 3 << 18  # below this, dequantizing three times would cost noticeable time
-_EXPERT_ROWS = 2048, 24576  # the limit on the rows of one expert product lies between these
+MIN_TOKENS_IN_PARTS = 3 << 18  # below this, dequantizing three times would cost noticeable time
+EXPERT_ROWS = 2048, 24576  # the limit on the rows of one expert product lies between these
 _ROUTING_BYTES = 56  # for each token and active expert, while the pairs are sorted
 
 # Is given a layer, the number of a batch, and that batch's aux state there, as soon as it is computed. After
@@ -60,13 +60,13 @@ class WindowLayout:
     def of(cls, config: TargetConfig, tokens: int, dtype: torch.dtype) -> "WindowLayout":
         if not config.experts:
             return cls(1, 0, 0, 0)
-        rows = min(max(tokens // 32, _EXPERT_ROWS[0]), _EXPERT_ROWS[1], tokens)
+        rows = min(max(tokens // 32, EXPERT_ROWS[0]), EXPERT_ROWS[1], tokens)
         routing = _ROUTING_BYTES * config.experts.active
         if family_of(config).has_latent_experts:  # their inputs and sums are narrow, so parts gain little
             return cls(1, rows, 0, (2 * config.expert_input * dtype.itemsize + routing) * tokens)
         per_token = config.hidden_size * dtype.itemsize + routing
         experts = config.experts.routed * TargetSize.of(config).expert_bytes
-        in_parts = max(per_token * tokens / _PARTS + experts, per_token * _MIN_TOKENS_IN_PARTS)
+        in_parts = max(per_token * tokens / _PARTS + experts, per_token * MIN_TOKENS_IN_PARTS)
         if in_parts < per_token * tokens:
             return cls(_PARTS, rows, experts, in_parts)
         return cls(1, rows, 0, per_token * tokens)

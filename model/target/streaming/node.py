@@ -31,7 +31,7 @@ from eagle3_mla.console import warn, warn_here
 from eagle3_mla.launch import Launch
 from eagle3_mla.manifest import fingerprint
 
-_JOIN_SECONDS = 300
+JOIN_SECONDS = 300
 _POLL_SECONDS = 0.02
 _TIMEOUT = timedelta(minutes=3)  # of a collective, which only a rank that dies within it can hold up
 
@@ -192,7 +192,7 @@ def _accept(path: Path, size: int) -> list[socket.socket]:
         try:
             path.chmod(0o600)
             listener.listen(size)
-            listener.settimeout(_JOIN_SECONDS)
+            listener.settimeout(JOIN_SECONDS)
             while len(links) < size - 1:
                 link, _ = listener.accept()
                 links[link.recv(1)] = link
@@ -202,7 +202,7 @@ def _accept(path: Path, size: int) -> list[socket.socket]:
 
 
 def _connect(path: Path, rank: int) -> socket.socket:
-    deadline = time.monotonic() + _JOIN_SECONDS
+    deadline = time.monotonic() + JOIN_SECONDS
     while time.monotonic() < deadline:
         with suppress(FileNotFoundError, ConnectionRefusedError), socket.socket(socket.AF_UNIX) as link:
             if path.stat().st_uid != os.getuid():

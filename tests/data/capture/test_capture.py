@@ -132,7 +132,7 @@ def test_an_architecture_that_rescales_its_logits_is_refused(tmp_path, monkeypat
     with pytest.raises(UserError, match=r"with any capture\.backend.*\(logits_scaling\)"):
         capture_small(folder, tmp_path, {"capture.backend": "transformers"})
     # Under a key that is not known, the transformers back end still finds it out.
-    monkeypatch.setattr("eagle3_mla.model.storage.config_json._LOGIT_SETTINGS", {})
+    monkeypatch.setattr("eagle3_mla.model.storage.config_json.LOGIT_SETTINGS", {})
     with pytest.raises(UserError, match="logits are scaled"):
         capture_small(folder, tmp_path, {"capture.backend": "transformers"})
 

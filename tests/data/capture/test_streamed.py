@@ -70,8 +70,8 @@ def assert_same_states(found, wanted):
 @pytest.fixture
 def in_parts(monkeypatch):
     """Tiny windows are laid out as large ones. Gives the size of each part in each layer with experts."""
-    monkeypatch.setattr(streaming, "_MIN_TOKENS_IN_PARTS", 0)
-    monkeypatch.setattr(streaming, "_EXPERT_ROWS", (25, 25))
+    monkeypatch.setattr(streaming, "MIN_TOKENS_IN_PARTS", 0)
+    monkeypatch.setattr(streaming, "EXPERT_ROWS", (25, 25))
     sizes, sort = [], streaming.tokens_by_expert
     monkeypatch.setattr(
         streaming, "tokens_by_expert", lambda *call: sizes.append(len(call[0])) or sort(*call)

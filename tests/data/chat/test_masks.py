@@ -262,7 +262,7 @@ def test_running_ahead_gives_the_samples_of_rendering_every_turn(template, monke
     masks = Masks(template, options, samples_per_conversation=6, max_length=600)
     conversations = [random_conversation(chance) for _ in range(10)]
     quick = [(masks.marked(messages), masks.encode(messages).notes) for messages in conversations]
-    monkeypatch.setattr(turns, "_MIN_RUN_TURNS", 10**9)
+    monkeypatch.setattr(turns, "MIN_RUN_TURNS", 10**9)
     assert quick == [(masks.marked(messages), masks.encode(messages).notes) for messages in conversations]
 
 

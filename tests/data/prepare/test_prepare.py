@@ -150,7 +150,7 @@ def test_a_small_input_starts_no_process(recipe, monkeypatch):
 
 @pytest.mark.integration
 def test_worker_processes_write_the_same_store_as_one_process(recipe, monkeypatch):
-    monkeypatch.setattr(tokenizing, "_BATCH_ROWS", 4)
+    monkeypatch.setattr(tokenizing, "BATCH_ROWS", 4)
     rows = [*numbered(20), {"x": 1}, *numbered(20, "X")]
     alone = recipe(rows, workers=1)
     prepare(alone)

@@ -24,7 +24,7 @@ def test_every_container_gives_the_rows_of_the_clean_file(tmp_path, name):
 
 @pytest.mark.parametrize("chunk", [1, 7, 50])
 def test_rows_of_an_array_are_found_across_read_boundaries(tmp_path, monkeypatch, chunk):
-    monkeypatch.setattr(json_rows, "_CHUNK", chunk)
+    monkeypatch.setattr(json_rows, "CHUNK", chunk)
     assert read(tmp_path, "a.json", json.dumps(ROWS, indent=1)) == [
         ("line 2", PAIRS[0]),
         ("line 6", PAIRS[1]),
@@ -70,7 +70,7 @@ def test_in_an_array_a_syntax_error_drops_its_row_alone(tmp_path):
 def test_a_row_may_be_cut_by_a_read_at_any_character(tmp_path, monkeypatch):
     text = json.dumps([{"a": [float("-inf"), -1.5e-7, None, False, "😀"], "question": "Q"}])
     for chunk in range(1, len(text)):
-        monkeypatch.setattr(json_rows, "_CHUNK", chunk)
+        monkeypatch.setattr(json_rows, "CHUNK", chunk)
         assert read(tmp_path, "a.json", text) == [("line 1", ("Q",))]
 
 

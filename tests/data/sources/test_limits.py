@@ -90,7 +90,7 @@ def test_one_text_that_many_rows_share_is_measured_before_it_is_copied(tmp_path,
 
 @pytest.mark.parametrize("suffix", [".parquet", ".arrow", ".feather"])
 def test_a_group_that_expands_too_far_is_not_decompressed(tmp_path, monkeypatch, suffix):
-    monkeypatch.setattr(columnar, "_LARGE_GROUP_BYTES", 10**6)
+    monkeypatch.setattr(columnar, "LARGE_GROUP_BYTES", 10**6)
     zeros = pyarrow.ListArray.from_arrays([0, 10**6], np.zeros(10**6, np.int64))
     for column in (zeros, ["x" * 4 * 10**6]):
         with pytest.raises(UserError, match="a group of rows that expands"):

@@ -86,7 +86,7 @@ def test_the_rules_catch_a_round_that_reads_the_host(tiny_target):
 
 
 def test_rounds_are_recorded_for_each_bucket_of_rows_and_context(tiny_target, monkeypatch):
-    monkeypatch.setattr(graphs, "_MIN_CONTEXT", 16)
+    monkeypatch.setattr(graphs, "MIN_CONTEXT", 16)
     pair, sizes = trained_pair(tiny_target("v3")), []
     rounds = CudaGraphRounds(
         pair.speculative(TreeShape(3, 2, 6), 6), lambda play: sizes.append(play.args) or play
@@ -116,7 +116,7 @@ def test_a_wrong_recording_is_noticed_and_not_used(tiny_target, capsys):
 
 
 def test_a_recorder_may_run_the_round_any_number_of_times(tiny_target, monkeypatch):
-    monkeypatch.setattr(graphs, "_MIN_CONTEXT", 1)  # so that the buckets are tight
+    monkeypatch.setattr(graphs, "MIN_CONTEXT", 1)  # so that the buckets are tight
     pair = trained_pair(tiny_target("llama"))
 
     def recorder(play):

@@ -45,7 +45,7 @@ def samples_of(*masks):
 def test_ttt_logits_and_gradients_equal_the_references(tmp_path_factory, monkeypatch, name):
     """The samples reach past the indexer's top_k and Mistral's original length, and share a pack."""
     monkeypatch.setattr("eagle3_mla.model.ttt.sparse_attention.SCORES_AT_ONCE", 200)
-    monkeypatch.setattr("eagle3_mla.model.ttt.unroll._RECOMPUTED_TOKENS", 16)
+    monkeypatch.setattr("eagle3_mla.model.ttt.unroll.RECOMPUTED_TOKENS", 16)
     case, checkpoint, target = opened(tmp_path_factory, name)
     head = load_head(case.name, checkpoint)
     samples = samples_of("xxxxx", "." * 9 + "xxxxxx" + "." * 16 + "xxxxx")

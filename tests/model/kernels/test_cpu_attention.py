@@ -25,7 +25,7 @@ def trees(tokens):
 
 @pytest.fixture(params=[1, 5000, 1 << 19], autouse=True)
 def keys_at_once(request, monkeypatch):
-    monkeypatch.setattr(attention, "_KEYS_AT_ONCE", request.param)
+    monkeypatch.setattr(attention, "KEYS_AT_ONCE", request.param)
     torch.manual_seed(0)
 
 

@@ -33,7 +33,7 @@ def test_norm(weight, result, rows, width, adds):
 
 
 def test_norm_when_each_program_sums_several_blocks_of_rows(monkeypatch):
-    monkeypatch.setattr("eagle3_mla.model.kernels.triton.norm._BACKWARD_PROGRAMS", 2)
+    monkeypatch.setattr("eagle3_mla.model.kernels.triton.norm.BACKWARD_PROGRAMS", 2)
     assert_agrees(
         NORM,
         torch.float32,

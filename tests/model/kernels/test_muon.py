@@ -22,7 +22,7 @@ def direction(version, grad, dtype):
 def test_each_candidate_gives_the_plain_direction_and_momentum(
     monkeypatch, candidate, compute, rows, columns
 ):
-    monkeypatch.setattr("eagle3_mla.model.kernels.muon._PANEL_ROWS", 32)
+    monkeypatch.setattr("eagle3_mla.model.kernels.muon.PANEL_ROWS", 32)
     with nan_in_new_tensors():
         exact, found = (
             Case(

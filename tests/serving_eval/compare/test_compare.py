@@ -54,7 +54,7 @@ def test_pairing_finds_a_gain_that_the_two_intervals_hide():
 
 
 def test_equal_heads_are_told_apart_about_once_in_twenty_times(monkeypatch):
-    monkeypatch.setattr("eagle3_mla.serving_eval.report.difference._RESAMPLES", 400)
+    monkeypatch.setattr("eagle3_mla.serving_eval.report.difference.RESAMPLES", 400)
     generator, rounds = np.random.default_rng(1), np.full((10, 2), 30)
     verdicts = [
         Difference.of(
@@ -108,7 +108,7 @@ def test_a_large_fall_is_not_excused_by_a_wide_interval():
 
 
 def test_the_best_of_ten_equal_heads_is_rarely_shown_to_gain(monkeypatch):
-    monkeypatch.setattr("eagle3_mla.serving_eval.report.difference._RESAMPLES", 200)
+    monkeypatch.setattr("eagle3_mla.serving_eval.report.difference.RESAMPLES", 200)
     generator = np.random.default_rng(2)
     best = []
     for _ in range(300):

@@ -65,7 +65,7 @@ def test_what_prompts_share_is_prefilled_once_and_changes_no_token_or_draft(
 
     with pair.target.register_forward_pre_hook(lambda _, inputs: fed.append(inputs[0].numel())):
         sharing = run()
-        monkeypatch.setattr("eagle3_mla.model.decoding.plain._MIN_SAVED_TOKENS", 10**6)
+        monkeypatch.setattr("eagle3_mla.model.decoding.plain.MIN_SAVED_TOKENS", 10**6)
         apart = run()
     assert sharing[0] == apart[0] and sharing[2] == apart[2] - shared
     torch.testing.assert_close(sharing[1], apart[1], atol=1e-4, rtol=1e-4)

@@ -98,7 +98,7 @@ def test_the_states_own_token_is_added_to_the_stream_where_the_prediction_is_not
 def test_cutting_the_samples_between_packs_changes_nothing(tiny_target, monkeypatch):
     features = echoes(1, 60)
     whole = started(tiny_target(), [pack_of(features)])
-    monkeypatch.setattr("eagle3_mla.train.first_weights.algebra._CHUNK", 50)
+    monkeypatch.setattr("eagle3_mla.train.first_weights.algebra.CHUNK", 50)
     cut = started(tiny_target(), [pack_of(features, 0, 3), pack_of(features, 3)])
     assert_same_fit(cut.state_dict(), whole.state_dict())
 

@@ -240,8 +240,8 @@ def test_only_what_the_store_lacks_is_priced(tiny_target, tmp_path):
 
 
 def test_advice_for_prepared_data_holds_when_it_is_prepared_again(tiny_target, tmp_path, monkeypatch):
-    monkeypatch.setattr("eagle3_mla.train.plan.data_size._QUICK_BYTES", 0)
-    monkeypatch.setattr("eagle3_mla.train.plan.data_size._BYTES_PER_TOKEN", 1000)  # as if compressed
+    monkeypatch.setattr("eagle3_mla.train.plan.data_size.QUICK_BYTES", 0)
+    monkeypatch.setattr("eagle3_mla.train.plan.data_size.BYTES_PER_TOKEN", 1000)  # as if compressed
     given = {"data.path": write_conversations(tmp_path / "rows.jsonl", 300), "data.held_out": 0.5}
     given |= {"train.eval_samples": 4, "train.batch_labels": 100}
     recipe = small_recipe(tiny_target(), tmp_path / "run", given)

@@ -100,7 +100,7 @@ def test_cutting_a_step_among_ranks_and_packs_changes_nothing(tiny_target, ranks
 
 
 def test_recomputation_changes_nothing(tiny_target, monkeypatch):
-    monkeypatch.setattr("eagle3_mla.model.ttt.unroll._RECOMPUTED_TOKENS", 16)
+    monkeypatch.setattr("eagle3_mla.model.ttt.unroll.RECOMPUTED_TOKENS", 16)
     assert_equals_dense(tiny_target(), random_head(tiny_target()), one_pack, recompute=True)
 
 

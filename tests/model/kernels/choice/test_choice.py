@@ -69,7 +69,7 @@ class Toy:
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("EAGLE3_MLA_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(comparison, "_CALLS", 1)
+    monkeypatch.setattr(comparison, "CALLS", 1)
     return tmp_path / "cache"
 
 
@@ -100,7 +100,7 @@ def test_a_single_number_on_the_other_side_of_a_threshold_is_no_wrong_tile():
 
 
 def test_a_tensor_is_judged_to_its_last_chunk(monkeypatch):
-    monkeypatch.setattr("eagle3_mla.model.kernels.choice.difference._NUMBERS_AT_ONCE", 10_000)
+    monkeypatch.setattr("eagle3_mla.model.kernels.choice.difference.NUMBERS_AT_ONCE", 10_000)
     wanted = torch.ones(31, 4090)
     found = wanted.clone()
     found[-1, -10:] = 0

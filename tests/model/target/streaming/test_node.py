@@ -162,7 +162,7 @@ def test_leaving_wakes_this_ranks_own_thread_that_waits_for_a_slow_rank():
 
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_rank_that_nobody_joins_goes_on_alone_and_says_so(monkeypatch, capsys, rank):
-    monkeypatch.setattr(node_module, "_JOIN_SECONDS", 0.05)
+    monkeypatch.setattr(node_module, "JOIN_SECONDS", 0.05)
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", uuid.uuid4().hex)
     node = join_node.__wrapped__(Launch(rank, rank, 2, 2, "ddp", True))
     assert (node.size, node.gather("value")) == (1, ["value"])
