@@ -9,13 +9,34 @@ from eagle3_mla.data.batches import offline_acceptance
 from tests.fixtures.random_heads import random_features
 
 
-def test_a_round_ends_with_its_reply_and_at_a_token_that_the_head_cannot_draft(monkeypatch):
-    best = [0, 0, 0, -1, 0, 0, 0]  # at the labels 2 and 3 of one reply, and 7 to 11 of the next
-    hits = np.array([[0] * 7] * 3) == best
-    monkeypatch.setattr(offline_acceptance, "_judge", lambda *_: (hits, np.array(best)))
-    unroll = SimpleNamespace(head=SimpleNamespace(vocabulary=torch.arange(4)))
-    teacher, source = SimpleNamespace(inside=torch.zeros(1)), random_features(["..xxx..xxxxxx"])
-    [rounds] = offline_acceptance.stored_drafts(unroll, teacher, source, [0], depth=3)
+class FixedTeacher:
+    """Its best token at each label is given, as a draft id or as -1 for one outside the draft vocabulary."""
+
+    inside = torch.eye(4)
+
+    def __init__(self, best):
+        self.best = torch.tensor(best)
+
+    def __call__(self, final, whole_vocabulary):
+        return SimpleNamespace(logits=self.inside[self.best], best_is_inside=self.best >= 0)
+
+
+class AlwaysDraftsZero:
+    head = SimpleNamespace(
+        vocabulary=torch.arange(4),
+        config=SimpleNamespace(vocab_size=4),
+        lm_head=SimpleNamespace(weight=torch.eye(4)),
+        draft_logits=lambda logits, *_: logits,
+    )
+
+    def __call__(self, pack):
+        return torch.eye(4)[0].expand(3, len(pack.final), 4)
+
+
+def test_a_round_ends_with_its_reply_and_at_a_token_that_the_head_cannot_draft():
+    teacher = FixedTeacher([0, 0, 0, -1, 0, 0, 0])  # labels 2 and 3 of one reply, and 7 to 11 of another
+    source = random_features(["..xxx..xxxxxx"])
+    [rounds] = offline_acceptance.stored_drafts(AlwaysDraftsZero(), teacher, source, [0], depth=3)
     assert (rounds.gains, rounds.positions[rounds.rounds(3).any(1)].tolist()) == ([2, 2, 3], [2, 7, 9])
     assert (rounds.labels, rounds.outside) == (7, 1)
 
