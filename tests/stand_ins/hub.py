@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import yaml
+from xxhash import xxh3_64_hexdigest
 
 WRITE_TOKEN, READ_TOKEN = "hf_standInWrite", "hf_standInRead"
 USER, ORGANISATION = "tester", "acme"
@@ -24,7 +25,8 @@ class Repo:
 
     @property
     def sha(self):
-        return hashlib.sha1(repr(sorted(self.files.items())).encode()).hexdigest()
+        digests = sorted((path, xxh3_64_hexdigest(content)) for path, content in self.files.items())
+        return hashlib.sha1(repr(digests).encode()).hexdigest()
 
 
 class Hub(ThreadingHTTPServer):

@@ -43,6 +43,8 @@ from tests.fixtures.small_recipes import (
     small_recipe,
 )
 
+pytestmark = pytest.mark.integration
+
 KIMI_CONFIG = parse_target_config(KIMI | FORMATS["INT4"], "Kimi")
 
 
@@ -199,7 +201,9 @@ def test_summing_experts_in_bfloat16_is_as_close_to_float32_as_the_resident_path
 class TestWithTriton:
     pytestmark = kernel_test
 
-    @pytest.mark.parametrize("name", ["kimi-k2.5", "deepseek-v3.2"], ids=["INT4", "FP8"])
+    @pytest.mark.parametrize(
+        "name", ["kimi-k2.5", pytest.param("deepseek-v3.2", marks=pytest.mark.slow)], ids=["INT4", "FP8"]
+    )
     def test_streaming_gives_the_states_of_transformers_and_they_stay_fresh(
         self, tmp_path, monkeypatch, name
     ):
@@ -224,6 +228,7 @@ class TestWithTriton:
         capture_small(folder, tmp_path, settings | {"kernels": "torch"}, tokens)
         assert written == {path: path.stat().st_mtime_ns for path in store.folder.glob("*.safetensors")}
 
+    @pytest.mark.slow
     def test_on_a_modelled_gpu_the_memory_figure_covers_the_peak_and_no_slow_path_is_taken(self):
         from benchmarks.cost.fake_gpu import CUDA
         from benchmarks.cost.modelled import Untried, modelled_gpu
@@ -278,6 +283,7 @@ print((status("VmHWM") - before) / (need.device + need.host))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+@pytest.mark.slow
 def test_the_memory_figure_covers_the_peak_of_a_process_on_a_cpu():
     environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "4096"}  # so that freed tensors leave the process
     command = [sys.executable, "-c", PEAK_OF_THREE_WINDOWS]

@@ -18,6 +18,8 @@ from tests.fixtures.random_heads import random_head, write_conversations
 from tests.fixtures.servable_targets import servable_target
 from tests.fixtures.small_recipes import small_recipe
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
@@ -131,6 +133,7 @@ def test_a_limit_cannot_hide_a_source(trained):
     assert found.verdict == "unclear" and "(0)" in found.warnings[0]
 
 
+@pytest.mark.slow
 def test_other_prompts_need_no_allowance_but_do_need_the_runs_tokens(trained, run, tmp_path):
     prompts = tmp_path / "prompts.jsonl"
     words = ["red", "fish", "blue", "bird", "one", "two", "sings", "swims"]

@@ -21,6 +21,8 @@ from tests.fixtures.other_trainers_heads import edit_config, saved_head
 from tests.fixtures.servable_targets import command, finished_run
 from tests.stand_ins.hub import stand_in_hub
 
+pytestmark = pytest.mark.integration
+
 REPO = "acme/head"
 
 

@@ -31,6 +31,8 @@ from tests.fixtures.other_trainers_heads import edit_config, saved_head
 from tests.fixtures.servable_targets import command, finished_run
 from tests.stand_ins.hub import READ_TOKEN, WRITE_TOKEN, Repo, stand_in_hub
 
+pytestmark = pytest.mark.integration
+
 REPO = "acme/tiny-eagle3"
 
 
@@ -284,6 +286,7 @@ def test_a_categorys_name_stays_text_in_the_card(hub, run, tmp_path):
     assert r"a \| b \[c\](d)" in card_of(hub)
 
 
+@pytest.mark.slow
 def test_results_of_another_head_or_of_older_weights_stay_off_the_card(hub, run, tmp_path):
     write_report(run)
     command("push", run.head, REPO)
