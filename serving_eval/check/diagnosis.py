@@ -31,7 +31,7 @@ from eagle3_mla.serving_eval.engines.findings import ENGINES, Effect, Finding, m
 from eagle3_mla.serving_eval.engines.rules import inspect_head
 
 _CPU_FLOPS = 2e13  # a few minutes of a CPU; a longer measurement needs --measure
-MIN_ACCEPTANCE_LENGTH = 1.05  # below it, a head only slows its target down
+_MIN_ACCEPTANCE_LENGTH = 1.05  # below it, a head only slows its target down
 
 
 class HeadFault(Finding):
@@ -145,6 +145,16 @@ def _require_quick(config: HeadConfig, probe: Probe, readings: int) -> None:
         raise UserError("it would take long on a CPU. Pass --measure, perhaps with a smaller --limit")
 
 
+def low_acceptance(fits: list[Fit]) -> list[Finding]:
+    """Return a note if the head was measured, and hardly any of its drafts was accepted."""
+    if not fits or fits[0].length >= _MIN_ACCEPTANCE_LENGTH:
+        return []
+    problem = f"Hardly any draft is accepted: the acceptance length is {fits[0].length:.2f}."
+    return [
+        Finding(problem, fix="Check that this is the head's target, and that it was trained on such text.")
+    ]
+
+
 def _fit_findings(fits: list[Fit]) -> list[Finding]:
     own = fits[0]
     best = max((fit for fit in fits if fit.beats(own)), key=lambda fit: fit.length, default=None)
@@ -154,11 +164,7 @@ def _fit_findings(fits: list[Fit]) -> list[Finding]:
             f"acceptance length of {best.length:.2f}, against {own.length:.2f}."
         )
         return [Finding(problem, misread(), export_options=tuple(best.reading.correction.options()))]
-    findings: list[Finding] = []
-    if own.length < MIN_ACCEPTANCE_LENGTH:
-        problem = f"Hardly any draft is accepted: the acceptance length is {own.length:.2f}."
-        fix = "Check that this is the head's target, and that it was trained on such text."
-        findings.append(HeadFault(problem, fix=fix))
+    findings = low_acceptance(fits)
     leader = max(fits, key=lambda fit: fit.length)
     if leader.leads(own):
         problem = f"The reading with {leader.reading.name} is ahead, but on these samples that may be chance."

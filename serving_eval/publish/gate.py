@@ -21,7 +21,6 @@ from eagle3_mla.model.storage.tensor_files import TensorFiles, config_file
 from eagle3_mla.recipe.hub import HubSettings
 from eagle3_mla.recipe.run_record import Origin, Review, find_origin, has_lost_record, hub_name
 from eagle3_mla.serving_eval.check.diagnosis import (
-    MIN_ACCEPTANCE_LENGTH,
     Diagnosis,
     HeadFault,
     check_acceptance,
@@ -29,7 +28,6 @@ from eagle3_mla.serving_eval.check.diagnosis import (
 from eagle3_mla.serving_eval.check.history import check_files_and_history
 from eagle3_mla.serving_eval.check.sample_states import Probe
 from eagle3_mla.serving_eval.compare.against_start import verdict_against_start
-from eagle3_mla.serving_eval.compare.history import held_out_lengths
 from eagle3_mla.serving_eval.engines.findings import Finding
 from eagle3_mla.serving_eval.report.capture_problem import recorded_capture_problem
 
@@ -78,9 +76,7 @@ def decide(head: Path, target: str, exported_from: Path | None = None) -> Decisi
     diagnosis.findings += [*edits, *_private_text(head)]
     # A head as its run wrote it is read as it was trained. Any other may fit another reading of its config.
     is_as_trained = origin is not None and origin.run is not None and not origin.repairs
-    if origin and is_as_trained:
-        diagnosis.findings += _useless_in_training(origin)
-    elif not any(finding.is_fault() for finding in diagnosis.findings):
+    if not is_as_trained and not any(finding.is_fault() for finding in diagnosis.findings):
         check_acceptance(diagnosis, Probe(origin.stored_features if origin else None, head=str(head)))
     if has_lost_record(exported_from or head):
         review = Review(reason="Its run's record is gone. The run's command writes it again.")
@@ -113,13 +109,6 @@ def _review(head: Path, origin: Origin) -> Review:
     if found is None or found.comparison is None:  # missing evidence is no verdict, and is asked for again
         return Review(problem, reason=found.reason if found else "It was not compared with that head.")
     return Review(problem, found.verdict, found.reason, digest)
-
-
-def _useless_in_training(origin: Origin) -> Iterator[Finding]:
-    lengths = origin.held_out_lengths or (held_out_lengths(origin.run) if origin.run else {})
-    if lengths and (best := max(lengths.values())) < MIN_ACCEPTANCE_LENGTH:
-        problem = f"Hardly any draft is accepted: its run's best held-out acceptance length is {best:.2f}."
-        yield HeadFault(problem, fix="Train longer, or on more data.")
 
 
 def _edited_config(head: Path) -> Iterator[Finding]:

@@ -15,7 +15,7 @@ from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe.hub import HUB_NAME, HubSettings
 from eagle3_mla.recipe.run_record import DATA_SOURCES, WITHHELD, Origin, hub_name, is_checkpoint
 from eagle3_mla.recipe.schema import RunFolder
-from eagle3_mla.serving_eval.check.diagnosis import Diagnosis
+from eagle3_mla.serving_eval.check.diagnosis import Diagnosis, low_acceptance
 from eagle3_mla.serving_eval.engines.findings import Finding
 from eagle3_mla.serving_eval.publish import hub
 from eagle3_mla.serving_eval.publish.card import PLOT, Card
@@ -69,6 +69,8 @@ def _push(upload: Upload, folder: Path) -> PushResult:
     if decision.is_unmeasured:
         unmeasured = "Whether the weights fit their config was not measured, and the card says so."
         warn(" ".join([unmeasured, *decision.diagnosis.skipped, "`eagle3-mla check --measure` tests that."]))
+    for note in low_acceptance(decision.diagnosis.fits):
+        warn(f"{note.problem} {note.fix}")
     stored = TensorFiles.of(ModelFiles(folder))
     weights = stored.names if stored.names == [stored.single] else [*stored.names, stored.index]
     present = [] if settings.dry_run else hub.check_access(repo, settings.private, weights)

@@ -201,20 +201,10 @@ def test_a_head_that_could_not_be_measured_is_pushed_with_a_warning_on_its_card(
     assert "**Warning:** Whether these weights fit their config was not measured" in card_of(hub)
 
 
-def test_a_head_that_drafts_nothing_is_not_pushed(hub, run):
+def test_a_valid_head_that_drafts_nothing_is_called_that(hub, run):
     saved_head(run.target, Path("untrained"))
-    assert not api.check("untrained", target=run.target, limit=4).sound
-    with pytest.raises(UserError, match="Hardly any draft"):
-        api.push("untrained", REPO, target=run.target)
-
-    train(run, "train.steps=1", "train.start=random", "train.learning_rate=1e-6")
-    with pytest.raises(UserError, match="Hardly any draft"):
-        api.push("run", REPO)
-    api.export("run", "out")
-    shutil.rmtree("run")
-    with pytest.raises(UserError, match="Hardly any draft"):
-        api.push("out", REPO)
-    assert not hub.repos
+    assert api.check("untrained", target=run.target, limit=4).sound
+    assert "Hardly any draft" in command("push", "untrained", REPO, "--target", run.target).output
 
 
 def test_the_card_takes_no_figures_that_were_measured_beside_another_target(hub, run):
