@@ -196,6 +196,8 @@ def test_a_non_finite_sample_in_a_store_is_named_and_left_out_alone(job, capsys,
         spoiling(patch, spoil)
         patch.setattr("eagle3_mla.data.capture.checks.Inspector.inspect", lambda *_: [])
         api.run_stage(job.recipe, "capture")
+    api.run_stage(job.recipe, "capture")  # it makes up for the check, and so reads the sample too
+    said(capsys)
     job = job.but("train.batch_labels=10000", "train.steps=2").run()
     assert (
         said(capsys).count(f"Sample 2, row 2 of {shard_of(job, 'train', 2)}, has a state that is not finite")
