@@ -16,8 +16,10 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import asdict, dataclass
+from functools import partial
 from io import StringIO
 from pathlib import Path
 from typing import Any
@@ -44,10 +46,10 @@ from eagle3_mla.recipe import load_recipe
 from eagle3_mla.train.first_weights.head import head_config
 from eagle3_mla.train.plan.host_costs import HostCosts
 from eagle3_mla.train.plan.measured_speeds import store_host
-from eagle3_mla.train.step.feed import Feed
+from eagle3_mla.train.step.feed import Feed, reader_count
 
 CPU = torch.device("cpu")
-BLOCKS = (1 << 18, 1 << 20, 1 << 26)  # bytes that the bare code moves at once. Its best size counts
+BLOCKS = (1 << 18, 1 << 20, 1 << 22, 1 << 26)  # bytes that the bare code moves at once. Its best size counts
 # Only the width of the states matters. The small vocabulary leaves out a product that is the GPU's work.
 _TARGET = SMALL | {
     "vocab_size": 256, "intermediate_size": 32, "num_hidden_layers": 8, "first_k_dense_replace": 8,
@@ -140,17 +142,24 @@ class Bench:
         for index in range(len(stored)):
             stored[index]
 
-    def bare_read(self, store: FeatureStore, block: int, hashes: bool) -> None:
-        """Read the store's shards into memory that is used again."""
-        digest = xxh3_64()
-        place = 0
-        for shard in store.shards:
+    def bare_read(self, store: FeatureStore, block: int, threads: int, hashes: bool = True) -> None:
+        """Read the store's shard into memory that is used again, an equal part on each thread."""
+        (shard,) = store.shards
+        assert shard.size >= self.size
+
+        def read(start: int, stop: int) -> None:
+            digest = xxh3_64()
             with (store.folder / shard.file).open("rb", buffering=0) as file:
-                while count := file.readinto(self._memory[place : place + block].data):
+                file.seek(start)
+                for place in range(start, stop, block):
+                    memory = self._memory[place : min(place + block, stop)].data
+                    assert file.readinto(memory) == len(memory)
                     if hashes:
-                        digest.update(self._memory[place : place + count].data)
-                    place += count
-        assert place >= self.size
+                        digest.update(memory)
+
+        bounds = [shard.size * part // threads for part in range(threads + 1)]
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(read, bounds[:-1], bounds[1:]))
 
     def bare_write(self, path: Path, block: int) -> None:
         digest = xxh3_64()
@@ -202,14 +211,17 @@ def time_writing(bench: Bench, rounds: int) -> dict[str, float]:
 def time_reading(bench: Bench, rounds: int) -> dict[str, float]:
     job, store = bench.new_store("read")
     bench.write(store, Inspector(job))
+    # Threads that run side by side each take more CPU seconds, so the bare code gets as many as the feed.
+    threads = {"bare_read_and_hash": reader_count(os.cpu_count() or 1, 1), "bare_on_one_thread": 1}
     works: dict[Any, Work] = {
         "feed": bench.feed(job, store),
-        "whole": lambda: bench.read_whole(store),
-        "read": lambda: bench.bare_read(store, BLOCKS[-1], hashes=False),
+        "whole": partial(bench.read_whole, store),
+        "read": partial(bench.bare_read, store, BLOCKS[-1], 1, hashes=False),
     }
-    works |= {size: lambda size=size: bench.bare_read(store, size, hashes=True) for size in BLOCKS}
-    found = in_turns({name: lambda work=work: cpu_seconds(work) for name, work in works.items()}, rounds)
-    return {"bare_read_and_hash": min(found.pop(size) for size in BLOCKS), **found}
+    for name, count in threads.items():
+        works |= {(name, size): partial(bench.bare_read, store, size, count) for size in BLOCKS}
+    found = in_turns({name: partial(cpu_seconds, work) for name, work in works.items()}, rounds)
+    return {name: min(found.pop((name, size)) for size in BLOCKS) for name in threads} | found
 
 
 def time_other_feed(bench: Bench, rounds: int, name: str, setting: str) -> dict[str, float]:
@@ -252,15 +264,16 @@ def main() -> None:
     print(f"CPU seconds for a step of {result['bytes'] / 1e9:.2f} GB, on {result['processor']}:")
     for label, name in (
         ("The feed, from shards", "feed"),
-        ("  bare read and hash", "bare_read_and_hash"),
-        ("  bare read", "read"),
+        ("  bare read and hash, as many threads", "bare_read_and_hash"),
+        ("  bare read and hash, one thread", "bare_on_one_thread"),
+        ("  bare read, one thread", "read"),
         ("  from shards with capture.fp8_aux", "feed_fp8"),
         ("  from a window in memory", "copy"),
         ("  whole samples, for an evaluation", "whole"),
         ("The writer", "write"),
         ("  bare hash and write", "bare_hash_and_write"),
     ):
-        print(f"{label:<38}{seconds[name]:.3f}")
+        print(f"{label:<40}{seconds[name]:.3f}")
     print(f"feed_ratio {result['feed_ratio']:.2f}, write_ratio {result['write_ratio']:.2f}: {options.json}")
 
 

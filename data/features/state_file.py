@@ -16,7 +16,9 @@ from torch import Tensor
 from eagle3_mla.model.storage.safetensors_file import TYPES, BrokenFile, Bytes, SafetensorsFile, bytes_of
 
 _TYPE_NAMES = {dtype: name for name, dtype in TYPES.items()}
-_BLOCK = 1 << 20  # bytes that are moved at once, and are then still in the processor's cache for a checksum
+# The bytes that are moved at once. They are then still in the processor's cache for a checksum, and with
+# smaller blocks the reading threads spend their time handing each other the GIL.
+_BLOCK = 1 << 22
 
 
 def empty_rows(file: SafetensorsFile, name: str, rows: int) -> Tensor:

@@ -15,4 +15,4 @@ class HostCosts:
 
 
 # As `make bench-host` measured them: see docs/gpu.md.
-HOST_COSTS = HostCosts(read=0.06e-9, feed=0.12e-9, whole=0.14e-9, copy=0.07e-9, write=0.35e-9)
+HOST_COSTS = HostCosts(read=0.09e-9, feed=0.17e-9, whole=0.22e-9, copy=0.11e-9, write=0.43e-9)
