@@ -127,9 +127,9 @@ def test_streaming_hides_the_disk_behind_the_work_and_a_resident_target_does_not
     assert Hours(slow).capture.total == pytest.approx(
         (slow.weight_bytes_read + slow.feature_bytes) / 1e9 / 3600
     )
-    lite = plan_at("deepseek-v2-lite", 3e9)
-    disk = (lite.weight_bytes_read + lite.feature_bytes) / 3e9 / 3600
-    assert Hours(lite).capture.total == pytest.approx(Hours(lite).capture.computing + disk, rel=0.02)
+    lite = plan_at("deepseek-v2-lite", 1e9)
+    disk = (lite.weight_bytes_read + lite.feature_bytes) / 1e9 / 3600
+    assert Hours(lite).capture.total == pytest.approx(Hours(lite).capture.computing + disk)
 
 
 def test_rates_depend_on_the_target_the_kernels_and_the_type(tmp_path):
