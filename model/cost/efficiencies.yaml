@@ -1,10 +1,10 @@
 # Written by `make bench-model`.
 streamed capture:
-  plain: {share: 0.5473, hidden_size: 7168, launches: 173}
-  fused: {share: 0.7663, hidden_size: 7168, launches: 63}
+  plain: {share: 0.5492, hidden_size: 7168, launches: 167}
+  fused: {share: 0.7669, hidden_size: 7168, launches: 62}
 resident capture:
-  plain: {share: 0.4288, hidden_size: 2048, launches: 55}
-  fused: {share: 0.4654, hidden_size: 2048, launches: 36}
+  plain: {share: 0.4287, hidden_size: 2048, launches: 55}
+  fused: {share: 0.4653, hidden_size: 2048, launches: 36}
 autoregressive training:
   plain: {share: 0.6411, hidden_size: 7168, launches: 573}
   fused: {share: 0.8539, hidden_size: 7168, launches: 140}
