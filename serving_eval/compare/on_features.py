@@ -10,7 +10,8 @@ from eagle3_mla.model.devices import default_device, inference_dtype
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.serving_eval.compare.comparison import Comparison, compare_heads
 from eagle3_mla.serving_eval.evaluate.conversations import prompts_in
-from eagle3_mla.serving_eval.evaluate.from_features import evaluate_text, stored_text
+from eagle3_mla.serving_eval.evaluate.from_features import evaluate_text
+from eagle3_mla.serving_eval.evaluate.stored_text import stored_text
 
 
 def compare_on_features(
