@@ -49,11 +49,14 @@ def test_a_running_capture_is_neither_pruned_nor_replaced(run, folder, tmp_path,
     real, refusals = ResidentBackend.run, []
 
     def meanwhile(*arguments):
-        for intruder in (
-            lambda: pruning.prune(folder, [tmp_path / "first"]),
-            lambda: run("other", [20], settings={"capture.fp8_aux": True}, overwrite=True),
+        for message, intruder in (
+            ("A capture is running", lambda: pruning.prune(folder, [tmp_path / "first"])),
+            (
+                "also the features of .*first, so --overwrite does not replace them",
+                lambda: run("other", [20], settings={"capture.fp8_aux": True}, overwrite=True),
+            ),
         ):
-            with pytest.raises(UserError, match=r"A capture is running|made with other settings") as refusal:
+            with pytest.raises(UserError, match=message) as refusal:
                 intruder()
             refusals.append(refusal)
         return real(*arguments)
