@@ -29,18 +29,19 @@ import torch
 from xxhash import xxh3_64
 
 from benchmarks.generated_target import SMALL, write_target
+from benchmarks.ranks import OneOf
 from eagle3_mla.data.capture.backends.interface import FeatureStream, Job, ProgressCallback
 from eagle3_mla.data.capture.checks import Inspector
 from eagle3_mla.data.capture.sample_set import SampleSet
 from eagle3_mla.data.capture.shards import capture_missing
 from eagle3_mla.data.features.sample import Features
-from eagle3_mla.data.features.state_file import Bytes, bytes_of
 from eagle3_mla.data.providers.choice import provider_type, steps_of
 from eagle3_mla.data.stores.feature_identity import FeatureSettings
 from eagle3_mla.data.stores.features import FeatureStore, StoredFeatures
 from eagle3_mla.data.stores.tokens import Sample, TokenStore, write_tokens
 from eagle3_mla.manifest import write_json
 from eagle3_mla.model.devices import describe_device
+from eagle3_mla.model.storage.safetensors_file import Bytes, bytes_of
 from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe import load_recipe
 from eagle3_mla.train.first_weights.head import head_config
@@ -67,16 +68,6 @@ class Step:
     samples: int = 52
     length: int = 512
     supervised: float = 0.6
-
-
-@dataclass(frozen=True)
-class OnlyRank:
-    rank: int = 0
-    count: int = 1
-    device: torch.device = CPU
-
-    def gather(self, value: Any) -> list[Any]:
-        return [value]
 
 
 class ReadyStates:
@@ -130,7 +121,7 @@ class Bench:
         kind = provider_type(job.recipe.capture, streams=True)
         window = int(self.tokens["train"].lengths.sum())
         steps = steps_of(kind.traits, job.recipe, self.tokens, job.target.config, 3, window)
-        provider = kind(job, self.tokens, store, steps, OnlyRank(), lambda: ReadyStates(self.features))
+        provider = kind(job, self.tokens, store, steps, OneOf(), lambda: ReadyStates(self.features))
         provider.acquire(steps.window_at(0))
         feed = Feed(provider, head)
         for _ in range(2):  # it uses two buffers in turn

@@ -6,8 +6,8 @@ import numpy as np
 
 from eagle3_mla.data.features.fp8 import quantize_into
 from eagle3_mla.data.features.sample import Features
-from eagle3_mla.data.features.state_file import bytes_of
 from eagle3_mla.data.features.states import Destinations, by_holder
+from eagle3_mla.model.storage.safetensors_file import bytes_of
 
 
 class HostFeatures:

@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from benchmarks.ranks import OneOf
 from eagle3_mla.data.capture.backends.resident import ResidentBackend
 from eagle3_mla.data.capture.backends.streamed import StreamedBackend
 from eagle3_mla.data.providers import exchange
@@ -17,7 +18,7 @@ from eagle3_mla.model.machine import Machine
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.train.step.feed import feed_identity
 from tests.fixtures.agent_traffic import agent_samples, stored_tokens
-from tests.fixtures.feeds import OneOf, ThreadRanks, batches_of, open_feed
+from tests.fixtures.feeds import ThreadRanks, batches_of, open_feed
 from tests.fixtures.small_recipes import AUX, LENGTHS, capture_with, random_tokens, small_recipe
 
 pytestmark = pytest.mark.integration

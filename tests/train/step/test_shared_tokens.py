@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.ranks import OneOf
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.train.step.pack_loss import PackLoss
 from eagle3_mla.train.step.step_loss import StepLoss
 from tests.fixtures.agent_traffic import agent_samples, distinct_tokens, stored_tokens
 from tests.fixtures.block_heads import random_block_head
-from tests.fixtures.feeds import OneOf, batches_of, open_feed
+from tests.fixtures.feeds import batches_of, open_feed
 from tests.fixtures.random_heads import random_head
 from tests.fixtures.small_recipes import small_recipe
 
