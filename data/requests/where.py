@@ -67,7 +67,7 @@ class RowFilter:
         return is_kept
 
     def require_rows(self, path: str) -> None:
-        """Call it after all rows of the source at `path`."""
+        """Refuse conditions that did not fit the source at `path`. Call it after all its rows."""
         if self._absent and self.kept + self.left_out:
             raise UserError(
                 f"data.where names the field {self._absent[0]!r}, but no row of {path} has that. To take a "

@@ -65,7 +65,7 @@ class DecodingCost:
         return self._pass(target, batch_size, 1, 1)
 
     def cache_bytes(self, target: Stack, batch_size: int) -> float:
-        """On the GPU that holds the most."""
+        """Return the size of the cache on the GPU that holds the most of it."""
         cache = target.config.cache
         requests, split = self._share(batch_size)
         numbers = replace(cache, groups=math.ceil(cache.groups / split)).numbers
@@ -93,7 +93,7 @@ class DecodingCost:
         return parameters * max(bytes_each / self.rates.memory_speed, 2 * rows / self.rates.flops)
 
     def _experts(self, stack: Stack, tokens: int) -> float:
-        """Of one layer. Every expert that some token is routed to is read whole."""
+        """Return the seconds of one layer's experts. Each that a token is routed to is read whole."""
         experts = stack.config.experts
         if experts is None:
             return 0.0

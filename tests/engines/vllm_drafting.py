@@ -15,7 +15,7 @@ def printed_command(case):
 
 
 def accepted_past_the_end(ours):
-    """By position. vLLM counts a whole last round; `eval-accept` counts the tokens that a reply keeps."""
+    """Count, by position, the drafts accepted after a reply's end. vLLM counts those, and we do not."""
     extra = [0] * DEPTH
     for output, continued, drafts in zip(ours.report["outputs"], ours.continued, ours.drafts, strict=True):
         assert len(output) == NEW_TOKENS, "a stop token would hide what comes after"
