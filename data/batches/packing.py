@@ -196,9 +196,7 @@ class StepLayout:
             return 0
         if is_same or not self._latest:
             return len(self._path)
-        return min(
-            max(common_length(self._latest[1].content_ids, sample.content_ids) - 1, 0), len(self._path)
-        )
+        return min(max(common_length(self._latest[1].tokens, sample.tokens) - 1, 0), len(self._path))
 
 
 def in_sharing_order(spans: Sequence[Span], samples: Samples) -> list[Span]:

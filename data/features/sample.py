@@ -22,6 +22,7 @@ class Features:
     aux: Tensor  # [tokens, aux layers * hidden], in ascending layer order
     final: Tensor  # [labels, hidden]: after the final norm, at `sample.label_positions`
     known_finite: bool = False  # the device has already scanned these states
+    image_vectors: Tensor | None = None  # [rows, hidden]: at the negative ones of the tokens of `aux`
 
     @property
     def first_row(self) -> int:

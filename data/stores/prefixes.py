@@ -36,8 +36,8 @@ def shared_lengths(samples: Iterable[Sample]) -> list[int]:
     shared = []
     before = np.empty(0, np.int32)
     for sample in samples:
-        shared.append(common_length(before, sample.content_ids[: sample.mask.argmax()]))
-        before = sample.content_ids[: sample.label_positions.max(initial=0) + 1]
+        shared.append(common_length(before, sample.tokens[: sample.mask.argmax()]))
+        before = sample.tokens[: sample.label_positions.max(initial=0) + 1]
     return shared
 
 
@@ -49,8 +49,7 @@ def sharing_order(
     Samples that share nothing keep their order.
     """
     starts = (
-        xxh3_64_intdigest(sample_at(index).content_ids[:MIN_SHARED_TOKENS].tobytes())
-        for index in range(count)
+        xxh3_64_intdigest(sample_at(index).tokens[:MIN_SHARED_TOKENS].tobytes()) for index in range(count)
     )
     _, firsts, group, sizes = np.unique(
         np.fromiter(starts, np.uint64, count), return_index=True, return_inverse=True, return_counts=True
@@ -68,7 +67,7 @@ def sharing_order(
 
 def _sort_key(sample: Sample) -> bytes:
     """Return a sort key of a 64th of the tokens' size, so that the keys of a whole data set fit in memory."""
-    blocks = sample.content_ids[: len(sample.tokens) // _BLOCK * _BLOCK].reshape(-1, _BLOCK)
+    blocks = sample.tokens[: len(sample.tokens) // _BLOCK * _BLOCK].reshape(-1, _BLOCK)
     return (blocks.astype(np.uint32) @ _HASH_FACTORS).tobytes()
 
 

@@ -119,9 +119,7 @@ class Recording:
         for path in shard_paths(folder):
             with suppress(UserError):
                 samples = ShardFile(path, self._stamps).samples()
-                self._sequences += [
-                    (each.content_ids.tobytes(), path, row) for row, each in enumerate(samples)
-                ]
+                self._sequences += [(each.tokens.tobytes(), path, row) for row, each in enumerate(samples)]
         self._sequences.sort()
 
     def __contains__(self, sample: Sample) -> bool:
@@ -154,7 +152,7 @@ class Recording:
 
         Attention is causal, so any sequence that begins with the sample's tokens has its states.
         """
-        prefix = sample.content_ids[: _positions_read(sample)].astype(np.int32).tobytes()
+        prefix = sample.tokens[: _positions_read(sample)].astype(np.int32).tobytes()
         index = bisect.bisect_left(self._sequences, (prefix,))
         for tokens, path, row in self._sequences[index : index + 1]:
             if tokens.startswith(prefix):

@@ -28,7 +28,7 @@ def same_tokens(keys: Keys, others: Keys) -> NDArray[np.bool_]:
 
 
 def _key(sample: Sample) -> tuple[int, int]:
-    tokens = sample.content_ids.astype("<i4", copy=False).tobytes()
+    tokens = sample.tokens.astype("<i4", copy=False).tobytes()
     return xxh3_64_intdigest(tokens), xxh3_64_intdigest(tokens + sample.mask.tobytes())
 
 

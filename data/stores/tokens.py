@@ -19,6 +19,7 @@ from eagle3_mla.data.conversations.grouping import Numbers, conversations_of_sam
 from eagle3_mla.data.migrations.tokens import migrate_tokens
 from eagle3_mla.errors import Damaged
 from eagle3_mla.manifest import StoredFormat
+from eagle3_mla.model.vision.image import Image
 
 Split = Literal["train", "held_out"]
 SPLITS: tuple[Split, ...] = ("train", "held_out")
@@ -35,20 +36,15 @@ _ADVICE = "The recipe's next launch prepares the tokens again."
 
 @dataclass(frozen=True)
 class Sample:
-    """One sequence. `mask` is true on the tokens that the model itself would have generated."""
+    """One sequence. `mask` is true on the tokens that the model itself would have generated.
+
+    Negative tokens stand for the vectors of the `images`, in order. They alone identify the sample, so one
+    that is read back from a feature store comes without its `images`.
+    """
 
     tokens: NDArray[np.int32]
     mask: NDArray[np.bool_]
-
-    @property
-    def content_ids(self) -> NDArray[np.int32]:
-        """The id of each position's content, as far as it decides the target's states.
-
-        For text it is the token id.
-        Sample keys, shared prefixes, recorded states and digests go by these ids. Two images have the same
-        placeholder tokens, so an image would need its hash here.
-        """
-        return self.tokens
+    images: tuple[Image, ...] = ()
 
     @property
     def label_positions(self) -> NDArray[np.int64]:
@@ -266,7 +262,7 @@ def _checksum(sample: Sample) -> int:
 
 
 def _digest_input(sample: Sample) -> bytes:
-    return b"".join(_columns(Sample(sample.content_ids, sample.mask)).values())
+    return b"".join(_columns(sample).values())
 
 
 def _columns(sample: Sample) -> dict[str, bytes]:

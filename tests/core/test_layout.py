@@ -23,9 +23,9 @@ MAY_IMPORT = {
 # Within a top-level folder, each entry may import only those before it. "." stands for the loose files.
 ORDER = {
     "core": ". recipe",
-    "model": ". kernels/choice kernels/triton kernels kernels/decoding kernels/triton/decoding kernels/k3 "
-    "kernels/triton/k3 layers layers/k3 storage storage/checksums "
-    "target/config.py target/families target target/streaming "
+    "model": ". vision/image.py kernels/choice kernels/triton kernels kernels/decoding "
+    "kernels/triton/decoding kernels/k3 kernels/triton/k3 layers layers/k3 storage storage/checksums "
+    "target/config.py target/families target vision target/streaming "
     "decoding heads target_spec.py target_fingerprint.py head_files ttt blocks draft_methods.py cost",
     "data": ". conversations rows requests sources migrations/tokens.py stores/tokens.py features "
     "stores/sample_keys.py "
