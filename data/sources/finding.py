@@ -171,7 +171,9 @@ def _names_a_file(path: Path) -> bool:
 
 
 def _builtin(name: str) -> Path:
-    samples = {path.stem: path for path in (shipped_folder() / "samples").glob("*.jsonl")}
+    samples = {
+        path.stem: path for path in (shipped_folder() / "samples").iterdir() if path.suffix in _DATA_SUFFIXES
+    }
     if name not in samples:
         raise UserError(
             f"There is no {_BUILTIN}{name}. The built-in samples are: {', '.join(sorted(samples))}."
