@@ -1,0 +1,1 @@
+"""What more data would buy, extrapolated from heads that were trained on parts of it."""
