@@ -7,6 +7,8 @@ from pydantic import model_validator
 from eagle3_mla.recipe.section import ComputeType, Count, NonNegative, Positive, Section, Share
 
 LossName = Literal["kl", "lk_likelihood", "lk_hybrid", "ce_l1", "e2e_tv"]
+# A head's token input at an image's position: the placeholder token's embedding, or the image's vector.
+ImageInput = Literal["placeholder", "vectors"]
 
 
 class TrackingSettings(Section):

@@ -17,6 +17,8 @@ from eagle3_mla.data.features.fp8 import FP8
 Destinations = Mapping[str, Sequence[tuple[int, Tensor]]]
 Allocate = Callable[[Sequence[int], torch.dtype], Tensor]
 BY_TOKEN = ("aux", "aux_scales")  # the tensors that have a row for each token; `final` has one for each label
+# The tensor that has a row for each negative token id. Only states with such rows have it.
+IMAGE_VECTORS = "image_vectors"
 
 
 class StateReader(Protocol):
@@ -26,7 +28,7 @@ class StateReader(Protocol):
 
 @dataclass(frozen=True)
 class Rows:
-    """Consecutive tokens of a sample, or consecutive labels."""
+    """Consecutive tokens of a sample, or consecutive ones of its labels or of its image positions."""
 
     sample: int
     start: int
@@ -42,19 +44,23 @@ class StateRows:
 
     tokens: Sequence[Rows]
     labels: Sequence[Rows]
+    images: Sequence[Rows] = ()
 
     @property
     def samples(self) -> list[int]:
         return list(dict.fromkeys(rows.sample for rows in self.tokens))
 
     def of(self, name: str) -> Sequence[Rows]:
+        if name == IMAGE_VECTORS:
+            return self.images
         return self.tokens if name in BY_TOKEN else self.labels
 
     def only(self, is_kept: Callable[[int], bool]) -> "StateRows":
         """Return the rows of those samples that `is_kept` accepts."""
         tokens = [rows for rows in self.tokens if is_kept(rows.sample)]
         labels = [rows for rows in self.labels if is_kept(rows.sample)]
-        return StateRows(tokens, labels)
+        images = [rows for rows in self.images if is_kept(rows.sample)]
+        return StateRows(tokens, labels, images)
 
     def views(self, states: Mapping[str, Tensor]) -> Iterator[tuple[str, Rows, Tensor]]:
         """Yield each part of each tensor of `states`, with the tensor's name and the rows that it holds."""
@@ -80,20 +86,24 @@ class StateFormat:
 
     @property
     def tensors(self) -> dict[str, tuple[int, torch.dtype]]:
+        """The width and type of each tensor that all samples have."""
         aux = self.aux_count * self.hidden_size, FP8 if self.fp8_aux else self.dtype
         scales = {"aux_scales": (self.aux_count, torch.float32)} if self.fp8_aux else {}
         return {"aux": aux, **scales, "final": (self.hidden_size, self.dtype)}
 
+    def tensors_of(self, rows: StateRows) -> dict[str, tuple[int, torch.dtype]]:
+        return self.tensors | ({IMAGE_VECTORS: (self.hidden_size, self.dtype)} if rows.images else {})
+
     def empty(self, rows: StateRows, allocate: Allocate) -> dict[str, Tensor]:
         return {
             name: allocate((sum(map(len, rows.of(name))), width), dtype)
-            for name, (width, dtype) in self.tensors.items()
+            for name, (width, dtype) in self.tensors_of(rows).items()
         }
 
     def bytes_of(self, rows: StateRows) -> int:
         return sum(
             sum(map(len, rows.of(name))) * width * dtype.itemsize
-            for name, (width, dtype) in self.tensors.items()
+            for name, (width, dtype) in self.tensors_of(rows).items()
         )
 
 
@@ -107,21 +117,34 @@ def clipped(places: Sequence[tuple[int, Tensor]], start: int, stop: int) -> list
 
 
 def by_holder(
-    destinations: Destinations, shared: NDArray[np.int64], row: int, length: int
+    destinations: Destinations,
+    shared: NDArray[np.int64],
+    row: int,
+    length: int,
+    shared_images: NDArray[np.int64] | None = None,
 ) -> Iterator[tuple[int, Destinations]]:
     """Divide a sample's destinations among the samples that hold its states, itself first.
 
     Sample `row` of a shard lacks its first `shared[row]` tokens, which are those of the sample before it.
+    `shared_images[row]` of those are image positions; only destinations for image vectors need this count.
     Each holder's rows are counted from the first that it has.
     """
     by_token = {name: places for name, places in destinations.items() if name in BY_TOKEN}
     others = {name: places for name, places in destinations.items() if name not in BY_TOKEN}
+    vectors = others.pop(IMAGE_VECTORS, ())
     lowest = min((first for places in by_token.values() for first, _ in places), default=length)
     stop = length
     while True:
         start = int(shared[row])
-        yield row, others | {name: clipped(places, start, stop) for name, places in by_token.items()}
-        if start <= lowest:
+        held = others | {name: clipped(places, start, stop) for name, places in by_token.items()}
+        if vectors:
+            assert shared_images is not None
+            first_vector = int(shared_images[row])
+            if own := clipped(vectors, first_vector, length):
+                held[IMAGE_VECTORS] = own
+            vectors = clipped(vectors, 0, first_vector)
+        yield row, held
+        if start <= lowest and not vectors:
             return
         row = int(np.flatnonzero(shared[:row] < start)[-1])
         stop = start

@@ -6,7 +6,7 @@ import numpy as np
 
 from eagle3_mla.data.features.fp8 import quantize_into
 from eagle3_mla.data.features.sample import Features
-from eagle3_mla.data.features.states import Destinations, by_holder
+from eagle3_mla.data.features.states import IMAGE_VECTORS, Destinations, by_holder
 from eagle3_mla.model.storage.safetensors_file import bytes_of
 
 
@@ -17,6 +17,9 @@ class HostFeatures:
         self._features = features
         self._rows = {index: row for row, index in enumerate(indices)}
         self._shared = np.array([item.first_row for item in features], np.int64)
+        self._shared_images = np.array(
+            [np.count_nonzero(item.sample.tokens[: item.first_row] < 0) for item in features], np.int64
+        )
 
     def __contains__(self, index: int) -> bool:
         return index in self._rows
@@ -25,9 +28,12 @@ class HostFeatures:
         """Copy states in the form that a store would give, so that every mode learns the same."""
         row = self._rows[index]
         length = len(self._features[row].sample.tokens)
-        for holder, places in by_holder(destinations, self._shared, row, length):
+        for holder, places in by_holder(destinations, self._shared, row, length, self._shared_images):
             item = self._features[holder]
             plain = {"aux": item.aux, "final": item.final}
+            if places.get(IMAGE_VECTORS):
+                assert item.image_vectors is not None
+                plain[IMAGE_VECTORS] = item.image_vectors
             if "aux_scales" in places:
                 aux = plain.pop("aux")
                 for (first, values), (_, scales) in zip(places["aux"], places["aux_scales"], strict=True):

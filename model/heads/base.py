@@ -8,6 +8,7 @@ have the same parts and draft in another way, which `block.py` describes.
 from collections.abc import Iterable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from eagle3_mla.model.heads.config import HeadConfig
@@ -66,6 +67,7 @@ class Head(nn.Module):
 
     A draft step is `enter`, then for each layer `attention_input`, its attention and `finish`.
     The first step's state is `project`ed from the target's. Build a head with `build_head`.
+    `enter` and `attention_input` take token ids, or in their place the result of `with_image_vectors`.
     """
 
     embedding: Tensor  # the target's, frozen
@@ -109,6 +111,15 @@ class Head(nn.Module):
     def project(self, aux: Tensor) -> Tensor:
         """Return the state of a first draft step, from the target's concatenated aux states."""
         return aux.to(compute_dtype(self.fc.weight))
+
+    def with_image_vectors(self, tokens: Tensor, vectors: Tensor) -> Tensor:
+        """Return the embeddings of `tokens`, where the k-th negative one takes the k-th row of `vectors`."""
+        embedded = F.embedding(tokens.clamp(min=0), self.embedding)
+        return embedded.masked_scatter_((tokens < 0)[..., None], vectors.to(embedded.dtype))
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        """Return the embeddings of token ids. Tokens that are embedded already are returned as they are."""
+        return tokens if tokens.is_floating_point() else F.embedding(tokens, self.embedding)
 
     def enter(self, tokens: Tensor, state: Tensor, positions: Tensor) -> Tensor:
         """Return the residual stream that enters the first layer."""

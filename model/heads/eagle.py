@@ -1,7 +1,6 @@
 """The EAGLE-1 style head."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from eagle3_mla.model.heads.base import Head, HeadLayer
@@ -18,4 +17,4 @@ class EagleHead(Head):
         super().__init__(config, embedding, vocabulary, fc, layers)
 
     def enter(self, tokens: Tensor, state: Tensor, positions: Tensor) -> Tensor:
-        return self.fc(torch.cat([F.embedding(tokens, self.embedding).to(state.dtype), state], -1))
+        return self.fc(torch.cat([self.embed(tokens).to(state.dtype), state], -1))

@@ -1,7 +1,6 @@
 """The EAGLE-3 head."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from eagle3_mla.model.heads.base import AuxNorms, Head, HeadLayer
@@ -26,5 +25,5 @@ class Eagle3DeepseekV2ForCausalLM(Head):
 
     def attention_input(self, index: int, tokens: Tensor, stream: Tensor) -> Tensor:
         layer = self.layer(index)
-        embedded = layer.input_layernorm(F.embedding(tokens, self.embedding))
+        embedded = layer.input_layernorm(self.embed(tokens))
         return torch.cat([embedded, layer.hidden_norm(stream)], -1)

@@ -1,7 +1,7 @@
 """The kinds of head. Code asks a kind for a property, and never compares it with a name."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
 
 import torch
@@ -16,6 +16,7 @@ from eagle3_mla.model.heads.eagle3 import Eagle3DeepseekV2ForCausalLM
 from eagle3_mla.model.heads.mtp import MtpHead
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.recipe.draft import KINDS_TAKING, DraftSettings, KindName
+from eagle3_mla.recipe.train import ImageInput
 
 EMBEDDING = "embed_tokens.weight"
 LM_HEAD = "lm_head.weight"
@@ -37,6 +38,9 @@ class HeadKind:
     part_of_target: bool = False  # the target ships one, which fine-tuning starts from and has to beat
     has_fitted_start: bool = False  # first weights can come from a regression
     takes_corrections: bool = False  # `check` tries other readings of its config, and `export` applies them
+    # By engine, the token input that it gives such a head at an image's positions. A vector is shifted by one
+    # like its id: row t gets that of position t + 1. It is empty if the head reads no token of the prompt.
+    image_inputs: Mapping[str, ImageInput] = field(default_factory=dict)
 
     @property
     def article(self) -> str:
@@ -46,6 +50,11 @@ class HeadKind:
     def a_head(self) -> str:
         """The kind as a message names it: "a dspark head"."""
         return f"{self.article} {self.name} head"
+
+    @property
+    def served_image_inputs(self) -> tuple[ImageInput, ...]:
+        """The image inputs that some engine gives such a head, with vLLM's first."""
+        return tuple(dict.fromkeys(self.image_inputs.values()))
 
     def takes(self, key: str) -> bool:
         """Return whether this is one of the kinds that a `draft` key is restricted to."""
@@ -65,6 +74,7 @@ _EAGLE3 = HeadKind(
     exported_tables=1,
     has_fitted_start=True,
     takes_corrections=True,
+    image_inputs={"vLLM": "placeholder", "SGLang": "vectors"},
 )
 _EAGLE = HeadKind(
     "eagle",
@@ -72,6 +82,7 @@ _EAGLE = HeadKind(
     EagleHead,
     derive_config=lambda target, draft, _: derive_eagle_config(target, draft.layers, draft.experts),
     shape_keys={"layers": attrgetter("layers"), "experts": lambda config: config.experts is not None},
+    image_inputs={"vLLM": "vectors", "SGLang": "vectors"},
 )
 _MTP = HeadKind(
     "mtp",
@@ -82,6 +93,7 @@ _MTP = HeadKind(
     exported_tables=2,
     exported_like_target=True,
     part_of_target=True,
+    image_inputs={"vLLM": "placeholder", "SGLang": "vectors"},
 )
 _BACKBONE_KEYS = {
     **{key: attrgetter(key) for key in ("aux_layers", "layers", "intermediate_size")},

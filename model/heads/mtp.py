@@ -1,7 +1,6 @@
 """The target's multi-token prediction (MTP) layer as a head."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from eagle3_mla.model.heads.base import Head, HeadLayer
@@ -22,5 +21,5 @@ class MtpHead(Head):
 
     def enter(self, tokens: Tensor, state: Tensor, positions: Tensor) -> Tensor:
         # vLLM zeroes the embedding at position 0.
-        embedded = F.embedding(tokens, self.embedding) * (positions > 0)[..., None]
+        embedded = self.embed(tokens) * (positions > 0)[..., None]
         return self.fc(torch.cat([self.enorm(embedded), self.hnorm(state)], -1))
