@@ -17,6 +17,10 @@ from eagle3_mla.cli.pipeline.stages import run_to_features, run_to_head
 from eagle3_mla.cli.verify.verifying import VerifyResult, verify
 from eagle3_mla.data.chat.loading import validated_template
 from eagle3_mla.data.conversations.conversation import BadRow
+from eagle3_mla.data.prepare.row_counts import RowCounts
+from eagle3_mla.data.prepare.stage import row_counts_of
+from eagle3_mla.data.prepare.temperature import serving_temperature
+from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.launch import Launch
 from eagle3_mla.model.decoding.plain import Request
@@ -34,7 +38,10 @@ from eagle3_mla.serving_eval.report.results import Report
 from eagle3_mla.serving_eval.speculation.decoder import load_head_beside
 from eagle3_mla.serving_eval.speculation.decoder_cache import DecoderCache
 from eagle3_mla.serving_eval.speculation.drafters import shape_for
+from eagle3_mla.train.checkpoints.best_head import exported_result
+from eagle3_mla.train.checkpoints.store import Checkpoints
 from eagle3_mla.train.parallel.first_rank import on_first_rank
+from eagle3_mla.train.step.held_out import HeldOutResult
 
 __all__ = [
     "Answer",
@@ -46,6 +53,7 @@ __all__ = [
     "Recipe",
     "Report",
     "Speculator",
+    "StageResult",
     "UserError",
     "VerifyResult",
     "check",
@@ -62,18 +70,40 @@ __all__ = [
 Stage = Literal["prepare", "capture", "train", "report"]
 
 
-def run_stage(recipe: Recipe, stage: Stage, overwrite: bool = False) -> None:
-    """Run `stage` and every missing stage before it. Nothing is pushed."""
+@dataclass(frozen=True)
+class StageResult:
+    """What `run_stage` did, and what the run has now. The fields of stages after the one asked are None."""
+
+    ran: tuple[str, ...]  # the stages that had work to do, of regenerate, prepare, capture, train and report
+    rows: RowCounts  # the fields of `prepare --json`
+    temperature: float  # the serving temperature
+    features_dir: Path | None = None
+    head_dir: Path | None = None
+    step: int | None = None  # that `head_dir` holds; 0 is a starting head that no checkpoint beat
+    held_out: HeldOutResult | None = None  # that step's acceptance, unless nothing is held out
+    report: Report | None = None
+
+
+def run_stage(recipe: Recipe, stage: Stage, overwrite: bool = False) -> StageResult:
+    """Run `stage` and every missing stage before it, and return what was done. Nothing is pushed."""
     if stage not in get_args(Stage):
         raise UserError(f"There is no stage {stage}. The stages are {', '.join(get_args(Stage))}.")
+    later: dict[str, Any] = {}
     if stage == "prepare":
-        on_first_rank(Launch.from_environment(), lambda: run_to_tokens(ResolvedRun(recipe), overwrite))
+        run = ResolvedRun(recipe)
+        on_first_rank(Launch.from_environment(), lambda: run_to_tokens(run, overwrite))
     elif stage == "capture":
-        run_to_features(recipe, overwrite)
+        run = ResolvedRun(recipe)
+        run_to_features(run, overwrite)
     else:
         run = run_to_head(recipe, overwrite)
+        step, held_out = exported_result(Checkpoints(run.recipe.checkpoints_dir))
+        later = {"head_dir": run.recipe.head_dir, "step": step, "held_out": held_out}
         if stage == "report":
-            report(run)
+            later["report"] = report(run)
+    rows = row_counts_of(TokenStore(run.recipe.tokens_dir))
+    features = None if stage == "prepare" else run.recipe.features_dir
+    return StageResult(tuple(run.ran), rows, serving_temperature(run.recipe), features, **later)
 
 
 def evaluate(*heads: str | Path, **options: Any) -> Report:

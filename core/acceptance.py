@@ -1,8 +1,12 @@
 """Acceptance, counted as the engines count it."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+
+import numpy as np
+
+_RESAMPLES = 1000
 
 
 @dataclass(frozen=True)
@@ -47,3 +51,33 @@ class Acceptance:
         return [
             sum(self.rounds_by_gain[depth:]) / self.rounds for depth in range(1, len(self.rounds_by_gain))
         ]
+
+
+@dataclass(frozen=True)
+class Intervals:
+    """The 95% intervals of an acceptance."""
+
+    length: tuple[float, float]
+    by_position: list[tuple[float, float]]
+
+    @classmethod
+    def of(cls, conversations: Sequence[Acceptance]) -> "Intervals | None":
+        """Resample whole conversations, since the rounds of one are far from independent.
+
+        Returns None unless two or more of them have rounds.
+        """
+        counts = np.array([each.rounds_by_gain for each in conversations if each.rounds], float)
+        if (size := len(counts)) < 2:
+            return None
+        drawn = np.random.default_rng(0).integers(size, size=(_RESAMPLES, size))
+        sums = np.array([np.bincount(indices, minlength=size) @ counts for indices in drawn])
+        reaching = sums[:, ::-1].cumsum(1)[:, ::-1]  # the rounds that gain at least 1, 2, ... tokens
+        figures = np.column_stack([reaching.sum(1), reaching[:, 1:]]) / reaching[:, :1]
+        length, *by_position = (
+            (low, high) for low, high in np.quantile(figures, [0.025, 0.975], 0).T.tolist()
+        )
+        return cls(length, by_position)
+
+
+def describe_temperature(temperature: float) -> str:
+    return f"at temperature {temperature:g}" if temperature else "greedy"

@@ -9,6 +9,7 @@ from functools import partial
 from eagle3_mla.console import warn
 from eagle3_mla.data.lineage import Lineage
 from eagle3_mla.data.prepare.draft_vocabulary import count_tokens
+from eagle3_mla.data.prepare.temperature import serving_temperature
 from eagle3_mla.data.providers.provider import FeatureProvider
 from eagle3_mla.data.run_inputs import RunInputs
 from eagle3_mla.data.stores.features import FeatureStore, StoredFeatures
@@ -22,7 +23,7 @@ from eagle3_mla.recipe import Recipe
 from eagle3_mla.recipe.run_record import record_run
 from eagle3_mla.train.checkpoints.best_head import export_best
 from eagle3_mla.train.checkpoints.resuming import run_checkpoints
-from eagle3_mla.train.checkpoints.store import RunState
+from eagle3_mla.train.checkpoints.store import Checkpoints, RunState
 from eagle3_mla.train.device_memory import capture_advice, explain_out_of_memory, training_advice
 from eagle3_mla.train.first_weights.fitting import start_from_fit, wants_fitted_start
 from eagle3_mla.train.first_weights.head import initial_head, starting_head
@@ -77,15 +78,19 @@ def build_run(
         features.settings.aux_layers,
         names,
         tokens.names("held_out", "modes"),
+        tokens["held_out"].conversations.tolist(),
+        serving_temperature(recipe),
     )
+    if latest:
+        _warn_of_other_temperature(checkpoints, held_out.temperature)
     start = earlier.start if earlier else None
-    start_is_new = not start or start.samples != len(held_out)
+    start_is_new = not start or start.basis != held_out.basis
     if start_is_new:
         start = _measure_starting_head(inputs, config, provider, held_out, ranks)
 
     head = initial_head(inputs, config, tokens, resume_from=latest)
     if not latest:
-        record_run(recipe)
+        record_run(recipe, temperature=held_out.temperature)
     sampler = None
     if size := recipe.train.sampled_vocabulary:
         counts = count_tokens(tokens["train"], head.config.vocab_size)
@@ -105,6 +110,16 @@ def build_run(
         trainer.optimizer.load_state(checkpoints.optimizer_state(latest))
     provider.use_output_head(trainer.pack_loss.teacher.parts())
     return Run(recipe, feed, trainer, held_out, checkpoints, state, start_is_new, fitting_seconds)
+
+
+def _warn_of_other_temperature(checkpoints: Checkpoints, temperature: float) -> None:
+    best = checkpoints.progress(checkpoints.best())
+    if best.held_out and best.held_out.temperature != temperature:
+        warn(
+            f"The best checkpoint so far, step {best.step}, was measured at temperature "
+            f"{best.held_out.temperature:g}, and the serving temperature is now {temperature:g}. Only "
+            "checkpoints that are measured from here on can become the head."
+        )
 
 
 def _new_state(recipe: Recipe, config: HeadConfig, provider: FeatureProvider) -> RunState:

@@ -26,10 +26,14 @@ def compare(
         Option(metavar="RUN", help="Whose held-out samples to use. Default: the last run's. Repeatable."),
     ] = None,
     prompts: Annotated[
-        str | None, Option(metavar="FILE", help="Or decode the target's greedy answers to these.")
+        str | None, Option(metavar="FILE", help="Or decode the target's answers to these.")
     ] = None,
     limit: Annotated[int | None, Option(min=1, help="Use only the first samples or questions.")] = None,
     depth: Annotated[int | None, Option(help="Drafts in a round. Default: 3, or a block head's own.")] = None,
+    temperature: Annotated[
+        float | None,
+        Option(help="Default: the serving temperature of --features, or of the last run."),
+    ] = None,
     max_new_tokens: Annotated[int | None, Option(min=1, help="With --prompts. Default: 96.")] = None,
     batch_size: Annotated[int | None, Option(min=1, help="With --prompts. Default: 8.")] = None,
     chat_template: Annotated[str | None, Option(metavar="FILE", help="With --prompts.")] = None,
@@ -53,6 +57,7 @@ def compare(
         prompts=prompts,
         limit=limit,
         depth=depth,
+        temperature=temperature,
         max_new_tokens=max_new_tokens,
         batch_size=batch_size,
         chat_template=chat_template,

@@ -38,6 +38,7 @@ def run_evaluation(request: EvalRequest) -> Report:
     else:
         report = _evaluate_here(request, spec)
         report.notes.extend(_target_notes(spec, request.head_names))
+        report.notes.extend(_temperature_notes(request.head_names, request.temperature))
     json_file, html_file = (Path(file) if file else None for file in (request.json_file, request.html_file))
     output_report(report, json_file, html_file)
     return report
@@ -110,6 +111,21 @@ def _target_notes(spec: TargetSpec, heads: Sequence[str]) -> list[str]:
     return notes
 
 
+def _temperature_notes(heads: Sequence[str], temperature: float) -> list[str]:
+    return [
+        f"The run of {head} serves at temperature {origin.temperature:g}. Its own figures cannot be compared "
+        f"with these, which are at {temperature:g}."
+        for head in heads
+        if (origin := find_origin(head)) and origin.recipe and origin.temperature != temperature
+    ]
+
+
+def _serving_temperature(names: Sequence[Name]) -> float:
+    """Return the serving temperature of the last of these heads or runs that has one on record, or else 0."""
+    origins = (find_origin(str(name)) for name in reversed(names))
+    return next((origin.temperature for origin in origins if origin and origin.recipe), 0.0)
+
+
 def compare(
     *heads: Name,
     target: Name | None = None,
@@ -117,6 +133,7 @@ def compare(
     prompts: Name | None = None,
     limit: int | None = None,
     depth: int | None = None,
+    temperature: float | None = None,
     max_new_tokens: int | None = None,
     batch_size: int | None = None,
     chat_template: str | None = None,
@@ -130,12 +147,15 @@ def compare(
         raise UserError("--max-new-tokens, --batch-size and the template's options need --prompts.")
     if len(heads) < 2:
         raise UserError("Name two heads or runs: the served one first.")
+    if temperature is None:
+        temperature = _serving_temperature([*heads, *features])
     request = EvalRequest(
         heads,
         target,
         prompts=prompts,
         limit=limit,
         depth=depth,
+        temperature=temperature,
         max_new_tokens=max_new_tokens,
         batch_size=_COMPARISON_BATCH_SIZE if batch_size is None else batch_size,
         timed=0,
@@ -156,8 +176,8 @@ def compare(
             result = compare_heads(report, asked)
         else:
             folders = [Path(folder) for folder in features] or _last_run(names)
-            result = compare_on_features(weights, names, folders, shape.depth, limit)
-    result.notes.extend(_target_notes(spec, names))
+            result = compare_on_features(weights, names, folders, shape.depth, limit, temperature)
+    result.notes.extend([*_target_notes(spec, names), *_temperature_notes(names, temperature)])
     print_comparison(result)
     return result
 

@@ -22,12 +22,19 @@ from eagle3_mla.serving_eval.speculation.drafters import shape_for
 _TIMED_PROMPTS = 3
 
 
-def report(run: ResolvedRun) -> None:
-    """Evaluate on the built-in prompts, or on the held-out features where the target cannot decode."""
-    if is_main_process():
-        with run.kernels():
-            decision = decide(run.recipe.head_dir, TargetSpec.of_recipe(run.recipe).source)
-            output_report(_evaluate(run), run.recipe.report_json, run.recipe.report_page, decision.as_json())
+def report(run: ResolvedRun) -> Report | None:
+    """Evaluate on the built-in prompts, or on the held-out features where the target cannot decode.
+
+    Only the first rank does so. The others get None.
+    """
+    if not is_main_process():
+        return None
+    run.ran.append("report")
+    with run.kernels():
+        decision = decide(run.recipe.head_dir, TargetSpec.of_recipe(run.recipe).source)
+        found = _evaluate(run)
+        output_report(found, run.recipe.report_json, run.recipe.report_page, decision.as_json())
+    return found
 
 
 def _evaluate(run: ResolvedRun) -> Report:

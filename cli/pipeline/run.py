@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from eagle3_mla.cli.pipeline.run_defaults import record_defaults, with_run_defaults
 from eagle3_mla.console import warn
-from eagle3_mla.data.prepare.stage import prepare_tokens
+from eagle3_mla.data.prepare.stage import StagedTokens, stage_tokens
 from eagle3_mla.data.regenerate.stage import Answers
 from eagle3_mla.data.run_inputs import RunInputs
 from eagle3_mla.data.stores.tokens import TokenStore
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 class ResolvedRun(RunInputs):
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(with_run_defaults(recipe))
+        self.ran: list[str] = []  # the stages that had work to do in this launch
 
     @cached_property
     def head(self) -> "HeadConfig":
@@ -71,7 +72,16 @@ class ResolvedRun(RunInputs):
         refuse_conflicts([status], overwrite)
         if is_new or not status.is_current:
             self.record_start()
+        if not status.is_current:
+            self.ran.append("regenerate")
         self.answers.write(overwrite, retry_dropped, recorded)
+
+    def commit_tokens(self, staged: StagedTokens) -> TokenStore:
+        tokens = staged.commit()
+        if staged.is_new:
+            self.ran.append("prepare")
+        self.record_start()
+        return tokens
 
 
 def run_to_answers(run: ResolvedRun, overwrite: bool = False, retry_dropped: bool = False) -> None:
@@ -82,8 +92,8 @@ def run_to_answers(run: ResolvedRun, overwrite: bool = False, retry_dropped: boo
 def run_to_tokens(run: ResolvedRun, overwrite: bool = False) -> TokenStore:
     with _locked(run):
         run.write_answers(overwrite)
-        tokens = prepare_tokens(run)
-        run.record_start()
+        with stage_tokens(run) as staged:
+            tokens = run.commit_tokens(staged)
         warn_of_outdated_checkpoints(run.recipe, tokens)
         return tokens
 

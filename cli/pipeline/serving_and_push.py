@@ -2,8 +2,10 @@
 
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 
 from eagle3_mla.console import is_main_process, say, warn
+from eagle3_mla.data.prepare.temperature import serving_temperature
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import DTYPES
 from eagle3_mla.model.head_files.folder import file_names
@@ -69,8 +71,12 @@ def review_head(recipe: Recipe) -> None:
     """Record what the gate needs from the features of a run that has just finished. The run is locked."""
     if not is_main_process():
         return
-    if find_origin(str(recipe.head_dir)) is None:
-        record_run(recipe)
+    temperature = serving_temperature(recipe)
+    if (origin := find_origin(str(recipe.head_dir))) is None:
+        record_run(recipe, temperature=temperature)
+    elif origin.temperature != temperature:
+        say(f"The serving temperature was {origin.temperature:g}, and is now {temperature:g}.")
+        replace(origin, temperature=temperature).write(recipe.run_dir)
     record_review(recipe.head_dir)
 
 

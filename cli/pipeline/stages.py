@@ -6,6 +6,7 @@ refused run changes nothing.
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 from eagle3_mla.cli.pipeline.run import ResolvedRun, warn_of_outdated_checkpoints
@@ -18,6 +19,7 @@ from eagle3_mla.data.capture.stage import (
     require_capturable,
 )
 from eagle3_mla.data.prepare.stage import stage_tokens
+from eagle3_mla.data.prepare.temperature import serving_temperature
 from eagle3_mla.data.stores.features import FeatureStore, RunFeatures
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
@@ -42,15 +44,15 @@ _PENDING_ANSWERS = (
 )
 
 
-def run_to_features(recipe: Recipe, overwrite: bool = False) -> RunFeatures:
+def run_to_features(given: Recipe | ResolvedRun, overwrite: bool = False) -> RunFeatures:
     """Run every missing stage up to capture. Checkpoints are neither compared nor changed."""
-    run = _resolve(recipe)
+    run = _resolve(given)
     recipe = run.recipe
 
     def prepare() -> None:
         warn_of_outdated_checkpoints(recipe, _write_tokens(run, None, overwrite))
         if not ORIGIN.path(recipe.run_dir).exists():  # the run's folder then leads to its store
-            record_run(recipe)
+            record_run(recipe, temperature=serving_temperature(recipe))
 
     with _first_rank_prepares(run, prepare) as tokens:
         store = _capture(run, tokens, overwrite)
@@ -62,14 +64,16 @@ def run_to_head(recipe: Recipe, overwrite: bool = False) -> ResolvedRun:
     run = _resolve(recipe)
     with _first_rank_prepares(run, lambda: _prepare_training(run, overwrite)) as tokens:
         if not Checkpoints(run.recipe.checkpoints_dir).finished():
-            train(run, run.head, tokens, _capture(run, tokens, overwrite))
+            features = _capture(run, tokens, overwrite)
+            run.ran.append("train")
+            train(run, run.head, tokens, features)
         review_head(run.recipe)
     return run
 
 
-def _resolve(recipe: Recipe) -> ResolvedRun:
+def _resolve(given: Recipe | ResolvedRun) -> ResolvedRun:
     """Open the target and derive the head's config, so that every rank meets a mistake in them at once."""
-    run = ResolvedRun(recipe)
+    run = given if isinstance(given, ResolvedRun) else ResolvedRun(given)
     run.target.require_weights()
     require_capturable(run.recipe, run.target)
     _ = run.head
@@ -150,9 +154,7 @@ def _write_tokens(run: ResolvedRun, checkpoints: EarlierCheckpoints | None, over
     run.write_answers(overwrite)
     with stage_tokens(run) as staged:
         refuse_conflicts(_later_statuses(run, checkpoints, staged.digests, overwrite), overwrite)
-        tokens = staged.commit()
-    run.record_start()
-    return tokens
+        return run.commit_tokens(staged)
 
 
 def _later_statuses(
@@ -171,4 +173,6 @@ def _later_statuses(
 
 def _capture(run: ResolvedRun, tokens: TokenStore, overwrite: bool) -> FeatureStore:
     with explain_out_of_memory(capture_advice(run.recipe)):
-        return capture(run.recipe, tokens, run.stored_layers, overwrite, run.target)
+        return capture(
+            run.recipe, tokens, run.stored_layers, overwrite, run.target, partial(run.ran.append, "capture")
+        )

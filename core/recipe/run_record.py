@@ -44,6 +44,7 @@ class Review:
     verdict: str | None = None  # against the starting head; None unless both were measured
     reason: str | None = None  # for the verdict, or for its absence in a fine-tune
     digest: str | None = None  # of the head that the verdict is about
+    temperature: float = 0.0  # at which the verdict was reached
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class Origin:
     repairs: tuple[str, ...] = ()  # the repair options of the exports that led to this head
     tokens: Mapping[str, str] | None = None  # in an export: the digests of the tokens that its run trained on
     held_out_lengths: Mapping[str, float] | None = None  # in an export: what its run measured, by step
+    temperature: float = 0.0  # at which the head is to be served
 
     @property
     def has_starting_head(self) -> bool:
@@ -89,6 +91,7 @@ class Origin:
             "inputs": self.inputs,
             "untrained": self.untrained,
             "repairs": self.repairs,
+            "temperature": self.temperature,
         }
         if self.tokens:
             history["tokens"] = self.tokens
@@ -104,9 +107,12 @@ def _inputs(recipe: Recipe) -> dict[str, Any]:
     return {f"data.{key}": value for key, value in data.items()} | start
 
 
-def record_run(recipe: Recipe, untrained: bool = False, review: Review | None = None) -> None:
+def record_run(
+    recipe: Recipe, untrained: bool = False, review: Review | None = None, temperature: float = 0.0
+) -> None:
     if is_main_process():
-        replace(Origin.of(recipe), untrained=untrained, review=review).write(recipe.run_dir)
+        origin = replace(Origin.of(recipe), untrained=untrained, review=review, temperature=temperature)
+        origin.write(recipe.run_dir)
 
 
 def require_room_for_record(recipe: Recipe) -> None:
@@ -147,12 +153,13 @@ def find_origin(head: str) -> Origin | None:
             try:
                 review = Review(**record["review"]) if record.get("review") else None
                 repairs = tuple(record.get("repairs", ()))
-            except TypeError as error:
+                temperature = float(record.get("temperature", 0))
+            except (TypeError, ValueError) as error:
                 raise UserError(f"{ORIGIN.path(folder)} is damaged. Delete it, and pass --target.") from error
             inputs = record.get("inputs") or {}
             recipe = record.get("recipe")
             history = untrained, review, repairs, record.get("tokens"), record.get("held_out_lengths")
-            return Origin(record["target"], recipe, run_dir, features, inputs, *history)
+            return Origin(record["target"], recipe, run_dir, features, inputs, *history, temperature)
     return None
 
 

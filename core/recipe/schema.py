@@ -11,7 +11,7 @@ from eagle3_mla.recipe.capture import CaptureSettings
 from eagle3_mla.recipe.data import DataSettings
 from eagle3_mla.recipe.draft import DraftSettings
 from eagle3_mla.recipe.hub import HubSettings
-from eagle3_mla.recipe.section import KernelSetting, Natural, Section
+from eagle3_mla.recipe.section import KernelSetting, Natural, NonNegative, Section
 from eagle3_mla.recipe.target import TargetSettings
 from eagle3_mla.recipe.train import TrainSettings
 
@@ -112,6 +112,13 @@ class RunFolder(RunPaths):
         return self.path
 
 
+class ServingSettings(Section):
+    temperature: NonNegative | None = None
+    """The temperature at which the head will be served; 0 is greedy. Checkpoints are chosen, and the head is
+    compared and reported on, at this temperature. Default: the median of the logged requests that name one,
+    or else 0."""
+
+
 class Recipe(Section, RunPaths):
     output_dir: Path
     """Where every stage writes."""
@@ -125,6 +132,7 @@ class Recipe(Section, RunPaths):
     capture: CaptureSettings = CaptureSettings()
     draft: DraftSettings = DraftSettings()
     train: TrainSettings = TrainSettings()
+    serving: ServingSettings = ServingSettings()
     hub: HubSettings = HubSettings()
 
     _loaded: Any = None  # see `source_of`

@@ -115,9 +115,17 @@ def missing_samples(
 
 
 def capture(
-    recipe: Recipe, tokens: TokenStore, aux_layers: Sequence[int], overwrite: bool, target: ModelWeights
+    recipe: Recipe,
+    tokens: TokenStore,
+    aux_layers: Sequence[int],
+    overwrite: bool,
+    target: ModelWeights,
+    on_work: Callable[[], object] = lambda: None,
 ) -> FeatureStore:
-    """Capture what the store lacks. In rolling and online mode, that is only of the held-out split."""
+    """Capture what the store lacks. In rolling and online mode, that is only of the held-out split.
+
+    `on_work` is called first, if it lacks anything.
+    """
     mode = recipe.capture.mode
     window_bytes = 0
     if mode == "rolling":
@@ -128,6 +136,8 @@ def capture(
     requested = SampleSet.of(store, tokens.splits if mode == "stored" else {"held_out": tokens["held_out"]})
     with ExitStack() as held:
         missing = _register_run(store, recipe, tokens, requested, held)
+        if missing:
+            on_work()
         _report_damage(store, requested)
         if window_bytes and not window_folder(recipe).exists():
             check_disk(job, store, missing, window_bytes)

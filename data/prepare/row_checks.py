@@ -10,6 +10,7 @@ import numpy as np
 from eagle3_mla.data.conversations.grouping import Numbers, count_distinct
 from eagle3_mla.data.prepare.row_counts import UNKNOWN_MODE, UNNAMED_MODEL, RowCounts
 from eagle3_mla.data.prepare.splitting import RowSplit
+from eagle3_mla.data.prepare.temperature import UNNAMED_TEMPERATURE
 from eagle3_mla.data.run_inputs import RunInputs
 from eagle3_mla.data.stores.tokens import (
     SPLITS,
@@ -44,6 +45,9 @@ def count_rows(split: RowSplit, names: list[str], list_file: Path) -> RowCounts:
     counts.conversations = by_source(split.conversations)
     counts.models = _rows_by_name(split, split.rows.model_names, split.rows.models, UNNAMED_MODEL)
     counts.modes = _rows_by_name(split, split.rows.mode_names, split.rows.modes, UNKNOWN_MODE)
+    counts.temperatures = _rows_by_name(
+        split, split.rows.temperature_names, split.rows.temperatures, UNNAMED_TEMPERATURE
+    )
     counts.largest_group = split.largest_conversation
     return counts
 

@@ -8,6 +8,7 @@ from eagle3_mla.data.conversations.columns import count_unread, listed_counts
 from eagle3_mla.data.conversations.conversation import LOGGABLE_REASONS, example_for_log
 from eagle3_mla.data.prepare.repeated_replies import ONLY_HISTORY
 from eagle3_mla.data.prepare.splitting import SPLIT_REASONS
+from eagle3_mla.data.prepare.temperature import logged_temperature
 from eagle3_mla.data.prepare.tokenized_rows import RowOutcome
 from eagle3_mla.data.rows.row_shapes import ONLY_ANNOUNCED
 from eagle3_mla.data.stores.tokens import SPLITS, Sample, Split
@@ -15,6 +16,7 @@ from eagle3_mla.data.stores.tokens import SPLITS, Sample, Split
 UNNAMED_MODEL = "(none named)"
 UNKNOWN_MODE = "(unknown)"
 _EXAMPLES = 3  # rows named for each reason
+_SHOWN_TEMPERATURES = 6
 _DETAIL = re.compile(r"(, (?:line|row) \d+): .*", re.DOTALL)
 _MAX_LOST = 0.03  # the share of the replies that `data.max_length` may lose without a warning
 
@@ -37,6 +39,7 @@ class RowCounts:
     conversations: dict[str, dict[str, int]] = field(default_factory=dict)  # the same for conversations
     models: dict[str, int] = field(default_factory=dict)  # the stored rows, by the model that they name
     modes: dict[str, int] = field(default_factory=dict)  # the same by mode
+    temperatures: dict[str, int] = field(default_factory=dict)  # the same by their request's temperature
     largest_group: int = 0  # the most rows in one conversation
     samples: int = 0
     held_out_samples: int = 0
@@ -134,6 +137,8 @@ class RowCounts:
             lines.append(f"Rows by the model that they name: {_with_shares(self.models)}.")
         if self.modes:
             lines.append(f"Rows by mode: {_with_shares(self.modes)}.")
+        if self.temperatures:
+            lines.append(self._temperature_line())
         if len(self.sources) > 1:
             lines += self._source_lines()
         if self.conversations:
@@ -161,6 +166,15 @@ class RowCounts:
         shares = ", ".join(f"{share:.1%} ({split})" for split, share in self.coverage.items())
         lines.append(f"Supervised tokens in a draft vocabulary of {self.draft_vocab_size:,}: {shares}.")
         return "\n".join(lines)
+
+    def _temperature_line(self) -> str:
+        commonest = dict(list(self.temperatures.items())[:_SHOWN_TEMPERATURES])
+        if others := sum(self.temperatures.values()) - sum(commonest.values()):
+            commonest["(others)"] = others
+        return (
+            f"Rows by their request's temperature: {_with_shares(commonest)}. "
+            f"The default of serving.temperature is their median, {logged_temperature(self.temperatures):g}."
+        )
 
     def _source_lines(self) -> list[str]:
         total = max(sum(rows["train"] for rows in self.sources.values()), 1)

@@ -66,6 +66,7 @@ class StagedTokens:
 
     digests: Digests
     commit: Callable[[], TokenStore]  # makes them the run's, and prints what they hold
+    is_new: bool
 
 
 def prepare_tokens(run: RunInputs) -> TokenStore:
@@ -98,7 +99,7 @@ def stage_tokens(run: RunInputs) -> Iterator[StagedTokens]:
                 mix.print_summary()
             used = [] if _has_current_rules(recipe) else used_digests(recipe)
             staged = staging.enter_context(_staged_store(run, mix, recipe, identity, answered, used))
-        yield StagedTokens(staged.digests, commit)
+        yield StagedTokens(staged.digests, commit, current is None)
 
 
 def _report(store: TokenStore, run: RunInputs) -> TokenStore:

@@ -58,10 +58,12 @@ class TokenizedRows:
         self.ranks = array("q")
         self.held_out = array("b")
         self.contents = array("Q")  # equal for exact copies
-        self.modes = array("i")  # this and the next are indices into the names below, or else UNNAMED
+        self.modes = array("i")  # this and the next two are indices into the names below, or else UNNAMED
         self.models = array("i")
+        self.temperatures = array("i")
         self.mode_names: list[str] = []
         self.model_names: list[str] = []
+        self.temperature_names: list[str] = []
         self._first_samples = array("q")
         self._sample_counts = array("i")
         self.row_of_sample = array("q")  # this and the following are by sample
@@ -149,6 +151,9 @@ class TokenizedRows:
         self.contents.append(_content_digest(row))
         self.modes.append(_index_in(self.mode_names, row.encoded.mode))
         self.models.append(_index_in(self.model_names, self._model_name(row)))
+        # Rounding bounds their number, and undoes a log's float32 spelling of 0.7.
+        temperature = None if row.temperature is None else f"{round(row.temperature, 2):g}"
+        self.temperatures.append(_index_in(self.temperature_names, temperature))
         self.grouper.add(row.fingerprint, row.given_exchanges)
         if self._answered:
             self.exchanges.add(row.exchanges)

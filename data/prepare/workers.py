@@ -52,6 +52,7 @@ class TokenizedRow:
     given_exchanges: Exchanges  # the exchanges before regeneration
     held_out: bool | None  # if that is decided already
     model: str | None  # the model that the given row names
+    temperature: float | None  # of the given row's request, whatever regeneration used
 
 
 RowResult = tuple[str, TokenizedRow | BadRow]  # a row's location in its file, and what became of it
@@ -161,6 +162,7 @@ def _tokenize_row(record: Record, encoder: RowEncoder) -> TokenizedRow:
         given_exchanges=_exchanges(given, encoded, encoder) if record.asked else exchanges,
         held_out=asked.side.held_out if asked.side else None,
         model=given.model,
+        temperature=given.content.served.temperature if isinstance(given.content, Conversation) else None,
     )
 
 

@@ -24,7 +24,7 @@ class StartVerdict:
 
 
 def verdict_against_start(head: str) -> StartVerdict | None:
-    """Judge a head as `eagle3-mla compare START HEAD` does, on its run's held-out samples.
+    """Judge a head as `eagle3-mla compare START HEAD` does, on its run's held-out samples and temperature.
 
     Returns None unless the head's run is on record as a fine-tune, of a head or of the target's own MTP
     layer. Missing evidence gives `unclear`.
@@ -53,9 +53,10 @@ def verdict_against_start(head: str) -> StartVerdict | None:
         if recorded and recorded != starting_checksum(heads[0], weights):
             return StartVerdict("unclear", f"Its starting head, {start}, has been replaced. Put it back.")
         shape = shape_for([read_head_config(name, weights) for name in heads])
-        comparison = compare_on_features(weights, heads, [origin.run], shape.depth)
+        comparison = compare_on_features(weights, heads, [origin.run], shape.depth, None, origin.temperature)
     except UserError as error:
         return StartVerdict("unclear", f"It could not be compared with its starting head. {error}")
     (candidate,) = comparison.candidates
-    reason = " ".join([describe_verdict(candidate, comparison.baseline), *candidate.doubts])
+    sampling = f"Both were measured at temperature {origin.temperature:g}."
+    reason = " ".join([describe_verdict(candidate, comparison.baseline), sampling, *candidate.doubts])
     return StartVerdict(candidate.verdict, reason, comparison)

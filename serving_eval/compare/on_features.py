@@ -6,6 +6,7 @@ from pathlib import Path
 
 from eagle3_mla.data.lineage import Lineage
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.model.devices import default_device, inference_dtype
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.serving_eval.compare.comparison import Comparison, compare_heads
@@ -15,7 +16,12 @@ from eagle3_mla.serving_eval.evaluate.stored_text import stored_text
 
 
 def compare_on_features(
-    weights: ModelWeights, heads: Sequence[str], folders: Sequence[Path], depth: int, limit: int | None = None
+    weights: ModelWeights,
+    heads: Sequence[str],
+    folders: Sequence[Path],
+    depth: int,
+    limit: int | None = None,
+    temperature: float = 0.0,
 ) -> Comparison:
     """Set each head against the first, on the held-out samples of the runs or stores in `folders`."""
     text = stored_text(weights, heads, folders)
@@ -32,7 +38,9 @@ def compare_on_features(
         )
     text = replace(text, indices=text.indices[:limit])
     device = default_device()
-    report = evaluate_text(weights, text, depth, device, inference_dtype("auto", device))
+    report = evaluate_text(
+        weights, text, depth, device, inference_dtype("auto", device), Sampling(temperature)
+    )
     report.notes.extend(text.doubts)
     seen = {name: samples.intersection(text.indices) for name, samples in text.seen.items()}
     prompts = {index: prompts_in(text.sample(index)) for index in text.indices}

@@ -42,6 +42,7 @@ class Decision:
     verdict: str | None  # against the starting head; None for a head that is no fine-tune
     reason: str | None  # for the verdict
     is_unmeasured: bool  # it is repaired or not our run's, and `check` has not measured it
+    temperature: float | None = None  # at which the verdict was reached, if the heads were measured
 
     @property
     def faults(self) -> list[Finding]:
@@ -62,7 +63,8 @@ class Decision:
 
     def as_json(self) -> dict[str, Any]:
         objections = self.objections(HubSettings())
-        return {"may_ship": not objections, "verdict": self.verdict, "objections": objections}
+        verdict = {"verdict": self.verdict, "temperature": self.temperature}
+        return {"may_ship": not objections, **verdict, "objections": objections}
 
 
 def decide(head: Path, target: str, exported_from: Path | None = None) -> Decision:
@@ -83,7 +85,8 @@ def decide(head: Path, target: str, exported_from: Path | None = None) -> Decisi
     else:
         review = _review(head, origin) if origin else Review()
     verdict = review.verdict or ("unclear" if review.reason else None)
-    return Decision(diagnosis, verdict, review.reason, not (is_as_trained or diagnosis.fits))
+    temperature = review.temperature if review.verdict else None
+    return Decision(diagnosis, verdict, review.reason, not (is_as_trained or diagnosis.fits), temperature)
 
 
 def record_review(head: Path) -> None:
@@ -96,19 +99,23 @@ def record_review(head: Path) -> None:
 
 
 def _review(head: Path, origin: Origin) -> Review:
-    """Return the recorded review. A fine-tune is measured if no verdict on these very files is on record."""
+    """Return the recorded review.
+
+    A fine-tune is measured unless a verdict on these very files, at its serving temperature, is on record.
+    """
     problem = recorded_capture_problem(head)
     is_fine_tune = origin.has_starting_head or (origin.recipe and head_kind(head).part_of_target)
     if not is_fine_tune:  # a reason on record then says that the head was exported without its run's record
         return Review(problem, reason=origin.review.reason if origin.review else None)
     digest = head_checksum(head)
     known = origin.review
-    if known and known.verdict and (known.digest, known.capture_problem) == (digest, problem):
+    grounds = digest, problem, origin.temperature
+    if known and known.verdict and (known.digest, known.capture_problem, known.temperature) == grounds:
         return known
     found = verdict_against_start(str(head))
     if found is None or found.comparison is None:  # missing evidence is no verdict, and is asked for again
         return Review(problem, reason=found.reason if found else "It was not compared with that head.")
-    return Review(problem, found.verdict, found.reason, digest)
+    return Review(problem, found.verdict, found.reason, digest, origin.temperature)
 
 
 def _edited_config(head: Path) -> Iterator[Finding]:

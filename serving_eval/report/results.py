@@ -6,12 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from eagle3_mla.acceptance import Acceptance
+from eagle3_mla.acceptance import Acceptance, Intervals
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
-_RESAMPLES = 1000
 _FIRST_CONTEXT_BUCKET = 64
 
 
@@ -59,13 +56,8 @@ class Estimate:
                 by_question[part.question].append(part.acceptance)
         each = [functools.reduce(operator.add, parts) for parts in by_question.values()]
         total = functools.reduce(operator.add, each) if each else Acceptance(())
-        if len(each) < 2:
-            return cls(total, None)
-        counts = np.array([(part.tokens, part.rounds) for part in each])
-        generator = np.random.default_rng(0)
-        sums = np.array([generator.choice(counts, len(counts)).sum(0) for _ in range(_RESAMPLES)])
-        low, high = np.quantile(sums[:, 0] / sums[:, 1], [0.025, 0.975])
-        return cls(total, (float(low), float(high)))
+        intervals = Intervals.of(each)
+        return cls(total, intervals.length if intervals else None)
 
     def __str__(self) -> str:
         if self.acceptance.length is None:

@@ -26,3 +26,18 @@ def test_the_documented_example_trains_a_head_and_answers_as_transformers(tiny_t
         api.run_stage(names["recipe"], "fit")
     with pytest.raises(api.UserError, match="the decoder holds 512"):
         names["speculator"].generate([{"role": "user", "content": "Hi"}], max_new_tokens=600)
+
+
+def test_run_stage_returns_what_it_did(job):
+    recipe = job.but("train.steps=1", "serving.temperature=0.8").recipe
+    prepared = api.run_stage(recipe, "prepare")
+    assert (prepared.ran, prepared.rows.rows_read, prepared.head_dir) == (("prepare",), 18, None)
+    assert api.run_stage(recipe, "capture").ran == ("capture",)
+    trained = api.run_stage(recipe, "train")
+    assert (trained.ran, trained.step, trained.head_dir) == (("train",), 1, job.folder / "head")
+    again = api.run_stage(recipe, "train")
+    assert (again.ran, again.held_out, again.temperature) == ((), trained.held_out, 0.8)
+
+    report = api.evaluate(job.folder, features=[job.folder], depth=2, temperature=0.8, dtype="float32")
+    assert trained.held_out.acceptance_length == pytest.approx(report.heads[0].overall.acceptance.length)
+    assert trained.held_out.interval[0] < trained.held_out.acceptance_length < trained.held_out.interval[1]

@@ -65,6 +65,12 @@ def test_a_better_checkpoint_becomes_the_head_and_a_source_that_fell_is_named(tu
     assert "Tracking" not in warned and not find_origin(str(tuning.folder)).untrained
 
 
+def test_a_resumed_run_measures_its_start_again_at_a_new_temperature(tuning):
+    faults.stop_at(tuning, 3)
+    lines = tuning.but("serving.temperature=1").run().metrics("acceptance_length")
+    assert sorted((line["step"], line["temperature"]) for line in lines) == [(0, 1), (2, 0), (4, 1)]
+
+
 def test_held_out_samples_that_the_starting_head_trained_on_are_counted(tuning, capsys):
     tuning.but("train.steps=1").run()
     assert "has trained on" not in capsys.readouterr().err

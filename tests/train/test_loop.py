@@ -79,7 +79,9 @@ def scripted_acceptance(monkeypatch, *lengths):
     monkeypatch.setattr(
         loop,
         "measure_held_out",
-        lambda _, samples, *others: HeldOutResult(len(samples), next(script), [0.5, 0.1], 1.0),
+        lambda _, samples, *others: HeldOutResult(
+            len(samples), next(script), [0.5, 0.1], 1.0, temperature=samples.temperature
+        ),
     )
 
 
@@ -107,6 +109,16 @@ def test_acceptance_from_another_number_of_samples_is_not_compared(job, monkeypa
     scripted_acceptance(monkeypatch, 1.9, 1.2, 1.1)
     faults.stop_at(job.but("train.eval_samples=1"), 3)
     assert Checkpoints(job.run().folder / "checkpoints").best() == job.checkpoint(4)
+
+
+def test_acceptance_at_another_temperature_is_not_compared(job, monkeypatch, capsys):
+    scripted_acceptance(monkeypatch, 1.9, 1.2, 1.1)
+    faults.stop_at(job, 3)
+    job.but("serving.temperature=0.6").run()
+    assert Checkpoints(job.folder / "checkpoints").best() == job.checkpoint(4)
+    printed = capsys.readouterr()
+    assert "1.200, at temperature 0.6" in printed.out
+    assert "step 2, was measured at temperature 0," in printed.err
 
 
 def test_text_that_is_not_the_targets_greedy_output_gives_an_estimate(job, capsys):

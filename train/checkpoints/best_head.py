@@ -4,6 +4,7 @@ from contextlib import suppress
 
 from eagle3_mla.checksums import file_checksum, verify_files
 from eagle3_mla.console import say, warn
+from eagle3_mla.data.prepare.temperature import serving_temperature
 from eagle3_mla.errors import Damaged, UserError
 from eagle3_mla.model.devices import DTYPES
 from eagle3_mla.model.head_files.folder import file_names, head_kind, load_head, save_head, starting_checksum
@@ -29,7 +30,7 @@ def export_best(recipe: Recipe, checkpoints: Checkpoints, target: ModelWeights) 
     head = load_head(start or checkpoints.best(), target, quiet=True, experts_dtype=dtype)
     EXPORT_RECORD.path(checkpoints.folder).unlink(missing_ok=True)  # it describes the head that is replaced
     save_head(head, recipe.head_dir, target, dtype)
-    record_run(recipe, untrained=bool(start), review=_failed_capture(recipe))
+    record_run(recipe, bool(start), _failed_capture(recipe), serving_temperature(recipe))
     EXPORT_RECORD.write(checkpoints.folder, {"head": _record(recipe, checkpoints)})
     say(f"Head: {recipe.head_dir} holds {describe_best(checkpoints)}.")
     _warn_of_losses(checkpoints)
@@ -94,12 +95,21 @@ def describe_best(checkpoints: Checkpoints) -> str:
     return f"step {best.step}, the best: {best.held_out.describe()}"
 
 
+def exported_result(checkpoints: Checkpoints) -> tuple[int, HeldOutResult | None]:
+    """Return the step that `head/` holds, which is 0 for the starting head, and its held-out acceptance."""
+    if start := _unbeaten_start(checkpoints):
+        return 0, start
+    name = EXPORT_RECORD.read(checkpoints.folder)["head"]["checkpoint"]
+    source = checkpoints.folder / name
+    return int(name.removeprefix("step-")), checkpoints.progress(source).held_out if source.exists() else None
+
+
 def _start_and_best(checkpoints: Checkpoints) -> tuple[HeldOutResult, HeldOutResult] | None:
-    """Return the results of the starting head and the best one, if both were measured on the same samples."""
+    """Return the results of the starting head and the best one, if both were measured alike."""
     latest = checkpoints.latest()
     start = checkpoints.progress(latest).start if latest else None
     best = checkpoints.progress(checkpoints.best()).held_out
-    return (start, best) if start and best and start.samples == best.samples else None
+    return (start, best) if start and best and start.basis == best.basis else None
 
 
 def _unbeaten_start(checkpoints: Checkpoints) -> HeldOutResult | None:

@@ -205,12 +205,12 @@ def _holds_checkpoint(path: Path) -> bool:
 
 
 def _best_of(progresses: list[RunState]) -> int:
-    """Return the best one's index. Only figures measured on as many samples as the latest are compared."""
+    """Return the best one's index. Only figures on the latest one's samples and temperature are compared."""
     measured = [(index, progress.held_out) for index, progress in enumerate(progresses) if progress.held_out]
     comparable = [
         (held_out.acceptance_length, index)
         for index, held_out in measured
-        if held_out.samples == measured[-1][1].samples
+        if held_out.basis == measured[-1][1].basis
     ]
     return max(comparable)[1] if comparable else len(progresses) - 1
 

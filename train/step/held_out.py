@@ -1,23 +1,28 @@
 """Acceptance on the held-out samples, with each rank taking its share of them."""
 
+import functools
 import itertools
+import operator
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from typing import TypeVar
 
-from eagle3_mla.acceptance import Acceptance
+from eagle3_mla.acceptance import Acceptance, Intervals, describe_temperature
 from eagle3_mla.data.batches.offline_acceptance import StoredDrafts, stored_drafts
 from eagle3_mla.data.batches.schedule import PackLimits
 from eagle3_mla.data.features.sample import AuxSubset, FeatureSource
 from eagle3_mla.data.providers.provider import FeatureProvider
+from eagle3_mla.model.decoding.sampling import GREEDY, Sampling
 from eagle3_mla.train.parallel.ranks import Ranks
 from eagle3_mla.train.step.pack_loss import PackLoss
 from eagle3_mla.train.step.read_ahead import FreeDevice, read_or_repair
 from eagle3_mla.train.step.trainer import Trainer
 
 READ_AHEAD = 3  # samples, each in a thread
+_Name = TypeVar("_Name", bound=Hashable)
 
 
 @dataclass(frozen=True)
@@ -28,15 +33,25 @@ class HeldOutResult:
     greedy_share: float  # the share of the labels at which the text follows the target's best token
     by_source: dict[str, float] = field(default_factory=dict)  # acceptance lengths, if there are several
     by_mode: dict[str, float] = field(default_factory=dict)  # the same for each mode
+    temperature: float = 0.0
+    interval: list[float] | None = None  # 95%, of the length; it needs two conversations or more
+    position_intervals: list[list[float]] | None = None
+
+    @property
+    def basis(self) -> tuple[int, float]:
+        """What it was measured on. Only results with equal bases may be compared."""
+        return self.samples, self.temperature
 
     @property
     def is_estimate(self) -> bool:
-        """A decoder's rounds are known exactly only on the target's own greedy text."""
-        return self.greedy_share < 1
+        """A decoder's rounds are known exactly only in greedy decoding, on the target's own greedy text."""
+        return self.greedy_share < 1 or self.temperature > 0
 
     def describe(self) -> str:
         positions = " ".join(f"{share:.0%}" for share in self.acceptance_by_position)
-        length = f"held-out acceptance length {self.acceptance_length:.3f}"
+        interval = " ({:.2f} to {:.2f})".format(*self.interval) if self.interval else ""
+        sampling = describe_temperature(self.temperature)
+        length = f"held-out acceptance length {self.acceptance_length:.3f}{interval}, {sampling}"
         if self.is_estimate:
             length = f"estimated {length}"
         parts = [
@@ -47,6 +62,11 @@ class HeldOutResult:
         return "; ".join([f"{length}, by position {positions}", *parts])
 
     def caveat(self) -> str:
+        if self.temperature:
+            return (
+                "Held-out acceptance is an estimate: at a temperature, each draft counts with the target's "
+                "probability of it. eval-accept measures it by decoding."
+            )
         return (
             "Held-out acceptance is an estimate, since the text is not the target's greedy output "
             f"({int(self.greedy_share * 100)}% of its tokens are). eval-accept measures it by decoding."
@@ -61,6 +81,12 @@ class HeldOutSet:
     aux_layers: Sequence[int]  # the layers that the features hold
     sources: Sequence[str]  # the data source of each
     modes: Sequence[str | None]  # the mode of each, where it is known
+    conversations: Sequence[int]  # the number of each one's conversation
+    temperature: float = 0.0
+
+    @property
+    def basis(self) -> tuple[int, float]:
+        return len(self), self.temperature
 
     def __len__(self) -> int:
         return len(self.sources)
@@ -69,7 +95,7 @@ class HeldOutSet:
 def measure_held_out(
     trainer: Trainer, samples: HeldOutSet, provider: FeatureProvider, free_device: FreeDevice
 ) -> HeldOutResult | None:
-    """Measure a greedy chain as deep as training goes. None if the samples hold no label."""
+    """Measure a chain as deep as training goes. None if the samples hold no label."""
 
     def local_rounds() -> list[StoredDrafts]:
         with trainer.backend.unsharded():
@@ -93,7 +119,12 @@ def measure_head(
 
 
 def drafts_of(
-    pack_loss: PackLoss, stored: FeatureSource, aux_layers: Sequence[int], samples: range, depth: int
+    pack_loss: PackLoss,
+    stored: FeatureSource,
+    aux_layers: Sequence[int],
+    samples: range,
+    depth: int,
+    sampling: Sampling = GREEDY,
 ) -> list[StoredDrafts]:
     """Return the head's drafts for these samples.
 
@@ -108,32 +139,46 @@ def drafts_of(
         for index in samples:
             one = {index: ahead.popleft().result()}
             ahead.extend(itertools.islice(reads, 1))
-            found += stored_drafts(pack_loss.unroll, pack_loss.teacher, one, [index], depth, limits)
+            found += stored_drafts(pack_loss.unroll, pack_loss.teacher, one, [index], depth, limits, sampling)
     return found
 
 
 def _local_rounds(pack_loss: PackLoss, samples: HeldOutSet, ranks: Ranks) -> list[StoredDrafts]:
     share = range(ranks.rank, len(samples), ranks.count)
-    return drafts_of(pack_loss, samples.features, samples.aux_layers, share, pack_loss.steps)
+    sampling = Sampling(samples.temperature)
+    return drafts_of(pack_loss, samples.features, samples.aux_layers, share, pack_loss.steps, sampling)
 
 
 def _summary(by_rank: Sequence[list[StoredDrafts]], samples: HeldOutSet, depth: int) -> HeldOutResult | None:
-    rounds = [sample for part in by_rank for sample in part]
-    acceptance = Acceptance.of((gain for sample in rounds for gain in sample.gains), depth)
+    # In the order of the samples, so that no figure depends on the number of ranks.
+    drafts = sorted(itertools.chain(*by_rank), key=lambda each: each.sample)
+    by_sample = {each.sample: Acceptance(tuple(each.rounds(depth).sum(0).tolist())) for each in drafts}
+    acceptance = functools.reduce(operator.add, by_sample.values(), Acceptance.of([], depth))
     if acceptance.length is None:
         return None
-    greedy_share = sum(sample.greedy for sample in rounds) / sum(sample.labels for sample in rounds)
-    by_source = _lengths_by(samples.sources, rounds)
-    by_mode = _lengths_by(samples.modes, rounds)
+    intervals = Intervals.of(list(_grouped(samples.conversations, by_sample).values()))
     return HeldOutResult(
-        len(samples), acceptance.length, acceptance.by_position, greedy_share, by_source, by_mode
+        samples=len(samples),
+        acceptance_length=acceptance.length,
+        acceptance_by_position=acceptance.by_position,
+        greedy_share=sum(each.greedy for each in drafts) / sum(each.labels for each in drafts),
+        by_source=_lengths_by(samples.sources, by_sample),
+        by_mode=_lengths_by(samples.modes, by_sample),
+        temperature=samples.temperature,
+        interval=list(intervals.length) if intervals else None,
+        position_intervals=list(map(list, intervals.by_position)) if intervals else None,
     )
 
 
-def _lengths_by(names: Sequence[str | None], rounds: Sequence[StoredDrafts]) -> dict[str, float]:
+def _grouped(names: Sequence[_Name], by_sample: dict[int, Acceptance]) -> dict[_Name, Acceptance]:
+    groups = defaultdict(list)
+    for sample, acceptance in by_sample.items():
+        groups[names[sample]].append(acceptance)
+    return {name: functools.reduce(operator.add, parts) for name, parts in groups.items()}
+
+
+def _lengths_by(names: Sequence[str | None], by_sample: dict[int, Acceptance]) -> dict[str, float]:
     """Return the acceptance length under each of the samples' names, if they have several."""
-    gains: dict[str, list[int]] = defaultdict(list)
-    for sample in rounds:
-        if (name := names[sample.sample]) and sample.gains:
-            gains[name] += sample.gains
-    return {name: sum(gains[name]) / len(gains[name]) for name in sorted(gains)} if len(gains) > 1 else {}
+    groups = _grouped(names, by_sample)
+    lengths = {name: each.length for name, each in groups.items() if name and each.length}
+    return dict(sorted(lengths.items())) if len(lengths) > 1 else {}

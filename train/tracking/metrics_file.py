@@ -47,7 +47,10 @@ def _acceptance(held_out: HeldOutResult) -> Line:
     by_mode = {"acceptance_by_mode": held_out.by_mode} if held_out.by_mode else {}
     return {
         "acceptance_length": held_out.acceptance_length,
+        "acceptance_interval": held_out.interval,
         "acceptance_by_position": held_out.acceptance_by_position,
+        "acceptance_position_intervals": held_out.position_intervals,
+        "temperature": held_out.temperature,
         "acceptance_is_estimate": held_out.is_estimate,
         "held_out_samples": held_out.samples,
         **by_source,

@@ -174,7 +174,9 @@ def test_a_run_without_a_record_gets_the_recipe_of_its_release(ship, archive, st
 
 def test_a_released_run_goes_on_reading_and_answering_its_rows_as_it_did():
     stored_run("4.tar.xz", ["tokens"], **LONG)
-    data = load_recipe("kimi-k2.5", ["output_dir=run"]).data
+    recipe = load_recipe("kimi-k2.5", ["output_dir=run"])
+    assert recipe.serving.temperature == 0  # as its checkpoints were measured, whatever its logs say
+    data = recipe.data
     assert (data.template_options, data.row_modes) == ({"thinking": False}, False)
     assert (data.copies, data.join_results) == ("keep", False)
     assert (data.regenerate.turns, data.regenerate.temperature, data.regenerate.top_p) == ("all", 0.6, 1)

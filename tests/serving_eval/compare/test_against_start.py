@@ -58,6 +58,19 @@ def test_the_verdict_is_that_of_compare_and_allows_for_the_checkpoints_tried(tra
     assert verdict_against_start(trained.draft.init_from) is None
 
 
+def test_the_gate_and_compare_follow_the_serving_temperature(trained, run):
+    start = trained.draft.init_from
+    greedy = api.compare(start, run)
+    api.run_stage(trained.changed({"output_dir": run, "serving.temperature": 1.5}), "train")
+    decision = decide(run / "head", trained.target.model)
+    assert decision.temperature == 1.5 and "at temperature 1.5" in decision.reason
+    hot = api.compare(start, run)
+    assert (greedy.conditions.temperature, hot.conditions.temperature) == (0, 1.5)
+    assert hot.candidates == verdict_against_start(str(run)).comparison.candidates != greedy.candidates
+    asked = api.compare(start, run, temperature=0)
+    assert asked.candidates == greedy.candidates and "serves at temperature 1.5" in asked.notes[-1]
+
+
 def test_without_its_tokens_a_run_of_several_sources_is_refused(trained, run):
     shutil.rmtree(run / "tokens")
     with pytest.raises(api.UserError, match=r"data source.*eagle3-mla prepare"):
