@@ -92,6 +92,10 @@ class RunPaths:
         return self.run_dir / "report.html"
 
     @property
+    def pilot_dir(self) -> Path:
+        return self.run_dir / "pilot"
+
+    @property
     def exports_dir(self) -> Path:
         return self.run_dir / "exports"
 

@@ -98,7 +98,9 @@ def _other_run(store: FeatureStore, selection: Selection, recipe: Recipe) -> str
             if TokenStore(recipe.tokens_dir).digests == selection.digests:
                 return None
         return "the run that made the store"
-    if selection.run == run or (owner == run and _uses_the_original(selection.run, store.folder)):
+    if selection.run in (run, recipe.pilot_dir.resolve()):  # a pilot's features are its run's
+        return None
+    if owner == run and _uses_the_original(selection.run, store.folder):
         return None
     return str(selection.run)
 

@@ -11,6 +11,7 @@ from eagle3_mla.data.conversations.exchanges import keys_in, stored_replies
 from eagle3_mla.data.conversations.grouping import Conversations, Numbers, factorize, pack_pairs
 from eagle3_mla.data.prepare.repeated_replies import Repeats, without_replies
 from eagle3_mla.data.prepare.tokenized_rows import UNDECIDED, RowOutcome, TokenizedRows
+from eagle3_mla.data.run_inputs import RunInputs
 from eagle3_mla.data.sources.held_out import Use, held_out_conversations, within_share
 from eagle3_mla.data.sources.mixing import choose_replay
 from eagle3_mla.data.stores.prefixes import sharing_order
@@ -80,7 +81,7 @@ def split_rows(rows: TokenizedRows) -> RowSplit:
     """Give each conversation a side, and each reply one sample that supervises it."""
     conversations = rows.grouper.conversations()
     of_row = conversations.of_row
-    uses = _uses(rows, conversations)
+    uses = assign_uses(rows.run, np.array(rows.sources), np.array(rows.held_out), conversations)
     if rows.run.recipe.data.copies == "drop":
         _mark_copies(rows, uses)
     limit_replay(rows, uses)
@@ -92,7 +93,7 @@ def split_rows(rows: TokenizedRows) -> RowSplit:
     train = rows.samples_of(np.flatnonzero(uses == Use.TRAIN))
     held_out = held_out_by_rank(rows, uses)
     row_of = np.array(rows.row_of_sample)
-    is_fixed = has_role(rows, "eval_path")
+    is_fixed = _has_role(rows.run, np.array(rows.sources), "eval_path")
     # Stock replies and shared openings join no conversations, so they may still be on both sides.
     fixed_keys = _keys(rows, held_out[is_fixed[row_of[held_out]]])
     train = _without_keys(rows, train, fixed_keys, uses, Use.EVALUATED)
@@ -100,16 +101,16 @@ def split_rows(rows: TokenizedRows) -> RowSplit:
     held_out = _without_keys(rows, held_out, trained_keys, uses, Use.TRAINED_ON)
 
     is_extra = ~is_fixed & ~within_share(conversations.keys, rows.run.recipe.data.held_out)[of_row]
-    earlier_tokens = _sums_before(of_row[row_of[held_out]], np.array(rows.lengths)[held_out])
+    earlier_tokens = sums_before(of_row[row_of[held_out]], np.array(rows.lengths)[held_out])
     fits = ~is_extra[row_of[held_out]] | (earlier_tokens < EXTRA_CONVERSATION_TOKENS)
     held_out = _filter_samples(rows, held_out, fits, uses, Use.OVER_BUDGET)
-    held_out = held_out[np.argsort(_sums_before(of_row[row_of[held_out]]), kind="stable")]
+    held_out = held_out[np.argsort(sums_before(of_row[row_of[held_out]]), kind="stable")]
     return RowSplit(rows, uses, of_row, order_samples(rows, train, held_out))
 
 
-def has_role(rows: TokenizedRows, role: SourceRole) -> NDArray[np.bool_]:
-    roles = [*(source.role for source in rows.run.sources), "path"]  # the last is for self prompts
-    return np.array([each == role for each in roles])[np.array(rows.sources)]
+def _has_role(run: RunInputs, sources: Numbers, role: SourceRole) -> NDArray[np.bool_]:
+    roles = [*(source.role for source in run.sources), "path"]  # the last is for self prompts
+    return np.array([each == role for each in roles])[sources]
 
 
 def limit_replay(rows: TokenizedRows, uses: Uses) -> None:
@@ -139,17 +140,16 @@ def order_samples(rows: TokenizedRows, train: Numbers, held_out: Numbers) -> Ord
     sources = np.array(rows.sources)[np.array(rows.row_of_sample)[held_out]]
     return {
         "train": np.random.default_rng(rows.run.recipe.seed).permutation(train),
-        "held_out": held_out[np.lexsort((sources, _sums_before(sources)))],
+        "held_out": held_out[np.lexsort((sources, sums_before(sources)))],
     }
 
 
-def _uses(rows: TokenizedRows, conversations: Conversations) -> Uses:
-    settings = rows.run.recipe.data
+def assign_uses(run: RunInputs, sources: Numbers, decided: Numbers, conversations: Conversations) -> Uses:
+    """Give each row a side. `sources` has each row's source, and `decided` its side if that is known."""
+    settings = run.recipe.data
     of_row = conversations.of_row
-    sources = np.array(rows.sources)
-    decided = np.array(rows.held_out)
-    is_fixed = has_role(rows, "eval_path")
-    is_replaced = has_role(rows, "path") & is_fixed.any()
+    is_fixed = _has_role(run, sources, "eval_path")
+    is_replaced = _has_role(run, sources, "path") & is_fixed.any()
     is_open = (decided == UNDECIDED) & ~is_fixed & ~is_replaced
     measured = (of_row[is_open & (sources == source)] for source in np.unique(sources))
     held_out = held_out_conversations(conversations, settings.held_out, measured)
@@ -203,7 +203,7 @@ def _filter_samples(
     return samples[stays]
 
 
-def _sums_before(groups: Numbers, amounts: Numbers | None = None) -> Numbers:
+def sums_before(groups: Numbers, amounts: Numbers | None = None) -> Numbers:
     """For each item, return the sum of the earlier items of its group. Without `amounts`, their number."""
     order = np.argsort(groups, kind="stable")
     in_groups = np.ones(len(groups), np.int64) if amounts is None else amounts[order]

@@ -120,9 +120,9 @@ def row_counts_of(store: TokenStore) -> RowCounts:
     return RowCounts(**store.details["tally"])
 
 
-def write_store(run: RunInputs, mix: Mix, paths: RunPaths) -> TokenStore:
-    """Tokenize `mix` into the token store of `paths`, which need not be the run's."""
-    with _staged_store(run, mix, paths):
+def write_store(run: RunInputs, mix: Mix, paths: RunPaths, answered: SourceFiles | None = None) -> TokenStore:
+    """Tokenize `mix`, or the file in which it was `answered`, into the token store of `paths`."""
+    with _staged_store(run, mix, paths, answered=answered):
         pass
     return TokenStore(paths.tokens_dir)
 

@@ -15,7 +15,7 @@ from matplotlib.ticker import PercentFormatter
 from eagle3_mla.console import printable
 from eagle3_mla.serving_eval.report.results import Estimate, HeadResult, LoadPoint
 
-_STYLE = {
+STYLE = {
     "text.parse_math": False,  # or else a dollar sign in a name would start a formula
     "svg.fonttype": "none",  # the browser draws the text, in any script
     "font.size": 10,
@@ -26,7 +26,7 @@ _STYLE = {
     "legend.frameon": False,
 }
 _LABEL_LENGTH = 28
-_PLAIN = "#7a8394"  # the colour of decoding without a head
+PLAIN_COLOUR = "#7a8394"  # the colour of decoding without a head
 
 
 def position_plot(shares: Mapping[str, Sequence[float]], image_format: str = "svg") -> bytes:
@@ -88,7 +88,7 @@ def speedup_plot(curves: Mapping[str, Sequence[LoadPoint]]) -> bytes:
         for curve in curves.values():
             speedups = [point.speedup or np.nan for point in curve]
             lines += axes.plot([point.batch_size for point in curve], speedups, "o-")
-        axes.axhline(1, color=_PLAIN, linestyle="--")
+        axes.axhline(1, color=PLAIN_COLOUR, linestyle="--")
         axes.set(xscale="log", xlabel="Batch size", ylabel="Speedup", ylim=(0, 1.1 * axes.get_ylim()[1]))
         axes.set_xticks([point.batch_size for point in first], [str(point.batch_size) for point in first])
         axes.minorticks_off()
@@ -109,7 +109,7 @@ def throughput_plot(curves: Mapping[str, Sequence[LoadPoint]]) -> bytes:
         for index, (_, points) in enumerate(series):
             waits = [1000 * (speed.seconds_per_token or np.nan) for _, speed in points]
             rates = [speed.tokens_per_second or np.nan for _, speed in points]
-            lines += axes.plot(waits, rates, "o-", color=f"C{index}" if index < len(curves) else _PLAIN)
+            lines += axes.plot(waits, rates, "o-", color=f"C{index}" if index < len(curves) else PLAIN_COLOUR)
             for (size, _), place in zip(points, zip(waits, rates, strict=True), strict=True):
                 axes.annotate(str(size), place, (4, -9), textcoords="offset points", fontsize=8)
         axes.set(xlabel="Milliseconds a token, for one request", ylabel="Tokens/s, over all requests")
@@ -120,7 +120,7 @@ def throughput_plot(curves: Mapping[str, Sequence[LoadPoint]]) -> bytes:
 
 @contextmanager
 def _axes(image: io.BytesIO, image_format: str, title: str, height: float = 3.2) -> Iterator[Axes]:
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure((5.4, height), layout="constrained")
         yield figure.add_subplot(title=title)
