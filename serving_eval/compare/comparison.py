@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args
 
 from eagle3_mla.data.lineage import Lineage, tokens_of
 from eagle3_mla.errors import UserError
+from eagle3_mla.recipe.train import ImageInput
 from eagle3_mla.serving_eval.compare.history import (
     changed_settings,
     checkpoints_tried,
@@ -26,7 +27,7 @@ from eagle3_mla.serving_eval.report.results import Conditions, HeadResult, Repor
 
 Verdict = Literal["better", "mixed", "unclear", "worse"]
 _BEST_FIRST: tuple[Verdict, ...] = get_args(Verdict)
-# A source that fell by more than this share stands against `better`, even if its interval reaches zero.
+# A fall by more than this share on a part of the text stands against `better`, even if it may be chance.
 _MAX_UNPROVEN_DROP = 0.05
 
 
@@ -37,6 +38,7 @@ class Candidate:
     overall: Difference
     by_source: dict[str, Difference]
     by_position: list[Difference]
+    by_images: dict[str, Difference]  # with images and without; empty if no sample has one
     settings: dict[str, tuple[Any, Any]] | None  # the baseline's value and its own, if both recipes are known
     tries: int  # the checkpoints and heads among which it was chosen on these samples
     lowest_gain: float | None  # the lower end of the overall interval, allowing for those tries
@@ -50,6 +52,7 @@ class Comparison:
     baseline: str
     candidates: list[Candidate]
     trained_on: dict[str, int | None]  # evaluation samples that each head has seen; None without its run
+    image_inputs: dict[str, ImageInput]  # of the heads that read an image's positions
     conditions: Conditions
     estimate: bool
     warnings: list[str]
@@ -119,6 +122,7 @@ def compare_heads(
         baseline=baseline.name,
         candidates=candidates,
         trained_on={head.name: len(seen[head.name]) if head.name in seen else None for head in report.heads},
+        image_inputs={head.name: head.image_input for head in report.heads if head.image_input},
         conditions=report.conditions,
         estimate=report.estimate,
         warnings=list(dict.fromkeys(warnings)),
@@ -172,13 +176,14 @@ def _candidate(
                     f"{run} has no metrics.jsonl to say among how many checkpoints it chose on "
                     "these samples. Compare on other text."
                 )
-    warnings += [*too_few, *doubts]
+    warnings += [*too_few, *_too_few_by_images(found), *doubts]
     return Candidate(
         head=result.name,
         verdict="unclear" if doubts else verdict,
         overall=found.overall,
         by_source=found.by_source,
         by_position=found.by_position,
+        by_images=found.by_images,
         settings=changed_settings(baseline.name, result.name),
         tries=tries,
         lowest_gain=lowest_gain,
@@ -222,8 +227,24 @@ def _too_few(found: Differences, sources: Collection[str]) -> Iterator[str]:
         )
 
 
+def _too_few_by_images(found: Differences) -> Iterator[str]:
+    """Warn, but leave the verdict: a user chooses the sources, and cannot choose how rare images are."""
+    for name, each in found.by_images.items():
+        if each.conversations < MIN_CONVERSATIONS <= found.overall.conversations:
+            yield (
+                f"Fewer than {MIN_CONVERSATIONS} conversations prove nothing about prompts {name} "
+                f"({each.conversations}). If those matter, compare on more of them."
+            )
+
+
+def _parts(found: Differences) -> list[tuple[str, Difference]]:
+    """Return the parts of the text on which a head must not lose, by name."""
+    kinds = found.by_images.items() if len(found.by_images) > 1 else ()
+    return [*found.by_source.items(), *((f"prompts {name}", each) for name, each in kinds)]
+
+
 def _unproven_drops(head: str, found: Differences) -> Iterator[str]:
-    for name, each in found.by_source.items():
+    for name, each in _parts(found):
         if each.difference < -_MAX_UNPROVEN_DROP * each.baseline:
             yield (
                 f"On {name}, {head} fell from {each.baseline:.3f} to {each.candidate:.3f}, and there are too "
@@ -232,8 +253,8 @@ def _unproven_drops(head: str, found: Differences) -> Iterator[str]:
 
 
 def _verdict(found: Differences) -> Verdict:
-    """Return the verdict. A gain on the whole does not make up for a loss on some source."""
-    verdicts = {each.verdict for each in (found.overall, *found.by_source.values())}
+    """Return the verdict. A gain on the whole does not make up for a loss on some part of the text."""
+    verdicts = {found.overall.verdict, *(each.verdict for _, each in _parts(found))}
     if "worse" in verdicts:
         return "mixed" if "better" in verdicts and found.overall.verdict != "worse" else "worse"
     return found.overall.verdict

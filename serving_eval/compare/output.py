@@ -11,7 +11,7 @@ from eagle3_mla.serving_eval.report.terminal import table
 _VERDICTS = {
     "better": "is better than",
     "worse": "is worse than",
-    "mixed": "is better in part, but on some source worse than",
+    "mixed": "is better in part, but on some of the text worse than",
     "unclear": "is not shown to be better or worse than",
 }
 
@@ -31,6 +31,8 @@ def print_comparison(comparison: Comparison) -> None:
                 else "The recipes are equal."
             )
     say("")
+    for head, image_input in comparison.image_inputs.items():
+        say(f"The input of {head} at an image: {image_input}.")
     for note in comparison.notes:
         say(note)
     for warning in comparison.warnings:
@@ -47,11 +49,12 @@ def describe_verdict(candidate: Candidate, baseline: str) -> str:
 
 def _figures(candidate: Candidate, estimate: bool) -> Rows:
     overall = [_row("Length (estimate)" if estimate else "Acceptance length", candidate.overall)]
-    sources = [
-        _row(f"{name} ({found.conversations:,})", found) for name, found in candidate.by_source.items()
-    ]
+    images, sources = (
+        [_row(f"{name} ({found.conversations:,})", found) for name, found in parts.items()]
+        for parts in (candidate.by_images, candidate.by_source)
+    )
     positions = [_row(f"Position {n}", found, ".1%") for n, found in enumerate(candidate.by_position, 1)]
-    sections = [overall, sources, positions] if len(sources) > 1 else [overall, positions]
+    sections = [overall, *(rows for rows in (images, sources) if len(rows) > 1), positions]
     return Rows(["(Conversations)", "A", "B", "B - A (95% interval)", "B is"], sections)
 
 

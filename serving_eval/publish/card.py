@@ -67,7 +67,7 @@ class Card:
                 dataset_name=prompts,
                 dataset_type=re.sub(r"[^\w./-]", "-", prompts),
                 metric_type="acceptance_length",
-                metric_value=round(self.results.length, 3),
+                metric_value=round(self.results.length.value, 3),
             )
             results = [result]
         return ModelCardData(
@@ -96,14 +96,15 @@ class Card:
             yield "None were given with this head. To measure it:"
             yield _code(f"eval-accept --target {self.target or _UNNAMED_TARGET} --draft {self.repo}", "sh")
             return
-        interval = " (95% interval {:.2f} to {:.2f})".format(*results.interval) if results.interval else ""
         estimated = " (estimate)" if results.estimate else ""
         rows = {
             "Draft": results.shape,
-            f"Acceptance length{estimated}": f"{results.length:.2f}{interval}",
+            "Input at an image": results.image_input,
+            f"Acceptance length{estimated}": results.length,
             "Accepted by position": " ".join(f"{share:.0%}" for share in results.by_position),
             "Speedup": results.speedup and f"{results.speedup:.2f}x",
         }
+        rows |= {f"Acceptance length, {name}": found for name, found in results.by_images.items()}
         rows |= {f"Acceptance length, {mode}": f"{found:.2f}" for mode, found in results.by_mode.items()}
         if len(results.by_category) > 1:
             rows |= {

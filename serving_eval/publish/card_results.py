@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from eagle3_mla.data.chat.modes import NOT_THINKING, THINKING
 from eagle3_mla.data.migrations.reports import digest_in_report
@@ -13,9 +13,10 @@ from eagle3_mla.model.storage.checksums.head import head_checksum
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target_fingerprint import fingerprint_difference
 from eagle3_mla.recipe.run_record import hub_name
+from eagle3_mla.recipe.train import ImageInput
 from eagle3_mla.serving_eval.publish.hub import is_public_data_set
 from eagle3_mla.serving_eval.report.as_json import FORMAT, VERSION
-from eagle3_mla.serving_eval.report.results import Conditions
+from eagle3_mla.serving_eval.report.results import WITH_IMAGES, WITHOUT_IMAGES, Conditions
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
 
@@ -24,18 +25,36 @@ class MismatchedReport(UserError):
 
 
 @dataclass(frozen=True)
+class CardLength:
+    """An acceptance length with its 95% interval, if it has one."""
+
+    value: float
+    interval: tuple[float, float] | None
+
+    @classmethod
+    def of(cls, found: Mapping[str, Any]) -> "CardLength":
+        ends = found["acceptance_interval"]
+        return cls(float(found["acceptance_length"]), ends and (float(ends[0]), float(ends[1])))
+
+    def __str__(self) -> str:
+        interval = " (95% interval {:.2f} to {:.2f})".format(*self.interval) if self.interval else ""
+        return f"{self.value:.2f}{interval}"
+
+
+@dataclass(frozen=True)
 class CardResults:
     conditions: Conditions
     shape: TreeShape | None
-    length: float
-    interval: tuple[float, float] | None
+    length: CardLength
     by_position: list[float]
     by_category: Mapping[str, float]
     by_mode: Mapping[str, float]
+    by_images: Mapping[str, CardLength]
     speedup: float | None
     estimate: bool
     best_chain: int | None = None  # the depth of the fastest plain chain that `--tune` tried
     trained_on: int | None = None  # how many of the questions, if that is known
+    image_input: ImageInput | None = None
     is_other_quantization: bool = False  # of the target that they were measured beside
 
 
@@ -107,17 +126,20 @@ def _results(report: Mapping[str, Any], entry: Mapping[str, Any]) -> CardResults
         word = "source" if conditions.source == "features" else "category"
         categories = {f"{word} {number}": length for number, length in enumerate(categories.values(), 1)}
     modes = {name: found["acceptance_length"] for name, found in entry.get("acceptance_by_mode", {}).items()}
+    images = entry.get("acceptance_by_images", {})
+    measured = [name for name in (WITH_IMAGES, WITHOUT_IMAGES) if images.get(name, {}).get("rounds")]
     tried = (TreeShape(**trial["shape"]) for trial in entry.get("tuning", ()))  # the best come first
     return CardResults(
         conditions=replace(conditions, target="", prompts=prompts, device=device),
         shape=entry["shape"] and TreeShape(**entry["shape"]),
-        length=float(entry["acceptance_length"]),
-        interval=entry["acceptance_interval"] and tuple(entry["acceptance_interval"]),
+        length=CardLength.of(entry),
         by_position=[float(share) for share in entry["acceptance_by_position"]],
         by_category={name: float(length) for name, length in categories.items() if length},
         by_mode={name: float(modes[name]) for name in (THINKING, NOT_THINKING) if modes.get(name)},
+        by_images={name: CardLength.of(images[name]) for name in measured},
         speedup=entry["speedup"] and float(entry["speedup"]),
         estimate=bool(report["estimate"]),
         best_chain=next((shape.depth for shape in tried if shape.is_plain_chain), None),
         trained_on=None if entry.get("trained_on") is None else int(entry["trained_on"]),
+        image_input=entry.get("image_input") if entry.get("image_input") in get_args(ImageInput) else None,
     )

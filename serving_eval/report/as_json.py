@@ -46,12 +46,14 @@ def _head(report: Report, head: HeadResult) -> dict[str, Any]:
         "digest": head_checksum(head.name) if is_at_hand else None,
         "trained_on": report.trained_on.get(head.name),
         "shape": head.shape and asdict(head.shape),
+        "image_input": head.image_input,
         **_estimate(head.overall),
         "acceptance_by_category": {name: _estimate(found) for name, found in head.by_category.items()},
         "acceptance_by_mode": {
             mode: {"share": share, **_estimate(report.in_mode(head, mode))}
             for mode, share in report.mode_shares().items()
         },
+        "acceptance_by_images": {name: _estimate(found) for name, found in head.by_images.items()},
         "acceptance_by_context": {labels[top]: _estimate(found) for top, found in head.by_context.items()},
         "outside_vocabulary": head.outside_vocabulary,
         "against_first": paired and asdict(paired),

@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from eagle3_mla.serving_eval.report.results import HeadResult, QuestionRounds, Report
+from eagle3_mla.serving_eval.report.results import HeadResult, QuestionRounds, Report, split_by_images
 
 Verdict = Literal["better", "worse", "unclear"]
 MIN_CONVERSATIONS = 8  # with fewer, resampling gives intervals that are far too narrow
@@ -76,6 +76,7 @@ class Differences:
     overall: Difference  # in acceptance length
     by_source: dict[str, Difference]
     by_position: list[Difference]  # in the share of rounds that accept each draft position
+    by_images: dict[str, Difference]  # with images and without; empty if no round has one
 
 
 def against_first(report: Report, head: HeadResult) -> Differences | None:
@@ -95,22 +96,36 @@ def differences(
     baseline: HeadResult, candidate: HeadResult, groups: Mapping[int, Group]
 ) -> Differences | None:
     """Return the differences on the samples in `groups`, or None if the heads have no round in common."""
-    before = _by_group(baseline.by_question, groups)
-    after = _by_group(candidate.by_question, groups)
-    common = sorted(before.keys() & after.keys())
+    common, counts = _paired(baseline.by_question, candidate.by_question, groups)
     if not common:
         return None
-    counts = np.array([(before[group], after[group]) for group in common])  # [conversations, 2, gains]
-    rounds = counts.sum(-1)
-    tokens = counts @ np.arange(1, counts.shape[-1] + 1)
     sources = np.array([source for source, _ in common], object)
+    by_source = {name: _in_length(counts[sources == name]) for name in sorted(set(sources))}
+    accepting = (counts[..., position:].sum(-1) for position in range(1, counts.shape[-1]))
+    by_position = [Difference.of(each[:, 0], each[:, 1], counts.sum(-1)) for each in accepting]
+    by_images = {}
+    candidates = split_by_images(candidate.by_question)
+    for name, parts in split_by_images(baseline.by_question).items():
+        present, some = _paired(parts, candidates.get(name, ()), groups)
+        if present:
+            by_images[name] = _in_length(some)
+    return Differences(_in_length(counts), by_source, by_position, by_images)
 
-    def of(counted: NDArray[np.float64], chosen: NDArray[np.bool_] | slice = slice(None)) -> Difference:
-        return Difference.of(counted[chosen, 0], counted[chosen, 1], rounds[chosen])
 
-    by_source = {name: of(tokens, sources == name) for name in sorted(set(sources))}
-    by_position = [of(counts[..., position:].sum(-1)) for position in range(1, counts.shape[-1])]
-    return Differences(of(tokens), by_source, by_position)
+def _paired(
+    baseline: Iterable[QuestionRounds], candidate: Iterable[QuestionRounds], groups: Mapping[int, Group]
+) -> tuple[list[Group], NDArray[np.float64]]:
+    """Return the conversations in which both heads have rounds, and those [conversations, 2, gains]."""
+    before = _by_group(baseline, groups)
+    after = _by_group(candidate, groups)
+    common = sorted(before.keys() & after.keys())
+    return common, np.array([(before[group], after[group]) for group in common])
+
+
+def _in_length(counts: NDArray[np.float64]) -> Difference:
+    """Return the difference in acceptance length, from the counts that `_paired` gives."""
+    tokens = counts @ np.arange(1, counts.shape[-1] + 1)
+    return Difference.of(tokens[:, 0], tokens[:, 1], counts.sum(-1))
 
 
 def _by_group(

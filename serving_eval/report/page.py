@@ -38,6 +38,9 @@ def _plots(report: Report) -> dict[str, bytes]:
     plots["Acceptance by position"] = position_plot(shares)
     if any(head.round_time for head in heads):
         plots["Time in one round"] = round_time_plot(heads)
+    if len(kinds := list(heads[0].by_images)) > 1:
+        by_images = {head.name: [head.by_images.get(name) for name in kinds] for head in heads}
+        plots["Acceptance with and without images"] = interval_plot("By images", kinds, by_images)
     categories = report.categories()
     contexts = report.context_labels()
     by_category = {head.name: [head.by_category.get(name) for name in categories] for head in heads}

@@ -7,9 +7,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from eagle3_mla.acceptance import Acceptance, Intervals
+from eagle3_mla.recipe.train import ImageInput
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
 _FIRST_CONTEXT_BUCKET = 64
+WITH_IMAGES = "with images"
+WITHOUT_IMAGES = "without images"
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,16 @@ class QuestionRounds:
     category: str
     context: int  # the bucket's upper end
     acceptance: Acceptance
+    with_images: bool = False  # the context of these rounds holds an image
+
+
+def split_by_images(parts: Sequence[QuestionRounds]) -> dict[str, list[QuestionRounds]]:
+    """Return the rounds with images and those without. If none has an image, there is nothing to split."""
+    with_images = [part for part in parts if part.with_images]
+    if not with_images:
+        return {}
+    split = {WITH_IMAGES: with_images, WITHOUT_IMAGES: [part for part in parts if not part.with_images]}
+    return {name: found for name, found in split.items() if found}
 
 
 def context_bucket(context: int) -> int:
@@ -28,13 +41,18 @@ def context_bucket(context: int) -> int:
 
 
 def question_rounds(
-    question: int, category: str, gains: Sequence[int], contexts: Iterable[int], depth: int
+    question: int,
+    category: str,
+    gains: Sequence[int],
+    contexts: Iterable[int],
+    depth: int,
+    with_images: bool = False,
 ) -> Iterator[QuestionRounds]:
     by_bucket = defaultdict(list)
     for gain, context in zip(gains, contexts, strict=False):
         by_bucket[context_bucket(context)].append(gain)
     for bucket, bucket_gains in by_bucket.items():
-        yield QuestionRounds(question, category, bucket, Acceptance.of(bucket_gains, depth))
+        yield QuestionRounds(question, category, bucket, Acceptance.of(bucket_gains, depth), with_images)
 
 
 @dataclass(frozen=True)
@@ -160,6 +178,7 @@ class HeadResult:
     load_curve: list[LoadPoint] = field(default_factory=list)  # by rising batch size
     advice: list[str] = field(default_factory=list)  # of `--tune`, as are the commands
     commands: dict[str, str] = field(default_factory=dict)
+    image_input: ImageInput | None = None  # None if it read no image: a block head never does
 
     @property
     def trials(self) -> list[Trial]:
@@ -181,6 +200,10 @@ class HeadResult:
     def by_category(self) -> dict[str, Estimate]:
         names = dict.fromkeys(part.category for part in self.by_question)
         return {name: Estimate.of(t for t in self.by_question if t.category == name) for name in names}
+
+    @functools.cached_property
+    def by_images(self) -> dict[str, Estimate]:
+        return {name: Estimate.of(parts) for name, parts in split_by_images(self.by_question).items()}
 
     @functools.cached_property
     def by_context(self) -> dict[int, Estimate]:
@@ -206,11 +229,13 @@ class Conditions:
     top_k: int = 0
     seed: int = 0
     sample_drafts: bool = False
+    with_images: int = 0  # how many of the questions have images
 
     def __str__(self) -> str:
         sampling = f"temperature {self.temperature:g}, top-p {self.top_p:g}, top-k {self.top_k or 'off'}"
         parts = [
             f"{self.questions} {'samples' if self.source == 'features' else 'questions'} from {self.prompts}",
+            self.with_images and f"{self.with_images} with images",
             self.max_new_tokens and f"at most {self.max_new_tokens} new tokens",
             f"{sampling}, seed {self.seed}" if self.temperature else "greedy",
             self.sample_drafts and "sampled drafts",

@@ -27,6 +27,7 @@ def summary(report: Report) -> Rows:
     acceptance = section(
         {
             "Draft": lambda head: head.shape,
+            "Input at an image": lambda head: head.image_input,
             f"Acceptance length{estimated}": lambda head: head.overall,
             "Accepted by position": lambda head: " ".join(
                 f"{p:.0%}" for p in head.overall.acceptance.by_position
@@ -60,11 +61,15 @@ def summary(report: Report) -> Rows:
         ]
         for mode, share in report.mode_shares().items()
     ]
+    images = [
+        [name.capitalize(), *(str(head.by_images.get(name, "")) for head in report.heads)]
+        for name in report.heads[0].by_images
+    ]
     contexts = [
         [f"Context {label}", *(str(head.by_context.get(top, "")) for head in report.heads)]
         for top, label in report.context_labels().items()
     ]
-    sections = [acceptance, speed, modes, *(rows for rows in (categories, contexts) if len(rows) > 1)]
+    sections = [acceptance, speed, images, modes, *(rows for rows in (categories, contexts) if len(rows) > 1)]
     return Rows(["", *(head.name for head in report.heads)], [rows for rows in sections if rows])
 
 
@@ -80,7 +85,8 @@ def paired(report: Report, head: HeadResult) -> Rows | None:
     categories = [row(name, each) for name, each in found.by_source.items()]
     positions = [row(f"Position {n}", each, ".1%") for n, each in enumerate(found.by_position, 1)]
     overall = [row("Acceptance length", found.overall)]
-    sections = [overall, categories, positions] if len(categories) > 1 else [overall, positions]
+    images = [row(name.capitalize(), each) for name, each in found.by_images.items()]
+    sections = [overall, *(rows for rows in (images, categories) if len(rows) > 1), positions]
     return Rows([f"{head.name} less {report.heads[0].name}", "Paired (95% interval)", "Verdict"], sections)
 
 

@@ -1,5 +1,7 @@
 """The paired difference, the verdict, and finding evaluation text in training data."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -96,6 +98,36 @@ def test_a_source_with_too_few_conversations_leaves_the_verdict_unclear(count, s
     found = compared(*heads, sources=["new", "old"])
     assert (found.candidates[0].overall.verdict, found.verdict, found.best) == ("better", "unclear", "a")
     assert f"prove nothing about old ({count})" in found.warnings[0]
+
+
+def with_images(head, questions):
+    parts = [replace(part, with_images=part.question in questions) for part in head.by_question]
+    return HeadResult(head.name, None, parts)
+
+
+@pytest.mark.parametrize(
+    ("on_images", "on_text", "verdict"), [(1, 0, "better"), (-1, 3, "mixed"), (3, -1, "mixed")]
+)
+def test_a_gain_does_not_make_up_for_a_loss_with_images_or_without(on_images, on_text, verdict):
+    before = result("a", x=texts(40) + texts(40))
+    after = result("b", x=texts(40, on_images) + texts(40, on_text))
+    assert compared(before, after).verdict == "better"
+    found = compared(*(with_images(head, range(40)) for head in (before, after)))
+    assert found.verdict == verdict and not found.warnings
+    by_images = found.as_json()["candidates"][0]["by_images"]
+    assert {name: each["difference"] for name, each in by_images.items()} == {
+        "with images": pytest.approx(on_images / 24),
+        "without images": pytest.approx(on_text / 24),
+    }
+    assert all(each["conversations"] == 40 and each["interval"] for each in by_images.values())
+
+
+@pytest.mark.parametrize(("gains", "verdict"), [([2] * 6, "better"), ([1] * 12, "unclear")])
+def test_a_few_prompts_with_images_stand_against_a_head_only_if_it_fell_on_them(gains, verdict):
+    heads = result("a", x=[[2] * 6] * 3 + texts(200)), result("b", x=[gains] * 3 + texts(200, 3))
+    found = compared(*(with_images(head, range(3)) for head in heads))
+    assert found.verdict == verdict and "nothing about prompts with images (3)" in found.warnings[0]
+    assert any("On prompts with images, b fell" in text for text in found.warnings) == (verdict == "unclear")
 
 
 def test_a_large_fall_is_not_excused_by_a_wide_interval():

@@ -242,6 +242,23 @@ def test_the_card_gives_the_acceptance_of_each_mode_and_no_other_name(hub, run):
     assert "length, not thinking" in card and "length, thinking" not in card
 
 
+def test_the_card_gives_the_acceptance_with_images_and_without(hub, run):
+    report = write_report(run)
+    figures = {"with images": (1.5, [1.25, 1.75]), "without images": (2.25, None), "SECRET": (3, None)}
+    report["heads"][0]["image_input"] = "vectors"
+    report["heads"][0]["acceptance_by_images"] = {
+        name: {"acceptance_length": length, "acceptance_interval": interval, "rounds": 9}
+        for name, (length, interval) in figures.items()
+    }
+    (run.folder / "report.json").write_text(json.dumps(report))
+    card = api.push(run.head, REPO, dry_run=True).card
+    assert "| Input at an image | vectors |" in card
+    assert [line for line in card.splitlines() if line.startswith("| Acceptance length, ")] == [
+        "| Acceptance length, with images | 1.50 (95% interval 1.25 to 1.75) |",
+        "| Acceptance length, without images | 2.25 |",
+    ]
+
+
 def test_adaptive_verification_is_a_second_command_with_its_condition(hub, run):
     report = write_report(run)
     report["heads"][0]["shape"] = asdict(TreeShape.of(3, verified=1))

@@ -13,7 +13,7 @@ from eagle3_mla.serving_eval.report.results import (
     Speed,
     question_rounds,
 )
-from eagle3_mla.serving_eval.report.tables import summary
+from eagle3_mla.serving_eval.report.tables import paired, summary
 from eagle3_mla.serving_eval.report.terminal import print_report
 
 CONDITIONS = Conditions("target", "decoder", "q.jsonl", 1, "cpu", "float32")
@@ -62,3 +62,31 @@ def test_each_mode_has_its_share_and_its_acceptance():
     ]
     found = report_json(report)["acceptance_by_mode"]["thinking"]
     assert (found["share"], found["acceptance_length"]) == (0.5, 2)
+
+
+def test_rounds_with_and_without_images_are_given_apart():
+    """Each question gets its image in the second turn, so it counts on both sides."""
+
+    def head(name, on_images):
+        turns = [(i, [3, 1 + i % 2], False) for i in range(8)] + [(i, on_images, True) for i in range(8)]
+        parts = [part for i, gains, has in turns for part in question_rounds(i, "a", gains, [1, 1], 3, has)]
+        return HeadResult(name, None, parts)
+
+    conditions = replace(CONDITIONS, source="server", questions=8, with_images=8)
+    report = Report(conditions, [head("a", [1, 1]), head("b", [1, 2])])
+    assert "8 questions from q.jsonl; 8 with images;" in str(conditions)
+    with_images, without = summary(report).sections[-1]
+    assert with_images == ["With images", "1.00 (1.00 to 1.00)", "1.50 (1.50 to 1.50)"]
+    assert without[0] == "Without images" and without[1].startswith("2.25 (2.") and without[1] == without[2]
+    assert paired(report, report.heads[1]).sections[1] == [
+        ["With images", "+0.500 (+0.500 to +0.500)", "better"],
+        ["Without images", "+0.000 (+0.000 to +0.000)", "unclear"],
+    ]
+    second = report_json(report)["heads"][1]
+    assert [found["tokens"] for found in second["acceptance_by_images"].values()] == [24, 36]
+    assert second["against_first"]["by_images"]["with images"]["difference"] == 0.5
+
+
+def test_a_report_on_text_says_nothing_of_images(capsys):
+    print_report(Report(CONDITIONS, [HeadResult("head", None, list(question_rounds(0, "a", [2], [1], 3)))]))
+    assert "image" not in capsys.readouterr().out
