@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from eagle3_mla.atomic import atomic_file
 from eagle3_mla.data.checked_lines import CheckedLines, body_of
@@ -18,10 +19,12 @@ class Journal:
     """The log of finished rows.
 
     A row is finished exactly when a whole line holds it, so a kill loses only the rows in flight.
+    `wanted` marks the rows to answer, if those are not all.
     """
 
-    def __init__(self, path: Path, rows: int) -> None:
+    def __init__(self, path: Path, rows: int, wanted: NDArray[np.bool_] | None = None) -> None:
         self.path = path
+        self._wanted = np.ones(rows, bool) if wanted is None else wanted
         self.answered = 0
         self.copies = 0
         self.notes = Counter[str]()
@@ -36,6 +39,22 @@ class Journal:
 
     def __len__(self) -> int:
         return int((self._offsets >= 0).sum())
+
+    def lacks(self, index: int) -> bool:
+        return bool(self._wanted[index]) and index not in self
+
+    @property
+    def missing(self) -> int:
+        return int((self._wanted & (self._offsets < 0)).sum())
+
+    def copy_from(self, path: Path) -> int:
+        """Take the missing answers from another journal of the same rows, and return their number."""
+        before = len(self)
+        for line in CheckedLines(path).valid_lines():
+            row = line.entry
+            if UNANSWERED not in row and row["index"] < len(self._wanted) and self.lacks(row["index"]):
+                self.append(row)
+        return len(self) - before
 
     def append(self, row: dict[str, Any]) -> None:
         self._count(row, self._log.append([body_of(row)]))

@@ -46,6 +46,7 @@ class AnswerReuse:
         self._keys = keys
         self._keys_file = self._answers.with_name("row_keys.txt")
         self._earlier = self._answers.with_name("earlier.jsonl")
+        self._features_dir = recipe.features_dir  # a pilot shares its answers there, even without capture.dir
         self._store = recipe.features_dir if recipe.capture.dir else None
         self._writer: SharedWriter | None = None
         self._row_keys: list[str] = []
@@ -117,7 +118,7 @@ class AnswerReuse:
 
         What the run has just shared is left out, or a resumed run would copy answers among equal rows.
         """
-        shared = shared_files(self._store, self._keys.settings) if self._store else []
+        shared = shared_files(self._features_dir, self._keys.settings)
         known = KnownAnswers([self._earlier, *(path for path in shared if path.name != self.shared_as)])
         if not known:
             return 0
@@ -126,7 +127,7 @@ class AnswerReuse:
         for index, (key, (location, conversation)) in enumerate(
             zip(self._row_keys, itertools.chain(rows, self_prompts), strict=False)
         ):
-            if index in journal:
+            if not journal.lacks(index):
                 continue
             if answer := known.take(key) or take_by_beginning(known, self._keys, conversation):
                 journal.append(row := {"index": index, "source": location, **answer})

@@ -4,7 +4,11 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from eagle3_mla.checksums import file_checksum
 from eagle3_mla.console import progress, say, warn
@@ -87,12 +91,30 @@ class Answers:
         path = self.path
         status = self.status()
         refuse_conflicts([status], overwrite)
-        conflict = status.conflict
         if status.is_current and not retry_dropped:
             say(f"The answers in {path} are up to date.")
             if self._reuse.needs_sharing(self._manifest()):
                 self._record_finished()
             return
+        mix = self._open(bool(status.conflict), aux_layers)
+        if retry_dropped and path.exists():
+            Journal(path, self._manifest()["rows"]).sort_by_index(only_answered=True)
+        self._finish(*self._answer_remaining(mix, aux_layers))
+
+    def write_part(
+        self, wanted: NDArray[np.bool_], lender: "Answers", overwrite: bool, aux_layers: Sequence[int]
+    ) -> None:
+        """Answer the `wanted` rows, and leave the file unfinished. Answers that `lender` has are copied."""
+        status = self.status()
+        refuse_conflicts([status], overwrite)
+        mix = self._open(bool(status.conflict), aux_layers)
+        theirs = lender._manifest()
+        is_alike = theirs and not lender._changes() and lender._has_these_rows(theirs)
+        journal, _ = self._answer_remaining(mix, aux_layers, wanted, lender.path if is_alike else None)
+        journal.sort_by_index()
+
+    def _open(self, conflict: bool, aux_layers: Sequence[int]) -> Mix:
+        """Return the rows to answer, and leave only answers to those in the file."""
         # Whatever can fail at once does so before `overwrite` deletes anything.
         if self.settings.backend == "local":
             from eagle3_mla.data.regenerate.local import batch_size_that_fits
@@ -102,14 +124,12 @@ class Answers:
         if not conflict:
             self._repair()
         if conflict or not self._has_answers():
-            if path.exists():
+            if self.path.exists():
                 discard_recording(self.recipe.recording_dir)
-            self._reuse.clear(earlier_too=bool(conflict))
+            self._reuse.clear(earlier_too=conflict)
         elif not self._has_these_rows(self._manifest()):
             self._reuse.archive(self._manifest())
-        if retry_dropped and path.exists():
-            Journal(path, self._manifest()["rows"]).sort_by_index(only_answered=True)
-        self._answer_remaining(mix, aux_layers)
+        return mix
 
     def upgrade(self) -> None:
         """Record the row keys of finished answers that have none, while their data is available."""
@@ -248,7 +268,14 @@ class Answers:
         with self.path.open("rb") as lines:
             return not self._manifest() or any(map(_is_answer, lines))
 
-    def _answer_remaining(self, mix: Mix, aux_layers: Sequence[int]) -> None:
+    def _answer_remaining(
+        self,
+        mix: Mix,
+        aux_layers: Sequence[int],
+        wanted: NDArray[np.bool_] | None = None,
+        lent: Path | None = None,
+    ) -> tuple[Journal, dict[str, Any]]:
+        """Fill the journal, and return it with its manifest."""
         settings = self.settings
         path = self.path
         rows = len(mix) + settings.self_prompts
@@ -257,27 +284,33 @@ class Answers:
             unfinished[_REPLAY_BY_CONVERSATION] = not mix.by_opening
         asked = AskedRows(mix, self.run)
         with self._sharing(asked, unfinished) as manifest:
-            journal = Journal(path, rows)
+            journal = Journal(path, rows, wanted)
             mix.print_summary()
             done = len(journal)
-            found = self._reuse.fill(journal, asked)
+            found = journal.copy_from(lent) if lent else 0
+            found += self._reuse.fill(journal, asked)
             say(
-                f"Answering {rows - len(journal):,} rows"
+                f"Answering {journal.missing:,} rows"
                 + (f"; {done:,} are done" if done else "")
                 + (f"; {found:,} were answered before." if found else ".")
             )
-            if len(journal) < rows:
+            if journal.missing:
                 self._generate(asked, journal, rows, aux_layers)
 
-        notes = "".join(f"\n  {note}: {count:,}" for note, count in journal.notes.items())
         if not journal.answered:
             raise UserError(
-                f"None of the {rows:,} rows got an answer. {path} gives each one's reason.{notes}"
+                f"None of the {len(journal):,} rows got an answer. {path} gives each one's reason."
+                + _notes(journal)
             )
+        return journal, manifest
+
+    def _finish(self, journal: Journal, manifest: dict[str, Any]) -> None:
+        path = self.path
+        rows = manifest["rows"]
         journal.sort_by_index()
         finished = {"finished_bytes": path.stat().st_size, FINISHED: file_checksum(path)}
         ANSWERS.write(path.parent, manifest | finished)
-        say(f"Answered {journal.answered:,} of {rows:,} rows, in {path}.{notes}")
+        say(f"Answered {journal.answered:,} of {rows:,} rows, in {path}.{_notes(journal)}")
         if journal.answered + journal.copies < rows:
             say("`eagle3-mla regenerate --retry-dropped` tries the rows without an answer again.")
 
@@ -285,7 +318,7 @@ class Answers:
         recipe = self.recipe
         encoder = self.run.encoder
         settings = self.settings
-        with progress("Answering", rows, "rows", done=len(journal)) as bar:
+        with progress("Answering", len(journal) + journal.missing, "rows", done=len(journal)) as bar:
 
             def finish(replay: Replay) -> None:
                 journal.append(row := replay.stored_row())
@@ -305,6 +338,10 @@ class Answers:
                 answer_locally(self.run, replays, finish, aux_layers)
 
 
+def _notes(journal: Journal) -> str:
+    return "".join(f"\n  {note}: {count:,}" for note, count in journal.notes.items())
+
+
 def _without(entries: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
     return {name: value for name, value in entries.items() if name not in names}
 
@@ -318,8 +355,8 @@ def _is_answer(line: bytes) -> bool:
 
 def _replays(asked: AskedRows, rows: int, journal: Journal, self_prompts: SelfPrompts) -> Iterator[Replay]:
     for index, (location, conversation) in enumerate(asked):
-        if index not in journal:
+        if journal.lacks(index):
             yield Replay(index, location, conversation)
     for index in range(len(asked), rows):
-        if index not in journal:
+        if journal.lacks(index):
             yield Replay(index, SELF_PROMPT_LOCATION, self_prompts)
