@@ -14,6 +14,7 @@ from eagle3_mla.cli.pipeline.report import report
 from eagle3_mla.cli.pipeline.run import ResolvedRun, run_to_tokens
 from eagle3_mla.cli.pipeline.run_defaults import load_recipe
 from eagle3_mla.cli.pipeline.stages import run_to_features, run_to_head
+from eagle3_mla.cli.status.run_status import RunStatus, status
 from eagle3_mla.cli.verify.verifying import VerifyResult, verify
 from eagle3_mla.data.chat.loading import validated_template
 from eagle3_mla.data.conversations.conversation import BadRow
@@ -52,6 +53,7 @@ __all__ = [
     "PushResult",
     "Recipe",
     "Report",
+    "RunStatus",
     "Speculator",
     "StageResult",
     "UserError",
@@ -64,6 +66,7 @@ __all__ = [
     "plan",
     "push",
     "run_stage",
+    "status",
     "verify",
 ]
 
@@ -96,11 +99,14 @@ def run_stage(recipe: Recipe, stage: Stage, overwrite: bool = False) -> StageRes
         run = ResolvedRun(recipe)
         run_to_features(run, overwrite)
     else:
-        run = run_to_head(recipe, overwrite)
-        step, held_out = exported_result(Checkpoints(run.recipe.checkpoints_dir))
-        later = {"head_dir": run.recipe.head_dir, "step": step, "held_out": held_out}
-        if stage == "report":
-            later["report"] = report(run)
+
+        def collect(run: ResolvedRun) -> None:
+            step, held_out = exported_result(Checkpoints(run.recipe.checkpoints_dir))
+            later.update(head_dir=run.recipe.head_dir, step=step, held_out=held_out)
+            if stage == "report":
+                later.update(report=report(run))
+
+        run = run_to_head(recipe, overwrite, collect)
     rows = row_counts_of(TokenStore(run.recipe.tokens_dir))
     features = None if stage == "prepare" else run.recipe.features_dir
     return StageResult(tuple(run.ran), rows, serving_temperature(run.recipe), features, **later)

@@ -14,6 +14,10 @@ from filelock import FileLock, Timeout
 from eagle3_mla.atomic import write_text
 from eagle3_mla.errors import UserError
 
+_LOCK = ".lock"
+_HOLDER = ".lock-holder"
+_WAIT_SECONDS = 0.5  # far longer than `is_held` takes
+
 
 def require_locks(folder: Path) -> None:
     """Refuse a file system without `flock`. A folder that cannot be written to raises `OSError`.
@@ -39,14 +43,14 @@ def output_lock(folder: Path) -> Iterator[None]:
 
     The system frees the lock when its process ends, even by a kill, so no stale lock is left.
     """
-    lock = FileLock(folder / ".lock", timeout=0)
-    holder = folder / ".lock-holder"
+    lock = FileLock(folder / _LOCK, timeout=_WAIT_SECONDS)
+    holder = folder / _HOLDER
     try:
         folder.mkdir(parents=True, exist_ok=True)
         require_locks(folder)
         lock.acquire()
     except Timeout as error:
-        who = f" ({holder.read_text(errors='replace')})" if holder.is_file() else ""
+        who = f" ({name})" if (name := holder_of(folder)) else ""
         raise UserError(
             f"Another run{who} is writing to {folder}. Wait for it, stop it, or set another output_dir."
         ) from error
@@ -59,3 +63,29 @@ def output_lock(folder: Path) -> Iterator[None]:
         with suppress(OSError):
             holder.unlink()
         lock.release()
+
+
+def holder_of(folder: Path) -> str | None:
+    """Return the process that holds the folder's lock, or that was killed while it did."""
+    try:
+        return (folder / _HOLDER).read_text(errors="replace")
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def is_held(folder: Path) -> bool:
+    """Return whether a process holds the folder's lock. Nothing is written, and no run is kept out.
+
+    The lock is tried only while a holder is on record. So the try succeeds only after a kill, and a launch
+    in that instant waits for it to end.
+    """
+    if holder_of(folder) is None:
+        return False
+    try:
+        with (folder / _LOCK).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False

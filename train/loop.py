@@ -9,7 +9,7 @@ from functools import partial
 
 from torch import Tensor
 
-from eagle3_mla.console import progress, say, warn
+from eagle3_mla.console import Bar, activity, progress, say, warn
 from eagle3_mla.data.batches.windows import Window
 from eagle3_mla.data.features.sample import all_finite
 from eagle3_mla.errors import UserError
@@ -53,6 +53,8 @@ class Run:
         self.signals = StopSignals()
         self.tracking = Tracking(recipe, replace(state, start=None) if start_is_new else state)
         self.clock = Stopwatch(self.ranks.device, state.train_seconds + fitting_seconds)
+        self._windows = feed.provider.clock
+        self._first_step = state.step
         self._batches = ReadAhead(feed, self.ranks.device)
         self._offloader = Offloader()
         self._held_out = held_out
@@ -82,16 +84,19 @@ class Run:
         per_step = int(self.provider.samples.lengths.sum()) / self.provider.steps.schedule.steps_per_epoch
         if self.state.start and self._start_is_new:
             self.tracking.log(start_line(self.state.start))
+        activity.move(total_steps=total)
         with closing(self._batches):
             self._evaluate_and_save()  # a run that a signal stopped may have left its evaluation undone
             with progress(
                 "Training", round(total * per_step), "tokens", round(self.state.step * per_step)
             ) as bar:
+                bar.pauses_left = self._windows.seconds_left
                 for window in self.provider.windows(range(self.state.step, total)):
-                    self._acquire(window)
+                    self._acquire(window, bar)
                     for step in window.steps:
                         tokens, result = self._step(window)
-                        bar.advance(tokens, f"step {step + 1}/{total}, loss {result.loss:.3f}")
+                        place = self._windows.describe(step)
+                        bar.advance(tokens, f"{place}step {step + 1}/{total}, loss {result.loss:.3f}")
                         self._report_skipped_step(result)
                         if result.signal:
                             self._stop(result.signal)
@@ -129,10 +134,21 @@ class Run:
             ):
                 yield
 
-    def _acquire(self, window: Window) -> None:
-        if not self.provider.holds(window):
-            with self.offload_trainer() if self.provider.traits.offloads_trainer else nullcontext():
-                self.provider.acquire(window)
+    def _acquire(self, window: Window, bar: Bar) -> None:
+        step = window.steps.start
+        traits = self.provider.traits
+        self._windows.enter(step)
+        if self.provider.holds(window):
+            self._windows.captured(step, None)
+            return
+        # A resumed run finds its first window on the disk, or a part of it.
+        is_whole = not (traits.uses_disk and 0 < step == self._first_step)
+        with (
+            bar.paused(),
+            self._windows.capturing(step, is_whole),
+            self.offload_trainer() if traits.offloads_trainer else nullcontext(),
+        ):
+            self.provider.acquire(window)
 
     def _step(self, window: Window) -> tuple[int, StepResult]:
         """Train on the next step, and return its tokens and its result.

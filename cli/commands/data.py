@@ -10,7 +10,7 @@ from rich.console import Console
 
 from eagle3_mla.cli.commands.application import Overrides, Overwrite, RecipeName, new_app
 from eagle3_mla.cli.pipeline.run_defaults import load_recipe
-from eagle3_mla.console import say
+from eagle3_mla.console import say, timestamps
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import write_json
 
@@ -36,7 +36,8 @@ def prepare(
     from eagle3_mla.data.prepare.stage import row_counts_of
 
     run = ResolvedRun(recipe)
-    store = run_to_tokens(run, overwrite)
+    with timestamps():
+        store = run_to_tokens(run, overwrite)
     if json_file:
         write_json(json_file, asdict(row_counts_of(store)))
     if show_samples:
@@ -67,4 +68,5 @@ def regenerate(
         )
     from eagle3_mla.cli.pipeline.run import ResolvedRun, run_to_answers
 
-    run_to_answers(ResolvedRun(recipe), overwrite, retry_dropped)
+    with timestamps():
+        run_to_answers(ResolvedRun(recipe), overwrite, retry_dropped)

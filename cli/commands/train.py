@@ -1,6 +1,7 @@
 """`capture`, `train` and `run`."""
 
 from eagle3_mla.cli.commands.application import Overrides, Overwrite, RecipeName, new_app, run_app
+from eagle3_mla.console import timestamps
 from eagle3_mla.train.parallel.one_message import one_message
 
 app = new_app()
@@ -11,7 +12,7 @@ def capture(recipe: RecipeName, overrides: Overrides = None, overwrite: Overwrit
     """Store the target's hidden states for the recipe's data."""
     from eagle3_mla.cli.pipeline.run_defaults import load_recipe
 
-    with one_message():
+    with one_message(), timestamps():
         settings = load_recipe(recipe, overrides or [])
         from eagle3_mla.cli.pipeline.stages import run_to_features
 
@@ -23,13 +24,12 @@ def train(recipe: RecipeName, overrides: Overrides = None, overwrite: Overwrite 
     """Run every missing stage, up to head/. Run it again to resume."""
     from eagle3_mla.cli.pipeline.run_defaults import load_recipe
 
-    with one_message():
+    with one_message(), timestamps():
         settings = load_recipe(recipe, overrides or [])
-        from eagle3_mla.cli.pipeline.serving_and_push import after_training
+        from eagle3_mla.cli.pipeline.serving_and_push import serve_and_push
         from eagle3_mla.cli.pipeline.stages import run_to_head
 
-        run_to_head(settings, overwrite)
-        after_training(settings)
+        run_to_head(settings, overwrite, serve_and_push)
 
 
 @app.command()
@@ -37,14 +37,13 @@ def run(recipe: RecipeName, overrides: Overrides = None, overwrite: Overwrite = 
     """Run every missing stage, then report the head's acceptance and speedup."""
     from eagle3_mla.cli.pipeline.run_defaults import load_recipe
 
-    with one_message():
+    with one_message(), timestamps():
         settings = load_recipe(recipe, overrides or [])
         from eagle3_mla.cli.pipeline.report import report
-        from eagle3_mla.cli.pipeline.serving_and_push import after_training
+        from eagle3_mla.cli.pipeline.serving_and_push import serve_and_push
         from eagle3_mla.cli.pipeline.stages import run_to_head
 
-        report(run_to_head(settings, overwrite))
-        after_training(settings)
+        run_to_head(settings, overwrite, lambda run: serve_and_push(run, report(run)))
 
 
 def launch() -> None:

@@ -1,7 +1,7 @@
 """The last stage of `run`: the report on a recipe's head."""
 
 from eagle3_mla.cli.pipeline.run import ResolvedRun
-from eagle3_mla.console import is_main_process
+from eagle3_mla.console import is_main_process, timestamps
 from eagle3_mla.data.chat.modes import NOT_THINKING, THINKING
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.model.decoding.capacity import decoding_obstacle_here
@@ -29,10 +29,11 @@ def report(run: ResolvedRun) -> Report | None:
     """
     if not is_main_process():
         return None
+    run.record.enter("report")
     run.ran.append("report")
-    with run.kernels():
-        decision = decide(run.recipe.head_dir, TargetSpec.of_recipe(run.recipe).source)
-        found = _evaluate(run)
+    decision = decide(run.recipe.head_dir, TargetSpec.of_recipe(run.recipe).source)
+    found = _evaluate(run)
+    with timestamps(False):
         output_report(found, run.recipe.report_json, run.recipe.report_page, decision.as_json())
     return found
 

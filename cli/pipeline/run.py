@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from eagle3_mla.cli.pipeline.run_defaults import record_defaults, with_run_defaults
+from eagle3_mla.cli.status.launch_record import LaunchRecord
 from eagle3_mla.console import warn
 from eagle3_mla.data.prepare.stage import StagedTokens, stage_tokens
 from eagle3_mla.data.regenerate.stage import Answers
@@ -15,7 +16,6 @@ from eagle3_mla.model.storage.checksums.checkpoint import trained_tokens
 from eagle3_mla.model.storage.config_json import refuse_untrainable
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.target_spec import TargetSpec
-from eagle3_mla.output_lock import output_lock
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.staleness import Status, refuse_conflicts
 
@@ -27,6 +27,7 @@ class ResolvedRun(RunInputs):
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(with_run_defaults(recipe))
         self.ran: list[str] = []  # the stages that had work to do in this launch
+        self.record = LaunchRecord(self.recipe)
 
     @cached_property
     def head(self) -> "HeadConfig":
@@ -61,11 +62,14 @@ class ResolvedRun(RunInputs):
 
     def record_start(self) -> None:
         """Record what later launches keep to: the target's commit, and the defaults."""
+        self.record.begin()
         self.pin_commit()
         record_defaults(self.recipe)
 
     def write_answers(self, overwrite: bool = False, retry_dropped: bool = False) -> None:
         recorded = self.stored_layers if self.recipe.data.regenerate.record_features else ()
+        if self.answers.enabled:
+            self.record.enter("regenerate")
         # The start is recorded before long work, unless a refusal could still follow.
         is_new = not self.recipe.tokens_dir.exists()
         status = self.answers.status()
@@ -92,6 +96,7 @@ def run_to_answers(run: ResolvedRun, overwrite: bool = False, retry_dropped: boo
 def run_to_tokens(run: ResolvedRun, overwrite: bool = False) -> TokenStore:
     with _locked(run):
         run.write_answers(overwrite)
+        run.record.enter("prepare")
         with stage_tokens(run) as staged:
             tokens = run.commit_tokens(staged)
         warn_of_outdated_checkpoints(run.recipe, tokens)
@@ -112,5 +117,5 @@ def _locked(run: ResolvedRun) -> Iterator[None]:
     with ExitStack() as stack:
         if run.recipe.data.regenerate.backend == "local":
             stack.enter_context(run.kernels())
-        stack.enter_context(output_lock(run.recipe.run_dir))
+        stack.enter_context(run.record.locked())
         yield

@@ -4,7 +4,8 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 
-from eagle3_mla.console import is_main_process, say, warn
+from eagle3_mla.cli.pipeline.run import ResolvedRun
+from eagle3_mla.console import is_main_process, say, timestamps, warn
 from eagle3_mla.data.prepare.temperature import serving_temperature
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import DTYPES
@@ -22,6 +23,7 @@ from eagle3_mla.serving_eval.engines.target_rules import target_findings
 from eagle3_mla.serving_eval.publish import hub
 from eagle3_mla.serving_eval.publish.gate import decide, record_review
 from eagle3_mla.serving_eval.publish.push import PushRefused, Upload, push
+from eagle3_mla.serving_eval.report.results import Report
 
 
 def before_training(recipe: Recipe, head_config: HeadConfig, target: TargetConfig) -> None:
@@ -80,7 +82,15 @@ def review_head(recipe: Recipe) -> None:
     record_review(recipe.head_dir)
 
 
-def after_training(recipe: Recipe) -> None:
+def serve_and_push(run: ResolvedRun, report: Report | None = None) -> None:
+    """End a run's command. A report that has advised on serving takes the place of the serve commands."""
+    if run.recipe.hub.repo:
+        run.record.enter("push")
+    with timestamps(False):  # its commands are there to be copied
+        after_training(run.recipe, is_advised=bool(report and report.heads[0].advice))
+
+
+def after_training(recipe: Recipe, is_advised: bool = False) -> None:
     """Print the serve commands, and push the head if the recipe asks for it."""
     if not is_main_process():
         return
@@ -88,10 +98,10 @@ def after_training(recipe: Recipe) -> None:
     settings = recipe.hub
     decision = decide(head, TargetSpec.of_recipe(recipe).source)
     diagnosis = decision.diagnosis
-    if diagnosis.is_served():
-        print_serve_commands(diagnosis, ENGINES)
-    else:
+    if not diagnosis.is_served():
         say(f"No engine is known to serve this head: see `{shlex.join(['eagle3-mla', 'check', str(head)])}`.")
+    elif not is_advised:
+        print_serve_commands(diagnosis, ENGINES)
     if settings.repo is None:
         if objections := decision.objections(settings):
             warn("\n".join([f"{head} is not fit to ship.", *objections]))

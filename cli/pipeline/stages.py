@@ -25,7 +25,6 @@ from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.launch import Launch
 from eagle3_mla.model.machine import rank_device
-from eagle3_mla.output_lock import output_lock
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.recipe.run_record import ORIGIN, head_in, record_run, require_room_for_record
 from eagle3_mla.staleness import Digests, Status, refuse_conflicts
@@ -59,15 +58,20 @@ def run_to_features(given: Recipe | ResolvedRun, overwrite: bool = False) -> Run
         return store.view(store.selection_of(recipe.run_dir, tokens))
 
 
-def run_to_head(recipe: Recipe, overwrite: bool = False) -> ResolvedRun:
+def run_to_head(
+    recipe: Recipe, overwrite: bool = False, then: Callable[[ResolvedRun], object] = lambda _: None
+) -> ResolvedRun:
+    """Run every missing stage up to `head/`. `then` is called afterwards, while the run is still locked."""
     check_launch(Launch.from_environment())
     run = _resolve(recipe)
     with _first_rank_prepares(run, lambda: _prepare_training(run, overwrite)) as tokens:
         if not Checkpoints(run.recipe.checkpoints_dir).finished():
             features = _capture(run, tokens, overwrite)
+            run.record.enter("train")
             run.ran.append("train")
             train(run, run.head, tokens, features)
         review_head(run.recipe)
+        then(run)
     return run
 
 
@@ -90,10 +94,12 @@ def _first_rank_prepares(run: ResolvedRun, prepare: Callable[[], object]) -> Ite
     with run.kernels(), ExitStack() as held:
 
         def lock_and_prepare() -> None:
-            held.enter_context(output_lock(run.recipe.run_dir))
+            held.enter_context(run.record.locked())
             prepare()
 
         on_first_rank(Launch.from_environment(), lock_and_prepare)
+        run.record.begin()
+        held.enter_context(run.record.recording_failure())  # on the other ranks too
         require_recorded_defaults(run.recipe)
         yield TokenStore(run.recipe.tokens_dir)
 
@@ -108,6 +114,7 @@ def _prepare_training(run: ResolvedRun, overwrite: bool) -> None:
     earlier.settle(tokens.digests, has_head)
     if not earlier.store.finished():
         return
+    run.record.enter("train")
     checkpoints = run_checkpoints(recipe, tokens, run.target)
     if has_head:
         say(f"Nothing to do: this run has finished. {recipe.head_dir} holds {describe_export(checkpoints)}.")
@@ -152,6 +159,7 @@ def _write_tokens(run: ResolvedRun, checkpoints: EarlierCheckpoints | None, over
             cause = f"{damage.path} {damage.fault}.\n" if damage else ""
             refuse_conflicts([Status(conflict=cause + _PENDING_ANSWERS), *later], overwrite)
     run.write_answers(overwrite)
+    run.record.enter("prepare")
     with stage_tokens(run) as staged:
         refuse_conflicts(_later_statuses(run, checkpoints, staged.digests, overwrite), overwrite)
         return run.commit_tokens(staged)
@@ -172,6 +180,7 @@ def _later_statuses(
 
 
 def _capture(run: ResolvedRun, tokens: TokenStore, overwrite: bool) -> FeatureStore:
+    run.record.enter("capture")
     with explain_out_of_memory(capture_advice(run.recipe)):
         return capture(
             run.recipe, tokens, run.stored_layers, overwrite, run.target, partial(run.ran.append, "capture")

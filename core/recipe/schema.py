@@ -34,6 +34,16 @@ class RunPaths:
         return self.run_dir / "defaults"
 
     @property
+    def heartbeat_file(self) -> Path:
+        """What the launch that holds the run's lock is doing."""
+        return self.run_dir / ".lock-heartbeat"
+
+    @property
+    def failures_dir(self) -> Path:
+        """The error of each rank, if the last launch failed."""
+        return self.run_dir / ".failures"
+
+    @property
     def answers_file(self) -> Path:
         return self.run_dir / "answers" / "answers.jsonl"
 

@@ -49,6 +49,10 @@ class RunSteps:
     def window_at(self, step: int) -> Window:
         return Window(range(self.total), np.arange(len(self.schedule.samples)))
 
+    def window_ends(self) -> list[int]:
+        """Return the step that follows each of the run's windows."""
+        return [window.steps.stop for window in self.windows(range(self.total))]
+
     def spans(self, step: int) -> list[Span]:
         return self.schedule.spans(step)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -16,6 +17,7 @@ from eagle3_mla.data.capture.sample_set import SampleSet
 from eagle3_mla.data.capture.together import release_weight_cache
 from eagle3_mla.data.features.states import Destinations, StateFormat, StateReader
 from eagle3_mla.data.providers.repair import ShardRepair
+from eagle3_mla.data.providers.window_clock import WindowClock
 from eagle3_mla.data.stores.features import FeatureStore, StoredFeatures
 from eagle3_mla.data.stores.shard_file import LostSamples
 from eagle3_mla.data.stores.tokens import TokenStore
@@ -92,6 +94,11 @@ class FeatureProvider:
         self._repair = ShardRepair(self._inspector, self._barrier)
         self._start = start
         self._backend: Backend | None = None
+
+    @cached_property
+    def clock(self) -> WindowClock:
+        """The clock with which callers time `acquire`."""
+        return WindowClock(self.steps.window_ends())
 
     def windows(self, steps: range) -> Iterator[Window]:
         return self.steps.windows(steps)

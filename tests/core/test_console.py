@@ -1,6 +1,8 @@
 """What reaches the terminal: escaped messages, sizes and progress."""
 
 import io
+import itertools
+import re
 
 import pytest
 from rich.console import Console
@@ -8,6 +10,8 @@ from rich.console import Console
 from eagle3_mla import console
 from eagle3_mla.console import printable
 from eagle3_mla.errors import install_hint
+
+TIMESTAMP = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d "
 
 
 def test_control_characters_are_written_as_escapes():
@@ -45,11 +49,55 @@ def test_a_log_gets_a_line_now_and_then_with_the_rate_of_this_run(monkeypatch):
     with console.progress("Counting", None, "rows") as bar:
         clock[0] += 40
         bar.advance(2000)
-    assert file.getvalue().splitlines() == [
-        "Training: 55%, 0.50 steps/s, 0:15:00 left, loss 2",
-        "Training: 65%, 0.75 steps/s, 0:07:47 left, loss 2",
-        "Counting: 2,000 rows, 50 rows/s",
+    assert [re.fullmatch(TIMESTAMP + "(.*)", line)[1] for line in file.getvalue().splitlines()] == [
+        "Training: 55%, loss 2",
+        "Training: 65%, 1.00 steps/s, 0:05:50 left, loss 2",
+        "Counting: 2,000 rows",
     ]
+
+
+@pytest.mark.parametrize(
+    "advances",
+    [
+        [(300 + 2 * step, 1) for step in range(1000)],  # it compiles first
+        [(60 * batch + row / 1000, 1) for batch in range(1, 11) for row in range(100)],  # batches end at once
+        [(0.1, 1), (0.2, 1), *((30 * step, 1) for step in range(1, 99))],  # two were stored already
+    ],
+)
+def test_no_estimate_of_the_time_left_is_wild(monkeypatch, advances):
+    clock, _ = screen(monkeypatch, force_terminal=False)
+    end = advances[-1][0]
+    ratios = []
+    with console.progress("Work", len(advances), "rows") as bar:
+        for (clock[0], amount), (following, _) in itertools.pairwise(advances):
+            bar.advance(amount)
+            if following - clock[0] > 1 and (left := bar.seconds_left()) is not None:
+                ratios.append(left / (end - clock[0]))
+    assert len(ratios) > 5 and 0.6 < min(ratios) <= max(ratios) < 1.2
+
+
+def test_a_pause_is_no_part_of_the_rate_and_those_to_come_are_added(monkeypatch):
+    clock, _ = screen(monkeypatch, force_terminal=False)
+    with console.progress("Training", 10, "steps") as bar:
+        for _ in range(2):
+            with bar.paused():
+                clock[0] += 1000
+            clock[0] += 10
+            bar.advance()
+        assert bar.seconds_left() == 80
+        bar.pauses_left = lambda: 8000
+        assert bar.seconds_left() == 8080
+        bar.pauses_left = lambda: None
+        assert bar.seconds_left() is None
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_only_a_log_gets_timestamps(monkeypatch, is_terminal):
+    _, file = screen(monkeypatch, force_terminal=is_terminal)
+    with console.timestamps():
+        console.say("first\nsecond")
+    console.say("third")
+    assert re.fullmatch(("" if is_terminal else TIMESTAMP) + "first\nsecond\nthird\n", file.getvalue())
 
 
 @pytest.mark.parametrize("rank", [0, 1])
@@ -58,8 +106,8 @@ def test_a_terminal_gets_one_bar_for_all_ranks(monkeypatch, rank):
     monkeypatch.setenv("TERM", "xterm")
     clock, file = screen(monkeypatch, force_terminal=True, width=100)
     with console.progress("Capture", 100, "tokens") as bar:
-        clock[0] = 50
-        bar.advance(25, "[note]")
+        for clock[0], amount in ((20, 10), (50, 15)):
+            bar.advance(amount, "[note]")
     shown = [part in file.getvalue() for part in ("25%, 0.50 tokens/s", "0:02:30", "[note]")]
     assert shown == [rank == 0] * 3
 

@@ -35,7 +35,7 @@ ORDER = {
     "train": ". parallel step first_weights checkpoints tracking plan provider_setup.py loop.py stage.py "
     "train_eagle3_mla.py",
     "serving_eval": "speculation report engines estimate evaluate forecast compare check publish tree.py",
-    "cli": "pipeline pilot verify commands api.py main.py",
+    "cli": "status pipeline pilot verify commands api.py main.py",
 }
 MOST_MODULES = 12
 

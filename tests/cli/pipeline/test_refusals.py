@@ -96,7 +96,9 @@ def test_a_shared_store_refuses_other_settings_before_the_new_run_has_tokens(fin
         finished.but(f"capture.dir={finished.folder}/features", folder="second"),
         contents(finished.folder),
     )
-    assert_refused(second.but("capture.dtype=float32"), "^The features in .*capture.dtype")
+    with pytest.raises(UserError, match=r"^The features in .*capture.dtype"):
+        run_stage(second.but("capture.dtype=float32").recipe, "train")
+    assert set(contents(second.folder)) == {".failures", ".failures/rank-0.json"}  # for `status`
     assert contents(finished.folder) == before
 
 
