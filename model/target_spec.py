@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe import Recipe
@@ -25,13 +25,14 @@ class TargetSpec:
     index_cache: Mapping[str, int | str] = field(default_factory=dict)
     latent_norm_eps: float | None = None
     aux_state: AuxState | None = None
+    image_options: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of_recipe(cls, recipe: Recipe) -> Self:
         """Return the recipe's target, at the commit that its run recorded or else at `target.revision`."""
         target = recipe.target
         source = at_recorded_commit(target.asked, recipe.commits_dir)
-        return cls(source, target.config_overrides, target.latent_norm_eps, target.aux_state)
+        return cls(source, target.config_overrides, target.latent_norm_eps, target.aux_state, target.image_options)
 
     @classmethod
     def of_head(cls, head: str | Path, target: str | Path | None = None) -> Self:
@@ -52,17 +53,19 @@ class TargetSpec:
             index_cache={key: settings[key] for key in _INDEX_CACHE_KEYS if key in settings},
             latent_norm_eps=settings.get("latent_norm_eps"),
             aux_state=settings.get("aux_state"),
+            image_options=settings.get("image_options", {}),
         )
 
     @property
-    def settings(self) -> dict[str, int | float | str]:
+    def settings(self) -> dict[str, Any]:
         """The recipe keys that differ from the target's own config, with their values."""
         given = {**self.index_cache, "latent_norm_eps": self.latent_norm_eps, "aux_state": self.aux_state}
+        given |= {f"image_options.{name}": value for name, value in self.image_options.items()}
         return {f"target.{key}": value for key, value in given.items() if value is not None}
 
     def open(self, config_only: bool = False) -> "ModelWeights":
         """Open the target's files. With `config_only` they need not hold weights."""
         from eagle3_mla.model.target.checkpoint import ModelWeights
 
-        weights = ModelWeights(self.source, self.index_cache, config_only)
+        weights = ModelWeights(self.source, self.index_cache, config_only, self.image_options)
         return weights.with_settings(self.latent_norm_eps, self.aux_state)

@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from eagle3_mla.recipe.data import TemplateOption
 from eagle3_mla.recipe.section import ComputeType, Count, Positive, Section
 from eagle3_mla.revision import split_revision, with_revision
 
@@ -30,6 +31,9 @@ class TargetSettings(Section):
     aux_state: AuxState | None = None
     """Kimi-K3: what an aux state is. The default, `mixture`, is what a layer's attention reads, and every
     engine can give it. `block_sum` is the running sum inside a block of layers, which SGLang cannot give."""
+    image_options: dict[str, TemplateOption] = {}  # noqa: RUF012 (pydantic copies defaults)
+    """The image processor's options as they will be served, with vLLM's `--mm-processor-kwargs`. SmolVLM
+    takes `do_image_splitting` and `size`. The engines pass none on to Kimi's and Mistral's processors."""
 
     @model_validator(mode="after")
     def _check_index_cache(self) -> Self:

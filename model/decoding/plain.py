@@ -11,15 +11,16 @@ from typing import NoReturn
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from eagle3_mla.model.decoding.not_finite import NotFinite
+from eagle3_mla.model.decoding.prompts import Prompts
 from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.model.layers.attention_scope import CacheScope, Ragged, causal
 from eagle3_mla.model.layers.cache import Cache
 from eagle3_mla.model.layers.linear import prepack
 from eagle3_mla.model.layers.rope import LongRope
 from eagle3_mla.model.target.model import States, Target
+from eagle3_mla.model.vision.image import Image
 
 # `with phase(name):` marks a part of a round, so that a profiler can time it.
 Phase = Callable[[str], AbstractContextManager[object]]
@@ -35,6 +36,7 @@ class Request:
     prompt: Sequence[int]
     max_new_tokens: int
     stream: int = 0  # requests with the same seed and stream draw the same random numbers
+    images: Sequence[Image] = ()  # whose vectors the prompt's negative ids stand for
 
 
 @dataclass(frozen=True)
@@ -140,17 +142,15 @@ class PlainDecoder:
     def start(self, first_row: int, requests: Sequence[Request]) -> list[int]:
         """Prefill consecutive rows, a chunk at a time. Returns the first token of each reply."""
         rows = slice(first_row, first_row + len(requests))
-        # Padding lands in the slots past a row's length, which no real token sees. The extra 0 stands in for
-        # the next token of the prompt's last one, which a drafter reads again once that token is known.
-        prompts = pad_sequence([torch.tensor([*r.prompt, 0]) for r in requests], batch_first=True)
-        prompts = prompts.to(self.device)
+        vectors = [self.image_vectors(row, request) for row, request in enumerate(requests, first_row)]
+        prompts = Prompts.of([request.prompt for request in requests], vectors, self.device)
         self.length[rows] = torch.tensor([len(request.prompt) for request in requests])
         length = self.length[rows]
         for row, request in enumerate(requests, first_row):
             noise = self.settings.sampling.noise(request.stream, request.max_new_tokens, self.noise.shape[2])
             self.noise[row, len(request.prompt) - 1 :][: len(noise)] = noise
 
-        end = prompts.shape[1] - 1
+        end = prompts.tokens.shape[1] - 1
         chunk = max(self.settings.prefill_tokens // len(requests), 1)
         each = torch.arange(len(requests), device=self.device)
         shared = self._prefill_shared_start(first_row, requests, prompts)
@@ -175,10 +175,17 @@ class PlainDecoder:
         self.after_prefill(rows, aux, end)
         return first.tolist()
 
-    def _prefill_shared_start(self, first_row: int, requests: Sequence[Request], prompts: Tensor) -> int:
+    def image_vectors(self, row: int, request: Request) -> Tensor | None:
+        """Return a vector for each negative id in the prompt that starts in `row`, on the host."""
+        if not request.images:
+            return None
+        assert self.target.tower
+        return self.target.tower.vectors(request.images, stop=sum(token < 0 for token in request.prompt))
+
+    def _prefill_shared_start(self, first_row: int, requests: Sequence[Request], prompts: Prompts) -> int:
         """Prefill the prompts' common prefix, such as a system prompt, only once. Returns its length."""
         shortest = min(len(request.prompt) for request in requests)
-        agree = (prompts[:, :shortest] == prompts[0, :shortest]).all(0)
+        agree = (prompts.tokens[:, :shortest] == prompts.tokens[0, :shortest]).all(0)
         # One less, because a drafter caches each state together with the next token, which must agree too.
         shared = int(agree.cumprod(0).sum()) - 1
         # LongRoPE's rotation depends on the prompt's length, so equal prefixes may have different keys.
@@ -187,22 +194,27 @@ class PlainDecoder:
             return 0
         for begin in range(0, shared, self.settings.prefill_tokens):
             stop = min(begin + self.settings.prefill_tokens, shared)
-            self._prefill_chunk(slice(first_row, first_row + 1), prompts[:1], begin, stop)
+            self._prefill_chunk(slice(first_row, first_row + 1), prompts.first(), begin, stop)
         for row in range(first_row + 1, first_row + len(requests)):
             self.copy_slots(first_row, row, shared)
         return shared
 
-    def _prefill_chunk(self, rows: slice, prompts: Tensor, begin: int, stop: int) -> States:
-        positions = torch.arange(begin, stop, device=self.device).expand(len(prompts), -1)
-        mask = causal(len(prompts), stop - begin, self.device)
+    def _prefill_chunk(self, rows: slice, prompts: Prompts, begin: int, stop: int) -> States:
+        tokens, vectors = prompts.between(begin, stop)
+        positions = torch.arange(begin, stop, device=self.device).expand(len(tokens), -1)
+        mask = causal(len(tokens), stop - begin, self.device)
         rotation = self.target.rope(positions, self.length[rows, None])
         scope = CacheScope.of(rotation, positions[:, 0], mask, stop)
-        states = self.target(prompts[:, begin:stop], scope, self.cache.rows(rows), self.aux_layers)
-        self.after_chunk(rows, prompts[:, begin + 1 : stop + 1], states.aux, positions[:, 0], stop)
+        states = self.target(tokens, scope, self.cache.rows(rows), self.aux_layers, vectors)
+        next_tokens, next_vectors = prompts.between(begin + 1, stop + 1)
+        self.after_chunk(rows, next_tokens, states.aux, positions[:, 0], stop, next_vectors)
         return states
 
-    def after_chunk(self, rows: slice, next_tokens: Tensor, aux: Tensor, start: Tensor, context: int) -> None:
-        """Let a subclass read the `aux` states of each prefill chunk, from `start` up to `context`."""
+    def after_chunk(self, rows: slice, next_tokens: Tensor, aux: Tensor, start: Tensor, context: int, next_vectors: Tensor | None) -> None:
+        """Let a subclass read the `aux` states of each prefill chunk, from `start` up to `context`.
+
+        `next_vectors` has a row for each negative id of `next_tokens`, and is None if there is none.
+        """
 
     def after_prefill(self, rows: slice, aux: Tensor, context: int) -> None:
         """Let a subclass read the `aux` states of each prompt's last token, once `last` is chosen."""

@@ -13,6 +13,15 @@ DEEPSEEK_TYPES = ("deepseek_v2", "deepseek_v3", "kimi_k2", "glm4_moe_lite", mist
 LLAMA_TYPES = ("llama",)
 MLA_TYPES = (*DEEPSEEK_TYPES, kimi_k3.TYPE)
 RUNTIME_TYPES = (*MLA_TYPES, *LLAMA_TYPES)
+# Releases that nest a language model beside a vision tower, each with the model_type that it runs as.
+LANGUAGE_TYPES = {"kimi_k25": "kimi_k2", "idefics3": "llama"}
+# How the names of a tower's and its projector's tensors begin.
+TOWER_TENSORS = (
+    *("vision_tower.", "mm_projector.", "model.vision_tower.", "model.mm_projector."),
+    *("model.vision_model.", "model.connector."),
+    *mistral.VISION,
+)
+_KIMI_IMAGE_TOKEN = 163605
 # Training rebuilds a target's logits from its last state. For these families no back end is known to give
 # a state from which that can be done, so they are refused even with a server.
 _STREAMS = "has several residual streams, and an engine's last state is not what its output head reads"
@@ -34,12 +43,23 @@ LOGIT_SETTINGS = {
 def config_json(files: ModelFiles) -> dict[str, Any]:
     """Return config.json, or Mistral's params.json under the same keys."""
     config = files.optional_json("config.json")
-    if config.get("model_type") in (*RUNTIME_TYPES, "kimi_k25"):
+    if config.get("model_type") in (*RUNTIME_TYPES, *LANGUAGE_TYPES):
         return config
     params = files.optional_json(mistral.PARAMS)
     if params.get("kv_lora_rank") or (params and not config):
         return mistral.params_as_config(params, files.name)
     return files.json("config.json")
+
+
+def image_token(config: Mapping[str, Any]) -> int | None:
+    """Return the id that engines have at an image's positions, or None if the target takes no images here."""
+    vision = config.get("vision_config")
+    if not isinstance(vision, dict):
+        return None
+    if config.get("model_type") in ("kimi_k25", kimi_k3.TYPE):
+        return config.get("media_placeholder_token_id", config.get("image_token_id", _KIMI_IMAGE_TOKEN))
+    holders = {"idefics3": config, mistral.TYPE: vision}
+    return holders.get(str(config.get("model_type")), {}).get("image_token_id")
 
 
 def refuse_untrainable(config: Mapping[str, Any], name: str) -> None:

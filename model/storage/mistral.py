@@ -108,6 +108,7 @@ def _as_config(params: Mapping[str, Any]) -> dict[str, Any]:
         "topk_method": "group_limited_greedy",
         "norm_topk_prob": True,
         "quantization_config": _quantization(params),
+        **({"vision_config": params["vision_encoder"]} if params.get("vision_encoder") else {}),
     }
 
 

@@ -14,7 +14,7 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.storage import mistral
 from eagle3_mla.model.storage.checksums.weights import weight_file_digests
-from eagle3_mla.model.storage.config_json import config_json
+from eagle3_mla.model.storage.config_json import TOWER_TENSORS, config_json
 from eagle3_mla.model.storage.model_files import ModelFiles, reading_config
 from eagle3_mla.model.storage.quantization import BlockFp8, Quantization, ScaledFp8, StoredWeight
 from eagle3_mla.model.storage.quantization_config import (
@@ -28,9 +28,11 @@ from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.config_parser import parse_target_config
 from eagle3_mla.model.target.families.lookup import family_class
 from eagle3_mla.model.target.tensor_names import configured_format
+from eagle3_mla.model.vision.processors import processor_of
+from eagle3_mla.model.vision.tower import TowerWeights, VisionTower
 from eagle3_mla.recipe.target import AuxState
 
-_LANGUAGE_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+_LANGUAGE_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)(language|text)_model\.")
 EMBEDDING = "model.embed_tokens.weight"
 NORM = "model.norm.weight"
 LM_HEAD = "lm_head.weight"
@@ -52,7 +54,11 @@ class ModelWeights:
     """
 
     def __init__(
-        self, model: str, overrides: Mapping[str, Any] | None = None, config_only: bool = False
+        self,
+        model: str,
+        overrides: Mapping[str, Any] | None = None,
+        config_only: bool = False,
+        image_options: Mapping[str, Any] | None = None,
     ) -> None:
         """Open the model. `overrides` are IndexCache settings that replace the config's."""
         self.files = ModelFiles(model)
@@ -64,6 +70,8 @@ class ModelWeights:
         self._native = self.config.model_type == mistral.TYPE
         self._stored = TensorFiles(self.files, self._native)
         self._digests: dict[str, str] = {}
+        self.processor = processor_of(self.files, self.json, image_options or {})  # without a tokenizer
+        self.tower = TowerWeights(self._stored, self.json) if self.processor else None
         if not config_only:
             self.require_weights()
 
@@ -99,6 +107,10 @@ class ModelWeights:
             aux_state=aux_state or config.aux_state,
         )
         return other
+
+    def vision_tower(self, device: torch.device, dtype: torch.dtype) -> VisionTower | None:
+        """Return the target's tower, if it takes images. It costs nothing until it is given one."""
+        return VisionTower(self.tower, self.processor, device, dtype) if self.tower and self.processor else None
 
     def require_weights(self) -> None:
         """Refuse a model that has no safetensors files, or an unreadable index."""
@@ -220,7 +232,7 @@ class ModelWeights:
 
     def language_files(self) -> list[str]:
         """Return the weight files, without those that hold only a vision tower or an MTP layer."""
-        skipped = ("vision_tower.", "mm_projector.", *mistral.VISION, f"model.layers.{self.config.layers}.")
+        skipped = (*TOWER_TENSORS, f"model.layers.{self.config.layers}.")
         return sorted({file for name, file in self.file_of.items() if not name.startswith(skipped)})
 
     def _shared_tensor(self, name: str, shape: torch.Size) -> Tensor:

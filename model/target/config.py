@@ -33,6 +33,7 @@ class TargetConfig:
     unsupported: str = ""  # why our runtime cannot run it, if so. Its sizes still serve to derive a head
     k3: K3Config | None = None  # what Kimi-K3 has beyond DeepSeek's layers
     aux_state: AuxState | None = None  # for a target whose aux states have several definitions
+    image_token: int | None = None  # what engines have at an image's positions, if the target takes images
 
     @property
     def cache(self) -> CacheShape:

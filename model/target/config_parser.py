@@ -1,6 +1,7 @@
 """Reading a target's config without transformers, which does not know every `model_type` here."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from eagle3_mla.errors import UserError
@@ -9,9 +10,11 @@ from eagle3_mla.model.layers.grouped_attention import GroupedShape
 from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.layers.rope import RopeConfig
 from eagle3_mla.model.storage.config_json import (
+    LANGUAGE_TYPES,
     MLA_TYPES,
     RUNTIME_TYPES,
     SPARSE_TYPES,
+    image_token,
     refuse_untrainable,
 )
 from eagle3_mla.model.storage.config_limits import check_expert_count
@@ -35,11 +38,11 @@ def parse_target_config(
         try:
             parsed = _parse(_language_config(config), overrides or {})
             _check_sizes(parsed)
-            return parsed
+            return replace(parsed, image_token=image_token(config))
         except UserError as error:
             raise UserError(f"The target {name} is not supported: {error}.") from error
         except KeyError as error:
-            if model_type in (None, "kimi_k25", *RUNTIME_TYPES):
+            if model_type in (None, *LANGUAGE_TYPES, *RUNTIME_TYPES):
                 raise
             raise UserError(
                 f"The target {name} is not supported: its model_type, {model_type}, is not known here, and "
@@ -50,12 +53,14 @@ def parse_target_config(
 def _language_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
     """Return the language model's settings.
 
-    Kimi-K2.5 and K3 nest their language model's settings. The quantisation may stand on either level.
+    Releases with a vision tower nest them. The quantisation may stand on either level.
     """
     nested = config.get("text_config")
     if not nested:
         return config
-    model_type = "kimi_k2" if config["model_type"] == "kimi_k25" else config["model_type"]
+    model_type = LANGUAGE_TYPES.get(config["model_type"], config["model_type"])
+    if model_type == "llama":  # idefics3 may wrap another language model
+        model_type = nested.get("model_type", model_type)
     quantization = nested.get("quantization_config") or config.get("quantization_config")
     nested = family_class(model_type).as_deepseek(nested)
     return {**nested, "model_type": model_type, "quantization_config": quantization}
@@ -152,7 +157,7 @@ def _check_experts(experts: ExpertsConfig) -> None:
 
 def _unsupported_settings(config: Mapping[str, Any]) -> list[str]:
     if config["model_type"] not in RUNTIME_TYPES:
-        known = ", ".join(sorted((*RUNTIME_TYPES, "kimi_k25")))
+        known = ", ".join(sorted((*RUNTIME_TYPES, *LANGUAGE_TYPES)))
         return [f"its model_type is {config['model_type']}, and the supported ones are {known}"]
     activation = family_class(config["model_type"]).activation
     only = {"hidden_act": activation, "attention_bias": False, "mlp_bias": False, "moe_layer_freq": 1}

@@ -63,6 +63,7 @@ def load_target(
     target.norm.weight = _frozen(shared.norm, devices[0], compute)
     tied = shared.lm_head is shared.embedding
     target.lm_head.weight = target.embedding if tied else _frozen(shared.lm_head, devices[0], compute)
+    target.tower = weights.vision_tower(devices[0], compute)
     target.output_weights = output_weights(weights, devices[0])
     for index, device in enumerate(device for device, count in stages for _ in range(count)):
         target.layers[index] = load_layer(weights, index, device, compute, dequantize)

@@ -16,6 +16,7 @@ from eagle3_mla.model.layers.sparse_mla import Selection
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.families.lookup import family_of
 from eagle3_mla.model.target.families.standard import TargetLayer
+from eagle3_mla.model.vision.tower import VisionTower
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,22 @@ class States:
     final: Tensor  # [rows, tokens, hidden], after the final norm
 
 
-def embed(table: Tensor, tokens: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+def embed(
+    table: Tensor,
+    tokens: Tensor,
+    device: torch.device,
+    dtype: torch.dtype,
+    image_vectors: Tensor | None = None,
+) -> Tensor:
     """Return what enters a target's first layer. Every pass starts here, resident or streamed.
 
-    Whichever is smaller travels to the device: the table, or the tokens' rows of it.
+    The negative tokens take the rows of `image_vectors`, in order. For the others, whichever is smaller
+    travels to the device: the table, or the tokens' rows of it.
     """
+    if image_vectors is not None:
+        is_image = tokens.to(device)[..., None] < 0
+        embedded = embed(table, tokens.clamp(min=0), device, dtype)
+        return embedded.masked_scatter_(is_image, image_vectors.to(device, dtype))
     if tokens.numel() < len(table):
         return F.embedding(tokens.long(), table).to(device, dtype)
     return F.embedding(tokens.to(device).long(), table.to(device, dtype))
@@ -52,6 +64,7 @@ class Target(nn.Module):
         self.stages = tuple(stages)
         self.family = family_of(config)
         self.output_weights: list[Tensor] = []  # those of `Family.output_shapes`
+        self.tower: VisionTower | None = None
         self.rope = Rope(config.rope, config.attention.rope_width, config.rope_interleaved)
         self.embedding = nn.Parameter(torch.empty(config.vocab_size, config.hidden_size))
         self.layers = nn.ModuleList(self.family.layer_class(config, index) for index in range(config.layers))
@@ -70,14 +83,15 @@ class Target(nn.Module):
         return Cache.empty(self.config.cache, self.stages, rows, slots, self.dtype)
 
     def forward(
-        self, tokens: Tensor, scope: Scope, cache: Cache | None = None, aux_layers: Sequence[int] = ()
+        self, tokens: Tensor, scope: Scope, cache: Cache | None = None, aux_layers: Sequence[int] = (), image_vectors: Tensor | None = None
     ) -> States:
         """Run all layers.
 
         `tokens` is [rows, tokens]. A `CacheScope` needs a cache; a `PackedScope` has none.
+        `image_vectors` has a row for each negative token.
         """
         residual = self.family.residual_class.start(
-            self.config, embed(self.embedding, tokens, self.device, self.dtype)
+            self.config, embed(self.embedding, tokens, self.device, self.dtype, image_vectors)
         )
         caches = cache.layers() if cache else [None] * len(self.layers)
         aux = [residual.stream[..., :0]]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from eagle3_mla.console import warn
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.storage import mistral
+from eagle3_mla.model.storage.config_json import TOWER_TENSORS
 from eagle3_mla.model.storage.hub_requests import HubOffline
 from eagle3_mla.model.storage.safetensors_file import WEIGHT_TYPES
 from eagle3_mla.model.target.checkpoint import ModelWeights
@@ -24,8 +24,8 @@ _HARMLESS = re.compile(
     r"\.(input|input_global|[qkv]|kv|prob|output)_(scale|zero_point)$"
     r"|\.(weight_shape|qscale_act|inv_freq)$|\.\w+_fake_quantizer\."
 )
-# Parts of a release that no state depends on. An unused indexer is that of a layer that shares another's.
-_OTHER_PARTS = ("vision_tower.", "mm_projector.", *mistral.VISION, "lm_head.weight")
+# A tower is checked when there are images. An unused indexer is that of a layer that shares another's.
+_OTHER_PARTS = (*TOWER_TENSORS, "lm_head.weight")
 _OUTPUT_BIAS = "lm_head.bias"
 _UNUSED_INDEXER = ".self_attn.indexer."
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")

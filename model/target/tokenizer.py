@@ -48,6 +48,9 @@ def load_tokenizer(model: str, trust_remote_code: bool = False) -> Tokenizer:
         raise UserError(f"Cannot load the tokenizer of {files.name}: {reason}{hint}") from error
     if not tokenizer.chat_template and model_type == "deepseek_v32":
         tokenizer.chat_template = deepseek_v32.chat_template(files)
+    if model_type == "idefics3":  # the engines take its processor's template
+        processor_template = files.optional_json("chat_template.json").get("chat_template")
+        tokenizer.chat_template = processor_template or tokenizer.chat_template
     return tokenizer
 
 

@@ -25,7 +25,7 @@ ORDER = {
     "core": ". recipe",
     "model": ". vision/image.py kernels/choice kernels/triton kernels kernels/decoding "
     "kernels/triton/decoding kernels/k3 kernels/triton/k3 layers layers/k3 storage storage/checksums "
-    "target/config.py target/families target vision target/streaming "
+    "vision target/config.py target/families target target/streaming "
     "decoding heads target_spec.py target_fingerprint.py head_files ttt blocks draft_methods.py cost",
     "data": ". conversations rows requests sources migrations/tokens.py stores/tokens.py features "
     "stores/sample_keys.py "
