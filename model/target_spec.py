@@ -32,7 +32,9 @@ class TargetSpec:
         """Return the recipe's target, at the commit that its run recorded or else at `target.revision`."""
         target = recipe.target
         source = at_recorded_commit(target.asked, recipe.commits_dir)
-        return cls(source, target.config_overrides, target.latent_norm_eps, target.aux_state, target.image_options)
+        return cls(
+            source, target.config_overrides, target.latent_norm_eps, target.aux_state, target.image_options
+        )
 
     @classmethod
     def of_head(cls, head: str | Path, target: str | Path | None = None) -> Self:

@@ -1,6 +1,6 @@
 """One sample's features, and the sources that return them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -30,11 +30,18 @@ class Features:
         return len(self.sample.tokens) - len(self.aux)
 
     def is_finite(self) -> bool:
-        return self.known_finite or all_finite(self.aux, self.final)
+        vectors = () if self.image_vectors is None else (self.image_vectors,)
+        return self.known_finite or all_finite(self.aux, self.final, *vectors)
 
     def as_skipped(self) -> "Features":
         unsupervised = Sample(self.sample.tokens, np.zeros_like(self.sample.mask))
-        return Features(unsupervised, self.aux.new_zeros(self.aux.shape), self.final[:0])
+        vectors = None if self.image_vectors is None else torch.zeros_like(self.image_vectors)
+        return Features(unsupervised, self.aux.new_zeros(self.aux.shape), self.final[:0], False, vectors)
+
+    def converted(self, convert: Callable[[Tensor], Tensor]) -> "Features":
+        """Return the features with `convert` applied to each tensor."""
+        vectors = None if self.image_vectors is None else convert(self.image_vectors)
+        return Features(self.sample, convert(self.aux), convert(self.final), image_vectors=vectors)
 
 
 def all_finite(*tensors: Tensor) -> bool:

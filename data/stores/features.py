@@ -17,7 +17,7 @@ from torch import Tensor
 from eagle3_mla.console import warn, warn_here
 from eagle3_mla.data.features.fp8 import from_fp8, to_fp8
 from eagle3_mla.data.features.sample import Features
-from eagle3_mla.data.features.states import Destinations
+from eagle3_mla.data.features.states import IMAGE_VECTORS, Destinations
 from eagle3_mla.data.migrations.features import migrate_store
 from eagle3_mla.data.stores.feature_identity import FeatureSettings, config_digest, weight_digests
 from eagle3_mla.data.stores.locks import lock
@@ -196,6 +196,8 @@ class FeatureStore:
             tensors["aux"], tensors["aux_scales"] = to_fp8(item.aux.cpu(), len(self.settings.aux_layers))
         else:
             tensors["aux"] = item.aux.to("cpu", dtype)
+        if item.image_vectors is not None:
+            tensors[IMAGE_VECTORS] = item.image_vectors.to("cpu", dtype)
         return tensors
 
 
@@ -251,7 +253,8 @@ class StoredFeatures:
         final = tensors["final"]
         if self._store.settings.fp8_aux:
             aux = from_fp8(aux, tensors["aux_scales"], final.dtype)
-        item = Features(Sample(tensors["tokens"].numpy(), tensors["mask"].numpy()), aux, final)
+        sample = Sample(tensors["tokens"].numpy(), tensors["mask"].numpy())
+        item = Features(sample, aux, final, image_vectors=tensors.get(IMAGE_VECTORS))
         if item.is_finite():
             return item
         if index not in self._warned:

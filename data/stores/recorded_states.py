@@ -19,6 +19,7 @@ from torch import Tensor
 
 from eagle3_mla.console import warn_here
 from eagle3_mla.data.features.sample import Features
+from eagle3_mla.data.features.states import IMAGE_VECTORS
 from eagle3_mla.data.migrations.recordings import old_recordings
 from eagle3_mla.data.stores.feature_identity import FeatureSettings
 from eagle3_mla.data.stores.recording_folder import RECORDING
@@ -33,8 +34,10 @@ from eagle3_mla.data.stores.shard_file import (
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.errors import Damaged, UserError
 from eagle3_mla.manifest import fingerprint
+from eagle3_mla.model.vision.image import image_positions
 
-RecordedSequence = tuple[Tensor, Tensor]  # a sequence's tokens, and their `recorded_layers` side by side
+# A sequence's tokens, their `recorded_layers` side by side, and the vectors of its negative tokens.
+RecordedSequence = tuple[Tensor, Tensor, Tensor | None]
 
 
 def recorded_layers(aux_layers: Sequence[int], layers: int) -> tuple[int, ...]:
@@ -57,9 +60,11 @@ def _recording_settings(settings: FeatureSettings) -> dict[str, Any]:
 
 def _write(folder: Path, settings: FeatureSettings, sequences: Sequence[RecordedSequence]) -> None:
     samples = []
-    for tokens, states in sequences:
+    for tokens, states, vectors in sequences:
         mask = torch.zeros(len(tokens), dtype=torch.bool)
         tensors = {"tokens": tokens, "mask": mask, "aux": states, "final": states[:0]}
+        if vectors is not None:
+            tensors[IMAGE_VECTORS] = vectors
         samples.append(StoredSample(keys_of([Sample(tokens.numpy(), mask.numpy())]), tensors))
     if samples:
         write_shard(folder, samples, fingerprint(_recording_settings(settings)))
@@ -80,7 +85,9 @@ class Recorder:
         _refuse_later_version(folder)
         RECORDING.write(folder, {})
 
-    def add(self, conversation: int, tokens: Sequence[int], states: Tensor) -> None:
+    def add(
+        self, conversation: int, tokens: Sequence[int], states: Tensor, image_vectors: Tensor | None = None
+    ) -> None:
         """Record a turn. `states` holds the `recorded_layers` of the first `len(states)` tokens.
 
         If the conversation's previous turn is a prefix of this one, only this one is kept.
@@ -88,12 +95,12 @@ class Recorder:
         sequence = torch.tensor(tokens[: len(states)], dtype=torch.int32)
         if (before := self._open.get(conversation)) and not before[0].equal(sequence[: len(before[0])]):
             self.finish(conversation)
-        self._open[conversation] = sequence, states
+        self._open[conversation] = sequence, states, image_vectors
 
     def finish(self, conversation: int) -> None:
         if conversation in self._open:
             self._finished.append(self._open.pop(conversation))
-        if sum(len(tokens) for tokens, _ in self._finished) >= self._shard_tokens:
+        if sum(len(tokens) for tokens, *_ in self._finished) >= self._shard_tokens:
             self.flush()
 
     def flush(self) -> None:
@@ -110,7 +117,7 @@ class Recording:
         for path, sequences in old_recordings(
             folder, _recording_settings(settings)
         ):  # ranks may all do this at once
-            _write(folder, settings, sequences)
+            _write(folder, settings, [(tokens, states, None) for tokens, states in sequences])
             path.unlink(missing_ok=True)
         self._hidden_size = hidden_size
         self._aux_width = len(settings.aux_layers) * hidden_size
@@ -140,12 +147,19 @@ class Recording:
         path, row = found
         try:
             file = ShardFile(path, self._stamps)
-            states = file.read_from(0, row, file.describe().keys).tensors["aux"]
+            tensors = file.read_from(0, row, file.describe().keys).tensors
         except UnreadableShard as damage:
             raise Damaged(path, "is not as it was written", "Run the command again.") from damage
+        states = tensors["aux"]
         count = _positions_read(sample)
         aux = F.pad(states[:count, : self._aux_width], (0, 0, 0, len(sample.tokens) - count))
-        return Features(sample, aux, states[sample.label_positions, -self._hidden_size :])
+        vectors = None
+        if wanted := image_positions(sample.tokens):
+            known = image_positions(sample.tokens[:count])
+            recorded = tensors.get(IMAGE_VECTORS, states[:0, : self._hidden_size])
+            vectors = F.pad(recorded[:known], (0, 0, 0, wanted - known))
+        final = states[sample.label_positions, -self._hidden_size :]
+        return Features(sample, aux, final, image_vectors=vectors)
 
     def _find(self, sample: Sample) -> tuple[Path, int] | None:
         """Return the shard and row that hold the sample's states.

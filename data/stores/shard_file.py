@@ -18,16 +18,18 @@ from xxhash import xxh3_64, xxh3_128_hexdigest
 
 from eagle3_mla.atomic import PARTIAL_SUFFIX, atomic_file
 from eagle3_mla.data.features.state_file import StateWriter, empty_rows, scatter
-from eagle3_mla.data.features.states import BY_TOKEN, Destinations, by_holder
+from eagle3_mla.data.features.states import BY_TOKEN, IMAGE_VECTORS, Destinations, by_holder
 from eagle3_mla.data.migrations.shards import OLD_SHARD_NAME, added_columns, lacks_checksums, remove_checksums
 from eagle3_mla.data.stores.sample_keys import Keys, concat_keys
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.errors import Damaged
 from eagle3_mla.model.storage.safetensors_file import TYPES, BrokenFile, Bytes, SafetensorsFile
+from eagle3_mla.model.vision.image import image_positions
 
 SHARD_NAME = re.compile(rf"shard-[0-9a-f]{{32}}\.safetensors|{OLD_SHARD_NAME.pattern}")
 _LEFTOVER = re.compile(rf"\.({SHARD_NAME.pattern})\.(writing|\d+{re.escape(PARTIAL_SUFFIX)})")
 _REQUIRED = {"keys", "skipped", "lengths", "labels", "tokens", "mask", "aux", "final"}
+_IMAGE_TENSORS = (IMAGE_VECTORS, "image_lengths", "prefix_image_lengths")  # in shards with image positions
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,6 +110,15 @@ class ShardFile:
         if self.shared.shape != self.lengths.shape or self.shared[:1].any():
             raise UnreadableShard(path, "is damaged")
         self.own_lengths = self.lengths - self.shared
+        self._images = np.zeros_like(self.lengths)  # each sample's image positions
+        self._shared_images = self._images  # those of them that are in its shared prefix
+        if not self._names.isdisjoint(_IMAGE_TENSORS):
+            if any(name not in self._names for name in _IMAGE_TENSORS):
+                raise UnreadableShard(path, "is damaged")
+            self._images = self._array("image_lengths")
+            self._shared_images = self._array("prefix_image_lengths")
+            if not self._images.shape == self._shared_images.shape == self.lengths.shape:
+                raise UnreadableShard(path, "is damaged")
         for name, sizes in self._sizes().items():
             if [sizes.sum()] != self._file.shape(name)[:1]:
                 raise UnreadableShard(path, "is damaged")
@@ -143,23 +154,32 @@ class ShardFile:
         if row >= len(self.lengths):
             raise UnreadableShard(self.path, "is damaged")
         for name, places in destinations.items():
-            count = (self.labels if name == "final" else self.lengths)[row]
+            count = {"final": self.labels, IMAGE_VECTORS: self._images}.get(name, self.lengths)[row]
             if name not in self._names or any(first + len(tensor) > count for first, tensor in places):
                 raise UnreadableShard(self.path, f"is damaged: its sample {row} lacks states")
-        for holder, places_there in by_holder(destinations, self.shared, row, int(self.lengths[row])):
+        length = int(self.lengths[row])
+        for holder, places_there in by_holder(destinations, self.shared, row, length, self._shared_images):
             self._read_verified(holder, keys, places_there)
 
     def read_from(self, position: int, row: int, keys: Keys) -> StoredSample:
-        """Return a sample as it is stored, with its aux states from `position` on."""
+        """Return a sample as it is stored, with its aux states and image vectors from `position` on."""
         tensors = {}
         destinations = {}
         for name, sizes in self._sizes().items():
             first = position if name in BY_TOKEN else 0
             rows = (self.lengths if name in BY_TOKEN else sizes)[row : row + 1].sum()
+            if name == IMAGE_VECTORS:
+                first = self._images_before(position, row)
+                rows = self._images[row : row + 1].sum()
+                if first >= rows:
+                    continue
             tensors[name] = empty_rows(self._file, name, int(rows) - first)
             destinations[name] = [(first, tensors[name])]
         self.read_into(row, keys, destinations)
         return StoredSample(keys[row : row + 1], tensors, bool(self._skipped[row]))
+
+    def _images_before(self, position: int, row: int) -> int:
+        return image_positions(self._array("tokens")[_span(self.lengths, row)][:position]) if position else 0
 
     def _read_verified(self, row: int, keys: Keys, destinations: Destinations) -> int:
         tensors = (
@@ -175,6 +195,8 @@ class ShardFile:
     def _sizes(self) -> dict[str, np.ndarray]:
         """Return the rows that each sample has in each tensor."""
         sizes = {"tokens": self.lengths, "mask": self.lengths, "final": self.labels}
+        if IMAGE_VECTORS in self._names:
+            sizes[IMAGE_VECTORS] = self._images - self._shared_images
         return sizes | {name: self.own_lengths for name in BY_TOKEN if name in self._names}
 
     def _array(self, name: str) -> np.ndarray:
@@ -205,7 +227,8 @@ def shard_name(keys: Keys) -> str:
 def write_shard(folder: Path, samples: Sequence[StoredSample], stamp: str) -> Shard:
     """Write each sample's bytes from where they are, and hash them on the way."""
     keys = concat_keys(sample.key for sample in samples)
-    parts = {name: [sample.tensors[name] for sample in samples] for name in samples[0].tensors}
+    names = samples[0].tensors.keys() - {IMAGE_VECTORS}
+    parts = {name: [sample.tensors[name] for sample in samples] for name in names}
     lengths, labels, own = (torch.tensor(list(map(len, parts[name]))) for name in ("tokens", "final", "aux"))
     checksums = np.empty(len(samples), np.uint64)
     columns = {
@@ -217,13 +240,18 @@ def write_shard(folder: Path, samples: Sequence[StoredSample], stamp: str) -> Sh
     }
     if (own < lengths).any():
         columns["prefix_lengths"] = lengths - own
+    if vectors := [sample.tensors[IMAGE_VECTORS] for sample in samples if IMAGE_VECTORS in sample.tensors]:
+        parts[IMAGE_VECTORS] = [sample.tensors.get(IMAGE_VECTORS, vectors[0][:0]) for sample in samples]
+        columns["image_lengths"] = torch.tensor([image_positions(each.numpy()) for each in parts["tokens"]])
+        own_vectors = torch.tensor(list(map(len, parts[IMAGE_VECTORS])))
+        columns["prefix_image_lengths"] = columns["image_lengths"] - own_vectors
     path = folder / shard_name(keys)
     with atomic_file(path) as scratch, scratch.open("wb") as file:
         writer = StateWriter(
             file, parts | {name: [each] for name, each in columns.items()}, {"settings": stamp}
         )
         for row, sample in enumerate(samples):
-            written = (writer.append(name, sample.tensors[name]) for name in sorted(parts))
+            written = (writer.append(name, parts[name][row]) for name in sorted(parts))
             checksums[row] = checksum(sample.key, sample.skipped, written)
         for name, column in columns.items():
             list(writer.append(name, column))

@@ -210,7 +210,15 @@ class PlainDecoder:
         self.after_chunk(rows, next_tokens, states.aux, positions[:, 0], stop, next_vectors)
         return states
 
-    def after_chunk(self, rows: slice, next_tokens: Tensor, aux: Tensor, start: Tensor, context: int, next_vectors: Tensor | None) -> None:
+    def after_chunk(
+        self,
+        rows: slice,
+        next_tokens: Tensor,
+        aux: Tensor,
+        start: Tensor,
+        context: int,
+        next_vectors: Tensor | None,
+    ) -> None:
         """Let a subclass read the `aux` states of each prefill chunk, from `start` up to `context`.
 
         `next_vectors` has a row for each negative id of `next_tokens`, and is None if there is none.

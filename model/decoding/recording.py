@@ -40,7 +40,15 @@ class RecordingDecoder(PlainDecoder):
         self._states[torch.arange(len(tokens), device=self.device)[:, None], positions] = aux.to(self._states)
         return choices, aux
 
-    def after_chunk(self, rows: slice, next_tokens: Tensor, aux: Tensor, start: Tensor, context: int, next_vectors: Tensor | None) -> None:
+    def after_chunk(
+        self,
+        rows: slice,
+        next_tokens: Tensor,
+        aux: Tensor,
+        start: Tensor,
+        context: int,
+        next_vectors: Tensor | None,
+    ) -> None:
         self._states[rows, context - aux.shape[1] : context] = aux
 
     def copy_slots(self, source: int, destination: int, slots: int) -> None:

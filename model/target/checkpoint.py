@@ -110,7 +110,9 @@ class ModelWeights:
 
     def vision_tower(self, device: torch.device, dtype: torch.dtype) -> VisionTower | None:
         """Return the target's tower, if it takes images. It costs nothing until it is given one."""
-        return VisionTower(self.tower, self.processor, device, dtype) if self.tower and self.processor else None
+        return (
+            VisionTower(self.tower, self.processor, device, dtype) if self.tower and self.processor else None
+        )
 
     def require_weights(self) -> None:
         """Refuse a model that has no safetensors files, or an unreadable index."""

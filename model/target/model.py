@@ -83,7 +83,12 @@ class Target(nn.Module):
         return Cache.empty(self.config.cache, self.stages, rows, slots, self.dtype)
 
     def forward(
-        self, tokens: Tensor, scope: Scope, cache: Cache | None = None, aux_layers: Sequence[int] = (), image_vectors: Tensor | None = None
+        self,
+        tokens: Tensor,
+        scope: Scope,
+        cache: Cache | None = None,
+        aux_layers: Sequence[int] = (),
+        image_vectors: Tensor | None = None,
     ) -> States:
         """Run all layers.
 

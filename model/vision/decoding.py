@@ -41,5 +41,7 @@ def verified_bytes(image: Image) -> bytes:
     except OSError as error:
         raise UserError(f"Cannot read the image {image.source!s}: {error.strerror}.") from error
     if hashlib.sha256(data).hexdigest() != image.digest:
-        raise UserError(f"The image {image.source!s} is not as it was written. `eagle3-mla verify` says more.")
+        raise UserError(
+            f"The image {image.source!s} is not as it was written. `eagle3-mla verify` says more."
+        )
     return data

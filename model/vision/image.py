@@ -35,3 +35,8 @@ def image_ids(image: Image, processor: str, count: int) -> NDArray[np.int32]:
 def with_placeholders(tokens: NDArray[np.int32], placeholder: int) -> NDArray[np.int32]:
     """Return the token ids that an engine has for these."""
     return np.where(tokens < 0, np.int32(placeholder), tokens)
+
+
+def image_positions(tokens: NDArray[np.int32]) -> int:
+    """Return how many of these tokens stand for an image's vectors."""
+    return int(np.count_nonzero(tokens < 0))

@@ -63,7 +63,9 @@ class TowerWeights:
             if entry is None:
                 raise UserError(f"{self._name} lacks {name} of its vision tower, which should be in {file}.")
             if entry["dtype"] not in ("BF16", "F16", "F32"):
-                raise UserError(f"{self._name} stores {name} in {entry['dtype']}. No quantised tower is read.")
+                raise UserError(
+                    f"{self._name} stores {name} in {entry['dtype']}. No quantised tower is read."
+                )
             with reading_config(f"tensor {name} of {self._name}"):
                 found |= encoder.converted(name, torch.empty(entry["shape"], device="meta"))
         wanted = {name: list(tensor.shape) for name, tensor in encoder.state_dict().items()}

@@ -77,7 +77,15 @@ class SpeculativeDecoder(PlainDecoder):
         )
         return torch.cat([gained[:, None], tokens], 1)
 
-    def after_chunk(self, rows: slice, next_tokens: Tensor, aux: Tensor, start: Tensor, context: int, next_vectors: Tensor | None) -> None:
+    def after_chunk(
+        self,
+        rows: slice,
+        next_tokens: Tensor,
+        aux: Tensor,
+        start: Tensor,
+        context: int,
+        next_vectors: Tensor | None,
+    ) -> None:
         self.drafter.read(rows, next_tokens, aux, start, context)
 
     def after_prefill(self, rows: slice, aux: Tensor, context: int) -> None:

@@ -28,7 +28,7 @@ class ResidentBackend:
             self.target, samples, job.settings.aux_layers, job.recipe.capture.batch_tokens, shared
         ):
             advance(len(item.sample.tokens))
-            yield Features(item.sample, job.to_host(item.aux), job.to_host(item.final))
+            yield item.converted(job.to_host)
 
 
 @torch.no_grad()
@@ -48,5 +48,8 @@ def capture_resident(
         [one.lengths for one in passes], [one.shared for one in passes], target.rope
     )
     for one, scope in zip(passes, scopes, strict=True):
-        states = target(one.tokens.to(target.device)[None], scope, aux_layers=aux_layers)
-        yield from one.features(states.aux[0], states.final[0, one.label_rows])
+        vectors = one.image_vectors(target.tower)
+        vectors = None if vectors is None else vectors.to(target.device)
+        tokens = one.tokens.to(target.device)[None]
+        states = target(tokens, scope, aux_layers=aux_layers, image_vectors=vectors)
+        yield from one.features(states.aux[0], states.final[0, one.label_rows], vectors)

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from eagle3_mla.data.capture.backends.interface import FeatureStream, Job, ProgressCallback
 from eagle3_mla.data.capture.backends.sharing import Pass, shared_prefix_lengths
-from eagle3_mla.data.features.sample import Features
+from eagle3_mla.data.features.sample import Features, all_finite
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.model.devices import DTYPES
 from eagle3_mla.model.host_memory import HostArena
@@ -81,12 +81,13 @@ class _BatchStates:
     aux: Tensor | None = None  # [tokens, aux layers * hidden]
     final: Tensor = field(init=False)  # [labels, hidden]
     early: Tensor | None = None  # the first aux layer, if it came before `aux` could be allocated
+    image_vectors: Tensor | None = None  # apart from that piece, since they come before the first layer
     is_finite: bool = True  # whether the device found all of the batch's states finite
     lock: threading.Lock = field(default_factory=threading.Lock)
 
     def features(self) -> Iterator[Features]:
         assert self.aux is not None
-        for item in self.batch.features(self.aux, self.final):
+        for item in self.batch.features(self.aux, self.final, self.image_vectors):
             yield replace(item, known_finite=self.is_finite)
 
 
@@ -111,6 +112,7 @@ class StreamedBackend:
             windows_per_call(job.recipe.capture.shard_tokens, window_tokens) * window_tokens
         )
         self.norm = final_norm(job.target, job.device, job.dtype)
+        self.tower = job.target.vision_tower(job.device, job.dtype)
         self._stored = DTYPES[job.settings.dtype]
         self._state_bytes = job.target.config.hidden_size * self._stored.itemsize
         self._token_bytes = (len(job.settings.aux_layers) + 1) * self._state_bytes
@@ -188,10 +190,14 @@ class StreamedBackend:
         lengths = [one.lengths for one in passes]
         shared = [one.shared for one in passes]
         source = WeightSource(current_node(), self.kept_bytes)
+        has_images = any(sample.images for one in passes for sample in one.samples)
+        vectors = self._image_vectors(batches, budget) if has_images else None
         with (
             closing(CopyThreads(job.device, COPIERS)) as copiers,
             closing(
-                stream_layers(job.target, tokens, lengths, job.device, job.dtype, hook, shared, source)
+                stream_layers(
+                    job.target, tokens, lengths, job.device, job.dtype, hook, shared, source, vectors
+                )
             ) as streams,
         ):
             for layer, _ in enumerate(streams):
@@ -199,6 +205,21 @@ class StreamedBackend:
                 advance(whole * layer // layers - whole * max(layer - 1, 0) // layers)
             for copy in copies:
                 copy.result()
+
+    def _image_vectors(self, batches: Sequence[_BatchStates], budget: _HostBudget) -> Iterator[Tensor | None]:
+        """Yield each batch's image vectors. Then the tower leaves the device to the layers."""
+        assert self.tower
+        try:
+            for each in batches:
+                budget.raise_if_closed()
+                vectors = each.batch.image_vectors(self.tower)
+                if vectors is not None:
+                    each.image_vectors = vectors.to(self._stored)
+                    each.is_finite = all_finite(each.image_vectors)
+                yield vectors
+        finally:
+            self.tower.unload()
+            torch.cuda.empty_cache()
 
     def _copy_to_host(self, batch: _BatchStates, layer: int, stream: Tensor, budget: _HostBudget) -> None:
         """Copy a batch's stream to the host, in the store's type. It runs in a copying thread."""

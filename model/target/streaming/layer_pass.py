@@ -9,7 +9,7 @@ in parts: only one part needs sums, and the layer's experts wait on the device, 
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -97,6 +97,7 @@ def stream_layers(
     hook: StateHook = lambda layer, batch, stream: None,
     shared: Sequence[Sequence[int]] | None = None,
     source: WeightSource | None = None,
+    image_vectors: Iterable[Tensor | None] | None = None,
 ) -> Generator[Tensor, None, None]:
     """Yield the residual's stream [tokens, hidden] before each layer, and after the last.
 
@@ -104,10 +105,19 @@ def stream_layers(
     `shared` has, for each, the first tokens that are those of the one before, and are left out of both.
     The same tensor is yielded every time, so copy what is to be kept.
     Without a `source`, this rank reads all weights itself and keeps none.
+    `image_vectors` gives those of each batch's negative tokens. It is exhausted before any layer is read.
     """
     config = weights.config
     layout = WindowLayout.of(config, len(tokens), dtype)
-    x = embed(weights.shared_tensors().embedding, tokens, device, dtype)
+    table = weights.shared_tensors().embedding
+    if image_vectors is None:
+        x = embed(table, tokens, device, dtype)
+    else:
+        x = torch.empty(len(tokens), config.hidden_size, device=device, dtype=dtype)
+        sizes = list(map(sum, batches))
+        for place, own, vectors in zip(x.split(sizes), tokens.split(sizes), image_vectors, strict=True):
+            place.copy_(embed(table, own, device, dtype, vectors))
+    del table
     all_batches = _window_batches(config, batches, shared, device)
     parts = [
         list(part)

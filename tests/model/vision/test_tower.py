@@ -48,7 +48,9 @@ def test_greedy_output_is_transformers(tmp_path_factory, name):
     start = [*range(30, 70)], picture(0)
     samples = [target.sample(*start, picture(seed, 17, 17), reply=seed) for seed in (1, 2, 3)]
     samples.append(target.sample([9, 8, 7]))
-    decoder = PlainDecoder(load_target(ModelWeights(str(target.folder))), DecoderSettings(3, 200, prefill_tokens=9))
+    decoder = PlainDecoder(
+        load_target(ModelWeights(str(target.folder))), DecoderSettings(3, 200, prefill_tokens=9)
+    )
     replies = generate_all(decoder, [Request(s.tokens.tolist(), 5, images=s.images) for s in samples])
     for sample, reply in zip(samples, replies, strict=True):
         inputs = target.oracle_inputs([*sample.tokens, *reply.tokens[:-1]], sample.images)
@@ -83,7 +85,10 @@ def test_text_needs_no_file_of_the_tower(kimi_copy):
     ("change", "message"),
     [
         (lambda t: {"mm_projector.post_norm.weight": t}, r"post_norm.weight, the files have \[16\].*nothing"),
-        (lambda t: {"mm_projector.pre_norm.weight": t[:8].clone()}, r"have \[8\] and the config implies \[16\]"),
+        (
+            lambda t: {"mm_projector.pre_norm.weight": t[:8].clone()},
+            r"have \[8\] and the config implies \[16\]",
+        ),
         (lambda t: {"mm_projector.pre_norm.weight": t.to(torch.float8_e4m3fn)}, "No quantised tower"),
     ],
 )
