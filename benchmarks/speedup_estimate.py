@@ -1,4 +1,4 @@
-"""The estimate of `eval-accept --features --hardware`, beside speedups that were measured.
+"""The estimate of `plan --serve-on` and `eval-accept --hardware`, beside speedups that were measured.
 
     python -m benchmarks.speedup_estimate [--report REPORT.json]
 
@@ -8,9 +8,10 @@ curve that `eval-accept --batch-size ... --json` measured on this CPU, with rate
 
 import argparse
 import json
+import math
 import statistics
 import timeit
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ import yaml
 from rich.table import Table
 
 from benchmarks.decode import V2_LITE
-from benchmarks.generated_target import FP8, INT4
+from benchmarks.generated_target import FP8, INT4, NVFP4
 from benchmarks.real_configs import REAL
 from eagle3_mla.console import say, show
 from eagle3_mla.model.cost.decoding import Stack
@@ -32,16 +33,37 @@ from eagle3_mla.model.kernels.linear import linear
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.config_parser import parse_target_config
 from eagle3_mla.model.target_spec import TargetSpec
-from eagle3_mla.serving_eval.estimate import load_curve
+from eagle3_mla.serving_eval.estimate import published_errors as stored
+from eagle3_mla.serving_eval.estimate.load_curve import Requests
 from eagle3_mla.serving_eval.estimate.round_cost import RoundCost
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
 _UNSTATED_CONTEXT = 1000
+_UNSTATED_REQUESTS = Requests(100, 1000)  # the same for every task, so that no case is fitted
+_DECODING_ONLY = Requests(0, 1)
+_LIGHT_LOAD = 8
+# The card of incoai/GLM-5.3-DFlash2. By task: MTP's length, and tokens/s without and with it at each load.
+_GLM_LOADS = (1, 8, 32)
+_GLM_MTP = {
+    "GSM8K": (5.12, (113.4, 535.3, 1142.7), (292.6, 1094.5, 2283.6)),
+    "MATH-500": (5.05, (113.1, 549.6, 1251.8), (297.4, 1145.6, 2943.2)),
+    "HumanEval": (4.85, (113.7, 554.4, 1303.1), (292.9, 1133.8, 3016.9)),
+    "MBPP": (4.34, (113.4, 554.2, 1292.8), (266.5, 1049.7, 2790.2)),
+    "MT-Bench": (3.81, (113.2, 544.5, 1262.7), (206.8, 807.0, 2119.5)),
+}
+# The same card: DFlash2's length, and its tokens/s at 32 requests.
+_GLM_DFLASH2 = {
+    "GSM8K": (5.94, 2694.5),
+    "MATH-500": (6.02, 3559.8),
+    "HumanEval": (5.48, 3589.1),
+    "MBPP": (4.95, 3380.4),
+    "MT-Bench": (4.19, 2345.0),
+}
 
 
 @dataclass(frozen=True)
 class Case:
-    source: str
+    source: str  # the cases of one source begin with the same words, up to a comma
     cost: RoundCost
     target: Stack
     head: Stack
@@ -50,13 +72,25 @@ class Case:
     length: float
     speedup: float
     step_seconds: float  # of plain decoding, as measured
+    requests: Requests = _DECODING_ONLY
+
+    def seconds(self) -> tuple[float, float, float]:
+        """Return the modelled seconds for a token of each request: plain, speculative, and of prefills."""
+        size = self.batch_size
+        speculative = self.cost.round_seconds(self.target, self.head, self.shape, size) / self.length
+        prefill = self.cost.prefill_wait(self.target, size, self.requests.prompt, self.requests.reply)
+        return self.cost.step_seconds(self.target, size), speculative, prefill
 
     def estimates(self) -> tuple[float, float]:
         """Return the estimates of a plain step's time, and of the speedup."""
-        step = self.cost.step_seconds(self.target, self.batch_size)
-        return step, self.length * step / self.cost.round_seconds(
-            self.target, self.head, self.shape, self.batch_size
-        )
+        plain, speculative, prefill = self.seconds()
+        return plain + prefill, (plain + prefill) / (speculative + prefill)
+
+    @property
+    def round_factor(self) -> float:
+        """The factor on the model's round that would give the measured speedup."""
+        plain, speculative, prefill = self.seconds()
+        return ((plain + prefill) / self.speedup - prefill) / speculative
 
 
 def _target(config: dict[str, Any], quantization: dict[str, Any] | None = None) -> TargetConfig:
@@ -91,26 +125,42 @@ def published() -> Iterator[Case]:
         (4, 2.99, 245),
         (5, 3.01, 239),
     ):
-        yield Case("DeepSeek-R1, MTP", cost, *pair, TreeShape.of(depth), 1, length, rate / 111, 1 / 111)
+        figures = 1, length, rate / 111, 1 / 111
+        yield Case("DeepSeek-R1, MTP", cost, *pair, TreeShape.of(depth), *figures, Requests(1000, 2000))
 
     # LMSYS's blog of 2025-07-17: 16 H200 with 2 requests each, 64K in and 4K out. FP8, data-parallel
-    # attention, and that its windows of 3 and 4 tokens count the root, are assumed.
+    # attention, and that its windows of 3 and 4 tokens count the root, are assumed. So is that other GPUs
+    # did the prefills.
     pair = _with_mtp(_target(REAL["deepseek-v3"][0], FP8))
     cost = replace(_cost("H200", 16, 67584), parallelism="dp")
     for depth, length, rate in ((2, 2.18, 81.5), (3, 2.44, 82.0)):
         yield Case("DeepSeek-V3, MTP", cost, *pair, TreeShape.of(depth), 32, length, rate / 51, 2 / 51)
 
-    # The card of incoai/GLM-5.3-DFlash2: SGLang on 4 GB300. GLM-5's sizes and FP8 are assumed.
-    pair = _with_mtp(_target(REAL["glm-5"][0], FP8))
+    # The card of incoai/GLM-5.3-DFlash2: SGLang on 4 GB300, tokens over the whole wall time. FP8 is assumed.
+    pair = _with_mtp(_target(REAL["glm-5.3"][0], FP8))
     cost = _cost("GB300", 4)
-    for task, length, points in (
-        ("GSM8K", 5.12, ((1, 2.58, 113.4), (8, 2.04, 535.3), (32, 2.00, 1142.7))),
-        ("MT-Bench", 3.81, ((1, 1.83, 113.2), (8, 1.48, 544.5), (32, 1.68, 1262.7))),
+    for task, (length, *rates) in _GLM_MTP.items():
+        for size, plain, rate in zip(_GLM_LOADS, *rates, strict=True):
+            figures = size, length, rate / plain, size / plain
+            yield Case(f"GLM-5.3, MTP, {task}", cost, *pair, TreeShape.of(7), *figures, _UNSTATED_REQUESTS)
+
+    # Pull request 795 of lightseekorg/tokenspeed: 4 GB200, 16 requests, NVFP4.
+    pair = _with_eagle3(_target(REAL["kimi-k2"][0], NVFP4))
+    cost = _cost("GB200", 4)
+    for task, plain, rate, length in (
+        ("coding", 1237.55, 1728.14, 2.82),
+        ("humanities", 1266.41, 1746.88, 2.42),
+        ("math", 1275.36, 1780.37, 2.82),
+        ("multilingual", 1166.44, 1750.98, 2.85),
+        ("QA", 1041.65, 1483.92, 2.57),
+        ("RAG", 856.49, 1544.37, 2.95),
+        ("reasoning", 909.07, 1341.23, 2.80),
+        ("roleplay", 1024.34, 1396.63, 2.26),
+        ("STEM", 1271.89, 1788.95, 2.48),
+        ("summarization", 880.14, 1683.93, 2.85),
     ):
-        for size, speedup, rate in points:
-            yield Case(
-                f"GLM-5.3, MTP, {task}", cost, *pair, TreeShape.of(7), size, length, speedup, size / rate
-            )
+        figures = 16, length, rate / plain, 16 / plain
+        yield Case(f"Kimi-K2.7, {task}", cost, *pair, TreeShape.of(3), *figures, _UNSTATED_REQUESTS)
 
     # SpecForge's SpecBundle results: 8 requests. FP8 and 8 H200 are assumed, and our head for its own.
     pair = _with_eagle3(_target(REAL["kimi-k2"][0], FP8))
@@ -121,8 +171,8 @@ def published() -> Iterator[Case]:
         ("HumanEval", 466.1, ((3, 3.36, 779.8), (5, 4.42, 868.6), (7, 5.16, 897.9))),
     ):
         for depth, length, rate in chains:
-            shape = TreeShape.of(depth)
-            yield Case(f"Kimi-K2, EAGLE-3, {task}", cost, *pair, shape, 8, length, rate / plain, 8 / plain)
+            figures = 8, length, rate / plain, 8 / plain
+            yield Case(f"Kimi-K2, {task}", cost, *pair, TreeShape.of(depth), *figures, _UNSTATED_REQUESTS)
 
 
 def our_h200() -> Iterator[Case]:
@@ -166,19 +216,65 @@ def errors(cases: Iterable[Case]) -> list[float]:
     return [case.estimates()[1] / case.speedup - 1 for case in cases]
 
 
+def _factor_range(cases: Sequence[Case], batch_size: int) -> tuple[float, float]:
+    """Return the extreme round factors: of the light cases for a light load, and otherwise of all."""
+    factors = [
+        case.round_factor for case in cases if case.batch_size <= _LIGHT_LOAD or batch_size > _LIGHT_LOAD
+    ]
+    return math.floor(100 * min(factors)) / 100, math.ceil(100 * max(factors)) / 100
+
+
 def published_errors() -> dict[str, Any]:
-    """Return the figures that every estimate quotes."""
+    """Return the figures from which every estimate takes its range."""
     cases = list(published())
-    found: dict[str, Any] = {}
-    for name, is_heavy in (("light load", False), ("heavy load", True)):
-        side = [case for case in cases if (case.batch_size > 8) == is_heavy]
-        found[name] = {
-            "batch_size": max(case.batch_size for case in side),
-            "least": round(min(errors(side)), 2),
-            "most": round(max(errors(side)), 2),
-        }
-    found["plain step"] = round(max(abs(case.estimates()[0] / case.step_seconds - 1) for case in cases), 2)
-    return found
+    loads = []
+    for size in (_LIGHT_LOAD, max(case.batch_size for case in cases)):
+        least, most = _factor_range(cases, size)
+        loads.append({"batch_size": size, "least": least, "most": most})
+    step = max(abs(case.estimates()[0] / case.step_seconds - 1) for case in cases)
+    return {"cases": len(cases), "round": loads, "plain step": round(step, 2)}
+
+
+def _by_source(cases: Sequence[Case]) -> Table:
+    """Return each source's errors, and how many of its cases a range made without that source covers."""
+    table = Table("Source", "Batch", "Cases", "Without prefill", "Error", "Step's error", "Covered", box=None)
+
+    def span(values: Sequence[float]) -> str:
+        return f"{min(values):+.0%} to {max(values):+.0%}"
+
+    for source, size in dict.fromkeys((case.source.partition(",")[0], case.batch_size) for case in cases):
+        others = [case for case in cases if not case.source.startswith(f"{source},")]
+        own = [case for case in cases if case.source.startswith(f"{source},") and case.batch_size == size]
+        least, most = _factor_range(others, size)
+        table.add_row(
+            source,
+            str(size),
+            str(len(own)),
+            span(errors(replace(case, requests=_DECODING_ONLY) for case in own)),
+            span(errors(own)),
+            span([case.estimates()[0] / case.step_seconds - 1 for case in own]),
+            str(sum(least <= case.round_factor <= most for case in own)),
+        )
+    return table
+
+
+def _extra_time() -> Table:
+    """Return the milliseconds by which a token of each task is slower than HumanEval's, at 32 requests.
+
+    No model is used. Slower steps and rounds would cost a head's token a fifth of what they cost a plain one,
+    and a wait for prefills costs both the same.
+    """
+    table = Table("GLM-5.3, ms a token beyond HumanEval's", "Plain", "MTP", "DFlash2", box=None)
+    plain = {task: (1.0, rates[-1]) for task, (_, rates, _) in _GLM_MTP.items()}
+    mtp = {task: (length, rates[-1]) for task, (length, _, rates) in _GLM_MTP.items()}
+    for task in _GLM_MTP:
+        extras = []
+        for column in (plain, mtp, _GLM_DFLASH2):
+            length, rate = column[task]
+            round_seconds = 32 * column["HumanEval"][0] / column["HumanEval"][1]
+            extras.append(32 / rate - round_seconds / length)
+        table.add_row(task, *(f"{1000 * extra:+.1f}" for extra in extras))
+    return table
 
 
 def main() -> None:
@@ -186,7 +282,7 @@ def main() -> None:
     parser.add_argument("--report", type=Path, help="a load curve in float32 on this CPU, as JSON")
     args = parser.parse_args()
     text = f"# Written by `python -m benchmarks.speedup_estimate`.\n{yaml.safe_dump(published_errors())}"
-    Path(load_curve.__file__).with_name(load_curve.PUBLISHED_ERRORS).write_text(text)
+    Path(stored.__file__).with_name(stored.PUBLISHED_ERRORS).write_text(text)
     groups = {"Published": list(published()), "Ours, on an H200": list(our_h200())}
     if args.report:
         groups["Ours, on this CPU"] = list(this_cpu(json.loads(args.report.read_bytes())))
@@ -209,6 +305,9 @@ def main() -> None:
         show(table)
         mean = statistics.mean(map(abs, found))
         say(f"Mean absolute error {mean:.0%}, from {min(found):+.0%} to {max(found):+.0%}.\n")
+    show(_by_source(groups["Published"]))
+    say("")
+    show(_extra_time())
 
 
 if __name__ == "__main__":

@@ -7,15 +7,34 @@ fixed cost, for its launches and its exchanges among GPUs. docs/speedup.md says 
 import math
 from dataclasses import dataclass, replace
 
-from eagle3_mla.model.cost.gpus import Parallelism
-from eagle3_mla.model.cost.rates import Rates
+import torch
+
+from eagle3_mla.model.cost.gpus import Gpu, Parallelism
+from eagle3_mla.model.cost.rates import ISSUE_SECONDS, Rates
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.heads.kinds import LM_HEAD, kind_of, stored_shapes
 from eagle3_mla.model.layers.mla import MLAShape
+from eagle3_mla.model.machine import USABLE
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.sizes import TargetSize
 
 _PASS_OPERATIONS = 30  # around the layers of a pass: positions, the output head, sampling
+
+
+def served_weight_bytes(target: TargetConfig, gpus: int, parallelism: Parallelism) -> float:
+    """Return the bytes of weights on each GPU of a server."""
+    size = TargetSize.of(target)
+    whole = size.loaded_bytes(torch.bfloat16)
+    split = whole if parallelism == "tp" else size.routed_experts * size.mean_expert_bytes
+    return whole - split + split / gpus
+
+
+def fewest_gpus(target: TargetConfig, gpu: Gpu, parallelism: Parallelism) -> int:
+    """Return the smallest power of two of these GPUs that holds the weights, or 1,024 if none does."""
+    counts = (1 << power for power in range(10))
+    return next(
+        (n for n in counts if served_weight_bytes(target, n, parallelism) <= USABLE * gpu.memory), 1024
+    )
 
 
 @dataclass(frozen=True)
@@ -64,6 +83,17 @@ class DecodingCost:
     def step_seconds(self, target: Stack, batch_size: int) -> float:
         return self._pass(target, batch_size, 1, 1)
 
+    def prefill_wait(self, target: Stack, batch_size: int, prompt: float, reply: float) -> float:
+        """Return the seconds for which prefills stop a batch while each of its requests gains one token.
+
+        A request has `prompt` tokens to read and `reply` tokens to write. Those that arrive in one step
+        share a pass.
+        """
+        if not prompt:
+            return 0.0
+        arrivals = batch_size / reply
+        return min(arrivals, 1) * self._prefill(target, math.ceil(prompt * max(arrivals, 1)))
+
     def cache_bytes(self, target: Stack, batch_size: int) -> float:
         """Return the size of the cache on the GPU that holds the most of it."""
         cache = target.config.cache
@@ -88,6 +118,20 @@ class DecodingCost:
             fixed += 2 * config.layers * (rates.exchange_seconds + sent / rates.link_speed)
         experts = stack.expert_layers * self._experts(stack, batch_size * tokens)
         return trunk + output + fixed + experts + self._attention(stack, batch_size, tokens)
+
+    def _prefill(self, target: Stack, tokens: int) -> float:
+        """Return the seconds of a pass over new tokens. All GPUs share it.
+
+        Its shape changes from one pass to the next, so no graph hides the time that Python takes.
+        """
+        config = target.config
+        assert isinstance(config, TargetConfig)
+        size = TargetSize.of(config)
+        keys = min(self.context, config.index.top_k) if config.index else self.context
+        attention = tokens * (size.flops_per_token(2 * keys) - size.flops_per_token(0)) / self.gpus
+        layers = replace(self, parallelism="tp", context=0)._pass(target, 1, tokens, 1)
+        issuing = config.layers * self.rates.layer_operations * ISSUE_SECONDS
+        return max(layers + attention / self.rates.flops, issuing)
 
     def _product(self, parameters: float, bytes_each: float, rows: float) -> float:
         return parameters * max(bytes_each / self.rates.memory_speed, 2 * rows / self.rates.flops)

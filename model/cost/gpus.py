@@ -39,11 +39,11 @@ H100 = GPUS["H100"]
 _NAME = re.compile(r"\s*(?:([1-9][0-9]{0,3})\s*[X×*]?\s*)?([A-Z]+[0-9]+)\s*")
 
 
-def parse_hardware(text: str) -> tuple[Gpu, int | None]:
-    """Return the GPU and the count that `--hardware` names, as in H200 or 8xH200."""
+def parse_hardware(text: str, option: str = "--hardware") -> tuple[Gpu, int | None]:
+    """Return the GPU and the count that an `option` names, as in H200 or 8xH200."""
     found = _NAME.fullmatch(text.upper())
     if not found or found[2] not in GPUS:
-        raise UserError(f"--hardware is {text}. Write it as in 8xH200, with one of {', '.join(GPUS)}.")
+        raise UserError(f"{option} is {text}. Write it as in 8xH200, with one of {', '.join(GPUS)}.")
     return GPUS[found[2]], int(found[1]) if found[1] else None
 
 

@@ -20,10 +20,14 @@ class Deployment:
 
     @classmethod
     def parse(
-        cls, hardware: str | None, parallelism: Parallelism | None, context: int | None
+        cls,
+        hardware: str | None,
+        parallelism: Parallelism | None,
+        context: int | None,
+        option: str = "--hardware",
     ) -> "Deployment":
         """Read the options. `hardware` is a GPU's name, with or without a count: H200 or 8xH200."""
-        gpu, count = (DEFAULT_GPU, None) if hardware is None else parse_hardware(hardware)
+        gpu, count = (DEFAULT_GPU, None) if hardware is None else parse_hardware(hardware, option)
         if parallelism not in (None, *get_args(Parallelism)):
             raise UserError(f"--parallelism is {parallelism}, which is neither tp nor dp.")
         return cls(gpu, count, parallelism or "tp", context)

@@ -23,7 +23,11 @@ from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target_fingerprint import target_fingerprint
 from eagle3_mla.model.ttt.teacher import Teacher
 from eagle3_mla.serving_eval.estimate.deployment import Deployment
-from eagle3_mla.serving_eval.estimate.load_curve import EstimatedServer, resolve_deployment
+from eagle3_mla.serving_eval.estimate.load_curve import (
+    DEFAULT_BATCH_SIZES,
+    EstimatedServer,
+    resolve_deployment,
+)
 from eagle3_mla.serving_eval.evaluate.conversations import conversations, prompts_in
 from eagle3_mla.serving_eval.evaluate.recommendation import recommend
 from eagle3_mla.serving_eval.evaluate.stored_text import StoredText, stored_text
@@ -37,15 +41,13 @@ from eagle3_mla.serving_eval.report.results import (
 )
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
-_LOAD_CURVE = (1, 4, 16, 64)
-
 
 @dataclass(frozen=True)
 class EstimateSettings:
     """What a speedup is to be estimated for."""
 
     deployment: Deployment = Deployment()  # noqa: RUF009 (frozen)
-    batch_sizes: tuple[int, ...] = _LOAD_CURVE
+    batch_sizes: tuple[int, ...] = DEFAULT_BATCH_SIZES
     tune: bool = False  # choose each batch size's depth
 
     @classmethod
@@ -60,7 +62,7 @@ class EstimateSettings:
         """Parse the options of `eval-accept`. Return None if none of them asks for an estimate."""
         if hardware is None and not (parallelism or context or batch_sizes or tune):
             return None
-        return cls(Deployment.parse(hardware, parallelism, context), batch_sizes or _LOAD_CURVE, tune)
+        return cls(Deployment.parse(hardware, parallelism, context), batch_sizes or DEFAULT_BATCH_SIZES, tune)
 
 
 def evaluate_features(
@@ -204,6 +206,11 @@ def _with_load_curve(
     result = next(replace(one, load_curve=curve) for one in by_shape if one.shape == curve[0].shape)
     if estimation.tune:
         recommend(result, weights, sampling.sample_drafts, estimation.deployment.parallelism == "dp")
+        ranges = {point.batch_size: point.speedup_range for point in curve}
+        if open_at := [str(size) for size, found in ranges.items() if found and found.low < 1 < found.high]:
+            result.advice.insert(
+                1, f"The range includes 1.00x at batch size {', '.join(open_at)}: measure it there."
+            )
     return result
 
 

@@ -85,6 +85,7 @@ def _load_point(point: LoadPoint) -> dict[str, Any]:
         "batch_size": point.batch_size,
         "speedup": point.speedup,
         "estimate": point.estimate,
+        "speedup_range": point.speedup_range and asdict(point.speedup_range),
         "speculate": None if point.speedup is None else point.pays,
         "shape": point.shape and asdict(point.shape),
         "baseline": _speed(point.baseline),

@@ -87,7 +87,12 @@ def speedup_plot(curves: Mapping[str, Sequence[LoadPoint]]) -> bytes:
         lines = []
         for curve in curves.values():
             speedups = [point.speedup or np.nan for point in curve]
-            lines += axes.plot([point.batch_size for point in curve], speedups, "o-")
+            sizes = [point.batch_size for point in curve]
+            lines += axes.plot(sizes, speedups, "o-")
+            if ends := [(found.low, found.high) for point in curve if (found := point.speedup_range)]:
+                axes.fill_between(
+                    sizes, *np.array(ends).T, color=lines[-1].get_color(), alpha=0.2, linewidth=0
+                )
         axes.axhline(1, color=PLAIN_COLOUR, linestyle="--")
         axes.set(xscale="log", xlabel="Batch size", ylabel="Speedup", ylim=(0, 1.1 * axes.get_ylim()[1]))
         axes.set_xticks([point.batch_size for point in first], [str(point.batch_size) for point in first])

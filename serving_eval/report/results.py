@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from eagle3_mla.acceptance import Acceptance, Intervals
 from eagle3_mla.recipe.train import ImageInput
+from eagle3_mla.serving_eval.report.ranges import Range
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
 _FIRST_CONTEXT_BUCKET = 64
@@ -131,6 +132,7 @@ class Trial:
     round_seconds: float
     speedup: float  # predicted: acceptance length times a plain step's time, over the round's time
     measured_speedup: float | None = None  # on the tuning questions; only the likeliest shapes are measured
+    speedup_range: Range | None = None  # if the round's time is the cost model's
 
 
 @dataclass(frozen=True)
@@ -142,7 +144,11 @@ class LoadPoint:
     baseline: Speed | None
     speed: Speed
     trials: list[Trial] = field(default_factory=list)  # of `--tune`, best first
-    estimate: bool = False  # from the cost model, not measured
+    speedup_range: Range | None = None  # if the speeds are the cost model's
+
+    @property
+    def estimate(self) -> bool:
+        return self.speedup_range is not None
 
     @property
     def speedup(self) -> float | None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from eagle3_mla.serving_eval.report.difference import MIN_CONVERSATIONS, Difference, against_first
-from eagle3_mla.serving_eval.report.results import HeadResult, LoadPoint, Report, Speed
+from eagle3_mla.serving_eval.report.results import HeadResult, LoadPoint, Report, Speed, Trial
 
 _SHOWN_TRIALS = 6
 
@@ -104,7 +104,7 @@ def load_curve(head: HeadResult) -> Rows | None:
         speeds = point.baseline, point.speed
         rates, waits = (", ".join(cell(speed) or "?" for speed in speeds) for cell in (_rate, _wait))
         best = str(point.shape) if point.pays else "no speculation"
-        return [str(point.batch_size), rates, waits, _format(point.speedup, "{:.2f}x"), best][: len(header)]
+        return [str(point.batch_size), rates, waits, _speedup(point), best][: len(header)]
 
     return Rows(header, [list(map(row, curve))])
 
@@ -117,7 +117,7 @@ def trials(point: LoadPoint) -> Rows:
             str(trial.shape),
             f"{trial.acceptance_length:.2f}",
             f"{1000 * trial.round_seconds:.2f} ms",
-            f"{trial.speedup:.2f}x",
+            _speedup(trial),
             _format(trial.measured_speedup, "{:.2f}x"),
         ]
         for trial in shown
@@ -134,6 +134,10 @@ def trials(point: LoadPoint) -> Rows:
 
 def _format(value: float | None, template: str) -> str:
     return "" if value is None else template.format(value)
+
+
+def _speedup(found: LoadPoint | Trial) -> str:
+    return found.speedup_range.as_speedup() if found.speedup_range else _format(found.speedup, "{:.2f}x")
 
 
 def _rate(speed: Speed | None) -> str:

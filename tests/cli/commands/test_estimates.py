@@ -34,6 +34,10 @@ def test_a_load_curve_from_features_is_called_an_estimate_and_is_no_measured_spe
         (64, True),
     ]
     assert all(0.5 < point["speedup"] < report["acceptance_length"] for point in report["by_batch_size"])
+    for point in report["by_batch_size"]:
+        low, estimate, high = point["speedup_range"].values()
+        assert low < point["speedup"] == pytest.approx(estimate) and estimate < high
+        assert f"{low:.2f}x to {high:.2f}x" in printed
     assert 'alt="Speedup by batch size"' in (tmp_path / "r.html").read_text()
 
 

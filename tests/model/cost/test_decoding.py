@@ -31,3 +31,16 @@ def test_sparse_attention_reads_only_the_index_keys_of_a_longer_context():
     stack = Stack.of_target(parse_target_config(REAL["deepseek-v3.2"][0], "v3.2"))
     long, short = (RoundCost(ONLY_READING, 1, "tp", n).step_seconds(stack, 1) for n in (50_000, 40_000))
     assert long - short == pytest.approx(10_000 * 61 * 128 * 2)
+
+
+def test_prefills_stop_the_batch_once_for_each_request():
+    cost = RoundCost(ONLY_READING, 1, "tp", 100)
+    every_weight = 2 * 15.5e9
+    assert cost.prefill_wait(LITE, 8, prompt=1000, reply=400) == pytest.approx(
+        every_weight * 8 / 400, rel=0.01
+    )
+    assert cost.prefill_wait(LITE, 800, prompt=1000, reply=400) == pytest.approx(every_weight, rel=0.01)
+    instant = RoundCost(Rates(1e30, 1e30), 1, "tp", 100)
+    assert instant.prefill_wait(LITE, 1, prompt=10, reply=1) == pytest.approx(
+        27 * 30 * 32e-6
+    )  # Python's time

@@ -9,9 +9,12 @@ import yaml
 from benchmarks import speedup_estimate
 from benchmarks.real_configs import REAL
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.heads.config import derive_head_config
 from eagle3_mla.model.target.config_parser import parse_target_config
-from eagle3_mla.serving_eval.estimate import load_curve
+from eagle3_mla.serving_eval.estimate import load_curve, published_errors
 from eagle3_mla.serving_eval.estimate.deployment import Deployment
+from eagle3_mla.serving_eval.estimate.published_heads import published_heads
+from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
 
 def real(name):
@@ -20,9 +23,32 @@ def real(name):
 
 def test_the_error_that_reports_state_is_the_one_on_the_published_pairs():
     """If not, run `python -m benchmarks.speedup_estimate`."""
-    stored = Path(load_curve.__file__).with_name(load_curve.PUBLISHED_ERRORS)
+    stored = Path(published_errors.__file__).with_name(published_errors.PUBLISHED_ERRORS)
     assert yaml.safe_load(stored.read_bytes()) == speedup_estimate.published_errors()
     assert abs(speedup_estimate.errors(speedup_estimate.our_h200())[0]) < 0.1
+
+
+def test_the_range_holds_the_published_speedups_that_the_model_misses_most():
+    """The figures are those of GLM-5.3 on GSM8K at 32 requests, and of Kimi-K2.7 on summaries at 16."""
+    for name, hardware, depth, length, size, measured in (
+        ("glm-5.3", "4xGB300", 7, 5.12, 32, 2.00),
+        ("kimi-k2.6", "4xGB200", 3, 2.85, 16, 1.91),
+    ):
+        deployment = Deployment.parse(hardware, None, None)
+        server = load_curve.EstimatedServer(deployment, real(name), 1000, load_curve.Requests(100, 1000))
+        head = derive_head_config(real(name), 32000 if depth == 3 else None)
+        found = server.speedup(head, TreeShape.of(depth), length, size)
+        assert found.low < 1.05 * measured and measured < 1.01 * found.high < 2 * found.low
+
+
+def test_published_heads_are_found_by_name_and_else_by_size():
+    def targets(name, recipe):
+        return {head.target for head in published_heads(name, real(recipe))}
+
+    assert targets("nvidia/Kimi-K2.6-NVFP4", "kimi-k2.6") == {"Kimi-K2.6"}
+    assert targets("moonshotai/Kimi-K2-Instruct", "kimi-k2") == {"Kimi-K2"}
+    assert targets("/models/ours/", "deepseek-v3") == {"DeepSeek-V3", "DeepSeek-R1"}
+    assert targets("/models/Kimi-K2.6", "moonlight") == set()
 
 
 @pytest.mark.parametrize(
