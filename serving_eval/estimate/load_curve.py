@@ -80,7 +80,7 @@ class EstimatedServer:
         """Return the acceptance length at which a head neither gains nor loses: a round's cost in steps."""
         steps = self._round_seconds(head, shape, batch_size) / self.cost.step_seconds(self.target, batch_size)
         least, most = round_factors(batch_size)
-        return Range(steps * least, steps, steps * most)
+        return Range(max(steps * least, 1), steps, steps * most)  # a round is at least a step
 
     def decoding_speedup(self, head: HeadConfig, shape: TreeShape, length: float, batch_size: int) -> Range:
         steps = self.break_even_length(head, shape, batch_size)
