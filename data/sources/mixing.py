@@ -58,7 +58,7 @@ class Mix:
         _require_mapped_columns(sources)
         self._quotas = list(self._sizes)
         new = [i for i, source in enumerate(sources) if source.role == "path"]
-        quotas = _quotas([self._sizes[i] for i in new], [sources[i].source.weight for i in new], max_rows)
+        quotas = row_quotas([self._sizes[i] for i in new], [sources[i].source.weight for i in new], max_rows)
         for index, quota in zip(new, quotas, strict=True):
             self._quotas[index] = quota
         self._replayed: dict[int, NDArray[np.bool_]] = {}
@@ -138,7 +138,7 @@ def choose_replay(
     Those of the lowest rank are taken, so a larger share or more new rows only add to the choice.
     """
     max_rows = int(new_rows * share / (1 - share) + 1e-6) if share < 1 else None
-    quotas = _quotas([len(found) for found in ranks], weights, max_rows)
+    quotas = row_quotas([len(found) for found in ranks], weights, max_rows)
     positions = (np.argsort(np.argsort(found, kind="stable")) for found in ranks)
     return [position < quota for position, quota in zip(positions, quotas, strict=True)]
 
@@ -216,7 +216,7 @@ def _count_rows(records: Iterable[Record]) -> int:
     return count
 
 
-def _quotas(sizes: Sequence[int], given: Sequence[float | None], max_rows: int | None) -> list[int]:
+def row_quotas(sizes: Sequence[int], given: Sequence[float | None], max_rows: int | None) -> list[int]:
     """Return each source's rows in the largest mix of these weights that repeats no row and fits the cap."""
     if not any(sizes):
         return list(sizes)
