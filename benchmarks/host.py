@@ -45,8 +45,7 @@ from eagle3_mla.model.storage.safetensors_file import Bytes, bytes_of
 from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe import load_recipe
 from eagle3_mla.train.first_weights.head import head_config
-from eagle3_mla.train.plan.host_costs import HostCosts
-from eagle3_mla.train.plan.measured_speeds import store_host
+from eagle3_mla.train.plan.measured_speeds import HostCosts, store_host
 from eagle3_mla.train.step.feed import Feed, reader_count
 
 CPU = torch.device("cpu")

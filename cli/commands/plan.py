@@ -9,7 +9,7 @@ from eagle3_mla.cli.commands.application import JsonFile, Overrides, RecipeName,
 from eagle3_mla.cli.pipeline.run_defaults import load_recipe
 from eagle3_mla.console import say
 from eagle3_mla.manifest import write_json
-from eagle3_mla.model.cost.gpus import GPUS
+from eagle3_mla.model.cost.gpus import GPUS, Parallelism
 
 app = new_app()
 
@@ -28,9 +28,24 @@ def _number(metavar: str, help: str) -> Any:
 def plan(
     recipe_name: RecipeName,
     overrides: Overrides = None,
-    tokens: Annotated[float | None, _number("N", "Tokens in the data, as in 2e8. Default: counted.")] = None,
+    tokens: Annotated[float | None, _number("N", "Scale the data to this many tokens, as in 2e8.")] = None,
     hardware: Annotated[
-        str | None, typer.Option(metavar="[Nx]GPU", help=f"The GPUs, as in 8xH100: {', '.join(GPUS)}.")
+        str | None,
+        typer.Option(metavar="[Nx]GPU", help=f"The GPUs that train, as in 8xH100: {', '.join(GPUS)}."),
+    ] = None,
+    price: Annotated[float | None, _number("MONEY", "Of one GPU-hour, in any currency.")] = None,
+    hours: Annotated[float | None, _number("N", "Also say how many tokens fit in this time.")] = None,
+    serve_on: Annotated[
+        str | None, typer.Option(metavar="[Nx]GPU", help="Estimate the speedup on this server, as in 8xB200.")
+    ] = None,
+    parallelism: Annotated[
+        Parallelism | None,
+        typer.Option(
+            help="Of that server: tensor-parallel (default), or data-parallel with parallel experts."
+        ),
+    ] = None,
+    batch_size: Annotated[
+        str | None, typer.Option(metavar="N[,N...]", help="Requests at once on it. Default: 1,4,16,64.")
     ] = None,
     gpus: Annotated[
         int | None,
@@ -46,9 +61,10 @@ def plan(
     ] = None,
     json_file: JsonFile = None,
 ) -> None:
-    """Say what a recipe needs in memory, disk and time, and what to change if it will not fit.
+    """Say what a recipe needs in memory, disk, time and money, and what speedup a head could buy.
 
-    It downloads no weights, and writes nothing but the --json file.
+    It reads the target's config and tokenizer, and a sample of the data. It downloads no weights, and
+    writes nothing but the --json file.
     """
     recipe = load_recipe(recipe_name, overrides or ())
     from eagle3_mla.cli.pipeline import plan as planning
@@ -64,6 +80,11 @@ def plan(
         disk_speed=disk_speed,
         tflops=tflops,
         cores=cores,
+        price=price,
+        hours=hours,
+        serve_on=serve_on,
+        parallelism=parallelism,
+        batch_size=batch_size,
     )
     say(result.text)
     if json_file:

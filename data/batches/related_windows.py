@@ -11,7 +11,7 @@ from eagle3_mla.data.batches.window_budget import WindowBudget
 from eagle3_mla.data.stores.prefixes import sharing_of_split
 
 _CUT_RATIO = 8  # a family ends once it has this many times the tokens that the next would share with it
-_MIN_FAMILIES = 8  # in a window, so that its batches are mixed
+MIN_FAMILIES = 8  # in a window, so that its batches are mixed
 
 
 class RelatedWindows:
@@ -30,7 +30,7 @@ class RelatedWindows:
         for place, common in enumerate(shared.tolist()):
             is_full = (
                 place
-                and self._sizes[-1] + unshared_size[place] - sharing_savings[place] > capacity / _MIN_FAMILIES
+                and self._sizes[-1] + unshared_size[place] - sharing_savings[place] > capacity / MIN_FAMILIES
             )
             if is_full or tokens >= _CUT_RATIO * common:
                 firsts.append(place)

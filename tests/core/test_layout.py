@@ -31,7 +31,8 @@ ORDER = {
     "stores/sample_keys.py "
     "stores/selections.py migrations stores lineage.py chat run_inputs.py regenerate/self_prompts.py "
     "regenerate/conversation_replay.py regenerate/answer_store.py regenerate/row_keys.py "
-    "migrations/answers.py regenerate prepare parts batches capture/backends capture maintenance providers",
+    "migrations/answers.py regenerate prepare sampling parts batches capture/backends capture "
+    "maintenance providers",
     "train": ". parallel step first_weights checkpoints tracking plan provider_setup.py loop.py stage.py "
     "train_eagle3_mla.py",
     "serving_eval": "speculation report engines estimate evaluate forecast compare check publish tree.py",

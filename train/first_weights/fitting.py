@@ -11,6 +11,7 @@ from eagle3_mla.data.features.sample import all_finite
 from eagle3_mla.data.prepare.draft_vocabulary import count_tokens
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.heads.block import BlockHead
+from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.heads.kinds import kind_of
 from eagle3_mla.model.ttt.pack import Pack
 from eagle3_mla.recipe import Recipe
@@ -22,9 +23,7 @@ from eagle3_mla.train.step.feed import Feed
 from eagle3_mla.train.step.read_ahead import FreeDevice, read_or_repair, skip_non_finite
 
 _LABELS_PER_INPUT = 12  # the regression reads this many labels for each of its inputs
-_MAX_CACHED_NUMBERS = (
-    4e9  # the most numbers of states that are kept for the later fits, on all hosts together
-)
+MAX_CACHED_NUMBERS = 4e9  # of states that are kept for the later fits, on all hosts together
 
 
 def wants_fitted_start(recipe: Recipe) -> bool:
@@ -33,14 +32,25 @@ def wants_fitted_start(recipe: Recipe) -> bool:
     return recipe.train.start == "fitted" and is_new and draft.output_head != "random"
 
 
+def fitting_steps(config: HeadConfig, labels_per_epoch: float, steps_per_epoch: int) -> int:
+    """Return how many of the run's first batches the fit reads, if the run has that many."""
+    labels = _LABELS_PER_INPUT * (len(config.aux_layers) * config.hidden_size + config.attention.kv_lora_rank)
+    return math.ceil(min(labels / labels_per_epoch, 1) * steps_per_epoch)
+
+
+def caches_packs(config: HeadConfig) -> bool:
+    """Return whether this head has later fits, for which the packs are kept in host memory."""
+    return bool(config.block or LatentShares.of(config))
+
+
 def start_from_fit(head: Head, feed: Feed, ranks: Ranks, seed: int, free_device: FreeDevice) -> None:
     """Fit on the run's first batches. Training still starts at the first batch. Every rank calls this."""
     config = head.config
     provider = feed.provider
     schedule = provider.steps.schedule
-    labels = _LABELS_PER_INPUT * (len(config.aux_layers) * config.hidden_size + config.attention.kv_lora_rank)
-    share_of_epoch = min(labels / schedule.labels_per_epoch, 1)
-    steps = min(math.ceil(share_of_epoch * schedule.steps_per_epoch), provider.steps.total)
+    steps = min(
+        fitting_steps(config, schedule.labels_per_epoch, schedule.steps_per_epoch), provider.steps.total
+    )
     counts = torch.from_numpy(count_tokens(provider.samples, config.vocab_size))
     shares = LatentShares.of(config)
     cached: list[Pack] = []  # for the later fits, which should not capture again
@@ -51,7 +61,7 @@ def start_from_fit(head: Head, feed: Feed, ranks: Ranks, seed: int, free_device:
     with progress("Fitting the first weights", steps, "batches") as bar:
 
         def packs() -> Iterator[Pack]:
-            budget = _MAX_CACHED_NUMBERS
+            budget = MAX_CACHED_NUMBERS
             for window in (first, *later):
                 if not provider.holds(window):
                     provider.close()  # so that its back end is sized anew, for the memory that the fit leaves
@@ -59,7 +69,7 @@ def start_from_fit(head: Head, feed: Feed, ranks: Ranks, seed: int, free_device:
                         provider.acquire(window)
                 for step in window.steps:
                     found = _finite_packs(feed, step, free_device)
-                    cached.extend(found if (shares or config.block) and budget > 0 else ())
+                    cached.extend(found if caches_packs(config) and budget > 0 else ())
                     samples = list({span.sample for span in provider.steps.spans(step)})
                     tokens = int(provider.samples.lengths[samples].sum())
                     budget -= tokens * (len(config.aux_layers) + 1) * config.hidden_size

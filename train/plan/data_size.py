@@ -1,13 +1,18 @@
-"""How much data a recipe has, as well as can be told in seconds."""
+"""How much data a recipe has, and of what shape, as well as can be told in seconds."""
 
+import functools
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from eagle3_mla.data.prepare.stage import write_store
 from eagle3_mla.data.run_inputs import RunInputs
+from eagle3_mla.data.sampling.estimate import BYTES_PER_TOKEN, sample_data
+from eagle3_mla.data.sampling.traffic import Traffic
 from eagle3_mla.data.sources.finding import find_files
 from eagle3_mla.data.sources.mixing import Mix
+from eagle3_mla.data.sources.opening import COMPRESSED_SUFFIXES
+from eagle3_mla.data.sources.records import COLUMNAR_SUFFIXES
 from eagle3_mla.data.stores.tokens import Samples, TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe import Recipe
@@ -15,10 +20,10 @@ from eagle3_mla.recipe.data import Source
 from eagle3_mla.recipe.schema import RunFolder
 
 QUICK_BYTES = 8_000_000  # tokenized in a few seconds
+_MAX_EXPANSION = 50  # of a compressed or columnar file. Logs that repeat their histories reach it
 _ASSUMED_TOKENS = 1e9
 _ASSUMED_LENGTH = 1000
 _ASSUMED_SUPERVISED = 0.7
-BYTES_PER_TOKEN = 4
 
 
 @dataclass(frozen=True)
@@ -38,16 +43,55 @@ class ExpectedData:
     mean_length: float
     longest: int
     origin: str
-    store: TokenStore | None = None  # if the tokens were counted
+    store: TokenStore | None = None  # if these very tokens were counted
+    sample: Traffic | None = None  # if they were told from others
+    doubt: str | None = None  # what kept them from being counted or sampled properly
+
+    @functools.cached_property
+    def traffic(self) -> Traffic | None:
+        """The data's shape, or None if it is assumed."""
+        return Traffic.of_store(self.store["train"]) if self.store else self.sample
+
+    @property
+    def tokens(self) -> float:
+        return self.train.tokens + self.held_out.tokens
+
+    @property
+    def labels(self) -> float:
+        return self.train.labels + self.held_out.labels
 
     @property
     def distinct_share(self) -> float:
-        """The share of tokens left if each shared prefix counts once.
-
-        Only counted tokens are known to share.
-        """
+        """The share of tokens left if each shared prefix counts once. Assumed tokens share nothing."""
+        if self.sample:
+            return self.sample.own_share()
         tally = self.store.details.get("tally", {}) if self.store else {}
         return tally["distinct_tokens"] / tally["tokens"] if tally.get("distinct_tokens") else 1
+
+    @property
+    def image_share(self) -> float:
+        """The share of the tokens that stand for images."""
+        return self.traffic.total(self.traffic.image_tokens) / self.traffic.tokens if self.traffic else 0
+
+    @property
+    def context(self) -> float:
+        """The mean position of a label. An assumed sample has one reply, at its end."""
+        if self.traffic:
+            return self.traffic.context
+        return self.mean_length * (1 - self.train.labels / self.train.tokens / 2)
+
+    @property
+    def captured_length(self) -> float:
+        return self.traffic.captured_length if self.traffic else self.mean_length
+
+    @property
+    def reply_length(self) -> float:
+        return self.traffic.reply_length if self.traffic else self.mean_length * self.labels / self.tokens
+
+    @property
+    def prompt_tokens(self) -> float:
+        """The tokens that a server with a prefix cache reads, and does not write."""
+        return max(self.tokens * self.distinct_share - self.labels, 0)
 
     @classmethod
     def counted(cls, store: TokenStore, origin: str) -> "ExpectedData":
@@ -57,58 +101,100 @@ class ExpectedData:
         return cls(train, held_out, float(lengths.mean()), int(lengths.max()), origin, store)
 
     @classmethod
-    def assumed(cls, recipe: Recipe, tokens: float, origin: str) -> "ExpectedData":
-        parts = (tokens * (1 - recipe.data.held_out), tokens * recipe.data.held_out)
-        train, held_out = (Amount(max(part, 1), max(part * _ASSUMED_SUPERVISED, 1)) for part in parts)
-        longest = recipe.data.max_length
-        return cls(train, held_out, min(_ASSUMED_LENGTH, longest), longest, origin)
+    def sampled(cls, recipe: Recipe, traffic: Traffic, origin: str) -> "ExpectedData":
+        """Return the data that a sample stands for. Its longest row is taken to be twice the sample's."""
+        parts = _split(recipe, traffic.tokens, traffic.total(traffic.labels))
+        longest = min(2 * int(traffic.lengths.max()), recipe.data.max_length)
+        return cls(*parts, traffic.mean_length, longest, origin, sample=traffic)
 
-    def under(self, recipe: Recipe) -> "ExpectedData":
-        """Return the same totals, split as `recipe` says.
+    @classmethod
+    def assumed(cls, recipe: Recipe, tokens: float, origin: str) -> "ExpectedData":
+        longest = recipe.data.max_length
+        parts = _split(recipe, tokens, tokens * _ASSUMED_SUPERVISED)
+        return cls(*parts, min(_ASSUMED_LENGTH, longest), longest, origin)
+
+    def scaled(self, recipe: Recipe, tokens: float) -> "ExpectedData":
+        """Return this many tokens of the same shape, split as `recipe` says.
 
         What a lower `max_length` would cut is not known.
         """
-        tokens = self.train.tokens + self.held_out.tokens
-        labels = self.train.labels + self.held_out.labels
-        shares = (1 - recipe.data.held_out, recipe.data.held_out)
+        parts = _split(recipe, tokens, tokens * self.labels / self.tokens)
         longest = min(self.longest, recipe.data.max_length)
-        train, held_out = (Amount(tokens * share, labels * share) for share in shares)
-        return ExpectedData(train, held_out, min(self.mean_length, longest), longest, self.origin)
+        return ExpectedData(
+            *parts, min(self.mean_length, longest), longest, self.origin, None, self.traffic, self.doubt
+        )
+
+
+def _split(recipe: Recipe, tokens: float, labels: float) -> tuple[Amount, Amount]:
+    shares = (1 - recipe.data.held_out, recipe.data.held_out)
+    train, held_out = (Amount(max(tokens * share, 1), max(labels * share, 1)) for share in shares)
+    return train, held_out
 
 
 def expected_data(recipe: Recipe, tokens: float | None, scratch: Path) -> ExpectedData:
-    """Count or estimate the recipe's data.
+    """Count or sample the recipe's data, and scale it to `tokens` if they are given.
 
-    Downloads no data and writes only to `scratch`. `tokens` replaces whatever could be counted.
+    Downloads no data and writes only to `scratch`.
     """
-    if tokens:
-        return ExpectedData.assumed(recipe, tokens, "the total is yours, the rest assumed")
-    size = _local_bytes(recipe)
+    found = _own_data(recipe, scratch)
+    if not tokens:
+        return found
+    if not found.traffic:
+        return replace(found.scaled(recipe, tokens), origin="the total is yours, the rest assumed")
+    return replace(found.scaled(recipe, tokens), origin=f"the total is yours, the rest {found.origin}")
+
+
+def _own_data(recipe: Recipe, scratch: Path) -> ExpectedData:
+    files = _local_files(recipe)
     regenerated = recipe.data.regenerate.backend != "none"
-    quick = size is not None and size <= QUICK_BYTES
-    trouble = ""
+    when = " before regeneration" if regenerated else ""
+    quick = bool(files) and sum(map(_most_text_bytes, files)) <= QUICK_BYTES
     if (regenerated or not quick) and (store := _prepared(recipe)):
         return ExpectedData.counted(store, f"counted in {recipe.tokens_dir}")
+    run = RunInputs(recipe)
+    doubt = None
     if quick:
         try:
-            origin = "counted before regeneration" if regenerated else "counted"
-            return ExpectedData.counted(_tokenized(recipe, scratch), origin)
+            return ExpectedData.counted(_tokenized(run, scratch), f"counted{when}")
         except UserError as error:
-            trouble = f". Counting failed: {str(error).splitlines()[0].rstrip('.')}"
-    guesses = [size / BYTES_PER_TOKEN] if size and not regenerated else []
-    if rows := recipe.data.max_rows or (not recipe.data.sources and recipe.data.regenerate.self_prompts):
-        guesses.append(rows * min(_ASSUMED_LENGTH, recipe.data.max_length))
-    origin = f"assumed: pass --tokens, or run `eagle3-mla prepare` first{trouble}"
-    return ExpectedData.assumed(recipe, min(guesses, default=_ASSUMED_TOKENS), origin)
+            doubt = f"counting the tokens failed. {str(error).splitlines()[0]}"
+    rows: float | None = recipe.data.max_rows or (
+        not recipe.data.sources and recipe.data.regenerate.self_prompts
+    )
+    if files:
+        try:
+            sampled = sample_data(run)
+        except UserError as error:
+            doubt = f"sampling the data failed. {str(error).splitlines()[0]}"
+        else:
+            rows = sampled.rows
+            origin = f"sampled from {sampled.drawn_rows:,} of about {sampled.rows:,.0f} rows{when}"
+            if sampled.tokenizer_problem:
+                doubt = f"a token is taken to be {BYTES_PER_TOKEN} bytes of text. {sampled.tokenizer_problem}"
+            if sampled.traffic:
+                return replace(ExpectedData.sampled(recipe, sampled.traffic, origin), doubt=doubt)
+            doubt = f"no sampled row has a reply to train on ({sampled.row_problem}), so lengths are assumed."
+    elif recipe.data.sources:
+        doubt = (
+            "the data is not on this machine, so it is taken to be chat. To price your own traffic, give a "
+            "file of it as data.path."
+        )
+    tokens = rows * min(_ASSUMED_LENGTH, recipe.data.max_length) if rows else _ASSUMED_TOKENS
+    return replace(ExpectedData.assumed(recipe, tokens, "assumed"), doubt=doubt)
 
 
-def _local_bytes(recipe: Recipe) -> int | None:
-    """Return the size of the data's files, or None if some source is on the Hub or does not exist yet."""
+def _local_files(recipe: Recipe) -> list[Path]:
+    """Return the data's files, or none if some source is on the Hub or does not exist yet."""
     sources = recipe.data.sources
-    if sources and all(map(_is_local, sources)):
+    if all(map(_is_local, sources)):
         with suppress(UserError):
-            return sum(file.stat().st_size for source in sources for file in find_files(source).files)
-    return None
+            return [file for source in sources for file in find_files(source).files]
+    return []
+
+
+def _most_text_bytes(file: Path) -> int:
+    is_packed = file.suffix.lower() in (*COMPRESSED_SUFFIXES, *COLUMNAR_SUFFIXES)
+    return file.stat().st_size * (_MAX_EXPANSION if is_packed else 1)
 
 
 def _is_local(source: Source) -> bool:
@@ -129,7 +215,6 @@ def _prepared(recipe: Recipe) -> TokenStore | None:
     return None
 
 
-def _tokenized(recipe: Recipe, scratch: Path) -> TokenStore:
+def _tokenized(run: RunInputs, scratch: Path) -> TokenStore:
     """Tokenize the recipe's own rows, even where regeneration will replace their answers."""
-    run = RunInputs(recipe)
-    return write_store(run, Mix(run.sources, recipe.data.max_rows, recipe.seed), RunFolder(scratch))
+    return write_store(run, Mix(run.sources, run.recipe.data.max_rows, run.recipe.seed), RunFolder(scratch))

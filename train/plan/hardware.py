@@ -31,6 +31,7 @@ class Hardware:
     cores: int  # of each node
     is_here: bool  # whether the host is this machine
     gpu: Gpu = H100  # the GPU whose rates the cost model takes
+    server: tuple[Gpu, int | None] | None = None  # the GPUs that serve the target, if the user named them
 
     @property
     def nodes(self) -> int:

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 import torch
 
 from eagle3_mla.data.capture.backends.streamed import COPIERS, SHARDS_IN_FLIGHT, windows_per_call
+from eagle3_mla.model.cost.decoding import fewest_gpus
+from eagle3_mla.model.cost.gpus import Gpu
 from eagle3_mla.model.cost.rates import H100_RATES, PAGEABLE_COPY_SPEED, PINNED_COPY_SPEED, Rates
+from eagle3_mla.model.cost.regeneration import RegenerationCost
 from eagle3_mla.model.cost.stages import StageWork
 from eagle3_mla.model.target.streaming.prefetch import READERS
 from eagle3_mla.train.plan.hardware import cpu_flops
-from eagle3_mla.train.plan.host_costs import HOST_COSTS, HostCosts
-from eagle3_mla.train.plan.measured_speeds import Stage, measured_host, measured_speed
+from eagle3_mla.train.plan.measured_speeds import HOST_COSTS, HostCosts, Stage, measured_host, measured_speed
 from eagle3_mla.train.plan.needs import Plan
-from eagle3_mla.train.plan.regeneration_cost import RegenerationCost
 from eagle3_mla.train.step.feed import reader_count
 from eagle3_mla.train.step.held_out import READ_AHEAD
 
@@ -41,25 +42,43 @@ class StageHours:
 
 
 @dataclass(frozen=True)
+class Regeneration:
+    hours: float  # by the clock
+    concurrency: int
+    server: Gpu | None = None  # None for the `local` back end
+    gpus: int = 1
+
+
+@dataclass(frozen=True)
 class Hours:
     plan: Plan
 
     @property
-    def regeneration(self) -> float | None:
-        """Return a lower bound, in one GPU's work or in this CPU's, or None if there is none to tell."""
+    def regeneration(self) -> Regeneration | None:
+        """Return the least that the answers take, or None if there are none to write or no figure to tell.
+
+        Unless the user names a server, it is the job's node, or more GPUs if the target needs them.
+        Unless the recipe sets its concurrency, it gets as many requests as its cache holds.
+        """
         plan = self.plan
+        data = plan.data
         settings = plan.recipe.data.regenerate
         if settings.backend == "none" or not plan.size_is_known:
             return None
-        tokens = plan.data.train.tokens + plan.data.held_out.tokens
-        answers = plan.data.train.labels + plan.data.held_out.labels
-        batch = settings.batch_size if settings.backend == "local" else settings.concurrency
-        cost = RegenerationCost(plan.size, tokens, answers, plan.data.mean_length, batch)
+        prompts = data.prompt_tokens if settings.backend == "server" else data.tokens - data.labels
+        cost = RegenerationCost(plan.size, prompts, data.labels, data.context, data.mean_length)
         if settings.backend == "server":
-            return cost.server_seconds(self._rates) / 3600
+            gpu, gpus = plan.hardware.server or (plan.hardware.gpu, None)
+            if gpus is None:
+                gpus = max(fewest_gpus(plan.weights.config, gpu, "tp"), plan.hardware.machine.ranks)
+            is_given = "concurrency" in settings.model_fields_set
+            concurrency = settings.concurrency if is_given else cost.concurrency(gpu, gpus)
+            return Regeneration(cost.server_seconds(gpu, gpus, concurrency) / 3600, concurrency, gpu, gpus)
         if plan.on_gpu:
-            return cost.local_seconds(self._rates, plan.target_dtype) / 3600
-        return cost.flops / cpu_flops(plan.target_dtype) / 3600
+            seconds = cost.local_seconds(self._rates, plan.target_dtype, settings.batch_size)
+        else:
+            seconds = cost.flops / cpu_flops(plan.target_dtype)
+        return Regeneration(seconds / 3600, settings.batch_size)
 
     @property
     def capture(self) -> StageHours:
@@ -131,8 +150,8 @@ class Hours:
     @property
     def capture_rate(self) -> Rate:
         plan = self.plan
-        length = plan.data.mean_length
-        tokens = max(plan.recipe.capture.batch_tokens, length)
+        length = plan.data.captured_length
+        tokens = max(plan.recipe.capture.batch_tokens, plan.data.mean_length)
         batch = StageWork.of_capture(plan.weights.config, tokens, length, plan.backend == "streamed")
         return self._rate("capture", plan.target_dtype, batch, batch.work.flops)
 
@@ -158,7 +177,7 @@ class Hours:
         plan = self.plan
         each = self._snapshot if plan.traits.holds_windows else self._checkpoint
         if plan.on_gpu:
-            each += 2 * plan.offloaded_bytes / PINNED_COPY_SPEED / 3600
+            each += 2 * plan.memory.offloaded_bytes / PINNED_COPY_SPEED / 3600
         return plan.windows * each
 
     @property
@@ -217,4 +236,4 @@ class Hours:
 
     @property
     def _capture_flops(self) -> float:
-        return self.plan.size.flops_per_token(self.plan.data.mean_length)
+        return self.plan.size.flops_per_token(self.plan.data.captured_length)

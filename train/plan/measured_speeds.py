@@ -1,17 +1,31 @@
 """What `make gpu-check` and `make bench-host` measured on this machine, for `plan` to use."""
 
-from dataclasses import asdict, fields
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Literal
 
 from eagle3_mla.cache_folder import cache_folder
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import StoredFormat
-from eagle3_mla.train.plan.host_costs import HostCosts
 
 Stage = Literal["capture", "training"]
 SPEEDS = StoredFormat("eagle3-mla measured speeds", 1)
 _HOST = "the host"  # stands among the devices
+
+
+@dataclass(frozen=True)
+class HostCosts:
+    """The CPU seconds that one thread takes for a byte of features or weights, with no wait for a disk."""
+
+    read: float  # from a file into memory that is used again
+    feed: float  # from shards into packs, verified
+    whole: float  # from shards into new memory, verified and scanned, as an evaluation reads them
+    copy: float  # from a window in memory into packs
+    write: float  # from a back end into shards, scanned and hashed
+
+
+# For a machine that has no figures of its own. As `make bench-host` measured them: see docs/gpu.md.
+HOST_COSTS = HostCosts(read=0.09e-9, feed=0.17e-9, whole=0.22e-9, copy=0.11e-9, write=0.43e-9)
 
 
 def measured_speed(device: str, stage: Stage, fused: bool) -> float | None:

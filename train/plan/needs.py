@@ -5,6 +5,7 @@ import math
 
 import torch
 
+from eagle3_mla.data.batches.related_windows import MIN_FAMILIES
 from eagle3_mla.data.batches.windows import RunSteps
 from eagle3_mla.data.capture.backends.choice import bytes_to_download
 from eagle3_mla.data.capture.backends.memory import CaptureMemory, StreamingPlan
@@ -13,21 +14,20 @@ from eagle3_mla.data.capture.stage import layers_to_store, missing_samples
 from eagle3_mla.data.features.size import FeatureSize
 from eagle3_mla.data.providers.choice import provider_type, steps_of
 from eagle3_mla.data.providers.window_size import WindowSizer
+from eagle3_mla.data.sampling.traffic import Traffic
 from eagle3_mla.data.stores.recorded_states import recorded_layers
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.capacity import decoding_obstacle
 from eagle3_mla.model.devices import DTYPES, inference_dtype, training_dtype
-from eagle3_mla.model.machine import NO_MEMORY, Machine, Memory
+from eagle3_mla.model.machine import Memory
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.sizes import TargetSize
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.first_weights.head import head_config
 from eagle3_mla.train.plan.data_size import Amount, ExpectedData
 from eagle3_mla.train.plan.hardware import Hardware
+from eagle3_mla.train.plan.memory import RankMemory, target_memory
 from eagle3_mla.train.plan.training_cost import TrainingCost
-
-# What Python and its libraries take, by whether there is a GPU.
-_PROCESS = {False: Memory(host=0.4e9), True: Memory(1e9, 3e9)}
 
 
 class Plan:
@@ -57,6 +57,7 @@ class Plan:
         self.target_dtype = inference_dtype(recipe.target.dtype, device)
         self.train_dtype = training_dtype(recipe.train.dtype, device)
         self.training = TrainingCost.of(recipe, self.head, data)
+        self.memory = RankMemory(self.training, self.train_dtype, self.size, hardware)
         self.feature = FeatureSize.of(
             self.head.hidden_size, len(self.stored_layers), recipe.capture.dtype, recipe.capture.fp8_aux
         )
@@ -64,7 +65,7 @@ class Plan:
         # A target that fits under the provider of a resident one stays resident.
         self.traits = provider_type(recipe.capture, streams=False).traits
         self.resolved_recipe = recipe  # with the back end that `auto` stands for, once that is known
-        self.backend = self._capture_memory(None).choose(self._free_for_capture)
+        self.backend = self._capture_memory(None).choose(self.memory.free_for_capture)
         capture = recipe.capture.model_copy(update={"backend": self.backend})
         self.resolved_recipe = recipe.model_copy(update={"capture": capture})
         self.provider_type = provider_type(recipe.capture, self.backend == "streamed")
@@ -104,8 +105,15 @@ class Plan:
     @functools.cached_property
     def own_share(self) -> float:
         """The share of the captured tokens that no other sample of their shard has before them."""
-        if self.data.store is None or self.traits.keeps_target or self.data.distinct_share == 1:
+        if (
+            self.traits.keeps_target
+            or self.data.distinct_share == 1
+            or not self.weights.config.shares_prefixes
+        ):
             return 1
+        if self.data.sample:
+            return self._sampled_own_share(self.data.sample)
+        assert self.data.store
         if self.traits.captures_ahead:
             wanted = self._missing
         elif self.window_bytes < 0:
@@ -116,6 +124,17 @@ class Plan:
             )
         shard = self.recipe.capture.shard_tokens if self.traits.uses_disk else wanted.tokens
         return 1 - wanted.in_sharing_order(self.weights.config).tokens_saved(shard) / max(wanted.tokens, 1)
+
+    def _sampled_own_share(self, traffic: Traffic) -> float:
+        shard = self.recipe.capture.shard_tokens if self.traits.uses_disk else math.inf
+        if self.traits.captures_ahead:
+            return traffic.own_share(1, shard)
+        # The share of the data that a window would hold if nothing were shared.
+        held = max(self._window_capacity, 1) / self._bytes(self.data.train)
+        window = held * self.data.train.tokens
+        if self._keeps_conversations:  # each family of a window has its prefix again
+            return traffic.own_share(1, min(shard, window / MIN_FAMILIES))
+        return traffic.own_share(min(held, 1), min(shard, window))
 
     @property
     def computed_share(self) -> float:
@@ -142,7 +161,8 @@ class Plan:
         window = self._sizer.default(step * self.data.distinct_share, self.recipe.capture.passes)
         window = min(window, math.ceil(self.data.train.tokens))
         if self.data.store is None:
-            return max(window, math.ceil(step))
+            shares = self._keeps_conversations
+            return max(window, math.ceil(step * self.data.distinct_share if shares else step))
         steps = self.run_steps(window_tokens=window)
         try:
             steps.require_capacity()
@@ -156,7 +176,7 @@ class Plan:
 
     @functools.cached_property
     def _sizer(self) -> WindowSizer:
-        machine = self._free_for_capture
+        machine = self.memory.free_for_capture
         return WindowSizer(
             self._capture_memory, self.backend, machine, self.hardware.ranks, self.data.mean_length
         )
@@ -178,7 +198,7 @@ class Plan:
             longest,
             data.train.tokens * self._captures,
             self.traits.holds_windows,
-            self._beside_capture,
+            self.memory.beside_capture(self.traits),
             held_tokens,
         )
 
@@ -215,12 +235,24 @@ class Plan:
                 return self._steps.largest() * (1 if self.traits.uses_disk else per_token)
             except UserError:
                 return -1
-        if self.traits.uses_disk:
-            capacity = (self.recipe.capture.disk_gb or 0) * 1e9 - self._bytes(self.data.held_out)
-        else:
-            capacity = self.window_tokens * per_token
+        capacity = self._window_capacity
+        if self._keeps_conversations:  # the budget then counts a shared prefix once
+            whole = self._stored_bytes(self.data.train) if self.traits.uses_disk else whole * self.own_share
         needed = whole * min(self._captures, 1)
         return min(capacity, needed) if capacity >= whole / self.training.steps_per_epoch else -1
+
+    @property
+    def _window_capacity(self) -> float:
+        """The bytes of training features that a window's budget allows."""
+        if self.traits.uses_disk:
+            return (self.recipe.capture.disk_gb or 0) * 1e9 - self._bytes(self.data.held_out)
+        return self.window_tokens * self._bytes(self.data.train) / self.data.train.tokens
+
+    @property
+    def _keeps_conversations(self) -> bool:
+        """Whether the samples of a conversation are captured together, and share their prefix."""
+        together = self.traits.captures_ahead or self.recipe.capture.keeps_conversations
+        return together and self.weights.config.shares_prefixes
 
     @property
     def windows(self) -> int:
@@ -251,12 +283,6 @@ class Plan:
         return self.training.weight_bytes(self.train_dtype) + self.training.optimizer_bytes
 
     @property
-    def offloaded_bytes(self) -> float:
-        """What a rank moves to the host for a window: the head, its optimizer and the target's two tables."""
-        optimizer = self.training.optimizer_bytes / self.hardware.ranks
-        return self.training.weight_bytes(self.train_dtype) + optimizer + 4 * self.size.embedding
-
-    @property
     def head_bytes(self) -> int:
         return self.training.head_bytes(2 * self.size.embedding, self.weights.config.quantization is not None)
 
@@ -284,8 +310,11 @@ class Plan:
     @property
     def tokens_at_once(self) -> float:
         """What one rank has to capture before training goes on."""
-        if self.traits.offloads_trainer and self.own_share < 1:
+        if self.traits.offloads_trainer and self.own_share < 1 and self.data.store:
             tokens = float(self._steps.schedule.samples.lengths[self._steps.window_at(0).samples].sum())
+        elif self.traits.offloads_trainer and not (self._keeps_conversations and self.traits.uses_disk):
+            tokens = self.data.train.tokens * max(self.window_bytes, 1) / self._bytes(self.data.train)
+            tokens /= self.own_share if self._keeps_conversations else 1
         else:
             share = max(self.window_bytes, 1) / self._stored_bytes(self.data.train)
             tokens = self.data.train.tokens * share
@@ -294,7 +323,7 @@ class Plan:
 
     @functools.cached_property
     def _streaming(self) -> StreamingPlan | None:
-        return self.capture.streaming(self._free_for_capture) if self.backend == "streamed" else None
+        return self.capture.streaming(self.memory.free_for_capture) if self.backend == "streamed" else None
 
     @property
     def stream_tokens(self) -> int:
@@ -309,34 +338,11 @@ class Plan:
 
     @property
     def capture_memory(self) -> Memory:
-        beside = self._beside_capture if self.traits.offloads_trainer else NO_MEMORY
-        return self._target_memory() + beside + _PROCESS[self.on_gpu]
-
-    @functools.cached_property
-    def _trainer_memory(self) -> Memory:
-        return self.training.memory(self.train_dtype, self.hardware.ranks, self.on_gpu)
-
-    @property
-    def _beside_capture(self) -> Memory:
-        """What training holds while the target runs."""
-        own = self._trainer_memory
-        if not self.traits.offloads_trainer:
-            return own if self.traits.keeps_target else NO_MEMORY
-        if not self.on_gpu:
-            return Memory(host=own.device + own.host)
-        buffers = self.training.host_buffers(self.train_dtype, self.hardware.ranks, on_gpu=True)
-        return Memory(host=self.offloaded_bytes + buffers)
-
-    @property
-    def _free_for_capture(self) -> Machine:
-        return self.hardware.machine.without(_PROCESS[self.on_gpu])
+        return self.memory.while_capturing(self.traits, self._target_memory)
 
     @property
     def training_memory(self) -> Memory:
-        own = self._trainer_memory + _PROCESS[self.on_gpu]
-        if self.traits.holds_windows:
-            return own + Memory(host=(self.capture.held_tokens or 0) * self.capture.per_token)
-        return own + self._target_memory() if self.traits.keeps_target else own
+        return self.memory.while_training(self.traits, self._target_memory, self.capture)
 
     @property
     def readings(self) -> int:
@@ -364,14 +370,10 @@ class Plan:
             return 2 * self.size.shared_parameters * self.weights.share_to_download()
         return bytes_to_download(self.weights)
 
+    @property
     def _target_memory(self) -> Memory:
-        held = self.capture.held_tokens or 0
-        if self.backend == "streamed":
-            return self.capture.streamed(self.stream_tokens, held)
-        window = Memory(host=held * self.capture.per_token)
-        if self.recipe.capture.uses_server:
-            return self.capture.server() + window
-        return (self.capture.resident() if self.size_is_known else self.capture.writing) + window
+        stream_tokens = self.stream_tokens if self.backend == "streamed" else None
+        return target_memory(self.capture, stream_tokens, self.size_is_known)
 
     def _stored_bytes(self, amount: Amount) -> float:
         return self.feature.total(amount.tokens, amount.labels, amount.tokens * (1 - self.own_share))

@@ -16,19 +16,21 @@ from eagle3_mla.model.heads.kinds import kind_of
 from eagle3_mla.model.target.families.lookup import family_of
 from eagle3_mla.train.plan.advice import Advice, Changes
 from eagle3_mla.train.plan.hours import Hours
+from eagle3_mla.train.plan.job_cost import JobCost
 from eagle3_mla.train.plan.needs import Plan
 from eagle3_mla.train.plan.shortfalls import memory_in_words, shortfalls
 
 
-def report(plan: Plan, advice: Advice) -> Iterator[str]:
+def report(plan: Plan, advice: Advice, price: float | None = None) -> Iterator[str]:
     if not plan.can_decode:
         obstacle = family_of(plan.weights.config).decoding_obstacle
         where = "in our runtime" if obstacle or not plan.size_is_known else "on this hardware"
+        speedup = "no speedup" if obstacle or not plan.size_is_known else "a modelled speedup"
         yield (
             f"This target cannot decode {where}. Regenerating answers needs a server "
-            "(data.regenerate.url), and `run` reports acceptance from held-out features, with no speedup.\n"
+            f"(data.regenerate.url), and `run` reports acceptance from held-out features, with {speedup}.\n"
         )
-    for label, text in _rows(plan):
+    for label, text in _rows(plan, price):
         yield f"{label:<10}{text}"
     if plan.recipe.capture.uses_server:
         yield f"\n{server_advice(plan.recipe, plan.weights, plan.stored_layers)}"
@@ -60,7 +62,7 @@ def _advice(advice: Advice) -> Iterator[str]:
         yield "A lower data.max_length cuts samples, and the head then learns less of long contexts."
 
 
-def _rows(plan: Plan) -> Iterator[tuple[str, str]]:
+def _rows(plan: Plan, price: float | None) -> Iterator[tuple[str, str]]:
     config = plan.weights.config
     training = plan.training
     data = plan.data
@@ -80,10 +82,14 @@ def _rows(plan: Plan) -> Iterator[tuple[str, str]]:
         f"{_count(training.parameters)} parameters ({_count(training.trained)} trained), "
         f"{plan.head.draft_vocab_size:,} draft tokens, {reads}",
     )
-    tokens = data.train.tokens + data.held_out.tokens
-    labels = data.train.labels + data.held_out.labels
-    distinct = f"{_count(tokens * data.distinct_share)} distinct, " if data.distinct_share < 1 else ""
-    yield "Data", f"{_count(tokens)} tokens, {distinct}{labels / tokens:.0%} supervised ({data.origin})"
+    distinct = f"{_count(data.tokens * data.distinct_share)} distinct, " if data.distinct_share < 1 else ""
+    share = data.labels / data.tokens
+    supervised = f"{share:.1%}" if share < 0.1 else f"{share:.0%}"
+    yield "Data", f"{_count(data.tokens)} tokens, {distinct}{supervised} supervised ({data.origin})"
+    yield (
+        "",
+        f"the mean sample has {data.mean_length:,.0f} tokens, and the mean reply {data.reply_length:,.0f}",
+    )
 
     reading = f", {_count(plan.stream_tokens)} tokens for each reading" if plan.backend == "streamed" else ""
     memory = memory_in_words(plan, plan.capture_memory)
@@ -96,6 +102,8 @@ def _rows(plan: Plan) -> Iterator[tuple[str, str]]:
         yield "", f"{human_bytes(plan.kept_bytes)} of the weights stay in the rest of a node's host memory"
     passes = f"{training.steps:,} steps, {plan.epochs:.3g} passes over the data"
     yield "Training", f"{passes}: {memory_in_words(plan, plan.training_memory)}"
+    if training.cached_bytes:
+        yield "", f"the fitted start keeps {human_bytes(training.cached_bytes)} of packs in host memory"
     written = (
         f"{human_bytes(plan.disk_bytes)}: features {human_bytes(plan.feature_bytes)}, checkpoints "
         f"{human_bytes(plan.checkpoint_bytes)}, head {human_bytes(plan.head_bytes)}"
@@ -124,14 +132,12 @@ def _rows(plan: Plan) -> Iterator[tuple[str, str]]:
         parts = {"computing": needs.computing, "the host": needs.host, "the disk": needs.disk}
         beside = ", ".join(f"{part} {_duration(time)}" for part, time in parts.items() if time)
         yield "", f"{name}, side by side: {beside or 'nothing'}; and pauses of {_duration(needs.pauses)}"
-    if (regeneration := hours.regeneration) is not None:
-        settings = plan.recipe.data.regenerate
-        where = f" of one GPU's work on the server, at {settings.concurrency} requests at once"
-        yield (
-            "",
-            f"before that, regeneration: at least {_duration(regeneration)}"
-            + (where if settings.backend == "server" else ""),
-        )
+    if regeneration := hours.regeneration:
+        server = regeneration.server
+        where = f" on a server of {regeneration.gpus} x {server.name}" if server else ""
+        at_once = f"at {regeneration.concurrency} requests at once"
+        yield "", f"before that, regeneration: at least {_duration(regeneration.hours)}{where}, {at_once}"
+    yield "Total", _total(plan, price)
     gpu = f" with {human_bytes(hardware.machine.gpu)}" if hardware.machine.gpu else ""
     yield (
         "Assumed",
@@ -147,8 +153,39 @@ def _rows(plan: Plan) -> Iterator[tuple[str, str]]:
         yield "", f"{stage} at {rate.flops / 1e12:.3g} TFLOP/s in {dtype_name(dtype)}, {rate.source}"
 
 
+def _total(plan: Plan, price: float | None) -> str:
+    job = JobCost.of(plan, price)
+    text = f"{_duration(job.hours)} by the clock"
+    if job.gpu_hours is not None:
+        text += f", {_amount(job.gpu_hours)} GPU-hours"
+    if job.cost is not None:
+        text += f", which cost {_amount(job.cost)} at {price:g} each"
+    left_out = "downloads and tokenizing" if plan.size_is_known else "the target's passes"
+    return f"{text} (modelled, without {left_out})"
+
+
+def deadline(hours: float, tokens: float, plan: Plan | None) -> str:
+    """Say how much data fits in `hours`. `plan` is that for these tokens, if there are any."""
+    if plan is None:
+        return f"No amount of data is done in {_duration(hours)} on this hardware."
+    text = (
+        f"In {_duration(hours)} this hardware takes up to {_count(tokens)} tokens of this kind, "
+        f"{_count(plan.data.labels)} of them supervised."
+    )
+    return text + (f" That needs other settings: see --tokens {tokens:.2g}." if any(shortfalls(plan)) else "")
+
+
 def notes(plan: Plan) -> Iterator[str]:
     hours = Hours(plan)
+    if plan.data.doubt:
+        yield plan.data.doubt
+    regeneration = hours.regeneration
+    given = plan.recipe.data.regenerate.concurrency
+    if regeneration and regeneration.server and regeneration.concurrency != given:
+        yield (
+            f"regeneration is priced with the server's cache full. For that, set data.regenerate.concurrency="
+            f"{regeneration.concurrency}, and let the server admit as many. The default is {given}."
+        )
     for name, stage in (("capture", hours.capture), ("training", hours.training)):
         if max(stage.disk, stage.host) > 1.2 * stage.computing > 0:
             alone = f"computing alone would take {_duration(stage.computing)}"
@@ -179,6 +216,10 @@ def _count(count: float) -> str:
         if count >= size:
             return f"{count / size:.3g}{unit}"
     return f"{count:,.0f}"
+
+
+def _amount(number: float) -> str:
+    return f"{number:,.0f}" if number >= 10 else f"{number:.2g}"
 
 
 def _duration(hours: float) -> str:

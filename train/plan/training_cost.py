@@ -15,6 +15,12 @@ from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.heads.kinds import build_head, kind_of
 from eagle3_mla.model.machine import Memory
 from eagle3_mla.recipe import Recipe
+from eagle3_mla.train.first_weights.fitting import (
+    MAX_CACHED_NUMBERS,
+    caches_packs,
+    fitting_steps,
+    wants_fitted_start,
+)
 from eagle3_mla.train.first_weights.head import is_trained
 from eagle3_mla.train.plan.data_size import Amount, ExpectedData
 from eagle3_mla.train.plan.hardware import NODE_GPUS
@@ -89,6 +95,11 @@ class TrainingCost:
         data = self.data
         if span and data.store is not None:
             return int(data.store["train"].labels.clip(max=span).sum())
+        if span and data.sample:
+            kept = data.sample.total(data.sample.labels.clip(max=span)) / data.sample.total(
+                data.sample.labels
+            )
+            return data.train.labels * kept
         return min(data.train.labels, (span or math.inf) * self._samples)
 
     @property
@@ -162,6 +173,32 @@ class TrainingCost:
 
     def host_buffers(self, dtype: torch.dtype, ranks: int, on_gpu: bool) -> float:
         """Return a rank's bytes for the packs of two steps, and its share of a checkpoint being written."""
+        # The first rank's copy of the weights and of the optimizer's state is counted against its node.
+        saving = 2 * self.weight_bytes(dtype) + self.optimizer_bytes if on_gpu else 0
+        return self._pack_buffers(ranks) + saving / min(ranks, NODE_GPUS)
+
+    def fitting_memory(self, dtype: torch.dtype, ranks: int, on_gpu: bool) -> Memory:
+        """Return what a rank holds during the fitted start, without the fit's own matrices."""
+        table = self.head.vocab_size * self.head.hidden_size
+        held = self.weight_bytes(dtype) + table * (2 + dtype.itemsize)
+        return Memory(
+            held, table * (4 if on_gpu else 2) + self._pack_buffers(ranks) + self.cached_bytes / ranks
+        )
+
+    @property
+    def cached_bytes(self) -> float:
+        """The bytes of the packs that the fitted start keeps on all hosts together."""
+        head = self.head
+        if not (wants_fitted_start(self.recipe) and caches_packs(head)):
+            return 0
+        step = self._step(ranks=1)
+        states = len(head.aux_layers) * head.hidden_size
+        within_budget = math.ceil(MAX_CACHED_NUMBERS / (step.tokens * (states + head.hidden_size)))
+        read = fitting_steps(head, self.labels_per_epoch, self.steps_per_epoch)
+        numbers = step.tokens * states + step.labels * head.hidden_size
+        return min(read, within_budget, self.steps) * numbers * DTYPES[self.recipe.capture.dtype].itemsize
+
+    def _pack_buffers(self, ranks: int) -> float:
         step = self._step(ranks)
         capture = self.recipe.capture
         # Packs hold the states as the store does, with the layers that only other heads read.
@@ -169,9 +206,7 @@ class TrainingCost:
         size = FeatureSize.of(self.head.hidden_size, layers, capture.dtype, capture.fp8_aux)
         packs = step.tokens * (size.per_token - TOKEN_BYTES) + step.labels * size.per_label
         sent = packs if ranks > 1 else 0  # to other ranks, from a window in host memory
-        # The first rank's copy of the weights and of the optimizer's state is counted against its node.
-        saving = 2 * self.weight_bytes(dtype) + self.optimizer_bytes if on_gpu else 0
-        return 2 * ARENA_GROWTH * (packs + sent) + saving / min(ranks, NODE_GPUS)
+        return 2 * ARENA_GROWTH * (packs + sent)
 
     def flops_per_epoch(self) -> float:
         """Return the operations of the forward and backward passes."""
@@ -241,16 +276,9 @@ class TrainingCost:
         teacher = 2 * (head.vocab_size * head.hidden_size if whole else logits)
         token_queries, label_queries = self._method.queries()
         pairs = amount.tokens * token_queries * self.data.mean_length / 2
-        pairs += amount.labels * label_queries * self._seen(amount)
+        pairs += amount.labels * label_queries * self.data.context
         products = amount.tokens * per_token + amount.labels * (per_label + output + teacher)
         return Work(products, (7 + again) * pairs * shape.heads * (shape.key_width + shape.value_width))
-
-    def _seen(self, amount: Amount) -> float:
-        """Return the mean number of keys that a trained row attends to.
-
-        Replies end their samples, so a trained row sees more than half of one.
-        """
-        return self.data.mean_length * (1 - amount.labels / amount.tokens / 2)
 
     def _update(self, fused: bool) -> Work:
         """Return Muon's products, for all ranks together."""
@@ -275,7 +303,7 @@ class TrainingCost:
             row_keys=2 * keys * width,
         )
         held_tokens = tokens
-        may_share = self.data.store is None or self.data.distinct_share < 1
+        may_share = not (self.data.store or self.data.sample) or self.data.distinct_share < 1
         if may_share and self.data.longest > self.recipe.train.pack_tokens:
             held_tokens += self.recipe.train.pack_tokens
         return self._method.activations(size, tokens, held_tokens, rows)

@@ -21,9 +21,8 @@ from eagle3_mla.model.target.model import Target
 from eagle3_mla.recipe import load_recipe
 from eagle3_mla.recipe.loading import shipped_folder
 from eagle3_mla.train.plan.advice import Advice
-from eagle3_mla.train.plan.host_costs import HOST_COSTS
 from eagle3_mla.train.plan.hours import Hours
-from eagle3_mla.train.plan.measured_speeds import store_host, store_speed
+from eagle3_mla.train.plan.measured_speeds import HOST_COSTS, store_host, store_speed
 from eagle3_mla.train.plan.report import report
 from eagle3_mla.train.plan.shortfalls import shortfalls
 from tests.fixtures.plans import plan_of
@@ -241,7 +240,6 @@ def test_only_what_the_store_lacks_is_priced(tiny_target, tmp_path):
 
 def test_advice_for_prepared_data_holds_when_it_is_prepared_again(tiny_target, tmp_path, monkeypatch):
     monkeypatch.setattr("eagle3_mla.train.plan.data_size.QUICK_BYTES", 0)
-    monkeypatch.setattr("eagle3_mla.train.plan.data_size.BYTES_PER_TOKEN", 1000)  # as if compressed
     given = {"data.path": write_conversations(tmp_path / "rows.jsonl", 300), "data.held_out": 0.5}
     given |= {"train.eval_samples": 4, "train.batch_labels": 100}
     recipe = small_recipe(tiny_target(), tmp_path / "run", given)
@@ -309,14 +307,15 @@ def test_the_advice_followed_to_the_letter_makes_every_shipped_recipe_fit(tmp_pa
 
 def test_regeneration_is_priced_by_the_weights_that_each_step_reads(tmp_path):
     def hours(name, *overrides):
-        return planning.plan(
-            offline_recipe(name, tmp_path, *overrides), tokens=1e9, gpu_memory=80
-        ).regeneration_hours
+        recipe = offline_recipe(name, tmp_path, *overrides)
+        return planning.plan(recipe, tokens=1e9, gpu_memory=80).regeneration_hours
 
     server = "data.regenerate.url=http://127.0.0.1:1"
     assert hours("kimi-k2.5") is None
     # One request reads 8 experts of 384 in 60 layers, at 4.5 bits, and 10.5B other weights at 16.
     step = (60 * 8 * 3 * 7168 * 2048 * 4.5 / 8 + 10.5e9 * 2) / 2.6e12
+    # It takes 16 H100s, each of which also launches 30 operations and makes 2 exchanges in each layer.
+    step += 16 * 61 * (30 * 3.1e-6 + 2 * 10e-6)
     alone = hours("kimi-k2.5", server, "data.regenerate.concurrency=1")
     assert alone == pytest.approx(0.7e9 * step / 3600, rel=0.05)
     assert hours("kimi-k2.5", server, "data.regenerate.concurrency=512") < alone / 10
@@ -328,7 +327,7 @@ def test_the_json_file_holds_what_is_printed(capsys, tmp_path):
     text = printed(capsys, tmp_path, "kimi-k2.5", *options, "data.regenerate.url=http://127.0.0.1:1")
     found = json.loads((tmp_path / "plan.json").read_text())
     assert not found["fits"] and f"It fits with: {' '.join(found['overrides'])}" in text
-    assert f"regeneration: at least {found['regeneration_hours']:,.0f} hours" in text
+    assert f"regeneration: at least {found['regeneration_hours'] / 16:,.0f} hours on a server of 16" in text
     assert f"capture {found['capture_hours']:.0f} hours" in text and found["tokens"] == 1e9
 
 

@@ -1,0 +1,141 @@
+"""Drawing rows at random from a source of any size. Each comes with the chance that it had."""
+
+import bisect
+import itertools
+import mmap
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from eagle3_mla.console import progress
+from eagle3_mla.data.conversations.values import MAX_ROW_CHARACTERS, too_large
+from eagle3_mla.data.requests.where import RowFilter
+from eagle3_mla.data.sources.finding import SourceFiles
+from eagle3_mla.data.sources.records import Record, read_records
+
+_PROBED_FILES = 8  # these stand for all, when it is decided whether a source is plain JSON Lines
+_READ_AHEAD = 2  # times the budget is read of files that can only be read whole
+_MIN_FILES = 4  # of those
+
+
+@dataclass(frozen=True)
+class Draw:
+    """Rows of one source."""
+
+    records: list[Record]
+    chances: list[float]  # with which each was drawn
+    # The chance that a row of this many characters was drawn, if another row of its conversation was.
+    chance_beside: Callable[[float], float]
+
+    @property
+    def is_complete(self) -> bool:
+        return all(chance == 1 for chance in self.chances)
+
+
+def row_size(record: Record) -> int:
+    return len(str(record.raw))
+
+
+def draw_rows(source: SourceFiles, budget: float, rng: random.Random) -> Draw:
+    """Return all rows if they hold at most `budget` characters, and otherwise about that much of them."""
+    sizes = [file.stat().st_size for file in source.files]
+    if sum(sizes) > budget and _has_a_row_a_line(source):
+        return _draw_lines(source, sizes, budget, rng)
+    return _thin_stream(source, sizes, budget, rng)
+
+
+def _has_a_row_a_line(source: SourceFiles) -> bool:
+    """Return whether each row is one line of the files as stored, so that a reader can seek to it."""
+    if source.results or len({file.suffix for file in source.files}) > 1:
+        return False
+    for file in source.files[:: max(len(source.files) // _PROBED_FILES, 1)]:
+        with file.open("rb") as stored:
+            line = _text(stored.readline(MAX_ROW_CHARACTERS))
+        if (first := next(read_records(file, source.source), None)) and first.raw != line:
+            return False
+    return True
+
+
+def _text(line: bytes) -> str:
+    return line.decode("utf-8-sig", "surrogateescape").strip()
+
+
+def _draw_lines(source: SourceFiles, sizes: Sequence[int], budget: float, rng: random.Random) -> Draw:
+    """Take the lines that random bytes lie in. The time does not depend on the size of the files."""
+    starts = [0, *itertools.accumulate(sizes)]
+    total = starts[-1]
+    lines: dict[tuple[int, int], bytes] = {}
+    tries = 0
+    read = 0
+    while read < budget:
+        position = rng.randrange(total)
+        number = bisect.bisect_right(starts, position) - 1
+        start, line = _line_at(source.files[number], position - starts[number])
+        lines[number, start] = line
+        tries += 1
+        read += len(line)
+
+    def chance(size: float) -> float:
+        return float(1 - (1 - min(size / total, 1)) ** tries)
+
+    where = RowFilter(source.source.where)
+    records = []
+    chances = []
+    for (number, start), line in sorted(lines.items()):
+        raw = _text(line) if len(line) <= MAX_ROW_CHARACTERS else too_large()
+        record = Record(f"{source.files[number]}, byte {start}", raw, source.source)
+        if raw and where.keeps(record.value):
+            records.append(record)
+            chances.append(chance(len(line)))
+    return Draw(records, chances, chance)
+
+
+def _line_at(path: Path, position: int) -> tuple[int, bytes]:
+    """Return the start of the line that holds this byte, and the line. An oversized one is cut."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as stored:
+        earliest = max(position - MAX_ROW_CHARACTERS, 0)
+        start = max(stored.rfind(b"\n", earliest, position) + 1, earliest)
+        latest = min(start + MAX_ROW_CHARACTERS + 1, len(stored))
+        return start, stored[start : stored.find(b"\n", position, latest) + 1 or latest]
+
+
+def _thin_stream(source: SourceFiles, sizes: Sequence[int], budget: float, rng: random.Random) -> Draw:
+    """Read some of the files whole. Keep a share of their rows, which halves whenever it is too much."""
+    numbers = _some_files(source, sizes, _READ_AHEAD * budget, rng)
+    file_share = sum(sizes[number] for number in numbers) / max(sum(sizes), 1) or 1
+    kept: list[tuple[float, int, Record]] = []
+    share = 1.0
+    size = 0
+    count = 0
+    for record in _with_progress(replace(source, files=tuple(source.files[number] for number in numbers))):
+        count += 1
+        if (lot := rng.random()) < share:
+            kept.append((lot, row_size(record), record))
+            size += kept[-1][1]
+        while size > budget and len(kept) > 1:
+            share /= 2
+            kept = [each for each in kept if each[0] < share]
+            size = sum(each[1] for each in kept)
+    # A conversation lies in one file, unless each request has a file of its own.
+    beside = share if count > len(numbers) else share * file_share
+    return Draw([record for _, _, record in kept], [share * file_share] * len(kept), lambda _: beside)
+
+
+def _some_files(
+    source: SourceFiles, sizes: Sequence[int], stored_bytes: float, rng: random.Random
+) -> list[int]:
+    numbers = list(range(len(sizes)))
+    if source.results:  # they are paired with all the request files
+        return numbers
+    rng.shuffle(numbers)
+    ends = list(itertools.accumulate(sizes[number] for number in numbers))
+    return sorted(numbers[: max(bisect.bisect_left(ends, stored_bytes) + 1, _MIN_FILES)])
+
+
+def _with_progress(source: SourceFiles) -> Iterator[Record]:
+    with progress("Sampling", None, "rows") as bar:
+        for count, record in enumerate(source.records(), 1):
+            if count % 1000 == 0:
+                bar.advance(1000)
+            yield record
