@@ -74,7 +74,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 json.dumps(row) + "\n" for row in agent_requests(args.conversations, 8000, 2500, 400)
             )
         recipe = load_recipe(
-            "quickstart", [f"output_dir={folder}/run", f"data.path={logs}", "data.max_length=65536"]
+            "quickstart",
+            [
+                f"output_dir={folder}/run",
+                f"data.path={logs}",
+                "data.max_length=65536",
+                "data.workers=1",
+                "data.max_rows=null",
+            ],
         )
         start = time.perf_counter()
         sampled = expected_data(recipe, None, Path(folder) / "scratch")

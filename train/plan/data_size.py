@@ -168,16 +168,18 @@ def _own_data(recipe: Recipe, scratch: Path) -> ExpectedData:
             doubt = f"sampling the data failed. {str(error).splitlines()[0]}"
         else:
             rows = sampled.rows
-            origin = f"sampled from {sampled.drawn_rows:,} of about {sampled.rows:,.0f} rows{when}"
+            origin = f"sampled{when}: {sampled.drawn_rows:,} rows stand for about {sampled.rows:,.0f}"
             if sampled.tokenizer_problem:
                 doubt = f"a token is taken to be {BYTES_PER_TOKEN} bytes of text. {sampled.tokenizer_problem}"
             if sampled.traffic:
                 return replace(ExpectedData.sampled(recipe, sampled.traffic, origin), doubt=doubt)
             doubt = f"no sampled row has a reply to train on ({sampled.row_problem}), so lengths are assumed."
     elif recipe.data.sources:
+        paths = [source.path for source in recipe.data.sources]
+        absent = next((source.path for source in recipe.data.sources if not _is_local(source)), paths[0])
         doubt = (
-            "the data is not on this machine, so it is taken to be chat. To price your own traffic, give a "
-            "file of it as data.path."
+            f"{absent} is not on this machine, so the data is taken to be chat. To price "
+            "your own traffic, give a file of it as data.path."
         )
     tokens = rows * min(_ASSUMED_LENGTH, recipe.data.max_length) if rows else _ASSUMED_TOKENS
     return replace(ExpectedData.assumed(recipe, tokens, "assumed"), doubt=doubt)
