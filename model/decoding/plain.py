@@ -176,11 +176,8 @@ class PlainDecoder:
         return first.tolist()
 
     def image_vectors(self, row: int, request: Request) -> Tensor | None:
-        """Return a vector for each negative id in the prompt that starts in `row`, on the host."""
-        if not request.images:
-            return None
-        assert self.target.tower
-        return self.target.tower.vectors(request.images, stop=sum(token < 0 for token in request.prompt))
+        """Return the `prompt_vectors` of the request that starts in `row`."""
+        return prompt_vectors(self.target, request)
 
     def _prefill_shared_start(self, first_row: int, requests: Sequence[Request], prompts: Prompts) -> int:
         """Prefill the prompts' common prefix, such as a system prompt, only once. Returns its length."""
@@ -247,6 +244,14 @@ class PlainDecoder:
         """Copy everything that is cached for the first `slots` tokens of one row to another row."""
         for cache in self.caches():
             cache.move_row(source, destination, slots)
+
+
+def prompt_vectors(target: Target, request: Request) -> Tensor | None:
+    """Return a vector for each negative id in the request's prompt, on the host."""
+    if not request.images:
+        return None
+    assert target.tower
+    return target.tower.vectors(request.images, stop=sum(token < 0 for token in request.prompt))
 
 
 def _are_finite(logits: Tensor) -> Tensor:

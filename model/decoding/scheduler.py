@@ -42,7 +42,6 @@ class Timings:
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
     rounds: int = 0
-    prompts: int = 0
     tokens: int = 0  # gained in rounds
     request_seconds: float = 0.0  # the time of each round, once for every request in it
 
@@ -106,7 +105,6 @@ def _prefill(
         first_tokens = decoder.start(len(busy), [request for _, request in group])
         busy += [Reply(*item, [token]) for item, token in zip(group, first_tokens, strict=True)]
     timings.prefill_seconds += time.perf_counter() - start
-    timings.prompts += len(admitted)
 
 
 @torch.no_grad()

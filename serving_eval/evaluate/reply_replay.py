@@ -11,12 +11,16 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from eagle3_mla.model.decoding.plain import prompt_vectors
+from eagle3_mla.model.decoding.prompts import Prompts
 from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.model.decoding.scheduler import Reply
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.layers.attention_scope import PackedScope
 from eagle3_mla.model.target.model import Target
+from eagle3_mla.recipe.train import ImageInput
 from eagle3_mla.serving_eval.speculation.drafters import drafter_for
+from eagle3_mla.serving_eval.speculation.image_input import image_inputs_for, token_input
 from eagle3_mla.serving_eval.speculation.tree import accept, build_tree, most_confident
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
@@ -28,18 +32,29 @@ class ReplyReplay:
     """Finished replies with the target's aux states: all that a head needs to draft them again."""
 
     @torch.no_grad()
-    def __init__(self, target: Target, head: Head, replies: Sequence[Reply], sampling: Sampling) -> None:
-        texts = [
-            torch.tensor([*reply.request.prompt, *reply.tokens], device=target.device) for reply in replies
-        ]
+    def __init__(
+        self,
+        target: Target,
+        head: Head,
+        replies: Sequence[Reply],
+        sampling: Sampling,
+        image_input: ImageInput | None = None,
+    ) -> None:
+        ids = [[*reply.request.prompt, *reply.tokens] for reply in replies]
+        vectors = [prompt_vectors(target, reply.request) for reply in replies]
+        self.texts = Prompts.of(ids, vectors, target.device)
+        self.tokens = self.texts.tokens[:, :-1]
+        (image_input,) = image_inputs_for([head.config], image_input)
+        self._token_input = partial(token_input, head, target.config, image_input)
         self.head = head
         self.sampling = sampling
         aux = []
         thresholds = []
         generator = torch.Generator().manual_seed(sampling.seed)
-        for text, reply in zip(texts, replies, strict=True):
+        for padded, own_vectors, reply in zip(self.tokens, vectors, replies, strict=True):
+            text = padded[: reply.length + 1]
             scope = PackedScope.of([len(text)], target.rope)
-            states = target(text[None], scope, aux_layers=head.config.aux_layers)
+            states = target(text[None], scope, aux_layers=head.config.aux_layers, image_vectors=own_vectors)
             aux.append(states.aux[0])
             thresholds.append(torch.rand(len(text), generator=generator).to(target.device))
             first = len(reply.request.prompt) if sampling.sample_drafts else len(text)
@@ -50,7 +65,6 @@ class ReplyReplay:
         # A token that the target gave with chance p was a sampled draft with the chance min(1, q / p): that
         # is, if the head's q for it reaches its bar, which is p times a uniform number.
         self.thresholds = pad_sequence(thresholds, batch_first=True)
-        self.tokens = pad_sequence(texts, batch_first=True)
         self.aux = pad_sequence(aux, batch_first=True)
         self.starts = torch.tensor([len(reply.request.prompt) for reply in replies], device=target.device)
         self.ends = torch.tensor([reply.length for reply in replies], device=target.device)
@@ -63,7 +77,7 @@ class ReplyReplay:
         device = self.tokens.device
         drafter = drafter_for(self.head, shape, rows, slots)
 
-        def read(start: Tensor, count: int, last: Tensor | None) -> None:
+        def read(start: Tensor, count: int, last: Tensor) -> None:
             positions = start[:, None] + torch.arange(count, device=device)
             aux = self.aux.take_along_dim(positions.clamp(max=width - 1)[..., None], 1)
             drafter.read(slice(rows), self._token_at(positions + 1), aux, start, slots, last)
@@ -71,7 +85,9 @@ class ReplyReplay:
         length = self.starts
         longest = int(self.starts.max())
         for begin in range(0, longest, _PREFILL_TOKENS):
-            read(torch.full_like(length, begin), min(_PREFILL_TOKENS, longest - begin), None)
+            stop = min(begin + _PREFILL_TOKENS, longest)
+            given = self._token_input(*self.texts.between(begin + 1, stop + 1))
+            drafter.read(slice(rows), given, self.aux[:, begin:stop], torch.full_like(length, begin), slots)
         read(length - 1, 1, torch.zeros_like(length))
         gains = []
         while (length < self.ends).any():

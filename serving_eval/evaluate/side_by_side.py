@@ -14,6 +14,7 @@ from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Reque
 from eagle3_mla.model.decoding.scheduler import Reply, Timings, generate, generate_all
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.target.model import Target
+from eagle3_mla.recipe.train import ImageInput
 from eagle3_mla.serving_eval.evaluate.workload import Workload
 from eagle3_mla.serving_eval.report.results import Example, HeadResult, Speed, question_rounds
 from eagle3_mla.serving_eval.speculation.decoder import SpeculativeDecoder
@@ -30,6 +31,7 @@ class HeadUnderTest:
     name: str
     head: Head
     shape: TreeShape
+    image_input: ImageInput | None = None
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Runtime:
         settings = DecoderSettings(batch_size, max_length, workload.stop_tokens, workload.settings.sampling)
         if draft is None:
             return PlainDecoder(self.target, settings)
-        return SpeculativeDecoder(self.target, draft.head, draft.shape, settings)
+        return SpeculativeDecoder(self.target, draft.head, draft.shape, settings, draft.image_input)
 
     def rounds(
         self, draft: HeadUnderTest | None, requests: Sequence[Request], batch_size: int
@@ -77,21 +79,32 @@ class Timing:
     rounds: CudaGraphRounds
     timings: Timings = field(default_factory=Timings)
     replies: list[Reply] = field(default_factory=list)
+    prefill_seconds: float = 0.0  # without the refills, of which each side has its own number
 
     @property
     def speed(self) -> Speed:
         timings = self.timings
-        prompts = len(self.replies)
-        prefill = timings.prefill_seconds * prompts / timings.prompts
-        return Speed(prompts, timings.tokens, timings.decode_seconds, prefill, timings.request_seconds)
+        return Speed(
+            len(self.replies),
+            timings.tokens,
+            timings.decode_seconds,
+            self.prefill_seconds,
+            timings.request_seconds,
+        )
 
     def run(self, batch: Sequence[Request]) -> None:
         """Answer a batch under a steady load: until its last reply, a free row gets one of its prompts again.
 
         With a head, replies end at different rounds. A batch that ran empty would be slower than a server.
         """
+        if tower := self.rounds.decoder.target.tower:
+            tower.clear()  # or only the first side to see an image would pay for it
+        earlier_prefills = self.timings.prefill_seconds
         replies = generate(self.rounds.decoder, itertools.cycle(batch), self.rounds, self.timings)
-        timed = itertools.islice((reply for reply in replies if reply.index < len(batch)), len(batch))
+        first = next(replies)  # no row has been refilled yet
+        self.prefill_seconds += self.timings.prefill_seconds - earlier_prefills
+        own = (reply for reply in itertools.chain([first], replies) if reply.index < len(batch))
+        timed = itertools.islice(own, len(batch))
         self.replies += sorted(timed, key=lambda reply: reply.index)
 
 
@@ -99,8 +112,11 @@ def time_side_by_side(
     sides: Sequence[Timing], batches: Sequence[Sequence[Request]], bar: Bar | None = None
 ) -> None:
     """Run each batch on every side in turn, in alternating order, so that drift affects all alike."""
+    # A prompt with an image loads the tower, which must not happen on any side's clock.
+    with_image = [request for batch in batches for request in batch if request.images][:1]
     warm_up = [
-        replace(request, max_new_tokens=min(request.max_new_tokens, WARM_UP_TOKENS)) for request in batches[0]
+        replace(request, max_new_tokens=min(request.max_new_tokens, WARM_UP_TOKENS))
+        for request in (*batches[0], *with_image)
     ]
     for side in sides:
         generate_all(side.rounds.decoder, warm_up, side.rounds)
@@ -164,9 +180,10 @@ def head_result(workload: Workload, draft: HeadUnderTest, replies: Sequence[Sequ
         for reply in turns:
             contexts = itertools.accumulate(reply.gains, initial=len(reply.request.prompt))
             result.by_question += question_rounds(
-                index, question.category, reply.gains, contexts, draft.shape.depth
+                index, question.category, reply.gains, contexts, draft.shape.depth, bool(reply.request.images)
             )
             result.outputs.append(reply.tokens)
+    result.image_input = draft.image_input if result.by_images else None
     vocabulary = set(draft.head.vocabulary.tolist())
     outside = [token not in vocabulary for output in result.outputs for token in output[1:]]
     result.outside_vocabulary = sum(outside) / len(outside) if outside else None

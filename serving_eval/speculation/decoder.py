@@ -12,7 +12,9 @@ from eagle3_mla.model.heads.kinds import kind_of
 from eagle3_mla.model.layers.cache import Cache
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.model import Target
+from eagle3_mla.recipe.train import ImageInput
 from eagle3_mla.serving_eval.speculation.drafters import drafter_for
+from eagle3_mla.serving_eval.speculation.image_input import image_inputs_for, token_input
 from eagle3_mla.serving_eval.speculation.rejection import SampledChain
 from eagle3_mla.serving_eval.speculation.tree import accept, build_tree, most_confident
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
@@ -28,13 +30,21 @@ def load_head_beside(head: str | Path, weights: ModelWeights, target: Target) ->
 
 
 class SpeculativeDecoder(PlainDecoder):
-    def __init__(self, target: Target, head: Head, shape: TreeShape, settings: DecoderSettings) -> None:
+    def __init__(
+        self,
+        target: Target,
+        head: Head,
+        shape: TreeShape,
+        settings: DecoderSettings,
+        image_input: ImageInput | None = None,
+    ) -> None:
         shape.require_chain_if(settings.sampling.sample_drafts)
         # When rows compete for verification, a draft that is thrown away has still acted on the others. So
         # a round then draws its drafts with numbers of its own, which no later round uses again.
         self._own_draws = shape.depth if shape.verified and settings.sampling.sample_drafts else 0
         super().__init__(target, settings, shape.lookahead, self._own_draws)
         self.shape = shape
+        (self.image_input,) = image_inputs_for([head.config], image_input)
         self.aux_layers = head.config.aux_layers
         self.drafter = drafter_for(head, shape, settings.batch_size, self.capacity)
 
@@ -86,7 +96,11 @@ class SpeculativeDecoder(PlainDecoder):
         context: int,
         next_vectors: Tensor | None,
     ) -> None:
-        self.drafter.read(rows, next_tokens, aux, start, context)
+        # Images lie only in prompts, so a round never meets one.
+        given = token_input(
+            self.drafter.head, self.target.config, self.image_input, next_tokens, next_vectors
+        )
+        self.drafter.read(rows, given, aux, start, context)
 
     def after_prefill(self, rows: slice, aux: Tensor, context: int) -> None:
         # The prompt's last state pairs with the reply's first token, which was sampled after the last chunk.

@@ -11,6 +11,7 @@ from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.model.decoding.scheduler import Reply, generate_all
 from eagle3_mla.model.heads.base import Head
 from eagle3_mla.model.target.model import Target
+from eagle3_mla.recipe.train import ImageInput
 from eagle3_mla.serving_eval.speculation.decoder import SpeculativeDecoder
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
@@ -21,10 +22,13 @@ MIN_CACHE_TOKENS = 1024
 class DecoderCache:
     """An LRU cache of decoders. A CUDA graph fixes the shape, the sampling and the cache's size."""
 
-    def __init__(self, target: Target, head: Head, stop_tokens: tuple[int, ...]) -> None:
+    def __init__(
+        self, target: Target, head: Head, stop_tokens: tuple[int, ...], image_input: ImageInput | None = None
+    ) -> None:
         self.target = target
         self.head = head
         self.stop_tokens = stop_tokens
+        self.image_input = image_input
         self._cached: dict[tuple[TreeShape, Sampling], CudaGraphRounds] = {}  # the least recently used first
         self._lock = threading.Lock()
 
@@ -44,7 +48,8 @@ class DecoderCache:
             rounds = None  # free the memory first
             self._cached = dict(list(self._cached.items())[1 - MAX_DECODERS :])
             settings = DecoderSettings(1, capacity, self.stop_tokens, sampling)
-            rounds = CudaGraphRounds.best(SpeculativeDecoder(self.target, self.head, shape, settings))
+            decoder = SpeculativeDecoder(self.target, self.head, shape, settings, self.image_input)
+            rounds = CudaGraphRounds.best(decoder)
         rounds.decoder.settings = replace(rounds.decoder.settings, sampling=sampling)
         self._cached[key] = rounds
         return rounds
