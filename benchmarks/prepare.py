@@ -1,9 +1,12 @@
 """Time and memory of `eagle3-mla prepare` as the rows grow, and the cost of very long and very odd rows.
 
 python -m benchmarks.prepare [--rows 10000 100000] [--model MODEL] [--template FILE ...]
+python -m benchmarks.prepare --screenshots 40 --model HuggingFaceTB/SmolVLM-256M-Instruct
 """
 
 import argparse
+import base64
+import io
 import json
 import random
 import re
@@ -16,6 +19,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+import PIL.Image
 import psutil
 
 from eagle3_mla.data.chat.loading import load_encoder
@@ -37,6 +41,23 @@ def write_conversations(path: Path, rows: int, turns: tuple[int, int]) -> None:
                 {"role": role, "content": " ".join(chance.choices(words, k=length))}
                 for role, length in [("user", 12), ("assistant", 40)] * chance.randint(*turns)
             ]
+            print(json.dumps({"messages": messages}), file=file)
+
+
+def write_agent_log(path: Path, steps: int) -> None:
+    """Write an agent's requests. Each repeats the earlier screenshots, which are PNGs of about 0.7 MB."""
+    chance = random.Random(0)
+    messages: list[dict[str, object]] = []
+    with path.open("w") as file:
+        for step in range(steps):
+            screen = PIL.Image.new("RGB", (1920, 1080), "white")
+            screen.paste(PIL.Image.frombytes("RGB", (480, 480), chance.randbytes(3 * 480 * 480)))
+            screen.save(png := io.BytesIO(), "PNG")
+            url = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+            messages.append({"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]})
+            messages.append(
+                {"role": "assistant", "content": f"Now I click on the button with the number {step}."}
+            )
             print(json.dumps({"messages": messages}), file=file)
 
 
@@ -91,15 +112,26 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="Whose tokenizer.")
     parser.add_argument("--template", nargs="*", default=[], help="More templates for the 200-turn row.")
     parser.add_argument("--workers", help="data.workers. Default: one for each core.")
+    parser.add_argument("--screenshots", type=int, help="Measure only an agent's log of this many requests.")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         recipe = Path(folder, "recipe.yaml")
         data = Path(folder, "rows.jsonl")
         settings = {"output_dir": folder, "target": {"model": arguments.model}, "data": {"path": str(data)}}
         recipe.write_text(json.dumps(settings))
+        workers = f"data.workers={arguments.workers or 'null'}"
+        if arguments.screenshots:
+            write_agent_log(data, arguments.screenshots)
+            wall, used, peak = run_prepare(recipe, [workers, "data.max_length=65536", "data.held_out=0"])
+            stored = sum(path.stat().st_size for path in Path(folder, "images").iterdir())
+            print(
+                f"{data.stat().st_size / 1e6:,.0f} MB of requests: {wall:.1f} s ({used:.1f} s of CPU), "
+                f"peak {peak:,.0f} MB, {stored / 1e6:,.0f} MB of stored images"
+            )
+            return
         for rows in arguments.rows:
             write_conversations(data, rows, turns=(1, 2))
-            wall, used, peak = run_prepare(recipe, [f"data.workers={arguments.workers or 'null'}"])
+            wall, used, peak = run_prepare(recipe, [workers])
             print(
                 f"{rows:,} conversations: {wall:.1f} s ({used:.1f} s of CPU), peak {peak:,.0f} MB", flush=True
             )

@@ -4,7 +4,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from eagle3_mla.data.chat.encoder import RowEncoder
-from eagle3_mla.data.chat.loading import load_encoder
+from eagle3_mla.data.chat.loading import image_reader, load_encoder
+from eagle3_mla.data.images.reader import FileNumber, ImageReader, Origin
 from eagle3_mla.data.sources.finding import SourceFiles, find_sources
 from eagle3_mla.model.storage.config_json import config_json
 from eagle3_mla.model.storage.model_files import ModelFiles
@@ -33,6 +34,16 @@ class RunInputs:
     @cached_property
     def encoder(self) -> RowEncoder:
         return load_encoder(self.recipe)
+
+    @cached_property
+    def images(self) -> ImageReader:
+        return image_reader(self.encoder, self.recipe.data, self.recipe.images_dir)
+
+    @property
+    def origins(self) -> dict[FileNumber, Origin]:
+        """The origin of the rows of each data file."""
+        found = (origin for source in self.sources for origin in source.origins.values())
+        return {origin.file: origin for origin in found if origin.file}
 
     @property
     def tokenizer(self) -> Tokenizer:

@@ -19,6 +19,7 @@ schema:
     replay_share: 0.5
     copies: keep
     join_results: false
+    images: drop
     max_rows: null
     max_length: 4096
     held_out: 0.02

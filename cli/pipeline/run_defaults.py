@@ -27,6 +27,8 @@ _NEVER_RECORDED = (
     "train.tracking.",
     "capture.url",
     "capture.api_key_env",
+    "data.image_folders",
+    "data.image_hosts",
     "data.regenerate.url",
     "data.regenerate.api_key_env",
 )

@@ -3,9 +3,10 @@
 import json
 import re
 from datetime import date
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Field, JsonValue, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
 from eagle3_mla.recipe.section import Count, Natural, NonNegative, Positive, Section, Share
 from eagle3_mla.recipe.server import KEY_FROM_ENVIRONMENT, ServerSettings
@@ -39,6 +40,17 @@ def _dates_as_text(value: Any) -> Any:
     return value.isoformat() if isinstance(value, date) else value
 
 
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | Path) else value
+
+
+def _host(value: str) -> str:
+    if not value or "/" in value or value.count(":") == 1:
+        raise ValueError("takes the names of hosts, without a scheme, port or path")
+    return value
+
+
+Host = Annotated[str, AfterValidator(_host)]
 Option = Annotated[JsonValue, BeforeValidator(_typed)]
 Condition = Annotated[JsonValue, BeforeValidator(_dates_as_text)]
 TemplateOption = Annotated[JsonValue, BeforeValidator(_switch)]
@@ -59,6 +71,8 @@ class Columns(Section):
     """The column that holds the tool definitions."""
     text: str | None = None
     """The column that holds a conversation with the chat template already applied."""
+    images: str | None = None
+    """The column that holds the row's image, or a list of them."""
     role: str | None = None
     """The key in a message that names its speaker."""
     content: str | None = None
@@ -170,6 +184,14 @@ class DataSettings(RowFormat):
     """Whether to `drop` or `keep` a row that is an exact copy of an earlier one."""
     join_results: bool = True
     """Join the result files of a batch to its requests."""
+    images: Literal["keep", "drop"] = "keep"
+    """Whether to `keep` or `drop` rows with images. A target with no vision tower always drops them."""
+    image_folders: Annotated[tuple[Path, ...], BeforeValidator(_listed)] = ()
+    """Folders in which the rows' image paths are looked up, and into which they may lead, besides the data's
+    own."""
+    image_hosts: Annotated[tuple[Host, ...], BeforeValidator(_listed)] = ()
+    """The hosts from which images are fetched, as in `[cdn.example.com, "*.example.org"]`. A row that names
+    any other is dropped."""
     max_rows: Count | None = None
     """Use only this many rows of `path`, drawn at random from all of them."""
     max_length: Count = 4096

@@ -57,6 +57,11 @@ class RunPaths:
         return self.run_dir / "tokens"
 
     @property
+    def images_dir(self) -> Path:
+        """The images of the answers and the tokens."""
+        return self.run_dir / "images"
+
+    @property
     def dropped_rows_file(self) -> Path:
         return self.run_dir / "dropped_rows.jsonl"
 

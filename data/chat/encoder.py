@@ -1,6 +1,7 @@
 """From a row of any kind to its samples."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
@@ -25,6 +26,7 @@ from eagle3_mla.data.conversations.conversation import (
 )
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.model.storage.deepseek_v32_template import is_v32_template
+from eagle3_mla.model.vision.image import Image
 from eagle3_mla.recipe.data import DataSettings
 
 
@@ -96,11 +98,19 @@ class RowEncoder:
             Sample(np.array(s.tokens[:limit], np.int32), np.array(s.mask[:limit], bool)) for s in uncut
         ]
         samples = [sample for sample in samples if len(sample.label_positions)]
+        if isinstance(content, Conversation) and (images := content.images):
+            samples = [self.with_images(sample, images) for sample in samples]
         if not samples and cut:
             raise BadRow("prompt too long", f"no reply starts within data.max_length={limit}")
         if not samples:
             raise BadRow("nothing to supervise", "no reply has two supervised tokens")
         return EncodedRow(samples, cut, +note_counts, self.mode_of(content))
+
+    def with_images(self, sample: Sample, images: Sequence[Image]) -> Sample:
+        """Return the sample with those of its conversation's `images` that its tokens reach."""
+        assert self.template.images
+        seen = self.template.images.processor.seen_in(sample.tokens.tolist(), images)
+        return Sample(sample.tokens, sample.mask, tuple(seen))
 
     def mode_of(self, content: Conversation | RenderedText | Pretokenized) -> str | None:
         """Return the name of this encoder's mode, or of the one that a rendered row shows."""
@@ -118,7 +128,10 @@ class RowEncoder:
         return None
 
     def prompt(self, conversation: Conversation, limit: int | None = None) -> list[int]:
-        """Return the tokens that a reply to the last message would follow in a sample."""
+        """Return the tokens that a reply to the last message would follow in a sample.
+
+        Negative ones stand for the vectors of `conversation.images`.
+        """
         first = conversation.messages[0].content
         if conversation.may_be_rendered and len(conversation.messages) == 1:
             rendered = first if self._rendered.ends_in_header(first) else self._rendered.first_prompt(first)

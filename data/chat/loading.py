@@ -5,23 +5,38 @@ from pathlib import Path
 from typing import Any
 
 from eagle3_mla.data.chat.encoder import RowEncoder
+from eagle3_mla.data.chat.images import TargetImages
 from eagle3_mla.data.chat.modes import names_in
 from eagle3_mla.data.chat.replies import ANSWER, QUESTION
 from eagle3_mla.data.chat.template import ChatTemplate
 from eagle3_mla.data.conversations.conversation import BadRow
+from eagle3_mla.data.images.folder import ImageFolder
+from eagle3_mla.data.images.reader import ImageReader
 from eagle3_mla.data.sources.opening import open_text
 from eagle3_mla.errors import UserError, did_you_mean
 from eagle3_mla.model.storage.mistral import PARAMS
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.target.tokenizer import Tokenizer, has_chat_program, load_tokenizer
 from eagle3_mla.model.target_spec import TargetSpec
+from eagle3_mla.recipe.data import DataSettings
 from eagle3_mla.recipe.schema import Recipe
 
 
 def load_template(recipe: Recipe) -> ChatTemplate:
-    tokenizer = load_tokenizer(TargetSpec.of_recipe(recipe).source, recipe.target.trust_remote_code)
+    target = TargetSpec.of_recipe(recipe)
+    tokenizer = load_tokenizer(target.source, recipe.target.trust_remote_code)
     replace_template(tokenizer, recipe.data.chat_template)
-    return validated_template(tokenizer, recipe.data.template_options, "data.template_options.")
+    keep = recipe.data.images == "keep"
+    images = TargetImages(ModelFiles(target.source), target.image_options, tokenizer, keep)
+    return validated_template(tokenizer, recipe.data.template_options, "data.template_options.", images)
+
+
+def image_reader(encoder: RowEncoder, settings: DataSettings, folder: Path) -> ImageReader:
+    """Return the reader of a recipe's images, which stores them in `folder`."""
+    assert encoder.template.images
+    return ImageReader(
+        encoder.template.images, ImageFolder(folder), settings.image_folders, settings.image_hosts
+    )
 
 
 def replace_template(tokenizer: Tokenizer, jinja_file: str | None) -> None:
@@ -35,9 +50,11 @@ def replace_template(tokenizer: Tokenizer, jinja_file: str | None) -> None:
             tokenizer.chat_template = file.read()
 
 
-def validated_template(tokenizer: Tokenizer, options: Mapping[str, Any] | None, setting: str) -> ChatTemplate:
+def validated_template(
+    tokenizer: Tokenizer, options: Mapping[str, Any] | None, setting: str, images: TargetImages | None = None
+) -> ChatTemplate:
     """Refuse an option that the template never reads, such as another model's name for `thinking`."""
-    template = ChatTemplate(tokenizer, options)
+    template = ChatTemplate(tokenizer, options, images)
     names = names_in(template)
     for option in template.options:
         if option not in names:

@@ -98,7 +98,7 @@ class Modes:
         """Return the writer, or why the template refuses these variables."""
         usual = self._usual.template
         try:
-            return reply_writer(ChatTemplate(usual.tokenizer, dict(variables) | usual.options))
+            return reply_writer(ChatTemplate(usual.tokenizer, dict(variables) | usual.options, usual.images))
         except UserError as error:
             return str(error)
 

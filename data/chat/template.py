@@ -9,8 +9,15 @@ from typing import Any
 
 from jinja2 import UndefinedError
 
+from eagle3_mla.data.chat.images import TargetImages
 from eagle3_mla.data.chat.tool_calls import CallForm, probe_call_form, with_call_ids
-from eagle3_mla.data.conversations.conversation import BadRow, Message
+from eagle3_mla.data.conversations.conversation import (
+    IMAGES_DROPPED,
+    BadRow,
+    ImageReference,
+    Message,
+    images_of,
+)
 from eagle3_mla.data.conversations.messages import openai_message, read_messages
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.target.tokenizer import Tokenizer, has_chat_program
@@ -25,7 +32,12 @@ _CHARACTERS_PER_TOKEN = 16  # several times the usual number
 class ChatTemplate:
     """A tokenizer with its chat template. `options` are the template's own variables, such as `thinking`."""
 
-    def __init__(self, tokenizer: Tokenizer, options: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        options: Mapping[str, Any] | None = None,
+        images: TargetImages | None = None,
+    ) -> None:
         self.is_program = has_chat_program(tokenizer)
         if not (tokenizer.chat_template or self.is_program):
             raise UserError(
@@ -34,6 +46,7 @@ class ChatTemplate:
             )
         self.tokenizer = tokenizer
         self.options = dict(options or {})
+        self.images = images
         # Given any option, Kimi's Python tokenizer logs a warning and takes a slow path that adds spaces.
         self._takes_no_options = not getattr(tokenizer, "is_fast", False) and not tokenizer.encode("")
 
@@ -50,15 +63,27 @@ class ChatTemplate:
     def prompt(self, history: Sequence[Message], tools: Tools, limit: int | None) -> tuple[str, list[int]]:
         """Return the text and the tokens that a reply to `history` follows."""
         text = self.render(history, tools)
-        return text, self.program_ids(history, tools) if self.is_program else self.encode(text, limit)
+        ids = self.program_ids(history, tools) if self.is_program else self.encode(text, limit)
+        return text, self.with_images(text, ids, history, limit)
+
+    def with_images(
+        self, text: str, ids: list[int], messages: Sequence[Message], limit: int | None
+    ) -> list[int]:
+        """Return the `ids` of the rendered `text` of `messages`, with the tokens of their images."""
+        images = images_of(messages)
+        return self._require_images().expanded(text, ids, images, limit) if images else ids
+
+    def for_server(self, messages: Sequence[Message], tools: Tools) -> tuple[list[dict[str, Any]], Tools]:
+        """Return the messages and tools of the chat request whose prompt is that of `messages`."""
+        request = (list(map(openai_message, messages)), list(tools))
+        return tuple(self._require_images().escaped(request)) if images_of(messages) else request
 
     def program_ids(self, messages: Sequence[Message], tools: Tools = (), prompt: bool = True) -> list[int]:
         """Return a chat program's ids.
 
         A chat program encodes each piece apart, so a user's text never becomes a special token.
         """
-        given = [self._as_read_by_template(message) for message in messages]
-        return list(self._call(given, tools, prompt, tokenize=True, return_dict=False))
+        return list(self._call(*self._as_read(messages, tools), prompt, tokenize=True, return_dict=False))
 
     def history(self, messages: Sequence[Message]) -> list[Message]:
         """Return the messages with the call ids that the target would have given them."""
@@ -67,7 +92,7 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message], tools: Tools = (), prompt: bool = True) -> str:
         """Render the messages as text. `prompt` adds the generation prompt."""
-        return self._apply([self._as_read_by_template(message) for message in messages], tools, prompt)
+        return self._apply(*self._as_read(messages, tools), prompt)
 
     def encode(self, text: str, limit: int | None = None) -> list[int]:
         """Tokenize text. The template writes the start token itself, so none is added.
@@ -90,10 +115,10 @@ class ChatTemplate:
     def decode(self, ids: Sequence[int]) -> str:
         """Decode ids to text.
 
-        Ids past the tokenizer are dropped. A model whose output head is padded can draw them.
+        It drops an image's negative ids, and ids past the tokenizer, which a padded output head can draw.
         """
         options = {} if self._takes_no_options else {"clean_up_tokenization_spaces": False}
-        return str(self.tokenizer.decode([token for token in ids if token < self._size], **options))
+        return str(self.tokenizer.decode([token for token in ids if 0 <= token < self._size], **options))
 
     @cached_property
     def _size(self) -> int:
@@ -114,11 +139,30 @@ class ChatTemplate:
         token = self.tokenizer.eos_token or ""
         return token if len(self.encode(token)) == 1 else ""
 
+    def _require_images(self) -> TargetImages:
+        if not self.images or self.images.refusal:
+            raise BadRow(IMAGES_DROPPED, (self.images and self.images.refusal) or "")
+        return self.images
+
+    def _as_read(self, messages: Sequence[Message], tools: Tools) -> tuple[list[dict[str, Any]], Tools]:
+        """Return the messages and tools as vLLM gives them to the template."""
+        given = [self._as_read_by_template(message) for message in messages]
+        if not any(message.parts for message in messages):
+            return given, tools
+        images = self._require_images()
+        if any(isinstance(part, ImageReference) for message in messages for part in message.parts):
+            raise BadRow(IMAGES_DROPPED)  # no `ImageReader` has read them
+        given, tools = images.escaped((given, tools))
+        for message in given if self.is_program else ():
+            if isinstance(message["content"], list):
+                message["content"] = images.as_text(message["content"])
+        return given, tools
+
     def _as_read_by_template(self, message: Message) -> dict[str, Any]:
         if message.tool_calls and self.call_form.arguments_as_object:
             calls = [replace(call, arguments=_arguments(call.arguments)) for call in message.tool_calls]
             message = replace(message, tool_calls=tuple(calls))
-        return openai_message(message)
+        return openai_message(message, lambda _: {"type": "image"})
 
     def _apply(self, messages: list[dict[str, Any]], tools: Tools, prompt: bool) -> str:
         return str(self._call(messages, tools, prompt, tokenize=False))

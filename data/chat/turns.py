@@ -164,9 +164,10 @@ class TurnMerger:
         start += self._writer.write(replace(previous, generated=None), start)
         try:
             text = self._template.render([QUESTION, previous, *between])
+            if not text.startswith(start):
+                return None
+            gap = self._template.encode_continuation(text[len(start) :], self._max_length)
+            gap = self._template.with_images(text, gap, between, self._max_length)
         except BadRow:
             return None
-        if not text.startswith(start):
-            return None
-        gap = self._template.encode_continuation(text[len(start) :], self._max_length)
         return _Turn(text, gap, self._reply(turn, text))

@@ -28,6 +28,7 @@ class Exchange(NamedTuple):
     position: int  # among the row's messages, or among the replies of its tokens
     prompt: int = 0  # a 32-bit digest of what it answers
     reasoning: int = 0  # a 32-bit digest, or 0 for none. The key leaves it out, since a history often does
+    images: int = 0  # the same for the images that it is about, which an agent takes out of its history
 
 
 @dataclass(frozen=True)
@@ -46,12 +47,19 @@ def exchanges_of_conversation(conversation: Conversation) -> Exchanges:
     items = []
     prompt = None
     is_long = False
+    shown = ""  # the digests of the images since the last reply
+    images = 0
     for index, message in enumerate(conversation.messages):
         if message.role == "system":
             system.update(_utf8(message.content))
         elif message.role != "assistant":
             prompt = message.content
-            body.update(_utf8(f"\0{message.role}{prompt}"))
+            body.update(_utf8(f"\0{message.role}{message.text_with_digests}"))
+            if message.parts:
+                shown += "".join(image.digest for image in message.images)
+                images = _short_digest(shown.encode())
+            elif message.role == "tool" and not shown:  # a user's next question is about the same images
+                images = 0
         else:
             reply = _reply_text(message)
             is_long = len(reply) >= _LONG_CHARACTERS
@@ -62,15 +70,15 @@ def exchanges_of_conversation(conversation: Conversation) -> Exchanges:
             known_by = reply if is_long else f"{_without_whitespace(prompt or '')}\0{reply}"
             key = xxh3_64_intdigest(_utf8(known_by))
             is_supervised = prompt is not None and not message.context_only
-            asked = _short_digest(_utf8(prompt or ""))
-            items.append(
-                Exchange(key, index if is_supervised else NOT_SUPERVISED, asked, _reasoning(message))
-            )
+            asked = _short_digest(_utf8((prompt or "") + shown))
+            position = index if is_supervised else NOT_SUPERVISED
+            items.append(Exchange(key, position, asked, _reasoning(message), images))
             body.update(key.to_bytes(8))
             prompt = None
+            shown = ""
     if prompt is not None or not items:
         key = xxh3_64_intdigest(system.digest() + body.digest())
-        items.append(Exchange(key, NOT_SUPERVISED, _short_digest(_utf8(prompt or ""))))
+        items.append(Exchange(key, NOT_SUPERVISED, _short_digest(_utf8((prompt or "") + shown))))
         is_long = False
     body.update(items[-1].reasoning.to_bytes(4))
     system.update(body.digest())

@@ -58,9 +58,9 @@ def of_conversation(conversation: Conversation) -> Fingerprint:
     system = DATE_OR_TIME.sub("", " ".join(m.content for m in before_user if m.role == "system"))
     if any(message.role == "assistant" for message in messages):
         runs = itertools.groupby(messages, lambda message: message.role)
-        turns = [" ".join(message.content for message in run) for role, run in runs if role == "user"]
+        turns = [" ".join(m.text_with_digests for m in run) for role, run in runs if role == "user"]
     else:  # a list of questions, each of which will get its own answer
-        turns = [message.content for message in messages if message.role == "user"]
+        turns = [message.text_with_digests for message in messages if message.role == "user"]
     questions = list(itertools.dropwhile(lambda turn: _GREETING.fullmatch(turn.casefold()), turns))
     texts = [" ".join(text.split()).encode() for text in (system, *(questions or turns[:1] or [""]))]
     return Fingerprint(

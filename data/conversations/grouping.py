@@ -39,9 +39,13 @@ class ExchangeTable:
         self._lengths = array("i")
         self._keys = array("Q")
         self.prompts = array("I")
+        self._images = array("I")  # it ends with the last row that has images
 
     def add(self, exchanges: Exchanges) -> None:
-        keys, indices, prompts, reasoning = zip(*exchanges.items, strict=True)
+        keys, indices, prompts, reasoning, images = zip(*exchanges.items, strict=True)
+        if any(images):
+            self._images.extend([0] * (len(self._keys) - len(self._images)))
+            self._images.extend(images)
         self._keys.extend(keys)
         self.prompts.extend(prompts)
         self.indices.extend(indices)
@@ -57,8 +61,18 @@ class ExchangeTable:
 
     @cached_property
     def ids(self) -> Numbers:
-        """For each entry, a number that it shares with the entries of the same exchange."""
-        return factorize(np.asarray(self._keys))
+        """For each entry, a number that it shares with the entries of the same exchange.
+
+        The same words about other images are another exchange. Words whose images were taken out of a
+        history count as one of those.
+        """
+        ids = factorize(np.asarray(self._keys))
+        if not self._images:
+            return ids
+        images = np.pad(np.asarray(self._images), (0, len(ids) - len(self._images)))
+        some_images = np.zeros(len(ids), np.uint32)
+        np.maximum.at(some_images, ids, images)
+        return factorize(pack_pairs(ids, np.where(images > 0, images, some_images[ids])))
 
     @cached_property
     def rows(self) -> Numbers:

@@ -23,7 +23,7 @@ _ROLES = {speaker: role for role, speakers in _SPEAKERS.items() for speaker in s
 _SPEAKER_TYPES = ("system", "human", "user", "ai", "assistant", "tool")
 _WRAPPERS = ("message", "payload", "item", "data", "kwargs")
 # The Responses API's items have no role.
-_CALL_ITEMS = ("function_call", "custom_tool_call")
+_CALL_ITEMS = ("function_call", "custom_tool_call", "computer_call")
 _ITEMS = ("reasoning", *_CALL_ITEMS, *(f"{call}_output" for call in _CALL_ITEMS))
 
 

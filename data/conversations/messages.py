@@ -2,15 +2,17 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from eagle3_mla.data.conversations.content_parts import (
-    MEDIA,
-    MEDIA_KEYS,
+    IMAGE_KEYS,
+    OTHER_MEDIA,
+    OTHER_MEDIA_KEYS,
     REASONING_KEYS,
-    Content,
     holds_results,
+    image_references,
     read_content,
     read_result,
     read_result_part,
@@ -18,6 +20,7 @@ from eagle3_mla.data.conversations.content_parts import (
 from eagle3_mla.data.conversations.conversation import (
     THINK_CLOSE,
     THINK_OPEN,
+    BadImage,
     BadRow,
     GeneratedTokens,
     Message,
@@ -56,6 +59,7 @@ from eagle3_mla.data.conversations.values import (
     plain_name,
     text,
 )
+from eagle3_mla.model.vision.image import Image, data_url
 from eagle3_mla.recipe.data import Role, RowFormat
 
 _WEIGHT_KEYS = ("weight", "loss_mask", "step_loss_mask", "loss", "loss_scale", "train", "training")
@@ -202,8 +206,8 @@ def _read_entry(value: Any, row_format: RowFormat) -> list[Message]:
     speaker_key = first_key(entries, (columns.role, *ROLE_KEYS))
     speaker = entries.get(speaker_key or "")
     role = _role(speaker, entries, row_format)
-    if any(key in entries for key in MEDIA_KEYS):
-        raise BadRow(MEDIA)
+    if any(key in entries for key in OTHER_MEDIA_KEYS):
+        raise BadRow(OTHER_MEDIA)
     names = ((columns.content, *CONTENT_KEYS, "refusal"), CALL_KEYS, (columns.reasoning, *REASONING_KEYS))
     keys = [first_key(entries, group) for group in names]
     given, calls, reasoning = (entries.get(key or "") for key in keys)
@@ -213,18 +217,22 @@ def _read_entry(value: Any, row_format: RowFormat) -> list[Message]:
         calls = given
         given = None
     is_result = role == "tool" and not holds_results(given)
-    content = Content(read_result(given)) if is_result else read_content(given)
+    content = read_result(given) if is_result else read_content(given)
+    content.parts[:0] = image_references([entries[key] for key in IMAGE_KEYS if key in entries])
+    if role not in ("user", "tool") and content.has_images:
+        raise BadImage("misplaced image", f"it is in a message of the {role}")
     name = optional_text(entries.get("name"), "a name")
-    read = (*keys, *_REPLY_KEYS) if role == "assistant" else (keys[0], *_CALL_ID_KEYS)
+    read = (*keys, *_REPLY_KEYS) if role == "assistant" else (keys[0], *_CALL_ID_KEYS, *IMAGE_KEYS)
     others = (key for key in entries if key not in (speaker_key, "name", "type", REPLY_ID, *read))
     unread = (*content.unread, *(f"{key} in a message" for key in others))
     if (content.results and role not in ("user", "tool")) or (content.calls and role != "assistant"):
         raise BadRow("malformed tool", f"a call or a result is in a message of the {role}")
     if role != "assistant":
         call_id = optional_text(first_value(entries, _CALL_ID_KEYS), "a call's id")
-        if content.results and not content.text.strip():
+        if content.results and not (content.text.strip() or content.has_images):
             return [replace(result, unread=unread) for result in content.results]
-        return [*content.results, Message(role, content.text, tool_call_id=call_id, name=name, unread=unread)]
+        message = Message(role, content.text, tool_call_id=call_id, name=name, unread=unread)
+        return [*content.results, message.with_parts(content.parts) if content.has_images else message]
     ids = entries.get("token_ids")
     tokenizer = optional_text(entries.get("tokenizer"), "tokenizer")
     reply = Message(
@@ -260,16 +268,22 @@ def _read_observation(observation: Any, reply: Message) -> list[Message]:
     results = [read_result_part(result) for result in (given if isinstance(given, list) else [given])]
     if reply.tool_calls:
         return results
-    return [Message("user", result.content) for result in results if result.content.strip()]
+    said = (result for result in results if result.content.strip() or result.parts)
+    return [Message("user", result.content, parts=result.parts) for result in said]
 
 
 def _read_item(kind: str, item: dict[str, Any]) -> Message:
     call_id = optional_text(item.get("call_id"), "a call's id")
     if kind.endswith("_output"):
-        return Message("tool", read_result(item.get("output")), tool_call_id=call_id)
+        return Message("tool", tool_call_id=call_id).with_parts(read_result(item.get("output")).parts)
     cut_off = is_cut_off(finish_reason_in(item))
     if kind == "custom_tool_call":  # its input is free text
         item = item | {"arguments": {"input": item.get("input", "")}}
+    if kind == "computer_call":
+        item = item | {
+            "name": "computer",
+            "arguments": item.get("action") or {"actions": item.get("actions")},
+        }
     if kind.endswith("_call"):
         return Message("assistant", tool_calls=read_calls({**item, "id": call_id}), cut_off=cut_off)
     content = read_content(item.get("content"))
@@ -290,7 +304,7 @@ def _role(speaker: Any, entries: dict[str, Any], row_format: RowFormat) -> Role:
 
 def _check_nothing_unread(entries: dict[str, Any], row_format: RowFormat) -> None:
     """Refuse an empty message that has text under an unknown key, since it would be misread."""
-    known = (*_OTHER_KEYS, plain_name(row_format.columns.role))
+    known = (*_OTHER_KEYS, *IMAGE_KEYS, plain_name(row_format.columns.role))
     if unread := [key for key, value in entries.items() if isinstance(value, str) and key not in known]:
         raise BadRow("no content", f"a message has only {brief(unread)}; set data.columns.content")
 
@@ -311,8 +325,21 @@ def split_inline_reasoning(reply: Message) -> Message:
     return reply
 
 
-def openai_message(message: Message) -> dict[str, Any]:
-    """Empty fields are left out and the content is always text: templates mishandle null and `[]`."""
+def url_part(url: str) -> dict[str, Any]:
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def openai_message(
+    message: Message, image_part: Callable[[Image], dict[str, Any]] = lambda image: url_part(data_url(image))
+) -> dict[str, Any]:
+    """Return the message in OpenAI's form. Its content is text, unless it has images.
+
+    Empty fields are left out, since templates mishandle null and `[]`.
+    """
+    parts = [
+        image_part(part) if isinstance(part, Image) else {"type": "text", "text": part}
+        for part in message.parts
+    ]
     calls = [
         {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
         for call in message.tool_calls
@@ -323,4 +350,5 @@ def openai_message(message: Message) -> dict[str, Any]:
         "tool_call_id": message.tool_call_id,
         "name": message.name,
     }
-    return {"role": message.role, "content": message.content} | {k: v for k, v in optional.items() if v}
+    content = parts or message.content
+    return {"role": message.role, "content": content} | {k: v for k, v in optional.items() if v}

@@ -119,7 +119,7 @@ def lift_hermes_calls(messages: list[Message]) -> list[Message]:
             except BadRow:
                 calls = ()  # the reply only talks about the markup
             lifted.append(replace(message, content=before.rstrip(), tool_calls=calls) if calls else message)
-        elif message.role == "tool":
+        elif message.role == "tool" and not message.parts:
             before, blocks = _closing_blocks(message.content, _HERMES_RESULT)
             results = blocks if blocks and not before.strip() else [message.content]
             lifted.extend(replace(message, content=result) for result in results)

@@ -11,12 +11,28 @@ from eagle3_mla.data.conversations.conversation import BadRow
 from eagle3_mla.data.conversations.printed_values import parse_printed
 
 MAX_ROW_CHARACTERS = 16_000_000
+MAX_ROW_WITH_IMAGES = 4 * MAX_ROW_CHARACTERS  # characters, or bytes in Parquet and Arrow
 MAX_NESTING = 64
+BASE64_IMAGE = re.compile(
+    r"iVBORw0KGgo|/9j\\{0,3}/|UklGR|R0lGOD|Qk[0-3][\w+/]{5}AAAA"
+)  # how the formats begin
 _STRUCTURE_START = re.compile(r"\s*[\[{]")
 
 
 def too_large() -> BadRow:
-    return BadRow("too large", f"a row may hold {MAX_ROW_CHARACTERS:,} characters")
+    limits = f"{MAX_ROW_CHARACTERS:,} characters, or {MAX_ROW_WITH_IMAGES:,} with its images"
+    return BadRow("too large", f"a row may hold {limits}")
+
+
+def size_without_images(row: str) -> int:
+    """Return how many characters of a row's JSON are no image's base64."""
+    size = len(row)
+    end = 0
+    while image := BASE64_IMAGE.search(row, end):
+        quote = row.find('"', image.end())
+        end = len(row) if quote < 0 else quote
+        size -= end - image.start()
+    return size
 
 
 def too_deep() -> BadRow:

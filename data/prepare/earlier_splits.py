@@ -23,8 +23,8 @@ def earlier_splits(
     """Yield the candidates, the cheapest first. Each is valid until the next is asked for."""
     recipe = run.recipe
     if recipe.data.replay and not answered:  # answers keep the draw that they were made for
-        mix = Mix(run.sources, recipe.data.max_rows, recipe.seed, by_opening=True)
-    rows = TokenizedRows(scratch, run, mix, answered)
+        mix = Mix(run.sources, recipe.data.max_rows, recipe.seed, by_opening=True, images=run.images)
+    rows = TokenizedRows(scratch, run, mix, answered, run.images)
     if not len(rows):
         return
     conversations = rows.grouper.conversations().of_row
@@ -33,7 +33,9 @@ def earlier_splits(
 
     taken = np.flatnonzero(np.isin(with_every_copy.uses, (Use.TRAIN, Use.HELD_OUT, Use.SURPLUS))).tolist()
     records = zip(taken, rows.records(taken), strict=True)
-    if repeated := repeated_by_prefix((row, record.source, record.row()) for row, record in records):
+    if repeated := repeated_by_prefix(
+        (row, record.source, record.row(run.images)) for row, record in records
+    ):
         rows.exclude_replies(repeated.items(), len(repeated))
         yield _by_opening(rows, conversations)
 
@@ -59,7 +61,7 @@ def _by_seed(rows: TokenizedRows, conversations: Numbers) -> RowSplit:
     ends = np.cumsum(np.bincount(rows.row_of_sample)).tolist()
     spans = map(range, [0, *ends], ends)
     pairs = zip(rows.records(range(len(rows))), spans, strict=True)
-    samples = ((record.row(), list(map(rows.sample, span))) for record, span in pairs)
+    samples = ((record.row(rows.images), list(map(rows.sample, span))) for record, span in pairs)
     order = split_by_seed(samples, recipe.data.held_out, recipe.seed)
     uses = np.full(len(rows), Use.TRAIN, np.int8)
     uses[np.array(rows.row_of_sample)[order["held_out"]]] = Use.HELD_OUT

@@ -1,6 +1,7 @@
 """A sample as text, with its supervised tokens marked."""
 
 import itertools
+from collections.abc import Iterator
 
 from rich.text import Text
 
@@ -18,9 +19,29 @@ def marked_text(sample: Sample, template: ChatTemplate) -> Text:
     Brackets mark the tokens too, for logs without colour. Those in the sample itself are escaped.
     """
     text = Text()
+    sizes = _sizes_by_vector(sample, template)
     pairs = zip(sample.tokens.tolist(), sample.mask.tolist(), strict=True)
     for supervised, run in itertools.groupby(pairs, key=lambda pair: pair[1]):
-        piece = template.decode([token for token, _ in run])
+        piece = _decoded([token for token, _ in run], template, sizes)
         piece = printable(piece, multiline=True).translate(_OWN_BRACKETS)
         text.append(f"⟦{piece}⟧" if supervised else piece, style="green" if supervised else "dim")
     return text
+
+
+def _sizes_by_vector(sample: Sample, template: ChatTemplate) -> Iterator[str]:
+    for image in sample.images:
+        assert template.images
+        yield from [f"{image.width}x{image.height}"] * template.images.processor.vector_count(image)
+
+
+def _decoded(tokens: list[int], template: ChatTemplate, sizes: Iterator[str]) -> str:
+    """Return the tokens as text, with a note for each run of an image's vectors."""
+    pieces = []
+    for is_image, run in itertools.groupby(tokens, key=lambda token: token < 0):
+        ids = list(run)
+        if is_image:
+            size, *_ = list(itertools.islice(sizes, len(ids))) or ["?"]
+            pieces.append(f"[{len(ids):,} tokens of a {size} image]")
+        else:
+            pieces.append(template.decode(ids))
+    return "".join(pieces)

@@ -1,7 +1,8 @@
 """The counts of rows kept, cut and dropped, and the report that `prepare` prints."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from eagle3_mla.data.chat.notes import PAST_MAX_LENGTH
 from eagle3_mla.data.conversations.columns import count_unread, listed_counts
@@ -46,6 +47,9 @@ class RowCounts:
     tokens: int = 0
     distinct_tokens: int = 0  # with each shared prefix counted once
     supervised_tokens: int = 0
+    samples_with_images: int = 0
+    images: int = 0  # the different ones in the samples
+    image_tokens: int = 0  # the positions that take an image's vectors
     replies: int = 0  # the replies that are supervised, wholly or in part
     tokens_in_longest_samples: int = 0  # summed over each kept row's longest sample
     tokens_in_other_samples: int = 0
@@ -82,7 +86,14 @@ class RowCounts:
         self.held_out_samples += split == "held_out"
         self.tokens += len(sample.tokens)
         self.supervised_tokens += int(sample.mask.sum())
+        if sample.images:
+            self.samples_with_images += 1
+            self.image_tokens += int((sample.tokens < 0).sum())
         self.replies += int((sample.mask[1:] > sample.mask[:-1]).sum() + sample.mask[0])
+
+    def as_stored(self) -> dict[str, Any]:
+        """Return the counts for a manifest. Those of images are left out if there are none."""
+        return {name: value for name, value in asdict(self).items() if self.images or "image" not in name}
 
     @property
     def rows_dropped(self) -> int:
@@ -148,6 +159,11 @@ class RowCounts:
             f"Samples: {self.samples - self.held_out_samples:,} to train on, {self.held_out_samples:,} held "
             f"out. Tokens: {self.tokens:,}, of which {self.supervised_tokens:,} are supervised."
         )
+        if self.images:
+            lines.append(
+                f"  Images: {self.images:,} different ones in {self.samples_with_images:,} samples, with "
+                f"{self.image_tokens:,} tokens ({self.image_tokens / self.tokens:.0%} of all)."
+            )
         if 0 < self.distinct_tokens < self.tokens:
             lines.append(
                 f"  Distinct tokens: {self.distinct_tokens:,} ({self.distinct_tokens / self.tokens:.0%}). "

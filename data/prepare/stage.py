@@ -2,14 +2,18 @@
 
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from eagle3_mla.atomic import atomic_file
 from eagle3_mla.console import say, warn
+from eagle3_mla.data.chat.loading import image_reader
+from eagle3_mla.data.conversations.conversation import IMAGES_DROPPED
+from eagle3_mla.data.images.folder import STORED_REFERENCE
+from eagle3_mla.data.images.links import image_change, record_images
 from eagle3_mla.data.migrations.splits import used_digests
 from eagle3_mla.data.migrations.tokens import OUTDATED_RULES
 from eagle3_mla.data.prepare.draft_vocabulary import (
@@ -50,6 +54,7 @@ from eagle3_mla.recipe.schema import Recipe, RunPaths
 from eagle3_mla.staleness import Digests, Identity
 
 _MASK_RULES = 1  # increase it when the same rows would give other tokens, so that old stores are rebuilt
+_IMAGES = "images"  # only the details of tokens whose rows have images have this key
 _SETTINGS = {
     "max_rows",
     "max_length",
@@ -82,7 +87,7 @@ def stage_tokens(run: RunInputs) -> Iterator[StagedTokens]:
     answers = Answers(run)
     answered = answers.as_source() if answers.enabled else None
     identity = _identity(run, answered)
-    current = _current_store(recipe, identity)
+    current = _current_store(run, identity)
     with ExitStack() as staging:
 
         def commit() -> TokenStore:
@@ -90,6 +95,8 @@ def stage_tokens(run: RunInputs) -> Iterator[StagedTokens]:
             store = current or TokenStore(recipe.tokens_dir)
             store.upgrade()
             answers.upgrade()
+            if not current:
+                _delete_unused_images(run, store)
             return _report(store, run)
 
         staged = current
@@ -100,6 +107,15 @@ def stage_tokens(run: RunInputs) -> Iterator[StagedTokens]:
             used = [] if _has_current_rules(recipe) else used_digests(recipe)
             staged = staging.enter_context(_staged_store(run, mix, recipe, identity, answered, used))
         yield StagedTokens(staged.digests, commit, current is None)
+
+
+def _delete_unused_images(run: RunInputs, store: TokenStore) -> None:
+    if not run.recipe.images_dir.exists():
+        return
+    used = {name.partition("-")[0] for name in store.image_files}
+    with suppress(FileNotFoundError), run.recipe.answers_file.open(errors="replace") as lines:
+        used.update(found[2] for line in lines for found in STORED_REFERENCE.finditer(line))
+    run.images.delete_unused(used)
 
 
 def _report(store: TokenStore, run: RunInputs) -> TokenStore:
@@ -144,8 +160,9 @@ def _staged_store(
     recipe = run.recipe
     names = _source_names(run, answered is not None)
     list_file = paths.refused_rows_file if paths.tokens_dir.exists() else paths.dropped_rows_file
+    images = run.images if identity or answered else image_reader(run.encoder, recipe.data, paths.images_dir)
     with atomic_file(list_file) as listing, tempfile.TemporaryFile(dir=paths.run_dir) as scratch:
-        rows = TokenizedRows(scratch, run, mix, answered)
+        rows = TokenizedRows(scratch, run, mix, answered, images)
         split = split_rows(rows)
         details: dict[str, Any] = {"inputs": identity.settings if identity else {}}
         if used and split.digests() not in used:
@@ -165,20 +182,27 @@ def _staged_store(
                 if not (answered or paths.tokens_dir.exists() or used):  # a run that has begun goes on
                     require_length(counts, recipe)
                 writer.source_names = names
-                writer.details.update(details, tally=asdict(counts))
+                writer.details.update(details, tally=counts.as_stored())
+                if identity and images.has_met_images:
+                    writer.details[_IMAGES] = record_images(images, writer.folder)
                 yield writer.finish()
     if problem:
+        if not (answered or paths.tokens_dir.exists()):  # nothing rests on them, and the network may be back
+            images.forget_failed_fetches()
         raise UserError(problem)
     list_file.replace(paths.dropped_rows_file)
 
 
 def _write_samples(split: RowSplit, writer: TokenWriter, counts: RowCounts) -> None:
+    digests: set[str] = set()
     for side, indices in split.order.items():
         for index, source in zip(indices, split.sources(side), strict=True):
-            sample = split.rows.sample(index)
+            sample = split.rows.sample_with_images(index)
+            digests.update(image.digest for image in sample.images)
             writer.add(side, sample, source)
             counts.add_stored(side, sample)
         writer.record_conversations(side, split.conversations(side))
+    counts.images = len(digests)
     counts.distinct_tokens = counts.tokens - sum(map(split.shared_tokens, SPLITS))
 
 
@@ -248,11 +272,24 @@ def _has_current_rules(recipe: Recipe) -> bool:
         return False
 
 
-def _current_store(recipe: Recipe, identity: Identity) -> TokenStore | None:
+def _image_changes(run: RunInputs, store: TokenStore) -> list[str]:
+    """Return why the same rows would now give other tokens for their images."""
+    if entry := store.details.get(_IMAGES):
+        change = image_change(run.images, run.origins, store.folder, entry)
+        return [change] if change else []
+    dropped = store.details.get("tally", {}).get("dropped", {})
+    return (
+        ["rows with images are now kept"] if IMAGES_DROPPED in dropped and not run.images.use.refusal else []
+    )
+
+
+def _current_store(run: RunInputs, identity: Identity) -> TokenStore | None:
+    recipe = run.recipe
     folder = recipe.tokens_dir
     try:
         store = TokenStore(folder)
         store.verify()
+        store.verify_images()
     except LaterVersion:
         raise
     except UserError as error:  # tokens are cheap to make again
@@ -260,7 +297,7 @@ def _current_store(recipe: Recipe, identity: Identity) -> TokenStore | None:
             fault = f"{error.path} {error.fault}." if isinstance(error, Damaged) else error
             warn(f"{fault} The tokens are prepared again.")
         return None
-    changes = identity.changes_since(Identity(store.details.get("inputs", {})))
+    changes = identity.changes_since(Identity(store.details.get("inputs", {}))) or _image_changes(run, store)
     if not changes and not _is_outdated(store):
         say(f"The tokens in {folder} are up to date.")
         return store

@@ -14,12 +14,14 @@ from xxhash import xxh3_64
 from eagle3_mla.console import progress
 from eagle3_mla.data.conversations.conversation import BadRow
 from eagle3_mla.data.conversations.grouping import ExchangeTable, Grouper, Numbers
+from eagle3_mla.data.images.reader import ImageReader
 from eagle3_mla.data.prepare.workers import RowResult, TokenizedRow, tokenize
 from eagle3_mla.data.run_inputs import RunInputs
 from eagle3_mla.data.sources.finding import SourceFiles
 from eagle3_mla.data.sources.mixing import Mix
 from eagle3_mla.data.sources.records import Record
 from eagle3_mla.data.stores.tokens import UNNAMED, Sample
+from eagle3_mla.model.vision.image import Image
 
 UNDECIDED = -1  # in place of whether a row is held out
 _MAX_MODELS = 50  # some data names another in every row
@@ -49,8 +51,11 @@ class TokenizedRows:
     *Records* are numbered as they were read, and *rows* are the records that could be tokenized.
     """
 
-    def __init__(self, scratch: IO[bytes], run: RunInputs, mix: Mix, answered: SourceFiles | None) -> None:
+    def __init__(
+        self, scratch: IO[bytes], run: RunInputs, mix: Mix, answered: SourceFiles | None, images: ImageReader
+    ) -> None:
         self.run = run
+        self.images = images
         self.grouper = Grouper(run.recipe.data.split_turns)
         self.exchanges = ExchangeTable() if answered else self.grouper.exchanges  # the supervised ones
         self.record_numbers = array("q")  # this and the following are by row
@@ -69,6 +74,7 @@ class TokenizedRows:
         self.row_of_sample = array("q")  # this and the following are by sample
         self.lengths = array("i")
         self._sample_offsets = array("q")
+        self._image_offsets: dict[int, int] = {}  # by sample, if it has images
         self._outcome_offsets = array("q")  # by record
         self._scratch = scratch
         self._mix = mix
@@ -112,10 +118,24 @@ class TokenizedRows:
         return np.array(self._sample_counts) > 0
 
     def sample(self, index: int) -> Sample:
+        """Return a sample's tokens and mask, which identify it."""
         length = self.lengths[index]
         self._scratch.seek(self._sample_offsets[index])
         content = self._scratch.read(length * _BYTES_PER_TOKEN)
         return Sample(np.frombuffer(content, np.int32, length), np.frombuffer(content[-length:], bool))
+
+    def sample_with_images(self, index: int) -> Sample:
+        sample = self.sample(index)
+        if index not in self._image_offsets:
+            return sample
+        assert self.images.folder
+        self._scratch.seek(self._image_offsets[index])
+        listed = (
+            Image(digest, width, height, b"")
+            for digest, width, height in json.loads(self._scratch.readline())
+        )
+        # The sample may have been shortened since.
+        return self.run.encoder.with_images(sample, list(map(self.images.folder.located, listed)))
 
     def replace_sample(self, index: int, sample: Sample) -> None:
         self._sample_offsets[index] = self._write(sample.tokens.tobytes() + sample.mask.tobytes())
@@ -135,7 +155,7 @@ class TokenizedRows:
     def _tokenize(self, records: Iterable[Record], total: int) -> Generator[RowResult, None, None]:
         with (
             progress("Tokenizing", total, "rows") as bar,
-            closing(tokenize(records, self.run.encoder, self.run.recipe)) as results,
+            closing(tokenize(records, self.run.encoder, self.images, self.run.recipe)) as results,
         ):
             for result in results:
                 yield result
@@ -165,6 +185,9 @@ class TokenizedRows:
     def _write_samples(self, row: int, samples: Sequence[Sample]) -> int:
         """Return the number of the first."""
         for sample in samples:
+            if sample.images:
+                listed = [(image.digest, image.width, image.height) for image in sample.images]
+                self._image_offsets[len(self.lengths)] = self._write(json.dumps(listed).encode() + b"\n")
             self._sample_offsets.append(self._write(sample.tokens.tobytes() + sample.mask.tobytes()))
             self.lengths.append(len(sample.tokens))
             self.row_of_sample.append(row)

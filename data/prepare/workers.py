@@ -11,12 +11,20 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import psutil
 
 from eagle3_mla.data.chat.encoder import EncodedRow, RowEncoder
-from eagle3_mla.data.chat.loading import load_encoder
-from eagle3_mla.data.conversations.conversation import BadRow, Conversation, Pretokenized, RenderedText, Row
+from eagle3_mla.data.chat.loading import image_reader, load_encoder
+from eagle3_mla.data.conversations.conversation import (
+    BadImage,
+    BadRow,
+    Conversation,
+    Pretokenized,
+    RenderedText,
+    Row,
+)
 from eagle3_mla.data.conversations.exchanges import (
     NOT_SUPERVISED,
     Exchanges,
@@ -29,6 +37,7 @@ from eagle3_mla.data.conversations.fingerprints import (
     of_pretokenized,
     of_tokens,
 )
+from eagle3_mla.data.images.reader import ImageReader, Links
 from eagle3_mla.data.prepare.repeated_replies import ONLY_HISTORY, encode_without
 from eagle3_mla.data.sources.records import Record
 from eagle3_mla.errors import UserError
@@ -38,7 +47,7 @@ BATCH_ROWS = 256
 _BATCH_CHARACTERS = 500_000
 _SMALL_INPUT_BATCHES = 24  # this many take about as long as a worker needs to import transformers
 _WORKER_BYTES = 1 << 30
-_worker_encoder: RowEncoder | None = None  # loaded once in each worker process
+_worker_readers: tuple[RowEncoder, ImageReader] | None = None  # loaded once in each worker process
 
 
 @dataclass(frozen=True)
@@ -58,8 +67,15 @@ class TokenizedRow:
 RowResult = tuple[str, TokenizedRow | BadRow]  # a row's location in its file, and what became of it
 
 
+@dataclass(frozen=True)
+class _WorkerResult:
+    rows: list[RowResult]
+    links: Links  # this and the next are what the worker's reader of images has learnt since its last batch
+    has_met_images: bool
+
+
 def tokenize(
-    records: Iterable[Record], encoder: RowEncoder, recipe: Recipe
+    records: Iterable[Record], encoder: RowEncoder, images: ImageReader, recipe: Recipe
 ) -> Generator[RowResult, None, None]:
     batches = _batches(records)
     small = 1 if recipe.data.workers else _SMALL_INPUT_BATCHES
@@ -68,9 +84,9 @@ def tokenize(
     batches = itertools.chain(first, batches)
     if workers == 1:
         for batch in batches:
-            yield from _tokenize_batch(batch, encoder)
+            yield from _tokenize_batch(batch, encoder, images)
     else:
-        yield from _tokenize_in_workers(batches, recipe, workers)
+        yield from _tokenize_in_workers(batches, images, recipe, workers)
 
 
 def _default_workers() -> int:
@@ -83,7 +99,7 @@ def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
     size = 0
     for record in records:
         batch.append(record)
-        size += len(str(record.raw))
+        size += len(str(record.raw)) + (len(str(record.asked.raw)) if record.asked else 0)
         if len(batch) == BATCH_ROWS or size >= _BATCH_CHARACTERS:
             yield batch
             batch = []
@@ -93,18 +109,26 @@ def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
 
 
 def _tokenize_in_workers(
-    batches: Iterator[list[Record]], recipe: Recipe, workers: int
+    batches: Iterator[list[Record]], images: ImageReader, recipe: Recipe, workers: int
 ) -> Iterator[RowResult]:
     # Spawned, since a fork would inherit the locks of torch's and the tokenizer's threads.
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), initializer=_start_worker)
-    pending: deque[Future[list[RowResult]]] = deque()
+    pending: deque[Future[_WorkerResult]] = deque()
+    assert images.folder
+
+    def next_rows() -> list[RowResult]:
+        result = pending.popleft().result()
+        images.links.update(result.links)
+        images.has_met_images |= result.has_met_images
+        return result.rows
+
     try:
         for batch in batches:
-            pending.append(pool.submit(_tokenize_in_worker, batch, recipe))
+            pending.append(pool.submit(_tokenize_in_worker, batch, recipe, images.folder.path))
             if len(pending) > 2 * workers:
-                yield from pending.popleft().result()
+                yield from next_rows()
         while pending:
-            yield from pending.popleft().result()
+            yield from next_rows()
     except BrokenProcessPool as error:
         raise UserError(
             "A tokenizing process ended early: memory ran out, or the calling script lacks an "
@@ -126,30 +150,44 @@ def _end_with_parent() -> None:
         os._exit(1)
 
 
-def _tokenize_in_worker(batch: list[Record], recipe: Recipe) -> list[RowResult]:
-    global _worker_encoder
-    _worker_encoder = _worker_encoder or load_encoder(recipe)
-    return _tokenize_batch(batch, _worker_encoder)
+def _tokenize_in_worker(batch: list[Record], recipe: Recipe, images_dir: Path) -> _WorkerResult:
+    global _worker_readers
+    if not _worker_readers:
+        encoder = load_encoder(recipe)
+        _worker_readers = (encoder, image_reader(encoder, recipe.data, images_dir))
+    encoder, images = _worker_readers
+    images.links = {}
+    return _WorkerResult(_tokenize_batch(batch, encoder, images), images.links, images.has_met_images)
 
 
-def _tokenize_batch(batch: list[Record], encoder: RowEncoder) -> list[RowResult]:
+def _tokenize_batch(batch: list[Record], encoder: RowEncoder, images: ImageReader) -> list[RowResult]:
     results: list[RowResult] = []
     for record in batch:
         try:
-            results.append((record.location, _tokenize_row(record, encoder)))
+            results.append((record.location, _tokenize_row(record, encoder, images)))
         except BadRow as error:
             reason = error.reason + ONLY_HISTORY if record.repeated else error.reason
             results.append((record.location, BadRow(reason, error.detail)))
     return results
 
 
-def _tokenize_row(record: Record, encoder: RowEncoder) -> TokenizedRow:
-    row = record.row()
+def _read_row(record: Record, images: ImageReader) -> Row:
+    try:
+        return record.row(images)
+    except BadImage:
+        if not record.asked:
+            raise
+    record.asked.row(images)  # an answer's image was lost or damaged, and this stores it again
+    return record.row(images)
+
+
+def _tokenize_row(record: Record, encoder: RowEncoder, images: ImageReader) -> TokenizedRow:
+    row = _read_row(record, images)
     encoded = encode_without(row.content, record.repeated, encoder)
     exchanges = _exchanges(row, encoded, encoder)
     # Regeneration replaces the replies and may end a conversation early, so the given row identifies it.
     asked = record.asked or record
-    given = asked.row() if record.asked else row
+    given = asked.row(images) if record.asked else row
     encoded.notes.update(given.notes)
     fingerprint = _fingerprint(given, encoded)
     return TokenizedRow(

@@ -22,6 +22,7 @@ class AskedRows:
     def __init__(self, mix: Mix, run: RunInputs) -> None:
         self._mix = mix
         self._encoder = run.encoder
+        self._images = run.images
         self._data = run.recipe.data
         self._settings = run.recipe.data.regenerate
         self._forced_thinking = read_request_settings(self._settings.extra_body).thinking
@@ -48,7 +49,7 @@ class AskedRows:
                 yield record.location, error
 
     def _conversation(self, record: Record) -> Conversation:
-        content = record.row().content
+        content = record.row(self._images).content
         if not isinstance(content, Conversation) or self._encoder.is_rendered_prompt(content):
             raise BadRow(
                 "not a conversation", "it is rendered text or tokens; name prompts in data.columns.prompt"

@@ -14,7 +14,8 @@ from eagle3_mla.data.conversations.conversation import (
     RequestSettings,
     ToolCall,
 )
-from eagle3_mla.data.conversations.messages import openai_message
+from eagle3_mla.data.conversations.messages import openai_message, url_part
+from eagle3_mla.data.images.folder import stored_reference
 from eagle3_mla.data.regenerate.self_prompts import SelfPrompts, whole_sentences
 
 VARIABLES = "chat_template_kwargs"  # the column of an answer that has its own mode
@@ -152,7 +153,7 @@ def parsed_arguments(call: ToolCall) -> Any:
 
 
 def _stored_message(message: Message) -> dict[str, Any]:
-    stored = openai_message(message)
+    stored = openai_message(message, lambda image: url_part(stored_reference(image)))
     if message.cut_off:
         stored["finish_reason"] = "length"
     if message.context_only:

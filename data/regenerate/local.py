@@ -178,7 +178,12 @@ class _Engine:
                 replay = running.pop(reply.index)
                 self._add_reply(replay, reply)
                 if self.recorder and isinstance(decoder, RecordingDecoder):
-                    self.recorder.add(replay.index, [*reply.request.prompt, *reply.tokens], decoder.released)
+                    self.recorder.add(
+                        replay.index,
+                        [*reply.request.prompt, *reply.tokens],
+                        decoder.released,
+                        decoder.released_vectors,
+                    )
                 if replay.finished:
                     self._finish(replay)
                 else:
@@ -225,7 +230,8 @@ class _Engine:
         if len(prompt) > self._longest_prompt:
             raise BadRow("prompt too long", f"{len(prompt)} tokens, and {self._longest_prompt} fit")
         new_tokens = min(self._settings.max_new_tokens, self._length - len(prompt))
-        return Request(prompt, new_tokens, _random_stream(replay, PROMPT_ATTEMPTS + replay.answers))
+        stream = _random_stream(replay, PROMPT_ATTEMPTS + replay.answers)
+        return Request(prompt, new_tokens, stream, asked.images)
 
     def _add_reply(self, replay: Replay, reply: Reply) -> None:
         writer = self._encoder.in_mode(replay.served).writer

@@ -17,7 +17,7 @@ from eagle3_mla.data.conversations.conversation import (
     Message,
     RequestSettings,
 )
-from eagle3_mla.data.conversations.messages import openai_message, read_message
+from eagle3_mla.data.conversations.messages import read_message
 from eagle3_mla.data.regenerate.conversation_replay import PROMPT_TOKENS, Replay
 from eagle3_mla.data.server_client import Client, RequestRejected, ServerUnavailable, warn_of_missing_key
 from eagle3_mla.errors import UserError
@@ -188,10 +188,11 @@ class _Session:
     ) -> dict[str, Any]:
         writer = self._encoder.in_mode(served).writer
         history = writer.template.history(list(map(writer.as_history, messages)))
+        sent, tools = writer.template.for_server(history, tools)
         optional = {"tools": list(tools), "chat_template_kwargs": writer.template.options}
         return {
             "model": self._model,
-            "messages": [openai_message(message) for message in history],
+            "messages": sent,
             "max_tokens": self._settings.max_new_tokens,
             **self._settings.usual_sampling,
             _TOKEN_IDS_FIELD: True,
@@ -216,7 +217,7 @@ class _Session:
         encoder = self._encoder.in_mode(replay.served)
         writer = encoder.writer
         asked = Conversation(tuple(replay.history), replay.tools)
-        is_our_prompt = prompt_ids and prompt_ids == encoder.prompt(asked)
+        is_our_prompt = prompt_ids and prompt_ids == self._served_prompt(encoder, asked)
         if not is_our_prompt:
             self._require_thinking_mode(reply, writer)
         if not ids:
@@ -230,6 +231,14 @@ class _Session:
         if not (reply.cut_off or ids[-1] in self._stops or self._template.decode(ids).endswith(ending)):
             ids = [*ids, *self._template.encode_continuation(ending)]  # some servers leave the stop token out
         return replace(reply, generated=GeneratedTokens(tuple(ids), writer.ids_digest))
+
+    def _served_prompt(self, encoder: RowEncoder, asked: Conversation) -> list[int]:
+        """Return the ids that a server reports for our prompt."""
+        prompt = encoder.prompt(asked)
+        if not (asked.images and encoder.template.images):
+            return prompt
+        placeholder = encoder.template.images.processor.placeholder
+        return [placeholder if token < 0 else token for token in prompt]
 
     def _require_thinking_mode(self, reply: Message, writer: ReplyWriter) -> None:
         """Stop if the server thinks although thinking is off: that reasoning is paid for, then dropped."""

@@ -83,6 +83,9 @@ class AnswerReuse:
         if earlier_too:
             self._earlier.unlink(missing_ok=True)
 
+    def has_keys(self, rows: int, manifest: Mapping[str, Any]) -> bool:
+        return bool(self._recorded_keys(rows, manifest))
+
     def find_keys(self, rows: Rows, drawn: int, self_prompts: int, manifest: Mapping[str, Any]) -> str:
         """Load or compute the row keys, and return the checksum of their file."""
         self._row_keys = self._recorded_keys(drawn + self_prompts, manifest)

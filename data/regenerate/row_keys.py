@@ -1,7 +1,7 @@
 """The key under which a row's answer is found again: a hash of all that decides the answer.
 
-That is the settings, the request's own settings, the tools and the prompts. Of a reply that is to be replaced
-only its tool calls count, since they decide whether the recorded results can follow.
+That is the settings, the request's own settings, the tools, and the prompts with their images. Of a reply
+that is to be replaced only its tool calls count, since they decide whether the recorded results can follow.
 """
 
 import json
@@ -11,6 +11,7 @@ from typing import Any
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from eagle3_mla.data.conversations.conversation import BadRow, Conversation, Message, ToolCall
+from eagle3_mla.data.images.reader import ImageUse
 from eagle3_mla.data.regenerate.conversation_replay import VARIABLES, Replay, parsed_arguments
 
 NO_KEY = "0" * 32  # the key of a row that asks nothing
@@ -21,9 +22,11 @@ class RowKeys:
 
     `settings` is a digest of what decides any answer, and `prompting` of what decides a self prompt.
     `thinks` is the mode of a row that has none of its own.
+    The digest of `images` counts in rows that have any.
     """
 
-    def __init__(self, settings: str, prompting: str, thinks: bool) -> None:
+    def __init__(self, settings: str, prompting: str, thinks: bool, images: ImageUse | None = None) -> None:
+        self._images = images
         self._thinks = thinks
         self.settings = settings
         self._prompting = prompting
@@ -54,6 +57,8 @@ class RowKeys:
                 digest.update(_calls(message.get("tool_calls", ())).encode())
             else:
                 digest.update(json.dumps(message, sort_keys=True).encode())
+            if isinstance(message.get("content"), list) and self._images and not self._images.refusal:
+                digest.update(self._images.digest.encode())
             prompted = prompted if message["role"] == "system" else message["role"] != "assistant"
         return keys
 

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from eagle3_mla.checksums import file_checksum
 from eagle3_mla.console import progress, say, warn
-from eagle3_mla.data.conversations.conversation import UNANSWERED
+from eagle3_mla.data.conversations.conversation import IMAGES_DROPPED, UNANSWERED
+from eagle3_mla.data.images.links import image_change, record_images
 from eagle3_mla.data.migrations.weight_digests import model_fingerprint
 from eagle3_mla.data.regenerate.answers_check import ANSWERS, FINISHED, KEYS_CHECKSUM, AnswersCheck
 from eagle3_mla.data.regenerate.asked_rows import AskedRows
@@ -35,6 +36,7 @@ from eagle3_mla.staleness import CURRENT, PENDING, Identity, Status, refuse_conf
 
 _SETTINGS = {"max_new_tokens", "temperature", "top_p", "extra_body", "prompt_openings", "prompt_tokens"}
 _REPLAY_BY_CONVERSATION = "replay_by_conversation"  # a manifest of release 219603e lacks this key
+_IMAGES = "images"  # only the manifest of rows with images has this key
 # Parts of the identity that decide what is asked, and those that decide only the self prompts.
 _CHOICE_OF_ROWS = (
     *("the data", "seed", "data.max_rows", "data.copies", "data.row_modes", "data.regenerate.turns"),
@@ -89,6 +91,8 @@ class Answers:
         if not self.enabled:
             return
         path = self.path
+        if retry_dropped or not self._has_answers():
+            self.run.images.forget_failed_fetches()
         status = self.status()
         refuse_conflicts([status], overwrite)
         if status.is_current and not retry_dropped:
@@ -129,6 +133,7 @@ class Answers:
             self._reuse.clear(earlier_too=conflict)
         elif not self._has_these_rows(self._manifest()):
             self._reuse.archive(self._manifest())
+        self._has_dropped_images = False
         return mix
 
     def upgrade(self) -> None:
@@ -231,32 +236,57 @@ class Answers:
         same_draw = all(
             manifest["inputs"].get(name) == self._identity.settings.get(name) for name in _CHOICE_OF_ROWS
         )
-        return same_draw and manifest.get("self_prompts", 0) <= self.settings.self_prompts
+        has_prompts = manifest.get("self_prompts", 0) <= self.settings.self_prompts
+        return same_draw and has_prompts and self._has_these_images(manifest)
+
+    def _has_these_images(self, manifest: Mapping[str, Any]) -> bool:
+        if entry := manifest.get(_IMAGES):
+            return not image_change(self.run.images, self.run.origins, self.path.parent, entry)
+        return not (self._has_dropped_images and not self.run.images.use.refusal)
+
+    @cached_property
+    def _has_dropped_images(self) -> bool:
+        """Whether the answers that this launch found lack rows because they had images."""
+        if self.recipe.data.images == "drop" or not self.path.exists():
+            return False
+        reason = json.dumps(IMAGES_DROPPED).encode()
+        with self.path.open("rb") as lines:
+            return any(reason in line and not _is_answer(line) for line in lines)
 
     @cached_property
     def _reuse(self) -> AnswerReuse:
         settings = self._identity.settings
         answering = fingerprint(_without(settings, _CHOICE_OF_ROWS + _PROMPTING))
         prompting = fingerprint([settings[name] for name in _PROMPTING])
-        return AnswerReuse(self.recipe, RowKeys(answering, prompting, self.run.encoder.writer.thinks))
+        keys = RowKeys(answering, prompting, self.run.encoder.writer.thinks, self.run.images.use)
+        return AnswerReuse(self.recipe, keys)
 
     def mix(self) -> Mix:
         """Return the rows to answer. Answers count their rows, so they keep the draw that they had."""
         manifest = self._manifest() if self.enabled and self.recipe.data.replay else {}
         is_kept = bool(manifest) and not self._changes() and self._has_these_rows(manifest)
         by_opening = is_kept and not manifest.get(_REPLAY_BY_CONVERSATION)
-        return Mix(self.run.sources, self.recipe.data.max_rows, self.recipe.seed, by_opening)
+        return Mix(self.run.sources, self.recipe.data.max_rows, self.recipe.seed, by_opening, self.run.images)
 
     @contextmanager
     def _sharing(self, asked: AskedRows, manifest: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         """Write `manifest`, with the name under which the answers are shared, and yield it."""
         reuse = self._reuse
-        keys = reuse.find_keys(asked, len(asked), self.settings.self_prompts, self._manifest())
+        before = self._manifest()
+        has_keys = reuse.has_keys(len(asked) + self.settings.self_prompts, before)
+        keys = reuse.find_keys(asked, len(asked), self.settings.self_prompts, before)
+        # Finding the keys anew has read every row, and so every image.
+        images = before.get(_IMAGES) if has_keys else self._record_images()
         with reuse.sharing(self._manifest()):
-            written = _without(manifest, ("shared_as",)) | {KEYS_CHECKSUM: keys}
+            written = _without(manifest, ("shared_as", _IMAGES)) | {KEYS_CHECKSUM: keys}
+            written |= {_IMAGES: images} if images else {}
             written |= {"shared_as": reuse.shared_as} if reuse.shared_as else {}
             ANSWERS.write(self.path.parent, written)
             yield written
+
+    def _record_images(self) -> dict[str, str] | None:
+        reader = self.run.images
+        return record_images(reader, self.path.parent) if reader.has_met_images else None
 
     def _has_answers(self) -> bool:
         """Return whether the file is worth keeping.

@@ -5,9 +5,10 @@ from typing import Any
 
 from eagle3_mla.console import printable
 from eagle3_mla.data.conversations.columns import RowColumns
-from eagle3_mla.data.conversations.content_parts import MEDIA, MEDIA_KEYS
+from eagle3_mla.data.conversations.content_parts import OTHER_MEDIA, OTHER_MEDIA_KEYS
 from eagle3_mla.data.conversations.conversation import (
     UNANSWERED,
+    BadImage,
     BadRow,
     Conversation,
     Message,
@@ -27,6 +28,7 @@ from eagle3_mla.data.conversations.values import (
     text,
 )
 from eagle3_mla.data.rows.answers import ANSWERS, FINAL_REPLIES, RESPONSES, after_assistant, with_answer
+from eagle3_mla.data.rows.image_columns import column_images, with_column_images
 from eagle3_mla.data.rows.placeholders import require_real_message, require_real_text
 from eagle3_mla.data.rows.row_context import RowContext
 from eagle3_mla.data.rows.search import find_messages, find_tools
@@ -71,12 +73,19 @@ class _RowReader:
         self._row = context.row
         self._mapped = context.mapped
         self._is_text_prompt = False
+        self._images = column_images(context)
 
     def content(self) -> Conversation | RenderedText | Pretokenized:
+        if any(self._row.top.get(key) for key in OTHER_MEDIA_KEYS):
+            raise BadRow(OTHER_MEDIA)
+        content = self._by_shape()
+        if self._images and not isinstance(content, Conversation):
+            raise BadImage("misplaced image", "rendered text and tokens take no images")
+        return content
+
+    def _by_shape(self) -> Conversation | RenderedText | Pretokenized:
         row = self._row
         mapped = self._mapped
-        if any(row.top.get(key) for key in MEDIA_KEYS):
-            raise BadRow(MEDIA)
         if UNANSWERED in row.top:
             failure = fields(row.top[UNANSWERED], UNANSWERED)
             reason, detail = (printable(failure.get(key, "")) for key in ("reason", "detail"))
@@ -203,8 +212,10 @@ class _RowReader:
             messages = self._context.messages_from_turns([("system", system)]) + messages
         if not messages:
             raise BadRow("no messages")
+        if self._images:
+            messages = with_column_images(messages, self._images)
         for message in messages:
-            if message.role == "user" and not message.content.strip():
+            if message.role == "user" and not (message.content.strip() or message.parts):
                 raise BadRow("empty question", "a user's message has no text")
             require_real_message(message)
         tools: tuple[dict[str, Any], ...] = read_tools(self._context.listed_tools, self._context.unread)
@@ -220,7 +231,7 @@ class _RowReader:
                 self._context.notes.append(NO_SYSTEM_PROMPT)
             if not tools and any(message.tool_calls for message in messages):
                 self._context.notes.append(NO_TOOLS)
-        is_one_turn = len(messages) <= 2 and messages[0].role == "user"
+        is_one_turn = len(messages) <= 2 and messages[0].role == "user" and not messages[0].parts
         return Conversation(tuple(messages), tools, self._is_text_prompt and is_one_turn)
 
     def _with_row_finish_reason(self, key: str, messages: list[Message]) -> list[Message]:

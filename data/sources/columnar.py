@@ -1,13 +1,18 @@
 """Rows from Parquet and Arrow files. Their sizes are found before they are expanded."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
 from eagle3_mla.data.conversations.conversation import BadRow
-from eagle3_mla.data.conversations.values import MAX_ROW_CHARACTERS, too_large
+from eagle3_mla.data.conversations.values import (
+    MAX_ROW_CHARACTERS,
+    MAX_ROW_WITH_IMAGES,
+    size_without_images,
+    too_large,
+)
 from eagle3_mla.data.sources.limits import SkipBudget
 from eagle3_mla.data.sources.opening import open_bytes
 from eagle3_mla.errors import UserError
@@ -119,6 +124,9 @@ def _rows(batch: Any, budget: SkipBudget) -> Iterator[dict[str, Any] | BadRow]:
     if size <= MAX_ROW_CHARACTERS:
         budget.keep(size)
         yield from map(_without_nulls, batch.to_pylist())
+    elif len(batch) == 1 and size <= MAX_ROW_WITH_IMAGES and (row := _if_mostly_images(batch)):
+        budget.keep(size)
+        yield row
     elif len(batch) == 1:
         budget.skip(size)
         yield too_large()
@@ -127,7 +135,14 @@ def _rows(batch: Any, budget: SkipBudget) -> Iterator[dict[str, Any] | BadRow]:
         yield from _rows(batch.slice(len(batch) // 2), budget)
 
 
-def _size(array: Any) -> int:
+def _if_mostly_images(batch: Any) -> dict[str, Any] | None:
+    """Return the batch's one row, if it fits without its bytes and its base64 images."""
+    if sum(_size(column, _size_without_images) for column in batch.columns) > MAX_ROW_CHARACTERS:
+        return None
+    return dict(_without_nulls(batch.to_pylist()[0]))
+
+
+def _size(array: Any, of_values: Callable[[Any], int] | None = None) -> int:
     """Return the characters and other values in an array. Past a row's limit, it may stop counting."""
     import pyarrow
     from pyarrow import compute, types
@@ -135,18 +150,27 @@ def _size(array: Any) -> int:
     if not len(array) or len(array) > MAX_ROW_CHARACTERS:
         return len(array)
     if isinstance(array, pyarrow.ExtensionArray):
-        return _size(array.storage)
+        return _size(array.storage, of_values)
     if types.is_struct(array.type):
-        return max(sum(map(_size, array.flatten())), len(array))
+        return max(sum(_size(field, of_values) for field in array.flatten()), len(array))
     if isinstance(array, pyarrow.ListArray | pyarrow.LargeListArray):  # or a map
-        return _size(array.values[array.offsets[0].as_py() : array.offsets[-1].as_py()])
+        return _size(array.values[array.offsets[0].as_py() : array.offsets[-1].as_py()], of_values)
     if hasattr(array, "flatten"):  # the other kinds of list
-        return _size(array.flatten())
+        return _size(array.flatten(), of_values)
+    if of_values:
+        return of_values(array)
     is_coded = types.is_dictionary(array.type)
     lengths = _lengths(array.dictionary if is_coded else array)
     if lengths is None:
         return len(array)
     return max(compute.sum(lengths.take(array.indices) if is_coded else lengths).as_py() or 0, len(array))
+
+
+def _size_without_images(array: Any) -> int:
+    kind = str(array.type)
+    if "string" not in kind:
+        return len(array)
+    return sum(max(size_without_images(text or ""), 1) for text in array.to_pylist())
 
 
 def _lengths(array: Any) -> Any:

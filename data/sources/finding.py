@@ -7,10 +7,12 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from eagle3_mla.data.conversations.conversation import BadRow
+from eagle3_mla.data.images.reader import Origin
 from eagle3_mla.data.requests.batches import Batch, Results, batches_of, is_result
 from eagle3_mla.data.requests.where import RowFilter
 from eagle3_mla.data.sources.folders import only_data_files, other_split_files
@@ -50,6 +52,15 @@ class SourceFiles:
     replay: ReplayRule | None = None  # if that is its role
     other_splits: tuple[Path, ...] = ()  # files in its folder that are left out for their names
     results: tuple[Path, ...] = ()  # the result files of batches whose requests are in `files`
+    folders: tuple[Path, ...] = ()  # where its rows' paths may lead, besides each file's own folder
+    number: int | None = None  # among the recipe's sources
+
+    @cached_property
+    def origins(self) -> dict[Path, Origin]:
+        return {
+            file: Origin((file.parent, *self.folders), None if self.number is None else (self.number, index))
+            for index, file in enumerate((*self.files, *self.results))
+        }
 
     def describe_other_splits(self) -> str:
         kind = "training" if self.role == "eval_path" else "test and validation"
@@ -69,6 +80,8 @@ class SourceFiles:
     def digest(self) -> str:
         """Return a digest of the contents and of how they are read. It covers no path, so data may move."""
         row_format = self.source.model_dump(include={"columns", "speakers", "weight"})
+        if not self.source.columns.images:  # so that tokens that are older than this key stay current
+            del row_format["columns"]["images"]
         row_format |= self.source.model_dump(include={"where"}, exclude_defaults=True)
         if self.results:
             row_format["results"] = list(map(_file_digest, self.results))
@@ -77,7 +90,7 @@ class SourceFiles:
 
     def _read(self, files: Sequence[Path]) -> Iterator[Record]:
         for file in files:
-            yield from read_records(file, self.source)
+            yield from read_records(file, self.source, origin=self.origins[file])
 
     def _join_results(self, batch: Batch) -> Iterator[Record]:
         with closing(Results()) as results:
@@ -101,7 +114,7 @@ def find_sources(data: DataSettings) -> list[SourceFiles]:
     for role, sources in data.sources_by_role.items():
         listed = [replace(find_files(s, role), replay=rule if role == "replay" else None) for s in sources]
         found += _separate_results(listed) if data.join_results else listed
-    return found
+    return [replace(source, number=number) for number, source in enumerate(found)]
 
 
 def _separate_results(sources: list[SourceFiles]) -> list[SourceFiles]:
@@ -141,6 +154,7 @@ def _value_or_none(record: Record) -> Any:
 
 def find_files(source: Source, role: SourceRole = "path") -> SourceFiles:
     others: list[Path] = []
+    folders = []
     path = Path(source.path).expanduser()
     if source.path.startswith(_BUILTIN):
         files = [_builtin(source.path.removeprefix(_BUILTIN))]
@@ -148,6 +162,7 @@ def find_files(source: Source, role: SourceRole = "path") -> SourceFiles:
         files = [path]
     elif path.is_dir():
         files = _folder_files(path, source.split)
+        folders = [path]
         others = [] if source.split else other_split_files(files, path, role == "eval_path")
     elif path.exists():
         raise UserError(f"{source.path} is a pipe or a device, and data is read twice. Save it to a file.")
@@ -155,15 +170,17 @@ def find_files(source: Source, role: SourceRole = "path") -> SourceFiles:
         matches = sorted(map(Path, glob.glob(str(path), recursive=True)))
         root = Path(*itertools.takewhile(lambda part: not set(part) & set("*?["), path.parts))
         files = only_data_files((match for match in matches if match.is_file()), root)
+        folders = [root]
         if not files:
             raise UserError(f"No file matches {source.path}.")
     elif _HUB_NAME.fullmatch(source.path) and not _names_a_file(path):
         files = _hub_files(source)
+        folders = _hub_folders(source.path)
     else:
         siblings = map(str, path.parent.glob("*"))
         raise UserError(f"There is no file or folder {source.path}.{did_you_mean(str(path), siblings)}")
     chosen = sorted(set(files) - set(others)) if others else files
-    return SourceFiles(source, tuple(chosen), role, other_splits=tuple(others))
+    return SourceFiles(source, tuple(chosen), role, other_splits=tuple(others), folders=tuple(folders))
 
 
 def _names_a_file(path: Path) -> bool:
@@ -216,6 +233,15 @@ def _hub_files(source: Source) -> list[Path]:
             "a private data set needs `hf auth login`."
         ) from error
     return [Path(entry["filename"]) for entry in dataset.cache_files]
+
+
+def _hub_folders(name: str) -> list[Path]:
+    """Return where `datasets` leaves the image files of a data set, which its rows then name by path."""
+    from datasets import config
+    from huggingface_hub import constants
+
+    repository = Path(constants.HF_HUB_CACHE) / f"datasets--{name.replace('/', '--')}"
+    return [repository, Path(config.EXTRACTED_DATASETS_PATH)]
 
 
 def _file_digest(path: Path) -> str:

@@ -11,8 +11,10 @@ from eagle3_mla.data.conversations.message_forms import ROLE_KEYS, is_message
 from eagle3_mla.data.conversations.values import (
     MAX_NESTING,
     MAX_ROW_CHARACTERS,
+    MAX_ROW_WITH_IMAGES,
     parse_embedded,
     plain_name,
+    size_without_images,
     too_deep,
     too_large,
 )
@@ -49,10 +51,13 @@ def read_lines(file: TextIO, path: Path) -> Iterator[tuple[int, str | BadRow]]:
     number = 0
     while line := file.readline(MAX_ROW_CHARACTERS + 1):
         number += 1
-        if len(line) > MAX_ROW_CHARACTERS and not line.endswith("\n"):
-            while line and not line.endswith("\n"):
+        is_long = len(line) > MAX_ROW_CHARACTERS and not line.endswith("\n")
+        if is_long and size_without_images(line) <= MAX_ROW_CHARACTERS:
+            line += file.readline(MAX_ROW_WITH_IMAGES + 1 - len(line))
+        if is_long and not _fits(line.removesuffix("\n")):
+            budget.skip(len(line))
+            while not line.endswith("\n") and (line := file.readline(CHUNK)):
                 budget.skip(len(line))
-                line = file.readline(CHUNK)
             yield number, too_large()
         elif row := line.strip(_BLANK):
             budget.keep(len(row))
@@ -61,6 +66,12 @@ def read_lines(file: TextIO, path: Path) -> Iterator[tuple[int, str | BadRow]]:
             yield number, row
         else:
             budget.skip(len(line))
+
+
+def _fits(row: str) -> bool:
+    if len(row) <= MAX_ROW_CHARACTERS:
+        return True
+    return len(row) <= MAX_ROW_WITH_IMAGES and size_without_images(row) <= MAX_ROW_CHARACTERS
 
 
 def _is_json_lines(head: str) -> bool:
@@ -181,7 +192,7 @@ class _Scanner:
 
     def _end_of_row(self, depth: int = 0) -> int:
         scanned = 0
-        while scanned <= MAX_ROW_CHARACTERS and len(self._buffer) - self._position <= 2 * MAX_ROW_CHARACTERS:
+        while True:
             for token in _TOKEN.finditer(self._buffer, self._position + scanned):
                 if token[0] == '"':
                     break
@@ -189,14 +200,19 @@ class _Scanner:
                 scanned = token.end() - self._position
                 if depth > MAX_NESTING:
                     raise UserError(f"{self._path}, line {self._line} is {too_deep()}.")
-                if depth == 0 and scanned <= MAX_ROW_CHARACTERS:
+                if depth == 0:
+                    self._require_size(token.end())
                     return token.end()
-            if not self._read_more() and scanned <= MAX_ROW_CHARACTERS:
+            self._require_size(len(self._buffer))
+            if not self._read_more():
                 raise UserError(
                     f"{self._path}, line {self._line}: the row that starts here never ends. The file is "
                     "cut short, or a quote or a bracket is missing."
                 )
-        raise UserError(f"{self._path}, line {self._line} is {too_large()}.")
+
+    def _require_size(self, end: int) -> None:
+        if end - self._position > MAX_ROW_CHARACTERS and not _fits(self._buffer[self._position : end]):
+            raise UserError(f"{self._path}, line {self._line} is {too_large()}.")
 
     def _take(self, end: int) -> str:
         taken = self._buffer[self._position : end]

@@ -15,6 +15,7 @@ from eagle3_mla.data.conversations.conversation import BadRow, Conversation
 from eagle3_mla.data.conversations.exchanges import exchanges_of_conversation
 from eagle3_mla.data.conversations.fingerprints import digest, is_held_out, of_conversation
 from eagle3_mla.data.conversations.grouping import Grouper
+from eagle3_mla.data.images.reader import ImageReader
 from eagle3_mla.data.requests.where import RowFilter
 from eagle3_mla.data.sources.finding import ReplayRule, SourceFiles
 from eagle3_mla.data.sources.held_out import held_out_conversations
@@ -32,17 +33,23 @@ class Mix:
     on is known only after tokenizing, so `prepare` takes out the few that are still too many.
 
     `by_opening` draws replay as release 219603e did, for the runs whose answers or tokens it made.
+    `images` reads the replay's images, which tell its conversations apart.
     """
 
     def __init__(
-        self, sources: Sequence[SourceFiles], max_rows: int | None, seed: int, by_opening: bool = False
+        self,
+        sources: Sequence[SourceFiles],
+        max_rows: int | None,
+        seed: int,
+        by_opening: bool = False,
+        images: ImageReader | None = None,
     ) -> None:
         self._sources = sources
         self._seed = seed
         self.by_opening = by_opening
         filters = [RowFilter(source.source.where) for source in sources]
         self._replay = {
-            i: _replay_rows(s.records(filters[i]), s.replay, by_opening)
+            i: _replay_rows(s.records(filters[i]), s.replay, by_opening, images)
             for i, s in enumerate(sources)
             if s.replay
         }
@@ -175,7 +182,9 @@ class _ReplayRows:
         return Side(int(self.keys[row]), bool(self.ranks[row] == _ALWAYS)) if self.keys[row] else None
 
 
-def _replay_rows(records: Iterable[Record], rule: ReplayRule, by_opening: bool) -> _ReplayRows:
+def _replay_rows(
+    records: Iterable[Record], rule: ReplayRule, by_opening: bool, images: ImageReader | None
+) -> _ReplayRows:
     """Split the whole source, as the run that first trained on it did."""
     grouper = Grouper(rule.split_turns)
     found = array("q")
@@ -184,7 +193,7 @@ def _replay_rows(records: Iterable[Record], rule: ReplayRule, by_opening: bool) 
         for number, record in enumerate(records):
             bar.advance()
             try:
-                content = record.row().content
+                content = record.row(images, store=False).content
             except BadRow:  # drawn as often as any other, so that the report shows how common such rows are
                 found.append(digest(ascii(record.raw).encode()) % 2**32)
                 continue

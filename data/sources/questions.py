@@ -15,6 +15,7 @@ from eagle3_mla.data.conversations.conversation import (
     example_for_log,
 )
 from eagle3_mla.data.conversations.values import fields, first_key, text
+from eagle3_mla.data.images.reader import ImageReader
 from eagle3_mla.data.requests.history import with_fixed_history
 from eagle3_mla.data.sources.finding import find_files
 from eagle3_mla.data.sources.records import Record, read_records
@@ -71,19 +72,23 @@ class QuestionFile:
         return [*self.dropped_notes(), *self.remarks, *unread]
 
 
-def read_questions(path: str) -> QuestionFile:
+def read_questions(path: str, images: ImageReader | None = None) -> QuestionFile:
     """Read questions from any source of conversations, or from text with one prompt a line.
 
-    Bad rows are counted.
+    Bad rows are counted. So are rows with images, unless `images` reads those.
     """
     source = find_files(Source(path=path), "eval_path")
     found = QuestionFile(path, remarks=[source.describe_other_splits()] if source.other_splits else [])
-    records = ((f, r) for f in source.files for r in read_records(f, source.source, expect_prompts=True))
+    records = (
+        (file, record)
+        for file, origin in source.origins.items()
+        for record in read_records(file, source.source, expect_prompts=True, origin=origin)
+    )
     noted: dict[str, int] = {}
     for number, (file, record) in enumerate(records, 1):
         location = _without_folder(record, file)
         try:
-            row = record.row()
+            row = record.row(images)
             question, read = _question(record, row, number, location)
         except BadRow as error:
             found.drop(location, error)

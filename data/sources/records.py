@@ -8,8 +8,22 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from eagle3_mla.console import printable
-from eagle3_mla.data.conversations.conversation import BadRow, Row, example_for_log
-from eagle3_mla.data.conversations.values import MAX_ROW_CHARACTERS, parse_json, plain_name, too_large
+from eagle3_mla.data.conversations.conversation import (
+    IMAGES_DROPPED,
+    BadImage,
+    BadRow,
+    Conversation,
+    Row,
+    example_for_log,
+)
+from eagle3_mla.data.conversations.values import (
+    MAX_ROW_CHARACTERS,
+    parse_json,
+    plain_name,
+    size_without_images,
+    too_large,
+)
+from eagle3_mla.data.images.reader import NO_FILES, ImageReader, Origin
 from eagle3_mla.data.requests.served import with_request_settings
 from eagle3_mla.data.rows.row_shapes import HEADER_NAMES, read_row
 from eagle3_mla.data.rows.transcripts import Transcript, is_transcript
@@ -59,19 +73,34 @@ class Record:
     repeated: tuple[int, ...] = ()  # the indices of its replies that another row supervises
     side: Side | None = None  # set if the side was decided on the whole source, of which a part is drawn
     notes: tuple[str, ...] = ()  # notes on how it was joined from the records of a transcript
+    origin: Origin = NO_FILES
 
     def value(self) -> Any:
         if isinstance(self.raw, BadRow):
             raise self.raw
         return parse_json(self.raw) if isinstance(self.raw, str) else self.raw
 
-    def row(self) -> Row:
+    def row(self, images: ImageReader | None = None, store: bool = True) -> Row:
+        """Return the row. One with images needs their reader, which copies none without `store`."""
         value = self.value()
-        row = with_request_settings(read_row(value, self.row_format), value)
+        try:
+            row = with_request_settings(read_row(value, self.row_format), value)
+        except BadImage:
+            if images and images.use.refusal:
+                raise BadRow(IMAGES_DROPPED, images.use.refusal) from None
+            raise
+        content = row.content
+        if isinstance(content, Conversation) and any(message.parts for message in content.messages):
+            if not images:
+                raise BadRow(IMAGES_DROPPED)
+            messages = images.messages(content.messages, self.origin, store)
+            row = replace(row, content=replace(content, messages=messages))
         return replace(row, notes=row.notes + self.notes) if self.notes else row
 
 
-def read_records(path: Path, row_format: RowFormat, expect_prompts: bool = False) -> Iterator[Record]:
+def read_records(
+    path: Path, row_format: RowFormat, expect_prompts: bool = False, origin: Origin | None = None
+) -> Iterator[Record]:
     """Yield a file's records. The format is told from the contents, except that CSV needs its suffix.
 
     Plain text, one prompt a line, needs the suffix `.txt` or `expect_prompts`.
@@ -96,15 +125,16 @@ def read_records(path: Path, row_format: RowFormat, expect_prompts: bool = False
         unit = "line"
         rows = read_json_rows(path)
     location = f"{printable(path)}, {unit}"
+    origin = origin or Origin((path.parent,))
     rows, ahead = itertools.tee(rows)
     has_messages = is_transcript(_values(itertools.islice(ahead, _FIRST_RECORDS)), row_format)
     del ahead  # or else it would keep every row
     if has_messages:
-        yield from _conversations(rows, path, location, row_format)
+        yield from _conversations(rows, path, location, row_format, origin)
         return
     probe = RowProbe(path)
     for number, raw in rows:
-        record = Record(f"{location} {number}", raw, row_format)
+        record = Record(f"{location} {number}", raw, row_format, origin=origin)
         if probe.is_due():
             probe.add(f"{unit} {number}", _fault_of(record))
         yield record
@@ -121,24 +151,26 @@ def _values(rows: Iterator[tuple[int, Any]]) -> Iterator[Any]:
 
 
 def _conversations(
-    rows: Iterator[tuple[int, Any]], path: Path, location: str, row_format: RowFormat
+    rows: Iterator[tuple[int, Any]], path: Path, location: str, row_format: RowFormat, origin: Origin
 ) -> Iterator[Record]:
     """Join a transcript's records. One that is broken, or is a whole row, stays a record of its own."""
     transcript = Transcript(row_format)
     budget = TranscriptBudget(path)
     for number, raw in rows:
-        record = Record(f"{location} {number}", raw, row_format)
+        record = Record(f"{location} {number}", raw, row_format, origin=origin)
         size = len(str(raw))
         budget.spend(size, transcript.records_since_turn)
         try:
-            is_joined = transcript.add(number, record.value(), size)
+            is_joined = transcript.add(
+                number, record.value(), size_without_images(raw) if isinstance(raw, str) else size
+            )
         except BadRow:
             is_joined = False
         if not is_joined:
             yield record
     for joined in transcript.conversations():
         raw = joined.row if joined.size <= MAX_ROW_CHARACTERS else too_large()
-        yield Record(f"{location} {joined.number}", raw, row_format, notes=joined.notes)
+        yield Record(f"{location} {joined.number}", raw, row_format, notes=joined.notes, origin=origin)
 
 
 def _fault_of(record: Record) -> str | None:

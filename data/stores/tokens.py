@@ -16,6 +16,9 @@ from xxhash import xxh3_64_intdigest
 from eagle3_mla.atomic import atomic_file, atomic_folder
 from eagle3_mla.checksums import CHANGED, Part, file_checksum, size_of, verify_files
 from eagle3_mla.data.conversations.grouping import Numbers, conversations_of_samples
+from eagle3_mla.data.images.folder import ImageFolder
+from eagle3_mla.data.images.links import LINKS_FILE
+from eagle3_mla.data.images.sample_images import IMAGE_COLUMNS, ImageColumns, ImageColumnWriter
 from eagle3_mla.data.migrations.tokens import migrate_tokens
 from eagle3_mla.errors import Damaged
 from eagle3_mla.manifest import StoredFormat
@@ -29,7 +32,7 @@ _COLUMNS = {**_SAMPLE_COLUMNS, "sources": "<i4", "checksums": "<u8"}
 _CONVERSATIONS = "conversations"  # an optional int32 column, in stores whose rows were grouped
 Label = Literal["modes", "models"]  # two more such columns, which hold indices into a list of names
 UNNAMED = -1  # the index of a sample that has no name
-_OPTIONAL_COLUMNS = (_CONVERSATIONS, *get_args(Label))
+_OPTIONAL_COLUMNS = (_CONVERSATIONS, *get_args(Label), *IMAGE_COLUMNS)
 _PER_TOKEN_COLUMNS = ("tokens", "mask")  # the others have an entry for each sample
 _ADVICE = "The recipe's next launch prepares the tokens again."
 
@@ -89,6 +92,25 @@ class Samples:
         self._checksums = column("checksums", len(self))
         self._verify_files(name for name in _COLUMNS if name not in _PER_TOKEN_COLUMNS)
         self._ends = np.cumsum(self.lengths)
+        self._images = None
+        if f"{split}.{IMAGE_COLUMNS[0]}" in self._files:
+            self._verify_files(IMAGE_COLUMNS)
+            self._images = ImageColumns(folder, split)
+
+    @property
+    def image_counts(self) -> Numbers:
+        """How many images each sample has."""
+        return self._images.counts if self._images else np.zeros(len(self), np.int32)
+
+    @property
+    def image_tokens(self) -> Numbers:
+        """How many of each sample's positions take an image's vectors."""
+        return self._images.tokens if self._images else np.zeros(len(self), np.int32)
+
+    @property
+    def image_files(self) -> set[str]:
+        """The names of the samples' images in the run's folder of images."""
+        return self._images.file_names() if self._images else set()
 
     @property
     def records_conversations(self) -> bool:
@@ -130,7 +152,8 @@ class Samples:
 
     def __getitem__(self, index: int) -> Sample:
         span = slice(self._ends[index] - self.lengths[index], self._ends[index])
-        sample = Sample(np.array(self.tokens[span]), np.array(self.mask[span]))
+        images = self._images[index] if self._images else ()
+        sample = Sample(np.array(self.tokens[span]), np.array(self.mask[span]), images)
         if _checksum(sample) != self._checksums[index]:
             self._verify_files(_COLUMNS)  # which names the file
             raise Damaged(self._folder / f"{self._split}.tokens", CHANGED, _ADVICE)
@@ -169,6 +192,20 @@ class TokenStore:
         for samples in self.splits.values():
             samples.verify()
 
+    @property
+    def has_images(self) -> bool:
+        return any(samples.image_counts.any() for samples in self.splits.values())
+
+    @property
+    def image_files(self) -> set[str]:
+        return self["train"].image_files | self["held_out"].image_files
+
+    def verify_images(self) -> None:
+        images = ImageFolder.beside(self.folder)
+        for name in sorted(self.image_files):
+            if fault := images.fault(name):
+                raise Damaged(images.path / name, fault, _ADVICE)
+
     def upgrade(self) -> None:
         """Store an old store's migration. Call it with the run's lock held."""
         if self.is_current:
@@ -194,7 +231,8 @@ class TokenWriter:
     def __init__(self, folder: Path, files: ExitStack) -> None:
         self.details: dict[str, Any] = {}
         self.source_names = ["data"]
-        self._folder = folder
+        self.folder = folder
+        self._images = {split: ImageColumnWriter(folder, split) for split in SPLITS}
         self._open_files = files
         self._files = {
             (split, name): files.enter_context((folder / f"{split}.{name}").open("wb"))
@@ -210,31 +248,35 @@ class TokenWriter:
         self._digests[split].update(_digest_input(sample))
         self._files[split, "sources"].write(np.asarray(source, _COLUMNS["sources"]).tobytes())
         self._files[split, "checksums"].write(np.asarray(_checksum(sample), _COLUMNS["checksums"]).tobytes())
+        if sample.images:
+            self._images[split].add(self._counts[split]["samples"], sample.images, sample.tokens)
         self._counts[split]["samples"] += 1
         self._counts[split]["tokens"] += len(sample.tokens)
 
     def record_conversations(self, split: Split, numbers: Numbers) -> None:
         """Store the conversation of each of the split's samples."""
-        numbers.astype("<i4").tofile(self._folder / f"{split}.{_CONVERSATIONS}")
+        numbers.astype("<i4").tofile(self.folder / f"{split}.{_CONVERSATIONS}")
 
     def record_names(self, split: Split, label: Label, names: Sequence[str], name_ids: Numbers) -> None:
         """Store the mode or the model of each of the split's samples, as an index into `names`."""
         if names:
             self.details[label] = list(names)
-            name_ids.astype("<i4").tofile(self._folder / f"{split}.{label}")
+            name_ids.astype("<i4").tofile(self.folder / f"{split}.{label}")
 
     def finish(self) -> TokenStore:
         """Close the files, and return the store while it still is in its scratch folder."""
         self._open_files.close()
+        for split, images in self._images.items():
+            images.finish(self._counts[split]["samples"])
         splits = {
             split: {**self._counts[split], "digest": self._digests[split].hexdigest()[:16]}
-            | {"files": _file_checksums(self._folder, split)}
+            | {"files": _file_checksums(self.folder, split)}
             for split in SPLITS
         }
         TOKENS.write(
-            self._folder, {"splits": splits, "source_names": self.source_names, "details": self.details}
+            self.folder, {"splits": splits, "source_names": self.source_names, "details": self.details}
         )
-        return TokenStore(self._folder)
+        return TokenStore(self.folder)
 
 
 def digest_of(samples: Iterable[Sample]) -> str:
@@ -248,7 +290,7 @@ def digest_of(samples: Iterable[Sample]) -> str:
 def token_files(folder: Path) -> list[Path]:
     """Return the store's files that exist, with its manifest first."""
     columns = (folder / f"{split}.{name}" for split in SPLITS for name in (*_COLUMNS, *_OPTIONAL_COLUMNS))
-    return [path for path in (TOKENS.path(folder), *columns) if path.exists()]
+    return [path for path in (TOKENS.path(folder), *columns, folder / LINKS_FILE) if path.exists()]
 
 
 def _file_checksums(folder: Path, split: Split) -> dict[str, str]:
@@ -274,7 +316,8 @@ def _columns(sample: Sample) -> dict[str, bytes]:
 @contextmanager
 def write_tokens(folder: Path) -> Iterator[TokenWriter]:
     """Yield a writer whose store replaces `folder` if the block ends without an error."""
-    with atomic_folder(folder) as scratch, ExitStack() as files:
+    earlier = [path.name for path in token_files(folder)]
+    with atomic_folder(folder, earlier) as scratch, ExitStack() as files:
         yield (writer := TokenWriter(scratch, files))
         if not TOKENS.path(scratch).exists():
             writer.finish()
@@ -283,6 +326,7 @@ def write_tokens(folder: Path) -> Iterator[TokenWriter]:
 def token_parts(folder: Path) -> Iterator[Part]:
     def check() -> bool:
         (store := TokenStore(folder)).verify()
+        store.verify_images()
         return store.is_current
 
     def delete() -> str:
@@ -291,4 +335,5 @@ def token_parts(folder: Path) -> Iterator[Part]:
         return "deleted the tokens, which the recipe's next launch prepares again"
 
     if files := token_files(folder):
-        yield Part(folder, size_of(files), check, delete, lambda: TokenStore(folder).upgrade())
+        size = size_of([*files, *ImageFolder.beside(folder).files()])
+        yield Part(folder, size, check, delete, lambda: TokenStore(folder).upgrade())

@@ -5,12 +5,17 @@ have negative ids, which are drawn from a hash of the image. So whatever compare
 shared prefixes, the split) tells two pictures apart, and a lookup that forgot about images fails.
 """
 
+import base64
 import hashlib
+import io
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
+
+# The formats that are read, by PIL's names. Each engine and API takes these.
+IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,15 @@ class Image:
 
     def read(self) -> bytes:
         return self.source if isinstance(self.source, bytes) else self.source.read_bytes()
+
+
+def data_url(image: Image) -> str:
+    """Return the image's own bytes as a URL, so that a server decodes what we decode."""
+    import PIL.Image
+
+    content = image.read()
+    name = str(PIL.Image.open(io.BytesIO(content)).format).replace("MPO", "JPEG")  # a camera's JPEG
+    return f"data:image/{name.lower()};base64,{base64.b64encode(content).decode()}"
 
 
 def image_ids(image: Image, processor: str, count: int) -> NDArray[np.int32]:

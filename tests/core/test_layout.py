@@ -27,7 +27,7 @@ ORDER = {
     "kernels/triton/decoding kernels/k3 kernels/triton/k3 layers layers/k3 storage storage/checksums "
     "vision target/config.py target/families target target/streaming "
     "decoding heads target_spec.py target_fingerprint.py head_files ttt blocks draft_methods.py cost",
-    "data": ". conversations rows requests sources migrations/tokens.py stores/tokens.py features "
+    "data": ". conversations images rows requests sources migrations/tokens.py stores/tokens.py features "
     "stores/sample_keys.py "
     "stores/selections.py migrations stores lineage.py chat run_inputs.py regenerate/self_prompts.py "
     "regenerate/conversation_replay.py regenerate/answer_store.py regenerate/row_keys.py "

@@ -178,7 +178,7 @@ def test_a_released_run_goes_on_reading_and_answering_its_rows_as_it_did():
     assert recipe.serving.temperature == 0  # as its checkpoints were measured, whatever its logs say
     data = recipe.data
     assert (data.template_options, data.row_modes) == ({"thinking": False}, False)
-    assert (data.copies, data.join_results) == ("keep", False)
+    assert (data.copies, data.join_results, data.images) == ("keep", False, "drop")
     assert (data.regenerate.turns, data.regenerate.temperature, data.regenerate.top_p) == ("all", 0.6, 1)
 
 

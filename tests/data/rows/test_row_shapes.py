@@ -131,9 +131,6 @@ def test_call_markup_stays_text_where_the_system_prompt_asks_for_it():
     ("row", "message"),
     [
         (sharegpt(("human", "Q"), ("vicuna", "A")), "unknown speaker: give 'vicuna' a role in data.speakers"),
-        ([user([{"type": "image_url", "image_url": {"url": "x"}}]), QA[1]], "has images"),
-        ([user([{"type": "image"}, {"type": "text", "text": "Q"}]), QA[1]], "has images"),
-        ({"image": "cat.png", **sharegpt(("human", "<image>Q"), ("gpt", "A"))}, "has images"),
         ([user([{"type": "hologram"}])], "unknown content part"),
         ([{"role": "user", "body": "Q"}], "data.columns.content"),
         ([{"content": "Q"}], "data.columns.role"),

@@ -2,6 +2,7 @@
 
 import gzip
 import itertools
+import json
 
 import numpy as np
 import pyarrow
@@ -10,7 +11,7 @@ import pytest
 
 from eagle3_mla.data.conversations.conversation import BadRow
 from eagle3_mla.data.conversations.values import MAX_ROW_CHARACTERS
-from eagle3_mla.data.sources import columnar, limits
+from eagle3_mla.data.sources import columnar, json_rows, limits
 from eagle3_mla.data.sources.records import read_records
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.data import RowFormat
@@ -104,3 +105,27 @@ def test_parquet_whose_dictionary_overflows_is_read_whole(tmp_path):
     options = {"dictionary_pagesize_limit": 2000, "data_page_size": 2000, "row_group_size": 1700}
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(given), tmp_path / "a.parquet", **options)
     assert rows(tmp_path / "a.parquet") == given
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.parquet"])
+@pytest.mark.parametrize(
+    ("text", "images", "fits"), [(900, 2900, True), (1100, 2000, False), (100, 4100, False), (0, 0, True)]
+)
+def test_images_may_make_a_row_larger_than_text_may(tmp_path, monkeypatch, name, text, images, fits):
+    for module in (json_rows, columnar):
+        monkeypatch.setattr(module, "MAX_ROW_CHARACTERS", 1000)
+        monkeypatch.setattr(module, "MAX_ROW_WITH_IMAGES", 4000)
+    given = [{"images": ["iVBORw0KGgo" + "A" * (images // 2)] * 2, "prompt": "x" * text}]
+    given.append({"images": [], "prompt": "Q"})
+    path = tmp_path / name
+    if name == "a.parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(given), path)
+    else:
+        path.write_text(json.dumps(given) if name == "a.json" else "\n".join(map(json.dumps, given)))
+    if name == "a.json" and not fits:
+        with pytest.raises(UserError, match="line 1 is too large"):
+            rows(path)
+        return
+    first, second = (json.loads(row) if isinstance(row, str) else row for row in rows(path))
+    assert second == given[1]
+    assert first == given[0] if fits else first.reason == "too large"

@@ -1,0 +1,122 @@
+"""Answers to rows with images."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from tests.fixtures.chats import numbered, recipe_for, write_rows
+from tests.fixtures.image_rows import asked_about, inline, said, shown
+from tests.fixtures.stages import prepare, regenerate
+from tests.fixtures.vision_targets import picture, vision_target
+from tests.stand_ins.chat_server import chat_server, completion
+
+CAT, DOG, FOX = map(picture, range(3))
+NAMES = {inline(CAT): "cat", inline(DOG): "dog", inline(FOX): "fox"}
+
+
+@pytest.fixture
+def target(tmp_path_factory):
+    return vision_target(tmp_path_factory, "smolvlm")
+
+
+def name_the_picture(body):
+    content = body["messages"][-1]["content"]
+    return completion("text" if isinstance(content, str) else NAMES[content[0]["image_url"]["url"]])
+
+
+@pytest.fixture
+def server():
+    with chat_server() as server:
+        server.respond = name_the_picture
+        yield server
+
+
+@pytest.fixture
+def run(tmp_path, target, server):
+    (tmp_path / "pet.png").write_bytes(CAT.read())
+    rows = write_rows(tmp_path / "rows.jsonl", [asked_about("pet.png"), asked_about(DOG), *numbered(1)])
+    return recipe_for(tmp_path, target.folder, path=rows, held_out=0, regenerate={"url": server.url})
+
+
+def answers(recipe):
+    rows = map(json.loads, recipe.answers_file.read_text().splitlines())
+    return [row["messages"][-1]["content"] if "messages" in row else None for row in rows]
+
+
+def pictures(store):
+    return sorted(image.read() for sample in store["train"] for image in sample.images)
+
+
+@pytest.mark.integration
+def test_the_local_target_answers_as_transformers_does(tmp_path, target):
+    rows = write_rows(tmp_path / "rows.jsonl", [asked_about(CAT), asked_about(DOG)])
+    settings = {"backend": "local", "temperature": 0, "max_new_tokens": 6}
+    regenerate(
+        run := recipe_for(tmp_path, target.folder, path=rows, held_out=0, max_length=64, regenerate=settings)
+    )
+    samples = list(prepare(run)["train"])
+    assert len({sample.tokens[sample.mask].tobytes() for sample in samples}) == 2
+    for sample in samples:
+        with torch.no_grad():
+            logits = target.oracle(**target.oracle_inputs(sample.tokens, sample.images)).logits[0]
+        assert logits.argmax(1)[:-1][sample.mask[1:]].tolist() == sample.tokens[sample.mask].tolist()
+
+
+def test_a_server_gets_the_images_and_the_run_stores_each_once(run, server):
+    regenerate(run)
+    assert [shown(CAT), said("Q")] in server.questions()
+    assert answers(run) == ["cat", "dog", "text"]
+    assert "base64" not in run.answers_file.read_text()
+    assert pictures(prepare(run)) == sorted([CAT.read(), DOG.read()])
+    copies = [path for path in run.run_dir.rglob("*") if path.is_file() and path.read_bytes() == DOG.read()]
+    assert len(copies) == 1
+
+
+def test_only_the_row_whose_picture_changed_is_answered_again(run, server, tmp_path):
+    regenerate(run)
+    regenerate(run)
+    (tmp_path / "pet.png").write_bytes(FOX.read())
+    regenerate(run)
+    assert (answers(run), len(server.requests)) == (["fox", "dog", "text"], 4)
+
+
+def test_other_image_options_leave_the_answers_to_text_as_they_are(run, server):
+    regenerate(run)
+    regenerate(run.changed({"target.image_options": {"do_image_splitting": False}}))
+    assert (len(server.requests), server.questions().count("Q0")) == (5, 1)
+
+
+def test_rows_that_were_dropped_are_answered_once_they_are_kept(run, server):
+    regenerate(run.changed({"data.images": "drop"}))
+    assert answers(run) == [None, None, "text"]
+    regenerate(run)
+    assert (answers(run), len(server.requests)) == (["cat", "dog", "text"], 3)
+
+
+def test_another_run_reuses_shared_answers_and_has_their_images(run, server, tmp_path):
+    regenerate(first := run.changed({"capture.dir": str(tmp_path / "store")}))
+    shutil.rmtree(first.run_dir)
+    regenerate(second := first.changed({"output_dir": str(tmp_path / "second")}))
+    assert (len(pictures(prepare(second))), len(server.requests)) == (2, 3)
+
+
+def test_the_answers_are_another_recipes_data(run, target, tmp_path):
+    regenerate(run)
+    other = recipe_for(tmp_path / "other", target.folder, path=run.answers_file, held_out=0)
+    assert prepare(other).digests == prepare(run).digests
+
+
+def test_lost_images_come_back_from_the_data(run, server):
+    regenerate(run)
+    before = pictures(prepare(run))
+    shutil.rmtree(run.images_dir)
+    regenerate(run)
+    assert (pictures(prepare(run)), len(server.requests)) == (before, 3)
+
+
+def test_a_server_gets_no_marker_in_the_text(run, server, tmp_path):
+    write_rows(tmp_path / "rows.jsonl", [asked_about(CAT, "Is <image> HTML?")])
+    regenerate(run)
+    assert server.questions() == [[shown(CAT), said("Is < image> HTML?")]]
