@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from eagle3_mla.acceptance import Acceptance
+from eagle3_mla.cli.pilot.pilot import pilot
 from eagle3_mla.cli.pipeline.eval_request import EvalRequest
 from eagle3_mla.cli.pipeline.evaluation import compare, run_evaluation
 from eagle3_mla.cli.pipeline.heads import CheckResult, ExportResult, check, export, push
@@ -34,6 +35,7 @@ from eagle3_mla.recipe import Recipe
 from eagle3_mla.recipe.run_record import head_in
 from eagle3_mla.serving_eval.compare.comparison import Comparison
 from eagle3_mla.serving_eval.evaluate.from_decoder import Execution, require_decodable
+from eagle3_mla.serving_eval.forecast.result import PilotResult
 from eagle3_mla.serving_eval.publish.push import PushResult
 from eagle3_mla.serving_eval.report.results import Report
 from eagle3_mla.serving_eval.speculation.decoder import load_head_beside
@@ -49,6 +51,7 @@ __all__ = [
     "CheckResult",
     "Comparison",
     "ExportResult",
+    "PilotResult",
     "PlanResult",
     "PushResult",
     "Recipe",
@@ -63,6 +66,7 @@ __all__ = [
     "evaluate",
     "export",
     "load_recipe",
+    "pilot",
     "plan",
     "push",
     "run_stage",

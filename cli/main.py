@@ -3,6 +3,7 @@
 from eagle3_mla.cli.commands import compare as compare_command
 from eagle3_mla.cli.commands import data as data_commands
 from eagle3_mla.cli.commands import head as head_commands
+from eagle3_mla.cli.commands import pilot as pilot_command
 from eagle3_mla.cli.commands import plan as plan_command
 from eagle3_mla.cli.commands import status as status_command
 from eagle3_mla.cli.commands import store as store_commands
@@ -12,6 +13,7 @@ from eagle3_mla.cli.commands.application import Version, new_app, run_app
 
 app = new_app("Train EAGLE-3 draft heads with MLA attention for Kimi and DeepSeek models.")
 app.add_typer(plan_command.app)
+app.add_typer(pilot_command.app)
 app.add_typer(data_commands.app)
 app.add_typer(train_commands.app)
 app.add_typer(status_command.app)

@@ -5,7 +5,7 @@ import socket
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,7 +15,7 @@ from eagle3_mla.manifest import LaterVersion
 from eagle3_mla.model.storage.checksums.checkpoint import CHECKPOINT
 from eagle3_mla.output_lock import holder_of, is_held
 from eagle3_mla.recipe.run_record import ORIGIN
-from eagle3_mla.recipe.schema import RunFolder
+from eagle3_mla.recipe.schema import RunFolder, RunPaths
 
 State = Literal["running", "stopped", "failed", "finished"]
 SILENT_SECONDS = 10 * BEAT_SECONDS  # after this long without a heartbeat, a launch is no longer heard from
@@ -66,12 +66,35 @@ class RunStatus:
 
 
 def status(run: str | Path) -> RunStatus:
-    """Return the state of the run whose `output_dir` is `run`."""
+    """Return the state of the run whose `output_dir` is `run`, or else that of its pilot.
+
+    The pilot's is given until the run begins, and while the pilot runs and the run does not.
+    """
     paths = RunFolder(Path(run).expanduser())
     try:
+        own = paths.answers_file, paths.tokens_dir, paths.head_dir, paths.heartbeat_file, paths.failures_dir
+        has_begun = any(map(Path.exists, own))
+        if (
+            paths.pilot_dir.is_dir()
+            and not is_held(paths.run_dir)
+            and (is_held(paths.pilot_dir) or not has_begun)
+        ):
+            return _pilot_status(paths)
         return _status(paths)
     except OSError as error:
         raise UserError(f"Cannot read {error.filename or run}: {error.strerror}.") from error
+
+
+def pilot_result_file(paths: RunPaths) -> Path:
+    """Return the file that a pilot writes last."""
+    return paths.pilot_dir / "result.json"
+
+
+def _pilot_status(paths: RunFolder) -> RunStatus:
+    """Return the pilot's state. Its parts have steps of their own, so only its tasks show progress."""
+    found = replace(_status(RunFolder(paths.pilot_dir)), stage="pilot", step=None, total_steps=None)
+    is_finished = found.state == "stopped" and pilot_result_file(paths).exists()
+    return replace(found, state="finished") if is_finished else found
 
 
 def _status(paths: RunFolder) -> RunStatus:

@@ -121,9 +121,11 @@ class RegeneratedPart(Mix):
         of_row = conversations.of_row
         keys = conversations.keys[of_row]
         train = np.flatnonzero(uses == Use.TRAIN)
-        held_out = np.flatnonzero(uses == Use.HELD_OUT)
+        held_out: Numbers = np.flatnonzero(uses == Use.HELD_OUT)
         held_out = _in_turns(held_out[np.argsort(ranks[held_out], kind="stable")], of_row, sources)
-        chosen = _first_conversations(train, sources, keys, share), held_out[: run.recipe.train.eval_samples]
+        # Rows with the same prompts go together, or the run would give all of them the first one's answer.
+        is_judged = np.isin(ranks[held_out], ranks[held_out[: run.recipe.train.eval_samples]])
+        chosen = _first_conversations(train, sources, keys, share), held_out[is_judged]
         for split, every, some in zip(SPLITS, (train, held_out), chosen, strict=True):
             whole = np.bincount(sources[every], minlength=len(run.sources))
             taken = np.bincount(sources[some], minlength=len(run.sources))

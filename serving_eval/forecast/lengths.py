@@ -47,8 +47,9 @@ class Lengths:
 
         def times(count: int) -> Floats:
             """Return how often each draw takes each conversation. The first row is the sample itself."""
-            drawn = generator.multinomial(count, np.full(count, 1 / count), DRAWS) if count else []
-            return np.vstack([np.ones(count), np.reshape(drawn, (DRAWS, count))])
+            if not count:
+                return np.empty((DRAWS + 1, 0))
+            return np.vstack([np.ones(count), generator.multinomial(count, np.full(count, 1 / count), DRAWS)])
 
         totals = np.sum(
             [
@@ -62,7 +63,7 @@ class Lengths:
         lengths = totals[..., 0] / totals[..., 1]
         # Resampling understates the spread of few conversations. This gives it the tails of Student's t.
         count = sum(each.held_out.shape[1] for each in sources)
-        stretch = np.sqrt(count / generator.chisquare(count - len(sources), (DRAWS, 1)))
+        stretch = np.sqrt(count / generator.chisquare(max(count - len(sources), 1), (DRAWS, 1)))
         return cls(lengths[0], lengths[0] + stretch * (lengths[1:] - lengths[0]))
 
     def select(self, heads: slice) -> "Lengths":

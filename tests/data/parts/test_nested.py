@@ -39,6 +39,10 @@ def test_a_written_part_keeps_each_samples_source_conversation_and_mode(pool, tm
     part = pool.part(1000)
     written = pool.write(tmp_path / "tokens", {"train": part})
     numbers = [int(sample.tokens[0]) for sample in written["train"]]
-    assert numbers == pool.tokens["train"].conversations[part].tolist() == written["train"].conversations.tolist()
+    assert (
+        numbers
+        == pool.tokens["train"].conversations[part].tolist()
+        == written["train"].conversations.tolist()
+    )
     assert written["train"].sources.tolist() == [number % 5 == 0 for number in numbers]
     assert written.names("train", "modes") == ["odd" if number % 2 else "even" for number in numbers]
