@@ -1,10 +1,22 @@
 """The last stage of `run`: the report on a recipe's head."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
+from eagle3_mla.cli.pipeline.held_out_prompts import (
+    Budget,
+    HeldOutWorkload,
+    StoredQuestion,
+    held_out_questions,
+    within_budget,
+)
 from eagle3_mla.cli.pipeline.run import ResolvedRun
 from eagle3_mla.console import is_main_process, timestamps
 from eagle3_mla.data.chat.modes import NOT_THINKING, THINKING
+from eagle3_mla.data.prepare.temperature import serving_temperature
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.model.decoding.capacity import decoding_obstacle_here
+from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.model.devices import default_device, training_dtype
 from eagle3_mla.model.head_files.eagle_and_mtp import ships_mtp
 from eagle3_mla.model.heads.kinds import kind_of
@@ -13,17 +25,25 @@ from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe.draft import TARGETS_OWN
 from eagle3_mla.serving_eval.evaluate.from_decoder import Execution, evaluate
 from eagle3_mla.serving_eval.evaluate.from_features import EstimateSettings, evaluate_features
-from eagle3_mla.serving_eval.evaluate.workload import Workload, WorkloadSettings
+from eagle3_mla.serving_eval.evaluate.tuning import NothingToTune, split_workload
+from eagle3_mla.serving_eval.evaluate.workload import HELD_OUT_PROMPTS, Workload, WorkloadSettings
 from eagle3_mla.serving_eval.publish.gate import decide
 from eagle3_mla.serving_eval.report.output import output_report
 from eagle3_mla.serving_eval.report.results import Report
 from eagle3_mla.serving_eval.speculation.drafters import shape_for
 
-_TIMED_PROMPTS = 3
+GPU_BUDGET = Budget(conversations=96, max_new_tokens=256, prefill_tokens=1 << 20)
+CPU_BUDGET = Budget(conversations=24, max_new_tokens=96, prefill_tokens=1 << 15)
+_TIMED_PROMPTS = 4
+_TIMED_TO_CHOOSE = 2  # prompts, whose replies are half as long
+_UNTIMED_BATCH_SIZE = 8
+_FEWEST_TO_SPLIT = (
+    3  # conversations. With fewer, all are reported on, and built-in questions choose the shape
+)
 
 
 def report(run: ResolvedRun) -> Report | None:
-    """Evaluate on the built-in prompts, or on the held-out features where the target cannot decode.
+    """Evaluate the head on the run's held-out conversations, at its serving temperature and best shape.
 
     Only the first rank does so. The others get None.
     """
@@ -40,25 +60,68 @@ def report(run: ResolvedRun) -> Report | None:
 
 def _evaluate(run: ResolvedRun) -> Report:
     recipe = run.recipe
-    target = run.target
-    heads = [str(run.recipe.head_dir)]
-    shape = shape_for([run.head])
-    if kind_of(run.head).part_of_target and ships_mtp(target):
+    heads = [str(recipe.head_dir)]
+    if kind_of(run.head).part_of_target and ships_mtp(run.target):
         heads.append(TARGETS_OWN)  # the target's own MTP layer is the baseline
-    execution = Execution(recipe.target.dtype)
-    if obstacle := decoding_obstacle_here(target.config, execution.dtype):
-        device = default_device()
-        dtype = training_dtype(recipe.train.dtype, device)
-        inputs = target, heads, [recipe.features_dir], shape.depth, None, device, dtype
-        is_modelled = not (target.config.unsupported or family_of(target.config).decoding_obstacle)
-        found = evaluate_features(*inputs, estimation=EstimateSettings() if is_modelled else None)
-        found.notes.append(f"The target cannot decode here: {obstacle}.")
-        return found
-    settings = WorkloadSettings(timed=_TIMED_PROMPTS, thinking_share=_thinking_share(run))
-    workload = Workload.with_template(
-        run.encoder.template, run.stop_tokens, target.config.max_positions, settings
+    sampling = Sampling(serving_temperature(recipe), seed=recipe.seed)
+    if obstacle := decoding_obstacle_here(run.target.config, recipe.target.dtype):
+        return _on_features(run, heads, sampling, f"The target cannot decode here: {obstacle}.")
+    budget = GPU_BUDGET if default_device().type == "cuda" else CPU_BUDGET
+    drawn = held_out_questions(run, budget.conversations)
+    questions = within_budget(drawn, budget)
+    too_long = "The held-out prompts are too long to be decoded quickly here."
+    if drawn and not questions and any(recipe.features_dir.glob("*.safetensors")):
+        return _on_features(run, heads, sampling, f"{too_long} `eval-accept --prompts FILE` decodes any.")
+    settings = WorkloadSettings(
+        max_new_tokens=budget.max_new_tokens,
+        timed=_TIMED_PROMPTS,
+        untimed_batch_size=_UNTIMED_BATCH_SIZE,
+        sampling=sampling,
     )
-    return evaluate(target, heads, shape, workload, execution)
+    found = _in_decoder(run, heads, questions, settings)
+    if not questions:
+        cause = too_long if drawn else "Nothing is held out."
+        found.notes.append(f"{cause} These built-in questions may be unlike your traffic.")
+    elif not all(source.path.startswith("builtin:") for source in recipe.data.sources):
+        for head in found.heads:  # a report is passed around, so it holds none of the user's text
+            head.examples.clear()
+            head.outputs.clear()
+    return found
+
+
+def _on_features(run: ResolvedRun, heads: Sequence[str], sampling: Sampling, reason: str) -> Report:
+    config = run.target.config
+    device = default_device()
+    dtype = training_dtype(run.recipe.train.dtype, device)
+    depth = shape_for([run.head]).depth
+    is_modelled = not (config.unsupported or family_of(config).decoding_obstacle)
+    estimation = EstimateSettings(tune=True) if is_modelled else None
+    folders = [run.recipe.features_dir]
+    found = evaluate_features(run.target, heads, folders, depth, None, device, dtype, sampling, estimation)
+    found.notes.append(reason)
+    return found
+
+
+def _in_decoder(
+    run: ResolvedRun, heads: Sequence[str], questions: Sequence[StoredQuestion], settings: WorkloadSettings
+) -> Report:
+    held_out = HeldOutWorkload.of(run, questions, replace(settings, prompts=HELD_OUT_PROMPTS))
+    if len(questions) >= _FEWEST_TO_SPLIT:
+        choose_on, workload = split_workload(held_out)
+    else:
+        in_modes = replace(settings, thinking_share=_thinking_share(run))
+        context = run.target.config.max_positions
+        choose_on, workload = split_workload(
+            Workload.with_template(run.encoder.template, run.stop_tokens, context, in_modes)
+        )
+        workload = held_out if questions else workload
+    brief = replace(choose_on.settings, timed=_TIMED_TO_CHOOSE, max_new_tokens=settings.max_new_tokens // 2)
+    execution = Execution(run.recipe.target.dtype)
+    try:
+        return evaluate(run.target, heads, None, workload, execution, replace(choose_on, settings=brief))
+    except NothingToTune:
+        pass  # outside the handler, the loaded target has been freed
+    return evaluate(run.target, heads, shape_for([run.head]), workload, execution)
 
 
 def _thinking_share(run: ResolvedRun) -> float | None:

@@ -23,7 +23,7 @@ from eagle3_mla.serving_eval.engines.target_rules import target_findings
 from eagle3_mla.serving_eval.publish import hub
 from eagle3_mla.serving_eval.publish.gate import decide, record_review
 from eagle3_mla.serving_eval.publish.push import PushRefused, Upload, push
-from eagle3_mla.serving_eval.report.results import Report
+from eagle3_mla.serving_eval.report.results import HeadResult, Report
 
 
 def before_training(recipe: Recipe, head_config: HeadConfig, target: TargetConfig) -> None:
@@ -83,25 +83,34 @@ def review_head(recipe: Recipe) -> None:
 
 
 def serve_and_push(run: ResolvedRun, report: Report | None = None) -> None:
-    """End a run's command. A report that has advised on serving takes the place of the serve commands."""
+    """End a run's command. `report` is the one that it has just printed."""
     if run.recipe.hub.repo:
         run.record.enter("push")
     with timestamps(False):  # its commands are there to be copied
-        after_training(run.recipe, is_advised=bool(report and report.heads[0].advice))
+        after_training(run.recipe, report.heads[0] if report else None)
 
 
-def after_training(recipe: Recipe, is_advised: bool = False) -> None:
-    """Print the serve commands, and push the head if the recipe asks for it."""
+def after_training(recipe: Recipe, result: HeadResult | None = None) -> None:
+    """Print the serve commands, and push the head if the recipe asks for it.
+
+    A tuned `result` has brought the commands of its own shapes, if the head pays.
+    """
     if not is_main_process():
         return
     head = recipe.head_dir
     settings = recipe.hub
     decision = decide(head, TargetSpec.of_recipe(recipe).source)
     diagnosis = decision.diagnosis
+    check = shlex.join(["eagle3-mla", "check", str(head)])
     if not diagnosis.is_served():
-        say(f"No engine is known to serve this head: see `{shlex.join(['eagle3-mla', 'check', str(head)])}`.")
-    elif not is_advised:
+        say(f"No engine is known to serve this head: see `{check}`.")
+    elif not (result and result.advice):
         print_serve_commands(diagnosis, ENGINES)
+    elif not any(point.pays for point in result.load_curve):
+        say(
+            _no_gain(result)
+            + f" So there are no serve commands. To try it all the same, `{check}` prints them."
+        )
     if settings.repo is None:
         if objections := decision.objections(settings):
             warn("\n".join([f"{head} is not fit to ship.", *objections]))
@@ -120,3 +129,12 @@ def after_training(recipe: Recipe, is_advised: bool = False) -> None:
         raise UserError(
             f"{error} The head is safe in {head}. To push it again: {shlex.join(again)}"
         ) from error
+
+
+def _no_gain(result: HeadResult) -> str:
+    best = max(result.load_curve, key=lambda point: point.speedup or 0)
+    if best.speedup is None:
+        return "No speedup could be measured."
+    if best.estimate:
+        return f"The head is not shown to pay: at best its speedup is estimated at {best.speedup:.2f}x."
+    return f"The head does not pay on this machine: at its best shape, the speedup is {best.speedup:.2f}x."

@@ -50,6 +50,6 @@ def _time_left(found: RunStatus) -> str:
     if found.seconds_left is not None:
         return f"{human_duration(found.seconds_left)} in this stage"
     for task in found.tasks:
-        if task.seconds_left is not None:
+        if task.seconds_left:
             return f"{human_duration(task.seconds_left)} for {task.title.lower()}; the rest is not known yet"
     return "not known yet"

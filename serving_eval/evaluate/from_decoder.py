@@ -62,8 +62,13 @@ def evaluate(
     shape: TreeShape | None,
     questions: Workload | WorkloadSettings,
     execution: Execution,
+    choose_on: Workload | None = None,
 ) -> Report:
-    """Evaluate the heads. With no `shape`, each head gets the one that is fastest here."""
+    """Evaluate the heads.
+
+    With no `shape`, each head gets the one that is fastest here on `choose_on`. By default that is a part of
+    the questions, which the report then leaves out.
+    """
     for head in heads:
         read_head_config(head, weights)
     require_decodable(weights, execution)
@@ -71,7 +76,9 @@ def evaluate(
         questions = Workload.load(weights.files.source, weights.config.max_positions, questions)
     if shape and questions.settings.timed == 0 and len(questions.batch_sizes) > 1:
         raise UserError(NO_CURVE_UNTIMED)
-    choose_on, workload = (None, questions) if shape else split_workload(questions)
+    workload = questions
+    if not (shape or choose_on):
+        choose_on, workload = split_workload(questions)
     try:
         dequantize = should_dequantize_here(
             weights.config, execution.dtype, execution.devices, execution.compile
@@ -97,7 +104,8 @@ def evaluate(
         count = len(choose_on.questions)
         largest = workload.batch_sizes[-1]
         repeated = f", repeated to fill a batch of {largest}" if count < largest else ""
-        report.notes.append(f"Shapes were chosen on {count} other questions of the same file{repeated}.")
+        source = choose_on.settings.prompts
+        report.notes.append(f"Shapes were chosen on {count} other questions from {source}{repeated}.")
     prompts = [prompt_of(turn.prompt) for turn in workload.first_turns.values()]
     counts = {head: _count_trained(head, prompts) for head in heads}
     return replace(report, trained_on=counts, target_fingerprint=target_fingerprint(weights))
@@ -176,11 +184,12 @@ def measure(
     ) as bar:
         curve = at_each_size(lambda size: _time(runtime, drafts_at(size), size, bar), sizes) if places else []
         modes = {mode for each in curve for mode in each.modes}
+        untimed_sizes = sorted(
+            {*sizes[: len(curve) or None], workload.settings.untimed_batch_size}, reverse=True
+        )
         for number, draft in enumerate(drafts_at(sizes[0])):
             known = {index: curve[0].replies[number][place] for index, place in places.items()}
-            replies, used = first_that_fits(
-                partial(answer_all, runtime, draft, known, bar), sizes[: len(curve) or None][::-1]
-            )
+            replies, used = first_that_fits(partial(answer_all, runtime, draft, known, bar), untimed_sizes)
             results.append(head_result(workload, draft, replies))
             modes |= used
 

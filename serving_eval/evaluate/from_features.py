@@ -31,10 +31,11 @@ from eagle3_mla.serving_eval.estimate.load_curve import (
 from eagle3_mla.serving_eval.evaluate.conversations import conversations, prompts_in
 from eagle3_mla.serving_eval.evaluate.recommendation import recommend
 from eagle3_mla.serving_eval.evaluate.stored_text import StoredText, stored_text
-from eagle3_mla.serving_eval.evaluate.tuning import chains_for
+from eagle3_mla.serving_eval.evaluate.tuning import chains_for, choosing_part
 from eagle3_mla.serving_eval.report.results import (
     Conditions,
     HeadResult,
+    LoadPoint,
     QuestionRounds,
     Report,
     context_bucket,
@@ -140,28 +141,52 @@ def evaluate_text(
     labels = sum(one.labels for one in samples)
     greedy = sum(one.greedy for one in samples)
     notes = _doubts(text, sampling, labels, greedy)
-    results = [
-        [
-            _result(name, shape, found.get(shape.depth, found[max(found)]), text, sampling)
-            for shape in shapes[name]
+    choose_on, reported = _split_for_tuning(text, notes) if tuned else (text.indices, text.indices)
+
+    def results(name: str, indices: Sequence[int]) -> list[HeadResult]:
+        """Return the head's result for each of its shapes."""
+        wanted = set(indices)
+        found = {
+            depth: [one for one in every if one.sample in wanted] for depth, every in drafts[name].items()
+        }
+        deepest = found[max(found)]
+        return [
+            _result(name, shape, found.get(shape.depth, deepest), text, sampling) for shape in shapes[name]
         ]
-        for name, found in drafts.items()
-    ]
-    heads = [by_shape[0] for by_shape in results]
+
+    by_head = {name: results(name, reported) for name in drafts}
+    heads = [by_shape[0] for by_shape in by_head.values()]
     if estimation and labels:
         context = sum(int(one.positions.sum()) for one in samples) / labels
         server = EstimatedServer(estimation.deployment, weights.config, context)
-        heads = [_with_load_curve(by_shape, server, estimation, weights, sampling) for by_shape in results]
+        heads = [
+            _with_load_curve(by_shape, results(name, choose_on), server, estimation, weights, sampling)
+            for name, by_shape in by_head.items()
+        ]
         notes += server.notes(estimation.batch_sizes)
     hardware = describe_device(device), dtype_name(dtype)
     conditions = Conditions(
-        weights.files.name, "features", text.origin, len(text.indices), *hardware, **asdict(sampling)
+        weights.files.name, "features", text.origin, len(reported), *hardware, **asdict(sampling)
     )
-    paired = text.indices if len(heads) > 1 else ()  # one head has nothing to be paired with
+    paired = reported if len(heads) > 1 else ()  # one head has nothing to be paired with
     numbers = conversations([prompts_in(text.sample(index)) for index in paired])
     is_estimate = greedy < labels or not sampling.is_greedy
-    modes = {index: text.modes[index] for index in text.indices if index in text.modes}
+    modes = {index: text.modes[index] for index in reported if index in text.modes}
     return Report(conditions, heads, None, notes, is_estimate, dict(zip(paired, numbers, strict=True)), modes)
+
+
+def _split_for_tuning(text: StoredText, notes: list[str]) -> tuple[Sequence[int], Sequence[int]]:
+    """Return the samples that choose the shapes, and those of other conversations, which are reported."""
+    numbers = list(dict.fromkeys(map(text.conversation, text.indices)))
+    if len(numbers) < 2:
+        notes.append("The shapes were chosen on the one conversation that is reported.")
+        return text.indices, text.indices
+    choosing = {numbers[place] for place in choosing_part(len(numbers))}
+    notes.append(f"Shapes were chosen on {len(choosing)} other conversations.")
+    return (
+        [index for index in text.indices if text.conversation(index) in choosing],
+        [index for index in text.indices if text.conversation(index) not in choosing],
+    )
 
 
 def _require_finite(
@@ -184,7 +209,9 @@ def _result(
         buckets = np.array([context_bucket(position) for position in found.positions.tolist()])
         for bucket in np.unique(buckets[rounds.any(1)]).tolist():
             acceptance = Acceptance(tuple(rounds[buckets == bucket].sum(0).tolist()))
-            yield QuestionRounds(found.sample, text.sources[found.sample], bucket, acceptance)
+            source = text.sources[found.sample]
+            conversation = text.conversation(found.sample)
+            yield QuestionRounds(found.sample, source, bucket, acceptance, conversation=conversation)
 
     labels = sum(one.labels for one in drafts)
     parts = [part for one in drafts for part in by_context(one)]
@@ -194,15 +221,26 @@ def _result(
 
 def _with_load_curve(
     by_shape: Sequence[HeadResult],
+    choosing: Sequence[HeadResult],
     server: EstimatedServer,
     estimation: EstimateSettings,
     weights: ModelWeights,
     sampling: Sampling,
 ) -> HeadResult:
-    """Return the result of the shape that is best at the smallest batch size, with the whole load curve."""
-    lengths = {one.shape: one.overall.acceptance.length or 1 for one in by_shape if one.shape}
+    """Return the result of the shape that is best at the smallest batch size, with the whole load curve.
+
+    The results in `choosing` choose each batch size's shape, and those in `by_shape` give its speed.
+    """
     config = read_head_config(by_shape[0].name, weights)
-    curve = server.load_curve(config, lengths, estimation.batch_sizes, estimation.tune)
+
+    def curve_of(results: Sequence[HeadResult], sizes: Sequence[int]) -> list[LoadPoint]:
+        lengths = {one.shape: one.overall.acceptance.length or 1 for one in results if one.shape}
+        return server.load_curve(config, lengths, sizes, estimation.tune)
+
+    curve = []
+    for chosen in curve_of(choosing, estimation.batch_sizes):
+        (point,) = curve_of([one for one in by_shape if one.shape == chosen.shape], [chosen.batch_size])
+        curve.append(replace(point, trials=chosen.trials))
     result = next(replace(one, load_curve=curve) for one in by_shape if one.shape == curve[0].shape)
     if estimation.tune:
         recommend(result, weights, sampling.sample_drafts, estimation.deployment.parallelism == "dp")

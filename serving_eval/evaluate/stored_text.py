@@ -35,6 +35,11 @@ class StoredText:
     seen: dict[str, set[int]]  # the held-out samples that each head trained on, where that is known
     doubts: list[str]  # what else the reader should know of these samples
     modes: Mapping[int, str]  # of the samples whose mode is known
+    conversations: Sequence[int] | None = None  # of every sample in the split, if its tokens are at hand
+
+    def conversation(self, index: int) -> int:
+        """Return the number of the sample's conversation. Where that is not known, each has its own."""
+        return index if self.conversations is None else self.conversations[index]
 
     def sample(self, index: int) -> Sample:
         return next(iter(self.features.values()))[self.split][index].sample
@@ -74,7 +79,9 @@ def stored_text(weights: ModelWeights, heads: Sequence[str], folders: Sequence[P
     origin = " and ".join(map(str, folders))
     tokens = _tokens_of(selection)
     modes = {index: mode for index, mode in enumerate(tokens.names(split, "modes") if tokens else ()) if mode}
-    return StoredText(origin, by_head, split, range(len(keys)), sources, all_sources, seen, doubts, modes)
+    numbers = tokens[split].conversations.tolist() if tokens else None
+    indices = range(len(keys))
+    return StoredText(origin, by_head, split, indices, sources, all_sources, seen, doubts, modes, numbers)
 
 
 def _held_out_sources(selection: Selection, count: int) -> tuple[list[str], list[str]] | None:

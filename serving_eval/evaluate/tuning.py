@@ -38,6 +38,10 @@ _MEASURED_SHAPES = 3  # shapes at each batch size, besides the best chain
 MIN_SHARE_OF_BEST = 0.85  # of the best predicted speedup. A shape that is further behind is not measured
 
 
+class NothingToTune(UserError):
+    """Every reply ended with its first token, so no shape has a round."""
+
+
 def chains_for(head: HeadConfig) -> list[TreeShape]:
     """Return the chains to try. A block head's go up to its trained depth, if that is longer."""
     return [TreeShape.of(depth) for depth in range(1, max(len(CHAINS), method_of(head).depth or 0) + 1)]
@@ -55,13 +59,18 @@ def _shapes_for(head: HeadConfig, batch_size: int, sample_drafts: bool) -> list[
     return sorted(shapes, key=lambda shape: shape.mean_verified)
 
 
+def choosing_part(total: int, batch_size: int = 1) -> set[int]:
+    """Return which of `total` questions choose the shape: a third, evenly spread, up to a limit."""
+    count = min(-(-total // 3), max(_MAX_TUNING_QUESTIONS, batch_size))
+    return {index * total // count for index in range(count)}
+
+
 def split_workload(workload: Workload) -> tuple[Workload, Workload]:
     """Split the questions into a third that chooses the shape, and the rest for the report."""
     total = len(workload.questions)
     if total < 2:
         raise UserError("--tune chooses on some questions and reports on others, so it needs at least two.")
-    count = min(-(-total // 3), max(_MAX_TUNING_QUESTIONS, *workload.batch_sizes))
-    chosen = {index * total // count for index in range(count)}
+    chosen = choosing_part(total, max(workload.batch_sizes))
     others = [index for index in range(total) if index not in chosen]
     return workload.subset(sorted(chosen)), workload.subset(others)
 
@@ -79,12 +88,12 @@ def tune(runtime: Runtime, choose_on: Workload, drafts: Sequence[HeadUnderTest])
     rounds = runtime.rounds(None, requests, len(requests))
     replies = [reply for reply in generate_all(rounds.decoder, requests, rounds) if len(reply.tokens) > 1]
     if not replies:
-        raise UserError("--tune needs replies of more than one token. Raise --max-new-tokens.")
+        raise NothingToTune("--tune needs replies of more than one token. Raise --max-new-tokens.")
     del rounds
     context = mean_context(replies)
 
     def curve(draft: HeadUnderTest, bar: Bar) -> list[LoadPoint]:
-        replay = ReplyReplay(runtime.target, draft.head, replies, sampling)
+        replay = ReplyReplay(runtime.target, draft.head, replies, sampling, draft.image_input)
 
         @cache
         def length(shape: TreeShape) -> float:

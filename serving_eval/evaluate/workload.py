@@ -20,6 +20,7 @@ from eagle3_mla.model.target.tokenizer import load_tokenizer, stop_tokens
 from eagle3_mla.recipe.data import DataSettings
 
 BUILT_IN_PROMPTS = "builtin:prompts"
+HELD_OUT_PROMPTS = "the run's held-out conversations"
 NO_CURVE_UNTIMED = "Several batch sizes give a load curve, for which --timed must be above 0."
 _TOOLS_LEFT_OUT = "Rows with tool calls or results, which the template leaves out of the prompt"
 
@@ -32,6 +33,7 @@ class WorkloadSettings:
     max_new_tokens: int = 96
     batch_size: int | tuple[int, ...] = 1  # several, in ascending order, give a load curve
     timed: int | None = None  # how many first turns are also timed against plain decoding
+    untimed_batch_size: int = 1  # the other replies are decoded at this, or at the largest size that is timed
     sampling: Sampling = Sampling()  # noqa: RUF009 (frozen)
     template_options: Mapping[str, Any] | None = None
     trust_remote_code: bool = False

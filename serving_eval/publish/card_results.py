@@ -14,6 +14,7 @@ from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target_fingerprint import fingerprint_difference
 from eagle3_mla.recipe.run_record import hub_name
 from eagle3_mla.recipe.train import ImageInput
+from eagle3_mla.serving_eval.evaluate.workload import HELD_OUT_PROMPTS
 from eagle3_mla.serving_eval.publish.hub import is_public_data_set
 from eagle3_mla.serving_eval.report.as_json import FORMAT, VERSION
 from eagle3_mla.serving_eval.report.results import WITH_IMAGES, WITHOUT_IMAGES, Conditions
@@ -116,7 +117,7 @@ def _refers_to(name: str, folder: Path) -> bool:
 def _results(report: Mapping[str, Any], entry: Mapping[str, Any]) -> CardResults:
     conditions = Conditions(**report["conditions"])
     prompts = "captured features" if conditions.source == "features" else "a local file"
-    if conditions.prompts.startswith("builtin:"):
+    if conditions.prompts.startswith("builtin:") or conditions.prompts == HELD_OUT_PROMPTS:
         prompts = conditions.prompts
     elif report.get("prompts_on_hub") and (name := hub_name(conditions.prompts)):
         prompts = name if is_public_data_set(name) else "a data set that is not known to be public"

@@ -44,7 +44,8 @@ def _plots(report: Report) -> dict[str, bytes]:
     categories = report.categories()
     contexts = report.context_labels()
     by_category = {head.name: [head.by_category.get(name) for name in categories] for head in heads}
-    plots["Acceptance by category"] = interval_plot("By category", categories, by_category)
+    if len(categories) > 1:
+        plots["Acceptance by category"] = interval_plot("By category", categories, by_category)
     by_context = {head.name: [head.by_context.get(top) for top in contexts] for head in heads}
     plots["Acceptance by context"] = interval_plot(
         "By tokens of context", list(contexts.values()), by_context

@@ -74,8 +74,8 @@ def round_time_plot(heads: Sequence[HeadResult]) -> bytes:
             axes.barh(range(len(times)), values, 0.5, left=left, color=colour, label=part)
             left += values
         axes.set_yticks(range(len(times)), [_truncate_label(name) for name in times])
-        axes.set(xlabel="Milliseconds", ylim=(len(times) - 0.25, -1))
-        axes.legend(ncols=3, loc="upper left")
+        axes.set(xlabel="Milliseconds", ylim=(len(times) - 0.25, -0.75))
+        axes.figure.legend(ncols=3, loc="outside lower center")
     return image.getvalue()
 
 

@@ -25,6 +25,7 @@ class QuestionRounds:
     context: int  # the bucket's upper end
     acceptance: Acceptance
     with_images: bool = False  # the context of these rounds holds an image
+    conversation: int | None = None  # where several questions may belong to one
 
 
 def split_by_images(parts: Sequence[QuestionRounds]) -> dict[str, list[QuestionRounds]]:
@@ -67,12 +68,14 @@ class Estimate:
     def of(cls, parts: Iterable[QuestionRounds]) -> "Estimate":
         """Estimate the acceptance.
 
-        Whole questions are resampled, since the rounds of one answer are far from independent.
+        Whole conversations are resampled, since the rounds of one answer are far from independent.
         """
         by_question: dict[int, list[Acceptance]] = defaultdict(list)
         for part in parts:
             if part.acceptance.rounds:
-                by_question[part.question].append(part.acceptance)
+                by_question[part.question if part.conversation is None else part.conversation].append(
+                    part.acceptance
+                )
         each = [functools.reduce(operator.add, parts) for parts in by_question.values()]
         total = functools.reduce(operator.add, each) if each else Acceptance(())
         intervals = Intervals.of(each)
@@ -267,7 +270,7 @@ class Report:
 
     def __post_init__(self) -> None:
         if len({head.shape for head in self.heads}) > 1:
-            self.notes.append("Heads of different shapes are not paired. Run without --tune for that.")
+            self.notes.append("Heads of different shapes are not paired. `eagle3-mla compare` pairs them.")
 
     def speedup(self, head: HeadResult) -> float | None:
         """Return the measured speedup at the smallest batch size."""

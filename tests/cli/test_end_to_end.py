@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -62,11 +63,11 @@ def test_the_launch_command_trains_a_head_whose_speculation_equals_transformers(
     ]
 
 
-def test_run_ends_in_a_report_on_the_built_in_prompts(recipe, call, tmp_path):
-    target = save_tiny_target(tmp_path / "short", "llama", num_hidden_layers=4, max_position_embeddings=112)
-    status, printed = call(main, "run", *recipe, f"target.model={target}", "data.max_length=100")
+def test_run_ends_in_a_report_on_the_held_out_conversations(recipe, call, tmp_path, monkeypatch):
+    monkeypatch.setattr(recipe_report, "CPU_BUDGET", replace(recipe_report.CPU_BUDGET, max_new_tokens=8))
+    status, printed = call(main, "run", *recipe)
     report = json.loads((tmp_path / "run/report.json").read_text())
-    assert (status, len(report["outputs"])) == (0, 12)
+    assert (status, report["conditions"]["prompts"]) == (0, "the run's held-out conversations")
     assert report["speedup"] > 0 and "Acceptance length" in printed
     assert (tmp_path / "run/report.html").is_file()
 
@@ -79,7 +80,7 @@ def test_a_target_that_cannot_decode_is_reported_on_from_features(
     report = json.loads((tmp_path / "run/report.json").read_text())
     assert (status, report["speedup"], report["estimate"]) == (0, None, True)
     assert "This is an estimate" in printed and "it is too large" in printed
-    assert "Speedup (estimate)" in printed
+    assert [point["estimate"] for point in report["by_batch_size"]] == [True] * 4
 
     other = save_tiny_target(tmp_path / "other", "v3", seed=1)
     arguments = ["--draft", tmp_path / "run/head", "--features", tmp_path / "run/features"]

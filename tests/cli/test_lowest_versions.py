@@ -76,7 +76,7 @@ def test_the_main_job_runs_through_to_its_report(programs, tmp_path):
 
     assert "Acceptance length" in run(programs / "eagle3-mla", "run", *recipe, folder=tmp_path)
     report = json.loads((tmp_path / "run/report.json").read_text())
-    assert report["acceptance_length"] >= 1 and all(report["outputs"])
+    assert report["acceptance_length"] >= 1 and report["rounds"]
     assert (tmp_path / "run/report.html").is_file()
     for program in ("eagle3-mla", "eval-accept"):
         assert "Usage" in run(programs / program, "--help", folder=tmp_path)

@@ -56,7 +56,8 @@ def start_from_fit(head: Head, feed: Feed, ranks: Ranks, seed: int, free_device:
     cached: list[Pack] = []  # for the later fits, which should not capture again
     norm = head.norm.weight.detach().to(ranks.device, copy=True)  # the target's; `fit_start` rescales it
     first, *later = provider.windows(range(steps))
-    with free_device():  # before the fit allocates on the device
+    provider.clock.enter(0)
+    with free_device(), provider.clock.capturing(0, is_whole=True):  # before the fit allocates on the device
         provider.acquire(first)
     with progress("Fitting the first weights", steps, "batches") as bar:
 

@@ -91,7 +91,7 @@ def test_tuning_tries_verifying_fewer_drafts_under_load(tmp_path_factory, tmp_pa
 
 def test_an_estimate_judges_each_length_of_block_by_a_pass_of_that_length(tmp_path_factory, tmp_path):
     run, _ = three_kinds(tmp_path_factory)
-    options = *drafts_of(run, "dspark"), "--features", run.folder / "dspark", "--limit", 2
+    options = *drafts_of(run, "dspark"), "--features", run.folder / "dspark", "--limit", 1
     trials = evaluated(run, tmp_path / "tuned.json", *options, "--tune")["tuning"]
     lengths = {trial["shape"]["depth"]: trial["acceptance_length"] for trial in trials}
     assert lengths[2] == evaluated(run, tmp_path / "two.json", *options, "--depth", 2)["acceptance_length"]

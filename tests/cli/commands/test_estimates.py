@@ -42,13 +42,21 @@ def test_a_load_curve_from_features_is_called_an_estimate_and_is_no_measured_spe
 
 
 def test_tuning_on_features_gives_each_depth_the_acceptance_that_it_has_alone(command):
-    printed, report = command("--tune", "--batch-size", 4)
+    printed, report = command("--tune", "--batch-size", 4, "--limit", 1)
     trials = {trial["shape"]["depth"]: trial for trial in report["tuning"]}
     assert sorted(trials) == list(range(1, 8)) and "no speculation" in printed
     assert report["by_batch_size"][0]["speedup"] == pytest.approx(max(t["speedup"] for t in trials.values()))
     assert report["acceptance_length"] == trials[report["shape"]["depth"]]["acceptance_length"]
     assert f'"num_speculative_tokens": {report["shape"]["depth"]}' in printed
-    assert trials[2]["acceptance_length"] == command("--depth", 2)[1]["acceptance_length"]
+    assert trials[2]["acceptance_length"] == command("--depth", 2, "--limit", 1)[1]["acceptance_length"]
+
+
+def test_tuning_on_features_reports_on_other_conversations_than_it_chooses_on(command):
+    _, report = command("--tune", "--batch-size", 4, "--limit", 2)
+    depth = report["shape"]["depth"]
+    first, both = (command("--depth", depth, "--limit", limit)[1] for limit in (1, 2))
+    assert report["tuning"][0]["acceptance_length"] == first["acceptance_length"]
+    assert (report["tokens"], report["conditions"]["questions"]) == (both["tokens"] - first["tokens"], 1)
 
 
 def test_the_expected_acceptance_falls_with_the_temperature_and_meets_the_greedy_one_near_zero(command):
