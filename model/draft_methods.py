@@ -113,6 +113,7 @@ class Block(DraftMethod):
 
     def check_settings(self, settings: TrainSettings) -> None:
         self._refuse(settings, "ttt_steps", "Its depth is draft.block_drafts.")
+        self._refuse(settings, "image_input", "It sees an image through the target's states alone.")
         if settings.attention == "flash_attn":
             a_head = kind_of(self.config).a_head
             raise UserError(f"train.attention is flash_attn, which has no mask for {a_head}. Set it to auto.")

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from eagle3_mla.console import warn
+from eagle3_mla.data.batches.image_inputs import ImageInputs
 from eagle3_mla.data.lineage import Lineage
 from eagle3_mla.data.prepare.draft_vocabulary import count_tokens
 from eagle3_mla.data.prepare.temperature import serving_temperature
@@ -80,6 +81,7 @@ def build_run(
         tokens.names("held_out", "modes"),
         tokens["held_out"].conversations.tolist(),
         serving_temperature(recipe),
+        ImageInputs.of(target.config, config, recipe.train.image_input),
     )
     if latest:
         _warn_of_other_temperature(checkpoints, held_out.temperature)

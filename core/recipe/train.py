@@ -9,6 +9,7 @@ from eagle3_mla.recipe.section import ComputeType, Count, NonNegative, Positive,
 LossName = Literal["kl", "lk_likelihood", "lk_hybrid", "ce_l1", "e2e_tv"]
 # A head's token input at an image's position: the placeholder token's embedding, or the image's vector.
 ImageInput = Literal["placeholder", "vectors"]
+ImageInputSetting = Literal["auto", "placeholder", "vectors", "both"]
 
 
 class TrackingSettings(Section):
@@ -60,6 +61,10 @@ class TrainSettings(Section):
     sampled_vocabulary: Count | None = None
     """Compute each step's loss over about this many draft tokens, drawn by frequency, and those of the
     step's own text. A large vocabulary then trains at the price of a small one."""
+    image_input: ImageInputSetting = "auto"
+    """What the head gets as its token input at an image's positions: the `placeholder` token's embedding, the
+    image's `vectors`, or `both`, with one drawn for each sample in each step. `auto` is whatever the engines
+    give this kind of head, which is both for EAGLE-3. Block heads get neither."""
 
     start: Literal["fitted", "random"] = "fitted"
     """The first weights of a new EAGLE-3 or block head: `fitted` by least squares on the first batches, or

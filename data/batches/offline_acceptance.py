@@ -13,6 +13,7 @@ from functools import partial
 import numpy as np
 import torch
 
+from eagle3_mla.data.batches.image_inputs import ImageInputs
 from eagle3_mla.data.batches.packing import build_pack
 from eagle3_mla.data.batches.schedule import PackLimits, into_packs
 from eagle3_mla.data.batches.spans import Span, depths
@@ -71,6 +72,7 @@ def stored_drafts(
     depth: int,
     limits: PackLimits = _LIMITS,
     sampling: Sampling = GREEDY,
+    images: ImageInputs | None = None,
 ) -> Iterator[StoredDrafts]:
     head = unroll.head
     device = teacher.inside.device
@@ -85,7 +87,7 @@ def stored_drafts(
         chances = []
         best = []
         for (span,) in into_packs([whole], [limits.tokens], limits):
-            pack = build_pack(features, [Span(index, span.start, span.stop)], depth)
+            pack = build_pack(features, [Span(index, span.start, span.stop)], depth, images)
             assert pack is not None
             found = _draft_chances(unroll, teacher, pack.to(device), sampling)
             chances.append(found[0][:, -len(span) :])

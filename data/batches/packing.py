@@ -12,13 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from eagle3_mla.data.batches.image_inputs import ImageInputs
 from eagle3_mla.data.batches.spans import Piece, Span
 from eagle3_mla.data.features.fp8 import from_fp8
-from eagle3_mla.data.features.sample import FeatureSource, select_layers
-from eagle3_mla.data.features.states import Rows, StateRows
+from eagle3_mla.data.features.sample import Features, FeatureSource, select_layers
+from eagle3_mla.data.features.states import IMAGE_VECTORS, Rows, StateRows
 from eagle3_mla.data.stores.prefixes import common_length, sharing_order
 from eagle3_mla.data.stores.tokens import Sample, Samples
 from eagle3_mla.model.ttt.pack import Pack, RowRange
+from eagle3_mla.model.vision.image import image_positions, with_placeholders
 
 
 class SampleSource(Protocol):
@@ -44,31 +46,38 @@ class StoredPack(Pack):
 @dataclass(frozen=True)
 class _Part:
     piece: Piece
-    tokens: np.ndarray  # of the whole sample
+    tokens: np.ndarray  # of the whole sample; negative only where the head gets an image's vector
     first: int  # the first token whose aux states this pack needs
     sources: np.ndarray  # each token's row in the table of shared entries
 
 
 @dataclass(frozen=True)
 class PackLayout:
-    """A pack without its states. `tokens` and `labels` are its rows in the step's buffer of states."""
+    """A pack without its states. `tokens`, `labels` and `images` are its rows in the step's states."""
 
     parts: Sequence[_Part]
     tokens: slice
     labels: slice
+    images: slice | None
     carried: int
     is_continued: bool = False
 
     def filled(self, states: Mapping[str, Tensor]) -> StoredPack:
         """Return the pack. Its states are views of `states`."""
         scales = states.get("aux_scales")
-        return StoredPack(
+        pack = StoredPack(
             aux=states["aux"][self.tokens],
             aux_scales=None if scales is None else scales[self.tokens],
             final=states["final"][self.labels],
             carried=self.carried,
             is_continued=self.is_continued,
             **self._indices(),
+        )
+        if self.images is None:
+            return pack
+        places = np.flatnonzero(pack.of_own(pack.next_tokens).numpy() < 0)
+        return replace(
+            pack, image_vectors=states[IMAGE_VECTORS][self.images], image_places=tuple(places.tolist())
         )
 
     def _indices(self) -> dict[str, Any]:
@@ -135,7 +144,7 @@ class StepLayout:
     """The packs of one rank's step, and the rows of states that they need.
 
     With `max_chain_tokens`, packs share tokens. A chain of such packs keeps all their activations until its
-    last one, so its tokens are limited.
+    last one, so its tokens are limited. Samples with images need `images`.
     """
 
     def __init__(
@@ -144,7 +153,9 @@ class StepLayout:
         plans: Iterable[Sequence[Span]],
         steps: int,
         max_chain_tokens: int | None = None,
+        images: ImageInputs | None = None,
     ) -> None:
+        self._images = images
         self._samples = samples
         self._steps = steps
         self._max_chain_tokens = max_chain_tokens
@@ -154,15 +165,17 @@ class StepLayout:
         self._chain_tokens = 0  # the tokens of the samples after the chain's first pack
         self._tokens = _RowList()
         self._labels = _RowList()
+        self._vectors = _RowList()
         self.packs: list[PackLayout] = []
         for plan in plans:
             self._add_pack(plan)
-        self.rows = StateRows(self._tokens.parts, self._labels.parts)
+        self.rows = StateRows(self._tokens.parts, self._labels.parts, self._vectors.parts)
 
     def _add_pack(self, spans: Sequence[Span]) -> None:
         parts = list[_Part]()
         tokens = list[Rows]()
         labels = list[Rows]()
+        vectors = list[Rows]()
         carried = 0
         for span in spans:
             sample = self._samples[span.sample]
@@ -182,13 +195,29 @@ class StepLayout:
             self._path = np.concatenate([self._path[:first], self._table + np.arange(piece.length - first)])
             self._table += piece.length - first
             self._latest = span.sample, sample
-            parts.append(_Part(piece, sample.tokens, first, self._path))
             tokens.append(Rows(span.sample, first, piece.length))
+            ids, vector_rows = self._token_inputs(sample, tokens[-1])
+            vectors += vector_rows
+            parts.append(_Part(piece, ids, first, self._path))
             labels.append(Rows(span.sample, piece.labels.start, piece.labels.stop))
         if carried:
             self.packs[-1] = replace(self.packs[-1], is_continued=True)
         if parts:
-            self.packs.append(PackLayout(parts, self._tokens.add(tokens), self._labels.add(labels), carried))
+            places = self._tokens.add(tokens), self._labels.add(labels)
+            self.packs.append(
+                PackLayout(parts, *places, self._vectors.add(vectors) if vectors else None, carried)
+            )
+
+    def _token_inputs(self, sample: Sample, rows: Rows) -> tuple[np.ndarray, list[Rows]]:
+        """Return the sample's ids as the head gets them, and the image vectors that `rows` take, if any."""
+        tokens = sample.tokens
+        if self._images is None or tokens.min() >= 0:
+            return tokens, []
+        if not self._images.takes_vectors(tokens):
+            return with_placeholders(tokens, self._images.placeholder), []
+        # Row t takes the token at t + 1.
+        start, stop = (image_positions(tokens[: row + 1]) for row in (rows.start, rows.stop))
+        return tokens, [Rows(rows.sample, start, stop)] if start < stop else []
 
     def _common(self, sample: Sample, is_same: bool) -> int:
         """Count the rows that a sample has in common with the path. A row depends on the next token too."""
@@ -207,10 +236,13 @@ def in_sharing_order(spans: Sequence[Span], samples: Samples) -> list[Span]:
     return sorted(spans, key=lambda span: places[span.sample])
 
 
-def build_pack(source: FeatureSource, spans: Sequence[Span], steps: int) -> Pack | None:
+def build_pack(
+    source: FeatureSource, spans: Sequence[Span], steps: int, images: ImageInputs | None = None
+) -> Pack | None:
     """Make one pack that shares nothing, from whole features. None if the spans have no label to train."""
     features = {span.sample: source[span.sample] for span in spans}
-    layout = StepLayout({index: item.sample for index, item in features.items()}, [spans], steps)
+    samples = {index: item.sample for index, item in features.items()}
+    layout = StepLayout(samples, [spans], steps, images=images)
     if not layout.packs:
         return None
     aux = [features[rows.sample].aux[rows.start : rows.stop] for rows in layout.rows.tokens]
@@ -218,4 +250,13 @@ def build_pack(source: FeatureSource, spans: Sequence[Span], steps: int) -> Pack
     states = {"aux": aux[0], "final": final[0]}
     if len(aux) > 1:
         states = {"aux": torch.cat(aux), "final": torch.cat(final)}
+    if layout.rows.images:
+        states[IMAGE_VECTORS] = torch.cat(
+            [_vectors(features[rows.sample], rows) for rows in layout.rows.images]
+        )
     return layout.packs[0].filled(states).decoded()
+
+
+def _vectors(item: Features, rows: Rows) -> Tensor:
+    assert item.image_vectors is not None
+    return item.image_vectors[rows.start : rows.stop]

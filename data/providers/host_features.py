@@ -8,6 +8,7 @@ from eagle3_mla.data.features.fp8 import quantize_into
 from eagle3_mla.data.features.sample import Features
 from eagle3_mla.data.features.states import IMAGE_VECTORS, Destinations, by_holder
 from eagle3_mla.model.storage.safetensors_file import bytes_of
+from eagle3_mla.model.vision.image import image_positions
 
 
 class HostFeatures:
@@ -18,7 +19,7 @@ class HostFeatures:
         self._rows = {index: row for row, index in enumerate(indices)}
         self._shared = np.array([item.first_row for item in features], np.int64)
         self._shared_images = np.array(
-            [np.count_nonzero(item.sample.tokens[: item.first_row] < 0) for item in features], np.int64
+            [image_positions(item.sample.tokens[: item.first_row]) for item in features], np.int64
         )
 
     def __contains__(self, index: int) -> bool:

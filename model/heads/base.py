@@ -114,8 +114,9 @@ class Head(nn.Module):
 
     def with_image_vectors(self, tokens: Tensor, vectors: Tensor) -> Tensor:
         """Return the embeddings of `tokens`, where the k-th negative one takes the k-th row of `vectors`."""
-        embedded = F.embedding(tokens.clamp(min=0), self.embedding)
-        return embedded.masked_scatter_((tokens < 0)[..., None], vectors.to(embedded.dtype))
+        dtype = torch.promote_types(self.embedding.dtype, vectors.dtype)
+        embedded = F.embedding(tokens.clamp(min=0), self.embedding).to(dtype)
+        return embedded.masked_scatter_((tokens < 0)[..., None], vectors.to(dtype))
 
     def embed(self, tokens: Tensor) -> Tensor:
         """Return the embeddings of token ids. Tokens that are embedded already are returned as they are."""

@@ -1,5 +1,6 @@
 """What one forward pass trains on."""
 
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
@@ -41,6 +42,17 @@ class Pack:
     sources: Tensor | None = None  # [tokens]: each one's row in the table
     carried: int = 0
     is_continued: bool = False  # the next pack uses the table too
+
+    # An image position in `next_tokens` has the placeholder's id, unless the head gets its vector. Then the
+    # id is negative, and the k-th such own token takes row k of `image_vectors`. No trained row has one.
+    image_vectors: Tensor | None = None  # [images' positions, hidden]
+    image_places: tuple[int, ...] = ()  # where those tokens are among the own ones, known to the host
+
+    def vectors_between(self, start: int, stop: int) -> Tensor | None:
+        """Return the image vectors that these own tokens take, if they take any."""
+        first = bisect_left(self.image_places, start)
+        last = bisect_left(self.image_places, stop)
+        return self.image_vectors[first:last] if self.image_vectors is not None and first < last else None
 
     def of_own(self, by_token: Tensor) -> Tensor:
         """Return the part of a tensor that goes with `aux`."""

@@ -112,7 +112,8 @@ class Unroll:
             pieces = (
                 x.split(size) for x in (pack.of_own(pack.next_tokens), stream, pack.of_own(pack.positions))
             )
-            done = (call(self._first_entries, head, index, *piece) for piece in zip(*pieces, strict=True))
+            vectors = (pack.vectors_between(start, start + size) for start in range(0, len(stream), size))
+            done = (call(self._entries, index, *piece) for piece in zip(*pieces, vectors, strict=True))
             stream, entries = (
                 torch.cat(part) if len(part) > 1 else part[0] for part in zip(*done, strict=True)
             )
@@ -121,6 +122,15 @@ class Unroll:
             keys, values, index_keys = _expand(head.layer(index).self_attn, entries)
             first.append(Keys(*rows.attention.padded(keys, values), index_keys))
         return stream, first
+
+    def _entries(
+        self, index: int, tokens: Tensor, stream: Tensor, positions: Tensor, image_vectors: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Run `_first_entries` on a piece of the own tokens. Only the first layer reads the tokens."""
+        if image_vectors is not None and index == 0:
+            tokens = self.head.with_image_vectors(tokens, image_vectors)
+        found: tuple[Tensor, Tensor] = self._first_entries(self.head, index, tokens, stream, positions)
+        return found
 
     def _layer(
         self,

@@ -49,6 +49,7 @@ class NormedInputs:
 
     def __init__(self, head: Head, device: torch.device) -> None:
         self.embedding = head.embedding
+        self._with_image_vectors = head.with_image_vectors
         self.config = head.config
         self.device = device
 
@@ -60,6 +61,14 @@ class NormedInputs:
 
     def embedded(self, tokens: Tensor) -> Tensor:
         return self.normed(self.to_device(self.embedding[tokens]))
+
+    def token_input(self, pack: Pack, rows: Tensor) -> Tensor:
+        """Return the normed token input of any rows, some of which may take an image's vector."""
+        tokens = pack.next_tokens[rows]
+        if pack.image_vectors is None:
+            return self.embedded(tokens)
+        vectors = pack.image_vectors[torch.searchsorted(torch.tensor(pack.image_places), rows[tokens < 0])]
+        return self.normed(self.to_device(self._with_image_vectors(tokens, vectors)))
 
     def aux(self, pack: Pack, rows: Tensor) -> Tensor:
         """Return what `fc` multiplies: the aux states side by side, each normed if the head has `fc_norm`."""

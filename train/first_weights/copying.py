@@ -112,7 +112,7 @@ class _Reader(NormedInputs):
         return self.aux(pack, rows) @ self.fc.T
 
     def attention_input(self, pack: Pack, rows: Tensor) -> Tensor:
-        return torch.cat([self.embedded(pack.next_tokens[rows]), self.normed(self.stream(pack, rows))], 1)
+        return torch.cat([self.token_input(pack, rows), self.normed(self.stream(pack, rows))], 1)
 
 
 def _rows_with_a_predecessor(packs: Sequence[Pack]) -> Iterator[tuple[Pack, Tensor, Tensor]]:
@@ -135,7 +135,7 @@ def _token_carrier(reader: _Reader, packs: Sequence[Pack], count: int, all_reduc
     token_and_state = Moments(device, 2 * hidden)
     for pack, rows, weights in _rows_with_a_predecessor(packs):
         stream.add(reader.stream(pack, rows), weights)
-        own_token = reader.embedded(pack.next_tokens[rows - 1])
+        own_token = reader.token_input(pack, rows - 1)
         token_and_state.add(torch.cat([own_token, reader.aux(pack, rows)[:, :hidden]], 1), weights)
     _, to_code = _canonical_pairs(token_and_state.finish(all_reduce), hidden, count)
 

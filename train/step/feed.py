@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from eagle3_mla.data.batches.image_inputs import ImageInputs
 from eagle3_mla.data.batches.packing import StepLayout, StoredPack, in_sharing_order
 from eagle3_mla.data.batches.schedule import PackLimits, into_packs, split_among_ranks
 from eagle3_mla.data.batches.spans import Span
@@ -92,6 +93,9 @@ class Feed:
         self._arenas = deque([HostArena(0), HostArena(0)])  # for the step in training, and for the next
         self._readers = reader_count(os.cpu_count() or 1, Launch.from_environment().local_ranks)
         self._shares = method_of(head).shares_prefixes and provider.job.target.config.shares_prefixes
+        self._images = None
+        if provider.samples.image_tokens.any():
+            self._images = ImageInputs.of(provider.job.target.config, head, self.settings.image_input)
 
     def __call__(self, step: int) -> Batch:
         steps = self.provider.steps
@@ -99,7 +103,7 @@ class Feed:
         loss = self.settings.loss_at(step, steps.total)
         if loss == "e2e_tv":
             spans = [replace(span, whole_chains=True) for span in spans]
-        local = self._read(spans, self._shares, self._next_arena)
+        local = self._read(step, spans, self._shares, self._next_arena)
         packs = local.packs
         label_counts = steps.schedule.label_counts(spans, self._depth)
         scales = scales_of(label_counts, loss, self.settings.step_decay, self._head)
@@ -117,30 +121,34 @@ class Feed:
 
     def separate_packs(self, step: int) -> RankPacks:
         """Return packs that each stand alone, in ordinary memory, for a caller that keeps them."""
-        return self._read(self.provider.steps.spans(step), False, lambda size: _new_memory)
+        return self._read(step, self.provider.steps.spans(step), False, lambda size: _new_memory)
 
     def _next_arena(self, size: int) -> Allocate:
         self._arenas.rotate()
-        size += ALIGNMENT * len(self.provider.format.tensors) * self.provider.peers.count
+        size += (
+            ALIGNMENT * (len(self.provider.format.tensors) + 1) * self.provider.peers.count
+        )  # 1: image vectors
         if self._arenas[0].capacity < size:
             self._arenas[0] = HostArena(0)  # the old one is freed first
             self._arenas[0] = HostArena(round(size * ARENA_GROWTH), self._pins)
         return self._arenas[0].empty
 
-    def _read(self, spans: Sequence[Span], shares: bool, memory: Callable[[int], Allocate]) -> RankPacks:
+    def _read(
+        self, step: int, spans: Sequence[Span], shares: bool, memory: Callable[[int], Allocate]
+    ) -> RankPacks:
         """Read this rank's part of the spans. `memory` is told the bytes that will be allocated."""
         provider = self.provider
         rank = provider.peers.rank
         by_rank = split_among_ranks(in_sharing_order(spans, provider.samples), provider.peers.count)
         reader = provider.reader(list(dict.fromkeys(span.sample for span in by_rank[rank])))
-        layout = self._layout(by_rank[rank], shares)
+        layout = self._layout(step, by_rank[rank], shares)
         size = provider.format.bytes_of(layout.rows)
         exchange = None
         if provider.owners is None:
             states = provider.format.empty(layout.rows, memory(size))
             self._fill(reader, list(layout.rows.destinations(states).items()))
         else:
-            needed = [self._layout(share, shares).rows for share in by_rank]
+            needed = [self._layout(step, share, shares).rows for share in by_rank]
             exchange = Exchange(needed, provider.owners, rank, provider.format)
             allocate = memory(size + exchange.outgoing_bytes)
             states = provider.format.empty(layout.rows, allocate)
@@ -152,14 +160,15 @@ class Feed:
         ]
         return RankPacks(packs, layout.rows.samples, exchange)
 
-    def _layout(self, spans: Sequence[Span], shares: bool) -> StepLayout:
+    def _layout(self, step: int, spans: Sequence[Span], shares: bool) -> StepLayout:
         samples = self.provider.samples
         limits = PackLimits(self.settings.pack_tokens, self.settings.pack_rows)
         plans = (
             [span for span in plan if not self.provider.skipped[span.sample]]
             for plan in into_packs(spans, samples.lengths, limits)
         )
-        return StepLayout(samples, plans, self._depth, limits.tokens if shares else None)
+        images = self._images and self._images.at_step(self.provider.job.recipe.seed, step)
+        return StepLayout(samples, plans, self._depth, limits.tokens if shares else None, images)
 
     def _fill(self, reader: StateReader, reads: Sequence[tuple[int, Destinations]]) -> None:
         """Carry out the reads in threads.

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from eagle3_mla.acceptance import Acceptance, Intervals, describe_temperature
+from eagle3_mla.data.batches.image_inputs import ImageInputs
 from eagle3_mla.data.batches.offline_acceptance import StoredDrafts, stored_drafts
 from eagle3_mla.data.batches.schedule import PackLimits
 from eagle3_mla.data.features.sample import AuxSubset, FeatureSource
@@ -83,6 +84,7 @@ class HeldOutSet:
     modes: Sequence[str | None]  # the mode of each, where it is known
     conversations: Sequence[int]  # the number of each one's conversation
     temperature: float = 0.0
+    images: ImageInputs | None = None  # those of training, with one of them fixed for each sample
 
     @property
     def basis(self) -> tuple[int, float]:
@@ -125,6 +127,7 @@ def drafts_of(
     samples: range,
     depth: int,
     sampling: Sampling = GREEDY,
+    images: ImageInputs | None = None,
 ) -> list[StoredDrafts]:
     """Return the head's drafts for these samples.
 
@@ -139,14 +142,18 @@ def drafts_of(
         for index in samples:
             one = {index: ahead.popleft().result()}
             ahead.extend(itertools.islice(reads, 1))
-            found += stored_drafts(pack_loss.unroll, pack_loss.teacher, one, [index], depth, limits, sampling)
+            found += stored_drafts(
+                pack_loss.unroll, pack_loss.teacher, one, [index], depth, limits, sampling, images
+            )
     return found
 
 
 def _local_rounds(pack_loss: PackLoss, samples: HeldOutSet, ranks: Ranks) -> list[StoredDrafts]:
     share = range(ranks.rank, len(samples), ranks.count)
     sampling = Sampling(samples.temperature)
-    return drafts_of(pack_loss, samples.features, samples.aux_layers, share, pack_loss.steps, sampling)
+    return drafts_of(
+        pack_loss, samples.features, samples.aux_layers, share, pack_loss.steps, sampling, samples.images
+    )
 
 
 def _summary(by_rank: Sequence[list[StoredDrafts]], samples: HeldOutSet, depth: int) -> HeldOutResult | None:

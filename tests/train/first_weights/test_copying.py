@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from eagle3_mla.data.batches.image_inputs import ImageInputs
 from eagle3_mla.data.batches.packing import build_pack
 from eagle3_mla.data.batches.spans import Span
 from eagle3_mla.data.features.sample import Features
@@ -19,6 +20,7 @@ from eagle3_mla.model.ttt.unroll import Unroll
 from eagle3_mla.train.first_weights.copying import LatentShares, start_copying
 from eagle3_mla.train.first_weights.regression import fit_start, target_residual
 from tests.fixtures.fits import assert_same_fit
+from tests.fixtures.image_features import PLACEHOLDER, as_text, with_images
 
 TOKENS, PROMPT, CPU = 16, 8, torch.device("cpu")
 KIMI = MLAShape(64, 1536, 512, 128, 64, 128)
@@ -44,11 +46,12 @@ def pack_of(features, start=0, stop=PROMPT - 1):
     return build_pack(features, [Span(index, start, stop) for index in range(len(features))], 1)
 
 
-def started(folder, packs, shape=SMALL, copying=True):
+def started(folder, packs, shape=SMALL, copying=True, embedding=None):
     target = ModelWeights(str(folder))
     head = build_head(
         replace(derive_head_config(target.config), attention=shape), target.shared_tensors().embedding
     )
+    head.embedding = head.embedding if embedding is None else embedding
     generator, shares = torch.Generator().manual_seed(0), LatentShares.of(head.config)
     head.initialize(generator)
     counts = (torch.arange(head.config.vocab_size) < TOKENS).long()
@@ -157,3 +160,13 @@ def test_no_product_is_rounded_to_tf32_even_if_the_caller_allows_it(tiny_target,
     with Arithmetic() as arithmetic:
         started(tiny_target(), [pack_of(echoes(1, 30))])
     assert arithmetic.precisions == {"ieee"} and precisions() == {"tf32"}
+
+
+def test_the_fit_reads_an_images_vectors_as_it_reads_embeddings(tiny_target, monkeypatch):
+    monkeypatch.setattr("eagle3_mla.train.first_weights.algebra.CHUNK", 100)
+    features = with_images(echoes(1, 40), [".ii...ii", "........"] * 20)
+    spans = [Span(index, 0, PROMPT - 1) for index in range(len(features))]
+    head = started(tiny_target(), [build_pack(features, spans, 1, ImageInputs(PLACEHOLDER, ("vectors",)))])
+    text, embedding = as_text(features, head.embedding, [True] * len(features))
+    expected = started(tiny_target(), [pack_of(text)], embedding=embedding)
+    torch.testing.assert_close(head.state_dict(), expected.state_dict())
