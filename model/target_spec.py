@@ -1,11 +1,14 @@
 """Which target a run or a head means, and the settings that it computes with."""
 
+import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.vision.image_training import recorded_image_training
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.recipe.run_record import find_origin
 from eagle3_mla.recipe.target import AuxState
@@ -47,7 +50,7 @@ class TargetSpec:
         if origin is None:
             if not target:
                 raise UserError(f"Pass --target: {head} does not come from a run that names it.")
-            return cls(str(target))
+            return cls(str(target), image_options=_trained_image_options(head))
         is_the_runs = not target or str(target) == split_revision(origin.target)[0]
         settings = (origin.recipe or {}).get("target", {})
         return cls(
@@ -55,7 +58,7 @@ class TargetSpec:
             index_cache={key: settings[key] for key in _INDEX_CACHE_KEYS if key in settings},
             latent_norm_eps=settings.get("latent_norm_eps"),
             aux_state=settings.get("aux_state"),
-            image_options=settings.get("image_options", {}),
+            image_options=settings.get("image_options") or _trained_image_options(head),
         )
 
     @property
@@ -71,3 +74,11 @@ class TargetSpec:
 
         weights = ModelWeights(self.source, self.index_cache, config_only, self.image_options)
         return weights.with_settings(self.latent_norm_eps, self.aux_state)
+
+
+def _trained_image_options(head: str | Path) -> dict[str, Any]:
+    """Return the image options in a head's own record, which goes with it to the Hub and into fine-tunes."""
+    with suppress(UserError):  # whoever loads the head reports that it is missing or damaged
+        if images := recorded_image_training(head):
+            return dict(json.loads(images.options))
+    return {}

@@ -40,6 +40,7 @@ class CheckResult:
     repair: str | None  # the command that repairs the faults
     acceptance_by_reading: Mapping[str, float]
     skipped: list[str]
+    images: Mapping[str, Any] | None  # its training on them and its acceptance, if the target takes any
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.config_parser import parse_target_config
 from eagle3_mla.model.target.tensor_names import parameter_dtype
+from eagle3_mla.model.vision.image_training import IMAGES_KEY
 from eagle3_mla.recipe.draft import TARGETS_OWN, EngineName
 
 _MTP_MODULES = {"fc": "eh_proj", "norm": "shared_head.norm"}
@@ -42,7 +43,14 @@ _NOT_READ = re.compile(
 )
 # Keys of the target's config that an MTP layer's own config leaves out: remote code that its folder lacks,
 # a way of drafting that it is not trained for, and the weight format, which the export states anew.
-_NOT_COPIED = ("_name_or_path", "auto_map", "index_share_for_mtp_iteration", "quantization_config", "dtype")
+_NOT_COPIED = (
+    "_name_or_path",
+    "auto_map",
+    "index_share_for_mtp_iteration",
+    "quantization_config",
+    "dtype",
+    IMAGES_KEY,
+)
 # Other drafters may carry a copy of their target's config, MTP entry included, under their own architecture.
 _OTHER_DRAFTER = re.compile("eagle|draft|dspark|dflash", re.IGNORECASE)
 

@@ -2,9 +2,12 @@
 
 import shutil
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from eagle3_mla.atomic import atomic_folder
 from eagle3_mla.console import say, warn
@@ -31,6 +34,7 @@ from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.storage.tensor_files import TensorFiles
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target_fingerprint import target_difference, target_fingerprint
+from eagle3_mla.model.vision.image_training import recorded_image_training, with_image_training
 from eagle3_mla.recipe.draft import EngineName, KindName
 
 FILES: Mapping[KindName, type[HeadFiles]] = {
@@ -69,6 +73,14 @@ def check_writable(config: HeadConfig, target: ModelWeights, engine: EngineName 
         raise UserError(f"This {config.kind} head cannot be exported for {engine}: {obstacle}.")
 
 
+def head_contents(
+    head: Head, dtype: torch.dtype, target: ModelWeights | None, engine: EngineName | None
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Return the config and the tensors that `write_head_files` writes."""
+    config, tensors = FILES[head.config.kind].contents(head, dtype, target, engine)
+    return with_image_training(config, head.config.images), tensors
+
+
 def write_head_files(
     head: Head,
     folder: Path,
@@ -78,7 +90,7 @@ def write_head_files(
     trained_for: str | None = None,
 ) -> None:
     """Write into a folder that exists. Without a `target` it is a training checkpoint, for no engine."""
-    config, tensors = FILES[head.config.kind].contents(head, dtype, target, engine)
+    config, tensors = head_contents(head, dtype, target, engine)
     config_path, weights_path = (folder / name for name in file_names(kind_of(head.config)))
     write_json(config_path, config)
     save_checked(tensors, read_json(config_path), weights_path, trained_for)
@@ -111,7 +123,7 @@ def read_head_config(head: str | Path, target: ModelWeights) -> HeadConfig:
 
     Weights are opened only if it omits the vocabulary's size.
     """
-    return _open_fitting(head, target).config
+    return replace(_open_fitting(head, target).config, images=recorded_image_training(head))
 
 
 def load_head(
@@ -127,7 +139,9 @@ def load_head(
     stored = _open_fitting(head, target)
     if not (quiet or is_targets_own(head)) and (difference := target_difference(head, target)):
         (warn if difference.is_other_model else say)(f"{head} beside {target.files.name}: {difference}")
-    return stored.load(LoadOptions(dtype, experts_dtype or dtype, d2t, quiet))
+    loaded = stored.load(LoadOptions(dtype, experts_dtype or dtype, d2t, quiet))
+    loaded.config = replace(loaded.config, images=recorded_image_training(head))
+    return loaded
 
 
 def require_valid_head(head: str | Path, quiet: bool = False) -> None:

@@ -12,6 +12,7 @@ from eagle3_mla.model.layers.rope import RopeConfig, Yarn
 from eagle3_mla.model.layers.sparse_mla import IndexConfig, layer_cache
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.families.lookup import family_of
+from eagle3_mla.model.vision.image_training import ImageTraining
 from eagle3_mla.recipe.draft import KindName
 from eagle3_mla.recipe.target import AuxState
 
@@ -44,6 +45,7 @@ class HeadConfig:
     target_json: str = ""  # for an MTP layer: the config.json of its model, which an export repeats
     block: BlockConfig | None = None  # for a head that makes all its drafts in one pass
     aux_state: AuxState | None = None  # that it was trained on, if the target has several and that is known
+    images: ImageTraining | None = None  # if it is known to have been trained on images
 
     @property
     def cache(self) -> CacheShape:

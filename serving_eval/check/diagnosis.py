@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from eagle3_mla.data.batches.image_inputs import ImageInputs
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.not_finite import NotFinite
 from eagle3_mla.model.devices import default_device, inference_dtype
@@ -17,6 +18,9 @@ from eagle3_mla.model.heads.kinds import kind_of, stored_shapes
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target_spec import TargetSpec
+from eagle3_mla.recipe.run_record import find_origin
+from eagle3_mla.recipe.train import ImageInput
+from eagle3_mla.serving_eval.check.images import describe_image_training
 from eagle3_mla.serving_eval.check.misreadings import (
     AS_CONFIGURED,
     Fit,
@@ -52,6 +56,9 @@ class Diagnosis:
     measured_on: str | None = None
     skipped: list[str] = field(default_factory=list)  # what could not be checked, and why
     export_options: tuple[str, ...] = ()  # with which an export keeps the head's spelling
+    image_training: str | None = None  # what the head was trained for, if the target takes images
+    # On the measured samples that have images, under each input that an engine gives the head.
+    image_fits: dict[ImageInput, Fit] = field(default_factory=dict)
 
     def is_served(self) -> bool:
         return any(verdict(self.findings, engine) == Effect.SERVES for engine in ENGINES)
@@ -72,7 +79,16 @@ def check_files(head: str, target: str) -> Diagnosis:
         found.findings,
         skipped=found.skipped,
         export_options=found.export_options,
+        image_training=_image_training(head, found.config, target_weights),
     )
+
+
+def _image_training(head: str, config: HeadConfig, target: ModelWeights) -> str | None:
+    if target.config.image_token is None:
+        return None
+    origin = find_origin(head)
+    is_new = bool(origin and origin.recipe and not origin.has_starting_head)
+    return describe_image_training(config, is_new and not kind_of(config).part_of_target)
 
 
 def check_acceptance(diagnosis: Diagnosis, probe: Probe) -> None:
@@ -126,10 +142,17 @@ def _measure(diagnosis: Diagnosis, head: Head, target_weights: ModelWeights, pro
         )
     readings = [reading for reading in readings if states.holds(layers_of(reading))]
     dtype = inference_dtype("auto", device)
-    diagnosis.fits = measure_fits(
-        head.to(device), readings, states, target, target_weights.shared_tensors().lm_head, dtype
-    )
+    head.to(device)
+    lm_head = target_weights.shared_tensors().lm_head
+    images = ImageInputs.of(target, head.config)
+    diagnosis.fits = measure_fits(head, readings, states, target, lm_head, dtype, images)
     diagnosis.findings += _fit_findings(diagnosis.fits)
+    with_images = replace(states, samples=[item for item in states.samples if item.image_vectors is not None])
+    if images and with_images.samples:
+        for choice in images.choices:
+            only = replace(images, choices=(choice,))
+            (fit,) = measure_fits(head, [AS_CONFIGURED], with_images, target, lm_head, dtype, only)
+            diagnosis.image_fits[choice] = fit
 
 
 def _require_quick(config: HeadConfig, probe: Probe, readings: int) -> None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from eagle3_mla.console import progress
+from eagle3_mla.data.batches.image_inputs import ImageInputs
 from eagle3_mla.data.batches.offline_acceptance import stored_drafts
 from eagle3_mla.data.features.sample import AuxSubset, Features
 from eagle3_mla.model.draft_methods import drafting_pass
@@ -125,6 +126,7 @@ def measure_fits(
     target: TargetConfig,
     target_rows: Tensor,
     dtype: torch.dtype,
+    images: ImageInputs | None = None,
 ) -> list[Fit]:
     """Measure each reading on the head's device. `target_rows` is the target's output head."""
     device = head.fc.weight.device
@@ -136,7 +138,7 @@ def measure_fits(
             samples = states.at(read.config.aux_layers)
             unroll = drafting_pass(read)
             depth = measured_depth(head.config)
-            found = list(stored_drafts(unroll, teacher, samples, range(len(samples)), depth))
+            found = list(stored_drafts(unroll, teacher, samples, range(len(samples)), depth, images=images))
             fits.append(Fit(reading, tuple(sum(f.gains) for f in found), tuple(len(f.gains) for f in found)))
             bar.advance()
     return fits

@@ -10,8 +10,10 @@ from rich.table import Table
 from rich.text import Text
 
 from eagle3_mla.console import printable, say, show
+from eagle3_mla.model.heads.kinds import kind_of
 from eagle3_mla.recipe.schema import RunFolder
 from eagle3_mla.serving_eval.check.diagnosis import Diagnosis
+from eagle3_mla.serving_eval.check.images import describe_input
 from eagle3_mla.serving_eval.check.misreadings import measured_depth
 from eagle3_mla.serving_eval.engines.commands import PARALLELISM, serve_commands
 from eagle3_mla.serving_eval.engines.findings import EXPORT, Effect, Finding, describe_effects, verdict
@@ -52,6 +54,11 @@ def print_diagnosis(diagnosis: Diagnosis, engines: Sequence[str]) -> None:
     if diagnosis.fits:
         say(f"\nA greedy chain of {measured_depth(diagnosis.config)} on {diagnosis.measured_on}:")
         show(_fit_table(diagnosis))
+    if diagnosis.image_training:
+        say(f"\nImages: {printable(diagnosis.image_training)}")
+    for image_input, fit in diagnosis.image_fits.items():
+        given = describe_input(diagnosis.config, image_input)
+        say(f"  On {len(fit.rounds)} samples with images, given {given}: acceptance length {fit.length:.2f}")
     for reason in diagnosis.skipped:
         say(f"\n{reason}")
 
@@ -109,6 +116,16 @@ def diagnosis_json(diagnosis: Diagnosis, engines: Sequence[str]) -> dict[str, An
         "repair": repair_command(diagnosis, engines),
         "acceptance_by_reading": {fit.reading.name: fit.length for fit in diagnosis.fits},
         "skipped": diagnosis.skipped,
+        "images": _images_json(diagnosis) if diagnosis.image_training else None,
+    }
+
+
+def _images_json(diagnosis: Diagnosis) -> dict[str, Any]:
+    config = diagnosis.config
+    return {
+        "training": config.images and config.images.to_json(),
+        "input_by_engine": dict(kind_of(config).image_inputs),
+        "acceptance_by_input": {name: fit.length for name, fit in diagnosis.image_fits.items()},
     }
 
 

@@ -1,13 +1,16 @@
 """The text and the target's states on which `check` compares readings."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from eagle3_mla.data.capture.backends.resident import capture_resident
+from eagle3_mla.data.capture.backends.sharing import Pass
 from eagle3_mla.data.features.sample import Features
 from eagle3_mla.data.lineage import Lineage
 from eagle3_mla.data.stores.run_samples import open_features
@@ -18,9 +21,11 @@ from eagle3_mla.model.decoding.capacity import decoding_obstacle_here
 from eagle3_mla.model.decoding.not_finite import NotFinite
 from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder
 from eagle3_mla.model.decoding.scheduler import generate_all
+from eagle3_mla.model.layers.attention_scope import PackedScope
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.target.model import Target
+from eagle3_mla.model.vision.image import image_positions
 from eagle3_mla.serving_eval.check.misreadings import SampleStates
 from eagle3_mla.serving_eval.evaluate.workload import BUILT_IN_PROMPTS, Workload, WorkloadSettings
 
@@ -63,7 +68,7 @@ def probe_states(weights: ModelWeights, probe: Probe, layers: Sequence[int]) -> 
         if obstacle:
             return stored, f"{text}, with its layers only, because {obstacle}"
         target = load_target(weights)
-        samples = [item.sample for item in stored.samples]
+        captured: Iterable[Features] = (_captured_again(target, item, layers) for item in stored.samples)
     elif obstacle:
         raise UserError(f"{obstacle}, and there are no --features")
     else:
@@ -73,8 +78,8 @@ def probe_states(weights: ModelWeights, probe: Probe, layers: Sequence[int]) -> 
         target = load_target(weights)
         samples = list(_answers(target, workload))
         text = f"the target's answers to {len(samples)} questions of {settings.prompts}"
-    captured = capture_resident(target, samples, layers, _BATCH_TOKENS)
-    features = [Features(item.sample, item.aux.cpu(), item.final.cpu()) for item in captured]
+        captured = capture_resident(target, samples, layers, _BATCH_TOKENS)
+    features = [item.converted(Tensor.cpu) for item in captured]
     if not all(item.is_finite() for item in features) or not target.lm_head.weight.isfinite().all():
         raise NotFinite.of(target, target.dtype)
     return SampleStates(features, tuple(layers)), text
@@ -110,9 +115,20 @@ def _stored_states(folder: Path, probe: Probe, weights: ModelWeights) -> tuple[S
 
 def _truncate(item: Features) -> Features:
     end = item.sample.label_positions[:LABELS][-1] + 2
-    return Features(
-        Sample(item.sample.tokens[:end], item.sample.mask[:end]), item.aux[:end], item.final[:LABELS]
-    )
+    sample = Sample(item.sample.tokens[:end], item.sample.mask[:end])
+    count = image_positions(sample.tokens)
+    vectors = item.image_vectors[:count] if item.image_vectors is not None and count else None
+    return Features(sample, item.aux[:end], item.final[:LABELS], image_vectors=vectors)
+
+
+@torch.no_grad()
+def _captured_again(target: Target, item: Features, layers: Sequence[int]) -> Features:
+    """Capture a stored sample at other layers. A store has the vectors of its images, and not their files."""
+    one = Pass([item.sample], [0])
+    (scope,) = PackedScope.of_passes([one.lengths], [one.shared], target.rope)
+    vectors = None if item.image_vectors is None else item.image_vectors.to(target.device)
+    states = target(one.tokens.to(target.device)[None], scope, aux_layers=layers, image_vectors=vectors)
+    return replace(item, aux=states.aux[0], final=states.final[0, one.label_rows], known_finite=False)
 
 
 def _answers(target: Target, workload: Workload) -> Iterator[Sample]:
@@ -121,6 +137,8 @@ def _answers(target: Target, workload: Workload) -> Iterator[Sample]:
     decoder = PlainDecoder(target, DecoderSettings(len(requests), longest, workload.stop_tokens))
     for reply in generate_all(decoder, requests):
         tokens = np.array([*reply.request.prompt, *reply.tokens], np.int32)
-        sample = Sample(tokens, np.arange(len(tokens)) >= len(reply.request.prompt))
+        sample = Sample(
+            tokens, np.arange(len(tokens)) >= len(reply.request.prompt), tuple(reply.request.images)
+        )
         if len(sample.label_positions):
             yield sample

@@ -54,11 +54,13 @@ class ServeOptions:
     markov_rank: int | None = None
     largest_batch: int = 1  # that the server must be able to run
     data_parallel: bool = False  # of attention
+    image_options: str = ""  # JSON for the target's image processor
 
     @classmethod
     def of(cls, target: ModelWeights, head: HeadConfig) -> "ServeOptions":
         config = target.config
         overrides = target.engine_overrides()
+        image_options = target.processor and target.processor.options
         method = method_of(head)
         own_code = config.model_type.startswith("kimi") or has_own_tokenizer_code(target.files)
         return cls(
@@ -75,6 +77,7 @@ class ServeOptions:
             ),
             mask_token=method.mask_token,
             markov_rank=method.markov_rank,
+            image_options=json.dumps(image_options) if image_options else "",
         )
 
     @classmethod
@@ -137,6 +140,7 @@ def _vllm_command(target: str, head: str | None, depth: int, launch: ServeOption
         chain["kv_cache_dtype"] = "auto"
     command = ["vllm", "serve", target, "--speculative-config", json.dumps(chain, ensure_ascii=False)]
     command += ["--hf-overrides", launch.overrides] if launch.overrides else []
+    command += ["--mm-processor-kwargs", launch.image_options] if launch.image_options else []
     command += ["--revision", revision] if revision else []
     command += ["--trust-remote-code"] if launch.remote_code else []
     return with_aux_state(VLLM_MIXTURE, launch.aux_state, [*command, *launch.vllm_flags])
@@ -172,6 +176,8 @@ def _sglang_command(
         # A target's back end may run no dense attention, no window, or no block that sees both ways.
         command += ["--speculative-draft-attention-backend", "triton"]
     command += ["--json-model-override-args", launch.overrides] if launch.overrides else []
+    if launch.image_options:
+        command += ["--mm-process-config", json.dumps({"image": json.loads(launch.image_options)})]
     command += ["--revision", revision] if revision else []
     command += ["--trust-remote-code"] if launch.remote_code else []
     return renaming + write_steps + shlex.join(command)

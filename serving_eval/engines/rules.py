@@ -21,6 +21,7 @@ from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.storage.tensor_files import DamagedWeights
 from eagle3_mla.model.target.checkpoint import ModelWeights, SharedTensors
 from eagle3_mla.model.target.config import TargetConfig
+from eagle3_mla.model.vision.image_training import recorded_image_training
 from eagle3_mla.recipe.draft import KindName
 from eagle3_mla.recipe.run_record import Origin, find_origin
 from eagle3_mla.recipe.schema import RunFolder
@@ -193,7 +194,9 @@ RULES: Mapping[KindName, KindRules] = {
 def inspect_head(head: str, target: ModelWeights) -> Inspection:
     found = RULES[head_kind(head).name].inspect(head, target)
     findings = [*found.findings, *_checksum_findings(head), *target_findings(found.config, target.config)]
-    return replace(found, findings=findings)
+    return replace(
+        found, config=replace(found.config, images=recorded_image_training(head)), findings=findings
+    )
 
 
 def _checksum_findings(head: str) -> list[Finding]:

@@ -39,6 +39,7 @@ class Card:
     start_verdict: str | None = None  # of a fine-tune against its starting head
     repairs: Sequence[str] = ()
     is_unmeasured: bool = False  # nothing has tested whether its weights fit its config
+    image_training: str | None = None  # what it was trained for, if the target takes images
 
     def text(self) -> str:
         sections = [*self._opening(), *self._warnings(), *self._results(), *self._serving()]
@@ -133,6 +134,8 @@ class Card:
         yield "## Serving"
         if not self.target:
             yield f"Replace `{_UNNAMED_TARGET}` with the target's folder."
+        if self.image_training:
+            yield _escape(self.image_training)
         for finding in self.findings:
             if finding.effect() > Effect.SERVES:
                 export = f" {finding.fix}" if finding.is_format_limit and finding.export_options else ""

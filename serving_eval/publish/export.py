@@ -27,6 +27,7 @@ from eagle3_mla.model.head_files.folder import (
     FILES,
     check_writable,
     file_names,
+    head_contents,
     load_head,
     read_head_config,
     write_head_files,
@@ -144,7 +145,7 @@ def _restores_config(source: str, head: Head, target: ModelWeights) -> bool:
     for engine, dtype in itertools.product(files.spellings, DTYPES.values()):
         if engine and files.engine_obstacle(head.config, engine):
             continue
-        config, _ = files.contents(head, dtype, target, engine)
+        config, _ = head_contents(head, dtype, target, engine)
         if was_written_with(source, config):
             return True
     return False

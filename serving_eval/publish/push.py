@@ -120,6 +120,7 @@ def _card(upload: Upload, decision: Decision, repo: str) -> Card:
         decision.verdict,
         origin.repairs,
         decision.is_unmeasured,
+        diagnosis.image_training,
     )
 
 

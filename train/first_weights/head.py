@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from eagle3_mla.console import say, warn
+from eagle3_mla.data.batches.image_inputs import chosen_inputs
 from eagle3_mla.data.prepare.draft_vocabulary import (
     choose_vocabulary,
     count_conversations,
@@ -27,6 +28,7 @@ from eagle3_mla.model.heads.kinds import KINDS, LM_HEAD, build_head, kind_of
 from eagle3_mla.model.heads.vocabulary import with_vocabulary
 from eagle3_mla.model.layers.experts import RoutedExperts
 from eagle3_mla.model.target.checkpoint import ModelWeights
+from eagle3_mla.model.vision.image_training import ImageTraining
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.recipe.draft import TARGETS_OWN, DraftSettings
 from eagle3_mla.recipe.run_record import head_in
@@ -144,7 +146,9 @@ def initial_head(
                 "draft.new_vocabulary=true for draft.vocab_size to take effect."
             )
     head.config = method_of(head.config).with_depth(method_of(config).depth)
-    head.config = replace(head.config, aux_state=config.aux_state)
+    head.config = replace(
+        head.config, aux_state=config.aux_state, images=_image_training(recipe, head.config, tokens)
+    )
     for name, weight in head.named_parameters():
         weight.requires_grad_(is_trained(name, draft))
     for module in head.modules():
@@ -159,6 +163,19 @@ def initial_head(
         f"of the supervised training tokens{unseen}."
     )
     return head
+
+
+def _image_training(recipe: Recipe, start: HeadConfig, tokens: TokenStore) -> ImageTraining | None:
+    """Return the record of the head that this run trains. A run without images keeps that of its start."""
+    if tokens["train"].image_tokens.any():
+        inputs = chosen_inputs(start, recipe.train.image_input)
+        return ImageTraining(inputs, json.dumps(recipe.target.image_options))
+    if start.images and not start.images.text_since:
+        warn(
+            f"{recipe.draft.init_from} was trained on images, and this data has none, so the head may get "
+            "worse on them. Mix some in, for example with data.replay."
+        )
+    return start.images and replace(start.images, text_since=True)
 
 
 def is_trained(name: str, draft: DraftSettings) -> bool:
