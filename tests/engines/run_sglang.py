@@ -7,6 +7,7 @@ kernels are absent, so its scheduler cannot run: the cache, the attention produc
 import importlib.machinery
 import sys
 import tempfile
+from array import array
 from collections import defaultdict
 from types import SimpleNamespace
 from unittest.mock import MagicMock
@@ -45,6 +46,8 @@ from sglang.srt.configs.load_config import LoadConfig  # noqa: E402
 from sglang.srt.configs.model_config import ModelConfig  # noqa: E402
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend  # noqa: E402
 from sglang.srt.layers.rotary_embedding import factory  # noqa: E402
+from sglang.srt.managers import mm_schedule  # noqa: E402
+from sglang.srt.managers.req_types import Modality, MultimodalDataItem, MultimodalInputs  # noqa: E402
 from sglang.srt.model_executor import forward_batch_info as batches  # noqa: E402
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context  # noqa: E402
 from sglang.srt.model_executor.model_runner_components import spec_aux_hidden_state  # noqa: E402
@@ -52,6 +55,7 @@ from sglang.srt.model_loader import get_model  # noqa: E402
 from sglang.srt.models import registry  # noqa: E402, F401 (imports every model, before the forks)
 from sglang.srt.models.kimi_k25_eagle3 import Eagle3DeepseekV2ForCausalLM  # noqa: E402
 from sglang.srt.server_args import prepare_server_args  # noqa: E402
+from sglang.srt.speculative.eagle_worker_v2 import EagleDraftWorker  # noqa: E402
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm  # noqa: E402
 
 ON_THE_CPU = ["--device", "cpu", "--dtype", "float32", "--attention-backend", "torch_native"]
@@ -101,6 +105,7 @@ def batch_of(tokens, start=0, states=None):
         seq_lens=torch.tensor([end]),
         seq_lens_sum=end,
         extend_prefix_lens_cpu=[start],
+        extend_start_loc=torch.tensor([0]),
         extend_seq_lens=torch.tensor([len(tokens)]),
         extend_seq_lens_cpu=[len(tokens)],
         capture_hidden_mode=batches.CaptureHiddenMode.FULL,
@@ -108,9 +113,11 @@ def batch_of(tokens, start=0, states=None):
     )
 
 
-def forward(model, tokens, start=0, states=None):
-    """The logits after the last token, and the captured states of all."""
+def forward(model, tokens, start=0, states=None, **fields):
+    """The logits after the last token, and the captured states of all. `fields` are set on the batch."""
     batch = batch_of(tokens, start, states)
+    for name, value in fields.items():
+        setattr(batch, name, value)
     output = model(batch.input_ids, batch.positions, batch)
     return output.next_token_logits[0], output.hidden_states
 
@@ -167,7 +174,7 @@ def first_round(case):
     arguments, aux, target, head = load(case["arguments"])
     target.set_eagle3_layers_to_capture(aux.eagle_aux_hidden_state_layer_ids)
     result = {
-        "layers": list(target.model.layers_to_capture),
+        "layers": list(getattr(target, "language_model", target).model.layers_to_capture),
         "unfilled": [name for name, parameter in head.named_parameters() if parameter.isnan().any()],
         "replies": [],
     }
@@ -178,18 +185,61 @@ def first_round(case):
     return result
 
 
+def prefill(target, prompt):
+    """Return the head's tokens, its states, and what else its first batch needs."""
+    logits, states = forward(target, prompt)
+    return [*prompt[1:], int(logits.argmax())], states, {}
+
+
+def prefill_with_images(target, prompt):
+    """SGLang's own code hashes the images into the ids, runs the tower, and shifts the input for the head."""
+    items = [
+        MultimodalDataItem(
+            modality=Modality.IMAGE,
+            offsets=[tuple(image["positions"])],
+            feature=torch.tensor(image["patches"]),
+            model_specific_data={"grid_thws": torch.tensor([image["grid"]])},
+        )
+        for image in prompt["images"]
+    ]
+    for item in items:
+        item.set_pad_value()
+    images = MultimodalInputs(mm_items=items, im_token_id=prompt["placeholder"])
+    ids = list(target.pad_input_ids(array("q", prompt["ids"]), images))
+    mm_schedule.init_mm_embedding_cache(0)
+    batch = batch_of(ids)
+    batch.mm_inputs, batch.spec_algorithm = [images], SpeculativeAlgorithm.EAGLE3
+    output = target(batch.input_ids, batch.positions, batch)
+
+    scheduled = SimpleNamespace(
+        forward_mode=batch.forward_mode,
+        input_ids=torch.tensor(ids),
+        extend_lens=[len(ids)],
+        chunked_req_next_prompt_token=None,
+    )
+    worker = MagicMock(can_split_prefill_draft_extend=False)
+    EagleDraftWorker._draft_extend_for_prefill(
+        worker, scheduled, output.hidden_states, output.next_token_logits.argmax(-1), output.mm_input_embeds
+    )
+    shifted = worker._run_draft_extend_for_prefill.call_args.kwargs["mm_input_embeds"]
+    fields = {"mm_inputs": [images], "mm_input_embeds": shifted}
+    return scheduled.input_ids.tolist(), output.hidden_states, fields
+
+
 def draft(target, head, prompt, depth):
     with forward_context(ForwardContext(DenseAttention())):
-        logits, states = forward(target, prompt)
-    tokens, start, drafts, all_logits = [*prompt[1:], int(logits.argmax())], 0, [], []
+        tokens, states, fields = (prefill if isinstance(prompt, list) else prefill_with_images)(
+            target, prompt
+        )
+    first, start, drafts, all_logits = tokens[-1], 0, [], []
     with forward_context(ForwardContext(DenseAttention())):
         for _ in range(depth):
-            logits, states = forward(head, tokens, start, states)
+            logits, states = forward(head, tokens, start, states, **fields)
             best = logits.argmax()
             drafts.append(int(best if head.hot_token_id is None else head.hot_token_id[best]))
             all_logits.append(logits)
-            tokens, start, states = drafts[-1:], start + len(tokens), states[-1:]
-    return {"drafts": drafts, "logits": torch.stack(all_logits)}
+            tokens, start, states, fields = drafts[-1:], start + len(tokens), states[-1:], {}
+    return {"tokens": [first], "drafts": drafts, "logits": torch.stack(all_logits)}
 
 
 if __name__ == "__main__":

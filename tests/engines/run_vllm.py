@@ -1,8 +1,13 @@
 """Runs under the engine's Python: serves a head in vLLM and records what it drafts."""
 
+import sys
+from unittest.mock import MagicMock
+
+import PIL.Image
 import torch
 from forking import answer_cases
-from vllm import LLM, SamplingParams
+from llvmlite.binding import ffi
+from vllm import LLM, ModelRegistry, SamplingParams
 from vllm.model_executor.models import deepseek_eagle3, mistral_large_3_eagle  # noqa: F401 (imported before the forks)
 from vllm.v1.worker import cpu_model_runner, cpu_worker  # noqa: F401
 
@@ -10,7 +15,30 @@ from vllm.v1.worker import cpu_model_runner, cpu_worker  # noqa: F401
 mistral_large_3_eagle.EagleMistralLarge3Model.is_fused_shared_expert_enabled = False
 
 
+def refuse_dunders(library, name):
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return lookup(library, name)
+
+
+# Kimi's image processor imports numba. Its library object answers to any name, `__dict__` included, and that
+# breaks the scan with which vLLM puts its CPU kernels in place of Triton's.
+lookup = type(ffi.lib).__getattr__
+type(ffi.lib).__getattr__ = refuse_dunders
+
+
+def register_pixtral():
+    """vLLM's class imports a module that needs torchvision, for a format other than Mistral's own."""
+    unused = MagicMock(**{"_num_image_tokens.side_effect": RuntimeError("torchvision is not installed")})
+    sys.modules["transformers.models.pixtral.image_processing_pixtral"] = unused
+    from vllm.model_executor.models.pixtral import PixtralForConditionalGeneration
+
+    ModelRegistry.register_model("PixtralForConditionalGeneration", PixtralForConditionalGeneration)
+
+
 def serve(case):
+    if case.get("modality") == "image":
+        register_pixtral()
     llm = LLM(
         model=case["target"],
         dtype="float32",
@@ -21,7 +49,8 @@ def serve(case):
         max_num_seqs=4,
         max_num_batched_tokens=256,
         kv_cache_memory_bytes=64 << 20,
-        skip_tokenizer_init=True,
+        skip_tokenizer_init="modality" not in case,
+        skip_mm_profiling=True,
         enable_prefix_caching=False,
         disable_log_stats=False,
         speculative_config=case["speculative_config"] | {"attention_backend": case["backend"]},
@@ -31,7 +60,7 @@ def serve(case):
     replies = []
     for prompt in case["prompts"]:
         sampling = SamplingParams(temperature=0, max_tokens=case["max_tokens"], detokenize=False)
-        (output,) = llm.generate([{"prompt_token_ids": prompt}], sampling, use_tqdm=False)
+        (output,) = llm.generate([request(prompt, case)], sampling, use_tqdm=False)
         tokens = list(output.outputs[0].token_ids)
         replies.append({"tokens": tokens, "drafts": torch.cat(drafts), "logits": torch.cat(logits)})
         drafts.clear()
@@ -42,6 +71,16 @@ def serve(case):
         if metric.name.startswith("vllm:spec_decode_")
     }
     return {"replies": replies, "counters": counters}
+
+
+def request(prompt, case):
+    """A prompt is its token ids, or those and the files of its images."""
+    if isinstance(prompt, list):
+        return {"prompt_token_ids": prompt}
+    images = list(map(PIL.Image.open, prompt["images"]))
+    if case["modality"] == "vision_chunk":  # Kimi's
+        images = [{"type": "image", "image": image, "uuid": None} for image in images]
+    return {"prompt_token_ids": prompt["ids"], "multi_modal_data": {case["modality"]: images}}
 
 
 def record(owner, name):
