@@ -92,7 +92,8 @@ def _pool(recipe: Recipe, pilot: RunInputs, share: float, layers: Sequence[int],
         part = RegeneratedPart(pilot, share)
         require_conversations(part.expected_held_out, recipe)
         return part.answer(Answers(RunInputs(recipe)), overwrite, layers if settings.record_features else ())
-    if (files := token_files(recipe.tokens_dir)) and not pilot.recipe.tokens_dir.exists():
+    files = token_files(recipe.tokens_dir)
+    if files and not (pilot.recipe.tokens_dir.exists() or recipe.images_dir.exists()):
         with atomic_folder(pilot.recipe.tokens_dir) as scratch:  # they are made again if they are stale
             for path in files:
                 shutil.copy(path, scratch)

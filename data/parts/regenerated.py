@@ -106,7 +106,8 @@ class RegeneratedPart(Mix):
             for index, record in enumerate(self._mix):
                 bar.advance()
                 with suppress(BadRow):
-                    if isinstance(content := record.row().content, Conversation):
+                    content = record.row(run.images, store=False).content
+                    if isinstance(content, Conversation):
                         fingerprint = of_conversation(content)
                         if side := record.side:
                             fingerprint = replace(fingerprint, given_id=side.conversation)
