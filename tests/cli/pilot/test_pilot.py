@@ -18,7 +18,7 @@ from eagle3_mla.data.stores.tokens import SPLITS, TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.train.step.trainer import Trainer
 from tests.fixtures.damage import contents
-from tests.fixtures.faults import before_step, sigterm
+from tests.fixtures.faults import before_step, pilot_in_place_of_training, sigterm
 from tests.fixtures.jobs import Job
 from tests.fixtures.random_heads import write_conversations
 from tests.stand_ins.chat_server import chat_server, echo
@@ -261,6 +261,16 @@ def test_a_pilot_that_could_say_nothing_is_refused_before_the_target_runs(job, s
     with pytest.raises(UserError, match=message):
         api.pilot(job.but(*settings).recipe, **options)
     assert not list(job.folder.glob("features/*.safetensors")) and not (job.folder / "pilot/answers").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["ddp", "fsdp2", "zero2"])
+def test_two_ranks_find_what_one_does(piloted, job, backend):
+    first, second = job.start(2, backend, pilot_in_place_of_training).wait()
+    parts = json.loads((job.folder / "pilot/result.json").read_text())["parts"]
+    lengths = [part.acceptance_length.estimate for part in piloted[1].parts]
+    assert [part["acceptance_length"]["estimate"] for part in parts] == pytest.approx(lengths, abs=0.01)
+    assert "Expected" in first and "Expected" not in second
 
 
 def test_the_command_prints_and_writes_its_result(piloted, tmp_path):
