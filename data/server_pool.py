@@ -4,7 +4,7 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Generator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Protocol
 
@@ -25,6 +25,7 @@ from eagle3_mla.data.server_client import (
 )
 from eagle3_mla.errors import UserError
 from eagle3_mla.launch import Launch
+from eagle3_mla.model.vision.image import Image
 from eagle3_mla.recipe.server import ServerSettings
 
 PROBE_TOKENS = 64
@@ -44,8 +45,14 @@ class NoServer(Exception):
     """Every server has failed. The text says why, for each."""
 
 
+@dataclass(frozen=True)
+class Prompt:
+    tokens: np.ndarray
+    images: Sequence[Image] = ()  # whose vectors the negative tokens stand for
+
+
 class Service(Protocol):
-    async def ask(self, client: Client, tokens: list[int], is_first: bool) -> Tensor:
+    async def ask(self, client: Client, prompt: Prompt, is_first: bool) -> Tensor:
         """Return one server's result. `is_first` is true until that server has shown that it works."""
 
     def vote(self, probes: Mapping[str, Tensor]) -> Mapping[str, str]:
@@ -105,7 +112,7 @@ class _Attempt:
 
 @dataclass(eq=False)
 class _Request:
-    tokens: np.ndarray
+    prompt: Prompt
     attempt: _Attempt | None = None
     result: Tensor | None = None
     moves: int = 0  # how often it was overdue
@@ -121,17 +128,17 @@ class ServerPool:
         self.urls = distinct_roots(settings.urls)
         first = Launch.from_environment().rank % len(self.urls)  # each rank begins at another server
         self.servers = [_Server(url) for url in self.urls[first:] + self.urls[:first]]
-        self.probe: list[int] = []
+        self.probe: Prompt | None = None
         self.has_voted = False
 
-    def results(self, prompts: Sequence[np.ndarray]) -> Generator[Tensor, None, None]:
+    def results(self, prompts: Sequence[Prompt]) -> Generator[Tensor, None, None]:
         """Yield each prompt's result while later ones are in flight. Raise `NoServer` if all servers fail.
 
         A prompt counts towards `max_tokens` from its first request until its result is yielded.
         """
         if not prompts:
             return
-        self.probe = self.probe or prompts[0][:PROBE_TOKENS].tolist()
+        self.probe = self.probe or replace(prompts[0], tokens=prompts[0].tokens[:PROBE_TOKENS])
         clients = {url: Client.from_settings(self.settings, url, retries=0) for url in self.urls}
         with open_portal(*clients.values()) as portal:
             dispatcher = portal.call(_Dispatcher, self, clients, prompts)
@@ -187,9 +194,7 @@ class ServerPool:
 class _Dispatcher:
     """One call of `ServerPool.results`. All of it runs in the event loop, so it needs no lock."""
 
-    def __init__(
-        self, pool: ServerPool, clients: Mapping[str, Client], prompts: Sequence[np.ndarray]
-    ) -> None:
+    def __init__(self, pool: ServerPool, clients: Mapping[str, Client], prompts: Sequence[Prompt]) -> None:
         self._pool = pool
         self._clients = clients
         self._backlog = deque(prompts)
@@ -243,9 +248,9 @@ class _Dispatcher:
     def _fill_queue(self) -> None:
         pool = self._pool
         max_requests = 2 * pool.settings.concurrency * len(pool.servers)
-        held = sum(len(request.tokens) for request in self._queue)
+        held = sum(len(request.prompt.tokens) for request in self._queue)
         while self._backlog and len(self._queue) < max_requests:
-            held += len(self._backlog[0])
+            held += len(self._backlog[0].tokens)
             if self._queue and held > pool.max_tokens:
                 break
             self._queue.append(_Request(self._backlog.popleft()))
@@ -298,10 +303,11 @@ class _Dispatcher:
 
     async def _probe(self, server: _Server) -> None:
         pool = self._pool
+        assert pool.probe
         started = time.monotonic()
         result = await self._ask(server, pool.probe, server.cooldowns, is_first=True)
         if result is not None:
-            server.record_answer(started, len(pool.probe))
+            server.record_answer(started, len(pool.probe.tokens))
             server.state = _State.PROBED
             self._probes[server.url] = result
             if not pool.has_voted and self._vote_by is None:
@@ -332,7 +338,7 @@ class _Dispatcher:
         sent = {server: self._sent_to(server) for server in self._pool.servers if server.is_healthy}
 
         def load(server: _Server) -> int:
-            return sum(len(request.tokens) for request in sent[server])
+            return sum(len(request.prompt.tokens) for request in sent[server])
 
         def has_capacity(server: _Server) -> bool:
             limit = self._pool.settings.concurrency if server.state == _State.SERVING else 1
@@ -353,9 +359,7 @@ class _Dispatcher:
         server = attempt.server
         result = None
         with attempt.scope:
-            result = await self._ask(
-                server, request.tokens.tolist(), cooldowns, server.state != _State.SERVING
-            )
+            result = await self._ask(server, request.prompt, cooldowns, server.state != _State.SERVING)
         if request.attempt is attempt:  # it was not cancelled
             request.attempt = None
             request.result = result
@@ -366,10 +370,10 @@ class _Dispatcher:
                 self._pool.record_success(server)
         self._notify()
 
-    async def _ask(self, server: _Server, tokens: list[int], cooldowns: int, is_first: bool) -> Tensor | None:
+    async def _ask(self, server: _Server, prompt: Prompt, cooldowns: int, is_first: bool) -> Tensor | None:
         """Return the server's result, or record why there is none."""
         try:
-            return await self._pool.service.ask(self._clients[server.url], tokens, is_first)
+            return await self._pool.service.ask(self._clients[server.url], prompt, is_first)
         except ServerUnavailable as failure:
             if server.cooldowns == cooldowns:
                 self._pool.record_failure(server, failure)

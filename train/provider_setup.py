@@ -37,14 +37,14 @@ def open_provider(
     """
     anchor_every = method_of(head).anchor_stride(recipe.train)
     if provider_type(recipe.capture, streams=False).traits.captures_ahead:
-        job = Job(recipe, target, store.settings, peers.device)
+        job = Job(recipe, target, store.settings, peers.device, tokens.has_images)
         longest = int(max(split.lengths.max(initial=0) for split in tokens.splits.values()))
         for_repairs = partial(open_backend, job, longest, tokens=longest)
         steps = RunSteps(recipe, tokens["train"], anchor_every)
         return FeatureProvider(job, tokens, store, steps, peers, for_repairs), None
 
     plan = _plan(recipe, target, ExpectedData.counted(tokens, ""), peers, earlier_window)
-    job = Job(plan.resolved_recipe, target, store.settings, peers.device)
+    job = Job(plan.resolved_recipe, target, store.settings, peers.device, tokens.has_images)
     steps = plan.run_steps(anchor_every)
     steps.require_capacity()
     start = partial(start_backend, job, plan.capture, plan.hardware.machine.host)

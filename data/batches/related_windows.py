@@ -8,7 +8,7 @@ import numpy as np
 
 from eagle3_mla.data.batches.schedule import Schedule
 from eagle3_mla.data.batches.window_budget import WindowBudget
-from eagle3_mla.data.stores.prefixes import sharing_of_split
+from eagle3_mla.data.stores.prefixes import shared_images, sharing_of_split
 
 _CUT_RATIO = 8  # a family ends once it has this many times the tokens that the next would share with it
 MIN_FAMILIES = 8  # in a window, so that its batches are mixed
@@ -22,8 +22,8 @@ class RelatedWindows:
         self._capacity = capacity
         order, shared = sharing_of_split(samples)
         lengths = samples.lengths[order]
-        unshared_size = budget.unshared_size(lengths, samples.labels[order])
-        sharing_savings = budget.sharing_savings(lengths, shared)
+        unshared_size = budget.unshared_size(samples)[order]
+        sharing_savings = budget.sharing_savings(lengths, shared, shared_images(samples, order, shared))
         firsts = []
         self._sizes = list[float]()
         tokens = 0

@@ -19,12 +19,12 @@ class WindowBudget(ABC):
     shares: bool  # whether the target's states of a common prefix are the same for all samples
 
     @abstractmethod
-    def unshared_size(self, lengths: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    def unshared_size(self, samples: Samples) -> np.ndarray:
         """Return the size of each sample if it shares nothing."""
 
     @abstractmethod
-    def sharing_savings(self, lengths: np.ndarray, shared: np.ndarray) -> np.ndarray:
-        """Return what each sample saves by sharing that many tokens with the one before."""
+    def sharing_savings(self, lengths: np.ndarray, shared: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+        """Return what each sample saves by sharing that many tokens and vectors with the one before."""
 
     @abstractmethod
     def too_small(self, step: int) -> UserError:
@@ -40,17 +40,21 @@ class DiskBudget(WindowBudget):
         assert settings.disk_gb is not None
         self._settings = settings
         self._size = FeatureSize.of(target.hidden_size, aux_count, settings.dtype, settings.fp8_aux)
-        self._held_out = int(self.unshared_size(held_out.lengths, held_out.labels).sum())
+        self._held_out = int(self.unshared_size(held_out).sum())
         self.capacity = settings.disk_gb * 1e9 - self._held_out
         self.shares = target.shares_prefixes
 
-    def unshared_size(self, lengths: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        return lengths * self._size.per_token + labels * self._size.per_label + _HEADER_BYTES
+    def unshared_size(self, samples: Samples) -> np.ndarray:
+        states = samples.labels + samples.image_tokens
+        return samples.lengths * self._size.per_token + states * self._size.per_label + _HEADER_BYTES
 
-    def sharing_savings(self, lengths: np.ndarray, shared: np.ndarray) -> np.ndarray:
+    def sharing_savings(self, lengths: np.ndarray, shared: np.ndarray, vectors: np.ndarray) -> np.ndarray:
         # A shard's first sample has its prefix again. A shard is more than half full, on average.
         not_first = np.maximum(1 - 2 * (lengths - shared) / self._settings.shard_tokens, 0)
-        return shared * not_first * (self._size.per_token - TOKEN_BYTES)
+        return (
+            shared * not_first * (self._size.per_token - TOKEN_BYTES)
+            + vectors * not_first * self._size.per_label
+        )
 
     def too_small(self, step: int) -> UserError:
         return UserError(
@@ -67,10 +71,10 @@ class TokenBudget(WindowBudget):
         self.capacity = tokens
         self.shares = target.shares_prefixes
 
-    def unshared_size(self, lengths: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        return lengths
+    def unshared_size(self, samples: Samples) -> np.ndarray:
+        return samples.lengths
 
-    def sharing_savings(self, lengths: np.ndarray, shared: np.ndarray) -> np.ndarray:
+    def sharing_savings(self, lengths: np.ndarray, shared: np.ndarray, vectors: np.ndarray) -> np.ndarray:
         return shared
 
     def too_small(self, step: int) -> UserError:

@@ -129,7 +129,7 @@ class WindowedSteps(RunSteps):
             count = min(count, found[1][-1])
             return _Epoch(found[0], [*(bound for bound in found[1] if bound < count), count], round(found[2]))
         capacity = self._budget.capacity
-        sizes = self._budget.unshared_size(self.schedule.samples.lengths, self.schedule.samples.labels)
+        sizes = self._budget.unshared_size(self.schedule.samples)
         steps = [int(sizes[samples].sum()) for samples in self.schedule.epoch(epoch)[:count]]
         if max(steps) > capacity:
             raise self._budget.too_small(max(steps))

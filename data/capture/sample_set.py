@@ -8,7 +8,7 @@ import numpy as np
 from eagle3_mla.data.capture.backends.interface import group_by_tokens
 from eagle3_mla.data.features.size import FeatureSize
 from eagle3_mla.data.stores.features import FeatureStore
-from eagle3_mla.data.stores.prefixes import sharing_order
+from eagle3_mla.data.stores.prefixes import shared_images, sharing_order
 from eagle3_mla.data.stores.sample_keys import Keys, KeyTable, concat_keys, keys_of
 from eagle3_mla.data.stores.tokens import SPLITS, Sample, Samples, Split
 from eagle3_mla.model.target.config import TargetConfig
@@ -78,13 +78,27 @@ class SampleSet:
 
         A shard's first sample saves none, since a shard must be readable alone.
         """
-        shards = (
-            group_by_tokens((self.lengths - self.shared).tolist(), shard_tokens) if self.shared.any() else ()
-        )
-        return int(self.shared.sum()) - sum(int(self.shared[shard.start]) for shard in shards)
+        return int(self._stored_prefixes(shard_tokens).sum())
+
+    def _stored_prefixes(self, shard_tokens: int) -> np.ndarray:
+        """Return `shared` as it will be in the shards."""
+        shared = self.shared.copy()
+        if shared.any():
+            shared[
+                [shard.start for shard in group_by_tokens((self.lengths - shared).tolist(), shard_tokens)]
+            ] = 0
+        return shared
 
     def stored_bytes(self, size: FeatureSize, shard_tokens: int) -> float:
-        return size.total(self.tokens, int(self.labels.sum()), self.tokens_saved(shard_tokens))
+        shared = self._stored_prefixes(shard_tokens)
+        vectors = 0
+        for split, samples in self.source.items():
+            members = self.splits == SPLITS.index(split)
+            indices = self.indices[members]
+            vectors += int(
+                (samples.image_tokens[indices] - shared_images(samples, indices, shared[members])).sum()
+            )
+        return size.total(self.tokens, int(self.labels.sum()), int(shared.sum()), vectors)
 
     def distinct(self) -> "SampleSet":
         return self.subset(KeyTable(self.keys).find(self.keys) == np.arange(len(self)))

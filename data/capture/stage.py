@@ -13,7 +13,7 @@ from eagle3_mla.data.batches.windows import WindowedSteps
 from eagle3_mla.data.capture.agreement import report_agreement
 from eagle3_mla.data.capture.backends.choice import choose_streaming, fetch_weights, open_backend
 from eagle3_mla.data.capture.backends.interface import Backend, Job
-from eagle3_mla.data.capture.backends.memory import CaptureMemory
+from eagle3_mla.data.capture.backends.memory import CaptureMemory, tower_memory
 from eagle3_mla.data.capture.backends.recorded import RecordedBackend
 from eagle3_mla.data.capture.checks import Inspector, check_records
 from eagle3_mla.data.capture.sample_set import SampleSet
@@ -22,6 +22,7 @@ from eagle3_mla.data.capture.store_status import features_status, settings_chang
 from eagle3_mla.data.capture.together import release_weight_cache
 from eagle3_mla.data.capture.window_folder import window_folder
 from eagle3_mla.data.features.size import FeatureSize
+from eagle3_mla.data.images.backends import require_image_backend
 from eagle3_mla.data.stores.feature_identity import FeatureSettings, config_digest
 from eagle3_mla.data.stores.features import FEATURES, FeatureStore
 from eagle3_mla.data.stores.locks import activity_lock, lock, require_idle
@@ -33,7 +34,6 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import inference_dtype
 from eagle3_mla.model.machine import free_disk, rank_device
 from eagle3_mla.model.target.checkpoint import ModelWeights
-from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.loading import require_runtime
 from eagle3_mla.model.target.tensor_check import check_tensors
 from eagle3_mla.model.target_spec import TargetSpec
@@ -127,12 +127,14 @@ def capture(
     `on_work` is called first, if it lacks anything.
     """
     mode = recipe.capture.mode
+    if tokens.has_images:
+        require_image_backend(recipe.capture.backend, target.files)
     window_bytes = 0
     if mode == "rolling":
         budget = DiskBudget(recipe.capture, target.config, len(aux_layers), tokens["held_out"])
         window_bytes = WindowedSteps(recipe, tokens["train"], budget).largest()
     store = _open_store(recipe, target, tokens, aux_layers, overwrite)
-    job = Job(recipe, target, store.settings, rank_device())
+    job = Job(recipe, target, store.settings, rank_device(), tokens.has_images)
     requested = SampleSet.of(store, tokens.splits if mode == "stored" else {"held_out": tokens["held_out"]})
     with ExitStack() as held:
         missing = _register_run(store, recipe, tokens, requested, held)
@@ -200,10 +202,11 @@ def _open_store(
 ) -> FeatureStore:
     """Return the store of this recipe, which may be incomplete. The first process to find none creates it."""
     folder = recipe.features_dir
-    if features_status(recipe, target, aux_layers).is_current:  # without the lock: it may be read-only
+    current_status = partial(features_status, recipe, target, aux_layers, tokens.has_images)
+    if current_status().is_current:  # without the lock: it may be read-only
         return FeatureStore(folder)
     with lock(folder):
-        status = features_status(recipe, target, aux_layers)
+        status = current_status()
         if status.is_current:
             return FeatureStore(folder)
         refuse_conflicts([status], overwrite)
@@ -213,17 +216,20 @@ def _open_store(
             raise UserError(
                 f"{error} It has other settings, so this run needs another capture.dir."
             ) from None
+        if tokens.has_images and target.tower and target.tower.is_in_transformers:
+            target.tower.check()
         if not recipe.capture.uses_server:
             if target.share_to_download():
-                _check_before_download(recipe, target.config, tokens, len(aux_layers))
+                _check_before_download(recipe, target, tokens, len(aux_layers))
             fetch_weights(target)
         _clear(recipe)
         return FeatureStore.create(folder, FeatureSettings.of(recipe, target, aux_layers, rank_device()))
 
 
-def _check_before_download(recipe: Recipe, config: TargetConfig, tokens: TokenStore, aux_count: int) -> None:
+def _check_before_download(recipe: Recipe, target: ModelWeights, tokens: TokenStore, aux_count: int) -> None:
     """Refuse too little disk or memory now. Capture checks both again, but for Kimi 600 GB later."""
     settings = recipe.capture
+    config = target.config
     splits = tokens.splits.values()
     device = rank_device()
     if settings.mode == "stored" and not FEATURES.path(recipe.features_dir).exists():
@@ -237,7 +243,8 @@ def _check_before_download(recipe: Recipe, config: TargetConfig, tokens: TokenSt
     if uses_own_runtime(recipe):
         longest = max(int(split.lengths.max(initial=0)) for split in splits)
         dtype = inference_dtype(recipe.target.dtype, device)
-        choose_streaming(CaptureMemory(recipe, config, aux_count, dtype, longest), device)
+        tower = tower_memory(target, dtype, tokens.has_images)
+        choose_streaming(CaptureMemory(recipe, config, aux_count, dtype, longest, tower=tower), device)
 
 
 def _clear(recipe: Recipe) -> None:

@@ -19,10 +19,13 @@ from eagle3_mla.recipe.schema import RunFolder
 from eagle3_mla.staleness import CURRENT, PENDING, Status
 
 
-def features_status(recipe: Recipe, target: ModelWeights, aux_layers: Sequence[int]) -> Status:
+def features_status(
+    recipe: Recipe, target: ModelWeights, aux_layers: Sequence[int], has_images: bool = False
+) -> Status:
     """Compare the store with the recipe. One that only lacks samples is current, since it grows.
 
     A conflict on a store that other runs use is refused here, because no option may settle it.
+    The vision tower counts only for a run that `has_images`.
     """
     folder = recipe.features_dir
     has_shards = any(folder.glob("*.safetensors"))
@@ -33,7 +36,10 @@ def features_status(recipe: Recipe, target: ModelWeights, aux_layers: Sequence[i
             )
         return PENDING
     store = FeatureStore(folder)
-    if changes := settings_changes(store.settings, recipe, target, aux_layers):
+    changes = settings_changes(store.settings, recipe, target, aux_layers)
+    if has_images and target.tower and store.tower_weights and store.has_other_tower(target.tower.digests()):
+        changes.append("the weights of the vision tower differ")
+    if changes:
         problem = f"The features in {folder} were made with other settings: {'; '.join(changes)}."
         both = sorted({*store.settings.aux_layers, *aux_layers})
         advice = ""

@@ -30,7 +30,7 @@ class WindowSizer:
         memory = self.memory(held)
         if self.backend == "streamed":
             return memory.streaming(self.machine) is not None
-        target = memory.resident() if self.backend == "resident" else memory.writing
+        target = memory.resident() if self.backend == "resident" else memory.writing + memory.tower
         target = memory.server() if memory.settings.uses_server else target
         return (
             self.machine.host_left(target + Memory(host=held * memory.per_token + memory.reserved.host)) >= 0

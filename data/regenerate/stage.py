@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from eagle3_mla.checksums import file_checksum
 from eagle3_mla.console import progress, say, warn
 from eagle3_mla.data.conversations.conversation import IMAGES_DROPPED, UNANSWERED
+from eagle3_mla.data.images.backends import require_image_backend
 from eagle3_mla.data.images.links import image_change, record_images
 from eagle3_mla.data.migrations.weight_digests import model_fingerprint
 from eagle3_mla.data.regenerate.answers_check import ANSWERS, FINISHED, KEYS_CHECKSUM, AnswersCheck
@@ -30,6 +31,7 @@ from eagle3_mla.errors import Damaged, UserError
 from eagle3_mla.manifest import fingerprint
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.target.tokenizer import tokenizer_digest
+from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe.data import Source
 from eagle3_mla.revision import recorded_commits
 from eagle3_mla.staleness import CURRENT, PENDING, Identity, Status, refuse_conflicts
@@ -286,6 +288,10 @@ class Answers:
 
     def _record_images(self) -> dict[str, str] | None:
         reader = self.run.images
+        if reader.has_met_images:  # before hours go into answers
+            require_image_backend(
+                self.recipe.capture.backend, ModelFiles(TargetSpec.of_recipe(self.recipe).source)
+            )
         return record_images(reader, self.path.parent) if reader.has_met_images else None
 
     def _has_answers(self) -> bool:

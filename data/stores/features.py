@@ -4,7 +4,7 @@ The manifest says what decides the states, and nothing about the text. So the st
 time, and every run takes its own selection from it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -40,6 +40,7 @@ from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.staleness import Identity
 
 FEATURES = StoredFormat("eagle3-mla features", 2, checked=True, copied=True)
+_TOWER = "tower_weights"  # beside the settings, so that a store of text can take images later
 Result = TypeVar("Result")
 
 
@@ -59,6 +60,8 @@ class FeatureStore:
         # Each shard carries a stamp, which ties it to these settings. New shards get the first.
         self.stamps = [fingerprint(migrated.manifest["settings"]), *migrated.earlier_stamps]
         self.selections = Selections(folder, migrated.selection)
+        # A digest of each file of the vision tower that gave its image vectors, if it has any.
+        self.tower_weights: Mapping[str, str] = migrated.manifest.get(_TOWER, {})
         self._is_current = migrated.manifest == stored
         self._keys: dict[str, Keys] = {}  # by the digest of a split
 
@@ -87,6 +90,27 @@ class FeatureStore:
             raise UserError(
                 f"The features in {self.folder} were not captured from {target.files.name}: {changes[0]}. "
                 "Use the target that they came from, or capture them again."
+            )
+
+    def has_other_tower(self, digests: Mapping[str, str]) -> bool:
+        """Return whether its image vectors are known to come from a tower with other files than these."""
+        stored = Identity({}, target_weights=self.tower_weights)
+        return bool(
+            digests and self.tower_weights and Identity({}, target_weights=digests).changes_since(stored)
+        )
+
+    def record_tower(self, digests: Mapping[str, str]) -> None:
+        """Record the tower whose vectors are about to be written. A second tower is refused."""
+        if digests and not self.tower_weights:
+            with lock(self.folder):
+                self.upgrade()
+                manifest = FEATURES.read(self.folder)  # another process may have come first
+                self.tower_weights = manifest.setdefault(_TOWER, dict(digests))
+                FEATURES.write(self.folder, manifest)
+        if self.has_other_tower(digests):
+            raise UserError(
+                f"The images in {self.folder} were captured with other weights of the vision tower. Set "
+                "capture.dir to another folder, or pass --overwrite to replace the features."
             )
 
     def view(self, selection: Selection) -> "RunFeatures":

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from eagle3_mla.data.stores.tokens import Sample, Samples
+from eagle3_mla.model.vision.image import image_positions
 
 MIN_SHARED_TOKENS = 128  # a shorter prefix, such as a template's header, is not worth its bookkeeping
 _BLOCK = 64  # samples are sorted by a hash of each block of this many tokens
@@ -39,6 +40,16 @@ def shared_lengths(samples: Iterable[Sample]) -> list[int]:
         shared.append(common_length(before, sample.tokens[: sample.mask.argmax()]))
         before = sample.tokens[: sample.label_positions.max(initial=0) + 1]
     return shared
+
+
+def shared_images(
+    samples: Samples, indices: NDArray[np.int64], shared: NDArray[np.int64]
+) -> NDArray[np.int64]:
+    """Return the image positions among the first `shared` tokens of these samples. No text is read."""
+    counts = np.zeros(len(indices), np.int64)
+    for place in np.flatnonzero((shared > 0) & (samples.image_tokens[indices] > 0)):
+        counts[place] = image_positions(samples[indices[place]].tokens[: shared[place]])
+    return counts
 
 
 def sharing_order(

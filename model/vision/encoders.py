@@ -18,6 +18,10 @@ class Encoder(nn.Module, ABC):
     # Patterns that turn a stored tensor's name into a parameter's, applied in order.
     renames: ClassVar[tuple[tuple[str, str], ...]]
 
+    tower: Any
+    projector: Any
+    merge: int  # the side of the square of patches that makes one vector
+
     @abstractmethod
     def forward(self, pixels: Tensor) -> Tensor:
         """Return one image's vectors [count, hidden], from the tiles that its processor gives."""
@@ -27,6 +31,15 @@ class Encoder(nn.Module, ABC):
         for pattern, replacement in self.renames:
             stored = re.sub(pattern, replacement, stored)
         return {stored: tensor}
+
+    def activation_bytes(self, vectors: int, dtype: torch.dtype) -> int:
+        """Return the most memory that one layer takes, for an image of that many vectors."""
+        sizes = self.tower.config
+        # The feed-forward block's three wide tensors, the stream's copies, and RoPE's in float32.
+        per_patch = (
+            3 * sizes.intermediate_size + 8 * sizes.hidden_size
+        ) * dtype.itemsize + 24 * sizes.hidden_size
+        return vectors * self.merge**2 * per_patch
 
 
 class KimiEncoder(Encoder):
@@ -64,6 +77,7 @@ class KimiEncoder(Encoder):
         _require(given, self._ONLY)
         sizes = {key: given[theirs if theirs in given else key] for key, theirs in self._KEYS.items()}
         vision = kimi.Kimi_K25VisionConfig(**sizes, attn_implementation="sdpa")
+        self.merge = max(vision.merge_kernel_size)
         self.tower = kimi.Kimi_K25VisionModel(vision)
         self.projector = kimi.Kimi_K25MultimodalProjection(
             SimpleNamespace(
@@ -118,6 +132,7 @@ class MistralEncoder(Encoder):
         vision = PixtralVisionConfig(
             **sizes, hidden_act="silu", rope_theta=given["rope_theta"], attn_implementation="sdpa"
         )
+        self.merge = given["spatial_merge_size"]
         self.tower = PixtralVisionModel(vision)
         # Its mask only keeps several images apart, and would rule out flash attention.
         self.tower.transformer.register_forward_pre_hook(
@@ -128,7 +143,7 @@ class MistralEncoder(Encoder):
                 vision_config=vision,
                 # The projector's norm has this epsilon in the engines, whatever the language model's is.
                 text_config=SimpleNamespace(hidden_size=config["hidden_size"], rms_norm_eps=1e-5),
-                spatial_merge_size=given["spatial_merge_size"],
+                spatial_merge_size=self.merge,
                 vision_feature_layer=-1,
                 multimodal_projector_bias=given.get("adapter_bias", True),
                 projector_hidden_act="gelu",
@@ -143,6 +158,10 @@ class MistralEncoder(Encoder):
             tensor = _in_halves(tensor, self.tower.config.num_attention_heads)
         return super().converted(stored, tensor)
 
+    def activation_bytes(self, vectors: int, dtype: torch.dtype) -> int:
+        unused_mask = (vectors * self.merge**2) ** 2 * dtype.itemsize
+        return super().activation_bytes(vectors, dtype) + unused_mask
+
 
 class Idefics3Encoder(Encoder):
     renames = ((r"^model\.vision_model\.", "tower."), (r"^model\.connector\.", "projector."))
@@ -152,12 +171,13 @@ class Idefics3Encoder(Encoder):
 
         super().__init__()
         vision = idefics3.Idefics3VisionConfig(**config["vision_config"], attn_implementation="sdpa")
+        self.merge = config.get("scale_factor", 2)
         self.tower = idefics3.Idefics3VisionTransformer(vision)
         self.projector = idefics3.Idefics3Connector(
             SimpleNamespace(
                 vision_config=vision,
                 text_config=SimpleNamespace(hidden_size=config["text_config"]["hidden_size"]),
-                scale_factor=config.get("scale_factor", 2),
+                scale_factor=self.merge,
             )
         )
 

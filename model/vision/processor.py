@@ -97,6 +97,11 @@ class ImageProcessor(ABC):
     def vector_count(self, image: Image) -> int:
         return sum(part for part in self.layout(image.width, image.height) if isinstance(part, int))
 
+    @property
+    def most_vectors(self) -> int:
+        """The vectors of a huge square. Padding gives another shape a few percent more."""
+        return self.vector_count(Image("", 1 << 14, 1 << 14, b""))
+
     def pixels(self, image: Image) -> NDArray[np.float32]:
         return self.normalized(decode(verified_bytes(image)))
 
@@ -151,7 +156,9 @@ class ImageProcessor(ABC):
 
     def _ids(self, text: str) -> list[int]:
         if text not in self._encoded:
-            self._encoded[text] = list(self._tokenizer.encode(text, add_special_tokens=False))
+            # Given any option, Kimi's Python tokenizer takes a slow path that adds spaces. It needs none.
+            options = {"add_special_tokens": False} if self._tokenizer.encode("") else {}
+            self._encoded[text] = list(self._tokenizer.encode(text, **options))
         return self._encoded[text]
 
 

@@ -6,13 +6,15 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.kernels.linear import linear
+from eagle3_mla.model.machine import NO_MEMORY, Memory
+from eagle3_mla.model.storage.checksums.weights import weight_file_digests
 from eagle3_mla.model.storage.config_json import TOWER_TENSORS
 from eagle3_mla.model.storage.model_files import reading_config
 from eagle3_mla.model.storage.tensor_files import TensorFiles
+from eagle3_mla.model.vision.cpu_products import use_cpu_products
 from eagle3_mla.model.vision.encoders import ENCODERS, Encoder
 from eagle3_mla.model.vision.image import Image
 from eagle3_mla.model.vision.processor import ImageProcessor
@@ -36,22 +38,25 @@ class TowerWeights:
     def files(self) -> list[str]:
         return sorted(set(self.file_of.values()))
 
-    def require_encoder(self) -> type[Encoder]:
-        if self._config["model_type"] not in ENCODERS:
-            raise UserError(
-                f"The data has images, and transformers does not have the vision tower of {self._name} "
-                f"(model_type {self._config['model_type']}). Capture them from a server, with "
-                "capture.backend=vllm, or leave out the rows that have images."
-            )
-        return ENCODERS[self._config["model_type"]]
+    @property
+    def is_in_transformers(self) -> bool:
+        return self._config["model_type"] in ENCODERS
+
+    def digests(self) -> dict[str, str]:
+        """Return a digest of each of the tower's files that is on this disk."""
+        here = [file for file in self.files if self.stored.files.on_disk(file)]
+        return dict(zip(here, weight_file_digests(list(map(self.stored.open, here))), strict=True))
 
     def empty(self) -> Encoder:
         """Return the tower with its parameters on the meta device."""
         from accelerate import init_empty_weights
 
-        encoder_class = self.require_encoder()
+        if not self.is_in_transformers:
+            raise UserError(
+                f"transformers does not have the vision tower of {self._name}. Only a server does."
+            )
         with reading_config(f"vision config of {self._name}"), init_empty_weights(include_buffers=False):
-            return encoder_class(self._config).requires_grad_(False).eval()
+            return ENCODERS[self._config["model_type"]](self._config).requires_grad_(False).eval()
 
     def check(self) -> None:
         """Refuse tensors that do not fit the config, from the files' headers alone."""
@@ -88,19 +93,9 @@ class TowerWeights:
         for name, file in self.file_of.items():
             state |= encoder.converted(name, self.stored.open(file).read(name).to(device, dtype))
         encoder.load_state_dict(state, assign=True)
-        if device.type == "cpu" and dtype == torch.float32:
-            for module in encoder.modules():
-                if type(module) is nn.Linear:
-                    module.__class__ = _CpuLinear
+        if device.type == "cpu":
+            use_cpu_products(encoder, dtype)
         return encoder.to(device)
-
-
-class _CpuLinear(nn.Linear):
-    """A linear layer whose float32 product goes to the CPU's faster library, as the target's do."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        product = linear(x, self.weight)
-        return product if self.bias is None else product.add_(self.bias)
 
 
 class VisionTower:
@@ -119,6 +114,16 @@ class VisionTower:
         self._encoder: Encoder | None = None
         self._cache: OrderedDict[str, Tensor] = OrderedDict()
         self._cached_bytes = 0
+
+    def memory(self) -> Memory:
+        """Return the memory for the weights, the largest image and the cache. No weight is read."""
+        if not self.weights.is_in_transformers:
+            return NO_MEMORY
+        encoder = self.weights.empty()
+        weights = sum(tensor.numel() for tensor in encoder.parameters()) * self.dtype.itemsize
+        return Memory(
+            weights + encoder.activation_bytes(self.processor.most_vectors, self.dtype), CACHE_BYTES
+        )
 
     def load(self) -> Encoder:
         if self._encoder is None:

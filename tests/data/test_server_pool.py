@@ -11,7 +11,7 @@ import torch
 
 from eagle3_mla.data import server_client, server_pool
 from eagle3_mla.data.server_client import RequestRejected, ServerUnavailable
-from eagle3_mla.data.server_pool import NoServer, ServerPool
+from eagle3_mla.data.server_pool import NoServer, Prompt, ServerPool
 from eagle3_mla.recipe.capture import CaptureSettings
 
 PROBE = -1
@@ -31,9 +31,10 @@ class Servers:
         urls = [f"http://127.0.0.1:{server + 1}" for server in range(count)]
         given = CaptureSettings(backend="vllm", url=urls, **{"concurrency": 2, "retries": 2, **settings})
         self.pool = ServerPool(given, self, max_tokens)
-        self.pool.probe = [PROBE]
+        self.pool.probe = Prompt(np.array([PROBE]))
 
-    async def ask(self, client, tokens, is_first):
+    async def ask(self, client, prompt, is_first):
+        tokens = prompt.tokens.tolist()
         server = int(client.root_url[-1]) - 1
         self.asked.append((server, tokens[0]))
         outcome = self.behave(server, tokens[0])
@@ -47,7 +48,7 @@ class Servers:
         return {}
 
     def results(self, lengths):
-        return self.pool.results([np.full(length, place) for place, length in enumerate(lengths)])
+        return self.pool.results([Prompt(np.full(length, place)) for place, length in enumerate(lengths)])
 
     def run(self, count):
         assert [int(result[0]) for result in self.results([5] * count)] == list(range(count))

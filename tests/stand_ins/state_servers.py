@@ -1,5 +1,6 @@
 """Stand-ins for vLLM and SGLang, written from their source, with transformers' states behind them."""
 
+import base64
 import copy
 import fcntl
 import json
@@ -101,6 +102,33 @@ class Vllm(StandIn):
 
         threading.Timer(0.05, write).start()
         return reply
+
+
+class VllmWithImages(Vllm):
+    """`expand(ids, files)` gives the ids that a request becomes, and `states_of` their streams."""
+
+    def __init__(self, expand, states_of):
+        super().__init__(None)
+        self.expand, self.states_of = expand, states_of
+        self.files = threading.local()
+
+    def start(self, command):
+        super().start(command)
+        self.takes_images = "--enable-scale-out" in command
+
+    def post(self, path, body):
+        self.files.now = []
+        if path == "/inference/v1/generate":
+            if not self.takes_images:
+                return 403, {"error": "scale-out endpoints are disabled"}
+            assert {part["type"] for part in body["content_parts"]} == {"image_url"}
+            self.files.now = [base64.b64decode(part["url"].split(",")[1]) for part in body["content_parts"]]
+            path, body = self.path, {"prompt": self.expand(body["token_ids"], self.files.now)}
+        return super().post(path, body)
+
+    def streams(self, tokens):
+        with self.lock:
+            return self.states_of(tokens, self.files.now)
 
 
 class Sglang(StandIn):

@@ -69,6 +69,10 @@ class ExpectedData:
         return tally["distinct_tokens"] / tally["tokens"] if tally.get("distinct_tokens") else 1
 
     @property
+    def has_images(self) -> bool:
+        return self.store.has_images if self.store else self.image_share > 0
+
+    @property
     def image_share(self) -> float:
         """The share of the tokens that stand for images."""
         return self.traffic.total(self.traffic.image_tokens) / self.traffic.tokens if self.traffic else 0

@@ -8,7 +8,7 @@ import torch
 from eagle3_mla.data.batches.related_windows import MIN_FAMILIES
 from eagle3_mla.data.batches.windows import RunSteps
 from eagle3_mla.data.capture.backends.choice import bytes_to_download
-from eagle3_mla.data.capture.backends.memory import CaptureMemory, StreamingPlan
+from eagle3_mla.data.capture.backends.memory import CaptureMemory, StreamingPlan, tower_memory
 from eagle3_mla.data.capture.sample_set import SampleSet
 from eagle3_mla.data.capture.stage import layers_to_store, missing_samples
 from eagle3_mla.data.features.size import FeatureSize
@@ -61,6 +61,7 @@ class Plan:
         self.feature = FeatureSize.of(
             self.head.hidden_size, len(self.stored_layers), recipe.capture.dtype, recipe.capture.fp8_aux
         )
+        self._tower = tower_memory(weights, self.target_dtype, data.has_images)
         self._given_window = window_tokens or recipe.capture.window_tokens
         # A target that fits under the provider of a resident one stays resident.
         self.traits = provider_type(recipe.capture, streams=False).traits
@@ -200,6 +201,7 @@ class Plan:
             self.traits.holds_windows,
             self.memory.beside_capture(self.traits),
             held_tokens,
+            self._tower,
         )
 
     @property
@@ -376,7 +378,11 @@ class Plan:
         return target_memory(self.capture, stream_tokens, self.size_is_known)
 
     def _stored_bytes(self, amount: Amount) -> float:
-        return self.feature.total(amount.tokens, amount.labels, amount.tokens * (1 - self.own_share))
+        shared = amount.tokens * (1 - self.own_share)
+        return self.feature.total(amount.tokens, amount.labels, shared, self._vectors(amount.tokens - shared))
 
     def _bytes(self, amount: Amount) -> float:
-        return self.feature.total(amount.tokens, amount.labels)
+        return self.feature.total(amount.tokens, amount.labels, vectors=self._vectors(amount.tokens))
+
+    def _vectors(self, tokens: float) -> float:
+        return tokens * self.data.image_share if self.data.has_images else 0

@@ -33,7 +33,7 @@ def report(plan: Plan, advice: Advice, price: float | None = None) -> Iterator[s
     for label, text in _rows(plan, price):
         yield f"{label:<10}{text}"
     if plan.recipe.capture.uses_server:
-        yield f"\n{server_advice(plan.recipe, plan.weights, plan.stored_layers)}"
+        yield f"\n{server_advice(plan.recipe, plan.weights, plan.stored_layers, plan.data.has_images)}"
     yield ""
     faults = [found.problem for found in shortfalls(plan)]
     yield from (f"Does not fit: {fault}" for fault in faults)

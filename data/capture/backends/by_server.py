@@ -12,11 +12,12 @@ from torch import Tensor
 from eagle3_mla.data.capture.backends.interface import FeatureStream, Job, ProgressCallback
 from eagle3_mla.data.capture.backends.server_commands import needed_states, server_advice
 from eagle3_mla.data.server_client import Client, distinct_roots, warn_of_missing_key
-from eagle3_mla.data.server_pool import NoServer, ServerMismatch, ServerPool
+from eagle3_mla.data.server_pool import NoServer, Prompt, ServerMismatch, ServerPool
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.layers.norm import RMSNorm
 from eagle3_mla.model.target.loading import final_norm
+from eagle3_mla.model.vision.image import image_positions
 from eagle3_mla.recipe.capture import CaptureSettings
 
 _DEFAULT_BYTES_IN_FLIGHT = 8e9
@@ -72,8 +73,10 @@ class ServerBackend(ABC):
         self.job = job
         self.settings = job.recipe.capture
         self.config = job.target.config
-        self.state_ids = needed_states(self.config, job.settings.aux_layers)
-        in_flight = InFlightLimit(self.settings, self.config.hidden_size, len(job.settings.aux_layers))
+        self.state_ids = needed_states(job.target, job.settings.aux_layers, job.has_images)
+        self.tower = job.new_tower()
+        aux_count = len(job.settings.aux_layers) + (0 in self.state_ids)
+        in_flight = InFlightLimit(self.settings, self.config.hidden_size, aux_count)
         self.pool = ServerPool(self.settings, self, in_flight.tokens)
         self.url = ", ".join(self.pool.urls)
         self._accepted: _ServerGroup | None = None
@@ -83,25 +86,50 @@ class ServerBackend(ABC):
     def norm(self) -> RMSNorm:
         return final_norm(self.job.target, torch.device("cpu"), torch.float32)
 
+    @cached_property
+    def _embedding(self) -> Tensor:
+        return self.job.target.shared_tensors().embedding
+
     @abstractmethod
-    async def ask(self, client: Client, tokens: list[int], is_first: bool) -> Tensor:
+    async def ask(self, client: Client, prompt: Prompt, is_first: bool) -> Tensor:
         """Return the residual stream at each of `state_ids`: [tokens, states, hidden]."""
 
     def run(self, samples: Sequence[Sample], advance: ProgressCallback) -> FeatureStream:
         try:
-            with closing(self.pool.results([sample.tokens for sample in samples])) as results:
+            with closing(
+                self.pool.results([Prompt(sample.tokens, sample.images) for sample in samples])
+            ) as results:
                 for sample, states in zip(samples, results, strict=True):
                     advance(len(sample.tokens))
                     final = self.norm(states[:, -1])
                     by_id = dict(zip(self.state_ids, [*states[:, :-1].unbind(1), final], strict=True))
                     aux = torch.cat([by_id[layer] for layer in self.job.settings.aux_layers], -1)
-                    yield self.job.features(sample, aux, final)
+                    yield self.job.features(sample, aux, final, self._image_vectors(sample, by_id.get(0)))
         except NoServer as error:
             opening = "No server of capture.url gives states.\n" if len(self.pool.urls) > 1 else ""
             raise UserError(f"{opening}{error} Finished shards are kept. {self.advice()}") from None
 
+    def _image_vectors(self, sample: Sample, inputs: Tensor | None) -> Tensor | None:
+        """Return a sample's vectors: from the `inputs` of the server's first layer, or from our tower."""
+        if not (sample.images and (count := image_positions(sample.tokens))):
+            return None
+        if inputs is None:
+            assert self.tower
+            return self.tower.vectors(sample.images, stop=count)
+        # vLLM does not copy this state, so a layer that worked in place would spoil it unnoticed.
+        tokens = torch.from_numpy(sample.tokens)
+        is_text = tokens >= 0
+        embedded = self._embedding[tokens[is_text]]
+        if is_text.any() and _difference(inputs[is_text], embedded) > _MAX_DIFFERENCE:
+            raise UserError(
+                f"The state 0 from the server at {self.url} is not the target's embedding at text positions, "
+                "so it cannot be trusted for the images' vectors. Use another version of vLLM."
+            )
+        return inputs[~is_text]
+
     def advice(self) -> str:
-        return server_advice(self.job.recipe, self.job.target, self.job.settings.aux_layers)
+        job = self.job
+        return server_advice(job.recipe, job.target, job.settings.aux_layers, job.has_images)
 
     def check_shape(self, states: Tensor, tokens: int, layers: int) -> Tensor:
         hidden = self.config.hidden_size

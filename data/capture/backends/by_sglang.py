@@ -11,7 +11,7 @@ from eagle3_mla.data.capture.backends.by_server import ServerBackend
 from eagle3_mla.data.capture.backends.interface import Job
 from eagle3_mla.data.capture.backends.server_commands import sglang_layer_ids
 from eagle3_mla.data.server_client import Client, ServerUnavailable
-from eagle3_mla.data.server_pool import ServerMismatch
+from eagle3_mla.data.server_pool import Prompt, ServerMismatch
 
 _IDS_SETTING = "return_aux_hidden_state_layer_ids"
 
@@ -21,7 +21,8 @@ class SglangBackend(ServerBackend):
         super().__init__(job)
         self.ids = sglang_layer_ids(self.config, job.settings.aux_layers)
 
-    async def ask(self, client: Client, tokens: list[int], is_first: bool) -> Tensor:
+    async def ask(self, client: Client, prompt: Prompt, is_first: bool) -> Tensor:
+        tokens = prompt.tokens.tolist()
         body = {
             "input_ids": tokens,
             "sampling_params": {"max_new_tokens": 1, "temperature": 0},

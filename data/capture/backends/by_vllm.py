@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import anyio
+import numpy as np
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
@@ -17,10 +18,15 @@ from eagle3_mla.data.capture.backends.by_server import ServerBackend
 from eagle3_mla.data.capture.backends.interface import FeatureStream, Job, ProgressCallback
 from eagle3_mla.data.capture.backends.server_commands import STATES_PREFIX, states_name, vllm_folder
 from eagle3_mla.data.server_client import Client, ServerUnavailable
-from eagle3_mla.data.server_pool import ServerMismatch
+from eagle3_mla.data.server_pool import Prompt, ServerMismatch
 from eagle3_mla.data.stores.tokens import Sample
+from eagle3_mla.errors import UserError
+from eagle3_mla.model.target.tokenizer import load_tokenizer
+from eagle3_mla.model.vision.image import data_url, with_placeholders
+from eagle3_mla.model.vision.processors import load_processor
 
 APPEAR_SECONDS = 30.0  # a network file system may take this long to show a new file
+_IMAGE_ROUTE = "/inference/v1/generate"  # the only one that takes token ids together with images
 _POLL_SECONDS = 0.02
 _STALE_TIMEOUTS = 3  # a file older than this many time-outs belongs to no request in flight
 
@@ -29,6 +35,11 @@ class VllmBackend(ServerBackend):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self.folder = vllm_folder(job.recipe)
+        self._processor = None
+        if job.has_images:
+            target = job.target
+            tokenizer = load_tokenizer(target.files.source, job.recipe.target.trust_remote_code)
+            self._processor = load_processor(target.files, job.recipe.target.image_options, tokenizer)
 
     def run(self, samples: Sequence[Sample], advance: ProgressCallback) -> FeatureStream:
         if self.settings.server_dir is None:  # a folder that the user named may hold other runs' files
@@ -43,19 +54,49 @@ class VllmBackend(ServerBackend):
                 if path.stat().st_mtime < oldest_in_use:
                     path.unlink()
 
-    async def ask(self, client: Client, tokens: list[int], is_first: bool) -> Tensor:
-        body: dict[str, Any] = {"prompt": tokens, "max_tokens": 1, "temperature": 0}
+    async def ask(self, client: Client, prompt: Prompt, is_first: bool) -> Tensor:
+        route, body, tokens = await anyio.to_thread.run_sync(self._request, prompt)
         if self.settings.model:
             body["model"] = self.settings.model
-        path = await client.post(f"{client.root_url}/v1/completions", body, self._path_in)
+        try:
+            path = await client.post(client.root_url + route, body, self._path_in)
+        except UserError as error:
+            if route == _IMAGE_ROUTE:
+                raise ServerMismatch(
+                    f"refused images, as it does without --enable-scale-out: {error}".rstrip(".")
+                ) from None
+            raise
         if not (tensors := await self._collect(path)):
             raise ServerUnavailable(f"it did not write its states to {self.folder}, which may be full")
+        if route == _IMAGE_ROUTE and tensors["token_ids"].tolist() != tokens:
+            raise ServerMismatch(
+                f"made other tokens of a prompt with images ({len(tensors['token_ids']):,} in place of "
+                f"{len(tokens):,}). Its processor's options must be those of target.image_options"
+            )
         states = self.check_shape(tensors["hidden_states"], len(tokens), len(self.state_ids))
         if tensors["token_ids"].tolist() != tokens:
             raise ServerMismatch("gave the states of other tokens than were sent")
         if is_first:
             await self._check_ids(client)
-        return states
+        return states[: len(prompt.tokens)]
+
+    def _request(self, prompt: Prompt) -> tuple[str, dict[str, Any], list[int]]:
+        """Return the route and body for a prompt, and the token ids that vLLM must make of them.
+
+        These are more than the prompt's if it ends inside an image, since vLLM takes only whole ones.
+        """
+        tokens = prompt.tokens.tolist()
+        sampling = {"max_tokens": 1, "temperature": 0}
+        processor = self._processor
+        if not (processor and (images := processor.seen_in(tokens, prompt.images))):
+            return "/v1/completions", {"prompt": tokens, **sampling}, tokens
+        body = {
+            "token_ids": processor.for_vllm(tokens, images),
+            "content_parts": [{"type": "image_url", "url": data_url(image)} for image in images],
+            "sampling_params": sampling,
+        }
+        whole = np.array(processor.expanded(processor.collapsed(tokens, images), images), np.int32)
+        return _IMAGE_ROUTE, body, with_placeholders(whole, processor.placeholder).tolist()
 
     async def _check_ids(self, client: Client) -> None:
         """Refuse a server that was started by the command for other layers, whose states have our shape."""

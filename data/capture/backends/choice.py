@@ -12,10 +12,10 @@ from eagle3_mla.data.capture.backends.by_sglang import SglangBackend
 from eagle3_mla.data.capture.backends.by_transformers import TransformersBackend
 from eagle3_mla.data.capture.backends.by_vllm import VllmBackend
 from eagle3_mla.data.capture.backends.interface import Backend, Job
-from eagle3_mla.data.capture.backends.memory import CaptureMemory, StreamingPlan
+from eagle3_mla.data.capture.backends.memory import CaptureMemory, StreamingPlan, tower_memory
 from eagle3_mla.data.capture.backends.resident import ResidentBackend
-from eagle3_mla.data.capture.backends.server_commands import server_advice
 from eagle3_mla.data.capture.backends.streamed import StreamedBackend
+from eagle3_mla.data.stores.features import FeatureStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.devices import describe_device
 from eagle3_mla.model.machine import Memory, free_disk
@@ -30,9 +30,9 @@ _PLAN = "`eagle3-mla plan` shows what would fit."
 def open_backend(job: Job, longest: int, tokens: float = math.inf) -> Backend:
     """Start the back end for writing shards, of `tokens` in all and with samples of up to `longest`."""
     aux_count = len(job.settings.aux_layers)
-    return start_backend(
-        job, CaptureMemory(job.recipe, job.target.config, aux_count, job.dtype, longest, tokens)
-    )
+    tower = tower_memory(job.target, job.dtype, job.has_images)
+    memory = CaptureMemory(job.recipe, job.target.config, aux_count, job.dtype, longest, tokens, tower=tower)
+    return start_backend(job, memory)
 
 
 def start_backend(job: Job, memory: CaptureMemory, host: float | None = None) -> Backend:
@@ -41,10 +41,11 @@ def start_backend(job: Job, memory: CaptureMemory, host: float | None = None) ->
     `host` is the host memory that a rank had free earlier, to count on in place of what it has free now.
     """
     settings = job.recipe.capture
+    if job.has_images:
+        fetch_tower(job)
     if settings.uses_server:
         server = VllmBackend(job) if settings.backend == "vllm" else SglangBackend(job)
-        advice = server_advice(job.recipe, job.target, job.settings.aux_layers)
-        say(f"Capture: from {settings.backend} at {server.url}. {advice}")
+        say(f"Capture: from {settings.backend} at {server.url}. {server.advice()}")
         config = job.target.config
         if config.latent_norm_eps != config.rms_norm_eps:
             warn(
@@ -123,3 +124,18 @@ def fetch_weights(target: ModelWeights) -> None:
     if need:
         check_tensors(target, whole=not target.config.unsupported)
     target.fetch_all()
+
+
+def fetch_tower(job: Job) -> None:
+    """Download the tower if it runs here, and tie the store to it."""
+    tower = job.target.tower
+    assert tower
+    if tower.is_in_transformers:
+        need = job.target.files.download_size(tower.files) or 0
+        if need > (free := free_disk(Path(HF_HUB_CACHE))):
+            raise UserError(
+                f"The vision tower of {job.target.files.name} takes {human_bytes(need)}, and {HF_HUB_CACHE} "
+                f"has {human_bytes(free)} free. Free some space, or move HF_HUB_CACHE."
+            )
+        tower.fetch()
+    FeatureStore(job.recipe.features_dir).record_tower(tower.digests())

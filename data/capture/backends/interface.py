@@ -12,6 +12,7 @@ from eagle3_mla.data.stores.feature_identity import FeatureSettings
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.model.devices import DTYPES
 from eagle3_mla.model.target.checkpoint import ModelWeights
+from eagle3_mla.model.vision.tower import VisionTower
 from eagle3_mla.recipe import Recipe
 
 ProgressCallback = Callable[[int], None]  # called with the number of tokens just finished
@@ -26,6 +27,7 @@ class Job:
     target: ModelWeights
     settings: FeatureSettings
     device: torch.device
+    has_images: bool = False  # in any of the run's samples
 
     def __post_init__(self) -> None:
         """Give the target the store's settings, so that new states match those that the store began with."""
@@ -36,16 +38,23 @@ class Job:
         """The dtype that the target computes in."""
         return DTYPES[self.settings.target_dtype]
 
+    def new_tower(self) -> VisionTower | None:
+        return self.target.vision_tower(self.device, self.dtype)
+
     def to_host(self, states: Tensor) -> Tensor:
         """Return a copy on the host, in the store's dtype."""
         return states.to("cpu", DTYPES[self.settings.dtype], copy=True)
 
-    def features(self, sample: Sample, aux: Tensor, final: Tensor) -> Features:
+    def features(
+        self, sample: Sample, aux: Tensor, final: Tensor, image_vectors: Tensor | None = None
+    ) -> Features:
         """Return a sample's features on the host.
 
         `final` is after the final norm, and has a row for every token.
         """
-        return Features(sample, self.to_host(aux), self.to_host(final[sample.label_positions]))
+        return Features(sample, aux, final[sample.label_positions], False, image_vectors).converted(
+            self.to_host
+        )
 
 
 class Backend(Protocol):

@@ -14,6 +14,7 @@ from eagle3_mla.model.devices import DTYPES
 from eagle3_mla.model.layers.mla import MLAShape
 from eagle3_mla.model.layers.sparse_mla import SCORES_AT_ONCE
 from eagle3_mla.model.machine import NO_MEMORY, Machine, Memory
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.families.lookup import family_of
 from eagle3_mla.model.target.sizes import TargetSize
@@ -40,6 +41,12 @@ class StreamingPlan:
     kept_bytes: float  # the host memory for weights, of the whole node. The checkpoint may be smaller
 
 
+def tower_memory(target: ModelWeights, dtype: torch.dtype, has_images: bool) -> Memory | None:
+    """Return what the target's vision tower takes while it is loaded, or None if the data has no images."""
+    tower = target.vision_tower(torch.device("meta"), dtype) if has_images else None
+    return tower.memory() if tower else None
+
+
 class CaptureMemory:
     def __init__(
         self,
@@ -52,6 +59,7 @@ class CaptureMemory:
         in_memory: bool = False,
         reserved: Memory = NO_MEMORY,
         held_tokens: int | None = None,
+        tower: Memory | None = None,
     ) -> None:
         """Size one capture.
 
@@ -60,6 +68,7 @@ class CaptureMemory:
         `reserved` is what the caller will yet take on each rank. Its device part counts only beside a
         resident target, since a streamed one has the device to itself while it runs.
         `held_tokens` are those whose features each rank will hold at once, if that is already settled.
+        `tower` is what `tower_memory` gives.
         """
         self.family = family_of(config)
         self.in_memory = in_memory
@@ -76,6 +85,10 @@ class CaptureMemory:
         # A token's features on the host. They become FP8 only when written, and any token may be a label.
         features = FeatureSize.of(config.hidden_size, aux_layers, self.settings.dtype, fp8_aux=False)
         self.per_token = features.total(tokens=1, labels=1)
+        self.has_images = tower is not None
+        self.tower = tower or NO_MEMORY
+        if self.has_images:  # any token may have a vector, which is not in the memory that is kept for labels
+            self.per_token += features.per_label
 
     @property
     def writing(self) -> Memory:
@@ -90,7 +103,10 @@ class CaptureMemory:
             (2 * (self.aux_layers + 1) + self.family.carried_states()) * self._state_bytes * self._pass_tokens
         )
         weights = self.size.loaded_bytes(self.dtype, dequantize=True)
-        return Memory(weights + self._activations(routed) + states + self._carried_prefix) + self.writing
+        if self.has_images:
+            states += self._state_bytes * self._pass_tokens
+        device = weights + self._activations(routed) + states + self._carried_prefix
+        return Memory(device) + self.tower + self.writing
 
     def streamed(self, tokens: int, held_tokens: int = 0) -> Memory:
         """Return the memory for a streaming window of this many tokens, without the cached weights."""
@@ -101,18 +117,21 @@ class CaptureMemory:
         if config.index and "S" in config.index.pattern and self.longest > config.index.top_k:
             per_token += 4 * config.index.top_k  # the selection that the next layer reuses
         layers = layout.total_bytes + self._streamed_weights() + self._streamed_work(layout.expert_rows)
-        embedding = min(tokens, config.vocab_size) * self._state_bytes  # freed before the first layer
+        embedding: float = min(tokens, config.vocab_size) * self._state_bytes  # freed before the first layer
         host = max(tokens, held_tokens) * self.per_token + 2 * self.size.embedding + self._pinned_bytes()
         if not self.in_memory:
             # One aux layer of the next window, which starts while this one is written.
             overlap = min(tokens, max(self.tokens - tokens, 0))
-            host += overlap * config.hidden_size * DTYPES[self.settings.dtype].itemsize
+            early_states = 2 if self.has_images else 1  # its image vectors come first too
+            host += early_states * overlap * config.hidden_size * DTYPES[self.settings.dtype].itemsize
             host += self._pass_tokens * self.per_token  # a batch is freed only with the last of its samples
-        return Memory(tokens * per_token + max(layers, embedding), host) + self.writing
+        if self.has_images:  # the tower embeds a batch at a time, and is freed before the first layer
+            embedding = self.tower.device + 2 * self._pass_tokens * self._state_bytes
+        return Memory(tokens * per_token + max(layers, embedding), host + self.tower.host) + self.writing
 
     def server(self) -> Memory:
-        in_flight = InFlightLimit(self.settings, self.config.hidden_size, self.aux_layers)
-        return self.writing + Memory(host=in_flight.host_bytes(self.longest))
+        in_flight = InFlightLimit(self.settings, self.config.hidden_size, self.aux_layers + self.has_images)
+        return self.writing + self.tower + Memory(host=in_flight.host_bytes(self.longest))
 
     def streaming(self, machine: Machine) -> StreamingPlan | None:
         """Divide the memory between the window and kept weights. None if the longest sample does not fit.

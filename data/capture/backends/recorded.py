@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 
 from eagle3_mla.console import say
+from eagle3_mla.data.capture.backends.choice import fetch_tower
 from eagle3_mla.data.capture.backends.interface import Backend, FeatureStream, Job, ProgressCallback
 from eagle3_mla.data.capture.backends.sharing import with_shared_rows
 from eagle3_mla.data.stores.recorded_states import Recording
@@ -16,6 +17,8 @@ class RecordedBackend:
         found = [sample in self.recording for sample in samples]
         rest = "" if all(found) else " The target is run for the others."
         say(f"Capture: {sum(found):,} of {len(found):,} samples were recorded with their answers.{rest}")
+        if job.has_images:
+            fetch_tower(job)
         self._start_target = start_target
         self._target = None if all(found) else start_target()
         self.tokens_per_call = self._target.tokens_per_call if self._target else 0

@@ -20,11 +20,16 @@ _NOT_ON_ROCM = (
 )
 
 
-def server_advice(recipe: Recipe, weights: ModelWeights, aux_layers: Sequence[int]) -> str:
+def server_advice(
+    recipe: Recipe, weights: ModelWeights, aux_layers: Sequence[int], has_images: bool = False
+) -> str:
     """Return how to start the recipe's server. The last line is the command. No tensor is read."""
     is_vllm = recipe.capture.backend == "vllm"
     revision = weights.files.revision
-    command = (_vllm_command if is_vllm else _sglang_command)(recipe, weights, aux_layers)
+    if is_vllm:
+        command = _vllm_command(recipe, weights, aux_layers, has_images)
+    else:
+        command = _sglang_command(recipe, weights, aux_layers)
     command += ["--revision", revision] if revision else []
     command += ["--trust-remote-code"] if recipe.target.trust_remote_code else []
     aux_state = weights.config.aux_state if is_vllm else None
@@ -35,9 +40,14 @@ def server_advice(recipe: Recipe, weights: ModelWeights, aux_layers: Sequence[in
     )
 
 
-def needed_states(config: TargetConfig, aux_layers: Sequence[int]) -> list[int]:
-    """Return the aux layer ids, and the id of the last layer's output before the final norm."""
-    return sorted({*aux_layers, config.layers})
+def needed_states(target: ModelWeights, aux_layers: Sequence[int], has_images: bool) -> list[int]:
+    """Return the aux layer ids, and the id of the last layer's output before the final norm.
+
+    Image vectors are the state 0. vLLM's DeepSeek class fails on that id, so it is asked for only where we
+    cannot run the tower, which is for Kimi-K3.
+    """
+    vectors = [0] if has_images and target.tower and not target.tower.is_in_transformers else []
+    return sorted({*vectors, *aux_layers, target.config.layers})
 
 
 def states_name(states: Sequence[int]) -> str:
@@ -57,7 +67,7 @@ def sglang_layer_ids(config: TargetConfig, aux_layers: Sequence[int]) -> list[in
     So state N, the last layer's output, can be had only together with state 2, wanted or not.
     Kimi-K3's ids always name a layer's output.
     """
-    states = needed_states(config, aux_layers)
+    states = sorted({*aux_layers, config.layers})
     if family_of(config).sglang_ids_name_outputs and states[0] > 0:
         return [state - 1 for state in states]
     is_deepseek = isinstance(config.attention, MLAShape) and config.model_type not in _NO_LAST_STATE_IN_SGLANG
@@ -69,8 +79,13 @@ def sglang_layer_ids(config: TargetConfig, aux_layers: Sequence[int]) -> list[in
     return [state - 1 for state in sorted({2, *states})]
 
 
-def _vllm_command(recipe: Recipe, weights: ModelWeights, aux_layers: Sequence[int]) -> list[str]:
-    states = needed_states(weights.config, aux_layers)
+def _vllm_command(
+    recipe: Recipe, weights: ModelWeights, aux_layers: Sequence[int], has_images: bool
+) -> list[str]:
+    states = needed_states(weights, aux_layers, has_images)
+    longest = recipe.data.max_length + 1
+    if has_images and weights.processor:  # a sample may end inside an image, which is sent whole
+        longest += 2 * weights.processor.most_vectors
     speculation = {
         "method": "extract_hidden_states",
         "num_speculative_tokens": 1,
@@ -83,11 +98,17 @@ def _vllm_command(recipe: Recipe, weights: ModelWeights, aux_layers: Sequence[in
     }
     command = ["vllm", "serve", recipe.target.model, "--no-enable-prefix-caching"]
     command += ["--served-model-name", recipe.capture.model or recipe.target.model, states_name(states)]
-    command += ["--max-model-len", str(min(recipe.data.max_length + 1, weights.config.max_positions))]
+    command += ["--max-model-len", str(min(longest, weights.config.max_positions))]
     command += ["--speculative-config", json.dumps(speculation)]
     command += ["--kv-transfer-config", json.dumps(transfer), *vllm_generic_class(weights.config)]
     if overrides := weights.engine_overrides():
         command += ["--hf-overrides", json.dumps(overrides)]
+    if has_images:
+        options = recipe.target.image_options
+        command += [
+            "--enable-scale-out",
+            *(["--mm-processor-kwargs", json.dumps(options)] if options else []),
+        ]
     return command
 
 

@@ -112,7 +112,7 @@ class StreamedBackend:
             windows_per_call(job.recipe.capture.shard_tokens, window_tokens) * window_tokens
         )
         self.norm = final_norm(job.target, job.device, job.dtype)
-        self.tower = job.target.vision_tower(job.device, job.dtype)
+        self.tower = job.new_tower()
         self._stored = DTYPES[job.settings.dtype]
         self._state_bytes = job.target.config.hidden_size * self._stored.itemsize
         self._token_bytes = (len(job.settings.aux_layers) + 1) * self._state_bytes
