@@ -1,6 +1,6 @@
 """What `plan` samples from generated agent logs, beside what `prepare` counts in all of them.
 
-    python -m benchmarks.plan_sampling [--conversations 150] [--without-count]
+    python -m benchmarks.plan_sampling [--conversations 40] [--drawn-mb 10] [--without-count]
 
 Each request carries a shared system prompt and its conversation's history. Conversations differ in length,
 their requests are interleaved, and the sizes of tool results have a long tail.
@@ -11,12 +11,13 @@ import json
 import random
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from eagle3_mla.data.prepare.stage import prepare_tokens
 from eagle3_mla.data.run_inputs import RunInputs
+from eagle3_mla.data.sampling import estimate
 from eagle3_mla.recipe import load_recipe
 from eagle3_mla.recipe.loading import shipped_folder
 from eagle3_mla.train.plan.data_size import ExpectedData, expected_data
@@ -62,11 +63,13 @@ def figures(data: ExpectedData) -> dict[str, float]:
     }
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--conversations", type=int, default=150)
+    parser.add_argument("--conversations", type=int, default=40)
+    parser.add_argument("--drawn-mb", type=float, default=10, help="less than plan draws, for a quick count")
     parser.add_argument("--without-count", action="store_true", help="only time the sample")
-    args = parser.parse_args(arguments)
+    args = parser.parse_args()
+    estimate.DRAWN_CHARACTERS = round(args.drawn_mb * 1e6)
     with tempfile.TemporaryDirectory() as folder:
         logs = Path(folder) / "logs.jsonl"
         with logs.open("w") as file:
@@ -80,6 +83,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 f"data.path={logs}",
                 "data.max_length=65536",
                 "data.workers=1",
+                "data.held_out=0",
                 "data.max_rows=null",
             ],
         )

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from eagle3_mla.data.capture.stage import check_capture, check_unopened_weights
+from eagle3_mla.data.images.backends import require_image_backend
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.cost.gpus import Parallelism
@@ -139,6 +140,8 @@ def plan(
         machine = replace(machine, server=(deployment.gpu, deployment.count))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         data = expected_data(recipe, tokens, Path(scratch) / "given")
+        if data.has_images:
+            require_image_backend(recipe.capture.backend, target.files)
         counted = {recipe.data.model_dump_json(): data}
 
         def replan(changes: Changes, hardware: Hardware) -> Plan:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from eagle3_mla.console import progress
-from eagle3_mla.data.conversations.values import MAX_ROW_CHARACTERS, too_large
+from eagle3_mla.data.conversations.values import MAX_ROW_WITH_IMAGES, too_large
 from eagle3_mla.data.requests.where import RowFilter
 from eagle3_mla.data.sources.finding import SourceFiles
 from eagle3_mla.data.sources.records import Record, read_records
@@ -17,6 +17,8 @@ from eagle3_mla.data.sources.records import Record, read_records
 _PROBED_FILES = 8  # these stand for all, when it is decided whether a source is plain JSON Lines
 _READ_AHEAD = 2  # times the budget is read of files that can only be read whole
 _MIN_FILES = 4  # of those
+_MIN_LINES = 100  # are drawn even if they are huge, as rows with images are
+_MAX_EXCESS = 5  # times the budget is the most that those may take
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ def _has_a_row_a_line(source: SourceFiles) -> bool:
         return False
     for file in source.files[:: max(len(source.files) // _PROBED_FILES, 1)]:
         with file.open("rb") as stored:
-            line = _text(stored.readline(MAX_ROW_CHARACTERS))
+            line = _text(stored.readline(MAX_ROW_WITH_IMAGES))
         if (first := next(read_records(file, source.source), None)) and first.raw != line:
             return False
     return True
@@ -68,7 +70,7 @@ def _draw_lines(source: SourceFiles, sizes: Sequence[int], budget: float, rng: r
     lines: dict[tuple[int, int], bytes] = {}
     tries = 0
     read = 0
-    while read < budget:
+    while read < budget or (tries < _MIN_LINES and read < _MAX_EXCESS * budget):
         position = rng.randrange(total)
         number = bisect.bisect_right(starts, position) - 1
         start, line = _line_at(source.files[number], position - starts[number])
@@ -83,8 +85,9 @@ def _draw_lines(source: SourceFiles, sizes: Sequence[int], budget: float, rng: r
     records = []
     chances = []
     for (number, start), line in sorted(lines.items()):
-        raw = _text(line) if len(line) <= MAX_ROW_CHARACTERS else too_large()
-        record = Record(f"{source.files[number]}, byte {start}", raw, source.source)
+        raw = _text(line) if len(line) <= MAX_ROW_WITH_IMAGES else too_large()
+        file = source.files[number]
+        record = Record(f"{file}, byte {start}", raw, source.source, origin=source.origins[file])
         if raw and where.keeps(record.value):
             records.append(record)
             chances.append(chance(len(line)))
@@ -94,9 +97,9 @@ def _draw_lines(source: SourceFiles, sizes: Sequence[int], budget: float, rng: r
 def _line_at(path: Path, position: int) -> tuple[int, bytes]:
     """Return the start of the line that holds this byte, and the line. An oversized one is cut."""
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as stored:
-        earliest = max(position - MAX_ROW_CHARACTERS, 0)
+        earliest = max(position - MAX_ROW_WITH_IMAGES, 0)
         start = max(stored.rfind(b"\n", earliest, position) + 1, earliest)
-        latest = min(start + MAX_ROW_CHARACTERS + 1, len(stored))
+        latest = min(start + MAX_ROW_WITH_IMAGES + 1, len(stored))
         return start, stored[start : stored.find(b"\n", position, latest) + 1 or latest]
 
 

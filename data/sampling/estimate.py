@@ -12,25 +12,31 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
 from eagle3_mla.data.chat.encoder import RowEncoder
+from eagle3_mla.data.chat.loading import image_reader
 from eagle3_mla.data.conversations.conversation import BadRow, Conversation, Pretokenized
 from eagle3_mla.data.conversations.exchanges import exchanges_of_conversation
+from eagle3_mla.data.images.reader import ImageReader
 from eagle3_mla.data.prepare.repeated_replies import encode_without
 from eagle3_mla.data.run_inputs import RunInputs
 from eagle3_mla.data.sampling.drawing import draw_rows
-from eagle3_mla.data.sampling.histories import Content, DrawnRow, drawn_rows, message_text
-from eagle3_mla.data.sampling.traffic import Column, Traffic, common_lengths, reply_means
+from eagle3_mla.data.sampling.histories import DrawnRow, drawn_rows, message_text
+from eagle3_mla.data.sampling.traffic import Column, Means, Traffic, common_lengths
+from eagle3_mla.data.sampling.unopened_images import Content, image_count
 from eagle3_mla.data.sources.mixing import row_quotas
 from eagle3_mla.data.stores.prefixes import shared_lengths, sharing_order
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.vision.image import image_positions
 
 DRAWN_CHARACTERS = 100_000_000
 TOKENIZED_CHARACTERS = 4_000_000
 BYTES_PER_TOKEN = 4  # without a tokenizer
+_IMAGE_CHARACTERS = 20_000  # take about as long to tokenize as an image takes to open
 _MIN_TOKENIZED_ROWS = 40
 _MAX_TOKENIZED_ROWS = 2000
 _Encode = Callable[[Content, Collection[int]], list[Sample]]  # a row, and its replies that are only history
@@ -45,22 +51,24 @@ class SampledData:
     row_problem: str | None = None  # why there is no traffic
 
 
-def sample_data(run: RunInputs) -> SampledData:
-    """Estimate what `prepare` would make of the recipe's own rows."""
+def sample_data(run: RunInputs, scratch: Path) -> SampledData:
+    """Estimate what `prepare` would make of the recipe's own rows. Fetched images go to `scratch`."""
     rng = random.Random(0)
     rows = _draw_mix(run, rng)
     if not rows:
         raise UserError("None of the sampled rows is readable. `eagle3-mla prepare` says why.")
     problem = None
+    images = None
     encode: _Encode
     try:
         encode = partial(_by_tokenizer, run.encoder)
+        images = image_reader(run.encoder, run.recipe.data, scratch / "images")
     except UserError as error:
         problem = str(error)
         encode = partial(_by_bytes, run.recipe.data.max_length)
     found = SampledData(None, sum(row.weight for row in rows), len(rows), problem)
     try:
-        return replace(found, traffic=_tokenize(_subsample(rows, rng), encode))
+        return replace(found, traffic=_tokenize(_subsample(rows, rng), encode, images))
     except BadRow as error:
         return replace(found, row_problem=error.reason)
 
@@ -101,12 +109,12 @@ def _characters(row: DrawnRow) -> tuple[float, float, float]:
 def _subsample(rows: Sequence[DrawnRow], rng: random.Random) -> list[DrawnRow]:
     """Return the rows to tokenize, with new weights. A row that adds much to any total is likelier."""
     weights = np.array([row.weight for row in rows])
-    sizes = np.array([(1, *_characters(row)) for row in rows], float)
+    sizes = np.array([(1, *_characters(row), image_count(row.content)) for row in rows], float)
     totals = weights @ sizes
+    work = sizes[:, 1] + _IMAGE_CHARACTERS * sizes[:, -1]
     sizes = sizes[:, totals > 0] / totals[totals > 0]
     importance = weights * sizes.mean(1)
-    mean_characters = importance @ sizes[:, 1] * totals[1]
-    count = min(max(TOKENIZED_CHARACTERS / mean_characters, _MIN_TOKENIZED_ROWS), _MAX_TOKENIZED_ROWS)
+    count = min(max(TOKENIZED_CHARACTERS / (importance @ work), _MIN_TOKENIZED_ROWS), _MAX_TOKENIZED_ROWS)
     if count >= len(rows):
         return list(rows)
     chances = np.minimum(count * importance, 1)
@@ -122,7 +130,7 @@ def _calibrate(weights: Column, sizes: Column) -> Column:
     return np.asarray(weights * np.maximum(1 + sizes @ factors, 0.1))
 
 
-def _tokenize(rows: Sequence[DrawnRow], encode: _Encode) -> Traffic:
+def _tokenize(rows: Sequence[DrawnRow], encode: _Encode, images: ImageReader | None) -> Traffic:
     samples: list[Sample] = []
     weights = []
     history = []
@@ -130,6 +138,8 @@ def _tokenize(rows: Sequence[DrawnRow], encode: _Encode) -> Traffic:
     faults = Counter[str]()
     for number, row in enumerate(rows):
         try:
+            if images and image_count(row.content):
+                row = replace(row, content=row.record.row(images, store=False).content)
             own = encode(row.content, row.repeated)
         except BadRow as error:
             faults[error.reason] += 1
@@ -145,12 +155,12 @@ def _tokenize(rows: Sequence[DrawnRow], encode: _Encode) -> Traffic:
         *sharing_order(samples.__getitem__, len(samples)), np.array(conversations, np.uint64)
     )
     columns = np.array(
-        [(len(s.tokens), len(s.label_positions), (s.tokens < 0).sum()) for s in samples], float
+        [(len(s.tokens), len(s.label_positions), image_positions(s.tokens)) for s in samples], float
     )
     lengths, labels, image_tokens = columns.T
     shares = np.array(weights)
     return Traffic(
-        shares, lengths, labels, np.array(history, float), common, image_tokens, *reply_means(samples, shares)
+        shares, lengths, labels, np.array(history, float), common, image_tokens, Means.of(samples, shares)
     )
 
 

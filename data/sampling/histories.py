@@ -13,23 +13,23 @@ from eagle3_mla.data.conversations.conversation import (
     BadRow,
     Conversation,
     Message,
-    Pretokenized,
-    RenderedText,
 )
 from eagle3_mla.data.conversations.exchanges import NOT_SUPERVISED, Exchange, exchanges_of_conversation
 from eagle3_mla.data.conversations.fingerprints import of_conversation
 from eagle3_mla.data.conversations.grouping import Grouper
 from eagle3_mla.data.prepare.repeated_replies import Repeats
 from eagle3_mla.data.sampling.drawing import Draw, row_size
+from eagle3_mla.data.sampling.unopened_images import Content, unopened
+from eagle3_mla.data.sources.records import Record
 
-Content = Conversation | RenderedText | Pretokenized
 _FEWEST_PAIRS = 3  # if fewer pairs of requests are expected among the rows, finding none proves nothing
 _NEARLY_ALL = 0.85  # above this, the count of pairs cannot tell a log with gaps from a whole one
 
 
 @dataclass(frozen=True)
 class DrawnRow:
-    content: Content
+    record: Record
+    content: Content  # whose images are not opened
     weight: float  # the rows of the data that it stands for
     size: int  # the characters of its record
     repeated: tuple[int, ...] = ()  # the indices of its replies that another row supervises
@@ -45,7 +45,7 @@ def drawn_rows(draw: Draw, used: float, split_turns: int, rng: random.Random) ->
     rows = []
     for record, chance in zip(draw.records, draw.chances, strict=True):
         with suppress(BadRow):
-            rows.append(DrawnRow(record.row().content, used / chance, row_size(record)))
+            rows.append(DrawnRow(record, unopened(record), used / chance, row_size(record)))
     talks = {n: row.content for n, row in enumerate(rows) if isinstance(row.content, Conversation)}
     if draw.is_complete and used == 1:
         repeats = _exact_repeats(list(talks.values()), split_turns)

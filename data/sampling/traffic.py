@@ -6,12 +6,47 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from eagle3_mla.checksums import size_of
 from eagle3_mla.data.conversations.exchanges import reply_spans
 from eagle3_mla.data.stores.prefixes import sharing_of_split
 from eagle3_mla.data.stores.tokens import Sample, Samples
+from eagle3_mla.model.vision.image import Image, image_positions
 
 Column = NDArray[np.float64]
 _READ_SAMPLES = 1000  # of a token store, for what only their masks tell
+
+
+@dataclass(frozen=True)
+class Means:
+    """What only the samples' contents tell."""
+
+    context: float  # the position of a label
+    reply_length: float
+    image_vectors: float  # of one image
+    file_bytes_per_vector: float  # of the images' files
+
+    @classmethod
+    def of(cls, samples: Sequence[Sample], weights: Column) -> "Means":
+        counts = [
+            (
+                each.label_positions.sum(),
+                len(each.label_positions),
+                each.mask.sum(),
+                len(reply_spans(each.mask)),
+                image_positions(each.tokens),
+                len(each.images),
+                sum(map(_file_bytes, each.images)),
+            )
+            for each in samples
+        ]
+        positions, labels, supervised, replies, vectors, images, size = (
+            weights @ np.array(counts, float)
+        ).tolist()
+        return cls(positions / labels, supervised / replies, vectors / (images or 1), size / (vectors or 1))
+
+
+def _file_bytes(image: Image) -> int:
+    return len(image.source) if isinstance(image.source, bytes) else size_of([image.source])
 
 
 @dataclass(frozen=True)
@@ -24,8 +59,7 @@ class Traffic:
     history: Column  # the first tokens that an earlier sample of its conversation has too
     common: Column  # the first tokens that other conversations have too, such as a system prompt
     image_tokens: Column
-    context: float  # the mean position of a label
-    reply_length: float
+    means: Means
 
     @classmethod
     def of_store(cls, samples: Samples) -> "Traffic":
@@ -38,7 +72,7 @@ class Traffic:
             samples[index] for index in np.random.default_rng(0).choice(len(samples), count, replace=False)
         ]
         lengths, labels = (np.array(column, float) for column in (samples.lengths, samples.labels))
-        images = np.zeros(len(samples))
+        images = np.array(samples.image_tokens, float)
         return cls(
             np.ones(len(samples)),
             lengths,
@@ -46,7 +80,7 @@ class Traffic:
             history,
             common,
             images,
-            *reply_means(read, np.ones(count)),
+            Means.of(read, np.ones(count)),
         )
 
     def total(self, column: Column) -> float:
@@ -77,6 +111,13 @@ class Traffic:
         return self.total(own + first * (self.lengths - own)) / self.tokens
 
     @property
+    def own_image_share(self) -> float:
+        """The share of the captured tokens that stand for images, if those lie evenly after `common`."""
+        own = self.own_tokens()
+        density = np.minimum(self.image_tokens / np.maximum(self.lengths - self.common, 1), 1)
+        return self.total(own * density) / self.total(own)
+
+    @property
     def captured_length(self) -> float:
         """The length of a whole sample whose tokens attend to as many others as the captured tokens do."""
         own = self.own_tokens()
@@ -94,13 +135,3 @@ def common_lengths(order: NDArray[np.int64], shared: NDArray[np.int64], conversa
     common = np.zeros(len(order))
     common[order] = np.repeat(at_ends, np.diff([*starts, len(order)]))
     return common
-
-
-def reply_means(samples: Sequence[Sample], weights: Column) -> tuple[float, float]:
-    """Return the mean position of a label, and the mean length of a reply."""
-    counts = [
-        (each.label_positions.sum(), len(each.label_positions), each.mask.sum(), len(reply_spans(each.mask)))
-        for each in samples
-    ]
-    positions, labels, supervised, replies = (weights @ np.array(counts, float)).tolist()
-    return positions / labels, supervised / replies

@@ -5,10 +5,12 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from eagle3_mla.data.chat.loading import image_reader
 from eagle3_mla.data.prepare.stage import write_store
 from eagle3_mla.data.run_inputs import RunInputs
 from eagle3_mla.data.sampling.estimate import BYTES_PER_TOKEN, sample_data
 from eagle3_mla.data.sampling.traffic import Traffic
+from eagle3_mla.data.sampling.unopened_images import has_more_images
 from eagle3_mla.data.sources.finding import find_files
 from eagle3_mla.data.sources.mixing import Mix
 from eagle3_mla.data.sources.opening import COMPRESSED_SUFFIXES
@@ -20,6 +22,7 @@ from eagle3_mla.recipe.data import Source
 from eagle3_mla.recipe.schema import RunFolder
 
 QUICK_BYTES = 8_000_000  # tokenized in a few seconds
+_QUICK_IMAGES = 200  # decoded in a few seconds
 _MAX_EXPANSION = 50  # of a compressed or columnar file. Logs that repeat their histories reach it
 _ASSUMED_TOKENS = 1e9
 _ASSUMED_LENGTH = 1000
@@ -78,10 +81,27 @@ class ExpectedData:
         return self.traffic.total(self.traffic.image_tokens) / self.traffic.tokens if self.traffic else 0
 
     @property
+    def own_image_share(self) -> float:
+        """The same share among the tokens that are left if each shared prefix counts once."""
+        return self.traffic.own_image_share if self.has_images and self.traffic else 0
+
+    @property
+    def image_file_bytes(self) -> float:
+        """The bytes of the run's copies of the images, if each is shown in only one conversation."""
+        if not (self.has_images and self.traffic):
+            return 0
+        return (
+            self.tokens
+            * self.distinct_share
+            * self.own_image_share
+            * self.traffic.means.file_bytes_per_vector
+        )
+
+    @property
     def context(self) -> float:
         """The mean position of a label. An assumed sample has one reply, at its end."""
         if self.traffic:
-            return self.traffic.context
+            return self.traffic.means.context
         return self.mean_length * (1 - self.train.labels / self.train.tokens / 2)
 
     @property
@@ -90,7 +110,9 @@ class ExpectedData:
 
     @property
     def reply_length(self) -> float:
-        return self.traffic.reply_length if self.traffic else self.mean_length * self.labels / self.tokens
+        return (
+            self.traffic.means.reply_length if self.traffic else self.mean_length * self.labels / self.tokens
+        )
 
     @property
     def prompt_tokens(self) -> float:
@@ -152,10 +174,10 @@ def _own_data(recipe: Recipe, scratch: Path) -> ExpectedData:
     files = _local_files(recipe)
     regenerated = recipe.data.regenerate.backend != "none"
     when = " before regeneration" if regenerated else ""
-    quick = bool(files) and sum(map(_most_text_bytes, files)) <= QUICK_BYTES
+    run = RunInputs(recipe)
+    quick = bool(files) and sum(map(_most_text_bytes, files)) <= QUICK_BYTES and not _has_many_images(run)
     if (regenerated or not quick) and (store := _prepared(recipe)):
         return ExpectedData.counted(store, f"counted in {recipe.tokens_dir}")
-    run = RunInputs(recipe)
     doubt = None
     if quick:
         try:
@@ -167,14 +189,15 @@ def _own_data(recipe: Recipe, scratch: Path) -> ExpectedData:
     )
     if files:
         try:
-            sampled = sample_data(run)
+            sampled = sample_data(run, scratch)
         except UserError as error:
             doubt = f"sampling the data failed. {str(error).splitlines()[0]}"
         else:
             rows = sampled.rows
             origin = f"sampled{when}: {sampled.drawn_rows:,} rows stand for about {sampled.rows:,.0f}"
             if sampled.tokenizer_problem:
-                doubt = f"a token is taken to be {BYTES_PER_TOKEN} bytes of text. {sampled.tokenizer_problem}"
+                guess = f"{BYTES_PER_TOKEN} bytes count as a token, and images as none"
+                doubt = f"{guess}. {sampled.tokenizer_problem}"
             if sampled.traffic:
                 return replace(ExpectedData.sampled(recipe, sampled.traffic, origin), doubt=doubt)
             doubt = f"no sampled row has a reply to train on ({sampled.row_problem}), so lengths are assumed."
@@ -196,6 +219,14 @@ def _local_files(recipe: Recipe) -> list[Path]:
         with suppress(UserError):
             return [file for source in sources for file in find_files(source).files]
     return []
+
+
+def _has_many_images(run: RunInputs) -> bool:
+    with suppress(UserError):  # counting will report it
+        return has_more_images(
+            (record for source in run.sources for record in source.records()), _QUICK_IMAGES
+        )
+    return False
 
 
 def _most_text_bytes(file: Path) -> int:
@@ -223,4 +254,7 @@ def _prepared(recipe: Recipe) -> TokenStore | None:
 
 def _tokenized(run: RunInputs, scratch: Path) -> TokenStore:
     """Tokenize the recipe's own rows, even where regeneration will replace their answers."""
-    return write_store(run, Mix(run.sources, run.recipe.data.max_rows, run.recipe.seed), RunFolder(scratch))
+    recipe = run.recipe
+    folder = RunFolder(scratch)
+    images = image_reader(run.encoder, recipe.data, folder.images_dir)
+    return write_store(run, Mix(run.sources, recipe.data.max_rows, recipe.seed, images=images), folder)

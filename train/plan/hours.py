@@ -236,4 +236,4 @@ class Hours:
 
     @property
     def _capture_flops(self) -> float:
-        return self.plan.size.flops_per_token(self.plan.data.captured_length)
+        return self.plan.size.flops_per_token(self.plan.data.captured_length) + self.plan.tower_flops

@@ -17,11 +17,13 @@ from eagle3_mla.data.providers.window_size import WindowSizer
 from eagle3_mla.data.sampling.traffic import Traffic
 from eagle3_mla.data.stores.recorded_states import recorded_layers
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.cost.tower import flops_per_vector, tower_parameters
 from eagle3_mla.model.decoding.capacity import decoding_obstacle
 from eagle3_mla.model.devices import DTYPES, inference_dtype, training_dtype
 from eagle3_mla.model.machine import Memory
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.sizes import TargetSize
+from eagle3_mla.model.vision.encoders import Encoder
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.train.first_weights.head import head_config
 from eagle3_mla.train.plan.data_size import Amount, ExpectedData
@@ -291,7 +293,7 @@ class Plan:
     @property
     def disk_bytes(self) -> float:
         """The bytes under `output_dir` and `capture.dir`. A token and its mask take 5 bytes."""
-        tokens = 5 * (self.data.train.tokens + self.data.held_out.tokens)
+        tokens = 5 * self.data.tokens + self.data.image_file_bytes
         return (
             tokens + self.feature_bytes + max(self.recording_bytes, self.checkpoint_bytes + self.head_bytes)
         )
@@ -369,8 +371,36 @@ class Plan:
     @property
     def download_bytes(self) -> float:
         if self.recipe.capture.uses_server:
-            return 2 * self.size.shared_parameters * self.weights.share_to_download()
-        return bytes_to_download(self.weights)
+            return 2 * self.size.shared_parameters * self.weights.share_to_download() + self._tower_download
+        return bytes_to_download(self.weights) + self._tower_download
+
+    @functools.cached_property
+    def tower_flops(self) -> float:
+        """The vision tower's operations for a captured token, on average."""
+        if not (self._encoder and self.data.traffic):
+            return 0
+        vectors = self.data.traffic.means.image_vectors
+        return self._image_share(self.computed_share) * flops_per_vector(self._encoder, vectors)
+
+    @functools.cached_property
+    def _encoder(self) -> Encoder | None:
+        """The vision tower without its weights, if the data has images and the tower can run here."""
+        tower = self.weights.tower if self.data.has_images else None
+        return tower.empty() if tower and tower.is_in_transformers else None
+
+    @property
+    def _tower_download(self) -> float:
+        """The bytes of the files that only the tower needs. Without the Hub they are told from the config."""
+        weights = self.weights
+        if not (self._encoder and weights.tower) or weights.files.folder:
+            return 0
+        if weights.has_listing:
+            counted = () if self.recipe.capture.uses_server else weights.language_files()
+            if (
+                size := weights.files.download_size(set(weights.tower.files).difference(counted))
+            ) is not None:
+                return size
+        return 2 * tower_parameters(self._encoder) * weights.share_to_download()
 
     @property
     def _target_memory(self) -> Memory:
@@ -379,10 +409,14 @@ class Plan:
 
     def _stored_bytes(self, amount: Amount) -> float:
         shared = amount.tokens * (1 - self.own_share)
-        return self.feature.total(amount.tokens, amount.labels, shared, self._vectors(amount.tokens - shared))
+        vectors = (amount.tokens - shared) * self._image_share(self.own_share)
+        return self.feature.total(amount.tokens, amount.labels, shared, vectors)
 
     def _bytes(self, amount: Amount) -> float:
-        return self.feature.total(amount.tokens, amount.labels, vectors=self._vectors(amount.tokens))
+        return self.feature.total(amount.tokens, amount.labels, vectors=amount.tokens * self._image_share(1))
 
-    def _vectors(self, tokens: float) -> float:
-        return tokens * self.data.image_share if self.data.has_images else 0
+    def _image_share(self, captured: float) -> float:
+        """Return the share of image positions among the tokens, when this share of them is `captured`."""
+        if not self.data.has_images:
+            return 0
+        return self.data.own_image_share if captured < 1 else self.data.image_share

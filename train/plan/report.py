@@ -90,6 +90,9 @@ def _rows(plan: Plan, price: float | None) -> Iterator[tuple[str, str]]:
         "",
         f"the mean sample has {data.mean_length:,.0f} tokens, and the mean reply {data.reply_length:,.0f}",
     )
+    if data.has_images:
+        images = f"{_count(data.tokens * data.image_share)} of the tokens stand for images"
+        yield "", f"{images}, whose files take {human_bytes(data.image_file_bytes)} of the disk"
 
     reading = f", {_count(plan.stream_tokens)} tokens for each reading" if plan.backend == "streamed" else ""
     memory = memory_in_words(plan, plan.capture_memory)
@@ -127,6 +130,9 @@ def _rows(plan: Plan, price: float | None) -> Iterator[tuple[str, str]]:
         capture = f"{_duration(hours.capture.computing * hardware.ranks)} of one GPU's work, on the server"
     capture = capture if plan.size_is_known else "unknown"
     yield "Time", f"capture {capture}; training {_duration(hours.training.total)}"
+    if plan.tower_flops and plan.size_is_known:
+        share = plan.tower_flops / (plan.tower_flops + plan.size.flops_per_token(data.captured_length))
+        yield "", f"the vision tower does {share:.0%} of capture's arithmetic"
     stages = {"capture": hours.capture} if plan.backend == "streamed" else {}
     for name, needs in (stages | {"training": hours.training}).items():
         parts = {"computing": needs.computing, "the host": needs.host, "the disk": needs.disk}

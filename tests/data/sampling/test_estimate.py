@@ -58,7 +58,9 @@ def counted(recipe):
 
 
 def sampled(recipe):
-    return figures(ExpectedData.sampled(recipe, estimate.sample_data(RunInputs(recipe)).traffic, ""))
+    return figures(
+        ExpectedData.sampled(recipe, estimate.sample_data(RunInputs(recipe), recipe.run_dir).traffic, "")
+    )
 
 
 @pytest.mark.parametrize(
@@ -73,6 +75,7 @@ def test_a_log_supervises_each_reply_once_and_shares_its_histories(
     assert sampled(recipe_for(write(tmp_path / name, REQUESTS))) == pytest.approx(counted_log, rel=tolerance)
 
 
+@pytest.mark.slow
 def test_rows_that_are_sorted_by_size_give_no_bias(recipe_for, counted_log, tmp_path, monkeypatch):
     monkeypatch.setattr(estimate, "DRAWN_CHARACTERS", 5e5)
     path = write(tmp_path / "log.jsonl", sorted(REQUESTS, key=lambda row: len(json.dumps(row))))
@@ -86,6 +89,7 @@ def test_whole_chats_supervise_every_reply(recipe_for, tmp_path, monkeypatch):
     assert found["supervised share"] > 0.3 and sampled(recipe) == pytest.approx(found, rel=0.15)
 
 
+@pytest.mark.slow
 def test_with_max_rows_a_request_also_supervises_those_that_were_left_out(recipe_for, counted_log, tmp_path):
     recipe = recipe_for(write(tmp_path / "log.jsonl", REQUESTS), **{"data.max_rows": 150})
     found = counted(recipe)
@@ -93,6 +97,7 @@ def test_with_max_rows_a_request_also_supervises_those_that_were_left_out(recipe
     assert sampled(recipe) == pytest.approx(found, rel=0.2)
 
 
+@pytest.mark.slow
 def test_without_a_tokenizer_the_shares_come_from_bytes(recipe_for, tiny_target, tmp_path):
     rows = list(agent_requests(5, system=2000, result=600, reply=200))
     recipe = recipe_for(write(tmp_path / "log.jsonl", rows), **{"data.max_length": 65536})
@@ -100,7 +105,7 @@ def test_without_a_tokenizer_the_shares_come_from_bytes(recipe_for, tiny_target,
     (tmp_path / "bare").mkdir()
     (tmp_path / "bare" / "config.json").write_bytes((tiny_target() / "config.json").read_bytes())
     bare = recipe.changed({"target.model": str(tmp_path / "bare")})
-    assert "tokenizer_config.json" in estimate.sample_data(RunInputs(bare)).tokenizer_problem
+    assert "tokenizer_config.json" in estimate.sample_data(RunInputs(bare), tmp_path).tokenizer_problem
     guess = sampled(bare)
     assert guess["tokens"] == pytest.approx(found["tokens"] / 4, rel=0.05)
     assert guess["supervised share"] == pytest.approx(found["supervised share"], rel=0.05)
