@@ -33,7 +33,7 @@ class TargetSettings(Section):
     engine can give it. `block_sum` is the running sum inside a block of layers, which SGLang cannot give."""
     image_options: dict[str, TemplateOption] = {}  # noqa: RUF012 (pydantic copies defaults)
     """The image processor's options as they will be served, with vLLM's `--mm-processor-kwargs`. SmolVLM
-    takes `do_image_splitting` and `size`. The engines pass none on to Kimi's and Mistral's processors."""
+    takes `do_image_splitting` and `size`. vLLM passes none on to Kimi's and Mistral's processors."""
 
     @model_validator(mode="after")
     def _check_index_cache(self) -> Self:

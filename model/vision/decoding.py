@@ -1,4 +1,4 @@
-"""An image file's pixels, as vLLM and SGLang give them to a processor. PIL is imported when it is needed."""
+"""An image file's pixels, as vLLM gives them to a processor. PIL is imported when it is needed."""
 
 import hashlib
 import io

@@ -29,7 +29,7 @@ class ImageProcessor(ABC):
     """One target's processor. Without a `tokenizer` it gives pixels and counts, and no token ids."""
 
     name: ClassVar[str]  # part of every image's ids, and so a stored format
-    option_names: ClassVar[tuple[str, ...]] = ()  # those that the engines pass on to this processor
+    option_names: ClassVar[tuple[str, ...]] = ()  # those that vLLM passes on to this processor
     marker_is_placeholder: ClassVar[bool] = True
     vllm_expands: ClassVar[bool] = True  # otherwise vLLM expects a prompt with all its placeholders
 
@@ -43,7 +43,7 @@ class ImageProcessor(ABC):
         self._encoded: dict[str, list[int]] = {}
         for option in options:
             if option not in self.option_names:
-                known = ", ".join(self.option_names) or "none: the engines use the target's own settings"
+                known = ", ".join(self.option_names) or "none: vLLM uses the target's own settings"
                 raise UserError(
                     f"target.image_options.{option} is no option for the images of {files.name}."
                     f"{did_you_mean(option, self.option_names)} They take {known}."

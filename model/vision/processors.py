@@ -109,7 +109,7 @@ class MistralProcessor(ImageProcessor):
         step = self.settings["patch"] * self.settings["merge"]
         columns, rows = self._grid(*picture.size)
         planes = torch.from_numpy(np.array(picture, np.float32)).permute(2, 0, 1)[None]
-        # The engines resize with OpenCV. Torch has the same cubic, and PIL another one.
+        # mistral-common resizes with OpenCV. Torch has the same cubic, and PIL another one.
         resized = torch.nn.functional.interpolate(planes, (rows * step, columns * step), mode="bicubic")
         return _standardized(resized[0].permute(1, 2, 0).numpy(), self.settings)
 
@@ -136,7 +136,7 @@ class Idefics3Processor(ImageProcessor):
         tile = _positive(tile=given["max_image_size"]["longest_edge"])["tile"]
         if not isinstance(given["do_image_splitting"], bool):
             raise UserError("target.image_options.do_image_splitting must be true or false.")
-        # With any other size, the engines count other tiles than they cut.
+        # With any other size, transformers counts other tiles than it cuts.
         sizes = [{"longest_edge": edge} for edge in range(tile, 4097, tile)]
         if given["size"] not in sizes:
             raise UserError(

@@ -48,14 +48,12 @@ class TowerWeights:
         return dict(zip(here, weight_file_digests(list(map(self.stored.open, here))), strict=True))
 
     def empty(self) -> Encoder:
-        """Return the tower with its parameters on the meta device."""
-        from accelerate import init_empty_weights
-
+        """Return the tower on the meta device."""
         if not self.is_in_transformers:
             raise UserError(
                 f"transformers does not have the vision tower of {self._name}. Only a server does."
             )
-        with reading_config(f"vision config of {self._name}"), init_empty_weights(include_buffers=False):
+        with reading_config(f"vision config of {self._name}"), torch.device("meta"):
             return ENCODERS[self._config["model_type"]](self._config).requires_grad_(False).eval()
 
     def check(self) -> None:
@@ -89,6 +87,9 @@ class TowerWeights:
     def load(self, device: torch.device, dtype: torch.dtype) -> Encoder:
         self.fetch()
         encoder = self.empty()
+        for name, module in list(encoder.tower.named_modules()):
+            if dict(module.named_buffers(recurse=False)):  # tables of positions, which no file holds
+                encoder.tower.set_submodule(name, type(module)(encoder.tower.config).requires_grad_(False))
         state: dict[str, Tensor] = {}
         for name, file in self.file_of.items():
             state |= encoder.converted(name, self.stored.open(file).read(name).to(device, dtype))

@@ -111,6 +111,7 @@ def test_recorded_states_come_with_their_vectors(tmp_path_factory, tmp_path):
         assert_is_transformers(target, sample, item)
 
 
+@pytest.mark.integration
 def test_a_shard_whose_count_of_shared_vectors_is_damaged_is_not_read(tmp_path_factory, tmp_path):
     target = vision_target(tmp_path_factory, "kimi-k2.5")
     store = capture_small(
@@ -124,6 +125,7 @@ def test_a_shard_whose_count_of_shared_vectors_is_damaged_is_not_read(tmp_path_f
         ShardFile(path, store.stamps)
 
 
+@pytest.mark.integration
 def test_the_disk_estimate_is_the_size_of_the_shards_tensors(tmp_path_factory, tmp_path):
     target = vision_target(tmp_path_factory, "kimi-k2.5")
     tokens = image_tokens(target, tmp_path)
@@ -151,6 +153,7 @@ def kimi_copy(tmp_path_factory, tmp_path):
     return replace(target, folder=shutil.copytree(target.folder, tmp_path / "kimi"))
 
 
+@pytest.mark.integration
 def test_a_store_of_text_takes_images_later_but_never_those_of_a_second_tower(kimi_copy, tmp_path):
     tower = kimi_copy.folder / TOWER_FILE["kimi-k2.5"]
     weights = {name: tensor.clone() for name, tensor in load_file(tower).items()}

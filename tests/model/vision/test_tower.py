@@ -12,8 +12,10 @@ from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Reque
 from eagle3_mla.model.decoding.scheduler import generate_all
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.loading import load_target
+from eagle3_mla.model.vision import cpu_products
 from eagle3_mla.model.vision import tower as tower_module
 from tests.fixtures.vision_targets import NAMES, TOWER_FILE, picture, vision_target
+from tests.stand_ins.hub import Repo, stand_in_hub
 
 CPU = torch.device("cpu")
 
@@ -70,6 +72,31 @@ def test_an_image_runs_once_and_only_if_its_rows_are_wanted(tmp_path_factory, mo
     assert len(runs) == 3
     tower.vectors(images[1:2])
     assert len(runs) == 4
+
+
+def test_the_tower_is_downloaded_for_the_first_image_and_not_before(kimi_copy, tmp_path, monkeypatch):
+    with stand_in_hub(monkeypatch, tmp_path / "home") as hub:
+        hub.repos["acme/kimi"] = Repo(False, {path.name: path.read_bytes() for path in kimi_copy.iterdir()})
+        weights = ModelWeights("acme/kimi")
+        target = load_target(weights)
+        digests = weights.digests()
+        assert not [line for line in hub.requests if "tower" in line or "preprocessor" in line]
+        weights.tower.check()
+        assert weights.tower.digests() == {}
+        assert len(target.tower.vectors([picture(0)])) == 6
+        assert list(weights.tower.digests()) == [TOWER_FILE["kimi-k2.5"]]
+        assert weights.digests() == digests
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_tower_in_bfloat16_is_near_the_one_in_float32(tmp_path_factory, monkeypatch, name):
+    monkeypatch.setattr(cpu_products, "MKL_IS_SLOW", True)
+    weights = ModelWeights(str(vision_target(tmp_path_factory, name).folder))
+    images = [picture(0, 50, 21)]
+    narrow = weights.vision_tower(CPU, torch.bfloat16).vectors(images)
+    monkeypatch.undo()
+    wide = weights.vision_tower(CPU, torch.float32).vectors(images)
+    assert (narrow - wide).norm() < 0.03 * wide.norm()
 
 
 def test_text_needs_no_file_of_the_tower(kimi_copy):

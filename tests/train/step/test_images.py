@@ -1,7 +1,6 @@
 """Training on samples with images equals training on text whose embedding has the same inputs."""
 
 import copy
-from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -200,8 +199,6 @@ def test_ranks_send_each_other_the_vectors_that_a_store_gives(screenshots, monke
     }
     screenshots.feed(head, settings | ONLINE)  # the held-out features
     peers = ThreadRanks(3)
-    # It patches the whole process, and these ranks are threads.
-    monkeypatch.setattr("accelerate.init_empty_weights", lambda include_buffers: nullcontext())
     monkeypatch.setattr(exchange.dist, "all_to_all_single", peers.all_to_all_single)
     monkeypatch.setattr(exchange, "ROUND_BYTES", 3 * 20_001)
     exchanged = peers.run(lambda _: list(batches_of(screenshots.feed(head, settings | ONLINE, peers=peers))))
