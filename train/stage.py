@@ -80,6 +80,7 @@ def build_run(
         names,
         tokens.names("held_out", "modes"),
         tokens["held_out"].conversations.tolist(),
+        tokens["held_out"].image_counts.tolist(),
         serving_temperature(recipe),
         ImageInputs.of(target.config, config, recipe.train.image_input),
     )

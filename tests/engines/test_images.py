@@ -13,6 +13,8 @@ from eagle3_mla.data.batches.packing import build_pack
 from eagle3_mla.data.batches.spans import Span
 from eagle3_mla.data.capture.backends.resident import capture_resident
 from eagle3_mla.data.stores.tokens import Sample
+from eagle3_mla.model.decoding.plain import DecoderSettings, Request
+from eagle3_mla.model.decoding.scheduler import generate_all
 from eagle3_mla.model.head_files.folder import load_head, save_head
 from eagle3_mla.model.heads.config import derive_eagle_config, derive_head_config
 from eagle3_mla.model.heads.kinds import build_head, kind_of
@@ -23,6 +25,8 @@ from eagle3_mla.model.vision.image import with_placeholders
 from eagle3_mla.model.vision.image_training import ImageTraining
 from eagle3_mla.serving_eval.engines.commands import serve_commands
 from eagle3_mla.serving_eval.engines.findings import SGLANG, VLLM
+from eagle3_mla.serving_eval.speculation.decoder import SpeculativeDecoder
+from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 from tests.engines.ours import DEPTH
 from tests.engines.processes import case_runner, engine_python
 from tests.engines.vllm_server import MLA_BACKEND
@@ -33,6 +37,7 @@ from tests.fixtures.vision_targets import VisionTarget, add_transformers_keys, p
 
 pytestmark = pytest.mark.engines
 
+NEW_TOKENS = 12
 PICTURES = picture(0), picture(1, 16, 24)
 PROMPTS = [
     (list(range(40, 60)), PICTURES[0], list(range(60, 80)), PICTURES[1], [81]),
@@ -98,6 +103,27 @@ def assert_first_rounds_are_trainings(pair, engine, replies):
                 assert gap > 0.05
 
 
+def decoded(pair):
+    """Yield each prompt's reply in our decoder, with its default input, and the drafts of its rounds."""
+    weights = ModelWeights(str(pair.target.folder))
+    target = load_target(weights, "float32", [torch.device("cpu")])
+    decoder = SpeculativeDecoder(
+        target, load_head(pair.head, weights), TreeShape.of(DEPTH), DecoderSettings(1, 160)
+    )
+    propose, drafts = decoder.drafter.propose, []
+
+    def recorded(*arguments, **options):
+        candidates = propose(*arguments, **options)
+        drafts.append(candidates.tokens[0].tolist())
+        return candidates
+
+    decoder.drafter.propose = recorded
+    for prompt in pair.prompts:
+        drafts.clear()
+        (reply,) = generate_all(decoder, [Request(prompt.tokens.tolist(), NEW_TOKENS, images=prompt.images)])
+        yield reply.tokens, drafts
+
+
 @pytest.fixture(scope="module")
 def run_vllm(tmp_path_factory):
     with case_runner("run_vllm.py", tmp_path_factory.mktemp("vllm")) as run:
@@ -123,12 +149,17 @@ def test_vllm_gives_a_head_the_input_that_we_record(run_vllm, tmp_path_factory, 
         speculative_config=json.loads(command[command.index("--speculative-config") + 1]),
         prompts=prompts,
         modality="vision_chunk" if name == "kimi-k2.5" else "image",
-        max_tokens=1,
+        max_tokens=NEW_TOKENS,
         backend=MLA_BACKEND,
     )
     assert "error" not in served, served["error"]
-    rounds = [(each["tokens"][0], each["drafts"][0].tolist(), each["logits"]) for each in served["replies"]]
+    rounds = [
+        (each["tokens"][0], each["drafts"][0].tolist(), each["logits"][:DEPTH]) for each in served["replies"]
+    ]
     assert_first_rounds_are_trainings(pair, VLLM, rounds)
+    for reply, (tokens, drafts) in zip(served["replies"], decoded(pair), strict=True):
+        assert reply["tokens"] == tokens
+        assert reply["drafts"][:-1].tolist() == drafts  # vLLM drafts once more after a reply's last round
 
 
 def for_sglang(target, prompt):

@@ -37,6 +37,7 @@ class HeldOutResult:
     temperature: float = 0.0
     interval: list[float] | None = None  # 95%, of the length; it needs two conversations or more
     position_intervals: list[list[float]] | None = None
+    by_images: dict[str, float] = field(default_factory=dict)  # with and without, if there are both
 
     @property
     def basis(self) -> tuple[int, float]:
@@ -57,7 +58,7 @@ class HeldOutResult:
             length = f"estimated {length}"
         parts = [
             ", ".join(f"{name} {found:.3f}" for name, found in lengths.items())
-            for lengths in (self.by_source, self.by_mode)
+            for lengths in (self.by_source, self.by_mode, self.by_images)
             if lengths
         ]
         return "; ".join([f"{length}, by position {positions}", *parts])
@@ -83,6 +84,7 @@ class HeldOutSet:
     sources: Sequence[str]  # the data source of each
     modes: Sequence[str | None]  # the mode of each, where it is known
     conversations: Sequence[int]  # the number of each one's conversation
+    image_counts: Sequence[int]  # the images of each
     temperature: float = 0.0
     images: ImageInputs | None = None  # those of training, with one of them fixed for each sample
 
@@ -164,6 +166,7 @@ def _summary(by_rank: Sequence[list[StoredDrafts]], samples: HeldOutSet, depth: 
     if acceptance.length is None:
         return None
     intervals = Intervals.of(list(_grouped(samples.conversations, by_sample).values()))
+    kinds = ["with images" if count else "without images" for count in samples.image_counts]
     return HeldOutResult(
         samples=len(samples),
         acceptance_length=acceptance.length,
@@ -171,6 +174,7 @@ def _summary(by_rank: Sequence[list[StoredDrafts]], samples: HeldOutSet, depth: 
         greedy_share=sum(each.greedy for each in drafts) / sum(each.labels for each in drafts),
         by_source=_lengths_by(samples.sources, by_sample),
         by_mode=_lengths_by(samples.modes, by_sample),
+        by_images=_lengths_by(kinds, by_sample),
         temperature=samples.temperature,
         interval=list(intervals.length) if intervals else None,
         position_intervals=list(map(list, intervals.by_position)) if intervals else None,

@@ -45,6 +45,7 @@ def start_line(held_out: HeldOutResult) -> Line:
 def _acceptance(held_out: HeldOutResult) -> Line:
     by_source = {"acceptance_by_source": held_out.by_source} if held_out.by_source else {}
     by_mode = {"acceptance_by_mode": held_out.by_mode} if held_out.by_mode else {}
+    by_images = {"acceptance_by_images": held_out.by_images} if held_out.by_images else {}
     return {
         "acceptance_length": held_out.acceptance_length,
         "acceptance_interval": held_out.interval,
@@ -55,6 +56,7 @@ def _acceptance(held_out: HeldOutResult) -> Line:
         "held_out_samples": held_out.samples,
         **by_source,
         **by_mode,
+        **by_images,
     }
 
 

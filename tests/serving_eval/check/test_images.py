@@ -78,6 +78,14 @@ def test_check_measures_a_runs_images_under_each_input_and_the_card_says_what_wa
 
 
 @pytest.mark.integration
+def test_training_measures_held_out_samples_with_and_without_images_apart(tmp_path_factory):
+    last = json.loads((image_run(tmp_path_factory) / "metrics.jsonl").read_text().splitlines()[-1])
+    assert list(last["acceptance_by_images"]) == ["with images", "without images"]
+    low, high = sorted(last["acceptance_by_images"].values())
+    assert low - 1e-9 <= last["acceptance_length"] <= high + 1e-9
+
+
+@pytest.mark.integration
 def test_a_fine_tune_on_text_and_its_export_keep_the_record(tmp_path_factory, tmp_path, capsys):
     target = vision_target(tmp_path_factory, "smolvlm").folder
     run = trained(target, tmp_path, False, f"draft.init_from={image_run(tmp_path_factory)}")
@@ -85,6 +93,23 @@ def test_a_fine_tune_on_text_and_its_export_keep_the_record(tmp_path_factory, tm
     assert read_config(tmp_path / "exported")[IMAGES_KEY] == BOTH | {"text_since": True}
     said = check_files(str(tmp_path / "exported"), str(target)).image_training
     assert said.startswith("The head was trained on images, and has been fine-tuned on text only since.")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("overrides", "inputs"),
+    [
+        ("train.sampled_vocabulary=64 train.dtype=bfloat16 capture.fp8_aux=true", BOTH["inputs"]),
+        ("draft.vocab_size=64 capture.mode=online train.image_input=vectors", ["vectors"]),
+        ("draft.kind=dspark train.ttt_steps=4", []),
+        ("draft.kind=dflash2 train.ttt_steps=4 capture.mode=rolling capture.disk_gb=1", []),
+    ],
+)
+def test_other_recipes_train_on_images_and_are_measured(tmp_path_factory, tmp_path, overrides, inputs):
+    run = trained(vision_target(tmp_path_factory, "smolvlm").folder, tmp_path, True, *overrides.split())
+    result = api.check(run, measure=True, limit=8)
+    assert result.images["training"]["inputs"] == inputs
+    assert result.acceptance_by_reading and not result.skipped
 
 
 @pytest.mark.integration
