@@ -1,5 +1,6 @@
-.PHONY: bench-train bench-model bench-host compile-kernels
+.PHONY: bench-train bench-model bench-host compile-kernels report-picture
 
+CHROMIUM ?= chromium
 NEMO := build/nemo
 
 # NeMo's pins conflict with ours, so it goes into a folder of its own, without its dependencies.
@@ -14,6 +15,10 @@ bench-model: $(VENV)/.triton-installed
 
 bench-host: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.host
+
+# The README's picture: the top of the quickstart's report. It shows a speedup, so use an idle machine.
+report-picture: run
+	$(CHROMIUM) --headless --hide-scrollbars --window-size=1100,605 --screenshot=docs/report.png runs/quickstart/report.html
 
 # CUDA builds of torch bring a Triton of their own, which pip then leaves as it is.
 $(VENV)/.triton-installed: $(VENV)/.installed

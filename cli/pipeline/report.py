@@ -53,6 +53,9 @@ def report(run: ResolvedRun) -> Report | None:
     run.ran.append("report")
     decision = decide(run.recipe.head_dir, TargetSpec.of_recipe(run.recipe).source)
     found = _evaluate(run)
+    if not decision.diagnosis.is_served():
+        del found.heads[0].advice[1:]  # the first line says whether it pays, and the rest is about engines
+        found.heads[0].commands.clear()
     with timestamps(False):
         output_report(found, run.recipe.report_json, run.recipe.report_page, decision.as_json())
     return found

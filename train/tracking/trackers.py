@@ -167,7 +167,7 @@ def _scalars(line: Line) -> dict[str, float]:
     scalars: dict[str, float] = {}
     for name, value in line.items():
         if isinstance(value, list):
-            scalars |= {f"{name}/{number}": item for number, item in enumerate(value, 1)}
+            scalars |= _scalars({f"{name}/{number}": item for number, item in enumerate(value, 1)})
         elif isinstance(value, dict):
             scalars |= {f"{name}/{key}": item for key, item in value.items()}
         elif isinstance(value, int | float) and name != "version":

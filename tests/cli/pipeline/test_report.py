@@ -59,6 +59,7 @@ def test_it_is_tuned_on_some_held_out_conversations_and_reports_on_the_others(fi
 
     card = api.push(recipe.run_dir, "acme/head", dry_run=True, allow_faults=True).card
     assert "held-out conversations" in card and "temperature 0.5" in card
+    assert not head.commands and len(head.advice) == 1  # no engine takes these sizes
     assert json.loads(recipe.report_json.read_text())["outputs"] == []
     written = recipe.report_page.read_text() + recipe.report_json.read_text() + card
     assert not any(f" {word} " in written for word in ("fish", "bird", "sings", "swims"))
