@@ -1,5 +1,6 @@
 """`status` tells the truth about runs that go on, stop, fail, die and finish."""
 
+import fcntl
 import json
 import os
 import shutil
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -133,25 +135,25 @@ def test_a_node_whose_lock_is_not_seen_here_runs_while_it_is_heard_from(tmp_path
     assert api.status(tmp_path / "here").state == state
 
 
-def test_asking_never_keeps_a_launch_out(tmp_path):
+def test_a_launch_in_the_instant_of_a_question_is_not_kept_out(tmp_path, monkeypatch):
     (tmp_path / "tokens").mkdir()
-    ended = threading.Event()
-    states = set()
+    (tmp_path / ".lock").touch()
+    (tmp_path / ".lock-holder").write_text("process 1 on a node, which was killed")
+    asking = threading.Event()
+    flock = fcntl.flock
 
-    def ask():
-        while not ended.is_set():
-            states.add(api.status(tmp_path).state)
+    def slow_flock(file, operation):
+        flock(file, operation)
+        if operation & fcntl.LOCK_SH and not asking.is_set():
+            asking.set()
+            time.sleep(0.1)
 
-    (thread := threading.Thread(target=ask)).start()
-    try:
-        for _ in range(15):
-            (tmp_path / ".lock-holder").write_text("process 1 on a node, which was killed")
-            with output_lock(tmp_path):
-                assert api.status(tmp_path).state == "running"
-    finally:
-        ended.set()
-        thread.join()
-    assert states <= {"running", "stopped"} and api.status(tmp_path).state == "stopped"
+    monkeypatch.setattr(fcntl, "flock", slow_flock)
+    with ThreadPoolExecutor(1) as thread:
+        asked = thread.submit(api.status, tmp_path)
+        assert asking.wait(30)
+        with output_lock(tmp_path):
+            assert (asked.result().state, api.status(tmp_path).state) == ("stopped", "running")
 
 
 @pytest.mark.parametrize("archive", [1, 4])
