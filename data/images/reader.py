@@ -93,9 +93,7 @@ class ImageReader:
         count = sum(isinstance(part, ImageReference) for message in messages for part in message.parts)
         if not count:
             return tuple(messages)
-        if self.use.refusal:
-            raise BadRow(IMAGES_DROPPED, self.use.refusal)
-        self.has_met_images = True
+        self.require_use()
         if count > MAX_IMAGES_IN_ROW:
             raise BadRow("too large", f"a row may have {MAX_IMAGES_IN_ROW:,} images")
         numbers = iter(range(1, count + 1))
@@ -108,6 +106,12 @@ class ImageReader:
             return replace(message, parts=tuple(parts))
 
         return tuple(with_images(message) if message.parts else message for message in messages)
+
+    def require_use(self) -> None:
+        """Drop a row that has images, unless the target takes them."""
+        if self.use.refusal:
+            raise BadRow(IMAGES_DROPPED, self.use.refusal)
+        self.has_met_images = True
 
     def state_of(self, link: str, origin: Origin) -> str:
         """Return what `links` would hold for a path or URL now. Nothing is fetched or decoded."""

@@ -37,6 +37,7 @@ from eagle3_mla.data.conversations.fingerprints import (
     of_pretokenized,
     of_tokens,
 )
+from eagle3_mla.data.conversations.values import MAX_ROW_WITH_IMAGES
 from eagle3_mla.data.images.reader import ImageReader, Links
 from eagle3_mla.data.prepare.repeated_replies import ONLY_HISTORY, encode_without
 from eagle3_mla.data.sources.records import Record
@@ -79,14 +80,30 @@ def tokenize(
 ) -> Generator[RowResult, None, None]:
     batches = _batches(records)
     small = 1 if recipe.data.workers else _SMALL_INPUT_BATCHES
-    first = list(itertools.islice(batches, small + 1))
-    workers = (recipe.data.workers or _default_workers()) if len(first) > small else 1
+    first, is_small = _first_batches(batches, small)
+    workers = 1 if is_small else recipe.data.workers or _default_workers()
     batches = itertools.chain(first, batches)
     if workers == 1:
         for batch in batches:
             yield from _tokenize_batch(batch, encoder, images)
     else:
         yield from _tokenize_in_workers(batches, images, recipe, workers)
+
+
+def _first_batches(batches: Iterator[list[Record]], most: int) -> tuple[list[list[Record]], bool]:
+    """Read ahead, and return whether there are no more than `most` batches, of no great size."""
+    first = []
+    size = 0
+    for batch in batches:
+        first.append(batch)
+        size += sum(map(_size, batch))
+        if len(first) > most or size > MAX_ROW_WITH_IMAGES:
+            return first, False
+    return first, True
+
+
+def _size(record: Record) -> int:
+    return len(str(record.raw)) + (_size(record.asked) if record.asked else 0)
 
 
 def _default_workers() -> int:
@@ -99,7 +116,7 @@ def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
     size = 0
     for record in records:
         batch.append(record)
-        size += len(str(record.raw)) + (len(str(record.asked.raw)) if record.asked else 0)
+        size += _size(record)
         if len(batch) == BATCH_ROWS or size >= _BATCH_CHARACTERS:
             yield batch
             batch = []

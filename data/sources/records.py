@@ -1,6 +1,7 @@
 """The rows of one file, each with its line or row number, still unparsed."""
 
 import itertools
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -85,9 +86,10 @@ class Record:
         value = self.value()
         try:
             row = with_request_settings(read_row(value, self.row_format), value)
-        except BadImage:
-            if images and images.use.refusal:
-                raise BadRow(IMAGES_DROPPED, images.use.refusal) from None
+        except BadRow as error:
+            # The second is a row of some run's answers, which that run dropped.
+            if images and (isinstance(error, BadImage) or error.reason == IMAGES_DROPPED):
+                images.require_use()
             raise
         content = row.content
         if isinstance(content, Conversation) and any(message.parts for message in content.messages):
@@ -126,9 +128,9 @@ def read_records(
         rows = read_json_rows(path)
     location = f"{printable(path)}, {unit}"
     origin = origin or Origin((path.parent,))
-    rows, ahead = itertools.tee(rows)
-    has_messages = is_transcript(_values(itertools.islice(ahead, _FIRST_RECORDS)), row_format)
-    del ahead  # or else it would keep every row
+    first: deque[tuple[int, Any]] = deque()  # `itertools.tee` would hold dozens of rows, however large
+    has_messages = is_transcript(_first_values(rows, first), row_format)
+    rows = itertools.chain((first.popleft() for _ in range(len(first))), rows)
     if has_messages:
         yield from _conversations(rows, path, location, row_format, origin)
         return
@@ -140,10 +142,11 @@ def read_records(
         yield record
 
 
-def _values(rows: Iterator[tuple[int, Any]]) -> Iterator[Any]:
-    """Parse the first rows, as far as they hold no more than one row may."""
+def _first_values(rows: Iterator[tuple[int, Any]], taken: deque[tuple[int, Any]]) -> Iterator[Any]:
+    """Parse the first rows, as far as they hold no more than one row may. They are added to `taken`."""
     size = 0
-    for _, raw in rows:
+    for number, raw in itertools.islice(rows, _FIRST_RECORDS):
+        taken.append((number, raw))
         with suppress(BadRow):
             yield parse_json(raw) if isinstance(raw, str) else raw
         if (size := size + len(str(raw))) > MAX_ROW_CHARACTERS:

@@ -1,6 +1,7 @@
 """Whole conversations with images, against the publishers' own processors."""
 
 import io
+import json
 from pathlib import Path
 from unittest import mock
 
@@ -13,9 +14,11 @@ from eagle3_mla.data.chat.loading import load_encoder
 from eagle3_mla.data.conversations.conversation import BadRow
 from eagle3_mla.model.target.tokenizer import load_tokenizer
 from eagle3_mla.model.vision.image import with_placeholders
+from tests.fixtures import kimi_k3
 from tests.fixtures.chats import TOOLS, assistant, call, recipe_for, result, user
 from tests.fixtures.image_rows import new_reader, read_with, said, shown
-from tests.fixtures.vision_targets import picture, vision_target
+from tests.fixtures.small_recipes import small_recipe
+from tests.fixtures.vision_targets import KIMI_PIXELS, KIMI_SPECIAL, picture, vision_target
 
 PICTURES = [picture(1, 24, 16), picture(2, 9, 30), picture(3, 40, 40)]
 CAT, DOG, FOX = PICTURES
@@ -99,6 +102,32 @@ def test_kimis_own_template_writes_a_screenshot_into_the_tools_result(encoder_fo
     text = encoder.template.decode(engine_ids(encoder, sample.tokens))
     assert f"## Return of functions.sky:0\nSeen{block}<|im_end|>" in text
     assert sample.images == (CAT,)
+
+
+def test_a_chat_program_gets_the_markers_before_the_text_as_in_vllm(tmp_path):
+    kimi_k3.save_tokenizer(tmp_path)
+    settings = json.loads((tmp_path / "tokenizer_config.json").read_text())
+    first = kimi_k3.END + len(settings["added_tokens_decoder"])
+    for token, text in enumerate([*KIMI_SPECIAL, "<|kimi_image_placeholder|>"], first):
+        settings["added_tokens_decoder"][token] = {"content": text, "special": False}
+    files = {
+        "tokenizer_config.json": settings,
+        "config.json": {"model_type": "kimi_k3", "vision_config": {}, "media_placeholder_token_id": first},
+        "preprocessor_config.json": {"media_proc_cfg": KIMI_PIXELS | {"image_mean": 0, "image_std": 1}},
+    }
+    for name, content in files.items():
+        (tmp_path / name).write_text(json.dumps(content))
+    given = {"target.trust_remote_code": True, "data.max_length": 4096}
+    encoder = load_encoder(small_recipe(tmp_path, tmp_path / "run", given))
+    row = [user([said("<|kimi_image_placeholder|>"), shown(CAT), said("or"), shown(DOG)]), assistant("A")]
+    (sample,) = encoder.encode(conversation(row)).samples
+    blocks = [
+        f"<|media_begin|>image {size}<|media_content|>{'<|media_pad|>' * count}<|media_end|>\n"
+        for size, count in (("24x16", 6), ("9x30", 8))
+    ]
+    text = encoder.template.decode(engine_ids(encoder, sample.tokens))
+    assert f"<|sep|>{''.join(blocks)}< |kimi_image_placeholder|>\nor<|close|>" in text
+    assert sample.images == (CAT, DOG)
 
 
 @pytest.mark.parametrize(

@@ -120,3 +120,12 @@ def test_a_server_gets_no_marker_in_the_text(run, server, tmp_path):
     write_rows(tmp_path / "rows.jsonl", [asked_about(CAT, "Is <image> HTML?")])
     regenerate(run)
     assert server.questions() == [[shown(CAT), said("Is < image> HTML?")]]
+
+
+def test_answers_that_lack_the_rows_with_images_are_data_like_any_other(run, server, tmp_path, capsys):
+    regenerate(run.changed({"data.images": "drop"}))
+    given = {"data.path": str(run.answers_file), "data.max_dropped": 1, "output_dir": str(tmp_path / "next")}
+    for _ in range(2):
+        regenerate(run.changed(given))
+        prepare(run.changed(given))
+    assert capsys.readouterr().out.count("are up to date") == 2

@@ -3,6 +3,7 @@
 import gzip
 import itertools
 import json
+import tracemalloc
 
 import numpy as np
 import pyarrow
@@ -129,3 +130,12 @@ def test_images_may_make_a_row_larger_than_text_may(tmp_path, monkeypatch, name,
     first, second = (json.loads(row) if isinstance(row, str) else row for row in rows(path))
     assert second == given[1]
     assert first == given[0] if fits else first.reason == "too large"
+
+
+def test_only_a_few_rows_are_in_memory_at_once(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text(f"{json.dumps({'prompt': 'x' * 500_000})}\n" * 60)
+    tracemalloc.start()
+    count = sum(1 for _ in read_records(path, RowFormat()))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert count == 60 and peak < 20 * 500_000
