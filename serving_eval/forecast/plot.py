@@ -29,7 +29,7 @@ def pilot_plot(result: PilotResult, curves: Curves) -> bytes:
         if speedups:
             _draw_points(panels[1], sizes, speedups, "C1")
             panels[1].axhline(1, color=PLAIN_COLOUR, linestyle="--")
-            panels[1].set_title(f"Speedup at batch size {result.batch_size}, modelled")
+            panels[1].set_title("Speedup, modelled")
         has_price = predictions[0].cost is not None
         panels[-1].plot(sizes, [each.cost or each.gpu_hours for each in predictions], "o-", color="C1")
         panels[-1].set(title="Cost, modelled" if has_price else "GPU-hours, modelled", ylim=(0, None))
