@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -17,8 +18,11 @@ from eagle3_mla.cli.pipeline.run_defaults import load_recipe
 from eagle3_mla.cli.pipeline.stages import run_to_features, run_to_head
 from eagle3_mla.cli.status.run_status import RunStatus, status
 from eagle3_mla.cli.verify.verifying import VerifyResult, verify
+from eagle3_mla.data.chat.images import TargetImages
 from eagle3_mla.data.chat.loading import validated_template
-from eagle3_mla.data.conversations.conversation import BadRow
+from eagle3_mla.data.conversations.conversation import BadRow, images_of
+from eagle3_mla.data.conversations.messages import read_messages
+from eagle3_mla.data.images.reader import NO_FILES, ImageReader
 from eagle3_mla.data.prepare.row_counts import RowCounts
 from eagle3_mla.data.prepare.stage import row_counts_of
 from eagle3_mla.data.prepare.temperature import serving_temperature
@@ -30,9 +34,9 @@ from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.model.head_files.folder import read_head_config
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.target.tokenizer import load_tokenizer, stop_tokens
-from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe import Recipe
-from eagle3_mla.recipe.run_record import head_in
+from eagle3_mla.recipe.data import RowFormat
+from eagle3_mla.recipe.train import ImageInput
 from eagle3_mla.serving_eval.compare.comparison import Comparison
 from eagle3_mla.serving_eval.evaluate.from_decoder import Execution, require_decodable
 from eagle3_mla.serving_eval.forecast.result import PilotResult
@@ -131,7 +135,8 @@ class Answer:
 class Speculator:
     """A target and a head, loaded for decoding on the default device.
 
-    A head that comes from a run gets the target at that run's commit, and with its settings.
+    A head that comes from a run gets the target at that run's commit, and with its settings. A prompt may
+    come from anyone, so its images' paths must lead into `image_folders`, and its URLs to `image_hosts`.
     """
 
     def __init__(
@@ -142,16 +147,31 @@ class Speculator:
         dtype: str = "auto",
         template_options: Mapping[str, Any] | None = None,
         trust_remote_code: bool = False,
+        image_input: ImageInput | None = None,
+        image_options: Mapping[str, Any] | None = None,
+        image_folders: Sequence[str | Path] = (),
+        image_hosts: Sequence[str] = (),
     ) -> None:
-        head = head_in(head)
-        weights = TargetSpec.of_head(head, target).open()
+        request = EvalRequest(
+            [head],
+            target,
+            image_input=image_input,
+            image_options=image_options,
+            image_folders=image_folders,
+            image_hosts=image_hosts,
+        )
+        (head,) = request.head_names
+        spec = request.target_spec()
+        weights = spec.open()
         read_head_config(head, weights)  # a head that does not fit is refused before the long load
         tokenizer = load_tokenizer(weights.files.source, trust_remote_code)
-        self._template = validated_template(tokenizer, template_options, "template_options: ")
+        images = TargetImages(weights.files, spec.image_options, tokenizer)
+        self._new_reader = partial(ImageReader, images, None, list(map(Path, image_folders)), image_hosts)
+        self._template = validated_template(tokenizer, template_options, "template_options: ", images)
         self._stops = stop_tokens(weights.files.source, tokenizer)
         require_decodable(weights, Execution(dtype))
         model = load_target(weights, dtype)
-        self._decoders = DecoderCache(model, load_head_beside(head, weights, model), self._stops)
+        self._decoders = DecoderCache(model, load_head_beside(head, weights, model), self._stops, image_input)
 
     def generate(
         self,
@@ -168,16 +188,20 @@ class Speculator:
     ) -> Answer:
         """Answer a prompt.
 
-        `prompt` is a user's message, or a conversation as a list of OpenAI-style messages.
+        `prompt` is a user's message, or a conversation as a list of OpenAI-style messages, which may
+        have images.
         """
+        given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
         try:
-            ids = self._template.prompt_ids(
-                [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            )
+            # A reader keeps the bytes of every image that it has met, so each prompt gets a new one.
+            messages = self._new_reader().messages(read_messages(given, RowFormat()), NO_FILES)
+            ids = self._template.prompt_ids(messages)
         except BadRow as error:
-            raise UserError(f"The prompt cannot be used: {error}.") from error
+            cause = str(error).replace("data.image_", "image_")
+            raise UserError(f"The prompt cannot be used: {cause}.") from error
         sampling = Sampling(temperature, top_p, seed=seed, sample_drafts=sample_drafts)
         shape = shape_for([self._decoders.head.config], depth, topk, tree_tokens)
-        reply = self._decoders.answer(Request(ids, max_new_tokens), shape, sampling)
+        request = Request(ids, max_new_tokens, images=images_of(messages))
+        reply = self._decoders.answer(request, shape, sampling)
         text = self._template.decode([token for token in reply.tokens if token not in self._stops])
         return Answer(text, reply.tokens, Acceptance.of(reply.gains, shape.depth).length)

@@ -7,7 +7,14 @@ import typer
 from typer import Argument, Option
 
 from eagle3_mla.cli.commands.application import JsonFile, RemoteCode, TargetName, new_app
-from eagle3_mla.cli.commands.eval_accept import json_object
+from eagle3_mla.cli.commands.eval_accept import (
+    ImageFolders,
+    ImageHosts,
+    ImageInputOption,
+    ImageOptions,
+    image_options_in,
+    json_object,
+)
 from eagle3_mla.cli.pipeline.eval_request import check_files
 from eagle3_mla.manifest import write_json
 
@@ -38,6 +45,10 @@ def compare(
     batch_size: Annotated[int | None, Option(min=1, help="With --prompts. Default: 8.")] = None,
     chat_template: Annotated[str | None, Option(metavar="FILE", help="With --prompts.")] = None,
     template_options: Annotated[str | None, Option(metavar="JSON", help="With --prompts.")] = None,
+    image_input: ImageInputOption = None,
+    image_options: ImageOptions = None,
+    image_folders: ImageFolders = None,
+    image_hosts: ImageHosts = None,
     trust_remote_code: RemoteCode = False,
     json_file: JsonFile = None,
 ) -> None:
@@ -63,6 +74,10 @@ def compare(
         chat_template=chat_template,
         template_options=options,
         trust_remote_code=trust_remote_code,
+        image_input=image_input,
+        image_options=image_options_in(image_options),
+        image_folders=image_folders or (),
+        image_hosts=image_hosts or (),
     )
     if json_file:
         write_json(json_file, result.as_json())

@@ -11,8 +11,25 @@ from eagle3_mla.cli.pipeline.eval_request import EvalRequest
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.cost.gpus import Parallelism
 from eagle3_mla.recipe.section import KernelSetting
+from eagle3_mla.recipe.train import ImageInput
 
 app = new_app()
+
+ImageInputOption = Annotated[
+    ImageInput | None,
+    Option(help="The head's token input at an image's positions. Default: what vLLM gives such a head."),
+]
+ImageOptions = Annotated[
+    str | None,
+    Option(metavar="JSON", help="The image processor's options. Default: those of the head's run."),
+]
+ImageFolders = Annotated[
+    list[Path] | None,
+    Option(metavar="DIR", help="Where else the prompts' image paths may lead than their folder. Repeatable."),
+]
+ImageHosts = Annotated[
+    list[str] | None, Option(metavar="HOST", help="Fetch the prompts' image URLs from this host. Repeatable.")
+]
 
 
 @app.command()
@@ -118,6 +135,10 @@ def eval_accept(
         str | None,
         Option(metavar="JSON", help="""Options of the chat template, as in '{"thinking": true}'."""),
     ] = None,
+    image_input: ImageInputOption = None,
+    image_options: ImageOptions = None,
+    image_folders: ImageFolders = None,
+    image_hosts: ImageHosts = None,
     trust_remote_code: Annotated[
         bool, Option("--trust-remote-code", help="Allow a tokenizer's own Python code to run.")
     ] = False,
@@ -142,6 +163,10 @@ def eval_accept(
         chat_template=chat_template,
         template_options=json_object(template_options),
         trust_remote_code=trust_remote_code,
+        image_input=image_input,
+        image_options=image_options_in(image_options),
+        image_folders=image_folders or (),
+        image_hosts=image_hosts or (),
         depth=depth,
         topk=topk,
         tree_tokens=tree_tokens,
@@ -173,16 +198,21 @@ def eval_accept(
     run_evaluation(request)
 
 
-def json_object(text: str | None) -> dict[str, Any]:
+def json_object(
+    text: str | None, flag: str = "--template-options", example: str = '{"thinking": true}'
+) -> dict[str, Any]:
     try:
         options = json.loads(text or "{}")
     except ValueError:
         options = None
     if not isinstance(options, dict):
-        raise UserError(
-            f"""--template-options must be a JSON object such as '{{"thinking": true}}', not {text}."""
-        )
+        raise UserError(f"{flag} must be a JSON object such as '{example}', not {text}.")
     return options
+
+
+def image_options_in(text: str | None) -> dict[str, Any] | None:
+    """Parse `--image-options`. An empty object means the processor's defaults, and None the run's."""
+    return None if text is None else json_object(text, "--image-options", '{"do_image_splitting": false}')
 
 
 def main() -> None:

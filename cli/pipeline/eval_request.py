@@ -8,12 +8,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, get_args
 
+from pydantic import TypeAdapter, ValidationError
+
 from eagle3_mla.atomic import write_text
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.cost.gpus import Parallelism
 from eagle3_mla.model.target_spec import TargetSpec
+from eagle3_mla.model.vision.image_training import recorded_image_training
+from eagle3_mla.recipe.data import Host
 from eagle3_mla.recipe.run_record import find_origin, head_in
 from eagle3_mla.recipe.section import KernelSetting
+from eagle3_mla.recipe.train import ImageInput
 from eagle3_mla.revision import split_revision
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
@@ -22,7 +27,17 @@ Name = str | Path
 _SHAPE = ("depth", "topk", "tree_tokens", "verify_drafts")
 _INDEX_CACHE = ("index_topk_freq", "index_topk_pattern")
 _DECODER = ("eager", "compile", *_INDEX_CACHE)
-_NOT_FOR_A_SERVER = ("heads", "features", "dtype", "devices", "kernels", "tune", "sample_drafts")
+_NOT_FOR_A_SERVER = (
+    "heads",
+    "features",
+    "dtype",
+    "devices",
+    "kernels",
+    "tune",
+    "sample_drafts",
+    "image_input",
+)
+_IMAGE_FILES = ("image_options", "image_folders", "image_hosts")
 _QUESTIONS = ("prompts", "turns", "max_new_tokens", "timed", "template_options", "chat_template")
 _MINIMUMS = {"limit": 1, "turns": 1, "max_new_tokens": 1, "context": 1, "index_topk_freq": 1, "timed": 0}
 
@@ -43,6 +58,11 @@ class EvalRequest:
     chat_template: str | None = None
     template_options: Mapping[str, Any] | None = None
     trust_remote_code: bool = False
+
+    image_input: ImageInput | None = None
+    image_options: Mapping[str, Any] | None = None
+    image_folders: Sequence[Name] = ()
+    image_hosts: Sequence[str] = ()
 
     depth: int | None = None
     topk: int = 1
@@ -89,9 +109,9 @@ class EvalRequest:
         return [head_in(head) for head in self.heads]
 
     def target_spec(self) -> TargetSpec:
-        """Return the target as the last head that has a run was trained with it. IndexCache options win."""
+        """Return the target as the last head that has a run was trained with it. Given options win."""
         if self.server:
-            return TargetSpec(str(self.target))
+            return TargetSpec(str(self.target), image_options=self.image_options or {})
         names = self.head_names
         known = {name: origin.target for name in names if (origin := find_origin(name))}
         if not self.target and len({split_revision(source)[0] for source in known.values()}) != 1:
@@ -99,16 +119,22 @@ class EvalRequest:
             raise UserError(f"Pass --target: {listed or 'no head here comes from a run that names it'}.")
         spec = TargetSpec.of_head(next(reversed(known), names[-1]), self.target)
         index_cache = {option: getattr(self, option) for option in self._given(_INDEX_CACHE)}
-        return replace(spec, index_cache=index_cache or spec.index_cache)
+        image_options = self.image_options
+        if image_options is None:  # a head that never saw an image has no say
+            trained = next(filter(recorded_image_training, reversed(names)), None)
+            image_options = (TargetSpec.of_head(trained, spec.source) if trained else spec).image_options
+        return replace(spec, index_cache=index_cache or spec.index_cache, image_options=image_options)
 
     def _check_values(self) -> None:
         for option, lowest in _MINIMUMS.items():
             count = getattr(self, option)
             if count is not None and count < lowest:
                 raise UserError(f"{_flag(option)} is {count}, but must be at least {lowest}.")
-        for option, choices in (("kernels", get_args(KernelSetting)), ("parallelism", get_args(Parallelism))):
+        types = {"kernels": KernelSetting, "parallelism": Parallelism, "image_input": ImageInput}
+        for option, choices in zip(types, map(get_args, types.values()), strict=True):
             if self._given([option]) and (value := getattr(self, option)) not in choices:
                 raise UserError(f"{_flag(option)} is {value}, but must be one of {', '.join(choices)}.")
+        check_image_sources(self.image_folders, self.image_hosts)
 
     def _check_combinations(self) -> None:
         if self.index_topk_freq:
@@ -125,7 +151,7 @@ class EvalRequest:
             raise UserError("Name a head with --draft, or a server with --server.")
         if self.features:
             mode = "--features, which measures a chain on stored text"
-            self._refuse(mode, *_QUESTIONS, "topk", "verify_drafts", *_DECODER)
+            self._refuse(mode, *_QUESTIONS, *_IMAGE_FILES, "topk", "verify_drafts", *_DECODER)
         elif self._given(["hardware", "parallelism", "context"]):
             raise UserError(
                 "--hardware, --parallelism and --context are for an estimate, which needs --features."
@@ -165,6 +191,20 @@ def check_files(prompts: Name | None, reports: Sequence[Path]) -> None:
         probe = file.with_name(f".{file.name}.probe")
         write_text(probe, "")
         probe.unlink()
+
+
+def check_image_sources(folders: Sequence[Name], hosts: Sequence[str]) -> None:
+    """Refuse a folder or a host that could never give an image."""
+    if isinstance(folders, str | Path) or isinstance(hosts, str):  # each character would count, even / or *
+        raise UserError("image_folders and image_hosts must be lists.")
+    for folder in folders:
+        if not (str(folder).strip() and Path(folder).expanduser().is_dir()):
+            raise UserError(f"There is no folder {str(folder)!r} for images.")
+    for host in hosts:
+        try:
+            TypeAdapter(Host).validate_python(host)
+        except ValidationError:
+            raise UserError(f"{host!r} is no host for images. Leave out the scheme, port and path.") from None
 
 
 def _flag(option: str) -> str:

@@ -12,6 +12,7 @@ from eagle3_mla.model.head_files.folder import read_head_config
 from eagle3_mla.model.kernels.choice.chooser import use_kernels
 from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe.run_record import find_origin
+from eagle3_mla.recipe.train import ImageInput
 from eagle3_mla.serving_eval.compare.comparison import Comparison, compare_heads
 from eagle3_mla.serving_eval.compare.on_features import compare_on_features
 from eagle3_mla.serving_eval.compare.output import print_comparison
@@ -34,7 +35,9 @@ def run_evaluation(request: EvalRequest) -> Report:
     """Measure acceptance and speedup, print the report, and write the files that the request names."""
     spec = request.target_spec()
     if request.server:
-        report = evaluate_server(spec.source, request.server, request.baseline_server, _settings(request))
+        report = evaluate_server(
+            spec.source, request.server, request.baseline_server, _settings(request), spec.image_options
+        )
     else:
         report = _evaluate_here(request, spec)
         report.notes.extend(_target_notes(spec, request.head_names))
@@ -71,6 +74,7 @@ def _evaluate_here(request: EvalRequest, spec: TargetSpec) -> Report:
             dtype,
             settings.sampling,
             estimation,
+            request.image_input,
         )
 
 
@@ -88,6 +92,9 @@ def _settings(request: EvalRequest) -> WorkloadSettings:
         chat_template=request.chat_template,
         template_options=request.template_options,
         trust_remote_code=request.trust_remote_code,
+        image_folders=[Path(folder) for folder in request.image_folders],
+        image_hosts=request.image_hosts,
+        image_input=request.image_input,
     )
 
 
@@ -139,12 +146,18 @@ def compare(
     chat_template: str | None = None,
     template_options: Mapping[str, Any] | None = None,
     trust_remote_code: bool = False,
+    image_input: ImageInput | None = None,
+    image_options: Mapping[str, Any] | None = None,
+    image_folders: Sequence[Name] = (),
+    image_hosts: Sequence[str] = (),
 ) -> Comparison:
     """Compare each head with the first. The arguments are those of `eagle3-mla compare`."""
     if features and prompts:
         raise UserError("Give --features or --prompts, not both.")
     if not prompts and (max_new_tokens or batch_size or chat_template or template_options):
         raise UserError("--max-new-tokens, --batch-size and the template's options need --prompts.")
+    if not prompts and (image_options is not None or image_folders or image_hosts):
+        raise UserError("--image-options, --image-folders and --image-hosts need --prompts.")
     if len(heads) < 2:
         raise UserError("Name two heads or runs: the served one first.")
     if temperature is None:
@@ -162,6 +175,10 @@ def compare(
         chat_template=chat_template,
         template_options=template_options,
         trust_remote_code=trust_remote_code,
+        image_input=image_input,
+        image_options=image_options,
+        image_folders=image_folders,
+        image_hosts=image_hosts,
     )
     settings = _settings(request)
     names = request.head_names
@@ -170,13 +187,15 @@ def compare(
     shape = shape_for([read_head_config(name, weights) for name in names], depth)
     with use_kernels("auto"):
         if prompts:
-            workload = Workload.load(weights.files.source, weights.config.max_positions, settings)
+            workload = Workload.for_decoder(weights, settings)
             report = from_decoder.evaluate(weights, names, shape, workload, from_decoder.Execution())
             asked = {n: [prompt_of(turn.prompt)] for n, turn in workload.first_turns.items()}
             result = compare_heads(report, asked)
         else:
             folders = [Path(folder) for folder in features] or _last_run(names)
-            result = compare_on_features(weights, names, folders, shape.depth, limit, temperature)
+            result = compare_on_features(
+                weights, names, folders, shape.depth, limit, temperature, image_input
+            )
     result.notes.extend([*_target_notes(spec, names), *_temperature_notes(names, temperature)])
     print_comparison(result)
     return result

@@ -10,6 +10,7 @@ from eagle3_mla.data.conversations.conversation import Message, RequestSettings
 from eagle3_mla.data.run_inputs import RunInputs
 from eagle3_mla.data.sources.questions import Question
 from eagle3_mla.data.stores.tokens import Sample, TokenStore
+from eagle3_mla.model.vision.image import Image
 from eagle3_mla.serving_eval.evaluate.workload import Workload, WorkloadSettings
 
 FEWEST_CONVERSATIONS = 6  # if the budget allows fewer, decoding would say too little
@@ -60,6 +61,13 @@ class HeldOutWorkload(Workload):
     def prompt(self, index: int, answers: Sequence[Sequence[int]]) -> list[int]:
         question = self.questions[index]
         return list(question.sample.tokens[: question.length].tolist())
+
+    def images(self, index: int, turn: int) -> Sequence[Image]:
+        images = self.questions[index].sample.images
+        if not images:
+            return ()
+        assert self.template.images
+        return self.template.images.processor.seen_in(self.prompt(index, ()), images)
 
 
 def held_out_questions(run: RunInputs, count: int) -> list[StoredQuestion]:

@@ -37,10 +37,16 @@ class StoredDrafts:
     chances: np.ndarray  # [steps, labels]: that the draft for a label, made at that step, is accepted
     greedy: int  # labels at which the text follows the target's best token
     outside: int  # labels whose best token the head cannot draft
+    first_image: int | None = None  # the position of the sample's first image vector
 
     @property
     def labels(self) -> int:
         return len(self.positions)
+
+    @property
+    def after_image(self) -> np.ndarray:
+        """Whether each label's context holds an image."""
+        return self.positions >= (np.inf if self.first_image is None else self.first_image)
 
     @property
     def gains(self) -> list[int]:
@@ -95,7 +101,9 @@ def stored_drafts(
         wanted = np.concatenate(best)
         text = sample.tokens[positions + 1]
         greedy = np.where(wanted >= 0, vocabulary[wanted] == text, ~np.isin(text, vocabulary))
-        yield StoredDrafts(index, positions, np.hstack(chances), int(greedy.sum()), int((wanted < 0).sum()))
+        first_image = next(map(int, np.flatnonzero(sample.tokens < 0)), None)
+        outside = int((wanted < 0).sum())
+        yield StoredDrafts(index, positions, np.hstack(chances), int(greedy.sum()), outside, first_image)
 
 
 @torch.no_grad()

@@ -53,8 +53,9 @@ class QuestionFile:
     _examples: dict[str, str] = field(default_factory=dict)
 
     def drop(self, location: str, error: BadRow) -> None:
-        self.dropped[error.reason] = self.dropped.get(error.reason, 0) + 1
-        self._examples.setdefault(error.reason, example_for_log(location, error.reason, error.detail))
+        reason = error.reason.replace("data.image_", "--image-")  # an evaluation has options, not a recipe
+        self.dropped[reason] = self.dropped.get(reason, 0) + 1
+        self._examples.setdefault(reason, example_for_log(location, error.reason, error.detail))
 
     def require_questions(self) -> None:
         if not self.questions:

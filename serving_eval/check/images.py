@@ -2,18 +2,7 @@
 
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.model.heads.kinds import kind_of
-from eagle3_mla.recipe.train import ImageInput
-
-_INPUT_NAMES: dict[ImageInput, str] = {
-    "placeholder": "the placeholder's embedding",
-    "vectors": "the image's vectors",
-}
-
-
-def describe_input(head: HeadConfig, image_input: ImageInput) -> str:
-    """Describe an input with the engines that give it to this kind of head."""
-    engines = [engine for engine, given in kind_of(head).image_inputs.items() if given == image_input]
-    return f"{_INPUT_NAMES[image_input]} (as in {' and '.join(engines) or 'no engine'})"
+from eagle3_mla.serving_eval.speculation.image_input import describe_input
 
 
 def describe_image_training(head: HeadConfig, is_new_head: bool) -> str:

@@ -13,11 +13,11 @@ from eagle3_mla.console import printable, say, show
 from eagle3_mla.model.heads.kinds import kind_of
 from eagle3_mla.recipe.schema import RunFolder
 from eagle3_mla.serving_eval.check.diagnosis import Diagnosis
-from eagle3_mla.serving_eval.check.images import describe_input
 from eagle3_mla.serving_eval.check.misreadings import measured_depth
 from eagle3_mla.serving_eval.engines.commands import PARALLELISM, serve_commands
 from eagle3_mla.serving_eval.engines.findings import EXPORT, Effect, Finding, describe_effects, verdict
 from eagle3_mla.serving_eval.engines.rules import RULES
+from eagle3_mla.serving_eval.speculation.image_input import describe_input
 
 _SEVERITIES = ("Fault", "Limit of the target", "Limit of the format", "Note")
 

@@ -74,7 +74,7 @@ def probe_states(weights: ModelWeights, probe: Probe, layers: Sequence[int]) -> 
     else:
         settings = WorkloadSettings(probe.prompts or BUILT_IN_PROMPTS, probe.limit, max_new_tokens=LABELS)
         settings = replace(settings, trust_remote_code=probe.trust_remote_code)
-        workload = Workload.load(weights.files.source, weights.config.max_positions, settings)
+        workload = Workload.for_decoder(weights, settings)
         target = load_target(weights)
         samples = list(_answers(target, workload))
         text = f"the target's answers to {len(samples)} questions of {settings.prompts}"

@@ -9,6 +9,7 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.model.devices import default_device, inference_dtype
 from eagle3_mla.model.target.checkpoint import ModelWeights
+from eagle3_mla.recipe.train import ImageInput
 from eagle3_mla.serving_eval.compare.comparison import Comparison, compare_heads
 from eagle3_mla.serving_eval.evaluate.conversations import prompts_in
 from eagle3_mla.serving_eval.evaluate.from_features import evaluate_text
@@ -22,6 +23,7 @@ def compare_on_features(
     depth: int,
     limit: int | None = None,
     temperature: float = 0.0,
+    image_input: ImageInput | None = None,
 ) -> Comparison:
     """Set each head against the first, on the held-out samples of the runs or stores in `folders`."""
     text = stored_text(weights, heads, folders)
@@ -39,7 +41,13 @@ def compare_on_features(
     text = replace(text, indices=text.indices[:limit])
     device = default_device()
     report = evaluate_text(
-        weights, text, depth, device, inference_dtype("auto", device), Sampling(temperature)
+        weights,
+        text,
+        depth,
+        device,
+        inference_dtype("auto", device),
+        Sampling(temperature),
+        image_input=image_input,
     )
     report.notes.extend(text.doubts)
     seen = {name: samples.intersection(text.indices) for name, samples in text.seen.items()}

@@ -31,8 +31,6 @@ def print_comparison(comparison: Comparison) -> None:
                 else "The recipes are equal."
             )
     say("")
-    for head, image_input in comparison.image_inputs.items():
-        say(f"The input of {head} at an image: {image_input}.")
     for note in comparison.notes:
         say(note)
     for warning in comparison.warnings:

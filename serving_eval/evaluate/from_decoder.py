@@ -37,6 +37,7 @@ from eagle3_mla.serving_eval.evaluate.tuning import split_workload, tune
 from eagle3_mla.serving_eval.evaluate.workload import NO_CURVE_UNTIMED, Workload, WorkloadSettings
 from eagle3_mla.serving_eval.report.results import Conditions, HeadResult, LoadPoint, Report, RoundTime
 from eagle3_mla.serving_eval.speculation.decoder import load_head_beside
+from eagle3_mla.serving_eval.speculation.image_input import image_input_notes, image_inputs_for
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
 
@@ -69,16 +70,18 @@ def evaluate(
     With no `shape`, each head gets the one that is fastest here on `choose_on`. By default that is a part of
     the questions, which the report then leaves out.
     """
-    for head in heads:
-        read_head_config(head, weights)
+    configs = [read_head_config(head, weights) for head in heads]
     require_decodable(weights, execution)
     if isinstance(questions, WorkloadSettings):
-        questions = Workload.load(weights.files.source, weights.config.max_positions, questions)
+        questions = Workload.for_decoder(weights, questions)
     if shape and questions.settings.timed == 0 and len(questions.batch_sizes) > 1:
         raise UserError(NO_CURVE_UNTIMED)
     workload = questions
     if not (shape or choose_on):
         choose_on, workload = split_workload(questions)
+    if weights.tower and questions.count_with_images():
+        weights.tower.fetch()  # a tower that cannot be used is refused before the long load
+    image_inputs = image_inputs_for(configs, questions.settings.image_input)
     try:
         dequantize = should_dequantize_here(
             weights.config, execution.dtype, execution.devices, execution.compile
@@ -88,8 +91,8 @@ def evaluate(
             torch.cuda.set_device(target.device)  # graphs and events belong to the current device
         runtime = Runtime(target, workload, execution.eager, execution.compile)
         drafts = [
-            HeadUnderTest(name, load_head_beside(name, weights, target), shape or TreeShape.of())
-            for name in heads
+            HeadUnderTest(name, load_head_beside(name, weights, target), shape or TreeShape.of(), image_input)
+            for name, image_input in zip(heads, image_inputs, strict=True)
         ]
         tuned = tune(runtime, choose_on, drafts) if choose_on else None
         report = measure(runtime, weights.files.name, drafts, tuned)
@@ -106,6 +109,7 @@ def evaluate(
         repeated = f", repeated to fill a batch of {largest}" if count < largest else ""
         source = choose_on.settings.prompts
         report.notes.append(f"Shapes were chosen on {count} other questions from {source}{repeated}.")
+    report.notes.extend(image_input_notes(configs, [result.image_input for result in report.heads]))
     prompts = [prompt_of(turn.prompt) for turn in workload.first_turns.values()]
     counts = {head: _count_trained(head, prompts) for head in heads}
     return replace(report, trained_on=counts, target_fingerprint=target_fingerprint(weights))
@@ -214,6 +218,7 @@ def measure(
         mode=" and ".join(sorted(modes)),
         batch_size=sizes[0],
         max_new_tokens=workload.settings.max_new_tokens,
+        with_images=workload.count_with_images(),
         **asdict(workload.settings.sampling),
     )
     paired = workload.first_turns.values() if len(drafts) > 1 else ()

@@ -9,6 +9,7 @@ import torch
 
 from eagle3_mla.acceptance import Acceptance
 from eagle3_mla.console import progress
+from eagle3_mla.data.batches.image_inputs import ImageInputs
 from eagle3_mla.data.batches.offline_acceptance import StoredDrafts, stored_drafts
 from eagle3_mla.data.features.sample import AuxSubset, Features, FeatureSource
 from eagle3_mla.data.lineage import Lineage
@@ -22,6 +23,7 @@ from eagle3_mla.model.head_files.folder import load_head, read_head_config
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target_fingerprint import target_fingerprint
 from eagle3_mla.model.ttt.teacher import Teacher
+from eagle3_mla.recipe.train import ImageInput
 from eagle3_mla.serving_eval.estimate.deployment import Deployment
 from eagle3_mla.serving_eval.estimate.load_curve import (
     DEFAULT_BATCH_SIZES,
@@ -40,6 +42,7 @@ from eagle3_mla.serving_eval.report.results import (
     Report,
     context_bucket,
 )
+from eagle3_mla.serving_eval.speculation.image_input import image_input_notes, image_inputs_for
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
 
@@ -76,6 +79,7 @@ def evaluate_features(
     dtype: torch.dtype,
     sampling: Sampling = GREEDY,
     estimation: EstimateSettings | None = None,
+    image_input: ImageInput | None = None,
 ) -> Report:
     """Evaluate a chain of `depth` on the held-out samples that no head trained on."""
     if estimation:
@@ -89,7 +93,9 @@ def evaluate_features(
             "nothing. Give --features the folder of a run that holds out other samples."
         )
     fair = [index for index in text.indices if index not in seen][:limit]
-    report = evaluate_text(weights, replace(text, indices=fair), depth, device, dtype, sampling, estimation)
+    report = evaluate_text(
+        weights, replace(text, indices=fair), depth, device, dtype, sampling, estimation, image_input
+    )
     left_out = [
         f"{len(samples):,} of {count:,} samples are left out: {head} trained on them."
         for head, samples in text.seen.items()
@@ -112,8 +118,10 @@ def evaluate_text(
     dtype: torch.dtype,
     sampling: Sampling = GREEDY,
     estimation: EstimateSettings | None = None,
+    image_input: ImageInput | None = None,
 ) -> Report:
     configs = {name: read_head_config(name, weights) for name in text.features}
+    image_inputs = dict(zip(configs, image_inputs_for(list(configs.values()), image_input), strict=True))
     tuned = bool(estimation and estimation.tune)
     shapes = {
         name: chains_for(config) if tuned else [TreeShape.of(depth)] for name, config in configs.items()
@@ -128,10 +136,11 @@ def evaluate_text(
             unroll = drafting_pass(head)
             source = AuxSubset(features[text.split], features.settings.aux_layers, head.config.aux_layers)
             _require_finite(teacher, source, text.indices, dtype)
+            images = ImageInputs.of(weights.config, head.config, image_inputs[name] or "auto")
             for shape in drafted[name]:
                 samples = []
                 for found in stored_drafts(
-                    unroll, teacher, source, text.indices, shape.depth, sampling=sampling
+                    unroll, teacher, source, text.indices, shape.depth, sampling=sampling, images=images
                 ):
                     samples.append(found)
                     bar.advance()
@@ -164,9 +173,19 @@ def evaluate_text(
             for name, by_shape in by_head.items()
         ]
         notes += server.notes(estimation.batch_sizes)
+    with_images = {one.sample for one in samples if one.after_image.any()}.intersection(reported)
+    if with_images:
+        heads = [replace(result, image_input=image_inputs[result.name]) for result in heads]
+        notes += image_input_notes(list(configs.values()), list(image_inputs.values()))
     hardware = describe_device(device), dtype_name(dtype)
     conditions = Conditions(
-        weights.files.name, "features", text.origin, len(reported), *hardware, **asdict(sampling)
+        weights.files.name,
+        "features",
+        text.origin,
+        len(reported),
+        *hardware,
+        with_images=len(with_images),
+        **asdict(sampling),
     )
     paired = reported if len(heads) > 1 else ()  # one head has nothing to be paired with
     numbers = conversations([prompts_in(text.sample(index)) for index in paired])
@@ -207,11 +226,13 @@ def _result(
     def by_context(found: StoredDrafts) -> Iterator[QuestionRounds]:
         rounds = found.rounds(shape.depth).astype(int if sampling.is_greedy else float)
         buckets = np.array([context_bucket(position) for position in found.positions.tolist()])
-        for bucket in np.unique(buckets[rounds.any(1)]).tolist():
-            acceptance = Acceptance(tuple(rounds[buckets == bucket].sum(0).tolist()))
-            source = text.sources[found.sample]
-            conversation = text.conversation(found.sample)
-            yield QuestionRounds(found.sample, source, bucket, acceptance, conversation=conversation)
+        source = text.sources[found.sample]
+        conversation = text.conversation(found.sample)
+        for with_images in (False, True):
+            chosen = (found.after_image == with_images) & rounds.any(1)
+            for bucket in np.unique(buckets[chosen]).tolist():
+                acceptance = Acceptance(tuple(rounds[chosen & (buckets == bucket)].sum(0).tolist()))
+                yield QuestionRounds(found.sample, source, bucket, acceptance, with_images, conversation)
 
     labels = sum(one.labels for one in drafts)
     parts = [part for one in drafts for part in by_context(one)]

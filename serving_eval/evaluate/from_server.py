@@ -5,9 +5,11 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, astuple, replace
+from typing import Any
 
 from eagle3_mla.acceptance import Acceptance
 from eagle3_mla.console import progress
+from eagle3_mla.data.conversations.conversation import Conversation, Message
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.plain import Request
 from eagle3_mla.serving_eval.evaluate.server_counters import Completion, Server, connect
@@ -26,23 +28,30 @@ from eagle3_mla.serving_eval.report.results import (
 _NO_LIMIT = 1 << 62
 
 
-def evaluate_server(target: str, url: str, baseline_url: str | None, settings: WorkloadSettings) -> Report:
-    """Evaluate a server. Of `target`, only the tokenizer and the chat template are read."""
+def evaluate_server(
+    target: str,
+    url: str,
+    baseline_url: str | None,
+    settings: WorkloadSettings,
+    image_options: Mapping[str, Any] | None = None,
+) -> Report:
+    """Evaluate a server. Of `target`, no weights are read."""
     if settings.timed == 0 and len(settings.batch_sizes) > 1:
         raise UserError(NO_CURVE_UNTIMED)
     with ExitStack() as stack:
         connections = settings.batch_sizes[-1]
         server = stack.enter_context(connect(url, connections))
         baseline = stack.enter_context(connect(baseline_url, connections)) if baseline_url else None
-        workload = Workload.load(target, server.context_limit or _NO_LIMIT, settings)
+        workload = Workload.load(target, server.context_limit or _NO_LIMIT, settings, image_options)
         servers = [baseline, server] if baseline else [server]
         for each in servers if settings.timed != 0 else ():
             each.require_concurrency(workload.batch_sizes[-1])
+        image_notes = _probe_images(servers, workload)
         result = HeadResult(server.url, None)
         # Timing comes first, while neither server has these prompts in its prefix cache.
         for size in workload.batch_sizes if settings.timed != 0 else ():
             _time(servers, workload, size, result)
-        notes = _count(server, workload, result)
+        notes = [*_count(server, workload, result), *image_notes]
     for point in result.load_curve:
         if not all(speed.tokens for speed in (point.speed, point.baseline) if speed):
             notes.append(
@@ -60,14 +69,49 @@ def evaluate_server(target: str, url: str, baseline_url: str | None, settings: W
         dtype=None,
         batch_size=workload.batch_sizes[0],
         max_new_tokens=settings.max_new_tokens,
+        with_images=workload.count_with_images(),
         **asdict(settings.sampling),
     )
     without_head = result.load_curve[0].baseline if result.load_curve else None
     return Report(conditions, [result], without_head, notes, modes=workload.modes)
 
 
+def _as_sent(server: Server, workload: Workload, requests: Sequence[Request]) -> list[Request]:
+    images = workload.template.images
+    return [server.unexpanded(one, images.processor) if images and one.images else one for one in requests]
+
+
 def _complete(server: Server, workload: Workload, requests: Sequence[Request]) -> list[Completion]:
-    return server.complete(requests, workload.settings.sampling, workload.stop_tokens)
+    sent = _as_sent(server, workload, requests)
+    return server.complete(sent, workload.settings.sampling, workload.stop_tokens)
+
+
+def _probe_images(servers: Sequence[Server], workload: Workload) -> list[str]:
+    """Refuse servers that ignore images, or that disagree on their tokens. Return the notes for the report.
+
+    The request also warms up each server's tower. It has the last image, and none of a prompt's text.
+    """
+    every = (workload.images(n, len(each.prompts) - 1) for n, each in enumerate(workload.questions))
+    if not (image := next(reversed([images[-1] for images in every if images]), None)):
+        return []
+    conversation = Conversation((Message("user").with_parts([image, "?"]),))
+    request = Request(workload.encoder.prompt(conversation), 1, images=[image])
+    counts = [_complete(server, workload, [request])[0].prompt_tokens for server in servers]
+    for server, count in zip(servers, counts, strict=True):
+        if count == len(_as_sent(server, workload, [request])[0].prompt) < len(request.prompt):
+            raise UserError(f"The server at {server.url} ignores images. Start it with its vision tower.")
+    size = f"a prompt with an image of {image.width}x{image.height}"
+    if len(set(counts) - {None}) > 1:
+        raise UserError(
+            f"The servers make {counts[0]:,} and {counts[1]:,} tokens of {size}, so their speeds cannot be "
+            "compared. Give both the same options for the image processor."
+        )
+    if counts[-1] in (None, len(request.prompt)):
+        return []
+    return [
+        f"The server makes {counts[-1]:,} tokens of {size}, and {len(request.prompt):,} were expected. "
+        "So the context lengths here are off. Give the server's processor options as --image-options."
+    ]
 
 
 def _time(servers: Sequence[Server], workload: Workload, size: int, result: HeadResult) -> None:
@@ -76,14 +120,18 @@ def _time(servers: Sequence[Server], workload: Workload, size: int, result: Head
     speeds: list[list[Speed]] = [[] for _ in servers]
     replies: list[list[list[int]]] = [[] for _ in servers]
     # Reversed prompts warm the servers up without filling their prefix caches.
-    warm_up = [Request(r.prompt[::-1], min(r.max_new_tokens, WARM_UP_TOKENS)) for r in batches[0]]
+    warm_up = [
+        Request([token for token in reversed(r.prompt) if token >= 0], min(r.max_new_tokens, WARM_UP_TOKENS))
+        for r in batches[0]
+    ]
     for server in servers:
         _complete(server, workload, warm_up)
     with progress(f"Timing {size} at once", len(batches), "batches") as bar:
         for number, batch in enumerate(batches):
             for side in range(len(servers))[:: -1 if number % 2 else 1]:
+                sent = _as_sent(servers[side], workload, batch)
                 done = servers[side].complete_under_load(
-                    batch, workload.settings.sampling, workload.stop_tokens
+                    sent, workload.settings.sampling, workload.stop_tokens
                 )
                 speeds[side].append(decoding_speed(done))
                 replies[side] += [completions[0].tokens for completions in done]
@@ -144,8 +192,10 @@ def _count(server: Server, workload: Workload, result: HeadResult) -> list[str]:
                     answers[index].append(completion.tokens)
                 for index, found in zip(batch, rounds, strict=False):
                     context = context_bucket(len(requests[index].prompt) + len(answers[index][-1]) // 2)
+                    category = workload.questions[index].category
+                    with_images = bool(requests[index].images)
                     result.by_question.append(
-                        QuestionRounds(index, workload.questions[index].category, context, Acceptance(found))
+                        QuestionRounds(index, category, context, Acceptance(found), with_images)
                     )
                 bar.advance(len(batch))
 
@@ -173,10 +223,10 @@ def _count(server: Server, workload: Workload, result: HeadResult) -> list[str]:
 
 
 def _batches(workload: Workload, requests: Mapping[int, Request]) -> Iterator[list[int]]:
-    """Yield batches of one category, one mode and similar length: vLLM counts only for a whole batch."""
+    """Yield batches of prompts that the report does not tell apart: vLLM counts only for a whole batch."""
 
-    def category(index: int) -> tuple[str, str | None]:
-        return workload.questions[index].category, workload.modes.get(index)
+    def category(index: int) -> tuple[str, str | None, bool]:
+        return workload.questions[index].category, workload.modes.get(index), bool(requests[index].images)
 
     order = {name: place for place, name in enumerate(dict.fromkeys(map(category, requests)))}
     indices = sorted(requests, key=lambda index: (order[category(index)], len(requests[index].prompt)))

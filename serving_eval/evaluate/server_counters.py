@@ -1,11 +1,12 @@
 """Asking a vLLM or SGLang server for completions and for its speculation counters."""
 
 import json
+import re
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from anyio.from_thread import BlockingPortal
@@ -15,7 +16,11 @@ from eagle3_mla.data.server_client import Client, RequestRejected, ServerUnavail
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.plain import Request
 from eagle3_mla.model.decoding.sampling import Sampling
+from eagle3_mla.model.vision.image import data_url
+from eagle3_mla.model.vision.processor import ImageProcessor
 
+# vLLM's only route that takes token ids together with images. Its chat route would render the prompt itself.
+_IMAGE_ROUTE = "/inference/v1/generate"
 _DRAFTS = "vllm:spec_decode_num_drafts"
 _ACCEPTED = "vllm:spec_decode_num_accepted_tokens_per_pos"
 
@@ -26,6 +31,7 @@ class Completion:
     sent_at: float  # on `time.perf_counter`'s clock
     arrivals: list[tuple[float, int]]  # when tokens arrived, and how many
     rounds_by_gain: tuple[int, ...]  # SGLang counts them for each request; vLLM does not
+    prompt_tokens: int | None = None  # that the server made of a prompt with images
 
     @property
     def first_at(self) -> float:
@@ -39,7 +45,8 @@ class Completion:
 class Server:
     """A client of one server.
 
-    Prompts go as token ids, so that the server sees exactly what our decoder would.
+    Prompts go as token ids, so that the server sees exactly what our decoder would. A request with images
+    must have the ids that `unexpanded` gives.
     """
 
     def __init__(self, client: Client, portal: BlockingPortal) -> None:
@@ -65,6 +72,11 @@ class Server:
                 f"would measure its queue. Start it with --max-running-requests {requests}, or lower "
                 "--batch-size."
             )
+
+    def unexpanded(self, request: Request, processor: ImageProcessor) -> Request:
+        """Return the request with the ids that this engine expects beside its images."""
+        convert = processor.collapsed if self.engine == "SGLang" else processor.for_vllm
+        return replace(request, prompt=convert(request.prompt, request.images))
 
     def complete(
         self, batch: Sequence[Request], sampling: Sampling, stop_tokens: tuple[int, ...]
@@ -98,9 +110,12 @@ class Server:
         replies = [self._portal.start_task_soon(connection, number) for number in range(len(batch))]
         return [reply.result() for reply in replies]
 
-    async def _complete(
+    def _route(
         self, request: Request, sampling: Sampling, stop_tokens: tuple[int, ...]
-    ) -> Completion:
+    ) -> tuple[str, dict[str, Any]]:
+        """Return the path and the body of a request."""
+        ids = list(request.prompt)
+        urls = list(map(data_url, request.images))
         settings = {
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
@@ -108,19 +123,26 @@ class Server:
             "stop_token_ids": list(stop_tokens),
         }
         if self.engine == "SGLang":
-            path = "/generate"
-            parameters = {**settings, "max_new_tokens": request.max_new_tokens}
-            body: dict[str, Any] = {"input_ids": list(request.prompt), "sampling_params": parameters}
-        else:
-            path = "/v1/completions"
-            body = {**settings, "model": self.model, "prompt": list(request.prompt)}
-            body |= {"max_tokens": request.max_new_tokens, "return_token_ids": True}
-            if sampling.temperature:
-                body["seed"] = (sampling.seed * 1_000_003 + request.stream) % 2**63
+            settings["max_new_tokens"] = request.max_new_tokens
+            images = {"image_data": urls} if urls else {}
+            return "/generate", {"input_ids": ids, "sampling_params": settings, **images}
+        settings["max_tokens"] = request.max_new_tokens
+        if sampling.temperature:
+            settings["seed"] = (sampling.seed * 1_000_003 + request.stream) % 2**63
+        body = {"model": self.model, "return_token_ids": True}
+        if not urls:
+            return "/v1/completions", {**body, "prompt": ids, **settings}
+        parts = [{"type": "image_url", "url": url} for url in urls]
+        return _IMAGE_ROUTE, {**body, "token_ids": ids, "content_parts": parts, "sampling_params": settings}
 
+    async def _complete(
+        self, request: Request, sampling: Sampling, stop_tokens: tuple[int, ...]
+    ) -> Completion:
+        path, body = self._route(request, sampling, stop_tokens)
         tokens: list[int] = []
         arrivals = []
         histogram = ()
+        prompt_tokens = None
         sent_at = time.perf_counter()
         with self._explain(path):
             for arrived_at, event in await self._events(path, body):
@@ -132,13 +154,15 @@ class Server:
                     histogram = (
                         meta.get("spec_correct_drafts_histogram") or meta.get("spec_accept_histogram") or ()
                     )
+                    prompt_tokens = meta.get("prompt_tokens")
                 else:
+                    prompt_tokens = len(event.get("prompt_token_ids") or ()) or prompt_tokens
                     tokens += [token for choice in event["choices"] for token in choice["token_ids"] or []]
                 if len(tokens) > before:
                     arrivals.append((arrived_at, len(tokens) - before))
         if not tokens:
             raise UserError(f"The server at {self.url} answered with no token ids. It may be too old.")
-        return Completion(tokens, sent_at, arrivals, tuple(histogram))
+        return Completion(tokens, sent_at, arrivals, tuple(histogram), prompt_tokens)
 
     def counted_rounds(self) -> tuple[int, ...]:
         """Return how many of vLLM's rounds since it started have gained 1 token, 2 tokens and so on.
@@ -189,6 +213,13 @@ class Server:
             if isinstance(error, ServerUnavailable) and not error.connected:
                 raise UserError(f"Cannot reach the server at {self.url}: {error}") from error
             raise UserError(f"A request to {self.url}{path} failed: {error}") from error
+        except UserError as error:
+            if path == _IMAGE_ROUTE and re.search("answered HTTP 40[34]", str(error)):
+                raise UserError(
+                    f"The server at {self.url} refuses token ids with images. Start vLLM with "
+                    f"--enable-scale-out. If it has that flag: {error}"
+                ) from error
+            raise
         except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
             raise UserError(
                 f"{self.url}{path} does not answer as vLLM or SGLang would ({error!r})."

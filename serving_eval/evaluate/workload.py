@@ -1,23 +1,37 @@
 """The questions of an evaluation, as requests to a decoder or a server."""
 
+import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from eagle3_mla.console import warn
 from eagle3_mla.data.chat.encoder import RowEncoder
+from eagle3_mla.data.chat.images import TargetImages
 from eagle3_mla.data.chat.loading import replace_template, validated_template
 from eagle3_mla.data.chat.template import ChatTemplate
-from eagle3_mla.data.conversations.conversation import BadRow, Conversation, Message, RequestSettings
+from eagle3_mla.data.conversations.conversation import (
+    BadRow,
+    Conversation,
+    Message,
+    RequestSettings,
+    images_of,
+)
 from eagle3_mla.data.conversations.messages import split_inline_reasoning
+from eagle3_mla.data.images.reader import ImageReader
 from eagle3_mla.data.sources.questions import Question, read_questions
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.plain import Request
 from eagle3_mla.model.decoding.sampling import Sampling
+from eagle3_mla.model.storage.model_files import ModelFiles
+from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.tokenizer import load_tokenizer, stop_tokens
+from eagle3_mla.model.vision.image import Image
 from eagle3_mla.recipe.data import DataSettings
+from eagle3_mla.recipe.train import ImageInput
 
 BUILT_IN_PROMPTS = "builtin:prompts"
 HELD_OUT_PROMPTS = "the run's held-out conversations"
@@ -39,6 +53,9 @@ class WorkloadSettings:
     trust_remote_code: bool = False
     chat_template: str | None = None  # a Jinja file to use in place of the target's own
     thinking_share: float | None = None  # of the questions that show no mode; default: the template's mode
+    image_folders: Sequence[Path] = ()  # into which an image's path may lead, besides the prompts' own
+    image_hosts: Sequence[str] = ()  # from which images may be fetched
+    image_input: ImageInput | None = None
 
     @property
     def batch_sizes(self) -> tuple[int, ...]:
@@ -56,10 +73,23 @@ class Workload:
     reading_notes: Sequence[str] = ()  # what of the prompt file is not in the prompts
 
     @classmethod
-    def load(cls, target: str, context_limit: int, settings: WorkloadSettings) -> "Workload":
+    def for_decoder(cls, weights: ModelWeights, settings: WorkloadSettings) -> "Workload":
+        """Load the questions with the context limit and the image options of an opened target."""
+        image_options = weights.processor.options if weights.processor else {}
+        return cls.load(weights.files.source, weights.config.max_positions, settings, image_options)
+
+    @classmethod
+    def load(
+        cls,
+        target: str,
+        context_limit: int,
+        settings: WorkloadSettings,
+        image_options: Mapping[str, Any] | None = None,
+    ) -> "Workload":
         tokenizer = load_tokenizer(target, settings.trust_remote_code)
         replace_template(tokenizer, settings.chat_template)
-        template = validated_template(tokenizer, settings.template_options, "--template-options: ")
+        images = TargetImages(ModelFiles(target), image_options or {}, tokenizer)
+        template = validated_template(tokenizer, settings.template_options, "--template-options: ", images)
         return cls.with_template(template, stop_tokens(target, tokenizer), context_limit, settings)
 
     @classmethod
@@ -67,7 +97,9 @@ class Workload:
         cls, template: ChatTemplate, stops: tuple[int, ...], context_limit: int, settings: WorkloadSettings
     ) -> "Workload":
         """Read the questions, and skip unusable rows. A first turn that fills the context is refused."""
-        found = read_questions(settings.prompts)
+        images = template.images
+        reader = ImageReader(images, None, settings.image_folders, settings.image_hosts) if images else None
+        found = read_questions(settings.prompts, reader)
         noted = Counter[str]()
         encoder = RowEncoder(template, DataSettings(path=settings.prompts), len(template.tokenizer))
         candidates = found.questions
@@ -82,6 +114,9 @@ class Workload:
                 served = encoder.served(question.recorded)
                 served = replace(served, thinking=thinking) if served.thinking is None else served
                 length = len(encoder.in_mode(served).prompt(first, context_limit))
+                if any(map(images_of, question.prompts[1 : settings.turns])):  # the template may refuse one
+                    answers = ["."] * (len(question.prompts[: settings.turns]) - 1)
+                    encoder.in_mode(served).prompt(_conversation(question, answers), context_limit)
             except BadRow as error:
                 found.drop(question.location, error)
                 continue
@@ -160,11 +195,20 @@ class Workload:
         encoder = self.encoder.in_mode(self.served[index])
         return encoder.prompt(_conversation(self.questions[index], texts), self.context_limit)
 
+    def images(self, index: int, turn: int) -> Sequence[Image]:
+        """Return the images in the prompt of question `index` for that turn, counted from 0."""
+        return images_of(itertools.chain.from_iterable(self.questions[index].prompts[: turn + 1]))
+
+    def count_with_images(self) -> int:
+        """Count the questions that have an image in any turn."""
+        return sum(bool(self.images(n, len(each.prompts) - 1)) for n, each in enumerate(self.questions))
+
     def request(self, index: int, answers: Sequence[Sequence[int]]) -> Request | None:
         """Return the request for the next turn, or None if the context is full."""
         prompt = self.prompt(index, answers)
         room = min(self.settings.max_new_tokens, self.context_limit - len(prompt))
-        return Request(prompt, room, len(answers) * len(self.questions) + index) if room > 0 else None
+        stream = len(answers) * len(self.questions) + index
+        return Request(prompt, room, stream, self.images(index, len(answers))) if room > 0 else None
 
     def next_requests(self, turn: int, answers: Sequence[Sequence[Sequence[int]]]) -> dict[int, Request]:
         """Return the requests for `turn`, by question. `answers` holds each question's answers so far."""

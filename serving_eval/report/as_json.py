@@ -4,6 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from eagle3_mla.acceptance import Acceptance
 from eagle3_mla.model.storage.checksums.head import head_checksum
 from eagle3_mla.recipe.run_record import hub_name
 from eagle3_mla.serving_eval.report.difference import against_first
@@ -67,7 +68,21 @@ def _head(report: Report, head: HeadResult) -> dict[str, Any]:
         "advice": head.advice,
         "commands": head.commands,
         "outputs": head.outputs,
+        # vLLM counts the rounds of a whole batch, and not those of each question.
+        "rounds_by_question": None if report.conditions.source == "server" else _rounds_by_question(head),
     }
+
+
+def _rounds_by_question(head: HeadResult) -> list[dict[str, Any]]:
+    """Return each question's rounds, from which a user can pair the heads of two reports."""
+    totals: dict[tuple[int, bool], Acceptance] = {}
+    for part in head.by_question:
+        key = part.question, part.with_images
+        totals[key] = totals[key] + part.acceptance if key in totals else part.acceptance
+    return [
+        {"question": question, "with_images": with_images, "rounds_by_gain": total.rounds_by_gain}
+        for (question, with_images), total in totals.items()
+    ]
 
 
 def _estimate(estimate: Estimate) -> dict[str, Any]:

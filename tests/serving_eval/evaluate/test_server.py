@@ -1,6 +1,9 @@
 """`--server` against stand-ins that speak as the two engines' sources do."""
 
 import asyncio
+import base64
+import hashlib
+import io
 import itertools
 import json
 import random
@@ -11,23 +14,39 @@ from dataclasses import astuple, replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
+import numpy as np
+import PIL.Image
 import pytest
 
 from benchmarks.tiny_targets import tiny_tokenizer
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.plain import Request
 from eagle3_mla.model.decoding.sampling import Sampling
+from eagle3_mla.model.vision.image import Image
 from eagle3_mla.serving_eval.evaluate.from_server import decoding_speed, evaluate_server
 from eagle3_mla.serving_eval.evaluate.server_counters import Completion, connect
-from eagle3_mla.serving_eval.evaluate.workload import WorkloadSettings
-from tests.fixtures.chats import SMALL_TEMPLATES, TOOL_TURNS, TOOLS, write_rows
+from eagle3_mla.serving_eval.evaluate.workload import Workload, WorkloadSettings
+from tests.fixtures.chats import SMALL_TEMPLATES, TOOL_TURNS, TOOLS, user, write_rows
+from tests.fixtures.image_rows import said, shown
+from tests.fixtures.vision_targets import picture, vision_target
 
 ROUNDS = [[65], [66, 67, 68], [69], [70, 71]]  # the prefill's token, then rounds that gain 3, 1 and 2
 
 
 @contextmanager
-def stand_in(engine, speculates=True, incremental=False, fault=None, bodies=None):
+def stand_in(engine, speculates=True, incremental=False, fault=None, bodies=None, processor=None):
+    """With a `processor` it takes images, and `prompts` has the ids that it makes of them.
+
+    The first round of a reply to an image gains 1 token in place of 3, and two more such rounds follow.
+    """
     prompts = []
+    counted = np.array([300, 200, 100, 0])  # rounds that accept 0 or more drafts, and so on. Not from zero
+
+    def expanded(ids, urls):
+        files = [base64.b64decode(url.removeprefix("data:image/png;base64,")) for url in urls]
+        images = [Image(hashlib.sha256(f).hexdigest(), *PIL.Image.open(io.BytesIO(f)).size, f) for f in files]
+        assert min(ids) >= 0
+        return processor.expanded(ids, images) if images and processor else ids
 
     class Handler(BaseHTTPRequestHandler):
         def log_message(self, *args):
@@ -48,32 +67,38 @@ def stand_in(engine, speculates=True, incremental=False, fault=None, bodies=None
                 )
             if self.path == "/server_info":
                 return self.reply(json.dumps({"max_running_requests": 4}))
-            served = 100 + len(prompts) * (5 if fault == "shared" else 1)  # counters do not start at zero
-            lines = [f'vllm:spec_decode_num_drafts_total{{engine="0"}} {3.0 * served}']
+            lines = [f'vllm:spec_decode_num_drafts_total{{engine="0"}} {counted[0]:.1f}']
             lines.append('vllm:spec_decode_num_drafts_created{engine="0"} 1.7e9')
             name = "vllm:spec_decode_num_accepted_tokens_per_pos_total"
-            lines += [
-                f'{name}{{engine="0",position="{p}"}} {n * served:.1f}' for p, n in enumerate([2, 1, 0])
-            ]
+            lines += [f'{name}{{engine="0",position="{p}"}} {n:.1f}' for p, n in enumerate(counted[1:])]
             self.reply("\n".join(lines) if speculates else "vllm:num_requests_running 0")
 
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            assert self.path == ("/generate" if engine == "sglang" else "/v1/completions")
+            urls = body.get("image_data") or [part["url"] for part in body.get("content_parts", ())]
+            vllm_route = "/inference/v1/generate" if urls else "/v1/completions"
+            assert self.path == ("/generate" if engine == "sglang" else vllm_route)
+            if engine == "vllm" and urls and not processor:
+                return self.reply("Scale-out endpoints are disabled.", 403)
             if bodies is not None:
                 bodies.append(body)
             if fault == "refuses":
                 return self.reply("too long", 400)
-            prompts.append(body.get("input_ids") or body["prompt"])
+            prompt = expanded(body.get("input_ids") or body.get("token_ids") or body["prompt"], urls)
+            prompts.append(prompt)
+            counted[:] += np.array([5, 1, 0, 0] if urls else [3, 2, 1, 0]) * (5 if fault == "shared" else 1)
             events, so_far = [], []
-            for tokens in ROUNDS:
+            for tokens in [[65], [66], [67], [68], *ROUNDS[2:]] if urls else ROUNDS:
+                first = {} if so_far else {"prompt_token_ids": [max(token, 0) for token in prompt]}
                 so_far = so_far + tokens
-                meta = {"completion_tokens": len(so_far)}
+                meta = {"completion_tokens": len(so_far), "prompt_tokens": len(prompt)}
                 if speculates and len(so_far) == 7:
-                    meta["spec_correct_drafts_histogram"] = [1, 1, 1]
+                    meta["spec_correct_drafts_histogram"] = [4, 1] if urls else [1, 1, 1]
                 native = {"output_ids": tokens if incremental else so_far, "meta_info": meta}
                 events.append(
-                    json.dumps(native if engine == "sglang" else {"choices": [{"token_ids": tokens}]})
+                    json.dumps(
+                        native if engine == "sglang" else {"choices": [{"token_ids": tokens}], **first}
+                    )
                 )
             if fault == "fails":
                 events[2:] = [json.dumps({"error": "out of memory"})]
@@ -231,3 +256,59 @@ def test_a_server_is_sent_the_tools_and_their_results(tiny_target, tmp_path):
     assert (
         text.startswith("<s>tools<m>sky<e>") and "Oslo" in text and text.endswith("=rain<e>\n<a>assistant<m>")
     )
+
+
+@pytest.fixture
+def smolvlm(tmp_path_factory):
+    return vision_target(tmp_path_factory, "smolvlm")
+
+
+@pytest.fixture
+def with_images(tmp_path):
+    contents = [[shown(picture(1)), said("a"), shown(picture(2, 9, 30))], "b", [shown(picture(3))], "c"]
+    rows = write_rows(tmp_path / "q.jsonl", [{"messages": [user(content)]} for content in contents])
+    return WorkloadSettings(str(rows), batch_size=3, timed=3)
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_images_go_along_and_are_counted_apart(smolvlm, with_images, engine):
+    """An image's ids are drawn from its bytes, so equal prompts show that the server got the very files."""
+    served = {"processor": smolvlm.processor()}
+    with stand_in(engine, **served) as (url, prompts), stand_in(engine, False, **served) as (plain, others):
+        report = evaluate_server(str(smolvlm.folder), url, plain, with_images)
+    ours = [turn.prompt for turn in Workload.load(str(smolvlm.folder), 200, with_images).first_turns.values()]
+    assert sorted(prompts[-4:]) == sorted(ours) and ours[0] in others
+    lengths = {name: found.acceptance.length for name, found in report.heads[0].by_images.items()}
+    assert lengths == {"with images": 6 / 5, "without images": 2}
+    assert report.conditions.with_images == 2 and not any("The server makes" in note for note in report.notes)
+
+
+def test_mistrals_prompt_reaches_vllm_expanded_and_sglang_with_one_marker(tmp_path_factory):
+    target = vision_target(tmp_path_factory, "mistral-large-3")
+    sample = target.sample([5], picture(0, 16, 16), reply=1)
+    request = Request(sample.tokens.tolist(), 1, images=sample.images)
+    for engine, expected in (("vllm", [5, 18, 18, 19, 18, 18, 20, 40]), ("sglang", [5, 18, 40])):
+        with stand_in(engine) as (url, _), connect(url, 1) as server:
+            assert server.unexpanded(request, target.processor()).prompt == expected
+
+
+@pytest.mark.parametrize(
+    ("engine", "message"), [("vllm", "--enable-scale-out"), ("sglang", "ignores images")]
+)
+def test_a_server_that_takes_no_images_is_refused_before_any_timing(smolvlm, with_images, engine, message):
+    with stand_in(engine) as (url, prompts), pytest.raises(UserError, match=message):
+        evaluate_server(str(smolvlm.folder), url, None, with_images)
+    assert len(prompts) <= 1
+
+
+def test_a_server_with_other_image_options_is_noticed(smolvlm, with_images):
+    options = {"do_image_splitting": False}
+    target = str(smolvlm.folder)
+    with stand_in("vllm", processor=smolvlm.processor(**options)) as (url, _):
+        assert "--image-options" in str(evaluate_server(target, url, None, with_images).notes)
+        assert "--image-options" not in str(evaluate_server(target, url, None, with_images, options).notes)
+        with (
+            stand_in("vllm", False, processor=smolvlm.processor()) as (plain, _),
+            pytest.raises(UserError, match="speeds cannot be compared"),
+        ):
+            evaluate_server(target, url, plain, with_images)
