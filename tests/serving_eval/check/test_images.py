@@ -6,54 +6,24 @@ import shutil
 from dataclasses import replace
 
 import pytest
-import yaml
 
 from eagle3_mla.cli import api
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.head_files.folder import load_head, read_head_config, save_head
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target_spec import TargetSpec
-from eagle3_mla.model.vision.image import data_url
 from eagle3_mla.model.vision.image_training import IMAGES_KEY, ImageTraining
 from eagle3_mla.serving_eval.check.diagnosis import check_files
 from eagle3_mla.serving_eval.engines.commands import serve_commands
 from eagle3_mla.serving_eval.engines.findings import SGLANG, VLLM
 from tests.fixtures.block_heads import random_block_head
 from tests.fixtures.eagle_and_mtp import drafter
+from tests.fixtures.image_runs import OPTIONS, image_run, trained
 from tests.fixtures.other_trainers_heads import edit_config, read_config
 from tests.fixtures.random_heads import random_head
-from tests.fixtures.servable_targets import command, once
-from tests.fixtures.vision_targets import picture, vision_target
+from tests.fixtures.vision_targets import vision_target
 
-OPTIONS = {"do_image_splitting": False}
 BOTH = {"inputs": ["placeholder", "vectors"], "image_options": OPTIONS, "text_since": False}
-
-
-def trained(target, folder, with_images, *overrides):
-    """A run of two steps. With images, two rows in three have one."""
-    folder.mkdir(exist_ok=True)
-    with (folder / "rows.jsonl").open("w") as file:
-        for number in range(24):
-            content = [{"type": "text", "text": f"What is number {number}?"}]
-            if with_images and number % 3:
-                content.insert(0, {"type": "image_url", "image_url": {"url": data_url(picture(number))}})
-            answer = {"role": "assistant", "content": f"It is {number} fish."}
-            print(json.dumps({"messages": [{"role": "user", "content": content}, answer]}), file=file)
-    recipe = {
-        "output_dir": str(folder / "out"),
-        "target": {"model": str(target), "image_options": OPTIONS if with_images else {}},
-        "data": {"path": str(folder / "rows.jsonl"), "held_out": 0.25},
-        "capture": {"max_perplexity": 1e9},
-        "train": {"steps": 2, "batch_labels": 64, "ttt_steps": 2, "dtype": "float32"},
-    }
-    (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
-    command("train", folder / "recipe.yaml", *overrides)
-    return folder / "out"
-
-
-@once
-def image_run(tmp_path_factory):
-    return trained(vision_target(tmp_path_factory, "smolvlm").folder, tmp_path_factory.mktemp("images"), True)
 
 
 def saved(head, target, folder, images):
