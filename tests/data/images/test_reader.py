@@ -3,9 +3,7 @@
 import io
 import os
 import struct
-import threading
 import zlib
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest import mock
 
 import PIL.Image
@@ -18,6 +16,7 @@ from eagle3_mla.data.images.fetching import fetch
 from eagle3_mla.data.images.folder import stored_reference
 from tests.fixtures.image_rows import asked_about, inline, new_reader, read_with
 from tests.fixtures.vision_targets import picture
+from tests.stand_ins.picture_server import picture_server
 
 CAT = picture(1)
 DOG = picture(2)
@@ -138,43 +137,10 @@ def test_a_runs_image_is_read_from_its_answers_only_under_its_own_digest(data, t
         image_at(stored_reference(CAT), data)
 
 
-class Pictures(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.server.seen.append((self.path, self.headers["Authorization"]))
-        redirects = {
-            "/moved": "/cat",
-            "/loop": "/loop",
-            "/away": f"http://localhost:{self.server.server_port}/cat",
-        }
-        self.send_response(302 if self.path in redirects else 404 if self.path == "/gone" else 200)
-        if self.path in redirects:
-            self.send_header("Location", redirects[self.path])
-        self.end_headers()
-        try:
-            while self.path == "/endless":
-                self.wfile.write(bytes(1 << 20))
-            while self.path == "/slow" and not self.server.closing.wait(0.02):
-                self.wfile.write(b" ")
-            self.wfile.write(self.server.picture.read())
-        except OSError:  # the client gave up
-            pass
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture
-def web(monkeypatch):
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1,localhost")
-    with ThreadingHTTPServer(("127.0.0.1", 0), Pictures) as server:
-        server.seen = []
-        server.picture = CAT
-        server.closing = threading.Event()
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+def web():
+    with picture_server(CAT) as server:
         yield server
-        server.closing.set()
-        server.shutdown()
 
 
 def test_a_url_is_fetched_only_from_a_listed_host(web, data, tmp_path):

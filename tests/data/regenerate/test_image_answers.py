@@ -11,6 +11,7 @@ from tests.fixtures.image_rows import asked_about, inline, said, shown
 from tests.fixtures.stages import prepare, regenerate
 from tests.fixtures.vision_targets import picture, vision_target
 from tests.stand_ins.chat_server import chat_server, completion
+from tests.stand_ins.picture_server import picture_server
 
 CAT, DOG, FOX = map(picture, range(3))
 NAMES = {inline(CAT): "cat", inline(DOG): "dog", inline(FOX): "fox"}
@@ -129,3 +130,17 @@ def test_answers_that_lack_the_rows_with_images_are_data_like_any_other(run, ser
         regenerate(run.changed(given))
         prepare(run.changed(given))
     assert capsys.readouterr().out.count("are up to date") == 2
+
+
+def test_a_run_keeps_the_picture_that_it_fetched_and_retries_only_the_failures(run, server, tmp_path):
+    run = run.changed({"data.image_hosts": "127.0.0.1", "data.max_dropped": 1})
+    with picture_server(CAT) as web:
+        write_rows(tmp_path / "rows.jsonl", [asked_about(f"{web.url}/{path}") for path in ("pet", "gone")])
+        regenerate(run)
+        web.picture = DOG
+        web.missing = set()
+        regenerate(run)
+        assert (answers(run), pictures(prepare(run))) == (["cat", None], [CAT.read()])
+        regenerate(run, retry_dropped=True)
+        assert (answers(run), len(pictures(prepare(run))), len(server.requests)) == (["cat", "dog"], 2, 2)
+    assert [path for path, _ in web.seen] == ["/pet", "/gone", "/gone"]
