@@ -155,11 +155,18 @@ def test_whether_a_head_is_worth_it(follow, tmp_path, tmp_path_factory, own_laye
         else servable_target(tmp_path_factory, "v3")
     )
     head = "mtp" if own_layer else saved_head_folder(target, tmp_path / "published")
-    settings = "data.path=conversations.jsonl capture.max_perplexity=1e9"
-    printed = follow(blocks("guide-worth-it.md")[1:], TARGET=target, HEAD=head, SETTINGS=settings)
-    assert json.loads((tmp_path / "runs/sample/report.json").read_text())["acceptance_length"] >= 1
-    assert json.loads((tmp_path / "plan.json").read_text())["capture_hours"] > 0
-    assert "regeneration: at least" in printed
+    write_conversations(tmp_path / "traffic.jsonl", 200)
+    settings = f"data.path=traffic.jsonl {SMALL}"
+    machines = re.search('MACHINES="(.*)"', blocks("guide-worth-it.md")[0])[1]
+    variables = {"RECIPE": "kimi-k2.6", "TARGET": target, "HEAD": head, "SETTINGS": settings}
+    follow(blocks("guide-worth-it.md")[1:], **variables, MACHINES=machines)
+
+    def written(name):
+        return json.loads((tmp_path / name).read_text())
+
+    assert written("plan.json")["cost"] > 0 and written("plan.json")["speedups"]
+    assert written("runs/sample/report.json")["acceptance_length"] >= 1
+    assert written("pilot.json")["predictions"] and written("status.json")["state"] == "finished"
 
 
 def test_every_link_in_the_docs_leads_to_a_file_and_a_heading():
