@@ -161,8 +161,8 @@ class RowCounts:
         )
         if self.images:
             lines.append(
-                f"  Images: {self.images:,} different ones in {self.samples_with_images:,} samples, with "
-                f"{self.image_tokens:,} tokens ({self.image_tokens / self.tokens:.0%} of all)."
+                f"  Samples with images: {self.samples_with_images:,}. Different images: {self.images:,}. "
+                f"Image tokens: {self.image_tokens:,} ({self.image_tokens / self.tokens:.0%} of all)."
             )
         if 0 < self.distinct_tokens < self.tokens:
             lines.append(

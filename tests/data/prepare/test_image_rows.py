@@ -62,7 +62,7 @@ def test_samples_come_with_their_images_which_are_counted_and_stored_once(recipe
     assert not any(sample.mask[sample.tokens < 0].any() for sample in samples)
     counts = row_counts_of(store)
     assert (counts.images, counts.samples_with_images, counts.image_tokens) == (2, 3, 3 * vectors)
-    assert "Images: 2 different ones in 3 samples, with 18 tokens" in capsys.readouterr().out
+    assert "with images: 3. Different images: 2. Image tokens: 18" in capsys.readouterr().out
     preview = marked_text(next(sample for sample in samples if sample.images), load_template(run))
     assert "<|media_content|>[6 tokens of a 24x16 image]<|media_end|>Q" in preview.plain
 
