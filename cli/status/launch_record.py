@@ -55,8 +55,11 @@ class LaunchRecord:
         with output_lock(paths.run_dir):
             earlier = read_record(paths.heartbeat_file)
             self._beat = {"holder": holder_of(paths.run_dir), "started": time.time()}
-            if not any(map(Path.exists, (paths.answers_file, paths.tokens_dir, paths.checkpoints_dir))):
-                self.begin()  # there is no earlier state to keep
+            # A first launch has no earlier state to keep, unless it names a model's folder by mistake.
+            outputs = paths.answers_file, paths.tokens_dir, paths.checkpoints_dir
+            configs = paths.run_dir / "config.json", paths.run_dir / "params.json"
+            if not any(map(Path.exists, (*outputs, *configs))):
+                self.begin()
             try:
                 with self._beating(), self.recording_failure():
                     yield
