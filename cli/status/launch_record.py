@@ -55,10 +55,7 @@ class LaunchRecord:
         with output_lock(paths.run_dir):
             earlier = read_record(paths.heartbeat_file)
             self._beat = {"holder": holder_of(paths.run_dir), "started": time.time()}
-            # A first launch has no earlier state to keep, unless it names a model's folder by mistake.
-            outputs = paths.answers_file, paths.tokens_dir, paths.checkpoints_dir
-            configs = paths.run_dir / "config.json", paths.run_dir / "params.json"
-            if not any(map(Path.exists, (*outputs, *configs))):
+            if not any(paths.run_dir.glob("[!.]*")):  # a refusal has nothing to keep as it was
                 self.begin()
             try:
                 with self._beating(), self.recording_failure():
