@@ -89,10 +89,11 @@ def _complete(server: Server, workload: Workload, requests: Sequence[Request]) -
 def _probe_images(servers: Sequence[Server], workload: Workload) -> list[str]:
     """Refuse servers that ignore images, or that disagree on their tokens. Return the notes for the report.
 
-    The request also warms up each server's tower. It has the last image, and none of a prompt's text.
+    The request also warms up each server's tower. It has the smallest image, and none of a prompt's text.
     """
     every = (workload.images(n, len(each.prompts) - 1) for n, each in enumerate(workload.questions))
-    if not (image := next(reversed([images[-1] for images in every if images]), None)):
+    image = min(itertools.chain.from_iterable(every), key=lambda one: one.width * one.height, default=None)
+    if image is None:
         return []
     conversation = Conversation((Message("user").with_parts([image, "?"]),))
     request = Request(workload.encoder.prompt(conversation), 1, images=[image])

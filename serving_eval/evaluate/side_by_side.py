@@ -189,7 +189,8 @@ def head_result(workload: Workload, draft: HeadUnderTest, replies: Sequence[Sequ
     result.outside_vocabulary = sum(outside) / len(outside) if outside else None
     for index in sorted({number * len(replies) // _EXAMPLES for number in range(_EXAMPLES)}):
         pieces = list(_pieces(workload, replies[index][0]))
-        result.examples.append(Example(workload.questions[index].turns[0], pieces))
+        marks = ["[image]" for _ in workload.images(index, 0)]  # a picture is private, and is never shown
+        result.examples.append(Example(" ".join([*marks, workload.questions[index].turns[0]]), pieces))
     return result
 
 

@@ -2,12 +2,15 @@
 
 import json
 import shlex
+import shutil
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
+from eagle3_mla.cli import api
 from eagle3_mla.data.batches.image_inputs import ImageInputs
 from eagle3_mla.data.batches.packing import build_pack
 from eagle3_mla.data.batches.spans import Span
@@ -29,7 +32,9 @@ from eagle3_mla.serving_eval.speculation.decoder import SpeculativeDecoder
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 from tests.engines.ours import DEPTH
 from tests.engines.processes import case_runner, engine_python
-from tests.engines.vllm_server import MLA_BACKEND
+from tests.engines.vllm_server import MLA_BACKEND, free_url, vllm_server
+from tests.fixtures.chats import user, write_rows
+from tests.fixtures.image_rows import said, shown
 from tests.fixtures.other_trainers_heads import edit_config, read_config
 from tests.fixtures.random_heads import randomized
 from tests.fixtures.servable_targets import SERVABLE, once
@@ -160,6 +165,40 @@ def test_vllm_gives_a_head_the_input_that_we_record(run_vllm, tmp_path_factory, 
     for reply, (tokens, drafts) in zip(served["replies"], decoded(pair), strict=True):
         assert reply["tokens"] == tokens
         assert reply["drafts"][:-1].tolist() == drafts  # vLLM drafts once more after a reply's last round
+
+
+def test_eval_accept_sends_images_to_a_vllm_server_and_counts_them_apart(tmp_path_factory, tmp_path):
+    pair = exported(tmp_path_factory, "kimi-k2.5")
+    contents = [[said("And "), shown(picture(0))], [said("And "), shown(picture(1))], "Why?"]
+    contents.append([said("This"), shown(PICTURES[1]), said("or"), shown(PICTURES[0])])
+    prompts = write_rows(tmp_path / "q.jsonl", [{"messages": [user(content)]} for content in contents])
+    options = {
+        "target": pair.target.folder,
+        "prompts": prompts,
+        "max_new_tokens": NEW_TOKENS,
+        "batch_size": 2,
+    }
+    (ours,) = api.evaluate(pair.head, timed=0, **options).heads
+    assert ours.outputs[0] != ours.outputs[1]
+
+    command = pair.command(VLLM)
+    place = command.index("--speculative-config") + 1
+    command[place] = json.dumps(json.loads(command[place]) | {"attention_backend": MLA_BACKEND})
+    command += [
+        "--enable-scale-out",
+        "--skip-mm-profiling",
+        "--no-enable-prefix-caching",
+        "--max-model-len",
+        256,
+    ]
+    shutil.copy(Path(__file__).with_name("towers_on_cpu.py"), tmp_path / "sitecustomize.py")
+    with vllm_server(command, url := free_url(), tmp_path):
+        report = api.evaluate(server=url, timed=2, **options)
+    (served,) = report.heads
+    assert served.outputs == ours.outputs and "--image-options" not in str(report.notes)
+    assert [each.acceptance.rounds for each in served.by_images.values()] == [
+        each.acceptance.rounds for each in ours.by_images.values()
+    ]
 
 
 def for_sglang(target, prompt):

@@ -110,6 +110,7 @@ def test_a_mixed_batch_of_several_turns_is_decoded_and_reported_apart(target, he
     assert "got the image's vectors (as in SGLang). --image-input placeholder gives" in " ".join(
         report["notes"]
     )
+    assert "[image] What?" in files[1].read_text()
     for text in (printed, *(file.read_text() for file in files)):
         assert "ith images" in text and "image/png" not in text and "a.png" not in text
         assert not any(encoded(picture(n))[60:90] in text or picture(n).digest in text for n in (1, 2))

@@ -11,16 +11,21 @@ import torch
 import transformers
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
+from eagle3_mla.cli.api import Speculator
 from eagle3_mla.data.capture.backends.resident import capture_resident
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.model.decoding.plain import DecoderSettings, PlainDecoder, Request
 from eagle3_mla.model.decoding.scheduler import generate_all
+from eagle3_mla.model.head_files.folder import save_head
 from eagle3_mla.model.storage.model_files import ModelFiles
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.model.target.tokenizer import load_tokenizer, stop_tokens
 from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.model.vision.image import Image, with_placeholders
 from eagle3_mla.model.vision.processors import load_processor
+from tests.fixtures.chats import user
+from tests.fixtures.image_rows import said, shown
+from tests.fixtures.random_heads import random_head
 
 pytestmark = pytest.mark.slow
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -94,3 +99,20 @@ def test_states_and_greedy_output_are_transformers(both, options, tiles):
     errors = [float(((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).max()) for ours, theirs in pairs]
     print(load_tokenizer(MODEL).decode(reply.tokens), errors)
     assert max(errors) < 1e-3
+
+
+@torch.no_grad()
+def test_greedy_speculation_is_transformers(both, tmp_path):
+    """The head can draft only the answer's tokens, so that a wide tree has some accepted without training."""
+    options = {"do_image_splitting": False}
+    ids, image, inputs = both((320, 240), options)
+    oracle = transformers.Idefics3ForConditionalGeneration.from_pretrained(MODEL, dtype=torch.float32)
+    expected = oracle.generate(**inputs, do_sample=False, max_new_tokens=10)[0, len(ids) :]
+    del oracle
+    head = random_head(MODEL, len(expected.unique()))
+    head.vocabulary = expected.unique()
+    save_head(head, tmp_path / "head", TargetSpec(MODEL).open(), torch.float32)
+    speculator = Speculator(MODEL, tmp_path / "head", image_input="vectors", image_options=options)
+    prompt = [user([shown(image), said("What is drawn?")])]
+    answer = speculator.generate(prompt, max_new_tokens=10, depth=2, topk=len(head.vocabulary) // 2)
+    assert answer.tokens == expected.tolist() and answer.acceptance_length > 1

@@ -4,18 +4,28 @@ import copy
 from dataclasses import replace
 from typing import get_args
 
+import numpy as np
 import pytest
 import torch
 
+from eagle3_mla.data.batches.image_inputs import ImageInputs
+from eagle3_mla.data.batches.packing import build_pack
+from eagle3_mla.data.batches.spans import Span
+from eagle3_mla.data.capture.backends.resident import capture_resident
+from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.model.decoding.graphs import CudaGraphRounds
 from eagle3_mla.model.decoding.plain import DecoderSettings
 from eagle3_mla.model.decoding.sampling import GREEDY
 from eagle3_mla.model.decoding.scheduler import generate_all
+from eagle3_mla.model.heads.config import derive_eagle_config
+from eagle3_mla.model.heads.kinds import build_head
+from eagle3_mla.model.ttt.unroll import Unroll
 from eagle3_mla.recipe.train import ImageInput
 from eagle3_mla.serving_eval.evaluate.reply_replay import ReplyReplay
 from eagle3_mla.serving_eval.speculation.decoder import SpeculativeDecoder
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 from tests.fixtures.block_heads import random_block_head
+from tests.fixtures.random_heads import randomized
 from tests.fixtures.traced_rounds import outcome, trace
 from tests.fixtures.trained_pair import NEW_TOKENS
 from tests.fixtures.vision_pairs import vision_pair
@@ -72,6 +82,30 @@ def test_the_head_reads_an_image_shifted_by_one_like_the_ids(tmp_path_factory, i
             tokens[tokens < 0] = pair.target.config.image_token
         expected = dense_logits(dense, tokens, item.aux, 1)[0, len(request.prompt) - 1]
         torch.testing.assert_close(logits, expected, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("image_input", IMAGE_INPUTS)
+@pytest.mark.parametrize("kind", ["eagle3", "eagle"])
+@torch.no_grad()
+def test_the_decoders_drafts_equal_those_of_the_training_pass(tmp_path_factory, kind, image_input):
+    pair = vision_pair(tmp_path_factory, "kimi-k2.5")
+    if kind == "eagle":
+        head = build_head(derive_eagle_config(pair.target.config, 2, False), pair.head.embedding)
+        pair = replace(pair, head=randomized(head, torch.Generator().manual_seed(0)))
+    depth = 3
+    requests = pair.requests()[:4]
+    decoder = decoder_of(pair, TreeShape.of(depth), image_input, prefill_tokens=20)
+    firsts = decoder.start(0, requests)
+    steps = []
+    with pair.head.lm_head.register_forward_hook(lambda _, __, logits: steps.append(logits[:, 0])):
+        drafts = decoder.drafter.propose(decoder.length, decoder.capacity).tokens.tolist()
+    images = ImageInputs(pair.target.config.image_token, (image_input,))
+    for request, first, own, drafted in zip(requests, firsts, drafts, torch.stack(steps, 1), strict=True):
+        tokens = np.array([*request.prompt, first, *own], np.int32)
+        sample = Sample(tokens, np.arange(len(tokens)) >= len(request.prompt), request.images)
+        features = list(capture_resident(pair.target, [sample], pair.head.config.aux_layers, 1000))
+        outputs = Unroll(pair.head)(build_pack(features, [Span(0, 0, depth)], depth, images))
+        torch.testing.assert_close(drafted, pair.head.lm_head(outputs.diagonal().T), atol=2e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("image_input", IMAGE_INPUTS)
