@@ -70,9 +70,9 @@ def split_workload(workload: Workload) -> tuple[Workload, Workload]:
     total = len(workload.questions)
     if total < 2:
         raise UserError("--tune chooses on some questions and reports on others, so it needs at least two.")
-    chosen = choosing_part(total, max(workload.batch_sizes))
+    chosen = workload.pick(choosing_part(total, max(workload.batch_sizes)))
     others = [index for index in range(total) if index not in chosen]
-    return workload.subset(sorted(chosen)), workload.subset(others)
+    return workload.subset(chosen), workload.subset(others)
 
 
 def tune(runtime: Runtime, choose_on: Workload, drafts: Sequence[HeadUnderTest]) -> list[list[LoadPoint]]:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -172,12 +172,20 @@ class Workload:
         """The request for the first turn of each question."""
         return self.next_requests(0, [[] for _ in self.questions])
 
+    def pick(self, places: Iterable[int]) -> list[int]:
+        """Return the questions at these evenly spread places, so that those with images get their share.
+
+        The places count the questions without images first. A file may well have an image in every third row.
+        """
+        order = sorted(range(len(self.questions)), key=lambda index: bool(self.images(index, 0)))
+        return sorted(order[place] for place in places)
+
     def timed_batches(self, size: int) -> list[list[int]]:
         """Return whole batches of questions, spread evenly over the file."""
         total = len(self.questions)
         wanted = 8 if self.settings.timed is None else self.settings.timed
         count = size * min(-(-wanted // size), max(total // size, 1))
-        chosen = [index * total // count for index in range(count)]
+        chosen = self.pick([index * total // count for index in range(count)])
         return [chosen[start : start + size] for start in range(0, count, size)]
 
     def timed_requests(self, size: int) -> list[list[Request]]:

@@ -7,6 +7,8 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.serving_eval.evaluate.tuning import split_workload
 from eagle3_mla.serving_eval.evaluate.workload import Workload, WorkloadSettings
 from tests.fixtures.chats import TOOL_TURNS, TOOLS, Masks, assistant, tokenizer_with, user, write_rows
+from tests.fixtures.image_rows import shown
+from tests.fixtures.vision_targets import picture, vision_target
 
 
 @pytest.fixture
@@ -111,3 +113,11 @@ def test_a_logged_request_is_one_prompt_with_its_logged_history(workload):
     loaded = workload([{"request": {"messages": [user("Q1"), assistant("A1"), user("Q2")]}}], "wordy")
     assert loaded.turns == 1
     assert loaded.template.decode(loaded.prompt(0, [])) == "Human: Q1\n\nBot: A1<e>Human: Q2\n\nBot:"
+
+
+def test_images_in_every_third_row_get_their_share_of_timing_and_tuning(tmp_path_factory, tmp_path):
+    rows = [{"messages": [user("Why?" if number % 3 else [shown(picture(number))])]} for number in range(9)]
+    settings = WorkloadSettings(str(write_rows(tmp_path / "q.jsonl", rows)), timed=3)
+    loaded = Workload.load(str(vision_target(tmp_path_factory, "smolvlm").folder), 99, settings)
+    assert sorted(len(request.images) for (request,) in loaded.timed_requests(1)) == [0, 0, 1]
+    assert [part.count_with_images() for part in split_workload(loaded)] == [1, 2]
