@@ -163,7 +163,9 @@ def test_the_speedup_is_for_the_datas_own_context_and_replies(tmp_path, logs):
         ).speedups[0]
         for more in ([], [f"data.path={logs}"])
     )
-    assert chat.context == pytest.approx(650) and agents.context > 1000
+    prompts = [json.loads(line)["request"]["messages"] for line in logs.read_text().splitlines()]
+    prompt_bytes = sum(len(message["content"]) for prompt in prompts for message in prompt) / len(prompts)
+    assert chat.context == pytest.approx(650) and agents.context == pytest.approx(prompt_bytes / 4, rel=0.05)
     assert agents.prefill_share > 0.5 > 0.2 > chat.prefill_share
 
 
