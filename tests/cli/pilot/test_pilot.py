@@ -16,11 +16,16 @@ from eagle3_mla.data.capture.backends import streamed
 from eagle3_mla.data.capture.backends.resident import ResidentBackend
 from eagle3_mla.data.stores.tokens import SPLITS, TokenStore
 from eagle3_mla.errors import UserError
+from eagle3_mla.serving_eval.forecast.plot import pilot_plot
 from eagle3_mla.train.step.trainer import Trainer
+from tests.fixtures.chats import write_rows
 from tests.fixtures.damage import contents
 from tests.fixtures.faults import before_step, pilot_in_place_of_training, sigterm
+from tests.fixtures.image_rows import asked_about
 from tests.fixtures.jobs import Job
+from tests.fixtures.kimi_k3 import save_k3
 from tests.fixtures.random_heads import write_conversations
+from tests.fixtures.vision_targets import picture, vision_target
 from tests.stand_ins.chat_server import chat_server, echo
 
 SMALL = ("train.steps=null", "train.epochs=1", "train.batch_labels=200", "train.pack_rows=4096")
@@ -273,7 +278,32 @@ def test_two_ranks_find_what_one_does(piloted, job, backend):
     assert "Expected" in first and "Expected" not in second
 
 
-def test_the_command_prints_and_writes_its_result(piloted, tmp_path):
+@pytest.mark.slow
+@pytest.mark.parametrize("answers", [(), REGENERATE])
+def test_rows_with_images_are_part_of_a_pilot(job, tmp_path, tmp_path_factory, captured, answers):
+    rows = [asked_about(picture(seed), f"Is it {seed}?", "It is, I think.") for seed in range(48)]
+    target = vision_target(tmp_path_factory, "kimi-k2.5")
+    data = write_rows(tmp_path / "pictures.jsonl", rows)
+    job = job.but(f"target.model={target.folder}", f"data.path={data}", *answers)
+    api.pilot(job.recipe, share=0.25)
+    assert TokenStore(job.folder / "pilot/captured/tokens")["train"].image_counts.all()
+    api.run_stage(job.recipe, "capture")
+    assert_within_the_runs_split(job)
+    assert {captured[text] for text in texts(job.folder / "tokens", "train")} == {1}
+
+
+@pytest.mark.slow
+def test_a_target_whose_decoding_is_not_modelled_gets_no_speedup(job, tmp_path):
+    save_k3(tmp_path / "k3")
+    result = api.pilot(
+        job.but(f"target.model={tmp_path / 'k3'}", "target.trust_remote_code=true").recipe, share=0.25
+    )
+    assert result.whole.speedup is None and result.whole.gpu_hours > 0
+    assert any("no estimate of the speedup" in note for note in result.notes)
+
+
+def test_the_command_prints_draws_and_writes_its_result(piloted, tmp_path, monkeypatch):
+    monkeypatch.setattr("eagle3_mla.cli.pilot.pilot.pilot_plot", pilot_plot)
     job = piloted[0].but(folder="copy")
     shutil.copytree(piloted[0].folder, job.folder)
     options = [
@@ -293,3 +323,4 @@ def test_the_command_prints_and_writes_its_result(piloted, tmp_path):
     assert "{estimate:.2f} ({low:.2f} to {high:.2f})".format(**whole["acceptance_length"]) in printed
     assert "{low:.2f}x to {high:.2f}x".format(**whole["speedup"]) in printed
     assert "serving on 2 x B200" in printed
+    assert (job.folder / "pilot/curve.png").read_bytes().startswith(b"\x89PNG")
