@@ -99,7 +99,11 @@ class RowEncoder:
         ]
         samples = [sample for sample in samples if len(sample.label_positions)]
         if isinstance(content, Conversation) and (images := content.images):
+            assert self.template.images
             samples = [self.with_images(sample, images) for sample in samples]
+            for sample in samples:
+                if sample.images:
+                    self.template.images.require_no_marker(sample.tokens.tolist())
         if not samples and cut:
             raise BadRow("prompt too long", f"no reply starts within data.max_length={limit}")
         if not samples:

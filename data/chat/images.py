@@ -67,10 +67,7 @@ class TargetImages:
 
         With a `limit`, the ids may end anywhere after twice that many, as those of `ChatTemplate.encode` do.
         """
-        marker = self.processor.marker
-        starts = [
-            at for at, token in enumerate(ids) if token == marker[0] and ids[at : at + len(marker)] == marker
-        ]
+        starts = self.processor.marker_starts(ids)
         may_be_cut = limit is not None and len(ids) > 2 * limit
         if text.count(self.processor.marker_text) != len(images) or (
             len(starts) != len(images) and not may_be_cut
@@ -80,10 +77,15 @@ class TargetImages:
         position = 0
         for start, image in zip(starts, images, strict=False):
             expanded += ids[position:start] + self.processor.tokens(image)
-            position = start + len(marker)
+            position = start + len(self.processor.marker)
             if limit is not None and len(expanded) > 2 * limit:
                 return expanded
         return expanded + ids[position:]
+
+    def require_no_marker(self, ids: list[int]) -> None:
+        """Refuse expanded ids that still hold a marker. Only a reply can, since prompts are `escaped`."""
+        if self.processor.placeholder in ids or self.processor.marker_starts(ids):
+            raise BadImage("misplaced image", "a reply spells the target's placeholder for an image")
 
     @cached_property
     def _processor(self) -> ImageProcessor | None:

@@ -4,7 +4,7 @@ It needs no torch, and reads none of the target's files until it is given an ima
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -117,10 +117,16 @@ class ImageProcessor(ABC):
                 vectors = vectors[part:]
         return tokens
 
+    def marker_starts(self, ids: list[int]) -> list[int]:
+        """Return each position at which `ids` has a marker."""
+        marker = self.marker
+        firsts = (at for at, token in enumerate(ids) if token == marker[0])
+        return [at for at in firsts if ids[at : at + len(marker)] == marker]
+
     def expanded(self, ids: Sequence[int], images: Sequence[Image]) -> list[int]:
         """Return `ids` with each marker replaced by its image's `tokens`."""
         ids = list(ids)
-        starts = list(_occurrences(self.marker, ids))
+        starts = self.marker_starts(ids)
         if len(starts) != len(images):
             raise ValueError(f"the prompt has {len(starts)} of {self.marker_text} and {len(images)} image(s)")
         for start, image in zip(reversed(starts), reversed(images), strict=True):
@@ -160,7 +166,3 @@ class ImageProcessor(ABC):
             options = {"add_special_tokens": False} if self._tokenizer.encode("") else {}
             self._encoded[text] = list(self._tokenizer.encode(text, **options))
         return self._encoded[text]
-
-
-def _occurrences(part: list[int], ids: list[int]) -> Iterator[int]:
-    return (at for at, token in enumerate(ids) if token == part[0] and ids[at : at + len(part)] == part)

@@ -145,6 +145,19 @@ def test_text_that_spells_the_marker_neither_takes_an_image_nor_shifts_one(encod
     assert text_only.images == () and text_only.tokens.min() >= 0
 
 
+@pytest.mark.parametrize("name", ["smolvlm", "kimi-k2.5", "mistral-large-3"])
+def test_a_reply_that_spells_the_marker_after_an_image_drops_the_row(encoder_for, name):
+    """vLLM would look for one more image in its tokens."""
+    encoder = encoder_for(name)
+    reply = assistant(f"It says {encoder.template.images.processor.marker_text} there.")
+    with pytest.raises(BadRow, match="a reply spells"):
+        encoder.encode(conversation([user([shown(CAT)]), reply]))
+    before, after = encoder.encode(
+        conversation([user("Q"), reply, user([shown(CAT)]), assistant("A")])
+    ).samples
+    assert (before.images, after.images) == ((), (CAT,))
+
+
 def test_two_parts_that_spell_the_marker_together_drop_the_row(encoder_for):
     with pytest.raises(BadRow):
         encoder_for("smolvlm").prompt(conversation([user([said("<im"), said("age>"), shown(CAT)])]))
