@@ -161,7 +161,7 @@ def _is_sent_image(value: Any) -> bool:
     part = plain_keys(value)
     if "type" not in part:
         return plain_keys(part.get("image")).keys() == {"format", "source"}
-    if part["type"] in (_SCREENSHOT, "input_image"):
+    if part["type"] in (_SCREENSHOT, "input_image") or (part["type"] == "image_url" and "image_url" in part):
         return True
     has_data = "data" in part and plain_name(first_value(part, _MIME_KEYS)).startswith("image/")
     return has_data or (part["type"] == "image" and "type" in plain_keys(part.get("source")))

@@ -69,6 +69,9 @@ def after_call(*results):
     ("given", "parts"),
     [
         (result([said("Done"), shown(CAT)], "c1"), ("Done", CAT)),
+        (result(shown(CAT), "c1"), (CAT,)),
+        (result(["Done", shown(CAT)], "c1"), ("Done", CAT)),
+        (result({"content": [said("Done"), shown(CAT)]}, "c1"), ("Done", CAT)),
         (result({"content": [said("Done"), MCP], "isError": False}, "c1"), ("Done", CAT)),
         (user([{"type": "tool_result", "tool_use_id": "c1", "content": [ANTHROPIC]}]), (CAT,)),
         (user([{"toolResult": {"toolUseId": "c1", "content": [{"json": [1]}, BEDROCK]}}]), ("[1]", CAT)),
