@@ -110,7 +110,14 @@ def stage_tokens(run: RunInputs) -> Iterator[StagedTokens]:
 
 
 def _delete_unused_images(run: RunInputs, store: TokenStore) -> None:
+    """Delete the images that no token or answer names, unless the data itself may name them.
+
+    Data in the run's folder can, such as a copy of earlier answers. Not all of its rows need have been read.
+    """
     if not run.recipe.images_dir.exists():
+        return
+    run_dir = run.recipe.run_dir.resolve()
+    if any(file.resolve().is_relative_to(run_dir) for source in run.sources for file in source.files):
         return
     used = {name.partition("-")[0] for name in store.image_files}
     with suppress(FileNotFoundError), run.recipe.answers_file.open(errors="replace") as lines:

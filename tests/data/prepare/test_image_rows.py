@@ -8,6 +8,7 @@ import pytest
 
 from eagle3_mla.cli.verify.verifying import verify
 from eagle3_mla.data.chat.loading import load_template
+from eagle3_mla.data.images.folder import stored_reference
 from eagle3_mla.data.prepare import workers
 from eagle3_mla.data.prepare.preview import marked_text
 from eagle3_mla.data.prepare.stage import row_counts_of
@@ -164,6 +165,16 @@ def test_tokens_follow_the_settings_for_images_only_if_there_are_any(recipe, cap
     for each in changes:
         prepare(run.changed(each))
     assert capsys.readouterr().out.count("are up to date") == len(changes)
+
+
+def test_images_stay_while_data_in_the_runs_folder_may_name_them(recipe):
+    run = recipe([asked_about(image) for image in (CAT, DOG, FOX)])
+    prepare(run)
+    kept = run.answers_file.with_name("last week.jsonl")
+    kept.parent.mkdir()
+    write_rows(kept, [asked_about(stored_reference(image)) for image in (CAT, DOG, FOX)])
+    assert len(images_in(prepare(recipe(path=kept, max_rows=1)))) == 1
+    assert images_in(prepare(recipe(path=kept))) == listed([CAT], [DOG], [FOX])
 
 
 def test_a_run_and_its_data_can_be_moved(recipe, tmp_path, capsys):
