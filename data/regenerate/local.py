@@ -30,7 +30,7 @@ from eagle3_mla.model.decoding.recording import RecordingDecoder
 from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.model.decoding.scheduler import Reply, generate, generate_all
 from eagle3_mla.model.devices import DTYPES, default_device, describe_device, inference_dtype
-from eagle3_mla.model.machine import Machine
+from eagle3_mla.model.machine import NO_MEMORY, Machine
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.loading import load_target
 from eagle3_mla.recipe.schema import Recipe
@@ -40,8 +40,8 @@ _PROMPT_BATCHES = 4  # prompts are written this many batches ahead of their answ
 _WAITING_BATCHES = 32  # this many batches may wait for a decoder at their temperature
 
 
-def batch_size_that_fits(run: RunInputs, aux_layers: Sequence[int] = ()) -> int:
-    """Return the batch size that fits beside the target. Only its config is read."""
+def batch_size_that_fits(run: RunInputs, aux_layers: Sequence[int] = (), has_images: bool = False) -> int:
+    """Return the batch size that fits beside the target, and its tower if needed. No weight is read."""
     recipe = run.recipe
     config = run.target.config
     device = default_device()
@@ -52,9 +52,12 @@ def batch_size_that_fits(run: RunInputs, aux_layers: Sequence[int] = ()) -> int:
         length = _lengths(recipe, config)[1]
         states = len(recorded_layers(aux_layers, config.layers)) * config.hidden_size if aux_layers else 0
         recorded_bytes = states * DTYPES[recipe.capture.dtype].itemsize
-        if rows := cache_rows_that_fit(config, dtype, machine, length, recorded_bytes):
+        tower = run.target.vision_tower(device, dtype) if has_images else None
+        reserved = tower.memory() if tower else NO_MEMORY
+        if rows := cache_rows_that_fit(config, dtype, machine, length, recorded_bytes, reserved):
             return min(rows, recipe.data.regenerate.batch_size)
-        obstacle = f"its weights leave no room for {length:,} tokens (data.max_length plus max_new_tokens)"
+        taking = "its weights and its vision tower" if tower else "its weights"
+        obstacle = f"{taking} leave no room for {length:,} tokens (data.max_length plus max_new_tokens)"
     raise UserError(
         f"The target {recipe.target.model} cannot write answers here: {obstacle}. Serve it with vLLM or "
         "SGLang, and set data.regenerate.backend=server and data.regenerate.url."
@@ -71,13 +74,16 @@ def answer_locally(
     run: RunInputs,
     replays: Iterator[Replay],
     finish: Callable[[Replay], None],
-    aux_layers: Sequence[int] = (),
+    aux_layers: Sequence[int],
+    has_images: bool,
+    on_image: Callable[[], object],
 ) -> None:
     """Answer the conversations with the local target.
 
-    With `aux_layers`, the states of every answer are recorded.
+    With `aux_layers`, the states of every answer are recorded. `on_image` is called whenever the vision tower
+    has run, which for a whole batch comes before any of its answers.
     """
-    engine = _Engine(run, finish, aux_layers)
+    engine = _Engine(run, finish, aux_layers, has_images, on_image)
     try:
         for needs_prompt, group in itertools.groupby(replays, lambda replay: replay.needs_prompt):
             if not needs_prompt:
@@ -92,7 +98,14 @@ def answer_locally(
 
 
 class _Engine:
-    def __init__(self, run: RunInputs, finish: Callable[[Replay], None], aux_layers: Sequence[int]) -> None:
+    def __init__(
+        self,
+        run: RunInputs,
+        finish: Callable[[Replay], None],
+        aux_layers: Sequence[int],
+        has_images: bool,
+        on_image: Callable[[], object],
+    ) -> None:
         recipe = run.recipe
         writer = run.encoder.writer
         settings = recipe.data.regenerate
@@ -102,12 +115,14 @@ class _Engine:
         self._journal_row = finish
         self._seed = recipe.seed
         self._encoder = run.encoder
-        self.batch_size = batch_size_that_fits(run, aux_layers)
+        self.batch_size = batch_size_that_fits(run, aux_layers, has_images)
         if self.batch_size < settings.batch_size:
             say(f"Memory holds {self.batch_size} conversations at once. Lower data.max_length for more.")
         say(f"Regeneration: the target answers on {describe_device(default_device())}.")
         dequantize = should_dequantize_here(run.target.config, recipe.target.dtype)
         self._target = load_target(run.target, recipe.target.dtype, dequantize=dequantize)
+        if self._target.tower:
+            self._target.tower.on_image = on_image
         self.recorder = None
         if aux_layers:
             feature_settings = FeatureSettings.of(recipe, run.target, aux_layers, self._target.device)

@@ -8,7 +8,7 @@ from typing import Any
 
 from eagle3_mla.atomic import write_text
 from eagle3_mla.checksums import file_checksum, file_fault
-from eagle3_mla.console import warn
+from eagle3_mla.console import progress, warn
 from eagle3_mla.data.conversations.conversation import BadRow, Conversation
 from eagle3_mla.data.migrations.answers import recovered_key, take_by_beginning
 from eagle3_mla.data.migrations.lines import line_checksums_file
@@ -90,7 +90,10 @@ class AnswerReuse:
         """Load or compute the row keys, and return the checksum of their file."""
         self._row_keys = self._recorded_keys(drawn + self_prompts, manifest)
         if not self._row_keys:
-            self._row_keys = [self._keys.of_turns(conversation)[-1] for _, conversation in rows]
+            with progress("Reading the prompts", drawn, "rows") as bar:  # it fetches and decodes their images
+                for _, conversation in rows:
+                    self._row_keys.append(self._keys.of_turns(conversation)[-1])
+                    bar.advance()
             self._row_keys += map(self._keys.of_self_prompt, range(self_prompts))
             write_text(self._keys_file, "\n".join(self._row_keys))
         return file_checksum(self._keys_file)

@@ -1,5 +1,6 @@
 """The `regenerate` stage: what has to be answered, what already is, and whether that still holds."""
 
+import itertools
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -371,7 +372,12 @@ class Answers:
             else:
                 from eagle3_mla.data.regenerate.local import answer_locally
 
-                answer_locally(self.run, replays, finish, aux_layers)
+                encoded = itertools.count(1)
+
+                def on_image() -> None:
+                    bar.advance(0, f"images encoded: {next(encoded):,}")
+
+                answer_locally(self.run, replays, finish, aux_layers, _IMAGES in self._manifest(), on_image)
 
 
 def _notes(journal: Journal) -> str:

@@ -7,7 +7,7 @@ import torch
 from eagle3_mla.console import human_bytes
 from eagle3_mla.model.devices import default_device, inference_dtype
 from eagle3_mla.model.kernels.choice.chooser import kernel_setting
-from eagle3_mla.model.machine import USABLE, Machine
+from eagle3_mla.model.machine import NO_MEMORY, USABLE, Machine, Memory
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.model.target.families.lookup import family_of
 from eagle3_mla.model.target.sizes import TargetSize
@@ -61,12 +61,22 @@ def should_dequantize_here(
 
 
 def cache_rows_that_fit(
-    config: TargetConfig, dtype: torch.dtype, machine: Machine, tokens: int, extra_token_bytes: int = 0
+    config: TargetConfig,
+    dtype: torch.dtype,
+    machine: Machine,
+    tokens: int,
+    extra_token_bytes: int = 0,
+    reserved: Memory = NO_MEMORY,
 ) -> int:
-    """Return how many sequences of `tokens` tokens have room for their cache, once the weights are loaded."""
+    """Return how many sequences of `tokens` tokens have room for their cache, once the weights are loaded.
+
+    `reserved` is what else will be taken, such as a vision tower's memory.
+    """
     cache_bytes = config.layers * config.cache.numbers * dtype.itemsize
     weights = TargetSize.of(config).loaded_bytes(dtype, should_dequantize(config, dtype, [machine]))
-    room = USABLE * _device_bytes(machine) - weights
+    room = USABLE * _device_bytes(machine) - weights - reserved.device
+    if machine.gpu is None:
+        room -= reserved.host
     return max(int(room // (tokens * (cache_bytes + extra_token_bytes))), 0)
 
 

@@ -1,7 +1,7 @@
 """A target's vision tower, which turns images into the vectors that enter its first layer."""
 
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -112,6 +112,7 @@ class VisionTower:
         self.processor = processor
         self.device = device
         self.dtype = dtype
+        self.on_image: Callable[[], object] = lambda: None  # called after each image that had to be run
         self._encoder: Encoder | None = None
         self._cache: OrderedDict[str, Tensor] = OrderedDict()
         self._cached_bytes = 0
@@ -169,6 +170,7 @@ class VisionTower:
                 )
             self._cache[image.digest] = vectors
             self._cached_bytes += vectors.nbytes
+            self.on_image()
         self._cache.move_to_end(image.digest)
         while self._cached_bytes > CACHE_BYTES and len(self._cache) > 1:
             self._cached_bytes -= self._cache.popitem(last=False)[1].nbytes

@@ -6,6 +6,10 @@ import shutil
 import pytest
 import torch
 
+from eagle3_mla.console import Bar
+from eagle3_mla.errors import UserError
+from eagle3_mla.model.machine import Machine, Memory
+from eagle3_mla.model.vision.tower import VisionTower
 from tests.fixtures.chats import numbered, recipe_for, write_rows
 from tests.fixtures.image_rows import asked_about, inline, said, shown
 from tests.fixtures.stages import prepare, regenerate
@@ -63,6 +67,33 @@ def test_the_local_target_answers_as_transformers_does(tmp_path, target):
         with torch.no_grad():
             logits = target.oracle(**target.oracle_inputs(sample.tokens, sample.images)).logits[0]
         assert logits.argmax(1)[:-1][sample.mask[1:]].tolist() == sample.tokens[sample.mask].tolist()
+
+
+def local_run(tmp_path, target, rows):
+    settings = {"backend": "local", "max_new_tokens": 2}
+    rows = write_rows(tmp_path / "rows.jsonl", rows)
+    return recipe_for(tmp_path, target.folder, path=rows, held_out=0, max_length=64, regenerate=settings)
+
+
+@pytest.mark.integration
+def test_the_local_target_reports_each_image_before_its_batch_is_answered(tmp_path, target, monkeypatch):
+    reported = []
+    monkeypatch.setattr(Bar, "advance", lambda bar, rows=1, note="": reported.append((bar.title, rows, note)))
+    regenerate(local_run(tmp_path, target, [asked_about(CAT), asked_about(DOG), asked_about(CAT, "Who?")]))
+    answering = [(rows, note) for title, rows, note in reported if title == "Answering"]
+    assert answering == [(0, "images encoded: 1"), (0, "images encoded: 2"), *[(1, "")] * 3]
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("machine", [Machine(1e9, 1e12), Machine(None, 1.5e9)], ids=["gpu", "cpu"])
+def test_the_batch_leaves_memory_for_the_tower_only_if_there_are_images(
+    tmp_path, target, monkeypatch, machine
+):
+    monkeypatch.setattr(Machine, "here", lambda device: machine)
+    monkeypatch.setattr(VisionTower, "memory", lambda tower: Memory(1e9, 1e9))
+    regenerate(local_run(tmp_path, target, numbered(1)))
+    with pytest.raises(UserError, match="its weights and its vision tower leave no room"):
+        regenerate(local_run(tmp_path, target, [asked_about(CAT)]))
 
 
 def test_a_server_gets_the_images_and_the_run_stores_each_once(run, server):
