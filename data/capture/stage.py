@@ -55,6 +55,11 @@ def require_capturable(recipe: Recipe, target: ModelWeights) -> ModelWeights:
         raise UserError(
             f"transformers does not give the states of {target.files.name}. Use capture.backend=auto."
         )
+    elif backend == "transformers" and not target.files.optional_json("config.json"):
+        raise UserError(
+            f"transformers cannot load {target.files.name}, which has no config.json. "
+            "Use capture.backend=auto."
+        )
     elif config.aux_state == "block_sum":
         raise UserError(
             f"With target.aux_state=block_sum, {backend} gives no state from which the target's logits can "

@@ -115,6 +115,15 @@ def test_kimi_k3_is_refused_before_any_answer_is_asked_for(tmp_path):
         run_to_features(recipe)
 
 
+def test_transformers_is_refused_for_mistral_before_any_answer_is_written(tmp_path, tmp_path_factory):
+    folder = vision_target(tmp_path_factory, "mistral-large-3").folder
+    settings = {"capture.backend": "transformers", "data.regenerate.backend": "local"}
+    recipe = recipe_of(folder, tmp_path / "run", write_rows(tmp_path / "rows.jsonl", [1]), settings)
+    with pytest.raises(UserError, match=r"has no config\.json"):
+        run_to_features(recipe)
+    assert not recipe.answers_file.exists()
+
+
 STREAMED = {"capture.backend": "streamed", "capture.stream_tokens": 200}
 
 
