@@ -18,7 +18,7 @@ _PROBED_FILES = 8  # these stand for all, when it is decided whether a source is
 _READ_AHEAD = 2  # times the budget is read of files that can only be read whole
 _MIN_FILES = 4  # of those
 _MIN_LINES = 100  # are drawn even if they are huge, as rows with images are
-_MAX_EXCESS = 5  # times the budget is the most that those may take
+_MAX_EXCESS = 5  # times the budget is the most that is read for those, or for the rows that `where` keeps
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,9 @@ class Draw:
 
     records: list[Record]
     chances: list[float]  # with which each was drawn
-    # The chance that a row of this many characters was drawn, if another row of its conversation was.
+    # The chance that a row of this many characters was drawn, if it lies in the file of a row that was.
     chance_beside: Callable[[float], float]
+    file_share: float = 1  # the chance that any other file was read
 
     @property
     def is_complete(self) -> bool:
@@ -42,7 +43,9 @@ def row_size(record: Record) -> int:
 def draw_rows(source: SourceFiles, budget: float, rng: random.Random) -> Draw:
     """Return all rows if they hold at most `budget` characters, and otherwise about that much of them."""
     sizes = [file.stat().st_size for file in source.files]
-    if sum(sizes) > budget and _has_a_row_a_line(source):
+    # Under a filter, seeking may read as much as the whole, and find fewer of its rows.
+    most = _MAX_EXCESS * budget if source.source.where else budget
+    if sum(sizes) > most and _has_a_row_a_line(source):
         return _draw_lines(source, sizes, budget, rng)
     return _thin_stream(source, sizes, budget, rng)
 
@@ -67,31 +70,31 @@ def _draw_lines(source: SourceFiles, sizes: Sequence[int], budget: float, rng: r
     """Take the lines that random bytes lie in. The time does not depend on the size of the files."""
     starts = [0, *itertools.accumulate(sizes)]
     total = starts[-1]
-    lines: dict[tuple[int, int], bytes] = {}
+    where = RowFilter(source.source.where)
+    lines: dict[tuple[int, int], tuple[Record, int]] = {}  # by file and start, each with its size
     tries = 0
     read = 0
-    while read < budget or (tries < _MIN_LINES and read < _MAX_EXCESS * budget):
+    hits = 0  # the tries whose row `where` keeps
+    kept = 0  # the bytes of those
+    while read < _MAX_EXCESS * budget and (kept < budget or hits < _MIN_LINES):
         position = rng.randrange(total)
         number = bisect.bisect_right(starts, position) - 1
-        start, line = _line_at(source.files[number], position - starts[number])
-        lines[number, start] = line
+        file = source.files[number]
+        start, line = _line_at(file, position - starts[number])
+        raw = _text(line) if len(line) <= MAX_ROW_WITH_IMAGES else too_large()
+        record = Record(f"{file}, byte {start}", raw, source.source, origin=source.origins[file])
         tries += 1
         read += len(line)
+        if raw and where.keeps(record.value):
+            lines[number, start] = record, len(line)
+            hits += 1
+            kept += len(line)
 
     def chance(size: float) -> float:
         return float(1 - (1 - min(size / total, 1)) ** tries)
 
-    where = RowFilter(source.source.where)
-    records = []
-    chances = []
-    for (number, start), line in sorted(lines.items()):
-        raw = _text(line) if len(line) <= MAX_ROW_WITH_IMAGES else too_large()
-        file = source.files[number]
-        record = Record(f"{file}, byte {start}", raw, source.source, origin=source.origins[file])
-        if raw and where.keeps(record.value):
-            records.append(record)
-            chances.append(chance(len(line)))
-    return Draw(records, chances, chance)
+    drawn = [lines[place] for place in sorted(lines)]
+    return Draw([record for record, _ in drawn], [chance(size) for _, size in drawn], chance)
 
 
 def _line_at(path: Path, position: int) -> tuple[int, bytes]:
@@ -105,7 +108,8 @@ def _line_at(path: Path, position: int) -> tuple[int, bytes]:
 
 def _thin_stream(source: SourceFiles, sizes: Sequence[int], budget: float, rng: random.Random) -> Draw:
     """Read some of the files whole. Keep a share of their rows, which halves whenever it is too much."""
-    numbers = _some_files(source, sizes, _READ_AHEAD * budget, rng)
+    read = (_MAX_EXCESS if source.source.where else _READ_AHEAD) * budget
+    numbers = _some_files(source, sizes, read, rng)
     file_share = sum(sizes[number] for number in numbers) / max(sum(sizes), 1) or 1
     kept: list[tuple[float, int, Record]] = []
     share = 1.0
@@ -120,9 +124,12 @@ def _thin_stream(source: SourceFiles, sizes: Sequence[int], budget: float, rng: 
             share /= 2
             kept = [each for each in kept if each[0] < share]
             size = sum(each[1] for each in kept)
-    # A conversation lies in one file, unless each request has a file of its own.
-    beside = share if count > len(numbers) else share * file_share
-    return Draw([record for _, _, record in kept], [share * file_share] * len(kept), lambda _: beside)
+    records = [record for _, _, record in kept]
+    share = len(kept) / max(count, 1)  # as it came out, which gives the number of rows exactly
+    chances = [share * file_share] * len(kept)
+    if count <= len(numbers):  # each row has a file of its own
+        return Draw(records, chances, lambda _: share * file_share)
+    return Draw(records, chances, lambda _: share, file_share)
 
 
 def _some_files(

@@ -89,9 +89,11 @@ def _logged_share(draw: Draw, rows: Sequence[DrawnRow], replies: Sequence[Sequen
             size = row.size * ends[reply.position] / max(ends[-1], 1)
             chances[reply.key, reply.prompt] = draw.chance_beside(size)
     found = len(endings & chances.keys())
-    expected = sum(chances.values())
+    is_log = requests > len(rows) / 2
+    # A log is cut into files by time or by server, so a request's neighbours may lie in any of them.
+    expected = sum(chances.values()) * (draw.file_share if is_log else 1)
     if not found:
-        return float(expected < _FEWEST_PAIRS and requests > len(rows) / 2)
+        return float(is_log and expected < _FEWEST_PAIRS)
     is_whole = found >= min(_NEARLY_ALL * expected, expected - 3 * math.sqrt(expected))
     return 1.0 if is_whole else found / expected
 
