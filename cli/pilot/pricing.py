@@ -29,6 +29,7 @@ class PricingOptions:
     hardware: str | None  # None for this machine's GPU
     price: float | None
     deployment: Deployment  # with its number of GPUs
+    is_server_named: bool  # it then also regenerates, as in `plan`
     batch_size: int
     serving_hours: float
 
@@ -54,7 +55,7 @@ class PricingOptions:
             parse_hardware(hardware)
         elif not torch.cuda.is_available():  # a CPU's hours could not be set against a server's
             hardware = f"1x{deployment.gpu.name}"
-        return cls(hardware, price, deployment, batch_size, serving_hours)
+        return cls(hardware, price, deployment, serve_on is not None, batch_size, serving_hours)
 
 
 class Pricing:
@@ -74,7 +75,8 @@ class Pricing:
                 f"{obstacle} The savings take it to be the acceptance length, which is too high."
             )
         else:
-            self._server = server_for(options.deployment, target, ExpectedData.counted(self._tokens, ""))
+            data = ExpectedData.counted(self._tokens, "")
+            self._server = server_for(options.deployment, target, recipe, data)
             self.notes += self._server.cache_notes([options.batch_size])
 
     def costs(self, labels: Sequence[float]) -> list[JobCost]:
@@ -82,7 +84,10 @@ class Pricing:
         own = int(self._tokens["train"].labels.sum())
         times = [each / own for each in labels]
         options = self._options
-        return job_costs(self._recipe, self._tokens, times, hardware=options.hardware, price=options.price)
+        server = options.deployment if options.is_server_named else None
+        return job_costs(
+            self._recipe, self._tokens, times, hardware=options.hardware, price=options.price, server=server
+        )
 
     def speedup_range(self, length: Interval) -> Range | None:
         """Return a range that covers both the length's interval and the cost model's errors."""

@@ -31,7 +31,7 @@ from eagle3_mla.serving_eval.estimate.serving_plan import (
 )
 from eagle3_mla.serving_eval.evaluate.workload import batch_sizes_in
 from eagle3_mla.train.plan.advice import Advice, Changes, advise
-from eagle3_mla.train.plan.data_size import ExpectedData, expected_data
+from eagle3_mla.train.plan.data_size import ExpectedData, expected_data, served_data
 from eagle3_mla.train.plan.hardware import Hardware
 from eagle3_mla.train.plan.hours import Hours
 from eagle3_mla.train.plan.job_cost import JobCost, most_tokens
@@ -167,19 +167,26 @@ def job_costs(
     *,
     hardware: str | None = None,
     price: float | None = None,
+    server: Deployment | None = None,
 ) -> list[JobCost]:
     """Return the cost of the recipe's whole job on each multiple of the training tokens in `store`."""
     machine = Hardware.assumed(recipe, None, None, None, None, DISK_SPEED, None, None, hardware)
+    if server:
+        machine = replace(machine, server=(server.gpu, server.count))
     target = check_capture(recipe, config_only=True)
     data = ExpectedData.counted(store, "")
     totals = (each * data.train.tokens / (1 - recipe.data.held_out) for each in times)
     return [JobCost.of(Plan(recipe, target, data.scaled(recipe, total), machine), price) for total in totals]
 
 
-def server_for(deployment: Deployment, target: TargetConfig, data: ExpectedData) -> EstimatedServer:
-    """Return the model of a server whose requests are like `data`."""
-    requests = Requests(data.prompt_tokens / data.labels * data.reply_length, data.reply_length)
-    return EstimatedServer(deployment, target, data.context, requests)
+def server_for(
+    deployment: Deployment, target: TargetConfig, recipe: Recipe, data: ExpectedData
+) -> EstimatedServer:
+    """Return the model of a server whose requests are like the recipe's `data`, at their whole length."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        data = served_data(recipe, data, target.max_positions, Path(scratch))
+        requests = Requests(data.prompt_tokens / data.labels * data.reply_length, data.reply_length)
+        return EstimatedServer(deployment, target, data.context, requests)
 
 
 def _with_deadline(result: PlanResult, found: Plan, hours: float) -> PlanResult:
@@ -199,7 +206,7 @@ def _with_speedups(
     if obstacle := estimate_obstacle(config):
         lines = [obstacle]
     else:
-        server = server_for(deployment, config, found.data)
+        server = server_for(deployment, config, found.recipe, found.data)
         speedups = speedups_by_load(server, found.head, loads)
         lines = list(describe_speedups(server, speedups))
     published = published_heads(found.weights.files.name, config)

@@ -19,7 +19,7 @@ UNKNOWN_MODE = "(unknown)"
 _EXAMPLES = 3  # rows named for each reason
 _SHOWN_TEMPERATURES = 6
 _DETAIL = re.compile(r"(, (?:line|row) \d+): .*", re.DOTALL)
-_MAX_LOST = 0.03  # the share of the replies that `data.max_length` may lose without a warning
+MAX_LOST_SHARE = 0.03  # of the replies, which `data.max_length` may lose without a warning
 
 
 @dataclass
@@ -119,7 +119,7 @@ class RowCounts:
     def cut_warnings(self, max_length: int) -> list[str]:
         share = self.share_of_replies_lost
         lost = f"data.max_length={max_length} loses {share:.0%} of the replies ({self.replies_lost:,})"
-        if share <= _MAX_LOST:
+        if share <= MAX_LOST_SHARE:
             return []
         return [f"{lost}. A head drafts badly beyond the lengths that it has seen: raise it."]
 

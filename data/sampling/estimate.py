@@ -16,10 +16,11 @@ from pathlib import Path
 
 import numpy as np
 
-from eagle3_mla.data.chat.encoder import RowEncoder
+from eagle3_mla.data.chat.encoder import EncodedRow
 from eagle3_mla.data.chat.loading import image_reader
+from eagle3_mla.data.chat.notes import PAST_MAX_LENGTH
 from eagle3_mla.data.conversations.conversation import BadRow, Conversation, Pretokenized
-from eagle3_mla.data.conversations.exchanges import exchanges_of_conversation
+from eagle3_mla.data.conversations.exchanges import exchanges_of_conversation, reply_spans
 from eagle3_mla.data.images.reader import ImageReader
 from eagle3_mla.data.prepare.repeated_replies import encode_without
 from eagle3_mla.data.run_inputs import RunInputs
@@ -39,7 +40,8 @@ BYTES_PER_TOKEN = 4  # without a tokenizer
 _IMAGE_CHARACTERS = 20_000  # take about as long to tokenize as an image takes to open
 _MIN_TOKENIZED_ROWS = 40
 _MAX_TOKENIZED_ROWS = 2000
-_Encode = Callable[[Content, Collection[int]], list[Sample]]  # a row, and its replies that are only history
+_TOO_LONG = "prompt too long"
+_Encode = Callable[[Content, Collection[int]], EncodedRow]  # a row, and its replies that are only history
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class SampledData:
     drawn_rows: int
     tokenizer_problem: str | None  # why the tokens were told from bytes, if they were
     row_problem: str | None = None  # why there is no traffic
+    lost_share: float = 0  # of the replies: those that start beyond `data.max_length`
 
 
 def sample_data(run: RunInputs, scratch: Path) -> SampledData:
@@ -61,16 +64,17 @@ def sample_data(run: RunInputs, scratch: Path) -> SampledData:
     images = None
     encode: _Encode
     try:
-        encode = partial(_by_tokenizer, run.encoder)
+        encode = partial(encode_without, encoder=run.encoder)
         images = image_reader(run.encoder, run.recipe.data, scratch / "images")
     except UserError as error:
         problem = str(error)
         encode = partial(_by_bytes, run.recipe.data.max_length)
     found = SampledData(None, sum(row.weight for row in rows), len(rows), problem)
     try:
-        return replace(found, traffic=_tokenize(_subsample(rows, rng), encode, images))
+        traffic, lost_share = _tokenize(_subsample(rows, rng), encode, images)
     except BadRow as error:
-        return replace(found, row_problem=error.reason)
+        return replace(found, row_problem=error.reason, lost_share=float(error.reason == _TOO_LONG))
+    return replace(found, traffic=traffic, lost_share=lost_share)
 
 
 def _draw_mix(run: RunInputs, rng: random.Random) -> list[DrawnRow]:
@@ -130,20 +134,25 @@ def _calibrate(weights: Column, sizes: Column) -> Column:
     return np.asarray(weights * np.maximum(1 + sizes @ factors, 0.1))
 
 
-def _tokenize(rows: Sequence[DrawnRow], encode: _Encode, images: ImageReader | None) -> Traffic:
+def _tokenize(rows: Sequence[DrawnRow], encode: _Encode, images: ImageReader | None) -> tuple[Traffic, float]:
+    """Return the rows' traffic, and the share of their replies that `data.max_length` loses."""
     samples: list[Sample] = []
     weights = []
     history = []
     conversations = []
     faults = Counter[str]()
+    lost = 0.0
     for number, row in enumerate(rows):
         try:
             if images and image_count(row.content):
                 row = replace(row, content=row.record.row(images, store=False).content)
-            own = encode(row.content, row.repeated)
+            encoded = encode(row.content, row.repeated)
         except BadRow as error:
             faults[error.reason] += 1
+            lost += row.weight if error.reason == _TOO_LONG else 0
             continue
+        own = encoded.samples
+        lost += row.weight * encoded.notes[PAST_MAX_LENGTH]
         before = _previous_request(row, encode)
         history += shared_lengths([*before, *own])[len(before) :]
         samples += own
@@ -159,9 +168,10 @@ def _tokenize(rows: Sequence[DrawnRow], encode: _Encode, images: ImageReader | N
     )
     lengths, labels, image_tokens = columns.T
     shares = np.array(weights)
-    return Traffic(
-        shares, lengths, labels, np.array(history, float), common, image_tokens, Means.of(samples, shares)
-    )
+    means = Means.of(samples, shares)
+    traffic = Traffic(shares, lengths, labels, np.array(history, float), common, image_tokens, means)
+    replies = float(shares @ [len(reply_spans(sample.mask)) for sample in samples])
+    return traffic, lost / (lost + replies)
 
 
 def _previous_request(row: DrawnRow, encode: _Encode) -> list[Sample]:
@@ -176,7 +186,7 @@ def _previous_request(row: DrawnRow, encode: _Encode) -> list[Sample]:
     messages = row.content.messages
     reply = replace(messages[last], reasoning=messages[last].reasoning or messages[-1].reasoning)
     with suppress(BadRow):
-        return encode(replace(row.content, messages=(*messages[:last], reply)), earlier)[-1:]
+        return encode(replace(row.content, messages=(*messages[:last], reply)), earlier).samples[-1:]
     return []
 
 
@@ -184,11 +194,7 @@ def _conversation_key(content: Content, number: int) -> int:
     return exchanges_of_conversation(content).items[0].key if isinstance(content, Conversation) else number
 
 
-def _by_tokenizer(encoder: RowEncoder, content: Content, repeated: Collection[int]) -> list[Sample]:
-    return encode_without(content, repeated, encoder).samples
-
-
-def _by_bytes(max_length: int, content: Content, repeated: Collection[int]) -> list[Sample]:
+def _by_bytes(max_length: int, content: Content, repeated: Collection[int]) -> EncodedRow:
     """Return a sample in which each few bytes of the text stand for a token. It has no image tokens."""
     if isinstance(content, Pretokenized):
         tokens = list(content.ids)
@@ -206,8 +212,9 @@ def _by_bytes(max_length: int, content: Content, repeated: Collection[int]) -> l
         raise BadRow("only a tokenizer finds the replies of a rendered text")
     sample = Sample(np.array(tokens[:max_length], np.int32), np.array(mask[:max_length], bool))
     if not len(sample.label_positions):
-        raise BadRow("prompt too long" if any(mask) else "no reply")
-    return [sample]
+        raise BadRow(_TOO_LONG if any(mask) else "no reply")
+    lost = len(reply_spans(np.array(mask))) - len(reply_spans(sample.mask))
+    return EncodedRow([sample], len(tokens) > max_length, Counter({PAST_MAX_LENGTH: lost}))
 
 
 def _byte_tokens(text: str) -> list[int]:

@@ -6,13 +6,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from eagle3_mla.data.chat.loading import image_reader
-from eagle3_mla.data.prepare.stage import write_store
+from eagle3_mla.data.prepare.row_counts import MAX_LOST_SHARE
+from eagle3_mla.data.prepare.stage import row_counts_of, write_store
 from eagle3_mla.data.run_inputs import RunInputs
 from eagle3_mla.data.sampling.estimate import BYTES_PER_TOKEN, sample_data
 from eagle3_mla.data.sampling.traffic import Traffic
 from eagle3_mla.data.sampling.unopened_images import has_more_images
 from eagle3_mla.data.sources.finding import find_files
 from eagle3_mla.data.sources.mixing import Mix
+from eagle3_mla.data.sources.names import source_names
 from eagle3_mla.data.sources.opening import COMPRESSED_SUFFIXES
 from eagle3_mla.data.sources.records import COLUMNAR_SUFFIXES
 from eagle3_mla.data.stores.tokens import Samples, TokenStore
@@ -49,6 +51,7 @@ class ExpectedData:
     store: TokenStore | None = None  # if these very tokens were counted
     sample: Traffic | None = None  # if they were told from others
     doubt: str | None = None  # what kept them from being counted or sampled properly
+    lost_share: float = 0  # of the replies: those beyond `data.max_length`, which all else leaves out
 
     @functools.cached_property
     def traffic(self) -> Traffic | None:
@@ -70,6 +73,10 @@ class ExpectedData:
             return self.sample.own_share()
         tally = self.store.details.get("tally", {}) if self.store else {}
         return tally["distinct_tokens"] / tally["tokens"] if tally.get("distinct_tokens") else 1
+
+    @property
+    def is_cut(self) -> bool:
+        return self.lost_share > MAX_LOST_SHARE
 
     @property
     def has_images(self) -> bool:
@@ -124,7 +131,8 @@ class ExpectedData:
         lengths = store["train"].lengths
         train = Amount.of(store["train"])
         held_out = Amount.of(store["held_out"])
-        return cls(train, held_out, float(lengths.mean()), int(lengths.max()), origin, store)
+        lost = row_counts_of(store).share_of_replies_lost if "tally" in store.details else 0
+        return cls(train, held_out, float(lengths.mean()), int(lengths.max()), origin, store, lost_share=lost)
 
     @classmethod
     def sampled(cls, recipe: Recipe, traffic: Traffic, origin: str) -> "ExpectedData":
@@ -144,10 +152,16 @@ class ExpectedData:
 
         What a lower `max_length` would cut is not known.
         """
-        parts = _split(recipe, tokens, tokens * self.labels / self.tokens)
+        train, held_out = _split(recipe, tokens, tokens * self.labels / self.tokens)
         longest = min(self.longest, recipe.data.max_length)
-        return ExpectedData(
-            *parts, min(self.mean_length, longest), longest, self.origin, None, self.traffic, self.doubt
+        return replace(
+            self,
+            train=train,
+            held_out=held_out,
+            mean_length=min(self.mean_length, longest),
+            longest=longest,
+            store=None,
+            sample=self.traffic,
         )
 
 
@@ -170,15 +184,27 @@ def expected_data(recipe: Recipe, tokens: float | None, scratch: Path) -> Expect
     return replace(found.scaled(recipe, tokens), origin=f"the total is yours, the rest {found.origin}")
 
 
+def served_data(recipe: Recipe, data: ExpectedData, max_positions: int, scratch: Path) -> ExpectedData:
+    """Return the recipe's `data` as a server meets it, with the replies that `data.max_length` loses.
+
+    Data that is not on this machine stays as it is.
+    """
+    if not data.is_cut or max_positions <= recipe.data.max_length:
+        return data
+    uncut = _own_data(recipe.changed({"data.max_length": max_positions}), scratch)
+    return uncut if uncut.traffic else data
+
+
 def _own_data(recipe: Recipe, scratch: Path) -> ExpectedData:
     files = _local_files(recipe)
     regenerated = recipe.data.regenerate.backend != "none"
     when = " before regeneration" if regenerated else ""
     run = RunInputs(recipe)
     quick = bool(files) and sum(map(_most_text_bytes, files)) <= QUICK_BYTES and not _has_many_images(run)
-    if (regenerated or not quick) and (store := _prepared(recipe)):
+    if (regenerated or not quick) and (store := _prepared(run, bool(files) and not regenerated)):
         return ExpectedData.counted(store, f"counted in {recipe.tokens_dir}")
     doubt = None
+    lost_share = 0.0
     if quick:
         try:
             return ExpectedData.counted(_tokenized(run, scratch), f"counted{when}")
@@ -194,12 +220,14 @@ def _own_data(recipe: Recipe, scratch: Path) -> ExpectedData:
             doubt = f"sampling the data failed. {str(error).splitlines()[0]}"
         else:
             rows = sampled.rows
+            lost_share = sampled.lost_share
             origin = f"sampled{when}: {sampled.drawn_rows:,} rows stand for about {sampled.rows:,.0f}"
             if sampled.tokenizer_problem:
                 guess = f"{BYTES_PER_TOKEN} bytes count as a token, and images as none"
                 doubt = f"{guess}. {sampled.tokenizer_problem}"
             if sampled.traffic:
-                return replace(ExpectedData.sampled(recipe, sampled.traffic, origin), doubt=doubt)
+                found = ExpectedData.sampled(recipe, sampled.traffic, origin)
+                return replace(found, doubt=doubt, lost_share=lost_share)
             doubt = f"no sampled row has a reply to train on ({sampled.row_problem}), so lengths are assumed."
     elif recipe.data.sources:
         paths = [source.path for source in recipe.data.sources]
@@ -209,7 +237,7 @@ def _own_data(recipe: Recipe, scratch: Path) -> ExpectedData:
             "your own traffic, give a file of it as data.path."
         )
     tokens = rows * min(_ASSUMED_LENGTH, recipe.data.max_length) if rows else _ASSUMED_TOKENS
-    return replace(ExpectedData.assumed(recipe, tokens, "assumed"), doubt=doubt)
+    return replace(ExpectedData.assumed(recipe, tokens, "assumed"), doubt=doubt, lost_share=lost_share)
 
 
 def _local_files(recipe: Recipe) -> list[Path]:
@@ -239,14 +267,20 @@ def _is_local(source: Source) -> bool:
     return path.startswith("builtin:") or Path(path).expanduser().exists() or any(c in path for c in "*?[")
 
 
-def _prepared(recipe: Recipe) -> TokenStore | None:
-    """Return the run's tokens, if they were cut and split as the recipe says. Their data is not compared."""
+def _prepared(run: RunInputs, compare_files: bool) -> TokenStore | None:
+    """Return the run's tokens, if they are of the recipe's sources, and cut and split as it says.
+
+    Without `compare_files`, the sources are known only by their names.
+    """
+    data = run.recipe.data
     with suppress(UserError):
-        store = TokenStore(recipe.tokens_dir)
+        store = TokenStore(run.recipe.tokens_dir)
         inputs = store.details.get("inputs", {})
-        if all(
-            inputs.get(f"data.{key}") == getattr(recipe.data, key)
-            for key in ("max_rows", "max_length", "held_out")
+        settings = ("max_rows", "max_length", "held_out")
+        if (
+            all(inputs.get(f"data.{key}") == getattr(data, key) for key in settings)
+            and store.source_names[: len(data.sources)] == source_names(data.sources)
+            and not (compare_files and inputs.get("the data") != [each.digest() for each in run.sources])
         ):
             return store
     return None

@@ -185,6 +185,12 @@ def notes(plan: Plan) -> Iterator[str]:
     hours = Hours(plan)
     if plan.data.doubt:
         yield plan.data.doubt
+    if plan.data.is_cut:
+        yield (
+            f"data.max_length={plan.recipe.data.max_length} loses {plan.data.lost_share:.0%} of the replies, "
+            "and the job is priced without them. A head drafts badly beyond the lengths that it has seen: "
+            "raise it."
+        )
     regeneration = hours.regeneration
     given = plan.recipe.data.regenerate.concurrency
     if regeneration and regeneration.server and regeneration.concurrency != given:

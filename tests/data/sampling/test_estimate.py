@@ -7,6 +7,7 @@ import random
 import pytest
 
 from benchmarks.plan_sampling import agent_requests, figures
+from eagle3_mla.data.prepare.stage import row_counts_of
 from eagle3_mla.data.run_inputs import RunInputs
 from eagle3_mla.data.sampling import estimate
 from eagle3_mla.data.sampling.drawing import draw_rows
@@ -80,6 +81,38 @@ def test_rows_that_are_sorted_by_size_give_no_bias(recipe_for, counted_log, tmp_
     monkeypatch.setattr(estimate, "DRAWN_CHARACTERS", 5e5)
     path = write(tmp_path / "log.jsonl", sorted(REQUESTS, key=lambda row: len(json.dumps(row))))
     assert sampled(recipe_for(path)) == pytest.approx(counted_log, rel=0.15)
+
+
+def test_a_log_whose_conversations_span_many_files_is_no_chat(recipe_for, counted_log, tmp_path, monkeypatch):
+    monkeypatch.setattr(estimate, "DRAWN_CHARACTERS", 2e5)
+    # These bytes do not compress, so only some of the files are read.
+    rng = random.Random(0)
+    rows = [row | {"id": rng.randbytes(1500).hex()} for row in rng.sample(REQUESTS, len(REQUESTS))]
+    for server in range(40):
+        write(tmp_path / f"{server}.jsonl.gz", rows[server::40])
+    assert sampled(recipe_for(tmp_path)) == pytest.approx(counted_log, rel=0.25)
+
+
+@pytest.mark.parametrize("has_history_rows", [True, False])
+def test_the_replies_beyond_max_length_are_counted_as_lost(
+    recipe_for, tmp_path, monkeypatch, has_history_rows
+):
+    monkeypatch.setattr(estimate, "TOKENIZED_CHARACTERS", 2e5)
+    rows = list(agent_requests(8, system=300, result=60, reply=10))
+    path = write(tmp_path / "rows.jsonl", rows if has_history_rows else as_chats(rows))
+    recipe = recipe_for(path, **{"data.max_length": 1200})
+    lost = row_counts_of(prepare(recipe)).share_of_replies_lost
+    assert 0.3 < lost < 0.8
+    assert estimate.sample_data(RunInputs(recipe), tmp_path).lost_share == pytest.approx(lost, abs=0.05)
+
+
+@pytest.mark.parametrize("budget", [2e4, 1e5])
+def test_rows_that_where_leaves_out_do_not_use_up_the_sample(recipe_for, tmp_path, budget):
+    path = write(tmp_path / "rows.jsonl", [{"prompt": "x" * 80, "kind": n % 10} for n in range(4000)])
+    (source,) = RunInputs(recipe_for(path, **{"data.where": "{kind: 1}"})).sources
+    draw = draw_rows(source, budget, random.Random(0))
+    assert len(draw.records) > 3.5 * 400 * budget / path.stat().st_size
+    assert sum(1 / chance for chance in draw.chances) == pytest.approx(400, rel=0.25)
 
 
 def test_whole_chats_supervise_every_reply(recipe_for, tmp_path, monkeypatch):

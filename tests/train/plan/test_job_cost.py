@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from benchmarks.plan_sampling import agent_requests
@@ -11,6 +12,7 @@ from eagle3_mla.cli.main import app
 from eagle3_mla.cli.pipeline.plan import job_costs, plan
 from eagle3_mla.data.capture.stage import check_capture
 from eagle3_mla.errors import UserError
+from eagle3_mla.serving_eval.estimate.deployment import Deployment
 from eagle3_mla.train.plan.data_size import ExpectedData
 from eagle3_mla.train.plan.hardware import Hardware
 from eagle3_mla.train.plan.needs import Plan
@@ -120,6 +122,18 @@ def test_a_multiple_of_a_store_costs_what_a_plan_of_that_many_tokens_does(prepar
     assert job.cost == pytest.approx(plan(recipe, tokens=tokens, hardware="H100", price=2).cost)
 
 
+def test_a_multiple_of_a_store_is_regenerated_on_the_named_server(prepared):
+    recipe = prepared[0].changed(
+        {"data.regenerate.backend": "server", "data.regenerate.url": "http://127.0.0.1:1"}
+    )
+    jobs = [
+        job_costs(recipe, prepared[1], [1000], hardware="H100", server=Deployment.parse(name, None, None))[0]
+        for name in ("1xH100", "8xH100")
+    ]
+    assert jobs[0] == job_costs(recipe, prepared[1], [1000], hardware="H100")[0]
+    assert jobs[1].gpu_hours > jobs[0].gpu_hours
+
+
 def test_the_fitted_starts_packs_count_in_the_hosts_memory(tmp_path):
     def small_head(*overrides):
         """Its checkpoints take less host memory than the packs."""
@@ -167,6 +181,43 @@ def test_the_speedup_is_for_the_datas_own_context_and_replies(tmp_path, logs):
     prompt_bytes = sum(len(message["content"]) for prompt in prompts for message in prompt) / len(prompts)
     assert chat.context == pytest.approx(650) and agents.context == pytest.approx(prompt_bytes / 4, rel=0.05)
     assert agents.prefill_share > 0.5 > 0.2 > chat.prefill_share
+
+
+@pytest.mark.parametrize(("max_length", "is_counted"), [(3500, True), (3500, False), (500, False)])
+def test_the_speedup_is_for_the_requests_that_max_length_loses_too(
+    tmp_path, logs, monkeypatch, max_length, is_counted
+):
+    if not is_counted:
+        monkeypatch.setattr("eagle3_mla.train.plan.data_size.QUICK_BYTES", 0)
+    recipe = offline_recipe("kimi-k2.6", tmp_path, f"data.path={logs}", f"output_dir={tmp_path / 'run'}")
+    tiny_tokenizer().save_pretrained(recipe.target.model)
+    found = plan(recipe.changed({"data.max_length": max_length}), hardware="H100", serve_on="B200")
+    rows = [json.loads(line)["request"]["messages"] for line in logs.read_text().splitlines()]
+    prompts = np.array([sum(len(message["content"]) + 2 for message in row) for row in rows])
+    assert prompts.mean() > 1.1 * max_length
+    assert found.speedups[0].context == pytest.approx(prompts.mean(), rel=0.05)
+    assert f"data.max_length={max_length} loses {(prompts >= max_length).mean():.0%} of" in found.text
+
+
+@pytest.mark.parametrize("change", ["another file", "other rows", "a filter"])
+def test_tokens_that_were_prepared_from_other_data_are_not_priced(tiny_target, tmp_path, monkeypatch, change):
+    monkeypatch.setattr("eagle3_mla.train.plan.data_size.QUICK_BYTES", 0)
+
+    def write(name, rows):
+        (tmp_path / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return str(tmp_path / name)
+
+    rows = [{"prompt": f"q{n}", "response": "a" * (10 + 100 * (n % 2)), "long": n % 2} for n in range(20)]
+    recipe = small_recipe(tiny_target(), tmp_path / "run", {"data.path": write("rows.jsonl", rows)})
+    prepare(recipe)
+    before = plan(recipe, hardware="H100")
+    assert "counted in" in before.text
+    if change == "a filter":
+        recipe = recipe.changed({"data.where": {"long": 0}})
+    else:
+        name = "rows.jsonl" if change == "other rows" else "short.jsonl"
+        recipe = recipe.changed({"data.path": write(name, rows[::2])})
+    assert plan(recipe, hardware="H100").supervised_tokens == pytest.approx(10 * 11, rel=0.1)
 
 
 def test_kimi_k3_gets_its_published_lengths_and_no_estimate(tmp_path):
