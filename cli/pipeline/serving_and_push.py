@@ -135,6 +135,6 @@ def _no_gain(result: HeadResult) -> str:
     best = max(result.load_curve, key=lambda point: point.speedup or 0)
     if best.speedup is None:
         return "No speedup could be measured."
-    if best.estimate:
-        return f"The head is not shown to pay: at best its speedup is estimated at {best.speedup:.2f}x."
+    if estimate := best.speedup_range:
+        return f"The head is not shown to pay: at best its speedup is estimated at {estimate.as_speedup()}."
     return f"The head does not pay on this machine: at its best shape, the speedup is {best.speedup:.2f}x."

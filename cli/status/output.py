@@ -10,7 +10,8 @@ from eagle3_mla.console import human_duration, human_time, say
 
 
 def print_status(run: Path, found: RunStatus) -> None:
-    say(f"{run}: {found.state}" + (f" ({found.process})" if found.process else ""))
+    subject = f"The pilot in {run}" if found.stage == "pilot" else run
+    say(f"{subject}: {found.state}" + (f" ({found.process})" if found.process else ""))
     for label, value in _rows(found):
         say(f"  {label + ':':<12}{value}")
     if found.state == "stopped":

@@ -93,8 +93,10 @@ def pilot_result_file(paths: RunPaths) -> Path:
 def _pilot_status(paths: RunFolder) -> RunStatus:
     """Return the pilot's state. Its parts have steps of their own, so only its tasks show progress."""
     found = replace(_status(RunFolder(paths.pilot_dir)), stage="pilot", step=None, total_steps=None)
-    is_finished = found.state == "stopped" and pilot_result_file(paths).exists()
-    return replace(found, state="finished") if is_finished else found
+    if found.state == "stopped":
+        with suppress(FileNotFoundError):
+            return replace(found, state="finished", last_heard=pilot_result_file(paths).stat().st_mtime)
+    return found
 
 
 def _status(paths: RunFolder) -> RunStatus:

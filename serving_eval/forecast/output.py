@@ -22,7 +22,9 @@ def print_pilot(result: PilotResult) -> None:
     show(table(_costs(result)))
     say(describe_best(result))
     if (speedup := result.whole.speedup) and speedup.low < 1 < speedup.estimate:
-        say("The savings take the middle of the speedup's range. At its lower end, this head does not pay.")
+        say(
+            "The savings take the model's own speedup. At the lower end of its range, this head does not pay."
+        )
     for note in result.notes:
         say(note)
 

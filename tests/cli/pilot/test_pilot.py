@@ -94,6 +94,7 @@ def test_it_measures_nested_parts_and_predicts_more_data(piloted):
     assert np.all(np.diff([each.gpu_hours for each in result.predictions]) > 0)
     assert {path.name for path in job.folder.iterdir()} == {"pilot", "features"}
     assert api.status(job.folder).state == "finished"
+    assert CliRunner().invoke(app, ["status", str(job.folder)]).output.startswith("The pilot in ")
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ from eagle3_mla.cli.pipeline.run import ResolvedRun
 from eagle3_mla.cli.pipeline.serving_and_push import after_training
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.serving_eval.evaluate import from_decoder
+from eagle3_mla.serving_eval.report.ranges import Range
 from eagle3_mla.serving_eval.report.results import HeadResult, LoadPoint, Speed
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 from tests.fixtures.chats import assistant, recipe_for, user, write_rows
@@ -109,6 +110,14 @@ def test_a_head_that_does_not_pay_gets_no_serve_commands(recipe, capsys, tokens,
     printed = capsys.readouterr().out
     assert "vllm serve" not in printed and ("does not pay on this machine" in printed) != pays
     assert ("0.90x" in printed) != pays
+
+
+def test_an_estimate_that_shows_no_gain_is_given_as_a_range(recipe, capsys):
+    speeds = Speed(1, 100, 1, 0), Speed(1, 105, 1, 0)
+    point = LoadPoint(1, TreeShape.of(), *speeds, speedup_range=Range(0.89, 1.05, 1.19))
+    after_training(recipe, HeadResult("head", point.shape, load_curve=[point], advice=["the report's own"]))
+    printed = capsys.readouterr().out
+    assert "0.89x to 1.19x" in printed and "1.05x" not in printed
 
 
 @pytest.mark.slow
