@@ -308,6 +308,13 @@ def main() -> None:
     show(_by_source(groups["Published"]))
     say("")
     show(_extra_time())
+    for reply in (300, 3000):
+        other = replace(_UNSTATED_REQUESTS, reply=reply)
+        found = errors(
+            replace(case, requests=other) if case.requests is _UNSTATED_REQUESTS else case
+            for case in groups["Published"]
+        )
+        say(f"Unstated replies of {reply:,} tokens give errors of {min(found):+.0%} to {max(found):+.0%}.")
 
 
 if __name__ == "__main__":
