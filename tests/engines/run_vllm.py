@@ -1,12 +1,9 @@
 """Runs under the engine's Python: serves a head in vLLM and records what it drafts."""
 
-import sys
-from unittest.mock import MagicMock
-
 import PIL.Image
 import torch
+import towers_on_cpu  # noqa: F401 (it patches on import)
 from forking import answer_cases
-from llvmlite.binding import ffi
 from vllm import LLM, ModelRegistry, SamplingParams
 from vllm.model_executor.models import deepseek_eagle3, mistral_large_3_eagle  # noqa: F401 (imported before the forks)
 from vllm.v1.worker import cpu_model_runner, cpu_worker  # noqa: F401
@@ -15,22 +12,8 @@ from vllm.v1.worker import cpu_model_runner, cpu_worker  # noqa: F401
 mistral_large_3_eagle.EagleMistralLarge3Model.is_fused_shared_expert_enabled = False
 
 
-def refuse_dunders(library, name):
-    if name.startswith("__"):
-        raise AttributeError(name)
-    return lookup(library, name)
-
-
-# Kimi's image processor imports numba. Its library object answers to any name, `__dict__` included, and that
-# breaks the scan with which vLLM puts its CPU kernels in place of Triton's.
-lookup = type(ffi.lib).__getattr__
-type(ffi.lib).__getattr__ = refuse_dunders
-
-
 def register_pixtral():
-    """vLLM's class imports a module that needs torchvision, for a format other than Mistral's own."""
-    unused = MagicMock(**{"_num_image_tokens.side_effect": RuntimeError("torchvision is not installed")})
-    sys.modules["transformers.models.pixtral.image_processing_pixtral"] = unused
+    """vLLM would inspect the class in a new process, which lacks the patches of `towers_on_cpu`."""
     from vllm.model_executor.models.pixtral import PixtralForConditionalGeneration
 
     ModelRegistry.register_model("PixtralForConditionalGeneration", PixtralForConditionalGeneration)

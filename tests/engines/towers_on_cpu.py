@@ -1,4 +1,4 @@
-"""Runs inside vLLM, as its `sitecustomize`, so that its CPU build can load Kimi's and Mistral's towers."""
+"""Patches with which vLLM's CPU build loads Kimi's and Mistral's towers. A server's `sitecustomize`."""
 
 import sys
 from unittest.mock import MagicMock
