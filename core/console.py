@@ -149,9 +149,10 @@ class Bar:
     def advance(self, amount: int = 1, note: str = "") -> None:
         now = self._display.get_time()
         self._display.advance(self._task.id, amount)
-        self._display.update(self._task.id, note=note)
+        if note != self._task.fields["note"]:
+            self._display.update(self._task.id, note=note)
         self._measure(now - self._start)
-        if not _output.is_terminal and now - self._last_line >= _LOG_LINE_SECONDS:
+        if now - self._last_line >= _LOG_LINE_SECONDS and not _output.is_terminal:
             self._last_line = now
             with timestamps():
                 say(f"{self.title}: {', '.join(filter(None, [self.describe(), note]))}")

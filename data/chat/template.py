@@ -26,6 +26,7 @@ from eagle3_mla.recipe.data import RowFormat
 Tools = Sequence[dict[str, Any]]
 REFUSED = "refused by the chat template"
 _WORD = re.compile(r"\w+")
+_ONLY_IDS = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
 _CHARACTERS_PER_TOKEN = 16  # several times the usual number
 
 
@@ -100,7 +101,7 @@ class ChatTemplate:
         A tokenizer needs some 200 bytes a character. So given a `limit`, it sees only as much of a long text
         as gives over twice that many tokens. The first `limit` of them are those of the whole text.
         """
-        options = {} if self._takes_no_options else {"add_special_tokens": False, "verbose": False}
+        options = {} if self._takes_no_options else _ONLY_IDS
         size = len(text) if limit is None else _CHARACTERS_PER_TOKEN * max(limit, 1024)
         while True:
             ids = list(self.tokenizer.encode(text[:size], **options))

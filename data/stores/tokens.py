@@ -245,7 +245,7 @@ class TokenWriter:
     def add(self, split: Split, sample: Sample, source: int = 0) -> None:
         for name, content in _columns(sample).items():
             self._files[split, name].write(content)
-        self._digests[split].update(_digest_input(sample))
+            self._digests[split].update(content)
         self._files[split, "sources"].write(np.asarray(source, _COLUMNS["sources"]).tobytes())
         self._files[split, "checksums"].write(np.asarray(_checksum(sample), _COLUMNS["checksums"]).tobytes())
         if sample.images:
@@ -283,7 +283,7 @@ def digest_of(samples: Iterable[Sample]) -> str:
     """Return the digest that a split of these samples would have."""
     digest = hashlib.sha256()
     for sample in samples:
-        digest.update(_digest_input(sample))
+        digest.update(b"".join(_columns(sample).values()))
     return digest.hexdigest()[:16]
 
 
@@ -301,10 +301,6 @@ def _checksum(sample: Sample) -> int:
     return xxh3_64_intdigest(
         np.asarray(sample.tokens, "<i4").tobytes() + np.asarray(sample.mask, "?").tobytes()
     )
-
-
-def _digest_input(sample: Sample) -> bytes:
-    return b"".join(_columns(sample).values())
 
 
 def _columns(sample: Sample) -> dict[str, bytes]:
