@@ -3,7 +3,7 @@
 import json
 import random
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, contextmanager
 from email.utils import mktime_tz, parsedate_tz
 from functools import cache
@@ -17,12 +17,15 @@ from httpx_sse import EventSource, ServerSentEvent
 
 from eagle3_mla.console import warn
 from eagle3_mla.errors import UserError
+from eagle3_mla.model.vision.image import Image, data_url
 from eagle3_mla.recipe.server import ServerSettings
 from eagle3_mla.server_key import KEY_VARIABLE, key_header, quoted, read_key
 
 T = TypeVar("T")
 FIRST_BACKOFF_SECONDS = 1.0
 MAX_BACKOFF_SECONDS = 120.0
+# vLLM's only route that takes token ids together with images. Its chat route would render the prompt itself.
+VLLM_IMAGE_ROUTE = "/inference/v1/generate"
 _CONNECT_SECONDS = 10  # for `eval-accept`, which has no setting; a recipe's `timeout` covers connecting too
 _RETRY_STATUSES = (408, 409, 425, 429)
 _REJECT_STATUSES = (400, 413, 422)
@@ -45,6 +48,14 @@ class RequestRejected(Exception):
     def __init__(self, cause: str, full_text: str) -> None:
         super().__init__(cause)
         self.full_text = full_text  # never printed: it may repeat the key
+
+
+def vllm_image_body(
+    ids: Sequence[int], images: Sequence[Image], sampling: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Return a request to `VLLM_IMAGE_ROUTE`. The `ids` are those of `ImageProcessor.for_vllm`."""
+    parts = [{"type": "image_url", "url": data_url(image)} for image in images]
+    return {"token_ids": list(ids), "content_parts": parts, "sampling_params": dict(sampling)}
 
 
 def server_urls(address: str) -> tuple[str, str]:

@@ -237,8 +237,7 @@ class _Session:
         prompt = encoder.prompt(asked)
         if not (asked.images and encoder.template.images):
             return prompt
-        placeholder = encoder.template.images.processor.placeholder
-        return [placeholder if token < 0 else token for token in prompt]
+        return encoder.template.images.processor.with_placeholders(prompt)
 
     def _require_thinking_mode(self, reply: Message, writer: ReplyWriter) -> None:
         """Stop if the server thinks although thinking is off: that reasoning is paid for, then dropped."""

@@ -16,7 +16,7 @@ from eagle3_mla.manifest import fingerprint
 from eagle3_mla.model.storage.config_json import image_token
 from eagle3_mla.model.storage.model_files import ModelFiles, reading_config
 from eagle3_mla.model.vision.decoding import decode, verified_bytes
-from eagle3_mla.model.vision.image import Image, image_ids
+from eagle3_mla.model.vision.image import Image, image_ids, with_placeholders
 
 if TYPE_CHECKING:
     from PIL.Image import Image as Picture
@@ -152,8 +152,11 @@ class ImageProcessor(ABC):
         collapsed = self.collapsed(ids, images)
         if self.vllm_expands:
             return collapsed
-        whole = self.expanded(collapsed, self.seen_in(ids, images))
-        return [self.placeholder if token < 0 else token for token in whole]
+        return self.with_placeholders(self.expanded(collapsed, self.seen_in(ids, images)))
+
+    def with_placeholders(self, ids: Sequence[int]) -> list[int]:
+        """Return the ids that an engine has for these expanded ones."""
+        return list(with_placeholders(np.array(ids, np.int32), self.placeholder).tolist())
 
     def seen_in(self, ids: Sequence[int], images: Sequence[Image]) -> Sequence[Image]:
         """Return the first `images`, up to the last one that has a vector in `ids`."""

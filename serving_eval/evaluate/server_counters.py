@@ -12,15 +12,19 @@ from typing import Any
 from anyio.from_thread import BlockingPortal
 from prometheus_client.parser import text_string_to_metric_families
 
-from eagle3_mla.data.server_client import Client, RequestRejected, ServerUnavailable
+from eagle3_mla.data.server_client import (
+    VLLM_IMAGE_ROUTE,
+    Client,
+    RequestRejected,
+    ServerUnavailable,
+    vllm_image_body,
+)
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.plain import Request
 from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.model.vision.image import data_url
 from eagle3_mla.model.vision.processor import ImageProcessor
 
-# vLLM's only route that takes token ids together with images. Its chat route would render the prompt itself.
-_IMAGE_ROUTE = "/inference/v1/generate"
 _DRAFTS = "vllm:spec_decode_num_drafts"
 _ACCEPTED = "vllm:spec_decode_num_accepted_tokens_per_pos"
 
@@ -115,7 +119,6 @@ class Server:
     ) -> tuple[str, dict[str, Any]]:
         """Return the path and the body of a request."""
         ids = list(request.prompt)
-        urls = list(map(data_url, request.images))
         settings = {
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
@@ -124,16 +127,15 @@ class Server:
         }
         if self.engine == "SGLang":
             settings["max_new_tokens"] = request.max_new_tokens
-            images = {"image_data": urls} if urls else {}
+            images = {"image_data": list(map(data_url, request.images))} if request.images else {}
             return "/generate", {"input_ids": ids, "sampling_params": settings, **images}
         settings["max_tokens"] = request.max_new_tokens
         if sampling.temperature:
             settings["seed"] = (sampling.seed * 1_000_003 + request.stream) % 2**63
         body = {"model": self.model, "return_token_ids": True}
-        if not urls:
+        if not request.images:
             return "/v1/completions", {**body, "prompt": ids, **settings}
-        parts = [{"type": "image_url", "url": url} for url in urls]
-        return _IMAGE_ROUTE, {**body, "token_ids": ids, "content_parts": parts, "sampling_params": settings}
+        return VLLM_IMAGE_ROUTE, body | vllm_image_body(ids, request.images, settings)
 
     async def _complete(
         self, request: Request, sampling: Sampling, stop_tokens: tuple[int, ...]
@@ -214,7 +216,7 @@ class Server:
                 raise UserError(f"Cannot reach the server at {self.url}: {error}") from error
             raise UserError(f"A request to {self.url}{path} failed: {error}") from error
         except UserError as error:
-            if path == _IMAGE_ROUTE and re.search("answered HTTP 40[34]", str(error)):
+            if path == VLLM_IMAGE_ROUTE and re.search("answered HTTP 40[34]", str(error)):
                 raise UserError(
                     f"The server at {self.url} refuses token ids with images. Start vLLM with "
                     f"--enable-scale-out. If it has that flag: {error}"

@@ -125,9 +125,8 @@ class Feed:
 
     def _next_arena(self, size: int) -> Allocate:
         self._arenas.rotate()
-        size += (
-            ALIGNMENT * (len(self.provider.format.tensors) + 1) * self.provider.peers.count
-        )  # 1: image vectors
+        tensors = len(self.provider.format.tensors) + 1  # one more for image vectors
+        size += ALIGNMENT * tensors * self.provider.peers.count
         if self._arenas[0].capacity < size:
             self._arenas[0] = HostArena(0)  # the old one is freed first
             self._arenas[0] = HostArena(round(size * ARENA_GROWTH), self._pins)

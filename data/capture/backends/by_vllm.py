@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import anyio
-import numpy as np
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
@@ -17,16 +16,14 @@ from torch import Tensor
 from eagle3_mla.data.capture.backends.by_server import ServerBackend
 from eagle3_mla.data.capture.backends.interface import FeatureStream, Job, ProgressCallback
 from eagle3_mla.data.capture.backends.server_commands import STATES_PREFIX, states_name, vllm_folder
-from eagle3_mla.data.server_client import Client, ServerUnavailable
+from eagle3_mla.data.server_client import VLLM_IMAGE_ROUTE, Client, ServerUnavailable, vllm_image_body
 from eagle3_mla.data.server_pool import Prompt, ServerMismatch
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.target.tokenizer import load_tokenizer
-from eagle3_mla.model.vision.image import data_url, with_placeholders
 from eagle3_mla.model.vision.processors import load_processor
 
 APPEAR_SECONDS = 30.0  # a network file system may take this long to show a new file
-_IMAGE_ROUTE = "/inference/v1/generate"  # the only one that takes token ids together with images
 _POLL_SECONDS = 0.02
 _STALE_TIMEOUTS = 3  # a file older than this many time-outs belongs to no request in flight
 
@@ -61,14 +58,14 @@ class VllmBackend(ServerBackend):
         try:
             path = await client.post(client.root_url + route, body, self._path_in)
         except UserError as error:
-            if route == _IMAGE_ROUTE:
+            if route == VLLM_IMAGE_ROUTE:
                 raise ServerMismatch(
                     f"refused images, as it does without --enable-scale-out: {error}".rstrip(".")
                 ) from None
             raise
         if not (tensors := await self._collect(path)):
             raise ServerUnavailable(f"it did not write its states to {self.folder}, which may be full")
-        if route == _IMAGE_ROUTE and tensors["token_ids"].tolist() != tokens:
+        if route == VLLM_IMAGE_ROUTE and tensors["token_ids"].tolist() != tokens:
             raise ServerMismatch(
                 f"made other tokens of a prompt with images ({len(tensors['token_ids']):,} in place of "
                 f"{len(tokens):,}). Its processor's options must be those of target.image_options"
@@ -90,13 +87,9 @@ class VllmBackend(ServerBackend):
         processor = self._processor
         if not (processor and (images := processor.seen_in(tokens, prompt.images))):
             return "/v1/completions", {"prompt": tokens, **sampling}, tokens
-        body = {
-            "token_ids": processor.for_vllm(tokens, images),
-            "content_parts": [{"type": "image_url", "url": data_url(image)} for image in images],
-            "sampling_params": sampling,
-        }
-        whole = np.array(processor.expanded(processor.collapsed(tokens, images), images), np.int32)
-        return _IMAGE_ROUTE, body, with_placeholders(whole, processor.placeholder).tolist()
+        body = vllm_image_body(processor.for_vllm(tokens, images), images, sampling)
+        whole = processor.expanded(processor.collapsed(tokens, images), images)
+        return VLLM_IMAGE_ROUTE, body, processor.with_placeholders(whole)
 
     async def _check_ids(self, client: Client) -> None:
         """Refuse a server that was started by the command for other layers, whose states have our shape."""
