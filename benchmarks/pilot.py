@@ -4,7 +4,8 @@
 
 It runs the pilot and then the recipe, or takes the RUN that the recipe has finished elsewhere. The run's head
 is measured on all that it holds out. The exit status is 1 unless the prediction is within 5%, the interval
-holds the result, and the pilot trained for under half of the run's time.
+holds the result, and the pilot trained for under half of the run's time. That is by the clock, so keep the
+machine's load steady.
 """
 
 import argparse
@@ -37,6 +38,7 @@ def main() -> None:
     cpu_seconds = time.process_time() - started_cpu
     if not options.finished:
         api.run_stage(recipe, "train")
+        print(f"The run, after its pilot: {time.process_time() - started_cpu - cpu_seconds:,.0f} s of CPU.")
     run = RunFolder(options.finished or recipe.run_dir)
     checkpoints = Checkpoints(run.checkpoints_dir)
     if not checkpoints.finished():
