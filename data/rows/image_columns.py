@@ -7,14 +7,23 @@ from eagle3_mla.data.conversations.conversation import BadImage, ImageReference,
 from eagle3_mla.data.rows.row_context import RowContext
 
 _MARK = "<image>"
+_COLUMNS = (*IMAGE_KEYS, "image_urls", "image_path", "image_paths", "image_base64")
 
 
 def column_images(context: RowContext) -> list[ImageReference]:
     row = context.row
     if context.mapped.images:
         return image_references([row.take(row.find([context.mapped.images]))])
-    key = next((key for key in IMAGE_KEYS if row.top.get(key)), None)
-    return image_references(row.take(key)) if key else []
+    if row.top.keys().isdisjoint(_COLUMNS):
+        return []
+    return images_inside(context, "")
+
+
+def images_inside(context: RowContext, inside: str) -> list[ImageReference]:
+    """Return the images of the row, or of a request in it. `inside` is the request's column and a dot."""
+    names = (inside + name for name in _COLUMNS)
+    key = next((name for name in names if context.row.peek(name)), None)
+    return image_references(context.row.take(key)) if key else []
 
 
 def with_column_images(messages: Sequence[Message], images: Sequence[ImageReference]) -> list[Message]:

@@ -28,7 +28,7 @@ from eagle3_mla.data.conversations.values import (
     text,
 )
 from eagle3_mla.data.rows.answers import ANSWERS, FINAL_REPLIES, RESPONSES, after_assistant, with_answer
-from eagle3_mla.data.rows.image_columns import column_images, with_column_images
+from eagle3_mla.data.rows.image_columns import column_images, images_inside, with_column_images
 from eagle3_mla.data.rows.placeholders import require_real_message, require_real_text
 from eagle3_mla.data.rows.row_context import RowContext
 from eagle3_mla.data.rows.search import find_messages, find_tools
@@ -212,6 +212,8 @@ class _RowReader:
             messages = self._context.messages_from_turns([("system", system)]) + messages
         if not messages:
             raise BadRow("no messages")
+        if "." in key and not self._images:
+            self._images = images_inside(self._context, key[: key.rfind(".") + 1])
         if self._images:
             messages = with_column_images(messages, self._images)
         for message in messages:

@@ -135,6 +135,19 @@ def test_a_columns_images_go_to_their_places(read, row, parts):
     assert read(row)[0].parts == parts
 
 
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"image_path": "dog.png", "prompt": "Q"},
+        {"image_paths": ["dog.png"], "messages": [user("Q")]},
+        {"request": {"model": "m", "prompt": "Q", "images": ["dog.png"]}},
+        {"body": '{"messages": [{"role": "user", "content": "Q"}], "image_url": "dog.png"}'},
+    ],
+)
+def test_no_usual_column_of_images_is_left_unread(read, row):
+    assert read(row)[0].parts == (DOG, "Q")
+
+
 def test_a_column_of_any_name_can_be_mapped(read):
     assert read({"scan": "dog.png", "prompt": "Q"}, columns={"images": "scan"})[0].parts == (DOG, "Q")
 
