@@ -22,6 +22,8 @@ def recommend(
     """Fill in the `advice` and the `commands` of a head whose load curve has its trials."""
     curve = result.load_curve
     result.advice.append(_when_it_pays(result))
+    if mixed := [point.batch_size for point in curve if point.lost_in_tuning and (point.speedup or 0) > 1]:
+        result.advice[0] += f" At {_sizes(mixed)} it was faster here, but not on the tuning questions."
     if not any(point.pays for point in curve):
         return
     found = inspect_head(result.name, target)

@@ -159,7 +159,13 @@ class LoadPoint:
 
     @property
     def pays(self) -> bool:
-        return (self.speedup or 0) > self.break_even
+        return (self.speedup or 0) > self.break_even and not self.lost_in_tuning
+
+    @property
+    def lost_in_tuning(self) -> bool:
+        """Whether even the best shape was measured no faster than plain decoding on the tuning questions."""
+        measured = self.trials[0].measured_speedup if self.trials else None
+        return measured is not None and measured <= 1
 
     @property
     def break_even(self) -> float:

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from dataclasses import replace
 
 import pytest
 
@@ -62,6 +63,12 @@ def test_each_engine_is_told_in_its_own_words_when_to_draft_less_and_when_to_sto
 def test_a_head_that_measures_slower_is_not_recommended_whatever_was_predicted(advise):
     result, commands = advise(point(1, (THREE, 0.49)))
     assert not commands and result.turn_off_above == 0 and result.advice[0].startswith("Do not speculate")
+
+
+def test_a_head_pays_only_if_it_was_faster_on_the_tuning_questions_too(advise):
+    result, commands = advise(replace(point(1, (THREE, 0.79)), speed=Speed(1, 1.11, 1, 0)))
+    assert not commands and result.advice[0].startswith("Do not speculate")
+    assert "faster here, but not on the tuning questions" in result.advice[0]
 
 
 def test_a_tree_that_wins_everywhere_goes_to_sglang_and_a_chain_that_loses_to_no_one(advise):
