@@ -56,7 +56,8 @@ def test_it_is_tuned_on_some_held_out_conversations_and_reports_on_the_others(fi
     assert asked["reported"] | asked["chosen on"] == held_out and not asked["reported"] & asked["chosen on"]
     (head,) = found.heads
     assert (found.conditions.questions, found.conditions.temperature) == (len(asked["reported"]), 0.5)
-    assert head.shape == head.trials[0].shape and len(head.trials) > 1 and found.trained_on[head.name] == 0
+    assert head.shape == head.trials[0].shape and head.trials[0].measured_speedup
+    assert found.trained_on[head.name] == 0
 
     card = api.push(recipe.run_dir, "acme/head", dry_run=True, allow_faults=True).card
     assert "held-out conversations" in card and "temperature 0.5" in card
