@@ -144,6 +144,8 @@ class RandomWeights(ModelWeights):
     def __init__(self, config: dict[str, Any]) -> None:
         self.config = parse_target_config(config, "generated")
         self._places = {}
+        self.processor = None
+        self.tower = None
         self.made: dict[str, StoredWeight] = {}
 
     def weight(self, name: str, shape: torch.Size) -> StoredWeight:
