@@ -17,6 +17,8 @@ from eagle3_mla.errors import UserError
 
 Answer = TypeVar("Answer")
 _PAUSES = (1.0, 4.0)  # seconds before each further try
+_NO_ACCESS = "Check that your token may read this repository, and that no proxy or mirror blocks it."
+_RUN_AGAIN = "What has arrived is kept, so run the same command again."
 
 
 class HubOffline(UserError):
@@ -49,9 +51,11 @@ def ask_hub(what: str, request: Callable[[], Answer], retry: bool = True) -> Ans
                     f"{failure} ({type(cause).__name__}). Check the name and network."
                 ) from error
             if pause is None:
+                # A 403 is also what an expired download link gives, so it is tried again like the others.
+                advice = _NO_ACCESS if status == 403 else _RUN_AGAIN
                 raise UserError(
-                    f"{failure} in {len(pauses) + 1} tries ({reason}). What has arrived is kept, so run the "
-                    "same command again. HF_HUB_OFFLINE=1 uses only what is cached."
+                    f"{failure} in {len(pauses) + 1} tries ({reason}). {advice} HF_HUB_OFFLINE=1 uses only "
+                    "what is cached."
                 ) from error
             time.sleep(pause)
     raise AssertionError("the last try returns or raises")

@@ -157,6 +157,13 @@ def test_a_failing_hub_does_not_make_a_file_absent(hub, no_pauses, status):
         ModelFiles(NAME).optional_json("generation_config.json")
 
 
+def test_a_lasting_403_is_blamed_on_access(hub, no_pauses):
+    hub.refuse["resolve"] = 403
+    with pytest.raises(UserError, match="your token may read") as raised:
+        ModelFiles(NAME).require("config.json")
+    assert "command again" not in str(raised.value)
+
+
 def test_a_passing_failure_is_retried(hub, monkeypatch):
     hub.refuse["resolve"] = 403
     monkeypatch.setattr(time, "sleep", lambda seconds: hub.refuse.clear())
