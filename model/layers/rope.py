@@ -20,9 +20,7 @@ class Yarn:
     beta_slow: float = 1.0
     mscale: float = 1.0
     mscale_all_dim: float = 0.0
-    attention_factor: float | None = (
-        None  # if given, the factor on cos and sin, in place of the mscales' ratio
-    )
+    attention_factor: float | None = None  # the factor on cos and sin, in place of the mscales' ratio
     truncate: bool = True
 
     def growth(self, mscale: float) -> float:
@@ -190,6 +188,17 @@ class Rope(nn.Module):
         # Held as integers, so that casting a model to bfloat16 cannot round the frequencies.
         self.register_buffer("frequency_bits", signed.view(torch.int32), persistent=False)
 
+    @property
+    def pair_frequencies(self) -> Tensor:
+        """The radians that each pair turns for one position, [width / 2]. It needs `interleaved` pairs."""
+        assert self.interleaved
+        return self.frequency_bits.view(torch.float32)[..., 1::2]
+
+    @property
+    def magnitude(self) -> float:
+        """The factor by which the scaling lengthens every rotated pair."""
+        return self.scaling.magnitude if self.scaling else 1
+
     def forward(self, positions: Tensor, lengths: Tensor | None = None) -> Rotation:
         """Return the rotation at these positions.
 
@@ -202,8 +211,8 @@ class Rope(nn.Module):
         angles = (positions[..., None] * frequencies).unsqueeze(-2)
         cos = angles.cos()
         sin = angles.sin()
-        if self.scaling and self.scaling.magnitude != 1:
-            cos = cos * self.scaling.magnitude
-            sin = sin * self.scaling.magnitude
+        if self.magnitude != 1:
+            cos = cos * self.magnitude
+            sin = sin * self.magnitude
         scale = self.query_scaling.at(positions)[..., None, None] if self.query_scaling else None
         return Rotation(cos, sin, self.interleaved, scale)

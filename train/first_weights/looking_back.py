@@ -11,7 +11,7 @@ import torch
 
 from eagle3_mla.model.heads.block import BlockHead
 from eagle3_mla.train.first_weights.block_latents import CodeWidths, fetch
-from eagle3_mla.train.first_weights.recency import recency_heights
+from eagle3_mla.train.first_weights.recency import pair_sizes, recency_heights
 
 _MARGIN = 6.0  # how much lower the score of the next distance is
 _SLOWEST_USED = 0.02  # radians for a position
@@ -35,17 +35,16 @@ def look_back(head: BlockHead, widths: CodeWidths, context_length: int = 0) -> t
         for fetched in ((row, widths.token_part), *((row + 1, part) for part in context))
     ][: min(free, max(shape.heads // 2, 2 + 2 * len(context)))]
 
-    frequencies = head.rope.frequency_bits.view(torch.float32)[1::2]
+    frequencies = head.rope.pair_frequencies
     heights = (frequencies >= min(_SLOWEST_USED, float(frequencies[0]))).float()
     heights[-1] = 0
     heights *= _MARGIN / (heights @ (1 - frequencies.cos()))
     heights[-1] = -heights.sum()
-    magnitude = head.config.rope.scaling.magnitude if head.config.rope.scaling else 1
-    sizes = (heights.abs() / attention.scale).sqrt() / magnitude  # of each pair, in the query and in the key
+    sizes = pair_sizes(head, heights)
     recency = recency_heights(head, context_length)
-    key_sizes = torch.where(sizes > 0, sizes, (recency.abs() / attention.scale).sqrt() / magnitude)
+    key_sizes = torch.where(sizes > 0, sizes, pair_sizes(head, recency))
     keys = attention.kv_a_proj_with_mqa.weight[shape.kv_lora_rank :].unflatten(0, (-1, 2))
-    keys *= torch.stack([key_sizes, 0 * sizes], 1)[..., None]
+    keys *= torch.stack([key_sizes, torch.zeros_like(key_sizes)], 1)[..., None]
 
     queries = attention.q_b_proj.weight.unflatten(0, (shape.heads, -1))[:, shape.nope_width :].zero_()
     constant = math.sqrt(queries.shape[-1] / 2)
@@ -53,6 +52,6 @@ def look_back(head: BlockHead, widths: CodeWidths, context_length: int = 0) -> t
         turned_back = torch.stack([(distance * frequencies).cos(), -(distance * frequencies).sin()], 1)
         queries[index, :, 0] = (turned_back * (sizes * heights.sign() / constant)[:, None]).flatten()
         fetch(attention, index, part)
-    others = recency / (key_sizes * constant * attention.scale * magnitude**2)
+    others = recency / (key_sizes * constant * attention.scale * head.rope.magnitude**2)
     queries[len(wanted) :, ::2, 0] = others.nan_to_num()
     return len(wanted), math.ceil(len(wanted) / (1 + len(context)))

@@ -29,12 +29,17 @@ _LEAST_FIT = 0.8  # the share of a constant that the embeddings must explain
 
 def recency_heights(head: Head, context: int) -> Tensor:
     """Return the amplitude of each RoPE pair's cosine in a score. All are 0 if no pair is slow enough."""
-    frequencies = head.rope.frequency_bits.view(torch.float32)[1::2]
+    frequencies = head.rope.pair_frequencies
     is_used = (frequencies * _NEAR <= 1) & (frequencies * context >= 1) & (frequencies[-1] * context < 1)
     heights = torch.where(is_used, _POWER * (frequencies / frequencies.roll(-1)).log(), 0)
     heights = heights.clamp(max=_MAX_HEIGHT)
     heights[-1] = -heights.sum()
     return heights
+
+
+def pair_sizes(head: Head, heights: Tensor) -> Tensor:
+    """Return the length that each RoPE pair needs, in the query and in the key, for cosines of `heights`."""
+    return (heights.abs() / head.layer().self_attn.scale).sqrt() / head.rope.magnitude
 
 
 @torch.no_grad()
@@ -67,8 +72,7 @@ def prefer_recent_keys(
 
     pairs = heights.nonzero()[:, 0]
     heights = heights[pairs]
-    magnitude = head.config.rope.scaling.magnitude if head.config.rope.scaling else 1
-    sizes = (heights.abs() / attention.scale).sqrt() / magnitude  # of each pair, in the query and in the key
+    sizes = pair_sizes(head, heights)
 
     slot = code_width - 1
     attention.q_a_proj.weight[slot].zero_()[:hidden] = size * _QUERY_CONSTANT * to_constant
