@@ -7,6 +7,7 @@ more part of the same softmax.
 """
 
 import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -48,11 +49,16 @@ class Viewers:
 
 @dataclass(frozen=True)
 class DistractorKeys:
-    """What the `viewers` see of the distractors in one layer. `bias` is added to the scores."""
+    """What the `viewers` see of the distractors in one layer."""
 
     seen: Keys
     viewers: Viewers
-    bias: float
+    copies: float  # how many times each distractor counts in the softmax
+
+    @property
+    def bias(self) -> float:
+        """What is added to the distractors' scores, so that each counts `copies` times."""
+        return math.log(self.copies)
 
     def key_set(self, selected: Tensor | None = None) -> KeySet:
         return KeySet(self.viewers.ranges, self.seen.keys, self.seen.values, self.bias, selected)

@@ -137,7 +137,7 @@ def _pack_trial(
     grad = rand(rows, heads, value)
     far_k, far_v = (rand(1 + rand.rows // 8, heads, width, grad=True) for width in (key, value))
     viewers = Viewers.of(np.arange(rows) * 4 // rows % 2 == 1, len(far_k), rand.device)
-    distractors = DistractorKeys(Keys(far_k, far_v, far_k[:, 0, :0]), viewers, 1.0)
+    distractors = DistractorKeys(Keys(far_k, far_v, far_k[:, 0, :0]), viewers, copies=3.0)
 
     def run(version: Version) -> list[Tensor]:
         attention = version(ranges, rand.device)

@@ -6,7 +6,6 @@ start, and the last ones stand for its own keys of the later steps. Distractors 
 distractor takes as many of the `top_k` places as it has copies.
 """
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -33,8 +32,9 @@ from eagle3_mla.model.ttt.pack import RowRange
 def exceeds_top_k(
     top_k: int, ranges: Sequence[RowRange], own: Sequence[Keys], distractors: DistractorKeys | None
 ) -> bool:
-    copies = len(distractors.seen.keys) * math.exp(distractors.bias) if distractors else 0
-    return _longest(ranges) + len(own) + copies > top_k
+    """Return whether some row may have more than `top_k` candidates. If not, dense attention is the same."""
+    distractor_places = len(distractors.seen.keys) * distractors.copies if distractors else 0
+    return _longest(ranges) + len(own) + distractor_places > top_k
 
 
 def sparse_ttt_attention(
@@ -111,7 +111,7 @@ def _selected(
         best = scores.topk(min(top_k, scores.shape[1]), sorted=bool(distractors)).indices
         fits = torch.ones_like(best, dtype=torch.bool)
         if distractors:
-            places = torch.where(best < count + len(own), 1.0, math.exp(distractors.bias))
+            places = torch.where(best < count + len(own), 1.0, distractors.copies)
             fits = places.cumsum(1) - places < top_k
         chosen = torch.zeros_like(scores, dtype=torch.bool).scatter_(1, best, fits) & ~scores.isneginf()
         selected[rows, :count], selected[rows, longest:], selected_far[rows] = chosen.split(

@@ -72,8 +72,8 @@ class Unroll:
             if not pack.distractors or not (sees := pack.distractors.seen_by[tokens_of(ranges)]).any():
                 return rows
             viewers = Viewers.of(sees, len(far[0].keys), like.device)
-            bias = pack.distractors.bias
-            return replace(rows, distractors=[DistractorKeys(keys, viewers, bias) for keys in far])
+            copies = pack.distractors.copies
+            return replace(rows, distractors=[DistractorKeys(keys, viewers, copies) for keys in far])
 
         trained = rows_of(pack.ranges)
         every = trained if len(layers) == 1 else rows_of(pack.samples)
