@@ -1,8 +1,11 @@
-"""The draft heads. Training and decoding run every kind through the same parts, with their own attention.
+"""The parts that all draft heads share. Training and decoding each call them with their own attention.
 
 Row t pairs the target's state at position t with token t + 1, has position t, and predicts token t + 2.
 Each further draft step feeds the row its own output and the next token, one position later. Block heads
 have the same parts and draft in another way, which `block.py` describes.
+
+`stream` is the residual stream, and `state` is what a draft step starts from. Both are [..., hidden]. `index`
+is the number of a layer of the head, whereas `config.index` describes the indexer of sparse attention.
 """
 
 from collections.abc import Iterable
@@ -65,13 +68,15 @@ class AuxNorms(nn.ModuleList):
 class Head(nn.Module):
     """The base of every draft head.
 
-    A draft step is `enter`, then for each layer `attention_input`, its attention and `finish`.
-    The first step's state is `project`ed from the target's. Build a head with `build_head`.
+    A head has no `forward`. A draft step calls `enter`, and then for each layer `attention_input`, the
+    layer's attention and `finish`. The first step's state comes from `project`, and each later step's from
+    the `finish` before it. Build a head with `build_head`.
+
     `enter` and `attention_input` take token ids, or in their place the result of `with_image_vectors`.
     """
 
-    embedding: Tensor  # the target's, frozen
-    vocabulary: Tensor  # the target id of each draft id
+    embedding: Tensor  # [target vocabulary, hidden]: the target's, frozen
+    vocabulary: Tensor  # [draft vocabulary]: the target id of each draft id
 
     def __init__(
         self,
@@ -109,7 +114,10 @@ class Head(nn.Module):
                 nn.init.normal_(weight, std=_INITIAL_DEVIATION, generator=generator)
 
     def project(self, aux: Tensor) -> Tensor:
-        """Return the state of a first draft step, from the target's concatenated aux states."""
+        """Return the state of a first draft step, from the target's concatenated aux states.
+
+        EAGLE and MTP heads read one state and take it as it is. The other kinds override this with `fc`.
+        """
         return aux.to(compute_dtype(self.fc.weight))
 
     def with_image_vectors(self, tokens: Tensor, vectors: Tensor) -> Tensor:
@@ -127,6 +135,7 @@ class Head(nn.Module):
         return state
 
     def attention_input(self, index: int, tokens: Tensor, stream: Tensor) -> Tensor:
+        """Return what the attention of layer `index` reads."""
         return self.layer(index).input_layernorm(stream)
 
     def finish(
@@ -134,9 +143,9 @@ class Head(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Run the rest of a layer after its attention, and return (output, next state).
 
-        Decoding gives a `scope`.
         After the last layer the output is what `lm_head` reads, and the state feeds the next draft step.
         Before the last layer both are the residual stream, which has the type of the norms' weights.
+        Only decoding passes a `scope`, which selects the feed-forward block's kernels for a few tokens.
         """
         layer = self.layer(index)
         x, stream = layer.post_attention_layernorm.add_and_norm(stream, attended)
@@ -145,7 +154,8 @@ class Head(nn.Module):
             stream = stream + added
             return stream, stream
         output, stream = self.norm.add_and_norm(stream, added)
-        return output, output if self.config.norm_output else stream
+        next_state = output if self.config.norm_output else stream
+        return output, next_state
 
     def logit_bias(self, previous: Tensor) -> tuple[Tensor, Tensor] | None:
         """Return (codes, table), if the logits gain `codes @ table.T` after the `previous` tokens."""

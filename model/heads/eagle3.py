@@ -1,4 +1,7 @@
-"""The EAGLE-3 head."""
+"""The EAGLE-3 head: one MLA decoder layer that reads the target's aux states and the next token.
+
+`base.py` has the parts that all heads share, and the convention for rows and positions.
+"""
 
 import torch
 from torch import Tensor
@@ -10,9 +13,11 @@ from eagle3_mla.model.layers.linear import Linear
 
 
 class Eagle3DeepseekV2ForCausalLM(Head):
-    """The EAGLE-3 head.
+    """The EAGLE-3 head. Its parameters have the names that the engines load.
 
-    Its parameters have the names that the engines load. The token enters through attention alone.
+    `fc` projects the concatenated aux states [..., aux layers * hidden] to the residual stream [..., hidden].
+    The token's embedding is not added to that stream. Attention reads the two side by side, as
+    [..., 2 * hidden].
     """
 
     def __init__(self, config: HeadConfig, embedding: Tensor, vocabulary: Tensor | None = None) -> None:

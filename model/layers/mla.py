@@ -38,11 +38,14 @@ class MLAShape:
 class MLA(nn.Module):
     """Multi-head latent attention.
 
-    Parameters have the checkpoints' names. Per-head tensors are [..., tokens, heads, width].
+    Parameters have the checkpoints' names. `x` is the normed input [..., tokens, inputs], and per-head
+    tensors are [..., tokens, heads, width]. A query or a key has its `nope` part first and its rotary part
+    last. Training does not call `forward`: it puts its own attention between `queries`, `expand` and
+    `output`.
     """
 
     def __init__(self, shape: MLAShape, inputs: int, outputs: int, rope: RopeConfig, eps: float) -> None:
-        """Build the projections. `eps` is that of the two latent norms."""
+        """Build the projections. `inputs` and `outputs` are widths, and `eps` is the two latent norms'."""
         super().__init__()
         self.shape = shape
         self.scale = rope.mla_softmax_factor / math.sqrt(shape.key_width)
@@ -81,13 +84,13 @@ class MLA(nn.Module):
         return flat.unflatten(-1, (self.shape.heads, -1))
 
     def latents(self, x: Tensor, rotation: Rotation) -> Tensor:
-        """Return all that is kept of a token: the normed latent, then the rotary key that all heads share."""
+        """Return the normed latent and the rotary key that all heads share: [..., kv_lora_rank + rope]."""
         latent, rope = self.kv_a_proj_with_mqa(x).split([self.shape.kv_lora_rank, self.shape.rope_width], -1)
         rope = rotation(rope.unsqueeze(-2)).squeeze(-2)
         return torch.cat([self.kv_a_layernorm(latent).to(rope.dtype), rope], -1)
 
     def expand(self, latents: Tensor) -> tuple[Tensor, Tensor]:
-        """Return each head's keys and values."""
+        """Return the keys [..., heads, nope + rope] and the values [..., heads, value] of the `latents`."""
         shape = self.shape
         latent, rope = latents.split([shape.kv_lora_rank, shape.rope_width], -1)
         both = self.kv_b_proj(latent).unflatten(-1, (shape.heads, -1))
@@ -95,7 +98,7 @@ class MLA(nn.Module):
         return torch.cat([nope, rope.unsqueeze(-2).expand(*nope.shape[:-1], -1)], -1), values
 
     def cache_entries(self, x: Tensor, rotation: Rotation) -> Tensor:
-        """Return what a cache keeps of each token. It begins with the `latents`."""
+        """Return what a cache keeps of each token: its `latents`. Sparse MLA appends the indexer's key."""
         return self.latents(x, rotation)
 
     def store(self, x: Tensor, scope: CacheScope, cache: Tensor) -> None:
@@ -119,7 +122,8 @@ class MLA(nn.Module):
     ) -> Tensor:
         """Attend to the cached latents.
 
-        A few queries read the latents as they are. For many, they are expanded into keys and values.
+        A few queries use absorbed attention, which reads the latents as they are. For many queries, the
+        latents are expanded into keys and values. Sparse MLA passes the slots that it has `selected`.
         """
         shape = self.shape
         rotation = scope.rotation

@@ -1,9 +1,11 @@
-"""The attention of a TTT step, in each of its versions.
+"""The attention of one step of the training-time test (TTT), in each of its versions.
 
-A row attends, in one softmax, to the step-0 keys of its sample up to itself, and to its own keys from steps
-1 to k. No version keeps a score matrix. Our Triton kernel does all of it at once. The others let a library
-attend to the step-0 keys, and merge its result with the k diagonal terms by log-sum-exp. Distractors are one
-more part of the same softmax.
+At step k a row attends, in one softmax, to the step-0 keys of its sample up to itself, and to its *own keys*:
+the one key that it made at each of the steps 1 to k. `Distractors` are one more part of the same softmax.
+
+A version is one implementation of this, and `kernel_choice.py` picks it. None keeps a score matrix. Our
+Triton kernel does all of it at once. The others let a library attend to the step-0 keys, and merge its result
+with the k own keys by log-sum-exp.
 """
 
 import itertools
@@ -26,11 +28,11 @@ from eagle3_mla.model.ttt.pack import RowRange
 
 
 class Keys(NamedTuple):
-    """What a layer's queries see of some tokens. Without an indexer, `index_keys` has no width."""
+    """What a layer's queries see of some tokens."""
 
-    keys: Tensor
-    values: Tensor
-    index_keys: Tensor
+    keys: Tensor  # [tokens, heads, key width]
+    values: Tensor  # [tokens, heads, value width]
+    index_keys: Tensor  # [tokens, width]: the keys of sparse attention's indexer. Without one the width is 0
 
 
 @dataclass(frozen=True)
@@ -83,9 +85,10 @@ class PackAttention(Protocol):
         width: int,
         distractors: DistractorKeys | None = None,
     ) -> Tensor:
-        """Attend at one TTT step.
+        """Attend at one TTT step, and return [rows, heads, width].
 
-        `own` is the rows' keys and values of each later step, in turns. `width` is that of a value.
+        `keys` and `values` are those of step 0, for all tokens, from `padded`. `own` holds the rows' keys of
+        step 1, their values of step 1, their keys of step 2, and so on. `width` is that of an unpadded value.
         """
 
 
@@ -134,14 +137,14 @@ class _MergedAttention(ABC):
         width: int,
         distractors: DistractorKeys | None = None,
     ) -> Tensor:
-        part = None
-        further: Sequence[Tensor] = ()
+        distractor_part = None
+        further: Sequence[Tensor] = ()  # the distractors' keys and values
         if distractors:
             kernel = self._kernel_for(queries, key=queries.shape[-1], value=width)
-            part = _DistractorPart(kernel, distractors.viewers.rows, distractors.bias)
+            distractor_part = _DistractorPart(kernel, distractors.viewers.rows, distractors.bias)
             further = _padded_for(kernel, distractors.seen.keys, distractors.seen.values)
         with torch.autocast(queries.device.type, enabled=False):
-            return _Attend.apply(self, part, scale, width, queries, keys, values, *own, *further)
+            return _Attend.apply(self, distractor_part, scale, width, queries, keys, values, *own, *further)
 
     def merge(self, q: Tensor, width: int, own: Sequence[Tensor], parts: int) -> type[Merge]:
         return Merge
@@ -185,42 +188,46 @@ class _DistractorPart:
 
 
 class _Attend(torch.autograd.Function):
-    """The tensors are the queries, the step-0 keys and values, the rows' own, and those of any `part`."""
+    """One softmax over the step-0 keys, the own keys and any distractors, merged from their partial results.
+
+    `tensors` are the queries, the step-0 keys and values, and the own keys and values. With `distractors`,
+    their keys and values come last.
+    """
 
     @staticmethod
     def forward(
         ctx: Any,
-        first: _MergedAttention,
-        part: _DistractorPart | None,
+        step_zero: _MergedAttention,
+        distractors: _DistractorPart | None,
         scale: float,
         width: int,
         *tensors: Tensor,
     ) -> Tensor:
-        q, keys, values, *own = tensors[:-2] if part else tensors
-        outs, lses = first.forward(q, keys, values, scale, width)
-        if part:
-            out, lse = part.forward(q, tensors[-2], tensors[-1], scale, width)
+        q, keys, values, *own = tensors[:-2] if distractors else tensors
+        outs, lses = step_zero.forward(q, keys, values, scale, width)
+        if distractors:
+            out, lse = distractors.forward(q, tensors[-2], tensors[-1], scale, width)
             outs = torch.cat([outs, out[None]])
             lses = torch.cat([lses, lse[None]])
-        merge = first.merge(q, width, own, len(outs))
+        merge = step_zero.merge(q, width, own, len(outs))
         merged, lse = merge.forward(q, outs, lses, own, scale)
         ctx.save_for_backward(merged, lse, *tensors)
-        ctx.settings = first, part, merge, scale
+        ctx.settings = step_zero, distractors, merge, scale
         return merged
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         merged, lse, *tensors = ctx.saved_tensors
-        first, part, merge, scale = ctx.settings
-        q, keys, values, *own = tensors[:-2] if part else tensors
+        step_zero, distractors, merge, scale = ctx.settings
+        q, keys, values, *own = tensors[:-2] if distractors else tensors
         grad = grad.contiguous()
-        grad_q, grad_keys, grad_values = first.backward(grad, q, keys, values, merged, lse, scale)
-        grad_part = []
-        if part:
-            of_viewers, *grad_part = part.backward(grad, q, *tensors[-2:], merged, lse, scale)
-            grad_q.index_add_(0, part.rows, of_viewers.to(grad_q.dtype))
+        grad_q, grad_keys, grad_values = step_zero.backward(grad, q, keys, values, merged, lse, scale)
+        grad_distractors = []
+        if distractors:
+            of_viewers, *grad_distractors = distractors.backward(grad, q, *tensors[-2:], merged, lse, scale)
+            grad_q.index_add_(0, distractors.rows, of_viewers.to(grad_q.dtype))
         grad_q, *grad_own = merge.backward(grad, q, merged, lse, own, grad_q, scale)
-        return None, None, None, None, grad_q, grad_keys, grad_values, *grad_own, *grad_part
+        return None, None, None, None, grad_q, grad_keys, grad_values, *grad_own, *grad_distractors
 
 
 class PerRangeAttention(_MergedAttention):
@@ -272,12 +279,12 @@ class PerRangeAttention(_MergedAttention):
     def _calls(self) -> Iterator[tuple[slice, slice, bool]]:
         """Yield the rows, the keys, and whether it is causal, of each kernel call."""
         row = 0
-        for part in self._ranges:
-            rows = slice(row, row + part.count)
-            yield rows, slice(part.start, part.start + part.count), True
-            if part.start > part.sample_start:
-                yield rows, slice(part.sample_start, part.start), False
-            row += part.count
+        for each in self._ranges:
+            rows = slice(row, row + each.count)
+            yield rows, slice(each.start, each.start + each.count), True
+            if each.start > each.sample_start:
+                yield rows, slice(each.sample_start, each.start), False
+            row += each.count
 
 
 class VarlenAttention(_MergedAttention):
@@ -295,11 +302,11 @@ class VarlenAttention(_MergedAttention):
         device: torch.device,
     ) -> None:
         super().__init__(kernel_for)
-        lengths: list[int] = []
-        counts: list[int] = []
-        places = []
-        for start, group in itertools.groupby(ranges, lambda part: part.sample_start):
-            rows = tokens_of(list(group)) - start
+        lengths: list[int] = []  # each sample's number of keys
+        counts: list[int] = []  # each sample's number of queries, with those of zeros
+        places = []  # where the trained rows lie among all those queries
+        for start, group in itertools.groupby(ranges, lambda each: each.sample_start):
+            rows = token_indices(list(group)) - start
             skipped = 0 if library.needs_every_query else int(rows[0])
             places.append(rows - skipped + sum(counts))
             lengths.append(int(rows[-1]) + 1)
@@ -344,9 +351,11 @@ def _padded_for(kernel: Kernel, keys: Tensor, values: Tensor) -> tuple[Tensor, T
 
 
 def key_ranges(ranges: Sequence[RowRange], device: torch.device) -> KeyRanges:
-    first = np.repeat([part.sample_start for part in ranges], [part.count for part in ranges])
-    return KeyRanges.of(first, tokens_of(ranges) + 1, device)
+    """Return the step-0 keys that each row sees: from its sample's start to its token, inclusive."""
+    first = np.repeat([each.sample_start for each in ranges], [each.count for each in ranges])
+    return KeyRanges.of(first, token_indices(ranges) + 1, device)
 
 
-def tokens_of(ranges: Sequence[RowRange]) -> np.ndarray:
-    return np.concatenate([np.arange(part.start, part.start + part.count) for part in ranges])
+def token_indices(ranges: Sequence[RowRange]) -> np.ndarray:
+    """Return the index of each row of the `ranges` among the pack's tokens."""
+    return np.concatenate([np.arange(each.start, each.start + each.count) for each in ranges])

@@ -1,4 +1,9 @@
-"""What one forward pass trains on."""
+"""A pack is what one forward pass trains on: several samples side by side, with no padding.
+
+A pack has an entry for each of its *tokens*, which the head turns into a key and a value. Only the trained
+ones, the *rows*, also make a query and a prediction. Each row has one *label*, so tensors that are [rows]
+here are [labels] in the loss.
+"""
 
 import math
 from bisect import bisect_left
@@ -15,7 +20,7 @@ from torch import Tensor
 class RowRange:
     """Consecutive trained rows, as indices into the pack's tokens. A reply gives one range."""
 
-    sample_start: int
+    sample_start: int  # the first token of their sample, from which on they attend
     start: int
     count: int
 
@@ -39,25 +44,27 @@ class Distractors:
 
 @dataclass(frozen=True)
 class Pack:
-    """Samples side by side, with no padding.
+    """The inputs and the labels of one forward pass.
 
-    Label i is the target's distribution one position after row i. So at step k, row i - k is fed the
-    token that row i has at step 0, and is trained on label i, provided that both lie in one range.
+    Say that row i is at position t. It reads the target's state at t and token t + 1. Its label, label i, is
+    the target's distribution at t + 1, which predicts token t + 2. At TTT step k, row i is k tokens further:
+    it is fed the step-0 token of row i + k and is trained on label i + k, if both rows lie in one range.
     """
 
     next_tokens: Tensor  # [tokens]: at t, token t + 1
     aux: Tensor  # [tokens, aux layers * hidden]
-    positions: Tensor  # [tokens], counted from each sample's start
-    rows: Tensor  # [rows]: the tokens that are trained
+    positions: Tensor  # [tokens], counted from each sample's start, with any gaps
+    rows: Tensor  # [rows]: the indices of the tokens that are trained
     final: Tensor  # [rows, hidden]: the target's final state at each label
     label_tokens: Tensor  # [rows]: the token that the text has after each label's position
-    weights: Tensor  # [steps, rows]: in the loss. 0 for the first k labels of a range at step k
+    weights: Tensor  # [steps, rows]: each label's weight in the loss. At step k, 0 for a range's first k
     ranges: tuple[RowRange, ...]  # `rows` again, known to the host
     anchors: tuple[int, ...]  # the labels whose rows start drafts. Only a block head leaves any out
 
-    # Where spans share tokens, `aux` has rows only for the `own` tokens, which include all trained ones.
-    # Their cache entries extend a table, in which earlier packs have left `carried` rows.
-    own: Tensor | None = None  # among the pack's tokens
+    # A prefix that samples share is computed only once. The pack's *own tokens* are those that it computes,
+    # which include all trained ones, and `aux` has only those. Their cache entries extend a table, in which
+    # earlier packs have left `carried` rows: see `shared_entries.py`.
+    own: Tensor | None = None  # [own tokens]: their indices among the tokens. None if all are own
     sources: Tensor | None = None  # [tokens]: each one's row in the table
     carried: int = 0
     is_continued: bool = False  # the next pack uses the table too
@@ -78,7 +85,7 @@ class Pack:
         return self.image_vectors[first:last] if self.image_vectors is not None and first < last else None
 
     def of_own(self, by_token: Tensor) -> Tensor:
-        """Return the part of a tensor that goes with `aux`."""
+        """Return the own tokens' part of a tensor [tokens, ...], which lines up with `aux`."""
         return by_token if self.own is None else by_token[self.own]
 
     @property

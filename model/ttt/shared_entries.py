@@ -11,6 +11,8 @@ from eagle3_mla.model.ttt.pack import Pack
 
 
 class SharedEntries:
+    """The table of cache entries that a chain of packs shares."""
+
     def __init__(self) -> None:
         self._table: list[Tensor] = []
         self._waiting: list[tuple[Tensor, Tensor]] = []  # results, and the leaves that stand in for them

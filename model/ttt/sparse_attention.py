@@ -42,7 +42,7 @@ def sparse_ttt_attention(
     ranges: Sequence[RowRange],
     queries: Tensor,
     index_queries: tuple[Tensor, Tensor],
-    first: Keys,
+    step_zero_keys: Keys,
     own: Sequence[Keys],
     distractors: DistractorKeys | None,
     setting: str,
@@ -59,9 +59,11 @@ def sparse_ttt_attention(
         version = choose(SPARSE_TTT_ATTENTION, queries, heads=heads, key=key, value=value)
     later = [tensor for step in own for tensor in (step.keys, step.values)]
     with torch.autocast(queries.device.type, enabled=False):
-        selected, further = _selected(attention.index.top_k, ranges, *index_queries, first, own, distractors)
-        keys = first.keys[..., :key]  # without any padding
-        values = first.values[..., :value]
+        selected, further = _selected(
+            attention.index.top_k, ranges, *index_queries, step_zero_keys, own, distractors
+        )
+        keys = step_zero_keys.keys[..., :key]  # without any padding
+        values = step_zero_keys.values[..., :value]
         return version(ranges, attention.scale, selected, queries, keys, values, later, further)
 
 
@@ -87,20 +89,20 @@ def _selected(
     ranges: Sequence[RowRange],
     queries: Tensor,
     weights: Tensor,
-    first: Keys,
+    step_zero_keys: Keys,
     own: Sequence[Keys],
     distractors: DistractorKeys | None,
 ) -> tuple[Tensor, KeySet | None]:
     """Return the mask of the sample's keys, and the distractors with theirs."""
     longest = _longest(ranges)
-    far = len(distractors.seen.keys) if distractors else 0
+    far = len(distractors.seen.keys) if distractors else 0  # the number of distractors
     selected = queries.new_zeros(len(queries), longest + len(own), dtype=torch.bool)
     selected_far = selected.new_zeros(len(queries), far)
     for rows, seen in _chunks(ranges, queries.shape[1], far):
         q = queries[rows]
         w = weights[rows]
         count = seen.stop - seen.start
-        earlier = index_scores(q[None], w[None], first.index_keys[None, seen])[0]
+        earlier = index_scores(q[None], w[None], step_zero_keys.index_keys[None, seen])[0]
         earlier += torch.full_like(earlier, -torch.inf).triu_(count - len(q) + 1)
         parts = [earlier]
         parts += [index_scores(q[:, None], w[:, None], step.index_keys[rows, None])[:, 0] for step in own]

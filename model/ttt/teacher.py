@@ -11,9 +11,9 @@ from eagle3_mla.model.kernels.linear import linear
 
 @dataclass(frozen=True)
 class Labels:
-    """The target's labels.
+    """The target's distribution at some labels.
 
-    The last two are known only if the logits outside the draft vocabulary were computed as well.
+    `mass` and `best_is_inside` are known only if the logits outside the draft vocabulary were computed too.
     """
 
     logits: Tensor  # [rows, draft vocabulary], in the compute type
@@ -22,6 +22,8 @@ class Labels:
 
 
 class Teacher(nn.Module):
+    """The target's frozen output head, split into the rows inside and outside the draft vocabulary."""
+
     inside: Tensor  # the rows of the target's output head for the draft vocabulary
     outside: Tensor  # those for all other tokens
 

@@ -1,4 +1,6 @@
-"""The training-time test: several draft steps for every trained row of a pack, on the true tokens.
+"""The training-time test (TTT): several draft steps for every trained row of a pack, on the true tokens.
+
+`pack.py` says which token and which label a row has at each step.
 
 A row's later steps see only step-0 keys and its own. So in the head's last layer, an untrained row needs
 its step-0 key and value and nothing else, and skipping the rest is exact. Earlier layers, which only some
@@ -6,7 +8,7 @@ EAGLE heads have, run step 0 on every row.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -19,7 +21,7 @@ from eagle3_mla.model.kernels.linear import compute_dtype
 from eagle3_mla.model.layers.mla import MLA
 from eagle3_mla.model.layers.rope import Rotation
 from eagle3_mla.model.layers.sparse_mla import SparseMLA
-from eagle3_mla.model.ttt.attention import DistractorKeys, Keys, PackAttention, Viewers, tokens_of
+from eagle3_mla.model.ttt.attention import DistractorKeys, Keys, PackAttention, Viewers, token_indices
 from eagle3_mla.model.ttt.kernel_choice import Version, choose_attention
 from eagle3_mla.model.ttt.pack import Pack, RowRange
 from eagle3_mla.model.ttt.shared_entries import SharedEntries
@@ -48,61 +50,49 @@ class Unroll:
     ) -> None:
         self.head = head
         self.recompute = recompute
-        self.attention = attention
+        self.attention_setting = attention
         # Attention and routed experts are not compiled, since their work differs from pack to pack.
         compiled: Callable[..., Any] = partial(torch.compile, dynamic=True) if compile else lambda part: part
-        self._first_entries = compiled(_first_entries)
-        self._project_heads = compiled(_project_heads)
-        self.shared = SharedEntries()
+        self._step_zero_entries = compiled(_step_zero_entries)
+        self._queries_and_keys = compiled(_queries_and_keys)
         self._finish = _finish if head.config.experts else compiled(_finish)
+        self.shared = SharedEntries()
 
     def __call__(self, pack: Pack) -> Tensor:
-        """Return what `lm_head` reads for each label at each step: [steps, rows, hidden]."""
+        """Return what `lm_head` reads, [steps, labels, hidden]. At [k, i] is step k's draft for label i."""
         head = self.head
-        layers = range(len(self.head.layers))
-        saving = self.recompute and torch.is_grad_enabled()
-        call: Callable[..., Any] = partial(checkpoint, use_reentrant=False) if saving else _call
-        like = pack.aux.new_empty(0, dtype=compute_dtype(head.fc.weight))
-        version = choose_attention(self.attention, head.config.attention, pack, like)
+        layers = range(len(head.layers))
+        recomputes = self.recompute and torch.is_grad_enabled()
+        call: Callable[..., Any] = partial(checkpoint, use_reentrant=False) if recomputes else _call
+        like = pack.aux.new_empty(0, dtype=compute_dtype(head.fc.weight))  # gives the device and the dtype
+        version = choose_attention(self.attention_setting, head.config.attention, pack, like)
 
-        far = self._distractor_keys(pack.distractors.excerpts, call, version) if pack.distractors else []
+        distractors = (
+            self._distractor_keys(pack.distractors.excerpts, call, version) if pack.distractors else []
+        )
+        trained_rows = _rows_of(pack, pack.ranges, version, distractors)
+        all_rows = trained_rows if len(layers) == 1 else _rows_of(pack, pack.samples, version, distractors)
 
-        def rows_of(ranges: tuple[RowRange, ...]) -> _Rows:
-            rows = _Rows(ranges, version(ranges, like.device))
-            if not pack.distractors or not (sees := pack.distractors.seen_by[tokens_of(ranges)]).any():
-                return rows
-            viewers = Viewers.of(sees, len(far[0].keys), like.device)
-            copies = pack.distractors.copies
-            return replace(rows, distractors=[DistractorKeys(keys, viewers, copies) for keys in far])
-
-        trained = rows_of(pack.ranges)
-        every = trained if len(layers) == 1 else rows_of(pack.samples)
-        stream, earlier, entries = self._step_zero(pack, call, every)
+        stream, earlier_keys, entries = self._step_zero(pack, call, all_rows)
         entries, stream = self.shared.join(pack, entries, stream.index_select(0, pack.own_rows))
-        first = [*earlier, _padded(trained, _expand(head.layer(layers[-1]).self_attn, entries))]
+        last_keys = _padded(trained_rows, _expand(head.layer(layers[-1]).self_attn, entries))
+        step_zero_keys = [*earlier_keys, last_keys]  # for each layer
+
         tokens = pack.next_tokens[pack.rows]
         positions = pack.positions[pack.rows]
-        own: list[tuple[Keys, ...]] = [() for _ in layers]
+        own_keys: list[tuple[Keys, ...]] = [() for _ in layers]
         outputs = []
-        # The last k rows of a range have no label at step k. They are computed all the same: that costs less
-        # than gathering the others, and no other row can see them.
+        # At step k, row i takes the token of row i + k and drafts for label i + k. So the tokens roll back by
+        # k, and the outputs roll forward. The last k rows of a range then have no label, and land on labels
+        # of weight 0. Computing them costs less than gathering the others, and no other row can see them.
         for step in range(len(pack.weights)):
             step_tokens = tokens.roll(-step)
             step_positions = positions + step
             if step:
                 stream = head.enter(step_tokens, stream, step_positions)
-            for index in layers if step else layers[-1:]:
-                inputs = (
-                    index,
-                    trained,
-                    step_tokens,
-                    step_positions,
-                    stream,
-                    first[index],
-                    own[index],
-                    step > 0,
-                )
-                output, stream, own[index] = call(self._layer, *inputs)
+            for index in layers if step else layers[-1:]:  # `_step_zero` has run the earlier layers
+                inputs = step_tokens, step_positions, stream, step_zero_keys[index], own_keys[index]
+                output, stream, own_keys[index] = call(self._layer, index, trained_rows, *inputs, step > 0)
             outputs.append(output.roll(step, 0) if step else output)
         return torch.stack(outputs)
 
@@ -130,12 +120,13 @@ class Unroll:
         size = RECOMPUTED_TOKENS if self.recompute else len(stream)
 
         def entries_in(index: int, stream: Tensor) -> list[Tensor]:
-            pieces = (
-                x.split(size) for x in (pack.of_own(pack.next_tokens), stream, pack.of_own(pack.positions))
-            )
+            """Return the stream and the cache entries of layer `index`, computed `size` tokens at a time."""
+            tokens = pack.of_own(pack.next_tokens).split(size)
+            positions = pack.of_own(pack.positions).split(size)
             vectors = (pack.vectors_between(start, start + size) for start in range(0, len(stream), size))
-            done = (call(self._entries, index, *piece) for piece in zip(*pieces, vectors, strict=True))
-            return [torch.cat(part) if len(part) > 1 else part[0] for part in zip(*done, strict=True)]
+            pieces = zip(tokens, stream.split(size), positions, vectors, strict=True)
+            results = [call(self._entries, index, *piece) for piece in pieces]
+            return [torch.cat(parts) if len(parts) > 1 else parts[0] for parts in zip(*results, strict=True)]
 
         earlier: list[Keys] = []
         stream, entries = entries_in(0, stream)
@@ -149,10 +140,10 @@ class Unroll:
     def _entries(
         self, index: int, tokens: Tensor, stream: Tensor, positions: Tensor, image_vectors: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """Run `_first_entries` on a piece of the own tokens. Only the first layer reads the tokens."""
+        """Run `_step_zero_entries` on a piece of the own tokens. Only the first layer reads the tokens."""
         if image_vectors is not None and index == 0:
             tokens = self.head.with_image_vectors(tokens, image_vectors)
-        found: tuple[Tensor, Tensor] = self._first_entries(self.head, index, tokens, stream, positions)
+        found: tuple[Tensor, Tensor] = self._step_zero_entries(self.head, index, tokens, stream, positions)
         return found
 
     def _layer(
@@ -162,39 +153,60 @@ class Unroll:
         tokens: Tensor,
         positions: Tensor,
         stream: Tensor,
-        first: Keys,
-        own: tuple[Keys, ...],
+        step_zero_keys: Keys,
+        own_keys: tuple[Keys, ...],
         adds_keys: bool,
     ) -> tuple[Tensor, Tensor, tuple[Keys, ...]]:
-        """Return what `Head.finish` does, and the rows' `own` keys, with this step's if it `adds_keys`."""
+        """Run one layer at one step. Return the two results of `Head.finish`, and the rows' own keys.
+
+        Every step but step 0 `adds_keys`: it appends its keys to the `own_keys` of the steps before it.
+        """
         head = self.head
-        mla = self.head.layer(index).self_attn
-        rotation = self.head.rope(positions)
-        queries, added = self._project_heads(head, index, tokens, stream, rotation, adds_keys)
-        own += added
+        mla = head.layer(index).self_attn
+        rotation = head.rope(positions)
+        queries, added = self._queries_and_keys(head, index, tokens, stream, rotation, adds_keys)
+        own_keys += added
         distractors = rows.distractors[index] if rows.distractors else None
-        if isinstance(mla, SparseMLA) and exceeds_top_k(mla.index.top_k, rows.ranges, own, distractors):
+        if isinstance(mla, SparseMLA) and exceeds_top_k(mla.index.top_k, rows.ranges, own_keys, distractors):
             assert mla.indexer
             with torch.no_grad():
                 x = head.attention_input(index, tokens, stream)
                 index_queries = mla.indexer.queries(x, mla.query_latent(x), rotation)
+            setting = self.attention_setting
             attended = sparse_ttt_attention(
-                mla, rows.ranges, queries, index_queries, first, own, distractors, self.attention
+                mla, rows.ranges, queries, index_queries, step_zero_keys, own_keys, distractors, setting
             )
         else:
-            later = [tensor for step in own for tensor in (step.keys, step.values)]
+            keys, values, _ = step_zero_keys
+            own = [tensor for step in own_keys for tensor in (step.keys, step.values)]
             attended = rows.attention(
-                queries, first.keys, first.values, later, mla.scale, mla.shape.value_width, distractors
+                queries, keys, values, own, mla.scale, mla.shape.value_width, distractors
             )
         output, stream = self._finish(head, index, stream, attended)
-        return output, stream, own
+        return output, stream, own_keys
+
+
+def _rows_of(
+    pack: Pack, ranges: tuple[RowRange, ...], version: Version, distractor_keys: Sequence[Keys]
+) -> _Rows:
+    """Set up the attention of these rows. `distractor_keys` has an entry for each layer."""
+    device = pack.aux.device
+    attention = version(ranges, device)
+    if not pack.distractors:
+        return _Rows(ranges, attention)
+    is_viewer = pack.distractors.seen_by[token_indices(ranges)]
+    if not is_viewer.any():
+        return _Rows(ranges, attention)
+    viewers = Viewers.of(is_viewer, len(distractor_keys[0].keys), device)
+    copies = pack.distractors.copies
+    return _Rows(ranges, attention, [DistractorKeys(keys, viewers, copies) for keys in distractor_keys])
 
 
 def _call(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
 
 
-def _first_entries(
+def _step_zero_entries(
     head: Head, index: int, tokens: Tensor, stream: Tensor, positions: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Return the stream and a layer's step-0 cache entries.
@@ -208,6 +220,7 @@ def _first_entries(
 
 
 def _expand(attention: MLA, entries: Tensor) -> Keys:
+    """Expand cache entries into keys. After an entry's latents comes the indexer's key, if any."""
     width = attention.shape.cache.width
     return Keys(*attention.expand(entries[..., :width]), entries[..., width:].detach().clone())
 
@@ -216,7 +229,7 @@ def _padded(rows: _Rows, keys: Keys) -> Keys:
     return Keys(*rows.attention.padded(keys.keys, keys.values), keys.index_keys)
 
 
-def _project_heads(
+def _queries_and_keys(
     head: Head, index: int, tokens: Tensor, stream: Tensor, rotation: Rotation, with_keys: bool
 ) -> tuple[Tensor, tuple[Keys, ...]]:
     attention = head.layer(index).self_attn
