@@ -13,6 +13,7 @@ from eagle3_mla.recipe.schema import RunFolder
 from eagle3_mla.serving_eval.compare.comparison import Comparison, Verdict
 from eagle3_mla.serving_eval.compare.on_features import compare_on_features
 from eagle3_mla.serving_eval.compare.output import describe_verdict
+from eagle3_mla.serving_eval.evaluate.from_features import OTHER_MODELS_TEXT
 from eagle3_mla.serving_eval.speculation.drafters import shape_for
 
 
@@ -58,5 +59,6 @@ def verdict_against_start(head: str) -> StartVerdict | None:
         return StartVerdict("unclear", f"It could not be compared with its starting head. {error}")
     (candidate,) = comparison.candidates
     sampling = f"Both were measured at temperature {origin.temperature:g}."
-    reason = " ".join([describe_verdict(candidate, comparison.baseline), sampling, *candidate.doubts])
+    caveats = [note for note in comparison.notes if note == OTHER_MODELS_TEXT]
+    reason = " ".join([describe_verdict(candidate, comparison), sampling, *candidate.doubts, *caveats])
     return StartVerdict(candidate.verdict, reason, comparison)

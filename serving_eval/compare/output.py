@@ -36,13 +36,14 @@ def print_comparison(comparison: Comparison) -> None:
     for warning in comparison.warnings:
         warn(warning)
     for candidate in comparison.candidates:
-        say(describe_verdict(candidate, comparison.baseline))
+        say(describe_verdict(candidate, comparison))
     if len(comparison.candidates) > 1:
         say(f"The head to serve is {comparison.best}.")
 
 
-def describe_verdict(candidate: Candidate, baseline: str) -> str:
-    return f"{candidate.head} {_VERDICTS[candidate.verdict]} {baseline}."
+def describe_verdict(candidate: Candidate, comparison: Comparison) -> str:
+    basis = ", by an estimate on the stored text" if comparison.estimate else ""
+    return f"{candidate.head} {_VERDICTS[candidate.verdict]} {comparison.baseline}{basis}."
 
 
 def _figures(candidate: Candidate, estimate: bool) -> Rows:

@@ -45,6 +45,11 @@ from eagle3_mla.serving_eval.report.results import (
 from eagle3_mla.serving_eval.speculation.image_input import image_input_notes, image_inputs_for
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
+OTHER_MODELS_TEXT = (
+    "If another model wrote this text, it can favour the heads that were trained on that model's answers, "
+    "and decoding may rank them the other way round. `eagle3-mla compare --prompts FILE` decodes."
+)
+
 
 @dataclass(frozen=True)
 class EstimateSettings:
@@ -286,10 +291,7 @@ def _doubts(text: StoredText, sampling: Sampling, labels: int, greedy: int) -> l
             f"{labels:,} tokens ({1 - greedy / labels:.1%}). It is exact on the target's own greedy text."
         )
     if greedy < labels and len(text.features) > 1:
-        notes.append(
-            "If another model wrote this text, it can favour the heads that were trained on that model's "
-            "answers, and decoding may rank them the other way round. --prompts FILE compares by decoding."
-        )
+        notes.append(OTHER_MODELS_TEXT)
     if text.split == "train":
         notes.append("The store has no held-out samples. A head that was trained on it scores too well here.")
     return notes

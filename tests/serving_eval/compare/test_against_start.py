@@ -58,6 +58,12 @@ def test_the_verdict_is_that_of_compare_and_allows_for_the_checkpoints_tried(tra
     assert verdict_against_start(trained.draft.init_from) is None
 
 
+def test_a_verdict_on_answers_that_the_target_did_not_write_says_that_it_is_an_estimate(trained):
+    reason = verdict_against_start(str(trained.run_dir)).reason
+    assert f"is better than {trained.draft.init_from}, by an estimate on the stored text." in reason
+    assert "If another model wrote this text" in reason
+
+
 def test_the_gate_and_compare_follow_the_serving_temperature(trained, run):
     start = trained.draft.init_from
     greedy = api.compare(start, run)
