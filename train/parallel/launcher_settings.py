@@ -14,7 +14,7 @@ _ALTERNATIVE = "Launch with ddp.yaml, zero1.yaml, zero2.yaml or fsdp2.yaml from 
 def check_launch(launch: Launch) -> None:
     """Refuse what cannot train a head, before any long work."""
     if is_on("ACCELERATE_USE_MEGATRON_LM") or is_on("ACCELERATE_USE_PARALLELISM_CONFIG"):
-        raise unsupported("Tensor, context and pipeline parallelism are", "the head has one layer")
+        raise unsupported("Tensor, context and pipeline parallelism are", "every rank runs the whole head")
     if launch.backend == "fsdp" and os.environ.get("FSDP_VERSION") != "2":
         raise unsupported("FSDP version 1 is", "it flattens the matrices that Muon needs whole")
     if launch.backend == "fsdp" and is_on("FSDP_OFFLOAD_PARAMS"):

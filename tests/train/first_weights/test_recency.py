@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
+from benchmarks.real_configs import config_folder
 from eagle3_mla.model.heads.config import derive_head_config
 from eagle3_mla.model.heads.kinds import build_head
 from eagle3_mla.model.layers.mla import MLAShape
@@ -13,7 +14,7 @@ from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.train.first_weights import fitting
 from eagle3_mla.train.first_weights.block_latents import CodeWidths
 from eagle3_mla.train.first_weights.looking_back import look_back
-from eagle3_mla.train.first_weights.recency import prefer_recent_keys
+from eagle3_mla.train.first_weights.recency import prefer_recent_keys, recency_heights
 from tests.fixtures.block_heads import random_block_head
 
 SMOLLM2 = RopeConfig(1e5), 32, 8192
@@ -64,6 +65,18 @@ def test_a_jump_in_yarns_frequencies_hides_no_keys_of_an_ordinary_prompt(tiny_ta
     """With `beta_fast` of 1, one pair turns 90 times as fast as the next. An exact match scores 12."""
     _, after = heads(tiny_target(), *KIMI_K2_THINKING)
     assert scores(after, range(0, 4096, 256)).min() > -7
+
+
+@pytest.mark.parametrize("name", ["deepseek-v3", "kimi-k2.5", "kimi-k3", "glm-5.2"])
+def test_a_real_targets_rope_lowers_far_keys_over_its_whole_context(tmp_path, name):
+    """Kimi-K3 comes nearest to the limit: its slowest pair turns by 0.92 radians within the context."""
+    config = derive_head_config(ModelWeights(str(config_folder(tmp_path, name)), config_only=True).config)
+    with torch.device("meta"):
+        head = build_head(config, torch.empty(0))
+    heights = recency_heights(head, config.max_positions)
+    distances = torch.linspace(0.1, 1, 50) * config.max_positions
+    angles = distances[:, None] * head.rope.frequency_bits.view(torch.float32)[1::2]
+    assert (angles.cos() @ heights).max() < -1
 
 
 @pytest.mark.parametrize(("context", "mean"), [(256, 3.0), (1 << 20, 3.0), (8192, 0.0)])
