@@ -68,11 +68,11 @@ class RowFilter:
 
     def require_rows(self, path: str) -> None:
         """Refuse conditions that did not fit the source at `path`. Call it after all its rows."""
-        if self._absent and self.kept + self.left_out:
-            raise UserError(
-                f"data.where names the field {self._absent[0]!r}, but no row of {path} has that. To take a "
-                "source whole, give it `where: {}`."
-            )
+        for name in self._absent if self.kept + self.left_out else ():
+            problem = f"data.where names the field {name!r}, but no row of {path} has a value for it."
+            if not any(condition.asks_for_absence for condition in self._conditions[name]):
+                raise UserError(f"{problem} To take a source whole, give it `where: {{}}`.")
+            warn(f"{problem} That condition leaves out no row.")  # as in a log without any error
         for name, count in self._incomparable.items():
             problem = (
                 f"data.where cannot compare the field {name!r} in {count:,} rows of {path}, where it looks "
@@ -103,6 +103,10 @@ class _Condition:
                 f"data.where.{name} is {given!r}, but {self.operator} needs a number, or a date such as "
                 "2026-03-01 or 2026-03-01T09:30:00Z."
             )
+
+    @property
+    def asks_for_absence(self) -> bool:
+        return self.operator == "=" and self._text == _as_text(None)
 
     def can_judge(self, field: Any) -> bool:
         """Return false for a value that is given, and that an order such as >= cannot be applied to."""

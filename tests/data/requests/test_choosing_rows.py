@@ -105,6 +105,8 @@ def test_replay_has_only_its_own_conditions(recipe, tmp_path):
     ("where", "message"),
     [
         ({"modle": "!= old"}, "names the field 'modle', but no row"),
+        ({"error": "!= null"}, "names the field 'error', but no row"),
+        ({"error": None, "modle": "!= old"}, "names the field 'modle', but no row"),
         ({"model": "other"}, "keeps none of the 3 rows"),
         ({"created": ">= 1 March"}, "needs a number, or a date"),
     ],
@@ -112,6 +114,14 @@ def test_replay_has_only_its_own_conditions(recipe, tmp_path):
 def test_a_condition_that_cannot_be_meant_is_refused(recipe, where, message):
     with pytest.raises(UserError, match=message):
         prepare(recipe(traffic(3), where=where))
+
+
+@pytest.mark.parametrize("logged", [{}, {"error": None}, {"error": ""}])
+@pytest.mark.parametrize("condition", [None, [None, "none"]])
+def test_asking_for_no_error_keeps_a_log_that_has_none(recipe, capsys, logged, condition):
+    rows = [row | logged for row in traffic(3)]
+    assert row_counts_of(prepare(recipe(rows, where={"error": condition}))).rows_kept == 3
+    assert "'error', but no row" in capsys.readouterr().err  # the name may be misspelt
 
 
 def test_dates_in_another_format_are_refused_and_not_left_out_in_silence(recipe):
