@@ -3,9 +3,9 @@ output_dir: runs/deepseek-v2-lite
 target:
   model: deepseek-ai/DeepSeek-V2-Lite-Chat
 data:
-  path: mlabonne/open-perfectblend  # better: your own traffic, answered by the target
+  path: mlabonne/open-perfectblend  # replace it with your own traffic, answered by the target
   max_length: 32768
-  samples_per_conversation: 64  # they share their history
+  samples_per_conversation: 64  # a row's samples share their history, so more of them cost little
   held_out: 0.0005
 capture:
   mode: online

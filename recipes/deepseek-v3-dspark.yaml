@@ -1,15 +1,16 @@
-# A DSpark head for DeepSeek-V3 on one 80 GB GPU. The target is streamed, and features stay in memory.
+# A DSpark head for DeepSeek-V3 on one 80 GB GPU.
+# The target is streamed, and training features stay in host memory.
 output_dir: runs/deepseek-v3-dspark
 target:
   model: deepseek-ai/DeepSeek-V3-0324
 data:
-  path: mlabonne/open-perfectblend  # better: your own traffic, answered by the target
+  path: mlabonne/open-perfectblend  # replace it with your own traffic, answered by the target
   max_length: 32768
-  samples_per_conversation: 64  # they share their history
+  samples_per_conversation: 64  # a row's samples share their history, so more of them cost little
   held_out: 0.0005
 capture:
   mode: online
-  disk_gb: 1000  # counts only with mode=rolling
+  disk_gb: 1000  # used only if you set mode=rolling
   passes: 2
   whole_conversations: true
   batch_tokens: 8192

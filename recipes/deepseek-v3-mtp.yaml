@@ -4,9 +4,9 @@ output_dir: runs/deepseek-v3-mtp
 target:
   model: deepseek-ai/DeepSeek-V3-0324
 data:
-  path: mlabonne/open-perfectblend  # better: your own traffic, answered by the target
+  path: mlabonne/open-perfectblend  # replace it with your own traffic, answered by the target
   max_length: 32768
-  samples_per_conversation: 64  # they share their history
+  samples_per_conversation: 64  # a row's samples share their history, so more of them cost little
   held_out: 0.0005
 capture:
   mode: rolling
@@ -15,7 +15,7 @@ capture:
   shard_tokens: 98304  # few enough files for a rolling window to be captured without a pause
 draft:
   kind: mtp
-  freeze_experts: true  # with them, the weights, gradients and optimizer state take over 130 GB
+  freeze_experts: true  # training them would take over 130 GB, with gradients and optimizer state
 train:
   epochs: 1
   learning_rate: 5e-5  # a usual rate for fine-tuning; not tuned on this layer

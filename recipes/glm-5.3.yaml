@@ -1,4 +1,4 @@
-# GLM-5.3 on one 80 GB GPU: the target is streamed, and features stay in memory.
+# GLM-5.3 on one 80 GB GPU: the target is streamed, and training features stay in host memory.
 # GLM-5.3-Flash is another architecture, and is refused.
 output_dir: runs/glm-5.3
 target:
@@ -6,11 +6,11 @@ target:
 data:
   path: mlabonne/open-perfectblend  # this target always thinks: regenerate the answers
   max_length: 32768
-  samples_per_conversation: 64  # they share their history
+  samples_per_conversation: 64  # a row's samples share their history, so more of them cost little
   held_out: 0.0005
 capture:
   mode: online
-  disk_gb: 1000  # counts only with mode=rolling
+  disk_gb: 1000  # used only if you set mode=rolling
   passes: 2
   whole_conversations: true
   batch_tokens: 8192

@@ -1,17 +1,17 @@
-# Kimi-K2.5 on one 80 GB GPU: the target is streamed, and features stay in memory.
+# Kimi-K2.5 on one 80 GB GPU: the target is streamed, and training features stay in host memory.
 # With more GPUs the same recipe streams a part of each window on each of them.
 output_dir: runs/kimi-k2.5
 target:
   model: moonshotai/Kimi-K2.5
   trust_remote_code: false  # set it to true once you trust the tokenizer's Python code
 data:
-  path: mlabonne/open-perfectblend  # better: your own traffic, answered by the target
+  path: mlabonne/open-perfectblend  # replace it with your own traffic, answered by the target
   max_length: 32768
-  samples_per_conversation: 64  # they share their history
+  samples_per_conversation: 64  # a row's samples share their history, so more of them cost little
   held_out: 0.0005
 capture:
   mode: online
-  disk_gb: 1000  # counts only with mode=rolling
+  disk_gb: 1000  # used only if you set mode=rolling
   passes: 2
   whole_conversations: true
   batch_tokens: 8192

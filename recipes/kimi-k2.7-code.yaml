@@ -1,4 +1,4 @@
-# Kimi-K2.7-Code on one 80 GB GPU: the target is streamed, and features stay in memory.
+# Kimi-K2.7-Code on one 80 GB GPU: the target is streamed, and training features stay in host memory.
 # nvidia/Kimi-K2.7-Code-NVFP4 works too. Take the one that will be served.
 output_dir: runs/kimi-k2.7-code
 target:
@@ -7,11 +7,11 @@ target:
 data:
   path: mlabonne/open-perfectblend  # this target always thinks: regenerate the answers
   max_length: 32768
-  samples_per_conversation: 64  # they share their history
+  samples_per_conversation: 64  # a row's samples share their history, so more of them cost little
   held_out: 0.0005
 capture:
   mode: online
-  disk_gb: 1000  # counts only with mode=rolling
+  disk_gb: 1000  # used only if you set mode=rolling
   passes: 2
   whole_conversations: true
   batch_tokens: 8192

@@ -1,18 +1,19 @@
-# A DSpark head for Kimi-K3 on one 80 GB GPU. The target is streamed, and features stay in memory.
-# Its 1.56 TB are read once for each window, so the speed of their disk decides the time: see `plan`.
+# A DSpark head for Kimi-K3 on one 80 GB GPU.
+# The target is streamed, and training features stay in host memory.
+# All 1.56 TB of weights are read again and again, so the disk's speed decides the time: see `plan`.
 output_dir: runs/kimi-k3
 target:
   model: moonshotai/Kimi-K3
   trust_remote_code: false  # set it to true once you trust the tokenizer's Python code
   aux_state: mixture  # the one that every engine can give
 data:
-  path: mlabonne/open-perfectblend  # better: your own traffic, answered by the target
+  path: mlabonne/open-perfectblend  # replace it with your own traffic, answered by the target
   max_length: 32768
-  samples_per_conversation: 64  # they share their history
+  samples_per_conversation: 64  # a row's samples share their history, so more of them cost little
   held_out: 0.0005
 capture:
   mode: online
-  disk_gb: 1000  # counts only with mode=rolling
+  disk_gb: 1000  # used only if you set mode=rolling
   passes: 2
   whole_conversations: true
   batch_tokens: 8192

@@ -4,9 +4,9 @@ output_dir: runs/mistral-large-3-eagle
 target:
   model: mistralai/Mistral-Large-3-675B-Instruct-2512
 data:
-  path: mlabonne/open-perfectblend  # better: your own traffic, answered by the target
+  path: mlabonne/open-perfectblend  # replace it with your own traffic, answered by the target
   max_length: 32768
-  samples_per_conversation: 64  # they share their history
+  samples_per_conversation: 64  # a row's samples share their history, so more of them cost little
   held_out: 0.0005
 capture:
   mode: rolling
@@ -16,7 +16,7 @@ capture:
 draft:
   kind: eagle
   init_from: mistralai/Mistral-Large-3-675B-Instruct-2512-Eagle
-  freeze_experts: true  # with them, the weights, gradients and optimizer state take over 130 GB
+  freeze_experts: true  # training them would take over 130 GB, with gradients and optimizer state
 train:
   epochs: 1
   learning_rate: 5e-5  # a usual rate for fine-tuning; not tuned on this head

@@ -4,7 +4,7 @@ target:
   model: moonshotai/Moonlight-16B-A3B-Instruct
   trust_remote_code: false  # set it to true once you trust the tokenizer's Python code
 data:
-  path: mlabonne/open-perfectblend  # better: your own traffic, answered by the target
+  path: mlabonne/open-perfectblend  # replace it with your own traffic, answered by the target
   max_length: 4096
   held_out: 0.0005
 capture:

@@ -19,10 +19,10 @@ class CaptureSettings(ServerPoolSettings):
     a time. `auto` takes the first of those that fits. `transformers` runs other architectures. `vllm` and
     `sglang` ask the server at `url`."""
     mode: Literal["stored", "rolling", "online"] = "stored"
-    """When features are captured, and where they are kept. `stored` captures everything before training.
-    `rolling` captures one training window of steps to the disk, trains on it and deletes it. `online` writes
-    only the held-out features: it captures each step's samples as it needs them. With the `streamed` back end
-    or several `passes`, it captures a training window at a time into host memory."""
+    """When the training features are captured, and where they are kept. `stored` captures everything to disk
+    before training. `rolling` captures one training window of steps to disk, trains on it and deletes it.
+    `online` captures each step's samples into host memory, or a whole training window if the target is
+    streamed or there are several `passes`. The held-out features are always stored."""
     disk_gb: Positive | None = None
     """`rolling`: gigabytes for the held-out features and one training window together."""
     window_tokens: Count | None = None
@@ -48,8 +48,8 @@ class CaptureSettings(ServerPoolSettings):
     batch_tokens: Count = 2048
     """Tokens in one forward pass of the target. A longer sample gets a pass to itself."""
     shard_tokens: Count = 32768
-    """Tokens in one file of the store, not counting shared prefixes. An interruption loses at most this much
-    work, except with the `streamed` back end."""
+    """Tokens in one file of the store, not counting shared prefixes. An interrupted capture keeps every
+    finished file."""
     stream_tokens: Count | None = None
     """`streamed`: tokens in one streaming window, for which the weights are read once. Default: as many as
     memory holds."""
@@ -62,8 +62,8 @@ class CaptureSettings(ServerPoolSettings):
     """A capture is implausible if a smaller share of the supervised tokens is the target's first choice. On
     answers that an engine gave greedily from the same weights, 0.93 is a much finer check than perplexity."""
     implausible: Literal["warn", "stop"] = "stop"
-    """What to do about an implausible capture: `stop`, or `warn` and continue. The head is then marked as
-    unfit to ship."""
+    """What to do about an implausible capture: `stop`, or `warn` and continue. After a warning, the head is
+    marked as unfit to ship."""
 
     server_dir: Path | None = None
     """`vllm`: where the server writes states. It must have this path on both machines.

@@ -81,9 +81,9 @@ class Columns(Section):
 
 class RowFormat(Section):
     config: str | None = None
-    """The configuration of a Hub data set."""
+    """The configuration of a Hub dataset."""
     split: str | None = None
-    """The split of a Hub data set (default: `train`), or of a folder whose paths name their split."""
+    """The split of a Hub dataset (default: `train`), or of a folder whose paths name their split."""
     columns: Columns = Columns()
     """Where the parts of a row are, for rows that are not recognised without help."""
     speakers: dict[str, Role] = {}  # noqa: RUF012 (pydantic copies defaults)
@@ -92,7 +92,7 @@ class RowFormat(Section):
 
 class Source(RowFormat):
     path: str
-    """A file, a folder, a glob, a Hub data set or `builtin:NAME`."""
+    """A file, a folder, a glob, a Hub dataset or `builtin:NAME`."""
     weight: Positive | None = None
     """This source's share of the rows, relative to the other weights. Without weights, all rows count
     alike."""
@@ -106,9 +106,10 @@ class RegenerateSettings(ServerSettings):
     section = "data.regenerate"
 
     backend: Literal["none", "local", "server"] = "none"
-    """What writes new answers: nothing, the target in this process, or the server at `url`."""
+    """What writes new answers: nothing, the target in this process, or the server at `url`. If it is not
+    given, `url` selects `server`, and `self_prompts` without a `url` selects `local`."""
     url: str | None = None
-    """An OpenAI-compatible server, as in `http://127.0.0.1:8000/v1`. Giving it selects `server`."""
+    """An OpenAI-compatible server, as in `http://127.0.0.1:8000/v1`."""
     max_new_tokens: Count = 2048
     """Tokens in one answer, reasoning included; a longer one is cut off."""
     temperature: NonNegative | None = None
@@ -130,11 +131,11 @@ class RegenerateSettings(ServerSettings):
     record_features: bool = False
     """`local`: keep the target's states as it writes, so that capture need not run it again."""
     batch_size: Count = 32
-    """Conversations that the `local` back end generates at once; fewer if memory is short."""
+    """Conversations that the `local` backend generates at once; fewer if memory is short."""
     concurrency: Count = 32
     """Requests in flight to the server."""
     skip_failed: bool = False
-    """Count a row that still fails after its retries as dropped. Otherwise it is left for the next run."""
+    """Drop a row that still fails after its retries. Otherwise it is left for the next launch."""
     extra_body: dict[str, Option] = {}  # noqa: RUF012
     """More fields for every request. A null value removes a field that the server refuses."""
 
@@ -167,7 +168,7 @@ class RegenerateSettings(ServerSettings):
 
 class DataSettings(RowFormat):
     path: str | tuple[str | Source, ...] = ()
-    """The conversations: a file, a folder, a glob, a Hub data set, or a list of such sources.
+    """The conversations: a file, a folder, a glob, a Hub dataset, or a list of such sources.
     `builtin:NAME` is a sample shipped with the package."""
     eval_path: str | tuple[str | Source, ...] | None = None
     """A fixed evaluation set, in the forms of `path`. It is held out whole, in place of the held-out rows of
@@ -179,7 +180,8 @@ class DataSettings(RowFormat):
     even at 0."""
     where: dict[str, Condition] = {}  # noqa: RUF012
     """Keep only the rows of `path` whose fields have these values, as in
-    `{model: kimi-*, status: [200, 201], created: ">= 2026-03-01"}`."""
+    `{model: kimi-*, status: [200, 201], created: ">= 2026-03-01"}`. It does not filter `replay` or
+    `eval_path`."""
     copies: Literal["drop", "keep"] = "drop"
     """Whether to `drop` or `keep` a row that is an exact copy of an earlier one."""
     join_results: bool = True
@@ -187,8 +189,8 @@ class DataSettings(RowFormat):
     images: Literal["keep", "drop"] = "keep"
     """Whether to `keep` or `drop` rows with images. A target with no vision tower always drops them."""
     image_folders: Annotated[tuple[Path, ...], BeforeValidator(_listed)] = ()
-    """Folders in which the rows' image paths are looked up, and into which they may lead, besides the data's
-    own."""
+    """Folders that may hold the rows' images, besides the data's own folder. A relative path is looked up in
+    each of them."""
     image_hosts: Annotated[tuple[Host, ...], BeforeValidator(_listed)] = ()
     """The hosts from which images are fetched, as in `[cdn.example.com, "*.example.org"]`. A row that names
     any other is dropped."""
@@ -197,26 +199,30 @@ class DataSettings(RowFormat):
     max_length: Count = 4096
     """The most tokens in a sample. A longer one is truncated."""
     held_out: Share = 0.02
-    """Share of the conversations that is kept out of training, to measure acceptance. Unless it is 0, at
-    least 16 conversations of every source are held out, or a quarter of a source of 32 to 63."""
+    """The share of the conversations that is kept out of training, to measure acceptance. Unless it is 0, at
+    least 16 conversations of each source are held out, or a quarter of a source that has 32 to 63. A smaller
+    source has no minimum."""
     split_turns: Count = 1
     """A hash of a conversation's opening decides whether it is held out. This is the number of the user's
     turns in that opening."""
     max_dropped: Share = 0.2
-    """Stop if more than this share of the rows cannot be used."""
+    """Stop if more than this share of the rows cannot be used. A new run without regeneration also stops if
+    `max_length` is not set, and its default would lose more than this share of the replies."""
     chat_template: str | None = None
     """A Jinja file to use in place of the target's own chat template."""
     template_options: dict[str, TemplateOption] = {}  # noqa: RUF012
     """Variables for the chat template, as in `{thinking: true}`. They override those of every row."""
     row_modes: bool = True
-    """Render each row in the mode in which it was served. Otherwise the template's defaults apply."""
+    """Render each row with the thinking mode and the template variables that it was served with. Otherwise
+    only `template_options` and the template's defaults apply."""
     reasoning: Literal["auto", "keep"] = "auto"
-    """`auto` leaves reasoning out where the template knows none. `keep` writes it into the answer."""
+    """What happens to reasoning if the chat template has no place for it: `auto` leaves it out, and `keep`
+    writes it into the answer."""
     samples_per_conversation: Count = 4
-    """The most samples to take from one conversation. It matters where the template rewrites earlier turns,
-    so that each turn needs its own sample."""
+    """The most samples to take from one row. It matters where the template rewrites earlier turns, so that
+    each turn needs its own sample."""
     workers: Count | None = None
-    """Processes that tokenize. Default: one for each core, and none for a small input."""
+    """Processes that tokenize. Default: one for each core, or just one for a small input."""
     regenerate: RegenerateSettings = RegenerateSettings()
     """Replace the answers with the target's own."""
 

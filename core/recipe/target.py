@@ -15,8 +15,8 @@ class TargetSettings(Section):
     model: str
     """The target: a folder or a Hub name."""
     revision: Annotated[str, Field(pattern=r"^[\w./-]+$")] | None = None
-    """A branch, tag or commit on the Hub. Default: `main`. A run records the commit that this stands for at
-    its first launch, and keeps to it."""
+    """A branch, tag or commit on the Hub. Default: `main`. A run resolves it to a commit at its first launch,
+    and keeps using that commit."""
     dtype: ComputeType = "auto"
     """The type in which the target computes. `auto` is bfloat16 on a GPU and float32 on a CPU."""
     trust_remote_code: bool = False
@@ -24,7 +24,7 @@ class TargetSettings(Section):
     index_topk_freq: Count | None = None
     """IndexCache, as it will be served: one layer in this many runs its indexer. Default: the config's."""
     index_topk_pattern: Annotated[str, Field(pattern="^F[FS]*$")] | None = None
-    """IndexCache, a letter for each layer: `F` runs its indexer, `S` reuses the selection before it."""
+    """IndexCache, as a letter for each layer: `F` runs its indexer, and `S` reuses the previous selection."""
     latent_norm_eps: Positive | None = None
     """The epsilon of MLA's two latent norms. Default: the value with which the run's existing features were
     captured, or else the config's `rms_norm_eps`, as in the engines. transformers uses 1e-6."""

@@ -121,7 +121,7 @@ class RowCounts:
         lost = f"data.max_length={max_length} loses {share:.0%} of the replies ({self.replies_lost:,})"
         if share <= MAX_LOST_SHARE:
             return []
-        return [f"{lost}. A head drafts badly beyond the lengths that it has seen: raise it."]
+        return [f"{lost}. Raise it, so that the head also learns from long conversations."]
 
     def dropped_lines(self) -> list[str]:
         lines = []
