@@ -67,7 +67,7 @@ def _check_ids(tokens: NDArray[np.int32], vocab_size: int) -> None:
 
 
 def protected_tokens(tokenizer: Tokenizer, stop_tokens: Iterable[int]) -> list[int]:
-    """Stop, think and tool tokens. The data may hold few, but every reply of their kind needs them."""
+    """Return the stop, think and tool tokens. The data may hold few, but every such reply needs them."""
     added = {str(token).lower(): index for index, token in tokenizer.added_tokens_decoder.items()}
     markers = [index for text, index in added.items() if any(word in text for word in _ALWAYS_KEPT)]
     return sorted({*stop_tokens, *markers})

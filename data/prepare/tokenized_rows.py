@@ -183,7 +183,7 @@ class TokenizedRows:
         return row.model if fits or row.model is None else _OTHER_MODELS
 
     def _write_samples(self, row: int, samples: Sequence[Sample]) -> int:
-        """Return the number of the first."""
+        """Write a row's samples to the scratch file, and return the number of the first."""
         for sample in samples:
             if sample.images:
                 listed = [(image.digest, image.width, image.height) for image in sample.images]

@@ -141,7 +141,7 @@ class AnswerReuse:
         return len(journal) - before
 
     def _recorded_keys(self, rows: int, manifest: Mapping[str, Any]) -> list[str]:
-        """Empty if they have to be worked out again."""
+        """Return the stored row keys, or an empty list if they have to be computed again."""
         if KEYS_CHECKSUM in manifest and file_fault(self._keys_file, manifest[KEYS_CHECKSUM]):
             return []
         keys = self._keys_file.read_text(errors="replace").split() if self._keys_file.exists() else []
