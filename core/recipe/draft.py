@@ -55,7 +55,8 @@ class DraftSettings(Section):
     Mistral Large 3; or `mtp`, the target's own MTP layer. All but the first share the target's output
     head."""
     vocab_size: Count | Literal["auto", "full"] = "auto"
-    """Tokens that the head can draft. `auto` is 32,000, or all of a smaller vocabulary."""
+    """The number of tokens that an EAGLE-3 head can draft. `auto` is 32,000, or all of a smaller vocabulary,
+    and `full` is the target's whole vocabulary. The other kinds always have the whole vocabulary."""
     aux_layers: tuple[Natural, ...] | None = None
     """The target's layers whose states the head reads. Id `s` is the residual stream entering layer `s`.
     Default for a target of N layers: 2, N/2 and N-3, and for a block head N/4 and 3N/4 too."""
@@ -63,14 +64,15 @@ class DraftSettings(Section):
     """A head to fine-tune: a folder, a run's `output_dir` or a Hub name. It keeps its kind, shape, aux layers
     and vocabulary."""
     new_vocabulary: bool = False
-    """With `init_from`: choose `vocab_size` tokens from this data. Tokens that the head had before keep their
-    rows of its output head."""
+    """When fine-tuning an EAGLE-3 head, choose `vocab_size` tokens from this data. Tokens that the head had
+    before keep their rows of its output head."""
     fc_norm: bool = True
     """Normalise each aux state before `fc` (EAGLE-3.1)."""
     norm_output: bool = True
     """Feed the next draft step the state after the final norm (EAGLE-3.1)."""
     output_head: Literal["frozen", "trained", "random"] = "frozen"
-    """`frozen` and `trained` start from the target's output rows; `random` trains from noise."""
+    """EAGLE-3: `frozen` and `trained` start from the target's output rows, and `random` trains from noise. A
+    fine-tuned head starts from its own rows."""
     sliding_window: Count | None = None
     """Block heads: a sliding layer attends to this many positions, its own included. Only SGLang serves
     such layers."""
@@ -91,7 +93,8 @@ class DraftSettings(Section):
     """Block heads: the rank of DSpark's Markov head or of DFlash2's selector. Default: 256, or about an
     eighth of a hidden size below 2,048."""
     mask_token_id: Natural | None = None
-    """Block heads: the token in the rows after the anchor. Default: the last one that no reply has."""
+    """Block heads: the token in the rows after the anchor. Default: the highest id among the tokens
+    that are rarest in the replies."""
     experts: bool = False
     """`eagle`: give a new head routed experts of the target's sizes, in place of a dense block."""
     freeze_experts: bool = False

@@ -145,7 +145,8 @@ class Recipe(Section, RunPaths):
     output_dir: Path
     """Where every stage writes."""
     seed: Natural = 0
-    """Seeds the order of the data and the head's first weights."""
+    """Seeds the rows that are drawn, their order, local regeneration, and training. It does not decide
+    whether a conversation is held out."""
     kernels: KernelSetting = "auto"
     """Which kernels run. On a GPU, `auto` takes the fastest one that agrees with plain PyTorch. `triton`
     forces ours, and `torch` the plain ones. It may change between two launches of a run."""

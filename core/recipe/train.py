@@ -29,11 +29,11 @@ class TrackingSettings(Section):
 
 class TrainSettings(Section):
     epochs: Positive = 2
-    """Passes over the data. It may be a fraction."""
+    """Passes over the data. It may be a fraction, and `capture.passes` multiplies it."""
     steps: Count | None = None
     """Optimizer steps. Replaces `epochs`."""
     batch_labels: Count = 16384
-    """Supervised tokens in one optimizer step, over all ranks."""
+    """Supervised tokens in an average optimizer step, over all ranks. A step takes whole samples."""
     span_labels: Count | None = None
     """If a sample has more supervised tokens than this, train on a random contiguous span of this many. The
     loss is weighted so that it stays unbiased."""
@@ -68,13 +68,14 @@ class TrainSettings(Section):
     long_contexts: Share = 0.125
     """Share of each step's conversations that are trained as if they lay in a long context: their positions
     get gaps, up to `serving.max_model_len`, and they attend to excerpts of the other conversations too. A
-    new head's fitted start then prefers recent tokens. 0 turns both off."""
+    new head's fitted start then prefers recent tokens, if its RoPE and embeddings allow that. 0 turns both
+    off."""
 
     start: Literal["fitted", "random"] = "fitted"
     """The first weights of a new EAGLE-3 or block head: `fitted` by least squares on the first batches, or
     `random`. With `draft.output_head=random` they are always random."""
     optimizer: Literal["muon", "adamw"] = "muon"
-    """`muon` updates the layer's matrices with Muon, and the rest with AdamW."""
+    """`muon` uses Muon for matrices, and AdamW for norms and token tables. `adamw` uses AdamW for all."""
     learning_rate: Positive | None = None
     """The peak learning rate. Default: 4e-3 for Muon and 1e-3 for AdamW, times the square root of 576 /
     hidden size. A run that fine-tunes a head takes a quarter of that."""
@@ -95,11 +96,11 @@ class TrainSettings(Section):
     pack_rows: Count = 4096
     """Supervised tokens in one forward pass. Lower this first to save memory."""
     recompute: bool = False
-    """Compute each TTT step again in the backward pass, to save memory on long samples."""
+    """Save memory by computing each TTT step, or a block head's layers, again in the backward pass."""
     attention: Literal["auto", "torch", "flash_attn", "matmul"] = "auto"
     """The attention kernels. `auto` leaves the choice to `kernels`; any other value overrides it."""
     compile: bool = False
-    """Use `torch.compile` for the head's layer and the loss."""
+    """Use `torch.compile` for the head's layers and the loss."""
 
     save_every: Count = 1000
     """Steps between checkpoints."""
@@ -108,7 +109,7 @@ class TrainSettings(Section):
     eval_every: Count | None = None
     """Steps between measurements of held-out acceptance; a new best is saved. Default: `save_every`."""
     eval_samples: Count = 256
-    """Held-out samples that acceptance is measured on."""
+    """The most held-out samples on which training measures acceptance."""
     export_dtype: Literal["bfloat16", "float32"] = "bfloat16"
     """The type in which `head/` is written."""
     max_skipped_steps: Count = 10
