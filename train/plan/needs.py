@@ -13,6 +13,7 @@ from eagle3_mla.data.capture.sample_set import SampleSet
 from eagle3_mla.data.capture.stage import layers_to_store, missing_samples
 from eagle3_mla.data.features.size import FeatureSize
 from eagle3_mla.data.providers.choice import provider_type, steps_of
+from eagle3_mla.data.providers.repeated_capture import repeated_share
 from eagle3_mla.data.providers.window_size import WindowSizer
 from eagle3_mla.data.sampling.traffic import Traffic
 from eagle3_mla.data.stores.recorded_states import recorded_layers
@@ -211,9 +212,20 @@ class Plan:
         """How often a training sample is captured."""
         return 1 if self.traits.captures_ahead else self.epochs / self.recipe.capture.passes
 
+    @functools.cached_property
+    def repeated_share(self) -> float:
+        """The share of a step's tokens that other ranks capture again. With windows, ranks exchange them."""
+        if not self.traits.keeps_target:
+            return 0
+        long_contexts = self.recipe.train.long_contexts
+        data = self.data
+        step_tokens = data.train.tokens / self.training.steps_per_epoch
+        return repeated_share(data.traffic, data.mean_length, step_tokens, self.hardware.ranks, long_contexts)
+
     @property
     def captured_tokens(self) -> float:
-        tokens = self.data.train.tokens * self._captures + self.data.held_out.tokens
+        training = self.data.train.tokens * self._captures * (1 + self.repeated_share)
+        tokens = training + self.data.held_out.tokens
         return tokens * self.new_share * self.computed_share
 
     @property

@@ -207,6 +207,11 @@ def notes(plan: Plan) -> Iterator[str]:
                 yield f"capture waits for the disk; {alone}. A faster disk helps, and so does more memory."
             else:
                 yield f"training waits for the disk; {alone}. capture.mode=online reads no features from it."
+    if plan.repeated_share > 0.1:
+        yield (
+            f"each rank captures the whole samples that it needs for a step, so {plan.repeated_share:.0%} "
+            "more tokens are captured than on one GPU. A larger train.batch_labels lowers that share."
+        )
     if plan.new_share < 1:
         yield f"{1 - plan.new_share:.0%} of the tokens need no capture: the store has them, or they repeat."
     if (
