@@ -8,8 +8,8 @@ import typer
 from typer import Argument, Option
 
 from eagle3_mla.cli.commands.application import JsonFile, RemoteCode, TargetName, new_app
+from eagle3_mla.cli.commands.eval_accept import ImageFolders, ImageHosts
 from eagle3_mla.cli.pipeline import heads
-from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import write_json
 
 app = new_app()
@@ -85,7 +85,7 @@ def export(
         dtype=dtype,
         vocab_size=vocab_size,
         tokens=tokens,
-        aux_layers=None if aux_layers is None else _integers(aux_layers),
+        aux_layers=aux_layers,
         rope_theta=rope_theta,
         yarn=yarn,
         rope_halves=rope_halves,
@@ -115,6 +115,8 @@ def check(
         str | None, Option(metavar="FILE", help="Measure on the target's answers to these questions instead.")
     ] = None,
     limit: Annotated[int, Option(min=8, help="The number of samples to measure on.")] = 24,
+    image_folders: ImageFolders = None,
+    image_hosts: ImageHosts = None,
     trust_remote_code: RemoteCode = False,
     json_file: JsonFile = None,
 ) -> None:
@@ -131,6 +133,8 @@ def check(
         features=features,
         prompts=prompts,
         limit=limit,
+        image_folders=image_folders or (),
+        image_hosts=image_hosts or (),
         trust_remote_code=trust_remote_code,
     )
     if json_file:
@@ -180,12 +184,3 @@ def push(
         allow_faults=allow_faults,
         any_verdict=any_verdict,
     )
-
-
-def _integers(text: str) -> tuple[int, ...]:
-    try:
-        return tuple(int(part) for part in text.strip("[]").split(","))
-    except ValueError:
-        raise UserError(
-            f"--aux-layers is {text}, but must be layer ids with commas, as in 2,30,58."
-        ) from None

@@ -84,7 +84,7 @@ class EvalRequest:
     compile: bool = False
     kernels: KernelSetting = "auto"
 
-    features: Sequence[Name] = ()
+    features: Name | Sequence[Name] = ()
     hardware: str | None = None
     parallelism: Parallelism | None = None
     context: int | None = None
@@ -176,6 +176,11 @@ class EvalRequest:
     def _refuse(self, mode: str, *options: str) -> None:
         if given := self._given(options):
             raise UserError(f"{' and '.join(map(_flag, given))} cannot be used with {mode}.")
+
+
+def folders_in(given: Name | Sequence[Name]) -> list[Path]:
+    """Return the folders of a repeatable option, for which a program may pass one name in place of a list."""
+    return [Path(name) for name in ([given] if isinstance(given, Name) else given)]
 
 
 def check_files(prompts: Name | None, reports: Sequence[Path]) -> None:

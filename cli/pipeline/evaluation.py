@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from eagle3_mla.cli.pipeline.eval_request import EvalRequest, Name
+from eagle3_mla.cli.pipeline.eval_request import EvalRequest, Name, folders_in
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.model.devices import inference_dtype, parse_devices
@@ -63,11 +63,10 @@ def _evaluate_here(request: EvalRequest, spec: TargetSpec) -> Report:
         estimation = EstimateSettings.from_options(
             request.hardware, request.parallelism, request.context, sizes, request.tune
         )
-        folders = [Path(folder) for folder in request.features]
         return evaluate_features(
             weights,
             heads,
-            folders,
+            folders_in(request.features),
             shape.depth,
             request.limit,
             devices[0],
@@ -136,7 +135,7 @@ def _serving_temperature(names: Sequence[Name]) -> float:
 def compare(
     *heads: Name,
     target: Name | None = None,
-    features: Sequence[Name] = (),
+    features: Name | Sequence[Name] = (),
     prompts: Name | None = None,
     limit: int | None = None,
     depth: int | None = None,
@@ -161,7 +160,7 @@ def compare(
     if len(heads) < 2:
         raise UserError("Name two heads or runs: the served one first.")
     if temperature is None:
-        temperature = _serving_temperature([*heads, *features])
+        temperature = _serving_temperature([*heads, *folders_in(features)])
     request = EvalRequest(
         heads,
         target,
@@ -192,7 +191,7 @@ def compare(
             asked = {n: [prompt_of(turn.prompt)] for n, turn in workload.first_turns.items()}
             result = compare_heads(report, asked)
         else:
-            folders = [Path(folder) for folder in features] or _last_run(names)
+            folders = folders_in(features) or _last_run(names)
             result = compare_on_features(
                 weights, names, folders, shape.depth, limit, temperature, image_input
             )

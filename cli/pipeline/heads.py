@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
+from eagle3_mla.cli.pipeline.eval_request import check_image_sources
 from eagle3_mla.console import human_bytes, say
 from eagle3_mla.errors import UserError
 from eagle3_mla.recipe.draft import EngineName
@@ -59,7 +60,7 @@ def export(
     dtype: ExportType = "bfloat16",
     vocab_size: int | None = None,
     tokens: Path | None = None,
-    aux_layers: Sequence[int] | None = None,
+    aux_layers: str | Sequence[int] | None = None,
     rope_theta: float | None = None,
     yarn: YarnReading | None = None,
     rope_halves: bool | None = None,
@@ -75,6 +76,7 @@ def export(
         yarn=(yarn, YarnReading),
         d2t=(d2t, D2tReading),
     )
+    layers = None if aux_layers is None else _layer_ids(aux_layers)
     name, origin = resolve_head(head, target)
     if tokens and not vocab_size:
         raise UserError("--tokens is for pruning, and needs --vocab-size.")
@@ -92,7 +94,6 @@ def export(
     from eagle3_mla.serving_eval.publish.export import ExportSettings, Pruning, export_head
 
     pruning = Pruning(vocab_size, Path(tokens), trust_remote_code) if vocab_size and tokens else None
-    layers = None if aux_layers is None else tuple(aux_layers)
     correction = Correction(layers, rope_theta, yarn, rope_halves, norm_output)
     export_head(
         name,
@@ -113,9 +114,11 @@ def check(
     target: str | Path | None = None,
     engine: EngineName | None = None,
     measure: bool | None = None,
-    features: Path | None = None,
-    prompts: str | None = None,
+    features: str | Path | None = None,
+    prompts: str | Path | None = None,
     limit: int = 24,
+    image_folders: Sequence[str | Path] = (),
+    image_hosts: Sequence[str] = (),
     trust_remote_code: bool = False,
 ) -> CheckResult:
     """Return what each engine makes of a head. The arguments are those of `eagle3-mla check`."""
@@ -125,6 +128,9 @@ def check(
         raise UserError("Give --features or --prompts, not both.")
     if measure is False and (features or prompts):
         raise UserError("--features and --prompts cannot be used with --no-measure.")
+    if (image_folders or image_hosts) and not prompts:
+        raise UserError("--image-folders and --image-hosts need --prompts.")
+    check_image_sources(image_folders, image_hosts)
 
     from eagle3_mla.serving_eval.check.diagnosis import check_acceptance
     from eagle3_mla.serving_eval.check.history import check_files_and_history
@@ -134,7 +140,10 @@ def check(
     if measure is not False:
         store = Path(features) if features else None if prompts else origin.stored_features
         force = bool(measure or features or prompts)
-        check_acceptance(diagnosis, Probe(store, prompts, limit, trust_remote_code, force, name))
+        questions = str(prompts) if prompts else None
+        folders = [Path(folder) for folder in image_folders]
+        probe = Probe(store, questions, limit, trust_remote_code, force, name, folders, image_hosts)
+        check_acceptance(diagnosis, probe)
     return _output_diagnosis(diagnosis, engine)
 
 
@@ -195,6 +204,15 @@ def _output_diagnosis(diagnosis: "Diagnosis", engine: EngineName | None) -> Chec
     found = diagnosis_json(diagnosis, engines)
     findings = [CheckFinding(**finding) for finding in found.pop("findings")]
     return CheckResult(findings=findings, **found)
+
+
+def _layer_ids(given: str | Sequence[int]) -> tuple[int, ...]:
+    try:
+        return tuple(map(int, given.strip("[]").split(",") if isinstance(given, str) else given))
+    except ValueError:
+        raise UserError(
+            f"--aux-layers is {given}, but must be layer ids with commas, as in 2,30,58."
+        ) from None
 
 
 def _require_choices(**arguments: tuple[str | None, Any]) -> None:

@@ -47,6 +47,8 @@ class Probe:
     trust_remote_code: bool = False
     force: bool = False  # measure even if that takes long or needs a download
     head: str | None = None  # its run says which samples of a shared store are held out
+    image_folders: Sequence[Path] = ()  # into which the prompts' image paths may lead, besides their own
+    image_hosts: Sequence[str] = ()  # from which the prompts' images may be fetched
 
 
 def target_obstacle(weights: ModelWeights, download: bool) -> str | None:
@@ -72,8 +74,14 @@ def probe_states(weights: ModelWeights, probe: Probe, layers: Sequence[int]) -> 
     elif obstacle:
         raise UserError(f"{obstacle}, and there are no --features")
     else:
-        settings = WorkloadSettings(probe.prompts or BUILT_IN_PROMPTS, probe.limit, max_new_tokens=LABELS)
-        settings = replace(settings, trust_remote_code=probe.trust_remote_code)
+        settings = WorkloadSettings(
+            probe.prompts or BUILT_IN_PROMPTS,
+            probe.limit,
+            max_new_tokens=LABELS,
+            trust_remote_code=probe.trust_remote_code,
+            image_folders=probe.image_folders,
+            image_hosts=probe.image_hosts,
+        )
         workload = Workload.for_decoder(weights, settings)
         target = load_target(weights)
         samples = list(_answers(target, workload))

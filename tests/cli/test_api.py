@@ -38,6 +38,6 @@ def test_run_stage_returns_what_it_did(job):
     again = api.run_stage(recipe, "train")
     assert (again.ran, again.held_out, again.temperature) == ((), trained.held_out, 0.8)
 
-    report = api.evaluate(job.folder, features=[job.folder], depth=2, temperature=0.8, dtype="float32")
+    report = api.evaluate(job.folder, features=str(job.folder), depth=2, temperature=0.8, dtype="float32")
     assert trained.held_out.acceptance_length == pytest.approx(report.heads[0].overall.acceptance.length)
     assert trained.held_out.interval[0] < trained.held_out.acceptance_length < trained.held_out.interval[1]

@@ -214,6 +214,22 @@ def test_a_question_reaches_other_folders_and_hosts_only_if_named(target, head, 
     assert api.evaluate(head, timed=0, max_new_tokens=2, **options).conditions.with_images == 2
 
 
+def test_check_takes_the_image_options_that_its_message_names(target, head, tmp_path, picture_server):
+    url, asked = picture_server
+    (tmp_path / "private").mkdir()
+    (tmp_path / "private" / "b.png").write_bytes(picture(3).read())
+    (tmp_path / "logs").mkdir()
+    rows = [{"messages": [user([shown(source)])]} for source in ("../private/b.png", url)]
+    options = {"target": target.folder, "prompts": write_rows(tmp_path / "logs" / "q.jsonl", rows)}
+    with pytest.raises(UserError, match=r"no questions.*see --image-folders.*see --image-hosts"):
+        api.check(head, **options)
+    with pytest.raises(UserError, match="need --prompts"):
+        api.check(head, target=target.folder, image_hosts=["127.0.0.1"])
+    assert not asked
+    found = api.check(head, image_folders=[tmp_path / "private"], image_hosts=["127.0.0.1"], **options)
+    assert asked and list(found.images["acceptance_by_input"]) == ["placeholder", "vectors"]
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
