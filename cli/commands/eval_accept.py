@@ -88,7 +88,8 @@ def eval_accept(
         str | None,
         Option(
             metavar="N[,N...]",
-            help="Concurrent requests. Default: 1. A list such as 1,4,16 measures each size.",
+            help="Concurrent requests. A list such as 1,4,16 measures each size. Default: 1, or 1,4,16,64 "
+            "for an estimate.",
         ),
     ] = None,
     timed: Annotated[
@@ -120,7 +121,11 @@ def eval_accept(
     ] = None,
     hardware: Annotated[
         str | None,
-        Option(metavar="8xH200", help="With --features: estimate the speedup on these GPUs. Default: H200s."),
+        Option(
+            metavar="[Nx]GPU",
+            help="With --features: estimate the speedup on these GPUs, as in 8xB200. If only another option "
+            "asks for an estimate, it is for the fewest H200s that hold the target.",
+        ),
     ] = None,
     parallelism: Annotated[
         Parallelism | None,

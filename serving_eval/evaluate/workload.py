@@ -237,7 +237,8 @@ class Workload:
         if largest > len(self.questions) and self.settings.timed != 0:
             notes.append(
                 f"Batches of more than {len(self.questions)} repeat questions. Copies use the same experts, "
-                f"so a mixture of experts runs faster than under real load: give {largest} questions."
+                f"so a mixture of experts runs faster than under real load: give {largest} questions, or "
+                f"{3 * largest} with --tune."
             )
         return notes
 
