@@ -180,8 +180,10 @@ def expected_data(recipe: Recipe, tokens: float | None, scratch: Path) -> Expect
     if not tokens:
         return found
     if not found.traffic:
-        return replace(found.scaled(recipe, tokens), origin="the total is yours, the rest assumed")
-    return replace(found.scaled(recipe, tokens), origin=f"the total is yours, the rest {found.origin}")
+        return replace(found.scaled(recipe, tokens), origin="the total as given; the other figures assumed")
+    return replace(
+        found.scaled(recipe, tokens), origin=f"the total as given; the other figures {found.origin}"
+    )
 
 
 def served_data(recipe: Recipe, data: ExpectedData, max_positions: int, scratch: Path) -> ExpectedData:

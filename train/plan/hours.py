@@ -219,7 +219,9 @@ class Hours:
         if hardware.flops:
             return Rate(hardware.flops, "as given")
         if not self.plan.on_gpu:
-            return Rate(cpu_flops(dtype) / hardware.ranks, "from a product timed on this CPU")
+            return Rate(
+                cpu_flops(dtype) / hardware.ranks, "estimated from a matrix multiplication on this CPU"
+            )
         if speed := measured_speed(hardware.name, stage, self._fused):
             modelled = flops / work.seconds(H100_RATES, dtype, self._fused)
             return Rate(modelled * speed, "scaled to what `make gpu-check` measured on this GPU")

@@ -20,6 +20,9 @@ from eagle3_mla.train.plan.job_cost import JobCost
 from eagle3_mla.train.plan.needs import Plan
 from eagle3_mla.train.plan.shortfalls import memory_in_words, shortfalls
 
+_FEW_STEPS = 20
+_PAUSES = {"capture": "between captures", "training": "for evaluations and checkpoints"}
+
 
 def report(plan: Plan, advice: Advice, price: float | None = None) -> Iterator[str]:
     if not plan.can_decode:
@@ -94,19 +97,26 @@ def _rows(plan: Plan, price: float | None) -> Iterator[tuple[str, str]]:
         images = f"{_count(data.tokens * data.image_share)} of the tokens stand for images"
         yield "", f"{images}, whose files take {human_bytes(data.image_file_bytes)} of the disk"
 
-    reading = f", {_count(plan.stream_tokens)} tokens for each reading" if plan.backend == "streamed" else ""
     memory = memory_in_words(plan, plan.capture_memory)
     if not plan.size_is_known and plan.backend == "transformers":
         memory += ", and the target's own, which is unknown"
-    yield "Capture", f"{plan.backend}, {plan.recipe.capture.mode}{reading}: {memory}"
+    yield "Capture", f"{memory} (capture.backend={plan.backend}, capture.mode={plan.recipe.capture.mode})"
+    if plan.backend == "streamed":
+        yield (
+            "",
+            f"the target's weights go through each device once for every {_count(plan.stream_tokens)} tokens",
+        )
     if plan.traits.holds_windows:
-        yield "", f"{plan.windows:,} window(s) of up to {_count(plan.window_tokens)} tokens, in host memory"
+        parts = f"{_counted(plan.windows, 'part', 'parts')} of up to {_count(plan.window_tokens)} tokens"
+        yield "", f"the data is captured into host memory and trained on in {parts}"
     if plan.kept_bytes:
-        yield "", f"{human_bytes(plan.kept_bytes)} of the weights stay in the rest of a node's host memory"
-    passes = f"{training.steps:,} steps, {plan.epochs:.3g} passes over the data"
-    yield "Training", f"{passes}: {memory_in_words(plan, plan.training_memory)}"
+        yield "", f"each node caches {human_bytes(plan.kept_bytes)} of the weights in its spare host memory"
+    steps = _counted(training.steps, "optimizer step", "optimizer steps")
+    passes = _counted(float(f"{plan.epochs:.3g}"), "pass", "passes")
+    yield "Training", f"{steps}, {passes} over the data: {memory_in_words(plan, plan.training_memory)}"
     if training.cached_bytes:
-        yield "", f"the fitted start keeps {human_bytes(training.cached_bytes)} of packs in host memory"
+        cached = human_bytes(training.cached_bytes)
+        yield "", f"initializing the head (train.start=fitted) keeps {cached} of features in host memory"
     written = (
         f"{human_bytes(plan.disk_bytes)}: features {human_bytes(plan.feature_bytes)}, checkpoints "
         f"{human_bytes(plan.checkpoint_bytes)}, head {human_bytes(plan.head_bytes)}"
@@ -135,9 +145,13 @@ def _rows(plan: Plan, price: float | None) -> Iterator[tuple[str, str]]:
         yield "", f"the vision tower does {share:.0%} of capture's arithmetic"
     stages = {"capture": hours.capture} if plan.backend == "streamed" else {}
     for name, needs in (stages | {"training": hours.training}).items():
-        parts = {"computing": needs.computing, "the host": needs.host, "the disk": needs.disk}
-        beside = ", ".join(f"{part} {_duration(time)}" for part, time in parts.items() if time)
-        yield "", f"{name}, side by side: {beside or 'nothing'}; and pauses of {_duration(needs.pauses)}"
+        times = {"computing": needs.computing, "moving data": needs.host, "the disk": needs.disk}
+        overlapping = ", ".join(f"{part} {_duration(time)}" for part, time in times.items() if time)
+        if overlapping:
+            yield (
+                "",
+                f"{name} takes the longest of: {overlapping}; plus {_duration(needs.pauses)} {_PAUSES[name]}",
+            )
     if regeneration := hours.regeneration:
         server = regeneration.server
         where = f" on a server of {regeneration.gpus} x {server.name}" if server else ""
@@ -152,8 +166,8 @@ def _rows(plan: Plan, price: float | None) -> Iterator[tuple[str, str]]:
     disk = "any size" if math.isinf(hardware.free_disk) else f"{human_bytes(hardware.free_disk)} free"
     nodes = "the node has" if hardware.nodes == 1 else f"each of {hardware.nodes} nodes has"
     yield "", f"{nodes} {hardware.cores} cores and a disk of {human_bytes(hardware.disk_speed)}/s, {disk}"
-    measured = "on this machine" if hours.measured_host_costs else "on another machine: run it here for yours"
-    yield "", f"the host's threads as `make bench-host` measured them {measured}"
+    measured = "on this machine" if hours.measured_host_costs else "on an AMD EPYC"
+    yield "", f"the CPUs move data as fast as was measured {measured}"
     rates = [("capture", hours.capture_rate, plan.target_dtype)] if plan.size_is_known else []
     for stage, rate, dtype in (*rates, ("training", hours.training_rate, plan.train_dtype)):
         yield "", f"{stage} at {rate.flops / 1e12:.3g} TFLOP/s in {dtype_name(dtype)}, {rate.source}"
@@ -161,7 +175,7 @@ def _rows(plan: Plan, price: float | None) -> Iterator[tuple[str, str]]:
 
 def _total(plan: Plan, price: float | None) -> str:
     job = JobCost.of(plan, price)
-    text = f"{_duration(job.hours)} by the clock"
+    text = f"{_duration(job.hours)} of wall-clock time"
     if job.gpu_hours is not None:
         text += f", {_amount(job.gpu_hours)} GPU-hours"
     if job.cost is not None:
@@ -188,8 +202,14 @@ def notes(plan: Plan) -> Iterator[str]:
     if plan.data.is_cut:
         yield (
             f"data.max_length={plan.recipe.data.max_length} loses {plan.data.lost_share:.0%} of the replies, "
-            "and the job is priced without them. A head drafts badly beyond the lengths that it has seen: "
-            "raise it."
+            "and the job is priced without them. Raise it, so that the head also learns from long "
+            "conversations."
+        )
+    if plan.training.steps < _FEW_STEPS and not plan.recipe.train.steps:
+        steps = _counted(plan.training.steps, "optimizer step", "optimizer steps")
+        yield (
+            f"the head learns little in {steps}. Add data, or lower train.batch_labels from "
+            f"{plan.recipe.train.batch_labels:,} supervised tokens."
         )
     regeneration = hours.regeneration
     given = plan.recipe.data.regenerate.concurrency
@@ -202,7 +222,7 @@ def notes(plan: Plan) -> Iterator[str]:
         if max(stage.disk, stage.host) > 1.2 * stage.computing > 0:
             alone = f"computing alone would take {_duration(stage.computing)}"
             if stage.host > stage.disk:
-                yield f"{name} waits for the host's threads; {alone}. More cores for each GPU help."
+                yield f"{name} waits for the CPUs to move data; {alone}. More cores for each GPU help."
             elif name == "capture":
                 yield f"capture waits for the disk; {alone}. A faster disk helps, and so does more memory."
             else:
@@ -233,6 +253,10 @@ def _count(count: float) -> str:
         if count >= size:
             return f"{count / size:.3g}{unit}"
     return f"{count:,.0f}"
+
+
+def _counted(number: float, singular: str, plural: str) -> str:
+    return f"{number:,.10g} {singular if number == 1 else plural}"
 
 
 def _amount(number: float) -> str:

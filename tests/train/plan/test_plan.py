@@ -168,7 +168,7 @@ def test_a_slow_host_makes_the_gpu_wait(tmp_path, monkeypatch):
     store_host(replace(HOST_COSTS, feed=4e-9))
     fed = 2 * 1e9 * 7168 * 2 * (3 + 0.7)
     assert Hours(plan).training.total == pytest.approx(fed * 4e-9 / 4 / 3600, rel=0.02)
-    assert "training waits for the host's threads" in " ".join(report(plan, Advice({}, {})))
+    assert "training waits for the CPUs" in " ".join(report(plan, Advice({}, {})))
 
 
 def test_hardware_names_the_count_the_memory_and_the_rates(capsys, tmp_path):
@@ -320,6 +320,15 @@ def test_regeneration_is_priced_by_the_weights_that_each_step_reads(tmp_path):
     assert alone == pytest.approx(0.7e9 * step / 3600, rel=0.05)
     assert hours("kimi-k2.5", server, "data.regenerate.concurrency=512") < alone / 10
     assert hours("deepseek-v2-lite", "data.regenerate.backend=local") > hours("deepseek-v2-lite", server)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "warns"), [("--tokens 2e4", True), ("--tokens 1e6", False), ("train.steps=2", False)]
+)
+def test_a_job_of_very_few_steps_is_told_to_lower_its_batch_size(capsys, tmp_path, arguments, warns):
+    text = printed(capsys, tmp_path, "kimi-k2.5", "--hardware", "H100", *arguments.split())
+    assert ("learns little in 2 optimizer steps. Add data, or lower train.batch_labels" in text) == warns
+    assert ("learns little" in text) == warns
 
 
 def test_the_json_file_holds_what_is_printed(capsys, tmp_path):
