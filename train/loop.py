@@ -27,7 +27,7 @@ from eagle3_mla.train.tracking.metrics_file import evaluation_line, start_line, 
 from eagle3_mla.train.tracking.trackers import Tracking
 
 
-class Run:
+class TrainingLoop:
     def __init__(
         self,
         recipe: Recipe,
@@ -53,7 +53,7 @@ class Run:
         self.signals = StopSignals()
         self.tracking = Tracking(recipe, replace(state, start=None) if start_is_new else state)
         self.clock = Stopwatch(self.ranks.device, state.train_seconds + fitting_seconds)
-        self._windows = feed.provider.clock
+        self._window_clock = feed.provider.clock
         self._first_step = state.step
         self._batches = ReadAhead(feed, self.ranks.device)
         self._offloader = Offloader()
@@ -91,12 +91,12 @@ class Run:
             with progress(
                 "Training", round(total * per_step), "tokens", round(self.state.step * per_step)
             ) as bar:
-                bar.pauses_left = self._windows.seconds_left
+                bar.pauses_left = self._window_clock.seconds_left
                 for window in self.provider.windows(range(self.state.step, total)):
                     self._acquire(window, bar)
                     for step in window.steps:
                         tokens, result = self._step(window)
-                        place = self._windows.describe(step)
+                        place = self._window_clock.describe(step)
                         bar.advance(tokens, f"{place}step {step + 1}/{total}, loss {result.loss:.3f}")
                         self._report_skipped_step(result)
                         if result.signal:
@@ -138,15 +138,15 @@ class Run:
     def _acquire(self, window: Window, bar: Bar) -> None:
         step = window.steps.start
         traits = self.provider.traits
-        self._windows.enter(step)
+        self._window_clock.enter(step)
         if self.provider.holds(window):
-            self._windows.captured(step, None)
+            self._window_clock.captured(step, None)
             return
         # A resumed run finds its first window on the disk, or a part of it.
         is_whole = not (traits.uses_disk and 0 < step == self._first_step)
         with (
             bar.paused(),
-            self._windows.capturing(step, is_whole),
+            self._window_clock.capturing(step, is_whole),
             self.offload_trainer() if traits.offloads_trainer else nullcontext(),
         ):
             self.provider.acquire(window)

@@ -28,7 +28,7 @@ from eagle3_mla.train.checkpoints.store import Checkpoints, RunState
 from eagle3_mla.train.device_memory import capture_advice, explain_out_of_memory, training_advice
 from eagle3_mla.train.first_weights.fitting import start_from_fit, wants_fitted_start
 from eagle3_mla.train.first_weights.head import initial_head, starting_head
-from eagle3_mla.train.loop import Run
+from eagle3_mla.train.loop import TrainingLoop
 from eagle3_mla.train.parallel.ranks import Ranks, join_ranks
 from eagle3_mla.train.provider_setup import open_provider
 from eagle3_mla.train.step.feed import Feed
@@ -45,23 +45,23 @@ def train(inputs: RunInputs, config: HeadConfig, tokens: TokenStore, features: F
     recipe = inputs.recipe
     launch = Launch.from_environment()
     with join_ranks(launch) as ranks, explain_out_of_memory(training_advice(recipe)):
-        run = build_run(inputs, config, tokens, features, launch, ranks)
-        run.announce()
-        with run.signals.deferred(), run.tracking:
-            with closing(run.provider):
-                run.train()
-            ranks.on_first(lambda: export_best(recipe, run.checkpoints, inputs.target))
-            run.stop_if_signalled()
+        loop = build_loop(inputs, config, tokens, features, launch, ranks)
+        loop.announce()
+        with loop.signals.deferred(), loop.tracking:
+            with closing(loop.provider):
+                loop.train()
+            ranks.on_first(lambda: export_best(recipe, loop.checkpoints, inputs.target))
+            loop.stop_if_signalled()
 
 
-def build_run(
+def build_loop(
     inputs: RunInputs,
     config: HeadConfig,
     tokens: TokenStore,
     features: FeatureStore,
     launch: Launch,
     ranks: Ranks,
-) -> Run:
+) -> TrainingLoop:
     """Load the latest checkpoint, or else make the first weights."""
     recipe = inputs.recipe
     target = inputs.target
@@ -112,7 +112,7 @@ def build_run(
     if latest:
         trainer.optimizer.load_state(checkpoints.optimizer_state(latest))
     provider.use_output_head(trainer.pack_loss.teacher.parts())
-    return Run(recipe, feed, trainer, held_out, checkpoints, state, start_is_new, fitting_seconds)
+    return TrainingLoop(recipe, feed, trainer, held_out, checkpoints, state, start_is_new, fitting_seconds)
 
 
 def _warn_of_other_temperature(checkpoints: Checkpoints, temperature: float) -> None:

@@ -33,7 +33,7 @@ from eagle3_mla.train.first_weights.head import head_config
 from eagle3_mla.train.parallel.first_rank import on_first_rank
 from eagle3_mla.train.parallel.launcher_settings import check_launch
 from eagle3_mla.train.parallel.ranks import Ranks, join_ranks
-from eagle3_mla.train.stage import build_run
+from eagle3_mla.train.stage import build_loop
 
 PILOT = StoredFormat("eagle3-mla pilot", 1)  # how the first rank tells the others of the parts
 
@@ -149,6 +149,6 @@ def _train(
     tokens = TokenStore(recipe.tokens_dir)
     say(f"{name}: {int(tokens['train'].labels.sum()):,} supervised tokens.")
     with explain_out_of_memory(training_advice(recipe)):
-        run = build_run(RunInputs(recipe), head, tokens, store, launch, ranks)
-        with run.signals.deferred(), run.tracking, closing(run.provider):
-            run.train()
+        loop = build_loop(RunInputs(recipe), head, tokens, store, launch, ranks)
+        with loop.signals.deferred(), loop.tracking, closing(loop.provider):
+            loop.train()

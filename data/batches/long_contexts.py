@@ -25,7 +25,7 @@ from eagle3_mla.errors import UserError
 from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.recipe import Recipe
 
-DISTRACTORS = 512  # the most tokens that a step takes from its other conversations
+MAX_DISTRACTORS = 512  # the most tokens that a step takes from its other conversations
 _EXCERPT = 32  # tokens
 _QUOTE = 8  # an excerpt that has this many consecutive tokens of a reply is no distractor
 _HASH_FACTORS = np.random.default_rng(0).integers(1 << 63, size=_QUOTE, dtype=np.uint64) | np.uint64(1)
@@ -121,7 +121,7 @@ class LongContexts:
         if room < 1:
             return NO_STRETCH
         random = np.random.default_rng([self.seed, step, 2, 0, 0])
-        shortest = min(DISTRACTORS, room)
+        shortest = min(MAX_DISTRACTORS, room)
         length = round(shortest * (room / shortest) ** random.random())  # each doubling is equally likely
         by_conversation = defaultdict(list)
         for index in sorted(samples):
@@ -182,7 +182,7 @@ def _excerpts(
 
     `donors` gives each one's first row that may be taken. No excerpt has an image, or one of the `quotes`.
     """
-    wanted = min(DISTRACTORS, length) // _EXCERPT
+    wanted = min(MAX_DISTRACTORS, length) // _EXCERPT
     found: list[Rows] = []
     for index, first in donors.items():
         if len(found) >= wanted:

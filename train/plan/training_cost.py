@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from eagle3_mla.data.batches.long_contexts import DISTRACTORS
+from eagle3_mla.data.batches.long_contexts import MAX_DISTRACTORS
 from eagle3_mla.data.batches.schedule import steps_in_epoch, steps_in_run
 from eagle3_mla.data.features.size import TOKEN_BYTES, FeatureSize
 from eagle3_mla.model.cost.rates import Work
@@ -241,7 +241,7 @@ class TrainingCost:
     def _distractors(self) -> float:
         """The tokens that each pack takes from a step's other conversations, to simulate long contexts."""
         share = self.recipe.train.long_contexts
-        return min(DISTRACTORS, (1 - share) * self._step(ranks=1).tokens) if share else 0
+        return min(MAX_DISTRACTORS, (1 - share) * self._step(ranks=1).tokens) if share else 0
 
     @property
     def _trained_output_head(self) -> int:

@@ -10,7 +10,7 @@ from torch import Tensor
 from eagle3_mla.model.kernels.divergence import divergence
 from eagle3_mla.model.kernels.linear import compute_copy, gradient_adder, linear, zero_weight_gradient
 from eagle3_mla.model.ttt.teacher import Labels, Teacher
-from eagle3_mla.train.step.chain_loss import chain_factors, chain_losses, unrolled_chains
+from eagle3_mla.train.step.e2e_tv_loss import chain_factors, chain_losses, unrolled_chains
 from eagle3_mla.train.step.sampled_vocabulary import VocabularySample
 
 # Logits in one chunk. A CPU is fastest while they stay near its cache; a GPU wants large products.
@@ -43,7 +43,7 @@ class LossTargets:
     scales: Tensor  # [steps, labels]: each row's weight in the loss
     mix: Tensor  # [steps] or [steps, labels]: see `divergence`
     tokens: Tensor | None = None  # [labels]: the text's. They need a head with the whole vocabulary
-    chains: Tensor | None = None  # for `e2e_tv`: see `chain_loss.py`
+    chains: Tensor | None = None  # for `e2e_tv`: see `e2e_tv_loss.py`
 
 
 class RowLosses(NamedTuple):

@@ -145,7 +145,7 @@ def drafts_of(
             one = {index: ahead.popleft().result()}
             ahead.extend(itertools.islice(reads, 1))
             found += stored_drafts(
-                pack_loss.unroll, pack_loss.teacher, one, [index], depth, limits, sampling, images
+                pack_loss.drafting_pass, pack_loss.teacher, one, [index], depth, limits, sampling, images
             )
     return found
 

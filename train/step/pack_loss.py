@@ -70,12 +70,12 @@ class PackLoss(nn.Module):
         self.teacher = Teacher(target_lm_head, head.vocabulary, self.dtype).to(device)
         check_attention_setting(settings.attention, device, self.dtype)
         method = method_of(head.config)
-        self.unroll = drafting_pass(head, settings.recompute, settings.compile, settings.attention)
+        self.drafting_pass = drafting_pass(head, settings.recompute, settings.compile, settings.attention)
         self.objective = objective_of(head.config, settings)
         self.steps = method.trained_steps(settings)
         self._loss = _LOSSES[method.name]
 
-    def use(self, loss: str) -> None:
+    def set_loss(self, loss: str) -> None:
         self.objective = replace(self.objective, loss=loss)
 
     def forward(
@@ -91,7 +91,7 @@ class PackLoss(nn.Module):
         else:
             mix = (-self.settings.lk_eta * alpha).exp()
         with torch.autocast(pack.aux.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            return self._loss(self.unroll, self.objective, self.teacher, pack, scales, mix, sample)
+            return self._loss(self.drafting_pass, self.objective, self.teacher, pack, scales, mix, sample)
 
 
 def loss_scales(label_counts: np.ndarray, step_decay: float, one_mean: bool = False) -> Tensor:

@@ -41,7 +41,7 @@ class StepLoss(nn.Module):
             for pack in packs:
                 pack_loss, pack_sums = self.pack_loss(pack, scales, *others)
                 (pack_loss * self.ranks).backward()
-                self.pack_loss.unroll.shared.after_backward(pack)
+                self.pack_loss.drafting_pass.shared.after_backward(pack)
                 loss = loss + pack_loss.detach()
                 sums = sums + pack_sums
         gradients = [working.grad for working in trained.values()]

@@ -72,7 +72,7 @@ class Trainer:
         device = self.ranks.device
         # The random state follows from the step, like the order of the data, so a checkpoint need hold none.
         torch.manual_seed(int(np.random.default_rng([self.seed, step, ranks.rank]).integers(1 << 62)))
-        self.pack_loss.use(batch.loss)
+        self.pack_loss.set_loss(batch.loss)
         alphas, scales = (x.to(device, non_blocking=True) for x in (torch.tensor(alpha), batch.scales))
         shared = (scales, alphas, batch.vocabulary.to(device)) if batch.vocabulary else (scales, alphas)
 

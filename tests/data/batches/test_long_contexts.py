@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from eagle3_mla.data.batches.long_contexts import DISTRACTORS, LongContexts
+from eagle3_mla.data.batches.long_contexts import MAX_DISTRACTORS, LongContexts
 from eagle3_mla.data.stores.tokens import Sample
 
 STEPS = range(40)
@@ -80,7 +80,7 @@ def test_positions_rise_and_reach_up_to_the_limit_with_the_distractors_in_the_ga
         furthest.append(stretch.length + 160)
         if stretch.excerpts:
             far = np.concatenate([each.positions for each in stretch.excerpts])
-            assert (np.diff(far) > 0).all() and far[-1] < stretch.length and len(far) <= DISTRACTORS
+            assert (np.diff(far) > 0).all() and far[-1] < stretch.length and len(far) <= MAX_DISTRACTORS
             assert stretch.copies * len(far) == pytest.approx(stretch.length)
     assert 0.8 * limit < max(furthest) <= limit
 

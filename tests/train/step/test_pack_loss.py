@@ -110,6 +110,6 @@ def test_packing_leaks_nothing_between_conversations(tiny_target):
         before, after = random_features(["..xxxxx", "xxxxx"], seed=seed)
         features = [before, *middle, after]
         pack = build_pack(features, whole_samples(features), STEPS)
-        results.append(pack_loss.unroll(pack) * pack.weights[..., None])
+        results.append(pack_loss.drafting_pass(pack) * pack.weights[..., None])
     assert torch.equal(results[0][:, 4:9], results[1][:, 4:9])
     assert not torch.equal(results[0][:, :4], results[1][:, :4])

@@ -109,7 +109,7 @@ def test_a_sample_of_a_pruned_vocabulary_takes_alpha_against_the_renormalised_ta
         random_features(["..xxxxxx"]),
     )
     pack, size = build_pack(features, [Span(0, 0, 5)], 1), len(head.vocabulary)
-    q = head.lm_head(pack_loss.unroll(pack)[0]).softmax(-1)
+    q = head.lm_head(pack_loss.drafting_pass(pack)[0]).softmax(-1)
     p = (features[0].final @ lm_head[head.vocabulary].T).softmax(-1)
     loss, _ = pack_loss(
         pack, torch.ones(1), torch.zeros(1), VocabularySample(torch.arange(size), torch.zeros(size))
