@@ -28,6 +28,12 @@ from eagle3_mla.train.tracking.trackers import Tracking
 
 
 class TrainingLoop:
+    """The loop over optimizer steps, with evaluation, checkpoints and stop signals. `stage.py` builds it.
+
+    The steps come in training windows: ranges of steps whose features are available together. If all features
+    are stored, the whole run is one window. Otherwise each window is captured before its steps.
+    """
+
     def __init__(
         self,
         recipe: Recipe,
@@ -81,16 +87,18 @@ class TrainingLoop:
             say(f"The starting head: {state.start.describe()}.")
 
     def train(self) -> None:
+        """Train from the state's step to the last one, unless a signal stops the run."""
         total = self.state.total_steps
-        per_step = int(self.provider.samples.lengths.sum()) / self.provider.steps.schedule.steps_per_epoch
+        tokens_per_epoch = int(self.provider.samples.lengths.sum())
+        tokens_per_step = tokens_per_epoch / self.provider.steps.schedule.steps_per_epoch
+        total_tokens = round(total * tokens_per_step)
+        done_tokens = round(self.state.step * tokens_per_step)
         if self.state.start and self._start_is_new:
             self.tracking.log(start_line(self.state.start))
         activity.move(total_steps=total)
         with closing(self._batches):
             self._evaluate_and_save()  # a run that a signal stopped may have left its evaluation undone
-            with progress(
-                "Training", round(total * per_step), "tokens", round(self.state.step * per_step)
-            ) as bar:
+            with progress("Training", total_tokens, "tokens", done_tokens) as bar:
                 bar.pauses_left = self._window_clock.seconds_left
                 for window in self.provider.windows(range(self.state.step, total)):
                     self._acquire(window, bar)
@@ -108,8 +116,8 @@ class TrainingLoop:
             warn(f"{self.state.skipped_steps} of {total} steps were skipped as not finite.")
 
     def stop_if_signalled(self) -> None:
-        if number := max(self.ranks.gather(self.signals.received)):
-            self._stop(number)
+        if signal_number := max(self.ranks.gather(self.signals.received)):
+            self._stop(signal_number)
 
     @contextmanager
     def offload_trainer(self) -> Iterator[None]:
@@ -136,13 +144,14 @@ class TrainingLoop:
                 yield
 
     def _acquire(self, window: Window, bar: Bar) -> None:
+        """Make the window's features available, by capturing them if need be."""
         step = window.steps.start
         traits = self.provider.traits
         self._window_clock.enter(step)
         if self.provider.holds(window):
             self._window_clock.captured(step, None)
             return
-        # A resumed run finds its first window on the disk, or a part of it.
+        # A resumed run may find part of its first window on the disk, so that capture's time is not typical.
         is_whole = not (traits.uses_disk and 0 < step == self._first_step)
         with (
             bar.paused(),
@@ -154,8 +163,8 @@ class TrainingLoop:
     def _step(self, window: Window) -> tuple[int, StepResult]:
         """Train on the next step, and return its tokens and its result.
 
-        The step's loss and gradient are the scan of its states. Only if they are not finite does the host
-        look for a sample to blame, and the step is then made again without it.
+        The features are not checked for NaN beforehand, since one would show in the loss or the gradient.
+        Only then are the step's samples scanned, and the step is repeated without those that are to blame.
         """
         before = self.state
         while True:
@@ -188,17 +197,17 @@ class TrainingLoop:
 
     def _state_after(self, result: StepResult) -> RunState:
         state = self.state
-        step = self.state.step + 1
-        failed = result.skipped == "non-finite"
-        every = self.settings.eval_every or self.settings.save_every
+        step = state.step + 1
+        failures = 1 if result.skipped == "non-finite" else 0  # a step with nothing supervised is no failure
+        eval_every = self.settings.eval_every or self.settings.save_every
         return replace(
             state,
             step=step,
             alpha=state.alpha if result.skipped else result.by_ttt_step["alpha"],
             train_seconds=self.clock.seconds,
-            skipped_steps=state.skipped_steps + failed,
-            skipped_in_a_row=state.skipped_in_a_row + failed if result.skipped else 0,
-            evaluation_due=step % every == 0 or step == state.total_steps,
+            skipped_steps=state.skipped_steps + failures,
+            skipped_in_a_row=(state.skipped_in_a_row + failures) if result.skipped else 0,
+            evaluation_due=step % eval_every == 0 or step == state.total_steps,
             held_out=None,
         )
 
@@ -216,14 +225,20 @@ class TrainingLoop:
                 )
 
     def _evaluate_and_save(self) -> None:
-        due = self.state.step % self.settings.save_every == 0 or self.state.step == self.state.total_steps
-        if not (due or self.state.evaluation_due):
+        save_due = (
+            self.state.step % self.settings.save_every == 0 or self.state.step == self.state.total_steps
+        )
+        if not (save_due or self.state.evaluation_due):
             return
         with self.clock.paused():
             if self.state.evaluation_due:
                 self._evaluate()
             unrecorded = self._saved.step == self.state.step  # saved already, but without this evaluation
-            if due or unrecorded or self.ranks.on_first(lambda: self.checkpoints.would_be_best(self.state)):
+            if (
+                save_due
+                or unrecorded
+                or self.ranks.on_first(lambda: self.checkpoints.would_be_best(self.state))
+            ):
                 self._save()
 
     def _evaluate(self) -> None:
@@ -237,6 +252,7 @@ class TrainingLoop:
             say(f"Step {self.state.step}/{self.state.total_steps}: {held_out.describe()}.")
 
     def _save(self) -> None:
+        """Write a checkpoint and wait for it."""
         with self._saving():
             pass
 
@@ -265,13 +281,13 @@ class TrainingLoop:
         self.ranks.on_first(written.result)
         self._saved = state
 
-    def _stop(self, number: int) -> None:
+    def _stop(self, signal_number: int) -> None:
         self._save()
         say(
-            f"Stopped by {signal.Signals(number).name} and saved after step {self.state.step} of "
+            f"Stopped by {signal.Signals(signal_number).name} and saved after step {self.state.step} of "
             f"{self.state.total_steps}. Run the same command to resume."
         )
-        raise StoppedBySignal(number)
+        raise StoppedBySignal(signal_number)
 
     def _diverged(self, symptom: str) -> UserError:
         latest = self.checkpoints.latest()

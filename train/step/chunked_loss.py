@@ -15,11 +15,15 @@ from eagle3_mla.train.step.sampled_vocabulary import VocabularySample
 
 # Logits in one chunk. A CPU is fastest while they stay near its cache; a GPU wants large products.
 CHUNK_LOGITS = {"cpu": 1 << 22, "cuda": 1 << 28}
-STATISTICS = ("loss", "accuracy", "alpha", "labels")
+STATISTICS = ("loss", "accuracy", "alpha", "labels")  # alpha is the chance that a sampled draft is accepted
+_LOSS = STATISTICS.index("loss")
+_ALPHA = STATISTICS.index("alpha")
 
 
 @dataclass(frozen=True)
 class Objective:
+    """The loss to compute. The first three fields are the recipe's keys of the same names."""
+
     loss: str = "kl"
     outside_vocabulary: str = "renormalize"
     compile: bool = False
@@ -41,13 +45,13 @@ class LossTargets:
 
     final: Tensor  # [labels, hidden]
     scales: Tensor  # [steps, labels]: each row's weight in the loss
-    mix: Tensor  # [steps] or [steps, labels]: see `divergence`
-    tokens: Tensor | None = None  # [labels]: the text's. They need a head with the whole vocabulary
+    mix: Tensor  # [steps] or [steps, labels]: the share of KL in `lk_hybrid`, or of cross-entropy in `ce_l1`
+    tokens: Tensor | None = None  # [labels]: the true next tokens. They need the whole vocabulary
     chains: Tensor | None = None  # for `e2e_tv`: see `e2e_tv_loss.py`
 
 
 class RowLosses(NamedTuple):
-    total: Tensor
+    total: Tensor  # the sum of the rows' losses times their `scales`
     values: Tensor  # [3, steps, labels]: each row's loss, hit and alpha, with no gradient
     # [steps, labels, top_k], best first. The text's token takes the last place if it is not among them.
     top_logits: Tensor
@@ -89,10 +93,12 @@ def row_losses(
 ) -> RowLosses:
     """Return the total loss and each row's values.
 
-    `bias` is `Head.logit_bias`, with a code for each label.
+    `bias` is `Head.logit_bias`: codes [labels, rank] and a table [vocabulary, rank], whose product is added
+    to the logits.
     """
 
     def with_copy(weight: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the weight, which takes the gradient, and its copy in the compute type."""
         copy = compute_copy(weight)
         copy = weight.detach() if copy is None else copy
         if sample:
@@ -102,9 +108,9 @@ def row_losses(
 
     if sample and targets.tokens is not None:
         targets = replace(targets, tokens=torch.searchsorted(sample.ids, targets.tokens))
-    markov = (bias[0], *with_copy(bias[1])) if bias else (None,) * 3
+    bias_inputs = (bias[0], *with_copy(bias[1])) if bias else (None,) * 3
     with torch.autocast(outputs.device.type, enabled=False):
-        inputs = outputs, *with_copy(lm_head), *markov, objective, teacher, targets, sample
+        inputs = outputs, *with_copy(lm_head), *bias_inputs, objective, teacher, targets, sample
         found = RowLosses(*_HeadLoss.apply(*inputs))
     return found._replace(top_ids=sample.ids[found.top_ids]) if sample else found
 
@@ -112,8 +118,9 @@ def row_losses(
 class _HeadLoss(torch.autograd.Function):
     """The fused output head and loss. Gradients are computed in the forward pass, from each chunk's logits.
 
-    `matrix` is `lm_head` in the compute type, and `table` is `table_weight`. The weights themselves are there
-    only to take the gradients.
+    `matrix` is `lm_head` in the compute type, and `table` is `table_weight` in that type. The weights
+    themselves are there only to take the gradients. `codes` and `table` are those of `Head.logit_bias`, and
+    are None for a head without one.
     """
 
     @staticmethod
@@ -156,12 +163,12 @@ class _HeadLoss(torch.autograd.Function):
 
             Each row's weight multiplies a hidden state, which is much narrower than its logits.
             """
-            scales = targets.scales if chains is None else chain_factors(values[2], targets.scales, chains)
-            row_scales = (
-                scales[:, chunk, None]
-                if outside_weight is None
-                else scales[:, chunk, None] * outside_weight[:, None]
+            scales = (
+                targets.scales if chains is None else chain_factors(values[_ALPHA], targets.scales, chains)
             )
+            row_scales = scales[:, chunk, None]
+            if outside_weight is not None:
+                row_scales = row_scales * outside_weight[:, None]
             torch.mul(linear(grad_logits, matrix.T), row_scales, out=grad_outputs[:, chunk])
             if grad_matrix is not None:
                 scaled = torch.mul(inputs, row_scales, out=torch.empty_like(inputs))
@@ -172,7 +179,8 @@ class _HeadLoss(torch.autograd.Function):
                     scaled = (codes[chunk] * row_scales).to(dtype)
                     gradient_adder(table, sampled)(grad_table, grad_logits, scaled)
 
-        pending: list[tuple[slice, Tensor, Tensor, Tensor | None]] = []  # a chain may end in the next chunk
+        # An `e2e_tv` chain may end in the next chunk, so there each chunk's gradients wait for that one.
+        pending: list[tuple[slice, Tensor, Tensor, Tensor | None]] = []
         sampled_rows, offsets = (teacher.inside[sample.ids], sample.offsets) if sample else (None, None)
         for start in range(0, count, size):
             chunk = slice(start, start + size)
@@ -194,14 +202,14 @@ class _HeadLoss(torch.autograd.Function):
                 loss, logits, labels.logits, mass, mix[:, chunk], offsets, objective.compile, tokens
             )
             if (outside_weight := _outside_weight(objective, labels)) is not None:
-                values[0, :, chunk] *= outside_weight
+                values[_LOSS, :, chunk] *= outside_weight
             pending.append((chunk, inputs, grad_logits, outside_weight))
-            if chains is None or start:
+            if chains is None or start > 0:
                 backward_chunk(*pending.pop(0))
         if chains is not None:
             backward_chunk(*pending.pop())
-            values[0] = chain_losses(values[2], chains)
-        total = (values[0] * targets.scales).sum()
+            values[_LOSS] = chain_losses(values[_ALPHA], chains)
+        total = (values[_LOSS] * targets.scales).sum()
         ctx.save_for_backward(grad_outputs, grad_matrix, grad_codes, grad_table, matrix, top_ids)
         ctx.mark_non_differentiable(values, top_ids)
         return total, values, top_logits, top_ids

@@ -1,9 +1,10 @@
 """`e2e_tv`, the loss on a whole chain of drafts (arXiv 2606.12370, equation 13).
 
-A chain's draft j is accepted with the probability alpha_1 ... alpha_j, and its loss is 1 less that product.
+A chain's draft j is accepted with the probability alpha_1 ... alpha_j, and its loss is 1 minus that product.
 So the gradient of a row is that of its own 1 - alpha, times a factor that depends on the rest of its chain.
 
-`chains` [chains, steps] holds each draft's place among all rows, or the number of rows if it has none.
+`alpha` and `scales` are [steps, labels]. `chains` [chains, steps] holds each draft's index in such a tensor,
+flattened. Where a chain has no draft, it holds the index just past the end.
 """
 
 import torch
@@ -12,16 +13,14 @@ from torch import Tensor
 
 
 def unrolled_chains(steps: int, labels: int, device: torch.device) -> Tensor:
-    """Return the chains of rows [steps, labels].
-
-    The chain that starts at label i has label i + k at step k.
-    """
+    """Return the `chains` of a TTT unroll. The chain that starts at label i has label i + k at step k."""
     step = torch.arange(steps, device=device)
     label = torch.arange(labels, device=device)[:, None] + step
     return (step * labels + label).masked_fill(label >= labels, steps * labels)
 
 
 def chain_losses(alpha: Tensor, chains: Tensor) -> Tensor:
+    """Return each draft's loss, [steps, labels]."""
     return _by_row(1 - _by_chain(alpha, chains).cumprod(1), chains, alpha)
 
 
@@ -31,7 +30,8 @@ def chain_factors(alpha: Tensor, scales: Tensor, chains: Tensor) -> Tensor:
     onward = _by_chain(scales, chains)
     for step in reversed(range(chains.shape[1] - 1)):
         onward[:, step].addcmul_(accepted[:, step + 1], onward[:, step + 1])
-    return _by_row(F.pad(accepted[:, :-1].cumprod(1), (1, 0), value=1) * onward, chains, alpha)
+    reached = F.pad(accepted[:, :-1].cumprod(1), (1, 0), value=1)  # the chance that all earlier drafts pass
+    return _by_row(reached * onward, chains, alpha)
 
 
 def _by_chain(by_row: Tensor, chains: Tensor) -> Tensor:
@@ -39,6 +39,5 @@ def _by_chain(by_row: Tensor, chains: Tensor) -> Tensor:
 
 
 def _by_row(by_chain: Tensor, chains: Tensor, like: Tensor) -> Tensor:
-    return (
-        like.new_zeros(like.numel() + 1).scatter_(0, chains.flatten(), by_chain.flatten())[:-1].view_as(like)
-    )
+    flat = like.new_zeros(like.numel() + 1).scatter_(0, chains.flatten(), by_chain.flatten())
+    return flat[:-1].view_as(like)

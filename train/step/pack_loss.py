@@ -1,4 +1,12 @@
-"""The loss of one pack."""
+"""The training loss, for one pack. Start here to follow the loss through the other files.
+
+For an autoregressive head, an optimizer step's loss is the sum over the TTT steps k of `step_decay` ** k
+times step k's mean loss. That mean is over the labels of all packs and ranks, so the packs' parts add up.
+
+`model/ttt/unroll.py` runs the head, `chunked_loss.py` applies the output head, and
+`model/kernels/divergence.py` has the formula of each label's loss. `block_loss.py` is for block heads.
+In shapes, `steps` is always the number of TTT steps, or of a block's drafts.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -81,10 +89,10 @@ class PackLoss(nn.Module):
     def forward(
         self, pack: Pack, scales: Tensor, alpha: Tensor, sample: VocabularySample | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Return the pack's part of the step's loss, and its sums for `head_loss`'s statistics.
+        """Return the pack's part of the optimizer step's loss, and its sums [STATISTICS, steps].
 
-        `scales` comes from `loss_scales`. `alpha` [steps] is the mean acceptance of the step before, over
-        all ranks, so that the hybrid loss does not depend on how a step is split.
+        `scales` [steps] comes from `scales_of`. `alpha` [steps] is the mean acceptance in the previous
+        optimizer step, over all ranks, so that `lk_hybrid` does not depend on how the labels are packed.
         """
         if self.objective.loss == "ce_l1":
             mix = torch.full_like(alpha, _CROSS_ENTROPY_SHARE)
@@ -105,9 +113,9 @@ def loss_scales(label_counts: np.ndarray, step_decay: float, one_mean: bool = Fa
 
 
 def scales_of(label_counts: np.ndarray, loss: str, step_decay: float, config: HeadConfig) -> Tensor:
-    """Return the scales of a step's loss.
+    """Return the `loss_scales` that this loss and this kind of head use.
 
-    Under `e2e_tv` the steps weigh alike, since its products already favour the early ones.
+    Under `e2e_tv` the TTT steps weigh alike, since its products already favour the early ones.
     """
     if loss == "e2e_tv":
         return loss_scales(label_counts, 1) / len(label_counts)

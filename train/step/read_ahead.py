@@ -13,9 +13,8 @@ from eagle3_mla.model.target.streaming.copy_threads import threads_on
 from eagle3_mla.train.step.feed import Batch
 
 Result = TypeVar("Result")
-FreeDevice = Callable[
-    [], AbstractContextManager[object]
-]  # frees the device for a capture. All ranks enter it
+# Gives a context that frees the device for a capture. All ranks enter it.
+FreeDevice = Callable[[], AbstractContextManager[object]]
 
 
 class ReadAhead:

@@ -23,7 +23,7 @@ AnyPack = TypeVar("AnyPack", bound=Pack)
 
 
 class StepLoss(nn.Module):
-    """The loss of a whole step.
+    """The loss of a whole optimizer step.
 
     The gradients are multiplied by `ranks`: every back end averages them, and the step's loss is a sum.
     """
@@ -34,7 +34,10 @@ class StepLoss(nn.Module):
         self.ranks = ranks
 
     def forward(self, packs: Iterable[Pack], scales: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-        """Return `PackLoss` summed over the `packs`, if there are any. Earlier gradients are replaced."""
+        """Return `PackLoss` summed over the `packs`, of which a rank may have none.
+
+        `others` are the remaining arguments of `PackLoss.forward`. Earlier gradients are replaced.
+        """
         loss = scales.new_zeros(())
         sums = scales.new_zeros(len(STATISTICS), len(scales))
         with _working_weights(self.pack_loss, self.pack_loss.dtype) as trained:

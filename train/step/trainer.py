@@ -40,6 +40,8 @@ class StepResult:
 
 
 class Trainer:
+    """The head with its loss, its optimizer and the parallel back end."""
+
     def __init__(
         self,
         settings: TrainSettings,
