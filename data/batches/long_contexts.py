@@ -26,7 +26,7 @@ from eagle3_mla.model.target.config import TargetConfig
 from eagle3_mla.recipe import Recipe
 
 MAX_DISTRACTORS = 512  # the most tokens that a step takes from its other conversations
-_EXCERPT = 32  # tokens
+_EXCERPT = 32  # the tokens of one excerpt
 _QUOTE = 8  # an excerpt that has this many consecutive tokens of a reply is no distractor
 _HASH_FACTORS = np.random.default_rng(0).integers(1 << 63, size=_QUOTE, dtype=np.uint64) | np.uint64(1)
 
@@ -55,6 +55,8 @@ class Gaps:
 
 @dataclass(frozen=True)
 class Excerpt:
+    """Consecutive rows of another conversation, which serve as distractors."""
+
     rows: Rows
     position: int  # of its first row
 
@@ -65,7 +67,7 @@ class Excerpt:
 
 @dataclass(frozen=True)
 class Stretch:
-    """What one step simulates. The gaps of a sample that has any add up to `length` positions."""
+    """What one optimizer step simulates. The gaps of a sample that has any add up to `length` positions."""
 
     length: int = 0
     gaps: Mapping[int, Gaps] = field(default_factory=dict)  # by sample
@@ -105,7 +107,10 @@ def context_limit(recipe: Recipe, target: TargetConfig) -> int:
 
 @dataclass(frozen=True)
 class LongContexts:
-    """The draws of a run. `share` of each step's conversations are stretched, to at most `limit` tokens."""
+    """The sampler of each step's `Stretch`.
+
+    It stretches a `share` of the step's conversations, to at most `limit` positions.
+    """
 
     share: float
     limit: int
@@ -116,33 +121,45 @@ class LongContexts:
         return cls(recipe.train.long_contexts, context_limit(recipe, target), recipe.seed)
 
     def draw(self, step: int, samples: Mapping[int, Sample], conversations: np.ndarray) -> Stretch:
-        """Draw for a step's `samples`. `conversations` has a number for every sample of the split."""
+        """Draw the gaps and the distractors of one optimizer step.
+
+        `samples` holds the step's samples by their index in the split, and `conversations` holds the number
+        of the conversation at every such index.
+        """
         room = self.limit - max(len(sample.tokens) for sample in samples.values())
         if room < 1:
             return NO_STRETCH
+        # The last three numbers keep this generator apart from the others that the seed and the step start.
         random = np.random.default_rng([self.seed, step, 2, 0, 0])
         shortest = min(MAX_DISTRACTORS, room)
         length = round(shortest * (room / shortest) ** random.random())  # each doubling is equally likely
-        by_conversation = defaultdict(list)
-        for index in sorted(samples):
-            by_conversation[int(conversations[index])].append(index)
-        groups = list(by_conversation.values())
+
+        groups = _by_conversation(samples, conversations)
         random.shuffle(groups)
-        # One conversation at least is left for the excerpts, unless the step has no other.
-        count = min(math.floor(self.share * len(groups) + random.random()), max(len(groups) - 1, 1))
+        count = math.floor(self.share * len(groups) + random.random())  # rounded at random, so without bias
+        count = min(count, max(len(groups) - 1, 1))  # one is left for the excerpts, if the step has several
         if not count:
             return NO_STRETCH
+
         shared = _rows_shared_with_others(samples, conversations)
         gaps: dict[int, Gaps] = {}
         for group in groups[:count]:  # equal gaps let a conversation's samples go on sharing their history
             requests = [samples[index] for index in group]
             gaps |= dict.fromkeys(group, _draw_gaps(random, requests, shared[group[0]], length))
-        quotes = np.concatenate([_quotes(samples[index].tokens[samples[index].mask]) for index in gaps])
+
+        replies = [samples[index].tokens[samples[index].mask] for index in gaps]
+        quotes = np.concatenate([_quote_hashes(tokens) for tokens in replies])
         donors = sorted(itertools.chain(*groups[count:]), key=lambda index: len(samples[index].tokens))
-        found = _excerpts(random, {index: shared[index] for index in donors}, samples, quotes, length)
-        free = np.sort(random.integers(length - _EXCERPT * len(found) + 1, size=len(found)))
-        excerpts = [Excerpt(rows, int(free[place]) + _EXCERPT * place) for place, rows in enumerate(found)]
-        return Stretch(length, gaps, excerpts)
+        chosen = _choose_excerpts(random, {index: shared[index] for index in donors}, samples, quotes, length)
+        return Stretch(length, gaps, _place_excerpts(random, chosen, length))
+
+
+def _by_conversation(samples: Mapping[int, Sample], conversations: np.ndarray) -> list[list[int]]:
+    """Return the indices of each conversation's samples."""
+    groups = defaultdict(list)
+    for index in sorted(samples):
+        groups[int(conversations[index])].append(index)
+    return list(groups.values())
 
 
 def _rows_shared_with_others(samples: Mapping[int, Sample], conversations: np.ndarray) -> dict[int, int]:
@@ -159,11 +176,13 @@ def _rows_shared_with_others(samples: Mapping[int, Sample], conversations: np.nd
 
 
 def _draw_gaps(random: np.random.Generator, requests: Sequence[Sample], first: int, length: int) -> Gaps:
-    """Draw two gaps for the `requests` of one conversation, outside all their replies if there is room.
+    """Draw two gaps, of `length` positions together, for the `requests` of one conversation.
 
-    The gaps lie from the row `first` on, so that other conversations can share the rows before it.
+    The gaps lie from the row `first` on, so that other conversations can share the rows before it. They lie
+    no later than the last trained row of a random request, and outside all replies if there is room.
     """
-    last = requests[random.choice(len(requests))].label_positions[-1] - 1  # the last trained row of one
+    request = requests[random.choice(len(requests))]
+    last = request.label_positions[-1] - 1  # the row of a label lies one position before it
     places = np.arange(max(min(first, last), 1), max(last, 1) + 1)
     outside_replies = places[~np.isin(places, np.concatenate([each.label_positions for each in requests]))]
     places = outside_replies if len(outside_replies) else places
@@ -171,7 +190,7 @@ def _draw_gaps(random: np.random.Generator, requests: Sequence[Sample], first: i
     return Gaps(tuple(np.sort(random.choice(places, 2)).tolist()), (size, length - size))
 
 
-def _excerpts(
+def _choose_excerpts(
     random: np.random.Generator,
     donors: Mapping[int, int],
     samples: Mapping[int, Sample],
@@ -180,7 +199,8 @@ def _excerpts(
 ) -> list[Rows]:
     """Choose excerpts from the first few `donors`, since a store reads and verifies whole samples.
 
-    `donors` gives each one's first row that may be taken. No excerpt has an image, or one of the `quotes`.
+    `donors` maps a sample's index to its first row that may be taken. No excerpt has an image, or a run of
+    tokens whose hash is among the `quotes`.
     """
     wanted = min(MAX_DISTRACTORS, length) // _EXCERPT
     found: list[Rows] = []
@@ -192,12 +212,19 @@ def _excerpts(
         tokens = sample.tokens[1 : sample.label_positions[-1] + 1]
         starts = np.arange(len(tokens) - _EXCERPT, max(first, 1) - 1, -_EXCERPT)
         texts = tokens[starts[:, None] + np.arange(_EXCERPT)]
-        usable = (texts >= 0).all(1) & ~np.isin(_quotes(texts), quotes).any(1)
+        usable = (texts >= 0).all(1) & ~np.isin(_quote_hashes(texts), quotes).any(1)
         found += [Rows(index, start, start + _EXCERPT) for start in starts[usable].tolist()]
     return [found[place] for place in random.permutation(len(found))[:wanted]]
 
 
-def _quotes(tokens: np.ndarray) -> np.ndarray:
+def _place_excerpts(random: np.random.Generator, chosen: Sequence[Rows], length: int) -> list[Excerpt]:
+    """Give the excerpts random positions below `length`, in order and without overlap."""
+    unused = length - _EXCERPT * len(chosen)
+    unused_before = np.sort(random.integers(unused + 1, size=len(chosen)))
+    return [Excerpt(rows, int(unused_before[place]) + _EXCERPT * place) for place, rows in enumerate(chosen)]
+
+
+def _quote_hashes(tokens: np.ndarray) -> np.ndarray:
     """Return a hash of every run of `_QUOTE` tokens along the last axis."""
     if tokens.shape[-1] < _QUOTE:
         return np.empty(0, np.uint64)
