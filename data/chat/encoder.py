@@ -1,4 +1,8 @@
-"""From a row of any kind to its samples."""
+"""The tokenization of a dataset's row into samples, each with its loss mask.
+
+A conversation gets its mask in `turns.py`, and text that already carries the template in `rendered_text.py`.
+A pretokenized row brings its own.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -41,7 +45,8 @@ class EncodedRow:
 class RowEncoder:
     """The encoder from rows to samples.
 
-    `encode` finds each row's mode. The other methods keep to the mode of `template`: see `in_mode`.
+    A *mode* is a setting of the template's variables, such as thinking on or off. `encode` finds each row's
+    mode. The other methods keep to the mode of `template`, and `in_mode` gives the encoder of another.
     """
 
     def __init__(

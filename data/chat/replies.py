@@ -4,8 +4,8 @@ Rendering a finished conversation does not give it: templates erase reasoning, r
 and leave out the stop token. So the template is shown made-up replies once, and the text around their parts
 is put around the real ones. No user's text is ever searched for a marker.
 
-So no model needs a table of markers. If a template has no end marker, like GLM's, the next speaker's token is
-the reply's stop token.
+No model needs a table of markers either. If a template has no end marker, like GLM's, the next speaker's
+token is the reply's stop token.
 """
 
 import re
@@ -37,6 +37,11 @@ def _common_length(one: Sequence[object], other: Sequence[object]) -> int:
 
 
 class ReplyWriter:
+    """The writer of replies, as the model would generate them under one chat template.
+
+    `knows_thinking` says whether the template has a form for reasoning, and `thinks` whether that is on.
+    """
+
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
         try:
@@ -51,12 +56,13 @@ class ReplyWriter:
         if QUESTION.content not in self.first_prompt or ANSWER.content not in finished:
             raise UserError("The chat template leaves out the text of a plain question or answer.")
         self.before_question, _, self.after_question = self.first_prompt.partition(QUESTION.content)
-        self._head, _, self._tail = finished.partition(ANSWER.content)
+        self._before_answer, _, self._after_answer = finished.partition(ANSWER.content)
         self._trims = f"{ANSWER.content} " not in padded  # the template strips white space from replies
         # What the model generates before its answer's text, such as a space or an empty think block.
-        self.lead = self._after_prompt(self._head) or ""
+        self.lead = self._after_prompt(self._before_answer) or ""
         # A template that renders reasoning shows the tags and the white space that go around it.
         before, found, after = with_reasoning.partition(THOUGHT)
+        # `_opener` comes between the prompt and the reasoning, and `_closer` between that and the answer.
         self._opener = self._after_prompt(before) if found else None
         has_tags = THINK_CLOSE in f"{template.tokenizer.chat_template}{finished}{with_reasoning}"
         self.knows_thinking = has_tags or ANSWER.content in after
@@ -78,16 +84,20 @@ class ReplyWriter:
         if self._trims:
             reasoning = reasoning and reasoning.strip()
             answer = answer.strip()
+
+        # First comes all that precedes the answer.
         if reasoning:
             text = self._opening(opened)
             text += reasoning.lstrip("\n") if (prompt[-1:] + text).endswith("\n") else reasoning
             if reply.cut_off and not answer and not reply.tool_calls:
                 return text
             text = (text.rstrip("\n") if self._closer.startswith("\n") else text) + self._closer
-        elif opened:
+        elif opened:  # the prompt began a think block, which stays empty
             text = self.lead if THINK_CLOSE in self.lead else self._closer
         else:
             text = "" if opens_thinking(self.first_prompt) else self.lead
+
+        # Then comes the answer, without white space that the text before it has already.
         left_out_reasoning = reply.reasoning is not None and not self.thinks
         answer = answer.removeprefix(" ") if text == " " else answer  # a decoded reply has its own space
         text += answer.lstrip("\n") if text.endswith("\n") or left_out_reasoning else answer
@@ -135,24 +145,24 @@ class ReplyWriter:
         eos = self.template.tokenizer.eos_token or ""
         history = [QUESTION, ANSWER]
         following = replace(QUESTION, content="zqnext")
-        if not self._tail.strip():
+        if not self._after_answer.strip():
             return self._through_first_marker(self._between(history, following)) or eos
         # A template may end a whole text with markers that no turn has.
         in_history = self.template.render([*history, following], prompt=False).partition(ANSWER.content)[2]
-        tail = self._tail[: _common_length(self._tail, in_history)]
+        tail = self._after_answer[: _common_length(self._after_answer, in_history)]
         ending = ""
         while marker := self._through_first_marker(tail[len(ending) :]):
             ending += marker
             if any(stop and ending.endswith(stop) for stop in (eos, self.question_ending.strip())):
                 break
-        return ending or self._through_first_marker(self._tail) or eos
+        return ending or self._through_first_marker(self._after_answer) or eos
 
     @cached_property
     def call_ending(self) -> str:
         """The stop token's text after a reply with tool calls."""
         finished = self.template.render([QUESTION, CALL], prompt=False)
-        if self._tail.strip():
-            return self.ending if finished.endswith(self._tail) else ""
+        if self._after_answer.strip():
+            return self.ending if finished.endswith(self._after_answer) else ""
         return self._through_first_marker(self._between([QUESTION, CALL], RESULT)) or self.ending
 
     @cached_property
@@ -176,9 +186,9 @@ class ReplyWriter:
         """Return the text of a reply's tool calls, without the stop token."""
         stand_in = Message("assistant", reply.content.strip() and ANSWER.content, tool_calls=reply.tool_calls)
         text = self.template.render([QUESTION, stand_in], prompt=False)
-        for head in (self._head + ANSWER.content, self._head, self.first_prompt):
-            if text.startswith(head):
-                return text[len(head) :].removesuffix(self._tail).rstrip()
+        for start in (self._before_answer + ANSWER.content, self._before_answer, self.first_prompt):
+            if text.startswith(start):
+                return text[len(start) :].removesuffix(self._after_answer).rstrip()
         raise BadRow(REFUSED, "a reply with tool calls does not follow the generation prompt")
 
     def _after_prompt(self, text: str) -> str | None:

@@ -1,4 +1,9 @@
-"""From a conversation to samples: each reply follows exactly the prompt that a server would build for it."""
+"""A conversation's samples and their loss mask.
+
+Each reply follows exactly the prompt that a server would build for it. The mask is true on the reply's
+tokens, up to and including its stop token. It is false on the prompt, and on any start of the reply that the
+client wrote. `replies.py` gives the text of each reply.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -50,6 +55,7 @@ class TurnMerger:
         self._history = list(map(writer.as_history, self._messages))
         self._guesses: dict[int, _Turn | None] = {}
         self.notes = Counter[str]()
+        # A turn is a supervised reply. This holds each one's index among the messages.
         self._turns = [index for index in range(len(messages)) if self._is_supervised(index)]
 
     def samples(self, max_samples: int) -> list[PartialSample]:
@@ -58,7 +64,7 @@ class TurnMerger:
             raise BadRow("no reply", "nothing from the assistant follows a user's message")
         samples: list[PartialSample] = []
         turn = 0
-        taken = 0
+        taken = 0  # the turns that were not left out for their length
         while turn < len(self._turns):
             text, prompt = self._prompt(turn)
             if len(prompt) >= self._max_length:
@@ -71,12 +77,11 @@ class TurnMerger:
                     taken += len(self._turns) - turn
                     break
                 samples.append(PartialSample())
-            self._add(
-                samples[-1], turn, _Turn(text, prompt[len(samples[-1].tokens) :], self._reply(turn, text))
-            )
-            count = 1 + (self._add_many_turns(samples[-1], turn + 1) if merges else 0)
-            turn = turn + count
-            taken = taken + count
+            sample = samples[-1]
+            self._add(sample, turn, _Turn(text, prompt[len(sample.tokens) :], self._reply(turn, text)))
+            count = 1 + (self._add_many_turns(sample, turn + 1) if merges else 0)
+            turn += count
+            taken += count
         self.notes[notes.PAST_MAX_LENGTH] += len(self._turns) - taken
         return samples
 

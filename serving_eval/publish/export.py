@@ -1,4 +1,8 @@
-"""From a checkpoint or anyone's head to the folder that the engines read as it was trained."""
+"""The work of `eagle3-mla export`: rewrite a checkpoint or anyone's head as a folder for the engines.
+
+The file formats, and each engine's spelling of the config, are in `model/head_files/`. A run writes its own
+`head/` in `train/checkpoints/best_head.py`.
+"""
 
 import itertools
 from dataclasses import dataclass, field, replace
@@ -57,6 +61,8 @@ from eagle3_mla.serving_eval.report.capture_problem import recorded_capture_prob
 
 @dataclass(frozen=True)
 class Pruning:
+    """A request to cut the draft vocabulary down to `size` tokens."""
+
     size: int
     tokens: Path  # a token store, whose most frequent supervised tokens stay
     trust_remote_code: bool = False
@@ -73,33 +79,25 @@ class ExportSettings:
 
 
 def export_head(source: str, target: str, folder: Path, settings: ExportSettings) -> Head:
+    """Load the head at `source`, repair and prune it as the `settings` ask, and write it to `folder`."""
     _check_destination(source, folder, settings.overwrite)
     edited = _edited_config(source)
     spec = TargetSpec.of_head(source, target)
     weights = spec.open()
     check_writable(read_head_config(source, weights), weights, settings.engine)
     head = load_head(source, weights, d2t=settings.d2t, experts_dtype=settings.dtype)
-    correction = settings.correction
-    repairs = tuple(correction.options())
+    repairs = tuple(settings.correction.options())
     if edited and not (repairs or _restores_config(source, head, weights)):
         raise UserError(
             f"{edited} was edited after the weights were written, and an export would vouch for that. Undo "
             "the edit. If the head was trained otherwise than its config says, use the repair options, such "
             "as --rope-theta; `eagle3-mla check` finds them."
         )
-    if kind_of(head.config).takes_corrections and correction.halves == uses_neox_rope(
-        ModelFiles(source).json("config.json")
-    ):
-        correction = replace(correction, halves=None)  # the config says so already, and loading applied it
-    head = correction.apply(head, weights.config)
+    head = _remaining_correction(settings.correction, source, head).apply(head, weights.config)
     if settings.pruning:
         head = _prune(head, weights, settings.pruning)
-    for name, weight in head.state_dict().items():
-        if not weight.to(settings.dtype).isfinite().all():
-            raise UserError(
-                f"{name} of {source} is not finite in {dtype_name(settings.dtype)}. Export another "
-                "checkpoint, or choose a wider --dtype."
-            )
+    _require_finite(head, settings.dtype, source)
+
     origin = _origin_of_export(source, target)
     trained_for = None if is_targets_own(source) else recorded_fingerprint(source)
     with atomic_folder(folder, HEAD_FILES) as scratch:
@@ -107,15 +105,35 @@ def export_head(source: str, target: str, folder: Path, settings: ExportSettings
         review = origin.review or Review(recorded_capture_problem(source))
         is_same_head = not (repairs or settings.pruning or settings.d2t != "auto")
         if is_same_head and review.digest and review.digest == head_checksum(source):
-            # The verdict holds in another spelling too.
+            # The review names its head by a checksum. It holds for the same head in other files too.
             review = replace(review, digest=head_checksum(scratch))
         all_repairs = origin.repairs + repairs
         replace(origin, target=absolute(spec.source), review=review, repairs=all_repairs).write(scratch)
     return head
 
 
+def _remaining_correction(correction: Correction, source: str, head: Head) -> Correction:
+    """Drop a RoPE pairing that the source's config states too, since loading has applied it already."""
+    if not kind_of(head.config).takes_corrections:
+        return correction
+    config_says_halves = uses_neox_rope(ModelFiles(source).json("config.json"))
+    return replace(correction, halves=None) if correction.halves == config_says_halves else correction
+
+
+def _require_finite(head: Head, dtype: torch.dtype, source: str) -> None:
+    for name, weight in head.state_dict().items():
+        if not weight.to(dtype).isfinite().all():
+            raise UserError(
+                f"{name} of {source} is not finite in {dtype_name(dtype)}. Export another "
+                "checkpoint, or choose a wider --dtype."
+            )
+
+
 def _origin_of_export(source: str, target: str) -> Origin:
-    """Return the source's origin, with what its run's folder says now and may not say later."""
+    """Return the source's origin, with a copy of its run's token digests and held-out lengths.
+
+    They are copied now because the run's folder may change or be deleted.
+    """
     folder = Path(source).expanduser().resolve()
     if has_lost_record(folder):
         reason = "Its run's record is gone. The run's command writes it again; then export the head again."

@@ -1,4 +1,8 @@
-"""The speculative decoder. A round has static shapes and never reads the host, so it can be one graph."""
+"""The speculative decoder.
+
+A round has static shapes, and the host reads no tensor during it, so it can be one CUDA graph. In this folder
+a *row* is one request of the batch.
+"""
 
 from pathlib import Path
 
@@ -30,6 +34,11 @@ def load_head_beside(head: str | Path, weights: ModelWeights, target: Target) ->
 
 
 class SpeculativeDecoder(PlainDecoder):
+    """A decoder whose round drafts a tree of tokens, verifies it in one pass, and keeps the accepted path.
+
+    `PlainDecoder` describes each row's `length`, `last` and `remaining`. A chain is a tree with `topk` 1.
+    """
+
     def __init__(
         self,
         target: Target,
@@ -39,8 +48,9 @@ class SpeculativeDecoder(PlainDecoder):
         image_input: ImageInput | None = None,
     ) -> None:
         shape.require_chain_if(settings.sampling.sample_drafts)
-        # When rows compete for verification, a draft that is thrown away has still acted on the others. So
-        # a round then draws its drafts with numbers of its own, which no later round uses again.
+        # With `shape.verified`, only the batch's most confident drafts are verified, so a discarded draft has
+        # still influenced which others were. Its random number must then not serve a later round again. So
+        # each position gets `depth` more numbers, for the drafts of the round that starts there.
         self._own_draws = shape.depth if shape.verified and settings.sampling.sample_drafts else 0
         super().__init__(target, settings, shape.lookahead, self._own_draws)
         self.shape = shape
@@ -49,20 +59,16 @@ class SpeculativeDecoder(PlainDecoder):
         self.drafter = drafter_for(head, shape, settings.batch_size, self.capacity)
 
     def round(self, rows: int, context: int) -> Tensor:
-        length = self.length[:rows].clone()
-        sampling = self.settings.sampling
-        chain = None
-        if sampling.sample_drafts:
-            places = length[:, None] + torch.arange(self.shape.tokens, device=self.device)
-            noise, own = (
-                self.noise[:rows].take_along_dim(places[..., None], 1).tensor_split([sampling.draws], -1)
-            )
-            if self._own_draws:
-                noise[:, :-1, 1] = own[:, 0]
-            chain = SampledChain(sampling, self.drafter.head.vocabulary, noise)
+        """Advance each row by up to depth + 1 tokens. `PlainDecoder.round` describes the result."""
+        length = self.length[:rows].clone()  # `commit` changes it in place
+
+        # Draft. Node 0 of the tree is the row's `last` token, at the position `length`.
+        chain = self._sampled_chain(length) if self.settings.sampling.sample_drafts else None
         candidates = self.drafter.propose(length, context, self.phase, self.graph_safe, chain)
         tree = build_tree(self.last[:rows], candidates, self.shape)
-        ragged = None
+
+        # Verify. `choices` [rows, nodes] is the target's token after each node.
+        ragged = None  # the nodes that the target computes, if not all
         if self.shape.verified:
             drafts = self.shape.drafts_verified(rows)
             ragged = most_confident(candidates.scores, self.remaining[:rows] > 0, drafts)
@@ -72,20 +78,35 @@ class SpeculativeDecoder(PlainDecoder):
             choices = chain.choices(scope.in_rows(logits), candidates.tokens)
         else:
             choices, aux = self.verify(*inputs)
+
+        # Accept. `count` includes the root, so a row gains its accepted drafts and one token of the target's.
         path, count = accept(tree, choices, self.shape.depth)
         if ragged:
             count = count.minimum(ragged.computed.sum(1))
-        tokens = choices.gather(1, path)
+        tokens = choices.gather(1, path)  # [rows, depth + 1]
         gained = self.commit(tokens, count)
 
+        # Update both caches. The head pairs each accepted node's state with the token after it.
         if self.shape.topk > 1:  # a chain's accepted tokens are in place already
             in_order = torch.arange(1, self.shape.depth + 1, device=self.device)
             self.cache.rows(slice(rows)).move_slots(length[:, None] + path[:, 1:], length[:, None] + in_order)
         accepted_aux = aux.take_along_dim(path[..., None], 1)
+        last_accepted = count - 1  # the next round drafts from there
         self.drafter.read(
-            slice(rows), tokens, accepted_aux, length, context, count - 1, self.phase, self.graph_safe
+            slice(rows), tokens, accepted_aux, length, context, last_accepted, self.phase, self.graph_safe
         )
         return torch.cat([gained[:, None], tokens], 1)
+
+    def _sampled_chain(self, length: Tensor) -> SampledChain:
+        """Return the sampler of this round's drafts, with the random numbers of each node's position."""
+        sampling = self.settings.sampling
+        positions = length[:, None] + torch.arange(self.shape.tokens, device=self.device)
+        numbers = self.noise[: len(length)].take_along_dim(positions[..., None], 1)
+        noise, own_draws = numbers.tensor_split([sampling.draws], -1)
+        chain = SampledChain(sampling, self.drafter.head.vocabulary, noise)
+        if self._own_draws:
+            chain.for_draft[:, :-1] = own_draws[:, 0]  # those of the root's position
+        return chain
 
     def after_chunk(
         self,

@@ -1,5 +1,9 @@
 """Capture layer by layer, for a target that does not fit.
 
+A *streaming window* is the samples that go through the target in one reading of its weights. It is cut into
+batches, and both are a `Pass`. `model/target/streaming/layer_pass.py` runs the layers, and this file brings
+the states to the host.
+
 Writing a window's features takes a good part of the time that computing them does. So while the caller
 writes one window, a thread computes the next.
 """
@@ -50,6 +54,7 @@ class _HostBudget:
         self._changed = threading.Condition()
 
     def acquire(self, size: int, wait: bool) -> bool:
+        """Take `size` bytes, and return whether they were free. With `wait`, block until they are."""
         with self._changed:
             self._changed.wait_for(lambda: self._closed or self._free >= size or not wait)
             self.raise_if_closed()
@@ -117,7 +122,7 @@ class StreamedBackend:
         self._state_bytes = job.target.config.hidden_size * self._stored.itemsize
         self._token_bytes = (len(job.settings.aux_layers) + 1) * self._state_bytes
         self._arena = HostArena(0)
-        self._early_arena = HostArena(0)
+        self._early_arena = HostArena(0)  # for `_BatchStates.early`
 
     def run(self, samples: Sequence[Sample], advance: ProgressCallback) -> FeatureStream:
         if not samples:
@@ -125,7 +130,7 @@ class StreamedBackend:
         windows = even_windows(
             samples, self.window_tokens, shared_prefix_lengths(self.job.target.config, samples)
         )
-        budget = self._budget_for(list(map(_tokens, windows)))
+        budget = self._budget_for(list(map(_token_count, windows)))
         with threads_on(self.job.device, 1) as thread, closing(budget):
             batches = self._capture(windows[0], budget, advance)
             # If the caller stops, the other ranks must not wait for the rest of the next window's pass.
@@ -136,17 +141,17 @@ class StreamedBackend:
                     batches = following.result()
             yield from self._yield_features(batches, budget)
 
-    def _budget_for(self, windows: Sequence[int]) -> _HostBudget:
-        """Reserve host memory for windows of these sizes, and for the shards still being written."""
+    def _budget_for(self, window_sizes: Sequence[int]) -> _HostBudget:
+        """Reserve host memory for windows of this many tokens, and for the shards still being written."""
         capture = self.job.recipe.capture
-        tokens = min(sum(windows), self.held_tokens) if self.held_tokens > self.window_tokens else 0
-        tokens = max(tokens, *windows)
-        writing = SHARDS_IN_FLIGHT * capture.shard_tokens + capture.batch_tokens
-        if self._early_arena.capacity < tokens * self._state_bytes:
-            max_tokens = max(
-                min(2 * tokens, self.held_tokens), tokens
-            )  # the next call's may be a little larger
-            self._arena = HostArena((max_tokens + min(writing, 2 * max_tokens)) * self._token_bytes)
+        tokens = max(window_sizes)
+        if self.held_tokens > self.window_tokens:  # the caller holds several windows at once
+            tokens = max(tokens, min(sum(window_sizes), self.held_tokens))
+        if self._early_arena.capacity < tokens * self._state_bytes:  # both arenas are too small
+            # They get room to spare, because the next call's windows may be a little larger.
+            max_tokens = max(min(2 * tokens, self.held_tokens), tokens)
+            writing = min(SHARDS_IN_FLIGHT * capture.shard_tokens + capture.batch_tokens, 2 * max_tokens)
+            self._arena = HostArena((max_tokens + writing) * self._token_bytes)
             self._early_arena = HostArena(max_tokens * self._state_bytes)
         return _HostBudget(tokens * self._token_bytes)
 
@@ -157,7 +162,7 @@ class StreamedBackend:
             budget.release(batches.pop(0).size)
 
     def _states_of(self, batch: Pass) -> _BatchStates:
-        states = len(self.job.settings.aux_layers) * _tokens(batch) + len(batch.label_rows)
+        states = len(self.job.settings.aux_layers) * _token_count(batch) + len(batch.label_rows)
         return _BatchStates(batch, states * self._state_bytes)
 
     def _capture(self, window: Pass, budget: _HostBudget, advance: ProgressCallback) -> list[_BatchStates]:
@@ -173,18 +178,19 @@ class StreamedBackend:
         self, batches: Sequence[_BatchStates], budget: _HostBudget, advance: ProgressCallback
     ) -> None:
         job = self.job
-        layers = self.job.target.config.layers
+        layers = job.target.config.layers
         copies = []
         passes = [each.batch for each in batches]
         tokens = torch.cat([one.tokens for one in passes])
-        whole = len(tokens) + sum(sum(one.shared) for one in passes)
+        all_tokens = len(tokens) + sum(sum(one.shared) for one in passes)  # progress counts shared ones too
 
-        def hook(layer: int, number: int, stream: Tensor) -> Future | None:
+        def hook(layer: int, batch: int, stream: Tensor) -> Future | None:
+            """Start copying the stream that enters `layer`, if it is an aux state or the final one."""
             if layer == layers:
                 stream.copy_(self.norm(stream))  # in place, since no layer reads it any more
             elif layer not in job.settings.aux_layers:
                 return None
-            copies.append(copiers.submit(partial(self._copy_to_host, batches[number], layer, stream, budget)))
+            copies.append(copiers.submit(partial(self._copy_to_host, batches[batch], layer, stream, budget)))
             return copies[-1]
 
         lengths = [one.lengths for one in passes]
@@ -200,9 +206,12 @@ class StreamedBackend:
                 )
             ) as streams,
         ):
-            for layer, _ in enumerate(streams):
+            reported = 0
+            for layers_done, _ in enumerate(streams):
                 budget.raise_if_closed()
-                advance(whole * layer // layers - whole * max(layer - 1, 0) // layers)
+                done = all_tokens * layers_done // layers
+                advance(done - reported)
+                reported = done
             for copy in copies:
                 copy.result()
 
@@ -221,40 +230,42 @@ class StreamedBackend:
             self.tower.unload()
             torch.cuda.empty_cache()
 
-    def _copy_to_host(self, batch: _BatchStates, layer: int, stream: Tensor, budget: _HostBudget) -> None:
+    def _copy_to_host(self, states: _BatchStates, layer: int, stream: Tensor, budget: _HostBudget) -> None:
         """Copy a batch's stream to the host, in the store's type. It runs in a copying thread."""
         # The extremes are NaN if any number is, and a large one may overflow in the store's type.
         is_finite = bool(torch.stack(stream.aminmax()).to(self._stored).isfinite().all())
-        states = readable_on_host(stream)
+        on_host = readable_on_host(stream)
         aux_layers = self.job.settings.aux_layers
         is_final = layer == self.job.target.config.layers
-        with batch.lock:
-            batch.is_finite &= is_finite
-            if batch.aux is None:
-                # The first aux layer comes at once, and the GPU would wait until the last window is written.
-                if not budget.acquire(batch.size, wait=is_final or layer != min(aux_layers)):
-                    batch.early = self._early_arena.empty(states.shape, self._stored).copy_(states)
+        with states.lock:
+            states.is_finite &= is_finite
+            if states.aux is None:
+                # The first aux layer comes while the previous window is still being written. Waiting for that
+                # memory would stall the GPU, so this one layer may go to an arena of its own meanwhile.
+                may_come_early = layer == min(aux_layers) and not is_final
+                if not budget.acquire(states.size, wait=not may_come_early):
+                    states.early = self._early_arena.empty(on_host.shape, self._stored).copy_(on_host)
                     return
-                self._allocate(batch)
-            self._write_columns(batch, layer, states)
+                self._allocate(states)
+            self._write_columns(states, layer, on_host)
             if is_final:
-                torch.index_select(states.to(self._stored), 0, batch.batch.label_rows, out=batch.final)
+                torch.index_select(on_host.to(self._stored), 0, states.batch.label_rows, out=states.final)
 
-    def _allocate(self, batch: _BatchStates) -> None:
+    def _allocate(self, states: _BatchStates) -> None:
         aux_layers = self.job.settings.aux_layers
-        tokens = _tokens(batch.batch)
-        rows = self._arena.take(batch.size).view(self._stored).view(-1, self.job.target.config.hidden_size)
-        batch.aux = rows[: tokens * len(aux_layers)].view(tokens, len(aux_layers) * rows.shape[1])
-        batch.final = rows[tokens * len(aux_layers) :]
-        if batch.early is not None:
-            self._write_columns(batch, min(aux_layers), batch.early)
-            batch.early = None
+        tokens = _token_count(states.batch)
+        rows = self._arena.take(states.size).view(self._stored).view(-1, self.job.target.config.hidden_size)
+        states.aux = rows[: tokens * len(aux_layers)].view(tokens, len(aux_layers) * rows.shape[1])
+        states.final = rows[tokens * len(aux_layers) :]
+        if states.early is not None:
+            self._write_columns(states, min(aux_layers), states.early)
+            states.early = None
 
-    def _write_columns(self, batch: _BatchStates, layer: int, states: Tensor) -> None:
-        assert batch.aux is not None
+    def _write_columns(self, states: _BatchStates, layer: int, on_host: Tensor) -> None:
+        assert states.aux is not None
         for index, aux_layer in enumerate(self.job.settings.aux_layers):
             if aux_layer == layer:
-                batch.aux.narrow(1, index * states.shape[1], states.shape[1]).copy_(states)
+                states.aux.narrow(1, index * on_host.shape[1], on_host.shape[1]).copy_(on_host)
 
 
 def even_windows(samples: Sequence[Sample], max_tokens: int, shared: Sequence[int] = ()) -> list[Pass]:
@@ -278,9 +289,9 @@ def even_windows(samples: Sequence[Sample], max_tokens: int, shared: Sequence[in
 
     windows = cut(max_tokens)
     longest = max(len(sample.tokens) for sample in samples)
-    even = cut(min(math.ceil(sum(map(_tokens, windows)) / len(windows)) + longest, max_tokens))
+    even = cut(min(math.ceil(sum(map(_token_count, windows)) / len(windows)) + longest, max_tokens))
     return even if len(even) <= len(windows) else windows
 
 
-def _tokens(window: Pass) -> int:
-    return sum(window.lengths)
+def _token_count(one_pass: Pass) -> int:
+    return sum(one_pass.lengths)
