@@ -225,20 +225,15 @@ class TrainingLoop:
                 )
 
     def _evaluate_and_save(self) -> None:
-        save_due = (
-            self.state.step % self.settings.save_every == 0 or self.state.step == self.state.total_steps
-        )
+        step = self.state.step
+        save_due = step % self.settings.save_every == 0 or step == self.state.total_steps
         if not (save_due or self.state.evaluation_due):
             return
         with self.clock.paused():
             if self.state.evaluation_due:
                 self._evaluate()
-            unrecorded = self._saved.step == self.state.step  # saved already, but without this evaluation
-            if (
-                save_due
-                or unrecorded
-                or self.ranks.on_first(lambda: self.checkpoints.would_be_best(self.state))
-            ):
+            save_due |= self._saved.step == step  # it was saved already, but without this evaluation
+            if save_due or self.ranks.on_first(lambda: self.checkpoints.would_be_best(self.state)):
                 self._save()
 
     def _evaluate(self) -> None:

@@ -103,10 +103,9 @@ class SpeculativeDecoder(PlainDecoder):
         positions = length[:, None] + torch.arange(self.shape.tokens, device=self.device)
         numbers = self.noise[: len(length)].take_along_dim(positions[..., None], 1)
         noise, own_draws = numbers.tensor_split([sampling.draws], -1)
-        chain = SampledChain(sampling, self.drafter.head.vocabulary, noise)
         if self._own_draws:
-            chain.for_draft[:, :-1] = own_draws[:, 0]  # those of the root's position
-        return chain
+            noise[:, :-1, 1] = own_draws[:, 0]  # `SampledChain.for_draft` takes those of the root's position
+        return SampledChain(sampling, self.drafter.head.vocabulary, noise)
 
     def after_chunk(
         self,
