@@ -215,7 +215,7 @@ def test_two_runs_cannot_write_one_output_dir(job):
 
 
 def with_window_before(step, inside, monkeypatch):
-    real = loop.Run._step
+    real = loop.TrainingLoop._step
 
     def with_window(self, window):
         if self.state.step + 1 == step:
@@ -223,7 +223,7 @@ def with_window_before(step, inside, monkeypatch):
                 inside()
         return real(self, window)
 
-    monkeypatch.setattr(loop.Run, "_step", with_window)
+    monkeypatch.setattr(loop.TrainingLoop, "_step", with_window)
 
 
 def test_a_run_is_saved_before_a_window_is_captured_and_a_signal_then_acts_at_once(job, monkeypatch):
