@@ -38,7 +38,7 @@ from benchmarks.recipe_variants import continue_variant
 from eagle3_mla.atomic import write_text
 from eagle3_mla.cli import api
 from eagle3_mla.cli.pipeline.held_out_prompts import held_out_questions
-from eagle3_mla.cli.pipeline.run import ResolvedRun
+from eagle3_mla.cli.pipeline.resolved_run import ResolvedRun
 from eagle3_mla.data.batches.schedule import Schedule
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.manifest import fingerprint

@@ -8,12 +8,13 @@ from typing import Any, Literal, get_args
 
 from eagle3_mla.acceptance import Acceptance
 from eagle3_mla.cli.pilot.pilot import pilot
+from eagle3_mla.cli.pipeline.early_stages import run_to_tokens
 from eagle3_mla.cli.pipeline.eval_request import EvalRequest
 from eagle3_mla.cli.pipeline.evaluation import compare, run_evaluation
 from eagle3_mla.cli.pipeline.heads import CheckResult, ExportResult, check, export, push
 from eagle3_mla.cli.pipeline.plan import PlanResult, plan
 from eagle3_mla.cli.pipeline.report import report
-from eagle3_mla.cli.pipeline.run import ResolvedRun, run_to_tokens
+from eagle3_mla.cli.pipeline.resolved_run import ResolvedRun
 from eagle3_mla.cli.pipeline.run_defaults import load_recipe
 from eagle3_mla.cli.pipeline.stages import run_to_features, run_to_head
 from eagle3_mla.cli.status.run_status import RunStatus, status

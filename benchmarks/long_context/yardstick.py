@@ -16,7 +16,8 @@ import numpy as np
 
 from benchmarks.long_context.branches import BranchDecoder
 from eagle3_mla.cli.api import load_recipe
-from eagle3_mla.cli.pipeline.run import ResolvedRun, run_to_tokens
+from eagle3_mla.cli.pipeline.early_stages import run_to_tokens
+from eagle3_mla.cli.pipeline.resolved_run import ResolvedRun
 from eagle3_mla.console import progress
 from eagle3_mla.data.batches.schedule import Schedule
 from eagle3_mla.data.capture.stage import capture
@@ -114,7 +115,7 @@ def train_yardstick(name: str, overrides: Sequence[str], length: int) -> None:
     tokens = TokenStore(recipe.tokens_dir)
     with run.kernels():
         capture_chats(run, chats, length)
-        train(run, run.head, tokens, capture(recipe, tokens, run.stored_layers, False, run.target))
+        train(run, run.head_config, tokens, capture(recipe, tokens, run.stored_layers, False, run.target))
 
 
 def main() -> None:

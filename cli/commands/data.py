@@ -34,7 +34,8 @@ def prepare(
     It reports how many rows were kept, and why the others were dropped.
     """
     recipe = load_recipe(recipe_name, overrides or ())
-    from eagle3_mla.cli.pipeline.run import ResolvedRun, run_to_tokens
+    from eagle3_mla.cli.pipeline.early_stages import run_to_tokens
+    from eagle3_mla.cli.pipeline.resolved_run import ResolvedRun
     from eagle3_mla.data.prepare.preview import LEGEND, marked_text
     from eagle3_mla.data.prepare.stage import row_counts_of
 
@@ -69,7 +70,8 @@ def regenerate(
             "The recipe does not ask for regeneration. Set data.regenerate.backend=local to run the target "
             "here, or data.regenerate.url to use a server."
         )
-    from eagle3_mla.cli.pipeline.run import ResolvedRun, run_to_answers
+    from eagle3_mla.cli.pipeline.early_stages import run_to_answers
+    from eagle3_mla.cli.pipeline.resolved_run import ResolvedRun
 
     with timestamps():
         run_to_answers(ResolvedRun(recipe), overwrite, retry_dropped)

@@ -10,7 +10,7 @@ from eagle3_mla.cli.pipeline.held_out_prompts import (
     held_out_questions,
     within_budget,
 )
-from eagle3_mla.cli.pipeline.run import ResolvedRun
+from eagle3_mla.cli.pipeline.resolved_run import ResolvedRun
 from eagle3_mla.console import is_main_process, timestamps
 from eagle3_mla.data.chat.modes import NOT_THINKING, THINKING
 from eagle3_mla.data.prepare.temperature import serving_temperature
@@ -64,7 +64,7 @@ def report(run: ResolvedRun) -> Report | None:
 def _evaluate(run: ResolvedRun) -> Report:
     recipe = run.recipe
     heads = [str(recipe.head_dir)]
-    if kind_of(run.head).part_of_target and ships_mtp(run.target):
+    if kind_of(run.head_config).part_of_target and ships_mtp(run.target):
         heads.append(TARGETS_OWN)  # the target's own MTP layer is the baseline
     sampling = Sampling(serving_temperature(recipe), seed=recipe.seed)
     if obstacle := decoding_obstacle_here(run.target.config, recipe.target.dtype):
@@ -96,7 +96,7 @@ def _on_features(run: ResolvedRun, heads: Sequence[str], sampling: Sampling, rea
     config = run.target.config
     device = default_device()
     dtype = training_dtype(run.recipe.train.dtype, device)
-    depth = shape_for([run.head]).depth
+    depth = shape_for([run.head_config]).depth
     is_modelled = not (config.unsupported or family_of(config).decoding_obstacle)
     estimation = EstimateSettings(tune=True) if is_modelled else None
     folders = [run.recipe.features_dir]
@@ -124,7 +124,7 @@ def _in_decoder(
         return evaluate(run.target, heads, None, workload, execution, replace(choose_on, settings=brief))
     except NothingToTune:
         pass  # outside the handler, the loaded target has been freed
-    return evaluate(run.target, heads, shape_for([run.head]), workload, execution)
+    return evaluate(run.target, heads, shape_for([run.head_config]), workload, execution)
 
 
 def _thinking_share(run: ResolvedRun) -> float | None:

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 
-from eagle3_mla.cli.pipeline.run import ResolvedRun
+from eagle3_mla.cli.pipeline.resolved_run import ResolvedRun
 from eagle3_mla.console import is_main_process, say, timestamps, warn
 from eagle3_mla.data.prepare.temperature import serving_temperature
 from eagle3_mla.errors import UserError

@@ -1,4 +1,6 @@
-"""The order of the stages. Every rank runs this.
+"""The order of the stages: regenerate, prepare, capture and train. Every rank runs this.
+
+`run_to_head` is the pipeline of `eagle3-mla train`. `eagle3-mla run` adds `report.py` at its end.
 
 What each stage left in an earlier launch is compared with the recipe before any stage writes, so that a
 refused run changes nothing.
@@ -9,7 +11,8 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
-from eagle3_mla.cli.pipeline.run import ResolvedRun, warn_of_outdated_checkpoints
+from eagle3_mla.cli.pipeline.early_stages import warn_of_outdated_checkpoints
+from eagle3_mla.cli.pipeline.resolved_run import ResolvedRun
 from eagle3_mla.cli.pipeline.run_defaults import require_recorded_defaults
 from eagle3_mla.cli.pipeline.serving_and_push import before_training, review_head
 from eagle3_mla.console import say
@@ -36,7 +39,7 @@ from eagle3_mla.train.parallel.first_rank import on_first_rank
 from eagle3_mla.train.parallel.launcher_settings import check_launch
 from eagle3_mla.train.stage import train
 
-_OTHER_TOKENS: Digests = {}  # differ from any that are stored
+_OTHER_TOKENS: Digests = {}  # stands for tokens that are still to be made, and differs from any stored ones
 _PENDING_ANSWERS = (
     "The tokens are taken to differ because this recipe has answers still to write. If those will come out "
     "as before, run `eagle3-mla regenerate` first."
@@ -69,7 +72,7 @@ def run_to_head(
             features = _capture(run, tokens, overwrite)
             run.record.enter("train")
             run.ran.append("train")
-            train(run, run.head, tokens, features)
+            train(run, run.head_config, tokens, features)
         review_head(run.recipe)
         then(run)
     return run
@@ -80,7 +83,7 @@ def _resolve(given: Recipe | ResolvedRun) -> ResolvedRun:
     run = given if isinstance(given, ResolvedRun) else ResolvedRun(given)
     run.target.require_weights()
     require_capturable(run.recipe, run.target)
-    _ = run.head
+    _ = run.head_config  # deriving it checks the recipe against the target
     return run
 
 
@@ -107,7 +110,7 @@ def _first_rank_prepares(run: ResolvedRun, prepare: Callable[[], object]) -> Ite
 def _prepare_training(run: ResolvedRun, overwrite: bool) -> None:
     """Write the tokens, leave only valid checkpoints of this run, and export a finished run's head."""
     recipe = run.recipe
-    before_training(recipe, run.head, run.target.config)
+    before_training(recipe, run.head_config, run.target.config)
     earlier = EarlierCheckpoints(recipe, run.target)
     tokens = _write_tokens(run, earlier, overwrite)
     has_head = earlier.finished and is_exported(recipe, earlier.store)

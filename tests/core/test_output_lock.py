@@ -6,7 +6,8 @@ import os
 
 import pytest
 
-from eagle3_mla.cli.pipeline.run import ResolvedRun, run_to_answers, run_to_tokens
+from eagle3_mla.cli.pipeline.early_stages import run_to_answers, run_to_tokens
+from eagle3_mla.cli.pipeline.resolved_run import ResolvedRun
 from eagle3_mla.data.stores.locks import lock
 from eagle3_mla.errors import UserError
 from eagle3_mla.output_lock import output_lock

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from eagle3_mla.cli.pipeline import stages as pipeline
-from eagle3_mla.cli.pipeline.run import ResolvedRun
+from eagle3_mla.cli.pipeline.resolved_run import ResolvedRun
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.target.checkpoint import ModelWeights
@@ -34,7 +34,7 @@ def test_the_loop_equals_a_plain_one_that_takes_each_step_in_one_pack(job):
     recipe = unbroken.but("train.pack_rows=4096").recipe
     settings, target = recipe.train, ModelWeights(recipe.target.model)
     features, tokens = pipeline.run_to_features(recipe), TokenStore(recipe.tokens_dir)
-    head = initial_head(ResolvedRun(recipe), ResolvedRun(recipe).head, tokens)
+    head = initial_head(ResolvedRun(recipe), ResolvedRun(recipe).head_config, tokens)
     pack_loss = PackLoss(head, target.shared_tensors().lm_head, settings, torch.device("cpu"))
     optimizer = build_optimizer(head, settings, torch.float32)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: learning_rate_factor(n, 6, settings))

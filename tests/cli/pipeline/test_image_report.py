@@ -7,7 +7,7 @@ import pytest
 from eagle3_mla.cli import api
 from eagle3_mla.cli.pipeline import report
 from eagle3_mla.cli.pipeline.held_out_prompts import Budget, HeldOutWorkload, StoredQuestion
-from eagle3_mla.cli.pipeline.run import ResolvedRun
+from eagle3_mla.cli.pipeline.resolved_run import ResolvedRun
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.serving_eval.evaluate import from_features, tuning
 from eagle3_mla.serving_eval.evaluate.workload import WorkloadSettings

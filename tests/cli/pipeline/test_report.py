@@ -10,7 +10,7 @@ from benchmarks.tiny_targets import tiny_tokenizer
 from eagle3_mla.cli import api
 from eagle3_mla.cli.pipeline import report
 from eagle3_mla.cli.pipeline.held_out_prompts import Budget, held_out_questions, within_budget
-from eagle3_mla.cli.pipeline.run import ResolvedRun
+from eagle3_mla.cli.pipeline.resolved_run import ResolvedRun
 from eagle3_mla.cli.pipeline.serving_and_push import after_training
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.serving_eval.evaluate import from_decoder

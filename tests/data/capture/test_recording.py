@@ -8,7 +8,8 @@ from safetensors.torch import load_file, save_file
 from xxhash import xxh3_64_intdigest
 
 from benchmarks.tiny_targets import END, save_tiny_target
-from eagle3_mla.cli.pipeline.run import ResolvedRun, run_to_answers
+from eagle3_mla.cli.pipeline.early_stages import run_to_answers
+from eagle3_mla.cli.pipeline.resolved_run import ResolvedRun
 from eagle3_mla.cli.pipeline.stages import run_to_features
 from eagle3_mla.data.capture.backends.resident import ResidentBackend
 from eagle3_mla.data.regenerate import local

@@ -7,7 +7,8 @@ import datasets
 import pytest
 
 from benchmarks.tiny_targets import tiny_tokenizer
-from eagle3_mla.cli.pipeline.run import ResolvedRun, run_to_tokens
+from eagle3_mla.cli.pipeline.early_stages import run_to_tokens
+from eagle3_mla.cli.pipeline.resolved_run import ResolvedRun
 from eagle3_mla.data.chat import notes
 from eagle3_mla.data.conversations.conversation import BadRow
 from eagle3_mla.data.prepare.stage import row_counts_of

@@ -7,8 +7,9 @@ import pytest
 
 from benchmarks.real_configs import REAL
 from eagle3_mla.cli import api
+from eagle3_mla.cli.pipeline.early_stages import run_to_answers
 from eagle3_mla.cli.pipeline.plan import plan
-from eagle3_mla.cli.pipeline.run import ResolvedRun, run_to_answers
+from eagle3_mla.cli.pipeline.resolved_run import ResolvedRun
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.target.checkpoint import ModelWeights
 from eagle3_mla.model.target.sizes import TargetSize

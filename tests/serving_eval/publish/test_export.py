@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 from benchmarks.tiny_targets import END, VOCAB
 from eagle3_mla.cli.commands import eval_accept
-from eagle3_mla.cli.pipeline.run import ResolvedRun
+from eagle3_mla.cli.pipeline.resolved_run import ResolvedRun
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.head_files.folder import load_head
@@ -207,7 +207,7 @@ def test_a_new_vocabulary_is_asked_for_and_takes_the_rows_along(run, target, tmp
         tmp_path / "out/checkpoints/step-00000002",
     )
     assert torch.equal(
-        initial_head(resumed, resumed.head, tokens, latest).lm_head.weight, after.lm_head.weight
+        initial_head(resumed, resumed.head_config, tokens, latest).lm_head.weight, after.lm_head.weight
     )
 
 
@@ -231,5 +231,5 @@ def test_a_vocabulary_larger_than_the_datas_is_filled_in_order_and_shows_no_rare
     assert max(replies.keys() - seen) > 100
     unseen = [token for token in range(VOCAB) if token not in seen][: 64 - len(seen)]
     resolved = ResolvedRun(load_recipe(run.recipe, overrides))
-    head = initial_head(resolved, resolved.head, tokens)
+    head = initial_head(resolved, resolved.head_config, tokens)
     assert head.vocabulary.tolist() == sorted({*seen, *unseen})

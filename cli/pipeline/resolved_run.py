@@ -1,21 +1,16 @@
-"""A recipe resolved once for all stages, and the stages that need torch only if the target runs here."""
+"""What the stages of one launch share. `stages.py` has their order."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from eagle3_mla.cli.pipeline.run_defaults import record_defaults, with_run_defaults
 from eagle3_mla.cli.status.launch_record import LaunchRecord
-from eagle3_mla.console import warn
-from eagle3_mla.data.prepare.stage import StagedTokens, stage_tokens
+from eagle3_mla.data.prepare.stage import StagedTokens
 from eagle3_mla.data.regenerate.stage import Answers
 from eagle3_mla.data.run_inputs import RunInputs
 from eagle3_mla.data.stores.tokens import TokenStore
-from eagle3_mla.model.storage.checksums.checkpoint import trained_tokens
-from eagle3_mla.model.storage.config_json import refuse_untrainable
-from eagle3_mla.model.storage.model_files import ModelFiles
-from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe import Recipe
 from eagle3_mla.staleness import Status, refuse_conflicts
 
@@ -24,13 +19,18 @@ if TYPE_CHECKING:
 
 
 class ResolvedRun(RunInputs):
+    """A recipe with its run's recorded defaults, and what follows from it, such as the head's config.
+
+    Whatever needs torch is imported at its first use, so that `prepare` starts without it.
+    """
+
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(with_run_defaults(recipe))
         self.ran: list[str] = []  # the stages that had work to do in this launch
         self.record = LaunchRecord(self.recipe)
 
     @cached_property
-    def head(self) -> "HeadConfig":
+    def head_config(self) -> "HeadConfig":
         from eagle3_mla.data.batches.long_contexts import context_limit
         from eagle3_mla.train.first_weights.head import head_config
 
@@ -41,7 +41,7 @@ class ResolvedRun(RunInputs):
     def stored_layers(self) -> tuple[int, ...]:
         from eagle3_mla.data.capture.stage import layers_to_store
 
-        return layers_to_store(self.recipe, self.target, self.head.aux_layers)
+        return layers_to_store(self.recipe, self.target, self.head_config.aux_layers)
 
     @cached_property
     def features_status(self) -> Status:
@@ -88,36 +88,3 @@ class ResolvedRun(RunInputs):
             self.ran.append("prepare")
         self.record_start()
         return tokens
-
-
-def run_to_answers(run: ResolvedRun, overwrite: bool = False, retry_dropped: bool = False) -> None:
-    with _locked(run):
-        run.write_answers(overwrite, retry_dropped)
-
-
-def run_to_tokens(run: ResolvedRun, overwrite: bool = False) -> TokenStore:
-    with _locked(run):
-        run.write_answers(overwrite)
-        run.record.enter("prepare")
-        with stage_tokens(run) as staged:
-            tokens = run.commit_tokens(staged)
-        warn_of_outdated_checkpoints(run.recipe, tokens)
-        return tokens
-
-
-def warn_of_outdated_checkpoints(recipe: Recipe, tokens: TokenStore) -> None:
-    """Warn of checkpoints of other tokens, which a command that stops before training leaves alone."""
-    if any(digests != tokens.digests for digests in trained_tokens(recipe.checkpoints_dir)):
-        warn(f"The tokens have changed, so what is in {recipe.checkpoints_dir} may no longer fit them.")
-
-
-@contextmanager
-def _locked(run: ResolvedRun) -> Iterator[None]:
-    """Lock `output_dir`, and choose kernels if the target runs here, for a command that stops at tokens."""
-    files = ModelFiles(TargetSpec.of_recipe(run.recipe).source)
-    refuse_untrainable(files.optional_json("config.json"), files.name)
-    with ExitStack() as stack:
-        if run.recipe.data.regenerate.backend == "local":
-            stack.enter_context(run.kernels())
-        stack.enter_context(run.record.locked())
-        yield
