@@ -1,7 +1,6 @@
-"""The `regenerate` stage: what has to be answered, what already is, and whether that still holds."""
+"""The `regenerate` stage: it writes the answers that a run's folder lacks."""
 
 import itertools
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -13,79 +12,39 @@ from numpy.typing import NDArray
 
 from eagle3_mla.checksums import file_checksum
 from eagle3_mla.console import progress, say, warn
-from eagle3_mla.data.conversations.conversation import IMAGES_DROPPED, UNANSWERED
 from eagle3_mla.data.images.backends import require_image_backend
-from eagle3_mla.data.images.links import image_change, record_images
-from eagle3_mla.data.migrations.weight_digests import model_fingerprint
+from eagle3_mla.data.images.links import record_images
 from eagle3_mla.data.regenerate.answers_check import ANSWERS, FINISHED, KEYS_CHECKSUM, AnswersCheck
 from eagle3_mla.data.regenerate.asked_rows import AskedRows
 from eagle3_mla.data.regenerate.conversation_replay import Replay
+from eagle3_mla.data.regenerate.existing_answers import (
+    CHOICE_OF_ROWS,
+    IMAGES,
+    REPLAY_BY_CONVERSATION,
+    ExistingAnswers,
+    without_keys,
+)
 from eagle3_mla.data.regenerate.journal import Journal
 from eagle3_mla.data.regenerate.reuse import SELF_PROMPT_LOCATION, AnswerReuse
 from eagle3_mla.data.regenerate.row_keys import RowKeys
 from eagle3_mla.data.regenerate.self_prompts import SelfPrompts
-from eagle3_mla.data.run_inputs import RunInputs
-from eagle3_mla.data.sources.finding import SourceFiles, find_files
 from eagle3_mla.data.sources.mixing import Mix
 from eagle3_mla.data.stores.recording_folder import discard_recording
-from eagle3_mla.errors import Damaged, UserError
+from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import fingerprint
 from eagle3_mla.model.storage.model_files import ModelFiles
-from eagle3_mla.model.target.tokenizer import tokenizer_digest
 from eagle3_mla.model.target_spec import TargetSpec
-from eagle3_mla.recipe.data import Source
-from eagle3_mla.revision import recorded_commits
-from eagle3_mla.staleness import CURRENT, PENDING, Identity, Status, refuse_conflicts
+from eagle3_mla.staleness import refuse_conflicts
 
-_SETTINGS = {"max_new_tokens", "temperature", "top_p", "extra_body", "prompt_openings", "prompt_tokens"}
-_REPLAY_BY_CONVERSATION = "replay_by_conversation"  # a manifest of release 219603e lacks this key
-_IMAGES = "images"  # only the manifest of rows with images has this key
-# Parts of the identity that decide what is asked, and those that decide only the self prompts.
-_CHOICE_OF_ROWS = (
-    *("the data", "seed", "data.max_rows", "data.copies", "data.row_modes", "data.regenerate.turns"),
-    "the requests' own sampling",
-)
+# The parts of the answers' identity that decide only the self prompts.
 _PROMPTING = ("data.regenerate.prompt_openings", "data.regenerate.prompt_tokens")
 
 
-class Answers:
+class Answers(ExistingAnswers):
     """The answers in a run's folder. A recipe without regeneration has none to write.
 
     Whoever writes them holds the run's `output_lock`.
     """
-
-    def __init__(self, run: RunInputs) -> None:
-        self.run = run
-        self.recipe = run.recipe
-        self.path = run.recipe.answers_file
-        self.settings = run.recipe.data.regenerate
-        self.enabled = self.settings.backend != "none"
-
-    def status(self) -> Status:
-        """Compare the answers with the recipe. Other rows are no conflict, since their answers are reused."""
-        if not self.enabled:
-            return CURRENT
-        if any(file.resolve() == self.path.resolve() for source in self.run.sources for file in source.files):
-            raise UserError(
-                f"data.path includes {self.path}, which this run writes. Choose another output_dir."
-            )
-        if not self._has_answers():
-            return PENDING
-        if changes := self._changes():
-            return Status(
-                conflict=f"The answers in {self.path} were made with other settings: {'; '.join(changes)}. "
-                "Pass --overwrite to replace them, or choose another output_dir."
-            )
-        manifest = self._manifest()
-        is_finished = (
-            manifest.get("finished_bytes") == self.path.stat().st_size
-            and manifest.get("self_prompts") == self.settings.self_prompts
-            and self._has_these_rows(manifest)
-        )
-        return CURRENT if is_finished and not self.damage() else PENDING
-
-    def damage(self) -> Damaged | None:
-        return AnswersCheck(self.path, self._manifest()).damage if self.enabled else None
 
     def write(
         self, overwrite: bool = False, retry_dropped: bool = False, aux_layers: Sequence[int] = ()
@@ -154,122 +113,13 @@ class Answers:
         if check.damage:
             warn(str(check.damage))
 
-    def as_source(self) -> SourceFiles:
-        """Return the finished answers, which take the place of the recipe's data."""
-        if not self.status().is_current:
-            raise UserError(
-                f"The answers in {self.path.parent} are missing, unfinished or made with other "
-                "settings. Run `eagle3-mla regenerate` on this recipe first."
-            )
-        return find_files(Source(path=str(self.path)))
-
-    @cached_property
-    def _identity(self) -> Identity:
-        """The inputs that decide the answers.
-
-        The server's address and the pace of the work are not among them.
-        """
-        recipe = self.recipe
-        data = self.recipe.data
-        rows_are_drawn = data.max_rows or any(source.weight for source in data.sources)
-        settings = self.settings.model_dump(mode="json", include=_SETTINGS) | self.settings.usual_sampling
-        # These count only where they apply, so that answers that are older than they are stay current.
-        asking = {
-            "data.copies": data.copies if data.copies == "drop" else None,
-            "data.row_modes": data.row_modes,
-            "data.regenerate.turns": self.settings.turns if self.settings.turns != "all" else None,
-            "the requests' own sampling": [
-                name for name in self.settings.usual_sampling if getattr(self.settings, name) is None
-            ],
-        }
-        return Identity(
-            {
-                "the data": [source.digest() for source in self.run.sources],
-                "the model": self._model(),
-                "the tokenizer with its template": tokenizer_digest(self.run.tokenizer),
-                "seed": recipe.seed if rows_are_drawn else None,
-                "data.max_rows": data.max_rows,
-                **{name: value for name, value in asking.items() if value},
-                "data.template_options": data.template_options,
-                **(
-                    {"target.revision": revision}
-                    if (revision := recipe.target.revision) and not self._is_pinned_late
-                    else {}
-                ),
-                **{f"target.{name}": value for name, value in recipe.target.config_overrides.items()},
-                **{f"data.regenerate.{name}": value for name, value in settings.items()},
-            }
-        )
-
-    @property
-    def _is_pinned_late(self) -> bool:
-        """Whether `target.revision` only names the commit that the run's first launch recorded."""
-        target = self.recipe.target
-        return recorded_commits(self.recipe.commits_dir).get(target.model) == target.revision
-
-    def _model(self) -> str:
-        """Return the model's identity.
-
-        A served model or one from the Hub goes by its name, and a folder by a digest of its weights.
-        """
-        name = self.recipe.target.model
-        if self.settings.backend == "server":
-            return self.settings.model or name
-        if ModelFiles(name).folder is None:
-            return name
-        return model_fingerprint(
-            self.run.target.digests(), self._manifest().get("inputs", {}).get("the model")
-        )
-
-    def _manifest(self) -> dict[str, Any]:
-        folder = self.path.parent
-        return ANSWERS.read(folder) if ANSWERS.path(folder).exists() or ANSWERS.is_lost(folder) else {}
-
-    def _changes(self) -> list[str]:
-        """Return the changes of setting under which the same row would get another answer."""
-        if not (manifest := self._manifest()):
-            return ["their manifest.json is gone"]
-        now, before = (
-            _without(each, _CHOICE_OF_ROWS) for each in (self._identity.settings, manifest["inputs"])
-        )
-        return Identity(now).changes_since(Identity(before))
-
-    def _has_these_rows(self, manifest: Mapping[str, Any]) -> bool:
-        """Return whether each line's `index` still counts the same row. More self prompts only add rows."""
-        same_draw = all(
-            manifest["inputs"].get(name) == self._identity.settings.get(name) for name in _CHOICE_OF_ROWS
-        )
-        has_prompts = manifest.get("self_prompts", 0) <= self.settings.self_prompts
-        return same_draw and has_prompts and self._has_these_images(manifest)
-
-    def _has_these_images(self, manifest: Mapping[str, Any]) -> bool:
-        if entry := manifest.get(_IMAGES):
-            return not image_change(self.run.images, self.run.origins, self.path.parent, entry)
-        return not (self._has_dropped_images and not self.run.images.use.refusal)
-
-    @cached_property
-    def _has_dropped_images(self) -> bool:
-        """Whether the answers that this launch found lack rows because they had images."""
-        if self.recipe.data.images == "drop" or not self.path.exists():
-            return False
-        reason = json.dumps(IMAGES_DROPPED).encode()
-        with self.path.open("rb") as lines:
-            return any(reason in line and not _is_answer(line) for line in lines)
-
     @cached_property
     def _reuse(self) -> AnswerReuse:
         settings = self._identity.settings
-        answering = fingerprint(_without(settings, _CHOICE_OF_ROWS + _PROMPTING))
+        answering = fingerprint(without_keys(settings, CHOICE_OF_ROWS + _PROMPTING))
         prompting = fingerprint([settings[name] for name in _PROMPTING])
         keys = RowKeys(answering, prompting, self.run.encoder.writer.thinks, self.run.images.use)
         return AnswerReuse(self.recipe, keys)
-
-    def mix(self) -> Mix:
-        """Return the rows to answer. Answers count their rows, so they keep the draw that they had."""
-        manifest = self._manifest() if self.enabled and self.recipe.data.replay else {}
-        is_kept = bool(manifest) and not self._changes() and self._has_these_rows(manifest)
-        by_opening = is_kept and not manifest.get(_REPLAY_BY_CONVERSATION)
-        return Mix(self.run.sources, self.recipe.data.max_rows, self.recipe.seed, by_opening, self.run.images)
 
     @contextmanager
     def _sharing(self, asked: AskedRows, manifest: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
@@ -279,10 +129,10 @@ class Answers:
         has_keys = reuse.has_keys(len(asked) + self.settings.self_prompts, before)
         keys = reuse.find_keys(asked, len(asked), self.settings.self_prompts, before)
         # Finding the keys anew has read every row, and so every image.
-        images = before.get(_IMAGES) if has_keys else self._record_images()
+        images = before.get(IMAGES) if has_keys else self._record_images()
         with reuse.sharing(self._manifest()):
-            written = _without(manifest, ("shared_as", _IMAGES)) | {KEYS_CHECKSUM: keys}
-            written |= {_IMAGES: images} if images else {}
+            written = without_keys(manifest, ("shared_as", IMAGES)) | {KEYS_CHECKSUM: keys}
+            written |= {IMAGES: images} if images else {}
             written |= {"shared_as": reuse.shared_as} if reuse.shared_as else {}
             ANSWERS.write(self.path.parent, written)
             yield written
@@ -294,16 +144,6 @@ class Answers:
                 self.recipe.capture.backend, ModelFiles(TargetSpec.of_recipe(self.recipe).source)
             )
         return record_images(reader, self.path.parent) if reader.has_met_images else None
-
-    def _has_answers(self) -> bool:
-        """Return whether the file is worth keeping.
-
-        It is not if it is absent, or is ours and holds only failures, as after a wrong address or model.
-        """
-        if not self.path.exists():
-            return False
-        with self.path.open("rb") as lines:
-            return not self._manifest() or any(map(_is_answer, lines))
 
     def _answer_remaining(
         self,
@@ -318,7 +158,7 @@ class Answers:
         rows = len(mix) + settings.self_prompts
         unfinished = {"inputs": self._identity.settings, "rows": rows, "self_prompts": settings.self_prompts}
         if self.recipe.data.replay:
-            unfinished[_REPLAY_BY_CONVERSATION] = not mix.by_opening
+            unfinished[REPLAY_BY_CONVERSATION] = not mix.by_opening
         asked = AskedRows(mix, self.run)
         with self._sharing(asked, unfinished) as manifest:
             journal = Journal(path, rows, wanted)
@@ -377,22 +217,11 @@ class Answers:
                 def on_image() -> None:
                     bar.advance(0, f"images encoded: {next(encoded):,}")
 
-                answer_locally(self.run, replays, finish, aux_layers, _IMAGES in self._manifest(), on_image)
+                answer_locally(self.run, replays, finish, aux_layers, IMAGES in self._manifest(), on_image)
 
 
 def _notes(journal: Journal) -> str:
     return "".join(f"\n  {note}: {count:,}" for note, count in journal.notes.items())
-
-
-def _without(entries: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
-    return {name: value for name, value in entries.items() if name not in names}
-
-
-def _is_answer(line: bytes) -> bool:
-    try:
-        return UNANSWERED not in json.loads(line)
-    except (ValueError, TypeError):  # a line that a kill cut short
-        return False
 
 
 def _replays(asked: AskedRows, rows: int, journal: Journal, self_prompts: SelfPrompts) -> Iterator[Replay]:
