@@ -6,7 +6,7 @@ samples that a step's distractors come from are captured by every rank that simu
 
 import numpy as np
 
-from eagle3_mla.data.batches.long_contexts import DISTRACTORS
+from eagle3_mla.data.batches.long_contexts import MAX_DISTRACTORS
 from eagle3_mla.data.sampling.traffic import Traffic
 
 _DRAWN_STEPS = 200
@@ -47,5 +47,5 @@ def _donor_tokens(traffic: Traffic | None, mean_length: float, candidates: int) 
     else:
         lengths = np.full((1, candidates), mean_length)
         usable = lengths
-    is_donor = usable.cumsum(1) - usable < DISTRACTORS
+    is_donor = usable.cumsum(1) - usable < MAX_DISTRACTORS
     return float(np.where(is_donor, lengths, 0).sum(1).mean())
