@@ -242,7 +242,7 @@ class StreamedBackend:
             if states.aux is None:
                 # The first aux layer comes while the previous window is still being written. Waiting for that
                 # memory would stall the GPU, so this one layer may go to an arena of its own meanwhile.
-                may_come_early = layer == min(aux_layers) and not is_final
+                may_come_early = not is_final and layer == min(aux_layers)
                 if not budget.acquire(states.size, wait=not may_come_early):
                     states.early = self._early_arena.empty(on_host.shape, self._stored).copy_(on_host)
                     return
