@@ -13,6 +13,7 @@ import argparse
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from rich.console import Console
 from rich.table import Table
 
 from benchmarks.cost import cases, planned, released
@@ -133,6 +134,9 @@ PARTS: dict[str, Callable[[FakeGpu, Priced], None]] = {
 }
 
 
+_COST_TABLE_WIDTH = 140  # in a log's 80 columns, the cases' names would be cut
+
+
 def cost_table(setting: str, costs: dict[str, Cost]) -> Table:
     columns = ("All", "Products", "Attention", "Copies", "Other", "Gaps", "Share", "Launches", "Side", "Host")
     table = Table(f"kernels={setting}: modelled ms", *columns, box=None, pad_edge=False)
@@ -175,7 +179,7 @@ def main() -> None:
                 PARTS[part](gpu, found)
         for name, trace in found.traces.items() if args.details else ():
             show(details_table(name, trace))
-        show(cost_table(setting, found.costs))
+        Console(width=_COST_TABLE_WIDTH).print(cost_table(setting, found.costs))
     say(
         "Copies: what the GPU waits for. Gaps: the fitted cost of launches, and waiting for the host. Share: "
         "of everything but products and attention. Side: copies on other streams. Host: Python's own time."

@@ -29,7 +29,7 @@ _REASONS: dict[int, tuple[str, str]] = {
     Use.COPY: (EXACT_COPY, "data.copies=keep trains on it again"),
     Use.IN_EVALUATION_SET: (IN_EVALUATION_SET, ""),
     Use.REPLACED: (REPLACED_BY_EVALUATION_SET, "data.held_out=0 trains on it"),
-    Use.TRAINED_ON: (TRAINED_ON, ""),
+    Use.TRAINED_ON: (TRAINED_ON, "the same prompt or the same long reply would flatter the head"),
     Use.EVALUATED: ("its replies are also in data.eval_path", ""),
     Use.OVER_BUDGET: (OVER_BUDGET, "a larger data.held_out evaluates whole conversations"),
 }

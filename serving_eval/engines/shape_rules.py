@@ -47,20 +47,25 @@ def _kernels(head: MLAShape, target: MLAShape) -> Iterator[Finding]:
     def finding(problem: str, takes_target: bool) -> Finding:
         effects = refused(VLLM) | unconfirmed(SGLANG, TENSORRT)
         if takes_target:
-            return Finding(problem, effects, f"{RETRAIN} The target's own sizes are taken.")
-        return Finding(
-            f"{problem} The target's own are refused too.", effects, _USE_HERE, is_target_limit=True
-        )
+            return Finding(problem, effects, f"{RETRAIN} A head with the target's own sizes would work.")
+        problem += " Those kernels cannot run the target's attention either."
+        return Finding(problem, effects, _USE_HERE, is_target_limit=True)
 
     if not decode_kernels_take(head):
         cache = f"{head.kv_lora_rank}/{head.rope_width}"
         wanted = "/".join(map(str, KERNEL_CACHE))
-        problem = f"The latent/rope sizes are {cache}, and the MLA decode kernels want {wanted}."
+        problem = (
+            f"The head's kv_lora_rank/qk_rope_head_dim are {cache}, but the engines' MLA decode kernels "
+            f"need {wanted}."
+        )
         yield finding(problem, decode_kernels_take(target))
     if not prefill_kernels_take(head):
         widths = f"{head.nope_width}/{head.rope_width}/{head.value_width}"
         wanted = " or ".join("/".join(map(str, each)) for each in KERNEL_WIDTHS)
-        problem = f"The nope/rope/value sizes are {widths}, and the GPU prefill kernels want {wanted}."
+        problem = (
+            f"The head's qk_nope_head_dim/qk_rope_head_dim/v_head_dim are {widths}, but the engines' GPU "
+            f"prefill kernels need {wanted}."
+        )
         yield finding(problem, prefill_kernels_take(target))
     excluded = [size for size in _PARALLEL_SIZES if head.heads % size and not target.heads % size]
     if excluded and decode_kernels_take(head):

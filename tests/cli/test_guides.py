@@ -83,6 +83,17 @@ def test_a_kimi_head_on_a_node(follow, kimi, tmp_path):
 
 
 @pytest.mark.slow
+def test_several_ranks_train_without_a_clone(follow, kimi):
+    launch = (
+        f"accelerate launch --main_process_ip 127.0.0.1 --main_process_port {free_port()} "
+        f"--config_file {ROOT}/recipes/accelerate/zero1.yaml --num_processes 2 --no_python"
+    )
+    settings = f"data.path=conversations.jsonl target.model={kimi} {SMALL}"
+    printed = follow(["rm train recipes\n", f"{launch} eagle3-mla train kimi-k2.5 {settings}"])
+    assert "2 ranks" in printed and "holds step" in printed
+
+
+@pytest.mark.slow
 def test_a_deepseek_head_on_a_cluster(follow, tmp_path):
     target, oracle = save_release(tmp_path, "deepseek-v3")
     _, plan, *rest = blocks("guide-cluster.md")
