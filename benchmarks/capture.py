@@ -18,6 +18,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -44,11 +45,11 @@ SAMPLE_TOKENS = 512
 # The peak is the operating system's high-water mark, which misses no short spike.
 STAGE = f"""
 import re, sys, torch
-from eagle3_mla.data.capture.stage import capture
+from eagle3_mla.data.capture.stage import capture, check_capture
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.recipe import Recipe
 recipe = Recipe.model_validate_json(sys.argv[1])
-capture(recipe, TokenStore(recipe.tokens_dir), {AUX_LAYERS})
+capture(recipe, TokenStore(recipe.tokens_dir), {AUX_LAYERS}, False, check_capture(recipe))
 host = int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
 print(host + (torch.cuda.max_memory_allocated() if torch.cuda.is_available() else 0))
 """
@@ -88,10 +89,10 @@ def recipe_for(target: Path, backend: str, *settings: str) -> Recipe:
     return load_recipe("quickstart", [*given, *settings])
 
 
-def memory(folder: Path, tokens: int = 2048) -> Figures:
+def memory(folder: Path, tokens: int = 2048, shape: dict[str, Any] = SMALL) -> Figures:
     """Measure the stage's peak memory, in a process of its own, for a target's first 5, 10 and 21 layers."""
     target = folder / "large"
-    config = SMALL | {"num_hidden_layers": 21}
+    config = shape | {"num_hidden_layers": 21}
     yield "Generated checkpoint, 21 layers", human_bytes(size := write_target(target, config))
     for layers in (5, 10, 21):
         (target / "config.json").write_text(json.dumps(config | {"num_hidden_layers": layers}))
@@ -194,10 +195,10 @@ def layer(folder: Path | None = None) -> Figures:
         yield "61 such layers, a billion tokens", f"{61 * seconds * 1e9 / len(tokens) / 3600:.0f} GPU-hours"
 
 
-def node(folder: Path) -> Figures:
+def node(folder: Path, shape: dict[str, Any] = SMALL) -> Figures:
     """Measure what a launch's ranks read from files in two windows, as the operating system counts it."""
     target = folder / "target"
-    write_target(target, SMALL | FORMATS["INT4"] | {"num_hidden_layers": 2, "vocab_size": 16384})
+    write_target(target, shape | FORMATS["INT4"] | {"num_hidden_layers": 2, "vocab_size": 16384})
     layers = sum(path.stat().st_size for path in target.glob("layer-*"))
     yield "Generated checkpoint, its 2 layers", human_bytes(layers)
     for ranks in (1, 2):

@@ -14,6 +14,9 @@ from eagle3_mla.train.plan.training_cost import TrainingCost
 
 # What Python and its libraries take, by whether there is a GPU.
 _PROCESS = {False: Memory(host=0.4e9), True: Memory(1e9, 3e9)}
+# Training also loads the tokenizer and PyTorch's optimizers, and its allocator keeps freed memory.
+# `python -m benchmarks.plan` shows the effect on a CPU.
+_TRAINING_PROCESS = _PROCESS | {False: Memory(host=0.7e9)}
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ class RankMemory:
             own = Memory(own.device, max(own.host, fitting.host))
         else:
             own = max(own, fitting, key=lambda each: each.device + each.host)
-        own += _PROCESS[self._on_gpu]
+        own += _TRAINING_PROCESS[self._on_gpu]
         if traits.holds_windows:
             return own + _window(capture)
         return own + target if traits.keeps_target else own
