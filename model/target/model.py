@@ -1,6 +1,6 @@
 """The target model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -89,11 +89,12 @@ class Target(nn.Module):
         cache: Cache | None = None,
         aux_layers: Sequence[int] = (),
         image_vectors: Tensor | None = None,
+        after_layer: Callable[[int], object] | None = None,
     ) -> States:
         """Run all layers.
 
         `tokens` is [rows, tokens]. A `CacheScope` needs a cache; a `PackedScope` has none.
-        `image_vectors` has a row for each negative token.
+        `image_vectors` has a row for each negative token. `after_layer` gets each layer's index in turn.
         """
         residual = self.family.residual_class.start(
             self.config, embed(self.embedding, tokens, self.device, self.dtype, image_vectors)
@@ -116,6 +117,8 @@ class Target(nn.Module):
                 x, selection = layer.attend(x, scope, caches[index], selection)
                 x = residual.after_attention(layer, x)
                 residual.add(layer.feed_forward(x, scope))
+                if after_layer:
+                    after_layer(index)
             first += count
         residual.move_to(self.device)
         final = residual.final(self.norm, self.output_weights)

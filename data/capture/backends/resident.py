@@ -1,6 +1,7 @@
 """Capture with the whole target on one device."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 
@@ -25,9 +26,8 @@ class ResidentBackend:
         job = self.job
         shared = shared_prefix_lengths(self.target.config, samples)
         for item in capture_resident(
-            self.target, samples, job.settings.aux_layers, job.recipe.capture.batch_tokens, shared
+            self.target, samples, job.settings.aux_layers, job.recipe.capture.batch_tokens, shared, advance
         ):
-            advance(len(item.sample.tokens))
             yield item.converted(job.to_host)
 
 
@@ -38,10 +38,11 @@ def capture_resident(
     aux_layers: Sequence[int],
     batch_tokens: int,
     shared: Sequence[int] = (),
+    advance: ProgressCallback = lambda _: None,
 ) -> Iterator[Features]:
     """Yield each sample's features, left on the target's device and in its dtype.
 
-    They lack the `shared` rows.
+    They lack the `shared` rows. A batch can take minutes on a CPU, so `advance` is called after each layer.
     """
     passes = Pass.over(samples, shared or [0] * len(samples), batch_tokens)
     scopes = PackedScope.of_passes(
@@ -51,5 +52,12 @@ def capture_resident(
         vectors = one.image_vectors(target.tower)
         vectors = None if vectors is None else vectors.to(target.device)
         tokens = one.tokens.to(target.device)[None]
-        states = target(tokens, scope, aux_layers=aux_layers, image_vectors=vectors)
+        total = sum(len(sample.tokens) for sample in one.samples)  # progress counts shared tokens too
+        after_layer = partial(_advance_by_layer, advance, total, target.config.layers)
+        states = target(tokens, scope, aux_layers=aux_layers, image_vectors=vectors, after_layer=after_layer)
         yield from one.features(states.aux[0], states.final[0, one.label_rows], vectors)
+
+
+def _advance_by_layer(advance: ProgressCallback, tokens: int, layers: int, index: int) -> None:
+    """Report one layer's share of a batch's tokens. The shares of all layers add up to `tokens`."""
+    advance(tokens * (index + 1) // layers - tokens * index // layers)

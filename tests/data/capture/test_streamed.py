@@ -96,6 +96,13 @@ def test_a_window_in_parts_gives_the_resident_states_and_reads_each_weight_once(
     assert sorted(reads) == sorted(layer_extents(job.target))
 
 
+def test_resident_capture_reports_its_progress_layer_by_layer(tiny_target):
+    job = job_for(tiny_target("v3"))
+    advances = []
+    list(ResidentBackend(job).run(samples_of([43]), advances.append))
+    assert len(advances) == job.target.config.layers == 8 and sum(advances) == 43 and set(advances) == {5, 6}
+
+
 def test_the_next_layer_is_read_while_a_layers_experts_wait_for_the_last_part(
     tmp_path, in_parts, monkeypatch
 ):
