@@ -34,7 +34,8 @@ def _rows(found: RunStatus) -> Iterator[tuple[str, str]]:
         interval = " ({:.2f} to {:.2f})".format(*latest.interval) if latest.interval else ""
         estimated = ", estimated" if latest.is_estimate else ""
         sampling = describe_temperature(latest.temperature)
-        yield "Acceptance", f"{latest.length:.2f}{interval} at step {latest.step:,}, {sampling}{estimated}"
+        length = f"{latest.length:.2f}{interval} for a chain of {latest.depth}"
+        yield "Acceptance", f"{length} at step {latest.step:,}, {sampling}{estimated}"
     if found.last_heard:
         age = max(time.time() - found.last_heard, 0)
         if found.state != "running" or age > SILENT_SECONDS:

@@ -39,6 +39,7 @@ class LatestAcceptance:
     interval: list[float] | None  # 95%
     temperature: float
     is_estimate: bool
+    depth: int  # of the chain that was measured
 
 
 @dataclass(frozen=True)
@@ -212,6 +213,7 @@ def _acceptance(line: Mapping[str, Any]) -> LatestAcceptance | None:
         line.get("acceptance_interval"),
         line.get("temperature", 0.0),
         line.get("acceptance_is_estimate", True),
+        len(line["acceptance_by_position"]),
     )
 
 

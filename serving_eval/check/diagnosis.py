@@ -186,13 +186,13 @@ def _fit_findings(fits: list[Fit]) -> list[Finding]:
     best = max((fit for fit in fits if fit.beats(own)), key=lambda fit: fit.length, default=None)
     if best:
         problem = (
-            f"The weights fit another reading better than the config's: {best.reading.name} gives an "
+            f"The weights fit other settings better than the config's: {best.reading.name} gives an "
             f"acceptance length of {best.length:.2f}, against {own.length:.2f}."
         )
         return [Finding(problem, misread(), export_options=tuple(best.reading.correction.options()))]
     findings = low_acceptance(fits)
     leader = max(fits, key=lambda fit: fit.length)
     if leader.leads(own):
-        problem = f"The reading with {leader.reading.name} is ahead, but on these samples that may be chance."
+        problem = f"The head does better with {leader.reading.name}, but on these samples that may be chance."
         findings.append(Finding(problem, fix="Measure on more, with --limit and --prompts or --features."))
     return findings

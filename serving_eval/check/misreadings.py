@@ -132,7 +132,7 @@ def measure_fits(
     device = head.fc.weight.device
     fits = []
     teacher = Teacher(target_rows, head.vocabulary, dtype).to(device)
-    with progress("Readings", len(readings), "readings") as bar:
+    with progress("Measuring acceptance", len(readings), "settings") as bar:
         for reading in readings:
             read = reading.correction.apply(head, target).to(device)
             samples = states.at(read.config.aux_layers)

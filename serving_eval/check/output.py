@@ -51,15 +51,19 @@ def print_diagnosis(diagnosis: Diagnosis, engines: Sequence[str]) -> None:
         say(f"{severity}: {printable(finding.problem)}")
         for line in filter(None, (effects, finding.fix)):
             say(f"  {line}")
+    depth = measured_depth(diagnosis.config)
     if diagnosis.fits:
-        say(f"\nA greedy chain of {measured_depth(diagnosis.config)} on {diagnosis.measured_on}:")
+        say(f"\nA greedy chain of {depth} on {diagnosis.measured_on}:")
         show(_fit_table(diagnosis))
+    if len(diagnosis.fits) > 1:
+        say(f"Each row after the first changes one setting of the config. {_fit_conclusion(diagnosis)}")
     say(f"\nLengths: {diagnosis.trained_lengths}")
     if diagnosis.image_training:
         say(f"\nImages: {printable(diagnosis.image_training)}")
     for image_input, fit in diagnosis.image_fits.items():
         given = describe_input(diagnosis.config, image_input)
-        say(f"  On {len(fit.rounds)} samples with images, given {given}: acceptance length {fit.length:.2f}")
+        length = f"acceptance length {fit.length:.2f} for a chain of {depth}"
+        say(f"  On {len(fit.rounds)} samples with images, given {given}: {length}")
     for reason in diagnosis.skipped:
         say(f"\n{reason}")
 
@@ -72,8 +76,21 @@ def print_diagnosis(diagnosis: Diagnosis, engines: Sequence[str]) -> None:
         if command := repair_command(diagnosis, engines):
             say(f"To export it again, run this, and check the result:\n{command}")
         return
-    say("\nThe head is valid.")
+    say(f"\n{_describe_faultless(diagnosis, engines)}")
     print_serve_commands(diagnosis, engines)
+
+
+def _describe_faultless(diagnosis: Diagnosis, engines: Sequence[str]) -> str:
+    """Return the conclusion on a head without faults. A limit may still keep it from an engine."""
+    stopped = [engine for engine in engines if verdict(diagnosis.findings, engine) >= Effect.MISREADS]
+    if not stopped:
+        return "The head is valid."
+    limits = [finding for finding in diagnosis.findings if finding.effect(engines) >= Effect.MISREADS]
+    owners = sorted({"the target" if limit.is_target_limit else "its format" for limit in limits})
+    return (
+        f"The head itself has no fault. It does not work in {' or '.join(stopped)} because of the limits of "
+        f"{' and '.join(owners)}, which are listed above."
+    )
 
 
 def print_serve_commands(diagnosis: Diagnosis, engines: Sequence[str]) -> None:
@@ -144,8 +161,17 @@ def _describe_verdict(diagnosis: Diagnosis, engine: str) -> str:
     return f"{effect} beside this target" if effect > own else str(effect)
 
 
+def _fit_conclusion(diagnosis: Diagnosis) -> str:
+    own, *others = diagnosis.fits
+    if any(fit.beats(own) for fit in others):
+        return "A change fits better, so the config does not describe how the head was trained."
+    if any(fit.leads(own) for fit in others):
+        return "A change is ahead, but these samples are too few to tell whether it is better."
+    return "No change is clearly better."
+
+
 def _fit_table(diagnosis: Diagnosis) -> Table:
-    table = Table("Reading", "Acceptance length", box=box.ROUNDED)
+    table = Table("Settings", "Acceptance length", box=box.ROUNDED)
     own = diagnosis.fits[0]
     for fit in diagnosis.fits:
         remark = "  fits better" if fit.beats(own) else "  may be chance" if fit.leads(own) else ""

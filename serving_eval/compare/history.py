@@ -51,6 +51,9 @@ def changed_settings(baseline: str, candidate: str) -> dict[str, tuple[Any, Any]
         return None
     before = dict(_flatten(one.recipe))
     after = dict(_flatten(other.recipe))
+    for settings, origin in ((before, one), (after, other)):
+        if "capture.dir" in settings and one.features and other.features:  # the recipe withholds the path
+            settings["capture.dir"] = str(origin.features)
     if one.inputs and other.inputs:  # a run of the first release has recorded no paths
         before = before | dict(_flatten(one.inputs))
         after = after | dict(_flatten(other.inputs))

@@ -3,6 +3,7 @@
 import json
 
 from eagle3_mla.console import say, show, warn
+from eagle3_mla.recipe.run_record import WITHHELD
 from eagle3_mla.serving_eval.compare.comparison import Candidate, Comparison
 from eagle3_mla.serving_eval.report.difference import Difference
 from eagle3_mla.serving_eval.report.tables import Rows
@@ -49,12 +50,12 @@ def describe_verdict(candidate: Candidate, comparison: Comparison) -> str:
 def _figures(candidate: Candidate, estimate: bool) -> Rows:
     overall = [_row("Length (estimate)" if estimate else "Acceptance length", candidate.overall)]
     images, sources = (
-        [_row(f"{name} ({found.conversations:,})", found) for name, found in parts.items()]
+        [_row(f"{name} ({found.conversations:,} conversations)", found) for name, found in parts.items()]
         for parts in (candidate.by_images, candidate.by_source)
     )
     positions = [_row(f"Position {n}", found, ".1%") for n, found in enumerate(candidate.by_position, 1)]
     sections = [overall, *(rows for rows in (images, sources) if len(rows) > 1), positions]
-    return Rows(["(Conversations)", "A", "B", "B - A (95% interval)", "B is"], sections)
+    return Rows([f"Chain of {len(positions)}", "A", "B", "B - A (95% interval)", "B is"], sections)
 
 
 def _row(label: str, found: Difference, style: str = ".3f") -> list[str]:
@@ -68,4 +69,7 @@ def _row(label: str, found: Difference, style: str = ".3f") -> list[str]:
 
 
 def _setting(value: object) -> str:
-    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if value is None:
+        return "(not set)"
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text.replace(WITHHELD, "(not recorded)")

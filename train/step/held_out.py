@@ -53,7 +53,8 @@ class HeldOutResult:
         positions = " ".join(f"{share:.0%}" for share in self.acceptance_by_position)
         interval = " ({:.2f} to {:.2f})".format(*self.interval) if self.interval else ""
         sampling = describe_temperature(self.temperature)
-        length = f"held-out acceptance length {self.acceptance_length:.3f}{interval}, {sampling}"
+        chain = f"a chain of {len(self.acceptance_by_position)}"
+        length = f"held-out acceptance length {self.acceptance_length:.3f}{interval} for {chain}, {sampling}"
         if self.is_estimate:
             length = f"estimated {length}"
         parts = [

@@ -18,8 +18,8 @@ _LABEL_LENGTH = 24
 _MAX_POINTS = 400  # a longer curve shows the means of runs of steps
 # The key of each panel, its title, and what its curves are called if it has several.
 _PANELS = (
-    ("loss_by_ttt_step", "Loss", "TTT step"),
-    ("accuracy_by_ttt_step", "Accuracy on the draft vocabulary", "TTT step"),
+    ("loss_by_ttt_step", "Loss by draft position", "position"),
+    ("accuracy_by_ttt_step", "Accuracy on the draft vocabulary", "position"),
     ("acceptance_length", "Held-out acceptance length", ""),
     ("acceptance_by_position", "Held-out acceptance by position", "position"),
     ("grad_norm", "Gradient norm before clipping", ""),
@@ -51,7 +51,10 @@ def curves_figure(lines: Sequence[Line]) -> "Figure":
     ]
     lines.sort(key=lambda line: line["step"])
     estimated = ", estimated" if any(line.get("acceptance_is_estimate") for line in lines) else ""
-    note = f"\n({describe_temperature(temperature)}{estimated})" if measured else ""
+    note = ""
+    if measured:
+        depth = len(measured[-1]["acceptance_by_position"])
+        note = f"\n(chain of {depth}, {describe_temperature(temperature)}{estimated})"
     for axes, (key, title, member) in zip(figure.subplots(2, 4, sharex=True).flat, _PANELS, strict=True):
         axes.set_title(title + note if key in _INTERVALS else title, fontsize=11)
         axes.set_xlabel("optimizer step")
@@ -65,13 +68,14 @@ def _draw_panel(axes: Any, lines: Sequence[Line], key: str, member: str) -> None
     if not lines:
         axes.text(0.5, 0.5, "not measured", ha="center", color="grey", transform=axes.transAxes)
         return
-    table = np.column_stack([[line["step"] for line in lines], [line[key] for line in lines]])
-    points = np.stack([part.mean(0) for part in np.array_split(table, min(len(table), _MAX_POINTS))])
+    points = _points(lines, key)
     marker = "o" if len(points) <= 30 else ""
     legend = {}
     for number, values in enumerate(points.T[1:], 1):
         label = f"{member} {number}" if member else "all"
         (legend[label],) = axes.plot(points[:, 0], values, marker=marker, ms=4)
+    if key == "loss_by_ttt_step":
+        (legend["total, as logged"],) = axes.plot(*_points(lines, "loss").T, "k--", marker=marker, ms=4, lw=1)
     if key in _INTERVALS:
         legend |= _draw_intervals(axes, lines, _INTERVALS[key])
     if key == "acceptance_length":
@@ -84,6 +88,12 @@ def _draw_panel(axes: Any, lines: Sequence[Line], key: str, member: str) -> None
             legend.values(), legend.keys(), ncols=3 if member else 2, fontsize=8, frameon=False, **below
         )
     axes.grid(alpha=0.3)
+
+
+def _points(lines: Sequence[Line], key: str) -> np.ndarray:
+    """Return a row for each point to draw: its step, and then each curve's value."""
+    table = np.column_stack([[line["step"] for line in lines], [line[key] for line in lines]])
+    return np.stack([part.mean(0) for part in np.array_split(table, min(len(table), _MAX_POINTS))])
 
 
 def _draw_intervals(axes: Any, lines: Sequence[Line], key: str) -> dict[str, Any]:

@@ -43,6 +43,7 @@ def test_the_exit_status_and_the_json_give_the_verdict(untrained, tmp_path, tmp_
     found = json.loads((tmp_path / "found.json").read_text())
     assert (result.exit_code, found["verdict"], found["best"]) == (0, "better", str(trained / "head"))
     assert f"is better than {untrained}." in result.output  # no estimate: the target wrote the text
+    assert "Chain of 3" in result.output
     assert found["trained_on"] == {str(untrained): None, str(trained / "head"): 0}
     (candidate,) = found["candidates"]
     report = api.evaluate(untrained, trained, features=[trained])

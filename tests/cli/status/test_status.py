@@ -56,6 +56,7 @@ def test_a_run_is_running_in_its_windows_and_then_finished(job, monkeypatch, tmp
     written = json.loads((tmp_path / "status.json").read_text())
     assert (result.exit_code, written["state"], written["step"]) == (0, "finished", 6)
     assert written["acceptance_length"] == job.metrics("acceptance_length")[-1]["acceptance_length"]
+    assert f"for a chain of {job.recipe.train.ttt_steps} at step 6" in result.stdout
     assert "finished" in result.stdout and files(job.folder) == before
 
 

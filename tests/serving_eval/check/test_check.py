@@ -68,6 +68,7 @@ def test_our_head_is_served_by_every_engine_and_gets_each_command(check, head, t
     found = check(head, target, "--no-measure")
     assert (found["sound"], found["verdicts"], found["findings"]) == (True, "serves serves serves", [])
     assert all(words in found["output"] for words in ("vllm serve", "sglang.launch_server", "trtllm-serve"))
+    assert "The head is valid." in found["output"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -77,7 +78,9 @@ def test_our_head_for_a_target_that_engines_refuse_is_sound(check, tiny_target, 
     tensorrt = "refuses" if family in ("v2", "v2-lite", "glm-flash") else "unconfirmed"
     assert (found["sound"], found["verdicts"]) == (True, f"refuses unconfirmed {tensorrt}")
     assert {finding["kind"] for finding in found["findings"]} == {"limit"}
-    assert "vllm serve" not in found["output"]
+    assert "vllm serve" not in found["output"] and "The head is valid" not in found["output"]
+    stopped = "vLLM or TensorRT-LLM" if tensorrt == "refuses" else "vLLM"
+    assert f"It does not work in {stopped} because of the limits of the target," in found["output"]
 
 
 @pytest.mark.parametrize("layers", [2, 3, 4, 6])
@@ -247,7 +250,7 @@ def test_a_trained_head_passes_with_no_argument_but_its_run(run):
     result = command("check", run.folder, "--limit", 12)
     assert result.exit_code == 0
     assert "as the config says" in result.output
-    assert "fits better" not in result.output
+    assert "fits better" not in result.output and "No change is clearly better." in result.output
 
 
 def shifted(head, shift):
@@ -270,6 +273,7 @@ def test_layer_ids_off_by_one_are_found_by_measurement_and_repaired(check, run, 
     source = run.prompts if text == "--prompts" else run.folder / "features"
     found = check(head, run.target, text, source)
     assert (found["repair"] or "").endswith("--aux-layers 2,4,5"), found["output"]
+    assert "A change fits better" in found["output"]
     assert_repair_restores(found, run.head, run.target, tmp_path)
 
 

@@ -143,7 +143,7 @@ def test_a_run_that_could_not_push_its_head_does_not_begin(hub, run):
 
 def test_a_wrong_repair_is_found_by_measurement(hub, run, monkeypatch):
     api.export(run.head, "out", aux_layers=[2, 3, 4])
-    with pytest.raises(UserError, match="fit another reading"):
+    with pytest.raises(UserError, match="fit other settings"):
         api.push("out", REPO)
     monkeypatch.setattr(gate, "check_acceptance", lambda *_: pytest.fail("a run's own head was measured"))
     api.push(run.head, REPO)

@@ -19,7 +19,7 @@ def evaluation(step, length, temperature):
 
 @pytest.fixture(scope="module")
 def figure():
-    steps = [{"step": step, "loss_by_ttt_step": [1.0] * 7} for step in range(1, 5)]
+    steps = [{"step": step, "loss": 5.0, "loss_by_ttt_step": [1.0] * 7} for step in range(1, 5)]
     drawn = curves_figure([*steps, evaluation(1, 9, 0), evaluation(2, 2, 0.6), evaluation(4, 3, 0.6)])
     drawn.draw_without_rendering()
     return drawn
@@ -28,7 +28,13 @@ def figure():
 def test_only_the_latest_temperature_is_drawn_and_it_is_named(figure):
     length = figure.axes[2]
     assert length.lines[0].get_xydata().tolist() == [[2, 2], [4, 3]]
-    assert "temperature 0.6" in length.get_title()
+    assert "chain of 7, at temperature 0.6" in length.get_title()
+
+
+def test_the_loss_that_the_log_shows_is_one_of_the_curves(figure):
+    loss = figure.axes[0]
+    assert loss.lines[-1].get_ydata().tolist() == [5] * 4 and loss.get_ylim()[1] > 5
+    assert loss.get_legend().get_texts()[-1].get_text() == "total, as logged"
 
 
 def test_the_acceptance_curves_have_their_intervals(figure):
