@@ -77,7 +77,13 @@ def eval_accept(
         bool,
         Option("--tune", help="Find the fastest chain or tree at each batch size, and print serve commands."),
     ] = False,
-    temperature: Annotated[float, Option(help="The target's temperature; 0 is greedy.")] = 0.0,
+    temperature: Annotated[
+        float | None,
+        Option(
+            help="The target's temperature. Default: 0, which is greedy, or with --features that run's "
+            "serving temperature."
+        ),
+    ] = None,
     top_p: Annotated[float, Option(help="The target's nucleus sampling.")] = 1.0,
     target_top_k: Annotated[int, Option(help="The target's top-k sampling; 0 keeps all tokens.")] = 0,
     seed: Annotated[int, Option(help="Seeds the sampling.")] = 0,

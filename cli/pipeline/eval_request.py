@@ -17,6 +17,7 @@ from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.model.vision.image_training import recorded_image_training
 from eagle3_mla.recipe.data import Host
 from eagle3_mla.recipe.run_record import find_origin, head_in
+from eagle3_mla.recipe.schema import RunFolder
 from eagle3_mla.recipe.section import KernelSetting
 from eagle3_mla.recipe.train import ImageInput
 from eagle3_mla.revision import split_revision
@@ -70,7 +71,7 @@ class EvalRequest:
     verify_drafts: float | None = None
     tune: bool = False
 
-    temperature: float = 0.0
+    temperature: float | None = None
     top_p: float = 1.0
     target_top_k: int = 0
     seed: int = 0
@@ -107,6 +108,13 @@ class EvalRequest:
     def head_names(self) -> list[str]:
         """The folder or Hub name of each head. A run stands for its head."""
         return [head_in(head) for head in self.heads]
+
+    @property
+    def target_temperature(self) -> float:
+        """The temperature to measure at. By default it is the run's with `features`, and otherwise 0."""
+        if self.temperature is not None:
+            return self.temperature
+        return recorded_temperature(self.heads, self.features) if self.features else 0.0
 
     def target_spec(self) -> TargetSpec:
         """Return the target as the last head that has a run was trained with it. Given options win."""
@@ -162,7 +170,7 @@ class EvalRequest:
             depth = 3 if self.depth is None else self.depth
             shape = TreeShape.of(depth, self.topk, self.tree_tokens, self.verify_drafts)
             shape.require_chain_if(self.sample_drafts)
-        if not self.temperature and (self.top_p < 1 or self.target_top_k or self.sample_drafts):
+        if (self.top_p < 1 or self.target_top_k or self.sample_drafts) and not self.target_temperature:
             raise UserError("--top-p, --target-top-k and --sample-drafts need a --temperature above 0.")
 
     def _given(self, options: Sequence[str]) -> list[str]:
@@ -181,6 +189,16 @@ class EvalRequest:
 def folders_in(given: Name | Sequence[Name]) -> list[Path]:
     """Return the folders of a repeatable option, for which a program may pass one name in place of a list."""
     return [Path(name) for name in ([given] if isinstance(given, Name) else given)]
+
+
+def recorded_temperature(heads: Sequence[Name], features: Name | Sequence[Name]) -> float:
+    """Return the serving temperature of the last run in `features`, or else of the last head's run, or 0."""
+    runs = [
+        folder.parent if folder == RunFolder(folder.parent).features_dir else folder
+        for folder in folders_in(features)
+    ]
+    origins = (find_origin(str(name)) for name in reversed([*heads, *runs]))
+    return next((origin.temperature for origin in origins if origin and origin.recipe), 0.0)
 
 
 def check_files(prompts: Name | None, reports: Sequence[Path]) -> None:

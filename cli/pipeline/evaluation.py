@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from eagle3_mla.cli.pipeline.eval_request import EvalRequest, Name, folders_in
+from eagle3_mla.cli.pipeline.eval_request import EvalRequest, Name, folders_in, recorded_temperature
 from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.model.devices import inference_dtype, parse_devices
@@ -41,7 +41,12 @@ def run_evaluation(request: EvalRequest) -> Report:
     else:
         report = _evaluate_here(request, spec)
         report.notes.extend(_target_notes(spec, request.head_names))
-        report.notes.extend(_temperature_notes(request.head_names, request.temperature))
+        temperature = request.target_temperature
+        if temperature and request.temperature is None:
+            report.notes.append(
+                f"Measured at the run's serving temperature, {temperature:g}. --temperature sets another."
+            )
+        report.notes.extend(_temperature_notes(request.head_names, temperature))
     json_file, html_file = (Path(file) if file else None for file in (request.json_file, request.html_file))
     output_report(report, json_file, html_file)
     return report
@@ -86,7 +91,11 @@ def _settings(request: EvalRequest) -> WorkloadSettings:
         batch_size=batch_sizes_in(request.batch_size),
         timed=request.timed,
         sampling=Sampling(
-            request.temperature, request.top_p, request.target_top_k, request.seed, request.sample_drafts
+            request.target_temperature,
+            request.top_p,
+            request.target_top_k,
+            request.seed,
+            request.sample_drafts,
         ),
         chat_template=request.chat_template,
         template_options=request.template_options,
@@ -119,17 +128,11 @@ def _target_notes(spec: TargetSpec, heads: Sequence[str]) -> list[str]:
 
 def _temperature_notes(heads: Sequence[str], temperature: float) -> list[str]:
     return [
-        f"The run of {head} serves at temperature {origin.temperature:g}. Its own figures cannot be compared "
-        f"with these, which are at {temperature:g}."
+        f"These figures are at temperature {temperature:g}. The run of {head} serves at temperature "
+        f"{origin.temperature:g}, so the figures from its training are not comparable."
         for head in heads
         if (origin := find_origin(head)) and origin.recipe and origin.temperature != temperature
     ]
-
-
-def _serving_temperature(names: Sequence[Name]) -> float:
-    """Return the serving temperature of the last of these heads or runs that has one on record, or else 0."""
-    origins = (find_origin(str(name)) for name in reversed(names))
-    return next((origin.temperature for origin in origins if origin and origin.recipe), 0.0)
 
 
 def compare(
@@ -160,7 +163,7 @@ def compare(
     if len(heads) < 2:
         raise UserError("Name two heads or runs: the served one first.")
     if temperature is None:
-        temperature = _serving_temperature([*heads, *folders_in(features)])
+        temperature = recorded_temperature(heads, features)
     request = EvalRequest(
         heads,
         target,

@@ -1,5 +1,6 @@
 """The last stage of `run`: the report on a recipe's head."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ from eagle3_mla.cli.pipeline.held_out_prompts import (
     within_budget,
 )
 from eagle3_mla.cli.pipeline.resolved_run import ResolvedRun
-from eagle3_mla.console import is_main_process, timestamps
+from eagle3_mla.console import is_main_process, say, timestamps
 from eagle3_mla.data.chat.modes import NOT_THINKING, THINKING
 from eagle3_mla.data.prepare.temperature import serving_temperature
 from eagle3_mla.data.stores.tokens import TokenStore
@@ -73,7 +74,7 @@ def _evaluate(run: ResolvedRun) -> Report:
     drawn = held_out_questions(run, budget.conversations)
     questions = within_budget(drawn, budget)
     too_long = "The held-out prompts are too long to be decoded quickly here."
-    if drawn and not questions and any(recipe.features_dir.glob("*.safetensors")):
+    if drawn and not questions and _has_features(run):
         return _on_features(run, heads, sampling, f"{too_long} `eval-accept --prompts FILE` decodes any.")
     settings = WorkloadSettings(
         max_new_tokens=budget.max_new_tokens,
@@ -92,7 +93,12 @@ def _evaluate(run: ResolvedRun) -> Report:
     return found
 
 
+def _has_features(run: ResolvedRun) -> bool:
+    return any(run.recipe.features_dir.glob("*.safetensors"))
+
+
 def _on_features(run: ResolvedRun, heads: Sequence[str], sampling: Sampling, reason: str) -> Report:
+    say(f"Report: measuring the head on the captured hidden states. {reason}")
     config = run.target.config
     device = default_device()
     dtype = training_dtype(run.recipe.train.dtype, device)
@@ -119,6 +125,14 @@ def _in_decoder(
         )
         workload = held_out if questions else workload
     brief = replace(choose_on.settings, timed=_TIMED_TO_CHOOSE, max_new_tokens=settings.max_new_tokens // 2)
+    say(
+        f"Report: tuning the draft shape on {len(choose_on.questions)} prompts, then decoding "
+        f"{len(workload.questions)} others, with replies of up to {settings.max_new_tokens} tokens."
+    )
+    if questions and _has_features(run):
+        folder = str(run.recipe.run_dir)
+        quick = shlex.join(["eval-accept", "--draft", folder, "--features", folder])
+        say(f"That can take minutes. For a quick acceptance length without decoding, run `{quick}`.")
     execution = Execution(run.recipe.target.dtype)
     try:
         return evaluate(run.target, heads, None, workload, execution, replace(choose_on, settings=brief))

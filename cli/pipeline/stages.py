@@ -53,7 +53,9 @@ def run_to_features(given: Recipe | ResolvedRun, overwrite: bool = False) -> Run
 
     def prepare() -> None:
         warn_of_outdated_checkpoints(recipe, _write_tokens(run, None, overwrite))
-        if not ORIGIN.path(recipe.run_dir).exists():  # the run's folder then leads to its store
+        # The record gives the run's store and temperature. That of a trained run must describe its head.
+        is_trained = recipe.checkpoints_dir.exists() or recipe.head_dir.exists()
+        if not (is_trained and ORIGIN.path(recipe.run_dir).exists()):
             record_run(recipe, temperature=serving_temperature(recipe))
 
     with _first_rank_prepares(run, prepare) as tokens:
@@ -120,7 +122,7 @@ def _prepare_training(run: ResolvedRun, overwrite: bool) -> None:
     run.record.enter("train")
     checkpoints = run_checkpoints(recipe, tokens, run.target)
     if has_head:
-        say(f"Nothing to do: this run has finished. {recipe.head_dir} holds {describe_export(checkpoints)}.")
+        say(f"Training has already finished. {recipe.head_dir} holds {describe_export(checkpoints)}.")
     else:
         say("Training has finished, so only the head is written.")
         export_best(recipe, checkpoints, run.target)

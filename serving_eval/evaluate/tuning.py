@@ -4,15 +4,17 @@ A shape's speedup is predicted from its acceptance and the time of one round. Th
 decode beside plain decoding, and that measurement decides.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
+from typing import TypeVar
 
 import torch
 
 from eagle3_mla.console import Bar, progress, warn
 from eagle3_mla.errors import UserError
-from eagle3_mla.model.decoding.scheduler import generate_all
+from eagle3_mla.model.decoding.plain import Request
+from eagle3_mla.model.decoding.scheduler import Reply, generate
 from eagle3_mla.model.draft_methods import method_of
 from eagle3_mla.model.heads.config import HeadConfig
 from eagle3_mla.serving_eval.evaluate.reply_replay import ReplyReplay
@@ -36,6 +38,7 @@ _VERIFIED = (0.5, 1, 1.5, 2, 3, 4)  # drafts for each request, of a head with co
 _MAX_TUNING_QUESTIONS = 16  # unless a batch takes more
 _MEASURED_SHAPES = 3  # shapes at each batch size, besides the best chain
 MIN_SHARE_OF_BEST = 0.85  # of the best predicted speedup. A shape that is further behind is not measured
+_Item = TypeVar("_Item")
 
 
 class NothingToTune(UserError):
@@ -85,11 +88,9 @@ def tune(runtime: Runtime, choose_on: Workload, drafts: Sequence[HeadUnderTest])
     runtime = replace(runtime, workload=choose_on, compile=False)
     requests = list(choose_on.first_turns.values())
     requests = requests[:: -(-len(requests) // _MAX_TUNING_QUESTIONS)]
-    rounds = runtime.rounds(None, requests, len(requests))
-    replies = [reply for reply in generate_all(rounds.decoder, requests, rounds) if len(reply.tokens) > 1]
+    replies = [reply for reply in _plain_replies(runtime, requests) if len(reply.tokens) > 1]
     if not replies:
         raise NothingToTune("--tune needs replies of more than one token. Raise --max-new-tokens.")
-    del rounds
     context = mean_context(replies)
 
     def curve(draft: HeadUnderTest, bar: Bar) -> list[LoadPoint]:
@@ -102,7 +103,8 @@ def tune(runtime: Runtime, choose_on: Workload, drafts: Sequence[HeadUnderTest])
 
         def point(size: int) -> LoadPoint:
             shapes = _shapes_for(draft.head.config, size, sampling.sample_drafts)
-            trials = _predict(runtime, draft, shapes, length, size, context)
+            with progress(f"Tuning, trying shapes at batch size {size}", len(shapes), "shapes") as tried:
+                trials = _predict(runtime, draft, _counted(shapes, tried), length, size, context)
             found = _measure(runtime, draft, trials, size)
             bar.advance()
             return found
@@ -113,10 +115,25 @@ def tune(runtime: Runtime, choose_on: Workload, drafts: Sequence[HeadUnderTest])
         return [curve(draft, bar) for draft in drafts]
 
 
+def _plain_replies(runtime: Runtime, requests: Sequence[Request]) -> list[Reply]:
+    """Return the target's replies without a head, in the order of the requests."""
+    rounds = runtime.rounds(None, requests, len(requests))
+    with progress("Tuning, decoding without the head", len(requests), "replies") as bar:
+        replies = _counted(generate(rounds.decoder, requests, rounds), bar)
+        return sorted(replies, key=lambda reply: reply.index)
+
+
+def _counted(items: Iterable[_Item], bar: Bar) -> Iterator[_Item]:
+    """Yield the items, and advance the bar when the caller is done with each."""
+    for item in items:
+        yield item
+        bar.advance()
+
+
 def _predict(
     runtime: Runtime,
     draft: HeadUnderTest,
-    shapes: Sequence[TreeShape],
+    shapes: Iterable[TreeShape],
     length: Callable[[TreeShape], float],
     size: int,
     context: int,
@@ -162,7 +179,10 @@ def _measure(runtime: Runtime, draft: HeadUnderTest, trials: Sequence[Trial], si
 
     def time(some: list[Trial]) -> tuple[list[Trial], list[Timing]]:
         drafts = [replace(draft, shape=trial.shape) for trial in some]
-        return some, runtime.time(drafts, runtime.workload.timed_requests(size))
+        batches = runtime.workload.timed_requests(size)
+        replies = (len(drafts) + 1) * sum(map(len, batches))
+        with progress(f"Tuning, timing the best shapes at batch size {size}", replies, "replies") as bar:
+            return some, runtime.time(drafts, batches, bar)
 
     likely, (plain, *sides) = first_that_fits(
         time, [list(dict.fromkeys(likely + chain)), chain or likely[:1]]

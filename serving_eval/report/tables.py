@@ -95,14 +95,14 @@ def load_curve(head: HeadResult) -> Rows | None:
     curve = head.load_curve
     if not (len(curve) > 1 or any(point.trials or point.estimate for point in curve)):
         return None
-    header = ["Batch size", "Tokens/s without, with the head", "ms a token without, with"]
+    header = ["Batch size", "Tokens/s, no head → head", "ms per token, no head → head"]
     header.append("Speedup (estimate)" if curve[0].estimate else "Speedup")
     if head.trials:
         header.append("Best")
 
     def row(point: LoadPoint) -> list[str]:
         speeds = point.baseline, point.speed
-        rates, waits = (", ".join(cell(speed) or "?" for speed in speeds) for cell in (_rate, _wait))
+        rates, waits = (" → ".join(cell(speed) or "?" for speed in speeds) for cell in (_rate, _wait))
         best = str(point.shape) if point.pays else "no speculation"
         return [str(point.batch_size), rates, waits, _speedup(point), best][: len(header)]
 

@@ -3,6 +3,7 @@
 import io
 import itertools
 import re
+import time
 
 import pytest
 from rich.console import Console
@@ -110,6 +111,16 @@ def test_a_terminal_gets_one_bar_for_all_ranks(monkeypatch, rank):
             bar.advance(amount, "[note]")
     shown = [part in file.getvalue() for part in ("25%, 0.50 tokens/s", "0:02:30", "[note]")]
     assert shown == [rank == 0] * 3
+
+
+def test_a_terminal_shows_a_bar_inside_another(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    _, file = screen(monkeypatch, force_terminal=True, width=100)
+    with console.progress("Training", 10, "steps"), console.progress("Capture", 10, "tokens"):
+        deadline = time.monotonic() + 10
+        while "Capture" not in file.getvalue() and time.monotonic() < deadline:  # a thread redraws the bars
+            time.sleep(0.01)
+    assert "Training" in file.getvalue() and "Capture" in file.getvalue()
 
 
 def test_the_hint_for_flash_attn_builds_against_the_installed_torch():

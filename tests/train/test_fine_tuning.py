@@ -52,7 +52,9 @@ def test_a_head_that_no_checkpoint_beats_stays_the_head(
     assert find_origin(str(tuning.folder / "head")).untrained
     assert not find_origin(str(tuning.checkpoint(4))).untrained
     tuning.run()
-    assert "Nothing to do" in (again := capsys.readouterr().out) and "the starting head" in again
+    assert (
+        "Training has already finished" in (again := capsys.readouterr().out) and "the starting head" in again
+    )
 
 
 def test_a_better_checkpoint_becomes_the_head_and_a_source_that_fell_is_named(tuning, monkeypatch, capsys):

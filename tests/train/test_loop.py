@@ -117,13 +117,15 @@ def test_acceptance_at_another_temperature_is_not_compared(job, monkeypatch, cap
     job.but("serving.temperature=0.6").run()
     assert Checkpoints(job.folder / "checkpoints").best() == job.checkpoint(4)
     printed = capsys.readouterr()
-    assert "1.200, at temperature 0.6" in printed.out
+    assert "1.200 for a chain of 2, at temperature 0.6" in printed.out
     assert "step 2, was measured at temperature 0," in printed.err
 
 
 def test_text_that_is_not_the_targets_greedy_output_gives_an_estimate(job, capsys):
     job.but("train.steps=1").run()
-    assert "estimated held-out acceptance length" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "estimated held-out acceptance length" in printed
+    assert f"for a chain of {job.recipe.train.ttt_steps}," in printed
     (line,) = job.metrics("acceptance_length")
     assert line["acceptance_is_estimate"]
     assert line["acceptance_length"] == pytest.approx(1 + sum(line["acceptance_by_position"]))
@@ -146,7 +148,7 @@ def test_a_finished_run_does_nothing_and_says_so(unbroken, job, capsys):
 
     before = written()
     job.run()
-    assert "Nothing to do" in capsys.readouterr().out and written() == before
+    assert "Training has already finished" in capsys.readouterr().out and written() == before
 
     shutil.rmtree(job.folder / "head")
     assert job.run().head_bytes() == unbroken.head_bytes()

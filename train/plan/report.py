@@ -163,9 +163,10 @@ def _rows(plan: Plan, price: float | None) -> Iterator[tuple[str, str]]:
         "Assumed",
         f"{hardware.ranks} x {hardware.name}{gpu}, {human_bytes(hardware.machine.host)} of host memory each",
     )
-    disk = "any size" if math.isinf(hardware.free_disk) else f"{human_bytes(hardware.free_disk)} free"
+    space = "enough" if math.isinf(hardware.free_disk) else human_bytes(hardware.free_disk)
+    disk = f"a disk of {human_bytes(hardware.disk_speed)}/s with {space} free space"
     nodes = "the node has" if hardware.nodes == 1 else f"each of {hardware.nodes} nodes has"
-    yield "", f"{nodes} {hardware.cores} cores and a disk of {human_bytes(hardware.disk_speed)}/s, {disk}"
+    yield "", f"{nodes} {hardware.cores} cores and {disk}"
     measured = "on this machine" if hours.measured_host_costs else "on an AMD EPYC"
     yield "", f"the CPUs move data as fast as was measured {measured}"
     rates = [("capture", hours.capture_rate, plan.target_dtype)] if plan.size_is_known else []
@@ -179,8 +180,10 @@ def _total(plan: Plan, price: float | None) -> str:
     if job.gpu_hours is not None:
         text += f", {_amount(job.gpu_hours)} GPU-hours"
     if job.cost is not None:
-        text += f", which cost {_amount(job.cost)} at {price:g} each"
-    left_out = "downloads and tokenizing" if plan.size_is_known else "the target's passes"
+        text += f", which cost {_amount(job.cost)} at a price of {price:g} per GPU-hour"
+    left_out = (
+        "downloads, tokenizing and the report of `run`" if plan.size_is_known else "the target's passes"
+    )
     return f"{text} (modelled, without {left_out})"
 
 

@@ -7,7 +7,9 @@ from typer.testing import CliRunner
 
 from eagle3_mla.cli import api
 from eagle3_mla.cli.commands import eval_accept
+from eagle3_mla.cli.pipeline.eval_request import EvalRequest
 from tests.fixtures.servable_targets import finished_run
+from tests.fixtures.stored_runs import unpack
 
 pytestmark = pytest.mark.integration
 
@@ -38,7 +40,14 @@ def test_a_load_curve_from_features_is_called_an_estimate_and_is_no_measured_spe
         low, estimate, high = point["speedup_range"].values()
         assert low < point["speedup"] == pytest.approx(estimate) and estimate < high
         assert f"{low:.2f}x to {high:.2f}x" in printed
+        assert f"{point['baseline']['tokens_per_second']:,.1f} →" in printed
     assert 'alt="Speedup by batch size"' in (tmp_path / "r.html").read_text()
+
+
+@pytest.mark.parametrize("archive", [1, 4])
+def test_the_features_of_a_releases_run_are_still_measured_greedily(tmp_path, archive):
+    run = unpack(archive, tmp_path) / "eagle3"
+    assert EvalRequest([run], features=run).target_temperature == 0
 
 
 def test_tuning_on_features_gives_each_depth_the_acceptance_that_it_has_alone(command):

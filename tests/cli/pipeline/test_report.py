@@ -67,17 +67,21 @@ def test_it_is_tuned_on_some_held_out_conversations_and_reports_on_the_others(fi
     assert not any(f" {word} " in written for word in ("fish", "bird", "sings", "swims"))
 
 
-def test_with_two_conversations_both_are_reported_and_built_in_questions_choose(recipe):
+def test_with_two_conversations_both_are_reported_and_built_in_questions_choose(recipe, capsys):
     found = api.run_stage(recipe, "report").report
+    printed = capsys.readouterr().out
+    assert "tuning the draft shape on 4 prompts, then decoding 2 others" in printed
+    assert f"`eval-accept --draft {recipe.run_dir} --features {recipe.run_dir}`" in printed
     assert found.conditions.questions == len(TokenStore(recipe.tokens_dir)["held_out"]) == 2
     assert "Shapes were chosen on 4 other questions from builtin:prompts." in found.notes
 
 
-def test_prompts_that_are_too_long_are_judged_on_their_features(finished, monkeypatch):
+def test_prompts_that_are_too_long_are_judged_on_their_features(finished, monkeypatch, capsys):
     recipe = finished
     monkeypatch.setattr(report, "CPU_BUDGET", Budget(24, 8, 100))
     found = api.run_stage(recipe, "report").report
     assert found.conditions.source == "features" and "too long" in found.notes[-1]
+    assert "Report: measuring the head on the captured hidden states" in capsys.readouterr().out
     assert found.heads[0].trials and found.conditions.questions < len(
         TokenStore(recipe.tokens_dir)["held_out"]
     )

@@ -97,7 +97,7 @@ def test_a_run_resumes_after_its_recipe_and_a_default_have_changed(
         with pytest.raises(UserError, match="other defaults"):
             require_recorded_defaults(recipe)
         run_stage(recipe, "train")
-        assert "Nothing to do" in capsys.readouterr().out
+        assert "Training has already finished" in capsys.readouterr().out
 
 
 def test_what_the_user_gives_is_read_afresh(ship, command):

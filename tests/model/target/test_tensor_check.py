@@ -159,7 +159,10 @@ def test_a_run_keeps_to_its_first_commit_until_it_is_given_a_revision(hub, recip
     repo.earlier[first] = dict(repo.files)
     repo.files["chat_template.jinja"] = b"!" + repo.files["chat_template.jinja"]
     run_to_head(recipe)
-    assert "Nothing to do" in capsys.readouterr().out and TokenStore(recipe.tokens_dir).digests == tokens
+    assert (
+        "Training has already finished" in capsys.readouterr().out
+        and TokenStore(recipe.tokens_dir).digests == tokens
+    )
     assert (
         f"--revision {first}"
         in serve_commands(TargetSpec.of_recipe(recipe).source, str(recipe.head_dir))["vLLM"]
@@ -168,7 +171,7 @@ def test_a_run_keeps_to_its_first_commit_until_it_is_given_a_revision(hub, recip
     with pytest.raises(UserError, match="the tokens differ"):
         run_to_head(recipe.changed({"target.revision": "main"}))
     run_to_head(recipe.changed({"target.revision": first}))
-    assert "Nothing to do" in capsys.readouterr().out
+    assert "Training has already finished" in capsys.readouterr().out
 
 
 def test_a_revision_that_cannot_be_had_is_named(hub, recipe, tiny_target):

@@ -77,6 +77,38 @@ def test_the_gate_and_compare_follow_the_serving_temperature(trained, run):
     assert asked.candidates == greedy.candidates and "serves at temperature 1.5" in asked.notes[-1]
 
 
+def test_an_evaluation_on_features_follows_their_runs_serving_temperature(trained, tmp_path):
+    sample = trained.changed({"output_dir": tmp_path / "sample", "data.max_rows": 8})
+    api.run_stage(sample, "capture")
+    api.run_stage(sample.changed({"serving.temperature": 0.7}), "capture")  # set as an afterthought
+
+    def evaluate(features=sample.run_dir, **options):
+        return api.evaluate(
+            trained.draft.init_from, target=trained.target.model, features=features, **options
+        )
+
+    found = evaluate()
+    assert found.heads == evaluate(temperature=0.7).heads and found.conditions.temperature == 0.7
+    assert "Measured at the run's serving temperature, 0.7. --temperature sets another." in found.notes
+    assert evaluate(sample.features_dir, top_p=0.9).conditions.temperature == 0.7
+    assert evaluate(temperature=0).conditions.temperature == 0
+    with pytest.raises(api.UserError, match="above 0"):
+        evaluate(trained.run_dir, top_p=0.9)
+
+
+def test_a_comparison_shows_the_store_of_a_run_and_says_what_is_not_recorded(trained, run, capsys):
+    changes = {
+        "output_dir": run,
+        "capture.dir": run / "features",
+        "data.regenerate.url": "http://127.0.0.1:1",
+    }
+    record_run(trained.changed(changes))
+    (candidate,) = api.compare(trained.run_dir, run, limit=2).candidates
+    assert candidate.settings["capture.dir"] == (None, str(run / "features"))
+    printed = capsys.readouterr().out
+    assert "(not set)" in printed and "(not recorded)" in printed and "withheld" not in printed
+
+
 def test_without_its_tokens_a_run_of_several_sources_is_refused(trained, run):
     shutil.rmtree(run / "tokens")
     with pytest.raises(api.UserError, match=r"data source.*eagle3-mla prepare"):

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from eagle3_mla.console import Bar
 from eagle3_mla.model.decoding.graphs import CudaGraphRounds
 from eagle3_mla.model.decoding.plain import Request
 from eagle3_mla.serving_eval.evaluate import round_time, tuning
@@ -43,7 +44,7 @@ def tuned(pair, monkeypatch):
             timed.append(decoders[1].shape.depth)
             return [SimpleNamespace(total=seconds) for seconds in (2, round_seconds[timed[-1]])]
 
-        def time(_, drafts, batches):
+        def time(_, drafts, batches, bar):
             rates = [1, *(measured(draft.shape.depth, len(batches[0])) for draft in drafts)]
             return [SimpleNamespace(speed=Speed(1, rate, 1, 0)) for rate in rates]
 
@@ -74,6 +75,18 @@ def test_the_measurement_decides_at_each_batch_size_and_may_find_no_shape_worth_
     assert max(light.trials, key=lambda trial: trial.speedup).shape.depth == 1
     assert (light.shape.depth, light.speedup, light.pays) == (3, 1.3, True)
     assert (heavy.shape.depth, heavy.speedup, heavy.pays) == (2, 0.49, False)
+
+
+def test_tuning_shows_its_progress_within_a_batch_size(tuned, monkeypatch):
+    shown = []
+    advance = Bar.advance
+    monkeypatch.setattr(Bar, "advance", lambda bar: (advance(bar), shown.append((bar.title, bar.share_done))))
+    tuned({1: 2, 2: 30}, lambda depth, size: 1.5)
+    assert shown == [
+        ("Tuning, decoding without the head", 1),
+        *(("Tuning, trying shapes at batch size 1", done / 3) for done in (1, 2, 3)),
+        ("Tuning", 1),
+    ]
 
 
 def test_a_batch_size_that_runs_out_of_memory_ends_the_curve_and_keeps_the_rest(tuned, capsys):

@@ -30,7 +30,7 @@ def test_overwrite_trains_afresh_around_them(job, checkpoints, capsys):
     assert job.head_bytes() != old
     job.but("train.learning_rate=0.002").run()
     printed = capsys.readouterr()
-    assert "Nothing to do" in printed.out
+    assert "Training has already finished" in printed.out
     assert "damaged" not in printed.err
 
 

@@ -92,7 +92,10 @@ def test_the_total_adds_up_the_stages_and_the_server_that_regenerates(tmp_path):
     own = found.capture_hours + found.training_hours
     assert found.hours == pytest.approx(own + found.regeneration_hours / 8)
     assert found.gpu_hours == pytest.approx(2 * own + found.regeneration_hours)
-    assert found.cost == pytest.approx(3 * found.gpu_hours) and f"cost {found.cost:,.0f} at 3" in found.text
+    assert (
+        found.cost == pytest.approx(3 * found.gpu_hours)
+        and f"cost {found.cost:,.0f} at a price of 3" in found.text
+    )
 
 
 def test_regeneration_gets_as_many_requests_as_the_servers_cache_holds(tmp_path):
@@ -239,3 +242,10 @@ def test_kimi_k3_gets_its_published_lengths_and_no_estimate(tmp_path):
 def test_wrong_options_are_refused(tmp_path, options, message):
     with pytest.raises(UserError, match=message):
         plan(offline_recipe("kimi-k2.5", tmp_path), **options)
+
+
+def test_the_total_names_its_unit_of_price_and_what_it_leaves_out(tmp_path, logs):
+    recipe = offline_recipe("kimi-k2.6", tmp_path, f"data.path={logs}", f"output_dir={tmp_path / 'run'}")
+    text = plan(recipe, hardware="8xH100", price=2.5).text
+    (total,) = (line for line in text.splitlines() if line.startswith("Total"))
+    assert "2.5 per GPU-hour" in total and "without downloads, tokenizing and the report of `run`" in total
