@@ -101,7 +101,8 @@ def compare_heads(
         if (found := Lineage(head.name).trained_on_prompts([prompt for _, prompt in numbered])) is not None:
             trained = {number for number, _ in itertools.compress(numbered, found)}
             seen[head.name] = seen.get(head.name, set()) | trained
-    conversation = dict(zip(numbers, conversations(prompts), strict=True))
+    reported = [report.conversations.get(number, number) for number in numbers]
+    conversation = dict(zip(numbers, conversations(prompts, reported), strict=True))
     groups = {part.question: (part.category, conversation[part.question]) for part in baseline.by_question}
 
     warnings = [

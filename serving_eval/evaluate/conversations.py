@@ -19,8 +19,12 @@ def prompts_in(sample: Sample) -> list[Prompt]:
     return [prompt_of(sample.tokens[:start]) for start in starts]
 
 
-def conversations(evaluated: Sequence[Sequence[Prompt]]) -> list[int]:
-    """Number the conversations. Two samples share one if one's first prompt begins with the other's."""
+def conversations(evaluated: Sequence[Sequence[Prompt]], known: Sequence[int] = ()) -> list[int]:
+    """Number the conversations. Two samples share one if one's first prompt begins with the other's.
+
+    They also share one if they have the same number in `known`. `prepare` finds such conversations where no
+    prompt continues another, as in a log with a sliding history, or with the time in its system prompt.
+    """
     numbers = list(range(len(evaluated)))
     opening = None
     number = 0
@@ -29,4 +33,15 @@ def conversations(evaluated: Sequence[Sequence[Prompt]]) -> list[int]:
             opening = prompt
             number = index
         numbers[index] = number
-    return numbers
+
+    def root(index: int) -> int:
+        while numbers[index] != index:
+            numbers[index] = numbers[numbers[index]]
+            index = numbers[index]
+        return index
+
+    first_samples: dict[int, int] = {}
+    for index, conversation in enumerate(known):
+        joined = root(first_samples.setdefault(conversation, index))
+        numbers[root(index)] = joined
+    return list(map(root, range(len(numbers))))

@@ -193,7 +193,8 @@ def evaluate_text(
         **asdict(sampling),
     )
     paired = reported if len(heads) > 1 else ()  # one head has nothing to be paired with
-    numbers = conversations([prompts_in(text.sample(index)) for index in paired])
+    prompts = [prompts_in(text.sample(index)) for index in paired]
+    numbers = conversations(prompts, list(map(text.conversation, paired)))
     is_estimate = greedy < labels or not sampling.is_greedy
     modes = {index: text.modes[index] for index in reported if index in text.modes}
     return Report(conditions, heads, None, notes, is_estimate, dict(zip(paired, numbers, strict=True)), modes)
@@ -282,8 +283,8 @@ def _doubts(text: StoredText, sampling: Sampling, labels: int, greedy: int) -> l
     notes = []
     if not sampling.is_greedy:
         notes.append(
-            "This is the expected acceptance, and an estimate: the head goes on from the stored text, not "
-            "from its accepted draft. It is closest on text that the target wrote at this temperature."
+            "This is an estimate: each draft counts with the target's probability of it, but the next draft "
+            "continues the stored text. It is closest on text that the target wrote at this temperature."
         )
     elif greedy < labels:
         notes.append(

@@ -61,7 +61,7 @@ def stored_text(weights: ModelWeights, heads: Sequence[str], folders: Sequence[P
     known = (*store.current_selections(), *store.selections.all())
     shared = any(each.digests != selection.digests for each in known)
     if shared:
-        doubts.append(f"The store holds other selections too. These are the held-out samples of {whose}.")
+        doubts.append(f"The store holds other runs' samples too. These are the held-out samples of {whose}.")
     index = weights.config.index
     for pattern in sorted({str(each.settings.index_pattern) for each in chosen}):
         if index and pattern != index.pattern:

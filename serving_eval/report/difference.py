@@ -67,8 +67,9 @@ class Difference:
         return low - max(self.difference - low, 0) * (stretch - 1)
 
     def describe(self, style: str = ".3f") -> str:
+        """Describe the difference and its interval. That of two percentages is given in points."""
         interval = " ({:+{s}} to {:+{s}})".format(*self.interval, s=style) if self.interval else ""
-        return f"{self.difference:+{style}}{interval}"
+        return f"{self.difference:+{style}}".replace("%", " points") + interval.replace("%", "")
 
 
 @dataclass(frozen=True)

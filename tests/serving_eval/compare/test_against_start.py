@@ -7,12 +7,14 @@ import pytest
 
 from eagle3_mla.cli import api
 from eagle3_mla.data.lineage import Lineage, tokens_of
+from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.model.head_files.folder import save_head
 from eagle3_mla.model.target_spec import TargetSpec
 from eagle3_mla.recipe.hub import HubSettings
 from eagle3_mla.recipe.run_record import record_run
 from eagle3_mla.serving_eval.compare.against_start import verdict_against_start
 from eagle3_mla.serving_eval.publish.gate import decide, record_review
+from tests.fixtures.chats import assistant, user, write_rows
 from tests.fixtures.eagle_and_mtp import drafter
 from tests.fixtures.random_heads import random_head, write_conversations
 from tests.fixtures.servable_targets import servable_target
@@ -94,6 +96,34 @@ def test_an_evaluation_on_features_follows_their_runs_serving_temperature(traine
     assert evaluate(temperature=0).conditions.temperature == 0
     with pytest.raises(api.UserError, match="above 0"):
         evaluate(trained.run_dir, top_p=0.9)
+
+
+def test_requests_of_one_conversation_count_once_although_each_has_its_own_system_prompt(trained, tmp_path):
+    rows = []
+    for chat in range(16):
+        turns = [
+            user(f"Tell me about the bird number {chat}, and where it sings."),
+            assistant(f"Bird {chat} sings in the morning, beside the red fish."),
+            user(f"And the fish number {chat}?"),
+            assistant(f"Fish {chat} swims in the evening, below the blue bird."),
+        ]
+        for end in (2, 4):
+            *history, answer = turns[:end]
+            messages = [{"role": "system", "content": f"It is 10:{chat:02}:{end:02}."}, *history]
+            response = {"choices": [{"message": answer, "finish_reason": "stop"}]}
+            rows.append({"request": {"messages": messages}, "response": response})
+    logs = write_rows(tmp_path / "logs.jsonl", rows)
+    changes = {
+        "output_dir": tmp_path / "logs",
+        "data.path": str(logs),
+        "data.replay": None,
+        "data.max_length": 512,
+    }
+    recipe = trained.changed(changes)
+    api.run_stage(recipe, "capture")
+    held_out = TokenStore(recipe.tokens_dir)["held_out"]
+    (candidate,) = api.compare(trained.draft.init_from, trained.run_dir, features=recipe.run_dir).candidates
+    assert 2 * candidate.overall.conversations == 2 * len(set(held_out.conversations)) == len(held_out)
 
 
 def test_a_comparison_shows_the_store_of_a_run_and_says_what_is_not_recorded(trained, run, capsys):

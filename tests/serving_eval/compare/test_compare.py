@@ -185,3 +185,17 @@ def test_samples_that_a_head_trained_on(seen, old_shift, verdict, old_conversati
 def test_a_sample_has_a_prompt_for_each_reply():
     sample = Sample(np.arange(7, dtype=np.int32), np.array([0, 0, 1, 1, 0, 1, 1], bool))
     assert prompts_in(sample) == [prompt_of([0, 1]), prompt_of([0, 1, 2, 3, 4])]
+
+
+def test_conversations_that_prepare_found_are_joined_with_those_that_share_a_prompt():
+    prompts = [[prompt_of(ids)] for ids in ([1], [1, 2], [3], [4], [4, 5], [6])]
+    numbers = conversations(prompts, [10, 11, 11, 12, 11, 13])
+    assert len(set(numbers[:5])) == 1 and numbers[5] != numbers[0]
+
+
+def test_a_difference_of_shares_is_given_in_points():
+    found = Difference(0.2, 0.478, 0.278, (0.1, 0.4), 8, "better")
+    assert (found.describe(".1%"), found.describe()) == (
+        "+27.8 points (+10.0 to +40.0)",
+        "+0.278 (+0.100 to +0.400)",
+    )
