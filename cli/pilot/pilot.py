@@ -119,6 +119,7 @@ def _result(
         temperature=measured.temperature,
         held_out_conversations=measured.conversations,
         start=start,
+        start_speedup=pricing.speedup_range(start) if start else None,
         parts=parts,
         predictions=predictions,
         best_supervised_tokens=Interval.of(best),

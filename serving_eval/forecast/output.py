@@ -13,20 +13,42 @@ def print_pilot(result: PilotResult) -> None:
         f"{result.depth}, {sampling}. In brackets: the 95% interval."
     )
     show(table(_measured(result)))
-    say("Expected at multiples of the largest part, and on all of the recipe's data:")
+    say("Expected from a curve through these, at multiples of the largest part and on all of the data:")
     show(table(_expected(result)))
+    if result.start:
+        say(
+            "The gain compares both heads on the same conversations. So its interval is narrower than the "
+            "length's, and it can differ a little from the difference of the two lengths."
+        )
     say(
         f"Modelled, for the whole job on {result.hardware}, and serving on {result.serve_on} at batch size "
         f"{result.batch_size}, prefill included:"
     )
     show(table(_costs(result)))
     say(describe_best(result))
-    if (speedup := result.whole.speedup) and speedup.low < 1 < speedup.estimate:
-        say(
-            "The savings take the model's own speedup. At the lower end of its range, this head does not pay."
-        )
     for note in result.notes:
         say(note)
+    say(f"Advice: {advise(result)}")
+
+
+def advise(result: PilotResult) -> str:
+    """Say whether to train, and on how much of the recipe's data."""
+    whole = result.whole
+    best = result.best_supervised_tokens.estimate
+    if whole.gain and whole.gain.low <= 0:
+        return "Do not fine-tune on this data, because the interval of its gain includes 0."
+    if best == 0:
+        return "Do not train, because the faster server is not expected to repay the training."
+    amount = f"all of the recipe's {count(whole.supervised_tokens)} supervised tokens"
+    if best < whole.supervised_tokens:
+        amount = f"about {count(best)} of the recipe's {count(whole.supervised_tokens)} supervised tokens"
+    if (speedup := whole.speedup) and speedup.low < 1:
+        return (
+            f"Measure a head on a real server first. The savings above assume a speedup of "
+            f"{speedup.estimate:.2f}x at batch size {result.batch_size} (--batch-size), but it may be as low "
+            f"as {speedup.low:.2f}x, which is slower than no head. If a head helps there, train on {amount}."
+        )
+    return f"Train on {amount}."
 
 
 def describe_best(result: PilotResult) -> str:
@@ -94,7 +116,11 @@ def _costs(result: PilotResult) -> Rows:
             "Repaid after": "never" if repaid is None else f"{_figure(repaid)} h",
         }
 
-    return _rows(list(map(cells, result.predictions)))
+    found = _rows(list(map(cells, result.predictions)))
+    if result.start_speedup:
+        start = ["The starting head", result.start_speedup.as_speedup()]
+        found.sections.insert(0, [start + [""] * (len(found.header) - len(start))])
+    return found
 
 
 def _rows(rows: list[dict[str, str | None]]) -> Rows:

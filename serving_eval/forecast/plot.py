@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Sequence
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -15,10 +16,18 @@ from eagle3_mla.serving_eval.forecast.result import Interval, PilotResult
 from eagle3_mla.serving_eval.report.plots import PLAIN_COLOUR, STYLE
 from eagle3_mla.serving_eval.report.ranges import Range
 
+_START_LINE: dict[str, Any] = {"color": PLAIN_COLOUR, "linestyle": "--", "label": "The starting head"}
+
 
 def pilot_plot(result: PilotResult, curves: Curves) -> bytes:
     """Return a PNG file."""
     image = io.BytesIO()
+    with matplotlib.rc_context(STYLE):
+        pilot_figure(result, curves).savefig(image, format="png", dpi=144)
+    return image.getvalue()
+
+
+def pilot_figure(result: PilotResult, curves: Curves) -> Figure:
     predictions = result.predictions
     sizes = [each.supervised_tokens for each in predictions]
     speedups = [each.speedup for each in predictions if each.speedup]
@@ -28,11 +37,15 @@ def pilot_plot(result: PilotResult, curves: Curves) -> bytes:
         _draw_acceptance(panels[0], result, curves)
         if speedups:
             _draw_points(panels[1], sizes, speedups, "C1")
-            panels[1].axhline(1, color=PLAIN_COLOUR, linestyle="--")
+            panels[1].axhline(1, color="black", linewidth=1, label="No head")
+            if result.start_speedup:
+                panels[1].axhline(result.start_speedup.estimate, **_START_LINE)
             panels[1].set_title("Speedup, modelled")
         has_price = predictions[0].cost is not None
         panels[-1].plot(sizes, [each.cost or each.gpu_hours for each in predictions], "o-", color="C1")
-        panels[-1].set(title="Cost, modelled" if has_price else "GPU-hours, modelled", ylim=(0, None))
+        panels[-1].set(
+            title="GPU-hours x price, modelled" if has_price else "GPU-hours, modelled", ylim=(0, None)
+        )
         for axes in panels:
             axes.set(xscale="log", xlabel="Supervised tokens")
             axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
@@ -41,9 +54,13 @@ def pilot_plot(result: PilotResult, curves: Curves) -> bytes:
             axes.axvline(
                 result.whole.supervised_tokens, color=PLAIN_COLOUR, linestyle=":", label="The recipe's data"
             )
-        figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=6)
-        figure.savefig(image, format="png", dpi=144)
-    return image.getvalue()
+        legend = {
+            label: handle
+            for axes in panels
+            for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
+        }
+        figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=4)
+    return figure
 
 
 def _draw_acceptance(axes: Axes, result: PilotResult, curves: Curves) -> None:
@@ -58,7 +75,12 @@ def _draw_acceptance(axes: Axes, result: PilotResult, curves: Curves) -> None:
     )
     _draw_points(axes, measured, [part.acceptance_length for part in result.parts], "C0", "Measured")
     if result.start:
-        axes.axhline(result.start.estimate, color=PLAIN_COLOUR, linestyle="--", label="The starting head")
+        start = result.start.estimate
+        axes.axhline(start, **_START_LINE)
+        low, high = start + np.quantile(curves.at(sizes) - curves.lowest, [0.025, 0.975], axis=0)
+        axes.fill_between(
+            sizes, low, high, color="C1", alpha=0.3, linewidth=0, label="95% interval of the gain"
+        )
     best = result.best_supervised_tokens.estimate
     if 0 < best <= predicted[-1]:
         axes.axvline(best, color="C3", linestyle="-.", label="More stops paying")

@@ -57,6 +57,7 @@ class PilotResult:
     temperature: float
     held_out_conversations: int
     start: Interval | None  # the acceptance length of the head that is fine-tuned
+    start_speedup: Range | None  # that head's, modelled
     parts: list[MeasuredPart]
     predictions: list[Prediction]  # the first is at the pilot's own size
     # The size that saves most in `serving_hours`, beyond its cost. It is 0 if no size repays its cost.

@@ -16,7 +16,7 @@ from eagle3_mla.data.capture.backends import streamed
 from eagle3_mla.data.capture.backends.resident import ResidentBackend
 from eagle3_mla.data.stores.tokens import SPLITS, TokenStore
 from eagle3_mla.errors import UserError
-from eagle3_mla.serving_eval.forecast.plot import pilot_plot
+from eagle3_mla.serving_eval.forecast.plot import pilot_figure, pilot_plot
 from eagle3_mla.train.step.trainer import Trainer
 from tests.fixtures.chats import write_rows
 from tests.fixtures.damage import contents
@@ -221,7 +221,11 @@ def test_a_fixed_number_of_steps_is_shared_out_by_size(job):
     assert result.parts[-1].steps == pytest.approx(6, abs=1)
 
 
-def test_a_fine_tune_starts_from_the_served_head_on_text_that_it_has_not_seen(job):
+def test_a_fine_tune_starts_from_the_served_head_on_text_that_it_has_not_seen(job, monkeypatch, capsys):
+    figures = []
+    monkeypatch.setattr(
+        "eagle3_mla.cli.pilot.pilot.pilot_plot", lambda *given: figures.append(pilot_figure(*given)) or b""
+    )
     served = job.but("data.held_out=0", "data.max_rows=20", folder="served").run()
     job = job.but(f"draft.init_from={served.folder}", "train.eval_samples=30", "data.held_out=0.3")
     result = api.pilot(job.recipe, share=0.25)
@@ -231,6 +235,11 @@ def test_a_fine_tune_starts_from_the_served_head_on_text_that_it_has_not_seen(jo
     report = api.evaluate(served.folder, features=[job.folder], depth=2)
     assert result.start.estimate == pytest.approx(report.heads[0].overall.acceptance.length)
     assert result.whole.gain.low >= 0
+    printed = " ".join(capsys.readouterr().out.split())
+    assert result.start_speedup.as_speedup().split()[0] in printed and "Advice: " in printed
+    levels = {line.get_label(): line.get_ydata()[0] for line in figures[0].axes[1].lines}
+    assert (levels["No head"], levels["The starting head"]) == (1, result.start_speedup.estimate)
+    assert "95% interval of the gain" in [text.get_text() for text in figures[0].legends[0].get_texts()]
 
 
 def test_a_block_head_of_a_streamed_target_reads_the_weights_once(job):

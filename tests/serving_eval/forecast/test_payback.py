@@ -5,9 +5,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from eagle3_mla.serving_eval.forecast.output import count, describe_best
+from eagle3_mla.serving_eval.forecast.output import advise, count, describe_best
 from eagle3_mla.serving_eval.forecast.payback import Payback
 from eagle3_mla.serving_eval.forecast.result import Interval
+from eagle3_mla.serving_eval.report.ranges import Range
 
 SIZES = [1, 2, 4, 8]
 LENGTHS = np.array([[2.0, 2.5, 3.0, 3.125]])
@@ -46,6 +47,27 @@ def test_the_verdict_claims_no_end_beyond_what_was_looked_at(best, words):
         best_supervised_tokens=Interval(*best), furthest_supervised_tokens=64e6, serving_hours=720
     )
     assert words in describe_best(result)
+
+
+@pytest.mark.parametrize(
+    ("best", "lowest_gain", "lowest_speedup", "start", "end"),
+    [
+        (64e6, 0.1, 1.1, "Train on all of the recipe's 8M", "tokens."),
+        (2e6, None, 1.1, "Train on about 2M of the recipe's 8M", "tokens."),
+        (64e6, 0.1, 0.91, "Measure a head on a real server", "all of the recipe's 8M supervised tokens."),
+        (64e6, 0, 1.1, "Do not fine-tune", "includes 0."),
+        (0, None, 1.1, "Do not train", "repay the training."),
+    ],
+)
+def test_the_advice_stays_within_the_recipes_data_and_heeds_the_intervals(
+    best, lowest_gain, lowest_speedup, start, end
+):
+    gain = None if lowest_gain is None else Interval(lowest_gain, 0.2, 0.3)
+    whole = SimpleNamespace(supervised_tokens=8e6, gain=gain, speedup=Range(lowest_speedup, 1.2, 1.3))
+    advice = advise(
+        SimpleNamespace(whole=whole, best_supervised_tokens=Interval(0, best, 64e6), batch_size=16)
+    )
+    assert advice.startswith(start) and advice.endswith(end)
 
 
 def test_token_counts_have_three_digits():
