@@ -111,7 +111,7 @@ class TrainSettings(Section):
     eval_samples: Count = 256
     """The most held-out samples on which training measures acceptance."""
     export_dtype: Literal["bfloat16", "float32"] = "bfloat16"
-    """The type in which `head/` is written."""
+    """The type in which `head/` is written. The embedding keeps the target's type."""
     max_skipped_steps: Count = 10
     """A step whose loss or gradient is not finite is skipped. This many in a row stop the run."""
     tracking: TrackingSettings = TrackingSettings()

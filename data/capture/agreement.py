@@ -61,8 +61,8 @@ def report_agreement(store: FeatureStore, tokens: TokenStore, inspector: Inspect
     if len(groups) > len(found):
         lines.append(f"  {len(groups) - len(found):,} smaller groups are not measured")
     advice = (
-        "A share well below the others suggests another model's replies. data.where leaves them out, and "
-        "data.regenerate replaces them."
+        "If one share is well below the others, another model may have written those replies. data.where "
+        "leaves them out, and data.regenerate replaces them."
     )
     say("\n".join(["Supervised tokens that are the target's first choice:", *lines, advice]))
 

@@ -195,8 +195,11 @@ class Inspector:
                 "is not judged unless capture.max_perplexity is set."
             )
         elif result:
-            is_hard = result.worst > self._limit
-            say(f"Capture check: {result}{', so the data is merely hard for it' if is_hard else ''}.")
+            hard = (
+                ", so the data is merely hard for it. If another model wrote the replies, data.regenerate "
+                "replaces them with the target's own"
+            )
+            say(f"Capture check: {result}{hard if result.worst > self._limit else ''}.")
 
     def _problem(self, result: Plausibility | None) -> str | None:
         if result is None or not (limit := result.exceeded_limit(self.job.recipe.capture)):

@@ -95,12 +95,14 @@ def prune(path: Path, keep: Sequence[Path], dry_run: bool = False) -> PruneResul
             if store and not kept[run]:
                 _require_no_lost_samples(store, run)
             if not kept[run] and shared.isdisjoint(answers[run]):
-                raise UserError(
-                    f"{run} uses nothing in {folder}. --keep takes the output_dir of a run that uses it."
-                )
+                cause = f"{run} uses nothing in {folder}" if run.is_dir() else f"There is no folder {run}"
+                raise UserError(f"{cause}. --keep takes the output_dir of a run that uses the store.")
         if store:
-            if not dry_run:
-                _require_others_stopped(store, runs)
+            for run in _others_running(store, runs):
+                problem = f"{run} is running on {store.folder}. Wait for it, stop it, or --keep it too."
+                if not dry_run:
+                    raise UserError(problem)
+                warn(f"Pruning would be refused now: {problem}")
             _prune_features(store, kept, freed, dry_run)
         if unknown := [run for run in runs if shared and not _has_all_its_answers(run)]:
             warn(
@@ -160,10 +162,9 @@ def _require_no_lost_samples(store: FeatureStore, run: Path) -> None:
         )
 
 
-def _require_others_stopped(store: FeatureStore, runs: Sequence[Path]) -> None:
-    for run in {*store.selections.latest(), store.selections.owner} - set(runs):
-        if run and is_locked(run / ".lock"):
-            raise UserError(f"{run} is running on {store.folder}. Wait for it, stop it, or --keep it too.")
+def _others_running(store: FeatureStore, runs: Sequence[Path]) -> list[Path]:
+    others = {*store.selections.latest(), store.selections.owner} - set(runs)
+    return sorted(run for run in others if run and is_locked(run / ".lock"))
 
 
 def _prune_features(store: FeatureStore, kept: SelectionsByRun, freed: PruneResult, dry_run: bool) -> None:

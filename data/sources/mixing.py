@@ -118,7 +118,8 @@ class Mix:
             for source, size, quota in zip(self._sources, self._sizes, self._quotas, strict=True):
                 if size:
                     purpose = purposes[source.role]
-                    say(f"Drawing {quota:,} of the {size:,} rows in {source.source.path}{purpose}.")
+                    taken = "Using all" if quota == size else f"Drawing {quota:,} of the"
+                    say(f"{taken} {size:,} rows in {source.source.path}{purpose}.")
 
     def match_answers(self, answers: SourceFiles) -> Iterator[Record]:
         """Yield the regenerated rows, each with the row of this mix that its `index` names.

@@ -65,12 +65,16 @@ class ModelFiles:
         except HubOffline as error:
             if self._is_known_absent(file):
                 return None
-            if not (self.on_disk("config.json") or self.on_disk("params.json")):
+            if not self._is_known_model:
                 raise UserError(f"{self.name} is not a folder here. {error}") from error
             raise UserError(
                 f"The Hub is out of reach, and {file} of {self.name} is neither cached nor known to be "
                 "absent. Run the command once with a connection, or give a folder that holds the whole model."
             ) from error
+        except UserError as error:
+            if self._is_known_model:
+                raise
+            raise UserError(f"{self.name} is not a folder here. {error}") from error
         if found is None:
             return None
         self.revision = Path(found).parents[len(PurePosixPath(file).parts) - 1].name  # snapshots/COMMIT/
@@ -128,6 +132,11 @@ class ModelFiles:
                     file.file_size or 0 for file in listed if file.will_download
                 )
         return self._download_sizes[patterns]
+
+    @property
+    def _is_known_model(self) -> bool:
+        """Whether the cache holds its config. If not, the name may be a mistyped folder."""
+        return bool(self.on_disk("config.json") or self.on_disk("params.json"))
 
     @property
     def _is_commit(self) -> bool:

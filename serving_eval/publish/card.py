@@ -114,11 +114,16 @@ class Card:
                 f"Acceptance length, {name}": f"{found:.2f}" for name, found in results.by_category.items()
             }
         yield _table("Measure", rows)
-        where = {"decoder": "in its own decoder", "features": "on stored features", "server": "on a server"}
+        where = {"decoder": "in its own decoder", "features": "without decoding", "server": "on a server"}
         yield (
             f"Measured by `eval-accept` {where.get(results.conditions.source, '')}: "
             f"{_escape(str(results.conditions))}. Acceptance length counts the target's own token."
         )
+        if results.estimate and results.conditions.source == "features":
+            yield (
+                "It is an estimate, because the head drafted along stored replies, which the target might "
+                "not have written at this temperature. Decoding may give a higher or a lower figure."
+            )
         if results.conditions.source == "server":
             yield "A server does not say which head it runs, so nothing ties these figures to these weights."
         if results.is_other_quantization:
@@ -152,7 +157,7 @@ class Card:
             commands[SGLANG] = tree[SGLANG]
         engines = [engine for engine in commands if verdict(self.findings, engine) < Effect.MISREADS]
         for engine in engines:
-            yield f"{engine}:"
+            yield f"{engine} (not known to work):" if verdict(self.findings, engine) else f"{engine}:"
             yield _code(commands[engine], "sh")
         if shape.verified and VLLM in engines:
             adaptive = replace(self.launch, drafting=replace(self.launch.drafting, adaptive=True))

@@ -111,7 +111,7 @@ def test_online_training_goes_on_only_if_the_built_in_text_is_predicted(
 
     calls = knowing_the_built_in_text(monkeypatch, backend, tiny_target())
     torch.testing.assert_close(packs("hard", 10), expected, atol=1e-4, rtol=1e-4)
-    assert "merely hard" in capsys.readouterr().out
+    assert "merely hard for it. If another model wrote the replies" in capsys.readouterr().out
     assert sum(calls) == 1 and len(calls) > 1
 
 

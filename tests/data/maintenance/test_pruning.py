@@ -169,14 +169,20 @@ def test_prune_that_stops_at_any_step_loses_nothing_and_finishes_later(
         assert len(store.index) == 6 and not list(copy.glob(".shard-*"))
 
 
-def test_prune_refuses_a_stranger_and_a_running_run_and_changes_nothing(three_runs, folder, tmp_path):
+def test_prune_refuses_a_stranger_and_a_running_run_and_changes_nothing(three_runs, folder, tmp_path, capsys):
     before = files(folder)
     tokens_of(tmp_path / "stranger", [60], [])
-    for name in ("mistyped", "stranger"):
-        with pytest.raises(UserError, match=f"{name} uses nothing in"):
+    for name, words in (
+        ("mistyped", "There is no folder .*mistyped"),
+        ("stranger", "stranger uses nothing in"),
+    ):
+        with pytest.raises(UserError, match=words):
             pruning.prune(folder, [tmp_path / "second", tmp_path / name])
     with output_lock(tmp_path / "first"), pytest.raises(UserError, match="first is running"):
         pruning.prune(folder, [tmp_path / "second"])
+    with output_lock(tmp_path / "first"):
+        pruning.prune(folder, [tmp_path / "second"], dry_run=True)
+    assert "first is running" in capsys.readouterr().err
     assert files(folder) == before
 
 

@@ -164,6 +164,13 @@ def test_a_lasting_403_is_blamed_on_access(hub, no_pauses):
     assert "command again" not in str(raised.value)
 
 
+@pytest.mark.parametrize("status", [401, 403])
+def test_a_name_that_the_hub_refuses_may_be_a_mistyped_folder(hub, no_pauses, status):
+    hub.refuse["resolve"] = status
+    with pytest.raises(UserError, match=r"^runs/week3 is not a folder here\. "):
+        ModelFiles("runs/week3").require("config.json")
+
+
 def test_a_passing_failure_is_retried(hub, monkeypatch):
     hub.refuse["resolve"] = 403
     monkeypatch.setattr(time, "sleep", lambda seconds: hub.refuse.clear())

@@ -226,6 +226,21 @@ def test_figures_from_training_samples_stay_off_the_card(hub, run):
     assert "measured on training samples" in command("push", run.head, REPO).output
 
 
+def test_the_card_says_why_a_figure_is_an_estimate(hub, run):
+    report = write_report(run)
+    assert "It is an estimate" not in api.push(run.head, REPO, dry_run=True).card
+    report["conditions"]["source"] = "features"
+    (run.folder / "report.json").write_text(json.dumps(report | {"estimate": True}))
+    card = api.push(run.head, REPO, dry_run=True).card
+    assert "It is an estimate, because the head drafted along stored replies" in card
+
+
+def test_the_card_marks_the_command_of_an_engine_that_is_not_known_to_work(hub, tiny_target, tmp_path):
+    saved_head(tiny_target("llama"), tmp_path / "head")
+    card = api.push(tmp_path / "head", REPO, target=tiny_target("llama"), dry_run=True).card
+    assert "SGLang (not known to work):" in card and "vllm serve" not in card
+
+
 def test_the_card_gives_the_acceptance_of_each_mode_and_no_other_name(hub, run):
     report = write_report(run)
     modes = {"not thinking": 2.25, "thinking": 1.5, "SECRET": 3}
