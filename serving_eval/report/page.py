@@ -47,7 +47,7 @@ def _plots(report: Report) -> dict[str, bytes]:
     if len(categories) > 1:
         plots["Acceptance by category"] = interval_plot("By category", categories, by_category)
     by_context = {head.name: [head.by_context.get(top) for top in contexts] for head in heads}
-    plots["Acceptance by context"] = interval_plot(
-        "By tokens of context", list(contexts.values()), by_context
-    )
+    if len(contexts) > 1:
+        labels = list(contexts.values())
+        plots["Acceptance by context"] = interval_plot("By tokens of context", labels, by_context)
     return plots

@@ -118,7 +118,7 @@ def test_heads_are_compared_on_one_page_where_users_text_stays_text(command, pai
     assert trained["outputs"] == untrained["outputs"]
     page = (tmp_path / "r.html").read_text()
     assert "<script" not in page and "<b>$x" not in page and "&lt;script&gt;alert(1)" in page
-    assert page.count('src="data:image/svg+xml') == 4 and not re.search(r'(src|href)="(?!data:)', page)
+    assert page.count('src="data:image/svg+xml') == 3 and not re.search(r'(src|href)="(?!data:)', page)
     assert page.count('<span class="accepted">') > 3
 
 

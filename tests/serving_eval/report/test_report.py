@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from eagle3_mla.serving_eval.report.as_json import report_json
+from eagle3_mla.serving_eval.report.page import report_page
 from eagle3_mla.serving_eval.report.results import (
     Conditions,
     Estimate,
@@ -43,6 +44,15 @@ def test_speeds_leave_the_prefill_out_and_each_side_has_its_own_row():
         "Prefill without the head": "500 ms a prompt",
         "Prefill with the head": "1,500 ms a prompt",
     }
+
+
+@pytest.mark.parametrize(("seconds", "contexts"), [(6, [10, 20]), (4, [10, 100])])
+def test_the_page_names_a_slowdown_and_plots_contexts_only_if_they_differ(seconds, contexts):
+    rounds = list(question_rounds(0, "a", [1, 2], contexts, 3))
+    head = HeadResult("head", None, rounds, speed=Speed(2, 100, seconds, 1))
+    page = report_page(Report(CONDITIONS, [head], Speed(2, 100, 5, 1)))
+    assert ("slower than no head" in page) == (seconds == 6)
+    assert ("Acceptance by context" in page) == (contexts[1] == 100)
 
 
 def test_a_name_cannot_drive_the_terminal(capsys):
