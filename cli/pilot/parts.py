@@ -61,6 +61,7 @@ def choose_parts(
     taken = asked
     while True:
         train = _nested(pool, taken)
+        _require_growing_steps(recipe, pool, train, taken)
         captured = pool.write(captured_tokens_dir(pilot.recipe), {"train": train[-1], "held_out": held_out})
         need, room = _disk(recipe, pilot, captured, layers, is_default=share is None)
         if need <= room:
@@ -115,6 +116,26 @@ def _nested(pool: Pool, share: float) -> list[Numbers]:
             f"parts of different sizes. {'Raise --share, or add' if share < 1 else 'Add'} data."
         )
     return parts
+
+
+def _require_growing_steps(recipe: Recipe, pool: Pool, parts: Sequence[Numbers], share: float) -> None:
+    """Refuse parts that fill too few batches to differ in their steps.
+
+    Most of what more data gains comes from the further steps. Heads of equal steps show none of that, so
+    their curve is flat and its interval narrow, however much the full run would learn.
+    """
+    batch_labels = recipe.train.batch_labels
+    schedule = Schedule(pool.tokens["train"], batch_labels, recipe.seed, recipe.train.span_labels)
+    steps = [steps_in_epoch(schedule.labels_of(part), len(part), batch_labels) for part in parts]
+    if len(set(steps)) >= _MIN_PARTS:
+        return
+    largest = schedule.labels_of(parts[-1])
+    raise UserError(
+        f"The pilot's parts would train for {', '.join(map(str, steps))} step(s) in each pass, which cannot "
+        f"show what more steps gain. Its largest part has only {largest:,} supervised tokens. "
+        f"{'Raise --share, add' if share < 1 else 'Add'} data, or lower train.batch_labels from "
+        f"{batch_labels:,} to {max(largest // 2 ** (_PARTS - 1), 1):,} for the pilot and the run."
+    )
 
 
 def _disk(

@@ -136,8 +136,8 @@ def _notes(recipe: Recipe, trained: TrainedParts, parts: list[MeasuredPart]) -> 
     notes = []
     if parts[0].steps < _FEW_STEPS:
         notes.append(
-            f"The smallest part trains for only {parts[0].steps} step(s), so its head says little of a long "
-            "run. A larger --share is safer."
+            f"The parts trained for only {', '.join(str(part.steps) for part in parts)} steps. A long run "
+            "may end well above the interval, so use a larger --share before you decide against training."
         )
     if (times := trained.parts.pool.whole_labels / parts[-1].supervised_tokens) > _TIMES[-1]:
         notes.append(f"The recipe has {times:,.0f} times the pilot's data. So far out, the curve is a guess.")

@@ -167,7 +167,7 @@ def test_whether_a_head_is_worth_it(follow, tmp_path, tmp_path_factory, own_laye
     )
     head = "mtp" if own_layer else saved_head_folder(target, tmp_path / "published")
     write_conversations(tmp_path / "traffic.jsonl", 200)
-    settings = f"data.path=traffic.jsonl {SMALL}"
+    settings = f"data.path=traffic.jsonl {SMALL} train.batch_labels=100"
     machines = re.search('MACHINES="(.*)"', blocks("guide-worth-it.md")[0])[1]
     variables = {"RECIPE": "kimi-k2.6", "TARGET": target, "HEAD": head, "SETTINGS": settings}
     follow(blocks("guide-worth-it.md")[1:], **variables, MACHINES=machines)

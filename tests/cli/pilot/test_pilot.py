@@ -28,9 +28,9 @@ from tests.fixtures.random_heads import write_conversations
 from tests.fixtures.vision_targets import picture, vision_target
 from tests.stand_ins.chat_server import chat_server, echo
 
-SMALL = ("train.steps=null", "train.epochs=1", "train.batch_labels=200", "train.pack_rows=4096")
+SMALL = ("train.steps=null", "train.epochs=1", "train.batch_labels=100", "train.pack_rows=4096")
 SMALL += ("train.save_every=100", "data.held_out=0.2", "train.eval_samples=10")
-REGENERATE = ("data.regenerate.backend=local", "data.regenerate.max_new_tokens=6", "train.batch_labels=100")
+REGENERATE = ("data.regenerate.backend=local", "data.regenerate.max_new_tokens=6", "train.batch_labels=16")
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -268,6 +268,8 @@ def test_the_default_share_shrinks_to_the_disk_budget_and_a_given_one_is_refused
         ([], {"hardware": "8xZ1"}, "Z1"),
         ([], {"serve_on": "Z1"}, "Z1"),
         ([], {"share": 0.001}, "Raise --share"),
+        (["train.batch_labels=512"], {"share": 0.25}, "for 1, 1, 1, 1 step.* from 512 to 55 "),
+        (["train.batch_labels=200"], {"share": 0.25}, "for 1, 1, 1, 2 step"),
         (["data.held_out=0"], {}, "needs 8 held-out conversations"),
         (["data.held_out=0", *REGENERATE], {}, "needs 8 held-out conversations"),
     ],
@@ -294,7 +296,7 @@ def test_rows_with_images_are_part_of_a_pilot(job, tmp_path, tmp_path_factory, c
     rows = [asked_about(picture(seed), f"Is it {seed}?", "It is, I think.") for seed in range(48)]
     target = vision_target(tmp_path_factory, "kimi-k2.5")
     data = write_rows(tmp_path / "pictures.jsonl", rows)
-    job = job.but(f"target.model={target.folder}", f"data.path={data}", *answers)
+    job = job.but(f"target.model={target.folder}", f"data.path={data}", *answers, "train.batch_labels=12")
     api.pilot(job.recipe, share=0.25)
     assert TokenStore(job.folder / "pilot/captured/tokens")["train"].image_counts.all()
     api.run_stage(job.recipe, "capture")
