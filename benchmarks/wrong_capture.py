@@ -14,6 +14,10 @@ perplexity limit and for the advice to set `capture.min_agreement=0.93`:
     RoPE base 1,000                           2.78         74%   no
     RoPE base 10,000, with --long             1.87         86%   no
     RoPE base 10,000                          1.66         89%   no
+    RoPE base 50,000, with --long             1.61         94%   no
+    RoPE base 50,000                          1.60         94%   no
+    RoPE base 1,000,000, with --long          1.97         86%   no
+    RoPE base 1,000,000                       1.89         89%   no
     last layer left out                       6.31         65%   no
     final norm's weight doubled               1.28         98%   no
 
