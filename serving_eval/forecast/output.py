@@ -118,7 +118,7 @@ def _costs(result: PilotResult) -> Rows:
 
     found = _rows(list(map(cells, result.predictions)))
     if result.start_speedup:
-        start = ["The starting head", result.start_speedup.as_speedup()]
+        start = ["0x (start)", result.start_speedup.as_speedup()]
         found.sections.insert(0, [start + [""] * (len(found.header) - len(start))])
     return found
 

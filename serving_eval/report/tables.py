@@ -95,7 +95,7 @@ def load_curve(head: HeadResult) -> Rows | None:
     curve = head.load_curve
     if not (len(curve) > 1 or any(point.trials or point.estimate for point in curve)):
         return None
-    header = ["Batch size", "Tokens/s, no head → head", "ms per token, no head → head"]
+    header = ["Batch size", "Tokens/s (plain→head)", "ms/token (plain→head)"]
     header.append("Speedup (estimate)" if curve[0].estimate else "Speedup")
     if head.trials:
         header.append("Best")

@@ -61,7 +61,7 @@ def kimi(tmp_path):
 def test_a_kimi_head_on_one_gpu(follow, kimi, tmp_path):
     settings = f"data.path=conversations.jsonl target.model={kimi} capture.backend=streamed {SMALL}"
     printed = follow(blocks("guide-one-gpu.md")[1:], SETTINGS=settings)
-    assert "It fits." in printed and "streaming the target" in printed and "The head is valid." in printed
+    assert "It fits." in printed and "streaming the target" in printed and "has no fault" in printed
     assert (tmp_path / "runs/kimi-k2.5/curves.png").is_file()
 
 
@@ -75,7 +75,7 @@ def test_a_kimi_head_on_a_node(follow, kimi, tmp_path):
         for block in blocks("guide-node.md")[1:]
     ]
     printed = follow(steps, SETTINGS=settings, GPUS=2)
-    assert "It fits." in printed and "2 ranks" in printed and "The head is valid." in printed
+    assert "It fits." in printed and "2 ranks" in printed and "has no fault" in printed
     assert "tokens into host memory" in printed and "of its weights stay in host memory" in printed
     store = FeatureStore(tmp_path / "runs/kimi-k2.6/features")
     held_out = TokenStore(tmp_path / "runs/kimi-k2.6/tokens")["held_out"]
@@ -107,7 +107,7 @@ def test_a_deepseek_head_on_a_cluster(follow, tmp_path):
         here = f"accelerate launch --main_process_ip 127.0.0.1 --main_process_port {free_port()}"
         rest = [block.replace("accelerate launch", here) for block in rest]
         printed = follow([plan, *rest], SETTINGS=settings, GPUS=2)
-    assert "2 ranks under DeepSpeed ZeRO-2" in printed and "The head is valid." in printed
+    assert "2 ranks under DeepSpeed ZeRO-2" in printed and "has no fault" in printed
     assert server.requests > 8
 
 

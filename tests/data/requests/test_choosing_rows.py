@@ -95,10 +95,11 @@ def test_rows_are_chosen_before_they_are_drawn(recipe):
     assert store.names("train", "models") == ["new"] * 3
 
 
-def test_replay_has_only_its_own_conditions(recipe, tmp_path):
+def test_replay_has_only_its_own_conditions(recipe, tmp_path, capsys):
     earlier = str(write_rows(tmp_path / "earlier.jsonl", numbered(2, "E")))
     counts = row_counts_of(prepare(recipe(traffic(6), where={"model": "old"}, replay=earlier)))
     assert counts.models == {"old": 4, "(none named)": 2}
+    assert f"Using all 2 rows in {earlier}, as replay." in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
