@@ -6,8 +6,8 @@ The first week is the quickstart's conversations. The second is questions about 
 answered by the target. Both are written as a gateway would log them. With --rates, a fine-tune for each rate
 and replay share takes the place of the comparison.
 
-That sweep is the evidence for a fine-tune's default learning rate and for `data.replay_share`. It gave these
-changes of the acceptance length, on the old and on the new subject:
+That sweep is the evidence for a fine-tune's default learning rate and for `data.replay_share`. Before release
+219603e, it gave these changes of the acceptance length, on the old and on the new subject:
 
     Muon's rate           No replay       A share of 0.25   A share of 0.5
     1e-3, the default     -0.04, +0.57    +0.01, +0.63      +0.04, +0.68
